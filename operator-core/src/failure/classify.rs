@@ -1,0 +1,166 @@
+//! Reads a reply. The order of the checks matters: who refused comes before the code.
+
+use std::time::Duration;
+
+use kube::core::Status;
+use serde::Deserialize;
+
+use super::{Cause, Denier, Failure};
+use crate::wire::Wire;
+
+/// A server cannot silence a client for longer than this.
+const LONGEST_RETRY_AFTER: u64 = 60;
+
+/// What is known about the request that a reply answers. Every part is optional.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Request<'a> {
+    uid: Option<&'a str>,
+    json_patch: bool,
+    unserved_subresource: bool,
+}
+
+impl<'a> Request<'a> {
+    /// A request about which nothing special is known.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The request was meant for the object with this UID.
+    pub fn uid(self, uid: &'a str) -> Self {
+        Self { uid: Some(uid), ..self }
+    }
+
+    /// The request was a JSON patch, whose failed `test` looks like any other invalid request.
+    pub fn json_patch(self) -> Self {
+        Self { json_patch: true, ..self }
+    }
+
+    /// The request went to a subresource, and discovery does or does not list it.
+    pub fn subresource(self, served: bool) -> Self {
+        Self { unserved_subresource: !served, ..self }
+    }
+}
+
+/// An HTTP reply, or one line of a watch.
+#[derive(Clone, Copy, Debug)]
+pub struct Reply<'a> {
+    code: u16,
+    body: &'a [u8],
+    retry_after: Option<&'a str>,
+}
+
+impl<'a> Reply<'a> {
+    /// A reply with this HTTP code and body.
+    pub fn new(code: u16, body: &'a [u8]) -> Self {
+        Self { code, body, retry_after: None }
+    }
+
+    /// Adds the `Retry-After` header.
+    pub fn retry_after(self, header: Option<&'a str>) -> Self {
+        Self { retry_after: header, ..self }
+    }
+}
+
+#[derive(Deserialize)]
+struct StreamError {
+    #[serde(rename = "type")]
+    kind: String,
+    object: Status,
+}
+
+/// Classifies a reply; `None` means that it succeeded.
+pub fn classify(request: &Request<'_>, reply: &Reply<'_>) -> Option<Failure> {
+    if (200..300).contains(&reply.code) {
+        if let Ok(line) = serde_json::from_slice::<StreamError>(reply.body)
+            && line.kind == "ERROR"
+        {
+            return Some(status(request, &line.object));
+        }
+        // A custom resource's /status ignores a wrong UID.
+        let (meant, answered) = (request.uid?, Wire::parse(reply.body).ok()?.meta("uid"));
+        return (answered != meant).then(|| Failure::new(Cause::Gone, "the name now belongs to another object"));
+    }
+    let parsed = serde_json::from_slice::<Status>(reply.body).ok().filter(Status::is_failure);
+    let parsed = parsed.unwrap_or_else(|| Status { message: String::from_utf8_lossy(reply.body).into(), ..Status::default() });
+    let mut failure = status(request, &parsed.with_code(reply.code));
+    failure.retry_after = reply.retry_after.and_then(|header| seconds(header.trim().parse().ok()?)).or(failure.retry_after);
+    Some(failure)
+}
+
+fn seconds(count: u64) -> Option<Duration> {
+    (count > 0).then(|| Duration::from_secs(count.min(LONGEST_RETRY_AFTER)))
+}
+
+pub(super) fn status(request: &Request<'_>, status: &Status) -> Failure {
+    // kube puts this reason on a body that was no Status.
+    let from_kubernetes = status.is_failure() && status.reason != "Failed to parse error data";
+    let mut failure = if from_kubernetes { Failure::new(cause(request, status), &status.message) } else { foreign(status) };
+    failure.retry_after = status.details.as_ref().and_then(|details| seconds(details.retry_after_seconds.into()));
+    failure
+}
+
+/// A reply from a proxy, or from the server's plain router.
+fn foreign(status: &Status) -> Failure {
+    let cause = match status.code {
+        401 => Cause::Expired,
+        403 => Cause::Forbidden,
+        404 => Cause::NotServed,
+        410 => Cause::OutOfHistory,
+        413 => Cause::TooLarge,
+        429 => Cause::Throttled,
+        _ => Cause::Unavailable,
+    };
+    // An error page may repeat the request, headers and all.
+    let text = status.message.trim();
+    let plain = text.len() < 100 && !text.contains(['<', '\n', '{']);
+    Failure::new(cause, format!("HTTP {}: {}", status.code, if plain { text } else { "not a Kubernetes reply" }))
+}
+
+fn cause(request: &Request<'_>, status: &Status) -> Cause {
+    let says = |text: &str| status.message.contains(text);
+    let causes = || status.details.iter().flat_map(|details| &details.causes);
+    let because = |reason: &str| causes().any(|cause| cause.reason == reason);
+    if let Some(denier) = denier(status) {
+        return Cause::Denied(denier);
+    }
+    match status.code {
+        401 => Cause::Expired,
+        403 if says("User \"system:anonymous\"") => Cause::Anonymous,
+        403 if because("NamespaceTerminating") => Cause::NamespaceTerminating,
+        403 if says("exceeded quota:") || says("failed quota:") => Cause::Quota,
+        403 if says("User \"") && says("\" cannot ") => Cause::Rbac,
+        403 => Cause::Forbidden,
+        404 if request.unserved_subresource => Cause::NotServed,
+        404 if status.details.as_ref().is_none_or(|details| details.name.is_empty()) => Cause::NotServed,
+        404 => Cause::Gone,
+        409 if status.reason == "AlreadyExists" => Cause::AlreadyExists,
+        409 if says("UID in precondition") || says("UID in the precondition") || says("uid mismatch") => Cause::Gone,
+        409 => Cause::Conflict,
+        410 => Cause::OutOfHistory,
+        413 => Cause::TooLarge,
+        422 if causes().any(|cause| cause.field == "metadata.uid") => Cause::Gone,
+        422 if causes().any(|cause| cause.field == "metadata.annotations" && cause.reason == "FieldValueTooLong") => {
+            Cause::TooLarge
+        }
+        422 if request.json_patch && causes().next().is_none() => Cause::Conflict,
+        429 => Cause::Throttled,
+        400..500 if status.code != 408 => Cause::Invalid,
+        _ if because("ResourceVersionTooLarge") => Cause::OutOfHistory,
+        _ if says("failed calling webhook") => Cause::Unavailable,
+        _ if says("request is too large") || says("message larger than max") => Cause::TooLarge,
+        _ => Cause::Unavailable,
+    }
+}
+
+fn denier(status: &Status) -> Option<Denier> {
+    if let Some((name, rest)) = status.message.strip_prefix("admission webhook \"").and_then(|rest| rest.split_once('"'))
+        && rest.starts_with(" denied the request")
+    {
+        return Some(Denier::Webhook(name.into()));
+    }
+    let (_, why) = status.message.split_once(" is forbidden: ")?;
+    if let Some((name, _)) = why.strip_prefix("ValidatingAdmissionPolicy '").and_then(|rest| rest.split_once('\'')) {
+        return Some(Denier::Policy(name.into()));
+    }
+    why.starts_with("violates PodSecurity").then_some(Denier::PodSecurity)
+}

@@ -1,0 +1,170 @@
+//! The one classifier: from a reply of the API server to a cause and a policy.
+//!
+//! The HTTP code alone misleads. A webhook may deny with 404, 409 or 500; RBAC, quota and
+//! PodSecurity all say 403; an object that is too large says 500.
+
+mod classify;
+
+use std::{fmt, time::Duration};
+
+pub use classify::{Reply, Request, classify};
+
+use crate::redact::{truncated, without_echoes};
+
+const MESSAGE_LIMIT: usize = 900;
+
+/// Why a request failed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Cause {
+    /// The server saw no credentials.
+    Anonymous,
+    /// The credentials have expired, or were never valid.
+    Expired,
+    /// RBAC does not allow the user this verb on this resource.
+    Rbac,
+    /// Admission denied the request.
+    Denied(Denier),
+    /// A ResourceQuota is used up.
+    Quota,
+    /// The namespace is being deleted and takes nothing new.
+    NamespaceTerminating,
+    /// Forbidden for another reason, which the message gives.
+    Forbidden,
+    /// The object changed since it was read, or another manager owns the field.
+    Conflict,
+    /// An object of that name exists.
+    AlreadyExists,
+    /// The object or its namespace does not exist, or the name now belongs to another UID.
+    Gone,
+    /// The server does not serve that resource or subresource.
+    NotServed,
+    /// A `resourceVersion` or continue token is outside the server's history.
+    OutOfHistory,
+    /// The request can never succeed as it is.
+    Invalid,
+    /// The object or the request is too large.
+    TooLarge,
+    /// The server asks for fewer requests.
+    Throttled,
+    /// The server, or a webhook behind it, gave no usable answer.
+    Unavailable,
+}
+
+/// Who denied a request.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Denier {
+    /// The admission webhook of this name.
+    Webhook(String),
+    /// The ValidatingAdmissionPolicy of this name.
+    Policy(String),
+    /// Pod Security admission.
+    PodSecurity,
+}
+
+/// What to do about a failure.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Policy {
+    /// Get new credentials, then try again.
+    Login,
+    /// Try again with back-off.
+    Retry,
+    /// Read the object, then decide afresh.
+    Reread,
+    /// List again from the start.
+    Relist,
+    /// Ask discovery again.
+    Rediscover,
+    /// The object is no longer there to act on.
+    Forget,
+    /// Wait for the object to change, with a slow re-check.
+    Hold,
+    /// Do not send this request again.
+    GiveUp,
+}
+
+/// A classified failure. Its text holds no value that the server echoed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Failure {
+    cause: Cause,
+    message: String,
+    retry_after: Option<Duration>,
+}
+
+impl Failure {
+    /// A failure that no reply describes, such as a refused connection.
+    pub fn new(cause: Cause, message: impl AsRef<str>) -> Self {
+        Self { cause, message: truncated(&without_echoes(message.as_ref()), MESSAGE_LIMIT), retry_after: None }
+    }
+
+    /// Classifies an error of kube's client; `None` if the server and the network are not to blame.
+    pub fn of(error: &kube::Error) -> Option<Self> {
+        match error {
+            kube::Error::Api(status) => Some(classify::status(&Request::new(), status)),
+            kube::Error::Service(cause) => Some(match cause.downcast_ref::<Self>() {
+                Some(failure) => failure.clone(),
+                None => Self::unreachable(&**cause),
+            }),
+            kube::Error::HyperError(cause) => Some(Self::unreachable(cause)),
+            kube::Error::ReadEvents(cause) => Some(Self::unreachable(cause)),
+            // kube's own text holds the plugin's output, and so perhaps a token.
+            kube::Error::Auth(_) => Some(Self::new(Cause::Expired, "the client could not get credentials")),
+            _ => None,
+        }
+    }
+
+    fn unreachable(error: &(dyn std::error::Error + 'static)) -> Self {
+        let mut causes: Vec<_> = std::iter::successors(Some(error), |error| error.source()).map(ToString::to_string).collect();
+        causes.dedup();
+        Self::new(Cause::Unavailable, causes.join(": "))
+    }
+
+    /// Why it failed.
+    pub fn cause(&self) -> &Cause {
+        &self.cause
+    }
+
+    /// What to do about it.
+    pub fn policy(&self) -> Policy {
+        match self.cause {
+            Cause::Anonymous | Cause::Expired => Policy::Login,
+            // A restarting server answers 403 until it has read its roles.
+            Cause::Rbac | Cause::Forbidden | Cause::Quota | Cause::Throttled | Cause::Unavailable => Policy::Retry,
+            Cause::Denied(_) | Cause::NamespaceTerminating => Policy::Hold,
+            Cause::Conflict | Cause::AlreadyExists => Policy::Reread,
+            Cause::Gone => Policy::Forget,
+            Cause::NotServed => Policy::Rediscover,
+            Cause::OutOfHistory => Policy::Relist,
+            Cause::Invalid | Cause::TooLarge => Policy::GiveUp,
+        }
+    }
+
+    /// How long the server asked to be left alone.
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.retry_after
+    }
+
+    /// What the server said, less any value that it echoed.
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let message = &self.message;
+        match self.cause {
+            Cause::Anonymous => write!(out, "the server saw no credentials: {message}"),
+            Cause::Expired => write!(out, "no valid credentials: {message}"),
+            Cause::Rbac => write!(out, "{message} (grant that in a Role or ClusterRole)"),
+            Cause::TooLarge => write!(out, "too large: {message}"),
+            Cause::Throttled => write!(out, "throttled: {message}"),
+            Cause::Unavailable => write!(out, "unavailable: {message}"),
+            _ => out.write_str(message),
+        }
+    }
+}
+
+impl std::error::Error for Failure {}

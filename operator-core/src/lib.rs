@@ -1,0 +1,38 @@
+//! The decisions behind `operator-runtime`. This crate knows Kubernetes and spawns nothing.
+//!
+//! Depend on `operator-runtime` instead: only what it re-exports is a stable API.
+#![deny(missing_docs)]
+
+pub mod nearest;
+pub mod path;
+pub mod schedule;
+pub mod selector;
+
+#[cfg(feature = "cluster")]
+pub mod backoff;
+#[cfg(feature = "cluster")]
+pub mod diff;
+#[cfg(feature = "cluster")]
+pub mod digest;
+#[cfg(feature = "cluster")]
+pub mod failure;
+#[cfg(feature = "cluster")]
+pub mod name;
+#[cfg(feature = "cluster")]
+pub mod object;
+#[cfg(feature = "cluster")]
+pub mod patch;
+#[cfg(feature = "cluster")]
+pub mod plan;
+#[cfg(feature = "cluster")]
+pub mod record;
+#[cfg(feature = "cluster")]
+pub mod redact;
+#[cfg(feature = "cluster")]
+pub mod resource;
+#[cfg(feature = "cluster")]
+pub mod routing;
+#[cfg(feature = "cluster")]
+pub mod time;
+#[cfg(feature = "cluster")]
+pub mod wire;

@@ -1,0 +1,60 @@
+//! A standard status condition, kept from handlers' outcomes.
+
+use serde_json::{Value, json};
+
+use super::{Fault, Handler, Memory, Rules};
+use crate::{object::Object, patch, redact::truncated, time::Time};
+
+/// What a condition should say.
+#[derive(Clone, Debug)]
+pub(super) struct Condition {
+    kind: String,
+    reason: &'static str,
+    message: String,
+    pub(super) generation: Option<i64>,
+}
+
+const SUCCEEDED: &str = "Succeeded";
+
+impl Condition {
+    /// It is true only while none of the handlers that keep it is in trouble.
+    pub(super) fn after(rules: &Rules, memory: &Memory, handler: &Handler, fault: Option<&Fault>, seen: &Object) -> Option<Self> {
+        let kind = handler.condition.clone()?;
+        let keepers = rules.handlers.iter().filter(|other| other.condition == handler.condition);
+        let mut troubles = keepers.filter_map(|keeper| {
+            let open = memory.known(keeper)?.open.as_ref()?;
+            let reason = match (open.parked, open.waiting) {
+                (true, _) => "Failed",
+                (_, true) => "Waiting",
+                _ => "Retrying",
+            };
+            Some((reason, open.error.clone()?))
+        });
+        let ignored = || fault.map(|fault| ("Failed", truncated(&fault.message, 512)));
+        let (reason, message) = troubles.next().or_else(ignored).unwrap_or((SUCCEEDED, String::new()));
+        Some(Self { kind, reason, message, generation: seen.generation() })
+    }
+
+    /// Sets the condition in `object`, and leaves the others as they are.
+    pub(super) fn set_in(&self, object: &mut Value, before: &Object, now: Time) {
+        let own = |condition: &&Value| condition["type"] == *self.kind;
+        let status = if self.reason == SUCCEEDED { "True" } else { "False" };
+        let stored = before.value()["status"]["conditions"].as_array().into_iter().flatten().find(own);
+        let unchanged_since = stored.filter(|stored| stored["status"] == status).and_then(|stored| stored["lastTransitionTime"].as_str());
+        let mut condition = json!({
+            "type": self.kind,
+            "status": status,
+            "reason": self.reason,
+            "message": self.message,
+            "observedGeneration": self.generation,
+            "lastTransitionTime": unchanged_since.map_or_else(|| now.to_string(), str::to_owned),
+        });
+        patch::drop_nulls(&mut condition);
+        let mut conditions = object["status"]["conditions"].as_array().cloned().unwrap_or_default();
+        match conditions.iter().position(|condition| own(&condition)) {
+            Some(place) => conditions[place] = condition,
+            None => conditions.push(condition),
+        }
+        patch::merge(object, &json!({"status": {"conditions": conditions}}));
+    }
+}

@@ -1,0 +1,92 @@
+//! The finalizer, and what runs when an object goes or stops matching.
+//!
+//! A delete handler is armed once it has an entry in the record: it matched while the object lived.
+
+use super::{Cause, Handler, Kind, input::Fit, survey::Survey};
+
+impl Survey<'_, '_> {
+    /// For a living object: arms delete handlers, runs those for `unmatched`, and decides on the finalizer.
+    pub(super) fn guard(&mut self) {
+        let held = self.object.is_held_by(&self.planner.rules.operator);
+        let mut guards: Vec<&Handler> = self.agenda.daemons.iter().map(|index| &self.planner.rules.handlers[*index]).collect();
+        let mut needed = self.planner.memory.has_daemons();
+        let mut cleaning = false;
+        for (index, handler) in self.handlers(|kind| matches!(kind, Kind::Delete { .. } | Kind::Sweep)) {
+            let armed = self.planner.memory.known(handler).is_some();
+            needed |= held && self.owes_closing(handler);
+            let Kind::Delete { optional, unmatched } = handler.kind else {
+                needed |= armed;
+                continue;
+            };
+            match self.fit(handler) {
+                Fit::Unknown(_) => needed |= held && !optional,
+                Fit::Matches if !optional || unmatched => {
+                    self.abandon(handler);
+                    self.planner.memory.entry(handler).done = false;
+                    guards.extend((!optional).then_some(handler));
+                    let creating = self.agenda.due.iter().any(|(_, cause)| *cause == Cause::Create);
+                    self.planner.memory.kept |= !creating && self.agenda.undecodable.is_none() && (held || optional);
+                }
+                Fit::Outside | Fit::Dormant if armed && unmatched => {
+                    needed |= !optional;
+                    if !std::mem::replace(&mut cleaning, true) {
+                        self.offer(index, handler, Cause::Unmatched);
+                    }
+                }
+                _ => self.planner.memory.record.entries.remove(&handler.key),
+            }
+        }
+        // An object that nothing can be run for needs no protection yet.
+        let acting = held || !self.agenda.due.is_empty();
+        for handler in guards {
+            match if acting { Ok(()) } else { self.judge.decodes(handler) } {
+                Ok(()) => needed = true,
+                Err(why) => self.agenda.undecodable = Some(why),
+            }
+        }
+        self.agenda.finalizer = Some(needed);
+    }
+
+    /// For an object that is being deleted, or is gone: daemons stop, then closing steps, then deletes.
+    pub(super) fn deletion(&mut self) {
+        if self.planner.memory.has_daemons() {
+            return;
+        }
+        for (_, handler) in self.handlers(|kind| matches!(kind, Kind::Create | Kind::Update | Kind::Field)) {
+            if handler.closes {
+                self.abandon(handler);
+            }
+        }
+        self.closings();
+        if self.agenda.due.is_empty() && self.agenda.wake.is_none() && self.deletes_are_finished() {
+            self.agenda.finalizer = Some(false);
+        }
+    }
+
+    fn deletes_are_finished(&mut self) -> bool {
+        let held = self.object.is_held_by(&self.planner.rules.operator);
+        for (index, handler) in self.handlers(|kind| matches!(kind, Kind::Delete { .. } | Kind::Sweep)) {
+            let known = self.planner.memory.known(handler);
+            let armed = known.is_some();
+            if known.is_some_and(|entry| entry.done) {
+                continue;
+            }
+            let applies = match handler.kind {
+                Kind::Delete { optional, .. } if !(optional || held || armed) => Ok(false),
+                Kind::Delete { unmatched: true, .. } if armed => self.judge.decodes(handler).map(|()| true),
+                Kind::Delete { .. } => self.planner.rules.matches(handler, self.object, self.judge),
+                _ => Ok(armed),
+            };
+            match applies {
+                Ok(false) => {}
+                Ok(true) => {
+                    self.offer(index, handler, Cause::Delete);
+                    return false;
+                }
+                // To hold the object for a handler that can never be called would strand it.
+                Err(why) => self.planner.warn_once("CleanupSkipped", Some(index), format!("not run: {why}")),
+            }
+        }
+        true
+    }
+}

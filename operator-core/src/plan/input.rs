@@ -1,0 +1,128 @@
+//! What a handler follows in an object: its digest, its snapshot, and whether the filter fits.
+
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use super::{Cause, Expect, Handler, Judge, Kind, Previous, Rules, Run};
+use crate::{
+    diff::{Change, Snapshot},
+    digest::{Digest, Digester},
+    object::{Object, to_value},
+    patch,
+    path::FieldPath,
+    record::Entry,
+};
+
+/// How an object stands to a handler's filter.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Fit {
+    /// Its labels or annotations do not match: the handler knows nothing of it.
+    Outside,
+    /// They match, but a field's value or `when` does not.
+    Dormant,
+    Matches,
+    /// `when` could not be asked, for this reason.
+    Unknown(String),
+}
+
+impl Rules {
+    pub(super) fn digester<'a>(&'a self, object: &'a Object) -> Digester<'a> {
+        self.key.salted(object.uid())
+    }
+
+    pub(super) fn input(&self, handler: &Handler, object: &Object) -> Digest {
+        let digester = self.digester(object);
+        match (&handler.filter.field, &handler.kind) {
+            (Some(field), kind) if kind.follows_field() => digester.of(object.field(field, &self.operator).as_deref()),
+            (_, Kind::Reconcile) => digester.of_view(&object.essence_and_status()),
+            _ => digester.of_view(&object.essence()),
+        }
+    }
+
+    pub(super) fn snapshot(&self, handler: &Handler, object: &Object) -> Option<Arc<Snapshot>> {
+        if handler.previous == Previous::Nothing || !handler.kind.needs_intent() {
+            return None;
+        }
+        let field = handler.filter.field.as_ref();
+        let whole = field.is_none() || handler.previous == Previous::Object;
+        let mut state = to_value(if whole { object.essence() } else { Default::default() });
+        if let Some(field) = field
+            && let Some(value) = object.field(field, &self.operator)
+            && field.get(&state).is_none_or(|held| *held != *value)
+        {
+            patch::merge(&mut state, &field.nest(value.into_owned()));
+        }
+        Some(Arc::new(Snapshot::take(&state, &self.secrecy, self.digester(object))))
+    }
+
+    /// Makes `object` what the handler has last handled.
+    pub(super) fn set_baseline(&self, handler: &Handler, entry: &mut Entry, object: &Object) {
+        entry.digest = Some(self.input(handler, object));
+        entry.old = self.snapshot(handler, object);
+    }
+
+    pub(super) fn fit(&self, handler: &Handler, object: &Object, judge: &mut dyn Judge) -> Fit {
+        let filter = &handler.filter;
+        if !filter.labels.matches(|key| object.label(key)) || !filter.annotations.matches(|key| object.annotation(key)) {
+            return Fit::Outside;
+        }
+        // For an update, a value is a condition on the change, and is tested when there is one.
+        let implied = (!handler.kind.follows_field()).then_some(&Expect::Present);
+        if !handler.kind.needs_intent() && !self.field_is(handler, filter.new.as_ref().or(implied), object) {
+            return Fit::Dormant;
+        }
+        match if filter.when { judge.accepts(handler) } else { Ok(true) } {
+            Ok(true) => Fit::Matches,
+            Ok(false) => Fit::Dormant,
+            Err(why) => Fit::Unknown(why),
+        }
+    }
+
+    /// Whether the filter matches; for handlers that are run outside the plan.
+    pub fn matches(&self, handler: &Handler, object: &Object, judge: &mut dyn Judge) -> Result<bool, String> {
+        match self.fit(handler, object, judge) {
+            Fit::Matches => judge.decodes(handler).map(|()| true),
+            Fit::Outside | Fit::Dormant => Ok(false),
+            Fit::Unknown(why) => Err(why),
+        }
+    }
+
+    fn field_is(&self, handler: &Handler, expect: Option<&Expect>, object: &Object) -> bool {
+        let (Some(field), Some(expect)) = (&handler.filter.field, expect) else { return true };
+        expect.holds(object.field(field, &self.operator).as_deref())
+    }
+
+    /// Whether `old` and `new` let the change from `baseline` to `object` through.
+    pub(super) fn wants_change(&self, handler: &Handler, baseline: Digest, object: &Object) -> bool {
+        let was = |value: Option<&Value>| self.digester(object).of(value) == baseline;
+        let old_holds = match &handler.filter.old {
+            None => true,
+            Some(Expect::Present) => !was(None),
+            Some(Expect::Absent) => was(None),
+            Some(Expect::Equal(value)) => was(Some(value)),
+        };
+        old_holds && self.field_is(handler, handler.filter.new.as_ref(), object)
+    }
+
+    /// What `Diff` reports for a run on `object`.
+    pub fn changes(&self, run: &Run, object: &Object) -> Vec<Change> {
+        let handler = &self.handlers[run.handler];
+        let field = handler.filter.field.as_ref().filter(|_| handler.kind.follows_field());
+        let now = match field {
+            Some(field) => object.field(field, &self.operator).map(|value| value.into_owned()),
+            None => Some(to_value(object.essence())),
+        };
+        let root = FieldPath::default();
+        let path = field.unwrap_or(&root);
+        let since = |old: &Snapshot| old.changes(path, now.as_ref(), &self.secrecy, self.digester(object));
+        match (&run.old, run.cause, run.baseline) {
+            (Some(old), ..) => since(old),
+            (None, Cause::Create, _) | (None, Cause::Field, None) => since(&Snapshot::plain(to_value(Default::default()))),
+            (None, Cause::Update | Cause::Field, Some(baseline)) if baseline != run.input => {
+                vec![Change::unavailable(path, now.as_ref(), &self.secrecy)]
+            }
+            _ => Vec::new(),
+        }
+    }
+}

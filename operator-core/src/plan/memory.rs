@@ -1,0 +1,271 @@
+//! What a process knows about one object, and how that is squared with the stored record.
+
+use std::collections::VecDeque;
+
+use super::{
+    Handler, Kind, Planner, Previous, Rules,
+    writes::{Block, Pending},
+};
+use crate::{
+    backoff::fingerprint,
+    object::Object,
+    record::{self, Entries, Entry, Found, Record},
+    resource::Version,
+    time::Time,
+};
+
+/// Bounds each of the small lists below.
+pub(super) const LIST_LIMIT: usize = 64;
+
+/// What a process knows about one object. It outranks a record that was wiped or rolled back.
+#[derive(Debug, Default)]
+pub struct Memory {
+    pub(super) record: Record,
+    /// The state of the handlers that keep no record.
+    pub(super) volatile: Entries,
+    /// The last version that is accounted for; any other is somebody else's change.
+    pub(super) seen: Option<Version>,
+    /// The fingerprint of the annotation that was last decoded, and the `seq` in it.
+    pub(super) stored: (u64, u64),
+    pub(super) last_run: Option<usize>,
+    pub(super) echoes: Echoes,
+    /// Boxed, because most objects are at rest most of the time.
+    pub(super) busy: Option<Box<Busy>>,
+    loaded: bool,
+    /// The record belongs on the object. Until a handler has matched, nothing is written.
+    pub(super) kept: bool,
+    /// A handler has finished since the record was last known to be stored.
+    pub(super) unsaved: bool,
+    pub(super) existed_at_start: bool,
+    pub(super) resumed: bool,
+    pub(super) gone: bool,
+}
+
+/// Counts rounds of handlers that woke each other with no cause from outside.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Echoes {
+    authors: u64,
+    pub(super) rounds: u32,
+}
+
+impl Echoes {
+    /// A round is over when a handler writes for the second time.
+    pub(super) fn count(&mut self, author: usize) {
+        let bit = 1 << (author % 64);
+        if self.authors & bit != 0 {
+            *self = Self { authors: 0, rounds: self.rounds.saturating_add(1) };
+        }
+        self.authors |= bit;
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Busy {
+    pub(super) pending: VecDeque<Pending>,
+    pub(super) outcome_block: Option<Block>,
+    pub(super) record_block: Option<Block>,
+    /// Writes in a row that needed a re-read, and re-reads that failed.
+    pub(super) misses: u32,
+    /// Patches that the server takes and then drops, and until when they are not sent again.
+    pub(super) futile: Vec<(u64, Time)>,
+    /// Versions that event handlers wrote, and who.
+    pub(super) authored: Vec<(Version, usize)>,
+    /// Running daemons, and whether each was told to stop.
+    pub(super) daemons: Vec<(usize, bool)>,
+    mentioned: Vec<(&'static str, u64)>,
+}
+
+impl Busy {
+    fn is_idle(&self) -> bool {
+        let lists = [self.pending.len(), self.futile.len(), self.authored.len(), self.daemons.len(), self.mentioned.len()];
+        lists == [0; 5] && self.outcome_block.is_none() && self.record_block.is_none()
+    }
+}
+
+pub(super) fn push_bounded<T>(list: &mut Vec<T>, item: T) {
+    if list.len() >= LIST_LIMIT {
+        list.remove(0);
+    }
+    list.push(item);
+}
+
+impl Memory {
+    /// For an object that was in the first list, or that came later.
+    pub fn new(existed_at_start: bool) -> Self {
+        Self { existed_at_start, resumed: !existed_at_start, ..Self::default() }
+    }
+
+    /// The object no longer exists.
+    pub fn depart(&mut self) {
+        self.gone = true;
+    }
+
+    /// Something that the reconciler with this index depends on has changed.
+    pub fn poke(&mut self, rules: &Rules, index: usize) {
+        self.echoes = Echoes::default();
+        if let Some(entry) = self.volatile.get_mut(&rules.handlers[index].key) {
+            entry.wake = None;
+            let progress = entry.open.get_or_insert_default();
+            (progress.next, progress.poll, progress.parked) = (None, None, false);
+        }
+    }
+
+    /// Whether the event handler with this index wrote this version. It is asked once.
+    pub fn take_authorship(&mut self, version: Version, index: usize) -> bool {
+        self.busy.as_mut().is_some_and(|busy| busy.authored.extract_if(.., |own| *own == (version, index)).count() > 0)
+    }
+
+    /// Whether all that this process has done for the object is stored on it.
+    pub fn is_saved(&self) -> bool {
+        !self.unsaved && !self.has_outcome()
+    }
+
+    pub(super) fn busy(&mut self) -> &mut Busy {
+        self.busy.get_or_insert_default()
+    }
+
+    pub(super) fn entries(&mut self, handler: &Handler) -> &mut Entries {
+        if handler.kind.is_recorded() { &mut self.record.entries } else { &mut self.volatile }
+    }
+
+    pub(super) fn entry(&mut self, handler: &Handler) -> &mut Entry {
+        self.entries(handler).entry(&handler.key)
+    }
+
+    pub(super) fn known(&self, handler: &Handler) -> Option<&Entry> {
+        if handler.kind.is_recorded() { &self.record.entries } else { &self.volatile }.get(&handler.key)
+    }
+
+    pub(super) fn has_outcome(&self) -> bool {
+        self.busy.as_ref().is_some_and(|busy| !busy.pending.is_empty())
+    }
+
+    /// Handlers wait for an outcome to land, unless it was refused and the object has moved on.
+    pub(super) fn outcome_comes_first(&self) -> bool {
+        let block = self.busy.as_ref().and_then(|busy| busy.outcome_block.as_ref());
+        self.has_outcome() && !block.is_some_and(|block| block.overtaken)
+    }
+
+    pub(super) fn has_daemons(&self) -> bool {
+        self.busy.as_ref().is_some_and(|busy| !busy.daemons.is_empty())
+    }
+
+    /// `Some(stopping)` if the daemon is running.
+    pub(super) fn daemon(&self, index: usize) -> Option<bool> {
+        self.busy.as_ref()?.daemons.iter().find(|(running, _)| *running == index).map(|(_, stopping)| *stopping)
+    }
+
+    pub(super) fn stop_daemon_unless(&mut self, wanted: impl Fn(usize) -> bool) -> Option<usize> {
+        let (index, stopping) = self.busy.as_mut()?.daemons.iter_mut().find(|(index, stopping)| !stopping && !wanted(*index))?;
+        *stopping = true;
+        Some(*index)
+    }
+
+    pub(super) fn first_mention(&mut self, reason: &'static str, message: &str) -> bool {
+        let mention = (reason, fingerprint(message));
+        let mentioned = &mut self.busy().mentioned;
+        let first = !mentioned.contains(&mention);
+        if first {
+            push_bounded(mentioned, mention);
+        }
+        first
+    }
+
+    /// The trouble behind `reason` is over: if it comes back, it is news.
+    pub(super) fn resolve(&mut self, reason: &'static str) {
+        if let Some(busy) = &mut self.busy {
+            busy.mentioned.retain(|(mentioned, _)| *mentioned != reason);
+        }
+    }
+
+    /// Nothing is to be done now. Returns when a blocked write is next tried.
+    pub(super) fn rest(&mut self) -> Option<Time> {
+        self.last_run = None;
+        self.busy.take_if(|busy| busy.is_idle());
+        let busy = self.busy.as_ref()?;
+        [&busy.outcome_block, &busy.record_block].into_iter().flatten().filter_map(Block::wake).min()
+    }
+}
+
+impl Planner<'_> {
+    /// Reads the record in a state that was replaced before its turn came, in case it is wiped since.
+    pub fn recall(&mut self, earlier: &Object) {
+        self.observe(earlier);
+    }
+
+    /// Takes in a state of the object. Returns `false` if the object must be left alone.
+    pub(super) fn observe(&mut self, object: &Object) -> bool {
+        if self.memory.seen.replace(object.version()) != Some(object.version()) {
+            self.memory.echoes = Echoes::default();
+            self.memory.resolve(super::writes::SLOWED);
+            if let Some(busy) = &mut self.memory.busy {
+                [&mut busy.outcome_block, &mut busy.record_block].into_iter().flatten().for_each(Block::object_changed);
+            }
+        }
+        let first_sight = !self.memory.loaded;
+        if first_sight {
+            self.memory.record.key = self.rules.key.name().map(str::to_owned);
+        }
+        if let Some(annotation) = object.annotation(self.rules.operator.record())
+            && fingerprint(annotation) != self.memory.stored.0
+        {
+            let mut seq = 0;
+            match Record::decode(annotation, object.uid()) {
+                Found::Own(record) => {
+                    seq = record.seq;
+                    self.memory.kept = true;
+                    // A later record is another process's, as in a rolling update. To fight it would never end.
+                    if first_sight || seq > self.memory.record.seq {
+                        self.adopt(record, object);
+                    }
+                }
+                Found::Newer(format) => {
+                    let message = format!("its record has format {format}, from a later release; run that release again");
+                    self.warn_once("RecordTooNew", None, message);
+                    return false;
+                }
+                Found::Copied(uid) if first_sight => self.memory.record.copied_from = Some(uid),
+                Found::Unreadable if first_sight => {
+                    let message = format!("{} is not a record; treating the object as new", self.rules.operator.record());
+                    self.notify(super::Severity::Warning, "RecordUnreadable", None, message);
+                }
+                Found::Copied(_) | Found::Unreadable => {}
+            }
+            self.memory.stored = (fingerprint(annotation), seq);
+        }
+        self.memory.loaded = true;
+        true
+    }
+
+    /// Fits a stored record to today's handlers and key.
+    fn adopt(&mut self, mut record: Record, object: &Object) {
+        let rules = self.rules;
+        let rekeyed = record.key.as_deref() != rules.key.name();
+        record.key = rules.key.name().map(str::to_owned);
+        record.entries.retain(|key, entry| {
+            entry.old.take_if(|old| old.exposes(&rules.secrecy));
+            let Some(handler) = rules.by_key(key) else {
+                let retired = rules.retired.iter().any(|retired| record::names(retired, key));
+                return !retired && !(rekeyed && entry.digest.is_some());
+            };
+            let input = || rules.input(handler, object);
+            if rekeyed {
+                entry.digest = entry.digest.map(|_| input());
+                entry.old.take_if(|old| entry.open.is_none() || old.whole().is_none());
+                entry.open.iter_mut().for_each(|open| open.input = open.input.map(|_| input()));
+            }
+            entry.old.take_if(|_| handler.previous == Previous::Nothing);
+            if handler.previous != Previous::Nothing && entry.old.is_none() && entry.open.is_none() && entry.digest == Some(input()) {
+                entry.old = rules.snapshot(handler, object);
+            }
+            true
+        });
+        self.memory.record = record;
+    }
+
+    /// A create handler that the record names and the operator no longer has.
+    pub(super) fn vanished_create(&self) -> Option<&str> {
+        let mut keys = self.memory.record.entries.iter().map(|(key, _)| key);
+        keys.find(|key| record::cause_in(key) == Kind::Create.word() && self.rules.by_key(key).is_none())
+    }
+}

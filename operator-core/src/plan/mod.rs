@@ -1,0 +1,173 @@
+//! What to do next about one object.
+//!
+//! [`Planner::plan`] is a function of the object, its [`Memory`], the [`Rules`] and the time. The
+//! caller carries out the [`Step`], reports how it went, and asks again. Nothing here does I/O.
+
+mod condition;
+mod deletion;
+mod input;
+mod memory;
+mod outcome;
+mod rules;
+mod run;
+mod survey;
+mod timer;
+mod writes;
+
+use std::sync::Arc;
+
+pub use memory::Memory;
+pub use outcome::{Fault, FaultKind, Outcome};
+pub use rules::{Errors, Expect, Filter, Handler, Kind, Previous, Retry, Rules};
+pub use run::{Cause, EventKind, Run, StepError};
+pub use timer::{Period, Timer};
+pub use writes::{Recovery, Write};
+
+use self::survey::Agenda;
+use crate::{object::Object, time::Time};
+
+/// One thing to do.
+#[derive(Debug)]
+pub enum Step {
+    /// Send the patch, then call [`Planner::written`] or [`Planner::write_failed`].
+    Write(Write),
+    /// Call the handler, then [`Planner::finished`].
+    Run(Run),
+    /// Start the daemon beside the rest, and call [`Planner::finished`] when it has ended.
+    StartDaemon(Run),
+    /// Tell the daemon with this index to stop.
+    StopDaemon(usize),
+    /// Nothing until the object changes, or until this time.
+    Wait(Option<Time>),
+    /// The object is gone and nothing is left to do for it.
+    Forget,
+}
+
+/// Answers the questions about an object that need the user's types. An error says what is wrong.
+pub trait Judge {
+    /// Whether the object decodes as the handler's type.
+    fn decodes(&mut self, handler: &Handler) -> Result<(), String>;
+    /// What the handler's `when` says.
+    fn accepts(&mut self, handler: &Handler) -> Result<bool, String>;
+}
+
+/// How much a [`Notice`] matters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Severity {
+    /// All is well.
+    Info,
+    /// Something is wrong, and will be tried again or has been worked around.
+    Warning,
+    /// A handler has failed for good.
+    Error,
+}
+
+/// Something to tell people about the object, in the log and as an Event.
+#[derive(Clone, Debug)]
+pub struct Notice {
+    /// How much it matters.
+    pub severity: Severity,
+    /// The Event's reason.
+    pub reason: &'static str,
+    /// The key of the handler that it concerns.
+    pub handler: Option<Arc<str>>,
+    /// What happened, and what follows.
+    pub message: String,
+    /// What differs from one repeat to the next. The Event leaves it out, so that repeats are counted.
+    pub detail: Option<String>,
+}
+
+/// Decides for one object at one moment.
+pub struct Planner<'a> {
+    /// The resource's handlers.
+    pub rules: &'a Rules,
+    /// What this process knows about the object.
+    pub memory: &'a mut Memory,
+    /// The time.
+    pub now: Time,
+    /// Whether status is written through `/status`.
+    pub status_subresource: bool,
+    /// Where notices are left for the caller.
+    pub notices: &'a mut Vec<Notice>,
+}
+
+impl Planner<'_> {
+    /// The next step for `object`, which must be no older than any state that was given before.
+    pub fn plan(&mut self, object: &Object, judge: &mut dyn Judge) -> Step {
+        if !self.observe(object) {
+            return if self.memory.gone { Step::Forget } else { Step::Wait(None) };
+        }
+        if !self.memory.gone
+            && let Some(write) = self.deliver(object)
+        {
+            return Step::Write(write);
+        }
+        let mut agenda = self.survey(object, judge);
+        if let Some(daemon) = self.memory.stop_daemon_unless(|index| agenda.daemons.contains(&index)) {
+            return Step::StopDaemon(daemon);
+        }
+        if self.memory.gone {
+            return match agenda.due.first() {
+                Some(&(index, cause)) => self.start(index, cause, object),
+                None if self.memory.has_daemons() => Step::Wait(None),
+                None => Step::Forget,
+            };
+        }
+
+        let finalizer = agenda.finalizer.filter(|wanted| *wanted != object.is_held_by(&self.rules.operator));
+        let can_save = self.can_save(object, finalizer);
+        let next = self.choose(&mut agenda, object, finalizer, can_save);
+        if can_save
+            && self.must_save_before(next.map(|(index, _)| index), object, finalizer)
+            && let Some(write) = self.save(object, finalizer)
+        {
+            return Step::Write(write);
+        }
+        match next {
+            Some((index, cause)) => self.start(index, cause, object),
+            None => Step::Wait(Time::sooner(agenda.wake, self.memory.rest())),
+        }
+    }
+
+    fn choose(
+        &self,
+        agenda: &mut Agenda,
+        object: &Object,
+        finalizer: Option<bool>,
+        can_save: bool,
+    ) -> Option<(usize, Cause)> {
+        if (self.memory.outcome_comes_first() && !object.is_deleting()) || (!can_save && finalizer == Some(true)) {
+            return None;
+        }
+        agenda.due.retain(|(index, _)| can_save || !self.rules.handlers[*index].kind.needs_intent());
+        // Going round keeps a handler whose input never rests from starving those after it.
+        let later = agenda.due.iter().find(|(index, _)| Some(*index) > self.memory.last_run);
+        later.or(agenda.due.first()).copied()
+    }
+
+    fn must_save_before(&mut self, next: Option<usize>, object: &Object, finalizer: Option<bool>) -> bool {
+        let kind = next.map(|index| &self.rules.handlers[index].kind);
+        if let Some(index) = next
+            && kind.is_some_and(Kind::needs_intent)
+        {
+            self.begin(index, object);
+            return true;
+        }
+        // A create or a delete needs no intent, so what is merely new in the record can go out
+        // with its outcome. While an outcome is held up, so is the record that follows it.
+        let runs_once = matches!(kind, Some(Kind::Create | Kind::Delete { .. } | Kind::Sweep));
+        finalizer.is_some() || (!self.memory.has_outcome() && (self.memory.unsaved || !runs_once))
+    }
+
+    fn notify(&mut self, severity: Severity, reason: &'static str, handler: Option<usize>, message: String) {
+        let handler = handler.map(|index| self.rules.handlers[index].key.clone());
+        self.notices.push(Notice { severity, reason, handler, message, detail: None });
+    }
+
+    /// Warns, unless the same was said since [`Memory::resolve`] was last called for the reason.
+    fn warn_once(&mut self, reason: &'static str, handler: Option<usize>, message: String) {
+        if self.memory.first_mention(reason, &message) {
+            self.notify(Severity::Warning, reason, handler, message);
+        }
+    }
+}

@@ -1,0 +1,208 @@
+//! What follows from the way that an attempt ended.
+
+use std::time::Duration;
+
+use serde_json::Value;
+
+use super::{Cause, Errors, Handler, Kind, Notice, Planner, Rules, Run, Severity, condition::Condition};
+use crate::{
+    backoff::Backoff,
+    object::Object,
+    record::{Ending, Progress},
+    redact::truncated,
+    time::{Time, rounded},
+};
+
+const ERROR_LIMIT: usize = 512;
+const DEFAULT_POLL: Duration = Duration::from_secs(10);
+/// A daemon that ran this long had recovered from whatever stopped it before.
+const STABLE: Duration = Duration::from_secs(60);
+
+/// How an attempt ended.
+#[derive(Clone, Debug, Default)]
+pub struct Outcome {
+    /// `None` for success.
+    pub fault: Option<Fault>,
+    /// When a reconciler wants to run again.
+    pub requeue: Option<Duration>,
+    /// Merge patches for the object, in order: the result, then the `Edit`.
+    pub patches: Vec<Value>,
+    /// When it ended.
+    pub ended: Time,
+}
+
+/// Why an attempt did not succeed.
+#[derive(Clone, Debug)]
+pub struct Fault {
+    /// What it says about trying again.
+    pub kind: FaultKind,
+    /// The text, with secrets removed.
+    pub message: String,
+}
+
+/// What an error says about trying again.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum FaultKind {
+    /// Nothing: an ordinary error, a panic or a timeout.
+    Plain,
+    /// Do not.
+    Permanent,
+    /// Do, perhaps after this long.
+    Temporary(Option<Duration>),
+    /// It has not failed; look again, perhaps after this long.
+    Waiting(Option<Duration>),
+    /// Admission refused one of the handler's own requests.
+    Refused,
+    /// The API server could not serve one of them, and perhaps named a wait.
+    Outage(Option<Duration>),
+}
+
+enum Verdict {
+    Retry(Duration),
+    Poll(Duration),
+    Park,
+    Ignore,
+}
+
+impl Run {
+    /// Whether this fault at this time makes the attempt the last.
+    pub fn is_last(&self, rules: &Rules, fault: &Fault, ended: Time) -> bool {
+        matches!(self.verdict(&rules.handlers[self.handler], fault, ended, ""), Verdict::Park | Verdict::Ignore)
+    }
+
+    fn failures_at(&self, ended: Time) -> u32 {
+        let recovered = self.cause == Cause::Daemon && ended.since(self.began) >= STABLE;
+        if recovered { 1 } else { self.failures.saturating_add(1) }
+    }
+
+    fn verdict(&self, handler: &Handler, fault: &Fault, ended: Time, seed: &str) -> Verdict {
+        let retry = &handler.retry;
+        let failures = self.failures_at(ended);
+        let overdue = retry.deadline.is_some_and(|deadline| ended >= self.since + deadline);
+        let limited = retry.retries.is_some() || retry.deadline.is_some();
+        let spent = retry.retries.is_some_and(|retries| failures > retries);
+        let last = match fault.kind {
+            FaultKind::Permanent => true,
+            FaultKind::Waiting(_) => false,
+            FaultKind::Temporary(_) => spent,
+            _ => spent || retry.errors == Errors::Permanent || (retry.errors == Errors::Ignore && !limited),
+        };
+        if last || overdue || self.only_chance {
+            let never_parks = matches!(handler.kind, Kind::Closing(_) | Kind::Event);
+            return if retry.errors == Errors::Ignore || never_parks { Verdict::Ignore } else { Verdict::Park };
+        }
+        let backoff = |default: Backoff| {
+            let delay = retry.backoff.map_or(default, |first| Backoff::HANDLER.starting_at(first)).delay(failures, seed);
+            match &handler.kind {
+                Kind::Timer(timer) => delay.min(timer.next_tick(ended, ended).since(ended)),
+                _ => delay,
+            }
+        };
+        match fault.kind {
+            FaultKind::Waiting(after) => Verdict::Poll(after.unwrap_or(DEFAULT_POLL)),
+            FaultKind::Temporary(Some(after)) => Verdict::Retry(after),
+            FaultKind::Refused => Verdict::Retry(Backoff::RECHECK.delay(failures, seed)),
+            FaultKind::Outage(after) => Verdict::Retry(backoff(Backoff::REQUEST).max(after.unwrap_or_default())),
+            _ => Verdict::Retry(backoff(Backoff::HANDLER)),
+        }
+    }
+}
+
+impl Planner<'_> {
+    /// Takes in the outcome of `run`, which was made on the state `seen`.
+    pub fn finished(&mut self, run: &Run, seen: &Object, outcome: Outcome) {
+        let handler = &self.rules.handlers[run.handler];
+        self.memory.unsaved |= handler.kind.is_recorded();
+        let told_to_stop = self.memory.daemon(run.handler) == Some(true);
+        if run.cause == Cause::Daemon {
+            self.memory.busy().daemons.retain(|(index, _)| *index != run.handler);
+        }
+        match &outcome.fault {
+            _ if told_to_stop => self.memory.volatile.remove(&handler.key),
+            None => {
+                self.complete(run, seen, &outcome, Ending::Succeeded);
+                if !matches!(run.cause, Cause::Reconcile | Cause::Timer | Cause::Event(_)) {
+                    self.notify(Severity::Info, "Succeeded", Some(run.handler), "succeeded".into());
+                }
+            }
+            Some(fault) => self.failed(run, seen, &outcome, fault),
+        }
+        let condition = Condition::after(self.rules, self.memory, handler, outcome.fault.as_ref(), seen);
+        self.enqueue(run.handler, outcome.patches, condition);
+    }
+
+    fn complete(&mut self, run: &Run, seen: &Object, outcome: &Outcome, ending: Ending) {
+        let handler = &self.rules.handlers[run.handler];
+        self.owe_closing(handler, ending);
+        if matches!(run.cause, Cause::Unmatched | Cause::Resume | Cause::Finally | Cause::Event(_)) {
+            return self.memory.entries(handler).remove(&handler.key);
+        }
+        let entry = self.memory.entry(handler);
+        entry.open = None;
+        match &handler.kind {
+            Kind::Update | Kind::Field | Kind::Reconcile => {
+                entry.digest = Some(run.input);
+                entry.old = self.rules.snapshot(handler, seen);
+                entry.wake = outcome.requeue.map(|after| outcome.ended + after);
+            }
+            Kind::Timer(timer) => entry.wake = Some(timer.next_tick(entry.wake.unwrap_or(run.began), outcome.ended)),
+            _ => entry.done = true,
+        }
+    }
+
+    fn failed(&mut self, run: &Run, seen: &Object, outcome: &Outcome, fault: &Fault) {
+        let handler = &self.rules.handlers[run.handler];
+        let error = truncated(&fault.message, ERROR_LIMIT);
+        let news = run.last_error.as_ref() != Some(&error);
+        let (failures, message) = (run.failures_at(outcome.ended), &fault.message);
+        let mut verdict = run.verdict(handler, fault, outcome.ended, seen.uid());
+        // A closing step that keeps failing must not strand the finalizer.
+        if run.cause == Cause::Finally && seen.is_deleting() && failures >= 3 && matches!(verdict, Verdict::Retry(_)) {
+            verdict = Verdict::Ignore;
+        }
+        let mut say = |severity, reason, text| self.notify(severity, reason, Some(run.handler), text);
+        let mut progress = Progress { failures, error: Some(error), ..Progress::default() };
+        match verdict {
+            Verdict::Ignore => {
+                say(Severity::Warning, "HandlerFailed", format!("failed, and is not tried again: {message}"));
+                return self.complete(run, seen, outcome, Ending::Failed);
+            }
+            Verdict::Poll(after) => {
+                if news {
+                    say(Severity::Info, "Waiting", format!("waiting: {message}"));
+                }
+                progress = Progress { failures: run.failures, waiting: true, poll: Some(outcome.ended + after), ..progress };
+            }
+            Verdict::Retry(after) => {
+                if fault.kind != FaultKind::Refused {
+                    let detail = Some(format!("attempt {failures}, next in {}", rounded(after)));
+                    let (handler, message) = (Some(handler.key.clone()), format!("failed: {message}"));
+                    self.notices.push(Notice { severity: Severity::Warning, reason: "HandlerFailed", handler, message, detail });
+                } else if news {
+                    say(Severity::Warning, "Denied", format!("{message}; waiting for the object to change"));
+                }
+                progress.next = Some(outcome.ended + after);
+            }
+            Verdict::Park => {
+                let sequel = match run.cause {
+                    _ if run.only_chance => "the object is gone, so it is not tried again",
+                    Cause::Delete => "the object is kept until it changes or its finalizer is removed",
+                    _ => "parked until its input changes",
+                };
+                say(Severity::Error, "HandlerGaveUp", format!("failed for good: {message}; {sequel}"));
+                self.owe_closing(handler, Ending::Failed);
+                progress.parked = true;
+            }
+        }
+        let open = self.memory.entry(handler).open.get_or_insert_default();
+        let steps = std::mem::take(&mut open.steps);
+        **open = Progress { input: Some(run.input), since: Some(run.since), steps, ending: run.ending, ..progress };
+    }
+
+    pub(super) fn owe_closing(&mut self, handler: &Handler, ending: Ending) {
+        if let Some(closing) = self.rules.closing_of(handler) {
+            self.memory.unsaved = true;
+            self.memory.entry(closing).open = Some(Box::new(Progress { ending: Some(ending), ..Progress::default() }));
+        }
+    }
+}

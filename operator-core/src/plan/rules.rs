@@ -1,0 +1,266 @@
+//! The handlers of one resource, as data.
+
+use std::{sync::Arc, time::Duration};
+
+use serde_json::Value;
+
+use super::Timer;
+use crate::{
+    digest::DigestKey, name::OperatorName, patch, path::FieldPath, redact::Secrecy, selector::Selector,
+};
+
+/// What makes a handler run.
+#[derive(Clone, Debug)]
+pub enum Kind {
+    /// The `finally` of the handler with this key.
+    Closing(Arc<str>),
+    /// Deletion.
+    Delete {
+        /// It adds no finalizer.
+        optional: bool,
+        /// It also runs when the object stops matching.
+        unmatched: bool,
+    },
+    /// Deletion of an object that has children which no owner reference covers.
+    Sweep,
+    /// The first match.
+    Create,
+    /// The start of the process.
+    Resume,
+    /// A change.
+    Update,
+    /// A change of a field, or its being there at first sight.
+    Field,
+    /// The start, a change, a related change or a requeue.
+    Reconcile,
+    /// A match, for as long as it lasts.
+    Daemon {
+        /// The wait before it starts.
+        initial_delay: Duration,
+    },
+    /// The clock.
+    Timer(Timer),
+    /// A watch event. The caller runs these; the planner only writes their outcome.
+    Event,
+}
+
+impl Kind {
+    /// The cause in a handler's key.
+    pub fn word(&self) -> &'static str {
+        match self {
+            Self::Closing(_) => "finally",
+            Self::Delete { .. } => "delete",
+            Self::Sweep => "sweep",
+            Self::Create => "create",
+            Self::Resume => "resume",
+            Self::Update => "update",
+            Self::Field => "field",
+            Self::Reconcile => "reconcile",
+            Self::Daemon { .. } => "daemon",
+            Self::Timer(_) => "timer",
+            Self::Event => "event",
+        }
+    }
+
+    fn phase(&self) -> u8 {
+        match self {
+            Self::Closing(_) => 0,
+            Self::Delete { .. } => 1,
+            Self::Sweep => 2,
+            Self::Create => 3,
+            Self::Resume => 4,
+            Self::Update | Self::Field => 5,
+            Self::Reconcile => 6,
+            Self::Daemon { .. } => 7,
+            Self::Timer(_) => 8,
+            Self::Event => 9,
+        }
+    }
+
+    /// Whether the handler's state is kept on the object.
+    pub fn is_recorded(&self) -> bool {
+        self.needs_intent() || matches!(self, Self::Closing(_) | Self::Delete { .. } | Self::Sweep | Self::Create)
+    }
+
+    /// Whether the handler follows changes from a baseline, and so records each before it runs.
+    pub fn needs_intent(&self) -> bool {
+        matches!(self, Self::Update | Self::Field)
+    }
+
+    /// Whether `field` names the handler's input, rather than something that must be there.
+    pub fn follows_field(&self) -> bool {
+        self.needs_intent() || matches!(self, Self::Reconcile)
+    }
+}
+
+/// What a field must hold.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Expect {
+    /// Anything.
+    Present,
+    /// Nothing.
+    Absent,
+    /// This.
+    Equal(Value),
+}
+
+impl Expect {
+    /// Whether `value` is as expected.
+    pub fn holds(&self, value: Option<&Value>) -> bool {
+        match self {
+            Self::Present => value.is_some(),
+            Self::Absent => value.is_none(),
+            Self::Equal(expected) => value.is_some_and(|value| patch::same(value, expected)),
+        }
+    }
+}
+
+/// Which objects and changes a handler is for.
+#[derive(Clone, Debug, Default)]
+pub struct Filter {
+    /// Required labels.
+    pub labels: Selector,
+    /// Required annotations.
+    pub annotations: Selector,
+    /// The field that `old` and `new` are about.
+    pub field: Option<FieldPath>,
+    /// What the field held at the baseline.
+    pub old: Option<Expect>,
+    /// What the field holds now: the options `new` and `value`.
+    pub new: Option<Expect>,
+    /// Whether there is a `when` to ask the judge about.
+    pub when: bool,
+}
+
+/// What an error that says nothing about retrying leads to.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Errors {
+    /// Another attempt, after a back-off.
+    #[default]
+    Retry,
+    /// The handler is parked until its input changes.
+    Permanent,
+    /// The handler counts as finished.
+    Ignore,
+}
+
+/// How often and how long a handler may try.
+#[derive(Clone, Debug, Default)]
+pub struct Retry {
+    /// Attempts after the first; `None` for no limit.
+    pub retries: Option<u32>,
+    /// The first wait.
+    pub backoff: Option<Duration>,
+    /// The limit for one attempt.
+    pub timeout: Option<Duration>,
+    /// The limit for all attempts.
+    pub deadline: Option<Duration>,
+    /// What plain errors lead to.
+    pub errors: Errors,
+}
+
+/// How much of the previous state a handler asks for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Previous {
+    /// None.
+    #[default]
+    Nothing,
+    /// Its input, for `Diff`.
+    Input,
+    /// The object, for `Old`.
+    Object,
+}
+
+/// One handler.
+#[derive(Clone, Debug)]
+pub struct Handler {
+    /// The function's name or the `id`. Handlers of one name are one author.
+    pub name: Arc<str>,
+    /// `name/cause[/field]`.
+    pub key: Arc<str>,
+    /// What makes it run.
+    pub kind: Kind,
+    /// What it is for.
+    pub filter: Filter,
+    /// How it is retried.
+    pub retry: Retry,
+    /// What is kept for it.
+    pub previous: Previous,
+    /// The type of the status condition that it keeps.
+    pub condition: Option<String>,
+    /// Whether it has a `finally`.
+    pub closes: bool,
+    /// The caller's own number for it.
+    pub tag: usize,
+}
+
+impl Handler {
+    /// A handler with default options.
+    pub fn new(name: &str, kind: Kind, field: Option<FieldPath>) -> Self {
+        let suffix = field.as_ref().map(|field| format!("/{field}")).unwrap_or_default();
+        Self {
+            name: name.into(),
+            key: format!("{name}/{}{suffix}", kind.word()).into(),
+            kind,
+            filter: Filter { field, ..Filter::default() },
+            retry: Retry::default(),
+            previous: Previous::Nothing,
+            condition: None,
+            closes: false,
+            tag: 0,
+        }
+    }
+
+    /// The closing step, which is tried until it succeeds or says `Permanent`.
+    fn closing(&self) -> Self {
+        let retry = Retry { backoff: self.retry.backoff, timeout: self.retry.timeout, ..Retry::default() };
+        let key = self.key.replacen('/', "/finally/", 1).into();
+        Self { key, retry, tag: self.tag, ..Self::new(&self.name, Kind::Closing(self.key.clone()), None) }
+    }
+}
+
+/// Everything that is the same for all objects of a resource.
+#[derive(Clone, Debug)]
+pub struct Rules {
+    /// The operator's name.
+    pub operator: OperatorName,
+    /// The handlers in the order in which they start. A handler's index is its place here.
+    pub handlers: Vec<Handler>,
+    /// Names and keys of handlers that were removed on purpose.
+    pub retired: Vec<String>,
+    /// The key of digests.
+    pub key: DigestKey,
+    /// The fields that are secret.
+    pub secrecy: Secrecy,
+}
+
+impl Rules {
+    /// Rules for `handlers`, given in source order.
+    pub fn new(operator: OperatorName, mut handlers: Vec<Handler>) -> Self {
+        let closings: Vec<_> = handlers.iter().filter(|handler| handler.closes).map(Handler::closing).collect();
+        handlers.extend(closings);
+        handlers.sort_by_key(|handler| handler.kind.phase());
+        Self { operator, handlers, retired: Vec::new(), key: DigestKey::default(), secrecy: Secrecy::default() }
+    }
+
+    pub(super) fn by_key(&self, key: &str) -> Option<&Handler> {
+        self.handlers.iter().find(|handler| *handler.key == *key)
+    }
+
+    pub(super) fn closing_of(&self, handler: &Handler) -> Option<&Handler> {
+        self.handlers.iter().find(|closing| matches!(&closing.kind, Kind::Closing(key) if *key == handler.key))
+    }
+
+    /// Whether an object that stops matching still needs attention, so that the server must not hide it.
+    pub fn follows_unmatched_objects(&self) -> bool {
+        let follows = |kind: &Kind| matches!(kind, Kind::Delete { .. } | Kind::Sweep | Kind::Daemon { .. } | Kind::Event);
+        self.handlers.iter().any(|handler| handler.closes || follows(&handler.kind))
+    }
+
+    /// The filters that users wrote.
+    pub fn filters(&self) -> impl Iterator<Item = &Filter> {
+        let written = self.handlers.iter().filter(|handler| !matches!(handler.kind, Kind::Closing(_) | Kind::Sweep));
+        written.map(|handler| &handler.filter)
+    }
+}

@@ -1,0 +1,206 @@
+//! One attempt of one handler: what it is told, and the steps that it finishes on the way.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use serde_json::Value;
+
+use super::{Kind, Planner, Rules, Step, memory::Echoes};
+use crate::{
+    diff::Snapshot,
+    digest::{Digest, DigestKey},
+    object::Object,
+    record::{Ending, RECORD_LIMIT},
+    time::Time,
+};
+
+const STEP_LIMIT: usize = 2 * 1024;
+const STEPS_LIMIT: usize = 16 * 1024;
+
+/// Why a handler is called.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Cause {
+    /// The object matched for the first time.
+    Create,
+    /// The object changed.
+    Update,
+    /// A field appeared, changed or went.
+    Field,
+    /// The object is being deleted, or has been.
+    Delete,
+    /// The object stopped matching a delete handler that has `unmatched = true`.
+    Unmatched,
+    /// The process started.
+    Resume,
+    /// A reconciler was woken.
+    Reconcile,
+    /// A timer ticked.
+    Timer,
+    /// A daemon starts.
+    Daemon,
+    /// A change ended, and its closing step is due.
+    Finally,
+    /// The watch delivered an event.
+    Event(EventKind),
+    /// The function is called for the process, not for an object.
+    Process,
+}
+
+/// What a watch event says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum EventKind {
+    /// The object is new to this process.
+    Added,
+    /// The object changed.
+    Modified,
+    /// The object is gone.
+    Deleted,
+}
+
+/// One attempt.
+#[derive(Clone, Debug)]
+pub struct Run {
+    /// The handler's index.
+    pub handler: usize,
+    /// Why it runs.
+    pub cause: Cause,
+    /// Failed attempts before this one.
+    pub failures: u32,
+    /// When the first attempt began.
+    pub since: Time,
+    /// The previous state, if the handler asked for it.
+    pub old: Option<Arc<Snapshot>>,
+    /// Why the last attempt did not finish.
+    pub last_error: Option<String>,
+    /// Steps that are finished already.
+    pub steps: BTreeMap<String, Value>,
+    /// For a closing step: how the change ended.
+    pub ending: Option<Ending>,
+    /// The UID in the record that the object came with.
+    pub copied_from: Option<String>,
+    /// How long the attempt may take. Zero means that the deadline has passed: do not call it.
+    pub time_limit: Option<Duration>,
+    pub(super) input: Digest,
+    pub(super) baseline: Option<Digest>,
+    pub(super) began: Time,
+    /// The object is gone, so there is nowhere to keep the state of a retry.
+    pub(super) only_chance: bool,
+}
+
+/// Why a step cannot be recorded.
+#[derive(Debug, thiserror::Error)]
+pub enum StepError {
+    /// One result is too large.
+    #[error("its id and result take {0} bytes, and the record has room for {STEP_LIMIT}; return a name or an id instead")]
+    Large(usize),
+    /// There are too many.
+    #[error("the handler's steps would take more than the {STEPS_LIMIT} bytes that the record has room for; use fewer")]
+    Many,
+}
+
+impl Run {
+    /// An attempt that is not planned: one for a watch event, or for the process.
+    pub fn unplanned(handler: usize, cause: Cause, now: Time, time_limit: Option<Duration>) -> Self {
+        Self {
+            handler,
+            cause,
+            failures: 0,
+            since: now,
+            old: None,
+            last_error: None,
+            steps: BTreeMap::new(),
+            ending: None,
+            copied_from: None,
+            time_limit,
+            input: Digest::default(),
+            baseline: None,
+            began: now,
+            only_chance: true,
+        }
+    }
+
+    /// The same for every attempt at one change, across restarts, and for no other change.
+    pub fn idempotency_key(&self, rules: &Rules, uid: &str) -> String {
+        let round = (!matches!(self.cause, Cause::Create | Cause::Delete)).then_some(self.since.0);
+        let change = serde_json::json!([rules.operator.as_str(), &*rules.handlers[self.handler].key, round]);
+        DigestKey::default().salted(uid).of(Some(&change)).to_hex()
+    }
+}
+
+impl Planner<'_> {
+    /// Marks a handler's change as begun.
+    pub(super) fn begin(&mut self, index: usize, object: &Object) -> Digest {
+        let handler = &self.rules.handlers[index];
+        let input = self.rules.input(handler, object);
+        self.memory.kept |= handler.kind.is_recorded();
+        let open = self.memory.entry(handler).open.get_or_insert_default();
+        open.input = Some(input);
+        // A deadline that passed before any attempt had ended was the operator's own delay.
+        open.since.take_if(|since| open.error.is_none() && handler.retry.deadline.is_some_and(|limit| *since + limit <= self.now));
+        open.since.get_or_insert(self.now);
+        input
+    }
+
+    pub(super) fn start(&mut self, index: usize, cause: Cause, object: &Object) -> Step {
+        let handler = &self.rules.handlers[index];
+        let input = self.begin(index, object);
+        let (now, only_chance, copied_from) = (self.now, self.memory.gone, self.memory.record.copied_from.clone());
+        let entry = self.memory.entry(handler);
+        let open = entry.open.as_deref().cloned().unwrap_or_default();
+        let since = open.since.unwrap_or(now);
+        let remaining = handler.retry.deadline.map(|deadline| (since + deadline).since(now));
+        let run = Run {
+            handler: index,
+            cause,
+            failures: open.failures,
+            since,
+            old: entry.old.clone(),
+            last_error: open.error,
+            steps: open.steps,
+            ending: open.ending,
+            copied_from,
+            time_limit: handler.retry.timeout.into_iter().chain(remaining).min(),
+            input,
+            baseline: entry.digest,
+            began: now,
+            only_chance,
+        };
+        if entry.wake.or(open.next).or(open.poll).is_some() {
+            // The clock is a cause from outside.
+            self.memory.echoes = Echoes::default();
+        }
+        self.memory.last_run = Some(index);
+        if matches!(handler.kind, Kind::Daemon { .. }) {
+            self.memory.busy().daemons.push((index, false));
+            return Step::StartDaemon(run);
+        }
+        Step::Run(run)
+    }
+
+    /// Notes a finished step of a running handler. [`checkpoint`](Self::checkpoint) stores it.
+    pub fn step_finished(&mut self, run: &Run, object: &Object, id: &str, result: Value) -> Result<(), StepError> {
+        let size = |id: &str, result: &Value| id.len() + result.to_string().len() + 4;
+        if size(id, &result) > STEP_LIMIT {
+            return Err(StepError::Large(size(id, &result)));
+        }
+        let handler = &self.rules.handlers[run.handler];
+        let mut record = self.memory.record.clone();
+        let steps = &mut record.entries.entry(&handler.key).open.get_or_insert_default().steps;
+        steps.insert(id.into(), result);
+        let total: usize = steps.iter().map(|(id, result)| size(id, result)).sum();
+        if total > STEPS_LIMIT || record.encode_within_limit(object.uid()).len() > RECORD_LIMIT {
+            return Err(StepError::Many);
+        }
+        self.memory.record = record;
+        Ok(())
+    }
+
+    /// Notes that the object has children that must be deleted behind the finalizer.
+    pub fn arm_sweep(&mut self) {
+        if let Some(sweep) = self.rules.handlers.iter().find(|handler| matches!(handler.kind, Kind::Sweep)) {
+            self.memory.entry(sweep).done = false;
+            self.memory.kept = true;
+        }
+    }
+}

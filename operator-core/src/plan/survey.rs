@@ -1,0 +1,286 @@
+//! Which handlers are due for an object that is not being deleted.
+
+use std::time::Duration;
+
+use super::{Cause, Handler, Judge, Kind, Planner, input::Fit};
+use crate::{
+    object::Object,
+    record::{Ending, Progress},
+    time::Time,
+};
+
+pub(super) const UNDECODABLE: &str = "Undecodable";
+
+/// What one look at an object found.
+#[derive(Default)]
+pub(super) struct Agenda {
+    /// Handlers that could start now, in order.
+    pub(super) due: Vec<(usize, Cause)>,
+    /// When another becomes due.
+    pub(super) wake: Option<Time>,
+    /// Whether our finalizer belongs on the object; `None` leaves it as it is.
+    pub(super) finalizer: Option<bool>,
+    /// Daemons that may go on running.
+    pub(super) daemons: Vec<usize>,
+    /// What does not decode.
+    pub(super) undecodable: Option<String>,
+}
+
+/// One look at an object, in progress.
+pub(super) struct Survey<'s, 'p> {
+    pub(super) planner: &'s mut Planner<'p>,
+    pub(super) object: &'s Object,
+    pub(super) judge: &'s mut dyn Judge,
+    pub(super) agenda: Agenda,
+}
+
+impl Planner<'_> {
+    pub(super) fn survey(&mut self, object: &Object, judge: &mut dyn Judge) -> Agenda {
+        let leaving = object.is_deleting() || self.memory.gone;
+        let mut survey = Survey { planner: self, object, judge, agenda: Agenda::default() };
+        if leaving { survey.deletion() } else { survey.life() }
+        let mut agenda = survey.agenda;
+        agenda.due.sort_by_key(|(index, _)| *index);
+        match agenda.undecodable.take() {
+            Some(why) if !leaving => self.warn_once(UNDECODABLE, None, format!("{why}; it is handled once that is fixed")),
+            _ => self.memory.resolve(UNDECODABLE),
+        }
+        agenda
+    }
+}
+
+impl<'p> Survey<'_, 'p> {
+    pub(super) fn handlers(&self, of: fn(&Kind) -> bool) -> impl Iterator<Item = (usize, &'p Handler)> + use<'p> {
+        self.planner.rules.handlers.iter().enumerate().filter(move |(_, handler)| of(&handler.kind))
+    }
+
+    pub(super) fn fit(&mut self, handler: &Handler) -> Fit {
+        let fit = self.planner.rules.fit(handler, self.object, self.judge);
+        if let Fit::Unknown(why) = &fit {
+            self.agenda.undecodable = Some(why.clone());
+        }
+        fit
+    }
+
+    fn life(&mut self) {
+        let created = self.creates();
+        if !self.planner.memory.resumed {
+            self.open_resumes(created);
+        }
+        for (index, handler) in self.handlers(|_| true) {
+            match &handler.kind {
+                Kind::Update | Kind::Field => self.update(index, handler, created),
+                Kind::Resume => self.resume(index, handler),
+                Kind::Reconcile => self.reconcile(index, handler),
+                Kind::Timer(_) => self.timer(index, handler, created),
+                Kind::Daemon { initial_delay } => self.daemon(index, handler, *initial_delay, created),
+                Kind::Create | Kind::Delete { .. } | Kind::Sweep | Kind::Closing(_) | Kind::Event => {}
+            }
+        }
+        self.guard();
+        self.closings();
+    }
+
+    /// Offers the first unfinished create handler. Returns whether there is none.
+    fn creates(&mut self) -> bool {
+        for (index, handler) in self.handlers(|kind| matches!(kind, Kind::Create)) {
+            let known = self.planner.memory.known(handler);
+            let recorded = known.is_some();
+            if known.is_some_and(|entry| entry.done) {
+                if self.owes_closing(handler) {
+                    return false;
+                }
+                continue;
+            }
+            match self.fit(handler) {
+                Fit::Outside | Fit::Dormant => continue,
+                Fit::Unknown(_) => return false,
+                Fit::Matches => {}
+            }
+            if !recorded && let Some(old) = self.planner.vanished_create() {
+                let name = old.split('/').next().unwrap_or_default();
+                let message = format!(
+                    "held: the record names {old}, which no longer exists. If this is that handler renamed, \
+                     give it `id = \"{name}\"`; if it is a new one, add `.retired(\"{name}\")` to the operator"
+                );
+                self.planner.warn_once("HandlerHeld", Some(index), message);
+                return false;
+            }
+            if !self.planner.memory.kept {
+                // Baselines date from create's first attempt, and that is still to come.
+                self.planner.memory.record.entries.retain(|_, _| false);
+            }
+            self.offer(index, handler, Cause::Create);
+            return false;
+        }
+        true
+    }
+
+    fn update(&mut self, index: usize, handler: &Handler, created: bool) {
+        let (rules, object) = (self.planner.rules, self.object);
+        let fit = self.fit(handler);
+        if fit == Fit::Outside {
+            return;
+        }
+        let memory = &mut *self.planner.memory;
+        if memory.known(handler).is_none() && matches!(handler.kind, Kind::Update) {
+            rules.set_baseline(handler, memory.entry(handler), object);
+        } else {
+            // A field handler starts from the field's absence.
+            let known = memory.known(handler);
+            let baseline = known.and_then(|entry| entry.digest).unwrap_or_else(|| rules.digester(object).of(None));
+            if known.is_some_and(|entry| entry.open.is_some()) || baseline != rules.input(handler, object) {
+                if rules.wants_change(handler, baseline, object) {
+                    // Even while it is held back: a create may act on this state before a revert.
+                    memory.entry(handler).open.get_or_insert_default();
+                    if fit == Fit::Matches && created {
+                        self.offer(index, handler, if matches!(handler.kind, Kind::Field) { Cause::Field } else { Cause::Update });
+                    }
+                } else {
+                    self.abandon(handler);
+                    rules.set_baseline(handler, self.planner.memory.entry(handler), object);
+                }
+            }
+        }
+        let memory = &mut *self.planner.memory;
+        memory.kept |= fit == Fit::Matches && created && memory.known(handler).is_some();
+    }
+
+    fn open_resumes(&mut self, created: bool) {
+        let mut matching = Vec::new();
+        for (_, handler) in self.handlers(|kind| matches!(kind, Kind::Resume)).filter(|_| created) {
+            match self.fit(handler) {
+                Fit::Matches => matching.push(handler),
+                Fit::Unknown(_) => return,
+                Fit::Outside | Fit::Dormant => {}
+            }
+        }
+        matching.into_iter().for_each(|handler| self.planner.memory.entry(handler).open = Some(Box::default()));
+        self.planner.memory.resumed = true;
+    }
+
+    fn resume(&mut self, index: usize, handler: &Handler) {
+        if self.planner.memory.known(handler).is_some() && self.fit(handler) == Fit::Matches {
+            self.offer(index, handler, Cause::Resume);
+        }
+    }
+
+    /// Whether a handler without a record matches. One that stops matching starts afresh next time.
+    fn matches_or_forget(&mut self, handler: &Handler) -> bool {
+        let matches = self.fit(handler) == Fit::Matches;
+        if !matches {
+            self.planner.memory.volatile.remove(&handler.key);
+        }
+        matches
+    }
+
+    fn reconcile(&mut self, index: usize, handler: &Handler) {
+        if !self.matches_or_forget(handler) {
+            return;
+        }
+        let input = self.planner.rules.input(handler, self.object);
+        let entry = self.planner.memory.entry(handler);
+        if entry.digest != Some(input) {
+            entry.wake = None;
+            entry.open.get_or_insert_default();
+        }
+        if entry.open.is_some() || entry.wake.is_some() {
+            self.offer(index, handler, Cause::Reconcile);
+        }
+    }
+
+    fn timer(&mut self, index: usize, handler: &Handler, created: bool) {
+        let Kind::Timer(timer) = &handler.kind else { return };
+        if !self.matches_or_forget(handler) || !created {
+            return;
+        }
+        let (now, memory) = (self.planner.now, &mut *self.planner.memory);
+        if memory.known(handler).is_none() {
+            let crowd = memory.existed_at_start.then_some((self.object.uid(), &handler.key));
+            memory.entry(handler).wake = Some(timer.first_tick(now, crowd));
+        }
+        if let Some(idle) = timer.idle {
+            let input = self.planner.rules.input(handler, self.object);
+            let entry = memory.entry(handler);
+            if entry.digest.replace(input) != Some(input) {
+                entry.wake = entry.wake.max(Some(now + idle));
+            }
+        }
+        self.offer(index, handler, Cause::Timer);
+    }
+
+    fn daemon(&mut self, index: usize, handler: &Handler, initial_delay: Duration, created: bool) {
+        let running = self.planner.memory.daemon(index).is_some();
+        match self.fit(handler) {
+            Fit::Matches => {}
+            // An edit that does not decode is no reason to stop what runs.
+            Fit::Unknown(_) if running => {}
+            _ => return self.planner.memory.volatile.remove(&handler.key),
+        }
+        self.agenda.daemons.push(index);
+        if running || !created {
+            return;
+        }
+        if self.planner.memory.known(handler).is_none() {
+            self.planner.memory.entry(handler).wake = Some(self.planner.now + initial_delay);
+        }
+        if !self.planner.memory.entry(handler).done {
+            self.offer(index, handler, Cause::Daemon);
+        }
+    }
+
+    pub(super) fn closings(&mut self) {
+        for (index, handler) in self.handlers(|kind| matches!(kind, Kind::Closing(_))) {
+            if self.planner.memory.known(handler).is_some() {
+                self.offer(index, handler, Cause::Finally);
+            }
+        }
+    }
+
+    pub(super) fn owes_closing(&self, handler: &Handler) -> bool {
+        self.planner.rules.closing_of(handler).is_some_and(|closing| self.planner.memory.known(closing).is_some())
+    }
+
+    /// Ends a handler's unfinished change without success. If it had begun, its closing step is owed.
+    pub(super) fn abandon(&mut self, handler: &Handler) {
+        let open = self.planner.memory.entries(handler).get_mut(&handler.key).and_then(|entry| entry.open.take());
+        if open.is_some_and(|open| open.since.is_some() && !open.parked) {
+            self.planner.owe_closing(handler, Ending::Overtaken);
+        }
+    }
+
+    /// A change of the input during a retry starts the attempts afresh.
+    fn restart_if_changed(&mut self, handler: &Handler) {
+        let attempted = self.planner.memory.known(handler).and_then(|entry| entry.open.as_ref()?.input);
+        if attempted.is_none_or(|attempted| attempted == self.planner.rules.input(handler, self.object)) {
+            return;
+        }
+        if handler.kind.needs_intent() {
+            self.abandon(handler);
+        }
+        let open = self.planner.memory.entry(handler).open.get_or_insert_default();
+        **open = Progress { steps: std::mem::take(&mut open.steps), ending: open.ending, ..Progress::default() };
+    }
+
+    /// Puts a handler that has work on the agenda: now, later, or never if it is parked.
+    pub(super) fn offer(&mut self, index: usize, handler: &Handler, cause: Cause) {
+        self.restart_if_changed(handler);
+        let entry = self.planner.memory.known(handler);
+        let open = entry.and_then(|entry| entry.open.as_deref());
+        if open.is_some_and(|open| open.parked) || self.owes_closing(handler) {
+            return;
+        }
+        let retry = open.and_then(|open| {
+            let deadline = open.since.zip(handler.retry.deadline).map(|(since, deadline)| since + deadline);
+            Time::sooner(Some(open.next.max(open.poll)?), deadline)
+        });
+        let at = retry.max(entry.and_then(|entry| entry.wake));
+        if at.is_some_and(|at| at > self.planner.now) && !self.planner.memory.gone {
+            self.agenda.wake = Time::sooner(self.agenda.wake, at);
+        } else if let Err(why) = self.judge.decodes(handler) {
+            self.agenda.undecodable = Some(why);
+        } else {
+            self.agenda.due.push((index, cause));
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! When a timer ticks.
+
+use std::{hash::Hash, time::Duration};
+
+use crate::{backoff::fraction, schedule::Cron, time::Time};
+
+/// A longer spread would let an operator that restarts often never reach some objects.
+const WIDEST_SPREAD: Duration = Duration::from_secs(60);
+
+/// How far apart ticks are.
+#[derive(Clone, Debug)]
+pub enum Period {
+    /// A fixed time.
+    Interval(Duration),
+    /// As a cron expression says.
+    Cron(Cron),
+}
+
+/// A timer's options.
+#[derive(Clone, Debug)]
+pub struct Timer {
+    /// How far apart ticks are.
+    pub period: Period,
+    /// The least wait before the first.
+    pub initial_delay: Duration,
+    /// How long the object must have been unchanged.
+    pub idle: Option<Duration>,
+    /// The interval runs from tick to tick, however long the handler takes.
+    pub sharp: bool,
+}
+
+impl Timer {
+    /// `crowd` is a seed for objects that all start at once, which are spread over an interval.
+    pub(super) fn first_tick(&self, now: Time, crowd: Option<impl Hash>) -> Time {
+        let earliest = now + self.initial_delay;
+        match &self.period {
+            Period::Interval(interval) => earliest + (*interval).min(WIDEST_SPREAD).mul_f64(crowd.map_or(0.0, fraction)),
+            Period::Cron(_) => self.next_tick(earliest, earliest),
+        }
+    }
+
+    /// The tick after one that was due at `tick` and ended at `now`. Missed ticks are skipped.
+    pub(super) fn next_tick(&self, tick: Time, now: Time) -> Time {
+        match &self.period {
+            Period::Interval(interval) if self.sharp => {
+                let step = (Time(0) + *interval).0.max(1);
+                Time(now.0.saturating_add(step - now.0.saturating_sub(tick.0) % step))
+            }
+            Period::Interval(interval) => now + *interval,
+            Period::Cron(cron) => Time(cron.next_after(now.0).unwrap_or(u64::MAX)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn every_second(sharp: bool) -> Timer {
+        Timer { period: Period::Interval(Duration::from_secs(1)), initial_delay: Duration::ZERO, idle: None, sharp }
+    }
+
+    #[test]
+    fn a_sharp_timer_keeps_its_beat_and_skips_missed_ticks() {
+        assert_eq!(every_second(true).next_tick(Time(500), Time(800)), Time(1500));
+        assert_eq!(every_second(true).next_tick(Time(500), Time(3700)), Time(4500));
+        assert_eq!(every_second(false).next_tick(Time(500), Time(800)), Time(1800));
+    }
+
+    #[test]
+    fn timers_that_start_together_are_spread_evenly() {
+        let mut tenths = [0; 10];
+        (0..5000).for_each(|seed| tenths[every_second(false).first_tick(Time(0), Some(seed)).0 as usize / 100] += 1);
+        assert!(tenths.iter().all(|count| (400..600).contains(count)), "{tenths:?}");
+    }
+}

@@ -1,0 +1,197 @@
+//! What follows when a write does not land.
+
+use std::time::Duration;
+
+use super::{Part, Write};
+use crate::{
+    backoff::Backoff,
+    failure::{Cause, Failure, Policy},
+    object::Object,
+    plan::Planner,
+    time::Time,
+};
+
+const REREADS_WITHOUT_A_PAUSE: u32 = 5;
+const MISSES_BEFORE_WARNING: u32 = 30;
+/// Keeps an object that changes all the time from turning a refusal into a loop.
+const LEAST_SPACING: Duration = Duration::from_secs(1);
+
+/// What the caller does after a failed request.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Recovery {
+    /// Plan again.
+    Replan,
+    /// At this time, read the object from the server and then plan again.
+    Reread(Time),
+}
+
+/// A pause before a write is tried again.
+#[derive(Debug)]
+pub(in crate::plan) struct Block {
+    since: Time,
+    /// `None` once it has run out; the count is kept until the write lands.
+    until: Option<Time>,
+    failures: u32,
+    /// The server said no, rather than nothing.
+    refused: bool,
+    /// A change of the object ends the pause.
+    lifts: bool,
+    /// The object has changed since the write was first refused.
+    pub(in crate::plan) overtaken: bool,
+}
+
+impl Block {
+    pub(super) fn pause(now: Time, until: Time) -> Self {
+        Self { since: now, until: Some(until), failures: 0, refused: false, lifts: true, overtaken: false }
+    }
+
+    pub(in crate::plan) fn wake(&self) -> Option<Time> {
+        self.until
+    }
+
+    pub(in crate::plan) fn object_changed(&mut self) {
+        self.overtaken |= self.refused;
+        self.lift();
+    }
+
+    /// There is a newer outcome. Returns whether the blocked one had been refused.
+    pub(super) fn superseded(&mut self) -> bool {
+        if self.refused {
+            self.lift();
+        }
+        self.refused
+    }
+
+    fn lift(&mut self) {
+        if self.lifts {
+            self.until = self.until.min(Some(self.since + LEAST_SPACING));
+        }
+    }
+}
+
+impl Part {
+    fn reason(self) -> &'static str {
+        if self == Self::Record { "RecordNotWritten" } else { "ResultNotWritten" }
+    }
+
+    fn noun(self) -> &'static str {
+        match self {
+            Self::Status => "the status",
+            Self::Edit => "the handler's changes",
+            Self::Record => "the record or the finalizer",
+        }
+    }
+}
+
+impl Planner<'_> {
+    fn block(&mut self, part: Part) -> &mut Option<Block> {
+        let busy = self.memory.busy();
+        if part == Part::Record { &mut busy.record_block } else { &mut busy.outcome_block }
+    }
+
+    pub(super) fn is_blocked(&mut self, part: Part) -> bool {
+        let now = self.now;
+        self.block(part).as_mut().is_some_and(|block| {
+            block.until.take_if(|until| *until <= now);
+            block.until.is_some()
+        })
+    }
+
+    pub(super) fn unblock(&mut self, part: Part) {
+        if self.memory.busy.is_some() {
+            self.memory.busy().misses = 0;
+            if self.block(part).take().is_some() {
+                self.memory.resolve(part.reason());
+            }
+        }
+    }
+
+    /// `write` was sent to the state `object`, and failed.
+    pub fn write_failed(&mut self, write: &Write, object: &Object, failure: &Failure) -> Recovery {
+        let policy = failure.policy();
+        let author = self.memory.busy().pending.front().filter(|_| write.part != Part::Record).map(|pending| pending.author);
+        if author.is_some()
+            && *failure.cause() == Cause::Unavailable
+            && let Some(pending) = self.memory.busy().pending.front_mut()
+        {
+            pending.unconfirmed = Some(Box::new((write.clone(), object.clone())));
+        }
+        // A 404 can also mean that the subresource went, so only a read says that the object is gone.
+        if matches!(policy, Policy::Reread | Policy::Forget) {
+            return self.missed(object, failure);
+        }
+        let carries_record = write.patch["metadata"]["annotations"].get(self.rules.operator.record()).is_some();
+        if *failure.cause() == Cause::TooLarge && carries_record && self.memory.record.forget_a_state() {
+            while self.memory.record.forget_a_state() {}
+            return Recovery::Replan;
+        }
+        if policy == Policy::GiveUp && author.is_some() {
+            self.give_up(write, author, failure);
+            return Recovery::Replan;
+        }
+        let for_people = matches!(policy, Policy::Hold | Policy::GiveUp);
+        let refused = for_people || matches!(failure.cause(), Cause::Rbac | Cause::Forbidden | Cause::Quota);
+        let sequel = if for_people { "waiting for the object to change" } else { "retrying" };
+        let message = format!("cannot write {}: {failure}; {sequel}", write.part.noun());
+        if self.memory.first_mention(write.part.reason(), &message) {
+            let reason = if matches!(failure.cause(), Cause::Denied(_)) { "Denied" } else { write.part.reason() };
+            self.notify(crate::plan::Severity::Warning, reason, author, message);
+        }
+        // Nothing about an object that is being deleted will change again, and someone is waiting.
+        let backoff = match (for_people, object.is_deleting()) {
+            (true, true) => Backoff::DELETION_RECHECK,
+            (true, false) => Backoff::RECHECK,
+            (false, _) => Backoff::REQUEST,
+        };
+        self.hold(write.part, object, refused, |failures| backoff.delay(failures, object.uid()).max(failure.retry_after().unwrap_or_default()));
+        Recovery::Replan
+    }
+
+    fn hold(&mut self, part: Part, object: &Object, refused: bool, delay: impl FnOnce(u32) -> Duration) {
+        let now = self.now;
+        self.memory.seen = Some(object.version());
+        let block = self.block(part);
+        let (failures, overtaken) = block.as_ref().map_or((1, false), |last| (last.failures.saturating_add(1), last.overtaken));
+        *block = Some(Block { since: now, until: Some(now + delay(failures)), failures, refused, lifts: refused, overtaken });
+    }
+
+    /// The server said yes, and a mutating webhook took our part back out. To insist would be a loop.
+    pub(super) fn undone(&mut self, after: &Object) {
+        if !after.is_deleting() {
+            let message = "the server took the record or the finalizer back out; look for a mutating webhook".into();
+            self.warn_once(Part::Record.reason(), None, message);
+        }
+        let backoff = if after.is_deleting() { Backoff::DELETION_RECHECK } else { Backoff::RECHECK };
+        self.hold(Part::Record, after, true, |failures| backoff.delay(failures, after.uid()));
+    }
+
+    fn give_up(&mut self, write: &Write, author: Option<usize>, failure: &Failure) {
+        let only_status = write.change.as_object().is_some_and(|change| change.keys().all(|key| key == "status"));
+        let status_at_fault = only_status || (write.change.get("status").is_some() && failure.message().contains("status"));
+        if let Some(pending) = self.memory.busy().pending.front_mut() {
+            if status_at_fault { pending.drop_status() } else { pending.drop_edit() }
+        }
+        let what = if status_at_fault { Part::Status } else { Part::Edit }.noun();
+        self.warn_once("ResultRejected", author, format!("the server rejected {what}: {failure}; the handler is not run again for that"));
+    }
+
+    /// The object could not be read again.
+    pub fn read_failed(&mut self, uid: &str, failure: &Failure) -> Time {
+        let busy = self.memory.busy();
+        busy.misses = busy.misses.saturating_add(1);
+        let delay = Backoff::REQUEST.delay(busy.misses, uid).max(failure.retry_after().unwrap_or_default());
+        self.warn_once(Part::Record.reason(), None, format!("cannot read the object again: {failure}; retrying"));
+        self.now + delay
+    }
+
+    fn missed(&mut self, object: &Object, failure: &Failure) -> Recovery {
+        let busy = self.memory.busy();
+        busy.misses = busy.misses.saturating_add(1);
+        let misses = busy.misses;
+        if misses == MISSES_BEFORE_WARNING {
+            self.notify(crate::plan::Severity::Warning, "WriteContended", None, format!("{misses} writes in a row failed: {failure}; retrying"));
+        }
+        let pause = misses.checked_sub(REREADS_WITHOUT_A_PAUSE).map(|excess| Backoff::CONTENTION.delay(excess, object.uid()));
+        Recovery::Reread(self.now + pause.unwrap_or_default())
+    }
+}

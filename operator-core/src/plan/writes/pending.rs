@@ -1,0 +1,238 @@
+//! Outcomes on their way to the object. They are retried alone: the handler does not run again.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use serde_json::{Value, json};
+
+use super::{Block, Part, SLOWED, Write};
+use crate::{
+    backoff::{Backoff, fingerprint},
+    object::Object,
+    patch,
+    plan::{
+        Kind, Memory, Planner, Rules,
+        condition::Condition,
+        memory::{Echoes, push_bounded},
+    },
+};
+
+const ROUNDS_BEFORE_SLOWING: u32 = 10;
+const FUTILE_FOR: Duration = Duration::from_secs(600);
+
+/// What a handler wants changed. Others' changes join it only while it is being refused.
+#[derive(Debug)]
+pub(in crate::plan) struct Pending {
+    pub(super) author: usize,
+    /// Each with its author.
+    patches: Vec<(usize, Value)>,
+    condition: Option<Condition>,
+    /// The status has been written, or given up.
+    status_done: bool,
+    counted: bool,
+    /// A write that got no answer, and the state that it was sent to: it may have landed.
+    pub(super) unconfirmed: Option<Box<(Write, Object)>>,
+}
+
+impl Pending {
+    fn append(&mut self, patch: Value) {
+        let own_last = self.patches.last_mut().filter(|(author, _)| *author == self.author);
+        match own_last.and_then(|(_, last)| Some((patch::compose(last, &patch)?, last))) {
+            Some((both, last)) => *last = both,
+            None => push_bounded(&mut self.patches, (self.author, patch)),
+        }
+    }
+
+    pub(super) fn authors(&self) -> BTreeSet<usize> {
+        self.patches.iter().map(|(author, _)| *author).chain([self.author]).collect()
+    }
+
+    /// Spares each author its own share of a write, but not the others'.
+    fn rebase(&self, memory: &mut Memory, rules: &Rules, before: &Object, after: &Object) {
+        for author in self.authors() {
+            let theirs = self.patches.iter().filter(|(other, _)| rules.handlers[*other].name != rules.handlers[author].name);
+            let with_theirs = theirs.fold(None, |state, (_, change)| Some(patched(state.as_ref().unwrap_or(before), change)));
+            memory.rebase(rules, author, before, after, with_theirs.as_ref());
+        }
+    }
+
+    pub(super) fn drop_status(&mut self) {
+        self.status_done = true;
+        self.patches.iter_mut().filter_map(|(_, patch)| patch.as_object_mut()).for_each(|patch| drop(patch.remove("status")));
+    }
+
+    pub(super) fn drop_edit(&mut self) {
+        self.patches.iter_mut().filter_map(|(_, patch)| patch.as_object_mut()).for_each(|patch| patch.retain(|key, _| key == "status"));
+    }
+}
+
+impl Planner<'_> {
+    /// Queues changes that a daemon made while it runs.
+    pub fn edited(&mut self, daemon: usize, patches: Vec<Value>) {
+        self.memory.echoes = Echoes::default();
+        self.enqueue(daemon, patches, None);
+    }
+
+    pub(in crate::plan) fn enqueue(&mut self, author: usize, patches: Vec<Value>, condition: Option<Condition>) {
+        if (patches.is_empty() && condition.is_none()) || self.memory.gone {
+            return;
+        }
+        let busy = self.memory.busy();
+        // What was refused may pass together with what replaces it.
+        let joins_refused = busy.outcome_block.as_mut().is_some_and(Block::superseded);
+        let place = busy.pending.iter().position(|pending| joins_refused || pending.author == author).unwrap_or_else(|| {
+            let fresh = Pending { author, patches: Vec::new(), condition: None, status_done: false, counted: false, unconfirmed: None };
+            busy.pending.push_back(fresh);
+            busy.pending.len() - 1
+        });
+        let pending = &mut busy.pending[place];
+        (pending.author, pending.status_done) = (author, false);
+        pending.condition = condition.or(pending.condition.take());
+        patches.into_iter().for_each(|patch| pending.append(patch));
+    }
+
+    /// The next write of an outcome, if one is needed and may be tried now.
+    pub(in crate::plan) fn deliver(&mut self, object: &Object) -> Option<Write> {
+        loop {
+            let mut pending = self.memory.busy.as_mut()?.pending.pop_front()?;
+            let Some((part, change)) = self.remainder(&mut pending, object) else {
+                self.unblock(Part::Edit);
+                continue;
+            };
+            self.slow_a_loop(&mut pending, object);
+            let write = (!self.is_blocked(part)).then(|| {
+                let last = part == Part::Edit && !self.memory.has_outcome();
+                let metadata = if last { self.record_after(&pending, &change, object) } else { json!({}) };
+                Write::new(part, change, metadata, object)
+            });
+            self.memory.busy().pending.push_front(pending);
+            return write;
+        }
+    }
+
+    /// What is left to write of `pending`.
+    fn remainder(&mut self, pending: &mut Pending, object: &Object) -> Option<(Part, Value)> {
+        if let Some(unconfirmed) = pending.unconfirmed.take_if(|sent| sent.1.version() != object.version()) {
+            let (write, before) = *unconfirmed;
+            if patch::between(object.value(), patched(object, &write.change).value()).is_none() {
+                pending.rebase(self.memory, self.rules, &before, &patched(&before, &write.change));
+            }
+        }
+        let mut change = patch::between(object.value(), &self.wanted(pending, object))?;
+        if self.status_subresource
+            && let Some(status) = change.as_object_mut().and_then(|change| change.remove("status"))
+        {
+            let status = json!({"status": status});
+            if !self.is_futile(&status) {
+                return Some((Part::Status, status));
+            }
+        }
+        (change != json!({}) && !self.is_futile(&change)).then_some((Part::Edit, change))
+    }
+
+    /// The object as the handler wants it, less what is not a handler's to change.
+    fn wanted(&self, pending: &Pending, object: &Object) -> Value {
+        let mut wanted = object.value().clone();
+        pending.patches.iter().for_each(|(_, patch)| patch::merge(&mut wanted, patch));
+        if !wanted.is_object() || !object.value()["metadata"].is_object() {
+            return object.value().clone();
+        }
+        let edited = std::mem::replace(&mut wanted["metadata"], object.value()["metadata"].clone());
+        let record = self.rules.operator.record();
+        for key in ["labels", "annotations"] {
+            let mut map = edited[key].as_object().cloned().unwrap_or_default();
+            if key == "annotations" {
+                map.remove(record);
+                map.extend(object.annotation(record).map(|stored| (record.to_owned(), stored.into())));
+            }
+            if !map.is_empty() || wanted["metadata"].get(key).is_some() {
+                wanted["metadata"][key] = map.into();
+            }
+        }
+        patch::merge(&mut wanted["metadata"], &json!({"ownerReferences": edited["ownerReferences"]}));
+        if let Some(condition) = pending.condition.as_ref().filter(|_| !pending.status_done) {
+            condition.set_in(&mut wanted, object, self.now);
+            // Without a subresource, this very write raises the generation.
+            let raises = || wanted.as_object().into_iter().flatten().any(|(key, value)| key != "metadata" && *value != object.value()[key]);
+            if !self.status_subresource && condition.generation == object.generation() && raises() {
+                let mut next = condition.clone();
+                next.generation = next.generation.map(|generation| generation.saturating_add(1));
+                next.set_in(&mut wanted, object, self.now);
+            }
+        }
+        wanted
+    }
+
+    /// The record as it will be once `change` has landed, to go out in the same patch.
+    fn record_after(&mut self, pending: &Pending, change: &Value, object: &Object) -> Value {
+        if !self.memory.kept {
+            return json!({});
+        }
+        let (record, volatile) = (self.memory.record.entries.clone(), self.memory.volatile.clone());
+        pending.rebase(self.memory, self.rules, object, &patched(object, change));
+        let metadata = self.record_metadata(object);
+        (self.memory.record.entries, self.memory.volatile) = (record, volatile);
+        metadata
+    }
+
+    fn slow_a_loop(&mut self, pending: &mut Pending, object: &Object) {
+        let repeats = matches!(self.rules.handlers[pending.author].kind, Kind::Update | Kind::Field | Kind::Reconcile | Kind::Event);
+        if !repeats || std::mem::replace(&mut pending.counted, true) {
+            return;
+        }
+        self.memory.echoes.count(pending.author);
+        if let Some(excess) = self.memory.echoes.rounds.checked_sub(ROUNDS_BEFORE_SLOWING) {
+            let message = format!(
+                "its handlers have woken each other for {ROUNDS_BEFORE_SLOWING} rounds with no change from outside, \
+                 so it is slowed; make what they write settle"
+            );
+            self.warn_once(SLOWED, None, message);
+            let until = self.now + Backoff::HANDLER.delay(excess + 1, object.uid());
+            self.memory.busy().outcome_block = Some(Block::pause(self.now, until));
+        }
+    }
+
+    fn is_futile(&mut self, change: &Value) -> bool {
+        let (now, futile) = (self.now, &mut self.memory.busy().futile);
+        futile.retain(|(_, until)| *until > now);
+        !futile.is_empty() && futile.iter().any(|(known, _)| *known == fingerprint(change))
+    }
+
+    pub(super) fn landed(&mut self, write: &Write, before: &Object, after: &Object) {
+        let Some(mut pending) = self.memory.busy().pending.pop_front() else { return };
+        let author = pending.author;
+        pending.unconfirmed = None;
+        pending.rebase(self.memory, self.rules, before, after);
+        if matches!(self.rules.handlers[author].kind, Kind::Event) && after.version() != before.version() {
+            push_bounded(&mut self.memory.busy().authored, (after.version(), author));
+        }
+        if let Some(unstored) = patch::between(after.value(), patched(after, &write.change).value()) {
+            let futile = (fingerprint(&unstored), self.now + FUTILE_FOR);
+            push_bounded(&mut self.memory.busy().futile, futile);
+            let fields: Vec<_> = patch::pruned(&write.change, after.value()).iter().take(20).map(ToString::to_string).collect();
+            if !fields.is_empty() {
+                let message = format!("the server dropped {}; add that to the schema, or leave it out", fields.join(", "));
+                self.warn_once("FieldsDropped", Some(author), message);
+            }
+        }
+        if write.part == Part::Status {
+            pending.drop_status();
+            if pending.patches.iter().any(|(_, patch)| *patch != json!({})) {
+                self.memory.busy().pending.push_front(pending);
+            }
+        } else if let Some(condition) = pending.condition.as_mut().filter(|_| self.status_subresource)
+            && condition.generation == before.generation()
+            && after.generation() != before.generation()
+        {
+            // The handler has seen its own edit.
+            condition.generation = after.generation();
+            (pending.patches, pending.status_done) = (Vec::new(), false);
+            self.memory.busy().pending.push_front(pending);
+        }
+    }
+}
+
+fn patched(object: &Object, change: &Value) -> Object {
+    let mut value = object.value().clone();
+    patch::merge(&mut value, change);
+    value.into()
+}

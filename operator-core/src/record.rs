@@ -1,0 +1,311 @@
+//! What an operator remembers about an object, and its stored form. docs/record.md is the format.
+
+use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::{diff::Snapshot, digest::Digest, time::Time};
+
+/// The format that this release writes.
+pub const FORMAT: u32 = 1;
+/// How every record of every format begins, so that operators can ignore each other's.
+pub const SIGNATURE: &str = "{\"v\":";
+/// The most that a record may take. All of an object's annotations share 256 KiB.
+pub const RECORD_LIMIT: usize = 48 * 1024;
+
+/// The handlers' state for one object.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Record {
+    /// The time of the last write, made to grow: it tells a rolled-back record from a newer one.
+    pub seq: u64,
+    /// The name of the key that the digests were made with.
+    pub key: Option<String>,
+    /// The UID in the record that the object came with.
+    pub copied_from: Option<String>,
+    /// State by handler key.
+    pub entries: Entries,
+}
+
+/// Entries by handler key. There are few, and there is one list for each object, so it is a `Vec`.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Entries(Vec<(Arc<str>, Entry)>);
+
+/// One handler's state for one object.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Entry {
+    /// A handler that runs once has run.
+    pub done: bool,
+    /// The input that was last handled.
+    pub digest: Option<Digest>,
+    /// The state that was last handled, for `Diff` and `Old`.
+    pub old: Option<Arc<Snapshot>>,
+    /// An unfinished change.
+    pub open: Option<Box<Progress>>,
+    /// When a timer, daemon or requeued reconciler is next due. It is not stored.
+    pub wake: Option<Time>,
+}
+
+/// The state of an unfinished change.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Progress {
+    /// The input that the attempts were made on; `None` before the first.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub input: Option<Digest>,
+    /// When the first of them began.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub since: Option<Time>,
+    /// How many of them failed.
+    #[serde(skip_serializing_if = "is_default")]
+    pub failures: u32,
+    /// When the next may begin.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub next: Option<Time>,
+    /// Why the last one did not finish.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+    /// The last one said `Waiting`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub waiting: bool,
+    /// No attempt follows until the input changes.
+    #[serde(skip_serializing_if = "is_default")]
+    pub parked: bool,
+    /// Finished steps and their results.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub steps: BTreeMap<String, Value>,
+    /// For a closing step: how the change that it closes ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ending: Option<Ending>,
+    /// When a waiting handler looks again. It is not stored, so that waiting costs no writes.
+    #[serde(skip)]
+    pub poll: Option<Time>,
+}
+
+/// How a change ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Ending {
+    /// The handler succeeded.
+    Succeeded,
+    /// The handler failed for good.
+    Failed,
+    /// An edit or a deletion came before the handler had finished.
+    Overtaken,
+}
+
+/// What an annotation turned out to hold.
+#[derive(Debug, PartialEq)]
+pub enum Found {
+    /// This object's record.
+    Own(Record),
+    /// The record of the object with this UID.
+    Copied(String),
+    /// This object's record, in a format from a later release.
+    Newer(u32),
+    /// Something that is not a record.
+    Unreadable,
+}
+
+#[derive(Deserialize)]
+struct Header {
+    v: u32,
+    uid: String,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Stored<'a> {
+    v: u32,
+    uid: Cow<'a, str>,
+    seq: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    key: Option<Cow<'a, str>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    copied_from: Option<Cow<'a, str>>,
+    handlers: BTreeMap<Cow<'a, str>, StoredEntry<'a>>,
+    /// Handlers mostly share their previous state, so each is stored once.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    states: Vec<Cow<'a, Snapshot>>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct StoredEntry<'a> {
+    #[serde(skip_serializing_if = "is_default")]
+    done: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    digest: Option<Digest>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    state: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    open: Option<Cow<'a, Progress>>,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+impl Record {
+    /// Reads the annotation of the object with this UID.
+    pub fn decode(annotation: &str, uid: &str) -> Found {
+        match serde_json::from_str::<Stored>(annotation) {
+            Ok(stored) if stored.v == FORMAT && stored.uid == uid => Found::Own(stored.into()),
+            _ => match serde_json::from_str::<Header>(annotation) {
+                Ok(header) if header.uid != uid => Found::Copied(crate::redact::truncated(&header.uid, 64)),
+                Ok(header) if header.v > FORMAT => Found::Newer(header.v),
+                _ => Found::Unreadable,
+            },
+        }
+    }
+
+    /// The annotation for the object with this UID.
+    pub fn encode(&self, uid: &str) -> String {
+        let mut states: Vec<Cow<Snapshot>> = Vec::new();
+        let handlers = self.entries.iter().map(|(key, entry)| {
+            let state = entry.old.as_deref().map(|old| {
+                states.iter().position(|known| **known == *old).unwrap_or_else(|| {
+                    states.push(Cow::Borrowed(old));
+                    states.len() - 1
+                })
+            });
+            let open = entry.open.as_deref().map(Cow::Borrowed);
+            (Cow::Borrowed(key), StoredEntry { done: entry.done, digest: entry.digest, state, open })
+        });
+        let stored = Stored {
+            v: FORMAT,
+            uid: uid.into(),
+            seq: self.seq,
+            key: self.key.as_deref().map(Cow::Borrowed),
+            copied_from: self.copied_from.as_deref().map(Cow::Borrowed),
+            handlers: handlers.collect(),
+            states,
+        };
+        serde_json::to_string(&stored).unwrap_or_default()
+    }
+
+    /// Like [`encode`](Self::encode), but gives up previous states until the record fits.
+    pub fn encode_within_limit(&mut self, uid: &str) -> String {
+        loop {
+            let encoded = self.encode(uid);
+            if encoded.len() <= RECORD_LIMIT || !self.forget_a_state() {
+                return encoded;
+            }
+        }
+    }
+
+    /// Gives up one handler's previous state. Returns whether there was one.
+    pub fn forget_a_state(&mut self) -> bool {
+        self.entries.0.iter_mut().rev().find_map(|(_, entry)| entry.old.take()).is_some()
+    }
+}
+
+impl From<Stored<'_>> for Record {
+    fn from(stored: Stored<'_>) -> Self {
+        let states: Vec<_> = stored.states.into_iter().map(|state| Arc::new(state.into_owned())).collect();
+        let entries = stored.handlers.into_iter().map(|(key, entry)| {
+            let old = entry.state.and_then(|index| states.get(index).cloned());
+            let open = entry.open.map(|open| Box::new(open.into_owned()));
+            (key.into(), Entry { done: entry.done, digest: entry.digest, old, open, wake: None })
+        });
+        Self {
+            seq: stored.seq,
+            key: stored.key.map(Cow::into_owned),
+            copied_from: stored.copied_from.map(Cow::into_owned),
+            entries: Entries(entries.collect()),
+        }
+    }
+}
+
+impl Entries {
+    fn find(&self, key: &str) -> Result<usize, usize> {
+        self.0.binary_search_by(|(known, _)| (**known).cmp(key))
+    }
+
+    /// Whether there is no entry.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Every entry, by key.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &Entry)> {
+        self.0.iter().map(|(key, entry)| (&**key, entry))
+    }
+
+    /// One entry.
+    pub fn get(&self, key: &str) -> Option<&Entry> {
+        self.find(key).ok().map(|index| &self.0[index].1)
+    }
+
+    /// One entry, to change.
+    pub fn get_mut(&mut self, key: &str) -> Option<&mut Entry> {
+        self.find(key).ok().map(|index| &mut self.0[index].1)
+    }
+
+    /// One entry, made if there is none.
+    pub fn entry(&mut self, key: &Arc<str>) -> &mut Entry {
+        let index = self.find(key).unwrap_or_else(|index| {
+            self.0.reserve_exact(1);
+            self.0.insert(index, (key.clone(), Entry::default()));
+            index
+        });
+        &mut self.0[index].1
+    }
+
+    /// Keeps the entries that `keep` accepts.
+    pub fn retain(&mut self, mut keep: impl FnMut(&str, &mut Entry) -> bool) {
+        self.0.retain_mut(|(key, entry)| keep(key, entry));
+    }
+
+    /// Forgets one entry.
+    pub fn remove(&mut self, key: &str) {
+        self.retain(|known, _| known != key);
+    }
+}
+
+/// The cause in a handler key, `name/cause[/field]`.
+pub fn cause_in(key: &str) -> &str {
+    key.split('/').nth(1).unwrap_or_default()
+}
+
+/// Whether `given` is `key`, or the name in it.
+pub fn names(given: &str, key: &str) -> bool {
+    given == key || key.split('/').next() == Some(given)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Records of this format are on users' objects. This file never changes; a new format adds one.
+    const FORMAT_1: &str = include_str!("../tests/records/format-1.json");
+
+    #[test]
+    fn a_stored_record_is_read_whole() {
+        let Found::Own(record) = Record::decode(FORMAT_1, "11111111-2222-3333-4444-555555555555") else { panic!() };
+        assert_eq!(record.encode("11111111-2222-3333-4444-555555555555"), FORMAT_1.trim());
+        let open = record.entries.get("resize/update/spec.size").unwrap().open.as_ref().unwrap();
+        assert_eq!((open.failures, open.steps.len(), record.seq), (2, 1, 7));
+    }
+
+    #[test]
+    fn other_annotations_are_told_apart() {
+        assert_eq!(Record::decode(r#"{"v":1,"uid":"a","seq":1,"handlers":{}}"#, "b"), Found::Copied("a".into()));
+        assert_eq!(Record::decode(r#"{"v":2,"uid":"a","other":[]}"#, "a"), Found::Newer(2));
+        for rubbish in ["", "[]", "{\"v\":1", r#"{"v":1,"uid":"a","seq":1,"handlers":{"x":{"digest":"!"}}}"#] {
+            assert_eq!(Record::decode(rubbish, "a"), Found::Unreadable);
+        }
+    }
+
+    #[test]
+    fn a_record_gives_up_states_to_fit() {
+        let mut record = Record::default();
+        for n in 0..10 {
+            let state = Snapshot::plain(format!("{n}").repeat(15_000).into());
+            record.entries.entry(&format!("h{n}/update").into()).old = Some(Arc::new(state));
+        }
+        assert!(record.encode_within_limit("u").len() <= RECORD_LIMIT);
+        assert_eq!(record.entries.iter().filter(|(_, entry)| entry.old.is_some()).count(), 3);
+    }
+}

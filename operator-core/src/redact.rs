@@ -1,0 +1,185 @@
+//! Keeps secret values out of everything that the SDK writes.
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use serde_json::Value;
+
+use crate::{path::FieldPath, resource::ResourceId};
+
+/// What stands in for a value that is not shown.
+pub const HIDDEN: &str = "[hidden]";
+
+/// Shorter values would match all over ordinary text.
+const SHORTEST_SCRUBBED: usize = 4;
+
+/// The fields of a resource whose values are secret.
+#[derive(Clone, Debug, Default)]
+pub struct Secrecy {
+    paths: Vec<FieldPath>,
+    is_secret: bool,
+}
+
+impl Secrecy {
+    /// A Secret's data, and whatever handlers call `sensitive`.
+    pub fn new(resource: &ResourceId, sensitive: impl IntoIterator<Item = FieldPath>) -> Self {
+        let mut paths: Vec<_> = sensitive.into_iter().collect();
+        let is_secret = resource.is_secret();
+        if is_secret {
+            paths.extend([FieldPath::of(["data"]), FieldPath::of(["stringData"])]);
+        }
+        Self { paths, is_secret }
+    }
+
+    /// Whether the value at `keys` is secret as a whole.
+    pub fn covers(&self, keys: &[String]) -> bool {
+        // Deployment tools copy a Secret's values into its annotations.
+        let annotation = matches!(keys, [root, map, ..] if root == "metadata" && map == "annotations");
+        (self.is_secret && annotation) || self.paths.iter().any(|path| keys.starts_with(path.keys()))
+    }
+
+    /// Whether the value at `keys` is secret or may hold something secret.
+    pub fn touches(&self, keys: &[String]) -> bool {
+        self.covers(keys) || self.paths.iter().any(|path| path.keys().starts_with(keys))
+    }
+
+    /// The secret values of `object`, in each spelling that a message might use.
+    pub fn values_in(&self, object: &Value) -> Scrubber {
+        let mut scrubber = Scrubber::default();
+        for path in &self.paths {
+            self.collect(object, path.keys(), &mut scrubber);
+        }
+        scrubber
+    }
+
+    fn collect(&self, value: &Value, keys: &[String], scrubber: &mut Scrubber) {
+        match (value, keys) {
+            (Value::Array(items), _) => items.iter().for_each(|item| self.collect(item, keys, scrubber)),
+            (_, [key, rest @ ..]) => self.collect(&value[key], rest, scrubber),
+            (Value::Object(members), []) => members.values().for_each(|member| self.collect(member, &[], scrubber)),
+            (Value::String(text), []) => {
+                scrubber.add(text);
+                if self.is_secret
+                    && let Ok(bytes) = BASE64_STANDARD.decode(text)
+                {
+                    scrubber.add(String::from_utf8_lossy(&bytes).trim());
+                    // How `{:?}` prints a typed Secret.
+                    scrubber.add(&format!("{bytes:?}"));
+                }
+            }
+            (Value::Number(number), []) => scrubber.add(&number.to_string()),
+            _ => {}
+        }
+    }
+}
+
+/// Removes known secret values from text.
+#[derive(Clone, Default)]
+pub struct Scrubber(Vec<String>);
+
+impl Scrubber {
+    /// Makes `secret` known.
+    pub fn add(&mut self, secret: &str) {
+        if secret.len() >= SHORTEST_SCRUBBED {
+            let escaped = secret.escape_debug().to_string();
+            self.0.extend((escaped != secret).then_some(escaped));
+            self.0.push(secret.into());
+        }
+    }
+
+    /// Makes another scrubber's secrets known.
+    pub fn extend(&mut self, other: Self) {
+        self.0.extend(other.0);
+    }
+
+    /// `text` without the known secrets, and without values that the API server echoed.
+    pub fn scrub(&self, text: &str) -> String {
+        let mut longest_first: Vec<_> = self.0.iter().collect();
+        longest_first.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
+        longest_first.into_iter().fold(without_echoes(text), |text, secret| text.replace(secret, HIDDEN))
+    }
+}
+
+/// Removes the values that validation errors quote: one of them can be a whole Secret.
+pub fn without_echoes(text: &str) -> String {
+    const LEAD_INS: [&str; 3] = ["Invalid value: ", "Unsupported value: ", "Duplicate value: "];
+    let mut out = String::with_capacity(text.len());
+    let mut echoed = Vec::new();
+    let mut rest = text;
+    while let Some(start) = LEAD_INS.iter().filter_map(|lead| Some(rest.find(lead)? + lead.len())).min() {
+        let (kept, value) = rest.split_at(start);
+        let (value, after) = value.split_at(echo_length(value));
+        out.extend([kept, HIDDEN]);
+        echoed.extend(Some(value).filter(|value| value.starts_with('"') && value.len() > SHORTEST_SCRUBBED + 1));
+        rest = after;
+    }
+    out.push_str(rest);
+    // A format error quotes the value a second time.
+    echoed.into_iter().take(16).fold(out, |out, value| out.replace(value, HIDDEN))
+}
+
+fn echo_length(text: &str) -> usize {
+    if text.starts_with(HIDDEN) {
+        return HIDDEN.len();
+    }
+    let (mut quoted, mut escaped, mut depth) = (false, false, 0_usize);
+    for (index, byte) in text.bytes().enumerate() {
+        match byte {
+            _ if escaped => escaped = false,
+            b'\\' if quoted => escaped = true,
+            // Quoted a second time by `{:?}`: where it ends cannot be trusted.
+            b'\\' => break,
+            b'"' => quoted = !quoted,
+            _ if quoted => {}
+            b'{' | b'[' => depth += 1,
+            b'}' | b']' if depth > 0 => depth -= 1,
+            b':' | b',' | b']' if depth == 0 => return index,
+            _ => {}
+        }
+    }
+    text.len()
+}
+
+/// `text`, cut at a character so that it takes at most `limit` bytes.
+pub fn truncated(text: &str, limit: usize) -> String {
+    if text.len() <= limit {
+        return text.into();
+    }
+    format!("{}...", &text[..text.floor_char_boundary(limit.saturating_sub(3))])
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn secret_values_are_scrubbed_in_every_spelling() {
+        let secrecy = Secrecy::new(&ResourceId::new("", "v1", "secrets"), []);
+        let scrubber = secrecy.values_in(&json!({"data": {"a": BASE64_STANDARD.encode("hunter2\n")}}));
+        let text = format!("hunter2 {} {:?}", BASE64_STANDARD.encode("hunter2\n"), b"hunter2\n");
+        assert_eq!(scrubber.scrub(&text), "[hidden] [hidden] [hidden]");
+    }
+
+    #[test]
+    fn sensitive_paths_reach_through_lists() {
+        let secrecy = Secrecy::new(&ResourceId::new("a.b", "v1", "c"), ["spec.users.password".parse().unwrap()]);
+        let scrubber = secrecy.values_in(&json!({"spec": {"users": [{"name": "alice", "password": "hunter2"}]}}));
+        assert_eq!(scrubber.scrub("alice: hunter2"), "alice: [hidden]");
+    }
+
+    #[test]
+    fn echoed_values_go_and_the_reason_stays() {
+        let echo = r#"patch: Invalid value: "{\"data\":{\"a\":\"hunter2\"}}": illegal base64"#;
+        assert_eq!(without_echoes(echo), "patch: Invalid value: [hidden]: illegal base64");
+        assert_eq!(without_echoes(&without_echoes(echo)), without_echoes(echo));
+        assert!(!without_echoes(&format!("{echo:?}")).contains("hunter2"));
+        assert!(!without_echoes(r#"Invalid value: "hunter2": must be a date: "hunter2""#).contains("hunter2"));
+        assert_eq!(without_echoes(r#"Invalid value: {"a":"b: c"}: no"#), "Invalid value: [hidden]: no");
+    }
+
+    #[test]
+    fn text_is_cut_at_a_character() {
+        assert_eq!(truncated("ééééé", 8), "éé...");
+        assert_eq!(truncated("short", 8), "short");
+    }
+}

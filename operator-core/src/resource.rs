@@ -1,0 +1,176 @@
+//! Which resource is meant, where it is served, and what discovery says about it.
+
+use std::{cmp::Ordering, fmt, fmt::Write as _};
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIGroupList, APIResourceList};
+
+use crate::{
+    backoff::fingerprint,
+    nearest::{likely, nearest},
+};
+
+/// A resource as a URL names it.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ResourceId {
+    /// The API group; empty for the core group.
+    pub group: String,
+    /// The API version within the group.
+    pub version: String,
+    /// The lower-case plural.
+    pub plural: String,
+}
+
+/// What discovery says about a resource that is served.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Served {
+    /// The objects' `kind`.
+    pub kind: String,
+    /// Whether its objects live in namespaces.
+    pub namespaced: bool,
+    /// Whether status is written through `/status`.
+    pub status_subresource: bool,
+    /// Whether it can be listed and watched at all.
+    pub watchable: bool,
+}
+
+impl ResourceId {
+    /// The core group may be given as `""` or `"core"`.
+    pub fn new(group: &str, version: &str, plural: &str) -> Self {
+        let group = if group == "core" { "" } else { group };
+        Self { group: group.into(), version: version.into(), plural: plural.into() }
+    }
+
+    /// The resource that a Rust type stands for.
+    pub fn of<K: kube::Resource<DynamicType = ()>>() -> Self {
+        Self::new(&K::group(&()), &K::version(&()), &K::plural(&()))
+    }
+
+    /// The objects' `apiVersion`.
+    pub fn api_version(&self) -> String {
+        if self.group.is_empty() { self.version.clone() } else { format!("{}/{}", self.group, self.version) }
+    }
+
+    /// Where discovery lists this resource.
+    pub fn discovery_path(&self) -> String {
+        format!("/{}/{}", if self.group.is_empty() { "api" } else { "apis" }, self.api_version())
+    }
+
+    /// The path of the collection, in one namespace or across all.
+    pub fn collection_path(&self, namespace: Option<&str>) -> String {
+        match namespace {
+            Some(namespace) => format!("{}/namespaces/{}/{}", self.discovery_path(), Escaped(namespace), self.plural),
+            None => format!("{}/{}", self.discovery_path(), self.plural),
+        }
+    }
+
+    /// The path of one object.
+    pub fn object_path(&self, namespace: Option<&str>, name: &str) -> String {
+        format!("{}/{}", self.collection_path(namespace), Escaped(name))
+    }
+
+    /// Whether these are Secrets.
+    pub fn is_secret(&self) -> bool {
+        self.group.is_empty() && self.plural == "secrets"
+    }
+
+    /// Whether a CRD could bring this resource later. A CRD's group must hold a dot.
+    pub fn could_be_custom(&self) -> bool {
+        self.group.contains('.')
+    }
+
+    /// Finds this resource in its group's discovery document, or names the nearest that is there.
+    pub fn find_in(&self, listed: &APIResourceList) -> Result<Served, String> {
+        let Some(found) = listed.resources.iter().find(|resource| resource.name == self.plural) else {
+            let plurals = listed.resources.iter().map(|resource| resource.name.as_str());
+            let hint = nearest(&self.plural, plurals.filter(|name| !name.contains('/')))
+                .map(|plural| format!("; the nearest that it serves is {plural:?}"));
+            return Err(format!("{} has no {:?}{}", self.api_version(), self.plural, hint.unwrap_or_default()));
+        };
+        let status = format!("{}/status", self.plural);
+        Ok(Served {
+            kind: found.kind.clone(),
+            namespaced: found.namespaced,
+            status_subresource: listed.resources.iter().any(|resource| resource.name == status),
+            watchable: found.verbs.iter().any(|verb| verb == "watch"),
+        })
+    }
+
+    /// Says why this resource's group and version are not among `groups`.
+    pub fn missing_from(&self, groups: &APIGroupList) -> String {
+        let names = groups.groups.iter().map(|group| group.name.as_str());
+        let hint = match groups.groups.iter().find(|group| group.name == self.group) {
+            Some(group) => {
+                let versions = group.versions.iter().map(|version| version.version.as_str());
+                format!("; the group has {}", versions.collect::<Vec<_>>().join(", "))
+            }
+            None if self.group.is_empty() => "; the core group has v1".into(),
+            None => likely(&self.group, names).map(|name| format!("; the nearest group is {name:?}")).unwrap_or_default(),
+        };
+        format!("{} is not served{hint}", self.api_version())
+    }
+}
+
+/// As kubectl names it: `backups.velero.io`.
+impl fmt::Display for ResourceId {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.group.is_empty() { out.write_str(&self.plural) } else { write!(out, "{}.{}", self.plural, self.group) }
+    }
+}
+
+/// Some kinds, Roles among them, allow spaces and `?` in names.
+struct Escaped<'a>(&'a str);
+
+impl fmt::Display for Escaped<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.bytes().try_for_each(|byte| match byte {
+            b'a'..=b'z' | b'A'..=b'Z' | b'0'..=b'9' | b'-' | b'.' | b'_' | b':' => out.write_char(byte.into()),
+            _ => write!(out, "%{byte:02X}"),
+        })
+    }
+}
+
+/// A `resourceVersion`. kube-apiserver's are increasing numbers; an aggregated server's may be anything.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Version {
+    /// Comparable with others of the same resource.
+    Ordered(u64),
+    /// Only equal or different.
+    Opaque(u64),
+}
+
+impl Version {
+    /// Reads a `resourceVersion`.
+    pub fn parse(text: &str) -> Self {
+        text.parse().map_or_else(|_| Self::Opaque(fingerprint(text)), Self::Ordered)
+    }
+
+    /// Whether a state with this version may replace one with `known`.
+    pub fn supersedes(self, known: Self) -> bool {
+        match (self, known) {
+            (Self::Ordered(new), Self::Ordered(old)) => new.cmp(&old) == Ordering::Greater,
+            _ => self != known,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_core_group_is_served_under_api() {
+        for group in ["", "core"] {
+            assert_eq!(ResourceId::new(group, "v1", "namespaces").collection_path(None), "/api/v1/namespaces");
+        }
+        let roles = ResourceId::new("rbac.authorization.k8s.io", "v1", "roles");
+        assert_eq!(roles.object_path(Some("a"), "x y?"), "/apis/rbac.authorization.k8s.io/v1/namespaces/a/roles/x%20y%3F");
+    }
+
+    #[test]
+    fn versions_compare_as_numbers_when_they_are_numbers() {
+        assert!(Version::parse("10").supersedes(Version::parse("9")));
+        assert!(!Version::parse("9").supersedes(Version::parse("10")));
+        assert!(Version::parse("a").supersedes(Version::parse("b")));
+        assert!(!Version::parse("a").supersedes(Version::parse("a")));
+    }
+}
