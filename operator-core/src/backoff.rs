@@ -15,18 +15,23 @@ pub struct Backoff {
 
 impl Backoff {
     /// For a failing handler.
-    pub const HANDLER: Self = Self { first: Duration::from_secs(1), growth: 2.0, cap: Duration::from_secs(300) };
+    pub const HANDLER: Self =
+        Self { first: Duration::from_secs(1), growth: 2.0, cap: Duration::from_secs(300) };
     /// For a request about one object. It grows slowly, so that a short outage ends in a short wait.
-    pub const REQUEST: Self = Self { first: Duration::from_millis(500), growth: 1.3, cap: Duration::from_secs(30) };
+    pub const REQUEST: Self =
+        Self { first: Duration::from_millis(500), growth: 1.3, cap: Duration::from_secs(30) };
     /// For watches and logins, which are few and which everything else waits for.
     pub const CONNECTION: Self =
         Self { first: Duration::from_millis(250), growth: 2.0, cap: Duration::from_secs(6) };
     /// For a write that keeps losing to another writer.
-    pub const CONTENTION: Self = Self { first: Duration::from_millis(10), growth: 1.5, cap: Duration::from_secs(5) };
+    pub const CONTENTION: Self =
+        Self { first: Duration::from_millis(10), growth: 1.5, cap: Duration::from_secs(5) };
     /// For a refusal that only a person can lift.
-    pub const RECHECK: Self = Self { first: Duration::from_secs(120), growth: 1.5, cap: Duration::from_secs(300) };
+    pub const RECHECK: Self =
+        Self { first: Duration::from_secs(120), growth: 1.5, cap: Duration::from_secs(300) };
     /// For a refusal that keeps an object from being deleted.
-    pub const DELETION_RECHECK: Self = Self { first: Duration::from_secs(15), growth: 1.5, cap: Duration::from_secs(120) };
+    pub const DELETION_RECHECK: Self =
+        Self { first: Duration::from_secs(15), growth: 1.5, cap: Duration::from_secs(120) };
 
     /// The same growth from another first wait.
     pub fn starting_at(self, first: Duration) -> Self {
@@ -60,7 +65,8 @@ mod tests {
     #[test]
     fn waits_double_up_to_the_cap_and_differ_by_seed() {
         for (failures, seconds) in [(1, 1.0), (2, 2.0), (5, 16.0), (20, 300.0), (u32::MAX, 300.0)] {
-            let waits = (0..50).map(|seed| Backoff::HANDLER.delay(failures, seed).as_secs_f64()).collect::<Vec<_>>();
+            let waits =
+                (0..50).map(|seed| Backoff::HANDLER.delay(failures, seed).as_secs_f64()).collect::<Vec<_>>();
             assert!(waits.iter().all(|wait| (seconds..seconds * 1.25).contains(wait)), "{waits:?}");
             assert!(waits.iter().any(|wait| *wait != waits[0]));
         }

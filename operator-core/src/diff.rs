@@ -42,7 +42,10 @@ impl Snapshot {
             Self { shown: shown.unwrap_or_default(), hidden: hidden.unwrap_or_default() }
         });
         let mut fitting = attempts.filter(|snapshot| json_size(snapshot) <= SNAPSHOT_LIMIT);
-        fitting.next().unwrap_or_else(|| Self { shown: Value::Null, hidden: digester.of(Some(state)).to_string().into() })
+        fitting.next().unwrap_or_else(|| Self {
+            shown: Value::Null,
+            hidden: digester.of(Some(state)).to_string().into(),
+        })
     }
 
     /// A snapshot that hides nothing, for comparing two states at hand.
@@ -65,7 +68,13 @@ impl Snapshot {
     }
 
     /// What differs between this snapshot's value at `path` and `new`, leaf by leaf.
-    pub fn changes(&self, path: &FieldPath, new: Option<&Value>, secrecy: &Secrecy, digester: Digester<'_>) -> Vec<Change> {
+    pub fn changes(
+        &self,
+        path: &FieldPath,
+        new: Option<&Value>,
+        secrecy: &Secrecy,
+        digester: Digester<'_>,
+    ) -> Vec<Change> {
         let mut hidden = &self.hidden;
         for key in path.keys() {
             if hidden.is_string() {
@@ -113,7 +122,9 @@ fn split(
             }
             (Some(shown.into()), (!hidden.is_empty()).then(|| hidden.into()))
         }
-        _ if is_secret_leaf(value, at, secrecy) || too_large() => (None, Some(digester.of(Some(value)).to_string().into())),
+        _ if is_secret_leaf(value, at, secrecy) || too_large() => {
+            (None, Some(digester.of(Some(value)).to_string().into()))
+        }
         _ => (Some(value.clone()), None),
     }
 }
@@ -133,13 +144,16 @@ impl Comparison<'_> {
             return;
         }
         let sides = [old, Some(hidden).filter(|hidden| !hidden.is_null()), new];
-        let keys: BTreeSet<_> = sides.iter().flatten().filter_map(|side| side.as_object()).flat_map(Map::keys).collect();
+        let keys: BTreeSet<_> =
+            sides.iter().flatten().filter_map(|side| side.as_object()).flat_map(Map::keys).collect();
         if !keys.is_empty() && sides.iter().flatten().all(|side| side.is_object()) {
             for key in keys {
                 let [old, new] = [old, new].map(|side| side.and_then(|side| side.get(key)));
                 below(at, key, |at| self.walk(old, &hidden[key], new, at));
             }
-        } else if !matches!((old, new), (None, None)) && !old.zip(new).is_some_and(|(old, new)| patch::same(old, new)) {
+        } else if !matches!((old, new), (None, None))
+            && !old.zip(new).is_some_and(|(old, new)| patch::same(old, new))
+        {
             let old = match old {
                 _ if !hidden.is_null() => OldValue::Unavailable,
                 Some(value) => OldValue::Value(value.clone()),
@@ -174,7 +188,12 @@ pub struct Change {
 
 impl Change {
     pub(crate) fn unavailable(path: &FieldPath, new: Option<&Value>, secrecy: &Secrecy) -> Self {
-        Self { path: path.clone(), old: OldValue::Unavailable, new: new.cloned(), secret: secrecy.touches(path.keys()) }
+        Self {
+            path: path.clone(),
+            old: OldValue::Unavailable,
+            new: new.cloned(),
+            secret: secrecy.touches(path.keys()),
+        }
     }
 
     /// The field's path from the top of the object, such as `spec.size`.
@@ -256,7 +275,8 @@ mod tests {
     #[test]
     fn a_large_state_fits_and_keeps_its_small_values() {
         let old = json!({"data": {"big": "x".repeat(100_000), "small": 1}});
-        let (stored, changes) = compare(&old, &json!({"data": {"big": "y", "small": 2}}), &Secrecy::default());
+        let (stored, changes) =
+            compare(&old, &json!({"data": {"big": "y", "small": 2}}), &Secrecy::default());
         assert!(stored.len() < 200);
         assert_eq!(changes, r#"[data.big: unavailable -> "y", data.small: 1 -> 2]"#);
 

@@ -9,7 +9,11 @@ pub mod schedule;
 pub mod selector;
 
 #[cfg(feature = "cluster")]
+pub mod auth;
+#[cfg(feature = "cluster")]
 pub mod backoff;
+#[cfg(feature = "cluster")]
+pub mod children;
 #[cfg(feature = "cluster")]
 pub mod diff;
 #[cfg(feature = "cluster")]

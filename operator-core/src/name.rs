@@ -34,7 +34,11 @@ impl OperatorName {
         if ["kubernetes.io", "k8s.io"].contains(&name) {
             return Err(NameError::Reserved(name.into()));
         }
-        Ok(Self { name: name.into(), record: format!("{name}/record"), finalizer: format!("{name}/finalizer") })
+        Ok(Self {
+            name: name.into(),
+            record: format!("{name}/record"),
+            finalizer: format!("{name}/finalizer"),
+        })
     }
 
     /// The name itself, which is also the field manager.

@@ -140,7 +140,8 @@ impl Object {
         metadata.insert("finalizers".into(), finalizers.collect());
         metadata.insert("annotations".into(), self.user_annotations().into());
         metadata.retain(|key, value| {
-            let empty = value.as_array().is_some_and(Vec::is_empty) || value.as_object().is_some_and(Map::is_empty);
+            let empty =
+                value.as_array().is_some_and(Vec::is_empty) || value.as_object().is_some_and(Map::is_empty);
             !empty && !BOOKKEEPING.contains(&key.as_str())
         });
         path.get(&FieldPath::of(["metadata"]).nest(metadata.into())).cloned().map(Cow::Owned)
@@ -159,10 +160,13 @@ impl Object {
         match key.split_once('/') {
             None => false,
             Some(("kubectl.kubernetes.io", name)) => name == "last-applied-configuration",
-            Some(("kopf.zalando.org", _) | (_, "kopf-managed" | "last-handled-configuration" | "touch-dummy")) => true,
+            Some(
+                ("kopf.zalando.org", _) | (_, "kopf-managed" | "last-handled-configuration" | "touch-dummy"),
+            ) => true,
             Some((_, "record")) => value.starts_with(record::SIGNATURE),
             Some((prefix, _)) => {
-                value.starts_with("{\"started\":") && self.annotation(&format!("{prefix}/kopf-managed")).is_some()
+                value.starts_with("{\"started\":")
+                    && self.annotation(&format!("{prefix}/kopf-managed")).is_some()
             }
         }
     }
@@ -182,7 +186,8 @@ mod tests {
     #[test]
     fn bookkeeping_is_no_part_of_any_input() {
         let operator = OperatorName::new("db.example.com").unwrap();
-        let plain = Object::from(json!({"metadata": {"uid": "u", "annotations": {"dns.io/record": "A"}}, "spec": 1}));
+        let plain =
+            Object::from(json!({"metadata": {"uid": "u", "annotations": {"dns.io/record": "A"}}, "spec": 1}));
         let marked = Object::from(json!({"spec": 1, "metadata": {
             "uid": "u", "resourceVersion": "9", "generation": 2, "labels": {},
             "finalizers": ["db.example.com/finalizer"],
@@ -195,7 +200,10 @@ mod tests {
                 "kubectl.kubernetes.io/last-applied-configuration": "{}",
             },
         }}));
-        assert_eq!(to_value(marked.essence()), json!({"spec": 1, "metadata": {"annotations": {"dns.io/record": "A"}}}));
+        assert_eq!(
+            to_value(marked.essence()),
+            json!({"spec": 1, "metadata": {"annotations": {"dns.io/record": "A"}}})
+        );
         let metadata = FieldPath::of(["metadata"]);
         assert_eq!(marked.field(&metadata, &operator), plain.field(&metadata, &operator));
     }

@@ -29,7 +29,8 @@ pub fn compose(earlier: &Value, later: &Value) -> Option<Value> {
         (Value::Object(first), Value::Object(second)) => {
             let mut both = first.clone();
             for (key, change) in second {
-                let folded = first.get(key).map_or_else(|| Some(change.clone()), |before| compose(before, change))?;
+                let folded =
+                    first.get(key).map_or_else(|| Some(change.clone()), |before| compose(before, change))?;
                 both.insert(key.clone(), folded);
             }
             Some(both.into())
@@ -44,8 +45,10 @@ pub fn compose(earlier: &Value, later: &Value) -> Option<Value> {
 pub fn between(from: &Value, to: &Value) -> Option<Value> {
     match (from, to) {
         (Value::Object(old), Value::Object(new)) => {
-            let removed = old.keys().filter(|key| !new.contains_key(*key)).map(|key| (key.clone(), Value::Null));
-            let changed = new.iter().filter_map(|(key, value)| Some((key.clone(), between(&from[key], value)?)));
+            let removed =
+                old.keys().filter(|key| !new.contains_key(*key)).map(|key| (key.clone(), Value::Null));
+            let changed =
+                new.iter().filter_map(|(key, value)| Some((key.clone(), between(&from[key], value)?)));
             let patch: Map<_, _> = removed.chain(changed).collect();
             (!patch.is_empty()).then(|| patch.into())
         }

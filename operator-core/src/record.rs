@@ -283,7 +283,9 @@ mod tests {
 
     #[test]
     fn a_stored_record_is_read_whole() {
-        let Found::Own(record) = Record::decode(FORMAT_1, "11111111-2222-3333-4444-555555555555") else { panic!() };
+        let Found::Own(record) = Record::decode(FORMAT_1, "11111111-2222-3333-4444-555555555555") else {
+            panic!()
+        };
         assert_eq!(record.encode("11111111-2222-3333-4444-555555555555"), FORMAT_1.trim());
         let open = record.entries.get("resize/update/spec.size").unwrap().open.as_ref().unwrap();
         assert_eq!((open.failures, open.steps.len(), record.seq), (2, 1, 7));
@@ -291,9 +293,13 @@ mod tests {
 
     #[test]
     fn other_annotations_are_told_apart() {
-        assert_eq!(Record::decode(r#"{"v":1,"uid":"a","seq":1,"handlers":{}}"#, "b"), Found::Copied("a".into()));
+        assert_eq!(
+            Record::decode(r#"{"v":1,"uid":"a","seq":1,"handlers":{}}"#, "b"),
+            Found::Copied("a".into())
+        );
         assert_eq!(Record::decode(r#"{"v":2,"uid":"a","other":[]}"#, "a"), Found::Newer(2));
-        for rubbish in ["", "[]", "{\"v\":1", r#"{"v":1,"uid":"a","seq":1,"handlers":{"x":{"digest":"!"}}}"#] {
+        for rubbish in ["", "[]", "{\"v\":1", r#"{"v":1,"uid":"a","seq":1,"handlers":{"x":{"digest":"!"}}}"#]
+        {
             assert_eq!(Record::decode(rubbish, "a"), Found::Unreadable);
         }
     }

@@ -54,7 +54,9 @@ impl Secrecy {
         match (value, keys) {
             (Value::Array(items), _) => items.iter().for_each(|item| self.collect(item, keys, scrubber)),
             (_, [key, rest @ ..]) => self.collect(&value[key], rest, scrubber),
-            (Value::Object(members), []) => members.values().for_each(|member| self.collect(member, &[], scrubber)),
+            (Value::Object(members), []) => {
+                members.values().for_each(|member| self.collect(member, &[], scrubber))
+            }
             (Value::String(text), []) => {
                 scrubber.add(text);
                 if self.is_secret
@@ -85,9 +87,9 @@ impl Scrubber {
         }
     }
 
-    /// Makes another scrubber's secrets known.
-    pub fn extend(&mut self, other: Self) {
-        self.0.extend(other.0);
+    /// Whether `text` holds a known secret.
+    pub fn finds_secret_in(&self, text: &str) -> bool {
+        self.0.iter().any(|secret| text.contains(secret))
     }
 
     /// `text` without the known secrets, and without values that the API server echoed.
@@ -108,7 +110,9 @@ pub fn without_echoes(text: &str) -> String {
         let (kept, value) = rest.split_at(start);
         let (value, after) = value.split_at(echo_length(value));
         out.extend([kept, HIDDEN]);
-        echoed.extend(Some(value).filter(|value| value.starts_with('"') && value.len() > SHORTEST_SCRUBBED + 1));
+        echoed.extend(
+            Some(value).filter(|value| value.starts_with('"') && value.len() > SHORTEST_SCRUBBED + 1),
+        );
         rest = after;
     }
     out.push_str(rest);
@@ -162,8 +166,10 @@ mod tests {
 
     #[test]
     fn sensitive_paths_reach_through_lists() {
-        let secrecy = Secrecy::new(&ResourceId::new("a.b", "v1", "c"), ["spec.users.password".parse().unwrap()]);
-        let scrubber = secrecy.values_in(&json!({"spec": {"users": [{"name": "alice", "password": "hunter2"}]}}));
+        let secrecy =
+            Secrecy::new(&ResourceId::new("a.b", "v1", "c"), ["spec.users.password".parse().unwrap()]);
+        let scrubber =
+            secrecy.values_in(&json!({"spec": {"users": [{"name": "alice", "password": "hunter2"}]}}));
         assert_eq!(scrubber.scrub("alice: hunter2"), "alice: [hidden]");
     }
 
@@ -173,7 +179,9 @@ mod tests {
         assert_eq!(without_echoes(echo), "patch: Invalid value: [hidden]: illegal base64");
         assert_eq!(without_echoes(&without_echoes(echo)), without_echoes(echo));
         assert!(!without_echoes(&format!("{echo:?}")).contains("hunter2"));
-        assert!(!without_echoes(r#"Invalid value: "hunter2": must be a date: "hunter2""#).contains("hunter2"));
+        assert!(
+            !without_echoes(r#"Invalid value: "hunter2": must be a date: "hunter2""#).contains("hunter2")
+        );
         assert_eq!(without_echoes(r#"Invalid value: {"a":"b: c"}: no"#), "Invalid value: [hidden]: no");
     }
 

@@ -58,7 +58,9 @@ impl ResourceId {
     /// The path of the collection, in one namespace or across all.
     pub fn collection_path(&self, namespace: Option<&str>) -> String {
         match namespace {
-            Some(namespace) => format!("{}/namespaces/{}/{}", self.discovery_path(), Escaped(namespace), self.plural),
+            Some(namespace) => {
+                format!("{}/namespaces/{}/{}", self.discovery_path(), Escaped(namespace), self.plural)
+            }
             None => format!("{}/{}", self.discovery_path(), self.plural),
         }
     }
@@ -84,7 +86,12 @@ impl ResourceId {
             let plurals = listed.resources.iter().map(|resource| resource.name.as_str());
             let hint = nearest(&self.plural, plurals.filter(|name| !name.contains('/')))
                 .map(|plural| format!("; the nearest that it serves is {plural:?}"));
-            return Err(format!("{} has no {:?}{}", self.api_version(), self.plural, hint.unwrap_or_default()));
+            return Err(format!(
+                "{} has no {:?}{}",
+                self.api_version(),
+                self.plural,
+                hint.unwrap_or_default()
+            ));
         };
         let status = format!("{}/status", self.plural);
         Ok(Served {
@@ -104,7 +111,9 @@ impl ResourceId {
                 format!("; the group has {}", versions.collect::<Vec<_>>().join(", "))
             }
             None if self.group.is_empty() => "; the core group has v1".into(),
-            None => likely(&self.group, names).map(|name| format!("; the nearest group is {name:?}")).unwrap_or_default(),
+            None => likely(&self.group, names)
+                .map(|name| format!("; the nearest group is {name:?}"))
+                .unwrap_or_default(),
         };
         format!("{} is not served{hint}", self.api_version())
     }
@@ -113,7 +122,11 @@ impl ResourceId {
 /// As kubectl names it: `backups.velero.io`.
 impl fmt::Display for ResourceId {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.group.is_empty() { out.write_str(&self.plural) } else { write!(out, "{}.{}", self.plural, self.group) }
+        if self.group.is_empty() {
+            out.write_str(&self.plural)
+        } else {
+            write!(out, "{}.{}", self.plural, self.group)
+        }
     }
 }
 
@@ -123,7 +136,9 @@ struct Escaped<'a>(&'a str);
 impl fmt::Display for Escaped<'_> {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.bytes().try_for_each(|byte| match byte {
-            b'a'..=b'z' | b'A'..=b'Z' | b'0'..=b'9' | b'-' | b'.' | b'_' | b':' => out.write_char(byte.into()),
+            b'a'..=b'z' | b'A'..=b'Z' | b'0'..=b'9' | b'-' | b'.' | b'_' | b':' => {
+                out.write_char(byte.into())
+            }
             _ => write!(out, "%{byte:02X}"),
         })
     }
@@ -160,10 +175,16 @@ mod tests {
     #[test]
     fn the_core_group_is_served_under_api() {
         for group in ["", "core"] {
-            assert_eq!(ResourceId::new(group, "v1", "namespaces").collection_path(None), "/api/v1/namespaces");
+            assert_eq!(
+                ResourceId::new(group, "v1", "namespaces").collection_path(None),
+                "/api/v1/namespaces"
+            );
         }
         let roles = ResourceId::new("rbac.authorization.k8s.io", "v1", "roles");
-        assert_eq!(roles.object_path(Some("a"), "x y?"), "/apis/rbac.authorization.k8s.io/v1/namespaces/a/roles/x%20y%3F");
+        assert_eq!(
+            roles.object_path(Some("a"), "x y?"),
+            "/apis/rbac.authorization.k8s.io/v1/namespaces/a/roles/x%20y%3F"
+        );
     }
 
     #[test]

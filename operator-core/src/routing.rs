@@ -7,7 +7,7 @@ use std::{
 
 use serde_json::{Value, json};
 
-use crate::{backoff::fingerprint, redact::truncated, time::Time};
+use crate::{backoff::fingerprint, object::Object, redact::truncated, time::Time};
 
 const NOTE_LIMIT: usize = 1024;
 const REASON_LIMIT: usize = 128;
@@ -31,6 +31,20 @@ pub struct Subject {
     pub name: String,
     /// Its UID; empty if unknown.
     pub uid: String,
+}
+
+impl Subject {
+    /// The subject that is `object`.
+    pub fn of(object: &Object) -> Self {
+        let text = |key: &str| object.value()[key].as_str().unwrap_or_default().to_owned();
+        Self {
+            api_version: text("apiVersion"),
+            kind: text("kind"),
+            namespace: object.namespace().map(str::to_owned),
+            name: object.name().into(),
+            uid: object.uid().into(),
+        }
+    }
 }
 
 /// Something to tell about an object.
@@ -105,12 +119,20 @@ impl Ledger {
         if !self.series.contains_key(&id) && !self.admit(&note.subject, now) {
             return false;
         }
-        let series = self.series.entry(id).or_insert(Series { note, first: now, last: now, count: 0, posted: None, queued: false });
+        let series = self.series.entry(id).or_insert(Series {
+            note,
+            first: now,
+            last: now,
+            count: 0,
+            posted: None,
+            queued: false,
+        });
         series.count = series.count.saturating_add(1);
         series.last = now;
         if !std::mem::replace(&mut series.queued, true) {
             self.arrivals += 1;
-            self.queue.insert((series.posted.map_or(now, |posted| posted + REPEAT_SPACING), self.arrivals), id);
+            self.queue
+                .insert((series.posted.map_or(now, |posted| posted + REPEAT_SPACING), self.arrivals), id);
         }
         true
     }
@@ -150,7 +172,8 @@ fn post(series: &Series, id: u64, operator: &str, repeat: bool) -> Post {
     let Note { subject, warning, reason, message } = &series.note;
     // The server takes an event about a cluster-scoped object in `default`, and kubectl looks there.
     let namespace = subject.namespace.clone().unwrap_or_else(|| "default".into());
-    let stem: String = subject.name.chars().filter(|c| matches!(c, 'a'..='z' | '0'..='9' | '-')).take(60).collect();
+    let stem: String =
+        subject.name.chars().filter(|c| matches!(c, 'a'..='z' | '0'..='9' | '-')).take(60).collect();
     let stem = Some(stem.trim_matches('-')).filter(|stem| !stem.is_empty()).unwrap_or("event");
     let name = format!("{stem}.{:x}{:08x}", series.first.0, id >> 32);
     let event = json!({
@@ -187,7 +210,10 @@ mod tests {
         let mut ledger = Ledger::default();
         ledger.add(note("a", "x"), Time(0));
         let first = ledger.next("op", Time(0), false).unwrap();
-        assert_eq!((first.namespace.as_str(), &first.event["involvedObject"]["namespace"]), ("default", &Value::Null));
+        assert_eq!(
+            (first.namespace.as_str(), &first.event["involvedObject"]["namespace"]),
+            ("default", &Value::Null)
+        );
         (1..100).for_each(|at| assert!(ledger.add(note("a", "x"), Time(at))));
         assert_eq!(ledger.next("op", Time(100), false).unwrap_err(), Some(Time(10_000)));
         let again = ledger.next("op", Time(10_000), false).unwrap();

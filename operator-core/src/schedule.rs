@@ -6,7 +6,9 @@ use std::time::Duration;
 #[derive(Debug, thiserror::Error)]
 pub enum ScheduleError {
     /// Not a duration.
-    #[error("`{0}` is not a duration; write a number and a unit, like \"500ms\", \"30s\", \"5m\" or \"1h30m\"")]
+    #[error(
+        "`{0}` is not a duration; write a number and a unit, like \"500ms\", \"30s\", \"5m\" or \"1h30m\""
+    )]
     Duration(String),
     /// Not a cron expression.
     #[error("`{0}` is not a usable cron expression ({1}); write five fields, like \"*/15 9-17 * * MON-FRI\"")]

@@ -197,7 +197,9 @@ mod tests {
 
     #[test]
     fn malformed_selectors_are_refused() {
-        for text in ["a,", "=b", "a in b", "a in (b", "a b", "a===b", "app: db", "a=b c", "A.io/x", "!a=b", "a>x"] {
+        for text in
+            ["a,", "=b", "a in b", "a in (b", "a b", "a===b", "app: db", "a=b c", "A.io/x", "!a=b", "a>x"]
+        {
             assert!(Selector::for_labels(text).is_err(), "{text}");
         }
     }

@@ -98,7 +98,8 @@ impl<'a> Wire<'a> {
 
     /// Whether `metadata.finalizers` holds `finalizer`.
     pub fn has_finalizer(&self, finalizer: &str) -> bool {
-        let listed = self.metadata.get("finalizers").and_then(|raw| serde_json::from_str::<Vec<Text>>(raw.get()).ok());
+        let listed =
+            self.metadata.get("finalizers").and_then(|raw| serde_json::from_str::<Vec<Text>>(raw.get()).ok());
         listed.is_some_and(|listed| listed.iter().any(|entry| entry.0 == finalizer))
     }
 
@@ -106,7 +107,8 @@ impl<'a> Wire<'a> {
     pub fn compact(&self, api_version: &str, kind: &str) -> Vec<u8> {
         let members = || self.members.0.iter().filter(|(key, _)| key != "apiVersion" && key != "kind");
         let metadata = || self.metadata.0.iter().filter(|(key, _)| key != "managedFields");
-        let size: usize = members().chain(metadata()).map(|(key, value)| key.len() + value.get().len() + 4).sum();
+        let size: usize =
+            members().chain(metadata()).map(|(key, value)| key.len() + value.get().len() + 4).sum();
         let mut out = Vec::with_capacity(size + api_version.len() + kind.len() + 48);
         out.extend_from_slice(b"{\"apiVersion\":");
         quote(&mut out, api_version);
@@ -184,7 +186,8 @@ mod tests {
 
     #[test]
     fn compacting_drops_managed_fields_and_adds_the_type() {
-        let metadata = json!({"name": "a", "labels": {"k\"": "v\n"}, "finalizers": ["x/y"], "managedFields": [{}]});
+        let metadata =
+            json!({"name": "a", "labels": {"k\"": "v\n"}, "finalizers": ["x/y"], "managedFields": [{}]});
         let sent = json!({"metadata": metadata, "da\"ta": {"metadata": {"managedFields": 1}}}).to_string();
         let wire = Wire::parse(sent.as_bytes()).unwrap();
         assert_eq!(wire.strings("labels").get("k\""), Some("v\n"));

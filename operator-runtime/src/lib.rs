@@ -1,0 +1,106 @@
+//! Write a Kubernetes operator as annotated async functions.
+//!
+//! ```no_run
+//! use k8s_openapi::api::core::v1::ConfigMap;
+//! use operator_runtime::prelude::*;
+//!
+//! #[on::create(labels = "greet")]
+//! async fn greet(map: &ConfigMap, events: Events) {
+//!     events.normal("Greeted", format!("Hello, {}", map.name_any()));
+//! }
+//!
+//! #[tokio::main]
+//! async fn main() -> ExitCode {
+//!     Operator::new("greeter.example.com").cli().await
+//! }
+//! ```
+//!
+//! Start at [`on`] for the attributes, [`extract`] for what a handler can take, and [`Operator`].
+#![deny(missing_docs)]
+
+mod api;
+mod children;
+mod cli;
+mod clock;
+mod engine;
+mod error;
+mod events;
+mod execute;
+pub mod extract;
+mod health;
+mod login;
+mod manifests;
+mod operator;
+mod outcome;
+mod panic;
+mod queue;
+mod registry;
+mod store;
+mod watch;
+mod write;
+
+pub use error::Error;
+pub use events::EventPolicy;
+pub use login::Credentials;
+pub use operator::Operator;
+pub use operator_core::plan::Errors;
+pub use outcome::{Permanent, Requeue, Temporary, Waiting};
+pub use registry::HandlerOptions;
+
+/// The attributes. They stack, so one function can serve several causes.
+pub mod on {
+    pub use operator_macros::{
+        cleanup, create, daemon, delete, event, field, index, login, probe, reconcile, resume, startup,
+        timer, update,
+    };
+}
+
+/// Turns a reply of the API server into a cause and a policy.
+///
+/// ```
+/// use operator_runtime::failure::{Cause, Policy, Reply, Request, classify};
+///
+/// let body = br#"{"status":"Failure","message":"admission webhook \"a.example.com\" denied the request: no"}"#;
+/// let failure = classify(&Request::new(), &Reply::new(404, body)).expect("a 404 is a failure");
+/// assert!(matches!(failure.cause(), Cause::Denied(_)));
+/// assert_eq!(failure.policy(), Policy::Hold);
+/// ```
+pub mod failure {
+    pub use operator_core::failure::{Cause, Denier, Failure, Policy, Reply, Request, classify};
+}
+
+/// What most operators need: `use operator_runtime::prelude::*;`.
+pub mod prelude {
+    pub use std::process::ExitCode;
+
+    pub use anyhow::{Context as _, Result, anyhow, bail, ensure};
+    pub use kube::{Api, Client, CustomResource, Resource, ResourceExt, api::DynamicObject};
+    pub use schemars::JsonSchema;
+    pub use serde::{Deserialize, Serialize};
+    pub use serde_json::json;
+    pub use tracing;
+
+    pub use crate::{
+        Credentials, Operator, Permanent, Requeue, Temporary, Waiting,
+        extract::{
+            Attempt, Cache, Cause, Children, Diff, Edit, Events, Index, Live, Memo, ObjectName, Old, State,
+            Steps, Stop,
+        },
+        on,
+    };
+}
+
+/// What the attributes expand to. It is not part of the API, and changes in any release.
+#[doc(hidden)]
+pub mod __private {
+    pub use linkme;
+    pub use operator_core::plan::{Errors, Expect};
+
+    pub use crate::{
+        extract::{
+            Context,
+            index::{Entries, IndexFn},
+        },
+        registry::{entry::*, functions::*, returns::*},
+    };
+}

@@ -1,0 +1,40 @@
+//! What the end-to-end tests share.
+
+mod docs;
+mod journal;
+mod logs;
+mod program;
+mod scene;
+mod webhook;
+mod widget;
+
+pub use std::time::{Duration, Instant};
+
+pub use journal::Journal;
+pub use operator_runtime::prelude::*;
+pub use operator_testkit::{ControlPlane, Fault, FaultProxy, Objects, until, until_within};
+pub use program::Program;
+pub use scene::{Running, Scene};
+pub use serde_json::Value;
+pub use webhook::Webhook;
+pub use widget::{FINALIZER, OPERATOR, RECORD, Widget, crd, finalizers, record};
+
+/// A [`Scene`] for the handlers of the calling module.
+#[macro_export]
+macro_rules! scene {
+    () => {
+        $crate::Scene::on($crate::ControlPlane::shared().unwrap(), module_path!()).await
+    };
+    ($plane:expr) => {
+        $crate::Scene::on($plane, module_path!()).await
+    };
+}
+
+/// Asserts that a text holds each of some pieces.
+#[macro_export]
+macro_rules! assert_says {
+    ($text:expr, $($piece:expr),+ $(,)?) => {{
+        let text = $text.to_string();
+        $(assert!(text.contains(&$piece.to_string()), "{:?} is missing from:\n{text}", $piece);)+
+    }};
+}

@@ -78,12 +78,17 @@ pub fn classify(request: &Request<'_>, reply: &Reply<'_>) -> Option<Failure> {
         }
         // A custom resource's /status ignores a wrong UID.
         let (meant, answered) = (request.uid?, Wire::parse(reply.body).ok()?.meta("uid"));
-        return (answered != meant).then(|| Failure::new(Cause::Gone, "the name now belongs to another object"));
+        return (answered != meant)
+            .then(|| Failure::new(Cause::Gone, "the name now belongs to another object"));
     }
     let parsed = serde_json::from_slice::<Status>(reply.body).ok().filter(Status::is_failure);
-    let parsed = parsed.unwrap_or_else(|| Status { message: String::from_utf8_lossy(reply.body).into(), ..Status::default() });
+    let parsed = parsed.unwrap_or_else(|| Status {
+        message: String::from_utf8_lossy(reply.body).into(),
+        ..Status::default()
+    });
     let mut failure = status(request, &parsed.with_code(reply.code));
-    failure.retry_after = reply.retry_after.and_then(|header| seconds(header.trim().parse().ok()?)).or(failure.retry_after);
+    failure.retry_after =
+        reply.retry_after.and_then(|header| seconds(header.trim().parse().ok()?)).or(failure.retry_after);
     Some(failure)
 }
 
@@ -94,8 +99,10 @@ fn seconds(count: u64) -> Option<Duration> {
 pub(super) fn status(request: &Request<'_>, status: &Status) -> Failure {
     // kube puts this reason on a body that was no Status.
     let from_kubernetes = status.is_failure() && status.reason != "Failed to parse error data";
-    let mut failure = if from_kubernetes { Failure::new(cause(request, status), &status.message) } else { foreign(status) };
-    failure.retry_after = status.details.as_ref().and_then(|details| seconds(details.retry_after_seconds.into()));
+    let mut failure =
+        if from_kubernetes { Failure::new(cause(request, status), &status.message) } else { foreign(status) };
+    failure.retry_after =
+        status.details.as_ref().and_then(|details| seconds(details.retry_after_seconds.into()));
     failure
 }
 
@@ -113,7 +120,10 @@ fn foreign(status: &Status) -> Failure {
     // An error page may repeat the request, headers and all.
     let text = status.message.trim();
     let plain = text.len() < 100 && !text.contains(['<', '\n', '{']);
-    Failure::new(cause, format!("HTTP {}: {}", status.code, if plain { text } else { "not a Kubernetes reply" }))
+    Failure::new(
+        cause,
+        format!("HTTP {}: {}", status.code, if plain { text } else { "not a Kubernetes reply" }),
+    )
 }
 
 fn cause(request: &Request<'_>, status: &Status) -> Cause {
@@ -134,12 +144,16 @@ fn cause(request: &Request<'_>, status: &Status) -> Cause {
         404 if status.details.as_ref().is_none_or(|details| details.name.is_empty()) => Cause::NotServed,
         404 => Cause::Gone,
         409 if status.reason == "AlreadyExists" => Cause::AlreadyExists,
-        409 if says("UID in precondition") || says("UID in the precondition") || says("uid mismatch") => Cause::Gone,
+        409 if says("UID in precondition") || says("UID in the precondition") || says("uid mismatch") => {
+            Cause::Gone
+        }
         409 => Cause::Conflict,
         410 => Cause::OutOfHistory,
         413 => Cause::TooLarge,
         422 if causes().any(|cause| cause.field == "metadata.uid") => Cause::Gone,
-        422 if causes().any(|cause| cause.field == "metadata.annotations" && cause.reason == "FieldValueTooLong") => {
+        422 if causes()
+            .any(|cause| cause.field == "metadata.annotations" && cause.reason == "FieldValueTooLong") =>
+        {
             Cause::TooLarge
         }
         422 if request.json_patch && causes().next().is_none() => Cause::Conflict,
@@ -153,13 +167,16 @@ fn cause(request: &Request<'_>, status: &Status) -> Cause {
 }
 
 fn denier(status: &Status) -> Option<Denier> {
-    if let Some((name, rest)) = status.message.strip_prefix("admission webhook \"").and_then(|rest| rest.split_once('"'))
+    if let Some((name, rest)) =
+        status.message.strip_prefix("admission webhook \"").and_then(|rest| rest.split_once('"'))
         && rest.starts_with(" denied the request")
     {
         return Some(Denier::Webhook(name.into()));
     }
     let (_, why) = status.message.split_once(" is forbidden: ")?;
-    if let Some((name, _)) = why.strip_prefix("ValidatingAdmissionPolicy '").and_then(|rest| rest.split_once('\'')) {
+    if let Some((name, _)) =
+        why.strip_prefix("ValidatingAdmissionPolicy '").and_then(|rest| rest.split_once('\''))
+    {
         return Some(Denier::Policy(name.into()));
     }
     why.starts_with("violates PodSecurity").then_some(Denier::PodSecurity)

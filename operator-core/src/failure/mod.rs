@@ -96,7 +96,11 @@ pub struct Failure {
 impl Failure {
     /// A failure that no reply describes, such as a refused connection.
     pub fn new(cause: Cause, message: impl AsRef<str>) -> Self {
-        Self { cause, message: truncated(&without_echoes(message.as_ref()), MESSAGE_LIMIT), retry_after: None }
+        Self {
+            cause,
+            message: truncated(&without_echoes(message.as_ref()), MESSAGE_LIMIT),
+            retry_after: None,
+        }
     }
 
     /// Classifies an error of kube's client; `None` if the server and the network are not to blame.
@@ -116,7 +120,8 @@ impl Failure {
     }
 
     fn unreachable(error: &(dyn std::error::Error + 'static)) -> Self {
-        let mut causes: Vec<_> = std::iter::successors(Some(error), |error| error.source()).map(ToString::to_string).collect();
+        let mut causes: Vec<_> =
+            std::iter::successors(Some(error), |error| error.source()).map(ToString::to_string).collect();
         causes.dedup();
         Self::new(Cause::Unavailable, causes.join(": "))
     }
@@ -131,7 +136,9 @@ impl Failure {
         match self.cause {
             Cause::Anonymous | Cause::Expired => Policy::Login,
             // A restarting server answers 403 until it has read its roles.
-            Cause::Rbac | Cause::Forbidden | Cause::Quota | Cause::Throttled | Cause::Unavailable => Policy::Retry,
+            Cause::Rbac | Cause::Forbidden | Cause::Quota | Cause::Throttled | Cause::Unavailable => {
+                Policy::Retry
+            }
             Cause::Denied(_) | Cause::NamespaceTerminating => Policy::Hold,
             Cause::Conflict | Cause::AlreadyExists => Policy::Reread,
             Cause::Gone => Policy::Forget,

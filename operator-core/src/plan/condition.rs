@@ -18,7 +18,13 @@ const SUCCEEDED: &str = "Succeeded";
 
 impl Condition {
     /// It is true only while none of the handlers that keep it is in trouble.
-    pub(super) fn after(rules: &Rules, memory: &Memory, handler: &Handler, fault: Option<&Fault>, seen: &Object) -> Option<Self> {
+    pub(super) fn after(
+        rules: &Rules,
+        memory: &Memory,
+        handler: &Handler,
+        fault: Option<&Fault>,
+        seen: &Object,
+    ) -> Option<Self> {
         let kind = handler.condition.clone()?;
         let keepers = rules.handlers.iter().filter(|other| other.condition == handler.condition);
         let mut troubles = keepers.filter_map(|keeper| {
@@ -40,7 +46,9 @@ impl Condition {
         let own = |condition: &&Value| condition["type"] == *self.kind;
         let status = if self.reason == SUCCEEDED { "True" } else { "False" };
         let stored = before.value()["status"]["conditions"].as_array().into_iter().flatten().find(own);
-        let unchanged_since = stored.filter(|stored| stored["status"] == status).and_then(|stored| stored["lastTransitionTime"].as_str());
+        let unchanged_since = stored
+            .filter(|stored| stored["status"] == status)
+            .and_then(|stored| stored["lastTransitionTime"].as_str());
         let mut condition = json!({
             "type": self.kind,
             "status": status,

@@ -8,7 +8,8 @@ impl Survey<'_, '_> {
     /// For a living object: arms delete handlers, runs those for `unmatched`, and decides on the finalizer.
     pub(super) fn guard(&mut self) {
         let held = self.object.is_held_by(&self.planner.rules.operator);
-        let mut guards: Vec<&Handler> = self.agenda.daemons.iter().map(|index| &self.planner.rules.handlers[*index]).collect();
+        let mut guards: Vec<&Handler> =
+            self.agenda.daemons.iter().map(|index| &self.planner.rules.handlers[*index]).collect();
         let mut needed = self.planner.memory.has_daemons();
         let mut cleaning = false;
         for (index, handler) in self.handlers(|kind| matches!(kind, Kind::Delete { .. } | Kind::Sweep)) {
@@ -25,7 +26,8 @@ impl Survey<'_, '_> {
                     self.planner.memory.entry(handler).done = false;
                     guards.extend((!optional).then_some(handler));
                     let creating = self.agenda.due.iter().any(|(_, cause)| *cause == Cause::Create);
-                    self.planner.memory.kept |= !creating && self.agenda.undecodable.is_none() && (held || optional);
+                    self.planner.memory.kept |=
+                        !creating && self.agenda.undecodable.is_none() && (held || optional);
                 }
                 Fit::Outside | Fit::Dormant if armed && unmatched => {
                     needed |= !optional;

@@ -34,7 +34,9 @@ impl Rules {
     pub(super) fn input(&self, handler: &Handler, object: &Object) -> Digest {
         let digester = self.digester(object);
         match (&handler.filter.field, &handler.kind) {
-            (Some(field), kind) if kind.follows_field() => digester.of(object.field(field, &self.operator).as_deref()),
+            (Some(field), kind) if kind.follows_field() => {
+                digester.of(object.field(field, &self.operator).as_deref())
+            }
             (_, Kind::Reconcile) => digester.of_view(&object.essence_and_status()),
             _ => digester.of_view(&object.essence()),
         }
@@ -64,7 +66,9 @@ impl Rules {
 
     pub(super) fn fit(&self, handler: &Handler, object: &Object, judge: &mut dyn Judge) -> Fit {
         let filter = &handler.filter;
-        if !filter.labels.matches(|key| object.label(key)) || !filter.annotations.matches(|key| object.annotation(key)) {
+        if !filter.labels.matches(|key| object.label(key))
+            || !filter.annotations.matches(|key| object.annotation(key))
+        {
             return Fit::Outside;
         }
         // For an update, a value is a condition on the change, and is tested when there is one.
@@ -118,7 +122,9 @@ impl Rules {
         let since = |old: &Snapshot| old.changes(path, now.as_ref(), &self.secrecy, self.digester(object));
         match (&run.old, run.cause, run.baseline) {
             (Some(old), ..) => since(old),
-            (None, Cause::Create, _) | (None, Cause::Field, None) => since(&Snapshot::plain(to_value(Default::default()))),
+            (None, Cause::Create, _) | (None, Cause::Field, None) => {
+                since(&Snapshot::plain(to_value(Default::default())))
+            }
             (None, Cause::Update | Cause::Field, Some(baseline)) if baseline != run.input => {
                 vec![Change::unavailable(path, now.as_ref(), &self.secrecy)]
             }

@@ -77,7 +77,13 @@ pub(super) struct Busy {
 
 impl Busy {
     fn is_idle(&self) -> bool {
-        let lists = [self.pending.len(), self.futile.len(), self.authored.len(), self.daemons.len(), self.mentioned.len()];
+        let lists = [
+            self.pending.len(),
+            self.futile.len(),
+            self.authored.len(),
+            self.daemons.len(),
+            self.mentioned.len(),
+        ];
         lists == [0; 5] && self.outcome_block.is_none() && self.record_block.is_none()
     }
 }
@@ -112,7 +118,9 @@ impl Memory {
 
     /// Whether the event handler with this index wrote this version. It is asked once.
     pub fn take_authorship(&mut self, version: Version, index: usize) -> bool {
-        self.busy.as_mut().is_some_and(|busy| busy.authored.extract_if(.., |own| *own == (version, index)).count() > 0)
+        self.busy
+            .as_mut()
+            .is_some_and(|busy| busy.authored.extract_if(.., |own| *own == (version, index)).count() > 0)
     }
 
     /// Whether all that this process has done for the object is stored on it.
@@ -152,11 +160,17 @@ impl Memory {
 
     /// `Some(stopping)` if the daemon is running.
     pub(super) fn daemon(&self, index: usize) -> Option<bool> {
-        self.busy.as_ref()?.daemons.iter().find(|(running, _)| *running == index).map(|(_, stopping)| *stopping)
+        self.busy
+            .as_ref()?
+            .daemons
+            .iter()
+            .find(|(running, _)| *running == index)
+            .map(|(_, stopping)| *stopping)
     }
 
     pub(super) fn stop_daemon_unless(&mut self, wanted: impl Fn(usize) -> bool) -> Option<usize> {
-        let (index, stopping) = self.busy.as_mut()?.daemons.iter_mut().find(|(index, stopping)| !stopping && !wanted(*index))?;
+        let (index, stopping) =
+            self.busy.as_mut()?.daemons.iter_mut().find(|(index, stopping)| !stopping && !wanted(*index))?;
         *stopping = true;
         Some(*index)
     }
@@ -199,7 +213,10 @@ impl Planner<'_> {
             self.memory.echoes = Echoes::default();
             self.memory.resolve(super::writes::SLOWED);
             if let Some(busy) = &mut self.memory.busy {
-                [&mut busy.outcome_block, &mut busy.record_block].into_iter().flatten().for_each(Block::object_changed);
+                [&mut busy.outcome_block, &mut busy.record_block]
+                    .into_iter()
+                    .flatten()
+                    .for_each(Block::object_changed);
             }
         }
         let first_sight = !self.memory.loaded;
@@ -220,13 +237,18 @@ impl Planner<'_> {
                     }
                 }
                 Found::Newer(format) => {
-                    let message = format!("its record has format {format}, from a later release; run that release again");
+                    let message = format!(
+                        "its record has format {format}, from a later release; run that release again"
+                    );
                     self.warn_once("RecordTooNew", None, message);
                     return false;
                 }
                 Found::Copied(uid) if first_sight => self.memory.record.copied_from = Some(uid),
                 Found::Unreadable if first_sight => {
-                    let message = format!("{} is not a record; treating the object as new", self.rules.operator.record());
+                    let message = format!(
+                        "{} is not a record; treating the object as new",
+                        self.rules.operator.record()
+                    );
                     self.notify(super::Severity::Warning, "RecordUnreadable", None, message);
                 }
                 Found::Copied(_) | Found::Unreadable => {}
@@ -255,7 +277,11 @@ impl Planner<'_> {
                 entry.open.iter_mut().for_each(|open| open.input = open.input.map(|_| input()));
             }
             entry.old.take_if(|_| handler.previous == Previous::Nothing);
-            if handler.previous != Previous::Nothing && entry.old.is_none() && entry.open.is_none() && entry.digest == Some(input()) {
+            if handler.previous != Previous::Nothing
+                && entry.old.is_none()
+                && entry.open.is_none()
+                && entry.digest == Some(input())
+            {
                 entry.old = rules.snapshot(handler, object);
             }
             true

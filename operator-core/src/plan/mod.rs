@@ -136,7 +136,9 @@ impl Planner<'_> {
         finalizer: Option<bool>,
         can_save: bool,
     ) -> Option<(usize, Cause)> {
-        if (self.memory.outcome_comes_first() && !object.is_deleting()) || (!can_save && finalizer == Some(true)) {
+        if (self.memory.outcome_comes_first() && !object.is_deleting())
+            || (!can_save && finalizer == Some(true))
+        {
             return None;
         }
         agenda.due.retain(|(index, _)| can_save || !self.rules.handlers[*index].kind.needs_intent());

@@ -67,7 +67,27 @@ enum Verdict {
 impl Run {
     /// Whether this fault at this time makes the attempt the last.
     pub fn is_last(&self, rules: &Rules, fault: &Fault, ended: Time) -> bool {
-        matches!(self.verdict(&rules.handlers[self.handler], fault, ended, ""), Verdict::Park | Verdict::Ignore)
+        matches!(
+            self.verdict(&rules.handlers[self.handler], fault, ended, ""),
+            Verdict::Park | Verdict::Ignore
+        )
+    }
+
+    /// For a handler of the process: the wait before the next attempt, or `None` if this was the last.
+    pub fn retry_in(&mut self, handler: &Handler, fault: &Fault, ended: Time) -> Option<Duration> {
+        self.only_chance = false;
+        let wait = match self.verdict(handler, fault, ended, &handler.key) {
+            Verdict::Park | Verdict::Ignore => return None,
+            Verdict::Poll(after) => after,
+            Verdict::Retry(after) => {
+                self.failures = self.failures_at(ended);
+                after
+            }
+        };
+        self.last_error = Some(fault.message.clone());
+        let remaining = handler.retry.deadline.map(|deadline| (self.since + deadline).since(ended + wait));
+        self.time_limit = handler.retry.timeout.into_iter().chain(remaining).min();
+        (remaining != Some(Duration::ZERO)).then_some(wait)
     }
 
     fn failures_at(&self, ended: Time) -> u32 {
@@ -89,10 +109,17 @@ impl Run {
         };
         if last || overdue || self.only_chance {
             let never_parks = matches!(handler.kind, Kind::Closing(_) | Kind::Event);
-            return if retry.errors == Errors::Ignore || never_parks { Verdict::Ignore } else { Verdict::Park };
+            return if retry.errors == Errors::Ignore || never_parks {
+                Verdict::Ignore
+            } else {
+                Verdict::Park
+            };
         }
         let backoff = |default: Backoff| {
-            let delay = retry.backoff.map_or(default, |first| Backoff::HANDLER.starting_at(first)).delay(failures, seed);
+            let delay = retry
+                .backoff
+                .map_or(default, |first| Backoff::HANDLER.starting_at(first))
+                .delay(failures, seed);
             match &handler.kind {
                 Kind::Timer(timer) => delay.min(timer.next_tick(ended, ended).since(ended)),
                 _ => delay,
@@ -102,7 +129,9 @@ impl Run {
             FaultKind::Waiting(after) => Verdict::Poll(after.unwrap_or(DEFAULT_POLL)),
             FaultKind::Temporary(Some(after)) => Verdict::Retry(after),
             FaultKind::Refused => Verdict::Retry(Backoff::RECHECK.delay(failures, seed)),
-            FaultKind::Outage(after) => Verdict::Retry(backoff(Backoff::REQUEST).max(after.unwrap_or_default())),
+            FaultKind::Outage(after) => {
+                Verdict::Retry(backoff(Backoff::REQUEST).max(after.unwrap_or_default()))
+            }
             _ => Verdict::Retry(backoff(Backoff::HANDLER)),
         }
     }
@@ -145,7 +174,9 @@ impl Planner<'_> {
                 entry.old = self.rules.snapshot(handler, seen);
                 entry.wake = outcome.requeue.map(|after| outcome.ended + after);
             }
-            Kind::Timer(timer) => entry.wake = Some(timer.next_tick(entry.wake.unwrap_or(run.began), outcome.ended)),
+            Kind::Timer(timer) => {
+                entry.wake = Some(timer.next_tick(entry.wake.unwrap_or(run.began), outcome.ended))
+            }
             _ => entry.done = true,
         }
     }
@@ -157,7 +188,11 @@ impl Planner<'_> {
         let (failures, message) = (run.failures_at(outcome.ended), &fault.message);
         let mut verdict = run.verdict(handler, fault, outcome.ended, seen.uid());
         // A closing step that keeps failing must not strand the finalizer.
-        if run.cause == Cause::Finally && seen.is_deleting() && failures >= 3 && matches!(verdict, Verdict::Retry(_)) {
+        if run.cause == Cause::Finally
+            && seen.is_deleting()
+            && failures >= 3
+            && matches!(verdict, Verdict::Retry(_))
+        {
             verdict = Verdict::Ignore;
         }
         let mut say = |severity, reason, text| self.notify(severity, reason, Some(run.handler), text);
@@ -171,13 +206,24 @@ impl Planner<'_> {
                 if news {
                     say(Severity::Info, "Waiting", format!("waiting: {message}"));
                 }
-                progress = Progress { failures: run.failures, waiting: true, poll: Some(outcome.ended + after), ..progress };
+                progress = Progress {
+                    failures: run.failures,
+                    waiting: true,
+                    poll: Some(outcome.ended + after),
+                    ..progress
+                };
             }
             Verdict::Retry(after) => {
                 if fault.kind != FaultKind::Refused {
                     let detail = Some(format!("attempt {failures}, next in {}", rounded(after)));
                     let (handler, message) = (Some(handler.key.clone()), format!("failed: {message}"));
-                    self.notices.push(Notice { severity: Severity::Warning, reason: "HandlerFailed", handler, message, detail });
+                    self.notices.push(Notice {
+                        severity: Severity::Warning,
+                        reason: "HandlerFailed",
+                        handler,
+                        message,
+                        detail,
+                    });
                 } else if news {
                     say(Severity::Warning, "Denied", format!("{message}; waiting for the object to change"));
                 }
@@ -196,13 +242,20 @@ impl Planner<'_> {
         }
         let open = self.memory.entry(handler).open.get_or_insert_default();
         let steps = std::mem::take(&mut open.steps);
-        **open = Progress { input: Some(run.input), since: Some(run.since), steps, ending: run.ending, ..progress };
+        **open = Progress {
+            input: Some(run.input),
+            since: Some(run.since),
+            steps,
+            ending: run.ending,
+            ..progress
+        };
     }
 
     pub(super) fn owe_closing(&mut self, handler: &Handler, ending: Ending) {
         if let Some(closing) = self.rules.closing_of(handler) {
             self.memory.unsaved = true;
-            self.memory.entry(closing).open = Some(Box::new(Progress { ending: Some(ending), ..Progress::default() }));
+            self.memory.entry(closing).open =
+                Some(Box::new(Progress { ending: Some(ending), ..Progress::default() }));
         }
     }
 }

@@ -79,7 +79,8 @@ impl Kind {
 
     /// Whether the handler's state is kept on the object.
     pub fn is_recorded(&self) -> bool {
-        self.needs_intent() || matches!(self, Self::Closing(_) | Self::Delete { .. } | Self::Sweep | Self::Create)
+        self.needs_intent()
+            || matches!(self, Self::Closing(_) | Self::Delete { .. } | Self::Sweep | Self::Create)
     }
 
     /// Whether the handler follows changes from a baseline, and so records each before it runs.
@@ -238,10 +239,17 @@ pub struct Rules {
 impl Rules {
     /// Rules for `handlers`, given in source order.
     pub fn new(operator: OperatorName, mut handlers: Vec<Handler>) -> Self {
-        let closings: Vec<_> = handlers.iter().filter(|handler| handler.closes).map(Handler::closing).collect();
+        let closings: Vec<_> =
+            handlers.iter().filter(|handler| handler.closes).map(Handler::closing).collect();
         handlers.extend(closings);
         handlers.sort_by_key(|handler| handler.kind.phase());
-        Self { operator, handlers, retired: Vec::new(), key: DigestKey::default(), secrecy: Secrecy::default() }
+        Self {
+            operator,
+            handlers,
+            retired: Vec::new(),
+            key: DigestKey::default(),
+            secrecy: Secrecy::default(),
+        }
     }
 
     pub(super) fn by_key(&self, key: &str) -> Option<&Handler> {
@@ -249,18 +257,23 @@ impl Rules {
     }
 
     pub(super) fn closing_of(&self, handler: &Handler) -> Option<&Handler> {
-        self.handlers.iter().find(|closing| matches!(&closing.kind, Kind::Closing(key) if *key == handler.key))
+        self.handlers
+            .iter()
+            .find(|closing| matches!(&closing.kind, Kind::Closing(key) if *key == handler.key))
     }
 
     /// Whether an object that stops matching still needs attention, so that the server must not hide it.
     pub fn follows_unmatched_objects(&self) -> bool {
-        let follows = |kind: &Kind| matches!(kind, Kind::Delete { .. } | Kind::Sweep | Kind::Daemon { .. } | Kind::Event);
+        let follows = |kind: &Kind| {
+            matches!(kind, Kind::Delete { .. } | Kind::Sweep | Kind::Daemon { .. } | Kind::Event)
+        };
         self.handlers.iter().any(|handler| handler.closes || follows(&handler.kind))
     }
 
     /// The filters that users wrote.
     pub fn filters(&self) -> impl Iterator<Item = &Filter> {
-        let written = self.handlers.iter().filter(|handler| !matches!(handler.kind, Kind::Closing(_) | Kind::Sweep));
+        let written =
+            self.handlers.iter().filter(|handler| !matches!(handler.kind, Kind::Closing(_) | Kind::Sweep));
         written.map(|handler| &handler.filter)
     }
 }

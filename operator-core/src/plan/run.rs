@@ -92,10 +92,14 @@ pub struct Run {
 #[derive(Debug, thiserror::Error)]
 pub enum StepError {
     /// One result is too large.
-    #[error("its id and result take {0} bytes, and the record has room for {STEP_LIMIT}; return a name or an id instead")]
+    #[error(
+        "its id and result take {0} bytes, and the record has room for {STEP_LIMIT}; return a name or an id instead"
+    )]
     Large(usize),
     /// There are too many.
-    #[error("the handler's steps would take more than the {STEPS_LIMIT} bytes that the record has room for; use fewer")]
+    #[error(
+        "the handler's steps would take more than the {STEPS_LIMIT} bytes that the record has room for; use fewer"
+    )]
     Many,
 }
 
@@ -133,11 +137,17 @@ impl Planner<'_> {
     pub(super) fn begin(&mut self, index: usize, object: &Object) -> Digest {
         let handler = &self.rules.handlers[index];
         let input = self.rules.input(handler, object);
-        self.memory.kept |= handler.kind.is_recorded();
+        if handler.kind.is_recorded() {
+            self.memory.kept = true;
+            // From here on, memory is newer than any record that an earlier process wrote.
+            self.memory.record.seq = self.memory.record.seq.max(self.now.0);
+        }
         let open = self.memory.entry(handler).open.get_or_insert_default();
         open.input = Some(input);
         // A deadline that passed before any attempt had ended was the operator's own delay.
-        open.since.take_if(|since| open.error.is_none() && handler.retry.deadline.is_some_and(|limit| *since + limit <= self.now));
+        open.since.take_if(|since| {
+            open.error.is_none() && handler.retry.deadline.is_some_and(|limit| *since + limit <= self.now)
+        });
         open.since.get_or_insert(self.now);
         input
     }
@@ -145,7 +155,8 @@ impl Planner<'_> {
     pub(super) fn start(&mut self, index: usize, cause: Cause, object: &Object) -> Step {
         let handler = &self.rules.handlers[index];
         let input = self.begin(index, object);
-        let (now, only_chance, copied_from) = (self.now, self.memory.gone, self.memory.record.copied_from.clone());
+        let (now, only_chance, copied_from) =
+            (self.now, self.memory.gone, self.memory.record.copied_from.clone());
         let entry = self.memory.entry(handler);
         let open = entry.open.as_deref().cloned().unwrap_or_default();
         let since = open.since.unwrap_or(now);
@@ -179,7 +190,13 @@ impl Planner<'_> {
     }
 
     /// Notes a finished step of a running handler. [`checkpoint`](Self::checkpoint) stores it.
-    pub fn step_finished(&mut self, run: &Run, object: &Object, id: &str, result: Value) -> Result<(), StepError> {
+    pub fn step_finished(
+        &mut self,
+        run: &Run,
+        object: &Object,
+        id: &str,
+        result: Value,
+    ) -> Result<(), StepError> {
         let size = |id: &str, result: &Value| id.len() + result.to_string().len() + 4;
         if size(id, &result) > STEP_LIMIT {
             return Err(StepError::Large(size(id, &result)));

@@ -38,19 +38,36 @@ impl Planner<'_> {
     pub(super) fn survey(&mut self, object: &Object, judge: &mut dyn Judge) -> Agenda {
         let leaving = object.is_deleting() || self.memory.gone;
         let mut survey = Survey { planner: self, object, judge, agenda: Agenda::default() };
-        if leaving { survey.deletion() } else { survey.life() }
+        if leaving {
+            survey.deletion()
+        } else {
+            survey.life()
+        }
         let mut agenda = survey.agenda;
         agenda.due.sort_by_key(|(index, _)| *index);
         match agenda.undecodable.take() {
-            Some(why) if !leaving => self.warn_once(UNDECODABLE, None, format!("{why}; it is handled once that is fixed")),
+            Some(why) if !leaving => {
+                self.warn_once(UNDECODABLE, None, format!("{why}; it is handled once that is fixed"))
+            }
             _ => self.memory.resolve(UNDECODABLE),
         }
         agenda
     }
+
+    /// Whether the event handler with this index is to be called for a state of the object.
+    pub fn wants_event(&mut self, index: usize, object: &Object, judge: &mut dyn Judge) -> bool {
+        self.rules.matches(&self.rules.handlers[index], object, judge).unwrap_or_else(|why| {
+            self.warn_once("EventSkipped", Some(index), why);
+            false
+        })
+    }
 }
 
 impl<'p> Survey<'_, 'p> {
-    pub(super) fn handlers(&self, of: fn(&Kind) -> bool) -> impl Iterator<Item = (usize, &'p Handler)> + use<'p> {
+    pub(super) fn handlers(
+        &self,
+        of: fn(&Kind) -> bool,
+    ) -> impl Iterator<Item = (usize, &'p Handler)> + use<'p> {
         self.planner.rules.handlers.iter().enumerate().filter(move |(_, handler)| of(&handler.kind))
     }
 
@@ -128,13 +145,18 @@ impl<'p> Survey<'_, 'p> {
         } else {
             // A field handler starts from the field's absence.
             let known = memory.known(handler);
-            let baseline = known.and_then(|entry| entry.digest).unwrap_or_else(|| rules.digester(object).of(None));
+            let baseline =
+                known.and_then(|entry| entry.digest).unwrap_or_else(|| rules.digester(object).of(None));
             if known.is_some_and(|entry| entry.open.is_some()) || baseline != rules.input(handler, object) {
                 if rules.wants_change(handler, baseline, object) {
                     // Even while it is held back: a create may act on this state before a revert.
                     memory.entry(handler).open.get_or_insert_default();
                     if fit == Fit::Matches && created {
-                        self.offer(index, handler, if matches!(handler.kind, Kind::Field) { Cause::Field } else { Cause::Update });
+                        self.offer(
+                            index,
+                            handler,
+                            if matches!(handler.kind, Kind::Field) { Cause::Field } else { Cause::Update },
+                        );
                     }
                 } else {
                     self.abandon(handler);
@@ -155,7 +177,9 @@ impl<'p> Survey<'_, 'p> {
                 Fit::Outside | Fit::Dormant => {}
             }
         }
-        matching.into_iter().for_each(|handler| self.planner.memory.entry(handler).open = Some(Box::default()));
+        matching
+            .into_iter()
+            .for_each(|handler| self.planner.memory.entry(handler).open = Some(Box::default()));
         self.planner.memory.resumed = true;
     }
 
@@ -238,12 +262,16 @@ impl<'p> Survey<'_, 'p> {
     }
 
     pub(super) fn owes_closing(&self, handler: &Handler) -> bool {
-        self.planner.rules.closing_of(handler).is_some_and(|closing| self.planner.memory.known(closing).is_some())
+        self.planner
+            .rules
+            .closing_of(handler)
+            .is_some_and(|closing| self.planner.memory.known(closing).is_some())
     }
 
     /// Ends a handler's unfinished change without success. If it had begun, its closing step is owed.
     pub(super) fn abandon(&mut self, handler: &Handler) {
-        let open = self.planner.memory.entries(handler).get_mut(&handler.key).and_then(|entry| entry.open.take());
+        let open =
+            self.planner.memory.entries(handler).get_mut(&handler.key).and_then(|entry| entry.open.take());
         if open.is_some_and(|open| open.since.is_some() && !open.parked) {
             self.planner.owe_closing(handler, Ending::Overtaken);
         }
@@ -259,7 +287,8 @@ impl<'p> Survey<'_, 'p> {
             self.abandon(handler);
         }
         let open = self.planner.memory.entry(handler).open.get_or_insert_default();
-        **open = Progress { steps: std::mem::take(&mut open.steps), ending: open.ending, ..Progress::default() };
+        **open =
+            Progress { steps: std::mem::take(&mut open.steps), ending: open.ending, ..Progress::default() };
     }
 
     /// Puts a handler that has work on the agenda: now, later, or never if it is parked.

@@ -34,7 +34,9 @@ impl Timer {
     pub(super) fn first_tick(&self, now: Time, crowd: Option<impl Hash>) -> Time {
         let earliest = now + self.initial_delay;
         match &self.period {
-            Period::Interval(interval) => earliest + (*interval).min(WIDEST_SPREAD).mul_f64(crowd.map_or(0.0, fraction)),
+            Period::Interval(interval) => {
+                earliest + (*interval).min(WIDEST_SPREAD).mul_f64(crowd.map_or(0.0, fraction))
+            }
             Period::Cron(_) => self.next_tick(earliest, earliest),
         }
     }
@@ -57,7 +59,12 @@ mod tests {
     use super::*;
 
     fn every_second(sharp: bool) -> Timer {
-        Timer { period: Period::Interval(Duration::from_secs(1)), initial_delay: Duration::ZERO, idle: None, sharp }
+        Timer {
+            period: Period::Interval(Duration::from_secs(1)),
+            initial_delay: Duration::ZERO,
+            idle: None,
+            sharp,
+        }
     }
 
     #[test]
@@ -70,7 +77,9 @@ mod tests {
     #[test]
     fn timers_that_start_together_are_spread_evenly() {
         let mut tenths = [0; 10];
-        (0..5000).for_each(|seed| tenths[every_second(false).first_tick(Time(0), Some(seed)).0 as usize / 100] += 1);
+        (0..5000).for_each(|seed| {
+            tenths[every_second(false).first_tick(Time(0), Some(seed)).0 as usize / 100] += 1
+        });
         assert!(tenths.iter().all(|count| (400..600).contains(count)), "{tenths:?}");
     }
 }

@@ -8,10 +8,14 @@ mod pending;
 
 use serde_json::{Value, json};
 
-pub(super) use self::{failed::Block, pending::Pending};
 pub use self::failed::Recovery;
+pub(super) use self::{failed::Block, pending::Pending};
 use super::{Kind, Memory, Planner, Rules};
-use crate::{object::Object, patch, record::{Entries, Entry}};
+use crate::{
+    object::Object,
+    patch,
+    record::{Entries, Entry},
+};
 
 pub(super) const SLOWED: &str = "HandlersLooping";
 
@@ -54,7 +58,14 @@ impl Write {
 impl Memory {
     /// An author's own write is no change to it: what it had handled before, it has handled after.
     /// `with_theirs` is `before` with the changes of other authors in the same write.
-    fn rebase(&mut self, rules: &Rules, author: usize, before: &Object, after: &Object, with_theirs: Option<&Object>) {
+    fn rebase(
+        &mut self,
+        rules: &Rules,
+        author: usize,
+        before: &Object,
+        after: &Object,
+        with_theirs: Option<&Object>,
+    ) {
         let name = &rules.handlers[author].name;
         for handler in rules.handlers.iter().filter(|handler| handler.name == *name) {
             let tracks = |entry: &Entry| entry.digest.is_some() || entry.open.is_some();
@@ -156,7 +167,10 @@ impl Planner<'_> {
         }
         let mut sweeps = self.rules.handlers.iter().filter(|handler| matches!(handler.kind, Kind::Sweep));
         let unguarded = !object.is_deleting() && !object.is_held_by(&self.rules.operator);
-        self.save(object, (unguarded && sweeps.any(|sweep| self.memory.known(sweep).is_some())).then_some(true))
+        self.save(
+            object,
+            (unguarded && sweeps.any(|sweep| self.memory.known(sweep).is_some())).then_some(true),
+        )
     }
 
     /// `write` turned `before` into `after`.
@@ -168,7 +182,9 @@ impl Planner<'_> {
         }
         let key = self.rules.operator.record();
         let sent = write.patch["metadata"]["annotations"][key].as_str();
-        let wanted = write.patch["metadata"]["finalizers"].as_array().map(|list| list.iter().any(|entry| entry == self.rules.operator.finalizer()));
+        let wanted = write.patch["metadata"]["finalizers"]
+            .as_array()
+            .map(|list| list.iter().any(|entry| entry == self.rules.operator.finalizer()));
         // The reply to the write that completes a deletion may be the state before it.
         let undone = sent.is_some_and(|sent| after.annotation(key) != Some(sent))
             || wanted.is_some_and(|wanted| wanted != after.is_held_by(&self.rules.operator));

@@ -56,7 +56,9 @@ fn of_kind(rules: &Rules, wanted: fn(&Kind) -> bool) -> impl Iterator<Item = (us
 impl Journal {
     pub fn crashed(&mut self, server: &Server) {
         self.life += 1;
-        self.lost.extend(server.object.iter().filter(|_| server.record_tampered).map(|object| object.uid().to_owned()));
+        self.lost.extend(
+            server.object.iter().filter(|_| server.record_tampered).map(|object| object.uid().to_owned()),
+        );
     }
 
     fn last(&self, object: &Object, index: usize) -> Option<&Call> {
@@ -71,21 +73,31 @@ impl Journal {
         self.steps.insert((seen.uid().into(), run.since), run.steps.len());
     }
 
-    pub fn called(&mut self, rules: &Rules, server: &Server, run: &Run, seen: &Object, now: Time, daemon_runs: bool) {
+    pub fn called(
+        &mut self,
+        rules: &Rules,
+        server: &Server,
+        run: &Run,
+        seen: &Object,
+        now: Time,
+        daemon_runs: bool,
+    ) {
         let handler = &rules.handlers[run.handler];
         let lost = self.lost.contains(seen.uid());
         self.causes.insert(run.cause);
         if let Some(last) = self.last(seen, run.handler).filter(|last| last.life == self.life)
             && let Some(ended) = last.success
         {
-            let later = server.history.iter().filter(|state| state.object.version().supersedes(last.seen.version()));
+            let later =
+                server.history.iter().filter(|state| state.object.version().supersedes(last.seen.version()));
             let mut later = later.filter(|state| state.object.uid() == seen.uid());
             let justified = match run.cause {
                 Cause::Create | Cause::Resume => false,
                 Cause::Delete => !matches(&last.seen) && !last.seen.is_deleting(),
                 Cause::Update | Cause::Field | Cause::Reconcile => later.any(|state| {
                     let foreign = state.author.as_deref() != Some(&handler.name);
-                    !matches(&state.object) || (foreign && input(handler, &state.object) != input(handler, &last.seen))
+                    !matches(&state.object)
+                        || (foreign && input(handler, &state.object) != input(handler, &last.seen))
                 }),
                 Cause::Timer => now >= ended + TICK || later.any(|state| !matches(&state.object)),
                 _ => true,
@@ -94,22 +106,44 @@ impl Journal {
         }
         if matches!(run.cause, Cause::Update | Cause::Field | Cause::Timer | Cause::Daemon) && !lost {
             let mut creates = of_kind(rules, |kind| matches!(kind, Kind::Create));
-            assert!(creates.all(|(index, _)| self.succeeded(seen, index)), "{} ran before creation", handler.key);
+            assert!(
+                creates.all(|(index, _)| self.succeeded(seen, index)),
+                "{} ran before creation",
+                handler.key
+            );
         }
         if !matches!(run.cause, Cause::Delete | Cause::Unmatched | Cause::Finally) {
-            let guarded = of_kind(rules, |kind| matches!(kind, Kind::Delete { .. } | Kind::Daemon { .. })).count() > 0;
-            assert!(matches(seen) && !seen.is_deleting(), "{} ran for an object that is not its own", handler.key);
-            assert_eq!(seen.is_held_by(&rules.operator), guarded, "guarantee 5: {} ran unguarded", handler.key);
+            let guarded =
+                of_kind(rules, |kind| matches!(kind, Kind::Delete { .. } | Kind::Daemon { .. })).count() > 0;
+            assert!(
+                matches(seen) && !seen.is_deleting(),
+                "{} ran for an object that is not its own",
+                handler.key
+            );
+            assert_eq!(
+                seen.is_held_by(&rules.operator),
+                guarded,
+                "guarantee 5: {} ran unguarded",
+                handler.key
+            );
         }
-        assert!(!(daemon_runs && matches!(run.cause, Cause::Daemon | Cause::Delete)), "{} ran beside a daemon", handler.key);
+        assert!(
+            !(daemon_runs && matches!(run.cause, Cause::Daemon | Cause::Delete)),
+            "{} ran beside a daemon",
+            handler.key
+        );
         if handler.closes && !lost {
             let stored = self.steps.get(&(seen.uid().into(), run.since)).copied().unwrap_or(0);
             assert!(run.steps.len() >= stored, "a finished step was forgotten");
             let new_round = self.last(seen, run.handler).is_some_and(|last| last.since != run.since);
-            assert!(!new_round || (self.closed(rules, seen, run.handler) && run.steps.is_empty()), "a change was left open");
+            assert!(
+                !new_round || (self.closed(rules, seen, run.handler) && run.steps.is_empty()),
+                "a change was left open"
+            );
         }
         self.order += 1;
-        let call = Call { order: self.order, seen: seen.clone(), since: run.since, success: None, life: self.life };
+        let call =
+            Call { order: self.order, seen: seen.clone(), since: run.since, success: None, life: self.life };
         self.calls.insert((seen.uid().into(), run.handler), call);
     }
 
@@ -118,8 +152,11 @@ impl Journal {
     }
 
     fn closed(&self, rules: &Rules, object: &Object, index: usize) -> bool {
-        let closing = of_kind(rules, |kind| matches!(kind, Kind::Closing(_))).find_map(|(index, _)| self.last(object, index));
-        self.last(object, index).is_none_or(|call| closing.is_some_and(|closing| closing.success.is_some() && closing.order > call.order))
+        let closing = of_kind(rules, |kind| matches!(kind, Kind::Closing(_)))
+            .find_map(|(index, _)| self.last(object, index));
+        self.last(object, index).is_none_or(|call| {
+            closing.is_some_and(|closing| closing.success.is_some() && closing.order > call.order)
+        })
     }
 
     pub fn check_at_rest(&self, rules: &Rules, server: &Server, daemons: usize) {
@@ -133,7 +170,8 @@ impl Journal {
         };
         assert_eq!(object.value()["status"]["created"], true, "guarantee 1: create's result is missing");
         for (index, handler) in rules.handlers.iter().enumerate() {
-            let current = |call: &Call| call.success.is_some() && input(handler, &call.seen) == input(handler, object);
+            let current =
+                |call: &Call| call.success.is_some() && input(handler, &call.seen) == input(handler, object);
             let own = self.last(object, index);
             let up_to_date = match handler.kind {
                 Kind::Timer(_) => self.succeeded(object, index),
@@ -143,7 +181,8 @@ impl Journal {
                 Kind::Field => own.map_or(input(handler, object).is_null(), current),
                 // Whatever a create did not see, the update handler must have been told since.
                 Kind::Update => {
-                    let creates = of_kind(rules, |kind| matches!(kind, Kind::Create)).filter_map(|(index, _)| self.last(object, index));
+                    let creates = of_kind(rules, |kind| matches!(kind, Kind::Create))
+                        .filter_map(|(index, _)| self.last(object, index));
                     let untold = creates.filter(|create| own.is_none_or(|own| own.order < create.order));
                     untold.chain(own).all(current) && (!handler.closes || self.closed(rules, object, index))
                 }
@@ -157,10 +196,15 @@ impl Journal {
     fn check_releases(&self, rules: &Rules, server: &Server) {
         for pair in server.history.windows(2) {
             let (before, after) = (&pair[0].object, &pair[1].object);
-            let released = before.uid() == after.uid() && before.is_held_by(&rules.operator) && !after.is_held_by(&rules.operator);
+            let released = before.uid() == after.uid()
+                && before.is_held_by(&rules.operator)
+                && !after.is_held_by(&rules.operator);
             if released && before.is_deleting() && matches(before) {
                 let mut deletes = of_kind(rules, |kind| matches!(kind, Kind::Delete { .. }));
-                assert!(deletes.all(|(index, _)| self.last(before, index).is_some()), "guarantee 5: released before cleanup");
+                assert!(
+                    deletes.all(|(index, _)| self.last(before, index).is_some()),
+                    "guarantee 5: released before cleanup"
+                );
             }
         }
     }

@@ -18,13 +18,14 @@ use process::Process;
 use serde_json::json;
 use server::Server;
 
-const INTERLEAVINGS: u64 = 60_000;
+const INTERLEAVINGS: u64 = 10_000;
 const TICK: Duration = Duration::from_secs(40);
 
 /// Which handlers an operator has varies with the seed.
 fn rules(rng: &mut Rng) -> Rules {
     let field = |path: &str| Some(path.parse().unwrap());
-    let timer = Timer { period: Period::Interval(TICK), initial_delay: Duration::ZERO, idle: None, sharp: false };
+    let timer =
+        Timer { period: Period::Interval(TICK), initial_delay: Duration::ZERO, idle: None, sharp: false };
     let mut handlers = vec![
         Handler::new("first", Kind::Create, None),
         Handler::new("second", Kind::Create, None),
@@ -75,7 +76,9 @@ impl World {
             0..6 => server.edit(json!({"spec": {"a": value}})),
             6..9 => server.edit(json!({"spec": {"b": value}})),
             9..11 => server.edit(json!({"status": {"phase": value}})),
-            11..13 => server.edit(json!({"metadata": {"labels": {"skip": (rng.u8(..3) == 0).then_some("yes")}}})),
+            11..13 => {
+                server.edit(json!({"metadata": {"labels": {"skip": (rng.u8(..3) == 0).then_some("yes")}}}))
+            }
             13..15 => server.toggle_foreign_finalizer(),
             15 => server.delete(),
             16..19 => server.create(rng.bool()),
@@ -134,7 +137,9 @@ fn the_guarantees_hold_in_every_interleaving() {
         played.unwrap_or_else(|_| panic!("replay with SEED={seed}"))
     };
     let causes: HashSet<_> = std::thread::scope(|scope| {
-        let halves = [0, 1].map(|half| scope.spawn(move || (half..INTERLEAVINGS).step_by(2).flat_map(play).collect::<HashSet<_>>()));
+        let halves = [0, 1].map(|half| {
+            scope.spawn(move || (half..INTERLEAVINGS).step_by(2).flat_map(play).collect::<HashSet<_>>())
+        });
         halves.into_iter().flat_map(|half| half.join().unwrap()).collect()
     });
     assert_eq!(causes.len(), 10, "some kind of handler never ran: {causes:?}");

@@ -65,7 +65,15 @@ impl Process {
             None if gone => {}
             None => {
                 let memory = Memory::new(at_start);
-                self.slots.push_back(Slot { first: Some(object.clone()), object, memory, gone, vanished: false, stale: false, daemon: None });
+                self.slots.push_back(Slot {
+                    first: Some(object.clone()),
+                    object,
+                    memory,
+                    gone,
+                    vanished: false,
+                    stale: false,
+                    daemon: None,
+                });
             }
         }
     }
@@ -89,8 +97,15 @@ fn patches(name: &str, seen: &Object) -> Vec<Value> {
 
 impl World {
     fn planner<T>(&mut self, call: impl FnOnce(&mut Planner) -> T) -> T {
-        let (memory, status_subresource) = (&mut self.process.slots[0].memory, self.server.status_subresource);
-        call(&mut Planner { rules: &self.rules, memory, now: self.now, status_subresource, notices: &mut Vec::new() })
+        let (memory, status_subresource) =
+            (&mut self.process.slots[0].memory, self.server.status_subresource);
+        call(&mut Planner {
+            rules: &self.rules,
+            memory,
+            now: self.now,
+            status_subresource,
+            notices: &mut Vec::new(),
+        })
     }
 
     fn unlucky(&mut self, one_in: u8) -> bool {
@@ -142,11 +157,25 @@ impl World {
         match step {
             Step::Write(write) => self.process.doing = Some(Doing::Writing(write, object)),
             Step::Run(run) => {
-                self.journal.called(&self.rules, &self.server, &run, &object, self.now, slot.daemon.is_some());
+                self.journal.called(
+                    &self.rules,
+                    &self.server,
+                    &run,
+                    &object,
+                    self.now,
+                    slot.daemon.is_some(),
+                );
                 self.process.doing = Some(Doing::Running(run, object));
             }
             Step::StartDaemon(run) => {
-                self.journal.called(&self.rules, &self.server, &run, &object, self.now, slot.daemon.is_some());
+                self.journal.called(
+                    &self.rules,
+                    &self.server,
+                    &run,
+                    &object,
+                    self.now,
+                    slot.daemon.is_some(),
+                );
                 slot.daemon = Some((run, object, false));
             }
             Step::StopDaemon(_) => slot.daemon.as_mut().unwrap().2 = true,
@@ -208,7 +237,8 @@ impl World {
 
     fn finish(&mut self, run: &Run, seen: &Object, fault: Option<FaultKind>) {
         let name = &self.rules.handlers[run.handler].name;
-        let patches = if fault.is_none() && run.cause != Cause::Finally { patches(name, seen) } else { Vec::new() };
+        let patches =
+            if fault.is_none() && run.cause != Cause::Finally { patches(name, seen) } else { Vec::new() };
         let fault = fault.map(|kind| Fault { kind, message: "failed".into() });
         if self.server.trace {
             println!("{name} ended: {fault:?}");

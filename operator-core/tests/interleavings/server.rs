@@ -66,7 +66,11 @@ impl Server {
 
     pub fn create(&mut self, from_a_backup: bool) {
         if self.object.is_none() {
-            let copied = self.history.last().filter(|_| from_a_backup).and_then(|state| state.object.annotation(RECORD));
+            let copied = self
+                .history
+                .last()
+                .filter(|_| from_a_backup)
+                .and_then(|state| state.object.annotation(RECORD));
             let metadata = json!({"uid": format!("uid-{}", self.version), "labels": {}, "annotations": {RECORD: copied}});
             let mut value = json!({"metadata": metadata, "spec": {"a": 0}, "status": {}});
             patch::drop_nulls(&mut value);
@@ -101,20 +105,29 @@ impl Server {
         if self.object.as_ref().is_some_and(|object| object.uid() == earlier.uid()) {
             self.record_tampered = true;
             let spec = json!({"a": earlier.value()["spec"]["a"]});
-            self.edit(json!({"spec": spec, "metadata": {"annotations": {RECORD: earlier.annotation(RECORD)}}}));
+            self.edit(
+                json!({"spec": spec, "metadata": {"annotations": {RECORD: earlier.annotation(RECORD)}}}),
+            );
         }
     }
 
     pub fn repeat_an_old_event(&mut self, rng: &mut Rng) {
         let delivered = self.history.len().saturating_sub(self.events.len());
         let current = self.object.as_ref().map(Object::uid);
-        if let Some(state) = rng.choice(&self.history[..delivered]).filter(|state| Some(state.object.uid()) == current) {
+        if let Some(state) =
+            rng.choice(&self.history[..delivered]).filter(|state| Some(state.object.uid()) == current)
+        {
             self.events.push_front((state.object.clone(), false));
         }
     }
 
     /// Like a custom resource's `/status`, it checks the version and ignores the UID.
-    pub fn patch(&mut self, write: &Write, meant_for: &Object, author: Option<String>) -> Result<Object, Failure> {
+    pub fn patch(
+        &mut self,
+        write: &Write,
+        meant_for: &Object,
+        author: Option<String>,
+    ) -> Result<Object, Failure> {
         let before = self.object.clone().ok_or_else(|| Failure::new(Cause::Gone, "not found"))?;
         let precondition = write.patch["metadata"]["resourceVersion"].as_str();
         if precondition.is_some_and(|version| version != before.resource_version()) {

@@ -109,7 +109,13 @@ impl Planner<'_> {
     /// `write` was sent to the state `object`, and failed.
     pub fn write_failed(&mut self, write: &Write, object: &Object, failure: &Failure) -> Recovery {
         let policy = failure.policy();
-        let author = self.memory.busy().pending.front().filter(|_| write.part != Part::Record).map(|pending| pending.author);
+        let author = self
+            .memory
+            .busy()
+            .pending
+            .front()
+            .filter(|_| write.part != Part::Record)
+            .map(|pending| pending.author);
         if author.is_some()
             && *failure.cause() == Cause::Unavailable
             && let Some(pending) = self.memory.busy().pending.front_mut()
@@ -120,7 +126,8 @@ impl Planner<'_> {
         if matches!(policy, Policy::Reread | Policy::Forget) {
             return self.missed(object, failure);
         }
-        let carries_record = write.patch["metadata"]["annotations"].get(self.rules.operator.record()).is_some();
+        let carries_record =
+            write.patch["metadata"]["annotations"].get(self.rules.operator.record()).is_some();
         if *failure.cause() == Cause::TooLarge && carries_record && self.memory.record.forget_a_state() {
             while self.memory.record.forget_a_state() {}
             return Recovery::Replan;
@@ -134,7 +141,8 @@ impl Planner<'_> {
         let sequel = if for_people { "waiting for the object to change" } else { "retrying" };
         let message = format!("cannot write {}: {failure}; {sequel}", write.part.noun());
         if self.memory.first_mention(write.part.reason(), &message) {
-            let reason = if matches!(failure.cause(), Cause::Denied(_)) { "Denied" } else { write.part.reason() };
+            let reason =
+                if matches!(failure.cause(), Cause::Denied(_)) { "Denied" } else { write.part.reason() };
             self.notify(crate::plan::Severity::Warning, reason, author, message);
         }
         // Nothing about an object that is being deleted will change again, and someone is waiting.
@@ -143,7 +151,9 @@ impl Planner<'_> {
             (true, false) => Backoff::RECHECK,
             (false, _) => Backoff::REQUEST,
         };
-        self.hold(write.part, object, refused, |failures| backoff.delay(failures, object.uid()).max(failure.retry_after().unwrap_or_default()));
+        self.hold(write.part, object, refused, |failures| {
+            backoff.delay(failures, object.uid()).max(failure.retry_after().unwrap_or_default())
+        });
         Recovery::Replan
     }
 
@@ -151,14 +161,23 @@ impl Planner<'_> {
         let now = self.now;
         self.memory.seen = Some(object.version());
         let block = self.block(part);
-        let (failures, overtaken) = block.as_ref().map_or((1, false), |last| (last.failures.saturating_add(1), last.overtaken));
-        *block = Some(Block { since: now, until: Some(now + delay(failures)), failures, refused, lifts: refused, overtaken });
+        let (failures, overtaken) =
+            block.as_ref().map_or((1, false), |last| (last.failures.saturating_add(1), last.overtaken));
+        *block = Some(Block {
+            since: now,
+            until: Some(now + delay(failures)),
+            failures,
+            refused,
+            lifts: refused,
+            overtaken,
+        });
     }
 
     /// The server said yes, and a mutating webhook took our part back out. To insist would be a loop.
     pub(super) fn undone(&mut self, after: &Object) {
         if !after.is_deleting() {
-            let message = "the server took the record or the finalizer back out; look for a mutating webhook".into();
+            let message =
+                "the server took the record or the finalizer back out; look for a mutating webhook".into();
             self.warn_once(Part::Record.reason(), None, message);
         }
         let backoff = if after.is_deleting() { Backoff::DELETION_RECHECK } else { Backoff::RECHECK };
@@ -166,13 +185,19 @@ impl Planner<'_> {
     }
 
     fn give_up(&mut self, write: &Write, author: Option<usize>, failure: &Failure) {
-        let only_status = write.change.as_object().is_some_and(|change| change.keys().all(|key| key == "status"));
-        let status_at_fault = only_status || (write.change.get("status").is_some() && failure.message().contains("status"));
+        let only_status =
+            write.change.as_object().is_some_and(|change| change.keys().all(|key| key == "status"));
+        let status_at_fault =
+            only_status || (write.change.get("status").is_some() && failure.message().contains("status"));
         if let Some(pending) = self.memory.busy().pending.front_mut() {
             if status_at_fault { pending.drop_status() } else { pending.drop_edit() }
         }
         let what = if status_at_fault { Part::Status } else { Part::Edit }.noun();
-        self.warn_once("ResultRejected", author, format!("the server rejected {what}: {failure}; the handler is not run again for that"));
+        self.warn_once(
+            "ResultRejected",
+            author,
+            format!("the server rejected {what}: {failure}; the handler is not run again for that"),
+        );
     }
 
     /// The object could not be read again.
@@ -180,7 +205,11 @@ impl Planner<'_> {
         let busy = self.memory.busy();
         busy.misses = busy.misses.saturating_add(1);
         let delay = Backoff::REQUEST.delay(busy.misses, uid).max(failure.retry_after().unwrap_or_default());
-        self.warn_once(Part::Record.reason(), None, format!("cannot read the object again: {failure}; retrying"));
+        self.warn_once(
+            Part::Record.reason(),
+            None,
+            format!("cannot read the object again: {failure}; retrying"),
+        );
         self.now + delay
     }
 
@@ -189,9 +218,16 @@ impl Planner<'_> {
         busy.misses = busy.misses.saturating_add(1);
         let misses = busy.misses;
         if misses == MISSES_BEFORE_WARNING {
-            self.notify(crate::plan::Severity::Warning, "WriteContended", None, format!("{misses} writes in a row failed: {failure}; retrying"));
+            self.notify(
+                crate::plan::Severity::Warning,
+                "WriteContended",
+                None,
+                format!("{misses} writes in a row failed: {failure}; retrying"),
+            );
         }
-        let pause = misses.checked_sub(REREADS_WITHOUT_A_PAUSE).map(|excess| Backoff::CONTENTION.delay(excess, object.uid()));
+        let pause = misses
+            .checked_sub(REREADS_WITHOUT_A_PAUSE)
+            .map(|excess| Backoff::CONTENTION.delay(excess, object.uid()));
         Recovery::Reread(self.now + pause.unwrap_or_default())
     }
 }

@@ -47,21 +47,41 @@ impl Pending {
     }
 
     /// Spares each author its own share of a write, but not the others'.
-    fn rebase(&self, memory: &mut Memory, rules: &Rules, before: &Object, after: &Object) {
+    fn rebase(&self, memory: &mut Memory, rules: &Rules, change: &Value, before: &Object, after: &Object) {
+        let sent = |patch: &Value| {
+            patch
+                .as_object()
+                .into_iter()
+                .flatten()
+                .filter(|(key, _)| change.get(key).is_some())
+                .map(|(key, part)| (key, part.clone()))
+                .collect::<Value>()
+        };
         for author in self.authors() {
-            let theirs = self.patches.iter().filter(|(other, _)| rules.handlers[*other].name != rules.handlers[author].name);
-            let with_theirs = theirs.fold(None, |state, (_, change)| Some(patched(state.as_ref().unwrap_or(before), change)));
+            let theirs = self
+                .patches
+                .iter()
+                .filter(|(other, _)| rules.handlers[*other].name != rules.handlers[author].name);
+            let with_theirs = theirs.fold(None, |state, (_, patch)| {
+                Some(patched(state.as_ref().unwrap_or(before), &sent(patch)))
+            });
             memory.rebase(rules, author, before, after, with_theirs.as_ref());
         }
     }
 
     pub(super) fn drop_status(&mut self) {
         self.status_done = true;
-        self.patches.iter_mut().filter_map(|(_, patch)| patch.as_object_mut()).for_each(|patch| drop(patch.remove("status")));
+        self.patches
+            .iter_mut()
+            .filter_map(|(_, patch)| patch.as_object_mut())
+            .for_each(|patch| drop(patch.remove("status")));
     }
 
     pub(super) fn drop_edit(&mut self) {
-        self.patches.iter_mut().filter_map(|(_, patch)| patch.as_object_mut()).for_each(|patch| patch.retain(|key, _| key == "status"));
+        self.patches
+            .iter_mut()
+            .filter_map(|(_, patch)| patch.as_object_mut())
+            .for_each(|patch| patch.retain(|key, _| key == "status"));
     }
 }
 
@@ -72,18 +92,33 @@ impl Planner<'_> {
         self.enqueue(daemon, patches, None);
     }
 
-    pub(in crate::plan) fn enqueue(&mut self, author: usize, patches: Vec<Value>, condition: Option<Condition>) {
+    pub(in crate::plan) fn enqueue(
+        &mut self,
+        author: usize,
+        patches: Vec<Value>,
+        condition: Option<Condition>,
+    ) {
         if (patches.is_empty() && condition.is_none()) || self.memory.gone {
             return;
         }
         let busy = self.memory.busy();
         // What was refused may pass together with what replaces it.
         let joins_refused = busy.outcome_block.as_mut().is_some_and(Block::superseded);
-        let place = busy.pending.iter().position(|pending| joins_refused || pending.author == author).unwrap_or_else(|| {
-            let fresh = Pending { author, patches: Vec::new(), condition: None, status_done: false, counted: false, unconfirmed: None };
-            busy.pending.push_back(fresh);
-            busy.pending.len() - 1
-        });
+        let place =
+            busy.pending.iter().position(|pending| joins_refused || pending.author == author).unwrap_or_else(
+                || {
+                    let fresh = Pending {
+                        author,
+                        patches: Vec::new(),
+                        condition: None,
+                        status_done: false,
+                        counted: false,
+                        unconfirmed: None,
+                    };
+                    busy.pending.push_back(fresh);
+                    busy.pending.len() - 1
+                },
+            );
         let pending = &mut busy.pending[place];
         (pending.author, pending.status_done) = (author, false);
         pending.condition = condition.or(pending.condition.take());
@@ -114,7 +149,13 @@ impl Planner<'_> {
         if let Some(unconfirmed) = pending.unconfirmed.take_if(|sent| sent.1.version() != object.version()) {
             let (write, before) = *unconfirmed;
             if patch::between(object.value(), patched(object, &write.change).value()).is_none() {
-                pending.rebase(self.memory, self.rules, &before, &patched(&before, &write.change));
+                pending.rebase(
+                    self.memory,
+                    self.rules,
+                    &write.change,
+                    &before,
+                    &patched(&before, &write.change),
+                );
             }
         }
         let mut change = patch::between(object.value(), &self.wanted(pending, object))?;
@@ -152,7 +193,13 @@ impl Planner<'_> {
         if let Some(condition) = pending.condition.as_ref().filter(|_| !pending.status_done) {
             condition.set_in(&mut wanted, object, self.now);
             // Without a subresource, this very write raises the generation.
-            let raises = || wanted.as_object().into_iter().flatten().any(|(key, value)| key != "metadata" && *value != object.value()[key]);
+            let raises = || {
+                wanted
+                    .as_object()
+                    .into_iter()
+                    .flatten()
+                    .any(|(key, value)| key != "metadata" && *value != object.value()[key])
+            };
             if !self.status_subresource && condition.generation == object.generation() && raises() {
                 let mut next = condition.clone();
                 next.generation = next.generation.map(|generation| generation.saturating_add(1));
@@ -168,14 +215,17 @@ impl Planner<'_> {
             return json!({});
         }
         let (record, volatile) = (self.memory.record.entries.clone(), self.memory.volatile.clone());
-        pending.rebase(self.memory, self.rules, object, &patched(object, change));
+        pending.rebase(self.memory, self.rules, change, object, &patched(object, change));
         let metadata = self.record_metadata(object);
         (self.memory.record.entries, self.memory.volatile) = (record, volatile);
         metadata
     }
 
     fn slow_a_loop(&mut self, pending: &mut Pending, object: &Object) {
-        let repeats = matches!(self.rules.handlers[pending.author].kind, Kind::Update | Kind::Field | Kind::Reconcile | Kind::Event);
+        let repeats = matches!(
+            self.rules.handlers[pending.author].kind,
+            Kind::Update | Kind::Field | Kind::Reconcile | Kind::Event
+        );
         if !repeats || std::mem::replace(&mut pending.counted, true) {
             return;
         }
@@ -201,16 +251,23 @@ impl Planner<'_> {
         let Some(mut pending) = self.memory.busy().pending.pop_front() else { return };
         let author = pending.author;
         pending.unconfirmed = None;
-        pending.rebase(self.memory, self.rules, before, after);
+        pending.rebase(self.memory, self.rules, &write.change, before, after);
         if matches!(self.rules.handlers[author].kind, Kind::Event) && after.version() != before.version() {
             push_bounded(&mut self.memory.busy().authored, (after.version(), author));
         }
         if let Some(unstored) = patch::between(after.value(), patched(after, &write.change).value()) {
             let futile = (fingerprint(&unstored), self.now + FUTILE_FOR);
             push_bounded(&mut self.memory.busy().futile, futile);
-            let fields: Vec<_> = patch::pruned(&write.change, after.value()).iter().take(20).map(ToString::to_string).collect();
+            let fields: Vec<_> = patch::pruned(&write.change, after.value())
+                .iter()
+                .take(20)
+                .map(ToString::to_string)
+                .collect();
             if !fields.is_empty() {
-                let message = format!("the server dropped {}; add that to the schema, or leave it out", fields.join(", "));
+                let message = format!(
+                    "the server dropped {}; add that to the schema, or leave it out",
+                    fields.join(", ")
+                );
                 self.warn_once("FieldsDropped", Some(author), message);
             }
         }

@@ -1,0 +1,240 @@
+//! Each example, as a binary, against a real API server.
+
+use std::{path::Path, process::Command};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use operator_tests::*;
+
+fn example(executable: &str, scene: &Scene) -> Command {
+    let mut command = Program::command(executable);
+    command.env("KUBECONFIG", scene.user.kubeconfig());
+    command
+}
+
+#[test]
+fn the_short_examples_stay_short() {
+    assert!(include_str!("../minimal.rs").lines().count() <= 15);
+    assert!(include_str!("../secret-replicator.rs").lines().count() <= 80);
+}
+
+#[tokio::test]
+async fn the_committed_crds_are_what_the_binaries_print_and_kubectl_accepts_them() {
+    let scene = scene!();
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("crds");
+    for (executable, file) in [
+        (env!("CARGO_BIN_EXE_database"), "databases"),
+        (env!("CARGO_BIN_EXE_secret-replicator"), "secretreplicas"),
+    ] {
+        let printed = Program::command(executable).arg("crds").output().unwrap().stdout;
+        assert!(
+            printed == std::fs::read(folder.join(format!("{file}.example.com.yaml"))).unwrap(),
+            "run `cargo xtask crds`"
+        );
+    }
+    scene.kubectl(&["apply", "--dry-run=server", "-f", folder.to_str().unwrap()]);
+}
+
+#[tokio::test]
+async fn minimal_greets() {
+    let scene = scene!();
+    let _program = Program::start(&mut example(env!("CARGO_BIN_EXE_minimal"), &scene)).await;
+    let maps = scene.at("/api/v1/namespaces/NS/configmaps");
+    maps.create(json!({"metadata": {"name": "world", "labels": {"greet": ""}}})).await.unwrap();
+    maps.until("world", |map| map["metadata"]["annotations"]["greeting"] == "Hello, world").await.unwrap();
+    scene.until_event("Greeted").await;
+}
+
+#[tokio::test]
+async fn backup_watcher_logs_in_by_plugin_waits_for_velero_and_reports_a_failed_backup() {
+    let scene = scene!();
+    let credential = json!({"apiVersion": "client.authentication.k8s.io/v1", "kind": "ExecCredential", "status": {"token": scene.user.token()}});
+    let kubeconfig = scene.user.kubeconfig().with_extension("exec");
+    std::fs::write(
+        &kubeconfig,
+        scene
+            .plane
+            .kubeconfig_with(json!({"exec": {"command": "echo", "args": [credential.to_string()]}}))
+            .to_string(),
+    )
+    .unwrap();
+    let program =
+        Program::spawn(example(env!("CARGO_BIN_EXE_backup-watcher"), &scene).env("KUBECONFIG", kubeconfig));
+    program.until_logged("waiting for its CRD").await;
+    scene.install(crd("Backup", json!({"group": "velero.io"}), json!({"subresources": null}))).await;
+    let backups = scene.at("/apis/velero.io/v1/namespaces/NS/backups");
+    backups
+        .create(json!({"apiVersion": "velero.io/v1", "kind": "Backup", "metadata": {"name": "nightly"}}))
+        .await
+        .unwrap();
+    program.until_logged("following the backup nightly").await;
+    backups.patch("nightly", json!({"status": {"phase": "PartiallyFailed"}})).await.unwrap();
+    scene.until_event("BackupFailed").await;
+}
+
+#[tokio::test]
+async fn namespace_manager_restores_a_deleted_account_and_says_so_on_the_namespace() {
+    let plane = ControlPlane::start().await.unwrap();
+    let scene = scene!(&plane);
+    let program = Program::start(&mut example(env!("CARGO_BIN_EXE_namespace-manager"), &scene)).await;
+    scene
+        .at("/api/v1/namespaces")
+        .until(&scene.namespace, |namespace| namespace["metadata"]["annotations"].is_object())
+        .await
+        .unwrap();
+    let accounts = scene.at("/api/v1/namespaces/NS/serviceaccounts");
+    accounts.delete("deployer").await.unwrap();
+    accounts.until("deployer", |_| true).await.unwrap();
+    let shown = async || {
+        Some(scene.kubectl(&["events", "-n", "default", "--for", &format!("namespace/{}", scene.namespace)]))
+            .filter(|shown| shown.contains("AccountRestored"))
+    };
+    until("the event", shown).await.unwrap();
+    assert_eq!(program.complaints(), [""; 0]);
+}
+
+#[tokio::test]
+async fn database_heals_its_children_and_repeats_no_upgrade_step_after_kill_9() {
+    let scene = scene!();
+    let mut command = example(env!("CARGO_BIN_EXE_database"), &scene);
+    let mut program = Program::start(command.arg("--install-crds")).await;
+    let [databases, deployments, services, jobs] = [
+        "apis/example.com/v1 databases",
+        "apis/apps/v1 deployments",
+        "api/v1 services",
+        "apis/batch/v1 jobs",
+    ]
+    .map(|path| scene.at(&format!("/{}", path.replace(' ', "/namespaces/NS/"))));
+    scene.kubectl(&["apply", "-f", concat!(env!("CARGO_MANIFEST_DIR"), "/database.yaml")]);
+    scene.kubectl(&["wait", "--for=condition=Ready", "--timeout=60s", "database/orders"]);
+    services.delete("orders").await.unwrap();
+    services.until("orders", |_| true).await.unwrap();
+    // There is no kubelet and no controller here, so the test reports for pods and jobs.
+    deployments.patch("orders/status", json!({"status": {"replicas": 1, "readyReplicas": 1}})).await.unwrap();
+    databases.until("orders", |db| db["status"]["healthy"] == true).await.unwrap();
+
+    databases.patch("orders", json!({"spec": {"version": "17.6"}})).await.unwrap();
+    for step in ["connect", "checkpoint", "rehearse"] {
+        let name_of = |job: Value| job["metadata"]["name"].as_str().map(str::to_owned);
+        let job = until(step, async || {
+            jobs.list().await.unwrap().into_iter().filter_map(name_of).find(|name| name.starts_with(step))
+        })
+        .await
+        .unwrap();
+        jobs.patch(&format!("{job}/status"), json!({"status": {"succeeded": 1}})).await.unwrap();
+        let is_past = |db: &Value| {
+            db["status"]["version"] == "17.6"
+                || db["metadata"]["annotations"].to_string().contains(&format!("{step}\\\":null"))
+        };
+        databases.until("orders", is_past).await.unwrap();
+        program.kill();
+        // A repeated step would have to make its Job again.
+        let _ = jobs.delete(&job).await;
+        program = Program::start(&mut command).await;
+    }
+    deployments
+        .until("orders", |deployment| {
+            deployment["spec"]["template"]["spec"]["containers"][0]["image"] == "postgres:17.6"
+        })
+        .await
+        .unwrap();
+    databases
+        .until("orders", |db| db["metadata"]["annotations"].get("db.example.com/upgrading").is_none())
+        .await
+        .unwrap();
+    assert_eq!(
+        scene
+            .requests()
+            .await
+            .iter()
+            .filter(|request| request.resource == "jobs" && request.code == 201)
+            .count(),
+        3
+    );
+
+    databases.delete("orders").await.unwrap();
+    databases.until_gone("orders").await.unwrap();
+    assert_eq!(services.get("orders").await.unwrap(), None);
+}
+
+#[tokio::test]
+async fn secret_replicator_keeps_200_namespaces_right_and_then_rests() {
+    let plane = ControlPlane::start().await.unwrap();
+    let scene = scene!(&plane);
+    let (namespaces, sources) = (scene.at("/api/v1/namespaces"), scene.at("/api/v1/namespaces/NS/secrets"));
+    let add = async |n: usize| {
+        drop(
+            namespaces
+                .create(json!({"metadata": {"name": format!("team-{n}"), "labels": {"team": "yes"}}}))
+                .await
+                .unwrap(),
+        )
+    };
+    for n in 0..200 {
+        add(n).await;
+    }
+    sources.create(json!({"metadata": {"name": "registry"}, "stringData": {"key": "first-marker", "old": "first-marker"}})).await.unwrap();
+    let program = Program::start(
+        example(env!("CARGO_BIN_EXE_secret-replicator"), &scene)
+            .arg("--install-crds")
+            .env("RUST_LOG", "debug"),
+    )
+    .await;
+    let replicas = scene.at("/apis/example.com/v1/secretreplicas");
+    let spec =
+        json!({"sourceNamespace": scene.namespace, "sourceName": "registry", "matchLabels": {"team": "yes"}});
+    replicas.create(json!({"apiVersion": "example.com/v1", "kind": "SecretReplica", "metadata": {"name": "registry"}, "spec": spec})).await.unwrap();
+    let all = scene.at("/api/v1/secrets");
+    let until_right = async |wanted: Vec<usize>| {
+        let data = sources.get("registry").await.unwrap().unwrap()["data"].take();
+        until("the copies", async || {
+            let copies: Vec<_> = all
+                .list()
+                .await
+                .unwrap()
+                .into_iter()
+                .filter(|secret| secret["metadata"]["namespace"] != *scene.namespace)
+                .collect();
+            let is_there = |n| {
+                copies
+                    .iter()
+                    .any(|copy| copy["metadata"]["namespace"] == format!("team-{n}") && copy["data"] == data)
+            };
+            (copies.len() == wanted.len() && wanted.iter().all(is_there)).then_some(())
+        })
+        .await
+        .unwrap();
+        replicas.until("registry", |replica| replica["status"]["copies"] == wanted.len()).await.unwrap();
+    };
+    until_right((0..200).collect()).await;
+
+    sources
+        .patch("registry", json!({"data": {"old": null}, "stringData": {"key": "second-marker"}}))
+        .await
+        .unwrap();
+    add(200).await;
+    namespaces.delete("team-0").await.unwrap();
+    namespaces.patch("team-1", json!({"metadata": {"labels": {"team": null}}})).await.unwrap();
+    until_right((2..=200).collect()).await;
+
+    let copies_in = |n: usize| scene.at(&format!("/api/v1/namespaces/team-{n}/secrets"));
+    copies_in(2).patch("registry", json!({"stringData": {"key": "tampered"}})).await.unwrap();
+    copies_in(3).patch("registry", json!({"metadata": {"labels": null}, "data": null})).await.unwrap();
+    copies_in(4).delete("registry").await.unwrap();
+    until_right((2..=200).collect()).await;
+
+    let writes = scene.writes().await.len();
+    tokio::time::sleep(Duration::from_secs(60)).await;
+    assert_eq!(scene.writes().await.len(), writes);
+
+    let objects = [all.list().await.unwrap(), replicas.list().await.unwrap()].concat();
+    let annotations: Vec<_> = objects.iter().map(|object| &object["metadata"]["annotations"]).collect();
+    let written = format!(
+        "{} {} {}",
+        json!(annotations),
+        json!(scene.at("/api/v1/events").list().await.unwrap()),
+        program.log()
+    );
+    for value in ["first-marker", "second-marker"] {
+        assert!(!written.contains(value) && !written.contains(&BASE64_STANDARD.encode(value)));
+    }
+}

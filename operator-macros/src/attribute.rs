@@ -1,0 +1,120 @@
+//! The attributes, and the one table of the options that each takes.
+
+use Attribute::*;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Attribute {
+    Create,
+    Update,
+    Field,
+    Delete,
+    Resume,
+    Event,
+    Reconcile,
+    Timer,
+    Daemon,
+    Index,
+    Startup,
+    Cleanup,
+    Login,
+    Probe,
+}
+
+impl Attribute {
+    pub(crate) fn name(self) -> String {
+        format!("on::{self:?}").to_lowercase()
+    }
+
+    /// Whether the function's first parameter is an object.
+    pub(crate) fn is_for_objects(self) -> bool {
+        OBJECTS.contains(&self)
+    }
+}
+
+/// What an option's value looks like.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Shape {
+    Id,
+    Text,
+    Labels,
+    Annotations,
+    Field,
+    Paths,
+    Expected,
+    Predicate,
+    Hook,
+    Count,
+    Duration,
+    PositiveDuration,
+    Cron,
+    Errors,
+    Flag,
+    Watches,
+}
+
+pub(crate) struct OptionSpec {
+    pub(crate) name: &'static str,
+    pub(crate) shape: Shape,
+    pub(crate) on: &'static [Attribute],
+    pub(crate) example: &'static str,
+}
+
+const ALL: &[Attribute] = &[
+    Create, Update, Field, Delete, Resume, Event, Reconcile, Timer, Daemon, Index, Startup, Cleanup, Login,
+    Probe,
+];
+const OBJECTS: &[Attribute] =
+    &[Create, Update, Field, Delete, Resume, Event, Reconcile, Timer, Daemon, Index];
+const WRITING: &[Attribute] = &[Create, Update, Field, Delete, Resume, Event, Reconcile, Timer, Daemon];
+const RETRIED: &[Attribute] = &[Create, Update, Field, Delete, Resume, Reconcile, Timer, Daemon, Startup];
+const RETRIED_OBJECTS: &[Attribute] = &[Create, Update, Field, Delete, Resume, Reconcile, Timer, Daemon];
+const BOUNDED: &[Attribute] =
+    &[Create, Update, Field, Delete, Resume, Event, Reconcile, Timer, Index, Startup, Cleanup, Login, Probe];
+const RECORDED: &[Attribute] = &[Create, Update, Field, Delete];
+
+const fn option(
+    name: &'static str,
+    shape: Shape,
+    on: &'static [Attribute],
+    example: &'static str,
+) -> OptionSpec {
+    OptionSpec { name, shape, on, example }
+}
+
+pub(crate) const OPTIONS: &[OptionSpec] = &[
+    option("group", Shape::Text, OBJECTS, "\"velero.io\""),
+    option("version", Shape::Text, OBJECTS, "\"v1\""),
+    option("plural", Shape::Text, OBJECTS, "\"backups\""),
+    option("id", Shape::Id, ALL, "\"provision\""),
+    option("labels", Shape::Labels, OBJECTS, "\"app=db\""),
+    option("annotations", Shape::Annotations, OBJECTS, "\"example.com/managed\""),
+    option("field", Shape::Field, OBJECTS, "\"spec.size\""),
+    option("value", Shape::Expected, OBJECTS, "\"Ready\""),
+    option("old", Shape::Expected, &[Update, Field], "\"Pending\""),
+    option("new", Shape::Expected, &[Update, Field], "\"Ready\""),
+    option("when", Shape::Predicate, OBJECTS, "is_large"),
+    option("sensitive", Shape::Paths, OBJECTS, "\"spec.password\""),
+    option("status", Shape::Text, WRITING, "\"backup\""),
+    option("condition", Shape::Text, &[Create, Update, Field, Delete, Resume, Reconcile, Timer], "\"Ready\""),
+    option("retries", Shape::Count, RETRIED, "5"),
+    option("backoff", Shape::PositiveDuration, RETRIED, "\"2s\""),
+    option("timeout", Shape::PositiveDuration, BOUNDED, "\"30s\""),
+    option(
+        "deadline",
+        Shape::PositiveDuration,
+        &[Create, Update, Field, Delete, Resume, Reconcile, Timer, Startup],
+        "\"10m\"",
+    ),
+    option("errors", Shape::Errors, RETRIED, "\"permanent\""),
+    option("on_failure", Shape::Hook, RETRIED_OBJECTS, "give_up"),
+    option("finally", Shape::Hook, RECORDED, "unlock"),
+    option("optional", Shape::Flag, &[Delete], "true"),
+    option("unmatched", Shape::Flag, &[Delete], "true"),
+    option("watches", Shape::Watches, &[Reconcile], "(Secret, map = users_of)"),
+    option("interval", Shape::PositiveDuration, &[Timer], "\"30s\""),
+    option("cron", Shape::Cron, &[Timer], "\"0 3 * * *\""),
+    option("initial_delay", Shape::Duration, &[Timer, Daemon], "\"10s\""),
+    option("idle", Shape::Duration, &[Timer], "\"1m\""),
+    option("sharp", Shape::Flag, &[Timer], "true"),
+    option("grace", Shape::Duration, &[Daemon], "\"10s\""),
+];

@@ -1,0 +1,114 @@
+//! Checks that a function can be a handler, and finds its parts.
+
+use proc_macro2::{Span, TokenStream};
+use quote::ToTokens;
+use syn::{Error, FnArg, Ident, ItemFn, Result, ReturnType, Type, Visibility, spanned::Spanned};
+
+use crate::attribute::Attribute;
+
+pub(crate) struct Signature {
+    pub(crate) name: Ident,
+    pub(crate) visibility: Visibility,
+    /// The `K` of the first parameter.
+    pub(crate) object: Option<Type>,
+    pub(crate) extractors: Vec<Type>,
+    pub(crate) output: Option<Type>,
+}
+
+impl Signature {
+    pub(crate) fn parse(attribute: Attribute, item: TokenStream) -> Result<Self> {
+        let name = attribute.name();
+        let ItemFn { sig, vis, .. } = syn::parse2(item)
+            .map_err(|_| Error::new(Span::call_site(), format!("`#[{name}]` goes on an `async fn`")))?;
+        if sig.asyncness.is_none() {
+            return Err(Error::new(sig.fn_token.span, "a handler is async: write `async fn`"));
+        }
+        if let Some(parameter) = sig.generics.type_params().next() {
+            return Err(Error::new_spanned(
+                parameter,
+                "a handler cannot be generic; call this function from one that names the type",
+            ));
+        }
+        let mut types = Vec::new();
+        for input in &sig.inputs {
+            match input {
+                FnArg::Typed(typed) => types.push(ungrouped(&typed.ty).clone()),
+                FnArg::Receiver(receiver) => {
+                    return Err(Error::new_spanned(
+                        receiver,
+                        "a handler is a free function; take `State<T>` instead of `self`",
+                    ));
+                }
+            }
+        }
+        let object = match (attribute.is_for_objects(), types.is_empty()) {
+            (false, _) => None,
+            (true, false) => Some(object_type(&types.remove(0))?),
+            (true, true) => {
+                return Err(Error::new(
+                    sig.paren_token.span.join(),
+                    "the first parameter is the object, like `db: &Database`",
+                ));
+            }
+        };
+        types.iter().try_for_each(|extractor| check_extractor(attribute, extractor))?;
+        let output = match sig.output {
+            ReturnType::Type(_, output) => Some(*output),
+            ReturnType::Default if [Attribute::Index, Attribute::Login].contains(&attribute) => {
+                let example = if attribute == Attribute::Index {
+                    "Option<(Key, Value)>"
+                } else {
+                    "Result<Credentials>"
+                };
+                return Err(Error::new(
+                    sig.ident.span(),
+                    format!("`{name}` returns something, like `-> {example}`"),
+                ));
+            }
+            ReturnType::Default => None,
+        };
+        Ok(Self { name: sig.ident, visibility: vis, object, extractors: types, output })
+    }
+
+    /// Where an error about the return type is shown.
+    pub(crate) fn output_span(&self) -> Span {
+        self.output.as_ref().map_or(self.name.span(), Spanned::span)
+    }
+}
+
+/// Sees through the invisible group that `macro_rules!` puts around a type.
+fn ungrouped(parameter: &Type) -> &Type {
+    if let Type::Group(group) = parameter { ungrouped(&group.elem) } else { parameter }
+}
+
+fn spelled(parameter: &Type) -> String {
+    parameter.to_token_stream().to_string().replace(' ', "")
+}
+
+fn object_type(first: &Type) -> Result<Type> {
+    let message = match first {
+        Type::Reference(reference) if reference.mutability.is_none() => return Ok((*reference.elem).clone()),
+        Type::Reference(reference) => {
+            format!(
+                "the object is read-only: write `&{}`, and take `Edit` to change it",
+                spelled(&reference.elem)
+            )
+        }
+        _ => "the first parameter is a reference to the object, like `db: &Database`".into(),
+    };
+    Err(Error::new_spanned(first, message))
+}
+
+fn check_extractor(attribute: Attribute, extractor: &Type) -> Result<()> {
+    let message = match extractor {
+        Type::Reference(_) if !attribute.is_for_objects() => {
+            format!("`{}` runs for the process and gets no object; remove this", attribute.name())
+        }
+        Type::Reference(reference) => {
+            format!("an extractor is taken by value: write `{}`", spelled(&reference.elem))
+        }
+        Type::ImplTrait(_) => "a handler cannot be generic; name the extractor's type".into(),
+        _ => return Ok(()),
+    };
+    Err(Error::new_spanned(extractor, message))
+}

@@ -1,0 +1,177 @@
+//! The operator's own requests. Each has a time limit and a size limit, and fails with a classified cause.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Method, Request, Response, header};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use kube::{Client, client::Body};
+use operator_core::failure::{self, Cause, Failure, Reply, classify};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tokio::{sync::Semaphore, time::timeout};
+
+use crate::login::Session;
+
+/// More than this gains nothing from the server and draws 429s.
+const WRITES_IN_FLIGHT: usize = 16;
+/// A webhook may take 30 seconds.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(40);
+const LIST_TIMEOUT: Duration = Duration::from_secs(65);
+const READ_TIMEOUT: Duration = Duration::from_secs(10);
+pub(crate) const OBJECT_LIMIT: usize = 16 << 20;
+const PAGE_LIMIT: usize = 128 << 20;
+
+/// A kind of write.
+#[derive(Clone, Copy)]
+pub(crate) enum Verb {
+    Create,
+    Merge,
+    Apply,
+    Delete,
+}
+
+pub(crate) struct Api {
+    client: Client,
+    /// The session behind `client`, if it is ours: going straight to it saves a task switch.
+    session: Option<Session>,
+    field_manager: String,
+    writes: Semaphore,
+}
+
+impl Api {
+    pub(crate) fn new(client: Client, session: Option<Session>, field_manager: &str) -> Self {
+        Self {
+            client,
+            session,
+            field_manager: field_manager.into(),
+            writes: Semaphore::new(WRITES_IN_FLIGHT),
+        }
+    }
+
+    pub(crate) fn client(&self) -> &Client {
+        &self.client
+    }
+
+    pub(crate) fn session(&self) -> Option<&Session> {
+        self.session.as_ref()
+    }
+
+    pub(crate) async fn get(&self, path: &str) -> Result<Bytes, Failure> {
+        self.exchange(request(Method::GET, path, None)?, READ_TIMEOUT, OBJECT_LIMIT).await
+    }
+
+    pub(crate) async fn get_as<T: DeserializeOwned>(&self, path: &str) -> Result<T, Failure> {
+        serde_json::from_slice(&self.get(path).await?).map_err(|_| garbled())
+    }
+
+    pub(crate) async fn page(&self, path: &str) -> Result<Bytes, Failure> {
+        self.exchange(request(Method::GET, path, None)?, LIST_TIMEOUT, PAGE_LIMIT).await
+    }
+
+    pub(crate) async fn stream(&self, path: &str) -> Result<Body, Failure> {
+        let mut request = request(Method::GET, path, None)?;
+        // A compressed stream is buffered, and so delayed.
+        request.headers_mut().insert(header::ACCEPT_ENCODING, http::HeaderValue::from_static("identity"));
+        self.within(READ_TIMEOUT, self.open(request)).await
+    }
+
+    pub(crate) async fn write(&self, verb: Verb, path: &str, body: &Value) -> Result<Bytes, Failure> {
+        let _permit = self.writes.acquire().await;
+        self.write_at_once(verb, path, body).await
+    }
+
+    /// A write that does not queue behind those for objects.
+    pub(crate) async fn write_at_once(&self, verb: Verb, path: &str, body: &Value) -> Result<Bytes, Failure> {
+        let manager = &self.field_manager;
+        let (method, content_type, path) = match verb {
+            Verb::Create => (Method::POST, "application/json", format!("{path}?fieldManager={manager}")),
+            Verb::Merge => {
+                (Method::PATCH, "application/merge-patch+json", format!("{path}?fieldManager={manager}"))
+            }
+            Verb::Apply => (
+                Method::PATCH,
+                "application/apply-patch+yaml",
+                format!("{path}?fieldManager={manager}&force=true"),
+            ),
+            Verb::Delete => (Method::DELETE, "application/json", path.to_owned()),
+        };
+        self.exchange(request(method, &path, Some((content_type, body)))?, WRITE_TIMEOUT, OBJECT_LIMIT).await
+    }
+
+    /// A connection went silent. Those that idle in the pool are no more to be trusted.
+    pub(crate) fn distrust_connections(&self) {
+        self.session.iter().for_each(Session::reconnect);
+    }
+
+    async fn exchange(
+        &self,
+        request: Request<Body>,
+        patience: Duration,
+        limit: usize,
+    ) -> Result<Bytes, Failure> {
+        self.within(patience, async { collect(self.open(request).await?, limit).await }).await
+    }
+
+    async fn within<T>(
+        &self,
+        patience: Duration,
+        work: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, Failure> {
+        timeout(patience, work).await.unwrap_or_else(|_| {
+            self.distrust_connections();
+            Err(Failure::new(Cause::Unavailable, format!("no answer within {}s", patience.as_secs())))
+        })
+    }
+
+    async fn open(&self, request: Request<Body>) -> Result<Body, Failure> {
+        let response = match &self.session {
+            Some(session) => session.send(request).await?,
+            None => self.client.send(request).await.map_err(|error| transport_failure(&error))?,
+        };
+        if response.status().is_success() { Ok(response.into_body()) } else { Err(refusal(response).await) }
+    }
+}
+
+async fn refusal(response: Response<Body>) -> Failure {
+    let (head, body) = response.into_parts();
+    let body = collect(body, OBJECT_LIMIT).await.unwrap_or_default();
+    let retry_after = head.headers.get(header::RETRY_AFTER).and_then(|value| value.to_str().ok());
+    classify(&failure::Request::new(), &Reply::new(head.status.as_u16(), &body).retry_after(retry_after))
+        .unwrap_or_else(garbled)
+}
+
+fn request(
+    method: Method,
+    path: &str,
+    body: Option<(&'static str, &Value)>,
+) -> Result<Request<Body>, Failure> {
+    let builder = Request::builder().method(method).uri(path);
+    let request = match body {
+        Some((content_type, body)) => builder
+            .header(header::CONTENT_TYPE, content_type)
+            .body(serde_json::to_vec(body).unwrap_or_default().into()),
+        None => builder.body(Body::empty()),
+    };
+    request
+        .map_err(|error| Failure::new(Cause::Invalid, format!("cannot make a request for {path}: {error}")))
+}
+
+pub(crate) async fn collect(body: Body, limit: usize) -> Result<Bytes, Failure> {
+    match Limited::new(body, limit).collect().await {
+        Ok(collected) => Ok(collected.to_bytes()),
+        Err(error) if error.is::<LengthLimitError>() => {
+            Err(Failure::new(Cause::TooLarge, format!("a reply is over {} MiB", limit >> 20)))
+        }
+        Err(error) => Err(Failure::new(Cause::Unavailable, format!("the reply was cut short: {error}"))),
+    }
+}
+
+pub(crate) fn transport_failure(error: &kube::Error) -> Failure {
+    Failure::of(error).unwrap_or_else(|| Failure::new(Cause::Unavailable, error.to_string()))
+}
+
+/// The parser's own message is left out, since it may quote the body.
+pub(crate) fn garbled() -> Failure {
+    Failure::new(Cause::Unavailable, "the reply is not the JSON that Kubernetes sends")
+}

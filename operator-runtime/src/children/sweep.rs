@@ -1,0 +1,39 @@
+//! The built-in delete handler for children that the garbage collector cannot find.
+
+use std::time::Duration;
+
+use operator_core::{
+    children::can_own,
+    plan::{Handler, Kind},
+};
+
+use super::family::{Family, first_of};
+use crate::{
+    extract::Context,
+    registry::{
+        Function,
+        entry::{Attribute, Registration},
+        returns::{Read, Returned, callable},
+    },
+};
+
+const NAME: &str = "children";
+
+pub(crate) fn sweeper() -> Function {
+    let entry =
+        Registration::new(Attribute::Delete, NAME, (module_path!(), file!(), line!()), callable(sweep));
+    Function { entry, handler: Handler::new(NAME, Kind::Sweep, None), grace: Duration::ZERO }
+}
+
+async fn sweep(context: Context) -> anyhow::Result<Read> {
+    let (parent, parents) = context.visit()?;
+    let mut errors = Vec::new();
+    for resource in &parents.child_kinds {
+        errors.extend(
+            Family::new(&context, *resource)?
+                .delete_all(|child| !can_own(&parent.object, child.namespace()))
+                .await,
+        );
+    }
+    first_of(errors).map(|()| Returned::default().into())
+}

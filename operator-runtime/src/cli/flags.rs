@@ -1,0 +1,114 @@
+//! The flags of the `run` command. Each is also an `OPERATOR_*` variable.
+
+use std::{net::ToSocketAddrs, path::PathBuf, time::Duration};
+
+use clap::{ArgMatches, builder::BoolishValueParser, parser::ValueSource};
+use operator_core::{auth::Environment, schedule};
+
+use super::logging::Format;
+use crate::{Error, EventPolicy, health::Address, operator::Settings};
+
+#[derive(clap::Args)]
+#[group(id = "operator-runtime")]
+pub(super) struct RunFlags {
+    /// Watch only this namespace; can be repeated
+    #[arg(short, long, env = "OPERATOR_NAMESPACE", value_delimiter = ',')]
+    namespace: Vec<String>,
+    /// Watch every namespace (the default)
+    #[arg(short = 'A', long, env = "OPERATOR_ALL_NAMESPACES", value_parser = BoolishValueParser::new())]
+    all_namespaces: bool,
+    /// Use this kubeconfig instead of KUBECONFIG, ~/.kube/config or the pod's service account
+    #[arg(long, env = "OPERATOR_KUBECONFIG", value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// Use this context of the kubeconfig
+    #[arg(long, env = "OPERATOR_CONTEXT")]
+    context: Option<String>,
+    /// Apply the operator's CRDs at start
+    #[arg(long, env = "OPERATOR_INSTALL_CRDS", value_parser = BoolishValueParser::new())]
+    install_crds: bool,
+    /// Serve /healthz and /readyz here, or "off" [default: port 8080]
+    #[arg(long, env = "OPERATOR_HEALTH_ADDR", value_name = "HOST:PORT", value_parser = address)]
+    health_addr: Option<Address>,
+    /// How log lines are written; RUST_LOG sets the level
+    #[arg(long, env = "OPERATOR_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
+    pub(super) log_format: Format,
+    /// Which Events are posted: all, warnings or none [default: warnings, and those from handlers]
+    #[arg(long, env = "OPERATOR_EVENTS", value_name = "WHICH", value_parser = events)]
+    events: Option<EventPolicy>,
+    /// How many objects are handled at once [default: 32]
+    #[arg(long, env = "OPERATOR_CONCURRENCY", value_name = "N")]
+    concurrency: Option<usize>,
+    /// Exit when a watch has kept failing this long, or "never" [default: 5m]
+    #[arg(long, env = "OPERATOR_GIVE_UP_AFTER", value_name = "DURATION", value_parser = limit)]
+    give_up_after: Option<Limit>,
+    /// How long running handlers get at shutdown [default: 25s]
+    #[arg(long, env = "OPERATOR_GRACE_PERIOD", value_name = "DURATION", value_parser = schedule::duration)]
+    grace_period: Option<Duration>,
+}
+
+#[derive(Clone, Copy)]
+struct Limit(Option<Duration>);
+
+fn limit(text: &str) -> Result<Limit, String> {
+    if text == "never" {
+        return Ok(Limit(None));
+    }
+    schedule::duration(text).map(|limit| Limit(Some(limit))).map_err(|why| format!("{why}, or \"never\""))
+}
+
+fn events(text: &str) -> Result<EventPolicy, &'static str> {
+    match text {
+        "all" => Ok(EventPolicy::All),
+        "warnings" => Ok(EventPolicy::Warnings),
+        "none" => Ok(EventPolicy::None),
+        _ => Err("write all, warnings or none"),
+    }
+}
+
+fn address(text: &str) -> Result<Address, &'static str> {
+    if text == "off" {
+        return Ok(Address::Off);
+    }
+    let whole = if text.starts_with(':') { format!("0.0.0.0{text}") } else { text.into() };
+    let first = whole.to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
+    first.map(Address::Given).ok_or("write a host and a port, like 127.0.0.1:8080 or :8080, or \"off\"")
+}
+
+impl RunFlags {
+    pub(super) fn apply(
+        mut self,
+        settings: &mut Settings,
+        matches: &ArgMatches,
+    ) -> Result<Environment, Error> {
+        self.namespace.iter_mut().for_each(|namespace| *namespace = namespace.trim().into());
+        // A variable that a template left empty means nothing; an empty flag is a mistake.
+        self.namespace.retain(|namespace| {
+            !namespace.is_empty() || matches.value_source("namespace") == Some(ValueSource::CommandLine)
+        });
+        let (some, all) = (!self.namespace.is_empty(), self.all_namespaces);
+        let strength = |given: bool, id| matches.value_source(id).filter(|_| given);
+        match strength(some, "namespace").cmp(&strength(all, "all_namespaces")) {
+            std::cmp::Ordering::Greater => settings.namespaces = self.namespace,
+            std::cmp::Ordering::Less => settings.namespaces.clear(),
+            std::cmp::Ordering::Equal if all => {
+                return Err(Error::setup("--namespace and --all-namespaces contradict each other; keep one"));
+            }
+            std::cmp::Ordering::Equal => {}
+        }
+        settings.install_crds |= self.install_crds;
+        settings.health = self.health_addr.unwrap_or(if settings.health == Address::Off {
+            Address::Default
+        } else {
+            settings.health
+        });
+        settings.events = self.events.unwrap_or(settings.events);
+        settings.concurrency = self.concurrency.unwrap_or(settings.concurrency);
+        settings.give_up_after = self.give_up_after.map_or(settings.give_up_after, |limit| limit.0);
+        settings.grace_period = self.grace_period.unwrap_or(settings.grace_period);
+        Ok(Environment {
+            kubeconfig: self.kubeconfig,
+            context: self.context.filter(|name| !name.is_empty()),
+            ..Environment::of_process()
+        })
+    }
+}

@@ -1,0 +1,19 @@
+//! Columns as kubectl prints them.
+
+pub(super) fn render<const N: usize>(header: [&str; N], mut rows: Vec<[String; N]>) -> String {
+    rows.insert(0, header.map(str::to_owned));
+    rows.iter_mut().flatten().filter(|cell| cell.is_empty()).for_each(|cell| cell.push('-'));
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or_default()
+    });
+    let line = |row: &[String; N]| {
+        row.iter()
+            .zip(widths)
+            .map(|(cell, width)| format!("{cell:width$}   "))
+            .collect::<String>()
+            .trim_end()
+            .to_owned()
+            + "\n"
+    };
+    rows.iter().map(line).collect()
+}

@@ -1,0 +1,86 @@
+//! The boundary to user code: panics, time limits and errors all become a [`Fault`].
+
+use std::time::Duration;
+
+use operator_core::{
+    failure::{Cause, Failure, Policy},
+    plan::{Fault, FaultKind},
+    redact::truncated,
+    time::rounded,
+};
+
+use crate::{
+    Permanent, Temporary, Waiting,
+    extract::Context,
+    panic,
+    registry::returns::{Callable, Returned},
+};
+
+const MESSAGE_LIMIT: usize = 4096;
+
+pub(crate) async fn invoke(function: &Callable, context: &Context) -> Result<Returned, Fault> {
+    let run = &context.0.run;
+    let call = panic::catch_async(async { (function.call)(context.clone()).await });
+    let ended = match run.time_limit {
+        None => call.await,
+        Some(Duration::ZERO) => Err(format!(
+            "its deadline has passed; before that: {}",
+            run.last_error.as_deref().unwrap_or("nothing")
+        )),
+        Some(limit) => tokio::time::timeout(limit, call)
+            .await
+            .unwrap_or_else(|_| Err(format!("timed out after {}", rounded(limit)))),
+    };
+    let (kind, message) = match ended {
+        Ok(Ok(returned)) => return Ok(returned),
+        Ok(Err(error)) => (kind(&error), describe(&error)),
+        Err(message) => (FaultKind::Plain, message),
+    };
+    Err(Fault { kind, message: truncated(&context.scrubber().scrub(&message), MESSAGE_LIMIT) })
+}
+
+/// anyhow finds a context; the chain finds a source.
+fn find<E: std::error::Error + Send + Sync + 'static>(error: &anyhow::Error) -> Option<&E> {
+    error.downcast_ref().or_else(|| error.chain().find_map(|cause| cause.downcast_ref()))
+}
+
+fn api_failure(cause: &(dyn std::error::Error + 'static)) -> Option<Failure> {
+    cause.downcast_ref::<Failure>().cloned().or_else(|| Failure::of(cause.downcast_ref()?))
+}
+
+fn kind(error: &anyhow::Error) -> FaultKind {
+    if find::<Permanent>(error).is_some() {
+        return FaultKind::Permanent;
+    }
+    if let Some(waiting) = find::<Waiting>(error) {
+        return FaultKind::Waiting(waiting.after);
+    }
+    if let Some(temporary) = find::<Temporary>(error) {
+        return FaultKind::Temporary(temporary.after);
+    }
+    match error.chain().find_map(api_failure) {
+        Some(failure) if failure.policy() == Policy::Hold => FaultKind::Refused,
+        Some(failure)
+            if matches!(
+                failure.cause(),
+                Cause::Rbac | Cause::Expired | Cause::Anonymous | Cause::Throttled | Cause::Unavailable
+            ) =>
+        {
+            FaultKind::Outage(failure.retry_after())
+        }
+        _ => FaultKind::Plain,
+    }
+}
+
+/// The chain on one line. kube's own text for a reply holds all of it, twice, so ours replaces it.
+fn describe(error: &anyhow::Error) -> String {
+    let mut parts = Vec::new();
+    for cause in error.chain() {
+        if let Some(failure) = api_failure(cause) {
+            parts.push(failure.to_string());
+            break;
+        }
+        parts.push(cause.to_string());
+    }
+    parts.join(": ")
+}

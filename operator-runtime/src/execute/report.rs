@@ -1,0 +1,34 @@
+//! Tells people about an object, in the log and as an Event.
+
+use operator_core::{
+    object::Object,
+    plan::{Notice, Severity},
+    routing::{Note, Subject},
+};
+
+use crate::{EventPolicy, engine::Engine, registry::Watched};
+
+/// Gives each log line its object and handler. It is at the highest level, so that no filter drops it.
+pub(crate) fn span(object: &Object, handler: &str) -> tracing::Span {
+    let (kind, handler) = (object.value()["kind"].as_str(), Some(handler).filter(|key| !key.is_empty()));
+    tracing::error_span!("object", kind, namespace = object.namespace(), name = object.name(), handler)
+}
+
+pub(super) fn tell(engine: &Engine, watched: &Watched, object: &Object, notice: Notice) {
+    let Notice { severity, reason, handler, message, detail } = notice;
+    let warning = severity > Severity::Info;
+    let message =
+        if warning { watched.rules.secrecy.values_in(object.value()).scrub(&message) } else { message };
+    let detail = detail.map(|detail| format!(" ({detail})")).unwrap_or_default();
+    let (kind, namespace, name, handler) =
+        (object.value()["kind"].as_str(), object.namespace(), object.name(), handler.as_deref());
+    match severity {
+        Severity::Info => tracing::info!(kind, namespace, name, handler, "{message}{detail}"),
+        Severity::Warning => tracing::warn!(kind, namespace, name, handler, "{message}{detail}"),
+        Severity::Error => tracing::error!(kind, namespace, name, handler, "{message}{detail}"),
+    }
+    if warning || engine.poster.policy == EventPolicy::All {
+        let message = handler.map(|handler| format!("{handler}: {message}")).unwrap_or(message);
+        engine.poster.post(Note { subject: Subject::of(object), warning, reason: reason.into(), message });
+    }
+}

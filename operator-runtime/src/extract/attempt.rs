@@ -1,0 +1,108 @@
+use std::time::SystemTime;
+
+use super::{Cause, Context, Ending, Extract};
+use crate::clock;
+
+/// Which attempt this is, and why it is made.
+///
+/// ```
+/// # use operator_runtime::prelude::*;
+/// # use k8s_openapi::api::core::v1::PersistentVolumeClaim;
+/// # async fn create_volume(_token: &str) -> Result<()> { Ok(()) }
+/// #[on::create]
+/// async fn provision(_claim: &PersistentVolumeClaim, attempt: Attempt) -> Result<()> {
+///     // A repeat after a crash carries the same key, so the provider makes one volume.
+///     create_volume(attempt.idempotency_key()).await
+/// }
+/// ```
+#[derive(Clone, Debug)]
+pub struct Attempt {
+    cause: Cause,
+    count: u32,
+    start: SystemTime,
+    idempotency_key: String,
+    copied_from: Option<String>,
+    last_error: Option<String>,
+    ending: Option<Ending>,
+}
+
+impl Attempt {
+    /// For a unit test: a first attempt.
+    pub fn new(cause: Cause) -> Self {
+        let (start, idempotency_key) = (SystemTime::now(), format!("{:024x}", fastrand::u64(..)));
+        Self { cause, count: 1, start, idempotency_key, copied_from: None, last_error: None, ending: None }
+    }
+
+    /// For a unit test: the attempt after this one has failed.
+    #[must_use]
+    pub fn after_failure(self, error: impl Into<String>) -> Self {
+        Self { count: self.count.saturating_add(1), last_error: Some(error.into()), ..self }
+    }
+
+    /// For a unit test: the object is a copy of the one with this UID.
+    #[must_use]
+    pub fn with_copied_from(self, uid: impl Into<String>) -> Self {
+        Self { copied_from: Some(uid.into()), ..self }
+    }
+
+    /// For a unit test of a `finally` function.
+    #[must_use]
+    pub fn with_ending(self, ending: Ending) -> Self {
+        Self { ending: Some(ending), ..self }
+    }
+
+    /// Why the handler is called.
+    pub fn cause(&self) -> Cause {
+        self.cause
+    }
+
+    /// 1 for the first attempt. `Waiting` does not raise it, and a change of the input resets it.
+    pub fn count(&self) -> u32 {
+        self.count
+    }
+
+    /// When the first attempt began.
+    pub fn start(&self) -> SystemTime {
+        self.start
+    }
+
+    /// 24 hex digits that are the same for every attempt at one change, across restarts, and differ
+    /// for any other change, handler or object.
+    pub fn idempotency_key(&self) -> &str {
+        &self.idempotency_key
+    }
+
+    /// The UID of the object whose record this one came with, as after a restore from a backup.
+    pub fn copied_from(&self) -> Option<&str> {
+        self.copied_from.as_deref()
+    }
+
+    /// Why the last attempt did not finish. In `on_failure`, that is the final error.
+    pub fn last_error(&self) -> Option<&str> {
+        self.last_error.as_deref()
+    }
+
+    /// In a `finally` function: how the change ended.
+    pub fn ending(&self) -> Option<Ending> {
+        self.ending
+    }
+}
+
+impl Extract for Attempt {
+    fn extract(context: &Context) -> anyhow::Result<Self> {
+        let run = &context.0.run;
+        let idempotency_key = match context.visit() {
+            Ok((visit, watched)) => run.idempotency_key(&watched.rules, visit.object.uid()),
+            Err(_) => format!("{:024x}", run.since.0),
+        };
+        Ok(Self {
+            cause: run.cause,
+            count: run.failures.saturating_add(1),
+            start: clock::to_system(run.since),
+            idempotency_key,
+            copied_from: run.copied_from.clone(),
+            last_error: run.last_error.clone(),
+            ending: run.ending,
+        })
+    }
+}

@@ -1,0 +1,182 @@
+use std::{marker::PhantomData, sync::Arc};
+
+use kube::{Resource, ResourceExt};
+use operator_core::resource::ResourceId;
+use serde::Serialize;
+
+use super::{Context, Extract, Needs, context::undeclared};
+use crate::{
+    engine::Engine,
+    registry::entry::{Decodable, decode},
+    store::{self, Slot},
+};
+
+/// The name of an object, as a `watches(K, map = f)` function returns it. An object converts into one.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ObjectName {
+    pub(crate) namespace: Option<String>,
+    pub(crate) name: String,
+}
+
+impl ObjectName {
+    /// The object of this name; if its kind is namespaced, the one beside the related object.
+    pub fn new(name: impl Into<String>) -> Self {
+        Self { namespace: None, name: name.into() }
+    }
+
+    /// The one in this namespace.
+    #[must_use]
+    pub fn within(self, namespace: impl Into<String>) -> Self {
+        Self { namespace: Some(namespace.into()), ..self }
+    }
+
+    /// The name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The namespace.
+    pub fn namespace(&self) -> Option<&str> {
+        self.namespace.as_deref()
+    }
+
+    /// The name of `object`.
+    pub fn of(object: &impl Resource) -> Self {
+        Self { namespace: object.namespace(), name: object.name_any() }
+    }
+}
+
+impl<K: Resource> From<K> for ObjectName {
+    fn from(object: K) -> Self {
+        Self::of(&object)
+    }
+}
+
+/// Every object of a kind, read from memory. It is complete before the handler runs, and shares its
+/// watch with all who need that kind. Objects that do not decode as `K` are left out, with a warning.
+///
+/// ```
+/// # use operator_runtime::prelude::*;
+/// # use k8s_openapi::api::core::v1::{Node, Pod};
+/// #[on::create]
+/// async fn copy_zone(pod: &Pod, nodes: Cache<Node>, edit: Edit) {
+///     let node = pod.spec.as_ref().and_then(|spec| nodes.get(spec.node_name.as_ref()?));
+///     if let Some(zone) = node.as_ref().and_then(|node| node.labels().get("topology.kubernetes.io/zone")) {
+///         edit.label("zone", zone);
+///     }
+/// }
+///
+/// // In a unit test:
+/// let nodes: Cache<Node> = [Node::default()].into_iter().collect();
+/// ```
+pub struct Cache<K> {
+    source: Source,
+    kind: PhantomData<fn() -> K>,
+}
+
+#[derive(Clone)]
+enum Source {
+    Watched(Arc<Engine>, usize),
+    Fixed(Arc<[(ObjectName, Vec<u8>)]>),
+}
+
+impl<K: Decodable> Cache<K> {
+    /// The cluster-scoped object of this name.
+    pub fn get(&self, name: &str) -> Option<K> {
+        self.find(None, name)
+    }
+
+    /// The object of this name in a namespace.
+    pub fn get_in(&self, namespace: &str, name: &str) -> Option<K> {
+        self.find(Some(namespace), name)
+    }
+
+    /// Every object, ordered by namespace and name. Each call decodes them anew.
+    pub fn list(&self) -> Vec<K> {
+        self.select(None)
+    }
+
+    /// The objects in one namespace, ordered by name.
+    pub fn list_in(&self, namespace: &str) -> Vec<K> {
+        self.select(Some(namespace))
+    }
+
+    fn find(&self, namespace: Option<&str>, name: &str) -> Option<K> {
+        match &self.source {
+            Source::Watched(engine, index) => {
+                read(&*engine.blueprint.resources[*index].store.get(&store::key(namespace, name))?)
+            }
+            Source::Fixed(objects) => {
+                decode(&objects.iter().find(|(own, _)| own.namespace() == namespace && own.name == name)?.1)
+                    .ok()
+            }
+        }
+    }
+
+    fn select(&self, namespace: Option<&str>) -> Vec<K> {
+        match &self.source {
+            Source::Watched(engine, index) => {
+                let mut slots = engine.blueprint.resources[*index].store.slots(namespace);
+                slots.sort_unstable_by(|one, other| {
+                    (one.namespace(), one.name()).cmp(&(other.namespace(), other.name()))
+                });
+                slots.iter().filter_map(|slot| read(slot)).collect()
+            }
+            Source::Fixed(objects) => {
+                let within =
+                    objects.iter().filter(|(own, _)| namespace.is_none() || own.namespace() == namespace);
+                within.filter_map(|(_, json)| decode(json).ok()).collect()
+            }
+        }
+    }
+}
+
+fn read<K: Decodable>(slot: &Slot) -> Option<K> {
+    let stored = slot.present()?;
+    let warn = |why: &String| {
+        if slot.lock().current.as_mut().is_some_and(|life| !std::mem::replace(&mut life.reported, true)) {
+            tracing::warn!(namespace = slot.namespace(), name = slot.name(), "left out of a cache: {why}");
+        }
+    };
+    decode(&stored.json).inspect_err(warn).ok()
+}
+
+impl<K> Clone for Cache<K> {
+    fn clone(&self) -> Self {
+        Self { source: self.source.clone(), kind: PhantomData }
+    }
+}
+
+impl<K> Default for Cache<K> {
+    fn default() -> Self {
+        Self { source: Source::Fixed(Arc::default()), kind: PhantomData }
+    }
+}
+
+/// For a unit test.
+impl<K: Resource + Serialize> FromIterator<K> for Cache<K> {
+    fn from_iter<I: IntoIterator<Item = K>>(objects: I) -> Self {
+        let encode = |object: K| (ObjectName::of(&object), serde_json::to_vec(&object).unwrap_or_default());
+        let mut objects: Vec<_> = objects.into_iter().map(encode).collect();
+        objects.sort();
+        Self { source: Source::Fixed(objects.into()), kind: PhantomData }
+    }
+}
+
+impl<K: Resource<DynamicType = ()> + Decodable> Extract for Cache<K> {
+    fn declare(needs: &mut Needs) {
+        needs.caches.push(ResourceId::of::<K>());
+    }
+
+    fn extract(context: &Context) -> anyhow::Result<Self> {
+        let engine = context.engine()?;
+        let index = engine
+            .blueprint
+            .position(&ResourceId::of::<K>())
+            .filter(|index| engine.blueprint.resources[*index].cached);
+        Ok(Self {
+            source: Source::Watched(engine.clone(), index.ok_or_else(|| undeclared("Cache"))?),
+            kind: PhantomData,
+        })
+    }
+}

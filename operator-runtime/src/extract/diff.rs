@@ -1,0 +1,156 @@
+use operator_core::{
+    diff::Snapshot,
+    digest::DigestKey,
+    object::{Object, to_value},
+    patch,
+    path::FieldPath,
+    plan::Previous,
+    redact::Secrecy,
+};
+use serde::Serialize;
+use serde_json::json;
+
+use super::{Change, Context, Extract, Needs};
+use crate::registry::entry::{Decodable, decode};
+
+/// What has changed since the handler last succeeded, field by field. A list counts as one field.
+///
+/// With `field`, it covers that field alone. For `on::create`, everything is new. It is empty when a
+/// change was reverted before the handler got through it.
+///
+/// ```
+/// # use operator_runtime::prelude::*;
+/// # use k8s_openapi::api::apps::v1::Deployment;
+/// #[on::update]
+/// async fn audit(_deployment: &Deployment, diff: Diff) {
+///     if let Some(change) = diff.get("spec.replicas") {
+///         tracing::info!("scaled from {:?} to {:?}", change.old_value(), change.new_value());
+///     }
+/// }
+/// ```
+#[derive(Clone, Debug, Default)]
+pub struct Diff(Vec<Change>);
+
+impl Diff {
+    /// For a unit test: the changes from one object to another, status included.
+    pub fn between(old: &impl Serialize, new: &impl Serialize) -> Self {
+        let states = [serde_json::to_value(old), serde_json::to_value(new)];
+        let [old, new] = states.map(|state| {
+            let mut state = state.unwrap_or_default();
+            patch::drop_nulls(&mut state);
+            to_value(Object::from(state).essence_and_status())
+        });
+        let key = DigestKey::default();
+        Self(Snapshot::plain(old).changes(
+            &FieldPath::default(),
+            Some(&new),
+            &Secrecy::default(),
+            key.salted(""),
+        ))
+    }
+
+    /// Whether nothing differs.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// How many fields differ.
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// The changes, ordered by path.
+    pub fn iter(&self) -> std::slice::Iter<'_, Change> {
+        self.0.iter()
+    }
+
+    /// The change of exactly this field.
+    pub fn get(&self, path: &str) -> Option<&Change> {
+        let path = path.parse::<FieldPath>().ok()?;
+        self.iter().find(|change| change.keys() == path.keys())
+    }
+
+    /// Whether this field, or anything inside or around it, has changed.
+    pub fn touches(&self, path: &str) -> bool {
+        let Ok(path) = path.parse::<FieldPath>() else { return false };
+        self.iter()
+            .any(|change| change.keys().iter().zip(path.keys()).all(|(changed, asked)| changed == asked))
+    }
+}
+
+impl<'a> IntoIterator for &'a Diff {
+    type Item = &'a Change;
+    type IntoIter = std::slice::Iter<'a, Change>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.iter()
+    }
+}
+
+impl Extract for Diff {
+    fn declare(needs: &mut Needs) {
+        needs.previous = needs.previous.max(Previous::Input);
+        needs.bound_to_object = Some("Diff");
+    }
+
+    fn extract(context: &Context) -> anyhow::Result<Self> {
+        let (visit, watched) = context.visit()?;
+        Ok(Self(watched.rules.changes(&context.0.run, &visit.object)))
+    }
+}
+
+/// The object as it was when the handler last succeeded: its labels, annotations and body, and the
+/// status only as far as `field` names it.
+///
+/// ```
+/// # use operator_runtime::prelude::*;
+/// # use k8s_openapi::api::core::v1::ConfigMap;
+/// #[on::update]
+/// async fn compare(map: &ConfigMap, old: Old<ConfigMap>) {
+///     if old.get().is_some_and(|old| old.data != map.data) {
+///         tracing::info!("the data changed");
+///     }
+/// }
+/// ```
+#[derive(Clone, Debug)]
+pub struct Old<K>(Option<K>);
+
+impl<K> Old<K> {
+    /// For a unit test.
+    pub fn new(old: Option<K>) -> Self {
+        Self(old)
+    }
+
+    /// `None` at creation, and when the record could not keep the whole state: for a Secret, with a
+    /// `sensitive` field, or past the size limit. [`Diff`] still names what changed.
+    pub fn get(&self) -> Option<&K> {
+        self.0.as_ref()
+    }
+
+    /// Like [`get`](Self::get), by value.
+    pub fn into_inner(self) -> Option<K> {
+        self.0
+    }
+}
+
+impl<K: Decodable> Extract for Old<K> {
+    fn declare(needs: &mut Needs) {
+        needs.previous = Previous::Object;
+        needs.bound_to_object = Some("Old");
+        needs.own_type::<K>();
+    }
+
+    fn extract(context: &Context) -> anyhow::Result<Self> {
+        let object = &context.visit()?.0.object;
+        let Some(mut old) = context.0.run.old.as_ref().and_then(|old| old.whole()).cloned() else {
+            return Ok(Self(None));
+        };
+        let identity = json!({
+            "apiVersion": object.value()["apiVersion"],
+            "kind": object.value()["kind"],
+            "metadata": {"name": object.name(), "namespace": object.namespace(), "uid": object.uid()},
+        });
+        patch::merge(&mut old, &identity);
+        Ok(Self(decode(old.to_string().as_bytes()).ok()))
+    }
+}

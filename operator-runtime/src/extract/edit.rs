@@ -1,0 +1,131 @@
+use std::{fmt, sync::Arc};
+
+use operator_core::patch;
+use parking_lot::Mutex;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::{Context, Extract, Needs};
+
+/// Changes to the object. They are written with the handler's outcome, on `Err` too; a daemon's are
+/// written as it makes them. They never run the handler that made them again.
+///
+/// Of `metadata`, only labels, annotations and owner references can be changed.
+///
+/// ```
+/// # use operator_runtime::prelude::*;
+/// # use k8s_openapi::api::core::v1::ConfigMap;
+/// #[on::create]
+/// async fn adopt(_map: &ConfigMap, edit: Edit) {
+///     edit.label("team", "data").remove_annotation("example.com/todo");
+/// }
+///
+/// # #[tokio::main] async fn main() {
+/// let edit = Edit::default();
+/// adopt(&ConfigMap::default(), edit.clone()).await;
+/// assert_eq!(edit.patch()["metadata"]["labels"]["team"], "data");
+/// # }
+/// ```
+#[derive(Clone, Default)]
+pub struct Edit(Arc<Sink>);
+
+enum Sink {
+    Kept(Mutex<Vec<Value>>),
+    Sent(Box<dyn Fn(Value) + Send + Sync>),
+}
+
+impl Default for Sink {
+    fn default() -> Self {
+        Self::Kept(Mutex::default())
+    }
+}
+
+impl Edit {
+    /// Sets a label.
+    pub fn label(&self, key: impl Into<String>, value: impl Into<String>) -> &Self {
+        self.push(json!({"metadata": {"labels": {key.into(): value.into()}}}))
+    }
+
+    /// Removes a label.
+    pub fn remove_label(&self, key: impl Into<String>) -> &Self {
+        self.push(json!({"metadata": {"labels": {key.into(): null}}}))
+    }
+
+    /// Sets an annotation.
+    pub fn annotation(&self, key: impl Into<String>, value: impl Into<String>) -> &Self {
+        self.push(json!({"metadata": {"annotations": {key.into(): value.into()}}}))
+    }
+
+    /// Removes an annotation.
+    pub fn remove_annotation(&self, key: impl Into<String>) -> &Self {
+        self.push(json!({"metadata": {"annotations": {key.into(): null}}}))
+    }
+
+    /// Merges into `.status`. Unlike in a handler's result, a null or a `None` clears its field.
+    pub fn status(&self, status: impl Serialize) -> &Self {
+        self.serialized(status).map_or(self, |status| self.push(json!({"status": status})))
+    }
+
+    /// Merges into the whole object, as a JSON merge patch: a null clears, and a list replaces.
+    pub fn merge(&self, patch: impl Serialize) -> &Self {
+        match self.serialized(patch) {
+            Some(patch) if patch.is_object() => return self.push(patch),
+            Some(_) => tracing::warn!(
+                "`Edit::merge` takes a map, like json!({{\"spec\": {{..}}}}); nothing is changed"
+            ),
+            None => {}
+        }
+        self
+    }
+
+    /// For a unit test: the changes so far, as one merge patch.
+    pub fn patch(&self) -> Value {
+        let Sink::Kept(patches) = &*self.0 else { return json!({}) };
+        patches.lock().iter().fold(json!({}), |all, next| {
+            patch::compose(&all, next).unwrap_or_else(|| {
+                let mut all = all.clone();
+                patch::merge(&mut all, next);
+                all
+            })
+        })
+    }
+
+    fn serialized(&self, value: impl Serialize) -> Option<Value> {
+        serde_json::to_value(value)
+            .inspect_err(|error| tracing::warn!("an edit is not JSON, and is left out: {error}"))
+            .ok()
+    }
+
+    fn push(&self, change: Value) -> &Self {
+        match &*self.0 {
+            Sink::Kept(patches) => patches.lock().push(change),
+            Sink::Sent(send) => send(change),
+        }
+        self
+    }
+
+    pub(crate) fn sent_to(send: impl Fn(Value) + Send + Sync + 'static) -> Self {
+        Self(Arc::new(Sink::Sent(Box::new(send))))
+    }
+
+    pub(crate) fn take(&self) -> Vec<Value> {
+        if let Sink::Kept(patches) = &*self.0 { std::mem::take(&mut patches.lock()) } else { Vec::new() }
+    }
+}
+
+/// Shows no values, since they may be secret.
+impl fmt::Debug for Edit {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("Edit").finish_non_exhaustive()
+    }
+}
+
+impl Extract for Edit {
+    fn declare(needs: &mut Needs) {
+        needs.bound_to_object = Some("Edit");
+    }
+
+    fn extract(context: &Context) -> anyhow::Result<Self> {
+        Ok(context.visit()?.0.edit.clone())
+    }
+}

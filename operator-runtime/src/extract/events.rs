@@ -1,0 +1,124 @@
+use std::{fmt, sync::Arc};
+
+use operator_core::{
+    object::Object,
+    redact::Scrubber,
+    routing::{Note, Subject},
+};
+use parking_lot::Mutex;
+use serde::Serialize;
+
+use super::{Context, Extract, Needs};
+use crate::events::Poster;
+
+/// Posts Kubernetes Events about the object. Posting happens in the background: it never delays or
+/// fails a handler, and repeats become one Event with a count.
+///
+/// ```
+/// # use operator_runtime::prelude::*;
+/// # use k8s_openapi::api::core::v1::Node;
+/// #[on::create]
+/// async fn welcome(_node: &Node, events: Events) {
+///     events.normal("Welcomed", "the node has joined");
+/// }
+///
+/// # #[tokio::main] async fn main() {
+/// let events = Events::default();
+/// welcome(&Node::default(), events.clone()).await;
+/// assert_eq!(events.posted()[0].reason, "Welcomed");
+/// # }
+/// ```
+#[derive(Clone, Default)]
+pub struct Events {
+    sink: Sink,
+    subject: Option<Subject>,
+    scrubber: Arc<Scrubber>,
+}
+
+#[derive(Clone)]
+enum Sink {
+    Cluster(Arc<Poster>),
+    Kept(Arc<Mutex<Vec<PostedEvent>>>),
+}
+
+impl Default for Sink {
+    fn default() -> Self {
+        Self::Kept(Arc::default())
+    }
+}
+
+/// An event that a handler posted in a unit test.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PostedEvent {
+    /// Whether it is a warning.
+    pub warning: bool,
+    /// Its reason.
+    pub reason: String,
+    /// Its text.
+    pub note: String,
+    /// The name of the object that was given to [`Events::about`].
+    pub about: Option<String>,
+}
+
+impl Events {
+    /// Posts a `Normal` event. The reason is a short CamelCase word; the note is cut at 1 KiB.
+    pub fn normal(&self, reason: impl Into<String>, note: impl fmt::Display) {
+        self.post(false, reason.into(), &note.to_string());
+    }
+
+    /// Posts a `Warning` event.
+    pub fn warning(&self, reason: impl Into<String>, note: impl fmt::Display) {
+        self.post(true, reason.into(), &note.to_string());
+    }
+
+    /// Posts about another object instead.
+    #[must_use]
+    pub fn about<K: kube::Resource + Serialize>(&self, other: &K) -> Self {
+        let other = Object::from(serde_json::to_value(other).unwrap_or_default());
+        Self { subject: Some(Subject::of(&other)), ..self.clone() }
+    }
+
+    /// For a unit test: what has been posted through an `Events::default()`.
+    pub fn posted(&self) -> Vec<PostedEvent> {
+        if let Sink::Kept(events) = &self.sink { events.lock().clone() } else { Vec::new() }
+    }
+
+    fn post(&self, warning: bool, reason: String, note: &str) {
+        let (reason, message) = (self.scrubber.scrub(&reason), self.scrubber.scrub(note));
+        match (&self.sink, self.subject.clone()) {
+            (Sink::Cluster(poster), Some(subject)) => poster.post(Note { subject, warning, reason, message }),
+            (Sink::Cluster(_), None) => {
+                tracing::warn!("the event {reason} is about no object; use `events.about(&object)`")
+            }
+            (Sink::Kept(events), subject) => {
+                events.lock().push(PostedEvent {
+                    warning,
+                    reason,
+                    note: message,
+                    about: subject.map(|subject| subject.name),
+                });
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Events {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("Events").field("subject", &self.subject).finish_non_exhaustive()
+    }
+}
+
+impl Extract for Events {
+    fn declare(needs: &mut Needs) {
+        needs.events = true;
+    }
+
+    fn extract(context: &Context) -> anyhow::Result<Self> {
+        Ok(Self {
+            sink: Sink::Cluster(context.engine()?.poster.clone()),
+            subject: context.0.visit.as_ref().map(|visit| Subject::of(&visit.object)),
+            scrubber: Arc::new(context.scrubber()),
+        })
+    }
+}

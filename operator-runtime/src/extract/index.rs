@@ -1,0 +1,196 @@
+use std::{
+    any::{Any, TypeId},
+    borrow::Borrow,
+    collections::{BTreeMap, HashMap},
+    hash::Hash,
+    sync::Arc,
+};
+
+use parking_lot::RwLock;
+
+use super::{Context, Extract, Needs, context::undeclared};
+use crate::registry::entry::short_name;
+
+/// Reads the index that an `on::index` function keeps. It is complete before the handler runs.
+///
+/// ```
+/// # use operator_runtime::prelude::*;
+/// # use k8s_openapi::api::core::v1::{Node, Pod};
+/// #[on::index]
+/// async fn pods_by_node(pod: &Pod) -> Option<(String, String)> {
+///     Some((pod.spec.as_ref()?.node_name.clone()?, pod.name_any()))
+/// }
+///
+/// #[on::timer(interval = "1m")]
+/// async fn census(node: &Node, pods: Index<pods_by_node>) {
+///     tracing::info!("runs {:?}", pods.get(&node.name_any()));
+/// }
+///
+/// // In a unit test:
+/// let pods: Index<pods_by_node> = [("node-1".to_owned(), "web".to_owned())].into_iter().collect();
+/// assert_eq!(pods.get("node-1"), ["web"]);
+/// ```
+pub struct Index<F: IndexFn>(Arc<Table<F::Key, F::Value>>);
+
+impl<F: IndexFn> Index<F> {
+    /// The values under a key, ordered by the name of the object that each came from.
+    pub fn get<Q: Hash + Eq + ?Sized>(&self, key: &Q) -> Vec<F::Value>
+    where
+        F::Key: Borrow<Q>,
+    {
+        self.0.0.read().by_key.get(key).into_iter().flat_map(BTreeMap::values).flatten().cloned().collect()
+    }
+
+    /// Whether any object has this key.
+    pub fn contains<Q: Hash + Eq + ?Sized>(&self, key: &Q) -> bool
+    where
+        F::Key: Borrow<Q>,
+    {
+        self.0.0.read().by_key.contains_key(key)
+    }
+
+    /// Every key, in no order.
+    pub fn keys(&self) -> Vec<F::Key> {
+        self.0.0.read().by_key.keys().cloned().collect()
+    }
+
+    /// How many keys there are.
+    pub fn len(&self) -> usize {
+        self.0.0.read().by_key.len()
+    }
+
+    /// Whether there is no key.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+}
+
+impl<F: IndexFn> Clone for Index<F> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<F: IndexFn> Default for Index<F> {
+    fn default() -> Self {
+        Self(Arc::default())
+    }
+}
+
+/// For a unit test.
+impl<F: IndexFn> FromIterator<(F::Key, F::Value)> for Index<F> {
+    fn from_iter<I: IntoIterator<Item = (F::Key, F::Value)>>(pairs: I) -> Self {
+        let index = Self::default();
+        index.0.replace(&"".into(), Some(Box::new(pairs.into_iter().collect::<Vec<_>>())));
+        index
+    }
+}
+
+impl<F: IndexFn> Extract for Index<F> {
+    fn declare(needs: &mut Needs) {
+        needs.indexes.push((TypeId::of::<F>(), short_name::<F>()));
+    }
+
+    fn extract(context: &Context) -> anyhow::Result<Self> {
+        let table = context.engine()?.blueprint.indexes.get(&TypeId::of::<F>()).cloned();
+        let table = table.and_then(|table| (table as Arc<dyn Any + Send + Sync>).downcast().ok());
+        table.map(Self).ok_or_else(|| undeclared("Index"))
+    }
+}
+
+/// The type that `on::index` declares beside its function.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not an index",
+    note = "name a function that has `#[on::index]`"
+)]
+#[doc(hidden)]
+pub trait IndexFn: 'static {
+    type Key: Hash + Eq + Clone + Send + Sync + 'static;
+    type Value: Clone + Send + Sync + 'static;
+}
+
+/// What an `on::index` function may return.
+#[diagnostic::on_unimplemented(
+    message = "an index cannot be made from `{Self}`",
+    note = "return a `(key, value)` pair, or an `Option`, `Vec`, map or `Result` of them"
+)]
+#[doc(hidden)]
+pub trait Entries {
+    type Key: Hash + Eq + Clone + Send + Sync + 'static;
+    type Value: Clone + Send + Sync + 'static;
+
+    fn into_pairs(self) -> Vec<(Self::Key, Self::Value)>;
+}
+
+macro_rules! entries {
+    ($($shape:ty => $pairs:expr;)*) => {$(
+        #[diagnostic::do_not_recommend]
+        impl<K: Hash + Eq + Clone + Send + Sync + 'static, V: Clone + Send + Sync + 'static> Entries for $shape {
+            type Key = K;
+            type Value = V;
+
+            fn into_pairs(self) -> Vec<(K, V)> {
+                $pairs(self)
+            }
+        }
+    )*};
+}
+
+entries! {
+    (K, V) => |pair| vec![pair];
+    Option<(K, V)> => Vec::from_iter;
+    Vec<(K, V)> => Vec::from_iter;
+    HashMap<K, V> => Vec::from_iter;
+    BTreeMap<K, V> => Vec::from_iter;
+}
+
+#[diagnostic::do_not_recommend]
+impl<T: Entries, E> Entries for Result<T, E> {
+    type Key = T::Key;
+    type Value = T::Value;
+
+    fn into_pairs(self) -> Vec<(T::Key, T::Value)> {
+        self.map(T::into_pairs).unwrap_or_default()
+    }
+}
+
+/// An index, whatever its types.
+pub(crate) trait AnyIndex: Any + Send + Sync {
+    /// Replaces what one object contributes with a `Vec` of pairs, or with nothing.
+    fn replace(&self, object: &Arc<str>, pairs: Option<Box<dyn Any + Send + Sync>>);
+}
+
+pub(crate) struct Table<K, V>(RwLock<Rows<K, V>>);
+
+struct Rows<K, V> {
+    by_key: HashMap<K, BTreeMap<Arc<str>, Vec<V>>>,
+    by_object: HashMap<Arc<str>, Vec<K>>,
+}
+
+impl<K, V> Default for Table<K, V> {
+    fn default() -> Self {
+        Self(RwLock::new(Rows { by_key: HashMap::new(), by_object: HashMap::new() }))
+    }
+}
+
+impl<K: Hash + Eq + Clone + Send + Sync + 'static, V: Send + Sync + 'static> AnyIndex for Table<K, V> {
+    fn replace(&self, object: &Arc<str>, pairs: Option<Box<dyn Any + Send + Sync>>) {
+        let Rows { by_key, by_object } = &mut *self.0.write();
+        for key in by_object.remove(object).unwrap_or_default() {
+            if by_key
+                .get_mut(&key)
+                .is_some_and(|objects| objects.remove(object).is_some() && objects.is_empty())
+            {
+                by_key.remove(&key);
+            }
+        }
+        for (key, value) in pairs
+            .and_then(|pairs| pairs.downcast::<Vec<(K, V)>>().ok())
+            .map(|pairs| *pairs)
+            .unwrap_or_default()
+        {
+            by_object.entry(object.clone()).or_default().push(key.clone());
+            by_key.entry(key).or_default().entry(object.clone()).or_default().push(value);
+        }
+    }
+}

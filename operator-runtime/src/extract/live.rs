@@ -1,0 +1,101 @@
+use std::sync::Arc;
+
+use operator_core::object::Object;
+use serde::Serialize;
+use tokio::sync::watch;
+
+use super::{Context, Extract, Needs};
+use crate::{
+    registry::entry::{Decodable, decode},
+    store::Slot,
+};
+
+/// The object's newest state, for a daemon or another handler that runs for long.
+///
+/// ```
+/// # use operator_runtime::prelude::*;
+/// # use k8s_openapi::api::core::v1::ConfigMap;
+/// #[on::daemon]
+/// async fn serve(_map: &ConfigMap, mut live: Live<ConfigMap>, stop: Stop) {
+///     loop {
+///         tokio::select! {
+///             map = live.changed() => tracing::info!("now serving {:?}", map.data),
+///             () = stop.wait() => return,
+///         }
+///     }
+/// }
+/// ```
+pub struct Live<K> {
+    source: Option<(Arc<Slot>, watch::Receiver<()>)>,
+    /// The state that `changed` last returned, or that the handler was called with.
+    last: Arc<Object>,
+    kind: std::marker::PhantomData<fn() -> K>,
+}
+
+impl<K: Decodable> Live<K> {
+    /// For a unit test: an object that never changes.
+    pub fn fixed(object: &K) -> Self
+    where
+        K: Serialize,
+    {
+        Self {
+            source: None,
+            last: Arc::new(serde_json::to_value(object).unwrap_or_default().into()),
+            kind: Default::default(),
+        }
+    }
+
+    /// The newest state; `None` if it does not decode.
+    pub fn get(&self) -> Option<K> {
+        match self.newest() {
+            Some(json) => decode(&json).ok(),
+            None => K::deserialize(self.last.value()).ok(),
+        }
+    }
+
+    /// Waits until the labels, annotations or body differ from the state last returned, as they
+    /// must for `on::update`, and returns the new state. It is safe to cancel.
+    pub async fn changed(&mut self) -> K {
+        loop {
+            if let Some(json) = self.newest() {
+                let newest = Object::parse(&json);
+                if newest.essence() != self.last.essence()
+                    && let Ok(object) = decode(&json)
+                {
+                    self.last = Arc::new(newest);
+                    return object;
+                }
+            }
+            let open = match &mut self.source {
+                Some((_, changes)) => changes.changed().await.is_ok(),
+                None => false,
+            };
+            if !open {
+                return std::future::pending().await;
+            }
+        }
+    }
+
+    fn newest(&self) -> Option<Arc<[u8]>> {
+        self.source.as_ref()?.0.with_life(self.last.uid(), |life| life.newest.json.clone())
+    }
+}
+
+impl<K: Decodable> Extract for Live<K> {
+    fn declare(needs: &mut Needs) {
+        needs.bound_to_object = Some("Live");
+        needs.own_type::<K>();
+    }
+
+    fn extract(context: &Context) -> anyhow::Result<Self> {
+        let (visit, _) = context.visit()?;
+        let changes = visit
+            .slot
+            .with_life(visit.object.uid(), |life| life.signals.get_or_insert_default().changed.subscribe());
+        Ok(Self {
+            source: changes.map(|changes| (visit.slot.clone(), changes)),
+            last: visit.object.clone(),
+            kind: Default::default(),
+        })
+    }
+}

@@ -1,0 +1,58 @@
+use std::{any::TypeId, collections::HashMap, ops::DerefMut, sync::Arc};
+
+use parking_lot::Mutex;
+
+use super::{Context, Extract, Needs, context::undeclared};
+use crate::registry::entry::Erased;
+
+/// A value in memory for one object, shared by its handlers. It starts as `T::default()`, and is
+/// dropped with the object or the process.
+///
+/// ```
+/// # use operator_runtime::prelude::*;
+/// # use k8s_openapi::api::core::v1::Pod;
+/// #[derive(Default)]
+/// struct Ticks(u64);
+///
+/// #[on::timer(interval = "1m")]
+/// async fn count(_pod: &Pod, ticks: Memo<Ticks>) {
+///     ticks.lock().0 += 1;
+/// }
+/// ```
+#[derive(Debug, Default)]
+pub struct Memo<T>(Arc<Mutex<T>>);
+
+/// One object's memos, by type.
+pub(crate) type Memos = Arc<Mutex<HashMap<TypeId, Erased>>>;
+
+impl<T> Memo<T> {
+    /// For a unit test.
+    pub fn new(value: T) -> Self {
+        Self(Arc::new(Mutex::new(value)))
+    }
+
+    /// Gives access to the value. The guard cannot be held across an `.await`.
+    pub fn lock(&self) -> impl DerefMut<Target = T> {
+        self.0.lock()
+    }
+}
+
+impl<T> Clone for Memo<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<T: Default + Send + 'static> Extract for Memo<T> {
+    fn declare(needs: &mut Needs) {
+        needs.memo = true;
+        needs.bound_to_object = Some("Memo");
+    }
+
+    fn extract(context: &Context) -> anyhow::Result<Self> {
+        let memos = context.visit()?.0.memos.as_ref().ok_or_else(|| undeclared("Memo"))?;
+        let memo =
+            memos.lock().entry(TypeId::of::<T>()).or_insert_with(|| Arc::new(Mutex::<T>::default())).clone();
+        memo.downcast().map(Self).map_err(|_| undeclared("Memo"))
+    }
+}

@@ -1,0 +1,112 @@
+//! What a handler can take after its object, in any order.
+//!
+//! Each of these can be built in a unit test, so a handler stays a plain function. Implement
+//! [`Extract`] for one of your own.
+
+mod attempt;
+mod cache;
+mod context;
+mod diff;
+mod edit;
+mod events;
+pub(crate) mod index;
+mod live;
+mod memo;
+mod state;
+mod steps;
+mod stop;
+
+use std::any::TypeId;
+
+pub use attempt::Attempt;
+pub use cache::{Cache, ObjectName};
+pub use context::Context;
+pub(crate) use context::{Call, Checkpoint, Errand, Visit, undeclared};
+pub use diff::{Diff, Old};
+pub use edit::Edit;
+pub use events::{Events, PostedEvent};
+pub use index::Index;
+pub use live::Live;
+pub use memo::Memo;
+pub(crate) use memo::Memos;
+pub use operator_core::{
+    diff::{Change, OldValue},
+    plan::{Cause, EventKind},
+    record::Ending,
+};
+use operator_core::{plan::Previous, resource::ResourceId};
+pub use state::State;
+pub(crate) use state::States;
+pub use steps::Steps;
+pub use stop::Stop;
+
+pub use crate::children::Children;
+use crate::registry::entry::short_name;
+
+/// A value that a handler can take as a parameter.
+///
+/// ```
+/// use operator_runtime::{extract::{Context, Extract, Needs}, prelude::*};
+///
+/// struct Settings { region: String }
+/// struct Region(String);
+///
+/// impl Extract for Region {
+///     fn declare(needs: &mut Needs) {
+///         State::<Settings>::declare(needs);
+///     }
+///
+///     fn extract(context: &Context) -> Result<Self> {
+///         let label = context.object().and_then(|object| object["metadata"]["labels"]["region"].as_str());
+///         let settings = State::<Settings>::extract(context)?;
+///         Ok(Self(label.unwrap_or(&settings.region).to_owned()))
+///     }
+/// }
+/// ```
+#[diagnostic::on_unimplemented(
+    message = "a handler cannot take `{Self}`",
+    label = "not an extractor",
+    note = "for a value of your own, take `State<{Self}>` and give it to `Operator::state`; or implement `Extract`"
+)]
+pub trait Extract: Sized {
+    /// Says at start-up what it needs. Call `declare` of each extractor that it is built from.
+    fn declare(_needs: &mut Needs) {}
+
+    /// Builds it for one call. An error counts as the handler's own.
+    fn extract(context: &Context) -> anyhow::Result<Self>;
+}
+
+/// What a handler's extractors need, so that the runtime provides that and no more.
+#[derive(Debug, Default)]
+pub struct Needs {
+    pub(crate) states: Vec<(TypeId, String)>,
+    pub(crate) indexes: Vec<(TypeId, String)>,
+    pub(crate) caches: Vec<ResourceId>,
+    pub(crate) children: Vec<ResourceId>,
+    /// Types that must be that of the first parameter.
+    pub(crate) own_types: Vec<(TypeId, String)>,
+    pub(crate) previous: Previous,
+    /// An extractor that makes sense only for an object.
+    pub(crate) bound_to_object: Option<&'static str>,
+    pub(crate) client: bool,
+    pub(crate) events: bool,
+    pub(crate) steps: bool,
+    pub(crate) memo: bool,
+    pub(crate) stop: bool,
+}
+
+impl Needs {
+    fn own_type<K: 'static>(&mut self) {
+        self.own_types.push((TypeId::of::<K>(), short_name::<K>()));
+    }
+}
+
+impl Extract for kube::Client {
+    fn declare(needs: &mut Needs) {
+        needs.client = true;
+    }
+
+    fn extract(context: &Context) -> anyhow::Result<Self> {
+        Ok(context.engine()?.api.client().clone())
+    }
+}

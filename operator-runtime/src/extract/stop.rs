@@ -1,0 +1,60 @@
+use tokio_util::sync::CancellationToken;
+
+use super::{Context, Extract, Needs};
+
+/// Says when a handler should end: the operator is shutting down, the object is being deleted, or
+/// a daemon's object has stopped matching.
+///
+/// A handler that returns `Ok` is recorded as finished. To be called again after a restart, return
+/// an error: one that follows a shutdown spends no retry.
+///
+/// ```
+/// # use operator_runtime::prelude::*;
+/// # use k8s_openapi::api::core::v1::Pod;
+/// # use std::time::Duration;
+/// #[on::daemon]
+/// async fn follow(pod: &Pod, stop: Stop) {
+///     while stop.sleep(Duration::from_secs(5)).await {
+///         tracing::info!("{} is still here", pod.name_any());
+///     }
+/// }
+/// ```
+#[derive(Clone, Debug, Default)]
+pub struct Stop(CancellationToken);
+
+impl Stop {
+    /// Waits until it is time to stop.
+    pub async fn wait(&self) {
+        self.0.cancelled().await;
+    }
+
+    /// Sleeps, unless it is time to stop first. Returns whether to go on.
+    pub async fn sleep(&self, duration: std::time::Duration) -> bool {
+        self.0.run_until_cancelled(tokio::time::sleep(duration)).await.is_some()
+    }
+
+    /// Whether it is time to stop.
+    pub fn is_set(&self) -> bool {
+        self.0.is_cancelled()
+    }
+
+    /// For a unit test: a `Stop`, and the function that sets it.
+    pub fn manual() -> (Self, impl Fn() + Send + Sync + 'static) {
+        let token = CancellationToken::new();
+        (Self(token.clone()), move || token.cancel())
+    }
+
+    pub(crate) fn from(token: CancellationToken) -> Self {
+        Self(token)
+    }
+}
+
+impl Extract for Stop {
+    fn declare(needs: &mut Needs) {
+        needs.stop = true;
+    }
+
+    fn extract(context: &Context) -> anyhow::Result<Self> {
+        Ok(context.0.stop.clone())
+    }
+}

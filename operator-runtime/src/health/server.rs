@@ -1,0 +1,112 @@
+//! Serves `/healthz` and `/readyz` from a thread of its own, which still answers when the runtime is stuck.
+
+use std::{
+    convert::Infallible,
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
+    sync::Arc,
+    time::Duration,
+};
+
+use bytes::Bytes;
+use http::{Request, Response, StatusCode, header};
+use http_body_util::Full;
+use hyper::{body::Incoming, server::conn::http1, service::service_fn};
+use hyper_util::rt::TokioIo;
+use serde_json::json;
+use tokio::sync::Semaphore;
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::Health;
+use crate::Error;
+
+const DEFAULT_PORT: u16 = 8080;
+const CONNECTIONS: usize = 128;
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Where health is served.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Address {
+    Off,
+    /// Port 8080: on every interface in a pod, and on loopback elsewhere.
+    Default,
+    Given(SocketAddr),
+}
+
+/// Serves until the guard is dropped.
+pub(crate) fn serve(health: &Arc<Health>, address: Address) -> Result<Option<DropGuard>, Error> {
+    let listener = match address {
+        Address::Off => return Ok(None),
+        Address::Given(address) => TcpListener::bind(address).map_err(|error| {
+            format!("cannot serve health on {address}: {error}; choose another --health-addr")
+        }),
+        Address::Default => {
+            bind_default().map_err(|error| format!("cannot serve health: {error}; set --health-addr"))
+        }
+    };
+    let (listener, health, closed) =
+        (listener.map_err(Error::Setup)?, health.clone(), CancellationToken::new());
+    let guard = closed.clone().drop_guard();
+    let start = || -> io::Result<()> {
+        tracing::info!(address = %listener.local_addr()?, "serving /healthz and /readyz");
+        listener.set_nonblocking(true)?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let serve = move || runtime.block_on(closed.run_until_cancelled(accept(listener, health)));
+        std::thread::Builder::new().name("health".into()).spawn(serve).map(drop)
+    };
+    start().map_err(|error| Error::Setup(format!("cannot serve health: {error}")))?;
+    Ok(Some(guard))
+}
+
+fn bind_default() -> io::Result<TcpListener> {
+    let in_a_pod = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
+    let hosts: &[IpAddr] = if in_a_pod {
+        &[Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()]
+    } else {
+        &[Ipv4Addr::LOCALHOST.into()]
+    };
+    let bind =
+        |port| TcpListener::bind(&*hosts.iter().map(|host| SocketAddr::new(*host, port)).collect::<Vec<_>>());
+    bind(DEFAULT_PORT).or_else(|error| {
+        tracing::warn!("port {DEFAULT_PORT} is not to be had ({error}), so health is served on another; --health-addr picks one");
+        bind(0)
+    })
+}
+
+async fn accept(listener: TcpListener, health: Arc<Health>) -> io::Result<()> {
+    let listener = tokio::net::TcpListener::from_std(listener)?;
+    let room = Arc::new(Semaphore::new(CONNECTIONS));
+    while let Ok(place) = room.clone().acquire_owned().await {
+        let Ok((stream, _)) = listener.accept().await else {
+            // Out of file descriptors, most likely.
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        let health = health.clone();
+        tokio::spawn(async move {
+            let service = service_fn(|request| answer(&health, request));
+            let connection = http1::Builder::new()
+                .keep_alive(false)
+                .max_buf_size(16 * 1024)
+                .serve_connection(TokioIo::new(stream), service);
+            // A client's troubles are its own.
+            let _ = tokio::time::timeout(CONNECTION_TIMEOUT, connection).await;
+            drop(place);
+        });
+    }
+    Ok(())
+}
+
+async fn answer(health: &Health, request: Request<Incoming>) -> Result<Response<Full<Bytes>>, Infallible> {
+    let verdict =
+        |(well, report)| (if well { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, report);
+    let (status, report) = match request.uri().path() {
+        "/healthz" => verdict(health.liveness().await),
+        "/readyz" => verdict(health.readiness()),
+        _ => (StatusCode::NOT_FOUND, json!({"paths": ["/healthz", "/readyz"]})),
+    };
+    let mut response = Response::new(Full::from(format!("{report:#}\n")));
+    *response.status_mut() = status;
+    response.headers_mut().insert(header::CONTENT_TYPE, http::HeaderValue::from_static("application/json"));
+    Ok(response)
+}

@@ -1,0 +1,51 @@
+//! Asks the server who we are, and refuses to go on as nobody.
+
+use operator_core::{
+    backoff::Backoff,
+    failure::{Cause, Policy},
+};
+use serde_json::{Value, json};
+
+use crate::{
+    Error,
+    api::{Api, Verb},
+};
+
+const REVIEWS: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
+
+/// Logs the user's name. It keeps trying while the server is away; the watches report that.
+pub(crate) async fn announce(api: &Api) -> Result<(), Error> {
+    let from = api.session().map(|session| format!(" from {}", session.origin)).unwrap_or_default();
+    let anonymous = || Error::Credentials(format!("the server takes the client{from} for system:anonymous"));
+    for failures in 1.. {
+        let review = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"});
+        match api.write_at_once(Verb::Create, REVIEWS, &review).await {
+            Ok(reply) => {
+                let reply: Value = serde_json::from_slice(&reply).unwrap_or_default();
+                let user = reply["status"]["userInfo"]["username"].as_str().unwrap_or_default();
+                if user == "system:anonymous" {
+                    return Err(anonymous());
+                }
+                tracing::info!(user, "logged in{from}");
+            }
+            Err(failure) if *failure.cause() == Cause::Anonymous => return Err(anonymous()),
+            // A server that has just started may not know service accounts yet.
+            Err(failure) if failure.policy() == Policy::Login && failures >= 4 => {
+                return Err(Error::Credentials(format!(
+                    "the server refuses those{from}: {}",
+                    failure.message()
+                )));
+            }
+            Err(failure)
+                if failure.policy() == Policy::Login
+                    || matches!(failure.cause(), Cause::Unavailable | Cause::Throttled) =>
+            {
+                tokio::time::sleep(Backoff::CONNECTION.delay(failures, REVIEWS)).await;
+                continue;
+            }
+            Err(failure) => tracing::info!("logged in{from}; the server does not say as whom: {failure}"),
+        }
+        break;
+    }
+    Ok(())
+}

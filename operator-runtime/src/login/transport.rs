@@ -1,0 +1,165 @@
+//! Connections to one server. kube does the TLS and the proxies; it is given no way to log in.
+
+use std::{error::Error, time::Duration};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use http::{HeaderValue, Request, Response, header::USER_AGENT};
+use hyper_util::{
+    client::legacy::{self, connect::HttpConnector},
+    rt::{TokioExecutor, TokioTimer},
+};
+use kube::{
+    Client, Config,
+    client::{Body, ConfigExt},
+    config::{AuthInfo, Cluster, Kubeconfig},
+};
+use operator_core::{
+    auth::{AuthError, is_loopback},
+    failure::{Cause, Failure},
+};
+use parking_lot::RwLock;
+use secrecy::{ExposeSecret, SecretString};
+use serde_json::{Value, json};
+use tower::ServiceBuilder;
+
+use crate::api::transport_failure;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const KEEP_ALIVE: Duration = Duration::from_secs(15);
+/// The server gives up on a request after 60 seconds.
+const HEADERS_TIMEOUT: Duration = Duration::from_secs(70);
+
+/// All that connections depend on, as a kubeconfig with everything inline. It holds a private key.
+#[derive(PartialEq)]
+pub(super) struct Route {
+    kubeconfig: Value,
+    user_agent: String,
+}
+
+pub(super) struct SendError {
+    pub(super) failure: Failure,
+    /// The handshake failed, so a replaced CA or certificate may help.
+    pub(super) is_tls: bool,
+}
+
+pub(super) struct Transport {
+    pub(super) route: Route,
+    pool: RwLock<Client>,
+}
+
+impl Route {
+    pub(super) fn new(
+        cluster: &Cluster,
+        user: Option<&AuthInfo>,
+        authority: Option<Vec<u8>>,
+        identity: Option<(Vec<u8>, SecretString)>,
+        user_agent: &str,
+    ) -> Self {
+        let certificate_authority_data = authority.map(|pem| BASE64_STANDARD.encode(pem));
+        let cluster = Cluster { certificate_authority: None, certificate_authority_data, ..cluster.clone() };
+        let mut user = json!({
+            "client-certificate-data": identity.as_ref().map(|(certificate, _)| BASE64_STANDARD.encode(certificate)),
+            "client-key-data": identity.as_ref().map(|(_, key)| BASE64_STANDARD.encode(key.expose_secret())),
+            "as": user.map(|user| &user.impersonate),
+            "as-uid": user.map(|user| &user.impersonate_uid),
+            "as-groups": user.map(|user| &user.impersonate_groups),
+            "as-user-extra": user.map(|user| &user.impersonate_user_extra),
+        });
+        operator_core::patch::drop_nulls(&mut user);
+        let kubeconfig = json!({
+            "current-context": "it",
+            "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}],
+            "clusters": [{"name": "it", "cluster": cluster}],
+            "users": [{"name": "it", "user": user}],
+        });
+        Self { kubeconfig, user_agent: user_agent.into() }
+    }
+
+    fn config(&self) -> Result<Config, Box<dyn Error>> {
+        let mut config = Config::try_from(serde_json::from_value::<Kubeconfig>(self.kubeconfig.clone())?)?;
+        let is_local = config.cluster_url.host().is_some_and(is_loopback);
+        // Like kubectl, HTTPS_PROXY is not for loopback or for plain HTTP.
+        if (is_local || config.cluster_url.scheme_str() == Some("http"))
+            && self.kubeconfig["clusters"][0]["cluster"]["proxy-url"].is_null()
+        {
+            config.proxy_url = None;
+        }
+        if config.cluster_url.scheme_str() == Some("http") && config.proxy_url.is_none() {
+            // So that an image without root certificates can use `kubectl proxy`.
+            config.root_cert.get_or_insert_default();
+        }
+        config.connect_timeout = Some(CONNECT_TIMEOUT);
+        // kube would retry for eight minutes, POSTs too. Our callers have back-offs of their own.
+        config.default_retry = false;
+        config.headers.push((USER_AGENT, HeaderValue::from_str(&self.user_agent)?));
+        Ok(config)
+    }
+
+    fn pool(&self) -> Result<Client, Box<dyn Error>> {
+        let config = self.config()?;
+        if config.proxy_url.is_some() {
+            return Ok(Client::try_from(config).map_err(|error| match error {
+                // Its text holds the URL, and so perhaps a password.
+                kube::Error::ProxyProtocolUnsupported { .. } => {
+                    "the proxy's scheme must be http, https or socks5".into()
+                }
+                error => Box::<dyn Error>::from(error),
+            })?);
+        }
+        let mut tcp = HttpConnector::new();
+        tcp.enforce_http(false);
+        tcp.set_nodelay(true);
+        tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
+        tcp.set_keepalive(Some(KEEP_ALIVE));
+        tcp.set_keepalive_interval(Some(KEEP_ALIVE));
+        let http: legacy::Client<_, Body> = legacy::Client::builder(TokioExecutor::new())
+            .pool_timer(TokioTimer::new())
+            .pool_idle_timeout(Duration::from_secs(60))
+            .pool_max_idle_per_host(64)
+            .build(config.rustls_https_connector_with_connector(tcp)?);
+        let service = ServiceBuilder::new()
+            .layer(config.base_uri_layer())
+            .layer(config.extra_headers_layer()?)
+            .service(http);
+        Ok(Client::new(service, ""))
+    }
+}
+
+impl Transport {
+    pub(super) fn new(route: Route) -> Result<Self, AuthError> {
+        let pool = route.pool().map_err(|error| AuthError(error.to_string()))?;
+        Ok(Self { route, pool: RwLock::new(pool) })
+    }
+
+    pub(super) fn reconnect(&self) {
+        if let Ok(pool) = self.route.pool() {
+            *self.pool.write() = pool;
+        }
+    }
+
+    pub(super) async fn send(&self, request: Request<Body>) -> Result<Response<Body>, SendError> {
+        let pool = self.pool.read().clone();
+        match tokio::time::timeout(HEADERS_TIMEOUT, pool.send(request)).await {
+            Ok(sent) => {
+                sent.map_err(|error| SendError { failure: transport_failure(&error), is_tls: is_tls(&error) })
+            }
+            Err(_) => {
+                self.reconnect();
+                let failure = Failure::new(
+                    Cause::Unavailable,
+                    format!("no answer within {}s", HEADERS_TIMEOUT.as_secs()),
+                );
+                Err(SendError { failure, is_tls: false })
+            }
+        }
+    }
+}
+
+fn is_tls(error: &(dyn Error + 'static)) -> bool {
+    // An `io::Error` skips what it wraps when it is asked for its source.
+    let inner = error
+        .downcast_ref::<std::io::Error>()
+        .and_then(std::io::Error::get_ref)
+        .map(|inner| inner as &(dyn Error + 'static));
+    error.is::<rustls::Error>() || inner.or_else(|| error.source()).is_some_and(is_tls)
+}

@@ -1,0 +1,155 @@
+//! Which object gets a worker next. An object is queued once, and worked on by one worker at a time.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    pin::pin,
+    sync::Arc,
+};
+
+use operator_core::time::Time;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use crate::{clock, store::Slot};
+
+/// Why an object is queued; the earlier variants are served first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Lane {
+    /// It has just changed.
+    Live,
+    /// A retry or a tick is due.
+    Timed,
+    /// It was there at the start.
+    Backlog,
+}
+
+/// Where an object stands with the queue.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Standing {
+    #[default]
+    Idle,
+    Queued(Lane),
+    /// With the lane of a wake-up that came meanwhile.
+    Running(Option<Lane>),
+}
+
+/// Live changes get this many turns for each one of the rest, which therefore never starve.
+const LIVE_TURNS: usize = 8;
+
+#[derive(Default)]
+struct Lanes {
+    waiting: [VecDeque<Arc<Slot>>; 3],
+    served: usize,
+    closed: bool,
+}
+
+impl Lanes {
+    fn take(&mut self) -> Option<(Arc<Slot>, Lane)> {
+        use Lane::{Backlog, Live, Timed};
+        self.served = self.served.wrapping_add(1);
+        let order: &[Lane] = match (self.served % (LIVE_TURNS + 1), self.served % 2) {
+            _ if self.closed => &[Live],
+            (0, 0) => &[Timed, Backlog, Live],
+            (0, _) => &[Backlog, Timed, Live],
+            (_, 0) => &[Live, Timed, Backlog],
+            _ => &[Live, Backlog, Timed],
+        };
+        order.iter().find_map(|lane| Some((self.waiting[*lane as usize].pop_front()?, *lane)))
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Queue {
+    lanes: Mutex<Lanes>,
+    work: Notify,
+    alarms: Mutex<BTreeMap<(Time, usize), Arc<Slot>>>,
+    earlier_alarm: Notify,
+}
+
+impl Queue {
+    pub(crate) fn wake(&self, slot: &Arc<Slot>, lane: Lane) {
+        {
+            let standing = &mut slot.lock().standing;
+            match standing {
+                Standing::Running(again) => {
+                    return *again = Some(again.map_or(lane, |known| known.min(lane)));
+                }
+                Standing::Queued(known) if *known <= lane => return,
+                // An entry in a slower lane stays there, and is skipped when it comes up.
+                _ => *standing = Standing::Queued(lane),
+            }
+        }
+        self.lanes.lock().waiting[lane as usize].push_back(slot.clone());
+        self.work.notify_one();
+    }
+
+    /// The next object to work on; `None` once the queue is closed and no live change is left.
+    pub(crate) async fn next(&self) -> Option<Arc<Slot>> {
+        loop {
+            let mut notified = pin!(self.work.notified());
+            notified.as_mut().enable();
+            let (taken, closed) = {
+                let mut lanes = self.lanes.lock();
+                (lanes.take(), lanes.closed)
+            };
+            match taken {
+                Some((slot, lane)) => {
+                    let mut state = slot.lock();
+                    if state.standing == Standing::Queued(lane) {
+                        state.standing = Standing::Running(None);
+                        drop(state);
+                        return Some(slot);
+                    }
+                }
+                None if closed => return None,
+                None => notified.await,
+            }
+        }
+    }
+
+    /// A worker is done with `slot` until `alarm`, unless it was woken meanwhile.
+    pub(crate) fn release(&self, slot: &Arc<Slot>, alarm: Option<Time>) {
+        let mut state = slot.lock();
+        let earlier = std::mem::replace(&mut state.alarm, alarm);
+        if earlier != alarm {
+            let id = Arc::as_ptr(slot).addr();
+            let mut alarms = self.alarms.lock();
+            earlier.and_then(|time| alarms.remove(&(time, id)));
+            if let Some(time) = alarm {
+                if alarms.first_key_value().is_none_or(|((first, _), _)| time < *first) {
+                    self.earlier_alarm.notify_one();
+                }
+                alarms.insert((time, id), slot.clone());
+            }
+        }
+        if let Standing::Running(Some(lane)) = std::mem::take(&mut state.standing) {
+            drop(state);
+            self.wake(slot, lane);
+        }
+    }
+
+    /// Queues objects as their alarms come due. It never returns.
+    pub(crate) async fn ring_alarms(&self) {
+        loop {
+            let now = clock::now();
+            let (due, next) = {
+                let mut alarms = self.alarms.lock();
+                let due: Vec<_> = alarms.extract_if(..=(now, usize::MAX), |_, _| true).collect();
+                (due, alarms.first_key_value().map(|((time, _), _)| *time))
+            };
+            for ((time, _), slot) in due {
+                slot.lock().alarm.take_if(|alarm| *alarm == time);
+                self.wake(&slot, Lane::Timed);
+            }
+            tokio::select! {
+                () = clock::sleep_until(next) => {}
+                () = self.earlier_alarm.notified() => {}
+            }
+        }
+    }
+
+    pub(crate) fn close(&self) {
+        self.lanes.lock().closed = true;
+        self.work.notify_waiters();
+    }
+}

@@ -1,0 +1,127 @@
+//! Refuses at start-up what would fail later.
+
+use std::{any::TypeId, collections::HashSet};
+
+use operator_core::plan::{Kind, Previous};
+
+use super::{Blueprint, Function, entry::Attribute};
+use crate::{
+    Error,
+    extract::{Needs, States},
+};
+
+pub(super) fn handlers(functions: &[Function]) -> Result<(), Error> {
+    if functions.iter().all(|function| function.entry.subject.is_none()) {
+        return Err(Error::setup(
+            "no handler is registered for any resource: put an attribute such as `#[on::create]` on an async fn. \
+             Handlers in a library crate are linked only if the binary says `use that_crate as _;`",
+        ));
+    }
+    for (index, function) in functions.iter().enumerate() {
+        functions[..index].iter().try_for_each(|earlier| pair(earlier, function))?;
+        if let Some(problem) = extractors(function, functions) {
+            return Err(Error::Setup(format!("{} {problem}", function.entry.describe())));
+        }
+    }
+    let all = || {
+        functions
+            .iter()
+            .flat_map(|function| function.resources().chain(function.entry.subject.iter().map(|(id, _)| id)))
+    };
+    let clash = all().find_map(|one| {
+        Some((one, all().find(|other| one.to_string() == other.to_string() && one != *other)?))
+    });
+    clash.map_or(Ok(()), |(one, other)| {
+        let (first, second) = (&one.version, &other.version);
+        Err(Error::Setup(format!(
+            "{one} is used as both {first} and {second}, which are the same objects; pick one version"
+        )))
+    })
+}
+
+fn pair(earlier: &Function, later: &Function) -> Result<(), Error> {
+    let resource = |function: &Function| function.entry.subject.as_ref().map(|(id, _)| id.clone());
+    let both = format!("{} and {}", earlier.entry.describe(), later.entry.describe());
+    if earlier.entry.attribute == Attribute::Login && later.entry.attribute == Attribute::Login {
+        return Err(Error::Setup(format!("{both} are both `on::login` handlers; keep one")));
+    }
+    if earlier.handler.key == later.handler.key && resource(earlier) == resource(later) {
+        return Err(Error::Setup(format!(
+            "{both} are both the handler {}; give one an `id = \"..\"`",
+            later.handler.key
+        )));
+    }
+    Ok(())
+}
+
+/// Says what is wrong with the extractors that `function` takes.
+fn extractors(function: &Function, all: &[Function]) -> Option<String> {
+    let Function { entry, handler, .. } = function;
+    let needs = &entry.needs;
+    let reads_watches = |needs: &Needs| !needs.caches.is_empty() || !needs.indexes.is_empty();
+    let is_indexed =
+        |id: &TypeId| all.iter().any(|other| other.entry.index.as_ref().is_some_and(|(own, _)| own == id));
+    let mut twins = all.iter().filter(|other| other.handler.name == handler.name);
+    let own_type = entry.subject.as_ref().map(|(_, decoder)| decoder.id);
+
+    if let Some(extractor) = entry.watches.iter().find_map(|watch| watch.needs.bound_to_object) {
+        Some(format!("has a `map` that takes `{extractor}`; a map can take `State`, `Cache` and `Index`"))
+    } else if let Some(extractor) =
+        needs.bound_to_object.filter(|_| entry.subject.is_none() || entry.index.is_some())
+    {
+        Some(format!("takes `{extractor}`, which only the handler of an object can; remove it"))
+    } else if reads_watches(needs)
+        && matches!(entry.attribute, Attribute::Startup | Attribute::Login | Attribute::Index)
+    {
+        Some(
+            "takes a `Cache` or an `Index`, but runs before those are filled; read through `Client` instead"
+                .into(),
+        )
+    } else if (needs.client || needs.events) && entry.attribute == Attribute::Login {
+        Some(
+            "takes `Client` or `Events`, which need the credentials that it is to supply; remove that".into(),
+        )
+    } else if needs.steps && !handler.kind.is_recorded() {
+        Some("takes `Steps`, but keeps no record; use `on::create`, `update`, `field` or `delete`".into())
+    } else if needs.previous != Previous::Nothing
+        && !twins.any(|twin| twin.handler.kind.needs_intent() || matches!(twin.handler.kind, Kind::Create))
+    {
+        Some("takes `Diff` or `Old`, but has no previous state; use `on::update` or `on::field`".into())
+    } else if let Some((_, other)) = needs.own_types.iter().find(|(id, _)| Some(*id) != own_type) {
+        Some(format!("takes an `Old` or a `Live` of `{other}`; use the first parameter's type"))
+    } else {
+        let (_, name) = needs.indexes.iter().find(|(id, _)| !is_indexed(id))?;
+        Some(format!("takes `Index<{name}>`, but `{name}` is not in the selected modules; add its module"))
+    }
+}
+
+impl Blueprint {
+    /// Every `State` must be given, or come from an `on::startup` handler that runs earlier.
+    pub(crate) fn check_states(&self, given: &States) -> Result<(), Error> {
+        let mut known: HashSet<TypeId> = given.types().collect();
+        let check = |function: &Function, known: &HashSet<TypeId>| {
+            let Some((_, name)) = function.entry.needs.states.iter().find(|(id, _)| !known.contains(id))
+            else {
+                return Ok(());
+            };
+            Err(Error::Setup(format!(
+                "{} takes `State<{name}>`, and there is none; add `.state(..)` with a `{name}` to the operator, \
+                 or return one from an earlier `on::startup` handler",
+                function.entry.describe()
+            )))
+        };
+        self.process_handlers(Attribute::Login).try_for_each(|login| check(login, &known))?;
+        for startup in self.process_handlers(Attribute::Startup) {
+            check(startup, &known)?;
+            if let Some((id, name)) = &startup.entry.call.provides
+                && !known.insert(*id)
+            {
+                return Err(Error::Setup(format!(
+                    "{} returns a second `State<{name}>`; wrap one in a type of its own",
+                    startup.entry.describe()
+                )));
+            }
+        }
+        self.functions().try_for_each(|function| check(function, &known))
+    }
+}

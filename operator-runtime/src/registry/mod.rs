@@ -1,0 +1,16 @@
+//! From the attributes in a binary to a checked set of handlers.
+
+mod assemble;
+mod check;
+mod configure;
+#[doc(hidden)]
+pub(crate) mod entry;
+#[doc(hidden)]
+pub(crate) mod functions;
+mod resource;
+#[doc(hidden)]
+pub(crate) mod returns;
+
+pub(crate) use assemble::Blueprint;
+pub use configure::HandlerOptions;
+pub(crate) use resource::{Function, Watched};

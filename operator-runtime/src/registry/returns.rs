@@ -1,0 +1,182 @@
+//! What each kind of handler may return.
+//!
+//! `Result` is itself `Serialize`, so it is told from other types by autoref before any bound is checked.
+
+use std::{
+    any::{Any, TypeId},
+    marker::PhantomData,
+    sync::Arc,
+    time::Duration,
+};
+
+use futures::future::BoxFuture;
+use serde::Serialize;
+use serde_json::Value;
+
+use super::entry::short_name;
+use crate::{
+    Credentials, Requeue,
+    extract::{Context, index::Entries},
+};
+
+/// What a handler returned, whatever its type.
+#[derive(Default)]
+pub struct Returned {
+    /// Its JSON, or why it has none.
+    pub(crate) json: Option<serde_json::Result<Value>>,
+    pub(crate) requeue: Option<Duration>,
+    pub(crate) value: Option<Box<dyn Any + Send + Sync>>,
+}
+
+type Call = dyn Fn(Context) -> BoxFuture<'static, anyhow::Result<Returned>> + Send + Sync;
+
+/// A user's function, whatever its signature.
+#[derive(Clone)]
+pub struct Callable {
+    pub(crate) call: Arc<Call>,
+    /// The type that it returns as state.
+    pub(crate) provides: Option<(TypeId, String)>,
+}
+
+/// A [`Returned`] that remembers the type of the state in it.
+pub struct Read<T = ()>(Returned, PhantomData<fn() -> T>);
+
+impl<T> From<Returned> for Read<T> {
+    fn from(returned: Returned) -> Self {
+        Self(returned, PhantomData)
+    }
+}
+
+pub fn callable<T: 'static, F>(call: impl Fn(Context) -> F + Send + Sync + 'static) -> Callable
+where
+    F: Future<Output = anyhow::Result<Read<T>>> + Send + 'static,
+{
+    let provides = (TypeId::of::<T>() != TypeId::of::<()>()).then(|| (TypeId::of::<T>(), short_name::<T>()));
+    let call = move |context| -> BoxFuture<'static, _> {
+        let future = call(context);
+        Box::pin(async move { future.await.map(|read| read.0) })
+    };
+    Callable { call: Arc::new(call), provides }
+}
+
+pub struct IsResult;
+pub struct IsPlain;
+
+pub trait Fallible {
+    fn __shape(&self) -> IsResult {
+        IsResult
+    }
+}
+
+pub trait Infallible {
+    fn __shape(&self) -> IsPlain {
+        IsPlain
+    }
+}
+
+impl<T, E> Fallible for Result<T, E> {}
+impl<T> Infallible for &T {}
+
+#[diagnostic::on_unimplemented(
+    message = "a handler cannot fail with `{Self}`",
+    note = "return the prelude's `Result<T>`, or an error that implements `std::error::Error + Send + Sync`"
+)]
+pub trait HandlerError: Into<anyhow::Error> {}
+
+#[diagnostic::do_not_recommend]
+impl<E: Into<anyhow::Error>> HandlerError for E {}
+
+impl IsResult {
+    pub fn split<T, E: HandlerError>(self, output: Result<T, E>) -> anyhow::Result<T> {
+        output.map_err(Into::into)
+    }
+}
+
+impl IsPlain {
+    pub fn split<T>(self, output: T) -> anyhow::Result<T> {
+        Ok(output)
+    }
+}
+
+#[diagnostic::on_unimplemented(
+    message = "this handler cannot return `{Self}`",
+    note = "return nothing, or a `Serialize` value to merge into the status; only `on::reconcile` returns `Requeue`"
+)]
+pub trait Status: Serialize {}
+
+#[diagnostic::do_not_recommend]
+impl<T: Serialize> Status for T {}
+
+pub fn status<T: Status>(value: T) -> Read {
+    Returned { json: Some(serde_json::to_value(value)), ..Returned::default() }.into()
+}
+
+/// `Form` only keeps the impls apart.
+#[diagnostic::on_unimplemented(
+    message = "`on::reconcile` cannot return `{Self}`",
+    note = "return nothing, a `Serialize` status, `Requeue`, or `(status, Requeue)`"
+)]
+pub trait Reconciled<Form> {
+    fn read(self) -> Read;
+}
+
+#[diagnostic::do_not_recommend]
+impl<T: Serialize> Reconciled<()> for T {
+    fn read(self) -> Read {
+        status(self)
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<T: Serialize> Reconciled<Requeue> for (T, Requeue) {
+    fn read(self) -> Read {
+        Returned { requeue: self.1.0, ..status(self.0).0 }.into()
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl Reconciled<Requeue> for Requeue {
+    fn read(self) -> Read {
+        ((), self).read()
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl Reconciled<Requeue> for Option<Requeue> {
+    fn read(self) -> Read {
+        self.unwrap_or_default().read()
+    }
+}
+
+pub fn reconciled<T: Reconciled<Form>, Form>(value: T) -> Read {
+    value.read()
+}
+
+fn opaque<T>(value: impl Any + Send + Sync) -> Read<T> {
+    Returned { value: Some(Box::new(value)), ..Returned::default() }.into()
+}
+
+pub fn indexed<T: Entries>(entries: T) -> Read {
+    opaque(entries.into_pairs())
+}
+
+pub fn started<T: Send + Sync + 'static>(state: T) -> Read<T> {
+    opaque(state)
+}
+
+/// A type that an attribute insists on.
+#[diagnostic::on_unimplemented(
+    message = "this handler returns `{Wanted}` or `Result<{Wanted}>`, not `{Self}`"
+)]
+pub trait Exactly<Wanted>: Any + Send + Sync {}
+
+#[diagnostic::do_not_recommend]
+impl<T: Any + Send + Sync> Exactly<T> for T {}
+
+pub fn cleaned_up<T: Exactly<()>>(nothing: T) -> Read {
+    opaque(nothing)
+}
+
+pub fn logged_in<T: Exactly<Credentials>>(credentials: T) -> Read {
+    opaque(credentials)
+}

@@ -1,0 +1,365 @@
+//! The objects of one resource. Whatever order states arrive in, the newest one is kept.
+//!
+//! Locks are taken in one order: the store's, then a slot's, then the queue's.
+
+mod slot;
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+use operator_core::{plan::EventKind, resource::Version};
+use parking_lot::Mutex;
+pub(crate) use slot::{INBOX_LIMIT, Inbox, Presence, Slot, Stored};
+
+use self::slot::{ChildState, Life, SlotState};
+use crate::queue::Standing;
+
+const DEPARTED_PER_NAME: usize = 64;
+const DEPARTED_IN_ALL: usize = 100_000;
+
+/// A place in the order in which this process asked and learned things.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Stamp(u64);
+
+impl Stamp {
+    pub(crate) fn now() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+}
+
+/// How a state reached us.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Via {
+    Watch,
+    List {
+        asked: Stamp,
+        first: bool,
+    },
+    /// The reply to a write of a child.
+    Reply {
+        asked: Stamp,
+    },
+}
+
+/// One state of an object, and what the store needs to know about it.
+pub(crate) struct Sighting<'a> {
+    pub(crate) key: &'a str,
+    pub(crate) uid: &'a str,
+    pub(crate) version: Version,
+    pub(crate) deleting: bool,
+    pub(crate) parent_uid: Option<&'a str>,
+    pub(crate) via: Via,
+}
+
+/// What the watch has newly said about a name.
+pub(crate) struct News {
+    pub(crate) slot: Arc<Slot>,
+    pub(crate) before: Option<Stored>,
+    pub(crate) after: Option<Stored>,
+    /// Whether a worker must look. The echo of our own write needs none.
+    pub(crate) needs_turn: bool,
+}
+
+/// What the store does for its resource.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Duties {
+    /// Objects get turns.
+    pub(crate) handled: bool,
+    /// Watch events are kept for `on::event`.
+    pub(crate) events: bool,
+    /// The server filters the watch, so DELETED may only mean that an object stopped matching.
+    pub(crate) filtered: bool,
+}
+
+#[derive(Default)]
+struct Contents {
+    slots: HashMap<Arc<str>, Arc<Slot>>,
+    by_parent: HashMap<Arc<str>, HashSet<Arc<str>>>,
+    out_of_sight: HashSet<Arc<str>>,
+    departed: usize,
+    /// How far the watch of each namespace has come; "" is for all.
+    positions: HashMap<String, Version>,
+}
+
+pub(crate) struct Store {
+    resource: usize,
+    duties: Duties,
+    contents: Mutex<Contents>,
+}
+
+pub(crate) fn key(namespace: Option<&str>, name: &str) -> String {
+    [namespace.unwrap_or_default(), "/", name].concat()
+}
+
+impl Store {
+    pub(crate) fn new(resource: usize, duties: Duties) -> Self {
+        Self { resource, duties, contents: Mutex::default() }
+    }
+
+    pub(crate) fn get(&self, key: &str) -> Option<Arc<Slot>> {
+        self.contents.lock().slots.get(key).cloned()
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.contents.lock().slots.len()
+    }
+
+    /// Every slot, or those of one namespace.
+    pub(crate) fn slots(&self, namespace: Option<&str>) -> Vec<Arc<Slot>> {
+        let contents = self.contents.lock();
+        contents
+            .slots
+            .values()
+            .filter(|slot| namespace.is_none() || slot.namespace() == namespace)
+            .cloned()
+            .collect()
+    }
+
+    pub(crate) fn children_of(&self, parent_uid: &str) -> Vec<Arc<Slot>> {
+        let contents = self.contents.lock();
+        contents
+            .by_parent
+            .get(parent_uid)
+            .into_iter()
+            .flatten()
+            .filter_map(|key| contents.slots.get(key).cloned())
+            .collect()
+    }
+
+    /// Takes in a state. `json` is called only if it is not held already.
+    pub(crate) fn see(&self, sighting: &Sighting<'_>, json: impl FnOnce() -> Vec<u8>) -> Option<News> {
+        let Sighting { key, uid, version, via, .. } = *sighting;
+        let contents = &mut *self.contents.lock();
+        let asked = match via {
+            Via::Watch => None,
+            Via::Reply { .. } if contents.watch_has_passed(key, version) => return None,
+            Via::List { asked, .. } | Via::Reply { asked } => Some(asked),
+        };
+        let slot = contents.slots.get(key).cloned().unwrap_or_else(|| {
+            let slot = Arc::new(Slot::new(self.resource, key.into()));
+            contents.slots.insert(slot.key.clone(), slot.clone());
+            slot
+        });
+        let mut state = slot.lock();
+        let mut before = None;
+        if let Some(other) = state.current.as_ref().filter(|life| *life.uid != *uid) {
+            if !other.yields_to(version, asked) {
+                return None;
+            }
+            before = self.depart(contents, &slot, &mut state);
+        }
+        let held = state.current.as_ref().map(|life| &life.newest).filter(|newest| newest.version == version);
+        let stored = held.cloned().unwrap_or_else(|| Stored { json: json().into(), version });
+        let mut needs_turn = state.current.is_none();
+        let life = state.current.get_or_insert_with(|| {
+            Life::new(uid, stored.clone(), matches!(via, Via::List { first: true, .. }))
+        });
+        if self.duties.handled && !life.visited && life.yields_to(version, asked) {
+            let first = life.newest.clone();
+            life.inbox().first.get_or_insert(first);
+        }
+        needs_turn |= life.offer(&stored, asked);
+        if life.presence == Presence::OutOfSight
+            || (life.presence == Presence::Vanished && asked > Some(life.stamp))
+        {
+            (life.presence, needs_turn) = (Presence::Present, true);
+        }
+        if needs_turn {
+            contents.link(&slot.key, life, sighting.parent_uid);
+        }
+        if sighting.deleting {
+            life.interrupt();
+        }
+        let heard = life.heard.as_ref().map(|heard| heard.version);
+        let unheard = match via {
+            Via::Watch => heard.is_none_or(|heard| version.supersedes(heard)),
+            Via::List { .. } => heard != Some(version),
+            Via::Reply { .. } => false,
+        };
+        if unheard {
+            needs_turn |= self.note_event(
+                life,
+                if heard.is_some() { EventKind::Modified } else { EventKind::Added },
+                &stored,
+            );
+            before = life.heard.replace(stored.clone()).or(before);
+        }
+        drop(state);
+        (needs_turn || unheard).then(|| News { slot, before, after: unheard.then_some(stored), needs_turn })
+    }
+
+    /// The watch says that the object with this UID is gone.
+    pub(crate) fn lose(&self, key: &str, uid: &str, last: Stored) -> Option<News> {
+        self.lose_if(key, last.version, |life| {
+            let same = *life.uid == *uid;
+            if same && !self.duties.filtered {
+                life.offer(&last, None);
+            }
+            same
+        })
+    }
+
+    /// A list that was asked for at `asked`, and stands at `version`, lacks this name.
+    pub(crate) fn miss(&self, key: &str, asked: Stamp, version: Version) -> Option<News> {
+        self.lose_if(key, version, |life| life.stamp < asked || !life.newest.version.supersedes(version))
+    }
+
+    fn lose_if(&self, key: &str, version: Version, is_lost: impl FnOnce(&mut Life) -> bool) -> Option<News> {
+        let contents = &mut *self.contents.lock();
+        let slot = contents.slots.get(key)?.clone();
+        let mut state = slot.lock();
+        let life = state.current.as_mut()?;
+        if !is_lost(life) {
+            return None;
+        }
+        let unfinished = !life.is_settled() || life.newest.version.supersedes(version);
+        let before = if self.duties.filtered
+            && self.duties.handled
+            && unfinished
+            && life.presence != Presence::Vanished
+        {
+            // It may still exist, and then its outcome must still reach it.
+            life.presence = Presence::OutOfSight;
+            contents.out_of_sight.insert(slot.key.clone());
+            life.heard.take()
+        } else {
+            self.depart(contents, &slot, &mut state)
+        };
+        contents.remove_if_empty(&slot, &state);
+        drop(state);
+        Some(News { slot, before, after: None, needs_turn: true })
+    }
+
+    /// Moves the current object to the departed. Returns what was last heard of it.
+    fn depart(&self, contents: &mut Contents, slot: &Slot, state: &mut SlotState) -> Option<Stored> {
+        let mut life = state.current.take()?;
+        contents.link(&slot.key, &mut life, None);
+        life.presence = Presence::Gone;
+        life.interrupt();
+        let last = life.newest.clone();
+        self.note_event(&mut life, EventKind::Deleted, &last);
+        let full = state.departed.len() >= DEPARTED_PER_NAME || contents.departed >= DEPARTED_IN_ALL;
+        let heard = life.heard.take();
+        if self.duties.handled && (life.visited || !full) {
+            contents.departed += 1;
+            state.departed.push(life);
+        } else if self.duties.handled {
+            tracing::warn!(
+                namespace = slot.namespace(),
+                name = slot.name(),
+                "too many deleted objects wait for a turn; dropping this one"
+            );
+        }
+        heard.or(Some(last))
+    }
+
+    fn note_event(&self, life: &mut Life, kind: EventKind, state: &Stored) -> bool {
+        if self.duties.events {
+            let inbox = life.inbox();
+            if inbox.events.len() >= INBOX_LIMIT {
+                inbox.events.pop_front();
+                inbox.events_dropped += 1;
+            }
+            inbox.events.push_back((kind, state.clone()));
+        }
+        self.duties.events
+    }
+
+    /// A read has found that the object with this UID no longer exists.
+    pub(crate) fn vanish(&self, slot: &Slot, uid: &str) {
+        let contents = &mut *self.contents.lock();
+        let mut state = slot.lock();
+        match state.current.as_mut().filter(|life| *life.uid == *uid) {
+            // The watch has said all that it will.
+            Some(life) if life.presence == Presence::OutOfSight => {
+                drop(self.depart(contents, slot, &mut state))
+            }
+            Some(life) => (life.presence, life.stamp) = (Presence::Vanished, Stamp::now()),
+            None => {}
+        }
+    }
+
+    /// The departed object with this UID has had its last turn. Returns whether another waits.
+    pub(crate) fn forget(&self, slot: &Arc<Slot>, uid: &str) -> bool {
+        let contents = &mut *self.contents.lock();
+        let mut state = slot.lock();
+        contents.departed -= state.departed.extract_if(.., |life| *life.uid == *uid).count();
+        !contents.remove_if_empty(slot, &state)
+    }
+
+    /// The watch of `namespace` has come as far as `version`.
+    pub(crate) fn advance(&self, namespace: Option<&str>, version: Version) {
+        let contents = &mut *self.contents.lock();
+        match contents.positions.get_mut(namespace.unwrap_or_default()) {
+            Some(position) => *position = version,
+            None => drop(contents.positions.insert(namespace.unwrap_or_default().into(), version)),
+        }
+    }
+
+    /// Drops objects that are out of sight, once no event about them can be on its way.
+    pub(crate) fn tidy(&self) {
+        let contents = &mut *self.contents.lock();
+        for key in std::mem::take(&mut contents.out_of_sight) {
+            let Some(slot) = contents.slots.get(&key).cloned() else { continue };
+            let mut state = slot.lock();
+            let idle = state.standing == Standing::Idle;
+            let Some(life) = state.current.as_ref().filter(|life| life.presence == Presence::OutOfSight)
+            else {
+                continue;
+            };
+            if idle && life.is_settled() && contents.watch_has_passed(&key, life.newest.version) {
+                state.current = None;
+                contents.remove_if_empty(&slot, &state);
+            } else {
+                contents.out_of_sight.insert(key);
+            }
+        }
+    }
+
+    /// Drops everything, and with it what handlers kept in a `Memo`.
+    pub(crate) fn clear(&self) {
+        for slot in std::mem::take(&mut *self.contents.lock()).slots.into_values() {
+            let lives = std::mem::take(&mut *slot.lock());
+            drop(lives);
+        }
+    }
+}
+
+impl Contents {
+    fn watch_has_passed(&self, key: &str, version: Version) -> bool {
+        let namespace = key.split('/').next().unwrap_or_default();
+        let position = self.positions.get(namespace).or_else(|| self.positions.get(""));
+        position.is_some_and(|position| !version.supersedes(*position))
+    }
+
+    fn remove_if_empty(&mut self, slot: &Arc<Slot>, state: &SlotState) -> bool {
+        let empty = state.current.is_none() && state.departed.is_empty();
+        if empty && self.slots.get(&slot.key).is_some_and(|known| Arc::ptr_eq(known, slot)) {
+            self.slots.remove(&slot.key);
+        }
+        empty
+    }
+
+    fn link(&mut self, key: &Arc<str>, life: &mut Life, parent_uid: Option<&str>) {
+        if life.child.as_ref().map(|child| &*child.parent_uid) == parent_uid {
+            return;
+        }
+        if let Some(child) = life.child.take()
+            && let Some(siblings) = self.by_parent.get_mut(&child.parent_uid)
+            && siblings.remove(key)
+            && siblings.is_empty()
+        {
+            self.by_parent.remove(&child.parent_uid);
+        }
+        if let Some(parent_uid) = parent_uid.map(Arc::<str>::from) {
+            self.by_parent.entry(parent_uid.clone()).or_default().insert(key.clone());
+            life.child = Some(Box::new(ChildState { parent_uid, applied: None, deleted: false }));
+        }
+    }
+}

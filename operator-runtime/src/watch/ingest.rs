@@ -1,0 +1,106 @@
+//! From what the server says to the store, the indexes and the queue.
+
+use std::{sync::Arc, time::Duration};
+
+use operator_core::{object::Object, resource::Version, wire::Wire};
+use tracing::Instrument;
+
+use super::{Feed, related};
+use crate::{
+    execute::{Judgement, invoke, span},
+    extract::Context,
+    queue::Lane,
+    registry::Function,
+    store::{self, News, Sighting, Stored, Via},
+};
+
+/// The watch waits for an index function, so it must be quick.
+const INDEX_TIMEOUT: Duration = Duration::from_secs(5);
+
+impl Feed<'_> {
+    /// Returns the object's key, if it is kept.
+    pub(super) async fn saw(&self, object: &Wire<'_>, via: Via) -> Option<String> {
+        let watched = self.watched;
+        let key = store::key(Some(&object.meta("namespace")), &object.meta("name"));
+        if !watched.concerns(object) && watched.store.get(&key).is_none() {
+            return None;
+        }
+        let labels = watched.child_label.as_ref().map(|label| (label, object.strings("labels")));
+        let sighting = Sighting {
+            key: &key,
+            uid: &object.meta("uid"),
+            version: Version::parse(&object.meta("resourceVersion")),
+            deleting: !object.meta("deletionTimestamp").is_empty(),
+            parent_uid: labels.as_ref().and_then(|(label, labels)| labels.get(label)),
+            via,
+        };
+        let news = watched.store.see(&sighting, || watched.compact(object));
+        self.spread(news, matches!(via, Via::List { first: true, .. })).await;
+        Some(key)
+    }
+
+    pub(super) async fn lost(&self, object: &Wire<'_>) {
+        let key = store::key(Some(&object.meta("namespace")), &object.meta("name"));
+        if self.watched.store.get(&key).is_some() {
+            let last = Stored {
+                json: self.watched.compact(object).into(),
+                version: Version::parse(&object.meta("resourceVersion")),
+            };
+            self.spread(self.watched.store.lose(&key, &object.meta("uid"), last), false).await;
+        }
+    }
+
+    /// Indexes come first, so that whoever is woken finds them up to date.
+    pub(super) async fn spread(&self, news: Option<News>, backlog: bool) {
+        let Some(news) = news else { return };
+        let (engine, watched) = (self.engine, self.watched);
+        if news.before.is_some() || news.after.is_some() {
+            if !watched.indexers.is_empty() {
+                Box::pin(self.index(&news)).await;
+            }
+            if watched.is_complete() {
+                related::wake(engine, watched, &news);
+            }
+        }
+        if news.needs_turn && watched.is_handled() && engine.is_ready_for(watched) {
+            engine.queue.wake(&news.slot, if backlog { Lane::Backlog } else { Lane::Live });
+        }
+    }
+
+    async fn index(&self, news: &News) {
+        let state = news.after.as_ref().map(|after| (after, Object::parse(&after.json)));
+        for indexer in &self.watched.indexers {
+            let pairs = match &state {
+                Some((stored, object)) => {
+                    let span = span(object, &indexer.handler.key);
+                    let pairs = self.pairs(indexer, stored, object).instrument(span.clone()).await;
+                    pairs.unwrap_or_else(|why| {
+                        let why = self.watched.rules.secrecy.values_in(object.value()).scrub(&why);
+                        span.in_scope(|| tracing::warn!("left out of the index: {why}"));
+                        None
+                    })
+                }
+                None => None,
+            };
+            if let Some((_, table)) = &indexer.entry.index {
+                table.replace(&news.slot.key, pairs);
+            }
+        }
+    }
+
+    async fn pairs(
+        &self,
+        indexer: &Function,
+        stored: &Stored,
+        object: &Object,
+    ) -> Result<Option<Box<dyn std::any::Any + Send + Sync>>, String> {
+        let mut judgement =
+            Judgement::new(std::slice::from_ref(indexer), Arc::clone(&stored.json), None, object);
+        if !self.watched.rules.matches(&indexer.handler, object, &mut judgement)? {
+            return Ok(None);
+        }
+        let mut call = Context::detached(self.engine, indexer, Some(judgement.decoded(&indexer.handler)?));
+        call.run.time_limit.get_or_insert(INDEX_TIMEOUT);
+        Ok(invoke(&indexer.entry.call, &call.into()).await.map_err(|fault| fault.message)?.value)
+    }
+}

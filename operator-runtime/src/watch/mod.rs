@@ -1,0 +1,183 @@
+//! Keeps each resource's store up to date. A watch is live, or is retrying and reported; it never just ends.
+
+mod discover;
+mod ingest;
+mod list;
+mod related;
+mod stream;
+
+use std::{sync::Arc, time::Duration};
+
+pub(crate) use discover::{is_served, rediscover};
+use futures::future::select_all;
+use operator_core::{
+    backoff::Backoff,
+    failure::{Cause, Failure, Policy},
+    time::Time,
+};
+use tokio::time::sleep;
+
+use self::{discover::Discovered, stream::Ended};
+use crate::{Error, clock, engine::Engine, health::WatchHealth, queue::Lane, registry::Watched};
+
+const CRD_POLL: Duration = Duration::from_secs(2);
+/// With leave to list and none to watch, listing this often is the best that can be done.
+const POLL_WITHOUT_WATCH: Duration = Duration::from_secs(10);
+
+/// Follows one resource. It returns only if the resource can never be watched.
+pub(crate) async fn supervise(engine: Arc<Engine>, resource: usize) -> Error {
+    let watched = &engine.blueprint.resources[resource];
+    let mut health = engine.health.watch(watched.id.to_string());
+    let mut failures = 0;
+    loop {
+        let served = match discover::discover(&engine.api, &watched.id).await {
+            Ok(Discovered::Served(served)) if served.watchable => watched.set_served(served),
+            Ok(Discovered::Served(_)) => {
+                return Error::Setup(format!(
+                    "{} cannot be watched, so it cannot have handlers or a cache",
+                    watched.id
+                ));
+            }
+            Ok(Discovered::Missing(why)) if !watched.id.could_be_custom() => {
+                return Error::Setup(format!("cannot watch {}: {why}", watched.id));
+            }
+            Ok(Discovered::Missing(why)) => {
+                health.waiting(why);
+                // With its CRD, every object has gone.
+                Feed::new(&engine, watched, None).lose_all().await;
+                complete(&engine, watched);
+                sleep(CRD_POLL).await;
+                continue;
+            }
+            Err(failure) => {
+                pause(&health, &failure, &mut failures).await;
+                continue;
+            }
+        };
+        let namespaces = &engine.settings.namespaces;
+        let scopes: Vec<_> = if served.namespaced && !namespaces.is_empty() {
+            namespaces.iter().map(|name| Some(&**name)).collect()
+        } else {
+            vec![None]
+        };
+        let label = |scope: &Option<&str>| {
+            scope.map_or_else(|| watched.id.to_string(), |namespace| format!("{} in {namespace}", watched.id))
+        };
+        let parts = health.split(scopes.iter().map(label));
+        let unlisted = parking_lot::Mutex::new(scopes.len());
+        let follows = scopes
+            .iter()
+            .zip(&parts)
+            .map(|(scope, health)| Box::pin(Feed::new(&engine, watched, *scope).follow(health, &unlisted)));
+        let (failure, ..) = select_all(follows).await;
+        health = WatchHealth::join(&engine.health, parts, watched.id.to_string());
+        // Discovery may lag behind a CRD's removal, and keep naming what is no longer served.
+        if is_served(&engine.api, &watched.id).await {
+            pause(&health, &failure, &mut failures).await;
+        }
+    }
+}
+
+async fn pause(health: &WatchHealth, failure: &Failure, failures: &mut u32) {
+    *failures = failures.saturating_add(1);
+    let wait = Backoff::CONNECTION
+        .delay(*failures, fastrand::u64(..))
+        .max(failure.retry_after().unwrap_or_default());
+    health.failing(failure, wait);
+    sleep(wait).await;
+}
+
+/// The resource has been listed: those who waited for that may go.
+fn complete(engine: &Engine, watched: &Watched) {
+    if watched.mark_complete() {
+        let waited = |other: &&Watched| {
+            other.depends_on.iter().any(|index| engine.blueprint.resources[*index].id == watched.id)
+        };
+        for dependent in
+            engine.blueprint.resources.iter().filter(waited).filter(|other| engine.is_ready_for(other))
+        {
+            dependent.store.slots(None).iter().for_each(|slot| engine.queue.wake(slot, Lane::Backlog));
+        }
+    }
+}
+
+/// The list and the watch of one resource, in one namespace or in all.
+struct Feed<'a> {
+    engine: &'a Arc<Engine>,
+    watched: &'a Watched,
+    namespace: Option<&'a str>,
+    /// Where the watch resumes; `None` calls for a list.
+    position: Option<String>,
+    listed_at: Option<Time>,
+    page_size: usize,
+}
+
+impl<'a> Feed<'a> {
+    fn new(engine: &'a Arc<Engine>, watched: &'a Watched, namespace: Option<&'a str>) -> Self {
+        Self { engine, watched, namespace, position: None, listed_at: None, page_size: list::FIRST_PAGE }
+    }
+
+    /// Returns when the resource is no longer served.
+    async fn follow(mut self, health: &WatchHealth, unlisted: &parking_lot::Mutex<usize>) -> Failure {
+        let mut failures = 0;
+        loop {
+            let Err(failure) = self.round(health, unlisted, &mut failures).await else { continue };
+            match failure.policy() {
+                Policy::Rediscover | Policy::Forget => return failure,
+                Policy::Relist => {
+                    tracing::debug!("listing {} again: {failure}", self.watched.id);
+                    self.position = None;
+                    if failures == 0 {
+                        failures = 1;
+                        continue;
+                    }
+                }
+                _ if *failure.cause() == Cause::Rbac
+                    && self.listed_at.is_some_and(|at| at + POLL_WITHOUT_WATCH <= clock::now()) =>
+                {
+                    self.position = None
+                }
+                // The server may come back with a restored etcd, which a watch would never notice.
+                _ if *failure.cause() == Cause::Unavailable && failures > 0 => self.position = None,
+                _ => {}
+            }
+            pause(health, &failure, &mut failures).await;
+        }
+    }
+
+    async fn round(
+        &mut self,
+        health: &WatchHealth,
+        unlisted: &parking_lot::Mutex<usize>,
+        failures: &mut u32,
+    ) -> Result<(), Failure> {
+        if self.position.is_none() {
+            self.list().await?;
+            if self.listed_at.replace(clock::now()).is_none() {
+                let mut unlisted = unlisted.lock();
+                *unlisted -= 1;
+                if *unlisted == 0 {
+                    complete(self.engine, self.watched);
+                }
+            }
+        }
+        let ended = self.stream(health, failures).await?;
+        if ended == Ended::Early {
+            // A change of the CRD ends its watches, and may add or remove the status subresource.
+            rediscover(&self.engine.api, self.watched).await;
+        }
+        if ended != Ended::OnTime {
+            self.check_position().await?;
+        }
+        Ok(())
+    }
+
+    fn url(&self, parameters: &[(&str, &str)]) -> String {
+        let mut query = form_urlencoded::Serializer::new(String::new());
+        query.extend_pairs(parameters.iter().filter(|(_, value)| !value.is_empty()));
+        if !self.watched.selector.is_empty() {
+            query.append_pair("labelSelector", &self.watched.selector.to_string());
+        }
+        format!("{}?{}", self.watched.id.collection_path(self.namespace), query.finish())
+    }
+}

@@ -1,0 +1,115 @@
+//! One watch request. The server is asked to end it soon, so that silence past that time means a dead connection.
+
+use std::time::Duration;
+
+use http_body_util::BodyExt;
+use operator_core::{
+    failure::{Cause, Failure, Reply, Request, classify},
+    resource::Version,
+    wire::WatchLine,
+};
+use tokio::time::{Instant, timeout_at};
+
+use super::Feed;
+use crate::{
+    api::{OBJECT_LIMIT, garbled},
+    health::WatchHealth,
+    store::Via,
+};
+
+const SECONDS: std::ops::RangeInclusive<u64> = 20..=25;
+const SLACK: Duration = Duration::from_secs(5);
+/// A watch that lasts this long has worked, even if it had nothing to say.
+const PROOF: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Ended {
+    OnTime,
+    /// On time, but without even a bookmark.
+    Mute,
+    Early,
+}
+
+impl Feed<'_> {
+    pub(super) async fn stream(
+        &mut self,
+        health: &WatchHealth,
+        failures: &mut u32,
+    ) -> Result<Ended, Failure> {
+        let seconds = fastrand::u64(SECONDS);
+        let position = self.position.as_deref().unwrap_or_default();
+        let url = self.url(&[
+            ("watch", "true"),
+            ("allowWatchBookmarks", "true"),
+            ("timeoutSeconds", &seconds.to_string()),
+            ("resourceVersion", position),
+        ]);
+        let mut body = self.engine.api.stream(&url).await?;
+        health.connected();
+        let opened = Instant::now();
+        let due = opened + Duration::from_secs(seconds);
+        let (mut proven, mut spoke) = (false, false);
+        let mut partial = Vec::new();
+        loop {
+            if !proven && (spoke || opened.elapsed() >= PROOF) {
+                (proven, *failures) = (true, 0);
+                health.working();
+            }
+            let deadline = if proven { due.max(Instant::now()) + SLACK } else { opened + PROOF };
+            let chunk = match timeout_at(deadline, body.frame()).await {
+                Ok(Some(Ok(frame))) => frame.into_data().unwrap_or_default(),
+                Ok(None) if partial.is_empty() && proven => break,
+                Ok(_) => return Err(Failure::new(Cause::Unavailable, "the watch was cut")),
+                Err(_) if !proven => continue,
+                Err(_) => {
+                    self.engine.api.distrust_connections();
+                    return Err(Failure::new(Cause::Unavailable, "the connection went silent"));
+                }
+            };
+            for piece in chunk.split_inclusive(|byte| *byte == b'\n') {
+                if piece.ends_with(b"\n") && partial.is_empty() {
+                    self.line(piece).await?;
+                } else if piece.ends_with(b"\n") {
+                    partial.extend_from_slice(piece);
+                    self.line(&std::mem::take(&mut partial)).await?;
+                } else if partial.len() > OBJECT_LIMIT {
+                    return Err(Failure::new(Cause::OutOfHistory, "an event is too large to read"));
+                } else {
+                    partial.extend_from_slice(piece);
+                    continue;
+                }
+                spoke = true;
+            }
+        }
+        Ok(match (Instant::now() + SLACK < due, spoke) {
+            (true, _) => Ended::Early,
+            (false, true) => Ended::OnTime,
+            (false, false) => Ended::Mute,
+        })
+    }
+
+    async fn line(&mut self, line: &[u8]) -> Result<(), Failure> {
+        if line.trim_ascii().is_empty() {
+            return Ok(());
+        }
+        let WatchLine { kind, object } = serde_json::from_slice(line).map_err(|_| garbled())?;
+        match kind {
+            "ADDED" | "MODIFIED" => drop(self.saw(&object, Via::Watch).await),
+            "DELETED" => self.lost(&object).await,
+            "BOOKMARK" => {}
+            _ => return Err(classify(&Request::new(), &Reply::new(200, line)).unwrap_or_else(garbled)),
+        }
+        self.advance(&object.meta("resourceVersion"));
+        if kind == "BOOKMARK" {
+            self.watched.store.tidy();
+        }
+        Ok(())
+    }
+
+    pub(super) fn advance(&mut self, version: &str) {
+        if !version.is_empty() {
+            version.clone_into(self.position.get_or_insert_default());
+            self.watched.store.advance(self.namespace, Version::parse(version));
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! Finds etcd and kube-apiserver, or installs them into a cache.
+
+use std::{
+    env,
+    fs::{self, File},
+    io::Write,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use crate::{Error, error::Doing};
+
+const DEFAULT_VERSION: &str = "1.34.3";
+const ARCHIVES: &str =
+    "https://github.com/kubernetes-sigs/controller-tools/releases/download/envtest-v1.34.1";
+const ARCHIVE_SHA512: [(&str, &str); 4] = [
+    (
+        "linux-amd64",
+        "c5e7c237ae18a8c65d0df1214b864ecd19aa9ff4f1383dbd477c202546d778c0f74efe15750ec38f57d8de26ba17cd62f404446cdd3c975399a5d4589de35cdd",
+    ),
+    (
+        "linux-arm64",
+        "bf13d2456183e66d084e28e1c9eed6a408fb77a06d8d1fd0461a7d9bc0c90b63d29ea67870b28f80d1f992acb026007d6f43987753c859c81d6a78bc1ca2c903",
+    ),
+    (
+        "darwin-amd64",
+        "d9e0464dc1708c36ab41147b5e364c8b8e201eafc14c299dcbe58ebeaa82c651b8e834647167a951ded8c6d08c616aadbae1673a54743f9c8fa15a278c78c0c0",
+    ),
+    (
+        "darwin-arm64",
+        "43d7c10b74100d20044df7c73be03e26f8243a9cb7c1d3035e581ee7bb0c7ffcaf759b9e182186b5bb2f47d1608835414ca443181a02d9ecb6c9cf04b43e3809",
+    ),
+];
+
+/// The folder that holds the control plane's programs.
+pub(crate) fn find_or_install() -> Result<PathBuf, Error> {
+    let variable = |name: &str| env::var_os(name).filter(|value| !value.is_empty());
+    if let Some(assets) = variable("KUBEBUILDER_ASSETS").map(PathBuf::from) {
+        let wrong = || {
+            Error::Other(format!(
+                "KUBEBUILDER_ASSETS is {}, which lacks etcd or kube-apiserver; fix it or unset it",
+                assets.display()
+            ))
+        };
+        return if is_complete(&assets) { Ok(assets) } else { Err(wrong()) };
+    }
+    let asked = variable("OPERATOR_TESTKIT_VERSION")
+        .map(|version| version.to_string_lossy().trim_start_matches('v').to_owned());
+    let version = asked.as_deref().unwrap_or(DEFAULT_VERSION);
+    if !version.split('.').all(|part| part.parse::<u16>().is_ok()) {
+        return Err(Error::Other(format!(
+            "OPERATOR_TESTKIT_VERSION is {version:?}; write a Kubernetes version, like 1.31"
+        )));
+    }
+    let caches =
+        variable("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cache")));
+    let cache = caches.unwrap_or_else(env::temp_dir).join("operator-testkit");
+    fs::create_dir_all(&cache).doing(format_args!("make {}", cache.display()))?;
+    // Test binaries run side by side.
+    let lock = File::create(cache.join("lock")).doing("open the cache's lock")?;
+    lock.lock().doing("lock the cache")?;
+
+    let home = cache.join(version);
+    if home.join("installed").exists() && is_complete(&home.join("bin")) {
+        return Ok(home.join("bin"));
+    }
+    if let Some(folder) = on_path("kube-apiserver")
+        .and_then(|path| Some(path.parent()?.to_owned()))
+        .filter(|folder| asked.is_none() && is_complete(folder))
+    {
+        return Ok(folder);
+    }
+    install(&home, version)?;
+    fs::write(home.join("installed"), "").doing("mark the installation as whole")?;
+    Ok(home.join("bin"))
+}
+
+/// A program in `folder`, or else on PATH.
+pub(crate) fn program(folder: &Path, name: &str) -> Option<PathBuf> {
+    Some(folder.join(name)).filter(|path| path.is_file()).or_else(|| on_path(name))
+}
+
+fn is_complete(folder: &Path) -> bool {
+    folder.join("kube-apiserver").is_file() && program(folder, "etcd").is_some()
+}
+
+fn on_path(name: &str) -> Option<PathBuf> {
+    env::split_paths(&env::var_os("PATH")?).map(|folder| folder.join(name)).find(|path| path.is_file())
+}
+
+/// Past the test harness, which would hold it back until a test fails.
+fn say(progress: &str) {
+    let _ = writeln!(std::io::stderr(), "operator-testkit: {progress}");
+}
+
+fn install(home: &Path, version: &str) -> Result<(), Error> {
+    let mut failures = Vec::new();
+    if let Some(conda) = ["micromamba", "mamba", "conda"].into_iter().find_map(on_path) {
+        say(&format!("installing Kubernetes {version} into {} with {}", home.display(), conda.display()));
+        let _ = fs::remove_dir_all(home);
+        let packages =
+            [format!("kubernetes-server={version}"), format!("kubernetes-client={version}"), "etcd".into()];
+        match run(Command::new(conda)
+            .args(["create", "--yes", "--override-channels", "--channel", "conda-forge", "--prefix"])
+            .arg(home)
+            .args(packages))
+        {
+            Ok(()) => return Ok(()),
+            Err(error) => failures.push(error.to_string()),
+        }
+    }
+    let os = if cfg!(target_os = "macos") { "darwin" } else { env::consts::OS };
+    let platform =
+        format!("{os}-{}", env::consts::ARCH.replace("x86_64", "amd64").replace("aarch64", "arm64"));
+    match ARCHIVE_SHA512.iter().find(|(known, _)| *known == platform).filter(|_| version.starts_with("1.34"))
+    {
+        Some((_, sha512)) => {
+            match download(&format!("{ARCHIVES}/envtest-v1.34.1-{platform}.tar.gz"), sha512, home) {
+                Ok(()) => return Ok(()),
+                Err(error) => failures.push(error.to_string()),
+            }
+        }
+        None => failures.push(format!("no envtest archive is known for Kubernetes {version} on {platform}")),
+    }
+    Err(Error::Other(format!(
+        "cannot install etcd and kube-apiserver: {}. Put them in a folder and set KUBEBUILDER_ASSETS to it, or install micromamba",
+        failures.join("; ")
+    )))
+}
+
+fn download(url: &str, sha512: &str, home: &Path) -> Result<(), Error> {
+    say(&format!("downloading {url} into {}", home.display()));
+    let _ = fs::remove_dir_all(home);
+    fs::create_dir_all(home).doing(format_args!("make {}", home.display()))?;
+    let archive = home.join("envtest.tar.gz");
+    let limits = ["--connect-timeout", "20", "--max-time", "1800", "--max-filesize", "1000000000"];
+    run(Command::new("curl")
+        .args(["--fail", "--location", "--progress-bar"])
+        .args(limits)
+        .arg("--output")
+        .arg(&archive)
+        .arg(url))?;
+    let found = hex_sha512(&fs::read(&archive).doing("read the download")?);
+    if found != sha512 {
+        let _ = fs::remove_file(&archive);
+        return Err(Error::Other(format!("{url} has the SHA-512 {found}, not the published one")));
+    }
+    run(Command::new("tar").arg("-xzf").arg(&archive).arg("-C").arg(home))?;
+    fs::rename(home.join("controller-tools/envtest"), home.join("bin"))
+        .and_then(|()| fs::remove_file(archive))
+        .doing("unpack the archive")
+}
+
+fn hex_sha512(bytes: &[u8]) -> String {
+    ring::digest::digest(&ring::digest::SHA512, bytes)
+        .as_ref()
+        .iter()
+        .map(|byte| format!("{byte:02x}"))
+        .collect()
+}
+
+fn run(command: &mut Command) -> Result<(), Error> {
+    let name = command.get_program().display().to_string();
+    let status =
+        command.stdin(Stdio::null()).stdout(std::io::stderr()).status().doing(format_args!("run {name}"))?;
+    if status.success() { Ok(()) } else { Err(Error::Other(format!("{name} failed with {status}"))) }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{io::Read, net::TcpListener};
+
+    use super::*;
+
+    #[test]
+    fn a_downloaded_archive_is_unpacked_only_if_its_checksum_is_right() {
+        let folder = tempfile::tempdir().unwrap();
+        let content = folder.path().join("controller-tools/envtest");
+        fs::create_dir_all(&content).unwrap();
+        ["etcd", "kube-apiserver"].iter().for_each(|name| fs::write(content.join(name), name).unwrap());
+        let archive = Command::new("tar")
+            .args(["-czf", "-", "controller-tools"])
+            .current_dir(&folder)
+            .output()
+            .unwrap()
+            .stdout;
+        let sha512 = hex_sha512(&archive);
+
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = format!("http://{}/envtest.tar.gz", listener.local_addr().unwrap());
+        std::thread::spawn(move || {
+            for mut stream in listener.incoming().take(2).flatten() {
+                assert!(stream.read(&mut [0; 4096]).unwrap() > 0);
+                write!(stream, "HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n", archive.len()).unwrap();
+                stream.write_all(&archive).unwrap();
+            }
+        });
+        let home = folder.path().join("home");
+        assert!(download(&url, "0", &home).unwrap_err().to_string().contains("SHA-512"));
+        assert!(!is_complete(&home.join("bin")));
+        download(&url, &sha512, &home).unwrap();
+        assert_eq!(fs::read_to_string(home.join("bin/etcd")).unwrap(), "etcd");
+    }
+}

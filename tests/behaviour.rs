@@ -1,0 +1,41 @@
+//! End-to-end tests against a real API server. Each inner module is one operator.
+
+mod admission_denial;
+mod alive_and_deaf;
+mod caches;
+mod changes;
+mod children;
+mod cluster_scoped_events;
+mod command_line;
+mod core_resources;
+mod daemons;
+mod filters;
+mod isolation;
+mod kubeconfig_files;
+mod lifecycle;
+mod records;
+mod refusals;
+mod retries;
+mod secrets;
+mod short_lived_credentials;
+mod steps;
+mod timers;
+mod writes;
+
+use std::process::Command;
+
+use operator_tests::{Program, Scene};
+
+/// The fixture binary, with these of its modules.
+fn fixture(modules: &str) -> Command {
+    let mut command = Program::command(env!("CARGO_BIN_EXE_fixture"));
+    command.env("FIXTURE", modules);
+    command
+}
+
+/// The same, as the scene's user and for its namespace.
+fn fixture_in(scene: &Scene, modules: &str) -> Command {
+    let mut command = fixture(modules);
+    command.env("KUBECONFIG", scene.user.kubeconfig()).env("OPERATOR_NAMESPACE", &scene.namespace);
+    command
+}

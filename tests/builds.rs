@@ -1,0 +1,117 @@
+//! What users' builds see: compile errors, and the crates from outside this workspace.
+
+use std::{fs, path::Path, process::Command};
+
+use operator_tests::*;
+
+static ALONE: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+
+#[test]
+fn mistakes_are_compile_errors_that_say_what_to_write() {
+    let _alone = ALONE.blocking_lock();
+    trybuild::TestCases::new().compile_fail("mistakes/*.rs");
+}
+
+fn run(folder: &Path, program: &str, arguments: &[&str]) -> String {
+    let mut command = Command::new(program);
+    // Build scripts watch these, and cargo has set them for this test.
+    for (name, _) in std::env::vars()
+        .filter(|(name, _)| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
+    {
+        command.env_remove(name);
+    }
+    let output =
+        command.current_dir(folder).args(arguments).env("CARGO_TARGET_DIR", target()).output().unwrap();
+    assert!(output.status.success(), "{program} {arguments:?}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
+}
+
+fn target() -> &'static Path {
+    Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap()
+}
+
+/// Builds the `minimal` example as a crate of its own, and has it handle an object.
+async fn an_outside_crate_works(folder: &Path, dependency: &str) {
+    let scene = scene!();
+    let workspace = fs::read_to_string(root().join("Cargo.toml")).unwrap();
+    let manifest = format!(
+        "[package]\nname = \"outsider\"\nedition = \"2024\"\n\n{}\n[dependencies]\n\
+         k8s-openapi = {{ version = \"0.29\", features = [\"earliest\", \"schemars\"] }}\n\
+         tokio = {{ version = \"1\", features = [\"macros\", \"rt-multi-thread\"] }}\n{dependency}\n",
+        // The same profiles and lock file, so that compiled dependencies are shared.
+        &workspace[workspace.find("[profile.dev]").unwrap()..],
+    );
+    let outsider = folder.join("outsider");
+    fs::create_dir_all(outsider.join("src")).unwrap();
+    fs::write(outsider.join("Cargo.toml"), manifest).unwrap();
+    fs::copy(root().join("Cargo.lock"), outsider.join("Cargo.lock")).unwrap();
+    fs::copy(root().join("examples/minimal.rs"), outsider.join("src/main.rs")).unwrap();
+    run(&outsider, env!("CARGO"), &["build"]);
+
+    let _program = Program::start(
+        Program::command(target().join("debug/outsider")).env("KUBECONFIG", scene.user.kubeconfig()),
+    )
+    .await;
+    let maps = scene.at("/api/v1/namespaces/NS/configmaps");
+    maps.create(json!({"metadata": {"name": "world", "labels": {"greet": ""}}})).await.unwrap();
+    maps.until("world", |map| map["metadata"]["annotations"]["greeting"] == "Hello, world").await.unwrap();
+}
+
+#[tokio::test]
+async fn a_crate_can_depend_on_it_by_git_url() {
+    let (_alone, folder) = (ALONE.lock().await, tempfile::tempdir().unwrap());
+    let (repository, tree) = (folder.path().join("sdk.git"), format!("--work-tree={}", root().display()));
+    // The working tree as it is, committed or not.
+    let git = |arguments: &[&str]| {
+        run(root(), "git", &[&["--git-dir", repository.to_str().unwrap()], arguments].concat())
+    };
+    git(&["init", "--bare"]);
+    git(&[&tree, "add", "--all"]);
+    git(&[
+        &tree,
+        "-c",
+        "user.name=test",
+        "-c",
+        "user.email=test@example.com",
+        "-c",
+        "commit.gpgsign=false",
+        "commit",
+        "--message",
+        "test",
+    ]);
+    an_outside_crate_works(
+        folder.path(),
+        &format!("operator-runtime = {{ git = \"file://{}\" }}", repository.display()),
+    )
+    .await;
+}
+
+#[tokio::test]
+async fn a_crate_can_depend_on_the_packaged_crates() {
+    let (_alone, folder) = (ALONE.lock().await, tempfile::tempdir().unwrap());
+    let crates = ["operator-core", "operator-macros", "operator-runtime", "operator-testkit"];
+    run(
+        root(),
+        env!("CARGO"),
+        &[&["package", "--no-verify", "--allow-dirty"][..], &crates.map(|name| ["--package", name]).concat()]
+            .concat(),
+    );
+    let mut dependency = "operator-runtime = \"0\"\n\n[patch.crates-io]\n".to_owned();
+    for name in &crates[..3] {
+        let archives = fs::read_dir(target().join("package"))
+            .unwrap()
+            .flatten()
+            .filter(|entry| entry.file_name().to_string_lossy().starts_with(name));
+        let newest =
+            archives.max_by_key(|entry| entry.metadata().unwrap().modified().unwrap()).unwrap().path();
+        run(folder.path(), "tar", &["-xzf", newest.to_str().unwrap()]);
+        let unpacked = folder.path().join(newest.file_stem().unwrap());
+        assert!(unpacked.join("LICENSE-MIT").is_file() && unpacked.join("README.md").is_file());
+        dependency += &format!("{name} = {{ path = {unpacked:?} }}\n");
+    }
+    an_outside_crate_works(folder.path(), &dependency).await;
+}

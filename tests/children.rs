@@ -1,0 +1,195 @@
+//! `Children`.
+
+use k8s_openapi::api::{apps::v1::Deployment, core::v1::ConfigMap};
+use operator_tests::*;
+
+const MAPS: &str = "/api/v1/namespaces/NS/configmaps";
+const LABEL: &str = "test.example.com/parent-uid";
+
+fn map(name: &str, namespace: Option<&str>) -> ConfigMap {
+    serde_json::from_value(
+        json!({"metadata": {"name": name, "namespace": namespace}, "data": {"key": "wanted"}}),
+    )
+    .unwrap()
+}
+
+async fn names(maps: &Objects) -> Vec<String> {
+    maps.list().await.unwrap().iter().map(|map| map["metadata"]["name"].as_str().unwrap().into()).collect()
+}
+
+mod syncing {
+    use super::*;
+
+    #[on::create(labels = "extra")]
+    async fn extra(widget: &Widget, maps: Children<ConfigMap>) -> Result<()> {
+        maps.apply(map(&format!("{}-extra", widget.name_any()), None)).await.map(drop)
+    }
+
+    #[on::reconcile(backoff = "1h")]
+    async fn keep(widget: &Widget, maps: Children<ConfigMap>, journal: Journal) -> Result<()> {
+        let namespace = Some(&*widget.spec.mode).filter(|namespace| !namespace.is_empty());
+        let synced = maps
+            .sync((0..widget.spec.size).map(|n| map(&format!("{}-{n}", widget.name_any()), namespace)))
+            .await;
+        journal.note(format!("{} {}", widget.name_any(), widget.spec.size));
+        synced.map(drop)
+    }
+
+    #[tokio::test]
+    async fn a_child_that_is_deleted_edited_or_unlabelled_is_restored() {
+        let scene = scene!();
+        let (_running, maps) = (scene.start().await, scene.at(MAPS));
+        let parent = scene.create("w", json!({"spec": {"size": 1}})).await;
+        let is_right = |map: &Value| {
+            map["data"]["key"] == "wanted" && map["metadata"]["labels"][LABEL] == parent["metadata"]["uid"]
+        };
+        let owner = &maps.until("w-0", is_right).await.unwrap()["metadata"]["ownerReferences"][0];
+        assert_eq!((&owner["uid"], &owner["controller"]), (&parent["metadata"]["uid"], &json!(true)));
+        for damage in [
+            json!({"data": {"key": "edited"}}),
+            json!({"metadata": {"labels": null}}),
+            json!({"metadata": {"labels": null, "annotations": null}}),
+        ] {
+            maps.patch("w-0", damage).await.unwrap();
+            maps.until("w-0", is_right).await.unwrap();
+        }
+        maps.delete("w-0").await.unwrap();
+        maps.until("w-0", is_right).await.unwrap();
+        scene.journal.until_count("w", 5).await;
+        assert_eq!((scene.journal.count("w"), scene.complaints()), (5, vec![]));
+    }
+
+    #[tokio::test]
+    async fn pruning_takes_only_what_this_handler_made_for_this_parent() {
+        let scene = scene!();
+        let (_running, maps) = (scene.start().await, scene.at(MAPS));
+        scene.create("w", json!({"metadata": {"labels": {"extra": ""}}, "spec": {"size": 3}})).await;
+        scene.create("x", json!({"spec": {"size": 1}})).await;
+        scene.journal.until("w 3").await;
+        scene.journal.until("x 1").await;
+        let child = maps.get("w-2").await.unwrap().unwrap()["metadata"].take();
+        let copy = json!({"name": "w-copy", "labels": child["labels"], "annotations": child["annotations"], "ownerReferences": child["ownerReferences"]});
+        maps.create(json!({"metadata": copy})).await.unwrap();
+        scene.set_spec("w", json!({"size": 1})).await;
+        scene.journal.until("w 1").await;
+        assert_eq!(names(&maps).await, ["w-0", "w-copy", "w-extra", "x-0"]);
+    }
+
+    #[tokio::test]
+    async fn a_stranger_of_the_same_name_is_neither_adopted_nor_pruned() {
+        let scene = scene!();
+        let (_running, maps) = (scene.start().await, scene.at(MAPS));
+        let stranger =
+            maps.create(json!({"metadata": {"name": "w-0"}, "data": {"key": "theirs"}})).await.unwrap();
+        scene.create("w", json!({"spec": {"size": 2}})).await;
+        assert_says!(
+            scene.until_event("HandlerFailed").await["message"],
+            "ConfigMap",
+            "/w-0",
+            "does not belong to this parent"
+        );
+        assert_eq!(names(&maps).await, ["w-0", "w-1"]);
+        scene.set_spec("w", json!({"size": 0})).await;
+        scene.journal.until("w 0").await;
+        assert_eq!(maps.list().await.unwrap(), [stranger]);
+    }
+
+    #[tokio::test]
+    async fn one_in_another_namespace_is_deleted_behind_the_finalizer() {
+        let (away, scene) = (scene!(), scene!());
+        let operator = || scene.operator().namespace(&away.namespace);
+        let (running, maps) = (scene.run(operator()).await, away.at(MAPS));
+        scene.create("near", json!({"spec": {"size": 1}})).await;
+        scene.create("far", json!({"spec": {"size": 1, "mode": away.namespace}})).await;
+        scene.create("unwatched", json!({"spec": {"size": 1, "mode": "default"}})).await;
+        assert_eq!(maps.until("far-0", |_| true).await.unwrap()["metadata"].get("ownerReferences"), None);
+        assert_eq!(finalizers(&scene.widgets.get("far").await.unwrap().unwrap()), [FINALIZER]);
+        assert_says!(scene.until_event("HandlerGaveUp").await["message"], "cannot be owned", "--namespace");
+        scene.journal.until("near").await;
+        assert_eq!(finalizers(&scene.widgets.get("near").await.unwrap().unwrap()), [""; 0]);
+        maps.delete("far-0").await.unwrap();
+        maps.until("far-0", |_| true).await.unwrap();
+        running.stop().await;
+
+        scene.widgets.delete("far").await.unwrap();
+        let _running = scene.run(operator()).await;
+        scene.widgets.until_gone("far").await.unwrap();
+        assert_eq!(names(&maps).await, [""; 0]);
+    }
+
+    #[tokio::test]
+    async fn the_garbage_collector_takes_the_rest() {
+        let plane = ControlPlane::builder().garbage_collection().start().await.unwrap();
+        let scene = scene!(&plane);
+        let (_running, maps) = (scene.start().await, scene.at(MAPS));
+        scene.create("w", json!({"spec": {"size": 1}})).await;
+        maps.until("w-0", |_| true).await.unwrap();
+        scene.widgets.delete("w").await.unwrap();
+        // It looks for new CRDs twice a minute.
+        until_within(Duration::from_secs(120), "the collector", async || {
+            names(&maps).await.is_empty().then_some(())
+        })
+        .await
+        .unwrap();
+    }
+}
+
+mod defaults {
+    use super::*;
+
+    #[on::reconcile]
+    async fn keep(widget: &Widget, deployments: Children<Deployment>, journal: Journal) -> Result<Requeue> {
+        let container = json!({"name": "main", "image": "none", "ports": [{"containerPort": 80}], "resources": {"limits": {"cpu": "0.5"}}});
+        let template = json!({"metadata": {"labels": {"a": "b"}}, "spec": {"hostNetwork": false, "containers": [container]}});
+        let spec = json!({"selector": {"matchLabels": {"a": "b"}}, "template": template});
+        deployments
+            .sync([serde_json::from_value(json!({"metadata": {"name": widget.name_any()}, "spec": spec}))?])
+            .await?;
+        journal.note("synced");
+        Ok(Requeue::after(Duration::from_millis(20)))
+    }
+
+    #[tokio::test]
+    async fn from_the_server_are_no_drift_even_after_a_restart() {
+        let scene = scene!();
+        scene.create("w", json!({})).await;
+        for _ in 0..2 {
+            let running = scene.start().await;
+            scene.journal.until_count("synced", scene.journal.count("synced") + 10).await;
+            running.stop().await;
+        }
+        assert_eq!(scene.writes().await, ["patch deployments w"]);
+    }
+}
+
+mod generated_names {
+    use super::*;
+
+    #[on::reconcile]
+    async fn scale(widget: &Widget, maps: Children<ConfigMap>, journal: Journal) -> Result<Requeue> {
+        while maps.list().len() < widget.spec.size as usize {
+            maps.apply(serde_json::from_value(json!({"metadata": {"generateName": "worker-"}}))?).await?;
+        }
+        while maps.list().len() > widget.spec.size as usize {
+            maps.delete(&maps.list()[0]).await?;
+        }
+        journal.note(widget.spec.size);
+        Ok(Requeue::after(Duration::from_millis(20)))
+    }
+
+    #[tokio::test]
+    async fn are_counted_right_while_the_watch_lags() {
+        let scene = scene!();
+        let proxy = FaultProxy::start(scene.plane).await.unwrap();
+        let _running = scene.run_with(scene.operator(), proxy.client(&scene.user).unwrap()).await;
+        let lag = proxy
+            .inject(Fault::stall().on(|request| request.is_watch() && request.uri.contains("configmaps")));
+        scene.create("w", json!({"spec": {"size": 5}})).await;
+        scene.journal.until_count("5", 3).await;
+        scene.set_spec("w", json!({"size": 2})).await;
+        scene.journal.until_count("2", 3).await;
+        drop(lag);
+        scene.journal.until_count("2", 20).await;
+        assert_eq!((names(&scene.at(MAPS)).await.len(), scene.writes().await.len()), (2, 8));
+    }
+}

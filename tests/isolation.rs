@@ -1,0 +1,134 @@
+//! One bad object hurts only itself.
+
+use operator_tests::*;
+
+mod bad_objects {
+    use super::*;
+
+    #[on::create]
+    async fn create(widget: &Widget, journal: Journal) -> Value {
+        journal.note(format!("create {}", widget.name_any()));
+        json!({"padding": if widget.spec.mode == "huge" { "x".repeat(2 << 20) } else { String::new() }})
+    }
+
+    #[on::delete]
+    async fn delete(widget: &Widget, journal: Journal) {
+        journal.note(format!("delete {} {}", widget.name_any(), widget.spec.size));
+    }
+
+    #[tokio::test]
+    async fn one_that_does_not_decode_is_warned_of_once_and_handled_when_fixed() {
+        let scene = scene!();
+        scene.create("bad", json!({"spec": {"size": "large"}})).await;
+        let _running = scene.run(scene.operator().concurrency(1)).await;
+        assert_says!(scene.until_event("Undecodable").await["message"], "spec.size: expected u32");
+        scene.set_labels("bad", json!({"still": "bad"})).await;
+        scene.create("good", json!({})).await;
+        scene.until_recorded("good", "create/create").await;
+        assert!(scene.writes().await.iter().all(|write| write.ends_with("good")));
+        scene.set_spec("bad", json!({"size": 1})).await;
+        scene.until_recorded("bad", "create/create").await;
+        assert_eq!(scene.complaints().len(), 1);
+    }
+
+    #[tokio::test]
+    async fn one_that_stopped_decoding_can_still_be_deleted() {
+        let scene = scene!();
+        let running = scene.start().await;
+        let deep = (0..200).fold(json!(1), |inner, _| json!([inner]));
+        for (name, damage) in [
+            ("remembered", json!({"size": "large"})),
+            ("forgotten", json!({"size": "large"})),
+            ("deep", json!({"deep": deep})),
+        ] {
+            scene.create(name, json!({"spec": {"size": 7}})).await;
+            scene.until_recorded(name, "create/create").await;
+            scene.kubectl(&[
+                "patch",
+                "widgets.test.example.com",
+                name,
+                "--type=merge",
+                "-p",
+                &json!({"spec": damage}).to_string(),
+            ]);
+        }
+        scene.widgets.delete("remembered").await.unwrap();
+        scene.widgets.until_gone("remembered").await.unwrap();
+        running.stop().await;
+        let _running = scene.start().await;
+        scene.kubectl(&["delete", "widgets.test.example.com", "forgotten", "deep", "--wait=false"]);
+        scene.widgets.until_gone("forgotten").await.unwrap();
+        scene.widgets.until_gone("deep").await.unwrap();
+        assert_eq!(scene.journal.starting_with("delete"), ["delete remembered 7"]);
+        assert_says!(scene.until_event("CleanupSkipped").await["message"], "delete/delete: not run");
+    }
+
+    #[tokio::test]
+    async fn a_result_that_is_too_large_is_reported_and_not_repeated() {
+        let scene = scene!();
+        let _running = scene.start().await;
+        scene.create("w", json!({"spec": {"mode": "huge"}})).await;
+        scene.until_recorded("w", "create/create").await;
+        assert_says!(scene.until_event("ResultRejected").await["message"], "too large");
+        assert_eq!(scene.journal.lines(), ["create w"]);
+    }
+}
+
+mod ping_pong {
+    use super::*;
+
+    #[on::field(field = "status.ping")]
+    async fn pong(widget: &Widget, journal: Journal) -> Value {
+        journal.note("pong");
+        json!({"pong": widget.status.as_ref().unwrap()["ping"]})
+    }
+
+    #[on::create]
+    #[on::field(field = "status.pong")]
+    async fn ping(_widget: &Widget, journal: Journal) -> Value {
+        json!({"ping": journal.count("pong")})
+    }
+
+    #[tokio::test]
+    async fn handlers_that_wake_each_other_for_ever_are_slowed() {
+        let scene = scene!();
+        let _running = scene.start().await;
+        scene.create("w", json!({})).await;
+        scene.until_logged("so it is slowed").await;
+        let (rounds, slowed_at) = (scene.journal.count("pong"), Instant::now());
+        assert!((10..=12).contains(&rounds), "{rounds}");
+        scene.journal.until_count("pong", rounds + 2).await;
+        assert!(slowed_at.elapsed() > Duration::from_secs(1));
+        assert_eq!(scene.complaints().len(), 1);
+    }
+}
+
+mod scheduling {
+    use super::*;
+
+    #[on::create]
+    async fn create(widget: &Widget, journal: Journal) -> Result<()> {
+        journal.note(widget.name_any());
+        ensure!(widget.spec.mode != "waiting", Waiting::new("for ever").after(Duration::from_secs(3600)));
+        journal.until_set("go").await;
+        Ok(())
+    }
+
+    #[on::event(labels = "live")]
+    async fn seen(_widget: &Widget) {}
+
+    #[tokio::test]
+    async fn workers_are_bounded_and_a_live_change_goes_ahead_of_the_backlog() {
+        let scene = scene!();
+        scene.create("a-waiting", json!({"spec": {"mode": "waiting"}})).await;
+        scene.create_many(40).await;
+        let _running = scene.run(scene.operator().concurrency(2)).await;
+        scene.journal.until_count("w", 2).await;
+        scene.create("live", json!({})).await;
+        scene.until_health("/healthz", 200, "\"objects\": 42").await;
+        assert_eq!(scene.journal.lines().len(), 3);
+        scene.journal.set("go");
+        scene.journal.until_count("w", 40).await;
+        assert!(scene.journal.lines()[..6].contains(&"live".into()), "{:?}", scene.journal.lines());
+    }
+}

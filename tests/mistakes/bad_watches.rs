@@ -1,0 +1,7 @@
+#![allow(unused)]
+use operator_tests::*;
+
+#[on::reconcile(watches = Widget)]
+async fn level(_: &Widget) {}
+
+fn main() {}

@@ -1,0 +1,9 @@
+#![allow(unused)]
+use operator_tests::*;
+
+#[on::create]
+async fn provision(_: &Widget) -> Result<(), String> {
+    Ok(())
+}
+
+fn main() {}

@@ -1,0 +1,7 @@
+#![allow(unused)]
+use operator_tests::*;
+
+#[on::field]
+async fn follow(_: &Widget) {}
+
+fn main() {}

@@ -1,0 +1,7 @@
+#![allow(unused)]
+use operator_tests::*;
+
+#[on::create]
+struct Provision;
+
+fn main() {}

@@ -1,0 +1,102 @@
+//! What would fail later refuses start-up, and says why.
+
+use k8s_openapi::api::core::v1::{Pod, Secret};
+use operator_tests::*;
+
+macro_rules! refused {
+    ($($test:ident: [$($says:literal),+] { $($item:item)* })*) => {$(
+        mod $test {
+            use super::*;
+            $($item)*
+
+            #[tokio::test]
+            async fn is_refused() {
+                let scene = scene!();
+                assert_says!(scene.refusal(scene.operator()).await, $($says),+);
+            }
+        }
+    )*};
+}
+
+refused! {
+    a_missing_state: ["`create` (tests/refusals.rs:", "State<Cloud>", ".state(..)"] {
+        struct Cloud;
+        #[on::create] async fn create(_: &Widget, _: State<Cloud>) {}
+    }
+    a_state_from_a_later_startup: ["`early`", "State<u8>"] {
+        #[on::startup] async fn early(_: State<u8>) {}
+        #[on::startup] async fn late() -> u8 { 0 }
+        #[on::create] async fn create(_: &Widget) {}
+    }
+    a_duplicate: ["same/create", "`one`", "`other`", "id ="] {
+        #[on::create(id = "same")] async fn one(_: &Widget) {}
+        #[on::create(id = "same")] async fn other(_: &Widget) {}
+    }
+    an_empty_registry: ["no handler", "use that_crate as _"] {
+        #[on::startup] async fn start() {}
+    }
+    two_versions: ["widgets.test.example.com", "v1", "v2"] {
+        #[on::create] async fn one(_: &Widget) {}
+        #[on::create("test.example.com", "v2", "widgets")] async fn other(_: &DynamicObject) {}
+    }
+    an_unknown_plural: ["\"deployment\"", "the nearest that it serves is \"deployments\""] {
+        #[on::create("apps", "v1", "deployment")] async fn create(_: &DynamicObject) {}
+    }
+    an_unknown_version: ["apps/v2 is not served", "the group has v1"] {
+        #[on::create("apps", "v2", "deployments")] async fn create(_: &DynamicObject) {}
+    }
+    a_resource_without_watch: ["bindings cannot be watched"] {
+        #[on::create("", "v1", "bindings")] async fn create(_: &DynamicObject) {}
+    }
+    steps_without_a_record: ["takes `Steps`", "on::create"] {
+        #[on::reconcile] async fn level(_: &Widget, _: Steps) {}
+    }
+    a_diff_without_a_baseline: ["takes `Diff`", "on::update"] {
+        #[on::reconcile] async fn level(_: &Widget, _: Diff) {}
+    }
+    an_old_of_another_type: ["`Pod`", "first parameter"] {
+        #[on::update] async fn update(_: &Widget, _: Old<Pod>) {}
+    }
+    an_edit_without_an_object: ["takes `Edit`"] {
+        #[on::startup] async fn start(_: Edit) {}
+        #[on::create] async fn create(_: &Widget) {}
+    }
+    a_cache_at_startup: ["`start`", "before those are filled"] {
+        #[on::startup] async fn start(_: Cache<Secret>) {}
+        #[on::create] async fn create(_: &Widget) {}
+    }
+}
+
+mod settings {
+    use super::*;
+
+    #[on::create]
+    async fn provision(_: &Widget) {}
+
+    #[tokio::test]
+    async fn that_are_wrong_are_named() {
+        let scene = scene!();
+        for (operator, says) in [
+            (Operator::new("My Operator"), "\"My Operator\" cannot name an operator"),
+            (
+                scene.operator().module("behaviour::refusals::setings"),
+                "the nearest module with one is `behaviour::refusals::settings`",
+            ),
+            (scene.operator().configure("provison", |handler| handler), "the nearest is \"provision\""),
+            (
+                scene.operator().configure("provision/create", |handler| handler.labels("a b")),
+                "`a b` has no operator",
+            ),
+            (
+                scene.operator().configure("provision", |handler| handler.interval(Duration::from_secs(1))),
+                "has no `interval`",
+            ),
+            (scene.operator().namespace("team-*"), "\"team-*\" is not a namespace"),
+            (scene.operator().concurrency(0), "the concurrency is 0"),
+            (scene.operator().digest_key("short"), "at least 16"),
+            (scene.operator().install_crds(), ".crd::<"),
+        ] {
+            assert_says!(scene.refusal(operator).await, says);
+        }
+    }
+}

@@ -1,0 +1,210 @@
+//! What errors, panics and time limits lead to.
+
+use operator_tests::*;
+
+fn open(widget: &Value, key: &str) -> Value {
+    record(widget)["handlers"][key]["open"].take()
+}
+
+mod limited {
+    use super::*;
+
+    #[derive(Debug)]
+    struct Wrapper(Permanent);
+
+    impl std::fmt::Display for Wrapper {
+        fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            out.write_str("wrapped")
+        }
+    }
+
+    impl std::error::Error for Wrapper {
+        fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+            Some(&self.0)
+        }
+    }
+
+    #[on::create(retries = 2, backoff = "10ms", timeout = "300ms", on_failure = give_up)]
+    async fn first(widget: &Widget, attempt: Attempt, journal: Journal) -> Result<()> {
+        journal.note(format!("{} {} {}", widget.name_any(), attempt.count(), attempt.idempotency_key()));
+        match &*widget.spec.mode {
+            "error" => bail!("plain"),
+            "panic" => panic!("boom"),
+            "hang" => std::future::pending().await,
+            "temporary" => bail!(Temporary::new("later").after(Duration::from_millis(5))),
+            "source" => Err(Wrapper(Permanent::new("never"))).context("outer"),
+            "context" => "x".parse::<u8>().map(drop).context(Permanent::new("never")),
+            "waiting" if journal.count("waiting") < 8 => {
+                bail!(Waiting::new("not yet").after(Duration::from_millis(5)))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    async fn give_up(_widget: &Widget, attempt: Attempt, edit: Edit) {
+        edit.status(json!({"gaveUp": attempt.last_error()}));
+    }
+
+    #[on::create]
+    async fn second(widget: &Widget, journal: Journal) {
+        journal.note(format!("second {}", widget.name_any()));
+    }
+
+    #[on::delete]
+    async fn delete(widget: &Widget, journal: Journal) {
+        journal.note(format!("delete {}", widget.name_any()));
+    }
+
+    #[tokio::test]
+    async fn each_kind_of_failure_gets_its_attempts_and_then_parks() {
+        let scene = scene!();
+        let _running = scene.start().await;
+        for (mode, attempts, error) in [
+            ("error", 3, "plain"),
+            ("panic", 3, "panicked: boom"),
+            ("hang", 3, "timed out after 300ms"),
+            ("temporary", 3, "later"),
+            ("source", 1, "outer: wrapped: never"),
+            ("context", 1, "never: invalid digit found in string"),
+        ] {
+            scene.create(mode, json!({"spec": {"mode": mode}})).await;
+            let widget = scene
+                .widgets
+                .until(mode, |widget| open(widget, "first/create")["parked"] == true)
+                .await
+                .unwrap();
+            assert_eq!((scene.journal.count(mode), &widget["status"]["gaveUp"]), (attempts, &json!(error)));
+        }
+        assert_eq!(scene.journal.count("second"), 0);
+
+        scene.set_spec("error", json!({"mode": "fixed"})).await;
+        scene.until_recorded("error", "second/create").await;
+        let key = scene.journal.lines()[0].rsplit(' ').next().unwrap().to_owned();
+        assert_eq!(
+            scene.journal.starting_with("error"),
+            [1, 2, 3, 1].map(|count| format!("error {count} {key}"))
+        );
+
+        scene.widgets.delete("panic").await.unwrap();
+        scene.widgets.until_gone("panic").await.unwrap();
+        assert_eq!(scene.journal.starting_with("delete"), ["delete panic"]);
+    }
+
+    #[tokio::test]
+    async fn waiting_spends_no_retry_raises_no_warning_and_writes_once() {
+        let scene = scene!();
+        let _running = scene.start().await;
+        scene.create("waiting", json!({"spec": {"mode": "waiting"}})).await;
+        scene.until_recorded("waiting", "second/create").await;
+        assert_eq!(scene.journal.count("waiting 1"), 8);
+        assert_eq!(scene.complaints(), [""; 0]);
+        assert_eq!(scene.writes().await.len(), 4, "the finalizer, the wait, and one for each handler");
+    }
+
+    #[tokio::test]
+    async fn the_count_survives_a_restart_and_options_can_be_configured() {
+        let scene = scene!();
+        let operator = || {
+            scene.operator().configure("first", |handler| handler.retries(1).backoff(Duration::from_secs(3)))
+        };
+        let running = scene.run(operator()).await;
+        scene.create("w", json!({"spec": {"mode": "error"}})).await;
+        scene.journal.until("w 1").await;
+        running.stop().await;
+        let _running = scene.run(operator()).await;
+        scene.widgets.until("w", |widget| open(widget, "first/create")["parked"] == true).await.unwrap();
+        assert_eq!(scene.journal.lines().iter().map(|line| &line[..3]).collect::<Vec<_>>(), ["w 1", "w 2"]);
+    }
+}
+
+mod policies {
+    use super::*;
+
+    #[on::update(id = "deadline", deadline = "500ms", backoff = "1h")]
+    #[on::update(id = "permanent", errors = "permanent")]
+    #[on::update(id = "ignored", errors = ignore)]
+    #[on::delete(id = "lenient", errors = "ignore", labels = "lenient")]
+    #[on::delete(id = "strict", errors = "permanent", labels = "!lenient")]
+    async fn fail(_widget: &Widget, journal: Journal) -> Result<()> {
+        journal.note("call");
+        bail!("no")
+    }
+
+    #[tokio::test]
+    async fn update_handlers_fail_each_in_their_own_way_and_block_nobody() {
+        let scene = scene!();
+        let _running = scene.start().await;
+        scene.create("w", json!({})).await;
+        scene.until_recorded("w", "ignored/update").await;
+        scene.set_spec("w", json!({"size": 1})).await;
+        let widget = scene
+            .widgets
+            .until("w", |widget| {
+                open(widget, "deadline/update")["parked"] == true && open(widget, "ignored/update").is_null()
+            })
+            .await
+            .unwrap();
+        assert_says!(open(&widget, "deadline/update")["error"], "deadline has passed; before that: no");
+        assert_eq!(
+            (&open(&widget, "permanent/update")["parked"], scene.journal.count("call")),
+            (&json!(true), 3)
+        );
+    }
+
+    #[tokio::test]
+    async fn a_failed_delete_keeps_the_finalizer_unless_errors_are_ignored() {
+        let scene = scene!();
+        let _running = scene.start().await;
+        for name in ["strict", "lenient"] {
+            scene.create(name, json!({"metadata": {"labels": {name: ""}}})).await;
+            scene.until_recorded(name, &format!("{name}/delete")).await;
+            scene.widgets.delete(name).await.unwrap();
+        }
+        scene.widgets.until_gone("lenient").await.unwrap();
+        let kept = scene
+            .widgets
+            .until("strict", |widget| open(widget, "strict/delete")["parked"] == true)
+            .await
+            .unwrap();
+        assert_eq!(finalizers(&kept), [FINALIZER]);
+        assert_says!(
+            scene.until_event("HandlerGaveUp").await["message"],
+            "strict/delete",
+            "the object is kept"
+        );
+    }
+}
+
+mod preemption {
+    use super::*;
+
+    #[on::create(backoff = "1h")]
+    async fn create(widget: &Widget, stop: Stop, journal: Journal) -> Result<()> {
+        journal.note(format!("create {}", widget.name_any()));
+        if widget.spec.mode == "long" {
+            stop.wait().await;
+        }
+        bail!("unfinished")
+    }
+
+    #[on::delete]
+    async fn delete(widget: &Widget, journal: Journal) {
+        journal.note(format!("delete {}", widget.name_any()));
+    }
+
+    #[tokio::test]
+    async fn deletion_cuts_short_a_back_off_and_a_handler_that_listens() {
+        let scene = scene!();
+        let _running = scene.start().await;
+        for mode in ["retrying", "long"] {
+            scene.create(mode, json!({"spec": {"mode": mode}})).await;
+            scene.journal.until(&format!("create {mode}")).await;
+            scene.widgets.delete(mode).await.unwrap();
+            scene.widgets.until_gone(mode).await.unwrap();
+        }
+        assert_eq!(
+            scene.journal.lines(),
+            ["create retrying", "delete retrying", "create long", "delete long"]
+        );
+    }
+}

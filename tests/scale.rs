@@ -1,0 +1,183 @@
+//! Thousands of objects. One test runs at a time, each on a control plane of its own.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use operator_tests::*;
+
+static ALONE: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+const LONG: Duration = Duration::from_secs(400);
+
+async fn until_true(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+    until_within(LONG, what, async || holds().await.then_some(())).await.unwrap();
+}
+
+#[tokio::test]
+async fn kill_9_in_mid_backlog_loses_no_result_and_a_restart_writes_nothing() {
+    let (_alone, plane) = (ALONE.lock().await, ControlPlane::start().await.unwrap());
+    let scene = scene!(&plane);
+    scene.create_many(2000).await;
+    let mut command = Program::command(env!("CARGO_BIN_EXE_fixture"));
+    command.env("KUBECONFIG", scene.user.kubeconfig());
+    let handled = |program: &Program| program.log().matches("handling").count();
+
+    let mut first = Program::spawn(&mut command);
+    until_true("a part of the backlog", async || handled(&first) >= 300).await;
+    first.kill();
+    assert!(handled(&first) < 2000);
+
+    let mut second = Program::spawn(&mut command);
+    let is_done = |widget: &Value| {
+        widget["status"]["size"] == widget["spec"]["size"]
+            && record(widget)["handlers"]["copy/create"]["done"] == true
+    };
+    until_true("the backlog", async || {
+        handled(&first) + handled(&second) >= 2000 && scene.widgets.list().await.unwrap().iter().all(is_done)
+    })
+    .await;
+    second.stop().await;
+    assert!(handled(&first) + handled(&second) <= 2000 + 32, "only the objects in flight are handled again");
+
+    let writes = scene.writes().await.len();
+    scene.create("z-last", json!({})).await;
+    let third = Program::spawn(command.args(["--concurrency", "1"]));
+    scene.until_recorded("z-last", "copy/create").await;
+    assert_eq!((handled(&third), scene.writes().await.len()), (1, writes + 2));
+}
+
+mod bad_apples {
+    use super::*;
+
+    #[on::create(backoff = "50ms")]
+    async fn create(widget: &Widget, journal: Journal) -> Result<()> {
+        match widget.spec.size {
+            0 => panic!("boom"),
+            1 => std::future::pending().await,
+            10 => bail!("no"),
+            _ => journal.note("done"),
+        }
+        Ok(())
+    }
+
+    #[tokio::test]
+    async fn do_not_hold_up_the_other_objects() {
+        let (_alone, plane) = (ALONE.lock().await, ControlPlane::start().await.unwrap());
+        let scene = scene!(&plane);
+        scene.create_many(1000).await;
+        // The hung handler never times out here, so the rest can only have finished beside it.
+        let _running = scene
+            .run(scene.operator().concurrency(2).configure("create", |handler| handler.timeout(LONG * 2)))
+            .await;
+        until_true("the other objects", async || scene.journal.count("done") == 997).await;
+        assert_says!(scene.log(), "panicked: boom", "failed: no (attempt 2");
+    }
+}
+
+mod timers {
+    use super::*;
+
+    const INTERVAL: Duration = Duration::from_secs(20);
+
+    #[derive(Default)]
+    struct Busy(bool);
+
+    #[on::timer(interval = "20s", sharp)]
+    async fn tick(_widget: &Widget, busy: Memo<Busy>, attempt: Attempt, journal: Journal) {
+        let overlaps = std::mem::replace(&mut busy.lock().0, true);
+        tokio::task::yield_now().await;
+        busy.lock().0 = false;
+        journal.note(if overlaps {
+            "overlap".into()
+        } else {
+            format!("tick {}", attempt.start().duration_since(std::time::UNIX_EPOCH).unwrap().as_secs())
+        });
+    }
+
+    #[tokio::test]
+    async fn that_start_together_are_spread_over_their_interval() {
+        let (_alone, plane) = (ALONE.lock().await, ControlPlane::start().await.unwrap());
+        let scene = scene!(&plane);
+        scene.create_many(5000).await;
+        let _running = scene.start().await;
+        until_true("a round and a half", async || scene.journal.count("tick") >= 7500).await;
+        let mut seconds = scene.journal.lines();
+        seconds.sort();
+        let busiest = seconds.chunk_by(|one, other| one == other).map(<[_]>::len).max().unwrap();
+        assert!(busiest < 4 * 5000 / INTERVAL.as_secs() as usize, "{busiest} ticks in one second");
+        assert_eq!((scene.journal.count("overlap"), scene.writes().await.len()), (0, 0));
+    }
+}
+
+mod churn {
+    use super::*;
+
+    const OBJECTS: usize = 10_000;
+    static MEMOS: AtomicUsize = AtomicUsize::new(0);
+    static DAEMONS: AtomicUsize = AtomicUsize::new(0);
+
+    struct Counted(&'static AtomicUsize);
+
+    impl Counted {
+        fn new(count: &'static AtomicUsize) -> Self {
+            count.fetch_add(1, Ordering::SeqCst);
+            Self(count)
+        }
+    }
+
+    impl Drop for Counted {
+        fn drop(&mut self) {
+            self.0.fetch_sub(1, Ordering::SeqCst);
+        }
+    }
+
+    #[on::timer(interval = "1h")]
+    async fn tick(_widget: &Widget, memo: Memo<Option<Counted>>) {
+        *memo.lock() = Some(Counted::new(&MEMOS));
+    }
+
+    #[on::daemon]
+    async fn daemon(_widget: &Widget, stop: Stop) {
+        let _counted = Counted::new(&DAEMONS);
+        stop.wait().await;
+    }
+
+    #[on::index]
+    async fn by_size(widget: &Widget) -> (u32, ()) {
+        (widget.spec.size, ())
+    }
+
+    #[on::probe]
+    async fn indexed(index: Index<by_size>) -> usize {
+        index.len()
+    }
+
+    #[tokio::test]
+    async fn leaves_no_task_and_no_entry_behind() {
+        let (_alone, plane) = (ALONE.lock().await, ControlPlane::start().await.unwrap());
+        let scene = scene!(&plane);
+        let _running = scene.start().await;
+        let tasks = || tokio::runtime::Handle::current().metrics().num_alive_tasks();
+        let counts = async || {
+            let health: Value =
+                serde_json::from_str(&scene.until_health("/healthz", 200, "indexed").await).unwrap();
+            json!([
+                health["objects"],
+                health["probes"]["indexed"],
+                MEMOS.load(Ordering::SeqCst),
+                DAEMONS.load(Ordering::SeqCst)
+            ])
+        };
+        let before = tasks();
+        scene.create_many(OBJECTS).await;
+        until_true("every object's belongings", async || {
+            counts().await == json!([OBJECTS, OBJECTS, OBJECTS, OBJECTS])
+        })
+        .await;
+        assert!(tasks() > OBJECTS);
+
+        let delete = async |n| scene.widgets.delete(&format!("w{n}")).await.unwrap();
+        futures::StreamExt::for_each_concurrent(futures::stream::iter(0..OBJECTS), 16, delete).await;
+        until_true("nothing to be left", async || counts().await == json!([0, 0, 0, 0])).await;
+        // Each pooled connection is a task until it has idled out.
+        until_true("the tasks to end", async || tasks() <= before).await;
+    }
+}

@@ -1,0 +1,1 @@
+//! The code in the docs is compiled as doc tests.

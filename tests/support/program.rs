@@ -1,0 +1,87 @@
+use std::{
+    ops::{Deref, DerefMut},
+    path::Path,
+    process::Command,
+};
+
+use operator_testkit::{Process, until};
+use tempfile::NamedTempFile;
+
+use crate::logs;
+
+/// An operator in a process of its own.
+pub struct Program {
+    process: Process,
+    _log: NamedTempFile,
+}
+
+impl Program {
+    /// A command that finds no cluster but the one that a test gives it.
+    pub fn command(executable: impl AsRef<Path>) -> Command {
+        let mut command = Command::new(executable.as_ref());
+        command
+            .env_clear()
+            .env("PATH", std::env::var_os("PATH").unwrap())
+            .env("HOME", "/nonexistent")
+            .env("OPERATOR_HEALTH_ADDR", "127.0.0.1:0");
+        command
+    }
+
+    pub fn spawn(command: &mut Command) -> Self {
+        let log = NamedTempFile::new().unwrap();
+        Self { process: Process::spawn(command, &log).unwrap(), _log: log }
+    }
+
+    /// Spawns it, and waits until its watches are live.
+    pub async fn start(command: &mut Command) -> Self {
+        let program = Self::spawn(command);
+        program.until_health("/readyz", 200, "").await;
+        program
+    }
+
+    /// Runs it to a failure, and returns its output.
+    pub async fn failure(command: &mut Command) -> String {
+        let mut program = Self::spawn(command);
+        assert!(matches!(program.exited().await.unwrap().code(), Some(1 | 2)));
+        program.log()
+    }
+
+    pub async fn stop(&mut self) {
+        self.terminate();
+        assert!(self.exited().await.unwrap().success());
+    }
+
+    pub async fn until_logged(&self, text: &str) -> String {
+        until(text, async || self.log().lines().find(|line| line.contains(text)).map(str::to_owned))
+            .await
+            .unwrap()
+    }
+
+    pub async fn until_health(&self, path: &str, code: u16, text: &str) -> String {
+        logs::until_health(|| self.log(), path, code, text).await
+    }
+
+    pub fn complaints(&self) -> Vec<String> {
+        logs::complaints(&self.log())
+    }
+}
+
+impl Deref for Program {
+    type Target = Process;
+
+    fn deref(&self) -> &Process {
+        &self.process
+    }
+}
+
+impl DerefMut for Program {
+    fn deref_mut(&mut self) -> &mut Process {
+        &mut self.process
+    }
+}
+
+impl Drop for Program {
+    fn drop(&mut self) {
+        logs::show_if_failed(&self.log());
+    }
+}

@@ -1,0 +1,94 @@
+use std::{convert::Infallible, sync::Arc};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full};
+use hyper::{body::Incoming, server::conn::http1, service::service_fn};
+use hyper_util::rt::TokioIo;
+use operator_testkit::until;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio::{net::TcpListener, task::JoinSet};
+
+use crate::Scene;
+
+const CONFIGURATIONS: &str = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
+
+/// A validating webhook for a scene's namespace. It denies what has the label `deny`, with that code.
+pub struct Webhook {
+    reachable: Arc<Mutex<bool>>,
+    _server: JoinSet<()>,
+}
+
+impl Webhook {
+    pub async fn start(scene: &Scene<'_>) -> Self {
+        let identity = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
+        let key = rustls::pki_types::PrivateKeyDer::Pkcs8(identity.signing_key.serialize_der().into());
+        #[allow(deprecated, reason = "ring is the only provider in this build")]
+        let tls = rustls::ServerConfig::builder()
+            .with_no_client_auth()
+            .with_single_cert(vec![identity.cert.der().clone()], key)
+            .unwrap();
+        let (tls, listener) =
+            (tokio_rustls::TlsAcceptor::from(Arc::new(tls)), TcpListener::bind("127.0.0.1:0").await.unwrap());
+        let hook = json!({
+            "name": "gate.example.com",
+            "clientConfig": {"url": format!("https://{}", listener.local_addr().unwrap()), "caBundle": BASE64_STANDARD.encode(identity.cert.pem())},
+            "rules": [{"apiGroups": ["*"], "apiVersions": ["*"], "resources": ["widgets", "configmaps", "secrets"], "operations": ["CREATE", "UPDATE"]}],
+            "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": scene.namespace}},
+            "sideEffects": "None",
+            "admissionReviewVersions": ["v1"],
+        });
+        let (reachable, mut server) = (Arc::new(Mutex::new(true)), JoinSet::new());
+        let is_up = reachable.clone();
+        server.spawn(async move {
+            while let Ok((stream, _)) = listener.accept().await {
+                let (tls, is_up) = (tls.clone(), *is_up.lock());
+                tokio::spawn(async move {
+                    let stream = TokioIo::new(tls.accept(stream).await.ok().filter(|_| is_up)?);
+                    http1::Builder::new()
+                        .keep_alive(false)
+                        .serve_connection(stream, service_fn(review))
+                        .await
+                        .ok()
+                });
+            }
+        });
+        scene
+            .at(CONFIGURATIONS)
+            .create(json!({"metadata": {"name": scene.namespace}, "webhooks": [hook]}))
+            .await
+            .unwrap();
+        let probe = json!({"metadata": {"generateName": "probe-", "labels": {"deny": "400"}}});
+        let maps = scene.at("/api/v1/namespaces/NS/configmaps?dryRun=All");
+        until("the webhook to count", async || {
+            maps.create(probe.clone()).await.err().filter(|error| error.to_string().contains("denied"))
+        })
+        .await
+        .unwrap();
+        Self { reachable, _server: server }
+    }
+
+    pub fn set_reachable(&self, reachable: bool) {
+        *self.reachable.lock() = reachable;
+    }
+
+    pub async fn remove(&self, scene: &Scene<'_>) {
+        scene.at(CONFIGURATIONS).delete(&scene.namespace).await.unwrap();
+    }
+}
+
+async fn review(request: http::Request<Incoming>) -> Result<http::Response<Full<Bytes>>, Infallible> {
+    let review: Value =
+        serde_json::from_slice(&request.into_body().collect().await.unwrap().to_bytes()).unwrap();
+    let object = &review["request"]["object"];
+    let code = object["metadata"]["labels"]["deny"].as_str().map(|code| code.parse::<u16>().unwrap());
+    // Like a careless real one, it quotes what it denies.
+    let status = json!({"code": code, "message": format!("no thanks{}", object["data"]["key"].as_str().map(|value| format!(": {value}")).unwrap_or_default())});
+    let response = json!({"uid": review["request"]["uid"], "allowed": code.is_none(), "status": status});
+    let body = json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response});
+    Ok(http::Response::builder()
+        .header("content-type", "application/json")
+        .body(body.to_string().into())
+        .unwrap())
+}

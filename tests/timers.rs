@@ -1,0 +1,109 @@
+//! `on::timer` and `Memo`.
+
+use operator_tests::*;
+
+mod ticking {
+    use super::*;
+
+    #[derive(Default)]
+    struct Ticks(u32);
+
+    #[on::create(backoff = "10ms")]
+    async fn create(_widget: &Widget, journal: Journal) -> Result<()> {
+        journal.note("create");
+        ensure!(journal.count("create") > 3, "not yet");
+        Ok(())
+    }
+
+    #[on::timer(interval = "20ms", labels = "!paused")]
+    async fn tick(widget: &Widget, ticks: Memo<Ticks>, journal: Journal) -> Value {
+        let mut ticks = ticks.lock();
+        ticks.0 += 1;
+        journal.note(format!("tick {}", ticks.0));
+        json!({"size": widget.spec.size})
+    }
+
+    #[tokio::test]
+    async fn starts_after_creation_and_writes_only_a_changed_result() {
+        let scene = scene!();
+        let _running = scene.start().await;
+        scene.create("w", json!({})).await;
+        scene.journal.until("tick 20").await;
+        assert_eq!(scene.journal.lines()[..5], ["create", "create", "create", "create", "tick 1"]);
+        scene.set_spec("w", json!({"size": 1})).await;
+        let widget = scene.widgets.until("w", |widget| widget["status"]["size"] == 1).await.unwrap();
+        scene.journal.until_count("tick", scene.journal.count("tick") + 10).await;
+        assert_eq!(scene.writes().await.iter().filter(|write| write.contains("status")).count(), 2);
+        assert_eq!(finalizers(&widget), [""; 0]);
+
+        scene.widgets.delete("w").await.unwrap();
+        scene.create("w", json!({})).await;
+        until("a new memo", async || {
+            (scene.journal.lines().iter().filter(|line| *line == "tick 1").count() == 2).then_some(())
+        })
+        .await
+        .unwrap();
+    }
+}
+
+mod schedules {
+    use super::*;
+
+    #[on::timer(interval = "10ms", initial_delay = "2s", labels = "delayed")]
+    async fn delayed(_widget: &Widget, journal: Journal) {
+        journal.note("delayed");
+    }
+
+    #[on::timer(interval = "10ms", idle = "3s", labels = "idle")]
+    async fn idle(widget: &Widget, journal: Journal) {
+        journal.note(format!("idle {}", widget.spec.size));
+    }
+
+    #[on::timer(cron = "*/2 * * * * *", labels = "cron")]
+    async fn cron(_widget: &Widget, attempt: Attempt, journal: Journal) {
+        journal.note(format!(
+            "cron {}",
+            attempt.start().duration_since(std::time::UNIX_EPOCH).unwrap().as_secs() / 2
+        ));
+    }
+
+    #[on::timer(interval = "10ms", sharp, retries = 1, labels = "failing")]
+    async fn failing(widget: &Widget, attempt: Attempt, journal: Journal) -> Result<()> {
+        journal.note(format!("failing {} {}", widget.spec.size, attempt.count()));
+        bail!("no")
+    }
+
+    #[tokio::test]
+    async fn initial_delay_and_idle_hold_ticks_back() {
+        let scene = scene!();
+        let _running = scene.start().await;
+        let created = Instant::now();
+        scene.create("w", json!({"metadata": {"labels": {"delayed": "", "idle": ""}}})).await;
+        scene.journal.until("delayed").await;
+        assert!(created.elapsed() >= Duration::from_secs(2));
+        let edited = Instant::now();
+        scene.set_spec("w", json!({"size": 1})).await;
+        scene.journal.until("idle 1").await;
+        assert!(edited.elapsed() >= Duration::from_secs(3));
+    }
+
+    #[tokio::test]
+    async fn cron_ticks_once_in_each_of_its_slots() {
+        let scene = scene!();
+        let _running = scene.start().await;
+        scene.create("w", json!({"metadata": {"labels": {"cron": ""}}})).await;
+        scene.journal.until_count("cron", 3).await;
+        assert!(scene.journal.lines().is_sorted_by(|earlier, later| earlier < later));
+    }
+
+    #[tokio::test]
+    async fn spent_retries_park_a_timer_until_the_object_changes() {
+        let scene = scene!();
+        let _running = scene.start().await;
+        scene.create("w", json!({"metadata": {"labels": {"failing": ""}}})).await;
+        scene.until_event("HandlerGaveUp").await;
+        scene.set_spec("w", json!({"size": 1})).await;
+        scene.journal.until("failing 1 2").await;
+        assert_eq!(scene.journal.lines(), ["failing 0 1", "failing 0 2", "failing 1 1", "failing 1 2"]);
+    }
+}

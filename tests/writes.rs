@@ -1,0 +1,254 @@
+//! What is written, how often, and what happens when a write fails.
+
+use operator_tests::*;
+
+const MAIN: &str = "patch widgets w";
+const STATUS: &str = "patch widgets/status w";
+
+mod budget {
+    use super::*;
+
+    pub mod recorded {
+        use super::*;
+
+        #[on::create]
+        #[on::update]
+        async fn copy(widget: &Widget, edit: Edit, journal: Journal) -> Value {
+            journal.note(widget.name_any());
+            edit.annotation("size", widget.spec.size.to_string());
+            json!({"size": widget.spec.size, "unset": null})
+        }
+
+        #[tokio::test]
+        async fn create_takes_two_writes_update_three_and_a_restart_none() {
+            let scene = scene!();
+            let running = scene.start().await;
+            scene.create("w", json!({"spec": {"size": 1}})).await;
+            assert_eq!(scene.until_recorded("w", "copy/create").await["status"], json!({"size": 1}));
+            assert_eq!(scene.writes().await, [STATUS, MAIN]);
+
+            scene.set_spec("w", json!({"size": 2})).await;
+            scene
+                .widgets
+                .until("w", |widget| widget["metadata"]["annotations"]["size"] == "2")
+                .await
+                .unwrap();
+            running.stop().await;
+            assert_eq!(scene.writes().await[2..], [MAIN, STATUS, MAIN]);
+
+            scene.create("x", json!({})).await;
+            let _running = scene.run(scene.operator().concurrency(1)).await;
+            scene.until_recorded("x", "copy/create").await;
+            assert_eq!(scene.writes().await[5..], ["patch widgets/status x", "patch widgets x"]);
+            assert_eq!(scene.journal.lines(), ["w", "w", "x"]);
+        }
+
+        #[tokio::test]
+        async fn a_failed_or_unanswered_write_is_retried_alone() {
+            let scene = scene!();
+            let proxy = FaultProxy::start(scene.plane).await.unwrap();
+            let running = scene.run_with(scene.operator(), proxy.client(&scene.user).unwrap()).await;
+            let refused = proxy
+                .inject(Fault::reply(503, "busy").on(|request| request.uri.contains("/status")).times(2));
+            let unanswered = proxy.inject(Fault::cut(0).on(|request| request.uri.contains("/w?")).times(1));
+            scene.create("w", json!({"spec": {"size": 1}})).await;
+            assert_eq!(scene.until_recorded("w", "copy/create").await["status"]["size"], 1);
+            scene.set_spec("w", json!({"size": 2})).await;
+            scene
+                .widgets
+                .until("w", |widget| widget["metadata"]["annotations"]["size"] == "2")
+                .await
+                .unwrap();
+            running.stop().await;
+            assert_eq!((refused.hits(), unanswered.hits(), scene.journal.lines().len()), (2, 1, 2));
+        }
+    }
+
+    mod guarded {
+        use super::*;
+
+        #[on::delete]
+        async fn delete(_widget: &Widget) {}
+
+        #[tokio::test]
+        async fn a_finalizer_adds_one_write() {
+            let scene = scene!();
+            let running = scene.run(scene.operator().module("behaviour::writes::budget::recorded")).await;
+            scene.create("w", json!({})).await;
+            scene.until_recorded("w", "copy/create").await;
+            scene.widgets.delete("w").await.unwrap();
+            scene.widgets.until_gone("w").await.unwrap();
+            running.stop().await;
+            assert_eq!(scene.writes().await, [MAIN, STATUS, MAIN, MAIN]);
+            assert_eq!(scene.complaints(), [""; 0]);
+        }
+    }
+
+    mod level {
+        use super::*;
+
+        #[on::reconcile(status = "copy")]
+        async fn copy(widget: &Widget, journal: Journal) -> (u32, Requeue) {
+            journal.note(widget.spec.size);
+            (
+                widget.spec.size,
+                if widget.spec.mode == "poll" {
+                    Requeue::after(Duration::from_millis(20))
+                } else {
+                    Requeue::never()
+                },
+            )
+        }
+
+        #[tokio::test]
+        async fn reconcile_takes_one_write_and_keeps_no_record() {
+            let scene = scene!();
+            let running = scene.start().await;
+            scene.create("w", json!({"spec": {"size": 1}})).await;
+            let widget = scene.widgets.until("w", |widget| widget["status"]["copy"] == 1).await.unwrap();
+            assert_eq!(widget["metadata"].get("annotations"), None);
+            running.stop().await;
+            assert_eq!(scene.journal.lines(), ["1"]);
+
+            let _running = scene.start().await;
+            scene.journal.until_count("1", 2).await;
+            scene.set_spec("w", json!({"mode": "poll"})).await;
+            scene.journal.until_count("1", 10).await;
+            assert_eq!(scene.writes().await, [STATUS]);
+        }
+    }
+}
+
+mod awkward_status {
+    use super::*;
+
+    #[on::create("test.example.com", "v1", "bares")]
+    #[on::create("test.example.com", "v1", "stricts")]
+    async fn report(object: &DynamicObject, edit: Edit, journal: Journal) -> Value {
+        journal.note(object.name_any());
+        edit.label("seen", "yes");
+        object.data["spec"]["result"].clone()
+    }
+
+    #[tokio::test]
+    async fn results_land_where_they_can_and_never_repeat_the_handler() {
+        let scene = scene!();
+        let status = json!({"x-kubernetes-preserve-unknown-fields": null, "required": ["phase"], "properties": {"phase": {"type": "string"}, "note": {"type": "string"}}});
+        scene.install(crd("Bare", json!({}), json!({"subresources": null}))).await;
+        scene
+            .install(crd(
+                "Strict",
+                json!({}),
+                json!({"schema": {"openAPIV3Schema": {"properties": {"status": status}}}}),
+            ))
+            .await;
+        let _running = scene.start().await;
+        let mut statuses = Vec::new();
+        for (kind, name, result) in [
+            ("Bare", "bare", json!({"phase": "Ready"})),
+            ("Strict", "whole", json!({"phase": "Ready"})),
+            ("Strict", "rejected", json!({"note": "no phase"})),
+            ("Strict", "pruned", json!({"phase": "Ready", "extra": 1})),
+            ("Strict", "scalar", json!(7)),
+        ] {
+            let objects =
+                scene.at(&format!("/apis/test.example.com/v1/namespaces/NS/{}s", kind.to_lowercase()));
+            objects.create(json!({"apiVersion": "test.example.com/v1", "kind": kind, "metadata": {"name": name}, "spec": {"result": result}})).await.unwrap();
+            let object = objects
+                .until(name, |object| record(object)["handlers"]["report/create"]["done"] == true)
+                .await
+                .unwrap();
+            assert_eq!(object["metadata"]["labels"]["seen"], "yes");
+            statuses.push(object["status"]["phase"].clone());
+        }
+        assert_eq!(json!(statuses), json!(["Ready", "Ready", null, "Ready", null]));
+        assert_eq!(scene.journal.lines(), ["bare", "whole", "rejected", "pruned", "scalar"]);
+        assert_eq!(scene.writes().await.iter().filter(|write| write.ends_with(" bare")).count(), 1);
+        let [rejected, pruned, scalar] = scene.complaints().try_into().unwrap();
+        assert_says!(rejected, "status.phase: Required value");
+        assert_says!(pruned, "dropped status.extra");
+        assert_says!(scalar, "status = \"key\"");
+    }
+}
+
+mod overreach {
+    use super::*;
+
+    #[on::create]
+    async fn wipe(_widget: &Widget, edit: Edit) -> Result<()> {
+        edit.merge(json!({"metadata": {"finalizers": [], "annotations": null, "uid": "x"}, "spec": {"mode": "edited"}}));
+        edit.status(json!({"stale": null, "phase": "Failed"}));
+        bail!(Permanent::new("no"))
+    }
+
+    #[tokio::test]
+    async fn an_edit_is_written_on_err_and_cannot_touch_finalizers_or_the_record() {
+        let scene = scene!();
+        scene
+            .create(
+                "w",
+                json!({"metadata": {"finalizers": ["other.example.com/x"], "annotations": {"note": "x"}}}),
+            )
+            .await;
+        scene.widgets.patch("w/status", json!({"status": {"stale": true}})).await.unwrap();
+        let running = scene.start().await;
+        let widget = scene.widgets.until("w", |widget| widget["spec"]["mode"] == "edited").await.unwrap();
+        running.stop().await;
+        assert_eq!(finalizers(&widget), ["other.example.com/x"]);
+        assert_eq!(
+            (&widget["status"], widget["metadata"]["annotations"].get("note")),
+            (&json!({"phase": "Failed"}), None)
+        );
+        assert_eq!(record(&widget)["handlers"]["wipe/create"]["open"]["parked"], true);
+        assert_eq!(scene.complaints().len(), 1);
+    }
+}
+
+mod conditions {
+    use super::*;
+
+    #[on::reconcile(condition = "Ready", backoff = "1h")]
+    async fn converge(widget: &Widget) -> Result<()> {
+        match &*widget.spec.mode {
+            "waiting" => bail!(Waiting::new("for a disk")),
+            "failing" => bail!("no disk"),
+            _ => Ok(()),
+        }
+    }
+
+    #[tokio::test]
+    async fn follow_the_outcome_and_move_their_time_only_on_a_transition() {
+        let scene = scene!();
+        scene.create("w", json!({"spec": {"mode": "waiting"}})).await;
+        let long_ago = "2020-01-01T00:00:00Z";
+        let seeded = json!([{"type": "Other", "status": "True"}, {"type": "Ready", "status": "False", "lastTransitionTime": long_ago}]);
+        scene.widgets.patch("w/status", json!({"status": {"conditions": seeded}})).await.unwrap();
+        let _running = scene.start().await;
+        let observed = async |generation: u32| {
+            let mut widget = scene
+                .widgets
+                .until("w", |widget| widget["status"]["conditions"][1]["observedGeneration"] == generation)
+                .await
+                .unwrap();
+            assert_eq!(widget["status"]["conditions"][0], seeded[0]);
+            let ready = widget["status"]["conditions"][1].take();
+            format!(
+                "{} {} {} {}",
+                ready["status"],
+                ready["reason"],
+                ready["message"],
+                ready["lastTransitionTime"] == long_ago
+            )
+            .replace('"', "")
+        };
+        assert_eq!(observed(1).await, "False Waiting for a disk true");
+        scene.set_spec("w", json!({"mode": "failing"})).await;
+        assert_eq!(observed(2).await, "False Retrying no disk true");
+        scene.set_spec("w", json!({"mode": "fine"})).await;
+        assert_eq!(observed(3).await, "True Succeeded  false");
+        assert_says!(
+            scene.kubectl(&["wait", "--for=condition=Ready", "widgets.test.example.com/w"]),
+            "condition met"
+        );
+    }
+}
