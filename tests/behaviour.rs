@@ -19,6 +19,7 @@ mod retries;
 mod secrets;
 mod short_lived_credentials;
 mod steps;
+mod testkit;
 mod timers;
 mod writes;
 

@@ -91,7 +91,10 @@ mod syncing {
         assert_eq!(names(&maps).await, ["w-0", "w-1"]);
         scene.set_spec("w", json!({"size": 0})).await;
         scene.journal.until("w 0").await;
-        assert_eq!(maps.list().await.unwrap(), [stranger]);
+        assert_eq!(
+            (names(&maps).await, maps.get("w-0").await.unwrap()),
+            (vec!["w-0".into()], Some(stranger))
+        );
     }
 
     #[tokio::test]

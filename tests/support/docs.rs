@@ -1,1 +1,29 @@
 //! The code in the docs is compiled as doc tests.
+#![cfg(doctest)]
+
+#[doc = include_str!("../../README.md")]
+mod readme {}
+
+#[doc = include_str!("../../docs/credentials.md")]
+mod credentials {}
+
+#[doc = include_str!("../../docs/errors.md")]
+mod errors {}
+
+#[doc = include_str!("../../docs/filters.md")]
+mod filters {}
+
+#[doc = include_str!("../../docs/handlers.md")]
+mod handlers {}
+
+#[doc = include_str!("../../docs/long-running.md")]
+mod long_running {}
+
+#[doc = include_str!("../../docs/related-objects.md")]
+mod related_objects {}
+
+#[doc = include_str!("../../docs/running.md")]
+mod running {}
+
+#[doc = include_str!("../../docs/testing.md")]
+mod testing {}

@@ -129,5 +129,11 @@ fn main() -> ExitCode {
     let operator = schemas::add(operator, &std::env::var("CRD").unwrap_or_default());
     // One thread, so that a blocking handler can stop everything.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    if fixture == "plane" {
+        let plane = ControlPlane::shared().unwrap();
+        println!("up {} {}", plane.url(), plane.kubeconfig().display());
+        assert!(std::env::var_os("PANIC").is_none());
+        std::thread::sleep(Duration::from_secs(600));
+    }
     runtime.block_on(operator.cli_with(|operator, flags: Flags| operator.state(flags)))
 }

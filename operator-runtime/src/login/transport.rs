@@ -10,7 +10,7 @@ use hyper_util::{
 };
 use kube::{
     Client, Config,
-    client::{Body, ConfigExt},
+    client::{Body, ConfigExt, RustlsTlsError},
     config::{AuthInfo, Cluster, Kubeconfig},
 };
 use operator_core::{
@@ -98,13 +98,7 @@ impl Route {
     fn pool(&self) -> Result<Client, Box<dyn Error>> {
         let config = self.config()?;
         if config.proxy_url.is_some() {
-            return Ok(Client::try_from(config).map_err(|error| match error {
-                // Its text holds the URL, and so perhaps a password.
-                kube::Error::ProxyProtocolUnsupported { .. } => {
-                    "the proxy's scheme must be http, https or socks5".into()
-                }
-                error => Box::<dyn Error>::from(error),
-            })?);
+            return Ok(Client::try_from(config)?);
         }
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
@@ -127,7 +121,7 @@ impl Route {
 
 impl Transport {
     pub(super) fn new(route: Route) -> Result<Self, AuthError> {
-        let pool = route.pool().map_err(|error| AuthError(error.to_string()))?;
+        let pool = route.pool().map_err(|error| AuthError(explain(&*error)))?;
         Ok(Self { route, pool: RwLock::new(pool) })
     }
 
@@ -162,4 +156,17 @@ fn is_tls(error: &(dyn Error + 'static)) -> bool {
         .and_then(std::io::Error::get_ref)
         .map(|inner| inner as &(dyn Error + 'static));
     error.is::<rustls::Error>() || inner.or_else(|| error.source()).is_some_and(is_tls)
+}
+
+/// kube's own text may quote a line of a key, or a proxy's URL with its password.
+fn explain(error: &(dyn Error + 'static)) -> String {
+    match error.downcast_ref() {
+        Some(kube::Error::RustlsTls(RustlsTlsError::InvalidIdentityPem(_))) => {
+            "the client certificate or its key is not valid PEM".into()
+        }
+        Some(kube::Error::ProxyProtocolUnsupported { .. }) => {
+            "the proxy's scheme must be http, https or socks5".into()
+        }
+        _ => error.to_string(),
+    }
 }

@@ -35,6 +35,8 @@ pub(super) fn check(schema: &Value, at: &str) -> Result<(), String> {
         "an untagged enum may hold only structs; use `IntOrString`, or a struct with optional fields".into()
     } else if !schema["type"].is_string() && !free_form {
         "it has no single JSON type; use a concrete type".into()
+    } else if schema.get("patternProperties").is_some() {
+        "a map in a CRD has strings as its keys; use `String`".into()
     } else if is_set("uniqueItems") {
         "a CRD cannot ask for unique items; use a `Vec`".into()
     } else if schema["items"].is_array() || (schema["type"] == "array" && schema["items"].is_null()) {
