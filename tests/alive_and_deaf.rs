@@ -222,10 +222,9 @@ mod handlers {
             .allow(Some(&scene.namespace), json!([{"apiGroups": ["*"], "resources": ["*"], "verbs": ["*"]}]))
             .await
             .unwrap();
-        let running = scene.spawn(
-            scene.operator().namespace("kube-public").give_up_after(Duration::from_secs(5)),
-            scene.user.client().unwrap(),
-        );
+        let proxy = FaultProxy::start(scene.plane).await.unwrap();
+        let operator = scene.operator().namespace("kube-public").give_up_after(Duration::from_secs(12));
+        let running = scene.spawn(operator, proxy.client(&scene.user).unwrap());
         let refusals = async || {
             (scene.requests().await.iter().filter(|request| request.code == 403).count() > 6).then_some(())
         };
@@ -238,6 +237,25 @@ mod handlers {
             "\"live\""
         );
         assert!(running.is_running());
+
+        // The time that it was excused for does not count towards the next outage.
+        let blip = proxy
+            .inject(Fault::reply(429, "busy").on(|request| request.uri.contains("kube-public")).times(1));
+        scene.until_health("/readyz", 503, "throttled").await;
+        assert_eq!(blip.hits(), 1);
+        scene.until_health("/readyz", 503, "forbidden").await;
+        assert!(running.is_running());
+    }
+
+    #[tokio::test]
+    async fn a_refusal_from_a_server_that_has_just_come_back_is_not_fatal() {
+        let scene = scene!();
+        let proxy = FaultProxy::start(scene.plane).await.unwrap();
+        let faults = [Fault::refuse().times(3), Fault::reply(401, "Unauthorized").times(1)];
+        let _faults =
+            faults.map(|fault| proxy.inject(fault.on(|request| request.uri.contains("selfsubjectreviews"))));
+        let _running = scene.run_with(scene.operator(), proxy.client(&scene.user).unwrap()).await;
+        scene.until_logged("logged in").await;
     }
 
     #[tokio::test]
@@ -314,6 +332,37 @@ mod late_crd {
             crds.until_gone("latecomers.test.example.com").await.unwrap();
         }
         assert!(running.is_running());
+    }
+}
+
+mod unserved_version {
+    use super::*;
+
+    #[on::create("test.example.com", "v1", "relics")]
+    #[on::update("test.example.com", "v1", "relics")]
+    #[on::delete("test.example.com", "v1", "relics")]
+    async fn note(_relic: &DynamicObject, attempt: Attempt, journal: Journal) {
+        journal.note(format!("{:?}", attempt.cause()));
+    }
+
+    #[tokio::test]
+    async fn is_not_taken_for_the_deletion_of_its_objects() {
+        let scene = scene!();
+        scene.install(crd("Relic", json!({}), json!({}))).await;
+        let (_running, relics) =
+            (scene.start().await, scene.at("/apis/test.example.com/v1/namespaces/NS/relics"));
+        relics
+            .create(json!({"apiVersion": "test.example.com/v1", "kind": "Relic", "metadata": {"name": "r"}}))
+            .await
+            .unwrap();
+        relics.until("r", |relic| record(relic)["handlers"]["note/create"]["done"] == true).await.unwrap();
+        let crds = scene.at("/apis/apiextensions.k8s.io/v1/customresourcedefinitions");
+        crds.apply(crd("Relic", json!({}), json!({"served": false}))).await.unwrap();
+        scene.until_health("/readyz", 503, "waiting for its CRD").await;
+        scene.install(crd("Relic", json!({}), json!({}))).await;
+        relics.patch("r", json!({"spec": {"size": 1}})).await.unwrap();
+        scene.journal.until("Update").await;
+        assert_eq!(scene.journal.lines(), ["Create", "Update"]);
     }
 }
 

@@ -21,6 +21,8 @@ mod short_lived_credentials;
 mod steps;
 mod testkit;
 mod timers;
+mod webhook_replicas;
+mod webhooks;
 mod writes;
 
 use std::process::Command;

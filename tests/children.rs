@@ -196,3 +196,45 @@ mod generated_names {
         assert_eq!((names(&scene.at(MAPS)).await.len(), scene.writes().await.len()), (2, 8));
     }
 }
+
+mod rivals {
+    use super::*;
+
+    #[on::reconcile(id = "one")]
+    #[on::reconcile(id = "other")]
+    async fn claim(_widget: &Widget, maps: Children<ConfigMap>, journal: Journal) -> Result<()> {
+        journal.note("claim");
+        maps.apply(map("contested", None)).await.map(drop)
+    }
+
+    #[tokio::test]
+    async fn that_wake_each_other_through_a_child_are_slowed() {
+        let scene = scene!();
+        let _running = scene.start().await;
+        scene.create("w", json!({})).await;
+        scene.until_logged("so it is slowed").await;
+        let (claims, slowed_at) = (scene.journal.count("claim"), Instant::now());
+        scene.journal.until_count("claim", claims + 3).await;
+        assert!(slowed_at.elapsed() > Duration::from_secs(1));
+    }
+}
+
+mod overdue {
+    use super::*;
+
+    #[on::reconcile(deadline = "200ms", watches(ConfigMap))]
+    async fn wait_for_a_map(_widget: &Widget, maps: Cache<ConfigMap>) -> Result<Value> {
+        ensure!(!maps.list().is_empty(), Waiting::new("there is no map"));
+        Ok(json!({"found": true}))
+    }
+
+    #[tokio::test]
+    async fn a_reconciler_that_gave_up_starts_afresh_on_a_related_change() {
+        let scene = scene!();
+        let _running = scene.start().await;
+        scene.create("w", json!({})).await;
+        scene.until_event("HandlerGaveUp").await;
+        scene.at(MAPS).create(json!({"metadata": {"name": "late"}})).await.unwrap();
+        scene.widgets.until("w", |widget| widget["status"]["found"] == true).await.unwrap();
+    }
+}

@@ -118,5 +118,8 @@ async fn an_awkward_type_gives_a_crd_that_the_server_accepts_or_an_error_that_na
             refused.push(kind);
         }
     }
-    assert_eq!(refused, ["Mixed", "Internal", "Adjacent", "Scalars", "Tree", "NumberedMap", "Tuple", "Json"]);
+    assert_eq!(
+        refused,
+        ["Mixed", "Internal", "Adjacent", "Scalars", "Tree", "Flattened", "NumberedMap", "Tuple", "Json"]
+    );
 }

@@ -186,3 +186,33 @@ mod events {
         assert_eq!(record(&widget), Value::Null);
     }
 }
+
+mod flapping {
+    use super::*;
+
+    #[on::timer(labels = "ticks", interval = "20ms", initial_delay = "50ms")]
+    async fn tick(widget: &Widget, journal: Journal) {
+        journal.note(widget.name_any());
+        if widget.name_any() == "blocker" {
+            journal.until_set("go").await;
+        }
+    }
+
+    #[tokio::test]
+    async fn an_object_that_leaves_and_returns_between_two_turns_goes_on() {
+        let scene = scene!();
+        let _running = scene.run(scene.operator().concurrency(1)).await;
+        let ticking = json!({"metadata": {"labels": {"ticks": ""}}});
+        for name in ["w", "blocker"] {
+            scene.create(name, ticking.clone()).await;
+            scene.journal.until(name).await;
+        }
+        scene.set_labels("w", json!({"ticks": null})).await;
+        scene.set_labels("w", json!({"ticks": ""})).await;
+        scene.create("last", ticking).await;
+        scene.until_health("/healthz", 200, "\"objects\": 3").await;
+        let ticks = scene.journal.count("w");
+        scene.journal.set("go");
+        scene.journal.until_count("w", ticks + 3).await;
+    }
+}

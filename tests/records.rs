@@ -153,3 +153,20 @@ async fn two_operators_on_one_object_do_not_wake_each_other() {
     theirs.stop().await;
     assert_eq!(scene.journal.count("resize"), 0);
 }
+
+#[tokio::test]
+async fn retiring_a_handler_or_changing_the_key_beside_the_old_release_runs_nothing_again() {
+    let scene = scene!();
+    let old = scene.run(release(&scene, "first")).await;
+    scene.create("w", json!({})).await;
+    scene.until_recorded("w", "provision/create").await;
+    let new =
+        scene.run(release(&scene, "renamed").retired("provision").digest_key("sixteen bytes or more")).await;
+    scene.until_recorded("w", "set_up/create").await;
+    scene.create("x", json!({})).await;
+    scene.journal.until("provision Create x").await;
+    old.stop().await;
+    new.stop().await;
+    assert_eq!(scene.journal.count("provision Create w"), 1);
+    assert!(scene.writes().await.iter().filter(|write| write.ends_with(" w")).count() <= 4);
+}

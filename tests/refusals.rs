@@ -100,3 +100,29 @@ mod settings {
         }
     }
 }
+
+mod a_mistyped_field {
+    use super::*;
+
+    #[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]
+    #[kube(group = "test.example.com", version = "v1", kind = "Disk")]
+    struct DiskSpec {
+        size: u32,
+        tags: std::collections::BTreeMap<String, String>,
+    }
+
+    #[on::update(field = "spec.tags.anything")]
+    #[on::update(field = "metadata.labels.anything")]
+    #[on::update(field = "spec.szie")]
+    async fn resize(_: &Disk) {}
+
+    #[tokio::test]
+    async fn is_refused_where_the_schema_is_known() {
+        let scene = scene!();
+        assert_says!(
+            scene.refusal(scene.operator().crd::<Disk>()).await,
+            "spec.szie",
+            "the nearest is `size`"
+        );
+    }
+}

@@ -199,7 +199,7 @@ async fn in_a_pod_a_replaced_token_and_a_replaced_ca_are_picked_up() {
 
     plane.replace_certificate_authority().unwrap();
     plane.start_api_server().await.unwrap();
-    program.until_health("/readyz", 503, "certificate").await;
+    program.until_health("/readyz", 503, "certificate-authority of the pod's service account").await;
     mount_ca();
     handles_an_object(&scene!(&plane), "new-ca").await;
 }

@@ -44,6 +44,22 @@ mod budget {
         }
 
         #[tokio::test]
+        async fn a_shutdown_waits_for_a_write_that_is_being_retried() {
+            let scene = scene!();
+            let proxy = FaultProxy::start(scene.plane).await.unwrap();
+            let running = scene.run_with(scene.operator(), proxy.client(&scene.user).unwrap()).await;
+            let _busy =
+                proxy.inject(Fault::reply(429, "busy").on(|request| request.method == "PATCH").times(2));
+            scene.create("w", json!({})).await;
+            scene.until_logged("cannot write the status").await;
+            running.stop().await;
+            assert_eq!(
+                record(&scene.widgets.get("w").await.unwrap().unwrap())["handlers"]["copy/create"]["done"],
+                true
+            );
+        }
+
+        #[tokio::test]
         async fn a_failed_or_unanswered_write_is_retried_alone() {
             let scene = scene!();
             let proxy = FaultProxy::start(scene.plane).await.unwrap();

@@ -22,6 +22,7 @@ async fn the_committed_crds_are_what_the_binaries_print_and_kubectl_accepts_them
     let scene = scene!();
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("crds");
     for (executable, file) in [
+        (env!("CARGO_BIN_EXE_admission"), "queues"),
         (env!("CARGO_BIN_EXE_database"), "databases"),
         (env!("CARGO_BIN_EXE_secret-replicator"), "secretreplicas"),
     ] {
@@ -237,4 +238,90 @@ async fn secret_replicator_keeps_200_namespaces_right_and_then_rests() {
     for value in ["first-marker", "second-marker"] {
         assert!(!written.contains(value) && !written.contains(&BASE64_STANDARD.encode(value)));
     }
+}
+
+#[tokio::test]
+async fn admission_defaults_denies_warns_and_converts_through_kubectl() {
+    let plane = ControlPlane::start().await.unwrap();
+    let scene = scene!(&plane);
+    scene.kubectl(&["apply", "-f", concat!(env!("CARGO_MANIFEST_DIR"), "/crds/queues.example.com.yaml")]);
+    let mut command = example(env!("CARGO_BIN_EXE_admission"), &scene);
+    let mut program = Program::start(command.args([
+        "--install-crds",
+        "--webhook-url",
+        &format!("https://{}", free_address()),
+    ]))
+    .await;
+    let apply = |version: &str, name: &str, spec: Value, flag: &str| {
+        let file = scene.user.kubeconfig().with_extension("json");
+        let queue = json!({"apiVersion": format!("example.com/{version}"), "kind": "Queue", "metadata": {"name": name, "labels": {"a": "b"}}, "spec": spec});
+        std::fs::write(&file, queue.to_string()).unwrap();
+        let output = plane.kubectl().unwrap().args(["apply", flag, "-f"]).arg(file).output().unwrap();
+        String::from_utf8([output.stdout, output.stderr].concat()).unwrap()
+    };
+    let read = |version: &str, name: &str| -> Value {
+        serde_json::from_str(&scene.kubectl(&[
+            "get",
+            "-n",
+            "default",
+            &format!("queues.{version}.example.com"),
+            name,
+            "-o",
+            "json",
+        ]))
+        .unwrap()
+    };
+    let is_denied = async || {
+        apply("v1", "even", json!({"engine": "nats", "replicas": 2}), "--dry-run=server")
+            .contains("spec.replicas must be odd")
+            .then_some(())
+    };
+    until("a denial", is_denied).await.unwrap();
+
+    assert_says!(
+        apply("v1", "lone", json!({"engine": "nats", "replicas": 1}), "--dry-run=server"),
+        "Warning: one replica would survive"
+    );
+    assert_says!(
+        apply("v1", "lone", json!({"engine": "nats", "replicas": 1}), "--dry-run=none"),
+        "Warning: one replica survives",
+        "created"
+    );
+    assert_says!(
+        apply("v1", "lone", json!({"engine": "kafka", "replicas": 1}), "--dry-run=none"),
+        "keep-engine.queues",
+        "spec.engine must stay nats"
+    );
+    assert_eq!(read("v1alpha1", "lone")["spec"], json!({"backend": "nats", "copies": 1}));
+
+    assert_says!(apply("v1alpha1", "old", json!({"backend": "redis"}), "--dry-run=none"), "created");
+    let old = read("v1", "old");
+    assert_eq!(
+        (&old["spec"], &old["metadata"]["labels"]),
+        (&json!({"engine": "redis", "replicas": 3}), &json!({"a": "b"}))
+    );
+    assert_eq!(program.complaints(), [""; 0]);
+    program.stop().await;
+    assert_eq!(
+        scene.kubectl(&[
+            "get",
+            "validatingwebhookconfigurations,mutatingwebhookconfigurations",
+            "-o",
+            "name"
+        ]),
+        ""
+    );
+
+    let deployed = json!({"url": null, "service": {"namespace": "operators", "name": "queues"}});
+    let crds = scene.at("/apis/apiextensions.k8s.io/v1/customresourcedefinitions");
+    let before = crds
+        .patch("queues.example.com", json!({"spec": {"conversion": {"webhook": {"clientConfig": deployed}}}}))
+        .await
+        .unwrap();
+    assert_says!(
+        Program::failure(&mut command).await,
+        "the Service operators/queues",
+        "a local run does not replace"
+    );
+    assert_eq!(crds.get("queues.example.com").await.unwrap().unwrap()["spec"], before["spec"]);
 }

@@ -9,6 +9,8 @@ pub mod schedule;
 pub mod selector;
 
 #[cfg(feature = "cluster")]
+pub mod admission;
+#[cfg(feature = "cluster")]
 pub mod auth;
 #[cfg(feature = "cluster")]
 pub mod backoff;

@@ -2,6 +2,8 @@
 
 use std::{fmt, str::FromStr};
 
+use serde_json::json;
+
 /// Requirements that must all hold. The empty selector matches everything.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Selector(Vec<Requirement>);
@@ -64,6 +66,17 @@ impl Selector {
                 Test::Below(bound) => number().is_some_and(|number| number < *bound),
             }
         })
+    }
+
+    /// As a `LabelSelector`, which cannot compare numbers and so only asks for those keys.
+    pub fn to_json(&self) -> serde_json::Value {
+        let expressions = self.0.iter().map(|Requirement { key, test }| match test {
+            Test::Present | Test::Above(_) | Test::Below(_) => json!({"key": key, "operator": "Exists"}),
+            Test::Absent => json!({"key": key, "operator": "DoesNotExist"}),
+            Test::In(values) => json!({"key": key, "operator": "In", "values": values}),
+            Test::NotIn(values) => json!({"key": key, "operator": "NotIn", "values": values}),
+        });
+        if self.is_empty() { json!({}) } else { json!({"matchExpressions": expressions.collect::<Vec<_>>()}) }
     }
 
     /// The requirements that all `selectors` share: what one of them matches, this matches too.

@@ -18,6 +18,9 @@ pub(crate) enum Attribute {
     Cleanup,
     Login,
     Probe,
+    Validate,
+    Mutate,
+    Convert,
 }
 
 impl Attribute {
@@ -50,6 +53,9 @@ pub(crate) enum Shape {
     Errors,
     Flag,
     Watches,
+    Operations,
+    Policy,
+    Subresource,
 }
 
 pub(crate) struct OptionSpec {
@@ -61,15 +67,18 @@ pub(crate) struct OptionSpec {
 
 const ALL: &[Attribute] = &[
     Create, Update, Field, Delete, Resume, Event, Reconcile, Timer, Daemon, Index, Startup, Cleanup, Login,
-    Probe,
+    Probe, Validate, Mutate, Convert,
 ];
 const OBJECTS: &[Attribute] =
-    &[Create, Update, Field, Delete, Resume, Event, Reconcile, Timer, Daemon, Index];
+    &[Create, Update, Field, Delete, Resume, Event, Reconcile, Timer, Daemon, Index, Validate, Mutate];
+const ADMISSION: &[Attribute] = &[Validate, Mutate];
 const WRITING: &[Attribute] = &[Create, Update, Field, Delete, Resume, Event, Reconcile, Timer, Daemon];
 const RETRIED: &[Attribute] = &[Create, Update, Field, Delete, Resume, Reconcile, Timer, Daemon, Startup];
 const RETRIED_OBJECTS: &[Attribute] = &[Create, Update, Field, Delete, Resume, Reconcile, Timer, Daemon];
-const BOUNDED: &[Attribute] =
-    &[Create, Update, Field, Delete, Resume, Event, Reconcile, Timer, Index, Startup, Cleanup, Login, Probe];
+const BOUNDED: &[Attribute] = &[
+    Create, Update, Field, Delete, Resume, Event, Reconcile, Timer, Index, Startup, Cleanup, Login, Probe,
+    Validate, Mutate,
+];
 const RECORDED: &[Attribute] = &[Create, Update, Field, Delete];
 
 const fn option(
@@ -90,8 +99,8 @@ pub(crate) const OPTIONS: &[OptionSpec] = &[
     option("annotations", Shape::Annotations, OBJECTS, "\"example.com/managed\""),
     option("field", Shape::Field, OBJECTS, "\"spec.size\""),
     option("value", Shape::Expected, OBJECTS, "\"Ready\""),
-    option("old", Shape::Expected, &[Update, Field], "\"Pending\""),
-    option("new", Shape::Expected, &[Update, Field], "\"Ready\""),
+    option("old", Shape::Expected, &[Update, Field, Validate, Mutate], "\"Pending\""),
+    option("new", Shape::Expected, &[Update, Field, Validate, Mutate], "\"Ready\""),
     option("when", Shape::Predicate, OBJECTS, "is_large"),
     option("sensitive", Shape::Paths, OBJECTS, "\"spec.password\""),
     option("status", Shape::Text, WRITING, "\"backup\""),
@@ -117,4 +126,9 @@ pub(crate) const OPTIONS: &[OptionSpec] = &[
     option("idle", Shape::Duration, &[Timer], "\"1m\""),
     option("sharp", Shape::Flag, &[Timer], "true"),
     option("grace", Shape::Duration, &[Daemon], "\"10s\""),
+    option("operations", Shape::Operations, ADMISSION, "[\"CREATE\", \"DELETE\"]"),
+    option("subresource", Shape::Subresource, ADMISSION, "\"status\""),
+    option("side_effects", Shape::Flag, ADMISSION, "true"),
+    option("failure_policy", Shape::Policy, ADMISSION, "\"Ignore\""),
+    option("system_namespaces", Shape::Flag, ADMISSION, "true"),
 ];

@@ -83,10 +83,14 @@ fn with_own_locals(tokens: TokenStream) -> TokenStream {
 /// A closure from a context to the handler's future and the way to read what it returns.
 fn call(attribute: Attribute, signature: &Signature) -> TokenStream {
     let function = &signature.name;
-    let object = signature
-        .object
-        .iter()
-        .map(|object| quote_spanned!(object.span()=> __plumbing::object::<#object>(&__context)?));
+    let object = signature.object.iter().map(|object| {
+        let borrowed = quote_spanned!(object.span()=> __plumbing::object::<#object>(&__context)?);
+        if signature.by_value {
+            quote_spanned!(object.span()=> ::core::clone::Clone::clone(#borrowed))
+        } else {
+            borrowed
+        }
+    });
     let extractors = signature
         .extractors
         .iter()
@@ -97,20 +101,23 @@ fn call(attribute: Attribute, signature: &Signature) -> TokenStream {
         Attribute::Reconcile => "reconciled",
         Attribute::Index => "indexed",
         Attribute::Startup => "started",
-        Attribute::Cleanup => "cleaned_up",
+        Attribute::Cleanup | Attribute::Validate | Attribute::Mutate => "nothing",
+        Attribute::Convert => "converted",
         Attribute::Login => "logged_in",
         _ => "status",
     };
     let reader = Ident::new(reader, span);
+    let output = Ident::new("output", span);
+    let wait = signature.is_async.then(|| quote!(.await));
     let read = quote_spanned! {span=>
-        let __value = (&__output).__shape().split(__output);
+        let __value = (&#output).__shape().split(#output);
         __value.map(__plumbing::#reader)
     };
     quote_spanned! {function.span()=>
         __plumbing::callable(|__context: __plumbing::Context| async move {
             #[allow(unused_imports)]
             use __plumbing::{Fallible as _, Infallible as _};
-            let __output = #function(#(#arguments),*).await;
+            let #output = #function(#(#arguments),*) #wait;
             #read
         })
     }

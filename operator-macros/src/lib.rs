@@ -100,3 +100,21 @@ pub fn login(arguments: TokenStream, item: TokenStream) -> TokenStream {
 pub fn probe(arguments: TokenStream, item: TokenStream) -> TokenStream {
     expand(Attribute::Probe, arguments, item)
 }
+
+/// Answers as a validating webhook. `Permanent` denies the request.
+#[proc_macro_attribute]
+pub fn validate(arguments: TokenStream, item: TokenStream) -> TokenStream {
+    expand(Attribute::Validate, arguments, item)
+}
+
+/// Answers as a mutating webhook. What it does with `Edit` changes the object before it is stored.
+#[proc_macro_attribute]
+pub fn mutate(arguments: TokenStream, item: TokenStream) -> TokenStream {
+    expand(Attribute::Mutate, arguments, item)
+}
+
+/// Converts one version of a custom resource to another. The function need not be async.
+#[proc_macro_attribute]
+pub fn convert(arguments: TokenStream, item: TokenStream) -> TokenStream {
+    expand(Attribute::Convert, arguments, item)
+}

@@ -230,6 +230,15 @@ fn value(spec: &OptionSpec, expr: &Expr) -> Result<Value> {
             };
             Ok(Value::Variant("Errors", variant))
         }
+        (Shape::Policy, _, text) => {
+            let text = if let Some(Lit::Str(text)) = text { Some(text.value()) } else { word };
+            match text.map(|text| text.to_lowercase()).as_deref() {
+                Some("fail") => Ok(Value::Variant("FailurePolicy", quote!(Fail))),
+                Some("ignore") => Ok(Value::Variant("FailurePolicy", quote!(Ignore))),
+                _ => Err(Error::new_spanned(expr, "write \"Fail\" or \"Ignore\"")),
+            }
+        }
+        (Shape::Operations, ..) => operations(expr).map(Value::Texts),
         (Shape::Expected, ..) => {
             expected(expr, word.as_deref()).map(|variant| Value::Variant("Expect", variant))
         }
@@ -251,6 +260,24 @@ fn value(spec: &OptionSpec, expr: &Expr) -> Result<Value> {
 
 fn literal(expr: &Expr) -> Option<&Lit> {
     if let Expr::Lit(literal) = expr { Some(&literal.lit) } else { None }
+}
+
+/// A list of strings, or one string with commas.
+fn operations(expr: &Expr) -> Result<Vec<LitStr>> {
+    let refuse =
+        |at: &Expr| Error::new_spanned(at, "write some of [\"CREATE\", \"UPDATE\", \"DELETE\", \"CONNECT\"]");
+    let items: Vec<_> = if let Expr::Array(list) = expr { list.elems.iter().collect() } else { vec![expr] };
+    let mut operations: Vec<LitStr> = Vec::new();
+    for item in items {
+        let Some(Lit::Str(text)) = literal(item) else { return Err(refuse(item)) };
+        for name in text.value().to_uppercase().split(',').map(str::trim) {
+            if !["CREATE", "UPDATE", "DELETE", "CONNECT"].contains(&name) {
+                return Err(refuse(item));
+            }
+            operations.push(LitStr::new(name, text.span()));
+        }
+    }
+    if operations.is_empty() { Err(refuse(expr)) } else { Ok(operations) }
 }
 
 fn expected(expr: &Expr, word: Option<&str>) -> Result<TokenStream> {
@@ -279,6 +306,9 @@ fn checked(shape: Shape, literal: &LitStr) -> Result<Value> {
                 || !text.chars().all(|c| c.is_alphanumeric() || "_-.".contains(c)) =>
         {
             return Err(refuse(&"an id is made of letters, digits, `_`, `-` and `.`, like \"provision\""));
+        }
+        Shape::Subresource if !selector::is_dns_label(&text) => {
+            return Err(refuse(&"name one subresource, like \"status\" or \"scale\""));
         }
         Shape::Labels => drop(selector::Selector::for_labels(&text).map_err(|why| refuse(&why))?),
         Shape::Annotations => drop(text.parse::<selector::Selector>().map_err(|why| refuse(&why))?),

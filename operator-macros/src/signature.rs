@@ -11,6 +11,9 @@ pub(crate) struct Signature {
     pub(crate) visibility: Visibility,
     /// The `K` of the first parameter.
     pub(crate) object: Option<Type>,
+    /// A conversion may take its object by value, and need not be async.
+    pub(crate) by_value: bool,
+    pub(crate) is_async: bool,
     pub(crate) extractors: Vec<Type>,
     pub(crate) output: Option<Type>,
 }
@@ -20,7 +23,8 @@ impl Signature {
         let name = attribute.name();
         let ItemFn { sig, vis, .. } = syn::parse2(item)
             .map_err(|_| Error::new(Span::call_site(), format!("`#[{name}]` goes on an `async fn`")))?;
-        if sig.asyncness.is_none() {
+        let converts = attribute == Attribute::Convert;
+        if sig.asyncness.is_none() && !converts {
             return Err(Error::new(sig.fn_token.span, "a handler is async: write `async fn`"));
         }
         if let Some(parameter) = sig.generics.type_params().next() {
@@ -41,8 +45,10 @@ impl Signature {
                 }
             }
         }
-        let object = match (attribute.is_for_objects(), types.is_empty()) {
+        let by_value = converts && types.first().is_some_and(|first| !matches!(first, Type::Reference(_)));
+        let object = match (attribute.is_for_objects() || converts, types.is_empty()) {
             (false, _) => None,
+            (true, false) if by_value => Some(types.remove(0)),
             (true, false) => Some(object_type(&types.remove(0))?),
             (true, true) => {
                 return Err(Error::new(
@@ -54,6 +60,12 @@ impl Signature {
         types.iter().try_for_each(|extractor| check_extractor(attribute, extractor))?;
         let output = match sig.output {
             ReturnType::Type(_, output) => Some(*output),
+            ReturnType::Default if converts => {
+                return Err(Error::new(
+                    sig.ident.span(),
+                    "`on::convert` returns the other version, like `-> v1::Database`",
+                ));
+            }
             ReturnType::Default if [Attribute::Index, Attribute::Login].contains(&attribute) => {
                 let example = if attribute == Attribute::Index {
                     "Option<(Key, Value)>"
@@ -67,7 +79,15 @@ impl Signature {
             }
             ReturnType::Default => None,
         };
-        Ok(Self { name: sig.ident, visibility: vis, object, extractors: types, output })
+        Ok(Self {
+            name: sig.ident,
+            visibility: vis,
+            object,
+            by_value,
+            is_async: sig.asyncness.is_some(),
+            extractors: types,
+            output,
+        })
     }
 
     /// Where an error about the return type is shown.
@@ -101,7 +121,7 @@ fn object_type(first: &Type) -> Result<Type> {
 
 fn check_extractor(attribute: Attribute, extractor: &Type) -> Result<()> {
     let message = match extractor {
-        Type::Reference(_) if !attribute.is_for_objects() => {
+        Type::Reference(_) if !attribute.is_for_objects() && attribute != Attribute::Convert => {
             format!("`{}` runs for the process and gets no object; remove this", attribute.name())
         }
         Type::Reference(reference) => {

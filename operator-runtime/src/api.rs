@@ -65,6 +65,15 @@ impl Api {
         serde_json::from_slice(&self.get(path).await?).map_err(|_| garbled())
     }
 
+    /// `None` if there is no such object.
+    #[cfg(feature = "webhooks")]
+    pub(crate) async fn get_optional(&self, path: &str) -> Result<Option<Value>, Failure> {
+        match self.get_as(path).await {
+            Err(failure) if *failure.cause() == Cause::Gone => Ok(None),
+            found => found.map(Some),
+        }
+    }
+
     pub(crate) async fn page(&self, path: &str) -> Result<Bytes, Failure> {
         self.exchange(request(Method::GET, path, None)?, LIST_TIMEOUT, PAGE_LIMIT).await
     }

@@ -9,6 +9,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use crate::{
     Error,
     api::Api,
+    clock,
     events::Poster,
     execute::{self, process},
     extract::States,
@@ -17,9 +18,13 @@ use crate::{
     operator::Settings,
     queue::Queue,
     registry::{Blueprint, Watched},
+    store::Slot,
     watch,
+    webhook::Webhooks,
 };
 
+/// How long a shutdown waits for writes that have failed and are being retried.
+const LAST_WRITES: Duration = Duration::from_secs(5);
 const EVENTS_AT_EXIT: Duration = Duration::from_secs(2);
 
 pub(crate) struct Engine {
@@ -30,6 +35,8 @@ pub(crate) struct Engine {
     pub(crate) queue: Queue,
     pub(crate) poster: Arc<Poster>,
     pub(crate) health: Arc<Health>,
+    /// Our user name, once the server has said it.
+    pub(crate) known_as: tokio::sync::watch::Sender<Option<String>>,
     /// No handler starts any more, and those that run are told.
     pub(crate) stopping: CancellationToken,
     /// The grace period is over.
@@ -59,8 +66,20 @@ impl Engine {
         health: Arc<Health>,
     ) -> Arc<Self> {
         let poster = Arc::new(Poster::new(settings.events));
-        let (queue, stopping, halted, daemons) = Default::default();
-        Arc::new(Self { blueprint, settings, api, states, queue, poster, health, stopping, halted, daemons })
+        let (queue, known_as, stopping, halted, daemons) = Default::default();
+        Arc::new(Self {
+            blueprint,
+            settings,
+            api,
+            states,
+            queue,
+            poster,
+            health,
+            known_as,
+            stopping,
+            halted,
+            daemons,
+        })
     }
 
     /// Whether all that a resource's handlers read has been listed.
@@ -74,17 +93,33 @@ impl Engine {
 
     pub(crate) async fn run(
         self: Arc<Self>,
-        crds: &[manifests::Crd],
+        crds: Vec<manifests::Crd>,
         stop: impl Future<Output = ()>,
     ) -> Result<(), Error> {
         let _teardown = Teardown(self.clone());
+        // First up and last down: a list, a startup handler or a handler's last write may need them.
+        let mut webhooks = Webhooks::new(&self)?;
+        let result = self.serve(&mut webhooks, crds, stop).await;
+        self.stopping.cancel();
+        webhooks.stop().await;
+        result
+    }
+
+    async fn serve(
+        self: &Arc<Self>,
+        webhooks: &mut Webhooks,
+        mut crds: Vec<manifests::Crd>,
+        stop: impl Future<Output = ()>,
+    ) -> Result<(), Error> {
         let mut stop = pin!(stop);
         // Each of these ends only with a reason to stop the operator.
         let mut services = JoinSet::new();
         services.spawn(
             self.with(|engine| async move { engine.health.supervise(engine.settings.give_up_after).await }),
         );
-        services.spawn(self.with(|engine| async move { forever(login::announce(&engine.api).await).await }));
+        services.spawn(self.with(|engine| async move {
+            forever(login::announce(&engine.api, &engine.known_as).await).await
+        }));
         let (mut poster, closing) = (JoinSet::new(), CancellationToken::new());
         let closed = closing.clone();
         poster.spawn(self.with(|engine| async move {
@@ -92,8 +127,9 @@ impl Engine {
         }));
 
         let start_up = async {
-            manifests::install(&self, crds).await?;
-            process::start_up(&self).await
+            webhooks.start(&mut crds).await?;
+            manifests::install(self, &crds).await?;
+            process::start_up(self).await
         };
         tokio::select! {
             started = start_up => started?,
@@ -104,17 +140,16 @@ impl Engine {
             self.health.watch(resource.id.to_string());
             services.spawn(watch::supervise(self.clone(), index));
         }
-        services
-            .spawn(self.with(|engine| async move { forever(Ok(engine.queue.ring_alarms().await)).await }));
-        services.spawn(
-            self.with(|engine| async move { forever(Ok(process::answer_probes(engine).await)).await }),
-        );
+        services.spawn(self.with(|engine| async move { engine.queue.ring_alarms().await }));
+        services.spawn(self.with(|engine| async move { process::answer_probes(engine).await }));
         let mut workers: JoinSet<()> =
             (0..self.settings.concurrency).map(|_| execute::work(self.clone())).collect();
         self.health.started();
         let resources: Vec<_> =
             self.blueprint.resources.iter().map(|resource| resource.id.to_string()).collect();
-        tracing::info!(operator = self.blueprint.name.as_str(), "started; watching {}", resources.join(", "));
+        let namespaces = Some(self.settings.namespaces.join(", ")).filter(|names| !names.is_empty());
+        let (operator, namespaces) = (self.blueprint.name.as_str(), namespaces.as_deref().unwrap_or("all"));
+        tracing::info!(operator, resources = resources.join(", "), namespaces, "starting the watches");
 
         let result = tokio::select! {
             error = first_error(&mut services) => Err(error),
@@ -122,7 +157,7 @@ impl Engine {
             () = stop => Ok(()),
         };
         self.wind_down(workers).await;
-        process::clean_up(&self).await;
+        process::clean_up(self).await;
         closing.cancel();
         let _ = timeout(EVENTS_AT_EXIT, poster.join_all()).await;
         result
@@ -130,6 +165,13 @@ impl Engine {
 
     fn with<F>(self: &Arc<Self>, task: impl FnOnce(Arc<Self>) -> F) -> F {
         task(self.clone())
+    }
+
+    async fn until_no_slot(&self, is_busy: impl Fn(&Slot) -> bool) {
+        let handled = || self.blueprint.resources.iter().filter(|resource| resource.is_handled());
+        while handled().any(|resource| resource.store.slots(None).iter().any(|slot| is_busy(slot))) {
+            tokio::time::sleep(Duration::from_millis(25)).await;
+        }
     }
 
     /// Lets running handlers end and their outcomes land, for as long as the grace period allows.
@@ -142,6 +184,13 @@ impl Engine {
         let drained = async {
             // The workers stay for this, to write what the daemons leave.
             self.daemons.wait().await;
+            self.until_no_slot(|slot| slot.is_running()).await;
+            let limit = clock::now() + LAST_WRITES;
+            let _ = timeout(
+                LAST_WRITES,
+                self.until_no_slot(|slot| slot.is_running() || slot.writes_before(limit)),
+            )
+            .await;
             self.queue.close();
             while workers.join_next().await.is_some() {}
         };

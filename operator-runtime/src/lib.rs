@@ -37,6 +37,8 @@ mod queue;
 mod registry;
 mod store;
 mod watch;
+#[cfg_attr(not(feature = "webhooks"), path = "webhook/absent.rs")]
+mod webhook;
 mod write;
 
 pub use error::Error;
@@ -53,6 +55,8 @@ pub mod on {
         cleanup, create, daemon, delete, event, field, index, login, probe, reconcile, resume, startup,
         timer, update,
     };
+    #[cfg(feature = "webhooks")]
+    pub use operator_macros::{convert, mutate, validate};
 }
 
 /// Turns a reply of the API server into a cause and a policy.
@@ -83,8 +87,8 @@ pub mod prelude {
     pub use crate::{
         Credentials, Operator, Permanent, Requeue, Temporary, Waiting,
         extract::{
-            Attempt, Cache, Cause, Children, Diff, Edit, Events, Index, Live, Memo, ObjectName, Old, State,
-            Steps, Stop,
+            Attempt, Cache, Cause, Children, Diff, Edit, Events, Index, Live, Memo, ObjectName, Old, Review,
+            State, Steps, Stop,
         },
         on,
     };

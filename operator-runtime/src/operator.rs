@@ -15,6 +15,7 @@ use crate::{
     login::{Login, Provider, Session},
     manifests::{self, CrdSource},
     registry::{Blueprint, entry::Attribute},
+    webhook,
 };
 
 const SHORTEST_DIGEST_KEY: usize = 16;
@@ -57,6 +58,7 @@ pub(crate) struct Settings {
     pub(crate) events: EventPolicy,
     pub(crate) install_crds: bool,
     pub(crate) health: Address,
+    pub(crate) webhooks: webhook::Settings,
 }
 
 /// How the operator gets its client.
@@ -78,13 +80,16 @@ impl Operator {
             events: EventPolicy::default(),
             install_crds: false,
             health: Address::Off,
+            webhooks: Default::default(),
         };
         let (modules, configured, retired, digest_key, crds, states) = Default::default();
         Self { name: name.into(), modules, configured, retired, digest_key, crds, settings, states }
     }
 
     /// Adds a CRD to those that the `crds` command prints and [`install_crds`](Self::install_crds) applies.
-    pub fn crd<K: CustomResourceExt>(mut self) -> Self {
+    ///
+    /// Several versions of one kind become one CRD, and the first of them is the one that is stored.
+    pub fn crd<K: CustomResourceExt + 'static>(mut self) -> Self {
         self.crds.push(CrdSource::of::<K>());
         self
     }
@@ -219,7 +224,7 @@ impl Operator {
         self.check_settings()?;
         let blueprint = Blueprint::new(&self)?;
         blueprint.check_states(&self.states)?;
-        let crds = if self.settings.install_crds { manifests::crds(&self.crds)? } else { Vec::new() };
+        let crds = if self.settings.install_crds { manifests::crds(&self)? } else { Vec::new() };
         let health = Health::new();
         let _server = health::serve(&health, self.settings.health)?;
         let mut stop = std::pin::pin!(stop);
@@ -230,7 +235,7 @@ impl Operator {
                 () = &mut stop => return Ok(()),
             },
         };
-        Engine::new(blueprint, self.settings, api, self.states, health).run(&crds, stop).await
+        Engine::new(blueprint, self.settings, api, self.states, health).run(crds, stop).await
     }
 
     async fn log_in(&self, blueprint: &Blueprint, environment: Environment) -> Result<Session, Error> {

@@ -128,8 +128,8 @@ impl Queue {
         }
     }
 
-    /// Queues objects as their alarms come due. It never returns.
-    pub(crate) async fn ring_alarms(&self) {
+    /// Queues objects as their alarms come due.
+    pub(crate) async fn ring_alarms(&self) -> ! {
         loop {
             let now = clock::now();
             let (due, next) = {

@@ -27,3 +27,6 @@ mod running {}
 
 #[doc = include_str!("../../docs/testing.md")]
 mod testing {}
+
+#[doc = include_str!("../../docs/webhooks.md")]
+mod webhooks {}

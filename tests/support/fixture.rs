@@ -111,6 +111,19 @@ mod careless {
     async fn other(_map: &ConfigMap) {}
 }
 
+mod gate {
+    use super::*;
+
+    #[on::validate]
+    async fn check(widget: &Widget) -> Result<()> {
+        ensure!(widget.spec.size <= 100, Permanent::new("too large"));
+        Ok(())
+    }
+
+    #[on::validate(labels = "never")]
+    async fn built_in(_map: &ConfigMap) {}
+}
+
 #[derive(clap::Args)]
 struct Flags {
     /// A flag of the operator's own.

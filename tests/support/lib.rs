@@ -13,7 +13,7 @@ pub use std::time::{Duration, Instant};
 pub use journal::Journal;
 pub use operator_runtime::prelude::*;
 pub use operator_testkit::{ControlPlane, Fault, FaultProxy, Objects, until, until_within};
-pub use program::Program;
+pub use program::{Program, free_address};
 pub use scene::{Running, Scene};
 pub use serde_json::Value;
 pub use webhook::Webhook;

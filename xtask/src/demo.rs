@@ -20,7 +20,13 @@ pub async fn run(keep: bool) -> Result<()> {
     heading("Building the database example");
     let executable = cargo::build_examples()?.remove("database").context("there is no database example")?;
     heading("Starting etcd and kube-apiserver");
-    let plane = ControlPlane::start().await?;
+    let plane = match ControlPlane::builder().garbage_collection().start().await {
+        Ok(plane) => plane,
+        Err(error) => {
+            println!("Going on without garbage collection: {error}");
+            ControlPlane::start().await?
+        }
+    };
     let scratch = plane.kubeconfig().with_file_name("database.log");
     let demo = Demo {
         plane: &plane,
@@ -35,7 +41,9 @@ pub async fn run(keep: bool) -> Result<()> {
     let _operator = played?;
     heading("Every step happened");
     if keep {
-        println!("The plane and the operator stay up until Ctrl-C. In another terminal:\n");
+        println!(
+            "The plane, which runs no pods, and the operator stay up until Ctrl-C. In another terminal:\n"
+        );
         println!("    export KUBECONFIG={}", plane.kubeconfig().display());
         println!("    alias kubectl={}", plane.kubectl()?.get_program().display());
         println!("    kubectl apply -f {}", cargo::root().join("examples/database.yaml").display());

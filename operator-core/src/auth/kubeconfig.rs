@@ -140,7 +140,7 @@ impl File {
                 let line = error
                     .location()
                     .map(|place| format!(" at line {}, column {}", place.line(), place.column()));
-                AuthError(format!("{}: not valid YAML{}", path.display(), line.unwrap_or_default()))
+                AuthError(format!("{}: not valid YAML{}; look there and just below for a tab, a wrong indent or an open quote", path.display(), line.unwrap_or_default()))
             })?;
         let mut content = documents.into_iter().next().unwrap_or_default();
         patch::drop_nulls(&mut content);
@@ -148,8 +148,9 @@ impl File {
             .into_iter()
             .find(|key| !content[key].is_null() && !content[key].is_array());
         if let Some(why) = wrong.map(|key| format!("`{key}` must be a list")).or_else(|| {
-            (!content.is_object() && !content.is_null())
-                .then(|| "it is not a kubeconfig, which is a YAML map".into())
+            (!content.is_object() && !content.is_null()).then(|| {
+                "it is not a kubeconfig: it must be one YAML or JSON map, with nothing before it".into()
+            })
         }) {
             return Err(AuthError(format!("{}: {why}", path.display())));
         }

@@ -87,10 +87,12 @@ impl Environment {
             }
             looked.push("in-cluster: KUBERNETES_SERVICE_HOST is not set, so this is not a pod".into());
         }
-        Err(AuthError(format!(
-            "looked in {}. Set KUBECONFIG, pass --kubeconfig, or run in a pod",
-            looked.join("; ")
-        )))
+        let advice = if self.kubeconfig.is_some() {
+            "Fix that path"
+        } else {
+            "Set KUBECONFIG, pass --kubeconfig, or run in a pod"
+        };
+        Err(AuthError(format!("looked in {}. {advice}", looked.join("; "))))
     }
 
     fn in_cluster(&self, host: &str, port: &str) -> Located {

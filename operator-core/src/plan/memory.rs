@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 
 use super::{
-    Handler, Kind, Planner, Previous, Rules,
+    Handler, Kind, Planner, Previous,
+    echoes::{Echoes, SLOWED},
     writes::{Block, Pending},
 };
 use crate::{
@@ -27,6 +28,9 @@ pub struct Memory {
     pub(super) seen: Option<Version>,
     /// The fingerprint of the annotation that was last decoded, and the `seq` in it.
     pub(super) stored: (u64, u64),
+    /// The fingerprint of what we made of another process's record. The two say the same, each
+    /// in its release's terms, so that difference is not worth a write.
+    pub(super) agreed: u64,
     pub(super) last_run: Option<usize>,
     pub(super) echoes: Echoes,
     /// Boxed, because most objects are at rest most of the time.
@@ -39,24 +43,6 @@ pub struct Memory {
     pub(super) existed_at_start: bool,
     pub(super) resumed: bool,
     pub(super) gone: bool,
-}
-
-/// Counts rounds of handlers that woke each other with no cause from outside.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Echoes {
-    authors: u64,
-    pub(super) rounds: u32,
-}
-
-impl Echoes {
-    /// A round is over when a handler writes for the second time.
-    pub(super) fn count(&mut self, author: usize) {
-        let bit = 1 << (author % 64);
-        if self.authors & bit != 0 {
-            *self = Self { authors: 0, rounds: self.rounds.saturating_add(1) };
-        }
-        self.authors |= bit;
-    }
 }
 
 #[derive(Debug, Default)]
@@ -104,16 +90,6 @@ impl Memory {
     /// The object no longer exists.
     pub fn depart(&mut self) {
         self.gone = true;
-    }
-
-    /// Something that the reconciler with this index depends on has changed.
-    pub fn poke(&mut self, rules: &Rules, index: usize) {
-        self.echoes = Echoes::default();
-        if let Some(entry) = self.volatile.get_mut(&rules.handlers[index].key) {
-            entry.wake = None;
-            let progress = entry.open.get_or_insert_default();
-            (progress.next, progress.poll, progress.parked) = (None, None, false);
-        }
     }
 
     /// Whether the event handler with this index wrote this version. It is asked once.
@@ -211,7 +187,7 @@ impl Planner<'_> {
     pub(super) fn observe(&mut self, object: &Object) -> bool {
         if self.memory.seen.replace(object.version()) != Some(object.version()) {
             self.memory.echoes = Echoes::default();
-            self.memory.resolve(super::writes::SLOWED);
+            self.memory.resolve(SLOWED);
             if let Some(busy) = &mut self.memory.busy {
                 [&mut busy.outcome_block, &mut busy.record_block]
                     .into_iter()
@@ -232,8 +208,10 @@ impl Planner<'_> {
                     seq = record.seq;
                     self.memory.kept = true;
                     // A later record is another process's, as in a rolling update. To fight it would never end.
-                    if first_sight || seq > self.memory.record.seq {
+                    if first_sight {
                         self.adopt(record, object);
+                    } else if seq > self.memory.record.seq {
+                        self.adopt_from_a_peer(record, object);
                     }
                 }
                 Found::Newer(format) => {
@@ -259,6 +237,19 @@ impl Planner<'_> {
         true
     }
 
+    /// The peer may have retired a create handler that we still have. It must not run again for that.
+    fn adopt_from_a_peer(&mut self, mut record: Record, object: &Object) {
+        for handler in self.rules.handlers.iter().filter(|handler| matches!(handler.kind, Kind::Create)) {
+            if self.memory.known(handler).is_some_and(|entry| entry.done)
+                && record.entries.get(&handler.key).is_none()
+            {
+                record.entries.entry(&handler.key).done = true;
+            }
+        }
+        self.adopt(record, object);
+        self.memory.agreed = fingerprint(self.memory.record.encode_within_limit(object.uid()));
+    }
+
     /// Fits a stored record to today's handlers and key.
     fn adopt(&mut self, mut record: Record, object: &Object) {
         let rules = self.rules;
@@ -268,7 +259,7 @@ impl Planner<'_> {
             entry.old.take_if(|old| old.exposes(&rules.secrecy));
             let Some(handler) = rules.by_key(key) else {
                 let retired = rules.retired.iter().any(|retired| record::names(retired, key));
-                return !retired && !(rekeyed && entry.digest.is_some());
+                return !(retired || (rekeyed && entry.digest.is_some()));
             };
             let input = || rules.input(handler, object);
             if rekeyed {

@@ -5,6 +5,7 @@
 
 mod condition;
 mod deletion;
+mod echoes;
 mod input;
 mod memory;
 mod outcome;

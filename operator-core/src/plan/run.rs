@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use serde_json::Value;
 
-use super::{Kind, Planner, Rules, Step, memory::Echoes};
+use super::{Kind, Planner, Rules, Step, echoes::Echoes};
 use crate::{
     diff::Snapshot,
     digest::{Digest, DigestKey},
@@ -177,8 +177,10 @@ impl Planner<'_> {
             began: now,
             only_chance,
         };
-        if entry.wake.or(open.next).or(open.poll).is_some() {
-            // The clock is a cause from outside.
+        if entry.wake.or(open.next).or(open.poll).is_some()
+            && (cause == Cause::Timer || !self.memory.echoes.is_slowed())
+        {
+            // The clock is a cause from outside, unless the wait was our own brake.
             self.memory.echoes = Echoes::default();
         }
         self.memory.last_run = Some(index);

@@ -12,12 +12,11 @@ pub use self::failed::Recovery;
 pub(super) use self::{failed::Block, pending::Pending};
 use super::{Kind, Memory, Planner, Rules};
 use crate::{
+    backoff::fingerprint,
     object::Object,
     patch,
     record::{Entries, Entry},
 };
-
-pub(super) const SLOWED: &str = "HandlersLooping";
 
 /// A conditional merge patch.
 #[derive(Clone, Debug)]
@@ -93,12 +92,13 @@ impl Planner<'_> {
     /// The annotation to write, if the stored one says something else than memory does.
     fn new_annotation(&mut self, object: &Object) -> Option<String> {
         let stored = object.annotation(self.rules.operator.record());
-        let Memory { record, kept, stored: (_, stored_seq), .. } = &mut *self.memory;
+        let Memory { record, kept, agreed, stored: (_, stored_seq), .. } = &mut *self.memory;
         if !*kept || (stored.is_none() && record.entries.is_empty()) {
             return None;
         }
         let seq = std::mem::replace(&mut record.seq, *stored_seq);
-        if stored.is_some_and(|stored| record.encode_within_limit(object.uid()) == stored) {
+        let unchanged = stored.map(|stored| (stored, record.encode_within_limit(object.uid())));
+        if unchanged.is_some_and(|(stored, ours)| ours == stored || fingerprint(ours) == *agreed) {
             record.seq = seq;
             return None;
         }

@@ -63,6 +63,12 @@ impl Family {
         children::belongs_to(child, self.parent.object.uid(), &self.engine.blueprint.name)
     }
 
+    fn is_a_namesakes(&self, child: &Object) -> bool {
+        let names_our_parent =
+            |mark: Mark| *mark.key == *self.parent.slot.key && mark.resource == self.parents().id.to_string();
+        !self.is_ours(child) && Mark::on(child, &self.engine.blueprint.name).is_some_and(names_our_parent)
+    }
+
     fn describe(&self, namespace: Option<&str>, name: &str) -> String {
         let kind =
             self.kind().served().map_or_else(|| self.kind().id.to_string(), |served| served.kind.clone());
@@ -153,6 +159,11 @@ impl Family {
                 known = self.read(&path).await?;
             }
             let precondition = match &known {
+                Some(child) if self.is_a_namesakes(child) => {
+                    bail!(
+                        "it belongs to an earlier parent of this name; if the garbage collector does not delete it, do so yourself"
+                    )
+                }
                 Some(child) if !self.is_ours(child) => bail!(
                     "an object of that name exists and does not belong to this parent; delete it, or choose another name"
                 ),

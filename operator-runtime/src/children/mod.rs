@@ -73,6 +73,10 @@ impl OwnWrites {
         writes.insert(version, author.clone());
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.0.lock().len()
+    }
+
     pub(crate) fn take(&self, version: Version) -> Option<Arc<str>> {
         self.0.lock().remove(&version)
     }
@@ -192,7 +196,7 @@ impl<K> Default for Children<K> {
 impl<K: Resource<DynamicType = ()>> Extract for Children<K> {
     fn declare(needs: &mut Needs) {
         needs.children.push(ResourceId::of::<K>());
-        needs.bound_to_object = Some("Children");
+        needs.bound_to_object.push("Children");
     }
 
     fn extract(context: &Context) -> Result<Self> {

@@ -1,12 +1,16 @@
 //! The flags of the `run` command. Each is also an `OPERATOR_*` variable.
 
-use std::{net::ToSocketAddrs, path::PathBuf, time::Duration};
+use std::{
+    net::{SocketAddr, ToSocketAddrs},
+    path::PathBuf,
+    time::Duration,
+};
 
 use clap::{ArgMatches, builder::BoolishValueParser, parser::ValueSource};
 use operator_core::{auth::Environment, schedule};
 
 use super::logging::Format;
-use crate::{Error, EventPolicy, health::Address, operator::Settings};
+use crate::{Error, EventPolicy, health::Address, operator::Settings, webhook};
 
 #[derive(clap::Args)]
 #[group(id = "operator-runtime")]
@@ -44,6 +48,8 @@ pub(super) struct RunFlags {
     /// How long running handlers get at shutdown [default: 25s]
     #[arg(long, env = "OPERATOR_GRACE_PERIOD", value_name = "DURATION", value_parser = schedule::duration)]
     grace_period: Option<Duration>,
+    #[command(flatten)]
+    webhooks: webhook::Flags,
 }
 
 #[derive(Clone, Copy)]
@@ -69,9 +75,13 @@ fn address(text: &str) -> Result<Address, &'static str> {
     if text == "off" {
         return Ok(Address::Off);
     }
+    socket_address(text).map(Address::Given)
+}
+
+pub(crate) fn socket_address(text: &str) -> Result<SocketAddr, &'static str> {
     let whole = if text.starts_with(':') { format!("0.0.0.0{text}") } else { text.into() };
     let first = whole.to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
-    first.map(Address::Given).ok_or("write a host and a port, like 127.0.0.1:8080 or :8080, or \"off\"")
+    first.ok_or("write a host and a port, like 127.0.0.1:8080 or :8080")
 }
 
 impl RunFlags {
@@ -95,6 +105,7 @@ impl RunFlags {
             }
             std::cmp::Ordering::Equal => {}
         }
+        self.webhooks.apply(&mut settings.webhooks);
         settings.install_crds |= self.install_crds;
         settings.health = self.health_addr.unwrap_or(if settings.health == Address::Off {
             Address::Default

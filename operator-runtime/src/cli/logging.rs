@@ -32,7 +32,11 @@ pub(super) fn install(format: Format) {
             .boxed(),
         Format::Json => lines.fmt_fields(JsonFields::new()).event_format(FlatJson).boxed(),
     };
-    let levels = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();
+    let mut levels = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();
+    // It logs each failed handshake at ERROR, and we report the same failure once.
+    if let Ok(quiet) = "rustls_platform_verifier=off".parse() {
+        levels = levels.add_directive(quiet);
+    }
     // kube's client logs whole replies, Secrets among them. Its errors reach us anyway.
     let without_replies = filter_fn(|line| !line.target().starts_with("kube_client::client"));
     let _ = tracing_subscriber::registry().with(lines).with(levels).with(without_replies).try_init();

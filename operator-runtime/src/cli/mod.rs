@@ -1,6 +1,6 @@
 //! The command line of an operator binary.
 
-mod flags;
+pub(crate) mod flags;
 mod logging;
 mod signals;
 mod table;
@@ -128,7 +128,7 @@ fn print(text: &str) -> Result<(), Error> {
 }
 
 fn crds(operator: &Operator, folder: Option<&PathBuf>) -> Result<(), Error> {
-    for crd in manifests::crds(&operator.crds)? {
+    for crd in manifests::crds(operator)? {
         let yaml = crd.yaml()?;
         let Some(folder) = folder else {
             print(&yaml)?;

@@ -67,6 +67,7 @@ impl Turn<'_> {
             let (sender, receiver) = mpsc::channel(16);
             (visit.errands, errands) = (Some(sender), Some(receiver));
         }
+        let own_writes = visit.own_writes.clone().map(|writes| (writes.len(), writes));
         let context = Context::from(Call { visit: Some(visit), ..call });
         let run = &context.0.run;
         let outcome = match errands {
@@ -80,6 +81,9 @@ impl Turn<'_> {
             self.slot.with_life(&self.uid, |life| {
                 life.signals.iter_mut().for_each(|signals| signals.interrupt = None)
             });
+        }
+        if own_writes.is_some_and(|(before, writes)| writes.len() != before) {
+            self.planner(|planner, _| planner.wrote_children(run.handler));
         }
         self.planner(|planner, _| planner.finished(run, &seen, outcome));
     }

@@ -8,14 +8,18 @@ mod judge;
 pub(crate) mod process;
 mod report;
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{
+    collections::{BTreeSet, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
 
 pub(crate) use call::invoke;
 pub(crate) use judge::Judgement;
 use operator_core::{
     failure::{Cause, Failure},
     object::Object,
-    plan::{EventKind, Kind, Memory, Notice, Planner, Recovery, Step, Write},
+    plan::{EventKind, Handler, Kind, Memory, Notice, Planner, Recovery, Step, Write},
     time::Time,
 };
 pub(crate) use report::span;
@@ -34,6 +38,8 @@ use crate::{
 
 /// After this many steps, an object that is still busy goes to the back of the queue.
 const STEPS_PER_TURN: usize = 32;
+/// At shutdown, how often an object is looked at whose outcome has yet to land.
+const LAST_WRITE_POLL: Duration = Duration::from_millis(250);
 
 /// What a process keeps about an object between turns.
 pub(crate) struct Mind {
@@ -157,7 +163,7 @@ impl<'a> Turn<'a> {
                 },
                 Step::StopDaemon(index) => self.stop_daemon(index),
                 Step::Run(_) | Step::StartDaemon(_) if self.engine.stopping.is_cancelled() => {
-                    return End::Wait(None);
+                    return End::Wait((!self.mind.memory.is_saved()).then(|| clock::now() + LAST_WRITE_POLL));
                 }
                 Step::Run(run) => self.run(run, &mut judgement).await,
                 Step::StartDaemon(run) => self.start_daemon(run, &mut judgement),
@@ -236,7 +242,7 @@ impl<'a> Turn<'a> {
     }
 
     fn read_inbox(&mut self, inbox: Inbox) {
-        let Inbox { first, events, events_dropped, mut pokes, children, daemon_edits, daemons_ended } = inbox;
+        let Inbox { first, events, events_dropped, pokes, children, daemon_edits, daemons_ended } = inbox;
         let rules = &self.watched.rules;
         if let Some(first) = first {
             self.planner(|planner, _| planner.recall(&Object::parse(&first.json)));
@@ -247,20 +253,21 @@ impl<'a> Turn<'a> {
                 tracing::warn!("`on::event` cannot keep up; {events_dropped} events were dropped")
             });
         }
+        let mut pokes: BTreeSet<_> = pokes.into_iter().map(|index| (index, false)).collect();
         for version in children {
             let author = version.and_then(|version| self.mind.belongings.as_ref()?.own_writes.take(version));
-            let reconcilers = rules
-                .handlers
-                .iter()
-                .enumerate()
-                .filter(|(_, handler)| matches!(handler.kind, Kind::Reconcile));
+            let woken = |handler: &Handler| {
+                matches!(handler.kind, Kind::Reconcile) && Some(&handler.key) != author.as_ref()
+            };
             pokes.extend(
-                reconcilers
-                    .filter(|(_, handler)| Some(&handler.key) != author.as_ref())
-                    .map(|(index, _)| index),
+                (0..rules.handlers.len())
+                    .filter(|index| woken(&rules.handlers[*index]))
+                    .map(|index| (index, author.is_some())),
             );
         }
-        pokes.into_iter().for_each(|index| self.mind.memory.poke(rules, index));
+        for (index, is_echo) in pokes {
+            self.planner(|planner, _| planner.poke(index, is_echo));
+        }
         for (daemon, patch) in daemon_edits {
             self.planner(|planner, _| planner.edited(daemon, vec![patch]));
         }

@@ -75,8 +75,8 @@ pub(crate) async fn clean_up(engine: &Arc<Engine>) {
     }
 }
 
-/// Calls the probes whenever `/healthz` is asked for. It never returns.
-pub(crate) async fn answer_probes(engine: Arc<Engine>) {
+/// Calls the probes whenever `/healthz` is asked for.
+pub(crate) async fn answer_probes(engine: Arc<Engine>) -> ! {
     loop {
         engine.health.probes_wanted().await;
         let ready = |function: &&Function| {

@@ -20,13 +20,11 @@ pub(super) fn tell(engine: &Engine, watched: &Watched, object: &Object, notice: 
     let message =
         if warning { watched.rules.secrecy.values_in(object.value()).scrub(&message) } else { message };
     let detail = detail.map(|detail| format!(" ({detail})")).unwrap_or_default();
-    let (kind, namespace, name, handler) =
-        (object.value()["kind"].as_str(), object.namespace(), object.name(), handler.as_deref());
-    match severity {
-        Severity::Info => tracing::info!(kind, namespace, name, handler, "{message}{detail}"),
-        Severity::Warning => tracing::warn!(kind, namespace, name, handler, "{message}{detail}"),
-        Severity::Error => tracing::error!(kind, namespace, name, handler, "{message}{detail}"),
-    }
+    span(object, handler.as_deref().unwrap_or_default()).in_scope(|| match severity {
+        Severity::Info => tracing::info!("{message}{detail}"),
+        Severity::Warning => tracing::warn!("{message}{detail}"),
+        Severity::Error => tracing::error!("{message}{detail}"),
+    });
     if warning || engine.poster.policy == EventPolicy::All {
         let message = handler.map(|handler| format!("{handler}: {message}")).unwrap_or(message);
         engine.poster.post(Note { subject: Subject::of(object), warning, reason: reason.into(), message });

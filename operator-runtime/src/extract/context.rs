@@ -11,7 +11,7 @@ use operator_core::{
 use serde_json::Value;
 use tokio::sync::{mpsc, oneshot};
 
-use super::{Edit, Memos, States, Stop};
+use super::{Admission, Edit, Memos, States, Stop};
 use crate::{
     children::OwnWrites,
     clock,
@@ -35,6 +35,7 @@ pub(crate) struct Call {
     /// The first parameter.
     pub(crate) decoded: Erased,
     pub(crate) visit: Option<Visit>,
+    pub(crate) admission: Option<Arc<Admission>>,
 }
 
 /// The part of a call that is about an object.
@@ -60,7 +61,15 @@ pub(crate) type Errand = (Checkpoint, oneshot::Sender<Result<()>>);
 impl Context {
     /// The object as JSON; `None` for a function that runs for the process.
     pub fn object(&self) -> Option<&Value> {
-        self.0.visit.as_ref().map(|visit| visit.object.value())
+        self.subject().map(Object::value)
+    }
+
+    pub(crate) fn subject(&self) -> Option<&Object> {
+        self.0.visit.as_ref().map(|visit| &*visit.object).or(self
+            .0
+            .admission
+            .as_ref()
+            .map(|admission| &admission.object))
     }
 
     /// The handler's key, such as `provision/create`.
@@ -86,6 +95,7 @@ impl Context {
             stop: Stop::default(),
             decoded: decoded.unwrap_or_else(|| Arc::new(())),
             visit: None,
+            admission: None,
         }
     }
 
@@ -100,6 +110,9 @@ impl Context {
 
     /// Knows the secret values of the call's object.
     pub(crate) fn scrubber(&self) -> Scrubber {
+        if let Some(admission) = &self.0.admission {
+            return admission.scrubber.clone();
+        }
         self.visit()
             .map(|(visit, watched)| watched.rules.secrecy.values_in(visit.object.value()))
             .unwrap_or_default()

@@ -90,10 +90,13 @@ impl<'a> IntoIterator for &'a Diff {
 impl Extract for Diff {
     fn declare(needs: &mut Needs) {
         needs.previous = needs.previous.max(Previous::Input);
-        needs.bound_to_object = Some("Diff");
+        needs.bound_to_object.push("Diff");
     }
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
+        if let Some(admission) = &context.0.admission {
+            return Ok(Self(admission.changes.clone()));
+        }
         let (visit, watched) = context.visit()?;
         Ok(Self(watched.rules.changes(&context.0.run, &visit.object)))
     }
@@ -136,11 +139,14 @@ impl<K> Old<K> {
 impl<K: Decodable> Extract for Old<K> {
     fn declare(needs: &mut Needs) {
         needs.previous = Previous::Object;
-        needs.bound_to_object = Some("Old");
+        needs.bound_to_object.push("Old");
         needs.own_type::<K>();
     }
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
+        if let Some(admission) = &context.0.admission {
+            return Ok(Self(admission.old.as_ref().and_then(|old| K::deserialize(old.value()).ok())));
+        }
         let object = &context.visit()?.0.object;
         let Some(mut old) = context.0.run.old.as_ref().and_then(|old| old.whole()).cloned() else {
             return Ok(Self(None));

@@ -122,10 +122,13 @@ impl fmt::Debug for Edit {
 
 impl Extract for Edit {
     fn declare(needs: &mut Needs) {
-        needs.bound_to_object = Some("Edit");
+        needs.bound_to_object.push("Edit");
     }
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
-        Ok(context.visit()?.0.edit.clone())
+        match &context.0.admission {
+            Some(admission) => Ok(admission.edit.clone()),
+            None => Ok(context.visit()?.0.edit.clone()),
+        }
     }
 }

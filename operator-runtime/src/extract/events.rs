@@ -117,7 +117,7 @@ impl Extract for Events {
     fn extract(context: &Context) -> anyhow::Result<Self> {
         Ok(Self {
             sink: Sink::Cluster(context.engine()?.poster.clone()),
-            subject: context.0.visit.as_ref().map(|visit| Subject::of(&visit.object)),
+            subject: context.subject().map(Subject::of),
             scrubber: Arc::new(context.scrubber()),
         })
     }

@@ -83,7 +83,7 @@ impl<K: Decodable> Live<K> {
 
 impl<K: Decodable> Extract for Live<K> {
     fn declare(needs: &mut Needs) {
-        needs.bound_to_object = Some("Live");
+        needs.bound_to_object.push("Live");
         needs.own_type::<K>();
     }
 

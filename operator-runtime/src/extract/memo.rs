@@ -46,7 +46,7 @@ impl<T> Clone for Memo<T> {
 impl<T: Default + Send + 'static> Extract for Memo<T> {
     fn declare(needs: &mut Needs) {
         needs.memo = true;
-        needs.bound_to_object = Some("Memo");
+        needs.bound_to_object.push("Memo");
     }
 
     fn extract(context: &Context) -> anyhow::Result<Self> {

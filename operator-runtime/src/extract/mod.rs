@@ -12,6 +12,7 @@ mod events;
 pub(crate) mod index;
 mod live;
 mod memo;
+mod review;
 mod state;
 mod steps;
 mod stop;
@@ -30,11 +31,14 @@ pub use live::Live;
 pub use memo::Memo;
 pub(crate) use memo::Memos;
 pub use operator_core::{
+    admission::Operation,
     diff::{Change, OldValue},
     plan::{Cause, EventKind},
     record::Ending,
 };
 use operator_core::{plan::Previous, resource::ResourceId};
+pub(crate) use review::Admission;
+pub use review::Review;
 pub use state::State;
 pub(crate) use state::States;
 pub use steps::Steps;
@@ -86,8 +90,8 @@ pub struct Needs {
     /// Types that must be that of the first parameter.
     pub(crate) own_types: Vec<(TypeId, String)>,
     pub(crate) previous: Previous,
-    /// An extractor that makes sense only for an object.
-    pub(crate) bound_to_object: Option<&'static str>,
+    /// The extractors that make sense only for an object.
+    pub(crate) bound_to_object: Vec<&'static str>,
     pub(crate) client: bool,
     pub(crate) events: bool,
     pub(crate) steps: bool,

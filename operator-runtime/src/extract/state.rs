@@ -62,6 +62,11 @@ impl States {
         self.0.write().insert((*value).type_id(), value);
     }
 
+    #[cfg(feature = "webhooks")]
+    pub(crate) fn contains(&self, id: &TypeId) -> bool {
+        self.0.read().contains_key(id)
+    }
+
     pub(crate) fn types(&self) -> impl Iterator<Item = TypeId> {
         self.0.read().keys().copied().collect::<Vec<_>>().into_iter()
     }

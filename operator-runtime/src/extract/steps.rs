@@ -124,7 +124,7 @@ impl Steps {
 impl Extract for Steps {
     fn declare(needs: &mut Needs) {
         needs.steps = true;
-        needs.bound_to_object = Some("Steps");
+        needs.bound_to_object.push("Steps");
     }
 
     fn extract(context: &Context) -> Result<Self> {

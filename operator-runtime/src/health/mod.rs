@@ -1,6 +1,6 @@
 //! Whether each watch works and whether the process itself moves; and when to give up.
 
-mod server;
+pub(crate) mod server;
 
 use std::{
     collections::BTreeMap,
@@ -43,10 +43,19 @@ pub(crate) struct Health {
     /// What start-up is waiting for.
     starting: Mutex<Option<String>>,
     watches: Mutex<BTreeMap<String, WatchState>>,
+    pub(crate) webhooks: Mutex<WebhookHealth>,
     heartbeat: Mutex<Instant>,
     probes_wanted: Notify,
     /// How many objects are stored, and what the probes last said.
     probed: watch::Sender<(usize, Value)>,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct WebhookHealth {
+    /// The HTTPS server takes connections, and is not shutting down.
+    pub(crate) serving: bool,
+    /// Why the API server may not be calling it.
+    pub(crate) problem: Option<String>,
 }
 
 /// One watch's line in the report.
@@ -60,6 +69,7 @@ impl Health {
         Arc::new(Self {
             starting: Mutex::new(Some("starting".into())),
             watches: Mutex::default(),
+            webhooks: Mutex::default(),
             heartbeat: Mutex::new(Instant::now()),
             probes_wanted: Notify::new(),
             probed: watch::Sender::new((0, json!({}))),
@@ -94,17 +104,18 @@ impl Health {
     }
 
     fn overdue(&self, limit: Duration) -> Option<Error> {
-        let watches = self.watches.lock();
+        let mut watches = self.watches.lock();
         let another_is_live = watches.values().any(|watch| watch.problem.is_none());
-        watches.iter().find_map(|(label, watch)| {
-            let Outage { since, last, .. } = watch.outage.as_ref().filter(|_| watch.problem.is_some())?;
-            // A restart brings no permission, and would hurt the watches that work.
-            let excused = *last.cause() == Cause::Rbac && another_is_live;
-            (since.elapsed() >= limit && !excused).then(|| {
-                Error::GaveUp(format!(
-                    "giving up: cannot watch {label} after {}: {last}",
-                    rounded(since.elapsed())
-                ))
+        watches.iter_mut().filter(|(_, watch)| watch.problem.is_some()).find_map(|(label, watch)| {
+            let Outage { since, last, .. } = watch.outage.as_mut()?;
+            // A restart brings no permission, and would hurt the watches that work. That time does not count.
+            if *last.cause() == Cause::Rbac && another_is_live {
+                *since = Instant::now();
+                return None;
+            }
+            let lasted = since.elapsed();
+            (lasted >= limit).then(|| {
+                Error::GaveUp(format!("giving up: cannot watch {label} after {}: {last}", rounded(lasted)))
             })
         })
     }
@@ -112,13 +123,23 @@ impl Health {
     fn readiness(&self) -> (bool, Value) {
         let starting = self.starting.lock().clone();
         let watches = self.watches.lock();
-        let ready = starting.is_none() && watches.values().all(|watch| watch.problem.is_none());
+        let webhooks = self.webhooks.lock().problem.clone();
+        let ready =
+            starting.is_none() && webhooks.is_none() && watches.values().all(|watch| watch.problem.is_none());
         let states = watches.iter().map(|(label, watch)| (label, watch.problem.as_deref().unwrap_or("live")));
         let mut report = json!({"ready": ready, "watches": states.collect::<Value>()});
         if let Some(starting) = starting {
             report["starting"] = starting.into();
         }
+        if let Some(problem) = webhooks {
+            report["webhooks"] = problem.into();
+        }
         (ready, report)
+    }
+
+    fn webhook_readiness(&self) -> (bool, Value) {
+        let serving = self.webhooks.lock().serving;
+        (serving, json!({"ready": serving}))
     }
 
     async fn liveness(&self) -> (bool, Value) {
@@ -160,8 +181,8 @@ impl WatchHealth {
 
     /// And it has lasted.
     pub(crate) fn working(&self) {
-        if let Some(outage) = self.update(|watch| watch.outage.take()) {
-            tracing::info!("watching {} again after {}", self.label, rounded(outage.since.elapsed()));
+        if self.update(|watch| watch.outage.take()).is_some() {
+            tracing::info!("watching {} again", self.label);
         }
     }
 

@@ -58,15 +58,20 @@ pub(crate) fn serve(health: &Arc<Health>, address: Address) -> Result<Option<Dro
     Ok(Some(guard))
 }
 
+pub(crate) fn in_a_pod() -> bool {
+    std::env::var_os("KUBERNETES_SERVICE_HOST").is_some()
+}
+
+/// Over IPv6 and IPv4 at once where there is IPv6.
+pub(crate) fn bind_everywhere(port: u16) -> io::Result<TcpListener> {
+    let hosts: [IpAddr; 2] = [Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()];
+    TcpListener::bind(&hosts.map(|host| SocketAddr::new(host, port))[..])
+}
+
 fn bind_default() -> io::Result<TcpListener> {
-    let in_a_pod = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
-    let hosts: &[IpAddr] = if in_a_pod {
-        &[Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()]
-    } else {
-        &[Ipv4Addr::LOCALHOST.into()]
+    let bind = |port| {
+        if in_a_pod() { bind_everywhere(port) } else { TcpListener::bind((Ipv4Addr::LOCALHOST, port)) }
     };
-    let bind =
-        |port| TcpListener::bind(&*hosts.iter().map(|host| SocketAddr::new(*host, port)).collect::<Vec<_>>());
     bind(DEFAULT_PORT).or_else(|error| {
         tracing::warn!("port {DEFAULT_PORT} is not to be had ({error}), so health is served on another; --health-addr picks one");
         bind(0)
@@ -103,7 +108,8 @@ async fn answer(health: &Health, request: Request<Incoming>) -> Result<Response<
     let (status, report) = match request.uri().path() {
         "/healthz" => verdict(health.liveness().await),
         "/readyz" => verdict(health.readiness()),
-        _ => (StatusCode::NOT_FOUND, json!({"paths": ["/healthz", "/readyz"]})),
+        "/readyz/webhooks" => verdict(health.webhook_readiness()),
+        _ => (StatusCode::NOT_FOUND, json!({"paths": ["/healthz", "/readyz", "/readyz/webhooks"]})),
     };
     let mut response = Response::new(Full::from(format!("{report:#}\n")));
     *response.status_mut() = status;

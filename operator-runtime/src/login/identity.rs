@@ -5,6 +5,7 @@ use operator_core::{
     failure::{Cause, Policy},
 };
 use serde_json::{Value, json};
+use tokio::sync::watch;
 
 use crate::{
     Error,
@@ -14,9 +15,10 @@ use crate::{
 const REVIEWS: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
 
 /// Logs the user's name. It keeps trying while the server is away; the watches report that.
-pub(crate) async fn announce(api: &Api) -> Result<(), Error> {
+pub(crate) async fn announce(api: &Api, known_as: &watch::Sender<Option<String>>) -> Result<(), Error> {
     let from = api.session().map(|session| format!(" from {}", session.origin)).unwrap_or_default();
     let anonymous = || Error::Credentials(format!("the server takes the client{from} for system:anonymous"));
+    let mut tolerated_refusals = 0..3;
     for failures in 1.. {
         let review = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"});
         match api.write_at_once(Verb::Create, REVIEWS, &review).await {
@@ -27,10 +29,11 @@ pub(crate) async fn announce(api: &Api) -> Result<(), Error> {
                     return Err(anonymous());
                 }
                 tracing::info!(user, "logged in{from}");
+                known_as.send_replace(Some(user.into()));
             }
             Err(failure) if *failure.cause() == Cause::Anonymous => return Err(anonymous()),
             // A server that has just started may not know service accounts yet.
-            Err(failure) if failure.policy() == Policy::Login && failures >= 4 => {
+            Err(failure) if failure.policy() == Policy::Login && tolerated_refusals.next().is_none() => {
                 return Err(Error::Credentials(format!(
                     "the server refuses those{from}: {}",
                     failure.message()

@@ -93,20 +93,28 @@ impl Session {
         let generation = self.usable().await;
         let (head, body) = request.into_parts();
         let replay = body.try_clone().map(|body| Request::from_parts(head.clone(), body));
-        let first = generation.send(Request::from_parts(head, body)).await;
-        let refused = first
+        let mut sent = generation.send(Request::from_parts(head, body)).await;
+        let refused = sent
             .as_ref()
             .map_or_else(|error| error.is_tls, |response| response.status() == StatusCode::UNAUTHORIZED);
         if refused {
             match (self.renew(generation, true).await, replay) {
-                (Ok(Some(renewed)), Some(replay)) => {
-                    return renewed.send(replay).await.map_err(|error| error.failure);
-                }
-                (Err(why), _) if first.is_ok() => return Err(Failure::new(Cause::Expired, why.0)),
+                (Ok(Some(renewed)), Some(replay)) => sent = renewed.send(replay).await,
+                (Err(why), _) if sent.is_ok() => return Err(Failure::new(Cause::Expired, why.0)),
                 _ => {}
             }
         }
-        first.map_err(|error| error.failure)
+        sent.map_err(|error| match error.is_tls {
+            true => Failure::new(
+                Cause::Unavailable,
+                format!(
+                    "{}; check the server and the certificate-authority of {}",
+                    error.failure.message(),
+                    self.origin
+                ),
+            ),
+            false => error.failure,
+        })
     }
 
     async fn usable(&self) -> Arc<Generation> {

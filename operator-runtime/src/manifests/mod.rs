@@ -2,65 +2,107 @@
 
 mod schema;
 
-use std::time::Duration;
+use std::{any::TypeId, collections::BTreeMap, time::Duration};
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
-use kube::CustomResourceExt;
-use operator_core::{backoff::Backoff, failure::Policy, resource::ResourceId};
-use serde_json::Value;
+use kube::{CustomResourceExt, core::crd::merge_crds};
+use operator_core::{backoff::Backoff, failure::Policy, path::FieldPath, resource::ResourceId};
+use serde_json::{Value, json};
 
-use crate::{Error, api::Verb, clock, engine::Engine, panic, registry::entry::short_name, watch};
+use crate::{Error, Operator, api::Verb, clock, engine::Engine, panic, registry::entry::short_name, watch};
 
 const ESTABLISH_POLL: Duration = Duration::from_millis(100);
 
 pub(crate) struct CrdSource {
-    type_name: String,
+    pub(crate) type_name: String,
+    pub(crate) type_id: TypeId,
+    pub(crate) kind: String,
+    pub(crate) id: ResourceId,
     generate: fn() -> CustomResourceDefinition,
 }
 
 impl CrdSource {
-    pub(crate) fn of<K: CustomResourceExt>() -> Self {
-        Self { type_name: short_name::<K>(), generate: K::crd }
+    pub(crate) fn of<K: CustomResourceExt + 'static>() -> Self {
+        let resource = K::api_resource();
+        let id = ResourceId::new(&resource.group, &resource.version, &resource.plural);
+        Self {
+            type_name: short_name::<K>(),
+            type_id: TypeId::of::<K>(),
+            kind: resource.kind,
+            id,
+            generate: K::crd,
+        }
     }
+
+    fn refuse(&self, why: impl std::fmt::Display) -> Error {
+        Error::Setup(format!("`{}` has no CRD that Kubernetes would accept: {why}", self.type_name))
+    }
+
+    /// Says why its objects can never have this field.
+    pub(crate) fn rules_out(&self, field: &FieldPath) -> Option<String> {
+        let in_schema = field
+            .keys()
+            .first()
+            .is_some_and(|root| !["apiVersion", "kind", "metadata"].contains(&root.as_str()));
+        let definition = self.definition().ok().filter(|_| in_schema)?;
+        let why = schema::rules_out(
+            &json!(definition.spec.versions.first()?.schema)["openAPIV3Schema"],
+            field.keys(),
+        )?;
+        Some(format!("the schema of `{}` {why}", self.type_name))
+    }
+
+    fn definition(&self) -> Result<CustomResourceDefinition, Error> {
+        let definition =
+            panic::catch(self.generate).map_err(|panic| self.refuse(schema::explain_panic(&panic)))?;
+        for version in &definition.spec.versions {
+            schema::check(&json!(version.schema)["openAPIV3Schema"], "").map_err(|why| self.refuse(why))?;
+        }
+        Ok(definition)
+    }
+}
+
+/// The versions of each kind by its CRD's name, with the stored one first.
+pub(crate) fn versions_by_name(sources: &[CrdSource]) -> BTreeMap<String, Vec<&CrdSource>> {
+    let mut kinds: BTreeMap<_, Vec<&CrdSource>> = BTreeMap::new();
+    for source in sources {
+        let versions = kinds.entry(source.id.to_string()).or_default();
+        if versions.iter().all(|known| known.type_id != source.type_id) {
+            versions.push(source);
+        }
+    }
+    kinds
 }
 
 pub(crate) struct Crd {
     pub(crate) name: String,
     id: ResourceId,
-    value: Value,
+    pub(crate) value: Value,
 }
 
 /// The CRDs by name, or an error that names the type whose schema the server would refuse.
-pub(crate) fn crds(sources: &[CrdSource]) -> Result<Vec<Crd>, Error> {
-    if sources.is_empty() {
+pub(crate) fn crds(operator: &Operator) -> Result<Vec<Crd>, Error> {
+    if operator.crds.is_empty() {
         return Err(Error::setup("this operator has no CRD; add one with `.crd::<YourType>()`"));
     }
-    let mut crds: Vec<Crd> = Vec::new();
-    for CrdSource { type_name, generate } in sources {
-        let refuse = |why: String| {
-            Error::Setup(format!("`{type_name}` has no CRD that Kubernetes would accept: {why}"))
-        };
-        let definition = panic::catch(generate).map_err(|panic| refuse(schema::explain_panic(&panic)))?;
-        let mut value = serde_json::to_value(&definition).map_err(|error| refuse(error.to_string()))?;
-        value.sort_all_objects();
-        let mut schemas = value["spec"]["versions"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .map(|version| &version["schema"]["openAPIV3Schema"]);
-        schemas.try_for_each(|root| schema::check(root, "")).map_err(refuse)?;
-        let (name, spec) = (definition.metadata.name.unwrap_or_default(), definition.spec);
-        match crds.iter().find(|known| known.name == name) {
-            Some(known) if known.value == value => {}
-            Some(_) => return Err(refuse(format!("another type is also {name}; register one of them"))),
-            None => {
-                let version = spec.versions.first().map_or("", |version| &version.name);
-                crds.push(Crd { name, id: ResourceId::new(&spec.group, version, &spec.names.plural), value });
-            }
+    let merge = |(name, versions): (String, Vec<&CrdSource>)| {
+        let stored = versions[0];
+        if let Some(twin) =
+            versions.iter().find(|one| versions.iter().filter(|other| other.id == one.id).count() > 1)
+        {
+            return Err(
+                twin.refuse(format!("another type is also {name} {}; register one of them", twin.id.version))
+            );
         }
-    }
-    crds.sort_by(|one, other| one.name.cmp(&other.name));
-    Ok(crds)
+        let definitions = versions.iter().map(|version| version.definition()).collect::<Result<_, _>>()?;
+        let mut value = json!(merge_crds(definitions, &stored.id.version).map_err(|why| stored.refuse(why))?);
+        if versions.len() > 1 {
+            value["spec"]["conversion"] = operator.settings.webhooks.unclaimed_conversion(&operator.name)?;
+        }
+        value.sort_all_objects();
+        Ok(Crd { name, id: stored.id.clone(), value })
+    };
+    versions_by_name(&operator.crds).into_iter().map(merge).collect()
 }
 
 impl Crd {

@@ -1,5 +1,6 @@
 //! Finds, with no cluster, what makes a derived schema unfit for a CRD, and says what to change.
 
+use operator_core::nearest::nearest;
 use serde_json::Value;
 
 const ESCAPE: &str = "or give the field a schema with `#[schemars(schema_with = \"..\")]`";
@@ -55,4 +56,21 @@ pub(super) fn check(schema: &Value, at: &str) -> Result<(), String> {
         return check(&schema["additionalProperties"], &format!("{at}.*"));
     };
     Err(format!("at {at}, {problem}, {ESCAPE}"))
+}
+
+/// Says why no object with this schema can have a field at `keys`.
+pub(super) fn rules_out(schema: &Value, keys: &[String]) -> Option<String> {
+    if schema["type"] == "array" {
+        return rules_out(&schema["items"], keys);
+    }
+    let (key, rest) = keys.split_first()?;
+    if let Some(inner) = schema["properties"].get(key).or(schema.get("additionalProperties")) {
+        return rules_out(inner, rest);
+    }
+    let known = schema["properties"]
+        .as_object()
+        .filter(|_| schema["x-kubernetes-preserve-unknown-fields"] != true)?;
+    let hint =
+        nearest(key, known.keys().map(String::as_str)).map(|near| format!("; the nearest is `{near}`"));
+    Some(format!("has no `{key}`{}", hint.unwrap_or_default()))
 }

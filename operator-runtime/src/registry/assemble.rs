@@ -22,6 +22,7 @@ use operator_core::{
 
 use super::{
     Function, Watched, check,
+    conversions::{self, Conversion},
     entry::{Attribute, REGISTRY, Registration},
     resource::Follower,
 };
@@ -39,6 +40,8 @@ pub(crate) struct Blueprint {
     pub(crate) resources: Vec<Watched>,
     /// The handlers that are about no object, in order.
     pub(crate) process: Vec<Function>,
+    pub(crate) webhooks: Vec<Function>,
+    pub(crate) conversions: Vec<Conversion>,
     pub(crate) indexes: HashMap<TypeId, Arc<dyn AnyIndex>>,
 }
 
@@ -49,22 +52,26 @@ impl Blueprint {
             selected(operator)?.into_iter().map(Function::new).collect::<Result<Vec<_>, _>>()?;
         configure(operator, &mut functions)?;
         check::handlers(&functions)?;
+        check::fields(&functions, &operator.crds)?;
 
         let indexes = functions.iter().filter_map(|function| function.entry.index.clone()).collect();
         let mut by_resource: BTreeMap<ResourceId, Vec<Function>> = BTreeMap::new();
-        let mut process = Vec::new();
+        let (mut process, mut webhooks) = (Vec::new(), Vec::new());
         for function in functions {
             for id in function.resources() {
                 by_resource.entry(id.clone()).or_default();
             }
             match &function.entry.subject {
+                _ if function.entry.attribute.is_webhook() => webhooks.push(function),
                 Some((id, _)) => by_resource.entry(id.clone()).or_default().push(function),
                 None => process.push(function),
             }
         }
         let resources =
             by_resource.into_iter().map(|(id, functions)| watched(operator, &name, id, functions));
-        let mut blueprint = Self { resources: resources.collect::<Result<_, _>>()?, name, process, indexes };
+        let (resources, conversions) =
+            (resources.collect::<Result<_, _>>()?, conversions::plan(&operator.crds, &webhooks)?);
+        let mut blueprint = Self { resources, name, process, webhooks, conversions, indexes };
         blueprint.link();
         Ok(blueprint)
     }
@@ -83,7 +90,7 @@ impl Blueprint {
     pub(crate) fn functions(&self) -> impl Iterator<Item = &Function> {
         let for_objects =
             self.resources.iter().flat_map(|resource| resource.functions.iter().chain(&resource.indexers));
-        self.process.iter().chain(for_objects)
+        self.process.iter().chain(for_objects).chain(&self.webhooks)
     }
 
     /// The resources that must have been listed before `function` is called.
@@ -227,10 +234,14 @@ impl Function {
         let options = &entry.options;
         let field = options.field.map(str::parse).transpose().map_err(Error::setup)?;
         let mut handler = Handler::new(entry.name(), kind(&entry)?, field);
-        if entry.subject.is_none() || entry.index.is_some() {
-            handler.key =
-                format!("{}/{}", handler.name, format!("{:?}", entry.attribute).to_lowercase()).into();
-        }
+        // A key names the attribute, which for some is not the kind of handler that it is run as.
+        let cause = format!("/{:?}", entry.attribute).to_lowercase();
+        handler.key = format!(
+            "{}{cause}{}",
+            handler.name,
+            &handler.key[handler.name.len() + 1 + handler.kind.word().len()..]
+        )
+        .into();
         let filter = &mut handler.filter;
         filter.labels = options.labels.unwrap_or_default().parse().map_err(Error::setup)?;
         filter.annotations = options.annotations.unwrap_or_default().parse().map_err(Error::setup)?;
@@ -286,8 +297,13 @@ fn kind(entry: &Registration) -> Result<Kind, Error> {
             })
         }
         // Like an event handler, these get one attempt.
-        Attribute::Event | Attribute::Index | Attribute::Cleanup | Attribute::Login | Attribute::Probe => {
-            Kind::Event
-        }
+        Attribute::Event
+        | Attribute::Index
+        | Attribute::Cleanup
+        | Attribute::Login
+        | Attribute::Probe
+        | Attribute::Validate
+        | Attribute::Mutate
+        | Attribute::Convert => Kind::Event,
     })
 }

@@ -8,6 +8,7 @@ use super::{Blueprint, Function, entry::Attribute};
 use crate::{
     Error,
     extract::{Needs, States},
+    manifests::CrdSource,
 };
 
 pub(super) fn handlers(functions: &[Function]) -> Result<(), Error> {
@@ -24,9 +25,16 @@ pub(super) fn handlers(functions: &[Function]) -> Result<(), Error> {
         }
     }
     let all = || {
-        functions
-            .iter()
-            .flat_map(|function| function.resources().chain(function.entry.subject.iter().map(|(id, _)| id)))
+        functions.iter().flat_map(|function| {
+            function.resources().chain(
+                function
+                    .entry
+                    .subject
+                    .iter()
+                    .map(|(id, _)| id)
+                    .filter(|_| !function.entry.attribute.is_webhook()),
+            )
+        })
     };
     let clash = all().find_map(|one| {
         Some((one, all().find(|other| one.to_string() == other.to_string() && one != *other)?))
@@ -37,6 +45,29 @@ pub(super) fn handlers(functions: &[Function]) -> Result<(), Error> {
             "{one} is used as both {first} and {second}, which are the same objects; pick one version"
         )))
     })
+}
+
+/// A mistyped `field` would never run its handler, and a mistyped `sensitive` would hide nothing.
+pub(super) fn fields(functions: &[Function], crds: &[CrdSource]) -> Result<(), Error> {
+    for Function { entry, .. } in functions {
+        let Some(crd) = crds.iter().find(|crd| entry.subject.as_ref().is_some_and(|(id, _)| *id == crd.id))
+        else {
+            continue;
+        };
+        // A subresource such as `scale` has an object of its own.
+        let paths = entry
+            .options
+            .field
+            .iter()
+            .chain(entry.options.sensitive)
+            .filter(|_| entry.options.subresource.is_none());
+        for path in paths {
+            if let Some(why) = path.parse().ok().and_then(|field| crd.rules_out(&field)) {
+                return Err(Error::Setup(format!("{} names the field {path}, but {why}", entry.describe())));
+            }
+        }
+    }
+    Ok(())
 }
 
 fn pair(earlier: &Function, later: &Function) -> Result<(), Error> {
@@ -54,6 +85,16 @@ fn pair(earlier: &Function, later: &Function) -> Result<(), Error> {
     Ok(())
 }
 
+/// Whether an extractor that is about an object has one in this kind of handler.
+fn suits(extractor: &str, Function { entry, .. }: &Function) -> bool {
+    match entry.attribute {
+        Attribute::Validate => ["Review", "Diff", "Old"].contains(&extractor),
+        Attribute::Mutate => ["Review", "Diff", "Old", "Edit"].contains(&extractor),
+        Attribute::Index | Attribute::Convert => false,
+        _ => entry.subject.is_some() && extractor != "Review",
+    }
+}
+
 /// Says what is wrong with the extractors that `function` takes.
 fn extractors(function: &Function, all: &[Function]) -> Option<String> {
     let Function { entry, handler, .. } = function;
@@ -64,14 +105,19 @@ fn extractors(function: &Function, all: &[Function]) -> Option<String> {
     let mut twins = all.iter().filter(|other| other.handler.name == handler.name);
     let own_type = entry.subject.as_ref().map(|(_, decoder)| decoder.id);
 
-    if let Some(extractor) = entry.watches.iter().find_map(|watch| watch.needs.bound_to_object) {
+    if let Some(extractor) = entry.watches.iter().find_map(|watch| watch.needs.bound_to_object.first()) {
         Some(format!("has a `map` that takes `{extractor}`; a map can take `State`, `Cache` and `Index`"))
-    } else if let Some(extractor) =
-        needs.bound_to_object.filter(|_| entry.subject.is_none() || entry.index.is_some())
+    } else if let Some(extractor) = needs.bound_to_object.iter().find(|extractor| !suits(extractor, function))
     {
-        Some(format!("takes `{extractor}`, which only the handler of an object can; remove it"))
+        Some(format!(
+            "takes `{extractor}`, which `on::{}` does not have; remove it",
+            format!("{:?}", entry.attribute).to_lowercase()
+        ))
     } else if reads_watches(needs)
-        && matches!(entry.attribute, Attribute::Startup | Attribute::Login | Attribute::Index)
+        && matches!(
+            entry.attribute,
+            Attribute::Startup | Attribute::Login | Attribute::Index | Attribute::Convert
+        )
     {
         Some(
             "takes a `Cache` or an `Index`, but runs before those are filled; read through `Client` instead"
@@ -84,6 +130,7 @@ fn extractors(function: &Function, all: &[Function]) -> Option<String> {
     } else if needs.steps && !handler.kind.is_recorded() {
         Some("takes `Steps`, but keeps no record; use `on::create`, `update`, `field` or `delete`".into())
     } else if needs.previous != Previous::Nothing
+        && !entry.attribute.is_admission()
         && !twins.any(|twin| twin.handler.kind.needs_intent() || matches!(twin.handler.kind, Kind::Create))
     {
         Some("takes `Diff` or `Old`, but has no previous state; use `on::update` or `on::field`".into())

@@ -42,6 +42,25 @@ pub enum Attribute {
     Cleanup,
     Login,
     Probe,
+    Validate,
+    Mutate,
+    Convert,
+}
+
+impl Attribute {
+    pub(crate) fn is_admission(self) -> bool {
+        matches!(self, Self::Validate | Self::Mutate)
+    }
+
+    pub(crate) fn is_webhook(self) -> bool {
+        self.is_admission() || self == Self::Convert
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum FailurePolicy {
+    Fail,
+    Ignore,
 }
 
 /// An attribute's options, which the macro has checked.
@@ -72,6 +91,11 @@ pub struct Options {
     pub idle: Option<Duration>,
     pub sharp: Option<bool>,
     pub grace: Option<Duration>,
+    pub operations: &'static [&'static str],
+    pub subresource: Option<&'static str>,
+    pub side_effects: Option<bool>,
+    pub failure_policy: Option<FailurePolicy>,
+    pub system_namespaces: Option<bool>,
 }
 
 /// Decodes an object as a handler's type.

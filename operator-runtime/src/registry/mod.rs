@@ -3,6 +3,7 @@
 mod assemble;
 mod check;
 mod configure;
+pub(crate) mod conversions;
 #[doc(hidden)]
 pub(crate) mod entry;
 #[doc(hidden)]

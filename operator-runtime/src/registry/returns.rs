@@ -13,7 +13,7 @@ use futures::future::BoxFuture;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::entry::short_name;
+use super::entry::{Typed, short_name};
 use crate::{
     Credentials, Requeue,
     extract::{Context, index::Entries},
@@ -173,7 +173,11 @@ pub trait Exactly<Wanted>: Any + Send + Sync {}
 #[diagnostic::do_not_recommend]
 impl<T: Any + Send + Sync> Exactly<T> for T {}
 
-pub fn cleaned_up<T: Exactly<()>>(nothing: T) -> Read {
+pub fn converted<T: Typed + Status>(object: T) -> Read<T> {
+    status(object).0.into()
+}
+
+pub fn nothing<T: Exactly<()>>(nothing: T) -> Read {
     opaque(nothing)
 }
 

@@ -164,12 +164,12 @@ impl Store {
             let first = life.newest.clone();
             life.inbox().first.get_or_insert(first);
         }
-        needs_turn |= life.offer(&stored, asked);
         if life.presence == Presence::OutOfSight
             || (life.presence == Presence::Vanished && asked > Some(life.stamp))
         {
             (life.presence, needs_turn) = (Presence::Present, true);
         }
+        needs_turn |= life.offer(&stored, asked);
         if needs_turn {
             contents.link(&slot.key, life, sighting.parent_uid);
         }
@@ -246,10 +246,13 @@ impl Store {
         self.note_event(&mut life, EventKind::Deleted, &last);
         let full = state.departed.len() >= DEPARTED_PER_NAME || contents.departed >= DEPARTED_IN_ALL;
         let heard = life.heard.take();
-        if self.duties.handled && (life.visited || !full) {
+        // Behind a filter nothing is owed to an object that has left, and the same UID may come back.
+        let owed_a_turn =
+            self.duties.handled && (!self.duties.filtered || (life.visited && life.mind.is_none()));
+        if owed_a_turn && (life.visited || !full) {
             contents.departed += 1;
             state.departed.push(life);
-        } else if self.duties.handled {
+        } else if owed_a_turn {
             tracing::warn!(
                 namespace = slot.namespace(),
                 name = slot.name(),
@@ -282,6 +285,16 @@ impl Store {
             }
             Some(life) => (life.presence, life.stamp) = (Presence::Vanished, Stamp::now()),
             None => {}
+        }
+    }
+
+    /// The resource is not served. Its objects get no turn until a list has them again, or lacks them.
+    pub(crate) fn suspend(&self) {
+        for slot in self.slots(None) {
+            slot.lock()
+                .current
+                .iter_mut()
+                .for_each(|life| (life.presence, life.stamp) = (Presence::Vanished, Stamp::now()));
         }
     }
 

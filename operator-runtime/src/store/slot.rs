@@ -131,6 +131,17 @@ impl Slot {
         self.lock().life(uid).map(change)
     }
 
+    pub(crate) fn is_running(&self) -> bool {
+        matches!(self.lock().standing, Standing::Running(_))
+    }
+
+    /// Whether an outcome has yet to land, and will be tried again by `limit`.
+    pub(crate) fn writes_before(&self, limit: Time) -> bool {
+        let state = self.lock();
+        let due = state.standing != Standing::Idle || state.alarm.is_some_and(|alarm| alarm <= limit);
+        due && state.current.as_ref().is_some_and(|life| !life.is_settled())
+    }
+
     /// The object that has the name now.
     pub(crate) fn present(&self) -> Option<Stored> {
         self.lock()

@@ -58,10 +58,6 @@ impl Feed<'_> {
         }
     }
 
-    pub(super) async fn lose_all(&self) {
-        self.lose_unlisted(|_| false, Stamp::now(), Version::Ordered(u64::MAX)).await;
-    }
-
     async fn lose_unlisted(&self, is_listed: impl Fn(&str) -> bool, asked: Stamp, version: Version) {
         for slot in self.watched.store.slots(self.namespace).iter().filter(|slot| !is_listed(&slot.key)) {
             self.spread(self.watched.store.miss(&slot.key, asked, version), false).await;

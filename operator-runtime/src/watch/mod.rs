@@ -43,8 +43,8 @@ pub(crate) async fn supervise(engine: Arc<Engine>, resource: usize) -> Error {
             }
             Ok(Discovered::Missing(why)) => {
                 health.waiting(why);
-                // With its CRD, every object has gone.
-                Feed::new(&engine, watched, None).lose_all().await;
+                // The objects may well exist in another version. Only a list can say that they are gone.
+                watched.store.suspend();
                 complete(&engine, watched);
                 sleep(CRD_POLL).await;
                 continue;

@@ -4,19 +4,14 @@ use std::{collections::BTreeSet, time::Duration};
 
 use serde_json::{Value, json};
 
-use super::{Block, Part, SLOWED, Write};
+use super::{Block, Part, Write};
 use crate::{
-    backoff::{Backoff, fingerprint},
+    backoff::fingerprint,
     object::Object,
     patch,
-    plan::{
-        Kind, Memory, Planner, Rules,
-        condition::Condition,
-        memory::{Echoes, push_bounded},
-    },
+    plan::{Kind, Memory, Planner, Rules, condition::Condition, echoes::Echoes, memory::push_bounded},
 };
 
-const ROUNDS_BEFORE_SLOWING: u32 = 10;
 const FUTILE_FOR: Duration = Duration::from_secs(600);
 
 /// What a handler wants changed. Others' changes join it only while it is being refused.
@@ -230,14 +225,8 @@ impl Planner<'_> {
             return;
         }
         self.memory.echoes.count(pending.author);
-        if let Some(excess) = self.memory.echoes.rounds.checked_sub(ROUNDS_BEFORE_SLOWING) {
-            let message = format!(
-                "its handlers have woken each other for {ROUNDS_BEFORE_SLOWING} rounds with no change from outside, \
-                 so it is slowed; make what they write settle"
-            );
-            self.warn_once(SLOWED, None, message);
-            let until = self.now + Backoff::HANDLER.delay(excess + 1, object.uid());
-            self.memory.busy().outcome_block = Some(Block::pause(self.now, until));
+        if let Some(delay) = self.slowdown(object.uid()) {
+            self.memory.busy().outcome_block = Some(Block::pause(self.now, self.now + delay));
         }
     }
 

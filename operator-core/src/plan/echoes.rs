@@ -1,0 +1,67 @@
+//! Notices handlers that keep waking each other, through the object or through its children.
+
+use std::time::Duration;
+
+use super::Planner;
+use crate::{backoff::Backoff, record::Progress};
+
+pub(super) const SLOWED: &str = "HandlersLooping";
+const ROUNDS_BEFORE_SLOWING: u32 = 10;
+
+/// Counts rounds of writes since the last cause from outside.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Echoes {
+    authors: u64,
+    rounds: u32,
+}
+
+impl Echoes {
+    /// A round is over when a handler writes for the second time.
+    pub(super) fn count(&mut self, author: usize) {
+        let bit = 1 << (author % 64);
+        if self.authors & bit != 0 {
+            *self = Self { authors: 0, rounds: self.rounds.saturating_add(1) };
+        }
+        self.authors |= bit;
+    }
+
+    pub(super) fn is_slowed(self) -> bool {
+        self.rounds >= ROUNDS_BEFORE_SLOWING
+    }
+}
+
+impl Planner<'_> {
+    /// How long the next round must wait, if there have been too many.
+    pub(super) fn slowdown(&mut self, seed: &str) -> Option<Duration> {
+        let excess = self.memory.echoes.rounds.checked_sub(ROUNDS_BEFORE_SLOWING)?;
+        let message = format!(
+            "its handlers have woken each other for {ROUNDS_BEFORE_SLOWING} rounds with no change from outside, \
+             so it is slowed; make what they write settle"
+        );
+        self.warn_once(SLOWED, None, message);
+        Some(Backoff::HANDLER.delay(excess + 1, seed))
+    }
+
+    /// The reconciler with this index has changed some of the object's children.
+    pub fn wrote_children(&mut self, index: usize) {
+        self.memory.echoes.count(index);
+    }
+
+    /// Something that the reconciler with this index depends on has changed. `is_echo` says that
+    /// another of the object's reconcilers changed it.
+    pub fn poke(&mut self, index: usize, is_echo: bool) {
+        if !is_echo {
+            self.memory.echoes = Echoes::default();
+        }
+        let key = &self.rules.handlers[index].key;
+        let wake = self.slowdown(key).map(|delay| self.now + delay);
+        if let Some(entry) = self.memory.volatile.get_mut(key) {
+            entry.wake = wake;
+            let open = entry.open.get_or_insert_default();
+            if open.parked {
+                **open = Progress::default();
+            }
+            (open.next, open.poll) = (None, None);
+        }
+    }
+}

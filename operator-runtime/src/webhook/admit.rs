@@ -1,0 +1,223 @@
+//! Answers one AdmissionReview.
+
+use std::{sync::Arc, time::Duration};
+
+use base64::{Engine as _, prelude::BASE64_STANDARD};
+use operator_core::{
+    admission::{self, Operation},
+    object::Object,
+    patch,
+    plan::{Fault, FaultKind, Judge},
+    redact::truncated,
+};
+use serde::Deserialize;
+use serde_json::{Value, json, value::RawValue};
+use tracing::Instrument;
+
+use super::{
+    configuration::{Hook, secrecy},
+    server::{Refusal, malformed},
+};
+use crate::{
+    engine::Engine,
+    execute::{Judgement, invoke, span},
+    extract::{Admission, Context, Edit, Review},
+    registry::Function,
+};
+
+const IDENTITY_PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Deserialize)]
+struct Envelope<'a> {
+    #[serde(borrow)]
+    request: Request<'a>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Request<'a> {
+    uid: String,
+    operation: Operation,
+    #[serde(default)]
+    user_info: User,
+    dry_run: Option<bool>,
+    #[serde(borrow)]
+    object: Option<&'a RawValue>,
+    #[serde(borrow)]
+    old_object: Option<&'a RawValue>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct User {
+    username: String,
+    groups: Option<Vec<String>>,
+}
+
+/// Why a request is not simply allowed.
+enum Objection {
+    Denied(String),
+    Undecodable(String),
+    Failed(String),
+}
+
+pub(super) async fn answer(engine: &Arc<Engine>, hook: &Hook<'_>, body: &[u8]) -> Result<Value, Refusal> {
+    let request =
+        serde_json::from_slice::<Envelope>(body).map_err(|_| malformed("an AdmissionReview"))?.request;
+    let json = request.object.or(request.old_object).map(RawValue::get).filter(|json| json.starts_with('{'));
+    let json = json.ok_or_else(|| malformed("an AdmissionReview about an object"))?.as_bytes();
+    let (object, old) =
+        (Object::parse(json), request.old_object.map(|old| Object::parse(old.get().as_bytes())));
+    let secrecy = secrecy(engine, hook.resource);
+    let field = hook.function.handler.filter.field.as_ref();
+    let User { username, groups } = request.user_info;
+    let admission = Arc::new(Admission {
+        changes: admission::changes(old.as_ref(), &object, field, &secrecy),
+        scrubber: secrecy.values_in(&json!([object.value(), old.as_ref().map(Object::value)])),
+        review: Review::new(request.operation, username)
+            .with_groups(groups.unwrap_or_default())
+            .with_dry_run(request.dry_run == Some(true)),
+        edit: Edit::default(),
+        object,
+        old,
+    });
+    let span = span(&admission.object, &hook.function.handler.key);
+    let decided = decide(engine, hook, &admission, json).instrument(span.clone()).await;
+
+    let mut response = json!({"uid": request.uid, "allowed": true});
+    let mut deny = |code: u16, message: &str| {
+        patch::merge(&mut response, &json!({"allowed": false, "status": {"code": code, "message": message}}))
+    };
+    match decided {
+        Ok(()) => {
+            let changes = json_patch_for(admission.object.value(), &admission.edit.take());
+            if !changes.is_empty() && request.object.is_some() {
+                patch::merge(
+                    &mut response,
+                    &json!({"patchType": "JSONPatch", "patch": BASE64_STANDARD.encode(json!(changes).to_string())}),
+                );
+            }
+        }
+        Err(Objection::Denied(why)) => deny(400, &why),
+        Err(Objection::Undecodable(why) | Objection::Failed(why)) if hook.fails_open() => {
+            span.in_scope(|| tracing::warn!("failed, and the request is allowed: {why}"));
+            admission.review.warn(format!("{} was skipped: {why}", hook.name));
+        }
+        Err(Objection::Undecodable(why)) => deny(400, &why),
+        Err(Objection::Failed(why)) => {
+            span.in_scope(|| tracing::warn!("failed, and the request is refused: {why}"));
+            deny(500, &format!("the webhook failed: {why}"));
+        }
+    }
+    response["warnings"] = admission
+        .review
+        .warnings()
+        .iter()
+        .map(|warning| truncated(&admission.scrubber.scrub(warning), 256))
+        .collect();
+    Ok(json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}))
+}
+
+async fn decide(
+    engine: &Arc<Engine>,
+    hook: &Hook<'_>,
+    admission: &Arc<Admission>,
+    json: &[u8],
+) -> Result<(), Objection> {
+    let Function { entry, handler, .. } = hook.function;
+    let old = admission.old.as_ref().filter(|_| admission.review.operation() == Operation::Update);
+    // Of an object that nests too deeply we know only the metadata, so nothing can be assumed.
+    if !admission.object.body_missing()
+        && (is_exempt(engine, old, admission).await
+            || !admission::matches(&handler.filter, old, &admission.object))
+    {
+        return Ok(());
+    }
+    let mut judgement =
+        Judgement::new(std::slice::from_ref(hook.function), json.into(), None, &admission.object);
+    let decoded = judgement.decoded(handler).map_err(Objection::Undecodable)?;
+    if !judgement.accepts(handler).map_err(|panic| Objection::Failed(admission.scrubber.scrub(&panic)))? {
+        return Ok(());
+    }
+    check_ready(engine, hook.function).map_err(Objection::Failed)?;
+    let mut call = Context::detached(engine, hook.function, Some(decoded));
+    (call.admission, call.run.time_limit) = (Some(admission.clone()), Some(hook.timeout()));
+    match invoke(&entry.call, &call.into()).await {
+        Ok(_) => Ok(()),
+        Err(Fault { kind: FaultKind::Permanent, message }) => Err(Objection::Denied(message)),
+        Err(Fault { message, .. }) => Err(Objection::Failed(message)),
+    }
+}
+
+/// Webhooks answer from the first moment, when a `State` or a `Cache` may not be there yet.
+pub(super) fn check_ready(engine: &Engine, function: &Function) -> Result<(), String> {
+    let listed = engine
+        .blueprint
+        .sources_of(function)
+        .iter()
+        .all(|index| engine.blueprint.resources[*index].is_complete());
+    let started = function.entry.needs.states.iter().all(|(id, _)| engine.states.contains(id));
+    (listed && started).then_some(()).ok_or_else(|| "the operator is still starting".into())
+}
+
+/// Nobody may be locked out of finishing a deletion, nor the operator out of its own bookkeeping.
+async fn is_exempt(
+    engine: &Engine,
+    old: Option<&Object>,
+    Admission { object, review, .. }: &Admission,
+) -> bool {
+    let Some(old) = old else { return false };
+    if admission::only_releases(old, object) {
+        return true;
+    }
+    let mut known_as = engine.known_as.subscribe();
+    admission::only_bookkeeping(old, object, &engine.blueprint.name)
+        && tokio::time::timeout(IDENTITY_PATIENCE, known_as.wait_for(Option::is_some))
+            .await
+            .is_ok_and(|name| name.is_ok_and(|name| name.as_deref() == Some(review.user())))
+}
+
+/// Worked out on the request's own JSON, so that a field which the Rust type lacks is never touched.
+fn json_patch_for(object: &Value, edits: &[Value]) -> json_patch::Patch {
+    let mut edited = object.clone();
+    edits.iter().for_each(|edit| patch::merge(&mut edited, edit));
+    json_patch::diff(object, &edited)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const KEYS: [&str; 8] = ["a", "a/b", "~", "~0", "~1/", "", "0", "-"];
+
+    fn random(rng: &mut fastrand::Rng, depth: u8, nulls: bool) -> Value {
+        let member = |_| {
+            let value = match rng.u8(..6) {
+                0 if nulls => Value::Null,
+                1..=3 if depth > 0 => random(rng, depth - 1, nulls),
+                4 => (0..rng.u8(..4)).map(|_| random(rng, 0, false)).collect(),
+                _ => rng.u8(..3).into(),
+            };
+            (KEYS[rng.usize(..KEYS.len())], value)
+        };
+        (0..3).map(member).collect()
+    }
+
+    #[test]
+    fn the_patch_turns_the_requests_object_into_the_edited_one() {
+        let mut rng = fastrand::Rng::with_seed(5);
+        for _ in 0..3000 {
+            let (object, edit) = (random(&mut rng, 3, false), Edit::default());
+            let (merged, key) = (random(&mut rng, 3, true), KEYS[rng.usize(..KEYS.len())]);
+            edit.merge(&merged).label(key, "set").remove_annotation(key);
+
+            let mut expected = object.clone();
+            json_patch::merge(&mut expected, &merged);
+            expected["metadata"] = json!({"labels": {key: "set"}, "annotations": {}});
+            let (mut patched, sent) = (object.clone(), json!(json_patch_for(&object, &edit.take())));
+            json_patch::patch(&mut patched, &serde_json::from_value::<json_patch::Patch>(sent).unwrap())
+                .unwrap();
+            assert_eq!(patched, expected);
+        }
+    }
+}

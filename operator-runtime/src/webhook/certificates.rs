@@ -1,0 +1,209 @@
+//! The server's certificates. A new CA is published well before any replica presents what it signed.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use base64::{Engine as _, prelude::BASE64_STANDARD};
+use operator_core::{
+    auth,
+    failure::{Cause, Failure},
+    time::Time,
+};
+use parking_lot::RwLock;
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, date_time_ymd};
+use rustls::{
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    server::{ClientHello, ResolvesServerCert},
+    sign::CertifiedKey,
+};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::server::provider;
+use crate::{
+    api::{Api, Verb},
+    clock,
+};
+
+/// How many CAs from files stay in a bundle, since replicas see a new file at different times.
+const REMEMBERED_AUTHORITIES: usize = 4;
+const END_OF_CERTIFICATE: &str = "-----END CERTIFICATE-----";
+
+/// A certificate with a CA of its own, whose key is thrown away. The Secret holds a list of these.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct Generation {
+    authority: String,
+    certificate: String,
+    key: String,
+    issued: Time,
+    expires: Time,
+}
+
+/// What the server presents to a new connection.
+#[derive(Debug, Default)]
+pub(super) struct Presented(RwLock<Option<Arc<CertifiedKey>>>);
+
+impl ResolvesServerCert for Presented {
+    fn resolve(&self, _hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        self.0.read().clone()
+    }
+}
+
+pub(super) enum Origin {
+    Files(PathBuf),
+    /// The Secret of this name in this collection.
+    Shared {
+        secrets: String,
+        name: String,
+    },
+    Memory,
+}
+
+pub(super) struct Certificates {
+    origin: Origin,
+    host: String,
+    pub(super) lifetime: Duration,
+    generations: Vec<Generation>,
+    pub(super) presented: Arc<Presented>,
+}
+
+impl Certificates {
+    pub(super) fn new(origin: Origin, host: String, lifetime: Duration) -> Self {
+        Self { origin, host, lifetime, generations: Vec::new(), presented: Arc::default() }
+    }
+
+    /// An error with the cause `Invalid` is about the files or the host, and no retry helps.
+    pub(super) async fn refresh(&mut self, api: &Api) -> Result<(), Failure> {
+        let fetched = match &self.origin {
+            Origin::Files(folder) => {
+                let read = Generation::read(folder).map_err(|why| Failure::new(Cause::Invalid, why))?;
+                // Files under a new CA wait a round, in which that CA is published.
+                if self.generations.first().is_none_or(|last| last.authority == read.authority) {
+                    *self.presented.0.write() = read.loaded();
+                }
+                self.generations = vec![read];
+                return Ok(());
+            }
+            Origin::Shared { secrets, name } => self.shared(api, secrets, name).await,
+            Origin::Memory => self.rotated(self.generations.clone()),
+        };
+        let result = fetched.map(|generations| self.generations = generations);
+        let now = clock::now();
+        let valid = || self.generations.iter().filter(|generation| generation.expires > now);
+        let published = valid().rfind(|generation| generation.at(0.25) <= now);
+        if let Some(chosen) = published.or_else(|| valid().next()) {
+            *self.presented.0.write() = chosen.loaded();
+        }
+        result
+    }
+
+    /// Drops what has expired, and adds a certificate when the newest is half-way through its life.
+    fn rotated(&self, mut generations: Vec<Generation>) -> Result<Vec<Generation>, Failure> {
+        let now = clock::now();
+        generations.retain(|generation| generation.expires > now && generation.loaded().is_some());
+        if generations.last().is_none_or(|newest| newest.at(0.5) <= now) {
+            let issued = Generation::issue(&self.host, now, self.lifetime);
+            generations.push(issued.map_err(|error| {
+                Failure::new(Cause::Invalid, format!("cannot issue a certificate for {}: {error}", self.host))
+            })?);
+        }
+        Ok(generations)
+    }
+
+    async fn shared(&self, api: &Api, secrets: &str, name: &str) -> Result<Vec<Generation>, Failure> {
+        let path = format!("{secrets}/{name}");
+        let secret: Option<Value> = api.get_optional(&path).await?;
+        let encoded = secret
+            .as_ref()
+            .and_then(|secret| BASE64_STANDARD.decode(secret["data"]["generations"].as_str()?).ok());
+        let stored: Option<Vec<Generation>> = encoded.and_then(|json| serde_json::from_slice(&json).ok());
+        // If the Secret was deleted, what the replicas present must stay trusted.
+        let wanted = self.rotated(stored.clone().unwrap_or_else(|| self.generations.clone()))?;
+        if stored.as_ref() != Some(&wanted) {
+            let data = json!({"generations": BASE64_STANDARD.encode(json!(wanted).to_string())});
+            // Of replicas that race, one wins, and the others take its certificate next time.
+            match secret {
+                Some(secret) => api.write_at_once(Verb::Merge, &path, &json!({"metadata": {"resourceVersion": secret["metadata"]["resourceVersion"]}, "data": data})).await?,
+                None => api.write_at_once(Verb::Create, secrets, &json!({"metadata": {"name": name}, "data": data})).await?,
+            };
+        }
+        Ok(wanted)
+    }
+
+    /// The `caBundle` for an object that has `present` now.
+    pub(super) fn bundle(&self, present: &Value) -> String {
+        let ours: String = self.generations.iter().map(|generation| &*generation.authority).collect();
+        let present =
+            present.as_str().and_then(|bundle| String::from_utf8(BASE64_STANDARD.decode(bundle).ok()?).ok());
+        BASE64_STANDARD.encode(match present.filter(|_| matches!(self.origin, Origin::Files(_))) {
+            Some(present) if blocks(&ours).all(|block| present.contains(block)) => present,
+            Some(present) => {
+                let others =
+                    blocks(&present).filter(|block| !ours.contains(block)).take(REMEMBERED_AUTHORITIES - 1);
+                blocks(&ours).chain(others).flat_map(|block| [block, "\n"]).collect()
+            }
+            None => ours,
+        })
+    }
+}
+
+fn blocks(pem: &str) -> impl Iterator<Item = &str> {
+    pem.split_inclusive(END_OF_CERTIFICATE).filter(|block| block.ends_with(END_OF_CERTIFICATE)).map(str::trim)
+}
+
+impl Generation {
+    fn issue(host: &str, now: Time, lifetime: Duration) -> Result<Self, rcgen::Error> {
+        let expires = now + lifetime;
+        let not_after = date_time_ymd(1970, 1, 1) + expires.since(Time(0));
+        let mut authority = CertificateParams::default();
+        authority
+            .distinguished_name
+            .push(DnType::CommonName, format!("operator webhook CA {:016x}", fastrand::u64(..)));
+        (authority.is_ca, authority.not_after) = (IsCa::Ca(BasicConstraints::Constrained(0)), not_after);
+        let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate()?)?;
+        let (mut leaf, key) = (CertificateParams::new([host.to_owned()])?, KeyPair::generate()?);
+        leaf.not_after = not_after;
+        Ok(Self {
+            certificate: leaf.signed_by(&key, &authority)?.pem(),
+            authority: authority.pem(),
+            key: key.serialize_pem(),
+            issued: now,
+            expires,
+        })
+    }
+
+    fn read(folder: &Path) -> Result<Self, String> {
+        let text = |name: &str| auth::text(&folder.join(name)).map_err(|why| why.0);
+        let (certificate, key) = (text("tls.crt")?, text("tls.key")?);
+        let authority = if folder.join("ca.crt").exists() { text("ca.crt")? } else { certificate.clone() };
+        // Only certificates are published, even if the file also holds a key.
+        let authority: String = blocks(&authority)
+            .filter_map(|block| block.get(block.rfind("-----BEGIN CERTIFICATE")?..))
+            .flat_map(|block| [block, "\n"])
+            .collect();
+        let read = Self { authority, certificate, key, issued: Time(0), expires: Time(u64::MAX) };
+        let usable = read.loaded().is_some() && !read.authority.is_empty();
+        usable.then_some(read).ok_or_else(|| {
+            format!(
+                "{} must hold tls.crt, its tls.key and the ca.crt that signed it, as PEM",
+                folder.display()
+            )
+        })
+    }
+
+    /// The time at which this fraction of its life has passed.
+    fn at(&self, fraction: f64) -> Time {
+        self.issued + self.expires.since(self.issued).mul_f64(fraction)
+    }
+
+    fn loaded(&self) -> Option<Arc<CertifiedKey>> {
+        let chain =
+            CertificateDer::pem_slice_iter(self.certificate.as_bytes()).collect::<Result<_, _>>().ok()?;
+        CertifiedKey::from_der(chain, PrivateKeyDer::from_pem_slice(self.key.as_bytes()).ok()?, &provider())
+            .ok()
+            .map(Arc::new)
+    }
+}

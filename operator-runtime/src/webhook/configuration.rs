@@ -1,0 +1,125 @@
+//! Each admission handler as an entry of a webhook configuration, as narrow as its options allow.
+
+use std::time::Duration;
+
+use operator_core::{admission::NOT_A_RELEASE, redact::Secrecy, resource::ResourceId};
+use serde_json::{Value, json};
+
+use super::settings::Reach;
+use crate::{
+    engine::Engine,
+    registry::{
+        Function,
+        entry::{Attribute, FailurePolicy},
+    },
+};
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(9);
+/// The API server waits 30 seconds at most, and our answer must come first.
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(29);
+
+/// One `on::validate` or `on::mutate` handler.
+pub(super) struct Hook<'a> {
+    pub(super) function: &'a Function,
+    pub(super) resource: &'a ResourceId,
+    /// What a denial calls it. It is also the last part of its path.
+    pub(super) name: String,
+}
+
+/// The admission handlers of one attribute, in order.
+pub(super) fn hooks(engine: &Engine, attribute: Attribute) -> Vec<Hook<'_>> {
+    let mut hooks: Vec<Hook> = Vec::new();
+    for function in engine.blueprint.webhooks.iter().filter(|function| function.entry.attribute == attribute)
+    {
+        let Some((resource, _)) = &function.entry.subject else { continue };
+        let dashed = function.handler.name.to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
+        let stem = Some(dashed[..dashed.len().min(55)].trim_matches('-'))
+            .filter(|stem| !stem.is_empty())
+            .unwrap_or("handler");
+        let suffixes = (1..).map(|number| if number == 1 { String::new() } else { format!("-{number}") });
+        let mut names = suffixes
+            .map(|suffix| format!("{stem}{suffix}.{}.{}", resource.plural, engine.blueprint.name.as_str()));
+        let name = names.find(|name| hooks.iter().all(|known| known.name != *name)).unwrap_or_default();
+        hooks.push(Hook { function, resource, name });
+    }
+    hooks
+}
+
+/// What any handler of the resource calls sensitive, in any version.
+pub(super) fn secrecy(engine: &Engine, resource: &ResourceId) -> Secrecy {
+    let is_for_it = |function: &&Function| {
+        function
+            .entry
+            .subject
+            .as_ref()
+            .is_some_and(|(id, _)| (&id.group, &id.plural) == (&resource.group, &resource.plural))
+    };
+    let paths =
+        engine.blueprint.functions().filter(is_for_it).flat_map(|function| function.entry.options.sensitive);
+    Secrecy::new(resource, paths.filter_map(|path| path.parse().ok()))
+}
+
+impl Hook<'_> {
+    pub(super) fn path(&self) -> String {
+        format!("/{}/{}", if self.mutates() { "mutate" } else { "validate" }, self.name)
+    }
+
+    pub(super) fn mutates(&self) -> bool {
+        self.function.entry.attribute == Attribute::Mutate
+    }
+
+    pub(super) fn timeout(&self) -> Duration {
+        self.function.handler.retry.timeout.unwrap_or(DEFAULT_TIMEOUT).min(LONGEST_TIMEOUT)
+    }
+
+    pub(super) fn fails_open(&self) -> bool {
+        self.function.entry.options.failure_policy == Some(FailurePolicy::Ignore)
+    }
+
+    /// With every default spelled out, so that any difference in the stored entry is drift.
+    pub(super) fn entry(&self, engine: &Engine, reach: &Reach, bundle: &str) -> Value {
+        let (options, id) = (&self.function.entry.options, self.resource);
+        let resource = options
+            .subresource
+            .map_or_else(|| id.plural.clone(), |subresource| format!("{}/{subresource}", id.plural));
+        let operations =
+            if options.operations.is_empty() { &["CREATE", "UPDATE"] } else { options.operations };
+        let mut entry = json!({
+            "name": self.name,
+            "admissionReviewVersions": ["v1"],
+            "clientConfig": reach.client_config(&self.path(), Some(bundle)),
+            "rules": [{"apiGroups": [id.group], "apiVersions": [id.version], "resources": [resource], "operations": operations, "scope": "*"}],
+            "matchPolicy": "Equivalent",
+            "matchConditions": [{"name": "not-a-release", "expression": NOT_A_RELEASE}],
+            "namespaceSelector": self.namespaces(engine, reach),
+            "objectSelector": self.function.handler.filter.labels.to_json(),
+            "failurePolicy": if self.fails_open() { "Ignore" } else { "Fail" },
+            "sideEffects": if options.side_effects == Some(true) { "NoneOnDryRun" } else { "None" },
+            "timeoutSeconds": self.timeout().as_secs() + 1,
+        });
+        if self.mutates() {
+            entry["reinvocationPolicy"] = "Never".into();
+        }
+        entry
+    }
+
+    fn namespaces(&self, engine: &Engine, reach: &Reach) -> Value {
+        let rule = |operator: &str, names: Value| json!({"key": "kubernetes.io/metadata.name", "operator": operator, "values": names});
+        let (id, watched) = (self.resource, &engine.settings.namespaces);
+        let mut rules = Vec::new();
+        // For a Namespace, the selector is about the object itself.
+        if !watched.is_empty() && id.to_string() != "namespaces" {
+            rules.push(rule("In", json!(watched)));
+        }
+        // Otherwise a webhook that is down could keep the cluster, or its own pod, from coming back.
+        let built_in = !id.could_be_custom() || id.group.ends_with(".k8s.io");
+        if built_in && self.function.entry.options.system_namespaces != Some(true) {
+            let own = if let Reach::Service { namespace, .. } = reach { Some(&**namespace) } else { None };
+            rules.push(rule(
+                "NotIn",
+                ["kube-system"].into_iter().chain(own.filter(|own| *own != "kube-system")).collect(),
+            ));
+        }
+        if rules.is_empty() { json!({}) } else { json!({"matchExpressions": rules}) }
+    }
+}

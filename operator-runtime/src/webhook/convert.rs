@@ -1,0 +1,87 @@
+//! Answers one ConversionReview, by way of the stored version.
+
+use std::{sync::Arc, time::Duration};
+
+use operator_core::{admission::keep_metadata, object::Object};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tracing::Instrument;
+
+use super::{
+    admit::check_ready,
+    configuration::secrecy,
+    server::{Refusal, malformed},
+};
+use crate::{
+    engine::Engine,
+    execute::{Judgement, invoke, span},
+    extract::Context,
+    registry::Function,
+};
+
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Deserialize)]
+struct Envelope {
+    request: Request,
+}
+
+#[derive(Deserialize)]
+struct Request {
+    uid: String,
+    #[serde(rename = "desiredAPIVersion")]
+    desired: String,
+    objects: Vec<Value>,
+}
+
+pub(super) async fn answer(engine: &Arc<Engine>, body: &[u8]) -> Result<Value, Refusal> {
+    let Request { uid, desired, objects } =
+        serde_json::from_slice::<Envelope>(body).map_err(|_| malformed("a ConversionReview"))?.request;
+    let all = async {
+        let mut converted = Vec::with_capacity(objects.len());
+        for object in objects {
+            converted.push(convert(engine, object.into(), &desired).await?);
+            // A long list must not keep the thread from other work.
+            tokio::task::coop::consume_budget().await;
+        }
+        Ok::<_, String>(converted)
+    };
+    let response = match all.await {
+        Ok(converted) => json!({"uid": uid, "result": {"status": "Success"}, "convertedObjects": converted}),
+        Err(why) => json!({"uid": uid, "result": {"status": "Failure", "message": why}}),
+    };
+    Ok(json!({"apiVersion": "apiextensions.k8s.io/v1", "kind": "ConversionReview", "response": response}))
+}
+
+async fn convert(engine: &Arc<Engine>, mut object: Object, desired: &str) -> Result<Value, String> {
+    let (from, kind) = (object.value()["apiVersion"].as_str().unwrap_or_default(), &object.value()["kind"]);
+    let mut kinds = engine.blueprint.conversions.iter().filter(|conversion| *kind == *conversion.kind);
+    let route = kinds.find_map(|conversion| {
+        Some((conversion, &conversion.routes.get(from)?[0], &conversion.routes.get(desired)?[1]))
+    });
+    let (conversion, to_stored, from_stored) =
+        route.ok_or_else(|| format!("this operator does not convert {kind} from {from} to {desired}"))?;
+    let steps = if from == desired { Vec::new() } else { [&to_stored[..], from_stored].concat() };
+    for function in steps.into_iter().map(|index| &engine.blueprint.webhooks[index]) {
+        let span = span(&object, &function.handler.key);
+        object = step(engine, function, &object).instrument(span.clone()).await.map_err(|why| {
+            let why = secrecy(engine, &conversion.stored).values_in(object.value()).scrub(&why);
+            span.in_scope(|| tracing::warn!("failed: {why}"));
+            format!("{} failed for {}: {why}", function.handler.key, object.name())
+        })?;
+    }
+    Ok(object.value().clone())
+}
+
+async fn step(engine: &Arc<Engine>, function: &Function, object: &Object) -> Result<Object, String> {
+    check_ready(engine, function)?;
+    let json = object.value().to_string().into_bytes().into();
+    let decoded =
+        Judgement::new(std::slice::from_ref(function), json, None, object).decoded(&function.handler)?;
+    let mut call = Context::detached(engine, function, Some(decoded));
+    call.run.time_limit.get_or_insert(TIMEOUT);
+    let returned = invoke(&function.entry.call, &call.into()).await.map_err(|fault| fault.message)?;
+    let mut converted = returned.json.and_then(Result::ok).ok_or("its result is not JSON")?;
+    keep_metadata(object.value(), &mut converted);
+    Ok(converted.into())
+}

@@ -1,0 +1,112 @@
+//! Admission and conversion webhooks: an HTTPS server, its certificates, and the objects that
+//! make the API server call it.
+
+mod admit;
+mod certificates;
+mod configuration;
+mod convert;
+mod registrar;
+mod server;
+mod settings;
+
+use std::{
+    net::{Ipv4Addr, Ipv6Addr, TcpListener},
+    sync::Arc,
+    time::Duration,
+};
+
+use operator_core::auth::is_loopback;
+pub(crate) use settings::{Flags, Settings};
+use tokio::{task::JoinSet, time::timeout};
+use tokio_util::sync::CancellationToken;
+
+use self::{registrar::Registrar, settings::Reach};
+use crate::{Error, engine::Engine, health::server::bind_everywhere, manifests::Crd};
+
+const DEFAULT_PORT: u16 = 9443;
+/// How long it takes a Service, or the API server, to stop sending us requests.
+const SERVICE_DRAIN: Duration = Duration::from_secs(3);
+const LOCAL_DRAIN: Duration = Duration::from_millis(500);
+const LAST_ANSWERS: Duration = Duration::from_secs(5);
+
+pub(crate) struct Webhooks {
+    engine: Arc<Engine>,
+    /// Until the server starts. `None` too for an operator with no webhooks.
+    unstarted: Option<(TcpListener, Registrar)>,
+    drain: Duration,
+    registrar: JoinSet<()>,
+    unregister: CancellationToken,
+    server: JoinSet<()>,
+    close: CancellationToken,
+}
+
+impl Webhooks {
+    pub(crate) fn new(engine: &Arc<Engine>) -> Result<Self, Error> {
+        let (registrar, unregister, server, close) = Default::default();
+        let mut webhooks = Self {
+            engine: engine.clone(),
+            unstarted: None,
+            drain: SERVICE_DRAIN,
+            registrar,
+            unregister,
+            server,
+            close,
+        };
+        if engine.blueprint.webhooks.is_empty() {
+            // So that one readiness probe suits every operator.
+            engine.health.webhooks.lock().serving = true;
+            return Ok(webhooks);
+        }
+        let settings = &engine.settings.webhooks;
+        let reach =
+            settings.reach(engine.blueprint.name.as_str(), engine.api.client().default_namespace())?;
+        let listener = match (settings.webhook_addr, &reach) {
+            (Some(address), _) => TcpListener::bind(address),
+            (None, Reach::Url { host, port, .. }) if host == "::1" => {
+                TcpListener::bind((Ipv6Addr::LOCALHOST, *port))
+            }
+            (None, Reach::Url { host, port, .. }) if is_loopback(host) => {
+                TcpListener::bind((host.parse().unwrap_or(Ipv4Addr::LOCALHOST), *port))
+            }
+            (None, Reach::Url { port, .. }) => bind_everywhere(*port),
+            (None, Reach::Service { .. }) => bind_everywhere(DEFAULT_PORT),
+        };
+        let listener = listener.map_err(|error| {
+            Error::Setup(format!("cannot serve webhooks: {error}; choose another --webhook-addr"))
+        })?;
+        if matches!(reach, Reach::Url { .. }) {
+            webhooks.drain = LOCAL_DRAIN;
+        }
+        engine.health.webhooks.lock().problem = Some("not registered yet".into());
+        webhooks.unstarted = Some((listener, Registrar::new(engine, reach)?));
+        Ok(webhooks)
+    }
+
+    /// Serves, and fills in the conversion of CRDs that are about to be installed.
+    pub(crate) async fn start(&mut self, crds: &mut [Crd]) -> Result<(), Error> {
+        let Some((listener, mut registrar)) = self.unstarted.take() else { return Ok(()) };
+        registrar.prepare().await?;
+        self.server.spawn(server::serve(
+            self.engine.clone(),
+            listener,
+            registrar.presented(),
+            self.close.clone(),
+        )?);
+        registrar.claim_conversions(crds).await;
+        self.registrar.spawn(registrar.maintain(self.unregister.clone()));
+        Ok(())
+    }
+
+    /// First stops being called, and only then stops answering.
+    pub(crate) async fn stop(mut self) {
+        if self.server.is_empty() {
+            return;
+        }
+        self.engine.health.webhooks.lock().serving = false;
+        self.unregister.cancel();
+        let _ = timeout(LAST_ANSWERS, self.registrar.join_next()).await;
+        tokio::time::sleep(self.drain).await;
+        self.close.cancel();
+        let _ = timeout(LAST_ANSWERS, self.server.join_next()).await;
+    }
+}

@@ -1,0 +1,255 @@
+//! Keeps the certificates, the webhook configurations and the CRDs' conversion as they should be.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use operator_core::{
+    backoff::{Backoff, fingerprint},
+    digest::DigestKey,
+    failure::{Cause, Failure, Policy},
+    patch,
+};
+use serde_json::{Value, json};
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    certificates::{Certificates, Origin, Presented},
+    configuration::hooks,
+    settings::Reach,
+};
+use crate::{
+    Error, api::Verb, clock, engine::Engine, health::server::in_a_pod, manifests::Crd,
+    registry::entry::Attribute,
+};
+
+const ROUND: Duration = Duration::from_secs(5);
+const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
+const CONFIGURATIONS: [(Attribute, &str); 2] = [
+    (Attribute::Mutate, "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations"),
+    (Attribute::Validate, "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations"),
+];
+
+pub(super) struct Registrar {
+    engine: Arc<Engine>,
+    reach: Reach,
+    certificates: Certificates,
+    /// The configurations' name.
+    name: String,
+    /// By collection: what we last wrote, and what the server made of it. Some clusters add to it.
+    written: HashMap<&'static str, u64>,
+}
+
+impl Registrar {
+    pub(super) fn new(engine: &Arc<Engine>, reach: Reach) -> Result<Self, Error> {
+        let (settings, operator) = (&engine.settings.webhooks, engine.blueprint.name.as_str());
+        let (name, origin) = match &reach {
+            // The same URL gives the same name, so the next run takes over what a crash left behind.
+            Reach::Url { base, .. } => (
+                format!("{operator}.local-{}", &DigestKey::default().salted(base).of(None).to_hex()[..8]),
+                Origin::Memory,
+            ),
+            Reach::Service { namespace, name, .. } => (
+                operator.into(),
+                Origin::Shared {
+                    secrets: format!("/api/v1/namespaces/{namespace}/secrets"),
+                    name: format!("{name}-webhook-tls"),
+                },
+            ),
+        };
+        let certificates = Certificates::new(
+            settings.webhook_cert_dir.clone().map_or(origin, Origin::Files),
+            reach.host(),
+            settings.lifetime()?,
+        );
+        Ok(Self { engine: engine.clone(), reach, certificates, name, written: HashMap::new() })
+    }
+
+    pub(super) fn presented(&self) -> Arc<Presented> {
+        self.certificates.presented.clone()
+    }
+
+    /// Gets a certificate, once it is sure that registering would break nothing.
+    pub(super) async fn prepare(&mut self) -> Result<(), Error> {
+        let give_up_at = self.engine.settings.give_up_after.map(|limit| clock::now() + limit);
+        for failures in 1.. {
+            let checked = async {
+                self.find_service().await?;
+                self.check_conversions().await?;
+                self.certificates.refresh(&self.engine.api).await
+            };
+            let Err(failure) = checked.await else { break };
+            if failure.policy() == Policy::GiveUp || give_up_at.is_some_and(|time| time <= clock::now()) {
+                return Err(Error::Startup(format!("cannot set up the webhooks: {failure}")));
+            }
+            self.report(Some(failure));
+            sleep(Backoff::CONNECTION.delay(failures, fastrand::u64(..))).await;
+        }
+        Ok(())
+    }
+
+    /// A configuration that names a missing Service would refuse every write.
+    async fn find_service(&mut self) -> Result<(), Failure> {
+        let Reach::Service { namespace, name, port } = &mut self.reach else { return Ok(()) };
+        let Some(service) =
+            self.engine.api.get_optional(&format!("/api/v1/namespaces/{namespace}/services/{name}")).await?
+        else {
+            let advice = "create it or name another with --webhook-service; outside a cluster, pass --webhook-url https://HOST:9443";
+            // In a pod, it may be in the manifests that are still being applied.
+            return Err(Failure::new(
+                if in_a_pod() { Cause::Gone } else { Cause::Invalid },
+                format!("there is no Service {namespace}/{name}; {advice}"),
+            ));
+        };
+        let ports = service["spec"]["ports"].as_array().cloned().unwrap_or_default();
+        let chosen = ports.iter().find(|port| port["name"] == "webhooks").or(ports.first());
+        *port = chosen.and_then(|chosen| u16::try_from(chosen["port"].as_u64()?).ok()).unwrap_or(*port);
+        Ok(())
+    }
+
+    async fn check_conversions(&self) -> Result<(), Failure> {
+        for conversion in &self.engine.blueprint.conversions {
+            self.replaceable_conversion(&conversion.stored.to_string()).await?;
+        }
+        Ok(())
+    }
+
+    /// The CRD, if it is installed. A local run must not take conversion away from a deployed operator.
+    async fn replaceable_conversion(&self, name: &str) -> Result<Option<Value>, Failure> {
+        let (api, operator) = (&self.engine.api, self.engine.blueprint.name.as_str());
+        let Some(crd) = api.get_optional(&format!("{CRDS}/{name}")).await? else { return Ok(None) };
+        let conversion = &crd["spec"]["conversion"];
+        let service = &conversion["webhook"]["clientConfig"]["service"];
+        if let (Reach::Url { .. }, Some(namespace), Some(service)) =
+            (&self.reach, service["namespace"].as_str(), service["name"].as_str())
+        {
+            let as_printed = self
+                .engine
+                .settings
+                .webhooks
+                .unclaimed_conversion(operator)
+                .is_ok_and(|printed| printed == *conversion);
+            if !as_printed
+                || api
+                    .get_optional(&format!("/api/v1/namespaces/{namespace}/services/{service}"))
+                    .await?
+                    .is_some()
+            {
+                let why = format!(
+                    "{name} is converted through the Service {namespace}/{service}, and a local run does not replace that; use another cluster"
+                );
+                return Err(Failure::new(Cause::Invalid, why));
+            }
+        }
+        Ok(Some(crd))
+    }
+
+    /// Returns the conversion that the CRD has now, or should get.
+    async fn keep_conversion(&self, name: &str) -> Result<Value, Failure> {
+        let crd = self.replaceable_conversion(name).await?.unwrap_or_default();
+        let present = &crd["spec"]["conversion"];
+        let wanted = self
+            .reach
+            .conversion(Some(&self.certificates.bundle(&present["webhook"]["clientConfig"]["caBundle"])));
+        if let Some(change) = patch::between(present, &wanted).filter(|_| !crd.is_null()) {
+            let patch = json!({"metadata": {"resourceVersion": crd["metadata"]["resourceVersion"]}, "spec": {"conversion": change}});
+            self.engine.api.write_at_once(Verb::Merge, &format!("{CRDS}/{name}"), &patch).await?;
+        }
+        Ok(wanted)
+    }
+
+    pub(super) async fn claim_conversions(&self, crds: &mut [Crd]) {
+        for crd in crds.iter_mut().filter(|crd| crd.value["spec"].get("conversion").is_some()) {
+            // If that fails, so does the installation, or the next round says why.
+            let kept = self.keep_conversion(&crd.name).await;
+            crd.value["spec"]["conversion"] =
+                kept.unwrap_or_else(|_| self.reach.conversion(Some(&self.certificates.bundle(&Value::Null))));
+        }
+    }
+
+    async fn keep_configuration(
+        &mut self,
+        attribute: Attribute,
+        collection: &'static str,
+    ) -> Result<(), Failure> {
+        let (engine, path) = (&self.engine, format!("{collection}/{}", self.name));
+        let hooks = hooks(engine, attribute);
+        if hooks.is_empty() {
+            // An earlier release may have had some. An operator that never did may lack the permission.
+            if self.written.insert(collection, 0).is_none()
+                && engine.api.get_optional(&path).await.is_ok_and(|stale| stale.is_some())
+            {
+                engine.api.write_at_once(Verb::Delete, &path, &json!({})).await?;
+            }
+            return Ok(());
+        }
+        let present = engine.api.get_optional(&path).await?.unwrap_or_default();
+        let bundle = self.certificates.bundle(&present["webhooks"][0]["clientConfig"]["caBundle"]);
+        let wanted: Value = hooks.iter().map(|hook| hook.entry(engine, &self.reach, &bundle)).collect();
+        if present["webhooks"] == wanted
+            || self.written.get(collection) == Some(&fingerprint((&wanted, &present["webhooks"])))
+        {
+            return Ok(());
+        }
+        let mut body = json!({"metadata": {"name": self.name, "resourceVersion": present["metadata"]["resourceVersion"]}, "webhooks": wanted});
+        patch::drop_nulls(&mut body);
+        let (verb, path) = if present.is_null() { (Verb::Create, collection) } else { (Verb::Merge, &*path) };
+        let stored: Value =
+            serde_json::from_slice(&engine.api.write_at_once(verb, path, &body).await?).unwrap_or_default();
+        self.written.insert(collection, fingerprint((&wanted, &stored["webhooks"])));
+        tracing::info!("wrote the webhook configuration {}", self.name);
+        Ok(())
+    }
+
+    /// One failure does not keep the rest from being repaired.
+    async fn round(&mut self) -> Option<Failure> {
+        let mut failure = self.certificates.refresh(&self.engine.api).await.err();
+        if failure.as_ref().is_some_and(|failure| failure.policy() == Policy::Reread) {
+            return failure;
+        }
+        for (attribute, collection) in CONFIGURATIONS {
+            failure = failure.or(self.keep_configuration(attribute, collection).await.err());
+        }
+        for conversion in &self.engine.blueprint.conversions {
+            failure = failure.or(self.keep_conversion(&conversion.stored.to_string()).await.err());
+        }
+        failure
+    }
+
+    fn report(&self, failure: Option<Failure>) {
+        // Another replica was quicker.
+        if failure.as_ref().is_some_and(|failure| failure.policy() == Policy::Reread) {
+            return;
+        }
+        let problem = failure.map(|failure| failure.to_string());
+        let before = std::mem::replace(&mut self.engine.health.webhooks.lock().problem, problem.clone());
+        if let Some(problem) = problem.filter(|problem| before.as_ref() != Some(problem)) {
+            tracing::warn!("cannot keep the webhooks up to date: {problem}; retrying");
+        }
+    }
+
+    pub(super) async fn maintain(mut self, unregister: CancellationToken) {
+        let pause = ROUND.min(self.certificates.lifetime / 20);
+        // A round is never cut short, so that no write of it can land after the removal below.
+        while !unregister.is_cancelled() {
+            let failure = self.round().await;
+            self.report(failure);
+            unregister.run_until_cancelled(sleep(pause)).await;
+        }
+        let local = CONFIGURATIONS.iter().filter(|(attribute, _)| {
+            matches!(self.reach, Reach::Url { .. }) && !hooks(&self.engine, *attribute).is_empty()
+        });
+        for (_, collection) in local {
+            let deleted = self
+                .engine
+                .api
+                .write_at_once(Verb::Delete, &format!("{collection}/{}", self.name), &json!({}))
+                .await;
+            if let Some(failure) = deleted.err().filter(|failure| *failure.cause() != Cause::Gone) {
+                tracing::warn!(
+                    "cannot remove the webhook configuration {}: {failure}; delete it with kubectl",
+                    self.name
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! The HTTPS server. Every wait on a client has a limit, and so has what clients can make it hold.
+
+use std::{collections::VecDeque, net::TcpListener, pin::pin, sync::Arc, time::Duration};
+
+use axum::{
+    Router,
+    extract::Request,
+    http::{StatusCode, header},
+    response::{IntoResponse, Response},
+    routing::post,
+};
+use http_body_util::BodyExt;
+use hyper::{body::Body as _, server::conn::http1};
+use hyper_util::{
+    rt::{TokioIo, TokioTimer},
+    service::TowerToHyperService,
+};
+use rustls::{ServerConfig, crypto::CryptoProvider};
+use serde_json::Value;
+use tokio::{
+    net::TcpStream,
+    sync::{Notify, Semaphore},
+    task::{AbortHandle, JoinSet},
+    time::{sleep, timeout},
+};
+use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
+use tower::ServiceExt;
+
+use super::{admit, certificates::Presented, configuration::hooks, convert};
+use crate::{Error, engine::Engine, registry::entry::Attribute};
+
+/// The API server takes objects of 3 MiB, and a review holds two.
+const ADMISSION_LIMIT: usize = 16 << 20;
+/// A conversion holds a whole list.
+const CONVERSION_LIMIT: usize = 128 << 20;
+const ALL_BODIES_LIMIT: usize = 256 << 20;
+const CONNECTIONS: usize = 512;
+/// For the handshake, for the first request, and for a body.
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
+/// Longer than the API server's own, so that we never close a connection that it is about to reuse.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// Why a request gets no review back.
+pub(super) type Refusal = (StatusCode, String);
+
+#[allow(deprecated, reason = "ring is the provider that kube is built with here")]
+pub(super) fn provider() -> CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}
+
+pub(super) fn serve(
+    engine: Arc<Engine>,
+    listener: TcpListener,
+    presented: Arc<Presented>,
+    close: CancellationToken,
+) -> Result<impl Future<Output = ()>, Error> {
+    let versions =
+        ServerConfig::builder_with_provider(Arc::new(provider())).with_safe_default_protocol_versions();
+    let tls = TlsAcceptor::from(Arc::new(
+        versions.map_err(Error::setup)?.with_no_client_auth().with_cert_resolver(presented),
+    ));
+    let listener = listener
+        .set_nonblocking(true)
+        .and_then(|()| tokio::net::TcpListener::from_std(listener))
+        .map_err(Error::setup)?;
+    tracing::info!("serving webhooks on {}", listener.local_addr().map_err(Error::setup)?);
+    engine.health.webhooks.lock().serving = true;
+    let router = router(&engine);
+    Ok(async move {
+        let (mut tasks, mut open) = (JoinSet::new(), VecDeque::<AbortHandle>::new());
+        while let Some(accepted) = close.run_until_cancelled(listener.accept()).await {
+            let Ok((stream, _)) = accepted else {
+                // Out of file descriptors, most likely.
+                sleep(Duration::from_millis(100)).await;
+                continue;
+            };
+            while tasks.try_join_next().is_some() {}
+            open.retain(|task| !task.is_finished());
+            // The oldest makes room, so that idle clients cannot keep the API server out.
+            open.drain(..(open.len() + 1).saturating_sub(CONNECTIONS)).for_each(|oldest| oldest.abort());
+            open.push_back(tasks.spawn(converse(stream, tls.clone(), router.clone(), close.clone())));
+        }
+        drop(listener);
+        while tasks.join_next().await.is_some() {}
+    })
+}
+
+async fn converse(stream: TcpStream, tls: TlsAcceptor, router: Router, close: CancellationToken) {
+    let _ = stream.set_nodelay(true);
+    let Some(Ok(Ok(stream))) = close.run_until_cancelled(timeout(CLIENT_TIMEOUT, tls.accept(stream))).await
+    else {
+        return;
+    };
+    let asked = Arc::new(Notify::new());
+    let signal = asked.clone();
+    let service =
+        TowerToHyperService::new(router.map_request(move |request: http::Request<hyper::body::Incoming>| {
+            signal.notify_one();
+            request
+        }));
+    let mut connection = pin!(
+        http1::Builder::new()
+            .timer(TokioTimer::new())
+            .header_read_timeout(IDLE_TIMEOUT)
+            .serve_connection(TokioIo::new(stream), service)
+    );
+    tokio::select! {
+        _ = &mut connection => {}
+        Err(_) = timeout(CLIENT_TIMEOUT, asked.notified()) => {}
+        () = close.cancelled() => {
+            connection.as_mut().graceful_shutdown();
+            let _ = connection.await;
+        }
+    }
+}
+
+fn router(engine: &Arc<Engine>) -> Router {
+    let room = Arc::new(Semaphore::new(ALL_BODIES_LIMIT));
+    let route = |hook: Option<(Attribute, usize)>| {
+        let (engine, room) = (engine.clone(), room.clone());
+        post(move |request: Request| async move {
+            let answer = async {
+                let (review, _room) =
+                    read(request, if hook.is_some() { ADMISSION_LIMIT } else { CONVERSION_LIMIT }, &room)
+                        .await?;
+                match hook {
+                    Some((attribute, index)) => {
+                        admit::answer(&engine, &hooks(&engine, attribute)[index], &review).await
+                    }
+                    None => convert::answer(&engine, &review).await,
+                }
+            };
+            respond(answer.await, &engine)
+        })
+    };
+    let admission = [Attribute::Validate, Attribute::Mutate].into_iter().flat_map(|attribute| {
+        hooks(engine, attribute)
+            .into_iter()
+            .enumerate()
+            .map(move |(index, hook)| (hook.path(), (attribute, index)))
+    });
+    admission.fold(Router::new().route("/convert", route(None)), |router, (path, hook)| {
+        router.route(&path, route(Some(hook)))
+    })
+}
+
+fn respond(answer: Result<Value, Refusal>, engine: &Engine) -> Response {
+    // While we drain, the API server is to go back through the Service for its next request.
+    let reusable = answer.is_ok() && engine.health.webhooks.lock().serving;
+    let connection = [(header::CONNECTION, if reusable { "keep-alive" } else { "close" })];
+    match answer {
+        Ok(review) => {
+            (connection, [(header::CONTENT_TYPE, "application/json")], review.to_string()).into_response()
+        }
+        Err((code, why)) => (code, connection, why).into_response(),
+    }
+}
+
+/// The body, and its share of the room for all bodies.
+async fn read(
+    request: Request,
+    limit: usize,
+    room: &Semaphore,
+) -> Result<(Vec<u8>, Option<tokio::sync::SemaphorePermit<'_>>), Refusal> {
+    let media_type =
+        request.headers().get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok()?.split(';').next());
+    if !media_type.is_some_and(|media_type| media_type.trim().eq_ignore_ascii_case("application/json")) {
+        return Err((StatusCode::UNSUPPORTED_MEDIA_TYPE, "send application/json".into()));
+    }
+    let mut body = request.into_body();
+    let collect = async {
+        let (mut bytes, mut share) = (Vec::new(), room.try_acquire_many(0).ok());
+        while bytes.len().saturating_add(usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX))
+            <= limit
+        {
+            let Some(frame) = body.frame().await else { return Ok((bytes, share)) };
+            let chunk = frame
+                .map_err(|_| (StatusCode::BAD_REQUEST, "the body was cut short".into()))?
+                .into_data()
+                .unwrap_or_default();
+            let more = room.try_acquire_many(u32::try_from(chunk.len()).unwrap_or(u32::MAX));
+            let more = more
+                .map_err(|_| (StatusCode::TOO_MANY_REQUESTS, "too much is being reviewed at once".into()))?;
+            share.iter_mut().zip([more]).for_each(|(share, more)| share.merge(more));
+            bytes.extend_from_slice(&chunk);
+        }
+        Err((StatusCode::PAYLOAD_TOO_LARGE, format!("a review may take {} MiB", limit >> 20)))
+    };
+    timeout(CLIENT_TIMEOUT, collect)
+        .await
+        .unwrap_or_else(|_| Err((StatusCode::REQUEST_TIMEOUT, "the body came too slowly".into())))
+}
+
+/// The parser's message is left out, since it may quote the body.
+pub(super) fn malformed(expected: &str) -> Refusal {
+    (StatusCode::BAD_REQUEST, format!("the body is not {expected} with a request"))
+}

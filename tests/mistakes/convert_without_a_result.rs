@@ -1,0 +1,7 @@
+#![allow(unused)]
+use operator_tests::*;
+
+#[on::convert]
+fn upgrade(_: &Widget) {}
+
+fn main() {}

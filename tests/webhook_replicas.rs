@@ -1,0 +1,99 @@
+//! Webhooks behind a Service, with two replicas.
+
+use std::{collections::HashSet, net::SocketAddr, sync::Arc};
+
+use operator_tests::*;
+use parking_lot::Mutex;
+use tokio::net::{TcpListener, TcpStream};
+
+use crate::{
+    fixture_in,
+    webhooks::{VALIDATING, try_widget, until_denying},
+};
+
+/// Nothing routes Services on the test plane, so this does: each connection to the next ready replica.
+async fn route(listener: TcpListener, ready: Arc<Mutex<Vec<SocketAddr>>>) {
+    while let Ok((mut client, _)) = listener.accept().await {
+        let next = ready.lock().pop();
+        let Some(next) = next else { continue };
+        ready.lock().insert(0, next);
+        tokio::spawn(async move {
+            tokio::io::copy_bidirectional(&mut client, &mut TcpStream::connect(next).await?).await
+        });
+    }
+}
+
+#[tokio::test]
+async fn writes_see_no_failure_across_rotations_and_the_restart_of_a_replica() {
+    let scene = scene!();
+    let port = free_address().port();
+    let service = json!({"metadata": {"name": "gate"}, "spec": {"ports": [{"port": port}]}});
+    let service = scene.at("/api/v1/namespaces/NS/services").create(service).await.unwrap();
+    let ready = Arc::new(Mutex::new(Vec::new()));
+    tokio::spawn(route(
+        TcpListener::bind((service["spec"]["clusterIP"].as_str().unwrap(), port)).await.unwrap(),
+        ready.clone(),
+    ));
+    let replica = async |address: SocketAddr| {
+        let mut command = fixture_in(&scene, "gate");
+        command.args([
+            "--webhook-service",
+            &format!("{}/gate", scene.namespace),
+            "--webhook-cert-lifetime",
+            "40s",
+        ]);
+        let program = Program::spawn(command.args(["--webhook-addr", &address.to_string()]));
+        program.until_health("/readyz/webhooks", 200, "").await;
+        ready.lock().push(address);
+        program
+    };
+    let addresses = [free_address(), free_address()];
+    let (mut first, mut second) = tokio::join!(replica(addresses[0]), replica(addresses[1]));
+    until_denying(&scene).await;
+    let configuration = async || scene.at(VALIDATING).get(OPERATOR).await.unwrap().unwrap();
+    let exclusion = json!({"key": "kubernetes.io/metadata.name", "operator": "NotIn", "values": ["kube-system", scene.namespace]});
+    assert_eq!(configuration().await["webhooks"][1]["namespaceSelector"]["matchExpressions"][1], exclusion);
+    scene.create("leaving", json!({"metadata": {"finalizers": ["other.example.com/x"]}})).await;
+
+    let stream = async {
+        for n in 0.. {
+            scene.set_spec("leaving", json!({"size": n % 100})).await;
+            assert_says!(
+                try_widget(&scene, json!({"size": 101})).await.unwrap_err(),
+                "denied the request: too large"
+            );
+            scene.journal.note("write");
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+    };
+    let upheaval = async {
+        let mut bundles = HashSet::new();
+        let mut until_bundles = async |count: usize| {
+            let changed = async || {
+                bundles.insert(configuration().await["webhooks"][0]["clientConfig"]["caBundle"].to_string());
+                (bundles.len() >= count).then_some(())
+            };
+            until("a rotation", changed).await.unwrap();
+        };
+        until_bundles(2).await;
+        for (program, address) in [(&mut first, addresses[0]), (&mut second, addresses[1])] {
+            program.terminate();
+            program.until_health("/readyz/webhooks", 503, "").await;
+            ready.lock().retain(|known| *known != address);
+            assert!(program.exited().await.unwrap().success());
+            assert_eq!(program.complaints(), [""; 0]);
+            *program = replica(address).await;
+        }
+        // By the third, the first certificate has expired.
+        until_bundles(3).await;
+        scene.journal.until_count("write", scene.journal.count("write") + 20).await;
+    };
+    tokio::select! { () = stream => unreachable!(), () = upheaval => {} }
+
+    first.kill();
+    second.kill();
+    assert_says!(try_widget(&scene, json!({})).await.unwrap_err(), "failed calling webhook");
+    scene.widgets.delete("leaving").await.unwrap();
+    scene.widgets.patch("leaving", json!({"metadata": {"finalizers": null}})).await.unwrap();
+    scene.widgets.until_gone("leaving").await.unwrap();
+}
