@@ -380,7 +380,7 @@ async fn a_busy_default_port_is_worked_around_and_a_busy_given_one_is_an_error()
     let scene = scene!();
     let _first = Program::start(fixture_in(&scene, "plain").env_remove("OPERATOR_HEALTH_ADDR")).await;
     let second = Program::start(fixture_in(&scene, "plain").env_remove("OPERATOR_HEALTH_ADDR")).await;
-    assert_says!(second.log(), "port 8080 is not to be had");
+    assert_says!(second.log(), "port 8080 is not available");
     let taken = second.until_logged("address=").await.rsplit('=').next().unwrap().to_owned();
     assert_says!(
         Program::failure(fixture_in(&scene, "plain").args(["--health-addr", &taken])).await,

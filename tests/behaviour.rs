@@ -21,6 +21,7 @@ mod short_lived_credentials;
 mod steps;
 mod testkit;
 mod timers;
+mod unit_testing;
 mod webhook_replicas;
 mod webhooks;
 mod writes;

@@ -61,6 +61,9 @@ refused! {
         #[on::startup] async fn start(_: Edit) {}
         #[on::create] async fn create(_: &Widget) {}
     }
+    a_typed_scale_webhook: ["`Scale`", "name the resource"] {
+        #[on::validate(subresource = "scale")] async fn check(_: &Widget) {}
+    }
     a_cache_at_startup: ["`start`", "before those are filled"] {
         #[on::startup] async fn start(_: Cache<Secret>) {}
         #[on::create] async fn create(_: &Widget) {}

@@ -90,6 +90,22 @@ async fn writes_see_no_failure_across_rotations_and_the_restart_of_a_replica() {
     };
     tokio::select! { () = stream => unreachable!(), () = upheaval => {} }
 
+    // What a replica of an earlier release left, and a second installation, both come late.
+    let mutating = scene.at(&VALIDATING.replace("validating", "mutating"));
+    let leftover = json!({"name": "gone.example.com", "clientConfig": {"url": "https://127.0.0.1:1"}, "sideEffects": "None", "admissionReviewVersions": ["v1"]});
+    mutating.create(json!({"metadata": {"name": OPERATOR}, "webhooks": [leftover]})).await.unwrap();
+    mutating.until_gone(OPERATOR).await.unwrap();
+    let mut rival = fixture_in(&scene, "gate");
+    let mut rival = Program::spawn(rival.args([
+        "--webhook-service",
+        "default/kubernetes",
+        "--webhook-addr",
+        "127.0.0.1:0",
+    ]));
+    rival.until_health("/readyz", 503, "belongs to an installation behind the Service").await;
+    rival.kill();
+    until_denying(&scene).await;
+
     first.kill();
     second.kill();
     assert_says!(try_widget(&scene, json!({})).await.unwrap_err(), "failed calling webhook");

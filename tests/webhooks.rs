@@ -193,6 +193,10 @@ mod guarding {
         let original = configuration(&scene, address).await.unwrap();
         let name = original["metadata"]["name"].as_str().unwrap();
         assert!(name.starts_with("test.example.com.local-"));
+        assert_says!(
+            scene.log(),
+            format!("if it is over: kubectl delete validatingwebhookconfigurations/{name}")
+        );
         assert_eq!(
             original["webhooks"][2]["objectSelector"],
             json!({"matchExpressions": [{"key": "protected", "operator": "Exists"}]})

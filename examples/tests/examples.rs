@@ -32,6 +32,9 @@ async fn the_committed_crds_are_what_the_binaries_print_and_kubectl_accepts_them
             "run `cargo xtask crds`"
         );
     }
+    let mut elsewhere = Program::command(env!("CARGO_BIN_EXE_admission"));
+    let printed = elsewhere.args(["crds", "--webhook-service", "ops/queues"]).output().unwrap().stdout;
+    assert_says!(String::from_utf8(printed).unwrap(), "namespace: ops");
     scene.kubectl(&["apply", "--dry-run=server", "-f", folder.to_str().unwrap()]);
 }
 

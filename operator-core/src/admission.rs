@@ -1,5 +1,7 @@
 //! What an admission request is, and which ones are let through without asking a handler.
 
+use std::collections::HashSet;
+
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -118,17 +120,46 @@ pub fn chain(steps: &[(&str, &str)], from: &str, to: &str) -> Option<Vec<usize>>
     None
 }
 
-/// Gives a converted object the original's metadata. Labels and annotations may be added or changed.
-pub fn keep_metadata(original: &Value, converted: &mut Value) {
-    patch::drop_nulls(converted);
+/// Gives a converted object the original's metadata, and takes out the nulls that stand for `None`.
+///
+/// Labels and annotations can be added or changed. They can be removed too, records aside, by a
+/// function that starts from a clone of the metadata, which shows in its UID.
+pub fn finish_conversion(original: &Value, converted: &mut Value) {
+    let mut meant = HashSet::new();
+    null_keys(original, &mut meant);
+    drop_nulls_except(converted, &meant);
     let mut metadata = original["metadata"].clone();
+    let is_clone = metadata["uid"].is_string() && converted["metadata"]["uid"] == metadata["uid"];
     for key in ["labels", "annotations"] {
+        if let Some(Value::Object(kept)) = metadata.get_mut(key).filter(|_| is_clone) {
+            kept.retain(|name, _| name.ends_with("/record"));
+        }
         if let Some(set) = converted["metadata"][key].as_object().filter(|set| !set.is_empty()) {
             patch::merge(&mut metadata, &json!({key: set}));
         }
     }
     if let Some(members) = converted.as_object_mut() {
         members.insert("metadata".into(), metadata);
+    }
+}
+
+/// A null that a user wrote can mean something, as in Helm values, wherever its parent has moved to.
+fn null_keys<'a>(value: &'a Value, found: &mut HashSet<&'a str>) {
+    value.as_array().into_iter().flatten().for_each(|item| null_keys(item, found));
+    for (key, member) in value.as_object().into_iter().flatten() {
+        found.extend(member.is_null().then_some(key.as_str()));
+        null_keys(member, found);
+    }
+}
+
+fn drop_nulls_except(value: &mut Value, meant: &HashSet<&str>) {
+    match value {
+        Value::Object(members) => {
+            members.retain(|key, member| !member.is_null() || meant.contains(key.as_str()));
+            members.values_mut().for_each(|member| drop_nulls_except(member, meant));
+        }
+        Value::Array(items) => items.iter_mut().for_each(|item| drop_nulls_except(item, meant)),
+        _ => {}
     }
 }
 
@@ -166,6 +197,20 @@ mod tests {
         ] {
             assert_eq!(verdicts(real), (false, false));
         }
+    }
+
+    #[test]
+    fn a_conversion_keeps_metadata_and_the_nulls_that_a_user_wrote() {
+        let metadata =
+            json!({"name": "a", "uid": "u", "annotations": {"stash": "1", "op.example.com/record": "{}"}});
+        let original = json!({"metadata": metadata, "spec": {"values": {"limits": null}}});
+        let mut fresh = json!({"metadata": {"name": "b"}, "spec": {"helm": {"limits": null}, "unset": null}});
+        finish_conversion(&original, &mut fresh);
+        assert_eq!(fresh, json!({"metadata": metadata, "spec": {"helm": {"limits": null}}}));
+
+        let mut cloned = json!({"metadata": {"name": "a", "uid": "u"}});
+        finish_conversion(&original, &mut cloned);
+        assert_eq!(cloned["metadata"]["annotations"], json!({"op.example.com/record": "{}"}));
     }
 
     #[test]

@@ -149,7 +149,8 @@ impl Engine {
             self.blueprint.resources.iter().map(|resource| resource.id.to_string()).collect();
         let namespaces = Some(self.settings.namespaces.join(", ")).filter(|names| !names.is_empty());
         let (operator, namespaces) = (self.blueprint.name.as_str(), namespaces.as_deref().unwrap_or("all"));
-        tracing::info!(operator, resources = resources.join(", "), namespaces, "starting the watches");
+        let watching = (!resources.is_empty()).then(|| resources.join(", "));
+        tracing::info!(operator, watching, namespaces, "running");
 
         let result = tokio::select! {
             error = first_error(&mut services) => Err(error),
@@ -157,6 +158,8 @@ impl Engine {
             () = stop => Ok(()),
         };
         self.wind_down(workers).await;
+        // Not sooner: the handlers' last writes may have had to pass our own webhooks.
+        self.health.webhooks.lock().serving = false;
         process::clean_up(self).await;
         closing.cancel();
         let _ = timeout(EVENTS_AT_EXIT, poster.join_all()).await;

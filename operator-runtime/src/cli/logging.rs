@@ -24,7 +24,8 @@ pub(super) enum Format {
 
 /// A subscriber that the program has set up already is left in place.
 pub(super) fn install(format: Format) {
-    let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr);
+    // To complain of a closed stderr on stderr would panic.
+    let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);
     let lines = match format {
         Format::Text => lines
             .with_target(false)

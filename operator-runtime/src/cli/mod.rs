@@ -16,6 +16,7 @@ use crate::{
     operator::Connection,
     panic,
     registry::{Blueprint, Function},
+    webhook,
 };
 
 pub(crate) async fn main<Flags: Args>(
@@ -27,7 +28,7 @@ pub(crate) async fn main<Flags: Args>(
         Err(error) => Err(error),
         Ok(Err(usage)) => return explain(&usage),
         Ok(Ok(matches)) => match matches.subcommand() {
-            Some(("crds", options)) => crds(&operator, options.get_one("dir")),
+            Some(("crds", options)) => crds(operator, options),
             Some(("handlers", _)) => handlers(&operator),
             subcommand => return run(operator, subcommand.map_or(&matches, |(_, flags)| flags), apply).await,
         },
@@ -69,12 +70,17 @@ fn command<Flags: Args>(name: &str) -> Result<Command, Error> {
         .value_name("DIR")
         .value_parser(value_parser!(PathBuf))
         .help("Write one file for each CRD here");
+    // Of the webhooks' flags, only the Service shows in a CRD.
+    let crds = webhook::Flags::augment_args(Command::new("crds")).mut_args(|flag| {
+        let is_irrelevant = flag.get_id() != "webhook_service";
+        flag.hide(is_irrelevant)
+    });
     Ok(with_flags(Command::new("operator"))
         .about(format!("The Kubernetes operator {name}. With no command, it runs."))
         .args_conflicts_with_subcommands(true)
         .subcommand_negates_reqs(true)
         .subcommand(with_flags(Command::new("run")).about("Run the operator"))
-        .subcommand(Command::new("crds").about("Print the CRDs as YAML").arg(folder))
+        .subcommand(crds.about("Print the CRDs as YAML").arg(folder))
         .subcommand(Command::new("handlers").about("List the handlers")))
 }
 
@@ -90,12 +96,6 @@ async fn run<Flags: Args>(
         Err(usage) => return explain(&usage),
     };
     logging::install(ours.log_format);
-    // With two providers compiled in, rustls panics unless one is chosen. The user's choice stands.
-    #[allow(
-        deprecated,
-        reason = "ring is the provider that kube is built with here, and needs no C toolchain beyond cc"
-    )]
-    let _ = rustls::crypto::ring::default_provider().install_default();
     let stop = signals::shutdown();
     let mut operator = apply(operator, theirs);
     let started = match ours.apply(&mut operator.settings, matches) {
@@ -127,8 +127,14 @@ fn print(text: &str) -> Result<(), Error> {
     }
 }
 
-fn crds(operator: &Operator, folder: Option<&PathBuf>) -> Result<(), Error> {
-    for crd in manifests::crds(operator)? {
+fn crds(mut operator: Operator, options: &ArgMatches) -> Result<(), Error> {
+    webhook::Flags::from_arg_matches(options).map_err(Error::setup)?.apply(&mut operator.settings.webhooks);
+    if manifests::versions_by_name(&operator.crds).values().any(|versions| versions.len() > 1) {
+        // A CRD whose versions cannot be converted must not reach a cluster.
+        Blueprint::new(&operator)?;
+    }
+    let folder = options.get_one::<PathBuf>("dir");
+    for crd in manifests::crds(&operator)? {
         let yaml = crd.yaml()?;
         let Some(folder) = folder else {
             print(&yaml)?;

@@ -7,12 +7,19 @@ pub(super) fn shutdown() -> impl Future<Output = ()> {
 
     let signals = signal(SignalKind::terminate())
         .and_then(|terminate| Ok((terminate, signal(SignalKind::interrupt())?)));
+    // A closed terminal ends a local run cleanly. Under `nohup` there is none, and SIGHUP stays ignored.
+    let hang_up = std::io::IsTerminal::is_terminal(&std::io::stderr())
+        .then(|| signal(SignalKind::hangup()).ok())
+        .flatten();
     async {
         // Without our handlers, the signals' default action still ends the process.
         let Ok((mut terminate, mut interrupt)) = signals else { return std::future::pending().await };
         let mut next =
             async move || tokio::select! { _ = terminate.recv() => (), _ = interrupt.recv() => () };
-        next().await;
+        match hang_up {
+            Some(mut hang_up) => tokio::select! { () = next() => (), _ = hang_up.recv() => () },
+            None => next().await,
+        }
         tokio::spawn(async move {
             next().await;
             exit_now();

@@ -31,7 +31,6 @@ pub struct Review {
 }
 
 /// The part of a call that is about an admission request.
-#[cfg_attr(not(feature = "webhooks"), expect(dead_code))]
 pub(crate) struct Admission {
     /// The object as it would be; for a deletion, as it is.
     pub(crate) object: Object,

@@ -73,7 +73,7 @@ fn bind_default() -> io::Result<TcpListener> {
         if in_a_pod() { bind_everywhere(port) } else { TcpListener::bind((Ipv4Addr::LOCALHOST, port)) }
     };
     bind(DEFAULT_PORT).or_else(|error| {
-        tracing::warn!("port {DEFAULT_PORT} is not to be had ({error}), so health is served on another; --health-addr picks one");
+        tracing::warn!("port {DEFAULT_PORT} is not available ({error}), so health is served on another; --health-addr picks one");
         bind(0)
     })
 }

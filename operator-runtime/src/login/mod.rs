@@ -32,6 +32,7 @@ pub(crate) use provider::{Login, Provider};
 use tokio::sync::Mutex;
 
 use self::transport::Transport;
+pub(crate) use self::transport::tls_provider;
 use crate::Error;
 
 /// Files are read again this often, since nothing says when they are replaced.
@@ -68,6 +69,8 @@ pub(crate) struct Session {
 
 impl Session {
     pub(crate) async fn open(mut provider: Provider) -> Result<Self, Error> {
+        // With two providers compiled in, rustls panics unless one is chosen. An earlier choice stands.
+        let _ = tls_provider().install_default();
         let first =
             Generation::obtain(&mut provider, None, false).await.map_err(|why| Error::Credentials(why.0))?;
         let (namespace, origin) = (provider.namespace().into(), provider.origin().into());

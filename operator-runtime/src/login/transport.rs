@@ -170,3 +170,8 @@ fn explain(error: &(dyn Error + 'static)) -> String {
         _ => error.to_string(),
     }
 }
+
+#[allow(deprecated, reason = "ring is what kube is built with here, and it needs no more than a C compiler")]
+pub(crate) fn tls_provider() -> rustls::crypto::CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}

@@ -41,6 +41,7 @@ pub(crate) struct Blueprint {
     /// The handlers that are about no object, in order.
     pub(crate) process: Vec<Function>,
     pub(crate) webhooks: Vec<Function>,
+    #[cfg_attr(not(feature = "webhooks"), allow(dead_code))]
     pub(crate) conversions: Vec<Conversion>,
     pub(crate) indexes: HashMap<TypeId, Arc<dyn AnyIndex>>,
 }

@@ -4,7 +4,10 @@ use std::{any::TypeId, collections::HashSet};
 
 use operator_core::plan::{Kind, Previous};
 
-use super::{Blueprint, Function, entry::Attribute};
+use super::{
+    Blueprint, Function,
+    entry::{Attribute, Options},
+};
 use crate::{
     Error,
     extract::{Needs, States},
@@ -85,6 +88,11 @@ fn pair(earlier: &Function, later: &Function) -> Result<(), Error> {
     Ok(())
 }
 
+fn is_about_another_kind(options: &Options) -> bool {
+    options.operations.contains(&"CONNECT")
+        || options.subresource.is_some_and(|name| ["scale", "eviction", "binding", "token"].contains(&name))
+}
+
 /// Whether an extractor that is about an object has one in this kind of handler.
 fn suits(extractor: &str, Function { entry, .. }: &Function) -> bool {
     match entry.attribute {
@@ -127,6 +135,8 @@ fn extractors(function: &Function, all: &[Function]) -> Option<String> {
         Some(
             "takes `Client` or `Events`, which need the credentials that it is to supply; remove that".into(),
         )
+    } else if entry.is_typed && is_about_another_kind(&entry.options) {
+        Some("is asked about another kind of object, such as a `Scale`; name the resource in the attribute, and take that kind or a `DynamicObject`".into())
     } else if needs.steps && !handler.kind.is_recorded() {
         Some("takes `Steps`, but keeps no record; use `on::create`, `update`, `field` or `delete`".into())
     } else if needs.previous != Previous::Nothing

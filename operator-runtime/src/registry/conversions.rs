@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// A kind with several versions. The numbers are places in the blueprint's webhooks.
-#[cfg_attr(not(feature = "webhooks"), expect(dead_code))]
+#[cfg_attr(not(feature = "webhooks"), allow(dead_code))]
 pub(crate) struct Conversion {
     pub(crate) stored: ResourceId,
     pub(crate) kind: String,

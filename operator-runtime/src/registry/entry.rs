@@ -113,6 +113,8 @@ pub struct Registration {
     pub(crate) place: (&'static str, &'static str, u32),
     pub(crate) call: Callable,
     pub(crate) subject: Option<(ResourceId, Decoder)>,
+    /// The first parameter's type is the resource's own.
+    pub(crate) is_typed: bool,
     pub(crate) when: Option<Predicate>,
     pub(crate) watches: Vec<Watch>,
     pub(crate) index: Option<(TypeId, Arc<dyn AnyIndex>)>,
@@ -134,6 +136,7 @@ impl Registration {
             place,
             call,
             subject: None,
+            is_typed: false,
             when: None,
             watches: Vec::new(),
             index: None,
@@ -192,6 +195,7 @@ impl<K: DeserializeOwned + Send + Sync + 'static> Decodable for K {}
 
 pub fn typed<K: Typed>(entry: &mut Registration) {
     entry.subject = Some((K::resource(), decoder::<K>()));
+    entry.is_typed = true;
 }
 
 pub fn named<K: Decodable>(entry: &mut Registration, group: &str, version: &str, plural: &str) {

@@ -22,10 +22,10 @@ use rustls::{
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::server::provider;
 use crate::{
     api::{Api, Verb},
     clock,
+    login::tls_provider,
 };
 
 /// How many CAs from files stay in a bundle, since replicas see a new file at different times.
@@ -67,12 +67,21 @@ pub(super) struct Certificates {
     host: String,
     pub(super) lifetime: Duration,
     generations: Vec<Generation>,
+    /// The newest CA that every configuration has been given.
+    published: String,
     pub(super) presented: Arc<Presented>,
 }
 
 impl Certificates {
     pub(super) fn new(origin: Origin, host: String, lifetime: Duration) -> Self {
-        Self { origin, host, lifetime, generations: Vec::new(), presented: Arc::default() }
+        Self {
+            origin,
+            host,
+            lifetime,
+            generations: Vec::new(),
+            published: String::new(),
+            presented: Arc::default(),
+        }
     }
 
     /// An error with the cause `Invalid` is about the files or the host, and no retry helps.
@@ -80,8 +89,8 @@ impl Certificates {
         let fetched = match &self.origin {
             Origin::Files(folder) => {
                 let read = Generation::read(folder).map_err(|why| Failure::new(Cause::Invalid, why))?;
-                // Files under a new CA wait a round, in which that CA is published.
-                if self.generations.first().is_none_or(|last| last.authority == read.authority) {
+                // Files under a new CA wait until that CA has been published.
+                if self.generations.is_empty() || self.published == read.authority {
                     *self.presented.0.write() = read.loaded();
                 }
                 self.generations = vec![read];
@@ -93,11 +102,15 @@ impl Certificates {
         let result = fetched.map(|generations| self.generations = generations);
         let now = clock::now();
         let valid = || self.generations.iter().filter(|generation| generation.expires > now);
-        let published = valid().rfind(|generation| generation.at(0.25) <= now);
-        if let Some(chosen) = published.or_else(|| valid().next()) {
+        let settled = valid().rfind(|generation| generation.at(0.25) <= now);
+        if let Some(chosen) = settled.or_else(|| valid().next()) {
             *self.presented.0.write() = chosen.loaded();
         }
         result
+    }
+
+    pub(super) fn mark_published(&mut self) {
+        self.published = self.generations.last().map(|newest| newest.authority.clone()).unwrap_or_default();
     }
 
     /// Drops what has expired, and adds a certificate when the newest is half-way through its life.
@@ -202,8 +215,12 @@ impl Generation {
     fn loaded(&self) -> Option<Arc<CertifiedKey>> {
         let chain =
             CertificateDer::pem_slice_iter(self.certificate.as_bytes()).collect::<Result<_, _>>().ok()?;
-        CertifiedKey::from_der(chain, PrivateKeyDer::from_pem_slice(self.key.as_bytes()).ok()?, &provider())
-            .ok()
-            .map(Arc::new)
+        CertifiedKey::from_der(
+            chain,
+            PrivateKeyDer::from_pem_slice(self.key.as_bytes()).ok()?,
+            &tls_provider(),
+        )
+        .ok()
+        .map(Arc::new)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use operator_core::{admission::keep_metadata, object::Object};
+use operator_core::{admission::finish_conversion, object::Object};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tracing::Instrument;
@@ -82,6 +82,6 @@ async fn step(engine: &Arc<Engine>, function: &Function, object: &Object) -> Res
     call.run.time_limit.get_or_insert(TIMEOUT);
     let returned = invoke(&function.entry.call, &call.into()).await.map_err(|fault| fault.message)?;
     let mut converted = returned.json.and_then(Result::ok).ok_or("its result is not JSON")?;
-    keep_metadata(object.value(), &mut converted);
+    finish_conversion(object.value(), &mut converted);
     Ok(converted.into())
 }

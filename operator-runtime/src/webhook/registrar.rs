@@ -173,16 +173,19 @@ impl Registrar {
     ) -> Result<(), Failure> {
         let (engine, path) = (&self.engine, format!("{collection}/{}", self.name));
         let hooks = hooks(engine, attribute);
+        let present = match engine.api.get_optional(&path).await {
+            // An operator that never had this kind of webhook needs no permission for it.
+            Err(failure) if hooks.is_empty() && *failure.cause() == Cause::Rbac => return Ok(()),
+            present => present?.unwrap_or_default(),
+        };
+        self.check_not_anothers(&present["webhooks"][0]["clientConfig"]["service"]).await?;
         if hooks.is_empty() {
-            // An earlier release may have had some. An operator that never did may lack the permission.
-            if self.written.insert(collection, 0).is_none()
-                && engine.api.get_optional(&path).await.is_ok_and(|stale| stale.is_some())
-            {
+            // An earlier release had some, and one of its replicas may put them back until it is gone.
+            if !present.is_null() {
                 engine.api.write_at_once(Verb::Delete, &path, &json!({})).await?;
             }
             return Ok(());
         }
-        let present = engine.api.get_optional(&path).await?.unwrap_or_default();
         let bundle = self.certificates.bundle(&present["webhooks"][0]["clientConfig"]["caBundle"]);
         let wanted: Value = hooks.iter().map(|hook| hook.entry(engine, &self.reach, &bundle)).collect();
         if present["webhooks"] == wanted
@@ -196,8 +199,34 @@ impl Registrar {
         let stored: Value =
             serde_json::from_slice(&engine.api.write_at_once(verb, path, &body).await?).unwrap_or_default();
         self.written.insert(collection, fingerprint((&wanted, &stored["webhooks"])));
-        tracing::info!("wrote the webhook configuration {}", self.name);
+        tracing::info!("wrote {}", kubectl_name(collection, &self.name));
         Ok(())
+    }
+
+    /// Two installations would take the configuration from each other in every round.
+    async fn check_not_anothers(&self, service: &Value) -> Result<(), Failure> {
+        let (Reach::Service { namespace, name, .. }, Some(their_namespace), Some(their_name)) =
+            (&self.reach, service["namespace"].as_str(), service["name"].as_str())
+        else {
+            return Ok(());
+        };
+        if (&**namespace, &**name) == (their_namespace, their_name) {
+            return Ok(());
+        }
+        let theirs = self
+            .engine
+            .api
+            .get_optional(&format!("/api/v1/namespaces/{their_namespace}/services/{their_name}"))
+            .await;
+        if theirs.is_ok_and(|service| service.is_none()) {
+            return Ok(());
+        }
+        let why = format!(
+            "the configuration {} belongs to an installation behind the Service {their_namespace}/{their_name}; \
+             give this operator another name, or delete that configuration if its operator is gone",
+            self.name
+        );
+        Err(Failure::new(Cause::Invalid, why))
     }
 
     /// One failure does not keep the rest from being repaired.
@@ -229,27 +258,83 @@ impl Registrar {
 
     pub(super) async fn maintain(mut self, unregister: CancellationToken) {
         let pause = ROUND.min(self.certificates.lifetime / 20);
+        unregister.run_until_cancelled(self.look_around()).await;
         // A round is never cut short, so that no write of it can land after the removal below.
         while !unregister.is_cancelled() {
             let failure = self.round().await;
+            if failure.is_none() {
+                self.certificates.mark_published();
+            }
             self.report(failure);
             unregister.run_until_cancelled(sleep(pause)).await;
         }
-        let local = CONFIGURATIONS.iter().filter(|(attribute, _)| {
-            matches!(self.reach, Reach::Url { .. }) && !hooks(&self.engine, *attribute).is_empty()
-        });
-        for (_, collection) in local {
-            let deleted = self
-                .engine
-                .api
-                .write_at_once(Verb::Delete, &format!("{collection}/{}", self.name), &json!({}))
-                .await;
-            if let Some(failure) = deleted.err().filter(|failure| *failure.cause() != Cause::Gone) {
+        if matches!(self.reach, Reach::Url { .. }) {
+            self.unregister().await;
+        }
+    }
+
+    /// Our own kinds of configuration.
+    fn collections(&self) -> impl Iterator<Item = &'static str> {
+        CONFIGURATIONS
+            .iter()
+            .filter(|(attribute, _)| !hooks(&self.engine, *attribute).is_empty())
+            .map(|(_, collection)| *collection)
+    }
+
+    /// Points out what would otherwise show only as a puzzling refusal, or as nothing at all.
+    async fn look_around(&self) {
+        let (api, prefix) = (&self.engine.api, format!("{}.local-", self.engine.blueprint.name.as_str()));
+        for collection in self.collections().filter(|_| matches!(self.reach, Reach::Url { .. })) {
+            let listed: Value = api.get_as(collection).await.unwrap_or_default();
+            let names = listed["items"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .filter_map(|item| item["metadata"]["name"].as_str());
+            for other in names.filter(|name| name.starts_with(&prefix) && *name != self.name) {
+                tracing::info!(
+                    "another local run has webhooks here; if it is over: kubectl delete {}",
+                    kubectl_name(collection, other)
+                );
+            }
+        }
+        for conversion in &self.engine.blueprint.conversions {
+            if api.get_optional(&format!("{CRDS}/{}", conversion.stored)).await.is_ok_and(|crd| crd.is_none())
+                && !self.engine.settings.install_crds
+            {
                 tracing::warn!(
-                    "cannot remove the webhook configuration {}: {failure}; delete it with kubectl",
-                    self.name
+                    "the CRD {} is not installed; apply it, or pass --install-crds",
+                    conversion.stored
                 );
             }
         }
     }
+
+    async fn unregister(&self) {
+        for collection in self.collections() {
+            let name = kubectl_name(collection, &self.name);
+            match self
+                .engine
+                .api
+                .write_at_once(Verb::Delete, &format!("{collection}/{}", self.name), &json!({}))
+                .await
+            {
+                Err(failure) if *failure.cause() != Cause::Gone => {
+                    tracing::warn!("cannot remove {name}: {failure}; delete it with kubectl")
+                }
+                _ => tracing::info!("removed {name}"),
+            }
+        }
+        for conversion in &self.engine.blueprint.conversions {
+            tracing::info!(
+                "until the next run, {} can be used only as {}",
+                conversion.stored,
+                conversion.stored.version
+            );
+        }
+    }
+}
+
+fn kubectl_name(collection: &str, name: &str) -> String {
+    format!("{}/{name}", collection.rsplit('/').next().unwrap_or(collection))
 }

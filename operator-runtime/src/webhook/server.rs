@@ -1,6 +1,6 @@
 //! The HTTPS server. Every wait on a client has a limit, and so has what clients can make it hold.
 
-use std::{collections::VecDeque, net::TcpListener, pin::pin, sync::Arc, time::Duration};
+use std::{net::TcpListener, pin::pin, sync::Arc, time::Duration};
 
 use axum::{
     Router,
@@ -15,11 +15,11 @@ use hyper_util::{
     rt::{TokioIo, TokioTimer},
     service::TowerToHyperService,
 };
-use rustls::{ServerConfig, crypto::CryptoProvider};
+use rustls::ServerConfig;
 use serde_json::Value;
 use tokio::{
     net::TcpStream,
-    sync::{Notify, Semaphore},
+    sync::Semaphore,
     task::{AbortHandle, JoinSet},
     time::{sleep, timeout},
 };
@@ -28,12 +28,13 @@ use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
 use super::{admit, certificates::Presented, configuration::hooks, convert};
-use crate::{Error, engine::Engine, registry::entry::Attribute};
+use crate::{Error, engine::Engine, login::tls_provider, registry::entry::Attribute};
 
 /// The API server takes objects of 3 MiB, and a review holds two.
 const ADMISSION_LIMIT: usize = 16 << 20;
 /// A conversion holds a whole list.
 const CONVERSION_LIMIT: usize = 128 << 20;
+/// For the bodies of all admissions, and as much again for all conversions.
 const ALL_BODIES_LIMIT: usize = 256 << 20;
 const CONNECTIONS: usize = 512;
 /// For the handshake, for the first request, and for a body.
@@ -44,11 +45,6 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 /// Why a request gets no review back.
 pub(super) type Refusal = (StatusCode, String);
 
-#[allow(deprecated, reason = "ring is the provider that kube is built with here")]
-pub(super) fn provider() -> CryptoProvider {
-    rustls::crypto::ring::default_provider()
-}
-
 pub(super) fn serve(
     engine: Arc<Engine>,
     listener: TcpListener,
@@ -56,7 +52,7 @@ pub(super) fn serve(
     close: CancellationToken,
 ) -> Result<impl Future<Output = ()>, Error> {
     let versions =
-        ServerConfig::builder_with_provider(Arc::new(provider())).with_safe_default_protocol_versions();
+        ServerConfig::builder_with_provider(Arc::new(tls_provider())).with_safe_default_protocol_versions();
     let tls = TlsAcceptor::from(Arc::new(
         versions.map_err(Error::setup)?.with_no_client_auth().with_cert_resolver(presented),
     ));
@@ -68,7 +64,7 @@ pub(super) fn serve(
     engine.health.webhooks.lock().serving = true;
     let router = router(&engine);
     Ok(async move {
-        let (mut tasks, mut open) = (JoinSet::new(), VecDeque::<AbortHandle>::new());
+        let (mut tasks, mut open) = (JoinSet::new(), Vec::<(AbortHandle, CancellationToken)>::new());
         while let Some(accepted) = close.run_until_cancelled(listener.accept()).await {
             let Ok((stream, _)) = accepted else {
                 // Out of file descriptors, most likely.
@@ -76,27 +72,38 @@ pub(super) fn serve(
                 continue;
             };
             while tasks.try_join_next().is_some() {}
-            open.retain(|task| !task.is_finished());
-            // The oldest makes room, so that idle clients cannot keep the API server out.
-            open.drain(..(open.len() + 1).saturating_sub(CONNECTIONS)).for_each(|oldest| oldest.abort());
-            open.push_back(tasks.spawn(converse(stream, tls.clone(), router.clone(), close.clone())));
+            open.retain(|(task, _)| !task.is_finished());
+            // The oldest that has asked nothing makes room, so that idle clients cannot keep the API server out.
+            if open.len() >= CONNECTIONS {
+                open.remove(open.iter().position(|(_, asked)| !asked.is_cancelled()).unwrap_or(0)).0.abort();
+            }
+            let asked = CancellationToken::new();
+            open.push((
+                tasks.spawn(converse(stream, tls.clone(), router.clone(), asked.clone(), close.clone())),
+                asked,
+            ));
         }
         drop(listener);
         while tasks.join_next().await.is_some() {}
     })
 }
 
-async fn converse(stream: TcpStream, tls: TlsAcceptor, router: Router, close: CancellationToken) {
+async fn converse(
+    stream: TcpStream,
+    tls: TlsAcceptor,
+    router: Router,
+    asked: CancellationToken,
+    close: CancellationToken,
+) {
     let _ = stream.set_nodelay(true);
     let Some(Ok(Ok(stream))) = close.run_until_cancelled(timeout(CLIENT_TIMEOUT, tls.accept(stream))).await
     else {
         return;
     };
-    let asked = Arc::new(Notify::new());
     let signal = asked.clone();
     let service =
         TowerToHyperService::new(router.map_request(move |request: http::Request<hyper::body::Incoming>| {
-            signal.notify_one();
+            signal.cancel();
             request
         }));
     let mut connection = pin!(
@@ -107,7 +114,7 @@ async fn converse(stream: TcpStream, tls: TlsAcceptor, router: Router, close: Ca
     );
     tokio::select! {
         _ = &mut connection => {}
-        Err(_) = timeout(CLIENT_TIMEOUT, asked.notified()) => {}
+        Err(_) = timeout(CLIENT_TIMEOUT, asked.cancelled()) => {}
         () = close.cancelled() => {
             connection.as_mut().graceful_shutdown();
             let _ = connection.await;
@@ -116,9 +123,9 @@ async fn converse(stream: TcpStream, tls: TlsAcceptor, router: Router, close: Ca
 }
 
 fn router(engine: &Arc<Engine>) -> Router {
-    let room = Arc::new(Semaphore::new(ALL_BODIES_LIMIT));
+    let rooms = [(); 2].map(|()| Arc::new(Semaphore::new(ALL_BODIES_LIMIT)));
     let route = |hook: Option<(Attribute, usize)>| {
-        let (engine, room) = (engine.clone(), room.clone());
+        let (engine, room) = (engine.clone(), rooms[usize::from(hook.is_some())].clone());
         post(move |request: Request| async move {
             let answer = async {
                 let (review, _room) =
@@ -147,7 +154,7 @@ fn router(engine: &Arc<Engine>) -> Router {
 
 fn respond(answer: Result<Value, Refusal>, engine: &Engine) -> Response {
     // While we drain, the API server is to go back through the Service for its next request.
-    let reusable = answer.is_ok() && engine.health.webhooks.lock().serving;
+    let reusable = answer.is_ok() && !engine.stopping.is_cancelled();
     let connection = [(header::CONNECTION, if reusable { "keep-alive" } else { "close" })];
     match answer {
         Ok(review) => {
