@@ -48,7 +48,7 @@ pub async fn until_denying(scene: &Scene<'_>) {
 mod guarding {
     use super::*;
 
-    #[on::validate(timeout = "1s")]
+    #[on::validate(timeout = "1s", sensitive = "spec.password")]
     async fn check(widget: &Widget, diff: Diff, review: Review, journal: Journal) -> Result<()> {
         journal.note(format!(
             "check {:?} by {} {:?}",
@@ -80,6 +80,9 @@ mod guarding {
     async fn tag(_widget: &Widget, edit: Edit) {
         edit.annotation("example.com/a-b", "set").merge(json!({"spec": {"deep": {"a/b~c": 1}}}));
     }
+
+    #[on::update(field = "spec.password")]
+    async fn rotate(_widget: &Widget, _diff: Diff) {}
 
     #[on::create]
     #[on::delete]
@@ -156,8 +159,12 @@ mod guarding {
             (&json!({"unknownToRust": [1], "deep": {"a/b~c": 1}}), &json!({"example.com/a-b": "set"}))
         );
 
-        scene.create("w", json!({"metadata": {"labels": {"protected": ""}}, "spec": {"size": 1}})).await;
-        scene.until_recorded("w", "note/create").await;
+        scene.create("w", json!({"metadata": {"labels": {"protected": ""}}, "spec": {"size": 1, "password": "hunter2"}})).await;
+        let stored = record(&scene.until_recorded("w", "note/create").await);
+        assert!(
+            stored["states"][0]["hidden"]["spec"]["password"].is_string(),
+            "a webhook's `sensitive` covers the record: {stored}"
+        );
         scene.set_spec("w", json!({"size": 2})).await;
         assert_eq!(
             scene.journal.starting_with("check Update"),

@@ -108,11 +108,7 @@ mod budget {
             journal.note(widget.spec.size);
             (
                 widget.spec.size,
-                if widget.spec.mode == "poll" {
-                    Requeue::after(Duration::from_millis(20))
-                } else {
-                    Requeue::never()
-                },
+                if widget.spec.mode == "poll" { Requeue::after(Duration::ZERO) } else { Requeue::never() },
             )
         }
 

@@ -141,6 +141,8 @@ impl<'a> Turn<'a> {
     async fn play(&mut self) -> End {
         self.catch_up();
         for _ in 0..STEPS_PER_TURN {
+            // A step may await nothing, and a worker that never yields would starve the watches.
+            tokio::task::coop::consume_budget().await;
             if self.mind.stale
                 && self.presence != Presence::Gone
                 && let Err(retry) = self.reread().await

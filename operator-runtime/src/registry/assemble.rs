@@ -69,9 +69,8 @@ impl Blueprint {
             }
         }
         let resources =
-            by_resource.into_iter().map(|(id, functions)| watched(operator, &name, id, functions));
-        let (resources, conversions) =
-            (resources.collect::<Result<_, _>>()?, conversions::plan(&operator.crds, &webhooks)?);
+            by_resource.into_iter().map(|(id, functions)| watched(operator, &name, id, functions, &webhooks));
+        let (resources, conversions) = (resources.collect(), conversions::plan(&operator.crds, &webhooks)?);
         let mut blueprint = Self { resources, name, process, webhooks, conversions, indexes };
         blueprint.link();
         Ok(blueprint)
@@ -190,15 +189,27 @@ fn configure(operator: &Operator, functions: &mut [Function]) -> Result<(), Erro
     Ok(())
 }
 
+/// What any of `functions` calls sensitive in a resource, whatever its version.
+pub(crate) fn secrecy<'a>(functions: impl Iterator<Item = &'a Function>, resource: &ResourceId) -> Secrecy {
+    let is_for_it = |function: &&Function| {
+        function
+            .entry
+            .subject
+            .as_ref()
+            .is_some_and(|(id, _)| (&id.group, &id.plural) == (&resource.group, &resource.plural))
+    };
+    let paths = functions.filter(is_for_it).flat_map(|function| function.entry.options.sensitive);
+    Secrecy::new(resource, paths.filter_map(|path| path.parse().ok()))
+}
+
 fn watched(
     operator: &Operator,
     name: &OperatorName,
     id: ResourceId,
     functions: Vec<Function>,
-) -> Result<Watched, Error> {
-    let sensitive =
-        functions.iter().flat_map(|function| function.entry.options.sensitive).map(|path| path.parse());
-    let secrecy = Secrecy::new(&id, sensitive.collect::<Result<Vec<_>, _>>().map_err(Error::setup)?);
+    webhooks: &[Function],
+) -> Watched {
+    let secrecy = secrecy(functions.iter().chain(webhooks), &id);
     let (indexers, mut functions): (Vec<_>, Vec<_>) =
         functions.into_iter().partition(|function| function.entry.index.is_some());
     if functions.iter().any(|function| !function.entry.needs.children.is_empty()) {
@@ -212,7 +223,7 @@ fn watched(
         secrecy,
         ..Rules::new(name.clone(), handlers.collect())
     };
-    Ok(Watched {
+    Watched {
         id,
         has_delete_handler: rules.handlers.iter().any(|handler| matches!(handler.kind, Kind::Delete { .. })),
         rules,
@@ -227,7 +238,7 @@ fn watched(
         store: Store::new(0, Duties::default()),
         served: Default::default(),
         complete: Default::default(),
-    })
+    }
 }
 
 impl Function {

@@ -13,5 +13,7 @@ mod resource;
 pub(crate) mod returns;
 
 pub(crate) use assemble::Blueprint;
+#[cfg(feature = "webhooks")]
+pub(crate) use assemble::secrecy;
 pub use configure::HandlerOptions;
 pub(crate) use resource::{Function, Watched};

@@ -15,14 +15,14 @@ use serde_json::{Value, json, value::RawValue};
 use tracing::Instrument;
 
 use super::{
-    configuration::{Hook, secrecy},
+    configuration::Hook,
     server::{Refusal, malformed},
 };
 use crate::{
     engine::Engine,
     execute::{Judgement, invoke, span},
     extract::{Admission, Context, Edit, Review},
-    registry::Function,
+    registry::{Function, secrecy},
 };
 
 const IDENTITY_PATIENCE: Duration = Duration::from_secs(2);
@@ -68,7 +68,7 @@ pub(super) async fn answer(engine: &Arc<Engine>, hook: &Hook<'_>, body: &[u8]) -
     let json = json.ok_or_else(|| malformed("an AdmissionReview about an object"))?.as_bytes();
     let (object, old) =
         (Object::parse(json), request.old_object.map(|old| Object::parse(old.get().as_bytes())));
-    let secrecy = secrecy(engine, hook.resource);
+    let secrecy = secrecy(engine.blueprint.functions(), hook.resource);
     let field = hook.function.handler.filter.field.as_ref();
     let User { username, groups } = request.user_info;
     let admission = Arc::new(Admission {

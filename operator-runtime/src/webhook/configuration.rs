@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use operator_core::{admission::NOT_A_RELEASE, redact::Secrecy, resource::ResourceId};
+use operator_core::{admission::NOT_A_RELEASE, resource::ResourceId};
 use serde_json::{Value, json};
 
 use super::settings::Reach;
@@ -43,20 +43,6 @@ pub(super) fn hooks(engine: &Engine, attribute: Attribute) -> Vec<Hook<'_>> {
         hooks.push(Hook { function, resource, name });
     }
     hooks
-}
-
-/// What any handler of the resource calls sensitive, in any version.
-pub(super) fn secrecy(engine: &Engine, resource: &ResourceId) -> Secrecy {
-    let is_for_it = |function: &&Function| {
-        function
-            .entry
-            .subject
-            .as_ref()
-            .is_some_and(|(id, _)| (&id.group, &id.plural) == (&resource.group, &resource.plural))
-    };
-    let paths =
-        engine.blueprint.functions().filter(is_for_it).flat_map(|function| function.entry.options.sensitive);
-    Secrecy::new(resource, paths.filter_map(|path| path.parse().ok()))
 }
 
 impl Hook<'_> {

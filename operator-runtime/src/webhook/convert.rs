@@ -9,14 +9,13 @@ use tracing::Instrument;
 
 use super::{
     admit::check_ready,
-    configuration::secrecy,
     server::{Refusal, malformed},
 };
 use crate::{
     engine::Engine,
     execute::{Judgement, invoke, span},
     extract::Context,
-    registry::Function,
+    registry::{Function, secrecy},
 };
 
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -65,7 +64,9 @@ async fn convert(engine: &Arc<Engine>, mut object: Object, desired: &str) -> Res
     for function in steps.into_iter().map(|index| &engine.blueprint.webhooks[index]) {
         let span = span(&object, &function.handler.key);
         object = step(engine, function, &object).instrument(span.clone()).await.map_err(|why| {
-            let why = secrecy(engine, &conversion.stored).values_in(object.value()).scrub(&why);
+            let why = secrecy(engine.blueprint.functions(), &conversion.stored)
+                .values_in(object.value())
+                .scrub(&why);
             span.in_scope(|| tracing::warn!("failed: {why}"));
             format!("{} failed for {}: {why}", function.handler.key, object.name())
         })?;
