@@ -113,9 +113,14 @@ async fn a_later_format_is_left_alone_and_rubbish_counts_as_a_lost_record() {
         .await
         .unwrap();
     scene.create("rubbish", json!({"metadata": {"annotations": {RECORD: "{"}}})).await;
-    let _running = scene.run(release(&scene, "first")).await;
-    scene.until_recorded("rubbish", "provision/create").await;
-    assert_eq!(scene.journal.lines(), ["provision Create rubbish"]);
+    let running = scene.run(release(&scene, "first")).await;
+    let stored = record(&scene.until_recorded("rubbish", "provision/create").await);
+    assert_eq!(stored["handlers"]["resize/update"].get("open"), None, "replacing the rubbish is no change");
+    // With one worker, its turn is over once the next object has had one.
+    scene.create("next", json!({})).await;
+    scene.until_recorded("next", "provision/create").await;
+    running.stop().await;
+    assert_eq!(scene.journal.lines(), ["provision Create rubbish", "provision Create next"]);
     assert_says!(scene.complaints().join("\n"), "format 2", "is not a record");
 }
 

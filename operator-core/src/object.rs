@@ -108,13 +108,22 @@ impl Object {
 
     /// What an update is about: labels, annotations, and every part other than metadata and status.
     pub fn essence(&self) -> View<'_> {
+        self.essence_without(None)
+    }
+
+    /// The essence as one operator sees it: its own record is left out even if it holds rubbish.
+    pub fn essence_for(&self, operator: &OperatorName) -> View<'_> {
+        self.essence_without(Some(operator.record()))
+    }
+
+    fn essence_without(&self, own_record: Option<&str>) -> View<'_> {
         let members = self.value.as_object().into_iter().flatten();
         let mut view: View = members
             .filter(|(key, _)| !["apiVersion", "kind", "metadata", "status"].contains(&key.as_str()))
             .map(|(key, value)| (key.as_str(), Cow::Borrowed(value)))
             .collect();
         let labels = self.meta("labels").as_object().cloned().unwrap_or_default();
-        let maps = [("labels", labels), ("annotations", self.user_annotations())];
+        let maps = [("labels", labels), ("annotations", self.user_annotations(own_record))];
         let maps = maps.into_iter().filter(|(_, map)| !map.is_empty());
         let metadata: Map<_, _> = maps.map(|(key, map)| (key.to_owned(), Value::Object(map))).collect();
         if !metadata.is_empty() {
@@ -125,7 +134,11 @@ impl Object {
 
     /// What a reconciler follows: the essence and the status.
     pub fn essence_and_status(&self) -> View<'_> {
-        let mut view = self.essence();
+        self.with_status(self.essence())
+    }
+
+    /// Adds the status to a view of this object.
+    pub fn with_status<'a>(&'a self, mut view: View<'a>) -> View<'a> {
         view.extend(self.value.get("status").map(|status| ("status", Cow::Borrowed(status))));
         view
     }
@@ -138,7 +151,7 @@ impl Object {
         let mut metadata = self.value["metadata"].as_object().cloned().unwrap_or_default();
         let finalizers = self.finalizers().filter(|finalizer| *finalizer != operator.finalizer());
         metadata.insert("finalizers".into(), finalizers.collect());
-        metadata.insert("annotations".into(), self.user_annotations().into());
+        metadata.insert("annotations".into(), self.user_annotations(Some(operator.record())).into());
         metadata.retain(|key, value| {
             let empty =
                 value.as_array().is_some_and(Vec::is_empty) || value.as_object().is_some_and(Map::is_empty);
@@ -147,9 +160,10 @@ impl Object {
         path.get(&FieldPath::of(["metadata"]).nest(metadata.into())).cloned().map(Cow::Owned)
     }
 
-    fn user_annotations(&self) -> Map<String, Value> {
+    fn user_annotations(&self, own_record: Option<&str>) -> Map<String, Value> {
         let annotations = self.meta("annotations").as_object().into_iter().flatten();
         annotations
+            .filter(|(key, _)| Some(key.as_str()) != own_record)
             .filter(|(key, value)| !self.is_tool_annotation(key, value.as_str().unwrap_or_default()))
             .map(|(key, value)| (key.clone(), value.clone()))
             .collect()
@@ -206,6 +220,14 @@ mod tests {
         );
         let metadata = FieldPath::of(["metadata"]);
         assert_eq!(marked.field(&metadata, &operator), plain.field(&metadata, &operator));
+    }
+
+    #[test]
+    fn rubbish_in_our_own_record_is_no_part_of_any_input() {
+        let operator = OperatorName::new("db.example.com").unwrap();
+        let object = Object::from(json!({"metadata": {"annotations": {"db.example.com/record": "{"}}}));
+        assert!(object.essence_for(&operator).is_empty());
+        assert_eq!(object.field(&FieldPath::of(["metadata", "annotations"]), &operator), None);
     }
 
     #[test]

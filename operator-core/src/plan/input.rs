@@ -37,8 +37,8 @@ impl Rules {
             (Some(field), kind) if kind.follows_field() => {
                 digester.of(object.field(field, &self.operator).as_deref())
             }
-            (_, Kind::Reconcile) => digester.of_view(&object.essence_and_status()),
-            _ => digester.of_view(&object.essence()),
+            (_, Kind::Reconcile) => digester.of_view(&object.with_status(object.essence_for(&self.operator))),
+            _ => digester.of_view(&object.essence_for(&self.operator)),
         }
     }
 
@@ -48,7 +48,7 @@ impl Rules {
         }
         let field = handler.filter.field.as_ref();
         let whole = field.is_none() || handler.previous == Previous::Object;
-        let mut state = to_value(if whole { object.essence() } else { Default::default() });
+        let mut state = to_value(if whole { object.essence_for(&self.operator) } else { Default::default() });
         if let Some(field) = field
             && let Some(value) = object.field(field, &self.operator)
             && field.get(&state).is_none_or(|held| *held != *value)
@@ -115,7 +115,7 @@ impl Rules {
         let field = handler.filter.field.as_ref().filter(|_| handler.kind.follows_field());
         let now = match field {
             Some(field) => object.field(field, &self.operator).map(|value| value.into_owned()),
-            None => Some(to_value(object.essence())),
+            None => Some(to_value(object.essence_for(&self.operator))),
         };
         let root = FieldPath::default();
         let path = field.unwrap_or(&root);
