@@ -9,14 +9,21 @@ mod cluster_scoped_events;
 mod command_line;
 mod core_resources;
 mod daemons;
+mod diagnosis;
 mod filters;
+mod harness;
 mod isolation;
+mod kopf;
 mod kubeconfig_files;
 mod lifecycle;
+mod observability;
+mod permissions;
 mod records;
 mod refusals;
+mod replicas;
 mod retries;
 mod secrets;
+mod shards;
 mod short_lived_credentials;
 mod steps;
 mod testkit;
@@ -42,4 +49,10 @@ fn fixture_in(scene: &Scene, modules: &str) -> Command {
     let mut command = fixture(modules);
     command.env("KUBECONFIG", scene.user.kubeconfig()).env("OPERATOR_NAMESPACE", &scene.namespace);
     command
+}
+
+/// Runs a command to its end: its exit code, and its output with stderr last.
+fn outcome(command: &mut Command) -> (i32, String) {
+    let output = command.output().unwrap();
+    (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
 }

@@ -12,7 +12,7 @@ fn mistakes_are_compile_errors_that_say_what_to_write() {
     trybuild::TestCases::new().compile_fail("mistakes/*.rs");
 }
 
-fn run(folder: &Path, program: &str, arguments: &[&str]) -> String {
+fn command(folder: &Path, program: &str) -> Command {
     let mut command = Command::new(program);
     // Build scripts watch these, and cargo has set them for this test.
     for (name, _) in std::env::vars()
@@ -20,9 +20,17 @@ fn run(folder: &Path, program: &str, arguments: &[&str]) -> String {
     {
         command.env_remove(name);
     }
-    let output =
-        command.current_dir(folder).args(arguments).env("CARGO_TARGET_DIR", target()).output().unwrap();
-    assert!(output.status.success(), "{program} {arguments:?}: {}", String::from_utf8_lossy(&output.stderr));
+    command.current_dir(folder).env("CARGO_TARGET_DIR", target());
+    command
+}
+
+fn run(folder: &Path, program: &str, arguments: &[&str]) -> String {
+    let output = command(folder, program).args(arguments).output().unwrap();
+    assert!(
+        output.status.success(),
+        "{program} {arguments:?}: {}",
+        String::from_utf8_lossy(&[output.stderr, output.stdout].concat())
+    );
     String::from_utf8(output.stdout).unwrap()
 }
 
@@ -114,4 +122,55 @@ async fn a_crate_can_depend_on_the_packaged_crates() {
         dependency += &format!("{name} = {{ path = {unpacked:?} }}\n");
     }
     an_outside_crate_works(folder.path(), &dependency).await;
+}
+
+/// The tutorial's code blocks that begin with a comment naming a file, and that file.
+fn additions() -> Vec<(&'static str, &'static str)> {
+    let blocks = include_str!("../docs/tutorial.md")
+        .split("\n```rust")
+        .skip(1)
+        .map(|block| block.split("\n```").next().unwrap());
+    blocks
+        .map(|block| block.split_once("// Add to the end of ").unwrap().1.split_once('\n').unwrap())
+        .collect()
+}
+
+#[test]
+fn a_new_crate_passes_its_tests_as_it_is_made_and_as_the_tutorial_leaves_it() {
+    let (_alone, folder) = (ALONE.blocking_lock(), tempfile::tempdir().unwrap());
+    let (made, workspace) =
+        (folder.path().join("my-operator"), fs::read_to_string(root().join("Cargo.toml")).unwrap());
+    // The same profiles, so that compiled dependencies are shared.
+    fs::create_dir_all(folder.path().join(".cargo")).unwrap();
+    fs::write(
+        folder.path().join(".cargo/config.toml"),
+        &workspace[workspace.find("[profile.dev]").unwrap()..],
+    )
+    .unwrap();
+    fs::create_dir(&made).unwrap();
+    run(root(), env!("CARGO"), &["xtask", "new", "my-operator", "--path", made.to_str().unwrap()]);
+    run(&made, env!("CARGO"), &["fmt", "--all", "--check"]);
+    let passed =
+        || run(&made, env!("CARGO"), &["test"]).lines().filter(|line| line.ends_with("... ok")).count();
+    assert_eq!(passed(), 2);
+
+    for (file, code) in additions() {
+        fs::write(made.join(file), format!("{}\n{code}\n", fs::read_to_string(made.join(file)).unwrap()))
+            .unwrap();
+    }
+    assert_eq!(passed(), 3);
+    run(&made, env!("CARGO"), &["xtask", "crds"]);
+    assert!(made.join("crds/buckets.example.com.yaml").is_file());
+
+    for (name, path, says) in [
+        ("Bad Name", "../x", "lower-case"),
+        ("serde", "../x", "taken"),
+        ("ok", "docs/x", "inside"),
+        ("ok", made.to_str().unwrap(), "not an empty"),
+    ] {
+        let output =
+            command(root(), env!("CARGO")).args(["xtask", "new", name, "--path", path]).output().unwrap();
+        assert!(!output.status.success());
+        assert_says!(String::from_utf8_lossy(&output.stderr), says);
+    }
 }

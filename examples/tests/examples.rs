@@ -5,10 +5,147 @@ use std::{path::Path, process::Command};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use operator_tests::*;
 
-fn example(executable: &str, scene: &Scene) -> Command {
+const EXAMPLES: [&str; 6] = [
+    env!("CARGO_BIN_EXE_admission"),
+    env!("CARGO_BIN_EXE_backup-watcher"),
+    env!("CARGO_BIN_EXE_database"),
+    env!("CARGO_BIN_EXE_minimal"),
+    env!("CARGO_BIN_EXE_namespace-manager"),
+    env!("CARGO_BIN_EXE_secret-replicator"),
+];
+
+fn printed(executable: &str, arguments: &[&str]) -> Vec<u8> {
+    let output = Command::new(executable).env_clear().args(arguments).output().unwrap();
+    assert!(
+        output.status.success() && output.stderr.is_empty(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
+    output.stdout
+}
+
+/// The rules that `rbac` prints for these flags, by namespace.
+fn generated_rules(executable: &str, flags: &[&str]) -> Vec<(Option<String>, Value)> {
+    let objects = documents(&printed(executable, &[&["rbac"], flags].concat()));
+    let roles = objects.into_iter().filter(|object| object["rules"].is_array());
+    let rules: Vec<_> = roles
+        .map(|role| (role["metadata"]["namespace"].as_str().map(str::to_owned), role["rules"].clone()))
+        .collect();
+    assert!(!json!(rules).to_string().contains('*'));
+    rules
+}
+
+/// The example with these flags, as a ServiceAccount that has its generated rules and no others.
+async fn example(executable: &str, scene: &Scene<'_>, flags: &[&str]) -> Command {
+    scene.user.allow(None, json!([])).await.unwrap();
+    for (namespace, rules) in generated_rules(executable, flags) {
+        scene.user.allow(namespace.as_deref(), rules).await.unwrap();
+    }
     let mut command = Program::command(executable);
-    command.env("KUBECONFIG", scene.user.kubeconfig());
+    command.env("KUBECONFIG", scene.user.kubeconfig()).args(flags);
     command
+}
+
+#[tokio::test]
+async fn doctor_fails_and_names_any_single_verb_that_is_taken_away() {
+    let (scene, executable) = (scene!(), env!("CARGO_BIN_EXE_database"));
+    let flags = ["--install-crds", "--leader-elect", "--own-namespace", &scene.namespace];
+    example(executable, &scene, &flags).await;
+    let doctor = || {
+        let mut command = Program::command(executable);
+        let output =
+            command.env("KUBECONFIG", scene.user.kubeconfig()).arg("doctor").args(flags).output().unwrap();
+        let said = String::from_utf8(output.stdout).unwrap();
+        (
+            output.status.code().unwrap(),
+            said.lines().filter(|line| line.starts_with("FAILED")).map(str::to_owned).collect::<Vec<_>>(),
+        )
+    };
+    assert_eq!(doctor(), (0, Vec::new()));
+    let mut tried = 0;
+    for (namespace, rules) in generated_rules(executable, &flags) {
+        for (index, rule) in rules.as_array().unwrap().iter().enumerate() {
+            for verb in rule["verbs"].as_array().unwrap() {
+                let mut fewer = rules.clone();
+                fewer[index]["verbs"].as_array_mut().unwrap().retain(|other| other != verb);
+                fewer.as_array_mut().unwrap().retain(|rule| rule["verbs"] != json!([]));
+                scene.user.allow(namespace.as_deref(), fewer).await.unwrap();
+                let ((code, failed), resource) = (doctor(), rule["resources"][0].as_str().unwrap());
+                assert_eq!((code, failed.len()), (3, 1), "{verb} {resource}: {failed:?}");
+                let (plural, subresource) = resource.split_at(resource.find('/').unwrap_or(resource.len()));
+                assert_says!(failed[0], format!(" {} {plural}", verb.as_str().unwrap()), subresource);
+                tried += 1;
+            }
+        }
+        scene.user.allow(namespace.as_deref(), rules).await.unwrap();
+    }
+    assert!(tried > 25);
+}
+
+#[tokio::test]
+async fn each_examples_manifests_pass_the_restricted_level_and_run_as_they_say() {
+    let plane = ControlPlane::start().await.unwrap();
+    let scene = scene!(&plane);
+    let level = |mode: &str| format!("pod-security.kubernetes.io/{mode}=restricted");
+    scene.kubectl(&["label", "namespace", &scene.namespace, &level("enforce"), &level("warn")]);
+    let file = scene.user.kubeconfig().with_extension("yaml");
+    for executable in EXAMPLES {
+        let yaml = printed(
+            executable,
+            &["manifests", "--image", "example.com/operator:1", "--own-namespace", &scene.namespace],
+        );
+        std::fs::write(&file, &yaml).unwrap();
+        let applied = plane
+            .kubectl()
+            .unwrap()
+            .args(["apply", "--warnings-as-errors", "--validate=strict", "-f"])
+            .arg(&file)
+            .output()
+            .unwrap();
+        assert!(
+            applied.status.success() && applied.stderr.is_empty(),
+            "{}",
+            String::from_utf8_lossy(&applied.stderr)
+        );
+        let deployment = documents(&yaml).pop().unwrap();
+        let (pod, name) =
+            (&deployment["spec"]["template"]["spec"], deployment["metadata"]["name"].as_str().unwrap());
+        // The level is enforced on pods alone, and nothing here makes them.
+        scene
+            .at("/api/v1/namespaces/NS/pods")
+            .create(json!({"metadata": {"name": name}, "spec": pod}))
+            .await
+            .unwrap();
+        assert_eq!(deployment["spec"]["replicas"], 2);
+
+        // In a pod's place: its account, its namespace and its arguments.
+        let token = scene.kubectl(&["create", "token", pod["serviceAccountName"].as_str().unwrap()]);
+        let mut kubeconfig = plane.kubeconfig_with(json!({"token": token.trim()}));
+        kubeconfig["contexts"][0]["context"]["namespace"] = json!(scene.namespace);
+        std::fs::write(&file, kubeconfig.to_string()).unwrap();
+        let container = &pod["containers"][0];
+        let mut command = Program::command(executable);
+        command.env("KUBECONFIG", &file).env("OPERATOR_WEBHOOK_ADDR", free_address().to_string());
+        let mut program = Program::spawn(
+            command.args(container["args"].as_array().unwrap().iter().map(|flag| flag.as_str().unwrap())),
+        );
+        program.until_logged("took the Lease").await;
+        let has_webhooks = executable.ends_with("admission");
+        assert_eq!(
+            container["readinessProbe"]["httpGet"]["path"],
+            if has_webhooks { "/readyz/webhooks" } else { "/readyz" }
+        );
+        if !executable.ends_with("backup-watcher") {
+            program.until_health("/readyz", 200, "").await;
+        }
+        program.stop().await;
+        let account = format!("system:serviceaccount:{}:{name}", scene.namespace);
+        assert!(
+            plane.requests_by(&account).iter().rev().take(3).all(|request| request.code != 403),
+            "{}",
+            program.log()
+        );
+    }
 }
 
 #[test]
@@ -41,7 +178,9 @@ async fn the_committed_crds_are_what_the_binaries_print_and_kubectl_accepts_them
 #[tokio::test]
 async fn minimal_greets() {
     let scene = scene!();
-    let _program = Program::start(&mut example(env!("CARGO_BIN_EXE_minimal"), &scene)).await;
+    let _program =
+        Program::start(&mut example(env!("CARGO_BIN_EXE_minimal"), &scene, &["-n", &scene.namespace]).await)
+            .await;
     let maps = scene.at("/api/v1/namespaces/NS/configmaps");
     maps.create(json!({"metadata": {"name": "world", "labels": {"greet": ""}}})).await.unwrap();
     maps.until("world", |map| map["metadata"]["annotations"]["greeting"] == "Hello, world").await.unwrap();
@@ -61,8 +200,9 @@ async fn backup_watcher_logs_in_by_plugin_waits_for_velero_and_reports_a_failed_
             .to_string(),
     )
     .unwrap();
-    let program =
-        Program::spawn(example(env!("CARGO_BIN_EXE_backup-watcher"), &scene).env("KUBECONFIG", kubeconfig));
+    let program = Program::spawn(
+        example(env!("CARGO_BIN_EXE_backup-watcher"), &scene, &[]).await.env("KUBECONFIG", kubeconfig),
+    );
     program.until_logged("waiting for its CRD").await;
     scene.install(crd("Backup", json!({"group": "velero.io"}), json!({"subresources": null}))).await;
     let backups = scene.at("/apis/velero.io/v1/namespaces/NS/backups");
@@ -79,7 +219,8 @@ async fn backup_watcher_logs_in_by_plugin_waits_for_velero_and_reports_a_failed_
 async fn namespace_manager_restores_a_deleted_account_and_says_so_on_the_namespace() {
     let plane = ControlPlane::start().await.unwrap();
     let scene = scene!(&plane);
-    let program = Program::start(&mut example(env!("CARGO_BIN_EXE_namespace-manager"), &scene)).await;
+    let program =
+        Program::start(&mut example(env!("CARGO_BIN_EXE_namespace-manager"), &scene, &[]).await).await;
     scene
         .at("/api/v1/namespaces")
         .until(&scene.namespace, |namespace| namespace["metadata"]["annotations"].is_object())
@@ -99,8 +240,8 @@ async fn namespace_manager_restores_a_deleted_account_and_says_so_on_the_namespa
 #[tokio::test]
 async fn database_heals_its_children_and_repeats_no_upgrade_step_after_kill_9() {
     let scene = scene!();
-    let mut command = example(env!("CARGO_BIN_EXE_database"), &scene);
-    let mut program = Program::start(command.arg("--install-crds")).await;
+    let mut command = example(env!("CARGO_BIN_EXE_database"), &scene, &["--install-crds"]).await;
+    let mut program = Program::start(&mut command).await;
     let [databases, deployments, services, jobs] = [
         "apis/example.com/v1 databases",
         "apis/apps/v1 deployments",
@@ -178,8 +319,8 @@ async fn secret_replicator_keeps_200_namespaces_right_and_then_rests() {
     }
     sources.create(json!({"metadata": {"name": "registry"}, "stringData": {"key": "first-marker", "old": "first-marker"}})).await.unwrap();
     let program = Program::start(
-        example(env!("CARGO_BIN_EXE_secret-replicator"), &scene)
-            .arg("--install-crds")
+        example(env!("CARGO_BIN_EXE_secret-replicator"), &scene, &["--install-crds"])
+            .await
             .env("RUST_LOG", "debug"),
     )
     .await;
@@ -248,13 +389,9 @@ async fn admission_defaults_denies_warns_and_converts_through_kubectl() {
     let plane = ControlPlane::start().await.unwrap();
     let scene = scene!(&plane);
     scene.kubectl(&["apply", "-f", concat!(env!("CARGO_MANIFEST_DIR"), "/crds/queues.example.com.yaml")]);
-    let mut command = example(env!("CARGO_BIN_EXE_admission"), &scene);
-    let mut program = Program::start(command.args([
-        "--install-crds",
-        "--webhook-url",
-        &format!("https://{}", free_address()),
-    ]))
-    .await;
+    let flags = ["--install-crds", "--webhook-url", &format!("https://{}", free_address())];
+    let mut command = example(env!("CARGO_BIN_EXE_admission"), &scene, &flags).await;
+    let mut program = Program::start(&mut command).await;
     let apply = |version: &str, name: &str, spec: Value, flag: &str| {
         let file = scene.user.kubeconfig().with_extension("json");
         let queue = json!({"apiVersion": format!("example.com/{version}"), "kind": "Queue", "metadata": {"name": name, "labels": {"a": "b"}}, "spec": spec});

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use crate::{
     diff::{Change, Snapshot},
     digest::DigestKey,
+    kopf::{self, Marks},
     name::OperatorName,
     object::{Object, to_value},
     patch,
@@ -58,11 +59,16 @@ pub fn only_releases(old: &Object, new: &Object) -> bool {
         && without(old, &json!({})) == without(new, &json!({}))
 }
 
-/// Whether an update changes no more than the operator's record and finalizer, and the status,
-/// which goes out with the record when there is no subresource. Who asks must be checked too.
-pub fn only_bookkeeping(old: &Object, new: &Object, operator: &OperatorName) -> bool {
-    let ours = json!({"metadata": {"annotations": {operator.record(): null}}, "status": null});
-    let theirs = |finalizer: &&str| *finalizer != operator.finalizer();
+/// Whether an update changes no more than the operator's marks, those of a kopf operator that it
+/// takes over from, and the status, which goes out with the record when there is no subresource.
+/// Who asks must be checked too.
+pub fn only_bookkeeping(old: &Object, new: &Object, operator: &OperatorName, kopf: Option<&Marks>) -> bool {
+    let mut annotations = kopf.map(|marks| marks.removals(old)).unwrap_or_default();
+    annotations.extend([operator.record().into(), operator.key(kopf::MARKER)].map(|key| (key, Value::Null)));
+    let ours = json!({"metadata": {"annotations": annotations}, "status": null});
+    let theirs = |finalizer: &&str| {
+        *finalizer != operator.finalizer() && !kopf.is_some_and(|marks| marks.is_finalizer(finalizer))
+    };
     old.finalizers().filter(theirs).eq(new.finalizers().filter(theirs))
         && without(old, &ours) == without(new, &ours)
 }
@@ -179,7 +185,7 @@ mod tests {
         let base = json!({"metadata": {"deletionTimestamp": "now", "finalizers": ["a/x", "op.example.com/finalizer"]}, "spec": 1});
         let verdicts = |change| {
             let (old, new) = (Object::from(base.clone()), changed(&base, change));
-            (only_bookkeeping(&old, &new, &operator), only_releases(&old, &new))
+            (only_bookkeeping(&old, &new, &operator, None), only_releases(&old, &new))
         };
         assert_eq!(
             verdicts(json!({"metadata": {"finalizers": ["a/x"], "resourceVersion": "2"}})),

@@ -23,6 +23,10 @@ pub mod digest;
 #[cfg(feature = "cluster")]
 pub mod failure;
 #[cfg(feature = "cluster")]
+pub mod kopf;
+#[cfg(feature = "cluster")]
+pub mod lease;
+#[cfg(feature = "cluster")]
 pub mod name;
 #[cfg(feature = "cluster")]
 pub mod object;
@@ -30,6 +34,8 @@ pub mod object;
 pub mod patch;
 #[cfg(feature = "cluster")]
 pub mod plan;
+#[cfg(feature = "cluster")]
+pub mod rbac;
 #[cfg(feature = "cluster")]
 pub mod record;
 #[cfg(feature = "cluster")]

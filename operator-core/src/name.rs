@@ -8,6 +8,7 @@ pub struct OperatorName {
     name: String,
     record: String,
     finalizer: String,
+    paused: String,
 }
 
 /// Why a text cannot name an operator.
@@ -38,6 +39,7 @@ impl OperatorName {
             name: name.into(),
             record: format!("{name}/record"),
             finalizer: format!("{name}/finalizer"),
+            paused: format!("{name}/paused"),
         })
     }
 
@@ -54,6 +56,16 @@ impl OperatorName {
     /// Our entry in `metadata.finalizers`.
     pub fn finalizer(&self) -> &str {
         &self.finalizer
+    }
+
+    /// The key of the annotation that pauses an object.
+    pub fn paused(&self) -> &str {
+        &self.paused
+    }
+
+    /// The name as a DNS label, for a Service or a Deployment.
+    pub fn dashed(&self) -> String {
+        self.name.replace('.', "-")
     }
 
     /// A label or annotation key under this name.

@@ -5,6 +5,7 @@ use std::{borrow::Cow, collections::BTreeMap};
 use serde_json::{Map, Value};
 
 use crate::{
+    kopf,
     name::OperatorName,
     path::{BOOKKEEPING, FieldPath},
     record,
@@ -106,24 +107,29 @@ impl Object {
         self.finalizers().any(|finalizer| finalizer == operator.finalizer())
     }
 
+    /// Whether a person has told the operator to leave it alone.
+    pub fn is_paused_for(&self, operator: &OperatorName) -> bool {
+        self.annotation(operator.paused()).is_some_and(|value| value != "false")
+    }
+
     /// What an update is about: labels, annotations, and every part other than metadata and status.
     pub fn essence(&self) -> View<'_> {
         self.essence_without(None)
     }
 
-    /// The essence as one operator sees it: its own record is left out even if it holds rubbish.
+    /// The essence as one operator sees it: without its pause annotation, or its record even if that holds rubbish.
     pub fn essence_for(&self, operator: &OperatorName) -> View<'_> {
-        self.essence_without(Some(operator.record()))
+        self.essence_without(Some(operator))
     }
 
-    fn essence_without(&self, own_record: Option<&str>) -> View<'_> {
+    fn essence_without(&self, operator: Option<&OperatorName>) -> View<'_> {
         let members = self.value.as_object().into_iter().flatten();
         let mut view: View = members
             .filter(|(key, _)| !["apiVersion", "kind", "metadata", "status"].contains(&key.as_str()))
             .map(|(key, value)| (key.as_str(), Cow::Borrowed(value)))
             .collect();
         let labels = self.meta("labels").as_object().cloned().unwrap_or_default();
-        let maps = [("labels", labels), ("annotations", self.user_annotations(own_record))];
+        let maps = [("labels", labels), ("annotations", self.user_annotations(operator))];
         let maps = maps.into_iter().filter(|(_, map)| !map.is_empty());
         let metadata: Map<_, _> = maps.map(|(key, map)| (key.to_owned(), Value::Object(map))).collect();
         if !metadata.is_empty() {
@@ -151,7 +157,7 @@ impl Object {
         let mut metadata = self.value["metadata"].as_object().cloned().unwrap_or_default();
         let finalizers = self.finalizers().filter(|finalizer| *finalizer != operator.finalizer());
         metadata.insert("finalizers".into(), finalizers.collect());
-        metadata.insert("annotations".into(), self.user_annotations(Some(operator.record())).into());
+        metadata.insert("annotations".into(), self.user_annotations(Some(operator)).into());
         metadata.retain(|key, value| {
             let empty =
                 value.as_array().is_some_and(Vec::is_empty) || value.as_object().is_some_and(Map::is_empty);
@@ -160,10 +166,10 @@ impl Object {
         path.get(&FieldPath::of(["metadata"]).nest(metadata.into())).cloned().map(Cow::Owned)
     }
 
-    fn user_annotations(&self, own_record: Option<&str>) -> Map<String, Value> {
+    fn user_annotations(&self, operator: Option<&OperatorName>) -> Map<String, Value> {
         let annotations = self.meta("annotations").as_object().into_iter().flatten();
         annotations
-            .filter(|(key, _)| Some(key.as_str()) != own_record)
+            .filter(|(key, _)| operator.is_none_or(|own| *key != own.record() && *key != own.paused()))
             .filter(|(key, value)| !self.is_tool_annotation(key, value.as_str().unwrap_or_default()))
             .map(|(key, value)| (key.clone(), value.clone()))
             .collect()
@@ -178,9 +184,9 @@ impl Object {
                 ("kopf.zalando.org", _) | (_, "kopf-managed" | "last-handled-configuration" | "touch-dummy"),
             ) => true,
             Some((_, "record")) => value.starts_with(record::SIGNATURE),
-            Some((prefix, _)) => {
-                value.starts_with("{\"started\":")
-                    && self.annotation(&format!("{prefix}/kopf-managed")).is_some()
+            Some((prefix, name)) => {
+                kopf::holds_state(name, value)
+                    && self.annotation(&format!("{prefix}/{}", kopf::MARKER)).is_some()
             }
         }
     }

@@ -23,6 +23,8 @@ pub struct Record {
     pub key: Option<String>,
     /// The UID in the record that the object came with.
     pub copied_from: Option<String>,
+    /// When the `retry` command asked for another try. The operator acts on it and leaves it out.
+    pub retry: Option<Time>,
     /// State by handler key.
     pub entries: Entries,
 }
@@ -124,6 +126,8 @@ struct Stored<'a> {
     key: Option<Cow<'a, str>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     copied_from: Option<Cow<'a, str>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    retry: Option<Time>,
     handlers: BTreeMap<Cow<'a, str>, StoredEntry<'a>>,
     /// Handlers mostly share their previous state, so each is stored once.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -179,6 +183,7 @@ impl Record {
             seq: self.seq,
             key: self.key.as_deref().map(Cow::Borrowed),
             copied_from: self.copied_from.as_deref().map(Cow::Borrowed),
+            retry: self.retry,
             handlers: handlers.collect(),
             states,
         };
@@ -213,6 +218,7 @@ impl From<Stored<'_>> for Record {
             seq: stored.seq,
             key: stored.key.map(Cow::into_owned),
             copied_from: stored.copied_from.map(Cow::into_owned),
+            retry: stored.retry,
             entries: Entries(entries.collect()),
         }
     }

@@ -123,9 +123,8 @@ impl<'a> Wire<'a> {
     }
 
     /// The same object with nothing but its metadata.
-    pub fn without_body(mut self) -> Self {
-        self.members.0.clear();
-        self
+    pub fn without_body(&self) -> Self {
+        Self { members: Members::default(), metadata: Members(self.metadata.0.clone()) }
     }
 }
 

@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// The runtime's plumbing, under whatever name the user gave the crate.
-fn plumbing() -> TokenStream {
+pub(crate) fn plumbing() -> TokenStream {
     let name = match crate_name("operator-runtime") {
         Ok(FoundCrate::Name(name)) => name,
         Ok(FoundCrate::Itself) | Err(_) => "operator_runtime".into(),
@@ -36,6 +36,7 @@ pub(crate) fn registration(
     let variant = format_ident!("{attribute:?}");
     let call = call(attribute, &signature);
     let resource = resource(&options, &signature);
+    let returns_a_value = signature.returns_a_value().then(|| quote!(__entry.returns_a_value = true;));
     let settings = options.given.iter().map(|given| setting(given, &signature));
     let declarations = signature
         .extractors
@@ -53,6 +54,7 @@ pub(crate) fn registration(
                 let __place = (::core::module_path!(), ::core::file!(), ::core::line!());
                 let mut __entry = __plumbing::Registration::new(__plumbing::Attribute::#variant, #name, __place, #call);
                 #resource
+                #returns_a_value
                 #index_entry
                 #(#settings)*
                 #(#declarations)*

@@ -2,7 +2,10 @@
 
 use proc_macro2::{Span, TokenStream};
 use quote::ToTokens;
-use syn::{Error, FnArg, Ident, ItemFn, Result, ReturnType, Type, Visibility, spanned::Spanned};
+use syn::{
+    Error, FnArg, GenericArgument, Ident, ItemFn, PathArguments, Result, ReturnType, Type, Visibility,
+    spanned::Spanned,
+};
 
 use crate::attribute::Attribute;
 
@@ -90,6 +93,11 @@ impl Signature {
         })
     }
 
+    /// `false` if the return type is plainly no status. An alias cannot be seen through.
+    pub(crate) fn returns_a_value(&self) -> bool {
+        self.output.as_ref().is_some_and(is_a_value)
+    }
+
     /// Where an error about the return type is shown.
     pub(crate) fn output_span(&self) -> Span {
         self.output.as_ref().map_or(self.name.span(), Spanned::span)
@@ -99,6 +107,20 @@ impl Signature {
 /// Sees through the invisible group that `macro_rules!` puts around a type.
 fn ungrouped(parameter: &Type) -> &Type {
     if let Type::Group(group) = parameter { ungrouped(&group.elem) } else { parameter }
+}
+
+fn is_a_value(output: &Type) -> bool {
+    let last = match ungrouped(output) {
+        Type::Tuple(tuple) => return !tuple.elems.is_empty(),
+        Type::Path(named) => named.path.segments.last(),
+        _ => None,
+    };
+    last.is_none_or(|last| match &last.arguments {
+        PathArguments::AngleBracketed(generics) if last.ident == "Result" || last.ident == "Option" => {
+            !matches!(generics.args.first(), Some(GenericArgument::Type(inner)) if !is_a_value(inner))
+        }
+        _ => last.ident != "Requeue",
+    })
 }
 
 fn spelled(parameter: &Type) -> String {

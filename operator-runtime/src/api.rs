@@ -1,6 +1,6 @@
 //! The operator's own requests. Each has a time limit and a size limit, and fails with a classified cause.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{Method, Request, Response, header};
@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::{sync::Semaphore, time::timeout};
 
-use crate::login::Session;
+use crate::{login::Session, metrics::Metrics};
 
 /// More than this gains nothing from the server and draws 429s.
 const WRITES_IN_FLIGHT: usize = 16;
@@ -37,6 +37,7 @@ pub(crate) struct Api {
     session: Option<Session>,
     field_manager: String,
     writes: Semaphore,
+    pub(crate) metrics: Arc<Metrics>,
 }
 
 impl Api {
@@ -46,6 +47,7 @@ impl Api {
             session,
             field_manager: field_manager.into(),
             writes: Semaphore::new(WRITES_IN_FLIGHT),
+            metrics: Arc::default(),
         }
     }
 
@@ -58,7 +60,7 @@ impl Api {
     }
 
     pub(crate) async fn get(&self, path: &str) -> Result<Bytes, Failure> {
-        self.exchange(request(Method::GET, path, None)?, READ_TIMEOUT, OBJECT_LIMIT).await
+        self.exchange("get", request(Method::GET, path, None)?, READ_TIMEOUT, OBJECT_LIMIT).await
     }
 
     pub(crate) async fn get_as<T: DeserializeOwned>(&self, path: &str) -> Result<T, Failure> {
@@ -66,7 +68,6 @@ impl Api {
     }
 
     /// `None` if there is no such object.
-    #[cfg(feature = "webhooks")]
     pub(crate) async fn get_optional(&self, path: &str) -> Result<Option<Value>, Failure> {
         match self.get_as(path).await {
             Err(failure) if *failure.cause() == Cause::Gone => Ok(None),
@@ -75,14 +76,20 @@ impl Api {
     }
 
     pub(crate) async fn page(&self, path: &str) -> Result<Bytes, Failure> {
-        self.exchange(request(Method::GET, path, None)?, LIST_TIMEOUT, PAGE_LIMIT).await
+        self.exchange("list", request(Method::GET, path, None)?, LIST_TIMEOUT, PAGE_LIMIT).await
+    }
+
+    pub(crate) async fn list_as<T: DeserializeOwned>(&self, path: &str) -> Result<T, Failure> {
+        serde_json::from_slice(&self.page(path).await?).map_err(|_| garbled())
     }
 
     pub(crate) async fn stream(&self, path: &str) -> Result<Body, Failure> {
         let mut request = request(Method::GET, path, None)?;
         // A compressed stream is buffered, and so delayed.
         request.headers_mut().insert(header::ACCEPT_ENCODING, http::HeaderValue::from_static("identity"));
-        self.within(READ_TIMEOUT, self.open(request)).await
+        let opened = self.within(READ_TIMEOUT, self.open(request)).await;
+        self.metrics.requested("watch", opened.as_ref().err());
+        opened
     }
 
     pub(crate) async fn write(&self, verb: Verb, path: &str, body: &Value) -> Result<Bytes, Failure> {
@@ -105,7 +112,13 @@ impl Api {
             ),
             Verb::Delete => (Method::DELETE, "application/json", path.to_owned()),
         };
-        self.exchange(request(method, &path, Some((content_type, body)))?, WRITE_TIMEOUT, OBJECT_LIMIT).await
+        let verb = match verb {
+            Verb::Create => "create",
+            Verb::Merge | Verb::Apply => "patch",
+            Verb::Delete => "delete",
+        };
+        self.exchange(verb, request(method, &path, Some((content_type, body)))?, WRITE_TIMEOUT, OBJECT_LIMIT)
+            .await
     }
 
     /// A connection went silent. Those that idle in the pool are no more to be trusted.
@@ -115,21 +128,27 @@ impl Api {
 
     async fn exchange(
         &self,
+        verb: &'static str,
         request: Request<Body>,
         patience: Duration,
         limit: usize,
     ) -> Result<Bytes, Failure> {
-        self.within(patience, async { collect(self.open(request).await?, limit).await }).await
+        let reply = self.within(patience, async { collect(self.open(request).await?, limit).await }).await;
+        self.metrics.requested(verb, reply.as_ref().err());
+        reply
     }
 
-    async fn within<T>(
+    pub(crate) async fn within<T>(
         &self,
         patience: Duration,
         work: impl Future<Output = Result<T, Failure>>,
     ) -> Result<T, Failure> {
         timeout(patience, work).await.unwrap_or_else(|_| {
             self.distrust_connections();
-            Err(Failure::new(Cause::Unavailable, format!("no answer within {}s", patience.as_secs())))
+            Err(Failure::new(
+                Cause::Unavailable,
+                format!("no answer within {}", operator_core::time::rounded(patience)),
+            ))
         })
     }
 

@@ -1,30 +1,34 @@
 //! A running operator: what its tasks share, and the order in which they start and stop.
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{
+    pin::pin,
+    sync::{Arc, atomic::AtomicBool},
+    time::Duration,
+};
 
 use operator_core::time::rounded;
-use tokio::{task::JoinSet, time::timeout};
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tokio::{sync::oneshot, task::JoinSet, time::timeout};
+use tokio_util::sync::CancellationToken;
 
 use crate::{
     Error,
     api::Api,
-    clock,
     events::Poster,
     execute::{self, process},
     extract::States,
     health::Health,
+    lease::{self, Tenure},
     login, manifests,
+    metrics::Metrics,
     operator::Settings,
     queue::Queue,
     registry::{Blueprint, Watched},
-    store::Slot,
     watch,
     webhook::Webhooks,
 };
 
-/// How long a shutdown waits for writes that have failed and are being retried.
-const LAST_WRITES: Duration = Duration::from_secs(5);
+/// Beyond the grace period, how long a shutdown waits for cancelled handlers and to release Leases.
+const HANDOVER: Duration = Duration::from_secs(2);
 const EVENTS_AT_EXIT: Duration = Duration::from_secs(2);
 
 pub(crate) struct Engine {
@@ -39,9 +43,10 @@ pub(crate) struct Engine {
     pub(crate) known_as: tokio::sync::watch::Sender<Option<String>>,
     /// No handler starts any more, and those that run are told.
     pub(crate) stopping: CancellationToken,
-    /// The grace period is over.
-    halted: CancellationToken,
-    daemons: TaskTracker,
+    pub(crate) tenure: Tenure,
+    /// It has been said that objects carry kopf's marks.
+    pub(crate) kopf_noticed: AtomicBool,
+    pub(crate) metrics: Arc<Metrics>,
 }
 
 /// Ends the engine's tasks and frees what they held, even if `run` is dropped half-way.
@@ -51,7 +56,7 @@ impl Drop for Teardown {
     fn drop(&mut self) {
         let engine = &self.0;
         engine.stopping.cancel();
-        engine.halted.cancel();
+        engine.tenure.terms().iter().for_each(|term| term.halt());
         engine.blueprint.resources.iter().for_each(|resource| resource.store.clear());
         engine.states.clear();
     }
@@ -66,8 +71,9 @@ impl Engine {
         health: Arc<Health>,
     ) -> Arc<Self> {
         let poster = Arc::new(Poster::new(settings.events));
-        let (queue, known_as, stopping, halted, daemons) = Default::default();
-        Arc::new(Self {
+        let (tenure, metrics) = (Tenure::new(settings.election), api.metrics.clone());
+        let (queue, known_as, stopping, kopf_noticed) = Default::default();
+        let engine = Arc::new(Self {
             blueprint,
             settings,
             api,
@@ -77,18 +83,22 @@ impl Engine {
             health,
             known_as,
             stopping,
-            halted,
-            daemons,
-        })
+            tenure,
+            kopf_noticed,
+            metrics,
+        });
+        let _ = engine.health.engine.set(Arc::downgrade(&engine));
+        engine
+    }
+
+    /// Where its Leases and its webhooks' Service are.
+    pub(crate) fn own_namespace(&self) -> &str {
+        self.settings.own_namespace.as_deref().unwrap_or(self.api.client().default_namespace())
     }
 
     /// Whether all that a resource's handlers read has been listed.
     pub(crate) fn is_ready_for(&self, watched: &Watched) -> bool {
         watched.depends_on.iter().all(|index| self.blueprint.resources[*index].is_complete())
-    }
-
-    pub(crate) fn spawn_daemon(&self, daemon: impl Future<Output = ()> + Send + 'static) {
-        self.daemons.spawn(self.halted.clone().run_until_cancelled_owned(daemon));
     }
 
     pub(crate) async fn run(
@@ -126,10 +136,16 @@ impl Engine {
             engine.poster.run(&engine.api, engine.blueprint.name.as_str(), &closed).await
         }));
 
+        let mut terms = JoinSet::new();
         let start_up = async {
             webhooks.start(&mut crds).await?;
             manifests::install(self, &crds).await?;
-            process::start_up(self).await
+            process::start_up(self).await?;
+            // Before the watches, or their first lists would be made in vain.
+            let (begun, first_try) = oneshot::channel();
+            terms.spawn(lease::run(self.clone(), begun));
+            let _ = first_try.await;
+            Ok::<_, Error>(())
         };
         tokio::select! {
             started = start_up => started?,
@@ -155,9 +171,11 @@ impl Engine {
         let result = tokio::select! {
             error = first_error(&mut services) => Err(error),
             Some(Err(panic)) = workers.join_next() => Err(broken(&panic)),
+            Some(ended) = terms.join_next() => ended.unwrap_or_else(|panic| Err(broken(&panic))),
             () = stop => Ok(()),
         };
-        self.wind_down(workers).await;
+        self.wind_down(terms).await;
+        workers.abort_all();
         // Not sooner: the handlers' last writes may have had to pass our own webhooks.
         self.health.webhooks.lock().serving = false;
         process::clean_up(self).await;
@@ -170,38 +188,14 @@ impl Engine {
         task(self.clone())
     }
 
-    async fn until_no_slot(&self, is_busy: impl Fn(&Slot) -> bool) {
-        let handled = || self.blueprint.resources.iter().filter(|resource| resource.is_handled());
-        while handled().any(|resource| resource.store.slots(None).iter().any(|slot| is_busy(slot))) {
-            tokio::time::sleep(Duration::from_millis(25)).await;
-        }
-    }
-
     /// Lets running handlers end and their outcomes land, for as long as the grace period allows.
-    async fn wind_down(&self, mut workers: JoinSet<()>) {
+    async fn wind_down(&self, mut terms: JoinSet<Result<(), Error>>) {
         let grace = self.settings.grace_period;
         tracing::info!("stopping; running handlers have {}", rounded(grace));
         self.health.starting("stopping".into());
         self.stopping.cancel();
-        self.daemons.close();
-        let drained = async {
-            // The workers stay for this, to write what the daemons leave.
-            self.daemons.wait().await;
-            self.until_no_slot(|slot| slot.is_running()).await;
-            let limit = clock::now() + LAST_WRITES;
-            let _ = timeout(
-                LAST_WRITES,
-                self.until_no_slot(|slot| slot.is_running() || slot.writes_before(limit)),
-            )
-            .await;
-            self.queue.close();
-            while workers.join_next().await.is_some() {}
-        };
-        if timeout(grace, drained).await.is_err() {
-            tracing::warn!("cancelling the handlers that still run; they run again after a restart");
-        }
-        self.halted.cancel();
-        workers.abort_all();
+        let _ = timeout(grace.saturating_add(HANDOVER), terms.join_next()).await;
+        self.tenure.terms().iter().for_each(|term| term.halt());
     }
 }
 

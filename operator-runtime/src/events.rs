@@ -1,6 +1,6 @@
 //! Posts Events in the background, so that no handler waits for one or fails by one.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use operator_core::{
     failure::{Cause, Failure},
@@ -33,18 +33,27 @@ pub(crate) struct Poster {
     ledger: Mutex<Ledger>,
     arrived: Notify,
     dropped: AtomicU64,
+    busy: AtomicBool,
 }
 
 impl Poster {
     pub(crate) fn new(policy: EventPolicy) -> Self {
-        Self { policy, ledger: Mutex::default(), arrived: Notify::new(), dropped: AtomicU64::new(0) }
+        Self {
+            policy,
+            ledger: Mutex::default(),
+            arrived: Notify::new(),
+            dropped: AtomicU64::new(0),
+            busy: AtomicBool::new(false),
+        }
     }
 
     pub(crate) fn post(&self, note: Note) {
         if self.policy == EventPolicy::None {
             return;
         }
-        if self.ledger.lock().add(note, clock::now()) {
+        let mut ledger = self.ledger.lock();
+        if ledger.add(note, clock::now()) {
+            self.busy.store(true, Ordering::SeqCst);
             self.arrived.notify_one();
         } else if self.dropped.fetch_add(1, Ordering::Relaxed) == 0 {
             tracing::warn!(
@@ -53,12 +62,27 @@ impl Poster {
         }
     }
 
+    #[cfg(feature = "metrics")]
+    pub(crate) fn dropped(&self) -> u64 {
+        self.dropped.load(Ordering::Relaxed)
+    }
+
+    /// Whether every event has been posted, repeats aside.
+    pub(crate) fn is_idle(&self) -> bool {
+        !self.busy.load(Ordering::SeqCst)
+    }
+
     /// Posts until `closing` is cancelled and nothing is left.
     pub(crate) async fn run(&self, api: &Api, operator: &str, closing: &CancellationToken) {
         let mut reported = Vec::new();
         loop {
             let closed = closing.is_cancelled();
-            let next = self.ledger.lock().next(operator, clock::now(), closed);
+            let next = {
+                let mut ledger = self.ledger.lock();
+                ledger
+                    .next(operator, clock::now(), closed)
+                    .inspect_err(|_| self.busy.store(false, Ordering::SeqCst))
+            };
             match next {
                 Ok(post) => {
                     if let Err(failure) = send(api, &post).await {

@@ -18,6 +18,7 @@
 //! Start at [`on`] for the attributes, [`extract`] for what a handler can take, and [`Operator`].
 #![deny(missing_docs)]
 
+mod admin;
 mod api;
 mod children;
 mod cli;
@@ -28,14 +29,18 @@ mod events;
 mod execute;
 pub mod extract;
 mod health;
+mod lease;
 mod login;
 mod manifests;
+mod metrics;
+pub mod on;
 mod operator;
 mod outcome;
 mod panic;
 mod queue;
 mod registry;
 mod store;
+mod testing;
 mod watch;
 #[cfg_attr(not(feature = "webhooks"), path = "webhook/absent.rs")]
 mod webhook;
@@ -45,19 +50,27 @@ pub use error::Error;
 pub use events::EventPolicy;
 pub use login::Credentials;
 pub use operator::Operator;
-pub use operator_core::plan::Errors;
+pub use operator_core::{kopf::Kopf, plan::Errors};
+/// Declares what a function does through `Client`, for the commands `rbac`, `manifests` and `doctor`.
+///
+/// ```
+/// # use operator_runtime::prelude::*;
+/// # use k8s_openapi::api::core::v1::{Node, Pod};
+/// #[on::delete]
+/// #[rbac(Pod, list)]
+/// #[rbac("pods/eviction", create)]
+/// async fn drain(node: &Node, client: Client) -> Result<()> {
+///     let on_node = kube::api::ListParams::default().fields(&format!("spec.nodeName={}", node.name_any()));
+///     for pod in Api::<Pod>::all(client.clone()).list(&on_node).await? {
+///         let pods = Api::<Pod>::namespaced(client.clone(), &pod.namespace().unwrap_or_default());
+///         pods.evict(&pod.name_any(), &Default::default()).await?;
+///     }
+///     Ok(())
+/// }
+/// ```
+pub use operator_macros::rbac;
 pub use outcome::{Permanent, Requeue, Temporary, Waiting};
 pub use registry::HandlerOptions;
-
-/// The attributes. They stack, so one function can serve several causes.
-pub mod on {
-    pub use operator_macros::{
-        cleanup, create, daemon, delete, event, field, index, login, probe, reconcile, resume, startup,
-        timer, update,
-    };
-    #[cfg(feature = "webhooks")]
-    pub use operator_macros::{convert, mutate, validate};
-}
 
 /// Turns a reply of the API server into a cause and a policy.
 ///
@@ -90,7 +103,7 @@ pub mod prelude {
             Attempt, Cache, Cause, Children, Diff, Edit, Events, Index, Live, Memo, ObjectName, Old, Review,
             State, Steps, Stop,
         },
-        on,
+        on, rbac,
     };
 }
 
@@ -105,6 +118,7 @@ pub mod __private {
             Context,
             index::{Entries, IndexFn},
         },
-        registry::{entry::*, functions::*, returns::*},
+        registry::{entry::*, functions::*, grants::*, returns::*},
+        testing::{HandlerCall, Observer},
     };
 }

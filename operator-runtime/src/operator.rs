@@ -1,9 +1,9 @@
 //! The builder that a program starts from.
 
-use std::{net::SocketAddr, process::ExitCode, sync::Arc, time::Duration};
+use std::{net::SocketAddr, ops::RangeInclusive, process::ExitCode, sync::Arc, time::Duration};
 
 use kube::{Client, CustomResourceExt};
-use operator_core::{auth::Environment, selector::is_dns_label};
+use operator_core::{auth::Environment, kopf::Kopf, lease::Mode, selector::is_dns_label};
 
 use crate::{
     Error, EventPolicy, HandlerOptions,
@@ -15,10 +15,14 @@ use crate::{
     login::{Login, Provider, Session},
     manifests::{self, CrdSource},
     registry::{Blueprint, entry::Attribute},
+    testing::Observer,
     webhook,
 };
 
 const SHORTEST_DIGEST_KEY: usize = 16;
+/// Each is a Lease that is renewed every two seconds.
+const MOST_SHARDS: u32 = 64;
+const LEASE_DURATIONS: RangeInclusive<Duration> = Duration::from_secs(2)..=Duration::from_secs(3600);
 const MOST_WORKERS: usize = 10_000;
 
 /// An operator: the handlers in this binary, and how they are run.
@@ -41,6 +45,7 @@ pub struct Operator {
     pub(crate) name: String,
     pub(crate) modules: Vec<String>,
     pub(crate) configured: Vec<(String, HandlerOptions)>,
+    pub(crate) default_backoff: Option<Duration>,
     pub(crate) retired: Vec<String>,
     pub(crate) digest_key: Option<Vec<u8>>,
     pub(crate) crds: Vec<CrdSource>,
@@ -59,6 +64,28 @@ pub(crate) struct Settings {
     pub(crate) install_crds: bool,
     pub(crate) health: Address,
     pub(crate) webhooks: webhook::Settings,
+    pub(crate) election: Option<Mode>,
+    pub(crate) lease_duration: Duration,
+    /// `None` for that of the pod or the kubeconfig's context.
+    pub(crate) own_namespace: Option<String>,
+    pub(crate) kopf: Option<Kopf>,
+    pub(crate) observer: Option<Arc<Observer>>,
+}
+
+impl Settings {
+    /// The namespaces to list a resource in; `None` stands for all.
+    pub(crate) fn scopes(&self, namespaced: bool) -> Vec<Option<&str>> {
+        if namespaced && !self.namespaces.is_empty() {
+            self.namespaces.iter().map(|name| Some(&**name)).collect()
+        } else {
+            vec![None]
+        }
+    }
+
+    /// The operator's own namespace in YAML that is printed with no cluster.
+    pub(crate) fn printed_namespace(&self) -> &str {
+        self.own_namespace.as_deref().unwrap_or("default")
+    }
 }
 
 /// How the operator gets its client.
@@ -81,9 +108,24 @@ impl Operator {
             install_crds: false,
             health: Address::Off,
             webhooks: Default::default(),
+            election: None,
+            lease_duration: Duration::from_secs(15),
+            own_namespace: None,
+            kopf: None,
+            observer: None,
         };
-        let (modules, configured, retired, digest_key, crds, states) = Default::default();
-        Self { name: name.into(), modules, configured, retired, digest_key, crds, settings, states }
+        let (modules, configured, default_backoff, retired, digest_key, crds, states) = Default::default();
+        Self {
+            name: name.into(),
+            modules,
+            configured,
+            default_backoff,
+            retired,
+            digest_key,
+            crds,
+            settings,
+            states,
+        }
     }
 
     /// Adds a CRD to those that the `crds` command prints and [`install_crds`](Self::install_crds) applies.
@@ -115,6 +157,11 @@ impl Operator {
     ) -> Self {
         self.configured.push((id.into(), change(HandlerOptions::default())));
         self
+    }
+
+    /// The first wait between attempts, for handlers that set no `backoff`. The default is one second.
+    pub fn default_backoff(self, first: Duration) -> Self {
+        Self { default_backoff: Some(first), ..self }
     }
 
     /// Says that the handler with this name or key was removed, not renamed. Its entries leave the records.
@@ -166,7 +213,47 @@ impl Operator {
         self
     }
 
-    /// Serves `/healthz` and `/readyz` here. [`run`](Self::run) serves nothing without it.
+    /// Handles objects only while this replica holds a Lease. The others stand by.
+    pub fn leader_elect(mut self) -> Self {
+        self.settings.election.get_or_insert(Mode::Leader);
+        self
+    }
+
+    /// Splits the objects into this many shards, from 1 to 64, which the replicas share evenly.
+    /// It takes the place of [`leader_elect`](Self::leader_elect).
+    pub fn shards(mut self, count: u32) -> Self {
+        self.settings.election = Some(Mode::Shards(count));
+        self
+    }
+
+    /// How long the others wait for a replica that has gone silent. The default is 15 seconds. The
+    /// replica itself stops after two thirds of that.
+    pub fn lease_duration(mut self, duration: Duration) -> Self {
+        self.settings.lease_duration = duration;
+        self
+    }
+
+    /// Where its Leases and its webhooks' Service are. The default is the namespace of its pod or
+    /// of the kubeconfig's context.
+    pub fn own_namespace(mut self, namespace: impl Into<String>) -> Self {
+        self.settings.own_namespace = Some(namespace.into());
+        self
+    }
+
+    /// Takes objects over from a kopf operator that has been stopped: what it handled counts as created.
+    ///
+    /// ```
+    /// use operator_runtime::{Kopf, Operator};
+    ///
+    /// let names = Kopf::default().prefix("db.example.com").finalizer("db.example.com/kopf");
+    /// let operator = Operator::new("db.example.com").adopt_kopf(names);
+    /// ```
+    pub fn adopt_kopf(mut self, names: Kopf) -> Self {
+        self.settings.kopf = Some(names);
+        self
+    }
+
+    /// Serves `/healthz`, `/readyz` and `/metrics` here. [`run`](Self::run) serves nothing without it.
     pub fn health_addr(mut self, address: SocketAddr) -> Self {
         self.settings.health = Address::Given(address);
         self
@@ -235,10 +322,16 @@ impl Operator {
                 () = &mut stop => return Ok(()),
             },
         };
-        Engine::new(blueprint, self.settings, api, self.states, health).run(crds, stop).await
+        let engine = Engine::new(blueprint, self.settings, api, self.states, health);
+        engine.settings.observer.iter().for_each(|observer| observer.attach(&engine));
+        engine.run(crds, stop).await
     }
 
-    async fn log_in(&self, blueprint: &Blueprint, environment: Environment) -> Result<Session, Error> {
+    pub(crate) async fn log_in(
+        &self,
+        blueprint: &Blueprint,
+        environment: Environment,
+    ) -> Result<Session, Error> {
         let login = blueprint
             .process_handlers(Attribute::Login)
             .next()
@@ -246,11 +339,14 @@ impl Operator {
         Session::open(Provider::new(environment, login, &self.name)).await
     }
 
-    fn check_settings(&mut self) -> Result<(), Error> {
-        let Settings { namespaces, concurrency, .. } = &mut self.settings;
+    pub(crate) fn check_settings(&mut self) -> Result<(), Error> {
+        let Settings { namespaces, concurrency, election, lease_duration, own_namespace, .. } =
+            &mut self.settings;
         namespaces.sort();
         namespaces.dedup();
-        if let Some(wrong) = namespaces.iter().find(|namespace| !is_dns_label(namespace)) {
+        if let Some(wrong) =
+            namespaces.iter().chain(&*own_namespace).find(|namespace| !is_dns_label(namespace))
+        {
             return Err(Error::Setup(format!(
                 "{wrong:?} is not a namespace's name; give each name in full, or none for all"
             )));
@@ -259,6 +355,18 @@ impl Operator {
             return Err(Error::Setup(format!(
                 "the concurrency is {concurrency}; it must be from 1 to {MOST_WORKERS}"
             )));
+        }
+        if let Some(Mode::Shards(count)) = election.filter(|mode| !(1..=MOST_SHARDS).contains(&mode.shards()))
+        {
+            return Err(Error::Setup(format!(
+                "there cannot be {count} shards; --shards must be from 1 to {MOST_SHARDS}"
+            )));
+        }
+        if !LEASE_DURATIONS.contains(lease_duration) {
+            return Err(Error::setup("--lease-duration must be from 2 seconds to an hour"));
+        }
+        if self.default_backoff.is_some_and(|first| first.as_millis() == 0) {
+            return Err(Error::setup("the default back-off must be at least 1ms"));
         }
         if self.digest_key.as_ref().is_some_and(|key| key.len() < SHORTEST_DIGEST_KEY) {
             return Err(Error::Setup(format!(

@@ -10,7 +10,10 @@ use operator_core::time::Time;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use crate::{clock, store::Slot};
+use crate::{
+    clock,
+    store::{Slot, SlotState},
+};
 
 /// Why an object is queued; the earlier variants are served first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,15 +43,16 @@ const LIVE_TURNS: usize = 8;
 struct Lanes {
     waiting: [VecDeque<Arc<Slot>>; 3],
     served: usize,
-    closed: bool,
 }
 
 impl Lanes {
     fn take(&mut self) -> Option<(Arc<Slot>, Lane)> {
         use Lane::{Backlog, Live, Timed};
+        if self.waiting.iter().all(VecDeque::is_empty) {
+            return None;
+        }
         self.served = self.served.wrapping_add(1);
         let order: &[Lane] = match (self.served % (LIVE_TURNS + 1), self.served % 2) {
-            _ if self.closed => &[Live],
             (0, 0) => &[Timed, Backlog, Live],
             (0, _) => &[Backlog, Timed, Live],
             (_, 0) => &[Live, Timed, Backlog],
@@ -69,7 +73,10 @@ pub(crate) struct Queue {
 impl Queue {
     pub(crate) fn wake(&self, slot: &Arc<Slot>, lane: Lane) {
         {
-            let standing = &mut slot.lock().standing;
+            let SlotState { standing, queued_at, .. } = &mut *slot.lock();
+            if *standing == Standing::Idle {
+                *queued_at = clock::now();
+            }
             match standing {
                 Standing::Running(again) => {
                     return *again = Some(again.map_or(lane, |known| known.min(lane)));
@@ -83,26 +90,29 @@ impl Queue {
         self.work.notify_one();
     }
 
-    /// The next object to work on; `None` once the queue is closed and no live change is left.
-    pub(crate) async fn next(&self) -> Option<Arc<Slot>> {
+    /// The next object to work on.
+    pub(crate) async fn next(&self) -> Arc<Slot> {
         loop {
+            if let Some(slot) = self.take() {
+                return slot;
+            }
             let mut notified = pin!(self.work.notified());
             notified.as_mut().enable();
-            let (taken, closed) = {
-                let mut lanes = self.lanes.lock();
-                (lanes.take(), lanes.closed)
-            };
-            match taken {
-                Some((slot, lane)) => {
-                    let mut state = slot.lock();
-                    if state.standing == Standing::Queued(lane) {
-                        state.standing = Standing::Running(None);
-                        drop(state);
-                        return Some(slot);
-                    }
-                }
-                None if closed => return None,
+            match self.take() {
+                Some(slot) => return slot,
                 None => notified.await,
+            }
+        }
+    }
+
+    fn take(&self) -> Option<Arc<Slot>> {
+        loop {
+            let (slot, lane) = self.lanes.lock().take()?;
+            let mut state = slot.lock();
+            if state.standing == Standing::Queued(lane) {
+                state.standing = Standing::Running(None);
+                drop(state);
+                return Some(slot);
             }
         }
     }
@@ -146,10 +156,5 @@ impl Queue {
                 () = self.earlier_alarm.notified() => {}
             }
         }
-    }
-
-    pub(crate) fn close(&self) {
-        self.lanes.lock().closed = true;
-        self.work.notify_waiters();
     }
 }

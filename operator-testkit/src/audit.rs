@@ -4,6 +4,7 @@ use std::{
     fs::File,
     io::{BufRead, BufReader, Seek, SeekFrom},
     path::Path,
+    time::SystemTime,
 };
 
 use serde_json::Value;
@@ -29,6 +30,8 @@ pub struct Audited {
     pub uri: String,
     /// The HTTP code of the reply.
     pub code: u16,
+    /// When the reply was sent.
+    pub time: SystemTime,
 }
 
 impl Audited {
@@ -77,5 +80,6 @@ fn parse(entry: &Value) -> Option<Audited> {
         text(&target["name"]),
         text(&entry["requestURI"]),
     );
-    Some(Audited { user, verb, resource, name, uri, code })
+    let time = entry["stageTimestamp"].as_str()?.parse::<k8s_openapi::jiff::Timestamp>().ok()?.into();
+    Some(Audited { user, verb, resource, name, uri, code, time })
 }

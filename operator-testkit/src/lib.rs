@@ -1,19 +1,7 @@
-//! A real Kubernetes control plane and a fault proxy, for testing operators. Linux and macOS.
+//! Tests an operator against a real Kubernetes control plane. Linux and macOS.
 //!
-//! ```no_run
-//! use operator_testkit::{ControlPlane, Fault, FaultProxy};
-//!
-//! # async fn test() -> Result<(), operator_testkit::Error> {
-//! let plane = ControlPlane::shared()?;
-//! let user = plane.user("my-operator").await?;
-//! let proxy = FaultProxy::start(plane).await?;
-//! let client = proxy.client(&user)?;
-//!
-//! let outage = proxy.inject(Fault::refuse());
-//! assert!(client.apiserver_version().await.is_err());
-//! drop(outage);
-//! # Ok(()) }
-//! ```
+//! Start at [`Harness`]. It is built from parts that can be used alone: [`ControlPlane`], [`User`],
+//! [`FaultProxy`] and [`Process`].
 #![deny(missing_docs)]
 
 mod audit;
@@ -21,6 +9,7 @@ mod binaries;
 mod certificates;
 mod error;
 mod fault;
+mod harness;
 mod objects;
 mod plane;
 mod process;
@@ -31,7 +20,9 @@ mod wait;
 pub use audit::Audited;
 pub use error::Error;
 pub use fault::{Fault, Injected, Proxied};
+pub use harness::{Harness, HarnessBuilder};
 pub use objects::Objects;
+pub use operator_runtime::__private::HandlerCall;
 pub use plane::{ControlPlane, ControlPlaneBuilder};
 pub use process::Process;
 pub use proxy::FaultProxy;

@@ -31,7 +31,8 @@ const START_LIMIT: Duration = Duration::from_secs(120);
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct ControlPlaneBuilder {
-    controllers: bool,
+    /// Set if they are wanted, and `true` if their absence is an error.
+    controllers: Option<bool>,
     flags: Vec<String>,
 }
 
@@ -58,7 +59,12 @@ impl ControlPlaneBuilder {
     /// Also runs kube-controller-manager's garbage collector and namespace controller.
     /// conda-forge has that program, and the envtest archive does not.
     pub fn garbage_collection(self) -> Self {
-        Self { controllers: true, ..self }
+        Self { controllers: Some(true), ..self }
+    }
+
+    /// The same if that program is there, and nothing otherwise.
+    pub fn garbage_collection_if_available(self) -> Self {
+        Self { controllers: Some(false), ..self }
     }
 
     /// Adds a flag for kube-apiserver.
@@ -83,6 +89,26 @@ impl ControlPlaneBuilder {
         }
     }
 
+    pub(crate) fn start_once_for_all(
+        self,
+        shared: &'static OnceLock<Result<ControlPlane, Error>>,
+    ) -> Result<&'static ControlPlane, Error> {
+        let start = || {
+            tokio::runtime::Builder::new_current_thread()
+                .enable_all()
+                .build()
+                .doing("start a runtime")?
+                .block_on(self.start())
+        };
+        // On a thread of its own, since the caller's may be inside a runtime.
+        let shared = shared.get_or_init(|| {
+            std::thread::spawn(start)
+                .join()
+                .unwrap_or_else(|_| Err(Error::Other("the control plane's start panicked".into())))
+        });
+        shared.as_ref().map_err(|error| Error::Other(error.to_string()))
+    }
+
     async fn start_once(&self, binaries: PathBuf) -> Result<ControlPlane, Error> {
         let folder = tempfile::Builder::new()
             .prefix("operator-testkit-")
@@ -97,12 +123,7 @@ impl ControlPlaneBuilder {
             binaries,
             flags: self.flags.clone(),
             ports: [free_port()?, free_port()?, free_port()?],
-            admin_token: format!(
-                "{:032x}",
-                u128::from_le_bytes(
-                    ring::rand::generate(&ring::rand::SystemRandom::new()).doing("make a token")?.expose()
-                )
-            ),
+            admin_token: secret()?,
             clients: Authority::new()?,
             audit: Mutex::default(),
         };
@@ -116,7 +137,8 @@ impl ControlPlaneBuilder {
         plane.replace_certificate_authority()?;
         plane.start_etcd()?;
         plane.start_api_server().await?;
-        if self.controllers {
+        if self.controllers.is_some_and(|insists| insists || plane.program("kube-controller-manager").is_ok())
+        {
             let mut command = plane.command("kube-controller-manager")?;
             command.args([
                 "--kubeconfig=kubeconfig",
@@ -130,8 +152,13 @@ impl ControlPlaneBuilder {
     }
 }
 
+pub(crate) fn secret() -> Result<String, Error> {
+    let random = ring::rand::generate(&ring::rand::SystemRandom::new()).doing("make a token")?;
+    Ok(format!("{:032x}", u128::from_le_bytes(random.expose())))
+}
+
 /// Below the range for outgoing connections, so that a restarted server finds its port free.
-fn free_port() -> Result<u16, Error> {
+pub(crate) fn free_port() -> Result<u16, Error> {
     let mut candidates = std::iter::repeat_with(|| fastrand::u16(15_000..32_000)).take(1000);
     candidates
         .find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok())
@@ -158,20 +185,12 @@ impl ControlPlane {
     /// As [`ControlPlaneBuilder::start`].
     pub fn shared() -> Result<&'static Self, Error> {
         static SHARED: OnceLock<Result<ControlPlane, Error>> = OnceLock::new();
-        let start = || {
-            tokio::runtime::Builder::new_current_thread()
-                .enable_all()
-                .build()
-                .doing("start a runtime")?
-                .block_on(Self::start())
-        };
-        // On a thread of its own, since the caller's may be inside a runtime.
-        let shared = SHARED.get_or_init(|| {
-            std::thread::spawn(start)
-                .join()
-                .unwrap_or_else(|_| Err(Error::Other("the control plane's start panicked".into())))
-        });
-        shared.as_ref().map_err(|error| Error::Other(error.to_string()))
+        Self::builder().start_once_for_all(&SHARED)
+    }
+
+    /// Whether owned objects and deleted namespaces go, as in a whole cluster.
+    pub fn collects_garbage(&self) -> bool {
+        self.controllers.is_some()
     }
 
     /// The API server's URL.

@@ -97,6 +97,16 @@ impl Process {
         self.signal(Signal::INT);
     }
 
+    /// Sends SIGSTOP: it stands still, as on a paused machine, until [`thaw`](Self::thaw).
+    pub fn freeze(&mut self) {
+        self.signal(Signal::STOP);
+    }
+
+    /// Sends SIGCONT.
+    pub fn thaw(&mut self) {
+        self.signal(Signal::CONT);
+    }
+
     /// Sends SIGKILL, and waits until it has ended.
     pub fn kill(&mut self) {
         // Both fail only if it has ended already.

@@ -25,6 +25,12 @@ use crate::{ControlPlane, Error, Fault, Injected, Proxied, User, error::Doing, f
 type Faults = Vec<Arc<Fault>>;
 type ReplyBody = UnsyncBoxBody<Bytes, io::Error>;
 
+#[derive(Clone)]
+struct Upstream {
+    client: Client,
+    password: Option<String>,
+}
+
 /// A plain-HTTP proxy on loopback. It passes bearer tokens on, so requests keep their user.
 pub struct FaultProxy {
     address: SocketAddr,
@@ -40,7 +46,19 @@ impl FaultProxy {
     /// # Errors
     /// If no port is free.
     pub async fn start(plane: &ControlPlane) -> Result<Self, Error> {
-        let upstream = plane::client(plane.kubeconfig_with(json!({})))?;
+        Self::before(
+            Upstream { client: plane::client(plane.kubeconfig_with(json!({})))?, password: None },
+            plane.path(""),
+        )
+        .await
+    }
+
+    /// For a cluster that `client` logs in to. Only a request with `password` as its token gets to use that login.
+    pub(crate) async fn lending(client: Client, password: &str) -> Result<Self, Error> {
+        Self::before(Upstream { client, password: Some(format!("Bearer {password}")) }, PathBuf::new()).await
+    }
+
+    async fn before(upstream: Upstream, folder: PathBuf) -> Result<Self, Error> {
         let listener = TcpListener::bind("127.0.0.1:0").await.doing("listen on loopback")?;
         let address = listener.local_addr().doing("listen on loopback")?;
         let (faults, freeze) = (watch::Sender::default(), watch::Sender::default());
@@ -53,7 +71,7 @@ impl FaultProxy {
                 while connections.try_join_next().is_some() {}
             }
         });
-        Ok(Self { address, folder: plane.path(""), faults, freeze, _server: server })
+        Ok(Self { address, folder, faults, freeze, _server: server })
     }
 
     /// A client that goes through the proxy as `user`.
@@ -61,7 +79,7 @@ impl FaultProxy {
     /// # Errors
     /// If kube cannot build one.
     pub fn client(&self, user: &User) -> Result<Client, Error> {
-        plane::client(self.config(user))
+        plane::client(self.config(user.token()))
     }
 
     /// A kubeconfig that goes through the proxy as `user`.
@@ -70,14 +88,13 @@ impl FaultProxy {
     /// If it cannot be written.
     pub fn kubeconfig(&self, user: &User) -> Result<PathBuf, Error> {
         let path = self.folder.join(format!("proxy-{:x}.kubeconfig", fastrand::u64(..)));
-        std::fs::write(&path, self.config(user).to_string()).doing("write a kubeconfig").map(|()| path)
+        std::fs::write(&path, self.config(user.token()).to_string())
+            .doing("write a kubeconfig")
+            .map(|()| path)
     }
 
-    fn config(&self, user: &User) -> Value {
-        plane::kubeconfig(
-            json!({"server": format!("http://{}", self.address)}),
-            json!({"token": user.token()}),
-        )
+    pub(crate) fn config(&self, token: &str) -> Value {
+        plane::kubeconfig(json!({"server": format!("http://{}", self.address)}), json!({"token": token}))
     }
 
     /// Puts a fault in force. Of several that apply to a request, the earliest strikes.
@@ -95,7 +112,7 @@ impl FaultProxy {
 
 async fn serve(
     stream: TcpStream,
-    upstream: Client,
+    upstream: Upstream,
     faults: watch::Receiver<Faults>,
     mut frozen: watch::Receiver<()>,
 ) {
@@ -116,10 +133,15 @@ fn strike(faults: &Faults, request: &Proxied, at_this_stage: fn(&Action) -> bool
 
 async fn forward(
     request: Request<Incoming>,
-    upstream: Client,
+    upstream: Upstream,
     faults: watch::Receiver<Faults>,
 ) -> io::Result<Response<ReplyBody>> {
     let (mut head, body) = request.into_parts();
+    if let Some(password) = &upstream.password
+        && head.headers.remove(header::AUTHORIZATION).is_none_or(|given| given != password)
+    {
+        return Err(io::ErrorKind::PermissionDenied.into());
+    }
     let proxied = Proxied { method: head.method.to_string(), uri: head.uri.to_string() };
     let body = body.collect().await.map_err(io::Error::other)?.to_bytes();
     let fault =
@@ -138,8 +160,12 @@ async fn forward(
     }
     head.headers.remove(header::HOST);
     head.headers.remove(header::ACCEPT_ENCODING);
-    let (mut head, body) =
-        upstream.send(Request::from_parts(head, body.into())).await.map_err(io::Error::other)?.into_parts();
+    let (mut head, body) = upstream
+        .client
+        .send(Request::from_parts(head, body.into()))
+        .await
+        .map_err(io::Error::other)?
+        .into_parts();
     head.headers.remove(header::CONTENT_LENGTH);
     let relay = Relay { request: proxied, body, buffer: BytesMut::new(), faults, cut: false };
     let frames = stream::unfold(relay, async |mut relay| {

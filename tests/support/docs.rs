@@ -13,6 +13,12 @@ mod errors {}
 #[doc = include_str!("../../docs/filters.md")]
 mod filters {}
 
+#[doc = include_str!("../../docs/from-kopf.md")]
+mod from_kopf {}
+
+#[doc = include_str!("../../docs/from-kube-rs.md")]
+mod from_kube_rs {}
+
 #[doc = include_str!("../../docs/handlers.md")]
 mod handlers {}
 

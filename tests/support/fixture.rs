@@ -2,6 +2,7 @@
 
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use operator_tests::*;
+use tokio::signal::unix::{SignalKind, signal};
 
 mod plain {
     use super::*;
@@ -26,6 +27,7 @@ mod flags {
     #[on::startup]
     async fn greet(flags: State<Flags>) {
         tracing::info!("the region is {}", flags.region);
+        flags.output.iter().for_each(|output| tracing::info!("the output is {output}"));
     }
 
     #[on::event(labels = "app=db")]
@@ -124,11 +126,101 @@ mod gate {
     async fn built_in(_map: &ConfigMap) {}
 }
 
+mod replicated {
+    use super::*;
+
+    /// With the mode `gated`, it goes on until the Widget is labelled.
+    #[on::create]
+    async fn work(widget: &Widget, live: Live<Widget>) -> Value {
+        while widget.spec.mode == "gated" && live.get().is_some_and(|widget| widget.labels().is_empty()) {
+            tracing::info!("working");
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+        json!({"by": std::process::id()})
+    }
+
+    #[on::timer(interval = "200ms")]
+    async fn tick(_widget: &Widget) {
+        tracing::info!("ticking");
+    }
+
+    #[on::daemon]
+    async fn follow(_widget: &Widget, stop: Stop) {
+        tracing::info!("following");
+        stop.wait().await;
+    }
+}
+
+mod stubborn {
+    use super::*;
+
+    /// Whether the outside world is mended: no edit of the object says so.
+    fn is_mended() -> bool {
+        std::env::var_os("MENDED").is_some_and(|file| std::path::Path::new(&file).exists())
+    }
+
+    #[on::create(backoff = "1h")]
+    async fn provision(widget: &Widget) -> Result<Value> {
+        match &*widget.spec.mode {
+            "parks" if !is_mended() => bail!(Permanent::new("over the quota")),
+            "fails" if !is_mended() => bail!("the provider is down"),
+            _ => Ok(json!({"provisioned": true})),
+        }
+    }
+
+    #[on::update(field = "spec.size")]
+    async fn resize(widget: &Widget) -> Value {
+        json!({"size": widget.spec.size})
+    }
+
+    #[on::reconcile(labels = "reconciled")]
+    async fn serve(_widget: &Widget) -> Result<Value> {
+        ensure!(is_mended(), Permanent::new("no route"));
+        Ok(json!({"served": true}))
+    }
+
+    #[on::delete]
+    async fn deprovision(_widget: &Widget) {}
+}
+
+mod declaring {
+    use k8s_openapi::api::core::v1::{Node, Pod};
+    use operator_runtime::extract::{Context, Extract, Needs};
+
+    use super::*;
+
+    struct Scaler;
+
+    impl Extract for Scaler {
+        fn declare(needs: &mut Needs) {
+            needs.rbac("deployments.apps/scale", &["patch"]);
+        }
+
+        fn extract(_: &Context) -> Result<Self> {
+            Ok(Self)
+        }
+    }
+
+    #[rbac(Pod, get, list)]
+    #[on::reconcile]
+    #[rbac("pods/exec", create)]
+    #[rbac(Node, get)]
+    async fn declares(_widget: &Widget, _client: Client, _scaler: Scaler) -> Result<Requeue> {
+        Ok(Requeue::never())
+    }
+
+    #[on::event]
+    async fn keeps_quiet(_map: &ConfigMap, _client: Client) {}
+}
+
 #[derive(clap::Args)]
 struct Flags {
     /// A flag of the operator's own.
     #[arg(long, default_value = "nowhere")]
     region: String,
+    /// It has the name of a flag of some commands.
+    #[arg(long, short = 'o')]
+    output: Option<String>,
 }
 
 #[path = "schemas.rs"]
@@ -144,9 +236,12 @@ fn main() -> ExitCode {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     if fixture == "plane" {
         let plane = ControlPlane::shared().unwrap();
+        // A job in a script's background starts with SIGINT ignored.
+        let mut interrupt = runtime.block_on(async { signal(SignalKind::interrupt()) }).unwrap();
         println!("up {} {}", plane.url(), plane.kubeconfig().display());
         assert!(std::env::var_os("PANIC").is_none());
-        std::thread::sleep(Duration::from_secs(600));
+        runtime.block_on(interrupt.recv());
+        std::process::exit(130);
     }
     runtime.block_on(operator.cli_with(|operator, flags: Flags| operator.state(flags)))
 }

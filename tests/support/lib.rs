@@ -11,6 +11,7 @@ mod widget;
 pub use std::time::{Duration, Instant};
 
 pub use journal::Journal;
+pub use logs::ask_health;
 pub use operator_runtime::prelude::*;
 pub use operator_testkit::{ControlPlane, Fault, FaultProxy, Objects, until, until_within};
 pub use program::{Program, free_address};
@@ -18,6 +19,11 @@ pub use scene::{Running, Scene};
 pub use serde_json::Value;
 pub use webhook::Webhook;
 pub use widget::{FINALIZER, OPERATOR, RECORD, Widget, crd, finalizers, record};
+
+/// The objects of a YAML stream.
+pub fn documents(yaml: &[u8]) -> Vec<Value> {
+    serde_saphyr::from_multiple(std::str::from_utf8(yaml).unwrap()).unwrap()
+}
 
 /// A [`Scene`] for the handlers of the calling module.
 #[macro_export]

@@ -14,6 +14,10 @@ pub fn root() -> &'static Path {
     xtask.parent().unwrap_or(xtask)
 }
 
+pub fn target() -> PathBuf {
+    root().join(std::env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into()))
+}
+
 pub fn command() -> Command {
     let mut command = Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
     // Build scripts watch these. Left as `cargo run` set them for xtask, they would force a rebuild.
@@ -34,20 +38,15 @@ pub fn run(command: &mut Command) -> Result<()> {
 
 /// Builds the examples, and returns each one's executable by name.
 pub fn build_examples() -> Result<BTreeMap<String, PathBuf>> {
-    let arguments = [
-        "build",
-        "--package",
-        "operator-examples",
-        "--package",
-        "xtask",
-        "--bins",
-        "--message-format=json-render-diagnostics",
-    ];
+    let arguments = ["build", "--workspace", "--bins", "--message-format=json-render-diagnostics"];
     let output = command().args(arguments).stderr(Stdio::inherit()).output().context("cannot run cargo")?;
     ensure!(output.status.success(), "the examples do not build");
     let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>().flatten();
     let executable = |message: Value| {
         Some((message["target"]["name"].as_str()?.to_owned(), message["executable"].as_str()?.into()))
     };
-    Ok(messages.filter_map(executable).filter(|(name, _)| name != "xtask").collect())
+    Ok(messages
+        .filter_map(executable)
+        .filter(|(name, _)| !["xtask", "fixture"].contains(&name.as_str()))
+        .collect())
 }

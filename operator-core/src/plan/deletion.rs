@@ -7,7 +7,7 @@ use super::{Cause, Handler, Kind, input::Fit, survey::Survey};
 impl Survey<'_, '_> {
     /// For a living object: arms delete handlers, runs those for `unmatched`, and decides on the finalizer.
     pub(super) fn guard(&mut self) {
-        let held = self.object.is_held_by(&self.planner.rules.operator);
+        let held = self.planner.rules.holds(self.object);
         let mut guards: Vec<&Handler> =
             self.agenda.daemons.iter().map(|index| &self.planner.rules.handlers[*index]).collect();
         let mut needed = self.planner.memory.has_daemons();
@@ -66,7 +66,7 @@ impl Survey<'_, '_> {
     }
 
     fn deletes_are_finished(&mut self) -> bool {
-        let held = self.object.is_held_by(&self.planner.rules.operator);
+        let held = self.planner.rules.holds(self.object);
         for (index, handler) in self.handlers(|kind| matches!(kind, Kind::Delete { .. } | Kind::Sweep)) {
             let known = self.planner.memory.known(handler);
             let armed = known.is_some();

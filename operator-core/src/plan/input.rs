@@ -66,9 +66,7 @@ impl Rules {
 
     pub(super) fn fit(&self, handler: &Handler, object: &Object, judge: &mut dyn Judge) -> Fit {
         let filter = &handler.filter;
-        if !filter.labels.matches(|key| object.label(key))
-            || !filter.annotations.matches(|key| object.annotation(key))
-        {
+        if !filter.selects(object) {
             return Fit::Outside;
         }
         // For an update, a value is a condition on the change, and is tested when there is one.

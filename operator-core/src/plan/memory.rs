@@ -10,7 +10,7 @@ use super::{
 use crate::{
     backoff::fingerprint,
     object::Object,
-    record::{self, Entries, Entry, Found, Record},
+    record::{self, Entries, Entry, Found, Progress, Record},
     resource::Version,
     time::Time,
 };
@@ -161,6 +161,35 @@ impl Memory {
         first
     }
 
+    pub(super) fn has_mentioned(&self, reason: &str) -> bool {
+        self.busy
+            .as_ref()
+            .is_some_and(|busy| busy.mentioned.iter().any(|(mentioned, _)| *mentioned == reason))
+    }
+
+    pub(super) fn has_failed_write(&self) -> bool {
+        let blocks = self.busy.iter().flat_map(|busy| [&busy.outcome_block, &busy.record_block]);
+        blocks.flatten().any(Block::follows_a_failure)
+    }
+
+    /// A person has asked for another try: whatever has failed or waits starts afresh, now.
+    fn rearm(&mut self) {
+        for entries in [&mut self.record.entries, &mut self.volatile] {
+            entries.retain(|_, entry| {
+                if let Some(open) = entry.open.as_mut().filter(|open| open.error.is_some()) {
+                    **open = Progress {
+                        steps: std::mem::take(&mut open.steps),
+                        ending: open.ending,
+                        ..Progress::default()
+                    };
+                    entry.wake = None;
+                }
+                true
+            });
+        }
+        self.agreed = 0;
+    }
+
     /// The trouble behind `reason` is over: if it comes back, it is news.
     pub(super) fn resolve(&mut self, reason: &'static str) {
         if let Some(busy) = &mut self.busy {
@@ -204,14 +233,21 @@ impl Planner<'_> {
         {
             let mut seq = 0;
             match Record::decode(annotation, object.uid()) {
-                Found::Own(record) => {
+                Found::Own(mut record) => {
                     seq = record.seq;
-                    self.memory.kept = true;
+                    let retry = record.retry.take().is_some();
+                    // A record that only carries the request is no reason to start keeping one.
+                    self.memory.kept |= !retry || !record.entries.is_empty();
+                    self.memory.resolve("RecordTooNew");
+
                     // A later record is another process's, as in a rolling update. To fight it would never end.
                     if first_sight {
                         self.adopt(record, object);
                     } else if seq > self.memory.record.seq {
                         self.adopt_from_a_peer(record, object);
+                    }
+                    if retry {
+                        self.memory.rearm();
                     }
                 }
                 Found::Newer(format) => {

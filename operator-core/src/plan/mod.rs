@@ -3,12 +3,14 @@
 //! [`Planner::plan`] is a function of the object, its [`Memory`], the [`Rules`] and the time. The
 //! caller carries out the [`Step`], reports how it went, and asks again. Nothing here does I/O.
 
+mod adoption;
 mod condition;
 mod deletion;
 mod echoes;
 mod input;
 mod memory;
 mod outcome;
+mod report;
 mod rules;
 mod run;
 mod survey;
@@ -19,6 +21,7 @@ use std::sync::Arc;
 
 pub use memory::Memory;
 pub use outcome::{Fault, FaultKind, Outcome};
+pub use report::{Standing, State, Trouble};
 pub use rules::{Errors, Expect, Filter, Handler, Kind, Previous, Retry, Rules};
 pub use run::{Cause, EventKind, Run, StepError};
 pub use timer::{Period, Timer};
@@ -26,6 +29,8 @@ pub use writes::{Recovery, Write};
 
 use self::survey::Agenda;
 use crate::{object::Object, time::Time};
+
+const PAUSED: &str = "Paused";
 
 /// One thing to do.
 #[derive(Debug)]
@@ -103,6 +108,13 @@ impl Planner<'_> {
         {
             return Step::Write(write);
         }
+        if object.is_paused_for(&self.rules.operator) {
+            return self.pause(object);
+        }
+        self.memory.resolve(PAUSED);
+        if let Some(step) = self.adopt_from_kopf(object, judge) {
+            return step;
+        }
         let mut agenda = self.survey(object, judge);
         if let Some(daemon) = self.memory.stop_daemon_unless(|index| agenda.daemons.contains(&index)) {
             return Step::StopDaemon(daemon);
@@ -115,7 +127,7 @@ impl Planner<'_> {
             };
         }
 
-        let finalizer = agenda.finalizer.filter(|wanted| *wanted != object.is_held_by(&self.rules.operator));
+        let finalizer = agenda.finalizer.filter(|wanted| *wanted != self.rules.holds(object));
         let can_save = self.can_save(object, finalizer);
         let next = self.choose(&mut agenda, object, finalizer, can_save);
         if can_save
@@ -127,6 +139,25 @@ impl Planner<'_> {
         match next {
             Some((index, cause)) => self.start(index, cause, object),
             None => Step::Wait(Time::sooner(agenda.wake, self.memory.rest())),
+        }
+    }
+
+    /// Nothing starts and the finalizer stays as it is, but what has been done is still stored.
+    fn pause(&mut self, object: &Object) -> Step {
+        if self.memory.first_mention(PAUSED, "") {
+            let message = format!("paused until its annotation {} is removed", self.rules.operator.paused());
+            self.notify(Severity::Info, PAUSED, None, message);
+        }
+        if let Some(daemon) = self.memory.stop_daemon_unless(|_| false) {
+            return Step::StopDaemon(daemon);
+        }
+        if self.memory.gone {
+            return if self.memory.has_daemons() { Step::Wait(None) } else { Step::Forget };
+        }
+        let must_save = self.memory.unsaved && !self.memory.has_outcome() && self.can_save(object, None);
+        match must_save.then(|| self.save(object, None)).flatten() {
+            Some(write) => Step::Write(write),
+            None => Step::Wait(self.memory.rest().filter(|_| !self.memory.is_saved())),
         }
     }
 

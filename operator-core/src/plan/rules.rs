@@ -6,7 +6,8 @@ use serde_json::Value;
 
 use super::Timer;
 use crate::{
-    digest::DigestKey, name::OperatorName, patch, path::FieldPath, redact::Secrecy, selector::Selector,
+    digest::DigestKey, kopf::Marks, name::OperatorName, object::Object, patch, path::FieldPath,
+    redact::Secrecy, selector::Selector,
 };
 
 /// What makes a handler run.
@@ -133,6 +134,13 @@ pub struct Filter {
     pub when: bool,
 }
 
+impl Filter {
+    /// Whether the labels and the annotations match.
+    pub(super) fn selects(&self, object: &Object) -> bool {
+        self.labels.matches(|key| object.label(key)) && self.annotations.matches(|key| object.annotation(key))
+    }
+}
+
 /// What an error that says nothing about retrying leads to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -234,6 +242,8 @@ pub struct Rules {
     pub key: DigestKey,
     /// The fields that are secret.
     pub secrecy: Secrecy,
+    /// The marks of the kopf operator to take over from, if that was asked for.
+    pub kopf: Option<Marks>,
 }
 
 impl Rules {
@@ -249,6 +259,7 @@ impl Rules {
             retired: Vec::new(),
             key: DigestKey::default(),
             secrecy: Secrecy::default(),
+            kopf: None,
         }
     }
 

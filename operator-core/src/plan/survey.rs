@@ -56,10 +56,11 @@ impl Planner<'_> {
 
     /// Whether the event handler with this index is to be called for a state of the object.
     pub fn wants_event(&mut self, index: usize, object: &Object, judge: &mut dyn Judge) -> bool {
-        self.rules.matches(&self.rules.handlers[index], object, judge).unwrap_or_else(|why| {
-            self.warn_once("EventSkipped", Some(index), why);
-            false
-        })
+        !object.is_paused_for(&self.rules.operator)
+            && self.rules.matches(&self.rules.handlers[index], object, judge).unwrap_or_else(|why| {
+                self.warn_once("EventSkipped", Some(index), why);
+                false
+            })
     }
 }
 
@@ -127,9 +128,11 @@ impl<'p> Survey<'_, 'p> {
                 // Baselines date from create's first attempt, and that is still to come.
                 self.planner.memory.record.entries.retain(|_, _| false);
             }
+            self.planner.memory.resolve("HandlerHeld");
             self.offer(index, handler, Cause::Create);
             return false;
         }
+        self.planner.memory.resolve("HandlerHeld");
         true
     }
 

@@ -6,13 +6,14 @@
 mod failed;
 mod pending;
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 pub use self::failed::Recovery;
 pub(super) use self::{failed::Block, pending::Pending};
 use super::{Kind, Memory, Planner, Rules};
 use crate::{
     backoff::fingerprint,
+    kopf,
     object::Object,
     patch,
     record::{Entries, Entry},
@@ -108,23 +109,43 @@ impl Planner<'_> {
 
     fn record_metadata(&mut self, object: &Object) -> Value {
         match self.new_annotation(object) {
-            Some(annotation) => json!({"annotations": {self.rules.operator.record(): annotation}}),
+            Some(annotation) => {
+                let mut metadata = json!({"annotations": {self.rules.operator.record(): annotation}});
+                if kopf::prefix_on(object).is_some() {
+                    // Or that operator would take each record for a user's edit.
+                    metadata["annotations"][self.rules.operator.key(kopf::MARKER)] = "yes".into();
+                }
+                metadata
+            }
             None => json!({}),
         }
     }
 
     /// Stores the record, and puts the finalizer on or takes it off. `None` if nothing would change.
     pub(super) fn save(&mut self, object: &Object, finalizer: Option<bool>) -> Option<Write> {
+        self.save_without(object, finalizer, Map::new())
+    }
+
+    /// The same, with a patch that removes annotations.
+    pub(super) fn save_without(
+        &mut self,
+        object: &Object,
+        finalizer: Option<bool>,
+        removals: Map<String, Value>,
+    ) -> Option<Write> {
         // The record goes out with the finalizer, but counts as kept only once that has landed.
         let kept = self.memory.kept;
         self.memory.kept |= finalizer == Some(true);
         let finished = self.reopen_unlanded();
-        let mut metadata = self.record_metadata(object);
+        let remaining = (!removals.is_empty())
+            .then(|| pending::patched(object, &json!({"metadata": {"annotations": removals}})));
+        let mut metadata = self.record_metadata(remaining.as_ref().unwrap_or(object));
+        removals.into_iter().for_each(|(key, null)| metadata["annotations"][key] = null);
         self.memory.kept = kept;
         finished.into_iter().for_each(|entries| self.memory.record.entries = entries);
         if let Some(wanted) = finalizer {
             let ours = self.rules.operator.finalizer();
-            let others = object.finalizers().filter(|entry| *entry != ours);
+            let others = object.finalizers().filter(|entry| !self.rules.owns_finalizer(object, entry));
             metadata["finalizers"] = others.chain(wanted.then_some(ours)).collect();
         }
         if metadata.as_object().is_some_and(|members| members.is_empty()) {
@@ -147,6 +168,10 @@ impl Planner<'_> {
             }
         }
         Some(finished)
+    }
+
+    pub(super) fn record_is_blocked(&mut self) -> bool {
+        self.is_blocked(Part::Record)
     }
 
     /// Whether a write of the record may be tried now.
@@ -187,9 +212,17 @@ impl Planner<'_> {
             .map(|list| list.iter().any(|entry| entry == self.rules.operator.finalizer()));
         // The reply to the write that completes a deletion may be the state before it.
         let undone = sent.is_some_and(|sent| after.annotation(key) != Some(sent))
-            || wanted.is_some_and(|wanted| wanted != after.is_held_by(&self.rules.operator));
+            || wanted.is_some_and(|wanted| wanted != self.rules.holds(after))
+            || (write.part == Part::Record && puts_back(write, after));
         if undone {
             self.undone(after);
         }
     }
+}
+
+/// Whether an annotation that `write` removed is there all the same.
+fn puts_back(write: &Write, after: &Object) -> bool {
+    let metadata = &write.patch["metadata"];
+    let mut annotations = metadata["annotations"].as_object().into_iter().flatten();
+    annotations.any(|(key, value)| value.is_null() && after.annotation(key).is_some())
 }

@@ -247,6 +247,7 @@ impl Family {
             deleting: child.is_deleting(),
             parent_uid: Some(self.parent.object.uid()),
             via: Via::Reply { asked },
+            term: None,
         };
         if let Some(news) = self
             .kind()

@@ -193,9 +193,10 @@ impl<K> Default for Children<K> {
     }
 }
 
-impl<K: Resource<DynamicType = ()>> Extract for Children<K> {
+impl<K: Resource<DynamicType = ()> + 'static> Extract for Children<K> {
     fn declare(needs: &mut Needs) {
-        needs.children.push(ResourceId::of::<K>());
+        let id = needs.resource::<K>(&());
+        needs.children.push(id);
         needs.bound_to_object.push("Children");
     }
 

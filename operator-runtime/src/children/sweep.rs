@@ -1,15 +1,17 @@
 //! The built-in delete handler for children that the garbage collector cannot find.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use operator_core::{
     children::can_own,
     plan::{Handler, Kind},
+    resource::ResourceId,
 };
 
 use super::family::{Family, first_of};
 use crate::{
     extract::Context,
+    metrics::HandlerLabels,
     registry::{
         Function,
         entry::{Attribute, Registration},
@@ -19,10 +21,15 @@ use crate::{
 
 const NAME: &str = "children";
 
-pub(crate) fn sweeper() -> Function {
+pub(crate) fn sweeper(parents: &ResourceId) -> Function {
     let entry =
         Registration::new(Attribute::Delete, NAME, (module_path!(), file!(), line!()), callable(sweep));
-    Function { entry, handler: Handler::new(NAME, Kind::Sweep, None), grace: Duration::ZERO }
+    Function {
+        entry,
+        handler: Handler::new(NAME, Kind::Sweep, None),
+        grace: Duration::ZERO,
+        labels: Arc::new(HandlerLabels { resource: parents.to_string(), handler: format!("{NAME}/sweep") }),
+    }
 }
 
 async fn sweep(context: Context) -> anyhow::Result<Read> {

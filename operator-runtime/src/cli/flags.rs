@@ -7,7 +7,7 @@ use std::{
 };
 
 use clap::{ArgMatches, builder::BoolishValueParser, parser::ValueSource};
-use operator_core::{auth::Environment, schedule};
+use operator_core::{auth::Environment, lease::Mode, schedule};
 
 use super::logging::Format;
 use crate::{Error, EventPolicy, health::Address, operator::Settings, webhook};
@@ -30,7 +30,7 @@ pub(super) struct RunFlags {
     /// Apply the operator's CRDs at start
     #[arg(long, env = "OPERATOR_INSTALL_CRDS", value_parser = BoolishValueParser::new())]
     install_crds: bool,
-    /// Serve /healthz and /readyz here, or "off" [default: port 8080]
+    /// Serve /healthz, /readyz and /metrics here, or "off" [default: port 8080]
     #[arg(long, env = "OPERATOR_HEALTH_ADDR", value_name = "HOST:PORT", value_parser = address)]
     health_addr: Option<Address>,
     /// How log lines are written; RUST_LOG sets the level
@@ -48,6 +48,21 @@ pub(super) struct RunFlags {
     /// How long running handlers get at shutdown [default: 25s]
     #[arg(long, env = "OPERATOR_GRACE_PERIOD", value_name = "DURATION", value_parser = schedule::duration)]
     grace_period: Option<Duration>,
+    /// Handle objects only while holding a Lease; the other replicas stand by
+    #[arg(long, env = "OPERATOR_LEADER_ELECT", value_parser = BoolishValueParser::new())]
+    leader_elect: bool,
+    /// Split the objects into this many shards, which the replicas share
+    #[arg(long, env = "OPERATOR_SHARDS", value_name = "N")]
+    shards: Option<u32>,
+    /// How long the other replicas wait for one that has gone silent [default: 15s]
+    #[arg(long, env = "OPERATOR_LEASE_DURATION", value_name = "DURATION", value_parser = schedule::duration)]
+    lease_duration: Option<Duration>,
+    /// Where the operator itself lives: its Leases, ServiceAccount and Service [default: the pod's or the context's; in YAML, "default"]
+    #[arg(long, env = "OPERATOR_OWN_NAMESPACE", value_name = "NAMESPACE")]
+    own_namespace: Option<String>,
+    /// Take objects over from a kopf operator that has been stopped; with `inspect`, preview that
+    #[arg(long, env = "OPERATOR_ADOPT_KOPF", value_parser = BoolishValueParser::new())]
+    adopt_kopf: bool,
     #[command(flatten)]
     webhooks: webhook::Flags,
 }
@@ -107,6 +122,12 @@ impl RunFlags {
         }
         self.webhooks.apply(&mut settings.webhooks);
         settings.install_crds |= self.install_crds;
+        settings.election =
+            self.shards.map(Mode::Shards).or(settings.election).or(self.leader_elect.then_some(Mode::Leader));
+        settings.lease_duration = self.lease_duration.unwrap_or(settings.lease_duration);
+        settings.own_namespace =
+            self.own_namespace.filter(|name| !name.is_empty()).or(settings.own_namespace.take());
+        settings.kopf = settings.kopf.take().or(self.adopt_kopf.then(Default::default));
         settings.health = self.health_addr.unwrap_or(if settings.health == Address::Off {
             Address::Default
         } else {

@@ -16,14 +16,31 @@ use tracing_subscriber::{
     util::SubscriberInitExt,
 };
 
+use crate::Error;
+
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub(super) enum Format {
     Text,
     Json,
 }
 
+pub(super) struct Logging {
+    #[cfg(feature = "otlp")]
+    traces: Option<super::otlp::Traces>,
+}
+
+impl Logging {
+    /// Sends what has yet to be sent.
+    pub(super) async fn flush(self) {
+        #[cfg(feature = "otlp")]
+        if let Some(traces) = self.traces {
+            traces.flush().await;
+        }
+    }
+}
+
 /// A subscriber that the program has set up already is left in place.
-pub(super) fn install(format: Format) {
+pub(super) fn install(format: Format) -> Result<Logging, Error> {
     // To complain of a closed stderr on stderr would panic.
     let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);
     let lines = match format {
@@ -40,7 +57,15 @@ pub(super) fn install(format: Format) {
     }
     // kube's client logs whole replies, Secrets among them. Its errors reach us anyway.
     let without_replies = filter_fn(|line| !line.target().starts_with("kube_client::client"));
-    let _ = tracing_subscriber::registry().with(lines).with(levels).with(without_replies).try_init();
+    let logging = Logging {
+        #[cfg(feature = "otlp")]
+        traces: super::otlp::Traces::from_environment()?,
+    };
+    let subscriber = tracing_subscriber::registry().with(lines);
+    #[cfg(feature = "otlp")]
+    let subscriber = subscriber.with(logging.traces.as_ref().map(super::otlp::Traces::layer));
+    let _ = subscriber.with(levels).with(without_replies).try_init();
+    Ok(logging)
 }
 
 /// One JSON object a line, with the fields of its spans beside its own.

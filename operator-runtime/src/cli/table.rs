@@ -1,10 +1,15 @@
 //! Columns as kubectl prints them.
 
-pub(super) fn render<const N: usize>(header: [&str; N], mut rows: Vec<[String; N]>) -> String {
+/// A longer cell is whole, and pushes the rest of its own row aside.
+const WIDEST: usize = 100;
+
+pub(crate) fn render<const N: usize>(header: [&str; N], mut rows: Vec<[String; N]>) -> String {
     rows.insert(0, header.map(str::to_owned));
     rows.iter_mut().flatten().filter(|cell| cell.is_empty()).for_each(|cell| cell.push('-'));
+    // An error from a cluster may hold anything, terminal escapes too.
+    rows.iter_mut().flatten().for_each(|cell| *cell = cell.replace(char::is_control, " "));
     let widths: [usize; N] = std::array::from_fn(|column| {
-        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or_default()
+        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or_default().min(WIDEST)
     });
     let line = |row: &[String; N]| {
         row.iter()

@@ -32,6 +32,7 @@ impl Turn<'_> {
             .then(|| &*self.mind.belongings.get_or_insert_default());
         let visit = Visit {
             slot: self.slot.clone(),
+            term: self.term.clone(),
             object,
             edit: Edit::default(),
             memos: belongings.map(|belongings| belongings.memos.clone()),
@@ -56,7 +57,7 @@ impl Turn<'_> {
         let (mut call, mut visit) = self.call(run, seen.clone(), decoded);
         let interruptible = needs.stop && !seen.is_deleting() && self.presence != Presence::Gone;
         if interruptible {
-            let stop = engine.stopping.child_token();
+            let stop = self.term.stopping.child_token();
             self.slot.with_life(&self.uid, |life| {
                 life.signals.get_or_insert_default().interrupt = Some(stop.clone())
             });
@@ -129,7 +130,7 @@ impl Turn<'_> {
     pub(super) async fn deliver_events(&mut self) {
         let watched = self.watched;
         while let Some((kind, stored)) =
-            self.events.pop_front().filter(|_| !self.engine.stopping.is_cancelled())
+            self.events.pop_front().filter(|_| !self.term.stopping.is_cancelled())
         {
             let object = Arc::new(Object::parse(&stored.json));
             let mut judgement = Judgement::new(&watched.functions, stored.json, None, &object);
@@ -172,7 +173,7 @@ pub(super) async fn attempt(engine: &Engine, watched: &Watched, context: &Contex
             }
         }
         Err(mut fault) => {
-            if engine.stopping.is_cancelled() && fault.kind != FaultKind::Permanent {
+            if visit.term.stopping.is_cancelled() && fault.kind != FaultKind::Permanent {
                 fault.kind = FaultKind::Waiting(None);
             }
             if let Some(hook) = entry

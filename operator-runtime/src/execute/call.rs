@@ -1,6 +1,6 @@
 //! The boundary to user code: panics, time limits and errors all become a [`Fault`].
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use operator_core::{
     failure::{Cause, Failure, Policy},
@@ -19,6 +19,22 @@ use crate::{
 const MESSAGE_LIMIT: usize = 4096;
 
 pub(crate) async fn invoke(function: &Callable, context: &Context) -> Result<Returned, Fault> {
+    let began = Instant::now();
+    let result = call(function, context).await;
+    if let Some(engine) = &context.0.engine {
+        let outcome = match result.as_ref().map_err(|fault| fault.kind) {
+            Ok(_) => "success",
+            Err(FaultKind::Waiting(_)) => "waiting",
+            Err(FaultKind::Permanent) => "permanent",
+            Err(_) => "error",
+        };
+        engine.metrics.ran(&context.0.labels, outcome, began.elapsed());
+        engine.settings.observer.iter().for_each(|observer| observer.called(context, result.as_ref().err()));
+    }
+    result
+}
+
+async fn call(function: &Callable, context: &Context) -> Result<Returned, Fault> {
     let run = &context.0.run;
     let call = panic::catch_async(async { (function.call)(context.clone()).await });
     let ended = match run.time_limit {

@@ -17,21 +17,25 @@ impl Turn<'_> {
     pub(super) fn start_daemon(&mut self, run: Run, judgement: &mut Judgement<'_>) {
         let index = run.handler;
         let Ok(decoded) = judgement.decoded(&self.watched.rules.handlers[index]) else { return };
-        let stop = self.engine.stopping.child_token();
+        let stop = self.term.stopping.child_token();
         self.mind.belongings.get_or_insert_default().daemons.push((index, stop.clone()));
         let (call, mut visit) = self.call(run, self.object.clone(), decoded);
-        let (engine, slot, uid) = (self.engine.clone(), self.slot.clone(), self.uid.clone());
+        let (engine, slot, uid, term) =
+            (self.engine.clone(), self.slot.clone(), self.uid.clone(), self.term.clone());
         visit.edit = Edit::sent_to(move |patch| {
+            if !term.is_held() {
+                return;
+            }
             slot.with_life(&uid, |life| {
                 let edits = &mut life.inbox().daemon_edits;
                 edits.drain(..(edits.len() + 1).saturating_sub(INBOX_LIMIT));
                 edits.push_back((index, patch));
             });
-            engine.queue.wake(&slot, if engine.stopping.is_cancelled() { Lane::Live } else { Lane::Timed });
+            engine.queue.wake(&slot, if term.stopping.is_cancelled() { Lane::Live } else { Lane::Timed });
         });
         let context = Context::from(Call { stop: Stop::from(stop.clone()), visit: Some(visit), ..call });
         let (engine, slot, seen) = (self.engine.clone(), self.slot.clone(), self.object.clone());
-        self.engine.spawn_daemon(async move {
+        self.term.spawn_daemon(async move {
             let watched = &engine.blueprint.resources[slot.resource];
             let grace = watched.function(index).grace;
             let overdue = async {

@@ -30,6 +30,7 @@ use crate::{
     clock,
     engine::Engine,
     extract::Memos,
+    lease::Term,
     queue::Lane,
     registry::Watched,
     store::{Inbox, Presence, Slot, Stored},
@@ -38,7 +39,7 @@ use crate::{
 
 /// After this many steps, an object that is still busy goes to the back of the queue.
 const STEPS_PER_TURN: usize = 32;
-/// At shutdown, how often an object is looked at whose outcome has yet to land.
+/// During a drain, how often an object is looked at whose outcome has yet to land.
 const LAST_WRITE_POLL: Duration = Duration::from_millis(250);
 
 /// What a process keeps about an object between turns.
@@ -63,6 +64,7 @@ struct Turn<'a> {
     engine: &'a Arc<Engine>,
     watched: &'a Watched,
     slot: &'a Arc<Slot>,
+    term: Arc<Term>,
     uid: Arc<str>,
     mind: Box<Mind>,
     /// The state that is planned on.
@@ -79,22 +81,35 @@ enum End {
 }
 
 pub(crate) async fn work(engine: Arc<Engine>) {
-    while let Some(slot) = engine.queue.next().await {
-        let alarm = match Turn::begin(&engine, &slot) {
-            Some(mut turn) => {
-                let end = turn.play().await;
-                turn.end(end)
-            }
-            None => None,
-        };
+    loop {
+        let slot = engine.queue.next().await;
+        let mut alarm = None;
+        if let Some(mut turn) = Turn::begin(&engine, &slot) {
+            let term = turn.term.clone();
+            alarm = term.fence(turn.play()).await.and_then(|end| turn.end(end));
+        }
         engine.queue.release(&slot, alarm);
     }
 }
 
 impl<'a> Turn<'a> {
     fn begin(engine: &'a Arc<Engine>, slot: &'a Arc<Slot>) -> Option<Self> {
+        let watched = &engine.blueprint.resources[slot.resource];
         let mut state = slot.lock();
-        let life = state.oldest().filter(|life| life.visited || !engine.stopping.is_cancelled())?;
+        let life = state.oldest().filter(|life| life.is_ours())?;
+        let term = life.term.clone()?;
+        let knows_children = || {
+            watched
+                .child_kinds
+                .iter()
+                .all(|kind| engine.blueprint.resources[*kind].is_listed_since(term.began))
+        };
+        if !life.visited
+            && (term.stopping.is_cancelled() || !engine.is_ready_for(watched) || !knows_children())
+        {
+            return None;
+        }
+        let is_first = !life.visited;
         life.visited = true;
         let fresh = || {
             Box::new(Mind {
@@ -109,12 +124,26 @@ impl<'a> Turn<'a> {
         mind.stale |= life.presence == Presence::OutOfSight;
         let (uid, stored, presence) = (life.uid.clone(), life.newest.clone(), life.presence);
         drop(state);
-        let (watched, object) =
-            (&engine.blueprint.resources[slot.resource], Arc::new(Object::parse(&stored.json)));
-        Some(Self { engine, watched, slot, uid, mind, stored, object, presence, events: VecDeque::new() })
+        let object = Arc::new(Object::parse(&stored.json));
+        if is_first {
+            report::notice_kopf(engine, watched, &object);
+        }
+        Some(Self {
+            engine,
+            watched,
+            slot,
+            term,
+            uid,
+            mind,
+            stored,
+            object,
+            presence,
+            events: VecDeque::new(),
+        })
     }
 
-    fn end(self, end: End) -> Option<Time> {
+    fn end(mut self, end: End) -> Option<Time> {
+        let trouble = self.planner(|planner, object| planner.trouble(object));
         let Self { engine, watched, slot, uid, mind, mut events, .. } = self;
         if let End::Forget = end {
             if watched.store.forget(slot, &uid) {
@@ -123,7 +152,7 @@ impl<'a> Turn<'a> {
             return None;
         }
         slot.with_life(&uid, |life| {
-            life.mind = Some(mind);
+            (life.mind, life.trouble) = (Some(mind), trouble);
             if !events.is_empty() {
                 events.append(&mut life.inbox().events);
                 life.inbox().events = events;
@@ -164,13 +193,13 @@ impl<'a> Turn<'a> {
                     _ => continue,
                 },
                 Step::StopDaemon(index) => self.stop_daemon(index),
-                Step::Run(_) | Step::StartDaemon(_) if self.engine.stopping.is_cancelled() => {
+                Step::Run(_) | Step::StartDaemon(_) if self.term.stopping.is_cancelled() => {
                     return End::Wait((!self.mind.memory.is_saved()).then(|| clock::now() + LAST_WRITE_POLL));
                 }
                 Step::Run(run) => self.run(run, &mut judgement).await,
                 Step::StartDaemon(run) => self.start_daemon(run, &mut judgement),
                 Step::Wait(_) | Step::Forget
-                    if !self.events.is_empty() && !self.engine.stopping.is_cancelled() =>
+                    if !self.events.is_empty() && !self.term.stopping.is_cancelled() =>
                 {
                     self.deliver_events().await
                 }

@@ -1,6 +1,9 @@
 //! Tells people about an object, in the log and as an Event.
 
+use std::sync::atomic::Ordering;
+
 use operator_core::{
+    kopf,
     object::Object,
     plan::{Notice, Severity},
     routing::{Note, Subject},
@@ -12,6 +15,21 @@ use crate::{EventPolicy, engine::Engine, registry::Watched};
 pub(crate) fn span(object: &Object, handler: &str) -> tracing::Span {
     let (kind, handler) = (object.value()["kind"].as_str(), Some(handler).filter(|key| !key.is_empty()));
     tracing::error_span!("object", kind, namespace = object.namespace(), name = object.name(), handler)
+}
+
+/// Says once that kopf has been at work here, since its objects would be created again.
+pub(super) fn notice_kopf(engine: &Engine, watched: &Watched, object: &Object) {
+    if engine.blueprint.kopf.is_none()
+        && let Some(prefix) = kopf::prefix_on(object).filter(|_| watched.rules.acts())
+        && !engine.kopf_noticed.swap(true, Ordering::Relaxed)
+    {
+        span(object, "").in_scope(|| {
+            tracing::warn!(
+                "a kopf operator has annotated this object, under {prefix}; its marks are left alone. \
+                 If this operator replaces it, pass --adopt-kopf. This is said once"
+            )
+        });
+    }
 }
 
 pub(super) fn tell(engine: &Engine, watched: &Watched, object: &Object, notice: Notice) {

@@ -165,7 +165,8 @@ impl<K: Resource + Serialize> FromIterator<K> for Cache<K> {
 
 impl<K: Resource<DynamicType = ()> + Decodable> Extract for Cache<K> {
     fn declare(needs: &mut Needs) {
-        needs.caches.push(ResourceId::of::<K>());
+        let id = needs.resource::<K>(&());
+        needs.caches.push(id);
     }
 
     fn extract(context: &Context) -> anyhow::Result<Self> {

@@ -16,6 +16,8 @@ use crate::{
     children::OwnWrites,
     clock,
     engine::Engine,
+    lease::Term,
+    metrics::HandlerLabels,
     registry::{Function, Watched, entry::Erased},
     store::Slot,
 };
@@ -30,6 +32,7 @@ pub(crate) struct Call {
     pub(crate) engine: Option<Arc<Engine>>,
     pub(crate) states: States,
     pub(crate) key: Arc<str>,
+    pub(crate) labels: Arc<HandlerLabels>,
     pub(crate) run: Run,
     pub(crate) stop: Stop,
     /// The first parameter.
@@ -42,6 +45,7 @@ pub(crate) struct Call {
 #[derive(Clone)]
 pub(crate) struct Visit {
     pub(crate) slot: Arc<Slot>,
+    pub(crate) term: Arc<Term>,
     pub(crate) object: Arc<Object>,
     pub(crate) edit: Edit,
     pub(crate) memos: Option<Memos>,
@@ -91,6 +95,7 @@ impl Context {
             engine: None,
             states,
             key: function.handler.key.clone(),
+            labels: function.labels.clone(),
             run: Run::unplanned(0, Cause::Process, clock::now(), function.handler.retry.timeout),
             stop: Stop::default(),
             decoded: decoded.unwrap_or_else(|| Arc::new(())),

@@ -92,6 +92,10 @@ pub struct Needs {
     pub(crate) previous: Previous,
     /// The extractors that make sense only for an object.
     pub(crate) bound_to_object: Vec<&'static str>,
+    /// Group, resource and verb.
+    pub(crate) rbac: Vec<(String, String, String)>,
+    /// Whether each typed resource is namespaced.
+    pub(crate) scopes: Vec<(ResourceId, bool)>,
     pub(crate) client: bool,
     pub(crate) events: bool,
     pub(crate) steps: bool,
@@ -100,6 +104,20 @@ pub struct Needs {
 }
 
 impl Needs {
+    /// Declares what the extractor does through `Client`, as [`#[rbac]`](crate::rbac) does for a
+    /// function. `resource` is a plural, with its group and subresource: `"deployments.apps/scale"`.
+    pub fn rbac(&mut self, resource: &str, verbs: &[&str]) {
+        let (group, resource) = operator_core::rbac::split_group(resource);
+        self.rbac.extend(verbs.iter().map(|verb| (group.clone(), resource.clone(), (*verb).to_owned())));
+    }
+
+    pub(crate) fn resource<K: kube::Resource + 'static>(&mut self, known: &K::DynamicType) -> ResourceId {
+        let id = ResourceId::new(&K::group(known), &K::version(known), &K::plural(known));
+        self.scopes
+            .push((id.clone(), TypeId::of::<K::Scope>() != TypeId::of::<kube::core::ClusterResourceScope>()));
+        id
+    }
+
     fn own_type<K: 'static>(&mut self) {
         self.own_types.push((TypeId::of::<K>(), short_name::<K>()));
     }

@@ -62,8 +62,12 @@ impl Steps {
             ledger.finished.get(&id).cloned()
         };
         let result = match recorded {
-            Some(json) => serde_json::from_value(json)
-                .map_err(|_| refuse("was recorded with a result of another type; give it a new id"))?,
+            // kopf's sub-handlers return values that nobody reads.
+            Some(json) => {
+                serde_json::from_value(if size_of::<T>() == 0 { Value::Null } else { json.clone() })
+                    .or_else(|_| serde_json::from_value(json))
+                    .map_err(|_| refuse("was recorded with a result of another type; give it a new id"))?
+            }
             None => {
                 let result = self.limited(step).await.with_context(|| format!("step {id:?}"))?;
                 let json = serde_json::to_value(&result)

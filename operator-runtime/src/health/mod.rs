@@ -4,7 +4,7 @@ pub(crate) mod server;
 
 use std::{
     collections::BTreeMap,
-    sync::Arc,
+    sync::{Arc, OnceLock, Weak},
     time::{Duration, Instant},
 };
 
@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 pub(crate) use server::{Address, serve};
 use tokio::sync::{Notify, watch};
 
-use crate::Error;
+use crate::{Error, engine::Engine, lease::LEASES};
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
 /// With no heartbeat for this long, every thread of the runtime is blocked.
@@ -44,6 +44,8 @@ pub(crate) struct Health {
     starting: Mutex<Option<String>>,
     watches: Mutex<BTreeMap<String, WatchState>>,
     pub(crate) webhooks: Mutex<WebhookHealth>,
+    /// For `/metrics`, once there is one.
+    pub(crate) engine: OnceLock<Weak<Engine>>,
     heartbeat: Mutex<Instant>,
     probes_wanted: Notify,
     /// How many objects are stored, and what the probes last said.
@@ -64,12 +66,17 @@ pub(crate) struct WatchHealth {
     label: String,
 }
 
+fn task(label: &str) -> String {
+    format!("{} {label}", if label == LEASES { "take part in" } else { "watch" })
+}
+
 impl Health {
     pub(crate) fn new() -> Arc<Self> {
         Arc::new(Self {
             starting: Mutex::new(Some("starting".into())),
             watches: Mutex::default(),
             webhooks: Mutex::default(),
+            engine: OnceLock::new(),
             heartbeat: Mutex::new(Instant::now()),
             probes_wanted: Notify::new(),
             probed: watch::Sender::new((0, json!({}))),
@@ -105,7 +112,7 @@ impl Health {
 
     fn overdue(&self, limit: Duration) -> Option<Error> {
         let mut watches = self.watches.lock();
-        let another_is_live = watches.values().any(|watch| watch.problem.is_none());
+        let another_is_live = watches.iter().any(|(label, watch)| label != LEASES && watch.problem.is_none());
         watches.iter_mut().filter(|(_, watch)| watch.problem.is_some()).find_map(|(label, watch)| {
             let Outage { since, last, .. } = watch.outage.as_mut()?;
             // A restart brings no permission, and would hurt the watches that work. That time does not count.
@@ -115,12 +122,18 @@ impl Health {
             }
             let lasted = since.elapsed();
             (lasted >= limit).then(|| {
-                Error::GaveUp(format!("giving up: cannot watch {label} after {}: {last}", rounded(lasted)))
+                Error::GaveUp(format!("giving up: cannot {} after {}: {last}", task(label), rounded(lasted)))
             })
         })
     }
 
-    fn readiness(&self) -> (bool, Value) {
+    /// Each watch, and whether it is live.
+    #[cfg(feature = "metrics")]
+    pub(crate) fn watches(&self) -> Vec<(String, bool)> {
+        self.watches.lock().iter().map(|(label, watch)| (label.clone(), watch.problem.is_none())).collect()
+    }
+
+    pub(crate) fn readiness(&self) -> (bool, Value) {
         let starting = self.starting.lock().clone();
         let watches = self.watches.lock();
         let webhooks = self.webhooks.lock().problem.clone();
@@ -182,7 +195,11 @@ impl WatchHealth {
     /// And it has lasted.
     pub(crate) fn working(&self) {
         if self.update(|watch| watch.outage.take()).is_some() {
-            tracing::info!("watching {} again", self.label);
+            tracing::info!(
+                "{} {} again",
+                if self.label == LEASES { "taking part in" } else { "watching" },
+                self.label
+            );
         }
     }
 
@@ -214,7 +231,7 @@ impl WatchHealth {
             told.is_none()
         });
         if news {
-            tracing::warn!("cannot watch {}: {failure}; retrying in {}", self.label, rounded(retry_in));
+            tracing::warn!("cannot {}: {failure}; retrying in {}", task(&self.label), rounded(retry_in));
         }
     }
 

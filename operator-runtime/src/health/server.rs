@@ -1,10 +1,10 @@
-//! Serves `/healthz` and `/readyz` from a thread of its own, which still answers when the runtime is stuck.
+//! Serves `/healthz`, `/readyz` and `/metrics` from a thread of its own, which still answers when the runtime is stuck.
 
 use std::{
     convert::Infallible,
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
-    sync::Arc,
+    sync::{Arc, Weak},
     time::Duration,
 };
 
@@ -18,9 +18,9 @@ use tokio::sync::Semaphore;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::Health;
-use crate::Error;
+use crate::{Error, metrics};
 
-const DEFAULT_PORT: u16 = 8080;
+pub(crate) const DEFAULT_PORT: u16 = 8080;
 const CONNECTIONS: usize = 128;
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -103,6 +103,16 @@ async fn accept(listener: TcpListener, health: Arc<Health>) -> io::Result<()> {
 }
 
 async fn answer(health: &Health, request: Request<Incoming>) -> Result<Response<Full<Bytes>>, Infallible> {
+    let engine = || health.engine.get().and_then(Weak::upgrade);
+    if request.uri().path() == "/metrics"
+        && let Some(text) = metrics::render(engine().as_deref())
+    {
+        return Ok(response(
+            StatusCode::OK,
+            "application/openmetrics-text; version=1.0.0; charset=utf-8",
+            text,
+        ));
+    }
     let verdict =
         |(well, report)| (if well { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, report);
     let (status, report) = match request.uri().path() {
@@ -111,8 +121,12 @@ async fn answer(health: &Health, request: Request<Incoming>) -> Result<Response<
         "/readyz/webhooks" => verdict(health.webhook_readiness()),
         _ => (StatusCode::NOT_FOUND, json!({"paths": ["/healthz", "/readyz", "/readyz/webhooks"]})),
     };
-    let mut response = Response::new(Full::from(format!("{report:#}\n")));
+    Ok(response(status, "application/json", format!("{report:#}\n")))
+}
+
+fn response(status: StatusCode, content_type: &'static str, body: String) -> Response<Full<Bytes>> {
+    let mut response = Response::new(Full::from(body));
     *response.status_mut() = status;
-    response.headers_mut().insert(header::CONTENT_TYPE, http::HeaderValue::from_static("application/json"));
-    Ok(response)
+    response.headers_mut().insert(header::CONTENT_TYPE, http::HeaderValue::from_static(content_type));
+    response
 }

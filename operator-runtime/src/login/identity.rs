@@ -2,7 +2,7 @@
 
 use operator_core::{
     backoff::Backoff,
-    failure::{Cause, Policy},
+    failure::{Cause, Failure, Policy},
 };
 use serde_json::{Value, json};
 use tokio::sync::watch;
@@ -14,22 +14,26 @@ use crate::{
 
 const REVIEWS: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
 
+pub(crate) async fn who_am_i(api: &Api) -> Result<String, Failure> {
+    let review = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"});
+    let reply: Value =
+        serde_json::from_slice(&api.write_at_once(Verb::Create, REVIEWS, &review).await?).unwrap_or_default();
+    Ok(reply["status"]["userInfo"]["username"].as_str().unwrap_or_default().into())
+}
+
 /// Logs the user's name. It keeps trying while the server is away; the watches report that.
 pub(crate) async fn announce(api: &Api, known_as: &watch::Sender<Option<String>>) -> Result<(), Error> {
     let from = api.session().map(|session| format!(" from {}", session.origin)).unwrap_or_default();
     let anonymous = || Error::Credentials(format!("the server takes the client{from} for system:anonymous"));
     let mut tolerated_refusals = 0..3;
     for failures in 1.. {
-        let review = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"});
-        match api.write_at_once(Verb::Create, REVIEWS, &review).await {
-            Ok(reply) => {
-                let reply: Value = serde_json::from_slice(&reply).unwrap_or_default();
-                let user = reply["status"]["userInfo"]["username"].as_str().unwrap_or_default();
+        match who_am_i(api).await {
+            Ok(user) => {
                 if user == "system:anonymous" {
                     return Err(anonymous());
                 }
                 tracing::info!(user, "logged in{from}");
-                known_as.send_replace(Some(user.into()));
+                known_as.send_replace(Some(user));
             }
             Err(failure) if *failure.cause() == Cause::Anonymous => return Err(anonymous()),
             // A server that has just started may not know service accounts yet.

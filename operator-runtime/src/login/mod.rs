@@ -13,14 +13,14 @@ mod transport;
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
     time::{Duration, Instant, SystemTime},
 };
 
 pub use credentials::Credentials;
 use http::{HeaderValue, Request, Response, StatusCode, header::AUTHORIZATION};
-pub(crate) use identity::announce;
+pub(crate) use identity::{announce, who_am_i};
 use kube::{Client, client::Body};
 use operator_core::{
     auth::AuthError,
@@ -65,6 +65,8 @@ pub(crate) struct Session {
     namespace: Arc<str>,
     /// Where the server and the credentials were found.
     origin: Arc<str>,
+    /// Logins that succeeded, and that failed.
+    logins: Arc<[AtomicU64; 2]>,
 }
 
 impl Session {
@@ -75,7 +77,13 @@ impl Session {
             Generation::obtain(&mut provider, None, false).await.map_err(|why| Error::Credentials(why.0))?;
         let (namespace, origin) = (provider.namespace().into(), provider.origin().into());
         let renewer = Arc::new(Mutex::new(Renewer { provider, futile: 0, last: None }));
-        Ok(Self { current: Arc::new(RwLock::new(Arc::new(first))), renewer, namespace, origin })
+        Ok(Self {
+            current: Arc::new(RwLock::new(Arc::new(first))),
+            renewer,
+            namespace,
+            origin,
+            logins: Arc::new([1.into(), 0.into()]),
+        })
     }
 
     pub(crate) fn client(&self) -> Client {
@@ -85,6 +93,15 @@ impl Session {
             async move { session.send(request).await }
         };
         Client::new(tower::service_fn(send), &*self.namespace)
+    }
+
+    pub(crate) fn origin(&self) -> &str {
+        &self.origin
+    }
+
+    #[cfg(feature = "metrics")]
+    pub(crate) fn logins(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        ["success", "error"].into_iter().zip(self.logins.iter().map(|count| count.load(Ordering::Relaxed)))
     }
 
     /// Makes later requests use new connections.
@@ -169,6 +186,7 @@ impl Session {
             return failed_before.map_or(Ok(None), Err);
         }
         let renewed = Generation::obtain(&mut renewer.provider, Some(old), refused).await.map(Arc::new);
+        self.logins[usize::from(renewed.is_err())].fetch_add(1, Ordering::Relaxed);
         renewer.futile = renewer.futile.saturating_add(1);
         renewer.last = Some((Instant::now(), renewed.as_ref().err().cloned()));
         match &renewed {

@@ -10,6 +10,7 @@ use std::{
 use operator_core::{
     children::PARENT_LABEL,
     digest::DigestKey,
+    kopf::Marks,
     name::OperatorName,
     nearest::nearest,
     plan::{Handler, Kind, Period, Retry, Rules, Timer},
@@ -29,6 +30,7 @@ use super::{
 use crate::{
     Error, Operator, children,
     extract::index::AnyIndex,
+    metrics::HandlerLabels,
     store::{Duties, Store},
 };
 
@@ -44,6 +46,7 @@ pub(crate) struct Blueprint {
     #[cfg_attr(not(feature = "webhooks"), allow(dead_code))]
     pub(crate) conversions: Vec<Conversion>,
     pub(crate) indexes: HashMap<TypeId, Arc<dyn AnyIndex>>,
+    pub(crate) kopf: Option<Marks>,
 }
 
 impl Blueprint {
@@ -68,10 +71,20 @@ impl Blueprint {
                 None => process.push(function),
             }
         }
-        let resources =
-            by_resource.into_iter().map(|(id, functions)| watched(operator, &name, id, functions, &webhooks));
+        let kopf = operator
+            .settings
+            .kopf
+            .as_ref()
+            .map(|names| Marks::new(names, &name))
+            .transpose()
+            .map_err(Error::Setup)?;
+        let resources = by_resource.into_iter().map(|(id, functions)| {
+            let mut watched = watched(operator, &name, id, functions, &webhooks);
+            watched.rules.kopf.clone_from(&kopf);
+            watched
+        });
         let (resources, conversions) = (resources.collect(), conversions::plan(&operator.crds, &webhooks)?);
-        let mut blueprint = Self { resources, name, process, webhooks, conversions, indexes };
+        let mut blueprint = Self { resources, name, process, webhooks, conversions, indexes, kopf };
         blueprint.link();
         Ok(blueprint)
     }
@@ -139,13 +152,21 @@ impl Blueprint {
     }
 }
 
+fn is_in(path: &str, module: &str) -> bool {
+    path.strip_prefix(module).is_some_and(|rest| rest.is_empty() || rest.starts_with("::"))
+}
+
+impl Operator {
+    /// Whether it takes what is registered in the module at `path`.
+    pub(crate) fn selects(&self, path: &str) -> bool {
+        self.modules.is_empty() || self.modules.iter().any(|module| is_in(path, module))
+    }
+}
+
 fn selected(operator: &Operator) -> Result<Vec<Registration>, Error> {
     let mut entries: Vec<_> = REGISTRY.iter().map(|entry| entry()).collect();
-    let is_in = |entry: &Registration, module: &str| {
-        entry.place.0.strip_prefix(module).is_some_and(|rest| rest.is_empty() || rest.starts_with("::"))
-    };
     if let Some(empty) =
-        operator.modules.iter().find(|module| !entries.iter().any(|entry| is_in(entry, module)))
+        operator.modules.iter().find(|module| !entries.iter().any(|entry| is_in(entry.place.0, module)))
     {
         let hint = nearest(empty, entries.iter().map(|entry| entry.place.0))
             .map(|near| format!("; the nearest module with one is `{near}`"));
@@ -154,14 +175,15 @@ fn selected(operator: &Operator) -> Result<Vec<Registration>, Error> {
             hint.unwrap_or_default()
         )));
     }
-    entries.retain(|entry| {
-        operator.modules.is_empty() || operator.modules.iter().any(|module| is_in(entry, module))
-    });
+    entries.retain(|entry| operator.selects(entry.place.0));
     entries.sort_by_key(|entry| (entry.place, entry.function));
     Ok(entries)
 }
 
 fn configure(operator: &Operator, functions: &mut [Function]) -> Result<(), Error> {
+    if let Some(first) = operator.default_backoff {
+        functions.iter_mut().for_each(|function| _ = function.handler.retry.backoff.get_or_insert(first));
+    }
     for (id, options) in &operator.configured {
         let refuse = |why: String| Error::Setup(format!("`.configure({id:?}, ..)`: {why}"));
         let is_named = |function: &Function| record::names(id, &function.handler.key);
@@ -213,7 +235,7 @@ fn watched(
     let (indexers, mut functions): (Vec<_>, Vec<_>) =
         functions.into_iter().partition(|function| function.entry.index.is_some());
     if functions.iter().any(|function| !function.entry.needs.children.is_empty()) {
-        functions.push(children::sweeper());
+        functions.push(children::sweeper(&id));
     }
     let handlers =
         functions.iter().enumerate().map(|(tag, function)| Handler { tag, ..function.handler.clone() });
@@ -237,7 +259,7 @@ fn watched(
         selector: Selector::default(),
         store: Store::new(0, Duties::default()),
         served: Default::default(),
-        complete: Default::default(),
+        listed: Default::default(),
     }
 }
 
@@ -271,7 +293,9 @@ impl Function {
         handler.previous = entry.needs.previous;
         handler.condition = options.condition.map(str::to_owned);
         handler.closes = options.finally.is_some();
-        Ok(Self { grace: options.grace.unwrap_or(DAEMON_GRACE), entry, handler })
+        let resource = entry.subject.as_ref().map(|(id, _)| id.to_string()).unwrap_or_default();
+        let labels = Arc::new(HandlerLabels { resource, handler: handler.key.to_string() });
+        Ok(Self { grace: options.grace.unwrap_or(DAEMON_GRACE), entry, handler, labels })
     }
 
     /// The resources that it reads besides its own object.

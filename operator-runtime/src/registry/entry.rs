@@ -107,6 +107,7 @@ pub(crate) struct Decoder {
 
 pub struct Registration {
     pub options: Options,
+    pub returns_a_value: bool,
     pub(crate) attribute: Attribute,
     pub(crate) function: &'static str,
     /// Module, file and line.
@@ -131,6 +132,7 @@ impl Registration {
         let (options, needs) = Default::default();
         Self {
             options,
+            returns_a_value: false,
             attribute,
             function,
             place,
@@ -161,7 +163,7 @@ impl Registration {
             like `#[on::create(\"velero.io\", \"v1\", \"backups\")]`"
 )]
 pub trait Typed: Decodable {
-    fn resource() -> ResourceId;
+    fn resource(needs: &mut Needs) -> ResourceId;
 }
 
 #[diagnostic::do_not_recommend]
@@ -169,9 +171,8 @@ impl<K: kube::Resource + Decodable> Typed for K
 where
     K::DynamicType: Static,
 {
-    fn resource() -> ResourceId {
-        let known = K::DynamicType::value();
-        ResourceId::new(&K::group(&known), &K::version(&known), &K::plural(&known))
+    fn resource(needs: &mut Needs) -> ResourceId {
+        needs.resource::<K>(&K::DynamicType::value())
     }
 }
 
@@ -194,7 +195,7 @@ pub trait Decodable: DeserializeOwned + Send + Sync + 'static {}
 impl<K: DeserializeOwned + Send + Sync + 'static> Decodable for K {}
 
 pub fn typed<K: Typed>(entry: &mut Registration) {
-    entry.subject = Some((K::resource(), decoder::<K>()));
+    entry.subject = Some((K::resource(&mut entry.needs), decoder::<K>()));
     entry.is_typed = true;
 }
 

@@ -112,7 +112,7 @@ where
 }
 
 pub fn watches_all<K: Typed>(entry: &mut Registration) {
-    entry.watches.push(Watch { resource: K::resource(), map: None, needs: Needs::default() });
+    entry.watches.push(Watch { resource: K::resource(&mut entry.needs), map: None, needs: Needs::default() });
 }
 
 pub fn watches<K: Typed, Extractors, F: Mapper<K, Extractors>>(entry: &mut Registration, function: F) {
@@ -122,5 +122,5 @@ pub fn watches<K: Typed, Extractors, F: Mapper<K, Extractors>>(entry: &mut Regis
     let map = move |json: &[u8], context: &Context| {
         function.map(&decode(json).map_err(anyhow::Error::msg)?, context)
     };
-    entry.watches.push(Watch { resource: K::resource(), map: Some(Arc::new(map)), needs });
+    entry.watches.push(Watch { resource: K::resource(&mut entry.needs), map: Some(Arc::new(map)), needs });
 }

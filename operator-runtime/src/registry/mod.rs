@@ -8,6 +8,8 @@ pub(crate) mod conversions;
 pub(crate) mod entry;
 #[doc(hidden)]
 pub(crate) mod functions;
+#[doc(hidden)]
+pub(crate) mod grants;
 mod resource;
 #[doc(hidden)]
 pub(crate) mod returns;

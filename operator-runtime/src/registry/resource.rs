@@ -1,12 +1,6 @@
 //! One watched resource: its handlers, who else needs it, and its objects.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use operator_core::{
     plan::{Filter, Handler, Kind, Rules},
@@ -17,13 +11,18 @@ use operator_core::{
 use parking_lot::RwLock;
 
 use super::entry::Registration;
-use crate::store::{Duties, Store};
+use crate::{
+    lease::Tenure,
+    metrics::HandlerLabels,
+    store::{Duties, Stamp, Store},
+};
 
 /// A user's function with its final options.
 pub(crate) struct Function {
     pub(crate) entry: Registration,
     pub(crate) handler: Handler,
     pub(crate) grace: Duration,
+    pub(crate) labels: Arc<HandlerLabels>,
 }
 
 /// A reconciler that a change of this resource may wake.
@@ -54,7 +53,8 @@ pub(crate) struct Watched {
     pub(crate) selector: Selector,
     pub(crate) store: Store,
     pub(super) served: RwLock<Option<Arc<Served>>>,
-    pub(super) complete: AtomicBool,
+    /// When it was last listed in every namespace, or found not to be installed.
+    pub(super) listed: RwLock<Option<Stamp>>,
 }
 
 impl Watched {
@@ -71,17 +71,27 @@ impl Watched {
             None => Selector::common(self.filters().map(|filter| &filter.labels)),
         };
         let events = self.rules.handlers.iter().any(|handler| matches!(handler.kind, Kind::Event));
-        self.store = Store::new(
-            index,
-            Duties { handled: self.is_handled(), events, filtered: !self.selector.is_empty() },
-        );
+        self.store = Store::new(index, Duties { events, filtered: !self.selector.is_empty() });
     }
 
     pub(crate) fn is_handled(&self) -> bool {
         !self.rules.handlers.is_empty()
     }
 
-    /// Whether an object is worth its memory.
+    /// Whether a replica that takes over must list it afresh, to see all that the last holder wrote.
+    pub(crate) fn follows_terms(&self) -> bool {
+        self.is_handled() || self.child_label.is_some()
+    }
+
+    /// Whether this replica needs an object, given its shard and that of its parent.
+    pub(crate) fn is_needed(&self, tenure: &Tenure, uid: &str, parent_uid: Option<&str>) -> bool {
+        self.cached
+            || !self.indexers.is_empty()
+            || (self.is_handled() && tenure.covers(uid))
+            || parent_uid.is_some_and(|parent| tenure.covers(parent))
+    }
+
+    /// Whether an object is worth its memory, by its labels and annotations.
     pub(crate) fn concerns(&self, object: &Wire<'_>) -> bool {
         if self.cached
             || self.filters().any(|filter| filter.labels.is_empty() && filter.annotations.is_empty())
@@ -97,6 +107,10 @@ impl Watched {
             || (self.is_handled()
                 && (object.has_finalizer(operator.finalizer())
                     || annotations.get(operator.record()).is_some()))
+    }
+
+    pub(crate) fn label_selector(&self) -> Option<(&'static str, String)> {
+        (!self.selector.is_empty()).then(|| ("labelSelector", self.selector.to_string()))
     }
 
     /// An object as the store keeps it.
@@ -119,11 +133,15 @@ impl Watched {
 
     /// Whether it has been listed, or is known not to be installed.
     pub(crate) fn is_complete(&self) -> bool {
-        self.complete.load(Ordering::SeqCst)
+        self.listed.read().is_some()
     }
 
-    /// Returns whether that is news.
-    pub(crate) fn mark_complete(&self) -> bool {
-        !self.complete.swap(true, Ordering::SeqCst)
+    pub(crate) fn is_listed_since(&self, stamp: Stamp) -> bool {
+        *self.listed.read() > Some(stamp)
+    }
+
+    /// Returns when it was listed before.
+    pub(crate) fn mark_listed(&self, asked: Stamp) -> Option<Stamp> {
+        self.listed.write().replace(asked)
     }
 }

@@ -36,18 +36,15 @@ impl Store {
             return None;
         }
         let unfinished = !life.is_settled() || life.newest.version.supersedes(version);
-        let before = if self.duties.filtered
-            && self.duties.handled
-            && unfinished
-            && life.presence != Presence::Vanished
-        {
-            // It may still exist, and then its outcome must still reach it.
-            life.presence = Presence::OutOfSight;
-            contents.out_of_sight.insert(slot.key.clone());
-            life.heard.take()
-        } else {
-            self.depart(contents, &slot, &mut state)
-        };
+        let before =
+            if self.duties.filtered && life.is_ours() && unfinished && life.presence != Presence::Vanished {
+                // It may still exist, and then its outcome must still reach it.
+                life.presence = Presence::OutOfSight;
+                contents.out_of_sight.insert(slot.key.clone());
+                life.heard.take()
+            } else {
+                self.depart(contents, &slot, &mut state)
+            };
         contents.remove_if_empty(&slot, &state);
         drop(state);
         Some(News { slot, before, after: None, needs_turn: true })
@@ -69,8 +66,7 @@ impl Store {
         let full = state.departed.len() >= DEPARTED_PER_NAME || contents.departed >= DEPARTED_IN_ALL;
         let heard = life.heard.take();
         // Behind a filter nothing is owed to an object that has left, and the same UID may come back.
-        let owed_a_turn =
-            self.duties.handled && (!self.duties.filtered || (life.visited && life.mind.is_none()));
+        let owed_a_turn = life.is_ours() && (!self.duties.filtered || (life.visited && life.mind.is_none()));
         if owed_a_turn && (life.visited || !full) {
             contents.departed += 1;
             state.departed.push(life);
@@ -114,6 +110,29 @@ impl Store {
         let mut state = slot.lock();
         contents.departed -= state.departed.extract_if(.., |life| *life.uid == *uid).count();
         !contents.remove_if_empty(slot, &state)
+    }
+
+    /// A term is over. Its objects are forgotten, or dropped unless `is_needed` wants their UID or
+    /// their parent's. Returns the slots where another object was waiting behind one of them.
+    pub(crate) fn release(&self, is_needed: impl Fn(&str, Option<&str>) -> bool) -> Vec<Arc<Slot>> {
+        let mut unblocked = Vec::new();
+        for slot in self.slots(None) {
+            let contents = &mut *self.contents.lock();
+            let mut state = slot.lock();
+            let dropped = state.departed.extract_if(.., |life| !life.is_ours()).count();
+            contents.departed -= dropped;
+            if let Some(life) = state.current.as_mut().filter(|life| !life.is_ours()) {
+                life.enter(None);
+                if !is_needed(&life.uid, life.child.as_ref().map(|child| &*child.parent_uid)) {
+                    contents.link(&slot.key, life, None);
+                    state.current = None;
+                }
+            }
+            if !contents.remove_if_empty(&slot, &state) && dropped > 0 {
+                unblocked.push(slot.clone());
+            }
+        }
+        unblocked
     }
 
     /// Drops objects that are out of sight, once no event about them can be on its way.

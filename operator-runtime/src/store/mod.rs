@@ -15,9 +15,10 @@ use std::{
 
 use operator_core::{plan::EventKind, resource::Version};
 use parking_lot::Mutex;
-pub(crate) use slot::{INBOX_LIMIT, Inbox, Presence, Slot, Stored};
+pub(crate) use slot::{INBOX_LIMIT, Inbox, Presence, Slot, SlotState, Stored};
 
-use self::slot::{ChildState, Life, SlotState};
+use self::slot::{ChildState, Life};
+use crate::lease::Term;
 
 /// A place in the order in which this process asked and learned things.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -36,6 +37,7 @@ pub(crate) enum Via {
     Watch,
     List {
         asked: Stamp,
+        /// It is the first in the object's term.
         first: bool,
     },
     /// The reply to a write of a child.
@@ -52,6 +54,8 @@ pub(crate) struct Sighting<'a> {
     pub(crate) deleting: bool,
     pub(crate) parent_uid: Option<&'a str>,
     pub(crate) via: Via,
+    /// The term that the object is in, if this state is known to be no older than its beginning.
+    pub(crate) term: Option<Arc<Term>>,
 }
 
 /// What the watch has newly said about a name.
@@ -66,8 +70,6 @@ pub(crate) struct News {
 /// What the store does for its resource.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Duties {
-    /// Objects get turns.
-    pub(crate) handled: bool,
     /// Watch events are kept for `on::event`.
     pub(crate) events: bool,
     /// The server filters the watch, so DELETED may only mean that an object stopped matching.
@@ -118,6 +120,12 @@ impl Store {
             .collect()
     }
 
+    /// Shows each slot to `look`, until that returns `true`.
+    pub(crate) fn any(&self, mut look: impl FnMut(&SlotState) -> bool) -> bool {
+        // Not under the store's lock, which the watch needs.
+        self.slots(None).iter().any(|slot| look(&slot.lock()))
+    }
+
     pub(crate) fn children_of(&self, parent_uid: &str) -> Vec<Arc<Slot>> {
         let contents = self.contents.lock();
         contents
@@ -154,10 +162,13 @@ impl Store {
         let held = state.current.as_ref().map(|life| &life.newest).filter(|newest| newest.version == version);
         let stored = held.cloned().unwrap_or_else(|| Stored { json: json().into(), version });
         let mut needs_turn = state.current.is_none();
-        let life = state.current.get_or_insert_with(|| {
-            Life::new(uid, stored.clone(), matches!(via, Via::List { first: true, .. }))
-        });
-        if self.duties.handled && !life.visited && life.yields_to(version, asked) {
+        let life = state.current.get_or_insert_with(|| Life::new(uid, stored.clone()));
+        let entered = sighting.term.as_ref().filter(|term| !life.is_in(term) && term.is_held());
+        if let Some(term) = entered {
+            life.enter(Some(term.clone()));
+            (life.existed_at_start, needs_turn) = (matches!(via, Via::List { first: true, .. }), true);
+        }
+        if life.term.is_some() && !life.visited && life.yields_to(version, asked) {
             let first = life.newest.clone();
             life.inbox().first.get_or_insert(first);
         }
@@ -179,12 +190,12 @@ impl Store {
             Via::List { .. } => heard != Some(version),
             Via::Reply { .. } => false,
         };
+        if unheard || entered.is_some() {
+            let kind =
+                if heard.is_some() && entered.is_none() { EventKind::Modified } else { EventKind::Added };
+            needs_turn |= self.note_event(life, kind, &stored);
+        }
         if unheard {
-            needs_turn |= self.note_event(
-                life,
-                if heard.is_some() { EventKind::Modified } else { EventKind::Added },
-                &stored,
-            );
             before = life.heard.replace(stored.clone()).or(before);
         }
         drop(state);
@@ -192,7 +203,7 @@ impl Store {
     }
 
     fn note_event(&self, life: &mut Life, kind: EventKind, state: &Stored) -> bool {
-        if self.duties.events {
+        if self.duties.events && life.term.is_some() {
             let inbox = life.inbox();
             if inbox.events.len() >= INBOX_LIMIT {
                 inbox.events.pop_front();

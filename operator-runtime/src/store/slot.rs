@@ -5,7 +5,7 @@ use std::{collections::VecDeque, sync::Arc};
 use operator_core::{
     digest::Digest,
     object::Object,
-    plan::{EventKind, Outcome, Run},
+    plan::{EventKind, Outcome, Run, Trouble},
     resource::Version,
     time::Time,
 };
@@ -15,7 +15,11 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::Stamp;
-use crate::{execute::Mind, queue::Standing};
+use crate::{
+    execute::Mind,
+    lease::Term,
+    queue::{Lane, Standing},
+};
 
 /// Bounds each list in an [`Inbox`].
 pub(crate) const INBOX_LIMIT: usize = 1024;
@@ -38,6 +42,7 @@ pub(crate) struct Slot {
 #[derive(Default)]
 pub(crate) struct SlotState {
     pub(crate) standing: Standing,
+    pub(crate) queued_at: Time,
     pub(crate) alarm: Option<Time>,
     /// Oldest first. They have their last turn before `current` has its first.
     pub(crate) departed: Vec<Life>,
@@ -65,7 +70,12 @@ pub(crate) struct Life {
     /// The last state that the watch delivered. Mostly it shares `newest`'s bytes.
     pub(crate) heard: Option<Stored>,
     pub(crate) presence: Presence,
+    /// The term in which it is ours to handle. Without one it gets no turn.
+    pub(crate) term: Option<Arc<Term>>,
+    /// It was in the first list of that term.
     pub(crate) existed_at_start: bool,
+    /// As its last turn left it.
+    pub(crate) trouble: Trouble,
     /// A worker has had it.
     pub(crate) visited: bool,
     /// A cache has warned that it does not decode.
@@ -131,17 +141,6 @@ impl Slot {
         self.lock().life(uid).map(change)
     }
 
-    pub(crate) fn is_running(&self) -> bool {
-        matches!(self.lock().standing, Standing::Running(_))
-    }
-
-    /// Whether an outcome has yet to land, and will be tried again by `limit`.
-    pub(crate) fn writes_before(&self, limit: Time) -> bool {
-        let state = self.lock();
-        let due = state.standing != Standing::Idle || state.alarm.is_some_and(|alarm| alarm <= limit);
-        due && state.current.as_ref().is_some_and(|life| !life.is_settled())
-    }
-
     /// The object that has the name now.
     pub(crate) fn present(&self) -> Option<Stored> {
         self.lock()
@@ -153,6 +152,24 @@ impl Slot {
 }
 
 impl SlotState {
+    pub(crate) fn is_running(&self) -> bool {
+        matches!(self.standing, Standing::Running(_))
+    }
+
+    pub(crate) fn is_in(&self, term: &Arc<Term>) -> bool {
+        self.current.iter().chain(&self.departed).any(|life| life.is_in(term))
+    }
+
+    /// Whether an outcome has yet to land, and will be tried again by `limit`.
+    pub(crate) fn writes_before(&self, limit: Time) -> bool {
+        let due = self.standing != Standing::Idle || self.alarm.is_some_and(|alarm| alarm <= limit);
+        // What a daemon left when it ended is in the inbox.
+        let has_mail = |life: &Life| {
+            life.visited && life.inbox.is_some() && self.standing == Standing::Queued(Lane::Live)
+        };
+        due && self.current.as_ref().is_some_and(|life| !life.is_settled() || has_mail(life))
+    }
+
     pub(crate) fn life(&mut self, uid: &str) -> Option<&mut Life> {
         self.current.iter_mut().chain(&mut self.departed).find(|life| *life.uid == *uid)
     }
@@ -164,14 +181,16 @@ impl SlotState {
 }
 
 impl Life {
-    pub(super) fn new(uid: &str, newest: Stored, existed_at_start: bool) -> Self {
+    pub(super) fn new(uid: &str, newest: Stored) -> Self {
         Self {
             uid: uid.into(),
             newest,
             stamp: Stamp::now(),
             heard: None,
             presence: Presence::Present,
-            existed_at_start,
+            term: None,
+            existed_at_start: false,
+            trouble: Trouble::default(),
             visited: false,
             reported: false,
             mind: None,
@@ -179,6 +198,20 @@ impl Life {
             signals: None,
             child: None,
         }
+    }
+
+    pub(crate) fn is_in(&self, term: &Arc<Term>) -> bool {
+        self.term.as_ref().is_some_and(|own| Arc::ptr_eq(own, term))
+    }
+
+    pub(crate) fn is_ours(&self) -> bool {
+        self.term.as_ref().is_some_and(|term| term.is_held())
+    }
+
+    /// Forgets all that was known from handling it: another replica may have handled it since.
+    pub(super) fn enter(&mut self, term: Option<Arc<Term>>) {
+        (self.term, self.visited, self.trouble) = (term, false, Trouble::default());
+        (self.mind, self.inbox, self.signals) = Default::default();
     }
 
     pub(crate) fn inbox(&mut self) -> &mut Inbox {

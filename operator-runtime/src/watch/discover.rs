@@ -7,13 +7,13 @@ use operator_core::{
 
 use crate::{api::Api, registry::Watched};
 
-pub(super) enum Discovered {
+pub(crate) enum Discovered {
     Served(Served),
     /// With what is served instead.
     Missing(String),
 }
 
-pub(super) async fn discover(api: &Api, id: &ResourceId) -> Result<Discovered, Failure> {
+pub(crate) async fn discover(api: &Api, id: &ResourceId) -> Result<Discovered, Failure> {
     match api.get_as(&id.discovery_path()).await {
         Ok(listed) => Ok(id.find_in(&listed).map_or_else(Discovered::Missing, Discovered::Served)),
         Err(failure) if matches!(failure.policy(), Policy::Rediscover | Policy::Forget) => {

@@ -11,28 +11,40 @@ use crate::{
     extract::Context,
     queue::Lane,
     registry::Function,
-    store::{self, News, Sighting, Stored, Via},
+    store::{self, News, Sighting, Stamp, Stored, Via},
 };
 
 /// The watch waits for an index function, so it must be quick.
 const INDEX_TIMEOUT: Duration = Duration::from_secs(5);
 
 impl Feed<'_> {
-    /// Returns the object's key, if it is kept.
-    pub(super) async fn saw(&self, object: &Wire<'_>, via: Via) -> Option<String> {
+    /// Takes in an object from the watch, or from a list that was `asked` for. Returns its key, if it is kept.
+    pub(super) async fn saw(&self, object: &Wire<'_>, asked: Option<Stamp>) -> Option<String> {
         let watched = self.watched;
         let key = store::key(Some(&object.meta("namespace")), &object.meta("name"));
-        if !watched.concerns(object) && watched.store.get(&key).is_none() {
+        let (uid, tenure) = (object.meta("uid"), &self.engine.tenure);
+        let labels = watched.child_label.as_ref().map(|label| (label, object.strings("labels")));
+        let parent_uid = labels.as_ref().and_then(|(label, labels)| labels.get(label));
+        let is_wanted = watched.concerns(object) && watched.is_needed(tenure, &uid, parent_uid);
+        if !is_wanted && watched.store.get(&key).is_none() {
             return None;
         }
-        let labels = watched.child_label.as_ref().map(|label| (label, object.strings("labels")));
+        let fresh_since = asked.or(self.asked);
+        let term = watched
+            .is_handled()
+            .then(|| tenure.term_of(&uid))
+            .flatten()
+            .filter(|term| Some(term.began) < fresh_since);
+        let first = self.asked.is_none() || term.as_ref().is_some_and(|term| Some(term.began) > self.asked);
+        let via = asked.map_or(Via::Watch, |asked| Via::List { asked, first });
         let sighting = Sighting {
             key: &key,
-            uid: &object.meta("uid"),
+            uid: &uid,
             version: Version::parse(&object.meta("resourceVersion")),
             deleting: !object.meta("deletionTimestamp").is_empty(),
-            parent_uid: labels.as_ref().and_then(|(label, labels)| labels.get(label)),
+            parent_uid,
             via,
+            term,
         };
         let news = watched.store.see(&sighting, || watched.compact(object));
         self.spread(news, matches!(via, Via::List { first: true, .. })).await;

@@ -9,53 +9,26 @@ use operator_core::{
     wire::Page,
 };
 
-use super::Feed;
-use crate::{
-    api::garbled,
-    store::{Stamp, Via},
-};
-
-/// Small, until the size of the objects is known.
-pub(super) const FIRST_PAGE: usize = 20;
-const LARGEST_PAGE: usize = 500;
-const PAGE_BYTES: usize = 2 << 20;
+use super::{Feed, Pages};
+use crate::{api::garbled, clock, store::Stamp};
 
 impl Feed<'_> {
     pub(super) async fn list(&mut self) -> Result<(), Failure> {
         let asked = Stamp::now();
-        let via = Via::List { asked, first: self.listed_at.is_none() };
         let mut listed = HashSet::new();
-        let mut next = String::new();
-        loop {
-            let url = self.url(&[("limit", &self.page_size.to_string()), ("continue", &next)]);
-            let body = match self.engine.api.page(&url).await {
-                Err(failure) if *failure.cause() == Cause::TooLarge && self.page_size > 1 => {
-                    self.page_size /= 2;
-                    continue;
-                }
-                body => body?,
-            };
-            let Page { metadata, items } = serde_json::from_slice(&body).map_err(|_| garbled())?;
-            // Any JSON would pass for an empty page, and so for the deletion of everything.
-            if metadata.resource_version.is_empty() {
-                return Err(garbled());
-            }
-            let items = items.unwrap_or_default();
-            for item in &items {
-                listed.extend(self.saw(item, via).await.map(fingerprint));
-            }
-            if let Some(each) = body.len().checked_div(items.len()) {
-                self.page_size = (PAGE_BYTES / each.max(1)).clamp(2, LARGEST_PAGE);
-            }
-            next = metadata.next;
-            if next.is_empty() {
-                let version = Version::parse(&metadata.resource_version);
-                self.lose_unlisted(|key| listed.contains(&fingerprint(key)), asked, version).await;
-                self.advance(&metadata.resource_version);
-                self.watched.store.tidy();
-                return Ok(());
+        let mut pages =
+            Pages::new(self.watched.id.collection_path(self.namespace), self.watched.label_selector());
+        while let Some(body) = pages.fetch(&self.engine.api).await? {
+            for item in &pages.read(&body)? {
+                listed.extend(self.saw(item, Some(asked)).await.map(fingerprint));
             }
         }
+        self.lose_unlisted(|key| listed.contains(&fingerprint(key)), asked, Version::parse(&pages.version))
+            .await;
+        self.advance(&pages.version);
+        self.watched.store.tidy();
+        (self.asked, self.listed_at) = (Some(asked), Some(clock::now()));
+        Ok(())
     }
 
     async fn lose_unlisted(&self, is_listed: impl Fn(&str) -> bool, asked: Stamp, version: Version) {

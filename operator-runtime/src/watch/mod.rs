@@ -3,22 +3,27 @@
 mod discover;
 mod ingest;
 mod list;
+mod pages;
 mod related;
 mod stream;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
-pub(crate) use discover::{is_served, rediscover};
+pub(crate) use discover::{Discovered, discover, is_served, rediscover};
 use futures::future::select_all;
 use operator_core::{
     backoff::Backoff,
     failure::{Cause, Failure, Policy},
     time::Time,
 };
+pub(crate) use pages::Pages;
+use parking_lot::Mutex;
 use tokio::time::sleep;
 
-use self::{discover::Discovered, stream::Ended};
-use crate::{Error, clock, engine::Engine, health::WatchHealth, queue::Lane, registry::Watched};
+use self::stream::Ended;
+use crate::{
+    Error, clock, engine::Engine, health::WatchHealth, queue::Lane, registry::Watched, store::Stamp,
+};
 
 const CRD_POLL: Duration = Duration::from_secs(2);
 /// With leave to list and none to watch, listing this often is the best that can be done.
@@ -30,7 +35,7 @@ pub(crate) async fn supervise(engine: Arc<Engine>, resource: usize) -> Error {
     let mut health = engine.health.watch(watched.id.to_string());
     let mut failures = 0;
     loop {
-        let served = match discover::discover(&engine.api, &watched.id).await {
+        let served = match discover(&engine.api, &watched.id).await {
             Ok(Discovered::Served(served)) if served.watchable => watched.set_served(served),
             Ok(Discovered::Served(_)) => {
                 return Error::Setup(format!(
@@ -45,7 +50,7 @@ pub(crate) async fn supervise(engine: Arc<Engine>, resource: usize) -> Error {
                 health.waiting(why);
                 // The objects may well exist in another version. Only a list can say that they are gone.
                 watched.store.suspend();
-                complete(&engine, watched);
+                complete(&engine, watched, Stamp::now());
                 sleep(CRD_POLL).await;
                 continue;
             }
@@ -54,21 +59,16 @@ pub(crate) async fn supervise(engine: Arc<Engine>, resource: usize) -> Error {
                 continue;
             }
         };
-        let namespaces = &engine.settings.namespaces;
-        let scopes: Vec<_> = if served.namespaced && !namespaces.is_empty() {
-            namespaces.iter().map(|name| Some(&**name)).collect()
-        } else {
-            vec![None]
-        };
+        let scopes = engine.settings.scopes(served.namespaced);
         let label = |scope: &Option<&str>| {
             scope.map_or_else(|| watched.id.to_string(), |namespace| format!("{} in {namespace}", watched.id))
         };
         let parts = health.split(scopes.iter().map(label));
-        let unlisted = parking_lot::Mutex::new(scopes.len());
+        let lists = Mutex::new(scopes.iter().map(|scope| (*scope, None)).collect());
         let follows = scopes
             .iter()
             .zip(&parts)
-            .map(|(scope, health)| Box::pin(Feed::new(&engine, watched, *scope).follow(health, &unlisted)));
+            .map(|(scope, health)| Box::pin(Feed::new(&engine, watched, *scope).follow(health, &lists)));
         let (failure, ..) = select_all(follows).await;
         health = WatchHealth::join(&engine.health, parts, watched.id.to_string());
         // Discovery may lag behind a CRD's removal, and keep naming what is no longer served.
@@ -87,9 +87,9 @@ async fn pause(health: &WatchHealth, failure: &Failure, failures: &mut u32) {
     sleep(wait).await;
 }
 
-/// The resource has been listed: those who waited for that may go.
-fn complete(engine: &Engine, watched: &Watched) {
-    if watched.mark_complete() {
+/// The resource has been listed, as of `asked`: those who waited for that may go.
+fn complete(engine: &Engine, watched: &Watched, asked: Stamp) {
+    if watched.mark_listed(asked).is_none_or(|before| engine.tenure.has_begun_since(before)) {
         let waited = |other: &&Watched| {
             other.depends_on.iter().any(|index| engine.blueprint.resources[*index].id == watched.id)
         };
@@ -101,6 +101,9 @@ fn complete(engine: &Engine, watched: &Watched) {
     }
 }
 
+/// When the last whole list of each namespace was asked for.
+type Lists<'a> = Mutex<HashMap<Option<&'a str>, Option<Stamp>>>;
+
 /// The list and the watch of one resource, in one namespace or in all.
 struct Feed<'a> {
     engine: &'a Arc<Engine>,
@@ -108,20 +111,21 @@ struct Feed<'a> {
     namespace: Option<&'a str>,
     /// Where the watch resumes; `None` calls for a list.
     position: Option<String>,
+    /// When its last whole list was asked for, and when that ended.
+    asked: Option<Stamp>,
     listed_at: Option<Time>,
-    page_size: usize,
 }
 
 impl<'a> Feed<'a> {
     fn new(engine: &'a Arc<Engine>, watched: &'a Watched, namespace: Option<&'a str>) -> Self {
-        Self { engine, watched, namespace, position: None, listed_at: None, page_size: list::FIRST_PAGE }
+        Self { engine, watched, namespace, position: None, asked: None, listed_at: None }
     }
 
     /// Returns when the resource is no longer served.
-    async fn follow(mut self, health: &WatchHealth, unlisted: &parking_lot::Mutex<usize>) -> Failure {
+    async fn follow(mut self, health: &WatchHealth, lists: &Lists<'a>) -> Failure {
         let mut failures = 0;
         loop {
-            let Err(failure) = self.round(health, unlisted, &mut failures).await else { continue };
+            let Err(failure) = self.round(health, lists, &mut failures).await else { continue };
             match failure.policy() {
                 Policy::Rediscover | Policy::Forget => return failure,
                 Policy::Relist => {
@@ -148,20 +152,22 @@ impl<'a> Feed<'a> {
     async fn round(
         &mut self,
         health: &WatchHealth,
-        unlisted: &parking_lot::Mutex<usize>,
+        lists: &Lists<'a>,
         failures: &mut u32,
     ) -> Result<(), Failure> {
         if self.position.is_none() {
             self.list().await?;
-            if self.listed_at.replace(clock::now()).is_none() {
-                let mut unlisted = unlisted.lock();
-                *unlisted -= 1;
-                if *unlisted == 0 {
-                    complete(self.engine, self.watched);
-                }
+            let mut lists = lists.lock();
+            lists.insert(self.namespace, self.asked);
+            if let Some(oldest) = lists.values().copied().min().flatten() {
+                complete(self.engine, self.watched, oldest);
             }
         }
         let ended = self.stream(health, failures).await?;
+        if ended == Ended::Outdated {
+            self.position = None;
+            return Ok(());
+        }
         if ended == Ended::Early {
             // A change of the CRD ends its watches, and may add or remove the status subresource.
             rediscover(&self.engine.api, self.watched).await;
@@ -170,14 +176,5 @@ impl<'a> Feed<'a> {
             self.check_position().await?;
         }
         Ok(())
-    }
-
-    fn url(&self, parameters: &[(&str, &str)]) -> String {
-        let mut query = form_urlencoded::Serializer::new(String::new());
-        query.extend_pairs(parameters.iter().filter(|(_, value)| !value.is_empty()));
-        if !self.watched.selector.is_empty() {
-            query.append_pair("labelSelector", &self.watched.selector.to_string());
-        }
-        format!("{}?{}", self.watched.id.collection_path(self.namespace), query.finish())
     }
 }

@@ -10,11 +10,10 @@ use operator_core::{
 };
 use tokio::time::{Instant, timeout_at};
 
-use super::Feed;
+use super::{Feed, pages};
 use crate::{
     api::{OBJECT_LIMIT, garbled},
     health::WatchHealth,
-    store::Via,
 };
 
 const SECONDS: std::ops::RangeInclusive<u64> = 20..=25;
@@ -28,6 +27,8 @@ pub(super) enum Ended {
     /// On time, but without even a bookmark.
     Mute,
     Early,
+    /// By us, since a term has begun and needs a list.
+    Outdated,
 }
 
 impl Feed<'_> {
@@ -38,25 +39,41 @@ impl Feed<'_> {
     ) -> Result<Ended, Failure> {
         let seconds = fastrand::u64(SECONDS);
         let position = self.position.as_deref().unwrap_or_default();
-        let url = self.url(&[
-            ("watch", "true"),
-            ("allowWatchBookmarks", "true"),
-            ("timeoutSeconds", &seconds.to_string()),
-            ("resourceVersion", position),
-        ]);
+        let url = pages::url(
+            &self.watched.id.collection_path(self.namespace),
+            &[
+                ("watch", "true"),
+                ("allowWatchBookmarks", "true"),
+                ("timeoutSeconds", &seconds.to_string()),
+                ("resourceVersion", position),
+            ],
+            &self.watched.label_selector(),
+        );
         let mut body = self.engine.api.stream(&url).await?;
         health.connected();
         let opened = Instant::now();
         let due = opened + Duration::from_secs(seconds);
         let (mut proven, mut spoke) = (false, false);
         let mut partial = Vec::new();
+        let (mut beginnings, asked) = (self.engine.tenure.beginnings(), self.asked);
+        let follows_terms = self.watched.follows_terms() && self.engine.tenure.mode.is_some();
+        let mut outdated = std::pin::pin!(async move {
+            if !follows_terms || beginnings.wait_for(|began| Some(*began) > asked).await.is_err() {
+                std::future::pending().await
+            }
+        });
         loop {
             if !proven && (spoke || opened.elapsed() >= PROOF) {
                 (proven, *failures) = (true, 0);
                 health.working();
             }
             let deadline = if proven { due.max(Instant::now()) + SLACK } else { opened + PROOF };
-            let chunk = match timeout_at(deadline, body.frame()).await {
+            let frame = tokio::select! {
+                biased;
+                () = &mut outdated => return Ok(Ended::Outdated),
+                frame = timeout_at(deadline, body.frame()) => frame,
+            };
+            let chunk = match frame {
                 Ok(Some(Ok(frame))) => frame.into_data().unwrap_or_default(),
                 Ok(None) if partial.is_empty() && proven => break,
                 Ok(_) => return Err(Failure::new(Cause::Unavailable, "the watch was cut")),
@@ -94,7 +111,7 @@ impl Feed<'_> {
         }
         let WatchLine { kind, object } = serde_json::from_slice(line).map_err(|_| garbled())?;
         match kind {
-            "ADDED" | "MODIFIED" => drop(self.saw(&object, Via::Watch).await),
+            "ADDED" | "MODIFIED" => drop(self.saw(&object, None).await),
             "DELETED" => self.lost(&object).await,
             "BOOKMARK" => {}
             _ => return Err(classify(&Request::new(), &Reply::new(200, line)).unwrap_or_else(garbled)),

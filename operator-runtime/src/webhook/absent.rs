@@ -2,7 +2,12 @@
 
 use std::sync::Arc;
 
-use crate::{Error, engine::Engine, manifests::Crd};
+use crate::{
+    Error,
+    engine::Engine,
+    manifests::{Crd, permissions::Permissions},
+    registry::Blueprint,
+};
 
 #[derive(Clone, Default)]
 pub(crate) struct Settings {}
@@ -14,7 +19,28 @@ pub(crate) struct Flags {}
 pub(crate) struct Webhooks;
 
 impl Settings {
-    pub(crate) fn unclaimed_conversion(&self, _operator: &str) -> Result<serde_json::Value, Error> {
+    pub(crate) fn permissions(
+        &self,
+        _: &Blueprint,
+        _namespace: &str,
+        _: &mut Permissions,
+    ) -> Result<(), Error> {
+        Ok(())
+    }
+
+    pub(crate) fn service_in_a_pod(
+        &self,
+        _: &Blueprint,
+        _namespace: &str,
+    ) -> Result<Option<(String, u16)>, Error> {
+        Ok(None)
+    }
+
+    pub(crate) fn unclaimed_conversion(
+        &self,
+        _operator: &str,
+        _namespace: &str,
+    ) -> Result<serde_json::Value, Error> {
         Err(Error::setup("a CRD with several versions needs the `webhooks` feature of operator-runtime"))
     }
 }

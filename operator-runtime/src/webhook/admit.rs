@@ -171,7 +171,7 @@ async fn is_exempt(
         return true;
     }
     let mut known_as = engine.known_as.subscribe();
-    admission::only_bookkeeping(old, object, &engine.blueprint.name)
+    admission::only_bookkeeping(old, object, &engine.blueprint.name, engine.blueprint.kopf.as_ref())
         && tokio::time::timeout(IDENTITY_PATIENCE, known_as.wait_for(Option::is_some))
             .await
             .is_ok_and(|name| name.is_ok_and(|name| name.as_deref() == Some(review.user())))

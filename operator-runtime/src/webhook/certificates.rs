@@ -72,6 +72,11 @@ pub(super) struct Certificates {
     pub(super) presented: Arc<Presented>,
 }
 
+/// The Secret through which the replicas behind a Service share their certificates.
+pub(super) fn secret_name(service: &str) -> String {
+    format!("{service}-webhook-tls")
+}
+
 impl Certificates {
     pub(super) fn new(origin: Origin, host: String, lifetime: Duration) -> Self {
         Self {

@@ -5,6 +5,7 @@ mod admit;
 mod certificates;
 mod configuration;
 mod convert;
+mod install;
 mod registrar;
 mod server;
 mod settings;
@@ -58,8 +59,7 @@ impl Webhooks {
             return Ok(webhooks);
         }
         let settings = &engine.settings.webhooks;
-        let reach =
-            settings.reach(engine.blueprint.name.as_str(), engine.api.client().default_namespace())?;
+        let reach = settings.reach(engine.blueprint.name.as_str(), engine.own_namespace())?;
         let listener = match (settings.webhook_addr, &reach) {
             (Some(address), _) => TcpListener::bind(address),
             (None, Reach::Url { host, port, .. }) if host == "::1" => {

@@ -4,7 +4,6 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use operator_core::{
     backoff::{Backoff, fingerprint},
-    digest::DigestKey,
     failure::{Cause, Failure, Policy},
     patch,
 };
@@ -13,7 +12,7 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    certificates::{Certificates, Origin, Presented},
+    certificates::{Certificates, Origin, Presented, secret_name},
     configuration::hooks,
     settings::Reach,
 };
@@ -42,19 +41,13 @@ pub(super) struct Registrar {
 impl Registrar {
     pub(super) fn new(engine: &Arc<Engine>, reach: Reach) -> Result<Self, Error> {
         let (settings, operator) = (&engine.settings.webhooks, engine.blueprint.name.as_str());
-        let (name, origin) = match &reach {
-            // The same URL gives the same name, so the next run takes over what a crash left behind.
-            Reach::Url { base, .. } => (
-                format!("{operator}.local-{}", &DigestKey::default().salted(base).of(None).to_hex()[..8]),
-                Origin::Memory,
-            ),
-            Reach::Service { namespace, name, .. } => (
-                operator.into(),
-                Origin::Shared {
-                    secrets: format!("/api/v1/namespaces/{namespace}/secrets"),
-                    name: format!("{name}-webhook-tls"),
-                },
-            ),
+        let name = reach.configuration(operator);
+        let origin = match &reach {
+            Reach::Url { .. } => Origin::Memory,
+            Reach::Service { namespace, name, .. } => Origin::Shared {
+                secrets: format!("/api/v1/namespaces/{namespace}/secrets"),
+                name: secret_name(name),
+            },
         };
         let certificates = Certificates::new(
             settings.webhook_cert_dir.clone().map_or(origin, Origin::Files),
@@ -126,7 +119,7 @@ impl Registrar {
                 .engine
                 .settings
                 .webhooks
-                .unclaimed_conversion(operator)
+                .unclaimed_conversion(operator, self.engine.settings.printed_namespace())
                 .is_ok_and(|printed| printed == *conversion);
             if !as_printed
                 || api

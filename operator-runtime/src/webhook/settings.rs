@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use http::Uri;
-use operator_core::{schedule, selector::is_dns_label};
+use operator_core::{digest::DigestKey, schedule, selector::is_dns_label};
 use serde_json::{Value, json};
 
 use crate::{Error, Operator, cli::flags::socket_address};
@@ -20,7 +20,7 @@ pub(crate) struct Settings {
     pub(super) webhook_addr: Option<SocketAddr>,
     /// Run webhooks locally: the API server calls this URL instead of a Service
     #[arg(long, env = "OPERATOR_WEBHOOK_URL", value_name = "URL")]
-    webhook_url: Option<String>,
+    pub(super) webhook_url: Option<String>,
     /// The Service that leads to the webhooks [default: the operator's name with dashes, in its namespace]
     #[arg(long, env = "OPERATOR_WEBHOOK_SERVICE", value_name = "[NAMESPACE/]NAME")]
     webhook_service: Option<String>,
@@ -85,12 +85,23 @@ impl Settings {
     }
 
     /// For a printed CRD. Until an operator fills it in, conversion fails instead of dropping fields.
-    pub(crate) fn unclaimed_conversion(&self, operator: &str) -> Result<Value, Error> {
-        Ok(self.service(operator, "default")?.conversion(None))
+    pub(crate) fn unclaimed_conversion(&self, operator: &str, own_namespace: &str) -> Result<Value, Error> {
+        Ok(self.service(operator, own_namespace)?.conversion(None))
     }
 }
 
 impl Reach {
+    /// The name of the webhook configurations. The same URL gives the same name, so that the next
+    /// local run takes over what a crash left behind.
+    pub(super) fn configuration(&self, operator: &str) -> String {
+        match self {
+            Self::Url { base, .. } => {
+                format!("{operator}.local-{}", &DigestKey::default().salted(base).of(None).to_hex()[..8])
+            }
+            Self::Service { .. } => operator.into(),
+        }
+    }
+
     /// The name that the certificate must be for.
     pub(super) fn host(&self) -> String {
         match self {

@@ -45,6 +45,10 @@ impl Block {
         Self { since: now, until: Some(until), failures: 0, refused: false, lifts: true, overtaken: false }
     }
 
+    pub(in crate::plan) fn follows_a_failure(&self) -> bool {
+        self.failures > 0
+    }
+
     pub(in crate::plan) fn wake(&self) -> Option<Time> {
         self.until
     }

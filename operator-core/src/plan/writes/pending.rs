@@ -277,7 +277,7 @@ impl Planner<'_> {
     }
 }
 
-fn patched(object: &Object, change: &Value) -> Object {
+pub(super) fn patched(object: &Object, change: &Value) -> Object {
     let mut value = object.value().clone();
     patch::merge(&mut value, change);
     value.into()

@@ -1,0 +1,258 @@
+//! What one replica has seen of the Leases, and which it should take or give up.
+
+use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
+
+use super::{Lease, LeaseWrite, Mode, Timing};
+use crate::{name::OperatorName, time::Time};
+
+struct Observed {
+    lease: Lease,
+    /// When this version was first seen.
+    at: Time,
+    /// Its holder was seen to renew it, and so is not a leftover from a crash.
+    renewed: bool,
+}
+
+impl Observed {
+    fn expiry(&self) -> Time {
+        self.at + Duration::from_secs(self.lease.seconds)
+    }
+
+    fn is_live(&self, now: Time) -> bool {
+        !self.lease.holder.is_empty() && now < self.expiry()
+    }
+}
+
+/// The shards that should change hands.
+#[derive(Debug, Default, PartialEq)]
+pub struct Moves {
+    /// Free ones that this replica should claim.
+    pub take: Vec<u32>,
+    /// Its own, which it should drain and release.
+    pub give: Vec<u32>,
+}
+
+/// One replica's view.
+pub struct Election {
+    operator: OperatorName,
+    identity: String,
+    mode: Mode,
+    timing: Timing,
+    seen: BTreeMap<String, Observed>,
+}
+
+impl Election {
+    /// `identity` is unique to the process, and fit to end a name.
+    pub fn new(operator: OperatorName, identity: String, mode: Mode, timing: Timing) -> Self {
+        Self { operator, identity, mode, timing, seen: BTreeMap::new() }
+    }
+
+    /// The name of a shard's Lease.
+    pub fn name_of(&self, shard: u32) -> String {
+        match self.mode {
+            Mode::Leader => self.operator.as_str().into(),
+            Mode::Shards(_) => format!("{}-shard-{shard}", self.operator.as_str()),
+        }
+    }
+
+    /// The name of the Lease that says this replica is there to take its share.
+    pub fn membership(&self) -> String {
+        self.member_prefix() + &self.identity
+    }
+
+    fn member_prefix(&self) -> String {
+        format!("{}-member-", self.operator.as_str())
+    }
+
+    /// Takes in a list. Returns whether a selector would have found all that matters in it.
+    pub fn listed(&mut self, mut leases: Vec<Lease>, now: Time) -> bool {
+        let shards: Vec<_> = (0..self.mode.shards()).map(|shard| self.name_of(shard)).collect();
+        leases.retain(|lease| lease.labelled || shards.contains(&lease.name));
+        self.seen.retain(|name, known| {
+            if leases.iter().any(|lease| lease.name == *name) {
+                return true;
+            }
+            // The holder of a Lease that somebody deleted is still at work.
+            known.lease.version.clear();
+            shards.contains(name) && known.is_live(now)
+        });
+        let labelled = leases.iter().all(|lease| lease.labelled);
+        leases.into_iter().for_each(|lease| self.saw(lease, now));
+        labelled
+    }
+
+    /// Takes in one Lease, such as the reply to a write.
+    pub fn saw(&mut self, lease: Lease, now: Time) {
+        let known = self.seen.get(&lease.name).map(|known| &known.lease);
+        if known.is_none_or(|known| known.version != lease.version) {
+            let renewed = known.is_some_and(|known| known.holder == lease.holder);
+            self.seen.insert(lease.name.clone(), Observed { lease, at: now, renewed });
+        }
+    }
+
+    /// Who was last seen to hold a shard.
+    pub fn holder(&self, shard: u32) -> &str {
+        self.seen.get(&self.name_of(shard)).map_or("", |known| &known.lease.holder)
+    }
+
+    /// Whether that is this replica.
+    pub fn names_us(&self, shard: u32) -> bool {
+        self.holder(shard) == self.identity
+    }
+
+    fn live_others(&self, now: Time) -> impl Iterator<Item = &Observed> {
+        self.seen.values().filter(move |known| known.is_live(now) && known.lease.holder != self.identity)
+    }
+
+    /// A live Lease of a replica that divides the work another way, and whether it was seen to be renewed.
+    pub fn rival(&self, now: Time) -> Option<(&Lease, bool)> {
+        let rivals = self.live_others(now).filter(|known| known.lease.mode != self.mode);
+        rivals.max_by_key(|known| known.renewed).map(|known| (&known.lease, known.renewed))
+    }
+
+    /// When the next of the others' Leases runs out.
+    pub fn next_expiry(&self, now: Time) -> Option<Time> {
+        self.live_others(now).map(Observed::expiry).min()
+    }
+
+    /// The membership Leases of replicas that ended without a word.
+    pub fn dead_members(&self, now: Time) -> Vec<Lease> {
+        let (prefix, own) = (self.member_prefix(), self.membership());
+        let dead = self
+            .seen
+            .iter()
+            .filter(|(name, known)| name.starts_with(&prefix) && **name != own && !known.is_live(now));
+        dead.map(|(_, known)| known.lease.clone()).collect()
+    }
+
+    /// What evens out the shards, for a replica that works on `active` and is draining `draining`.
+    pub fn moves(&self, active: &[u32], draining: &[u32], now: Time) -> Moves {
+        let (prefix, shards) = (self.member_prefix(), 0..self.mode.shards());
+        let others = self
+            .live_others(now)
+            .filter(|known| known.lease.name.starts_with(&prefix) && known.lease.mode == self.mode);
+        let mut members: Vec<_> = others.map(|known| &*known.lease.holder).chain([&*self.identity]).collect();
+        // Those who have the most keep the remainder, so that the fewest shards move.
+        members.sort_by_cached_key(|member| {
+            (Reverse(shards.clone().filter(|shard| self.holder(*shard) == *member).count()), *member)
+        });
+        let rank = members.iter().position(|member| *member == self.identity).unwrap_or_default();
+        let quota = shards.len() / members.len() + usize::from(rank < shards.len() % members.len());
+
+        let is_taken = |shard: &u32| {
+            let name = self.name_of(*shard);
+            active.contains(shard)
+                || draining.contains(shard)
+                || self.live_others(now).any(|known| known.lease.name == name)
+        };
+        let mut free: Vec<_> = shards.filter(|shard| !is_taken(shard)).collect();
+        // Each replica starts at a place of its own, and with what it had before.
+        let start = rank * free.len() / members.len();
+        free.rotate_left(start);
+        free.sort_by_key(|shard| !self.names_us(*shard));
+        free.truncate(quota.saturating_sub(active.len() + draining.len()));
+        Moves { take: free, give: active.iter().skip(quota).copied().collect() }
+    }
+
+    /// Takes or renews the Lease of this name.
+    pub fn claim(&self, name: String, now: Time) -> LeaseWrite {
+        let known = self.seen.get(&name).map(|known| known.lease.clone());
+        let lease = known.unwrap_or_else(|| Lease::absent(name, self.mode));
+        lease.claim(&self.operator, &self.identity, self.mode, self.timing, now)
+    }
+
+    /// Gives up a shard's Lease, if it names this replica.
+    pub fn release(&self, shard: u32) -> Option<LeaseWrite> {
+        let lease = &self.seen.get(&self.name_of(shard))?.lease;
+        (lease.holder == self.identity && !lease.version.is_empty()).then(|| lease.release())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn operator() -> OperatorName {
+        OperatorName::new("op.example.com").unwrap()
+    }
+
+    fn replica(identity: &str, mode: Mode) -> Election {
+        Election::new(operator(), identity.into(), mode, Timing(Duration::from_secs(15)))
+    }
+
+    #[derive(Default)]
+    struct Leases(BTreeMap<String, Value>, u64);
+
+    impl Leases {
+        fn list(&self) -> Vec<Lease> {
+            self.0.values().map(|lease| Lease::read(lease, &operator())).collect()
+        }
+
+        fn write(&mut self, write: LeaseWrite) -> bool {
+            let lease = self.0.entry(write.name).or_default();
+            let fits = lease["metadata"]["resourceVersion"] == write.body["metadata"]["resourceVersion"];
+            if fits {
+                self.1 += 1;
+                crate::patch::merge(lease, &write.body);
+                lease["metadata"]["resourceVersion"] = json!(self.1.to_string());
+            }
+            fits
+        }
+    }
+
+    #[test]
+    fn a_lease_expires_by_the_observers_clock_whatever_time_its_holder_wrote() {
+        for holders_clock in [Time(0), Time(4_000_000_000_000)] {
+            let (mut leases, mut standby) = (Leases::default(), replica("b", Mode::Leader));
+            leases.write(replica("a", Mode::Leader).claim("op.example.com".into(), holders_clock));
+            standby.listed(leases.list(), Time(1_000_000));
+            // Not even its deletion cuts that short.
+            standby.listed(Vec::new(), Time(1_001_000));
+            assert_eq!(standby.moves(&[], &[], Time(1_014_999)).take, [0; 0]);
+            assert_eq!(standby.moves(&[], &[], Time(1_015_000)).take, [0]);
+        }
+    }
+
+    #[test]
+    fn replicas_that_come_and_go_settle_on_an_even_share() {
+        for seed in 0..100 {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let (mode, mut leases, mut now) = (Mode::Shards(rng.u32(1..12)), Leases::default(), Time(0));
+            let mut replicas: Vec<(Election, Vec<u32>)> = Vec::new();
+            for epoch in 0..4 {
+                replicas.retain(|_| rng.bool());
+                replicas.extend(
+                    (0..rng.u32(1..3)).map(|n| (replica(&format!("r{epoch}-{n}"), mode), Vec::new())),
+                );
+                for _ in 0..15 {
+                    now = now + Duration::from_secs(2);
+                    rng.shuffle(&mut replicas);
+                    // All look before any writes, so that they contend.
+                    replicas.iter_mut().for_each(|(election, _)| _ = election.listed(leases.list(), now));
+                    for (election, held) in &mut replicas {
+                        leases.write(election.claim(election.membership(), now));
+                        let Moves { take, give } = election.moves(held, &[], now);
+                        give.iter()
+                            .for_each(|shard| assert!(leases.write(election.release(*shard).unwrap())));
+                        held.retain(|shard| !give.contains(shard));
+                        held.iter().for_each(|shard| {
+                            assert!(
+                                leases.write(election.claim(election.name_of(*shard), now)),
+                                "seed {seed}"
+                            )
+                        });
+                        held.extend(
+                            take.iter()
+                                .filter(|shard| leases.write(election.claim(election.name_of(**shard), now))),
+                        );
+                    }
+                }
+                let shares = || replicas.iter().map(|(_, held)| held.len());
+                assert_eq!(shares().sum::<usize>(), mode.shards() as usize, "seed {seed}");
+                assert!(shares().max().unwrap() - shares().min().unwrap() <= 1, "seed {seed}");
+            }
+        }
+    }
+}

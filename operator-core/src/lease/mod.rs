@@ -1,0 +1,85 @@
+//! Which replica handles which objects. A leader election is the case of one shard.
+//!
+//! No time that another machine wrote is ever read: a Lease has expired when this process has seen
+//! it unchanged for its duration.
+
+mod election;
+mod wire;
+
+use std::{fmt, time::Duration};
+
+pub use election::{Election, Moves};
+pub use wire::{Lease, LeaseWrite, collection_path, selector};
+
+/// How replicas divide the work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// One does all of it.
+    Leader,
+    /// Each does that of some of this many shards.
+    Shards(u32),
+}
+
+impl Mode {
+    /// How many Leases there are to hold.
+    pub fn shards(self) -> u32 {
+        match self {
+            Self::Leader => 1,
+            Self::Shards(count) => count,
+        }
+    }
+
+    /// The shard of the object with this UID. Releases overlap in a rolling update, so this is frozen.
+    pub fn shard_of(self, uid: &str) -> u32 {
+        if self.shards() <= 1 {
+            return 0;
+        }
+        let digest = ring::digest::digest(&ring::digest::SHA256, uid.as_bytes());
+        u32::from_be_bytes(std::array::from_fn(|index| digest.as_ref()[index])) % self.shards()
+    }
+}
+
+/// As the flag that asks for it.
+impl fmt::Display for Mode {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Leader => out.write_str("--leader-elect"),
+            Self::Shards(count) => write!(out, "--shards {count}"),
+        }
+    }
+}
+
+/// How long a Lease lasts, and the periods that follow from that in client-go's proportions.
+#[derive(Clone, Copy, Debug)]
+pub struct Timing(pub Duration);
+
+impl Timing {
+    /// How long a holder may act after it has sent a renewal that succeeded.
+    pub fn renew_deadline(self) -> Duration {
+        self.0 * 2 / 3
+    }
+
+    /// The time between renewals.
+    pub fn retry_period(self) -> Duration {
+        self.0 * 2 / 15
+    }
+
+    /// The time between looks at the Leases. It bounds a clean handover.
+    pub fn look_period(self) -> Duration {
+        (self.0 / 15).min(Duration::from_secs(1))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_uid_keeps_its_shard_in_every_release() {
+        // The first four bytes of SHA-256("abc") are ba7816bf.
+        assert_eq!(
+            [8, 3, 64].map(|count| Mode::Shards(count).shard_of("abc")),
+            [8, 3, 64].map(|n| 0xba78_16bf_u32 % n)
+        );
+    }
+}

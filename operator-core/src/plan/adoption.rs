@@ -1,0 +1,190 @@
+//! Takes an object over from a kopf operator: one write stores the record that kopf's state comes to,
+//! removes its annotations and swaps its finalizer. No handler runs before that has landed.
+
+use serde_json::Value;
+
+use super::{Handler, Judge, Kind, Planner, Rules, Severity, Step};
+use crate::{
+    kopf::{Legacy, Marks, Progress},
+    object::Object,
+    record,
+};
+
+const ADOPTED: &str = "Adopted";
+const UNREADABLE: &str = "KopfStateUnreadable";
+/// A step's result that is larger stays in the status alone.
+const RESULT_LIMIT: usize = 1024;
+
+impl Rules {
+    /// Whether any handler acts on objects, rather than only listening.
+    pub fn acts(&self) -> bool {
+        self.handlers.iter().any(|handler| !matches!(handler.kind, Kind::Event))
+    }
+
+    /// All kopf operators share the default names, so only an object that is ours to handle is adopted.
+    fn marks_for(&self, object: &Object) -> Option<&Marks> {
+        self.kopf.as_ref().filter(|_| self.acts() && self.filters().any(|filter| filter.selects(object)))
+    }
+
+    /// Whether a finalizer on `object` is ours to remove. Nothing can be added to an object that is
+    /// being deleted, so there kopf's stands in for ours.
+    pub fn owns_finalizer(&self, object: &Object, finalizer: &str) -> bool {
+        finalizer == self.operator.finalizer()
+            || self.marks_for(object).is_some_and(|marks| marks.is_finalizer(finalizer))
+    }
+
+    /// Whether such a finalizer is on.
+    pub fn holds(&self, object: &Object) -> bool {
+        object.finalizers().any(|finalizer| self.owns_finalizer(object, finalizer))
+    }
+}
+
+/// Whether kopf's handler `id` is this one: kopf adds the field to the function's name.
+fn is_called(handler: &Handler, id: &str) -> bool {
+    let rest = id.strip_prefix(&*handler.name);
+    rest.is_some_and(|rest| {
+        rest.is_empty() || handler.filter.field.as_ref().is_some_and(|field| rest == format!(".{field}"))
+    })
+}
+
+impl Planner<'_> {
+    /// The step that the adoption needs, if there is any to do.
+    pub(super) fn adopt_from_kopf(&mut self, object: &Object, judge: &mut dyn Judge) -> Option<Step> {
+        let marks = self.rules.marks_for(object)?;
+        let leaving = object.is_deleting() || self.memory.gone;
+        let legacy = if self.memory.kept { Ok(None) } else { marks.read(object) };
+        if leaving {
+            // To hold it for a state that cannot be read would strand it.
+            legacy.iter().flatten().for_each(|legacy| self.inherit_deletion(legacy));
+            return None;
+        }
+        let legacy = match legacy {
+            Ok(None) if !marks.are_on(object) => {
+                [ADOPTED, UNREADABLE].into_iter().for_each(|reason| self.memory.resolve(reason));
+                return None;
+            }
+            Ok(legacy) => legacy,
+            Err(why) => {
+                let message = format!(
+                    "held, since kopf's state cannot be read: {why}. Mend that, or remove kopf's annotations to have it created anew"
+                );
+                self.warn_once(UNREADABLE, None, message);
+                return Some(Step::Wait(None));
+            }
+        };
+        self.memory.resolve(UNREADABLE);
+        let (ours, was_kept) = (marks.taken_over(object), self.memory.kept);
+        if let Some(legacy) = &legacy {
+            self.inherit(legacy, &ours);
+        }
+        let finalizer = self.survey(&ours, judge).finalizer.unwrap_or_default();
+        let swaps = object.finalizers().any(|finalizer| marks.is_finalizer(finalizer));
+        let change = Some(finalizer).filter(|wanted| swaps || *wanted != self.rules.holds(object));
+        let write = self.save_without(object, change, marks.removals(object))?;
+        // Until the record has landed, kopf's state is read afresh each time.
+        self.memory.kept = was_kept;
+        if self.record_is_blocked() {
+            return Some(Step::Wait(self.memory.rest()));
+        }
+        if self.memory.first_mention(ADOPTED, "") {
+            self.notify(Severity::Info, ADOPTED, None, describe(legacy.as_ref(), swaps, finalizer));
+        }
+        Some(Step::Write(write))
+    }
+
+    fn inherit(&mut self, legacy: &Legacy, object: &Object) {
+        let (rules, memory) = (self.rules, &mut *self.memory);
+        memory.record.entries.retain(|_, _| false);
+        memory.kept = true;
+        for handler in &rules.handlers {
+            let progress =
+                legacy.progress.iter().find(|(id, _)| is_called(handler, id)).map(|(_, state)| state);
+            let unfinished = progress.filter(|state| !state.is_finished());
+            match (&handler.kind, &legacy.handled) {
+                (Kind::Create, Some(_)) => memory.entry(handler).done = true,
+                (Kind::Create, None) => match (progress, unfinished) {
+                    (_, Some(state)) => {
+                        memory.entry(handler).open.get_or_insert_default().steps =
+                            finished_steps(legacy, state, object)
+                    }
+                    (Some(_), None) => memory.entry(handler).done = true,
+                    (None, None) => {}
+                },
+                (Kind::Update | Kind::Field, Some(handled)) => {
+                    rules.set_baseline(handler, memory.entry(handler), handled);
+                    // It stays due even if the edit has been reverted since.
+                    memory.entry(handler).open = unfinished
+                        .filter(|state| state.purpose.as_deref() == Some("update"))
+                        .map(|_| Box::default());
+                }
+                (Kind::Field, None) if progress.is_some_and(Progress::is_finished) => {
+                    rules.set_baseline(handler, memory.entry(handler), object)
+                }
+                _ => {}
+            }
+        }
+        // A finished handler under a name that we lack may be one of ours, renamed. The record holds for that.
+        let is_a_step = |id: &str| {
+            legacy
+                .progress
+                .values()
+                .flat_map(|state| state.subrefs.iter().flatten())
+                .any(|step| step.replace('/', ".") == id)
+        };
+        for (id, _) in legacy
+            .progress
+            .iter()
+            .filter(|(id, state)| legacy.handled.is_none() && state.is_finished() && !is_a_step(id))
+        {
+            let key = format!("{}/create", id.split('.').next().unwrap_or(id));
+            let is_known = rules.handlers.iter().any(|handler| is_called(handler, id))
+                || rules.retired.iter().any(|name| record::names(name, &key));
+            if !is_known {
+                memory.record.entries.entry(&key.into()).done = true;
+            }
+        }
+    }
+
+    fn inherit_deletion(&mut self, legacy: &Legacy) {
+        let deleted = |(_, state): &(&String, &Progress)| {
+            state.succeeded() && state.purpose.as_deref() == Some("delete")
+        };
+        for handler in
+            self.rules.handlers.iter().filter(|handler| matches!(handler.kind, Kind::Delete { .. }))
+        {
+            if legacy.progress.iter().filter(deleted).any(|(id, _)| is_called(handler, id)) {
+                self.memory.entry(handler).done = true;
+            }
+        }
+    }
+}
+
+/// kopf's sub-handlers that succeeded, with the results that it put in the status.
+fn finished_steps(
+    legacy: &Legacy,
+    parent: &Progress,
+    object: &Object,
+) -> std::collections::BTreeMap<String, Value> {
+    let succeeded =
+        |id: &&String| legacy.progress.get(&id.replace('/', ".")).is_some_and(Progress::succeeded);
+    let step = |id: &String| {
+        let result =
+            Some(&object.value()["status"][id]).filter(|result| result.to_string().len() <= RESULT_LIMIT);
+        Some((id.split_once('/')?.1.to_owned(), result.cloned().unwrap_or_default()))
+    };
+    parent.subrefs.iter().flatten().filter(succeeded).filter_map(step).collect()
+}
+
+fn describe(legacy: Option<&Legacy>, had_finalizer: bool, needs_finalizer: bool) -> String {
+    let state = match legacy {
+        Some(Legacy { handled: Some(_), .. }) => "it counts as created",
+        Some(_) => "its creation is unfinished",
+        None => "there is no state to inherit",
+    };
+    let finalizer = match (had_finalizer, needs_finalizer) {
+        (true, true) => "; ours is the finalizer from now on",
+        (true, false) => "; the finalizer is dropped",
+        (false, _) => "",
+    };
+    format!("taking it over from kopf: {state}{finalizer}")
+}

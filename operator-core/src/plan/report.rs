@@ -1,0 +1,158 @@
+//! How an object stands, for `inspect` and for the metrics.
+
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use super::{Handler, Judge, Kind, Memory, Planner, Step, input::Fit};
+use crate::{object::Object, patch, time::Time};
+
+/// How one handler stands with one object, by the record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum State {
+    /// The filter does not match.
+    Unmatched,
+    /// It has nothing to do.
+    Idle,
+    /// It has run, and runs only once.
+    Done,
+    /// It is running, or runs as soon as an operator gets to it.
+    Due,
+    /// It has work, and must wait for another handler or for the object to be mended.
+    Held,
+    /// It said `Waiting`.
+    Waiting,
+    /// It failed, and is tried again.
+    Retrying,
+    /// It failed for good.
+    Parked,
+    /// It keeps no record: only the running operator knows.
+    Unrecorded,
+}
+
+/// One line of `inspect`.
+#[derive(Clone, Debug)]
+pub struct Standing {
+    /// The handler's key.
+    pub handler: Arc<str>,
+    /// Its state.
+    pub state: State,
+    /// Failed attempts at the unfinished change.
+    pub failures: u32,
+    /// Why the last did not finish.
+    pub error: Option<String>,
+    /// When the next is made.
+    pub next: Option<Time>,
+}
+
+/// What is wrong with an object, as a running operator knows it.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Trouble {
+    /// A handler or a write has failed, and is tried again.
+    pub failing: bool,
+    /// A handler has failed for good.
+    pub parked: bool,
+    /// No handler can run until a person acts.
+    pub held: bool,
+    /// It has the pause annotation.
+    pub paused: bool,
+    /// It is being deleted, and waits for our finalizer.
+    pub undeleted: bool,
+}
+
+impl Memory {
+    fn is_held(&self) -> bool {
+        ["Undecodable", "HandlerHeld", "RecordTooNew", "KopfStateUnreadable"]
+            .iter()
+            .any(|reason| self.has_mentioned(reason))
+    }
+}
+
+impl Planner<'_> {
+    /// What is wrong with `object`, once [`plan`](Self::plan) has said to wait.
+    pub fn trouble(&self, object: &Object) -> Trouble {
+        let memory = &*self.memory;
+        let open = || {
+            memory
+                .record
+                .entries
+                .iter()
+                .chain(memory.volatile.iter())
+                .filter_map(|(_, entry)| entry.open.as_deref())
+        };
+        let paused = object.is_paused_for(&self.rules.operator);
+        Trouble {
+            failing: !paused
+                && (memory.has_failed_write()
+                    || open().any(|open| open.error.is_some() && !open.waiting && !open.parked)),
+            parked: !paused && open().any(|open| open.parked),
+            held: memory.is_held(),
+            paused,
+            undeleted: object.is_deleting() && self.rules.holds(object),
+        }
+    }
+
+    /// How each handler stands with an object, for a planner with a new [`Memory`]. What holds
+    /// the object as a whole is left in the notices.
+    pub fn explain(&mut self, object: &Object, judge: &mut dyn Judge) -> Vec<Standing> {
+        if !self.observe(object) {
+            return Vec::new();
+        }
+        match self.adopt_from_kopf(object, judge) {
+            Some(Step::Write(write)) => {
+                let mut adopted = object.value().clone();
+                patch::merge(&mut adopted, &write.patch);
+                return self.explain(&adopted.into(), judge);
+            }
+            Some(_) => return Vec::new(),
+            None => {}
+        }
+        let due = self.survey(object, judge).due;
+        let mut standings = Vec::new();
+        for (index, handler) in self.rules.handlers.iter().enumerate() {
+            let is_due = due.iter().any(|(due, _)| *due == index);
+            if matches!(handler.kind, Kind::Closing(_) | Kind::Sweep) && self.memory.known(handler).is_none()
+            {
+                continue;
+            }
+            let state = self.state_of(handler, is_due, object, judge);
+            let open = self
+                .memory
+                .known(handler)
+                .and_then(|entry| entry.open.as_deref().cloned())
+                .unwrap_or_default();
+            standings.push(Standing {
+                handler: handler.key.clone(),
+                state,
+                failures: open.failures,
+                error: open.error,
+                next: open.next,
+            });
+        }
+        standings
+    }
+
+    fn state_of(&self, handler: &Handler, is_due: bool, object: &Object, judge: &mut dyn Judge) -> State {
+        let entry = self.memory.known(handler);
+        let matches = !matches!(self.rules.fit(handler, object, judge), Fit::Outside | Fit::Dormant);
+        let overtaken =
+            object.is_deleting() && (handler.kind.needs_intent() || matches!(handler.kind, Kind::Create));
+        match entry.and_then(|entry| entry.open.as_deref()) {
+            _ if entry.is_some_and(|entry| entry.done) => State::Done,
+            _ if !matches && !is_due && !matches!(handler.kind, Kind::Delete { unmatched: true, .. }) => {
+                State::Unmatched
+            }
+            _ if !handler.kind.is_recorded() => State::Unrecorded,
+            _ if overtaken => State::Idle,
+            Some(open) if open.parked => State::Parked,
+            Some(open) if open.waiting => State::Waiting,
+            Some(open) if open.error.is_some() => State::Retrying,
+            _ if is_due => State::Due,
+            Some(_) => State::Held,
+            None if matches!(handler.kind, Kind::Create) => State::Held,
+            None if object.is_deleting() && self.rules.holds(object) => State::Held,
+            None => State::Idle,
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! The planner on objects as kopf 1.45.2 left them.
+
+use operator_core::{
+    kopf::{Kopf, Marks},
+    name::OperatorName,
+    object::Object,
+    patch,
+    plan::{Handler, Judge, Kind, Memory, Outcome, Planner, Previous, Rules, Step},
+    redact::Secrecy,
+    resource::ResourceId,
+    time::Time,
+};
+use serde_json::{Value, json};
+
+struct Lenient;
+
+impl Judge for Lenient {
+    fn decodes(&mut self, _: &Handler) -> Result<(), String> {
+        Ok(())
+    }
+
+    fn accepts(&mut self, _: &Handler) -> Result<bool, String> {
+        Ok(true)
+    }
+}
+
+fn rules(operator: &str, names: Kopf, creates: &[&str]) -> Rules {
+    let mut handlers: Vec<_> = creates.iter().map(|name| Handler::new(name, Kind::Create, None)).collect();
+    handlers.extend([
+        Handler::new("resize", Kind::Update, Some("spec.size".parse().unwrap())),
+        Handler { previous: Previous::Object, ..Handler::new("audit", Kind::Update, None) },
+        Handler::new("delete_fn", Kind::Delete { optional: false, unmatched: false }, None),
+    ]);
+    let operator = OperatorName::new(operator).unwrap();
+    Rules { kopf: Some(Marks::new(&names, &operator).unwrap()), ..Rules::new(operator, handlers) }
+}
+
+/// The handlers that ran and the warnings, the object at rest, and the finalizers after each write.
+fn adopt(file: &str, rules: &Rules) -> (String, Value, Vec<Value>) {
+    let json =
+        std::fs::read(format!("{}/tests/kopf-objects/{file}.json", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    let (mut object, mut memory, mut notices) = (Object::parse(&json), Memory::new(true), Vec::new());
+    let mut planner =
+        Planner { rules, memory: &mut memory, now: Time(1), status_subresource: true, notices: &mut notices };
+    let (mut ran, mut finalizers) = (Vec::new(), Vec::new());
+    for version in 1000..1020 {
+        match planner.plan(&object, &mut Lenient) {
+            Step::Write(write) => {
+                let mut value = object.value().clone();
+                patch::merge(&mut value, &write.patch);
+                value["metadata"]["resourceVersion"] = version.to_string().into();
+                finalizers.push(value["metadata"]["finalizers"].clone());
+                let before = std::mem::replace(&mut object, value.into());
+                planner.written(&write, &before, &object);
+            }
+            Step::Run(run) => {
+                ran.extend(
+                    [rules.handlers[run.handler].name.to_string()]
+                        .into_iter()
+                        .chain(run.steps.keys().map(|step| format!("after {step}"))),
+                );
+                planner.finished(&run, &object, Outcome::default());
+            }
+            _ => {
+                ran.extend(
+                    notices
+                        .iter()
+                        .filter(|notice| notice.message.starts_with("held"))
+                        .map(|notice| notice.reason.to_owned()),
+                );
+                return (ran.join(" "), object.value().clone(), finalizers);
+            }
+        }
+    }
+    panic!("{file} never comes to rest");
+}
+
+#[test]
+fn each_state_runs_what_kopf_had_left_to_do_and_loses_kopfs_marks() {
+    let mut rules = rules("op.example.com", Kopf::default(), &["create_fn", "second"]);
+    rules.secrecy = Secrecy::new(&ResourceId::new("", "v1", "secrets"), []);
+    for (file, wanted) in [
+        ("handled", ""),
+        ("permanently-failed", ""),
+        ("with-finalizer", ""),
+        ("builtin-namespace", ""),
+        ("builtin-secret", ""),
+        ("edited-while-stopped", "resize audit"),
+        ("mid-retry", "create_fn"),
+        ("mid-retry-subhandlers", "second after a"),
+        ("mid-retry-update", "resize audit"),
+    ] {
+        let (ran, object, finalizers) = adopt(file, &rules);
+        assert_eq!(ran, wanted, "{file}");
+        assert!(finalizers.iter().all(|list| *list == json!(["op.example.com/finalizer"])), "{file}");
+        let annotations = object["metadata"]["annotations"].to_string();
+        assert!(!annotations.contains("kopf") && !annotations.contains("ZHVtbXk="), "{file}: {annotations}");
+    }
+    let (ran, _, finalizers) = adopt("being-deleted", &rules);
+    assert_eq!((&*ran, finalizers), ("delete_fn", vec![json!([])]));
+    assert_eq!(adopt("custom-prefix", &rules).0, "KopfStateUnreadable");
+}
+
+#[test]
+fn a_finished_handler_under_another_name_holds_creation_until_that_is_settled() {
+    let mut rules = rules("op.example.com", Kopf::default(), &["create_fn", "renamed"]);
+    assert_eq!(adopt("mid-retry", &rules).0, "create_fn HandlerHeld");
+    rules.retired.push("second".into());
+    assert_eq!(adopt("mid-retry", &rules).0, "create_fn renamed");
+}
+
+#[test]
+fn custom_names_are_read_and_a_mark_that_is_also_ours_stays() {
+    let names = || {
+        Kopf::default().prefix("db.example.com").diff_base_key("last").finalizer("db.example.com/finalizer")
+    };
+    for (operator, marker) in [("db.example.com", json!("yes")), ("op.example.com", Value::Null)] {
+        for (file, wanted) in [("custom-prefix", ""), ("custom-prefix-mid-retry", "create_fn")] {
+            let (ran, object, finalizers) = adopt(file, &rules(operator, names(), &["create_fn"]));
+            assert_eq!(ran, wanted, "{operator} {file}");
+            assert!(finalizers.iter().all(|list| *list == json!([format!("{operator}/finalizer")])));
+            let annotations = &object["metadata"]["annotations"];
+            assert_eq!(
+                (
+                    &annotations["db.example.com/kopf-managed"],
+                    annotations.get("db.example.com/last"),
+                    &annotations["note"]
+                ),
+                (&marker, None, &json!("user"))
+            );
+        }
+    }
+    let wrong_key = rules("op.example.com", Kopf::default().prefix("db.example.com"), &["create_fn"]);
+    assert_eq!(adopt("custom-prefix", &wrong_key).0, "KopfStateUnreadable");
+}

@@ -1,0 +1,202 @@
+//! `doctor`: checks the login, the resources and every permission, and says how to mend each.
+
+use futures::{StreamExt, stream};
+use operator_core::{auth::Environment, failure::Failure, rbac::Permission, resource::ResourceId};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::{Cluster, Report};
+use crate::{
+    Error, Operator,
+    api::{Verb, garbled},
+    cli::table,
+    login,
+    manifests::permissions,
+    watch::{self, Discovered},
+};
+
+const AT_ONCE: usize = 8;
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Verdict {
+    Ok,
+    Warning,
+    Failed,
+}
+
+#[derive(Serialize)]
+struct Check {
+    check: String,
+    result: Verdict,
+    detail: String,
+    fix: Option<String>,
+}
+
+impl Check {
+    fn passed(check: impl ToString, detail: impl ToString) -> Self {
+        Self { check: check.to_string(), result: Verdict::Ok, detail: detail.to_string(), fix: None }
+    }
+
+    fn failed(check: impl ToString, detail: impl ToString, fix: impl ToString) -> Self {
+        Self { result: Verdict::Failed, fix: Some(fix.to_string()), ..Self::passed(check, detail) }
+    }
+}
+
+/// What `doctor` is told beside the operator's own flags.
+pub(crate) struct Examination<'a> {
+    /// Whose permissions to check instead of our own.
+    pub(crate) user: Option<&'a str>,
+    pub(crate) program: &'a str,
+    /// The flags to repeat in a suggested command, each after a space.
+    pub(crate) flags: &'a str,
+}
+
+pub(crate) async fn run(
+    operator: &Operator,
+    environment: Environment,
+    examination: Examination<'_>,
+) -> Result<Report, Error> {
+    let mend_login = "check the kubeconfig's server and user with `kubectl auth whoami`";
+    let checks = match Cluster::connect(operator, environment).await {
+        Err(error @ Error::Credentials(_)) => vec![Check::failed("login", error, mend_login)],
+        Err(error) => return Err(error),
+        Ok(cluster) => match login::who_am_i(&cluster.api).await {
+            Ok(user) if user != "system:anonymous" => {
+                let origin = cluster.api.session().map_or("", |session| session.origin());
+                let mut checks = vec![Check::passed("login", format!("{user}, from {origin}"))];
+                checks.extend(resources(&cluster, &examination).await);
+                checks.extend(rights(&cluster, &examination, &user).await?);
+                checks
+            }
+            Ok(user) => vec![Check::failed("login", format!("the server takes us for {user}"), mend_login)],
+            Err(failure) => vec![Check::failed("login", failure, mend_login)],
+        },
+    };
+    let failed = checks.iter().filter(|check| check.result == Verdict::Failed).count();
+    let row = |check: &Check| {
+        let result = match check.result {
+            Verdict::Ok => "ok",
+            Verdict::Warning => "warning",
+            Verdict::Failed => "FAILED",
+        };
+        [result.to_owned(), check.check.clone(), check.detail.clone()]
+    };
+    let mut text = table::render(["RESULT", "CHECK", "DETAIL"], checks.iter().map(row).collect());
+    let mut fixes: Vec<_> = checks.iter().filter_map(|check| check.fix.as_deref()).collect();
+    fixes.dedup();
+    text += &match failed {
+        0 => "\nNo check failed.\n".into(),
+        _ => {
+            format!("\n{failed} of {} checks failed. To fix that:\n  {}\n", checks.len(), fixes.join("\n  "))
+        }
+    };
+    Ok(Report { text, json: json!({"ok": failed == 0, "checks": checks}), is_well: failed == 0 })
+}
+
+async fn resources(cluster: &Cluster<'_>, examination: &Examination<'_>) -> Vec<Check> {
+    let Cluster { operator, blueprint, api } = cluster;
+    let is_ours = |id: &ResourceId| operator.crds.iter().any(|crd| crd.id == *id);
+    let hooked = blueprint.webhooks.iter().filter_map(|function| Some(&function.entry.subject.as_ref()?.0));
+    let all = blueprint
+        .resources
+        .iter()
+        .map(|watched| &watched.id)
+        .chain(operator.crds.iter().map(|crd| &crd.id))
+        .chain(hooked);
+    let mut checks = Vec::new();
+    for id in all.collect::<std::collections::BTreeSet<_>>() {
+        let check = format!("{id}/{} is served", id.version);
+        checks.push(match watch::discover(api, id).await {
+            Ok(Discovered::Served(served)) => {
+                let detail = format!("as {}", served.kind);
+                blueprint.position(id).map(|index| blueprint.resources[index].set_served(served));
+                Check::passed(check, detail)
+            }
+            Ok(Discovered::Missing(_)) if is_ours(id) && operator.settings.install_crds => {
+                Check::passed(check, "not yet; --install-crds installs it")
+            }
+            Ok(Discovered::Missing(why)) if is_ours(id) => Check::failed(
+                check,
+                why,
+                format!("{} crds | kubectl apply --server-side -f -", examination.program),
+            ),
+            Ok(Discovered::Missing(why)) => Check::failed(
+                check,
+                why,
+                format!("install what provides {id}, or correct its name in the handler"),
+            ),
+            Err(failure) => Check::failed(
+                check,
+                failure,
+                format!("see whether `kubectl get --raw {}` works", id.discovery_path()),
+            ),
+        });
+    }
+    checks
+}
+
+async fn rights(
+    cluster: &Cluster<'_>,
+    examination: &Examination<'_>,
+    own_user: &str,
+) -> Result<Vec<Check>, Error> {
+    let user = examination.user.unwrap_or(own_user);
+    let account = user.strip_prefix("system:serviceaccount:").and_then(|rest| rest.split_once(':'));
+    // A pod's namespace is that of its account.
+    let given = cluster.operator.settings.own_namespace.as_deref();
+    let own_namespace = given
+        .or(account.filter(|_| examination.user.is_some()).map(|(namespace, _)| namespace))
+        .unwrap_or(cluster.own_namespace());
+    let found = permissions::needed(cluster.operator, &cluster.blueprint, own_namespace)?;
+    let Examination { program, flags, .. } = examination;
+    let place = if given.is_none() { format!(" --own-namespace={own_namespace}") } else { String::new() };
+    let generated = format!("{program} rbac{flags}{place}");
+    let fix = match account == Some((own_namespace, &*cluster.blueprint.name.dashed())) {
+        true => format!("{generated} | kubectl apply -f -"),
+        false => format!("bind {user} to the roles that `{generated}` prints"),
+    };
+    let checks = stream::iter(&found.needed).map(async |(permission, why)| {
+        match may(cluster, examination.user, permission).await {
+            Ok(true) => Check::passed(permission, format!("for {why}")),
+            Ok(false) => Check::failed(permission, format!("{user} may not; it is needed for {why}"), &fix),
+            Err(failure) => Check::failed(
+                permission,
+                format!("cannot ask: {failure}"),
+                "run this as a user who may create subjectaccessreviews",
+            ),
+        }
+    });
+    let mut checks: Vec<_> = checks.buffered(AT_ONCE).collect().await;
+    checks.extend(
+        found
+            .warnings
+            .iter()
+            .map(|warning| Check { result: Verdict::Warning, ..Check::passed("permissions", warning) }),
+    );
+    Ok(checks)
+}
+
+async fn may(cluster: &Cluster<'_>, user: Option<&str>, permission: &Permission) -> Result<bool, Failure> {
+    let Permission { namespace, group, name, verb, .. } = permission;
+    let (resource, subresource) = permission.parts();
+    let attributes = json!({"namespace": namespace, "group": group, "resource": resource, "subresource": subresource, "name": name, "verb": verb});
+    let (reviews, spec) = match user {
+        None => ("selfsubjectaccessreviews", json!({"resourceAttributes": attributes})),
+        Some(user) => {
+            let namespace =
+                user.strip_prefix("system:serviceaccount:").and_then(|rest| rest.split(':').next());
+            let of_accounts = namespace.into_iter().flat_map(|namespace| {
+                ["system:serviceaccounts".into(), format!("system:serviceaccounts:{namespace}")]
+            });
+            let groups: Value = of_accounts.chain(["system:authenticated".to_owned()]).collect();
+            (
+                "subjectaccessreviews",
+                json!({"resourceAttributes": attributes, "user": user, "groups": groups}),
+            )
+        }
+    };
+    let path = format!("/apis/authorization.k8s.io/v1/{reviews}");
+    let reply = cluster.api.write_at_once(Verb::Create, &path, &json!({"spec": spec})).await?;
+    Ok(serde_json::from_slice::<Value>(&reply).map_err(|_| garbled())?["status"]["allowed"] == true)
+}

@@ -1,0 +1,244 @@
+//! `inspect`: why objects are waiting. It asks the planner what an operator would do, and writes nothing.
+
+use std::{collections::HashMap, sync::Arc};
+
+use operator_core::{
+    object::Object,
+    plan::{Memory, Planner, Severity, Standing, State},
+    time::{Time, rounded},
+};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::{Cluster, Report, objects::label, progress};
+use crate::{Error, cli::table, clock, execute::Judgement, registry::Watched, watch::Pages};
+
+/// More than this many are counted and not shown.
+const MOST_SHOWN: usize = 10_000;
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Inspected {
+    namespace: Option<String>,
+    object: String,
+    /// What is so of the object as a whole.
+    notes: Vec<String>,
+    handlers: Vec<Line>,
+    /// It will not come right by itself, or has been failing.
+    in_trouble: bool,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Line {
+    handler: String,
+    state: State,
+    failures: u32,
+    last_error: Option<String>,
+    next_try: Option<String>,
+    #[serde(skip)]
+    next: Option<Time>,
+}
+
+impl Line {
+    fn is_at_rest(&self) -> bool {
+        matches!(self.state, State::Unmatched | State::Idle | State::Done | State::Unrecorded)
+            && self.last_error.is_none()
+    }
+}
+
+/// Our Warning events by the UID that they are about, oldest first.
+type Warnings = HashMap<String, Vec<(String, String)>>;
+
+pub(crate) async fn run(cluster: &Cluster<'_>, target: Option<&str>) -> Result<Report, Error> {
+    let scopes = cluster.scopes(cluster.handled(), target).await?;
+    let is_one = scopes.iter().any(|scope| scope.name.is_some());
+    let warnings = warnings(cluster).await;
+    let (mut shown, mut total, mut waiting, mut troubled) = (Vec::new(), 0, 0, 0);
+    for scope in &scopes {
+        let Some(watched) =
+            cluster.blueprint.position(&scope.id).map(|index| &cluster.blueprint.resources[index])
+        else {
+            continue;
+        };
+        let visit = |object: &operator_core::wire::Wire<'_>| {
+            if !is_one && !watched.concerns(object) {
+                return;
+            }
+            let inspected = inspect(watched, scope.json(object).into(), &warnings);
+            let waits = !inspected.notes.is_empty() || !inspected.handlers.iter().all(Line::is_at_rest);
+            (total, waiting, troubled) =
+                (total + 1, waiting + usize::from(waits), troubled + usize::from(inspected.in_trouble));
+            shown.extend((shown.len() < MOST_SHOWN && (waits || is_one)).then_some(inspected));
+        };
+        cluster.each(scope, visit).await?;
+    }
+    if let Some(target) = target.filter(|_| is_one && total == 0) {
+        return Err(cluster.missing(target));
+    }
+    let rows: Vec<_> = shown.iter().flat_map(|inspected| rows(inspected, is_one)).collect();
+    let header = ["NAMESPACE", "OBJECT", "HANDLER", "STATE", "FAILURES", "NEXT TRY", "DETAIL"];
+    let mut text = if rows.is_empty() { String::new() } else { table::render(header, rows) + "\n" };
+    text +=
+        &format!("Objects: {total}. With something to do or to say: {waiting}. In trouble: {troubled}.\n");
+    if waiting > MOST_SHOWN {
+        text += &format!("Only the first {MOST_SHOWN} are shown; narrow it down with -n or a kind.\n");
+    }
+    Ok(Report {
+        text,
+        json: json!({"total": total, "waiting": waiting, "inTrouble": troubled, "objects": shown}),
+        is_well: troubled == 0,
+    })
+}
+
+fn inspect(watched: &Watched, json: Arc<[u8]>, warnings: &Warnings) -> Inspected {
+    let (object, rules) = (Object::parse(&json), &watched.rules);
+    let (mut memory, mut notices) = (Memory::new(false), Vec::new());
+    let mut planner = Planner {
+        rules,
+        memory: &mut memory,
+        now: clock::now(),
+        status_subresource: false,
+        notices: &mut notices,
+    };
+    let standings = planner.explain(&object, &mut Judgement::new(&watched.functions, json, None, &object));
+    let trouble = planner.trouble(&object);
+
+    let scrubber = rules.secrecy.values_in(object.value());
+    let mut notes: Vec<_> = notices.iter().map(|notice| scrubber.scrub(&notice.message)).collect();
+    notes.extend(trouble.paused.then(|| {
+        format!("paused; to go on: kubectl annotate {} {}-", label(&object), rules.operator.paused())
+    }));
+    if object.is_deleting() {
+        notes.push(format!(
+            "being deleted; it waits for {}",
+            object.finalizers().collect::<Vec<_>>().join(", ")
+        ));
+    }
+    let said = warnings.get(object.uid()).map_or(&[][..], Vec::as_slice);
+    let handlers: Vec<_> =
+        standings.into_iter().map(|standing| line(standing, watched, &object, said)).collect();
+    let is_failing = |line: &Line| matches!(line.state, State::Retrying | State::Parked);
+    // A refused write leaves no trace on the object.
+    let refusal = said.iter().rev().find(|(_, message)| message.starts_with("cannot write"));
+    if let Some((time, message)) =
+        refusal.filter(|_| !notes.is_empty() || !handlers.iter().all(Line::is_at_rest))
+    {
+        notes.push(format!("warned at {time}: {message}"));
+    }
+    let in_trouble = notices.iter().any(|notice| notice.severity > Severity::Info)
+        || (!trouble.paused && handlers.iter().any(is_failing));
+    Inspected {
+        namespace: object.namespace().map(str::to_owned),
+        object: label(&object),
+        notes,
+        handlers,
+        in_trouble,
+    }
+}
+
+fn line(standing: Standing, watched: &Watched, object: &Object, said: &[(String, String)]) -> Line {
+    let Standing { handler, mut state, failures, mut error, next } = standing;
+    // For a handler that keeps no record, its condition and its events are all that there is.
+    let kept = watched
+        .rules
+        .handlers
+        .iter()
+        .find(|known| known.key == handler)
+        .and_then(|known| known.condition.as_deref());
+    let mut conditions = object.value()["status"]["conditions"].as_array().into_iter().flatten();
+    match conditions.find(|condition| kept.is_some() && condition["type"].as_str() == kept) {
+        Some(condition) if state == State::Unrecorded => {
+            state = match condition["reason"].as_str() {
+                Some("Failed") => State::Parked,
+                Some("Retrying") => State::Retrying,
+                Some("Waiting") => State::Waiting,
+                _ => State::Idle,
+            };
+            error = condition["message"].as_str().filter(|message| !message.is_empty()).map(str::to_owned);
+        }
+        _ if matches!(state, State::Unrecorded | State::Due) => {
+            let about_it = |(time, message): &(String, String)| {
+                Some(format!("warned at {time}: {}", message.strip_prefix(&*handler)?.strip_prefix(": ")?))
+            };
+            error = said.iter().rev().find_map(about_it);
+        }
+        _ => {}
+    }
+    Line {
+        handler: handler.to_string(),
+        state,
+        failures,
+        last_error: error,
+        next_try: next.map(|time| time.to_string()),
+        next,
+    }
+}
+
+fn rows(inspected: &Inspected, all: bool) -> Vec<[String; 7]> {
+    let row = |rest: [String; 5]| {
+        let [handler, state, failures, next, detail] = rest;
+        [
+            inspected.namespace.clone().unwrap_or_default(),
+            inspected.object.clone(),
+            handler,
+            state,
+            failures,
+            next,
+            detail,
+        ]
+    };
+    let notes = inspected.notes.iter().map(|note| {
+        row(std::array::from_fn(|column| if column == 4 { note.clone() } else { String::new() }))
+    });
+    let lines = inspected.handlers.iter().filter(|line| all || !line.is_at_rest()).map(|line| {
+        let next = match line.next.map(|time| time.since(clock::now())) {
+            _ if line.state == State::Parked => "after `retry` or an edit".into(),
+            Some(wait) if wait.as_secs() > 0 => format!("in {}", rounded(wait)),
+            Some(_) => "now".into(),
+            None => String::new(),
+        };
+        let state = json!(line.state).as_str().unwrap_or_default().to_owned();
+        row([
+            line.handler.clone(),
+            state,
+            line.failures.to_string(),
+            next,
+            line.last_error.clone().unwrap_or_default(),
+        ])
+    });
+    notes.chain(lines).collect()
+}
+
+/// They only add detail, so a user who may not list events still gets an answer.
+async fn warnings(cluster: &Cluster<'_>) -> Warnings {
+    let selector = format!("type=Warning,source={}", cluster.blueprint.name.as_str());
+    let mut namespaces = cluster.operator.settings.scopes(true);
+    if !namespaces.contains(&None) && !namespaces.contains(&Some("default")) {
+        namespaces.push(Some("default"));
+    }
+    let mut found = Warnings::new();
+    for namespace in namespaces {
+        let events = operator_core::resource::ResourceId::new("", "v1", "events");
+        let mut pages =
+            Pages::new(events.collection_path(namespace), Some(("fieldSelector", selector.clone())));
+        while let Ok(Some(body)) = pages
+            .fetch(&cluster.api)
+            .await
+            .inspect_err(|failure| progress(format!("going on without events: {failure}")))
+        {
+            let Ok(items) = pages.read(&body) else { break };
+            for event in
+                items.iter().filter_map(|event| serde_json::from_slice::<Value>(&event.compact("", "")).ok())
+            {
+                let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+                found
+                    .entry(text(&event["involvedObject"]["uid"]))
+                    .or_default()
+                    .push((text(&event["lastTimestamp"]), text(&event["message"])));
+            }
+        }
+    }
+    found.values_mut().for_each(|said| said.sort());
+    found
+}

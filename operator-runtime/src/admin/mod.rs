@@ -1,0 +1,49 @@
+//! The commands that a person runs against a cluster: `doctor`, `inspect`, `retry` and `uninstall`.
+
+pub(crate) mod doctor;
+pub(crate) mod inspect;
+mod objects;
+pub(crate) mod retry;
+pub(crate) mod uninstall;
+
+use operator_core::{auth::Environment, failure::Failure};
+use serde_json::Value;
+
+use crate::{Error, Operator, api::Api, registry::Blueprint};
+
+/// What a command found.
+pub(crate) struct Report {
+    pub(crate) text: String,
+    pub(crate) json: Value,
+    /// `false` if something needs a person's attention, or was refused.
+    pub(crate) is_well: bool,
+}
+
+/// The operator's handlers and a login. Nothing is watched, and no handler runs but `on::login`.
+pub(crate) struct Cluster<'a> {
+    operator: &'a Operator,
+    blueprint: Blueprint,
+    api: Api,
+}
+
+impl<'a> Cluster<'a> {
+    pub(crate) async fn connect(operator: &'a Operator, environment: Environment) -> Result<Self, Error> {
+        let blueprint = Blueprint::new(operator)?;
+        let session = operator.log_in(&blueprint, environment).await?;
+        Ok(Self { operator, blueprint, api: Api::new(session.client(), Some(session), &operator.name) })
+    }
+
+    fn own_namespace(&self) -> &str {
+        self.operator.settings.own_namespace.as_deref().unwrap_or(self.api.client().default_namespace())
+    }
+}
+
+fn cannot(what: impl std::fmt::Display) -> impl FnOnce(Failure) -> Error {
+    move |failure| Error::Setup(format!("cannot {what}: {failure}"))
+}
+
+/// On stderr, so that the result can be piped.
+fn progress(line: impl std::fmt::Display) {
+    use std::io::Write;
+    let _ = writeln!(std::io::stderr(), "{line}");
+}

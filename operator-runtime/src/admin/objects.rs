@@ -1,0 +1,145 @@
+//! Finds the objects that a command is about.
+
+use operator_core::{
+    object::Object,
+    resource::{ResourceId, Served},
+    wire::Wire,
+};
+
+use super::{Cluster, cannot, progress};
+use crate::{
+    Error,
+    watch::{self, Discovered, Pages},
+};
+
+const PROGRESS_EVERY: usize = 2000;
+
+/// A served resource, and the one name that was asked for.
+pub(super) struct Scope {
+    pub(super) id: ResourceId,
+    pub(super) served: Served,
+    pub(super) name: Option<String>,
+}
+
+impl Scope {
+    fn is_called(&self, kind: &str) -> bool {
+        let (short, group) = kind.split_once('.').map_or((kind, None), |(short, group)| (short, Some(group)));
+        [&self.id.plural, &self.served.kind].iter().any(|name| name.eq_ignore_ascii_case(short))
+            && group.is_none_or(|group| group == self.id.group)
+    }
+}
+
+/// As kubectl would take it back.
+pub(super) fn label(object: &Object) -> String {
+    format!("{}/{}", object.value()["kind"].as_str().unwrap_or_default().to_lowercase(), object.name())
+}
+
+impl Cluster<'_> {
+    /// Those of `resources` that are served and that `target`, `KIND` or `KIND/NAME`, names.
+    pub(super) async fn scopes(
+        &self,
+        resources: Vec<&ResourceId>,
+        target: Option<&str>,
+    ) -> Result<Vec<Scope>, Error> {
+        let (kind, name) = match target.map(|target| target.split_once('/').ok_or(target)) {
+            Some(Ok((kind, name))) => (Some(kind), Some(name)),
+            Some(Err(kind)) => (Some(kind), None),
+            None => (None, None),
+        };
+        if name.is_some_and(|name| name.is_empty() || name.contains(['/', ',', '=', '\\'])) {
+            return Err(Error::setup(
+                "name an object as KIND/NAME, like database/orders, and its namespace with -n",
+            ));
+        }
+        let mut scopes = Vec::new();
+        for id in resources {
+            match watch::discover(&self.api, id).await.map_err(cannot(format!("look up {id}")))? {
+                Discovered::Served(served) => {
+                    scopes.push(Scope { id: id.clone(), served, name: name.map(str::to_owned) })
+                }
+                Discovered::Missing(why) => progress(format!("leaving out {id}: {why}")),
+            }
+        }
+        let Some(kind) = kind else { return Ok(scopes) };
+        let known: Vec<_> = scopes.iter().map(|scope| scope.id.to_string()).collect();
+        scopes.retain(|scope| scope.is_called(kind));
+        if scopes.is_empty() {
+            return Err(Error::Setup(format!(
+                "this operator handles no {kind:?} in this cluster; it handles: {}",
+                known.join(", ")
+            )));
+        }
+        Ok(scopes)
+    }
+
+    /// Shows each object to `visit`, a page at a time.
+    pub(super) async fn each(&self, scope: &Scope, mut visit: impl FnMut(&Wire<'_>)) -> Result<(), Error> {
+        let mut seen = 0;
+        for namespace in self.operator.settings.scopes(scope.served.namespaced) {
+            let field = scope.name.as_ref().map(|name| ("fieldSelector", format!("metadata.name={name}")));
+            let mut pages = Pages::new(scope.id.collection_path(namespace), field);
+            while let Some(body) =
+                pages.fetch(&self.api).await.map_err(cannot(format!("list {}", scope.id)))?
+            {
+                for object in pages.read(&body).map_err(cannot(format!("list {}", scope.id)))? {
+                    visit(&object);
+                    seen += 1;
+                    if seen % PROGRESS_EVERY == 0 {
+                        progress(format!("read {seen} {}", scope.id));
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The one object that `target` names, with its resource.
+    pub(super) async fn the_one(
+        &self,
+        scopes: &[Scope],
+        target: &str,
+    ) -> Result<(ResourceId, Object), Error> {
+        let mut found = Vec::new();
+        for scope in scopes {
+            if scope.name.is_none() {
+                return Err(Error::Setup(format!("name one object, like {target}/NAME")));
+            }
+            self.each(scope, |object| found.push((scope.id.clone(), scope.parse(object)))).await?;
+        }
+        if found.len() > 1 {
+            let places: Vec<_> = found
+                .iter()
+                .map(|(id, object)| object.namespace().map_or_else(|| id.to_string(), str::to_owned))
+                .collect();
+            return Err(Error::Setup(format!(
+                "there is a {target} in each of {}; pick one with -n",
+                places.join(", ")
+            )));
+        }
+        found.pop().ok_or_else(|| self.missing(target))
+    }
+
+    pub(super) fn missing(&self, target: &str) -> Error {
+        let namespaces = Some(self.operator.settings.namespaces.join(", ")).filter(|names| !names.is_empty());
+        Error::Setup(format!("there is no {target} in {}", namespaces.as_deref().unwrap_or("any namespace")))
+    }
+
+    pub(super) fn handled(&self) -> Vec<&ResourceId> {
+        self.blueprint
+            .resources
+            .iter()
+            .filter(|watched| watched.is_handled())
+            .map(|watched| &watched.id)
+            .collect()
+    }
+}
+
+impl Scope {
+    pub(super) fn json(&self, object: &Wire<'_>) -> Vec<u8> {
+        object.compact(&self.id.api_version(), &self.served.kind)
+    }
+
+    pub(super) fn parse(&self, object: &Wire<'_>) -> Object {
+        Object::parse(&self.json(object))
+    }
+}

@@ -1,0 +1,58 @@
+//! `retry`: leaves a request in the record. The operator that holds the object re-arms it.
+
+use operator_core::{
+    object::Object,
+    record::{Found, Record},
+};
+use serde_json::json;
+
+use super::{Cluster, Report, cannot, objects::label};
+use crate::{Error, clock, write};
+
+pub(crate) async fn run(cluster: &Cluster<'_>, target: &str) -> Result<Report, Error> {
+    let (id, object) =
+        cluster.the_one(&cluster.scopes(cluster.handled(), Some(target)).await?, target).await?;
+    let (name, key) = (label(&object), cluster.blueprint.name.record());
+    let read = |object: &Object| match object
+        .annotation(key)
+        .map(|annotation| Record::decode(annotation, object.uid()))
+    {
+        Some(Found::Own(record)) => Some(record),
+        None => Some(Record::default()),
+        // Not ours to rewrite.
+        Some(_) => None,
+    };
+    let failed = |record: &Record| -> Vec<String> {
+        let stuck = record
+            .entries
+            .iter()
+            .filter(|(_, entry)| entry.open.as_ref().is_some_and(|open| open.error.is_some()));
+        stuck.map(|(key, _)| key.to_owned()).collect()
+    };
+    let Some(recorded) = read(&object).as_ref().map(failed) else {
+        return Err(Error::Setup(format!(
+            "the record on {name} is another object's, a later release's, or unreadable; see `inspect {name}`"
+        )));
+    };
+    let rules = cluster.blueprint.position(&id).map(|index| &cluster.blueprint.resources[index].rules);
+    let has_unrecorded =
+        rules.is_some_and(|rules| rules.handlers.iter().any(|handler| !handler.kind.is_recorded()));
+    let is_paused = object.is_paused_for(&cluster.blueprint.name);
+    // `seq` stays, so that a running operator does not take this record for newer than its memory.
+    let ask = |object: &Object| {
+        Some(
+            json!({"annotations": {key: Record { retry: Some(clock::now()), ..read(object)? }.encode(object.uid())}}),
+        )
+    };
+    let asked = (!recorded.is_empty() || has_unrecorded)
+        && write::amend(&cluster.api, &id, object, ask).await.map_err(cannot(format!("write {name}")))?;
+    let mut text = match (asked, recorded.is_empty()) {
+        (false, _) => format!("{name} has no handler that has failed or waits; nothing was changed\n"),
+        (true, true) => format!("asked the operator to retry whatever has failed for {name}\n"),
+        (true, false) => format!("asked the operator to retry {} for {name}\n", recorded.join(", ")),
+    };
+    if is_paused {
+        text += "It is paused, so nothing runs until that ends.\n";
+    }
+    Ok(Report { text, json: json!({"object": name, "asked": asked, "handlers": recorded}), is_well: asked })
+}

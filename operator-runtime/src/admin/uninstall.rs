@@ -1,0 +1,238 @@
+//! `uninstall`: removes what would outlive the operator and get in the way.
+
+use std::time::Duration;
+
+use futures::{StreamExt, stream};
+use operator_core::{
+    failure::{Cause, Failure},
+    lease::{self, Lease},
+    object::Object,
+    resource::ResourceId,
+};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::{Cluster, Report, cannot, objects::label, progress};
+use crate::{Error, api::Verb, cli::table, clock, write};
+
+const AT_ONCE: usize = 16;
+const PROGRESS_EVERY: usize = 500;
+const LEASE_POLL: Duration = Duration::from_millis(250);
+/// A Lease may claim any duration.
+const LONGEST_LEASE: u64 = 3600;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Removal<'a> {
+    /// `KIND/NAME` or `KIND`; `None` for everything, the webhooks included.
+    pub(crate) target: Option<&'a str>,
+    pub(crate) records: bool,
+    pub(crate) dry_run: bool,
+}
+
+#[derive(Serialize)]
+struct Change {
+    namespace: Option<String>,
+    object: String,
+    removes: Vec<&'static str>,
+    /// It was being deleted, so it goes without its delete handlers.
+    deleting: bool,
+    error: Option<String>,
+}
+
+pub(crate) async fn run(cluster: &Cluster<'_>, removal: Removal<'_>) -> Result<Report, Error> {
+    let Cluster { operator, blueprint, .. } = cluster;
+    // A CRD whose handlers have been removed may still have objects with the finalizer.
+    let mut resources = cluster.handled();
+    for crd in &operator.crds {
+        if resources.iter().all(|known| known.to_string() != crd.id.to_string()) {
+            resources.push(&crd.id);
+        }
+    }
+    let scopes = cluster.scopes(resources, removal.target).await?;
+    let mut marked = Vec::new();
+    if let Some(target) = removal.target.filter(|target| target.contains('/')) {
+        marked.push(cluster.the_one(&scopes, target).await?);
+    }
+    let holder = lease_holder(cluster).await?;
+    let refusal = holder.map(|lease| {
+        format!("the operator is running: {} holds the Lease {}. Scale it to zero first, or it would put everything back", lease.holder, lease.name)
+    });
+    if let Some(refusal) = refusal.as_ref().filter(|_| !removal.dry_run) {
+        return Ok(Report {
+            text: format!("Refused, since {refusal}.\n"),
+            json: json!({"refused": refusal, "changes": []}),
+            is_well: false,
+        });
+    }
+    // First, since a webhook that nobody serves would refuse the writes below, and perhaps the lists.
+    let mut changes =
+        if removal.target.is_none() { remove_webhooks(cluster, removal.dry_run).await? } else { Vec::new() };
+    for scope in scopes.iter().filter(|scope| scope.name.is_none()) {
+        let visit = |object: &operator_core::wire::Wire<'_>| {
+            if object.has_finalizer(blueprint.name.finalizer())
+                || (removal.records && object.strings("annotations").get(blueprint.name.record()).is_some())
+            {
+                marked.push((scope.id.clone(), scope.parse(&object.without_body())));
+            }
+        };
+        cluster.each(scope, visit).await?;
+    }
+    let total = marked.len();
+    let mut freed = stream::iter(marked)
+        .map(|(id, object)| free(cluster, id, object, removal))
+        .buffered(AT_ONCE)
+        .enumerate();
+    while let Some((index, change)) = freed.next().await {
+        changes.extend(change);
+        if (index + 1) % PROGRESS_EVERY == 0 && !removal.dry_run {
+            progress(format!("freed {} of {total} objects", index + 1));
+        }
+    }
+    Ok(report(&changes, removal, refusal))
+}
+
+fn report(changes: &[Change], removal: Removal<'_>, refusal: Option<String>) -> Report {
+    let row = |change: &Change| {
+        let done = if removal.dry_run { "would be removed" } else { "removed" };
+        let sequel = if change.deleting { "; the object goes without its delete handlers" } else { "" };
+        let result = change
+            .error
+            .as_ref()
+            .map_or_else(|| format!("{done}{sequel}"), |error| format!("FAILED: {error}"));
+        [
+            change.namespace.clone().unwrap_or_default(),
+            change.object.clone(),
+            change.removes.join(", "),
+            result,
+        ]
+    };
+    let failed = changes.iter().filter(|change| change.error.is_some()).count();
+    let mut text = match changes {
+        [] => "There is nothing to remove.\n".into(),
+        _ => table::render(["NAMESPACE", "OBJECT", "WHAT", "RESULT"], changes.iter().map(row).collect()),
+    };
+    if failed > 0 {
+        text += &format!("\n{failed} of {} failed. Mend the cause, and run this again.\n", changes.len());
+    }
+    if let Some(refusal) = &refusal {
+        text += &format!("\nWithout --dry-run this would be refused, since {refusal}.\n");
+    }
+    Report {
+        text,
+        json: json!({"dryRun": removal.dry_run, "refused": refusal, "changes": changes}),
+        is_well: failed == 0,
+    }
+}
+
+async fn free(cluster: &Cluster<'_>, id: ResourceId, object: Object, removal: Removal<'_>) -> Option<Change> {
+    let operator = &cluster.blueprint.name;
+    let patch = |object: &Object| {
+        let mut metadata = json!({});
+        if object.is_held_by(operator) {
+            metadata["finalizers"] =
+                object.finalizers().filter(|finalizer| *finalizer != operator.finalizer()).collect();
+        }
+        if removal.records && object.annotation(operator.record()).is_some() {
+            metadata["annotations"] = json!({operator.record(): null});
+            // The marker that keeps a kopf operator from reading the record, unless kopf shares the prefix.
+            if operator_core::kopf::prefix_on(object) != Some(operator.as_str()) {
+                metadata["annotations"][operator.key(operator_core::kopf::MARKER)] = Value::Null;
+            }
+        }
+        (metadata != json!({})).then_some(metadata)
+    };
+    let first = patch(&object)?;
+    let removes = [("finalizers", "finalizer"), ("annotations", "record")]
+        .into_iter()
+        .filter(|(key, _)| first.get(key).is_some());
+    let mut change = Change {
+        namespace: object.namespace().map(str::to_owned),
+        object: label(&object),
+        removes: removes.map(|(_, what)| what).collect(),
+        deleting: object.is_deleting() && object.is_held_by(operator),
+        error: None,
+    };
+    if !removal.dry_run {
+        change.error =
+            write::amend(&cluster.api, &id, object, patch).await.err().map(|failure| failure.to_string());
+    }
+    Some(change)
+}
+
+async fn remove_webhooks(cluster: &Cluster<'_>, dry_run: bool) -> Result<Vec<Change>, Error> {
+    let (api, operator) = (&cluster.api, cluster.blueprint.name.as_str());
+    let mut changes = Vec::new();
+    for kind in ["mutatingwebhookconfiguration", "validatingwebhookconfiguration"] {
+        let collection = format!("/apis/admissionregistration.k8s.io/v1/{kind}s");
+        let listed = match api.list_as::<Value>(&collection).await {
+            // Only an earlier release could have left one.
+            Err(failure) if *failure.cause() == Cause::Rbac && cluster.blueprint.webhooks.is_empty() => {
+                continue;
+            }
+            listed => listed.map_err(cannot(format!("list {kind}s")))?,
+        };
+        let names = listed["items"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter_map(|item| item["metadata"]["name"].as_str());
+        for name in names.filter(|name| {
+            name.strip_prefix(operator).is_some_and(|rest| rest.is_empty() || rest.starts_with(".local-"))
+        }) {
+            let deleted = if dry_run {
+                Ok(Default::default())
+            } else {
+                api.write(Verb::Delete, &format!("{collection}/{name}"), &json!({})).await
+            };
+            let error = deleted
+                .err()
+                .filter(|failure| *failure.cause() != Cause::Gone)
+                .map(|failure| failure.to_string());
+            changes.push(Change {
+                namespace: None,
+                object: format!("{kind}/{name}"),
+                removes: vec!["webhooks"],
+                deleting: false,
+                error,
+            });
+        }
+    }
+    Ok(changes)
+}
+
+/// A Lease of ours that is being renewed. No timestamp is trusted: one that names a holder is watched until it runs out.
+async fn lease_holder(cluster: &Cluster<'_>) -> Result<Option<Lease>, Error> {
+    let (first, began) =
+        (held_leases(cluster).await.map_err(cannot("look for the operator's Lease"))?, clock::now());
+    let Some(longest) = first.iter().map(|lease| lease.seconds.min(LONGEST_LEASE)).max() else {
+        return Ok(None);
+    };
+    progress(format!(
+        "a Lease names a holder; watching it for up to {longest}s to see whether it is renewed"
+    ));
+    while clock::now().since(began).as_secs() < longest {
+        tokio::time::sleep(LEASE_POLL).await;
+        let now = held_leases(cluster).await.map_err(cannot("look for the operator's Lease"))?;
+        if now.is_empty() || now.iter().any(|lease| !first.contains(lease)) {
+            return Ok(now.into_iter().find(|lease| !first.contains(lease)));
+        }
+    }
+    Ok(None)
+}
+
+/// In every namespace unless one is given, since the person's own context says nothing of where the operator is.
+async fn held_leases(cluster: &Cluster<'_>) -> Result<Vec<Lease>, Failure> {
+    let operator = &cluster.blueprint.name;
+    let path = |namespace| {
+        format!("{}?labelSelector={}", lease::collection_path(namespace), lease::selector(operator))
+    };
+    let listed: Value =
+        match cluster.api.list_as(&path(cluster.operator.settings.own_namespace.as_deref())).await {
+            Err(failure) if *failure.cause() == Cause::Rbac => {
+                cluster.api.list_as(&path(Some(cluster.own_namespace()))).await?
+            }
+            listed => listed?,
+        };
+    let leases = listed["items"].as_array().into_iter().flatten().map(|lease| Lease::read(lease, operator));
+    Ok(leases.filter(|lease| !lease.holder.is_empty()).collect())
+}

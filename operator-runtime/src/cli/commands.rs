@@ -1,0 +1,193 @@
+//! The commands and their arguments, as clap knows them.
+
+use std::path::PathBuf;
+
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, parser::ValueSource, value_parser};
+
+use super::flags::RunFlags;
+use crate::{Error, webhook};
+
+/// Flags that are about the machine where a command is typed, not about the operator.
+const LOCAL: [&str; 2] = ["kubeconfig", "context"];
+/// Every command that reads a cluster shows these; the other flags of `run` are taken, and hidden.
+const FOR_OBJECTS: [&str; 5] = ["namespace", "all_namespaces", "kubeconfig", "context", "own_namespace"];
+
+fn own_flags() -> Command {
+    RunFlags::augment_args(Command::new(""))
+}
+
+fn check_clashes<Flags: Args>(built: &[&Arg]) -> Result<(), Error> {
+    for flag in Flags::augment_args(Command::new("")).get_arguments() {
+        let same = |own: &Arg| {
+            own.get_id() == flag.get_id()
+                || own.get_long().is_some_and(|long| Some(long) == flag.get_long())
+                || own.get_short().is_some_and(|short| Some(short) == flag.get_short())
+        };
+        if let Some(own) = built.iter().find(|own| same(own)) {
+            return Err(Error::Setup(format!(
+                "your flag `{}` clashes with --{}; rename it",
+                flag.get_id(),
+                own.get_long().unwrap_or_default()
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// A command that takes the flags of `run`. Where a user's flag has the name of one of the
+/// command's own, it becomes `--run-NAME` there, so that a new command never breaks an operator.
+fn like_run<Flags: Args>(name: &'static str, about: &'static str, own: Vec<Arg>) -> Command {
+    let step_aside = |flag: Arg| {
+        let long = flag
+            .get_long()
+            .filter(|long| own.iter().any(|own| own.get_long() == Some(long)))
+            .map(|long| format!("run-{long}"));
+        let flag = if own.iter().any(|own| own.get_short().is_some() && own.get_short() == flag.get_short()) {
+            flag.short(None)
+        } else {
+            flag
+        };
+        long.into_iter().fold(flag, Arg::long)
+    };
+    let theirs = Flags::augment_args(Command::new(name)).mut_args(step_aside);
+    RunFlags::augment_args(theirs.args(own)).about(about).long_about(None)
+}
+
+fn for_objects(command: Command, also: &'static [&'static str]) -> Command {
+    let ours = own_flags();
+    command.mut_args(|flag| {
+        let id = flag.get_id().as_str();
+        let is_irrelevant = ours.get_arguments().any(|own| own.get_id() == id)
+            && !FOR_OBJECTS.contains(&id)
+            && !also.contains(&id);
+        flag.hide(is_irrelevant)
+    })
+}
+
+/// Its id cannot be that of a user's field.
+fn option(long: &'static str, help: &'static str) -> Arg {
+    Arg::new(format!("command:{long}")).long(long).help(help)
+}
+
+pub(super) fn get<'a, T: Clone + Send + Sync + 'static>(
+    matches: &'a ArgMatches,
+    long: &str,
+) -> Option<&'a T> {
+    matches.try_get_one(&format!("command:{long}")).ok().flatten()
+}
+
+pub(super) fn all<Flags: Args>(name: &str) -> Result<Command, Error> {
+    check_clashes::<Flags>(&own_flags().get_arguments().collect::<Vec<_>>())?;
+    let output = || {
+        option("output", "How the result is printed")
+            .short('o')
+            .value_name("FORMAT")
+            .value_parser(["table", "json"])
+            .default_value("table")
+    };
+    let target = |help| Arg::new("command:target").value_name("KIND/NAME").help(help);
+    let switch = |long, help| option(long, help).action(ArgAction::SetTrue);
+    let folder = option("dir", "Write one file for each CRD here")
+        .value_name("DIR")
+        .value_parser(value_parser!(PathBuf));
+    // Of the webhooks' flags, only the Service shows in a CRD.
+    let crds = webhook::Flags::augment_args(Command::new("crds")).mut_args(|flag| {
+        let is_irrelevant = flag.get_id() != "webhook_service";
+        flag.hide(is_irrelevant)
+    });
+    let image = option("image", "The operator's container image")
+        .value_name("IMAGE")
+        .required(true)
+        .value_parser(clap::builder::NonEmptyStringValueParser::new());
+    let replicas = option("replicas", "How many pods to run")
+        .value_name("N")
+        .value_parser(value_parser!(u16))
+        .default_value("2");
+    let user = option("as", "Check this user's permissions instead of your own").value_name("USER");
+    let inspect = like_run::<Flags>(
+        "inspect",
+        "Say why objects are waiting",
+        vec![target("One object, or one kind [default: all that are not at rest]"), output()],
+    );
+    let retry = like_run::<Flags>(
+        "retry",
+        "Have an object's parked or failing handlers tried again now",
+        vec![target("The object").required(true), output()],
+    );
+    let removal = vec![
+        target("Only this object, or this kind [default: all, and the webhooks]"),
+        switch("dry-run", "Show what would be removed, and change nothing"),
+        switch("records", "Remove the records too; a reinstall then creates everything again"),
+        output(),
+    ];
+    Ok(RunFlags::augment_args(Flags::augment_args(Command::new("operator")))
+        .about(format!("The Kubernetes operator {name}. With no command, it runs."))
+        .long_about(None)
+        .args_conflicts_with_subcommands(true)
+        .subcommand_negates_reqs(true)
+        .subcommand(like_run::<Flags>("run", "Run the operator", Vec::new()))
+        .subcommand(crds.about("Print the CRDs as YAML").arg(folder))
+        .subcommand(like_run::<Flags>(
+            "rbac",
+            "Print the ServiceAccount and the least that it needs with these flags",
+            Vec::new(),
+        ))
+        .subcommand(like_run::<Flags>(
+            "manifests",
+            "Print all that deploys the operator with these flags",
+            vec![image, replicas],
+        ))
+        .subcommand(Command::new("handlers").about("List the handlers"))
+        .subcommand(like_run::<Flags>(
+            "doctor",
+            "Check the login, the CRDs and every permission that these flags need",
+            vec![user, output()],
+        ))
+        .subcommand(for_objects(inspect, &["adopt_kopf"]))
+        .subcommand(for_objects(retry, &[]))
+        .subcommand(for_objects(
+            like_run::<Flags>("uninstall", "Remove the operator's finalizers and webhooks", removal),
+            &[],
+        )))
+}
+
+/// The flags of `run` that were given, for another run to repeat. A user's own are taken from the
+/// command line only, since their variables may hold secrets.
+pub(super) fn repeatable<Flags: Args>(matches: &ArgMatches) -> Vec<String> {
+    let (ours, theirs) = (own_flags(), Flags::augment_args(Command::new("")));
+    let ours = ours
+        .get_arguments()
+        .filter(|flag| !LOCAL.contains(&flag.get_id().as_str()))
+        .map(|flag| (flag, ValueSource::EnvVariable));
+    let mut arguments = Vec::new();
+    for (flag, weakest) in ours.chain(theirs.get_arguments().map(|flag| (flag, ValueSource::CommandLine))) {
+        let (id, source) = (flag.get_id().as_str(), matches.value_source(flag.get_id().as_str()));
+        // Of -n and -A, only the one that wins.
+        let rival = [("namespace", "all_namespaces"), ("all_namespaces", "namespace")]
+            .into_iter()
+            .find(|(one, _)| *one == id);
+        if source < Some(weakest) || rival.is_some_and(|(_, other)| matches.value_source(other) > source) {
+            continue;
+        }
+        let name = flag
+            .get_long()
+            .map(|long| format!("--{long}"))
+            .or(flag.get_short().map(|short| format!("-{short}")));
+        let values = matches
+            .get_raw(id)
+            .into_iter()
+            .flatten()
+            .map(|value| value.to_string_lossy())
+            .filter(|value| !value.is_empty());
+        match (flag.get_action(), name) {
+            (ArgAction::SetTrue, name) => arguments.extend(name.filter(|_| matches.get_flag(id))),
+            (ArgAction::SetFalse, name) => arguments.extend(name),
+            (ArgAction::Count, name) => {
+                arguments.extend((0..matches.get_count(id)).filter_map(|_| name.clone()))
+            }
+            (_, Some(name)) => arguments.extend(values.map(|value| format!("{name}={value}"))),
+            (_, None) => arguments.extend(values.map(String::from)),
+        }
+    }
+    arguments
+}

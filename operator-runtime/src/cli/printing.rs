@@ -1,0 +1,105 @@
+//! The commands that print, and need no cluster.
+
+use std::{io::Write, path::PathBuf};
+
+use clap::{ArgMatches, FromArgMatches};
+use operator_core::{
+    lease::Mode,
+    plan::{Handler, Kind},
+};
+use serde_json::Value;
+
+use super::{commands::get, table};
+use crate::{
+    Error, Operator,
+    manifests::{self, Rollout, permissions},
+    registry::{Blueprint, Function},
+    webhook,
+};
+
+pub(super) fn print(text: &str) -> Result<(), Error> {
+    match std::io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
+            Err(Error::Setup(format!("cannot print: {error}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn print_all(objects: &[Value]) -> Result<(), Error> {
+    print(&objects.iter().map(manifests::yaml).collect::<Result<String, _>>()?)
+}
+
+pub(super) fn crds(mut operator: Operator, options: &ArgMatches) -> Result<(), Error> {
+    webhook::Flags::from_arg_matches(options).map_err(Error::setup)?.apply(&mut operator.settings.webhooks);
+    if manifests::versions_by_name(&operator.crds).values().any(|versions| versions.len() > 1) {
+        // A CRD whose versions cannot be converted must not reach a cluster.
+        Blueprint::new(&operator)?;
+    }
+    for crd in manifests::crds(&operator)? {
+        let yaml = manifests::yaml(&crd.value)?;
+        let Some(folder) = get::<PathBuf>(options, "dir") else {
+            print(&yaml)?;
+            continue;
+        };
+        let file = folder.join(format!("{}.yaml", crd.name));
+        let written = std::fs::create_dir_all(folder).and_then(|()| std::fs::write(&file, yaml));
+        written.map_err(|error| Error::Setup(format!("cannot write {}: {error}", file.display())))?;
+    }
+    Ok(())
+}
+
+fn access(operator: &Operator, blueprint: &Blueprint) -> Result<Vec<Value>, Error> {
+    let namespace = operator.settings.printed_namespace();
+    let permissions = permissions::needed(operator, blueprint, namespace)?;
+    permissions.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
+    Ok(manifests::access(&blueprint.name, namespace, &permissions))
+}
+
+pub(super) fn rbac(operator: &Operator) -> Result<(), Error> {
+    print_all(&access(operator, &Blueprint::new(operator)?)?)
+}
+
+pub(super) fn manifests(
+    mut operator: Operator,
+    options: &ArgMatches,
+    mut arguments: Vec<String>,
+) -> Result<(), Error> {
+    // Even one replica overlaps with its successor in a rolling update.
+    if operator.settings.election.is_none() {
+        operator.settings.election = Some(Mode::Leader);
+        arguments.push(Mode::Leader.to_string());
+    }
+    let blueprint = Blueprint::new(&operator)?;
+    let (image, replicas) = (
+        get(options, "image").cloned().unwrap_or_default(),
+        get(options, "replicas").copied().unwrap_or_default(),
+    );
+    let workload =
+        manifests::workload(&blueprint, &operator.settings, &Rollout { image, replicas, arguments })?;
+    let crds = if operator.crds.is_empty() { Vec::new() } else { manifests::crds(&operator)? };
+    print_all(
+        &[crds.into_iter().map(|crd| crd.value).collect(), access(&operator, &blueprint)?, workload].concat(),
+    )
+}
+
+pub(super) fn handlers(operator: &Operator) -> Result<(), Error> {
+    let blueprint = Blueprint::new(operator)?;
+    let row = |Function { entry, handler: Handler { key, filter, .. }, .. }: &Function| {
+        let resource = entry.subject.as_ref().map(|(id, _)| format!("{id}/{}", id.version));
+        let selectors = [("labels", &filter.labels), ("annotations", &filter.annotations)].into_iter();
+        let selectors = selectors
+            .filter(|(_, selector)| !selector.is_empty())
+            .map(|(name, selector)| format!("{name}: {selector}"));
+        let filters: Vec<_> = selectors.chain(filter.when.then(|| "when".into())).collect();
+        [
+            resource.unwrap_or_default(),
+            key.to_string(),
+            filters.join("; "),
+            format!("{}:{}", entry.place.1, entry.place.2),
+        ]
+    };
+    let written_by_users =
+        blueprint.functions().filter(|function| !matches!(function.handler.kind, Kind::Sweep));
+    print(&table::render(["RESOURCE", "HANDLER", "FILTER", "SOURCE"], written_by_users.map(row).collect()))
+}

@@ -1,0 +1,113 @@
+//! The ServiceAccount, its roles, the Deployment and the webhooks' Service.
+
+use operator_core::{name::OperatorName, patch, rbac};
+use serde_json::{Value, json};
+
+use super::permissions::Permissions;
+use crate::{
+    Error,
+    health::{Address, server::DEFAULT_PORT},
+    operator::Settings,
+    registry::Blueprint,
+};
+
+const RBAC: &str = "rbac.authorization.k8s.io";
+/// After the grace period: releasing Leases, clean-up handlers, last events, and draining the webhooks.
+const SHUTDOWN_SECONDS: u64 = 20;
+/// The `nonroot` user of distroless images. It lets an image with a named user, or none, start too.
+const USER: u32 = 65532;
+
+/// What `manifests` is told beside the operator's own flags.
+pub(crate) struct Rollout {
+    pub(crate) image: String,
+    pub(crate) replicas: u16,
+    pub(crate) arguments: Vec<String>,
+}
+
+fn labels(operator: &OperatorName) -> Value {
+    json!({"app.kubernetes.io/name": operator.as_str()})
+}
+
+fn object(api_version: &str, kind: &str, metadata: Value, operator: &OperatorName, mut rest: Value) -> Value {
+    patch::merge(&mut rest, &json!({"apiVersion": api_version, "kind": kind, "metadata": metadata}));
+    rest["metadata"]["labels"] = labels(operator);
+    patch::drop_nulls(&mut rest);
+    rest
+}
+
+/// The ServiceAccount, and the roles and bindings that give it `permissions`.
+pub(crate) fn access(operator: &OperatorName, own_namespace: &str, permissions: &Permissions) -> Vec<Value> {
+    let account = json!({"name": operator.dashed(), "namespace": own_namespace});
+    let subjects = json!([{"kind": "ServiceAccount", "name": operator.dashed(), "namespace": own_namespace}]);
+    let mut objects = vec![object("v1", "ServiceAccount", account, operator, json!({}))];
+    // Two installations in different namespaces must not replace each other's bindings.
+    let (name, api_version) = (format!("{}:{own_namespace}", operator.as_str()), format!("{RBAC}/v1"));
+    for (namespace, rules) in rbac::rules(permissions.needed.keys()) {
+        let kind = if namespace.is_some() { "Role" } else { "ClusterRole" };
+        let metadata = json!({"name": name, "namespace": namespace});
+        let binding =
+            json!({"roleRef": {"apiGroup": RBAC, "kind": kind, "name": name}, "subjects": subjects});
+        objects.push(object(&api_version, kind, metadata.clone(), operator, json!({"rules": rules})));
+        objects.push(object(&api_version, &format!("{kind}Binding"), metadata, operator, binding));
+    }
+    objects
+}
+
+/// The Service, if there are webhooks, and the Deployment.
+pub(crate) fn workload(
+    blueprint: &Blueprint,
+    settings: &Settings,
+    rollout: &Rollout,
+) -> Result<Vec<Value>, Error> {
+    let (operator, namespace) = (&blueprint.name, settings.printed_namespace());
+    let health_port = match settings.health {
+        Address::Default => DEFAULT_PORT,
+        Address::Given(address) if address.ip().is_unspecified() && address.port() != 0 => address.port(),
+        _ => {
+            return Err(Error::setup(
+                "the kubelet could not reach this --health-addr; leave it out, or give a port like :8080",
+            ));
+        }
+    };
+    let service = settings.webhooks.service_in_a_pod(blueprint, namespace)?;
+    let probe = |path: &str| json!({"httpGet": {"path": path, "port": "health"}, "periodSeconds": 5, "timeoutSeconds": 3});
+    let ports =
+        [("health", health_port)].into_iter().chain(service.as_ref().map(|(_, port)| ("webhooks", *port)));
+    let container = json!({
+        "name": "operator",
+        "image": rollout.image,
+        // The kubelet would expand `$(NAME)`.
+        "args": rollout.arguments.iter().map(|argument| argument.replace('$', "$$")).collect::<Value>(),
+        "ports": ports.map(|(name, port)| json!({"name": name, "containerPort": port})).collect::<Value>(),
+        "livenessProbe": probe("/healthz"),
+        // A watch may need our own conversion, so it must not keep the pod out of the Service.
+        "readinessProbe": probe(if service.is_some() { "/readyz/webhooks" } else { "/readyz" }),
+        "resources": {"requests": {"cpu": "10m", "memory": "64Mi"}},
+        "securityContext": {"allowPrivilegeEscalation": false, "readOnlyRootFilesystem": true, "capabilities": {"drop": ["ALL"]}},
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    });
+    let selector = json!({"matchLabels": labels(operator)});
+    let pod = json!({
+        "serviceAccountName": operator.dashed(),
+        "securityContext": {"runAsNonRoot": true, "runAsUser": USER, "runAsGroup": USER, "seccompProfile": {"type": "RuntimeDefault"}},
+        // A Service named `operator` would set variables that read as our flags.
+        "enableServiceLinks": false,
+        "terminationGracePeriodSeconds": settings.grace_period.as_secs().saturating_add(SHUTDOWN_SECONDS),
+        "topologySpreadConstraints": [{"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway", "labelSelector": selector}],
+        "containers": [container],
+    });
+    let scraping = cfg!(feature = "metrics")
+        .then(|| json!({"prometheus.io/scrape": "true", "prometheus.io/port": health_port.to_string()}));
+    let template = json!({"metadata": {"labels": labels(operator), "annotations": scraping}, "spec": pod});
+    let deployment =
+        json!({"spec": {"replicas": rollout.replicas, "selector": selector, "template": template}});
+    let metadata = |name: String| json!({"name": name, "namespace": namespace});
+    let service = service.map(|(name, _)| {
+        let spec = json!({"selector": labels(operator), "ports": [{"name": "webhooks", "port": 443, "targetPort": "webhooks"}]});
+        object("v1", "Service", metadata(name), operator, json!({"spec": spec}))
+    });
+    Ok(service
+        .into_iter()
+        .chain([object("apps/v1", "Deployment", metadata(operator.dashed()), operator, deployment)])
+        .collect())
+}

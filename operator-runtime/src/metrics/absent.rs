@@ -1,0 +1,23 @@
+//! What stands in for the metrics when their cargo feature is off.
+
+use std::{sync::Arc, time::Duration};
+
+use operator_core::failure::Failure;
+
+use super::HandlerLabels;
+use crate::engine::Engine;
+
+#[derive(Default)]
+pub(crate) struct Metrics {}
+
+impl Metrics {
+    pub(crate) fn ran(&self, _handler: &Arc<HandlerLabels>, _outcome: &'static str, _took: Duration) {}
+
+    pub(crate) fn requested(&self, _verb: &'static str, _failure: Option<&Failure>) {}
+
+    pub(crate) fn lost_a_lease(&self) {}
+}
+
+pub(crate) fn render(_engine: Option<&Engine>) -> Option<String> {
+    None
+}

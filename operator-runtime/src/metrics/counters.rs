@@ -1,0 +1,74 @@
+//! The series that are counted as things happen.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use operator_core::failure::{Cause, Failure};
+use prometheus_client::{
+    encoding::{EncodeLabelSet, LabelSetEncoder},
+    metrics::{counter::Counter, family::Family, histogram::Histogram},
+};
+
+use super::HandlerLabels;
+
+const SECONDS: [f64; 12] = [0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0, 120.0, 600.0];
+
+type Label = (&'static str, &'static str);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct OfHandler(pub(super) Arc<HandlerLabels>);
+
+impl EncodeLabelSet for OfHandler {
+    fn encode(&self, encoder: &mut LabelSetEncoder<'_>) -> fmt::Result {
+        [("resource", escaped(&self.0.resource)), ("handler", escaped(&self.0.handler))].encode(encoder)
+    }
+}
+
+/// A handler's key may hold a quoted field, and the encoder writes values as they are.
+fn escaped(value: &str) -> String {
+    value.replace(['"', '\\', '\n'], "'")
+}
+
+pub(crate) struct Metrics {
+    pub(super) runs: Family<(OfHandler, [Label; 1]), Counter>,
+    pub(super) durations: Family<OfHandler, Histogram>,
+    pub(super) requests: Family<[Label; 2], Counter>,
+    pub(super) leases_lost: Counter,
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        let (runs, requests, leases_lost) = Default::default();
+        Self {
+            runs,
+            durations: Family::new_with_constructor(|| Histogram::new(SECONDS)),
+            requests,
+            leases_lost,
+        }
+    }
+}
+
+impl Metrics {
+    pub(crate) fn ran(&self, handler: &Arc<HandlerLabels>, outcome: &'static str, took: Duration) {
+        let handler = OfHandler(handler.clone());
+        self.durations.get_or_create(&handler).observe(took.as_secs_f64());
+        self.runs.get_or_create(&(handler, [("outcome", outcome)])).inc();
+    }
+
+    pub(crate) fn requested(&self, verb: &'static str, failure: Option<&Failure>) {
+        let class = failure.map_or("ok", |failure| match failure.cause() {
+            Cause::Anonymous | Cause::Expired => "unauthenticated",
+            Cause::Rbac | Cause::Forbidden | Cause::Quota | Cause::NamespaceTerminating => "forbidden",
+            Cause::Denied(_) => "denied",
+            Cause::Conflict | Cause::AlreadyExists => "conflict",
+            Cause::Gone | Cause::NotServed | Cause::OutOfHistory => "gone",
+            Cause::Invalid | Cause::TooLarge => "invalid",
+            Cause::Throttled => "throttled",
+            _ => "unavailable",
+        });
+        self.requests.get_or_create(&[("verb", verb), ("class", class)]).inc();
+    }
+
+    pub(crate) fn lost_a_lease(&self) {
+        self.leases_lost.inc();
+    }
+}

@@ -1,0 +1,20 @@
+//! Counts what happens, for `/metrics`. No label names an object.
+
+#[cfg_attr(not(feature = "metrics"), path = "absent.rs")]
+mod counters;
+#[cfg(feature = "metrics")]
+mod scrape;
+
+pub(crate) use counters::Metrics;
+#[cfg(not(feature = "metrics"))]
+pub(crate) use counters::render;
+#[cfg(feature = "metrics")]
+pub(crate) use scrape::render;
+
+/// What tells one handler's series from another's.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub(crate) struct HandlerLabels {
+    /// Empty for a handler of the process.
+    pub(crate) resource: String,
+    pub(crate) handler: String,
+}

@@ -1,0 +1,296 @@
+//! One test's operator, namespace and cluster.
+
+mod cluster;
+mod objects;
+mod runner;
+
+use std::{
+    fmt::{Display, Write},
+    sync::Arc,
+    time::Duration,
+};
+
+use k8s_openapi::api::core::v1::Namespace;
+use kube::Client;
+use operator_runtime::{__private::Observer, Operator};
+use serde_json::{Value, json};
+
+use self::{
+    cluster::{Cluster, Wish},
+    runner::{Log, Runner},
+};
+use crate::{
+    ControlPlane, Error, Fault, FaultProxy, HandlerCall, Injected, error::Doing, plane, until_within,
+};
+
+const LOG_LINES_SHOWN: usize = 40;
+const OBJECTS_SHOWN: usize = 3;
+const START_PATIENCE: Duration = Duration::from_secs(60);
+const CRD_PATIENCE: Duration = Duration::from_secs(15);
+
+/// Runs an operator in the test's process, in a namespace of its own, on a real control plane.
+///
+/// The operator's CRDs are installed and its webhooks are served.
+///
+/// ```no_run
+/// use k8s_openapi::api::core::v1::ConfigMap;
+/// use operator_runtime::prelude::*;
+/// use operator_testkit::Harness;
+///
+/// #[on::create(labels = "greet")]
+/// async fn greet(_map: &ConfigMap, edit: Edit) {
+///     edit.annotation("greeting", "hello");
+/// }
+///
+/// # async fn test() -> Result<()> {
+/// let mut harness = Harness::start(|| Operator::new("greeter.example.com")).await?;
+/// harness.apply("{apiVersion: v1, kind: ConfigMap, metadata: {name: world, labels: {greet: please}}}").await?;
+/// harness.settle().await?;
+/// assert_eq!(harness.get::<ConfigMap>("world").await?.annotations()["greeting"], "hello");
+///
+/// harness.restart().await?;
+/// harness.settle().await?;
+/// assert_eq!(harness.calls_of("greet").len(), 1);
+/// # Ok(()) }
+/// ```
+pub struct Harness {
+    // In the order in which they must go.
+    runner: Option<Runner>,
+    proxy: FaultProxy,
+    cluster: Cluster,
+    client: Client,
+    token: String,
+    namespace: String,
+    operator: Box<dyn Fn() -> Operator + Send + Sync>,
+    observer: Arc<Observer>,
+    webhook_port: u16,
+    log: Log,
+    patience: Duration,
+}
+
+/// How a [`Harness`] is to be started.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct HarnessBuilder {
+    wish: Wish,
+    given: Vec<String>,
+    patience: Option<Duration>,
+}
+
+impl HarnessBuilder {
+    /// Starts a control plane for this test alone. Tests otherwise share one, and with it their
+    /// cluster-scoped objects, their CRDs and those CRDs' conversion.
+    pub fn own_control_plane(self) -> Self {
+        Self { wish: Wish::Own, ..self }
+    }
+
+    /// Uses the cluster of this context of your kubeconfig, as `OPERATOR_TESTKIT_CONTEXT` does.
+    /// CRDs are installed there, and stay. End such a test with [`Harness::finish`].
+    pub fn context(self, context: impl Into<String>) -> Self {
+        Self { wish: Wish::Context(context.into()), ..self }
+    }
+
+    /// Applies this YAML before the operator starts: another project's CRD, or objects that are there already.
+    pub fn given(mut self, yaml: impl Into<String>) -> Self {
+        self.given.push(yaml.into());
+        self
+    }
+
+    /// How long a wait lasts before it fails. The default is a minute.
+    pub fn patience(self, limit: Duration) -> Self {
+        Self { patience: Some(limit), ..self }
+    }
+
+    /// Starts the operator that `operator` builds, and waits until its watches are live.
+    ///
+    /// # Errors
+    /// If there is no cluster to be had, or the operator does not start.
+    pub async fn start(
+        self,
+        operator: impl Fn() -> Operator + Send + Sync + 'static,
+    ) -> Result<Harness, Error> {
+        let (cluster, namespace) =
+            (Cluster::get(self.wish).await?, format!("test-{:010x}", fastrand::u64(..1 << 40)));
+        let (client, proxy, token) = cluster.open(&namespace).await?;
+        let mut harness = Harness {
+            runner: None,
+            proxy,
+            cluster,
+            client,
+            token,
+            namespace,
+            operator: Box::new(operator),
+            observer: Arc::default(),
+            webhook_port: plane::free_port()?,
+            log: Log::default(),
+            patience: self.patience.unwrap_or(Duration::from_secs(60)),
+        };
+        harness.objects::<Namespace>().create(json!({"metadata": {"name": harness.namespace}})).await?;
+        for yaml in &self.given {
+            harness.apply(yaml).await?;
+        }
+        harness.restart().await?;
+        Ok(harness)
+    }
+}
+
+impl Harness {
+    /// Starts one with default settings.
+    ///
+    /// # Errors
+    /// As [`HarnessBuilder::start`].
+    pub async fn start(operator: impl Fn() -> Operator + Send + Sync + 'static) -> Result<Self, Error> {
+        Self::builder().start(operator).await
+    }
+
+    /// For one with other settings.
+    pub fn builder() -> HarnessBuilder {
+        HarnessBuilder::default()
+    }
+
+    /// The test's namespace.
+    pub fn namespace(&self) -> &str {
+        &self.namespace
+    }
+
+    /// An administrator's client, which no fault touches.
+    pub fn client(&self) -> Client {
+        self.client.clone()
+    }
+
+    /// The control plane; `None` in a cluster of your own.
+    pub fn control_plane(&self) -> Option<&ControlPlane> {
+        self.cluster.plane()
+    }
+
+    /// Waits until the operator has seen every change and has nothing to do. A handler that is being
+    /// retried counts as something to do; one that is parked, `Waiting` or due later does not.
+    ///
+    /// # Errors
+    /// When the time is up. The text shows the objects, their records and the end of the operator's log.
+    pub async fn settle(&self) -> Result<(), Error> {
+        let mut last = Vec::new();
+        let at_rest = async || {
+            let unrest = self.observer.unrest(self.client()).await;
+            last = unrest.unwrap_or_else(|error| vec![(error.to_string(), Value::Null)]);
+            (last.is_empty() || !self.is_running()).then_some(())
+        };
+        let waited = until_within(self.patience, "the operator to settle", at_rest).await;
+        let (reasons, objects): (Vec<_>, Vec<_>) = last.into_iter().take(OBJECTS_SHOWN).unzip();
+        match waited {
+            Ok(()) if self.is_running() => Ok(()),
+            Ok(()) => Err(self.failure("the operator is not running", &[])),
+            Err(error) => Err(self.failure(format!("{error}: {}", reasons.join("; ")), &objects)),
+        }
+    }
+
+    fn is_running(&self) -> bool {
+        self.runner.as_ref().is_some_and(|runner| !runner.has_ended())
+    }
+
+    /// Stops the operator as SIGTERM would.
+    ///
+    /// # Errors
+    /// If it had ended with an error.
+    pub async fn stop(&mut self) -> Result<(), Error> {
+        self.end(true).await
+    }
+
+    /// Ends the operator as kill -9 would: running handlers are dropped, and nothing more is written.
+    ///
+    /// # Errors
+    /// If it had ended with an error.
+    pub async fn crash(&mut self) -> Result<(), Error> {
+        self.end(false).await
+    }
+
+    async fn end(&mut self, gracefully: bool) -> Result<(), Error> {
+        let Some(runner) = self.runner.take() else { return Ok(()) };
+        runner.end(gracefully).await.map_err(|error| self.failure(error, &[]))
+    }
+
+    /// Stops the operator if it runs, builds it anew, and waits until its watches are live.
+    ///
+    /// # Errors
+    /// If it does not start.
+    pub async fn restart(&mut self) -> Result<(), Error> {
+        self.stop().await?;
+        let operator = self.observer.observe(
+            (self.operator)(),
+            &self.namespace,
+            ([127, 0, 0, 1], self.webhook_port).into(),
+        );
+        self.runner = Some(Runner::spawn(operator, self.proxy.config(&self.token), self.log.clone())?);
+        let started = async || (!self.is_running() || self.observer.readiness().is_ok()).then_some(());
+        if let Err(error) =
+            until_within(self.patience.max(START_PATIENCE), "the operator to start", started).await
+        {
+            return Err(self
+                .failure(format!("{error}: {}", self.observer.readiness().err().unwrap_or_default()), &[]));
+        }
+        if self.is_running() { Ok(()) } else { self.stop().await }
+    }
+
+    /// Breaks the operator's requests until the returned value is dropped.
+    pub fn inject(&self, fault: Fault) -> Injected {
+        self.proxy.inject(fault)
+    }
+
+    /// Every handler call that has ended, in that order, across restarts.
+    pub fn calls(&self) -> Vec<HandlerCall> {
+        self.observer.calls()
+    }
+
+    /// Those of the handlers with this name, or of the one with this whole key.
+    pub fn calls_of(&self, handler: &str) -> Vec<HandlerCall> {
+        let mut calls = self.calls();
+        calls.retain(|call| call.handler == handler || call.handler.split('/').next() == Some(handler));
+        calls
+    }
+
+    /// The operator's log, across restarts. `RUST_LOG` sets the level.
+    pub fn log(&self) -> String {
+        self.log.last(usize::MAX)
+    }
+
+    /// Deletes the namespace while the operator can still release its finalizers, and then stops the
+    /// operator. A control plane of the testkit's needs none of that.
+    ///
+    /// # Errors
+    /// If the namespace does not go.
+    pub async fn finish(mut self) -> Result<(), Error> {
+        if self.control_plane().is_none() {
+            if !self.is_running() {
+                self.restart().await?;
+            }
+            self.objects::<Namespace>().delete(&self.namespace).await?;
+            self.until_gone::<Namespace>(&self.namespace).await?;
+        }
+        self.stop().await
+    }
+
+    fn failure(&self, error: impl Display, objects: &[Value]) -> Error {
+        let mut text = error.to_string();
+        for mut object in objects.iter().filter(|object| object["metadata"].is_object()).cloned() {
+            object["metadata"].as_object_mut().map(|metadata| metadata.remove("managedFields"));
+            let annotations = object["metadata"].get_mut("annotations").and_then(Value::as_object_mut);
+            let mut records = Vec::new();
+            annotations.into_iter().for_each(|annotations| {
+                annotations.retain(|key, value| {
+                    let record = value
+                        .as_str()
+                        .filter(|_| key.ends_with("/record"))
+                        .and_then(|record| serde_json::from_str::<Value>(record).ok());
+                    record.map(|record| records.push(record)).is_none()
+                });
+            });
+            let yaml = |value: &Value| {
+                serde_saphyr::to_string(value).doing("show it").unwrap_or_else(|error| error.to_string())
+            };
+            let record =
+                records.iter().map(yaml).reduce(|all, next| all + &next).unwrap_or_else(|| "none\n".into());
+            let _ = write!(text, "\n\n--- the object\n{}\n--- its record\n{record}", yaml(&object));
+        }
+        Error::Other(format!("{text}\n--- the end of the operator's log\n{}", self.log.last(LOG_LINES_SHOWN)))
+    }
+}

@@ -1,0 +1,104 @@
+//! `/metrics`, the alert rules, and traces.
+
+use std::collections::BTreeSet;
+
+use operator_tests::*;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use crate::fixture_in;
+
+const WIDGETS: &str = "resource=\"widgets.test.example.com\"";
+
+fn names_in(text: &str) -> BTreeSet<&str> {
+    text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_')
+        .filter(|word| word.starts_with("operator_"))
+        .collect()
+}
+
+#[tokio::test]
+async fn metrics_count_what_happens_name_no_object_and_are_those_of_the_manual_and_the_alerts() {
+    let scene = scene!();
+    for name in ["fine", "parks", "fails"] {
+        scene.create(&format!("the-{name}"), json!({"spec": {"mode": name}})).await;
+    }
+    scene.create("the-garbled", json!({"spec": {"size": "large"}})).await;
+    let program = Program::start(&mut fixture_in(&scene, "stubborn")).await;
+    let mut metrics = String::new();
+    for series in [
+        format!("operator_failing_objects{{{WIDGETS}}} 1"),
+        format!("operator_parked_objects{{{WIDGETS}}} 1"),
+        format!("operator_held_objects{{{WIDGETS}}} 1"),
+        format!(
+            "operator_handler_runs_total{{{WIDGETS},handler=\"provision/create\",outcome=\"permanent\"}} 1"
+        ),
+        format!(
+            "operator_handler_runs_total{{{WIDGETS},handler=\"resize/update/spec.size\",outcome=\"error\"}} 0"
+        ),
+        format!("operator_handler_duration_seconds_count{{{WIDGETS},handler=\"provision/create\"}} 3"),
+        format!("operator_watch_up{{watch=\"widgets.test.example.com in {}\"}} 1", scene.namespace),
+        "operator_api_requests_total{verb=\"patch\",class=\"ok\"}".into(),
+        "operator_logins_total{outcome=\"success\"}".into(),
+    ] {
+        metrics = program.until_health("/metrics", 200, &series).await;
+    }
+    assert!(!metrics.contains("the-"));
+    let families = metrics
+        .lines()
+        .filter_map(|line| line.strip_prefix("# TYPE "))
+        .map(|line| line.replace(" counter", "_total"));
+    let served: BTreeSet<_> = families.map(|line| line.split(' ').next().unwrap().to_owned()).collect();
+    let table: String = include_str!("../docs/operating.md")
+        .lines()
+        .filter(|line| line.starts_with("| `operator_"))
+        .collect();
+    assert_eq!(names_in(&table), served.iter().map(String::as_str).collect());
+    assert!(names_in(include_str!("../docs/alerts.yaml")).iter().all(|name| served.contains(*name)));
+}
+
+#[tokio::test]
+async fn the_queue_shows_its_depth_and_its_oldest_wait() {
+    let scene = scene!();
+    for name in ["a", "b", "c"] {
+        scene.create(name, json!({"spec": {"mode": "hang"}})).await;
+    }
+    let program = Program::start(fixture_in(&scene, "plain").arg("--concurrency=1")).await;
+    program.until_health("/metrics", 200, &format!("operator_queue_depth{{{WIDGETS}}} 2")).await;
+    let waited = async || {
+        let metrics = program.until_health("/metrics", 200, "").await;
+        let line = metrics.lines().find(|line| line.starts_with("operator_queue_oldest_wait_seconds{"))?;
+        line.rsplit(' ').next()?.parse::<f64>().ok().filter(|seconds| *seconds > 1.0)
+    };
+    until("the wait to grow", waited).await.unwrap();
+}
+
+#[tokio::test]
+async fn each_handler_call_reaches_a_collector_as_a_span() {
+    let scene = scene!();
+    let collector = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let mut command = fixture_in(&scene, "plain");
+    command.env("OTEL_EXPORTER_OTLP_ENDPOINT", format!("http://{}", collector.local_addr().unwrap()));
+    let mut program = Program::start(&mut command).await;
+    scene.create("traced", json!({})).await;
+    scene.until_recorded("traced", "copy/create").await;
+    program.terminate();
+    let receive = async {
+        let (mut stream, mut request) = (collector.accept().await.unwrap().0, Vec::new());
+        while !String::from_utf8_lossy(&request).contains("handling size 0") {
+            assert!(stream.read_buf(&mut request).await.unwrap() > 0);
+        }
+        stream.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n").await.unwrap();
+        String::from_utf8_lossy(&request).into_owned()
+    };
+    assert_says!(
+        tokio::time::timeout(Duration::from_secs(60), receive).await.unwrap(),
+        "POST /v1/traces",
+        "copy/create",
+        "traced"
+    );
+    assert!(program.exited().await.unwrap().success());
+
+    assert_says!(
+        Program::failure(command.env("OTEL_EXPORTER_OTLP_ENDPOINT", "localhost:4318")).await,
+        "must begin with http://"
+    );
+}

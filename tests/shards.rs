@@ -1,0 +1,201 @@
+//! `--shards`.
+
+use std::collections::HashSet;
+
+use operator_tests::*;
+use parking_lot::Mutex;
+
+use crate::fixture_in;
+
+struct Replica(&'static str);
+
+/// The objects that some handler is working on.
+type Busy = std::sync::Arc<Mutex<HashSet<String>>>;
+
+fn operator(scene: &Scene, name: &'static str) -> Operator {
+    // No Lease runs out during a test, so each move is a handover.
+    scene
+        .operator()
+        .shards(8)
+        .lease_duration(Duration::from_secs(600))
+        .own_namespace(&scene.namespace)
+        .state(Replica(name))
+}
+
+async fn until_shares(scene: &Scene<'_>, wanted: &[usize]) {
+    let leases = scene.at("/apis/coordination.k8s.io/v1/namespaces/NS/leases");
+    let shares = async || {
+        let mut holders: Vec<_> = leases
+            .list()
+            .await
+            .unwrap()
+            .iter()
+            .filter(|lease| lease["metadata"]["name"].to_string().contains("-shard-"))
+            .map(|lease| lease["spec"]["holderIdentity"].as_str().unwrap().to_owned())
+            .collect();
+        holders.sort();
+        let mut shares: Vec<_> = holders
+            .chunk_by(|one, other| one == other)
+            .filter(|same| !same[0].is_empty())
+            .map(<[_]>::len)
+            .collect();
+        shares.sort();
+        (shares == wanted).then_some(())
+    };
+    until(&format!("the shares {wanted:?}"), shares).await.unwrap();
+}
+
+mod moving {
+    use super::*;
+
+    #[on::create]
+    #[on::update(field = "spec.size")]
+    async fn copy(
+        widget: &Widget,
+        attempt: Attempt,
+        replica: State<Replica>,
+        busy: State<Busy>,
+        journal: Journal,
+    ) -> Value {
+        let name = widget.name_any();
+        if !busy.lock().insert(name.clone()) {
+            journal.note(format!("overlap {name}"));
+        }
+        journal.note(format!("{} {:?} {name} {}", replica.0, attempt.cause(), widget.spec.size));
+        tokio::time::sleep(Duration::from_millis(150)).await;
+        busy.lock().remove(&name);
+        json!({"size": widget.spec.size})
+    }
+
+    #[tokio::test]
+    async fn from_one_replica_to_three_and_back_under_load_nothing_is_lost_repeated_or_handled_twice_at_once()
+    {
+        const OBJECTS: usize = 80;
+        let (scene, busy) = (scene!(), Busy::default());
+        scene.create_many(OBJECTS).await;
+        let _first = scene.run(operator(&scene, "a").state(busy.clone())).await;
+        until_shares(&scene, &[8]).await;
+        let load = async {
+            for size in 1000.. {
+                scene.set_spec(&format!("w{}", size * 7 % OBJECTS), json!({"size": size})).await;
+                tokio::time::sleep(Duration::from_millis(15)).await;
+                if scene.journal.is_set("enough") {
+                    break;
+                }
+            }
+        };
+        let scaling = async {
+            let second = scene.run(operator(&scene, "b").state(busy.clone())).await;
+            let third = scene.run(operator(&scene, "c").state(busy.clone())).await;
+            until_shares(&scene, &[2, 3, 3]).await;
+            scene.journal.until_count("b Update", 10).await;
+            scene.journal.until_count("c Update", 10).await;
+            tokio::join!(second.stop(), third.stop());
+            until_shares(&scene, &[8]).await;
+            scene.journal.set("enough");
+        };
+        tokio::join!(load, scaling);
+        for n in 0..OBJECTS {
+            scene
+                .widgets
+                .until(&format!("w{n}"), |widget| widget["status"]["size"] == widget["spec"]["size"])
+                .await
+                .unwrap();
+        }
+        assert_eq!(scene.journal.starting_with("overlap"), [""; 0]);
+        let runs: Vec<_> = scene.journal.lines().iter().map(|line| line[2..].to_owned()).collect();
+        assert_eq!(runs.iter().collect::<HashSet<_>>().len(), runs.len());
+        assert_eq!(runs.iter().filter(|run| run.starts_with("Create")).count(), OBJECTS);
+        assert_eq!(scene.complaints(), [""; 0]);
+    }
+}
+
+mod storing {
+    use k8s_openapi::api::core::v1::{ConfigMap, ServiceAccount};
+
+    use super::*;
+
+    /// Each child has a random name, so a replica that did not know them all would make another.
+    #[on::reconcile]
+    async fn provide(
+        _widget: &Widget,
+        maps: Children<ConfigMap>,
+        accounts: Cache<ServiceAccount>,
+    ) -> Result<Value> {
+        if maps.list().is_empty() {
+            maps.apply(serde_json::from_value(json!({"metadata": {"generateName": "child-"}}))?).await?;
+        }
+        Ok(json!({"accounts": accounts.list().len()}))
+    }
+
+    fn stored(metrics: &str, resource: &str) -> usize {
+        let line = metrics
+            .lines()
+            .find(|line| line.starts_with(&format!("operator_objects{{resource=\"{resource}")))
+            .unwrap();
+        line.rsplit(' ').next().unwrap().parse::<f64>().unwrap() as usize
+    }
+
+    #[tokio::test]
+    async fn a_replica_stores_its_own_objects_and_their_children_and_all_of_a_cache() {
+        let scene = scene!();
+        for n in 0..10 {
+            scene
+                .at("/api/v1/namespaces/NS/serviceaccounts")
+                .create(json!({"metadata": {"name": format!("a{n}")}}))
+                .await
+                .unwrap();
+        }
+        scene.create_many(60).await;
+        let (mut replicas, mut logs) = (Vec::new(), Vec::new());
+        for name in ["a", "b"] {
+            replicas.push(scene.run(operator(&scene, name)).await);
+            logs.push(scene.log());
+            scene.widgets.until("w59", |widget| widget["status"]["accounts"] == 10).await.unwrap();
+        }
+        until_shares(&scene, &[4, 4]).await;
+        let is_split = async || {
+            let mut counts = Vec::new();
+            for log in &logs {
+                let metrics = ask_health(log, "/metrics").await?.1;
+                counts.push(
+                    ["widgets", "configmaps", "serviceaccounts"].map(|resource| stored(&metrics, resource)),
+                );
+            }
+            let is_right = |[widgets, children, accounts]: &[usize; 3]| {
+                *widgets > 0 && children == widgets && *accounts == 10
+            };
+            (counts.iter().all(is_right) && counts[0][0] + counts[1][0] == 60).then_some(())
+        };
+        until("each replica to store its share", is_split).await.unwrap();
+        replicas.remove(0).stop().await;
+        scene
+            .until_health("/metrics", 200, "operator_objects{resource=\"widgets.test.example.com\"} 60")
+            .await;
+        scene
+            .until_health("/metrics", 200, "operator_queue_depth{resource=\"widgets.test.example.com\"} 0")
+            .await;
+        assert_eq!(scene.at("/api/v1/namespaces/NS/configmaps").list().await.unwrap().len(), 60);
+    }
+}
+
+#[tokio::test]
+async fn replicas_that_disagree_on_the_number_of_shards_refuse_to_run_together() {
+    let scene = scene!();
+    let replica = |flag: &str| {
+        let mut command = fixture_in(&scene, "plain");
+        command.args([flag, "--own-namespace", &scene.namespace]);
+        command
+    };
+    let mut first = Program::start(&mut replica("--shards=4")).await;
+    until_shares(&scene, &[4]).await;
+    for flag in ["--shards=8", "--shards=2", "--leader-elect"] {
+        let said = Program::failure(&mut replica(flag)).await;
+        assert_says!(said, flag.replace('=', " "), "runs with --shards 4");
+        assert!(!said.contains("took the Lease"));
+    }
+    // What a crash leaves behind only has to run out.
+    first.kill();
+    let _second = Program::start(&mut replica("--shards=8")).await;
+    until_shares(&scene, &[8]).await;
+}

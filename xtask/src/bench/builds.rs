@@ -1,0 +1,67 @@
+//! Builds the contenders.
+
+use std::{fs, path::PathBuf, process::Command, time::Instant};
+
+use anyhow::{Result, ensure};
+
+use super::{figure, table};
+use crate::cargo;
+
+/// Each has a target folder of its own, so that a clean build is one folder's removal.
+#[derive(Clone, Copy)]
+pub struct Build {
+    folder: &'static str,
+    arguments: &'static [&'static str],
+}
+
+pub const SDK: Build = Build { folder: "sdk", arguments: &["--package", "bench-sdk"] };
+pub const KUBE_RS: Build = Build { folder: "kube-rs", arguments: &["--package", "bench-kube-rs"] };
+const BARE_SDK: Build =
+    Build { folder: "bare-sdk", arguments: &["--package", "bench-sdk", "--no-default-features"] };
+
+fn cargo_in_bench(subcommand: &str) -> Command {
+    let mut command = cargo::command();
+    command.current_dir(cargo::root().join("bench")).args([subcommand, "--locked"]);
+    command
+}
+
+impl Build {
+    fn target(self) -> PathBuf {
+        cargo::target().join("bench").join(self.folder)
+    }
+
+    pub fn executable(self, name: &str) -> Result<PathBuf> {
+        cargo::run(
+            cargo_in_bench("build")
+                .args(["--release", "--bin", name])
+                .args(self.arguments)
+                .arg("--target-dir")
+                .arg(self.target()),
+        )?;
+        Ok(self.target().join("release").join(name))
+    }
+}
+
+pub fn measure() -> Result<String> {
+    cargo::run(&mut cargo_in_bench("fetch"))?;
+    let mut rows =
+        vec![["Release build", "Clean build (s)", "Size (MiB)", "Stripped (MiB)"].map(String::from).to_vec()];
+    for (label, build, name) in [
+        ("`minimal`", SDK, "minimal"),
+        ("`minimal`, `default-features = false`", BARE_SDK, "minimal"),
+        ("The kube-rs peer", KUBE_RS, "bench-kube-rs"),
+    ] {
+        let _ = fs::remove_dir_all(build.target());
+        let began = Instant::now();
+        let executable = build.executable(name)?;
+        let (seconds, stripped) = (began.elapsed().as_secs_f64(), executable.with_extension("stripped"));
+        ensure!(
+            Command::new("strip").arg("-o").arg(&stripped).arg(&executable).status()?.success(),
+            "strip failed"
+        );
+        let size =
+            |file| Ok::<_, anyhow::Error>(figure(fs::metadata(file)?.len() as f64 / f64::from(1 << 20)));
+        rows.push(vec![label.into(), figure(seconds), size(executable)?, size(stripped)?]);
+    }
+    Ok(table(&rows))
+}

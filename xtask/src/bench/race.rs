@@ -1,0 +1,213 @@
+//! The same job for each contender, and the tables that compare them.
+
+use std::{
+    collections::BTreeMap,
+    process::Command,
+    time::{Duration, SystemTime},
+};
+
+use anyhow::{Context, Result};
+use operator_testkit::{Audited, Objects};
+use serde_json::json;
+
+use super::{
+    arena::{Arena, Contender, PAYLOAD},
+    figure, meter, table,
+};
+
+const SAMPLES: usize = 200;
+const SAMPLE_GAP: Duration = Duration::from_millis(20);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Measure {
+    Cpu,
+    Memory,
+    Converge,
+    LiveWait,
+    RestartCpu,
+    RestartWrites,
+    P50,
+    P99,
+    Writes,
+    Throttled,
+}
+
+use Measure::*;
+
+/// Each with its targets: the most for `on::reconcile` over kube-rs, and for `on::create` over kopf.
+const MEASURES: [(Measure, Option<[f64; 2]>); 10] = [
+    (Cpu, Some([0.7, 0.1])),
+    (Memory, Some([0.35, 0.125])),
+    (Converge, Some([1.1, 0.7])),
+    (LiveWait, Some([0.01, 0.01])),
+    (RestartCpu, Some([0.6, 0.05])),
+    (RestartWrites, None),
+    (P50, Some([1.0, 0.8])),
+    (P99, None),
+    (Writes, None),
+    (Throttled, None),
+];
+
+impl Measure {
+    pub fn label(self) -> &'static str {
+        match self {
+            Cpu => "CPU for the backlog (s)",
+            Memory => "Peak memory (MiB)",
+            Converge => "Time to converge (s)",
+            LiveWait => "Wait of a live object (s)",
+            RestartCpu => "CPU for a restart (s)",
+            RestartWrites => "Writes on a restart",
+            P50 => "Create-to-status p50 (ms)",
+            P99 => "Create-to-status p99 (ms)",
+            Writes => "Writes per object",
+            Throttled => "429s",
+        }
+    }
+}
+
+/// One value for each round.
+pub type Results = BTreeMap<(Contender, Measure), Vec<f64>>;
+
+pub async fn run(contenders: &[Contender], objects: usize, rounds: usize) -> Result<Results> {
+    let mut commands = contenders
+        .iter()
+        .map(|contender| Ok((*contender, contender.command(objects)?)))
+        .collect::<Result<Vec<_>>>()?;
+    eprintln!("creating {objects} objects");
+    let (mut arena, mut results) = (Arena::with_things(objects, PAYLOAD).await?, Results::new());
+    for round in 1..=rounds {
+        for (contender, command) in &mut commands {
+            let figures =
+                heat(&mut arena, *contender, command, objects).await.with_context(|| contender.label())?;
+            let shown: Vec<_> =
+                figures.iter().map(|(measure, value)| format!("{measure:?} {}", figure(*value))).collect();
+            eprintln!("round {round}, {}: {}", contender.label(), shown.join(", "));
+            figures
+                .into_iter()
+                .for_each(|(measure, value)| results.entry((*contender, measure)).or_default().push(value));
+        }
+    }
+    Ok(results)
+}
+
+/// Returns when it was asked for.
+pub async fn create(things: &Objects, name: &str) -> Result<SystemTime> {
+    let spec = json!({"size": 1, "payload": "x".repeat(PAYLOAD)});
+    let (thing, asked) = (
+        json!({"apiVersion": "bench.example.com/v1", "kind": "Thing", "metadata": {"name": name}, "spec": spec}),
+        SystemTime::now(),
+    );
+    things.create(thing).await?;
+    Ok(asked)
+}
+
+pub fn seconds_to_status(requests: &[Audited], name: &str, asked: SystemTime) -> Result<f64> {
+    let status = requests
+        .iter()
+        .rfind(|request| request.name == name && request.resource == "things/status" && request.code == 200);
+    Ok(status.with_context(|| format!("{name} got no status"))?.time.duration_since(asked)?.as_secs_f64())
+}
+
+async fn heat(
+    arena: &mut Arena,
+    contender: Contender,
+    command: &mut Command,
+    objects: usize,
+) -> Result<Vec<(Measure, f64)>> {
+    arena.reset().await?;
+    let (things, is_operator) = (arena.things()?, contender != Contender::Plain);
+    let mut entrant = arena.enter(command).await?;
+    let writes_each = if matches!(contender, Contender::Create | Contender::Kopf) { 2 } else { 1 };
+    while entrant.poll().await? < objects * writes_each / 2 {}
+    let live = if is_operator { Some(create(&things, "live").await?) } else { None };
+    let total = objects + usize::from(is_operator);
+    arena.until_converged(&mut entrant, total).await?;
+    let cost = if is_operator {
+        vec![(Cpu, meter::cpu(&entrant.process)?), (Memory, meter::peak_memory(&entrant.process)?)]
+    } else {
+        Vec::new()
+    };
+    let requests = arena.requests(&entrant);
+    let writes = || requests.iter().filter(|request| request.is_write());
+    let last = writes().map(|write| write.time).max().context("it wrote nothing")?;
+    let mut figures = vec![
+        (Converge, last.duration_since(entrant.began)?.as_secs_f64()),
+        (Writes, writes().count() as f64 / total as f64),
+        (Throttled, requests.iter().filter(|request| request.code == 429).count() as f64),
+    ];
+    let Some(live) = live else { return Ok(figures) };
+    figures.extend(cost.into_iter().chain([(LiveWait, seconds_to_status(&requests, "live", live)?)]));
+
+    let mut samples = Vec::new();
+    for name in (0..SAMPLES).map(|n| format!("sample-{n}")) {
+        samples.push((create(&things, &name).await?, name));
+        tokio::time::sleep(SAMPLE_GAP).await;
+    }
+    arena.until_converged(&mut entrant, total + SAMPLES).await?;
+    let requests = arena.requests(&entrant);
+    let mut waits = samples
+        .iter()
+        .map(|(asked, name)| seconds_to_status(&requests, name, *asked))
+        .collect::<Result<Vec<_>>>()?;
+    waits.sort_by(f64::total_cmp);
+    figures.extend([(P50, waits[SAMPLES / 2] * 1e3), (P99, waits[SAMPLES * 99 / 100] * 1e3)]);
+
+    drop(entrant);
+    let mut entrant = arena.enter(command).await?;
+    arena.until_watching(&mut entrant, 0).await?;
+    let writes = arena.requests(&entrant).iter().filter(|request| request.is_write()).count();
+    figures.extend([(RestartCpu, meter::cpu(&entrant.process)?), (RestartWrites, writes as f64)]);
+    Ok(figures)
+}
+
+pub fn median(values: &[f64]) -> f64 {
+    let mut values = values.to_vec();
+    values.sort_by(f64::total_cmp);
+    values.get(values.len() / 2).copied().unwrap_or(f64::NAN)
+}
+
+pub fn tables(results: &Results) -> String {
+    let mut contenders: Vec<_> = results.keys().map(|(contender, _)| *contender).collect();
+    contenders.dedup();
+    let mut figures = vec![
+        [String::new()]
+            .into_iter()
+            .chain(contenders.iter().map(|contender| contender.label().into()))
+            .collect(),
+    ];
+    let mut ratios = vec![
+        [
+            "Ratio (lowest to highest round)",
+            "on::reconcile to kube-rs",
+            "Target",
+            "on::create to kopf",
+            "Target",
+        ]
+        .map(String::from)
+        .to_vec(),
+    ];
+    for (measure, targets) in MEASURES {
+        let values = |contender: Contender| results.get(&(contender, measure));
+        let cells = contenders
+            .iter()
+            .map(|contender| values(*contender).map(|values| figure(median(values))).unwrap_or_default());
+        figures.push([measure.label().into()].into_iter().chain(cells).collect());
+        let Some(targets) = targets else { continue };
+        let compare = |((ours, theirs), target): ((Contender, Contender), f64)| {
+            let Some((ours, theirs)) = values(ours).zip(values(theirs)) else { return Default::default() };
+            let mut each: Vec<_> = ours.iter().zip(theirs).map(|(ours, theirs)| ours / theirs).collect();
+            each.sort_by(f64::total_cmp);
+            let (middle, range) = (median(&each), [each[0], each[each.len() - 1]].map(figure).join(" to "));
+            [
+                format!("**{}** ({range})", figure(middle)),
+                format!("{target}: {}", if middle <= target { "met" } else { "missed" }),
+            ]
+        };
+        let pairs = [(Contender::Reconcile, Contender::KubeRs), (Contender::Create, Contender::Kopf)];
+        let name = measure.label().split(" (").next().unwrap_or_default();
+        ratios.push(
+            [name.into()].into_iter().chain(pairs.into_iter().zip(targets).flat_map(compare)).collect(),
+        );
+    }
+    format!("{}\n{}", table(&figures), table(&ratios))
+}

@@ -1,0 +1,129 @@
+//! Starts an operator outside this workspace, from xtask/template.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::cargo;
+
+macro_rules! template {
+    ($($name:literal),* $(,)?) => { [$(($name, include_str!(concat!("../template/", $name, ".in")))),*] };
+}
+
+const FILES: [(&str, &str); 12] = template![
+    ".cargo/config.toml",
+    ".dockerignore",
+    ".gitignore",
+    "Cargo.toml",
+    "Dockerfile",
+    "README.md",
+    "example.yaml",
+    "src/lib.rs",
+    "src/main.rs",
+    "tests/operator.rs",
+    "xtask/Cargo.toml",
+    "xtask/src/main.rs",
+];
+
+/// Names that Rust, cargo or the new crate's own dependencies have taken.
+const TAKEN: &str = "abstract alloc anyhow as async await become box break build const continue core crate deps do dyn else enum \
+    examples extern false final fn for gen if impl in incremental k8s-openapi kube let loop macro match mod move mut on \
+    operator-core operator-macros operator-runtime operator-testkit override priv proc-macro pub rbac ref return schemars self \
+    serde serde-json static std struct super test tokio tracing trait true try type typeof unsafe unsized use virtual where \
+    while xtask yield";
+const LONGEST_NAME: usize = 50;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The crate's name, like my-operator
+    name: String,
+    /// The folder to fill, which must be new or empty
+    #[arg(long, value_name = "DIR")]
+    path: PathBuf,
+    /// Depend on the SDK at this git URL, instead of on this clone
+    #[arg(long, value_name = "URL")]
+    git: Option<String>,
+}
+
+pub fn run(Options { name, path, git }: Options) -> Result<()> {
+    let is_plain =
+        name.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b"-_".contains(&byte));
+    ensure!(
+        is_plain
+            && name.starts_with(|c: char| c.is_ascii_lowercase())
+            && !name.ends_with(['-', '_'])
+            && name.len() <= LONGEST_NAME,
+        "{name:?} cannot name a crate and an operator; use up to {LONGEST_NAME} lower-case letters, digits and dashes, like my-operator"
+    );
+    let dashed = name.replace('_', "-");
+    ensure!(
+        TAKEN.split_whitespace().all(|taken| taken != dashed),
+        "{name:?} is taken by Rust or by a dependency; try {dashed}-operator"
+    );
+    let (sdk, folder) = (cargo::root().canonicalize()?, resolved(&path)?);
+    ensure!(
+        !folder.starts_with(&sdk),
+        "{} is inside the SDK's workspace; give a folder outside it, like ../{name}",
+        path.display()
+    );
+    let is_free = !folder.exists()
+        || fs::read_dir(&folder)
+            .is_ok_and(|entries| entries.flatten().all(|entry| entry.file_name() == ".git"));
+    ensure!(
+        is_free,
+        "{} is not an empty folder, so nothing was written; give another, like {}",
+        path.display(),
+        path.join(&name).display()
+    );
+
+    let quoted = |text: &str| serde_json::Value::from(text).to_string();
+    let source = |package: &str| match &git {
+        Some(url) => format!("git = {}", quoted(url)),
+        None => format!("path = {}", quoted(&sdk.join(package).to_string_lossy())),
+    };
+    // A path dependency lies outside the build's context.
+    let (sdk_copy, sdk_context) = match &git {
+        Some(_) => Default::default(),
+        None => (
+            format!("COPY --from=sdk [\".\", {}]\n", quoted(&sdk.to_string_lossy())),
+            format!("--build-context sdk='{}' ", sdk.display()),
+        ),
+    };
+    let values = [
+        ("{{name}}", name.clone()),
+        ("{{crate}}", name.replace('-', "_")),
+        ("{{dashed}}", dashed),
+        ("{{runtime}}", source("operator-runtime")),
+        ("{{testkit}}", source("operator-testkit")),
+        ("{{sdk_copy}}", sdk_copy),
+        ("{{sdk_context}}", sdk_context),
+    ];
+    // The versions that the SDK is tested with. Cargo drops the rest at the first build.
+    let lock = ("Cargo.lock", include_str!("../../Cargo.lock"));
+    for (file, text) in FILES.into_iter().chain([lock]) {
+        let (file, text) = (
+            folder.join(file),
+            values.iter().fold(text.to_owned(), |text, (key, value)| text.replace(key, value)),
+        );
+        let written =
+            fs::create_dir_all(file.parent().unwrap_or(&folder)).and_then(|()| fs::write(&file, text));
+        written.with_context(|| format!("cannot write {}", file.display()))?;
+    }
+    println!(
+        "Made {name}. Next:\n\n    cd {}\n    cargo test         # on a real control plane\n    cargo xtask dev    # to try it with kubectl",
+        path.display()
+    );
+    Ok(())
+}
+
+/// Without links and `..`, as far as it exists.
+fn resolved(path: &Path) -> Result<PathBuf> {
+    let path = std::path::absolute(path).context("--path is empty")?;
+    let known = path
+        .ancestors()
+        .find_map(|known| Some(known.canonicalize().ok()?.join(path.strip_prefix(known).ok()?)));
+    Ok(known.unwrap_or(path))
+}

@@ -1,0 +1,42 @@
+//! A virtual environment with what requirements.txt lists.
+
+use std::{fs, path::PathBuf, process::Command};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::cargo;
+
+/// The folder of its programs. It is made the first time, and when the list changes.
+pub fn programs() -> Result<PathBuf> {
+    let (home, list) = (cargo::target().join("python"), cargo::root().join("requirements.txt"));
+    let (wanted, installed) = (fs::read(&list)?, home.join("requirements.txt"));
+    if fs::read(&installed).ok().as_ref() != Some(&wanted) {
+        eprintln!("installing kopf into {}", home.display());
+        let made = Command::new("python3").args(["-m", "venv", "--clear"]).arg(&home).status();
+        ensure!(
+            made.context("cannot run python3, which kopf needs")?.success(),
+            "python3 cannot make a virtual environment"
+        );
+        let pip = Command::new(home.join("bin/pip"))
+            .args(["install", "--quiet", "--disable-pip-version-check", "--requirement"])
+            .arg(list)
+            .status()?;
+        ensure!(pip.success(), "pip failed with {pip}");
+        fs::write(installed, wanted)?;
+    }
+    Ok(home.join("bin"))
+}
+
+pub fn lint() -> Result<()> {
+    let programs = programs()?;
+    for (program, arguments) in [
+        ("ruff", &["check", "--no-cache", "bench", "tests"][..]),
+        ("ruff", &["format", "--check", "--no-cache", "bench", "tests"]),
+        ("mypy", &["--strict", "--cache-dir=/dev/null", "bench/kopf_peer.py"]),
+    ] {
+        let status =
+            Command::new(programs.join(program)).args(arguments).current_dir(cargo::root()).status()?;
+        ensure!(status.success(), "{program} failed with {status}");
+    }
+    Ok(())
+}

@@ -1,0 +1,80 @@
+//! Three replicas under random edits and random faults. A journal outside them is the judge.
+
+mod chaos;
+mod journal;
+mod judge;
+pub mod subject;
+mod users;
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use kube::CustomResourceExt;
+use operator_testkit::{ControlPlane, Objects, until};
+use serde_json::json;
+
+use self::{chaos::Chaos, judge::Offence, users::Users};
+
+const CALM_LIMIT: Duration = Duration::from_secs(150);
+/// A broken operator never comes right, so there is no point in waiting long.
+const CALM_LIMIT_IF_BROKEN: Duration = Duration::from_secs(12);
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Decides the edits and the faults. An even one runs with --shards 8, an odd one with --leader-elect
+    #[arg(long)]
+    seed: u64,
+    /// How long the faults go on
+    #[arg(long, default_value = "5m", value_parser = humantime::parse_duration)]
+    duration: Duration,
+    /// Run an operator that is broken on purpose, and succeed only if the judge finds each of its faults
+    #[arg(long)]
+    broken: bool,
+}
+
+pub async fn run(Options { seed, duration, broken }: Options) -> Result<()> {
+    let plane = ControlPlane::start().await?;
+    Objects::new(plane.client()?, "/apis/apiextensions.k8s.io/v1/customresourcedefinitions")
+        .create(json!(subject::Volume::crd()))
+        .await?;
+    let volumes = Objects::new(plane.client()?, "/apis/soak.example.com/v1/namespaces/default/volumes");
+    until("the CRD to be served", async || volumes.list().await.ok()).await?;
+    let journal = plane.kubeconfig().with_file_name("journal");
+    let election = if seed % 2 == 0 { "--shards=8" } else { "--leader-elect" };
+    // Replicas that hold no election all handle everything.
+    let mut chaos = Chaos::start(&plane, seed, &journal, Some(election).filter(|_| !broken), broken).await?;
+    let mut users = Users::new(volumes.clone(), seed);
+    println!(
+        "seed {seed}: {} for {}",
+        if broken { "a broken operator" } else { election },
+        humantime::format_duration(duration)
+    );
+
+    let end = Instant::now() + duration;
+    tokio::join!(chaos.rage_until(end), users.work_until(end)).0?;
+    let give_up = Instant::now() + if broken { CALM_LIMIT_IF_BROKEN } else { CALM_LIMIT };
+    let verdict = loop {
+        tokio::time::sleep(Duration::from_secs(2)).await;
+        chaos.revive()?;
+        let verdict =
+            judge::judge(&journal::read(&journal)?, &volumes.list().await?, &users, &chaos.breaks());
+        if verdict.findings.iter().all(|(offence, _)| !offence.may_heal()) || Instant::now() > give_up {
+            break verdict;
+        }
+    };
+    println!("{}\n{}\n{}", users.summary(), chaos.summary(), verdict.summary);
+    for offence in Offence::ALL {
+        let found: Vec<_> = verdict.findings.iter().filter(|(found, _)| *found == offence).collect();
+        println!("{}: {}", offence.name(), found.len());
+        found.iter().take(if broken { 1 } else { 5 }).for_each(|(_, evidence)| println!("    {evidence}"));
+        ensure!(!broken || !found.is_empty(), "the judge found no {}", offence.name());
+    }
+    if !broken && (!verdict.findings.is_empty() || chaos.has_panicked()) {
+        anyhow::bail!(
+            "seed {seed} failed; the journal and the logs are in {}",
+            chaos.keep_evidence(&journal)?.display()
+        );
+    }
+    ensure!(verdict.successes > 0, "no handler ever succeeded");
+    Ok(())
+}
