@@ -101,7 +101,7 @@ fn manifests_repeat_the_flags_and_refuse_those_that_cannot_work_in_a_pod() {
         "a,b",
         "--region",
         "$(HOME)",
-        "--run-output",
+        "--run-replicas",
         "x",
         "--context",
         "mine",
@@ -112,7 +112,7 @@ fn manifests_repeat_the_flags_and_refuse_those_that_cannot_work_in_a_pod() {
     let container = &objects.last().unwrap()["spec"]["template"]["spec"]["containers"][0];
     assert_eq!(
         container["args"],
-        json!(["--namespace=a", "--namespace=b", "--shards=4", "--region=$$(HOME)", "--output=x"])
+        json!(["--namespace=a", "--namespace=b", "--shards=4", "--region=$$(HOME)", "--replicas=x"])
     );
     assert_eq!(container["readinessProbe"]["httpGet"]["path"], "/readyz");
 

@@ -52,7 +52,8 @@ async fn a_frozen_leader_wakes_up_deposed_and_takes_no_further_step() {
     first.thaw();
     first.until_logged("lost the Lease").await;
     first.until_logged("standing by").await;
-    assert_eq!(first.log().matches("working").count(), steps);
+    // The freeze may have caught one step half-way.
+    assert!(first.log().matches("working").count() <= steps + 1);
     assert!(scene.writes().await[writes..].iter().all(|write| write.contains("leases")));
     assert!(!first.log().contains("succeeded"));
 }
@@ -160,8 +161,8 @@ async fn a_standby_is_ready_serves_webhooks_and_runs_no_timer_or_daemon() {
     assert_says!(until("a denial", denial).await.unwrap(), "too large");
     until("some ticks", async || (first.log().matches("ticking").count() >= 5).then_some(())).await.unwrap();
     standby.until_health("/metrics", 200, "operator_objects{resource=\"widgets.test.example.com\"} 1").await;
-    assert_says!(standby.until_health("/metrics", 200, "").await, "operator_leader{} 0");
-    assert_says!(first.until_health("/metrics", 200, "").await, "operator_leader{} 1");
+    assert_says!(standby.until_health("/metrics", 200, "").await, "\noperator_leader 0");
+    assert_says!(first.until_health("/metrics", 200, "").await, "\noperator_leader 1");
     assert!(!standby.log().contains("handler="), "{}", standby.log());
 }
 

@@ -7,7 +7,7 @@ use ring::{digest, hmac};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error as _};
 use serde_json::Value;
 
-use crate::object::View;
+use crate::{object::View, wire::quote};
 
 /// The first 96 bits of a SHA-256 or an HMAC-SHA-256.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
@@ -69,6 +69,9 @@ impl Digester<'_> {
 /// JSON with sorted keys, no white space, and whole numbers written without a fraction.
 fn canonical(out: &mut Vec<u8>, value: &Value) {
     match value {
+        Value::Object(map) if map.keys().is_sorted() => {
+            canonical_members(out, map.iter().map(|(key, value)| (key.as_str(), value)))
+        }
         Value::Object(map) => {
             // A dependency of the user's may switch serde_json to insertion order.
             let mut members: Vec<_> = map.iter().map(|(key, value)| (key.as_str(), value)).collect();
@@ -87,6 +90,7 @@ fn canonical(out: &mut Vec<u8>, value: &Value) {
         Value::Number(number) if number.is_f64() => {
             out.extend_from_slice(number.as_f64().unwrap_or_default().to_string().as_bytes());
         }
+        Value::String(text) => quote(out, text),
         scalar => drop(serde_json::to_writer(out, scalar)),
     }
 }
@@ -95,7 +99,7 @@ fn canonical_members<'a>(out: &mut Vec<u8>, members: impl Iterator<Item = (&'a s
     out.push(b'{');
     for (index, (key, value)) in members.enumerate() {
         out.extend((index > 0).then_some(b','));
-        drop(serde_json::to_writer(&mut *out, key));
+        quote(out, key);
         out.push(b':');
         canonical(out, value);
     }

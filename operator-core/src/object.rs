@@ -1,23 +1,33 @@
 //! A watched object as raw JSON, and the parts of it that handlers follow.
 
-use std::{borrow::Cow, collections::BTreeMap};
+use std::{borrow::Cow, collections::BTreeMap, sync::OnceLock};
 
 use serde_json::{Map, Value};
 
 use crate::{
+    digest::Digest,
     kopf,
     name::OperatorName,
     path::{BOOKKEEPING, FieldPath},
     record,
     resource::Version,
-    wire::Wire,
+    wire::{self, Wire},
 };
 
 /// One state of one object.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub struct Object {
     value: Value,
     body_missing: bool,
+    /// The planner asks for these several times in a turn: without the status and with it, each
+    /// with the identity of the rules that it was made for.
+    pub(crate) digests: [OnceLock<(u64, Digest)>; 2],
+}
+
+impl PartialEq for Object {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.value, self.body_missing) == (&other.value, other.body_missing)
+    }
 }
 
 /// The top-level members of an object that a handler follows, in canonical order.
@@ -25,16 +35,16 @@ pub type View<'a> = BTreeMap<&'a str, Cow<'a, Value>>;
 
 impl From<Value> for Object {
     fn from(value: Value) -> Self {
-        Self { value, body_missing: false }
+        Self { value, body_missing: false, digests: Default::default() }
     }
 }
 
 impl Object {
     /// Decodes an object. One that nests too deeply keeps its metadata, so that it can be released.
     pub fn parse(json: &[u8]) -> Self {
-        serde_json::from_slice::<Value>(json).map(Self::from).unwrap_or_else(|_| {
+        wire::decode::<Value>(json).map(Self::from).unwrap_or_else(|_| {
             let shell = Wire::parse(json).unwrap_or_default().without_body().compact("", "");
-            Self { value: serde_json::from_slice(&shell).unwrap_or_default(), body_missing: true }
+            Self { body_missing: true, ..serde_json::from_slice::<Value>(&shell).unwrap_or_default().into() }
         })
     }
 
@@ -123,11 +133,13 @@ impl Object {
     }
 
     fn essence_without(&self, operator: Option<&OperatorName>) -> View<'_> {
-        let members = self.value.as_object().into_iter().flatten();
-        let mut view: View = members
-            .filter(|(key, _)| !["apiVersion", "kind", "metadata", "status"].contains(&key.as_str()))
-            .map(|(key, value)| (key.as_str(), Cow::Borrowed(value)))
-            .collect();
+        let (members, mut view) = (self.value.as_object().into_iter().flatten(), View::new());
+        let body =
+            members.filter(|(key, _)| !["apiVersion", "kind", "metadata", "status"].contains(&key.as_str()));
+        view.extend(body.map(|(key, value)| (key.as_str(), Cow::Borrowed(value))));
+        if self.meta("labels").is_null() && self.meta("annotations").is_null() {
+            return view;
+        }
         let labels = self.meta("labels").as_object().cloned().unwrap_or_default();
         let maps = [("labels", labels), ("annotations", self.user_annotations(operator))];
         let maps = maps.into_iter().filter(|(_, map)| !map.is_empty());

@@ -23,6 +23,13 @@ pub fn merge(target: &mut Value, patch: &Value) {
     }
 }
 
+/// `{key: value}`. Unlike `json!`, it does not copy `value`.
+pub fn under(key: &str, value: Value) -> Value {
+    let mut members = Map::new();
+    members.insert(key.into(), value);
+    members.into()
+}
+
 /// Folds `later` into `earlier`, if one patch can do what the two do in turn.
 pub fn compose(earlier: &Value, later: &Value) -> Option<Value> {
     match (earlier, later) {
@@ -54,6 +61,21 @@ pub fn between(from: &Value, to: &Value) -> Option<Value> {
         }
         _ => (!same(from, to)).then(|| to.clone()),
     }
+}
+
+/// The part of `patch` that would change `target`; `None` if there is none. Nothing else is copied.
+pub fn effective(target: &Value, patch: &Value) -> Option<Value> {
+    if let (Value::Object(_), Value::Object(changes)) = (target, patch) {
+        let changed = changes.iter().filter_map(|(key, change)| match (target.get(key), change) {
+            (Some(_), Value::Null) => Some((key.clone(), Value::Null)),
+            _ => effective(&target[key], change).map(|change| (key.clone(), change)),
+        });
+        let patch: Map<_, _> = changed.collect();
+        return (!patch.is_empty()).then(|| patch.into());
+    }
+    let mut result = Value::Null;
+    merge(&mut result, patch);
+    (!same(target, &result)).then_some(result)
 }
 
 /// Equality as the server sees it: it stores `1.0` as `1`.
@@ -147,6 +169,17 @@ mod tests {
                 merge(&mut from, &patch);
             }
             assert_eq!(from, to);
+        }
+    }
+
+    #[test]
+    fn the_effective_part_of_a_patch_is_the_least_patch_to_its_result() {
+        let mut rng = fastrand::Rng::with_seed(3);
+        for _ in 0..5000 {
+            let (target, patch) = (random(&mut rng, 3, true), random(&mut rng, 3, true));
+            let mut result = target.clone();
+            merge(&mut result, &patch);
+            assert_eq!(effective(&target, &patch), between(&target, &result), "{target} {patch}");
         }
     }
 

@@ -75,13 +75,21 @@ impl<'a> Members<'a> {
 }
 
 fn text(raw: &RawValue) -> Option<Cow<'_, str>> {
-    serde_json::from_str::<Text>(raw.get()).ok().map(|text| text.0)
+    match raw.get().strip_prefix('"')?.strip_suffix('"')? {
+        plain if !plain.contains('\\') => Some(plain.into()),
+        _ => serde_json::from_str::<Text>(raw.get()).ok().map(|text| text.0),
+    }
+}
+
+/// Checks the encoding once for all of `json`, which is quicker than for each string in it.
+pub fn decode<'a, T: Deserialize<'a>>(json: &'a [u8]) -> serde_json::Result<T> {
+    std::str::from_utf8(json).map_or_else(|_| serde_json::from_slice(json), serde_json::from_str)
 }
 
 impl<'a> Wire<'a> {
     /// Splits an object.
     pub fn parse(json: &'a [u8]) -> serde_json::Result<Self> {
-        serde_json::from_slice(json)
+        decode(json)
     }
 
     /// A string in `metadata`; empty if there is none.
@@ -128,7 +136,11 @@ impl<'a> Wire<'a> {
     }
 }
 
-fn quote(out: &mut Vec<u8>, text: &str) {
+pub(crate) fn quote(out: &mut Vec<u8>, text: &str) {
+    // No early exit, so that the check is vectorised.
+    if text.bytes().fold(true, |plain, byte| plain & (byte >= b' ') & (byte != b'"') & (byte != b'\\')) {
+        return [b"\"", text.as_bytes(), b"\""].into_iter().for_each(|piece| out.extend_from_slice(piece));
+    }
     // Writing a string to memory cannot fail.
     let _ = serde_json::to_writer(out, text);
 }
@@ -153,7 +165,10 @@ impl<'de> Visitor<'de> for Splitter {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Wire<'de>, A::Error> {
-        let mut wire = Wire { members: Members(Vec::with_capacity(8)), metadata: Members::default() };
+        let mut wire = Wire {
+            members: Members(Vec::with_capacity(if self.0 { 4 } else { 10 })),
+            metadata: Members::default(),
+        };
         while let Some(Text(key)) = map.next_key()? {
             if self.0 && key == "metadata" {
                 wire.metadata = map.next_value::<Option<Members>>()?.unwrap_or_default();

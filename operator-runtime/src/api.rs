@@ -4,14 +4,18 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{Method, Request, Response, header};
-use http_body_util::{BodyExt, LengthLimitError, Limited};
+use http_body_util::{BodyExt, LengthLimitError, Limited, combinators::UnsyncBoxBody};
 use kube::{Client, client::Body};
 use operator_core::failure::{self, Cause, Failure, Reply, classify};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::{sync::Semaphore, time::timeout};
+use tower::BoxError;
 
-use crate::{login::Session, metrics::Metrics};
+use crate::{
+    login::{Session, batching::BATCH},
+    metrics::Metrics,
+};
 
 /// More than this gains nothing from the server and draws 429s.
 const WRITES_IN_FLIGHT: usize = 16;
@@ -21,6 +25,14 @@ const LIST_TIMEOUT: Duration = Duration::from_secs(65);
 const READ_TIMEOUT: Duration = Duration::from_secs(10);
 pub(crate) const OBJECT_LIMIT: usize = 16 << 20;
 const PAGE_LIMIT: usize = 128 << 20;
+
+pub(crate) type ReplyBody = UnsyncBoxBody<Bytes, kube::Error>;
+
+pub(crate) fn boxed(
+    body: impl hyper::body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+) -> ReplyBody {
+    body.map_err(|error| kube::Error::Service(error.into())).boxed_unsync()
+}
 
 /// A kind of write.
 #[derive(Clone, Copy)]
@@ -44,9 +56,10 @@ impl Api {
     pub(crate) fn new(client: Client, session: Option<Session>, field_manager: &str) -> Self {
         Self {
             client,
+            // While replies are read in batches, half a batch has been answered on average.
+            writes: Semaphore::new(WRITES_IN_FLIGHT + if session.is_some() { BATCH / 2 } else { 0 }),
             session,
             field_manager: field_manager.into(),
-            writes: Semaphore::new(WRITES_IN_FLIGHT),
             metrics: Arc::default(),
         }
     }
@@ -83,7 +96,7 @@ impl Api {
         serde_json::from_slice(&self.page(path).await?).map_err(|_| garbled())
     }
 
-    pub(crate) async fn stream(&self, path: &str) -> Result<Body, Failure> {
+    pub(crate) async fn stream(&self, path: &str) -> Result<ReplyBody, Failure> {
         let mut request = request(Method::GET, path, None)?;
         // A compressed stream is buffered, and so delayed.
         request.headers_mut().insert(header::ACCEPT_ENCODING, http::HeaderValue::from_static("identity"));
@@ -93,7 +106,13 @@ impl Api {
     }
 
     pub(crate) async fn write(&self, verb: Verb, path: &str, body: &Value) -> Result<Bytes, Failure> {
-        let _permit = self.writes.acquire().await;
+        let _permit = match self.writes.try_acquire() {
+            Ok(permit) => Some(permit),
+            Err(_) => {
+                let _queued = self.session.as_ref().map(|session| session.batcher.queue());
+                self.writes.acquire().await.ok()
+            }
+        };
         self.write_at_once(verb, path, body).await
     }
 
@@ -152,16 +171,16 @@ impl Api {
         })
     }
 
-    async fn open(&self, request: Request<Body>) -> Result<Body, Failure> {
+    async fn open(&self, request: Request<Body>) -> Result<ReplyBody, Failure> {
         let response = match &self.session {
             Some(session) => session.send(request).await?,
-            None => self.client.send(request).await.map_err(|error| transport_failure(&error))?,
+            None => self.client.send(request).await.map_err(|error| transport_failure(&error))?.map(boxed),
         };
         if response.status().is_success() { Ok(response.into_body()) } else { Err(refusal(response).await) }
     }
 }
 
-async fn refusal(response: Response<Body>) -> Failure {
+async fn refusal(response: Response<ReplyBody>) -> Failure {
     let (head, body) = response.into_parts();
     let body = collect(body, OBJECT_LIMIT).await.unwrap_or_default();
     let retry_after = head.headers.get(header::RETRY_AFTER).and_then(|value| value.to_str().ok());
@@ -185,7 +204,7 @@ fn request(
         .map_err(|error| Failure::new(Cause::Invalid, format!("cannot make a request for {path}: {error}")))
 }
 
-pub(crate) async fn collect(body: Body, limit: usize) -> Result<Bytes, Failure> {
+pub(crate) async fn collect(body: ReplyBody, limit: usize) -> Result<Bytes, Failure> {
     match Limited::new(body, limit).collect().await {
         Ok(collected) => Ok(collected.to_bytes()),
         Err(error) if error.is::<LengthLimitError>() => {

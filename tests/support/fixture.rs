@@ -27,7 +27,6 @@ mod flags {
     #[on::startup]
     async fn greet(flags: State<Flags>) {
         tracing::info!("the region is {}", flags.region);
-        flags.output.iter().for_each(|output| tracing::info!("the output is {output}"));
     }
 
     #[on::event(labels = "app=db")]
@@ -218,9 +217,9 @@ struct Flags {
     /// A flag of the operator's own.
     #[arg(long, default_value = "nowhere")]
     region: String,
-    /// It has the name of a flag of some commands.
+    /// Its names are also those of some commands' own flags.
     #[arg(long, short = 'o')]
-    output: Option<String>,
+    replicas: Option<String>,
 }
 
 #[path = "schemas.rs"]

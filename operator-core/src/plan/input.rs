@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use super::{Cause, Expect, Handler, Judge, Kind, Previous, Rules, Run};
 use crate::{
+    backoff::fingerprint,
     diff::{Change, Snapshot},
     digest::{Digest, Digester},
     object::{Object, to_value},
@@ -33,13 +34,18 @@ impl Rules {
 
     pub(super) fn input(&self, handler: &Handler, object: &Object) -> Digest {
         let digester = self.digester(object);
-        match (&handler.filter.field, &handler.kind) {
-            (Some(field), kind) if kind.follows_field() => {
-                digester.of(object.field(field, &self.operator).as_deref())
-            }
-            (_, Kind::Reconcile) => digester.of_view(&object.with_status(object.essence_for(&self.operator))),
-            _ => digester.of_view(&object.essence_for(&self.operator)),
+        if let Some(field) = handler.filter.field.as_ref().filter(|_| handler.kind.follows_field()) {
+            return digester.of(object.field(field, &self.operator).as_deref());
         }
+        let with_status = matches!(handler.kind, Kind::Reconcile);
+        let digest = || {
+            let essence = object.essence_for(&self.operator);
+            digester.of_view(&if with_status { object.with_status(essence) } else { essence })
+        };
+        let identity = fingerprint((self.operator.as_str(), self.key.name()));
+        let (made_for, known) =
+            *object.digests[usize::from(with_status)].get_or_init(|| (identity, digest()));
+        if made_for == identity { known } else { digest() }
     }
 
     pub(super) fn snapshot(&self, handler: &Handler, object: &Object) -> Option<Arc<Snapshot>> {

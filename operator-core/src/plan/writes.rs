@@ -42,9 +42,13 @@ impl Write {
         metadata["resourceVersion"] = object.resource_version().into();
         let mut patch = change.clone();
         // Not a merge: the nulls in it must reach the server.
-        for (key, value) in metadata.as_object().into_iter().flatten() {
-            let folded = patch::compose(&patch["metadata"][key], value);
-            patch["metadata"][key] = folded.unwrap_or_else(|| value.clone());
+        match patch.get_mut("metadata") {
+            Some(edited) => {
+                for (key, value) in metadata.as_object().into_iter().flatten() {
+                    edited[key] = patch::compose(&edited[key], value).unwrap_or_else(|| value.clone());
+                }
+            }
+            None => patch["metadata"] = metadata,
         }
         Self { patch, part, change }
     }

@@ -8,7 +8,7 @@ use operator_core::{
     patch,
     plan::{Cause, FaultKind, Kind, Notice, Outcome, Recovery, Run, Severity},
 };
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::sync::mpsc;
 use tracing::Instrument;
 
@@ -202,8 +202,8 @@ fn status_patch(result: serde_json::Result<Value>, key: Option<&str>) -> Result<
     patch::drop_nulls(&mut result);
     match (result, key) {
         (Value::Null, _) => Ok(None),
-        (result, Some(key)) => Ok(Some(json!({"status": {key: result}}))),
-        (Value::Object(members), None) => Ok((!members.is_empty()).then(|| json!({"status": members}))),
+        (result, Some(key)) => Ok(Some(patch::under("status", patch::under(key, result)))),
+        (Value::Object(members), None) => Ok((!members.is_empty()).then(|| patch::under("status", members.into()))),
         (_, None) => Err("its result is not a map, so it cannot be merged into the status; give it a place with `status = \"key\"`".into()),
     }
 }

@@ -3,6 +3,7 @@
 //! One [`Session`] stands behind every request, the handlers' too. It renews credentials before
 //! they expire and when they are refused, once for all callers, and then replays the request.
 
+pub(crate) mod batching;
 mod credentials;
 mod identity;
 mod oidc;
@@ -31,9 +32,9 @@ use parking_lot::RwLock;
 pub(crate) use provider::{Login, Provider};
 use tokio::sync::Mutex;
 
-use self::transport::Transport;
 pub(crate) use self::transport::tls_provider;
-use crate::Error;
+use self::{batching::Batcher, transport::Transport};
+use crate::{Error, api::ReplyBody};
 
 /// Files are read again this often, since nothing says when they are replaced.
 const REREAD: Duration = Duration::from_secs(60);
@@ -67,14 +68,17 @@ pub(crate) struct Session {
     origin: Arc<str>,
     /// Logins that succeeded, and that failed.
     logins: Arc<[AtomicU64; 2]>,
+    pub(crate) batcher: Arc<Batcher>,
 }
 
 impl Session {
     pub(crate) async fn open(mut provider: Provider) -> Result<Self, Error> {
         // With two providers compiled in, rustls panics unless one is chosen. An earlier choice stands.
         let _ = tls_provider().install_default();
-        let first =
-            Generation::obtain(&mut provider, None, false).await.map_err(|why| Error::Credentials(why.0))?;
+        let batcher = Arc::default();
+        let first = Generation::obtain(&mut provider, None, false, &batcher)
+            .await
+            .map_err(|why| Error::Credentials(why.0))?;
         let (namespace, origin) = (provider.namespace().into(), provider.origin().into());
         let renewer = Arc::new(Mutex::new(Renewer { provider, futile: 0, last: None }));
         Ok(Self {
@@ -83,6 +87,7 @@ impl Session {
             namespace,
             origin,
             logins: Arc::new([1.into(), 0.into()]),
+            batcher,
         })
     }
 
@@ -109,7 +114,7 @@ impl Session {
         self.current.read().transport.reconnect();
     }
 
-    pub(crate) async fn send(&self, request: Request<Body>) -> Result<Response<Body>, Failure> {
+    pub(crate) async fn send(&self, request: Request<Body>) -> Result<Response<ReplyBody>, Failure> {
         let generation = self.usable().await;
         let (head, body) = request.into_parts();
         let replay = body.try_clone().map(|body| Request::from_parts(head.clone(), body));
@@ -185,7 +190,8 @@ impl Session {
         {
             return failed_before.map_or(Ok(None), Err);
         }
-        let renewed = Generation::obtain(&mut renewer.provider, Some(old), refused).await.map(Arc::new);
+        let renewed =
+            Generation::obtain(&mut renewer.provider, Some(old), refused, &self.batcher).await.map(Arc::new);
         self.logins[usize::from(renewed.is_err())].fetch_add(1, Ordering::Relaxed);
         renewer.futile = renewer.futile.saturating_add(1);
         renewer.last = Some((Instant::now(), renewed.as_ref().err().cloned()));
@@ -204,12 +210,17 @@ impl Session {
 }
 
 impl Generation {
-    async fn obtain(provider: &mut Provider, old: Option<&Self>, refused: bool) -> Result<Self, AuthError> {
+    async fn obtain(
+        provider: &mut Provider,
+        old: Option<&Self>,
+        refused: bool,
+        batcher: &Arc<Batcher>,
+    ) -> Result<Self, AuthError> {
         let grant = provider.grant(refused).await?;
         let transport = match old.filter(|old| old.transport.route == grant.route) {
             Some(old) => old.transport.clone(),
             None => Arc::new(
-                Transport::new(grant.route)
+                Transport::new(grant.route, batcher)
                     .map_err(|why| AuthError(format!("{}: {why}", provider.origin())))?,
             ),
         };
@@ -230,7 +241,7 @@ impl Generation {
         })
     }
 
-    async fn send(&self, mut request: Request<Body>) -> Result<Response<Body>, transport::SendError> {
+    async fn send(&self, mut request: Request<Body>) -> Result<Response<ReplyBody>, transport::SendError> {
         request.headers_mut().extend(self.authorization.clone().map(|value| (AUTHORIZATION, value)));
         let response = self.transport.send(request).await?;
         if response.status() != StatusCode::UNAUTHORIZED {

@@ -123,8 +123,10 @@ impl Issuer<'_> {
         let (scheme, host) =
             uri.scheme().zip(uri.authority()).ok_or_else(|| refuse(&"not an absolute URL"))?;
         let cluster = Cluster { server: Some(format!("{scheme}://{host}")), ..Cluster::default() };
-        let transport =
-            Transport::new(Route::new(&cluster, None, self.authority.clone(), None, self.user_agent))?;
+        let transport = Transport::new(
+            Route::new(&cluster, None, self.authority.clone(), None, self.user_agent),
+            &Default::default(),
+        )?;
         let mut request = Request::get(uri.path_and_query().map_or("/", |path| path.as_str()));
         if form.is_some() {
             request = request

@@ -1,12 +1,13 @@
 //! Connections to one server. kube does the TLS and the proxies; it is given no way to log in.
 
-use std::{error::Error, time::Duration};
+use std::{error::Error, sync::Arc, time::Duration};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
+use futures::future::BoxFuture;
 use http::{HeaderValue, Request, Response, header::USER_AGENT};
 use hyper_util::{
     client::legacy::{self, connect::HttpConnector},
-    rt::{TokioExecutor, TokioTimer},
+    rt::{TokioExecutor, TokioIo, TokioTimer},
 };
 use kube::{
     Client, Config,
@@ -17,12 +18,13 @@ use operator_core::{
     auth::{AuthError, is_loopback},
     failure::{Cause, Failure},
 };
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Value, json};
-use tower::ServiceBuilder;
+use tower::{Service, ServiceBuilder, ServiceExt};
 
-use crate::api::transport_failure;
+use super::batching::{Batched, Batcher};
+use crate::api::{ReplyBody, boxed, transport_failure};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
@@ -44,8 +46,11 @@ pub(super) struct SendError {
 
 pub(super) struct Transport {
     pub(super) route: Route,
-    pool: RwLock<Client>,
+    batcher: Arc<Batcher>,
+    pool: RwLock<Pool>,
 }
+
+type Pool = Arc<dyn Fn(Request<Body>) -> BoxFuture<'static, kube::Result<Response<ReplyBody>>> + Send + Sync>;
 
 impl Route {
     pub(super) fn new(
@@ -95,10 +100,14 @@ impl Route {
         Ok(config)
     }
 
-    fn pool(&self) -> Result<Client, Box<dyn Error>> {
+    fn pool(&self, batcher: &Arc<Batcher>) -> Result<Pool, Box<dyn Error>> {
         let config = self.config()?;
         if config.proxy_url.is_some() {
-            return Ok(Client::try_from(config)?);
+            let client = Client::try_from(config)?;
+            return Ok(Arc::new(move |request| {
+                let client = client.clone();
+                Box::pin(async move { Ok(client.send(request).await?.map(boxed)) })
+            }));
         }
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
@@ -106,34 +115,43 @@ impl Route {
         tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
         tcp.set_keepalive(Some(KEEP_ALIVE));
         tcp.set_keepalive_interval(Some(KEEP_ALIVE));
+        let batcher = batcher.clone();
+        let tcp = tcp.map_response(move |stream| TokioIo::new(Batched::new(stream.into_inner(), batcher)));
         let http: legacy::Client<_, Body> = legacy::Client::builder(TokioExecutor::new())
             .pool_timer(TokioTimer::new())
             .pool_idle_timeout(Duration::from_secs(60))
             .pool_max_idle_per_host(64)
             .build(config.rustls_https_connector_with_connector(tcp)?);
+        // Straight to hyper: a `Client` would hand each request to a task of its own first.
         let service = ServiceBuilder::new()
             .layer(config.base_uri_layer())
             .layer(config.extra_headers_layer()?)
-            .service(http);
-        Ok(Client::new(service, ""))
+            .service_fn(move |request| http.request(request));
+        let service = Mutex::new(service);
+        Ok(Arc::new(move |request| {
+            let sent = service.lock().call(request);
+            Box::pin(
+                async move { Ok(sent.await.map_err(|error| kube::Error::Service(error.into()))?.map(boxed)) },
+            )
+        }))
     }
 }
 
 impl Transport {
-    pub(super) fn new(route: Route) -> Result<Self, AuthError> {
-        let pool = route.pool().map_err(|error| AuthError(explain(&*error)))?;
-        Ok(Self { route, pool: RwLock::new(pool) })
+    pub(super) fn new(route: Route, batcher: &Arc<Batcher>) -> Result<Self, AuthError> {
+        let pool = route.pool(batcher).map_err(|error| AuthError(explain(&*error)))?;
+        Ok(Self { route, batcher: batcher.clone(), pool: RwLock::new(pool) })
     }
 
     pub(super) fn reconnect(&self) {
-        if let Ok(pool) = self.route.pool() {
+        if let Ok(pool) = self.route.pool(&self.batcher) {
             *self.pool.write() = pool;
         }
     }
 
-    pub(super) async fn send(&self, request: Request<Body>) -> Result<Response<Body>, SendError> {
+    pub(super) async fn send(&self, request: Request<Body>) -> Result<Response<ReplyBody>, SendError> {
         let pool = self.pool.read().clone();
-        match tokio::time::timeout(HEADERS_TIMEOUT, pool.send(request)).await {
+        match tokio::time::timeout(HEADERS_TIMEOUT, pool(request)).await {
             Ok(sent) => {
                 sent.map_err(|error| SendError { failure: transport_failure(&error), is_tls: is_tls(&error) })
             }

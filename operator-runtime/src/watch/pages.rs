@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use operator_core::{
     failure::{Cause, Failure},
-    wire::{Page, Wire},
+    wire::{self, Page, Wire},
 };
 
 use crate::api::{Api, garbled};
@@ -45,7 +45,7 @@ impl Pages {
     }
 
     pub(crate) fn read<'a>(&mut self, body: &'a [u8]) -> Result<Vec<Wire<'a>>, Failure> {
-        let Page { metadata, items } = serde_json::from_slice(body).map_err(|_| garbled())?;
+        let Page { metadata, items } = wire::decode(body).map_err(|_| garbled())?;
         // Any JSON would pass for an empty page, and so for the deletion of everything.
         if metadata.resource_version.is_empty() {
             return Err(garbled());

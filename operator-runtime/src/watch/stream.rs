@@ -6,7 +6,7 @@ use http_body_util::BodyExt;
 use operator_core::{
     failure::{Cause, Failure, Reply, Request, classify},
     resource::Version,
-    wire::WatchLine,
+    wire::{self, WatchLine},
 };
 use tokio::time::{Instant, timeout_at};
 
@@ -109,7 +109,7 @@ impl Feed<'_> {
         if line.trim_ascii().is_empty() {
             return Ok(());
         }
-        let WatchLine { kind, object } = serde_json::from_slice(line).map_err(|_| garbled())?;
+        let WatchLine { kind, object } = wire::decode(line).map_err(|_| garbled())?;
         match kind {
             "ADDED" | "MODIFIED" => drop(self.saw(&object, None).await),
             "DELETED" => self.lost(&object).await,

@@ -143,7 +143,7 @@ impl Planner<'_> {
     fn remainder(&mut self, pending: &mut Pending, object: &Object) -> Option<(Part, Value)> {
         if let Some(unconfirmed) = pending.unconfirmed.take_if(|sent| sent.1.version() != object.version()) {
             let (write, before) = *unconfirmed;
-            if patch::between(object.value(), patched(object, &write.change).value()).is_none() {
+            if patch::effective(object.value(), &write.change).is_none() {
                 pending.rebase(
                     self.memory,
                     self.rules,
@@ -153,16 +153,30 @@ impl Planner<'_> {
                 );
             }
         }
-        let mut change = patch::between(object.value(), &self.wanted(pending, object))?;
+        let is_status = |patch: &Value| {
+            patch.as_object().is_some_and(|members| members.keys().all(|key| key == "status"))
+        };
+        let mut change = match &pending.patches[..] {
+            // The usual outcome needs no copy of the object.
+            [(_, result)]
+                if pending.condition.is_none()
+                    && is_status(result)
+                    && object.value()["metadata"].is_object() =>
+            {
+                patch::effective(object.value(), result)?
+            }
+            _ => patch::between(object.value(), &self.wanted(pending, object))?,
+        };
         if self.status_subresource
             && let Some(status) = change.as_object_mut().and_then(|change| change.remove("status"))
         {
-            let status = json!({"status": status});
+            let status = patch::under("status", status);
             if !self.is_futile(&status) {
                 return Some((Part::Status, status));
             }
         }
-        (change != json!({}) && !self.is_futile(&change)).then_some((Part::Edit, change))
+        (change.as_object().is_none_or(|members| !members.is_empty()) && !self.is_futile(&change))
+            .then_some((Part::Edit, change))
     }
 
     /// The object as the handler wants it, less what is not a handler's to change.
@@ -244,7 +258,7 @@ impl Planner<'_> {
         if matches!(self.rules.handlers[author].kind, Kind::Event) && after.version() != before.version() {
             push_bounded(&mut self.memory.busy().authored, (after.version(), author));
         }
-        if let Some(unstored) = patch::between(after.value(), patched(after, &write.change).value()) {
+        if let Some(unstored) = patch::effective(after.value(), &write.change) {
             let futile = (fingerprint(&unstored), self.now + FUTILE_FOR);
             push_bounded(&mut self.memory.busy().futile, futile);
             let fields: Vec<_> = patch::pruned(&write.change, after.value())

@@ -1,0 +1,177 @@
+//! Reads replies in batches while writes queue for the server anyway.
+//!
+//! Waking for each reply runs the whole path from socket to planner with cold caches, which costs
+//! more than the work itself. With no backlog, nothing is delayed.
+
+use std::{
+    io::{self, IoSlice},
+    pin::Pin,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicUsize, Ordering},
+    },
+    task::{Context, Poll, Wake, Waker},
+    time::Duration,
+};
+
+use hyper_util::client::legacy::connect::{Connected, Connection};
+use parking_lot::Mutex;
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    net::TcpStream,
+};
+
+/// How many sockets may have something to read before all are read.
+pub(crate) const BATCH: usize = 8;
+const LONGEST_DELAY: Duration = Duration::from_millis(20);
+
+#[derive(Default)]
+pub(crate) struct Batcher {
+    /// Writes that wait for a place.
+    queued: AtomicUsize,
+    held: Mutex<Held>,
+}
+
+#[derive(Default)]
+struct Held {
+    wakers: Vec<Waker>,
+    /// Whether a task is there to end each delay.
+    is_timed: bool,
+}
+
+/// Counts a write as queued until it is dropped.
+pub(crate) struct Queued<'a>(&'a Batcher);
+
+impl Drop for Queued<'_> {
+    fn drop(&mut self) {
+        if self.0.queued.fetch_sub(1, Ordering::SeqCst) == 1 {
+            self.0.flush();
+        }
+    }
+}
+
+/// Ends the batching however the timer's task ends, as with its runtime.
+struct Timer(Weak<Batcher>);
+
+impl Drop for Timer {
+    fn drop(&mut self) {
+        if let Some(batcher) = self.0.upgrade() {
+            batcher.held.lock().is_timed = false;
+            batcher.flush();
+        }
+    }
+}
+
+impl Batcher {
+    pub(crate) fn queue(self: &Arc<Self>) -> Queued<'_> {
+        self.queued.fetch_add(1, Ordering::SeqCst);
+        if !std::mem::replace(&mut self.held.lock().is_timed, true) {
+            let timer = Timer(Arc::downgrade(self));
+            tokio::spawn(async move {
+                let timer = timer;
+                loop {
+                    tokio::time::sleep(LONGEST_DELAY).await;
+                    match timer.0.upgrade().filter(|batcher| batcher.queued.load(Ordering::SeqCst) > 0) {
+                        Some(batcher) => batcher.flush(),
+                        None => break,
+                    }
+                }
+            });
+        }
+        Queued(self)
+    }
+
+    fn wake_soon(&self, waker: Waker) {
+        let mut held = self.held.lock();
+        held.wakers.push(waker);
+        if !held.is_timed || held.wakers.len() >= BATCH || self.queued.load(Ordering::SeqCst) == 0 {
+            drop(held);
+            self.flush();
+        }
+    }
+
+    fn flush(&self) {
+        let wakers = std::mem::take(&mut self.held.lock().wakers);
+        wakers.into_iter().for_each(Waker::wake);
+    }
+}
+
+/// What the reactor wakes in the reading task's place.
+struct Relay {
+    batcher: Arc<Batcher>,
+    reader: Waker,
+}
+
+impl Wake for Relay {
+    fn wake(self: Arc<Self>) {
+        self.batcher.wake_soon(self.reader.clone());
+    }
+}
+
+pub(super) struct Batched {
+    stream: TcpStream,
+    batcher: Arc<Batcher>,
+    /// The task that last read, and the relay to it.
+    relay: Option<(Waker, Waker)>,
+}
+
+impl Batched {
+    pub(super) fn new(stream: TcpStream, batcher: Arc<Batcher>) -> Self {
+        Self { stream, batcher, relay: None }
+    }
+}
+
+impl AsyncRead for Batched {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let (Self { stream, batcher, relay }, reader) = (&mut *self, context.waker());
+        // tokio yields a task that has had its share by waking it, and that must not be put off.
+        if !tokio::task::coop::has_budget_remaining() {
+            return Pin::new(stream).poll_read(context, buffer);
+        }
+        relay.take_if(|(known, _)| !known.will_wake(reader));
+        let (_, relay) = relay.get_or_insert_with(|| {
+            (reader.clone(), Arc::new(Relay { batcher: batcher.clone(), reader: reader.clone() }).into())
+        });
+        Pin::new(stream).poll_read(&mut Context::from_waker(relay), buffer)
+    }
+}
+
+impl AsyncWrite for Batched {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(context, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        pieces: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write_vectored(context, pieces)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.stream.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
+    }
+}
+
+impl Connection for Batched {
+    fn connected(&self) -> Connected {
+        self.stream.connected()
+    }
+}
