@@ -166,6 +166,7 @@ fn a_new_crate_passes_its_tests_as_it_is_made_and_as_the_tutorial_leaves_it() {
         ("Bad Name", "../x", "lower-case"),
         ("serde", "../x", "taken"),
         ("ok", "docs/x", "inside"),
+        ("ok", "../absent/../x", "does not exist"),
         ("ok", made.to_str().unwrap(), "not an empty"),
     ] {
         let output =

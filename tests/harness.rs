@@ -68,7 +68,7 @@ async fn it_applies_settles_breaks_restarts_and_collects_garbage() {
 
     harness.restart().await.unwrap();
     harness.settle().await.unwrap();
-    assert_eq!(harness.calls_of("publish").iter().filter(|call| call.name != "c").count(), 2);
+    assert_eq!(harness.calls_of("publish").iter().filter(|call| call.object != "c").count(), 2);
     harness.objects::<Site>().delete("a").await.unwrap();
     harness.until_gone::<Site>("a").await.unwrap();
     assert!(harness.control_plane().unwrap().collects_garbage());
@@ -90,12 +90,28 @@ async fn a_crash_drops_the_running_handler_and_it_runs_again() {
     harness.crash().await.unwrap();
     harness.restart().await.unwrap();
     harness.until::<Site>("a", |site| site.status.is_some()).await.unwrap();
+
+    let webhooks = Objects::new(
+        harness.client(),
+        "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations",
+    );
+    let (namespace, all) =
+        (harness.namespace().to_owned(), async || json!(webhooks.list().await.unwrap()).to_string());
+    assert!(all().await.contains(&namespace));
+    drop(harness);
+    assert!(!all().await.contains(&namespace));
 }
 
 #[tokio::test]
 async fn a_failed_wait_shows_the_object_its_record_and_the_log() {
-    let harness = Harness::builder().patience(Duration::from_secs(1)).start(operator).await.unwrap();
-    harness.apply(&site("a", "fails")).await.unwrap();
+    let builder = Harness::builder().own_control_plane().given(site("a", "fails"));
+    // Neither an election nor another namespace counts in a test.
+    let harness = builder
+        .patience(Duration::from_secs(1))
+        .start(|| operator().leader_elect().namespace("production"))
+        .await
+        .unwrap();
+    assert!(!harness.log().contains("production") && !harness.log().contains("election"));
     let has_failed = async || {
         harness.objects::<Site>().get("a").await.unwrap().filter(|site| site.to_string().contains("CDN"))
     };

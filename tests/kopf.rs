@@ -182,7 +182,7 @@ mod adopting {
         }
         let _operator = scene.run(scene.operator().adopt_kopf(Kopf::default())).await;
         until("a warning for each", async || (scene.complaints().len() == 3).then_some(())).await.unwrap();
-        assert_says!(scene.log(), "is not a JSON object", "`Kopf::prefix`", "past its creation");
+        assert_says!(scene.log(), "is not a JSON object", "`Kopf::other_operator`", "past its creation");
         assert!(scene.writes().await.is_empty() && !scene.log().contains("hunter2"));
 
         scene

@@ -86,6 +86,19 @@ async fn a_leader_that_is_cut_off_stops_before_another_starts_and_can_lead_again
 }
 
 #[tokio::test]
+async fn a_handler_that_blocks_past_the_renew_deadline_writes_nothing() {
+    let scene = scene!();
+    let program = leader(&mut replica(&scene, "replicated", "8s")).await;
+    scene.create("a", json!({"spec": {"mode": "blocks"}})).await;
+    until_done_by(&scene, "a", &program).await;
+    let log = program.log();
+    let places =
+        ["made a child: false", "lost the Lease", "made a child: true"].map(|line| log.find(line).unwrap());
+    assert!(places.is_sorted());
+    assert_eq!(scene.at("/api/v1/namespaces/NS/configmaps").list().await.unwrap().len(), 1);
+}
+
+#[tokio::test]
 async fn the_times_in_a_lease_count_for_nothing() {
     let scene = scene!();
     // Renewed in the distant past by its own account, and without our label.

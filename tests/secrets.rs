@@ -62,7 +62,7 @@ async fn not_from_an_object_through_any_error_at_any_level() {
             "echo 'the old token {first} and {MARKER}' >&2; echo '{{\"status\": {{\"token\": \"{MARKER}'"
         ),
     );
-    scene.user.revoke("first").await.unwrap();
+    scene.user.revoke_token("first").await.unwrap();
     program.until_logged("cannot renew the credentials").await;
     program.stop().await;
 

@@ -110,6 +110,40 @@ mod moving {
     }
 }
 
+mod draining {
+    use super::*;
+
+    #[on::create]
+    async fn work(widget: &Widget, journal: Journal) {
+        journal.note(format!("created {}", widget.name_any()));
+        if widget.spec.mode == "slow" {
+            journal.until_set("go on").await;
+        }
+    }
+
+    #[on::delete(optional = true)]
+    async fn part(widget: &Widget, journal: Journal) {
+        journal.note(format!("deleted {}", widget.name_any()));
+    }
+
+    #[tokio::test]
+    async fn an_object_that_goes_during_a_drain_still_gets_its_optional_delete() {
+        let scene = scene!();
+        let replica = scene.run(operator(&scene, "a").shards(1)).await;
+        scene.create("goes", json!({})).await;
+        scene.until_recorded("goes", "work/create").await;
+        scene.create("slow", json!({"spec": {"mode": "slow"}})).await;
+        scene.journal.until("created slow").await;
+        let meanwhile = async {
+            scene.until_logged("stopping").await;
+            scene.widgets.delete("goes").await.unwrap();
+            scene.journal.until("deleted goes").await;
+            scene.journal.set("go on");
+        };
+        tokio::join!(replica.stop(), meanwhile);
+    }
+}
+
 mod storing {
     use k8s_openapi::api::core::v1::{ConfigMap, ServiceAccount};
 

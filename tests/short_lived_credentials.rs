@@ -98,7 +98,8 @@ async fn a_token_that_is_revoked_is_renewed_once_for_200_requests() {
     let scene = scene!();
     let home = Home::with_plugin(&scene, "cat credential");
     home.hand_out(json!({"token": scene.user.revocable_token("first").await.unwrap()}));
-    survives_with_one_more_run(&scene, &home, async { scene.user.revoke("first").await.unwrap() }).await;
+    survives_with_one_more_run(&scene, &home, async { scene.user.revoke_token("first").await.unwrap() })
+        .await;
 }
 
 #[tokio::test]
@@ -192,7 +193,7 @@ async fn in_a_pod_a_replaced_token_and_a_replaced_ca_are_picked_up() {
     assert_says!(program.until_logged("logged in").await, "the pod's service account", scene.user.name());
 
     mounted.write("token", scene.user.token());
-    scene.user.revoke("first").await.unwrap();
+    scene.user.revoke_token("first").await.unwrap();
     until_refused(&scene, json!({"token": first})).await;
     handles_an_object(&scene, "new-token").await;
     assert_eq!(program.complaints(), [""; 0]);
@@ -278,7 +279,7 @@ async fn an_oidc_token_is_refreshed_with_the_rotated_refresh_token() {
     let config = json!({"idp-issuer-url": issuer, "client-id": "operator", "id-token": expired, "refresh-token": "one"});
     let home = Home::new(&scene, json!({"auth-provider": {"name": "oidc", "config": config}}));
     let program = Program::start(&mut home.command(&scene, "plain")).await;
-    scene.user.revoke("first").await.unwrap();
+    scene.user.revoke_token("first").await.unwrap();
     until_refused(&scene, json!({"token": first})).await;
     handles_an_object(&scene, "w").await;
     assert_eq!(program.complaints(), [""; 0]);

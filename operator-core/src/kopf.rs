@@ -7,9 +7,10 @@ use serde_json::{Value, json};
 
 use crate::{name::OperatorName, object::Object, patch, selector::is_subdomain};
 
-pub(crate) const DEFAULT_PREFIX: &str = "kopf.zalando.org";
+const DEFAULT_PREFIX: &str = "kopf.zalando.org";
 /// kopf ignores every annotation under a prefix that has this one.
 pub const MARKER: &str = "kopf-managed";
+const TOUCH: &str = "touch-dummy";
 const DIFF_BASE: &str = "last-handled-configuration";
 /// kopf adds this to its keys on a ReplicaSet, to tell them from those that the Deployment copies there.
 const REPLICA_SET: &str = "-ofDRS";
@@ -21,6 +22,7 @@ pub struct Kopf {
     prefix: Option<String>,
     diff_base_key: Option<String>,
     finalizer: Option<String>,
+    others: Vec<String>,
 }
 
 impl Kopf {
@@ -29,9 +31,16 @@ impl Kopf {
         Self { prefix: Some(prefix.into()), ..self }
     }
 
-    /// The `key` of its diff-base storage.
+    /// The `key` of its diff-base storage; `prefix/key` if that storage had another prefix.
     pub fn diff_base_key(self, key: impl Into<String>) -> Self {
         Self { diff_base_key: Some(key.into()), ..self }
+    }
+
+    /// Says that this prefix is another kopf operator's. An object that has only unknown prefixes is
+    /// otherwise held, since one of them may be yours. It can be repeated.
+    pub fn other_operator(mut self, prefix: impl Into<String>) -> Self {
+        self.others.push(prefix.into());
+        self
     }
 
     /// Its `settings.persistence.finalizer`.
@@ -44,8 +53,9 @@ impl Kopf {
 #[derive(Clone, Debug)]
 pub struct Marks {
     prefix: String,
-    prefix_is_given: bool,
+    /// The annotation's whole key.
     diff_base: String,
+    others: Vec<String>,
     /// `None` if it is the same as ours, which needs no swap.
     finalizer: Option<String>,
     operator: OperatorName,
@@ -85,41 +95,60 @@ fn annotations(object: &Object) -> impl Iterator<Item = (&str, &str, &str)> {
         .map(|((prefix, name), value)| (prefix, name, value))
 }
 
-/// The prefix of some kopf operator that has annotated the object.
+/// The prefix of some kopf operator that has annotated the object. The marker alone does not
+/// count: an operator like this one sets it too.
 pub fn prefix_on(object: &Object) -> Option<&str> {
-    // An operator like this one sets the marker too, beside its record.
-    let is_kopfs = |prefix: &str, name: &str, value: &str| {
-        prefix == DEFAULT_PREFIX
-            || (name != MARKER
-                && holds_state(name, value)
-                && object.annotation(&format!("{prefix}/{MARKER}")).is_some())
-    };
-    annotations(object).find(|(prefix, name, value)| is_kopfs(prefix, name, value)).map(|(prefix, ..)| prefix)
+    annotations(object)
+        .find(|(prefix, name, value)| *name != MARKER && is_kopfs(object, prefix, name, value))
+        .map(|(prefix, ..)| prefix)
 }
 
-/// Whether an annotation under a marked prefix is kopf's rather than a user's.
-pub(crate) fn holds_state(name: &str, value: &str) -> bool {
-    [MARKER, DIFF_BASE, "touch-dummy"].contains(&name)
-        || value.starts_with("{\"started\":")
-        || (value.starts_with('{') && value.ends_with("}\n"))
+/// Whether an annotation looks like some kopf operator's. Part of the record's format, since digests leave those out.
+pub(crate) fn is_kopfs(object: &Object, prefix: &str, name: &str, value: &str) -> bool {
+    let is_a_diff_base = || {
+        value.ends_with("}\n")
+            && ["{\"spec\":", "{\"metadata\":", "{\"data\":", "{}"]
+                .iter()
+                .any(|start| value.starts_with(start))
+    };
+    // kopf sets no marker under a prefix that begins with its own name.
+    let is_marked =
+        || prefix.starts_with("kopf.") || object.annotation(&format!("{prefix}/{MARKER}")).is_some();
+    prefix == DEFAULT_PREFIX
+        || [MARKER, DIFF_BASE, TOUCH].contains(&name)
+        || ((is_progress(value) || is_a_diff_base()) && is_marked())
+}
+
+fn is_progress(value: &str) -> bool {
+    value.starts_with("{\"started\":")
+}
+
+/// What kopf's keys end in on this object.
+fn suffix(object: &Object) -> &'static str {
+    let mut owners = object.value()["metadata"]["ownerReferences"].as_array().into_iter().flatten();
+    if object.value()["kind"] == "ReplicaSet" && owners.any(|owner| owner["kind"] == "Deployment") {
+        REPLICA_SET
+    } else {
+        ""
+    }
 }
 
 impl Marks {
     /// Checks the names.
     pub fn new(names: &Kopf, operator: &OperatorName) -> Result<Self, String> {
         let prefix = names.prefix.as_deref().unwrap_or(DEFAULT_PREFIX);
-        let diff_base = names.diff_base_key.as_deref().unwrap_or(DIFF_BASE);
-        if !is_subdomain(prefix) || diff_base.is_empty() || diff_base.contains('/') {
+        let key = names.diff_base_key.as_deref().unwrap_or(DIFF_BASE);
+        let (base_prefix, name) = key.split_once('/').unwrap_or((prefix, key));
+        if !is_subdomain(prefix) || !is_subdomain(base_prefix) || name.is_empty() || name.contains('/') {
             return Err(format!(
-                "kopf cannot have used the annotation {:?}; give the prefix and the diff-base key apart, without the slash",
-                format!("{prefix}/{diff_base}")
+                "kopf cannot have used the prefix {prefix:?} and the key {key:?}; give them as in its settings, like \"db.example.com\" and \"last\""
             ));
         }
         let finalizer = names.finalizer.as_deref().unwrap_or("kopf.zalando.org/KopfFinalizerMarker");
         Ok(Self {
             prefix: prefix.into(),
-            prefix_is_given: names.prefix.is_some(),
-            diff_base: diff_base.into(),
+            diff_base: format!("{base_prefix}/{name}"),
+            others: names.others.clone(),
             finalizer: (finalizer != operator.finalizer()).then(|| finalizer.into()),
             operator: operator.clone(),
         })
@@ -130,25 +159,28 @@ impl Marks {
         self.finalizer.as_deref() == Some(finalizer)
     }
 
-    /// kopf's annotations by name, less those that are also ours.
-    fn own<'a>(&'a self, object: &'a Object) -> impl Iterator<Item = (&'a str, &'a str)> {
-        let shared = self.prefix == self.operator.as_str();
-        let under_prefix = annotations(object).filter(|(prefix, ..)| *prefix == self.prefix);
-        under_prefix
-            .filter(move |(_, name, _)| {
-                !(shared && [MARKER, "record", "paused", crate::children::MARK_ANNOTATION].contains(name))
-            })
-            .filter(|(prefix, name, value)| {
-                *prefix == DEFAULT_PREFIX
-                    || name.trim_end_matches(REPLICA_SET) == self.diff_base
-                    || holds_state(name, value)
-            })
-            .map(|(_, name, value)| (name, value))
+    fn base<'a>(&self, object: &'a Object) -> Option<&'a str> {
+        object.annotation(&format!("{}{}", self.diff_base, suffix(object)))
+    }
+
+    /// This kopf operator's annotations, less those that are also ours. No user's annotation is among them.
+    fn own<'a>(&'a self, object: &'a Object) -> impl Iterator<Item = (&'a str, &'a str, &'a str)> {
+        let (base, suffix) = (self.base(object), suffix(object));
+        let (base_prefix, base_name) = self.diff_base.split_once('/').unwrap_or_default();
+        annotations(object).filter(move |(prefix, name, value)| {
+            let is_also_ours = *prefix == self.operator.as_str()
+                && [MARKER, "record", "paused", crate::children::MARK_ANNOTATION].contains(name);
+            let Some(name) = name.strip_suffix(suffix).filter(|_| !is_also_ours) else { return false };
+            // Under a long prefix, kopf writes each value a second time, with a shortened key.
+            let is_the_base =
+                *prefix == base_prefix && ([base_name, MARKER].contains(&name) || Some(*value) == base);
+            is_the_base || (*prefix == self.prefix && ([MARKER, TOUCH].contains(&name) || is_progress(value)))
+        })
     }
 
     /// A merge patch for `metadata.annotations` that removes kopf's.
     pub fn removals(&self, object: &Object) -> serde_json::Map<String, Value> {
-        self.own(object).map(|(name, _)| (format!("{}/{name}", self.prefix), Value::Null)).collect()
+        self.own(object).map(|(prefix, name, _)| (format!("{prefix}/{name}"), Value::Null)).collect()
     }
 
     /// Whether there is anything to take over.
@@ -171,37 +203,20 @@ impl Marks {
 
     /// `None` if kopf left no state. The error says what cannot be read, and never quotes it.
     pub(crate) fn read(&self, object: &Object) -> Result<Option<Legacy>, String> {
-        let prefix = &self.prefix;
-        let in_status = &object.value()["status"]["kopf"];
-        let owners = object.value()["metadata"]["ownerReferences"].as_array().into_iter().flatten();
-        let is_copied_to = object.value()["kind"] == "ReplicaSet"
-            && owners.into_iter().any(|owner| owner["kind"] == "Deployment");
-        let suffix = if is_copied_to { REPLICA_SET } else { "" };
-
-        let mut base = in_status[DIFF_BASE].as_str();
-        let mut progress: BTreeMap<_, _> = in_status["progress"]
-            .as_object()
-            .into_iter()
-            .flatten()
+        let (key, in_status) = (&self.diff_base, &object.value()["status"]["kopf"]);
+        let stored = in_status["progress"].as_object().into_iter().flatten();
+        let mut progress: BTreeMap<_, _> = stored
             .filter_map(|(id, state)| Some((id.replace('/', "."), Progress::deserialize(state).ok()?)))
             .collect();
-        for (name, value) in
-            self.own(object).filter_map(|(name, value)| Some((name.strip_suffix(suffix)?, value)))
-        {
-            if name == self.diff_base {
-                base = Some(value);
-            } else if ![MARKER, "touch-dummy"].contains(&name) {
-                let state = serde_json::from_str(value).ok().filter(|_| value.contains("\"started\""));
-                let unknown = || {
-                    format!(
-                        "{prefix}/{name} is not a handler's progress; if it is the diff-base, name it with `Kopf::diff_base_key`"
-                    )
-                };
-                progress.insert(name.into(), state.ok_or_else(unknown)?);
+        let states = || self.own(object).filter(|(_, _, value)| is_progress(value));
+        for (prefix, name, value) in states() {
+            if !states().any(|(_, longer, same)| same == value && longer.len() > name.len()) {
+                let state = serde_json::from_str(value)
+                    .map_err(|_| format!("{prefix}/{name} is not a handler's progress"))?;
+                progress.insert(name.trim_end_matches(suffix(object)).into(), state);
             }
         }
-        let key = format!("{prefix}/{}", self.diff_base);
-        if let Some(base) = base {
+        if let Some(base) = self.base(object).or(in_status[DIFF_BASE].as_str()) {
             let base = serde_json::from_str(base).ok().filter(Value::is_object);
             let handled =
                 self.as_handled(object, &base.ok_or_else(|| format!("{key} is not a JSON object"))?);
@@ -211,12 +226,20 @@ impl Marks {
         {
             return Err(format!("kopf was past its creation, but there is no {key}"));
         }
-        match prefix_on(object).filter(|other| other != prefix && !self.prefix_is_given) {
-            _ if !progress.is_empty() => Ok(Some(Legacy { handled: None, progress })),
-            Some(other) => Err(format!(
-                "kopf's annotations are under {other}; name your operator's prefix with `Kopf::prefix`"
+        let is_read = |prefix: &str, name: &str| self.own(object).any(|own| (own.0, own.1) == (prefix, name));
+        let unknown = annotations(object).find(|(prefix, name, value)| {
+            let is_about_it =
+                name.ends_with(suffix(object)) && *name != MARKER && is_kopfs(object, prefix, name, value);
+            is_about_it && !is_read(prefix, name) && self.others.iter().all(|other| other != prefix)
+        });
+        match unknown {
+            Some((prefix, name, _)) if prefix == self.prefix => Err(format!(
+                "{prefix}/{name} is not a handler's progress; if it is the diff-base, name it with `Kopf::diff_base_key`"
             )),
-            None => Ok(None),
+            Some((prefix, ..)) if progress.is_empty() => Err(format!(
+                "it is under {prefix}; name that with `Kopf::prefix` if it is yours, or else with `Kopf::other_operator`"
+            )),
+            _ => Ok((!progress.is_empty()).then_some(Legacy { handled: None, progress })),
         }
     }
 

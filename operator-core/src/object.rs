@@ -19,6 +19,10 @@ use crate::{
 pub struct Object {
     value: Value,
     body_missing: bool,
+    // Asked for at every step.
+    version: Version,
+    deleting: bool,
+    annotated: bool,
     /// The planner asks for these several times in a turn: without the status and with it, each
     /// with the identity of the rules that it was made for.
     pub(crate) digests: [OnceLock<(u64, Digest)>; 2],
@@ -35,7 +39,11 @@ pub type View<'a> = BTreeMap<&'a str, Cow<'a, Value>>;
 
 impl From<Value> for Object {
     fn from(value: Value) -> Self {
-        Self { value, body_missing: false, digests: Default::default() }
+        let metadata = &value["metadata"];
+        let version = Version::parse(metadata["resourceVersion"].as_str().unwrap_or_default());
+        let (deleting, annotated) =
+            (metadata["deletionTimestamp"].is_string(), metadata["annotations"].is_object());
+        Self { value, body_missing: false, version, deleting, annotated, digests: Default::default() }
     }
 }
 
@@ -84,7 +92,7 @@ impl Object {
 
     /// The `resourceVersion` in a form that compares.
     pub fn version(&self) -> Version {
-        Version::parse(self.resource_version())
+        self.version
     }
 
     /// `metadata.generation`, for kinds that count it.
@@ -94,7 +102,7 @@ impl Object {
 
     /// Whether deletion has been asked for.
     pub fn is_deleting(&self) -> bool {
-        self.meta("deletionTimestamp").is_string()
+        self.deleting
     }
 
     /// One label.
@@ -104,7 +112,7 @@ impl Object {
 
     /// One annotation.
     pub fn annotation(&self, key: &str) -> Option<&str> {
-        self.meta("annotations")[key].as_str()
+        if self.annotated { self.meta("annotations")[key].as_str() } else { None }
     }
 
     /// `metadata.finalizers`, in order.
@@ -137,7 +145,7 @@ impl Object {
         let body =
             members.filter(|(key, _)| !["apiVersion", "kind", "metadata", "status"].contains(&key.as_str()));
         view.extend(body.map(|(key, value)| (key.as_str(), Cow::Borrowed(value))));
-        if self.meta("labels").is_null() && self.meta("annotations").is_null() {
+        if !self.annotated && self.meta("labels").is_null() {
             return view;
         }
         let labels = self.meta("labels").as_object().cloned().unwrap_or_default();
@@ -192,14 +200,8 @@ impl Object {
         match key.split_once('/') {
             None => false,
             Some(("kubectl.kubernetes.io", name)) => name == "last-applied-configuration",
-            Some(
-                ("kopf.zalando.org", _) | (_, "kopf-managed" | "last-handled-configuration" | "touch-dummy"),
-            ) => true,
-            Some((_, "record")) => value.starts_with(record::SIGNATURE),
-            Some((prefix, name)) => {
-                kopf::holds_state(name, value)
-                    && self.annotation(&format!("{prefix}/{}", kopf::MARKER)).is_some()
-            }
+            Some((_, "record")) if value.starts_with(record::SIGNATURE) => true,
+            Some((prefix, name)) => kopf::is_kopfs(self, prefix, name, value),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Which resource is meant, where it is served, and what discovery says about it.
 
-use std::{cmp::Ordering, fmt, fmt::Write as _};
+use std::{fmt, fmt::Write as _};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIGroupList, APIResourceList};
 
@@ -144,27 +144,29 @@ impl fmt::Display for Escaped<'_> {
     }
 }
 
-/// A `resourceVersion`. kube-apiserver's are increasing numbers; an aggregated server's may be anything.
+/// A `resourceVersion`. kube-apiserver's are increasing numbers; an aggregated server's may be
+/// anything, and are kept as a hash with the top bit set.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Version {
-    /// Comparable with others of the same resource.
-    Ordered(u64),
-    /// Only equal or different.
-    Opaque(u64),
-}
+pub struct Version(u64);
+
+const OPAQUE: u64 = 1 << 63;
 
 impl Version {
     /// Reads a `resourceVersion`.
     pub fn parse(text: &str) -> Self {
-        text.parse().map_or_else(|_| Self::Opaque(fingerprint(text)), Self::Ordered)
+        Self(
+            text.parse().ok().filter(|number| *number < OPAQUE).unwrap_or_else(|| fingerprint(text) | OPAQUE),
+        )
+    }
+
+    /// Whether both are numbers, and this one is the greater.
+    pub fn is_after(self, other: Self) -> bool {
+        self.0 < OPAQUE && self.0 > other.0
     }
 
     /// Whether a state with this version may replace one with `known`.
     pub fn supersedes(self, known: Self) -> bool {
-        match (self, known) {
-            (Self::Ordered(new), Self::Ordered(old)) => new.cmp(&old) == Ordering::Greater,
-            _ => self != known,
-        }
+        self != known && !known.is_after(self)
     }
 }
 

@@ -5,7 +5,7 @@ use operator_core::{
     name::OperatorName,
     object::Object,
     patch,
-    plan::{Handler, Judge, Kind, Memory, Outcome, Planner, Previous, Rules, Step},
+    plan::{Handler, Judge, Kind, Memory, Outcome, Planner, Previous, Rules, Severity, Step},
     redact::Secrecy,
     resource::ResourceId,
     time::Time,
@@ -37,9 +37,16 @@ fn rules(operator: &str, names: Kopf, creates: &[&str]) -> Rules {
 
 /// The handlers that ran and the warnings, the object at rest, and the finalizers after each write.
 fn adopt(file: &str, rules: &Rules) -> (String, Value, Vec<Value>) {
+    adopt_with(file, json!({}), json!({}), rules)
+}
+
+/// The same for the object with `change` merged into it, where somebody merges `reply` into each new state.
+fn adopt_with(file: &str, change: Value, reply: Value, rules: &Rules) -> (String, Value, Vec<Value>) {
     let json =
         std::fs::read(format!("{}/tests/kopf-objects/{file}.json", env!("CARGO_MANIFEST_DIR"))).unwrap();
-    let (mut object, mut memory, mut notices) = (Object::parse(&json), Memory::new(true), Vec::new());
+    let mut value = Object::parse(&json).value().clone();
+    patch::merge(&mut value, &change);
+    let (mut object, mut memory, mut notices) = (Object::from(value), Memory::new(true), Vec::new());
     let mut planner =
         Planner { rules, memory: &mut memory, now: Time(1), status_subresource: true, notices: &mut notices };
     let (mut ran, mut finalizers) = (Vec::new(), Vec::new());
@@ -48,6 +55,7 @@ fn adopt(file: &str, rules: &Rules) -> (String, Value, Vec<Value>) {
             Step::Write(write) => {
                 let mut value = object.value().clone();
                 patch::merge(&mut value, &write.patch);
+                patch::merge(&mut value, &reply);
                 value["metadata"]["resourceVersion"] = version.to_string().into();
                 finalizers.push(value["metadata"]["finalizers"].clone());
                 let before = std::mem::replace(&mut object, value.into());
@@ -65,7 +73,7 @@ fn adopt(file: &str, rules: &Rules) -> (String, Value, Vec<Value>) {
                 ran.extend(
                     notices
                         .iter()
-                        .filter(|notice| notice.message.starts_with("held"))
+                        .filter(|notice| notice.severity > Severity::Info)
                         .map(|notice| notice.reason.to_owned()),
                 );
                 return (ran.join(" "), object.value().clone(), finalizers);
@@ -132,4 +140,73 @@ fn custom_names_are_read_and_a_mark_that_is_also_ours_stays() {
     }
     let wrong_key = rules("op.example.com", Kopf::default().prefix("db.example.com"), &["create_fn"]);
     assert_eq!(adopt("custom-prefix", &wrong_key).0, "KopfStateUnreadable");
+}
+
+fn annotated(annotations: Value) -> Value {
+    json!({"metadata": {"annotations": annotations}})
+}
+
+const BASE: &str = "kopf.zalando.org/last-handled-configuration";
+const HANDLED: &str = "{\"spec\":{\"size\":1},\"metadata\":{\"labels\":{\"op\":\"default\"},\"annotations\":{\"note\":\"user\"}}}\n";
+
+#[test]
+fn a_users_json_under_kopfs_prefix_stays_and_a_shortened_twin_goes() {
+    let rules = rules(
+        "op.example.com",
+        Kopf::default().prefix("db.example.com").diff_base_key("last"),
+        &["create_fn"],
+    );
+    let change =
+        annotated(json!({"db.example.com/config": "{\"a\":1}\n", "db.example.com/la-1a2B3c": HANDLED}));
+    let (ran, object, _) = adopt_with("custom-prefix", change, json!({}), &rules);
+    let mut keys: Vec<_> = object["metadata"]["annotations"].as_object().unwrap().keys().collect();
+    keys.sort();
+    assert_eq!((&*ran, json!(keys)), ("", json!(["db.example.com/config", "note", "op.example.com/record"])));
+}
+
+#[test]
+fn marks_that_come_back_are_left_with_a_warning() {
+    let back = json!({"metadata": {"annotations": {BASE: HANDLED}}});
+    let (ran, _, writes) =
+        adopt_with("handled", json!({}), back, &rules("op.example.com", Kopf::default(), &["create_fn"]));
+    assert_eq!((&*ran, writes.len()), ("KopfStillRunning", 1));
+}
+
+#[test]
+fn state_under_names_that_were_not_given_never_leads_to_create() {
+    let ran = |names: Kopf, annotations| {
+        adopt_with(
+            "handled",
+            annotated(annotations),
+            json!({}),
+            &rules("op.example.com", names, &["create_fn"]),
+        )
+        .0
+    };
+    let split = || Kopf::default().prefix("x.example.com");
+    assert_eq!(ran(split(), json!({"x.example.com/kopf-managed": "yes"})), "KopfStateUnreadable");
+    assert_eq!(ran(split().diff_base_key(BASE), json!({"x.example.com/kopf-managed": "yes"})), "");
+    assert_eq!(ran(split().other_operator("kopf.zalando.org"), json!({})), "create_fn");
+    assert_eq!(
+        ran(Kopf::default(), json!({BASE: null, "kopf.example.com/last": HANDLED})),
+        "KopfStateUnreadable"
+    );
+}
+
+#[test]
+fn an_update_that_kopf_had_finished_runs_again_if_its_edit_was_reverted_before_the_round_ended() {
+    let finished = "{\"started\":\"2026-12-25T05:10:19\",\"purpose\":\"update\",\"success\":true}";
+    let change = annotated(json!({"kopf.zalando.org/resize.spec.size": finished}));
+    assert_eq!(
+        adopt_with("handled", change, json!({}), &rules("op.example.com", Kopf::default(), &["create_fn"])).0,
+        "resize"
+    );
+}
+
+#[test]
+fn an_event_handler_alone_makes_no_object_ours() {
+    let mut rules = rules("op.example.com", Kopf::default(), &["create_fn"]);
+    rules.handlers.iter_mut().for_each(|handler| handler.filter.labels = "never".parse().unwrap());
+    rules.handlers.push(Handler::new("listen", Kind::Event, None));
+    assert_eq!(adopt("with-finalizer", &rules).2.len(), 0);
 }

@@ -24,6 +24,7 @@ const WRITE_TIMEOUT: Duration = Duration::from_secs(40);
 const LIST_TIMEOUT: Duration = Duration::from_secs(65);
 const READ_TIMEOUT: Duration = Duration::from_secs(10);
 pub(crate) const OBJECT_LIMIT: usize = 16 << 20;
+const LONG_REPLY: usize = 32 << 10;
 const PAGE_LIMIT: usize = 128 << 20;
 
 pub(crate) type ReplyBody = UnsyncBoxBody<Bytes, kube::Error>;
@@ -41,6 +42,16 @@ pub(crate) enum Verb {
     Merge,
     Apply,
     Delete,
+}
+
+impl Verb {
+    pub(crate) fn word(self) -> &'static str {
+        match self {
+            Self::Create => "create",
+            Self::Merge | Self::Apply => "patch",
+            Self::Delete => "delete",
+        }
+    }
 }
 
 pub(crate) struct Api {
@@ -131,13 +142,13 @@ impl Api {
             ),
             Verb::Delete => (Method::DELETE, "application/json", path.to_owned()),
         };
-        let verb = match verb {
-            Verb::Create => "create",
-            Verb::Merge | Verb::Apply => "patch",
-            Verb::Delete => "delete",
-        };
-        self.exchange(verb, request(method, &path, Some((content_type, body)))?, WRITE_TIMEOUT, OBJECT_LIMIT)
-            .await
+        self.exchange(
+            verb.word(),
+            request(method, &path, Some((content_type, body)))?,
+            WRITE_TIMEOUT,
+            OBJECT_LIMIT,
+        )
+        .await
     }
 
     /// A connection went silent. Those that idle in the pool are no more to be trusted.
@@ -152,12 +163,24 @@ impl Api {
         patience: Duration,
         limit: usize,
     ) -> Result<Bytes, Failure> {
-        let reply = self.within(patience, async { collect(self.open(request).await?, limit).await }).await;
+        let reply =
+            self.within(patience, async { self.gather(self.open(request).await?, limit).await }).await;
         self.metrics.requested(verb, reply.as_ref().err());
         reply
     }
 
-    pub(crate) async fn within<T>(
+    /// Gives one of the requests above less time than it has by itself.
+    pub(crate) async fn promptly<T>(
+        &self,
+        verb: &'static str,
+        patience: Duration,
+        request: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, Failure> {
+        let answer = self.within(patience, async { Ok(request.await) }).await;
+        answer.inspect_err(|silence| self.metrics.requested(verb, Some(silence)))?
+    }
+
+    async fn within<T>(
         &self,
         patience: Duration,
         work: impl Future<Output = Result<T, Failure>>,
@@ -169,6 +192,25 @@ impl Api {
                 format!("no answer within {}", operator_core::time::rounded(patience)),
             ))
         })
+    }
+
+    /// The server sends a long reply in pieces of a few KiB, and to wake for each costs more than to parse it.
+    async fn gather(&self, mut body: ReplyBody, limit: usize) -> Result<Bytes, Failure> {
+        let (mut whole, mut batching) = (Vec::new(), None);
+        while let Some(frame) = body.frame().await {
+            let piece = frame.map_err(cut_short)?.into_data().unwrap_or_default();
+            if whole.is_empty() && piece.len() <= limit && hyper::body::Body::is_end_stream(&body) {
+                return Ok(piece);
+            }
+            if whole.len() + piece.len() > limit {
+                return Err(too_long(limit));
+            }
+            whole.extend_from_slice(&piece);
+            if whole.len() > LONG_REPLY && batching.is_none() {
+                batching = self.session.as_ref().map(|session| session.batcher.queue());
+            }
+        }
+        Ok(whole.into())
     }
 
     async fn open(&self, request: Request<Body>) -> Result<ReplyBody, Failure> {
@@ -207,11 +249,17 @@ fn request(
 pub(crate) async fn collect(body: ReplyBody, limit: usize) -> Result<Bytes, Failure> {
     match Limited::new(body, limit).collect().await {
         Ok(collected) => Ok(collected.to_bytes()),
-        Err(error) if error.is::<LengthLimitError>() => {
-            Err(Failure::new(Cause::TooLarge, format!("a reply is over {} MiB", limit >> 20)))
-        }
-        Err(error) => Err(Failure::new(Cause::Unavailable, format!("the reply was cut short: {error}"))),
+        Err(error) if error.is::<LengthLimitError>() => Err(too_long(limit)),
+        Err(error) => Err(cut_short(error)),
     }
+}
+
+fn too_long(limit: usize) -> Failure {
+    Failure::new(Cause::TooLarge, format!("a reply is over {} MiB", limit >> 20))
+}
+
+fn cut_short(error: impl std::fmt::Display) -> Failure {
+    Failure::new(Cause::Unavailable, format!("the reply was cut short: {error}"))
 }
 
 pub(crate) fn transport_failure(error: &kube::Error) -> Failure {

@@ -214,6 +214,6 @@ async fn first_error(services: &mut JoinSet<Error>) -> Error {
 }
 
 /// To go on without one of our own tasks would be to go deaf.
-fn broken(panic: &tokio::task::JoinError) -> Error {
+pub(crate) fn broken(panic: &tokio::task::JoinError) -> Error {
     Error::GaveUp(format!("giving up after a bug in operator-runtime: {panic}"))
 }

@@ -32,7 +32,7 @@ pub struct HandlerCall {
     /// The handler's key, such as `provision/create`.
     pub handler: String,
     /// The object's name; empty for a handler of the process.
-    pub name: String,
+    pub object: String,
     /// Why it failed or waits.
     pub error: Option<String>,
 }
@@ -42,6 +42,7 @@ pub struct HandlerCall {
 pub struct Observer {
     calls: Mutex<Vec<HandlerCall>>,
     engine: Mutex<Weak<Engine>>,
+    had_webhooks: Mutex<bool>,
 }
 
 #[doc(hidden)]
@@ -55,11 +56,23 @@ impl Observer {
     ) -> Operator {
         let settings = &mut operator.settings;
         (settings.observer, settings.health) = (Some(self.clone()), Address::Off);
+        // One replica, and in no namespace but the test's.
+        (settings.election, settings.namespaces) = (None, Vec::new());
         settings.install_crds = !operator.crds.is_empty();
         #[cfg(feature = "webhooks")]
         let operator = operator.webhook_addr(webhooks).webhook_url(format!("https://{webhooks}"));
         let _ = webhooks;
         operator.namespace(namespace).own_namespace(namespace)
+    }
+
+    pub fn crds(operator: &Operator) -> Result<Vec<Value>, Error> {
+        let crds = if operator.crds.is_empty() { Vec::new() } else { crate::manifests::crds(operator)? };
+        Ok(crds.into_iter().map(|crd| crd.value).collect())
+    }
+
+    /// Whether the operator that last ran had webhooks.
+    pub fn had_webhooks(&self) -> bool {
+        *self.had_webhooks.lock()
     }
 
     pub fn calls(&self) -> Vec<HandlerCall> {
@@ -96,15 +109,16 @@ impl Observer {
 
     pub(crate) fn attach(&self, engine: &Arc<Engine>) {
         *self.engine.lock() = Arc::downgrade(engine);
+        *self.had_webhooks.lock() = !engine.blueprint.webhooks.is_empty();
     }
 
     pub(crate) fn called(&self, context: &Context, fault: Option<&Fault>) {
         let mut calls = self.calls.lock();
         if calls.len() < MOST_CALLS {
-            let name = context.subject().map_or("", |object| object.name()).into();
+            let object = context.subject().map_or("", |object| object.name()).into();
             calls.push(HandlerCall {
                 handler: context.handler().into(),
-                name,
+                object,
                 error: fault.map(|fault| fault.message.clone()),
             });
         }

@@ -209,6 +209,7 @@ impl ControlPlane {
     }
 
     /// A kubeconfig for this server, with `user` as its user's entry.
+    #[doc(hidden)]
     pub fn kubeconfig_with(&self, user: Value) -> Value {
         kubeconfig(json!({"server": self.url(), "certificate-authority": self.certificate_authority()}), user)
     }
@@ -235,6 +236,7 @@ impl ControlPlane {
     ///
     /// # Errors
     /// If no key can be made.
+    #[doc(hidden)]
     pub fn client_certificate(&self, user: &str, life: Duration) -> Result<(String, String), Error> {
         self.clients.issue(user, life)
     }
@@ -312,6 +314,7 @@ impl ControlPlane {
     ///
     /// # Errors
     /// If the files cannot be written.
+    #[doc(hidden)]
     pub fn replace_certificate_authority(&self) -> Result<(), Error> {
         let authority = Authority::new()?;
         let (certificate, key) = authority.issue("kube-apiserver", A_YEAR)?;
@@ -324,6 +327,7 @@ impl ControlPlane {
     ///
     /// # Errors
     /// If the copy or the restart fails.
+    #[doc(hidden)]
     pub async fn back_up_etcd(&self) -> Result<(), Error> {
         self.copy_etcd("etcd", "etcd-backup").await
     }
@@ -332,6 +336,7 @@ impl ControlPlane {
     ///
     /// # Errors
     /// If there is no backup, or the restart fails.
+    #[doc(hidden)]
     pub async fn restore_etcd(&self) -> Result<(), Error> {
         self.copy_etcd("etcd-backup", "etcd").await
     }

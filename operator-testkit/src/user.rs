@@ -63,7 +63,7 @@ impl User {
         plane::client(self.kubeconfig.1.clone())
     }
 
-    /// Another token, which [`revoke`](Self::revoke) ends under this `label`.
+    /// Another token, which [`revoke_token`](Self::revoke_token) ends under this `label`.
     ///
     /// # Errors
     /// If the label is in use.
@@ -80,7 +80,7 @@ impl User {
     ///
     /// # Errors
     /// If there is no token with this label.
-    pub async fn revoke(&self, label: &str) -> Result<(), Error> {
+    pub async fn revoke_token(&self, label: &str) -> Result<(), Error> {
         self.anchors().delete(&format!("{}-{label}", self.account)).await
     }
 

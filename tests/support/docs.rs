@@ -4,6 +4,14 @@
 #[doc = include_str!("../../README.md")]
 mod readme {}
 
+// The tutorial's code is compiled by builds.rs, in the crate that it is meant for.
+
+#[doc = include_str!("../../docs/adopting-kopf.md")]
+mod adopting_kopf {}
+
+#[doc = include_str!("../../docs/deploying.md")]
+mod deploying {}
+
 #[doc = include_str!("../../docs/credentials.md")]
 mod credentials {}
 

@@ -130,7 +130,13 @@ mod replicated {
 
     /// With the mode `gated`, it goes on until the Widget is labelled.
     #[on::create]
-    async fn work(widget: &Widget, live: Live<Widget>) -> Value {
+    async fn work(widget: &Widget, live: Live<Widget>, maps: Children<ConfigMap>) -> Value {
+        static BLOCKED: std::sync::Once = std::sync::Once::new();
+        if widget.spec.mode == "blocks" {
+            BLOCKED.call_once(|| std::thread::sleep(Duration::from_secs(6)));
+            let child = serde_json::from_value(json!({"metadata": {"generateName": "child-"}})).unwrap();
+            tracing::info!("made a child: {}", maps.apply(child).await.is_ok());
+        }
         while widget.spec.mode == "gated" && live.get().is_some_and(|widget| widget.labels().is_empty()) {
             tracing::info!("working");
             tokio::time::sleep(Duration::from_millis(50)).await;

@@ -125,5 +125,10 @@ fn resolved(path: &Path) -> Result<PathBuf> {
     let known = path
         .ancestors()
         .find_map(|known| Some(known.canonicalize().ok()?.join(path.strip_prefix(known).ok()?)));
-    Ok(known.unwrap_or(path))
+    let resolved = known.unwrap_or(path);
+    ensure!(
+        resolved.iter().all(|part| part != ".."),
+        "--path has `..` after a folder that does not exist; write it without"
+    );
+    Ok(resolved)
 }

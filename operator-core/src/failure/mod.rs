@@ -95,6 +95,7 @@ pub struct Failure {
 
 impl Failure {
     /// A failure that no reply describes, such as a refused connection.
+    #[doc(hidden)]
     pub fn new(cause: Cause, message: impl AsRef<str>) -> Self {
         Self {
             cause,

@@ -21,20 +21,27 @@ impl Rules {
         self.handlers.iter().any(|handler| !matches!(handler.kind, Kind::Event))
     }
 
-    /// All kopf operators share the default names, so only an object that is ours to handle is adopted.
+    /// All kopf operators share the default names, so only an object that is ours to act on is adopted.
     fn marks_for(&self, object: &Object) -> Option<&Marks> {
-        self.kopf.as_ref().filter(|_| self.acts() && self.filters().any(|filter| filter.selects(object)))
+        let acts_on_it = |handler: &Handler| {
+            !matches!(handler.kind, Kind::Event | Kind::Closing(_) | Kind::Sweep)
+                && handler.filter.selects(object)
+        };
+        // A delete handler's own edit may take away the label that it matched.
+        let has_begun = || object.is_deleting() && object.annotation(self.operator.record()).is_some();
+        self.kopf.as_ref().filter(|_| self.handlers.iter().any(acts_on_it) || has_begun())
     }
 
     /// Whether a finalizer on `object` is ours to remove. Nothing can be added to an object that is
     /// being deleted, so there kopf's stands in for ours.
-    pub fn owns_finalizer(&self, object: &Object, finalizer: &str) -> bool {
+    pub(super) fn owns_finalizer(&self, object: &Object, finalizer: &str) -> bool {
         finalizer == self.operator.finalizer()
-            || self.marks_for(object).is_some_and(|marks| marks.is_finalizer(finalizer))
+            || (object.is_deleting()
+                && self.marks_for(object).is_some_and(|marks| marks.is_finalizer(finalizer)))
     }
 
     /// Whether such a finalizer is on.
-    pub fn holds(&self, object: &Object) -> bool {
+    pub(super) fn holds(&self, object: &Object) -> bool {
         object.finalizers().any(|finalizer| self.owns_finalizer(object, finalizer))
     }
 }
@@ -52,6 +59,18 @@ impl Planner<'_> {
     pub(super) fn adopt_from_kopf(&mut self, object: &Object, judge: &mut dyn Judge) -> Option<Step> {
         let marks = self.rules.marks_for(object)?;
         let leaving = object.is_deleting() || self.memory.gone;
+        if self.memory.adopted && !leaving {
+            self.memory.resolve(ADOPTED);
+            // To remove them again would make a kopf operator that still runs create the object again.
+            if marks.are_on(object) {
+                self.warn_once(
+                    "KopfStillRunning",
+                    None,
+                    "kopf's marks have come back, and are left there; stop the kopf operator".into(),
+                );
+            }
+            return None;
+        }
         let legacy = if self.memory.kept { Ok(None) } else { marks.read(object) };
         if leaving {
             // To hold it for a state that cannot be read would strand it.
@@ -80,7 +99,7 @@ impl Planner<'_> {
         let finalizer = self.survey(&ours, judge).finalizer.unwrap_or_default();
         let swaps = object.finalizers().any(|finalizer| marks.is_finalizer(finalizer));
         let change = Some(finalizer).filter(|wanted| swaps || *wanted != self.rules.holds(object));
-        let write = self.save_without(object, change, marks.removals(object))?;
+        let write = self.save_without(object, change, Some(marks))?;
         // Until the record has landed, kopf's state is read afresh each time.
         self.memory.kept = was_kept;
         if self.record_is_blocked() {
@@ -112,8 +131,8 @@ impl Planner<'_> {
                 },
                 (Kind::Update | Kind::Field, Some(handled)) => {
                     rules.set_baseline(handler, memory.entry(handler), handled);
-                    // It stays due even if the edit has been reverted since.
-                    memory.entry(handler).open = unfinished
+                    // It has acted on an edit, finished or not, so it is due even if that has been reverted since.
+                    memory.entry(handler).open = progress
                         .filter(|state| state.purpose.as_deref() == Some("update"))
                         .map(|_| Box::default());
                 }

@@ -1,6 +1,10 @@
 //! What a process knows about one object, and how that is squared with the stored record.
 
-use std::collections::VecDeque;
+use std::{
+    collections::VecDeque,
+    ops::{Deref, DerefMut},
+    sync::LazyLock,
+};
 
 use super::{
     Handler, Kind, Planner, Previous,
@@ -21,7 +25,7 @@ pub(super) const LIST_LIMIT: usize = 64;
 /// What a process knows about one object. It outranks a record that was wiped or rolled back.
 #[derive(Debug, Default)]
 pub struct Memory {
-    pub(super) record: Record,
+    pub(super) record: RecordIfAny,
     /// The state of the handlers that keep no record.
     pub(super) volatile: Entries,
     /// The last version that is accounted for; any other is somebody else's change.
@@ -31,7 +35,7 @@ pub struct Memory {
     /// The fingerprint of what we made of another process's record. The two say the same, each
     /// in its release's terms, so that difference is not worth a write.
     pub(super) agreed: u64,
-    pub(super) last_run: Option<usize>,
+    pub(super) last_run: Option<u32>,
     pub(super) echoes: Echoes,
     /// Boxed, because most objects are at rest most of the time.
     pub(super) busy: Option<Box<Busy>>,
@@ -43,6 +47,27 @@ pub struct Memory {
     pub(super) existed_at_start: bool,
     pub(super) resumed: bool,
     pub(super) gone: bool,
+    /// This process has taken it over from kopf.
+    pub(super) adopted: bool,
+}
+
+/// A record that takes no room while it is empty, as it stays for reconcilers and timers.
+#[derive(Debug, Default)]
+pub(super) struct RecordIfAny(Option<Box<Record>>);
+
+impl Deref for RecordIfAny {
+    type Target = Record;
+
+    fn deref(&self) -> &Record {
+        static EMPTY: LazyLock<Record> = LazyLock::new(Record::default);
+        self.0.as_deref().unwrap_or_else(|| &EMPTY)
+    }
+}
+
+impl DerefMut for RecordIfAny {
+    fn deref_mut(&mut self) -> &mut Record {
+        self.0.get_or_insert_default()
+    }
 }
 
 #[derive(Debug, Default)]
@@ -200,6 +225,7 @@ impl Memory {
     /// Nothing is to be done now. Returns when a blocked write is next tried.
     pub(super) fn rest(&mut self) -> Option<Time> {
         self.last_run = None;
+        self.record.0.take_if(|record| **record == Record::default());
         self.busy.take_if(|busy| busy.is_idle());
         let busy = self.busy.as_ref()?;
         [&busy.outcome_block, &busy.record_block].into_iter().flatten().filter_map(Block::wake).min()
@@ -225,8 +251,8 @@ impl Planner<'_> {
             }
         }
         let first_sight = !self.memory.loaded;
-        if first_sight {
-            self.memory.record.key = self.rules.key.name().map(str::to_owned);
+        if let Some(key) = self.rules.key.name().filter(|_| first_sight) {
+            self.memory.record.key = Some(key.into());
         }
         if let Some(annotation) = object.annotation(self.rules.operator.record())
             && fingerprint(annotation) != self.memory.stored.0
@@ -313,7 +339,7 @@ impl Planner<'_> {
             }
             true
         });
-        self.memory.record = record;
+        *self.memory.record = record;
     }
 
     /// A create handler that the record names and the operator no longer has.

@@ -175,7 +175,7 @@ impl Planner<'_> {
         }
         agenda.due.retain(|(index, _)| can_save || !self.rules.handlers[*index].kind.needs_intent());
         // Going round keeps a handler whose input never rests from starving those after it.
-        let later = agenda.due.iter().find(|(index, _)| Some(*index) > self.memory.last_run);
+        let later = agenda.due.iter().find(|(index, _)| u32::try_from(*index).ok() > self.memory.last_run);
         later.or(agenda.due.first()).copied()
     }
 

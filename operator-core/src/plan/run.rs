@@ -183,7 +183,7 @@ impl Planner<'_> {
             // The clock is a cause from outside, unless the wait was our own brake.
             self.memory.echoes = Echoes::default();
         }
-        self.memory.last_run = Some(index);
+        self.memory.last_run = index.try_into().ok();
         if matches!(handler.kind, Kind::Daemon { .. }) {
             self.memory.busy().daemons.push((index, false));
             return Step::StartDaemon(run);
@@ -211,7 +211,7 @@ impl Planner<'_> {
         if total > STEPS_LIMIT || record.encode_within_limit(object.uid()).len() > RECORD_LIMIT {
             return Err(StepError::Many);
         }
-        self.memory.record = record;
+        *self.memory.record = record;
         Ok(())
     }
 

@@ -6,14 +6,14 @@
 mod failed;
 mod pending;
 
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 pub use self::failed::Recovery;
 pub(super) use self::{failed::Block, pending::Pending};
 use super::{Kind, Memory, Planner, Rules};
 use crate::{
     backoff::fingerprint,
-    kopf,
+    kopf::{self, Marks},
     object::Object,
     patch,
     record::{Entries, Entry},
@@ -27,6 +27,8 @@ pub struct Write {
     part: Part,
     /// The handler's share of the patch.
     change: Value,
+    /// It takes the object over from kopf.
+    adopts: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -50,7 +52,7 @@ impl Write {
             }
             None => patch["metadata"] = metadata,
         }
-        Self { patch, part, change }
+        Self { patch, part, change, adopts: false }
     }
 
     /// Whether it goes to `/status`.
@@ -127,16 +129,17 @@ impl Planner<'_> {
 
     /// Stores the record, and puts the finalizer on or takes it off. `None` if nothing would change.
     pub(super) fn save(&mut self, object: &Object, finalizer: Option<bool>) -> Option<Write> {
-        self.save_without(object, finalizer, Map::new())
+        self.save_without(object, finalizer, None)
     }
 
-    /// The same, with a patch that removes annotations.
+    /// The same, and removes a kopf operator's marks.
     pub(super) fn save_without(
         &mut self,
         object: &Object,
         finalizer: Option<bool>,
-        removals: Map<String, Value>,
+        kopf: Option<&Marks>,
     ) -> Option<Write> {
+        let removals = kopf.map(|marks| marks.removals(object)).unwrap_or_default();
         // The record goes out with the finalizer, but counts as kept only once that has landed.
         let kept = self.memory.kept;
         self.memory.kept |= finalizer == Some(true);
@@ -149,14 +152,18 @@ impl Planner<'_> {
         finished.into_iter().for_each(|entries| self.memory.record.entries = entries);
         if let Some(wanted) = finalizer {
             let ours = self.rules.operator.finalizer();
-            let others = object.finalizers().filter(|entry| !self.rules.owns_finalizer(object, entry));
+            let goes = |entry: &str| {
+                self.rules.owns_finalizer(object, entry)
+                    || kopf.is_some_and(|marks| marks.is_finalizer(entry))
+            };
+            let others = object.finalizers().filter(|entry| !goes(entry));
             metadata["finalizers"] = others.chain(wanted.then_some(ours)).collect();
         }
         if metadata.as_object().is_some_and(|members| members.is_empty()) {
             self.memory.unsaved = false;
             return None;
         }
-        Some(Write::new(Part::Record, json!({}), metadata, object))
+        Some(Write { adopts: kopf.is_some(), ..Write::new(Part::Record, json!({}), metadata, object) })
     }
 
     /// A stored record must not claim an outcome that has not landed, or a crash would lose the
@@ -216,17 +223,10 @@ impl Planner<'_> {
             .map(|list| list.iter().any(|entry| entry == self.rules.operator.finalizer()));
         // The reply to the write that completes a deletion may be the state before it.
         let undone = sent.is_some_and(|sent| after.annotation(key) != Some(sent))
-            || wanted.is_some_and(|wanted| wanted != self.rules.holds(after))
-            || (write.part == Part::Record && puts_back(write, after));
+            || wanted.is_some_and(|wanted| wanted != self.rules.holds(after));
+        self.memory.adopted |= write.adopts && !undone;
         if undone {
             self.undone(after);
         }
     }
-}
-
-/// Whether an annotation that `write` removed is there all the same.
-fn puts_back(write: &Write, after: &Object) -> bool {
-    let metadata = &write.patch["metadata"];
-    let mut annotations = metadata["annotations"].as_object().into_iter().flatten();
-    annotations.any(|(key, value)| value.is_null() && after.annotation(key).is_some())
 }

@@ -171,10 +171,18 @@ async fn remove_webhooks(cluster: &Cluster<'_>, dry_run: bool) -> Result<Vec<Cha
             }
             listed => listed.map_err(cannot(format!("list {kind}s")))?,
         };
+        // One behind a Service in another namespace is another installation's.
+        let own_namespace = cluster.operator.settings.own_namespace.as_deref();
+        let is_ours = |item: &&Value| {
+            own_namespace
+                .zip(item["webhooks"][0]["clientConfig"]["service"]["namespace"].as_str())
+                .is_none_or(|(ours, its)| ours == its)
+        };
         let names = listed["items"]
             .as_array()
             .into_iter()
             .flatten()
+            .filter(is_ours)
             .filter_map(|item| item["metadata"]["name"].as_str());
         for name in names.filter(|name| {
             name.strip_prefix(operator).is_some_and(|rest| rest.is_empty() || rest.starts_with(".local-"))

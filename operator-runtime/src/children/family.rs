@@ -223,6 +223,14 @@ impl Family {
         }
     }
 
+    /// A handler may have blocked past its term, or handed its `Children` to a task of its own.
+    async fn send(&self, verb: Verb, path: &str, body: &Value) -> Result<bytes::Bytes, Failure> {
+        if !self.parent.term.is_held() {
+            return Err(Failure::new(Cause::Unavailable, "this replica no longer handles the parent"));
+        }
+        self.engine.api.write(verb, path, body).await
+    }
+
     /// Writes, and puts the reply in the store, so that `list` need not wait for the watch.
     async fn write(
         &self,
@@ -232,7 +240,7 @@ impl Family {
         before: Option<&Object>,
     ) -> Result<Object, Failure> {
         let asked = Stamp::now();
-        let reply = self.engine.api.write(verb, path, body).await?;
+        let reply = self.send(verb, path, body).await?;
         let json = self.kind().compact(&Wire::parse(&reply).map_err(|_| garbled())?);
         let child = Object::parse(&json);
         if let Some(own_writes) =
@@ -252,7 +260,7 @@ impl Family {
         if let Some(news) = self
             .kind()
             .store
-            .see(&sighting, || json)
+            .see(&sighting, || json.into())
             .filter(|_| self.kind().is_handled() && self.engine.is_ready_for(self.kind()))
         {
             self.engine.queue.wake(&news.slot, Lane::Live);
@@ -280,9 +288,7 @@ impl Family {
         // Jobs would otherwise leave their pods behind.
         let options = json!({"preconditions": {"uid": child.uid()}, "propagationPolicy": "Background"});
         match self
-            .engine
-            .api
-            .write(Verb::Delete, &self.kind().id.object_path(child.namespace(), child.name()), &options)
+            .send(Verb::Delete, &self.kind().id.object_path(child.namespace(), child.name()), &options)
             .await
         {
             Err(failure) if *failure.cause() != Cause::Gone => {

@@ -51,6 +51,7 @@ impl Turn<'_> {
     }
 
     async fn run_on(&mut self, run: Run, seen: Arc<Object>, judgement: &mut Judgement<'_>) {
+        self.term.check().await;
         let (engine, watched) = (self.engine, self.watched);
         let needs = &watched.function(run.handler).entry.needs;
         let Ok(decoded) = judgement.decoded(&watched.rules.handlers[run.handler]) else { return };
@@ -129,9 +130,7 @@ impl Turn<'_> {
     /// Calls the `on::event` handlers for the events in hand.
     pub(super) async fn deliver_events(&mut self) {
         let watched = self.watched;
-        while let Some((kind, stored)) =
-            self.events.pop_front().filter(|_| !self.term.stopping.is_cancelled())
-        {
+        while let Some((kind, stored)) = self.events.pop_front().filter(|_| !self.is_draining()) {
             let object = Arc::new(Object::parse(&stored.json));
             let mut judgement = Judgement::new(&watched.functions, stored.json, None, &object);
             for (index, handler) in watched

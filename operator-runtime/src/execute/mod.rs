@@ -33,7 +33,7 @@ use crate::{
     lease::Term,
     queue::Lane,
     registry::Watched,
-    store::{Inbox, Presence, Slot, Stored},
+    store::{Inbox, Presence, Slot, Stored, Uid},
     write,
 };
 
@@ -65,7 +65,7 @@ struct Turn<'a> {
     watched: &'a Watched,
     slot: &'a Arc<Slot>,
     term: Arc<Term>,
-    uid: Arc<str>,
+    uid: Uid,
     mind: Box<Mind>,
     /// The state that is planned on.
     stored: Stored,
@@ -104,9 +104,8 @@ impl<'a> Turn<'a> {
                 .iter()
                 .all(|kind| engine.blueprint.resources[*kind].is_listed_since(term.began))
         };
-        if !life.visited
-            && (term.stopping.is_cancelled() || !engine.is_ready_for(watched) || !knows_children())
-        {
+        let is_left_to_others = term.stopping.is_cancelled() && life.presence != Presence::Gone;
+        if !life.visited && (is_left_to_others || !engine.is_ready_for(watched) || !knows_children()) {
             return None;
         }
         let is_first = !life.visited;
@@ -172,6 +171,7 @@ impl<'a> Turn<'a> {
         for _ in 0..STEPS_PER_TURN {
             // A step may await nothing, and a worker that never yields would starve the watches.
             tokio::task::coop::consume_budget().await;
+            self.term.check().await;
             if self.mind.stale
                 && self.presence != Presence::Gone
                 && let Err(retry) = self.reread().await
@@ -193,14 +193,12 @@ impl<'a> Turn<'a> {
                     _ => continue,
                 },
                 Step::StopDaemon(index) => self.stop_daemon(index),
-                Step::Run(_) | Step::StartDaemon(_) if self.term.stopping.is_cancelled() => {
+                Step::Run(_) | Step::StartDaemon(_) if self.is_draining() => {
                     return End::Wait((!self.mind.memory.is_saved()).then(|| clock::now() + LAST_WRITE_POLL));
                 }
                 Step::Run(run) => self.run(run, &mut judgement).await,
                 Step::StartDaemon(run) => self.start_daemon(run, &mut judgement),
-                Step::Wait(_) | Step::Forget
-                    if !self.events.is_empty() && !self.term.stopping.is_cancelled() =>
-                {
+                Step::Wait(_) | Step::Forget if !self.events.is_empty() && !self.is_draining() => {
                     self.deliver_events().await
                 }
                 Step::Wait(alarm) if !self.catch_up() => return End::Wait(alarm),
@@ -211,6 +209,11 @@ impl<'a> Turn<'a> {
         }
         self.deliver_events().await;
         End::Yield
+    }
+
+    /// Whether new work is left to whoever comes next. Nobody after us will see an object that is gone.
+    fn is_draining(&self) -> bool {
+        self.presence != Presence::Gone && self.term.stopping.is_cancelled()
     }
 
     /// Asks the planner, and tells people what it has to say.
@@ -312,6 +315,7 @@ impl<'a> Turn<'a> {
     }
 
     async fn write(&mut self, write: &Write) -> Result<(), (Failure, Recovery)> {
+        self.term.check().await;
         match write::patch(&self.engine.api, self.watched, self.slot, &self.uid, write).await {
             Ok(stored) => {
                 let before = self.object.clone();

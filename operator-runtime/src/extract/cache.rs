@@ -134,7 +134,7 @@ impl<K: Decodable> Cache<K> {
 fn read<K: Decodable>(slot: &Slot) -> Option<K> {
     let stored = slot.present()?;
     let warn = |why: &String| {
-        if slot.lock().current.as_mut().is_some_and(|life| !std::mem::replace(&mut life.reported, true)) {
+        if !std::mem::replace(&mut slot.lock().reported, true) {
             tracing::warn!(namespace = slot.namespace(), name = slot.name(), "left out of a cache: {why}");
         }
     };

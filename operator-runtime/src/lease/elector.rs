@@ -9,14 +9,17 @@ use operator_core::{
     time::{Time, rounded},
 };
 use serde_json::{Value, json};
-use tokio::{sync::oneshot, task::JoinSet};
+use tokio::{
+    sync::oneshot,
+    task::{JoinError, JoinSet},
+};
 
 use super::Term;
 use crate::{
     Error,
     api::{Verb, garbled},
     clock,
-    engine::Engine,
+    engine::{self, Engine},
     health::WatchHealth,
 };
 
@@ -59,6 +62,7 @@ struct Elector {
     failure: Option<Failure>,
     /// The Lease whose holder we last said that we wait for.
     waiting_for: String,
+    panic: Option<JoinError>,
     leaving: bool,
     has_left: bool,
 }
@@ -91,6 +95,7 @@ impl Elector {
             unlabelled: false,
             failure: None,
             waiting_for: String::new(),
+            panic: None,
             leaving: false,
             has_left: false,
         }
@@ -106,11 +111,16 @@ impl Elector {
         tokio::select! {
             () = clock::sleep_until(next) => {}
             () = self.engine.stopping.cancelled(), if !self.leaving => {}
-            Some(ended) = self.terms.join_next() => ended.into_iter().for_each(|ended| self.end(ended)),
+            Some(ended) = self.terms.join_next() => self.end(ended),
         }
     }
 
-    fn end(&mut self, (shard, was_drained): (u32, bool)) {
+    fn end(&mut self, ended: Result<(u32, bool), JoinError>) {
+        // To go on would be to keep a shard that is never handled again.
+        let (shard, was_drained) = match ended {
+            Ok(ended) => ended,
+            Err(panic) => return self.panic = Some(panic),
+        };
         let name = self.election.name_of(shard);
         self.engine.tenure.end(shard);
         self.renewals.remove(&name);
@@ -127,8 +137,9 @@ impl Elector {
 
     async fn round(&mut self) -> Result<(), Error> {
         while let Some(ended) = self.terms.try_join_next() {
-            ended.into_iter().for_each(|ended| self.end(ended));
+            self.end(ended);
         }
+        self.panic.take().map_or(Ok(()), |panic| Err(engine::broken(&panic)))?;
         let begins_to_leave = !self.leaving && self.engine.stopping.is_cancelled();
         self.leaving |= begins_to_leave;
         let looked = self.look().await;
@@ -161,7 +172,7 @@ impl Elector {
         let (api, operator) = (&self.engine.api, &self.engine.blueprint.name);
         let selector = if self.unlabelled { String::new() } else { lease::selector(operator) };
         let path = format!("{}?labelSelector={selector}", self.collection);
-        let listed = api.within(self.patience(), api.list_as::<Value>(&path)).await;
+        let listed = api.promptly("list", self.patience(), api.list_as::<Value>(&path)).await;
         match listed.and_then(|mut list| {
             list.get_mut("items").and_then(Value::as_array_mut).map(std::mem::take).ok_or_else(garbled)
         }) {
@@ -192,7 +203,7 @@ impl Elector {
             } else {
                 (Verb::Merge, format!("{collection}/{name}"))
             };
-            let reply = api.within(patience, api.write_at_once(verb, &path, &body)).await?;
+            let reply = api.promptly(verb.word(), patience, api.write_at_once(verb, &path, &body)).await?;
             serde_json::from_slice::<Value>(&reply).map_err(|_| garbled())
         };
         let replies = join_all(writes.into_iter().map(send)).await;
@@ -311,7 +322,8 @@ impl Elector {
 
     async fn delete(&mut self, name: &str, options: Value) {
         let (api, path) = (&self.engine.api, format!("{}/{name}", self.collection));
-        let deleted = api.within(self.patience(), api.write_at_once(Verb::Delete, &path, &options)).await;
+        let deleted =
+            api.promptly("delete", self.patience(), api.write_at_once(Verb::Delete, &path, &options)).await;
         let failure =
             deleted.err().filter(|failure| !matches!(failure.policy(), Policy::Reread | Policy::Forget));
         self.failure = self.failure.take().or(failure);

@@ -66,6 +66,15 @@ impl Term {
         self.halted.cancel();
     }
 
+    /// Inside a [`fence`](Self::fence), ends the work here if the term is over. One poll can outlast
+    /// a Lease: a handler may block its thread, and a process may be frozen.
+    pub(crate) async fn check(&self) {
+        if !self.is_held() {
+            self.halt();
+            std::future::pending().await
+        }
+    }
+
     /// Runs `work`, and never polls it once the term is over. So it starts no write after that.
     pub(crate) async fn fence<T>(&self, work: impl Future<Output = T>) -> Option<T> {
         let (mut work, mut halted) = (pin!(work), pin!(self.halted.cancelled()));

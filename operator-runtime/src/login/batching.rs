@@ -23,11 +23,11 @@ use tokio::{
 
 /// How many sockets may have something to read before all are read.
 pub(crate) const BATCH: usize = 8;
-const LONGEST_DELAY: Duration = Duration::from_millis(20);
+const LONGEST_DELAY: Duration = Duration::from_millis(15);
 
 #[derive(Default)]
 pub(crate) struct Batcher {
-    /// Writes that wait for a place.
+    /// Writes that wait for a place, and long replies that are being read.
     queued: AtomicUsize,
     held: Mutex<Held>,
 }

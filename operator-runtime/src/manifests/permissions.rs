@@ -158,7 +158,9 @@ impl Survey<'_> {
         // The sweep of children in other namespaces is a recorded handler too.
         let marks = any(|function| {
             function.handler.kind.is_recorded() || matches!(function.handler.kind, Kind::Daemon { .. })
-        }) || (watched.rules.kopf.is_some() && watched.rules.acts());
+        }) || (watched.rules.kopf.is_some() && watched.rules.acts())
+            // What a retired handler left must come off.
+            || (watched.is_handled() && !watched.rules.retired.is_empty());
         let subresource = self.shape(group, plural).status_subresource;
         if marks || edits || (reports && subresource != Some(true)) {
             self.grant(

@@ -1,6 +1,11 @@
 //! The series that are counted as things happen.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{
+    fmt,
+    hash::{Hash, Hasher},
+    sync::Arc,
+    time::Duration,
+};
 
 use operator_core::failure::{Cause, Failure};
 use prometheus_client::{
@@ -14,8 +19,23 @@ const SECONDS: [f64; 12] = [0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0,
 
 type Label = (&'static str, &'static str);
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+/// Each handler has one set of labels, so its address stands for it.
+#[derive(Clone, Debug)]
 pub(super) struct OfHandler(pub(super) Arc<HandlerLabels>);
+
+impl PartialEq for OfHandler {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for OfHandler {}
+
+impl Hash for OfHandler {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        Arc::as_ptr(&self.0).hash(hasher);
+    }
+}
 
 impl EncodeLabelSet for OfHandler {
     fn encode(&self, encoder: &mut LabelSetEncoder<'_>) -> fmt::Result {

@@ -12,7 +12,8 @@ pub(crate) use counters::render;
 pub(crate) use scrape::render;
 
 /// What tells one handler's series from another's.
-#[derive(Debug, PartialEq, Eq, Hash)]
+#[derive(Debug)]
+#[cfg_attr(not(feature = "metrics"), allow(dead_code))]
 pub(crate) struct HandlerLabels {
     /// Empty for a handler of the process.
     pub(crate) resource: String,

@@ -14,7 +14,7 @@ impl Store {
     /// The watch says that the object with this UID is gone.
     pub(crate) fn lose(&self, key: &str, uid: &str, last: Stored) -> Option<News> {
         self.lose_if(key, last.version, |life| {
-            let same = *life.uid == *uid;
+            let same = life.uid.is(uid);
             if same && !self.duties.filtered {
                 life.offer(&last, None);
             }
@@ -84,7 +84,7 @@ impl Store {
     pub(crate) fn vanish(&self, slot: &Slot, uid: &str) {
         let contents = &mut *self.contents.lock();
         let mut state = slot.lock();
-        match state.current.as_mut().filter(|life| *life.uid == *uid) {
+        match state.current.as_mut().filter(|life| life.uid.is(uid)) {
             // The watch has said all that it will.
             Some(life) if life.presence == Presence::OutOfSight => {
                 drop(self.depart(contents, slot, &mut state))
@@ -108,7 +108,7 @@ impl Store {
     pub(crate) fn forget(&self, slot: &Arc<Slot>, uid: &str) -> bool {
         let contents = &mut *self.contents.lock();
         let mut state = slot.lock();
-        contents.departed -= state.departed.extract_if(.., |life| *life.uid == *uid).count();
+        contents.departed -= state.departed.extract_if(.., |life| life.uid.is(uid)).count();
         !contents.remove_if_empty(slot, &state)
     }
 
@@ -117,18 +117,21 @@ impl Store {
     pub(crate) fn release(&self, is_needed: impl Fn(&str, Option<&str>) -> bool) -> Vec<Arc<Slot>> {
         let mut unblocked = Vec::new();
         for slot in self.slots(None) {
-            let contents = &mut *self.contents.lock();
+            // Declared first and so dropped last: a `Memo`'s destructor must not run under our locks.
+            let (mut departed, mut minds) = (Vec::new(), Vec::new());
+            let mut contents = self.contents.lock();
             let mut state = slot.lock();
-            let dropped = state.departed.extract_if(.., |life| !life.is_ours()).count();
-            contents.departed -= dropped;
+            departed.extend(state.departed.extract_if(.., |life| !life.is_ours()));
+            contents.departed -= departed.len();
             if let Some(life) = state.current.as_mut().filter(|life| !life.is_ours()) {
+                minds.extend(life.mind.take());
                 life.enter(None);
                 if !is_needed(&life.uid, life.child.as_ref().map(|child| &*child.parent_uid)) {
                     contents.link(&slot.key, life, None);
                     state.current = None;
                 }
             }
-            if !contents.remove_if_empty(&slot, &state) && dropped > 0 {
+            if !contents.remove_if_empty(&slot, &state) && !departed.is_empty() {
                 unblocked.push(slot.clone());
             }
         }

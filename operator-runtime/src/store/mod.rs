@@ -4,6 +4,7 @@
 
 mod departure;
 mod slot;
+mod uid;
 
 use std::{
     collections::{HashMap, HashSet},
@@ -16,6 +17,8 @@ use std::{
 use operator_core::{plan::EventKind, resource::Version};
 use parking_lot::Mutex;
 pub(crate) use slot::{INBOX_LIMIT, Inbox, Presence, Slot, SlotState, Stored};
+
+pub(crate) use uid::Uid;
 
 use self::slot::{ChildState, Life};
 use crate::lease::Term;
@@ -138,7 +141,7 @@ impl Store {
     }
 
     /// Takes in a state. `json` is called only if it is not held already.
-    pub(crate) fn see(&self, sighting: &Sighting<'_>, json: impl FnOnce() -> Vec<u8>) -> Option<News> {
+    pub(crate) fn see(&self, sighting: &Sighting<'_>, json: impl FnOnce() -> Arc<[u8]>) -> Option<News> {
         let Sighting { key, uid, version, via, .. } = *sighting;
         let contents = &mut *self.contents.lock();
         let asked = match via {
@@ -153,14 +156,14 @@ impl Store {
         });
         let mut state = slot.lock();
         let mut before = None;
-        if let Some(other) = state.current.as_ref().filter(|life| *life.uid != *uid) {
+        if let Some(other) = state.current.as_ref().filter(|life| !life.uid.is(uid)) {
             if !other.yields_to(version, asked) {
                 return None;
             }
             before = self.depart(contents, &slot, &mut state);
         }
         let held = state.current.as_ref().map(|life| &life.newest).filter(|newest| newest.version == version);
-        let stored = held.cloned().unwrap_or_else(|| Stored { json: json().into(), version });
+        let stored = held.cloned().unwrap_or_else(|| Stored { json: json(), version });
         let mut needs_turn = state.current.is_none();
         let life = state.current.get_or_insert_with(|| Life::new(uid, stored.clone()));
         let entered = sighting.term.as_ref().filter(|term| !life.is_in(term) && term.is_held());

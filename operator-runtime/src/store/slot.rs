@@ -14,7 +14,7 @@ use serde_json::Value;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::Stamp;
+use super::{Stamp, Uid};
 use crate::{
     execute::Mind,
     lease::Term,
@@ -42,6 +42,8 @@ pub(crate) struct Slot {
 #[derive(Default)]
 pub(crate) struct SlotState {
     pub(crate) standing: Standing,
+    /// A cache has warned that the object does not decode.
+    pub(crate) reported: bool,
     pub(crate) queued_at: Time,
     pub(crate) alarm: Option<Time>,
     /// Oldest first. They have their last turn before `current` has its first.
@@ -62,7 +64,7 @@ pub(crate) enum Presence {
 
 /// One object, by UID.
 pub(crate) struct Life {
-    pub(crate) uid: Arc<str>,
+    pub(crate) uid: Uid,
     /// The newest state known, from the watch or from a reply.
     pub(crate) newest: Stored,
     /// When that became known.
@@ -78,8 +80,7 @@ pub(crate) struct Life {
     pub(crate) trouble: Trouble,
     /// A worker has had it.
     pub(crate) visited: bool,
-    /// A cache has warned that it does not decode.
-    pub(crate) reported: bool,
+
     /// `None` before the first turn and during each.
     pub(crate) mind: Option<Box<Mind>>,
     pub(crate) inbox: Option<Box<Inbox>>,
@@ -160,18 +161,19 @@ impl SlotState {
         self.current.iter().chain(&self.departed).any(|life| life.is_in(term))
     }
 
-    /// Whether an outcome has yet to land, and will be tried again by `limit`.
+    /// Whether an outcome has yet to land or a deletion to be handled, and will be tried by `limit`.
     pub(crate) fn writes_before(&self, limit: Time) -> bool {
         let due = self.standing != Standing::Idle || self.alarm.is_some_and(|alarm| alarm <= limit);
         // What a daemon left when it ended is in the inbox.
         let has_mail = |life: &Life| {
             life.visited && life.inbox.is_some() && self.standing == Standing::Queued(Lane::Live)
         };
-        due && self.current.as_ref().is_some_and(|life| !life.is_settled() || has_mail(life))
+        due && (!self.departed.is_empty()
+            || self.current.as_ref().is_some_and(|life| !life.is_settled() || has_mail(life)))
     }
 
     pub(crate) fn life(&mut self, uid: &str) -> Option<&mut Life> {
-        self.current.iter_mut().chain(&mut self.departed).find(|life| *life.uid == *uid)
+        self.current.iter_mut().chain(&mut self.departed).find(|life| life.uid.is(uid))
     }
 
     /// The object whose turn it is.
@@ -192,7 +194,7 @@ impl Life {
             existed_at_start: false,
             trouble: Trouble::default(),
             visited: false,
-            reported: false,
+
             mind: None,
             inbox: None,
             signals: None,

@@ -18,14 +18,28 @@ use crate::{
 const INDEX_TIMEOUT: Duration = Duration::from_secs(5);
 
 impl Feed<'_> {
+    /// The state to store, ahead of time, for an object of a first list.
+    pub(super) fn prepare(&self, object: &Wire<'_>) -> Option<Arc<[u8]>> {
+        let is_wanted = self.asked.is_none()
+            && self.watched.concerns(object)
+            && self.engine.tenure.covers(&object.meta("uid"));
+        is_wanted.then(|| self.watched.compact(object).into())
+    }
+
     /// Takes in an object from the watch, or from a list that was `asked` for. Returns its key, if it is kept.
-    pub(super) async fn saw(&self, object: &Wire<'_>, asked: Option<Stamp>) -> Option<String> {
+    pub(super) async fn saw(
+        &self,
+        object: &Wire<'_>,
+        asked: Option<Stamp>,
+        prepared: Option<Arc<[u8]>>,
+    ) -> Option<String> {
         let watched = self.watched;
         let key = store::key(Some(&object.meta("namespace")), &object.meta("name"));
         let (uid, tenure) = (object.meta("uid"), &self.engine.tenure);
         let labels = watched.child_label.as_ref().map(|label| (label, object.strings("labels")));
         let parent_uid = labels.as_ref().and_then(|(label, labels)| labels.get(label));
-        let is_wanted = watched.concerns(object) && watched.is_needed(tenure, &uid, parent_uid);
+        let is_wanted =
+            (prepared.is_some() || watched.concerns(object)) && watched.is_needed(tenure, &uid, parent_uid);
         if !is_wanted && watched.store.get(&key).is_none() {
             return None;
         }
@@ -46,7 +60,8 @@ impl Feed<'_> {
             via,
             term,
         };
-        let news = watched.store.see(&sighting, || watched.compact(object));
+        let news =
+            watched.store.see(&sighting, || prepared.unwrap_or_else(|| watched.compact(object).into()));
         self.spread(news, matches!(via, Via::List { first: true, .. })).await;
         Some(key)
     }

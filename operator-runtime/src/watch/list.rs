@@ -19,8 +19,11 @@ impl Feed<'_> {
         let mut pages =
             Pages::new(self.watched.id.collection_path(self.namespace), self.watched.label_selector());
         while let Some(body) = pages.fetch(&self.engine.api).await? {
-            for item in &pages.read(&body)? {
-                listed.extend(self.saw(item, Some(asked)).await.map(fingerprint));
+            let items = pages.read(&body)?;
+            // Side by side in memory, so that the room that they leave when our writes replace them is whole.
+            let prepared: Vec<_> = items.iter().map(|item| self.prepare(item)).collect();
+            for (item, prepared) in items.iter().zip(prepared) {
+                listed.extend(self.saw(item, Some(asked), prepared).await.map(fingerprint));
             }
         }
         self.lose_unlisted(|key| listed.contains(&fingerprint(key)), asked, Version::parse(&pages.version))
@@ -43,12 +46,10 @@ impl Feed<'_> {
         let url = format!("{}?limit=1", self.watched.id.collection_path(self.namespace));
         let body = self.engine.api.page(&url).await?;
         let page: Page = serde_json::from_slice(&body).map_err(|_| garbled())?;
-        match (self.position.as_deref().map(Version::parse), Version::parse(&page.metadata.resource_version))
-        {
-            (Some(Version::Ordered(ours)), Version::Ordered(theirs)) if ours > theirs => {
-                Err(Failure::new(Cause::OutOfHistory, "the server has gone back to an older revision"))
-            }
-            _ => Ok(()),
+        let theirs = Version::parse(&page.metadata.resource_version);
+        if self.position.as_deref().is_some_and(|ours| Version::parse(ours).is_after(theirs)) {
+            return Err(Failure::new(Cause::OutOfHistory, "the server has gone back to an older revision"));
         }
+        Ok(())
     }
 }

@@ -111,7 +111,7 @@ impl Feed<'_> {
         }
         let WatchLine { kind, object } = wire::decode(line).map_err(|_| garbled())?;
         match kind {
-            "ADDED" | "MODIFIED" => drop(self.saw(&object, None).await),
+            "ADDED" | "MODIFIED" => drop(self.saw(&object, None, None).await),
             "DELETED" => self.lost(&object).await,
             "BOOKMARK" => {}
             _ => return Err(classify(&Request::new(), &Reply::new(200, line)).unwrap_or_else(garbled)),

@@ -70,6 +70,12 @@ impl Settings {
         if blueprint.webhooks.is_empty() {
             return Ok(None);
         }
+        if let Some(folder) = &self.webhook_cert_dir {
+            eprintln!(
+                "warning: the Deployment has no volume at {}; add one with the certificates",
+                folder.display()
+            );
+        }
         let port = match self.webhook_addr {
             None => DEFAULT_PORT,
             Some(address) if address.ip().is_unspecified() && address.port() != 0 => address.port(),

@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use kube::{Client, Config, config::KubeConfigOptions};
 
-use crate::{ControlPlane, Error, FaultProxy, error::Doing, plane};
+use crate::{ControlPlane, Error, FaultProxy, Objects, error::Doing, plane};
 
 #[derive(Clone, Debug, Default)]
 pub(super) enum Wish {
@@ -17,7 +17,7 @@ pub(super) enum Wish {
 pub(super) enum Cluster {
     Shared(&'static ControlPlane),
     Own(Box<ControlPlane>),
-    Users(Client),
+    Users(Box<Config>),
 }
 
 impl Cluster {
@@ -31,7 +31,7 @@ impl Cluster {
                 let config = Config::from_kubeconfig(&options)
                     .await
                     .doing(format_args!("use the context {context:?}"))?;
-                Ok(Self::Users(Client::try_from(config)?))
+                Ok(Self::Users(config.into()))
             }
             (Wish::Shared, None) => builder.start_once_for_all(&SHARED).map(Self::Shared),
             (Wish::Own, _) => Ok(Self::Own(Box::new(builder.start().await?))),
@@ -46,13 +46,46 @@ impl Cluster {
         }
     }
 
+    /// Removes the configurations that lead to `url`. It blocks, on a thread of its own, so that a destructor can call it.
+    pub(super) fn remove_webhooks(&self, url: &str) {
+        let remove = async {
+            let client = match self {
+                Self::Shared(plane) => plane.client()?,
+                Self::Own(_) => return Ok(()),
+                Self::Users(config) => Client::try_from((**config).clone())?,
+            };
+            for kind in ["mutating", "validating"] {
+                let all = Objects::new(
+                    client.clone(),
+                    format!("/apis/admissionregistration.k8s.io/v1/{kind}webhookconfigurations"),
+                );
+                for own in all.list().await?.iter().filter(|found| {
+                    found["webhooks"][0]["clientConfig"]["url"].as_str().is_some_and(|to| to.starts_with(url))
+                }) {
+                    all.delete(own["metadata"]["name"].as_str().unwrap_or_default()).await?;
+                }
+            }
+            Ok::<_, Error>(())
+        };
+        let run = || {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+            runtime.map(|runtime| {
+                runtime.block_on(async {
+                    tokio::time::timeout(std::time::Duration::from_secs(10), remove).await
+                })
+            })
+        };
+        // A cluster that cannot be reached has no next test to spoil.
+        let _ = std::thread::scope(|scope| scope.spawn(run).join());
+    }
+
     /// The test's client, and the proxy and the token for the operator.
     pub(super) async fn open(&self, account: &str) -> Result<(Client, FaultProxy, String), Error> {
         let plane = match self {
             Self::Shared(plane) => plane,
             Self::Own(plane) => &**plane,
-            Self::Users(client) => {
-                let password = plane::secret()?;
+            Self::Users(config) => {
+                let (client, password) = (Client::try_from((**config).clone())?, plane::secret()?);
                 return Ok((client.clone(), FaultProxy::lending(client.clone(), &password).await?, password));
             }
         };

@@ -30,7 +30,7 @@ const CRD_PATIENCE: Duration = Duration::from_secs(15);
 
 /// Runs an operator in the test's process, in a namespace of its own, on a real control plane.
 ///
-/// The operator's CRDs are installed and its webhooks are served.
+/// The operator's CRDs are installed and its webhooks are served. It runs as one replica, with no election.
 ///
 /// ```no_run
 /// use k8s_openapi::api::core::v1::ConfigMap;
@@ -75,6 +75,16 @@ pub struct HarnessBuilder {
     wish: Wish,
     given: Vec<String>,
     patience: Option<Duration>,
+}
+
+/// A webhook that nobody serves would refuse other tests' writes.
+impl Drop for Harness {
+    fn drop(&mut self) {
+        self.runner = None;
+        if self.observer.had_webhooks() {
+            self.cluster.remove_webhooks(&format!("https://127.0.0.1:{}/", self.webhook_port));
+        }
+    }
 }
 
 impl HarnessBuilder {
@@ -126,6 +136,11 @@ impl HarnessBuilder {
             patience: self.patience.unwrap_or(Duration::from_secs(60)),
         };
         harness.objects::<Namespace>().create(json!({"metadata": {"name": harness.namespace}})).await?;
+        if !self.given.is_empty() {
+            for crd in Observer::crds(&(harness.operator)()).doing("make the CRDs")? {
+                harness.apply(&crd.to_string()).await?;
+            }
+        }
         for yaml in &self.given {
             harness.apply(yaml).await?;
         }
@@ -242,9 +257,9 @@ impl Harness {
     }
 
     /// Those of the handlers with this name, or of the one with this whole key.
-    pub fn calls_of(&self, handler: &str) -> Vec<HandlerCall> {
+    pub fn calls_of(&self, id: &str) -> Vec<HandlerCall> {
         let mut calls = self.calls();
-        calls.retain(|call| call.handler == handler || call.handler.split('/').next() == Some(handler));
+        calls.retain(|call| call.handler == id || call.handler.split('/').next() == Some(id));
         calls
     }
 
@@ -273,6 +288,13 @@ impl Harness {
         let mut text = error.to_string();
         for mut object in objects.iter().filter(|object| object["metadata"].is_object()).cloned() {
             object["metadata"].as_object_mut().map(|metadata| metadata.remove("managedFields"));
+            if object["kind"] == "Secret" {
+                object["data"]
+                    .as_object_mut()
+                    .into_iter()
+                    .flatten()
+                    .for_each(|(_, value)| *value = "(hidden)".into());
+            }
             let annotations = object["metadata"].get_mut("annotations").and_then(Value::as_object_mut);
             let mut records = Vec::new();
             annotations.into_iter().for_each(|annotations| {

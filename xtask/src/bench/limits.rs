@@ -59,36 +59,36 @@ async fn converge(arena: &mut Arena, contender: Contender, objects: usize) -> Re
     Ok(entrant)
 }
 
-/// Returns the peak memory with nothing to watch.
-async fn secrets(rows: &mut Rows) -> Result<f64> {
+/// Returns the CPU and the peak memory with nothing to watch.
+async fn secrets(rows: &mut Rows) -> Result<(f64, f64)> {
     let mut arena = Arena::new().await?;
     let peak = async |arena: &mut Arena, handlers| {
         let mut entrant = arena.enter(&mut arena::sdk(handlers)?).await?;
         arena.until_watching(&mut entrant, 0).await?;
-        meter::peak_memory(&entrant.process)
+        Ok::<_, anyhow::Error>((meter::cpu(&entrant.process)?, meter::peak_memory(&entrant.process)?))
     };
     let idle = peak(&mut arena, "secrets").await?;
-    note(rows, "No objects".into(), format!("{} MiB", figure(idle)));
+    note(rows, "No objects".into(), format!("{} MiB", figure(idle.1)));
     ensure!(arena.plain(&SECRETS)?, "cannot create the Secrets");
     for (handlers, side) in [("secrets", "server"), ("guarded_secrets", "client")] {
-        let result = format!("{} MiB", figure(peak(&mut arena, handlers).await?));
+        let result = format!("{} MiB", figure(peak(&mut arena, handlers).await?.1));
         note(rows, format!("10,000 Secrets of 20 KiB that match nothing, filtered on the {side}"), result);
     }
     Ok(idle)
 }
 
-async fn growth(objects: usize, idle: f64, rows: &mut Rows) -> Result<()> {
+async fn growth(objects: usize, (idle_cpu, idle): (f64, f64), rows: &mut Rows) -> Result<()> {
     let mut arena = Arena::with_things(objects, PAYLOAD).await?;
     for contender in [Contender::Reconcile, Contender::Create] {
         let mut entrant = converge(&mut arena, contender, objects).await?;
         let (cpu, peak) = (meter::cpu(&entrant.process)?, meter::peak_memory(&entrant.process)?);
         let [cpu_each, memory_each] =
-            [cpu * 1e6, (peak - idle) * 1024.0].map(|all| figure(all / objects as f64));
+            [(cpu - idle_cpu) * 1e6, (peak - idle) * 1024.0].map(|all| figure(all / objects as f64));
         let case = format!("{objects} objects, `{}`", contender.label());
         note(
             rows,
             format!("{case}: each"),
-            format!("{cpu_each} µs of CPU, and {memory_each} KiB above the memory with none"),
+            format!("{cpu_each} µs of CPU and {memory_each} KiB, above the cost with no objects"),
         );
         if objects < 10_000 {
             continue;
@@ -149,7 +149,11 @@ async fn handovers(rows: &mut Rows) -> Result<()> {
         waits.sort_by(f64::total_cmp);
         let result =
             format!("{} to {} s, in {HANDOVERS} tries", figure(waits[0]), figure(waits[HANDOVERS - 1]));
-        note(rows, format!("Handover after {signal}, with the default Lease of 15 s"), result);
+        note(
+            rows,
+            format!("Handover after {signal}, with a few objects and the default Lease of 15 s"),
+            result,
+        );
     }
     Ok(())
 }

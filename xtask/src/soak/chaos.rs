@@ -49,6 +49,7 @@ pub struct Chaos<'a> {
     /// The log of each process that there has been.
     logs: BTreeMap<u32, PathBuf>,
     breaks: Vec<(u32, SystemTime, bool)>,
+    pub unasked_ends: usize,
     tokens: usize,
     done: BTreeMap<&'static str, usize>,
 }
@@ -64,7 +65,7 @@ impl<'a> Chaos<'a> {
         fs::write(journal, "")?;
         let (user, rng) = (plane.user("soak").await?, fastrand::Rng::with_seed(!seed));
         let (replicas, logs, breaks, tokens, done) = Default::default();
-        let mut chaos = Self { plane, user, rng, replicas, logs, breaks, tokens, done };
+        let mut chaos = Self { plane, user, rng, replicas, logs, breaks, unasked_ends: 0, tokens, done };
         chaos.renew_token().await?;
         for _ in 0..REPLICAS {
             let proxy = FaultProxy::start(plane).await?;
@@ -95,14 +96,21 @@ impl<'a> Chaos<'a> {
         Ok(fs::rename(self.file("token.new"), self.file("token"))?)
     }
 
-    /// As the kubelet would.
     pub fn revive(&mut self) -> Result<()> {
-        for replica in &mut self.replicas {
-            if replica.process.status().is_some() {
-                self.breaks.push((replica.process.id(), SystemTime::now(), false));
-                replica.process = spawn(&mut replica.command, self.plane, &mut self.logs)?;
+        for index in 0..REPLICAS {
+            if self.replicas[index].process.status().is_some() {
+                self.unasked_ends += 1;
+                self.replace(index)?;
             }
         }
+        Ok(())
+    }
+
+    /// As the kubelet would.
+    fn replace(&mut self, index: usize) -> Result<()> {
+        let replica = &mut self.replicas[index];
+        self.breaks.push((replica.process.id(), SystemTime::now(), false));
+        replica.process = spawn(&mut replica.command, self.plane, &mut self.logs)?;
         Ok(())
     }
 
@@ -142,7 +150,10 @@ impl<'a> Chaos<'a> {
         let (victim, span) = (self.victim(), Duration::from_millis(self.rng.u64(1000..9000)));
         let Replica { process, proxy, .. } = &mut self.replicas[victim];
         match fault {
-            "kills" => process.kill(),
+            "kills" => {
+                process.kill();
+                self.replace(victim)?;
+            }
             "freezes" => {
                 process.freeze();
                 self.breaks.push((process.id(), SystemTime::now(), true));
@@ -151,7 +162,8 @@ impl<'a> Chaos<'a> {
             }
             "rolling restarts" => {
                 process.terminate();
-                process.exited().await?;
+                self.unasked_ends += usize::from(!process.exited().await?.success());
+                self.replace(victim)?;
             }
             "server restarts" => self.plane.start_api_server().await?,
             "RBAC revocations" => {
@@ -161,7 +173,7 @@ impl<'a> Chaos<'a> {
             }
             "expired tokens" => {
                 self.renew_token().await?;
-                self.user.revoke(&(self.tokens - 1).to_string()).await?;
+                self.user.revoke_token(&(self.tokens - 1).to_string()).await?;
             }
             "stalls" => {
                 let _stall = proxy.inject(Fault::stall());

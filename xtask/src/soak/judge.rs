@@ -1,7 +1,7 @@
-//! Holds the journal against the objects. It reads no record: it trusts nothing that the operator keeps.
+//! Holds the journal against the objects. A record can count against the operator, and never for it.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     time::{Duration, SystemTime},
 };
 
@@ -10,11 +10,16 @@ use serde_json::Value;
 use super::{
     chaos::Break,
     journal::{Handler, Line, Phase},
-    users::Users,
+    witness::Witness,
 };
 
 /// A process that cannot reach the server says only later that it has lost its Lease.
 const NOTICE: Duration = Duration::from_secs(5);
+
+/// A deposed process's last write may land after its successor has listed.
+const WATCH_LAG: Duration = Duration::from_secs(1);
+/// A record's time is in whole milliseconds, from a clock that was set at the process's start.
+const ROUNDING: Duration = Duration::from_millis(3);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Offence {
@@ -53,12 +58,18 @@ pub struct Verdict {
     explained: usize,
 }
 
-pub fn judge(journal: &[Line], volumes: &[Value], users: &Users, breaks: &[Break]) -> Verdict {
+pub fn judge(
+    journal: &[Line],
+    volumes: &[Value],
+    forced: &HashSet<String>,
+    witness: &Witness,
+    breaks: &[Break],
+) -> Verdict {
     let mut verdict = Verdict::default();
     let mut stories: BTreeMap<&str, Vec<&Line>> = BTreeMap::new();
     journal.iter().for_each(|line| stories.entry(&line.uid).or_default().push(line));
     for story in stories.values() {
-        verdict.check_repeats(story, breaks);
+        verdict.check_repeats(story, witness, breaks);
         verdict.check_overlaps(story, breaks);
     }
     let lives = stories.len();
@@ -66,7 +77,7 @@ pub fn judge(journal: &[Line], volumes: &[Value], users: &Users, breaks: &[Break
         let story = stories.remove(volume["metadata"]["uid"].as_str().unwrap_or_default());
         verdict.check_present(volume, &story.unwrap_or_default());
     }
-    for (uid, story) in stories.iter().filter(|(uid, _)| !users.forced.contains(**uid)) {
+    for (uid, story) in stories.iter().filter(|(uid, _)| !forced.contains(**uid)) {
         let last_effect = story.iter().rfind(|line| line.phase == Phase::Began).map(|line| line.handler);
         if last_effect != Some(Handler::Delete) || !has_succeeded(story, Handler::Delete) {
             verdict.findings.push((
@@ -75,8 +86,14 @@ pub fn judge(journal: &[Line], volumes: &[Value], users: &Users, breaks: &[Break
             ));
         }
     }
-    verdict.findings.extend(users.mislabelled.values().map(mislabelled));
+    verdict.findings.extend(witness.mislabelled.values().map(mislabelled));
     verdict.successes = journal.iter().filter(|line| line.phase == Phase::Succeeded).count();
+    if verdict.explained > verdict.successes / 10 {
+        verdict.findings.push((
+            Offence::Repeat,
+            format!("{} repeats are more than were ever in flight; are records kept?", verdict.explained),
+        ));
+    }
     verdict.summary = format!(
         "{} handler runs succeeded for {lives} objects; {} repeats follow a crash or a handover",
         verdict.successes, verdict.explained
@@ -137,15 +154,23 @@ impl Verdict {
     }
 
     /// A handler that has succeeded runs for the same change again only if its process then ended,
-    /// stood still or gave up a Lease.
-    fn check_repeats(&mut self, story: &[&Line], breaks: &[Break]) {
+    /// stood still or gave up a Lease, and had not stored its record before that.
+    fn check_repeats(&mut self, story: &[&Line], witness: &Witness, breaks: &[Break]) {
         let mut finished: HashMap<_, &Line> = HashMap::new();
         for line in story {
             let change = (line.handler, (line.handler == Handler::Update).then_some(line.generation));
+            let was_recorded = |first: &Line| {
+                let records =
+                    witness.recorded.get(&(line.uid.clone(), change.0, change.1)).into_iter().flatten();
+                records
+                    .into_iter()
+                    .any(|(made, seen)| *made + ROUNDING >= first.time && *seen + WATCH_LAG <= line.time)
+            };
             match (line.phase, finished.remove(&change)) {
                 (Phase::Succeeded, _) => drop(finished.insert(change, line)),
                 (Phase::Began, Some(first))
-                    if broke_between(breaks, first.process, first.time, line.time + NOTICE, false) =>
+                    if broke_between(breaks, first.process, first.time, line.time + NOTICE, false)
+                        && !was_recorded(first) =>
                 {
                     self.explained += 1
                 }
@@ -173,5 +198,36 @@ impl Verdict {
                 self.findings.push((Offence::Overlap, format!("{other:?} began during {began:?}")));
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_handover_excuses_a_repeat_only_if_the_record_had_not_landed() {
+        let at = |second| SystemTime::UNIX_EPOCH + Duration::from_secs(second);
+        let line = |second, process, phase| Line {
+            time: at(second),
+            process,
+            handler: Handler::Create,
+            phase,
+            name: "v".into(),
+            uid: "u".into(),
+            generation: 1,
+            size: 1,
+        };
+        let story = [line(1, 1, Phase::Began), line(2, 1, Phase::Succeeded), line(20, 2, Phase::Began)];
+        let findings = |witness: &Witness, breaks: &[Break]| {
+            let mut verdict = Verdict::default();
+            verdict.check_repeats(&story.each_ref(), witness, breaks);
+            verdict.findings.len()
+        };
+        let (mut witness, crash) =
+            (Witness::default(), [Break { process: 1, time: at(10), is_freeze: false }]);
+        assert_eq!((findings(&witness, &[]), findings(&witness, &crash)), (1, 0));
+        witness.recorded.insert(("u".into(), Handler::Create, None), vec![(at(2), at(3))]);
+        assert_eq!(findings(&witness, &crash), 1);
     }
 }

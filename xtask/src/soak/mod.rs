@@ -5,6 +5,7 @@ mod journal;
 mod judge;
 pub mod subject;
 mod users;
+mod witness;
 
 use std::time::{Duration, Instant};
 
@@ -13,7 +14,7 @@ use kube::CustomResourceExt;
 use operator_testkit::{ControlPlane, Objects, until};
 use serde_json::json;
 
-use self::{chaos::Chaos, judge::Offence, users::Users};
+use self::{chaos::Chaos, judge::Offence, users::Users, witness::Witness};
 
 const CALM_LIMIT: Duration = Duration::from_secs(150);
 /// A broken operator never comes right, so there is no point in waiting long.
@@ -51,13 +52,22 @@ pub async fn run(Options { seed, duration, broken }: Options) -> Result<()> {
     );
 
     let end = Instant::now() + duration;
-    tokio::join!(chaos.rage_until(end), users.work_until(end)).0?;
+    let mut witness = Witness::default();
+    tokio::select! {
+        (raged, ()) = async { tokio::join!(chaos.rage_until(end), users.work_until(end)) } => raged?,
+        never = witness.watch(plane.client()?) => never,
+    }
     let give_up = Instant::now() + if broken { CALM_LIMIT_IF_BROKEN } else { CALM_LIMIT };
     let verdict = loop {
-        tokio::time::sleep(Duration::from_secs(2)).await;
+        let _ = tokio::time::timeout(Duration::from_secs(2), witness.watch(plane.client()?)).await;
         chaos.revive()?;
-        let verdict =
-            judge::judge(&journal::read(&journal)?, &volumes.list().await?, &users, &chaos.breaks());
+        let verdict = judge::judge(
+            &journal::read(&journal)?,
+            &volumes.list().await?,
+            &users.forced,
+            &witness,
+            &chaos.breaks(),
+        );
         if verdict.findings.iter().all(|(offence, _)| !offence.may_heal()) || Instant::now() > give_up {
             break verdict;
         }
@@ -69,7 +79,8 @@ pub async fn run(Options { seed, duration, broken }: Options) -> Result<()> {
         found.iter().take(if broken { 1 } else { 5 }).for_each(|(_, evidence)| println!("    {evidence}"));
         ensure!(!broken || !found.is_empty(), "the judge found no {}", offence.name());
     }
-    if !broken && (!verdict.findings.is_empty() || chaos.has_panicked()) {
+    println!("replicas that ended by themselves: {}", chaos.unasked_ends);
+    if !broken && (!verdict.findings.is_empty() || chaos.unasked_ends > 0 || chaos.has_panicked()) {
         anyhow::bail!(
             "seed {seed} failed; the journal and the logs are in {}",
             chaos.keep_evidence(&journal)?.display()

@@ -87,7 +87,7 @@ async fn resize(volume: &Volume, world: State<World>, client: Client) -> Result<
 
 #[on::delete(backoff = "200ms")]
 async fn deprovision(volume: &Volume, world: State<World>) -> Result<()> {
-    ensure!(!world.is_broken || volume.spec.size % 2 == 1, Permanent::new("broken on purpose"));
+    ensure!(!world.is_broken, Permanent::new("broken on purpose"));
     act(&world, Handler::Delete, volume).await.map(drop)
 }
 

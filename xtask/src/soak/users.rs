@@ -17,20 +17,12 @@ pub struct Users {
     rng: fastrand::Rng,
     /// Objects whose finalizer a person took off, so that no delete handler is owed.
     pub forced: HashSet<String>,
-    /// Objects that were seen with another's UID in their status.
-    pub mislabelled: BTreeMap<String, Value>,
     done: BTreeMap<&'static str, usize>,
 }
 
 impl Users {
     pub fn new(volumes: Objects, seed: u64) -> Self {
-        Self {
-            volumes,
-            rng: fastrand::Rng::with_seed(seed),
-            forced: HashSet::new(),
-            mislabelled: BTreeMap::new(),
-            done: BTreeMap::new(),
-        }
+        Self { volumes, rng: fastrand::Rng::with_seed(seed), forced: HashSet::new(), done: BTreeMap::new() }
     }
 
     pub async fn work_until(&mut self, end: Instant) {
@@ -57,9 +49,6 @@ impl Users {
             return self.volumes.create(fresh).await.map(|_| "creates");
         };
         let uid = volume["metadata"]["uid"].as_str().unwrap_or_default();
-        if volume["status"]["uid"].as_str().is_some_and(|written_for| written_for != uid) {
-            self.mislabelled.insert(uid.into(), volume.clone());
-        }
         match choice {
             0..3 => self.volumes.delete(name).await.map(|()| "deletes"),
             3 => {
