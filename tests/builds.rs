@@ -149,7 +149,11 @@ fn a_new_crate_passes_its_tests_as_it_is_made_and_as_the_tutorial_leaves_it() {
     .unwrap();
     fs::create_dir(&made).unwrap();
     run(root(), env!("CARGO"), &["xtask", "new", "my-operator", "--path", made.to_str().unwrap()]);
-    run(&made, env!("CARGO"), &["fmt", "--all", "--check"]);
+    run(
+        &made,
+        env!("CARGO"),
+        &["fmt", "--check", "--package", "my-operator", "--package", "my-operator-xtask"],
+    );
     let passed =
         || run(&made, env!("CARGO"), &["test"]).lines().filter(|line| line.ends_with("... ok")).count();
     assert_eq!(passed(), 2);

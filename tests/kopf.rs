@@ -107,6 +107,7 @@ mod adopting {
             .until("stuck-in-create", |widget| widget["status"]["provision/disk"] == "disk-1")
             .await
             .unwrap();
+        scene.widgets.until("reverted", |widget| annotations(widget).contains("stopped")).await.unwrap();
         kopf.kill();
         scene.set_spec("edited", json!({"size": 2})).await;
         scene.set_spec("reverted", json!({"size": 1})).await;
@@ -142,6 +143,7 @@ mod adopting {
         runs.sort();
         let wanted = [
             "audit edited",
+            "audit reverted",
             "audit stuck-in-update",
             "deprovision deleted-since",
             "deprovision stuck-in-delete",

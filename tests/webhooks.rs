@@ -166,10 +166,10 @@ mod guarding {
             "a webhook's `sensitive` covers the record: {stored}"
         );
         scene.set_spec("w", json!({"size": 2})).await;
-        assert_eq!(
-            scene.journal.starting_with("check Update"),
-            ["check Update by admin [spec.size: 1 -> 2]"]
-        );
+        // The server asks again if it had begun from a stale copy of the object.
+        let mut checks = scene.journal.starting_with("check Update");
+        checks.dedup();
+        assert_eq!(checks, ["check Update by admin [spec.size: 1 -> 2]"]);
         assert_says!(scene.widgets.delete("w").await.unwrap_err(), "no Delete");
         scene.widgets.patch("w/status", json!({"status": {"phase": "Fine"}})).await.unwrap();
         assert_says!(

@@ -1,28 +1,19 @@
 //! The planner on objects as kopf 1.45.2 left them.
 
+mod lenient;
+
+use lenient::Lenient;
 use operator_core::{
     kopf::{Kopf, Marks},
     name::OperatorName,
     object::Object,
     patch,
-    plan::{Handler, Judge, Kind, Memory, Outcome, Planner, Previous, Rules, Severity, Step},
+    plan::{Handler, Kind, Memory, Outcome, Planner, Previous, Rules, Severity, Step},
     redact::Secrecy,
     resource::ResourceId,
     time::Time,
 };
 use serde_json::{Value, json};
-
-struct Lenient;
-
-impl Judge for Lenient {
-    fn decodes(&mut self, _: &Handler) -> Result<(), String> {
-        Ok(())
-    }
-
-    fn accepts(&mut self, _: &Handler) -> Result<bool, String> {
-        Ok(true)
-    }
-}
 
 fn rules(operator: &str, names: Kopf, creates: &[&str]) -> Rules {
     let mut handlers: Vec<_> = creates.iter().map(|name| Handler::new(name, Kind::Create, None)).collect();

@@ -89,7 +89,16 @@ fn items(folder: &Path, module: &str, lines: &mut BTreeSet<String>) -> Result<()
             "<h4 class=\"code-header\">",
             "</h4>",
         ));
-        declarations.chain(headers).for_each(|html| _ = add(&plain(html)));
+        // A `#[non_exhaustive]` type may grow, and its members have lines of their own.
+        let declarations = declarations.map(|html| {
+            if plain(html).contains("#[non_exhaustive]") {
+                html.split(" {").next().unwrap_or(html)
+            } else {
+                html
+            }
+        });
+        let fields = pieces(inherent, "class=\"structfield section-header\">", "</code>");
+        declarations.chain(fields).chain(headers).for_each(|html| _ = add(&plain(html)));
         let automatic = pieces(automatic, "<h3 class=\"code-header\">", "</h3>").map(plain);
         automatic
             .filter(|text| text.contains(" Send for") || text.contains(" Sync for"))

@@ -79,7 +79,9 @@ pub fn judge(
     }
     for (uid, story) in stories.iter().filter(|(uid, _)| !forced.contains(**uid)) {
         let last_effect = story.iter().rfind(|line| line.phase == Phase::Began).map(|line| line.handler);
-        if last_effect != Some(Handler::Delete) || !has_succeeded(story, Handler::Delete) {
+        // One that went before the finalizer was on has had no effect to clean up.
+        let had_effect = story.iter().any(|line| line.handler != Handler::Delete);
+        if had_effect && (last_effect != Some(Handler::Delete) || !has_succeeded(story, Handler::Delete)) {
             verdict.findings.push((
                 Offence::LostChange,
                 format!("{} ({uid}) is gone, and was not cleaned up", story[0].name),
