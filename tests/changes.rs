@@ -358,3 +358,29 @@ mod phases {
         );
     }
 }
+
+mod gone_before_the_finalizer {
+    use super::*;
+
+    #[on::create]
+    #[on::delete]
+    async fn note(widget: &Widget, attempt: Attempt, journal: Journal) {
+        journal.note(format!("{:?} {}", attempt.cause(), widget.spec.size));
+    }
+
+    #[tokio::test]
+    async fn an_object_for_which_nothing_was_done_gets_no_delete_handler() {
+        let scene = scene!();
+        let proxy = FaultProxy::start(scene.plane).await.unwrap();
+        let _operator = scene.run_with(scene.operator(), proxy.client(&scene.user).unwrap()).await;
+        let refusals = proxy.inject(Fault::reply(503, "busy").on(|request| request.method == "PATCH"));
+        scene.create("w", json!({"spec": {"size": 1}})).await;
+        until("a try at the finalizer", async || (refusals.hits() > 0).then_some(())).await.unwrap();
+        scene.widgets.delete("w").await.unwrap();
+        drop(refusals);
+        // Its successor's turn comes after its own last one.
+        scene.create("w", json!({"spec": {"size": 2}})).await;
+        scene.journal.until("Create 2").await;
+        assert_eq!(scene.journal.lines(), ["Create 2"]);
+    }
+}

@@ -32,6 +32,7 @@ async fn a_wrong_flag_or_variable_names_the_cause() {
         (&["-n", ""], "not a namespace"),
         (&["--concurrency", "0"], "must be from 1"),
         (&["crds"], "has no CRD"),
+        (&["-n", "a", "inspect"], "Flags go after the command"),
     ] {
         assert_says!(Program::failure(fixture("plain").args(arguments)).await, says);
     }

@@ -74,7 +74,12 @@ impl Survey<'_, '_> {
                 continue;
             }
             let applies = match handler.kind {
-                Kind::Delete { optional, .. } if !(optional || held || armed) => Ok(false),
+                // If it went before the finalizer had landed, nothing was done for it.
+                Kind::Delete { optional, .. }
+                    if !(optional || held || (armed && self.planner.memory.kept)) =>
+                {
+                    Ok(false)
+                }
                 Kind::Delete { unmatched: true, .. } if armed => self.judge.decodes(handler).map(|()| true),
                 Kind::Delete { .. } => self.planner.rules.matches(handler, self.object, self.judge),
                 _ => Ok(armed),

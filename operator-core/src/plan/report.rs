@@ -148,6 +148,7 @@ impl Planner<'_> {
             Some(open) if open.parked => State::Parked,
             Some(open) if open.waiting => State::Waiting,
             Some(open) if open.error.is_some() => State::Retrying,
+            _ if is_due && object.is_paused_for(&self.rules.operator) => State::Held,
             _ if is_due => State::Due,
             Some(_) => State::Held,
             None if matches!(handler.kind, Kind::Create) => State::Held,

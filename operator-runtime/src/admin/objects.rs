@@ -65,7 +65,7 @@ impl Cluster<'_> {
         scopes.retain(|scope| scope.is_called(kind));
         if scopes.is_empty() {
             return Err(Error::Setup(format!(
-                "this operator handles no {kind:?} in this cluster; it handles: {}",
+                "this operator handles no {kind:?} in this cluster; it handles: {}. Name one object as KIND/NAME",
                 known.join(", ")
             )));
         }

@@ -48,7 +48,9 @@ pub(crate) async fn run(cluster: &Cluster<'_>, target: &str) -> Result<Report, E
         && write::amend(&cluster.api, &id, object, ask).await.map_err(cannot(format!("write {name}")))?;
     let mut text = match (asked, recorded.is_empty()) {
         (false, _) => format!("{name} has no handler that has failed or waits; nothing was changed\n"),
-        (true, true) => format!("asked the operator to retry whatever has failed for {name}\n"),
+        (true, true) => format!(
+            "no failure is recorded for {name}; asked the operator to retry any handler that keeps no record and has failed\n"
+        ),
         (true, false) => format!("asked the operator to retry {} for {name}\n", recorded.join(", ")),
     };
     if is_paused {

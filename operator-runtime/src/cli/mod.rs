@@ -11,7 +11,10 @@ pub(crate) mod table;
 
 use std::process::ExitCode;
 
-use clap::{ArgMatches, Args, Command, FromArgMatches};
+use clap::{
+    ArgMatches, Args, Command, FromArgMatches,
+    error::{ContextKind, ErrorKind},
+};
 use operator_core::auth::Environment;
 
 use self::{commands::get, flags::RunFlags};
@@ -61,6 +64,9 @@ pub(crate) async fn main<Flags: Args>(
 fn explain(usage: &clap::Error) -> ExitCode {
     // There is nowhere left to report a closed pipe.
     let _ = usage.print();
+    if usage.get(ContextKind::InvalidSubcommand).is_some() && usage.kind() == ErrorKind::ArgumentConflict {
+        eprintln!("Flags go after the command, as in `inspect -n shop`.");
+    }
     ExitCode::from(if usage.use_stderr() { 2 } else { 0 })
 }
 

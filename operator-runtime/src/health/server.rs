@@ -48,7 +48,7 @@ pub(crate) fn serve(health: &Arc<Health>, address: Address) -> Result<Option<Dro
         (listener.map_err(Error::Setup)?, health.clone(), CancellationToken::new());
     let guard = closed.clone().drop_guard();
     let start = || -> io::Result<()> {
-        tracing::info!(address = %listener.local_addr()?, "serving /healthz and /readyz");
+        tracing::info!(address = %listener.local_addr()?, "serving /healthz and /readyz{}", if cfg!(feature = "metrics") { ", and /metrics" } else { "" });
         listener.set_nonblocking(true)?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let serve = move || runtime.block_on(closed.run_until_cancelled(accept(listener, health)));

@@ -11,7 +11,7 @@ use super::{
 
 const REST: Duration = Duration::from_secs(30);
 const SECRETS: [&str; 3] = ["secrets", "10000", "20480"];
-const HANDOVERS: usize = 5;
+const HANDOVERS: usize = 3;
 const LARGE_OBJECTS: usize = 200;
 
 type Rows = Vec<Vec<String>>;

@@ -76,7 +76,10 @@ pub async fn run(contenders: &[Contender], objects: usize, rounds: usize) -> Res
     eprintln!("creating {objects} objects");
     let (mut arena, mut results) = (Arena::with_things(objects, PAYLOAD).await?, Results::new());
     for round in 1..=rounds {
-        for (contender, command) in &mut commands {
+        // No ratio rests on these two.
+        let is_needed =
+            |contender| round == 1 || !matches!(contender, Contender::KubeRsStripped | Contender::Plain);
+        for (contender, command) in commands.iter_mut().filter(|(contender, _)| is_needed(*contender)) {
             let figures =
                 heat(&mut arena, *contender, command, objects).await.with_context(|| contender.label())?;
             let shown: Vec<_> =
