@@ -322,7 +322,7 @@ fn checked(shape: Shape, literal: &LitStr) -> Result<Value> {
                 return Ok(Value::Texts(vec![literal.clone()]));
             }
         }
-        Shape::Cron => drop(schedule::Cron::parse(&text).map_err(|why| refuse(&why))?),
+        Shape::Cron => _ = schedule::Cron::parse(&text).map_err(|why| refuse(&why))?,
         Shape::Duration | Shape::PositiveDuration => {
             let millis = u64::try_from(schedule::duration(&text).map_err(|why| refuse(&why))?.as_millis())
                 .unwrap_or(u64::MAX);
