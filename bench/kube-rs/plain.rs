@@ -46,6 +46,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
             }
         }
     };
-    let send = async |n| Ok::<_, Box<dyn Error>>(drop(client.request_text(request(n)?).await?));
+    let send =
+        async |n| -> Result<(), Box<dyn Error>> { Ok(client.request_text(request(n)?).await.map(drop)?) };
     stream::iter(0..count).map(send).buffer_unordered(16).try_collect().await
 }
