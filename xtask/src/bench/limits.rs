@@ -18,6 +18,7 @@ type Rows = Vec<Vec<String>>;
 
 pub async fn measure(objects: usize) -> Result<String> {
     let mut rows = vec![vec!["Case".into(), "Result".into()]];
+    handovers(&mut rows).await?;
     let idle = secrets(&mut rows).await?;
     for objects in [objects / 10, objects] {
         growth(objects, idle, &mut rows).await?;
@@ -42,7 +43,6 @@ pub async fn measure(objects: usize) -> Result<String> {
         format!("{LARGE_OBJECTS} objects of 1 MiB, `on::create`"),
         format!("converge in {seconds} s, with {cpu} s of CPU and {memory} MiB"),
     );
-    handovers(&mut rows).await?;
     Ok(table(&rows))
 }
 
