@@ -1,7 +1,7 @@
 //! A plain client with 16 requests in flight. It makes the objects, finds the server's ceiling,
 //! and checks the contenders' work: `plain create|secrets COUNT BYTES`, `plain patch|check COUNT`.
 
-use std::error::Error;
+use std::{error::Error, process::ExitCode};
 
 use futures::{StreamExt, TryStreamExt, stream};
 use kube::{
@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 const THINGS: &str = "/apis/bench.example.com/v1/namespaces/default/things";
 
 #[tokio::main(flavor = "current_thread")]
-async fn main() -> Result<(), Box<dyn Error>> {
+async fn main() -> Result<ExitCode, Box<dyn Error>> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     let number = |index: usize| arguments.get(index).map_or(Ok(0), |text| text.parse::<usize>());
     let (task, count, payload) =
@@ -24,7 +24,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
         let list: Value = client.request(things.list(&ListParams::default())?).await?;
         let items = list["items"].as_array().into_iter().flatten();
         let right = items.filter(|thing| thing["status"]["size"] == thing["spec"]["size"]).count();
-        return if right >= count { Ok(()) } else { Err(format!("{right} of {count} are right").into()) };
+        return Ok(if right >= count { ExitCode::SUCCESS } else { ExitCode::FAILURE });
     }
     let request = |n: usize| {
         let (name, post) = (format!("t{n}"), PostParams::default());
@@ -48,5 +48,6 @@ async fn main() -> Result<(), Box<dyn Error>> {
     };
     let send =
         async |n| -> Result<(), Box<dyn Error>> { Ok(client.request_text(request(n)?).await.map(drop)?) };
-    stream::iter(0..count).map(send).buffer_unordered(16).try_collect().await
+    stream::iter(0..count).map(send).buffer_unordered(16).try_collect::<()>().await?;
+    Ok(ExitCode::SUCCESS)
 }

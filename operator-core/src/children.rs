@@ -38,7 +38,7 @@ impl Mark {
             format!(
                 "{}/{}*",
                 child.namespace().unwrap_or_default(),
-                child.value()["metadata"]["generateName"].as_str().unwrap_or_default()
+                child.meta("generateName").as_str().unwrap_or_default()
             )
         };
         (mark.child == key || mark.child == generated()).then_some(mark)
@@ -47,7 +47,7 @@ impl Mark {
 
 /// The UID of the object that controls `child`, by its owner references.
 pub fn controller_uid(child: &Object) -> Option<&str> {
-    let owners = child.value()["metadata"]["ownerReferences"].as_array()?;
+    let owners = child.meta("ownerReferences").as_array()?;
     owners.iter().find(|owner| owner["controller"] == true)?["uid"].as_str()
 }
 
@@ -109,7 +109,7 @@ pub fn body_fingerprint(child: &Object) -> u64 {
 /// last apply of the same value led to; it settles what defaults and webhooks make unclear.
 pub fn is_right(wanted: &Value, child: &Object, applied: Option<u64>) -> bool {
     let metadata_holds = wanted["metadata"].as_object().into_iter().flatten().all(|(key, ours)| {
-        let stored = &child.value()["metadata"][key];
+        let stored = child.meta(key);
         match ours.as_array() {
             // Others add their own entries to these lists.
             Some(ours) => ours

@@ -1,13 +1,13 @@
 //! Salted digests of canonical JSON. They are stored in records, so their definition is frozen.
 
-use std::fmt;
+use std::{collections::BTreeMap, fmt};
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD as BASE64};
 use ring::{digest, hmac};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error as _};
 use serde_json::Value;
 
-use crate::{object::View, wire::quote};
+use crate::wire::quote;
 
 /// The first 96 bits of a SHA-256 or an HMAC-SHA-256.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
@@ -22,6 +22,13 @@ pub struct DigestKey(Option<(hmac::Key, String)>);
 pub struct Digester<'a> {
     key: &'a DigestKey,
     uid: &'a str,
+}
+
+/// A value on its way into a digest.
+pub(crate) enum Piece<'a> {
+    Value(&'a Value),
+    /// Text that has the canonical form already.
+    Canonical(&'a str),
 }
 
 impl DigestKey {
@@ -49,9 +56,9 @@ impl Digester<'_> {
         self.digest(|out| value.into_iter().for_each(|value| canonical(out, value)))
     }
 
-    /// The digest that the view would have as one JSON object.
-    pub fn of_view(self, view: &View<'_>) -> Digest {
-        self.digest(|out| canonical_members(out, view.iter().map(|(key, value)| (*key, &**value))))
+    /// The digest of the JSON object with these members.
+    pub(crate) fn of_members(self, members: BTreeMap<&str, Piece<'_>>) -> Digest {
+        self.digest(|out| canonical_members(out, members.into_iter()))
     }
 
     fn digest(self, write: impl FnOnce(&mut Vec<u8>)) -> Digest {
@@ -70,11 +77,12 @@ impl Digester<'_> {
 fn canonical(out: &mut Vec<u8>, value: &Value) {
     match value {
         Value::Object(map) if map.keys().is_sorted() => {
-            canonical_members(out, map.iter().map(|(key, value)| (key.as_str(), value)))
+            canonical_members(out, map.iter().map(|(key, value)| (key.as_str(), Piece::Value(value))))
         }
         Value::Object(map) => {
             // A dependency of the user's may switch serde_json to insertion order.
-            let mut members: Vec<_> = map.iter().map(|(key, value)| (key.as_str(), value)).collect();
+            let mut members: Vec<_> =
+                map.iter().map(|(key, value)| (key.as_str(), Piece::Value(value))).collect();
             members.sort_unstable_by_key(|(key, _)| *key);
             canonical_members(out, members.into_iter());
         }
@@ -95,13 +103,16 @@ fn canonical(out: &mut Vec<u8>, value: &Value) {
     }
 }
 
-fn canonical_members<'a>(out: &mut Vec<u8>, members: impl Iterator<Item = (&'a str, &'a Value)>) {
+fn canonical_members<'a>(out: &mut Vec<u8>, members: impl Iterator<Item = (&'a str, Piece<'a>)>) {
     out.push(b'{');
     for (index, (key, value)) in members.enumerate() {
         out.extend((index > 0).then_some(b','));
         quote(out, key);
         out.push(b':');
-        canonical(out, value);
+        match value {
+            Piece::Value(value) => canonical(out, value),
+            Piece::Canonical(text) => out.extend_from_slice(text.as_bytes()),
+        }
     }
     out.push(b'}');
 }

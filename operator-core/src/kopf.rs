@@ -90,7 +90,7 @@ pub(crate) struct Legacy {
 }
 
 fn annotations(object: &Object) -> impl Iterator<Item = (&str, &str, &str)> {
-    let all = object.value()["metadata"]["annotations"].as_object().into_iter().flatten();
+    let all = object.meta("annotations").as_object().into_iter().flatten();
     all.filter_map(|(key, value)| key.split_once('/').zip(value.as_str()))
         .map(|((prefix, name), value)| (prefix, name, value))
 }
@@ -125,8 +125,8 @@ fn is_progress(value: &str) -> bool {
 
 /// What kopf's keys end in on this object.
 fn suffix(object: &Object) -> &'static str {
-    let mut owners = object.value()["metadata"]["ownerReferences"].as_array().into_iter().flatten();
-    if object.value()["kind"] == "ReplicaSet" && owners.any(|owner| owner["kind"] == "Deployment") {
+    let mut owners = object.meta("ownerReferences").as_array().into_iter().flatten();
+    if object.kind() == Some("ReplicaSet") && owners.any(|owner| owner["kind"] == "Deployment") {
         REPLICA_SET
     } else {
         ""

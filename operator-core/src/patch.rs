@@ -66,16 +66,26 @@ pub fn between(from: &Value, to: &Value) -> Option<Value> {
 /// The part of `patch` that would change `target`; `None` if there is none. Nothing else is copied.
 pub fn effective(target: &Value, patch: &Value) -> Option<Value> {
     if let (Value::Object(_), Value::Object(changes)) = (target, patch) {
-        let changed = changes.iter().filter_map(|(key, change)| match (target.get(key), change) {
-            (Some(_), Value::Null) => Some((key.clone(), Value::Null)),
-            _ => effective(&target[key], change).map(|change| (key.clone(), change)),
-        });
-        let patch: Map<_, _> = changed.collect();
-        return (!patch.is_empty()).then(|| patch.into());
+        return effective_in(|key| target.get(key), changes);
     }
     let mut result = Value::Null;
     merge(&mut result, patch);
     (!same(target, &result)).then_some(result)
+}
+
+/// [`effective`] for a map whose members are looked up one by one.
+pub(crate) fn effective_in<'a>(
+    member: impl Fn(&str) -> Option<&'a Value>,
+    changes: &Map<String, Value>,
+) -> Option<Value> {
+    let mut patch = Map::new();
+    patch.extend(changes.iter().filter_map(|(key, change)| match (member(key), change) {
+        (Some(_), Value::Null) => Some((key.clone(), Value::Null)),
+        (present, _) => {
+            effective(present.unwrap_or(&Value::Null), change).map(|change| (key.clone(), change))
+        }
+    }));
+    (!patch.is_empty()).then(|| patch.into())
 }
 
 /// Equality as the server sees it: it stores `1.0` as `1`.

@@ -84,7 +84,7 @@ impl Api {
     }
 
     pub(crate) async fn get(&self, path: &str) -> Result<Bytes, Failure> {
-        self.exchange("get", request(Method::GET, path, None)?, READ_TIMEOUT, OBJECT_LIMIT).await
+        self.exchange("get", request(Method::GET, path, None)?, READ_TIMEOUT, OBJECT_LIMIT, Vec::new()).await
     }
 
     pub(crate) async fn get_as<T: DeserializeOwned>(&self, path: &str) -> Result<T, Failure> {
@@ -100,7 +100,14 @@ impl Api {
     }
 
     pub(crate) async fn page(&self, path: &str) -> Result<Bytes, Failure> {
-        self.exchange("list", request(Method::GET, path, None)?, LIST_TIMEOUT, PAGE_LIMIT).await
+        self.page_over(path, Bytes::new()).await
+    }
+
+    /// Takes the memory of an `earlier` page. Freed pages would stay resident, some for each thread.
+    pub(crate) async fn page_over(&self, path: &str, earlier: Bytes) -> Result<Bytes, Failure> {
+        let mut room = Vec::from(earlier);
+        room.clear();
+        self.exchange("list", request(Method::GET, path, None)?, LIST_TIMEOUT, PAGE_LIMIT, room).await
     }
 
     pub(crate) async fn list_as<T: DeserializeOwned>(&self, path: &str) -> Result<T, Failure> {
@@ -147,6 +154,7 @@ impl Api {
             request(method, &path, Some((content_type, body)))?,
             WRITE_TIMEOUT,
             OBJECT_LIMIT,
+            Vec::new(),
         )
         .await
     }
@@ -162,9 +170,10 @@ impl Api {
         request: Request<Body>,
         patience: Duration,
         limit: usize,
+        room: Vec<u8>,
     ) -> Result<Bytes, Failure> {
         let reply =
-            self.within(patience, async { self.gather(self.open(request).await?, limit).await }).await;
+            self.within(patience, async { self.gather(self.open(request).await?, limit, room).await }).await;
         self.metrics.requested(verb, reply.as_ref().err());
         reply
     }
@@ -195,8 +204,8 @@ impl Api {
     }
 
     /// The server sends a long reply in pieces of a few KiB, and to wake for each costs more than to parse it.
-    async fn gather(&self, mut body: ReplyBody, limit: usize) -> Result<Bytes, Failure> {
-        let (mut whole, mut batching) = (Vec::new(), None);
+    async fn gather(&self, mut body: ReplyBody, limit: usize, mut whole: Vec<u8>) -> Result<Bytes, Failure> {
+        let mut batching = None;
         while let Some(frame) = body.frame().await {
             let piece = frame.map_err(cut_short)?.into_data().unwrap_or_default();
             if whole.is_empty() && piece.len() <= limit && hyper::body::Body::is_end_stream(&body) {

@@ -33,15 +33,11 @@ impl Rules {
     }
 
     pub(super) fn input(&self, handler: &Handler, object: &Object) -> Digest {
-        let digester = self.digester(object);
         if let Some(field) = handler.filter.field.as_ref().filter(|_| handler.kind.follows_field()) {
-            return digester.of(object.field(field, &self.operator).as_deref());
+            return self.digester(object).of(object.field(field, &self.operator).as_deref());
         }
         let with_status = matches!(handler.kind, Kind::Reconcile);
-        let digest = || {
-            let essence = object.essence_for(&self.operator);
-            digester.of_view(&if with_status { object.with_status(essence) } else { essence })
-        };
+        let digest = || object.digest(self.digester(object), &self.operator, with_status);
         let identity = fingerprint((self.operator.as_str(), self.key.name()));
         let (made_for, known) =
             *object.digests[usize::from(with_status)].get_or_init(|| (identity, digest()));

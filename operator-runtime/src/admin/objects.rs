@@ -31,7 +31,7 @@ impl Scope {
 
 /// As kubectl would take it back.
 pub(super) fn label(object: &Object) -> String {
-    format!("{}/{}", object.value()["kind"].as_str().unwrap_or_default().to_lowercase(), object.name())
+    format!("{}/{}", object.kind().unwrap_or_default().to_lowercase(), object.name())
 }
 
 impl Cluster<'_> {

@@ -13,7 +13,7 @@ use crate::{EventPolicy, engine::Engine, registry::Watched};
 
 /// Gives each log line its object and handler. It is at the highest level, so that no filter drops it.
 pub(crate) fn span(object: &Object, handler: &str) -> tracing::Span {
-    let (kind, handler) = (object.value()["kind"].as_str(), Some(handler).filter(|key| !key.is_empty()));
+    let (kind, handler) = (object.kind(), Some(handler).filter(|key| !key.is_empty()));
     tracing::error_span!("object", kind, namespace = object.namespace(), name = object.name(), handler)
 }
 

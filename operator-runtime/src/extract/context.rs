@@ -85,19 +85,22 @@ impl Context {
     pub(crate) fn detached(engine: &Arc<Engine>, function: &Function, decoded: Option<Erased>) -> Call {
         Call {
             engine: Some(engine.clone()),
-            stop: Stop::from(engine.stopping.clone()),
-            ..Self::bare(engine.states.clone(), function, decoded)
+            ..Self::with_stop(engine.states.clone(), function, decoded, Stop::from(engine.stopping.clone()))
         }
     }
 
     pub(crate) fn bare(states: States, function: &Function, decoded: Option<Erased>) -> Call {
+        Self::with_stop(states, function, decoded, Stop::default())
+    }
+
+    fn with_stop(states: States, function: &Function, decoded: Option<Erased>, stop: Stop) -> Call {
         Call {
             engine: None,
             states,
             key: function.handler.key.clone(),
             labels: function.labels.clone(),
             run: Run::unplanned(0, Cause::Process, clock::now(), function.handler.retry.timeout),
-            stop: Stop::default(),
+            stop,
             decoded: decoded.unwrap_or_else(|| Arc::new(())),
             visit: None,
             admission: None,

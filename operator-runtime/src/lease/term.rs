@@ -23,6 +23,7 @@ use crate::{
 /// How long a drain waits for writes that have failed and are being retried.
 const LAST_WRITES: Duration = Duration::from_secs(5);
 const DRAIN_POLL: Duration = Duration::from_millis(25);
+const NO_DEADLINE: u64 = u64::MAX;
 
 pub(crate) struct Term {
     pub(crate) shard: u32,
@@ -41,7 +42,7 @@ impl Term {
             shard,
             began: Stamp::now(),
             stopping: engine.stopping.child_token(),
-            until: AtomicU64::new(until.map_or(u64::MAX, |time| time.0)),
+            until: AtomicU64::new(until.map_or(NO_DEADLINE, |time| time.0)),
             halted: CancellationToken::new(),
             daemons: TaskTracker::new(),
         })
@@ -49,8 +50,11 @@ impl Term {
 
     /// It asks the clock, since after a freeze any task may wake before the one that keeps the time.
     pub(crate) fn is_held(&self) -> bool {
-        let until = self.until.load(Ordering::SeqCst);
-        until == u64::MAX || clock::now().0 < until
+        self.deadline().is_none_or(|deadline| clock::now() < deadline)
+    }
+
+    fn deadline(&self) -> Option<Time> {
+        Some(self.until.load(Ordering::SeqCst)).filter(|until| *until != NO_DEADLINE).map(Time)
     }
 
     /// A renewal that comes too late revives nothing.
@@ -98,8 +102,7 @@ impl Term {
 
     async fn lapsed(&self) {
         while self.is_held() {
-            let until = Some(self.until.load(Ordering::SeqCst)).filter(|until| *until != u64::MAX);
-            self.halted.run_until_cancelled(clock::sleep_until(until.map(Time))).await;
+            self.halted.run_until_cancelled(clock::sleep_until(self.deadline())).await;
         }
     }
 

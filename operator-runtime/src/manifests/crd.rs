@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use super::schema;
 use crate::{Error, Operator, api::Verb, clock, engine::Engine, panic, registry::entry::short_name, watch};
 
+pub(crate) const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
 const ESTABLISH_POLL: Duration = Duration::from_millis(100);
 
 pub(crate) struct CrdSource {
@@ -111,7 +112,7 @@ pub(crate) fn crds(operator: &Operator) -> Result<Vec<Crd>, Error> {
 pub(crate) async fn install(engine: &Engine, crds: &[Crd]) -> Result<(), Error> {
     let give_up_at = engine.settings.give_up_after.map(|limit| clock::now() + limit);
     for Crd { name, id, value } in crds {
-        let path = format!("/apis/apiextensions.k8s.io/v1/customresourcedefinitions/{name}");
+        let path = format!("{CRDS}/{name}");
         for failures in 1.. {
             let Err(failure) = engine.api.write(Verb::Apply, &path, value).await else { break };
             let problem = format!("cannot install the CRD {name}: {failure}");

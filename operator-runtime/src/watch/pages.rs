@@ -19,13 +19,21 @@ pub(crate) struct Pages {
     size: usize,
     /// The token of the next page; `None` after the last.
     next: Option<String>,
+    last: Bytes,
     /// Where the list stands.
     pub(super) version: String,
 }
 
 impl Pages {
     pub(crate) fn new(collection: String, selector: Option<(&'static str, String)>) -> Self {
-        Self { collection, selector, size: FIRST_PAGE, next: Some(String::new()), version: String::new() }
+        Self {
+            collection,
+            selector,
+            size: FIRST_PAGE,
+            next: Some(String::new()),
+            last: Bytes::new(),
+            version: String::new(),
+        }
     }
 
     /// The next page, to be given to [`read`](Self::read).
@@ -36,9 +44,12 @@ impl Pages {
                 &[("limit", &self.size.to_string()), ("continue", next)],
                 &self.selector,
             );
-            match api.page(&url).await {
+            match api.page_over(&url, std::mem::take(&mut self.last)).await {
                 Err(failure) if *failure.cause() == Cause::TooLarge && self.size > 1 => self.size /= 2,
-                body => return body.map(Some),
+                body => {
+                    self.last = body?;
+                    return Ok(Some(self.last.clone()));
+                }
             }
         }
         Ok(None)

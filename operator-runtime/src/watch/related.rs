@@ -97,7 +97,7 @@ pub(super) fn wake(engine: &Arc<Engine>, watched: &Watched, news: &News) {
 /// Whether nothing changed but what operators write for themselves.
 fn is_bookkeeping(before: &Object, after: &Object) -> bool {
     let standing = |object: &Object| {
-        (object.uid().to_owned(), object.is_deleting(), object.value()["metadata"]["ownerReferences"].clone())
+        (object.uid().to_owned(), object.is_deleting(), object.meta("ownerReferences").clone())
     };
     standing(before) == standing(after) && before.essence_and_status() == after.essence_and_status()
 }

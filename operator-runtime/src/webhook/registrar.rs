@@ -17,12 +17,16 @@ use super::{
     settings::Reach,
 };
 use crate::{
-    Error, api::Verb, clock, engine::Engine, health::server::in_a_pod, manifests::Crd,
+    Error,
+    api::{Api, Verb},
+    clock,
+    engine::Engine,
+    health::server::in_a_pod,
+    manifests::{CRDS, Crd},
     registry::entry::Attribute,
 };
 
 const ROUND: Duration = Duration::from_secs(5);
-const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
 const CONFIGURATIONS: [(Attribute, &str); 2] = [
     (Attribute::Mutate, "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations"),
     (Attribute::Validate, "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations"),
@@ -83,9 +87,7 @@ impl Registrar {
     /// A configuration that names a missing Service would refuse every write.
     async fn find_service(&mut self) -> Result<(), Failure> {
         let Reach::Service { namespace, name, port } = &mut self.reach else { return Ok(()) };
-        let Some(service) =
-            self.engine.api.get_optional(&format!("/api/v1/namespaces/{namespace}/services/{name}")).await?
-        else {
+        let Some(service) = get_service(&self.engine.api, namespace, name).await? else {
             let advice = "create it or name another with --webhook-service; outside a cluster, pass --webhook-url https://HOST:9443";
             // In a pod, it may be in the manifests that are still being applied.
             return Err(Failure::new(
@@ -121,12 +123,7 @@ impl Registrar {
                 .webhooks
                 .unclaimed_conversion(operator, self.engine.settings.printed_namespace())
                 .is_ok_and(|printed| printed == *conversion);
-            if !as_printed
-                || api
-                    .get_optional(&format!("/api/v1/namespaces/{namespace}/services/{service}"))
-                    .await?
-                    .is_some()
-            {
+            if !as_printed || get_service(api, namespace, service).await?.is_some() {
                 let why = format!(
                     "{name} is converted through the Service {namespace}/{service}, and a local run does not replace that; use another cluster"
                 );
@@ -206,11 +203,7 @@ impl Registrar {
         if (&**namespace, &**name) == (their_namespace, their_name) {
             return Ok(());
         }
-        let theirs = self
-            .engine
-            .api
-            .get_optional(&format!("/api/v1/namespaces/{their_namespace}/services/{their_name}"))
-            .await;
+        let theirs = get_service(&self.engine.api, their_namespace, their_name).await;
         if theirs.is_ok_and(|service| service.is_none()) {
             return Ok(());
         }
@@ -326,6 +319,10 @@ impl Registrar {
             );
         }
     }
+}
+
+async fn get_service(api: &Api, namespace: &str, name: &str) -> Result<Option<Value>, Failure> {
+    api.get_optional(&format!("/api/v1/namespaces/{namespace}/services/{name}")).await
 }
 
 fn kubectl_name(collection: &str, name: &str) -> String {

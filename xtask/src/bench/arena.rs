@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use operator_testkit::{Audited, ControlPlane, Objects, Process, User, until};
 use serde_json::{Value, json};
 
@@ -169,6 +169,13 @@ impl Arena {
         self.plane.requests_by(&entrant.user.name())
     }
 
+    /// From the entrant's start to its last write.
+    pub fn seconds_to_converge(&self, entrant: &Entrant) -> Result<f64> {
+        let writes = self.requests(entrant).into_iter().filter(Audited::is_write);
+        let last = writes.map(|write| write.time).max().context("it wrote nothing")?;
+        Ok(last.duration_since(entrant.began)?.as_secs_f64())
+    }
+
     /// Waits until the entrant has fallen silent and `objects` Things have the right status.
     pub async fn until_converged(&self, entrant: &mut Entrant, objects: usize) -> Result<()> {
         loop {
@@ -184,22 +191,22 @@ impl Arena {
         }
     }
 
-    /// Waits until the entrant has opened more watches than `before`, and has come to rest.
-    pub async fn until_watching(&self, entrant: &mut Entrant, before: usize) -> Result<()> {
-        while self.watches(entrant) <= before {
+    /// Waits until the entrant has opened a watch, and has come to rest.
+    pub async fn until_watching(&self, entrant: &mut Entrant) -> Result<()> {
+        while !self.has_watched(entrant) {
             meter::until_quiet(&entrant.process).await?;
             entrant.poll().await?;
         }
         meter::until_quiet(&entrant.process).await
     }
 
-    pub fn watches(&self, entrant: &Entrant) -> usize {
-        let is_one = |request: &&Audited| {
+    fn has_watched(&self, entrant: &Entrant) -> bool {
+        let is_one = |request: &Audited| {
             request.verb == "watch"
                 && request.code == 200
                 && ["things", "secrets"].contains(&&*request.resource)
         };
-        self.requests(entrant).iter().filter(is_one).count()
+        self.requests(entrant).iter().any(is_one)
     }
 }
 

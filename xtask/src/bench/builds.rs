@@ -1,6 +1,12 @@
 //! Builds the contenders.
 
-use std::{fs, path::PathBuf, process::Command, time::Instant};
+use std::{
+    fs,
+    path::PathBuf,
+    process::Command,
+    sync::{Mutex, PoisonError},
+    time::Instant,
+};
 
 use anyhow::{Result, ensure};
 
@@ -30,7 +36,21 @@ impl Build {
         cargo::target().join("bench").join(self.folder)
     }
 
+    /// Built once in a run, so that an edit meanwhile cannot change what is measured.
     pub fn executable(self, name: &str) -> Result<PathBuf> {
+        static BUILT: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+        let (path, mut built) = (self.path(name), BUILT.lock().unwrap_or_else(PoisonError::into_inner));
+        if !built.contains(&path) {
+            built.push(self.build(name)?);
+        }
+        Ok(path)
+    }
+
+    fn path(self, name: &str) -> PathBuf {
+        self.target().join("release").join(name)
+    }
+
+    fn build(self, name: &str) -> Result<PathBuf> {
         cargo::run(
             cargo_in_bench("build")
                 .args(["--release", "--bin", name])
@@ -38,7 +58,7 @@ impl Build {
                 .arg("--target-dir")
                 .arg(self.target()),
         )?;
-        Ok(self.target().join("release").join(name))
+        Ok(self.path(name))
     }
 }
 
@@ -53,7 +73,7 @@ pub fn measure() -> Result<String> {
     ] {
         let _ = fs::remove_dir_all(build.target());
         let began = Instant::now();
-        let executable = build.executable(name)?;
+        let executable = build.build(name)?;
         let (seconds, stripped) = (began.elapsed().as_secs_f64(), executable.with_extension("stripped"));
         ensure!(
             Command::new("strip").arg("-o").arg(&stripped).arg(&executable).status()?.success(),

@@ -12,6 +12,7 @@ use super::{
 const REST: Duration = Duration::from_secs(30);
 const SECRETS: [&str; 3] = ["secrets", "10000", "20480"];
 const HANDOVERS: usize = 3;
+const LARGEST_PAGE: usize = 500;
 const LARGE_OBJECTS: usize = 200;
 
 type Rows = Vec<Vec<String>>;
@@ -25,15 +26,8 @@ pub async fn measure(objects: usize) -> Result<String> {
     }
     let mut arena = Arena::with_things(LARGE_OBJECTS, 1 << 20).await?;
     let entrant = converge(&mut arena, Contender::Create, LARGE_OBJECTS).await?;
-    let last = arena
-        .requests(&entrant)
-        .iter()
-        .filter(|request| request.is_write())
-        .map(|write| write.time)
-        .max()
-        .unwrap_or(entrant.began);
     let [seconds, cpu, memory] = [
-        last.duration_since(entrant.began)?.as_secs_f64(),
+        arena.seconds_to_converge(&entrant)?,
         meter::cpu(&entrant.process)?,
         meter::peak_memory(&entrant.process)?,
     ]
@@ -64,7 +58,7 @@ async fn secrets(rows: &mut Rows) -> Result<(f64, f64)> {
     let mut arena = Arena::new().await?;
     let peak = async |arena: &mut Arena, handlers| {
         let mut entrant = arena.enter(&mut arena::sdk(handlers)?).await?;
-        arena.until_watching(&mut entrant, 0).await?;
+        arena.until_watching(&mut entrant).await?;
         Ok::<_, anyhow::Error>((meter::cpu(&entrant.process)?, meter::peak_memory(&entrant.process)?))
     };
     let idle = peak(&mut arena, "secrets").await?;
@@ -107,10 +101,13 @@ async fn growth(objects: usize, (idle_cpu, idle): (f64, f64), rows: &mut Rows) -
         let lists = |arena: &Arena, entrant: &Entrant| {
             arena.requests(entrant).iter().filter(|request| request.verb == "list").count()
         };
-        let (watches, pages) = (arena.watches(&entrant), lists(&arena, &entrant));
+        let pages = lists(&arena, &entrant);
         arena.plane.start_api_server().await?;
-        arena.until_watching(&mut entrant, watches).await?;
-        ensure!(lists(&arena, &entrant) >= pages + objects / 500, "it did not list again");
+        while lists(&arena, &entrant) < pages + objects / LARGEST_PAGE {
+            meter::until_quiet(&entrant.process).await?;
+            entrant.poll().await?;
+        }
+        meter::until_quiet(&entrant.process).await?;
         let after = meter::peak_memory(&entrant.process)?;
         note(
             rows,
@@ -125,12 +122,12 @@ async fn growth(objects: usize, (idle_cpu, idle): (f64, f64), rows: &mut Rows) -
 async fn handovers(rows: &mut Rows) -> Result<()> {
     let (mut arena, mut command) = (Arena::new().await?, Contender::Reconcile.command(0)?);
     let (things, mut leader) = (arena.things()?, arena.enter(command.arg("--leader-elect")).await?);
-    arena.until_watching(&mut leader, 0).await?;
+    arena.until_watching(&mut leader).await?;
     for signal in ["SIGTERM", "kill -9"] {
         let mut waits = Vec::new();
         for _ in 0..HANDOVERS {
             let mut standby = arena.enter(&mut command).await?;
-            arena.until_watching(&mut standby, 0).await?;
+            arena.until_watching(&mut standby).await?;
             // At any phase of the renewals and the looks.
             tokio::time::sleep(Duration::from_millis(fastrand::u64(..2000))).await;
             let (ended, name) = (SystemTime::now(), format!("after-{}", arena.entrants));

@@ -131,11 +131,9 @@ async fn heat(
         Vec::new()
     };
     let requests = arena.requests(&entrant);
-    let writes = || requests.iter().filter(|request| request.is_write());
-    let last = writes().map(|write| write.time).max().context("it wrote nothing")?;
     let mut figures = vec![
-        (Converge, last.duration_since(entrant.began)?.as_secs_f64()),
-        (Writes, writes().count() as f64 / total as f64),
+        (Converge, arena.seconds_to_converge(&entrant)?),
+        (Writes, requests.iter().filter(|request| request.is_write()).count() as f64 / total as f64),
         (Throttled, requests.iter().filter(|request| request.code == 429).count() as f64),
     ];
     let Some(live) = live else { return Ok(figures) };
@@ -157,7 +155,7 @@ async fn heat(
 
     drop(entrant);
     let mut entrant = arena.enter(command).await?;
-    arena.until_watching(&mut entrant, 0).await?;
+    arena.until_watching(&mut entrant).await?;
     let writes = arena.requests(&entrant).iter().filter(|request| request.is_write()).count();
     figures.extend([(RestartCpu, meter::cpu(&entrant.process)?), (RestartWrites, writes as f64)]);
     Ok(figures)

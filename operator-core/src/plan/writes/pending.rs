@@ -143,7 +143,7 @@ impl Planner<'_> {
     fn remainder(&mut self, pending: &mut Pending, object: &Object) -> Option<(Part, Value)> {
         if let Some(unconfirmed) = pending.unconfirmed.take_if(|sent| sent.1.version() != object.version()) {
             let (write, before) = *unconfirmed;
-            if patch::effective(object.value(), &write.change).is_none() {
+            if object.effect_of(&write.change).is_none() {
                 pending.rebase(
                     self.memory,
                     self.rules,
@@ -158,12 +158,8 @@ impl Planner<'_> {
         };
         let mut change = match &pending.patches[..] {
             // The usual outcome needs no copy of the object.
-            [(_, result)]
-                if pending.condition.is_none()
-                    && is_status(result)
-                    && object.value()["metadata"].is_object() =>
-            {
-                patch::effective(object.value(), result)?
+            [(_, result)] if pending.condition.is_none() && is_status(result) && object.has_metadata() => {
+                object.effect_of(result)?
             }
             _ => patch::between(object.value(), &self.wanted(pending, object))?,
         };
@@ -183,7 +179,7 @@ impl Planner<'_> {
     fn wanted(&self, pending: &Pending, object: &Object) -> Value {
         let mut wanted = object.value().clone();
         pending.patches.iter().for_each(|(_, patch)| patch::merge(&mut wanted, patch));
-        if !wanted.is_object() || !object.value()["metadata"].is_object() {
+        if !wanted.is_object() || !object.has_metadata() {
             return object.value().clone();
         }
         let edited = std::mem::replace(&mut wanted["metadata"], object.value()["metadata"].clone());
@@ -258,7 +254,7 @@ impl Planner<'_> {
         if matches!(self.rules.handlers[author].kind, Kind::Event) && after.version() != before.version() {
             push_bounded(&mut self.memory.busy().authored, (after.version(), author));
         }
-        if let Some(unstored) = patch::effective(after.value(), &write.change) {
+        if let Some(unstored) = after.effect_of(&write.change) {
             let futile = (fingerprint(&unstored), self.now + FUTILE_FOR);
             push_bounded(&mut self.memory.busy().futile, futile);
             let fields: Vec<_> = patch::pruned(&write.change, after.value())

@@ -1,0 +1,163 @@
+//! The parts of an object that handlers follow: all but what operators and tools write for themselves.
+
+use std::{borrow::Cow, collections::BTreeMap};
+
+use serde_json::{Map, Value};
+
+use super::Object;
+use crate::{
+    digest::{Digest, Digester, Piece},
+    kopf,
+    name::OperatorName,
+    path::{BOOKKEEPING, FieldPath},
+    record,
+};
+
+/// The top-level members of an object that a handler follows, in canonical order.
+pub type View<'a> = BTreeMap<&'a str, Cow<'a, Value>>;
+
+impl Object {
+    /// What an update is about: labels, annotations, and every part other than metadata and status.
+    pub fn essence(&self) -> View<'_> {
+        self.essence_without(None)
+    }
+
+    /// The essence as one operator sees it: without its pause annotation, or its record even if that holds rubbish.
+    pub fn essence_for(&self, operator: &OperatorName) -> View<'_> {
+        self.essence_without(Some(operator))
+    }
+
+    fn essence_without(&self, operator: Option<&OperatorName>) -> View<'_> {
+        let body = self.value().as_object().into_iter().flatten().filter(|(key, _)| is_essential(key));
+        let mut view: View = body.map(|(key, value)| (key.as_str(), Cow::Borrowed(value))).collect();
+        view.extend(self.essential_metadata(operator).map(|metadata| ("metadata", Cow::Owned(metadata))));
+        view
+    }
+
+    fn essential_metadata(&self, operator: Option<&OperatorName>) -> Option<Value> {
+        if !self.annotated && self.meta("labels").is_null() {
+            return None;
+        }
+        let labels = self.meta("labels").as_object().cloned().unwrap_or_default();
+        let maps = [("labels", labels), ("annotations", self.user_annotations(operator))];
+        let maps = maps.into_iter().filter(|(_, map)| !map.is_empty());
+        let metadata: Map<_, _> = maps.map(|(key, map)| (key.to_owned(), Value::Object(map))).collect();
+        (!metadata.is_empty()).then(|| metadata.into())
+    }
+
+    /// What a reconciler follows: the essence and the status.
+    pub fn essence_and_status(&self) -> View<'_> {
+        let mut view = self.essence();
+        view.extend(self.part("status").map(|status| ("status", Cow::Borrowed(status))));
+        view
+    }
+
+    /// The digest of [`essence_for`](Self::essence_for) as one JSON object, perhaps with the status in it.
+    pub(crate) fn digest(
+        &self,
+        digester: Digester<'_>,
+        operator: &OperatorName,
+        with_status: bool,
+    ) -> Digest {
+        let counts = |key: &str| is_essential(key) || (with_status && key == "status");
+        let metadata = self.essential_metadata(Some(operator));
+        let mut pieces = BTreeMap::from_iter(metadata.iter().map(|value| ("metadata", Piece::Value(value))));
+        if let Some(outline) = &self.outline {
+            pieces.extend(outline.body().filter(|member| counts(member.key())).map(|member| {
+                (
+                    member.key(),
+                    member.canonical_text().map_or_else(|| Piece::Value(member.value()), Piece::Canonical),
+                )
+            }));
+        } else {
+            let body = self.value().as_object().into_iter().flatten().filter(|(key, _)| counts(key));
+            pieces.extend(body.map(|(key, value)| (key.as_str(), Piece::Value(value))));
+        }
+        digester.of_members(pieces)
+    }
+
+    /// One field, without anything that operators write for themselves.
+    pub fn field(&self, path: &FieldPath, operator: &OperatorName) -> Option<Cow<'_, Value>> {
+        if path.keys().first().is_none_or(|root| root != "metadata") {
+            return path.get(self.value()).map(Cow::Borrowed);
+        }
+        let mut metadata = self.value()["metadata"].as_object().cloned().unwrap_or_default();
+        let finalizers = self.finalizers().filter(|finalizer| *finalizer != operator.finalizer());
+        metadata.insert("finalizers".into(), finalizers.collect());
+        metadata.insert("annotations".into(), self.user_annotations(Some(operator)).into());
+        metadata.retain(|key, value| {
+            let empty =
+                value.as_array().is_some_and(Vec::is_empty) || value.as_object().is_some_and(Map::is_empty);
+            !empty && !BOOKKEEPING.contains(&key.as_str())
+        });
+        path.get(&FieldPath::of(["metadata"]).nest(metadata.into())).cloned().map(Cow::Owned)
+    }
+
+    fn user_annotations(&self, operator: Option<&OperatorName>) -> Map<String, Value> {
+        let annotations = self.meta("annotations").as_object().into_iter().flatten();
+        annotations
+            .filter(|(key, _)| operator.is_none_or(|own| *key != own.record() && *key != own.paused()))
+            .filter(|(key, value)| !self.is_tool_annotation(key, value.as_str().unwrap_or_default()))
+            .map(|(key, value)| (key.clone(), value.clone()))
+            .collect()
+    }
+
+    /// Part of the record's format: a change here changes digests, and so runs handlers.
+    fn is_tool_annotation(&self, key: &str, value: &str) -> bool {
+        match key.split_once('/') {
+            None => false,
+            Some(("kubectl.kubernetes.io", name)) => name == "last-applied-configuration",
+            Some((_, "record")) if value.starts_with(record::SIGNATURE) => true,
+            Some((prefix, name)) => kopf::is_kopfs(self, prefix, name, value),
+        }
+    }
+}
+
+fn is_essential(top_level_key: &str) -> bool {
+    !["apiVersion", "kind", "metadata", "status"].contains(&top_level_key)
+}
+
+/// A view as one JSON object.
+pub fn to_value(view: View<'_>) -> Value {
+    view.into_iter().map(|(key, value)| (key, value.into_owned())).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn bookkeeping_is_no_part_of_any_input() {
+        let operator = OperatorName::new("db.example.com").unwrap();
+        let plain =
+            Object::from(json!({"metadata": {"uid": "u", "annotations": {"dns.io/record": "A"}}, "spec": 1}));
+        let marked = Object::from(json!({"spec": 1, "metadata": {
+            "uid": "u", "resourceVersion": "9", "generation": 2, "labels": {},
+            "finalizers": ["db.example.com/finalizer"],
+            "annotations": {
+                "dns.io/record": "A",
+                "other.example.com/record": "{\"v\":1}",
+                "kopf.zalando.org/create_fn": "{}",
+                "old.example.com/kopf-managed": "yes",
+                "old.example.com/create_fn": "{\"started\":\"2026\"}",
+                "kubectl.kubernetes.io/last-applied-configuration": "{}",
+            },
+        }}));
+        assert_eq!(
+            to_value(marked.essence()),
+            json!({"spec": 1, "metadata": {"annotations": {"dns.io/record": "A"}}})
+        );
+        let metadata = FieldPath::of(["metadata"]);
+        assert_eq!(marked.field(&metadata, &operator), plain.field(&metadata, &operator));
+    }
+
+    #[test]
+    fn rubbish_in_our_own_record_is_no_part_of_any_input() {
+        let operator = OperatorName::new("db.example.com").unwrap();
+        let object = Object::from(json!({"metadata": {"annotations": {"db.example.com/record": "{"}}}));
+        assert!(object.essence_for(&operator).is_empty());
+        assert_eq!(object.field(&FieldPath::of(["metadata", "annotations"]), &operator), None);
+    }
+}
