@@ -1,6 +1,6 @@
 //! Which resource is meant, where it is served, and what discovery says about it.
 
-use std::{fmt, fmt::Write as _};
+use std::fmt;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIGroupList, APIResourceList};
 
@@ -8,6 +8,9 @@ use crate::{
     backoff::fingerprint,
     nearest::{likely, nearest},
 };
+
+/// Room for most paths, so that one is built in one allocation.
+const USUAL_PATH: usize = 160;
 
 /// A resource as a URL names it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -23,6 +26,8 @@ pub struct ResourceId {
 /// What discovery says about a resource that is served.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Served {
+    /// The objects' `apiVersion`.
+    pub api_version: String,
     /// The objects' `kind`.
     pub kind: String,
     /// Whether its objects live in namespaces.
@@ -52,22 +57,28 @@ impl ResourceId {
 
     /// Where discovery lists this resource.
     pub fn discovery_path(&self) -> String {
-        format!("/{}/{}", if self.group.is_empty() { "api" } else { "apis" }, self.api_version())
+        let mut path = String::with_capacity(USUAL_PATH);
+        path.extend([if self.group.is_empty() { "/api" } else { "/apis/" }, &self.group, "/", &self.version]);
+        path
     }
 
     /// The path of the collection, in one namespace or across all.
     pub fn collection_path(&self, namespace: Option<&str>) -> String {
-        match namespace {
-            Some(namespace) => {
-                format!("{}/namespaces/{}/{}", self.discovery_path(), Escaped(namespace), self.plural)
-            }
-            None => format!("{}/{}", self.discovery_path(), self.plural),
+        let mut path = self.discovery_path();
+        if let Some(namespace) = namespace {
+            path.push_str("/namespaces/");
+            push_escaped(&mut path, namespace);
         }
+        path.extend(["/", &self.plural]);
+        path
     }
 
     /// The path of one object.
     pub fn object_path(&self, namespace: Option<&str>, name: &str) -> String {
-        format!("{}/{}", self.collection_path(namespace), Escaped(name))
+        let mut path = self.collection_path(namespace);
+        path.push('/');
+        push_escaped(&mut path, name);
+        path
     }
 
     /// Whether these are Secrets.
@@ -95,6 +106,7 @@ impl ResourceId {
         };
         let status = format!("{}/status", self.plural);
         Ok(Served {
+            api_version: self.api_version(),
             kind: found.kind.clone(),
             namespaced: found.namespaced,
             status_subresource: listed.resources.iter().any(|resource| resource.name == status),
@@ -131,16 +143,12 @@ impl fmt::Display for ResourceId {
 }
 
 /// Some kinds, Roles among them, allow spaces and `?` in names.
-struct Escaped<'a>(&'a str);
-
-impl fmt::Display for Escaped<'_> {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.bytes().try_for_each(|byte| match byte {
-            b'a'..=b'z' | b'A'..=b'Z' | b'0'..=b'9' | b'-' | b'.' | b'_' | b':' => {
-                out.write_char(byte.into())
-            }
-            _ => write!(out, "%{byte:02X}"),
-        })
+fn push_escaped(path: &mut String, segment: &str) {
+    for byte in segment.bytes() {
+        match byte {
+            b'a'..=b'z' | b'A'..=b'Z' | b'0'..=b'9' | b'-' | b'.' | b'_' | b':' => path.push(byte.into()),
+            _ => path.push_str(&format!("%{byte:02X}")),
+        }
     }
 }
 

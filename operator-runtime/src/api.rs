@@ -136,17 +136,11 @@ impl Api {
 
     /// A write that does not queue behind those for objects.
     pub(crate) async fn write_at_once(&self, verb: Verb, path: &str, body: &Value) -> Result<Bytes, Failure> {
-        let manager = &self.field_manager;
+        let managed = |more: &str| [path, "?fieldManager=", &self.field_manager, more].concat();
         let (method, content_type, path) = match verb {
-            Verb::Create => (Method::POST, "application/json", format!("{path}?fieldManager={manager}")),
-            Verb::Merge => {
-                (Method::PATCH, "application/merge-patch+json", format!("{path}?fieldManager={manager}"))
-            }
-            Verb::Apply => (
-                Method::PATCH,
-                "application/apply-patch+yaml",
-                format!("{path}?fieldManager={manager}&force=true"),
-            ),
+            Verb::Create => (Method::POST, "application/json", managed("")),
+            Verb::Merge => (Method::PATCH, "application/merge-patch+json", managed("")),
+            Verb::Apply => (Method::PATCH, "application/apply-patch+yaml", managed("&force=true")),
             Verb::Delete => (Method::DELETE, "application/json", path.to_owned()),
         };
         self.exchange(
@@ -247,7 +241,7 @@ fn request(
     let builder = Request::builder().method(method).uri(path);
     let request = match body {
         Some((content_type, body)) => builder
-            .header(header::CONTENT_TYPE, content_type)
+            .header(header::CONTENT_TYPE, http::HeaderValue::from_static(content_type))
             .body(serde_json::to_vec(body).unwrap_or_default().into()),
         None => builder.body(Body::empty()),
     };

@@ -115,7 +115,10 @@ impl Watched {
 
     /// An object as the store keeps it.
     pub(crate) fn compact(&self, object: &Wire<'_>) -> Vec<u8> {
-        object.compact(&self.id.api_version(), self.served.read().as_ref().map_or("", |served| &served.kind))
+        match &*self.served.read() {
+            Some(served) => object.compact(&served.api_version, &served.kind),
+            None => object.compact(&self.id.api_version(), ""),
+        }
     }
 
     pub(crate) fn function(&self, handler: usize) -> &Function {
