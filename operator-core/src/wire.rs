@@ -130,11 +130,6 @@ impl<'a> Wire<'a> {
         out
     }
 
-    /// The keys and the values' text: of the top level without `metadata`, and of `metadata`.
-    pub(crate) fn levels(&self) -> [impl ExactSizeIterator<Item = (&str, &str)>; 2] {
-        [&self.members, &self.metadata].map(|level| level.0.iter().map(|(key, value)| (&**key, value.get())))
-    }
-
     /// The same object with nothing but its metadata.
     pub fn without_body(&self) -> Self {
         Self { members: Members::default(), metadata: Members(self.metadata.0.clone()) }

@@ -78,8 +78,9 @@ impl Object {
 
     /// One field, without anything that operators write for themselves.
     pub fn field(&self, path: &FieldPath, operator: &OperatorName) -> Option<Cow<'_, Value>> {
-        if path.keys().first().is_none_or(|root| root != "metadata") {
-            return path.get(self.value()).map(Cow::Borrowed);
+        let Some((root, below)) = path.keys().split_first() else { return Some(Cow::Borrowed(self.value())) };
+        if root != "metadata" {
+            return below.iter().try_fold(self.part(root)?, |value, key| value.get(key)).map(Cow::Borrowed);
         }
         let mut metadata = self.value()["metadata"].as_object().cloned().unwrap_or_default();
         let finalizers = self.finalizers().filter(|finalizer| *finalizer != operator.finalizer());

@@ -2,7 +2,7 @@
 
 mod essence;
 mod outline;
-mod shape;
+mod scan;
 
 use std::sync::OnceLock;
 
@@ -57,7 +57,7 @@ impl Object {
         object
     }
 
-    /// Reads an object. One that nests too deeply keeps its metadata, so that it can be released.
+    /// Reads an object from valid JSON. One that nests too deeply keeps its metadata, so that it can be released.
     pub fn parse(json: &[u8]) -> Self {
         Outline::of(json)
             .map_or_else(|| Self::decode(json), |outline| Self::new(Some(outline), OnceLock::new()))

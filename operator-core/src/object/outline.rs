@@ -7,8 +7,7 @@ use std::{ops::Range, sync::OnceLock};
 
 use serde_json::Value;
 
-use super::shape::{self, Shape};
-use crate::wire::Wire;
+use super::scan::{Scan, Span};
 
 #[derive(Clone, Debug)]
 pub(super) struct Outline {
@@ -21,8 +20,7 @@ pub(super) struct Outline {
 #[derive(Clone, Debug)]
 struct Place {
     key: Range<usize>,
-    value: Range<usize>,
-    shape: Shape,
+    value: Span,
     decoded: OnceLock<Value>,
 }
 
@@ -33,30 +31,26 @@ pub(super) struct Member<'a> {
     place: &'a Place,
 }
 
+impl Place {
+    fn add(places: &mut Vec<Self>, scan: &mut Scan<'_>, key: Range<usize>) -> Option<()> {
+        places.push(Self { key, value: scan.span()?, decoded: OnceLock::new() });
+        Some(())
+    }
+}
+
 impl Outline {
-    /// `None` unless all of it is sure to decode.
+    /// Splits valid JSON. `None` unless all of it is sure to decode.
     pub(super) fn of(json: &[u8]) -> Option<Self> {
         let json = std::str::from_utf8(json).ok()?;
-        let wire: Wire = serde_json::from_str(json).ok()?;
-        // A key with an escape is a copy, and so has no place in the text.
-        let range = |piece: &str| {
-            let start = piece.as_ptr().addr().checked_sub(json.as_ptr().addr())?;
-            Some(start..start + piece.len()).filter(|range| range.end <= json.len())
-        };
-        let [body, metadata] = wire.levels().map(|members| {
-            let mut places = Vec::with_capacity(members.len());
-            for (key, value) in members {
-                let shape = shape::of(value).filter(|_| !key.starts_with('$'))?;
-                places.push(Place {
-                    key: range(key)?,
-                    value: range(value)?,
-                    shape,
-                    decoded: OnceLock::new(),
-                });
+        let (mut body, mut metadata) = (Vec::with_capacity(5), None);
+        Scan::new(json).members(|scan, key| {
+            if &json[key.clone()] != "metadata" {
+                return Place::add(&mut body, scan, key);
             }
-            Some(places)
-        });
-        Some(Self { body: body?, metadata: metadata.filter(|places| !places.is_empty())?, json: json.into() })
+            let places = metadata.insert(Vec::with_capacity(10));
+            scan.members(|scan, key| Place::add(places, scan, key))
+        })?;
+        Some(Self { body, metadata: metadata?, json: json.into() })
     }
 
     pub(super) fn decode(&self) -> Value {
@@ -89,11 +83,11 @@ impl<'a> Member<'a> {
     }
 
     fn text(self) -> &'a str {
-        &self.json[self.place.value.clone()]
+        &self.json[self.place.value.range.clone()]
     }
 
     pub(super) fn canonical_text(self) -> Option<&'a str> {
-        (self.place.shape == Shape::Canonical).then(|| self.text())
+        self.place.value.canonical.then(|| self.text())
     }
 
     pub(super) fn value(self) -> &'a Value {
