@@ -3,7 +3,7 @@
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::Value;
 
-use crate::{path::FieldPath, resource::ResourceId};
+use crate::{object::Object, path::FieldPath, resource::ResourceId};
 
 /// What stands in for a value that is not shown.
 pub const HIDDEN: &str = "[hidden]";
@@ -48,6 +48,11 @@ impl Secrecy {
             self.collect(object, path.keys(), &mut scrubber);
         }
         scrubber
+    }
+
+    /// The same, with no decoding if nothing is secret.
+    pub fn values_of(&self, object: &Object) -> Scrubber {
+        if self.paths.is_empty() { Scrubber::default() } else { self.values_in(object.value()) }
     }
 
     fn collect(&self, value: &Value, keys: &[String], scrubber: &mut Scrubber) {

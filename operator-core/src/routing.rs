@@ -36,7 +36,7 @@ pub struct Subject {
 impl Subject {
     /// The subject that is `object`.
     pub fn of(object: &Object) -> Self {
-        let text = |key: &str| object.value()[key].as_str().unwrap_or_default().to_owned();
+        let text = |key| object.part(key).and_then(Value::as_str).unwrap_or_default().to_owned();
         Self {
             api_version: text("apiVersion"),
             kind: text("kind"),

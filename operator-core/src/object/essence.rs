@@ -4,7 +4,7 @@ use std::{borrow::Cow, collections::BTreeMap};
 
 use serde_json::{Map, Value};
 
-use super::Object;
+use super::{Object, outline::Member};
 use crate::{
     digest::{Digest, Digester, Piece},
     kopf,
@@ -62,13 +62,11 @@ impl Object {
         let counts = |key: &str| is_essential(key) || (with_status && key == "status");
         let metadata = self.essential_metadata(Some(operator));
         let mut pieces = BTreeMap::from_iter(metadata.iter().map(|value| ("metadata", Piece::Value(value))));
-        if let Some(outline) = &self.outline {
-            pieces.extend(outline.body().filter(|member| counts(member.key())).map(|member| {
-                (
-                    member.key(),
-                    member.canonical_text().map_or_else(|| Piece::Value(member.value()), Piece::Canonical),
-                )
-            }));
+        let body =
+            self.outline.as_ref().map(|outline| || outline.body().filter(|member| counts(member.key())));
+        // Otherwise the whole is decoded: what asks for it later then needs no second tree.
+        if let Some(body) = body.filter(|body| body().all(Member::is_canonical)) {
+            pieces.extend(body().map(|member| (member.key(), Piece::Canonical(member.text()))));
         } else {
             let body = self.value().as_object().into_iter().flatten().filter(|(key, _)| counts(key));
             pieces.extend(body.map(|(key, value)| (key.as_str(), Piece::Value(value))));

@@ -287,7 +287,7 @@ mod tests {
         object.digest(key.salted(object.uid()), &OperatorName::new("db.example.com").unwrap(), true);
         assert_eq!(object.effect_of(&json!({"status": {"n": 1}})), None);
         assert!(object.whole.get().is_none());
-        assert!(object.outline.unwrap().body().all(|member| member.canonical_text().is_some()));
+        assert!(object.outline.unwrap().body().all(Member::is_canonical));
     }
 
     #[test]

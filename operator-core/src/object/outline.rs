@@ -82,12 +82,12 @@ impl<'a> Member<'a> {
         &self.json[self.place.key.clone()]
     }
 
-    fn text(self) -> &'a str {
+    pub(super) fn text(self) -> &'a str {
         &self.json[self.place.value.range.clone()]
     }
 
-    pub(super) fn canonical_text(self) -> Option<&'a str> {
-        self.place.value.canonical.then(|| self.text())
+    pub(super) fn is_canonical(self) -> bool {
+        self.place.value.canonical
     }
 
     pub(super) fn value(self) -> &'a Value {

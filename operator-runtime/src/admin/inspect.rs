@@ -104,7 +104,7 @@ fn inspect(watched: &Watched, json: Arc<[u8]>, warnings: &Warnings) -> Inspected
     let standings = planner.explain(&object, &mut Judgement::new(&watched.functions, json, None, &object));
     let trouble = planner.trouble(&object);
 
-    let scrubber = rules.secrecy.values_in(object.value());
+    let scrubber = rules.secrecy.values_of(&object);
     let mut notes: Vec<_> = notices.iter().map(|notice| scrubber.scrub(&notice.message)).collect();
     notes.extend(trouble.paused.then(|| {
         format!("paused; to go on: kubectl annotate {} {}-", label(&object), rules.operator.paused())

@@ -35,8 +35,7 @@ pub(super) fn notice_kopf(engine: &Engine, watched: &Watched, object: &Object) {
 pub(super) fn tell(engine: &Engine, watched: &Watched, object: &Object, notice: Notice) {
     let Notice { severity, reason, handler, message, detail } = notice;
     let warning = severity > Severity::Info;
-    let message =
-        if warning { watched.rules.secrecy.values_in(object.value()).scrub(&message) } else { message };
+    let message = if warning { watched.rules.secrecy.values_of(object).scrub(&message) } else { message };
     let detail = detail.map(|detail| format!(" ({detail})")).unwrap_or_default();
     span(object, handler.as_deref().unwrap_or_default()).in_scope(|| match severity {
         Severity::Info => tracing::info!("{message}{detail}"),

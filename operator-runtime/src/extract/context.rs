@@ -122,7 +122,7 @@ impl Context {
             return admission.scrubber.clone();
         }
         self.visit()
-            .map(|(visit, watched)| watched.rules.secrecy.values_in(visit.object.value()))
+            .map(|(visit, watched)| watched.rules.secrecy.values_of(&visit.object))
             .unwrap_or_default()
     }
 

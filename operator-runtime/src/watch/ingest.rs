@@ -102,7 +102,7 @@ impl Feed<'_> {
                     let span = span(object, &indexer.handler.key);
                     let pairs = self.pairs(indexer, stored, object).instrument(span.clone()).await;
                     pairs.unwrap_or_else(|why| {
-                        let why = self.watched.rules.secrecy.values_in(object.value()).scrub(&why);
+                        let why = self.watched.rules.secrecy.values_of(object).scrub(&why);
                         span.in_scope(|| tracing::warn!("left out of the index: {why}"));
                         None
                     })

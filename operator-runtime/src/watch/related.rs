@@ -69,7 +69,7 @@ pub(super) fn wake(engine: &Arc<Engine>, watched: &Watched, news: &News) {
                             )
                         })),
                         Err(why) => {
-                            let why = watched.rules.secrecy.values_in(related.value()).scrub(&why);
+                            let why = watched.rules.secrecy.values_of(related).scrub(&why);
                             tracing::warn!(
                                 namespace = related.namespace(),
                                 name = related.name(),

@@ -64,9 +64,8 @@ async fn convert(engine: &Arc<Engine>, mut object: Object, desired: &str) -> Res
     for function in steps.into_iter().map(|index| &engine.blueprint.webhooks[index]) {
         let span = span(&object, &function.handler.key);
         object = step(engine, function, &object).instrument(span.clone()).await.map_err(|why| {
-            let why = secrecy(engine.blueprint.functions(), &conversion.stored)
-                .values_in(object.value())
-                .scrub(&why);
+            let why =
+                secrecy(engine.blueprint.functions(), &conversion.stored).values_of(&object).scrub(&why);
             span.in_scope(|| tracing::warn!("failed: {why}"));
             format!("{} failed for {}: {why}", function.handler.key, object.name())
         })?;

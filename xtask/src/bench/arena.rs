@@ -176,7 +176,7 @@ impl Arena {
         Ok(last.duration_since(entrant.began)?.as_secs_f64())
     }
 
-    /// Waits until the entrant has fallen silent and `objects` Things have the right status.
+    /// Waits until the entrant has fallen silent and come to rest, and `objects` Things have the right status.
     pub async fn until_converged(&self, entrant: &mut Entrant, objects: usize) -> Result<()> {
         loop {
             let (mut count, mut since) = (0, Instant::now());
@@ -184,6 +184,10 @@ impl Arena {
                 if entrant.poll().await? != count {
                     (count, since) = (entrant.requests, Instant::now());
                 }
+            }
+            // Echoes of its writes may still keep it busy.
+            if entrant.process.status().is_none() {
+                meter::until_quiet(&entrant.process).await?;
             }
             if self.plain(&["check", &objects.to_string()])? {
                 return Ok(());

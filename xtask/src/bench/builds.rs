@@ -1,6 +1,7 @@
 //! Builds the contenders.
 
 use std::{
+    collections::BTreeSet,
     fs,
     path::PathBuf,
     process::Command,
@@ -38,10 +39,10 @@ impl Build {
 
     /// Built once in a run, so that an edit meanwhile cannot change what is measured.
     pub fn executable(self, name: &str) -> Result<PathBuf> {
-        static BUILT: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+        static BUILT: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
         let (path, mut built) = (self.path(name), BUILT.lock().unwrap_or_else(PoisonError::into_inner));
-        if !built.contains(&path) {
-            built.push(self.build(name)?);
+        if !built.contains(&path) || !path.exists() {
+            built.insert(self.build(name)?);
         }
         Ok(path)
     }

@@ -17,26 +17,25 @@ const LARGE_OBJECTS: usize = 200;
 
 type Rows = Vec<Vec<String>>;
 
+/// Seconds and MiB.
+#[derive(Clone, Copy)]
+struct Cost {
+    cpu: f64,
+    peak: f64,
+}
+
+impl Cost {
+    fn of(entrant: &Entrant) -> Result<Self> {
+        Ok(Self { cpu: meter::cpu(&entrant.process)?, peak: meter::peak_memory(&entrant.process)? })
+    }
+}
+
 pub async fn measure(objects: usize) -> Result<String> {
     let mut rows = vec![vec!["Case".into(), "Result".into()]];
     handovers(&mut rows).await?;
     let idle = secrets(&mut rows).await?;
-    for objects in [objects / 10, objects] {
-        growth(objects, idle, &mut rows).await?;
-    }
-    let mut arena = Arena::with_things(LARGE_OBJECTS, 1 << 20).await?;
-    let entrant = converge(&mut arena, Contender::Create, LARGE_OBJECTS).await?;
-    let [seconds, cpu, memory] = [
-        arena.seconds_to_converge(&entrant)?,
-        meter::cpu(&entrant.process)?,
-        meter::peak_memory(&entrant.process)?,
-    ]
-    .map(figure);
-    note(
-        &mut rows,
-        format!("{LARGE_OBJECTS} objects of 1 MiB, `on::create`"),
-        format!("converge in {seconds} s, with {cpu} s of CPU and {memory} MiB"),
-    );
+    growth(objects, idle, &mut rows).await?;
+    large_objects(&mut rows).await?;
     Ok(table(&rows))
 }
 
@@ -53,68 +52,94 @@ async fn converge(arena: &mut Arena, contender: Contender, objects: usize) -> Re
     Ok(entrant)
 }
 
-/// Returns the CPU and the peak memory with nothing to watch.
-async fn secrets(rows: &mut Rows) -> Result<(f64, f64)> {
+/// Returns the cost with nothing to watch.
+async fn secrets(rows: &mut Rows) -> Result<Cost> {
     let mut arena = Arena::new().await?;
-    let peak = async |arena: &mut Arena, handlers| {
+    let cost = async |arena: &mut Arena, handlers| {
         let mut entrant = arena.enter(&mut arena::sdk(handlers)?).await?;
         arena.until_watching(&mut entrant).await?;
-        Ok::<_, anyhow::Error>((meter::cpu(&entrant.process)?, meter::peak_memory(&entrant.process)?))
+        Cost::of(&entrant)
     };
-    let idle = peak(&mut arena, "secrets").await?;
-    note(rows, "No objects".into(), format!("{} MiB", figure(idle.1)));
+    let idle = cost(&mut arena, "secrets").await?;
+    note(rows, "No objects".into(), format!("{} MiB", figure(idle.peak)));
     ensure!(arena.plain(&SECRETS)?, "cannot create the Secrets");
     for (handlers, side) in [("secrets", "server"), ("guarded_secrets", "client")] {
-        let result = format!("{} MiB", figure(peak(&mut arena, handlers).await?.1));
+        let result = format!("{} MiB", figure(cost(&mut arena, handlers).await?.peak));
         note(rows, format!("10,000 Secrets of 20 KiB that match nothing, filtered on the {side}"), result);
     }
     Ok(idle)
 }
 
-async fn growth(objects: usize, (idle_cpu, idle): (f64, f64), rows: &mut Rows) -> Result<()> {
-    let mut arena = Arena::with_things(objects, PAYLOAD).await?;
-    for contender in [Contender::Reconcile, Contender::Create] {
-        let mut entrant = converge(&mut arena, contender, objects).await?;
-        let (cpu, peak) = (meter::cpu(&entrant.process)?, meter::peak_memory(&entrant.process)?);
-        let [cpu_each, memory_each] =
-            [(cpu - idle_cpu) * 1e6, (peak - idle) * 1024.0].map(|all| figure(all / objects as f64));
-        let case = format!("{objects} objects, `{}`", contender.label());
-        note(
-            rows,
-            format!("{case}: each"),
-            format!("{cpu_each} µs of CPU and {memory_each} KiB, above the cost with no objects"),
-        );
-        if objects < 10_000 {
-            continue;
+/// Step by step, since an average would hide growth behind fixed costs.
+async fn growth(most: usize, idle: Cost, rows: &mut Rows) -> Result<()> {
+    let mut steps =
+        [Contender::Reconcile, Contender::Create].map(|contender| (contender, 0, idle, Rows::new()));
+    for objects in [most / 10, most / 2, most] {
+        let mut arena = Arena::with_things(objects, PAYLOAD).await?;
+        for (contender, fewer, before, rows) in &mut steps {
+            let mut entrant = converge(&mut arena, *contender, objects).await?;
+            let (cost, label) = (Cost::of(&entrant)?, contender.label());
+            let [cpu, memory] = [(cost.cpu - before.cpu) * 1e6, (cost.peak - before.peak) * 1024.0]
+                .map(|all| figure(all / (objects - *fewer) as f64));
+            note(
+                rows,
+                format!("`{label}`: each object from {fewer} to {objects}"),
+                format!("{cpu} µs of CPU, {memory} KiB"),
+            );
+            (*fewer, *before) = (objects, cost);
+            if objects == most {
+                rest_and_relist(
+                    &arena,
+                    &mut entrant,
+                    &format!("`{label}`: {objects} objects"),
+                    objects,
+                    rows,
+                )
+                .await?;
+            }
         }
-        tokio::time::sleep(REST).await;
-        note(
-            rows,
-            format!("{case}: at rest"),
-            format!(
-                "{} ms of CPU in {} s",
-                figure((meter::cpu(&entrant.process)? - cpu) * 1e3),
-                REST.as_secs()
-            ),
-        );
-        // A server that has been away may have lost history, so the operator lists again.
-        let lists = |arena: &Arena, entrant: &Entrant| {
-            arena.requests(entrant).iter().filter(|request| request.verb == "list").count()
-        };
-        let pages = lists(&arena, &entrant);
-        arena.plane.start_api_server().await?;
-        while lists(&arena, &entrant) < pages + objects / LARGEST_PAGE {
-            meter::until_quiet(&entrant.process).await?;
-            entrant.poll().await?;
-        }
-        meter::until_quiet(&entrant.process).await?;
-        let after = meter::peak_memory(&entrant.process)?;
-        note(
-            rows,
-            format!("{case}: a relist"),
-            format!("peak memory goes from {} to {} MiB", figure(peak), figure(after)),
-        );
     }
+    rows.extend(steps.into_iter().flat_map(|(.., rows)| rows));
+    Ok(())
+}
+
+async fn rest_and_relist(
+    arena: &Arena,
+    entrant: &mut Entrant,
+    case: &str,
+    objects: usize,
+    rows: &mut Rows,
+) -> Result<()> {
+    let before = Cost::of(entrant)?;
+    tokio::time::sleep(REST).await;
+    let millis = figure((Cost::of(entrant)?.cpu - before.cpu) * 1e3);
+    note(rows, format!("{case} at rest"), format!("{millis} ms of CPU in {} s", REST.as_secs()));
+
+    // A server that has been away may have lost history, so the operator lists again.
+    let lists =
+        |entrant: &Entrant| arena.requests(entrant).iter().filter(|request| request.verb == "list").count();
+    let pages = lists(entrant);
+    arena.plane.start_api_server().await?;
+    while lists(entrant) < pages + objects / LARGEST_PAGE {
+        meter::until_quiet(&entrant.process).await?;
+        entrant.poll().await?;
+    }
+    meter::until_quiet(&entrant.process).await?;
+    let [before, after] = [before.peak, Cost::of(entrant)?.peak].map(figure);
+    note(rows, format!("{case} listed again"), format!("peak memory goes from {before} to {after} MiB"));
+    Ok(())
+}
+
+async fn large_objects(rows: &mut Rows) -> Result<()> {
+    let mut arena = Arena::with_things(LARGE_OBJECTS, 1 << 20).await?;
+    let entrant = converge(&mut arena, Contender::Create, LARGE_OBJECTS).await?;
+    let landed =
+        arena.requests(&entrant).iter().filter(|request| request.is_write() && request.code == 200).count();
+    ensure!(landed == 2 * LARGE_OBJECTS, "{landed} writes landed; each object needs a status and a record");
+    let Cost { cpu, peak } = Cost::of(&entrant)?;
+    let [seconds, cpu, peak] = [arena.seconds_to_converge(&entrant)?, cpu, peak].map(figure);
+    let result = format!("converge in {seconds} s, with {cpu} s of CPU and {peak} MiB");
+    note(rows, format!("`on::create`: {LARGE_OBJECTS} objects of 1 MiB"), result);
     Ok(())
 }
 

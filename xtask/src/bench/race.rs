@@ -56,11 +56,11 @@ impl Measure {
             Converge => "Time to converge (s)",
             LiveWait => "Wait of a live object (s)",
             RestartCpu => "CPU for a restart (s)",
-            RestartWrites => "Writes on a restart",
+            RestartWrites => "Writes on a restart, worst round",
             P50 => "Create-to-status p50 (ms)",
             P99 => "Create-to-status p99 (ms)",
-            Writes => "Writes per object",
-            Throttled => "429s",
+            Writes => "Writes per object, worst round",
+            Throttled => "429s, worst round",
         }
     }
 }
@@ -107,7 +107,7 @@ pub async fn create(things: &Objects, name: &str) -> Result<SystemTime> {
 pub fn seconds_to_status(requests: &[Audited], name: &str, asked: SystemTime) -> Result<f64> {
     let status = requests
         .iter()
-        .rfind(|request| request.name == name && request.resource == "things/status" && request.code == 200);
+        .find(|request| request.name == name && request.resource == "things/status" && request.code == 200);
     Ok(status.with_context(|| format!("{name} got no status"))?.time.duration_since(asked)?.as_secs_f64())
 }
 
@@ -189,9 +189,13 @@ pub fn tables(results: &Results) -> String {
     ];
     for (measure, targets) in MEASURES {
         let values = |contender: Contender| results.get(&(contender, measure));
+        let summary = |values: &Vec<f64>| match measure {
+            RestartWrites | Writes | Throttled => values.iter().copied().fold(0.0, f64::max),
+            _ => median(values),
+        };
         let cells = contenders
             .iter()
-            .map(|contender| values(*contender).map(|values| figure(median(values))).unwrap_or_default());
+            .map(|contender| values(*contender).map(summary).map(figure).unwrap_or_default());
         figures.push([measure.label().into()].into_iter().chain(cells).collect());
         let Some(targets) = targets else { continue };
         let compare = |((ours, theirs), target): ((Contender, Contender), f64)| {
