@@ -9,6 +9,8 @@ use crate::{
     nearest::{likely, nearest},
 };
 
+/// The path of the collection of CRDs.
+pub const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
 /// Room for most paths, so that one is built in one allocation.
 const USUAL_PATH: usize = 160;
 

@@ -4,13 +4,17 @@ use std::{any::TypeId, collections::BTreeMap, time::Duration};
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::{CustomResourceExt, core::crd::merge_crds};
-use operator_core::{backoff::Backoff, failure::Policy, path::FieldPath, resource::ResourceId};
+use operator_core::{
+    backoff::Backoff,
+    failure::Policy,
+    path::FieldPath,
+    resource::{CRDS, ResourceId},
+};
 use serde_json::{Value, json};
 
 use super::schema;
 use crate::{Error, Operator, api::Verb, clock, engine::Engine, panic, registry::entry::short_name, watch};
 
-pub(crate) const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
 const ESTABLISH_POLL: Duration = Duration::from_millis(100);
 
 pub(crate) struct CrdSource {

@@ -6,6 +6,7 @@ use operator_core::{
     backoff::{Backoff, fingerprint},
     failure::{Cause, Failure, Policy},
     patch,
+    resource::CRDS,
 };
 use serde_json::{Value, json};
 use tokio::time::sleep;
@@ -22,7 +23,7 @@ use crate::{
     clock,
     engine::Engine,
     health::server::in_a_pod,
-    manifests::{CRDS, Crd},
+    manifests::Crd,
     registry::entry::Attribute,
 };
 
