@@ -65,8 +65,11 @@ impl Build {
 
 pub fn measure() -> Result<String> {
     cargo::run(&mut cargo_in_bench("fetch"))?;
-    let mut rows =
-        vec![["Release build", "Clean build (s)", "Size (MiB)", "Stripped (MiB)"].map(String::from).to_vec()];
+    let mut rows = vec![
+        ["Release build", "Clean build (s)", "Size (MiB)", "Without symbols (MiB)"]
+            .map(String::from)
+            .to_vec(),
+    ];
     for (label, build, name) in [
         ("`minimal`", SDK, "minimal"),
         ("`minimal`, `default-features = false`", BARE_SDK, "minimal"),

@@ -14,6 +14,8 @@ use clap::ValueEnum;
 
 use crate::cargo;
 
+const OBJECTS: usize = 20_000;
+
 #[derive(clap::Args)]
 pub struct Options {
     /// 2,000 objects and one round, instead of 20,000 and three
@@ -32,19 +34,24 @@ pub struct Options {
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 enum Part {
-    /// Binary sizes and clean build times; --quick leaves it out
+    /// Binary sizes and clean build times; with --quick, only if named
     Builds,
     /// The same job for each contender
     Race,
-    /// This SDK alone: growth, a relist, rest, unmatched Secrets, large objects, handovers; --quick leaves it out
+    /// This SDK alone: growth, a relist, rest, unmatched Secrets, large objects, handovers; with --quick, only if named
     Limits,
 }
 
 pub async fn run(options: Options) -> Result<()> {
     ensure!(cfg!(target_os = "linux"), "the benchmark reads /proc, so it needs Linux");
-    let (objects, rounds) = if options.quick { (2_000, 1) } else { (20_000, 3) };
+    let (objects, rounds) = if options.quick { (2_000, 1) } else { (OBJECTS, 3) };
     let all = if options.quick { &[Part::Race] } else { Part::value_variants() };
-    for part in if options.part.is_empty() { all } else { &options.part } {
+    let parts = if options.part.is_empty() { all } else { &options.part };
+    ensure!(
+        options.only.is_empty() || parts.contains(&Part::Race),
+        "--only picks contenders for the race; add `race` to --part, or leave --only out"
+    );
+    for part in parts {
         let figures = match part {
             Part::Builds => builds::measure()?,
             Part::Limits => limits::measure(objects).await?,
@@ -55,7 +62,14 @@ pub async fn run(options: Options) -> Result<()> {
                 if options.write {
                     fs::write(cargo::root().join("docs/performance.svg"), chart::draw(&results, objects))?;
                 }
-                format!("{}\n\n{}", meter::machine(), race::tables(&results))
+                let ratios = if options.quick {
+                    format!(
+                        "{objects} objects, one round. The published figures and the targets are for {OBJECTS}.\n"
+                    )
+                } else {
+                    race::ratios(&results)
+                };
+                format!("{}\n\n{}\n{ratios}", meter::machine(), race::figures(&results))
             }
         };
         println!("\n{figures}");

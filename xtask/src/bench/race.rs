@@ -56,11 +56,11 @@ impl Measure {
             Converge => "Time to converge (s)",
             LiveWait => "Wait of a live object (s)",
             RestartCpu => "CPU for a restart (s)",
-            RestartWrites => "Writes on a restart, worst round",
+            RestartWrites => "Writes on a restart",
             P50 => "Create-to-status p50 (ms)",
             P99 => "Create-to-status p99 (ms)",
-            Writes => "Writes per object, worst round",
-            Throttled => "429s, worst round",
+            Writes => "Writes per object",
+            Throttled => "429s",
         }
     }
 }
@@ -82,9 +82,11 @@ pub async fn run(contenders: &[Contender], objects: usize, rounds: usize) -> Res
         for (contender, command) in commands.iter_mut().filter(|(contender, _)| is_needed(*contender)) {
             let figures =
                 heat(&mut arena, *contender, command, objects).await.with_context(|| contender.label())?;
-            let shown: Vec<_> =
-                figures.iter().map(|(measure, value)| format!("{measure:?} {}", figure(*value))).collect();
-            eprintln!("round {round}, {}: {}", contender.label(), shown.join(", "));
+            let shown: Vec<_> = figures
+                .iter()
+                .map(|(measure, value)| format!("{}: {}", measure.label(), figure(*value)))
+                .collect();
+            eprintln!("round {round}, {}: {}", contender.label(), shown.join("; "));
             figures
                 .into_iter()
                 .for_each(|(measure, value)| results.entry((*contender, measure)).or_default().push(value));
@@ -167,36 +169,36 @@ pub fn median(values: &[f64]) -> f64 {
     values.get(values.len() / 2).copied().unwrap_or(f64::NAN)
 }
 
-pub fn tables(results: &Results) -> String {
+pub fn figures(results: &Results) -> String {
     let mut contenders: Vec<_> = results.keys().map(|(contender, _)| *contender).collect();
     contenders.dedup();
-    let mut figures = vec![
-        [String::new()]
-            .into_iter()
-            .chain(contenders.iter().map(|contender| contender.label().into()))
-            .collect(),
+    let labels = contenders.iter().map(|contender| contender.label().into());
+    let mut rows = vec![[String::new()].into_iter().chain(labels).collect()];
+    for (measure, _) in MEASURES {
+        let is_a_count = matches!(measure, RestartWrites | Writes | Throttled);
+        let summary = |values: &Vec<f64>| {
+            if is_a_count { values.iter().copied().fold(0.0, f64::max) } else { median(values) }
+        };
+        let label = [measure.label(), if is_a_count { ", worst round" } else { "" }].concat();
+        let cell = |contender: &Contender| {
+            results.get(&(*contender, measure)).map(summary).map(figure).unwrap_or_default()
+        };
+        rows.push([label].into_iter().chain(contenders.iter().map(cell)).collect());
+    }
+    table(&rows)
+}
+
+pub fn ratios(results: &Results) -> String {
+    let header = [
+        "Ratio (lowest to highest round)",
+        "on::reconcile to kube-rs",
+        "Target",
+        "on::create to kopf",
+        "Target",
     ];
-    let mut ratios = vec![
-        [
-            "Ratio (lowest to highest round)",
-            "on::reconcile to kube-rs",
-            "Target",
-            "on::create to kopf",
-            "Target",
-        ]
-        .map(String::from)
-        .to_vec(),
-    ];
+    let mut rows = vec![header.map(String::from).to_vec()];
     for (measure, targets) in MEASURES {
         let values = |contender: Contender| results.get(&(contender, measure));
-        let summary = |values: &Vec<f64>| match measure {
-            RestartWrites | Writes | Throttled => values.iter().copied().fold(0.0, f64::max),
-            _ => median(values),
-        };
-        let cells = contenders
-            .iter()
-            .map(|contender| values(*contender).map(summary).map(figure).unwrap_or_default());
-        figures.push([measure.label().into()].into_iter().chain(cells).collect());
         let Some(targets) = targets else { continue };
         let compare = |((ours, theirs), target): ((Contender, Contender), f64)| {
             let Some((ours, theirs)) = values(ours).zip(values(theirs)) else { return Default::default() };
@@ -210,9 +212,9 @@ pub fn tables(results: &Results) -> String {
         };
         let pairs = [(Contender::Reconcile, Contender::KubeRs), (Contender::Create, Contender::Kopf)];
         let name = measure.label().split(" (").next().unwrap_or_default();
-        ratios.push(
+        rows.push(
             [name.into()].into_iter().chain(pairs.into_iter().zip(targets).flat_map(compare)).collect(),
         );
     }
-    format!("{}\n{}", table(&figures), table(&ratios))
+    table(&rows)
 }
