@@ -169,13 +169,6 @@ impl Arena {
         self.plane.requests_by(&entrant.user.name())
     }
 
-    /// From the entrant's start to its last write.
-    pub fn seconds_to_converge(&self, entrant: &Entrant) -> Result<f64> {
-        let writes = self.requests(entrant).into_iter().filter(Audited::is_write);
-        let last = writes.map(|write| write.time).max().context("it wrote nothing")?;
-        Ok(last.duration_since(entrant.began)?.as_secs_f64())
-    }
-
     /// Waits until the entrant has fallen silent and come to rest, and `objects` Things have the right status.
     pub async fn until_converged(&self, entrant: &mut Entrant, objects: usize) -> Result<()> {
         loop {
@@ -215,6 +208,13 @@ impl Arena {
 }
 
 impl Entrant {
+    /// From its start to the last write among its `requests`.
+    pub fn seconds_to_converge(&self, requests: &[Audited]) -> Result<f64> {
+        let writes = requests.iter().filter(|request| request.is_write());
+        let last = writes.map(|write| write.time).max().context("it wrote nothing")?;
+        Ok(last.duration_since(self.began)?.as_secs_f64())
+    }
+
     /// Counts the audit log's lines without reading them, so that watching costs the race nothing.
     pub async fn poll(&mut self) -> Result<usize> {
         tokio::time::sleep(POLL).await;

@@ -133,11 +133,11 @@ async fn rest_and_relist(
 async fn large_objects(rows: &mut Rows) -> Result<()> {
     let mut arena = Arena::with_things(LARGE_OBJECTS, 1 << 20).await?;
     let entrant = converge(&mut arena, Contender::Create, LARGE_OBJECTS).await?;
-    let landed =
-        arena.requests(&entrant).iter().filter(|request| request.is_write() && request.code == 200).count();
+    let requests = arena.requests(&entrant);
+    let landed = requests.iter().filter(|request| request.is_write() && request.code == 200).count();
     ensure!(landed == 2 * LARGE_OBJECTS, "{landed} writes landed; each object needs a status and a record");
     let Cost { cpu, peak } = Cost::of(&entrant)?;
-    let [seconds, cpu, peak] = [arena.seconds_to_converge(&entrant)?, cpu, peak].map(figure);
+    let [seconds, cpu, peak] = [entrant.seconds_to_converge(&requests)?, cpu, peak].map(figure);
     let result = format!("converge in {seconds} s, with {cpu} s of CPU and {peak} MiB");
     note(rows, format!("`on::create`: {LARGE_OBJECTS} objects of 1 MiB"), result);
     Ok(())

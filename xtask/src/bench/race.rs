@@ -134,7 +134,7 @@ async fn heat(
     };
     let requests = arena.requests(&entrant);
     let mut figures = vec![
-        (Converge, arena.seconds_to_converge(&entrant)?),
+        (Converge, entrant.seconds_to_converge(&requests)?),
         (Writes, requests.iter().filter(|request| request.is_write()).count() as f64 / total as f64),
         (Throttled, requests.iter().filter(|request| request.code == 429).count() as f64),
     ];
