@@ -156,7 +156,7 @@ fn push_escaped(path: &mut String, segment: &str) {
 
 /// A `resourceVersion`. kube-apiserver's are increasing numbers; an aggregated server's may be
 /// anything, and are kept as a hash with the top bit set.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Version(u64);
 
 const OPAQUE: u64 = 1 << 63;

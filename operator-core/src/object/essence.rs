@@ -62,12 +62,13 @@ impl Object {
         let counts = |key: &str| is_essential(key) || (with_status && key == "status");
         let metadata = self.essential_metadata(Some(operator));
         let mut pieces = BTreeMap::from_iter(metadata.iter().map(|value| ("metadata", Piece::Value(value))));
-        let body =
-            self.outline.as_ref().map(|outline| || outline.body().filter(|member| counts(member.key())));
-        // Otherwise the whole is decoded: what asks for it later then needs no second tree.
-        if let Some(body) = body.filter(|body| body().all(Member::is_canonical)) {
-            pieces.extend(body().map(|member| (member.key(), Piece::Canonical(member.text()))));
+        if let Some(outline) = &self.outline
+            && let body = outline.body().filter(|member| counts(member.key()))
+            && body.clone().all(Member::is_canonical)
+        {
+            pieces.extend(body.map(|member| (member.key(), Piece::Canonical(member.text()))));
         } else {
+            // The whole, so that what asks for it later needs no second tree.
             let body = self.value().as_object().into_iter().flatten().filter(|(key, _)| counts(key));
             pieces.extend(body.map(|(key, value)| (key.as_str(), Piece::Value(value))));
         }

@@ -48,8 +48,7 @@ impl From<Value> for Object {
 
 impl Object {
     fn new(outline: Option<Outline>, whole: OnceLock<Value>) -> Self {
-        let (body_missing, deleting, annotated, digests) = Default::default();
-        let version = Version::parse("");
+        let (body_missing, version, deleting, annotated, digests) = Default::default();
         let mut object = Self { outline, whole, body_missing, version, deleting, annotated, digests };
         object.version = Version::parse(object.resource_version());
         object.deleting = object.meta_text("deletionTimestamp").is_some();
@@ -63,7 +62,8 @@ impl Object {
             .map_or_else(|| Self::decode(json), |outline| Self::new(Some(outline), OnceLock::new()))
     }
 
-    fn decode(json: &[u8]) -> Self {
+    /// The same as [`parse`](Self::parse), and cheaper if the whole [`value`](Self::value) is sure to be read.
+    pub fn decode(json: &[u8]) -> Self {
         wire::decode::<Value>(json).map(Self::from).unwrap_or_else(|_| {
             let shell = Wire::parse(json).unwrap_or_default().without_body().compact("", "");
             Self { body_missing: true, ..serde_json::from_slice::<Value>(&shell).unwrap_or_default().into() }

@@ -57,7 +57,7 @@ impl Outline {
         serde_json::from_str(&self.json).unwrap_or_default()
     }
 
-    pub(super) fn body(&self) -> impl Iterator<Item = Member<'_>> {
+    pub(super) fn body(&self) -> impl Iterator<Item = Member<'_>> + Clone {
         self.body.iter().map(|place| Member { json: &self.json, place })
     }
 

@@ -129,10 +129,6 @@ impl Planner<'_> {
 
     /// Stores the record, and puts the finalizer on or takes it off. `None` if nothing would change.
     pub(super) fn save(&mut self, object: &Object, finalizer: Option<bool>) -> Option<Write> {
-        if !self.memory.kept && finalizer.is_none() {
-            self.memory.unsaved = false;
-            return None;
-        }
         self.save_without(object, finalizer, None)
     }
 

@@ -67,7 +67,7 @@ pub(super) async fn answer(engine: &Arc<Engine>, hook: &Hook<'_>, body: &[u8]) -
     let json = request.object.or(request.old_object).map(RawValue::get).filter(|json| json.starts_with('{'));
     let json = json.ok_or_else(|| malformed("an AdmissionReview about an object"))?.as_bytes();
     let (object, old) =
-        (Object::parse(json), request.old_object.map(|old| Object::parse(old.get().as_bytes())));
+        (Object::decode(json), request.old_object.map(|old| Object::decode(old.get().as_bytes())));
     let secrecy = secrecy(engine.blueprint.functions(), hook.resource);
     let field = hook.function.handler.filter.field.as_ref();
     let User { username, groups } = request.user_info;
