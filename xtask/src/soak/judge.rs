@@ -131,9 +131,6 @@ impl Verdict {
     fn check_present(&mut self, volume: &Value, story: &[&Line]) {
         let (metadata, status) = (&volume["metadata"], &volume["status"]);
         let who = format!("{} ({})", metadata["name"], metadata["uid"]);
-        if status["uid"].is_string() && status["uid"] != metadata["uid"] {
-            self.findings.push(mislabelled(volume));
-        }
         if metadata["deletionTimestamp"].is_string() {
             return self
                 .findings

@@ -3,6 +3,7 @@
 mod chaos;
 mod journal;
 mod judge;
+mod staging;
 pub mod subject;
 mod users;
 mod witness;
@@ -10,7 +11,7 @@ mod witness;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use kube::CustomResourceExt;
+use kube::{Api, CustomResourceExt};
 use operator_testkit::{ControlPlane, Objects, until};
 use serde_json::json;
 
@@ -51,28 +52,31 @@ pub async fn run(Options { seed, duration, broken }: Options) -> Result<()> {
         humantime::format_duration(duration)
     );
 
+    let (mut witness, watched) = (Witness::default(), Api::default_namespaced(plane.client()?));
+    if broken {
+        staging::stage_offences(&volumes, &watched, &mut witness).await?;
+    }
     let end = Instant::now() + duration;
-    let mut witness = Witness::default();
     tokio::select! {
         (raged, ()) = async { tokio::join!(chaos.rage_until(end), users.work_until(end)) } => raged?,
-        never = witness.watch(plane.client()?) => never,
+        never = witness.watch(&watched) => never,
     }
     let give_up = Instant::now() + if broken { CALM_LIMIT_IF_BROKEN } else { CALM_LIMIT };
     let verdict = loop {
-        let _ = tokio::time::timeout(Duration::from_secs(2), witness.watch(plane.client()?)).await;
+        let _ = tokio::time::timeout(Duration::from_secs(2), witness.watch(&watched)).await;
         chaos.revive()?;
-        let verdict = judge::judge(
-            &journal::read(&journal)?,
-            &volumes.list().await?,
-            &users.forced,
-            &witness,
-            &chaos.breaks(),
-        );
+        let (lines, present) = (journal::read(&journal)?, volumes.list().await?);
+        witness
+            .must_see(&watched, "the last states", |seen| {
+                present.iter().all(|volume| seen.has_passed(volume))
+            })
+            .await?;
+        let verdict = judge::judge(&lines, &present, &users.forced, &witness, &chaos.breaks());
         if verdict.findings.iter().all(|(offence, _)| !offence.may_heal()) || Instant::now() > give_up {
             break verdict;
         }
     };
-    println!("{}\n{}\n{}", users.summary(), chaos.summary(), verdict.summary);
+    println!("{}\n{}\n{}\n{}", users.summary(), chaos.summary(), witness.summary(), verdict.summary);
     for offence in Offence::ALL {
         let found: Vec<_> = verdict.findings.iter().filter(|(found, _)| *found == offence).collect();
         println!("{}: {}", offence.name(), found.len());
@@ -87,5 +91,6 @@ pub async fn run(Options { seed, duration, broken }: Options) -> Result<()> {
         );
     }
     ensure!(verdict.successes > 0, "no handler ever succeeded");
+    ensure!(!witness.recorded.is_empty(), "the witness read no record");
     Ok(())
 }

@@ -12,6 +12,9 @@ use super::journal::{self, Handler, Line, Phase};
 
 pub const JOURNAL: &str = "SOAK_JOURNAL";
 pub const BROKEN: &str = "SOAK_BROKEN";
+/// A broken operator skips a change to this size, and writes to [`DECOY`] instead.
+pub const SKIPPED_SIZE: u32 = 1;
+pub const DECOY: &str = "decoy";
 
 #[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[kube(group = "soak.example.com", version = "v1", kind = "Volume", namespaced, status = "VolumeStatus")]
@@ -75,11 +78,13 @@ async fn provision(volume: &Volume, world: State<World>) -> Result<VolumeStatus>
 
 #[on::update(field = "spec.size", backoff = "200ms")]
 async fn resize(volume: &Volume, world: State<World>, client: Client) -> Result<Option<VolumeStatus>> {
-    if world.is_broken && volume.spec.size == 1 {
-        // It skips the work, and writes to another object by name alone.
-        let status = Patch::Merge(json!({"status": {"uid": volume.uid()}}));
-        let _ =
-            Api::<Volume>::default_namespaced(client).patch_status("v0", &Default::default(), &status).await;
+    if world.is_broken && volume.spec.size == SKIPPED_SIZE {
+        let volumes = Api::<Volume>::default_namespaced(client);
+        // It takes the write back, so that only the witness can know of it.
+        for uid in [volume.uid(), None] {
+            let status = Patch::Merge(json!({"status": {"uid": uid}}));
+            volumes.patch_status(DECOY, &Default::default(), &status).await?;
+        }
         return Ok(None);
     }
     act(&world, Handler::Update, volume).await.map(Some)

@@ -20,6 +20,10 @@ pub struct Users {
     done: BTreeMap<&'static str, usize>,
 }
 
+pub fn manifest(name: &str, size: u32) -> Value {
+    json!({"apiVersion": "soak.example.com/v1", "kind": "Volume", "metadata": {"name": name}, "spec": {"size": size}})
+}
+
 impl Users {
     pub fn new(volumes: Objects, seed: u64) -> Self {
         Self { volumes, rng: fastrand::Rng::with_seed(seed), forced: HashSet::new(), done: BTreeMap::new() }
@@ -44,7 +48,7 @@ impl Users {
         let resize = |size: Value| json!({"spec": {"size": size}});
         let (size, choice, pause) =
             (self.rng.u32(SIZES), self.rng.u8(..20), Duration::from_millis(self.rng.u64(..120)));
-        let fresh = json!({"apiVersion": "soak.example.com/v1", "kind": "Volume", "metadata": {"name": name}, "spec": {"size": size}});
+        let fresh = manifest(name, size);
         let Some(volume) = self.volumes.get(name).await? else {
             return self.volumes.create(fresh).await.map(|_| "creates");
         };

@@ -5,14 +5,18 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use anyhow::{Result, anyhow};
 use futures::{StreamExt, TryStreamExt};
 use kube::{
-    Api, Client,
+    Api,
     api::{WatchEvent, WatchParams},
 };
 use serde_json::{Value, json};
 
 use super::{journal::Handler, subject::Volume};
+
+const PATIENCE: Duration = Duration::from_secs(60);
+const GONE: u16 = 410;
 
 /// A change that a handler runs for once: by UID, and for an update by generation.
 pub type Change = (String, Handler, Option<i64>);
@@ -23,25 +27,101 @@ pub struct Witness {
     pub mislabelled: BTreeMap<String, Value>,
     /// For each record that called a change finished: when it was made, and when it was seen stored.
     pub recorded: HashMap<Change, Vec<(SystemTime, SystemTime)>>,
+    /// The version that it has seen everything up to; `None` when it must list.
+    position: Option<u64>,
+    states: usize,
+    /// Times that the server had forgotten the position, as after its restart.
+    gaps: usize,
+    last_error: Option<String>,
+}
+
+fn version(volume: &Value) -> Option<u64> {
+    volume["metadata"]["resourceVersion"].as_str()?.parse().ok()
 }
 
 impl Witness {
-    pub async fn watch(&mut self, client: Client) -> ! {
-        let volumes = Api::<Volume>::default_namespaced(client);
+    /// Watches for as long as it is polled. The next call goes on from there.
+    pub async fn watch(&mut self, volumes: &Api<Volume>) -> ! {
         loop {
-            if let Ok(events) = volumes.watch(&WatchParams::default(), "0").await {
-                let mut events = events.boxed();
-                while let Ok(Some(event)) = events.try_next().await {
-                    if let WatchEvent::Added(volume) | WatchEvent::Modified(volume) = event {
-                        self.see(json!(volume));
-                    }
-                }
-            }
-            tokio::time::sleep(Duration::from_millis(100)).await;
+            self.watch_until(volumes, |_| false).await;
         }
     }
 
+    /// Fails unless `holds` within a minute: a blind witness would acquit any operator.
+    pub async fn must_see(
+        &mut self,
+        volumes: &Api<Volume>,
+        what: &str,
+        holds: impl Fn(&Self) -> bool,
+    ) -> Result<()> {
+        tokio::time::timeout(PATIENCE, self.watch_until(volumes, holds)).await.map_err(|_| {
+            anyhow!(
+                "the witness did not see {what}; last error: {}",
+                self.last_error.as_deref().unwrap_or("none")
+            )
+        })
+    }
+
+    pub fn has_passed(&self, volume: &Value) -> bool {
+        self.position >= version(volume)
+    }
+
+    pub fn summary(&self) -> String {
+        format!("the witness saw {} states, with {} gaps", self.states, self.gaps)
+    }
+
+    async fn watch_until(&mut self, volumes: &Api<Volume>, holds: impl Fn(&Self) -> bool) {
+        while !holds(self) {
+            let followed = match self.position {
+                Some(position) => self.follow(volumes, position, &holds).await,
+                // A watch from no version is a streaming list, which this etcd refuses.
+                None => self.list(volumes).await,
+            };
+            match followed {
+                Ok(()) => {}
+                Err(kube::Error::Api(status)) if status.code == GONE => {
+                    (self.position, self.gaps) = (None, self.gaps + 1);
+                }
+                Err(error) => {
+                    self.last_error = Some(error.to_string());
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                }
+            }
+        }
+    }
+
+    async fn list(&mut self, volumes: &Api<Volume>) -> kube::Result<()> {
+        let list = volumes.list(&Default::default()).await?;
+        list.iter().for_each(|volume| self.see(json!(volume)));
+        self.position = list.metadata.resource_version.and_then(|version| version.parse().ok());
+        Ok(())
+    }
+
+    async fn follow(
+        &mut self,
+        volumes: &Api<Volume>,
+        from: u64,
+        holds: impl Fn(&Self) -> bool,
+    ) -> kube::Result<()> {
+        let mut events = volumes.watch(&WatchParams::default(), &from.to_string()).await?.boxed();
+        while !holds(self)
+            && let Some(event) = events.try_next().await?
+        {
+            match event {
+                WatchEvent::Added(volume) | WatchEvent::Modified(volume) | WatchEvent::Deleted(volume) => {
+                    let volume = json!(volume);
+                    self.position = version(&volume);
+                    self.see(volume);
+                }
+                WatchEvent::Bookmark(_) => {}
+                WatchEvent::Error(status) => return Err(kube::Error::Api(status)),
+            }
+        }
+        Ok(())
+    }
+
     fn see(&mut self, volume: Value) {
+        self.states += 1;
         let uid = volume["metadata"]["uid"].as_str().unwrap_or_default().to_owned();
         let record =
             volume["metadata"]["annotations"]["soak.example.com/record"].as_str().unwrap_or_default();
