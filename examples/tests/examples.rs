@@ -140,11 +140,12 @@ async fn each_examples_manifests_pass_the_restricted_level_and_run_as_they_say()
         }
         program.stop().await;
         let account = format!("system:serviceaccount:{}:{name}", scene.namespace);
-        assert!(
-            plane.requests_by(&account).iter().rev().take(3).all(|request| request.code != 403),
-            "{}",
-            program.log()
-        );
+        // The server may refuse the first requests, before it has read the new roles.
+        let requests = plane.requests_by(&account);
+        let elected =
+            requests.iter().position(|it| it.resource == "leases" && it.is_write() && it.code < 300);
+        let refused: Vec<_> = requests[elected.unwrap()..].iter().filter(|it| it.code == 403).collect();
+        assert!(refused.is_empty(), "{refused:?}\n{}", program.log());
     }
 }
 

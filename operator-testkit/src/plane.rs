@@ -242,6 +242,7 @@ impl ControlPlane {
     }
 
     /// The requests of the user with this name, oldest first. The server logs each just after its reply.
+    /// It logs none of the administrator's, so count those of a [`user`](Self::user).
     pub fn requests_by(&self, user: &str) -> Vec<Audited> {
         let mut audit = self.audit.lock();
         // There is no file before the first request.

@@ -17,11 +17,12 @@ use super::subject;
 use crate::cargo;
 
 const REPLICAS: usize = 3;
+const SERVER_RESTARTS: &str = "server restarts";
 const FAULTS: [&str; 8] = [
     "kills",
     "freezes",
     "rolling restarts",
-    "server restarts",
+    SERVER_RESTARTS,
     "RBAC revocations",
     "expired tokens",
     "stalls",
@@ -135,14 +136,15 @@ impl<'a> Chaos<'a> {
 
     /// Mostly one that is at work, since a fault in a standby proves little.
     fn victim(&mut self) -> usize {
-        let first = self.rng.usize(..REPLICAS);
+        // Both are drawn whoever holds a Lease, or timing would change every later fault.
+        let (first, wants_holder) = (self.rng.usize(..REPLICAS), self.rng.u8(..4) != 0);
         let holds = |index: &usize| {
             let log = self.replicas[*index].process.log();
             log.matches("took the Lease").count()
                 > log.matches("lost the Lease").count() + log.matches("handing over").count()
         };
         let holder = (first..first + REPLICAS).map(|index| index % REPLICAS).find(holds);
-        holder.filter(|_| self.rng.u8(..4) != 0).unwrap_or(first)
+        holder.filter(|_| wants_holder).unwrap_or(first)
     }
 
     async fn strike(&mut self, fault: &str) -> Result<()> {
@@ -165,7 +167,7 @@ impl<'a> Chaos<'a> {
                 self.unasked_ends += usize::from(!process.exited().await?.success());
                 self.replace(victim)?;
             }
-            "server restarts" => self.plane.start_api_server().await?,
+            SERVER_RESTARTS => self.plane.start_api_server().await?,
             "RBAC revocations" => {
                 self.user.allow(None, json!([])).await?;
                 sleep(span).await;
@@ -200,6 +202,10 @@ impl<'a> Chaos<'a> {
             breaks.extend(times.map(|time| Break { process: *process, time, is_freeze: false }));
         }
         breaks
+    }
+
+    pub fn server_restarts(&self) -> usize {
+        self.done.get(SERVER_RESTARTS).copied().unwrap_or_default()
     }
 
     pub fn has_panicked(&self) -> bool {

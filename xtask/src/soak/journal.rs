@@ -33,6 +33,15 @@ pub struct Line {
     pub size: u32,
 }
 
+/// A change that a handler runs for once: by UID, and for an update by generation.
+pub type Change = (String, Handler, Option<i64>);
+
+impl Line {
+    pub fn change(&self) -> Change {
+        (self.uid.clone(), self.handler, (self.handler == Handler::Update).then_some(self.generation))
+    }
+}
+
 /// One write, which the kernel appends whole.
 pub fn append(mut file: &File, line: &Line) -> Result<()> {
     Ok(file.write_all(format!("{}\n", serde_json::to_string(line)?).as_bytes())?)

@@ -18,8 +18,6 @@ const NOTICE: Duration = Duration::from_secs(5);
 
 /// A deposed process's last write may land after its successor has listed.
 const WATCH_LAG: Duration = Duration::from_secs(1);
-/// A record's time is in whole milliseconds, from a clock that was set at the process's start.
-const ROUNDING: Duration = Duration::from_millis(3);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Offence {
@@ -53,7 +51,8 @@ impl Offence {
 #[derive(Default)]
 pub struct Verdict {
     pub findings: Vec<(Offence, String)>,
-    pub successes: usize,
+    /// Handlers that the witness never saw recorded after a success. The run says little about them.
+    pub untried: Vec<Handler>,
     pub summary: String,
     explained: usize,
 }
@@ -69,7 +68,7 @@ pub fn judge(
     let mut stories: BTreeMap<&str, Vec<&Line>> = BTreeMap::new();
     journal.iter().for_each(|line| stories.entry(&line.uid).or_default().push(line));
     for story in stories.values() {
-        verdict.check_repeats(story, witness, breaks);
+        verdict.check_repeats(story, forced, witness, breaks);
         verdict.check_overlaps(story, breaks);
     }
     let lives = stories.len();
@@ -89,8 +88,12 @@ pub fn judge(
         }
     }
     verdict.findings.extend(witness.mislabelled.values().map(mislabelled));
-    verdict.successes = journal.iter().filter(|line| line.phase == Phase::Succeeded).count();
-    if verdict.explained > verdict.successes / 10 {
+    let successes: Vec<_> = journal.iter().filter(|line| line.phase == Phase::Succeeded).collect();
+    verdict.untried = vec![Handler::Create, Handler::Update, Handler::Delete];
+    for success in successes.iter().filter(|success| witness.sightings_of(success).next().is_some()) {
+        verdict.untried.retain(|handler| *handler != success.handler);
+    }
+    if verdict.explained > successes.len() / 10 {
         verdict.findings.push((
             Offence::Repeat,
             format!("{} repeats are more than were ever in flight; are records kept?", verdict.explained),
@@ -98,7 +101,8 @@ pub fn judge(
     }
     verdict.summary = format!(
         "{} handler runs succeeded for {lives} objects; {} repeats follow a crash or a handover",
-        verdict.successes, verdict.explained
+        successes.len(),
+        verdict.explained
     );
     verdict
 }
@@ -154,16 +158,20 @@ impl Verdict {
 
     /// A handler that has succeeded runs for the same change again only if its process then ended,
     /// stood still or gave up a Lease, and had not stored its record before that.
-    fn check_repeats(&mut self, story: &[&Line], witness: &Witness, breaks: &[Break]) {
+    fn check_repeats(
+        &mut self,
+        story: &[&Line],
+        forced: &HashSet<String>,
+        witness: &Witness,
+        breaks: &[Break],
+    ) {
         let mut finished: HashMap<_, &Line> = HashMap::new();
         for line in story {
-            let change = (line.handler, (line.handler == Handler::Update).then_some(line.generation));
+            let change = line.change();
+            // The end of an object that a person freed says nothing of its delete handler.
             let was_recorded = |first: &Line| {
-                let records =
-                    witness.recorded.get(&(line.uid.clone(), change.0, change.1)).into_iter().flatten();
-                records
-                    .into_iter()
-                    .any(|(made, seen)| *made + ROUNDING >= first.time && *seen + WATCH_LAG <= line.time)
+                !(first.handler == Handler::Delete && forced.contains(&first.uid))
+                    && witness.sightings_of(first).any(|seen| seen + WATCH_LAG <= line.time)
             };
             match (line.phase, finished.remove(&change)) {
                 (Phase::Succeeded, _) => drop(finished.insert(change, line)),
@@ -220,7 +228,7 @@ mod tests {
         let story = [line(1, 1, Phase::Began), line(2, 1, Phase::Succeeded), line(20, 2, Phase::Began)];
         let findings = |witness: &Witness, breaks: &[Break]| {
             let mut verdict = Verdict::default();
-            verdict.check_repeats(&story.each_ref(), witness, breaks);
+            verdict.check_repeats(&story.each_ref(), &HashSet::new(), witness, breaks);
             verdict.findings.len()
         };
         let (mut witness, crash) =

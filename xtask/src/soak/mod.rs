@@ -90,7 +90,15 @@ pub async fn run(Options { seed, duration, broken }: Options) -> Result<()> {
             chaos.keep_evidence(&journal)?.display()
         );
     }
-    ensure!(verdict.successes > 0, "no handler ever succeeded");
-    ensure!(!witness.recorded.is_empty(), "the witness read no record");
+    ensure!(
+        broken || verdict.untried.is_empty(),
+        "the witness saw no success of {:?} recorded",
+        verdict.untried
+    );
+    // A list that comes right after a restart may expire too.
+    ensure!(
+        witness.gaps <= 2 * chaos.server_restarts(),
+        "the witness's watch expired more often than restarts explain"
+    );
     Ok(())
 }

@@ -12,7 +12,7 @@ use super::journal::{self, Handler, Line, Phase};
 
 pub const JOURNAL: &str = "SOAK_JOURNAL";
 pub const BROKEN: &str = "SOAK_BROKEN";
-/// A broken operator skips a change to this size, and writes to [`DECOY`] instead.
+/// A broken operator skips the work for this size, and on an update writes to [`DECOY`] instead.
 pub const SKIPPED_SIZE: u32 = 1;
 pub const DECOY: &str = "decoy";
 
@@ -72,8 +72,12 @@ async fn act(world: &World, handler: Handler, volume: &Volume) -> Result<VolumeS
 }
 
 #[on::create(backoff = "200ms")]
-async fn provision(volume: &Volume, world: State<World>) -> Result<VolumeStatus> {
-    act(&world, Handler::Create, volume).await
+async fn provision(volume: &Volume, world: State<World>) -> Result<Option<VolumeStatus>> {
+    // Or a repeat would make up for the skipped update.
+    if world.is_broken && volume.spec.size == SKIPPED_SIZE {
+        return Ok(None);
+    }
+    act(&world, Handler::Create, volume).await.map(Some)
 }
 
 #[on::update(field = "spec.size", backoff = "200ms")]

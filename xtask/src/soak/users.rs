@@ -9,6 +9,8 @@ use operator_testkit::Objects;
 use serde_json::{Value, json};
 
 const NAMES: u32 = 300;
+/// After the first creates, however slow the machine is.
+const FEWEST_DEEDS: u32 = 100;
 /// Few, so that an edit often brings back an earlier value.
 const SIZES: std::ops::Range<u32> = 0..6;
 
@@ -30,8 +32,8 @@ impl Users {
     }
 
     pub async fn work_until(&mut self, end: Instant) {
-        let mut first = 0..NAMES;
-        while Instant::now() < end {
+        let (mut first, mut owed) = (0..NAMES, 0..NAMES + FEWEST_DEEDS);
+        while owed.next().is_some() || Instant::now() < end {
             // A few names get much of the traffic, so that edits meet running handlers.
             let span = if self.rng.bool() { 10 } else { NAMES };
             let name = format!("v{}", first.next().unwrap_or_else(|| self.rng.u32(..span)));

@@ -8,18 +8,20 @@ use std::{
 use anyhow::{Result, anyhow};
 use futures::{StreamExt, TryStreamExt};
 use kube::{
-    Api,
+    Api, ResourceExt,
     api::{WatchEvent, WatchParams},
 };
 use serde_json::{Value, json};
 
-use super::{journal::Handler, subject::Volume};
+use super::{
+    journal::{Change, Handler, Line},
+    subject::Volume,
+};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 const GONE: u16 = 410;
-
-/// A change that a handler runs for once: by UID, and for an update by generation.
-pub type Change = (String, Handler, Option<i64>);
+/// A record's time is in whole milliseconds, from a clock that was set at the process's start.
+const ROUNDING: Duration = Duration::from_millis(3);
 
 #[derive(Default)]
 pub struct Witness {
@@ -31,7 +33,7 @@ pub struct Witness {
     position: Option<u64>,
     states: usize,
     /// Times that the server had forgotten the position, as after its restart.
-    gaps: usize,
+    pub gaps: usize,
     last_error: Option<String>,
 }
 
@@ -64,6 +66,12 @@ impl Witness {
 
     pub fn has_passed(&self, volume: &Value) -> bool {
         self.position >= version(volume)
+    }
+
+    /// When it saw each record that was made for this success.
+    pub fn sightings_of(&self, success: &Line) -> impl Iterator<Item = SystemTime> {
+        let records = self.recorded.get(&success.change()).into_iter().flatten();
+        records.filter(|(made, _)| *made + ROUNDING >= success.time).map(|(_, seen)| *seen)
     }
 
     pub fn summary(&self) -> String {
@@ -108,16 +116,24 @@ impl Witness {
             && let Some(event) = events.try_next().await?
         {
             match event {
-                WatchEvent::Added(volume) | WatchEvent::Modified(volume) | WatchEvent::Deleted(volume) => {
-                    let volume = json!(volume);
-                    self.position = version(&volume);
-                    self.see(volume);
+                WatchEvent::Added(volume) | WatchEvent::Modified(volume) => self.advance(json!(volume)),
+                WatchEvent::Deleted(volume) => {
+                    // The write that takes the last finalizer off is not stored: the object's end is its record.
+                    let (deletion, now) =
+                        ((volume.uid().unwrap_or_default(), Handler::Delete, None), SystemTime::now());
+                    self.recorded.entry(deletion).or_default().push((now, now));
+                    self.advance(json!(volume));
                 }
                 WatchEvent::Bookmark(_) => {}
                 WatchEvent::Error(status) => return Err(kube::Error::Api(status)),
             }
         }
         Ok(())
+    }
+
+    fn advance(&mut self, volume: Value) {
+        self.position = version(&volume);
+        self.see(volume);
     }
 
     fn see(&mut self, volume: Value) {
@@ -138,7 +154,6 @@ impl Witness {
                 volume["metadata"]["generation"].as_i64(),
                 update.is_some_and(|entry| !entry.contains_key("open")),
             ),
-            (Handler::Delete, None, handlers["deprovision/delete"]["done"] == true),
         ] {
             if is_finished {
                 self.recorded
