@@ -132,3 +132,56 @@ mod scheduling {
         assert!(scene.journal.lines()[..6].contains(&"live".into()), "{:?}", scene.journal.lines());
     }
 }
+
+mod reserved_keys {
+    use super::*;
+
+    /// serde_json reads a map that begins with this key as its own `RawValue`.
+    const KEY: &str = "$serde_json::private::RawValue";
+
+    #[on::create]
+    #[on::update]
+    async fn look(widget: &Widget, diff: Diff, journal: Journal, attempt: Attempt) {
+        let paths: Vec<_> = diff.iter().map(|change| change.path()).collect();
+        journal.note(format!("{:?} {} {paths:?}", attempt.cause(), widget.name_any()));
+    }
+
+    #[on::validate]
+    async fn admit(widget: &Widget, journal: Journal) {
+        journal.note(format!("admit {}", widget.name_any()));
+    }
+
+    #[tokio::test]
+    async fn in_an_object_fail_no_list_watch_webhook_or_record() {
+        let scene = scene!();
+        let create = |name: &str, value: Value| {
+            let widget = json!({"apiVersion": "test.example.com/v1", "kind": "Widget", "metadata": {"name": name}, "spec": {"extra": [{KEY: value}]}});
+            let file = tempfile::NamedTempFile::new().unwrap();
+            std::fs::write(&file, widget.to_string()).unwrap();
+            let mut kubectl = scene.plane.kubectl().unwrap();
+            kubectl.args(["create", "--namespace", &scene.namespace, "-f"]).arg(file.path());
+            // On a thread, since the webhook needs this one.
+            tokio::task::spawn_blocking(move || (kubectl.output().unwrap().status.success(), file).0)
+        };
+        let operator = || scene.operator().webhook_url(format!("https://{}", free_address()));
+        assert!(create("listed", json!(1)).await.unwrap());
+        let running = scene.run(operator()).await;
+        scene.journal.until("Create listed").await;
+        until("the webhook", async || {
+            scene.widgets.create(json!({"apiVersion": "test.example.com/v1", "kind": "Widget", "metadata": {"generateName": "plain-"}, "spec": {}})).await.unwrap();
+            (scene.journal.count("admit plain") > 0).then_some(())
+        })
+        .await
+        .unwrap();
+        assert!(create("watched", json!("2")).await.unwrap());
+        scene.journal.until(r#"Create watched ["spec.extra"]"#).await;
+        assert_eq!(scene.journal.count("admit watched"), 1);
+        running.stop().await;
+
+        let _running = scene.run(operator()).await;
+        scene.create("last", json!({})).await;
+        scene.until_recorded("last", "look/create").await;
+        assert_eq!((scene.journal.count("Create listed"), scene.journal.count("Create watched")), (1, 1));
+        assert_eq!((scene.journal.count("Update"), scene.complaints()), (0, vec![]));
+    }
+}

@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 use crate::{
     digest::Digester,
-    patch,
+    json, patch,
     path::FieldPath,
     redact::{HIDDEN, Secrecy},
 };
@@ -41,7 +41,10 @@ impl Snapshot {
             let (shown, hidden) = split(state, &mut Vec::new(), secrecy, coarseness, digester);
             Self { shown: shown.unwrap_or_default(), hidden: hidden.unwrap_or_default() }
         });
-        let mut fitting = attempts.filter(|snapshot| json_size(snapshot) <= SNAPSHOT_LIMIT);
+        let mut fitting = attempts.filter(|snapshot| {
+            serde_json::to_string(snapshot)
+                .is_ok_and(|text| text.len() <= SNAPSHOT_LIMIT && !json::has_reserved_key(&text))
+        });
         fitting.next().unwrap_or_else(|| Self {
             shown: Value::Null,
             hidden: digester.of(Some(state)).to_string().into(),

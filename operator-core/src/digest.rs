@@ -7,7 +7,7 @@ use ring::{digest, hmac};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error as _};
 use serde_json::Value;
 
-use crate::wire::quote;
+use crate::json::quote;
 
 /// The first 96 bits of a SHA-256 or an HMAC-SHA-256.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]

@@ -217,7 +217,7 @@ impl Marks {
             }
         }
         if let Some(base) = self.base(object).or(in_status[DIFF_BASE].as_str()) {
-            let base = serde_json::from_str(base).ok().filter(Value::is_object);
+            let base = crate::json::parse(base).filter(Value::is_object);
             let handled =
                 self.as_handled(object, &base.ok_or_else(|| format!("{key} is not a JSON object"))?);
             return Ok(Some(Legacy { handled: Some(handled), progress }));

@@ -23,6 +23,8 @@ pub mod digest;
 #[cfg(feature = "cluster")]
 pub mod failure;
 #[cfg(feature = "cluster")]
+pub mod json;
+#[cfg(feature = "cluster")]
 pub mod kopf;
 #[cfg(feature = "cluster")]
 pub mod lease;

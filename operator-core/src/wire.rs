@@ -2,37 +2,31 @@
 //!
 //! Nothing here depends on an object's contents, so no object can break a list or a watch.
 
-use std::{borrow::Cow, fmt};
+use std::borrow::Cow;
 
-use serde::{
-    Deserialize, Deserializer,
-    de::{MapAccess, Visitor},
-};
-use serde_json::value::RawValue;
+use serde::Deserialize;
+
+use crate::json::{Reader, quote};
 
 /// One line of a watch.
-#[derive(Deserialize)]
 pub struct WatchLine<'a> {
     /// `ADDED`, `MODIFIED`, `DELETED`, `BOOKMARK` or `ERROR`.
-    #[serde(rename = "type")]
-    pub kind: &'a str,
+    pub kind: Cow<'a, str>,
     /// The object, or a Status.
-    #[serde(borrow)]
     pub object: Wire<'a>,
 }
 
 /// One page of a list.
-#[derive(Deserialize)]
+#[derive(Default)]
 pub struct Page<'a> {
-    /// Where the list stands.
+    /// The list's version and continue token.
     pub metadata: PageMeta,
     /// The objects.
-    #[serde(borrow)]
-    pub items: Option<Vec<Wire<'a>>>,
+    pub items: Vec<Wire<'a>>,
 }
 
 /// The position of a [`Page`].
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PageMeta {
     /// Where a watch takes over.
@@ -43,12 +37,48 @@ pub struct PageMeta {
     pub next: String,
 }
 
-#[derive(Deserialize)]
-struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
+impl<'a> WatchLine<'a> {
+    /// `None` if it is not a watch event.
+    pub fn parse(json: &'a [u8]) -> Option<Self> {
+        let (mut kind, mut object) = (None, None);
+        read_map(json, |reader, key| {
+            match &*key {
+                "type" => kind = Some(reader.string()?),
+                "object" => object = Some(Wire::read(reader)?),
+                _ => _ = reader.skip()?,
+            }
+            Some(())
+        })?;
+        Some(Self { kind: kind?, object: object? })
+    }
+}
+
+impl<'a> Page<'a> {
+    /// `None` if it is not a list. Without that check, any JSON would read as the deletion of everything.
+    pub fn parse(json: &'a [u8]) -> Option<Self> {
+        let mut page = Self::default();
+        read_map(json, |reader, key| {
+            match &*key {
+                "metadata" => page.metadata = reader.decode()?,
+                "items" => page.items = reader.list(Wire::read)?,
+                _ => _ = reader.skip()?,
+            }
+            Some(())
+        })?;
+        (!page.metadata.resource_version.is_empty()).then_some(page)
+    }
+}
+
+fn read_map<'a>(
+    json: &'a [u8],
+    member: impl FnMut(&mut Reader<'a>, Cow<'a, str>) -> Option<()>,
+) -> Option<()> {
+    Reader::whole(str::from_utf8(json).ok()?, |reader| reader.map(member))
+}
 
 /// A JSON map whose values are still text.
 #[derive(Default)]
-struct Members<'a>(Vec<(Cow<'a, str>, &'a RawValue)>);
+struct Members<'a>(Vec<(Cow<'a, str>, &'a str)>);
 
 /// An object whose top level and `metadata` are split into members.
 #[derive(Default)]
@@ -69,27 +99,38 @@ impl Strings<'_> {
 }
 
 impl<'a> Members<'a> {
-    fn get(&self, key: &str) -> Option<&'a RawValue> {
+    fn read(reader: &mut Reader<'a>) -> Option<Self> {
+        let mut members = Vec::with_capacity(10);
+        reader.map(|reader, key| reader.skip().map(|value| members.push((key, value))))?;
+        Some(Self(members))
+    }
+
+    fn get(&self, key: &str) -> Option<&'a str> {
         self.0.iter().find(|(name, _)| name == key).map(|(_, value)| *value)
     }
 }
 
-fn text(raw: &RawValue) -> Option<Cow<'_, str>> {
-    match raw.get().strip_prefix('"')?.strip_suffix('"')? {
-        plain if !plain.contains('\\') => Some(plain.into()),
-        _ => serde_json::from_str::<Text>(raw.get()).ok().map(|text| text.0),
-    }
-}
-
-/// Checks the encoding once for all of `json`, which is quicker than for each string in it.
-pub fn decode<'a, T: Deserialize<'a>>(json: &'a [u8]) -> serde_json::Result<T> {
-    std::str::from_utf8(json).map_or_else(|_| serde_json::from_slice(json), serde_json::from_str)
+fn text(json: &str) -> Option<Cow<'_, str>> {
+    Reader::whole(json, Reader::string)
 }
 
 impl<'a> Wire<'a> {
-    /// Splits an object.
-    pub fn parse(json: &'a [u8]) -> serde_json::Result<Self> {
-        decode(json)
+    /// Splits an object. `None` if it is not a JSON map.
+    pub fn parse(json: &'a [u8]) -> Option<Self> {
+        Reader::whole(str::from_utf8(json).ok()?, Self::read)
+    }
+
+    fn read(reader: &mut Reader<'a>) -> Option<Self> {
+        let mut object = Self::default();
+        reader.map(|reader, key| {
+            if key == "metadata" {
+                object.metadata = Members::read(reader)?;
+            } else {
+                object.members.0.push((key, reader.skip()?));
+            }
+            Some(())
+        })?;
+        Some(object)
     }
 
     /// A string in `metadata`; empty if there is none.
@@ -99,24 +140,25 @@ impl<'a> Wire<'a> {
 
     /// A map of strings in `metadata`.
     pub fn strings(&self, key: &str) -> Strings<'a> {
-        let members = self.metadata.get(key).and_then(|raw| serde_json::from_str::<Members>(raw.get()).ok());
+        let members = self.metadata.get(key).and_then(|raw| Reader::whole(raw, Members::read));
         let pairs = members.unwrap_or_default().0.into_iter();
         Strings(pairs.filter_map(|(key, value)| Some((key, text(value)?))).collect())
     }
 
     /// Whether `metadata.finalizers` holds `finalizer`.
     pub fn has_finalizer(&self, finalizer: &str) -> bool {
-        let listed =
-            self.metadata.get("finalizers").and_then(|raw| serde_json::from_str::<Vec<Text>>(raw.get()).ok());
-        listed.is_some_and(|listed| listed.iter().any(|entry| entry.0 == finalizer))
+        let listed = self
+            .metadata
+            .get("finalizers")
+            .and_then(|raw| Reader::whole(raw, |list| list.list(Reader::string)));
+        listed.is_some_and(|listed| listed.iter().any(|entry| entry == finalizer))
     }
 
     /// The object without `managedFields`, and with the type fields that items of a list may lack.
     pub fn compact(&self, api_version: &str, kind: &str) -> Vec<u8> {
         let members = || self.members.0.iter().filter(|(key, _)| key != "apiVersion" && key != "kind");
         let metadata = || self.metadata.0.iter().filter(|(key, _)| key != "managedFields");
-        let size: usize =
-            members().chain(metadata()).map(|(key, value)| key.len() + value.get().len() + 4).sum();
+        let size: usize = members().chain(metadata()).map(|(key, value)| key.len() + value.len() + 4).sum();
         let mut out = Vec::with_capacity(size + api_version.len() + kind.len() + 48);
         out.extend_from_slice(b"{\"apiVersion\":");
         quote(&mut out, api_version);
@@ -136,60 +178,13 @@ impl<'a> Wire<'a> {
     }
 }
 
-pub(crate) fn quote(out: &mut Vec<u8>, text: &str) {
-    // No early exit, so that the check is vectorised.
-    if text.bytes().fold(true, |plain, byte| plain & (byte >= b' ') & (byte != b'"') & (byte != b'\\')) {
-        return [b"\"", text.as_bytes(), b"\""].into_iter().for_each(|piece| out.extend_from_slice(piece));
-    }
-    // Writing a string to memory cannot fail.
-    let _ = serde_json::to_writer(out, text);
-}
-
-fn member(out: &mut Vec<u8>, key: &str, value: &RawValue) {
+fn member(out: &mut Vec<u8>, key: &str, value: &str) {
     if out.last() != Some(&b'{') {
         out.push(b',');
     }
     quote(out, key);
     out.push(b':');
-    out.extend_from_slice(value.get().as_bytes());
-}
-
-/// Splits a map; `metadata` is split too when the flag is set.
-struct Splitter(bool);
-
-impl<'de> Visitor<'de> for Splitter {
-    type Value = Wire<'de>;
-
-    fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str("a JSON object")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Wire<'de>, A::Error> {
-        let mut wire = Wire {
-            members: Members(Vec::with_capacity(if self.0 { 4 } else { 10 })),
-            metadata: Members::default(),
-        };
-        while let Some(Text(key)) = map.next_key()? {
-            if self.0 && key == "metadata" {
-                wire.metadata = map.next_value::<Option<Members>>()?.unwrap_or_default();
-            } else {
-                wire.members.0.push((key, map.next_value()?));
-            }
-        }
-        Ok(wire)
-    }
-}
-
-impl<'de: 'a, 'a> Deserialize<'de> for Members<'a> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Splitter(false)).map(|wire| wire.members)
-    }
-}
-
-impl<'de: 'a, 'a> Deserialize<'de> for Wire<'a> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Splitter(true))
-    }
+    out.extend_from_slice(value.as_bytes());
 }
 
 #[cfg(test)]
@@ -218,8 +213,8 @@ mod tests {
     #[test]
     fn nesting_too_deep_to_decode_does_not_break_a_page() {
         let deep = format!("{}{}", "[".repeat(5000), "]".repeat(5000));
-        let page = format!(r#"{{"metadata":{{}},"items":[{{"spec":{deep},"metadata":{{"name":"a"}}}}]}}"#);
-        let page: Page = serde_json::from_str(&page).unwrap();
-        assert_eq!(page.items.unwrap()[0].meta("name"), "a");
+        let item = format!(r#"{{"spec":{deep},"metadata":{{"name":"a"}}}}"#);
+        let page = format!(r#"{{"metadata":{{"resourceVersion":"1"}},"items":[{item}]}}"#);
+        assert_eq!(Page::parse(page.as_bytes()).unwrap().items[0].meta("name"), "a");
     }
 }

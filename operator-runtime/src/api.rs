@@ -93,9 +93,9 @@ impl Api {
 
     /// `None` if there is no such object.
     pub(crate) async fn get_optional(&self, path: &str) -> Result<Option<Value>, Failure> {
-        match self.get_as(path).await {
+        match self.get(path).await {
             Err(failure) if *failure.cause() == Cause::Gone => Ok(None),
-            found => found.map(Some),
+            found => operator_core::json::parse(found?).ok_or_else(garbled).map(Some),
         }
     }
 

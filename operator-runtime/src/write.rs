@@ -69,8 +69,9 @@ pub(crate) async fn amend(
             Backoff::CONTENTION.delay(failures, &path).max(failure.retry_after().unwrap_or_default()),
         )
         .await;
-        match api.get_optional(&path).await?.map(Object::from) {
-            Some(newer) if newer.uid() == object.uid() => object = newer,
+        match api.get(&path).await.map(|json| Object::parse(&json)) {
+            Ok(newer) if newer.uid() == object.uid() => object = newer,
+            Err(failure) if *failure.cause() != Cause::Gone => return Err(failure),
             _ => break,
         }
     }
@@ -84,7 +85,7 @@ pub(crate) async fn reread(api: &Api, watched: &Watched, slot: &Slot, uid: &str)
 }
 
 fn keep(watched: &Watched, slot: &Slot, uid: &str, reply: &[u8], asked: Stamp) -> Result<Stored, Failure> {
-    let wire = Wire::parse(reply).ok().filter(|wire| !wire.meta("uid").is_empty()).ok_or_else(garbled)?;
+    let wire = Wire::parse(reply).filter(|wire| !wire.meta("uid").is_empty()).ok_or_else(garbled)?;
     if wire.meta("uid") != uid {
         return Err(Failure::new(Cause::Gone, "the name now belongs to another object"));
     }

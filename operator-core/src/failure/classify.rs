@@ -77,7 +77,7 @@ pub fn classify(request: &Request<'_>, reply: &Reply<'_>) -> Option<Failure> {
             return Some(status(request, &line.object));
         }
         // A custom resource's /status ignores a wrong UID.
-        let (meant, answered) = (request.uid?, Wire::parse(reply.body).ok()?.meta("uid"));
+        let (meant, answered) = (request.uid?, Wire::parse(reply.body)?.meta("uid"));
         return (answered != meant)
             .then(|| Failure::new(Cause::Gone, "the name now belongs to another object"));
     }

@@ -10,13 +10,7 @@ use serde_json::Value;
 
 pub use self::essence::{View, to_value};
 use self::outline::{Member, Outline};
-use crate::{
-    digest::Digest,
-    name::OperatorName,
-    patch,
-    resource::Version,
-    wire::{self, Wire},
-};
+use crate::{digest::Digest, json, name::OperatorName, patch, resource::Version, wire::Wire};
 
 /// One state of one object.
 #[derive(Clone, Debug)]
@@ -64,9 +58,9 @@ impl Object {
 
     /// The same as [`parse`](Self::parse), and cheaper if the whole [`value`](Self::value) is sure to be read.
     pub fn decode(json: &[u8]) -> Self {
-        wire::decode::<Value>(json).map(Self::from).unwrap_or_else(|_| {
+        json::parse(json).map(Self::from).unwrap_or_else(|| {
             let shell = Wire::parse(json).unwrap_or_default().without_body().compact("", "");
-            Self { body_missing: true, ..serde_json::from_slice::<Value>(&shell).unwrap_or_default().into() }
+            Self { body_missing: true, ..json::parse(shell).unwrap_or_default().into() }
         })
     }
 

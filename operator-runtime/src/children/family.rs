@@ -194,7 +194,7 @@ impl Family {
         match self.engine.api.get(path).await {
             Err(failure) if *failure.cause() == Cause::Gone => Ok(None),
             reply => {
-                Ok(Some(Object::parse(&self.kind().compact(&Wire::parse(&reply?).map_err(|_| garbled())?))))
+                Ok(Some(Object::parse(&self.kind().compact(&Wire::parse(&reply?).ok_or_else(garbled)?))))
             }
         }
     }
@@ -241,7 +241,7 @@ impl Family {
     ) -> Result<Object, Failure> {
         let asked = Stamp::now();
         let reply = self.send(verb, path, body).await?;
-        let json = self.kind().compact(&Wire::parse(&reply).map_err(|_| garbled())?);
+        let json = self.kind().compact(&Wire::parse(&reply).ok_or_else(garbled)?);
         let child = Object::parse(&json);
         if let Some(own_writes) =
             self.parent.own_writes.as_ref().filter(|_| before.map(Object::version) != Some(child.version()))

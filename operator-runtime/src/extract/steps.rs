@@ -74,6 +74,11 @@ impl Steps {
                     .map_err(|error| refuse(&format!("has a result that is not JSON: {error}")))?;
                 if let Some(context) = &self.context {
                     let text = format!("{id} {json}");
+                    if operator_core::json::has_reserved_key(&text) {
+                        return Err(refuse(
+                            "has a key that serde_json reserves; return a name or an id instead",
+                        ));
+                    }
                     if context.scrubber().finds_secret_in(&text) {
                         return Err(refuse(
                             "would put a secret value in the record; return a name or an id instead",

@@ -171,7 +171,6 @@ impl Census {
         if undeleted {
             self.undeleted += 1;
             let deleted = Wire::parse(&life.newest.json)
-                .ok()
                 .and_then(|object| object.meta("deletionTimestamp").parse::<Timestamp>().ok());
             self.deleted_since = Time::sooner(
                 self.deleted_since,

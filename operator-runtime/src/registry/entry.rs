@@ -235,7 +235,7 @@ fn decoder<K: Decodable>() -> Decoder {
 pub(crate) fn decode<K: DeserializeOwned>(json: &[u8]) -> Result<K, String> {
     let attempt = || {
         // Tracking the path is slow, so it is done only to explain a failure.
-        operator_core::wire::decode(json)
+        serde_json::from_slice(json)
             .or_else(|_| serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(json)))
     };
     let why = match crate::panic::catch(attempt) {

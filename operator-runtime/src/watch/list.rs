@@ -45,7 +45,7 @@ impl Feed<'_> {
     pub(super) async fn check_position(&mut self) -> Result<(), Failure> {
         let url = format!("{}?limit=1", self.watched.id.collection_path(self.namespace));
         let body = self.engine.api.page(&url).await?;
-        let page: Page = serde_json::from_slice(&body).map_err(|_| garbled())?;
+        let page = Page::parse(&body).ok_or_else(garbled)?;
         let theirs = Version::parse(&page.metadata.resource_version);
         if self.position.as_deref().is_some_and(|ours| Version::parse(ours).is_after(theirs)) {
             return Err(Failure::new(Cause::OutOfHistory, "the server has gone back to an older revision"));

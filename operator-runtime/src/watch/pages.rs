@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use operator_core::{
     failure::{Cause, Failure},
-    wire::{self, Page, Wire},
+    wire::{Page, Wire},
 };
 
 use crate::api::{Api, garbled};
@@ -56,12 +56,7 @@ impl Pages {
     }
 
     pub(crate) fn read<'a>(&mut self, body: &'a [u8]) -> Result<Vec<Wire<'a>>, Failure> {
-        let Page { metadata, items } = wire::decode(body).map_err(|_| garbled())?;
-        // Any JSON would pass for an empty page, and so for the deletion of everything.
-        if metadata.resource_version.is_empty() {
-            return Err(garbled());
-        }
-        let items = items.unwrap_or_default();
+        let Page { metadata, items } = Page::parse(body).ok_or_else(garbled)?;
         if let Some(each) = body.len().checked_div(items.len()) {
             self.size = (PAGE_BYTES / each.max(1)).clamp(2, LARGEST_PAGE);
         }

@@ -6,7 +6,7 @@ use http_body_util::BodyExt;
 use operator_core::{
     failure::{Cause, Failure, Reply, Request, classify},
     resource::Version,
-    wire::{self, WatchLine},
+    wire::WatchLine,
 };
 use tokio::time::{Instant, timeout_at};
 
@@ -109,8 +109,8 @@ impl Feed<'_> {
         if line.trim_ascii().is_empty() {
             return Ok(());
         }
-        let WatchLine { kind, object } = wire::decode(line).map_err(|_| garbled())?;
-        match kind {
+        let WatchLine { kind, object } = WatchLine::parse(line).ok_or_else(garbled)?;
+        match &*kind {
             "ADDED" | "MODIFIED" => drop(self.saw(&object, None, None).await),
             "DELETED" => self.lost(&object).await,
             "BOOKMARK" => {}

@@ -11,7 +11,7 @@ use operator_core::{
     redact::truncated,
 };
 use serde::Deserialize;
-use serde_json::{Value, json, value::RawValue};
+use serde_json::{Value, json};
 use tracing::Instrument;
 
 use super::{
@@ -28,23 +28,18 @@ use crate::{
 const IDENTITY_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Deserialize)]
-struct Envelope<'a> {
-    #[serde(borrow)]
-    request: Request<'a>,
+struct Envelope {
+    request: Request,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Request<'a> {
+struct Request {
     uid: String,
     operation: Operation,
     #[serde(default)]
     user_info: User,
     dry_run: Option<bool>,
-    #[serde(borrow)]
-    object: Option<&'a RawValue>,
-    #[serde(borrow)]
-    old_object: Option<&'a RawValue>,
 }
 
 #[derive(Default, Deserialize)]
@@ -64,10 +59,11 @@ enum Objection {
 pub(super) async fn answer(engine: &Arc<Engine>, hook: &Hook<'_>, body: &[u8]) -> Result<Value, Refusal> {
     let request =
         serde_json::from_slice::<Envelope>(body).map_err(|_| malformed("an AdmissionReview"))?.request;
-    let json = request.object.or(request.old_object).map(RawValue::get).filter(|json| json.starts_with('{'));
+    let [new_json, old_json] =
+        ["object", "oldObject"].map(|key| operator_core::json::find(body, &["request", key]));
+    let json = new_json.or(old_json).filter(|json| json.starts_with('{'));
     let json = json.ok_or_else(|| malformed("an AdmissionReview about an object"))?.as_bytes();
-    let (object, old) =
-        (Object::decode(json), request.old_object.map(|old| Object::decode(old.get().as_bytes())));
+    let (object, old) = (Object::decode(json), old_json.map(|old| Object::decode(old.as_bytes())));
     let secrecy = secrecy(engine.blueprint.functions(), hook.resource);
     let field = hook.function.handler.filter.field.as_ref();
     let User { username, groups } = request.user_info;
@@ -91,7 +87,7 @@ pub(super) async fn answer(engine: &Arc<Engine>, hook: &Hook<'_>, body: &[u8]) -
     match decided {
         Ok(()) => {
             let changes = json_patch_for(admission.object.value(), &admission.edit.take());
-            if !changes.is_empty() && request.object.is_some() {
+            if !changes.is_empty() && new_json.is_some() {
                 patch::merge(
                     &mut response,
                     &json!({"patchType": "JSONPatch", "patch": BASE64_STANDARD.encode(json!(changes).to_string())}),

@@ -3,7 +3,6 @@
 use std::{sync::Arc, time::Duration};
 
 use operator_core::{admission::finish_conversion, object::Object};
-use serde::Deserialize;
 use serde_json::{Value, json};
 use tracing::Instrument;
 
@@ -20,22 +19,16 @@ use crate::{
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
-#[derive(Deserialize)]
-struct Envelope {
-    request: Request,
-}
-
-#[derive(Deserialize)]
-struct Request {
-    uid: String,
-    #[serde(rename = "desiredAPIVersion")]
-    desired: String,
-    objects: Vec<Value>,
+/// The request's UID, the version that it asks for, and its objects.
+fn read_request(body: &[u8]) -> Option<(String, String, Vec<Value>)> {
+    let mut review = operator_core::json::parse(body)?;
+    let request = review.get_mut("request")?;
+    let objects = std::mem::take(request.get_mut("objects")?.as_array_mut()?);
+    Some((request["uid"].as_str()?.into(), request["desiredAPIVersion"].as_str()?.into(), objects))
 }
 
 pub(super) async fn answer(engine: &Arc<Engine>, body: &[u8]) -> Result<Value, Refusal> {
-    let Request { uid, desired, objects } =
-        serde_json::from_slice::<Envelope>(body).map_err(|_| malformed("a ConversionReview"))?.request;
+    let (uid, desired, objects) = read_request(body).ok_or_else(|| malformed("a ConversionReview"))?;
     let all = async {
         let mut converted = Vec::with_capacity(objects.len());
         for object in objects {
