@@ -185,3 +185,125 @@ mod reserved_keys {
         assert_eq!((scene.journal.count("Update"), scene.complaints()), (0, vec![]));
     }
 }
+
+mod destructors {
+    use k8s_openapi::api::core::v1::ConfigMap;
+
+    use super::*;
+
+    /// Notes its name, and then panics, when it is dropped.
+    #[derive(Default)]
+    struct Bomb(Option<(Journal, &'static str)>);
+
+    impl Drop for Bomb {
+        fn drop(&mut self) {
+            if let Some((journal, name)) = &self.0 {
+                journal.note(format!("dropped {name}"));
+                panic!("the {name} went off");
+            }
+        }
+    }
+
+    #[derive(Debug)]
+    struct Unprintable;
+
+    impl std::fmt::Display for Unprintable {
+        fn fmt(&self, _: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            panic!("no text")
+        }
+    }
+
+    impl std::error::Error for Unprintable {}
+
+    #[on::create(timeout = "200ms", retries = 0)]
+    async fn create(widget: &Widget, memo: Memo<Bomb>, journal: Journal) -> Result<()> {
+        match &*widget.spec.mode {
+            "timeout" => {
+                let _held = Bomb(Some((journal, "timeout")));
+                std::future::pending().await
+            }
+            "payload" => std::panic::panic_any(Bomb(Some((journal, "payload")))),
+            "memo" => memo.lock().0 = Some((journal, "memo")),
+            "error" => bail!(Unprintable),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    #[on::daemon(labels = "daemon", grace = "100ms")]
+    async fn follow(_widget: &Widget, journal: Journal) {
+        journal.note("following");
+        let _held = Bomb(Some((journal, "daemon")));
+        std::future::pending().await
+    }
+
+    #[derive(Deserialize)]
+    struct Decoded {}
+
+    impl Drop for Decoded {
+        fn drop(&mut self) {
+            panic!("the object went off");
+        }
+    }
+
+    #[on::create("", "v1", "configmaps", labels = "decoded")]
+    async fn decode(_map: &Decoded) {}
+
+    #[derive(Clone, PartialEq, Eq)]
+    struct Unhashable;
+
+    impl std::hash::Hash for Unhashable {
+        fn hash<H: std::hash::Hasher>(&self, _: &mut H) {
+            panic!("no hash");
+        }
+    }
+
+    #[on::index(labels = "indexed")]
+    async fn by_nothing(_map: &ConfigMap) -> (Unhashable, ()) {
+        (Unhashable, ())
+    }
+
+    async fn still_works(scene: &Scene<'_>, running: Running) {
+        scene.create("next", json!({})).await;
+        scene.until_recorded("next", "create/create").await;
+        running.stop().await;
+    }
+
+    #[tokio::test]
+    async fn that_panic_when_a_handler_ends_fail_only_that_handler() {
+        let scene = scene!();
+        let running = scene.start().await;
+        for (mode, says) in [("timeout", "timed out"), ("payload", "panicked"), ("error", "panicked")] {
+            scene.create(mode, json!({"spec": {"mode": mode}})).await;
+            let open = |widget: &Value| record(widget)["handlers"]["create/create"]["open"].clone();
+            let parked = scene.widgets.until(mode, |widget| open(widget)["parked"] == true).await.unwrap();
+            assert_says!(open(&parked)["error"], says);
+        }
+        assert_eq!(scene.journal.lines(), ["dropped timeout", "dropped payload"]);
+        still_works(&scene, running).await;
+    }
+
+    #[tokio::test]
+    async fn that_panic_in_a_memo_or_a_cancelled_daemon_do_not_hold_up_a_deletion() {
+        let scene = scene!();
+        let running = scene.start().await;
+        scene.create("w", json!({"metadata": {"labels": {"daemon": ""}}, "spec": {"mode": "memo"}})).await;
+        scene.journal.until("following").await;
+        scene.widgets.delete("w").await.unwrap();
+        scene.widgets.until_gone("w").await.unwrap();
+        scene.journal.until("dropped memo").await;
+        assert_eq!(scene.journal.count("dropped daemon"), 1);
+        still_works(&scene, running).await;
+    }
+
+    #[tokio::test]
+    async fn of_a_decoded_object_and_an_index_keys_hash_may_panic_too() {
+        let scene = scene!();
+        let (running, maps) = (scene.start().await, scene.at("/api/v1/namespaces/NS/configmaps"));
+        for (name, says) in [("decoded", "a destructor panicked"), ("indexed", "left out of the index")] {
+            maps.create(json!({"metadata": {"name": name, "labels": {name: ""}}})).await.unwrap();
+            scene.until_logged(says).await;
+        }
+        still_works(&scene, running).await;
+    }
+}

@@ -12,7 +12,7 @@ use operator_core::{
 use crate::{
     Permanent, Temporary, Waiting,
     extract::Context,
-    panic,
+    panic::{self, Isolated},
     registry::returns::{Callable, Returned},
 };
 
@@ -36,7 +36,7 @@ pub(crate) async fn invoke(function: &Callable, context: &Context) -> Result<Ret
 
 async fn call(function: &Callable, context: &Context) -> Result<Returned, Fault> {
     let run = &context.0.run;
-    let call = panic::catch_async(async { (function.call)(context.clone()).await });
+    let call = panic::catch_async((function.call)(context.clone()));
     let ended = match run.time_limit {
         None => call.await,
         Some(Duration::ZERO) => Err(format!(
@@ -49,7 +49,12 @@ async fn call(function: &Callable, context: &Context) -> Result<Returned, Fault>
     };
     let (kind, message) = match ended {
         Ok(Ok(returned)) => return Ok(returned),
-        Ok(Err(error)) => (kind(&error), describe(&error)),
+        Ok(Err(error)) => {
+            // The error's `Display` and `Drop` are user code too.
+            let error = Isolated::new(error);
+            panic::catch(|| (kind(&error), describe(&error)))
+                .unwrap_or_else(|panic| (FaultKind::Plain, format!("its error's `Display` {panic}")))
+        }
         Err(message) => (FaultKind::Plain, message),
     };
     Err(Fault { kind, message: truncated(&context.scrubber().scrub(&message), MESSAGE_LIMIT) })

@@ -40,7 +40,9 @@ impl<'a> Judgement<'a> {
     }
 
     pub(crate) fn decoded(&mut self, handler: &Handler) -> Result<Erased, String> {
-        let Some((_, decoder)) = &self.functions[handler.tag].entry.subject else { return Ok(Arc::new(())) };
+        let Some((_, decoder)) = &self.functions[handler.tag].entry.subject else {
+            return Ok(Erased::new(Arc::new(())));
+        };
         if let Some((_, known)) = self.decoded.iter().find(|(id, _)| *id == decoder.id) {
             return known.clone();
         }

@@ -101,7 +101,7 @@ impl Context {
             labels: function.labels.clone(),
             run: Run::unplanned(0, Cause::Process, clock::now(), function.handler.retry.timeout),
             stop,
-            decoded: decoded.unwrap_or_else(|| Arc::new(())),
+            decoded: decoded.unwrap_or_else(|| Erased::new(Arc::new(()))),
             visit: None,
             admission: None,
         }

@@ -1,4 +1,9 @@
-use std::{any::TypeId, collections::HashMap, ops::Deref, sync::Arc};
+use std::{
+    any::{Any, TypeId},
+    collections::HashMap,
+    ops::Deref,
+    sync::Arc,
+};
 
 use parking_lot::RwLock;
 
@@ -48,7 +53,7 @@ impl<T: Send + Sync + 'static> Extract for State<T> {
     }
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
-        let value = context.0.states.0.read().get(&TypeId::of::<T>()).cloned();
+        let value = context.0.states.0.read().get(&TypeId::of::<T>()).map(|value| Arc::clone(value));
         value.and_then(|value| value.downcast().ok()).map(Self).ok_or_else(|| undeclared("State"))
     }
 }
@@ -58,8 +63,8 @@ impl<T: Send + Sync + 'static> Extract for State<T> {
 pub(crate) struct States(Arc<RwLock<HashMap<TypeId, Erased>>>);
 
 impl States {
-    pub(crate) fn insert(&self, value: Erased) {
-        self.0.write().insert((*value).type_id(), value);
+    pub(crate) fn insert(&self, value: Arc<dyn Any + Send + Sync>) {
+        self.0.write().insert((*value).type_id(), Erased::new(value));
     }
 
     #[cfg(feature = "webhooks")]

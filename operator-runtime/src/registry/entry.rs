@@ -13,9 +13,12 @@ use operator_core::{
 use serde::de::DeserializeOwned;
 
 use super::{functions::Watch, returns::Callable};
-use crate::extract::{
-    Context, Extract, Needs,
-    index::{AnyIndex, IndexFn, Table},
+use crate::{
+    extract::{
+        Context, Extract, Needs,
+        index::{AnyIndex, IndexFn, Table},
+    },
+    panic::Isolated,
 };
 
 /// Every attribute in the binary. The linker collects them, in no fixed order.
@@ -23,7 +26,7 @@ use crate::extract::{
 pub static REGISTRY: [fn() -> Registration];
 
 /// A value of one of the user's types.
-pub(crate) type Erased = Arc<dyn Any + Send + Sync>;
+pub(crate) type Erased = Isolated<Arc<dyn Any + Send + Sync>>;
 type Predicate = Arc<dyn Fn(&Erased) -> bool + Send + Sync>;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -228,7 +231,7 @@ pub fn object<K: 'static>(context: &Context) -> anyhow::Result<&K> {
 }
 
 fn decoder<K: Decodable>() -> Decoder {
-    Decoder { id: TypeId::of::<K>(), decode: |json| Ok(Arc::new(decode::<K>(json)?)) }
+    Decoder { id: TypeId::of::<K>(), decode: |json| Ok(Erased::new(Arc::new(decode::<K>(json)?))) }
 }
 
 /// The error names the field and what was expected there, never the value, which may be secret.

@@ -9,6 +9,7 @@ use super::{Feed, related};
 use crate::{
     execute::{Judgement, invoke, span},
     extract::Context,
+    panic,
     queue::Lane,
     registry::Function,
     store::{self, News, Sighting, Stamp, Stored, Via},
@@ -97,20 +98,27 @@ impl Feed<'_> {
     async fn index(&self, news: &News) {
         let state = news.after.as_ref().map(|after| (after, Object::parse(&after.json)));
         for indexer in &self.watched.indexers {
-            let pairs = match &state {
-                Some((stored, object)) => {
-                    let span = span(object, &indexer.handler.key);
-                    let pairs = self.pairs(indexer, stored, object).instrument(span.clone()).await;
-                    pairs.unwrap_or_else(|why| {
-                        let why = self.watched.rules.secrecy.values_of(object).scrub(&why);
-                        span.in_scope(|| tracing::warn!("left out of the index: {why}"));
-                        None
-                    })
+            let Some((_, table)) = &indexer.entry.index else { continue };
+            // `replace` runs the user's `Hash`, `Eq`, `Clone` and `Drop`.
+            let replace = |pairs| panic::catch(|| table.replace(&news.slot.key, pairs));
+            let Some((stored, object)) = &state else {
+                if replace(None).is_err() {
+                    tracing::warn!(
+                        handler = &*indexer.handler.key,
+                        "cannot take {} out of the index: its key or value panicked",
+                        news.slot.key
+                    );
                 }
-                None => None,
+                continue;
             };
-            if let Some((_, table)) = &indexer.entry.index {
-                table.replace(&news.slot.key, pairs);
+            let span = span(object, &indexer.handler.key);
+            if let Err(why) =
+                self.pairs(indexer, stored, object).instrument(span.clone()).await.and_then(replace)
+            {
+                let why = self.watched.rules.secrecy.values_of(object).scrub(&why);
+                span.in_scope(|| tracing::warn!("left out of the index: {why}"));
+                // If this panics too, it is for the reason that was just logged.
+                let _ = replace(None);
             }
         }
     }
