@@ -238,3 +238,124 @@ mod overdue {
         scene.widgets.until("w", |widget| widget["status"]["found"] == true).await.unwrap();
     }
 }
+
+mod orphaning {
+    use super::*;
+
+    /// The Widget's `mode` is the other namespace, and its `size` the number of children beside it.
+    #[on::reconcile]
+    async fn keep(widget: &Widget, maps: Children<ConfigMap>, journal: Journal) -> Result<()> {
+        let near = (0..widget.spec.size).map(|_| map("near", None));
+        let synced = maps.sync(near.chain([map("far", Some(&widget.spec.mode))])).await;
+        journal.note("synced");
+        synced.map(drop)
+    }
+
+    #[on::delete(labels = "slow")]
+    async fn wait(_widget: &Widget, journal: Journal) {
+        journal.note("deleting");
+        journal.until_set("go").await;
+    }
+
+    /// Deletes the Widget with `--cascade=orphan`. This control plane has no garbage collector.
+    fn orphan(scene: &Scene) {
+        scene.kubectl(&["delete", "widgets.test.example.com", "w", "--cascade=orphan", "--wait=false"]);
+    }
+
+    /// What the garbage collector does first.
+    async fn remove_the_owner_reference(scene: &Scene<'_>) {
+        scene.at(MAPS).patch("near", json!({"metadata": {"ownerReferences": null}})).await.unwrap();
+    }
+
+    /// What it does last.
+    async fn remove_the_orphan_finalizer(scene: &Scene<'_>) {
+        until("the finalizer to go", async || {
+            let widget = scene.widgets.get("w").await.unwrap().unwrap();
+            let rest: Vec<_> = finalizers(&widget).into_iter().filter(|name| *name != "orphan").collect();
+            let metadata =
+                json!({"finalizers": rest, "resourceVersion": widget["metadata"]["resourceVersion"]});
+            scene.widgets.patch("w", json!({"metadata": metadata})).await.ok()
+        })
+        .await
+        .unwrap();
+    }
+
+    #[tokio::test]
+    async fn leaves_a_child_in_another_namespace_even_across_a_restart() {
+        let (away, scene) = (scene!(), scene!());
+        let operator = || scene.operator().namespace(&away.namespace).grace_period(Duration::ZERO);
+        let running = scene.run(operator()).await;
+        scene
+            .create("w", json!({"metadata": {"labels": {"slow": ""}}, "spec": {"mode": away.namespace}}))
+            .await;
+        scene.journal.until("synced").await;
+        orphan(&scene);
+        scene.journal.until("deleting").await;
+        remove_the_orphan_finalizer(&scene).await;
+        running.stop().await;
+
+        scene.journal.set("go");
+        let _running = scene.run(operator()).await;
+        scene.widgets.until_gone("w").await.unwrap();
+        assert_eq!(names(&away.at(MAPS)).await, ["far"]);
+    }
+
+    #[tokio::test]
+    async fn is_noticed_while_no_worker_is_free() {
+        let (away, scene) = (scene!(), scene!());
+        let _running = scene.run(scene.operator().namespace(&away.namespace).concurrency(1)).await;
+        scene.create("w", json!({"spec": {"mode": away.namespace}})).await;
+        scene.journal.until("synced").await;
+        scene
+            .create("busy", json!({"metadata": {"labels": {"slow": ""}}, "spec": {"mode": "default"}}))
+            .await;
+        scene.journal.until_count("synced", 2).await;
+        scene.widgets.delete("busy").await.unwrap();
+        scene.journal.until("deleting").await;
+        orphan(&scene);
+        remove_the_orphan_finalizer(&scene).await;
+        // Events come in order, so this one proves that the watch has delivered both.
+        scene.create("marker", json!({"spec": {"mode": "default"}})).await;
+        scene.until_health("/healthz", 200, "\"objects\": 4").await;
+        scene.journal.set("go");
+        scene.widgets.until_gone("w").await.unwrap();
+        assert_eq!(names(&away.at(MAPS)).await, ["far"]);
+    }
+
+    #[tokio::test]
+    async fn during_downtime_shows_in_a_child_that_has_lost_its_owner_reference() {
+        let (away, scene) = (scene!(), scene!());
+        let operator = || scene.operator().namespace(&away.namespace);
+        let running = scene.run(operator()).await;
+        scene.create("w", json!({"spec": {"size": 1, "mode": away.namespace}})).await;
+        scene.journal.until("synced").await;
+        running.stop().await;
+        orphan(&scene);
+        remove_the_owner_reference(&scene).await;
+        remove_the_orphan_finalizer(&scene).await;
+
+        let _running = scene.run(operator()).await;
+        scene.widgets.until_gone("w").await.unwrap();
+        assert_eq!(names(&away.at(MAPS)).await, ["far"]);
+    }
+
+    #[tokio::test]
+    async fn is_not_undone_by_a_reconciler_whose_watch_of_the_parent_lags() {
+        let (away, scene) = (scene!(), scene!());
+        let proxy = FaultProxy::start(scene.plane).await.unwrap();
+        let operator = scene.operator().namespace(&away.namespace);
+        let _running = scene.run_with(operator, proxy.client(&scene.user).unwrap()).await;
+        scene.create("w", json!({"spec": {"size": 1, "mode": away.namespace}})).await;
+        scene.journal.until("synced").await;
+        let lag =
+            proxy.inject(Fault::stall().on(|request| request.is_watch() && request.uri.contains("widgets")));
+        orphan(&scene);
+        remove_the_owner_reference(&scene).await;
+        scene.journal.until_count("synced", 2).await;
+        assert!(lag.hits() > 0);
+        assert_eq!(
+            scene.at(MAPS).get("near").await.unwrap().unwrap()["metadata"].get("ownerReferences"),
+            None
+        );
+    }
+}

@@ -11,6 +11,9 @@ pub const PARENT_LABEL: &str = "parent-uid";
 /// After the operator's name: the annotation that holds a [`Mark`].
 pub const MARK_ANNOTATION: &str = "parent";
 
+/// The finalizer that the API server adds for `kubectl delete --cascade=orphan`.
+pub const ORPHAN_FINALIZER: &str = "orphan";
+
 /// Who made a child, and for whom. It is stored on users' objects: see docs/record.md.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Mark {
@@ -62,6 +65,19 @@ pub fn belongs_to(child: &Object, parent_uid: &str, operator: &OperatorName) -> 
 /// Whether the garbage collector honours an owner reference from a child in `namespace` to `parent`.
 pub fn can_own(parent: &Object, namespace: Option<&str>) -> bool {
     parent.namespace().is_none() || parent.namespace() == namespace
+}
+
+/// Whether a child that we gave an owner reference has lost it, as it does when its parent is
+/// deleted with `--cascade=orphan`.
+pub fn is_orphaned(child: &Object, parent: &Object) -> bool {
+    can_own(parent, child.namespace()) && controller_uid(child).is_none()
+}
+
+/// Takes the owner reference to `parent` out of `wanted`.
+pub fn remove_owner(wanted: &mut Value, parent: &Object) {
+    if let Some(Value::Array(owners)) = wanted["metadata"].get_mut("ownerReferences") {
+        owners.retain(|owner| owner["uid"] != parent.uid());
+    }
 }
 
 /// Leaves of `wanted` only what is ours to say: no status, and no metadata that the server sets.

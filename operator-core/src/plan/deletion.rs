@@ -2,7 +2,27 @@
 //!
 //! A delete handler is armed once it has an entry in the record: it matched while the object lived.
 
-use super::{Cause, Handler, Kind, input::Fit, survey::Survey};
+use super::{Cause, Handler, Kind, Planner, input::Fit, survey::Survey};
+use crate::{children::ORPHAN_FINALIZER, object::Object};
+
+impl Planner<'_> {
+    /// Records the sweep as done when a deletion is to leave the children. The garbage collector
+    /// removes its `orphan` finalizer within moments, so after a restart only the record can tell.
+    pub(super) fn skip_sweep_if_orphaning(&mut self, object: &Object) {
+        let memory = &mut *self.memory;
+        memory.orphaning |= object.is_deleting() && object.finalizers().any(|name| name == ORPHAN_FINALIZER);
+        if memory.orphaning
+            && let Some(sweep) =
+                self.rules.handlers.iter().find(|handler| matches!(handler.kind, Kind::Sweep))
+            && memory.known(sweep).is_some_and(|entry| !entry.done)
+        {
+            let entry = memory.entry(sweep);
+            entry.done = true;
+            entry.open = None;
+            memory.unsaved = true;
+        }
+    }
+}
 
 impl Survey<'_, '_> {
     /// For a living object: arms delete handlers, runs those for `unmatched`, and decides on the finalizer.

@@ -47,6 +47,8 @@ pub struct Memory {
     pub(super) existed_at_start: bool,
     pub(super) resumed: bool,
     pub(super) gone: bool,
+    /// It is being deleted with `--cascade=orphan`.
+    pub(super) orphaning: bool,
     /// This process has taken it over from kopf.
     pub(super) adopted: bool,
 }
@@ -115,6 +117,11 @@ impl Memory {
     /// The object no longer exists.
     pub fn depart(&mut self) {
         self.gone = true;
+    }
+
+    /// The watch has seen the object being deleted with `--cascade=orphan`.
+    pub fn note_orphaning(&mut self) {
+        self.orphaning = true;
     }
 
     /// Whether the event handler with this index wrote this version. It is asked once.

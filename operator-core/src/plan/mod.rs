@@ -103,6 +103,7 @@ impl Planner<'_> {
         if !self.observe(object) {
             return if self.memory.gone { Step::Forget } else { Step::Wait(None) };
         }
+        self.skip_sweep_if_orphaning(object);
         if !self.memory.gone
             && let Some(write) = self.deliver(object)
         {

@@ -174,6 +174,12 @@ impl Family {
                 None => json!({"uid": null, "resourceVersion": CREATE_ONLY}),
             };
             patch::merge(&mut wanted["metadata"], &precondition);
+            // With its owner reference back, the garbage collector would delete a child that was to stay.
+            if known.as_ref().is_some_and(|child| children::is_orphaned(child, &self.parent.object))
+                && self.parent_is_deleting().await?
+            {
+                children::remove_owner(&mut wanted, &self.parent.object);
+            }
             match self.write(Verb::Apply, &path, &wanted, known.as_ref()).await {
                 Err(failure) if !fresh && matches!(failure.cause(), Cause::Conflict | Cause::Gone) => {}
                 Err(failure) => return Err(failure.into()),
@@ -184,6 +190,17 @@ impl Family {
             }
         }
         bail!("it keeps changing")
+    }
+
+    /// Asks the server, since the parent's watch may lag behind the child's.
+    async fn parent_is_deleting(&self) -> Result<bool, Failure> {
+        let parent = &self.parent.object;
+        let live = self
+            .engine
+            .api
+            .get_optional(&self.parents().id.object_path(parent.namespace(), parent.name()))
+            .await?;
+        Ok(live.map(Object::from).is_none_or(|live| live.is_deleting() || live.uid() != parent.uid()))
     }
 
     fn stored(&self, key: &str) -> Option<Object> {
@@ -253,6 +270,7 @@ impl Family {
             uid: child.uid(),
             version: Version::parse(child.resource_version()),
             deleting: child.is_deleting(),
+            orphaning: false,
             parent_uid: Some(self.parent.object.uid()),
             via: Via::Reply { asked },
             term: None,

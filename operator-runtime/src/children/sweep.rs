@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use operator_core::{
-    children::can_own,
+    children::{can_own, is_orphaned},
     plan::{Handler, Kind},
     resource::ResourceId,
 };
@@ -34,13 +34,18 @@ pub(crate) fn sweeper(parents: &ResourceId) -> Function {
 
 async fn sweep(context: Context) -> anyhow::Result<Read> {
     let (parent, parents) = context.visit()?;
+    let families = parents
+        .child_kinds
+        .iter()
+        .map(|kind| Family::new(&context, *kind))
+        .collect::<anyhow::Result<Vec<_>>>()?;
+    // After a downtime, this is the only sign left of `--cascade=orphan`.
+    if families.iter().flat_map(Family::members).any(|child| is_orphaned(&child, &parent.object)) {
+        return Ok(Returned::default().into());
+    }
     let mut errors = Vec::new();
-    for resource in &parents.child_kinds {
-        errors.extend(
-            Family::new(&context, *resource)?
-                .delete_all(|child| !can_own(&parent.object, child.namespace()))
-                .await,
-        );
+    for family in &families {
+        errors.extend(family.delete_all(|child| !can_own(&parent.object, child.namespace())).await);
     }
     first_of(errors).map(|()| Returned::default().into())
 }

@@ -256,6 +256,9 @@ impl<'a> Turn<'a> {
             if let Some(inbox) = inbox.as_mut().filter(|inbox| !take_events && !inbox.events.is_empty()) {
                 life.inbox().events = std::mem::take(&mut inbox.events);
             }
+            if life.orphaning {
+                self.mind.memory.note_orphaning();
+            }
             (life.newest.clone(), life.presence, inbox)
         });
         let Some((newest, presence, inbox)) = news else { return false };

@@ -55,6 +55,8 @@ pub(crate) struct Sighting<'a> {
     pub(crate) uid: &'a str,
     pub(crate) version: Version,
     pub(crate) deleting: bool,
+    /// It is being deleted with `--cascade=orphan`.
+    pub(crate) orphaning: bool,
     pub(crate) parent_uid: Option<&'a str>,
     pub(crate) via: Via,
     /// The term that the object is in, if this state is known to be no older than its beginning.
@@ -187,6 +189,7 @@ impl Store {
         if sighting.deleting {
             life.interrupt();
         }
+        life.orphaning |= sighting.orphaning;
         let heard = life.heard.as_ref().map(|heard| heard.version);
         let unheard = match via {
             Via::Watch => heard.is_none_or(|heard| version.supersedes(heard)),

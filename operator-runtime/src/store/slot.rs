@@ -80,6 +80,8 @@ pub(crate) struct Life {
     pub(crate) trouble: Trouble,
     /// A worker has had it.
     pub(crate) visited: bool,
+    /// Some state had the `orphan` finalizer, which may be gone again before a worker is free.
+    pub(crate) orphaning: bool,
 
     /// `None` before the first turn and during each.
     pub(crate) mind: Option<Box<Mind>>,
@@ -194,6 +196,7 @@ impl Life {
             existed_at_start: false,
             trouble: Trouble::default(),
             visited: false,
+            orphaning: false,
 
             mind: None,
             inbox: None,

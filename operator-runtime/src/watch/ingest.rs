@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use operator_core::{object::Object, resource::Version, wire::Wire};
+use operator_core::{children::ORPHAN_FINALIZER, object::Object, resource::Version, wire::Wire};
 use tracing::Instrument;
 
 use super::{Feed, related};
@@ -52,11 +52,13 @@ impl Feed<'_> {
             .filter(|term| Some(term.began) < fresh_since);
         let first = self.asked.is_none() || term.as_ref().is_some_and(|term| Some(term.began) > self.asked);
         let via = asked.map_or(Via::Watch, |asked| Via::List { asked, first });
+        let deleting = !object.meta("deletionTimestamp").is_empty();
         let sighting = Sighting {
             key: &key,
             uid: &uid,
             version: Version::parse(&object.meta("resourceVersion")),
-            deleting: !object.meta("deletionTimestamp").is_empty(),
+            deleting,
+            orphaning: deleting && object.has_finalizer(ORPHAN_FINALIZER),
             parent_uid,
             via,
             term,
