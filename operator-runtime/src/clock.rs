@@ -1,17 +1,23 @@
 //! The one clock. It reads the wall clock once, so a step of the system time moves no deadline.
+//!
+//! It advances with tokio's clock, so unit tests can pause it.
 
 use std::{
     sync::LazyLock,
-    time::{Duration, Instant, SystemTime},
+    time::{Duration, SystemTime},
 };
 
 use operator_core::time::Time;
 
-static START: LazyLock<(Instant, Time)> =
-    LazyLock::new(|| (Instant::now(), Time(0) + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()));
+/// By `std`'s clock, since each paused runtime has a clock of its own.
+static START: LazyLock<(std::time::Instant, Duration)> =
+    LazyLock::new(|| (std::time::Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()));
 
 pub(crate) fn now() -> Time {
-    START.1 + START.0.elapsed()
+    let (start, since_epoch) = *START;
+    let now = tokio::time::Instant::now().into_std();
+    // A clock that was paused before `START` was first read is behind it.
+    Time(0) + (since_epoch + now.duration_since(start)).saturating_sub(start.duration_since(now))
 }
 
 /// Sleeps until `time`, or for ever.

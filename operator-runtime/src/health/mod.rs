@@ -5,7 +5,7 @@ pub(crate) mod server;
 use std::{
     collections::BTreeMap,
     sync::{Arc, OnceLock, Weak},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use operator_core::{
@@ -15,7 +15,10 @@ use operator_core::{
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 pub(crate) use server::{Address, serve};
-use tokio::sync::{Notify, watch};
+use tokio::{
+    sync::{Notify, watch},
+    time::Instant,
+};
 
 use crate::{Error, engine::Engine, lease::LEASES};
 
