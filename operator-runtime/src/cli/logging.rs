@@ -16,7 +16,6 @@ use tracing_subscriber::{
     util::SubscriberInitExt,
 };
 
-use super::plain_fields::PlainFields;
 use crate::Error;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -46,7 +45,6 @@ pub(super) fn install(format: Format) -> Result<Logging, Error> {
     let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);
     let lines = match format {
         Format::Text => lines
-            .fmt_fields(PlainFields)
             .with_target(false)
             .with_ansi(std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none())
             .boxed(),

@@ -5,7 +5,6 @@ pub(crate) mod flags;
 mod logging;
 #[cfg(feature = "otlp")]
 mod otlp;
-mod plain_fields;
 mod printing;
 mod signals;
 pub(crate) mod table;
