@@ -33,7 +33,7 @@ use crate::{
     lease::Term,
     queue::Lane,
     registry::Watched,
-    store::{Inbox, Presence, Slot, Stored, Uid},
+    store::{Inbox, Presence, Slot, Stored},
     write,
 };
 
@@ -65,7 +65,7 @@ struct Turn<'a> {
     watched: &'a Watched,
     slot: &'a Arc<Slot>,
     term: Arc<Term>,
-    uid: Uid,
+    uid: Arc<str>,
     mind: Box<Mind>,
     /// The state that is planned on.
     stored: Stored,

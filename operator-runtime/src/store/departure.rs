@@ -14,7 +14,7 @@ impl Store {
     /// The watch says that the object with this UID is gone.
     pub(crate) fn lose(&self, key: &str, uid: &str, last: Stored) -> Option<News> {
         self.lose_if(key, last.version, |life| {
-            let same = life.uid.is(uid);
+            let same = *life.uid == *uid;
             if same && !self.duties.filtered {
                 life.offer(&last, None);
             }
@@ -84,7 +84,7 @@ impl Store {
     pub(crate) fn vanish(&self, slot: &Slot, uid: &str) {
         let contents = &mut *self.contents.lock();
         let mut state = slot.lock();
-        match state.current.as_mut().filter(|life| life.uid.is(uid)) {
+        match state.current.as_mut().filter(|life| *life.uid == *uid) {
             // The watch has said all that it will.
             Some(life) if life.presence == Presence::OutOfSight => {
                 drop(self.depart(contents, slot, &mut state))
@@ -108,7 +108,7 @@ impl Store {
     pub(crate) fn forget(&self, slot: &Arc<Slot>, uid: &str) -> bool {
         let contents = &mut *self.contents.lock();
         let mut state = slot.lock();
-        contents.departed -= state.departed.extract_if(.., |life| life.uid.is(uid)).count();
+        contents.departed -= state.departed.extract_if(.., |life| *life.uid == *uid).count();
         !contents.remove_if_empty(slot, &state)
     }
 

@@ -4,7 +4,6 @@
 
 mod departure;
 mod slot;
-mod uid;
 
 use std::{
     collections::{HashMap, HashSet},
@@ -17,8 +16,6 @@ use std::{
 use operator_core::{plan::EventKind, resource::Version};
 use parking_lot::Mutex;
 pub(crate) use slot::{INBOX_LIMIT, Inbox, Presence, Slot, SlotState, Stored};
-
-pub(crate) use uid::Uid;
 
 use self::slot::{ChildState, Life};
 use crate::lease::Term;
@@ -158,7 +155,7 @@ impl Store {
         });
         let mut state = slot.lock();
         let mut before = None;
-        if let Some(other) = state.current.as_ref().filter(|life| !life.uid.is(uid)) {
+        if let Some(other) = state.current.as_ref().filter(|life| *life.uid != *uid) {
             if !other.yields_to(version, asked) {
                 return None;
             }

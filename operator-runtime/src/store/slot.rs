@@ -14,7 +14,7 @@ use serde_json::Value;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::{Stamp, Uid};
+use super::Stamp;
 use crate::{
     execute::Mind,
     lease::Term,
@@ -64,7 +64,7 @@ pub(crate) enum Presence {
 
 /// One object, by UID.
 pub(crate) struct Life {
-    pub(crate) uid: Uid,
+    pub(crate) uid: Arc<str>,
     /// The newest state known, from the watch or from a reply.
     pub(crate) newest: Stored,
     /// When that became known.
@@ -175,7 +175,7 @@ impl SlotState {
     }
 
     pub(crate) fn life(&mut self, uid: &str) -> Option<&mut Life> {
-        self.current.iter_mut().chain(&mut self.departed).find(|life| life.uid.is(uid))
+        self.current.iter_mut().chain(&mut self.departed).find(|life| *life.uid == *uid)
     }
 
     /// The object whose turn it is.

@@ -108,7 +108,7 @@ fn tell(engine: &Engine, slot: &Arc<Slot>, uid: Option<&str>, lane: Lane, note: 
         .lock()
         .current
         .as_mut()
-        .filter(|life| life.visited && uid.is_none_or(|uid| life.uid.is(uid)))
+        .filter(|life| life.visited && uid.is_none_or(|uid| *life.uid == *uid))
         .map(|life| note(life.inbox()));
     if told.is_some() {
         engine.queue.wake(slot, lane);
