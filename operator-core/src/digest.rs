@@ -1,6 +1,6 @@
 //! Salted digests of canonical JSON. They are stored in records, so their definition is frozen.
 
-use std::{collections::BTreeMap, fmt};
+use std::fmt;
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD as BASE64};
 use ring::{digest, hmac};
@@ -22,13 +22,6 @@ pub struct DigestKey(Option<(hmac::Key, String)>);
 pub struct Digester<'a> {
     key: &'a DigestKey,
     uid: &'a str,
-}
-
-/// A value on its way into a digest.
-pub(crate) enum Piece<'a> {
-    Value(&'a Value),
-    /// Text that has the canonical form already.
-    Canonical(&'a str),
 }
 
 impl DigestKey {
@@ -56,9 +49,9 @@ impl Digester<'_> {
         self.digest(|out| value.into_iter().for_each(|value| canonical(out, value)))
     }
 
-    /// The digest of the JSON object with these members.
-    pub(crate) fn of_members(self, members: BTreeMap<&str, Piece<'_>>) -> Digest {
-        self.digest(|out| canonical_members(out, members.into_iter()))
+    /// The digest of the JSON object with these members, which must be sorted by key.
+    pub(crate) fn of_members<'v>(self, members: impl Iterator<Item = (&'v str, &'v Value)>) -> Digest {
+        self.digest(|out| canonical_members(out, members))
     }
 
     fn digest(self, write: impl FnOnce(&mut Vec<u8>)) -> Digest {
@@ -77,12 +70,11 @@ impl Digester<'_> {
 fn canonical(out: &mut Vec<u8>, value: &Value) {
     match value {
         Value::Object(map) if map.keys().is_sorted() => {
-            canonical_members(out, map.iter().map(|(key, value)| (key.as_str(), Piece::Value(value))))
+            canonical_members(out, map.iter().map(|(key, value)| (key.as_str(), value)))
         }
         Value::Object(map) => {
             // A dependency of the user's may switch serde_json to insertion order.
-            let mut members: Vec<_> =
-                map.iter().map(|(key, value)| (key.as_str(), Piece::Value(value))).collect();
+            let mut members: Vec<_> = map.iter().map(|(key, value)| (key.as_str(), value)).collect();
             members.sort_unstable_by_key(|(key, _)| *key);
             canonical_members(out, members.into_iter());
         }
@@ -103,16 +95,13 @@ fn canonical(out: &mut Vec<u8>, value: &Value) {
     }
 }
 
-fn canonical_members<'a>(out: &mut Vec<u8>, members: impl Iterator<Item = (&'a str, Piece<'a>)>) {
+fn canonical_members<'a>(out: &mut Vec<u8>, members: impl Iterator<Item = (&'a str, &'a Value)>) {
     out.push(b'{');
     for (index, (key, value)) in members.enumerate() {
         out.extend((index > 0).then_some(b','));
         quote(out, key);
         out.push(b':');
-        match value {
-            Piece::Value(value) => canonical(out, value),
-            Piece::Canonical(text) => out.extend_from_slice(text.as_bytes()),
-        }
+        canonical(out, value);
     }
     out.push(b'}');
 }

@@ -114,6 +114,17 @@ pub fn parse(json: impl AsRef<[u8]>) -> Option<Value> {
     Reader::whole(str::from_utf8(json.as_ref()).ok()?, |reader| reader.value(MAX_DEPTH))
 }
 
+/// Like [`parse`] for a member of an object or of its `metadata`, which lies up to two levels down.
+pub(crate) fn parse_member(json: &str) -> Option<Value> {
+    Reader::whole(json, |reader| reader.value(MAX_DEPTH - 2))
+}
+
+/// `false` if [`parse_member`] is sure not to find this text too deep.
+pub(crate) fn may_be_too_deep(json: &str) -> bool {
+    let limit = usize::from(MAX_DEPTH - 2);
+    json.len() > 2 * limit && json.bytes().filter(|byte| matches!(byte, b'[' | b'{')).count() > limit
+}
+
 /// The text of the value at `keys`, if there is one and it is not null.
 pub fn find<'a>(json: &'a [u8], keys: &[&str]) -> Option<&'a str> {
     keys.iter().try_fold(str::from_utf8(json).ok()?, |json, wanted| {

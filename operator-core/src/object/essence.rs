@@ -4,9 +4,9 @@ use std::{borrow::Cow, collections::BTreeMap};
 
 use serde_json::{Map, Value};
 
-use super::{Object, outline::Member};
+use super::Object;
 use crate::{
-    digest::{Digest, Digester, Piece},
+    digest::{Digest, Digester},
     kopf,
     name::OperatorName,
     path::{BOOKKEEPING, FieldPath},
@@ -28,14 +28,14 @@ impl Object {
     }
 
     fn essence_without(&self, operator: Option<&OperatorName>) -> View<'_> {
-        let body = self.value().as_object().into_iter().flatten().filter(|(key, _)| is_essential(key));
-        let mut view: View = body.map(|(key, value)| (key.as_str(), Cow::Borrowed(value))).collect();
+        let keys = self.keys().into_iter().filter(|key| is_essential(key));
+        let mut view: View = keys.filter_map(|key| Some((key, Cow::Borrowed(self.part(key)?)))).collect();
         view.extend(self.essential_metadata(operator).map(|metadata| ("metadata", Cow::Owned(metadata))));
         view
     }
 
     fn essential_metadata(&self, operator: Option<&OperatorName>) -> Option<Value> {
-        if !self.annotated && self.meta("labels").is_null() {
+        if !self.is_annotated() && self.meta("labels").is_null() {
             return None;
         }
         let labels = self.meta("labels").as_object().cloned().unwrap_or_default();
@@ -59,20 +59,11 @@ impl Object {
         operator: &OperatorName,
         with_status: bool,
     ) -> Digest {
-        let counts = |key: &str| is_essential(key) || (with_status && key == "status");
-        let metadata = self.essential_metadata(Some(operator));
-        let mut pieces = BTreeMap::from_iter(metadata.iter().map(|value| ("metadata", Piece::Value(value))));
-        if let Some(outline) = &self.outline
-            && let body = outline.body().filter(|member| counts(member.key()))
-            && body.clone().all(Member::is_canonical)
-        {
-            pieces.extend(body.map(|member| (member.key(), Piece::Canonical(member.text()))));
-        } else {
-            // The whole, so that what asks for it later needs no second tree.
-            let body = self.value().as_object().into_iter().flatten().filter(|(key, _)| counts(key));
-            pieces.extend(body.map(|(key, value)| (key.as_str(), Piece::Value(value))));
+        let mut view = self.essence_for(operator);
+        if with_status && let Some(status) = self.part("status") {
+            view.insert("status", Cow::Borrowed(status));
         }
-        digester.of_members(pieces)
+        digester.of_members(view.iter().map(|(key, value)| (*key, &**value)))
     }
 
     /// One field, without anything that operators write for themselves.

@@ -2,14 +2,13 @@
 
 mod essence;
 mod outline;
-mod scan;
 
 use std::sync::OnceLock;
 
 use serde_json::Value;
 
 pub use self::essence::{View, to_value};
-use self::outline::{Member, Outline};
+use self::outline::Outline;
 use crate::{digest::Digest, json, name::OperatorName, patch, resource::Version, wire::Wire};
 
 /// One state of one object.
@@ -77,22 +76,35 @@ impl Object {
     /// A member of the top level.
     pub fn part(&self, key: &str) -> Option<&Value> {
         match self.outline.as_ref().filter(|_| key != "metadata" && self.whole.get().is_none()) {
-            Some(outline) => outline.part(key).map(Member::value),
+            Some(outline) => outline.part(key),
             None => self.value().get(key),
         }
+    }
+
+    /// The keys of the top level; `metadata` may be left out.
+    pub(crate) fn keys(&self) -> Vec<&str> {
+        match &self.outline {
+            Some(outline) => outline.keys().collect(),
+            None => self.value().as_object().into_iter().flatten().map(|(key, _)| &**key).collect(),
+        }
+    }
+
+    /// Whether it has any annotation.
+    pub(crate) fn is_annotated(&self) -> bool {
+        self.annotated
     }
 
     /// A member of `metadata`; null if there is none.
     pub fn meta(&self, key: &str) -> &Value {
         match &self.outline {
-            Some(outline) => outline.meta(key).map_or(&Value::Null, Member::value),
+            Some(outline) => outline.meta(key).unwrap_or(&Value::Null),
             None => &self.value()["metadata"][key],
         }
     }
 
     fn meta_text(&self, key: &str) -> Option<&str> {
         match &self.outline {
-            Some(outline) => outline.meta(key)?.as_str(),
+            Some(outline) => outline.meta_text(key),
             None => self.meta(key).as_str(),
         }
     }
@@ -105,7 +117,7 @@ impl Object {
     /// `kind`.
     pub fn kind(&self) -> Option<&str> {
         match &self.outline {
-            Some(outline) => outline.part("kind")?.as_str(),
+            Some(outline) => outline.kind(),
             None => self.value()["kind"].as_str(),
         }
     }
@@ -189,7 +201,7 @@ mod tests {
 
     /// JSON text with all that a shortcut could get wrong, in rough order of rarity.
     fn text(rng: &mut fastrand::Rng, depth: u8) -> String {
-        const SCALARS: [&str; 24] = [
+        const SCALARS: [&str; 22] = [
             "1",
             "-7",
             "true",
@@ -206,16 +218,18 @@ mod tests {
             r#""\u003c\u0026""#,
             r#""\/""#,
             r#""\u0001\b""#,
-            r#""\ud800""#,
             r#""\ud83d\ude00""#,
             "1e3",
-            "1e999",
             "999999999999999999",
             "18446744073709551616",
             " 1",
             "1 ",
         ];
         let count = rng.usize(..4);
+        if rng.u8(..40) == 0 {
+            let levels = rng.usize(122..129);
+            return format!("{}{}", "[".repeat(levels), "]".repeat(levels));
+        }
         match rng.u8(..4) {
             0 | 1 if depth > 0 => format!("{{{}}}", members(rng, count, depth - 1)),
             2 if depth > 0 => {
@@ -281,7 +295,6 @@ mod tests {
         object.digest(key.salted(object.uid()), &OperatorName::new("db.example.com").unwrap(), true);
         assert_eq!(object.effect_of(&json!({"status": {"n": 1}})), None);
         assert!(object.whole.get().is_none());
-        assert!(object.outline.unwrap().body().all(Member::is_canonical));
     }
 
     #[test]

@@ -1,103 +1,100 @@
-//! An object's JSON, split into members that are each decoded when they are first asked for.
+//! An object's JSON, split into members that are each decoded on first use.
 //!
-//! Most turns read a name, a version and the status. To build and free a tree of all the rest
-//! would cost more than the planning.
+//! Most passes read only a name, a version and the status. Against decoding the whole object, this
+//! saves 6% of the CPU in the race of docs/performance.md.
 
-use std::{ops::Range, sync::OnceLock};
+use std::{borrow::Cow, ops::Range, sync::OnceLock};
 
 use serde_json::Value;
 
-use super::scan::{Scan, Span};
+use crate::json::{self, Reader};
 
 #[derive(Clone, Debug)]
 pub(super) struct Outline {
     json: Box<str>,
     /// The top level without `metadata`.
-    body: Vec<Place>,
-    metadata: Vec<Place>,
+    body: Vec<Member>,
+    metadata: Vec<Member>,
 }
 
+/// Where a key and its value are in the text.
 #[derive(Clone, Debug)]
-struct Place {
+struct Member {
     key: Range<usize>,
-    value: Span,
+    text: Range<usize>,
     decoded: OnceLock<Value>,
 }
 
-/// One member of an [`Outline`].
-#[derive(Clone, Copy)]
-pub(super) struct Member<'a> {
-    json: &'a str,
-    place: &'a Place,
-}
-
-impl Place {
-    fn add(places: &mut Vec<Self>, scan: &mut Scan<'_>, key: Range<usize>) -> Option<()> {
-        places.push(Self { key, value: scan.span()?, decoded: OnceLock::new() });
-        Some(())
+impl Member {
+    fn read(json: &str, reader: &mut Reader<'_>, key: &Cow<'_, str>) -> Option<Self> {
+        let Cow::Borrowed(key) = key else { return None };
+        let (text, decoded) = (reader.skip()?, OnceLock::new());
+        // Whether the object decodes must be known from the start.
+        if json::may_be_too_deep(text) {
+            decoded.set(json::parse_member(text)?).ok()?;
+        }
+        let place = |part: &str| {
+            let start = part.as_ptr().addr() - json.as_ptr().addr();
+            start..start + part.len()
+        };
+        Some(Self { key: place(key), text: place(text), decoded })
     }
 }
 
 impl Outline {
-    /// Splits valid JSON. `None` unless all of it is sure to decode.
+    /// `None` for the rare object that has to be decoded whole: one with an escape in a key, say.
     pub(super) fn of(json: &[u8]) -> Option<Self> {
-        let json = std::str::from_utf8(json).ok()?;
-        let (mut body, mut metadata) = (Vec::with_capacity(5), None);
-        Scan::new(json).members(|scan, key| {
-            if &json[key.clone()] != "metadata" {
-                return Place::add(&mut body, scan, key);
-            }
-            let places = metadata.insert(Vec::with_capacity(10));
-            scan.members(|scan, key| Place::add(places, scan, key))
+        let json = str::from_utf8(json).ok()?;
+        let (mut body, mut metadata) = (Vec::with_capacity(5), Vec::with_capacity(10));
+        Reader::whole(json, |reader| {
+            reader.map(|reader, key| match &*key {
+                "metadata" => {
+                    reader.map(|reader, key| Member::read(json, reader, &key).map(|it| metadata.push(it)))
+                }
+                _ => Member::read(json, reader, &key).map(|it| body.push(it)),
+            })
         })?;
-        Some(Self { body, metadata: metadata?, json: json.into() })
+        (!metadata.is_empty()).then(|| Self { body, metadata, json: json.into() })
     }
 
     pub(super) fn decode(&self) -> Value {
-        serde_json::from_str(&self.json).unwrap_or_default()
+        json::parse(&*self.json).unwrap_or_default()
     }
 
-    pub(super) fn body(&self) -> impl Iterator<Item = Member<'_>> + Clone {
-        self.body.iter().map(|place| Member { json: &self.json, place })
+    /// The keys of the top level, other than `metadata`.
+    pub(super) fn keys(&self) -> impl Iterator<Item = &str> {
+        self.body.iter().map(|member| &self.json[member.key.clone()])
     }
 
-    /// A member of the top level, other than `metadata`.
-    pub(super) fn part(&self, key: &str) -> Option<Member<'_>> {
-        self.find(&self.body, key)
+    pub(super) fn part(&self, key: &str) -> Option<&Value> {
+        self.find(&self.body, key).map(|member| self.value(member))
     }
 
-    pub(super) fn meta(&self, key: &str) -> Option<Member<'_>> {
-        self.find(&self.metadata, key)
+    pub(super) fn meta(&self, key: &str) -> Option<&Value> {
+        self.find(&self.metadata, key).map(|member| self.value(member))
     }
 
-    /// Of two with the same key the later counts, as in decoding.
-    fn find<'a>(&'a self, places: &'a [Place], key: &str) -> Option<Member<'a>> {
-        let is_it = |place: &&Place| place.key.len() == key.len() && self.json[place.key.clone()] == *key;
-        places.iter().rfind(is_it).map(|place| Member { json: &self.json, place })
-    }
-}
-
-impl<'a> Member<'a> {
-    pub(super) fn key(self) -> &'a str {
-        &self.json[self.place.key.clone()]
+    pub(super) fn kind(&self) -> Option<&str> {
+        self.string(self.find(&self.body, "kind")?)
     }
 
-    pub(super) fn text(self) -> &'a str {
-        &self.json[self.place.value.range.clone()]
+    pub(super) fn meta_text(&self, key: &str) -> Option<&str> {
+        self.string(self.find(&self.metadata, key)?)
     }
 
-    pub(super) fn is_canonical(self) -> bool {
-        self.place.value.canonical
+    /// If a key occurs twice the later one counts, as in decoding.
+    fn find<'a>(&self, members: &'a [Member], key: &str) -> Option<&'a Member> {
+        members.iter().rfind(|member| member.key.len() == key.len() && self.json[member.key.clone()] == *key)
     }
 
-    pub(super) fn value(self) -> &'a Value {
-        self.place.decoded.get_or_init(|| serde_json::from_str(self.text()).unwrap_or_default())
+    fn value<'a>(&self, member: &'a Member) -> &'a Value {
+        member.decoded.get_or_init(|| json::parse(&self.json[member.text.clone()]).unwrap_or_default())
     }
 
-    pub(super) fn as_str(self) -> Option<&'a str> {
-        match self.text().strip_prefix('"')?.strip_suffix('"')? {
+    fn string<'a>(&'a self, member: &'a Member) -> Option<&'a str> {
+        match self.json[member.text.clone()].strip_prefix('"')?.strip_suffix('"')? {
             plain if !plain.contains('\\') => Some(plain),
-            _ => self.value().as_str(),
+            _ => self.value(member).as_str(),
         }
     }
 }
