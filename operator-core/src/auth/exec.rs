@@ -7,7 +7,7 @@ use k8s_openapi::jiff::Timestamp;
 use kube::config::ExecConfig;
 use serde_json::{Value, json};
 
-use super::{AuthError, Credentials, Located, files::decode};
+use super::{AuthError, Credentials, Located};
 use crate::{
     patch,
     redact::{HIDDEN, Scrubber, truncated},
@@ -47,11 +47,10 @@ fn own_variables(exec: &ExecConfig) -> impl Iterator<Item = (String, String)> {
 /// Reads the `ExecCredential` that a plugin printed.
 pub fn credentials(stdout: &[u8]) -> Result<Credentials, AuthError> {
     let refuse = |why: &str| AuthError(why.into());
-    let parse = |text: String| {
-        serde_json::from_str::<Value>(&text).ok().or_else(|| serde_saphyr::from_str(&text).ok())
-    };
-    let printed = decode(stdout)
-        .and_then(parse)
+    let (text, ..) = encoding_rs::UTF_8.decode(stdout);
+    let printed = serde_json::from_str::<Value>(&text)
+        .ok()
+        .or_else(|| serde_saphyr::from_str(&text).ok())
         .filter(Value::is_object)
         .ok_or_else(|| refuse("its output is not an ExecCredential in JSON"))?;
     let field = |name: &str| printed["status"][name].as_str().filter(|value| !value.is_empty());

@@ -1,8 +1,9 @@
-//! Reads text as people save it.
+//! Reads the text and PEM files that a kubeconfig names.
 
 use std::{fs::File, io::Read, path::Path};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
+use encoding_rs::UTF_8;
 
 use super::AuthError;
 
@@ -18,20 +19,8 @@ pub fn text(path: &Path) -> Result<String, AuthError> {
     if bytes.len() as u64 > FILE_LIMIT {
         return Err(refuse(&"it is larger than 16 MiB"));
     }
-    decode(&bytes).ok_or_else(|| refuse(&"it is not text; save it as UTF-8"))
-}
-
-pub(super) fn decode(bytes: &[u8]) -> Option<String> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| match bytes.as_chunks() {
-        (pairs, []) => String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>()).ok(),
-        _ => None,
-    };
-    let text = match bytes {
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => String::from_utf8(rest.into()).ok(),
-    };
-    text.filter(|text| !text.contains('\0'))
+    let (text, _, is_malformed) = UTF_8.decode(&bytes);
+    if is_malformed { Err(refuse(&"it is not text; save it as UTF-8")) } else { Ok(text.into()) }
 }
 
 /// The PEM that a kubeconfig gives as `<field>-data` or as the file `<field>`.
@@ -41,7 +30,7 @@ pub fn pem(field: &str, data: Option<&str>, file: Option<&str>) -> Result<Option
             let decoded = BASE64_STANDARD
                 .decode(data.split_whitespace().collect::<String>())
                 .ok()
-                .and_then(|bytes| decode(&bytes));
+                .map(|bytes| UTF_8.decode(&bytes).0.into_owned());
             (
                 decoded.ok_or_else(|| AuthError(format!("{field}-data is not base64 of a PEM file")))?,
                 format!("{field}-data"),
