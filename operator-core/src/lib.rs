@@ -11,8 +11,6 @@ pub mod selector;
 #[cfg(feature = "cluster")]
 pub mod admission;
 #[cfg(feature = "cluster")]
-pub mod auth;
-#[cfg(feature = "cluster")]
 pub mod backoff;
 #[cfg(feature = "cluster")]
 pub mod children;

@@ -19,36 +19,37 @@
 #![deny(missing_docs)]
 
 mod admin;
-mod api;
-mod children;
 mod cli;
+mod client;
 mod clock;
-mod engine;
+mod cluster;
+mod config;
+mod election;
 mod error;
-mod events;
-mod execute;
 pub mod extract;
+mod handler;
 mod health;
-mod lease;
-mod login;
+mod manager;
 mod manifests;
 mod metrics;
 pub mod on;
 mod operator;
 mod outcome;
+mod ownership;
 mod panic;
-mod queue;
 mod registry;
+mod server;
 mod store;
 mod testing;
 mod watch;
 #[cfg_attr(not(feature = "webhooks"), path = "webhook/absent.rs")]
 mod webhook;
-mod write;
+mod worker;
 
+pub use client::Credentials;
+pub use cluster::EventPolicy;
+pub use config::HandlerOptions;
 pub use error::Error;
-pub use events::EventPolicy;
-pub use login::Credentials;
 pub use operator::Operator;
 pub use operator_core::{kopf::Kopf, plan::Errors};
 /// Declares what a function does through `Client`, for the commands `rbac`, `manifests` and `doctor`.
@@ -70,7 +71,6 @@ pub use operator_core::{kopf::Kopf, plan::Errors};
 /// ```
 pub use operator_macros::rbac;
 pub use outcome::{Permanent, Requeue, Temporary, Waiting};
-pub use registry::HandlerOptions;
 
 /// Turns a reply of the API server into a cause and a policy.
 ///
@@ -118,7 +118,7 @@ pub mod __private {
             Context,
             index::{Entries, IndexFn},
         },
-        registry::{entry::*, functions::*, grants::*, returns::*},
+        registry::{hooks::*, rbac::*, registration::*, returns::*},
         testing::{HandlerCall, Observer},
     };
 }

@@ -3,18 +3,18 @@
 use std::{net::SocketAddr, ops::RangeInclusive, process::ExitCode, sync::Arc, time::Duration};
 
 use kube::{Client, CustomResourceExt};
-use operator_core::{auth::Environment, kopf::Kopf, lease::Mode, selector::is_dns_label};
+use operator_core::{kopf::Kopf, lease::Mode, selector::is_dns_label};
 
 use crate::{
-    Error, EventPolicy, HandlerOptions,
-    api::Api,
-    cli,
-    engine::Engine,
+    Error, EventPolicy, HandlerOptions, cli,
+    client::{Api, Login, Provider, Session, auth::Environment},
+    config::webhooks,
     extract::States,
-    health::{self, Address, Health},
-    login::{Login, Provider, Session},
+    health::{self, Health},
+    manager::Engine,
     manifests::{self, CrdSource},
-    registry::{Blueprint, entry::Attribute},
+    registry::{Blueprint, registration::Attribute},
+    server::{self, Address},
     testing::Observer,
     webhook,
 };
@@ -63,7 +63,7 @@ pub(crate) struct Settings {
     pub(crate) events: EventPolicy,
     pub(crate) install_crds: bool,
     pub(crate) health: Address,
-    pub(crate) webhooks: webhook::Settings,
+    pub(crate) webhooks: webhooks::Settings,
     pub(crate) election: Option<Mode>,
     pub(crate) lease_duration: Duration,
     /// `None` for that of the pod or the kubeconfig's context.
@@ -313,7 +313,7 @@ impl Operator {
         blueprint.check_states(&self.states)?;
         let crds = if self.settings.install_crds { manifests::crds(&self)? } else { Vec::new() };
         let health = Health::new();
-        let _server = health::serve(&health, self.settings.health)?;
+        let _server = server::serve(&health, self.settings.health)?;
         let mut stop = std::pin::pin!(stop);
         let api = match connection {
             Connection::Given(client) => Api::new(client, None, &self.name),

@@ -13,14 +13,12 @@ use serde_json::Value;
 
 use crate::{
     Error, Operator,
-    api::Api,
-    engine::Engine,
+    client::{Api, Pages},
+    cluster::Watched,
     extract::Context,
-    health::Address,
-    queue::Standing,
-    registry::Watched,
-    store::{self, Presence, Slot},
-    watch::Pages,
+    manager::Engine,
+    server::Address,
+    store::{self, Presence, Slot, Standing},
 };
 
 const MOST_CALLS: usize = 100_000;

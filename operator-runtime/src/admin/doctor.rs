@@ -1,18 +1,16 @@
 //! `doctor`: checks the login, the resources and every permission, and says how to mend each.
 
 use futures::{StreamExt, stream};
-use operator_core::{auth::Environment, failure::Failure, rbac::Permission, resource::ResourceId};
+use operator_core::{failure::Failure, rbac::Permission, resource::ResourceId};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{Cluster, Report};
+use super::{Cluster, Report, table};
 use crate::{
     Error, Operator,
-    api::{Verb, garbled},
-    cli::table,
-    login,
+    client::{self, Discovered, Verb, auth::Environment, garbled},
     manifests::permissions,
-    watch::{self, Discovered},
+    watch,
 };
 
 const AT_ONCE: usize = 8;
@@ -61,7 +59,7 @@ pub(crate) async fn run(
     let checks = match Cluster::connect(operator, environment).await {
         Err(error @ Error::Credentials(_)) => vec![Check::failed("login", error, mend_login)],
         Err(error) => return Err(error),
-        Ok(cluster) => match login::who_am_i(&cluster.api).await {
+        Ok(cluster) => match client::who_am_i(&cluster.api).await {
             Ok(user) if user != "system:anonymous" => {
                 let origin = cluster.api.session().map_or("", |session| session.origin());
                 let mut checks = vec![Check::passed("login", format!("{user}, from {origin}"))];
@@ -107,7 +105,7 @@ async fn resources(cluster: &Cluster<'_>, examination: &Examination<'_>) -> Vec<
     let mut checks = Vec::new();
     for id in all.collect::<std::collections::BTreeSet<_>>() {
         let check = format!("{id}/{} is served", id.version);
-        checks.push(match watch::discover(api, id).await {
+        checks.push(match client::discover(api, id).await {
             Ok(Discovered::Served(served)) => {
                 let detail = format!("as {}", served.kind);
                 blueprint.position(id).map(|index| blueprint.resources[index].set_served(served));

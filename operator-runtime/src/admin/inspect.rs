@@ -10,8 +10,8 @@ use operator_core::{
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{Cluster, Report, objects::label, progress};
-use crate::{Error, cli::table, clock, execute::Judgement, registry::Watched, watch::Pages};
+use super::{Cluster, Report, objects::label, progress, table};
+use crate::{Error, client::Pages, clock, cluster::Watched, registry::Judgement};
 
 /// More than this many are counted and not shown.
 const MOST_SHOWN: usize = 10_000;

@@ -4,12 +4,17 @@ pub(crate) mod doctor;
 pub(crate) mod inspect;
 mod objects;
 pub(crate) mod retry;
+pub(crate) mod table;
 pub(crate) mod uninstall;
 
-use operator_core::{auth::Environment, failure::Failure};
+use operator_core::failure::Failure;
 use serde_json::Value;
 
-use crate::{Error, Operator, api::Api, registry::Blueprint};
+use crate::{
+    Error, Operator,
+    client::{Api, auth::Environment},
+    registry::Blueprint,
+};
 
 /// What a command found.
 pub(crate) struct Report {

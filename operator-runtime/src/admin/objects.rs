@@ -9,7 +9,8 @@ use operator_core::{
 use super::{Cluster, cannot, progress};
 use crate::{
     Error,
-    watch::{self, Discovered, Pages},
+    client::{self, Discovered, Pages},
+    watch,
 };
 
 const PROGRESS_EVERY: usize = 2000;
@@ -53,7 +54,7 @@ impl Cluster<'_> {
         }
         let mut scopes = Vec::new();
         for id in resources {
-            match watch::discover(&self.api, id).await.map_err(cannot(format!("look up {id}")))? {
+            match client::discover(&self.api, id).await.map_err(cannot(format!("look up {id}")))? {
                 Discovered::Served(served) => {
                     scopes.push(Scope { id: id.clone(), served, name: name.map(str::to_owned) })
                 }

@@ -7,7 +7,7 @@ use operator_core::{
 use serde_json::json;
 
 use super::{Cluster, Report, cannot, objects::label};
-use crate::{Error, clock, write};
+use crate::{Error, clock, worker::write};
 
 pub(crate) async fn run(cluster: &Cluster<'_>, target: &str) -> Result<Report, Error> {
     let (id, object) =

@@ -12,8 +12,8 @@ use operator_core::{
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{Cluster, Report, cannot, objects::label, progress};
-use crate::{Error, api::Verb, cli::table, clock, write};
+use super::{Cluster, Report, cannot, objects::label, progress, table};
+use crate::{Error, client::Verb, clock, worker::write};
 
 const AT_ONCE: usize = 16;
 const PROGRESS_EVERY: usize = 500;

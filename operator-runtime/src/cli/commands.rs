@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, parser::ValueSource, value_parser};
 
 use super::flags::RunFlags;
-use crate::{Error, webhook};
+use crate::{Error, config::webhooks, webhook};
 
 /// Flags that are about the machine where a command is typed, not about the operator.
 const LOCAL: [&str; 2] = ["kubeconfig", "context"];
@@ -91,7 +91,7 @@ pub(super) fn all<Flags: Args>(name: &str) -> Result<Command, Error> {
         .value_name("DIR")
         .value_parser(value_parser!(PathBuf));
     // Of the webhooks' flags, only the Service shows in a CRD.
-    let crds = webhook::Flags::augment_args(Command::new("crds")).mut_args(|flag| {
+    let crds = webhooks::Flags::augment_args(Command::new("crds")).mut_args(|flag| {
         let is_irrelevant = flag.get_id() != "webhook_service";
         flag.hide(is_irrelevant)
     });

@@ -7,10 +7,13 @@ use std::{
 };
 
 use clap::{ArgMatches, builder::BoolishValueParser, parser::ValueSource};
-use operator_core::{auth::Environment, lease::Mode, schedule};
+use operator_core::{lease::Mode, schedule};
 
 use super::logging::Format;
-use crate::{Error, EventPolicy, health::Address, operator::Settings, webhook};
+use crate::{
+    Error, EventPolicy, client::auth::Environment, config::webhooks, operator::Settings, server::Address,
+    webhook,
+};
 
 #[derive(clap::Args)]
 #[group(id = "operator-runtime")]
@@ -64,7 +67,7 @@ pub(super) struct RunFlags {
     #[arg(long, env = "OPERATOR_ADOPT_KOPF", value_parser = BoolishValueParser::new())]
     adopt_kopf: bool,
     #[command(flatten)]
-    webhooks: webhook::Flags,
+    webhooks: webhooks::Flags,
 }
 
 #[derive(Clone, Copy)]

@@ -7,7 +7,6 @@ mod logging;
 mod otlp;
 mod printing;
 mod signals;
-pub(crate) mod table;
 
 use std::process::ExitCode;
 
@@ -15,12 +14,12 @@ use clap::{
     ArgMatches, Args, Command, FromArgMatches,
     error::{ContextKind, ErrorKind},
 };
-use operator_core::auth::Environment;
 
 use self::{commands::get, flags::RunFlags};
 use crate::{
     Error, Operator,
     admin::{Cluster, doctor, inspect, retry, uninstall},
+    client::auth::Environment,
     operator::Connection,
     panic,
 };

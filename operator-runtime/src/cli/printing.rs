@@ -9,11 +9,14 @@ use operator_core::{
 };
 use serde_json::Value;
 
-use super::{commands::get, table};
+use super::commands::get;
 use crate::{
     Error, Operator,
+    admin::table,
+    cluster::Function,
+    config::webhooks,
     manifests::{self, Rollout, permissions},
-    registry::{Blueprint, Function},
+    registry::Blueprint,
     webhook,
 };
 
@@ -31,7 +34,7 @@ fn print_all(objects: &[Value]) -> Result<(), Error> {
 }
 
 pub(super) fn crds(mut operator: Operator, options: &ArgMatches) -> Result<(), Error> {
-    webhook::Flags::from_arg_matches(options).map_err(Error::setup)?.apply(&mut operator.settings.webhooks);
+    webhooks::Flags::from_arg_matches(options).map_err(Error::setup)?.apply(&mut operator.settings.webhooks);
     if manifests::versions_by_name(&operator.crds).values().any(|versions| versions.len() > 1) {
         // A CRD whose versions cannot be converted must not reach a cluster.
         Blueprint::new(&operator)?;

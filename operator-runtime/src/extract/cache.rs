@@ -4,10 +4,11 @@ use kube::{Resource, ResourceExt};
 use operator_core::resource::ResourceId;
 use serde::Serialize;
 
-use super::{Context, Extract, Needs, context::undeclared};
+use super::{Context, Extract, Needs};
 use crate::{
-    engine::Engine,
-    registry::entry::{Decodable, decode},
+    handler::undeclared,
+    manager::Engine,
+    registry::registration::{Decodable, decode},
     store::{self, Slot},
 };
 

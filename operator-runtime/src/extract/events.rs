@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 
 use super::{Context, Extract, Needs};
-use crate::events::Poster;
+use crate::cluster::Poster;
 
 /// Posts Kubernetes Events about the object. Posting happens in the background: it never delays or
 /// fails a handler, and repeats become one Event with a count.

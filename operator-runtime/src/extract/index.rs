@@ -8,8 +8,8 @@ use std::{
 
 use parking_lot::RwLock;
 
-use super::{Context, Extract, Needs, context::undeclared};
-use crate::registry::entry::short_name;
+use super::{Context, Extract, Needs};
+use crate::{handler::undeclared, registry::registration::short_name};
 
 /// Reads the index that an `on::index` function keeps. It is complete before the handler runs.
 ///

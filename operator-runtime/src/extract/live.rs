@@ -6,7 +6,7 @@ use tokio::sync::watch;
 
 use super::{Context, Extract, Needs};
 use crate::{
-    registry::entry::{Decodable, decode},
+    registry::registration::{Decodable, decode},
     store::Slot,
 };
 

@@ -2,8 +2,8 @@ use std::{any::TypeId, collections::HashMap, ops::DerefMut, sync::Arc};
 
 use parking_lot::Mutex;
 
-use super::{Context, Extract, Needs, context::undeclared};
-use crate::registry::entry::Erased;
+use super::{Context, Extract, Needs};
+use crate::{handler::undeclared, registry::registration::Erased};
 
 /// A value in memory for one object, shared by its handlers. It starts as `T::default()`, and is
 /// dropped with the object or the process.

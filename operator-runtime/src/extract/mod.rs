@@ -5,7 +5,7 @@
 
 mod attempt;
 mod cache;
-mod context;
+pub(crate) mod children;
 mod diff;
 mod edit;
 mod events;
@@ -19,17 +19,6 @@ mod stop;
 
 use std::any::TypeId;
 
-pub use attempt::Attempt;
-pub use cache::{Cache, ObjectName};
-pub use context::Context;
-pub(crate) use context::{Call, Checkpoint, Errand, Visit, undeclared};
-pub use diff::{Diff, Old};
-pub use edit::Edit;
-pub use events::{Events, PostedEvent};
-pub use index::Index;
-pub use live::Live;
-pub use memo::Memo;
-pub(crate) use memo::Memos;
 pub use operator_core::{
     admission::Operation,
     diff::{Change, OldValue},
@@ -37,15 +26,25 @@ pub use operator_core::{
     record::Ending,
 };
 use operator_core::{plan::Previous, resource::ResourceId};
-pub(crate) use review::Admission;
-pub use review::Review;
-pub use state::State;
-pub(crate) use state::States;
-pub use steps::Steps;
-pub use stop::Stop;
 
-pub use crate::children::Children;
-use crate::registry::entry::short_name;
+pub use self::attempt::Attempt;
+pub use self::cache::{Cache, ObjectName};
+pub use self::children::Children;
+pub use self::diff::{Diff, Old};
+pub use self::edit::Edit;
+pub use self::events::{Events, PostedEvent};
+pub use self::index::Index;
+pub use self::live::Live;
+pub use self::memo::Memo;
+pub(crate) use self::memo::Memos;
+pub(crate) use self::review::Admission;
+pub use self::review::Review;
+pub use self::state::State;
+pub(crate) use self::state::States;
+pub use self::steps::Steps;
+pub use self::stop::Stop;
+pub use crate::handler::Context;
+use crate::registry::registration::short_name;
 
 /// A value that a handler can take as a parameter.
 ///

@@ -7,8 +7,11 @@ use std::{
 
 use parking_lot::RwLock;
 
-use super::{Context, Extract, Needs, context::undeclared};
-use crate::registry::entry::{Erased, short_name};
+use super::{Context, Extract, Needs};
+use crate::{
+    handler::undeclared,
+    registry::registration::{Erased, short_name},
+};
 
 /// A value that all handlers share: one given to [`Operator::state`](crate::Operator::state), or
 /// returned by an `on::startup` handler. If there is none of that type, the operator does not start.

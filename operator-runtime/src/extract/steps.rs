@@ -10,8 +10,8 @@ use parking_lot::Mutex;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use super::{Checkpoint, Context, Extract, Needs};
-use crate::Permanent;
+use super::{Context, Extract, Needs};
+use crate::{Permanent, handler::Checkpoint};
 
 /// Splits a handler into steps that are each recorded on the object, so that a retry or a restart
 /// resumes after the last one that finished.

@@ -12,8 +12,16 @@ use operator_core::{
 };
 use serde_json::{Value, json};
 
-use super::schema;
-use crate::{Error, Operator, api::Verb, clock, engine::Engine, panic, registry::entry::short_name, watch};
+use crate::{
+    Error, Operator,
+    client::{self, Verb},
+    clock,
+    config::schema,
+    manager::Engine,
+    panic,
+    registry::registration::short_name,
+    watch,
+};
 
 const ESTABLISH_POLL: Duration = Duration::from_millis(100);
 
@@ -130,7 +138,7 @@ pub(crate) async fn install(engine: &Engine, crds: &[Crd]) -> Result<(), Error> 
             tokio::time::sleep(Backoff::CONNECTION.delay(failures, name)).await;
         }
         for _ in 0..50 {
-            if watch::is_served(&engine.api, id).await {
+            if client::is_served(&engine.api, id).await {
                 break;
             }
             tokio::time::sleep(ESTABLISH_POLL).await;

@@ -6,9 +6,9 @@ use serde_json::{Value, json};
 use super::permissions::Permissions;
 use crate::{
     Error,
-    health::{Address, server::DEFAULT_PORT},
     operator::Settings,
     registry::Blueprint,
+    server::{Address, DEFAULT_PORT},
 };
 
 const RBAC: &str = "rbac.authorization.k8s.io";

@@ -3,7 +3,7 @@
 mod crd;
 mod deployment;
 pub(crate) mod permissions;
-mod schema;
+mod webhooks;
 
 pub(crate) use crd::{Crd, CrdSource, crds, install, versions_by_name};
 pub(crate) use deployment::{Rollout, access, workload};

@@ -10,8 +10,9 @@ use operator_core::{
 
 use crate::{
     Error, EventPolicy, Operator,
+    cluster::{Function, Watched},
     extract::Needs,
-    registry::{Blueprint, Function, Watched, grants::GRANTS},
+    registry::{Blueprint, rbac::GRANTS},
 };
 
 pub(crate) struct Permissions {

@@ -21,7 +21,7 @@ type Label = (&'static str, &'static str);
 
 /// Each handler has one set of labels, so its address stands for it.
 #[derive(Clone, Debug)]
-pub(super) struct OfHandler(pub(super) Arc<HandlerLabels>);
+pub(crate) struct OfHandler(pub(crate) Arc<HandlerLabels>);
 
 impl PartialEq for OfHandler {
     fn eq(&self, other: &Self) -> bool {
@@ -49,10 +49,10 @@ fn escaped(value: &str) -> String {
 }
 
 pub(crate) struct Metrics {
-    pub(super) runs: Family<(OfHandler, [Label; 1]), Counter>,
-    pub(super) durations: Family<OfHandler, Histogram>,
-    pub(super) requests: Family<[Label; 2], Counter>,
-    pub(super) leases_lost: Counter,
+    pub(crate) runs: Family<(OfHandler, [Label; 1]), Counter>,
+    pub(crate) durations: Family<OfHandler, Histogram>,
+    pub(crate) requests: Family<[Label; 2], Counter>,
+    pub(crate) leases_lost: Counter,
 }
 
 impl Default for Metrics {

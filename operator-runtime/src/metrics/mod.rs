@@ -2,14 +2,10 @@
 
 #[cfg_attr(not(feature = "metrics"), path = "absent.rs")]
 mod counters;
-#[cfg(feature = "metrics")]
-mod scrape;
 
 pub(crate) use counters::Metrics;
-#[cfg(not(feature = "metrics"))]
-pub(crate) use counters::render;
 #[cfg(feature = "metrics")]
-pub(crate) use scrape::render;
+pub(crate) use counters::OfHandler;
 
 /// What tells one handler's series from another's.
 #[derive(Debug)]

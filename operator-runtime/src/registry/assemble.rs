@@ -22,14 +22,14 @@ use operator_core::{
 };
 
 use super::{
-    Function, Watched, check,
+    check,
     conversions::{self, Conversion},
-    entry::{Attribute, REGISTRY, Registration},
-    resource::Follower,
+    registration::{Attribute, REGISTRY, Registration},
 };
 use crate::{
-    Error, Operator, children,
-    extract::index::AnyIndex,
+    Error, Operator,
+    cluster::{Follower, Function, Watched},
+    extract::{children, index::AnyIndex},
     metrics::HandlerLabels,
     store::{Duties, Store},
 };

@@ -5,11 +5,12 @@ use std::{any::TypeId, collections::HashSet};
 use operator_core::plan::{Kind, Previous};
 
 use super::{
-    Blueprint, Function,
-    entry::{Attribute, Options},
+    Blueprint,
+    registration::{Attribute, Options},
 };
 use crate::{
     Error,
+    cluster::Function,
     extract::{Needs, States},
     manifests::CrdSource,
 };

@@ -4,9 +4,10 @@ use std::collections::HashMap;
 
 use operator_core::{admission::chain, resource::ResourceId};
 
-use super::{Function, entry::Attribute};
+use super::registration::Attribute;
 use crate::{
     Error,
+    cluster::Function,
     manifests::{CrdSource, versions_by_name},
 };
 

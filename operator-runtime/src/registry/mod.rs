@@ -2,20 +2,18 @@
 
 mod assemble;
 mod check;
-mod configure;
 pub(crate) mod conversions;
 #[doc(hidden)]
-pub(crate) mod entry;
+pub(crate) mod hooks;
+mod matcher;
 #[doc(hidden)]
-pub(crate) mod functions;
+pub(crate) mod rbac;
 #[doc(hidden)]
-pub(crate) mod grants;
-mod resource;
+pub(crate) mod registration;
 #[doc(hidden)]
 pub(crate) mod returns;
 
 pub(crate) use assemble::Blueprint;
 #[cfg(feature = "webhooks")]
 pub(crate) use assemble::secrecy;
-pub use configure::HandlerOptions;
-pub(crate) use resource::{Function, Watched};
+pub(crate) use matcher::Judgement;

@@ -13,7 +13,7 @@ use futures::future::BoxFuture;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::entry::{Typed, short_name};
+use super::registration::{Typed, short_name};
 use crate::{
     Credentials, Requeue,
     extract::{Context, index::Entries},

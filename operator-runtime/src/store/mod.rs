@@ -2,8 +2,9 @@
 //!
 //! Locks are taken in one order: the store's, then a slot's, then the queue's.
 
-mod departure;
-mod slot;
+mod entry;
+mod queue;
+mod removal;
 
 use std::{
     collections::{HashMap, HashSet},
@@ -15,10 +16,11 @@ use std::{
 
 use operator_core::{plan::EventKind, resource::Version};
 use parking_lot::Mutex;
-pub(crate) use slot::{INBOX_LIMIT, Inbox, Presence, Slot, SlotState, Stored};
 
-use self::slot::{ChildState, Life};
-use crate::lease::Term;
+use self::entry::{ChildState, Life};
+pub(crate) use self::entry::{INBOX_LIMIT, Inbox, Presence, Slot, SlotState, Stored};
+pub(crate) use self::queue::{Lane, Queue, Standing};
+use crate::ownership::Term;
 
 /// A place in the order in which this process asked and learned things.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

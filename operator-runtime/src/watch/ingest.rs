@@ -7,12 +7,13 @@ use tracing::Instrument;
 
 use super::{Feed, related};
 use crate::{
-    execute::{Judgement, invoke, span},
+    cluster::Function,
     extract::Context,
+    handler::invoke,
     panic,
-    queue::Lane,
-    registry::Function,
-    store::{self, News, Sighting, Stamp, Stored, Via},
+    registry::Judgement,
+    store::{self, Lane, News, Sighting, Stamp, Stored, Via},
+    worker::span,
 };
 
 /// The watch waits for an index function, so it must be quick.

@@ -9,8 +9,12 @@ use operator_core::{
     wire::Page,
 };
 
-use super::{Feed, Pages};
-use crate::{api::garbled, clock, store::Stamp};
+use super::Feed;
+use crate::{
+    client::{Pages, garbled},
+    clock,
+    store::Stamp,
+};
 
 impl Feed<'_> {
     pub(super) async fn list(&mut self) -> Result<(), Failure> {

@@ -1,28 +1,30 @@
 //! Keeps each resource's store up to date. A watch is live, or is retrying and reported; it never just ends.
 
-mod discover;
 mod ingest;
 mod list;
-mod pages;
 mod related;
 mod stream;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-pub(crate) use discover::{Discovered, discover, is_served, rediscover};
 use futures::future::select_all;
 use operator_core::{
     backoff::Backoff,
     failure::{Cause, Failure, Policy},
     time::Time,
 };
-pub(crate) use pages::Pages;
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
 use self::stream::Ended;
 use crate::{
-    Error, clock, engine::Engine, health::WatchHealth, queue::Lane, registry::Watched, store::Stamp,
+    Error,
+    client::{Discovered, discover, is_served, rediscover},
+    clock,
+    cluster::Watched,
+    health::WatchHealth,
+    manager::Engine,
+    store::{Lane, Stamp},
 };
 
 const CRD_POLL: Duration = Duration::from_secs(2);

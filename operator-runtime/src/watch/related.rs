@@ -5,12 +5,11 @@ use std::{collections::BTreeSet, sync::Arc};
 use operator_core::{children::Mark, object::Object, plan::Kind};
 
 use crate::{
-    engine::Engine,
+    cluster::Watched,
     extract::Context,
+    manager::Engine,
     panic,
-    queue::Lane,
-    registry::Watched,
-    store::{self, INBOX_LIMIT, Inbox, News, Slot},
+    store::{self, INBOX_LIMIT, Inbox, Lane, News, Slot},
 };
 
 /// Waking more objects than this at once is a backlog, not a live change.

@@ -10,9 +10,9 @@ use operator_core::{
 };
 use tokio::time::{Instant, timeout_at};
 
-use super::{Feed, pages};
+use super::Feed;
 use crate::{
-    api::{OBJECT_LIMIT, garbled},
+    client::{OBJECT_LIMIT, garbled, pages},
     health::WatchHealth,
 };
 

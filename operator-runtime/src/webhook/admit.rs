@@ -19,10 +19,12 @@ use super::{
     server::{Refusal, malformed},
 };
 use crate::{
-    engine::Engine,
-    execute::{Judgement, invoke, span},
+    cluster::Function,
     extract::{Admission, Context, Edit, Review},
-    registry::{Function, secrecy},
+    handler::invoke,
+    manager::Engine,
+    registry::{Judgement, secrecy},
+    worker::span,
 };
 
 const IDENTITY_PATIENCE: Duration = Duration::from_secs(2);

@@ -8,7 +8,6 @@ use std::{
 
 use base64::{Engine as _, prelude::BASE64_STANDARD};
 use operator_core::{
-    auth,
     failure::{Cause, Failure},
     time::Time,
 };
@@ -23,9 +22,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::{
-    api::{Api, Verb},
+    client::{Api, Verb, auth, tls_provider},
     clock,
-    login::tls_provider,
 };
 
 /// How many CAs from files stay in a bundle, since replicas see a new file at different times.
@@ -70,11 +68,6 @@ pub(super) struct Certificates {
     /// The newest CA that every configuration has been given.
     published: String,
     pub(super) presented: Arc<Presented>,
-}
-
-/// The Secret through which the replicas behind a Service share their certificates.
-pub(super) fn secret_name(service: &str) -> String {
-    format!("{service}-webhook-tls")
 }
 
 impl Certificates {

@@ -5,13 +5,11 @@ use std::time::Duration;
 use operator_core::{admission::NOT_A_RELEASE, resource::ResourceId};
 use serde_json::{Value, json};
 
-use super::settings::Reach;
 use crate::{
-    engine::Engine,
-    registry::{
-        Function,
-        entry::{Attribute, FailurePolicy},
-    },
+    cluster::Function,
+    config::webhooks::Reach,
+    manager::Engine,
+    registry::registration::{Attribute, FailurePolicy},
 };
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(9);

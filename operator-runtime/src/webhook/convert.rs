@@ -11,10 +11,12 @@ use super::{
     server::{Refusal, malformed},
 };
 use crate::{
-    engine::Engine,
-    execute::{Judgement, invoke, span},
+    cluster::Function,
     extract::Context,
-    registry::{Function, secrecy},
+    handler::invoke,
+    manager::Engine,
+    registry::{Judgement, secrecy},
+    worker::span,
 };
 
 const TIMEOUT: Duration = Duration::from_secs(10);

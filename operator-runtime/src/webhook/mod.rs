@@ -5,10 +5,8 @@ mod admit;
 mod certificates;
 mod configuration;
 mod convert;
-mod install;
 mod registrar;
 mod server;
-mod settings;
 
 use std::{
     net::{Ipv4Addr, Ipv6Addr, TcpListener},
@@ -16,15 +14,19 @@ use std::{
     time::Duration,
 };
 
-use operator_core::auth::is_loopback;
-pub(crate) use settings::{Flags, Settings};
 use tokio::{task::JoinSet, time::timeout};
 use tokio_util::sync::CancellationToken;
 
-use self::{registrar::Registrar, settings::Reach};
-use crate::{Error, engine::Engine, health::server::bind_everywhere, manifests::Crd};
+use self::registrar::Registrar;
+use crate::{
+    Error,
+    client::auth::is_loopback,
+    config::webhooks::{Reach, WEBHOOK_PORT},
+    manager::Engine,
+    manifests::Crd,
+    server::bind_everywhere,
+};
 
-const DEFAULT_PORT: u16 = 9443;
 /// How long it takes a Service, or the API server, to stop sending us requests.
 const SERVICE_DRAIN: Duration = Duration::from_secs(3);
 const LOCAL_DRAIN: Duration = Duration::from_millis(500);
@@ -69,7 +71,7 @@ impl Webhooks {
                 TcpListener::bind((host.parse().unwrap_or(Ipv4Addr::LOCALHOST), *port))
             }
             (None, Reach::Url { port, .. }) => bind_everywhere(*port),
-            (None, Reach::Service { .. }) => bind_everywhere(DEFAULT_PORT),
+            (None, Reach::Service { .. }) => bind_everywhere(WEBHOOK_PORT),
         };
         let listener = listener.map_err(|error| {
             Error::Setup(format!("cannot serve webhooks: {error}; choose another --webhook-addr"))

@@ -13,18 +13,18 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    certificates::{Certificates, Origin, Presented, secret_name},
+    certificates::{Certificates, Origin, Presented},
     configuration::hooks,
-    settings::Reach,
 };
 use crate::{
     Error,
-    api::{Api, Verb},
+    client::{Api, Verb},
     clock,
-    engine::Engine,
-    health::server::in_a_pod,
+    config::webhooks::{Reach, secret_name},
+    manager::Engine,
     manifests::Crd,
-    registry::entry::Attribute,
+    registry::registration::Attribute,
+    server::in_a_pod,
 };
 
 const ROUND: Duration = Duration::from_secs(5);

@@ -1,0 +1,273 @@
+//! The operator's own requests. Each has a time limit and a size limit, and fails with a classified cause.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use http::{Method, Request, Response, header};
+use http_body_util::{BodyExt, LengthLimitError, Limited, combinators::UnsyncBoxBody};
+use kube::{Client, client::Body};
+use operator_core::failure::{self, Cause, Failure, Reply, classify};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tokio::{sync::Semaphore, time::timeout};
+use tower::BoxError;
+
+use super::{Session, batching::BATCH};
+use crate::metrics::Metrics;
+
+/// More than this gains nothing from the server and draws 429s.
+const WRITES_IN_FLIGHT: usize = 16;
+/// A webhook may take 30 seconds.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(40);
+const LIST_TIMEOUT: Duration = Duration::from_secs(65);
+const READ_TIMEOUT: Duration = Duration::from_secs(10);
+pub(crate) const OBJECT_LIMIT: usize = 16 << 20;
+const LONG_REPLY: usize = 32 << 10;
+const PAGE_LIMIT: usize = 128 << 20;
+
+pub(crate) type ReplyBody = UnsyncBoxBody<Bytes, kube::Error>;
+
+pub(crate) fn boxed(
+    body: impl hyper::body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+) -> ReplyBody {
+    body.map_err(|error| kube::Error::Service(error.into())).boxed_unsync()
+}
+
+/// A kind of write.
+#[derive(Clone, Copy)]
+pub(crate) enum Verb {
+    Create,
+    Merge,
+    Apply,
+    Delete,
+}
+
+impl Verb {
+    pub(crate) fn word(self) -> &'static str {
+        match self {
+            Self::Create => "create",
+            Self::Merge | Self::Apply => "patch",
+            Self::Delete => "delete",
+        }
+    }
+}
+
+pub(crate) struct Api {
+    client: Client,
+    /// The session behind `client`, if it is ours: going straight to it saves a task switch.
+    session: Option<Session>,
+    field_manager: String,
+    writes: Semaphore,
+    pub(crate) metrics: Arc<Metrics>,
+}
+
+impl Api {
+    pub(crate) fn new(client: Client, session: Option<Session>, field_manager: &str) -> Self {
+        Self {
+            client,
+            // While replies are read in batches, half a batch has been answered on average.
+            writes: Semaphore::new(WRITES_IN_FLIGHT + if session.is_some() { BATCH / 2 } else { 0 }),
+            session,
+            field_manager: field_manager.into(),
+            metrics: Arc::default(),
+        }
+    }
+
+    pub(crate) fn client(&self) -> &Client {
+        &self.client
+    }
+
+    pub(crate) fn session(&self) -> Option<&Session> {
+        self.session.as_ref()
+    }
+
+    pub(crate) async fn get(&self, path: &str) -> Result<Bytes, Failure> {
+        self.exchange("get", request(Method::GET, path, None)?, READ_TIMEOUT, OBJECT_LIMIT, Vec::new()).await
+    }
+
+    pub(crate) async fn get_as<T: DeserializeOwned>(&self, path: &str) -> Result<T, Failure> {
+        serde_json::from_slice(&self.get(path).await?).map_err(|_| garbled())
+    }
+
+    /// `None` if there is no such object.
+    pub(crate) async fn get_optional(&self, path: &str) -> Result<Option<Value>, Failure> {
+        match self.get(path).await {
+            Err(failure) if *failure.cause() == Cause::Gone => Ok(None),
+            found => operator_core::json::parse(found?).ok_or_else(garbled).map(Some),
+        }
+    }
+
+    pub(crate) async fn page(&self, path: &str) -> Result<Bytes, Failure> {
+        self.page_over(path, Bytes::new()).await
+    }
+
+    /// Takes the memory of an `earlier` page. Freed pages would stay resident, some for each thread.
+    pub(crate) async fn page_over(&self, path: &str, earlier: Bytes) -> Result<Bytes, Failure> {
+        let mut room = Vec::from(earlier);
+        room.clear();
+        self.exchange("list", request(Method::GET, path, None)?, LIST_TIMEOUT, PAGE_LIMIT, room).await
+    }
+
+    pub(crate) async fn list_as<T: DeserializeOwned>(&self, path: &str) -> Result<T, Failure> {
+        serde_json::from_slice(&self.page(path).await?).map_err(|_| garbled())
+    }
+
+    pub(crate) async fn stream(&self, path: &str) -> Result<ReplyBody, Failure> {
+        let mut request = request(Method::GET, path, None)?;
+        // A compressed stream is buffered, and so delayed.
+        request.headers_mut().insert(header::ACCEPT_ENCODING, http::HeaderValue::from_static("identity"));
+        let opened = self.within(READ_TIMEOUT, self.open(request)).await;
+        self.metrics.requested("watch", opened.as_ref().err());
+        opened
+    }
+
+    pub(crate) async fn write(&self, verb: Verb, path: &str, body: &Value) -> Result<Bytes, Failure> {
+        let _permit = match self.writes.try_acquire() {
+            Ok(permit) => Some(permit),
+            Err(_) => {
+                let _queued = self.session.as_ref().map(|session| session.batcher.queue());
+                self.writes.acquire().await.ok()
+            }
+        };
+        self.write_at_once(verb, path, body).await
+    }
+
+    /// A write that does not queue behind those for objects.
+    pub(crate) async fn write_at_once(&self, verb: Verb, path: &str, body: &Value) -> Result<Bytes, Failure> {
+        let managed = |more: &str| [path, "?fieldManager=", &self.field_manager, more].concat();
+        let (method, content_type, path) = match verb {
+            Verb::Create => (Method::POST, "application/json", managed("")),
+            Verb::Merge => (Method::PATCH, "application/merge-patch+json", managed("")),
+            Verb::Apply => (Method::PATCH, "application/apply-patch+yaml", managed("&force=true")),
+            Verb::Delete => (Method::DELETE, "application/json", path.to_owned()),
+        };
+        self.exchange(
+            verb.word(),
+            request(method, &path, Some((content_type, body)))?,
+            WRITE_TIMEOUT,
+            OBJECT_LIMIT,
+            Vec::new(),
+        )
+        .await
+    }
+
+    /// A connection went silent. Those that idle in the pool are no more to be trusted.
+    pub(crate) fn distrust_connections(&self) {
+        self.session.iter().for_each(Session::reconnect);
+    }
+
+    async fn exchange(
+        &self,
+        verb: &'static str,
+        request: Request<Body>,
+        patience: Duration,
+        limit: usize,
+        room: Vec<u8>,
+    ) -> Result<Bytes, Failure> {
+        let reply =
+            self.within(patience, async { self.gather(self.open(request).await?, limit, room).await }).await;
+        self.metrics.requested(verb, reply.as_ref().err());
+        reply
+    }
+
+    /// Gives one of the requests above less time than it has by itself.
+    pub(crate) async fn promptly<T>(
+        &self,
+        verb: &'static str,
+        patience: Duration,
+        request: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, Failure> {
+        let answer = self.within(patience, async { Ok(request.await) }).await;
+        answer.inspect_err(|silence| self.metrics.requested(verb, Some(silence)))?
+    }
+
+    async fn within<T>(
+        &self,
+        patience: Duration,
+        work: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, Failure> {
+        timeout(patience, work).await.unwrap_or_else(|_| {
+            self.distrust_connections();
+            Err(Failure::new(
+                Cause::Unavailable,
+                format!("no answer within {}", operator_core::time::rounded(patience)),
+            ))
+        })
+    }
+
+    /// The server sends a long reply in pieces of a few KiB, and to wake for each costs more than to parse it.
+    async fn gather(&self, mut body: ReplyBody, limit: usize, mut whole: Vec<u8>) -> Result<Bytes, Failure> {
+        let mut batching = None;
+        while let Some(frame) = body.frame().await {
+            let piece = frame.map_err(cut_short)?.into_data().unwrap_or_default();
+            if whole.is_empty() && piece.len() <= limit && hyper::body::Body::is_end_stream(&body) {
+                return Ok(piece);
+            }
+            if whole.len() + piece.len() > limit {
+                return Err(too_long(limit));
+            }
+            whole.extend_from_slice(&piece);
+            if whole.len() > LONG_REPLY && batching.is_none() {
+                batching = self.session.as_ref().map(|session| session.batcher.queue());
+            }
+        }
+        Ok(whole.into())
+    }
+
+    async fn open(&self, request: Request<Body>) -> Result<ReplyBody, Failure> {
+        let response = match &self.session {
+            Some(session) => session.send(request).await?,
+            None => self.client.send(request).await.map_err(|error| transport_failure(&error))?.map(boxed),
+        };
+        if response.status().is_success() { Ok(response.into_body()) } else { Err(refusal(response).await) }
+    }
+}
+
+async fn refusal(response: Response<ReplyBody>) -> Failure {
+    let (head, body) = response.into_parts();
+    let body = collect(body, OBJECT_LIMIT).await.unwrap_or_default();
+    let retry_after = head.headers.get(header::RETRY_AFTER).and_then(|value| value.to_str().ok());
+    classify(&failure::Request::new(), &Reply::new(head.status.as_u16(), &body).retry_after(retry_after))
+        .unwrap_or_else(garbled)
+}
+
+fn request(
+    method: Method,
+    path: &str,
+    body: Option<(&'static str, &Value)>,
+) -> Result<Request<Body>, Failure> {
+    let builder = Request::builder().method(method).uri(path);
+    let request = match body {
+        Some((content_type, body)) => builder
+            .header(header::CONTENT_TYPE, http::HeaderValue::from_static(content_type))
+            .body(serde_json::to_vec(body).unwrap_or_default().into()),
+        None => builder.body(Body::empty()),
+    };
+    request
+        .map_err(|error| Failure::new(Cause::Invalid, format!("cannot make a request for {path}: {error}")))
+}
+
+pub(crate) async fn collect(body: ReplyBody, limit: usize) -> Result<Bytes, Failure> {
+    match Limited::new(body, limit).collect().await {
+        Ok(collected) => Ok(collected.to_bytes()),
+        Err(error) if error.is::<LengthLimitError>() => Err(too_long(limit)),
+        Err(error) => Err(cut_short(error)),
+    }
+}
+
+fn too_long(limit: usize) -> Failure {
+    Failure::new(Cause::TooLarge, format!("a reply is over {} MiB", limit >> 20))
+}
+
+fn cut_short(error: impl std::fmt::Display) -> Failure {
+    Failure::new(Cause::Unavailable, format!("the reply was cut short: {error}"))
+}
+
+pub(crate) fn transport_failure(error: &kube::Error) -> Failure {
+    Failure::of(error).unwrap_or_else(|| Failure::new(Cause::Unavailable, error.to_string()))
+}
+
+/// The parser's own message is left out, since it may quote the body.
+pub(crate) fn garbled() -> Failure {
+    Failure::new(Cause::Unavailable, "the reply is not the JSON that Kubernetes sends")
+}

@@ -1,0 +1,174 @@
+//! Where the cluster is and who we are, found as kubectl finds them, and never anonymous by accident.
+//!
+//! No error here quotes a file's contents or a plugin's output.
+
+mod credentials;
+pub(crate) mod exec;
+mod files;
+mod kubeconfig;
+
+use std::{ffi::OsString, path::PathBuf};
+
+pub(crate) use credentials::Credentials;
+pub(crate) use files::{pem, text};
+use kube::config::{AuthInfo, Cluster, ExecConfig};
+
+/// Says what is wrong with a source of credentials, and where.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct AuthError(pub String);
+
+/// Everything outside the program that decides where it looks.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Environment {
+    /// `--kubeconfig`.
+    pub(crate) kubeconfig: Option<PathBuf>,
+    /// `--context`.
+    pub(crate) context: Option<String>,
+    /// The `KUBECONFIG` variable.
+    pub(crate) kubeconfig_list: Option<OsString>,
+    /// The home directory.
+    pub(crate) home: Option<PathBuf>,
+    /// `KUBERNETES_SERVICE_HOST` and `KUBERNETES_SERVICE_PORT`.
+    pub(crate) service: Option<(String, String)>,
+    /// Where a pod's token, CA and namespace are mounted.
+    pub(crate) service_account: PathBuf,
+}
+
+/// A cluster and a user, with paths made absolute.
+#[derive(Clone, Debug)]
+pub(crate) struct Located {
+    /// Where they were found, for messages.
+    pub(crate) origin: String,
+    /// The context's name; `None` in a pod.
+    pub(crate) context: Option<String>,
+    /// The server.
+    pub(crate) cluster: Cluster,
+    /// The default namespace.
+    pub(crate) namespace: Option<String>,
+    /// The user, or why there is none.
+    pub(crate) user: Result<AuthInfo, AuthError>,
+}
+
+/// How credentials are had for a user.
+pub(crate) enum Source<'a> {
+    /// They stand in the kubeconfig, or in files that it names.
+    Static(Credentials),
+    /// A plugin prints them.
+    Exec(&'a ExecConfig),
+    /// An OIDC provider refreshes them; this is its `config`.
+    Oidc(&'a std::collections::HashMap<String, String>),
+}
+
+impl Environment {
+    /// This process's.
+    pub(crate) fn of_process() -> Self {
+        let variable = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
+        let mounted = variable("OPERATOR_SERVICE_ACCOUNT_DIR")
+            .unwrap_or_else(|| "/var/run/secrets/kubernetes.io/serviceaccount".into());
+        Self {
+            kubeconfig_list: std::env::var_os("KUBECONFIG").filter(|list| !list.is_empty()),
+            home: std::env::home_dir(),
+            service: variable("KUBERNETES_SERVICE_HOST").zip(variable("KUBERNETES_SERVICE_PORT")),
+            service_account: mounted.into(),
+            ..Self::default()
+        }
+    }
+
+    /// Finds the cluster. A kubeconfig that is there but broken is an error, not a reason to look on.
+    pub(crate) fn locate(&self) -> Result<Located, AuthError> {
+        let mut looked = Vec::new();
+        if let Some(located) = kubeconfig::locate(self, &mut looked)? {
+            return Ok(located);
+        }
+        if self.kubeconfig.is_none() && self.context.is_none() {
+            if let Some((host, port)) = &self.service {
+                return Ok(self.in_cluster(host, port));
+            }
+            looked.push("in-cluster: KUBERNETES_SERVICE_HOST is not set, so this is not a pod".into());
+        }
+        let advice = if self.kubeconfig.is_some() {
+            "Fix that path"
+        } else {
+            "Set KUBECONFIG, pass --kubeconfig, or run in a pod"
+        };
+        Err(AuthError(format!("looked in {}. {advice}", looked.join("; "))))
+    }
+
+    fn in_cluster(&self, host: &str, port: &str) -> Located {
+        let file = |name: &str| self.service_account.join(name);
+        let path = |name: &str| Some(file(name).to_string_lossy().into_owned());
+        let server = if host.contains(':') {
+            format!("https://[{host}]:{port}")
+        } else {
+            format!("https://{host}:{port}")
+        };
+        let missing =
+            format!("{} is missing; set automountServiceAccountToken to true", file("token").display());
+        Located {
+            origin: "the pod's service account".into(),
+            context: None,
+            cluster: Cluster {
+                server: Some(server),
+                certificate_authority: path("ca.crt"),
+                ..Cluster::default()
+            },
+            namespace: text(&file("namespace")).ok().map(|namespace| namespace.trim().to_owned()),
+            user: file("token")
+                .exists()
+                .then(|| AuthInfo { token_file: path("token"), ..AuthInfo::default() })
+                .ok_or(AuthError(missing)),
+        }
+    }
+}
+
+impl Located {
+    /// Picks the source as kubectl does: what stands in the file comes before a plugin.
+    pub(crate) fn source(&self) -> Result<Source<'_>, AuthError> {
+        // `kubectl proxy` adds credentials of its own.
+        let plain_host = self.cluster.server.as_ref().and_then(|server| server.strip_prefix("http://"));
+        let proxied = plain_host.is_some();
+        let user = match &self.user {
+            // Credentials do not cross a network unencrypted.
+            _ if plain_host.is_some_and(|host| !is_loopback(host)) => {
+                return Ok(Source::Static(Credentials::default()));
+            }
+            Err(_) if proxied => return Ok(Source::Static(Credentials::default())),
+            user => user.as_ref().map_err(Clone::clone)?,
+        };
+        let written = Credentials::written_in(user)?;
+        match (&user.exec, &user.auth_provider) {
+            _ if !written.is_empty() => Ok(Source::Static(written)),
+            (Some(exec), _) => Ok(Source::Exec(exec)),
+            (None, Some(provider)) if provider.name == "oidc" => Ok(Source::Oidc(&provider.config)),
+            (None, Some(provider)) => Err(AuthError(format!(
+                "kubectl no longer supports the auth-provider {:?}, and neither do we; use its exec plugin",
+                provider.name
+            ))),
+            (None, None) if proxied => Ok(Source::Static(written)),
+            (None, None) => Err(AuthError(
+                "the user has no token, tokenFile, client certificate, exec plugin or auth-provider".into(),
+            )),
+        }
+    }
+
+    /// The server's CA bundle, read afresh; `None` means the system's roots.
+    pub(crate) fn certificate_authority(&self) -> Result<Option<Vec<u8>>, AuthError> {
+        pem(
+            "certificate-authority",
+            self.cluster.certificate_authority_data.as_deref(),
+            self.cluster.certificate_authority.as_deref(),
+        )
+    }
+}
+
+/// Whether `host`, perhaps with a port and a path after it, is this machine.
+pub(crate) fn is_loopback(host: &str) -> bool {
+    let host = match host.strip_prefix('[') {
+        Some(bracketed) => bracketed.split(']').next(),
+        None => host.split([':', '/']).next(),
+    };
+    host.is_some_and(|host| {
+        host == "localhost" || host.parse::<std::net::IpAddr>().is_ok_and(|address| address.is_loopback())
+    })
+}

@@ -1,0 +1,56 @@
+use std::time::{Duration, SystemTime};
+
+use super::auth::{self, AuthError};
+
+/// What an `on::login` handler returns. `Debug` shows no secret.
+///
+/// ```
+/// # use operator_runtime::prelude::*;
+/// # use std::time::Duration;
+/// # async fn ask_the_vault() -> Result<String> { Ok(String::new()) }
+/// #[on::login]
+/// async fn login() -> Result<Credentials> {
+///     Ok(Credentials::token(ask_the_vault().await?).expires_in(Duration::from_secs(900)))
+/// }
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Credentials {
+    pub(crate) proof: Result<auth::Credentials, AuthError>,
+    pub(crate) expires: Option<SystemTime>,
+    pub(crate) server: Option<String>,
+    pub(crate) certificate_authority: Option<Vec<u8>>,
+}
+
+impl Credentials {
+    /// A bearer token.
+    pub fn token(token: impl AsRef<str>) -> Self {
+        Self::of(auth::Credentials::bearer(token.as_ref()))
+    }
+
+    /// A client certificate and its key, both as PEM.
+    pub fn certificate(certificate: impl Into<Vec<u8>>, key: impl AsRef<[u8]>) -> Self {
+        let identity = Some((certificate.into(), String::from_utf8_lossy(key.as_ref()).into_owned().into()));
+        Self::of(Ok(auth::Credentials { identity, ..Default::default() }))
+    }
+
+    fn of(proof: Result<auth::Credentials, AuthError>) -> Self {
+        Self { proof, expires: None, server: None, certificate_authority: None }
+    }
+
+    /// Has the handler called again shortly before this much time has passed. Without it, the
+    /// handler is called again only when the server refuses the credentials.
+    pub fn expires_in(self, life: Duration) -> Self {
+        Self { expires: SystemTime::now().checked_add(life), ..self }
+    }
+
+    /// The API server's URL. Without it, the server is that of the kubeconfig or the pod.
+    pub fn server(self, url: impl Into<String>) -> Self {
+        Self { server: Some(url.into()), ..self }
+    }
+
+    /// The CA that signed the server's certificate, as PEM.
+    pub fn certificate_authority(self, pem: impl Into<Vec<u8>>) -> Self {
+        Self { certificate_authority: Some(pem.into()), ..self }
+    }
+}

@@ -1,0 +1,36 @@
+//! Asks about one group at a time, so that a broken group elsewhere does not matter.
+
+use operator_core::{
+    failure::{Failure, Policy},
+    resource::{ResourceId, Served},
+};
+
+use super::Api;
+use crate::cluster::Watched;
+
+pub(crate) enum Discovered {
+    Served(Served),
+    /// With what is served instead.
+    Missing(String),
+}
+
+pub(crate) async fn discover(api: &Api, id: &ResourceId) -> Result<Discovered, Failure> {
+    match api.get_as(&id.discovery_path()).await {
+        Ok(listed) => Ok(id.find_in(&listed).map_or_else(Discovered::Missing, Discovered::Served)),
+        Err(failure) if matches!(failure.policy(), Policy::Rediscover | Policy::Forget) => {
+            Ok(Discovered::Missing(id.missing_from(&api.get_as("/apis").await?)))
+        }
+        Err(failure) => Err(failure),
+    }
+}
+
+pub(crate) async fn is_served(api: &Api, id: &ResourceId) -> bool {
+    matches!(discover(api, id).await, Ok(Discovered::Served(_)))
+}
+
+/// Refreshes what is known about a resource. A failure shows soon enough in its watch.
+pub(crate) async fn rediscover(api: &Api, watched: &Watched) {
+    if let Ok(Discovered::Served(served)) = discover(api, &watched.id).await {
+        watched.set_served(served);
+    }
+}

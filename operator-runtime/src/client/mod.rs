@@ -1,0 +1,25 @@
+//! Talks to the API server: credentials, connections, and requests with limits and classified failures.
+
+mod api;
+pub(crate) mod auth;
+mod batching;
+mod credentials;
+mod discovery;
+mod identity;
+mod oidc;
+pub(crate) mod pages;
+mod plugin;
+mod provider;
+mod session;
+mod transport;
+
+pub use self::credentials::Credentials;
+pub(crate) use self::{
+    api::{Api, OBJECT_LIMIT, Verb, garbled},
+    discovery::{Discovered, discover, is_served, rediscover},
+    identity::{announce, who_am_i},
+    pages::Pages,
+    provider::{Login, Provider},
+    session::Session,
+    transport::tls_provider,
+};

@@ -1,0 +1,155 @@
+//! The kubeconfig's `oidc` auth-provider: an ID token, renewed with a refresh token.
+
+use std::{
+    collections::HashMap,
+    time::{Duration, SystemTime},
+};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use http::{Method, Request, Uri, header};
+use kube::config::Cluster;
+use operator_core::backoff::fingerprint;
+use secrecy::{ExposeSecret, SecretString};
+use serde_json::Value;
+
+use super::{
+    api::collect,
+    auth::{AuthError, Credentials, pem},
+    transport::{Route, Transport},
+};
+
+const PATIENCE: Duration = Duration::from_secs(20);
+const REPLY_LIMIT: usize = 1 << 20;
+
+#[derive(Default)]
+pub(super) struct Oidc {
+    /// The fingerprint of the kubeconfig's tokens when they were last taken from it.
+    taken: Option<u64>,
+    /// The provider may hand out a new one with each refresh.
+    refresh_token: Option<SecretString>,
+}
+
+struct Issuer<'a> {
+    authority: Option<Vec<u8>>,
+    user_agent: &'a str,
+}
+
+impl Oidc {
+    pub(super) async fn credentials(
+        &mut self,
+        config: &HashMap<String, String>,
+        refused: bool,
+        user_agent: &str,
+    ) -> Result<Credentials, AuthError> {
+        let get = |key: &str| config.get(key).map(String::as_str).filter(|value| !value.is_empty());
+        let written = fingerprint((get("id-token"), get("refresh-token")));
+        let is_new = self.taken.replace(written) != Some(written);
+        if is_new {
+            self.refresh_token = get("refresh-token").map(Into::into);
+        }
+        let unexpired = get("id-token")
+            .map(Credentials::id_token)
+            .transpose()?
+            .filter(|token| token.expires.is_none_or(|expires| expires > SystemTime::now()));
+        if let Some(token) = unexpired.filter(|_| is_new || (self.refresh_token.is_none() && !refused)) {
+            return Ok(token);
+        }
+        let refreshed = tokio::time::timeout(PATIENCE, self.refresh(get, user_agent)).await;
+        let refreshed = refreshed.unwrap_or_else(|_| Err(AuthError("the issuer does not answer".into())));
+        refreshed.map_err(|why| AuthError(format!("cannot refresh the OIDC id-token: {why}")))
+    }
+
+    async fn refresh<'a>(
+        &mut self,
+        get: impl Fn(&str) -> Option<&'a str>,
+        user_agent: &str,
+    ) -> Result<Credentials, AuthError> {
+        let missing = |key: &str| AuthError(format!("the auth-provider has no {key}; log in again"));
+        let need = |key: &str| get(key).ok_or_else(|| missing(key));
+        let refresh_token =
+            self.refresh_token.as_ref().ok_or_else(|| missing("refresh-token"))?.expose_secret();
+        let authority = pem(
+            "idp-certificate-authority",
+            get("idp-certificate-authority-data"),
+            get("idp-certificate-authority"),
+        )?;
+        let issuer = Issuer { authority, user_agent };
+        let discovery =
+            format!("{}/.well-known/openid-configuration", need("idp-issuer-url")?.trim_end_matches('/'));
+        let discovery = issuer.ask(&discovery, None, None).await?;
+        let endpoint = discovery["token_endpoint"]
+            .as_str()
+            .ok_or_else(|| AuthError("the issuer names no token_endpoint".into()))?;
+
+        let (client, secret) = (need("client-id")?, get("client-secret"));
+        let form = |with_secret: bool| {
+            let fields =
+                [("grant_type", "refresh_token"), ("refresh_token", refresh_token), ("client_id", client)];
+            let secret = secret.filter(|_| with_secret).map(|secret| ("client_secret", secret));
+            Some(
+                form_urlencoded::Serializer::new(String::new())
+                    .extend_pairs(fields)
+                    .extend_pairs(secret)
+                    .finish(),
+            )
+        };
+        let escaped = |text: &str| form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>();
+        let basic = secret.map(|secret| {
+            format!("Basic {}", BASE64_STANDARD.encode(format!("{}:{}", escaped(client), escaped(secret))))
+        });
+        // Issuers take the client's secret in a header or in the form, and do not reliably say which.
+        let reply = match issuer.ask(endpoint, form(false), basic).await {
+            Err(_) if secret.is_some() => issuer.ask(endpoint, form(true), None).await?,
+            reply => reply?,
+        };
+        if let Some(rotated) = reply["refresh_token"].as_str() {
+            self.refresh_token = Some(rotated.into());
+        }
+        Credentials::id_token(
+            reply["id_token"].as_str().ok_or_else(|| AuthError("the issuer returned no id_token".into()))?,
+        )
+    }
+}
+
+impl Issuer<'_> {
+    async fn ask(
+        &self,
+        url: &str,
+        form: Option<String>,
+        authorization: Option<String>,
+    ) -> Result<Value, AuthError> {
+        let refuse = |why: &dyn std::fmt::Display| AuthError(format!("{url}: {why}"));
+        let uri: Uri = url.parse().map_err(|error| refuse(&error))?;
+        let (scheme, host) =
+            uri.scheme().zip(uri.authority()).ok_or_else(|| refuse(&"not an absolute URL"))?;
+        let cluster = Cluster { server: Some(format!("{scheme}://{host}")), ..Cluster::default() };
+        let transport = Transport::new(
+            Route::new(&cluster, None, self.authority.clone(), None, self.user_agent),
+            &Default::default(),
+        )?;
+        let mut request = Request::get(uri.path_and_query().map_or("/", |path| path.as_str()));
+        if form.is_some() {
+            request = request
+                .method(Method::POST)
+                .header(header::CONTENT_TYPE, "application/x-www-form-urlencoded");
+        }
+        if let Some(authorization) = authorization {
+            request = request.header(header::AUTHORIZATION, authorization);
+        }
+        let request =
+            request.body(form.unwrap_or_default().into_bytes().into()).map_err(|error| refuse(&error))?;
+        let (head, body) =
+            transport.send(request).await.map_err(|error| refuse(&error.failure))?.into_parts();
+        let reply: Value =
+            serde_json::from_slice(&collect(body, REPLY_LIMIT).await.map_err(|why| refuse(&why))?)
+                .unwrap_or_default();
+        if head.status.is_success() {
+            return Ok(reply);
+        }
+        // Only OAuth's fixed error codes are shown: the description may repeat the token.
+        let code = reply["error"]
+            .as_str()
+            .filter(|code| code.len() < 32 && code.chars().all(|c| c.is_ascii_lowercase() || c == '_'));
+        Err(refuse(&format!("HTTP {} {}", head.status.as_u16(), code.unwrap_or_default())))
+    }
+}

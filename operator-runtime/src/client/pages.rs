@@ -1,0 +1,78 @@
+//! A list in pages whose size follows that of the objects.
+
+use bytes::Bytes;
+use operator_core::{
+    failure::{Cause, Failure},
+    wire::{Page, Wire},
+};
+
+use super::{Api, garbled};
+
+/// Small, until the size of the objects is known.
+const FIRST_PAGE: usize = 20;
+const LARGEST_PAGE: usize = 500;
+const PAGE_BYTES: usize = 2 << 20;
+
+pub(crate) struct Pages {
+    collection: String,
+    selector: Option<(&'static str, String)>,
+    size: usize,
+    /// The token of the next page; `None` after the last.
+    next: Option<String>,
+    last: Bytes,
+    /// Where the list stands.
+    pub(crate) version: String,
+}
+
+impl Pages {
+    pub(crate) fn new(collection: String, selector: Option<(&'static str, String)>) -> Self {
+        Self {
+            collection,
+            selector,
+            size: FIRST_PAGE,
+            next: Some(String::new()),
+            last: Bytes::new(),
+            version: String::new(),
+        }
+    }
+
+    /// The next page, to be given to [`read`](Self::read).
+    pub(crate) async fn fetch(&mut self, api: &Api) -> Result<Option<Bytes>, Failure> {
+        while let Some(next) = &self.next {
+            let url = url(
+                &self.collection,
+                &[("limit", &self.size.to_string()), ("continue", next)],
+                &self.selector,
+            );
+            match api.page_over(&url, std::mem::take(&mut self.last)).await {
+                Err(failure) if *failure.cause() == Cause::TooLarge && self.size > 1 => self.size /= 2,
+                body => {
+                    self.last = body?;
+                    return Ok(Some(self.last.clone()));
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    pub(crate) fn read<'a>(&mut self, body: &'a [u8]) -> Result<Vec<Wire<'a>>, Failure> {
+        let Page { metadata, items } = Page::parse(body).ok_or_else(garbled)?;
+        if let Some(each) = body.len().checked_div(items.len()) {
+            self.size = (PAGE_BYTES / each.max(1)).clamp(2, LARGEST_PAGE);
+        }
+        (self.next, self.version) =
+            (Some(metadata.next).filter(|next| !next.is_empty()), metadata.resource_version);
+        Ok(items)
+    }
+}
+
+/// Leaves out parameters that are empty.
+pub(crate) fn url(
+    collection: &str,
+    parameters: &[(&str, &str)],
+    selector: &Option<(&'static str, String)>,
+) -> String {
+    let mut query = form_urlencoded::Serializer::new(String::new());
+    query.extend_pairs(parameters.iter().filter(|(_, value)| !value.is_empty())).extend_pairs(selector);
+    format!("{collection}?{}", query.finish())
+}

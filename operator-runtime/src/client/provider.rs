@@ -1,0 +1,160 @@
+//! Gets one set of credentials from wherever they come from.
+
+use std::time::{Duration, SystemTime};
+
+use http::HeaderValue;
+use kube::config::Cluster;
+use secrecy::{ExposeSecret, SecretString};
+
+use super::{
+    Credentials,
+    auth::{self, AuthError, Environment, Located, Source},
+    oidc::Oidc,
+    plugin,
+    transport::Route,
+};
+use crate::{
+    cluster::Function,
+    extract::{Context, States},
+    handler::{Call, invoke},
+    registry::returns::Callable,
+};
+
+const LOGIN_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// An `on::login` handler.
+pub(crate) struct Login {
+    call: Callable,
+    context: Context,
+}
+
+impl Login {
+    pub(crate) fn new(function: &Function, states: States) -> Self {
+        let mut call: Call = Context::bare(states, function, None);
+        call.run.time_limit.get_or_insert(LOGIN_TIMEOUT);
+        Self { call: function.entry.call.clone(), context: call.into() }
+    }
+
+    async fn credentials(&self) -> Result<Credentials, AuthError> {
+        let returned = invoke(&self.call, &self.context).await.map_err(|fault| AuthError(fault.message))?;
+        let credentials = returned.value.and_then(|value| value.downcast().ok());
+        credentials
+            .map(|credentials| *credentials)
+            .ok_or_else(|| AuthError("it returned no credentials".into()))
+    }
+}
+
+pub(super) struct Grant {
+    pub(super) route: Route,
+    pub(super) authorization: Option<HeaderValue>,
+    pub(super) expires: Option<SystemTime>,
+    pub(super) from_files: bool,
+}
+
+pub(crate) struct Provider {
+    environment: Environment,
+    located: Result<Located, AuthError>,
+    login: Option<Login>,
+    user_agent: String,
+    oidc: Oidc,
+    last_authorization: Option<SecretString>,
+}
+
+impl Provider {
+    pub(crate) fn new(mut environment: Environment, login: Option<Login>, operator: &str) -> Self {
+        let located = environment.locate();
+        // A later `kubectl config use-context` must not move a running operator.
+        environment.context = located.as_ref().ok().and_then(|located| located.context.clone());
+        let user_agent = format!("{operator} operator-runtime/{}", env!("CARGO_PKG_VERSION"));
+        Self { environment, located, login, user_agent, oidc: Oidc::default(), last_authorization: None }
+    }
+
+    pub(super) fn namespace(&self) -> &str {
+        self.located.as_ref().ok().and_then(|located| located.namespace.as_deref()).unwrap_or("default")
+    }
+
+    pub(super) fn origin(&self) -> &str {
+        match (&self.login, &self.located) {
+            (Some(login), _) => login.context.handler(),
+            (None, located) => located.as_ref().map_or("nowhere", |located| &located.origin),
+        }
+    }
+
+    /// `refused` says that the server has turned down the last ones.
+    pub(super) async fn grant(&mut self, refused: bool) -> Result<Grant, AuthError> {
+        if let (Ok(known), Ok(reread)) = (&mut self.located, self.environment.locate())
+            && reread.cluster.server == known.cluster.server
+        {
+            *known = reread;
+        }
+        let grant = match &self.login {
+            Some(login) => match login.credentials().await {
+                Ok(credentials) => self.supplied(credentials),
+                Err(why) => Err(why),
+            },
+            None => self.configured(self.located.clone()?, refused).await,
+        };
+        grant.map_err(|why| AuthError(format!("{}: {why}", self.origin())))
+    }
+
+    async fn configured(&mut self, located: Located, refused: bool) -> Result<Grant, AuthError> {
+        let source = located.source()?;
+        let from_files = matches!(source, Source::Static(_));
+        let earlier = self
+            .last_authorization
+            .as_ref()
+            .map(|header| header.expose_secret().trim_start_matches("Bearer "));
+        let credentials = match source {
+            Source::Static(credentials) => credentials,
+            Source::Exec(exec) => plugin::run(exec, &located, earlier).await?,
+            Source::Oidc(config) => self.oidc.credentials(config, refused, &self.user_agent).await?,
+        };
+        self.last_authorization.clone_from(&credentials.authorization);
+        Ok(Grant { from_files, ..self.assemble(&located, located.certificate_authority()?, credentials)? })
+    }
+
+    fn supplied(&self, supplied: Credentials) -> Result<Grant, AuthError> {
+        let located = match supplied.server {
+            Some(server) => Located {
+                origin: String::new(),
+                context: None,
+                cluster: Cluster { server: Some(server), ..Cluster::default() },
+                namespace: None,
+                user: Ok(Default::default()),
+            },
+            None => self
+                .located
+                .clone()
+                .map_err(|why| AuthError(format!("it names no server, and none was found: {why}")))?,
+        };
+        let authority = supplied
+            .certificate_authority
+            .map_or_else(|| located.certificate_authority(), |pem| Ok(Some(pem)))?;
+        let located = Located { user: Ok(Default::default()), ..located };
+        self.assemble(&located, authority, auth::Credentials { expires: supplied.expires, ..supplied.proof? })
+    }
+
+    fn assemble(
+        &self,
+        located: &Located,
+        authority: Option<Vec<u8>>,
+        credentials: auth::Credentials,
+    ) -> Result<Grant, AuthError> {
+        let authorization = credentials
+            .authorization
+            .as_ref()
+            .map(|value| HeaderValue::from_str(value.expose_secret()))
+            .transpose();
+        let mut authorization =
+            authorization.map_err(|_| AuthError("the credentials do not fit in a header".into()))?;
+        authorization.iter_mut().for_each(|value| value.set_sensitive(true));
+        let route = Route::new(
+            &located.cluster,
+            located.user.as_ref().ok(),
+            authority,
+            credentials.identity,
+            &self.user_agent,
+        );
+        Ok(Grant { route, authorization, expires: credentials.expires, from_files: false })
+    }
+}

@@ -1,0 +1,246 @@
+//! A client whose credentials stay fresh.
+//!
+//! One [`Session`] stands behind every request, the handlers' too. It renews credentials before
+//! they expire and when they are refused, once for all callers, and then replays the request.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering},
+    },
+    time::{Duration, Instant, SystemTime},
+};
+
+use http::{HeaderValue, Request, Response, StatusCode, header::AUTHORIZATION};
+use kube::{Client, client::Body};
+use operator_core::{
+    backoff::Backoff,
+    failure::{Cause, Failure},
+};
+use parking_lot::RwLock;
+use tokio::sync::Mutex;
+
+use super::{
+    Provider,
+    api::ReplyBody,
+    auth::AuthError,
+    batching::Batcher,
+    tls_provider,
+    transport::{self, Transport},
+};
+use crate::Error;
+
+/// Files are read again this often, since nothing says when they are replaced.
+const REREAD: Duration = Duration::from_secs(60);
+const LEAST_LIFE: Duration = Duration::from_secs(1);
+const EARLIEST_RENEWAL: Duration = Duration::from_secs(300);
+
+/// One set of credentials and the connections made with it.
+struct Generation {
+    transport: Arc<Transport>,
+    authorization: Option<HeaderValue>,
+    /// By the wall clock, which keeps counting while a laptop sleeps.
+    renew_at: Option<SystemTime>,
+    expires: Option<SystemTime>,
+    /// The server has accepted it.
+    proven: AtomicBool,
+}
+
+struct Renewer {
+    provider: Provider,
+    /// Renewals in a row that led to no accepted request.
+    futile: u32,
+    last: Option<(Instant, Option<AuthError>)>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Session {
+    current: Arc<RwLock<Arc<Generation>>>,
+    renewer: Arc<Mutex<Renewer>>,
+    namespace: Arc<str>,
+    /// Where the server and the credentials were found.
+    origin: Arc<str>,
+    /// Logins that succeeded, and that failed.
+    logins: Arc<[AtomicU64; 2]>,
+    pub(crate) batcher: Arc<Batcher>,
+}
+
+impl Session {
+    pub(crate) async fn open(mut provider: Provider) -> Result<Self, Error> {
+        // With two providers compiled in, rustls panics unless one is chosen. An earlier choice stands.
+        let _ = tls_provider().install_default();
+        let batcher = Arc::default();
+        let first = Generation::obtain(&mut provider, None, false, &batcher)
+            .await
+            .map_err(|why| Error::Credentials(why.0))?;
+        let (namespace, origin) = (provider.namespace().into(), provider.origin().into());
+        let renewer = Arc::new(Mutex::new(Renewer { provider, futile: 0, last: None }));
+        Ok(Self {
+            current: Arc::new(RwLock::new(Arc::new(first))),
+            renewer,
+            namespace,
+            origin,
+            logins: Arc::new([1.into(), 0.into()]),
+            batcher,
+        })
+    }
+
+    pub(crate) fn client(&self) -> Client {
+        let session = self.clone();
+        let send = move |request| {
+            let session = session.clone();
+            async move { session.send(request).await }
+        };
+        Client::new(tower::service_fn(send), &*self.namespace)
+    }
+
+    pub(crate) fn origin(&self) -> &str {
+        &self.origin
+    }
+
+    #[cfg(feature = "metrics")]
+    pub(crate) fn logins(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        ["success", "error"].into_iter().zip(self.logins.iter().map(|count| count.load(Ordering::Relaxed)))
+    }
+
+    /// Makes later requests use new connections.
+    pub(crate) fn reconnect(&self) {
+        self.current.read().transport.reconnect();
+    }
+
+    pub(crate) async fn send(&self, request: Request<Body>) -> Result<Response<ReplyBody>, Failure> {
+        let generation = self.usable().await;
+        let (head, body) = request.into_parts();
+        let replay = body.try_clone().map(|body| Request::from_parts(head.clone(), body));
+        let mut sent = generation.send(Request::from_parts(head, body)).await;
+        let refused = sent
+            .as_ref()
+            .map_or_else(|error| error.is_tls, |response| response.status() == StatusCode::UNAUTHORIZED);
+        if refused {
+            match (self.renew(generation, true).await, replay) {
+                (Ok(Some(renewed)), Some(replay)) => sent = renewed.send(replay).await,
+                (Err(why), _) if sent.is_ok() => return Err(Failure::new(Cause::Expired, why.0)),
+                _ => {}
+            }
+        }
+        sent.map_err(|error| match error.is_tls {
+            true => Failure::new(
+                Cause::Unavailable,
+                format!(
+                    "{}; check the server and the certificate-authority of {}",
+                    error.failure.message(),
+                    self.origin
+                ),
+            ),
+            false => error.failure,
+        })
+    }
+
+    async fn usable(&self) -> Arc<Generation> {
+        let generation = self.current.read().clone();
+        let is_past = |time: Option<SystemTime>| time.is_some_and(|time| time <= SystemTime::now());
+        if is_past(generation.expires) {
+            // If that fails, the server has the last word: our clock may be wrong.
+            return self.renew(generation.clone(), false).await.ok().flatten().unwrap_or(generation);
+        }
+        if is_past(generation.renew_at)
+            && let Ok(mut renewer) = self.renewer.clone().try_lock_owned()
+        {
+            let (session, old) = (self.clone(), generation.clone());
+            tokio::spawn(async move { session.renew_with(&mut renewer, &old, false).await });
+        }
+        generation
+    }
+
+    /// What succeeds `old`; `None` if it is too soon to ask again.
+    async fn renew(&self, old: Arc<Generation>, refused: bool) -> Result<Option<Arc<Generation>>, AuthError> {
+        let session = self.clone();
+        // In a task of its own, so that a caller who gives up does not cut it short for the others.
+        let renewal = tokio::spawn(async move {
+            session.renew_with(&mut *session.renewer.lock().await, &old, refused).await
+        });
+        renewal.await.unwrap_or(Ok(None))
+    }
+
+    async fn renew_with(
+        &self,
+        renewer: &mut Renewer,
+        old: &Arc<Generation>,
+        refused: bool,
+    ) -> Result<Option<Arc<Generation>>, AuthError> {
+        let current = self.current.read().clone();
+        if !Arc::ptr_eq(&current, old) {
+            return Ok(Some(current));
+        }
+        let failed_before = renewer.last.as_ref().and_then(|(_, failure)| failure.clone());
+        if old.proven.load(Ordering::Relaxed) && failed_before.is_none() {
+            renewer.futile = 0;
+        }
+        if renewer.futile > 0
+            && renewer
+                .last
+                .as_ref()
+                .is_some_and(|(at, _)| at.elapsed() < Backoff::CONNECTION.delay(renewer.futile, at))
+        {
+            return failed_before.map_or(Ok(None), Err);
+        }
+        let renewed =
+            Generation::obtain(&mut renewer.provider, Some(old), refused, &self.batcher).await.map(Arc::new);
+        self.logins[usize::from(renewed.is_err())].fetch_add(1, Ordering::Relaxed);
+        renewer.futile = renewer.futile.saturating_add(1);
+        renewer.last = Some((Instant::now(), renewed.as_ref().err().cloned()));
+        match &renewed {
+            Ok(generation) => {
+                tracing::debug!("renewed the credentials");
+                *self.current.write() = generation.clone();
+            }
+            Err(why) if failed_before.as_ref() != Some(why) => {
+                tracing::warn!("cannot renew the credentials: {why}")
+            }
+            Err(_) => {}
+        }
+        renewed.map(Some)
+    }
+}
+
+impl Generation {
+    async fn obtain(
+        provider: &mut Provider,
+        old: Option<&Self>,
+        refused: bool,
+        batcher: &Arc<Batcher>,
+    ) -> Result<Self, AuthError> {
+        let grant = provider.grant(refused).await?;
+        let transport = match old.filter(|old| old.transport.route == grant.route) {
+            Some(old) => old.transport.clone(),
+            None => Arc::new(
+                Transport::new(grant.route, batcher)
+                    .map_err(|why| AuthError(format!("{}: {why}", provider.origin())))?,
+            ),
+        };
+        let now = SystemTime::now();
+        // What has expired on arrival says more about a clock than about the token.
+        let life = grant
+            .expires
+            .map(|expires| expires.duration_since(now).map_or(REREAD, |life| life.max(LEAST_LIFE)));
+        let renew_in =
+            life.map(|life| life - (life / 5).min(EARLIEST_RENEWAL)).or(grant.from_files.then_some(REREAD));
+        let [renew_at, expires] = [renew_in, life].map(|span| now.checked_add(span?));
+        Ok(Self {
+            transport,
+            authorization: grant.authorization,
+            renew_at,
+            expires,
+            proven: AtomicBool::new(false),
+        })
+    }
+
+    async fn send(&self, mut request: Request<Body>) -> Result<Response<ReplyBody>, transport::SendError> {
+        request.headers_mut().extend(self.authorization.clone().map(|value| (AUTHORIZATION, value)));
+        let response = self.transport.send(request).await?;
+        if response.status() != StatusCode::UNAUTHORIZED {
+            self.proven.store(true, Ordering::Relaxed);
+        }
+        Ok(response)
+    }
+}

@@ -1,0 +1,10 @@
+//! The live state for one API server. It holds no handler and starts no task.
+
+mod recorder;
+mod resource;
+
+pub use self::recorder::EventPolicy;
+pub(crate) use self::{
+    recorder::Poster,
+    resource::{Follower, Function, Watched},
+};

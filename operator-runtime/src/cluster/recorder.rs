@@ -1,0 +1,121 @@
+//! Posts Events in the background, so that no handler waits for one or fails by one.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use operator_core::{
+    failure::{Cause, Failure},
+    routing::{Ledger, Note, Post},
+};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    client::{Api, Verb},
+    clock,
+};
+
+/// Which Events an operator posts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum EventPolicy {
+    /// Also one for each handler that succeeds or waits.
+    All,
+    /// The operator's warnings, and what handlers post.
+    #[default]
+    Warnings,
+    /// None at all.
+    None,
+}
+
+pub(crate) struct Poster {
+    pub(crate) policy: EventPolicy,
+    ledger: Mutex<Ledger>,
+    arrived: Notify,
+    dropped: AtomicU64,
+    busy: AtomicBool,
+}
+
+impl Poster {
+    pub(crate) fn new(policy: EventPolicy) -> Self {
+        Self {
+            policy,
+            ledger: Mutex::default(),
+            arrived: Notify::new(),
+            dropped: AtomicU64::new(0),
+            busy: AtomicBool::new(false),
+        }
+    }
+
+    pub(crate) fn post(&self, note: Note) {
+        if self.policy == EventPolicy::None {
+            return;
+        }
+        let mut ledger = self.ledger.lock();
+        if ledger.add(note, clock::now()) {
+            self.busy.store(true, Ordering::SeqCst);
+            self.arrived.notify_one();
+        } else if self.dropped.fetch_add(1, Ordering::Relaxed) == 0 {
+            tracing::warn!(
+                "events come faster than they may be posted, so some are dropped; this is said once"
+            );
+        }
+    }
+
+    #[cfg(feature = "metrics")]
+    pub(crate) fn dropped(&self) -> u64 {
+        self.dropped.load(Ordering::Relaxed)
+    }
+
+    /// Whether every event has been posted, repeats aside.
+    pub(crate) fn is_idle(&self) -> bool {
+        !self.busy.load(Ordering::SeqCst)
+    }
+
+    /// Posts until `closing` is cancelled and nothing is left.
+    pub(crate) async fn run(&self, api: &Api, operator: &str, closing: &CancellationToken) {
+        let mut reported = Vec::new();
+        loop {
+            let closed = closing.is_cancelled();
+            let next = {
+                let mut ledger = self.ledger.lock();
+                ledger
+                    .next(operator, clock::now(), closed)
+                    .inspect_err(|_| self.busy.store(false, Ordering::SeqCst))
+            };
+            match next {
+                Ok(post) => {
+                    if let Err(failure) = send(api, &post).await {
+                        self.dropped.fetch_add(1, Ordering::Relaxed);
+                        let kind = std::mem::discriminant(failure.cause());
+                        if !reported.contains(&kind) {
+                            reported.push(kind);
+                            tracing::warn!(
+                                namespace = post.namespace,
+                                "cannot post events: {failure}; handlers are not affected, and this is said once"
+                            );
+                        }
+                    }
+                }
+                Err(None) if closed => return,
+                Err(time) => tokio::select! {
+                    () = clock::sleep_until(time) => {}
+                    () = self.arrived.notified() => {}
+                    () = closing.cancelled(), if !closed => {}
+                },
+            }
+        }
+    }
+}
+
+async fn send(api: &Api, post: &Post) -> Result<(), Failure> {
+    let collection = format!("/api/v1/namespaces/{}/events", post.namespace);
+    if post.repeat {
+        match api.write_at_once(Verb::Merge, &format!("{collection}/{}", post.name), &post.event).await {
+            // It has expired, or its first post failed.
+            Err(failure) if *failure.cause() == Cause::Gone => {}
+            patched => return patched.map(drop),
+        }
+    }
+    api.write_at_once(Verb::Create, &collection, &post.event).await.map(drop)
+}

@@ -1,0 +1,125 @@
+//! Options that are set at start-up rather than in the attribute.
+
+use std::time::Duration;
+
+use operator_core::{
+    plan::{Errors, Handler, Kind, Period},
+    schedule::Cron,
+    selector::Selector,
+};
+
+/// Overrides for one handler's options; see [`Operator::configure`](crate::Operator::configure).
+/// Each method is named after the attribute's option.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct HandlerOptions {
+    labels: Option<String>,
+    annotations: Option<String>,
+    retries: Option<u32>,
+    backoff: Option<Duration>,
+    timeout: Option<Duration>,
+    deadline: Option<Duration>,
+    errors: Option<Errors>,
+    interval: Option<Duration>,
+    cron: Option<String>,
+    initial_delay: Option<Duration>,
+    idle: Option<Duration>,
+    pub(crate) grace: Option<Duration>,
+}
+
+macro_rules! setters {
+    ($($(#[$doc:meta])* $name:ident: $given:ty,)*) => {
+        $($(#[$doc])*
+        pub fn $name(self, $name: $given) -> Self {
+            Self { $name: Some($name.into()), ..self }
+        })*
+    };
+}
+
+impl HandlerOptions {
+    setters! {
+        /// Replaces the label selector.
+        labels: impl Into<String>,
+        /// Replaces the annotation selector.
+        annotations: impl Into<String>,
+        /// Allows this many attempts after the first.
+        retries: u32,
+        /// Sets the first wait between attempts.
+        backoff: Duration,
+        /// Limits one attempt.
+        timeout: Duration,
+        /// Limits all attempts together.
+        deadline: Duration,
+        /// Says what an ordinary error leads to.
+        errors: Errors,
+        /// Makes a timer tick at this interval.
+        interval: Duration,
+        /// Makes a timer tick as this cron expression says.
+        cron: impl Into<String>,
+        /// Delays a timer's first tick or a daemon's start.
+        initial_delay: Duration,
+        /// Makes a timer wait until the object has been unchanged this long.
+        idle: Duration,
+        /// Sets how long a daemon may take to stop.
+        grace: Duration,
+    }
+
+    /// Names an option that would do nothing for any of these handlers.
+    pub(crate) fn unused(&self, kinds: &[&Kind]) -> Option<&'static str> {
+        let timer = kinds.iter().any(|kind| matches!(kind, Kind::Timer(_)));
+        let daemon = kinds.iter().any(|kind| matches!(kind, Kind::Daemon { .. }));
+        let retried = kinds.iter().any(|kind| !matches!(kind, Kind::Event));
+        let options = [
+            ("interval", self.interval.is_some(), timer),
+            ("cron", self.cron.is_some(), timer),
+            ("idle", self.idle.is_some(), timer),
+            ("initial_delay", self.initial_delay.is_some(), timer || daemon),
+            ("grace", self.grace.is_some(), daemon),
+            ("retries", self.retries.is_some(), retried),
+            ("backoff", self.backoff.is_some(), retried),
+        ];
+        options.into_iter().find(|(_, set, useful)| *set && !useful).map(|(name, ..)| name)
+    }
+
+    pub(crate) fn apply(&self, handler: &mut Handler) -> Result<(), String> {
+        let spans = [
+            ("backoff", self.backoff),
+            ("timeout", self.timeout),
+            ("deadline", self.deadline),
+            ("interval", self.interval),
+        ];
+        if let Some((name, _)) = spans.iter().find(|(_, span)| span.is_some_and(|span| span.as_millis() == 0))
+        {
+            return Err(format!("`{name}` must be at least 1ms"));
+        }
+        if let Some(labels) = &self.labels {
+            handler.filter.labels = Selector::for_labels(labels).map_err(|why| why.to_string())?;
+        }
+        if let Some(annotations) = &self.annotations {
+            handler.filter.annotations = annotations.parse::<Selector>().map_err(|why| why.to_string())?;
+        }
+        let retry = &mut handler.retry;
+        retry.retries = self.retries.or(retry.retries);
+        retry.backoff = self.backoff.or(retry.backoff);
+        retry.errors = self.errors.unwrap_or(retry.errors);
+        if let Kind::Daemon { initial_delay } = &mut handler.kind {
+            *initial_delay = self.initial_delay.unwrap_or(*initial_delay);
+            return Ok(());
+        }
+        retry.timeout = self.timeout.or(retry.timeout);
+        retry.deadline = self.deadline.or(retry.deadline);
+        if let Kind::Timer(timer) = &mut handler.kind {
+            timer.initial_delay = self.initial_delay.unwrap_or(timer.initial_delay);
+            timer.idle = self.idle.or(timer.idle);
+            match (self.interval, &self.cron) {
+                (Some(_), Some(_)) => return Err("a timer has an `interval` or a `cron`, not both".into()),
+                (Some(interval), None) => timer.period = Period::Interval(interval),
+                (None, Some(cron)) => {
+                    timer.period = Period::Cron(Cron::parse(cron).map_err(|why| why.to_string())?)
+                }
+                (None, None) => {}
+            }
+        }
+        Ok(())
+    }
+}

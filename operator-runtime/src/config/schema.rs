@@ -1,0 +1,76 @@
+//! Finds, with no cluster, what makes a derived schema unfit for a CRD, and says what to change.
+
+use operator_core::nearest::nearest;
+use serde_json::Value;
+
+const ESCAPE: &str = "or give the field a schema with `#[schemars(schema_with = \"..\")]`";
+
+/// kube panics on enums whose variants it cannot fold into one schema.
+pub(crate) fn explain_panic(panic: &str) -> String {
+    let property =
+        panic.split_once("Property \"").and_then(|(_, rest)| rest.split_once('"')).map(|(name, _)| name);
+    match property {
+        Some(name) => format!(
+            "the variants of an enum in it disagree about `{name}`, as with `#[serde(tag = \"..\")]`; use serde's default tagging, {ESCAPE}"
+        ),
+        None => format!(
+            "an enum in it mixes variants of different JSON types, such as some with fields and some without; give them one shape, {ESCAPE}"
+        ),
+    }
+}
+
+/// Checks the rules for a structural schema that derived types can break.
+pub(crate) fn check(schema: &Value, at: &str) -> Result<(), String> {
+    let is_set = |key: &str| schema[key] == true;
+    let free_form = is_set("x-kubernetes-preserve-unknown-fields") || is_set("x-kubernetes-int-or-string");
+    let mut variants =
+        ["anyOf", "oneOf", "allOf"].into_iter().flat_map(|key| schema[key].as_array()).flatten();
+    let problem = if !schema.is_object() {
+        return Ok(());
+    } else if let Some(reference) = schema["$ref"].as_str() {
+        format!(
+            "`{}` is recursive, and a CRD cannot be; limit its depth",
+            reference.rsplit('/').next().unwrap_or(reference)
+        )
+    } else if !is_set("x-kubernetes-int-or-string") && variants.any(|variant| variant.get("type").is_some()) {
+        "an untagged enum may hold only structs; use `IntOrString`, or a struct with optional fields".into()
+    } else if !schema["type"].is_string() && !free_form {
+        "it has no single JSON type; use a concrete type".into()
+    } else if schema.get("patternProperties").is_some() {
+        "a map in a CRD has strings as its keys; use `String`".into()
+    } else if is_set("uniqueItems") {
+        "a CRD cannot ask for unique items; use a `Vec`".into()
+    } else if schema["items"].is_array() || (schema["type"] == "array" && schema["items"].is_null()) {
+        "a CRD cannot describe a tuple; use a struct".into()
+    } else if !schema["additionalProperties"].is_null()
+        && schema["additionalProperties"] != true
+        && schema.get("properties").is_some()
+    {
+        "a struct cannot also be a map or deny unknown fields; remove `flatten` or `deny_unknown_fields`"
+            .into()
+    } else {
+        for (name, property) in schema["properties"].as_object().into_iter().flatten() {
+            check(property, format!("{at}.{name}").trim_start_matches('.'))?;
+        }
+        check(&schema["items"], &format!("{at}[]"))?;
+        return check(&schema["additionalProperties"], &format!("{at}.*"));
+    };
+    Err(format!("at {at}, {problem}, {ESCAPE}"))
+}
+
+/// Says why no object with this schema can have a field at `keys`.
+pub(crate) fn rules_out(schema: &Value, keys: &[String]) -> Option<String> {
+    if schema["type"] == "array" {
+        return rules_out(&schema["items"], keys);
+    }
+    let (key, rest) = keys.split_first()?;
+    if let Some(inner) = schema["properties"].get(key).or(schema.get("additionalProperties")) {
+        return rules_out(inner, rest);
+    }
+    let known = schema["properties"]
+        .as_object()
+        .filter(|_| schema["x-kubernetes-preserve-unknown-fields"] != true)?;
+    let hint =
+        nearest(key, known.keys().map(String::as_str)).map(|near| format!("; the nearest is `{near}`"));
+    Some(format!("has no `{key}`{}", hint.unwrap_or_default()))
+}

@@ -1,0 +1,169 @@
+//! How the API server reaches the webhooks, as flags and builder methods say it.
+
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
+
+use base64::Engine as _;
+use http::Uri;
+use operator_core::{digest::DigestKey, schedule, selector::is_dns_label};
+use serde_json::{Value, json};
+
+use crate::{Error, Operator, cli::flags::socket_address};
+
+pub(crate) const WEBHOOK_PORT: u16 = 9443;
+const DEFAULT_LIFETIME: Duration = Duration::from_secs(90 * 24 * 3600);
+const LIFETIMES: std::ops::RangeInclusive<Duration> =
+    Duration::from_secs(20)..=Duration::from_secs(3650 * 24 * 3600);
+
+#[derive(Clone, Default, clap::Args)]
+#[group(id = "operator-runtime-webhooks")]
+pub(crate) struct Settings {
+    /// Serve webhooks here [default: port 9443, or that of --webhook-url]
+    #[arg(long, env = "OPERATOR_WEBHOOK_ADDR", value_name = "HOST:PORT", value_parser = socket_address)]
+    pub(crate) webhook_addr: Option<SocketAddr>,
+    /// Run webhooks locally: the API server calls this URL instead of a Service
+    #[arg(long, env = "OPERATOR_WEBHOOK_URL", value_name = "URL")]
+    pub(crate) webhook_url: Option<String>,
+    /// The Service that leads to the webhooks [default: the operator's name with dashes, in its namespace]
+    #[arg(long, env = "OPERATOR_WEBHOOK_SERVICE", value_name = "[NAMESPACE/]NAME")]
+    webhook_service: Option<String>,
+    /// Read tls.crt, tls.key and ca.crt from this folder instead of issuing certificates
+    #[arg(long, env = "OPERATOR_WEBHOOK_CERT_DIR", value_name = "DIR")]
+    pub(crate) webhook_cert_dir: Option<PathBuf>,
+    /// How long a self-issued certificate lasts [default: 90days]
+    #[arg(long, env = "OPERATOR_WEBHOOK_CERT_LIFETIME", value_name = "DURATION", value_parser = schedule::duration)]
+    webhook_cert_lifetime: Option<Duration>,
+}
+
+pub(crate) type Flags = Settings;
+
+/// The way from the API server to us.
+#[derive(Clone)]
+pub(crate) enum Reach {
+    Url { base: String, host: String, port: u16 },
+    Service { namespace: String, name: String, port: u16 },
+}
+
+impl Settings {
+    pub(crate) fn apply(self, settings: &mut Self) {
+        let earlier = std::mem::take(settings);
+        *settings = Self {
+            webhook_addr: self.webhook_addr.or(earlier.webhook_addr),
+            webhook_url: self.webhook_url.or(earlier.webhook_url),
+            webhook_service: self.webhook_service.or(earlier.webhook_service),
+            webhook_cert_dir: self.webhook_cert_dir.or(earlier.webhook_cert_dir),
+            webhook_cert_lifetime: self.webhook_cert_lifetime.or(earlier.webhook_cert_lifetime),
+        };
+    }
+
+    pub(crate) fn lifetime(&self) -> Result<Duration, Error> {
+        let lifetime = Some(self.webhook_cert_lifetime.unwrap_or(DEFAULT_LIFETIME))
+            .filter(|lifetime| LIFETIMES.contains(lifetime));
+        lifetime.ok_or_else(|| Error::setup("--webhook-cert-lifetime must be from 20 seconds to 10 years"))
+    }
+
+    pub(crate) fn reach(&self, operator: &str, own_namespace: &str) -> Result<Reach, Error> {
+        let Some(url) = &self.webhook_url else { return self.service(operator, own_namespace) };
+        let uri = url.parse::<Uri>().ok().filter(|uri| {
+            uri.scheme_str() == Some("https") && uri.path() == "/" && !url.contains(['?', '#', '@'])
+        });
+        let reach = uri.and_then(|uri| {
+            let (host, port) = (uri.host()?.trim_matches(['[', ']']).into(), uri.port_u16().unwrap_or(443));
+            Some(Reach::Url { base: url.trim_end_matches('/').into(), host, port })
+        });
+        reach.ok_or_else(|| {
+            Error::setup("--webhook-url must be https://, a host and a port, like https://127.0.0.1:9443")
+        })
+    }
+
+    pub(crate) fn service(&self, operator: &str, own_namespace: &str) -> Result<Reach, Error> {
+        let given = self.webhook_service.clone().unwrap_or_else(|| operator.replace('.', "-"));
+        let (namespace, name) = given.split_once('/').unwrap_or((own_namespace, &given));
+        if !is_dns_label(namespace) || !is_dns_label(name) {
+            return Err(Error::Setup(format!(
+                "{given:?} does not name a Service; write --webhook-service NAME or NAMESPACE/NAME"
+            )));
+        }
+        Ok(Reach::Service { namespace: namespace.into(), name: name.into(), port: 443 })
+    }
+
+    /// For a printed CRD. Until an operator fills it in, conversion fails instead of dropping fields.
+    pub(crate) fn unclaimed_conversion(&self, operator: &str, own_namespace: &str) -> Result<Value, Error> {
+        Ok(self.service(operator, own_namespace)?.conversion(None))
+    }
+}
+
+impl Reach {
+    /// The name of the webhook configurations. The same URL gives the same name, so that the next
+    /// local run takes over what a crash left behind.
+    pub(crate) fn configuration(&self, operator: &str) -> String {
+        match self {
+            Self::Url { base, .. } => {
+                format!("{operator}.local-{}", &DigestKey::default().salted(base).of(None).to_hex()[..8])
+            }
+            Self::Service { .. } => operator.into(),
+        }
+    }
+
+    /// The name that the certificate must be for.
+    pub(crate) fn host(&self) -> String {
+        match self {
+            Self::Url { host, .. } => host.clone(),
+            Self::Service { namespace, name, .. } => format!("{name}.{namespace}.svc"),
+        }
+    }
+
+    pub(crate) fn client_config(&self, path: &str, bundle: Option<&str>) -> Value {
+        let mut config = match self {
+            Self::Url { base, .. } => json!({"url": format!("{base}{path}")}),
+            Self::Service { namespace, name, port } => {
+                json!({"service": {"namespace": namespace, "name": name, "port": port, "path": path}})
+            }
+        };
+        if let Some(bundle) = bundle {
+            config["caBundle"] = bundle.into();
+        }
+        config
+    }
+
+    pub(crate) fn conversion(&self, bundle: Option<&str>) -> Value {
+        json!({"strategy": "Webhook", "webhook": {"conversionReviewVersions": ["v1"], "clientConfig": self.client_config("/convert", bundle)}})
+    }
+}
+
+impl Operator {
+    /// Serves webhooks here. The default is port 9443, or that of [`webhook_url`](Self::webhook_url).
+    pub fn webhook_addr(mut self, address: SocketAddr) -> Self {
+        self.settings.webhooks.webhook_addr = Some(address);
+        self
+    }
+
+    /// Makes this a local run: the API server calls `url`, through configurations that go on exit.
+    pub fn webhook_url(mut self, url: impl Into<String>) -> Self {
+        self.settings.webhooks.webhook_url = Some(url.into());
+        self
+    }
+
+    /// Names the Service that leads to the webhooks, as `NAME` or `NAMESPACE/NAME`. The default is
+    /// the operator's name with dashes for dots, in its own namespace.
+    pub fn webhook_service(mut self, service: impl Into<String>) -> Self {
+        self.settings.webhooks.webhook_service = Some(service.into());
+        self
+    }
+
+    /// Reads `tls.crt`, `tls.key` and `ca.crt` from a folder, and again when they change.
+    pub fn webhook_cert_dir(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.settings.webhooks.webhook_cert_dir = Some(folder.into());
+        self
+    }
+
+    /// How long a self-issued certificate lasts. The default is 90 days.
+    pub fn webhook_cert_lifetime(mut self, lifetime: Duration) -> Self {
+        self.settings.webhooks.webhook_cert_lifetime = Some(lifetime);
+        self
+    }
+}
+
+/// The Secret through which the replicas behind a Service share their certificates.
+pub(crate) fn secret_name(service: &str) -> String {
+    format!("{service}-webhook-tls")
+}

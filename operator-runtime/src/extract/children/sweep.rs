@@ -1,0 +1,51 @@
+//! The built-in delete handler for children that the garbage collector cannot find.
+
+use std::{sync::Arc, time::Duration};
+
+use operator_core::{
+    children::{can_own, is_orphaned},
+    plan::{Handler, Kind},
+    resource::ResourceId,
+};
+
+use super::client::{Family, first_of};
+use crate::{
+    cluster::Function,
+    extract::Context,
+    metrics::HandlerLabels,
+    registry::{
+        registration::{Attribute, Registration},
+        returns::{Read, Returned, callable},
+    },
+};
+
+const NAME: &str = "children";
+
+pub(crate) fn sweeper(parents: &ResourceId) -> Function {
+    let entry =
+        Registration::new(Attribute::Delete, NAME, (module_path!(), file!(), line!()), callable(sweep));
+    Function {
+        entry,
+        handler: Handler::new(NAME, Kind::Sweep, None),
+        grace: Duration::ZERO,
+        labels: Arc::new(HandlerLabels { resource: parents.to_string(), handler: format!("{NAME}/sweep") }),
+    }
+}
+
+async fn sweep(context: Context) -> anyhow::Result<Read> {
+    let (parent, parents) = context.visit()?;
+    let families = parents
+        .child_kinds
+        .iter()
+        .map(|kind| Family::new(&context, *kind))
+        .collect::<anyhow::Result<Vec<_>>>()?;
+    // After a downtime, this is the only sign left of `--cascade=orphan`.
+    if families.iter().flat_map(Family::members).any(|child| is_orphaned(&child, &parent.object)) {
+        return Ok(Returned::default().into());
+    }
+    let mut errors = Vec::new();
+    for family in &families {
+        errors.extend(family.delete_all(|child| !can_own(&parent.object, child.namespace())).await);
+    }
+    first_of(errors).map(|()| Returned::default().into())
+}

@@ -1,0 +1,259 @@
+//! Whether each watch works and whether the process itself moves; and when to give up.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, OnceLock, Weak},
+    time::Duration,
+};
+
+use operator_core::{
+    failure::{Cause, Failure},
+    time::rounded,
+};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio::{
+    sync::{Notify, watch},
+    time::Instant,
+};
+
+use crate::{Error, election::LEASES, manager::Engine};
+
+const HEARTBEAT: Duration = Duration::from_secs(1);
+/// With no heartbeat for this long, every thread of the runtime is blocked.
+const STUCK_AFTER: Duration = Duration::from_secs(20);
+const REMINDER: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Default)]
+struct WatchState {
+    /// Why it is not live; `None` while it is.
+    problem: Option<String>,
+    /// Kept through a reconnection until that has been seen to work.
+    outage: Option<Outage>,
+}
+
+#[derive(Clone)]
+struct Outage {
+    since: Instant,
+    logged: Instant,
+    last: Failure,
+}
+
+pub(crate) struct Health {
+    /// What start-up is waiting for.
+    starting: Mutex<Option<String>>,
+    watches: Mutex<BTreeMap<String, WatchState>>,
+    pub(crate) webhooks: Mutex<WebhookHealth>,
+    /// For `/metrics`, once there is one.
+    pub(crate) engine: OnceLock<Weak<Engine>>,
+    heartbeat: Mutex<Instant>,
+    probes_wanted: Notify,
+    /// How many objects are stored, and what the probes last said.
+    probed: watch::Sender<(usize, Value)>,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct WebhookHealth {
+    /// The HTTPS server takes connections, and is not shutting down.
+    pub(crate) serving: bool,
+    /// Why the API server may not be calling it.
+    pub(crate) problem: Option<String>,
+}
+
+/// One watch's line in the report.
+pub(crate) struct WatchHealth {
+    health: Arc<Health>,
+    label: String,
+}
+
+fn task(label: &str) -> String {
+    format!("{} {label}", if label == LEASES { "take part in" } else { "watch" })
+}
+
+impl Health {
+    pub(crate) fn new() -> Arc<Self> {
+        Arc::new(Self {
+            starting: Mutex::new(Some("starting".into())),
+            watches: Mutex::default(),
+            webhooks: Mutex::default(),
+            engine: OnceLock::new(),
+            heartbeat: Mutex::new(Instant::now()),
+            probes_wanted: Notify::new(),
+            probed: watch::Sender::new((0, json!({}))),
+        })
+    }
+
+    pub(crate) fn starting(&self, waiting_for: String) {
+        *self.starting.lock() = Some(waiting_for);
+    }
+
+    pub(crate) fn started(&self) {
+        *self.starting.lock() = None;
+    }
+
+    pub(crate) fn watch(self: &Arc<Self>, label: String) -> WatchHealth {
+        self.watches
+            .lock()
+            .entry(label.clone())
+            .or_insert(WatchState { problem: Some("not listed yet".into()), outage: None });
+        WatchHealth { health: self.clone(), label }
+    }
+
+    /// Beats, and returns when a watch has failed for too long.
+    pub(crate) async fn supervise(&self, give_up_after: Option<Duration>) -> Error {
+        loop {
+            *self.heartbeat.lock() = Instant::now();
+            if let Some(error) = give_up_after.and_then(|limit| self.overdue(limit)) {
+                return error;
+            }
+            tokio::time::sleep(HEARTBEAT).await;
+        }
+    }
+
+    fn overdue(&self, limit: Duration) -> Option<Error> {
+        let mut watches = self.watches.lock();
+        let another_is_live = watches.iter().any(|(label, watch)| label != LEASES && watch.problem.is_none());
+        watches.iter_mut().filter(|(_, watch)| watch.problem.is_some()).find_map(|(label, watch)| {
+            let Outage { since, last, .. } = watch.outage.as_mut()?;
+            // A restart brings no permission, and would hurt the watches that work. That time does not count.
+            if *last.cause() == Cause::Rbac && another_is_live {
+                *since = Instant::now();
+                return None;
+            }
+            let lasted = since.elapsed();
+            (lasted >= limit).then(|| {
+                Error::GaveUp(format!("giving up: cannot {} after {}: {last}", task(label), rounded(lasted)))
+            })
+        })
+    }
+
+    /// Each watch, and whether it is live.
+    #[cfg(feature = "metrics")]
+    pub(crate) fn watches(&self) -> Vec<(String, bool)> {
+        self.watches.lock().iter().map(|(label, watch)| (label.clone(), watch.problem.is_none())).collect()
+    }
+
+    pub(crate) fn readiness(&self) -> (bool, Value) {
+        let starting = self.starting.lock().clone();
+        let watches = self.watches.lock();
+        let webhooks = self.webhooks.lock().problem.clone();
+        let ready =
+            starting.is_none() && webhooks.is_none() && watches.values().all(|watch| watch.problem.is_none());
+        let states = watches.iter().map(|(label, watch)| (label, watch.problem.as_deref().unwrap_or("live")));
+        let mut report = json!({"ready": ready, "watches": states.collect::<Value>()});
+        if let Some(starting) = starting {
+            report["starting"] = starting.into();
+        }
+        if let Some(problem) = webhooks {
+            report["webhooks"] = problem.into();
+        }
+        (ready, report)
+    }
+
+    pub(crate) fn webhook_readiness(&self) -> (bool, Value) {
+        let serving = self.webhooks.lock().serving;
+        (serving, json!({"ready": serving}))
+    }
+
+    pub(crate) async fn liveness(&self) -> (bool, Value) {
+        let silent = self.heartbeat.lock().elapsed();
+        if silent >= STUCK_AFTER {
+            return (
+                false,
+                json!({"healthy": false, "cause": format!("the async runtime has been blocked for {}", rounded(silent))}),
+            );
+        }
+        let mut probed = self.probed.subscribe();
+        if self.starting.lock().is_none() {
+            self.probes_wanted.notify_one();
+            // The kubelet waits one second. A slow probe shows its last value.
+            let _ = tokio::time::timeout(Duration::from_millis(700), probed.changed()).await;
+        }
+        let (objects, probes) = probed.borrow().clone();
+        (true, json!({"healthy": true, "objects": objects, "probes": probes}))
+    }
+
+    pub(crate) async fn probes_wanted(&self) {
+        self.probes_wanted.notified().await;
+    }
+
+    pub(crate) fn probed(&self, objects: usize, values: Value) {
+        self.probed.send_replace((objects, values));
+    }
+}
+
+impl WatchHealth {
+    fn update<T>(&self, change: impl FnOnce(&mut WatchState) -> T) -> T {
+        change(self.health.watches.lock().entry(self.label.clone()).or_default())
+    }
+
+    /// The server has accepted the watch.
+    pub(crate) fn connected(&self) {
+        self.update(|watch| watch.problem = None);
+    }
+
+    /// And it has lasted.
+    pub(crate) fn working(&self) {
+        if self.update(|watch| watch.outage.take()).is_some() {
+            tracing::info!(
+                "{} {} again",
+                if self.label == LEASES { "taking part in" } else { "watching" },
+                self.label
+            );
+        }
+    }
+
+    /// Its CRD is not installed. That is reported, and is no failure.
+    pub(crate) fn waiting(&self, why: String) {
+        let problem = format!("waiting for its CRD: {why}");
+        let before = self.update(|watch| {
+            std::mem::replace(watch, WatchState { problem: Some(problem.clone()), outage: None })
+        });
+        if before.problem.as_ref() != Some(&problem) {
+            tracing::warn!("{} is {problem}", self.label);
+        }
+    }
+
+    pub(crate) fn failing(&self, failure: &Failure, retry_in: Duration) {
+        let now = Instant::now();
+        let news = self.update(|watch| {
+            watch.problem = Some(failure.to_string());
+            let known = watch.outage.take();
+            let told = known
+                .as_ref()
+                .filter(|known| known.last.cause() == failure.cause() && known.logged.elapsed() < REMINDER)
+                .map(|known| known.logged);
+            watch.outage = Some(Outage {
+                since: known.map_or(now, |known| known.since),
+                logged: told.unwrap_or(now),
+                last: failure.clone(),
+            });
+            told.is_none()
+        });
+        if news {
+            tracing::warn!("cannot {}: {failure}; retrying in {}", task(&self.label), rounded(retry_in));
+        }
+    }
+
+    /// Gives each namespace a line of its own, in this line's state.
+    pub(crate) fn split(self, labels: impl Iterator<Item = String>) -> Vec<Self> {
+        let mut watches = self.health.watches.lock();
+        let state = watches.remove(&self.label).unwrap_or_default();
+        let part = |label: String| {
+            watches.insert(label.clone(), state.clone());
+            Self { health: self.health.clone(), label }
+        };
+        labels.map(part).collect()
+    }
+
+    /// Makes one line of `parts` again, which keeps the longest outage among them.
+    pub(crate) fn join(health: &Arc<Health>, parts: Vec<Self>, label: String) -> Self {
+        let mut watches = health.watches.lock();
+        let outage = parts
+            .iter()
+            .filter_map(|part| watches.remove(&part.label)?.outage)
+            .min_by_key(|outage| outage.since);
+        watches.insert(label.clone(), WatchState { problem: Some("no longer served".into()), outage });
+        Self { health: health.clone(), label }
+    }
+}

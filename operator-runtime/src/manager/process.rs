@@ -1,0 +1,102 @@
+//! The handlers that run for the process: `on::startup`, `on::cleanup` and `on::probe`.
+
+use std::{sync::Arc, time::Duration};
+
+use futures::future::join_all;
+use operator_core::{
+    plan::{Errors, Fault, FaultKind},
+    time::rounded,
+};
+use serde_json::{Value, json};
+use tracing::Instrument;
+
+use super::Engine;
+use crate::{
+    Error, clock,
+    cluster::Function,
+    extract::Context,
+    handler::{Call, invoke},
+    registry::{registration::Attribute, returns::Returned},
+};
+
+const CLEANUP_TIMEOUT: Duration = Duration::from_secs(10);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
+
+async fn call(function: &Function, call: Call) -> Result<Returned, Fault> {
+    let span = tracing::error_span!("process", handler = &*function.handler.key);
+    invoke(&function.entry.call, &call.into()).instrument(span).await
+}
+
+/// Runs the startup handlers in order, each until it succeeds or fails for good.
+pub(crate) async fn start_up(engine: &Arc<Engine>) -> Result<(), Error> {
+    for function in engine.blueprint.process_handlers(Attribute::Startup) {
+        let (key, retry) = (&*function.handler.key, &function.handler.retry);
+        let mut next = Context::detached(engine, function, None);
+        next.run.time_limit = retry.timeout.into_iter().chain(retry.deadline).min();
+        loop {
+            let fault = match call(function, next.clone()).await {
+                Ok(returned) => {
+                    break returned.value.into_iter().for_each(|state| engine.states.insert(state.into()));
+                }
+                Err(fault) => fault,
+            };
+            engine.health.starting(format!("{key}: {}", fault.message));
+            match next.run.retry_in(&function.handler, &fault, clock::now()) {
+                Some(wait) => {
+                    if matches!(fault.kind, FaultKind::Waiting(_)) {
+                        tracing::info!(handler = key, "waiting: {}", fault.message);
+                    } else {
+                        tracing::warn!(
+                            handler = key,
+                            "failed: {} (next attempt in {})",
+                            fault.message,
+                            rounded(wait)
+                        );
+                    }
+                    tokio::time::sleep(wait).await;
+                }
+                // Others count on the state that it was to return.
+                None if retry.errors == Errors::Ignore && function.entry.call.provides.is_none() => {
+                    break tracing::warn!(handler = key, "failed, and is not tried again: {}", fault.message);
+                }
+                None => return Err(Error::Startup(format!("{key} failed for good: {}", fault.message))),
+            }
+        }
+    }
+    Ok(())
+}
+
+pub(crate) async fn clean_up(engine: &Arc<Engine>) {
+    for function in engine.blueprint.process_handlers(Attribute::Cleanup) {
+        let mut once = Context::detached(engine, function, None);
+        once.run.time_limit.get_or_insert(CLEANUP_TIMEOUT);
+        if let Err(fault) = call(function, once).await {
+            tracing::warn!(handler = &*function.handler.key, "failed: {}", fault.message);
+        }
+    }
+}
+
+/// Calls the probes whenever `/healthz` is asked for.
+pub(crate) async fn answer_probes(engine: Arc<Engine>) -> ! {
+    loop {
+        engine.health.probes_wanted().await;
+        let ready = |function: &&Function| {
+            engine
+                .blueprint
+                .sources_of(function)
+                .iter()
+                .all(|index| engine.blueprint.resources[*index].is_complete())
+        };
+        let probes =
+            engine.blueprint.process_handlers(Attribute::Probe).filter(ready).map(|function| async {
+                let mut once = Context::detached(&engine, function, None);
+                once.run.time_limit.get_or_insert(PROBE_TIMEOUT);
+                let value = call(function, once)
+                    .await
+                    .map(|returned| returned.json.and_then(Result::ok).unwrap_or_default());
+                (&*function.handler.name, value.unwrap_or_else(|fault| json!({"error": fault.message})))
+            });
+        let objects: usize = engine.blueprint.resources.iter().map(|resource| resource.store.len()).sum();
+        engine.health.probed(objects, join_all(probes).await.into_iter().collect::<Value>());
+    }
+}

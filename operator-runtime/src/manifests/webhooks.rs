@@ -1,0 +1,98 @@
+//! What the webhooks add to `rbac` and `manifests`.
+
+use super::permissions::{CRDS, Permissions, Rule};
+use crate::{
+    Error,
+    config::webhooks::{Reach, Settings, WEBHOOK_PORT, secret_name},
+    registry::{Blueprint, registration::Attribute},
+};
+
+impl Settings {
+    pub(crate) fn permissions(
+        &self,
+        blueprint: &Blueprint,
+        own_namespace: &str,
+        found: &mut Permissions,
+    ) -> Result<(), Error> {
+        if blueprint.webhooks.is_empty() {
+            return Ok(());
+        }
+        let operator = blueprint.name.as_str();
+        let reach = self.reach(operator, own_namespace)?;
+        let (name, is_local) = (reach.configuration(operator), matches!(reach, Reach::Url { .. }));
+        for (attribute, resource) in [
+            (Attribute::Mutate, "mutatingwebhookconfigurations"),
+            (Attribute::Validate, "validatingwebhookconfigurations"),
+        ] {
+            let all = Rule { group: "admissionregistration.k8s.io", resource, ..Rule::default() };
+            let own = Rule { name: Some(&name), ..all };
+            let is_used = blueprint.webhooks.iter().any(|function| function.entry.attribute == attribute);
+            if is_used {
+                found.add(all, &["create"], "the webhooks");
+                found.add(own, &["get", "patch"], "the webhooks");
+            }
+            if is_local || !is_used {
+                found.add(own, &["get", "delete"], "removing webhooks that are no longer served");
+            }
+        }
+        for conversion in &blueprint.conversions {
+            found.add(
+                Rule { name: Some(&conversion.stored.to_string()), ..CRDS },
+                &["get", "patch"],
+                "conversion",
+            );
+        }
+        // A local run looks for the Service too, before it takes over the conversion that `crds` printed.
+        if let Reach::Service { namespace, name, .. } = self.service(operator, own_namespace)?
+            && !(is_local && blueprint.conversions.is_empty())
+        {
+            let beside = Rule { namespace: Some(&namespace), ..Rule::default() };
+            found.add(Rule { resource: "services", name: Some(&name), ..beside }, &["get"], "the webhooks");
+            if !is_local && self.webhook_cert_dir.is_none() {
+                let secrets = Rule { resource: "secrets", ..beside };
+                found.add(secrets, &["create"], "the webhooks' certificates");
+                found.add(
+                    Rule { name: Some(&secret_name(&name)), ..secrets },
+                    &["get", "patch"],
+                    "the webhooks' certificates",
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// The name of the Service that a Deployment needs, and the port that it leads to.
+    pub(crate) fn service_in_a_pod(
+        &self,
+        blueprint: &Blueprint,
+        own_namespace: &str,
+    ) -> Result<Option<(String, u16)>, Error> {
+        if blueprint.webhooks.is_empty() {
+            return Ok(None);
+        }
+        if let Some(folder) = &self.webhook_cert_dir {
+            eprintln!(
+                "warning: the Deployment has no volume at {}; add one with the certificates",
+                folder.display()
+            );
+        }
+        let port = match self.webhook_addr {
+            None => WEBHOOK_PORT,
+            Some(address) if address.ip().is_unspecified() && address.port() != 0 => address.port(),
+            Some(_) => {
+                return Err(Error::setup(
+                    "a Service could not reach this --webhook-addr; leave it out, or give a port like :9443",
+                ));
+            }
+        };
+        match self.reach(blueprint.name.as_str(), own_namespace)? {
+            Reach::Url { .. } => {
+                Err(Error::setup("--webhook-url is for a local run; leave it out of `manifests`"))
+            }
+            Reach::Service { namespace, .. } if namespace != own_namespace => Err(Error::Setup(format!(
+                "a Service in {namespace} cannot lead to pods in {own_namespace}; pass --own-namespace {namespace}"
+            ))),
+            Reach::Service { name, .. } => Ok(Some((name, port))),
+        }
+    }
+}

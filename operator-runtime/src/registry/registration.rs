@@ -1,0 +1,270 @@
+//! What an attribute registers.
+
+use std::{
+    any::{Any, TypeId, type_name},
+    sync::Arc,
+    time::Duration,
+};
+
+use operator_core::{
+    plan::{Errors, Expect},
+    resource::ResourceId,
+};
+use serde::de::DeserializeOwned;
+
+use super::{hooks::Watch, returns::Callable};
+use crate::{
+    extract::{
+        Context, Extract, Needs,
+        index::{AnyIndex, IndexFn, Table},
+    },
+    panic::Isolated,
+};
+
+/// Every attribute in the binary. The linker collects them, in no fixed order.
+#[linkme::distributed_slice]
+pub static REGISTRY: [fn() -> Registration];
+
+/// A value of one of the user's types.
+pub(crate) type Erased = Isolated<Arc<dyn Any + Send + Sync>>;
+type Predicate = Arc<dyn Fn(&Erased) -> bool + Send + Sync>;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Attribute {
+    Create,
+    Update,
+    Field,
+    Delete,
+    Resume,
+    Event,
+    Reconcile,
+    Timer,
+    Daemon,
+    Index,
+    Startup,
+    Cleanup,
+    Login,
+    Probe,
+    Validate,
+    Mutate,
+    Convert,
+}
+
+impl Attribute {
+    pub(crate) fn is_admission(self) -> bool {
+        matches!(self, Self::Validate | Self::Mutate)
+    }
+
+    pub(crate) fn is_webhook(self) -> bool {
+        self.is_admission() || self == Self::Convert
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum FailurePolicy {
+    Fail,
+    Ignore,
+}
+
+/// An attribute's options, which the macro has checked.
+#[derive(Default)]
+pub struct Options {
+    pub id: Option<&'static str>,
+    pub labels: Option<&'static str>,
+    pub annotations: Option<&'static str>,
+    pub field: Option<&'static str>,
+    pub value: Option<Expect>,
+    pub old: Option<Expect>,
+    pub new: Option<Expect>,
+    pub sensitive: &'static [&'static str],
+    pub status: Option<&'static str>,
+    pub condition: Option<&'static str>,
+    pub retries: Option<u32>,
+    pub backoff: Option<Duration>,
+    pub timeout: Option<Duration>,
+    pub deadline: Option<Duration>,
+    pub errors: Option<Errors>,
+    pub on_failure: Option<Callable>,
+    pub finally: Option<Callable>,
+    pub optional: Option<bool>,
+    pub unmatched: Option<bool>,
+    pub interval: Option<Duration>,
+    pub cron: Option<&'static str>,
+    pub initial_delay: Option<Duration>,
+    pub idle: Option<Duration>,
+    pub sharp: Option<bool>,
+    pub grace: Option<Duration>,
+    pub operations: &'static [&'static str],
+    pub subresource: Option<&'static str>,
+    pub side_effects: Option<bool>,
+    pub failure_policy: Option<FailurePolicy>,
+    pub system_namespaces: Option<bool>,
+}
+
+/// Decodes an object as a handler's type.
+#[derive(Clone, Copy)]
+pub(crate) struct Decoder {
+    pub(crate) id: TypeId,
+    pub(crate) decode: fn(&[u8]) -> Result<Erased, String>,
+}
+
+pub struct Registration {
+    pub options: Options,
+    pub returns_a_value: bool,
+    pub(crate) attribute: Attribute,
+    pub(crate) function: &'static str,
+    /// Module, file and line.
+    pub(crate) place: (&'static str, &'static str, u32),
+    pub(crate) call: Callable,
+    pub(crate) subject: Option<(ResourceId, Decoder)>,
+    /// The first parameter's type is the resource's own.
+    pub(crate) is_typed: bool,
+    pub(crate) when: Option<Predicate>,
+    pub(crate) watches: Vec<Watch>,
+    pub(crate) index: Option<(TypeId, Arc<dyn AnyIndex>)>,
+    pub(crate) needs: Needs,
+}
+
+impl Registration {
+    pub fn new(
+        attribute: Attribute,
+        function: &'static str,
+        place: (&'static str, &'static str, u32),
+        call: Callable,
+    ) -> Self {
+        let (options, needs) = Default::default();
+        Self {
+            options,
+            returns_a_value: false,
+            attribute,
+            function,
+            place,
+            call,
+            subject: None,
+            is_typed: false,
+            when: None,
+            watches: Vec::new(),
+            index: None,
+            needs,
+        }
+    }
+
+    pub(crate) fn name(&self) -> &'static str {
+        self.options.id.unwrap_or(self.function)
+    }
+
+    /// How a message names it.
+    pub(crate) fn describe(&self) -> String {
+        format!("`{}` ({}:{})", self.function, self.place.1, self.place.2)
+    }
+}
+
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` does not say which resource it is",
+    label = "not a built-in or `#[derive(CustomResource)]` type",
+    note = "use the generated type (`Database`, not `DatabaseSpec`), or name the resource in the attribute, \
+            like `#[on::create(\"velero.io\", \"v1\", \"backups\")]`"
+)]
+pub trait Typed: Decodable {
+    fn resource(needs: &mut Needs) -> ResourceId;
+}
+
+#[diagnostic::do_not_recommend]
+impl<K: kube::Resource + Decodable> Typed for K
+where
+    K::DynamicType: Static,
+{
+    fn resource(needs: &mut Needs) -> ResourceId {
+        needs.resource::<K>(&K::DynamicType::value())
+    }
+}
+
+/// A bound rather than an equality, so that `DynamicObject` gets the message above.
+pub trait Static {
+    fn value() -> Self;
+}
+
+impl Static for () {
+    fn value() {}
+}
+
+#[diagnostic::on_unimplemented(
+    message = "an object cannot be decoded as `{Self}`",
+    note = "use a resource's type, `DynamicObject`, or a type of your own with `#[derive(Deserialize)]`"
+)]
+pub trait Decodable: DeserializeOwned + Send + Sync + 'static {}
+
+#[diagnostic::do_not_recommend]
+impl<K: DeserializeOwned + Send + Sync + 'static> Decodable for K {}
+
+pub fn typed<K: Typed>(entry: &mut Registration) {
+    entry.subject = Some((K::resource(&mut entry.needs), decoder::<K>()));
+    entry.is_typed = true;
+}
+
+pub fn named<K: Decodable>(entry: &mut Registration, group: &str, version: &str, plural: &str) {
+    entry.subject = Some((ResourceId::new(group, version, plural), decoder::<K>()));
+}
+
+pub fn when<K: 'static>(entry: &mut Registration, predicate: fn(&K) -> bool) {
+    entry.when = Some(Arc::new(move |object| object.downcast_ref().is_some_and(predicate)));
+}
+
+pub fn index<F: IndexFn>(entry: &mut Registration) {
+    entry.index = Some((TypeId::of::<F>(), Arc::new(Table::<F::Key, F::Value>::default())));
+}
+
+pub fn declare<E: Extract>(entry: &mut Registration) {
+    E::declare(&mut entry.needs);
+}
+
+pub fn extract<E: Extract>(context: &Context) -> anyhow::Result<E> {
+    E::extract(context)
+}
+
+pub fn object<K: 'static>(context: &Context) -> anyhow::Result<&K> {
+    context
+        .0
+        .decoded
+        .downcast_ref()
+        .ok_or_else(|| anyhow::anyhow!("the object is not a {}", type_name::<K>()))
+}
+
+fn decoder<K: Decodable>() -> Decoder {
+    Decoder { id: TypeId::of::<K>(), decode: |json| Ok(Erased::new(Arc::new(decode::<K>(json)?))) }
+}
+
+/// The error names the field and what was expected there, never the value, which may be secret.
+pub(crate) fn decode<K: DeserializeOwned>(json: &[u8]) -> Result<K, String> {
+    let attempt = || {
+        // Tracking the path is slow, so it is done only to explain a failure.
+        serde_json::from_slice(json)
+            .or_else(|_| serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(json)))
+    };
+    let why = match crate::panic::catch(attempt) {
+        Ok(Ok(object)) => return Ok(object),
+        Ok(Err(error)) => {
+            let text = error.inner().to_string();
+            let text = text.rsplit_once(" at line ").map_or(&*text, |(text, _)| text);
+            let problem = match text.rsplit_once(", expected ") {
+                Some((_, expected)) => format!("expected {expected}"),
+                None if ["missing field", "recursion limit", "data did not match"]
+                    .iter()
+                    .any(|safe| text.starts_with(safe)) =>
+                {
+                    text.into()
+                }
+                None => "the value is not valid".into(),
+            };
+            format!("{}: {problem}", error.path())
+        }
+        Err(_) => "its `Deserialize` panicked".into(),
+    };
+    Err(format!("the object does not decode as {}: {why}", short_name::<K>()))
+}
+
+/// A type's name without its modules.
+pub(crate) fn short_name<T>() -> String {
+    let parts = type_name::<T>().split_inclusive(['<', '>', ',', ' ', '(', ')']);
+    parts.map(|part| part.rsplit("::").next().unwrap_or(part)).collect()
+}

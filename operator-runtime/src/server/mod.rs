@@ -1,0 +1,134 @@
+//! Serves `/healthz`, `/readyz` and `/metrics` from a thread of its own, which still answers when the runtime is stuck.
+
+#[cfg(feature = "metrics")]
+mod scrape;
+
+use std::{
+    convert::Infallible,
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use http::{Request, Response, StatusCode, header};
+use http_body_util::Full;
+use hyper::{body::Incoming, server::conn::http1, service::service_fn};
+use hyper_util::rt::TokioIo;
+use serde_json::json;
+use tokio::sync::Semaphore;
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use crate::{Error, health::Health, metrics};
+
+pub(crate) const DEFAULT_PORT: u16 = 8080;
+const CONNECTIONS: usize = 128;
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Where health is served.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Address {
+    Off,
+    /// Port 8080: on every interface in a pod, and on loopback elsewhere.
+    Default,
+    Given(SocketAddr),
+}
+
+/// Serves until the guard is dropped.
+pub(crate) fn serve(health: &Arc<Health>, address: Address) -> Result<Option<DropGuard>, Error> {
+    let listener = match address {
+        Address::Off => return Ok(None),
+        Address::Given(address) => TcpListener::bind(address).map_err(|error| {
+            format!("cannot serve health on {address}: {error}; choose another --health-addr")
+        }),
+        Address::Default => {
+            bind_default().map_err(|error| format!("cannot serve health: {error}; set --health-addr"))
+        }
+    };
+    let (listener, health, closed) =
+        (listener.map_err(Error::Setup)?, health.clone(), CancellationToken::new());
+    let guard = closed.clone().drop_guard();
+    let start = || -> io::Result<()> {
+        tracing::info!(address = %listener.local_addr()?, "serving /healthz and /readyz{}", if cfg!(feature = "metrics") { ", and /metrics" } else { "" });
+        listener.set_nonblocking(true)?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let serve = move || runtime.block_on(closed.run_until_cancelled(accept(listener, health)));
+        std::thread::Builder::new().name("health".into()).spawn(serve).map(drop)
+    };
+    start().map_err(|error| Error::Setup(format!("cannot serve health: {error}")))?;
+    Ok(Some(guard))
+}
+
+pub(crate) fn in_a_pod() -> bool {
+    std::env::var_os("KUBERNETES_SERVICE_HOST").is_some()
+}
+
+/// Over IPv6 and IPv4 at once where there is IPv6.
+pub(crate) fn bind_everywhere(port: u16) -> io::Result<TcpListener> {
+    let hosts: [IpAddr; 2] = [Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()];
+    TcpListener::bind(&hosts.map(|host| SocketAddr::new(host, port))[..])
+}
+
+fn bind_default() -> io::Result<TcpListener> {
+    let bind = |port| {
+        if in_a_pod() { bind_everywhere(port) } else { TcpListener::bind((Ipv4Addr::LOCALHOST, port)) }
+    };
+    bind(DEFAULT_PORT).or_else(|error| {
+        tracing::warn!("port {DEFAULT_PORT} is not available ({error}), so health is served on another; --health-addr picks one");
+        bind(0)
+    })
+}
+
+async fn accept(listener: TcpListener, health: Arc<Health>) -> io::Result<()> {
+    let listener = tokio::net::TcpListener::from_std(listener)?;
+    let room = Arc::new(Semaphore::new(CONNECTIONS));
+    while let Ok(place) = room.clone().acquire_owned().await {
+        let Ok((stream, _)) = listener.accept().await else {
+            // Out of file descriptors, most likely.
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        let health = health.clone();
+        tokio::spawn(async move {
+            let service = service_fn(|request| answer(&health, request));
+            let connection = http1::Builder::new()
+                .keep_alive(false)
+                .max_buf_size(16 * 1024)
+                .serve_connection(TokioIo::new(stream), service);
+            // A client's troubles are its own.
+            let _ = tokio::time::timeout(CONNECTION_TIMEOUT, connection).await;
+            drop(place);
+        });
+    }
+    Ok(())
+}
+
+async fn answer(health: &Health, request: Request<Incoming>) -> Result<Response<Full<Bytes>>, Infallible> {
+    let engine = || health.engine.get().and_then(Weak::upgrade);
+    if request.uri().path() == "/metrics"
+        && let Some(text) = scrape::render(engine().as_deref())
+    {
+        return Ok(response(
+            StatusCode::OK,
+            "application/openmetrics-text; version=1.0.0; charset=utf-8",
+            text,
+        ));
+    }
+    let verdict =
+        |(well, report)| (if well { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, report);
+    let (status, report) = match request.uri().path() {
+        "/healthz" => verdict(health.liveness().await),
+        "/readyz" => verdict(health.readiness()),
+        "/readyz/webhooks" => verdict(health.webhook_readiness()),
+        _ => (StatusCode::NOT_FOUND, json!({"paths": ["/healthz", "/readyz", "/readyz/webhooks"]})),
+    };
+    Ok(response(status, "application/json", format!("{report:#}\n")))
+}
+
+fn response(status: StatusCode, content_type: &'static str, body: String) -> Response<Full<Bytes>> {
+    let mut response = Response::new(Full::from(body));
+    *response.status_mut() = status;
+    response.headers_mut().insert(header::CONTENT_TYPE, http::HeaderValue::from_static(content_type));
+    response
+}

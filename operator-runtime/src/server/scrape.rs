@@ -1,0 +1,187 @@
+//! One answer to `/metrics`. Gauges are read from the store then, so that none can drift.
+
+use std::{collections::HashMap, sync::atomic::AtomicU64};
+
+use k8s_openapi::jiff::Timestamp;
+use operator_core::{plan::Trouble, time::Time, wire::Wire};
+use prometheus_client::{
+    metrics::{counter::Counter, family::Family, gauge::Gauge},
+    registry::Registry,
+};
+
+use crate::{
+    clock,
+    cluster::Watched,
+    election::LEASES,
+    manager::Engine,
+    metrics::OfHandler,
+    store::{SlotState, Standing},
+};
+
+type Labels = Vec<(&'static str, String)>;
+
+struct Scrape {
+    registry: Registry,
+    gauges: HashMap<&'static str, Family<Labels, Gauge<f64, AtomicU64>>>,
+    counters: HashMap<&'static str, Family<Labels, Counter>>,
+}
+
+#[derive(Default)]
+struct Census {
+    stored: u32,
+    queued: u32,
+    running: u32,
+    queued_since: Option<Time>,
+    deleted_since: Option<Time>,
+    failing: u32,
+    parked: u32,
+    held: u32,
+    paused: u32,
+    undeleted: u32,
+}
+
+/// Before the operator has logged in there is no engine, and no series.
+pub(crate) fn render(engine: Option<&Engine>) -> Option<String> {
+    let mut scrape = Scrape {
+        registry: Registry::with_prefix("operator"),
+        gauges: HashMap::new(),
+        counters: HashMap::new(),
+    };
+    if let Some(engine) = engine {
+        scrape.counted(engine);
+        scrape.process(engine);
+        engine.blueprint.resources.iter().for_each(|watched| scrape.resource(watched));
+    }
+    let mut text = String::new();
+    prometheus_client::encoding::text::encode(&mut text, &scrape.registry).ok().map(|()| text)
+}
+
+fn owned(labels: &[(&'static str, &str)]) -> Labels {
+    labels.iter().map(|(key, value)| (*key, (*value).to_owned())).collect()
+}
+
+impl Scrape {
+    fn gauge(
+        &mut self,
+        name: &'static str,
+        help: &str,
+        labels: &[(&'static str, &str)],
+        value: impl Into<f64>,
+    ) {
+        let family = self.gauges.entry(name).or_insert_with(|| {
+            let family = Family::default();
+            self.registry.register(name, help, family.clone());
+            family
+        });
+        family.get_or_create(&owned(labels)).set(value.into());
+    }
+
+    fn counter(&mut self, name: &'static str, help: &str, labels: &[(&'static str, &str)], value: u64) {
+        let family = self.counters.entry(name).or_insert_with(|| {
+            let family = Family::default();
+            self.registry.register(name, help, family.clone());
+            family
+        });
+        family.get_or_create(&owned(labels)).inc_by(value);
+    }
+
+    fn counted(&mut self, engine: &Engine) {
+        let (metrics, registry) = (&engine.metrics, &mut self.registry);
+        // A series that begins at one shows no increase.
+        for function in engine.blueprint.functions() {
+            for outcome in ["success", "waiting", "error", "permanent"] {
+                drop(
+                    metrics.runs.get_or_create(&(OfHandler(function.labels.clone()), [("outcome", outcome)])),
+                );
+            }
+        }
+        registry.register("handler_runs", "Attempts that have ended", metrics.runs.clone());
+        registry.register("handler_duration_seconds", "How long attempts took", metrics.durations.clone());
+        registry.register("api_requests", "The operator's own requests", metrics.requests.clone());
+        registry.register("leases_lost", "Leases that ran out or were taken", metrics.leases_lost.clone());
+    }
+
+    fn process(&mut self, engine: &Engine) {
+        for (watch, live) in engine.health.watches().iter().filter(|(watch, _)| watch != LEASES) {
+            self.gauge("watch_up", "Whether a watch is live", &[("watch", watch)], u8::from(*live));
+        }
+        for (outcome, count) in engine.api.session().iter().flat_map(|session| session.logins()) {
+            self.counter("logins", "Times that credentials were obtained", &[("outcome", outcome)], count);
+        }
+        self.counter("events_dropped", "Events that were not posted", &[], engine.poster.dropped());
+        let held = engine.tenure.terms().iter().filter(|term| term.is_held()).count() as u32;
+        self.gauge("leader", "Whether this replica handles any objects", &[], u8::from(held > 0));
+        self.gauge("shards_held", "The shards that this replica handles", &[], held);
+        self.gauge(
+            "shards",
+            "The shards that there are",
+            &[],
+            engine.tenure.mode.map_or(1, |mode| mode.shards()),
+        );
+    }
+
+    fn resource(&mut self, watched: &Watched) {
+        let mut census = Census::default();
+        watched.store.any(|slot| {
+            census.count(slot);
+            false
+        });
+        let (resource, now) = (watched.id.to_string(), clock::now());
+        let age = |since: Option<Time>| since.map_or(0.0, |since| now.since(since).as_secs_f64());
+        let labels = [("resource", &*resource)];
+        self.gauge("objects", "Objects in memory", &labels, census.stored);
+        if !watched.is_handled() {
+            return;
+        }
+        for (name, help, value) in [
+            ("queue_depth", "Objects that wait for a worker", census.queued.into()),
+            ("queue_oldest_wait_seconds", "How long the first of them has waited", age(census.queued_since)),
+            ("running_objects", "Objects that have a worker", census.running.into()),
+            ("failing_objects", "Objects whose handler or write is being retried", census.failing.into()),
+            ("parked_objects", "Objects whose handler has failed for good", census.parked.into()),
+            ("held_objects", "Objects that cannot be handled until a person acts", census.held.into()),
+            ("paused_objects", "Objects with the pause annotation", census.paused.into()),
+            (
+                "stuck_deletions",
+                "Deleted objects whose last turn left the finalizer on",
+                census.undeleted.into(),
+            ),
+            (
+                "stuck_deletion_oldest_seconds",
+                "How long ago the first of them was deleted",
+                age(census.deleted_since),
+            ),
+        ] {
+            self.gauge(name, help, &labels, value);
+        }
+    }
+}
+
+impl Census {
+    fn count(&mut self, slot: &SlotState) {
+        match slot.standing {
+            Standing::Queued(_) => {
+                self.queued += 1;
+                self.queued_since = Time::sooner(self.queued_since, Some(slot.queued_at));
+            }
+            Standing::Running(_) => self.running += 1,
+            Standing::Idle => {}
+        }
+        let Some(life) = &slot.current else { return };
+        let Trouble { failing, parked, held, paused, undeleted } = life.trouble;
+        self.stored += 1;
+        self.failing += u32::from(failing);
+        self.parked += u32::from(parked);
+        self.held += u32::from(held);
+        self.paused += u32::from(paused);
+        if undeleted {
+            self.undeleted += 1;
+            let deleted = Wire::parse(&life.newest.json)
+                .and_then(|object| object.meta("deletionTimestamp").parse::<Timestamp>().ok());
+            self.deleted_since = Time::sooner(
+                self.deleted_since,
+                deleted.and_then(|time| time.as_millisecond().try_into().ok()).map(Time),
+            );
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! Tells people about an object, in the log and as an Event.
+
+use std::sync::atomic::Ordering;
+
+use operator_core::{
+    kopf,
+    object::Object,
+    plan::{Notice, Severity},
+    routing::{Note, Subject},
+};
+
+use crate::{EventPolicy, cluster::Watched, manager::Engine};
+
+/// Gives each log line its object and handler. It is at the highest level, so that no filter drops it.
+pub(crate) fn span(object: &Object, handler: &str) -> tracing::Span {
+    let (kind, handler) = (object.kind(), Some(handler).filter(|key| !key.is_empty()));
+    tracing::error_span!("object", kind, namespace = object.namespace(), name = object.name(), handler)
+}
+
+/// Says once that kopf has been at work here, since its objects would be created again.
+pub(super) fn notice_kopf(engine: &Engine, watched: &Watched, object: &Object) {
+    if engine.blueprint.kopf.is_none()
+        && let Some(prefix) = kopf::prefix_on(object).filter(|_| watched.rules.acts())
+        && !engine.kopf_noticed.swap(true, Ordering::Relaxed)
+    {
+        span(object, "").in_scope(|| {
+            tracing::warn!(
+                "a kopf operator has annotated this object, under {prefix}; its marks are left alone. \
+                 If this operator replaces it, pass --adopt-kopf. This is said once"
+            )
+        });
+    }
+}
+
+pub(super) fn tell(engine: &Engine, watched: &Watched, object: &Object, notice: Notice) {
+    let Notice { severity, reason, handler, message, detail } = notice;
+    let warning = severity > Severity::Info;
+    let message = if warning { watched.rules.secrecy.values_of(object).scrub(&message) } else { message };
+    let detail = detail.map(|detail| format!(" ({detail})")).unwrap_or_default();
+    span(object, handler.as_deref().unwrap_or_default()).in_scope(|| match severity {
+        Severity::Info => tracing::info!("{message}{detail}"),
+        Severity::Warning => tracing::warn!("{message}{detail}"),
+        Severity::Error => tracing::error!("{message}{detail}"),
+    });
+    if warning || engine.poster.policy == EventPolicy::All {
+        let message = handler.map(|handler| format!("{handler}: {message}")).unwrap_or(message);
+        engine.poster.post(Note { subject: Subject::of(object), warning, reason: reason.into(), message });
+    }
+}
