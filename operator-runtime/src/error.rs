@@ -1,5 +1,7 @@
 //! Why an operator does not start, or stops.
 
+use std::any::type_name;
+
 /// Why an operator does not start, or stops. The text names the cause and the fix.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -22,4 +24,15 @@ impl Error {
     pub(crate) fn setup(cause: impl ToString) -> Self {
         Self::Setup(cause.to_string())
     }
+}
+
+/// To go on without one of our own tasks would be to go deaf.
+pub(crate) fn broken(panic: &tokio::task::JoinError) -> Error {
+    Error::GaveUp(format!("giving up after a bug in operator-runtime: {panic}"))
+}
+
+/// A type's name without its modules.
+pub(crate) fn short_name<T>() -> String {
+    let parts = type_name::<T>().split_inclusive(['<', '>', ',', ' ', '(', ')']);
+    parts.map(|part| part.rsplit("::").next().unwrap_or(part)).collect()
 }

@@ -17,7 +17,7 @@ use tokio::{
     time::Instant,
 };
 
-use crate::{Error, election::LEASES, manager::Engine};
+use crate::{Error, manager::Engine};
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
 /// With no heartbeat for this long, every thread of the runtime is blocked.
@@ -257,3 +257,6 @@ impl WatchHealth {
         Self { health: health.clone(), label }
     }
 }
+
+/// The elector's line on `/readyz`.
+pub(crate) const LEASES: &str = "the election";

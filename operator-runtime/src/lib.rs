@@ -24,14 +24,17 @@ mod client;
 mod clock;
 mod cluster;
 mod config;
+mod decode;
 mod election;
 mod error;
 pub mod extract;
 mod handler;
 mod health;
+mod login;
 mod manager;
 mod manifests;
 mod metrics;
+mod net;
 pub mod on;
 mod operator;
 mod outcome;
@@ -47,8 +50,7 @@ mod webhook;
 mod worker;
 
 pub use client::Credentials;
-pub use cluster::EventPolicy;
-pub use config::HandlerOptions;
+pub use config::{EventPolicy, HandlerOptions};
 pub use error::Error;
 pub use operator::Operator;
 pub use operator_core::{kopf::Kopf, plan::Errors};
@@ -114,10 +116,12 @@ pub mod __private {
     pub use operator_core::plan::{Errors, Expect};
 
     pub use crate::{
+        decode::Decodable,
         extract::{
             Context,
             index::{Entries, IndexFn},
         },
+        handler::callable::*,
         registry::{hooks::*, rbac::*, registration::*, returns::*},
         testing::{HandlerCall, Observer},
     };

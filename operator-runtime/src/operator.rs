@@ -1,29 +1,22 @@
 //! The builder that a program starts from.
 
-use std::{net::SocketAddr, ops::RangeInclusive, process::ExitCode, sync::Arc, time::Duration};
+use std::{net::SocketAddr, path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
 
 use kube::{Client, CustomResourceExt};
 use operator_core::{kopf::Kopf, lease::Mode, selector::is_dns_label};
 
 use crate::{
     Error, EventPolicy, HandlerOptions, cli,
-    client::{Api, Login, Provider, Session, auth::Environment},
-    config::webhooks,
-    extract::States,
-    health::{self, Health},
+    client::{Api, Provider, Session, auth::Environment},
+    config::{Address, CrdSource, LEASE_DURATIONS, MOST_SHARDS, MOST_WORKERS, SHORTEST_DIGEST_KEY, Settings},
+    handler::States,
+    health::Health,
+    login::Login,
     manager::Engine,
-    manifests::{self, CrdSource},
+    manifests,
     registry::{Blueprint, registration::Attribute},
-    server::{self, Address},
-    testing::Observer,
-    webhook,
+    server,
 };
-
-const SHORTEST_DIGEST_KEY: usize = 16;
-/// Each is a Lease that is renewed every two seconds.
-const MOST_SHARDS: u32 = 64;
-const LEASE_DURATIONS: RangeInclusive<Duration> = Duration::from_secs(2)..=Duration::from_secs(3600);
-const MOST_WORKERS: usize = 10_000;
 
 /// An operator: the handlers in this binary, and how they are run.
 ///
@@ -51,41 +44,6 @@ pub struct Operator {
     pub(crate) crds: Vec<CrdSource>,
     pub(crate) settings: Settings,
     states: States,
-}
-
-#[derive(Clone)]
-pub(crate) struct Settings {
-    /// Empty for all.
-    pub(crate) namespaces: Vec<String>,
-    pub(crate) concurrency: usize,
-    pub(crate) grace_period: Duration,
-    pub(crate) give_up_after: Option<Duration>,
-    pub(crate) events: EventPolicy,
-    pub(crate) install_crds: bool,
-    pub(crate) health: Address,
-    pub(crate) webhooks: webhooks::Settings,
-    pub(crate) election: Option<Mode>,
-    pub(crate) lease_duration: Duration,
-    /// `None` for that of the pod or the kubeconfig's context.
-    pub(crate) own_namespace: Option<String>,
-    pub(crate) kopf: Option<Kopf>,
-    pub(crate) observer: Option<Arc<Observer>>,
-}
-
-impl Settings {
-    /// The namespaces to list a resource in; `None` stands for all.
-    pub(crate) fn scopes(&self, namespaced: bool) -> Vec<Option<&str>> {
-        if namespaced && !self.namespaces.is_empty() {
-            self.namespaces.iter().map(|name| Some(&**name)).collect()
-        } else {
-            vec![None]
-        }
-    }
-
-    /// The operator's own namespace in YAML that is printed with no cluster.
-    pub(crate) fn printed_namespace(&self) -> &str {
-        self.own_namespace.as_deref().unwrap_or("default")
-    }
 }
 
 /// How the operator gets its client.
@@ -374,5 +332,39 @@ impl Operator {
             )));
         }
         Ok(())
+    }
+}
+
+#[cfg(feature = "webhooks")]
+impl Operator {
+    /// Serves webhooks here. The default is port 9443, or that of [`webhook_url`](Self::webhook_url).
+    pub fn webhook_addr(mut self, address: SocketAddr) -> Self {
+        self.settings.webhooks.webhook_addr = Some(address);
+        self
+    }
+
+    /// Makes this a local run: the API server calls `url`, through configurations that go on exit.
+    pub fn webhook_url(mut self, url: impl Into<String>) -> Self {
+        self.settings.webhooks.webhook_url = Some(url.into());
+        self
+    }
+
+    /// Names the Service that leads to the webhooks, as `NAME` or `NAMESPACE/NAME`. The default is
+    /// the operator's name with dashes for dots, in its own namespace.
+    pub fn webhook_service(mut self, service: impl Into<String>) -> Self {
+        self.settings.webhooks.webhook_service = Some(service.into());
+        self
+    }
+
+    /// Reads `tls.crt`, `tls.key` and `ca.crt` from a folder, and again when they change.
+    pub fn webhook_cert_dir(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.settings.webhooks.webhook_cert_dir = Some(folder.into());
+        self
+    }
+
+    /// How long a self-issued certificate lasts. The default is 90 days.
+    pub fn webhook_cert_lifetime(mut self, lifetime: Duration) -> Self {
+        self.settings.webhooks.webhook_cert_lifetime = Some(lifetime);
+        self
     }
 }

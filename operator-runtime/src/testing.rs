@@ -15,9 +15,9 @@ use crate::{
     Error, Operator,
     client::{Api, Pages},
     cluster::Watched,
+    config::Address,
     extract::Context,
     manager::Engine,
-    server::Address,
     store::{self, Presence, Slot, Standing},
 };
 

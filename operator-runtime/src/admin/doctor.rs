@@ -10,7 +10,6 @@ use crate::{
     Error, Operator,
     client::{self, Discovered, Verb, auth::Environment, garbled},
     manifests::permissions,
-    watch,
 };
 
 const AT_ONCE: usize = 8;

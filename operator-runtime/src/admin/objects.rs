@@ -10,7 +10,6 @@ use super::{Cluster, cannot, progress};
 use crate::{
     Error,
     client::{self, Discovered, Pages},
-    watch,
 };
 
 const PROGRESS_EVERY: usize = 2000;

@@ -6,8 +6,8 @@ use operator_core::{
 };
 use serde_json::json;
 
-use super::{Cluster, Report, cannot, objects::label};
-use crate::{Error, clock, worker::write};
+use super::{Cluster, Report, amend::amend, cannot, objects::label};
+use crate::{Error, clock};
 
 pub(crate) async fn run(cluster: &Cluster<'_>, target: &str) -> Result<Report, Error> {
     let (id, object) =
@@ -45,7 +45,7 @@ pub(crate) async fn run(cluster: &Cluster<'_>, target: &str) -> Result<Report, E
         )
     };
     let asked = (!recorded.is_empty() || has_unrecorded)
-        && write::amend(&cluster.api, &id, object, ask).await.map_err(cannot(format!("write {name}")))?;
+        && amend(&cluster.api, &id, object, ask).await.map_err(cannot(format!("write {name}")))?;
     let mut text = match (asked, recorded.is_empty()) {
         (false, _) => format!("{name} has no handler that has failed or waits; nothing was changed\n"),
         (true, true) => format!(

@@ -12,8 +12,8 @@ use operator_core::{
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{Cluster, Report, cannot, objects::label, progress, table};
-use crate::{Error, client::Verb, clock, worker::write};
+use super::{Cluster, Report, amend::amend, cannot, objects::label, progress, table};
+use crate::{Error, client::Verb, clock};
 
 const AT_ONCE: usize = 16;
 const PROGRESS_EVERY: usize = 500;
@@ -153,8 +153,7 @@ async fn free(cluster: &Cluster<'_>, id: ResourceId, object: Object, removal: Re
         error: None,
     };
     if !removal.dry_run {
-        change.error =
-            write::amend(&cluster.api, &id, object, patch).await.err().map(|failure| failure.to_string());
+        change.error = amend(&cluster.api, &id, object, patch).await.err().map(|failure| failure.to_string());
     }
     Some(change)
 }

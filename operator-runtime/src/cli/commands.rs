@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, parser::ValueSource, value_parser};
 
 use super::flags::RunFlags;
-use crate::{Error, config::webhooks, webhook};
+use crate::{Error, config::webhooks};
 
 /// Flags that are about the machine where a command is typed, not about the operator.
 const LOCAL: [&str; 2] = ["kubeconfig", "context"];

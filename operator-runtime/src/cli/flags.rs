@@ -1,18 +1,16 @@
 //! The flags of the `run` command. Each is also an `OPERATOR_*` variable.
 
-use std::{
-    net::{SocketAddr, ToSocketAddrs},
-    path::PathBuf,
-    time::Duration,
-};
+use std::{path::PathBuf, time::Duration};
 
 use clap::{ArgMatches, builder::BoolishValueParser, parser::ValueSource};
 use operator_core::{lease::Mode, schedule};
 
 use super::logging::Format;
 use crate::{
-    Error, EventPolicy, client::auth::Environment, config::webhooks, operator::Settings, server::Address,
-    webhook,
+    Error, EventPolicy,
+    client::auth::Environment,
+    config::{Address, Settings, webhooks},
+    net::socket_address,
 };
 
 #[derive(clap::Args)]
@@ -94,12 +92,6 @@ fn address(text: &str) -> Result<Address, &'static str> {
         return Ok(Address::Off);
     }
     socket_address(text).map(Address::Given)
-}
-
-pub(crate) fn socket_address(text: &str) -> Result<SocketAddr, &'static str> {
-    let whole = if text.starts_with(':') { format!("0.0.0.0{text}") } else { text.into() };
-    let first = whole.to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
-    first.ok_or("write a host and a port, like 127.0.0.1:8080 or :8080")
 }
 
 impl RunFlags {

@@ -13,11 +13,9 @@ use super::commands::get;
 use crate::{
     Error, Operator,
     admin::table,
-    cluster::Function,
-    config::webhooks,
+    config::{versions_by_name, webhooks},
     manifests::{self, Rollout, permissions},
-    registry::Blueprint,
-    webhook,
+    registry::{Blueprint, Function},
 };
 
 pub(super) fn print(text: &str) -> Result<(), Error> {
@@ -35,7 +33,7 @@ fn print_all(objects: &[Value]) -> Result<(), Error> {
 
 pub(super) fn crds(mut operator: Operator, options: &ArgMatches) -> Result<(), Error> {
     webhooks::Flags::from_arg_matches(options).map_err(Error::setup)?.apply(&mut operator.settings.webhooks);
-    if manifests::versions_by_name(&operator.crds).values().any(|versions| versions.len() > 1) {
+    if versions_by_name(&operator.crds).values().any(|versions| versions.len() > 1) {
         // A CRD whose versions cannot be converted must not reach a cluster.
         Blueprint::new(&operator)?;
     }

@@ -4,15 +4,19 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{Method, Request, Response, header};
-use http_body_util::{BodyExt, LengthLimitError, Limited, combinators::UnsyncBoxBody};
+use http_body_util::BodyExt;
 use kube::{Client, client::Body};
 use operator_core::failure::{self, Cause, Failure, Reply, classify};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::{sync::Semaphore, time::timeout};
-use tower::BoxError;
 
-use super::{Session, batching::BATCH};
+use super::{
+    Session,
+    batching::BATCH,
+    body::{ReplyBody, boxed, collect, cut_short, too_long, transport_failure},
+    garbled,
+};
 use crate::metrics::Metrics;
 
 /// More than this gains nothing from the server and draws 429s.
@@ -24,14 +28,6 @@ const READ_TIMEOUT: Duration = Duration::from_secs(10);
 pub(crate) const OBJECT_LIMIT: usize = 16 << 20;
 const LONG_REPLY: usize = 32 << 10;
 const PAGE_LIMIT: usize = 128 << 20;
-
-pub(crate) type ReplyBody = UnsyncBoxBody<Bytes, kube::Error>;
-
-pub(crate) fn boxed(
-    body: impl hyper::body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
-) -> ReplyBody {
-    body.map_err(|error| kube::Error::Service(error.into())).boxed_unsync()
-}
 
 /// A kind of write.
 #[derive(Clone, Copy)]
@@ -245,29 +241,4 @@ fn request(
     };
     request
         .map_err(|error| Failure::new(Cause::Invalid, format!("cannot make a request for {path}: {error}")))
-}
-
-pub(crate) async fn collect(body: ReplyBody, limit: usize) -> Result<Bytes, Failure> {
-    match Limited::new(body, limit).collect().await {
-        Ok(collected) => Ok(collected.to_bytes()),
-        Err(error) if error.is::<LengthLimitError>() => Err(too_long(limit)),
-        Err(error) => Err(cut_short(error)),
-    }
-}
-
-fn too_long(limit: usize) -> Failure {
-    Failure::new(Cause::TooLarge, format!("a reply is over {} MiB", limit >> 20))
-}
-
-fn cut_short(error: impl std::fmt::Display) -> Failure {
-    Failure::new(Cause::Unavailable, format!("the reply was cut short: {error}"))
-}
-
-pub(crate) fn transport_failure(error: &kube::Error) -> Failure {
-    Failure::of(error).unwrap_or_else(|| Failure::new(Cause::Unavailable, error.to_string()))
-}
-
-/// The parser's own message is left out, since it may quote the body.
-pub(crate) fn garbled() -> Failure {
-    Failure::new(Cause::Unavailable, "the reply is not the JSON that Kubernetes sends")
 }

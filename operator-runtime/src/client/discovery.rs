@@ -6,7 +6,6 @@ use operator_core::{
 };
 
 use super::Api;
-use crate::cluster::Watched;
 
 pub(crate) enum Discovered {
     Served(Served),
@@ -26,11 +25,4 @@ pub(crate) async fn discover(api: &Api, id: &ResourceId) -> Result<Discovered, F
 
 pub(crate) async fn is_served(api: &Api, id: &ResourceId) -> bool {
     matches!(discover(api, id).await, Ok(Discovered::Served(_)))
-}
-
-/// Refreshes what is known about a resource. A failure shows soon enough in its watch.
-pub(crate) async fn rediscover(api: &Api, watched: &Watched) {
-    if let Ok(Discovered::Served(served)) = discover(api, &watched.id).await {
-        watched.set_served(served);
-    }
 }

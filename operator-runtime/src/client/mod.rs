@@ -3,6 +3,7 @@
 mod api;
 pub(crate) mod auth;
 mod batching;
+mod body;
 mod credentials;
 mod discovery;
 mod identity;
@@ -15,11 +16,12 @@ mod transport;
 
 pub use self::credentials::Credentials;
 pub(crate) use self::{
-    api::{Api, OBJECT_LIMIT, Verb, garbled},
-    discovery::{Discovered, discover, is_served, rediscover},
+    api::{Api, OBJECT_LIMIT, Verb},
+    body::garbled,
+    discovery::{Discovered, discover, is_served},
     identity::{announce, who_am_i},
     pages::Pages,
-    provider::{Login, Provider},
+    provider::Provider,
     session::Session,
     transport::tls_provider,
 };

@@ -13,8 +13,8 @@ use secrecy::{ExposeSecret, SecretString};
 use serde_json::Value;
 
 use super::{
-    api::collect,
     auth::{AuthError, Credentials, pem},
+    body::collect,
     transport::{Route, Transport},
 };
 

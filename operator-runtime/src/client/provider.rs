@@ -1,6 +1,6 @@
 //! Gets one set of credentials from wherever they come from.
 
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use http::HeaderValue;
 use kube::config::Cluster;
@@ -13,36 +13,7 @@ use super::{
     plugin,
     transport::Route,
 };
-use crate::{
-    cluster::Function,
-    extract::{Context, States},
-    handler::{Call, invoke},
-    registry::returns::Callable,
-};
-
-const LOGIN_TIMEOUT: Duration = Duration::from_secs(30);
-
-/// An `on::login` handler.
-pub(crate) struct Login {
-    call: Callable,
-    context: Context,
-}
-
-impl Login {
-    pub(crate) fn new(function: &Function, states: States) -> Self {
-        let mut call: Call = Context::bare(states, function, None);
-        call.run.time_limit.get_or_insert(LOGIN_TIMEOUT);
-        Self { call: function.entry.call.clone(), context: call.into() }
-    }
-
-    async fn credentials(&self) -> Result<Credentials, AuthError> {
-        let returned = invoke(&self.call, &self.context).await.map_err(|fault| AuthError(fault.message))?;
-        let credentials = returned.value.and_then(|value| value.downcast().ok());
-        credentials
-            .map(|credentials| *credentials)
-            .ok_or_else(|| AuthError("it returned no credentials".into()))
-    }
-}
+use crate::login::Login;
 
 pub(super) struct Grant {
     pub(super) route: Route,

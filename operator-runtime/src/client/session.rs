@@ -22,9 +22,9 @@ use tokio::sync::Mutex;
 
 use super::{
     Provider,
-    api::ReplyBody,
     auth::AuthError,
     batching::Batcher,
+    body::ReplyBody,
     tls_provider,
     transport::{self, Transport},
 };

@@ -21,10 +21,11 @@ use serde_json::{Value, json};
 use tower::{Service, ServiceBuilder, ServiceExt};
 
 use super::{
-    api::{ReplyBody, boxed, transport_failure},
-    auth::{AuthError, is_loopback},
+    auth::AuthError,
     batching::{Batched, Batcher},
+    body::{ReplyBody, boxed, transport_failure},
 };
+use crate::net::is_loopback;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const KEEP_ALIVE: Duration = Duration::from_secs(15);

@@ -3,8 +3,7 @@
 mod recorder;
 mod resource;
 
-pub use self::recorder::EventPolicy;
 pub(crate) use self::{
     recorder::Poster,
-    resource::{Follower, Function, Watched},
+    resource::{Follower, Watched, rediscover},
 };

@@ -11,22 +11,10 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
+    EventPolicy,
     client::{Api, Verb},
     clock,
 };
-
-/// Which Events an operator posts.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum EventPolicy {
-    /// Also one for each handler that succeeds or waits.
-    All,
-    /// The operator's warnings, and what handlers post.
-    #[default]
-    Warnings,
-    /// None at all.
-    None,
-}
 
 pub(crate) struct Poster {
     pub(crate) policy: EventPolicy,

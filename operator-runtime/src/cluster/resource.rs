@@ -1,9 +1,9 @@
 //! One watched resource: its handlers, who else needs it, and its objects.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use operator_core::{
-    plan::{Filter, Handler, Kind, Rules},
+    plan::{Filter, Kind, Rules},
     resource::{ResourceId, Served},
     selector::Selector,
     wire::Wire,
@@ -11,19 +11,12 @@ use operator_core::{
 use parking_lot::RwLock;
 
 use crate::{
-    metrics::HandlerLabels,
+    client::{Api, Discovered, discover},
+    clock::Stamp,
     ownership::Tenure,
-    registry::registration::Registration,
-    store::{Duties, Stamp, Store},
+    registry::Function,
+    store::{Duties, Store},
 };
-
-/// A user's function with its final options.
-pub(crate) struct Function {
-    pub(crate) entry: Registration,
-    pub(crate) handler: Handler,
-    pub(crate) grace: Duration,
-    pub(crate) labels: Arc<HandlerLabels>,
-}
 
 /// A reconciler that a change of this resource may wake.
 pub(crate) struct Follower {
@@ -146,5 +139,12 @@ impl Watched {
     /// Returns when it was listed before.
     pub(crate) fn mark_listed(&self, asked: Stamp) -> Option<Stamp> {
         self.listed.write().replace(asked)
+    }
+}
+
+/// Refreshes what is known about a resource. A failure shows soon enough in its watch.
+pub(crate) async fn rediscover(api: &Api, watched: &Watched) {
+    if let Ok(Discovered::Served(served)) = discover(api, &watched.id).await {
+        watched.set_served(served);
     }
 }

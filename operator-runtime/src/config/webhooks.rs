@@ -2,12 +2,11 @@
 
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
-use base64::Engine as _;
 use http::Uri;
 use operator_core::{digest::DigestKey, schedule, selector::is_dns_label};
 use serde_json::{Value, json};
 
-use crate::{Error, Operator, cli::flags::socket_address};
+use crate::{Error, net::socket_address};
 
 pub(crate) const WEBHOOK_PORT: u16 = 9443;
 const DEFAULT_LIFETIME: Duration = Duration::from_secs(90 * 24 * 3600);
@@ -25,13 +24,13 @@ pub(crate) struct Settings {
     pub(crate) webhook_url: Option<String>,
     /// The Service that leads to the webhooks [default: the operator's name with dashes, in its namespace]
     #[arg(long, env = "OPERATOR_WEBHOOK_SERVICE", value_name = "[NAMESPACE/]NAME")]
-    webhook_service: Option<String>,
+    pub(crate) webhook_service: Option<String>,
     /// Read tls.crt, tls.key and ca.crt from this folder instead of issuing certificates
     #[arg(long, env = "OPERATOR_WEBHOOK_CERT_DIR", value_name = "DIR")]
     pub(crate) webhook_cert_dir: Option<PathBuf>,
     /// How long a self-issued certificate lasts [default: 90days]
     #[arg(long, env = "OPERATOR_WEBHOOK_CERT_LIFETIME", value_name = "DURATION", value_parser = schedule::duration)]
-    webhook_cert_lifetime: Option<Duration>,
+    pub(crate) webhook_cert_lifetime: Option<Duration>,
 }
 
 pub(crate) type Flags = Settings;
@@ -127,39 +126,6 @@ impl Reach {
 
     pub(crate) fn conversion(&self, bundle: Option<&str>) -> Value {
         json!({"strategy": "Webhook", "webhook": {"conversionReviewVersions": ["v1"], "clientConfig": self.client_config("/convert", bundle)}})
-    }
-}
-
-impl Operator {
-    /// Serves webhooks here. The default is port 9443, or that of [`webhook_url`](Self::webhook_url).
-    pub fn webhook_addr(mut self, address: SocketAddr) -> Self {
-        self.settings.webhooks.webhook_addr = Some(address);
-        self
-    }
-
-    /// Makes this a local run: the API server calls `url`, through configurations that go on exit.
-    pub fn webhook_url(mut self, url: impl Into<String>) -> Self {
-        self.settings.webhooks.webhook_url = Some(url.into());
-        self
-    }
-
-    /// Names the Service that leads to the webhooks, as `NAME` or `NAMESPACE/NAME`. The default is
-    /// the operator's name with dashes for dots, in its own namespace.
-    pub fn webhook_service(mut self, service: impl Into<String>) -> Self {
-        self.settings.webhooks.webhook_service = Some(service.into());
-        self
-    }
-
-    /// Reads `tls.crt`, `tls.key` and `ca.crt` from a folder, and again when they change.
-    pub fn webhook_cert_dir(mut self, folder: impl Into<PathBuf>) -> Self {
-        self.settings.webhooks.webhook_cert_dir = Some(folder.into());
-        self
-    }
-
-    /// How long a self-issued certificate lasts. The default is 90 days.
-    pub fn webhook_cert_lifetime(mut self, lifetime: Duration) -> Self {
-        self.settings.webhooks.webhook_cert_lifetime = Some(lifetime);
-        self
     }
 }
 

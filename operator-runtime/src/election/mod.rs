@@ -18,13 +18,11 @@ use crate::{
     Error,
     client::{Verb, garbled},
     clock,
-    health::WatchHealth,
-    manager::{Engine, broken},
+    error::broken,
+    health::{LEASES, WatchHealth},
+    manager::Engine,
     ownership::Term,
 };
-
-/// The elector's line on `/readyz`.
-pub(crate) const LEASES: &str = "the election";
 
 /// Holds terms until the engine has stopped and they are drained. `begun` is told after the first try.
 pub(crate) async fn run(engine: Arc<Engine>, begun: oneshot::Sender<()>) -> Result<(), Error> {

@@ -6,9 +6,9 @@ use serde::Serialize;
 
 use super::{Context, Extract, Needs};
 use crate::{
+    decode::{Decodable, decode},
     handler::undeclared,
     manager::Engine,
-    registry::registration::{Decodable, decode},
     store::{self, Slot},
 };
 

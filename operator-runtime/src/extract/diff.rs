@@ -11,7 +11,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::{Change, Context, Extract, Needs};
-use crate::registry::registration::{Decodable, decode};
+use crate::decode::{Decodable, decode};
 
 /// What has changed since the handler last succeeded, field by field. A list counts as one field.
 ///

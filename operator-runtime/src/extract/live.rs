@@ -6,7 +6,7 @@ use tokio::sync::watch;
 
 use super::{Context, Extract, Needs};
 use crate::{
-    registry::registration::{Decodable, decode},
+    decode::{Decodable, decode},
     store::Slot,
 };
 

@@ -1,9 +1,9 @@
-use std::{any::TypeId, collections::HashMap, ops::DerefMut, sync::Arc};
+use std::{any::TypeId, ops::DerefMut, sync::Arc};
 
 use parking_lot::Mutex;
 
 use super::{Context, Extract, Needs};
-use crate::{handler::undeclared, registry::registration::Erased};
+use crate::{decode::Erased, handler::undeclared};
 
 /// A value in memory for one object, shared by its handlers. It starts as `T::default()`, and is
 /// dropped with the object or the process.
@@ -21,9 +21,6 @@ use crate::{handler::undeclared, registry::registration::Erased};
 /// ```
 #[derive(Debug, Default)]
 pub struct Memo<T>(Arc<Mutex<T>>);
-
-/// One object's memos, by type.
-pub(crate) type Memos = Arc<Mutex<HashMap<TypeId, Erased>>>;
 
 impl<T> Memo<T> {
     /// For a unit test.

@@ -1,10 +1,10 @@
 use std::sync::Arc;
 
 use anyhow::Context as _;
-use operator_core::{admission::Operation, diff::Change, object::Object, redact::Scrubber};
+use operator_core::admission::Operation;
 use parking_lot::Mutex;
 
-use super::{Context, Edit, Extract, Needs};
+use super::{Context, Extract, Needs};
 
 /// The server passes on no more than this.
 const MOST_WARNINGS: usize = 64;
@@ -28,17 +28,6 @@ pub struct Review {
     groups: Vec<String>,
     dry_run: bool,
     warnings: Arc<Mutex<Vec<String>>>,
-}
-
-/// The part of a call that is about an admission request.
-pub(crate) struct Admission {
-    /// The object as it would be; for a deletion, as it is.
-    pub(crate) object: Object,
-    pub(crate) old: Option<Object>,
-    pub(crate) changes: Vec<Change>,
-    pub(crate) edit: Edit,
-    pub(crate) review: Review,
-    pub(crate) scrubber: Scrubber,
 }
 
 impl Review {

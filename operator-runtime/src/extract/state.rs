@@ -1,17 +1,7 @@
-use std::{
-    any::{Any, TypeId},
-    collections::HashMap,
-    ops::Deref,
-    sync::Arc,
-};
-
-use parking_lot::RwLock;
+use std::{any::TypeId, ops::Deref, sync::Arc};
 
 use super::{Context, Extract, Needs};
-use crate::{
-    handler::undeclared,
-    registry::registration::{Erased, short_name},
-};
+use crate::{error::short_name, handler::undeclared};
 
 /// A value that all handlers share: one given to [`Operator::state`](crate::Operator::state), or
 /// returned by an `on::startup` handler. If there is none of that type, the operator does not start.
@@ -58,30 +48,5 @@ impl<T: Send + Sync + 'static> Extract for State<T> {
     fn extract(context: &Context) -> anyhow::Result<Self> {
         let value = context.0.states.0.read().get(&TypeId::of::<T>()).map(|value| Arc::clone(value));
         value.and_then(|value| value.downcast().ok()).map(Self).ok_or_else(|| undeclared("State"))
-    }
-}
-
-/// The shared values, by type.
-#[derive(Clone, Default)]
-pub(crate) struct States(Arc<RwLock<HashMap<TypeId, Erased>>>);
-
-impl States {
-    pub(crate) fn insert(&self, value: Arc<dyn Any + Send + Sync>) {
-        self.0.write().insert((*value).type_id(), Erased::new(value));
-    }
-
-    #[cfg(feature = "webhooks")]
-    pub(crate) fn contains(&self, id: &TypeId) -> bool {
-        self.0.read().contains_key(id)
-    }
-
-    pub(crate) fn types(&self) -> impl Iterator<Item = TypeId> {
-        self.0.read().keys().copied().collect::<Vec<_>>().into_iter()
-    }
-
-    /// A state may hold an extractor, which holds the engine, which holds the states.
-    pub(crate) fn clear(&self) {
-        let values = std::mem::take(&mut *self.0.write());
-        drop(values);
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Context as _, Result};
 use operator_core::{
+    diff::Change,
     object::Object,
     plan::{Cause, Run},
     redact::Scrubber,
@@ -11,15 +12,17 @@ use operator_core::{
 use serde_json::Value;
 use tokio::sync::{mpsc, oneshot};
 
+use super::States;
 use crate::{
     clock,
-    cluster::{Function, Watched},
-    extract::{Admission, Edit, Memos, States, Stop, children::OwnWrites},
+    cluster::Watched,
+    decode::Erased,
+    extract::{Edit, Review, Stop},
     manager::Engine,
     metrics::HandlerLabels,
     ownership::Term,
-    registry::registration::Erased,
-    store::Slot,
+    registry::Function,
+    store::{Memos, OwnWrites, Slot},
 };
 
 /// One call of one handler; what [`Extract`](super::Extract) builds from.
@@ -144,4 +147,15 @@ impl From<Call> for Context {
 pub(crate) fn undeclared(extractor: &str) -> anyhow::Error {
     crate::Permanent::new(format!("`{extractor}` was not declared; call its `declare` from your extractor's"))
         .into()
+}
+
+/// The part of a call that is about an admission request.
+pub(crate) struct Admission {
+    /// The object as it would be; for a deletion, as it is.
+    pub(crate) object: Object,
+    pub(crate) old: Option<Object>,
+    pub(crate) changes: Vec<Change>,
+    pub(crate) edit: Edit,
+    pub(crate) review: Review,
+    pub(crate) scrubber: Scrubber,
 }

@@ -4,16 +4,17 @@ use std::time::{Duration, Instant};
 
 use operator_core::{
     failure::{Cause, Failure, Policy},
+    object::Object,
     plan::{Fault, FaultKind},
     redact::truncated,
     time::rounded,
 };
 
+use super::callable::{Callable, Returned};
 use crate::{
     Permanent, Temporary, Waiting,
     extract::Context,
     panic::{self, Isolated},
-    registry::returns::{Callable, Returned},
 };
 
 const MESSAGE_LIMIT: usize = 4096;
@@ -104,4 +105,10 @@ fn describe(error: &anyhow::Error) -> String {
         parts.push(cause.to_string());
     }
     parts.join(": ")
+}
+
+/// Gives each log line its object and handler. It is at the highest level, so that no filter drops it.
+pub(crate) fn span(object: &Object, handler: &str) -> tracing::Span {
+    let (kind, handler) = (object.kind(), Some(handler).filter(|key| !key.is_empty()));
+    tracing::error_span!("object", kind, namespace = object.namespace(), name = object.name(), handler)
 }

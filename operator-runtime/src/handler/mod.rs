@@ -1,10 +1,18 @@
 //! The boundary to user code: what a handler is given, how it is called, and what comes back.
 
+#[doc(hidden)]
+pub(crate) mod callable;
 mod context;
 mod invoke;
+mod needs;
+mod states;
 
-pub use self::context::Context;
+pub use self::{
+    context::Context,
+    needs::{Extract, Needs},
+};
 pub(crate) use self::{
-    context::{Call, Checkpoint, Errand, Visit, undeclared},
-    invoke::invoke,
+    context::{Admission, Call, Checkpoint, Errand, Visit, undeclared},
+    invoke::{invoke, span},
+    states::States,
 };

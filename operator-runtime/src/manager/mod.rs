@@ -1,5 +1,6 @@
 //! A running operator: what its tasks share, and the order in which they start and stop.
 
+mod crds;
 mod process;
 
 use std::{
@@ -16,12 +17,13 @@ use crate::{
     Error,
     client::{self, Api},
     cluster::{Poster, Watched},
+    config::Settings,
     election,
-    extract::States,
+    error::broken,
+    handler::States,
     health::Health,
     manifests,
     metrics::Metrics,
-    operator::Settings,
     ownership::Tenure,
     registry::Blueprint,
     store::Queue,
@@ -142,7 +144,7 @@ impl Engine {
         let mut terms = JoinSet::new();
         let start_up = async {
             webhooks.start(&mut crds).await?;
-            manifests::install(self, &crds).await?;
+            crds::install(self, &crds).await?;
             process::start_up(self).await?;
             // Before the watches, or their first lists would be made in vain.
             let (begun, first_try) = oneshot::channel();
@@ -214,9 +216,4 @@ async fn first_error(services: &mut JoinSet<Error>) -> Error {
         Some(ended) => ended.unwrap_or_else(|panic| broken(&panic)),
         None => std::future::pending().await,
     }
-}
-
-/// To go on without one of our own tasks would be to go deaf.
-pub(crate) fn broken(panic: &tokio::task::JoinError) -> Error {
-    Error::GaveUp(format!("giving up after a bug in operator-runtime: {panic}"))
 }

@@ -13,10 +13,9 @@ use tracing::Instrument;
 use super::Engine;
 use crate::{
     Error, clock,
-    cluster::Function,
     extract::Context,
-    handler::{Call, invoke},
-    registry::{registration::Attribute, returns::Returned},
+    handler::{Call, callable::Returned, invoke},
+    registry::{Function, registration::Attribute},
 };
 
 const CLEANUP_TIMEOUT: Duration = Duration::from_secs(10);

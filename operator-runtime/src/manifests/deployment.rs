@@ -6,9 +6,8 @@ use serde_json::{Value, json};
 use super::permissions::Permissions;
 use crate::{
     Error,
-    operator::Settings,
+    config::{Address, DEFAULT_PORT, Settings},
     registry::Blueprint,
-    server::{Address, DEFAULT_PORT},
 };
 
 const RBAC: &str = "rbac.authorization.k8s.io";

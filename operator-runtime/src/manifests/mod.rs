@@ -5,7 +5,7 @@ mod deployment;
 pub(crate) mod permissions;
 mod webhooks;
 
-pub(crate) use crd::{Crd, CrdSource, crds, install, versions_by_name};
+pub(crate) use crd::{Crd, crds};
 pub(crate) use deployment::{Rollout, access, workload};
 use serde_json::Value;
 

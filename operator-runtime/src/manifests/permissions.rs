@@ -10,9 +10,9 @@ use operator_core::{
 
 use crate::{
     Error, EventPolicy, Operator,
-    cluster::{Function, Watched},
+    cluster::Watched,
     extract::Needs,
-    registry::{Blueprint, rbac::GRANTS},
+    registry::{Blueprint, Function, rbac::GRANTS},
 };
 
 pub(crate) struct Permissions {

@@ -15,9 +15,9 @@ use tokio::time::{sleep, timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
-    clock,
+    clock::{self, Stamp},
     manager::Engine,
-    store::{Lane, SlotState, Stamp},
+    store::{Lane, SlotState},
 };
 
 /// How long a drain waits for writes that have failed and are being retried.

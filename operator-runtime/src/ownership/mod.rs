@@ -4,12 +4,12 @@ mod held_lease;
 
 use std::sync::Arc;
 
-pub(crate) use held_lease::Term;
 use operator_core::lease::Mode;
 use parking_lot::RwLock;
 use tokio::sync::watch;
 
-use crate::store::Stamp;
+pub(crate) use self::held_lease::Term;
+use crate::clock::Stamp;
 
 /// This replica's term for each shard. Without an election there is one shard, held for good.
 pub(crate) struct Tenure {

@@ -4,7 +4,6 @@ use std::{
     any::TypeId,
     collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
-    time::Duration,
 };
 
 use operator_core::{
@@ -13,28 +12,24 @@ use operator_core::{
     kopf::Marks,
     name::OperatorName,
     nearest::nearest,
-    plan::{Handler, Kind, Period, Retry, Rules, Timer},
+    plan::{Handler, Kind, Rules},
     record,
     redact::Secrecy,
     resource::ResourceId,
-    schedule::Cron,
     selector::Selector,
 };
 
 use super::{
-    check,
+    Function, check,
     conversions::{self, Conversion},
+    function::sweeper,
     registration::{Attribute, REGISTRY, Registration},
 };
 use crate::{
     Error, Operator,
-    cluster::{Follower, Function, Watched},
-    extract::{children, index::AnyIndex},
-    metrics::HandlerLabels,
-    store::{Duties, Store},
+    cluster::{Follower, Watched},
+    store::{AnyIndex, Duties, Store},
 };
-
-const DAEMON_GRACE: Duration = Duration::from_secs(10);
 
 /// Everything that an operator will do.
 pub(crate) struct Blueprint {
@@ -235,7 +230,7 @@ fn watched(
     let (indexers, mut functions): (Vec<_>, Vec<_>) =
         functions.into_iter().partition(|function| function.entry.index.is_some());
     if functions.iter().any(|function| !function.entry.needs.children.is_empty()) {
-        functions.push(children::sweeper(&id));
+        functions.push(sweeper(&id));
     }
     let handlers =
         functions.iter().enumerate().map(|(tag, function)| Handler { tag, ..function.handler.clone() });
@@ -261,85 +256,4 @@ fn watched(
         served: Default::default(),
         listed: Default::default(),
     }
-}
-
-impl Function {
-    fn new(entry: Registration) -> Result<Self, Error> {
-        let options = &entry.options;
-        let field = options.field.map(str::parse).transpose().map_err(Error::setup)?;
-        let mut handler = Handler::new(entry.name(), kind(&entry)?, field);
-        // A key names the attribute, which for some is not the kind of handler that it is run as.
-        let cause = format!("/{:?}", entry.attribute).to_lowercase();
-        handler.key = format!(
-            "{}{cause}{}",
-            handler.name,
-            &handler.key[handler.name.len() + 1 + handler.kind.word().len()..]
-        )
-        .into();
-        let filter = &mut handler.filter;
-        filter.labels = options.labels.unwrap_or_default().parse().map_err(Error::setup)?;
-        filter.annotations = options.annotations.unwrap_or_default().parse().map_err(Error::setup)?;
-        (filter.old, filter.new) =
-            (options.old.clone(), options.new.clone().or_else(|| options.value.clone()));
-        filter.when = entry.when.is_some();
-        let errors = options.errors.unwrap_or_default();
-        handler.retry = Retry {
-            retries: options.retries,
-            backoff: options.backoff,
-            timeout: options.timeout,
-            deadline: options.deadline,
-            errors,
-        };
-        handler.previous = entry.needs.previous;
-        handler.condition = options.condition.map(str::to_owned);
-        handler.closes = options.finally.is_some();
-        let resource = entry.subject.as_ref().map(|(id, _)| id.to_string()).unwrap_or_default();
-        let labels = Arc::new(HandlerLabels { resource, handler: handler.key.to_string() });
-        Ok(Self { grace: options.grace.unwrap_or(DAEMON_GRACE), entry, handler, labels })
-    }
-
-    /// The resources that it reads besides its own object.
-    pub(super) fn resources(&self) -> impl Iterator<Item = &ResourceId> {
-        let Registration { needs, watches, .. } = &self.entry;
-        needs.caches.iter().chain(&needs.children).chain(watches.iter().map(|watch| &watch.resource))
-    }
-}
-
-fn kind(entry: &Registration) -> Result<Kind, Error> {
-    let options = &entry.options;
-    let initial_delay = options.initial_delay.unwrap_or_default();
-    Ok(match entry.attribute {
-        Attribute::Create => Kind::Create,
-        Attribute::Update => Kind::Update,
-        Attribute::Field => Kind::Field,
-        Attribute::Delete => Kind::Delete {
-            optional: options.optional == Some(true),
-            unmatched: options.unmatched == Some(true),
-        },
-        // Like a resume handler, it is tried until it has succeeded once.
-        Attribute::Resume | Attribute::Startup => Kind::Resume,
-        Attribute::Reconcile => Kind::Reconcile,
-        Attribute::Daemon => Kind::Daemon { initial_delay },
-        Attribute::Timer => {
-            let period = match options.cron {
-                Some(cron) => Period::Cron(Cron::parse(cron).map_err(Error::setup)?),
-                None => Period::Interval(options.interval.unwrap_or_default()),
-            };
-            Kind::Timer(Timer {
-                period,
-                initial_delay,
-                idle: options.idle,
-                sharp: options.sharp == Some(true),
-            })
-        }
-        // Like an event handler, these get one attempt.
-        Attribute::Event
-        | Attribute::Index
-        | Attribute::Cleanup
-        | Attribute::Login
-        | Attribute::Probe
-        | Attribute::Validate
-        | Attribute::Mutate
-        | Attribute::Convert => Kind::Event,
-    })
 }

@@ -5,15 +5,10 @@ use std::{any::TypeId, collections::HashSet};
 use operator_core::plan::{Kind, Previous};
 
 use super::{
-    Blueprint,
+    Blueprint, Function,
     registration::{Attribute, Options},
 };
-use crate::{
-    Error,
-    cluster::Function,
-    extract::{Needs, States},
-    manifests::CrdSource,
-};
+use crate::{Error, config::CrdSource, extract::Needs, handler::States};
 
 pub(super) fn handlers(functions: &[Function]) -> Result<(), Error> {
     if functions.iter().all(|function| function.entry.subject.is_none()) {

@@ -4,11 +4,10 @@ use std::collections::HashMap;
 
 use operator_core::{admission::chain, resource::ResourceId};
 
-use super::registration::Attribute;
+use super::{Function, registration::Attribute};
 use crate::{
     Error,
-    cluster::Function,
-    manifests::{CrdSource, versions_by_name},
+    config::{CrdSource, versions_by_name},
 };
 
 /// A kind with several versions. The numbers are places in the blueprint's webhooks.

@@ -5,11 +5,12 @@ use std::sync::Arc;
 use futures::future::BoxFuture;
 use operator_core::resource::ResourceId;
 
-use super::{
-    registration::{Registration, Typed, decode, object},
-    returns::{Callable, Read, Returned, callable},
+use super::registration::{Registration, Typed, object};
+use crate::{
+    decode::decode,
+    extract::{Context, Extract, Needs, ObjectName},
+    handler::callable::{Callable, Read, Returned, callable},
 };
-use crate::extract::{Context, Extract, Needs, ObjectName};
 
 type Map = dyn Fn(&[u8], &Context) -> anyhow::Result<Vec<ObjectName>> + Send + Sync;
 

@@ -7,8 +7,8 @@ use operator_core::{
     plan::{Handler, Judge},
 };
 
-use super::registration::Erased;
-use crate::{cluster::Function, panic};
+use super::Function;
+use crate::{decode::Erased, panic};
 
 pub(crate) struct Judgement<'a> {
     functions: &'a [Function],

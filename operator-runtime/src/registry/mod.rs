@@ -3,6 +3,7 @@
 mod assemble;
 mod check;
 pub(crate) mod conversions;
+mod function;
 #[doc(hidden)]
 pub(crate) mod hooks;
 mod matcher;
@@ -16,4 +17,4 @@ pub(crate) mod returns;
 pub(crate) use assemble::Blueprint;
 #[cfg(feature = "webhooks")]
 pub(crate) use assemble::secrecy;
-pub(crate) use matcher::Judgement;
+pub(crate) use {function::Function, matcher::Judgement};

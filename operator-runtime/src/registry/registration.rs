@@ -1,7 +1,7 @@
 //! What an attribute registers.
 
 use std::{
-    any::{Any, TypeId, type_name},
+    any::{TypeId, type_name},
     sync::Arc,
     time::Duration,
 };
@@ -10,23 +10,19 @@ use operator_core::{
     plan::{Errors, Expect},
     resource::ResourceId,
 };
-use serde::de::DeserializeOwned;
 
-use super::{hooks::Watch, returns::Callable};
+use super::hooks::Watch;
 use crate::{
-    extract::{
-        Context, Extract, Needs,
-        index::{AnyIndex, IndexFn, Table},
-    },
-    panic::Isolated,
+    decode::{Decodable, Decoder, Erased, decoder},
+    extract::{Context, Extract, Needs, index::IndexFn},
+    handler::callable::Callable,
+    store::{AnyIndex, Table},
 };
 
 /// Every attribute in the binary. The linker collects them, in no fixed order.
 #[linkme::distributed_slice]
 pub static REGISTRY: [fn() -> Registration];
 
-/// A value of one of the user's types.
-pub(crate) type Erased = Isolated<Arc<dyn Any + Send + Sync>>;
 type Predicate = Arc<dyn Fn(&Erased) -> bool + Send + Sync>;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -99,13 +95,6 @@ pub struct Options {
     pub side_effects: Option<bool>,
     pub failure_policy: Option<FailurePolicy>,
     pub system_namespaces: Option<bool>,
-}
-
-/// Decodes an object as a handler's type.
-#[derive(Clone, Copy)]
-pub(crate) struct Decoder {
-    pub(crate) id: TypeId,
-    pub(crate) decode: fn(&[u8]) -> Result<Erased, String>,
 }
 
 pub struct Registration {
@@ -188,15 +177,6 @@ impl Static for () {
     fn value() {}
 }
 
-#[diagnostic::on_unimplemented(
-    message = "an object cannot be decoded as `{Self}`",
-    note = "use a resource's type, `DynamicObject`, or a type of your own with `#[derive(Deserialize)]`"
-)]
-pub trait Decodable: DeserializeOwned + Send + Sync + 'static {}
-
-#[diagnostic::do_not_recommend]
-impl<K: DeserializeOwned + Send + Sync + 'static> Decodable for K {}
-
 pub fn typed<K: Typed>(entry: &mut Registration) {
     entry.subject = Some((K::resource(&mut entry.needs), decoder::<K>()));
     entry.is_typed = true;
@@ -228,43 +208,4 @@ pub fn object<K: 'static>(context: &Context) -> anyhow::Result<&K> {
         .decoded
         .downcast_ref()
         .ok_or_else(|| anyhow::anyhow!("the object is not a {}", type_name::<K>()))
-}
-
-fn decoder<K: Decodable>() -> Decoder {
-    Decoder { id: TypeId::of::<K>(), decode: |json| Ok(Erased::new(Arc::new(decode::<K>(json)?))) }
-}
-
-/// The error names the field and what was expected there, never the value, which may be secret.
-pub(crate) fn decode<K: DeserializeOwned>(json: &[u8]) -> Result<K, String> {
-    let attempt = || {
-        // Tracking the path is slow, so it is done only to explain a failure.
-        serde_json::from_slice(json)
-            .or_else(|_| serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(json)))
-    };
-    let why = match crate::panic::catch(attempt) {
-        Ok(Ok(object)) => return Ok(object),
-        Ok(Err(error)) => {
-            let text = error.inner().to_string();
-            let text = text.rsplit_once(" at line ").map_or(&*text, |(text, _)| text);
-            let problem = match text.rsplit_once(", expected ") {
-                Some((_, expected)) => format!("expected {expected}"),
-                None if ["missing field", "recursion limit", "data did not match"]
-                    .iter()
-                    .any(|safe| text.starts_with(safe)) =>
-                {
-                    text.into()
-                }
-                None => "the value is not valid".into(),
-            };
-            format!("{}: {problem}", error.path())
-        }
-        Err(_) => "its `Deserialize` panicked".into(),
-    };
-    Err(format!("the object does not decode as {}: {why}", short_name::<K>()))
-}
-
-/// A type's name without its modules.
-pub(crate) fn short_name<T>() -> String {
-    let parts = type_name::<T>().split_inclusive(['<', '>', ',', ' ', '(', ')']);
-    parts.map(|part| part.rsplit("::").next().unwrap_or(part)).collect()
 }

@@ -6,7 +6,7 @@ mod scrape;
 use std::{
     convert::Infallible,
     io,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
+    net::{Ipv4Addr, TcpListener},
     sync::{Arc, Weak},
     time::Duration,
 };
@@ -20,20 +20,15 @@ use serde_json::json;
 use tokio::sync::Semaphore;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::{Error, health::Health, metrics};
+use crate::{
+    Error,
+    config::{Address, DEFAULT_PORT},
+    health::Health,
+    net::{bind_everywhere, in_a_pod},
+};
 
-pub(crate) const DEFAULT_PORT: u16 = 8080;
 const CONNECTIONS: usize = 128;
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(5);
-
-/// Where health is served.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Address {
-    Off,
-    /// Port 8080: on every interface in a pod, and on loopback elsewhere.
-    Default,
-    Given(SocketAddr),
-}
 
 /// Serves until the guard is dropped.
 pub(crate) fn serve(health: &Arc<Health>, address: Address) -> Result<Option<DropGuard>, Error> {
@@ -58,16 +53,6 @@ pub(crate) fn serve(health: &Arc<Health>, address: Address) -> Result<Option<Dro
     };
     start().map_err(|error| Error::Setup(format!("cannot serve health: {error}")))?;
     Ok(Some(guard))
-}
-
-pub(crate) fn in_a_pod() -> bool {
-    std::env::var_os("KUBERNETES_SERVICE_HOST").is_some()
-}
-
-/// Over IPv6 and IPv4 at once where there is IPv6.
-pub(crate) fn bind_everywhere(port: u16) -> io::Result<TcpListener> {
-    let hosts: [IpAddr; 2] = [Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()];
-    TcpListener::bind(&hosts.map(|host| SocketAddr::new(host, port))[..])
 }
 
 fn bind_default() -> io::Result<TcpListener> {

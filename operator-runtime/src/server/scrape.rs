@@ -12,7 +12,7 @@ use prometheus_client::{
 use crate::{
     clock,
     cluster::Watched,
-    election::LEASES,
+    health::LEASES,
     manager::Engine,
     metrics::OfHandler,
     store::{SlotState, Standing},

@@ -14,8 +14,8 @@ use serde_json::Value;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::{Lane, Stamp, Standing};
-use crate::{ownership::Term, worker::Mind};
+use super::Mind;
+use crate::{clock::Stamp, ownership::Term};
 
 /// Bounds each list in an [`Inbox`].
 pub(crate) const INBOX_LIMIT: usize = 1024;
@@ -247,4 +247,25 @@ impl Life {
     pub(super) fn is_settled(&self) -> bool {
         !self.visited || self.mind.as_ref().is_some_and(|mind| mind.memory.is_saved())
     }
+}
+
+/// Why an object is queued; the earlier variants are served first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Lane {
+    /// It has just changed.
+    Live,
+    /// A retry or a tick is due.
+    Timed,
+    /// It was there at the start.
+    Backlog,
+}
+
+/// Where an object stands with the queue.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Standing {
+    #[default]
+    Idle,
+    Queued(Lane),
+    /// With the lane of a wake-up that came meanwhile.
+    Running(Option<Lane>),
 }

@@ -3,35 +3,28 @@
 //! Locks are taken in one order: the store's, then a slot's, then the queue's.
 
 mod entry;
+mod index;
 mod queue;
 mod removal;
+mod state;
 
 use std::{
     collections::{HashMap, HashSet},
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
+    sync::Arc,
 };
 
 use operator_core::{plan::EventKind, resource::Version};
 use parking_lot::Mutex;
 
 use self::entry::{ChildState, Life};
-pub(crate) use self::entry::{INBOX_LIMIT, Inbox, Presence, Slot, SlotState, Stored};
-pub(crate) use self::queue::{Lane, Queue, Standing};
-use crate::ownership::Term;
+use crate::{clock::Stamp, ownership::Term};
 
-/// A place in the order in which this process asked and learned things.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Stamp(u64);
-
-impl Stamp {
-    pub(crate) fn now() -> Self {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
-        Self(NEXT.fetch_add(1, Ordering::Relaxed))
-    }
-}
+pub(crate) use self::entry::{INBOX_LIMIT, Inbox, Lane, Presence, Slot, SlotState, Standing, Stored};
+pub(crate) use self::{
+    index::{AnyIndex, Table},
+    queue::Queue,
+    state::{Memos, Mind, OwnWrites},
+};
 
 /// How a state reached us.
 #[derive(Clone, Copy, PartialEq)]

@@ -10,31 +10,8 @@ use operator_core::time::Time;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use crate::{
-    clock,
-    store::{Slot, SlotState},
-};
-
-/// Why an object is queued; the earlier variants are served first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Lane {
-    /// It has just changed.
-    Live,
-    /// A retry or a tick is due.
-    Timed,
-    /// It was there at the start.
-    Backlog,
-}
-
-/// Where an object stands with the queue.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) enum Standing {
-    #[default]
-    Idle,
-    Queued(Lane),
-    /// With the lane of a wake-up that came meanwhile.
-    Running(Option<Lane>),
-}
+use super::{Lane, Slot, SlotState, Standing};
+use crate::clock;
 
 /// Live changes get this many turns for each one of the rest, which therefore never starve.
 const LIVE_TURNS: usize = 8;

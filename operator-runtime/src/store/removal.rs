@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use operator_core::{plan::EventKind, resource::Version};
 
-use super::{Contents, News, Presence, Slot, SlotState, Stamp, Standing, Store, Stored, entry::Life};
+use super::{Contents, News, Presence, Slot, SlotState, Standing, Store, Stored, entry::Life};
+use crate::clock::Stamp;
 
 const DEPARTED_PER_NAME: usize = 64;
 const DEPARTED_IN_ALL: usize = 100_000;

@@ -7,13 +7,12 @@ use tracing::Instrument;
 
 use super::{Feed, related};
 use crate::{
-    cluster::Function,
+    clock::Stamp,
     extract::Context,
-    handler::invoke,
+    handler::{invoke, span},
     panic,
-    registry::Judgement,
-    store::{self, Lane, News, Sighting, Stamp, Stored, Via},
-    worker::span,
+    registry::{Function, Judgement},
+    store::{self, Lane, News, Sighting, Stored, Via},
 };
 
 /// The watch waits for an index function, so it must be quick.

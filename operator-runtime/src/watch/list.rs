@@ -12,8 +12,7 @@ use operator_core::{
 use super::Feed;
 use crate::{
     client::{Pages, garbled},
-    clock,
-    store::Stamp,
+    clock::{self, Stamp},
 };
 
 impl Feed<'_> {

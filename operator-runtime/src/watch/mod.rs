@@ -19,12 +19,12 @@ use tokio::time::sleep;
 use self::stream::Ended;
 use crate::{
     Error,
-    client::{Discovered, discover, is_served, rediscover},
-    clock,
-    cluster::Watched,
+    client::{Discovered, discover, is_served},
+    clock::{self, Stamp},
+    cluster::{Watched, rediscover},
     health::WatchHealth,
     manager::Engine,
-    store::{Lane, Stamp},
+    store::Lane,
 };
 
 const CRD_POLL: Duration = Duration::from_secs(2);

@@ -19,12 +19,10 @@ use super::{
     server::{Refusal, malformed},
 };
 use crate::{
-    cluster::Function,
-    extract::{Admission, Context, Edit, Review},
-    handler::invoke,
+    extract::{Context, Edit, Review},
+    handler::{Admission, invoke, span},
     manager::Engine,
-    registry::{Judgement, secrecy},
-    worker::span,
+    registry::{Function, Judgement, secrecy},
 };
 
 const IDENTITY_PATIENCE: Duration = Duration::from_secs(2);

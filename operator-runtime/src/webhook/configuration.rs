@@ -6,10 +6,12 @@ use operator_core::{admission::NOT_A_RELEASE, resource::ResourceId};
 use serde_json::{Value, json};
 
 use crate::{
-    cluster::Function,
     config::webhooks::Reach,
     manager::Engine,
-    registry::registration::{Attribute, FailurePolicy},
+    registry::{
+        Function,
+        registration::{Attribute, FailurePolicy},
+    },
 };
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(9);

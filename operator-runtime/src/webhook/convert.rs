@@ -11,12 +11,10 @@ use super::{
     server::{Refusal, malformed},
 };
 use crate::{
-    cluster::Function,
     extract::Context,
-    handler::invoke,
+    handler::{invoke, span},
     manager::Engine,
-    registry::{Judgement, secrecy},
-    worker::span,
+    registry::{Function, Judgement, secrecy},
 };
 
 const TIMEOUT: Duration = Duration::from_secs(10);

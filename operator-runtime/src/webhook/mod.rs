@@ -20,11 +20,10 @@ use tokio_util::sync::CancellationToken;
 use self::registrar::Registrar;
 use crate::{
     Error,
-    client::auth::is_loopback,
     config::webhooks::{Reach, WEBHOOK_PORT},
     manager::Engine,
     manifests::Crd,
-    server::bind_everywhere,
+    net::{bind_everywhere, is_loopback},
 };
 
 /// How long it takes a Service, or the API server, to stop sending us requests.

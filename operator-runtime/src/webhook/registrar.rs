@@ -23,8 +23,8 @@ use crate::{
     config::webhooks::{Reach, secret_name},
     manager::Engine,
     manifests::Crd,
+    net::in_a_pod,
     registry::registration::Attribute,
-    server::in_a_pod,
 };
 
 const ROUND: Duration = Duration::from_secs(5);

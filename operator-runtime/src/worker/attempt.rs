@@ -12,14 +12,15 @@ use serde_json::Value;
 use tokio::sync::mpsc;
 use tracing::Instrument;
 
-use super::{Turn, report, span};
+use super::{Turn, report};
 use crate::{
     Permanent, clock,
     cluster::Watched,
+    decode::Erased,
     extract::{Context, Edit, Stop},
-    handler::{Call, Checkpoint, Errand, Visit, invoke},
+    handler::{Call, Checkpoint, Errand, Visit, invoke, span},
     manager::Engine,
-    registry::{Judgement, registration::Erased},
+    registry::Judgement,
     store::Presence,
 };
 

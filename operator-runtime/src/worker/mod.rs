@@ -4,7 +4,7 @@
 mod attempt;
 mod daemon;
 mod report;
-pub(crate) mod write;
+mod write;
 
 use std::{
     collections::{BTreeSet, VecDeque},
@@ -18,41 +18,21 @@ use operator_core::{
     plan::{EventKind, Handler, Kind, Memory, Notice, Planner, Recovery, Step, Write},
     time::Time,
 };
-use tokio_util::sync::CancellationToken;
 
-pub(crate) use self::report::span;
 use crate::{
     clock,
     cluster::Watched,
-    extract::{Memos, children::OwnWrites},
+    handler::span,
     manager::Engine,
     ownership::Term,
     registry::Judgement,
-    store::{Inbox, Lane, Presence, Slot, Stored},
+    store::{Inbox, Lane, Mind, Presence, Slot, Stored},
 };
 
 /// After this many steps, an object that is still busy goes to the back of the queue.
 const STEPS_PER_TURN: usize = 32;
 /// During a drain, how often an object is looked at whose outcome has yet to land.
 const LAST_WRITE_POLL: Duration = Duration::from_millis(250);
-
-/// What a process keeps about an object between turns.
-pub(crate) struct Mind {
-    pub(crate) memory: Memory,
-    /// The last state that decoded, for the delete handler of an object that no longer does.
-    decodable: Option<Arc<[u8]>>,
-    /// The object must be read from the server before it is planned for.
-    stale: bool,
-    belongings: Option<Box<Belongings>>,
-}
-
-/// What only some handlers ask for.
-#[derive(Default)]
-struct Belongings {
-    memos: Memos,
-    own_writes: OwnWrites,
-    daemons: Vec<(usize, CancellationToken)>,
-}
 
 struct Turn<'a> {
     engine: &'a Arc<Engine>,

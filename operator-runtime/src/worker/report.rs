@@ -9,13 +9,7 @@ use operator_core::{
     routing::{Note, Subject},
 };
 
-use crate::{EventPolicy, cluster::Watched, manager::Engine};
-
-/// Gives each log line its object and handler. It is at the highest level, so that no filter drops it.
-pub(crate) fn span(object: &Object, handler: &str) -> tracing::Span {
-    let (kind, handler) = (object.kind(), Some(handler).filter(|key| !key.is_empty()));
-    tracing::error_span!("object", kind, namespace = object.namespace(), name = object.name(), handler)
-}
+use crate::{EventPolicy, cluster::Watched, handler::span, manager::Engine};
 
 /// Says once that kopf has been at work here, since its objects would be created again.
 pub(super) fn notice_kopf(engine: &Engine, watched: &Watched, object: &Object) {

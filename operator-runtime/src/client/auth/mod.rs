@@ -9,9 +9,11 @@ mod kubeconfig;
 
 use std::{ffi::OsString, path::PathBuf};
 
-pub(crate) use credentials::Credentials;
-pub(crate) use files::{pem, text};
 use kube::config::{AuthInfo, Cluster, ExecConfig};
+
+pub(crate) use self::credentials::Credentials;
+pub(crate) use self::files::{pem, text};
+use crate::net::is_loopback;
 
 /// Says what is wrong with a source of credentials, and where.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -160,15 +162,4 @@ impl Located {
             self.cluster.certificate_authority.as_deref(),
         )
     }
-}
-
-/// Whether `host`, perhaps with a port and a path after it, is this machine.
-pub(crate) fn is_loopback(host: &str) -> bool {
-    let host = match host.strip_prefix('[') {
-        Some(bracketed) => bracketed.split(']').next(),
-        None => host.split([':', '/']).next(),
-    };
-    host.is_some_and(|host| {
-        host == "localhost" || host.parse::<std::net::IpAddr>().is_ok_and(|address| address.is_loopback())
-    })
 }

@@ -18,11 +18,12 @@ use super::AT_ONCE;
 use crate::{
     Permanent, Waiting,
     client::{Verb, garbled},
+    clock::Stamp,
     cluster::Watched,
     extract::Context,
     handler::{Checkpoint, Visit},
     manager::Engine,
-    store::{self, Lane, Sighting, Slot, Stamp, Via},
+    store::{self, Lane, Sighting, Slot, Via},
 };
 
 /// No stored object has this version, and an apply that creates ignores it. So an apply with it

@@ -1,32 +1,23 @@
 //! Objects that a handler makes for its own object.
 
 mod client;
-mod sweep;
+pub(crate) mod sweep;
 
-use std::{
-    collections::{HashMap, HashSet},
-    marker::PhantomData,
-    sync::Arc,
-};
+use std::{collections::HashSet, marker::PhantomData, sync::Arc};
 
 use anyhow::{Context as _, Result};
 use futures::{StreamExt, stream};
 use kube::{Resource, ResourceExt};
-use operator_core::{
-    object::Object,
-    resource::{ResourceId, Version},
-};
+use operator_core::{object::Object, resource::ResourceId};
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde_json::Value;
 
 use self::client::Family;
-pub(crate) use self::sweep::sweeper;
 use super::{Context, Extract, Needs};
-use crate::{Permanent, handler::undeclared, registry::registration::Decodable};
+use crate::{Permanent, decode::Decodable, handler::undeclared};
 
 const AT_ONCE: usize = 8;
-const OWN_WRITES_LIMIT: usize = 4096;
 
 /// The objects of one kind that belong to the handler's object.
 ///
@@ -55,28 +46,6 @@ pub struct Children<K> {
 enum Home {
     Cluster(Family),
     Memory(Arc<Mutex<Vec<Object>>>),
-}
-
-/// Versions of children that a reconciler wrote itself, so that their echo does not wake it.
-#[derive(Clone, Default)]
-pub(crate) struct OwnWrites(Arc<Mutex<HashMap<Version, Arc<str>>>>);
-
-impl OwnWrites {
-    fn note(&self, version: Version, author: &Arc<str>) {
-        let mut writes = self.0.lock();
-        if writes.len() >= OWN_WRITES_LIMIT {
-            writes.clear();
-        }
-        writes.insert(version, author.clone());
-    }
-
-    pub(crate) fn len(&self) -> usize {
-        self.0.lock().len()
-    }
-
-    pub(crate) fn take(&self, version: Version) -> Option<Arc<str>> {
-        self.0.lock().remove(&version)
-    }
 }
 
 fn identity(child: &Object) -> (Option<String>, String) {

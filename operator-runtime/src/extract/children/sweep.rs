@@ -1,38 +1,14 @@
 //! The built-in delete handler for children that the garbage collector cannot find.
 
-use std::{sync::Arc, time::Duration};
-
-use operator_core::{
-    children::{can_own, is_orphaned},
-    plan::{Handler, Kind},
-    resource::ResourceId,
-};
+use operator_core::children::{can_own, is_orphaned};
 
 use super::client::{Family, first_of};
 use crate::{
-    cluster::Function,
     extract::Context,
-    metrics::HandlerLabels,
-    registry::{
-        registration::{Attribute, Registration},
-        returns::{Read, Returned, callable},
-    },
+    handler::callable::{Read, Returned},
 };
 
-const NAME: &str = "children";
-
-pub(crate) fn sweeper(parents: &ResourceId) -> Function {
-    let entry =
-        Registration::new(Attribute::Delete, NAME, (module_path!(), file!(), line!()), callable(sweep));
-    Function {
-        entry,
-        handler: Handler::new(NAME, Kind::Sweep, None),
-        grace: Duration::ZERO,
-        labels: Arc::new(HandlerLabels { resource: parents.to_string(), handler: format!("{NAME}/sweep") }),
-    }
-}
-
-async fn sweep(context: Context) -> anyhow::Result<Read> {
+pub(crate) async fn sweep(context: Context) -> anyhow::Result<Read> {
     let (parent, parents) = context.visit()?;
     let families = parents
         .child_kinds

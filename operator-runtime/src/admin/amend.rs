@@ -1,0 +1,48 @@
+//! Patches an object's metadata for a command, retrying on conflicts.
+
+use operator_core::{
+    backoff::Backoff,
+    failure::{Cause, Failure},
+    object::Object,
+    resource::ResourceId,
+};
+use serde_json::{Value, json};
+
+use crate::client::{Api, Verb};
+
+const AMEND_TRIES: u32 = 8;
+
+/// For a command: sends the patch that `change` works out for `metadata`, and does so anew if the
+/// object has changed meanwhile. Returns whether there was anything to send.
+pub(crate) async fn amend(
+    api: &Api,
+    id: &ResourceId,
+    mut object: Object,
+    change: impl Fn(&Object) -> Option<Value>,
+) -> Result<bool, Failure> {
+    let path = id.object_path(object.namespace(), object.name());
+    let mut failures = 0;
+    while let Some(mut metadata) = change(&object) {
+        (metadata["uid"], metadata["resourceVersion"]) =
+            (object.uid().into(), object.resource_version().into());
+        let Err(failure) = api.write(Verb::Merge, &path, &json!({"metadata": metadata})).await else {
+            return Ok(true);
+        };
+        failures += 1;
+        let may_pass =
+            matches!(failure.cause(), Cause::Conflict | Cause::Gone | Cause::Throttled | Cause::Unavailable);
+        if !may_pass || failures >= AMEND_TRIES {
+            return Err(failure);
+        }
+        tokio::time::sleep(
+            Backoff::CONTENTION.delay(failures, &path).max(failure.retry_after().unwrap_or_default()),
+        )
+        .await;
+        match api.get(&path).await.map(|json| Object::parse(&json)) {
+            Ok(newer) if newer.uid() == object.uid() => object = newer,
+            Err(failure) if *failure.cause() != Cause::Gone => return Err(failure),
+            _ => break,
+        }
+    }
+    Ok(false)
+}

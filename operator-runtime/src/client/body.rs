@@ -1,0 +1,39 @@
+//! Reads the body of a reply, and names the ways in which that fails.
+
+use bytes::Bytes;
+use http_body_util::{BodyExt, LengthLimitError, Limited, combinators::UnsyncBoxBody};
+use operator_core::failure::{Cause, Failure};
+use tower::BoxError;
+
+pub(crate) type ReplyBody = UnsyncBoxBody<Bytes, kube::Error>;
+
+pub(crate) fn boxed(
+    body: impl hyper::body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+) -> ReplyBody {
+    body.map_err(|error| kube::Error::Service(error.into())).boxed_unsync()
+}
+
+pub(crate) async fn collect(body: ReplyBody, limit: usize) -> Result<Bytes, Failure> {
+    match Limited::new(body, limit).collect().await {
+        Ok(collected) => Ok(collected.to_bytes()),
+        Err(error) if error.is::<LengthLimitError>() => Err(too_long(limit)),
+        Err(error) => Err(cut_short(error)),
+    }
+}
+
+pub(crate) fn too_long(limit: usize) -> Failure {
+    Failure::new(Cause::TooLarge, format!("a reply is over {} MiB", limit >> 20))
+}
+
+pub(crate) fn cut_short(error: impl std::fmt::Display) -> Failure {
+    Failure::new(Cause::Unavailable, format!("the reply was cut short: {error}"))
+}
+
+pub(crate) fn transport_failure(error: &kube::Error) -> Failure {
+    Failure::of(error).unwrap_or_else(|| Failure::new(Cause::Unavailable, error.to_string()))
+}
+
+/// The parser's own message is left out, since it may quote the body.
+pub(crate) fn garbled() -> Failure {
+    Failure::new(Cause::Unavailable, "the reply is not the JSON that Kubernetes sends")
+}

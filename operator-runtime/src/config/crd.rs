@@ -1,0 +1,72 @@
+//! The types that `Operator::crd` registers.
+
+use std::{any::TypeId, collections::BTreeMap};
+
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use kube::CustomResourceExt;
+use operator_core::{path::FieldPath, resource::ResourceId};
+use serde_json::json;
+
+use super::schema;
+use crate::{Error, error::short_name, panic};
+
+pub(crate) struct CrdSource {
+    pub(crate) type_name: String,
+    pub(crate) type_id: TypeId,
+    pub(crate) kind: String,
+    pub(crate) id: ResourceId,
+    generate: fn() -> CustomResourceDefinition,
+}
+
+impl CrdSource {
+    pub(crate) fn of<K: CustomResourceExt + 'static>() -> Self {
+        let resource = K::api_resource();
+        let id = ResourceId::new(&resource.group, &resource.version, &resource.plural);
+        Self {
+            type_name: short_name::<K>(),
+            type_id: TypeId::of::<K>(),
+            kind: resource.kind,
+            id,
+            generate: K::crd,
+        }
+    }
+
+    pub(crate) fn refuse(&self, why: impl std::fmt::Display) -> Error {
+        Error::Setup(format!("`{}` has no CRD that Kubernetes would accept: {why}", self.type_name))
+    }
+
+    /// Says why its objects can never have this field.
+    pub(crate) fn rules_out(&self, field: &FieldPath) -> Option<String> {
+        let in_schema = field
+            .keys()
+            .first()
+            .is_some_and(|root| !["apiVersion", "kind", "metadata"].contains(&root.as_str()));
+        let definition = self.definition().ok().filter(|_| in_schema)?;
+        let why = schema::rules_out(
+            &json!(definition.spec.versions.first()?.schema)["openAPIV3Schema"],
+            field.keys(),
+        )?;
+        Some(format!("the schema of `{}` {why}", self.type_name))
+    }
+
+    pub(crate) fn definition(&self) -> Result<CustomResourceDefinition, Error> {
+        let definition =
+            panic::catch(self.generate).map_err(|panic| self.refuse(schema::explain_panic(&panic)))?;
+        for version in &definition.spec.versions {
+            schema::check(&json!(version.schema)["openAPIV3Schema"], "").map_err(|why| self.refuse(why))?;
+        }
+        Ok(definition)
+    }
+}
+
+/// The versions of each kind by its CRD's name, with the stored one first.
+pub(crate) fn versions_by_name(sources: &[CrdSource]) -> BTreeMap<String, Vec<&CrdSource>> {
+    let mut kinds: BTreeMap<_, Vec<&CrdSource>> = BTreeMap::new();
+    for source in sources {
+        let versions = kinds.entry(source.id.to_string()).or_default();
+        if versions.iter().all(|known| known.type_id != source.type_id) {
+            versions.push(source);
+        }
+    }
+    kinds
+}

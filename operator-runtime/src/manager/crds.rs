@@ -1,0 +1,43 @@
+//! Installs the operator's CRDs at start.
+
+use std::time::Duration;
+
+use operator_core::{backoff::Backoff, failure::Policy, resource::CRDS};
+
+use super::Engine;
+use crate::{
+    Error,
+    client::{self, Verb},
+    clock,
+    manifests::Crd,
+};
+
+const ESTABLISH_POLL: Duration = Duration::from_millis(100);
+
+/// Applies each CRD, and waits a little for it to be served.
+pub(crate) async fn install(engine: &Engine, crds: &[Crd]) -> Result<(), Error> {
+    let give_up_at = engine.settings.give_up_after.map(|limit| clock::now() + limit);
+    for Crd { name, id, value } in crds {
+        let path = format!("{CRDS}/{name}");
+        for failures in 1.. {
+            let Err(failure) = engine.api.write(Verb::Apply, &path, value).await else { break };
+            let problem = format!("cannot install the CRD {name}: {failure}");
+            if matches!(failure.policy(), Policy::GiveUp | Policy::Hold)
+                || give_up_at.is_some_and(|time| time <= clock::now())
+            {
+                return Err(Error::Startup(problem));
+            }
+            tracing::warn!("{problem}; retrying");
+            engine.health.starting(problem);
+            tokio::time::sleep(Backoff::CONNECTION.delay(failures, name)).await;
+        }
+        for _ in 0..50 {
+            if client::is_served(&engine.api, id).await {
+                break;
+            }
+            tokio::time::sleep(ESTABLISH_POLL).await;
+        }
+        tracing::info!("installed the CRD {name}");
+    }
+    Ok(())
+}

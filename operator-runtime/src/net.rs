@@ -1,0 +1,33 @@
+//! Addresses and listening sockets.
+
+use std::{
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs},
+};
+
+pub(crate) fn in_a_pod() -> bool {
+    std::env::var_os("KUBERNETES_SERVICE_HOST").is_some()
+}
+
+/// Over IPv6 and IPv4 at once where there is IPv6.
+pub(crate) fn bind_everywhere(port: u16) -> io::Result<TcpListener> {
+    let hosts: [IpAddr; 2] = [Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()];
+    TcpListener::bind(&hosts.map(|host| SocketAddr::new(host, port))[..])
+}
+
+pub(crate) fn socket_address(text: &str) -> Result<SocketAddr, &'static str> {
+    let whole = if text.starts_with(':') { format!("0.0.0.0{text}") } else { text.into() };
+    let first = whole.to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
+    first.ok_or("write a host and a port, like 127.0.0.1:8080 or :8080")
+}
+
+/// Whether `host`, perhaps with a port and a path after it, is this machine.
+pub(crate) fn is_loopback(host: &str) -> bool {
+    let host = match host.strip_prefix('[') {
+        Some(bracketed) => bracketed.split(']').next(),
+        None => host.split([':', '/']).next(),
+    };
+    host.is_some_and(|host| {
+        host == "localhost" || host.parse::<std::net::IpAddr>().is_ok_and(|address| address.is_loopback())
+    })
+}

@@ -1,0 +1,116 @@
+//! A user's function, with the options that its attribute gave it.
+
+use std::{sync::Arc, time::Duration};
+
+use operator_core::{
+    plan::{Handler, Kind, Period, Retry, Timer},
+    resource::ResourceId,
+    schedule::Cron,
+};
+
+use super::registration::{Attribute, Registration};
+use crate::{Error, extract::children::sweep::sweep, handler::callable::callable, metrics::HandlerLabels};
+
+/// A user's function with its final options.
+pub(crate) struct Function {
+    pub(crate) entry: Registration,
+    pub(crate) handler: Handler,
+    pub(crate) grace: Duration,
+    pub(crate) labels: Arc<HandlerLabels>,
+}
+
+const DAEMON_GRACE: Duration = Duration::from_secs(10);
+
+impl Function {
+    pub(super) fn new(entry: Registration) -> Result<Self, Error> {
+        let options = &entry.options;
+        let field = options.field.map(str::parse).transpose().map_err(Error::setup)?;
+        let mut handler = Handler::new(entry.name(), kind(&entry)?, field);
+        // A key names the attribute, which for some is not the kind of handler that it is run as.
+        let cause = format!("/{:?}", entry.attribute).to_lowercase();
+        handler.key = format!(
+            "{}{cause}{}",
+            handler.name,
+            &handler.key[handler.name.len() + 1 + handler.kind.word().len()..]
+        )
+        .into();
+        let filter = &mut handler.filter;
+        filter.labels = options.labels.unwrap_or_default().parse().map_err(Error::setup)?;
+        filter.annotations = options.annotations.unwrap_or_default().parse().map_err(Error::setup)?;
+        (filter.old, filter.new) =
+            (options.old.clone(), options.new.clone().or_else(|| options.value.clone()));
+        filter.when = entry.when.is_some();
+        let errors = options.errors.unwrap_or_default();
+        handler.retry = Retry {
+            retries: options.retries,
+            backoff: options.backoff,
+            timeout: options.timeout,
+            deadline: options.deadline,
+            errors,
+        };
+        handler.previous = entry.needs.previous;
+        handler.condition = options.condition.map(str::to_owned);
+        handler.closes = options.finally.is_some();
+        let resource = entry.subject.as_ref().map(|(id, _)| id.to_string()).unwrap_or_default();
+        let labels = Arc::new(HandlerLabels { resource, handler: handler.key.to_string() });
+        Ok(Self { grace: options.grace.unwrap_or(DAEMON_GRACE), entry, handler, labels })
+    }
+
+    /// The resources that it reads besides its own object.
+    pub(super) fn resources(&self) -> impl Iterator<Item = &ResourceId> {
+        let Registration { needs, watches, .. } = &self.entry;
+        needs.caches.iter().chain(&needs.children).chain(watches.iter().map(|watch| &watch.resource))
+    }
+}
+
+fn kind(entry: &Registration) -> Result<Kind, Error> {
+    let options = &entry.options;
+    let initial_delay = options.initial_delay.unwrap_or_default();
+    Ok(match entry.attribute {
+        Attribute::Create => Kind::Create,
+        Attribute::Update => Kind::Update,
+        Attribute::Field => Kind::Field,
+        Attribute::Delete => Kind::Delete {
+            optional: options.optional == Some(true),
+            unmatched: options.unmatched == Some(true),
+        },
+        // Like a resume handler, it is tried until it has succeeded once.
+        Attribute::Resume | Attribute::Startup => Kind::Resume,
+        Attribute::Reconcile => Kind::Reconcile,
+        Attribute::Daemon => Kind::Daemon { initial_delay },
+        Attribute::Timer => {
+            let period = match options.cron {
+                Some(cron) => Period::Cron(Cron::parse(cron).map_err(Error::setup)?),
+                None => Period::Interval(options.interval.unwrap_or_default()),
+            };
+            Kind::Timer(Timer {
+                period,
+                initial_delay,
+                idle: options.idle,
+                sharp: options.sharp == Some(true),
+            })
+        }
+        // Like an event handler, these get one attempt.
+        Attribute::Event
+        | Attribute::Index
+        | Attribute::Cleanup
+        | Attribute::Login
+        | Attribute::Probe
+        | Attribute::Validate
+        | Attribute::Mutate
+        | Attribute::Convert => Kind::Event,
+    })
+}
+
+const NAME: &str = "children";
+
+pub(crate) fn sweeper(parents: &ResourceId) -> Function {
+    let entry =
+        Registration::new(Attribute::Delete, NAME, (module_path!(), file!(), line!()), callable(sweep));
+    Function {
+        entry,
+        handler: Handler::new(NAME, Kind::Sweep, None),
+        grace: Duration::ZERO,
+        labels: Arc::new(HandlerLabels { resource: parents.to_string(), handler: format!("{NAME}/sweep") }),
+    }
+}

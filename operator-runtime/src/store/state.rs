@@ -1,0 +1,54 @@
+//! What workers keep in memory about an object between passes.
+
+use std::{any::TypeId, collections::HashMap, sync::Arc};
+
+use operator_core::{plan::Memory, resource::Version};
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+
+use crate::decode::Erased;
+
+/// What a process keeps about an object between turns.
+pub(crate) struct Mind {
+    pub(crate) memory: Memory,
+    /// The last state that decoded, for the delete handler of an object that no longer does.
+    pub(crate) decodable: Option<Arc<[u8]>>,
+    /// The object must be read from the server before it is planned for.
+    pub(crate) stale: bool,
+    pub(crate) belongings: Option<Box<Belongings>>,
+}
+
+/// What only some handlers ask for.
+#[derive(Default)]
+pub(crate) struct Belongings {
+    pub(crate) memos: Memos,
+    pub(crate) own_writes: OwnWrites,
+    pub(crate) daemons: Vec<(usize, CancellationToken)>,
+}
+
+/// One object's memos, by type.
+pub(crate) type Memos = Arc<Mutex<HashMap<TypeId, Erased>>>;
+
+const OWN_WRITES_LIMIT: usize = 4096;
+
+/// Versions of children that a reconciler wrote itself, so that their echo does not wake it.
+#[derive(Clone, Default)]
+pub(crate) struct OwnWrites(Arc<Mutex<HashMap<Version, Arc<str>>>>);
+
+impl OwnWrites {
+    pub(crate) fn note(&self, version: Version, author: &Arc<str>) {
+        let mut writes = self.0.lock();
+        if writes.len() >= OWN_WRITES_LIMIT {
+            writes.clear();
+        }
+        writes.insert(version, author.clone());
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.0.lock().len()
+    }
+
+    pub(crate) fn take(&self, version: Version) -> Option<Arc<str>> {
+        self.0.lock().remove(&version)
+    }
+}
