@@ -2,29 +2,55 @@
 
 use std::time::Duration;
 
+use futures::future::BoxFuture;
+
 use crate::{
-    client::{Credentials, auth::AuthError},
+    Error,
+    client::{
+        CredentialSource, Credentials, Provider, Session,
+        auth::{AuthError, Environment},
+    },
     extract::Context,
     handler::{Call, States, callable::Callable, invoke},
-    registry::Function,
+    registry::{Blueprint, Function, registration::Attribute},
 };
 
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(30);
 
+pub(crate) async fn log_in(
+    blueprint: &Blueprint,
+    states: &States,
+    environment: Environment,
+) -> Result<Session, Error> {
+    let handler = blueprint.process_handlers(Attribute::Login).next();
+    let source = handler.map(|function| Box::new(Login::new(function, states.clone())) as _);
+    Session::open(Provider::new(environment, source, blueprint.name.as_str())).await
+}
+
 /// An `on::login` handler.
-pub(crate) struct Login {
-    pub(crate) call: Callable,
-    pub(crate) context: Context,
+struct Login {
+    call: Callable,
+    context: Context,
+}
+
+impl CredentialSource for Login {
+    fn name(&self) -> &str {
+        self.context.handler()
+    }
+
+    fn credentials(&self) -> BoxFuture<'_, Result<Credentials, AuthError>> {
+        Box::pin(self.call())
+    }
 }
 
 impl Login {
-    pub(crate) fn new(function: &Function, states: States) -> Self {
+    fn new(function: &Function, states: States) -> Self {
         let mut call: Call = Context::bare(states, function, None);
         call.run.time_limit.get_or_insert(LOGIN_TIMEOUT);
         Self { call: function.entry.call.clone(), context: call.into() }
     }
 
-    pub(crate) async fn credentials(&self) -> Result<Credentials, AuthError> {
+    async fn call(&self) -> Result<Credentials, AuthError> {
         let returned = invoke(&self.call, &self.context).await.map_err(|fault| AuthError(fault.message))?;
         let credentials = returned.value.and_then(|value| value.downcast().ok());
         credentials

@@ -52,11 +52,13 @@ impl Observer {
         namespace: &str,
         webhooks: SocketAddr,
     ) -> Operator {
-        let settings = &mut operator.settings;
-        (settings.observer, settings.health) = (Some(self.clone()), Address::Off);
+        operator.observer = Some(self.clone());
+        let config = &mut operator.config;
+        config.health = Address::Off;
         // One replica, and in no namespace but the test's.
-        (settings.election, settings.namespaces) = (None, Vec::new());
-        settings.install_crds = !operator.crds.is_empty();
+        config.election = None;
+        config.namespaces.clear();
+        config.install_crds = !config.crds.is_empty();
         #[cfg(feature = "webhooks")]
         let operator = operator.webhook_addr(webhooks).webhook_url(format!("https://{webhooks}"));
         let _ = webhooks;
@@ -64,7 +66,11 @@ impl Observer {
     }
 
     pub fn crds(operator: &Operator) -> Result<Vec<Value>, Error> {
-        let crds = if operator.crds.is_empty() { Vec::new() } else { crate::manifests::crds(operator)? };
+        let crds = if operator.config.crds.is_empty() {
+            Vec::new()
+        } else {
+            crate::manifests::crds(&operator.config)?
+        };
         Ok(crds.into_iter().map(|crd| crd.value).collect())
     }
 
@@ -144,7 +150,7 @@ fn busy(slot: &Slot) -> Option<&'static str> {
 async fn compare(engine: &Engine, watched: &Watched, api: &Api) -> Result<Vec<(String, Value)>, Failure> {
     let Some(served) = watched.served() else { return Ok(Vec::new()) };
     let mut unseen = HashMap::new();
-    for namespace in engine.settings.scopes(served.namespaced) {
+    for namespace in engine.config.scopes(served.namespaced) {
         let mut pages = Pages::new(watched.id.collection_path(namespace), watched.label_selector());
         while let Some(body) = pages.fetch(api).await? {
             for object in pages.read(&body)? {

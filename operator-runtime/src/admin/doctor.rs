@@ -7,8 +7,10 @@ use serde_json::{Value, json};
 
 use super::{Cluster, Report, table};
 use crate::{
-    Error, Operator,
+    Error,
     client::{self, Discovered, Verb, auth::Environment, garbled},
+    config::Config,
+    handler::States,
     manifests::permissions,
 };
 
@@ -50,12 +52,13 @@ pub(crate) struct Examination<'a> {
 }
 
 pub(crate) async fn run(
-    operator: &Operator,
+    config: &Config,
+    states: &States,
     environment: Environment,
     examination: Examination<'_>,
 ) -> Result<Report, Error> {
     let mend_login = "check the kubeconfig's server and user with `kubectl auth whoami`";
-    let checks = match Cluster::connect(operator, environment).await {
+    let checks = match Cluster::connect(config, states, environment).await {
         Err(error @ Error::Credentials(_)) => vec![Check::failed("login", error, mend_login)],
         Err(error) => return Err(error),
         Ok(cluster) => match client::who_am_i(&cluster.api).await {
@@ -92,14 +95,14 @@ pub(crate) async fn run(
 }
 
 async fn resources(cluster: &Cluster<'_>, examination: &Examination<'_>) -> Vec<Check> {
-    let Cluster { operator, blueprint, api } = cluster;
-    let is_ours = |id: &ResourceId| operator.crds.iter().any(|crd| crd.id == *id);
+    let Cluster { config, blueprint, api } = cluster;
+    let is_ours = |id: &ResourceId| config.crds.iter().any(|crd| crd.id == *id);
     let hooked = blueprint.webhooks.iter().filter_map(|function| Some(&function.entry.subject.as_ref()?.0));
     let all = blueprint
         .resources
         .iter()
         .map(|watched| &watched.id)
-        .chain(operator.crds.iter().map(|crd| &crd.id))
+        .chain(config.crds.iter().map(|crd| &crd.id))
         .chain(hooked);
     let mut checks = Vec::new();
     for id in all.collect::<std::collections::BTreeSet<_>>() {
@@ -110,7 +113,7 @@ async fn resources(cluster: &Cluster<'_>, examination: &Examination<'_>) -> Vec<
                 blueprint.position(id).map(|index| blueprint.resources[index].set_served(served));
                 Check::passed(check, detail)
             }
-            Ok(Discovered::Missing(_)) if is_ours(id) && operator.settings.install_crds => {
+            Ok(Discovered::Missing(_)) if is_ours(id) && config.install_crds => {
                 Check::passed(check, "not yet; --install-crds installs it")
             }
             Ok(Discovered::Missing(why)) if is_ours(id) => Check::failed(
@@ -141,11 +144,11 @@ async fn rights(
     let user = examination.user.unwrap_or(own_user);
     let account = user.strip_prefix("system:serviceaccount:").and_then(|rest| rest.split_once(':'));
     // A pod's namespace is that of its account.
-    let given = cluster.operator.settings.own_namespace.as_deref();
+    let given = cluster.config.own_namespace.as_deref();
     let own_namespace = given
         .or(account.filter(|_| examination.user.is_some()).map(|(namespace, _)| namespace))
         .unwrap_or(cluster.own_namespace());
-    let found = permissions::needed(cluster.operator, &cluster.blueprint, own_namespace)?;
+    let found = permissions::needed(cluster.config, &cluster.blueprint, own_namespace)?;
     let Examination { program, flags, .. } = examination;
     let place = if given.is_none() { format!(" --own-namespace={own_namespace}") } else { String::new() };
     let generated = format!("{program} rbac{flags}{place}");

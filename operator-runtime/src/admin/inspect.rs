@@ -213,7 +213,7 @@ fn rows(inspected: &Inspected, all: bool) -> Vec<[String; 7]> {
 /// They only add detail, so a user who may not list events still gets an answer.
 async fn warnings(cluster: &Cluster<'_>) -> Warnings {
     let selector = format!("type=Warning,source={}", cluster.blueprint.name.as_str());
-    let mut namespaces = cluster.operator.settings.scopes(true);
+    let mut namespaces = cluster.config.scopes(true);
     if !namespaces.contains(&None) && !namespaces.contains(&Some("default")) {
         namespaces.push(Some("default"));
     }

@@ -12,8 +12,11 @@ use operator_core::failure::Failure;
 use serde_json::Value;
 
 use crate::{
-    Error, Operator,
+    Error,
     client::{Api, auth::Environment},
+    config::Config,
+    handler::States,
+    login,
     registry::Blueprint,
 };
 
@@ -27,20 +30,24 @@ pub(crate) struct Report {
 
 /// The operator's handlers and a login. Nothing is watched, and no handler runs but `on::login`.
 pub(crate) struct Cluster<'a> {
-    operator: &'a Operator,
+    config: &'a Config,
     blueprint: Blueprint,
     api: Api,
 }
 
 impl<'a> Cluster<'a> {
-    pub(crate) async fn connect(operator: &'a Operator, environment: Environment) -> Result<Self, Error> {
-        let blueprint = Blueprint::new(operator)?;
-        let session = operator.log_in(&blueprint, environment).await?;
-        Ok(Self { operator, blueprint, api: Api::new(session.client(), Some(session), &operator.name) })
+    pub(crate) async fn connect(
+        config: &'a Config,
+        states: &States,
+        environment: Environment,
+    ) -> Result<Self, Error> {
+        let blueprint = Blueprint::new(config)?;
+        let session = login::log_in(&blueprint, states, environment).await?;
+        Ok(Self { config, blueprint, api: Api::new(session.client(), Some(session), &config.name) })
     }
 
     fn own_namespace(&self) -> &str {
-        self.operator.settings.own_namespace.as_deref().unwrap_or(self.api.client().default_namespace())
+        self.config.own_namespace.as_deref().unwrap_or(self.api.client().default_namespace())
     }
 }
 

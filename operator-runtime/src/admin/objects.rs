@@ -75,7 +75,7 @@ impl Cluster<'_> {
     /// Shows each object to `visit`, a page at a time.
     pub(super) async fn each(&self, scope: &Scope, mut visit: impl FnMut(&Wire<'_>)) -> Result<(), Error> {
         let mut seen = 0;
-        for namespace in self.operator.settings.scopes(scope.served.namespaced) {
+        for namespace in self.config.scopes(scope.served.namespaced) {
             let field = scope.name.as_ref().map(|name| ("fieldSelector", format!("metadata.name={name}")));
             let mut pages = Pages::new(scope.id.collection_path(namespace), field);
             while let Some(body) =
@@ -120,7 +120,7 @@ impl Cluster<'_> {
     }
 
     pub(super) fn missing(&self, target: &str) -> Error {
-        let namespaces = Some(self.operator.settings.namespaces.join(", ")).filter(|names| !names.is_empty());
+        let namespaces = Some(self.config.namespaces.join(", ")).filter(|names| !names.is_empty());
         Error::Setup(format!("there is no {target} in {}", namespaces.as_deref().unwrap_or("any namespace")))
     }
 

@@ -40,10 +40,10 @@ struct Change {
 }
 
 pub(crate) async fn run(cluster: &Cluster<'_>, removal: Removal<'_>) -> Result<Report, Error> {
-    let Cluster { operator, blueprint, .. } = cluster;
+    let Cluster { config, blueprint, .. } = cluster;
     // A CRD whose handlers have been removed may still have objects with the finalizer.
     let mut resources = cluster.handled();
-    for crd in &operator.crds {
+    for crd in &config.crds {
         if resources.iter().all(|known| known.to_string() != crd.id.to_string()) {
             resources.push(&crd.id);
         }
@@ -171,7 +171,7 @@ async fn remove_webhooks(cluster: &Cluster<'_>, dry_run: bool) -> Result<Vec<Cha
             listed => listed.map_err(cannot(format!("list {kind}s")))?,
         };
         // One behind a Service in another namespace is another installation's.
-        let own_namespace = cluster.operator.settings.own_namespace.as_deref();
+        let own_namespace = cluster.config.own_namespace.as_deref();
         let is_ours = |item: &&Value| {
             own_namespace
                 .zip(item["webhooks"][0]["clientConfig"]["service"]["namespace"].as_str())
@@ -233,13 +233,12 @@ async fn held_leases(cluster: &Cluster<'_>) -> Result<Vec<Lease>, Failure> {
     let path = |namespace| {
         format!("{}?labelSelector={}", lease::collection_path(namespace), lease::selector(operator))
     };
-    let listed: Value =
-        match cluster.api.list_as(&path(cluster.operator.settings.own_namespace.as_deref())).await {
-            Err(failure) if *failure.cause() == Cause::Rbac => {
-                cluster.api.list_as(&path(Some(cluster.own_namespace()))).await?
-            }
-            listed => listed?,
-        };
+    let listed: Value = match cluster.api.list_as(&path(cluster.config.own_namespace.as_deref())).await {
+        Err(failure) if *failure.cause() == Cause::Rbac => {
+            cluster.api.list_as(&path(Some(cluster.own_namespace()))).await?
+        }
+        listed => listed?,
+    };
     let leases = listed["items"].as_array().into_iter().flatten().map(|lease| Lease::read(lease, operator));
     Ok(leases.filter(|lease| !lease.holder.is_empty()).collect())
 }

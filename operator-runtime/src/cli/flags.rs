@@ -9,7 +9,7 @@ use super::logging::Format;
 use crate::{
     Error, EventPolicy,
     client::auth::Environment,
-    config::{Address, Settings, webhooks},
+    config::{Address, Config, webhooks},
     net::socket_address,
 };
 
@@ -95,11 +95,7 @@ fn address(text: &str) -> Result<Address, &'static str> {
 }
 
 impl RunFlags {
-    pub(super) fn apply(
-        mut self,
-        settings: &mut Settings,
-        matches: &ArgMatches,
-    ) -> Result<Environment, Error> {
+    pub(super) fn apply(mut self, config: &mut Config, matches: &ArgMatches) -> Result<Environment, Error> {
         self.namespace.iter_mut().for_each(|namespace| *namespace = namespace.trim().into());
         // A variable that a template left empty means nothing; an empty flag is a mistake.
         self.namespace.retain(|namespace| {
@@ -108,30 +104,30 @@ impl RunFlags {
         let (some, all) = (!self.namespace.is_empty(), self.all_namespaces);
         let strength = |given: bool, id| matches.value_source(id).filter(|_| given);
         match strength(some, "namespace").cmp(&strength(all, "all_namespaces")) {
-            std::cmp::Ordering::Greater => settings.namespaces = self.namespace,
-            std::cmp::Ordering::Less => settings.namespaces.clear(),
+            std::cmp::Ordering::Greater => config.namespaces = self.namespace,
+            std::cmp::Ordering::Less => config.namespaces.clear(),
             std::cmp::Ordering::Equal if all => {
                 return Err(Error::setup("--namespace and --all-namespaces contradict each other; keep one"));
             }
             std::cmp::Ordering::Equal => {}
         }
-        self.webhooks.apply(&mut settings.webhooks);
-        settings.install_crds |= self.install_crds;
-        settings.election =
-            self.shards.map(Mode::Shards).or(settings.election).or(self.leader_elect.then_some(Mode::Leader));
-        settings.lease_duration = self.lease_duration.unwrap_or(settings.lease_duration);
-        settings.own_namespace =
-            self.own_namespace.filter(|name| !name.is_empty()).or(settings.own_namespace.take());
-        settings.kopf = settings.kopf.take().or(self.adopt_kopf.then(Default::default));
-        settings.health = self.health_addr.unwrap_or(if settings.health == Address::Off {
+        self.webhooks.apply(&mut config.webhooks);
+        config.install_crds |= self.install_crds;
+        config.election =
+            self.shards.map(Mode::Shards).or(config.election).or(self.leader_elect.then_some(Mode::Leader));
+        config.lease_duration = self.lease_duration.unwrap_or(config.lease_duration);
+        config.own_namespace =
+            self.own_namespace.filter(|name| !name.is_empty()).or(config.own_namespace.take());
+        config.kopf = config.kopf.take().or(self.adopt_kopf.then(Default::default));
+        config.health = self.health_addr.unwrap_or(if config.health == Address::Off {
             Address::Default
         } else {
-            settings.health
+            config.health
         });
-        settings.events = self.events.unwrap_or(settings.events);
-        settings.concurrency = self.concurrency.unwrap_or(settings.concurrency);
-        settings.give_up_after = self.give_up_after.map_or(settings.give_up_after, |limit| limit.0);
-        settings.grace_period = self.grace_period.unwrap_or(settings.grace_period);
+        config.events = self.events.unwrap_or(config.events);
+        config.concurrency = self.concurrency.unwrap_or(config.concurrency);
+        config.give_up_after = self.give_up_after.map_or(config.give_up_after, |limit| limit.0);
+        config.grace_period = self.grace_period.unwrap_or(config.grace_period);
         Ok(Environment {
             kubeconfig: self.kubeconfig,
             context: self.context.filter(|name| !name.is_empty()),

@@ -27,20 +27,45 @@ use crate::{
 /// The command worked, and found something wrong or had to refuse.
 const NEEDS_ATTENTION: u8 = 3;
 
-pub(crate) async fn main<Flags: Args>(
-    operator: Operator,
-    apply: impl FnOnce(Operator, Flags) -> Operator,
-) -> ExitCode {
+impl Operator {
+    /// Runs as the whole program: it reads the arguments, sets up logging, logs in, and stops on
+    /// SIGTERM or Ctrl-C.
+    pub async fn cli(self) -> ExitCode {
+        self.cli_with(|operator, (): ()| operator).await
+    }
+
+    /// Like [`cli`](Self::cli), with flags of your own for the `run` command.
+    ///
+    /// ```no_run
+    /// # use operator_runtime::prelude::*;
+    /// #[derive(clap::Args)]
+    /// struct Flags {
+    ///     /// The region to create databases in.
+    ///     #[arg(long, default_value = "eu-west-1")]
+    ///     region: String,
+    /// }
+    ///
+    /// #[tokio::main]
+    /// async fn main() -> ExitCode {
+    ///     Operator::new("db.example.com").cli_with(|operator, flags: Flags| operator.state(flags)).await
+    /// }
+    /// ```
+    pub async fn cli_with<Flags: clap::Args>(self, apply: impl FnOnce(Self, Flags) -> Self) -> ExitCode {
+        main(self, apply).await
+    }
+}
+
+async fn main<Flags: Args>(operator: Operator, apply: impl FnOnce(Operator, Flags) -> Operator) -> ExitCode {
     panic::install_hook();
-    let matches = match commands::all::<Flags>(&operator.name).map(Command::try_get_matches) {
+    let matches = match commands::all::<Flags>(&operator.config.name).map(Command::try_get_matches) {
         Ok(Ok(matches)) => matches,
         Ok(Err(usage)) => return explain(&usage),
         Err(error) => return fail(&error),
     };
     let (command, options) = matches.subcommand().unwrap_or(("run", &matches));
     let printed = match command {
-        "crds" => printing::crds(operator, options),
-        "handlers" => printing::handlers(&operator),
+        "crds" => printing::crds(operator.config, options),
+        "handlers" => printing::handlers(&operator.config),
         _ => {
             let (ours, theirs) = match RunFlags::from_arg_matches(options)
                 .and_then(|ours| Ok((ours, Flags::from_arg_matches(options)?)))
@@ -81,7 +106,7 @@ async fn run(flags: RunFlags, options: &ArgMatches, operator: impl FnOnce() -> O
     };
     let stop = signals::shutdown();
     let mut operator = operator();
-    let started = match flags.apply(&mut operator.settings, options) {
+    let started = match flags.apply(&mut operator.config, options) {
         Ok(environment) => operator.start(Connection::Found(environment), stop).await,
         Err(error) => Err(error),
     };
@@ -107,11 +132,11 @@ async fn other(
     options: &ArgMatches,
     repeated: Vec<String>,
 ) -> Result<ExitCode, Error> {
-    let environment = flags.apply(&mut operator.settings, options)?;
-    operator.check_settings()?;
+    let environment = flags.apply(&mut operator.config, options)?;
+    operator.config.check()?;
     match command {
-        "rbac" => printing::rbac(&operator)?,
-        "manifests" => printing::manifests(operator, options, repeated)?,
+        "rbac" => printing::rbac(&operator.config)?,
+        "manifests" => printing::manifests(operator.config, options, repeated)?,
         _ => return against_a_cluster(command, &operator, environment, options, &repeated).await,
     }
     Ok(ExitCode::SUCCESS)
@@ -130,13 +155,15 @@ async fn against_a_cluster(
         let program = std::env::args_os().next().unwrap_or_default();
         let flags: String = repeated.iter().map(|flag| format!(" {flag}")).collect();
         doctor::run(
-            operator,
+            &operator.config,
+            &operator.states,
             environment,
             doctor::Examination { user: text("as"), program: &program.to_string_lossy(), flags: &flags },
         )
         .await?
     } else {
-        let (cluster, target) = (Cluster::connect(operator, environment).await?, text("target"));
+        let (cluster, target) =
+            (Cluster::connect(&operator.config, &operator.states, environment).await?, text("target"));
         match command {
             "inspect" => inspect::run(&cluster, target).await?,
             "retry" => retry::run(&cluster, target.unwrap_or_default()).await?,

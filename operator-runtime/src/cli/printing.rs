@@ -11,9 +11,9 @@ use serde_json::Value;
 
 use super::commands::get;
 use crate::{
-    Error, Operator,
+    Error,
     admin::table,
-    config::{versions_by_name, webhooks},
+    config::{Config, versions_by_name, webhooks},
     manifests::{self, Rollout, permissions},
     registry::{Blueprint, Function},
 };
@@ -31,13 +31,13 @@ fn print_all(objects: &[Value]) -> Result<(), Error> {
     print(&objects.iter().map(manifests::yaml).collect::<Result<String, _>>()?)
 }
 
-pub(super) fn crds(mut operator: Operator, options: &ArgMatches) -> Result<(), Error> {
-    webhooks::Flags::from_arg_matches(options).map_err(Error::setup)?.apply(&mut operator.settings.webhooks);
-    if versions_by_name(&operator.crds).values().any(|versions| versions.len() > 1) {
+pub(super) fn crds(mut config: Config, options: &ArgMatches) -> Result<(), Error> {
+    webhooks::Flags::from_arg_matches(options).map_err(Error::setup)?.apply(&mut config.webhooks);
+    if versions_by_name(&config.crds).values().any(|versions| versions.len() > 1) {
         // A CRD whose versions cannot be converted must not reach a cluster.
-        Blueprint::new(&operator)?;
+        Blueprint::new(&config)?;
     }
-    for crd in manifests::crds(&operator)? {
+    for crd in manifests::crds(&config)? {
         let yaml = manifests::yaml(&crd.value)?;
         let Some(folder) = get::<PathBuf>(options, "dir") else {
             print(&yaml)?;
@@ -50,42 +50,41 @@ pub(super) fn crds(mut operator: Operator, options: &ArgMatches) -> Result<(), E
     Ok(())
 }
 
-fn access(operator: &Operator, blueprint: &Blueprint) -> Result<Vec<Value>, Error> {
-    let namespace = operator.settings.printed_namespace();
-    let permissions = permissions::needed(operator, blueprint, namespace)?;
+fn access(config: &Config, blueprint: &Blueprint) -> Result<Vec<Value>, Error> {
+    let namespace = config.printed_namespace();
+    let permissions = permissions::needed(config, blueprint, namespace)?;
     permissions.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
     Ok(manifests::access(&blueprint.name, namespace, &permissions))
 }
 
-pub(super) fn rbac(operator: &Operator) -> Result<(), Error> {
-    print_all(&access(operator, &Blueprint::new(operator)?)?)
+pub(super) fn rbac(config: &Config) -> Result<(), Error> {
+    print_all(&access(config, &Blueprint::new(config)?)?)
 }
 
 pub(super) fn manifests(
-    mut operator: Operator,
+    mut config: Config,
     options: &ArgMatches,
     mut arguments: Vec<String>,
 ) -> Result<(), Error> {
     // Even one replica overlaps with its successor in a rolling update.
-    if operator.settings.election.is_none() {
-        operator.settings.election = Some(Mode::Leader);
+    if config.election.is_none() {
+        config.election = Some(Mode::Leader);
         arguments.push(Mode::Leader.to_string());
     }
-    let blueprint = Blueprint::new(&operator)?;
+    let blueprint = Blueprint::new(&config)?;
     let (image, replicas) = (
         get(options, "image").cloned().unwrap_or_default(),
         get(options, "replicas").copied().unwrap_or_default(),
     );
-    let workload =
-        manifests::workload(&blueprint, &operator.settings, &Rollout { image, replicas, arguments })?;
-    let crds = if operator.crds.is_empty() { Vec::new() } else { manifests::crds(&operator)? };
+    let workload = manifests::workload(&blueprint, &config, &Rollout { image, replicas, arguments })?;
+    let crds = if config.crds.is_empty() { Vec::new() } else { manifests::crds(&config)? };
     print_all(
-        &[crds.into_iter().map(|crd| crd.value).collect(), access(&operator, &blueprint)?, workload].concat(),
+        &[crds.into_iter().map(|crd| crd.value).collect(), access(&config, &blueprint)?, workload].concat(),
     )
 }
 
-pub(super) fn handlers(operator: &Operator) -> Result<(), Error> {
-    let blueprint = Blueprint::new(operator)?;
+pub(super) fn handlers(config: &Config) -> Result<(), Error> {
+    let blueprint = Blueprint::new(config)?;
     let row = |Function { entry, handler: Handler { key, filter, .. }, .. }: &Function| {
         let resource = entry.subject.as_ref().map(|(id, _)| format!("{id}/{}", id.version));
         let selectors = [("labels", &filter.labels), ("annotations", &filter.annotations)].into_iter();

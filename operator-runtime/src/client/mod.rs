@@ -21,7 +21,7 @@ pub(crate) use self::{
     discovery::{Discovered, discover, is_served},
     identity::{announce, who_am_i},
     pages::Pages,
-    provider::Provider,
+    provider::{CredentialSource, Provider},
     session::Session,
     transport::tls_provider,
 };

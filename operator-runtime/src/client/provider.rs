@@ -2,6 +2,7 @@
 
 use std::time::SystemTime;
 
+use futures::future::BoxFuture;
 use http::HeaderValue;
 use kube::config::Cluster;
 use secrecy::{ExposeSecret, SecretString};
@@ -13,7 +14,14 @@ use super::{
     plugin,
     transport::Route,
 };
-use crate::login::Login;
+
+/// Supplies credentials in place of the kubeconfig's user.
+pub(crate) trait CredentialSource: Send + Sync {
+    /// What messages call it.
+    fn name(&self) -> &str;
+
+    fn credentials(&self) -> BoxFuture<'_, Result<Credentials, AuthError>>;
+}
 
 pub(super) struct Grant {
     pub(super) route: Route,
@@ -25,14 +33,18 @@ pub(super) struct Grant {
 pub(crate) struct Provider {
     environment: Environment,
     located: Result<Located, AuthError>,
-    login: Option<Login>,
+    login: Option<Box<dyn CredentialSource>>,
     user_agent: String,
     oidc: Oidc,
     last_authorization: Option<SecretString>,
 }
 
 impl Provider {
-    pub(crate) fn new(mut environment: Environment, login: Option<Login>, operator: &str) -> Self {
+    pub(crate) fn new(
+        mut environment: Environment,
+        login: Option<Box<dyn CredentialSource>>,
+        operator: &str,
+    ) -> Self {
         let located = environment.locate();
         // A later `kubectl config use-context` must not move a running operator.
         environment.context = located.as_ref().ok().and_then(|located| located.context.clone());
@@ -46,7 +58,7 @@ impl Provider {
 
     pub(super) fn origin(&self) -> &str {
         match (&self.login, &self.located) {
-            (Some(login), _) => login.context.handler(),
+            (Some(login), _) => login.name(),
             (None, located) => located.as_ref().map_or("nowhere", |located| &located.origin),
         }
     }

@@ -5,27 +5,33 @@ mod handler_options;
 pub(crate) mod schema;
 pub(crate) mod webhooks;
 
-use std::{net::SocketAddr, ops::RangeInclusive, sync::Arc, time::Duration};
+use std::{net::SocketAddr, ops::RangeInclusive, time::Duration};
 
-use operator_core::{kopf::Kopf, lease::Mode};
+use operator_core::{kopf::Kopf, lease::Mode, selector::is_dns_label};
 
-use crate::testing::Observer;
+use crate::Error;
 
 pub(crate) use self::crd::{CrdSource, versions_by_name};
 pub use self::handler_options::HandlerOptions;
 
-pub(crate) const SHORTEST_DIGEST_KEY: usize = 16;
+const SHORTEST_DIGEST_KEY: usize = 16;
 
 /// Each is a Lease that is renewed every two seconds.
-pub(crate) const MOST_SHARDS: u32 = 64;
+const MOST_SHARDS: u32 = 64;
 
-pub(crate) const LEASE_DURATIONS: RangeInclusive<Duration> =
-    Duration::from_secs(2)..=Duration::from_secs(3600);
+const LEASE_DURATIONS: RangeInclusive<Duration> = Duration::from_secs(2)..=Duration::from_secs(3600);
 
-pub(crate) const MOST_WORKERS: usize = 10_000;
+const MOST_WORKERS: usize = 10_000;
 
-#[derive(Clone)]
-pub(crate) struct Settings {
+/// Each field is set by the `Operator` method of the same name.
+pub(crate) struct Config {
+    pub(crate) name: String,
+    pub(crate) modules: Vec<String>,
+    pub(crate) configured: Vec<(String, HandlerOptions)>,
+    pub(crate) default_backoff: Option<Duration>,
+    pub(crate) retired: Vec<String>,
+    pub(crate) digest_key: Option<Vec<u8>>,
+    pub(crate) crds: Vec<CrdSource>,
     /// Empty for all.
     pub(crate) namespaces: Vec<String>,
     pub(crate) concurrency: usize,
@@ -40,10 +46,76 @@ pub(crate) struct Settings {
     /// `None` for that of the pod or the kubeconfig's context.
     pub(crate) own_namespace: Option<String>,
     pub(crate) kopf: Option<Kopf>,
-    pub(crate) observer: Option<Arc<Observer>>,
 }
 
-impl Settings {
+impl Config {
+    pub(crate) fn new(name: String) -> Self {
+        Self {
+            name,
+            modules: Vec::new(),
+            configured: Vec::new(),
+            default_backoff: None,
+            retired: Vec::new(),
+            digest_key: None,
+            crds: Vec::new(),
+            namespaces: Vec::new(),
+            concurrency: 32,
+            // Kubernetes kills a pod 30 seconds after SIGTERM.
+            grace_period: Duration::from_secs(25),
+            give_up_after: Some(Duration::from_secs(300)),
+            events: EventPolicy::default(),
+            install_crds: false,
+            health: Address::Off,
+            webhooks: Default::default(),
+            election: None,
+            lease_duration: Duration::from_secs(15),
+            own_namespace: None,
+            kopf: None,
+        }
+    }
+
+    /// Refuses values that are out of range, and removes repeated namespaces.
+    pub(crate) fn check(&mut self) -> Result<(), Error> {
+        let Self { namespaces, concurrency, election, lease_duration, own_namespace, .. } = self;
+        namespaces.sort();
+        namespaces.dedup();
+        if let Some(wrong) =
+            namespaces.iter().chain(&*own_namespace).find(|namespace| !is_dns_label(namespace))
+        {
+            return Err(Error::Setup(format!(
+                "{wrong:?} is not a namespace's name; give each name in full, or none for all"
+            )));
+        }
+        if !(1..=MOST_WORKERS).contains(concurrency) {
+            return Err(Error::Setup(format!(
+                "the concurrency is {concurrency}; it must be from 1 to {MOST_WORKERS}"
+            )));
+        }
+        if let Some(Mode::Shards(count)) = election.filter(|mode| !(1..=MOST_SHARDS).contains(&mode.shards()))
+        {
+            return Err(Error::Setup(format!(
+                "there cannot be {count} shards; --shards must be from 1 to {MOST_SHARDS}"
+            )));
+        }
+        if !LEASE_DURATIONS.contains(lease_duration) {
+            return Err(Error::setup("--lease-duration must be from 2 seconds to an hour"));
+        }
+        if self.default_backoff.is_some_and(|first| first.as_millis() == 0) {
+            return Err(Error::setup("the default back-off must be at least 1ms"));
+        }
+        if self.digest_key.as_ref().is_some_and(|key| key.len() < SHORTEST_DIGEST_KEY) {
+            return Err(Error::Setup(format!(
+                "the digest key is too short to be a secret; give at least {SHORTEST_DIGEST_KEY} random bytes"
+            )));
+        }
+        Ok(())
+    }
+
+    /// Whether the operator takes the handlers in the module at `path`.
+    pub(crate) fn selects(&self, path: &str) -> bool {
+        self.modules.is_empty() || self.modules.iter().any(|module| is_in_module(path, module))
+    }
+
     /// The namespaces to list a resource in; `None` stands for all.
     pub(crate) fn scopes(&self, namespaced: bool) -> Vec<Option<&str>> {
         if namespaced && !self.namespaces.is_empty() {
@@ -57,6 +129,10 @@ impl Settings {
     pub(crate) fn printed_namespace(&self) -> &str {
         self.own_namespace.as_deref().unwrap_or("default")
     }
+}
+
+pub(crate) fn is_in_module(path: &str, module: &str) -> bool {
+    path.strip_prefix(module).is_some_and(|rest| rest.is_empty() || rest.starts_with("::"))
 }
 
 /// Which Events an operator posts.

@@ -1,5 +1,7 @@
 //! How the API server reaches the webhooks, as flags and builder methods say it.
 
+#![cfg_attr(not(feature = "webhooks"), allow(dead_code))]
+
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use http::Uri;
@@ -33,7 +35,18 @@ pub(crate) struct Settings {
     pub(crate) webhook_cert_lifetime: Option<Duration>,
 }
 
+#[cfg(feature = "webhooks")]
 pub(crate) type Flags = Settings;
+
+#[cfg(not(feature = "webhooks"))]
+#[derive(clap::Args)]
+#[group(id = "operator-runtime-webhooks")]
+pub(crate) struct Flags {}
+
+#[cfg(not(feature = "webhooks"))]
+impl Flags {
+    pub(crate) fn apply(self, _settings: &mut Settings) {}
+}
 
 /// The way from the API server to us.
 #[derive(Clone)]
@@ -87,6 +100,11 @@ impl Settings {
 
     /// For a printed CRD. Until an operator fills it in, conversion fails instead of dropping fields.
     pub(crate) fn unclaimed_conversion(&self, operator: &str, own_namespace: &str) -> Result<Value, Error> {
+        if !cfg!(feature = "webhooks") {
+            return Err(Error::setup(
+                "a CRD with several versions needs the `webhooks` feature of operator-runtime",
+            ));
+        }
         Ok(self.service(operator, own_namespace)?.conversion(None))
     }
 }

@@ -1,5 +1,7 @@
 //! Takes, renews and gives up Leases, and begins and ends terms accordingly.
 
+mod drain;
+
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use futures::future::join_all;
@@ -27,10 +29,10 @@ use crate::{
 /// Holds terms until the engine has stopped and they are drained. `begun` is told after the first try.
 pub(crate) async fn run(engine: Arc<Engine>, begun: oneshot::Sender<()>) -> Result<(), Error> {
     let Some(mode) = engine.tenure.mode else {
-        let term = Term::new(&engine, 0, None);
+        let term = Term::new(&engine.stopping, 0, None);
         engine.tenure.begin(std::slice::from_ref(&term));
         drop(begun);
-        term.serve(&engine).await;
+        drain::hold(&engine, &term).await;
         return Ok(());
     };
     let mut elector = Elector::new(engine, mode);
@@ -79,7 +81,7 @@ fn identity() -> String {
 
 impl Elector {
     fn new(engine: Arc<Engine>, mode: Mode) -> Self {
-        let (timing, identity) = (Timing(engine.settings.lease_duration), identity());
+        let (timing, identity) = (Timing(engine.config.lease_duration), identity());
         tracing::info!(identity, namespace = engine.own_namespace(), "joining the election, with {mode}");
         Self {
             election: Election::new(engine.blueprint.name.clone(), identity, mode, timing),
@@ -301,13 +303,14 @@ impl Elector {
             .into_iter()
             .zip(untils)
             .filter(|(shard, until)| until.is_some() && self.election.names_us(*shard));
-        let terms: Vec<_> = claimed.map(|(shard, until)| Term::new(&self.engine, shard, until)).collect();
+        let terms: Vec<_> =
+            claimed.map(|(shard, until)| Term::new(&self.engine.stopping, shard, until)).collect();
         self.engine.tenure.begin(&terms);
         self.waiting_for.clear();
         for term in terms {
             tracing::info!("took the Lease {}", self.election.name_of(term.shard));
             let engine = self.engine.clone();
-            self.terms.spawn(async move { (term.shard, term.serve(&engine).await) });
+            self.terms.spawn(async move { (term.shard, drain::hold(&engine, &term).await) });
         }
     }
 

@@ -30,7 +30,7 @@ pub(crate) async fn invoke(function: &Callable, context: &Context) -> Result<Ret
             Err(_) => "error",
         };
         engine.metrics.ran(&context.0.labels, outcome, began.elapsed());
-        engine.settings.observer.iter().for_each(|observer| observer.called(context, result.as_ref().err()));
+        engine.observer.iter().for_each(|observer| observer.called(context, result.as_ref().err()));
     }
     result
 }

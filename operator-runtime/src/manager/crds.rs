@@ -16,7 +16,7 @@ const ESTABLISH_POLL: Duration = Duration::from_millis(100);
 
 /// Applies each CRD, and waits a little for it to be served.
 pub(crate) async fn install(engine: &Engine, crds: &[Crd]) -> Result<(), Error> {
-    let give_up_at = engine.settings.give_up_after.map(|limit| clock::now() + limit);
+    let give_up_at = engine.config.give_up_after.map(|limit| clock::now() + limit);
     for Crd { name, id, value } in crds {
         let path = format!("{CRDS}/{name}");
         for failures in 1.. {

@@ -17,7 +17,7 @@ use crate::{
     Error,
     client::{self, Api},
     cluster::{Poster, Watched},
-    config::Settings,
+    config::Config,
     election,
     error::broken,
     handler::States,
@@ -27,6 +27,7 @@ use crate::{
     ownership::Tenure,
     registry::Blueprint,
     store::Queue,
+    testing::Observer,
     watch,
     webhook::Webhooks,
     worker,
@@ -38,7 +39,7 @@ const EVENTS_AT_EXIT: Duration = Duration::from_secs(2);
 
 pub(crate) struct Engine {
     pub(crate) blueprint: Blueprint,
-    pub(crate) settings: Settings,
+    pub(crate) config: Config,
     pub(crate) api: Api,
     pub(crate) states: States,
     pub(crate) queue: Queue,
@@ -52,6 +53,7 @@ pub(crate) struct Engine {
     /// It has been said that objects carry kopf's marks.
     pub(crate) kopf_noticed: AtomicBool,
     pub(crate) metrics: Arc<Metrics>,
+    pub(crate) observer: Option<Arc<Observer>>,
 }
 
 /// Ends the engine's tasks and frees what they held, even if `run` is dropped half-way.
@@ -70,17 +72,18 @@ impl Drop for Teardown {
 impl Engine {
     pub(crate) fn new(
         blueprint: Blueprint,
-        settings: Settings,
+        config: Config,
         api: Api,
         states: States,
         health: Arc<Health>,
+        observer: Option<Arc<Observer>>,
     ) -> Arc<Self> {
-        let poster = Arc::new(Poster::new(settings.events));
-        let (tenure, metrics) = (Tenure::new(settings.election), api.metrics.clone());
+        let poster = Arc::new(Poster::new(config.events));
+        let (tenure, metrics) = (Tenure::new(config.election), api.metrics.clone());
         let (queue, known_as, stopping, kopf_noticed) = Default::default();
         let engine = Arc::new(Self {
             blueprint,
-            settings,
+            config,
             api,
             states,
             queue,
@@ -91,6 +94,7 @@ impl Engine {
             tenure,
             kopf_noticed,
             metrics,
+            observer,
         });
         let _ = engine.health.engine.set(Arc::downgrade(&engine));
         engine
@@ -98,7 +102,7 @@ impl Engine {
 
     /// Where its Leases and its webhooks' Service are.
     pub(crate) fn own_namespace(&self) -> &str {
-        self.settings.own_namespace.as_deref().unwrap_or(self.api.client().default_namespace())
+        self.config.own_namespace.as_deref().unwrap_or(self.api.client().default_namespace())
     }
 
     /// Whether all that a resource's handlers read has been listed.
@@ -130,7 +134,7 @@ impl Engine {
         // Each of these ends only with a reason to stop the operator.
         let mut services = JoinSet::new();
         services.spawn(
-            self.with(|engine| async move { engine.health.supervise(engine.settings.give_up_after).await }),
+            self.with(|engine| async move { engine.health.supervise(engine.config.give_up_after).await }),
         );
         services.spawn(self.with(|engine| async move {
             forever(client::announce(&engine.api, &engine.known_as).await).await
@@ -164,11 +168,11 @@ impl Engine {
         services.spawn(self.with(|engine| async move { engine.queue.ring_alarms().await }));
         services.spawn(self.with(|engine| async move { process::answer_probes(engine).await }));
         let mut workers: JoinSet<()> =
-            (0..self.settings.concurrency).map(|_| worker::work(self.clone())).collect();
+            (0..self.config.concurrency).map(|_| worker::work(self.clone())).collect();
         self.health.started();
         let resources: Vec<_> =
             self.blueprint.resources.iter().map(|resource| resource.id.to_string()).collect();
-        let namespaces = Some(self.settings.namespaces.join(", ")).filter(|names| !names.is_empty());
+        let namespaces = Some(self.config.namespaces.join(", ")).filter(|names| !names.is_empty());
         let (operator, namespaces) = (self.blueprint.name.as_str(), namespaces.as_deref().unwrap_or("all"));
         let watching = (!resources.is_empty()).then(|| resources.join(", "));
         tracing::info!(operator, watching, namespaces, "running");
@@ -195,7 +199,7 @@ impl Engine {
 
     /// Lets running handlers end and their outcomes land, for as long as the grace period allows.
     async fn wind_down(&self, mut terms: JoinSet<Result<(), Error>>) {
-        let grace = self.settings.grace_period;
+        let grace = self.config.grace_period;
         tracing::info!("stopping; running handlers have {}", rounded(grace));
         self.health.starting("stopping".into());
         self.stopping.cancel();

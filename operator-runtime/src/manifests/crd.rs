@@ -5,8 +5,8 @@ use operator_core::resource::ResourceId;
 use serde_json::{Value, json};
 
 use crate::{
-    Error, Operator,
-    config::{CrdSource, versions_by_name},
+    Error,
+    config::{Config, CrdSource, versions_by_name},
 };
 
 pub(crate) struct Crd {
@@ -16,8 +16,8 @@ pub(crate) struct Crd {
 }
 
 /// The CRDs by name, or an error that names the type whose schema the server would refuse.
-pub(crate) fn crds(operator: &Operator) -> Result<Vec<Crd>, Error> {
-    if operator.crds.is_empty() {
+pub(crate) fn crds(config: &Config) -> Result<Vec<Crd>, Error> {
+    if config.crds.is_empty() {
         return Err(Error::setup("this operator has no CRD; add one with `.crd::<YourType>()`"));
     }
     let merge = |(name, versions): (String, Vec<&CrdSource>)| {
@@ -32,13 +32,11 @@ pub(crate) fn crds(operator: &Operator) -> Result<Vec<Crd>, Error> {
         let definitions = versions.iter().map(|version| version.definition()).collect::<Result<_, _>>()?;
         let mut value = json!(merge_crds(definitions, &stored.id.version).map_err(|why| stored.refuse(why))?);
         if versions.len() > 1 {
-            value["spec"]["conversion"] = operator
-                .settings
-                .webhooks
-                .unclaimed_conversion(&operator.name, operator.settings.printed_namespace())?;
+            value["spec"]["conversion"] =
+                config.webhooks.unclaimed_conversion(&config.name, config.printed_namespace())?;
         }
         value.sort_all_objects();
         Ok(Crd { name, id: stored.id.clone(), value })
     };
-    versions_by_name(&operator.crds).into_iter().map(merge).collect()
+    versions_by_name(&config.crds).into_iter().map(merge).collect()
 }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::permissions::Permissions;
 use crate::{
     Error,
-    config::{Address, DEFAULT_PORT, Settings},
+    config::{Address, Config, DEFAULT_PORT},
     registry::Blueprint,
 };
 
@@ -55,11 +55,11 @@ pub(crate) fn access(operator: &OperatorName, own_namespace: &str, permissions: 
 /// The Service, if there are webhooks, and the Deployment.
 pub(crate) fn workload(
     blueprint: &Blueprint,
-    settings: &Settings,
+    config: &Config,
     rollout: &Rollout,
 ) -> Result<Vec<Value>, Error> {
-    let (operator, namespace) = (&blueprint.name, settings.printed_namespace());
-    let health_port = match settings.health {
+    let (operator, namespace) = (&blueprint.name, config.printed_namespace());
+    let health_port = match config.health {
         Address::Default => DEFAULT_PORT,
         Address::Given(address) if address.ip().is_unspecified() && address.port() != 0 => address.port(),
         _ => {
@@ -68,7 +68,7 @@ pub(crate) fn workload(
             ));
         }
     };
-    let service = settings.webhooks.service_in_a_pod(blueprint, namespace)?;
+    let service = config.webhooks.service_in_a_pod(blueprint, namespace)?;
     let probe = |path: &str| json!({"httpGet": {"path": path, "port": "health"}, "periodSeconds": 5, "timeoutSeconds": 3});
     let ports =
         [("health", health_port)].into_iter().chain(service.as_ref().map(|(_, port)| ("webhooks", *port)));
@@ -91,7 +91,7 @@ pub(crate) fn workload(
         "securityContext": {"runAsNonRoot": true, "runAsUser": USER, "runAsGroup": USER, "seccompProfile": {"type": "RuntimeDefault"}},
         // A Service named `operator` would set variables that read as our flags.
         "enableServiceLinks": false,
-        "terminationGracePeriodSeconds": settings.grace_period.as_secs().saturating_add(SHUTDOWN_SECONDS),
+        "terminationGracePeriodSeconds": config.grace_period.as_secs().saturating_add(SHUTDOWN_SECONDS),
         "topologySpreadConstraints": [{"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway", "labelSelector": selector}],
         "containers": [container],
     });

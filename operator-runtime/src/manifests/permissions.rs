@@ -9,8 +9,9 @@ use operator_core::{
 };
 
 use crate::{
-    Error, EventPolicy, Operator,
+    Error, EventPolicy,
     cluster::Watched,
+    config::Config,
     extract::Needs,
     registry::{Blueprint, Function, rbac::GRANTS},
 };
@@ -50,7 +51,7 @@ impl Permissions {
 }
 
 struct Survey<'a> {
-    operator: &'a Operator,
+    config: &'a Config,
     blueprint: &'a Blueprint,
     /// What each `#[rbac]` declares, by module and function.
     declared: Vec<(&'static str, &'static str, Needs)>,
@@ -65,11 +66,11 @@ struct Shape {
 }
 
 pub(crate) fn needed(
-    operator: &Operator,
+    config: &Config,
     blueprint: &Blueprint,
     own_namespace: &str,
 ) -> Result<Permissions, Error> {
-    let declared = GRANTS.iter().filter(|grant| operator.selects(grant.module)).map(|grant| {
+    let declared = GRANTS.iter().filter(|grant| config.selects(grant.module)).map(|grant| {
         let mut needs = Needs::default();
         (grant.declare)(&mut needs);
         (grant.module, grant.function, needs)
@@ -77,16 +78,16 @@ pub(crate) fn needed(
     let mut declared: Vec<_> = declared.collect();
     declared.sort_by_key(|(module, function, _)| (*module, *function));
     let found = Permissions { needed: BTreeMap::new(), warnings: BTreeSet::new() };
-    let mut survey = Survey { operator, blueprint, declared, found };
+    let mut survey = Survey { config, blueprint, declared, found };
     blueprint.resources.iter().for_each(|watched| survey.resource(watched));
     survey.declarations();
     survey.events();
     survey.leases(own_namespace);
-    for crd in operator.crds.iter().filter(|_| operator.settings.install_crds) {
+    for crd in config.crds.iter().filter(|_| config.install_crds) {
         let name = crd.id.to_string();
         survey.found.add(Rule { name: Some(&name), ..CRDS }, &["create", "patch"], "--install-crds");
     }
-    operator.settings.webhooks.permissions(blueprint, own_namespace, &mut survey.found)?;
+    config.webhooks.permissions(blueprint, own_namespace, &mut survey.found)?;
     Ok(survey.found)
 }
 
@@ -108,7 +109,7 @@ impl Survey<'_> {
             return known(served.namespaced, served.status_subresource);
         }
         if let Some(crd) =
-            self.operator.crds.iter().find(|crd| is_it(&crd.id)).and_then(|crd| crd.definition().ok())
+            self.config.crds.iter().find(|crd| is_it(&crd.id)).and_then(|crd| crd.definition().ok())
         {
             let has_status = crd
                 .spec
@@ -129,8 +130,7 @@ impl Survey<'_> {
 
     /// Grants verbs wherever the operator watches.
     fn grant(&mut self, group: &str, resource: &str, verbs: &[&str], why: &str) {
-        let (rule, watched) =
-            (Rule { group, resource, ..Rule::default() }, &self.operator.settings.namespaces);
+        let (rule, watched) = (Rule { group, resource, ..Rule::default() }, &self.config.namespaces);
         let plural = resource.split('/').next().unwrap_or(resource);
         let namespaced = self.shape(group, plural).namespaced;
         if watched.is_empty() || namespaced == Some(false) {
@@ -213,7 +213,7 @@ impl Survey<'_> {
     fn events(&mut self) {
         let posts = self.blueprint.resources.iter().any(Watched::is_handled)
             || self.blueprint.functions().any(|function| function.entry.needs.events);
-        if !posts || self.operator.settings.events == EventPolicy::None {
+        if !posts || self.config.events == EventPolicy::None {
             return;
         }
         let verbs = ["create", "patch"];
@@ -226,7 +226,7 @@ impl Survey<'_> {
     }
 
     fn leases(&mut self, own_namespace: &str) {
-        let Some(mode) = self.operator.settings.election else { return };
+        let Some(mode) = self.config.election else { return };
         let (rule, why) = (
             Rule {
                 namespace: Some(own_namespace),

@@ -5,7 +5,6 @@ use std::{sync::Arc, time::Duration};
 use operator_core::failure::Failure;
 
 use super::HandlerLabels;
-use crate::engine::Engine;
 
 #[derive(Default)]
 pub(crate) struct Metrics {}
@@ -16,8 +15,4 @@ impl Metrics {
     pub(crate) fn requested(&self, _verb: &'static str, _failure: Option<&Failure>) {}
 
     pub(crate) fn lost_a_lease(&self) {}
-}
-
-pub(crate) fn render(_engine: Option<&Engine>) -> Option<String> {
-    None
 }

@@ -7,22 +7,13 @@ use std::{
         atomic::{AtomicU64, Ordering},
     },
     task::Poll,
-    time::Duration,
 };
 
 use operator_core::time::Time;
-use tokio::time::{sleep, timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use crate::{
-    clock::{self, Stamp},
-    manager::Engine,
-    store::{Lane, SlotState},
-};
+use crate::clock::{self, Stamp};
 
-/// How long a drain waits for writes that have failed and are being retried.
-const LAST_WRITES: Duration = Duration::from_secs(5);
-const DRAIN_POLL: Duration = Duration::from_millis(25);
 const NO_DEADLINE: u64 = u64::MAX;
 
 pub(crate) struct Term {
@@ -37,11 +28,11 @@ pub(crate) struct Term {
 }
 
 impl Term {
-    pub(crate) fn new(engine: &Engine, shard: u32, until: Option<Time>) -> Arc<Self> {
+    pub(crate) fn new(stopping: &CancellationToken, shard: u32, until: Option<Time>) -> Arc<Self> {
         Arc::new(Self {
             shard,
             began: Stamp::now(),
-            stopping: engine.stopping.child_token(),
+            stopping: stopping.child_token(),
             until: AtomicU64::new(until.map_or(NO_DEADLINE, |time| time.0)),
             halted: CancellationToken::new(),
             daemons: TaskTracker::new(),
@@ -100,60 +91,16 @@ impl Term {
         self.daemons.spawn(async move { term.fence(daemon).await });
     }
 
-    async fn lapsed(&self) {
+    /// Waits for every daemon to end. No more may be spawned.
+    pub(crate) async fn join_daemons(&self) {
+        self.daemons.close();
+        self.daemons.wait().await;
+    }
+
+    /// Returns when the renew deadline has passed, or the hold was ended.
+    pub(crate) async fn lapsed(&self) {
         while self.is_held() {
             self.halted.run_until_cancelled(clock::sleep_until(self.deadline())).await;
-        }
-    }
-
-    /// Returns when the term is over and nothing runs in it. Says whether it was drained, rather than lost.
-    pub(crate) async fn serve(self: &Arc<Self>, engine: &Engine) -> bool {
-        let drained = async {
-            self.stopping.cancelled().await;
-            if timeout(engine.settings.grace_period, self.drain(engine)).await.is_err() {
-                tracing::warn!(
-                    "cancelling the handlers that still run; they run again after a restart or on another replica"
-                );
-            }
-        };
-        let was_drained = tokio::select! {
-            biased;
-            () = self.lapsed() => false,
-            () = drained => self.is_held(),
-        };
-        self.halt();
-        self.daemons.close();
-        self.daemons.wait().await;
-        self.until_no_slot(engine, SlotState::is_running).await;
-        // At shutdown, clean-up handlers may still read the caches.
-        if !engine.stopping.is_cancelled() {
-            for watched in &engine.blueprint.resources {
-                let is_needed =
-                    |uid: &str, parent: Option<&str>| watched.is_needed(&engine.tenure, uid, parent);
-                watched.store.release(is_needed).iter().for_each(|slot| engine.queue.wake(slot, Lane::Live));
-            }
-        }
-        was_drained
-    }
-
-    /// Lets running handlers end and their outcomes land.
-    async fn drain(self: &Arc<Self>, engine: &Engine) {
-        self.daemons.close();
-        self.daemons.wait().await;
-        // An object that keeps changing is always running or queued, so the rest has a limit of its own.
-        self.until_no_slot(engine, SlotState::is_running).await;
-        let limit = clock::now() + LAST_WRITES;
-        let _ = timeout(
-            LAST_WRITES,
-            self.until_no_slot(engine, |slot| slot.is_running() || slot.writes_before(limit)),
-        )
-        .await;
-    }
-
-    async fn until_no_slot(self: &Arc<Self>, engine: &Engine, is_busy: impl Fn(&SlotState) -> bool) {
-        let handled = || engine.blueprint.resources.iter().filter(|resource| resource.is_handled());
-        while handled().any(|resource| resource.store.any(|slot| slot.is_in(self) && is_busy(slot))) {
-            sleep(DRAIN_POLL).await;
         }
     }
 }

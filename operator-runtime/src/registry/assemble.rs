@@ -26,8 +26,9 @@ use super::{
     registration::{Attribute, REGISTRY, Registration},
 };
 use crate::{
-    Error, Operator,
+    Error,
     cluster::{Follower, Watched},
+    config::{Config, is_in_module},
     store::{AnyIndex, Duties, Store},
 };
 
@@ -45,13 +46,13 @@ pub(crate) struct Blueprint {
 }
 
 impl Blueprint {
-    pub(crate) fn new(operator: &Operator) -> Result<Self, Error> {
-        let name = OperatorName::new(&operator.name).map_err(Error::setup)?;
+    pub(crate) fn new(config: &Config) -> Result<Self, Error> {
+        let name = OperatorName::new(&config.name).map_err(Error::setup)?;
         let mut functions =
-            selected(operator)?.into_iter().map(Function::new).collect::<Result<Vec<_>, _>>()?;
-        configure(operator, &mut functions)?;
+            selected(config)?.into_iter().map(Function::new).collect::<Result<Vec<_>, _>>()?;
+        configure(config, &mut functions)?;
         check::handlers(&functions)?;
-        check::fields(&functions, &operator.crds)?;
+        check::fields(&functions, &config.crds)?;
 
         let indexes = functions.iter().filter_map(|function| function.entry.index.clone()).collect();
         let mut by_resource: BTreeMap<ResourceId, Vec<Function>> = BTreeMap::new();
@@ -66,19 +67,14 @@ impl Blueprint {
                 None => process.push(function),
             }
         }
-        let kopf = operator
-            .settings
-            .kopf
-            .as_ref()
-            .map(|names| Marks::new(names, &name))
-            .transpose()
-            .map_err(Error::Setup)?;
+        let kopf =
+            config.kopf.as_ref().map(|names| Marks::new(names, &name)).transpose().map_err(Error::Setup)?;
         let resources = by_resource.into_iter().map(|(id, functions)| {
-            let mut watched = watched(operator, &name, id, functions, &webhooks);
+            let mut watched = watched(config, &name, id, functions, &webhooks);
             watched.rules.kopf.clone_from(&kopf);
             watched
         });
-        let (resources, conversions) = (resources.collect(), conversions::plan(&operator.crds, &webhooks)?);
+        let (resources, conversions) = (resources.collect(), conversions::plan(&config.crds, &webhooks)?);
         let mut blueprint = Self { resources, name, process, webhooks, conversions, indexes, kopf };
         blueprint.link();
         Ok(blueprint)
@@ -147,21 +143,10 @@ impl Blueprint {
     }
 }
 
-fn is_in(path: &str, module: &str) -> bool {
-    path.strip_prefix(module).is_some_and(|rest| rest.is_empty() || rest.starts_with("::"))
-}
-
-impl Operator {
-    /// Whether it takes what is registered in the module at `path`.
-    pub(crate) fn selects(&self, path: &str) -> bool {
-        self.modules.is_empty() || self.modules.iter().any(|module| is_in(path, module))
-    }
-}
-
-fn selected(operator: &Operator) -> Result<Vec<Registration>, Error> {
+fn selected(config: &Config) -> Result<Vec<Registration>, Error> {
     let mut entries: Vec<_> = REGISTRY.iter().map(|entry| entry()).collect();
     if let Some(empty) =
-        operator.modules.iter().find(|module| !entries.iter().any(|entry| is_in(entry.place.0, module)))
+        config.modules.iter().find(|module| !entries.iter().any(|entry| is_in_module(entry.place.0, module)))
     {
         let hint = nearest(empty, entries.iter().map(|entry| entry.place.0))
             .map(|near| format!("; the nearest module with one is `{near}`"));
@@ -170,16 +155,16 @@ fn selected(operator: &Operator) -> Result<Vec<Registration>, Error> {
             hint.unwrap_or_default()
         )));
     }
-    entries.retain(|entry| operator.selects(entry.place.0));
+    entries.retain(|entry| config.selects(entry.place.0));
     entries.sort_by_key(|entry| (entry.place, entry.function));
     Ok(entries)
 }
 
-fn configure(operator: &Operator, functions: &mut [Function]) -> Result<(), Error> {
-    if let Some(first) = operator.default_backoff {
+fn configure(config: &Config, functions: &mut [Function]) -> Result<(), Error> {
+    if let Some(first) = config.default_backoff {
         functions.iter_mut().for_each(|function| _ = function.handler.retry.backoff.get_or_insert(first));
     }
-    for (id, options) in &operator.configured {
+    for (id, options) in &config.configured {
         let refuse = |why: String| Error::Setup(format!("`.configure({id:?}, ..)`: {why}"));
         let is_named = |function: &Function| record::names(id, &function.handler.key);
         let kinds: Vec<_> = functions
@@ -220,7 +205,7 @@ pub(crate) fn secrecy<'a>(functions: impl Iterator<Item = &'a Function>, resourc
 }
 
 fn watched(
-    operator: &Operator,
+    config: &Config,
     name: &OperatorName,
     id: ResourceId,
     functions: Vec<Function>,
@@ -235,8 +220,8 @@ fn watched(
     let handlers =
         functions.iter().enumerate().map(|(tag, function)| Handler { tag, ..function.handler.clone() });
     let rules = Rules {
-        retired: operator.retired.clone(),
-        key: operator.digest_key.as_deref().map(DigestKey::new).unwrap_or_default(),
+        retired: config.retired.clone(),
+        key: config.digest_key.as_deref().map(DigestKey::new).unwrap_or_default(),
         secrecy,
         ..Rules::new(name.clone(), handlers.collect())
     };

@@ -90,9 +90,9 @@ async fn accept(listener: TcpListener, health: Arc<Health>) -> io::Result<()> {
 }
 
 async fn answer(health: &Health, request: Request<Incoming>) -> Result<Response<Full<Bytes>>, Infallible> {
-    let engine = || health.engine.get().and_then(Weak::upgrade);
+    #[cfg(feature = "metrics")]
     if request.uri().path() == "/metrics"
-        && let Some(text) = scrape::render(engine().as_deref())
+        && let Some(text) = scrape::render(health.engine.get().and_then(Weak::upgrade).as_deref())
     {
         return Ok(response(
             StatusCode::OK,

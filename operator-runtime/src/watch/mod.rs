@@ -61,7 +61,7 @@ pub(crate) async fn supervise(engine: Arc<Engine>, resource: usize) -> Error {
                 continue;
             }
         };
-        let scopes = engine.settings.scopes(served.namespaced);
+        let scopes = engine.config.scopes(served.namespaced);
         let label = |scope: &Option<&str>| {
             scope.map_or_else(|| watched.id.to_string(), |namespace| format!("{} in {namespace}", watched.id))
         };

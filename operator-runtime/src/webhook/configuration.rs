@@ -91,7 +91,7 @@ impl Hook<'_> {
 
     fn namespaces(&self, engine: &Engine, reach: &Reach) -> Value {
         let rule = |operator: &str, names: Value| json!({"key": "kubernetes.io/metadata.name", "operator": operator, "values": names});
-        let (id, watched) = (self.resource, &engine.settings.namespaces);
+        let (id, watched) = (self.resource, &engine.config.namespaces);
         let mut rules = Vec::new();
         // For a Namespace, the selector is about the object itself.
         if !watched.is_empty() && id.to_string() != "namespaces" {

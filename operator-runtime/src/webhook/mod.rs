@@ -59,7 +59,7 @@ impl Webhooks {
             engine.health.webhooks.lock().serving = true;
             return Ok(webhooks);
         }
-        let settings = &engine.settings.webhooks;
+        let settings = &engine.config.webhooks;
         let reach = settings.reach(engine.blueprint.name.as_str(), engine.own_namespace())?;
         let listener = match (settings.webhook_addr, &reach) {
             (Some(address), _) => TcpListener::bind(address),

@@ -45,7 +45,7 @@ pub(super) struct Registrar {
 
 impl Registrar {
     pub(super) fn new(engine: &Arc<Engine>, reach: Reach) -> Result<Self, Error> {
-        let (settings, operator) = (&engine.settings.webhooks, engine.blueprint.name.as_str());
+        let (settings, operator) = (&engine.config.webhooks, engine.blueprint.name.as_str());
         let name = reach.configuration(operator);
         let origin = match &reach {
             Reach::Url { .. } => Origin::Memory,
@@ -68,7 +68,7 @@ impl Registrar {
 
     /// Gets a certificate, once it is sure that registering would break nothing.
     pub(super) async fn prepare(&mut self) -> Result<(), Error> {
-        let give_up_at = self.engine.settings.give_up_after.map(|limit| clock::now() + limit);
+        let give_up_at = self.engine.config.give_up_after.map(|limit| clock::now() + limit);
         for failures in 1.. {
             let checked = async {
                 self.find_service().await?;
@@ -120,9 +120,9 @@ impl Registrar {
         {
             let as_printed = self
                 .engine
-                .settings
+                .config
                 .webhooks
-                .unclaimed_conversion(operator, self.engine.settings.printed_namespace())
+                .unclaimed_conversion(operator, self.engine.config.printed_namespace())
                 .is_ok_and(|printed| printed == *conversion);
             if !as_printed || get_service(api, namespace, service).await?.is_some() {
                 let why = format!(
@@ -287,7 +287,7 @@ impl Registrar {
         }
         for conversion in &self.engine.blueprint.conversions {
             if api.get_optional(&format!("{CRDS}/{}", conversion.stored)).await.is_ok_and(|crd| crd.is_none())
-                && !self.engine.settings.install_crds
+                && !self.engine.config.install_crds
             {
                 tracing::warn!(
                     "the CRD {} is not installed; apply it, or pass --install-crds",

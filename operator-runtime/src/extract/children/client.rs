@@ -97,7 +97,7 @@ impl Family {
                 "{id} are namespaced and the parent is not; set the child's metadata.namespace"
             )));
         };
-        let watched = &self.engine.settings.namespaces;
+        let watched = &self.engine.config.namespaces;
         if !watched.is_empty() && !watched.contains(&namespace) {
             bail!(Permanent::new(format!(
                 "a child in {namespace} cannot be owned, since that namespace is not watched; add it with --namespace"
