@@ -1,10 +1,6 @@
 //! Whether each watch works and whether the process itself moves; and when to give up.
 
-use std::{
-    collections::BTreeMap,
-    sync::{Arc, OnceLock, Weak},
-    time::Duration,
-};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use operator_core::{
     failure::{Cause, Failure},
@@ -17,7 +13,7 @@ use tokio::{
     time::Instant,
 };
 
-use crate::{Error, manager::Engine};
+use crate::Error;
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
 /// With no heartbeat for this long, every thread of the runtime is blocked.
@@ -44,8 +40,7 @@ pub(crate) struct Health {
     starting: Mutex<Option<String>>,
     watches: Mutex<BTreeMap<String, WatchState>>,
     pub(crate) webhooks: Mutex<WebhookHealth>,
-    /// For `/metrics`, once there is one.
-    pub(crate) engine: OnceLock<Weak<Engine>>,
+
     heartbeat: Mutex<Instant>,
     probes_wanted: Notify,
     /// How many objects are stored, and what the probes last said.
@@ -76,7 +71,7 @@ impl Health {
             starting: Mutex::new(Some("starting".into())),
             watches: Mutex::default(),
             webhooks: Mutex::default(),
-            engine: OnceLock::new(),
+
             heartbeat: Mutex::new(Instant::now()),
             probes_wanted: Notify::new(),
             probed: watch::Sender::new((0, json!({}))),

@@ -26,6 +26,7 @@ mod cluster;
 mod config;
 mod decode;
 mod election;
+mod engine;
 mod error;
 pub mod extract;
 mod handler;
@@ -43,6 +44,7 @@ mod panic;
 mod registry;
 mod server;
 mod store;
+#[cfg(feature = "testkit")]
 mod testing;
 mod watch;
 #[cfg_attr(not(feature = "webhooks"), path = "webhook/absent.rs")]
@@ -115,6 +117,8 @@ pub mod __private {
     pub use linkme;
     pub use operator_core::plan::{Errors, Expect};
 
+    #[cfg(feature = "testkit")]
+    pub use crate::testing::{HandlerCall, Observer};
     pub use crate::{
         decode::Decodable,
         extract::{
@@ -123,6 +127,5 @@ pub mod __private {
         },
         handler::callable::*,
         registry::{hooks::*, rbac::*, registration::*, returns::*},
-        testing::{HandlerCall, Observer},
     };
 }

@@ -7,16 +7,12 @@ use operator_core::{kopf::Kopf, lease::Mode};
 
 use crate::{
     Error, EventPolicy, HandlerOptions,
-    client::{Api, auth::Environment},
+    client::auth::Environment,
     config::{Address, Config, CrdSource},
     handler::States,
-    health::Health,
     login,
-    manager::Engine,
-    manifests,
+    manager::{self, Connection, Hooks},
     registry::Blueprint,
-    server,
-    testing::Observer,
 };
 
 /// An operator: the handlers in this binary, and how they are run.
@@ -38,20 +34,14 @@ use crate::{
 pub struct Operator {
     pub(crate) config: Config,
     pub(crate) states: States,
-    pub(crate) observer: Option<Arc<Observer>>,
-}
-
-/// How the operator gets its client.
-pub(crate) enum Connection {
-    Given(Client),
-    Found(Environment),
+    pub(crate) hooks: Hooks,
 }
 
 impl Operator {
     /// `name` is a DNS name that you own, such as `db.example.com`. It prefixes the finalizer and
     /// the record, so changing it makes every object new.
     pub fn new(name: impl Into<String>) -> Self {
-        Self { config: Config::new(name.into()), states: States::default(), observer: None }
+        Self { config: Config::new(name.into()), states: States::default(), hooks: Hooks::default() }
     }
 
     /// Adds a CRD to those that the `crds` command prints and [`install_crds`](Self::install_crds) applies.
@@ -207,27 +197,11 @@ impl Operator {
     }
 
     pub(crate) async fn start(
-        mut self,
+        self,
         connection: Connection,
         stop: impl Future<Output = ()>,
     ) -> Result<(), Error> {
-        self.config.check()?;
-        let blueprint = Blueprint::new(&self.config)?;
-        blueprint.check_states(&self.states)?;
-        let crds = if self.config.install_crds { manifests::crds(&self.config)? } else { Vec::new() };
-        let health = Health::new();
-        let _server = server::serve(&health, self.config.health)?;
-        let mut stop = std::pin::pin!(stop);
-        let api = match connection {
-            Connection::Given(client) => Api::new(client, None, &self.config.name),
-            Connection::Found(environment) => tokio::select! {
-                session = login::log_in(&blueprint, &self.states, environment) => session.map(|session| Api::new(session.client(), Some(session), &self.config.name))?,
-                () = &mut stop => return Ok(()),
-            },
-        };
-        let engine = Engine::new(blueprint, self.config, api, self.states, health, self.observer);
-        engine.observer.iter().for_each(|observer| observer.attach(&engine));
-        engine.run(crds, stop).await
+        manager::run(self.config, self.states, self.hooks, connection, stop).await
     }
 }
 

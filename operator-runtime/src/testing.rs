@@ -16,8 +16,9 @@ use crate::{
     client::{Api, Pages},
     cluster::Watched,
     config::Address,
+    engine::Engine,
     extract::Context,
-    manager::Engine,
+    manager::Hooks,
     store::{self, Presence, Slot, Standing},
 };
 
@@ -52,7 +53,11 @@ impl Observer {
         namespace: &str,
         webhooks: SocketAddr,
     ) -> Operator {
-        operator.observer = Some(self.clone());
+        let (for_calls, for_start) = (self.clone(), self.clone());
+        operator.hooks = Hooks {
+            on_call: Some(Arc::new(move |context, fault| for_calls.called(context, fault))),
+            on_start: Some(Box::new(move |engine| for_start.attach(engine))),
+        };
         let config = &mut operator.config;
         config.health = Address::Off;
         // One replica, and in no namespace but the test's.
@@ -111,12 +116,12 @@ impl Observer {
         Ok(unrest)
     }
 
-    pub(crate) fn attach(&self, engine: &Arc<Engine>) {
+    fn attach(&self, engine: &Arc<Engine>) {
         *self.engine.lock() = Arc::downgrade(engine);
         *self.had_webhooks.lock() = !engine.blueprint.webhooks.is_empty();
     }
 
-    pub(crate) fn called(&self, context: &Context, fault: Option<&Fault>) {
+    fn called(&self, context: &Context, fault: Option<&Fault>) {
         let mut calls = self.calls.lock();
         if calls.len() < MOST_CALLS {
             let object = context.subject().map_or("", |object| object.name()).into();

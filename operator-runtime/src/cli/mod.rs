@@ -20,7 +20,7 @@ use crate::{
     Error, Operator,
     admin::{Cluster, doctor, inspect, retry, uninstall},
     client::auth::Environment,
-    operator::Connection,
+    manager::Connection,
     panic,
 };
 

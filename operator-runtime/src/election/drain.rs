@@ -6,7 +6,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::{
     clock,
-    manager::Engine,
+    engine::Engine,
     ownership::Term,
     store::{Lane, SlotState},
 };

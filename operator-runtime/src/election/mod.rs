@@ -20,9 +20,9 @@ use crate::{
     Error,
     client::{Verb, garbled},
     clock,
+    engine::Engine,
     error::broken,
     health::{LEASES, WatchHealth},
-    manager::Engine,
     ownership::Term,
 };
 
@@ -127,7 +127,7 @@ impl Elector {
         if was_drained {
             tracing::info!("handing over the Lease {name}");
         } else {
-            self.engine.metrics.lost_a_lease();
+            self.engine.api.metrics.lost_a_lease();
             tracing::warn!(
                 "lost the Lease {name}, which was not renewed within {} or was taken; its handlers are cancelled",
                 rounded(self.timing.renew_deadline())

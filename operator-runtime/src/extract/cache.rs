@@ -7,8 +7,8 @@ use serde::Serialize;
 use super::{Context, Extract, Needs};
 use crate::{
     decode::{Decodable, decode},
+    engine::Engine,
     handler::undeclared,
-    manager::Engine,
     store::{self, Slot},
 };
 

@@ -1,6 +1,9 @@
 //! The boundary to user code: panics, time limits and errors all become a [`Fault`].
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use operator_core::{
     failure::{Cause, Failure, Policy},
@@ -19,6 +22,9 @@ use crate::{
 
 const MESSAGE_LIMIT: usize = 4096;
 
+/// Called after each handler call, with its fault if it had one.
+pub(crate) type CallHook = Arc<dyn Fn(&Context, Option<&Fault>) + Send + Sync>;
+
 pub(crate) async fn invoke(function: &Callable, context: &Context) -> Result<Returned, Fault> {
     let began = Instant::now();
     let result = call(function, context).await;
@@ -29,8 +35,10 @@ pub(crate) async fn invoke(function: &Callable, context: &Context) -> Result<Ret
             Err(FaultKind::Permanent) => "permanent",
             Err(_) => "error",
         };
-        engine.metrics.ran(&context.0.labels, outcome, began.elapsed());
-        engine.observer.iter().for_each(|observer| observer.called(context, result.as_ref().err()));
+        engine.api.metrics.ran(&context.0.labels, outcome, began.elapsed());
+        if let Some(on_call) = &engine.on_call {
+            on_call(context, result.as_ref().err());
+        }
     }
     result
 }

@@ -13,6 +13,6 @@ pub use self::{
 };
 pub(crate) use self::{
     context::{Admission, Call, Checkpoint, Errand, Visit, undeclared},
-    invoke::{invoke, span},
+    invoke::{CallHook, invoke, span},
     states::States,
 };

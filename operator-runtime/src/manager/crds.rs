@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use operator_core::{backoff::Backoff, failure::Policy, resource::CRDS};
 
-use super::Engine;
 use crate::{
     Error,
     client::{self, Verb},
     clock,
+    engine::Engine,
     manifests::Crd,
 };
 

@@ -3,32 +3,25 @@
 mod crds;
 mod process;
 
-use std::{
-    pin::pin,
-    sync::{Arc, atomic::AtomicBool},
-    time::Duration,
-};
+use std::{pin::pin, sync::Arc, time::Duration};
 
+use kube::Client;
 use operator_core::time::rounded;
 use tokio::{sync::oneshot, task::JoinSet, time::timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
     Error,
-    client::{self, Api},
-    cluster::{Poster, Watched},
+    client::{self, Api, auth::Environment},
     config::Config,
     election,
+    engine::Engine,
     error::broken,
-    handler::States,
+    handler::{CallHook, States},
     health::Health,
-    manifests,
-    metrics::Metrics,
-    ownership::Tenure,
+    login, manifests,
     registry::Blueprint,
-    store::Queue,
-    testing::Observer,
-    watch,
+    server, watch,
     webhook::Webhooks,
     worker,
 };
@@ -37,31 +30,67 @@ use crate::{
 const HANDOVER: Duration = Duration::from_secs(2);
 const EVENTS_AT_EXIT: Duration = Duration::from_secs(2);
 
-pub(crate) struct Engine {
-    pub(crate) blueprint: Blueprint,
-    pub(crate) config: Config,
-    pub(crate) api: Api,
-    pub(crate) states: States,
-    pub(crate) queue: Queue,
-    pub(crate) poster: Arc<Poster>,
-    pub(crate) health: Arc<Health>,
-    /// Our user name, once the server has said it.
-    pub(crate) known_as: tokio::sync::watch::Sender<Option<String>>,
-    /// No handler starts any more, and those that run are told.
-    pub(crate) stopping: CancellationToken,
-    pub(crate) tenure: Tenure,
-    /// It has been said that objects carry kopf's marks.
-    pub(crate) kopf_noticed: AtomicBool,
-    pub(crate) metrics: Arc<Metrics>,
-    pub(crate) observer: Option<Arc<Observer>>,
+/// How the operator gets its client.
+pub(crate) enum Connection {
+    Given(Client),
+    Found(Environment),
 }
 
-/// Ends the engine's tasks and frees what they held, even if `run` is dropped half-way.
-struct Teardown(Arc<Engine>);
+/// Lets the testkit see inside a running operator.
+#[derive(Default)]
+pub(crate) struct Hooks {
+    pub(crate) on_call: Option<CallHook>,
+    pub(crate) on_start: Option<StartHook>,
+}
 
-impl Drop for Teardown {
+type StartHook = Box<dyn FnOnce(&Arc<Engine>) + Send + Sync>;
+
+/// Runs an operator until `stop` completes.
+pub(crate) async fn run(
+    mut config: Config,
+    states: States,
+    hooks: Hooks,
+    connection: Connection,
+    stop: impl Future<Output = ()>,
+) -> Result<(), Error> {
+    config.check()?;
+    let blueprint = Blueprint::new(&config)?;
+    blueprint.check_states(&states)?;
+    let crds = if config.install_crds { manifests::crds(&config)? } else { Vec::new() };
+    let health = Health::new();
+    let server = server::serve(&health, config.health)?;
+    let mut stop = pin!(stop);
+    let api = match connection {
+        Connection::Given(client) => Api::new(client, None, &config.name),
+        Connection::Found(environment) => {
+            let session = tokio::select! {
+                session = login::log_in(&blueprint, &states, environment) => session?,
+                () = &mut stop => return Ok(()),
+            };
+            Api::new(session.client(), Some(session), &config.name)
+        }
+    };
+    for function in blueprint.functions() {
+        api.metrics.register(&function.labels);
+    }
+    let engine = Engine::new(blueprint, config, api, states, health, hooks.on_call);
+    if let Some(server) = &server {
+        server.attach(&engine);
+    }
+    if let Some(on_start) = hooks.on_start {
+        on_start(&engine);
+    }
+    Manager { engine }.run(crds, stop).await
+}
+
+struct Manager {
+    engine: Arc<Engine>,
+}
+
+/// Ends the tasks and frees what they held, even if `run` is dropped half-way.
+impl Drop for Manager {
     fn drop(&mut self) {
-        let engine = &self.0;
+        let engine = &self.engine;
         engine.stopping.cancel();
         engine.tenure.terms().iter().for_each(|term| term.halt());
         engine.blueprint.resources.iter().for_each(|resource| resource.store.clear());
@@ -69,63 +98,18 @@ impl Drop for Teardown {
     }
 }
 
-impl Engine {
-    pub(crate) fn new(
-        blueprint: Blueprint,
-        config: Config,
-        api: Api,
-        states: States,
-        health: Arc<Health>,
-        observer: Option<Arc<Observer>>,
-    ) -> Arc<Self> {
-        let poster = Arc::new(Poster::new(config.events));
-        let (tenure, metrics) = (Tenure::new(config.election), api.metrics.clone());
-        let (queue, known_as, stopping, kopf_noticed) = Default::default();
-        let engine = Arc::new(Self {
-            blueprint,
-            config,
-            api,
-            states,
-            queue,
-            poster,
-            health,
-            known_as,
-            stopping,
-            tenure,
-            kopf_noticed,
-            metrics,
-            observer,
-        });
-        let _ = engine.health.engine.set(Arc::downgrade(&engine));
-        engine
-    }
-
-    /// Where its Leases and its webhooks' Service are.
-    pub(crate) fn own_namespace(&self) -> &str {
-        self.config.own_namespace.as_deref().unwrap_or(self.api.client().default_namespace())
-    }
-
-    /// Whether all that a resource's handlers read has been listed.
-    pub(crate) fn is_ready_for(&self, watched: &Watched) -> bool {
-        watched.depends_on.iter().all(|index| self.blueprint.resources[*index].is_complete())
-    }
-
-    pub(crate) async fn run(
-        self: Arc<Self>,
-        crds: Vec<manifests::Crd>,
-        stop: impl Future<Output = ()>,
-    ) -> Result<(), Error> {
-        let _teardown = Teardown(self.clone());
+impl Manager {
+    async fn run(&self, crds: Vec<manifests::Crd>, stop: impl Future<Output = ()>) -> Result<(), Error> {
         // First up and last down: a list, a startup handler or a handler's last write may need them.
-        let mut webhooks = Webhooks::new(&self)?;
+        let mut webhooks = Webhooks::new(&self.engine)?;
         let result = self.serve(&mut webhooks, crds, stop).await;
-        self.stopping.cancel();
+        self.engine.stopping.cancel();
         webhooks.stop().await;
         result
     }
 
     async fn serve(
-        self: &Arc<Self>,
+        &self,
         webhooks: &mut Webhooks,
         mut crds: Vec<manifests::Crd>,
         stop: impl Future<Output = ()>,
@@ -148,11 +132,11 @@ impl Engine {
         let mut terms = JoinSet::new();
         let start_up = async {
             webhooks.start(&mut crds).await?;
-            crds::install(self, &crds).await?;
-            process::start_up(self).await?;
+            crds::install(&self.engine, &crds).await?;
+            process::start_up(&self.engine).await?;
             // Before the watches, or their first lists would be made in vain.
             let (begun, first_try) = oneshot::channel();
-            terms.spawn(election::run(self.clone(), begun));
+            terms.spawn(election::run(self.engine.clone(), begun));
             let _ = first_try.await;
             Ok::<_, Error>(())
         };
@@ -161,19 +145,20 @@ impl Engine {
             error = first_error(&mut services) => return Err(error),
             () = &mut stop => return Ok(()),
         }
-        for (index, resource) in self.blueprint.resources.iter().enumerate() {
-            self.health.watch(resource.id.to_string());
-            services.spawn(watch::supervise(self.clone(), index));
+        for (index, resource) in self.engine.blueprint.resources.iter().enumerate() {
+            self.engine.health.watch(resource.id.to_string());
+            services.spawn(watch::supervise(self.engine.clone(), index));
         }
         services.spawn(self.with(|engine| async move { engine.queue.ring_alarms().await }));
         services.spawn(self.with(|engine| async move { process::answer_probes(engine).await }));
         let mut workers: JoinSet<()> =
-            (0..self.config.concurrency).map(|_| worker::work(self.clone())).collect();
-        self.health.started();
+            (0..self.engine.config.concurrency).map(|_| worker::work(self.engine.clone())).collect();
+        self.engine.health.started();
         let resources: Vec<_> =
-            self.blueprint.resources.iter().map(|resource| resource.id.to_string()).collect();
-        let namespaces = Some(self.config.namespaces.join(", ")).filter(|names| !names.is_empty());
-        let (operator, namespaces) = (self.blueprint.name.as_str(), namespaces.as_deref().unwrap_or("all"));
+            self.engine.blueprint.resources.iter().map(|resource| resource.id.to_string()).collect();
+        let namespaces = Some(self.engine.config.namespaces.join(", ")).filter(|names| !names.is_empty());
+        let (operator, namespaces) =
+            (self.engine.blueprint.name.as_str(), namespaces.as_deref().unwrap_or("all"));
         let watching = (!resources.is_empty()).then(|| resources.join(", "));
         tracing::info!(operator, watching, namespaces, "running");
 
@@ -186,25 +171,25 @@ impl Engine {
         self.wind_down(terms).await;
         workers.abort_all();
         // Not sooner: the handlers' last writes may have had to pass our own webhooks.
-        self.health.webhooks.lock().serving = false;
-        process::clean_up(self).await;
+        self.engine.health.webhooks.lock().serving = false;
+        process::clean_up(&self.engine).await;
         closing.cancel();
         let _ = timeout(EVENTS_AT_EXIT, poster.join_all()).await;
         result
     }
 
-    fn with<F>(self: &Arc<Self>, task: impl FnOnce(Arc<Self>) -> F) -> F {
-        task(self.clone())
+    fn with<F>(&self, task: impl FnOnce(Arc<Engine>) -> F) -> F {
+        task(self.engine.clone())
     }
 
     /// Lets running handlers end and their outcomes land, for as long as the grace period allows.
     async fn wind_down(&self, mut terms: JoinSet<Result<(), Error>>) {
-        let grace = self.config.grace_period;
+        let grace = self.engine.config.grace_period;
         tracing::info!("stopping; running handlers have {}", rounded(grace));
-        self.health.starting("stopping".into());
-        self.stopping.cancel();
+        self.engine.health.starting("stopping".into());
+        self.engine.stopping.cancel();
         let _ = timeout(grace.saturating_add(HANDOVER), terms.join_next()).await;
-        self.tenure.terms().iter().for_each(|term| term.halt());
+        self.engine.tenure.terms().iter().for_each(|term| term.halt());
     }
 }
 

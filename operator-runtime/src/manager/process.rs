@@ -10,9 +10,9 @@ use operator_core::{
 use serde_json::{Value, json};
 use tracing::Instrument;
 
-use super::Engine;
 use crate::{
     Error, clock,
+    engine::Engine,
     extract::Context,
     handler::{Call, callable::Returned, invoke},
     registry::{Function, registration::Attribute},

@@ -10,6 +10,8 @@ use super::HandlerLabels;
 pub(crate) struct Metrics {}
 
 impl Metrics {
+    pub(crate) fn register(&self, _handler: &Arc<HandlerLabels>) {}
+
     pub(crate) fn ran(&self, _handler: &Arc<HandlerLabels>, _outcome: &'static str, _took: Duration) {}
 
     pub(crate) fn requested(&self, _verb: &'static str, _failure: Option<&Failure>) {}

@@ -68,6 +68,13 @@ impl Default for Metrics {
 }
 
 impl Metrics {
+    /// Starts a handler's series at zero, since one that begins at one shows no increase.
+    pub(crate) fn register(&self, handler: &Arc<HandlerLabels>) {
+        for outcome in ["success", "waiting", "error", "permanent"] {
+            drop(self.runs.get_or_create(&(OfHandler(handler.clone()), [("outcome", outcome)])));
+        }
+    }
+
     pub(crate) fn ran(&self, handler: &Arc<HandlerLabels>, outcome: &'static str, took: Duration) {
         let handler = OfHandler(handler.clone());
         self.durations.get_or_create(&handler).observe(took.as_secs_f64());

@@ -4,8 +4,6 @@
 mod counters;
 
 pub(crate) use counters::Metrics;
-#[cfg(feature = "metrics")]
-pub(crate) use counters::OfHandler;
 
 /// What tells one handler's series from another's.
 #[derive(Debug)]

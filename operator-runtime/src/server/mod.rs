@@ -7,7 +7,7 @@ use std::{
     convert::Infallible,
     io,
     net::{Ipv4Addr, TcpListener},
-    sync::{Arc, Weak},
+    sync::{Arc, OnceLock, Weak},
     time::Duration,
 };
 
@@ -23,6 +23,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use crate::{
     Error,
     config::{Address, DEFAULT_PORT},
+    engine::Engine,
     health::Health,
     net::{bind_everywhere, in_a_pod},
 };
@@ -30,8 +31,26 @@ use crate::{
 const CONNECTIONS: usize = 128;
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Serves until the guard is dropped.
-pub(crate) fn serve(health: &Arc<Health>, address: Address) -> Result<Option<DropGuard>, Error> {
+/// Serves until it is dropped.
+pub(crate) struct Server {
+    sources: Arc<Sources>,
+    _close: DropGuard,
+}
+
+/// What the answers are read from.
+struct Sources {
+    health: Arc<Health>,
+    /// Unset until the operator has logged in.
+    engine: OnceLock<Weak<Engine>>,
+}
+
+impl Server {
+    pub(crate) fn attach(&self, engine: &Arc<Engine>) {
+        let _ = self.sources.engine.set(Arc::downgrade(engine));
+    }
+}
+
+pub(crate) fn serve(health: &Arc<Health>, address: Address) -> Result<Option<Server>, Error> {
     let listener = match address {
         Address::Off => return Ok(None),
         Address::Given(address) => TcpListener::bind(address).map_err(|error| {
@@ -41,18 +60,19 @@ pub(crate) fn serve(health: &Arc<Health>, address: Address) -> Result<Option<Dro
             bind_default().map_err(|error| format!("cannot serve health: {error}; set --health-addr"))
         }
     };
-    let (listener, health, closed) =
-        (listener.map_err(Error::Setup)?, health.clone(), CancellationToken::new());
-    let guard = closed.clone().drop_guard();
+    let listener = listener.map_err(Error::Setup)?;
+    let sources = Arc::new(Sources { health: health.clone(), engine: OnceLock::new() });
+    let closed = CancellationToken::new();
+    let server = Server { sources: sources.clone(), _close: closed.clone().drop_guard() };
     let start = || -> io::Result<()> {
         tracing::info!(address = %listener.local_addr()?, "serving /healthz and /readyz{}", if cfg!(feature = "metrics") { ", and /metrics" } else { "" });
         listener.set_nonblocking(true)?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let serve = move || runtime.block_on(closed.run_until_cancelled(accept(listener, health)));
+        let serve = move || runtime.block_on(closed.run_until_cancelled(accept(listener, sources)));
         std::thread::Builder::new().name("health".into()).spawn(serve).map(drop)
     };
     start().map_err(|error| Error::Setup(format!("cannot serve health: {error}")))?;
-    Ok(Some(guard))
+    Ok(Some(server))
 }
 
 fn bind_default() -> io::Result<TcpListener> {
@@ -65,7 +85,7 @@ fn bind_default() -> io::Result<TcpListener> {
     })
 }
 
-async fn accept(listener: TcpListener, health: Arc<Health>) -> io::Result<()> {
+async fn accept(listener: TcpListener, sources: Arc<Sources>) -> io::Result<()> {
     let listener = tokio::net::TcpListener::from_std(listener)?;
     let room = Arc::new(Semaphore::new(CONNECTIONS));
     while let Ok(place) = room.clone().acquire_owned().await {
@@ -74,9 +94,9 @@ async fn accept(listener: TcpListener, health: Arc<Health>) -> io::Result<()> {
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let health = health.clone();
+        let sources = sources.clone();
         tokio::spawn(async move {
-            let service = service_fn(|request| answer(&health, request));
+            let service = service_fn(|request| answer(&sources, request));
             let connection = http1::Builder::new()
                 .keep_alive(false)
                 .max_buf_size(16 * 1024)
@@ -89,10 +109,11 @@ async fn accept(listener: TcpListener, health: Arc<Health>) -> io::Result<()> {
     Ok(())
 }
 
-async fn answer(health: &Health, request: Request<Incoming>) -> Result<Response<Full<Bytes>>, Infallible> {
+async fn answer(sources: &Sources, request: Request<Incoming>) -> Result<Response<Full<Bytes>>, Infallible> {
+    let health = &sources.health;
     #[cfg(feature = "metrics")]
     if request.uri().path() == "/metrics"
-        && let Some(text) = scrape::render(health.engine.get().and_then(Weak::upgrade).as_deref())
+        && let Some(text) = scrape::render(sources.engine.get().and_then(Weak::upgrade).as_deref())
     {
         return Ok(response(
             StatusCode::OK,

@@ -12,9 +12,8 @@ use prometheus_client::{
 use crate::{
     clock,
     cluster::Watched,
+    engine::Engine,
     health::LEASES,
-    manager::Engine,
-    metrics::OfHandler,
     store::{SlotState, Standing},
 };
 
@@ -86,15 +85,7 @@ impl Scrape {
     }
 
     fn counted(&mut self, engine: &Engine) {
-        let (metrics, registry) = (&engine.metrics, &mut self.registry);
-        // A series that begins at one shows no increase.
-        for function in engine.blueprint.functions() {
-            for outcome in ["success", "waiting", "error", "permanent"] {
-                drop(
-                    metrics.runs.get_or_create(&(OfHandler(function.labels.clone()), [("outcome", outcome)])),
-                );
-            }
-        }
+        let (metrics, registry) = (&engine.api.metrics, &mut self.registry);
         registry.register("handler_runs", "Attempts that have ended", metrics.runs.clone());
         registry.register("handler_duration_seconds", "How long attempts took", metrics.durations.clone());
         registry.register("api_requests", "The operator's own requests", metrics.requests.clone());

@@ -22,8 +22,8 @@ use crate::{
     client::{Discovered, discover, is_served},
     clock::{self, Stamp},
     cluster::{Watched, rediscover},
+    engine::Engine,
     health::WatchHealth,
-    manager::Engine,
     store::Lane,
 };
 

@@ -6,8 +6,8 @@ use operator_core::{children::Mark, object::Object, plan::Kind};
 
 use crate::{
     cluster::Watched,
+    engine::Engine,
     extract::Context,
-    manager::Engine,
     panic,
     store::{self, INBOX_LIMIT, Inbox, Lane, News, Slot},
 };

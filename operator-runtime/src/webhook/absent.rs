@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Error, manager::Engine, manifests::Crd};
+use crate::{Error, engine::Engine, manifests::Crd};
 
 pub(crate) struct Webhooks;
 

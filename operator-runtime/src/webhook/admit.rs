@@ -19,9 +19,9 @@ use super::{
     server::{Refusal, malformed},
 };
 use crate::{
+    engine::Engine,
     extract::{Context, Edit, Review},
     handler::{Admission, invoke, span},
-    manager::Engine,
     registry::{Function, Judgement, secrecy},
 };
 

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::{
     config::webhooks::Reach,
-    manager::Engine,
+    engine::Engine,
     registry::{
         Function,
         registration::{Attribute, FailurePolicy},

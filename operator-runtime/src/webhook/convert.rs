@@ -11,9 +11,9 @@ use super::{
     server::{Refusal, malformed},
 };
 use crate::{
+    engine::Engine,
     extract::Context,
     handler::{invoke, span},
-    manager::Engine,
     registry::{Function, Judgement, secrecy},
 };
 

@@ -21,7 +21,7 @@ use self::registrar::Registrar;
 use crate::{
     Error,
     config::webhooks::{Reach, WEBHOOK_PORT},
-    manager::Engine,
+    engine::Engine,
     manifests::Crd,
     net::{bind_everywhere, is_loopback},
 };

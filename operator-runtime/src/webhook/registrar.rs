@@ -21,7 +21,7 @@ use crate::{
     client::{Api, Verb},
     clock,
     config::webhooks::{Reach, secret_name},
-    manager::Engine,
+    engine::Engine,
     manifests::Crd,
     net::in_a_pod,
     registry::registration::Attribute,

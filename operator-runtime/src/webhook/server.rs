@@ -28,7 +28,7 @@ use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
 use super::{admit, certificates::Presented, configuration::hooks, convert};
-use crate::{Error, client::tls_provider, manager::Engine, registry::registration::Attribute};
+use crate::{Error, client::tls_provider, engine::Engine, registry::registration::Attribute};
 
 /// The API server takes objects of 3 MiB, and a review holds two.
 const ADMISSION_LIMIT: usize = 16 << 20;

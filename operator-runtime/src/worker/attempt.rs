@@ -17,9 +17,9 @@ use crate::{
     Permanent, clock,
     cluster::Watched,
     decode::Erased,
+    engine::Engine,
     extract::{Context, Edit, Stop},
     handler::{Call, Checkpoint, Errand, Visit, invoke, span},
-    manager::Engine,
     registry::Judgement,
     store::Presence,
 };

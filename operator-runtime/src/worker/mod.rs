@@ -22,8 +22,8 @@ use operator_core::{
 use crate::{
     clock,
     cluster::Watched,
+    engine::Engine,
     handler::span,
-    manager::Engine,
     ownership::Term,
     registry::Judgement,
     store::{Inbox, Lane, Mind, Presence, Slot, Stored},

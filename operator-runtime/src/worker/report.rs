@@ -9,7 +9,7 @@ use operator_core::{
     routing::{Note, Subject},
 };
 
-use crate::{EventPolicy, cluster::Watched, handler::span, manager::Engine};
+use crate::{EventPolicy, cluster::Watched, engine::Engine, handler::span};
 
 /// Says once that kopf has been at work here, since its objects would be created again.
 pub(super) fn notice_kopf(engine: &Engine, watched: &Watched, object: &Object) {

@@ -20,9 +20,9 @@ use crate::{
     client::{Verb, garbled},
     clock::Stamp,
     cluster::Watched,
+    engine::Engine,
     extract::Context,
     handler::{Checkpoint, Visit},
-    manager::Engine,
     store::{self, Lane, Sighting, Slot, Via},
 };
 
