@@ -26,7 +26,6 @@ mod cluster;
 mod config;
 mod decode;
 mod election;
-mod engine;
 mod error;
 pub mod extract;
 mod handler;

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use futures::future::BoxFuture;
+use tokio_util::sync::CancellationToken;
 
 use crate::{
     Error,
@@ -11,20 +12,20 @@ use crate::{
         auth::{AuthError, Environment},
     },
     extract::Context,
-    handler::{Call, States, callable::Callable, invoke},
-    registry::{Blueprint, Function, registration::Attribute},
+    handler::{States, callable::Callable, invoke},
+    registry::{Function, Registry, registration::Attribute},
 };
 
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(crate) async fn log_in(
-    blueprint: &Blueprint,
+    registry: &Registry,
     states: &States,
     environment: Environment,
 ) -> Result<Session, Error> {
-    let handler = blueprint.process_handlers(Attribute::Login).next();
+    let handler = registry.process_handlers(Attribute::Login).next();
     let source = handler.map(|function| Box::new(Login::new(function, states.clone())) as _);
-    Session::open(Provider::new(environment, source, blueprint.name.as_str())).await
+    Session::open(Provider::new(environment, source, registry.name.as_str())).await
 }
 
 /// An `on::login` handler.
@@ -45,7 +46,7 @@ impl CredentialSource for Login {
 
 impl Login {
     fn new(function: &Function, states: States) -> Self {
-        let mut call: Call = Context::bare(states, function, None);
+        let mut call = function.call_without_cluster(states, None, CancellationToken::new());
         call.run.time_limit.get_or_insert(LOGIN_TIMEOUT);
         Self { call: function.entry.call.clone(), context: call.into() }
     }

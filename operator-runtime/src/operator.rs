@@ -12,7 +12,7 @@ use crate::{
     handler::States,
     login,
     manager::{self, Connection, Hooks},
-    registry::Blueprint,
+    registry::Registry,
 };
 
 /// An operator: the handlers in this binary, and how they are run.
@@ -183,8 +183,8 @@ impl Operator {
     /// # Errors
     /// If the handlers are wrong, or there are no credentials.
     pub async fn connect(&self) -> Result<Client, Error> {
-        let blueprint = Blueprint::new(&self.config)?;
-        Ok(login::log_in(&blueprint, &self.states, Environment::of_process()).await?.client())
+        let registry = Registry::new(&self.config)?;
+        Ok(login::log_in(&registry, &self.states, Environment::of_process()).await?.client())
     }
 
     /// Runs inside your program until `stop` completes. It touches no global state: logs go to your

@@ -14,11 +14,11 @@ use serde_json::Value;
 use crate::{
     Error, Operator,
     client::{Api, Pages},
-    cluster::Watched,
+    cluster::{Cluster, Resource},
     config::Address,
-    engine::Engine,
     extract::Context,
     manager::Hooks,
+    registry::Registry,
     store::{self, Presence, Slot, Standing},
 };
 
@@ -40,7 +40,7 @@ pub struct HandlerCall {
 #[derive(Default)]
 pub struct Observer {
     calls: Mutex<Vec<HandlerCall>>,
-    engine: Mutex<Weak<Engine>>,
+    cluster: Mutex<Weak<Cluster>>,
     had_webhooks: Mutex<bool>,
 }
 
@@ -56,7 +56,7 @@ impl Observer {
         let (for_calls, for_start) = (self.clone(), self.clone());
         operator.hooks = Hooks {
             on_call: Some(Arc::new(move |context, fault| for_calls.called(context, fault))),
-            on_start: Some(Box::new(move |engine| for_start.attach(engine))),
+            on_start: Some(Box::new(move |cluster, registry| for_start.attach(cluster, registry))),
         };
         let config = &mut operator.config;
         config.health = Address::Off;
@@ -90,35 +90,35 @@ impl Observer {
 
     /// The error holds the report of `/readyz`.
     pub fn readiness(&self) -> Result<(), String> {
-        let (ready, report) = self.engine.lock().upgrade().ok_or("it is not running")?.health.readiness();
+        let (ready, report) = self.cluster.lock().upgrade().ok_or("it is not running")?.health.readiness();
         if ready { Ok(()) } else { Err(report.to_string()) }
     }
 
     /// Why the operator is not at rest, each with the object that it is about. `client` must work.
     pub async fn unrest(&self, client: Client) -> Result<Vec<(String, Value)>, Error> {
-        let Some(engine) = self.engine.lock().upgrade() else {
+        let Some(cluster) = self.cluster.lock().upgrade() else {
             return Ok(vec![("the operator is not running".into(), Value::Null)]);
         };
         let (api, calls) = (Api::new(client, None, ""), self.calls.lock().len());
         let mut unrest = Vec::new();
-        for watched in &engine.blueprint.resources {
-            unrest.extend(compare(&engine, watched, &api).await.map_err(Error::setup)?);
+        for watched in &cluster.resources {
+            unrest.extend(compare(&cluster, watched, &api).await.map_err(Error::setup)?);
         }
         // After the lists: what they found may have woken an object of another resource.
-        for watched in &engine.blueprint.resources {
+        for watched in &cluster.resources {
             unrest.extend(
                 watched.store.slots(None).iter().filter_map(|slot| Some(about(watched, slot, busy(slot)?))),
             );
         }
-        if !engine.poster.is_idle() || (unrest.is_empty() && self.calls.lock().len() != calls) {
+        if !cluster.poster.is_idle() || (unrest.is_empty() && self.calls.lock().len() != calls) {
             unrest.push(("handlers have only just ended".into(), Value::Null));
         }
         Ok(unrest)
     }
 
-    fn attach(&self, engine: &Arc<Engine>) {
-        *self.engine.lock() = Arc::downgrade(engine);
-        *self.had_webhooks.lock() = !engine.blueprint.webhooks.is_empty();
+    fn attach(&self, cluster: &Arc<Cluster>, registry: &Registry) {
+        *self.cluster.lock() = Arc::downgrade(cluster);
+        *self.had_webhooks.lock() = !registry.webhooks.is_empty();
     }
 
     fn called(&self, context: &Context, fault: Option<&Fault>) {
@@ -134,7 +134,7 @@ impl Observer {
     }
 }
 
-fn about(watched: &Watched, slot: &Slot, why: &str) -> (String, Value) {
+fn about(watched: &Resource, slot: &Slot, why: &str) -> (String, Value) {
     let object = slot.present().and_then(|stored| serde_json::from_slice(&stored.json).ok());
     (format!("{} {} {why}", watched.id, slot.name()), object.unwrap_or_default())
 }
@@ -152,16 +152,16 @@ fn busy(slot: &Slot) -> Option<&'static str> {
 }
 
 /// Where the store differs from the server.
-async fn compare(engine: &Engine, watched: &Watched, api: &Api) -> Result<Vec<(String, Value)>, Failure> {
+async fn compare(cluster: &Cluster, watched: &Resource, api: &Api) -> Result<Vec<(String, Value)>, Failure> {
     let Some(served) = watched.served() else { return Ok(Vec::new()) };
     let mut unseen = HashMap::new();
-    for namespace in engine.config.scopes(served.namespaced) {
+    for namespace in cluster.config.scopes(served.namespaced) {
         let mut pages = Pages::new(watched.id.collection_path(namespace), watched.label_selector());
         while let Some(body) = pages.fetch(api).await? {
             for object in pages.read(&body)? {
                 let key = store::key(Some(&object.meta("namespace")), &object.meta("name"));
                 let is_wanted = watched.concerns(&object)
-                    && watched.is_needed(&engine.tenure, &object.meta("uid"), Some(&object.meta("uid")));
+                    && watched.is_needed(&cluster.tenure, &object.meta("uid"), Some(&object.meta("uid")));
                 unseen.insert(key, (Version::parse(&object.meta("resourceVersion")), is_wanted));
             }
         }

@@ -1,11 +1,17 @@
 //! `doctor`: checks the login, the resources and every permission, and says how to mend each.
 
+use std::collections::HashMap;
+
 use futures::{StreamExt, stream};
-use operator_core::{failure::Failure, rbac::Permission, resource::ResourceId};
+use operator_core::{
+    failure::Failure,
+    rbac::Permission,
+    resource::{ResourceId, Served},
+};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{Cluster, Report, table};
+use super::{CommandContext, Report, table};
 use crate::{
     Error,
     client::{self, Discovered, Verb, auth::Environment, garbled},
@@ -58,15 +64,16 @@ pub(crate) async fn run(
     examination: Examination<'_>,
 ) -> Result<Report, Error> {
     let mend_login = "check the kubeconfig's server and user with `kubectl auth whoami`";
-    let checks = match Cluster::connect(config, states, environment).await {
+    let checks = match CommandContext::connect(config, states, environment).await {
         Err(error @ Error::Credentials(_)) => vec![Check::failed("login", error, mend_login)],
         Err(error) => return Err(error),
-        Ok(cluster) => match client::who_am_i(&cluster.api).await {
+        Ok(context) => match client::who_am_i(&context.api).await {
             Ok(user) if user != "system:anonymous" => {
-                let origin = cluster.api.session().map_or("", |session| session.origin());
+                let origin = context.api.session().map_or("", |session| session.origin());
                 let mut checks = vec![Check::passed("login", format!("{user}, from {origin}"))];
-                checks.extend(resources(&cluster, &examination).await);
-                checks.extend(rights(&cluster, &examination, &user).await?);
+                let mut discovered = HashMap::new();
+                checks.extend(resources(&context, &examination, &mut discovered).await);
+                checks.extend(rights(&context, &examination, &user, &discovered).await?);
                 checks
             }
             Ok(user) => vec![Check::failed("login", format!("the server takes us for {user}"), mend_login)],
@@ -94,23 +101,23 @@ pub(crate) async fn run(
     Ok(Report { text, json: json!({"ok": failed == 0, "checks": checks}), is_well: failed == 0 })
 }
 
-async fn resources(cluster: &Cluster<'_>, examination: &Examination<'_>) -> Vec<Check> {
-    let Cluster { config, blueprint, api } = cluster;
+async fn resources(
+    context: &CommandContext<'_>,
+    examination: &Examination<'_>,
+    discovered: &mut HashMap<ResourceId, Served>,
+) -> Vec<Check> {
+    let CommandContext { config, registry, api } = context;
     let is_ours = |id: &ResourceId| config.crds.iter().any(|crd| crd.id == *id);
-    let hooked = blueprint.webhooks.iter().filter_map(|function| Some(&function.entry.subject.as_ref()?.0));
-    let all = blueprint
-        .resources
-        .iter()
-        .map(|watched| &watched.id)
-        .chain(config.crds.iter().map(|crd| &crd.id))
-        .chain(hooked);
+    let hooked = registry.webhooks.iter().filter_map(|function| Some(&function.entry.subject.as_ref()?.0));
+    let all =
+        registry.specs().map(|spec| &spec.id).chain(config.crds.iter().map(|crd| &crd.id)).chain(hooked);
     let mut checks = Vec::new();
     for id in all.collect::<std::collections::BTreeSet<_>>() {
         let check = format!("{id}/{} is served", id.version);
         checks.push(match client::discover(api, id).await {
             Ok(Discovered::Served(served)) => {
                 let detail = format!("as {}", served.kind);
-                blueprint.position(id).map(|index| blueprint.resources[index].set_served(served));
+                discovered.extend(registry.find(id).map(|_| (id.clone(), served)));
                 Check::passed(check, detail)
             }
             Ok(Discovered::Missing(_)) if is_ours(id) && config.install_crds => {
@@ -137,27 +144,28 @@ async fn resources(cluster: &Cluster<'_>, examination: &Examination<'_>) -> Vec<
 }
 
 async fn rights(
-    cluster: &Cluster<'_>,
+    context: &CommandContext<'_>,
     examination: &Examination<'_>,
     own_user: &str,
+    discovered: &HashMap<ResourceId, Served>,
 ) -> Result<Vec<Check>, Error> {
     let user = examination.user.unwrap_or(own_user);
     let account = user.strip_prefix("system:serviceaccount:").and_then(|rest| rest.split_once(':'));
     // A pod's namespace is that of its account.
-    let given = cluster.config.own_namespace.as_deref();
+    let given = context.config.own_namespace.as_deref();
     let own_namespace = given
         .or(account.filter(|_| examination.user.is_some()).map(|(namespace, _)| namespace))
-        .unwrap_or(cluster.own_namespace());
-    let found = permissions::needed(cluster.config, &cluster.blueprint, own_namespace)?;
+        .unwrap_or(context.own_namespace());
+    let found = permissions::needed(context.config, &context.registry, own_namespace, discovered)?;
     let Examination { program, flags, .. } = examination;
     let place = if given.is_none() { format!(" --own-namespace={own_namespace}") } else { String::new() };
     let generated = format!("{program} rbac{flags}{place}");
-    let fix = match account == Some((own_namespace, &*cluster.blueprint.name.dashed())) {
+    let fix = match account == Some((own_namespace, &*context.registry.name.dashed())) {
         true => format!("{generated} | kubectl apply -f -"),
         false => format!("bind {user} to the roles that `{generated}` prints"),
     };
     let checks = stream::iter(&found.needed).map(async |(permission, why)| {
-        match may(cluster, examination.user, permission).await {
+        match may(context, examination.user, permission).await {
             Ok(true) => Check::passed(permission, format!("for {why}")),
             Ok(false) => Check::failed(permission, format!("{user} may not; it is needed for {why}"), &fix),
             Err(failure) => Check::failed(
@@ -177,7 +185,11 @@ async fn rights(
     Ok(checks)
 }
 
-async fn may(cluster: &Cluster<'_>, user: Option<&str>, permission: &Permission) -> Result<bool, Failure> {
+async fn may(
+    context: &CommandContext<'_>,
+    user: Option<&str>,
+    permission: &Permission,
+) -> Result<bool, Failure> {
     let Permission { namespace, group, name, verb, .. } = permission;
     let (resource, subresource) = permission.parts();
     let attributes = json!({"namespace": namespace, "group": group, "resource": resource, "subresource": subresource, "name": name, "verb": verb});
@@ -197,6 +209,6 @@ async fn may(cluster: &Cluster<'_>, user: Option<&str>, permission: &Permission)
         }
     };
     let path = format!("/apis/authorization.k8s.io/v1/{reviews}");
-    let reply = cluster.api.write_at_once(Verb::Create, &path, &json!({"spec": spec})).await?;
+    let reply = context.api.write_at_once(Verb::Create, &path, &json!({"spec": spec})).await?;
     Ok(serde_json::from_slice::<Value>(&reply).map_err(|_| garbled())?["status"]["allowed"] == true)
 }

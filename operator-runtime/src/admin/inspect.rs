@@ -4,14 +4,19 @@ use std::{collections::HashMap, sync::Arc};
 
 use operator_core::{
     object::Object,
-    plan::{Memory, Planner, Severity, Standing, State},
+    plan::{Memory, Planner, Rules, Severity, Standing, State},
     time::{Time, rounded},
 };
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{Cluster, Report, objects::label, progress, table};
-use crate::{Error, client::Pages, clock, cluster::Watched, registry::Judgement};
+use super::{CommandContext, Report, objects::label, progress, table};
+use crate::{
+    Error,
+    client::Pages,
+    clock,
+    registry::{Functions, Judgement},
+};
 
 /// More than this many are counted and not shown.
 const MOST_SHOWN: usize = 10_000;
@@ -50,31 +55,29 @@ impl Line {
 /// Our Warning events by the UID that they are about, oldest first.
 type Warnings = HashMap<String, Vec<(String, String)>>;
 
-pub(crate) async fn run(cluster: &Cluster<'_>, target: Option<&str>) -> Result<Report, Error> {
-    let scopes = cluster.scopes(cluster.handled(), target).await?;
+pub(crate) async fn run(context: &CommandContext<'_>, target: Option<&str>) -> Result<Report, Error> {
+    let scopes = context.scopes(context.handled(), target).await?;
     let is_one = scopes.iter().any(|scope| scope.name.is_some());
-    let warnings = warnings(cluster).await;
+    let warnings = warnings(context).await;
     let (mut shown, mut total, mut waiting, mut troubled) = (Vec::new(), 0, 0, 0);
     for scope in &scopes {
-        let Some(watched) =
-            cluster.blueprint.position(&scope.id).map(|index| &cluster.blueprint.resources[index])
-        else {
+        let Some(functions) = context.registry.find(&scope.id) else {
             continue;
         };
         let visit = |object: &operator_core::wire::Wire<'_>| {
-            if !is_one && !watched.concerns(object) {
+            if !is_one && !functions.spec.concerns(object) {
                 return;
             }
-            let inspected = inspect(watched, scope.json(object).into(), &warnings);
+            let inspected = inspect(functions, scope.json(object).into(), &warnings);
             let waits = !inspected.notes.is_empty() || !inspected.handlers.iter().all(Line::is_at_rest);
             (total, waiting, troubled) =
                 (total + 1, waiting + usize::from(waits), troubled + usize::from(inspected.in_trouble));
             shown.extend((shown.len() < MOST_SHOWN && (waits || is_one)).then_some(inspected));
         };
-        cluster.each(scope, visit).await?;
+        context.each(scope, visit).await?;
     }
     if let Some(target) = target.filter(|_| is_one && total == 0) {
-        return Err(cluster.missing(target));
+        return Err(context.missing(target));
     }
     let rows: Vec<_> = shown.iter().flat_map(|inspected| rows(inspected, is_one)).collect();
     let header = ["NAMESPACE", "OBJECT", "HANDLER", "STATE", "FAILURES", "NEXT TRY", "DETAIL"];
@@ -91,8 +94,8 @@ pub(crate) async fn run(cluster: &Cluster<'_>, target: Option<&str>) -> Result<R
     })
 }
 
-fn inspect(watched: &Watched, json: Arc<[u8]>, warnings: &Warnings) -> Inspected {
-    let (object, rules) = (Object::parse(&json), &watched.rules);
+fn inspect(functions: &Functions, json: Arc<[u8]>, warnings: &Warnings) -> Inspected {
+    let (object, rules) = (Object::parse(&json), &functions.spec.rules);
     let (mut memory, mut notices) = (Memory::new(false), Vec::new());
     let mut planner = Planner {
         rules,
@@ -101,7 +104,7 @@ fn inspect(watched: &Watched, json: Arc<[u8]>, warnings: &Warnings) -> Inspected
         status_subresource: false,
         notices: &mut notices,
     };
-    let standings = planner.explain(&object, &mut Judgement::new(&watched.functions, json, None, &object));
+    let standings = planner.explain(&object, &mut Judgement::new(&functions.handlers, json, None, &object));
     let trouble = planner.trouble(&object);
 
     let scrubber = rules.secrecy.values_of(&object);
@@ -117,7 +120,7 @@ fn inspect(watched: &Watched, json: Arc<[u8]>, warnings: &Warnings) -> Inspected
     }
     let said = warnings.get(object.uid()).map_or(&[][..], Vec::as_slice);
     let handlers: Vec<_> =
-        standings.into_iter().map(|standing| line(standing, watched, &object, said)).collect();
+        standings.into_iter().map(|standing| line(standing, rules, &object, said)).collect();
     let is_failing = |line: &Line| matches!(line.state, State::Retrying | State::Parked);
     // A refused write leaves no trace on the object.
     let refusal = said.iter().rev().find(|(_, message)| message.starts_with("cannot write"));
@@ -137,15 +140,11 @@ fn inspect(watched: &Watched, json: Arc<[u8]>, warnings: &Warnings) -> Inspected
     }
 }
 
-fn line(standing: Standing, watched: &Watched, object: &Object, said: &[(String, String)]) -> Line {
+fn line(standing: Standing, rules: &Rules, object: &Object, said: &[(String, String)]) -> Line {
     let Standing { handler, mut state, failures, mut error, next } = standing;
     // For a handler that keeps no record, its condition and its events are all that there is.
-    let kept = watched
-        .rules
-        .handlers
-        .iter()
-        .find(|known| known.key == handler)
-        .and_then(|known| known.condition.as_deref());
+    let kept =
+        rules.handlers.iter().find(|known| known.key == handler).and_then(|known| known.condition.as_deref());
     let mut conditions = object.value()["status"]["conditions"].as_array().into_iter().flatten();
     match conditions.find(|condition| kept.is_some() && condition["type"].as_str() == kept) {
         Some(condition) if state == State::Unrecorded => {
@@ -211,9 +210,9 @@ fn rows(inspected: &Inspected, all: bool) -> Vec<[String; 7]> {
 }
 
 /// They only add detail, so a user who may not list events still gets an answer.
-async fn warnings(cluster: &Cluster<'_>) -> Warnings {
-    let selector = format!("type=Warning,source={}", cluster.blueprint.name.as_str());
-    let mut namespaces = cluster.config.scopes(true);
+async fn warnings(context: &CommandContext<'_>) -> Warnings {
+    let selector = format!("type=Warning,source={}", context.registry.name.as_str());
+    let mut namespaces = context.config.scopes(true);
     if !namespaces.contains(&None) && !namespaces.contains(&Some("default")) {
         namespaces.push(Some("default"));
     }
@@ -223,7 +222,7 @@ async fn warnings(cluster: &Cluster<'_>) -> Warnings {
         let mut pages =
             Pages::new(events.collection_path(namespace), Some(("fieldSelector", selector.clone())));
         while let Ok(Some(body)) = pages
-            .fetch(&cluster.api)
+            .fetch(&context.api)
             .await
             .inspect_err(|failure| progress(format!("going on without events: {failure}")))
         {

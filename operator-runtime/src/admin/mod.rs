@@ -17,7 +17,7 @@ use crate::{
     config::Config,
     handler::States,
     login,
-    registry::Blueprint,
+    registry::Registry,
 };
 
 /// What a command found.
@@ -29,21 +29,21 @@ pub(crate) struct Report {
 }
 
 /// The operator's handlers and a login. Nothing is watched, and no handler runs but `on::login`.
-pub(crate) struct Cluster<'a> {
+pub(crate) struct CommandContext<'a> {
     config: &'a Config,
-    blueprint: Blueprint,
+    registry: Registry,
     api: Api,
 }
 
-impl<'a> Cluster<'a> {
+impl<'a> CommandContext<'a> {
     pub(crate) async fn connect(
         config: &'a Config,
         states: &States,
         environment: Environment,
     ) -> Result<Self, Error> {
-        let blueprint = Blueprint::new(config)?;
-        let session = login::log_in(&blueprint, states, environment).await?;
-        Ok(Self { config, blueprint, api: Api::new(session.client(), Some(session), &config.name) })
+        let registry = Registry::new(config)?;
+        let session = login::log_in(&registry, states, environment).await?;
+        Ok(Self { config, registry, api: Api::new(session.client(), Some(session), &config.name) })
     }
 
     fn own_namespace(&self) -> &str {

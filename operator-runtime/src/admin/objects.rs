@@ -6,7 +6,7 @@ use operator_core::{
     wire::Wire,
 };
 
-use super::{Cluster, cannot, progress};
+use super::{CommandContext, cannot, progress};
 use crate::{
     Error,
     client::{self, Discovered, Pages},
@@ -34,7 +34,7 @@ pub(super) fn label(object: &Object) -> String {
     format!("{}/{}", object.kind().unwrap_or_default().to_lowercase(), object.name())
 }
 
-impl Cluster<'_> {
+impl CommandContext<'_> {
     /// Those of `resources` that are served and that `target`, `KIND` or `KIND/NAME`, names.
     pub(super) async fn scopes(
         &self,
@@ -125,12 +125,7 @@ impl Cluster<'_> {
     }
 
     pub(super) fn handled(&self) -> Vec<&ResourceId> {
-        self.blueprint
-            .resources
-            .iter()
-            .filter(|watched| watched.is_handled())
-            .map(|watched| &watched.id)
-            .collect()
+        self.registry.specs().filter(|spec| spec.is_handled()).map(|spec| &spec.id).collect()
     }
 }
 

@@ -6,13 +6,13 @@ use operator_core::{
 };
 use serde_json::json;
 
-use super::{Cluster, Report, amend::amend, cannot, objects::label};
+use super::{CommandContext, Report, amend::amend, cannot, objects::label};
 use crate::{Error, clock};
 
-pub(crate) async fn run(cluster: &Cluster<'_>, target: &str) -> Result<Report, Error> {
+pub(crate) async fn run(context: &CommandContext<'_>, target: &str) -> Result<Report, Error> {
     let (id, object) =
-        cluster.the_one(&cluster.scopes(cluster.handled(), Some(target)).await?, target).await?;
-    let (name, key) = (label(&object), cluster.blueprint.name.record());
+        context.the_one(&context.scopes(context.handled(), Some(target)).await?, target).await?;
+    let (name, key) = (label(&object), context.registry.name.record());
     let read = |object: &Object| match object
         .annotation(key)
         .map(|annotation| Record::decode(annotation, object.uid()))
@@ -34,10 +34,10 @@ pub(crate) async fn run(cluster: &Cluster<'_>, target: &str) -> Result<Report, E
             "the record on {name} is another object's, a later release's, or unreadable; see `inspect {name}`"
         )));
     };
-    let rules = cluster.blueprint.position(&id).map(|index| &cluster.blueprint.resources[index].rules);
+    let rules = context.registry.find(&id).map(|functions| &functions.spec.rules);
     let has_unrecorded =
         rules.is_some_and(|rules| rules.handlers.iter().any(|handler| !handler.kind.is_recorded()));
-    let is_paused = object.is_paused_for(&cluster.blueprint.name);
+    let is_paused = object.is_paused_for(&context.registry.name);
     // `seq` stays, so that a running operator does not take this record for newer than its memory.
     let ask = |object: &Object| {
         Some(
@@ -45,7 +45,7 @@ pub(crate) async fn run(cluster: &Cluster<'_>, target: &str) -> Result<Report, E
         )
     };
     let asked = (!recorded.is_empty() || has_unrecorded)
-        && amend(&cluster.api, &id, object, ask).await.map_err(cannot(format!("write {name}")))?;
+        && amend(&context.api, &id, object, ask).await.map_err(cannot(format!("write {name}")))?;
     let mut text = match (asked, recorded.is_empty()) {
         (false, _) => format!("{name} has no handler that has failed or waits; nothing was changed\n"),
         (true, true) => format!(

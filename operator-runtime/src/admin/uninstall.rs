@@ -12,7 +12,7 @@ use operator_core::{
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{Cluster, Report, amend::amend, cannot, objects::label, progress, table};
+use super::{CommandContext, Report, amend::amend, cannot, objects::label, progress, table};
 use crate::{Error, client::Verb, clock};
 
 const AT_ONCE: usize = 16;
@@ -39,21 +39,21 @@ struct Change {
     error: Option<String>,
 }
 
-pub(crate) async fn run(cluster: &Cluster<'_>, removal: Removal<'_>) -> Result<Report, Error> {
-    let Cluster { config, blueprint, .. } = cluster;
+pub(crate) async fn run(context: &CommandContext<'_>, removal: Removal<'_>) -> Result<Report, Error> {
+    let CommandContext { config, registry, .. } = context;
     // A CRD whose handlers have been removed may still have objects with the finalizer.
-    let mut resources = cluster.handled();
+    let mut resources = context.handled();
     for crd in &config.crds {
         if resources.iter().all(|known| known.to_string() != crd.id.to_string()) {
             resources.push(&crd.id);
         }
     }
-    let scopes = cluster.scopes(resources, removal.target).await?;
+    let scopes = context.scopes(resources, removal.target).await?;
     let mut marked = Vec::new();
     if let Some(target) = removal.target.filter(|target| target.contains('/')) {
-        marked.push(cluster.the_one(&scopes, target).await?);
+        marked.push(context.the_one(&scopes, target).await?);
     }
-    let holder = lease_holder(cluster).await?;
+    let holder = lease_holder(context).await?;
     let refusal = holder.map(|lease| {
         format!("the operator is running: {} holds the Lease {}. Scale it to zero first, or it would put everything back", lease.holder, lease.name)
     });
@@ -66,20 +66,20 @@ pub(crate) async fn run(cluster: &Cluster<'_>, removal: Removal<'_>) -> Result<R
     }
     // First, since a webhook that nobody serves would refuse the writes below, and perhaps the lists.
     let mut changes =
-        if removal.target.is_none() { remove_webhooks(cluster, removal.dry_run).await? } else { Vec::new() };
+        if removal.target.is_none() { remove_webhooks(context, removal.dry_run).await? } else { Vec::new() };
     for scope in scopes.iter().filter(|scope| scope.name.is_none()) {
         let visit = |object: &operator_core::wire::Wire<'_>| {
-            if object.has_finalizer(blueprint.name.finalizer())
-                || (removal.records && object.strings("annotations").get(blueprint.name.record()).is_some())
+            if object.has_finalizer(registry.name.finalizer())
+                || (removal.records && object.strings("annotations").get(registry.name.record()).is_some())
             {
                 marked.push((scope.id.clone(), scope.parse(&object.without_body())));
             }
         };
-        cluster.each(scope, visit).await?;
+        context.each(scope, visit).await?;
     }
     let total = marked.len();
     let mut freed = stream::iter(marked)
-        .map(|(id, object)| free(cluster, id, object, removal))
+        .map(|(id, object)| free(context, id, object, removal))
         .buffered(AT_ONCE)
         .enumerate();
     while let Some((index, change)) = freed.next().await {
@@ -124,8 +124,13 @@ fn report(changes: &[Change], removal: Removal<'_>, refusal: Option<String>) -> 
     }
 }
 
-async fn free(cluster: &Cluster<'_>, id: ResourceId, object: Object, removal: Removal<'_>) -> Option<Change> {
-    let operator = &cluster.blueprint.name;
+async fn free(
+    context: &CommandContext<'_>,
+    id: ResourceId,
+    object: Object,
+    removal: Removal<'_>,
+) -> Option<Change> {
+    let operator = &context.registry.name;
     let patch = |object: &Object| {
         let mut metadata = json!({});
         if object.is_held_by(operator) {
@@ -153,25 +158,25 @@ async fn free(cluster: &Cluster<'_>, id: ResourceId, object: Object, removal: Re
         error: None,
     };
     if !removal.dry_run {
-        change.error = amend(&cluster.api, &id, object, patch).await.err().map(|failure| failure.to_string());
+        change.error = amend(&context.api, &id, object, patch).await.err().map(|failure| failure.to_string());
     }
     Some(change)
 }
 
-async fn remove_webhooks(cluster: &Cluster<'_>, dry_run: bool) -> Result<Vec<Change>, Error> {
-    let (api, operator) = (&cluster.api, cluster.blueprint.name.as_str());
+async fn remove_webhooks(context: &CommandContext<'_>, dry_run: bool) -> Result<Vec<Change>, Error> {
+    let (api, operator) = (&context.api, context.registry.name.as_str());
     let mut changes = Vec::new();
     for kind in ["mutatingwebhookconfiguration", "validatingwebhookconfiguration"] {
         let collection = format!("/apis/admissionregistration.k8s.io/v1/{kind}s");
         let listed = match api.list_as::<Value>(&collection).await {
             // Only an earlier release could have left one.
-            Err(failure) if *failure.cause() == Cause::Rbac && cluster.blueprint.webhooks.is_empty() => {
+            Err(failure) if *failure.cause() == Cause::Rbac && context.registry.webhooks.is_empty() => {
                 continue;
             }
             listed => listed.map_err(cannot(format!("list {kind}s")))?,
         };
         // One behind a Service in another namespace is another installation's.
-        let own_namespace = cluster.config.own_namespace.as_deref();
+        let own_namespace = context.config.own_namespace.as_deref();
         let is_ours = |item: &&Value| {
             own_namespace
                 .zip(item["webhooks"][0]["clientConfig"]["service"]["namespace"].as_str())
@@ -208,9 +213,9 @@ async fn remove_webhooks(cluster: &Cluster<'_>, dry_run: bool) -> Result<Vec<Cha
 }
 
 /// A Lease of ours that is being renewed. No timestamp is trusted: one that names a holder is watched until it runs out.
-async fn lease_holder(cluster: &Cluster<'_>) -> Result<Option<Lease>, Error> {
+async fn lease_holder(context: &CommandContext<'_>) -> Result<Option<Lease>, Error> {
     let (first, began) =
-        (held_leases(cluster).await.map_err(cannot("look for the operator's Lease"))?, clock::now());
+        (held_leases(context).await.map_err(cannot("look for the operator's Lease"))?, clock::now());
     let Some(longest) = first.iter().map(|lease| lease.seconds.min(LONGEST_LEASE)).max() else {
         return Ok(None);
     };
@@ -219,7 +224,7 @@ async fn lease_holder(cluster: &Cluster<'_>) -> Result<Option<Lease>, Error> {
     ));
     while clock::now().since(began).as_secs() < longest {
         tokio::time::sleep(LEASE_POLL).await;
-        let now = held_leases(cluster).await.map_err(cannot("look for the operator's Lease"))?;
+        let now = held_leases(context).await.map_err(cannot("look for the operator's Lease"))?;
         if now.is_empty() || now.iter().any(|lease| !first.contains(lease)) {
             return Ok(now.into_iter().find(|lease| !first.contains(lease)));
         }
@@ -228,14 +233,14 @@ async fn lease_holder(cluster: &Cluster<'_>) -> Result<Option<Lease>, Error> {
 }
 
 /// In every namespace unless one is given, since the person's own context says nothing of where the operator is.
-async fn held_leases(cluster: &Cluster<'_>) -> Result<Vec<Lease>, Failure> {
-    let operator = &cluster.blueprint.name;
+async fn held_leases(context: &CommandContext<'_>) -> Result<Vec<Lease>, Failure> {
+    let operator = &context.registry.name;
     let path = |namespace| {
         format!("{}?labelSelector={}", lease::collection_path(namespace), lease::selector(operator))
     };
-    let listed: Value = match cluster.api.list_as(&path(cluster.config.own_namespace.as_deref())).await {
+    let listed: Value = match context.api.list_as(&path(context.config.own_namespace.as_deref())).await {
         Err(failure) if *failure.cause() == Cause::Rbac => {
-            cluster.api.list_as(&path(Some(cluster.own_namespace()))).await?
+            context.api.list_as(&path(Some(context.own_namespace()))).await?
         }
         listed => listed?,
     };

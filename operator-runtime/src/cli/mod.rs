@@ -18,7 +18,7 @@ use clap::{
 use self::{commands::get, flags::RunFlags};
 use crate::{
     Error, Operator,
-    admin::{Cluster, doctor, inspect, retry, uninstall},
+    admin::{CommandContext, doctor, inspect, retry, uninstall},
     client::auth::Environment,
     manager::Connection,
     panic,
@@ -162,14 +162,14 @@ async fn against_a_cluster(
         )
         .await?
     } else {
-        let (cluster, target) =
-            (Cluster::connect(&operator.config, &operator.states, environment).await?, text("target"));
+        let (context, target) =
+            (CommandContext::connect(&operator.config, &operator.states, environment).await?, text("target"));
         match command {
-            "inspect" => inspect::run(&cluster, target).await?,
-            "retry" => retry::run(&cluster, target.unwrap_or_default()).await?,
+            "inspect" => inspect::run(&context, target).await?,
+            "retry" => retry::run(&context, target.unwrap_or_default()).await?,
             _ => {
                 uninstall::run(
-                    &cluster,
+                    &context,
                     uninstall::Removal { target, records: is_set("records"), dry_run: is_set("dry-run") },
                 )
                 .await?

@@ -1,6 +1,6 @@
 //! The commands that print, and need no cluster.
 
-use std::{io::Write, path::PathBuf};
+use std::{collections::HashMap, io::Write, path::PathBuf};
 
 use clap::{ArgMatches, FromArgMatches};
 use operator_core::{
@@ -15,7 +15,7 @@ use crate::{
     admin::table,
     config::{Config, versions_by_name, webhooks},
     manifests::{self, Rollout, permissions},
-    registry::{Blueprint, Function},
+    registry::{Function, Registry},
 };
 
 pub(super) fn print(text: &str) -> Result<(), Error> {
@@ -35,7 +35,7 @@ pub(super) fn crds(mut config: Config, options: &ArgMatches) -> Result<(), Error
     webhooks::Flags::from_arg_matches(options).map_err(Error::setup)?.apply(&mut config.webhooks);
     if versions_by_name(&config.crds).values().any(|versions| versions.len() > 1) {
         // A CRD whose versions cannot be converted must not reach a cluster.
-        Blueprint::new(&config)?;
+        Registry::new(&config)?;
     }
     for crd in manifests::crds(&config)? {
         let yaml = manifests::yaml(&crd.value)?;
@@ -50,15 +50,15 @@ pub(super) fn crds(mut config: Config, options: &ArgMatches) -> Result<(), Error
     Ok(())
 }
 
-fn access(config: &Config, blueprint: &Blueprint) -> Result<Vec<Value>, Error> {
+fn access(config: &Config, registry: &Registry) -> Result<Vec<Value>, Error> {
     let namespace = config.printed_namespace();
-    let permissions = permissions::needed(config, blueprint, namespace)?;
+    let permissions = permissions::needed(config, registry, namespace, &HashMap::new())?;
     permissions.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
-    Ok(manifests::access(&blueprint.name, namespace, &permissions))
+    Ok(manifests::access(&registry.name, namespace, &permissions))
 }
 
 pub(super) fn rbac(config: &Config) -> Result<(), Error> {
-    print_all(&access(config, &Blueprint::new(config)?)?)
+    print_all(&access(config, &Registry::new(config)?)?)
 }
 
 pub(super) fn manifests(
@@ -71,20 +71,20 @@ pub(super) fn manifests(
         config.election = Some(Mode::Leader);
         arguments.push(Mode::Leader.to_string());
     }
-    let blueprint = Blueprint::new(&config)?;
+    let registry = Registry::new(&config)?;
     let (image, replicas) = (
         get(options, "image").cloned().unwrap_or_default(),
         get(options, "replicas").copied().unwrap_or_default(),
     );
-    let workload = manifests::workload(&blueprint, &config, &Rollout { image, replicas, arguments })?;
+    let workload = manifests::workload(&registry, &config, &Rollout { image, replicas, arguments })?;
     let crds = if config.crds.is_empty() { Vec::new() } else { manifests::crds(&config)? };
     print_all(
-        &[crds.into_iter().map(|crd| crd.value).collect(), access(&config, &blueprint)?, workload].concat(),
+        &[crds.into_iter().map(|crd| crd.value).collect(), access(&config, &registry)?, workload].concat(),
     )
 }
 
 pub(super) fn handlers(config: &Config) -> Result<(), Error> {
-    let blueprint = Blueprint::new(config)?;
+    let registry = Registry::new(config)?;
     let row = |Function { entry, handler: Handler { key, filter, .. }, .. }: &Function| {
         let resource = entry.subject.as_ref().map(|(id, _)| format!("{id}/{}", id.version));
         let selectors = [("labels", &filter.labels), ("annotations", &filter.annotations)].into_iter();
@@ -100,6 +100,6 @@ pub(super) fn handlers(config: &Config) -> Result<(), Error> {
         ]
     };
     let written_by_users =
-        blueprint.functions().filter(|function| !matches!(function.handler.kind, Kind::Sweep));
+        registry.functions().filter(|function| !matches!(function.handler.kind, Kind::Sweep));
     print(&table::render(["RESOURCE", "HANDLER", "FILTER", "SOURCE"], written_by_users.map(row).collect()))
 }

@@ -3,7 +3,90 @@
 mod recorder;
 mod resource;
 
+use std::{
+    any::TypeId,
+    collections::HashMap,
+    sync::{Arc, atomic::AtomicBool},
+};
+
+use operator_core::{name::OperatorName, resource::ResourceId};
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    client::Api,
+    config::Config,
+    health::Health,
+    ownership::Tenure,
+    store::{AnyIndex, Queue, ResourceIndex},
+};
+
 pub(crate) use self::{
     recorder::Poster,
-    resource::{Follower, Watched, rediscover},
+    resource::{Resource, ResourceSpec},
 };
+
+/// The tables of `on::index`, by the type that the attribute declares.
+pub(crate) type Indexes = HashMap<TypeId, Arc<dyn AnyIndex>>;
+
+pub(crate) struct Cluster {
+    pub(crate) name: OperatorName,
+    pub(crate) config: Config,
+    pub(crate) api: Api,
+    pub(crate) resources: Vec<Resource>,
+    pub(crate) indexes: Indexes,
+    pub(crate) queue: Queue,
+    pub(crate) poster: Arc<Poster>,
+    pub(crate) tenure: Tenure,
+    pub(crate) health: Arc<Health>,
+    /// Our user name, once the server has told us.
+    pub(crate) known_as: watch::Sender<Option<String>>,
+    /// Cancelled at shutdown: no handler starts any more, and running ones get their `Stop`.
+    pub(crate) stopping: CancellationToken,
+    /// We have warned that objects carry kopf's annotations.
+    pub(crate) kopf_noticed: AtomicBool,
+}
+
+impl Cluster {
+    pub(crate) fn new(
+        name: OperatorName,
+        config: Config,
+        api: Api,
+        resources: Vec<Resource>,
+        indexes: Indexes,
+        health: Arc<Health>,
+    ) -> Self {
+        Self {
+            queue: Queue::default(),
+            poster: Arc::new(Poster::new(config.events)),
+            tenure: Tenure::new(config.election),
+            known_as: Default::default(),
+            stopping: CancellationToken::new(),
+            kopf_noticed: AtomicBool::new(false),
+            name,
+            config,
+            api,
+            resources,
+            indexes,
+            health,
+        }
+    }
+
+    pub(crate) fn resource(&self, id: &ResourceId) -> Option<&Resource> {
+        self.resources.iter().find(|resource| resource.id == *id)
+    }
+
+    /// Where the operator's Leases and its webhooks' Service are.
+    pub(crate) fn own_namespace(&self) -> &str {
+        self.config.own_namespace.as_deref().unwrap_or(self.api.client().default_namespace())
+    }
+
+    /// Whether every resource that the handlers of `resource` read has synced.
+    pub(crate) fn is_ready_for(&self, resource: &Resource) -> bool {
+        self.have_synced(&resource.depends_on)
+    }
+
+    pub(crate) fn have_synced(&self, resources: &[ResourceIndex]) -> bool {
+        resources.iter().all(|index| self.resources[*index].is_complete())
+    }
+}

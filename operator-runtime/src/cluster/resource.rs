@@ -1,6 +1,6 @@
-//! One watched resource: its handlers, who else needs it, and its objects.
+//! One watched resource: why it is watched, and its objects.
 
-use std::sync::Arc;
+use std::{ops::Deref, sync::Arc};
 
 use operator_core::{
     plan::{Filter, Kind, Rules},
@@ -14,57 +14,62 @@ use crate::{
     client::{Api, Discovered, discover},
     clock::Stamp,
     ownership::Tenure,
-    registry::Function,
-    store::{Duties, Store},
+    store::{Duties, ResourceIndex, Store},
 };
 
-/// A reconciler that a change of this resource may wake.
-pub(crate) struct Follower {
-    pub(crate) resource: usize,
-    pub(crate) handler: usize,
-    /// Which of its `watches(..)`.
-    pub(crate) watch: usize,
-}
-
-pub(crate) struct Watched {
+/// What the handlers need of a resource. It is the same in any cluster.
+#[derive(Clone)]
+pub(crate) struct ResourceSpec {
+    pub(crate) index: ResourceIndex,
     pub(crate) id: ResourceId,
     pub(crate) rules: Rules,
-    /// By [`Handler::tag`].
-    pub(crate) functions: Vec<Function>,
-    pub(crate) indexers: Vec<Function>,
-    pub(crate) followers: Vec<Follower>,
-    /// Resources that must have been listed before a handler of this one runs.
-    pub(crate) depends_on: Vec<usize>,
+    /// The filters of its `on::index` functions.
+    pub(crate) index_filters: Vec<Filter>,
+    /// Resources that must have synced before a handler of this one runs.
+    pub(crate) depends_on: Vec<ResourceIndex>,
     /// Resources that its handlers make children of.
-    pub(crate) child_kinds: Vec<usize>,
+    pub(crate) child_kinds: Vec<ResourceIndex>,
     /// Every object is needed, for a `Cache` or a `watches(..)`.
     pub(crate) cached: bool,
     /// The label that marks our children, if some handler makes children of this kind.
     pub(crate) child_label: Option<String>,
-    pub(crate) has_delete_handler: bool,
-    /// The label selector that is sent to the server.
-    pub(crate) selector: Selector,
-    pub(crate) store: Store,
-    pub(crate) served: RwLock<Option<Arc<Served>>>,
-    /// When it was last listed in every namespace, or found not to be installed.
-    pub(crate) listed: RwLock<Option<Stamp>>,
 }
 
-impl Watched {
-    pub(crate) fn filters(&self) -> impl Iterator<Item = &Filter> {
-        self.rules.filters().chain(self.indexers.iter().map(|indexer| &indexer.handler.filter))
+pub(crate) struct Resource {
+    spec: ResourceSpec,
+    /// The label selector that is sent to the server.
+    selector: Selector,
+    pub(crate) store: Store,
+    served: RwLock<Option<Arc<Served>>>,
+    /// When it was last listed in every namespace, or found not to be installed.
+    listed: RwLock<Option<Stamp>>,
+}
+
+impl Deref for Resource {
+    type Target = ResourceSpec;
+
+    fn deref(&self) -> &ResourceSpec {
+        &self.spec
+    }
+}
+
+impl ResourceSpec {
+    fn filters(&self) -> impl Iterator<Item = &Filter> {
+        self.rules.filters().chain(&self.index_filters)
     }
 
-    /// Lets the server filter wherever nothing is lost by that.
-    pub(crate) fn choose_selector(&mut self, index: usize) {
-        self.selector = match &self.child_label {
+    /// The narrowest label selector that hides no object that we need.
+    pub(crate) fn server_selector(&self) -> Selector {
+        match &self.child_label {
             _ if self.cached || self.rules.follows_unmatched_objects() => Selector::default(),
             Some(label) if self.filters().next().is_none() => label.parse().unwrap_or_default(),
             Some(_) => Selector::default(),
             None => Selector::common(self.filters().map(|filter| &filter.labels)),
-        };
-        let events = self.rules.handlers.iter().any(|handler| matches!(handler.kind, Kind::Event));
-        self.store = Store::new(index, Duties { events, filtered: !self.selector.is_empty() });
+        }
+    }
+
+    pub(crate) fn has_handler(&self, is_kind: impl Fn(&Kind) -> bool) -> bool {
+        self.rules.handlers.iter().any(|handler| is_kind(&handler.kind))
     }
 
     pub(crate) fn is_handled(&self) -> bool {
@@ -79,7 +84,7 @@ impl Watched {
     /// Whether this replica needs an object, given its shard and that of its parent.
     pub(crate) fn is_needed(&self, tenure: &Tenure, uid: &str, parent_uid: Option<&str>) -> bool {
         self.cached
-            || !self.indexers.is_empty()
+            || !self.index_filters.is_empty()
             || (self.is_handled() && tenure.covers(uid))
             || parent_uid.is_some_and(|parent| tenure.covers(parent))
     }
@@ -101,6 +106,15 @@ impl Watched {
                 && (object.has_finalizer(operator.finalizer())
                     || annotations.get(operator.record()).is_some()))
     }
+}
+
+impl Resource {
+    pub(crate) fn new(spec: ResourceSpec) -> Self {
+        let selector = spec.server_selector();
+        let events = spec.has_handler(|kind| matches!(kind, Kind::Event));
+        let store = Store::new(spec.index, Duties { events, filtered: !selector.is_empty() });
+        Self { spec, selector, store, served: RwLock::default(), listed: RwLock::default() }
+    }
 
     pub(crate) fn label_selector(&self) -> Option<(&'static str, String)> {
         (!self.selector.is_empty()).then(|| ("labelSelector", self.selector.to_string()))
@@ -112,10 +126,6 @@ impl Watched {
             Some(served) => object.compact(&served.api_version, &served.kind),
             None => object.compact(&self.id.api_version(), ""),
         }
-    }
-
-    pub(crate) fn function(&self, handler: usize) -> &Function {
-        &self.functions[self.rules.handlers[handler].tag]
     }
 
     /// What discovery last said; `None` until the resource has been served.
@@ -140,11 +150,11 @@ impl Watched {
     pub(crate) fn mark_listed(&self, asked: Stamp) -> Option<Stamp> {
         self.listed.write().replace(asked)
     }
-}
 
-/// Refreshes what is known about a resource. A failure shows soon enough in its watch.
-pub(crate) async fn rediscover(api: &Api, watched: &Watched) {
-    if let Ok(Discovered::Served(served)) = discover(api, &watched.id).await {
-        watched.set_served(served);
+    /// Asks discovery again. A failure is ignored, since the watch will report it.
+    pub(crate) async fn rediscover(&self, api: &Api) {
+        if let Ok(Discovered::Served(served)) = discover(api, &self.id).await {
+            self.set_served(served);
+        }
     }
 }

@@ -20,22 +20,22 @@ use crate::{
     Error,
     client::{Verb, garbled},
     clock,
-    engine::Engine,
+    cluster::Cluster,
     error::broken,
     health::{LEASES, WatchHealth},
     ownership::Term,
 };
 
-/// Holds terms until the engine has stopped and they are drained. `begun` is told after the first try.
-pub(crate) async fn run(engine: Arc<Engine>, begun: oneshot::Sender<()>) -> Result<(), Error> {
-    let Some(mode) = engine.tenure.mode else {
-        let term = Term::new(&engine.stopping, 0, None);
-        engine.tenure.begin(std::slice::from_ref(&term));
+/// Holds terms until the cluster has stopped and they are drained. `begun` is told after the first try.
+pub(crate) async fn run(cluster: Arc<Cluster>, begun: oneshot::Sender<()>) -> Result<(), Error> {
+    let Some(mode) = cluster.tenure.mode else {
+        let term = Term::new(&cluster.stopping, 0, None);
+        cluster.tenure.begin(std::slice::from_ref(&term));
         drop(begun);
-        drain::hold(&engine, &term).await;
+        drain::hold(&cluster, &term).await;
         return Ok(());
     };
-    let mut elector = Elector::new(engine, mode);
+    let mut elector = Elector::new(cluster, mode);
     elector.round().await?;
     drop(begun);
     while !elector.has_left {
@@ -46,7 +46,7 @@ pub(crate) async fn run(engine: Arc<Engine>, begun: oneshot::Sender<()>) -> Resu
 }
 
 struct Elector {
-    engine: Arc<Engine>,
+    cluster: Arc<Cluster>,
     mode: Mode,
     timing: Timing,
     election: Election,
@@ -80,14 +80,14 @@ fn identity() -> String {
 }
 
 impl Elector {
-    fn new(engine: Arc<Engine>, mode: Mode) -> Self {
-        let (timing, identity) = (Timing(engine.config.lease_duration), identity());
-        tracing::info!(identity, namespace = engine.own_namespace(), "joining the election, with {mode}");
+    fn new(cluster: Arc<Cluster>, mode: Mode) -> Self {
+        let (timing, identity) = (Timing(cluster.config.lease_duration), identity());
+        tracing::info!(identity, namespace = cluster.own_namespace(), "joining the election, with {mode}");
         Self {
-            election: Election::new(engine.blueprint.name.clone(), identity, mode, timing),
-            collection: lease::collection_path(Some(engine.own_namespace())),
-            health: engine.health.watch(LEASES.into()),
-            engine,
+            election: Election::new(cluster.name.clone(), identity, mode, timing),
+            collection: lease::collection_path(Some(cluster.own_namespace())),
+            health: cluster.health.watch(LEASES.into()),
+            cluster,
             mode,
             timing,
             terms: JoinSet::new(),
@@ -110,7 +110,7 @@ impl Elector {
             .min();
         tokio::select! {
             () = clock::sleep_until(next) => {}
-            () = self.engine.stopping.cancelled(), if !self.leaving => {}
+            () = self.cluster.stopping.cancelled(), if !self.leaving => {}
             Some(ended) = self.terms.join_next() => self.end(ended),
         }
     }
@@ -122,12 +122,12 @@ impl Elector {
             Err(panic) => return self.panic = Some(panic),
         };
         let name = self.election.name_of(shard);
-        self.engine.tenure.end(shard);
+        self.cluster.tenure.end(shard);
         self.renewals.remove(&name);
         if was_drained {
             tracing::info!("handing over the Lease {name}");
         } else {
-            self.engine.api.metrics.lost_a_lease();
+            self.cluster.api.metrics.lost_a_lease();
             tracing::warn!(
                 "lost the Lease {name}, which was not renewed within {} or was taken; its handlers are cancelled",
                 rounded(self.timing.renew_deadline())
@@ -140,7 +140,7 @@ impl Elector {
             self.end(ended);
         }
         self.panic.take().map_or(Ok(()), |panic| Err(broken(&panic)))?;
-        let begins_to_leave = !self.leaving && self.engine.stopping.is_cancelled();
+        let begins_to_leave = !self.leaving && self.cluster.stopping.is_cancelled();
         self.leaving |= begins_to_leave;
         let looked = self.look().await;
         self.renew().await;
@@ -169,7 +169,7 @@ impl Elector {
     }
 
     async fn look(&mut self) -> bool {
-        let (api, operator) = (&self.engine.api, &self.engine.blueprint.name);
+        let (api, operator) = (&self.cluster.api, &self.cluster.name);
         let selector = if self.unlabelled { String::new() } else { lease::selector(operator) };
         let path = format!("{}?labelSelector={selector}", self.collection);
         let listed = api.promptly("list", self.patience(), api.list_as::<Value>(&path)).await;
@@ -185,7 +185,7 @@ impl Elector {
                 return false;
             }
         }
-        self.engine
+        self.cluster
             .tenure
             .terms()
             .iter()
@@ -196,7 +196,7 @@ impl Elector {
 
     /// Returns which of the writes landed.
     async fn send(&mut self, writes: Vec<LeaseWrite>) -> Vec<bool> {
-        let (api, patience, collection) = (&self.engine.api, self.patience(), &self.collection);
+        let (api, patience, collection) = (&self.cluster.api, self.patience(), &self.collection);
         let send = |LeaseWrite { name, creates, body }| async move {
             let (verb, path) = if creates {
                 (Verb::Create, collection.clone())
@@ -209,7 +209,7 @@ impl Elector {
         let replies = join_all(writes.into_iter().map(send)).await;
         let take_in = |reply: Result<Value, Failure>| {
             match &reply {
-                Ok(lease) => self.election.saw(Lease::read(lease, &self.engine.blueprint.name), clock::now()),
+                Ok(lease) => self.election.saw(Lease::read(lease, &self.cluster.name), clock::now()),
                 // Another replica was quicker.
                 Err(failure) if failure.policy() == Policy::Reread => {
                     self.unlabelled |= *failure.cause() == Cause::AlreadyExists
@@ -241,7 +241,7 @@ impl Elector {
     }
 
     async fn renew(&mut self) {
-        let mut terms = self.engine.tenure.terms();
+        let mut terms = self.cluster.tenure.terms();
         terms.retain(|term| term.is_held() && self.is_due(&self.election.name_of(term.shard)));
         let untils = self.claim(terms.iter().map(|term| self.election.name_of(term.shard)).collect()).await;
         terms
@@ -251,7 +251,7 @@ impl Elector {
     }
 
     async fn rebalance(&mut self) -> Result<(), Error> {
-        let terms = self.engine.tenure.terms();
+        let terms = self.cluster.tenure.terms();
         match self.election.rival(clock::now()) {
             Some((rival, true)) if terms.is_empty() => return Err(self.refusal(rival)),
             // Those who were there first go on, and a leftover from a crash runs out.
@@ -304,25 +304,25 @@ impl Elector {
             .zip(untils)
             .filter(|(shard, until)| until.is_some() && self.election.names_us(*shard));
         let terms: Vec<_> =
-            claimed.map(|(shard, until)| Term::new(&self.engine.stopping, shard, until)).collect();
-        self.engine.tenure.begin(&terms);
+            claimed.map(|(shard, until)| Term::new(&self.cluster.stopping, shard, until)).collect();
+        self.cluster.tenure.begin(&terms);
         self.waiting_for.clear();
         for term in terms {
             tracing::info!("took the Lease {}", self.election.name_of(term.shard));
-            let engine = self.engine.clone();
-            self.terms.spawn(async move { (term.shard, drain::hold(&engine, &term).await) });
+            let cluster = self.cluster.clone();
+            self.terms.spawn(async move { (term.shard, drain::hold(&cluster, &term).await) });
         }
     }
 
     /// Frees the Leases that name us and have no term. One that cannot be freed runs out.
     async fn release(&mut self) {
-        let terms = self.engine.tenure.terms();
+        let terms = self.cluster.tenure.terms();
         let idle = (0..self.mode.shards()).filter(|shard| terms.iter().all(|term| term.shard != *shard));
         self.send(idle.filter_map(|shard| self.election.release(shard)).collect()).await;
     }
 
     async fn delete(&mut self, name: &str, options: Value) {
-        let (api, path) = (&self.engine.api, format!("{}/{name}", self.collection));
+        let (api, path) = (&self.cluster.api, format!("{}/{name}", self.collection));
         let deleted =
             api.promptly("delete", self.patience(), api.write_at_once(Verb::Delete, &path, &options)).await;
         let failure =

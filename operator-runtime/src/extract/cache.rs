@@ -6,10 +6,10 @@ use serde::Serialize;
 
 use super::{Context, Extract, Needs};
 use crate::{
+    cluster::Cluster,
     decode::{Decodable, decode},
-    engine::Engine,
     handler::undeclared,
-    store::{self, Slot},
+    store::{self, ResourceIndex, Slot},
 };
 
 /// The name of an object, as a `watches(K, map = f)` function returns it. An object converts into one.
@@ -77,7 +77,7 @@ pub struct Cache<K> {
 
 #[derive(Clone)]
 enum Source {
-    Watched(Arc<Engine>, usize),
+    Cluster(Arc<Cluster>, ResourceIndex),
     Fixed(Arc<[(ObjectName, Vec<u8>)]>),
 }
 
@@ -104,8 +104,8 @@ impl<K: Decodable> Cache<K> {
 
     fn find(&self, namespace: Option<&str>, name: &str) -> Option<K> {
         match &self.source {
-            Source::Watched(engine, index) => {
-                read(&*engine.blueprint.resources[*index].store.get(&store::key(namespace, name))?)
+            Source::Cluster(cluster, index) => {
+                read(&*cluster.resources[*index].store.get(&store::key(namespace, name))?)
             }
             Source::Fixed(objects) => {
                 decode(&objects.iter().find(|(own, _)| own.namespace() == namespace && own.name == name)?.1)
@@ -116,8 +116,8 @@ impl<K: Decodable> Cache<K> {
 
     fn select(&self, namespace: Option<&str>) -> Vec<K> {
         match &self.source {
-            Source::Watched(engine, index) => {
-                let mut slots = engine.blueprint.resources[*index].store.slots(namespace);
+            Source::Cluster(cluster, index) => {
+                let mut slots = cluster.resources[*index].store.slots(namespace);
                 slots.sort_unstable_by(|one, other| {
                     (one.namespace(), one.name()).cmp(&(other.namespace(), other.name()))
                 });
@@ -171,14 +171,9 @@ impl<K: Resource<DynamicType = ()> + Decodable> Extract for Cache<K> {
     }
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
-        let engine = context.engine()?;
-        let index = engine
-            .blueprint
-            .position(&ResourceId::of::<K>())
-            .filter(|index| engine.blueprint.resources[*index].cached);
-        Ok(Self {
-            source: Source::Watched(engine.clone(), index.ok_or_else(|| undeclared("Cache"))?),
-            kind: PhantomData,
-        })
+        let cluster = context.cluster()?;
+        let cached = cluster.resource(&ResourceId::of::<K>()).filter(|resource| resource.cached);
+        let index = cached.ok_or_else(|| undeclared("Cache"))?.index;
+        Ok(Self { source: Source::Cluster(cluster.clone(), index), kind: PhantomData })
     }
 }

@@ -1,11 +1,11 @@
 use std::{fmt, sync::Arc};
 
 use operator_core::patch;
-use parking_lot::Mutex;
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{Context, Extract, Needs};
+use crate::handler::PatchSink;
 
 /// Changes to the object. They are written with the handler's outcome, on `Err` too; a daemon's are
 /// written as it makes them. They never run the handler that made them again.
@@ -27,18 +27,7 @@ use super::{Context, Extract, Needs};
 /// # }
 /// ```
 #[derive(Clone, Default)]
-pub struct Edit(Arc<Sink>);
-
-enum Sink {
-    Kept(Mutex<Vec<Value>>),
-    Sent(Box<dyn Fn(Value) + Send + Sync>),
-}
-
-impl Default for Sink {
-    fn default() -> Self {
-        Self::Kept(Mutex::default())
-    }
-}
+pub struct Edit(Arc<PatchSink>);
 
 impl Edit {
     /// Sets a label.
@@ -80,7 +69,7 @@ impl Edit {
 
     /// For a unit test: the changes so far, as one merge patch.
     pub fn patch(&self) -> Value {
-        let Sink::Kept(patches) = &*self.0 else { return json!({}) };
+        let PatchSink::Kept(patches) = &*self.0 else { return json!({}) };
         patches.lock().iter().fold(json!({}), |all, next| {
             patch::compose(&all, next).unwrap_or_else(|| {
                 let mut all = all.clone();
@@ -97,19 +86,8 @@ impl Edit {
     }
 
     fn push(&self, change: Value) -> &Self {
-        match &*self.0 {
-            Sink::Kept(patches) => patches.lock().push(change),
-            Sink::Sent(send) => send(change),
-        }
+        self.0.push(change);
         self
-    }
-
-    pub(crate) fn sent_to(send: impl Fn(Value) + Send + Sync + 'static) -> Self {
-        Self(Arc::new(Sink::Sent(Box::new(send))))
-    }
-
-    pub(crate) fn take(&self) -> Vec<Value> {
-        if let Sink::Kept(patches) = &*self.0 { std::mem::take(&mut patches.lock()) } else { Vec::new() }
     }
 }
 
@@ -127,8 +105,8 @@ impl Extract for Edit {
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
         match &context.0.admission {
-            Some(admission) => Ok(admission.edit.clone()),
-            None => Ok(context.visit()?.0.edit.clone()),
+            Some(admission) => Ok(Self(admission.edit.clone())),
+            None => Ok(Self(context.visit()?.0.edit.clone())),
         }
     }
 }

@@ -116,7 +116,7 @@ impl Extract for Events {
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
         Ok(Self {
-            sink: Sink::Cluster(context.engine()?.poster.clone()),
+            sink: Sink::Cluster(context.cluster()?.poster.clone()),
             subject: context.subject().map(Subject::of),
             scrubber: Arc::new(context.scrubber()),
         })

@@ -94,7 +94,7 @@ impl<F: IndexFn> Extract for Index<F> {
     }
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
-        let table = context.engine()?.blueprint.indexes.get(&TypeId::of::<F>()).cloned();
+        let table = context.cluster()?.indexes.get(&TypeId::of::<F>()).cloned();
         let table = table.and_then(|table| (table as Arc<dyn Any + Send + Sync>).downcast().ok());
         table.map(Self).ok_or_else(|| undeclared("Index"))
     }

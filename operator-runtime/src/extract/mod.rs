@@ -45,6 +45,6 @@ impl Extract for kube::Client {
     }
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
-        Ok(context.engine()?.api.client().clone())
+        Ok(context.cluster()?.api.client().clone())
     }
 }

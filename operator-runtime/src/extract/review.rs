@@ -1,13 +1,8 @@
-use std::sync::Arc;
-
 use anyhow::Context as _;
 use operator_core::admission::Operation;
-use parking_lot::Mutex;
 
 use super::{Context, Extract, Needs};
-
-/// The server passes on no more than this.
-const MOST_WARNINGS: usize = 64;
+use crate::handler::ReviewData;
 
 /// The request that `on::validate` or `on::mutate` is asked about.
 ///
@@ -23,63 +18,55 @@ const MOST_WARNINGS: usize = 64;
 /// ```
 #[derive(Clone, Debug, Default)]
 pub struct Review {
-    operation: Operation,
-    user: String,
-    groups: Vec<String>,
-    dry_run: bool,
-    warnings: Arc<Mutex<Vec<String>>>,
+    data: ReviewData,
 }
 
 impl Review {
     /// For a unit test.
     pub fn new(operation: Operation, user: impl Into<String>) -> Self {
-        Self { operation, user: user.into(), ..Self::default() }
+        Self { data: ReviewData { operation, user: user.into(), ..ReviewData::default() } }
     }
 
     /// For a unit test: the user is in these groups.
     #[must_use]
     pub fn with_groups(self, groups: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self { groups: groups.into_iter().map(Into::into).collect(), ..self }
+        Self { data: ReviewData { groups: groups.into_iter().map(Into::into).collect(), ..self.data } }
     }
 
     /// For a unit test: the request is, or is not, a dry run.
     #[must_use]
     pub fn with_dry_run(self, dry_run: bool) -> Self {
-        Self { dry_run, ..self }
+        Self { data: ReviewData { dry_run, ..self.data } }
     }
 
     /// What the request does.
     pub fn operation(&self) -> Operation {
-        self.operation
+        self.data.operation
     }
 
     /// Who asks.
     pub fn user(&self) -> &str {
-        &self.user
+        &self.data.user
     }
 
     /// That user's groups.
     pub fn groups(&self) -> &[String] {
-        &self.groups
+        &self.data.groups
     }
 
     /// Whether nothing will be stored. A handler with `side_effects = true` must then have none.
     pub fn dry_run(&self) -> bool {
-        self.dry_run
+        self.data.dry_run
     }
 
     /// Shows the user a warning, whether or not the request is allowed.
     pub fn warn(&self, warning: impl std::fmt::Display) {
-        let mut warnings = self.warnings.lock();
-        if warnings.len() < MOST_WARNINGS {
-            // It travels in an HTTP header.
-            warnings.push(warning.to_string().replace(char::is_control, " "));
-        }
+        self.data.warn(&warning.to_string());
     }
 
     /// The warnings so far.
     pub fn warnings(&self) -> Vec<String> {
-        self.warnings.lock().clone()
+        self.data.warnings.lock().clone()
     }
 }
 
@@ -89,12 +76,8 @@ impl Extract for Review {
     }
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
-        Ok(context
-            .0
-            .admission
-            .as_ref()
-            .context("only `on::validate` and `on::mutate` have a `Review`")?
-            .review
-            .clone())
+        let admission =
+            context.0.admission.as_ref().context("only `on::validate` and `on::mutate` have a `Review`")?;
+        Ok(Self { data: admission.review.clone() })
     }
 }

@@ -43,10 +43,6 @@ impl Stop {
         let token = CancellationToken::new();
         (Self(token.clone()), move || token.cancel())
     }
-
-    pub(crate) fn from(token: CancellationToken) -> Self {
-        Self(token)
-    }
 }
 
 impl Extract for Stop {
@@ -55,6 +51,6 @@ impl Extract for Stop {
     }
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
-        Ok(context.0.stop.clone())
+        Ok(Self(context.0.stop.clone()))
     }
 }

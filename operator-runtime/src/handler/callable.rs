@@ -10,7 +10,8 @@ use std::{
 use futures::future::BoxFuture;
 use serde_json::Value;
 
-use crate::{error::short_name, extract::Context};
+use super::Context;
+use crate::error::short_name;
 
 /// What a handler returned, whatever its type.
 #[derive(Default)]

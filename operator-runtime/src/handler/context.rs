@@ -4,26 +4,33 @@ use std::sync::Arc;
 
 use anyhow::{Context as _, Result};
 use operator_core::{
-    diff::Change,
     object::Object,
-    plan::{Cause, Run},
+    plan::{Fault, Run},
     redact::Scrubber,
 };
 use serde_json::Value;
 use tokio::sync::{mpsc, oneshot};
+use tokio_util::sync::CancellationToken;
 
-use super::States;
+use super::{Admission, PatchSink, States};
 use crate::{
-    clock,
-    cluster::Watched,
+    cluster::{Cluster, Resource},
     decode::Erased,
-    engine::Engine,
-    extract::{Edit, Review, Stop},
     metrics::HandlerLabels,
     ownership::Term,
-    registry::Function,
     store::{Memos, OwnWrites, Slot},
 };
+
+/// Called after each handler call, with its fault if it had one.
+pub(crate) type CallHook = Arc<dyn Fn(&Context, Option<&Fault>) + Send + Sync>;
+
+/// What a running operator gives to every handler call.
+#[derive(Clone)]
+pub(crate) struct Env {
+    pub(crate) cluster: Arc<Cluster>,
+    pub(crate) states: States,
+    pub(crate) on_call: Option<CallHook>,
+}
 
 /// One call of one handler; what [`Extract`](super::Extract) builds from.
 #[derive(Clone)]
@@ -32,12 +39,13 @@ pub struct Context(pub(crate) Arc<Call>);
 #[derive(Clone)]
 pub(crate) struct Call {
     /// `None` while logging in.
-    pub(crate) engine: Option<Arc<Engine>>,
+    pub(crate) cluster: Option<Arc<Cluster>>,
     pub(crate) states: States,
+    pub(crate) on_call: Option<CallHook>,
     pub(crate) key: Arc<str>,
     pub(crate) labels: Arc<HandlerLabels>,
     pub(crate) run: Run,
-    pub(crate) stop: Stop,
+    pub(crate) stop: CancellationToken,
     /// The first parameter.
     pub(crate) decoded: Erased,
     pub(crate) visit: Option<Visit>,
@@ -50,7 +58,7 @@ pub(crate) struct Visit {
     pub(crate) slot: Arc<Slot>,
     pub(crate) term: Arc<Term>,
     pub(crate) object: Arc<Object>,
-    pub(crate) edit: Edit,
+    pub(crate) edit: Arc<PatchSink>,
     pub(crate) memos: Option<Memos>,
     pub(crate) own_writes: Option<OwnWrites>,
     /// To the worker that holds the object; a daemon has none.
@@ -84,39 +92,13 @@ impl Context {
         &self.0.key
     }
 
-    /// For a call that holds no object: one for the process, an index or a map.
-    pub(crate) fn detached(engine: &Arc<Engine>, function: &Function, decoded: Option<Erased>) -> Call {
-        Call {
-            engine: Some(engine.clone()),
-            ..Self::with_stop(engine.states.clone(), function, decoded, Stop::from(engine.stopping.clone()))
-        }
+    pub(crate) fn cluster(&self) -> Result<&Arc<Cluster>> {
+        self.0.cluster.as_ref().context("there is no cluster to talk to before logging in")
     }
 
-    pub(crate) fn bare(states: States, function: &Function, decoded: Option<Erased>) -> Call {
-        Self::with_stop(states, function, decoded, Stop::default())
-    }
-
-    fn with_stop(states: States, function: &Function, decoded: Option<Erased>, stop: Stop) -> Call {
-        Call {
-            engine: None,
-            states,
-            key: function.handler.key.clone(),
-            labels: function.labels.clone(),
-            run: Run::unplanned(0, Cause::Process, clock::now(), function.handler.retry.timeout),
-            stop,
-            decoded: decoded.unwrap_or_else(|| Erased::new(Arc::new(()))),
-            visit: None,
-            admission: None,
-        }
-    }
-
-    pub(crate) fn engine(&self) -> Result<&Arc<Engine>> {
-        self.0.engine.as_ref().context("there is no cluster to talk to before logging in")
-    }
-
-    pub(crate) fn visit(&self) -> Result<(&Visit, &Watched)> {
+    pub(crate) fn visit(&self) -> Result<(&Visit, &Resource)> {
         let visit = self.0.visit.as_ref().context("this extractor needs an object, and the call has none")?;
-        Ok((visit, &self.engine()?.blueprint.resources[visit.slot.resource]))
+        Ok((visit, &self.cluster()?.resources[visit.slot.resource]))
     }
 
     /// Knows the secret values of the call's object.
@@ -147,15 +129,4 @@ impl From<Call> for Context {
 pub(crate) fn undeclared(extractor: &str) -> anyhow::Error {
     crate::Permanent::new(format!("`{extractor}` was not declared; call its `declare` from your extractor's"))
         .into()
-}
-
-/// The part of a call that is about an admission request.
-pub(crate) struct Admission {
-    /// The object as it would be; for a deletion, as it is.
-    pub(crate) object: Object,
-    pub(crate) old: Option<Object>,
-    pub(crate) changes: Vec<Change>,
-    pub(crate) edit: Edit,
-    pub(crate) review: Review,
-    pub(crate) scrubber: Scrubber,
 }

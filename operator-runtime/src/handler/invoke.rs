@@ -1,9 +1,6 @@
 //! The boundary to user code: panics, time limits and errors all become a [`Fault`].
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use operator_core::{
     failure::{Cause, Failure, Policy},
@@ -13,30 +10,29 @@ use operator_core::{
     time::rounded,
 };
 
-use super::callable::{Callable, Returned};
+use super::{
+    Context,
+    callable::{Callable, Returned},
+};
 use crate::{
     Permanent, Temporary, Waiting,
-    extract::Context,
     panic::{self, Isolated},
 };
 
 const MESSAGE_LIMIT: usize = 4096;
 
-/// Called after each handler call, with its fault if it had one.
-pub(crate) type CallHook = Arc<dyn Fn(&Context, Option<&Fault>) + Send + Sync>;
-
 pub(crate) async fn invoke(function: &Callable, context: &Context) -> Result<Returned, Fault> {
     let began = Instant::now();
     let result = call(function, context).await;
-    if let Some(engine) = &context.0.engine {
+    if let Some(cluster) = &context.0.cluster {
         let outcome = match result.as_ref().map_err(|fault| fault.kind) {
             Ok(_) => "success",
             Err(FaultKind::Waiting(_)) => "waiting",
             Err(FaultKind::Permanent) => "permanent",
             Err(_) => "error",
         };
-        engine.api.metrics.ran(&context.0.labels, outcome, began.elapsed());
-        if let Some(on_call) = &engine.on_call {
+        cluster.api.metrics.ran(&context.0.labels, outcome, began.elapsed());
+        if let Some(on_call) = &context.0.on_call {
             on_call(context, result.as_ref().err());
         }
     }

@@ -1,18 +1,22 @@
 //! The boundary to user code: what a handler is given, how it is called, and what comes back.
 
+mod admission;
 #[doc(hidden)]
 pub(crate) mod callable;
 mod context;
 mod invoke;
 mod needs;
+mod patches;
 mod states;
 
+pub(crate) use self::{
+    admission::{Admission, ReviewData},
+    context::{Call, CallHook, Checkpoint, Env, Errand, Visit, undeclared},
+    invoke::{invoke, span},
+    patches::PatchSink,
+    states::States,
+};
 pub use self::{
     context::Context,
     needs::{Extract, Needs},
-};
-pub(crate) use self::{
-    context::{Admission, Call, Checkpoint, Errand, Visit, undeclared},
-    invoke::{CallHook, invoke, span},
-    states::States,
 };

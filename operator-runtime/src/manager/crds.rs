@@ -8,19 +8,19 @@ use crate::{
     Error,
     client::{self, Verb},
     clock,
-    engine::Engine,
+    cluster::Cluster,
     manifests::Crd,
 };
 
 const ESTABLISH_POLL: Duration = Duration::from_millis(100);
 
 /// Applies each CRD, and waits a little for it to be served.
-pub(crate) async fn install(engine: &Engine, crds: &[Crd]) -> Result<(), Error> {
-    let give_up_at = engine.config.give_up_after.map(|limit| clock::now() + limit);
+pub(crate) async fn install(cluster: &Cluster, crds: &[Crd]) -> Result<(), Error> {
+    let give_up_at = cluster.config.give_up_after.map(|limit| clock::now() + limit);
     for Crd { name, id, value } in crds {
         let path = format!("{CRDS}/{name}");
         for failures in 1.. {
-            let Err(failure) = engine.api.write(Verb::Apply, &path, value).await else { break };
+            let Err(failure) = cluster.api.write(Verb::Apply, &path, value).await else { break };
             let problem = format!("cannot install the CRD {name}: {failure}");
             if matches!(failure.policy(), Policy::GiveUp | Policy::Hold)
                 || give_up_at.is_some_and(|time| time <= clock::now())
@@ -28,11 +28,11 @@ pub(crate) async fn install(engine: &Engine, crds: &[Crd]) -> Result<(), Error> 
                 return Err(Error::Startup(problem));
             }
             tracing::warn!("{problem}; retrying");
-            engine.health.starting(problem);
+            cluster.health.starting(problem);
             tokio::time::sleep(Backoff::CONNECTION.delay(failures, name)).await;
         }
         for _ in 0..50 {
-            if client::is_served(&engine.api, id).await {
+            if client::is_served(&cluster.api, id).await {
                 break;
             }
             tokio::time::sleep(ESTABLISH_POLL).await;

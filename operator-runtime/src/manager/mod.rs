@@ -13,14 +13,14 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     Error,
     client::{self, Api, auth::Environment},
+    cluster::Cluster,
     config::Config,
     election,
-    engine::Engine,
     error::broken,
-    handler::{CallHook, States},
+    handler::{CallHook, Env, States},
     health::Health,
     login, manifests,
-    registry::Blueprint,
+    registry::Registry,
     server, watch,
     webhook::Webhooks,
     worker,
@@ -43,7 +43,7 @@ pub(crate) struct Hooks {
     pub(crate) on_start: Option<StartHook>,
 }
 
-type StartHook = Box<dyn FnOnce(&Arc<Engine>) + Send + Sync>;
+type StartHook = Box<dyn FnOnce(&Arc<Cluster>, &Registry) + Send + Sync>;
 
 /// Runs an operator until `stop` completes.
 pub(crate) async fn run(
@@ -54,8 +54,8 @@ pub(crate) async fn run(
     stop: impl Future<Output = ()>,
 ) -> Result<(), Error> {
     config.check()?;
-    let blueprint = Blueprint::new(&config)?;
-    blueprint.check_states(&states)?;
+    let registry = Registry::new(&config)?;
+    registry.check_states(&states)?;
     let crds = if config.install_crds { manifests::crds(&config)? } else { Vec::new() };
     let health = Health::new();
     let server = server::serve(&health, config.health)?;
@@ -64,46 +64,55 @@ pub(crate) async fn run(
         Connection::Given(client) => Api::new(client, None, &config.name),
         Connection::Found(environment) => {
             let session = tokio::select! {
-                session = login::log_in(&blueprint, &states, environment) => session?,
+                session = login::log_in(&registry, &states, environment) => session?,
                 () = &mut stop => return Ok(()),
             };
             Api::new(session.client(), Some(session), &config.name)
         }
     };
-    for function in blueprint.functions() {
+    for function in registry.functions() {
         api.metrics.register(&function.labels);
     }
-    let engine = Engine::new(blueprint, config, api, states, health, hooks.on_call);
+    let cluster = Arc::new(Cluster::new(
+        registry.name.clone(),
+        config,
+        api,
+        registry.resources(),
+        registry.indexes(),
+        health,
+    ));
     if let Some(server) = &server {
-        server.attach(&engine);
+        server.attach(&cluster);
     }
     if let Some(on_start) = hooks.on_start {
-        on_start(&engine);
+        on_start(&cluster, &registry);
     }
-    Manager { engine }.run(crds, stop).await
+    let env = Env { cluster, states, on_call: hooks.on_call };
+    Manager { env, registry: Arc::new(registry) }.run(crds, stop).await
 }
 
 struct Manager {
-    engine: Arc<Engine>,
+    env: Env,
+    registry: Arc<Registry>,
 }
 
 /// Ends the tasks and frees what they held, even if `run` is dropped half-way.
 impl Drop for Manager {
     fn drop(&mut self) {
-        let engine = &self.engine;
-        engine.stopping.cancel();
-        engine.tenure.terms().iter().for_each(|term| term.halt());
-        engine.blueprint.resources.iter().for_each(|resource| resource.store.clear());
-        engine.states.clear();
+        let cluster = &self.env.cluster;
+        cluster.stopping.cancel();
+        cluster.tenure.terms().iter().for_each(|term| term.halt());
+        cluster.resources.iter().for_each(|resource| resource.store.clear());
+        self.env.states.clear();
     }
 }
 
 impl Manager {
     async fn run(&self, crds: Vec<manifests::Crd>, stop: impl Future<Output = ()>) -> Result<(), Error> {
         // First up and last down: a list, a startup handler or a handler's last write may need them.
-        let mut webhooks = Webhooks::new(&self.engine)?;
+        let mut webhooks = Webhooks::new(&self.env, &self.registry)?;
         let result = self.serve(&mut webhooks, crds, stop).await;
-        self.engine.stopping.cancel();
+        self.env.cluster.stopping.cancel();
         webhooks.stop().await;
         result
     }
@@ -115,28 +124,30 @@ impl Manager {
         stop: impl Future<Output = ()>,
     ) -> Result<(), Error> {
         let mut stop = pin!(stop);
+        let Self { env, registry } = self;
+        let cluster = &env.cluster;
         // Each of these ends only with a reason to stop the operator.
         let mut services = JoinSet::new();
         services.spawn(
-            self.with(|engine| async move { engine.health.supervise(engine.config.give_up_after).await }),
+            self.with(|cluster| async move { cluster.health.supervise(cluster.config.give_up_after).await }),
         );
-        services.spawn(self.with(|engine| async move {
-            forever(client::announce(&engine.api, &engine.known_as).await).await
+        services.spawn(self.with(|cluster| async move {
+            forever(client::announce(&cluster.api, &cluster.known_as).await).await
         }));
         let (mut poster, closing) = (JoinSet::new(), CancellationToken::new());
         let closed = closing.clone();
-        poster.spawn(self.with(|engine| async move {
-            engine.poster.run(&engine.api, engine.blueprint.name.as_str(), &closed).await
+        poster.spawn(self.with(|cluster| async move {
+            cluster.poster.run(&cluster.api, cluster.name.as_str(), &closed).await
         }));
 
         let mut terms = JoinSet::new();
         let start_up = async {
             webhooks.start(&mut crds).await?;
-            crds::install(&self.engine, &crds).await?;
-            process::start_up(&self.engine).await?;
+            crds::install(cluster, &crds).await?;
+            process::start_up(env, registry).await?;
             // Before the watches, or their first lists would be made in vain.
             let (begun, first_try) = oneshot::channel();
-            terms.spawn(election::run(self.engine.clone(), begun));
+            terms.spawn(election::run(cluster.clone(), begun));
             let _ = first_try.await;
             Ok::<_, Error>(())
         };
@@ -145,20 +156,18 @@ impl Manager {
             error = first_error(&mut services) => return Err(error),
             () = &mut stop => return Ok(()),
         }
-        for (index, resource) in self.engine.blueprint.resources.iter().enumerate() {
-            self.engine.health.watch(resource.id.to_string());
-            services.spawn(watch::supervise(self.engine.clone(), index));
+        for resource in &cluster.resources {
+            cluster.health.watch(resource.id.to_string());
+            services.spawn(watch::supervise(env.clone(), registry.clone(), resource.index));
         }
-        services.spawn(self.with(|engine| async move { engine.queue.ring_alarms().await }));
-        services.spawn(self.with(|engine| async move { process::answer_probes(engine).await }));
+        services.spawn(self.with(|cluster| async move { cluster.queue.ring_alarms().await }));
+        services.spawn(process::answer_probes(env.clone(), registry.clone()));
         let mut workers: JoinSet<()> =
-            (0..self.engine.config.concurrency).map(|_| worker::work(self.engine.clone())).collect();
-        self.engine.health.started();
-        let resources: Vec<_> =
-            self.engine.blueprint.resources.iter().map(|resource| resource.id.to_string()).collect();
-        let namespaces = Some(self.engine.config.namespaces.join(", ")).filter(|names| !names.is_empty());
-        let (operator, namespaces) =
-            (self.engine.blueprint.name.as_str(), namespaces.as_deref().unwrap_or("all"));
+            (0..cluster.config.concurrency).map(|_| worker::work(env.clone(), registry.clone())).collect();
+        cluster.health.started();
+        let resources: Vec<_> = cluster.resources.iter().map(|resource| resource.id.to_string()).collect();
+        let namespaces = Some(cluster.config.namespaces.join(", ")).filter(|names| !names.is_empty());
+        let (operator, namespaces) = (cluster.name.as_str(), namespaces.as_deref().unwrap_or("all"));
         let watching = (!resources.is_empty()).then(|| resources.join(", "));
         tracing::info!(operator, watching, namespaces, "running");
 
@@ -171,25 +180,25 @@ impl Manager {
         self.wind_down(terms).await;
         workers.abort_all();
         // Not sooner: the handlers' last writes may have had to pass our own webhooks.
-        self.engine.health.webhooks.lock().serving = false;
-        process::clean_up(&self.engine).await;
+        cluster.health.webhooks.lock().serving = false;
+        process::clean_up(env, registry).await;
         closing.cancel();
         let _ = timeout(EVENTS_AT_EXIT, poster.join_all()).await;
         result
     }
 
-    fn with<F>(&self, task: impl FnOnce(Arc<Engine>) -> F) -> F {
-        task(self.engine.clone())
+    fn with<F>(&self, task: impl FnOnce(Arc<Cluster>) -> F) -> F {
+        task(self.env.cluster.clone())
     }
 
     /// Lets running handlers end and their outcomes land, for as long as the grace period allows.
     async fn wind_down(&self, mut terms: JoinSet<Result<(), Error>>) {
-        let grace = self.engine.config.grace_period;
+        let grace = self.env.cluster.config.grace_period;
         tracing::info!("stopping; running handlers have {}", rounded(grace));
-        self.engine.health.starting("stopping".into());
-        self.engine.stopping.cancel();
+        self.env.cluster.health.starting("stopping".into());
+        self.env.cluster.stopping.cancel();
         let _ = timeout(grace.saturating_add(HANDOVER), terms.join_next()).await;
-        self.engine.tenure.terms().iter().for_each(|term| term.halt());
+        self.env.cluster.tenure.terms().iter().for_each(|term| term.halt());
     }
 }
 

@@ -12,10 +12,8 @@ use tracing::Instrument;
 
 use crate::{
     Error, clock,
-    engine::Engine,
-    extract::Context,
-    handler::{Call, callable::Returned, invoke},
-    registry::{Function, registration::Attribute},
+    handler::{Call, Env, callable::Returned, invoke},
+    registry::{Function, Registry, registration::Attribute},
 };
 
 const CLEANUP_TIMEOUT: Duration = Duration::from_secs(10);
@@ -27,19 +25,22 @@ async fn call(function: &Function, call: Call) -> Result<Returned, Fault> {
 }
 
 /// Runs the startup handlers in order, each until it succeeds or fails for good.
-pub(crate) async fn start_up(engine: &Arc<Engine>) -> Result<(), Error> {
-    for function in engine.blueprint.process_handlers(Attribute::Startup) {
+pub(crate) async fn start_up(env: &Env, registry: &Registry) -> Result<(), Error> {
+    for function in registry.process_handlers(Attribute::Startup) {
         let (key, retry) = (&*function.handler.key, &function.handler.retry);
-        let mut next = Context::detached(engine, function, None);
+        let mut next = function.call_in(env, None);
         next.run.time_limit = retry.timeout.into_iter().chain(retry.deadline).min();
         loop {
             let fault = match call(function, next.clone()).await {
                 Ok(returned) => {
-                    break returned.value.into_iter().for_each(|state| engine.states.insert(state.into()));
+                    if let Some(state) = returned.value {
+                        env.states.insert(state.into());
+                    }
+                    break;
                 }
                 Err(fault) => fault,
             };
-            engine.health.starting(format!("{key}: {}", fault.message));
+            env.cluster.health.starting(format!("{key}: {}", fault.message));
             match next.run.retry_in(&function.handler, &fault, clock::now()) {
                 Some(wait) => {
                     if matches!(fault.kind, FaultKind::Waiting(_)) {
@@ -65,9 +66,9 @@ pub(crate) async fn start_up(engine: &Arc<Engine>) -> Result<(), Error> {
     Ok(())
 }
 
-pub(crate) async fn clean_up(engine: &Arc<Engine>) {
-    for function in engine.blueprint.process_handlers(Attribute::Cleanup) {
-        let mut once = Context::detached(engine, function, None);
+pub(crate) async fn clean_up(env: &Env, registry: &Registry) {
+    for function in registry.process_handlers(Attribute::Cleanup) {
+        let mut once = function.call_in(env, None);
         once.run.time_limit.get_or_insert(CLEANUP_TIMEOUT);
         if let Err(fault) = call(function, once).await {
             tracing::warn!(handler = &*function.handler.key, "failed: {}", fault.message);
@@ -76,26 +77,20 @@ pub(crate) async fn clean_up(engine: &Arc<Engine>) {
 }
 
 /// Calls the probes whenever `/healthz` is asked for.
-pub(crate) async fn answer_probes(engine: Arc<Engine>) -> ! {
+pub(crate) async fn answer_probes(env: Env, registry: Arc<Registry>) -> Error {
+    let cluster = &env.cluster;
     loop {
-        engine.health.probes_wanted().await;
-        let ready = |function: &&Function| {
-            engine
-                .blueprint
-                .sources_of(function)
-                .iter()
-                .all(|index| engine.blueprint.resources[*index].is_complete())
-        };
-        let probes =
-            engine.blueprint.process_handlers(Attribute::Probe).filter(ready).map(|function| async {
-                let mut once = Context::detached(&engine, function, None);
-                once.run.time_limit.get_or_insert(PROBE_TIMEOUT);
-                let value = call(function, once)
-                    .await
-                    .map(|returned| returned.json.and_then(Result::ok).unwrap_or_default());
-                (&*function.handler.name, value.unwrap_or_else(|fault| json!({"error": fault.message})))
-            });
-        let objects: usize = engine.blueprint.resources.iter().map(|resource| resource.store.len()).sum();
-        engine.health.probed(objects, join_all(probes).await.into_iter().collect::<Value>());
+        cluster.health.probes_wanted().await;
+        let ready = |function: &&Function| cluster.have_synced(&registry.sources_of(function));
+        let probes = registry.process_handlers(Attribute::Probe).filter(ready).map(|function| async {
+            let mut once = function.call_in(&env, None);
+            once.run.time_limit.get_or_insert(PROBE_TIMEOUT);
+            let value = call(function, once)
+                .await
+                .map(|returned| returned.json.and_then(Result::ok).unwrap_or_default());
+            (&*function.handler.name, value.unwrap_or_else(|fault| json!({"error": fault.message})))
+        });
+        let objects: usize = cluster.resources.iter().map(|resource| resource.store.len()).sum();
+        cluster.health.probed(objects, join_all(probes).await.into_iter().collect::<Value>());
     }
 }

@@ -3,11 +3,11 @@
 use operator_core::{name::OperatorName, patch, rbac};
 use serde_json::{Value, json};
 
-use super::permissions::Permissions;
+use super::rbac::Permissions;
 use crate::{
     Error,
     config::{Address, Config, DEFAULT_PORT},
-    registry::Blueprint,
+    registry::Registry,
 };
 
 const RBAC: &str = "rbac.authorization.k8s.io";
@@ -53,12 +53,8 @@ pub(crate) fn access(operator: &OperatorName, own_namespace: &str, permissions: 
 }
 
 /// The Service, if there are webhooks, and the Deployment.
-pub(crate) fn workload(
-    blueprint: &Blueprint,
-    config: &Config,
-    rollout: &Rollout,
-) -> Result<Vec<Value>, Error> {
-    let (operator, namespace) = (&blueprint.name, config.printed_namespace());
+pub(crate) fn workload(registry: &Registry, config: &Config, rollout: &Rollout) -> Result<Vec<Value>, Error> {
+    let (operator, namespace) = (&registry.name, config.printed_namespace());
     let health_port = match config.health {
         Address::Default => DEFAULT_PORT,
         Address::Given(address) if address.ip().is_unspecified() && address.port() != 0 => address.port(),
@@ -68,7 +64,7 @@ pub(crate) fn workload(
             ));
         }
     };
-    let service = config.webhooks.service_in_a_pod(blueprint, namespace)?;
+    let service = config.webhooks.service_in_a_pod(registry, namespace)?;
     let probe = |path: &str| json!({"httpGet": {"path": path, "port": "health"}, "periodSeconds": 5, "timeoutSeconds": 3});
     let ports =
         [("health", health_port)].into_iter().chain(service.as_ref().map(|(_, port)| ("webhooks", *port)));

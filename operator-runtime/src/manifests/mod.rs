@@ -3,6 +3,7 @@
 mod crd;
 mod deployment;
 pub(crate) mod permissions;
+mod rbac;
 mod webhooks;
 
 pub(crate) use crd::{Crd, crds};

@@ -1,58 +1,28 @@
 //! The least that an operator must be allowed. `rbac` prints it, and `doctor` checks it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use operator_core::{
     lease::Mode,
     plan::Kind,
-    rbac::{BuiltIn, Permission},
+    rbac::BuiltIn,
+    resource::{ResourceId, Served},
 };
 
+use super::rbac::{CRDS, Permissions, Rule};
 use crate::{
     Error, EventPolicy,
-    cluster::Watched,
+    cluster::ResourceSpec,
     config::Config,
     extract::Needs,
-    registry::{Blueprint, Function, rbac::GRANTS},
+    registry::{Function, Functions, Registry, rbac::GRANTS},
 };
-
-pub(crate) struct Permissions {
-    /// Each with what it is for.
-    pub(crate) needed: BTreeMap<Permission, String>,
-    /// What could not be worked out.
-    pub(crate) warnings: BTreeSet<String>,
-}
-
-/// Some verbs on one resource.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Rule<'a> {
-    pub(crate) namespace: Option<&'a str>,
-    pub(crate) group: &'a str,
-    pub(crate) resource: &'a str,
-    pub(crate) name: Option<&'a str>,
-}
-
-impl Permissions {
-    pub(crate) fn add(&mut self, rule: Rule<'_>, verbs: &[&str], why: &str) {
-        for verb in verbs {
-            let permission = Permission {
-                namespace: rule.namespace.map(str::to_owned),
-                group: rule.group.into(),
-                resource: rule.resource.into(),
-                name: rule.name.map(str::to_owned),
-                verb: (*verb).into(),
-            };
-            if !self.needed.keys().any(|known| known.covers(&permission)) {
-                self.needed.retain(|known, _| !permission.covers(known));
-                self.needed.insert(permission, why.into());
-            }
-        }
-    }
-}
 
 struct Survey<'a> {
     config: &'a Config,
-    blueprint: &'a Blueprint,
+    registry: &'a Registry,
+    /// What discovery says, if there is a cluster to ask.
+    discovered: &'a HashMap<ResourceId, Served>,
     /// What each `#[rbac]` declares, by module and function.
     declared: Vec<(&'static str, &'static str, Needs)>,
     found: Permissions,
@@ -67,8 +37,9 @@ struct Shape {
 
 pub(crate) fn needed(
     config: &Config,
-    blueprint: &Blueprint,
+    registry: &Registry,
     own_namespace: &str,
+    discovered: &HashMap<ResourceId, Served>,
 ) -> Result<Permissions, Error> {
     let declared = GRANTS.iter().filter(|grant| config.selects(grant.module)).map(|grant| {
         let mut needs = Needs::default();
@@ -78,8 +49,8 @@ pub(crate) fn needed(
     let mut declared: Vec<_> = declared.collect();
     declared.sort_by_key(|(module, function, _)| (*module, *function));
     let found = Permissions { needed: BTreeMap::new(), warnings: BTreeSet::new() };
-    let mut survey = Survey { config, blueprint, declared, found };
-    blueprint.resources.iter().for_each(|watched| survey.resource(watched));
+    let mut survey = Survey { config, registry, discovered, declared, found };
+    registry.by_resource.iter().for_each(|functions| survey.resource(functions));
     survey.declarations();
     survey.events();
     survey.leases(own_namespace);
@@ -87,25 +58,16 @@ pub(crate) fn needed(
         let name = crd.id.to_string();
         survey.found.add(Rule { name: Some(&name), ..CRDS }, &["create", "patch"], "--install-crds");
     }
-    config.webhooks.permissions(blueprint, own_namespace, &mut survey.found)?;
+    config.webhooks.permissions(registry, own_namespace, &mut survey.found)?;
     Ok(survey.found)
 }
-
-pub(crate) const CRDS: Rule<'static> = Rule {
-    namespace: None,
-    group: "apiextensions.k8s.io",
-    resource: "customresourcedefinitions",
-    name: None,
-};
 
 impl Survey<'_> {
     fn shape(&self, group: &str, plural: &str) -> Shape {
         let is_it = |id: &operator_core::resource::ResourceId| (&*id.group, &*id.plural) == (group, plural);
         let known =
             |namespaced, status| Shape { namespaced: Some(namespaced), status_subresource: Some(status) };
-        if let Some(served) =
-            self.blueprint.resources.iter().find(|watched| is_it(&watched.id)).and_then(Watched::served)
-        {
+        if let Some((_, served)) = self.discovered.iter().find(|(id, _)| is_it(id)) {
             return known(served.namespaced, served.status_subresource);
         }
         if let Some(crd) =
@@ -118,7 +80,7 @@ impl Survey<'_> {
                 .any(|version| version.subresources.as_ref().is_some_and(|all| all.status.is_some()));
             return known(crd.spec.scope == "Namespaced", has_status);
         }
-        let needs = self.blueprint.functions().map(|function| &function.entry.needs);
+        let needs = self.registry.functions().map(|function| &function.entry.needs);
         let mut scopes =
             needs.chain(self.declared.iter().map(|(.., needs)| needs)).flat_map(|needs| &needs.scopes);
         let typed = scopes.find(|(id, _)| is_it(id)).map(|(_, namespaced)| *namespaced);
@@ -146,13 +108,13 @@ impl Survey<'_> {
             .for_each(|namespace| self.found.add(Rule { namespace: Some(namespace), ..rule }, verbs, why));
     }
 
-    fn resource(&mut self, watched: &Watched) {
+    fn resource(&mut self, Functions { spec: watched, handlers, .. }: &Functions) {
         let (group, plural) = (&*watched.id.group, &*watched.id.plural);
         self.grant(group, plural, &["list", "watch"], "the watch");
         if watched.child_label.is_some() {
             self.grant(group, plural, &["get", "create", "patch", "delete"], "`Children`");
         }
-        let any = |test: fn(&Function) -> bool| watched.functions.iter().any(test);
+        let any = |test: fn(&Function) -> bool| handlers.iter().any(test);
         let edits = any(|function| function.entry.needs.bound_to_object.contains(&"Edit"));
         let reports =
             edits || any(|function| function.entry.returns_a_value || function.handler.condition.is_some());
@@ -174,16 +136,15 @@ impl Survey<'_> {
         if reports && subresource != Some(false) {
             self.grant(group, &format!("{plural}/status"), &["patch"], "handlers' results");
         }
-        if marks || reports || (watched.is_handled() && !watched.selector.is_empty()) {
+        if marks || reports || (watched.is_handled() && !watched.server_selector().is_empty()) {
             self.grant(group, plural, &["get"], "reading an object again");
         }
     }
 
     fn declarations(&mut self) {
-        let blueprint = self.blueprint;
-        let of_extractors = blueprint
-            .functions()
-            .map(|function| (function.entry.function, function.entry.needs.rbac.clone()));
+        let registry = self.registry;
+        let of_extractors =
+            registry.functions().map(|function| (function.entry.function, function.entry.needs.rbac.clone()));
         let all: Vec<_> = of_extractors
             .chain(self.declared.iter().map(|(_, function, needs)| (*function, needs.rbac.clone())))
             .collect();
@@ -192,7 +153,7 @@ impl Survey<'_> {
                 self.grant(group, resource, &[verb], &format!("`{function}`"))
             });
         }
-        for entry in blueprint
+        for entry in registry
             .functions()
             .map(|function| &function.entry)
             .filter(|entry| entry.needs.client && entry.needs.rbac.is_empty())
@@ -211,14 +172,14 @@ impl Survey<'_> {
     }
 
     fn events(&mut self) {
-        let posts = self.blueprint.resources.iter().any(Watched::is_handled)
-            || self.blueprint.functions().any(|function| function.entry.needs.events);
+        let posts = self.registry.specs().any(ResourceSpec::is_handled)
+            || self.registry.functions().any(|function| function.entry.needs.events);
         if !posts || self.config.events == EventPolicy::None {
             return;
         }
         let verbs = ["create", "patch"];
         self.grant("", "events", &verbs, "Events");
-        let mut subjects = self.blueprint.functions().filter_map(|function| function.entry.subject.as_ref());
+        let mut subjects = self.registry.functions().filter_map(|function| function.entry.subject.as_ref());
         if subjects.any(|(id, _)| self.shape(&id.group, &id.plural).namespaced == Some(false)) {
             let rule = Rule { namespace: Some("default"), resource: "events", ..Rule::default() };
             self.found.add(rule, &verbs, "Events about cluster-scoped objects");
@@ -239,7 +200,7 @@ impl Survey<'_> {
         self.found.add(rule, &["list", "create"], &why);
         match mode {
             Mode::Leader => {
-                self.found.add(Rule { name: Some(self.blueprint.name.as_str()), ..rule }, &["patch"], &why)
+                self.found.add(Rule { name: Some(self.registry.name.as_str()), ..rule }, &["patch"], &why)
             }
             Mode::Shards(_) => self.found.add(rule, &["patch", "delete"], &why),
         }

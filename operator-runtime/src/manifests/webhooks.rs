@@ -1,23 +1,23 @@
 //! What the webhooks add to `rbac` and `manifests`.
 
-use super::permissions::{CRDS, Permissions, Rule};
+use super::rbac::{CRDS, Permissions, Rule};
 use crate::{
     Error,
     config::webhooks::{Reach, Settings, WEBHOOK_PORT, secret_name},
-    registry::{Blueprint, registration::Attribute},
+    registry::{Registry, registration::Attribute},
 };
 
 impl Settings {
     pub(crate) fn permissions(
         &self,
-        blueprint: &Blueprint,
+        registry: &Registry,
         own_namespace: &str,
         found: &mut Permissions,
     ) -> Result<(), Error> {
-        if blueprint.webhooks.is_empty() {
+        if registry.webhooks.is_empty() {
             return Ok(());
         }
-        let operator = blueprint.name.as_str();
+        let operator = registry.name.as_str();
         let reach = self.reach(operator, own_namespace)?;
         let (name, is_local) = (reach.configuration(operator), matches!(reach, Reach::Url { .. }));
         for (attribute, resource) in [
@@ -26,7 +26,7 @@ impl Settings {
         ] {
             let all = Rule { group: "admissionregistration.k8s.io", resource, ..Rule::default() };
             let own = Rule { name: Some(&name), ..all };
-            let is_used = blueprint.webhooks.iter().any(|function| function.entry.attribute == attribute);
+            let is_used = registry.webhooks.iter().any(|function| function.entry.attribute == attribute);
             if is_used {
                 found.add(all, &["create"], "the webhooks");
                 found.add(own, &["get", "patch"], "the webhooks");
@@ -35,7 +35,7 @@ impl Settings {
                 found.add(own, &["get", "delete"], "removing webhooks that are no longer served");
             }
         }
-        for conversion in &blueprint.conversions {
+        for conversion in &registry.conversions {
             found.add(
                 Rule { name: Some(&conversion.stored.to_string()), ..CRDS },
                 &["get", "patch"],
@@ -44,7 +44,7 @@ impl Settings {
         }
         // A local run looks for the Service too, before it takes over the conversion that `crds` printed.
         if let Reach::Service { namespace, name, .. } = self.service(operator, own_namespace)?
-            && !(is_local && blueprint.conversions.is_empty())
+            && !(is_local && registry.conversions.is_empty())
         {
             let beside = Rule { namespace: Some(&namespace), ..Rule::default() };
             found.add(Rule { resource: "services", name: Some(&name), ..beside }, &["get"], "the webhooks");
@@ -64,10 +64,10 @@ impl Settings {
     /// The name of the Service that a Deployment needs, and the port that it leads to.
     pub(crate) fn service_in_a_pod(
         &self,
-        blueprint: &Blueprint,
+        registry: &Registry,
         own_namespace: &str,
     ) -> Result<Option<(String, u16)>, Error> {
-        if blueprint.webhooks.is_empty() {
+        if registry.webhooks.is_empty() {
             return Ok(None);
         }
         if let Some(folder) = &self.webhook_cert_dir {
@@ -85,7 +85,7 @@ impl Settings {
                 ));
             }
         };
-        match self.reach(blueprint.name.as_str(), own_namespace)? {
+        match self.reach(registry.name.as_str(), own_namespace)? {
             Reach::Url { .. } => {
                 Err(Error::setup("--webhook-url is for a local run; leave it out of `manifests`"))
             }

@@ -1,10 +1,6 @@
 //! Builds the operator's handlers from the registry and its settings. It needs no cluster.
 
-use std::{
-    any::TypeId,
-    collections::{BTreeMap, BTreeSet, HashMap},
-    sync::Arc,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 use operator_core::{
     children::PARENT_LABEL,
@@ -12,11 +8,10 @@ use operator_core::{
     kopf::Marks,
     name::OperatorName,
     nearest::nearest,
-    plan::{Handler, Kind, Rules},
+    plan::{Handler, Rules},
     record,
     redact::Secrecy,
     resource::ResourceId,
-    selector::Selector,
 };
 
 use super::{
@@ -27,25 +22,50 @@ use super::{
 };
 use crate::{
     Error,
-    cluster::{Follower, Watched},
+    cluster::{Indexes, Resource, ResourceSpec},
     config::{Config, is_in_module},
-    store::{AnyIndex, Duties, Store},
+    store::ResourceIndex,
 };
 
-/// Everything that an operator will do.
-pub(crate) struct Blueprint {
+/// A reconciler with a `watches(..)` on some resource.
+pub(crate) struct Follower {
+    /// The reconciler's own resource.
+    pub(crate) resource: ResourceIndex,
+    pub(crate) handler: usize,
+    /// Which of its `watches(..)`.
+    pub(crate) watch: usize,
+}
+
+/// The user's functions for one resource.
+pub(crate) struct Functions {
+    pub(crate) spec: ResourceSpec,
+    /// By [`Handler::tag`].
+    pub(crate) handlers: Vec<Function>,
+    pub(crate) indexers: Vec<Function>,
+    /// The reconcilers that a change of this resource may wake.
+    pub(crate) followers: Vec<Follower>,
+}
+
+impl Functions {
+    pub(crate) fn function(&self, handler: usize) -> &Function {
+        &self.handlers[self.spec.rules.handlers[handler].tag]
+    }
+}
+
+/// An operator's handlers, checked. It never changes.
+pub(crate) struct Registry {
     pub(crate) name: OperatorName,
-    pub(crate) resources: Vec<Watched>,
+    pub(crate) by_resource: Vec<Functions>,
     /// The handlers that are about no object, in order.
     pub(crate) process: Vec<Function>,
     pub(crate) webhooks: Vec<Function>,
     #[cfg_attr(not(feature = "webhooks"), allow(dead_code))]
     pub(crate) conversions: Vec<Conversion>,
-    pub(crate) indexes: HashMap<TypeId, Arc<dyn AnyIndex>>,
+    #[cfg_attr(not(feature = "webhooks"), allow(dead_code))]
     pub(crate) kopf: Option<Marks>,
 }
 
-impl Blueprint {
+impl Registry {
     pub(crate) fn new(config: &Config) -> Result<Self, Error> {
         let name = OperatorName::new(&config.name).map_err(Error::setup)?;
         let mut functions =
@@ -54,7 +74,6 @@ impl Blueprint {
         check::handlers(&functions)?;
         check::fields(&functions, &config.crds)?;
 
-        let indexes = functions.iter().filter_map(|function| function.entry.index.clone()).collect();
         let mut by_resource: BTreeMap<ResourceId, Vec<Function>> = BTreeMap::new();
         let (mut process, mut webhooks) = (Vec::new(), Vec::new());
         for function in functions {
@@ -69,19 +88,38 @@ impl Blueprint {
         }
         let kopf =
             config.kopf.as_ref().map(|names| Marks::new(names, &name)).transpose().map_err(Error::Setup)?;
-        let resources = by_resource.into_iter().map(|(id, functions)| {
-            let mut watched = watched(config, &name, id, functions, &webhooks);
-            watched.rules.kopf.clone_from(&kopf);
-            watched
+        let by_resource = by_resource.into_iter().enumerate().map(|(index, (id, functions))| {
+            let mut functions = for_resource(config, &name, ResourceIndex(index), id, functions, &webhooks);
+            functions.spec.rules.kopf.clone_from(&kopf);
+            functions
         });
-        let (resources, conversions) = (resources.collect(), conversions::plan(&config.crds, &webhooks)?);
-        let mut blueprint = Self { resources, name, process, webhooks, conversions, indexes, kopf };
-        blueprint.link();
-        Ok(blueprint)
+        let by_resource = by_resource.collect();
+        let conversions = conversions::plan(&config.crds, &webhooks)?;
+        let mut registry = Self { by_resource, name, process, webhooks, conversions, kopf };
+        registry.link();
+        Ok(registry)
     }
 
-    pub(crate) fn position(&self, id: &ResourceId) -> Option<usize> {
-        self.resources.iter().position(|resource| resource.id == *id)
+    /// Empty stores, for one cluster.
+    pub(crate) fn resources(&self) -> Vec<Resource> {
+        self.specs().cloned().map(Resource::new).collect()
+    }
+
+    /// Empty index tables, for one cluster.
+    pub(crate) fn indexes(&self) -> Indexes {
+        self.functions().filter_map(|function| function.entry.index).map(|(id, new)| (id, new())).collect()
+    }
+
+    pub(crate) fn specs(&self) -> impl Iterator<Item = &ResourceSpec> {
+        self.by_resource.iter().map(|functions| &functions.spec)
+    }
+
+    pub(crate) fn find(&self, id: &ResourceId) -> Option<&Functions> {
+        self.by_resource.iter().find(|functions| functions.spec.id == *id)
+    }
+
+    fn position(&self, id: &ResourceId) -> Option<ResourceIndex> {
+        self.find(id).map(|functions| functions.spec.index)
     }
 
     pub(crate) fn process_handlers(
@@ -92,54 +130,54 @@ impl Blueprint {
     }
 
     pub(crate) fn functions(&self) -> impl Iterator<Item = &Function> {
-        let for_objects =
-            self.resources.iter().flat_map(|resource| resource.functions.iter().chain(&resource.indexers));
+        let for_objects = self
+            .by_resource
+            .iter()
+            .flat_map(|functions| functions.handlers.iter().chain(&functions.indexers));
         self.process.iter().chain(for_objects).chain(&self.webhooks)
     }
 
     /// The resources that must have been listed before `function` is called.
-    pub(crate) fn sources_of(&self, function: &Function) -> BTreeSet<usize> {
+    pub(crate) fn sources_of(&self, function: &Function) -> Vec<ResourceIndex> {
         let needs = &function.entry.needs;
         let feeds = |indexer: &Function| {
             needs.indexes.iter().any(|(id, _)| indexer.entry.index.as_ref().is_some_and(|(own, _)| own == id))
         };
-        let indexed =
-            (0..self.resources.len()).filter(|index| self.resources[*index].indexers.iter().any(feeds));
-        function.resources().filter_map(|id| self.position(id)).chain(indexed).collect()
+        let indexed = self.by_resource.iter().filter(|functions| functions.indexers.iter().any(feeds));
+        let named = function.resources().filter_map(|id| self.position(id));
+        named.chain(indexed.map(|functions| functions.spec.index)).collect()
     }
 
     /// Tells each resource who needs it.
     fn link(&mut self) {
         let cached = self.functions().flat_map(|function| &function.entry.needs.caches);
         for index in cached.filter_map(|id| self.position(id)).collect::<Vec<_>>() {
-            self.resources[index].cached = true;
+            self.by_resource[index.0].spec.cached = true;
         }
-        for own in 0..self.resources.len() {
-            let resource = &self.resources[own];
+        for own in 0..self.by_resource.len() {
+            let functions = &self.by_resource[own];
             let depends_on: BTreeSet<_> =
-                resource.functions.iter().flat_map(|function| self.sources_of(function)).collect();
-            let children = resource.functions.iter().flat_map(|function| &function.entry.needs.children);
+                functions.handlers.iter().flat_map(|function| self.sources_of(function)).collect();
+            let children = functions.handlers.iter().flat_map(|function| &function.entry.needs.children);
             let child_kinds: BTreeSet<_> = children.filter_map(|id| self.position(id)).collect();
             let mut followed = Vec::new();
-            for handler in 0..resource.rules.handlers.len() {
-                for (watch, related) in resource.function(handler).entry.watches.iter().enumerate() {
-                    followed.extend(
-                        self.position(&related.resource)
-                            .map(|index| (index, Follower { resource: own, handler, watch })),
-                    );
+            for handler in 0..functions.spec.rules.handlers.len() {
+                for (watch, related) in functions.function(handler).entry.watches.iter().enumerate() {
+                    let follower = Follower { resource: functions.spec.index, handler, watch };
+                    followed.extend(self.position(&related.resource).map(|index| (index, follower)));
                 }
             }
             for (index, follower) in followed {
-                self.resources[index].cached = true;
-                self.resources[index].followers.push(follower);
+                self.by_resource[index.0].spec.cached = true;
+                self.by_resource[index.0].followers.push(follower);
             }
-            child_kinds
-                .iter()
-                .for_each(|index| self.resources[*index].child_label = Some(self.name.key(PARENT_LABEL)));
-            self.resources[own].depends_on = depends_on.into_iter().collect();
-            self.resources[own].child_kinds = child_kinds.into_iter().collect();
+            for index in &child_kinds {
+                self.by_resource[index.0].spec.child_label = Some(self.name.key(PARENT_LABEL));
+            }
+            let spec = &mut self.by_resource[own].spec;
+            spec.depends_on = depends_on.into_iter().collect();
+            spec.child_kinds = child_kinds.into_iter().collect();
         }
-        self.resources.iter_mut().enumerate().for_each(|(index, resource)| resource.choose_selector(index));
     }
 }
 
@@ -204,13 +242,14 @@ pub(crate) fn secrecy<'a>(functions: impl Iterator<Item = &'a Function>, resourc
     Secrecy::new(resource, paths.filter_map(|path| path.parse().ok()))
 }
 
-fn watched(
+fn for_resource(
     config: &Config,
     name: &OperatorName,
+    index: ResourceIndex,
     id: ResourceId,
     functions: Vec<Function>,
     webhooks: &[Function],
-) -> Watched {
+) -> Functions {
     let secrecy = secrecy(functions.iter().chain(webhooks), &id);
     let (indexers, mut functions): (Vec<_>, Vec<_>) =
         functions.into_iter().partition(|function| function.entry.index.is_some());
@@ -225,20 +264,15 @@ fn watched(
         secrecy,
         ..Rules::new(name.clone(), handlers.collect())
     };
-    Watched {
+    let spec = ResourceSpec {
+        index,
         id,
-        has_delete_handler: rules.handlers.iter().any(|handler| matches!(handler.kind, Kind::Delete { .. })),
         rules,
-        functions,
-        indexers,
-        followers: Vec::new(),
+        index_filters: indexers.iter().map(|indexer| indexer.handler.filter.clone()).collect(),
         depends_on: Vec::new(),
         child_kinds: Vec::new(),
         cached: false,
         child_label: None,
-        selector: Selector::default(),
-        store: Store::new(0, Duties::default()),
-        served: Default::default(),
-        listed: Default::default(),
-    }
+    };
+    Functions { spec, handlers: functions, indexers, followers: Vec::new() }
 }

@@ -5,7 +5,7 @@ use std::{any::TypeId, collections::HashSet};
 use operator_core::plan::{Kind, Previous};
 
 use super::{
-    Blueprint, Function,
+    Function, Registry,
     registration::{Attribute, Options},
 };
 use crate::{Error, config::CrdSource, extract::Needs, handler::States};
@@ -148,7 +148,7 @@ fn extractors(function: &Function, all: &[Function]) -> Option<String> {
     }
 }
 
-impl Blueprint {
+impl Registry {
     /// Every `State` must be given, or come from an `on::startup` handler that runs earlier.
     pub(crate) fn check_states(&self, given: &States) -> Result<(), Error> {
         let mut known: HashSet<TypeId> = given.types().collect();

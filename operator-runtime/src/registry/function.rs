@@ -3,13 +3,20 @@
 use std::{sync::Arc, time::Duration};
 
 use operator_core::{
-    plan::{Handler, Kind, Period, Retry, Timer},
+    plan::{Cause, Handler, Kind, Period, Retry, Run, Timer},
     resource::ResourceId,
     schedule::Cron,
 };
+use tokio_util::sync::CancellationToken;
 
 use super::registration::{Attribute, Registration};
-use crate::{Error, extract::children::sweep::sweep, handler::callable::callable, metrics::HandlerLabels};
+use crate::{
+    Error, clock,
+    decode::Erased,
+    extract::children::sweep::sweep,
+    handler::{Call, Env, States, callable::callable},
+    metrics::HandlerLabels,
+};
 
 /// A user's function with its final options.
 pub(crate) struct Function {
@@ -54,6 +61,35 @@ impl Function {
         let resource = entry.subject.as_ref().map(|(id, _)| id.to_string()).unwrap_or_default();
         let labels = Arc::new(HandlerLabels { resource, handler: handler.key.to_string() });
         Ok(Self { grace: options.grace.unwrap_or(DAEMON_GRACE), entry, handler, labels })
+    }
+
+    /// A call that is about no stored object. Workers fill in the rest.
+    pub(crate) fn call_in(&self, env: &Env, decoded: Option<Erased>) -> Call {
+        Call {
+            cluster: Some(env.cluster.clone()),
+            on_call: env.on_call.clone(),
+            ..self.call_without_cluster(env.states.clone(), decoded, env.cluster.stopping.clone())
+        }
+    }
+
+    pub(crate) fn call_without_cluster(
+        &self,
+        states: States,
+        decoded: Option<Erased>,
+        stop: CancellationToken,
+    ) -> Call {
+        Call {
+            cluster: None,
+            states,
+            on_call: None,
+            key: self.handler.key.clone(),
+            labels: self.labels.clone(),
+            run: Run::unplanned(0, Cause::Process, clock::now(), self.handler.retry.timeout),
+            stop,
+            decoded: decoded.unwrap_or_else(|| Erased::new(Arc::new(()))),
+            visit: None,
+            admission: None,
+        }
     }
 
     /// The resources that it reads besides its own object.

@@ -14,7 +14,7 @@ pub(crate) mod registration;
 #[doc(hidden)]
 pub(crate) mod returns;
 
-pub(crate) use assemble::Blueprint;
 #[cfg(feature = "webhooks")]
 pub(crate) use assemble::secrecy;
+pub(crate) use assemble::{Functions, Registry};
 pub(crate) use {function::Function, matcher::Judgement};

@@ -23,6 +23,7 @@ use crate::{
 #[linkme::distributed_slice]
 pub static REGISTRY: [fn() -> Registration];
 
+type NewTable = fn() -> Arc<dyn AnyIndex>;
 type Predicate = Arc<dyn Fn(&Erased) -> bool + Send + Sync>;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -110,7 +111,7 @@ pub struct Registration {
     pub(crate) is_typed: bool,
     pub(crate) when: Option<Predicate>,
     pub(crate) watches: Vec<Watch>,
-    pub(crate) index: Option<(TypeId, Arc<dyn AnyIndex>)>,
+    pub(crate) index: Option<(TypeId, NewTable)>,
     pub(crate) needs: Needs,
 }
 
@@ -191,7 +192,7 @@ pub fn when<K: 'static>(entry: &mut Registration, predicate: fn(&K) -> bool) {
 }
 
 pub fn index<F: IndexFn>(entry: &mut Registration) {
-    entry.index = Some((TypeId::of::<F>(), Arc::new(Table::<F::Key, F::Value>::default())));
+    entry.index = Some((TypeId::of::<F>(), || Arc::new(Table::<F::Key, F::Value>::default())));
 }
 
 pub fn declare<E: Extract>(entry: &mut Registration) {

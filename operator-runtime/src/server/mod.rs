@@ -22,8 +22,8 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::{
     Error,
+    cluster::Cluster,
     config::{Address, DEFAULT_PORT},
-    engine::Engine,
     health::Health,
     net::{bind_everywhere, in_a_pod},
 };
@@ -41,12 +41,12 @@ pub(crate) struct Server {
 struct Sources {
     health: Arc<Health>,
     /// Unset until the operator has logged in.
-    engine: OnceLock<Weak<Engine>>,
+    cluster: OnceLock<Weak<Cluster>>,
 }
 
 impl Server {
-    pub(crate) fn attach(&self, engine: &Arc<Engine>) {
-        let _ = self.sources.engine.set(Arc::downgrade(engine));
+    pub(crate) fn attach(&self, cluster: &Arc<Cluster>) {
+        let _ = self.sources.cluster.set(Arc::downgrade(cluster));
     }
 }
 
@@ -61,7 +61,7 @@ pub(crate) fn serve(health: &Arc<Health>, address: Address) -> Result<Option<Ser
         }
     };
     let listener = listener.map_err(Error::Setup)?;
-    let sources = Arc::new(Sources { health: health.clone(), engine: OnceLock::new() });
+    let sources = Arc::new(Sources { health: health.clone(), cluster: OnceLock::new() });
     let closed = CancellationToken::new();
     let server = Server { sources: sources.clone(), _close: closed.clone().drop_guard() };
     let start = || -> io::Result<()> {
@@ -113,7 +113,7 @@ async fn answer(sources: &Sources, request: Request<Incoming>) -> Result<Respons
     let health = &sources.health;
     #[cfg(feature = "metrics")]
     if request.uri().path() == "/metrics"
-        && let Some(text) = scrape::render(sources.engine.get().and_then(Weak::upgrade).as_deref())
+        && let Some(text) = scrape::render(sources.cluster.get().and_then(Weak::upgrade).as_deref())
     {
         return Ok(response(
             StatusCode::OK,

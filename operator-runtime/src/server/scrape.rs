@@ -11,8 +11,8 @@ use prometheus_client::{
 
 use crate::{
     clock,
-    cluster::Watched,
-    engine::Engine,
+    cluster::Cluster,
+    cluster::Resource,
     health::LEASES,
     store::{SlotState, Standing},
 };
@@ -39,17 +39,17 @@ struct Census {
     undeleted: u32,
 }
 
-/// Before the operator has logged in there is no engine, and no series.
-pub(crate) fn render(engine: Option<&Engine>) -> Option<String> {
+/// Before the operator has logged in there is no cluster, and no series.
+pub(crate) fn render(cluster: Option<&Cluster>) -> Option<String> {
     let mut scrape = Scrape {
         registry: Registry::with_prefix("operator"),
         gauges: HashMap::new(),
         counters: HashMap::new(),
     };
-    if let Some(engine) = engine {
-        scrape.counted(engine);
-        scrape.process(engine);
-        engine.blueprint.resources.iter().for_each(|watched| scrape.resource(watched));
+    if let Some(cluster) = cluster {
+        scrape.counted(cluster);
+        scrape.process(cluster);
+        cluster.resources.iter().for_each(|watched| scrape.resource(watched));
     }
     let mut text = String::new();
     prometheus_client::encoding::text::encode(&mut text, &scrape.registry).ok().map(|()| text)
@@ -84,34 +84,34 @@ impl Scrape {
         family.get_or_create(&owned(labels)).inc_by(value);
     }
 
-    fn counted(&mut self, engine: &Engine) {
-        let (metrics, registry) = (&engine.api.metrics, &mut self.registry);
+    fn counted(&mut self, cluster: &Cluster) {
+        let (metrics, registry) = (&cluster.api.metrics, &mut self.registry);
         registry.register("handler_runs", "Attempts that have ended", metrics.runs.clone());
         registry.register("handler_duration_seconds", "How long attempts took", metrics.durations.clone());
         registry.register("api_requests", "The operator's own requests", metrics.requests.clone());
         registry.register("leases_lost", "Leases that ran out or were taken", metrics.leases_lost.clone());
     }
 
-    fn process(&mut self, engine: &Engine) {
-        for (watch, live) in engine.health.watches().iter().filter(|(watch, _)| watch != LEASES) {
+    fn process(&mut self, cluster: &Cluster) {
+        for (watch, live) in cluster.health.watches().iter().filter(|(watch, _)| watch != LEASES) {
             self.gauge("watch_up", "Whether a watch is live", &[("watch", watch)], u8::from(*live));
         }
-        for (outcome, count) in engine.api.session().iter().flat_map(|session| session.logins()) {
+        for (outcome, count) in cluster.api.session().iter().flat_map(|session| session.logins()) {
             self.counter("logins", "Times that credentials were obtained", &[("outcome", outcome)], count);
         }
-        self.counter("events_dropped", "Events that were not posted", &[], engine.poster.dropped());
-        let held = engine.tenure.terms().iter().filter(|term| term.is_held()).count() as u32;
+        self.counter("events_dropped", "Events that were not posted", &[], cluster.poster.dropped());
+        let held = cluster.tenure.terms().iter().filter(|term| term.is_held()).count() as u32;
         self.gauge("leader", "Whether this replica handles any objects", &[], u8::from(held > 0));
         self.gauge("shards_held", "The shards that this replica handles", &[], held);
         self.gauge(
             "shards",
             "The shards that there are",
             &[],
-            engine.tenure.mode.map_or(1, |mode| mode.shards()),
+            cluster.tenure.mode.map_or(1, |mode| mode.shards()),
         );
     }
 
-    fn resource(&mut self, watched: &Watched) {
+    fn resource(&mut self, watched: &Resource) {
         let mut census = Census::default();
         watched.store.any(|slot| {
             census.count(slot);

@@ -1,6 +1,6 @@
 //! What is kept for one name: the object that has it now, and those that had it and still need a turn.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{collections::VecDeque, ops::Index, sync::Arc};
 
 use operator_core::{
     digest::Digest,
@@ -27,9 +27,20 @@ pub(crate) struct Stored {
     pub(crate) version: Version,
 }
 
+/// A resource's place in `Cluster::resources`, and in `Registry::by_resource`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct ResourceIndex(pub(crate) usize);
+
+impl<T> Index<ResourceIndex> for Vec<T> {
+    type Output = T;
+
+    fn index(&self, index: ResourceIndex) -> &T {
+        &self[index.0]
+    }
+}
+
 pub(crate) struct Slot {
-    /// The index of its resource in the engine.
-    pub(crate) resource: usize,
+    pub(crate) resource: ResourceIndex,
     /// `namespace/name`; the namespace may be empty.
     pub(crate) key: Arc<str>,
     state: Mutex<SlotState>,
@@ -119,7 +130,7 @@ pub(crate) struct ChildState {
 }
 
 impl Slot {
-    pub(super) fn new(resource: usize, key: Arc<str>) -> Self {
+    pub(super) fn new(resource: ResourceIndex, key: Arc<str>) -> Self {
         Self { resource, key, state: Mutex::default() }
     }
 

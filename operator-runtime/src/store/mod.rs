@@ -19,7 +19,9 @@ use parking_lot::Mutex;
 use self::entry::{ChildState, Life};
 use crate::{clock::Stamp, ownership::Term};
 
-pub(crate) use self::entry::{INBOX_LIMIT, Inbox, Lane, Presence, Slot, SlotState, Standing, Stored};
+pub(crate) use self::entry::{
+    INBOX_LIMIT, Inbox, Lane, Presence, ResourceIndex, Slot, SlotState, Standing, Stored,
+};
 pub(crate) use self::{
     index::{AnyIndex, Table},
     queue::Queue,
@@ -84,7 +86,7 @@ struct Contents {
 }
 
 pub(crate) struct Store {
-    resource: usize,
+    resource: ResourceIndex,
     duties: Duties,
     contents: Mutex<Contents>,
 }
@@ -94,7 +96,7 @@ pub(crate) fn key(namespace: Option<&str>, name: &str) -> String {
 }
 
 impl Store {
-    pub(crate) fn new(resource: usize, duties: Duties) -> Self {
+    pub(crate) fn new(resource: ResourceIndex, duties: Duties) -> Self {
         Self { resource, duties, contents: Mutex::default() }
     }
 

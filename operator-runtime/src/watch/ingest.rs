@@ -8,7 +8,6 @@ use tracing::Instrument;
 use super::{Feed, related};
 use crate::{
     clock::Stamp,
-    extract::Context,
     handler::{invoke, span},
     panic,
     registry::{Function, Judgement},
@@ -23,7 +22,7 @@ impl Feed<'_> {
     pub(super) fn prepare(&self, object: &Wire<'_>) -> Option<Arc<[u8]>> {
         let is_wanted = self.asked.is_none()
             && self.watched.concerns(object)
-            && self.engine.tenure.covers(&object.meta("uid"));
+            && self.cluster.tenure.covers(&object.meta("uid"));
         is_wanted.then(|| self.watched.compact(object).into())
     }
 
@@ -36,7 +35,7 @@ impl Feed<'_> {
     ) -> Option<String> {
         let watched = self.watched;
         let key = store::key(Some(&object.meta("namespace")), &object.meta("name"));
-        let (uid, tenure) = (object.meta("uid"), &self.engine.tenure);
+        let (uid, tenure) = (object.meta("uid"), &self.cluster.tenure);
         let labels = watched.child_label.as_ref().map(|label| (label, object.strings("labels")));
         let parent_uid = labels.as_ref().and_then(|(label, labels)| labels.get(label));
         let is_wanted =
@@ -83,24 +82,26 @@ impl Feed<'_> {
     /// Indexes come first, so that whoever is woken finds them up to date.
     pub(super) async fn spread(&self, news: Option<News>, backlog: bool) {
         let Some(news) = news else { return };
-        let (engine, watched) = (self.engine, self.watched);
+        let (cluster, watched) = (self.cluster, self.watched);
         if news.before.is_some() || news.after.is_some() {
-            if !watched.indexers.is_empty() {
+            if !watched.index_filters.is_empty() {
                 Box::pin(self.index(&news)).await;
             }
             if watched.is_complete() {
-                related::wake(engine, watched, &news);
+                related::wake(self.env, self.registry, watched, &news);
             }
         }
-        if news.needs_turn && watched.is_handled() && engine.is_ready_for(watched) {
-            engine.queue.wake(&news.slot, if backlog { Lane::Backlog } else { Lane::Live });
+        if news.needs_turn && watched.is_handled() && cluster.is_ready_for(watched) {
+            cluster.queue.wake(&news.slot, if backlog { Lane::Backlog } else { Lane::Live });
         }
     }
 
     async fn index(&self, news: &News) {
         let state = news.after.as_ref().map(|after| (after, Object::parse(&after.json)));
-        for indexer in &self.watched.indexers {
-            let Some((_, table)) = &indexer.entry.index else { continue };
+        for indexer in &self.registry.by_resource[self.watched.index].indexers {
+            let Some(table) = indexer.entry.index.and_then(|(id, _)| self.cluster.indexes.get(&id)) else {
+                continue;
+            };
             // `replace` runs the user's `Hash`, `Eq`, `Clone` and `Drop`.
             let replace = |pairs| panic::catch(|| table.replace(&news.slot.key, pairs));
             let Some((stored, object)) = &state else {
@@ -136,7 +137,7 @@ impl Feed<'_> {
         if !self.watched.rules.matches(&indexer.handler, object, &mut judgement)? {
             return Ok(None);
         }
-        let mut call = Context::detached(self.engine, indexer, Some(judgement.decoded(&indexer.handler)?));
+        let mut call = indexer.call_in(self.env, Some(judgement.decoded(&indexer.handler)?));
         call.run.time_limit.get_or_insert(INDEX_TIMEOUT);
         Ok(invoke(&indexer.entry.call, &call.into()).await.map_err(|fault| fault.message)?.value)
     }

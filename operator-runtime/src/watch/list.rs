@@ -21,7 +21,7 @@ impl Feed<'_> {
         let mut listed = HashSet::new();
         let mut pages =
             Pages::new(self.watched.id.collection_path(self.namespace), self.watched.label_selector());
-        while let Some(body) = pages.fetch(&self.engine.api).await? {
+        while let Some(body) = pages.fetch(&self.cluster.api).await? {
             let items = pages.read(&body)?;
             // Side by side in memory, so that the room that they leave when our writes replace them is whole.
             let prepared: Vec<_> = items.iter().map(|item| self.prepare(item)).collect();
@@ -47,7 +47,7 @@ impl Feed<'_> {
     /// accepted and stays silent. Only a list tells where the server stands.
     pub(super) async fn check_position(&mut self) -> Result<(), Failure> {
         let url = format!("{}?limit=1", self.watched.id.collection_path(self.namespace));
-        let body = self.engine.api.page(&url).await?;
+        let body = self.cluster.api.page(&url).await?;
         let page = Page::parse(&body).ok_or_else(garbled)?;
         let theirs = Version::parse(&page.metadata.resource_version);
         if self.position.as_deref().is_some_and(|ours| Version::parse(ours).is_after(theirs)) {

@@ -21,10 +21,11 @@ use crate::{
     Error,
     client::{Discovered, discover, is_served},
     clock::{self, Stamp},
-    cluster::{Watched, rediscover},
-    engine::Engine,
+    cluster::{Cluster, Resource},
+    handler::Env,
     health::WatchHealth,
-    store::Lane,
+    registry::Registry,
+    store::{Lane, ResourceIndex},
 };
 
 const CRD_POLL: Duration = Duration::from_secs(2);
@@ -32,12 +33,13 @@ const CRD_POLL: Duration = Duration::from_secs(2);
 const POLL_WITHOUT_WATCH: Duration = Duration::from_secs(10);
 
 /// Follows one resource. It returns only if the resource can never be watched.
-pub(crate) async fn supervise(engine: Arc<Engine>, resource: usize) -> Error {
-    let watched = &engine.blueprint.resources[resource];
-    let mut health = engine.health.watch(watched.id.to_string());
+pub(crate) async fn supervise(env: Env, registry: Arc<Registry>, index: ResourceIndex) -> Error {
+    let cluster = &*env.cluster;
+    let watched = &cluster.resources[index];
+    let mut health = cluster.health.watch(watched.id.to_string());
     let mut failures = 0;
     loop {
-        let served = match discover(&engine.api, &watched.id).await {
+        let served = match discover(&cluster.api, &watched.id).await {
             Ok(Discovered::Served(served)) if served.watchable => watched.set_served(served),
             Ok(Discovered::Served(_)) => {
                 return Error::Setup(format!(
@@ -52,7 +54,7 @@ pub(crate) async fn supervise(engine: Arc<Engine>, resource: usize) -> Error {
                 health.waiting(why);
                 // The objects may well exist in another version. Only a list can say that they are gone.
                 watched.store.suspend();
-                complete(&engine, watched, Stamp::now());
+                complete(cluster, watched, Stamp::now());
                 sleep(CRD_POLL).await;
                 continue;
             }
@@ -61,20 +63,19 @@ pub(crate) async fn supervise(engine: Arc<Engine>, resource: usize) -> Error {
                 continue;
             }
         };
-        let scopes = engine.config.scopes(served.namespaced);
+        let scopes = cluster.config.scopes(served.namespaced);
         let label = |scope: &Option<&str>| {
             scope.map_or_else(|| watched.id.to_string(), |namespace| format!("{} in {namespace}", watched.id))
         };
         let parts = health.split(scopes.iter().map(label));
         let lists = Mutex::new(scopes.iter().map(|scope| (*scope, None)).collect());
-        let follows = scopes
-            .iter()
-            .zip(&parts)
-            .map(|(scope, health)| Box::pin(Feed::new(&engine, watched, *scope).follow(health, &lists)));
+        let follows = scopes.iter().zip(&parts).map(|(scope, health)| {
+            Box::pin(Feed::new(&env, &registry, watched, *scope).follow(health, &lists))
+        });
         let (failure, ..) = select_all(follows).await;
-        health = WatchHealth::join(&engine.health, parts, watched.id.to_string());
+        health = WatchHealth::join(&cluster.health, parts, watched.id.to_string());
         // Discovery may lag behind a CRD's removal, and keep naming what is no longer served.
-        if is_served(&engine.api, &watched.id).await {
+        if is_served(&cluster.api, &watched.id).await {
             pause(&health, &failure, &mut failures).await;
         }
     }
@@ -90,15 +91,11 @@ async fn pause(health: &WatchHealth, failure: &Failure, failures: &mut u32) {
 }
 
 /// The resource has been listed, as of `asked`: those who waited for that may go.
-fn complete(engine: &Engine, watched: &Watched, asked: Stamp) {
-    if watched.mark_listed(asked).is_none_or(|before| engine.tenure.has_begun_since(before)) {
-        let waited = |other: &&Watched| {
-            other.depends_on.iter().any(|index| engine.blueprint.resources[*index].id == watched.id)
-        };
-        for dependent in
-            engine.blueprint.resources.iter().filter(waited).filter(|other| engine.is_ready_for(other))
-        {
-            dependent.store.slots(None).iter().for_each(|slot| engine.queue.wake(slot, Lane::Backlog));
+fn complete(cluster: &Cluster, watched: &Resource, asked: Stamp) {
+    if watched.mark_listed(asked).is_none_or(|before| cluster.tenure.has_begun_since(before)) {
+        let waited = |other: &&Resource| other.depends_on.contains(&watched.index);
+        for dependent in cluster.resources.iter().filter(waited).filter(|other| cluster.is_ready_for(other)) {
+            dependent.store.slots(None).iter().for_each(|slot| cluster.queue.wake(slot, Lane::Backlog));
         }
     }
 }
@@ -108,8 +105,10 @@ type Lists<'a> = Mutex<HashMap<Option<&'a str>, Option<Stamp>>>;
 
 /// The list and the watch of one resource, in one namespace or in all.
 struct Feed<'a> {
-    engine: &'a Arc<Engine>,
-    watched: &'a Watched,
+    env: &'a Env,
+    registry: &'a Registry,
+    cluster: &'a Cluster,
+    watched: &'a Resource,
     namespace: Option<&'a str>,
     /// Where the watch resumes; `None` calls for a list.
     position: Option<String>,
@@ -119,8 +118,17 @@ struct Feed<'a> {
 }
 
 impl<'a> Feed<'a> {
-    fn new(engine: &'a Arc<Engine>, watched: &'a Watched, namespace: Option<&'a str>) -> Self {
-        Self { engine, watched, namespace, position: None, asked: None, listed_at: None }
+    fn new(env: &'a Env, registry: &'a Registry, watched: &'a Resource, namespace: Option<&'a str>) -> Self {
+        Self {
+            env,
+            registry,
+            cluster: &env.cluster,
+            watched,
+            namespace,
+            position: None,
+            asked: None,
+            listed_at: None,
+        }
     }
 
     /// Returns when the resource is no longer served.
@@ -162,7 +170,7 @@ impl<'a> Feed<'a> {
             let mut lists = lists.lock();
             lists.insert(self.namespace, self.asked);
             if let Some(oldest) = lists.values().copied().min().flatten() {
-                complete(self.engine, self.watched, oldest);
+                complete(self.cluster, self.watched, oldest);
             }
         }
         let ended = self.stream(health, failures).await?;
@@ -172,7 +180,7 @@ impl<'a> Feed<'a> {
         }
         if ended == Ended::Early {
             // A change of the CRD ends its watches, and may add or remove the status subresource.
-            rediscover(&self.engine.api, self.watched).await;
+            self.watched.rediscover(&self.cluster.api).await;
         }
         if ended != Ended::OnTime {
             self.check_position().await?;

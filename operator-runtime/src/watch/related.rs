@@ -5,18 +5,20 @@ use std::{collections::BTreeSet, sync::Arc};
 use operator_core::{children::Mark, object::Object, plan::Kind};
 
 use crate::{
-    cluster::Watched,
-    engine::Engine,
-    extract::Context,
+    cluster::{Cluster, Resource},
+    handler::Env,
     panic,
+    registry::Registry,
     store::{self, INBOX_LIMIT, Inbox, Lane, News, Slot},
 };
 
 /// Waking more objects than this at once is a backlog, not a live change.
 const FEW: usize = 16;
 
-pub(super) fn wake(engine: &Arc<Engine>, watched: &Watched, news: &News) {
-    if watched.followers.is_empty() && watched.child_label.is_none() {
+pub(super) fn wake(env: &Env, registry: &Registry, watched: &Resource, news: &News) {
+    let cluster = &*env.cluster;
+    let followers = &registry.by_resource[watched.index].followers;
+    if followers.is_empty() && watched.child_label.is_none() {
         return;
     }
     let states: Vec<_> = [&news.before, &news.after]
@@ -30,31 +32,30 @@ pub(super) fn wake(engine: &Arc<Engine>, watched: &Watched, news: &News) {
         return;
     }
     if watched.child_label.is_some() {
-        let marks = states.iter().filter_map(|(_, child)| Mark::on(child, &engine.blueprint.name));
+        let marks = states.iter().filter_map(|(_, child)| Mark::on(child, &cluster.name));
         for (resource, key, uid) in
             marks.map(|mark| (mark.resource, mark.key, mark.uid)).collect::<BTreeSet<_>>()
         {
-            let parents =
-                engine.blueprint.resources.iter().find(|parents| parents.id.to_string() == resource);
+            let parents = cluster.resources.iter().find(|parents| parents.id.to_string() == resource);
             let reconciled = parents.filter(|parents| {
                 parents.rules.handlers.iter().any(|handler| matches!(handler.kind, Kind::Reconcile))
             });
             if let Some(slot) = reconciled.and_then(|parents| parents.store.get(&key)) {
                 let version = news.after.as_ref().map(|after| after.version);
-                tell(engine, &slot, Some(&uid), Lane::Live, |inbox| match inbox.children.len() {
+                tell(cluster, &slot, Some(&uid), Lane::Live, |inbox| match inbox.children.len() {
                     ..INBOX_LIMIT => inbox.children.push(version),
                     _ => inbox.children = vec![None],
                 });
             }
         }
     }
-    for follower in &watched.followers {
-        let parents = &engine.blueprint.resources[follower.resource];
-        let function = parents.function(follower.handler);
+    for follower in followers {
+        let parents = &cluster.resources[follower.resource];
+        let function = registry.by_resource[follower.resource].function(follower.handler);
         let slots = match &function.entry.watches[follower.watch].map {
             None => parents.store.slots(None),
             Some(map) => {
-                let context = Context::detached(engine, function, None).into();
+                let context = function.call_in(env, None).into();
                 let namespaced = parents.served().is_some_and(|served| served.namespaced);
                 let mut keys = BTreeSet::new();
                 for (stored, related) in &states {
@@ -84,7 +85,7 @@ pub(super) fn wake(engine: &Arc<Engine>, watched: &Watched, news: &News) {
         };
         let lane = if slots.len() > FEW { Lane::Timed } else { Lane::Live };
         for slot in &slots {
-            tell(engine, slot, None, lane, |inbox| {
+            tell(cluster, slot, None, lane, |inbox| {
                 if !inbox.pokes.contains(&follower.handler) {
                     inbox.pokes.push(follower.handler);
                 }
@@ -101,7 +102,7 @@ fn is_bookkeeping(before: &Object, after: &Object) -> bool {
     standing(before) == standing(after) && before.essence_and_status() == after.essence_and_status()
 }
 
-fn tell(engine: &Engine, slot: &Arc<Slot>, uid: Option<&str>, lane: Lane, note: impl FnOnce(&mut Inbox)) {
+fn tell(cluster: &Cluster, slot: &Arc<Slot>, uid: Option<&str>, lane: Lane, note: impl FnOnce(&mut Inbox)) {
     // One that has had no turn yet will reconcile anyway.
     let told = slot
         .lock()
@@ -110,6 +111,6 @@ fn tell(engine: &Engine, slot: &Arc<Slot>, uid: Option<&str>, lane: Lane, note: 
         .filter(|life| life.visited && uid.is_none_or(|uid| *life.uid == *uid))
         .map(|life| note(life.inbox()));
     if told.is_some() {
-        engine.queue.wake(slot, lane);
+        cluster.queue.wake(slot, lane);
     }
 }

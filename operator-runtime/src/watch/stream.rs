@@ -49,14 +49,14 @@ impl Feed<'_> {
             ],
             &self.watched.label_selector(),
         );
-        let mut body = self.engine.api.stream(&url).await?;
+        let mut body = self.cluster.api.stream(&url).await?;
         health.connected();
         let opened = Instant::now();
         let due = opened + Duration::from_secs(seconds);
         let (mut proven, mut spoke) = (false, false);
         let mut partial = Vec::new();
-        let (mut beginnings, asked) = (self.engine.tenure.beginnings(), self.asked);
-        let follows_terms = self.watched.follows_terms() && self.engine.tenure.mode.is_some();
+        let (mut beginnings, asked) = (self.cluster.tenure.beginnings(), self.asked);
+        let follows_terms = self.watched.follows_terms() && self.cluster.tenure.mode.is_some();
         let mut outdated = std::pin::pin!(async move {
             if !follows_terms || beginnings.wait_for(|began| Some(*began) > asked).await.is_err() {
                 std::future::pending().await
@@ -79,7 +79,7 @@ impl Feed<'_> {
                 Ok(_) => return Err(Failure::new(Cause::Unavailable, "the watch was cut")),
                 Err(_) if !proven => continue,
                 Err(_) => {
-                    self.engine.api.distrust_connections();
+                    self.cluster.api.distrust_connections();
                     return Err(Failure::new(Cause::Unavailable, "the connection went silent"));
                 }
             };

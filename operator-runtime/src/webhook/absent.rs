@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use crate::{Error, engine::Engine, manifests::Crd};
+use crate::{Error, handler::Env, manifests::Crd, registry::Registry};
 
 pub(crate) struct Webhooks;
 
 impl Webhooks {
-    pub(crate) fn new(_engine: &Arc<Engine>) -> Result<Self, Error> {
+    pub(crate) fn new(_env: &Env, _registry: &Arc<Registry>) -> Result<Self, Error> {
         Ok(Self)
     }
 

@@ -19,10 +19,9 @@ use super::{
     server::{Refusal, malformed},
 };
 use crate::{
-    engine::Engine,
-    extract::{Context, Edit, Review},
-    handler::{Admission, invoke, span},
-    registry::{Function, Judgement, secrecy},
+    cluster::Cluster,
+    handler::{Admission, Env, ReviewData, invoke, span},
+    registry::{Function, Judgement, Registry, secrecy},
 };
 
 const IDENTITY_PATIENCE: Duration = Duration::from_secs(2);
@@ -56,7 +55,12 @@ enum Objection {
     Failed(String),
 }
 
-pub(super) async fn answer(engine: &Arc<Engine>, hook: &Hook<'_>, body: &[u8]) -> Result<Value, Refusal> {
+pub(super) async fn answer(
+    env: &Env,
+    registry: &Registry,
+    hook: &Hook<'_>,
+    body: &[u8],
+) -> Result<Value, Refusal> {
     let request =
         serde_json::from_slice::<Envelope>(body).map_err(|_| malformed("an AdmissionReview"))?.request;
     let [new_json, old_json] =
@@ -64,21 +68,25 @@ pub(super) async fn answer(engine: &Arc<Engine>, hook: &Hook<'_>, body: &[u8]) -
     let json = new_json.or(old_json).filter(|json| json.starts_with('{'));
     let json = json.ok_or_else(|| malformed("an AdmissionReview about an object"))?.as_bytes();
     let (object, old) = (Object::decode(json), old_json.map(|old| Object::decode(old.as_bytes())));
-    let secrecy = secrecy(engine.blueprint.functions(), hook.resource);
+    let secrecy = secrecy(registry.functions(), hook.resource);
     let field = hook.function.handler.filter.field.as_ref();
     let User { username, groups } = request.user_info;
     let admission = Arc::new(Admission {
         changes: admission::changes(old.as_ref(), &object, field, &secrecy),
         scrubber: secrecy.values_in(&json!([object.value(), old.as_ref().map(Object::value)])),
-        review: Review::new(request.operation, username)
-            .with_groups(groups.unwrap_or_default())
-            .with_dry_run(request.dry_run == Some(true)),
-        edit: Edit::default(),
+        review: ReviewData {
+            operation: request.operation,
+            user: username,
+            groups: groups.unwrap_or_default(),
+            dry_run: request.dry_run == Some(true),
+            warnings: Arc::default(),
+        },
+        edit: Arc::default(),
         object,
         old,
     });
     let span = span(&admission.object, &hook.function.handler.key);
-    let decided = decide(engine, hook, &admission, json).instrument(span.clone()).await;
+    let decided = decide(env, registry, hook, &admission, json).instrument(span.clone()).await;
 
     let mut response = json!({"uid": request.uid, "allowed": true});
     let mut deny = |code: u16, message: &str| {
@@ -97,7 +105,7 @@ pub(super) async fn answer(engine: &Arc<Engine>, hook: &Hook<'_>, body: &[u8]) -
         Err(Objection::Denied(why)) => deny(400, &why),
         Err(Objection::Undecodable(why) | Objection::Failed(why)) if hook.fails_open() => {
             span.in_scope(|| tracing::warn!("failed, and the request is allowed: {why}"));
-            admission.review.warn(format!("{} was skipped: {why}", hook.name));
+            admission.review.warn(&format!("{} was skipped: {why}", hook.name));
         }
         Err(Objection::Undecodable(why)) => deny(400, &why),
         Err(Objection::Failed(why)) => {
@@ -107,7 +115,8 @@ pub(super) async fn answer(engine: &Arc<Engine>, hook: &Hook<'_>, body: &[u8]) -
     }
     response["warnings"] = admission
         .review
-        .warnings()
+        .warnings
+        .lock()
         .iter()
         .map(|warning| truncated(&admission.scrubber.scrub(warning), 256))
         .collect();
@@ -115,16 +124,17 @@ pub(super) async fn answer(engine: &Arc<Engine>, hook: &Hook<'_>, body: &[u8]) -
 }
 
 async fn decide(
-    engine: &Arc<Engine>,
+    env: &Env,
+    registry: &Registry,
     hook: &Hook<'_>,
     admission: &Arc<Admission>,
     json: &[u8],
 ) -> Result<(), Objection> {
     let Function { entry, handler, .. } = hook.function;
-    let old = admission.old.as_ref().filter(|_| admission.review.operation() == Operation::Update);
+    let old = admission.old.as_ref().filter(|_| admission.review.operation == Operation::Update);
     // Of an object that nests too deeply we know only the metadata, so nothing can be assumed.
     if !admission.object.body_missing()
-        && (is_exempt(engine, old, admission).await
+        && (is_exempt(&env.cluster, registry, old, admission).await
             || !admission::matches(&handler.filter, old, &admission.object))
     {
         return Ok(());
@@ -135,8 +145,8 @@ async fn decide(
     if !judgement.accepts(handler).map_err(|panic| Objection::Failed(admission.scrubber.scrub(&panic)))? {
         return Ok(());
     }
-    check_ready(engine, hook.function).map_err(Objection::Failed)?;
-    let mut call = Context::detached(engine, hook.function, Some(decoded));
+    check_ready(env, registry, hook.function).map_err(Objection::Failed)?;
+    let mut call = hook.function.call_in(env, Some(decoded));
     (call.admission, call.run.time_limit) = (Some(admission.clone()), Some(hook.timeout()));
     match invoke(&entry.call, &call.into()).await {
         Ok(_) => Ok(()),
@@ -146,19 +156,16 @@ async fn decide(
 }
 
 /// Webhooks answer from the first moment, when a `State` or a `Cache` may not be there yet.
-pub(super) fn check_ready(engine: &Engine, function: &Function) -> Result<(), String> {
-    let listed = engine
-        .blueprint
-        .sources_of(function)
-        .iter()
-        .all(|index| engine.blueprint.resources[*index].is_complete());
-    let started = function.entry.needs.states.iter().all(|(id, _)| engine.states.contains(id));
+pub(super) fn check_ready(env: &Env, registry: &Registry, function: &Function) -> Result<(), String> {
+    let listed = env.cluster.have_synced(&registry.sources_of(function));
+    let started = function.entry.needs.states.iter().all(|(id, _)| env.states.contains(id));
     (listed && started).then_some(()).ok_or_else(|| "the operator is still starting".into())
 }
 
 /// Nobody may be locked out of finishing a deletion, nor the operator out of its own bookkeeping.
 async fn is_exempt(
-    engine: &Engine,
+    cluster: &Cluster,
+    registry: &Registry,
     old: Option<&Object>,
     Admission { object, review, .. }: &Admission,
 ) -> bool {
@@ -166,11 +173,11 @@ async fn is_exempt(
     if admission::only_releases(old, object) {
         return true;
     }
-    let mut known_as = engine.known_as.subscribe();
-    admission::only_bookkeeping(old, object, &engine.blueprint.name, engine.blueprint.kopf.as_ref())
+    let mut known_as = cluster.known_as.subscribe();
+    admission::only_bookkeeping(old, object, &cluster.name, registry.kopf.as_ref())
         && tokio::time::timeout(IDENTITY_PATIENCE, known_as.wait_for(Option::is_some))
             .await
-            .is_ok_and(|name| name.is_ok_and(|name| name.as_deref() == Some(review.user())))
+            .is_ok_and(|name| name.is_ok_and(|name| name.as_deref() == Some(&review.user)))
 }
 
 /// Worked out on the request's own JSON, so that a field which the Rust type lacks is never touched.
@@ -203,14 +210,18 @@ mod tests {
     fn the_patch_turns_the_requests_object_into_the_edited_one() {
         let mut rng = fastrand::Rng::with_seed(5);
         for _ in 0..3000 {
-            let (object, edit) = (random(&mut rng, 3, false), Edit::default());
+            let object = random(&mut rng, 3, false);
             let (merged, key) = (random(&mut rng, 3, true), KEYS[rng.usize(..KEYS.len())]);
-            edit.merge(&merged).label(key, "set").remove_annotation(key);
+            let edits = [
+                merged.clone(),
+                json!({"metadata": {"labels": {key: "set"}}}),
+                json!({"metadata": {"annotations": {key: null}}}),
+            ];
 
             let mut expected = object.clone();
             json_patch::merge(&mut expected, &merged);
             expected["metadata"] = json!({"labels": {key: "set"}, "annotations": {}});
-            let (mut patched, sent) = (object.clone(), json!(json_patch_for(&object, &edit.take())));
+            let (mut patched, sent) = (object.clone(), json!(json_patch_for(&object, &edits)));
             json_patch::patch(&mut patched, &serde_json::from_value::<json_patch::Patch>(sent).unwrap())
                 .unwrap();
             assert_eq!(patched, expected);

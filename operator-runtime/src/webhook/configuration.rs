@@ -6,10 +6,10 @@ use operator_core::{admission::NOT_A_RELEASE, resource::ResourceId};
 use serde_json::{Value, json};
 
 use crate::{
+    cluster::Cluster,
     config::webhooks::Reach,
-    engine::Engine,
     registry::{
-        Function,
+        Function, Registry,
         registration::{Attribute, FailurePolicy},
     },
 };
@@ -27,18 +27,17 @@ pub(super) struct Hook<'a> {
 }
 
 /// The admission handlers of one attribute, in order.
-pub(super) fn hooks(engine: &Engine, attribute: Attribute) -> Vec<Hook<'_>> {
+pub(super) fn hooks(registry: &Registry, attribute: Attribute) -> Vec<Hook<'_>> {
     let mut hooks: Vec<Hook> = Vec::new();
-    for function in engine.blueprint.webhooks.iter().filter(|function| function.entry.attribute == attribute)
-    {
+    for function in registry.webhooks.iter().filter(|function| function.entry.attribute == attribute) {
         let Some((resource, _)) = &function.entry.subject else { continue };
         let dashed = function.handler.name.to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
         let stem = Some(dashed[..dashed.len().min(55)].trim_matches('-'))
             .filter(|stem| !stem.is_empty())
             .unwrap_or("handler");
         let suffixes = (1..).map(|number| if number == 1 { String::new() } else { format!("-{number}") });
-        let mut names = suffixes
-            .map(|suffix| format!("{stem}{suffix}.{}.{}", resource.plural, engine.blueprint.name.as_str()));
+        let mut names =
+            suffixes.map(|suffix| format!("{stem}{suffix}.{}.{}", resource.plural, registry.name.as_str()));
         let name = names.find(|name| hooks.iter().all(|known| known.name != *name)).unwrap_or_default();
         hooks.push(Hook { function, resource, name });
     }
@@ -63,7 +62,7 @@ impl Hook<'_> {
     }
 
     /// With every default spelled out, so that any difference in the stored entry is drift.
-    pub(super) fn entry(&self, engine: &Engine, reach: &Reach, bundle: &str) -> Value {
+    pub(super) fn entry(&self, cluster: &Cluster, reach: &Reach, bundle: &str) -> Value {
         let (options, id) = (&self.function.entry.options, self.resource);
         let resource = options
             .subresource
@@ -77,7 +76,7 @@ impl Hook<'_> {
             "rules": [{"apiGroups": [id.group], "apiVersions": [id.version], "resources": [resource], "operations": operations, "scope": "*"}],
             "matchPolicy": "Equivalent",
             "matchConditions": [{"name": "not-a-release", "expression": NOT_A_RELEASE}],
-            "namespaceSelector": self.namespaces(engine, reach),
+            "namespaceSelector": self.namespaces(cluster, reach),
             "objectSelector": self.function.handler.filter.labels.to_json(),
             "failurePolicy": if self.fails_open() { "Ignore" } else { "Fail" },
             "sideEffects": if options.side_effects == Some(true) { "NoneOnDryRun" } else { "None" },
@@ -89,9 +88,9 @@ impl Hook<'_> {
         entry
     }
 
-    fn namespaces(&self, engine: &Engine, reach: &Reach) -> Value {
+    fn namespaces(&self, cluster: &Cluster, reach: &Reach) -> Value {
         let rule = |operator: &str, names: Value| json!({"key": "kubernetes.io/metadata.name", "operator": operator, "values": names});
-        let (id, watched) = (self.resource, &engine.config.namespaces);
+        let (id, watched) = (self.resource, &cluster.config.namespaces);
         let mut rules = Vec::new();
         // For a Namespace, the selector is about the object itself.
         if !watched.is_empty() && id.to_string() != "namespaces" {

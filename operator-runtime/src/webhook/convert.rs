@@ -1,6 +1,6 @@
 //! Answers one ConversionReview, by way of the stored version.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use operator_core::{admission::finish_conversion, object::Object};
 use serde_json::{Value, json};
@@ -11,10 +11,8 @@ use super::{
     server::{Refusal, malformed},
 };
 use crate::{
-    engine::Engine,
-    extract::Context,
-    handler::{invoke, span},
-    registry::{Function, Judgement, secrecy},
+    handler::{Env, invoke, span},
+    registry::{Function, Judgement, Registry, secrecy},
 };
 
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -27,12 +25,12 @@ fn read_request(body: &[u8]) -> Option<(String, String, Vec<Value>)> {
     Some((request["uid"].as_str()?.into(), request["desiredAPIVersion"].as_str()?.into(), objects))
 }
 
-pub(super) async fn answer(engine: &Arc<Engine>, body: &[u8]) -> Result<Value, Refusal> {
+pub(super) async fn answer(env: &Env, registry: &Registry, body: &[u8]) -> Result<Value, Refusal> {
     let (uid, desired, objects) = read_request(body).ok_or_else(|| malformed("a ConversionReview"))?;
     let all = async {
         let mut converted = Vec::with_capacity(objects.len());
         for object in objects {
-            converted.push(convert(engine, object.into(), &desired).await?);
+            converted.push(convert(env, registry, object.into(), &desired).await?);
             // A long list must not keep the thread from other work.
             tokio::task::coop::consume_budget().await;
         }
@@ -45,20 +43,19 @@ pub(super) async fn answer(engine: &Arc<Engine>, body: &[u8]) -> Result<Value, R
     Ok(json!({"apiVersion": "apiextensions.k8s.io/v1", "kind": "ConversionReview", "response": response}))
 }
 
-async fn convert(engine: &Arc<Engine>, mut object: Object, desired: &str) -> Result<Value, String> {
+async fn convert(env: &Env, registry: &Registry, mut object: Object, desired: &str) -> Result<Value, String> {
     let (from, kind) = (object.value()["apiVersion"].as_str().unwrap_or_default(), &object.value()["kind"]);
-    let mut kinds = engine.blueprint.conversions.iter().filter(|conversion| *kind == *conversion.kind);
+    let mut kinds = registry.conversions.iter().filter(|conversion| *kind == *conversion.kind);
     let route = kinds.find_map(|conversion| {
         Some((conversion, &conversion.routes.get(from)?[0], &conversion.routes.get(desired)?[1]))
     });
     let (conversion, to_stored, from_stored) =
         route.ok_or_else(|| format!("this operator does not convert {kind} from {from} to {desired}"))?;
     let steps = if from == desired { Vec::new() } else { [&to_stored[..], from_stored].concat() };
-    for function in steps.into_iter().map(|index| &engine.blueprint.webhooks[index]) {
+    for function in steps.into_iter().map(|index| &registry.webhooks[index]) {
         let span = span(&object, &function.handler.key);
-        object = step(engine, function, &object).instrument(span.clone()).await.map_err(|why| {
-            let why =
-                secrecy(engine.blueprint.functions(), &conversion.stored).values_of(&object).scrub(&why);
+        object = step(env, registry, function, &object).instrument(span.clone()).await.map_err(|why| {
+            let why = secrecy(registry.functions(), &conversion.stored).values_of(&object).scrub(&why);
             span.in_scope(|| tracing::warn!("failed: {why}"));
             format!("{} failed for {}: {why}", function.handler.key, object.name())
         })?;
@@ -66,12 +63,17 @@ async fn convert(engine: &Arc<Engine>, mut object: Object, desired: &str) -> Res
     Ok(object.value().clone())
 }
 
-async fn step(engine: &Arc<Engine>, function: &Function, object: &Object) -> Result<Object, String> {
-    check_ready(engine, function)?;
+async fn step(
+    env: &Env,
+    registry: &Registry,
+    function: &Function,
+    object: &Object,
+) -> Result<Object, String> {
+    check_ready(env, registry, function)?;
     let json = object.value().to_string().into_bytes().into();
     let decoded =
         Judgement::new(std::slice::from_ref(function), json, None, object).decoded(&function.handler)?;
-    let mut call = Context::detached(engine, function, Some(decoded));
+    let mut call = function.call_in(env, Some(decoded));
     call.run.time_limit.get_or_insert(TIMEOUT);
     let returned = invoke(&function.entry.call, &call.into()).await.map_err(|fault| fault.message)?;
     let mut converted = returned.json.and_then(Result::ok).ok_or("its result is not JSON")?;

@@ -21,9 +21,10 @@ use self::registrar::Registrar;
 use crate::{
     Error,
     config::webhooks::{Reach, WEBHOOK_PORT},
-    engine::Engine,
+    handler::Env,
     manifests::Crd,
     net::{bind_everywhere, is_loopback},
+    registry::Registry,
 };
 
 /// How long it takes a Service, or the API server, to stop sending us requests.
@@ -32,7 +33,8 @@ const LOCAL_DRAIN: Duration = Duration::from_millis(500);
 const LAST_ANSWERS: Duration = Duration::from_secs(5);
 
 pub(crate) struct Webhooks {
-    engine: Arc<Engine>,
+    env: Env,
+    registry: Arc<Registry>,
     /// Until the server starts. `None` too for an operator with no webhooks.
     unstarted: Option<(TcpListener, Registrar)>,
     drain: Duration,
@@ -43,10 +45,12 @@ pub(crate) struct Webhooks {
 }
 
 impl Webhooks {
-    pub(crate) fn new(engine: &Arc<Engine>) -> Result<Self, Error> {
+    pub(crate) fn new(env: &Env, registry: &Arc<Registry>) -> Result<Self, Error> {
+        let cluster = &env.cluster;
         let (registrar, unregister, server, close) = Default::default();
         let mut webhooks = Self {
-            engine: engine.clone(),
+            env: env.clone(),
+            registry: registry.clone(),
             unstarted: None,
             drain: SERVICE_DRAIN,
             registrar,
@@ -54,13 +58,13 @@ impl Webhooks {
             server,
             close,
         };
-        if engine.blueprint.webhooks.is_empty() {
+        if registry.webhooks.is_empty() {
             // So that one readiness probe suits every operator.
-            engine.health.webhooks.lock().serving = true;
+            cluster.health.webhooks.lock().serving = true;
             return Ok(webhooks);
         }
-        let settings = &engine.config.webhooks;
-        let reach = settings.reach(engine.blueprint.name.as_str(), engine.own_namespace())?;
+        let settings = &cluster.config.webhooks;
+        let reach = settings.reach(cluster.name.as_str(), cluster.own_namespace())?;
         let listener = match (settings.webhook_addr, &reach) {
             (Some(address), _) => TcpListener::bind(address),
             (None, Reach::Url { host, port, .. }) if host == "::1" => {
@@ -78,8 +82,8 @@ impl Webhooks {
         if matches!(reach, Reach::Url { .. }) {
             webhooks.drain = LOCAL_DRAIN;
         }
-        engine.health.webhooks.lock().problem = Some("not registered yet".into());
-        webhooks.unstarted = Some((listener, Registrar::new(engine, reach)?));
+        cluster.health.webhooks.lock().problem = Some("not registered yet".into());
+        webhooks.unstarted = Some((listener, Registrar::new(cluster, registry, reach)?));
         Ok(webhooks)
     }
 
@@ -88,7 +92,8 @@ impl Webhooks {
         let Some((listener, mut registrar)) = self.unstarted.take() else { return Ok(()) };
         registrar.prepare().await?;
         self.server.spawn(server::serve(
-            self.engine.clone(),
+            &self.env,
+            &self.registry,
             listener,
             registrar.presented(),
             self.close.clone(),
@@ -103,7 +108,7 @@ impl Webhooks {
         if self.server.is_empty() {
             return;
         }
-        self.engine.health.webhooks.lock().serving = false;
+        self.env.cluster.health.webhooks.lock().serving = false;
         self.unregister.cancel();
         let _ = timeout(LAST_ANSWERS, self.registrar.join_next()).await;
         tokio::time::sleep(self.drain).await;

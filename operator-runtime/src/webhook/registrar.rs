@@ -20,11 +20,11 @@ use crate::{
     Error,
     client::{Api, Verb},
     clock,
+    cluster::Cluster,
     config::webhooks::{Reach, secret_name},
-    engine::Engine,
     manifests::Crd,
     net::in_a_pod,
-    registry::registration::Attribute,
+    registry::{Registry, registration::Attribute},
 };
 
 const ROUND: Duration = Duration::from_secs(5);
@@ -34,7 +34,8 @@ const CONFIGURATIONS: [(Attribute, &str); 2] = [
 ];
 
 pub(super) struct Registrar {
-    engine: Arc<Engine>,
+    cluster: Arc<Cluster>,
+    registry: Arc<Registry>,
     reach: Reach,
     certificates: Certificates,
     /// The configurations' name.
@@ -44,8 +45,8 @@ pub(super) struct Registrar {
 }
 
 impl Registrar {
-    pub(super) fn new(engine: &Arc<Engine>, reach: Reach) -> Result<Self, Error> {
-        let (settings, operator) = (&engine.config.webhooks, engine.blueprint.name.as_str());
+    pub(super) fn new(cluster: &Arc<Cluster>, registry: &Arc<Registry>, reach: Reach) -> Result<Self, Error> {
+        let (settings, operator) = (&cluster.config.webhooks, cluster.name.as_str());
         let name = reach.configuration(operator);
         let origin = match &reach {
             Reach::Url { .. } => Origin::Memory,
@@ -59,7 +60,14 @@ impl Registrar {
             reach.host(),
             settings.lifetime()?,
         );
-        Ok(Self { engine: engine.clone(), reach, certificates, name, written: HashMap::new() })
+        Ok(Self {
+            cluster: cluster.clone(),
+            registry: registry.clone(),
+            reach,
+            certificates,
+            name,
+            written: HashMap::new(),
+        })
     }
 
     pub(super) fn presented(&self) -> Arc<Presented> {
@@ -68,12 +76,12 @@ impl Registrar {
 
     /// Gets a certificate, once it is sure that registering would break nothing.
     pub(super) async fn prepare(&mut self) -> Result<(), Error> {
-        let give_up_at = self.engine.config.give_up_after.map(|limit| clock::now() + limit);
+        let give_up_at = self.cluster.config.give_up_after.map(|limit| clock::now() + limit);
         for failures in 1.. {
             let checked = async {
                 self.find_service().await?;
                 self.check_conversions().await?;
-                self.certificates.refresh(&self.engine.api).await
+                self.certificates.refresh(&self.cluster.api).await
             };
             let Err(failure) = checked.await else { break };
             if failure.policy() == Policy::GiveUp || give_up_at.is_some_and(|time| time <= clock::now()) {
@@ -88,7 +96,7 @@ impl Registrar {
     /// A configuration that names a missing Service would refuse every write.
     async fn find_service(&mut self) -> Result<(), Failure> {
         let Reach::Service { namespace, name, port } = &mut self.reach else { return Ok(()) };
-        let Some(service) = get_service(&self.engine.api, namespace, name).await? else {
+        let Some(service) = get_service(&self.cluster.api, namespace, name).await? else {
             let advice = "create it or name another with --webhook-service; outside a cluster, pass --webhook-url https://HOST:9443";
             // In a pod, it may be in the manifests that are still being applied.
             return Err(Failure::new(
@@ -103,7 +111,7 @@ impl Registrar {
     }
 
     async fn check_conversions(&self) -> Result<(), Failure> {
-        for conversion in &self.engine.blueprint.conversions {
+        for conversion in &self.registry.conversions {
             self.replaceable_conversion(&conversion.stored.to_string()).await?;
         }
         Ok(())
@@ -111,7 +119,7 @@ impl Registrar {
 
     /// The CRD, if it is installed. A local run must not take conversion away from a deployed operator.
     async fn replaceable_conversion(&self, name: &str) -> Result<Option<Value>, Failure> {
-        let (api, operator) = (&self.engine.api, self.engine.blueprint.name.as_str());
+        let (api, operator) = (&self.cluster.api, self.cluster.name.as_str());
         let Some(crd) = api.get_optional(&format!("{CRDS}/{name}")).await? else { return Ok(None) };
         let conversion = &crd["spec"]["conversion"];
         let service = &conversion["webhook"]["clientConfig"]["service"];
@@ -119,10 +127,10 @@ impl Registrar {
             (&self.reach, service["namespace"].as_str(), service["name"].as_str())
         {
             let as_printed = self
-                .engine
+                .cluster
                 .config
                 .webhooks
-                .unclaimed_conversion(operator, self.engine.config.printed_namespace())
+                .unclaimed_conversion(operator, self.cluster.config.printed_namespace())
                 .is_ok_and(|printed| printed == *conversion);
             if !as_printed || get_service(api, namespace, service).await?.is_some() {
                 let why = format!(
@@ -143,7 +151,7 @@ impl Registrar {
             .conversion(Some(&self.certificates.bundle(&present["webhook"]["clientConfig"]["caBundle"])));
         if let Some(change) = patch::between(present, &wanted).filter(|_| !crd.is_null()) {
             let patch = json!({"metadata": {"resourceVersion": crd["metadata"]["resourceVersion"]}, "spec": {"conversion": change}});
-            self.engine.api.write_at_once(Verb::Merge, &format!("{CRDS}/{name}"), &patch).await?;
+            self.cluster.api.write_at_once(Verb::Merge, &format!("{CRDS}/{name}"), &patch).await?;
         }
         Ok(wanted)
     }
@@ -162,9 +170,9 @@ impl Registrar {
         attribute: Attribute,
         collection: &'static str,
     ) -> Result<(), Failure> {
-        let (engine, path) = (&self.engine, format!("{collection}/{}", self.name));
-        let hooks = hooks(engine, attribute);
-        let present = match engine.api.get_optional(&path).await {
+        let (cluster, path) = (&self.cluster, format!("{collection}/{}", self.name));
+        let hooks = hooks(&self.registry, attribute);
+        let present = match cluster.api.get_optional(&path).await {
             // An operator that never had this kind of webhook needs no permission for it.
             Err(failure) if hooks.is_empty() && *failure.cause() == Cause::Rbac => return Ok(()),
             present => present?.unwrap_or_default(),
@@ -173,12 +181,12 @@ impl Registrar {
         if hooks.is_empty() {
             // An earlier release had some, and one of its replicas may put them back until it is gone.
             if !present.is_null() {
-                engine.api.write_at_once(Verb::Delete, &path, &json!({})).await?;
+                cluster.api.write_at_once(Verb::Delete, &path, &json!({})).await?;
             }
             return Ok(());
         }
         let bundle = self.certificates.bundle(&present["webhooks"][0]["clientConfig"]["caBundle"]);
-        let wanted: Value = hooks.iter().map(|hook| hook.entry(engine, &self.reach, &bundle)).collect();
+        let wanted: Value = hooks.iter().map(|hook| hook.entry(cluster, &self.reach, &bundle)).collect();
         if present["webhooks"] == wanted
             || self.written.get(collection) == Some(&fingerprint((&wanted, &present["webhooks"])))
         {
@@ -188,7 +196,7 @@ impl Registrar {
         patch::drop_nulls(&mut body);
         let (verb, path) = if present.is_null() { (Verb::Create, collection) } else { (Verb::Merge, &*path) };
         let stored: Value =
-            serde_json::from_slice(&engine.api.write_at_once(verb, path, &body).await?).unwrap_or_default();
+            serde_json::from_slice(&cluster.api.write_at_once(verb, path, &body).await?).unwrap_or_default();
         self.written.insert(collection, fingerprint((&wanted, &stored["webhooks"])));
         tracing::info!("wrote {}", kubectl_name(collection, &self.name));
         Ok(())
@@ -204,7 +212,7 @@ impl Registrar {
         if (&**namespace, &**name) == (their_namespace, their_name) {
             return Ok(());
         }
-        let theirs = get_service(&self.engine.api, their_namespace, their_name).await;
+        let theirs = get_service(&self.cluster.api, their_namespace, their_name).await;
         if theirs.is_ok_and(|service| service.is_none()) {
             return Ok(());
         }
@@ -218,14 +226,14 @@ impl Registrar {
 
     /// One failure does not keep the rest from being repaired.
     async fn round(&mut self) -> Option<Failure> {
-        let mut failure = self.certificates.refresh(&self.engine.api).await.err();
+        let mut failure = self.certificates.refresh(&self.cluster.api).await.err();
         if failure.as_ref().is_some_and(|failure| failure.policy() == Policy::Reread) {
             return failure;
         }
         for (attribute, collection) in CONFIGURATIONS {
             failure = failure.or(self.keep_configuration(attribute, collection).await.err());
         }
-        for conversion in &self.engine.blueprint.conversions {
+        for conversion in &self.registry.conversions {
             failure = failure.or(self.keep_conversion(&conversion.stored.to_string()).await.err());
         }
         failure
@@ -237,7 +245,7 @@ impl Registrar {
             return;
         }
         let problem = failure.map(|failure| failure.to_string());
-        let before = std::mem::replace(&mut self.engine.health.webhooks.lock().problem, problem.clone());
+        let before = std::mem::replace(&mut self.cluster.health.webhooks.lock().problem, problem.clone());
         if let Some(problem) = problem.filter(|problem| before.as_ref() != Some(problem)) {
             tracing::warn!("cannot keep the webhooks up to date: {problem}; retrying");
         }
@@ -264,13 +272,13 @@ impl Registrar {
     fn collections(&self) -> impl Iterator<Item = &'static str> {
         CONFIGURATIONS
             .iter()
-            .filter(|(attribute, _)| !hooks(&self.engine, *attribute).is_empty())
+            .filter(|(attribute, _)| !hooks(&self.registry, *attribute).is_empty())
             .map(|(_, collection)| *collection)
     }
 
     /// Points out what would otherwise show only as a puzzling refusal, or as nothing at all.
     async fn look_around(&self) {
-        let (api, prefix) = (&self.engine.api, format!("{}.local-", self.engine.blueprint.name.as_str()));
+        let (api, prefix) = (&self.cluster.api, format!("{}.local-", self.cluster.name.as_str()));
         for collection in self.collections().filter(|_| matches!(self.reach, Reach::Url { .. })) {
             let listed: Value = api.get_as(collection).await.unwrap_or_default();
             let names = listed["items"]
@@ -285,9 +293,9 @@ impl Registrar {
                 );
             }
         }
-        for conversion in &self.engine.blueprint.conversions {
+        for conversion in &self.registry.conversions {
             if api.get_optional(&format!("{CRDS}/{}", conversion.stored)).await.is_ok_and(|crd| crd.is_none())
-                && !self.engine.config.install_crds
+                && !self.cluster.config.install_crds
             {
                 tracing::warn!(
                     "the CRD {} is not installed; apply it, or pass --install-crds",
@@ -301,7 +309,7 @@ impl Registrar {
         for collection in self.collections() {
             let name = kubectl_name(collection, &self.name);
             match self
-                .engine
+                .cluster
                 .api
                 .write_at_once(Verb::Delete, &format!("{collection}/{}", self.name), &json!({}))
                 .await
@@ -312,7 +320,7 @@ impl Registrar {
                 _ => tracing::info!("removed {name}"),
             }
         }
-        for conversion in &self.engine.blueprint.conversions {
+        for conversion in &self.registry.conversions {
             tracing::info!(
                 "until the next run, {} can be used only as {}",
                 conversion.stored,

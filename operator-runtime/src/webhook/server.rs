@@ -28,7 +28,13 @@ use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
 use super::{admit, certificates::Presented, configuration::hooks, convert};
-use crate::{Error, client::tls_provider, engine::Engine, registry::registration::Attribute};
+use crate::{
+    Error,
+    client::tls_provider,
+    cluster::Cluster,
+    handler::Env,
+    registry::{Registry, registration::Attribute},
+};
 
 /// The API server takes objects of 3 MiB, and a review holds two.
 const ADMISSION_LIMIT: usize = 16 << 20;
@@ -46,11 +52,12 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 pub(super) type Refusal = (StatusCode, String);
 
 pub(super) fn serve(
-    engine: Arc<Engine>,
+    env: &Env,
+    registry: &Arc<Registry>,
     listener: TcpListener,
     presented: Arc<Presented>,
     close: CancellationToken,
-) -> Result<impl Future<Output = ()>, Error> {
+) -> Result<impl Future<Output = ()> + use<>, Error> {
     let versions =
         ServerConfig::builder_with_provider(Arc::new(tls_provider())).with_safe_default_protocol_versions();
     let tls = TlsAcceptor::from(Arc::new(
@@ -61,8 +68,8 @@ pub(super) fn serve(
         .and_then(|()| tokio::net::TcpListener::from_std(listener))
         .map_err(Error::setup)?;
     tracing::info!("serving webhooks on {}", listener.local_addr().map_err(Error::setup)?);
-    engine.health.webhooks.lock().serving = true;
-    let router = router(&engine);
+    env.cluster.health.webhooks.lock().serving = true;
+    let router = router(env, registry);
     Ok(async move {
         let (mut tasks, mut open) = (JoinSet::new(), Vec::<(AbortHandle, CancellationToken)>::new());
         while let Some(accepted) = close.run_until_cancelled(listener.accept()).await {
@@ -122,10 +129,11 @@ async fn converse(
     }
 }
 
-fn router(engine: &Arc<Engine>) -> Router {
+fn router(env: &Env, registry: &Arc<Registry>) -> Router {
     let rooms = [(); 2].map(|()| Arc::new(Semaphore::new(ALL_BODIES_LIMIT)));
     let route = |hook: Option<(Attribute, usize)>| {
-        let (engine, room) = (engine.clone(), rooms[usize::from(hook.is_some())].clone());
+        let (env, registry) = (env.clone(), registry.clone());
+        let room = rooms[usize::from(hook.is_some())].clone();
         post(move |request: Request| async move {
             let answer = async {
                 let (review, _room) =
@@ -133,16 +141,16 @@ fn router(engine: &Arc<Engine>) -> Router {
                         .await?;
                 match hook {
                     Some((attribute, index)) => {
-                        admit::answer(&engine, &hooks(&engine, attribute)[index], &review).await
+                        admit::answer(&env, &registry, &hooks(&registry, attribute)[index], &review).await
                     }
-                    None => convert::answer(&engine, &review).await,
+                    None => convert::answer(&env, &registry, &review).await,
                 }
             };
-            respond(answer.await, &engine)
+            respond(answer.await, &env.cluster)
         })
     };
     let admission = [Attribute::Validate, Attribute::Mutate].into_iter().flat_map(|attribute| {
-        hooks(engine, attribute)
+        hooks(registry, attribute)
             .into_iter()
             .enumerate()
             .map(move |(index, hook)| (hook.path(), (attribute, index)))
@@ -152,9 +160,9 @@ fn router(engine: &Arc<Engine>) -> Router {
     })
 }
 
-fn respond(answer: Result<Value, Refusal>, engine: &Engine) -> Response {
+fn respond(answer: Result<Value, Refusal>, cluster: &Cluster) -> Response {
     // While we drain, the API server is to go back through the Service for its next request.
-    let reusable = answer.is_ok() && !engine.stopping.is_cancelled();
+    let reusable = answer.is_ok() && !cluster.stopping.is_cancelled();
     let connection = [(header::CONNECTION, if reusable { "keep-alive" } else { "close" })];
     match answer {
         Ok(review) => {

@@ -15,12 +15,11 @@ use tracing::Instrument;
 use super::{Turn, report};
 use crate::{
     Permanent, clock,
-    cluster::Watched,
+    cluster::{Cluster, Resource},
     decode::Erased,
-    engine::Engine,
-    extract::{Context, Edit, Stop},
+    extract::Context,
     handler::{Call, Checkpoint, Errand, Visit, invoke, span},
-    registry::Judgement,
+    registry::{Function, Judgement},
     store::Presence,
 };
 
@@ -29,7 +28,7 @@ const ON_FAILURE_TIMEOUT: Duration = Duration::from_secs(60);
 
 impl Turn<'_> {
     pub(super) fn call(&mut self, run: Run, object: Arc<Object>, decoded: Erased) -> (Call, Visit) {
-        let function = self.watched.function(run.handler);
+        let function = self.functions.function(run.handler);
         let needs = &function.entry.needs;
         let belongings = (needs.memo || !needs.children.is_empty())
             .then(|| &*self.mind.belongings.get_or_insert_default());
@@ -37,7 +36,7 @@ impl Turn<'_> {
             slot: self.slot.clone(),
             term: self.term.clone(),
             object,
-            edit: Edit::default(),
+            edit: Arc::default(),
             memos: belongings.map(|belongings| belongings.memos.clone()),
             own_writes: belongings
                 .filter(|_| run.cause == Cause::Reconcile)
@@ -45,7 +44,7 @@ impl Turn<'_> {
             errands: None,
         };
         let key = self.watched.rules.handlers[run.handler].key.clone();
-        (Call { key, run, ..Context::detached(self.engine, function, Some(decoded)) }, visit)
+        (Call { key, run, ..function.call_in(self.env, Some(decoded)) }, visit)
     }
 
     pub(super) async fn run(&mut self, run: Run, judgement: &mut Judgement<'_>) {
@@ -55,8 +54,9 @@ impl Turn<'_> {
 
     async fn run_on(&mut self, run: Run, seen: Arc<Object>, judgement: &mut Judgement<'_>) {
         self.term.check().await;
-        let (engine, watched) = (self.engine, self.watched);
-        let needs = &watched.function(run.handler).entry.needs;
+        let (cluster, watched) = (self.cluster, self.watched);
+        let function = self.functions.function(run.handler);
+        let needs = &function.entry.needs;
         let Ok(decoded) = judgement.decoded(&watched.rules.handlers[run.handler]) else { return };
         let (mut call, mut visit) = self.call(run, seen.clone(), decoded);
         let interruptible = needs.stop && !seen.is_deleting() && self.presence != Presence::Gone;
@@ -65,7 +65,7 @@ impl Turn<'_> {
             self.slot.with_life(&self.uid, |life| {
                 life.signals.get_or_insert_default().interrupt = Some(stop.clone())
             });
-            call.stop = Stop::from(stop);
+            call.stop = stop;
         }
         let mut errands = None;
         if needs.steps || !needs.children.is_empty() {
@@ -76,9 +76,9 @@ impl Turn<'_> {
         let context = Context::from(Call { visit: Some(visit), ..call });
         let run = &context.0.run;
         let outcome = match errands {
-            None => attempt(engine, watched, &context).await,
+            None => attempt(cluster, watched, function, &context).await,
             Some(errands) => tokio::select! {
-                outcome = attempt(engine, watched, &context) => outcome,
+                outcome = attempt(cluster, watched, function, &context) => outcome,
                 never = Box::pin(self.serve(run, errands)) => never,
             },
         };
@@ -135,7 +135,7 @@ impl Turn<'_> {
         let watched = self.watched;
         while let Some((kind, stored)) = self.events.pop_front().filter(|_| !self.is_draining()) {
             let object = Arc::new(Object::parse(&stored.json));
-            let mut judgement = Judgement::new(&watched.functions, stored.json, None, &object);
+            let mut judgement = Judgement::new(&self.functions.handlers, stored.json, None, &object);
             for (index, handler) in watched
                 .rules
                 .handlers
@@ -154,9 +154,14 @@ impl Turn<'_> {
 }
 
 /// Calls the handler and, after its last failure, its `on_failure`.
-pub(super) async fn attempt(engine: &Engine, watched: &Watched, context: &Context) -> Outcome {
+pub(super) async fn attempt(
+    cluster: &Cluster,
+    watched: &Resource,
+    function: &Function,
+    context: &Context,
+) -> Outcome {
     let Call { run, key, visit: Some(visit), .. } = &*context.0 else { return Outcome::default() };
-    let entry = &watched.function(run.handler).entry;
+    let entry = &function.entry;
     let span = span(&visit.object, key);
     let closing = entry.options.finally.as_ref().filter(|_| run.cause == Cause::Finally);
     let returned = invoke(closing.unwrap_or(&entry.call), context).instrument(span.clone()).await;
@@ -164,7 +169,7 @@ pub(super) async fn attempt(engine: &Engine, watched: &Watched, context: &Contex
     let warn = |reason, message| {
         let notice =
             Notice { severity: Severity::Warning, reason, handler: Some(key.clone()), message, detail: None };
-        report::tell(engine, watched, &visit.object, notice);
+        report::tell(cluster, watched, &visit.object, notice);
     };
     match returned {
         Ok(returned) => {

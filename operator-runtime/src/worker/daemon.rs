@@ -1,5 +1,7 @@
 //! A daemon is a task of its own. It holds no worker, and reports through its object's inbox.
 
+use std::sync::Arc;
+
 use operator_core::{
     plan::{Notice, Outcome, Run, Severity},
     time::rounded,
@@ -8,8 +10,8 @@ use operator_core::{
 use super::{Turn, attempt::attempt, report};
 use crate::{
     clock,
-    extract::{Context, Edit, Stop},
-    handler::Call,
+    extract::Context,
+    handler::{Call, PatchSink},
     registry::Judgement,
     store::{INBOX_LIMIT, Lane},
 };
@@ -21,9 +23,9 @@ impl Turn<'_> {
         let stop = self.term.stopping.child_token();
         self.mind.belongings.get_or_insert_default().daemons.push((index, stop.clone()));
         let (call, mut visit) = self.call(run, self.object.clone(), decoded);
-        let (engine, slot, uid, term) =
-            (self.engine.clone(), self.slot.clone(), self.uid.clone(), self.term.clone());
-        visit.edit = Edit::sent_to(move |patch| {
+        let (cluster, slot, uid, term) =
+            (self.cluster.clone(), self.slot.clone(), self.uid.clone(), self.term.clone());
+        visit.edit = Arc::new(PatchSink::Sent(Box::new(move |patch| {
             if !term.is_held() {
                 return;
             }
@@ -32,28 +34,30 @@ impl Turn<'_> {
                 edits.drain(..(edits.len() + 1).saturating_sub(INBOX_LIMIT));
                 edits.push_back((index, patch));
             });
-            engine.queue.wake(&slot, if term.stopping.is_cancelled() { Lane::Live } else { Lane::Timed });
-        });
-        let context = Context::from(Call { stop: Stop::from(stop.clone()), visit: Some(visit), ..call });
-        let (engine, slot, seen) = (self.engine.clone(), self.slot.clone(), self.object.clone());
+            cluster.queue.wake(&slot, if term.stopping.is_cancelled() { Lane::Live } else { Lane::Timed });
+        })));
+        let context = Context::from(Call { stop: stop.clone(), visit: Some(visit), ..call });
+        let (cluster, slot, seen) = (self.cluster.clone(), self.slot.clone(), self.object.clone());
+        let registry = self.registry.clone();
         self.term.spawn_daemon(async move {
-            let watched = &engine.blueprint.resources[slot.resource];
-            let grace = watched.function(index).grace;
+            let watched = &cluster.resources[slot.resource];
+            let function = registry.by_resource[slot.resource].function(index);
+            let grace = function.grace;
             let overdue = async {
                 stop.cancelled().await;
                 tokio::time::sleep(grace).await;
             };
             let outcome = tokio::select! {
-                outcome = attempt(&engine, watched, &context) => outcome,
+                outcome = attempt(&cluster, watched, function, &context) => outcome,
                 () = overdue => {
                     let message = format!("cancelled, {} after it was told to stop; have it wait on `Stop`", rounded(grace));
                     let handler = Some(context.0.key.clone());
-                    report::tell(&engine, watched, &seen, Notice { severity: Severity::Warning, reason: "DaemonCancelled", handler, message, detail: None });
+                    report::tell(&cluster, watched, &seen, Notice { severity: Severity::Warning, reason: "DaemonCancelled", handler, message, detail: None });
                     Outcome { ended: clock::now(), ..Outcome::default() }
                 }
             };
             slot.with_life(seen.uid(), |life| life.inbox().daemons_ended.push((context.0.run.clone(), seen.clone(), outcome)));
-            engine.queue.wake(&slot, Lane::Live);
+            cluster.queue.wake(&slot, Lane::Live);
         });
     }
 

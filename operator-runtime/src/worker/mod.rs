@@ -21,11 +21,10 @@ use operator_core::{
 
 use crate::{
     clock,
-    cluster::Watched,
-    engine::Engine,
-    handler::span,
+    cluster::{Cluster, Resource},
+    handler::{Env, span},
     ownership::Term,
-    registry::Judgement,
+    registry::{Functions, Judgement, Registry},
     store::{Inbox, Lane, Mind, Presence, Slot, Stored},
 };
 
@@ -35,8 +34,11 @@ const STEPS_PER_TURN: usize = 32;
 const LAST_WRITE_POLL: Duration = Duration::from_millis(250);
 
 struct Turn<'a> {
-    engine: &'a Arc<Engine>,
-    watched: &'a Watched,
+    env: &'a Env,
+    registry: &'a Arc<Registry>,
+    cluster: &'a Arc<Cluster>,
+    watched: &'a Resource,
+    functions: &'a Functions,
     slot: &'a Arc<Slot>,
     term: Arc<Term>,
     uid: Arc<str>,
@@ -54,32 +56,30 @@ enum End {
     Forget,
 }
 
-pub(crate) async fn work(engine: Arc<Engine>) {
+pub(crate) async fn work(env: Env, registry: Arc<Registry>) {
+    let cluster = &env.cluster;
     loop {
-        let slot = engine.queue.next().await;
+        let slot = cluster.queue.next().await;
         let mut alarm = None;
-        if let Some(mut turn) = Turn::begin(&engine, &slot) {
+        if let Some(mut turn) = Turn::begin(&env, &registry, &slot) {
             let term = turn.term.clone();
             alarm = term.fence(turn.play()).await.and_then(|end| turn.end(end));
         }
-        engine.queue.release(&slot, alarm);
+        cluster.queue.release(&slot, alarm);
     }
 }
 
 impl<'a> Turn<'a> {
-    fn begin(engine: &'a Arc<Engine>, slot: &'a Arc<Slot>) -> Option<Self> {
-        let watched = &engine.blueprint.resources[slot.resource];
+    fn begin(env: &'a Env, registry: &'a Arc<Registry>, slot: &'a Arc<Slot>) -> Option<Self> {
+        let cluster = &env.cluster;
+        let watched = &cluster.resources[slot.resource];
         let mut state = slot.lock();
         let life = state.oldest().filter(|life| life.is_ours())?;
         let term = life.term.clone()?;
-        let knows_children = || {
-            watched
-                .child_kinds
-                .iter()
-                .all(|kind| engine.blueprint.resources[*kind].is_listed_since(term.began))
-        };
+        let knows_children =
+            || watched.child_kinds.iter().all(|kind| cluster.resources[*kind].is_listed_since(term.began));
         let is_left_to_others = term.stopping.is_cancelled() && life.presence != Presence::Gone;
-        if !life.visited && (is_left_to_others || !engine.is_ready_for(watched) || !knows_children()) {
+        if !life.visited && (is_left_to_others || !cluster.is_ready_for(watched) || !knows_children()) {
             return None;
         }
         let is_first = !life.visited;
@@ -99,11 +99,14 @@ impl<'a> Turn<'a> {
         drop(state);
         let object = Arc::new(Object::parse(&stored.json));
         if is_first {
-            report::notice_kopf(engine, watched, &object);
+            report::notice_kopf(cluster, watched, &object);
         }
         Some(Self {
-            engine,
+            env,
+            registry,
+            cluster,
             watched,
+            functions: &registry.by_resource[slot.resource],
             slot,
             term,
             uid,
@@ -117,10 +120,10 @@ impl<'a> Turn<'a> {
 
     fn end(mut self, end: End) -> Option<Time> {
         let trouble = self.planner(|planner, object| planner.trouble(object));
-        let Self { engine, watched, slot, uid, mind, mut events, .. } = self;
+        let Self { cluster, watched, slot, uid, mind, mut events, .. } = self;
         if let End::Forget = end {
             if watched.store.forget(slot, &uid) {
-                engine.queue.wake(slot, Lane::Live);
+                cluster.queue.wake(slot, Lane::Live);
             }
             return None;
         }
@@ -134,7 +137,7 @@ impl<'a> Turn<'a> {
         match end {
             End::Wait(alarm) => alarm,
             _ => {
-                engine.queue.wake(slot, Lane::Timed);
+                cluster.queue.wake(slot, Lane::Timed);
                 None
             }
         }
@@ -157,7 +160,8 @@ impl<'a> Turn<'a> {
             }
             let mut judgement = self.judgement();
             let step = self.planner(|planner, object| planner.plan(object, &mut judgement));
-            if judgement.all_decoded() && self.watched.has_delete_handler {
+            if judgement.all_decoded() && self.watched.has_handler(|kind| matches!(kind, Kind::Delete { .. }))
+            {
                 self.mind.decodable = Some(self.stored.json.clone());
             }
             match step {
@@ -202,14 +206,14 @@ impl<'a> Turn<'a> {
             notices: &mut notices,
         };
         let answer = ask(&mut planner, &self.object);
-        notices.into_iter().for_each(|notice| report::tell(self.engine, self.watched, &self.object, notice));
+        notices.into_iter().for_each(|notice| report::tell(self.cluster, self.watched, &self.object, notice));
         answer
     }
 
     fn judgement(&self) -> Judgement<'a> {
         let leaving = self.object.is_deleting() || self.presence == Presence::Gone;
         Judgement::new(
-            &self.watched.functions,
+            &self.functions.handlers,
             self.stored.json.clone(),
             self.mind.decodable.clone().filter(|_| leaving),
             &self.object,
@@ -293,7 +297,7 @@ impl<'a> Turn<'a> {
 
     async fn write(&mut self, write: &Write) -> Result<(), (Failure, Recovery)> {
         self.term.check().await;
-        match write::patch(&self.engine.api, self.watched, self.slot, &self.uid, write).await {
+        match write::patch(&self.cluster.api, self.watched, self.slot, &self.uid, write).await {
             Ok(stored) => {
                 let before = self.object.clone();
                 self.adopt(stored);
@@ -310,7 +314,7 @@ impl<'a> Turn<'a> {
 
     /// An error is the time to try again.
     async fn reread(&mut self) -> Result<(), Time> {
-        match write::reread(&self.engine.api, self.watched, self.slot, &self.uid).await {
+        match write::reread(&self.cluster.api, self.watched, self.slot, &self.uid).await {
             Ok(stored) => self.adopt(stored),
             Err(failure) if *failure.cause() == Cause::Gone => {
                 self.watched.store.vanish(self.slot, &self.uid);

@@ -9,13 +9,13 @@ use operator_core::{
     routing::{Note, Subject},
 };
 
-use crate::{EventPolicy, cluster::Watched, engine::Engine, handler::span};
+use crate::{EventPolicy, cluster::Cluster, cluster::Resource, handler::span};
 
 /// Says once that kopf has been at work here, since its objects would be created again.
-pub(super) fn notice_kopf(engine: &Engine, watched: &Watched, object: &Object) {
-    if engine.blueprint.kopf.is_none()
+pub(super) fn notice_kopf(cluster: &Cluster, watched: &Resource, object: &Object) {
+    if watched.rules.kopf.is_none()
         && let Some(prefix) = kopf::prefix_on(object).filter(|_| watched.rules.acts())
-        && !engine.kopf_noticed.swap(true, Ordering::Relaxed)
+        && !cluster.kopf_noticed.swap(true, Ordering::Relaxed)
     {
         span(object, "").in_scope(|| {
             tracing::warn!(
@@ -26,7 +26,7 @@ pub(super) fn notice_kopf(engine: &Engine, watched: &Watched, object: &Object) {
     }
 }
 
-pub(super) fn tell(engine: &Engine, watched: &Watched, object: &Object, notice: Notice) {
+pub(super) fn tell(cluster: &Cluster, watched: &Resource, object: &Object, notice: Notice) {
     let Notice { severity, reason, handler, message, detail } = notice;
     let warning = severity > Severity::Info;
     let message = if warning { watched.rules.secrecy.values_of(object).scrub(&message) } else { message };
@@ -36,8 +36,8 @@ pub(super) fn tell(engine: &Engine, watched: &Watched, object: &Object, notice: 
         Severity::Warning => tracing::warn!("{message}{detail}"),
         Severity::Error => tracing::error!("{message}{detail}"),
     });
-    if warning || engine.poster.policy == EventPolicy::All {
+    if warning || cluster.poster.policy == EventPolicy::All {
         let message = handler.map(|handler| format!("{handler}: {message}")).unwrap_or(message);
-        engine.poster.post(Note { subject: Subject::of(object), warning, reason: reason.into(), message });
+        cluster.poster.post(Note { subject: Subject::of(object), warning, reason: reason.into(), message });
     }
 }

@@ -10,14 +10,14 @@ use operator_core::{
 use crate::{
     client::{Api, Verb, garbled},
     clock::Stamp,
-    cluster::{Watched, rediscover},
+    cluster::Resource,
     store::{Slot, Stored},
 };
 
 /// Sends a patch, and returns the state that it made.
 pub(crate) async fn patch(
     api: &Api,
-    watched: &Watched,
+    watched: &Resource,
     slot: &Slot,
     uid: &str,
     write: &Write,
@@ -33,18 +33,18 @@ pub(crate) async fn patch(
         && slot.present().is_some()
     {
         // A CRD that has lost its status subresource answers as if the object were gone.
-        rediscover(api, watched).await;
+        watched.rediscover(api).await;
     }
     keep(watched, slot, uid, &reply?, asked)
 }
 
 /// Reads the object afresh. [`Cause::Gone`] means that this UID no longer exists.
-pub(crate) async fn reread(api: &Api, watched: &Watched, slot: &Slot, uid: &str) -> Result<Stored, Failure> {
+pub(crate) async fn reread(api: &Api, watched: &Resource, slot: &Slot, uid: &str) -> Result<Stored, Failure> {
     let asked = Stamp::now();
     keep(watched, slot, uid, &api.get(&watched.id.object_path(slot.namespace(), slot.name())).await?, asked)
 }
 
-fn keep(watched: &Watched, slot: &Slot, uid: &str, reply: &[u8], asked: Stamp) -> Result<Stored, Failure> {
+fn keep(watched: &Resource, slot: &Slot, uid: &str, reply: &[u8], asked: Stamp) -> Result<Stored, Failure> {
     let wire = Wire::parse(reply).filter(|wire| !wire.meta("uid").is_empty()).ok_or_else(garbled)?;
     if wire.meta("uid") != uid {
         return Err(Failure::new(Cause::Gone, "the name now belongs to another object"));

@@ -19,11 +19,10 @@ use crate::{
     Permanent, Waiting,
     client::{Verb, garbled},
     clock::Stamp,
-    cluster::Watched,
-    engine::Engine,
+    cluster::{Cluster, Resource},
     extract::Context,
     handler::{Checkpoint, Visit},
-    store::{self, Lane, Sighting, Slot, Via},
+    store::{self, Lane, ResourceIndex, Sighting, Slot, Via},
 };
 
 /// No stored object has this version, and an apply that creates ignores it. So an apply with it
@@ -33,27 +32,27 @@ const CREATE_ONLY: &str = "1";
 #[derive(Clone)]
 pub(super) struct Family {
     context: Context,
-    engine: Arc<Engine>,
+    cluster: Arc<Cluster>,
     parent: Visit,
-    resource: usize,
+    resource: ResourceIndex,
 }
 
 impl Family {
-    pub(super) fn new(context: &Context, resource: usize) -> Result<Self> {
+    pub(super) fn new(context: &Context, resource: ResourceIndex) -> Result<Self> {
         Ok(Self {
             context: context.clone(),
-            engine: context.engine()?.clone(),
+            cluster: context.cluster()?.clone(),
             parent: context.visit()?.0.clone(),
             resource,
         })
     }
 
-    fn kind(&self) -> &Watched {
-        &self.engine.blueprint.resources[self.resource]
+    fn kind(&self) -> &Resource {
+        &self.cluster.resources[self.resource]
     }
 
-    fn parents(&self) -> &Watched {
-        &self.engine.blueprint.resources[self.parent.slot.resource]
+    fn parents(&self) -> &Resource {
+        &self.cluster.resources[self.parent.slot.resource]
     }
 
     fn handler(&self) -> &str {
@@ -61,13 +60,13 @@ impl Family {
     }
 
     fn is_ours(&self, child: &Object) -> bool {
-        children::belongs_to(child, self.parent.object.uid(), &self.engine.blueprint.name)
+        children::belongs_to(child, self.parent.object.uid(), &self.cluster.name)
     }
 
     fn is_a_namesakes(&self, child: &Object) -> bool {
         let names_our_parent =
             |mark: Mark| *mark.key == *self.parent.slot.key && mark.resource == self.parents().id.to_string();
-        !self.is_ours(child) && Mark::on(child, &self.engine.blueprint.name).is_some_and(names_our_parent)
+        !self.is_ours(child) && Mark::on(child, &self.cluster.name).is_some_and(names_our_parent)
     }
 
     fn describe(&self, namespace: Option<&str>, name: &str) -> String {
@@ -97,7 +96,7 @@ impl Family {
                 "{id} are namespaced and the parent is not; set the child's metadata.namespace"
             )));
         };
-        let watched = &self.engine.config.namespaces;
+        let watched = &self.cluster.config.namespaces;
         if !watched.is_empty() && !watched.contains(&namespace) {
             bail!(Permanent::new(format!(
                 "a child in {namespace} cannot be owned, since that namespace is not watched; add it with --namespace"
@@ -124,7 +123,7 @@ impl Family {
             child: store::key(namespace, &label),
             applied: self.parents().rules.key.salted(parent.uid()).of(Some(&wanted)),
         };
-        children::brand(&mut wanted, &mark, parent, &self.engine.blueprint.name);
+        children::brand(&mut wanted, &mark, parent, &self.cluster.name);
         let written = async {
             if !children::can_own(parent, namespace) {
                 self.context
@@ -197,7 +196,7 @@ impl Family {
     async fn parent_is_deleting(&self) -> Result<bool, Failure> {
         let parent = &self.parent.object;
         let live = self
-            .engine
+            .cluster
             .api
             .get_optional(&self.parents().id.object_path(parent.namespace(), parent.name()))
             .await?;
@@ -209,7 +208,7 @@ impl Family {
     }
 
     async fn read(&self, path: &str) -> Result<Option<Object>, Failure> {
-        match self.engine.api.get(path).await {
+        match self.cluster.api.get(path).await {
             Err(failure) if *failure.cause() == Cause::Gone => Ok(None),
             reply => {
                 Ok(Some(Object::parse(&self.kind().compact(&Wire::parse(&reply?).ok_or_else(garbled)?))))
@@ -246,7 +245,7 @@ impl Family {
         if !self.parent.term.is_held() {
             return Err(Failure::new(Cause::Unavailable, "this replica no longer handles the parent"));
         }
-        self.engine.api.write(verb, path, body).await
+        self.cluster.api.write(verb, path, body).await
     }
 
     /// Writes, and puts the reply in the store, so that `list` need not wait for the watch.
@@ -280,9 +279,9 @@ impl Family {
             .kind()
             .store
             .see(&sighting, || json.into())
-            .filter(|_| self.kind().is_handled() && self.engine.is_ready_for(self.kind()))
+            .filter(|_| self.kind().is_handled() && self.cluster.is_ready_for(self.kind()))
         {
-            self.engine.queue.wake(&news.slot, Lane::Live);
+            self.cluster.queue.wake(&news.slot, Lane::Live);
         }
         Ok(child)
     }
@@ -326,7 +325,7 @@ impl Family {
     /// Deletes what this handler made and no longer wants. Returns the failures.
     pub(super) async fn prune(&self, is_wanted: impl Fn(&Object) -> bool) -> Vec<anyhow::Error> {
         let made_here = |child: &Object| {
-            Mark::on(child, &self.engine.blueprint.name).is_some_and(|mark| mark.handler == self.handler())
+            Mark::on(child, &self.cluster.name).is_some_and(|mark| mark.handler == self.handler())
         };
         self.delete_all(|child| made_here(child) && !is_wanted(child)).await
     }

@@ -167,7 +167,7 @@ impl<K: Resource<DynamicType = ()> + 'static> Extract for Children<K> {
     }
 
     fn extract(context: &Context) -> Result<Self> {
-        let resource = context.engine()?.blueprint.position(&ResourceId::of::<K>());
+        let resource = context.cluster()?.resource(&ResourceId::of::<K>()).map(|resource| resource.index);
         let resource = resource
             .filter(|index| context.visit().is_ok_and(|(_, parents)| parents.child_kinds.contains(index)));
         let family = Family::new(context, resource.ok_or_else(|| undeclared("Children"))?)?;
