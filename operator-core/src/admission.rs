@@ -10,11 +10,12 @@ use crate::{
     digest::DigestKey,
     kopf::{self, Marks},
     name::OperatorName,
-    object::{Object, to_value},
+    object::Object,
     patch,
     path::FieldPath,
     plan::Filter,
     redact::Secrecy,
+    user_content::to_value,
 };
 
 /// What a request does to its object.

@@ -19,6 +19,8 @@ pub mod diff;
 #[cfg(feature = "cluster")]
 pub mod digest;
 #[cfg(feature = "cluster")]
+pub mod events;
+#[cfg(feature = "cluster")]
 pub mod failure;
 #[cfg(feature = "cluster")]
 pub mod json;
@@ -35,6 +37,8 @@ pub mod patch;
 #[cfg(feature = "cluster")]
 pub mod plan;
 #[cfg(feature = "cluster")]
+pub mod raw;
+#[cfg(feature = "cluster")]
 pub mod rbac;
 #[cfg(feature = "cluster")]
 pub mod record;
@@ -43,8 +47,6 @@ pub mod redact;
 #[cfg(feature = "cluster")]
 pub mod resource;
 #[cfg(feature = "cluster")]
-pub mod routing;
-#[cfg(feature = "cluster")]
 pub mod time;
 #[cfg(feature = "cluster")]
-pub mod wire;
+pub mod user_content;

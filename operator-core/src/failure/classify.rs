@@ -6,7 +6,7 @@ use kube::core::Status;
 use serde::Deserialize;
 
 use super::{Cause, Denier, Failure};
-use crate::wire::Wire;
+use crate::raw::Wire;
 
 /// A server cannot silence a client for longer than this.
 const LONGEST_RETRY_AFTER: u64 = 60;

@@ -4,12 +4,12 @@
 //! it unchanged for its duration.
 
 mod election;
-mod wire;
+mod stored;
 
 use std::{fmt, time::Duration};
 
 pub use election::{Election, Moves};
-pub use wire::{Lease, LeaseWrite, collection_path, selector};
+pub use stored::{Lease, LeaseWrite, collection_path, selector};
 
 /// How replicas divide the work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

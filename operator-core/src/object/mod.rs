@@ -1,15 +1,13 @@
 //! A watched object as raw JSON.
 
-mod essence;
-mod outline;
+mod lazy;
 
 use std::sync::OnceLock;
 
 use serde_json::Value;
 
-pub use self::essence::{View, to_value};
-use self::outline::Outline;
-use crate::{digest::Digest, json, name::OperatorName, patch, resource::Version, wire::Wire};
+use self::lazy::Outline;
+use crate::{digest::Digest, json, name::OperatorName, patch, raw::Wire, resource::Version};
 
 /// One state of one object.
 #[derive(Clone, Debug)]
@@ -198,6 +196,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::user_content::to_value;
 
     /// JSON text with all that a shortcut could get wrong, in rough order of rarity.
     fn text(rng: &mut fastrand::Rng, depth: u8) -> String {

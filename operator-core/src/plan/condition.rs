@@ -2,17 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::{Fault, Handler, Memory, Rules};
+use super::{Fault, Handler, Memory, Rules, state::Condition};
 use crate::{object::Object, patch, redact::truncated, time::Time};
-
-/// What a condition should say.
-#[derive(Clone, Debug)]
-pub(super) struct Condition {
-    kind: String,
-    reason: &'static str,
-    message: String,
-    pub(super) generation: Option<i64>,
-}
 
 const SUCCEEDED: &str = "Succeeded";
 

@@ -2,7 +2,7 @@
 //!
 //! A delete handler is armed once it has an entry in the record: it matched while the object lived.
 
-use super::{Cause, Handler, Kind, Planner, input::Fit, survey::Survey};
+use super::{Cause, Handler, Kind, Planner, evaluation::Survey, input::Fit};
 use crate::{children::ORPHAN_FINALIZER, object::Object};
 
 impl Planner<'_> {

@@ -9,10 +9,11 @@ use crate::{
     backoff::fingerprint,
     diff::{Change, Snapshot},
     digest::{Digest, Digester},
-    object::{Object, to_value},
+    object::Object,
     patch,
     path::FieldPath,
     record::Entry,
+    user_content::to_value,
 };
 
 /// How an object stands to a handler's filter.

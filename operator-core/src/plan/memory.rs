@@ -7,14 +7,12 @@ use std::{
 };
 
 use super::{
-    Handler, Kind, Planner, Previous,
-    echoes::{Echoes, SLOWED},
-    writes::{Block, Pending},
+    Handler,
+    state::{Block, Echoes, Pending},
 };
 use crate::{
     backoff::fingerprint,
-    object::Object,
-    record::{self, Entries, Entry, Found, Progress, Record},
+    record::{Entries, Entry, Progress, Record},
     resource::Version,
     time::Time,
 };
@@ -39,7 +37,7 @@ pub struct Memory {
     pub(super) echoes: Echoes,
     /// Boxed, because most objects are at rest most of the time.
     pub(super) busy: Option<Box<Busy>>,
-    loaded: bool,
+    pub(super) loaded: bool,
     /// The record belongs on the object. Until a handler has matched, nothing is written.
     pub(super) kept: bool,
     /// A handler has finished since the record was last known to be stored.
@@ -205,7 +203,7 @@ impl Memory {
     }
 
     /// A person has asked for another try: whatever has failed or waits starts afresh, now.
-    fn rearm(&mut self) {
+    pub(super) fn rearm(&mut self) {
         for entries in [&mut self.record.entries, &mut self.volatile] {
             entries.retain(|_, entry| {
                 if let Some(open) = entry.open.as_mut().filter(|open| open.error.is_some()) {
@@ -236,122 +234,5 @@ impl Memory {
         self.busy.take_if(|busy| busy.is_idle());
         let busy = self.busy.as_ref()?;
         [&busy.outcome_block, &busy.record_block].into_iter().flatten().filter_map(Block::wake).min()
-    }
-}
-
-impl Planner<'_> {
-    /// Reads the record in a state that was replaced before its turn came, in case it is wiped since.
-    pub fn recall(&mut self, earlier: &Object) {
-        self.observe(earlier);
-    }
-
-    /// Takes in a state of the object. Returns `false` if the object must be left alone.
-    pub(super) fn observe(&mut self, object: &Object) -> bool {
-        if self.memory.seen.replace(object.version()) != Some(object.version()) {
-            self.memory.echoes = Echoes::default();
-            self.memory.resolve(SLOWED);
-            if let Some(busy) = &mut self.memory.busy {
-                [&mut busy.outcome_block, &mut busy.record_block]
-                    .into_iter()
-                    .flatten()
-                    .for_each(Block::object_changed);
-            }
-        }
-        let first_sight = !self.memory.loaded;
-        if let Some(key) = self.rules.key.name().filter(|_| first_sight) {
-            self.memory.record.key = Some(key.into());
-        }
-        if let Some(annotation) = object.annotation(self.rules.operator.record())
-            && fingerprint(annotation) != self.memory.stored.0
-        {
-            let mut seq = 0;
-            match Record::decode(annotation, object.uid()) {
-                Found::Own(mut record) => {
-                    seq = record.seq;
-                    let retry = record.retry.take().is_some();
-                    // A record that only carries the request is no reason to start keeping one.
-                    self.memory.kept |= !retry || !record.entries.is_empty();
-                    self.memory.resolve("RecordTooNew");
-
-                    // A later record is another process's, as in a rolling update. To fight it would never end.
-                    if first_sight {
-                        self.adopt(record, object);
-                    } else if seq > self.memory.record.seq {
-                        self.adopt_from_a_peer(record, object);
-                    }
-                    if retry {
-                        self.memory.rearm();
-                    }
-                }
-                Found::Newer(format) => {
-                    let message = format!(
-                        "its record has format {format}, from a later release; run that release again"
-                    );
-                    self.warn_once("RecordTooNew", None, message);
-                    return false;
-                }
-                Found::Copied(uid) if first_sight => self.memory.record.copied_from = Some(uid),
-                Found::Unreadable if first_sight => {
-                    let message = format!(
-                        "{} is not a record; treating the object as new",
-                        self.rules.operator.record()
-                    );
-                    self.notify(super::Severity::Warning, "RecordUnreadable", None, message);
-                }
-                Found::Copied(_) | Found::Unreadable => {}
-            }
-            self.memory.stored = (fingerprint(annotation), seq);
-        }
-        self.memory.loaded = true;
-        true
-    }
-
-    /// The peer may have retired a create handler that we still have. It must not run again for that.
-    fn adopt_from_a_peer(&mut self, mut record: Record, object: &Object) {
-        for handler in self.rules.handlers.iter().filter(|handler| matches!(handler.kind, Kind::Create)) {
-            if self.memory.known(handler).is_some_and(|entry| entry.done)
-                && record.entries.get(&handler.key).is_none()
-            {
-                record.entries.entry(&handler.key).done = true;
-            }
-        }
-        self.adopt(record, object);
-        self.memory.agreed = fingerprint(self.memory.record.encode_within_limit(object.uid()));
-    }
-
-    /// Fits a stored record to today's handlers and key.
-    fn adopt(&mut self, mut record: Record, object: &Object) {
-        let rules = self.rules;
-        let rekeyed = record.key.as_deref() != rules.key.name();
-        record.key = rules.key.name().map(str::to_owned);
-        record.entries.retain(|key, entry| {
-            entry.old.take_if(|old| old.exposes(&rules.secrecy));
-            let Some(handler) = rules.by_key(key) else {
-                let retired = rules.retired.iter().any(|retired| record::names(retired, key));
-                return !(retired || (rekeyed && entry.digest.is_some()));
-            };
-            let input = || rules.input(handler, object);
-            if rekeyed {
-                entry.digest = entry.digest.map(|_| input());
-                entry.old.take_if(|old| entry.open.is_none() || old.whole().is_none());
-                entry.open.iter_mut().for_each(|open| open.input = open.input.map(|_| input()));
-            }
-            entry.old.take_if(|_| handler.previous == Previous::Nothing);
-            if handler.previous != Previous::Nothing
-                && entry.old.is_none()
-                && entry.open.is_none()
-                && entry.digest == Some(input())
-            {
-                entry.old = rules.snapshot(handler, object);
-            }
-            true
-        });
-        *self.memory.record = record;
-    }
-
-    /// A create handler that the record names and the operator no longer has.
-    pub(super) fn vanished_create(&self) -> Option<&str> {
-        let mut keys = self.memory.record.entries.iter().map(|(key, _)| key);
-        keys.find(|key| record::cause_in(key) == Kind::Create.word() && self.rules.by_key(key).is_none())
     }
 }

@@ -6,14 +6,16 @@
 mod adoption;
 mod condition;
 mod deletion;
-mod echoes;
+mod evaluation;
 mod input;
+mod load;
+mod loops;
 mod memory;
 mod outcome;
 mod report;
 mod rules;
 mod run;
-mod survey;
+mod state;
 mod timer;
 mod writes;
 
@@ -24,10 +26,11 @@ pub use outcome::{Fault, FaultKind, Outcome};
 pub use report::{Standing, State, Trouble};
 pub use rules::{Errors, Expect, Filter, Handler, Kind, Previous, Retry, Rules};
 pub use run::{Cause, EventKind, Run, StepError};
+pub use state::Write;
 pub use timer::{Period, Timer};
-pub use writes::{Recovery, Write};
+pub use writes::Recovery;
 
-use self::survey::Agenda;
+use self::evaluation::Agenda;
 use crate::{object::Object, time::Time};
 
 const PAUSED: &str = "Paused";

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::{Cause, Errors, Handler, Kind, Notice, Planner, Rules, Run, Severity, condition::Condition};
+use super::{Cause, Errors, Handler, Kind, Notice, Planner, Rules, Run, Severity, state::Condition};
 use crate::{
     backoff::Backoff,
     object::Object,

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use serde_json::Value;
 
-use super::{Kind, Planner, Rules, Step, echoes::Echoes};
+use super::{Kind, Planner, Rules, Step, state::Echoes};
 use crate::{
     diff::Snapshot,
     digest::{Digest, DigestKey},

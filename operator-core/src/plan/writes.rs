@@ -8,9 +8,10 @@ mod pending;
 
 use serde_json::{Value, json};
 
-pub use self::failed::Recovery;
-pub(super) use self::{failed::Block, pending::Pending};
-use super::{Kind, Memory, Planner, Rules};
+use super::{
+    Kind, Memory, Planner, Rules,
+    state::{Part, Pending, Write},
+};
 use crate::{
     backoff::fingerprint,
     kopf::{self, Marks},
@@ -19,24 +20,7 @@ use crate::{
     record::{Entries, Entry},
 };
 
-/// A conditional merge patch.
-#[derive(Clone, Debug)]
-pub struct Write {
-    /// The body to send.
-    pub patch: Value,
-    part: Part,
-    /// The handler's share of the patch.
-    change: Value,
-    /// It takes the object over from kopf.
-    adopts: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Part {
-    Status,
-    Edit,
-    Record,
-}
+pub use self::failed::Recovery;
 
 impl Write {
     fn new(part: Part, change: Value, mut metadata: Value, object: &Object) -> Self {

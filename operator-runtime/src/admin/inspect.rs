@@ -64,7 +64,7 @@ pub(crate) async fn run(context: &CommandContext<'_>, target: Option<&str>) -> R
         let Some(functions) = context.registry.find(&scope.id) else {
             continue;
         };
-        let visit = |object: &operator_core::wire::Wire<'_>| {
+        let visit = |object: &operator_core::raw::Wire<'_>| {
             if !is_one && !functions.spec.concerns(object) {
                 return;
             }

@@ -2,8 +2,8 @@
 
 use operator_core::{
     object::Object,
+    raw::Wire,
     resource::{ResourceId, Served},
-    wire::Wire,
 };
 
 use super::{CommandContext, cannot, progress};

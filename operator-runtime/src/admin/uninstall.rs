@@ -68,7 +68,7 @@ pub(crate) async fn run(context: &CommandContext<'_>, removal: Removal<'_>) -> R
     let mut changes =
         if removal.target.is_none() { remove_webhooks(context, removal.dry_run).await? } else { Vec::new() };
     for scope in scopes.iter().filter(|scope| scope.name.is_none()) {
-        let visit = |object: &operator_core::wire::Wire<'_>| {
+        let visit = |object: &operator_core::raw::Wire<'_>| {
             if object.has_finalizer(registry.name.finalizer())
                 || (removal.records && object.strings("annotations").get(registry.name.record()).is_some())
             {

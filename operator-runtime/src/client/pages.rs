@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use operator_core::{
     failure::{Cause, Failure},
-    wire::{Page, Wire},
+    raw::{Page, Wire},
 };
 
 use super::{Api, garbled};

@@ -3,8 +3,8 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use operator_core::{
+    events::{Ledger, Note, Post},
     failure::{Cause, Failure},
-    routing::{Ledger, Note, Post},
 };
 use parking_lot::Mutex;
 use tokio::sync::Notify;

@@ -4,9 +4,9 @@ use std::{ops::Deref, sync::Arc};
 
 use operator_core::{
     plan::{Filter, Kind, Rules},
+    raw::Wire,
     resource::{ResourceId, Served},
     selector::Selector,
-    wire::Wire,
 };
 use parking_lot::RwLock;
 

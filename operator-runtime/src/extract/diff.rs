@@ -1,11 +1,6 @@
 use operator_core::{
-    diff::Snapshot,
-    digest::DigestKey,
-    object::{Object, to_value},
-    patch,
-    path::FieldPath,
-    plan::Previous,
-    redact::Secrecy,
+    diff::Snapshot, digest::DigestKey, object::Object, patch, path::FieldPath, plan::Previous,
+    redact::Secrecy, user_content::to_value,
 };
 use serde::Serialize;
 use serde_json::json;

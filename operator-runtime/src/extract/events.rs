@@ -1,9 +1,9 @@
 use std::{fmt, sync::Arc};
 
 use operator_core::{
+    events::{Note, Subject},
     object::Object,
     redact::Scrubber,
-    routing::{Note, Subject},
 };
 use parking_lot::Mutex;
 use serde::Serialize;

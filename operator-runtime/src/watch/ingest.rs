@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use operator_core::{children::ORPHAN_FINALIZER, object::Object, resource::Version, wire::Wire};
+use operator_core::{children::ORPHAN_FINALIZER, object::Object, raw::Wire, resource::Version};
 use tracing::Instrument;
 
 use super::{Feed, related};

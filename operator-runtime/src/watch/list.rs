@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use operator_core::{
     backoff::fingerprint,
     failure::{Cause, Failure},
+    raw::Page,
     resource::Version,
-    wire::Page,
 };
 
 use super::Feed;

@@ -5,8 +5,8 @@ use std::time::Duration;
 use http_body_util::BodyExt;
 use operator_core::{
     failure::{Cause, Failure, Reply, Request, classify},
+    raw::WatchLine,
     resource::Version,
-    wire::WatchLine,
 };
 use tokio::time::{Instant, timeout_at};
 

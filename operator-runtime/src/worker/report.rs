@@ -3,10 +3,10 @@
 use std::sync::atomic::Ordering;
 
 use operator_core::{
+    events::{Note, Subject},
     kopf,
     object::Object,
     plan::{Notice, Severity},
-    routing::{Note, Subject},
 };
 
 use crate::{EventPolicy, cluster::Cluster, cluster::Resource, handler::span};

@@ -3,8 +3,8 @@
 use operator_core::{
     failure::{Cause, Failure},
     plan::Write,
+    raw::Wire,
     resource::Version,
-    wire::Wire,
 };
 
 use crate::{

@@ -2,19 +2,19 @@
 
 use std::time::Duration;
 
-use super::{Part, Write};
 use crate::{
     backoff::Backoff,
     failure::{Cause, Failure, Policy},
     object::Object,
-    plan::Planner,
+    plan::{
+        Planner,
+        state::{Block, Part, Write},
+    },
     time::Time,
 };
 
 const REREADS_WITHOUT_A_PAUSE: u32 = 5;
 const MISSES_BEFORE_WARNING: u32 = 30;
-/// Keeps an object that changes all the time from turning a refusal into a loop.
-const LEAST_SPACING: Duration = Duration::from_secs(1);
 
 /// What the caller does after a failed request.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -23,54 +23,6 @@ pub enum Recovery {
     Replan,
     /// At this time, read the object from the server and then plan again.
     Reread(Time),
-}
-
-/// A pause before a write is tried again.
-#[derive(Debug)]
-pub(in crate::plan) struct Block {
-    since: Time,
-    /// `None` once it has run out; the count is kept until the write lands.
-    until: Option<Time>,
-    failures: u32,
-    /// The server said no, rather than nothing.
-    refused: bool,
-    /// A change of the object ends the pause.
-    lifts: bool,
-    /// The object has changed since the write was first refused.
-    pub(in crate::plan) overtaken: bool,
-}
-
-impl Block {
-    pub(super) fn pause(now: Time, until: Time) -> Self {
-        Self { since: now, until: Some(until), failures: 0, refused: false, lifts: true, overtaken: false }
-    }
-
-    pub(in crate::plan) fn follows_a_failure(&self) -> bool {
-        self.failures > 0
-    }
-
-    pub(in crate::plan) fn wake(&self) -> Option<Time> {
-        self.until
-    }
-
-    pub(in crate::plan) fn object_changed(&mut self) {
-        self.overtaken |= self.refused;
-        self.lift();
-    }
-
-    /// There is a newer outcome. Returns whether the blocked one had been refused.
-    pub(super) fn superseded(&mut self) -> bool {
-        if self.refused {
-            self.lift();
-        }
-        self.refused
-    }
-
-    fn lift(&mut self) {
-        if self.lifts {
-            self.until = self.until.min(Some(self.since + LEAST_SPACING));
-        }
-    }
 }
 
 impl Part {

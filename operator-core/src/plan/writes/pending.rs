@@ -4,29 +4,18 @@ use std::{collections::BTreeSet, time::Duration};
 
 use serde_json::{Value, json};
 
-use super::{Block, Part, Write};
 use crate::{
     backoff::fingerprint,
     object::Object,
     patch,
-    plan::{Kind, Memory, Planner, Rules, condition::Condition, echoes::Echoes, memory::push_bounded},
+    plan::{
+        Kind, Memory, Planner, Rules,
+        memory::push_bounded,
+        state::{Block, Condition, Echoes, Part, Pending, Write},
+    },
 };
 
 const FUTILE_FOR: Duration = Duration::from_secs(600);
-
-/// What a handler wants changed. Others' changes join it only while it is being refused.
-#[derive(Debug)]
-pub(in crate::plan) struct Pending {
-    pub(super) author: usize,
-    /// Each with its author.
-    patches: Vec<(usize, Value)>,
-    condition: Option<Condition>,
-    /// The status has been written, or given up.
-    status_done: bool,
-    counted: bool,
-    /// A write that got no answer, and the state that it was sent to: it may have landed.
-    pub(super) unconfirmed: Option<Box<(Write, Object)>>,
-}
 
 impl Pending {
     fn append(&mut self, patch: Value) {

@@ -9,8 +9,8 @@ use operator_core::{
     failure::{Cause, Failure},
     object::Object,
     patch,
+    raw::Wire,
     resource::Version,
-    wire::Wire,
 };
 use serde_json::{Value, json};
 

@@ -4,11 +4,11 @@ use std::{borrow::Cow, collections::BTreeMap};
 
 use serde_json::{Map, Value};
 
-use super::Object;
 use crate::{
     digest::{Digest, Digester},
     kopf,
     name::OperatorName,
+    object::Object,
     path::{BOOKKEEPING, FieldPath},
     record,
 };

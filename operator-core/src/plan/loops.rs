@@ -2,18 +2,11 @@
 
 use std::time::Duration;
 
-use super::Planner;
+use super::{Planner, state::Echoes};
 use crate::{backoff::Backoff, record::Progress};
 
 pub(super) const SLOWED: &str = "HandlersLooping";
 const ROUNDS_BEFORE_SLOWING: u32 = 10;
-
-/// Counts rounds of writes since the last cause from outside.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Echoes {
-    authors: u64,
-    rounds: u32,
-}
 
 impl Echoes {
     /// A round is over when a handler writes for the second time.

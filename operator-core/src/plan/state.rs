@@ -1,0 +1,107 @@
+//! The data that [`Memory`](super::Memory) keeps about writes that have yet to land.
+
+use std::time::Duration;
+
+use serde_json::Value;
+
+use crate::{object::Object, time::Time};
+
+/// Keeps an object that changes all the time from turning a refusal into a loop.
+const LEAST_SPACING: Duration = Duration::from_secs(1);
+
+/// A conditional merge patch.
+#[derive(Clone, Debug)]
+pub struct Write {
+    /// The body to send.
+    pub patch: Value,
+    pub(super) part: Part,
+    /// The handler's share of the patch.
+    pub(super) change: Value,
+    /// It takes the object over from kopf.
+    pub(super) adopts: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Part {
+    Status,
+    Edit,
+    Record,
+}
+
+/// What a handler wants changed. Others' changes join it only while it is being refused.
+#[derive(Debug)]
+pub(super) struct Pending {
+    pub(super) author: usize,
+    /// Each with its author.
+    pub(super) patches: Vec<(usize, Value)>,
+    pub(super) condition: Option<Condition>,
+    /// The status has been written, or given up.
+    pub(super) status_done: bool,
+    pub(super) counted: bool,
+    /// A write that got no answer, and the state that it was sent to: it may have landed.
+    pub(super) unconfirmed: Option<Box<(Write, Object)>>,
+}
+
+/// What a condition should say.
+#[derive(Clone, Debug)]
+pub(super) struct Condition {
+    pub(super) kind: String,
+    pub(super) reason: &'static str,
+    pub(super) message: String,
+    pub(super) generation: Option<i64>,
+}
+
+/// Counts rounds of writes since the last cause from outside.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Echoes {
+    pub(super) authors: u64,
+    pub(super) rounds: u32,
+}
+
+/// A pause before a write is tried again.
+#[derive(Debug)]
+pub(super) struct Block {
+    pub(super) since: Time,
+    /// `None` once it has run out; the count is kept until the write lands.
+    pub(super) until: Option<Time>,
+    pub(super) failures: u32,
+    /// The server said no, rather than nothing.
+    pub(super) refused: bool,
+    /// A change of the object ends the pause.
+    pub(super) lifts: bool,
+    /// The object has changed since the write was first refused.
+    pub(super) overtaken: bool,
+}
+
+impl Block {
+    pub(super) fn pause(now: Time, until: Time) -> Self {
+        Self { since: now, until: Some(until), failures: 0, refused: false, lifts: true, overtaken: false }
+    }
+
+    pub(super) fn follows_a_failure(&self) -> bool {
+        self.failures > 0
+    }
+
+    pub(super) fn wake(&self) -> Option<Time> {
+        self.until
+    }
+
+    pub(super) fn object_changed(&mut self) {
+        self.overtaken |= self.refused;
+        self.lift();
+    }
+
+    /// There is a newer outcome. Returns whether the blocked one had been refused.
+    pub(super) fn superseded(&mut self) -> bool {
+        if self.refused {
+            self.lift();
+        }
+        self.refused
+    }
+
+    fn lift(&mut self) {
+        if self.lifts {
+            self.until = self.until.min(Some(self.since + LEAST_SPACING));
+        }
+    }
+}
