@@ -166,6 +166,10 @@ impl Record {
 
     /// The annotation for the object with this UID.
     pub fn encode(&self, uid: &str) -> String {
+        self.encode_with_seq(uid, self.seq)
+    }
+
+    fn encode_with_seq(&self, uid: &str, seq: u64) -> String {
         let mut states: Vec<Cow<Snapshot>> = Vec::new();
         let handlers = self.entries.iter().map(|(key, entry)| {
             let state = entry.old.as_deref().map(|old| {
@@ -180,7 +184,7 @@ impl Record {
         let stored = Stored {
             v: FORMAT,
             uid: uid.into(),
-            seq: self.seq,
+            seq,
             key: self.key.as_deref().map(Cow::Borrowed),
             copied_from: self.copied_from.as_deref().map(Cow::Borrowed),
             retry: self.retry,
@@ -190,11 +194,12 @@ impl Record {
         serde_json::to_string(&stored).unwrap_or_default()
     }
 
-    /// Like [`encode`](Self::encode), but gives up previous states until the record fits.
-    pub fn encode_within_limit(&mut self, uid: &str) -> String {
+    /// Like [`encode`](Self::encode) with this `seq`, but leaves out previous states until the record fits.
+    pub fn encode_within_limit(&self, uid: &str, seq: u64) -> String {
+        let mut record = Cow::Borrowed(self);
         loop {
-            let encoded = self.encode(uid);
-            if encoded.len() <= RECORD_LIMIT || !self.forget_a_state() {
+            let encoded = record.encode_with_seq(uid, seq);
+            if encoded.len() <= RECORD_LIMIT || !record.to_mut().forget_a_state() {
                 return encoded;
             }
         }
@@ -317,7 +322,9 @@ mod tests {
             let state = Snapshot::plain(format!("{n}").repeat(15_000).into());
             record.entries.entry(&format!("h{n}/update").into()).old = Some(Arc::new(state));
         }
-        assert!(record.encode_within_limit("u").len() <= RECORD_LIMIT);
+        let encoded = record.encode_within_limit("u", 1);
+        assert!(encoded.len() <= RECORD_LIMIT);
+        let Found::Own(record) = Record::decode(&encoded, "u") else { panic!() };
         assert_eq!(record.entries.iter().filter(|(_, entry)| entry.old.is_some()).count(), 3);
     }
 }

@@ -99,10 +99,10 @@ impl Planner<'_> {
         let finalizer = self.survey(&ours, judge).finalizer.unwrap_or_default();
         let swaps = object.finalizers().any(|finalizer| marks.is_finalizer(finalizer));
         let change = Some(finalizer).filter(|wanted| swaps || *wanted != self.rules.holds(object));
-        let write = self.save_without(object, change, Some(marks))?;
+        let write = self.save(object, change, Some(marks))?;
         // Until the record has landed, kopf's state is read afresh each time.
         self.memory.kept = was_kept;
-        if self.record_is_blocked() {
+        if !self.can_save() {
             return Some(Step::Wait(self.memory.rest()));
         }
         if self.memory.first_mention(ADOPTED, "") {

@@ -1,10 +1,6 @@
 //! Reads the stored record into [`Memory`](super::Memory), and fits it to today's handlers.
 
-use super::{
-    Kind, Planner, Previous,
-    loops::SLOWED,
-    state::{Block, Echoes},
-};
+use super::{Kind, Planner, Previous, Severity, loops::SLOWED, state::Echoes};
 use crate::{
     backoff::fingerprint,
     object::Object,
@@ -19,16 +15,28 @@ impl Planner<'_> {
 
     /// Takes in a state of the object. Returns `false` if the object must be left alone.
     pub(super) fn observe(&mut self, object: &Object) -> bool {
-        if self.memory.seen.replace(object.version()) != Some(object.version()) {
+        self.note_version(object);
+        self.load_record(object)
+    }
+
+    /// A version that we did not write is somebody else's change. It ends loop detection, and shortens back-offs.
+    fn note_version(&mut self, object: &Object) {
+        let is_foreign = self.memory.seen.replace(object.version()) != Some(object.version());
+        if is_foreign {
             self.memory.echoes = Echoes::default();
             self.memory.resolve(SLOWED);
-            if let Some(busy) = &mut self.memory.busy {
-                [&mut busy.outcome_block, &mut busy.record_block]
-                    .into_iter()
-                    .flatten()
-                    .for_each(Block::object_changed);
-            }
         }
+        let Some(busy) = &mut self.memory.busy else { return };
+        for block in [&mut busy.outcome_block, &mut busy.record_block].into_iter().flatten() {
+            if is_foreign {
+                block.object_changed();
+            }
+            block.expire(self.now);
+        }
+    }
+
+    /// Returns `false` if the record is in a later release's format.
+    fn load_record(&mut self, object: &Object) -> bool {
         let first_sight = !self.memory.loaded;
         if let Some(key) = self.rules.key.name().filter(|_| first_sight) {
             self.memory.record.key = Some(key.into());
@@ -38,22 +46,9 @@ impl Planner<'_> {
         {
             let mut seq = 0;
             match Record::decode(annotation, object.uid()) {
-                Found::Own(mut record) => {
+                Found::Own(record) => {
                     seq = record.seq;
-                    let retry = record.retry.take().is_some();
-                    // A record that only carries the request is no reason to start keeping one.
-                    self.memory.kept |= !retry || !record.entries.is_empty();
-                    self.memory.resolve("RecordTooNew");
-
-                    // A later record is another process's, as in a rolling update. To fight it would never end.
-                    if first_sight {
-                        self.adopt(record, object);
-                    } else if seq > self.memory.record.seq {
-                        self.adopt_from_a_peer(record, object);
-                    }
-                    if retry {
-                        self.memory.rearm();
-                    }
+                    self.load_own(record, object);
                 }
                 Found::Newer(format) => {
                     let message = format!(
@@ -64,11 +59,9 @@ impl Planner<'_> {
                 }
                 Found::Copied(uid) if first_sight => self.memory.record.copied_from = Some(uid),
                 Found::Unreadable if first_sight => {
-                    let message = format!(
-                        "{} is not a record; treating the object as new",
-                        self.rules.operator.record()
-                    );
-                    self.notify(super::Severity::Warning, "RecordUnreadable", None, message);
+                    let key = self.rules.operator.record();
+                    let message = format!("{key} is not a record; treating the object as new");
+                    self.notify(Severity::Warning, "RecordUnreadable", None, message);
                 }
                 Found::Copied(_) | Found::Unreadable => {}
             }
@@ -76,6 +69,22 @@ impl Planner<'_> {
         }
         self.memory.loaded = true;
         true
+    }
+
+    fn load_own(&mut self, mut record: Record, object: &Object) {
+        let retry = record.retry.take().is_some();
+        // A record that only carries the `retry` request is no reason to start keeping one.
+        self.memory.kept |= !retry || !record.entries.is_empty();
+        self.memory.resolve("RecordTooNew");
+        if !self.memory.loaded {
+            self.adopt(record, object);
+        } else if record.seq > self.memory.record.seq {
+            // Another process wrote it, as in a rolling update. Overwriting it would start an endless fight.
+            self.adopt_from_a_peer(record, object);
+        }
+        if retry {
+            self.memory.rearm();
+        }
     }
 
     /// The peer may have retired a create handler that we still have. It must not run again for that.
@@ -88,7 +97,8 @@ impl Planner<'_> {
             }
         }
         self.adopt(record, object);
-        self.memory.agreed = fingerprint(self.memory.record.encode_within_limit(object.uid()));
+        self.memory.agreed =
+            fingerprint(self.memory.record.encode_within_limit(object.uid(), self.memory.record.seq));
     }
 
     /// Fits a stored record to today's handlers and key.

@@ -132,11 +132,12 @@ impl Planner<'_> {
         }
 
         let finalizer = agenda.finalizer.filter(|wanted| *wanted != self.rules.holds(object));
-        let can_save = self.can_save(object, finalizer);
+        self.drop_needless_block(object, finalizer);
+        let can_save = self.can_save();
         let next = self.choose(&mut agenda, object, finalizer, can_save);
         if can_save
             && self.must_save_before(next.map(|(index, _)| index), object, finalizer)
-            && let Some(write) = self.save(object, finalizer)
+            && let Some(write) = self.save(object, finalizer, None)
         {
             return Step::Write(write);
         }
@@ -158,8 +159,11 @@ impl Planner<'_> {
         if self.memory.gone {
             return if self.memory.has_daemons() { Step::Wait(None) } else { Step::Forget };
         }
-        let must_save = self.memory.unsaved && !self.memory.has_outcome() && self.can_save(object, None);
-        match must_save.then(|| self.save(object, None)).flatten() {
+        let must_save = self.memory.unsaved && !self.memory.has_outcome();
+        if must_save {
+            self.drop_needless_block(object, None);
+        }
+        match (must_save && self.can_save()).then(|| self.save(object, None, None)).flatten() {
             Some(write) => Step::Write(write),
             None => Step::Wait(self.memory.rest().filter(|_| !self.memory.is_saved())),
         }

@@ -208,7 +208,7 @@ impl Planner<'_> {
         let steps = &mut record.entries.entry(&handler.key).open.get_or_insert_default().steps;
         steps.insert(id.into(), result);
         let total: usize = steps.iter().map(|(id, result)| size(id, result)).sum();
-        if total > STEPS_LIMIT || record.encode_within_limit(object.uid()).len() > RECORD_LIMIT {
+        if total > STEPS_LIMIT || record.encode_within_limit(object.uid(), record.seq).len() > RECORD_LIMIT {
             return Err(StepError::Many);
         }
         *self.memory.record = record;

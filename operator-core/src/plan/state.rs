@@ -19,6 +19,8 @@ pub struct Write {
     pub(super) change: Value,
     /// It takes the object over from kopf.
     pub(super) adopts: bool,
+    /// The `seq` of the record in the patch, if there is one.
+    pub(super) seq: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -80,6 +82,14 @@ impl Block {
 
     pub(super) fn follows_a_failure(&self) -> bool {
         self.failures > 0
+    }
+
+    pub(super) fn is_active(&self, now: Time) -> bool {
+        self.until > Some(now)
+    }
+
+    pub(super) fn expire(&mut self, now: Time) {
+        self.until.take_if(|until| *until <= now);
     }
 
     pub(super) fn wake(&self) -> Option<Time> {

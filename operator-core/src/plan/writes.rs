@@ -5,11 +5,15 @@
 
 mod failed;
 mod pending;
+mod rebase;
+
+use std::borrow::Cow;
 
 use serde_json::{Value, json};
 
+use self::rebase::patched;
 use super::{
-    Kind, Memory, Planner, Rules,
+    Kind, Planner,
     state::{Part, Pending, Write},
 };
 use crate::{
@@ -17,13 +21,23 @@ use crate::{
     kopf::{self, Marks},
     object::Object,
     patch,
-    record::{Entries, Entry},
+    record::Record,
 };
 
 pub use self::failed::Recovery;
 
+/// The operator's own changes to `metadata`.
+#[derive(Default)]
+struct MetadataPatch {
+    /// Null if there are none.
+    metadata: Value,
+    /// The `seq` of the record among them.
+    seq: Option<u64>,
+}
+
 impl Write {
-    fn new(part: Part, change: Value, mut metadata: Value, object: &Object) -> Self {
+    fn new(part: Part, change: Value, own: MetadataPatch, object: &Object) -> Self {
+        let MetadataPatch { mut metadata, seq } = own;
         metadata["uid"] = object.uid().into();
         metadata["resourceVersion"] = object.resource_version().into();
         let mut patch = change.clone();
@@ -36,7 +50,7 @@ impl Write {
             }
             None => patch["metadata"] = metadata,
         }
-        Self { patch, part, change, adopts: false }
+        Self { patch, part, change, adopts: false, seq }
     }
 
     /// Whether it goes to `/status`.
@@ -45,138 +59,105 @@ impl Write {
     }
 }
 
-impl Memory {
-    /// An author's own write is no change to it: what it had handled before, it has handled after.
-    /// `with_theirs` is `before` with the changes of other authors in the same write.
-    fn rebase(
-        &mut self,
-        rules: &Rules,
-        author: usize,
-        before: &Object,
-        after: &Object,
-        with_theirs: Option<&Object>,
-    ) {
-        let name = &rules.handlers[author].name;
-        for handler in rules.handlers.iter().filter(|handler| handler.name == *name) {
-            let tracks = |entry: &Entry| entry.digest.is_some() || entry.open.is_some();
-            if !self.known(handler).is_some_and(tracks) && !matches!(handler.kind, Kind::Field) {
-                continue;
-            }
-            let (was, is) = (rules.input(handler, before), rules.input(handler, after));
-            if was == is || with_theirs.is_some_and(|theirs| rules.input(handler, theirs) != was) {
-                continue;
-            }
-            let absent = matches!(handler.kind, Kind::Field).then(|| rules.digester(before).of(None));
-            if self.known(handler).and_then(|entry| entry.digest).or(absent) == Some(was) {
-                let entry = self.entry(handler);
-                (entry.digest, entry.old) = (Some(is), rules.snapshot(handler, after));
-            }
-            let open = self.entries(handler).get_mut(&handler.key).and_then(|entry| entry.open.as_mut());
-            if let Some(open) = open.filter(|open| open.input == Some(was)) {
-                open.input = Some(is);
-            }
-        }
-    }
-}
-
 impl Planner<'_> {
-    /// The annotation to write, if the stored one says something else than memory does.
-    fn new_annotation(&mut self, object: &Object) -> Option<String> {
-        let stored = object.annotation(self.rules.operator.record());
-        let Memory { record, kept, agreed, stored: (_, stored_seq), .. } = &mut *self.memory;
-        if !*kept || (stored.is_none() && record.entries.is_empty()) {
-            return None;
-        }
-        let seq = std::mem::replace(&mut record.seq, *stored_seq);
-        let unchanged = stored.map(|stored| (stored, record.encode_within_limit(object.uid())));
-        if unchanged.is_some_and(|(stored, ours)| ours == stored || fingerprint(ours) == *agreed) {
-            record.seq = seq;
-            return None;
-        }
-        record.seq = seq.max(*stored_seq).saturating_add(1).max(self.now.0);
-        Some(record.encode_within_limit(object.uid()))
-    }
-
-    fn record_metadata(&mut self, object: &Object) -> Value {
-        match self.new_annotation(object) {
-            Some(annotation) => {
-                let mut metadata = json!({"annotations": {self.rules.operator.record(): annotation}});
-                if kopf::prefix_on(object).is_some() {
-                    // Or that operator would take each record for a user's edit.
-                    metadata["annotations"][self.rules.operator.key(kopf::MARKER)] = "yes".into();
-                }
-                metadata
+    /// The annotation for `record`, unless the object has one that says the same.
+    fn record_to_write(&self, record: &Record, object: &Object) -> Option<MetadataPatch> {
+        let operator = &self.rules.operator;
+        let (_, stored_seq) = self.memory.stored;
+        let is_stored = match object.annotation(operator.record()) {
+            None => record.entries.is_empty(),
+            Some(stored) => {
+                let ours = record.encode_within_limit(object.uid(), stored_seq);
+                ours == stored || fingerprint(ours) == self.memory.agreed
             }
-            None => json!({}),
+        };
+        if is_stored {
+            return None;
         }
+        let seq = record.seq.max(stored_seq).saturating_add(1).max(self.now.0);
+        let mut metadata =
+            json!({"annotations": {operator.record(): record.encode_within_limit(object.uid(), seq)}});
+        if kopf::prefix_on(object).is_some() {
+            // Without the marker, that kopf operator would take each record for a user's edit.
+            metadata["annotations"][operator.key(kopf::MARKER)] = "yes".into();
+        }
+        Some(MetadataPatch { metadata, seq: Some(seq) })
     }
 
-    /// Stores the record, and puts the finalizer on or takes it off. `None` if nothing would change.
-    pub(super) fn save(&mut self, object: &Object, finalizer: Option<bool>) -> Option<Write> {
-        self.save_without(object, finalizer, None)
+    /// The record, with handlers whose outcome has not landed shown as unfinished. Otherwise a
+    /// crash would lose that outcome.
+    fn landed_record(&self) -> Cow<'_, Record> {
+        let mut record = Cow::Borrowed(&*self.memory.record);
+        let pending = self.memory.busy.iter().flat_map(|busy| &busy.pending);
+        for author in pending.flat_map(Pending::authors) {
+            if let Some(entry) = record.to_mut().entries.get_mut(&self.rules.handlers[author].key) {
+                entry.done = false;
+                entry.open.get_or_insert_default();
+            }
+        }
+        record
     }
 
-    /// The same, and removes a kopf operator's marks.
-    pub(super) fn save_without(
-        &mut self,
-        object: &Object,
-        finalizer: Option<bool>,
-        kopf: Option<&Marks>,
-    ) -> Option<Write> {
+    /// The write that stores the record, adds or removes the finalizer, and removes `kopf`'s marks.
+    /// `None` if nothing would change.
+    fn record_write(&self, object: &Object, finalizer: Option<bool>, kopf: Option<&Marks>) -> Option<Write> {
         let removals = kopf.map(|marks| marks.removals(object)).unwrap_or_default();
-        // The record goes out with the finalizer, but counts as kept only once that has landed.
-        let kept = self.memory.kept;
-        self.memory.kept |= finalizer == Some(true);
-        let finished = self.reopen_unlanded();
-        let remaining = (!removals.is_empty())
-            .then(|| pending::patched(object, &json!({"metadata": {"annotations": removals}})));
-        let mut metadata = self.record_metadata(remaining.as_ref().unwrap_or(object));
-        removals.into_iter().for_each(|(key, null)| metadata["annotations"][key] = null);
-        self.memory.kept = kept;
-        finished.into_iter().for_each(|entries| self.memory.record.entries = entries);
+        let remaining =
+            (!removals.is_empty()).then(|| patched(object, &json!({"metadata": {"annotations": removals}})));
+        let mut own = MetadataPatch::default();
+        // The first record goes out with the finalizer, but counts as kept only once that has landed.
+        if self.memory.kept || finalizer == Some(true) {
+            own = self
+                .record_to_write(&self.landed_record(), remaining.as_ref().unwrap_or(object))
+                .unwrap_or(own);
+        }
+        for (key, null) in removals {
+            own.metadata["annotations"][key] = null;
+        }
         if let Some(wanted) = finalizer {
-            let ours = self.rules.operator.finalizer();
             let goes = |entry: &str| {
                 self.rules.owns_finalizer(object, entry)
                     || kopf.is_some_and(|marks| marks.is_finalizer(entry))
             };
             let others = object.finalizers().filter(|entry| !goes(entry));
-            metadata["finalizers"] = others.chain(wanted.then_some(ours)).collect();
+            own.metadata["finalizers"] =
+                others.chain(wanted.then_some(self.rules.operator.finalizer())).collect();
         }
-        if metadata.as_object().is_some_and(|members| members.is_empty()) {
+        (!own.metadata.is_null())
+            .then(|| Write { adopts: kopf.is_some(), ..Write::new(Part::Record, json!({}), own, object) })
+    }
+
+    /// Notes the `seq` of a write that is about to be sent, so that its record is not taken for a peer's.
+    fn issue(&mut self, write: Write) -> Write {
+        if let Some(seq) = write.seq {
+            self.memory.record.seq = seq;
+        }
+        write
+    }
+
+    /// Issues the [`record_write`](Self::record_write), if one is needed.
+    pub(super) fn save(
+        &mut self,
+        object: &Object,
+        finalizer: Option<bool>,
+        kopf: Option<&Marks>,
+    ) -> Option<Write> {
+        let write = self.record_write(object, finalizer, kopf);
+        self.memory.unsaved &= write.is_some();
+        write.map(|write| self.issue(write))
+    }
+
+    /// Ends the back-off of a record write that is no longer needed.
+    pub(super) fn drop_needless_block(&mut self, object: &Object, finalizer: Option<bool>) {
+        let is_backing_off = self.memory.busy.as_ref().is_some_and(|busy| busy.record_block.is_some());
+        if is_backing_off && self.record_write(object, finalizer, None).is_none() {
             self.memory.unsaved = false;
-            return None;
-        }
-        Some(Write { adopts: kopf.is_some(), ..Write::new(Part::Record, json!({}), metadata, object) })
-    }
-
-    /// A stored record must not claim an outcome that has not landed, or a crash would lose the
-    /// outcome. Returns the true entries, to be put back.
-    fn reopen_unlanded(&mut self) -> Option<Entries> {
-        let Memory { record, busy, .. } = &mut *self.memory;
-        let pending = &busy.as_ref().filter(|busy| !busy.pending.is_empty())?.pending;
-        let finished = record.entries.clone();
-        for author in pending.iter().flat_map(Pending::authors) {
-            if let Some(entry) = record.entries.get_mut(&self.rules.handlers[author].key) {
-                entry.done = false;
-                entry.open.get_or_insert_default();
-            }
-        }
-        Some(finished)
-    }
-
-    pub(super) fn record_is_blocked(&mut self) -> bool {
-        self.is_blocked(Part::Record)
-    }
-
-    /// Whether a write of the record may be tried now.
-    pub(super) fn can_save(&mut self, object: &Object, finalizer: Option<bool>) -> bool {
-        if self.memory.busy.as_ref().is_none_or(|busy| busy.record_block.is_none()) {
-            return true;
-        }
-        if self.save(object, finalizer).is_none() {
             self.unblock(Part::Record);
         }
+    }
+
+    /// Whether the record may be written now.
+    pub(super) fn can_save(&self) -> bool {
         !self.is_blocked(Part::Record)
     }
 
@@ -190,6 +171,7 @@ impl Planner<'_> {
         self.save(
             object,
             (unguarded && sweeps.any(|sweep| self.memory.known(sweep).is_some())).then_some(true),
+            None,
         )
     }
 

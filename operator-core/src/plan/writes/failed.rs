@@ -45,12 +45,10 @@ impl Planner<'_> {
         if part == Part::Record { &mut busy.record_block } else { &mut busy.outcome_block }
     }
 
-    pub(super) fn is_blocked(&mut self, part: Part) -> bool {
-        let now = self.now;
-        self.block(part).as_mut().is_some_and(|block| {
-            block.until.take_if(|until| *until <= now);
-            block.until.is_some()
-        })
+    pub(super) fn is_blocked(&self, part: Part) -> bool {
+        let Some(busy) = &self.memory.busy else { return false };
+        let block = if part == Part::Record { &busy.record_block } else { &busy.outcome_block };
+        block.as_ref().is_some_and(|block| block.is_active(self.now))
     }
 
     pub(super) fn unblock(&mut self, part: Part) {
@@ -107,13 +105,13 @@ impl Planner<'_> {
             (true, false) => Backoff::RECHECK,
             (false, _) => Backoff::REQUEST,
         };
-        self.hold(write.part, object, refused, |failures| {
+        self.back_off(write.part, object, refused, |failures| {
             backoff.delay(failures, object.uid()).max(failure.retry_after().unwrap_or_default())
         });
         Recovery::Replan
     }
 
-    fn hold(&mut self, part: Part, object: &Object, refused: bool, delay: impl FnOnce(u32) -> Duration) {
+    fn back_off(&mut self, part: Part, object: &Object, refused: bool, delay: impl FnOnce(u32) -> Duration) {
         let now = self.now;
         self.memory.seen = Some(object.version());
         let block = self.block(part);
@@ -137,7 +135,7 @@ impl Planner<'_> {
             self.warn_once(Part::Record.reason(), None, message);
         }
         let backoff = if after.is_deleting() { Backoff::DELETION_RECHECK } else { Backoff::RECHECK };
-        self.hold(Part::Record, after, true, |failures| backoff.delay(failures, after.uid()));
+        self.back_off(Part::Record, after, true, |failures| backoff.delay(failures, after.uid()));
     }
 
     fn give_up(&mut self, write: &Write, author: Option<usize>, failure: &Failure) {

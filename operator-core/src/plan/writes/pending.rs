@@ -4,15 +4,20 @@ use std::{collections::BTreeSet, time::Duration};
 
 use serde_json::{Value, json};
 
+use super::{
+    MetadataPatch,
+    rebase::{Rebase, patched},
+};
 use crate::{
     backoff::fingerprint,
     object::Object,
     patch,
     plan::{
-        Kind, Memory, Planner, Rules,
+        Kind, Planner,
         memory::push_bounded,
         state::{Block, Condition, Echoes, Part, Pending, Write},
     },
+    record::Record,
 };
 
 const FUTILE_FOR: Duration = Duration::from_secs(600);
@@ -28,29 +33,6 @@ impl Pending {
 
     pub(super) fn authors(&self) -> BTreeSet<usize> {
         self.patches.iter().map(|(author, _)| *author).chain([self.author]).collect()
-    }
-
-    /// Spares each author its own share of a write, but not the others'.
-    fn rebase(&self, memory: &mut Memory, rules: &Rules, change: &Value, before: &Object, after: &Object) {
-        let sent = |patch: &Value| {
-            patch
-                .as_object()
-                .into_iter()
-                .flatten()
-                .filter(|(key, _)| change.get(key).is_some())
-                .map(|(key, part)| (key, part.clone()))
-                .collect::<Value>()
-        };
-        for author in self.authors() {
-            let theirs = self
-                .patches
-                .iter()
-                .filter(|(other, _)| rules.handlers[*other].name != rules.handlers[author].name);
-            let with_theirs = theirs.fold(None, |state, (_, patch)| {
-                Some(patched(state.as_ref().unwrap_or(before), &sent(patch)))
-            });
-            memory.rebase(rules, author, before, after, with_theirs.as_ref());
-        }
     }
 
     pub(super) fn drop_status(&mut self) {
@@ -120,11 +102,11 @@ impl Planner<'_> {
             self.slow_a_loop(&mut pending, object);
             let write = (!self.is_blocked(part)).then(|| {
                 let last = part == Part::Edit && !self.memory.has_outcome();
-                let metadata = if last { self.record_after(&pending, &change, object) } else { json!({}) };
-                Write::new(part, change, metadata, object)
+                let record = if last { self.record_after(&pending, &change, object) } else { None };
+                Write::new(part, change, record.unwrap_or_default(), object)
             });
             self.memory.busy().pending.push_front(pending);
-            return write;
+            return write.map(|write| self.issue(write));
         }
     }
 
@@ -133,13 +115,9 @@ impl Planner<'_> {
         if let Some(unconfirmed) = pending.unconfirmed.take_if(|sent| sent.1.version() != object.version()) {
             let (write, before) = *unconfirmed;
             if object.effect_of(&write.change).is_none() {
-                pending.rebase(
-                    self.memory,
-                    self.rules,
-                    &write.change,
-                    &before,
-                    &patched(&before, &write.change),
-                );
+                let after = patched(&before, &write.change);
+                Rebase { rules: self.rules, pending, change: &write.change, before: &before, after: &after }
+                    .apply(self.memory);
             }
         }
         let is_status = |patch: &Value| {
@@ -204,15 +182,14 @@ impl Planner<'_> {
     }
 
     /// The record as it will be once `change` has landed, to go out in the same patch.
-    fn record_after(&mut self, pending: &Pending, change: &Value, object: &Object) -> Value {
+    fn record_after(&self, pending: &Pending, change: &Value, object: &Object) -> Option<MetadataPatch> {
         if !self.memory.kept {
-            return json!({});
+            return None;
         }
-        let (record, volatile) = (self.memory.record.entries.clone(), self.memory.volatile.clone());
-        pending.rebase(self.memory, self.rules, change, object, &patched(object, change));
-        let metadata = self.record_metadata(object);
-        (self.memory.record.entries, self.memory.volatile) = (record, volatile);
-        metadata
+        let rebase =
+            Rebase { rules: self.rules, pending, change, before: object, after: &patched(object, change) };
+        let record = Record { entries: rebase.preview(self.memory), ..self.memory.record.clone() };
+        self.record_to_write(&record, object)
     }
 
     fn slow_a_loop(&mut self, pending: &mut Pending, object: &Object) {
@@ -239,7 +216,8 @@ impl Planner<'_> {
         let Some(mut pending) = self.memory.busy().pending.pop_front() else { return };
         let author = pending.author;
         pending.unconfirmed = None;
-        pending.rebase(self.memory, self.rules, &write.change, before, after);
+        Rebase { rules: self.rules, pending: &pending, change: &write.change, before, after }
+            .apply(self.memory);
         if matches!(self.rules.handlers[author].kind, Kind::Event) && after.version() != before.version() {
             push_bounded(&mut self.memory.busy().authored, (after.version(), author));
         }
@@ -274,10 +252,4 @@ impl Planner<'_> {
             self.memory.busy().pending.push_front(pending);
         }
     }
-}
-
-pub(super) fn patched(object: &Object, change: &Value) -> Object {
-    let mut value = object.value().clone();
-    patch::merge(&mut value, change);
-    value.into()
 }

@@ -1,0 +1,100 @@
+//! Advances a handler's baseline past its own patch, so that only other changes trigger it.
+
+use serde_json::Value;
+
+use crate::{
+    digest::Digest,
+    object::Object,
+    patch,
+    plan::{Handler, Kind, Memory, Rules, state::Pending},
+    record::{Entries, Entry},
+};
+
+/// A write that has turned, or will turn, `before` into `after`.
+pub(super) struct Rebase<'a> {
+    pub(super) rules: &'a Rules,
+    pub(super) pending: &'a Pending,
+    /// The part of `pending` that the write carries.
+    pub(super) change: &'a Value,
+    pub(super) before: &'a Object,
+    pub(super) after: &'a Object,
+}
+
+/// A handler whose input went from `was` to `is` by its own patch alone.
+struct Moved<'a> {
+    handler: &'a Handler,
+    was: Digest,
+    is: Digest,
+}
+
+impl<'a> Rebase<'a> {
+    pub(super) fn apply(&self, memory: &mut Memory) {
+        for moved in self.moved(memory) {
+            self.advance(&moved, memory.entries(moved.handler));
+        }
+    }
+
+    /// The record's entries as [`apply`](Self::apply) would leave them.
+    pub(super) fn preview(&self, memory: &Memory) -> Entries {
+        let mut entries = memory.record.entries.clone();
+        for moved in self.moved(memory).iter().filter(|moved| moved.handler.kind.is_recorded()) {
+            self.advance(moved, &mut entries);
+        }
+        entries
+    }
+
+    fn moved(&self, memory: &Memory) -> Vec<Moved<'a>> {
+        let rules = self.rules;
+        let has_baseline = |entry: &Entry| entry.digest.is_some() || entry.open.is_some();
+        let mut moved = Vec::new();
+        for author in self.pending.authors() {
+            let name = &rules.handlers[author].name;
+            let with_theirs = self.with_patches_of_others(name);
+            for handler in rules.handlers.iter().filter(|handler| handler.name == *name) {
+                if !memory.known(handler).is_some_and(has_baseline) && !matches!(handler.kind, Kind::Field) {
+                    continue;
+                }
+                let (was, is) = (rules.input(handler, self.before), rules.input(handler, self.after));
+                if was != is && with_theirs.as_ref().is_none_or(|theirs| rules.input(handler, theirs) == was)
+                {
+                    moved.push(Moved { handler, was, is });
+                }
+            }
+        }
+        moved
+    }
+
+    /// `before` with what other handlers contributed to the write; `None` if there are none.
+    fn with_patches_of_others(&self, name: &str) -> Option<Object> {
+        let mut state: Option<Object> = None;
+        for (author, patch) in &self.pending.patches {
+            if *self.rules.handlers[*author].name != *name {
+                let members = patch.as_object().into_iter().flatten();
+                let sent = members.filter(|(key, _)| self.change.get(key).is_some());
+                let sent: Value = sent.map(|(key, part)| (key, part.clone())).collect();
+                state = Some(patched(state.as_ref().unwrap_or(self.before), &sent));
+            }
+        }
+        state
+    }
+
+    fn advance(&self, &Moved { handler, was, is }: &Moved<'_>, entries: &mut Entries) {
+        // A field handler with no entry starts from the field's absence.
+        let absent = matches!(handler.kind, Kind::Field).then(|| self.rules.digester(self.before).of(None));
+        if entries.get(&handler.key).and_then(|entry| entry.digest).or(absent) == Some(was) {
+            let entry = entries.entry(&handler.key);
+            entry.digest = Some(is);
+            entry.old = self.rules.snapshot(handler, self.after);
+        }
+        let open = entries.get_mut(&handler.key).and_then(|entry| entry.open.as_mut());
+        if let Some(open) = open.filter(|open| open.input == Some(was)) {
+            open.input = Some(is);
+        }
+    }
+}
+
+pub(super) fn patched(object: &Object, change: &Value) -> Object {
+    let mut value = object.value().clone();
+    patch::merge(&mut value, change);
+    value.into()
+}
