@@ -3,7 +3,7 @@
 
 use serde_json::Value;
 
-use super::{Handler, Judge, Kind, Planner, Rules, Severity, Step};
+use super::{Handler, Judge, Kind, Planner, Rules, Severity, Step, state::Hold};
 use crate::{
     kopf::{Legacy, Marks, Progress},
     object::Object,
@@ -11,7 +11,7 @@ use crate::{
 };
 
 const ADOPTED: &str = "Adopted";
-const UNREADABLE: &str = "KopfStateUnreadable";
+
 /// A step's result that is larger stays in the status alone.
 const RESULT_LIMIT: usize = 1024;
 
@@ -79,7 +79,8 @@ impl Planner<'_> {
         }
         let legacy = match legacy {
             Ok(None) if !marks.are_on(object) => {
-                [ADOPTED, UNREADABLE].into_iter().for_each(|reason| self.memory.resolve(reason));
+                self.memory.resolve(ADOPTED);
+                self.memory.clear_hold(Hold::KopfStateUnreadable);
                 return None;
             }
             Ok(legacy) => legacy,
@@ -87,11 +88,11 @@ impl Planner<'_> {
                 let message = format!(
                     "held, since kopf's state cannot be read: {why}. Mend that, or remove kopf's annotations to have it created anew"
                 );
-                self.warn_once(UNREADABLE, None, message);
+                self.set_hold(Hold::KopfStateUnreadable, None, message);
                 return Some(Step::Wait(None));
             }
         };
-        self.memory.resolve(UNREADABLE);
+        self.memory.clear_hold(Hold::KopfStateUnreadable);
         let (ours, was_kept) = (marks.taken_over(object), self.memory.kept);
         if let Some(legacy) = &legacy {
             self.inherit(legacy, &ours);

@@ -6,6 +6,9 @@ use super::{Fault, Handler, Memory, Rules, state::Condition};
 use crate::{object::Object, patch, redact::truncated, time::Time};
 
 const SUCCEEDED: &str = "Succeeded";
+pub(super) const FAILED: &str = "Failed";
+pub(super) const RETRYING: &str = "Retrying";
+pub(super) const WAITING: &str = "Waiting";
 
 impl Condition {
     /// It is true only while none of the handlers that keep it is in trouble.
@@ -21,13 +24,13 @@ impl Condition {
         let mut troubles = keepers.filter_map(|keeper| {
             let open = memory.known(keeper)?.open.as_ref()?;
             let reason = match (open.parked, open.waiting) {
-                (true, _) => "Failed",
-                (_, true) => "Waiting",
-                _ => "Retrying",
+                (true, _) => FAILED,
+                (_, true) => WAITING,
+                _ => RETRYING,
             };
             Some((reason, open.error.clone()?))
         });
-        let ignored = || fault.map(|fault| ("Failed", truncated(&fault.message, 512)));
+        let ignored = || fault.map(|fault| (FAILED, truncated(&fault.message, 512)));
         let (reason, message) = troubles.next().or_else(ignored).unwrap_or((SUCCEEDED, String::new()));
         Some(Self { kind, reason, message, generation: seen.generation() })
     }

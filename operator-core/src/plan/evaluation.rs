@@ -2,14 +2,12 @@
 
 use std::time::Duration;
 
-use super::{Cause, Handler, Judge, Kind, Planner, input::Fit};
+use super::{Cause, Handler, Judge, Kind, Planner, input::Fit, state::Hold};
 use crate::{
     object::Object,
     record::{Ending, Progress},
     time::Time,
 };
-
-pub(super) const UNDECODABLE: &str = "Undecodable";
 
 /// What one look at an object found.
 #[derive(Default)]
@@ -47,9 +45,9 @@ impl Planner<'_> {
         agenda.due.sort_by_key(|(index, _)| *index);
         match agenda.undecodable.take() {
             Some(why) if !leaving => {
-                self.warn_once(UNDECODABLE, None, format!("{why}; it is handled once that is fixed"))
+                self.set_hold(Hold::Undecodable, None, format!("{why}; it is handled once that is fixed"))
             }
-            _ => self.memory.resolve(UNDECODABLE),
+            _ => self.memory.clear_hold(Hold::Undecodable),
         }
         agenda
     }
@@ -121,18 +119,18 @@ impl<'p> Survey<'_, 'p> {
                     "held: the record names {old}, which no longer exists. If this is that handler renamed, \
                      give it `id = \"{name}\"`; if it is a new one, add `.retired(\"{name}\")` to the operator"
                 );
-                self.planner.warn_once("HandlerHeld", Some(index), message);
+                self.planner.set_hold(Hold::HandlerRenamed, Some(index), message);
                 return false;
             }
             if !self.planner.memory.kept {
                 // Baselines date from create's first attempt, and that is still to come.
                 self.planner.memory.record.entries.retain(|_, _| false);
             }
-            self.planner.memory.resolve("HandlerHeld");
+            self.planner.memory.clear_hold(Hold::HandlerRenamed);
             self.offer(index, handler, Cause::Create);
             return false;
         }
-        self.planner.memory.resolve("HandlerHeld");
+        self.planner.memory.clear_hold(Hold::HandlerRenamed);
         true
     }
 

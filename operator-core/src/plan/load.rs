@@ -1,6 +1,10 @@
 //! Reads the stored record into [`Memory`](super::Memory), and fits it to today's handlers.
 
-use super::{Kind, Planner, Previous, Severity, loops::SLOWED, state::Echoes};
+use super::{
+    Kind, Planner, Previous, Severity,
+    loops::SLOWED,
+    state::{Echoes, Hold},
+};
 use crate::{
     backoff::fingerprint,
     object::Object,
@@ -54,7 +58,7 @@ impl Planner<'_> {
                     let message = format!(
                         "its record has format {format}, from a later release; run that release again"
                     );
-                    self.warn_once("RecordTooNew", None, message);
+                    self.set_hold(Hold::RecordTooNew, None, message);
                     return false;
                 }
                 Found::Copied(uid) if first_sight => self.memory.record.copied_from = Some(uid),
@@ -75,7 +79,7 @@ impl Planner<'_> {
         let retry = record.retry.take().is_some();
         // A record that only carries the `retry` request is no reason to start keeping one.
         self.memory.kept |= !retry || !record.entries.is_empty();
-        self.memory.resolve("RecordTooNew");
+        self.memory.clear_hold(Hold::RecordTooNew);
         if !self.memory.loaded {
             self.adopt(record, object);
         } else if record.seq > self.memory.record.seq {

@@ -8,7 +8,7 @@ use std::{
 
 use super::{
     Handler,
-    state::{Block, Echoes, Pending},
+    state::{Block, Echoes, Hold, Pending},
 };
 use crate::{
     backoff::fingerprint,
@@ -83,6 +83,8 @@ pub(super) struct Busy {
     pub(super) authored: Vec<(Version, usize)>,
     /// Running daemons, and whether each was told to stop.
     pub(super) daemons: Vec<(usize, bool)>,
+    pub(super) holds: Vec<Hold>,
+    /// The reason and the fingerprint of each warning that is not to be repeated.
     mentioned: Vec<(&'static str, u64)>,
 }
 
@@ -93,9 +95,10 @@ impl Busy {
             self.futile.len(),
             self.authored.len(),
             self.daemons.len(),
+            self.holds.len(),
             self.mentioned.len(),
         ];
-        lists == [0; 5] && self.outcome_block.is_none() && self.record_block.is_none()
+        lists == [0; 6] && self.outcome_block.is_none() && self.record_block.is_none()
     }
 }
 
@@ -191,10 +194,15 @@ impl Memory {
         first
     }
 
-    pub(super) fn has_mentioned(&self, reason: &str) -> bool {
-        self.busy
-            .as_ref()
-            .is_some_and(|busy| busy.mentioned.iter().any(|(mentioned, _)| *mentioned == reason))
+    pub(super) fn is_held(&self) -> bool {
+        self.busy.as_ref().is_some_and(|busy| !busy.holds.is_empty())
+    }
+
+    pub(super) fn clear_hold(&mut self, hold: Hold) {
+        if let Some(busy) = &mut self.busy {
+            busy.holds.retain(|known| *known != hold);
+        }
+        self.resolve(hold.reason());
     }
 
     pub(super) fn has_failed_write(&self) -> bool {

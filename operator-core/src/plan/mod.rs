@@ -21,6 +21,9 @@ mod writes;
 
 use std::sync::Arc;
 
+use self::{evaluation::Agenda, state::Hold};
+use crate::{object::Object, time::Time};
+
 pub use memory::Memory;
 pub use outcome::{Fault, FaultKind, Outcome};
 pub use report::{Standing, State, Trouble};
@@ -28,10 +31,7 @@ pub use rules::{Errors, Expect, Filter, Handler, Kind, Previous, Retry, Rules};
 pub use run::{Cause, EventKind, Run, StepError};
 pub use state::Write;
 pub use timer::{Period, Timer};
-pub use writes::Recovery;
-
-use self::evaluation::Agenda;
-use crate::{object::Object, time::Time};
+pub use writes::{DENIED, RECORD_NOT_WRITTEN, Recovery};
 
 const PAUSED: &str = "Paused";
 
@@ -204,6 +204,14 @@ impl Planner<'_> {
     fn notify(&mut self, severity: Severity, reason: &'static str, handler: Option<usize>, message: String) {
         let handler = handler.map(|index| self.rules.handlers[index].key.clone());
         self.notices.push(Notice { severity, reason, handler, message, detail: None });
+    }
+
+    fn set_hold(&mut self, hold: Hold, handler: Option<usize>, message: String) {
+        let holds = &mut self.memory.busy().holds;
+        if !holds.contains(&hold) {
+            holds.push(hold);
+        }
+        self.warn_once(hold.reason(), handler, message);
     }
 
     /// Warns, unless the same was said since [`Memory::resolve`] was last called for the reason.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::{Cause, Errors, Handler, Kind, Notice, Planner, Rules, Run, Severity, state::Condition};
+use super::{Cause, DENIED, Errors, Handler, Kind, Notice, Planner, Rules, Run, Severity, state::Condition};
 use crate::{
     backoff::Backoff,
     object::Object,
@@ -225,7 +225,7 @@ impl Planner<'_> {
                         detail,
                     });
                 } else if news {
-                    say(Severity::Warning, "Denied", format!("{message}; waiting for the object to change"));
+                    say(Severity::Warning, DENIED, format!("{message}; waiting for the object to change"));
                 }
                 progress.next = Some(outcome.ended + after);
             }

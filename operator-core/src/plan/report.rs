@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use super::{Handler, Judge, Kind, Memory, Planner, Step, input::Fit};
+use super::{Handler, Judge, Kind, Planner, Step, condition, input::Fit};
 use crate::{object::Object, patch, time::Time};
 
 /// How one handler stands with one object, by the record.
@@ -61,11 +61,15 @@ pub struct Trouble {
     pub undeleted: bool,
 }
 
-impl Memory {
-    fn is_held(&self) -> bool {
-        ["Undecodable", "HandlerHeld", "RecordTooNew", "KopfStateUnreadable"]
-            .iter()
-            .any(|reason| self.has_mentioned(reason))
+impl State {
+    /// The state of a handler that keeps no record, by the reason of the condition that it keeps.
+    pub fn of_condition(reason: &str) -> Self {
+        match reason {
+            condition::FAILED => Self::Parked,
+            condition::RETRYING => Self::Retrying,
+            condition::WAITING => Self::Waiting,
+            _ => Self::Idle,
+        }
     }
 }
 

@@ -115,3 +115,25 @@ impl Block {
         }
     }
 }
+
+/// Why no handler can run for an object until a person acts.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Hold {
+    Undecodable,
+    /// The record names a create handler that the operator no longer has.
+    HandlerRenamed,
+    RecordTooNew,
+    KopfStateUnreadable,
+}
+
+impl Hold {
+    /// The reason of the Event that reports it.
+    pub(super) fn reason(self) -> &'static str {
+        match self {
+            Self::Undecodable => "Undecodable",
+            Self::HandlerRenamed => "HandlerHeld",
+            Self::RecordTooNew => "RecordTooNew",
+            Self::KopfStateUnreadable => "KopfStateUnreadable",
+        }
+    }
+}

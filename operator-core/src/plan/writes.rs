@@ -24,7 +24,7 @@ use crate::{
     record::Record,
 };
 
-pub use self::failed::Recovery;
+pub use self::failed::{DENIED, RECORD_NOT_WRITTEN, Recovery};
 
 /// The operator's own changes to `metadata`.
 #[derive(Default)]

@@ -4,7 +4,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use operator_core::{
     object::Object,
-    plan::{Memory, Planner, Rules, Severity, Standing, State},
+    plan::{DENIED, Memory, Planner, RECORD_NOT_WRITTEN, Rules, Severity, Standing, State},
     time::{Time, rounded},
 };
 use serde::Serialize;
@@ -52,8 +52,22 @@ impl Line {
     }
 }
 
-/// Our Warning events by the UID that they are about, oldest first.
-type Warnings = HashMap<String, Vec<(String, String)>>;
+/// One of the operator's Warning events.
+struct Warning {
+    time: String,
+    reason: String,
+    message: String,
+}
+
+/// By the UID that they are about, oldest first.
+type Warnings = HashMap<String, Vec<Warning>>;
+
+impl Warning {
+    /// The message, if it is about this handler. An Event has no other place for the handler's key.
+    fn about(&self, handler: &str) -> Option<&str> {
+        self.message.strip_prefix(handler)?.strip_prefix(": ")
+    }
+}
 
 pub(crate) async fn run(context: &CommandContext<'_>, target: Option<&str>) -> Result<Report, Error> {
     let scopes = context.scopes(context.handled(), target).await?;
@@ -123,8 +137,11 @@ fn inspect(functions: &Functions, json: Arc<[u8]>, warnings: &Warnings) -> Inspe
         standings.into_iter().map(|standing| line(standing, rules, &object, said)).collect();
     let is_failing = |line: &Line| matches!(line.state, State::Retrying | State::Parked);
     // A refused write leaves no trace on the object.
-    let refusal = said.iter().rev().find(|(_, message)| message.starts_with("cannot write"));
-    if let Some((time, message)) =
+    let refusal = said.iter().rfind(|warning| {
+        [RECORD_NOT_WRITTEN, DENIED].contains(&&*warning.reason)
+            && rules.handlers.iter().all(|handler| warning.about(&handler.key).is_none())
+    });
+    if let Some(Warning { time, message, .. }) =
         refusal.filter(|_| !notes.is_empty() || !handlers.iter().all(Line::is_at_rest))
     {
         notes.push(format!("warned at {time}: {message}"));
@@ -140,7 +157,7 @@ fn inspect(functions: &Functions, json: Arc<[u8]>, warnings: &Warnings) -> Inspe
     }
 }
 
-fn line(standing: Standing, rules: &Rules, object: &Object, said: &[(String, String)]) -> Line {
+fn line(standing: Standing, rules: &Rules, object: &Object, said: &[Warning]) -> Line {
     let Standing { handler, mut state, failures, mut error, next } = standing;
     // For a handler that keeps no record, its condition and its events are all that there is.
     let kept =
@@ -148,18 +165,12 @@ fn line(standing: Standing, rules: &Rules, object: &Object, said: &[(String, Str
     let mut conditions = object.value()["status"]["conditions"].as_array().into_iter().flatten();
     match conditions.find(|condition| kept.is_some() && condition["type"].as_str() == kept) {
         Some(condition) if state == State::Unrecorded => {
-            state = match condition["reason"].as_str() {
-                Some("Failed") => State::Parked,
-                Some("Retrying") => State::Retrying,
-                Some("Waiting") => State::Waiting,
-                _ => State::Idle,
-            };
+            state = State::of_condition(condition["reason"].as_str().unwrap_or_default());
             error = condition["message"].as_str().filter(|message| !message.is_empty()).map(str::to_owned);
         }
         _ if matches!(state, State::Unrecorded | State::Due) => {
-            let about_it = |(time, message): &(String, String)| {
-                Some(format!("warned at {time}: {}", message.strip_prefix(&*handler)?.strip_prefix(": ")?))
-            };
+            let about_it =
+                |warning: &Warning| Some(format!("warned at {}: {}", warning.time, warning.about(&handler)?));
             error = said.iter().rev().find_map(about_it);
         }
         _ => {}
@@ -231,13 +242,16 @@ async fn warnings(context: &CommandContext<'_>) -> Warnings {
                 items.iter().filter_map(|event| serde_json::from_slice::<Value>(&event.compact("", "")).ok())
             {
                 let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-                found
-                    .entry(text(&event["involvedObject"]["uid"]))
-                    .or_default()
-                    .push((text(&event["lastTimestamp"]), text(&event["message"])));
+                found.entry(text(&event["involvedObject"]["uid"])).or_default().push(Warning {
+                    time: text(&event["lastTimestamp"]),
+                    reason: text(&event["reason"]),
+                    message: text(&event["message"]),
+                });
             }
         }
     }
-    found.values_mut().for_each(|said| said.sort());
+    found.values_mut().for_each(|said| {
+        said.sort_by(|one, other| (&one.time, &one.message).cmp(&(&other.time, &other.message)))
+    });
     found
 }

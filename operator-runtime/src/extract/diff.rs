@@ -6,7 +6,10 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::{Change, Context, Extract, Needs};
-use crate::decode::{Decodable, decode};
+use crate::{
+    decode::{Decodable, decode},
+    handler::ObjectExtractor,
+};
 
 /// What has changed since the handler last succeeded, field by field. A list counts as one field.
 ///
@@ -85,7 +88,7 @@ impl<'a> IntoIterator for &'a Diff {
 impl Extract for Diff {
     fn declare(needs: &mut Needs) {
         needs.previous = needs.previous.max(Previous::Input);
-        needs.bound_to_object.push("Diff");
+        needs.bound_to_object.push(ObjectExtractor::Diff);
     }
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
@@ -134,7 +137,7 @@ impl<K> Old<K> {
 impl<K: Decodable> Extract for Old<K> {
     fn declare(needs: &mut Needs) {
         needs.previous = Previous::Object;
-        needs.bound_to_object.push("Old");
+        needs.bound_to_object.push(ObjectExtractor::Old);
         needs.own_type::<K>();
     }
 

@@ -5,7 +5,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{Context, Extract, Needs};
-use crate::handler::PatchSink;
+use crate::handler::{ObjectExtractor, PatchSink};
 
 /// Changes to the object. They are written with the handler's outcome, on `Err` too; a daemon's are
 /// written as it makes them. They never run the handler that made them again.
@@ -100,7 +100,7 @@ impl fmt::Debug for Edit {
 
 impl Extract for Edit {
     fn declare(needs: &mut Needs) {
-        needs.bound_to_object.push("Edit");
+        needs.bound_to_object.push(ObjectExtractor::Edit);
     }
 
     fn extract(context: &Context) -> anyhow::Result<Self> {

@@ -7,6 +7,7 @@ use tokio::sync::watch;
 use super::{Context, Extract, Needs};
 use crate::{
     decode::{Decodable, decode},
+    handler::ObjectExtractor,
     store::Slot,
 };
 
@@ -83,7 +84,7 @@ impl<K: Decodable> Live<K> {
 
 impl<K: Decodable> Extract for Live<K> {
     fn declare(needs: &mut Needs) {
-        needs.bound_to_object.push("Live");
+        needs.bound_to_object.push(ObjectExtractor::Live);
         needs.own_type::<K>();
     }
 

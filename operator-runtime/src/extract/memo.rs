@@ -3,7 +3,10 @@ use std::{any::TypeId, ops::DerefMut, sync::Arc};
 use parking_lot::Mutex;
 
 use super::{Context, Extract, Needs};
-use crate::{decode::Erased, handler::undeclared};
+use crate::{
+    decode::Erased,
+    handler::{ObjectExtractor, undeclared},
+};
 
 /// A value in memory for one object, shared by its handlers. It starts as `T::default()`, and is
 /// dropped with the object or the process.
@@ -43,7 +46,7 @@ impl<T> Clone for Memo<T> {
 impl<T: Default + Send + 'static> Extract for Memo<T> {
     fn declare(needs: &mut Needs) {
         needs.memo = true;
-        needs.bound_to_object.push("Memo");
+        needs.bound_to_object.push(ObjectExtractor::Memo);
     }
 
     fn extract(context: &Context) -> anyhow::Result<Self> {

@@ -2,7 +2,7 @@ use anyhow::Context as _;
 use operator_core::admission::Operation;
 
 use super::{Context, Extract, Needs};
-use crate::handler::ReviewData;
+use crate::handler::{ObjectExtractor, ReviewData};
 
 /// The request that `on::validate` or `on::mutate` is asked about.
 ///
@@ -72,7 +72,7 @@ impl Review {
 
 impl Extract for Review {
     fn declare(needs: &mut Needs) {
-        needs.bound_to_object.push("Review");
+        needs.bound_to_object.push(ObjectExtractor::Review);
     }
 
     fn extract(context: &Context) -> anyhow::Result<Self> {

@@ -11,7 +11,10 @@ use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use super::{Context, Extract, Needs};
-use crate::{Permanent, handler::Checkpoint};
+use crate::{
+    Permanent,
+    handler::{Checkpoint, ObjectExtractor},
+};
 
 /// Splits a handler into steps that are each recorded on the object, so that a retry or a restart
 /// resumes after the last one that finished.
@@ -133,7 +136,7 @@ impl Steps {
 impl Extract for Steps {
     fn declare(needs: &mut Needs) {
         needs.steps = true;
-        needs.bound_to_object.push("Steps");
+        needs.bound_to_object.push(ObjectExtractor::Steps);
     }
 
     fn extract(context: &Context) -> Result<Self> {

@@ -13,6 +13,7 @@ pub(crate) use self::{
     admission::{Admission, ReviewData},
     context::{Call, CallHook, Checkpoint, Env, Errand, Visit, undeclared},
     invoke::{invoke, span},
+    needs::ObjectExtractor,
     patches::PatchSink,
     states::States,
 };

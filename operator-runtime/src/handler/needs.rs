@@ -51,7 +51,7 @@ pub struct Needs {
     pub(crate) own_types: Vec<(TypeId, String)>,
     pub(crate) previous: Previous,
     /// The extractors that make sense only for an object.
-    pub(crate) bound_to_object: Vec<&'static str>,
+    pub(crate) bound_to_object: Vec<ObjectExtractor>,
     /// Group, resource and verb.
     pub(crate) rbac: Vec<(String, String, String)>,
     /// Whether each typed resource is namespaced.
@@ -61,6 +61,19 @@ pub struct Needs {
     pub(crate) steps: bool,
     pub(crate) memo: bool,
     pub(crate) stop: bool,
+}
+
+/// The extractors that only some kinds of handler can take. Messages show a variant's name.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum ObjectExtractor {
+    Children,
+    Diff,
+    Edit,
+    Live,
+    Memo,
+    Old,
+    Review,
+    Steps,
 }
 
 impl Needs {

@@ -15,6 +15,7 @@ use crate::{
     cluster::ResourceSpec,
     config::Config,
     extract::Needs,
+    handler::ObjectExtractor,
     registry::{Function, Functions, Registry, rbac::GRANTS},
 };
 
@@ -115,7 +116,7 @@ impl Survey<'_> {
             self.grant(group, plural, &["get", "create", "patch", "delete"], "`Children`");
         }
         let any = |test: fn(&Function) -> bool| handlers.iter().any(test);
-        let edits = any(|function| function.entry.needs.bound_to_object.contains(&"Edit"));
+        let edits = any(|function| function.entry.needs.bound_to_object.contains(&ObjectExtractor::Edit));
         let reports =
             edits || any(|function| function.entry.returns_a_value || function.handler.condition.is_some());
         // The sweep of children in other namespaces is a recorded handler too.

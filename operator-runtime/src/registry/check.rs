@@ -8,7 +8,12 @@ use super::{
     Function, Registry,
     registration::{Attribute, Options},
 };
-use crate::{Error, config::CrdSource, extract::Needs, handler::States};
+use crate::{
+    Error,
+    config::CrdSource,
+    extract::Needs,
+    handler::{ObjectExtractor, States},
+};
 
 pub(super) fn handlers(functions: &[Function]) -> Result<(), Error> {
     if functions.iter().all(|function| function.entry.subject.is_none()) {
@@ -90,12 +95,17 @@ fn is_about_another_kind(options: &Options) -> bool {
 }
 
 /// Whether an extractor that is about an object has one in this kind of handler.
-fn suits(extractor: &str, Function { entry, .. }: &Function) -> bool {
+fn suits(extractor: ObjectExtractor, Function { entry, .. }: &Function) -> bool {
     match entry.attribute {
-        Attribute::Validate => ["Review", "Diff", "Old"].contains(&extractor),
-        Attribute::Mutate => ["Review", "Diff", "Old", "Edit"].contains(&extractor),
+        Attribute::Validate => {
+            matches!(extractor, ObjectExtractor::Review | ObjectExtractor::Diff | ObjectExtractor::Old)
+        }
+        Attribute::Mutate => matches!(
+            extractor,
+            ObjectExtractor::Review | ObjectExtractor::Diff | ObjectExtractor::Old | ObjectExtractor::Edit
+        ),
         Attribute::Index | Attribute::Convert => false,
-        _ => entry.subject.is_some() && extractor != "Review",
+        _ => entry.subject.is_some() && extractor != ObjectExtractor::Review,
     }
 }
 
@@ -110,11 +120,12 @@ fn extractors(function: &Function, all: &[Function]) -> Option<String> {
     let own_type = entry.subject.as_ref().map(|(_, decoder)| decoder.id);
 
     if let Some(extractor) = entry.watches.iter().find_map(|watch| watch.needs.bound_to_object.first()) {
-        Some(format!("has a `map` that takes `{extractor}`; a map can take `State`, `Cache` and `Index`"))
-    } else if let Some(extractor) = needs.bound_to_object.iter().find(|extractor| !suits(extractor, function))
+        Some(format!("has a `map` that takes `{extractor:?}`; a map can take `State`, `Cache` and `Index`"))
+    } else if let Some(extractor) =
+        needs.bound_to_object.iter().find(|extractor| !suits(**extractor, function))
     {
         Some(format!(
-            "takes `{extractor}`, which `on::{}` does not have; remove it",
+            "takes `{extractor:?}`, which `on::{}` does not have; remove it",
             format!("{:?}", entry.attribute).to_lowercase()
         ))
     } else if reads_watches(needs)

@@ -13,6 +13,10 @@ use crate::{
     time::Time,
 };
 
+/// The reason of the Event for a record or a finalizer that cannot be written.
+pub const RECORD_NOT_WRITTEN: &str = "RecordNotWritten";
+/// The reason of the Event for a write that admission denied.
+pub const DENIED: &str = "Denied";
 const REREADS_WITHOUT_A_PAUSE: u32 = 5;
 const MISSES_BEFORE_WARNING: u32 = 30;
 
@@ -27,7 +31,7 @@ pub enum Recovery {
 
 impl Part {
     fn reason(self) -> &'static str {
-        if self == Self::Record { "RecordNotWritten" } else { "ResultNotWritten" }
+        if self == Self::Record { RECORD_NOT_WRITTEN } else { "ResultNotWritten" }
     }
 
     fn noun(self) -> &'static str {
@@ -96,7 +100,7 @@ impl Planner<'_> {
         let message = format!("cannot write {}: {failure}; {sequel}", write.part.noun());
         if self.memory.first_mention(write.part.reason(), &message) {
             let reason =
-                if matches!(failure.cause(), Cause::Denied(_)) { "Denied" } else { write.part.reason() };
+                if matches!(failure.cause(), Cause::Denied(_)) { DENIED } else { write.part.reason() };
             self.notify(crate::plan::Severity::Warning, reason, author, message);
         }
         // Nothing about an object that is being deleted will change again, and someone is waiting.

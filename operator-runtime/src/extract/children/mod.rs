@@ -15,7 +15,11 @@ use serde_json::Value;
 
 use self::client::Family;
 use super::{Context, Extract, Needs};
-use crate::{Permanent, decode::Decodable, handler::undeclared};
+use crate::{
+    Permanent,
+    decode::Decodable,
+    handler::{ObjectExtractor, undeclared},
+};
 
 const AT_ONCE: usize = 8;
 
@@ -163,7 +167,7 @@ impl<K: Resource<DynamicType = ()> + 'static> Extract for Children<K> {
     fn declare(needs: &mut Needs) {
         let id = needs.resource::<K>(&());
         needs.children.push(id);
-        needs.bound_to_object.push("Children");
+        needs.bound_to_object.push(ObjectExtractor::Children);
     }
 
     fn extract(context: &Context) -> Result<Self> {
