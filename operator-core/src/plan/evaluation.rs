@@ -90,7 +90,13 @@ impl<'p> Survey<'_, 'p> {
                 Kind::Reconcile => self.reconcile(index, handler),
                 Kind::Timer(_) => self.timer(index, handler, created),
                 Kind::Daemon { initial_delay } => self.daemon(index, handler, *initial_delay, created),
-                Kind::Create | Kind::Delete { .. } | Kind::Sweep | Kind::Closing(_) | Kind::Event => {}
+                Kind::Create
+                | Kind::Delete { .. }
+                | Kind::Sweep
+                | Kind::Closing(_)
+                | Kind::Event
+                | Kind::Startup
+                | Kind::Unplanned(_) => {}
             }
         }
         self.guard();

@@ -43,10 +43,13 @@ pub enum Kind {
     Timer(Timer),
     /// A watch event. The caller runs these; the planner only writes their outcome.
     Event,
+    /// The start of the process, before any object. It is retried, and the planner never sees it.
+    Startup,
+    /// A call with one attempt that the planner never sees, such as a webhook's. This is its [`word`](Self::word).
+    Unplanned(&'static str),
 }
-
 impl Kind {
-    /// The cause in a handler's key.
+    /// The cause in a handler's key. Records store keys, so these words never change.
     pub fn word(&self) -> &'static str {
         match self {
             Self::Closing(_) => "finally",
@@ -60,6 +63,8 @@ impl Kind {
             Self::Daemon { .. } => "daemon",
             Self::Timer(_) => "timer",
             Self::Event => "event",
+            Self::Startup => "startup",
+            Self::Unplanned(word) => word,
         }
     }
 
@@ -74,7 +79,7 @@ impl Kind {
             Self::Reconcile => 6,
             Self::Daemon { .. } => 7,
             Self::Timer(_) => 8,
-            Self::Event => 9,
+            Self::Event | Self::Startup | Self::Unplanned(_) => 9,
         }
     }
 

@@ -68,7 +68,7 @@ impl HandlerOptions {
     pub(crate) fn unused(&self, kinds: &[&Kind]) -> Option<&'static str> {
         let timer = kinds.iter().any(|kind| matches!(kind, Kind::Timer(_)));
         let daemon = kinds.iter().any(|kind| matches!(kind, Kind::Daemon { .. }));
-        let retried = kinds.iter().any(|kind| !matches!(kind, Kind::Event));
+        let retried = kinds.iter().any(|kind| !matches!(kind, Kind::Event | Kind::Unplanned(_)));
         let options = [
             ("interval", self.interval.is_some(), timer),
             ("cron", self.cron.is_some(), timer),

@@ -124,10 +124,7 @@ fn extractors(function: &Function, all: &[Function]) -> Option<String> {
     } else if let Some(extractor) =
         needs.bound_to_object.iter().find(|extractor| !suits(**extractor, function))
     {
-        Some(format!(
-            "takes `{extractor:?}`, which `on::{}` does not have; remove it",
-            format!("{:?}", entry.attribute).to_lowercase()
-        ))
+        Some(format!("takes `{extractor:?}`, which `on::{}` does not have; remove it", handler.kind.word()))
     } else if reads_watches(needs)
         && matches!(
             entry.attribute,

@@ -33,14 +33,7 @@ impl Function {
         let options = &entry.options;
         let field = options.field.map(str::parse).transpose().map_err(Error::setup)?;
         let mut handler = Handler::new(entry.name(), kind(&entry)?, field);
-        // A key names the attribute, which for some is not the kind of handler that it is run as.
-        let cause = format!("/{:?}", entry.attribute).to_lowercase();
-        handler.key = format!(
-            "{}{cause}{}",
-            handler.name,
-            &handler.key[handler.name.len() + 1 + handler.kind.word().len()..]
-        )
-        .into();
+
         let filter = &mut handler.filter;
         filter.labels = options.labels.unwrap_or_default().parse().map_err(Error::setup)?;
         filter.annotations = options.annotations.unwrap_or_default().parse().map_err(Error::setup)?;
@@ -110,8 +103,7 @@ fn kind(entry: &Registration) -> Result<Kind, Error> {
             optional: options.optional == Some(true),
             unmatched: options.unmatched == Some(true),
         },
-        // Like a resume handler, it is tried until it has succeeded once.
-        Attribute::Resume | Attribute::Startup => Kind::Resume,
+        Attribute::Resume => Kind::Resume,
         Attribute::Reconcile => Kind::Reconcile,
         Attribute::Daemon => Kind::Daemon { initial_delay },
         Attribute::Timer => {
@@ -126,15 +118,15 @@ fn kind(entry: &Registration) -> Result<Kind, Error> {
                 sharp: options.sharp == Some(true),
             })
         }
-        // Like an event handler, these get one attempt.
-        Attribute::Event
-        | Attribute::Index
-        | Attribute::Cleanup
-        | Attribute::Login
-        | Attribute::Probe
-        | Attribute::Validate
-        | Attribute::Mutate
-        | Attribute::Convert => Kind::Event,
+        Attribute::Event => Kind::Event,
+        Attribute::Startup => Kind::Startup,
+        Attribute::Index => Kind::Unplanned("index"),
+        Attribute::Cleanup => Kind::Unplanned("cleanup"),
+        Attribute::Login => Kind::Unplanned("login"),
+        Attribute::Probe => Kind::Unplanned("probe"),
+        Attribute::Validate => Kind::Unplanned("validate"),
+        Attribute::Mutate => Kind::Unplanned("mutate"),
+        Attribute::Convert => Kind::Unplanned("convert"),
     })
 }
 
@@ -148,5 +140,29 @@ pub(crate) fn sweeper(parents: &ResourceId) -> Function {
         handler: Handler::new(NAME, Kind::Sweep, None),
         grace: Duration::ZERO,
         labels: Arc::new(HandlerLabels { resource: parents.to_string(), handler: format!("{NAME}/sweep") }),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_handlers_key_is_as_records_store_it() {
+        use Attribute::*;
+        let key = |attribute| {
+            let mut entry = Registration::new(attribute, "f", ("", "", 0), callable(sweep));
+            entry.options.field = (attribute == Field).then_some("spec.size");
+            Function::new(entry).unwrap().handler.key
+        };
+        let attributes = [
+            Create, Update, Field, Delete, Resume, Event, Reconcile, Timer, Daemon, Index, Startup, Cleanup,
+            Login, Probe, Validate, Mutate, Convert,
+        ];
+        assert_eq!(
+            attributes.map(key).join(" "),
+            "f/create f/update f/field/spec.size f/delete f/resume f/event f/reconcile f/timer f/daemon f/index \
+             f/startup f/cleanup f/login f/probe f/validate f/mutate f/convert"
+        );
     }
 }
