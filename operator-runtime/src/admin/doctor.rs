@@ -58,7 +58,7 @@ pub(crate) struct Examination<'a> {
 }
 
 pub(crate) async fn run(
-    config: &Config,
+    config: Config,
     states: &States,
     environment: Environment,
     examination: Examination<'_>,
@@ -102,7 +102,7 @@ pub(crate) async fn run(
 }
 
 async fn resources(
-    context: &CommandContext<'_>,
+    context: &CommandContext,
     examination: &Examination<'_>,
     discovered: &mut HashMap<ResourceId, Served>,
 ) -> Vec<Check> {
@@ -144,7 +144,7 @@ async fn resources(
 }
 
 async fn rights(
-    context: &CommandContext<'_>,
+    context: &CommandContext,
     examination: &Examination<'_>,
     own_user: &str,
     discovered: &HashMap<ResourceId, Served>,
@@ -156,7 +156,7 @@ async fn rights(
     let own_namespace = given
         .or(account.filter(|_| examination.user.is_some()).map(|(namespace, _)| namespace))
         .unwrap_or(context.own_namespace());
-    let found = permissions::needed(context.config, &context.registry, own_namespace, discovered)?;
+    let found = permissions::needed(&context.config, &context.registry, own_namespace, discovered)?;
     let Examination { program, flags, .. } = examination;
     let place = if given.is_none() { format!(" --own-namespace={own_namespace}") } else { String::new() };
     let generated = format!("{program} rbac{flags}{place}");
@@ -185,11 +185,7 @@ async fn rights(
     Ok(checks)
 }
 
-async fn may(
-    context: &CommandContext<'_>,
-    user: Option<&str>,
-    permission: &Permission,
-) -> Result<bool, Failure> {
+async fn may(context: &CommandContext, user: Option<&str>, permission: &Permission) -> Result<bool, Failure> {
     let Permission { namespace, group, name, verb, .. } = permission;
     let (resource, subresource) = permission.parts();
     let attributes = json!({"namespace": namespace, "group": group, "resource": resource, "subresource": subresource, "name": name, "verb": verb});

@@ -69,7 +69,7 @@ impl Warning {
     }
 }
 
-pub(crate) async fn run(context: &CommandContext<'_>, target: Option<&str>) -> Result<Report, Error> {
+pub(crate) async fn run(context: &CommandContext, target: Option<&str>) -> Result<Report, Error> {
     let scopes = context.scopes(context.handled(), target).await?;
     let is_one = scopes.iter().any(|scope| scope.name.is_some());
     let warnings = warnings(context).await;
@@ -221,7 +221,7 @@ fn rows(inspected: &Inspected, all: bool) -> Vec<[String; 7]> {
 }
 
 /// They only add detail, so a user who may not list events still gets an answer.
-async fn warnings(context: &CommandContext<'_>) -> Warnings {
+async fn warnings(context: &CommandContext) -> Warnings {
     let selector = format!("type=Warning,source={}", context.registry.name.as_str());
     let mut namespaces = context.config.scopes(true);
     if !namespaces.contains(&None) && !namespaces.contains(&Some("default")) {

@@ -29,21 +29,21 @@ pub(crate) struct Report {
 }
 
 /// The operator's handlers and a login. Nothing is watched, and no handler runs but `on::login`.
-pub(crate) struct CommandContext<'a> {
-    config: &'a Config,
+pub(crate) struct CommandContext {
+    config: Config,
     registry: Registry,
     api: Api,
 }
 
-impl<'a> CommandContext<'a> {
+impl CommandContext {
     pub(crate) async fn connect(
-        config: &'a Config,
+        config: Config,
         states: &States,
         environment: Environment,
     ) -> Result<Self, Error> {
-        let registry = Registry::new(config)?;
+        let registry = Registry::new(&config)?;
         let session = login::log_in(&registry, states, environment).await?;
-        Ok(Self { config, registry, api: Api::new(session.client(), Some(session), &config.name) })
+        Ok(Self { api: Api::new(session.client(), Some(session), &config.name), config, registry })
     }
 
     fn own_namespace(&self) -> &str {

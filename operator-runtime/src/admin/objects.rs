@@ -34,7 +34,7 @@ pub(super) fn label(object: &Object) -> String {
     format!("{}/{}", object.kind().unwrap_or_default().to_lowercase(), object.name())
 }
 
-impl CommandContext<'_> {
+impl CommandContext {
     /// Those of `resources` that are served and that `target`, `KIND` or `KIND/NAME`, names.
     pub(super) async fn scopes(
         &self,

@@ -9,7 +9,7 @@ use serde_json::json;
 use super::{CommandContext, Report, amend::amend, cannot, objects::label};
 use crate::{Error, clock};
 
-pub(crate) async fn run(context: &CommandContext<'_>, target: &str) -> Result<Report, Error> {
+pub(crate) async fn run(context: &CommandContext, target: &str) -> Result<Report, Error> {
     let (id, object) =
         context.the_one(&context.scopes(context.handled(), Some(target)).await?, target).await?;
     let (name, key) = (label(&object), context.registry.name.record());

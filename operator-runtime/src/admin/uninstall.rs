@@ -39,7 +39,7 @@ struct Change {
     error: Option<String>,
 }
 
-pub(crate) async fn run(context: &CommandContext<'_>, removal: Removal<'_>) -> Result<Report, Error> {
+pub(crate) async fn run(context: &CommandContext, removal: Removal<'_>) -> Result<Report, Error> {
     let CommandContext { config, registry, .. } = context;
     // A CRD whose handlers have been removed may still have objects with the finalizer.
     let mut resources = context.handled();
@@ -125,7 +125,7 @@ fn report(changes: &[Change], removal: Removal<'_>, refusal: Option<String>) -> 
 }
 
 async fn free(
-    context: &CommandContext<'_>,
+    context: &CommandContext,
     id: ResourceId,
     object: Object,
     removal: Removal<'_>,
@@ -163,7 +163,7 @@ async fn free(
     Some(change)
 }
 
-async fn remove_webhooks(context: &CommandContext<'_>, dry_run: bool) -> Result<Vec<Change>, Error> {
+async fn remove_webhooks(context: &CommandContext, dry_run: bool) -> Result<Vec<Change>, Error> {
     let (api, operator) = (&context.api, context.registry.name.as_str());
     let mut changes = Vec::new();
     for kind in ["mutatingwebhookconfiguration", "validatingwebhookconfiguration"] {
@@ -213,7 +213,7 @@ async fn remove_webhooks(context: &CommandContext<'_>, dry_run: bool) -> Result<
 }
 
 /// A Lease of ours that is being renewed. No timestamp is trusted: one that names a holder is watched until it runs out.
-async fn lease_holder(context: &CommandContext<'_>) -> Result<Option<Lease>, Error> {
+async fn lease_holder(context: &CommandContext) -> Result<Option<Lease>, Error> {
     let (first, began) =
         (held_leases(context).await.map_err(cannot("look for the operator's Lease"))?, clock::now());
     let Some(longest) = first.iter().map(|lease| lease.seconds.min(LONGEST_LEASE)).max() else {
@@ -233,7 +233,7 @@ async fn lease_holder(context: &CommandContext<'_>) -> Result<Option<Lease>, Err
 }
 
 /// In every namespace unless one is given, since the person's own context says nothing of where the operator is.
-async fn held_leases(context: &CommandContext<'_>) -> Result<Vec<Lease>, Failure> {
+async fn held_leases(context: &CommandContext) -> Result<Vec<Lease>, Failure> {
     let operator = &context.registry.name;
     let path = |namespace| {
         format!("{}?labelSelector={}", lease::collection_path(namespace), lease::selector(operator))

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use clap::{Arg, ArgAction, ArgMatches, Args, Command, parser::ValueSource, value_parser};
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, ValueEnum, parser::ValueSource, value_parser};
 
 use super::flags::RunFlags;
 use crate::{Error, config::webhooks};
@@ -11,6 +11,33 @@ use crate::{Error, config::webhooks};
 const LOCAL: [&str; 2] = ["kubeconfig", "context"];
 /// Every command that reads a cluster shows these; the other flags of `run` are taken, and hidden.
 const FOR_OBJECTS: [&str; 5] = ["namespace", "all_namespaces", "kubeconfig", "context", "own_namespace"];
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(super) enum Subcommand {
+    Run,
+    Crds,
+    Rbac,
+    Manifests,
+    Handlers,
+    Doctor,
+    Inspect,
+    Retry,
+    Uninstall,
+}
+
+impl Subcommand {
+    /// The command that was typed, and its arguments.
+    pub(super) fn chosen(matches: &ArgMatches) -> (Self, &ArgMatches) {
+        let typed = matches
+            .subcommand()
+            .and_then(|(name, options)| Some((Self::from_str(name, false).ok()?, options)));
+        typed.unwrap_or((Self::Run, matches))
+    }
+
+    fn command(self) -> Command {
+        Command::new(self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default())
+    }
+}
 
 fn own_flags() -> Command {
     RunFlags::augment_args(Command::new(""))
@@ -36,7 +63,7 @@ fn check_clashes<Flags: Args>(built: &[&Arg]) -> Result<(), Error> {
 
 /// A command that takes the flags of `run`. Where a user's flag has the name of one of the
 /// command's own, it becomes `--run-NAME` there, so that a new command never breaks an operator.
-fn like_run<Flags: Args>(name: &'static str, about: &'static str, own: Vec<Arg>) -> Command {
+fn like_run<Flags: Args>(command: Subcommand, about: &'static str, own: Vec<Arg>) -> Command {
     let step_aside = |flag: Arg| {
         let long = flag
             .get_long()
@@ -49,7 +76,7 @@ fn like_run<Flags: Args>(name: &'static str, about: &'static str, own: Vec<Arg>)
         };
         long.into_iter().fold(flag, Arg::long)
     };
-    let theirs = Flags::augment_args(Command::new(name)).mut_args(step_aside);
+    let theirs = Flags::augment_args(command.command()).mut_args(step_aside);
     RunFlags::augment_args(theirs.args(own)).about(about).long_about(None)
 }
 
@@ -91,7 +118,7 @@ pub(super) fn all<Flags: Args>(name: &str) -> Result<Command, Error> {
         .value_name("DIR")
         .value_parser(value_parser!(PathBuf));
     // Of the webhooks' flags, only the Service shows in a CRD.
-    let crds = webhooks::Flags::augment_args(Command::new("crds")).mut_args(|flag| {
+    let crds = webhooks::Flags::augment_args(Subcommand::Crds.command()).mut_args(|flag| {
         let is_irrelevant = flag.get_id() != "webhook_service";
         flag.hide(is_irrelevant)
     });
@@ -105,12 +132,12 @@ pub(super) fn all<Flags: Args>(name: &str) -> Result<Command, Error> {
         .default_value("2");
     let user = option("as", "Check this user's permissions instead of your own").value_name("USER");
     let inspect = like_run::<Flags>(
-        "inspect",
+        Subcommand::Inspect,
         "Say why objects are waiting",
         vec![target("One object, or one kind [default: all that are not at rest]"), output()],
     );
     let retry = like_run::<Flags>(
-        "retry",
+        Subcommand::Retry,
         "Have an object's parked or failing handlers tried again now",
         vec![target("The object").required(true), output()],
     );
@@ -125,28 +152,32 @@ pub(super) fn all<Flags: Args>(name: &str) -> Result<Command, Error> {
         .long_about(None)
         .args_conflicts_with_subcommands(true)
         .subcommand_negates_reqs(true)
-        .subcommand(like_run::<Flags>("run", "Run the operator", Vec::new()))
+        .subcommand(like_run::<Flags>(Subcommand::Run, "Run the operator", Vec::new()))
         .subcommand(crds.about("Print the CRDs as YAML").arg(folder))
         .subcommand(like_run::<Flags>(
-            "rbac",
+            Subcommand::Rbac,
             "Print the ServiceAccount and the least that it needs with these flags",
             Vec::new(),
         ))
         .subcommand(like_run::<Flags>(
-            "manifests",
+            Subcommand::Manifests,
             "Print all that deploys the operator with these flags",
             vec![image, replicas],
         ))
-        .subcommand(Command::new("handlers").about("List the handlers"))
+        .subcommand(Subcommand::Handlers.command().about("List the handlers"))
         .subcommand(like_run::<Flags>(
-            "doctor",
+            Subcommand::Doctor,
             "Check the login, the CRDs and every permission that these flags need",
             vec![user, output()],
         ))
         .subcommand(for_objects(inspect, &["adopt_kopf"]))
         .subcommand(for_objects(retry, &[]))
         .subcommand(for_objects(
-            like_run::<Flags>("uninstall", "Remove the operator's finalizers and webhooks", removal),
+            like_run::<Flags>(
+                Subcommand::Uninstall,
+                "Remove the operator's finalizers and webhooks",
+                removal,
+            ),
             &[],
         )))
 }

@@ -15,7 +15,10 @@ use clap::{
     error::{ContextKind, ErrorKind},
 };
 
-use self::{commands::get, flags::RunFlags};
+use self::{
+    commands::{Subcommand, get},
+    flags::RunFlags,
+};
 use crate::{
     Error, Operator,
     admin::{CommandContext, doctor, inspect, retry, uninstall},
@@ -62,27 +65,99 @@ async fn main<Flags: Args>(operator: Operator, apply: impl FnOnce(Operator, Flag
         Ok(Err(usage)) => return explain(&usage),
         Err(error) => return fail(&error),
     };
-    let (command, options) = matches.subcommand().unwrap_or(("run", &matches));
-    let printed = match command {
-        "crds" => printing::crds(operator.config, options),
-        "handlers" => printing::handlers(&operator.config),
-        _ => {
-            let (ours, theirs) = match RunFlags::from_arg_matches(options)
-                .and_then(|ours| Ok((ours, Flags::from_arg_matches(options)?)))
-            {
-                Ok(flags) => flags,
-                Err(usage) => return explain(&usage),
-            };
-            if command == "run" {
-                return run(ours, options, || apply(operator, theirs)).await;
-            }
+    let (command, options) = Subcommand::chosen(&matches);
+    match dispatch(command, operator, options, apply).await {
+        Ok(code) => code,
+        Err(Failed::Usage(usage)) => explain(&usage),
+        Err(Failed::Operator(error)) => fail(&error),
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Failed {
+    #[error(transparent)]
+    Usage(#[from] clap::Error),
+    #[error(transparent)]
+    Operator(#[from] Error),
+}
+
+async fn dispatch<Flags: Args>(
+    command: Subcommand,
+    operator: Operator,
+    options: &ArgMatches,
+    apply: impl FnOnce(Operator, Flags) -> Operator,
+) -> Result<ExitCode, Failed> {
+    let text = |name| get::<String>(options, name).map(String::as_str);
+    let is_set = |name| get(options, name) == Some(&true);
+    let printed = |()| ExitCode::SUCCESS;
+    let report = match command {
+        Subcommand::Run => {
+            let (ours, theirs) = (RunFlags::from_arg_matches(options)?, Flags::from_arg_matches(options)?);
+            return Ok(run(ours, options, || apply(operator, theirs)).await);
+        }
+        Subcommand::Crds => return Ok(printing::crds(operator.config, options).map(printed)?),
+        Subcommand::Handlers => return Ok(printing::handlers(&operator.config).map(printed)?),
+        Subcommand::Rbac => {
+            let (operator, _) = with_flags(operator, options, apply)?;
+            return Ok(printing::rbac(&operator.config).map(printed)?);
+        }
+        Subcommand::Manifests => {
+            let (operator, _) = with_flags(operator, options, apply)?;
             let repeated = commands::repeatable::<Flags>(options);
-            return Box::pin(other(command, apply(operator, theirs), ours, options, repeated))
-                .await
-                .unwrap_or_else(|error| fail(&error));
+            return Ok(printing::manifests(operator.config, options, repeated).map(printed)?);
+        }
+        Subcommand::Doctor => {
+            let (operator, environment) = with_flags(operator, options, apply)?;
+            let program = std::env::args_os().next().unwrap_or_default();
+            let flags: String =
+                commands::repeatable::<Flags>(options).iter().map(|flag| format!(" {flag}")).collect();
+            let examination =
+                doctor::Examination { user: text("as"), program: &program.to_string_lossy(), flags: &flags };
+            doctor::run(operator.config, &operator.states, environment, examination).await?
+        }
+        Subcommand::Inspect => {
+            inspect::run(&connect(operator, options, apply).await?, text("target")).await?
+        }
+        Subcommand::Retry => {
+            retry::run(&connect(operator, options, apply).await?, text("target").unwrap_or_default()).await?
+        }
+        Subcommand::Uninstall => {
+            let removal = uninstall::Removal {
+                target: text("target"),
+                records: is_set("records"),
+                dry_run: is_set("dry-run"),
+            };
+            uninstall::run(&connect(operator, options, apply).await?, removal).await?
         }
     };
-    printed.map_or_else(|error| fail(&error), |()| ExitCode::SUCCESS)
+    printing::print(&if text("output") == Some("json") {
+        format!("{:#}\n", report.json)
+    } else {
+        report.text
+    })?;
+    Ok(ExitCode::from(if report.is_well { 0 } else { NEEDS_ATTENTION }))
+}
+
+/// Applies the user's flags and ours, and says where to look for the cluster.
+fn with_flags<Flags: Args>(
+    operator: Operator,
+    options: &ArgMatches,
+    apply: impl FnOnce(Operator, Flags) -> Operator,
+) -> Result<(Operator, Environment), Failed> {
+    let ours = RunFlags::from_arg_matches(options)?;
+    let mut operator = apply(operator, Flags::from_arg_matches(options)?);
+    let environment = ours.apply(&mut operator.config, options)?;
+    operator.config.check()?;
+    Ok((operator, environment))
+}
+
+async fn connect<Flags: Args>(
+    operator: Operator,
+    options: &ArgMatches,
+    apply: impl FnOnce(Operator, Flags) -> Operator,
+) -> Result<CommandContext, Failed> {
+    let (operator, environment) = with_flags(operator, options, apply)?;
+    Ok(CommandContext::connect(operator.config, &operator.states, environment).await?)
 }
 
 fn explain(usage: &clap::Error) -> ExitCode {
@@ -123,63 +198,4 @@ async fn run(flags: RunFlags, options: &ArgMatches, operator: impl FnOnce() -> O
     };
     logging.flush().await;
     code
-}
-
-async fn other(
-    command: &str,
-    mut operator: Operator,
-    flags: RunFlags,
-    options: &ArgMatches,
-    repeated: Vec<String>,
-) -> Result<ExitCode, Error> {
-    let environment = flags.apply(&mut operator.config, options)?;
-    operator.config.check()?;
-    match command {
-        "rbac" => printing::rbac(&operator.config)?,
-        "manifests" => printing::manifests(operator.config, options, repeated)?,
-        _ => return against_a_cluster(command, &operator, environment, options, &repeated).await,
-    }
-    Ok(ExitCode::SUCCESS)
-}
-
-async fn against_a_cluster(
-    command: &str,
-    operator: &Operator,
-    environment: Environment,
-    options: &ArgMatches,
-    repeated: &[String],
-) -> Result<ExitCode, Error> {
-    let text = |name| get::<String>(options, name).map(String::as_str);
-    let is_set = |name| get(options, name) == Some(&true);
-    let report = if command == "doctor" {
-        let program = std::env::args_os().next().unwrap_or_default();
-        let flags: String = repeated.iter().map(|flag| format!(" {flag}")).collect();
-        doctor::run(
-            &operator.config,
-            &operator.states,
-            environment,
-            doctor::Examination { user: text("as"), program: &program.to_string_lossy(), flags: &flags },
-        )
-        .await?
-    } else {
-        let (context, target) =
-            (CommandContext::connect(&operator.config, &operator.states, environment).await?, text("target"));
-        match command {
-            "inspect" => inspect::run(&context, target).await?,
-            "retry" => retry::run(&context, target.unwrap_or_default()).await?,
-            _ => {
-                uninstall::run(
-                    &context,
-                    uninstall::Removal { target, records: is_set("records"), dry_run: is_set("dry-run") },
-                )
-                .await?
-            }
-        }
-    };
-    printing::print(&if text("output") == Some("json") {
-        format!("{:#}\n", report.json)
-    } else {
-        report.text
-    })?;
-    Ok(ExitCode::from(if report.is_well { 0 } else { NEEDS_ATTENTION }))
 }
