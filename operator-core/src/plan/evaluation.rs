@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Cause, Handler, Judge, Kind, Planner, input::Fit, state::Hold};
+use super::{Cause, Handler, HandlerIndex, Judge, Kind, Planner, input::Fit, state::Hold};
 use crate::{
     object::Object,
     record::{Ending, Progress},
@@ -13,13 +13,13 @@ use crate::{
 #[derive(Default)]
 pub(super) struct Agenda {
     /// Handlers that could start now, in order.
-    pub(super) due: Vec<(usize, Cause)>,
+    pub(super) due: Vec<(HandlerIndex, Cause)>,
     /// When another becomes due.
     pub(super) wake: Option<Time>,
     /// Whether our finalizer belongs on the object; `None` leaves it as it is.
     pub(super) finalizer: Option<bool>,
     /// Daemons that may go on running.
-    pub(super) daemons: Vec<usize>,
+    pub(super) daemons: Vec<HandlerIndex>,
     /// What does not decode.
     pub(super) undecodable: Option<String>,
 }
@@ -53,7 +53,7 @@ impl Planner<'_> {
     }
 
     /// Whether the event handler with this index is to be called for a state of the object.
-    pub fn wants_event(&mut self, index: usize, object: &Object, judge: &mut dyn Judge) -> bool {
+    pub fn wants_event(&mut self, index: HandlerIndex, object: &Object, judge: &mut dyn Judge) -> bool {
         !object.is_paused_for(&self.rules.operator)
             && self.rules.matches(&self.rules.handlers[index], object, judge).unwrap_or_else(|why| {
                 self.warn_once("EventSkipped", Some(index), why);
@@ -66,8 +66,8 @@ impl<'p> Survey<'_, 'p> {
     pub(super) fn handlers(
         &self,
         of: fn(&Kind) -> bool,
-    ) -> impl Iterator<Item = (usize, &'p Handler)> + use<'p> {
-        self.planner.rules.handlers.iter().enumerate().filter(move |(_, handler)| of(&handler.kind))
+    ) -> impl Iterator<Item = (HandlerIndex, &'p Handler)> + use<'p> {
+        self.planner.rules.indexed().filter(move |(_, handler)| of(&handler.kind))
     }
 
     pub(super) fn fit(&mut self, handler: &Handler) -> Fit {
@@ -140,7 +140,7 @@ impl<'p> Survey<'_, 'p> {
         true
     }
 
-    fn update(&mut self, index: usize, handler: &Handler, created: bool) {
+    fn update(&mut self, index: HandlerIndex, handler: &Handler, created: bool) {
         let (rules, object) = (self.planner.rules, self.object);
         let fit = self.fit(handler);
         if fit == Fit::Outside {
@@ -190,7 +190,7 @@ impl<'p> Survey<'_, 'p> {
         self.planner.memory.resumed = true;
     }
 
-    fn resume(&mut self, index: usize, handler: &Handler) {
+    fn resume(&mut self, index: HandlerIndex, handler: &Handler) {
         if self.planner.memory.known(handler).is_some() && self.fit(handler) == Fit::Matches {
             self.offer(index, handler, Cause::Resume);
         }
@@ -205,7 +205,7 @@ impl<'p> Survey<'_, 'p> {
         matches
     }
 
-    fn reconcile(&mut self, index: usize, handler: &Handler) {
+    fn reconcile(&mut self, index: HandlerIndex, handler: &Handler) {
         if !self.matches_or_forget(handler) {
             return;
         }
@@ -220,7 +220,7 @@ impl<'p> Survey<'_, 'p> {
         }
     }
 
-    fn timer(&mut self, index: usize, handler: &Handler, created: bool) {
+    fn timer(&mut self, index: HandlerIndex, handler: &Handler, created: bool) {
         let Kind::Timer(timer) = &handler.kind else { return };
         if !self.matches_or_forget(handler) || !created {
             return;
@@ -240,7 +240,7 @@ impl<'p> Survey<'_, 'p> {
         self.offer(index, handler, Cause::Timer);
     }
 
-    fn daemon(&mut self, index: usize, handler: &Handler, initial_delay: Duration, created: bool) {
+    fn daemon(&mut self, index: HandlerIndex, handler: &Handler, initial_delay: Duration, created: bool) {
         let running = self.planner.memory.daemon(index).is_some();
         match self.fit(handler) {
             Fit::Matches => {}
@@ -299,7 +299,7 @@ impl<'p> Survey<'_, 'p> {
     }
 
     /// Puts a handler that has work on the agenda: now, later, or never if it is parked.
-    pub(super) fn offer(&mut self, index: usize, handler: &Handler, cause: Cause) {
+    pub(super) fn offer(&mut self, index: HandlerIndex, handler: &Handler, cause: Cause) {
         self.restart_if_changed(handler);
         let entry = self.planner.memory.known(handler);
         let open = entry.and_then(|entry| entry.open.as_deref());

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Planner, state::Echoes};
+use super::{HandlerIndex, Planner, state::Echoes};
 use crate::{backoff::Backoff, record::Progress};
 
 pub(super) const SLOWED: &str = "HandlersLooping";
@@ -10,8 +10,8 @@ const ROUNDS_BEFORE_SLOWING: u32 = 10;
 
 impl Echoes {
     /// A round is over when a handler writes for the second time.
-    pub(super) fn count(&mut self, author: usize) {
-        let bit = 1 << (author % 64);
+    pub(super) fn count(&mut self, author: HandlerIndex) {
+        let bit = 1 << (author.0 % 64);
         if self.authors & bit != 0 {
             *self = Self { authors: 0, rounds: self.rounds.saturating_add(1) };
         }
@@ -36,13 +36,13 @@ impl Planner<'_> {
     }
 
     /// The reconciler with this index has changed some of the object's children.
-    pub fn wrote_children(&mut self, index: usize) {
+    pub fn wrote_children(&mut self, index: HandlerIndex) {
         self.memory.echoes.count(index);
     }
 
     /// Something that the reconciler with this index depends on has changed. `is_echo` says that
     /// another of the object's reconcilers changed it.
-    pub fn poke(&mut self, index: usize, is_echo: bool) {
+    pub fn poke(&mut self, index: HandlerIndex, is_echo: bool) {
         if !is_echo {
             self.memory.echoes = Echoes::default();
         }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{
-    Handler,
+    Handler, HandlerIndex,
     state::{Block, Echoes, Hold, Pending},
 };
 use crate::{
@@ -33,7 +33,7 @@ pub struct Memory {
     /// The fingerprint of what we made of another process's record. The two say the same, each
     /// in its release's terms, so that difference is not worth a write.
     pub(super) agreed: u64,
-    pub(super) last_run: Option<u32>,
+    pub(super) last_run: Option<HandlerIndex>,
     pub(super) echoes: Echoes,
     /// Boxed, because most objects are at rest most of the time.
     pub(super) busy: Option<Box<Busy>>,
@@ -80,9 +80,9 @@ pub(super) struct Busy {
     /// Patches that the server takes and then drops, and until when they are not sent again.
     pub(super) futile: Vec<(u64, Time)>,
     /// Versions that event handlers wrote, and who.
-    pub(super) authored: Vec<(Version, usize)>,
+    pub(super) authored: Vec<(Version, HandlerIndex)>,
     /// Running daemons, and whether each was told to stop.
-    pub(super) daemons: Vec<(usize, bool)>,
+    pub(super) daemons: Vec<(HandlerIndex, bool)>,
     pub(super) holds: Vec<Hold>,
     /// The reason and the fingerprint of each warning that is not to be repeated.
     mentioned: Vec<(&'static str, u64)>,
@@ -126,7 +126,7 @@ impl Memory {
     }
 
     /// Whether the event handler with this index wrote this version. It is asked once.
-    pub fn take_authorship(&mut self, version: Version, index: usize) -> bool {
+    pub fn take_authorship(&mut self, version: Version, index: HandlerIndex) -> bool {
         self.busy
             .as_mut()
             .is_some_and(|busy| busy.authored.extract_if(.., |own| *own == (version, index)).count() > 0)
@@ -168,7 +168,7 @@ impl Memory {
     }
 
     /// `Some(stopping)` if the daemon is running.
-    pub(super) fn daemon(&self, index: usize) -> Option<bool> {
+    pub(super) fn daemon(&self, index: HandlerIndex) -> Option<bool> {
         self.busy
             .as_ref()?
             .daemons
@@ -177,7 +177,10 @@ impl Memory {
             .map(|(_, stopping)| *stopping)
     }
 
-    pub(super) fn stop_daemon_unless(&mut self, wanted: impl Fn(usize) -> bool) -> Option<usize> {
+    pub(super) fn stop_daemon_unless(
+        &mut self,
+        wanted: impl Fn(HandlerIndex) -> bool,
+    ) -> Option<HandlerIndex> {
         let (index, stopping) =
             self.busy.as_mut()?.daemons.iter_mut().find(|(index, stopping)| !stopping && !wanted(*index))?;
         *stopping = true;

@@ -27,7 +27,7 @@ use crate::{object::Object, time::Time};
 pub use memory::Memory;
 pub use outcome::{Fault, FaultKind, Outcome};
 pub use report::{Standing, State, Trouble};
-pub use rules::{Errors, Expect, Filter, Handler, Kind, Previous, Retry, Rules};
+pub use rules::{Errors, Expect, Filter, Handler, HandlerIndex, Kind, Previous, Retry, Rules};
 pub use run::{Cause, EventKind, Run, StepError};
 pub use state::Write;
 pub use timer::{Period, Timer};
@@ -45,7 +45,7 @@ pub enum Step {
     /// Start the daemon beside the rest, and call [`Planner::finished`] when it has ended.
     StartDaemon(Run),
     /// Tell the daemon with this index to stop.
-    StopDaemon(usize),
+    StopDaemon(HandlerIndex),
     /// Nothing until the object changes, or until this time.
     Wait(Option<Time>),
     /// The object is gone and nothing is left to do for it.
@@ -175,7 +175,7 @@ impl Planner<'_> {
         object: &Object,
         finalizer: Option<bool>,
         can_save: bool,
-    ) -> Option<(usize, Cause)> {
+    ) -> Option<(HandlerIndex, Cause)> {
         if (self.memory.outcome_comes_first() && !object.is_deleting())
             || (!can_save && finalizer == Some(true))
         {
@@ -183,11 +183,16 @@ impl Planner<'_> {
         }
         agenda.due.retain(|(index, _)| can_save || !self.rules.handlers[*index].kind.needs_intent());
         // Going round keeps a handler whose input never rests from starving those after it.
-        let later = agenda.due.iter().find(|(index, _)| u32::try_from(*index).ok() > self.memory.last_run);
+        let later = agenda.due.iter().find(|(index, _)| Some(*index) > self.memory.last_run);
         later.or(agenda.due.first()).copied()
     }
 
-    fn must_save_before(&mut self, next: Option<usize>, object: &Object, finalizer: Option<bool>) -> bool {
+    fn must_save_before(
+        &mut self,
+        next: Option<HandlerIndex>,
+        object: &Object,
+        finalizer: Option<bool>,
+    ) -> bool {
         let kind = next.map(|index| &self.rules.handlers[index].kind);
         if let Some(index) = next
             && kind.is_some_and(Kind::needs_intent)
@@ -201,12 +206,18 @@ impl Planner<'_> {
         finalizer.is_some() || (!self.memory.has_outcome() && (self.memory.unsaved || !runs_once))
     }
 
-    fn notify(&mut self, severity: Severity, reason: &'static str, handler: Option<usize>, message: String) {
+    fn notify(
+        &mut self,
+        severity: Severity,
+        reason: &'static str,
+        handler: Option<HandlerIndex>,
+        message: String,
+    ) {
         let handler = handler.map(|index| self.rules.handlers[index].key.clone());
         self.notices.push(Notice { severity, reason, handler, message, detail: None });
     }
 
-    fn set_hold(&mut self, hold: Hold, handler: Option<usize>, message: String) {
+    fn set_hold(&mut self, hold: Hold, handler: Option<HandlerIndex>, message: String) {
         let holds = &mut self.memory.busy().holds;
         if !holds.contains(&hold) {
             holds.push(hold);
@@ -215,7 +226,7 @@ impl Planner<'_> {
     }
 
     /// Warns, unless the same was said since [`Memory::resolve`] was last called for the reason.
-    fn warn_once(&mut self, reason: &'static str, handler: Option<usize>, message: String) {
+    fn warn_once(&mut self, reason: &'static str, handler: Option<HandlerIndex>, message: String) {
         if self.memory.first_mention(reason, &message) {
             self.notify(Severity::Warning, reason, handler, message);
         }

@@ -114,7 +114,7 @@ impl Planner<'_> {
         }
         let due = self.survey(object, judge).due;
         let mut standings = Vec::new();
-        for (index, handler) in self.rules.handlers.iter().enumerate() {
+        for (index, handler) in self.rules.indexed() {
             let is_due = due.iter().any(|(due, _)| *due == index);
             if matches!(handler.kind, Kind::Closing(_) | Kind::Sweep) && self.memory.known(handler).is_none()
             {

@@ -1,6 +1,6 @@
 //! The handlers of one resource, as data.
 
-use std::{sync::Arc, time::Duration};
+use std::{ops::Index, sync::Arc, time::Duration};
 
 use serde_json::Value;
 
@@ -234,12 +234,24 @@ impl Handler {
     }
 }
 
+/// A handler's place in [`Rules::handlers`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct HandlerIndex(pub u32);
+
+impl Index<HandlerIndex> for Vec<Handler> {
+    type Output = Handler;
+
+    fn index(&self, index: HandlerIndex) -> &Handler {
+        &self[index.0 as usize]
+    }
+}
+
 /// Everything that is the same for all objects of a resource.
 #[derive(Clone, Debug)]
 pub struct Rules {
     /// The operator's name.
     pub operator: OperatorName,
-    /// The handlers in the order in which they start. A handler's index is its place here.
+    /// The handlers in the order in which they start.
     pub handlers: Vec<Handler>,
     /// Names and keys of handlers that were removed on purpose.
     pub retired: Vec<String>,
@@ -266,6 +278,11 @@ impl Rules {
             secrecy: Secrecy::default(),
             kopf: None,
         }
+    }
+
+    /// Each handler with its index.
+    pub fn indexed(&self) -> impl Iterator<Item = (HandlerIndex, &Handler)> {
+        (0..).map(HandlerIndex).zip(&self.handlers)
     }
 
     pub(super) fn by_key(&self, key: &str) -> Option<&Handler> {

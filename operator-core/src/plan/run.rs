@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use serde_json::Value;
 
-use super::{Kind, Planner, Rules, Step, state::Echoes};
+use super::{HandlerIndex, Kind, Planner, Rules, Step, state::Echoes};
 use crate::{
     diff::Snapshot,
     digest::{Digest, DigestKey},
@@ -62,7 +62,7 @@ pub enum EventKind {
 #[derive(Clone, Debug)]
 pub struct Run {
     /// The handler's index.
-    pub handler: usize,
+    pub handler: HandlerIndex,
     /// Why it runs.
     pub cause: Cause,
     /// Failed attempts before this one.
@@ -105,7 +105,7 @@ pub enum StepError {
 
 impl Run {
     /// An attempt that is not planned: one for a watch event, or for the process.
-    pub fn unplanned(handler: usize, cause: Cause, now: Time, time_limit: Option<Duration>) -> Self {
+    pub fn unplanned(handler: HandlerIndex, cause: Cause, now: Time, time_limit: Option<Duration>) -> Self {
         Self {
             handler,
             cause,
@@ -134,7 +134,7 @@ impl Run {
 
 impl Planner<'_> {
     /// Marks a handler's change as begun.
-    pub(super) fn begin(&mut self, index: usize, object: &Object) -> Digest {
+    pub(super) fn begin(&mut self, index: HandlerIndex, object: &Object) -> Digest {
         let handler = &self.rules.handlers[index];
         let input = self.rules.input(handler, object);
         if handler.kind.is_recorded() {
@@ -152,7 +152,7 @@ impl Planner<'_> {
         input
     }
 
-    pub(super) fn start(&mut self, index: usize, cause: Cause, object: &Object) -> Step {
+    pub(super) fn start(&mut self, index: HandlerIndex, cause: Cause, object: &Object) -> Step {
         let handler = &self.rules.handlers[index];
         let input = self.begin(index, object);
         let (now, only_chance, copied_from) =
@@ -183,7 +183,7 @@ impl Planner<'_> {
             // The clock is a cause from outside, unless the wait was our own brake.
             self.memory.echoes = Echoes::default();
         }
-        self.memory.last_run = index.try_into().ok();
+        self.memory.last_run = Some(index);
         if matches!(handler.kind, Kind::Daemon { .. }) {
             self.memory.busy().daemons.push((index, false));
             return Step::StartDaemon(run);

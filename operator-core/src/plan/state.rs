@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
+use super::HandlerIndex;
 use crate::{object::Object, time::Time};
 
 /// Keeps an object that changes all the time from turning a refusal into a loop.
@@ -33,9 +34,9 @@ pub(super) enum Part {
 /// What a handler wants changed. Others' changes join it only while it is being refused.
 #[derive(Debug)]
 pub(super) struct Pending {
-    pub(super) author: usize,
+    pub(super) author: HandlerIndex,
     /// Each with its author.
-    pub(super) patches: Vec<(usize, Value)>,
+    pub(super) patches: Vec<(HandlerIndex, Value)>,
     pub(super) condition: Option<Condition>,
     /// The status has been written, or given up.
     pub(super) status_done: bool,

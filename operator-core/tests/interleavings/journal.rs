@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use operator_core::{
     object::Object,
-    plan::{Cause, Handler, Kind, Rules, Run},
+    plan::{Cause, Handler, HandlerIndex, Kind, Rules, Run},
     time::Time,
 };
 use serde_json::{Value, json};
@@ -23,7 +23,7 @@ struct Call {
 #[derive(Default)]
 pub struct Journal {
     /// The last call by UID and handler.
-    calls: HashMap<(String, usize), Call>,
+    calls: HashMap<(String, HandlerIndex), Call>,
     steps: HashMap<(String, Time), usize>,
     /// Objects whose record was lost while no process remembered it.
     lost: HashSet<String>,
@@ -49,8 +49,8 @@ fn matches(object: &Object) -> bool {
     object.label("skip").is_none()
 }
 
-fn of_kind(rules: &Rules, wanted: fn(&Kind) -> bool) -> impl Iterator<Item = (usize, &Handler)> {
-    rules.handlers.iter().enumerate().filter(move |(_, handler)| wanted(&handler.kind))
+fn of_kind(rules: &Rules, wanted: fn(&Kind) -> bool) -> impl Iterator<Item = (HandlerIndex, &Handler)> {
+    rules.indexed().filter(move |(_, handler)| wanted(&handler.kind))
 }
 
 impl Journal {
@@ -61,11 +61,11 @@ impl Journal {
         );
     }
 
-    fn last(&self, object: &Object, index: usize) -> Option<&Call> {
+    fn last(&self, object: &Object, index: HandlerIndex) -> Option<&Call> {
         self.calls.get(&(object.uid().to_owned(), index))
     }
 
-    fn succeeded(&self, object: &Object, index: usize) -> bool {
+    fn succeeded(&self, object: &Object, index: HandlerIndex) -> bool {
         self.last(object, index).is_some_and(|call| call.success.is_some())
     }
 
@@ -151,7 +151,7 @@ impl Journal {
         self.calls.get_mut(&(seen.uid().into(), run.handler)).unwrap().success = succeeded.then_some(now);
     }
 
-    fn closed(&self, rules: &Rules, object: &Object, index: usize) -> bool {
+    fn closed(&self, rules: &Rules, object: &Object, index: HandlerIndex) -> bool {
         let closing = of_kind(rules, |kind| matches!(kind, Kind::Closing(_)))
             .find_map(|(index, _)| self.last(object, index));
         self.last(object, index).is_none_or(|call| {
@@ -169,7 +169,7 @@ impl Journal {
             return assert!(!held, "guarantee 5: the finalizer is stranded");
         };
         assert_eq!(object.value()["status"]["created"], true, "guarantee 1: create's result is missing");
-        for (index, handler) in rules.handlers.iter().enumerate() {
+        for (index, handler) in rules.indexed() {
             let current =
                 |call: &Call| call.success.is_some() && input(handler, &call.seen) == input(handler, object);
             let own = self.last(object, index);

@@ -8,7 +8,7 @@ use operator_core::{
     kopf::Marks,
     name::OperatorName,
     nearest::nearest,
-    plan::{Handler, Rules},
+    plan::{Handler, HandlerIndex, Rules},
     record,
     redact::Secrecy,
     resource::ResourceId,
@@ -31,7 +31,7 @@ use crate::{
 pub(crate) struct Follower {
     /// The reconciler's own resource.
     pub(crate) resource: ResourceIndex,
-    pub(crate) handler: usize,
+    pub(crate) handler: HandlerIndex,
     /// Which of its `watches(..)`.
     pub(crate) watch: usize,
 }
@@ -47,7 +47,7 @@ pub(crate) struct Functions {
 }
 
 impl Functions {
-    pub(crate) fn function(&self, handler: usize) -> &Function {
+    pub(crate) fn function(&self, handler: HandlerIndex) -> &Function {
         &self.handlers[self.spec.rules.handlers[handler].tag]
     }
 }
@@ -161,7 +161,7 @@ impl Registry {
             let children = functions.handlers.iter().flat_map(|function| &function.entry.needs.children);
             let child_kinds: BTreeSet<_> = children.filter_map(|id| self.position(id)).collect();
             let mut followed = Vec::new();
-            for handler in 0..functions.spec.rules.handlers.len() {
+            for (handler, _) in functions.spec.rules.indexed() {
                 for (watch, related) in functions.function(handler).entry.watches.iter().enumerate() {
                     let follower = Follower { resource: functions.spec.index, handler, watch };
                     followed.extend(self.position(&related.resource).map(|index| (index, follower)));

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use operator_core::{
-    plan::{Cause, Handler, Kind, Period, Retry, Run, Timer},
+    plan::{Cause, Handler, HandlerIndex, Kind, Period, Retry, Run, Timer},
     resource::ResourceId,
     schedule::Cron,
 };
@@ -77,7 +77,12 @@ impl Function {
             on_call: None,
             key: self.handler.key.clone(),
             labels: self.labels.clone(),
-            run: Run::unplanned(0, Cause::Process, clock::now(), self.handler.retry.timeout),
+            run: Run::unplanned(
+                HandlerIndex::default(),
+                Cause::Process,
+                clock::now(),
+                self.handler.retry.timeout,
+            ),
             stop,
             decoded: decoded.unwrap_or_else(|| Erased::new(Arc::new(()))),
             visit: None,

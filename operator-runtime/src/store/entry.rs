@@ -5,7 +5,7 @@ use std::{collections::VecDeque, ops::Index, sync::Arc};
 use operator_core::{
     digest::Digest,
     object::Object,
-    plan::{EventKind, Outcome, Run, Trouble},
+    plan::{EventKind, HandlerIndex, Outcome, Run, Trouble},
     resource::Version,
     time::Time,
 };
@@ -105,10 +105,10 @@ pub(crate) struct Inbox {
     pub(crate) events: VecDeque<(EventKind, Stored)>,
     pub(crate) events_dropped: usize,
     /// Reconcilers that a related object has woken.
-    pub(crate) pokes: Vec<usize>,
+    pub(crate) pokes: Vec<HandlerIndex>,
     /// Versions of children that changed; `None` stands for too many to list.
     pub(crate) children: Vec<Option<Version>>,
-    pub(crate) daemon_edits: VecDeque<(usize, Value)>,
+    pub(crate) daemon_edits: VecDeque<(HandlerIndex, Value)>,
     pub(crate) daemons_ended: Vec<(Run, Arc<Object>, Outcome)>,
 }
 

@@ -2,7 +2,10 @@
 
 use std::{any::TypeId, collections::HashMap, sync::Arc};
 
-use operator_core::{plan::Memory, resource::Version};
+use operator_core::{
+    plan::{HandlerIndex, Memory},
+    resource::Version,
+};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
@@ -23,7 +26,7 @@ pub(crate) struct Mind {
 pub(crate) struct Belongings {
     pub(crate) memos: Memos,
     pub(crate) own_writes: OwnWrites,
-    pub(crate) daemons: Vec<(usize, CancellationToken)>,
+    pub(crate) daemons: Vec<(HandlerIndex, CancellationToken)>,
 }
 
 /// One object's memos, by type.

@@ -136,12 +136,8 @@ impl Turn<'_> {
         while let Some((kind, stored)) = self.events.pop_front().filter(|_| !self.is_draining()) {
             let object = Arc::new(Object::parse(&stored.json));
             let mut judgement = Judgement::new(&self.functions.handlers, stored.json, None, &object);
-            for (index, handler) in watched
-                .rules
-                .handlers
-                .iter()
-                .enumerate()
-                .filter(|(_, handler)| matches!(handler.kind, Kind::Event))
+            for (index, handler) in
+                watched.rules.indexed().filter(|(_, handler)| matches!(handler.kind, Kind::Event))
             {
                 let is_own = self.mind.memory.take_authorship(stored.version, index);
                 if self.planner(|planner, _| planner.wants_event(index, &object, &mut judgement)) && !is_own {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use operator_core::{
-    plan::{Notice, Outcome, Run, Severity},
+    plan::{HandlerIndex, Notice, Outcome, Run, Severity},
     time::rounded,
 };
 
@@ -61,7 +61,7 @@ impl Turn<'_> {
         });
     }
 
-    pub(super) fn stop_daemon(&self, index: usize) {
+    pub(super) fn stop_daemon(&self, index: HandlerIndex) {
         let daemons = self.mind.belongings.iter().flat_map(|belongings| &belongings.daemons);
         daemons.filter(|(running, _)| *running == index).for_each(|(_, stop)| stop.cancel());
     }

@@ -275,9 +275,10 @@ impl<'a> Turn<'a> {
                 matches!(handler.kind, Kind::Reconcile) && Some(&handler.key) != author.as_ref()
             };
             pokes.extend(
-                (0..rules.handlers.len())
-                    .filter(|index| woken(&rules.handlers[*index]))
-                    .map(|index| (index, author.is_some())),
+                rules
+                    .indexed()
+                    .filter(|(_, handler)| woken(handler))
+                    .map(|(index, _)| (index, author.is_some())),
             );
         }
         for (index, is_echo) in pokes {

@@ -7,7 +7,7 @@ use crate::{
     failure::{Cause, Failure, Policy},
     object::Object,
     plan::{
-        Planner,
+        HandlerIndex, Planner,
         state::{Block, Part, Write},
     },
     time::Time,
@@ -142,7 +142,7 @@ impl Planner<'_> {
         self.back_off(Part::Record, after, true, |failures| backoff.delay(failures, after.uid()));
     }
 
-    fn give_up(&mut self, write: &Write, author: Option<usize>, failure: &Failure) {
+    fn give_up(&mut self, write: &Write, author: Option<HandlerIndex>, failure: &Failure) {
         let only_status =
             write.change.as_object().is_some_and(|change| change.keys().all(|key| key == "status"));
         let status_at_fault =

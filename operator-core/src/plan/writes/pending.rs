@@ -13,7 +13,7 @@ use crate::{
     object::Object,
     patch,
     plan::{
-        Kind, Planner,
+        HandlerIndex, Kind, Planner,
         memory::push_bounded,
         state::{Block, Condition, Echoes, Part, Pending, Write},
     },
@@ -31,7 +31,7 @@ impl Pending {
         }
     }
 
-    pub(super) fn authors(&self) -> BTreeSet<usize> {
+    pub(super) fn authors(&self) -> BTreeSet<HandlerIndex> {
         self.patches.iter().map(|(author, _)| *author).chain([self.author]).collect()
     }
 
@@ -53,14 +53,14 @@ impl Pending {
 
 impl Planner<'_> {
     /// Queues changes that a daemon made while it runs.
-    pub fn edited(&mut self, daemon: usize, patches: Vec<Value>) {
+    pub fn edited(&mut self, daemon: HandlerIndex, patches: Vec<Value>) {
         self.memory.echoes = Echoes::default();
         self.enqueue(daemon, patches, None);
     }
 
     pub(in crate::plan) fn enqueue(
         &mut self,
-        author: usize,
+        author: HandlerIndex,
         patches: Vec<Value>,
         condition: Option<Condition>,
     ) {
