@@ -97,7 +97,7 @@ pub fn changes(
     secrecy: &Secrecy,
 ) -> Vec<Change> {
     let state = |object: &Object| {
-        if field.is_some() { object.value().clone() } else { to_value(object.essence_and_status()) }
+        if field.is_some() { object.value().clone() } else { to_value(object.user_content_and_status()) }
     };
     let (root, key, new) = (FieldPath::default(), DigestKey::default(), state(new));
     let path = field.unwrap_or(&root);

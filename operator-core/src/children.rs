@@ -81,7 +81,7 @@ pub fn remove_owner(wanted: &mut Value, parent: &Object) {
 }
 
 /// Leaves of `wanted` only what is ours to say: no status, and no metadata that the server sets.
-pub fn tidy(wanted: &mut Value, is_secret: bool) {
+pub fn strip_server_fields(wanted: &mut Value, is_secret: bool) {
     patch::drop_nulls(wanted);
     let Some(members) = wanted.as_object_mut() else { return };
     members.remove("status");
@@ -99,7 +99,7 @@ pub fn tidy(wanted: &mut Value, is_secret: bool) {
 }
 
 /// Adds the label, the mark and, where one is allowed, the owner reference.
-pub fn brand(wanted: &mut Value, mark: &Mark, parent: &Object, operator: &OperatorName) {
+pub fn set_owner(wanted: &mut Value, mark: &Mark, parent: &Object, operator: &OperatorName) {
     let mut metadata = json!({
         "labels": {operator.key(PARENT_LABEL): mark.uid},
         "annotations": {operator.key(MARK_ANNOTATION): serde_json::to_string(mark).unwrap_or_default()},
@@ -116,7 +116,7 @@ pub fn brand(wanted: &mut Value, mark: &Mark, parent: &Object, operator: &Operat
 
 /// Stands for all of a child but its metadata and status.
 pub fn body_fingerprint(child: &Object) -> u64 {
-    let mut body = child.essence();
+    let mut body = child.user_content();
     body.remove("metadata");
     fingerprint(body)
 }
@@ -211,7 +211,7 @@ mod tests {
         let parent = Object::from(json!({"metadata": {"name": "p", "namespace": "home", "uid": "u"}}));
         let stored = r#"{"resource":"as.b.c","key":"home/p","uid":"u","handler":"h","child":"away/c","applied":"AAECAwQFBgcICQoL"}"#;
         let mut child = json!({"metadata": {"name": "c", "namespace": "away"}});
-        brand(&mut child, &serde_json::from_str(stored).unwrap(), &parent, &operator);
+        set_owner(&mut child, &serde_json::from_str(stored).unwrap(), &parent, &operator);
         assert_eq!(child["metadata"]["annotations"]["op.example.com/parent"], stored);
         assert_eq!(child["metadata"].get("ownerReferences"), None);
         assert!(belongs_to(&child.clone().into(), "u", &operator));

@@ -102,7 +102,7 @@ struct Series {
 
 /// The events that are waiting or were posted lately.
 #[derive(Default)]
-pub struct Ledger {
+pub struct Correlator {
     series: HashMap<u64, Series>,
     queue: BTreeMap<(Time, u64), u64>,
     arrivals: u64,
@@ -110,7 +110,7 @@ pub struct Ledger {
     by_subject: HashMap<u64, Time>,
 }
 
-impl Ledger {
+impl Correlator {
     /// Takes a note. Returns `false` if it had to be dropped.
     pub fn add(&mut self, mut note: Note, now: Time) -> bool {
         note.message = truncated(&note.message, NOTE_LIMIT);
@@ -207,32 +207,35 @@ mod tests {
 
     #[test]
     fn repeats_become_one_event_with_a_count() {
-        let mut ledger = Ledger::default();
-        ledger.add(note("a", "x"), Time(0));
-        let first = ledger.next("op", Time(0), false).unwrap();
+        let mut correlator = Correlator::default();
+        correlator.add(note("a", "x"), Time(0));
+        let first = correlator.next("op", Time(0), false).unwrap();
         assert_eq!(
             (first.namespace.as_str(), &first.event["involvedObject"]["namespace"]),
             ("default", &Value::Null)
         );
-        (1..100).for_each(|at| assert!(ledger.add(note("a", "x"), Time(at))));
-        assert_eq!(ledger.next("op", Time(100), false).unwrap_err(), Some(Time(10_000)));
-        let again = ledger.next("op", Time(10_000), false).unwrap();
+        (1..100).for_each(|at| assert!(correlator.add(note("a", "x"), Time(at))));
+        assert_eq!(correlator.next("op", Time(100), false).unwrap_err(), Some(Time(10_000)));
+        let again = correlator.next("op", Time(10_000), false).unwrap();
         assert_eq!((again.name, again.repeat, &again.event["count"]), (first.name, true, &json!(100)));
-        assert_eq!(ledger.next("op", Time(99_000), false).unwrap_err(), None);
+        assert_eq!(correlator.next("op", Time(99_000), false).unwrap_err(), None);
     }
 
     #[test]
     fn one_noisy_object_does_not_crowd_out_another() {
-        let mut ledger = Ledger::default();
-        assert_eq!((0..1000).filter(|n| ledger.add(note("noisy", &n.to_string()), Time(0))).count(), 25);
-        assert!(ledger.add(note("quiet", "x"), Time(0)));
+        let mut correlator = Correlator::default();
+        assert_eq!((0..1000).filter(|n| correlator.add(note("noisy", &n.to_string()), Time(0))).count(), 25);
+        assert!(correlator.add(note("quiet", "x"), Time(0)));
     }
 
     #[test]
     fn a_flood_is_bounded_and_paced() {
-        let mut ledger = Ledger::default();
-        assert_eq!((0..5000).filter(|n| ledger.add(note(&n.to_string(), "x"), Time(0))).count(), CAPACITY);
-        assert_eq!(std::iter::from_fn(|| ledger.next("op", Time(0), false).ok()).count(), 100);
-        assert_eq!(std::iter::from_fn(|| ledger.next("op", Time(1000), false).ok()).count(), 20);
+        let mut correlator = Correlator::default();
+        assert_eq!(
+            (0..5000).filter(|n| correlator.add(note(&n.to_string(), "x"), Time(0))).count(),
+            CAPACITY
+        );
+        assert_eq!(std::iter::from_fn(|| correlator.next("op", Time(0), false).ok()).count(), 100);
+        assert_eq!(std::iter::from_fn(|| correlator.next("op", Time(1000), false).ok()).count(), 20);
     }
 }

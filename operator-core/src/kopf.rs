@@ -82,7 +82,7 @@ impl Progress {
 }
 
 /// How far kopf had come with an object.
-pub(crate) struct Legacy {
+pub(crate) struct KopfState {
     /// The object as it was last handled; `None` if its creation was not finished.
     pub(crate) handled: Option<Object>,
     /// By handler id, with dots for slashes.
@@ -202,7 +202,7 @@ impl Marks {
     }
 
     /// `None` if kopf left no state. The error says what cannot be read, and never quotes it.
-    pub(crate) fn read(&self, object: &Object) -> Result<Option<Legacy>, String> {
+    pub(crate) fn read(&self, object: &Object) -> Result<Option<KopfState>, String> {
         let (key, in_status) = (&self.diff_base, &object.value()["status"]["kopf"]);
         let stored = in_status["progress"].as_object().into_iter().flatten();
         let mut progress: BTreeMap<_, _> = stored
@@ -220,7 +220,7 @@ impl Marks {
             let base = crate::json::parse(base).filter(Value::is_object);
             let handled =
                 self.as_handled(object, &base.ok_or_else(|| format!("{key} is not a JSON object"))?);
-            return Ok(Some(Legacy { handled: Some(handled), progress }));
+            return Ok(Some(KopfState { handled: Some(handled), progress }));
         }
         if progress.values().any(|state| state.purpose.as_deref().is_some_and(|purpose| purpose != "create"))
         {
@@ -239,7 +239,7 @@ impl Marks {
             Some((prefix, ..)) if progress.is_empty() => Err(format!(
                 "it is under {prefix}; name that with `Kopf::prefix` if it is yours, or else with `Kopf::other_operator`"
             )),
-            _ => Ok((!progress.is_empty()).then_some(Legacy { handled: None, progress })),
+            _ => Ok((!progress.is_empty()).then_some(KopfState { handled: None, progress })),
         }
     }
 

@@ -13,7 +13,7 @@ pub struct WatchLine<'a> {
     /// `ADDED`, `MODIFIED`, `DELETED`, `BOOKMARK` or `ERROR`.
     pub kind: Cow<'a, str>,
     /// The object, or a Status.
-    pub object: Wire<'a>,
+    pub object: RawObject<'a>,
 }
 
 /// One page of a list.
@@ -22,7 +22,7 @@ pub struct Page<'a> {
     /// The list's version and continue token.
     pub metadata: PageMeta,
     /// The objects.
-    pub items: Vec<Wire<'a>>,
+    pub items: Vec<RawObject<'a>>,
 }
 
 /// The position of a [`Page`].
@@ -44,7 +44,7 @@ impl<'a> WatchLine<'a> {
         read_map(json, |reader, key| {
             match &*key {
                 "type" => kind = Some(reader.string()?),
-                "object" => object = Some(Wire::read(reader)?),
+                "object" => object = Some(RawObject::read(reader)?),
                 _ => _ = reader.skip()?,
             }
             Some(())
@@ -60,7 +60,7 @@ impl<'a> Page<'a> {
         read_map(json, |reader, key| {
             match &*key {
                 "metadata" => page.metadata = reader.decode()?,
-                "items" => page.items = reader.list(Wire::read)?,
+                "items" => page.items = reader.list(RawObject::read)?,
                 _ => _ = reader.skip()?,
             }
             Some(())
@@ -82,12 +82,12 @@ struct Members<'a>(Vec<(Cow<'a, str>, &'a str)>);
 
 /// An object whose top level and `metadata` are split into members.
 #[derive(Default)]
-pub struct Wire<'a> {
+pub struct RawObject<'a> {
     members: Members<'a>,
     metadata: Members<'a>,
 }
 
-/// The labels or annotations of a [`Wire`].
+/// The labels or annotations of a [`RawObject`].
 #[derive(Default)]
 pub struct Strings<'a>(Vec<(Cow<'a, str>, Cow<'a, str>)>);
 
@@ -114,7 +114,7 @@ fn text(json: &str) -> Option<Cow<'_, str>> {
     Reader::whole(json, Reader::string)
 }
 
-impl<'a> Wire<'a> {
+impl<'a> RawObject<'a> {
     /// Splits an object. `None` if it is not a JSON map.
     pub fn parse(json: &'a [u8]) -> Option<Self> {
         Reader::whole(str::from_utf8(json).ok()?, Self::read)
@@ -198,11 +198,11 @@ mod tests {
         let metadata =
             json!({"name": "a", "labels": {"k\"": "v\n"}, "finalizers": ["x/y"], "managedFields": [{}]});
         let sent = json!({"metadata": metadata, "da\"ta": {"metadata": {"managedFields": 1}}}).to_string();
-        let wire = Wire::parse(sent.as_bytes()).unwrap();
-        assert_eq!(wire.strings("labels").get("k\""), Some("v\n"));
-        assert!(wire.has_finalizer("x/y") && !wire.has_finalizer("x/z"));
+        let raw = RawObject::parse(sent.as_bytes()).unwrap();
+        assert_eq!(raw.strings("labels").get("k\""), Some("v\n"));
+        assert!(raw.has_finalizer("x/y") && !raw.has_finalizer("x/z"));
         assert_eq!(
-            serde_json::from_slice::<Value>(&wire.compact("v1", "ConfigMap")).unwrap(),
+            serde_json::from_slice::<Value>(&raw.compact("v1", "ConfigMap")).unwrap(),
             json!({
                 "apiVersion": "v1", "kind": "ConfigMap", "da\"ta": {"metadata": {"managedFields": 1}},
                 "metadata": {"name": "a", "labels": {"k\"": "v\n"}, "finalizers": ["x/y"]},

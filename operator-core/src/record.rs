@@ -118,7 +118,7 @@ struct Header {
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Stored<'a> {
+struct StoredRecord<'a> {
     v: u32,
     uid: Cow<'a, str>,
     seq: u64,
@@ -154,7 +154,7 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 impl Record {
     /// Reads the annotation of the object with this UID.
     pub fn decode(annotation: &str, uid: &str) -> Found {
-        match serde_json::from_str::<Stored>(annotation) {
+        match serde_json::from_str::<StoredRecord>(annotation) {
             Ok(stored) if stored.v == FORMAT && stored.uid == uid => Found::Own(stored.into()),
             _ => match serde_json::from_str::<Header>(annotation) {
                 Ok(header) if header.uid != uid => Found::Copied(crate::redact::truncated(&header.uid, 64)),
@@ -181,7 +181,7 @@ impl Record {
             let open = entry.open.as_deref().map(Cow::Borrowed);
             (Cow::Borrowed(key), StoredEntry { done: entry.done, digest: entry.digest, state, open })
         });
-        let stored = Stored {
+        let stored = StoredRecord {
             v: FORMAT,
             uid: uid.into(),
             seq,
@@ -211,8 +211,8 @@ impl Record {
     }
 }
 
-impl From<Stored<'_>> for Record {
-    fn from(stored: Stored<'_>) -> Self {
+impl From<StoredRecord<'_>> for Record {
+    fn from(stored: StoredRecord<'_>) -> Self {
         let states: Vec<_> = stored.states.into_iter().map(|state| Arc::new(state.into_owned())).collect();
         let entries = stored.handlers.into_iter().map(|(key, entry)| {
             let old = entry.state.and_then(|index| states.get(index).cloned());

@@ -101,19 +101,21 @@ impl Scrubber {
     pub fn scrub(&self, text: &str) -> String {
         let mut longest_first: Vec<_> = self.0.iter().collect();
         longest_first.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
-        longest_first.into_iter().fold(without_echoes(text), |text, secret| text.replace(secret, HIDDEN))
+        longest_first
+            .into_iter()
+            .fold(redact_quoted_values(text), |text, secret| text.replace(secret, HIDDEN))
     }
 }
 
 /// Removes the values that validation errors quote: one of them can be a whole Secret.
-pub fn without_echoes(text: &str) -> String {
+pub fn redact_quoted_values(text: &str) -> String {
     const LEAD_INS: [&str; 3] = ["Invalid value: ", "Unsupported value: ", "Duplicate value: "];
     let mut out = String::with_capacity(text.len());
     let mut echoed = Vec::new();
     let mut rest = text;
     while let Some(start) = LEAD_INS.iter().filter_map(|lead| Some(rest.find(lead)? + lead.len())).min() {
         let (kept, value) = rest.split_at(start);
-        let (value, after) = value.split_at(echo_length(value));
+        let (value, after) = value.split_at(quoted_length(value));
         out.extend([kept, HIDDEN]);
         echoed.extend(
             Some(value).filter(|value| value.starts_with('"') && value.len() > SHORTEST_SCRUBBED + 1),
@@ -125,7 +127,7 @@ pub fn without_echoes(text: &str) -> String {
     echoed.into_iter().take(16).fold(out, |out, value| out.replace(value, HIDDEN))
 }
 
-fn echo_length(text: &str) -> usize {
+fn quoted_length(text: &str) -> usize {
     if text.starts_with(HIDDEN) {
         return HIDDEN.len();
     }
@@ -181,13 +183,14 @@ mod tests {
     #[test]
     fn echoed_values_go_and_the_reason_stays() {
         let echo = r#"patch: Invalid value: "{\"data\":{\"a\":\"hunter2\"}}": illegal base64"#;
-        assert_eq!(without_echoes(echo), "patch: Invalid value: [hidden]: illegal base64");
-        assert_eq!(without_echoes(&without_echoes(echo)), without_echoes(echo));
-        assert!(!without_echoes(&format!("{echo:?}")).contains("hunter2"));
+        assert_eq!(redact_quoted_values(echo), "patch: Invalid value: [hidden]: illegal base64");
+        assert_eq!(redact_quoted_values(&redact_quoted_values(echo)), redact_quoted_values(echo));
+        assert!(!redact_quoted_values(&format!("{echo:?}")).contains("hunter2"));
         assert!(
-            !without_echoes(r#"Invalid value: "hunter2": must be a date: "hunter2""#).contains("hunter2")
+            !redact_quoted_values(r#"Invalid value: "hunter2": must be a date: "hunter2""#)
+                .contains("hunter2")
         );
-        assert_eq!(without_echoes(r#"Invalid value: {"a":"b: c"}: no"#), "Invalid value: [hidden]: no");
+        assert_eq!(redact_quoted_values(r#"Invalid value: {"a":"b: c"}: no"#), "Invalid value: [hidden]: no");
     }
 
     #[test]

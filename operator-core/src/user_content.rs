@@ -18,23 +18,23 @@ pub type View<'a> = BTreeMap<&'a str, Cow<'a, Value>>;
 
 impl Object {
     /// What an update is about: labels, annotations, and every part other than metadata and status.
-    pub fn essence(&self) -> View<'_> {
-        self.essence_without(None)
+    pub fn user_content(&self) -> View<'_> {
+        self.user_content_without(None)
     }
 
     /// The essence as one operator sees it: without its pause annotation, or its record even if that holds rubbish.
-    pub fn essence_for(&self, operator: &OperatorName) -> View<'_> {
-        self.essence_without(Some(operator))
+    pub fn user_content_for(&self, operator: &OperatorName) -> View<'_> {
+        self.user_content_without(Some(operator))
     }
 
-    fn essence_without(&self, operator: Option<&OperatorName>) -> View<'_> {
-        let keys = self.keys().into_iter().filter(|key| is_essential(key));
+    fn user_content_without(&self, operator: Option<&OperatorName>) -> View<'_> {
+        let keys = self.keys().into_iter().filter(|key| is_user_content(key));
         let mut view: View = keys.filter_map(|key| Some((key, Cow::Borrowed(self.part(key)?)))).collect();
-        view.extend(self.essential_metadata(operator).map(|metadata| ("metadata", Cow::Owned(metadata))));
+        view.extend(self.user_metadata(operator).map(|metadata| ("metadata", Cow::Owned(metadata))));
         view
     }
 
-    fn essential_metadata(&self, operator: Option<&OperatorName>) -> Option<Value> {
+    fn user_metadata(&self, operator: Option<&OperatorName>) -> Option<Value> {
         if !self.is_annotated() && self.meta("labels").is_null() {
             return None;
         }
@@ -46,20 +46,20 @@ impl Object {
     }
 
     /// What a reconciler follows: the essence and the status.
-    pub fn essence_and_status(&self) -> View<'_> {
-        let mut view = self.essence();
+    pub fn user_content_and_status(&self) -> View<'_> {
+        let mut view = self.user_content();
         view.extend(self.part("status").map(|status| ("status", Cow::Borrowed(status))));
         view
     }
 
-    /// The digest of [`essence_for`](Self::essence_for) as one JSON object, perhaps with the status in it.
+    /// The digest of [`user_content_for`](Self::essence_for) as one JSON object, perhaps with the status in it.
     pub(crate) fn digest(
         &self,
         digester: Digester<'_>,
         operator: &OperatorName,
         with_status: bool,
     ) -> Digest {
-        let mut view = self.essence_for(operator);
+        let mut view = self.user_content_for(operator);
         if with_status && let Some(status) = self.part("status") {
             view.insert("status", Cow::Borrowed(status));
         }
@@ -104,7 +104,7 @@ impl Object {
     }
 }
 
-fn is_essential(top_level_key: &str) -> bool {
+fn is_user_content(top_level_key: &str) -> bool {
     !["apiVersion", "kind", "metadata", "status"].contains(&top_level_key)
 }
 
@@ -137,7 +137,7 @@ mod tests {
             },
         }}));
         assert_eq!(
-            to_value(marked.essence()),
+            to_value(marked.user_content()),
             json!({"spec": 1, "metadata": {"annotations": {"dns.io/record": "A"}}})
         );
         let metadata = FieldPath::of(["metadata"]);
@@ -148,7 +148,7 @@ mod tests {
     fn rubbish_in_our_own_record_is_no_part_of_any_input() {
         let operator = OperatorName::new("db.example.com").unwrap();
         let object = Object::from(json!({"metadata": {"annotations": {"db.example.com/record": "{"}}}));
-        assert!(object.essence_for(&operator).is_empty());
+        assert!(object.user_content_for(&operator).is_empty());
         assert_eq!(object.field(&FieldPath::of(["metadata", "annotations"]), &operator), None);
     }
 }

@@ -37,9 +37,9 @@ pub(crate) fn to_system(time: Time) -> SystemTime {
 
 /// A place in the order in which this process asked and learned things.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Stamp(u64);
+pub(crate) struct LocalSeq(u64);
 
-impl Stamp {
+impl LocalSeq {
     pub(crate) fn now() -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         Self(NEXT.fetch_add(1, Ordering::Relaxed))

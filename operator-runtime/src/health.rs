@@ -211,7 +211,7 @@ impl WatchHealth {
 
     pub(crate) fn failing(&self, failure: &Failure, retry_in: Duration) {
         let now = Instant::now();
-        let news = self.update(|watch| {
+        let is_new = self.update(|watch| {
             watch.problem = Some(failure.to_string());
             let known = watch.outage.take();
             let told = known
@@ -225,7 +225,7 @@ impl WatchHealth {
             });
             told.is_none()
         });
-        if news {
+        if is_new {
             tracing::warn!("cannot {}: {failure}; retrying in {}", task(&self.label), rounded(retry_in));
         }
     }

@@ -48,7 +48,7 @@ impl Login {
     fn new(function: &Function, states: States) -> Self {
         let mut call = function.call_without_cluster(states, None, CancellationToken::new());
         call.run.time_limit.get_or_insert(LOGIN_TIMEOUT);
-        Self { call: function.entry.call.clone(), context: call.into() }
+        Self { call: function.registration.call.clone(), context: call.into() }
     }
 
     async fn call(&self) -> Result<Credentials, AuthError> {

@@ -19,7 +19,7 @@ use crate::{
     extract::Context,
     manager::Hooks,
     registry::Registry,
-    store::{self, Presence, Slot, Standing},
+    store::{self, Presence, QueueState, StoreEntry},
 };
 
 const MOST_CALLS: usize = 100_000;
@@ -95,25 +95,29 @@ impl Observer {
     }
 
     /// Why the operator is not at rest, each with the object that it is about. `client` must work.
-    pub async fn unrest(&self, client: Client) -> Result<Vec<(String, Value)>, Error> {
+    pub async fn pending_work(&self, client: Client) -> Result<Vec<(String, Value)>, Error> {
         let Some(cluster) = self.cluster.lock().upgrade() else {
             return Ok(vec![("the operator is not running".into(), Value::Null)]);
         };
         let (api, calls) = (Api::new(client, None, ""), self.calls.lock().len());
-        let mut unrest = Vec::new();
-        for watched in &cluster.resources {
-            unrest.extend(compare(&cluster, watched, &api).await.map_err(Error::setup)?);
+        let mut pending_work = Vec::new();
+        for resource in &cluster.resources {
+            pending_work.extend(compare(&cluster, resource, &api).await.map_err(Error::setup)?);
         }
         // After the lists: what they found may have woken an object of another resource.
-        for watched in &cluster.resources {
-            unrest.extend(
-                watched.store.slots(None).iter().filter_map(|slot| Some(about(watched, slot, busy(slot)?))),
+        for resource in &cluster.resources {
+            pending_work.extend(
+                resource
+                    .store
+                    .entries(None)
+                    .iter()
+                    .filter_map(|entry| Some(about(resource, entry, busy(entry)?))),
             );
         }
-        if !cluster.poster.is_idle() || (unrest.is_empty() && self.calls.lock().len() != calls) {
-            unrest.push(("handlers have only just ended".into(), Value::Null));
+        if !cluster.recorder.is_idle() || (pending_work.is_empty() && self.calls.lock().len() != calls) {
+            pending_work.push(("handlers have only just ended".into(), Value::Null));
         }
-        Ok(unrest)
+        Ok(pending_work)
     }
 
     fn attach(&self, cluster: &Arc<Cluster>, registry: &Registry) {
@@ -134,17 +138,17 @@ impl Observer {
     }
 }
 
-fn about(watched: &Resource, slot: &Slot, why: &str) -> (String, Value) {
-    let object = slot.present().and_then(|stored| serde_json::from_slice(&stored.json).ok());
-    (format!("{} {} {why}", watched.id, slot.name()), object.unwrap_or_default())
+fn about(resource: &Resource, entry: &StoreEntry, why: &str) -> (String, Value) {
+    let object = entry.present().and_then(|stored| serde_json::from_slice(&stored.json).ok());
+    (format!("{} {} {why}", resource.id, entry.name()), object.unwrap_or_default())
 }
 
-fn busy(slot: &Slot) -> Option<&'static str> {
-    let state = slot.lock();
+fn busy(entry: &StoreEntry) -> Option<&'static str> {
+    let state = entry.lock();
     match &state.current {
-        _ if state.standing != Standing::Idle => Some("is being handled"),
-        Some(life) if life.trouble.failing => Some("is failing"),
-        Some(life) if life.term.is_some() && (!life.visited || life.inbox.is_some()) => {
+        _ if state.queue_state != QueueState::Idle => Some("is being handled"),
+        Some(tracked) if tracked.trouble.failing => Some("is failing"),
+        Some(tracked) if tracked.lease.is_some() && (!tracked.visited || tracked.inbox.is_some()) => {
             Some("has yet to be handled")
         }
         _ => None,
@@ -152,34 +156,34 @@ fn busy(slot: &Slot) -> Option<&'static str> {
 }
 
 /// Where the store differs from the server.
-async fn compare(cluster: &Cluster, watched: &Resource, api: &Api) -> Result<Vec<(String, Value)>, Failure> {
-    let Some(served) = watched.served() else { return Ok(Vec::new()) };
+async fn compare(cluster: &Cluster, resource: &Resource, api: &Api) -> Result<Vec<(String, Value)>, Failure> {
+    let Some(served) = resource.served() else { return Ok(Vec::new()) };
     let mut unseen = HashMap::new();
     for namespace in cluster.config.scopes(served.namespaced) {
-        let mut pages = Pages::new(watched.id.collection_path(namespace), watched.label_selector());
+        let mut pages = Pages::new(resource.id.collection_path(namespace), resource.label_selector());
         while let Some(body) = pages.fetch(api).await? {
             for object in pages.read(&body)? {
                 let key = store::key(Some(&object.meta("namespace")), &object.meta("name"));
-                let is_wanted = watched.concerns(&object)
-                    && watched.is_needed(&cluster.tenure, &object.meta("uid"), Some(&object.meta("uid")));
+                let is_wanted = resource.is_relevant(&object)
+                    && resource.is_needed(&cluster.ownership, &object.meta("uid"), Some(&object.meta("uid")));
                 unseen.insert(key, (Version::parse(&object.meta("resourceVersion")), is_wanted));
             }
         }
     }
-    let mut unrest = Vec::new();
-    for slot in watched.store.slots(None) {
-        let heard = slot
+    let mut pending_work = Vec::new();
+    for entry in resource.store.entries(None) {
+        let last_watched = entry
             .lock()
             .current
             .as_ref()
-            .filter(|life| life.presence != Presence::OutOfSight)
-            .map(|life| life.heard.as_ref().map(|heard| heard.version));
-        if heard != unseen.remove(&*slot.key).map(|(version, _)| Some(version)) {
-            unrest.push(about(watched, &slot, "has changed, and the watch has yet to say so"));
+            .filter(|tracked| tracked.presence != Presence::FilteredOut)
+            .map(|tracked| tracked.last_watched.as_ref().map(|last_watched| last_watched.version));
+        if last_watched != unseen.remove(&*entry.key).map(|(version, _)| Some(version)) {
+            pending_work.push(about(resource, &entry, "has changed, and the watch has yet to say so"));
         }
     }
     let missed = unseen.into_iter().filter(|(_, (_, is_wanted))| *is_wanted);
-    unrest
-        .extend(missed.map(|(key, _)| (format!("{} {key} has not been seen yet", watched.id), Value::Null)));
-    Ok(unrest)
+    pending_work
+        .extend(missed.map(|(key, _)| (format!("{} {key} has not been seen yet", resource.id), Value::Null)));
+    Ok(pending_work)
 }

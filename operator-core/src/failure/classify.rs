@@ -6,7 +6,7 @@ use kube::core::Status;
 use serde::Deserialize;
 
 use super::{Cause, Denier, Failure};
-use crate::raw::Wire;
+use crate::raw::RawObject;
 
 /// A server cannot silence a client for longer than this.
 const LONGEST_RETRY_AFTER: u64 = 60;
@@ -77,7 +77,7 @@ pub fn classify(request: &Request<'_>, reply: &Reply<'_>) -> Option<Failure> {
             return Some(status(request, &line.object));
         }
         // A custom resource's /status ignores a wrong UID.
-        let (meant, answered) = (request.uid?, Wire::parse(reply.body)?.meta("uid"));
+        let (meant, answered) = (request.uid?, RawObject::parse(reply.body)?.meta("uid"));
         return (answered != meant)
             .then(|| Failure::new(Cause::Gone, "the name now belongs to another object"));
     }

@@ -9,7 +9,7 @@ use std::{fmt, time::Duration};
 
 pub use classify::{Reply, Request, classify};
 
-use crate::redact::{truncated, without_echoes};
+use crate::redact::{redact_quoted_values, truncated};
 
 const MESSAGE_LIMIT: usize = 900;
 
@@ -99,7 +99,7 @@ impl Failure {
     pub fn new(cause: Cause, message: impl AsRef<str>) -> Self {
         Self {
             cause,
-            message: truncated(&without_echoes(message.as_ref()), MESSAGE_LIMIT),
+            message: truncated(&redact_quoted_values(message.as_ref()), MESSAGE_LIMIT),
             retry_after: None,
         }
     }

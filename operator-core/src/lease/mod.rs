@@ -65,7 +65,7 @@ impl Timing {
     }
 
     /// The time between looks at the Leases. It bounds a clean handover.
-    pub fn look_period(self) -> Duration {
+    pub fn poll_period(self) -> Duration {
         (self.0 / 15).min(Duration::from_secs(1))
     }
 }

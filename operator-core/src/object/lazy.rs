@@ -10,7 +10,7 @@ use serde_json::Value;
 use crate::json::{self, Reader};
 
 #[derive(Clone, Debug)]
-pub(super) struct Outline {
+pub(super) struct LazyJson {
     json: Box<str>,
     /// The top level without `metadata`.
     body: Vec<Member>,
@@ -41,7 +41,7 @@ impl Member {
     }
 }
 
-impl Outline {
+impl LazyJson {
     /// `None` for the rare object that has to be decoded whole: one with an escape in a key, say.
     pub(super) fn of(json: &[u8]) -> Option<Self> {
         let json = str::from_utf8(json).ok()?;

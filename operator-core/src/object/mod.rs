@@ -6,14 +6,14 @@ use std::sync::OnceLock;
 
 use serde_json::Value;
 
-use self::lazy::Outline;
-use crate::{digest::Digest, json, name::OperatorName, patch, raw::Wire, resource::Version};
+use self::lazy::LazyJson;
+use crate::{digest::Digest, json, name::OperatorName, patch, raw::RawObject, resource::Version};
 
 /// One state of one object.
 #[derive(Clone, Debug)]
 pub struct Object {
     /// Without an outline, `whole` is there from the start.
-    outline: Option<Outline>,
+    lazy: Option<LazyJson>,
     whole: OnceLock<Value>,
     body_missing: bool,
     // Asked for at every step.
@@ -38,9 +38,9 @@ impl From<Value> for Object {
 }
 
 impl Object {
-    fn new(outline: Option<Outline>, whole: OnceLock<Value>) -> Self {
+    fn new(lazy: Option<LazyJson>, whole: OnceLock<Value>) -> Self {
         let (body_missing, version, deleting, annotated, digests) = Default::default();
-        let mut object = Self { outline, whole, body_missing, version, deleting, annotated, digests };
+        let mut object = Self { lazy, whole, body_missing, version, deleting, annotated, digests };
         object.version = Version::parse(object.resource_version());
         object.deleting = object.meta_text("deletionTimestamp").is_some();
         object.annotated = object.meta("annotations").is_object();
@@ -49,21 +49,20 @@ impl Object {
 
     /// Reads an object from valid JSON. One that nests too deeply keeps its metadata, so that it can be released.
     pub fn parse(json: &[u8]) -> Self {
-        Outline::of(json)
-            .map_or_else(|| Self::decode(json), |outline| Self::new(Some(outline), OnceLock::new()))
+        LazyJson::of(json).map_or_else(|| Self::decode(json), |lazy| Self::new(Some(lazy), OnceLock::new()))
     }
 
     /// The same as [`parse`](Self::parse), and cheaper if the whole [`value`](Self::value) is sure to be read.
     pub fn decode(json: &[u8]) -> Self {
         json::parse(json).map(Self::from).unwrap_or_else(|| {
-            let shell = Wire::parse(json).unwrap_or_default().without_body().compact("", "");
+            let shell = RawObject::parse(json).unwrap_or_default().without_body().compact("", "");
             Self { body_missing: true, ..json::parse(shell).unwrap_or_default().into() }
         })
     }
 
     /// The whole JSON. The narrower methods decode less.
     pub fn value(&self) -> &Value {
-        self.whole.get_or_init(|| self.outline.as_ref().map(Outline::decode).unwrap_or_default())
+        self.whole.get_or_init(|| self.lazy.as_ref().map(LazyJson::decode).unwrap_or_default())
     }
 
     /// Whether only the metadata could be decoded.
@@ -73,16 +72,16 @@ impl Object {
 
     /// A member of the top level.
     pub fn part(&self, key: &str) -> Option<&Value> {
-        match self.outline.as_ref().filter(|_| key != "metadata" && self.whole.get().is_none()) {
-            Some(outline) => outline.part(key),
+        match self.lazy.as_ref().filter(|_| key != "metadata" && self.whole.get().is_none()) {
+            Some(lazy) => lazy.part(key),
             None => self.value().get(key),
         }
     }
 
     /// The keys of the top level; `metadata` may be left out.
     pub(crate) fn keys(&self) -> Vec<&str> {
-        match &self.outline {
-            Some(outline) => outline.keys().collect(),
+        match &self.lazy {
+            Some(lazy) => lazy.keys().collect(),
             None => self.value().as_object().into_iter().flatten().map(|(key, _)| &**key).collect(),
         }
     }
@@ -94,28 +93,28 @@ impl Object {
 
     /// A member of `metadata`; null if there is none.
     pub fn meta(&self, key: &str) -> &Value {
-        match &self.outline {
-            Some(outline) => outline.meta(key).unwrap_or(&Value::Null),
+        match &self.lazy {
+            Some(lazy) => lazy.meta(key).unwrap_or(&Value::Null),
             None => &self.value()["metadata"][key],
         }
     }
 
     fn meta_text(&self, key: &str) -> Option<&str> {
-        match &self.outline {
-            Some(outline) => outline.meta_text(key),
+        match &self.lazy {
+            Some(lazy) => lazy.meta_text(key),
             None => self.meta(key).as_str(),
         }
     }
 
     /// Whether `metadata` is a map, as it is in all that a server sends.
     pub(crate) fn has_metadata(&self) -> bool {
-        self.outline.is_some() || self.value()["metadata"].is_object()
+        self.lazy.is_some() || self.value()["metadata"].is_object()
     }
 
     /// `kind`.
     pub fn kind(&self) -> Option<&str> {
-        match &self.outline {
-            Some(outline) => outline.kind(),
+        match &self.lazy {
+            Some(lazy) => lazy.kind(),
             None => self.value()["kind"].as_str(),
         }
     }
@@ -142,7 +141,7 @@ impl Object {
 
     /// The part of a merge patch that would change the object; `None` if there is none.
     pub(crate) fn effect_of(&self, change: &Value) -> Option<Value> {
-        match change.as_object().filter(|_| self.outline.is_some()) {
+        match change.as_object().filter(|_| self.lazy.is_some()) {
             Some(changes) => patch::effective_in(|key| self.part(key), changes),
             None => patch::effective(self.value(), change),
         }
@@ -250,20 +249,20 @@ mod tests {
     }
 
     #[test]
-    fn an_outline_answers_as_the_decoded_object_does() {
+    fn a_lazy_object_answers_as_a_decoded_one_does() {
         let (mut rng, key) = (fastrand::Rng::with_seed(8), crate::digest::DigestKey::default());
         let (operator, digester) = (OperatorName::new("db.example.com").unwrap(), key.salted("u"));
-        let (mut outlined, mut undecodable) = (0, 0);
+        let (mut lazy_count, mut undecodable) = (0, 0);
         for _ in 0..20_000 {
             let field = ["name", "labels", "annotations", "deletionTimestamp", "finalizers"][rng.usize(..5)];
             let (value, count) = (text(&mut rng, 1), rng.usize(1..3));
             let body = members(&mut rng, count, 3);
             let json = format!(r#"{{"kind":"K","metadata":{{"uid":"u","{field}":{value}}},{body}}}"#);
             let (lazy, eager) = (Object::parse(json.as_bytes()), Object::decode(json.as_bytes()));
-            outlined += usize::from(lazy.outline.is_some());
+            lazy_count += usize::from(lazy.lazy.is_some());
             undecodable += usize::from(eager.body_missing());
 
-            let mut view = eager.essence_for(&operator);
+            let mut view = eager.user_content_for(&operator);
             let without_status = digester.of(Some(&to_value(view.clone())));
             view.extend(eager.value().get("status").map(|status| ("status", Cow::Borrowed(status))));
             for object in [&lazy, &eager] {
@@ -284,7 +283,7 @@ mod tests {
             );
             assert_eq!(lazy, eager, "{json}");
         }
-        assert!(outlined > 5000 && undecodable > 500, "{outlined} and {undecodable}");
+        assert!(lazy_count > 5000 && undecodable > 500, "{lazy_count} and {undecodable}");
     }
 
     #[test]

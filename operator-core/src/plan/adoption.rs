@@ -3,9 +3,9 @@
 
 use serde_json::Value;
 
-use super::{Handler, Judge, Kind, Planner, Rules, Severity, Step, state::Hold};
+use super::{Handler, Kind, Matcher, Planner, Rules, Severity, Step, state::Hold};
 use crate::{
-    kopf::{Legacy, Marks, Progress},
+    kopf::{KopfState, Marks, Progress},
     object::Object,
     record,
 };
@@ -24,7 +24,7 @@ impl Rules {
     /// All kopf operators share the default names, so only an object that is ours to act on is adopted.
     fn marks_for(&self, object: &Object) -> Option<&Marks> {
         let acts_on_it = |handler: &Handler| {
-            !matches!(handler.kind, Kind::Event | Kind::Closing(_) | Kind::Sweep)
+            !matches!(handler.kind, Kind::Event | Kind::Finally(_) | Kind::Sweep)
                 && handler.filter.selects(object)
         };
         // A delete handler's own edit may take away the label that it matched.
@@ -56,7 +56,7 @@ fn is_called(handler: &Handler, id: &str) -> bool {
 
 impl Planner<'_> {
     /// The step that the adoption needs, if there is any to do.
-    pub(super) fn adopt_from_kopf(&mut self, object: &Object, judge: &mut dyn Judge) -> Option<Step> {
+    pub(super) fn adopt_from_kopf(&mut self, object: &Object, matcher: &mut dyn Matcher) -> Option<Step> {
         let marks = self.rules.marks_for(object)?;
         let leaving = object.is_deleting() || self.memory.gone;
         if self.memory.adopted && !leaving {
@@ -71,19 +71,19 @@ impl Planner<'_> {
             }
             return None;
         }
-        let legacy = if self.memory.kept { Ok(None) } else { marks.read(object) };
+        let kopf_state = if self.memory.kept { Ok(None) } else { marks.read(object) };
         if leaving {
             // To hold it for a state that cannot be read would strand it.
-            legacy.iter().flatten().for_each(|legacy| self.inherit_deletion(legacy));
+            kopf_state.iter().flatten().for_each(|kopf_state| self.inherit_deletion(kopf_state));
             return None;
         }
-        let legacy = match legacy {
+        let kopf_state = match kopf_state {
             Ok(None) if !marks.are_on(object) => {
                 self.memory.resolve(ADOPTED);
                 self.memory.clear_hold(Hold::KopfStateUnreadable);
                 return None;
             }
-            Ok(legacy) => legacy,
+            Ok(kopf_state) => kopf_state,
             Err(why) => {
                 let message = format!(
                     "held, since kopf's state cannot be read: {why}. Mend that, or remove kopf's annotations to have it created anew"
@@ -94,10 +94,10 @@ impl Planner<'_> {
         };
         self.memory.clear_hold(Hold::KopfStateUnreadable);
         let (ours, was_kept) = (marks.taken_over(object), self.memory.kept);
-        if let Some(legacy) = &legacy {
-            self.inherit(legacy, &ours);
+        if let Some(kopf_state) = &kopf_state {
+            self.inherit(kopf_state, &ours);
         }
-        let finalizer = self.survey(&ours, judge).finalizer.unwrap_or_default();
+        let finalizer = self.evaluate(&ours, matcher).finalizer.unwrap_or_default();
         let swaps = object.finalizers().any(|finalizer| marks.is_finalizer(finalizer));
         let change = Some(finalizer).filter(|wanted| swaps || *wanted != self.rules.holds(object));
         let write = self.save(object, change, Some(marks))?;
@@ -106,26 +106,26 @@ impl Planner<'_> {
         if !self.can_save() {
             return Some(Step::Wait(self.memory.rest()));
         }
-        if self.memory.first_mention(ADOPTED, "") {
-            self.notify(Severity::Info, ADOPTED, None, describe(legacy.as_ref(), swaps, finalizer));
+        if self.memory.first_report(ADOPTED, "") {
+            self.notify(Severity::Info, ADOPTED, None, describe(kopf_state.as_ref(), swaps, finalizer));
         }
         Some(Step::Write(write))
     }
 
-    fn inherit(&mut self, legacy: &Legacy, object: &Object) {
+    fn inherit(&mut self, kopf_state: &KopfState, object: &Object) {
         let (rules, memory) = (self.rules, &mut *self.memory);
         memory.record.entries.retain(|_, _| false);
         memory.kept = true;
         for handler in &rules.handlers {
             let progress =
-                legacy.progress.iter().find(|(id, _)| is_called(handler, id)).map(|(_, state)| state);
+                kopf_state.progress.iter().find(|(id, _)| is_called(handler, id)).map(|(_, state)| state);
             let unfinished = progress.filter(|state| !state.is_finished());
-            match (&handler.kind, &legacy.handled) {
+            match (&handler.kind, &kopf_state.handled) {
                 (Kind::Create, Some(_)) => memory.entry(handler).done = true,
                 (Kind::Create, None) => match (progress, unfinished) {
                     (_, Some(state)) => {
                         memory.entry(handler).open.get_or_insert_default().steps =
-                            finished_steps(legacy, state, object)
+                            finished_steps(kopf_state, state, object)
                     }
                     (Some(_), None) => memory.entry(handler).done = true,
                     (None, None) => {}
@@ -145,16 +145,16 @@ impl Planner<'_> {
         }
         // A finished handler under a name that we lack may be one of ours, renamed. The record holds for that.
         let is_a_step = |id: &str| {
-            legacy
+            kopf_state
                 .progress
                 .values()
                 .flat_map(|state| state.subrefs.iter().flatten())
                 .any(|step| step.replace('/', ".") == id)
         };
-        for (id, _) in legacy
+        for (id, _) in kopf_state
             .progress
             .iter()
-            .filter(|(id, state)| legacy.handled.is_none() && state.is_finished() && !is_a_step(id))
+            .filter(|(id, state)| kopf_state.handled.is_none() && state.is_finished() && !is_a_step(id))
         {
             let key = format!("{}/create", id.split('.').next().unwrap_or(id));
             let is_known = rules.handlers.iter().any(|handler| is_called(handler, id))
@@ -165,14 +165,14 @@ impl Planner<'_> {
         }
     }
 
-    fn inherit_deletion(&mut self, legacy: &Legacy) {
+    fn inherit_deletion(&mut self, kopf_state: &KopfState) {
         let deleted = |(_, state): &(&String, &Progress)| {
             state.succeeded() && state.purpose.as_deref() == Some("delete")
         };
         for handler in
             self.rules.handlers.iter().filter(|handler| matches!(handler.kind, Kind::Delete { .. }))
         {
-            if legacy.progress.iter().filter(deleted).any(|(id, _)| is_called(handler, id)) {
+            if kopf_state.progress.iter().filter(deleted).any(|(id, _)| is_called(handler, id)) {
                 self.memory.entry(handler).done = true;
             }
         }
@@ -181,12 +181,12 @@ impl Planner<'_> {
 
 /// kopf's sub-handlers that succeeded, with the results that it put in the status.
 fn finished_steps(
-    legacy: &Legacy,
+    kopf_state: &KopfState,
     parent: &Progress,
     object: &Object,
 ) -> std::collections::BTreeMap<String, Value> {
     let succeeded =
-        |id: &&String| legacy.progress.get(&id.replace('/', ".")).is_some_and(Progress::succeeded);
+        |id: &&String| kopf_state.progress.get(&id.replace('/', ".")).is_some_and(Progress::succeeded);
     let step = |id: &String| {
         let result =
             Some(&object.value()["status"][id]).filter(|result| result.to_string().len() <= RESULT_LIMIT);
@@ -195,9 +195,9 @@ fn finished_steps(
     parent.subrefs.iter().flatten().filter(succeeded).filter_map(step).collect()
 }
 
-fn describe(legacy: Option<&Legacy>, had_finalizer: bool, needs_finalizer: bool) -> String {
-    let state = match legacy {
-        Some(Legacy { handled: Some(_), .. }) => "it counts as created",
+fn describe(kopf_state: Option<&KopfState>, had_finalizer: bool, needs_finalizer: bool) -> String {
+    let state = match kopf_state {
+        Some(KopfState { handled: Some(_), .. }) => "it counts as created",
         Some(_) => "its creation is unfinished",
         None => "there is no state to inherit",
     };

@@ -2,7 +2,7 @@
 //!
 //! A delete handler is armed once it has an entry in the record: it matched while the object lived.
 
-use super::{Cause, Handler, Kind, Planner, evaluation::Survey, input::Fit};
+use super::{Cause, Handler, Kind, Planner, evaluation::Evaluation, input::FilterResult};
 use crate::{children::ORPHAN_FINALIZER, object::Object};
 
 impl Planner<'_> {
@@ -24,32 +24,32 @@ impl Planner<'_> {
     }
 }
 
-impl Survey<'_, '_> {
+impl Evaluation<'_, '_> {
     /// For a living object: arms delete handlers, runs those for `unmatched`, and decides on the finalizer.
-    pub(super) fn guard(&mut self) {
+    pub(super) fn plan_finalizer(&mut self) {
         let held = self.planner.rules.holds(self.object);
         let mut guards: Vec<&Handler> =
-            self.agenda.daemons.iter().map(|index| &self.planner.rules.handlers[*index]).collect();
+            self.due.daemons.iter().map(|index| &self.planner.rules.handlers[*index]).collect();
         let mut needed = self.planner.memory.has_daemons();
         let mut cleaning = false;
         for (index, handler) in self.handlers(|kind| matches!(kind, Kind::Delete { .. } | Kind::Sweep)) {
             let armed = self.planner.memory.known(handler).is_some();
-            needed |= held && self.owes_closing(handler);
+            needed |= held && self.awaits_finally(handler);
             let Kind::Delete { optional, unmatched } = handler.kind else {
                 needed |= armed;
                 continue;
             };
-            match self.fit(handler) {
-                Fit::Unknown(_) => needed |= held && !optional,
-                Fit::Matches if !optional || unmatched => {
+            match self.filter_result(handler) {
+                FilterResult::Unknown(_) => needed |= held && !optional,
+                FilterResult::Matches if !optional || unmatched => {
                     self.abandon(handler);
                     self.planner.memory.entry(handler).done = false;
                     guards.extend((!optional).then_some(handler));
-                    let creating = self.agenda.due.iter().any(|(_, cause)| *cause == Cause::Create);
+                    let creating = self.due.ready.iter().any(|(_, cause)| *cause == Cause::Create);
                     self.planner.memory.kept |=
-                        !creating && self.agenda.undecodable.is_none() && (held || optional);
+                        !creating && self.due.undecodable.is_none() && (held || optional);
                 }
-                Fit::Outside | Fit::Dormant if armed && unmatched => {
+                FilterResult::NotSelected | FilterResult::NotMatched if armed && unmatched => {
                     needed |= !optional;
                     if !std::mem::replace(&mut cleaning, true) {
                         self.offer(index, handler, Cause::Unmatched);
@@ -59,14 +59,14 @@ impl Survey<'_, '_> {
             }
         }
         // An object that nothing can be run for needs no protection yet.
-        let acting = held || !self.agenda.due.is_empty();
+        let acting = held || !self.due.ready.is_empty();
         for handler in guards {
-            match if acting { Ok(()) } else { self.judge.decodes(handler) } {
+            match if acting { Ok(()) } else { self.matcher.decodes(handler) } {
                 Ok(()) => needed = true,
-                Err(why) => self.agenda.undecodable = Some(why),
+                Err(why) => self.due.undecodable = Some(why),
             }
         }
-        self.agenda.finalizer = Some(needed);
+        self.due.finalizer = Some(needed);
     }
 
     /// For an object that is being deleted, or is gone: daemons stop, then closing steps, then deletes.
@@ -75,13 +75,13 @@ impl Survey<'_, '_> {
             return;
         }
         for (_, handler) in self.handlers(|kind| matches!(kind, Kind::Create | Kind::Update | Kind::Field)) {
-            if handler.closes {
+            if handler.has_finally {
                 self.abandon(handler);
             }
         }
-        self.closings();
-        if self.agenda.due.is_empty() && self.agenda.wake.is_none() && self.deletes_are_finished() {
-            self.agenda.finalizer = Some(false);
+        self.finally_handlers();
+        if self.due.ready.is_empty() && self.due.wake.is_none() && self.deletes_are_finished() {
+            self.due.finalizer = Some(false);
         }
     }
 
@@ -100,8 +100,8 @@ impl Survey<'_, '_> {
                 {
                     Ok(false)
                 }
-                Kind::Delete { unmatched: true, .. } if armed => self.judge.decodes(handler).map(|()| true),
-                Kind::Delete { .. } => self.planner.rules.matches(handler, self.object, self.judge),
+                Kind::Delete { unmatched: true, .. } if armed => self.matcher.decodes(handler).map(|()| true),
+                Kind::Delete { .. } => self.planner.rules.matches(handler, self.object, self.matcher),
                 _ => Ok(armed),
             };
             match applies {

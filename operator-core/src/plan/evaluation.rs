@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Cause, Handler, HandlerIndex, Judge, Kind, Planner, input::Fit, state::Hold};
+use super::{Cause, Handler, HandlerIndex, Kind, Matcher, Planner, input::FilterResult, state::Hold};
 use crate::{
     object::Object,
     record::{Ending, Progress},
@@ -11,9 +11,9 @@ use crate::{
 
 /// What one look at an object found.
 #[derive(Default)]
-pub(super) struct Agenda {
+pub(super) struct DueHandlers {
     /// Handlers that could start now, in order.
-    pub(super) due: Vec<(HandlerIndex, Cause)>,
+    pub(super) ready: Vec<(HandlerIndex, Cause)>,
     /// When another becomes due.
     pub(super) wake: Option<Time>,
     /// Whether our finalizer belongs on the object; `None` leaves it as it is.
@@ -25,44 +25,44 @@ pub(super) struct Agenda {
 }
 
 /// One look at an object, in progress.
-pub(super) struct Survey<'s, 'p> {
+pub(super) struct Evaluation<'s, 'p> {
     pub(super) planner: &'s mut Planner<'p>,
     pub(super) object: &'s Object,
-    pub(super) judge: &'s mut dyn Judge,
-    pub(super) agenda: Agenda,
+    pub(super) matcher: &'s mut dyn Matcher,
+    pub(super) due: DueHandlers,
 }
 
 impl Planner<'_> {
-    pub(super) fn survey(&mut self, object: &Object, judge: &mut dyn Judge) -> Agenda {
+    pub(super) fn evaluate(&mut self, object: &Object, matcher: &mut dyn Matcher) -> DueHandlers {
         let leaving = object.is_deleting() || self.memory.gone;
-        let mut survey = Survey { planner: self, object, judge, agenda: Agenda::default() };
+        let mut evaluation = Evaluation { planner: self, object, matcher, due: DueHandlers::default() };
         if leaving {
-            survey.deletion()
+            evaluation.deletion()
         } else {
-            survey.life()
+            evaluation.living()
         }
-        let mut agenda = survey.agenda;
-        agenda.due.sort_by_key(|(index, _)| *index);
-        match agenda.undecodable.take() {
+        let mut due = evaluation.due;
+        due.ready.sort_by_key(|(index, _)| *index);
+        match due.undecodable.take() {
             Some(why) if !leaving => {
                 self.set_hold(Hold::Undecodable, None, format!("{why}; it is handled once that is fixed"))
             }
             _ => self.memory.clear_hold(Hold::Undecodable),
         }
-        agenda
+        due
     }
 
     /// Whether the event handler with this index is to be called for a state of the object.
-    pub fn wants_event(&mut self, index: HandlerIndex, object: &Object, judge: &mut dyn Judge) -> bool {
+    pub fn wants_event(&mut self, index: HandlerIndex, object: &Object, matcher: &mut dyn Matcher) -> bool {
         !object.is_paused_for(&self.rules.operator)
-            && self.rules.matches(&self.rules.handlers[index], object, judge).unwrap_or_else(|why| {
+            && self.rules.matches(&self.rules.handlers[index], object, matcher).unwrap_or_else(|why| {
                 self.warn_once("EventSkipped", Some(index), why);
                 false
             })
     }
 }
 
-impl<'p> Survey<'_, 'p> {
+impl<'p> Evaluation<'_, 'p> {
     pub(super) fn handlers(
         &self,
         of: fn(&Kind) -> bool,
@@ -70,15 +70,15 @@ impl<'p> Survey<'_, 'p> {
         self.planner.rules.indexed().filter(move |(_, handler)| of(&handler.kind))
     }
 
-    pub(super) fn fit(&mut self, handler: &Handler) -> Fit {
-        let fit = self.planner.rules.fit(handler, self.object, self.judge);
-        if let Fit::Unknown(why) = &fit {
-            self.agenda.undecodable = Some(why.clone());
+    pub(super) fn filter_result(&mut self, handler: &Handler) -> FilterResult {
+        let filter_result = self.planner.rules.filter_result(handler, self.object, self.matcher);
+        if let FilterResult::Unknown(why) = &filter_result {
+            self.due.undecodable = Some(why.clone());
         }
-        fit
+        filter_result
     }
 
-    fn life(&mut self) {
+    fn living(&mut self) {
         let created = self.creates();
         if !self.planner.memory.resumed {
             self.open_resumes(created);
@@ -93,14 +93,14 @@ impl<'p> Survey<'_, 'p> {
                 Kind::Create
                 | Kind::Delete { .. }
                 | Kind::Sweep
-                | Kind::Closing(_)
+                | Kind::Finally(_)
                 | Kind::Event
                 | Kind::Startup
                 | Kind::Unplanned(_) => {}
             }
         }
-        self.guard();
-        self.closings();
+        self.plan_finalizer();
+        self.finally_handlers();
     }
 
     /// Offers the first unfinished create handler. Returns whether there is none.
@@ -109,15 +109,15 @@ impl<'p> Survey<'_, 'p> {
             let known = self.planner.memory.known(handler);
             let recorded = known.is_some();
             if known.is_some_and(|entry| entry.done) {
-                if self.owes_closing(handler) {
+                if self.awaits_finally(handler) {
                     return false;
                 }
                 continue;
             }
-            match self.fit(handler) {
-                Fit::Outside | Fit::Dormant => continue,
-                Fit::Unknown(_) => return false,
-                Fit::Matches => {}
+            match self.filter_result(handler) {
+                FilterResult::NotSelected | FilterResult::NotMatched => continue,
+                FilterResult::Unknown(_) => return false,
+                FilterResult::Matches => {}
             }
             if !recorded && let Some(old) = self.planner.vanished_create() {
                 let name = old.split('/').next().unwrap_or_default();
@@ -142,8 +142,8 @@ impl<'p> Survey<'_, 'p> {
 
     fn update(&mut self, index: HandlerIndex, handler: &Handler, created: bool) {
         let (rules, object) = (self.planner.rules, self.object);
-        let fit = self.fit(handler);
-        if fit == Fit::Outside {
+        let filter_result = self.filter_result(handler);
+        if filter_result == FilterResult::NotSelected {
             return;
         }
         let memory = &mut *self.planner.memory;
@@ -158,7 +158,7 @@ impl<'p> Survey<'_, 'p> {
                 if rules.wants_change(handler, baseline, object) {
                     // Even while it is held back: a create may act on this state before a revert.
                     memory.entry(handler).open.get_or_insert_default();
-                    if fit == Fit::Matches && created {
+                    if filter_result == FilterResult::Matches && created {
                         self.offer(
                             index,
                             handler,
@@ -172,16 +172,16 @@ impl<'p> Survey<'_, 'p> {
             }
         }
         let memory = &mut *self.planner.memory;
-        memory.kept |= fit == Fit::Matches && created && memory.known(handler).is_some();
+        memory.kept |= filter_result == FilterResult::Matches && created && memory.known(handler).is_some();
     }
 
     fn open_resumes(&mut self, created: bool) {
         let mut matching = Vec::new();
         for (_, handler) in self.handlers(|kind| matches!(kind, Kind::Resume)).filter(|_| created) {
-            match self.fit(handler) {
-                Fit::Matches => matching.push(handler),
-                Fit::Unknown(_) => return,
-                Fit::Outside | Fit::Dormant => {}
+            match self.filter_result(handler) {
+                FilterResult::Matches => matching.push(handler),
+                FilterResult::Unknown(_) => return,
+                FilterResult::NotSelected | FilterResult::NotMatched => {}
             }
         }
         matching
@@ -191,14 +191,16 @@ impl<'p> Survey<'_, 'p> {
     }
 
     fn resume(&mut self, index: HandlerIndex, handler: &Handler) {
-        if self.planner.memory.known(handler).is_some() && self.fit(handler) == Fit::Matches {
+        if self.planner.memory.known(handler).is_some()
+            && self.filter_result(handler) == FilterResult::Matches
+        {
             self.offer(index, handler, Cause::Resume);
         }
     }
 
     /// Whether a handler without a record matches. One that stops matching starts afresh next time.
     fn matches_or_forget(&mut self, handler: &Handler) -> bool {
-        let matches = self.fit(handler) == Fit::Matches;
+        let matches = self.filter_result(handler) == FilterResult::Matches;
         if !matches {
             self.planner.memory.volatile.remove(&handler.key);
         }
@@ -242,13 +244,13 @@ impl<'p> Survey<'_, 'p> {
 
     fn daemon(&mut self, index: HandlerIndex, handler: &Handler, initial_delay: Duration, created: bool) {
         let running = self.planner.memory.daemon(index).is_some();
-        match self.fit(handler) {
-            Fit::Matches => {}
+        match self.filter_result(handler) {
+            FilterResult::Matches => {}
             // An edit that does not decode is no reason to stop what runs.
-            Fit::Unknown(_) if running => {}
+            FilterResult::Unknown(_) if running => {}
             _ => return self.planner.memory.volatile.remove(&handler.key),
         }
-        self.agenda.daemons.push(index);
+        self.due.daemons.push(index);
         if running || !created {
             return;
         }
@@ -260,19 +262,19 @@ impl<'p> Survey<'_, 'p> {
         }
     }
 
-    pub(super) fn closings(&mut self) {
-        for (index, handler) in self.handlers(|kind| matches!(kind, Kind::Closing(_))) {
+    pub(super) fn finally_handlers(&mut self) {
+        for (index, handler) in self.handlers(|kind| matches!(kind, Kind::Finally(_))) {
             if self.planner.memory.known(handler).is_some() {
                 self.offer(index, handler, Cause::Finally);
             }
         }
     }
 
-    pub(super) fn owes_closing(&self, handler: &Handler) -> bool {
+    pub(super) fn awaits_finally(&self, handler: &Handler) -> bool {
         self.planner
             .rules
-            .closing_of(handler)
-            .is_some_and(|closing| self.planner.memory.known(closing).is_some())
+            .finally_of(handler)
+            .is_some_and(|finally| self.planner.memory.known(finally).is_some())
     }
 
     /// Ends a handler's unfinished change without success. If it had begun, its closing step is owed.
@@ -280,7 +282,7 @@ impl<'p> Survey<'_, 'p> {
         let open =
             self.planner.memory.entries(handler).get_mut(&handler.key).and_then(|entry| entry.open.take());
         if open.is_some_and(|open| open.since.is_some() && !open.parked) {
-            self.planner.owe_closing(handler, Ending::Overtaken);
+            self.planner.require_finally(handler, Ending::Overtaken);
         }
     }
 
@@ -303,7 +305,7 @@ impl<'p> Survey<'_, 'p> {
         self.restart_if_changed(handler);
         let entry = self.planner.memory.known(handler);
         let open = entry.and_then(|entry| entry.open.as_deref());
-        if open.is_some_and(|open| open.parked) || self.owes_closing(handler) {
+        if open.is_some_and(|open| open.parked) || self.awaits_finally(handler) {
             return;
         }
         let retry = open.and_then(|open| {
@@ -312,11 +314,11 @@ impl<'p> Survey<'_, 'p> {
         });
         let at = retry.max(entry.and_then(|entry| entry.wake));
         if at.is_some_and(|at| at > self.planner.now) && !self.planner.memory.gone {
-            self.agenda.wake = Time::sooner(self.agenda.wake, at);
-        } else if let Err(why) = self.judge.decodes(handler) {
-            self.agenda.undecodable = Some(why);
+            self.due.wake = Time::sooner(self.due.wake, at);
+        } else if let Err(why) = self.matcher.decodes(handler) {
+            self.due.undecodable = Some(why);
         } else {
-            self.agenda.due.push((index, cause));
+            self.due.ready.push((index, cause));
         }
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::{Cause, Expect, Handler, Judge, Kind, Previous, Rules, Run};
+use super::{Cause, Expect, Handler, Kind, Matcher, Previous, Rules, Run};
 use crate::{
     backoff::fingerprint,
     diff::{Change, Snapshot},
@@ -18,11 +18,11 @@ use crate::{
 
 /// How an object stands to a handler's filter.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) enum Fit {
+pub(super) enum FilterResult {
     /// Its labels or annotations do not match: the handler knows nothing of it.
-    Outside,
+    NotSelected,
     /// They match, but a field's value or `when` does not.
-    Dormant,
+    NotMatched,
     Matches,
     /// `when` could not be asked, for this reason.
     Unknown(String),
@@ -51,7 +51,8 @@ impl Rules {
         }
         let field = handler.filter.field.as_ref();
         let whole = field.is_none() || handler.previous == Previous::Object;
-        let mut state = to_value(if whole { object.essence_for(&self.operator) } else { Default::default() });
+        let mut state =
+            to_value(if whole { object.user_content_for(&self.operator) } else { Default::default() });
         if let Some(field) = field
             && let Some(value) = object.field(field, &self.operator)
             && field.get(&state).is_none_or(|held| *held != *value)
@@ -67,29 +68,39 @@ impl Rules {
         entry.old = self.snapshot(handler, object);
     }
 
-    pub(super) fn fit(&self, handler: &Handler, object: &Object, judge: &mut dyn Judge) -> Fit {
+    pub(super) fn filter_result(
+        &self,
+        handler: &Handler,
+        object: &Object,
+        matcher: &mut dyn Matcher,
+    ) -> FilterResult {
         let filter = &handler.filter;
         if !filter.selects(object) {
-            return Fit::Outside;
+            return FilterResult::NotSelected;
         }
         // For an update, a value is a condition on the change, and is tested when there is one.
         let implied = (!handler.kind.follows_field()).then_some(&Expect::Present);
         if !handler.kind.needs_intent() && !self.field_is(handler, filter.new.as_ref().or(implied), object) {
-            return Fit::Dormant;
+            return FilterResult::NotMatched;
         }
-        match if filter.when { judge.accepts(handler) } else { Ok(true) } {
-            Ok(true) => Fit::Matches,
-            Ok(false) => Fit::Dormant,
-            Err(why) => Fit::Unknown(why),
+        match if filter.when { matcher.accepts(handler) } else { Ok(true) } {
+            Ok(true) => FilterResult::Matches,
+            Ok(false) => FilterResult::NotMatched,
+            Err(why) => FilterResult::Unknown(why),
         }
     }
 
     /// Whether the filter matches; for handlers that are run outside the plan.
-    pub fn matches(&self, handler: &Handler, object: &Object, judge: &mut dyn Judge) -> Result<bool, String> {
-        match self.fit(handler, object, judge) {
-            Fit::Matches => judge.decodes(handler).map(|()| true),
-            Fit::Outside | Fit::Dormant => Ok(false),
-            Fit::Unknown(why) => Err(why),
+    pub fn matches(
+        &self,
+        handler: &Handler,
+        object: &Object,
+        matcher: &mut dyn Matcher,
+    ) -> Result<bool, String> {
+        match self.filter_result(handler, object, matcher) {
+            FilterResult::Matches => matcher.decodes(handler).map(|()| true),
+            FilterResult::NotSelected | FilterResult::NotMatched => Ok(false),
+            FilterResult::Unknown(why) => Err(why),
         }
     }
 
@@ -116,7 +127,7 @@ impl Rules {
         let field = handler.filter.field.as_ref().filter(|_| handler.kind.follows_field());
         let now = match field {
             Some(field) => object.field(field, &self.operator).map(|value| value.into_owned()),
-            None => Some(to_value(object.essence_for(&self.operator))),
+            None => Some(to_value(object.user_content_for(&self.operator))),
         };
         let root = FieldPath::default();
         let path = field.unwrap_or(&root);

@@ -3,7 +3,7 @@
 use super::{
     Kind, Planner, Previous, Severity,
     loops::SLOWED,
-    state::{Echoes, Hold},
+    state::{Hold, LoopDetector},
 };
 use crate::{
     backoff::fingerprint,
@@ -27,11 +27,11 @@ impl Planner<'_> {
     fn note_version(&mut self, object: &Object) {
         let is_foreign = self.memory.seen.replace(object.version()) != Some(object.version());
         if is_foreign {
-            self.memory.echoes = Echoes::default();
+            self.memory.loops = LoopDetector::default();
             self.memory.resolve(SLOWED);
         }
-        let Some(busy) = &mut self.memory.busy else { return };
-        for block in [&mut busy.outcome_block, &mut busy.record_block].into_iter().flatten() {
+        let Some(in_flight) = &mut self.memory.in_flight else { return };
+        for block in [&mut in_flight.outcome_block, &mut in_flight.record_block].into_iter().flatten() {
             if is_foreign {
                 block.object_changed();
             }

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use super::{HandlerIndex, Planner, state::Echoes};
+use super::{HandlerIndex, Planner, state::LoopDetector};
 use crate::{backoff::Backoff, record::Progress};
 
 pub(super) const SLOWED: &str = "HandlersLooping";
 const ROUNDS_BEFORE_SLOWING: u32 = 10;
 
-impl Echoes {
+impl LoopDetector {
     /// A round is over when a handler writes for the second time.
     pub(super) fn count(&mut self, author: HandlerIndex) {
         let bit = 1 << (author.0 % 64);
@@ -26,7 +26,7 @@ impl Echoes {
 impl Planner<'_> {
     /// How long the next round must wait, if there have been too many.
     pub(super) fn slowdown(&mut self, seed: &str) -> Option<Duration> {
-        let excess = self.memory.echoes.rounds.checked_sub(ROUNDS_BEFORE_SLOWING)?;
+        let excess = self.memory.loops.rounds.checked_sub(ROUNDS_BEFORE_SLOWING)?;
         let message = format!(
             "its handlers have woken each other for {ROUNDS_BEFORE_SLOWING} rounds with no change from outside, \
              so it is slowed; make what they write settle"
@@ -37,14 +37,14 @@ impl Planner<'_> {
 
     /// The reconciler with this index has changed some of the object's children.
     pub fn wrote_children(&mut self, index: HandlerIndex) {
-        self.memory.echoes.count(index);
+        self.memory.loops.count(index);
     }
 
-    /// Something that the reconciler with this index depends on has changed. `is_echo` says that
+    /// Something that the reconciler with this index depends on has changed. `is_from_own_handler` says that
     /// another of the object's reconcilers changed it.
-    pub fn poke(&mut self, index: HandlerIndex, is_echo: bool) {
-        if !is_echo {
-            self.memory.echoes = Echoes::default();
+    pub fn trigger(&mut self, index: HandlerIndex, is_from_own_handler: bool) {
+        if !is_from_own_handler {
+            self.memory.loops = LoopDetector::default();
         }
         let key = &self.rules.handlers[index].key;
         let wake = self.slowdown(key).map(|delay| self.now + delay);

@@ -8,7 +8,7 @@ use std::{
 
 use super::{
     Handler, HandlerIndex,
-    state::{Block, Echoes, Hold, Pending},
+    state::{Block, Hold, LoopDetector, Pending},
 };
 use crate::{
     backoff::fingerprint,
@@ -34,9 +34,9 @@ pub struct Memory {
     /// in its release's terms, so that difference is not worth a write.
     pub(super) agreed: u64,
     pub(super) last_run: Option<HandlerIndex>,
-    pub(super) echoes: Echoes,
+    pub(super) loops: LoopDetector,
     /// Boxed, because most objects are at rest most of the time.
-    pub(super) busy: Option<Box<Busy>>,
+    pub(super) in_flight: Option<Box<InFlight>>,
     pub(super) loaded: bool,
     /// The record belongs on the object. Until a handler has matched, nothing is written.
     pub(super) kept: bool,
@@ -71,7 +71,7 @@ impl DerefMut for RecordIfAny {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Busy {
+pub(super) struct InFlight {
     pub(super) pending: VecDeque<Pending>,
     pub(super) outcome_block: Option<Block>,
     pub(super) record_block: Option<Block>,
@@ -85,10 +85,10 @@ pub(super) struct Busy {
     pub(super) daemons: Vec<(HandlerIndex, bool)>,
     pub(super) holds: Vec<Hold>,
     /// The reason and the fingerprint of each warning that is not to be repeated.
-    mentioned: Vec<(&'static str, u64)>,
+    reported: Vec<(&'static str, u64)>,
 }
 
-impl Busy {
+impl InFlight {
     fn is_idle(&self) -> bool {
         let lists = [
             self.pending.len(),
@@ -96,7 +96,7 @@ impl Busy {
             self.authored.len(),
             self.daemons.len(),
             self.holds.len(),
-            self.mentioned.len(),
+            self.reported.len(),
         ];
         lists == [0; 6] && self.outcome_block.is_none() && self.record_block.is_none()
     }
@@ -116,7 +116,7 @@ impl Memory {
     }
 
     /// The object no longer exists.
-    pub fn depart(&mut self) {
+    pub fn mark_gone(&mut self) {
         self.gone = true;
     }
 
@@ -127,9 +127,9 @@ impl Memory {
 
     /// Whether the event handler with this index wrote this version. It is asked once.
     pub fn take_authorship(&mut self, version: Version, index: HandlerIndex) -> bool {
-        self.busy
-            .as_mut()
-            .is_some_and(|busy| busy.authored.extract_if(.., |own| *own == (version, index)).count() > 0)
+        self.in_flight.as_mut().is_some_and(|in_flight| {
+            in_flight.authored.extract_if(.., |own| *own == (version, index)).count() > 0
+        })
     }
 
     /// Whether all that this process has done for the object is stored on it.
@@ -137,8 +137,8 @@ impl Memory {
         !self.unsaved && !self.has_outcome()
     }
 
-    pub(super) fn busy(&mut self) -> &mut Busy {
-        self.busy.get_or_insert_default()
+    pub(super) fn in_flight(&mut self) -> &mut InFlight {
+        self.in_flight.get_or_insert_default()
     }
 
     pub(super) fn entries(&mut self, handler: &Handler) -> &mut Entries {
@@ -154,22 +154,22 @@ impl Memory {
     }
 
     pub(super) fn has_outcome(&self) -> bool {
-        self.busy.as_ref().is_some_and(|busy| !busy.pending.is_empty())
+        self.in_flight.as_ref().is_some_and(|in_flight| !in_flight.pending.is_empty())
     }
 
     /// Handlers wait for an outcome to land, unless it was refused and the object has moved on.
     pub(super) fn outcome_comes_first(&self) -> bool {
-        let block = self.busy.as_ref().and_then(|busy| busy.outcome_block.as_ref());
+        let block = self.in_flight.as_ref().and_then(|in_flight| in_flight.outcome_block.as_ref());
         self.has_outcome() && !block.is_some_and(|block| block.overtaken)
     }
 
     pub(super) fn has_daemons(&self) -> bool {
-        self.busy.as_ref().is_some_and(|busy| !busy.daemons.is_empty())
+        self.in_flight.as_ref().is_some_and(|in_flight| !in_flight.daemons.is_empty())
     }
 
     /// `Some(stopping)` if the daemon is running.
     pub(super) fn daemon(&self, index: HandlerIndex) -> Option<bool> {
-        self.busy
+        self.in_flight
             .as_ref()?
             .daemons
             .iter()
@@ -181,35 +181,40 @@ impl Memory {
         &mut self,
         wanted: impl Fn(HandlerIndex) -> bool,
     ) -> Option<HandlerIndex> {
-        let (index, stopping) =
-            self.busy.as_mut()?.daemons.iter_mut().find(|(index, stopping)| !stopping && !wanted(*index))?;
+        let (index, stopping) = self
+            .in_flight
+            .as_mut()?
+            .daemons
+            .iter_mut()
+            .find(|(index, stopping)| !stopping && !wanted(*index))?;
         *stopping = true;
         Some(*index)
     }
 
-    pub(super) fn first_mention(&mut self, reason: &'static str, message: &str) -> bool {
-        let mention = (reason, fingerprint(message));
-        let mentioned = &mut self.busy().mentioned;
-        let first = !mentioned.contains(&mention);
+    pub(super) fn first_report(&mut self, reason: &'static str, message: &str) -> bool {
+        let report = (reason, fingerprint(message));
+        let reported = &mut self.in_flight().reported;
+        let first = !reported.contains(&report);
         if first {
-            push_bounded(mentioned, mention);
+            push_bounded(reported, report);
         }
         first
     }
 
     pub(super) fn is_held(&self) -> bool {
-        self.busy.as_ref().is_some_and(|busy| !busy.holds.is_empty())
+        self.in_flight.as_ref().is_some_and(|in_flight| !in_flight.holds.is_empty())
     }
 
     pub(super) fn clear_hold(&mut self, hold: Hold) {
-        if let Some(busy) = &mut self.busy {
-            busy.holds.retain(|known| *known != hold);
+        if let Some(in_flight) = &mut self.in_flight {
+            in_flight.holds.retain(|known| *known != hold);
         }
         self.resolve(hold.reason());
     }
 
     pub(super) fn has_failed_write(&self) -> bool {
-        let blocks = self.busy.iter().flat_map(|busy| [&busy.outcome_block, &busy.record_block]);
+        let blocks =
+            self.in_flight.iter().flat_map(|in_flight| [&in_flight.outcome_block, &in_flight.record_block]);
         blocks.flatten().any(Block::follows_a_failure)
     }
 
@@ -233,8 +238,8 @@ impl Memory {
 
     /// The trouble behind `reason` is over: if it comes back, it is news.
     pub(super) fn resolve(&mut self, reason: &'static str) {
-        if let Some(busy) = &mut self.busy {
-            busy.mentioned.retain(|(mentioned, _)| *mentioned != reason);
+        if let Some(in_flight) = &mut self.in_flight {
+            in_flight.reported.retain(|(reported, _)| *reported != reason);
         }
     }
 
@@ -242,8 +247,12 @@ impl Memory {
     pub(super) fn rest(&mut self) -> Option<Time> {
         self.last_run = None;
         self.record.0.take_if(|record| **record == Record::default());
-        self.busy.take_if(|busy| busy.is_idle());
-        let busy = self.busy.as_ref()?;
-        [&busy.outcome_block, &busy.record_block].into_iter().flatten().filter_map(Block::wake).min()
+        self.in_flight.take_if(|in_flight| in_flight.is_idle());
+        let in_flight = self.in_flight.as_ref()?;
+        [&in_flight.outcome_block, &in_flight.record_block]
+            .into_iter()
+            .flatten()
+            .filter_map(Block::wake)
+            .min()
     }
 }

@@ -21,12 +21,12 @@ mod writes;
 
 use std::sync::Arc;
 
-use self::{evaluation::Agenda, state::Hold};
+use self::{evaluation::DueHandlers, state::Hold};
 use crate::{object::Object, time::Time};
 
 pub use memory::Memory;
 pub use outcome::{Fault, FaultKind, Outcome};
-pub use report::{Standing, State, Trouble};
+pub use report::{HandlerStatus, State, Trouble};
 pub use rules::{Errors, Expect, Filter, Handler, HandlerIndex, Kind, Previous, Retry, Rules};
 pub use run::{Cause, EventKind, Run, StepError};
 pub use state::Write;
@@ -53,7 +53,7 @@ pub enum Step {
 }
 
 /// Answers the questions about an object that need the user's types. An error says what is wrong.
-pub trait Judge {
+pub trait Matcher {
     /// Whether the object decodes as the handler's type.
     fn decodes(&mut self, handler: &Handler) -> Result<(), String>;
     /// What the handler's `when` says.
@@ -102,7 +102,7 @@ pub struct Planner<'a> {
 
 impl Planner<'_> {
     /// The next step for `object`, which must be no older than any state that was given before.
-    pub fn plan(&mut self, object: &Object, judge: &mut dyn Judge) -> Step {
+    pub fn plan(&mut self, object: &Object, matcher: &mut dyn Matcher) -> Step {
         if !self.observe(object) {
             return if self.memory.gone { Step::Forget } else { Step::Wait(None) };
         }
@@ -116,25 +116,25 @@ impl Planner<'_> {
             return self.pause(object);
         }
         self.memory.resolve(PAUSED);
-        if let Some(step) = self.adopt_from_kopf(object, judge) {
+        if let Some(step) = self.adopt_from_kopf(object, matcher) {
             return step;
         }
-        let mut agenda = self.survey(object, judge);
-        if let Some(daemon) = self.memory.stop_daemon_unless(|index| agenda.daemons.contains(&index)) {
+        let mut due = self.evaluate(object, matcher);
+        if let Some(daemon) = self.memory.stop_daemon_unless(|index| due.daemons.contains(&index)) {
             return Step::StopDaemon(daemon);
         }
         if self.memory.gone {
-            return match agenda.due.first() {
+            return match due.ready.first() {
                 Some(&(index, cause)) => self.start(index, cause, object),
                 None if self.memory.has_daemons() => Step::Wait(None),
                 None => Step::Forget,
             };
         }
 
-        let finalizer = agenda.finalizer.filter(|wanted| *wanted != self.rules.holds(object));
+        let finalizer = due.finalizer.filter(|wanted| *wanted != self.rules.holds(object));
         self.drop_needless_block(object, finalizer);
         let can_save = self.can_save();
-        let next = self.choose(&mut agenda, object, finalizer, can_save);
+        let next = self.choose(&mut due, object, finalizer, can_save);
         if can_save
             && self.must_save_before(next.map(|(index, _)| index), object, finalizer)
             && let Some(write) = self.save(object, finalizer, None)
@@ -143,13 +143,13 @@ impl Planner<'_> {
         }
         match next {
             Some((index, cause)) => self.start(index, cause, object),
-            None => Step::Wait(Time::sooner(agenda.wake, self.memory.rest())),
+            None => Step::Wait(Time::sooner(due.wake, self.memory.rest())),
         }
     }
 
     /// Nothing starts and the finalizer stays as it is, but what has been done is still stored.
     fn pause(&mut self, object: &Object) -> Step {
-        if self.memory.first_mention(PAUSED, "") {
+        if self.memory.first_report(PAUSED, "") {
             let message = format!("paused until its annotation {} is removed", self.rules.operator.paused());
             self.notify(Severity::Info, PAUSED, None, message);
         }
@@ -171,7 +171,7 @@ impl Planner<'_> {
 
     fn choose(
         &self,
-        agenda: &mut Agenda,
+        due: &mut DueHandlers,
         object: &Object,
         finalizer: Option<bool>,
         can_save: bool,
@@ -181,10 +181,10 @@ impl Planner<'_> {
         {
             return None;
         }
-        agenda.due.retain(|(index, _)| can_save || !self.rules.handlers[*index].kind.needs_intent());
+        due.ready.retain(|(index, _)| can_save || !self.rules.handlers[*index].kind.needs_intent());
         // Going round keeps a handler whose input never rests from starving those after it.
-        let later = agenda.due.iter().find(|(index, _)| Some(*index) > self.memory.last_run);
-        later.or(agenda.due.first()).copied()
+        let later = due.ready.iter().find(|(index, _)| Some(*index) > self.memory.last_run);
+        later.or(due.ready.first()).copied()
     }
 
     fn must_save_before(
@@ -218,7 +218,7 @@ impl Planner<'_> {
     }
 
     fn set_hold(&mut self, hold: Hold, handler: Option<HandlerIndex>, message: String) {
-        let holds = &mut self.memory.busy().holds;
+        let holds = &mut self.memory.in_flight().holds;
         if !holds.contains(&hold) {
             holds.push(hold);
         }
@@ -227,7 +227,7 @@ impl Planner<'_> {
 
     /// Warns, unless the same was said since [`Memory::resolve`] was last called for the reason.
     fn warn_once(&mut self, reason: &'static str, handler: Option<HandlerIndex>, message: String) {
-        if self.memory.first_mention(reason, &message) {
+        if self.memory.first_report(reason, &message) {
             self.notify(Severity::Warning, reason, handler, message);
         }
     }

@@ -108,7 +108,7 @@ impl Run {
             _ => spent || retry.errors == Errors::Permanent || (retry.errors == Errors::Ignore && !limited),
         };
         if last || overdue || self.only_chance {
-            let never_parks = matches!(handler.kind, Kind::Closing(_) | Kind::Event);
+            let never_parks = matches!(handler.kind, Kind::Finally(_) | Kind::Event);
             return if retry.errors == Errors::Ignore || never_parks {
                 Verdict::Ignore
             } else {
@@ -144,7 +144,7 @@ impl Planner<'_> {
         self.memory.unsaved |= handler.kind.is_recorded();
         let told_to_stop = self.memory.daemon(run.handler) == Some(true);
         if run.cause == Cause::Daemon {
-            self.memory.busy().daemons.retain(|(index, _)| *index != run.handler);
+            self.memory.in_flight().daemons.retain(|(index, _)| *index != run.handler);
         }
         match &outcome.fault {
             _ if told_to_stop => self.memory.volatile.remove(&handler.key),
@@ -162,7 +162,7 @@ impl Planner<'_> {
 
     fn complete(&mut self, run: &Run, seen: &Object, outcome: &Outcome, ending: Ending) {
         let handler = &self.rules.handlers[run.handler];
-        self.owe_closing(handler, ending);
+        self.require_finally(handler, ending);
         if matches!(run.cause, Cause::Unmatched | Cause::Resume | Cause::Finally | Cause::Event(_)) {
             return self.memory.entries(handler).remove(&handler.key);
         }
@@ -184,7 +184,7 @@ impl Planner<'_> {
     fn failed(&mut self, run: &Run, seen: &Object, outcome: &Outcome, fault: &Fault) {
         let handler = &self.rules.handlers[run.handler];
         let error = truncated(&fault.message, ERROR_LIMIT);
-        let news = run.last_error.as_ref() != Some(&error);
+        let is_new = run.last_error.as_ref() != Some(&error);
         let (failures, message) = (run.failures_at(outcome.ended), &fault.message);
         let mut verdict = run.verdict(handler, fault, outcome.ended, seen.uid());
         // A closing step that keeps failing must not strand the finalizer.
@@ -203,7 +203,7 @@ impl Planner<'_> {
                 return self.complete(run, seen, outcome, Ending::Failed);
             }
             Verdict::Poll(after) => {
-                if news {
+                if is_new {
                     say(Severity::Info, "Waiting", format!("waiting: {message}"));
                 }
                 progress = Progress {
@@ -224,7 +224,7 @@ impl Planner<'_> {
                         message,
                         detail,
                     });
-                } else if news {
+                } else if is_new {
                     say(Severity::Warning, DENIED, format!("{message}; waiting for the object to change"));
                 }
                 progress.next = Some(outcome.ended + after);
@@ -236,7 +236,7 @@ impl Planner<'_> {
                     _ => "parked until its input changes",
                 };
                 say(Severity::Error, "HandlerGaveUp", format!("failed for good: {message}; {sequel}"));
-                self.owe_closing(handler, Ending::Failed);
+                self.require_finally(handler, Ending::Failed);
                 progress.parked = true;
             }
         }
@@ -251,10 +251,10 @@ impl Planner<'_> {
         };
     }
 
-    pub(super) fn owe_closing(&mut self, handler: &Handler, ending: Ending) {
-        if let Some(closing) = self.rules.closing_of(handler) {
+    pub(super) fn require_finally(&mut self, handler: &Handler, ending: Ending) {
+        if let Some(finally) = self.rules.finally_of(handler) {
             self.memory.unsaved = true;
-            self.memory.entry(closing).open =
+            self.memory.entry(finally).open =
                 Some(Box::new(Progress { ending: Some(ending), ..Progress::default() }));
         }
     }

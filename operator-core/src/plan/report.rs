@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use super::{Handler, Judge, Kind, Planner, Step, condition, input::Fit};
+use super::{Handler, Kind, Matcher, Planner, Step, condition, input::FilterResult};
 use crate::{object::Object, patch, time::Time};
 
 /// How one handler stands with one object, by the record.
@@ -33,7 +33,7 @@ pub enum State {
 
 /// One line of `inspect`.
 #[derive(Clone, Debug)]
-pub struct Standing {
+pub struct HandlerStatus {
     /// The handler's key.
     pub handler: Arc<str>,
     /// Its state.
@@ -99,34 +99,34 @@ impl Planner<'_> {
 
     /// How each handler stands with an object, for a planner with a new [`Memory`]. What holds
     /// the object as a whole is left in the notices.
-    pub fn explain(&mut self, object: &Object, judge: &mut dyn Judge) -> Vec<Standing> {
+    pub fn explain(&mut self, object: &Object, matcher: &mut dyn Matcher) -> Vec<HandlerStatus> {
         if !self.observe(object) {
             return Vec::new();
         }
-        match self.adopt_from_kopf(object, judge) {
+        match self.adopt_from_kopf(object, matcher) {
             Some(Step::Write(write)) => {
                 let mut adopted = object.value().clone();
                 patch::merge(&mut adopted, &write.patch);
-                return self.explain(&adopted.into(), judge);
+                return self.explain(&adopted.into(), matcher);
             }
             Some(_) => return Vec::new(),
             None => {}
         }
-        let due = self.survey(object, judge).due;
-        let mut standings = Vec::new();
+        let due = self.evaluate(object, matcher).ready;
+        let mut statuses = Vec::new();
         for (index, handler) in self.rules.indexed() {
             let is_due = due.iter().any(|(due, _)| *due == index);
-            if matches!(handler.kind, Kind::Closing(_) | Kind::Sweep) && self.memory.known(handler).is_none()
+            if matches!(handler.kind, Kind::Finally(_) | Kind::Sweep) && self.memory.known(handler).is_none()
             {
                 continue;
             }
-            let state = self.state_of(handler, is_due, object, judge);
+            let state = self.state_of(handler, is_due, object, matcher);
             let open = self
                 .memory
                 .known(handler)
                 .and_then(|entry| entry.open.as_deref().cloned())
                 .unwrap_or_default();
-            standings.push(Standing {
+            statuses.push(HandlerStatus {
                 handler: handler.key.clone(),
                 state,
                 failures: open.failures,
@@ -134,12 +134,15 @@ impl Planner<'_> {
                 next: open.next,
             });
         }
-        standings
+        statuses
     }
 
-    fn state_of(&self, handler: &Handler, is_due: bool, object: &Object, judge: &mut dyn Judge) -> State {
+    fn state_of(&self, handler: &Handler, is_due: bool, object: &Object, matcher: &mut dyn Matcher) -> State {
         let entry = self.memory.known(handler);
-        let matches = !matches!(self.rules.fit(handler, object, judge), Fit::Outside | Fit::Dormant);
+        let matches = !matches!(
+            self.rules.filter_result(handler, object, matcher),
+            FilterResult::NotSelected | FilterResult::NotMatched
+        );
         let overtaken =
             object.is_deleting() && (handler.kind.needs_intent() || matches!(handler.kind, Kind::Create));
         match entry.and_then(|entry| entry.open.as_deref()) {

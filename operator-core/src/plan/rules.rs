@@ -14,7 +14,7 @@ use crate::{
 #[derive(Clone, Debug)]
 pub enum Kind {
     /// The `finally` of the handler with this key.
-    Closing(Arc<str>),
+    Finally(Arc<str>),
     /// Deletion.
     Delete {
         /// It adds no finalizer.
@@ -52,7 +52,7 @@ impl Kind {
     /// The cause in a handler's key. Records store keys, so these words never change.
     pub fn word(&self) -> &'static str {
         match self {
-            Self::Closing(_) => "finally",
+            Self::Finally(_) => "finally",
             Self::Delete { .. } => "delete",
             Self::Sweep => "sweep",
             Self::Create => "create",
@@ -70,7 +70,7 @@ impl Kind {
 
     fn phase(&self) -> u8 {
         match self {
-            Self::Closing(_) => 0,
+            Self::Finally(_) => 0,
             Self::Delete { .. } => 1,
             Self::Sweep => 2,
             Self::Create => 3,
@@ -86,7 +86,7 @@ impl Kind {
     /// Whether the handler's state is kept on the object.
     pub fn is_recorded(&self) -> bool {
         self.needs_intent()
-            || matches!(self, Self::Closing(_) | Self::Delete { .. } | Self::Sweep | Self::Create)
+            || matches!(self, Self::Finally(_) | Self::Delete { .. } | Self::Sweep | Self::Create)
     }
 
     /// Whether the handler follows changes from a baseline, and so records each before it runs.
@@ -204,7 +204,7 @@ pub struct Handler {
     /// The type of the status condition that it keeps.
     pub condition: Option<String>,
     /// Whether it has a `finally`.
-    pub closes: bool,
+    pub has_finally: bool,
     /// The caller's own number for it.
     pub tag: usize,
 }
@@ -221,16 +221,16 @@ impl Handler {
             retry: Retry::default(),
             previous: Previous::Nothing,
             condition: None,
-            closes: false,
+            has_finally: false,
             tag: 0,
         }
     }
 
     /// The closing step, which is tried until it succeeds or says `Permanent`.
-    fn closing(&self) -> Self {
+    fn finally(&self) -> Self {
         let retry = Retry { backoff: self.retry.backoff, timeout: self.retry.timeout, ..Retry::default() };
         let key = self.key.replacen('/', "/finally/", 1).into();
-        Self { key, retry, tag: self.tag, ..Self::new(&self.name, Kind::Closing(self.key.clone()), None) }
+        Self { key, retry, tag: self.tag, ..Self::new(&self.name, Kind::Finally(self.key.clone()), None) }
     }
 }
 
@@ -266,9 +266,9 @@ pub struct Rules {
 impl Rules {
     /// Rules for `handlers`, given in source order.
     pub fn new(operator: OperatorName, mut handlers: Vec<Handler>) -> Self {
-        let closings: Vec<_> =
-            handlers.iter().filter(|handler| handler.closes).map(Handler::closing).collect();
-        handlers.extend(closings);
+        let finally_handlers: Vec<_> =
+            handlers.iter().filter(|handler| handler.has_finally).map(Handler::finally).collect();
+        handlers.extend(finally_handlers);
         handlers.sort_by_key(|handler| handler.kind.phase());
         Self {
             operator,
@@ -289,10 +289,10 @@ impl Rules {
         self.handlers.iter().find(|handler| *handler.key == *key)
     }
 
-    pub(super) fn closing_of(&self, handler: &Handler) -> Option<&Handler> {
+    pub(super) fn finally_of(&self, handler: &Handler) -> Option<&Handler> {
         self.handlers
             .iter()
-            .find(|closing| matches!(&closing.kind, Kind::Closing(key) if *key == handler.key))
+            .find(|finally| matches!(&finally.kind, Kind::Finally(key) if *key == handler.key))
     }
 
     /// Whether an object that stops matching still needs attention, so that the server must not hide it.
@@ -300,13 +300,13 @@ impl Rules {
         let follows = |kind: &Kind| {
             matches!(kind, Kind::Delete { .. } | Kind::Sweep | Kind::Daemon { .. } | Kind::Event)
         };
-        self.handlers.iter().any(|handler| handler.closes || follows(&handler.kind))
+        self.handlers.iter().any(|handler| handler.has_finally || follows(&handler.kind))
     }
 
     /// The filters that users wrote.
     pub fn filters(&self) -> impl Iterator<Item = &Filter> {
         let written =
-            self.handlers.iter().filter(|handler| !matches!(handler.kind, Kind::Closing(_) | Kind::Sweep));
+            self.handlers.iter().filter(|handler| !matches!(handler.kind, Kind::Finally(_) | Kind::Sweep));
         written.map(|handler| &handler.filter)
     }
 }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use serde_json::Value;
 
-use super::{HandlerIndex, Kind, Planner, Rules, Step, state::Echoes};
+use super::{HandlerIndex, Kind, Planner, Rules, Step, state::LoopDetector};
 use crate::{
     diff::Snapshot,
     digest::{Digest, DigestKey},
@@ -178,14 +178,14 @@ impl Planner<'_> {
             only_chance,
         };
         if entry.wake.or(open.next).or(open.poll).is_some()
-            && (cause == Cause::Timer || !self.memory.echoes.is_slowed())
+            && (cause == Cause::Timer || !self.memory.loops.is_slowed())
         {
             // The clock is a cause from outside, unless the wait was our own brake.
-            self.memory.echoes = Echoes::default();
+            self.memory.loops = LoopDetector::default();
         }
         self.memory.last_run = Some(index);
         if matches!(handler.kind, Kind::Daemon { .. }) {
-            self.memory.busy().daemons.push((index, false));
+            self.memory.in_flight().daemons.push((index, false));
             return Step::StartDaemon(run);
         }
         Step::Run(run)

@@ -56,7 +56,7 @@ pub(super) struct Condition {
 
 /// Counts rounds of writes since the last cause from outside.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Echoes {
+pub(super) struct LoopDetector {
     pub(super) authors: u64,
     pub(super) rounds: u32,
 }

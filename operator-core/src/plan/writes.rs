@@ -88,7 +88,7 @@ impl Planner<'_> {
     /// crash would lose that outcome.
     fn landed_record(&self) -> Cow<'_, Record> {
         let mut record = Cow::Borrowed(&*self.memory.record);
-        let pending = self.memory.busy.iter().flat_map(|busy| &busy.pending);
+        let pending = self.memory.in_flight.iter().flat_map(|in_flight| &in_flight.pending);
         for author in pending.flat_map(Pending::authors) {
             if let Some(entry) = record.to_mut().entries.get_mut(&self.rules.handlers[author].key) {
                 entry.done = false;
@@ -149,7 +149,8 @@ impl Planner<'_> {
 
     /// Ends the back-off of a record write that is no longer needed.
     pub(super) fn drop_needless_block(&mut self, object: &Object, finalizer: Option<bool>) {
-        let is_backing_off = self.memory.busy.as_ref().is_some_and(|busy| busy.record_block.is_some());
+        let is_backing_off =
+            self.memory.in_flight.as_ref().is_some_and(|in_flight| in_flight.record_block.is_some());
         if is_backing_off && self.record_write(object, finalizer, None).is_none() {
             self.memory.unsaved = false;
             self.unblock(Part::Record);

@@ -132,7 +132,7 @@ impl Journal {
             "{} ran beside a daemon",
             handler.key
         );
-        if handler.closes && !lost {
+        if handler.has_finally && !lost {
             let stored = self.steps.get(&(seen.uid().into(), run.since)).copied().unwrap_or(0);
             assert!(run.steps.len() >= stored, "a finished step was forgotten");
             let new_round = self.last(seen, run.handler).is_some_and(|last| last.since != run.since);
@@ -152,7 +152,7 @@ impl Journal {
     }
 
     fn closed(&self, rules: &Rules, object: &Object, index: HandlerIndex) -> bool {
-        let closing = of_kind(rules, |kind| matches!(kind, Kind::Closing(_)))
+        let closing = of_kind(rules, |kind| matches!(kind, Kind::Finally(_)))
             .find_map(|(index, _)| self.last(object, index));
         self.last(object, index).is_none_or(|call| {
             closing.is_some_and(|closing| closing.success.is_some() && closing.order > call.order)
@@ -184,7 +184,8 @@ impl Journal {
                     let creates = of_kind(rules, |kind| matches!(kind, Kind::Create))
                         .filter_map(|(index, _)| self.last(object, index));
                     let untold = creates.filter(|create| own.is_none_or(|own| own.order < create.order));
-                    untold.chain(own).all(current) && (!handler.closes || self.closed(rules, object, index))
+                    untold.chain(own).all(current)
+                        && (!handler.has_finally || self.closed(rules, object, index))
                 }
                 _ => true,
             };

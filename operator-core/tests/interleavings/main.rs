@@ -30,7 +30,7 @@ fn rules(rng: &mut Rng) -> Rules {
         Handler::new("first", Kind::Create, None),
         Handler::new("second", Kind::Create, None),
         Handler { previous: Previous::Input, ..Handler::new("any", Kind::Update, None) },
-        Handler { closes: true, ..Handler::new("stepped", Kind::Update, field("spec.a")) },
+        Handler { has_finally: true, ..Handler::new("stepped", Kind::Update, field("spec.a")) },
         Handler::new("phase", Kind::Field, field("status.phase")),
         Handler::new("cleanup", Kind::Delete { optional: false, unmatched: rng.bool() }, None),
         Handler::new("resumed", Kind::Resume, None),

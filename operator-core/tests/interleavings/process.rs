@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use operator_core::{
     failure::{Cause as Why, Denier, Failure},
     object::Object,
-    plan::{Cause, Fault, FaultKind, Handler, Judge, Memory, Outcome, Planner, Recovery, Run, Step, Write},
+    plan::{Cause, Fault, FaultKind, Handler, Matcher, Memory, Outcome, Planner, Recovery, Run, Step, Write},
 };
 use serde_json::{Value, json};
 
@@ -13,7 +13,7 @@ use crate::{World, server::Server};
 
 struct Anything;
 
-impl Judge for Anything {
+impl Matcher for Anything {
     fn decodes(&mut self, _: &Handler) -> Result<(), String> {
         Ok(())
     }
@@ -135,7 +135,7 @@ impl World {
             return true;
         }
         if slot.gone {
-            slot.memory.depart();
+            slot.memory.mark_gone();
         } else if std::mem::take(&mut slot.stale) {
             match self.server.object.clone().filter(|fresh| fresh.uid() == slot.object.uid()) {
                 Some(fresh) => slot.object = fresh,

@@ -1,9 +1,9 @@
-use operator_core::plan::{Handler, Judge};
+use operator_core::plan::{Handler, Matcher};
 
 /// Every object decodes, and every `when` accepts.
 pub struct Lenient;
 
-impl Judge for Lenient {
+impl Matcher for Lenient {
     fn decodes(&mut self, _: &Handler) -> Result<(), String> {
         Ok(())
     }

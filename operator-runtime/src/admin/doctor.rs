@@ -49,7 +49,7 @@ impl Check {
 }
 
 /// What `doctor` is told beside the operator's own flags.
-pub(crate) struct Examination<'a> {
+pub(crate) struct Options<'a> {
     /// Whose permissions to check instead of our own.
     pub(crate) user: Option<&'a str>,
     pub(crate) program: &'a str,
@@ -61,23 +61,23 @@ pub(crate) async fn run(
     config: Config,
     states: &States,
     environment: Environment,
-    examination: Examination<'_>,
+    options: Options<'_>,
 ) -> Result<Report, Error> {
-    let mend_login = "check the kubeconfig's server and user with `kubectl auth whoami`";
+    let fix_login = "check the kubeconfig's server and user with `kubectl auth whoami`";
     let checks = match CommandContext::connect(config, states, environment).await {
-        Err(error @ Error::Credentials(_)) => vec![Check::failed("login", error, mend_login)],
+        Err(error @ Error::Credentials(_)) => vec![Check::failed("login", error, fix_login)],
         Err(error) => return Err(error),
         Ok(context) => match client::who_am_i(&context.api).await {
             Ok(user) if user != "system:anonymous" => {
                 let origin = context.api.session().map_or("", |session| session.origin());
                 let mut checks = vec![Check::passed("login", format!("{user}, from {origin}"))];
                 let mut discovered = HashMap::new();
-                checks.extend(resources(&context, &examination, &mut discovered).await);
-                checks.extend(rights(&context, &examination, &user, &discovered).await?);
+                checks.extend(resources(&context, &options, &mut discovered).await);
+                checks.extend(rights(&context, &options, &user, &discovered).await?);
                 checks
             }
-            Ok(user) => vec![Check::failed("login", format!("the server takes us for {user}"), mend_login)],
-            Err(failure) => vec![Check::failed("login", failure, mend_login)],
+            Ok(user) => vec![Check::failed("login", format!("the server takes us for {user}"), fix_login)],
+            Err(failure) => vec![Check::failed("login", failure, fix_login)],
         },
     };
     let failed = checks.iter().filter(|check| check.result == Verdict::Failed).count();
@@ -103,12 +103,13 @@ pub(crate) async fn run(
 
 async fn resources(
     context: &CommandContext,
-    examination: &Examination<'_>,
+    options: &Options<'_>,
     discovered: &mut HashMap<ResourceId, Served>,
 ) -> Vec<Check> {
     let CommandContext { config, registry, api } = context;
     let is_ours = |id: &ResourceId| config.crds.iter().any(|crd| crd.id == *id);
-    let hooked = registry.webhooks.iter().filter_map(|function| Some(&function.entry.subject.as_ref()?.0));
+    let hooked =
+        registry.webhooks.iter().filter_map(|function| Some(&function.registration.subject.as_ref()?.0));
     let all =
         registry.specs().map(|spec| &spec.id).chain(config.crds.iter().map(|crd| &crd.id)).chain(hooked);
     let mut checks = Vec::new();
@@ -126,7 +127,7 @@ async fn resources(
             Ok(Discovered::Missing(why)) if is_ours(id) => Check::failed(
                 check,
                 why,
-                format!("{} crds | kubectl apply --server-side -f -", examination.program),
+                format!("{} crds | kubectl apply --server-side -f -", options.program),
             ),
             Ok(Discovered::Missing(why)) => Check::failed(
                 check,
@@ -145,19 +146,19 @@ async fn resources(
 
 async fn rights(
     context: &CommandContext,
-    examination: &Examination<'_>,
+    options: &Options<'_>,
     own_user: &str,
     discovered: &HashMap<ResourceId, Served>,
 ) -> Result<Vec<Check>, Error> {
-    let user = examination.user.unwrap_or(own_user);
+    let user = options.user.unwrap_or(own_user);
     let account = user.strip_prefix("system:serviceaccount:").and_then(|rest| rest.split_once(':'));
     // A pod's namespace is that of its account.
     let given = context.config.own_namespace.as_deref();
     let own_namespace = given
-        .or(account.filter(|_| examination.user.is_some()).map(|(namespace, _)| namespace))
+        .or(account.filter(|_| options.user.is_some()).map(|(namespace, _)| namespace))
         .unwrap_or(context.own_namespace());
     let found = permissions::needed(&context.config, &context.registry, own_namespace, discovered)?;
-    let Examination { program, flags, .. } = examination;
+    let Options { program, flags, .. } = options;
     let place = if given.is_none() { format!(" --own-namespace={own_namespace}") } else { String::new() };
     let generated = format!("{program} rbac{flags}{place}");
     let fix = match account == Some((own_namespace, &*context.registry.name.dashed())) {
@@ -165,7 +166,7 @@ async fn rights(
         false => format!("bind {user} to the roles that `{generated}` prints"),
     };
     let checks = stream::iter(&found.needed).map(async |(permission, why)| {
-        match may(context, examination.user, permission).await {
+        match may(context, options.user, permission).await {
             Ok(true) => Check::passed(permission, format!("for {why}")),
             Ok(false) => Check::failed(permission, format!("{user} may not; it is needed for {why}"), &fix),
             Err(failure) => Check::failed(

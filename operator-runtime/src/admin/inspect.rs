@@ -4,7 +4,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use operator_core::{
     object::Object,
-    plan::{DENIED, Memory, Planner, RECORD_NOT_WRITTEN, Rules, Severity, Standing, State},
+    plan::{DENIED, HandlerStatus, Memory, Planner, RECORD_NOT_WRITTEN, Rules, Severity, State},
     time::{Time, rounded},
 };
 use serde::Serialize;
@@ -15,7 +15,7 @@ use crate::{
     Error,
     client::Pages,
     clock,
-    registry::{Functions, Judgement},
+    registry::{Functions, ObjectMatcher},
 };
 
 /// More than this many are counted and not shown.
@@ -78,8 +78,8 @@ pub(crate) async fn run(context: &CommandContext, target: Option<&str>) -> Resul
         let Some(functions) = context.registry.find(&scope.id) else {
             continue;
         };
-        let visit = |object: &operator_core::raw::Wire<'_>| {
-            if !is_one && !functions.spec.concerns(object) {
+        let visit = |object: &operator_core::raw::RawObject<'_>| {
+            if !is_one && !functions.spec.is_relevant(object) {
                 return;
             }
             let inspected = inspect(functions, scope.json(object).into(), &warnings);
@@ -118,7 +118,8 @@ fn inspect(functions: &Functions, json: Arc<[u8]>, warnings: &Warnings) -> Inspe
         status_subresource: false,
         notices: &mut notices,
     };
-    let standings = planner.explain(&object, &mut Judgement::new(&functions.handlers, json, None, &object));
+    let statuses =
+        planner.explain(&object, &mut ObjectMatcher::new(&functions.handlers, json, None, &object));
     let trouble = planner.trouble(&object);
 
     let scrubber = rules.secrecy.values_of(&object);
@@ -133,8 +134,7 @@ fn inspect(functions: &Functions, json: Arc<[u8]>, warnings: &Warnings) -> Inspe
         ));
     }
     let said = warnings.get(object.uid()).map_or(&[][..], Vec::as_slice);
-    let handlers: Vec<_> =
-        standings.into_iter().map(|standing| line(standing, rules, &object, said)).collect();
+    let handlers: Vec<_> = statuses.into_iter().map(|status| line(status, rules, &object, said)).collect();
     let is_failing = |line: &Line| matches!(line.state, State::Retrying | State::Parked);
     // A refused write leaves no trace on the object.
     let refusal = said.iter().rfind(|warning| {
@@ -157,8 +157,8 @@ fn inspect(functions: &Functions, json: Arc<[u8]>, warnings: &Warnings) -> Inspe
     }
 }
 
-fn line(standing: Standing, rules: &Rules, object: &Object, said: &[Warning]) -> Line {
-    let Standing { handler, mut state, failures, mut error, next } = standing;
+fn line(status: HandlerStatus, rules: &Rules, object: &Object, said: &[Warning]) -> Line {
+    let HandlerStatus { handler, mut state, failures, mut error, next } = status;
     // For a handler that keeps no record, its condition and its events are all that there is.
     let kept =
         rules.handlers.iter().find(|known| known.key == handler).and_then(|known| known.condition.as_deref());

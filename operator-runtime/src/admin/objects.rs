@@ -2,7 +2,7 @@
 
 use operator_core::{
     object::Object,
-    raw::Wire,
+    raw::RawObject,
     resource::{ResourceId, Served},
 };
 
@@ -73,7 +73,11 @@ impl CommandContext {
     }
 
     /// Shows each object to `visit`, a page at a time.
-    pub(super) async fn each(&self, scope: &Scope, mut visit: impl FnMut(&Wire<'_>)) -> Result<(), Error> {
+    pub(super) async fn each(
+        &self,
+        scope: &Scope,
+        mut visit: impl FnMut(&RawObject<'_>),
+    ) -> Result<(), Error> {
         let mut seen = 0;
         for namespace in self.config.scopes(scope.served.namespaced) {
             let field = scope.name.as_ref().map(|name| ("fieldSelector", format!("metadata.name={name}")));
@@ -130,11 +134,11 @@ impl CommandContext {
 }
 
 impl Scope {
-    pub(super) fn json(&self, object: &Wire<'_>) -> Vec<u8> {
+    pub(super) fn json(&self, object: &RawObject<'_>) -> Vec<u8> {
         object.compact(&self.id.api_version(), &self.served.kind)
     }
 
-    pub(super) fn parse(&self, object: &Wire<'_>) -> Object {
+    pub(super) fn parse(&self, object: &RawObject<'_>) -> Object {
         Object::parse(&self.json(object))
     }
 }

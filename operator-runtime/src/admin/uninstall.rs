@@ -68,7 +68,7 @@ pub(crate) async fn run(context: &CommandContext, removal: Removal<'_>) -> Resul
     let mut changes =
         if removal.target.is_none() { remove_webhooks(context, removal.dry_run).await? } else { Vec::new() };
     for scope in scopes.iter().filter(|scope| scope.name.is_none()) {
-        let visit = |object: &operator_core::raw::Wire<'_>| {
+        let visit = |object: &operator_core::raw::RawObject<'_>| {
             if object.has_finalizer(registry.name.finalizer())
                 || (removal.records && object.strings("annotations").get(registry.name.record()).is_some())
             {

@@ -111,9 +111,9 @@ async fn dispatch<Flags: Args>(
             let program = std::env::args_os().next().unwrap_or_default();
             let flags: String =
                 commands::repeatable::<Flags>(options).iter().map(|flag| format!(" {flag}")).collect();
-            let examination =
-                doctor::Examination { user: text("as"), program: &program.to_string_lossy(), flags: &flags };
-            doctor::run(operator.config, &operator.states, environment, examination).await?
+            let options =
+                doctor::Options { user: text("as"), program: &program.to_string_lossy(), flags: &flags };
+            doctor::run(operator.config, &operator.states, environment, options).await?
         }
         Subcommand::Inspect => {
             inspect::run(&connect(operator, options, apply).await?, text("target")).await?

@@ -20,7 +20,7 @@ use tracing_subscriber::{Layer, registry::LookupSpan};
 use crate::Error;
 
 const ENDPOINTS: [&str; 2] = ["OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT"];
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 const REPLY_LIMIT: usize = 64 << 10;
 
 pub(super) struct Traces(SdkTracerProvider);
@@ -49,7 +49,7 @@ impl Traces {
 
     pub(super) async fn flush(self) {
         // It blocks, and the request that it waits for needs this runtime.
-        let _ = tokio::task::spawn_blocking(move || self.0.shutdown_with_timeout(PATIENCE)).await;
+        let _ = tokio::task::spawn_blocking(move || self.0.shutdown_with_timeout(TIMEOUT)).await;
     }
 }
 
@@ -68,6 +68,6 @@ impl HttpClient for Sender {
             let (head, body) = client.request(request.map(Full::new)).await?.into_parts();
             Ok(Response::from_parts(head, Limited::new(body, REPLY_LIMIT).collect().await?.to_bytes()))
         };
-        self.runtime.spawn(async { tokio::time::timeout(PATIENCE, exchange).await }).await??
+        self.runtime.spawn(async { tokio::time::timeout(TIMEOUT, exchange).await }).await??
     }
 }

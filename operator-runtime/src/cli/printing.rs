@@ -85,8 +85,8 @@ pub(super) fn manifests(
 
 pub(super) fn handlers(config: &Config) -> Result<(), Error> {
     let registry = Registry::new(config)?;
-    let row = |Function { entry, handler: Handler { key, filter, .. }, .. }: &Function| {
-        let resource = entry.subject.as_ref().map(|(id, _)| format!("{id}/{}", id.version));
+    let row = |Function { registration, handler: Handler { key, filter, .. }, .. }: &Function| {
+        let resource = registration.subject.as_ref().map(|(id, _)| format!("{id}/{}", id.version));
         let selectors = [("labels", &filter.labels), ("annotations", &filter.annotations)].into_iter();
         let selectors = selectors
             .filter(|(_, selector)| !selector.is_empty())
@@ -96,7 +96,7 @@ pub(super) fn handlers(config: &Config) -> Result<(), Error> {
             resource.unwrap_or_default(),
             key.to_string(),
             filters.join("; "),
-            format!("{}:{}", entry.place.1, entry.place.2),
+            format!("{}:{}", registration.place.1, registration.place.2),
         ]
     };
     let written_by_users =

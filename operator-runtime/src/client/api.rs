@@ -148,7 +148,7 @@ impl Api {
     }
 
     /// A connection went silent. Those that idle in the pool are no more to be trusted.
-    pub(crate) fn distrust_connections(&self) {
+    pub(crate) fn reset_connections(&self) {
         self.session.iter().for_each(Session::reconnect);
     }
 
@@ -156,37 +156,38 @@ impl Api {
         &self,
         verb: &'static str,
         request: Request<Body>,
-        patience: Duration,
+        time_limit: Duration,
         limit: usize,
         room: Vec<u8>,
     ) -> Result<Bytes, Failure> {
-        let reply =
-            self.within(patience, async { self.gather(self.open(request).await?, limit, room).await }).await;
+        let reply = self
+            .within(time_limit, async { self.gather(self.open(request).await?, limit, room).await })
+            .await;
         self.metrics.requested(verb, reply.as_ref().err());
         reply
     }
 
     /// Gives one of the requests above less time than it has by itself.
-    pub(crate) async fn promptly<T>(
+    pub(crate) async fn with_timeout<T>(
         &self,
         verb: &'static str,
-        patience: Duration,
+        time_limit: Duration,
         request: impl Future<Output = Result<T, Failure>>,
     ) -> Result<T, Failure> {
-        let answer = self.within(patience, async { Ok(request.await) }).await;
+        let answer = self.within(time_limit, async { Ok(request.await) }).await;
         answer.inspect_err(|silence| self.metrics.requested(verb, Some(silence)))?
     }
 
     async fn within<T>(
         &self,
-        patience: Duration,
+        time_limit: Duration,
         work: impl Future<Output = Result<T, Failure>>,
     ) -> Result<T, Failure> {
-        timeout(patience, work).await.unwrap_or_else(|_| {
-            self.distrust_connections();
+        timeout(time_limit, work).await.unwrap_or_else(|_| {
+            self.reset_connections();
             Err(Failure::new(
                 Cause::Unavailable,
-                format!("no answer within {}", operator_core::time::rounded(patience)),
+                format!("no answer within {}", operator_core::time::rounded(time_limit)),
             ))
         })
     }

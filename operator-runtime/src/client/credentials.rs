@@ -16,7 +16,7 @@ use super::auth::{self, AuthError};
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Credentials {
-    pub(crate) proof: Result<auth::Credentials, AuthError>,
+    pub(crate) auth: Result<auth::ClientAuth, AuthError>,
     pub(crate) expires: Option<SystemTime>,
     pub(crate) server: Option<String>,
     pub(crate) certificate_authority: Option<Vec<u8>>,
@@ -25,17 +25,17 @@ pub struct Credentials {
 impl Credentials {
     /// A bearer token.
     pub fn token(token: impl AsRef<str>) -> Self {
-        Self::of(auth::Credentials::bearer(token.as_ref()))
+        Self::of(auth::ClientAuth::bearer(token.as_ref()))
     }
 
     /// A client certificate and its key, both as PEM.
     pub fn certificate(certificate: impl Into<Vec<u8>>, key: impl AsRef<[u8]>) -> Self {
         let identity = Some((certificate.into(), String::from_utf8_lossy(key.as_ref()).into_owned().into()));
-        Self::of(Ok(auth::Credentials { identity, ..Default::default() }))
+        Self::of(Ok(auth::ClientAuth { identity, ..Default::default() }))
     }
 
-    fn of(proof: Result<auth::Credentials, AuthError>) -> Self {
-        Self { proof, expires: None, server: None, certificate_authority: None }
+    fn of(auth: Result<auth::ClientAuth, AuthError>) -> Self {
+        Self { auth, expires: None, server: None, certificate_authority: None }
     }
 
     /// Has the handler called again shortly before this much time has passed. Without it, the

@@ -13,12 +13,12 @@ use secrecy::{ExposeSecret, SecretString};
 use serde_json::Value;
 
 use super::{
-    auth::{AuthError, Credentials, pem},
+    auth::{AuthError, ClientAuth, pem},
     body::collect,
     transport::{Route, Transport},
 };
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 const REPLY_LIMIT: usize = 1 << 20;
 
 #[derive(Default)]
@@ -40,7 +40,7 @@ impl Oidc {
         config: &HashMap<String, String>,
         refused: bool,
         user_agent: &str,
-    ) -> Result<Credentials, AuthError> {
+    ) -> Result<ClientAuth, AuthError> {
         let get = |key: &str| config.get(key).map(String::as_str).filter(|value| !value.is_empty());
         let written = fingerprint((get("id-token"), get("refresh-token")));
         let is_new = self.taken.replace(written) != Some(written);
@@ -48,13 +48,13 @@ impl Oidc {
             self.refresh_token = get("refresh-token").map(Into::into);
         }
         let unexpired = get("id-token")
-            .map(Credentials::id_token)
+            .map(ClientAuth::id_token)
             .transpose()?
             .filter(|token| token.expires.is_none_or(|expires| expires > SystemTime::now()));
         if let Some(token) = unexpired.filter(|_| is_new || (self.refresh_token.is_none() && !refused)) {
             return Ok(token);
         }
-        let refreshed = tokio::time::timeout(PATIENCE, self.refresh(get, user_agent)).await;
+        let refreshed = tokio::time::timeout(TIMEOUT, self.refresh(get, user_agent)).await;
         let refreshed = refreshed.unwrap_or_else(|_| Err(AuthError("the issuer does not answer".into())));
         refreshed.map_err(|why| AuthError(format!("cannot refresh the OIDC id-token: {why}")))
     }
@@ -63,7 +63,7 @@ impl Oidc {
         &mut self,
         get: impl Fn(&str) -> Option<&'a str>,
         user_agent: &str,
-    ) -> Result<Credentials, AuthError> {
+    ) -> Result<ClientAuth, AuthError> {
         let missing = |key: &str| AuthError(format!("the auth-provider has no {key}; log in again"));
         let need = |key: &str| get(key).ok_or_else(|| missing(key));
         let refresh_token =
@@ -105,7 +105,7 @@ impl Oidc {
         if let Some(rotated) = reply["refresh_token"].as_str() {
             self.refresh_token = Some(rotated.into());
         }
-        Credentials::id_token(
+        ClientAuth::id_token(
             reply["id_token"].as_str().ok_or_else(|| AuthError("the issuer returned no id_token".into()))?,
         )
     }

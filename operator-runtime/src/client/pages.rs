@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use operator_core::{
     failure::{Cause, Failure},
-    raw::{Page, Wire},
+    raw::{Page, RawObject},
 };
 
 use super::{Api, garbled};
@@ -55,7 +55,7 @@ impl Pages {
         Ok(None)
     }
 
-    pub(crate) fn read<'a>(&mut self, body: &'a [u8]) -> Result<Vec<Wire<'a>>, Failure> {
+    pub(crate) fn read<'a>(&mut self, body: &'a [u8]) -> Result<Vec<RawObject<'a>>, Failure> {
         let Page { metadata, items } = Page::parse(body).ok_or_else(garbled)?;
         if let Some(each) = body.len().checked_div(items.len()) {
             self.size = (PAGE_BYTES / each.max(1)).clamp(2, LARGEST_PAGE);

@@ -8,16 +8,16 @@ use tokio::{
     process::Command,
 };
 
-use super::auth::{AuthError, Credentials, Located, exec};
+use super::auth::{AuthError, ClientAuth, Located, exec};
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 const OUTPUT_LIMIT: u64 = 1 << 20;
 
 pub(super) async fn run(
     config: &ExecConfig,
     located: &Located,
     earlier: Option<&str>,
-) -> Result<Credentials, AuthError> {
+) -> Result<ClientAuth, AuthError> {
     let command =
         config.command.as_deref().ok_or_else(|| AuthError("the exec plugin has no command".into()))?;
     let refuse =
@@ -46,9 +46,9 @@ pub(super) async fn run(
     let pipes = (child.stdout.take(), child.stderr.take());
     let finish =
         async { tokio::join!(child.wait(), read(pipes.0, &mut stdout), read(pipes.1, &mut stderr)).0 };
-    let ended = tokio::time::timeout(PATIENCE, finish).await;
+    let ended = tokio::time::timeout(TIMEOUT, finish).await;
     let why = match ended {
-        Err(_) => format!("it gave no answer within {}s", PATIENCE.as_secs()),
+        Err(_) => format!("it gave no answer within {}s", TIMEOUT.as_secs()),
         Ok(Err(error)) => error.to_string(),
         Ok(Ok(status)) if !status.success() => status.to_string(),
         Ok(Ok(_)) => match exec::credentials(&stdout) {

@@ -23,7 +23,7 @@ pub(crate) trait CredentialSource: Send + Sync {
     fn credentials(&self) -> BoxFuture<'_, Result<Credentials, AuthError>>;
 }
 
-pub(super) struct Grant {
+pub(super) struct Access {
     pub(super) route: Route,
     pub(super) authorization: Option<HeaderValue>,
     pub(super) expires: Option<SystemTime>,
@@ -64,23 +64,23 @@ impl Provider {
     }
 
     /// `refused` says that the server has turned down the last ones.
-    pub(super) async fn grant(&mut self, refused: bool) -> Result<Grant, AuthError> {
+    pub(super) async fn access(&mut self, refused: bool) -> Result<Access, AuthError> {
         if let (Ok(known), Ok(reread)) = (&mut self.located, self.environment.locate())
             && reread.cluster.server == known.cluster.server
         {
             *known = reread;
         }
-        let grant = match &self.login {
+        let access = match &self.login {
             Some(login) => match login.credentials().await {
                 Ok(credentials) => self.supplied(credentials),
                 Err(why) => Err(why),
             },
             None => self.configured(self.located.clone()?, refused).await,
         };
-        grant.map_err(|why| AuthError(format!("{}: {why}", self.origin())))
+        access.map_err(|why| AuthError(format!("{}: {why}", self.origin())))
     }
 
-    async fn configured(&mut self, located: Located, refused: bool) -> Result<Grant, AuthError> {
+    async fn configured(&mut self, located: Located, refused: bool) -> Result<Access, AuthError> {
         let source = located.source()?;
         let from_files = matches!(source, Source::Static(_));
         let earlier = self
@@ -93,10 +93,10 @@ impl Provider {
             Source::Oidc(config) => self.oidc.credentials(config, refused, &self.user_agent).await?,
         };
         self.last_authorization.clone_from(&credentials.authorization);
-        Ok(Grant { from_files, ..self.assemble(&located, located.certificate_authority()?, credentials)? })
+        Ok(Access { from_files, ..self.assemble(&located, located.certificate_authority()?, credentials)? })
     }
 
-    fn supplied(&self, supplied: Credentials) -> Result<Grant, AuthError> {
+    fn supplied(&self, supplied: Credentials) -> Result<Access, AuthError> {
         let located = match supplied.server {
             Some(server) => Located {
                 origin: String::new(),
@@ -114,15 +114,15 @@ impl Provider {
             .certificate_authority
             .map_or_else(|| located.certificate_authority(), |pem| Ok(Some(pem)))?;
         let located = Located { user: Ok(Default::default()), ..located };
-        self.assemble(&located, authority, auth::Credentials { expires: supplied.expires, ..supplied.proof? })
+        self.assemble(&located, authority, auth::ClientAuth { expires: supplied.expires, ..supplied.auth? })
     }
 
     fn assemble(
         &self,
         located: &Located,
         authority: Option<Vec<u8>>,
-        credentials: auth::Credentials,
-    ) -> Result<Grant, AuthError> {
+        credentials: auth::ClientAuth,
+    ) -> Result<Access, AuthError> {
         let authorization = credentials
             .authorization
             .as_ref()
@@ -138,6 +138,6 @@ impl Provider {
             credentials.identity,
             &self.user_agent,
         );
-        Ok(Grant { route, authorization, expires: credentials.expires, from_files: false })
+        Ok(Access { route, authorization, expires: credentials.expires, from_files: false })
     }
 }

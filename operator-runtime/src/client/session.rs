@@ -36,7 +36,7 @@ const LEAST_LIFE: Duration = Duration::from_secs(1);
 const EARLIEST_RENEWAL: Duration = Duration::from_secs(300);
 
 /// One set of credentials and the connections made with it.
-struct Generation {
+struct Active {
     transport: Arc<Transport>,
     authorization: Option<HeaderValue>,
     /// By the wall clock, which keeps counting while a laptop sleeps.
@@ -55,7 +55,7 @@ struct Renewer {
 
 #[derive(Clone)]
 pub(crate) struct Session {
-    current: Arc<RwLock<Arc<Generation>>>,
+    current: Arc<RwLock<Arc<Active>>>,
     renewer: Arc<Mutex<Renewer>>,
     namespace: Arc<str>,
     /// Where the server and the credentials were found.
@@ -70,7 +70,7 @@ impl Session {
         // With two providers compiled in, rustls panics unless one is chosen. An earlier choice stands.
         let _ = tls_provider().install_default();
         let batcher = Arc::default();
-        let first = Generation::obtain(&mut provider, None, false, &batcher)
+        let first = Active::obtain(&mut provider, None, false, &batcher)
             .await
             .map_err(|why| Error::Credentials(why.0))?;
         let (namespace, origin) = (provider.namespace().into(), provider.origin().into());
@@ -109,15 +109,15 @@ impl Session {
     }
 
     pub(crate) async fn send(&self, request: Request<Body>) -> Result<Response<ReplyBody>, Failure> {
-        let generation = self.usable().await;
+        let active = self.usable().await;
         let (head, body) = request.into_parts();
         let replay = body.try_clone().map(|body| Request::from_parts(head.clone(), body));
-        let mut sent = generation.send(Request::from_parts(head, body)).await;
+        let mut sent = active.send(Request::from_parts(head, body)).await;
         let refused = sent
             .as_ref()
             .map_or_else(|error| error.is_tls, |response| response.status() == StatusCode::UNAUTHORIZED);
         if refused {
-            match (self.renew(generation, true).await, replay) {
+            match (self.renew(active, true).await, replay) {
                 (Ok(Some(renewed)), Some(replay)) => sent = renewed.send(replay).await,
                 (Err(why), _) if sent.is_ok() => return Err(Failure::new(Cause::Expired, why.0)),
                 _ => {}
@@ -136,24 +136,24 @@ impl Session {
         })
     }
 
-    async fn usable(&self) -> Arc<Generation> {
-        let generation = self.current.read().clone();
+    async fn usable(&self) -> Arc<Active> {
+        let active = self.current.read().clone();
         let is_past = |time: Option<SystemTime>| time.is_some_and(|time| time <= SystemTime::now());
-        if is_past(generation.expires) {
+        if is_past(active.expires) {
             // If that fails, the server has the last word: our clock may be wrong.
-            return self.renew(generation.clone(), false).await.ok().flatten().unwrap_or(generation);
+            return self.renew(active.clone(), false).await.ok().flatten().unwrap_or(active);
         }
-        if is_past(generation.renew_at)
+        if is_past(active.renew_at)
             && let Ok(mut renewer) = self.renewer.clone().try_lock_owned()
         {
-            let (session, old) = (self.clone(), generation.clone());
+            let (session, old) = (self.clone(), active.clone());
             tokio::spawn(async move { session.renew_with(&mut renewer, &old, false).await });
         }
-        generation
+        active
     }
 
     /// What succeeds `old`; `None` if it is too soon to ask again.
-    async fn renew(&self, old: Arc<Generation>, refused: bool) -> Result<Option<Arc<Generation>>, AuthError> {
+    async fn renew(&self, old: Arc<Active>, refused: bool) -> Result<Option<Arc<Active>>, AuthError> {
         let session = self.clone();
         // In a task of its own, so that a caller who gives up does not cut it short for the others.
         let renewal = tokio::spawn(async move {
@@ -165,9 +165,9 @@ impl Session {
     async fn renew_with(
         &self,
         renewer: &mut Renewer,
-        old: &Arc<Generation>,
+        old: &Arc<Active>,
         refused: bool,
-    ) -> Result<Option<Arc<Generation>>, AuthError> {
+    ) -> Result<Option<Arc<Active>>, AuthError> {
         let current = self.current.read().clone();
         if !Arc::ptr_eq(&current, old) {
             return Ok(Some(current));
@@ -185,14 +185,14 @@ impl Session {
             return failed_before.map_or(Ok(None), Err);
         }
         let renewed =
-            Generation::obtain(&mut renewer.provider, Some(old), refused, &self.batcher).await.map(Arc::new);
+            Active::obtain(&mut renewer.provider, Some(old), refused, &self.batcher).await.map(Arc::new);
         self.logins[usize::from(renewed.is_err())].fetch_add(1, Ordering::Relaxed);
         renewer.futile = renewer.futile.saturating_add(1);
         renewer.last = Some((Instant::now(), renewed.as_ref().err().cloned()));
         match &renewed {
-            Ok(generation) => {
+            Ok(active) => {
                 tracing::debug!("renewed the credentials");
-                *self.current.write() = generation.clone();
+                *self.current.write() = active.clone();
             }
             Err(why) if failed_before.as_ref() != Some(why) => {
                 tracing::warn!("cannot renew the credentials: {why}")
@@ -203,32 +203,32 @@ impl Session {
     }
 }
 
-impl Generation {
+impl Active {
     async fn obtain(
         provider: &mut Provider,
         old: Option<&Self>,
         refused: bool,
         batcher: &Arc<Batcher>,
     ) -> Result<Self, AuthError> {
-        let grant = provider.grant(refused).await?;
-        let transport = match old.filter(|old| old.transport.route == grant.route) {
+        let access = provider.access(refused).await?;
+        let transport = match old.filter(|old| old.transport.route == access.route) {
             Some(old) => old.transport.clone(),
             None => Arc::new(
-                Transport::new(grant.route, batcher)
+                Transport::new(access.route, batcher)
                     .map_err(|why| AuthError(format!("{}: {why}", provider.origin())))?,
             ),
         };
         let now = SystemTime::now();
         // What has expired on arrival says more about a clock than about the token.
-        let life = grant
+        let life = access
             .expires
             .map(|expires| expires.duration_since(now).map_or(REREAD, |life| life.max(LEAST_LIFE)));
         let renew_in =
-            life.map(|life| life - (life / 5).min(EARLIEST_RENEWAL)).or(grant.from_files.then_some(REREAD));
+            life.map(|life| life - (life / 5).min(EARLIEST_RENEWAL)).or(access.from_files.then_some(REREAD));
         let [renew_at, expires] = [renew_in, life].map(|span| now.checked_add(span?));
         Ok(Self {
             transport,
-            authorization: grant.authorization,
+            authorization: access.authorization,
             renew_at,
             expires,
             proven: AtomicBool::new(false),

@@ -17,12 +17,12 @@ use crate::{
     client::Api,
     config::Config,
     health::Health,
-    ownership::Tenure,
+    ownership::Ownership,
     store::{AnyIndex, Queue, ResourceIndex},
 };
 
 pub(crate) use self::{
-    recorder::Poster,
+    recorder::EventRecorder,
     resource::{Resource, ResourceSpec},
 };
 
@@ -36,8 +36,8 @@ pub(crate) struct Cluster {
     pub(crate) resources: Vec<Resource>,
     pub(crate) indexes: Indexes,
     pub(crate) queue: Queue,
-    pub(crate) poster: Arc<Poster>,
-    pub(crate) tenure: Tenure,
+    pub(crate) recorder: Arc<EventRecorder>,
+    pub(crate) ownership: Ownership,
     pub(crate) health: Arc<Health>,
     /// Our user name, once the server has told us.
     pub(crate) known_as: watch::Sender<Option<String>>,
@@ -58,8 +58,8 @@ impl Cluster {
     ) -> Self {
         Self {
             queue: Queue::default(),
-            poster: Arc::new(Poster::new(config.events)),
-            tenure: Tenure::new(config.election),
+            recorder: Arc::new(EventRecorder::new(config.events)),
+            ownership: Ownership::new(config.election),
             known_as: Default::default(),
             stopping: CancellationToken::new(),
             kopf_noticed: AtomicBool::new(false),
@@ -87,6 +87,6 @@ impl Cluster {
     }
 
     pub(crate) fn have_synced(&self, resources: &[ResourceIndex]) -> bool {
-        resources.iter().all(|index| self.resources[*index].is_complete())
+        resources.iter().all(|index| self.resources[*index].has_synced())
     }
 }

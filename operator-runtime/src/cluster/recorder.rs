@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use operator_core::{
-    events::{Ledger, Note, Post},
+    events::{Correlator, Note, Post},
     failure::{Cause, Failure},
 };
 use parking_lot::Mutex;
@@ -16,19 +16,19 @@ use crate::{
     clock,
 };
 
-pub(crate) struct Poster {
+pub(crate) struct EventRecorder {
     pub(crate) policy: EventPolicy,
-    ledger: Mutex<Ledger>,
+    correlator: Mutex<Correlator>,
     arrived: Notify,
     dropped: AtomicU64,
     busy: AtomicBool,
 }
 
-impl Poster {
+impl EventRecorder {
     pub(crate) fn new(policy: EventPolicy) -> Self {
         Self {
             policy,
-            ledger: Mutex::default(),
+            correlator: Mutex::default(),
             arrived: Notify::new(),
             dropped: AtomicU64::new(0),
             busy: AtomicBool::new(false),
@@ -39,8 +39,8 @@ impl Poster {
         if self.policy == EventPolicy::None {
             return;
         }
-        let mut ledger = self.ledger.lock();
-        if ledger.add(note, clock::now()) {
+        let mut correlator = self.correlator.lock();
+        if correlator.add(note, clock::now()) {
             self.busy.store(true, Ordering::SeqCst);
             self.arrived.notify_one();
         } else if self.dropped.fetch_add(1, Ordering::Relaxed) == 0 {
@@ -66,8 +66,8 @@ impl Poster {
         loop {
             let closed = closing.is_cancelled();
             let next = {
-                let mut ledger = self.ledger.lock();
-                ledger
+                let mut correlator = self.correlator.lock();
+                correlator
                     .next(operator, clock::now(), closed)
                     .inspect_err(|_| self.busy.store(false, Ordering::SeqCst))
             };

@@ -4,7 +4,7 @@ use std::{ops::Deref, sync::Arc};
 
 use operator_core::{
     plan::{Filter, Kind, Rules},
-    raw::Wire,
+    raw::RawObject,
     resource::{ResourceId, Served},
     selector::Selector,
 };
@@ -12,9 +12,9 @@ use parking_lot::RwLock;
 
 use crate::{
     client::{Api, Discovered, discover},
-    clock::Stamp,
-    ownership::Tenure,
-    store::{Duties, ResourceIndex, Store},
+    clock::LocalSeq,
+    ownership::Ownership,
+    store::{ResourceIndex, Store, StoreOptions},
 };
 
 /// What the handlers need of a resource. It is the same in any cluster.
@@ -42,7 +42,7 @@ pub(crate) struct Resource {
     pub(crate) store: Store,
     served: RwLock<Option<Arc<Served>>>,
     /// When it was last listed in every namespace, or found not to be installed.
-    listed: RwLock<Option<Stamp>>,
+    listed: RwLock<Option<LocalSeq>>,
 }
 
 impl Deref for Resource {
@@ -77,20 +77,20 @@ impl ResourceSpec {
     }
 
     /// Whether a replica that takes over must list it afresh, to see all that the last holder wrote.
-    pub(crate) fn follows_terms(&self) -> bool {
+    pub(crate) fn relists_on_takeover(&self) -> bool {
         self.is_handled() || self.child_label.is_some()
     }
 
     /// Whether this replica needs an object, given its shard and that of its parent.
-    pub(crate) fn is_needed(&self, tenure: &Tenure, uid: &str, parent_uid: Option<&str>) -> bool {
+    pub(crate) fn is_needed(&self, ownership: &Ownership, uid: &str, parent_uid: Option<&str>) -> bool {
         self.cached
             || !self.index_filters.is_empty()
-            || (self.is_handled() && tenure.covers(uid))
-            || parent_uid.is_some_and(|parent| tenure.covers(parent))
+            || (self.is_handled() && ownership.covers(uid))
+            || parent_uid.is_some_and(|parent| ownership.covers(parent))
     }
 
     /// Whether an object is worth its memory, by its labels and annotations.
-    pub(crate) fn concerns(&self, object: &Wire<'_>) -> bool {
+    pub(crate) fn is_relevant(&self, object: &RawObject<'_>) -> bool {
         if self.cached
             || self.filters().any(|filter| filter.labels.is_empty() && filter.annotations.is_empty())
         {
@@ -112,7 +112,7 @@ impl Resource {
     pub(crate) fn new(spec: ResourceSpec) -> Self {
         let selector = spec.server_selector();
         let events = spec.has_handler(|kind| matches!(kind, Kind::Event));
-        let store = Store::new(spec.index, Duties { events, filtered: !selector.is_empty() });
+        let store = Store::new(spec.index, StoreOptions { events, filtered: !selector.is_empty() });
         Self { spec, selector, store, served: RwLock::default(), listed: RwLock::default() }
     }
 
@@ -121,7 +121,7 @@ impl Resource {
     }
 
     /// An object as the store keeps it.
-    pub(crate) fn compact(&self, object: &Wire<'_>) -> Vec<u8> {
+    pub(crate) fn compact(&self, object: &RawObject<'_>) -> Vec<u8> {
         match &*self.served.read() {
             Some(served) => object.compact(&served.api_version, &served.kind),
             None => object.compact(&self.id.api_version(), ""),
@@ -138,16 +138,16 @@ impl Resource {
     }
 
     /// Whether it has been listed, or is known not to be installed.
-    pub(crate) fn is_complete(&self) -> bool {
+    pub(crate) fn has_synced(&self) -> bool {
         self.listed.read().is_some()
     }
 
-    pub(crate) fn is_listed_since(&self, stamp: Stamp) -> bool {
-        *self.listed.read() > Some(stamp)
+    pub(crate) fn is_listed_since(&self, seq: LocalSeq) -> bool {
+        *self.listed.read() > Some(seq)
     }
 
     /// Returns when it was listed before.
-    pub(crate) fn mark_listed(&self, asked: Stamp) -> Option<Stamp> {
+    pub(crate) fn mark_listed(&self, asked: LocalSeq) -> Option<LocalSeq> {
         self.listed.write().replace(asked)
     }
 

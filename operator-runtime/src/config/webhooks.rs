@@ -50,7 +50,7 @@ impl Flags {
 
 /// The way from the API server to us.
 #[derive(Clone)]
-pub(crate) enum Reach {
+pub(crate) enum Endpoint {
     Url { base: String, host: String, port: u16 },
     Service { namespace: String, name: String, port: u16 },
 }
@@ -73,21 +73,21 @@ impl Settings {
         lifetime.ok_or_else(|| Error::setup("--webhook-cert-lifetime must be from 20 seconds to 10 years"))
     }
 
-    pub(crate) fn reach(&self, operator: &str, own_namespace: &str) -> Result<Reach, Error> {
+    pub(crate) fn endpoint(&self, operator: &str, own_namespace: &str) -> Result<Endpoint, Error> {
         let Some(url) = &self.webhook_url else { return self.service(operator, own_namespace) };
         let uri = url.parse::<Uri>().ok().filter(|uri| {
             uri.scheme_str() == Some("https") && uri.path() == "/" && !url.contains(['?', '#', '@'])
         });
-        let reach = uri.and_then(|uri| {
+        let endpoint = uri.and_then(|uri| {
             let (host, port) = (uri.host()?.trim_matches(['[', ']']).into(), uri.port_u16().unwrap_or(443));
-            Some(Reach::Url { base: url.trim_end_matches('/').into(), host, port })
+            Some(Endpoint::Url { base: url.trim_end_matches('/').into(), host, port })
         });
-        reach.ok_or_else(|| {
+        endpoint.ok_or_else(|| {
             Error::setup("--webhook-url must be https://, a host and a port, like https://127.0.0.1:9443")
         })
     }
 
-    pub(crate) fn service(&self, operator: &str, own_namespace: &str) -> Result<Reach, Error> {
+    pub(crate) fn service(&self, operator: &str, own_namespace: &str) -> Result<Endpoint, Error> {
         let given = self.webhook_service.clone().unwrap_or_else(|| operator.replace('.', "-"));
         let (namespace, name) = given.split_once('/').unwrap_or((own_namespace, &given));
         if !is_dns_label(namespace) || !is_dns_label(name) {
@@ -95,7 +95,7 @@ impl Settings {
                 "{given:?} does not name a Service; write --webhook-service NAME or NAMESPACE/NAME"
             )));
         }
-        Ok(Reach::Service { namespace: namespace.into(), name: name.into(), port: 443 })
+        Ok(Endpoint::Service { namespace: namespace.into(), name: name.into(), port: 443 })
     }
 
     /// For a printed CRD. Until an operator fills it in, conversion fails instead of dropping fields.
@@ -109,7 +109,7 @@ impl Settings {
     }
 }
 
-impl Reach {
+impl Endpoint {
     /// The name of the webhook configurations. The same URL gives the same name, so that the next
     /// local run takes over what a crash left behind.
     pub(crate) fn configuration(&self, operator: &str) -> String {

@@ -7,8 +7,8 @@ use tokio::time::{sleep, timeout};
 use crate::{
     clock,
     cluster::Cluster,
-    ownership::Term,
-    store::{Lane, SlotState},
+    ownership::HeldLease,
+    store::{EntryState, Priority},
 };
 
 /// How long a drain waits for writes that have failed and are being retried.
@@ -16,10 +16,10 @@ const LAST_WRITES: Duration = Duration::from_secs(5);
 const DRAIN_POLL: Duration = Duration::from_millis(25);
 
 /// Returns when the term is over and nothing runs in it. Says whether it was drained, rather than lost.
-pub(super) async fn hold(cluster: &Cluster, term: &Arc<Term>) -> bool {
+pub(super) async fn hold(cluster: &Cluster, lease: &Arc<HeldLease>) -> bool {
     let drained = async {
-        term.stopping.cancelled().await;
-        if timeout(cluster.config.grace_period, drain(cluster, term)).await.is_err() {
+        lease.stopping.cancelled().await;
+        if timeout(cluster.config.grace_period, drain(cluster, lease)).await.is_err() {
             tracing::warn!(
                 "cancelling the handlers that still run; they run again after a restart or on another replica"
             );
@@ -27,38 +27,43 @@ pub(super) async fn hold(cluster: &Cluster, term: &Arc<Term>) -> bool {
     };
     let was_drained = tokio::select! {
         biased;
-        () = term.lapsed() => false,
-        () = drained => term.is_held(),
+        () = lease.lapsed() => false,
+        () = drained => lease.is_held(),
     };
-    term.halt();
-    term.join_daemons().await;
-    until_no_slot(cluster, term, SlotState::is_running).await;
+    lease.halt();
+    lease.join_daemons().await;
+    until_idle(cluster, lease, EntryState::is_running).await;
     // At shutdown, clean-up handlers may still read the caches.
     if !cluster.stopping.is_cancelled() {
-        for watched in &cluster.resources {
-            let is_needed = |uid: &str, parent: Option<&str>| watched.is_needed(&cluster.tenure, uid, parent);
-            watched.store.release(is_needed).iter().for_each(|slot| cluster.queue.wake(slot, Lane::Live));
+        for resource in &cluster.resources {
+            let is_needed =
+                |uid: &str, parent: Option<&str>| resource.is_needed(&cluster.ownership, uid, parent);
+            resource
+                .store
+                .release(is_needed)
+                .iter()
+                .for_each(|entry| cluster.queue.wake(entry, Priority::Live));
         }
     }
     was_drained
 }
 
 /// Lets running handlers end and their outcomes land.
-async fn drain(cluster: &Cluster, term: &Arc<Term>) {
-    term.join_daemons().await;
+async fn drain(cluster: &Cluster, lease: &Arc<HeldLease>) {
+    lease.join_daemons().await;
     // An object that keeps changing is always running or queued, so the rest has a limit of its own.
-    until_no_slot(cluster, term, SlotState::is_running).await;
+    until_idle(cluster, lease, EntryState::is_running).await;
     let limit = clock::now() + LAST_WRITES;
     let _ = timeout(
         LAST_WRITES,
-        until_no_slot(cluster, term, |slot| slot.is_running() || slot.writes_before(limit)),
+        until_idle(cluster, lease, |entry| entry.is_running() || entry.writes_before(limit)),
     )
     .await;
 }
 
-async fn until_no_slot(cluster: &Cluster, term: &Arc<Term>, is_busy: impl Fn(&SlotState) -> bool) {
+async fn until_idle(cluster: &Cluster, lease: &Arc<HeldLease>, is_busy: impl Fn(&EntryState) -> bool) {
     let handled = || cluster.resources.iter().filter(|resource| resource.is_handled());
-    while handled().any(|resource| resource.store.any(|slot| slot.is_in(term) && is_busy(slot))) {
+    while handled().any(|resource| resource.store.any(|entry| entry.is_in(lease) && is_busy(entry))) {
         sleep(DRAIN_POLL).await;
     }
 }

@@ -23,16 +23,16 @@ use crate::{
     cluster::Cluster,
     error::broken,
     health::{LEASES, WatchHealth},
-    ownership::Term,
+    ownership::HeldLease,
 };
 
 /// Holds terms until the cluster has stopped and they are drained. `begun` is told after the first try.
 pub(crate) async fn run(cluster: Arc<Cluster>, begun: oneshot::Sender<()>) -> Result<(), Error> {
-    let Some(mode) = cluster.tenure.mode else {
-        let term = Term::new(&cluster.stopping, 0, None);
-        cluster.tenure.begin(std::slice::from_ref(&term));
+    let Some(mode) = cluster.ownership.mode else {
+        let lease = HeldLease::new(&cluster.stopping, 0, None);
+        cluster.ownership.begin(std::slice::from_ref(&lease));
         drop(begun);
-        drain::hold(&cluster, &term).await;
+        drain::hold(&cluster, &lease).await;
         return Ok(());
     };
     let mut elector = Elector::new(cluster, mode);
@@ -53,7 +53,7 @@ struct Elector {
     collection: String,
     health: WatchHealth,
     /// Each term's task, which returns its shard and whether it was drained.
-    terms: JoinSet<(u32, bool)>,
+    leases: JoinSet<(u32, bool)>,
     /// When each of our Leases is next renewed.
     renewals: HashMap<String, Time>,
     /// A Lease of ours lacks the label, so the selector would hide it.
@@ -90,7 +90,7 @@ impl Elector {
             cluster,
             mode,
             timing,
-            terms: JoinSet::new(),
+            leases: JoinSet::new(),
             renewals: HashMap::new(),
             unlabelled: false,
             failure: None,
@@ -104,14 +104,14 @@ impl Elector {
     async fn pause(&mut self) {
         let now = clock::now();
         let renewal = self.renewals.values().copied().filter(|time| *time > now).min();
-        let next = [Some(now + self.timing.look_period()), self.election.next_expiry(now), renewal]
+        let next = [Some(now + self.timing.poll_period()), self.election.next_expiry(now), renewal]
             .into_iter()
             .flatten()
             .min();
         tokio::select! {
             () = clock::sleep_until(next) => {}
             () = self.cluster.stopping.cancelled(), if !self.leaving => {}
-            Some(ended) = self.terms.join_next() => self.end(ended),
+            Some(ended) = self.leases.join_next() => self.end(ended),
         }
     }
 
@@ -122,7 +122,7 @@ impl Elector {
             Err(panic) => return self.panic = Some(panic),
         };
         let name = self.election.name_of(shard);
-        self.cluster.tenure.end(shard);
+        self.cluster.ownership.end(shard);
         self.renewals.remove(&name);
         if was_drained {
             tracing::info!("handing over the Lease {name}");
@@ -136,25 +136,25 @@ impl Elector {
     }
 
     async fn round(&mut self) -> Result<(), Error> {
-        while let Some(ended) = self.terms.try_join_next() {
+        while let Some(ended) = self.leases.try_join_next() {
             self.end(ended);
         }
         self.panic.take().map_or(Ok(()), |panic| Err(broken(&panic)))?;
         let begins_to_leave = !self.leaving && self.cluster.stopping.is_cancelled();
         self.leaving |= begins_to_leave;
-        let looked = self.look().await;
+        let listed_leases = self.list_leases().await;
         self.renew().await;
         if begins_to_leave && self.renewals.remove(&self.election.membership()).is_some() {
             // First, so that the others raise their share and take each shard as it is released.
             self.delete(&self.election.membership(), json!({})).await;
         }
-        if looked && !self.leaving {
+        if listed_leases && !self.leaving {
             self.rebalance().await?;
         }
         self.release().await;
-        self.has_left = self.leaving && self.terms.is_empty();
+        self.has_left = self.leaving && self.leases.is_empty();
         match self.failure.take() {
-            Some(failure) => self.health.failing(&failure, self.timing.look_period()),
+            Some(failure) => self.health.failing(&failure, self.timing.poll_period()),
             None => {
                 self.health.connected();
                 self.health.working();
@@ -164,15 +164,15 @@ impl Elector {
     }
 
     /// A request must leave time for another before the deadline.
-    fn patience(&self) -> Duration {
+    fn time_limit(&self) -> Duration {
         self.timing.renew_deadline() / 3
     }
 
-    async fn look(&mut self) -> bool {
+    async fn list_leases(&mut self) -> bool {
         let (api, operator) = (&self.cluster.api, &self.cluster.name);
         let selector = if self.unlabelled { String::new() } else { lease::selector(operator) };
         let path = format!("{}?labelSelector={selector}", self.collection);
-        let listed = api.promptly("list", self.patience(), api.list_as::<Value>(&path)).await;
+        let listed = api.with_timeout("list", self.time_limit(), api.list_as::<Value>(&path)).await;
         match listed.and_then(|mut list| {
             list.get_mut("items").and_then(Value::as_array_mut).map(std::mem::take).ok_or_else(garbled)
         }) {
@@ -186,24 +186,25 @@ impl Elector {
             }
         }
         self.cluster
-            .tenure
-            .terms()
+            .ownership
+            .leases()
             .iter()
-            .filter(|term| !self.election.names_us(term.shard))
-            .for_each(|term| term.halt());
+            .filter(|lease| !self.election.names_us(lease.shard))
+            .for_each(|lease| lease.halt());
         true
     }
 
     /// Returns which of the writes landed.
     async fn send(&mut self, writes: Vec<LeaseWrite>) -> Vec<bool> {
-        let (api, patience, collection) = (&self.cluster.api, self.patience(), &self.collection);
+        let (api, time_limit, collection) = (&self.cluster.api, self.time_limit(), &self.collection);
         let send = |LeaseWrite { name, creates, body }| async move {
             let (verb, path) = if creates {
                 (Verb::Create, collection.clone())
             } else {
                 (Verb::Merge, format!("{collection}/{name}"))
             };
-            let reply = api.promptly(verb.word(), patience, api.write_at_once(verb, &path, &body)).await?;
+            let reply =
+                api.with_timeout(verb.word(), time_limit, api.write_at_once(verb, &path, &body)).await?;
             serde_json::from_slice::<Value>(&reply).map_err(|_| garbled())
         };
         let replies = join_all(writes.into_iter().map(send)).await;
@@ -241,21 +242,22 @@ impl Elector {
     }
 
     async fn renew(&mut self) {
-        let mut terms = self.cluster.tenure.terms();
-        terms.retain(|term| term.is_held() && self.is_due(&self.election.name_of(term.shard)));
-        let untils = self.claim(terms.iter().map(|term| self.election.name_of(term.shard)).collect()).await;
-        terms
+        let mut leases = self.cluster.ownership.leases();
+        leases.retain(|lease| lease.is_held() && self.is_due(&self.election.name_of(lease.shard)));
+        let untils =
+            self.claim(leases.iter().map(|lease| self.election.name_of(lease.shard)).collect()).await;
+        leases
             .iter()
             .zip(untils)
-            .for_each(|(term, until)| until.into_iter().for_each(|until| term.extend(until)));
+            .for_each(|(lease, until)| until.into_iter().for_each(|until| lease.extend(until)));
     }
 
     async fn rebalance(&mut self) -> Result<(), Error> {
-        let terms = self.cluster.tenure.terms();
+        let leases = self.cluster.ownership.leases();
         match self.election.rival(clock::now()) {
-            Some((rival, true)) if terms.is_empty() => return Err(self.refusal(rival)),
+            Some((rival, true)) if leases.is_empty() => return Err(self.refusal(rival)),
             // Those who were there first go on, and a leftover from a crash runs out.
-            Some(_) if terms.is_empty() => return Ok(()),
+            Some(_) if leases.is_empty() => return Ok(()),
             _ => {}
         }
         if self.mode != Mode::Leader {
@@ -267,14 +269,14 @@ impl Elector {
             }
         }
         let shards = |stopping: bool| -> Vec<_> {
-            terms
+            leases
                 .iter()
-                .filter(|term| term.stopping.is_cancelled() == stopping)
-                .map(|term| term.shard)
+                .filter(|lease| lease.stopping.is_cancelled() == stopping)
+                .map(|lease| lease.shard)
                 .collect()
         };
         let Moves { take, give } = self.election.moves(&shards(false), &shards(true), clock::now());
-        terms.iter().filter(|term| give.contains(&term.shard)).for_each(|term| term.stopping.cancel());
+        leases.iter().filter(|lease| give.contains(&lease.shard)).for_each(|lease| lease.stopping.cancel());
         if !take.is_empty() && self.election.rival(clock::now()).is_none() {
             self.take(take).await;
         }
@@ -294,7 +296,7 @@ impl Elector {
         let untils = self.claim(shards.iter().map(|shard| self.election.name_of(*shard)).collect()).await;
         // Of two rivals that claim at once, at least one sees the other in a list made afterwards.
         if untils.iter().all(Option::is_none)
-            || !self.look().await
+            || !self.list_leases().await
             || self.election.rival(clock::now()).is_some()
         {
             return;
@@ -303,28 +305,29 @@ impl Elector {
             .into_iter()
             .zip(untils)
             .filter(|(shard, until)| until.is_some() && self.election.names_us(*shard));
-        let terms: Vec<_> =
-            claimed.map(|(shard, until)| Term::new(&self.cluster.stopping, shard, until)).collect();
-        self.cluster.tenure.begin(&terms);
+        let leases: Vec<_> =
+            claimed.map(|(shard, until)| HeldLease::new(&self.cluster.stopping, shard, until)).collect();
+        self.cluster.ownership.begin(&leases);
         self.waiting_for.clear();
-        for term in terms {
-            tracing::info!("took the Lease {}", self.election.name_of(term.shard));
+        for lease in leases {
+            tracing::info!("took the Lease {}", self.election.name_of(lease.shard));
             let cluster = self.cluster.clone();
-            self.terms.spawn(async move { (term.shard, drain::hold(&cluster, &term).await) });
+            self.leases.spawn(async move { (lease.shard, drain::hold(&cluster, &lease).await) });
         }
     }
 
     /// Frees the Leases that name us and have no term. One that cannot be freed runs out.
     async fn release(&mut self) {
-        let terms = self.cluster.tenure.terms();
-        let idle = (0..self.mode.shards()).filter(|shard| terms.iter().all(|term| term.shard != *shard));
+        let leases = self.cluster.ownership.leases();
+        let idle = (0..self.mode.shards()).filter(|shard| leases.iter().all(|lease| lease.shard != *shard));
         self.send(idle.filter_map(|shard| self.election.release(shard)).collect()).await;
     }
 
     async fn delete(&mut self, name: &str, options: Value) {
         let (api, path) = (&self.cluster.api, format!("{}/{name}", self.collection));
-        let deleted =
-            api.promptly("delete", self.patience(), api.write_at_once(Verb::Delete, &path, &options)).await;
+        let deleted = api
+            .with_timeout("delete", self.time_limit(), api.write_at_once(Verb::Delete, &path, &options))
+            .await;
         let failure =
             deleted.err().filter(|failure| !matches!(failure.policy(), Policy::Reread | Policy::Forget));
         self.failure = self.failure.take().or(failure);

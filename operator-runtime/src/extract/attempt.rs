@@ -91,8 +91,8 @@ impl Attempt {
 impl Extract for Attempt {
     fn extract(context: &Context) -> anyhow::Result<Self> {
         let run = &context.0.run;
-        let idempotency_key = match context.visit() {
-            Ok((visit, watched)) => run.idempotency_key(&watched.rules, visit.object.uid()),
+        let idempotency_key = match context.scope() {
+            Ok((scope, resource)) => run.idempotency_key(&resource.rules, scope.object.uid()),
             Err(_) => format!("{:024x}", run.since.0),
         };
         Ok(Self {

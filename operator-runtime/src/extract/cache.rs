@@ -9,7 +9,7 @@ use crate::{
     cluster::Cluster,
     decode::{Decodable, decode},
     handler::undeclared,
-    store::{self, ResourceIndex, Slot},
+    store::{self, ResourceIndex, StoreEntry},
 };
 
 /// The name of an object, as a `watches(K, map = f)` function returns it. An object converts into one.
@@ -117,11 +117,11 @@ impl<K: Decodable> Cache<K> {
     fn select(&self, namespace: Option<&str>) -> Vec<K> {
         match &self.source {
             Source::Cluster(cluster, index) => {
-                let mut slots = cluster.resources[*index].store.slots(namespace);
-                slots.sort_unstable_by(|one, other| {
+                let mut entries = cluster.resources[*index].store.entries(namespace);
+                entries.sort_unstable_by(|one, other| {
                     (one.namespace(), one.name()).cmp(&(other.namespace(), other.name()))
                 });
-                slots.iter().filter_map(|slot| read(slot)).collect()
+                entries.iter().filter_map(|entry| read(entry)).collect()
             }
             Source::Fixed(objects) => {
                 let within =
@@ -132,11 +132,11 @@ impl<K: Decodable> Cache<K> {
     }
 }
 
-fn read<K: Decodable>(slot: &Slot) -> Option<K> {
-    let stored = slot.present()?;
+fn read<K: Decodable>(entry: &StoreEntry) -> Option<K> {
+    let stored = entry.present()?;
     let warn = |why: &String| {
-        if !std::mem::replace(&mut slot.lock().reported, true) {
-            tracing::warn!(namespace = slot.namespace(), name = slot.name(), "left out of a cache: {why}");
+        if !std::mem::replace(&mut entry.lock().reported, true) {
+            tracing::warn!(namespace = entry.namespace(), name = entry.name(), "left out of a cache: {why}");
         }
     };
     decode(&stored.json).inspect_err(warn).ok()

@@ -36,7 +36,7 @@ impl Diff {
         let [old, new] = states.map(|state| {
             let mut state = state.unwrap_or_default();
             patch::drop_nulls(&mut state);
-            to_value(Object::from(state).essence_and_status())
+            to_value(Object::from(state).user_content_and_status())
         });
         let key = DigestKey::default();
         Self(Snapshot::plain(old).changes(
@@ -95,8 +95,8 @@ impl Extract for Diff {
         if let Some(admission) = &context.0.admission {
             return Ok(Self(admission.changes.clone()));
         }
-        let (visit, watched) = context.visit()?;
-        Ok(Self(watched.rules.changes(&context.0.run, &visit.object)))
+        let (scope, resource) = context.scope()?;
+        Ok(Self(resource.rules.changes(&context.0.run, &scope.object)))
     }
 }
 
@@ -145,7 +145,7 @@ impl<K: Decodable> Extract for Old<K> {
         if let Some(admission) = &context.0.admission {
             return Ok(Self(admission.old.as_ref().and_then(|old| K::deserialize(old.value()).ok())));
         }
-        let object = &context.visit()?.0.object;
+        let object = &context.scope()?.0.object;
         let Some(mut old) = context.0.run.old.as_ref().and_then(|old| old.whole()).cloned() else {
             return Ok(Self(None));
         };

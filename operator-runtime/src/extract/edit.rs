@@ -106,7 +106,7 @@ impl Extract for Edit {
     fn extract(context: &Context) -> anyhow::Result<Self> {
         match &context.0.admission {
             Some(admission) => Ok(Self(admission.edit.clone())),
-            None => Ok(Self(context.visit()?.0.edit.clone())),
+            None => Ok(Self(context.scope()?.0.edit.clone())),
         }
     }
 }

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 
 use super::{Context, Extract, Needs};
-use crate::cluster::Poster;
+use crate::cluster::EventRecorder;
 
 /// Posts Kubernetes Events about the object. Posting happens in the background: it never delays or
 /// fails a handler, and repeats become one Event with a count.
@@ -37,7 +37,7 @@ pub struct Events {
 
 #[derive(Clone)]
 enum Sink {
-    Cluster(Arc<Poster>),
+    Cluster(Arc<EventRecorder>),
     Kept(Arc<Mutex<Vec<PostedEvent>>>),
 }
 
@@ -87,7 +87,9 @@ impl Events {
     fn post(&self, warning: bool, reason: String, note: &str) {
         let (reason, message) = (self.scrubber.scrub(&reason), self.scrubber.scrub(note));
         match (&self.sink, self.subject.clone()) {
-            (Sink::Cluster(poster), Some(subject)) => poster.post(Note { subject, warning, reason, message }),
+            (Sink::Cluster(recorder), Some(subject)) => {
+                recorder.post(Note { subject, warning, reason, message })
+            }
             (Sink::Cluster(_), None) => {
                 tracing::warn!("the event {reason} is about no object; use `events.about(&object)`")
             }
@@ -116,7 +118,7 @@ impl Extract for Events {
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
         Ok(Self {
-            sink: Sink::Cluster(context.cluster()?.poster.clone()),
+            sink: Sink::Cluster(context.cluster()?.recorder.clone()),
             subject: context.subject().map(Subject::of),
             scrubber: Arc::new(context.scrubber()),
         })

@@ -8,7 +8,7 @@ use super::{Context, Extract, Needs};
 use crate::{
     decode::{Decodable, decode},
     handler::ObjectExtractor,
-    store::Slot,
+    store::StoreEntry,
 };
 
 /// The object's newest state, for a daemon or another handler that runs for long.
@@ -27,7 +27,7 @@ use crate::{
 /// }
 /// ```
 pub struct Live<K> {
-    source: Option<(Arc<Slot>, watch::Receiver<()>)>,
+    source: Option<(Arc<StoreEntry>, watch::Receiver<()>)>,
     /// The state that `changed` last returned, or that the handler was called with.
     last: Arc<Object>,
     kind: std::marker::PhantomData<fn() -> K>,
@@ -60,7 +60,7 @@ impl<K: Decodable> Live<K> {
         loop {
             if let Some(json) = self.newest() {
                 let newest = Object::parse(&json);
-                if newest.essence() != self.last.essence()
+                if newest.user_content() != self.last.user_content()
                     && let Ok(object) = decode(&json)
                 {
                     self.last = Arc::new(newest);
@@ -78,7 +78,7 @@ impl<K: Decodable> Live<K> {
     }
 
     fn newest(&self) -> Option<Arc<[u8]>> {
-        self.source.as_ref()?.0.with_life(self.last.uid(), |life| life.newest.json.clone())
+        self.source.as_ref()?.0.with_tracked(self.last.uid(), |tracked| tracked.newest.json.clone())
     }
 }
 
@@ -89,13 +89,13 @@ impl<K: Decodable> Extract for Live<K> {
     }
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
-        let (visit, _) = context.visit()?;
-        let changes = visit
-            .slot
-            .with_life(visit.object.uid(), |life| life.signals.get_or_insert_default().changed.subscribe());
+        let (scope, _) = context.scope()?;
+        let changes = scope.entry.with_tracked(scope.object.uid(), |tracked| {
+            tracked.signals.get_or_insert_default().changed.subscribe()
+        });
         Ok(Self {
-            source: changes.map(|changes| (visit.slot.clone(), changes)),
-            last: visit.object.clone(),
+            source: changes.map(|changes| (scope.entry.clone(), changes)),
+            last: scope.object.clone(),
             kind: Default::default(),
         })
     }

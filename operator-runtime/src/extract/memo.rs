@@ -50,7 +50,7 @@ impl<T: Default + Send + 'static> Extract for Memo<T> {
     }
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
-        let memos = context.visit()?.0.memos.as_ref().ok_or_else(|| undeclared("Memo"))?;
+        let memos = context.scope()?.0.memos.as_ref().ok_or_else(|| undeclared("Memo"))?;
         let new = || Erased::new(Arc::new(Mutex::<T>::default()));
         let memo = Arc::clone(memos.lock().entry(TypeId::of::<T>()).or_insert_with(new));
         memo.downcast().map(Self).map_err(|_| undeclared("Memo"))

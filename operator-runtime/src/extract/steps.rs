@@ -37,12 +37,12 @@ use crate::{
 #[derive(Clone, Default)]
 pub struct Steps {
     context: Option<Context>,
-    ledger: Arc<Mutex<Ledger>>,
+    log: Arc<Mutex<StepLog>>,
     timeout: Option<Duration>,
 }
 
 #[derive(Default)]
-struct Ledger {
+struct StepLog {
     finished: BTreeMap<String, Value>,
     /// Ids that this attempt has got through.
     passed: BTreeSet<String>,
@@ -58,11 +58,11 @@ impl Steps {
         let id = id.into();
         let refuse = |why: &str| anyhow!(Permanent::new(format!("step {id:?} {why}")));
         let recorded = {
-            let ledger = self.ledger.lock();
-            if ledger.passed.contains(&id) {
+            let log = self.log.lock();
+            if log.passed.contains(&id) {
                 return Err(refuse("is run twice; give each step an id of its own"));
             }
-            ledger.finished.get(&id).cloned()
+            log.finished.get(&id).cloned()
         };
         let result = match recorded {
             // kopf's sub-handlers return values that nobody reads.
@@ -92,11 +92,11 @@ impl Steps {
                         .await
                         .with_context(|| format!("cannot record step {id:?}"))?;
                 }
-                self.ledger.lock().finished.insert(id.clone(), json);
+                self.log.lock().finished.insert(id.clone(), json);
                 result
             }
         };
-        self.ledger.lock().passed.insert(id);
+        self.log.lock().passed.insert(id);
         Ok(result)
     }
 
@@ -108,19 +108,19 @@ impl Steps {
 
     /// The ids of the finished steps, in alphabetical order.
     pub fn finished(&self) -> Vec<String> {
-        self.ledger.lock().finished.keys().cloned().collect()
+        self.log.lock().finished.keys().cloned().collect()
     }
 
     /// For a unit test: the `Steps` that the next attempt would get.
     #[must_use]
     pub fn next_attempt(&self) -> Self {
-        Self::resuming(None, self.ledger.lock().finished.clone())
+        Self::resuming(None, self.log.lock().finished.clone())
     }
 
     fn resuming(context: Option<Context>, finished: BTreeMap<String, Value>) -> Self {
         Self {
             context,
-            ledger: Arc::new(Mutex::new(Ledger { finished, passed: BTreeSet::new() })),
+            log: Arc::new(Mutex::new(StepLog { finished, passed: BTreeSet::new() })),
             timeout: None,
         }
     }

@@ -17,8 +17,8 @@ use crate::{
     cluster::{Cluster, Resource},
     decode::Erased,
     metrics::HandlerLabels,
-    ownership::Term,
-    store::{Memos, OwnWrites, Slot},
+    ownership::HeldLease,
+    store::{Memos, OwnWrites, StoreEntry},
 };
 
 /// Called after each handler call, with its fault if it had one.
@@ -48,21 +48,21 @@ pub(crate) struct Call {
     pub(crate) stop: CancellationToken,
     /// The first parameter.
     pub(crate) decoded: Erased,
-    pub(crate) visit: Option<Visit>,
+    pub(crate) scope: Option<ObjectScope>,
     pub(crate) admission: Option<Arc<Admission>>,
 }
 
 /// The part of a call that is about an object.
 #[derive(Clone)]
-pub(crate) struct Visit {
-    pub(crate) slot: Arc<Slot>,
-    pub(crate) term: Arc<Term>,
+pub(crate) struct ObjectScope {
+    pub(crate) entry: Arc<StoreEntry>,
+    pub(crate) lease: Arc<HeldLease>,
     pub(crate) object: Arc<Object>,
     pub(crate) edit: Arc<PatchSink>,
     pub(crate) memos: Option<Memos>,
     pub(crate) own_writes: Option<OwnWrites>,
     /// To the worker that holds the object; a daemon has none.
-    pub(crate) errands: Option<mpsc::Sender<Errand>>,
+    pub(crate) checkpoints: Option<mpsc::Sender<CheckpointRequest>>,
 }
 
 /// Something that must be in the stored record before the handler goes on.
@@ -71,7 +71,7 @@ pub(crate) enum Checkpoint {
     Sweep,
 }
 
-pub(crate) type Errand = (Checkpoint, oneshot::Sender<Result<()>>);
+pub(crate) type CheckpointRequest = (Checkpoint, oneshot::Sender<Result<()>>);
 
 impl Context {
     /// The object as JSON; `None` for a function that runs for the process.
@@ -80,7 +80,7 @@ impl Context {
     }
 
     pub(crate) fn subject(&self) -> Option<&Object> {
-        self.0.visit.as_ref().map(|visit| &*visit.object).or(self
+        self.0.scope.as_ref().map(|scope| &*scope.object).or(self
             .0
             .admission
             .as_ref()
@@ -96,9 +96,9 @@ impl Context {
         self.0.cluster.as_ref().context("there is no cluster to talk to before logging in")
     }
 
-    pub(crate) fn visit(&self) -> Result<(&Visit, &Resource)> {
-        let visit = self.0.visit.as_ref().context("this extractor needs an object, and the call has none")?;
-        Ok((visit, &self.cluster()?.resources[visit.slot.resource]))
+    pub(crate) fn scope(&self) -> Result<(&ObjectScope, &Resource)> {
+        let scope = self.0.scope.as_ref().context("this extractor needs an object, and the call has none")?;
+        Ok((scope, &self.cluster()?.resources[scope.entry.resource]))
     }
 
     /// Knows the secret values of the call's object.
@@ -106,15 +106,23 @@ impl Context {
         if let Some(admission) = &self.0.admission {
             return admission.scrubber.clone();
         }
-        self.visit()
-            .map(|(visit, watched)| watched.rules.secrecy.values_of(&visit.object))
+        self.scope()
+            .map(|(scope, resource)| resource.rules.secrecy.values_of(&scope.object))
             .unwrap_or_default()
     }
 
     pub(crate) async fn checkpoint(&self, checkpoint: Checkpoint) -> Result<()> {
         const OVER: &str = "the record can be written only while the handler runs, and not from a daemon";
         let (reply, answer) = oneshot::channel();
-        self.visit()?.0.errands.as_ref().context(OVER)?.send((checkpoint, reply)).await.ok().context(OVER)?;
+        self.scope()?
+            .0
+            .checkpoints
+            .as_ref()
+            .context(OVER)?
+            .send((checkpoint, reply))
+            .await
+            .ok()
+            .context(OVER)?;
         answer.await.context(OVER)?
     }
 }

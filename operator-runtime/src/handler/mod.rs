@@ -11,7 +11,7 @@ mod states;
 
 pub(crate) use self::{
     admission::{Admission, ReviewData},
-    context::{Call, CallHook, Checkpoint, Env, Errand, Visit, undeclared},
+    context::{Call, CallHook, Checkpoint, CheckpointRequest, Env, ObjectScope, undeclared},
     invoke::{invoke, span},
     needs::ObjectExtractor,
     patches::PatchSink,

@@ -101,7 +101,7 @@ impl Drop for Manager {
     fn drop(&mut self) {
         let cluster = &self.env.cluster;
         cluster.stopping.cancel();
-        cluster.tenure.terms().iter().for_each(|term| term.halt());
+        cluster.ownership.leases().iter().for_each(|lease| lease.halt());
         cluster.resources.iter().for_each(|resource| resource.store.clear());
         self.env.states.clear();
     }
@@ -134,20 +134,20 @@ impl Manager {
         services.spawn(self.with(|cluster| async move {
             forever(client::announce(&cluster.api, &cluster.known_as).await).await
         }));
-        let (mut poster, closing) = (JoinSet::new(), CancellationToken::new());
+        let (mut recorder, closing) = (JoinSet::new(), CancellationToken::new());
         let closed = closing.clone();
-        poster.spawn(self.with(|cluster| async move {
-            cluster.poster.run(&cluster.api, cluster.name.as_str(), &closed).await
+        recorder.spawn(self.with(|cluster| async move {
+            cluster.recorder.run(&cluster.api, cluster.name.as_str(), &closed).await
         }));
 
-        let mut terms = JoinSet::new();
+        let mut leases = JoinSet::new();
         let start_up = async {
             webhooks.start(&mut crds).await?;
             crds::install(cluster, &crds).await?;
             process::start_up(env, registry).await?;
             // Before the watches, or their first lists would be made in vain.
             let (begun, first_try) = oneshot::channel();
-            terms.spawn(election::run(cluster.clone(), begun));
+            leases.spawn(election::run(cluster.clone(), begun));
             let _ = first_try.await;
             Ok::<_, Error>(())
         };
@@ -160,7 +160,7 @@ impl Manager {
             cluster.health.watch(resource.id.to_string());
             services.spawn(watch::supervise(env.clone(), registry.clone(), resource.index));
         }
-        services.spawn(self.with(|cluster| async move { cluster.queue.ring_alarms().await }));
+        services.spawn(self.with(|cluster| async move { cluster.queue.requeue_delayed().await }));
         services.spawn(process::answer_probes(env.clone(), registry.clone()));
         let mut workers: JoinSet<()> =
             (0..cluster.config.concurrency).map(|_| worker::work(env.clone(), registry.clone())).collect();
@@ -174,16 +174,16 @@ impl Manager {
         let result = tokio::select! {
             error = first_error(&mut services) => Err(error),
             Some(Err(panic)) = workers.join_next() => Err(broken(&panic)),
-            Some(ended) = terms.join_next() => ended.unwrap_or_else(|panic| Err(broken(&panic))),
+            Some(ended) = leases.join_next() => ended.unwrap_or_else(|panic| Err(broken(&panic))),
             () = stop => Ok(()),
         };
-        self.wind_down(terms).await;
+        self.wind_down(leases).await;
         workers.abort_all();
         // Not sooner: the handlers' last writes may have had to pass our own webhooks.
         cluster.health.webhooks.lock().serving = false;
         process::clean_up(env, registry).await;
         closing.cancel();
-        let _ = timeout(EVENTS_AT_EXIT, poster.join_all()).await;
+        let _ = timeout(EVENTS_AT_EXIT, recorder.join_all()).await;
         result
     }
 
@@ -192,13 +192,13 @@ impl Manager {
     }
 
     /// Lets running handlers end and their outcomes land, for as long as the grace period allows.
-    async fn wind_down(&self, mut terms: JoinSet<Result<(), Error>>) {
+    async fn wind_down(&self, mut leases: JoinSet<Result<(), Error>>) {
         let grace = self.env.cluster.config.grace_period;
         tracing::info!("stopping; running handlers have {}", rounded(grace));
         self.env.cluster.health.starting("stopping".into());
         self.env.cluster.stopping.cancel();
-        let _ = timeout(grace.saturating_add(HANDOVER), terms.join_next()).await;
-        self.env.cluster.tenure.terms().iter().for_each(|term| term.halt());
+        let _ = timeout(grace.saturating_add(HANDOVER), leases.join_next()).await;
+        self.env.cluster.ownership.leases().iter().for_each(|lease| lease.halt());
     }
 }
 

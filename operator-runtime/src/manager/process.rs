@@ -21,7 +21,7 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 
 async fn call(function: &Function, call: Call) -> Result<Returned, Fault> {
     let span = tracing::error_span!("process", handler = &*function.handler.key);
-    invoke(&function.entry.call, &call.into()).instrument(span).await
+    invoke(&function.registration.call, &call.into()).instrument(span).await
 }
 
 /// Runs the startup handlers in order, each until it succeeds or fails for good.
@@ -56,7 +56,7 @@ pub(crate) async fn start_up(env: &Env, registry: &Registry) -> Result<(), Error
                     tokio::time::sleep(wait).await;
                 }
                 // Others count on the state that it was to return.
-                None if retry.errors == Errors::Ignore && function.entry.call.provides.is_none() => {
+                None if retry.errors == Errors::Ignore && function.registration.call.provides.is_none() => {
                     break tracing::warn!(handler = key, "failed, and is not tried again: {}", fault.message);
                 }
                 None => return Err(Error::Startup(format!("{key} failed for good: {}", fault.message))),

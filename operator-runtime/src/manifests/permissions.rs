@@ -19,7 +19,7 @@ use crate::{
     registry::{Function, Functions, Registry, rbac::GRANTS},
 };
 
-struct Survey<'a> {
+struct Collector<'a> {
     config: &'a Config,
     registry: &'a Registry,
     /// What discovery says, if there is a cluster to ask.
@@ -50,20 +50,20 @@ pub(crate) fn needed(
     let mut declared: Vec<_> = declared.collect();
     declared.sort_by_key(|(module, function, _)| (*module, *function));
     let found = Permissions { needed: BTreeMap::new(), warnings: BTreeSet::new() };
-    let mut survey = Survey { config, registry, discovered, declared, found };
-    registry.by_resource.iter().for_each(|functions| survey.resource(functions));
-    survey.declarations();
-    survey.events();
-    survey.leases(own_namespace);
+    let mut collector = Collector { config, registry, discovered, declared, found };
+    registry.by_resource.iter().for_each(|functions| collector.resource(functions));
+    collector.declarations();
+    collector.events();
+    collector.leases(own_namespace);
     for crd in config.crds.iter().filter(|_| config.install_crds) {
         let name = crd.id.to_string();
-        survey.found.add(Rule { name: Some(&name), ..CRDS }, &["create", "patch"], "--install-crds");
+        collector.found.add(Rule { name: Some(&name), ..CRDS }, &["create", "patch"], "--install-crds");
     }
-    config.webhooks.permissions(registry, own_namespace, &mut survey.found)?;
-    Ok(survey.found)
+    config.webhooks.permissions(registry, own_namespace, &mut collector.found)?;
+    Ok(collector.found)
 }
 
-impl Survey<'_> {
+impl Collector<'_> {
     fn shape(&self, group: &str, plural: &str) -> Shape {
         let is_it = |id: &operator_core::resource::ResourceId| (&*id.group, &*id.plural) == (group, plural);
         let known =
@@ -81,7 +81,7 @@ impl Survey<'_> {
                 .any(|version| version.subresources.as_ref().is_some_and(|all| all.status.is_some()));
             return known(crd.spec.scope == "Namespaced", has_status);
         }
-        let needs = self.registry.functions().map(|function| &function.entry.needs);
+        let needs = self.registry.functions().map(|function| &function.registration.needs);
         let mut scopes =
             needs.chain(self.declared.iter().map(|(.., needs)| needs)).flat_map(|needs| &needs.scopes);
         let typed = scopes.find(|(id, _)| is_it(id)).map(|(_, namespaced)| *namespaced);
@@ -109,22 +109,23 @@ impl Survey<'_> {
             .for_each(|namespace| self.found.add(Rule { namespace: Some(namespace), ..rule }, verbs, why));
     }
 
-    fn resource(&mut self, Functions { spec: watched, handlers, .. }: &Functions) {
-        let (group, plural) = (&*watched.id.group, &*watched.id.plural);
+    fn resource(&mut self, Functions { spec, handlers, .. }: &Functions) {
+        let (group, plural) = (&*spec.id.group, &*spec.id.plural);
         self.grant(group, plural, &["list", "watch"], "the watch");
-        if watched.child_label.is_some() {
+        if spec.child_label.is_some() {
             self.grant(group, plural, &["get", "create", "patch", "delete"], "`Children`");
         }
         let any = |test: fn(&Function) -> bool| handlers.iter().any(test);
-        let edits = any(|function| function.entry.needs.bound_to_object.contains(&ObjectExtractor::Edit));
-        let reports =
-            edits || any(|function| function.entry.returns_a_value || function.handler.condition.is_some());
+        let edits =
+            any(|function| function.registration.needs.bound_to_object.contains(&ObjectExtractor::Edit));
+        let reports = edits
+            || any(|function| function.registration.returns_a_value || function.handler.condition.is_some());
         // The sweep of children in other namespaces is a recorded handler too.
         let marks = any(|function| {
             function.handler.kind.is_recorded() || matches!(function.handler.kind, Kind::Daemon { .. })
-        }) || (watched.rules.kopf.is_some() && watched.rules.acts())
+        }) || (spec.rules.kopf.is_some() && spec.rules.acts())
             // What a retired handler left must come off.
-            || (watched.is_handled() && !watched.rules.retired.is_empty());
+            || (spec.is_handled() && !spec.rules.retired.is_empty());
         let subresource = self.shape(group, plural).status_subresource;
         if marks || edits || (reports && subresource != Some(true)) {
             self.grant(
@@ -137,15 +138,16 @@ impl Survey<'_> {
         if reports && subresource != Some(false) {
             self.grant(group, &format!("{plural}/status"), &["patch"], "handlers' results");
         }
-        if marks || reports || (watched.is_handled() && !watched.server_selector().is_empty()) {
+        if marks || reports || (spec.is_handled() && !spec.server_selector().is_empty()) {
             self.grant(group, plural, &["get"], "reading an object again");
         }
     }
 
     fn declarations(&mut self) {
         let registry = self.registry;
-        let of_extractors =
-            registry.functions().map(|function| (function.entry.function, function.entry.needs.rbac.clone()));
+        let of_extractors = registry
+            .functions()
+            .map(|function| (function.registration.function, function.registration.needs.rbac.clone()));
         let all: Vec<_> = of_extractors
             .chain(self.declared.iter().map(|(_, function, needs)| (*function, needs.rbac.clone())))
             .collect();
@@ -154,19 +156,17 @@ impl Survey<'_> {
                 self.grant(group, resource, &[verb], &format!("`{function}`"))
             });
         }
-        for entry in registry
+        for registration in registry
             .functions()
-            .map(|function| &function.entry)
-            .filter(|entry| entry.needs.client && entry.needs.rbac.is_empty())
+            .map(|function| &function.registration)
+            .filter(|registration| registration.needs.client && registration.needs.rbac.is_empty())
         {
-            if !self
-                .declared
-                .iter()
-                .any(|(module, function, _)| (*module, *function) == (entry.place.0, entry.function))
-            {
+            if !self.declared.iter().any(|(module, function, _)| {
+                (*module, *function) == (registration.place.0, registration.function)
+            }) {
                 self.found.warnings.insert(format!(
                     "`{}` ({}) takes `Client` and declares nothing, so its requests may be refused; add `#[rbac(Pod, get, list)]` or the like",
-                    entry.function, entry.place.1
+                    registration.function, registration.place.1
                 ));
             }
         }
@@ -174,13 +174,14 @@ impl Survey<'_> {
 
     fn events(&mut self) {
         let posts = self.registry.specs().any(ResourceSpec::is_handled)
-            || self.registry.functions().any(|function| function.entry.needs.events);
+            || self.registry.functions().any(|function| function.registration.needs.events);
         if !posts || self.config.events == EventPolicy::None {
             return;
         }
         let verbs = ["create", "patch"];
         self.grant("", "events", &verbs, "Events");
-        let mut subjects = self.registry.functions().filter_map(|function| function.entry.subject.as_ref());
+        let mut subjects =
+            self.registry.functions().filter_map(|function| function.registration.subject.as_ref());
         if subjects.any(|(id, _)| self.shape(&id.group, &id.plural).namespaced == Some(false)) {
             let rule = Rule { namespace: Some("default"), resource: "events", ..Rule::default() };
             self.found.add(rule, &verbs, "Events about cluster-scoped objects");

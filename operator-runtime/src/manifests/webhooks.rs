@@ -3,7 +3,7 @@
 use super::rbac::{CRDS, Permissions, Rule};
 use crate::{
     Error,
-    config::webhooks::{Reach, Settings, WEBHOOK_PORT, secret_name},
+    config::webhooks::{Endpoint, Settings, WEBHOOK_PORT, secret_name},
     registry::{Registry, registration::Attribute},
 };
 
@@ -18,15 +18,16 @@ impl Settings {
             return Ok(());
         }
         let operator = registry.name.as_str();
-        let reach = self.reach(operator, own_namespace)?;
-        let (name, is_local) = (reach.configuration(operator), matches!(reach, Reach::Url { .. }));
+        let endpoint = self.endpoint(operator, own_namespace)?;
+        let (name, is_local) = (endpoint.configuration(operator), matches!(endpoint, Endpoint::Url { .. }));
         for (attribute, resource) in [
             (Attribute::Mutate, "mutatingwebhookconfigurations"),
             (Attribute::Validate, "validatingwebhookconfigurations"),
         ] {
             let all = Rule { group: "admissionregistration.k8s.io", resource, ..Rule::default() };
             let own = Rule { name: Some(&name), ..all };
-            let is_used = registry.webhooks.iter().any(|function| function.entry.attribute == attribute);
+            let is_used =
+                registry.webhooks.iter().any(|function| function.registration.attribute == attribute);
             if is_used {
                 found.add(all, &["create"], "the webhooks");
                 found.add(own, &["get", "patch"], "the webhooks");
@@ -43,7 +44,7 @@ impl Settings {
             );
         }
         // A local run looks for the Service too, before it takes over the conversion that `crds` printed.
-        if let Reach::Service { namespace, name, .. } = self.service(operator, own_namespace)?
+        if let Endpoint::Service { namespace, name, .. } = self.service(operator, own_namespace)?
             && !(is_local && registry.conversions.is_empty())
         {
             let beside = Rule { namespace: Some(&namespace), ..Rule::default() };
@@ -85,14 +86,14 @@ impl Settings {
                 ));
             }
         };
-        match self.reach(registry.name.as_str(), own_namespace)? {
-            Reach::Url { .. } => {
+        match self.endpoint(registry.name.as_str(), own_namespace)? {
+            Endpoint::Url { .. } => {
                 Err(Error::setup("--webhook-url is for a local run; leave it out of `manifests`"))
             }
-            Reach::Service { namespace, .. } if namespace != own_namespace => Err(Error::Setup(format!(
+            Endpoint::Service { namespace, .. } if namespace != own_namespace => Err(Error::Setup(format!(
                 "a Service in {namespace} cannot lead to pods in {own_namespace}; pass --own-namespace {namespace}"
             ))),
-            Reach::Service { name, .. } => Ok(Some((name, port))),
+            Endpoint::Service { name, .. } => Ok(Some((name, port))),
         }
     }
 }

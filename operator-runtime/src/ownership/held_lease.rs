@@ -12,13 +12,13 @@ use std::{
 use operator_core::time::Time;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use crate::clock::{self, Stamp};
+use crate::clock::{self, LocalSeq};
 
 const NO_DEADLINE: u64 = u64::MAX;
 
-pub(crate) struct Term {
+pub(crate) struct HeldLease {
     pub(crate) shard: u32,
-    pub(crate) began: Stamp,
+    pub(crate) acquired: LocalSeq,
     /// No handler starts any more, and those that run are told.
     pub(crate) stopping: CancellationToken,
     /// The renew deadline; zero once the term is over.
@@ -27,11 +27,11 @@ pub(crate) struct Term {
     daemons: TaskTracker,
 }
 
-impl Term {
+impl HeldLease {
     pub(crate) fn new(stopping: &CancellationToken, shard: u32, until: Option<Time>) -> Arc<Self> {
         Arc::new(Self {
             shard,
-            began: Stamp::now(),
+            acquired: LocalSeq::now(),
             stopping: stopping.child_token(),
             until: AtomicU64::new(until.map_or(NO_DEADLINE, |time| time.0)),
             halted: CancellationToken::new(),
@@ -87,8 +87,8 @@ impl Term {
     }
 
     pub(crate) fn spawn_daemon(self: &Arc<Self>, daemon: impl Future<Output = ()> + Send + 'static) {
-        let term = self.clone();
-        self.daemons.spawn(async move { term.fence(daemon).await });
+        let lease = self.clone();
+        self.daemons.spawn(async move { lease.fence(daemon).await });
     }
 
     /// Waits for every daemon to end. No more may be spawned.

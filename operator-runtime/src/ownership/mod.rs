@@ -8,55 +8,55 @@ use operator_core::lease::Mode;
 use parking_lot::RwLock;
 use tokio::sync::watch;
 
-pub(crate) use self::held_lease::Term;
-use crate::clock::Stamp;
+pub(crate) use self::held_lease::HeldLease;
+use crate::clock::LocalSeq;
 
 /// This replica's term for each shard. Without an election there is one shard, held for good.
-pub(crate) struct Tenure {
+pub(crate) struct Ownership {
     pub(crate) mode: Option<Mode>,
-    terms: RwLock<Vec<Option<Arc<Term>>>>,
+    leases: RwLock<Vec<Option<Arc<HeldLease>>>>,
     /// When the latest term began. Only a list that is asked for after that can start work in it:
     /// a watch may lag behind what the last holder wrote.
-    latest: watch::Sender<Stamp>,
+    latest: watch::Sender<LocalSeq>,
 }
 
-impl Tenure {
+impl Ownership {
     pub(crate) fn new(mode: Option<Mode>) -> Self {
-        let terms = RwLock::new(vec![None; mode.map_or(1, Mode::shards) as usize]);
-        Self { mode, terms, latest: watch::Sender::new(Stamp::now()) }
+        let leases = RwLock::new(vec![None; mode.map_or(1, Mode::shards) as usize]);
+        Self { mode, leases, latest: watch::Sender::new(LocalSeq::now()) }
     }
 
     /// The term in which the object with this UID is ours.
-    pub(crate) fn term_of(&self, uid: &str) -> Option<Arc<Term>> {
+    pub(crate) fn lease_of(&self, uid: &str) -> Option<Arc<HeldLease>> {
         let shard = self.mode.map_or(0, |mode| mode.shard_of(uid));
-        self.terms.read()[shard as usize].clone().filter(|term| term.is_held())
+        self.leases.read()[shard as usize].clone().filter(|lease| lease.is_held())
     }
 
     /// Whether the object with this UID is worth storing. A standby stores all, to stay warm.
     pub(crate) fn covers(&self, uid: &str) -> bool {
-        !matches!(self.mode, Some(Mode::Shards(_))) || self.term_of(uid).is_some()
+        !matches!(self.mode, Some(Mode::Shards(_))) || self.lease_of(uid).is_some()
     }
 
-    pub(crate) fn terms(&self) -> Vec<Arc<Term>> {
-        self.terms.read().iter().flatten().cloned().collect()
+    pub(crate) fn leases(&self) -> Vec<Arc<HeldLease>> {
+        self.leases.read().iter().flatten().cloned().collect()
     }
 
-    pub(crate) fn beginnings(&self) -> watch::Receiver<Stamp> {
+    pub(crate) fn acquisitions(&self) -> watch::Receiver<LocalSeq> {
         self.latest.subscribe()
     }
 
-    pub(crate) fn has_begun_since(&self, stamp: Stamp) -> bool {
-        *self.latest.borrow() > stamp
+    pub(crate) fn has_acquired_since(&self, seq: LocalSeq) -> bool {
+        *self.latest.borrow() > seq
     }
 
-    pub(crate) fn begin(&self, terms: &[Arc<Term>]) {
-        terms.iter().for_each(|term| self.terms.write()[term.shard as usize] = Some(term.clone()));
-        if let Some(began) = terms.iter().map(|term| term.began).max() {
-            self.latest.send_replace(began);
+    pub(crate) fn begin(&self, leases: &[Arc<HeldLease>]) {
+        leases.iter().for_each(|lease| self.leases.write()[lease.shard as usize] = Some(lease.clone()));
+        if let Some(acquired) = leases.iter().map(|lease| lease.acquired).max() {
+            self.latest.send_replace(acquired);
         }
     }
 
     pub(crate) fn end(&self, shard: u32) {
-        self.terms.write()[shard as usize] = None;
+        self.leases.write()[shard as usize] = None;
     }
 }

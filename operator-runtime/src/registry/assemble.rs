@@ -80,8 +80,8 @@ impl Registry {
             for id in function.resources() {
                 by_resource.entry(id.clone()).or_default();
             }
-            match &function.entry.subject {
-                _ if function.entry.attribute.is_webhook() => webhooks.push(function),
+            match &function.registration.subject {
+                _ if function.registration.attribute.is_webhook() => webhooks.push(function),
                 Some((id, _)) => by_resource.entry(id.clone()).or_default().push(function),
                 None => process.push(function),
             }
@@ -107,7 +107,10 @@ impl Registry {
 
     /// Empty index tables, for one cluster.
     pub(crate) fn indexes(&self) -> Indexes {
-        self.functions().filter_map(|function| function.entry.index).map(|(id, new)| (id, new())).collect()
+        self.functions()
+            .filter_map(|function| function.registration.index)
+            .map(|(id, new)| (id, new()))
+            .collect()
     }
 
     pub(crate) fn specs(&self) -> impl Iterator<Item = &ResourceSpec> {
@@ -126,7 +129,7 @@ impl Registry {
         &self,
         attribute: Attribute,
     ) -> impl DoubleEndedIterator<Item = &Function> {
-        self.process.iter().filter(move |function| function.entry.attribute == attribute)
+        self.process.iter().filter(move |function| function.registration.attribute == attribute)
     }
 
     pub(crate) fn functions(&self) -> impl Iterator<Item = &Function> {
@@ -139,9 +142,12 @@ impl Registry {
 
     /// The resources that must have been listed before `function` is called.
     pub(crate) fn sources_of(&self, function: &Function) -> Vec<ResourceIndex> {
-        let needs = &function.entry.needs;
+        let needs = &function.registration.needs;
         let feeds = |indexer: &Function| {
-            needs.indexes.iter().any(|(id, _)| indexer.entry.index.as_ref().is_some_and(|(own, _)| own == id))
+            needs
+                .indexes
+                .iter()
+                .any(|(id, _)| indexer.registration.index.as_ref().is_some_and(|(own, _)| own == id))
         };
         let indexed = self.by_resource.iter().filter(|functions| functions.indexers.iter().any(feeds));
         let named = function.resources().filter_map(|id| self.position(id));
@@ -150,7 +156,7 @@ impl Registry {
 
     /// Tells each resource who needs it.
     fn link(&mut self) {
-        let cached = self.functions().flat_map(|function| &function.entry.needs.caches);
+        let cached = self.functions().flat_map(|function| &function.registration.needs.caches);
         for index in cached.filter_map(|id| self.position(id)).collect::<Vec<_>>() {
             self.by_resource[index.0].spec.cached = true;
         }
@@ -158,11 +164,12 @@ impl Registry {
             let functions = &self.by_resource[own];
             let depends_on: BTreeSet<_> =
                 functions.handlers.iter().flat_map(|function| self.sources_of(function)).collect();
-            let children = functions.handlers.iter().flat_map(|function| &function.entry.needs.children);
+            let children =
+                functions.handlers.iter().flat_map(|function| &function.registration.needs.children);
             let child_kinds: BTreeSet<_> = children.filter_map(|id| self.position(id)).collect();
             let mut followed = Vec::new();
             for (handler, _) in functions.spec.rules.indexed() {
-                for (watch, related) in functions.function(handler).entry.watches.iter().enumerate() {
+                for (watch, related) in functions.function(handler).registration.watches.iter().enumerate() {
                     let follower = Follower { resource: functions.spec.index, handler, watch };
                     followed.extend(self.position(&related.resource).map(|index| (index, follower)));
                 }
@@ -182,20 +189,22 @@ impl Registry {
 }
 
 fn selected(config: &Config) -> Result<Vec<Registration>, Error> {
-    let mut entries: Vec<_> = REGISTRY.iter().map(|entry| entry()).collect();
-    if let Some(empty) =
-        config.modules.iter().find(|module| !entries.iter().any(|entry| is_in_module(entry.place.0, module)))
+    let mut registrations: Vec<_> = REGISTRY.iter().map(|register| register()).collect();
+    if let Some(empty) = config
+        .modules
+        .iter()
+        .find(|module| !registrations.iter().any(|registration| is_in_module(registration.place.0, module)))
     {
-        let hint = nearest(empty, entries.iter().map(|entry| entry.place.0))
+        let hint = nearest(empty, registrations.iter().map(|registration| registration.place.0))
             .map(|near| format!("; the nearest module with one is `{near}`"));
         return Err(Error::Setup(format!(
             "there is no handler in the module `{empty}`{}",
             hint.unwrap_or_default()
         )));
     }
-    entries.retain(|entry| config.selects(entry.place.0));
-    entries.sort_by_key(|entry| (entry.place, entry.function));
-    Ok(entries)
+    registrations.retain(|registration| config.selects(registration.place.0));
+    registrations.sort_by_key(|registration| (registration.place, registration.function));
+    Ok(registrations)
 }
 
 fn configure(config: &Config, functions: &mut [Function]) -> Result<(), Error> {
@@ -233,12 +242,12 @@ fn configure(config: &Config, functions: &mut [Function]) -> Result<(), Error> {
 pub(crate) fn secrecy<'a>(functions: impl Iterator<Item = &'a Function>, resource: &ResourceId) -> Secrecy {
     let is_for_it = |function: &&Function| {
         function
-            .entry
+            .registration
             .subject
             .as_ref()
             .is_some_and(|(id, _)| (&id.group, &id.plural) == (&resource.group, &resource.plural))
     };
-    let paths = functions.filter(is_for_it).flat_map(|function| function.entry.options.sensitive);
+    let paths = functions.filter(is_for_it).flat_map(|function| function.registration.options.sensitive);
     Secrecy::new(resource, paths.filter_map(|path| path.parse().ok()))
 }
 
@@ -252,8 +261,8 @@ fn for_resource(
 ) -> Functions {
     let secrecy = secrecy(functions.iter().chain(webhooks), &id);
     let (indexers, mut functions): (Vec<_>, Vec<_>) =
-        functions.into_iter().partition(|function| function.entry.index.is_some());
-    if functions.iter().any(|function| !function.entry.needs.children.is_empty()) {
+        functions.into_iter().partition(|function| function.registration.index.is_some());
+    if functions.iter().any(|function| !function.registration.needs.children.is_empty()) {
         functions.push(sweeper(&id));
     }
     let handlers =

@@ -16,7 +16,7 @@ use crate::{
 };
 
 pub(super) fn handlers(functions: &[Function]) -> Result<(), Error> {
-    if functions.iter().all(|function| function.entry.subject.is_none()) {
+    if functions.iter().all(|function| function.registration.subject.is_none()) {
         return Err(Error::setup(
             "no handler is registered for any resource: put an attribute such as `#[on::create]` on an async fn. \
              Handlers in a library crate are linked only if the binary says `use that_crate as _;`",
@@ -25,18 +25,18 @@ pub(super) fn handlers(functions: &[Function]) -> Result<(), Error> {
     for (index, function) in functions.iter().enumerate() {
         functions[..index].iter().try_for_each(|earlier| pair(earlier, function))?;
         if let Some(problem) = extractors(function, functions) {
-            return Err(Error::Setup(format!("{} {problem}", function.entry.describe())));
+            return Err(Error::Setup(format!("{} {problem}", function.registration.describe())));
         }
     }
     let all = || {
         functions.iter().flat_map(|function| {
             function.resources().chain(
                 function
-                    .entry
+                    .registration
                     .subject
                     .iter()
                     .map(|(id, _)| id)
-                    .filter(|_| !function.entry.attribute.is_webhook()),
+                    .filter(|_| !function.registration.attribute.is_webhook()),
             )
         })
     };
@@ -53,21 +53,25 @@ pub(super) fn handlers(functions: &[Function]) -> Result<(), Error> {
 
 /// A mistyped `field` would never run its handler, and a mistyped `sensitive` would hide nothing.
 pub(super) fn fields(functions: &[Function], crds: &[CrdSource]) -> Result<(), Error> {
-    for Function { entry, .. } in functions {
-        let Some(crd) = crds.iter().find(|crd| entry.subject.as_ref().is_some_and(|(id, _)| *id == crd.id))
+    for Function { registration, .. } in functions {
+        let Some(crd) =
+            crds.iter().find(|crd| registration.subject.as_ref().is_some_and(|(id, _)| *id == crd.id))
         else {
             continue;
         };
         // A subresource such as `scale` has an object of its own.
-        let paths = entry
+        let paths = registration
             .options
             .field
             .iter()
-            .chain(entry.options.sensitive)
-            .filter(|_| entry.options.subresource.is_none());
+            .chain(registration.options.sensitive)
+            .filter(|_| registration.options.subresource.is_none());
         for path in paths {
             if let Some(why) = path.parse().ok().and_then(|field| crd.rules_out(&field)) {
-                return Err(Error::Setup(format!("{} names the field {path}, but {why}", entry.describe())));
+                return Err(Error::Setup(format!(
+                    "{} names the field {path}, but {why}",
+                    registration.describe()
+                )));
             }
         }
     }
@@ -75,9 +79,10 @@ pub(super) fn fields(functions: &[Function], crds: &[CrdSource]) -> Result<(), E
 }
 
 fn pair(earlier: &Function, later: &Function) -> Result<(), Error> {
-    let resource = |function: &Function| function.entry.subject.as_ref().map(|(id, _)| id.clone());
-    let both = format!("{} and {}", earlier.entry.describe(), later.entry.describe());
-    if earlier.entry.attribute == Attribute::Login && later.entry.attribute == Attribute::Login {
+    let resource = |function: &Function| function.registration.subject.as_ref().map(|(id, _)| id.clone());
+    let both = format!("{} and {}", earlier.registration.describe(), later.registration.describe());
+    if earlier.registration.attribute == Attribute::Login && later.registration.attribute == Attribute::Login
+    {
         return Err(Error::Setup(format!("{both} are both `on::login` handlers; keep one")));
     }
     if earlier.handler.key == later.handler.key && resource(earlier) == resource(later) {
@@ -95,8 +100,8 @@ fn is_about_another_kind(options: &Options) -> bool {
 }
 
 /// Whether an extractor that is about an object has one in this kind of handler.
-fn suits(extractor: ObjectExtractor, Function { entry, .. }: &Function) -> bool {
-    match entry.attribute {
+fn suits(extractor: ObjectExtractor, Function { registration, .. }: &Function) -> bool {
+    match registration.attribute {
         Attribute::Validate => {
             matches!(extractor, ObjectExtractor::Review | ObjectExtractor::Diff | ObjectExtractor::Old)
         }
@@ -105,21 +110,23 @@ fn suits(extractor: ObjectExtractor, Function { entry, .. }: &Function) -> bool 
             ObjectExtractor::Review | ObjectExtractor::Diff | ObjectExtractor::Old | ObjectExtractor::Edit
         ),
         Attribute::Index | Attribute::Convert => false,
-        _ => entry.subject.is_some() && extractor != ObjectExtractor::Review,
+        _ => registration.subject.is_some() && extractor != ObjectExtractor::Review,
     }
 }
 
 /// Says what is wrong with the extractors that `function` takes.
 fn extractors(function: &Function, all: &[Function]) -> Option<String> {
-    let Function { entry, handler, .. } = function;
-    let needs = &entry.needs;
+    let Function { registration, handler, .. } = function;
+    let needs = &registration.needs;
     let reads_watches = |needs: &Needs| !needs.caches.is_empty() || !needs.indexes.is_empty();
-    let is_indexed =
-        |id: &TypeId| all.iter().any(|other| other.entry.index.as_ref().is_some_and(|(own, _)| own == id));
+    let is_indexed = |id: &TypeId| {
+        all.iter().any(|other| other.registration.index.as_ref().is_some_and(|(own, _)| own == id))
+    };
     let mut twins = all.iter().filter(|other| other.handler.name == handler.name);
-    let own_type = entry.subject.as_ref().map(|(_, decoder)| decoder.id);
+    let own_type = registration.subject.as_ref().map(|(_, decoder)| decoder.id);
 
-    if let Some(extractor) = entry.watches.iter().find_map(|watch| watch.needs.bound_to_object.first()) {
+    if let Some(extractor) = registration.watches.iter().find_map(|watch| watch.needs.bound_to_object.first())
+    {
         Some(format!("has a `map` that takes `{extractor:?}`; a map can take `State`, `Cache` and `Index`"))
     } else if let Some(extractor) =
         needs.bound_to_object.iter().find(|extractor| !suits(**extractor, function))
@@ -127,7 +134,7 @@ fn extractors(function: &Function, all: &[Function]) -> Option<String> {
         Some(format!("takes `{extractor:?}`, which `on::{}` does not have; remove it", handler.kind.word()))
     } else if reads_watches(needs)
         && matches!(
-            entry.attribute,
+            registration.attribute,
             Attribute::Startup | Attribute::Login | Attribute::Index | Attribute::Convert
         )
     {
@@ -135,16 +142,16 @@ fn extractors(function: &Function, all: &[Function]) -> Option<String> {
             "takes a `Cache` or an `Index`, but runs before those are filled; read through `Client` instead"
                 .into(),
         )
-    } else if (needs.client || needs.events) && entry.attribute == Attribute::Login {
+    } else if (needs.client || needs.events) && registration.attribute == Attribute::Login {
         Some(
             "takes `Client` or `Events`, which need the credentials that it is to supply; remove that".into(),
         )
-    } else if entry.is_typed && is_about_another_kind(&entry.options) {
+    } else if registration.is_typed && is_about_another_kind(&registration.options) {
         Some("is asked about another kind of object, such as a `Scale`; name the resource in the attribute, and take that kind or a `DynamicObject`".into())
     } else if needs.steps && !handler.kind.is_recorded() {
         Some("takes `Steps`, but keeps no record; use `on::create`, `update`, `field` or `delete`".into())
     } else if needs.previous != Previous::Nothing
-        && !entry.attribute.is_admission()
+        && !registration.attribute.is_admission()
         && !twins.any(|twin| twin.handler.kind.needs_intent() || matches!(twin.handler.kind, Kind::Create))
     {
         Some("takes `Diff` or `Old`, but has no previous state; use `on::update` or `on::field`".into())
@@ -161,25 +168,26 @@ impl Registry {
     pub(crate) fn check_states(&self, given: &States) -> Result<(), Error> {
         let mut known: HashSet<TypeId> = given.types().collect();
         let check = |function: &Function, known: &HashSet<TypeId>| {
-            let Some((_, name)) = function.entry.needs.states.iter().find(|(id, _)| !known.contains(id))
+            let Some((_, name)) =
+                function.registration.needs.states.iter().find(|(id, _)| !known.contains(id))
             else {
                 return Ok(());
             };
             Err(Error::Setup(format!(
                 "{} takes `State<{name}>`, and there is none; add `.state(..)` with a `{name}` to the operator, \
                  or return one from an earlier `on::startup` handler",
-                function.entry.describe()
+                function.registration.describe()
             )))
         };
         self.process_handlers(Attribute::Login).try_for_each(|login| check(login, &known))?;
         for startup in self.process_handlers(Attribute::Startup) {
             check(startup, &known)?;
-            if let Some((id, name)) = &startup.entry.call.provides
+            if let Some((id, name)) = &startup.registration.call.provides
                 && !known.insert(*id)
             {
                 return Err(Error::Setup(format!(
                     "{} returns a second `State<{name}>`; wrap one in a type of its own",
-                    startup.entry.describe()
+                    startup.registration.describe()
                 )));
             }
         }

@@ -21,13 +21,15 @@ pub(crate) struct Conversion {
 
 pub(super) fn plan(sources: &[CrdSource], webhooks: &[Function]) -> Result<Vec<Conversion>, Error> {
     let mut steps: Vec<(usize, &ResourceId, &ResourceId)> = Vec::new();
-    for (index, Function { entry, .. }) in
-        webhooks.iter().enumerate().filter(|(_, function)| function.entry.attribute == Attribute::Convert)
+    for (index, Function { registration, .. }) in webhooks
+        .iter()
+        .enumerate()
+        .filter(|(_, function)| function.registration.attribute == Attribute::Convert)
     {
-        let refuse = |why: &str| Error::Setup(format!("{} {why}", entry.describe()));
+        let refuse = |why: &str| Error::Setup(format!("{} {why}", registration.describe()));
         let types = [
-            entry.subject.as_ref().map(|(_, decoder)| decoder.id),
-            entry.call.provides.as_ref().map(|(id, _)| *id),
+            registration.subject.as_ref().map(|(_, decoder)| decoder.id),
+            registration.call.provides.as_ref().map(|(id, _)| *id),
         ];
         let [Some(from), Some(to)] =
             types.map(|id| sources.iter().find(|source| Some(source.type_id) == id).map(|source| &source.id))

@@ -20,7 +20,7 @@ use crate::{
 
 /// A user's function with its final options.
 pub(crate) struct Function {
-    pub(crate) entry: Registration,
+    pub(crate) registration: Registration,
     pub(crate) handler: Handler,
     pub(crate) grace: Duration,
     pub(crate) labels: Arc<HandlerLabels>,
@@ -29,17 +29,17 @@ pub(crate) struct Function {
 const DAEMON_GRACE: Duration = Duration::from_secs(10);
 
 impl Function {
-    pub(super) fn new(entry: Registration) -> Result<Self, Error> {
-        let options = &entry.options;
+    pub(super) fn new(registration: Registration) -> Result<Self, Error> {
+        let options = &registration.options;
         let field = options.field.map(str::parse).transpose().map_err(Error::setup)?;
-        let mut handler = Handler::new(entry.name(), kind(&entry)?, field);
+        let mut handler = Handler::new(registration.name(), kind(&registration)?, field);
 
         let filter = &mut handler.filter;
         filter.labels = options.labels.unwrap_or_default().parse().map_err(Error::setup)?;
         filter.annotations = options.annotations.unwrap_or_default().parse().map_err(Error::setup)?;
         (filter.old, filter.new) =
             (options.old.clone(), options.new.clone().or_else(|| options.value.clone()));
-        filter.when = entry.when.is_some();
+        filter.when = registration.when.is_some();
         let errors = options.errors.unwrap_or_default();
         handler.retry = Retry {
             retries: options.retries,
@@ -48,12 +48,12 @@ impl Function {
             deadline: options.deadline,
             errors,
         };
-        handler.previous = entry.needs.previous;
+        handler.previous = registration.needs.previous;
         handler.condition = options.condition.map(str::to_owned);
-        handler.closes = options.finally.is_some();
-        let resource = entry.subject.as_ref().map(|(id, _)| id.to_string()).unwrap_or_default();
+        handler.has_finally = options.finally.is_some();
+        let resource = registration.subject.as_ref().map(|(id, _)| id.to_string()).unwrap_or_default();
         let labels = Arc::new(HandlerLabels { resource, handler: handler.key.to_string() });
-        Ok(Self { grace: options.grace.unwrap_or(DAEMON_GRACE), entry, handler, labels })
+        Ok(Self { grace: options.grace.unwrap_or(DAEMON_GRACE), registration, handler, labels })
     }
 
     /// A call that is about no stored object. Workers fill in the rest.
@@ -85,22 +85,22 @@ impl Function {
             ),
             stop,
             decoded: decoded.unwrap_or_else(|| Erased::new(Arc::new(()))),
-            visit: None,
+            scope: None,
             admission: None,
         }
     }
 
     /// The resources that it reads besides its own object.
     pub(super) fn resources(&self) -> impl Iterator<Item = &ResourceId> {
-        let Registration { needs, watches, .. } = &self.entry;
+        let Registration { needs, watches, .. } = &self.registration;
         needs.caches.iter().chain(&needs.children).chain(watches.iter().map(|watch| &watch.resource))
     }
 }
 
-fn kind(entry: &Registration) -> Result<Kind, Error> {
-    let options = &entry.options;
+fn kind(registration: &Registration) -> Result<Kind, Error> {
+    let options = &registration.options;
     let initial_delay = options.initial_delay.unwrap_or_default();
-    Ok(match entry.attribute {
+    Ok(match registration.attribute {
         Attribute::Create => Kind::Create,
         Attribute::Update => Kind::Update,
         Attribute::Field => Kind::Field,
@@ -138,10 +138,10 @@ fn kind(entry: &Registration) -> Result<Kind, Error> {
 const NAME: &str = "children";
 
 pub(crate) fn sweeper(parents: &ResourceId) -> Function {
-    let entry =
+    let registration =
         Registration::new(Attribute::Delete, NAME, (module_path!(), file!(), line!()), callable(sweep));
     Function {
-        entry,
+        registration,
         handler: Handler::new(NAME, Kind::Sweep, None),
         grace: Duration::ZERO,
         labels: Arc::new(HandlerLabels { resource: parents.to_string(), handler: format!("{NAME}/sweep") }),
@@ -156,9 +156,9 @@ mod tests {
     fn a_handlers_key_is_as_records_store_it() {
         use Attribute::*;
         let key = |attribute| {
-            let mut entry = Registration::new(attribute, "f", ("", "", 0), callable(sweep));
-            entry.options.field = (attribute == Field).then_some("spec.size");
-            Function::new(entry).unwrap().handler.key
+            let mut registration = Registration::new(attribute, "f", ("", "", 0), callable(sweep));
+            registration.options.field = (attribute == Field).then_some("spec.size");
+            Function::new(registration).unwrap().handler.key
         };
         let attributes = [
             Create, Update, Field, Delete, Resume, Event, Reconcile, Timer, Daemon, Index, Startup, Cleanup,

@@ -101,27 +101,35 @@ for_extractors!(A B C D E G);
 for_extractors!(A B C D E G H);
 for_extractors!(A B C D E G H I);
 
-pub fn hook<K: Sync + 'static, Extractors, F>(entry: &mut Registration, function: F) -> Callable
+pub fn hook<K: Sync + 'static, Extractors, F>(registration: &mut Registration, function: F) -> Callable
 where
     F: for<'a> Hook<'a, K, Extractors>,
 {
-    F::declare(&mut entry.needs);
+    F::declare(&mut registration.needs);
     callable(move |context: Context| async move {
         function.call(object::<K>(&context)?, &context)?.await?;
         Ok(Read::<()>::from(Returned::default()))
     })
 }
 
-pub fn watches_all<K: Typed>(entry: &mut Registration) {
-    entry.watches.push(Watch { resource: K::resource(&mut entry.needs), map: None, needs: Needs::default() });
+pub fn watches_all<K: Typed>(registration: &mut Registration) {
+    registration.watches.push(Watch {
+        resource: K::resource(&mut registration.needs),
+        map: None,
+        needs: Needs::default(),
+    });
 }
 
-pub fn watches<K: Typed, Extractors, F: Mapper<K, Extractors>>(entry: &mut Registration, function: F) {
+pub fn watches<K: Typed, Extractors, F: Mapper<K, Extractors>>(registration: &mut Registration, function: F) {
     let mut needs = Needs::default();
     F::declare(&mut needs);
-    F::declare(&mut entry.needs);
+    F::declare(&mut registration.needs);
     let map = move |json: &[u8], context: &Context| {
         function.map(&decode(json).map_err(anyhow::Error::msg)?, context)
     };
-    entry.watches.push(Watch { resource: K::resource(&mut entry.needs), map: Some(Arc::new(map)), needs });
+    registration.watches.push(Watch {
+        resource: K::resource(&mut registration.needs),
+        map: Some(Arc::new(map)),
+        needs,
+    });
 }

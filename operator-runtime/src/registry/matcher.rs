@@ -4,13 +4,13 @@ use std::{any::TypeId, sync::Arc};
 
 use operator_core::{
     object::Object,
-    plan::{Handler, Judge},
+    plan::{Handler, Matcher},
 };
 
 use super::Function;
 use crate::{decode::Erased, panic};
 
-pub(crate) struct Judgement<'a> {
+pub(crate) struct ObjectMatcher<'a> {
     functions: &'a [Function],
     json: Arc<[u8]>,
     /// An earlier state to use if `json` does not decode.
@@ -20,7 +20,7 @@ pub(crate) struct Judgement<'a> {
     fell_back: bool,
 }
 
-impl<'a> Judgement<'a> {
+impl<'a> ObjectMatcher<'a> {
     pub(crate) fn new(
         functions: &'a [Function],
         json: Arc<[u8]>,
@@ -38,7 +38,7 @@ impl<'a> Judgement<'a> {
     }
 
     pub(crate) fn decoded(&mut self, handler: &Handler) -> Result<Erased, String> {
-        let Some((_, decoder)) = &self.functions[handler.tag].entry.subject else {
+        let Some((_, decoder)) = &self.functions[handler.tag].registration.subject else {
             return Ok(Erased::new(Arc::new(())));
         };
         if let Some((_, known)) = self.decoded.iter().find(|(id, _)| *id == decoder.id) {
@@ -63,13 +63,13 @@ impl<'a> Judgement<'a> {
     }
 }
 
-impl Judge for Judgement<'_> {
+impl Matcher for ObjectMatcher<'_> {
     fn decodes(&mut self, handler: &Handler) -> Result<(), String> {
         self.decoded(handler).map(drop)
     }
 
     fn accepts(&mut self, handler: &Handler) -> Result<bool, String> {
-        let Some(when) = &self.functions[handler.tag].entry.when else { return Ok(true) };
+        let Some(when) = &self.functions[handler.tag].registration.when else { return Ok(true) };
         let object = self.decoded(handler)?;
         panic::catch(|| when(&object)).map_err(|panic| format!("the `when` of {} {panic}", handler.key))
     }

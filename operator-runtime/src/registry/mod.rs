@@ -17,4 +17,4 @@ pub(crate) mod returns;
 #[cfg(feature = "webhooks")]
 pub(crate) use assemble::secrecy;
 pub(crate) use assemble::{Functions, Registry};
-pub(crate) use {function::Function, matcher::Judgement};
+pub(crate) use {function::Function, matcher::ObjectMatcher};

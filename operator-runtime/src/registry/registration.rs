@@ -178,25 +178,25 @@ impl Static for () {
     fn value() {}
 }
 
-pub fn typed<K: Typed>(entry: &mut Registration) {
-    entry.subject = Some((K::resource(&mut entry.needs), decoder::<K>()));
-    entry.is_typed = true;
+pub fn typed<K: Typed>(registration: &mut Registration) {
+    registration.subject = Some((K::resource(&mut registration.needs), decoder::<K>()));
+    registration.is_typed = true;
 }
 
-pub fn named<K: Decodable>(entry: &mut Registration, group: &str, version: &str, plural: &str) {
-    entry.subject = Some((ResourceId::new(group, version, plural), decoder::<K>()));
+pub fn named<K: Decodable>(registration: &mut Registration, group: &str, version: &str, plural: &str) {
+    registration.subject = Some((ResourceId::new(group, version, plural), decoder::<K>()));
 }
 
-pub fn when<K: 'static>(entry: &mut Registration, predicate: fn(&K) -> bool) {
-    entry.when = Some(Arc::new(move |object| object.downcast_ref().is_some_and(predicate)));
+pub fn when<K: 'static>(registration: &mut Registration, predicate: fn(&K) -> bool) {
+    registration.when = Some(Arc::new(move |object| object.downcast_ref().is_some_and(predicate)));
 }
 
-pub fn index<F: IndexFn>(entry: &mut Registration) {
-    entry.index = Some((TypeId::of::<F>(), || Arc::new(Table::<F::Key, F::Value>::default())));
+pub fn index<F: IndexFn>(registration: &mut Registration) {
+    registration.index = Some((TypeId::of::<F>(), || Arc::new(Table::<F::Key, F::Value>::default())));
 }
 
-pub fn declare<E: Extract>(entry: &mut Registration) {
-    E::declare(&mut entry.needs);
+pub fn declare<E: Extract>(registration: &mut Registration) {
+    E::declare(&mut registration.needs);
 }
 
 pub fn extract<E: Extract>(context: &Context) -> anyhow::Result<E> {

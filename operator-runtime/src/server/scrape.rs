@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::atomic::AtomicU64};
 
 use k8s_openapi::jiff::Timestamp;
-use operator_core::{plan::Trouble, raw::Wire, time::Time};
+use operator_core::{plan::Trouble, raw::RawObject, time::Time};
 use prometheus_client::{
     metrics::{counter::Counter, family::Family, gauge::Gauge},
     registry::Registry,
@@ -14,7 +14,7 @@ use crate::{
     cluster::Cluster,
     cluster::Resource,
     health::LEASES,
-    store::{SlotState, Standing},
+    store::{EntryState, QueueState},
 };
 
 type Labels = Vec<(&'static str, String)>;
@@ -26,7 +26,7 @@ struct Scrape {
 }
 
 #[derive(Default)]
-struct Census {
+struct Counts {
     stored: u32,
     queued: u32,
     running: u32,
@@ -49,7 +49,7 @@ pub(crate) fn render(cluster: Option<&Cluster>) -> Option<String> {
     if let Some(cluster) = cluster {
         scrape.counted(cluster);
         scrape.process(cluster);
-        cluster.resources.iter().for_each(|watched| scrape.resource(watched));
+        cluster.resources.iter().for_each(|resource| scrape.resource(resource));
     }
     let mut text = String::new();
     prometheus_client::encoding::text::encode(&mut text, &scrape.registry).ok().map(|()| text)
@@ -99,48 +99,48 @@ impl Scrape {
         for (outcome, count) in cluster.api.session().iter().flat_map(|session| session.logins()) {
             self.counter("logins", "Times that credentials were obtained", &[("outcome", outcome)], count);
         }
-        self.counter("events_dropped", "Events that were not posted", &[], cluster.poster.dropped());
-        let held = cluster.tenure.terms().iter().filter(|term| term.is_held()).count() as u32;
+        self.counter("events_dropped", "Events that were not posted", &[], cluster.recorder.dropped());
+        let held = cluster.ownership.leases().iter().filter(|lease| lease.is_held()).count() as u32;
         self.gauge("leader", "Whether this replica handles any objects", &[], u8::from(held > 0));
         self.gauge("shards_held", "The shards that this replica handles", &[], held);
         self.gauge(
             "shards",
             "The shards that there are",
             &[],
-            cluster.tenure.mode.map_or(1, |mode| mode.shards()),
+            cluster.ownership.mode.map_or(1, |mode| mode.shards()),
         );
     }
 
-    fn resource(&mut self, watched: &Resource) {
-        let mut census = Census::default();
-        watched.store.any(|slot| {
-            census.count(slot);
+    fn resource(&mut self, resource: &Resource) {
+        let mut counts = Counts::default();
+        resource.store.any(|entry| {
+            counts.count(entry);
             false
         });
-        let (resource, now) = (watched.id.to_string(), clock::now());
+        let (label, now) = (resource.id.to_string(), clock::now());
         let age = |since: Option<Time>| since.map_or(0.0, |since| now.since(since).as_secs_f64());
-        let labels = [("resource", &*resource)];
-        self.gauge("objects", "Objects in memory", &labels, census.stored);
-        if !watched.is_handled() {
+        let labels = [("resource", &*label)];
+        self.gauge("objects", "Objects in memory", &labels, counts.stored);
+        if !resource.is_handled() {
             return;
         }
         for (name, help, value) in [
-            ("queue_depth", "Objects that wait for a worker", census.queued.into()),
-            ("queue_oldest_wait_seconds", "How long the first of them has waited", age(census.queued_since)),
-            ("running_objects", "Objects that have a worker", census.running.into()),
-            ("failing_objects", "Objects whose handler or write is being retried", census.failing.into()),
-            ("parked_objects", "Objects whose handler has failed for good", census.parked.into()),
-            ("held_objects", "Objects that cannot be handled until a person acts", census.held.into()),
-            ("paused_objects", "Objects with the pause annotation", census.paused.into()),
+            ("queue_depth", "Objects that wait for a worker", counts.queued.into()),
+            ("queue_oldest_wait_seconds", "How long the first of them has waited", age(counts.queued_since)),
+            ("running_objects", "Objects that have a worker", counts.running.into()),
+            ("failing_objects", "Objects whose handler or write is being retried", counts.failing.into()),
+            ("parked_objects", "Objects whose handler has failed for good", counts.parked.into()),
+            ("held_objects", "Objects that cannot be handled until a person acts", counts.held.into()),
+            ("paused_objects", "Objects with the pause annotation", counts.paused.into()),
             (
                 "stuck_deletions",
                 "Deleted objects whose last turn left the finalizer on",
-                census.undeleted.into(),
+                counts.undeleted.into(),
             ),
             (
                 "stuck_deletion_oldest_seconds",
                 "How long ago the first of them was deleted",
-                age(census.deleted_since),
+                age(counts.deleted_since),
             ),
         ] {
             self.gauge(name, help, &labels, value);
@@ -148,18 +148,18 @@ impl Scrape {
     }
 }
 
-impl Census {
-    fn count(&mut self, slot: &SlotState) {
-        match slot.standing {
-            Standing::Queued(_) => {
+impl Counts {
+    fn count(&mut self, entry: &EntryState) {
+        match entry.queue_state {
+            QueueState::Queued(_) => {
                 self.queued += 1;
-                self.queued_since = Time::sooner(self.queued_since, Some(slot.queued_at));
+                self.queued_since = Time::sooner(self.queued_since, Some(entry.queued_at));
             }
-            Standing::Running(_) => self.running += 1,
-            Standing::Idle => {}
+            QueueState::Running(_) => self.running += 1,
+            QueueState::Idle => {}
         }
-        let Some(life) = &slot.current else { return };
-        let Trouble { failing, parked, held, paused, undeleted } = life.trouble;
+        let Some(tracked) = &entry.current else { return };
+        let Trouble { failing, parked, held, paused, undeleted } = tracked.trouble;
         self.stored += 1;
         self.failing += u32::from(failing);
         self.parked += u32::from(parked);
@@ -167,7 +167,7 @@ impl Census {
         self.paused += u32::from(paused);
         if undeleted {
             self.undeleted += 1;
-            let deleted = Wire::parse(&life.newest.json)
+            let deleted = RawObject::parse(&tracked.newest.json)
                 .and_then(|object| object.meta("deletionTimestamp").parse::<Timestamp>().ok());
             self.deleted_since = Time::sooner(
                 self.deleted_since,

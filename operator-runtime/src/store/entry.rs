@@ -14,15 +14,15 @@ use serde_json::Value;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::Mind;
-use crate::{clock::Stamp, ownership::Term};
+use super::WorkerState;
+use crate::{clock::LocalSeq, ownership::HeldLease};
 
 /// Bounds each list in an [`Inbox`].
 pub(crate) const INBOX_LIMIT: usize = 1024;
 
 /// One state of an object: compact JSON, decoded only when it is needed.
 #[derive(Clone)]
-pub(crate) struct Stored {
+pub(crate) struct StoredObject {
     pub(crate) json: Arc<[u8]>,
     pub(crate) version: Version,
 }
@@ -39,23 +39,23 @@ impl<T> Index<ResourceIndex> for Vec<T> {
     }
 }
 
-pub(crate) struct Slot {
+pub(crate) struct StoreEntry {
     pub(crate) resource: ResourceIndex,
     /// `namespace/name`; the namespace may be empty.
     pub(crate) key: Arc<str>,
-    state: Mutex<SlotState>,
+    state: Mutex<EntryState>,
 }
 
 #[derive(Default)]
-pub(crate) struct SlotState {
-    pub(crate) standing: Standing,
+pub(crate) struct EntryState {
+    pub(crate) queue_state: QueueState,
     /// A cache has warned that the object does not decode.
     pub(crate) reported: bool,
     pub(crate) queued_at: Time,
-    pub(crate) alarm: Option<Time>,
+    pub(crate) requeue_at: Option<Time>,
     /// Oldest first. They have their last turn before `current` has its first.
-    pub(crate) departed: Vec<Life>,
-    pub(crate) current: Option<Life>,
+    pub(crate) tombstones: Vec<TrackedObject>,
+    pub(crate) current: Option<TrackedObject>,
 }
 
 /// Whether an object is known to exist.
@@ -63,24 +63,24 @@ pub(crate) struct SlotState {
 pub(crate) enum Presence {
     Present,
     /// A filtered watch has dropped it: it was deleted, or it stopped matching.
-    OutOfSight,
+    FilteredOut,
     /// A request found it gone, and the watch has yet to say so. Until then it absorbs stale events.
-    Vanished,
+    NotFound,
     Gone,
 }
 
 /// One object, by UID.
-pub(crate) struct Life {
+pub(crate) struct TrackedObject {
     pub(crate) uid: Arc<str>,
     /// The newest state known, from the watch or from a reply.
-    pub(crate) newest: Stored,
+    pub(crate) newest: StoredObject,
     /// When that became known.
-    pub(crate) stamp: Stamp,
+    pub(crate) seq: LocalSeq,
     /// The last state that the watch delivered. Mostly it shares `newest`'s bytes.
-    pub(crate) heard: Option<Stored>,
+    pub(crate) last_watched: Option<StoredObject>,
     pub(crate) presence: Presence,
     /// The term in which it is ours to handle. Without one it gets no turn.
-    pub(crate) term: Option<Arc<Term>>,
+    pub(crate) lease: Option<Arc<HeldLease>>,
     /// It was in the first list of that term.
     pub(crate) existed_at_start: bool,
     /// As its last turn left it.
@@ -91,7 +91,7 @@ pub(crate) struct Life {
     pub(crate) orphaning: bool,
 
     /// `None` before the first turn and during each.
-    pub(crate) mind: Option<Box<Mind>>,
+    pub(crate) worker_state: Option<Box<WorkerState>>,
     pub(crate) inbox: Option<Box<Inbox>>,
     pub(crate) signals: Option<Box<Signals>>,
     pub(crate) child: Option<Box<ChildState>>,
@@ -101,11 +101,11 @@ pub(crate) struct Life {
 #[derive(Default)]
 pub(crate) struct Inbox {
     /// Its first state, if that was replaced before any turn.
-    pub(crate) first: Option<Stored>,
-    pub(crate) events: VecDeque<(EventKind, Stored)>,
+    pub(crate) first: Option<StoredObject>,
+    pub(crate) events: VecDeque<(EventKind, StoredObject)>,
     pub(crate) events_dropped: usize,
     /// Reconcilers that a related object has woken.
-    pub(crate) pokes: Vec<HandlerIndex>,
+    pub(crate) triggers: Vec<HandlerIndex>,
     /// Versions of children that changed; `None` stands for too many to list.
     pub(crate) children: Vec<Option<Version>>,
     pub(crate) daemon_edits: VecDeque<(HandlerIndex, Value)>,
@@ -129,12 +129,12 @@ pub(crate) struct ChildState {
     pub(crate) deleted: bool,
 }
 
-impl Slot {
+impl StoreEntry {
     pub(super) fn new(resource: ResourceIndex, key: Arc<str>) -> Self {
         Self { resource, key, state: Mutex::default() }
     }
 
-    pub(crate) fn lock(&self) -> MutexGuard<'_, SlotState> {
+    pub(crate) fn lock(&self) -> MutexGuard<'_, EntryState> {
         self.state.lock()
     }
 
@@ -147,83 +147,90 @@ impl Slot {
     }
 
     /// Calls `change` on the object with this UID, if it is still here.
-    pub(crate) fn with_life<T>(&self, uid: &str, change: impl FnOnce(&mut Life) -> T) -> Option<T> {
-        self.lock().life(uid).map(change)
+    pub(crate) fn with_tracked<T>(
+        &self,
+        uid: &str,
+        change: impl FnOnce(&mut TrackedObject) -> T,
+    ) -> Option<T> {
+        self.lock().tracked(uid).map(change)
     }
 
     /// The object that has the name now.
-    pub(crate) fn present(&self) -> Option<Stored> {
+    pub(crate) fn present(&self) -> Option<StoredObject> {
         self.lock()
             .current
             .as_ref()
-            .filter(|life| life.presence == Presence::Present)
-            .map(|life| life.newest.clone())
+            .filter(|tracked| tracked.presence == Presence::Present)
+            .map(|tracked| tracked.newest.clone())
     }
 }
 
-impl SlotState {
+impl EntryState {
     pub(crate) fn is_running(&self) -> bool {
-        matches!(self.standing, Standing::Running(_))
+        matches!(self.queue_state, QueueState::Running(_))
     }
 
-    pub(crate) fn is_in(&self, term: &Arc<Term>) -> bool {
-        self.current.iter().chain(&self.departed).any(|life| life.is_in(term))
+    pub(crate) fn is_in(&self, lease: &Arc<HeldLease>) -> bool {
+        self.current.iter().chain(&self.tombstones).any(|tracked| tracked.is_in(lease))
     }
 
     /// Whether an outcome has yet to land or a deletion to be handled, and will be tried by `limit`.
     pub(crate) fn writes_before(&self, limit: Time) -> bool {
-        let due = self.standing != Standing::Idle || self.alarm.is_some_and(|alarm| alarm <= limit);
+        let due = self.queue_state != QueueState::Idle
+            || self.requeue_at.is_some_and(|requeue_at| requeue_at <= limit);
         // What a daemon left when it ended is in the inbox.
-        let has_mail = |life: &Life| {
-            life.visited && life.inbox.is_some() && self.standing == Standing::Queued(Lane::Live)
+        let has_inbox = |tracked: &TrackedObject| {
+            tracked.visited
+                && tracked.inbox.is_some()
+                && self.queue_state == QueueState::Queued(Priority::Live)
         };
-        due && (!self.departed.is_empty()
-            || self.current.as_ref().is_some_and(|life| !life.is_settled() || has_mail(life)))
+        due && (!self.tombstones.is_empty()
+            || self.current.as_ref().is_some_and(|tracked| !tracked.is_settled() || has_inbox(tracked)))
     }
 
-    pub(crate) fn life(&mut self, uid: &str) -> Option<&mut Life> {
-        self.current.iter_mut().chain(&mut self.departed).find(|life| *life.uid == *uid)
+    pub(crate) fn tracked(&mut self, uid: &str) -> Option<&mut TrackedObject> {
+        self.current.iter_mut().chain(&mut self.tombstones).find(|tracked| *tracked.uid == *uid)
     }
 
     /// The object whose turn it is.
-    pub(crate) fn oldest(&mut self) -> Option<&mut Life> {
-        self.departed.first_mut().or(self.current.as_mut())
+    pub(crate) fn oldest(&mut self) -> Option<&mut TrackedObject> {
+        self.tombstones.first_mut().or(self.current.as_mut())
     }
 }
 
-impl Life {
-    pub(super) fn new(uid: &str, newest: Stored) -> Self {
+impl TrackedObject {
+    pub(super) fn new(uid: &str, newest: StoredObject) -> Self {
         Self {
             uid: uid.into(),
             newest,
-            stamp: Stamp::now(),
-            heard: None,
+            seq: LocalSeq::now(),
+            last_watched: None,
             presence: Presence::Present,
-            term: None,
+            lease: None,
             existed_at_start: false,
             trouble: Trouble::default(),
             visited: false,
             orphaning: false,
 
-            mind: None,
+            worker_state: None,
             inbox: None,
             signals: None,
             child: None,
         }
     }
 
-    pub(crate) fn is_in(&self, term: &Arc<Term>) -> bool {
-        self.term.as_ref().is_some_and(|own| Arc::ptr_eq(own, term))
+    pub(crate) fn is_in(&self, lease: &Arc<HeldLease>) -> bool {
+        self.lease.as_ref().is_some_and(|own| Arc::ptr_eq(own, lease))
     }
 
     pub(crate) fn is_ours(&self) -> bool {
-        self.term.as_ref().is_some_and(|term| term.is_held())
+        self.lease.as_ref().is_some_and(|lease| lease.is_held())
     }
 
     /// Forgets all that was known from handling it: another replica may have handled it since.
-    pub(super) fn enter(&mut self, term: Option<Arc<Term>>) {
-        (self.term, self.visited, self.trouble) = (term, false, Trouble::default());
-        (self.mind, self.inbox, self.signals) = Default::default();
+    pub(super) fn enter(&mut self, lease: Option<Arc<HeldLease>>) {
+        (self.lease, self.visited, self.trouble) = (lease, false, Trouble::default());
+        (self.worker_state, self.inbox, self.signals) = Default::default();
     }
 
     pub(crate) fn inbox(&mut self) -> &mut Inbox {
@@ -232,16 +239,15 @@ impl Life {
 
     /// Whether a state with this version may replace ours. An answer to a question that was `asked`
     /// after ours became known always may: after an etcd restore, versions go backwards.
-    pub(super) fn yields_to(&self, version: Version, asked: Option<Stamp>) -> bool {
-        version.supersedes(self.newest.version)
-            || (version != self.newest.version && asked > Some(self.stamp))
+    pub(super) fn yields_to(&self, version: Version, asked: Option<LocalSeq>) -> bool {
+        version.supersedes(self.newest.version) || (version != self.newest.version && asked > Some(self.seq))
     }
 
     /// Takes a state, unless ours is newer. Returns whether it did.
-    pub(crate) fn offer(&mut self, state: &Stored, asked: Option<Stamp>) -> bool {
+    pub(crate) fn offer(&mut self, state: &StoredObject, asked: Option<LocalSeq>) -> bool {
         let newer = self.yields_to(state.version, asked);
         if newer {
-            (self.newest, self.stamp) = (state.clone(), Stamp::now());
+            (self.newest, self.seq) = (state.clone(), LocalSeq::now());
             self.signals.iter().for_each(|signals| signals.changed.send_replace(()));
         }
         newer
@@ -256,13 +262,13 @@ impl Life {
 
     /// Whether forgetting it would lose nothing.
     pub(super) fn is_settled(&self) -> bool {
-        !self.visited || self.mind.as_ref().is_some_and(|mind| mind.memory.is_saved())
+        !self.visited || self.worker_state.as_ref().is_some_and(|worker_state| worker_state.memory.is_saved())
     }
 }
 
 /// Why an object is queued; the earlier variants are served first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Lane {
+pub(crate) enum Priority {
     /// It has just changed.
     Live,
     /// A retry or a tick is due.
@@ -273,10 +279,10 @@ pub(crate) enum Lane {
 
 /// Where an object stands with the queue.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) enum Standing {
+pub(crate) enum QueueState {
     #[default]
     Idle,
-    Queued(Lane),
+    Queued(Priority),
     /// With the lane of a wake-up that came meanwhile.
-    Running(Option<Lane>),
+    Running(Option<Priority>),
 }

@@ -16,16 +16,16 @@ use std::{
 use operator_core::{plan::EventKind, resource::Version};
 use parking_lot::Mutex;
 
-use self::entry::{ChildState, Life};
-use crate::{clock::Stamp, ownership::Term};
+use self::entry::{ChildState, TrackedObject};
+use crate::{clock::LocalSeq, ownership::HeldLease};
 
 pub(crate) use self::entry::{
-    INBOX_LIMIT, Inbox, Lane, Presence, ResourceIndex, Slot, SlotState, Standing, Stored,
+    EntryState, INBOX_LIMIT, Inbox, Presence, Priority, QueueState, ResourceIndex, StoreEntry, StoredObject,
 };
 pub(crate) use self::{
     index::{AnyIndex, Table},
     queue::Queue,
-    state::{Memos, Mind, OwnWrites},
+    state::{Memos, OwnWrites, WorkerState},
 };
 
 /// How a state reached us.
@@ -33,18 +33,18 @@ pub(crate) use self::{
 pub(crate) enum Via {
     Watch,
     List {
-        asked: Stamp,
+        asked: LocalSeq,
         /// It is the first in the object's term.
         first: bool,
     },
     /// The reply to a write of a child.
     Reply {
-        asked: Stamp,
+        asked: LocalSeq,
     },
 }
 
 /// One state of an object, and what the store needs to know about it.
-pub(crate) struct Sighting<'a> {
+pub(crate) struct Observation<'a> {
     pub(crate) key: &'a str,
     pub(crate) uid: &'a str,
     pub(crate) version: Version,
@@ -54,21 +54,21 @@ pub(crate) struct Sighting<'a> {
     pub(crate) parent_uid: Option<&'a str>,
     pub(crate) via: Via,
     /// The term that the object is in, if this state is known to be no older than its beginning.
-    pub(crate) term: Option<Arc<Term>>,
+    pub(crate) lease: Option<Arc<HeldLease>>,
 }
 
 /// What the watch has newly said about a name.
-pub(crate) struct News {
-    pub(crate) slot: Arc<Slot>,
-    pub(crate) before: Option<Stored>,
-    pub(crate) after: Option<Stored>,
+pub(crate) struct Delta {
+    pub(crate) entry: Arc<StoreEntry>,
+    pub(crate) before: Option<StoredObject>,
+    pub(crate) after: Option<StoredObject>,
     /// Whether a worker must look. The echo of our own write needs none.
-    pub(crate) needs_turn: bool,
+    pub(crate) needs_pass: bool,
 }
 
 /// What the store does for its resource.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Duties {
+pub(crate) struct StoreOptions {
     /// Watch events are kept for `on::event`.
     pub(crate) events: bool,
     /// The server filters the watch, so DELETED may only mean that an object stopped matching.
@@ -77,17 +77,17 @@ pub(crate) struct Duties {
 
 #[derive(Default)]
 struct Contents {
-    slots: HashMap<Arc<str>, Arc<Slot>>,
+    entries: HashMap<Arc<str>, Arc<StoreEntry>>,
     by_parent: HashMap<Arc<str>, HashSet<Arc<str>>>,
-    out_of_sight: HashSet<Arc<str>>,
-    departed: usize,
+    filtered_out: HashSet<Arc<str>>,
+    tombstones: usize,
     /// How far the watch of each namespace has come; "" is for all.
     positions: HashMap<String, Version>,
 }
 
 pub(crate) struct Store {
     resource: ResourceIndex,
-    duties: Duties,
+    options: StoreOptions,
     contents: Mutex<Contents>,
 }
 
@@ -96,122 +96,135 @@ pub(crate) fn key(namespace: Option<&str>, name: &str) -> String {
 }
 
 impl Store {
-    pub(crate) fn new(resource: ResourceIndex, duties: Duties) -> Self {
-        Self { resource, duties, contents: Mutex::default() }
+    pub(crate) fn new(resource: ResourceIndex, options: StoreOptions) -> Self {
+        Self { resource, options, contents: Mutex::default() }
     }
 
-    pub(crate) fn get(&self, key: &str) -> Option<Arc<Slot>> {
-        self.contents.lock().slots.get(key).cloned()
+    pub(crate) fn get(&self, key: &str) -> Option<Arc<StoreEntry>> {
+        self.contents.lock().entries.get(key).cloned()
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.contents.lock().slots.len()
+        self.contents.lock().entries.len()
     }
 
     /// Every slot, or those of one namespace.
-    pub(crate) fn slots(&self, namespace: Option<&str>) -> Vec<Arc<Slot>> {
+    pub(crate) fn entries(&self, namespace: Option<&str>) -> Vec<Arc<StoreEntry>> {
         let contents = self.contents.lock();
         contents
-            .slots
+            .entries
             .values()
-            .filter(|slot| namespace.is_none() || slot.namespace() == namespace)
+            .filter(|entry| namespace.is_none() || entry.namespace() == namespace)
             .cloned()
             .collect()
     }
 
     /// Shows each slot to `look`, until that returns `true`.
-    pub(crate) fn any(&self, mut look: impl FnMut(&SlotState) -> bool) -> bool {
+    pub(crate) fn any(&self, mut look: impl FnMut(&EntryState) -> bool) -> bool {
         // Not under the store's lock, which the watch needs.
-        self.slots(None).iter().any(|slot| look(&slot.lock()))
+        self.entries(None).iter().any(|entry| look(&entry.lock()))
     }
 
-    pub(crate) fn children_of(&self, parent_uid: &str) -> Vec<Arc<Slot>> {
+    pub(crate) fn children_of(&self, parent_uid: &str) -> Vec<Arc<StoreEntry>> {
         let contents = self.contents.lock();
         contents
             .by_parent
             .get(parent_uid)
             .into_iter()
             .flatten()
-            .filter_map(|key| contents.slots.get(key).cloned())
+            .filter_map(|key| contents.entries.get(key).cloned())
             .collect()
     }
 
     /// Takes in a state. `json` is called only if it is not held already.
-    pub(crate) fn see(&self, sighting: &Sighting<'_>, json: impl FnOnce() -> Arc<[u8]>) -> Option<News> {
-        let Sighting { key, uid, version, via, .. } = *sighting;
+    pub(crate) fn observe(
+        &self,
+        observation: &Observation<'_>,
+        json: impl FnOnce() -> Arc<[u8]>,
+    ) -> Option<Delta> {
+        let Observation { key, uid, version, via, .. } = *observation;
         let contents = &mut *self.contents.lock();
         let asked = match via {
             Via::Watch => None,
             Via::Reply { .. } if contents.watch_has_passed(key, version) => return None,
             Via::List { asked, .. } | Via::Reply { asked } => Some(asked),
         };
-        let slot = contents.slots.get(key).cloned().unwrap_or_else(|| {
-            let slot = Arc::new(Slot::new(self.resource, key.into()));
-            contents.slots.insert(slot.key.clone(), slot.clone());
-            slot
+        let entry = contents.entries.get(key).cloned().unwrap_or_else(|| {
+            let entry = Arc::new(StoreEntry::new(self.resource, key.into()));
+            contents.entries.insert(entry.key.clone(), entry.clone());
+            entry
         });
-        let mut state = slot.lock();
+        let mut state = entry.lock();
         let mut before = None;
-        if let Some(other) = state.current.as_ref().filter(|life| *life.uid != *uid) {
+        if let Some(other) = state.current.as_ref().filter(|tracked| *tracked.uid != *uid) {
             if !other.yields_to(version, asked) {
                 return None;
             }
-            before = self.depart(contents, &slot, &mut state);
+            before = self.make_tombstone(contents, &entry, &mut state);
         }
-        let held = state.current.as_ref().map(|life| &life.newest).filter(|newest| newest.version == version);
-        let stored = held.cloned().unwrap_or_else(|| Stored { json: json(), version });
-        let mut needs_turn = state.current.is_none();
-        let life = state.current.get_or_insert_with(|| Life::new(uid, stored.clone()));
-        let entered = sighting.term.as_ref().filter(|term| !life.is_in(term) && term.is_held());
-        if let Some(term) = entered {
-            life.enter(Some(term.clone()));
-            (life.existed_at_start, needs_turn) = (matches!(via, Via::List { first: true, .. }), true);
+        let held =
+            state.current.as_ref().map(|tracked| &tracked.newest).filter(|newest| newest.version == version);
+        let stored = held.cloned().unwrap_or_else(|| StoredObject { json: json(), version });
+        let mut needs_pass = state.current.is_none();
+        let tracked = state.current.get_or_insert_with(|| TrackedObject::new(uid, stored.clone()));
+        let entered = observation.lease.as_ref().filter(|lease| !tracked.is_in(lease) && lease.is_held());
+        if let Some(lease) = entered {
+            tracked.enter(Some(lease.clone()));
+            (tracked.existed_at_start, needs_pass) = (matches!(via, Via::List { first: true, .. }), true);
         }
-        if life.term.is_some() && !life.visited && life.yields_to(version, asked) {
-            let first = life.newest.clone();
-            life.inbox().first.get_or_insert(first);
+        if tracked.lease.is_some() && !tracked.visited && tracked.yields_to(version, asked) {
+            let first = tracked.newest.clone();
+            tracked.inbox().first.get_or_insert(first);
         }
-        if life.presence == Presence::OutOfSight
-            || (life.presence == Presence::Vanished && asked > Some(life.stamp))
+        if tracked.presence == Presence::FilteredOut
+            || (tracked.presence == Presence::NotFound && asked > Some(tracked.seq))
         {
-            (life.presence, needs_turn) = (Presence::Present, true);
+            (tracked.presence, needs_pass) = (Presence::Present, true);
         }
-        needs_turn |= life.offer(&stored, asked);
-        if needs_turn {
-            contents.link(&slot.key, life, sighting.parent_uid);
+        needs_pass |= tracked.offer(&stored, asked);
+        if needs_pass {
+            contents.link(&entry.key, tracked, observation.parent_uid);
         }
-        if sighting.deleting {
-            life.interrupt();
+        if observation.deleting {
+            tracked.interrupt();
         }
-        life.orphaning |= sighting.orphaning;
-        let heard = life.heard.as_ref().map(|heard| heard.version);
-        let unheard = match via {
-            Via::Watch => heard.is_none_or(|heard| version.supersedes(heard)),
-            Via::List { .. } => heard != Some(version),
+        tracked.orphaning |= observation.orphaning;
+        let last_watched = tracked.last_watched.as_ref().map(|last_watched| last_watched.version);
+        let is_unwatched = match via {
+            Via::Watch => last_watched.is_none_or(|last_watched| version.supersedes(last_watched)),
+            Via::List { .. } => last_watched != Some(version),
             Via::Reply { .. } => false,
         };
-        if unheard || entered.is_some() {
-            let kind =
-                if heard.is_some() && entered.is_none() { EventKind::Modified } else { EventKind::Added };
-            needs_turn |= self.note_event(life, kind, &stored);
+        if is_unwatched || entered.is_some() {
+            let kind = if last_watched.is_some() && entered.is_none() {
+                EventKind::Modified
+            } else {
+                EventKind::Added
+            };
+            needs_pass |= self.note_event(tracked, kind, &stored);
         }
-        if unheard {
-            before = life.heard.replace(stored.clone()).or(before);
+        if is_unwatched {
+            before = tracked.last_watched.replace(stored.clone()).or(before);
         }
         drop(state);
-        (needs_turn || unheard).then(|| News { slot, before, after: unheard.then_some(stored), needs_turn })
+        (needs_pass || is_unwatched).then(|| Delta {
+            entry,
+            before,
+            after: is_unwatched.then_some(stored),
+            needs_pass,
+        })
     }
 
-    fn note_event(&self, life: &mut Life, kind: EventKind, state: &Stored) -> bool {
-        if self.duties.events && life.term.is_some() {
-            let inbox = life.inbox();
+    fn note_event(&self, tracked: &mut TrackedObject, kind: EventKind, state: &StoredObject) -> bool {
+        if self.options.events && tracked.lease.is_some() {
+            let inbox = tracked.inbox();
             if inbox.events.len() >= INBOX_LIMIT {
                 inbox.events.pop_front();
                 inbox.events_dropped += 1;
             }
             inbox.events.push_back((kind, state.clone()));
         }
-        self.duties.events
+        self.options.events
     }
 
     /// The watch of `namespace` has come as far as `version`.
@@ -225,9 +238,9 @@ impl Store {
 
     /// Drops everything, and with it what handlers kept in a `Memo`.
     pub(crate) fn clear(&self) {
-        for slot in std::mem::take(&mut *self.contents.lock()).slots.into_values() {
-            let lives = std::mem::take(&mut *slot.lock());
-            drop(lives);
+        for entry in std::mem::take(&mut *self.contents.lock()).entries.into_values() {
+            let objects = std::mem::take(&mut *entry.lock());
+            drop(objects);
         }
     }
 }
@@ -239,19 +252,19 @@ impl Contents {
         position.is_some_and(|position| !version.supersedes(*position))
     }
 
-    fn remove_if_empty(&mut self, slot: &Arc<Slot>, state: &SlotState) -> bool {
-        let empty = state.current.is_none() && state.departed.is_empty();
-        if empty && self.slots.get(&slot.key).is_some_and(|known| Arc::ptr_eq(known, slot)) {
-            self.slots.remove(&slot.key);
+    fn remove_if_empty(&mut self, entry: &Arc<StoreEntry>, state: &EntryState) -> bool {
+        let empty = state.current.is_none() && state.tombstones.is_empty();
+        if empty && self.entries.get(&entry.key).is_some_and(|known| Arc::ptr_eq(known, entry)) {
+            self.entries.remove(&entry.key);
         }
         empty
     }
 
-    fn link(&mut self, key: &Arc<str>, life: &mut Life, parent_uid: Option<&str>) {
-        if life.child.as_ref().map(|child| &*child.parent_uid) == parent_uid {
+    fn link(&mut self, key: &Arc<str>, tracked: &mut TrackedObject, parent_uid: Option<&str>) {
+        if tracked.child.as_ref().map(|child| &*child.parent_uid) == parent_uid {
             return;
         }
-        if let Some(child) = life.child.take()
+        if let Some(child) = tracked.child.take()
             && let Some(siblings) = self.by_parent.get_mut(&child.parent_uid)
             && siblings.remove(key)
             && siblings.is_empty()
@@ -260,7 +273,7 @@ impl Contents {
         }
         if let Some(parent_uid) = parent_uid.map(Arc::<str>::from) {
             self.by_parent.entry(parent_uid.clone()).or_default().insert(key.clone());
-            life.child = Some(Box::new(ChildState { parent_uid, applied: None, deleted: false }));
+            tracked.child = Some(Box::new(ChildState { parent_uid, applied: None, deleted: false }));
         }
     }
 }

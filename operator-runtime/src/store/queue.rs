@@ -10,127 +10,127 @@ use operator_core::time::Time;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::{Lane, Slot, SlotState, Standing};
+use super::{EntryState, Priority, QueueState, StoreEntry};
 use crate::clock;
 
 /// Live changes get this many turns for each one of the rest, which therefore never starve.
-const LIVE_TURNS: usize = 8;
+const LIVE_SHARE: usize = 8;
 
 #[derive(Default)]
-struct Lanes {
-    waiting: [VecDeque<Arc<Slot>>; 3],
+struct Queues {
+    waiting: [VecDeque<Arc<StoreEntry>>; 3],
     served: usize,
 }
 
-impl Lanes {
-    fn take(&mut self) -> Option<(Arc<Slot>, Lane)> {
-        use Lane::{Backlog, Live, Timed};
+impl Queues {
+    fn take(&mut self) -> Option<(Arc<StoreEntry>, Priority)> {
+        use Priority::{Backlog, Live, Timed};
         if self.waiting.iter().all(VecDeque::is_empty) {
             return None;
         }
         self.served = self.served.wrapping_add(1);
-        let order: &[Lane] = match (self.served % (LIVE_TURNS + 1), self.served % 2) {
+        let order: &[Priority] = match (self.served % (LIVE_SHARE + 1), self.served % 2) {
             (0, 0) => &[Timed, Backlog, Live],
             (0, _) => &[Backlog, Timed, Live],
             (_, 0) => &[Live, Timed, Backlog],
             _ => &[Live, Backlog, Timed],
         };
-        order.iter().find_map(|lane| Some((self.waiting[*lane as usize].pop_front()?, *lane)))
+        order.iter().find_map(|priority| Some((self.waiting[*priority as usize].pop_front()?, *priority)))
     }
 }
 
 #[derive(Default)]
 pub(crate) struct Queue {
-    lanes: Mutex<Lanes>,
+    queues: Mutex<Queues>,
     work: Notify,
-    alarms: Mutex<BTreeMap<(Time, usize), Arc<Slot>>>,
-    earlier_alarm: Notify,
+    delayed: Mutex<BTreeMap<(Time, usize), Arc<StoreEntry>>>,
+    earlier_requeue: Notify,
 }
 
 impl Queue {
-    pub(crate) fn wake(&self, slot: &Arc<Slot>, lane: Lane) {
+    pub(crate) fn wake(&self, entry: &Arc<StoreEntry>, priority: Priority) {
         {
-            let SlotState { standing, queued_at, .. } = &mut *slot.lock();
-            if *standing == Standing::Idle {
+            let EntryState { queue_state, queued_at, .. } = &mut *entry.lock();
+            if *queue_state == QueueState::Idle {
                 *queued_at = clock::now();
             }
-            match standing {
-                Standing::Running(again) => {
-                    return *again = Some(again.map_or(lane, |known| known.min(lane)));
+            match queue_state {
+                QueueState::Running(again) => {
+                    return *again = Some(again.map_or(priority, |known| known.min(priority)));
                 }
-                Standing::Queued(known) if *known <= lane => return,
+                QueueState::Queued(known) if *known <= priority => return,
                 // An entry in a slower lane stays there, and is skipped when it comes up.
-                _ => *standing = Standing::Queued(lane),
+                _ => *queue_state = QueueState::Queued(priority),
             }
         }
-        self.lanes.lock().waiting[lane as usize].push_back(slot.clone());
+        self.queues.lock().waiting[priority as usize].push_back(entry.clone());
         self.work.notify_one();
     }
 
     /// The next object to work on.
-    pub(crate) async fn next(&self) -> Arc<Slot> {
+    pub(crate) async fn next(&self) -> Arc<StoreEntry> {
         loop {
-            if let Some(slot) = self.take() {
-                return slot;
+            if let Some(entry) = self.take() {
+                return entry;
             }
             let mut notified = pin!(self.work.notified());
             notified.as_mut().enable();
             match self.take() {
-                Some(slot) => return slot,
+                Some(entry) => return entry,
                 None => notified.await,
             }
         }
     }
 
-    fn take(&self) -> Option<Arc<Slot>> {
+    fn take(&self) -> Option<Arc<StoreEntry>> {
         loop {
-            let (slot, lane) = self.lanes.lock().take()?;
-            let mut state = slot.lock();
-            if state.standing == Standing::Queued(lane) {
-                state.standing = Standing::Running(None);
+            let (entry, priority) = self.queues.lock().take()?;
+            let mut state = entry.lock();
+            if state.queue_state == QueueState::Queued(priority) {
+                state.queue_state = QueueState::Running(None);
                 drop(state);
-                return Some(slot);
+                return Some(entry);
             }
         }
     }
 
     /// A worker is done with `slot` until `alarm`, unless it was woken meanwhile.
-    pub(crate) fn release(&self, slot: &Arc<Slot>, alarm: Option<Time>) {
-        let mut state = slot.lock();
-        let earlier = std::mem::replace(&mut state.alarm, alarm);
-        if earlier != alarm {
-            let id = Arc::as_ptr(slot).addr();
-            let mut alarms = self.alarms.lock();
-            earlier.and_then(|time| alarms.remove(&(time, id)));
-            if let Some(time) = alarm {
-                if alarms.first_key_value().is_none_or(|((first, _), _)| time < *first) {
-                    self.earlier_alarm.notify_one();
+    pub(crate) fn release(&self, entry: &Arc<StoreEntry>, requeue_at: Option<Time>) {
+        let mut state = entry.lock();
+        let earlier = std::mem::replace(&mut state.requeue_at, requeue_at);
+        if earlier != requeue_at {
+            let id = Arc::as_ptr(entry).addr();
+            let mut delayed = self.delayed.lock();
+            earlier.and_then(|time| delayed.remove(&(time, id)));
+            if let Some(time) = requeue_at {
+                if delayed.first_key_value().is_none_or(|((first, _), _)| time < *first) {
+                    self.earlier_requeue.notify_one();
                 }
-                alarms.insert((time, id), slot.clone());
+                delayed.insert((time, id), entry.clone());
             }
         }
-        if let Standing::Running(Some(lane)) = std::mem::take(&mut state.standing) {
+        if let QueueState::Running(Some(priority)) = std::mem::take(&mut state.queue_state) {
             drop(state);
-            self.wake(slot, lane);
+            self.wake(entry, priority);
         }
     }
 
     /// Queues objects as their alarms come due.
-    pub(crate) async fn ring_alarms(&self) -> ! {
+    pub(crate) async fn requeue_delayed(&self) -> ! {
         loop {
             let now = clock::now();
             let (due, next) = {
-                let mut alarms = self.alarms.lock();
-                let due: Vec<_> = alarms.extract_if(..=(now, usize::MAX), |_, _| true).collect();
-                (due, alarms.first_key_value().map(|((time, _), _)| *time))
+                let mut delayed = self.delayed.lock();
+                let due: Vec<_> = delayed.extract_if(..=(now, usize::MAX), |_, _| true).collect();
+                (due, delayed.first_key_value().map(|((time, _), _)| *time))
             };
-            for ((time, _), slot) in due {
-                slot.lock().alarm.take_if(|alarm| *alarm == time);
-                self.wake(&slot, Lane::Timed);
+            for ((time, _), entry) in due {
+                entry.lock().requeue_at.take_if(|requeue_at| *requeue_at == time);
+                self.wake(&entry, Priority::Timed);
             }
             tokio::select! {
                 () = clock::sleep_until(next) => {}
-                () = self.earlier_alarm.notified() => {}
+                () = self.earlier_requeue.notified() => {}
             }
         }
     }

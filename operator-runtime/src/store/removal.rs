@@ -4,156 +4,171 @@ use std::sync::Arc;
 
 use operator_core::{plan::EventKind, resource::Version};
 
-use super::{Contents, News, Presence, Slot, SlotState, Standing, Store, Stored, entry::Life};
-use crate::clock::Stamp;
+use super::{
+    Contents, Delta, EntryState, Presence, QueueState, Store, StoreEntry, StoredObject, entry::TrackedObject,
+};
+use crate::clock::LocalSeq;
 
-const DEPARTED_PER_NAME: usize = 64;
-const DEPARTED_IN_ALL: usize = 100_000;
+const TOMBSTONES_PER_NAME: usize = 64;
+const TOMBSTONES_IN_ALL: usize = 100_000;
 
 impl Store {
     /// The watch says that the object with this UID is gone.
-    pub(crate) fn lose(&self, key: &str, uid: &str, last: Stored) -> Option<News> {
-        self.lose_if(key, last.version, |life| {
-            let same = *life.uid == *uid;
-            if same && !self.duties.filtered {
-                life.offer(&last, None);
+    pub(crate) fn on_deleted(&self, key: &str, uid: &str, last: StoredObject) -> Option<Delta> {
+        self.remove_if(key, last.version, |tracked| {
+            let same = *tracked.uid == *uid;
+            if same && !self.options.filtered {
+                tracked.offer(&last, None);
             }
             same
         })
     }
 
     /// A list that was asked for at `asked`, and stands at `version`, lacks this name.
-    pub(crate) fn miss(&self, key: &str, asked: Stamp, version: Version) -> Option<News> {
-        self.lose_if(key, version, |life| life.stamp < asked || !life.newest.version.supersedes(version))
+    pub(crate) fn on_missing_from_list(&self, key: &str, asked: LocalSeq, version: Version) -> Option<Delta> {
+        self.remove_if(key, version, |tracked| {
+            tracked.seq < asked || !tracked.newest.version.supersedes(version)
+        })
     }
 
-    fn lose_if(&self, key: &str, version: Version, is_lost: impl FnOnce(&mut Life) -> bool) -> Option<News> {
+    fn remove_if(
+        &self,
+        key: &str,
+        version: Version,
+        is_gone: impl FnOnce(&mut TrackedObject) -> bool,
+    ) -> Option<Delta> {
         let contents = &mut *self.contents.lock();
-        let slot = contents.slots.get(key)?.clone();
-        let mut state = slot.lock();
-        let life = state.current.as_mut()?;
-        if !is_lost(life) {
+        let entry = contents.entries.get(key)?.clone();
+        let mut state = entry.lock();
+        let tracked = state.current.as_mut()?;
+        if !is_gone(tracked) {
             return None;
         }
-        let unfinished = !life.is_settled() || life.newest.version.supersedes(version);
-        let before =
-            if self.duties.filtered && life.is_ours() && unfinished && life.presence != Presence::Vanished {
-                // It may still exist, and then its outcome must still reach it.
-                life.presence = Presence::OutOfSight;
-                contents.out_of_sight.insert(slot.key.clone());
-                life.heard.take()
-            } else {
-                self.depart(contents, &slot, &mut state)
-            };
-        contents.remove_if_empty(&slot, &state);
+        let unfinished = !tracked.is_settled() || tracked.newest.version.supersedes(version);
+        let before = if self.options.filtered
+            && tracked.is_ours()
+            && unfinished
+            && tracked.presence != Presence::NotFound
+        {
+            // It may still exist, and then its outcome must still reach it.
+            tracked.presence = Presence::FilteredOut;
+            contents.filtered_out.insert(entry.key.clone());
+            tracked.last_watched.take()
+        } else {
+            self.make_tombstone(contents, &entry, &mut state)
+        };
+        contents.remove_if_empty(&entry, &state);
         drop(state);
-        Some(News { slot, before, after: None, needs_turn: true })
+        Some(Delta { entry, before, after: None, needs_pass: true })
     }
 
     /// Moves the current object to the departed. Returns what was last heard of it.
-    pub(super) fn depart(
+    pub(super) fn make_tombstone(
         &self,
         contents: &mut Contents,
-        slot: &Slot,
-        state: &mut SlotState,
-    ) -> Option<Stored> {
-        let mut life = state.current.take()?;
-        contents.link(&slot.key, &mut life, None);
-        life.presence = Presence::Gone;
-        life.interrupt();
-        let last = life.newest.clone();
-        self.note_event(&mut life, EventKind::Deleted, &last);
-        let full = state.departed.len() >= DEPARTED_PER_NAME || contents.departed >= DEPARTED_IN_ALL;
-        let heard = life.heard.take();
+        entry: &StoreEntry,
+        state: &mut EntryState,
+    ) -> Option<StoredObject> {
+        let mut tracked = state.current.take()?;
+        contents.link(&entry.key, &mut tracked, None);
+        tracked.presence = Presence::Gone;
+        tracked.interrupt();
+        let last = tracked.newest.clone();
+        self.note_event(&mut tracked, EventKind::Deleted, &last);
+        let full = state.tombstones.len() >= TOMBSTONES_PER_NAME || contents.tombstones >= TOMBSTONES_IN_ALL;
+        let last_watched = tracked.last_watched.take();
         // Behind a filter nothing is owed to an object that has left, and the same UID may come back.
-        let owed_a_turn = life.is_ours() && (!self.duties.filtered || (life.visited && life.mind.is_none()));
-        if owed_a_turn && (life.visited || !full) {
-            contents.departed += 1;
-            state.departed.push(life);
-        } else if owed_a_turn {
+        let needs_last_pass = tracked.is_ours()
+            && (!self.options.filtered || (tracked.visited && tracked.worker_state.is_none()));
+        if needs_last_pass && (tracked.visited || !full) {
+            contents.tombstones += 1;
+            state.tombstones.push(tracked);
+        } else if needs_last_pass {
             tracing::warn!(
-                namespace = slot.namespace(),
-                name = slot.name(),
+                namespace = entry.namespace(),
+                name = entry.name(),
                 "too many deleted objects wait for a turn; dropping this one"
             );
         }
-        heard.or(Some(last))
+        last_watched.or(Some(last))
     }
 
     /// A read has found that the object with this UID no longer exists.
-    pub(crate) fn vanish(&self, slot: &Slot, uid: &str) {
+    pub(crate) fn on_not_found(&self, entry: &StoreEntry, uid: &str) {
         let contents = &mut *self.contents.lock();
-        let mut state = slot.lock();
-        match state.current.as_mut().filter(|life| *life.uid == *uid) {
+        let mut state = entry.lock();
+        match state.current.as_mut().filter(|tracked| *tracked.uid == *uid) {
             // The watch has said all that it will.
-            Some(life) if life.presence == Presence::OutOfSight => {
-                drop(self.depart(contents, slot, &mut state))
+            Some(tracked) if tracked.presence == Presence::FilteredOut => {
+                drop(self.make_tombstone(contents, entry, &mut state))
             }
-            Some(life) => (life.presence, life.stamp) = (Presence::Vanished, Stamp::now()),
+            Some(tracked) => (tracked.presence, tracked.seq) = (Presence::NotFound, LocalSeq::now()),
             None => {}
         }
     }
 
     /// The resource is not served. Its objects get no turn until a list has them again, or lacks them.
     pub(crate) fn suspend(&self) {
-        for slot in self.slots(None) {
-            slot.lock()
+        for entry in self.entries(None) {
+            entry
+                .lock()
                 .current
                 .iter_mut()
-                .for_each(|life| (life.presence, life.stamp) = (Presence::Vanished, Stamp::now()));
+                .for_each(|tracked| (tracked.presence, tracked.seq) = (Presence::NotFound, LocalSeq::now()));
         }
     }
 
     /// The departed object with this UID has had its last turn. Returns whether another waits.
-    pub(crate) fn forget(&self, slot: &Arc<Slot>, uid: &str) -> bool {
+    pub(crate) fn forget(&self, entry: &Arc<StoreEntry>, uid: &str) -> bool {
         let contents = &mut *self.contents.lock();
-        let mut state = slot.lock();
-        contents.departed -= state.departed.extract_if(.., |life| *life.uid == *uid).count();
-        !contents.remove_if_empty(slot, &state)
+        let mut state = entry.lock();
+        contents.tombstones -= state.tombstones.extract_if(.., |tracked| *tracked.uid == *uid).count();
+        !contents.remove_if_empty(entry, &state)
     }
 
     /// A term is over. Its objects are forgotten, or dropped unless `is_needed` wants their UID or
     /// their parent's. Returns the slots where another object was waiting behind one of them.
-    pub(crate) fn release(&self, is_needed: impl Fn(&str, Option<&str>) -> bool) -> Vec<Arc<Slot>> {
+    pub(crate) fn release(&self, is_needed: impl Fn(&str, Option<&str>) -> bool) -> Vec<Arc<StoreEntry>> {
         let mut unblocked = Vec::new();
-        for slot in self.slots(None) {
+        for entry in self.entries(None) {
             // Declared first and so dropped last: a `Memo`'s destructor must not run under our locks.
-            let (mut departed, mut minds) = (Vec::new(), Vec::new());
+            let (mut tombstones, mut worker_states) = (Vec::new(), Vec::new());
             let mut contents = self.contents.lock();
-            let mut state = slot.lock();
-            departed.extend(state.departed.extract_if(.., |life| !life.is_ours()));
-            contents.departed -= departed.len();
-            if let Some(life) = state.current.as_mut().filter(|life| !life.is_ours()) {
-                minds.extend(life.mind.take());
-                life.enter(None);
-                if !is_needed(&life.uid, life.child.as_ref().map(|child| &*child.parent_uid)) {
-                    contents.link(&slot.key, life, None);
+            let mut state = entry.lock();
+            tombstones.extend(state.tombstones.extract_if(.., |tracked| !tracked.is_ours()));
+            contents.tombstones -= tombstones.len();
+            if let Some(tracked) = state.current.as_mut().filter(|tracked| !tracked.is_ours()) {
+                worker_states.extend(tracked.worker_state.take());
+                tracked.enter(None);
+                if !is_needed(&tracked.uid, tracked.child.as_ref().map(|child| &*child.parent_uid)) {
+                    contents.link(&entry.key, tracked, None);
                     state.current = None;
                 }
             }
-            if !contents.remove_if_empty(&slot, &state) && !departed.is_empty() {
-                unblocked.push(slot.clone());
+            if !contents.remove_if_empty(&entry, &state) && !tombstones.is_empty() {
+                unblocked.push(entry.clone());
             }
         }
         unblocked
     }
 
     /// Drops objects that are out of sight, once no event about them can be on its way.
-    pub(crate) fn tidy(&self) {
+    pub(crate) fn drop_filtered_out(&self) {
         let contents = &mut *self.contents.lock();
-        for key in std::mem::take(&mut contents.out_of_sight) {
-            let Some(slot) = contents.slots.get(&key).cloned() else { continue };
-            let mut state = slot.lock();
-            let idle = state.standing == Standing::Idle;
-            let Some(life) = state.current.as_ref().filter(|life| life.presence == Presence::OutOfSight)
+        for key in std::mem::take(&mut contents.filtered_out) {
+            let Some(entry) = contents.entries.get(&key).cloned() else { continue };
+            let mut state = entry.lock();
+            let idle = state.queue_state == QueueState::Idle;
+            let Some(tracked) =
+                state.current.as_ref().filter(|tracked| tracked.presence == Presence::FilteredOut)
             else {
                 continue;
             };
-            if idle && life.is_settled() && contents.watch_has_passed(&key, life.newest.version) {
+            if idle && tracked.is_settled() && contents.watch_has_passed(&key, tracked.newest.version) {
                 state.current = None;
-                contents.remove_if_empty(&slot, &state);
+                contents.remove_if_empty(&entry, &state);
             } else {
-                contents.out_of_sight.insert(key);
+                contents.filtered_out.insert(key);
             }
         }
     }

@@ -12,18 +12,18 @@ use tokio_util::sync::CancellationToken;
 use crate::decode::Erased;
 
 /// What a process keeps about an object between turns.
-pub(crate) struct Mind {
+pub(crate) struct WorkerState {
     pub(crate) memory: Memory,
     /// The last state that decoded, for the delete handler of an object that no longer does.
     pub(crate) decodable: Option<Arc<[u8]>>,
     /// The object must be read from the server before it is planned for.
     pub(crate) stale: bool,
-    pub(crate) belongings: Option<Box<Belongings>>,
+    pub(crate) handler_resources: Option<Box<HandlerResources>>,
 }
 
 /// What only some handlers ask for.
 #[derive(Default)]
-pub(crate) struct Belongings {
+pub(crate) struct HandlerResources {
     pub(crate) memos: Memos,
     pub(crate) own_writes: OwnWrites,
     pub(crate) daemons: Vec<(HandlerIndex, CancellationToken)>,

@@ -2,57 +2,58 @@
 
 use std::{sync::Arc, time::Duration};
 
-use operator_core::{children::ORPHAN_FINALIZER, object::Object, raw::Wire, resource::Version};
+use operator_core::{children::ORPHAN_FINALIZER, object::Object, raw::RawObject, resource::Version};
 use tracing::Instrument;
 
-use super::{Feed, related};
+use super::{Reflector, related};
 use crate::{
-    clock::Stamp,
+    clock::LocalSeq,
     handler::{invoke, span},
     panic,
-    registry::{Function, Judgement},
-    store::{self, Lane, News, Sighting, Stored, Via},
+    registry::{Function, ObjectMatcher},
+    store::{self, Delta, Observation, Priority, StoredObject, Via},
 };
 
 /// The watch waits for an index function, so it must be quick.
 const INDEX_TIMEOUT: Duration = Duration::from_secs(5);
 
-impl Feed<'_> {
+impl Reflector<'_> {
     /// The state to store, ahead of time, for an object of a first list.
-    pub(super) fn prepare(&self, object: &Wire<'_>) -> Option<Arc<[u8]>> {
+    pub(super) fn prepare(&self, object: &RawObject<'_>) -> Option<Arc<[u8]>> {
         let is_wanted = self.asked.is_none()
-            && self.watched.concerns(object)
-            && self.cluster.tenure.covers(&object.meta("uid"));
-        is_wanted.then(|| self.watched.compact(object).into())
+            && self.resource.is_relevant(object)
+            && self.cluster.ownership.covers(&object.meta("uid"));
+        is_wanted.then(|| self.resource.compact(object).into())
     }
 
     /// Takes in an object from the watch, or from a list that was `asked` for. Returns its key, if it is kept.
-    pub(super) async fn saw(
+    pub(super) async fn on_applied(
         &self,
-        object: &Wire<'_>,
-        asked: Option<Stamp>,
+        object: &RawObject<'_>,
+        asked: Option<LocalSeq>,
         prepared: Option<Arc<[u8]>>,
     ) -> Option<String> {
-        let watched = self.watched;
+        let resource = self.resource;
         let key = store::key(Some(&object.meta("namespace")), &object.meta("name"));
-        let (uid, tenure) = (object.meta("uid"), &self.cluster.tenure);
-        let labels = watched.child_label.as_ref().map(|label| (label, object.strings("labels")));
+        let (uid, ownership) = (object.meta("uid"), &self.cluster.ownership);
+        let labels = resource.child_label.as_ref().map(|label| (label, object.strings("labels")));
         let parent_uid = labels.as_ref().and_then(|(label, labels)| labels.get(label));
-        let is_wanted =
-            (prepared.is_some() || watched.concerns(object)) && watched.is_needed(tenure, &uid, parent_uid);
-        if !is_wanted && watched.store.get(&key).is_none() {
+        let is_wanted = (prepared.is_some() || resource.is_relevant(object))
+            && resource.is_needed(ownership, &uid, parent_uid);
+        if !is_wanted && resource.store.get(&key).is_none() {
             return None;
         }
         let fresh_since = asked.or(self.asked);
-        let term = watched
+        let lease = resource
             .is_handled()
-            .then(|| tenure.term_of(&uid))
+            .then(|| ownership.lease_of(&uid))
             .flatten()
-            .filter(|term| Some(term.began) < fresh_since);
-        let first = self.asked.is_none() || term.as_ref().is_some_and(|term| Some(term.began) > self.asked);
+            .filter(|lease| Some(lease.acquired) < fresh_since);
+        let first =
+            self.asked.is_none() || lease.as_ref().is_some_and(|lease| Some(lease.acquired) > self.asked);
         let via = asked.map_or(Via::Watch, |asked| Via::List { asked, first });
         let deleting = !object.meta("deletionTimestamp").is_empty();
-        let sighting = Sighting {
+        let observation = Observation {
             key: &key,
             uid: &uid,
             version: Version::parse(&object.meta("resourceVersion")),
@@ -60,56 +61,58 @@ impl Feed<'_> {
             orphaning: deleting && object.has_finalizer(ORPHAN_FINALIZER),
             parent_uid,
             via,
-            term,
+            lease,
         };
-        let news =
-            watched.store.see(&sighting, || prepared.unwrap_or_else(|| watched.compact(object).into()));
-        self.spread(news, matches!(via, Via::List { first: true, .. })).await;
+        let delta = resource
+            .store
+            .observe(&observation, || prepared.unwrap_or_else(|| resource.compact(object).into()));
+        self.dispatch(delta, matches!(via, Via::List { first: true, .. })).await;
         Some(key)
     }
 
-    pub(super) async fn lost(&self, object: &Wire<'_>) {
+    pub(super) async fn on_deleted(&self, object: &RawObject<'_>) {
         let key = store::key(Some(&object.meta("namespace")), &object.meta("name"));
-        if self.watched.store.get(&key).is_some() {
-            let last = Stored {
-                json: self.watched.compact(object).into(),
+        if self.resource.store.get(&key).is_some() {
+            let last = StoredObject {
+                json: self.resource.compact(object).into(),
                 version: Version::parse(&object.meta("resourceVersion")),
             };
-            self.spread(self.watched.store.lose(&key, &object.meta("uid"), last), false).await;
+            self.dispatch(self.resource.store.on_deleted(&key, &object.meta("uid"), last), false).await;
         }
     }
 
     /// Indexes come first, so that whoever is woken finds them up to date.
-    pub(super) async fn spread(&self, news: Option<News>, backlog: bool) {
-        let Some(news) = news else { return };
-        let (cluster, watched) = (self.cluster, self.watched);
-        if news.before.is_some() || news.after.is_some() {
-            if !watched.index_filters.is_empty() {
-                Box::pin(self.index(&news)).await;
+    pub(super) async fn dispatch(&self, delta: Option<Delta>, backlog: bool) {
+        let Some(delta) = delta else { return };
+        let (cluster, resource) = (self.cluster, self.resource);
+        if delta.before.is_some() || delta.after.is_some() {
+            if !resource.index_filters.is_empty() {
+                Box::pin(self.index(&delta)).await;
             }
-            if watched.is_complete() {
-                related::wake(self.env, self.registry, watched, &news);
+            if resource.has_synced() {
+                related::wake(self.env, self.registry, resource, &delta);
             }
         }
-        if news.needs_turn && watched.is_handled() && cluster.is_ready_for(watched) {
-            cluster.queue.wake(&news.slot, if backlog { Lane::Backlog } else { Lane::Live });
+        if delta.needs_pass && resource.is_handled() && cluster.is_ready_for(resource) {
+            cluster.queue.wake(&delta.entry, if backlog { Priority::Backlog } else { Priority::Live });
         }
     }
 
-    async fn index(&self, news: &News) {
-        let state = news.after.as_ref().map(|after| (after, Object::parse(&after.json)));
-        for indexer in &self.registry.by_resource[self.watched.index].indexers {
-            let Some(table) = indexer.entry.index.and_then(|(id, _)| self.cluster.indexes.get(&id)) else {
+    async fn index(&self, delta: &Delta) {
+        let state = delta.after.as_ref().map(|after| (after, Object::parse(&after.json)));
+        for indexer in &self.registry.by_resource[self.resource.index].indexers {
+            let Some(table) = indexer.registration.index.and_then(|(id, _)| self.cluster.indexes.get(&id))
+            else {
                 continue;
             };
             // `replace` runs the user's `Hash`, `Eq`, `Clone` and `Drop`.
-            let replace = |pairs| panic::catch(|| table.replace(&news.slot.key, pairs));
+            let replace = |pairs| panic::catch(|| table.replace(&delta.entry.key, pairs));
             let Some((stored, object)) = &state else {
                 if replace(None).is_err() {
                     tracing::warn!(
                         handler = &*indexer.handler.key,
                         "cannot take {} out of the index: its key or value panicked",
-                        news.slot.key
+                        delta.entry.key
                     );
                 }
                 continue;
@@ -118,7 +121,7 @@ impl Feed<'_> {
             if let Err(why) =
                 self.pairs(indexer, stored, object).instrument(span.clone()).await.and_then(replace)
             {
-                let why = self.watched.rules.secrecy.values_of(object).scrub(&why);
+                let why = self.resource.rules.secrecy.values_of(object).scrub(&why);
                 span.in_scope(|| tracing::warn!("left out of the index: {why}"));
                 // If this panics too, it is for the reason that was just logged.
                 let _ = replace(None);
@@ -129,16 +132,16 @@ impl Feed<'_> {
     async fn pairs(
         &self,
         indexer: &Function,
-        stored: &Stored,
+        stored: &StoredObject,
         object: &Object,
     ) -> Result<Option<Box<dyn std::any::Any + Send + Sync>>, String> {
-        let mut judgement =
-            Judgement::new(std::slice::from_ref(indexer), Arc::clone(&stored.json), None, object);
-        if !self.watched.rules.matches(&indexer.handler, object, &mut judgement)? {
+        let mut matcher =
+            ObjectMatcher::new(std::slice::from_ref(indexer), Arc::clone(&stored.json), None, object);
+        if !self.resource.rules.matches(&indexer.handler, object, &mut matcher)? {
             return Ok(None);
         }
-        let mut call = indexer.call_in(self.env, Some(judgement.decoded(&indexer.handler)?));
+        let mut call = indexer.call_in(self.env, Some(matcher.decoded(&indexer.handler)?));
         call.run.time_limit.get_or_insert(INDEX_TIMEOUT);
-        Ok(invoke(&indexer.entry.call, &call.into()).await.map_err(|fault| fault.message)?.value)
+        Ok(invoke(&indexer.registration.call, &call.into()).await.map_err(|fault| fault.message)?.value)
     }
 }

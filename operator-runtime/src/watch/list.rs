@@ -9,44 +9,45 @@ use operator_core::{
     resource::Version,
 };
 
-use super::Feed;
+use super::Reflector;
 use crate::{
     client::{Pages, garbled},
-    clock::{self, Stamp},
+    clock::{self, LocalSeq},
 };
 
-impl Feed<'_> {
+impl Reflector<'_> {
     pub(super) async fn list(&mut self) -> Result<(), Failure> {
-        let asked = Stamp::now();
+        let asked = LocalSeq::now();
         let mut listed = HashSet::new();
         let mut pages =
-            Pages::new(self.watched.id.collection_path(self.namespace), self.watched.label_selector());
+            Pages::new(self.resource.id.collection_path(self.namespace), self.resource.label_selector());
         while let Some(body) = pages.fetch(&self.cluster.api).await? {
             let items = pages.read(&body)?;
             // Side by side in memory, so that the room that they leave when our writes replace them is whole.
             let prepared: Vec<_> = items.iter().map(|item| self.prepare(item)).collect();
             for (item, prepared) in items.iter().zip(prepared) {
-                listed.extend(self.saw(item, Some(asked), prepared).await.map(fingerprint));
+                listed.extend(self.on_applied(item, Some(asked), prepared).await.map(fingerprint));
             }
         }
-        self.lose_unlisted(|key| listed.contains(&fingerprint(key)), asked, Version::parse(&pages.version))
+        self.remove_unlisted(|key| listed.contains(&fingerprint(key)), asked, Version::parse(&pages.version))
             .await;
         self.advance(&pages.version);
-        self.watched.store.tidy();
+        self.resource.store.drop_filtered_out();
         (self.asked, self.listed_at) = (Some(asked), Some(clock::now()));
         Ok(())
     }
 
-    async fn lose_unlisted(&self, is_listed: impl Fn(&str) -> bool, asked: Stamp, version: Version) {
-        for slot in self.watched.store.slots(self.namespace).iter().filter(|slot| !is_listed(&slot.key)) {
-            self.spread(self.watched.store.miss(&slot.key, asked, version), false).await;
+    async fn remove_unlisted(&self, is_listed: impl Fn(&str) -> bool, asked: LocalSeq, version: Version) {
+        for entry in self.resource.store.entries(self.namespace).iter().filter(|entry| !is_listed(&entry.key))
+        {
+            self.dispatch(self.resource.store.on_missing_from_list(&entry.key, asked, version), false).await;
         }
     }
 
     /// A watch from a version that the server has not reached, as after an etcd restore, is
     /// accepted and stays silent. Only a list tells where the server stands.
     pub(super) async fn check_position(&mut self) -> Result<(), Failure> {
-        let url = format!("{}?limit=1", self.watched.id.collection_path(self.namespace));
+        let url = format!("{}?limit=1", self.resource.id.collection_path(self.namespace));
         let body = self.cluster.api.page(&url).await?;
         let page = Page::parse(&body).ok_or_else(garbled)?;
         let theirs = Version::parse(&page.metadata.resource_version);

@@ -20,12 +20,12 @@ use self::stream::Ended;
 use crate::{
     Error,
     client::{Discovered, discover, is_served},
-    clock::{self, Stamp},
+    clock::{self, LocalSeq},
     cluster::{Cluster, Resource},
     handler::Env,
     health::WatchHealth,
     registry::Registry,
-    store::{Lane, ResourceIndex},
+    store::{Priority, ResourceIndex},
 };
 
 const CRD_POLL: Duration = Duration::from_secs(2);
@@ -35,26 +35,26 @@ const POLL_WITHOUT_WATCH: Duration = Duration::from_secs(10);
 /// Follows one resource. It returns only if the resource can never be watched.
 pub(crate) async fn supervise(env: Env, registry: Arc<Registry>, index: ResourceIndex) -> Error {
     let cluster = &*env.cluster;
-    let watched = &cluster.resources[index];
-    let mut health = cluster.health.watch(watched.id.to_string());
+    let resource = &cluster.resources[index];
+    let mut health = cluster.health.watch(resource.id.to_string());
     let mut failures = 0;
     loop {
-        let served = match discover(&cluster.api, &watched.id).await {
-            Ok(Discovered::Served(served)) if served.watchable => watched.set_served(served),
+        let served = match discover(&cluster.api, &resource.id).await {
+            Ok(Discovered::Served(served)) if served.watchable => resource.set_served(served),
             Ok(Discovered::Served(_)) => {
                 return Error::Setup(format!(
                     "{} cannot be watched, so it cannot have handlers or a cache",
-                    watched.id
+                    resource.id
                 ));
             }
-            Ok(Discovered::Missing(why)) if !watched.id.could_be_custom() => {
-                return Error::Setup(format!("cannot watch {}: {why}", watched.id));
+            Ok(Discovered::Missing(why)) if !resource.id.could_be_custom() => {
+                return Error::Setup(format!("cannot watch {}: {why}", resource.id));
             }
             Ok(Discovered::Missing(why)) => {
                 health.waiting(why);
                 // The objects may well exist in another version. Only a list can say that they are gone.
-                watched.store.suspend();
-                complete(cluster, watched, Stamp::now());
+                resource.store.suspend();
+                mark_synced(cluster, resource, LocalSeq::now());
                 sleep(CRD_POLL).await;
                 continue;
             }
@@ -65,17 +65,20 @@ pub(crate) async fn supervise(env: Env, registry: Arc<Registry>, index: Resource
         };
         let scopes = cluster.config.scopes(served.namespaced);
         let label = |scope: &Option<&str>| {
-            scope.map_or_else(|| watched.id.to_string(), |namespace| format!("{} in {namespace}", watched.id))
+            scope.map_or_else(
+                || resource.id.to_string(),
+                |namespace| format!("{} in {namespace}", resource.id),
+            )
         };
         let parts = health.split(scopes.iter().map(label));
         let lists = Mutex::new(scopes.iter().map(|scope| (*scope, None)).collect());
         let follows = scopes.iter().zip(&parts).map(|(scope, health)| {
-            Box::pin(Feed::new(&env, &registry, watched, *scope).follow(health, &lists))
+            Box::pin(Reflector::new(&env, &registry, resource, *scope).follow(health, &lists))
         });
         let (failure, ..) = select_all(follows).await;
-        health = WatchHealth::join(&cluster.health, parts, watched.id.to_string());
+        health = WatchHealth::join(&cluster.health, parts, resource.id.to_string());
         // Discovery may lag behind a CRD's removal, and keep naming what is no longer served.
-        if is_served(&cluster.api, &watched.id).await {
+        if is_served(&cluster.api, &resource.id).await {
             pause(&health, &failure, &mut failures).await;
         }
     }
@@ -91,39 +94,43 @@ async fn pause(health: &WatchHealth, failure: &Failure, failures: &mut u32) {
 }
 
 /// The resource has been listed, as of `asked`: those who waited for that may go.
-fn complete(cluster: &Cluster, watched: &Resource, asked: Stamp) {
-    if watched.mark_listed(asked).is_none_or(|before| cluster.tenure.has_begun_since(before)) {
-        let waited = |other: &&Resource| other.depends_on.contains(&watched.index);
+fn mark_synced(cluster: &Cluster, resource: &Resource, asked: LocalSeq) {
+    if resource.mark_listed(asked).is_none_or(|before| cluster.ownership.has_acquired_since(before)) {
+        let waited = |other: &&Resource| other.depends_on.contains(&resource.index);
         for dependent in cluster.resources.iter().filter(waited).filter(|other| cluster.is_ready_for(other)) {
-            dependent.store.slots(None).iter().for_each(|slot| cluster.queue.wake(slot, Lane::Backlog));
+            dependent
+                .store
+                .entries(None)
+                .iter()
+                .for_each(|entry| cluster.queue.wake(entry, Priority::Backlog));
         }
     }
 }
 
 /// When the last whole list of each namespace was asked for.
-type Lists<'a> = Mutex<HashMap<Option<&'a str>, Option<Stamp>>>;
+type Lists<'a> = Mutex<HashMap<Option<&'a str>, Option<LocalSeq>>>;
 
 /// The list and the watch of one resource, in one namespace or in all.
-struct Feed<'a> {
+struct Reflector<'a> {
     env: &'a Env,
     registry: &'a Registry,
     cluster: &'a Cluster,
-    watched: &'a Resource,
+    resource: &'a Resource,
     namespace: Option<&'a str>,
     /// Where the watch resumes; `None` calls for a list.
     position: Option<String>,
     /// When its last whole list was asked for, and when that ended.
-    asked: Option<Stamp>,
+    asked: Option<LocalSeq>,
     listed_at: Option<Time>,
 }
 
-impl<'a> Feed<'a> {
-    fn new(env: &'a Env, registry: &'a Registry, watched: &'a Resource, namespace: Option<&'a str>) -> Self {
+impl<'a> Reflector<'a> {
+    fn new(env: &'a Env, registry: &'a Registry, resource: &'a Resource, namespace: Option<&'a str>) -> Self {
         Self {
             env,
             registry,
             cluster: &env.cluster,
-            watched,
+            resource,
             namespace,
             position: None,
             asked: None,
@@ -135,11 +142,11 @@ impl<'a> Feed<'a> {
     async fn follow(mut self, health: &WatchHealth, lists: &Lists<'a>) -> Failure {
         let mut failures = 0;
         loop {
-            let Err(failure) = self.round(health, lists, &mut failures).await else { continue };
+            let Err(failure) = self.list_and_watch(health, lists, &mut failures).await else { continue };
             match failure.policy() {
                 Policy::Rediscover | Policy::Forget => return failure,
                 Policy::Relist => {
-                    tracing::debug!("listing {} again: {failure}", self.watched.id);
+                    tracing::debug!("listing {} again: {failure}", self.resource.id);
                     self.position = None;
                     if failures == 0 {
                         failures = 1;
@@ -159,7 +166,7 @@ impl<'a> Feed<'a> {
         }
     }
 
-    async fn round(
+    async fn list_and_watch(
         &mut self,
         health: &WatchHealth,
         lists: &Lists<'a>,
@@ -170,7 +177,7 @@ impl<'a> Feed<'a> {
             let mut lists = lists.lock();
             lists.insert(self.namespace, self.asked);
             if let Some(oldest) = lists.values().copied().min().flatten() {
-                complete(self.cluster, self.watched, oldest);
+                mark_synced(self.cluster, self.resource, oldest);
             }
         }
         let ended = self.stream(health, failures).await?;
@@ -180,7 +187,7 @@ impl<'a> Feed<'a> {
         }
         if ended == Ended::Early {
             // A change of the CRD ends its watches, and may add or remove the status subresource.
-            self.watched.rediscover(&self.cluster.api).await;
+            self.resource.rediscover(&self.cluster.api).await;
         }
         if ended != Ended::OnTime {
             self.check_position().await?;

@@ -9,19 +9,19 @@ use crate::{
     handler::Env,
     panic,
     registry::Registry,
-    store::{self, INBOX_LIMIT, Inbox, Lane, News, Slot},
+    store::{self, Delta, INBOX_LIMIT, Inbox, Priority, StoreEntry},
 };
 
 /// Waking more objects than this at once is a backlog, not a live change.
 const FEW: usize = 16;
 
-pub(super) fn wake(env: &Env, registry: &Registry, watched: &Resource, news: &News) {
+pub(super) fn wake(env: &Env, registry: &Registry, resource: &Resource, delta: &Delta) {
     let cluster = &*env.cluster;
-    let followers = &registry.by_resource[watched.index].followers;
-    if followers.is_empty() && watched.child_label.is_none() {
+    let followers = &registry.by_resource[resource.index].followers;
+    if followers.is_empty() && resource.child_label.is_none() {
         return;
     }
-    let states: Vec<_> = [&news.before, &news.after]
+    let states: Vec<_> = [&delta.before, &delta.after]
         .into_iter()
         .flatten()
         .map(|stored| (stored, Object::parse(&stored.json)))
@@ -31,7 +31,7 @@ pub(super) fn wake(env: &Env, registry: &Registry, watched: &Resource, news: &Ne
     {
         return;
     }
-    if watched.child_label.is_some() {
+    if resource.child_label.is_some() {
         let marks = states.iter().filter_map(|(_, child)| Mark::on(child, &cluster.name));
         for (resource, key, uid) in
             marks.map(|mark| (mark.resource, mark.key, mark.uid)).collect::<BTreeSet<_>>()
@@ -40,9 +40,9 @@ pub(super) fn wake(env: &Env, registry: &Registry, watched: &Resource, news: &Ne
             let reconciled = parents.filter(|parents| {
                 parents.rules.handlers.iter().any(|handler| matches!(handler.kind, Kind::Reconcile))
             });
-            if let Some(slot) = reconciled.and_then(|parents| parents.store.get(&key)) {
-                let version = news.after.as_ref().map(|after| after.version);
-                tell(cluster, &slot, Some(&uid), Lane::Live, |inbox| match inbox.children.len() {
+            if let Some(entry) = reconciled.and_then(|parents| parents.store.get(&key)) {
+                let version = delta.after.as_ref().map(|after| after.version);
+                wake_with(cluster, &entry, Some(&uid), Priority::Live, |inbox| match inbox.children.len() {
                     ..INBOX_LIMIT => inbox.children.push(version),
                     _ => inbox.children = vec![None],
                 });
@@ -52,8 +52,8 @@ pub(super) fn wake(env: &Env, registry: &Registry, watched: &Resource, news: &Ne
     for follower in followers {
         let parents = &cluster.resources[follower.resource];
         let function = registry.by_resource[follower.resource].function(follower.handler);
-        let slots = match &function.entry.watches[follower.watch].map {
-            None => parents.store.slots(None),
+        let entries = match &function.registration.watches[follower.watch].map {
+            None => parents.store.entries(None),
             Some(map) => {
                 let context = function.call_in(env, None).into();
                 let namespaced = parents.served().is_some_and(|served| served.namespaced);
@@ -69,13 +69,13 @@ pub(super) fn wake(env: &Env, registry: &Registry, watched: &Resource, news: &Ne
                             )
                         })),
                         Err(why) => {
-                            let why = watched.rules.secrecy.values_of(related).scrub(&why);
+                            let why = resource.rules.secrecy.values_of(related).scrub(&why);
                             tracing::warn!(
                                 namespace = related.namespace(),
                                 name = related.name(),
                                 handler = &*function.handler.key,
                                 "cannot map this {}: {why}",
-                                watched.id
+                                resource.id
                             );
                         }
                     }
@@ -83,11 +83,11 @@ pub(super) fn wake(env: &Env, registry: &Registry, watched: &Resource, news: &Ne
                 keys.iter().filter_map(|key| parents.store.get(key)).collect()
             }
         };
-        let lane = if slots.len() > FEW { Lane::Timed } else { Lane::Live };
-        for slot in &slots {
-            tell(cluster, slot, None, lane, |inbox| {
-                if !inbox.pokes.contains(&follower.handler) {
-                    inbox.pokes.push(follower.handler);
+        let priority = if entries.len() > FEW { Priority::Timed } else { Priority::Live };
+        for entry in &entries {
+            wake_with(cluster, entry, None, priority, |inbox| {
+                if !inbox.triggers.contains(&follower.handler) {
+                    inbox.triggers.push(follower.handler);
                 }
             });
         }
@@ -96,21 +96,27 @@ pub(super) fn wake(env: &Env, registry: &Registry, watched: &Resource, news: &Ne
 
 /// Whether nothing changed but what operators write for themselves.
 fn is_bookkeeping(before: &Object, after: &Object) -> bool {
-    let standing = |object: &Object| {
+    let identity = |object: &Object| {
         (object.uid().to_owned(), object.is_deleting(), object.meta("ownerReferences").clone())
     };
-    standing(before) == standing(after) && before.essence_and_status() == after.essence_and_status()
+    identity(before) == identity(after) && before.user_content_and_status() == after.user_content_and_status()
 }
 
-fn tell(cluster: &Cluster, slot: &Arc<Slot>, uid: Option<&str>, lane: Lane, note: impl FnOnce(&mut Inbox)) {
+fn wake_with(
+    cluster: &Cluster,
+    entry: &Arc<StoreEntry>,
+    uid: Option<&str>,
+    priority: Priority,
+    note: impl FnOnce(&mut Inbox),
+) {
     // One that has had no turn yet will reconcile anyway.
-    let told = slot
+    let told = entry
         .lock()
         .current
         .as_mut()
-        .filter(|life| life.visited && uid.is_none_or(|uid| *life.uid == *uid))
-        .map(|life| note(life.inbox()));
+        .filter(|tracked| tracked.visited && uid.is_none_or(|uid| *tracked.uid == *uid))
+        .map(|tracked| note(tracked.inbox()));
     if told.is_some() {
-        cluster.queue.wake(slot, lane);
+        cluster.queue.wake(entry, priority);
     }
 }

@@ -10,7 +10,7 @@ use operator_core::{
 };
 use tokio::time::{Instant, timeout_at};
 
-use super::Feed;
+use super::Reflector;
 use crate::{
     client::{OBJECT_LIMIT, garbled, pages},
     health::WatchHealth,
@@ -25,13 +25,13 @@ const PROOF: Duration = Duration::from_secs(2);
 pub(super) enum Ended {
     OnTime,
     /// On time, but without even a bookmark.
-    Mute,
+    Silent,
     Early,
     /// By us, since a term has begun and needs a list.
     Outdated,
 }
 
-impl Feed<'_> {
+impl Reflector<'_> {
     pub(super) async fn stream(
         &mut self,
         health: &WatchHealth,
@@ -40,14 +40,14 @@ impl Feed<'_> {
         let seconds = fastrand::u64(SECONDS);
         let position = self.position.as_deref().unwrap_or_default();
         let url = pages::url(
-            &self.watched.id.collection_path(self.namespace),
+            &self.resource.id.collection_path(self.namespace),
             &[
                 ("watch", "true"),
                 ("allowWatchBookmarks", "true"),
                 ("timeoutSeconds", &seconds.to_string()),
                 ("resourceVersion", position),
             ],
-            &self.watched.label_selector(),
+            &self.resource.label_selector(),
         );
         let mut body = self.cluster.api.stream(&url).await?;
         health.connected();
@@ -55,10 +55,13 @@ impl Feed<'_> {
         let due = opened + Duration::from_secs(seconds);
         let (mut proven, mut spoke) = (false, false);
         let mut partial = Vec::new();
-        let (mut beginnings, asked) = (self.cluster.tenure.beginnings(), self.asked);
-        let follows_terms = self.watched.follows_terms() && self.cluster.tenure.mode.is_some();
+        let (mut acquisitions, asked) = (self.cluster.ownership.acquisitions(), self.asked);
+        let relists_on_takeover =
+            self.resource.relists_on_takeover() && self.cluster.ownership.mode.is_some();
         let mut outdated = std::pin::pin!(async move {
-            if !follows_terms || beginnings.wait_for(|began| Some(*began) > asked).await.is_err() {
+            if !relists_on_takeover
+                || acquisitions.wait_for(|acquired| Some(*acquired) > asked).await.is_err()
+            {
                 std::future::pending().await
             }
         });
@@ -79,7 +82,7 @@ impl Feed<'_> {
                 Ok(_) => return Err(Failure::new(Cause::Unavailable, "the watch was cut")),
                 Err(_) if !proven => continue,
                 Err(_) => {
-                    self.cluster.api.distrust_connections();
+                    self.cluster.api.reset_connections();
                     return Err(Failure::new(Cause::Unavailable, "the connection went silent"));
                 }
             };
@@ -101,7 +104,7 @@ impl Feed<'_> {
         Ok(match (Instant::now() + SLACK < due, spoke) {
             (true, _) => Ended::Early,
             (false, true) => Ended::OnTime,
-            (false, false) => Ended::Mute,
+            (false, false) => Ended::Silent,
         })
     }
 
@@ -111,14 +114,14 @@ impl Feed<'_> {
         }
         let WatchLine { kind, object } = WatchLine::parse(line).ok_or_else(garbled)?;
         match &*kind {
-            "ADDED" | "MODIFIED" => drop(self.saw(&object, None, None).await),
-            "DELETED" => self.lost(&object).await,
+            "ADDED" | "MODIFIED" => drop(self.on_applied(&object, None, None).await),
+            "DELETED" => self.on_deleted(&object).await,
             "BOOKMARK" => {}
             _ => return Err(classify(&Request::new(), &Reply::new(200, line)).unwrap_or_else(garbled)),
         }
         self.advance(&object.meta("resourceVersion"));
         if kind == "BOOKMARK" {
-            self.watched.store.tidy();
+            self.resource.store.drop_filtered_out();
         }
         Ok(())
     }
@@ -126,7 +129,7 @@ impl Feed<'_> {
     pub(super) fn advance(&mut self, version: &str) {
         if !version.is_empty() {
             version.clone_into(self.position.get_or_insert_default());
-            self.watched.store.advance(self.namespace, Version::parse(version));
+            self.resource.store.advance(self.namespace, Version::parse(version));
         }
     }
 }

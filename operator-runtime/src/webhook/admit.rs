@@ -7,7 +7,7 @@ use operator_core::{
     admission::{self, Operation},
     object::Object,
     patch,
-    plan::{Fault, FaultKind, Judge},
+    plan::{Fault, FaultKind, Matcher},
     redact::truncated,
 };
 use serde::Deserialize;
@@ -15,16 +15,16 @@ use serde_json::{Value, json};
 use tracing::Instrument;
 
 use super::{
-    configuration::Hook,
+    configuration::AdmissionHook,
     server::{Refusal, malformed},
 };
 use crate::{
     cluster::Cluster,
     handler::{Admission, Env, ReviewData, invoke, span},
-    registry::{Function, Judgement, Registry, secrecy},
+    registry::{Function, ObjectMatcher, Registry, secrecy},
 };
 
-const IDENTITY_PATIENCE: Duration = Duration::from_secs(2);
+const IDENTITY_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Deserialize)]
 struct Envelope {
@@ -58,7 +58,7 @@ enum Objection {
 pub(super) async fn answer(
     env: &Env,
     registry: &Registry,
-    hook: &Hook<'_>,
+    hook: &AdmissionHook<'_>,
     body: &[u8],
 ) -> Result<Value, Refusal> {
     let request =
@@ -126,11 +126,11 @@ pub(super) async fn answer(
 async fn decide(
     env: &Env,
     registry: &Registry,
-    hook: &Hook<'_>,
+    hook: &AdmissionHook<'_>,
     admission: &Arc<Admission>,
     json: &[u8],
 ) -> Result<(), Objection> {
-    let Function { entry, handler, .. } = hook.function;
+    let Function { registration, handler, .. } = hook.function;
     let old = admission.old.as_ref().filter(|_| admission.review.operation == Operation::Update);
     // Of an object that nests too deeply we know only the metadata, so nothing can be assumed.
     if !admission.object.body_missing()
@@ -139,16 +139,16 @@ async fn decide(
     {
         return Ok(());
     }
-    let mut judgement =
-        Judgement::new(std::slice::from_ref(hook.function), json.into(), None, &admission.object);
-    let decoded = judgement.decoded(handler).map_err(Objection::Undecodable)?;
-    if !judgement.accepts(handler).map_err(|panic| Objection::Failed(admission.scrubber.scrub(&panic)))? {
+    let mut matcher =
+        ObjectMatcher::new(std::slice::from_ref(hook.function), json.into(), None, &admission.object);
+    let decoded = matcher.decoded(handler).map_err(Objection::Undecodable)?;
+    if !matcher.accepts(handler).map_err(|panic| Objection::Failed(admission.scrubber.scrub(&panic)))? {
         return Ok(());
     }
     check_ready(env, registry, hook.function).map_err(Objection::Failed)?;
     let mut call = hook.function.call_in(env, Some(decoded));
     (call.admission, call.run.time_limit) = (Some(admission.clone()), Some(hook.timeout()));
-    match invoke(&entry.call, &call.into()).await {
+    match invoke(&registration.call, &call.into()).await {
         Ok(_) => Ok(()),
         Err(Fault { kind: FaultKind::Permanent, message }) => Err(Objection::Denied(message)),
         Err(Fault { message, .. }) => Err(Objection::Failed(message)),
@@ -158,7 +158,7 @@ async fn decide(
 /// Webhooks answer from the first moment, when a `State` or a `Cache` may not be there yet.
 pub(super) fn check_ready(env: &Env, registry: &Registry, function: &Function) -> Result<(), String> {
     let listed = env.cluster.have_synced(&registry.sources_of(function));
-    let started = function.entry.needs.states.iter().all(|(id, _)| env.states.contains(id));
+    let started = function.registration.needs.states.iter().all(|(id, _)| env.states.contains(id));
     (listed && started).then_some(()).ok_or_else(|| "the operator is still starting".into())
 }
 
@@ -175,7 +175,7 @@ async fn is_exempt(
     }
     let mut known_as = cluster.known_as.subscribe();
     admission::only_bookkeeping(old, object, &cluster.name, registry.kopf.as_ref())
-        && tokio::time::timeout(IDENTITY_PATIENCE, known_as.wait_for(Option::is_some))
+        && tokio::time::timeout(IDENTITY_TIMEOUT, known_as.wait_for(Option::is_some))
             .await
             .is_ok_and(|name| name.is_ok_and(|name| name.as_deref() == Some(&review.user)))
 }

@@ -32,7 +32,7 @@ const END_OF_CERTIFICATE: &str = "-----END CERTIFICATE-----";
 
 /// A certificate with a CA of its own, whose key is thrown away. The Secret holds a list of these.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-struct Generation {
+struct Issued {
     authority: String,
     certificate: String,
     key: String,
@@ -64,7 +64,7 @@ pub(super) struct Certificates {
     origin: Origin,
     host: String,
     pub(super) lifetime: Duration,
-    generations: Vec<Generation>,
+    certificates: Vec<Issued>,
     /// The newest CA that every configuration has been given.
     published: String,
     pub(super) presented: Arc<Presented>,
@@ -76,7 +76,7 @@ impl Certificates {
             origin,
             host,
             lifetime,
-            generations: Vec::new(),
+            certificates: Vec::new(),
             published: String::new(),
             presented: Arc::default(),
         }
@@ -86,21 +86,21 @@ impl Certificates {
     pub(super) async fn refresh(&mut self, api: &Api) -> Result<(), Failure> {
         let fetched = match &self.origin {
             Origin::Files(folder) => {
-                let read = Generation::read(folder).map_err(|why| Failure::new(Cause::Invalid, why))?;
+                let read = Issued::read(folder).map_err(|why| Failure::new(Cause::Invalid, why))?;
                 // Files under a new CA wait until that CA has been published.
-                if self.generations.is_empty() || self.published == read.authority {
+                if self.certificates.is_empty() || self.published == read.authority {
                     *self.presented.0.write() = read.loaded();
                 }
-                self.generations = vec![read];
+                self.certificates = vec![read];
                 return Ok(());
             }
             Origin::Shared { secrets, name } => self.shared(api, secrets, name).await,
-            Origin::Memory => self.rotated(self.generations.clone()),
+            Origin::Memory => self.rotated(self.certificates.clone()),
         };
-        let result = fetched.map(|generations| self.generations = generations);
+        let result = fetched.map(|certificates| self.certificates = certificates);
         let now = clock::now();
-        let valid = || self.generations.iter().filter(|generation| generation.expires > now);
-        let settled = valid().rfind(|generation| generation.at(0.25) <= now);
+        let valid = || self.certificates.iter().filter(|issued| issued.expires > now);
+        let settled = valid().rfind(|issued| issued.at(0.25) <= now);
         if let Some(chosen) = settled.or_else(|| valid().next()) {
             *self.presented.0.write() = chosen.loaded();
         }
@@ -108,31 +108,31 @@ impl Certificates {
     }
 
     pub(super) fn mark_published(&mut self) {
-        self.published = self.generations.last().map(|newest| newest.authority.clone()).unwrap_or_default();
+        self.published = self.certificates.last().map(|newest| newest.authority.clone()).unwrap_or_default();
     }
 
     /// Drops what has expired, and adds a certificate when the newest is half-way through its life.
-    fn rotated(&self, mut generations: Vec<Generation>) -> Result<Vec<Generation>, Failure> {
+    fn rotated(&self, mut certificates: Vec<Issued>) -> Result<Vec<Issued>, Failure> {
         let now = clock::now();
-        generations.retain(|generation| generation.expires > now && generation.loaded().is_some());
-        if generations.last().is_none_or(|newest| newest.at(0.5) <= now) {
-            let issued = Generation::issue(&self.host, now, self.lifetime);
-            generations.push(issued.map_err(|error| {
+        certificates.retain(|issued| issued.expires > now && issued.loaded().is_some());
+        if certificates.last().is_none_or(|newest| newest.at(0.5) <= now) {
+            let issued = Issued::issue(&self.host, now, self.lifetime);
+            certificates.push(issued.map_err(|error| {
                 Failure::new(Cause::Invalid, format!("cannot issue a certificate for {}: {error}", self.host))
             })?);
         }
-        Ok(generations)
+        Ok(certificates)
     }
 
-    async fn shared(&self, api: &Api, secrets: &str, name: &str) -> Result<Vec<Generation>, Failure> {
+    async fn shared(&self, api: &Api, secrets: &str, name: &str) -> Result<Vec<Issued>, Failure> {
         let path = format!("{secrets}/{name}");
         let secret: Option<Value> = api.get_optional(&path).await?;
         let encoded = secret
             .as_ref()
             .and_then(|secret| BASE64_STANDARD.decode(secret["data"]["generations"].as_str()?).ok());
-        let stored: Option<Vec<Generation>> = encoded.and_then(|json| serde_json::from_slice(&json).ok());
+        let stored: Option<Vec<Issued>> = encoded.and_then(|json| serde_json::from_slice(&json).ok());
         // If the Secret was deleted, what the replicas present must stay trusted.
-        let wanted = self.rotated(stored.clone().unwrap_or_else(|| self.generations.clone()))?;
+        let wanted = self.rotated(stored.clone().unwrap_or_else(|| self.certificates.clone()))?;
         if stored.as_ref() != Some(&wanted) {
             let data = json!({"generations": BASE64_STANDARD.encode(json!(wanted).to_string())});
             // Of replicas that race, one wins, and the others take its certificate next time.
@@ -146,7 +146,7 @@ impl Certificates {
 
     /// The `caBundle` for an object that has `present` now.
     pub(super) fn bundle(&self, present: &Value) -> String {
-        let ours: String = self.generations.iter().map(|generation| &*generation.authority).collect();
+        let ours: String = self.certificates.iter().map(|issued| &*issued.authority).collect();
         let present =
             present.as_str().and_then(|bundle| String::from_utf8(BASE64_STANDARD.decode(bundle).ok()?).ok());
         BASE64_STANDARD.encode(match present.filter(|_| matches!(self.origin, Origin::Files(_))) {
@@ -165,7 +165,7 @@ fn blocks(pem: &str) -> impl Iterator<Item = &str> {
     pem.split_inclusive(END_OF_CERTIFICATE).filter(|block| block.ends_with(END_OF_CERTIFICATE)).map(str::trim)
 }
 
-impl Generation {
+impl Issued {
     fn issue(host: &str, now: Time, lifetime: Duration) -> Result<Self, rcgen::Error> {
         let expires = now + lifetime;
         let not_after = date_time_ymd(1970, 1, 1) + expires.since(Time(0));

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::{
     cluster::Cluster,
-    config::webhooks::Reach,
+    config::webhooks::Endpoint,
     registry::{
         Function, Registry,
         registration::{Attribute, FailurePolicy},
@@ -19,7 +19,7 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(9);
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(29);
 
 /// One `on::validate` or `on::mutate` handler.
-pub(super) struct Hook<'a> {
+pub(super) struct AdmissionHook<'a> {
     pub(super) function: &'a Function,
     pub(super) resource: &'a ResourceId,
     /// What a denial calls it. It is also the last part of its path.
@@ -27,10 +27,10 @@ pub(super) struct Hook<'a> {
 }
 
 /// The admission handlers of one attribute, in order.
-pub(super) fn hooks(registry: &Registry, attribute: Attribute) -> Vec<Hook<'_>> {
-    let mut hooks: Vec<Hook> = Vec::new();
-    for function in registry.webhooks.iter().filter(|function| function.entry.attribute == attribute) {
-        let Some((resource, _)) = &function.entry.subject else { continue };
+pub(super) fn hooks(registry: &Registry, attribute: Attribute) -> Vec<AdmissionHook<'_>> {
+    let mut hooks: Vec<AdmissionHook> = Vec::new();
+    for function in registry.webhooks.iter().filter(|function| function.registration.attribute == attribute) {
+        let Some((resource, _)) = &function.registration.subject else { continue };
         let dashed = function.handler.name.to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
         let stem = Some(dashed[..dashed.len().min(55)].trim_matches('-'))
             .filter(|stem| !stem.is_empty())
@@ -39,18 +39,18 @@ pub(super) fn hooks(registry: &Registry, attribute: Attribute) -> Vec<Hook<'_>> 
         let mut names =
             suffixes.map(|suffix| format!("{stem}{suffix}.{}.{}", resource.plural, registry.name.as_str()));
         let name = names.find(|name| hooks.iter().all(|known| known.name != *name)).unwrap_or_default();
-        hooks.push(Hook { function, resource, name });
+        hooks.push(AdmissionHook { function, resource, name });
     }
     hooks
 }
 
-impl Hook<'_> {
+impl AdmissionHook<'_> {
     pub(super) fn path(&self) -> String {
         format!("/{}/{}", if self.mutates() { "mutate" } else { "validate" }, self.name)
     }
 
     pub(super) fn mutates(&self) -> bool {
-        self.function.entry.attribute == Attribute::Mutate
+        self.function.registration.attribute == Attribute::Mutate
     }
 
     pub(super) fn timeout(&self) -> Duration {
@@ -58,12 +58,12 @@ impl Hook<'_> {
     }
 
     pub(super) fn fails_open(&self) -> bool {
-        self.function.entry.options.failure_policy == Some(FailurePolicy::Ignore)
+        self.function.registration.options.failure_policy == Some(FailurePolicy::Ignore)
     }
 
     /// With every default spelled out, so that any difference in the stored entry is drift.
-    pub(super) fn entry(&self, cluster: &Cluster, reach: &Reach, bundle: &str) -> Value {
-        let (options, id) = (&self.function.entry.options, self.resource);
+    pub(super) fn entry(&self, cluster: &Cluster, endpoint: &Endpoint, bundle: &str) -> Value {
+        let (options, id) = (&self.function.registration.options, self.resource);
         let resource = options
             .subresource
             .map_or_else(|| id.plural.clone(), |subresource| format!("{}/{subresource}", id.plural));
@@ -72,11 +72,11 @@ impl Hook<'_> {
         let mut entry = json!({
             "name": self.name,
             "admissionReviewVersions": ["v1"],
-            "clientConfig": reach.client_config(&self.path(), Some(bundle)),
+            "clientConfig": endpoint.client_config(&self.path(), Some(bundle)),
             "rules": [{"apiGroups": [id.group], "apiVersions": [id.version], "resources": [resource], "operations": operations, "scope": "*"}],
             "matchPolicy": "Equivalent",
             "matchConditions": [{"name": "not-a-release", "expression": NOT_A_RELEASE}],
-            "namespaceSelector": self.namespaces(cluster, reach),
+            "namespaceSelector": self.namespaces(cluster, endpoint),
             "objectSelector": self.function.handler.filter.labels.to_json(),
             "failurePolicy": if self.fails_open() { "Ignore" } else { "Fail" },
             "sideEffects": if options.side_effects == Some(true) { "NoneOnDryRun" } else { "None" },
@@ -88,7 +88,7 @@ impl Hook<'_> {
         entry
     }
 
-    fn namespaces(&self, cluster: &Cluster, reach: &Reach) -> Value {
+    fn namespaces(&self, cluster: &Cluster, endpoint: &Endpoint) -> Value {
         let rule = |operator: &str, names: Value| json!({"key": "kubernetes.io/metadata.name", "operator": operator, "values": names});
         let (id, watched) = (self.resource, &cluster.config.namespaces);
         let mut rules = Vec::new();
@@ -98,8 +98,9 @@ impl Hook<'_> {
         }
         // Otherwise a webhook that is down could keep the cluster, or its own pod, from coming back.
         let built_in = !id.could_be_custom() || id.group.ends_with(".k8s.io");
-        if built_in && self.function.entry.options.system_namespaces != Some(true) {
-            let own = if let Reach::Service { namespace, .. } = reach { Some(&**namespace) } else { None };
+        if built_in && self.function.registration.options.system_namespaces != Some(true) {
+            let own =
+                if let Endpoint::Service { namespace, .. } = endpoint { Some(&**namespace) } else { None };
             rules.push(rule(
                 "NotIn",
                 ["kube-system"].into_iter().chain(own.filter(|own| *own != "kube-system")).collect(),

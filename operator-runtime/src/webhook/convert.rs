@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     handler::{Env, invoke, span},
-    registry::{Function, Judgement, Registry, secrecy},
+    registry::{Function, ObjectMatcher, Registry, secrecy},
 };
 
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -72,10 +72,10 @@ async fn step(
     check_ready(env, registry, function)?;
     let json = object.value().to_string().into_bytes().into();
     let decoded =
-        Judgement::new(std::slice::from_ref(function), json, None, object).decoded(&function.handler)?;
+        ObjectMatcher::new(std::slice::from_ref(function), json, None, object).decoded(&function.handler)?;
     let mut call = function.call_in(env, Some(decoded));
     call.run.time_limit.get_or_insert(TIMEOUT);
-    let returned = invoke(&function.entry.call, &call.into()).await.map_err(|fault| fault.message)?;
+    let returned = invoke(&function.registration.call, &call.into()).await.map_err(|fault| fault.message)?;
     let mut converted = returned.json.and_then(Result::ok).ok_or("its result is not JSON")?;
     finish_conversion(object.value(), &mut converted);
     Ok(converted.into())

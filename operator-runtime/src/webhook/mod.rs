@@ -20,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 use self::registrar::Registrar;
 use crate::{
     Error,
-    config::webhooks::{Reach, WEBHOOK_PORT},
+    config::webhooks::{Endpoint, WEBHOOK_PORT},
     handler::Env,
     manifests::Crd,
     net::{bind_everywhere, is_loopback},
@@ -64,26 +64,26 @@ impl Webhooks {
             return Ok(webhooks);
         }
         let settings = &cluster.config.webhooks;
-        let reach = settings.reach(cluster.name.as_str(), cluster.own_namespace())?;
-        let listener = match (settings.webhook_addr, &reach) {
+        let endpoint = settings.endpoint(cluster.name.as_str(), cluster.own_namespace())?;
+        let listener = match (settings.webhook_addr, &endpoint) {
             (Some(address), _) => TcpListener::bind(address),
-            (None, Reach::Url { host, port, .. }) if host == "::1" => {
+            (None, Endpoint::Url { host, port, .. }) if host == "::1" => {
                 TcpListener::bind((Ipv6Addr::LOCALHOST, *port))
             }
-            (None, Reach::Url { host, port, .. }) if is_loopback(host) => {
+            (None, Endpoint::Url { host, port, .. }) if is_loopback(host) => {
                 TcpListener::bind((host.parse().unwrap_or(Ipv4Addr::LOCALHOST), *port))
             }
-            (None, Reach::Url { port, .. }) => bind_everywhere(*port),
-            (None, Reach::Service { .. }) => bind_everywhere(WEBHOOK_PORT),
+            (None, Endpoint::Url { port, .. }) => bind_everywhere(*port),
+            (None, Endpoint::Service { .. }) => bind_everywhere(WEBHOOK_PORT),
         };
         let listener = listener.map_err(|error| {
             Error::Setup(format!("cannot serve webhooks: {error}; choose another --webhook-addr"))
         })?;
-        if matches!(reach, Reach::Url { .. }) {
+        if matches!(endpoint, Endpoint::Url { .. }) {
             webhooks.drain = LOCAL_DRAIN;
         }
         cluster.health.webhooks.lock().problem = Some("not registered yet".into());
-        webhooks.unstarted = Some((listener, Registrar::new(cluster, registry, reach)?));
+        webhooks.unstarted = Some((listener, Registrar::new(cluster, registry, endpoint)?));
         Ok(webhooks)
     }
 

@@ -21,7 +21,7 @@ use crate::{
     client::{Api, Verb},
     clock,
     cluster::Cluster,
-    config::webhooks::{Reach, secret_name},
+    config::webhooks::{Endpoint, secret_name},
     manifests::Crd,
     net::in_a_pod,
     registry::{Registry, registration::Attribute},
@@ -36,7 +36,7 @@ const CONFIGURATIONS: [(Attribute, &str); 2] = [
 pub(super) struct Registrar {
     cluster: Arc<Cluster>,
     registry: Arc<Registry>,
-    reach: Reach,
+    endpoint: Endpoint,
     certificates: Certificates,
     /// The configurations' name.
     name: String,
@@ -45,25 +45,29 @@ pub(super) struct Registrar {
 }
 
 impl Registrar {
-    pub(super) fn new(cluster: &Arc<Cluster>, registry: &Arc<Registry>, reach: Reach) -> Result<Self, Error> {
+    pub(super) fn new(
+        cluster: &Arc<Cluster>,
+        registry: &Arc<Registry>,
+        endpoint: Endpoint,
+    ) -> Result<Self, Error> {
         let (settings, operator) = (&cluster.config.webhooks, cluster.name.as_str());
-        let name = reach.configuration(operator);
-        let origin = match &reach {
-            Reach::Url { .. } => Origin::Memory,
-            Reach::Service { namespace, name, .. } => Origin::Shared {
+        let name = endpoint.configuration(operator);
+        let origin = match &endpoint {
+            Endpoint::Url { .. } => Origin::Memory,
+            Endpoint::Service { namespace, name, .. } => Origin::Shared {
                 secrets: format!("/api/v1/namespaces/{namespace}/secrets"),
                 name: secret_name(name),
             },
         };
         let certificates = Certificates::new(
             settings.webhook_cert_dir.clone().map_or(origin, Origin::Files),
-            reach.host(),
+            endpoint.host(),
             settings.lifetime()?,
         );
         Ok(Self {
             cluster: cluster.clone(),
             registry: registry.clone(),
-            reach,
+            endpoint,
             certificates,
             name,
             written: HashMap::new(),
@@ -95,7 +99,7 @@ impl Registrar {
 
     /// A configuration that names a missing Service would refuse every write.
     async fn find_service(&mut self) -> Result<(), Failure> {
-        let Reach::Service { namespace, name, port } = &mut self.reach else { return Ok(()) };
+        let Endpoint::Service { namespace, name, port } = &mut self.endpoint else { return Ok(()) };
         let Some(service) = get_service(&self.cluster.api, namespace, name).await? else {
             let advice = "create it or name another with --webhook-service; outside a cluster, pass --webhook-url https://HOST:9443";
             // In a pod, it may be in the manifests that are still being applied.
@@ -123,8 +127,8 @@ impl Registrar {
         let Some(crd) = api.get_optional(&format!("{CRDS}/{name}")).await? else { return Ok(None) };
         let conversion = &crd["spec"]["conversion"];
         let service = &conversion["webhook"]["clientConfig"]["service"];
-        if let (Reach::Url { .. }, Some(namespace), Some(service)) =
-            (&self.reach, service["namespace"].as_str(), service["name"].as_str())
+        if let (Endpoint::Url { .. }, Some(namespace), Some(service)) =
+            (&self.endpoint, service["namespace"].as_str(), service["name"].as_str())
         {
             let as_printed = self
                 .cluster
@@ -147,7 +151,7 @@ impl Registrar {
         let crd = self.replaceable_conversion(name).await?.unwrap_or_default();
         let present = &crd["spec"]["conversion"];
         let wanted = self
-            .reach
+            .endpoint
             .conversion(Some(&self.certificates.bundle(&present["webhook"]["clientConfig"]["caBundle"])));
         if let Some(change) = patch::between(present, &wanted).filter(|_| !crd.is_null()) {
             let patch = json!({"metadata": {"resourceVersion": crd["metadata"]["resourceVersion"]}, "spec": {"conversion": change}});
@@ -160,8 +164,8 @@ impl Registrar {
         for crd in crds.iter_mut().filter(|crd| crd.value["spec"].get("conversion").is_some()) {
             // If that fails, so does the installation, or the next round says why.
             let kept = self.keep_conversion(&crd.name).await;
-            crd.value["spec"]["conversion"] =
-                kept.unwrap_or_else(|_| self.reach.conversion(Some(&self.certificates.bundle(&Value::Null))));
+            crd.value["spec"]["conversion"] = kept
+                .unwrap_or_else(|_| self.endpoint.conversion(Some(&self.certificates.bundle(&Value::Null))));
         }
     }
 
@@ -186,7 +190,7 @@ impl Registrar {
             return Ok(());
         }
         let bundle = self.certificates.bundle(&present["webhooks"][0]["clientConfig"]["caBundle"]);
-        let wanted: Value = hooks.iter().map(|hook| hook.entry(cluster, &self.reach, &bundle)).collect();
+        let wanted: Value = hooks.iter().map(|hook| hook.entry(cluster, &self.endpoint, &bundle)).collect();
         if present["webhooks"] == wanted
             || self.written.get(collection) == Some(&fingerprint((&wanted, &present["webhooks"])))
         {
@@ -204,8 +208,8 @@ impl Registrar {
 
     /// Two installations would take the configuration from each other in every round.
     async fn check_not_anothers(&self, service: &Value) -> Result<(), Failure> {
-        let (Reach::Service { namespace, name, .. }, Some(their_namespace), Some(their_name)) =
-            (&self.reach, service["namespace"].as_str(), service["name"].as_str())
+        let (Endpoint::Service { namespace, name, .. }, Some(their_namespace), Some(their_name)) =
+            (&self.endpoint, service["namespace"].as_str(), service["name"].as_str())
         else {
             return Ok(());
         };
@@ -253,7 +257,7 @@ impl Registrar {
 
     pub(super) async fn maintain(mut self, unregister: CancellationToken) {
         let pause = ROUND.min(self.certificates.lifetime / 20);
-        unregister.run_until_cancelled(self.look_around()).await;
+        unregister.run_until_cancelled(self.warn_of_leftovers()).await;
         // A round is never cut short, so that no write of it can land after the removal below.
         while !unregister.is_cancelled() {
             let failure = self.round().await;
@@ -263,7 +267,7 @@ impl Registrar {
             self.report(failure);
             unregister.run_until_cancelled(sleep(pause)).await;
         }
-        if matches!(self.reach, Reach::Url { .. }) {
+        if matches!(self.endpoint, Endpoint::Url { .. }) {
             self.unregister().await;
         }
     }
@@ -277,9 +281,9 @@ impl Registrar {
     }
 
     /// Points out what would otherwise show only as a puzzling refusal, or as nothing at all.
-    async fn look_around(&self) {
+    async fn warn_of_leftovers(&self) {
         let (api, prefix) = (&self.cluster.api, format!("{}.local-", self.cluster.name.as_str()));
-        for collection in self.collections().filter(|_| matches!(self.reach, Reach::Url { .. })) {
+        for collection in self.collections().filter(|_| matches!(self.endpoint, Endpoint::Url { .. })) {
             let listed: Value = api.get_as(collection).await.unwrap_or_default();
             let names = listed["items"]
                 .as_array()

@@ -86,7 +86,13 @@ pub(super) fn serve(
             }
             let asked = CancellationToken::new();
             open.push((
-                tasks.spawn(converse(stream, tls.clone(), router.clone(), asked.clone(), close.clone())),
+                tasks.spawn(serve_connection(
+                    stream,
+                    tls.clone(),
+                    router.clone(),
+                    asked.clone(),
+                    close.clone(),
+                )),
                 asked,
             ));
         }
@@ -95,7 +101,7 @@ pub(super) fn serve(
     })
 }
 
-async fn converse(
+async fn serve_connection(
     stream: TcpStream,
     tls: TlsAcceptor,
     router: Router,

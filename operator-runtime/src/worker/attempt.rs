@@ -12,79 +12,79 @@ use serde_json::Value;
 use tokio::sync::mpsc;
 use tracing::Instrument;
 
-use super::{Turn, report};
+use super::{Pass, report};
 use crate::{
     Permanent, clock,
     cluster::{Cluster, Resource},
     decode::Erased,
     extract::Context,
-    handler::{Call, Checkpoint, Errand, Visit, invoke, span},
-    registry::{Function, Judgement},
+    handler::{Call, Checkpoint, CheckpointRequest, ObjectScope, invoke, span},
+    registry::{Function, ObjectMatcher},
     store::Presence,
 };
 
 const CHECKPOINT_TRIES: usize = 12;
 const ON_FAILURE_TIMEOUT: Duration = Duration::from_secs(60);
 
-impl Turn<'_> {
-    pub(super) fn call(&mut self, run: Run, object: Arc<Object>, decoded: Erased) -> (Call, Visit) {
+impl Pass<'_> {
+    pub(super) fn call(&mut self, run: Run, object: Arc<Object>, decoded: Erased) -> (Call, ObjectScope) {
         let function = self.functions.function(run.handler);
-        let needs = &function.entry.needs;
-        let belongings = (needs.memo || !needs.children.is_empty())
-            .then(|| &*self.mind.belongings.get_or_insert_default());
-        let visit = Visit {
-            slot: self.slot.clone(),
-            term: self.term.clone(),
+        let needs = &function.registration.needs;
+        let handler_resources = (needs.memo || !needs.children.is_empty())
+            .then(|| &*self.worker_state.handler_resources.get_or_insert_default());
+        let scope = ObjectScope {
+            entry: self.entry.clone(),
+            lease: self.lease.clone(),
             object,
             edit: Arc::default(),
-            memos: belongings.map(|belongings| belongings.memos.clone()),
-            own_writes: belongings
+            memos: handler_resources.map(|handler_resources| handler_resources.memos.clone()),
+            own_writes: handler_resources
                 .filter(|_| run.cause == Cause::Reconcile)
-                .map(|belongings| belongings.own_writes.clone()),
-            errands: None,
+                .map(|handler_resources| handler_resources.own_writes.clone()),
+            checkpoints: None,
         };
-        let key = self.watched.rules.handlers[run.handler].key.clone();
-        (Call { key, run, ..function.call_in(self.env, Some(decoded)) }, visit)
+        let key = self.resource.rules.handlers[run.handler].key.clone();
+        (Call { key, run, ..function.call_in(self.env, Some(decoded)) }, scope)
     }
 
-    pub(super) async fn run(&mut self, run: Run, judgement: &mut Judgement<'_>) {
+    pub(super) async fn run_handler(&mut self, run: Run, matcher: &mut ObjectMatcher<'_>) {
         let object = self.object.clone();
-        self.run_on(run, object, judgement).await;
+        self.run_on(run, object, matcher).await;
     }
 
-    async fn run_on(&mut self, run: Run, seen: Arc<Object>, judgement: &mut Judgement<'_>) {
-        self.term.check().await;
-        let (cluster, watched) = (self.cluster, self.watched);
+    async fn run_on(&mut self, run: Run, seen: Arc<Object>, matcher: &mut ObjectMatcher<'_>) {
+        self.lease.check().await;
+        let (cluster, resource) = (self.cluster, self.resource);
         let function = self.functions.function(run.handler);
-        let needs = &function.entry.needs;
-        let Ok(decoded) = judgement.decoded(&watched.rules.handlers[run.handler]) else { return };
-        let (mut call, mut visit) = self.call(run, seen.clone(), decoded);
+        let needs = &function.registration.needs;
+        let Ok(decoded) = matcher.decoded(&resource.rules.handlers[run.handler]) else { return };
+        let (mut call, mut scope) = self.call(run, seen.clone(), decoded);
         let interruptible = needs.stop && !seen.is_deleting() && self.presence != Presence::Gone;
         if interruptible {
-            let stop = self.term.stopping.child_token();
-            self.slot.with_life(&self.uid, |life| {
-                life.signals.get_or_insert_default().interrupt = Some(stop.clone())
+            let stop = self.lease.stopping.child_token();
+            self.entry.with_tracked(&self.uid, |tracked| {
+                tracked.signals.get_or_insert_default().interrupt = Some(stop.clone())
             });
             call.stop = stop;
         }
-        let mut errands = None;
+        let mut checkpoints = None;
         if needs.steps || !needs.children.is_empty() {
             let (sender, receiver) = mpsc::channel(16);
-            (visit.errands, errands) = (Some(sender), Some(receiver));
+            (scope.checkpoints, checkpoints) = (Some(sender), Some(receiver));
         }
-        let own_writes = visit.own_writes.clone().map(|writes| (writes.len(), writes));
-        let context = Context::from(Call { visit: Some(visit), ..call });
+        let own_writes = scope.own_writes.clone().map(|writes| (writes.len(), writes));
+        let context = Context::from(Call { scope: Some(scope), ..call });
         let run = &context.0.run;
-        let outcome = match errands {
-            None => attempt(cluster, watched, function, &context).await,
-            Some(errands) => tokio::select! {
-                outcome = attempt(cluster, watched, function, &context) => outcome,
-                never = Box::pin(self.serve(run, errands)) => never,
+        let outcome = match checkpoints {
+            None => attempt(cluster, resource, function, &context).await,
+            Some(checkpoints) => tokio::select! {
+                outcome = attempt(cluster, resource, function, &context) => outcome,
+                never = Box::pin(self.serve(run, checkpoints)) => never,
             },
         };
         if interruptible {
-            self.slot.with_life(&self.uid, |life| {
-                life.signals.iter_mut().for_each(|signals| signals.interrupt = None)
+            self.entry.with_tracked(&self.uid, |tracked| {
+                tracked.signals.iter_mut().for_each(|signals| signals.interrupt = None)
             });
         }
         if own_writes.is_some_and(|(before, writes)| writes.len() != before) {
@@ -94,8 +94,8 @@ impl Turn<'_> {
     }
 
     /// Stores what the running handler asks to have stored. It never returns.
-    async fn serve(&mut self, run: &Run, mut errands: mpsc::Receiver<Errand>) -> Outcome {
-        while let Some((checkpoint, reply)) = errands.recv().await {
+    async fn serve(&mut self, run: &Run, mut checkpoints: mpsc::Receiver<CheckpointRequest>) -> Outcome {
+        while let Some((checkpoint, reply)) = checkpoints.recv().await {
             // The handler may have stopped waiting.
             let _ = reply.send(self.checkpoint(run, checkpoint).await);
         }
@@ -120,7 +120,7 @@ impl Turn<'_> {
                 Err((failure, Recovery::Reread(time))) => {
                     clock::sleep_until(Some(time)).await;
                     if self.reread().await.is_err()
-                        || !matches!(self.presence, Presence::Present | Presence::OutOfSight)
+                        || !matches!(self.presence, Presence::Present | Presence::FilteredOut)
                     {
                         return Err(failure.into());
                     }
@@ -132,17 +132,17 @@ impl Turn<'_> {
 
     /// Calls the `on::event` handlers for the events in hand.
     pub(super) async fn deliver_events(&mut self) {
-        let watched = self.watched;
+        let resource = self.resource;
         while let Some((kind, stored)) = self.events.pop_front().filter(|_| !self.is_draining()) {
             let object = Arc::new(Object::parse(&stored.json));
-            let mut judgement = Judgement::new(&self.functions.handlers, stored.json, None, &object);
+            let mut matcher = ObjectMatcher::new(&self.functions.handlers, stored.json, None, &object);
             for (index, handler) in
-                watched.rules.indexed().filter(|(_, handler)| matches!(handler.kind, Kind::Event))
+                resource.rules.indexed().filter(|(_, handler)| matches!(handler.kind, Kind::Event))
             {
-                let is_own = self.mind.memory.take_authorship(stored.version, index);
-                if self.planner(|planner, _| planner.wants_event(index, &object, &mut judgement)) && !is_own {
+                let is_own = self.worker_state.memory.take_authorship(stored.version, index);
+                if self.planner(|planner, _| planner.wants_event(index, &object, &mut matcher)) && !is_own {
                     let run = Run::unplanned(index, Cause::Event(kind), clock::now(), handler.retry.timeout);
-                    self.run_on(run, object.clone(), &mut judgement).await;
+                    self.run_on(run, object.clone(), &mut matcher).await;
                 }
             }
         }
@@ -152,41 +152,41 @@ impl Turn<'_> {
 /// Calls the handler and, after its last failure, its `on_failure`.
 pub(super) async fn attempt(
     cluster: &Cluster,
-    watched: &Resource,
+    resource: &Resource,
     function: &Function,
     context: &Context,
 ) -> Outcome {
-    let Call { run, key, visit: Some(visit), .. } = &*context.0 else { return Outcome::default() };
-    let entry = &function.entry;
-    let span = span(&visit.object, key);
-    let closing = entry.options.finally.as_ref().filter(|_| run.cause == Cause::Finally);
-    let returned = invoke(closing.unwrap_or(&entry.call), context).instrument(span.clone()).await;
+    let Call { run, key, scope: Some(scope), .. } = &*context.0 else { return Outcome::default() };
+    let registration = &function.registration;
+    let span = span(&scope.object, key);
+    let closing = registration.options.finally.as_ref().filter(|_| run.cause == Cause::Finally);
+    let returned = invoke(closing.unwrap_or(&registration.call), context).instrument(span.clone()).await;
     let mut outcome = Outcome { ended: clock::now(), ..Outcome::default() };
     let warn = |reason, message| {
         let notice =
             Notice { severity: Severity::Warning, reason, handler: Some(key.clone()), message, detail: None };
-        report::tell(cluster, watched, &visit.object, notice);
+        report::publish(cluster, resource, &scope.object, notice);
     };
     match returned {
         Ok(returned) => {
             outcome.requeue = returned.requeue;
-            match returned.json.map_or(Ok(None), |json| status_patch(json, entry.options.status)) {
+            match returned.json.map_or(Ok(None), |json| status_patch(json, registration.options.status)) {
                 Ok(patch) => outcome.patches.extend(patch),
                 Err(why) => warn("ResultRejected", why),
             }
         }
         Err(mut fault) => {
-            if visit.term.stopping.is_cancelled() && fault.kind != FaultKind::Permanent {
+            if scope.lease.stopping.is_cancelled() && fault.kind != FaultKind::Permanent {
                 fault.kind = FaultKind::Waiting(None);
             }
-            if let Some(hook) = entry
+            if let Some(hook) = registration
                 .options
                 .on_failure
                 .as_ref()
-                .filter(|_| closing.is_none() && run.is_last(&watched.rules, &fault, outcome.ended))
+                .filter(|_| closing.is_none() && run.is_last(&resource.rules, &fault, outcome.ended))
             {
                 let time_limit =
-                    Some(watched.rules.handlers[run.handler].retry.timeout.unwrap_or(ON_FAILURE_TIMEOUT));
+                    Some(resource.rules.handlers[run.handler].retry.timeout.unwrap_or(ON_FAILURE_TIMEOUT));
                 let mut call = (*context.0).clone();
                 (call.run.last_error, call.run.time_limit) = (Some(fault.message.clone()), time_limit);
                 if let Err(failed) = invoke(hook, &call.into()).instrument(span).await {
@@ -196,7 +196,7 @@ pub(super) async fn attempt(
             outcome.fault = Some(fault);
         }
     }
-    outcome.patches.extend(visit.edit.take());
+    outcome.patches.extend(scope.edit.take());
     outcome
 }
 

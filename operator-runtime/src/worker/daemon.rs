@@ -7,62 +7,68 @@ use operator_core::{
     time::rounded,
 };
 
-use super::{Turn, attempt::attempt, report};
+use super::{Pass, attempt::attempt, report};
 use crate::{
     clock,
     extract::Context,
     handler::{Call, PatchSink},
-    registry::Judgement,
-    store::{INBOX_LIMIT, Lane},
+    registry::ObjectMatcher,
+    store::{INBOX_LIMIT, Priority},
 };
 
-impl Turn<'_> {
-    pub(super) fn start_daemon(&mut self, run: Run, judgement: &mut Judgement<'_>) {
+impl Pass<'_> {
+    pub(super) fn start_daemon(&mut self, run: Run, matcher: &mut ObjectMatcher<'_>) {
         let index = run.handler;
-        let Ok(decoded) = judgement.decoded(&self.watched.rules.handlers[index]) else { return };
-        let stop = self.term.stopping.child_token();
-        self.mind.belongings.get_or_insert_default().daemons.push((index, stop.clone()));
-        let (call, mut visit) = self.call(run, self.object.clone(), decoded);
-        let (cluster, slot, uid, term) =
-            (self.cluster.clone(), self.slot.clone(), self.uid.clone(), self.term.clone());
-        visit.edit = Arc::new(PatchSink::Sent(Box::new(move |patch| {
-            if !term.is_held() {
+        let Ok(decoded) = matcher.decoded(&self.resource.rules.handlers[index]) else { return };
+        let stop = self.lease.stopping.child_token();
+        self.worker_state.handler_resources.get_or_insert_default().daemons.push((index, stop.clone()));
+        let (call, mut scope) = self.call(run, self.object.clone(), decoded);
+        let (cluster, entry, uid, lease) =
+            (self.cluster.clone(), self.entry.clone(), self.uid.clone(), self.lease.clone());
+        scope.edit = Arc::new(PatchSink::Sent(Box::new(move |patch| {
+            if !lease.is_held() {
                 return;
             }
-            slot.with_life(&uid, |life| {
-                let edits = &mut life.inbox().daemon_edits;
+            entry.with_tracked(&uid, |tracked| {
+                let edits = &mut tracked.inbox().daemon_edits;
                 edits.drain(..(edits.len() + 1).saturating_sub(INBOX_LIMIT));
                 edits.push_back((index, patch));
             });
-            cluster.queue.wake(&slot, if term.stopping.is_cancelled() { Lane::Live } else { Lane::Timed });
+            cluster
+                .queue
+                .wake(&entry, if lease.stopping.is_cancelled() { Priority::Live } else { Priority::Timed });
         })));
-        let context = Context::from(Call { stop: stop.clone(), visit: Some(visit), ..call });
-        let (cluster, slot, seen) = (self.cluster.clone(), self.slot.clone(), self.object.clone());
+        let context = Context::from(Call { stop: stop.clone(), scope: Some(scope), ..call });
+        let (cluster, entry, seen) = (self.cluster.clone(), self.entry.clone(), self.object.clone());
         let registry = self.registry.clone();
-        self.term.spawn_daemon(async move {
-            let watched = &cluster.resources[slot.resource];
-            let function = registry.by_resource[slot.resource].function(index);
+        self.lease.spawn_daemon(async move {
+            let resource = &cluster.resources[entry.resource];
+            let function = registry.by_resource[entry.resource].function(index);
             let grace = function.grace;
             let overdue = async {
                 stop.cancelled().await;
                 tokio::time::sleep(grace).await;
             };
             let outcome = tokio::select! {
-                outcome = attempt(&cluster, watched, function, &context) => outcome,
+                outcome = attempt(&cluster, resource, function, &context) => outcome,
                 () = overdue => {
                     let message = format!("cancelled, {} after it was told to stop; have it wait on `Stop`", rounded(grace));
                     let handler = Some(context.0.key.clone());
-                    report::tell(&cluster, watched, &seen, Notice { severity: Severity::Warning, reason: "DaemonCancelled", handler, message, detail: None });
+                    report::publish(&cluster, resource, &seen, Notice { severity: Severity::Warning, reason: "DaemonCancelled", handler, message, detail: None });
                     Outcome { ended: clock::now(), ..Outcome::default() }
                 }
             };
-            slot.with_life(seen.uid(), |life| life.inbox().daemons_ended.push((context.0.run.clone(), seen.clone(), outcome)));
-            cluster.queue.wake(&slot, Lane::Live);
+            entry.with_tracked(seen.uid(), |tracked| tracked.inbox().daemons_ended.push((context.0.run.clone(), seen.clone(), outcome)));
+            cluster.queue.wake(&entry, Priority::Live);
         });
     }
 
     pub(super) fn stop_daemon(&self, index: HandlerIndex) {
-        let daemons = self.mind.belongings.iter().flat_map(|belongings| &belongings.daemons);
+        let daemons = self
+            .worker_state
+            .handler_resources
+            .iter()
+            .flat_map(|handler_resources| &handler_resources.daemons);
         daemons.filter(|(running, _)| *running == index).for_each(|(_, stop)| stop.cancel());
     }
 }

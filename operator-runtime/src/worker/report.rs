@@ -12,9 +12,9 @@ use operator_core::{
 use crate::{EventPolicy, cluster::Cluster, cluster::Resource, handler::span};
 
 /// Says once that kopf has been at work here, since its objects would be created again.
-pub(super) fn notice_kopf(cluster: &Cluster, watched: &Resource, object: &Object) {
-    if watched.rules.kopf.is_none()
-        && let Some(prefix) = kopf::prefix_on(object).filter(|_| watched.rules.acts())
+pub(super) fn notice_kopf(cluster: &Cluster, resource: &Resource, object: &Object) {
+    if resource.rules.kopf.is_none()
+        && let Some(prefix) = kopf::prefix_on(object).filter(|_| resource.rules.acts())
         && !cluster.kopf_noticed.swap(true, Ordering::Relaxed)
     {
         span(object, "").in_scope(|| {
@@ -26,18 +26,18 @@ pub(super) fn notice_kopf(cluster: &Cluster, watched: &Resource, object: &Object
     }
 }
 
-pub(super) fn tell(cluster: &Cluster, watched: &Resource, object: &Object, notice: Notice) {
+pub(super) fn publish(cluster: &Cluster, resource: &Resource, object: &Object, notice: Notice) {
     let Notice { severity, reason, handler, message, detail } = notice;
     let warning = severity > Severity::Info;
-    let message = if warning { watched.rules.secrecy.values_of(object).scrub(&message) } else { message };
+    let message = if warning { resource.rules.secrecy.values_of(object).scrub(&message) } else { message };
     let detail = detail.map(|detail| format!(" ({detail})")).unwrap_or_default();
     span(object, handler.as_deref().unwrap_or_default()).in_scope(|| match severity {
         Severity::Info => tracing::info!("{message}{detail}"),
         Severity::Warning => tracing::warn!("{message}{detail}"),
         Severity::Error => tracing::error!("{message}{detail}"),
     });
-    if warning || cluster.poster.policy == EventPolicy::All {
+    if warning || cluster.recorder.policy == EventPolicy::All {
         let message = handler.map(|handler| format!("{handler}: {message}")).unwrap_or(message);
-        cluster.poster.post(Note { subject: Subject::of(object), warning, reason: reason.into(), message });
+        cluster.recorder.post(Note { subject: Subject::of(object), warning, reason: reason.into(), message });
     }
 }

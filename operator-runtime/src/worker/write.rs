@@ -3,56 +3,73 @@
 use operator_core::{
     failure::{Cause, Failure},
     plan::Write,
-    raw::Wire,
+    raw::RawObject,
     resource::Version,
 };
 
 use crate::{
     client::{Api, Verb, garbled},
-    clock::Stamp,
+    clock::LocalSeq,
     cluster::Resource,
-    store::{Slot, Stored},
+    store::{StoreEntry, StoredObject},
 };
 
 /// Sends a patch, and returns the state that it made.
 pub(crate) async fn patch(
     api: &Api,
-    watched: &Resource,
-    slot: &Slot,
+    resource: &Resource,
+    entry: &StoreEntry,
     uid: &str,
     write: &Write,
-) -> Result<Stored, Failure> {
-    let mut path = watched.id.object_path(slot.namespace(), slot.name());
+) -> Result<StoredObject, Failure> {
+    let mut path = resource.id.object_path(entry.namespace(), entry.name());
     if write.to_status() {
         path.push_str("/status");
     }
-    let asked = Stamp::now();
+    let asked = LocalSeq::now();
     let reply = api.write(Verb::Merge, &path, &write.patch).await;
     if write.to_status()
         && reply.as_ref().is_err_and(|failure| matches!(failure.cause(), Cause::Gone | Cause::NotServed))
-        && slot.present().is_some()
+        && entry.present().is_some()
     {
         // A CRD that has lost its status subresource answers as if the object were gone.
-        watched.rediscover(api).await;
+        resource.rediscover(api).await;
     }
-    keep(watched, slot, uid, &reply?, asked)
+    keep(resource, entry, uid, &reply?, asked)
 }
 
 /// Reads the object afresh. [`Cause::Gone`] means that this UID no longer exists.
-pub(crate) async fn reread(api: &Api, watched: &Resource, slot: &Slot, uid: &str) -> Result<Stored, Failure> {
-    let asked = Stamp::now();
-    keep(watched, slot, uid, &api.get(&watched.id.object_path(slot.namespace(), slot.name())).await?, asked)
+pub(crate) async fn reread(
+    api: &Api,
+    resource: &Resource,
+    entry: &StoreEntry,
+    uid: &str,
+) -> Result<StoredObject, Failure> {
+    let asked = LocalSeq::now();
+    keep(
+        resource,
+        entry,
+        uid,
+        &api.get(&resource.id.object_path(entry.namespace(), entry.name())).await?,
+        asked,
+    )
 }
 
-fn keep(watched: &Resource, slot: &Slot, uid: &str, reply: &[u8], asked: Stamp) -> Result<Stored, Failure> {
-    let wire = Wire::parse(reply).filter(|wire| !wire.meta("uid").is_empty()).ok_or_else(garbled)?;
-    if wire.meta("uid") != uid {
+fn keep(
+    resource: &Resource,
+    entry: &StoreEntry,
+    uid: &str,
+    reply: &[u8],
+    asked: LocalSeq,
+) -> Result<StoredObject, Failure> {
+    let raw = RawObject::parse(reply).filter(|raw| !raw.meta("uid").is_empty()).ok_or_else(garbled)?;
+    if raw.meta("uid") != uid {
         return Err(Failure::new(Cause::Gone, "the name now belongs to another object"));
     }
-    let stored = Stored {
-        json: watched.compact(&wire).into(),
-        version: Version::parse(&wire.meta("resourceVersion")),
+    let stored = StoredObject {
+        json: resource.compact(&raw).into(),
+        version: Version::parse(&raw.meta("resourceVersion")),
     };
-    slot.with_life(uid, |life| life.offer(&stored, Some(asked)));
+    entry.with_tracked(uid, |tracked| tracked.offer(&stored, Some(asked)));
     Ok(stored)
 }

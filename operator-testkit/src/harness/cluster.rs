@@ -7,7 +7,7 @@ use kube::{Client, Config, config::KubeConfigOptions};
 use crate::{ControlPlane, Error, FaultProxy, Objects, error::Doing, plane};
 
 #[derive(Clone, Debug, Default)]
-pub(super) enum Wish {
+pub(super) enum ClusterChoice {
     #[default]
     Shared,
     Own,
@@ -21,20 +21,20 @@ pub(super) enum Cluster {
 }
 
 impl Cluster {
-    pub(super) async fn get(wish: Wish) -> Result<Self, Error> {
+    pub(super) async fn get(choice: ClusterChoice) -> Result<Self, Error> {
         static SHARED: OnceLock<Result<ControlPlane, Error>> = OnceLock::new();
         let named = std::env::var("OPERATOR_TESTKIT_CONTEXT").ok().filter(|context| !context.is_empty());
         let builder = ControlPlane::builder().garbage_collection_if_available();
-        match (wish, named) {
-            (Wish::Context(context), _) | (Wish::Shared, Some(context)) => {
+        match (choice, named) {
+            (ClusterChoice::Context(context), _) | (ClusterChoice::Shared, Some(context)) => {
                 let options = KubeConfigOptions { context: Some(context.clone()), ..Default::default() };
                 let config = Config::from_kubeconfig(&options)
                     .await
                     .doing(format_args!("use the context {context:?}"))?;
                 Ok(Self::Users(config.into()))
             }
-            (Wish::Shared, None) => builder.start_once_for_all(&SHARED).map(Self::Shared),
-            (Wish::Own, _) => Ok(Self::Own(Box::new(builder.start().await?))),
+            (ClusterChoice::Shared, None) => builder.start_once_for_all(&SHARED).map(Self::Shared),
+            (ClusterChoice::Own, _) => Ok(Self::Own(Box::new(builder.start().await?))),
         }
     }
 

@@ -16,7 +16,7 @@ use operator_runtime::{__private::Observer, Operator};
 use serde_json::{Value, json};
 
 use self::{
-    cluster::{Cluster, Wish},
+    cluster::{Cluster, ClusterChoice},
     runner::{Log, Runner},
 };
 use crate::{
@@ -25,8 +25,8 @@ use crate::{
 
 const LOG_LINES_SHOWN: usize = 40;
 const OBJECTS_SHOWN: usize = 3;
-const START_PATIENCE: Duration = Duration::from_secs(60);
-const CRD_PATIENCE: Duration = Duration::from_secs(15);
+const START_TIMEOUT: Duration = Duration::from_secs(60);
+const CRD_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Runs an operator in the test's process, in a namespace of its own, on a real control plane.
 ///
@@ -72,7 +72,7 @@ pub struct Harness {
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct HarnessBuilder {
-    wish: Wish,
+    choice: ClusterChoice,
     given: Vec<String>,
     patience: Option<Duration>,
 }
@@ -91,13 +91,13 @@ impl HarnessBuilder {
     /// Starts a control plane for this test alone. Tests otherwise share one, and with it their
     /// cluster-scoped objects, their CRDs and those CRDs' conversion.
     pub fn own_control_plane(self) -> Self {
-        Self { wish: Wish::Own, ..self }
+        Self { choice: ClusterChoice::Own, ..self }
     }
 
     /// Uses the cluster of this context of your kubeconfig, as `OPERATOR_TESTKIT_CONTEXT` does.
     /// CRDs are installed there, and stay. End such a test with [`Harness::finish`].
     pub fn context(self, context: impl Into<String>) -> Self {
-        Self { wish: Wish::Context(context.into()), ..self }
+        Self { choice: ClusterChoice::Context(context.into()), ..self }
     }
 
     /// Applies this YAML before the operator starts: another project's CRD, or objects that are there already.
@@ -120,7 +120,7 @@ impl HarnessBuilder {
         operator: impl Fn() -> Operator + Send + Sync + 'static,
     ) -> Result<Harness, Error> {
         let (cluster, namespace) =
-            (Cluster::get(self.wish).await?, format!("test-{:010x}", fastrand::u64(..1 << 40)));
+            (Cluster::get(self.choice).await?, format!("test-{:010x}", fastrand::u64(..1 << 40)));
         let (client, proxy, token) = cluster.open(&namespace).await?;
         let mut harness = Harness {
             runner: None,
@@ -186,8 +186,8 @@ impl Harness {
     pub async fn settle(&self) -> Result<(), Error> {
         let mut last = Vec::new();
         let at_rest = async || {
-            let unrest = self.observer.unrest(self.client()).await;
-            last = unrest.unwrap_or_else(|error| vec![(error.to_string(), Value::Null)]);
+            let pending_work = self.observer.pending_work(self.client()).await;
+            last = pending_work.unwrap_or_else(|error| vec![(error.to_string(), Value::Null)]);
             (last.is_empty() || !self.is_running()).then_some(())
         };
         let waited = until_within(self.patience, "the operator to settle", at_rest).await;
@@ -238,7 +238,7 @@ impl Harness {
         self.runner = Some(Runner::spawn(operator, self.proxy.config(&self.token), self.log.clone())?);
         let started = async || (!self.is_running() || self.observer.readiness().is_ok()).then_some(());
         if let Err(error) =
-            until_within(self.patience.max(START_PATIENCE), "the operator to start", started).await
+            until_within(self.patience.max(START_TIMEOUT), "the operator to start", started).await
         {
             return Err(self
                 .failure(format!("{error}: {}", self.observer.readiness().err().unwrap_or_default()), &[]));

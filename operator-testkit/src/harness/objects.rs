@@ -45,7 +45,7 @@ impl Harness {
             let wanted = GroupVersionKind::gvk(group, version, kind);
             // Its CRD may be the document before.
             let what = format!("{api_version} {kind} to be served");
-            let served = until_within(super::CRD_PATIENCE, &what, async || {
+            let served = until_within(super::CRD_TIMEOUT, &what, async || {
                 pinned_kind(&self.client, &wanted).await.ok()
             });
             let (resource, abilities) = served.await?;

@@ -45,19 +45,19 @@ impl Part {
 
 impl Planner<'_> {
     fn block(&mut self, part: Part) -> &mut Option<Block> {
-        let busy = self.memory.busy();
-        if part == Part::Record { &mut busy.record_block } else { &mut busy.outcome_block }
+        let in_flight = self.memory.in_flight();
+        if part == Part::Record { &mut in_flight.record_block } else { &mut in_flight.outcome_block }
     }
 
     pub(super) fn is_blocked(&self, part: Part) -> bool {
-        let Some(busy) = &self.memory.busy else { return false };
-        let block = if part == Part::Record { &busy.record_block } else { &busy.outcome_block };
+        let Some(in_flight) = &self.memory.in_flight else { return false };
+        let block = if part == Part::Record { &in_flight.record_block } else { &in_flight.outcome_block };
         block.as_ref().is_some_and(|block| block.is_active(self.now))
     }
 
     pub(super) fn unblock(&mut self, part: Part) {
-        if self.memory.busy.is_some() {
-            self.memory.busy().misses = 0;
+        if self.memory.in_flight.is_some() {
+            self.memory.in_flight().misses = 0;
             if self.block(part).take().is_some() {
                 self.memory.resolve(part.reason());
             }
@@ -69,14 +69,14 @@ impl Planner<'_> {
         let policy = failure.policy();
         let author = self
             .memory
-            .busy()
+            .in_flight()
             .pending
             .front()
             .filter(|_| write.part != Part::Record)
             .map(|pending| pending.author);
         if author.is_some()
             && *failure.cause() == Cause::Unavailable
-            && let Some(pending) = self.memory.busy().pending.front_mut()
+            && let Some(pending) = self.memory.in_flight().pending.front_mut()
         {
             pending.unconfirmed = Some(Box::new((write.clone(), object.clone())));
         }
@@ -98,7 +98,7 @@ impl Planner<'_> {
         let refused = for_people || matches!(failure.cause(), Cause::Rbac | Cause::Forbidden | Cause::Quota);
         let sequel = if for_people { "waiting for the object to change" } else { "retrying" };
         let message = format!("cannot write {}: {failure}; {sequel}", write.part.noun());
-        if self.memory.first_mention(write.part.reason(), &message) {
+        if self.memory.first_report(write.part.reason(), &message) {
             let reason =
                 if matches!(failure.cause(), Cause::Denied(_)) { DENIED } else { write.part.reason() };
             self.notify(crate::plan::Severity::Warning, reason, author, message);
@@ -147,7 +147,7 @@ impl Planner<'_> {
             write.change.as_object().is_some_and(|change| change.keys().all(|key| key == "status"));
         let status_at_fault =
             only_status || (write.change.get("status").is_some() && failure.message().contains("status"));
-        if let Some(pending) = self.memory.busy().pending.front_mut() {
+        if let Some(pending) = self.memory.in_flight().pending.front_mut() {
             if status_at_fault { pending.drop_status() } else { pending.drop_edit() }
         }
         let what = if status_at_fault { Part::Status } else { Part::Edit }.noun();
@@ -160,9 +160,10 @@ impl Planner<'_> {
 
     /// The object could not be read again.
     pub fn read_failed(&mut self, uid: &str, failure: &Failure) -> Time {
-        let busy = self.memory.busy();
-        busy.misses = busy.misses.saturating_add(1);
-        let delay = Backoff::REQUEST.delay(busy.misses, uid).max(failure.retry_after().unwrap_or_default());
+        let in_flight = self.memory.in_flight();
+        in_flight.misses = in_flight.misses.saturating_add(1);
+        let delay =
+            Backoff::REQUEST.delay(in_flight.misses, uid).max(failure.retry_after().unwrap_or_default());
         self.warn_once(
             Part::Record.reason(),
             None,
@@ -172,9 +173,9 @@ impl Planner<'_> {
     }
 
     fn missed(&mut self, object: &Object, failure: &Failure) -> Recovery {
-        let busy = self.memory.busy();
-        busy.misses = busy.misses.saturating_add(1);
-        let misses = busy.misses;
+        let in_flight = self.memory.in_flight();
+        in_flight.misses = in_flight.misses.saturating_add(1);
+        let misses = in_flight.misses;
         if misses == MISSES_BEFORE_WARNING {
             self.notify(
                 crate::plan::Severity::Warning,

@@ -15,7 +15,7 @@ use crate::{
     plan::{
         HandlerIndex, Kind, Planner,
         memory::push_bounded,
-        state::{Block, Condition, Echoes, Part, Pending, Write},
+        state::{Block, Condition, LoopDetector, Part, Pending, Write},
     },
     record::Record,
 };
@@ -54,7 +54,7 @@ impl Pending {
 impl Planner<'_> {
     /// Queues changes that a daemon made while it runs.
     pub fn edited(&mut self, daemon: HandlerIndex, patches: Vec<Value>) {
-        self.memory.echoes = Echoes::default();
+        self.memory.loops = LoopDetector::default();
         self.enqueue(daemon, patches, None);
     }
 
@@ -67,25 +67,26 @@ impl Planner<'_> {
         if (patches.is_empty() && condition.is_none()) || self.memory.gone {
             return;
         }
-        let busy = self.memory.busy();
+        let in_flight = self.memory.in_flight();
         // What was refused may pass together with what replaces it.
-        let joins_refused = busy.outcome_block.as_mut().is_some_and(Block::superseded);
-        let place =
-            busy.pending.iter().position(|pending| joins_refused || pending.author == author).unwrap_or_else(
-                || {
-                    let fresh = Pending {
-                        author,
-                        patches: Vec::new(),
-                        condition: None,
-                        status_done: false,
-                        counted: false,
-                        unconfirmed: None,
-                    };
-                    busy.pending.push_back(fresh);
-                    busy.pending.len() - 1
-                },
-            );
-        let pending = &mut busy.pending[place];
+        let joins_refused = in_flight.outcome_block.as_mut().is_some_and(Block::superseded);
+        let place = in_flight
+            .pending
+            .iter()
+            .position(|pending| joins_refused || pending.author == author)
+            .unwrap_or_else(|| {
+                let fresh = Pending {
+                    author,
+                    patches: Vec::new(),
+                    condition: None,
+                    status_done: false,
+                    counted: false,
+                    unconfirmed: None,
+                };
+                in_flight.pending.push_back(fresh);
+                in_flight.pending.len() - 1
+            });
+        let pending = &mut in_flight.pending[place];
         (pending.author, pending.status_done) = (author, false);
         pending.condition = condition.or(pending.condition.take());
         patches.into_iter().for_each(|patch| pending.append(patch));
@@ -94,7 +95,7 @@ impl Planner<'_> {
     /// The next write of an outcome, if one is needed and may be tried now.
     pub(in crate::plan) fn deliver(&mut self, object: &Object) -> Option<Write> {
         loop {
-            let mut pending = self.memory.busy.as_mut()?.pending.pop_front()?;
+            let mut pending = self.memory.in_flight.as_mut()?.pending.pop_front()?;
             let Some((part, change)) = self.remainder(&mut pending, object) else {
                 self.unblock(Part::Edit);
                 continue;
@@ -105,7 +106,7 @@ impl Planner<'_> {
                 let record = if last { self.record_after(&pending, &change, object) } else { None };
                 Write::new(part, change, record.unwrap_or_default(), object)
             });
-            self.memory.busy().pending.push_front(pending);
+            self.memory.in_flight().pending.push_front(pending);
             return write.map(|write| self.issue(write));
         }
     }
@@ -200,30 +201,30 @@ impl Planner<'_> {
         if !repeats || std::mem::replace(&mut pending.counted, true) {
             return;
         }
-        self.memory.echoes.count(pending.author);
+        self.memory.loops.count(pending.author);
         if let Some(delay) = self.slowdown(object.uid()) {
-            self.memory.busy().outcome_block = Some(Block::pause(self.now, self.now + delay));
+            self.memory.in_flight().outcome_block = Some(Block::pause(self.now, self.now + delay));
         }
     }
 
     fn is_futile(&mut self, change: &Value) -> bool {
-        let (now, futile) = (self.now, &mut self.memory.busy().futile);
+        let (now, futile) = (self.now, &mut self.memory.in_flight().futile);
         futile.retain(|(_, until)| *until > now);
         !futile.is_empty() && futile.iter().any(|(known, _)| *known == fingerprint(change))
     }
 
     pub(super) fn landed(&mut self, write: &Write, before: &Object, after: &Object) {
-        let Some(mut pending) = self.memory.busy().pending.pop_front() else { return };
+        let Some(mut pending) = self.memory.in_flight().pending.pop_front() else { return };
         let author = pending.author;
         pending.unconfirmed = None;
         Rebase { rules: self.rules, pending: &pending, change: &write.change, before, after }
             .apply(self.memory);
         if matches!(self.rules.handlers[author].kind, Kind::Event) && after.version() != before.version() {
-            push_bounded(&mut self.memory.busy().authored, (after.version(), author));
+            push_bounded(&mut self.memory.in_flight().authored, (after.version(), author));
         }
         if let Some(unstored) = after.effect_of(&write.change) {
             let futile = (fingerprint(&unstored), self.now + FUTILE_FOR);
-            push_bounded(&mut self.memory.busy().futile, futile);
+            push_bounded(&mut self.memory.in_flight().futile, futile);
             let fields: Vec<_> = patch::pruned(&write.change, after.value())
                 .iter()
                 .take(20)
@@ -240,7 +241,7 @@ impl Planner<'_> {
         if write.part == Part::Status {
             pending.drop_status();
             if pending.patches.iter().any(|(_, patch)| *patch != json!({})) {
-                self.memory.busy().pending.push_front(pending);
+                self.memory.in_flight().pending.push_front(pending);
             }
         } else if let Some(condition) = pending.condition.as_mut().filter(|_| self.status_subresource)
             && condition.generation == before.generation()
@@ -249,7 +250,7 @@ impl Planner<'_> {
             // The handler has seen its own edit.
             condition.generation = after.generation();
             (pending.patches, pending.status_done) = (Vec::new(), false);
-            self.memory.busy().pending.push_front(pending);
+            self.memory.in_flight().pending.push_front(pending);
         }
     }
 }

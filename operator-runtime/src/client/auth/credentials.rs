@@ -17,7 +17,7 @@ use super::{AuthError, pem, text};
 
 /// A token or a client certificate, or both. `Debug` shows neither.
 #[derive(Clone, Default)]
-pub(crate) struct Credentials {
+pub(crate) struct ClientAuth {
     /// The value of the `Authorization` header.
     pub(crate) authorization: Option<SecretString>,
     /// The certificate and its key, as PEM.
@@ -26,7 +26,7 @@ pub(crate) struct Credentials {
     pub(crate) expires: Option<SystemTime>,
 }
 
-impl Credentials {
+impl ClientAuth {
     /// A bearer token. White space around it, such as a file's last newline, is no part of it.
     pub(crate) fn bearer(token: &str) -> Result<Self, AuthError> {
         match token.trim() {
@@ -97,7 +97,7 @@ impl Credentials {
     }
 }
 
-impl fmt::Debug for Credentials {
+impl fmt::Debug for ClientAuth {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.debug_struct("Credentials").field("expires", &self.expires).finish_non_exhaustive()
     }

@@ -11,7 +11,7 @@ use operator_core::{
 };
 use serde_json::{Value, json};
 
-use super::{AuthError, Credentials, Located};
+use super::{AuthError, ClientAuth, Located};
 
 /// The plugin's own variables, and `KUBERNETES_EXEC_INFO`.
 pub(crate) fn variables(exec: &ExecConfig, located: &Located) -> Result<Vec<(String, String)>, AuthError> {
@@ -45,7 +45,7 @@ fn own_variables(exec: &ExecConfig) -> impl Iterator<Item = (String, String)> {
 }
 
 /// Reads the `ExecCredential` that a plugin printed.
-pub(crate) fn credentials(stdout: &[u8]) -> Result<Credentials, AuthError> {
+pub(crate) fn credentials(stdout: &[u8]) -> Result<ClientAuth, AuthError> {
     let refuse = |why: &str| AuthError(why.into());
     let (text, ..) = encoding_rs::UTF_8.decode(stdout);
     let printed = serde_json::from_str::<Value>(&text)
@@ -54,7 +54,7 @@ pub(crate) fn credentials(stdout: &[u8]) -> Result<Credentials, AuthError> {
         .filter(Value::is_object)
         .ok_or_else(|| refuse("its output is not an ExecCredential in JSON"))?;
     let field = |name: &str| printed["status"][name].as_str().filter(|value| !value.is_empty());
-    let mut credentials = field("token").map(Credentials::bearer).transpose()?.unwrap_or_default();
+    let mut credentials = field("token").map(ClientAuth::bearer).transpose()?.unwrap_or_default();
     credentials.identity = match (field("clientCertificateData"), field("clientKeyData")) {
         (Some(certificate), Some(key)) => Some((certificate.into(), key.into())),
         (None, None) => None,

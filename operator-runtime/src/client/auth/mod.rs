@@ -11,7 +11,7 @@ use std::{ffi::OsString, path::PathBuf};
 
 use kube::config::{AuthInfo, Cluster, ExecConfig};
 
-pub(crate) use self::credentials::Credentials;
+pub(crate) use self::credentials::ClientAuth;
 pub(crate) use self::files::{pem, text};
 use crate::net::is_loopback;
 
@@ -55,7 +55,7 @@ pub(crate) struct Located {
 /// How credentials are had for a user.
 pub(crate) enum Source<'a> {
     /// They stand in the kubeconfig, or in files that it names.
-    Static(Credentials),
+    Static(ClientAuth),
     /// A plugin prints them.
     Exec(&'a ExecConfig),
     /// An OIDC provider refreshes them; this is its `config`.
@@ -133,12 +133,12 @@ impl Located {
         let user = match &self.user {
             // Credentials do not cross a network unencrypted.
             _ if plain_host.is_some_and(|host| !is_loopback(host)) => {
-                return Ok(Source::Static(Credentials::default()));
+                return Ok(Source::Static(ClientAuth::default()));
             }
-            Err(_) if proxied => return Ok(Source::Static(Credentials::default())),
+            Err(_) if proxied => return Ok(Source::Static(ClientAuth::default())),
             user => user.as_ref().map_err(Clone::clone)?,
         };
-        let written = Credentials::written_in(user)?;
+        let written = ClientAuth::written_in(user)?;
         match (&user.exec, &user.auth_provider) {
             _ if !written.is_empty() => Ok(Source::Static(written)),
             (Some(exec), _) => Ok(Source::Exec(exec)),

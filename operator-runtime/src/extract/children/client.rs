@@ -9,7 +9,7 @@ use operator_core::{
     failure::{Cause, Failure},
     object::Object,
     patch,
-    raw::Wire,
+    raw::RawObject,
     resource::Version,
 };
 use serde_json::{Value, json};
@@ -18,11 +18,11 @@ use super::AT_ONCE;
 use crate::{
     Permanent, Waiting,
     client::{Verb, garbled},
-    clock::Stamp,
+    clock::LocalSeq,
     cluster::{Cluster, Resource},
     extract::Context,
-    handler::{Checkpoint, Visit},
-    store::{self, Lane, ResourceIndex, Sighting, Slot, Via},
+    handler::{Checkpoint, ObjectScope},
+    store::{self, Observation, Priority, ResourceIndex, StoreEntry, Via},
 };
 
 /// No stored object has this version, and an apply that creates ignores it. So an apply with it
@@ -30,19 +30,19 @@ use crate::{
 const CREATE_ONLY: &str = "1";
 
 #[derive(Clone)]
-pub(super) struct Family {
+pub(super) struct ChildClient {
     context: Context,
     cluster: Arc<Cluster>,
-    parent: Visit,
+    parent: ObjectScope,
     resource: ResourceIndex,
 }
 
-impl Family {
+impl ChildClient {
     pub(super) fn new(context: &Context, resource: ResourceIndex) -> Result<Self> {
         Ok(Self {
             context: context.clone(),
             cluster: context.cluster()?.clone(),
-            parent: context.visit()?.0.clone(),
+            parent: context.scope()?.0.clone(),
             resource,
         })
     }
@@ -52,7 +52,7 @@ impl Family {
     }
 
     fn parents(&self) -> &Resource {
-        &self.cluster.resources[self.parent.slot.resource]
+        &self.cluster.resources[self.parent.entry.resource]
     }
 
     fn handler(&self) -> &str {
@@ -63,9 +63,10 @@ impl Family {
         children::belongs_to(child, self.parent.object.uid(), &self.cluster.name)
     }
 
-    fn is_a_namesakes(&self, child: &Object) -> bool {
-        let names_our_parent =
-            |mark: Mark| *mark.key == *self.parent.slot.key && mark.resource == self.parents().id.to_string();
+    fn has_stale_owner(&self, child: &Object) -> bool {
+        let names_our_parent = |mark: Mark| {
+            *mark.key == *self.parent.entry.key && mark.resource == self.parents().id.to_string()
+        };
         !self.is_ours(child) && Mark::on(child, &self.cluster.name).is_some_and(names_our_parent)
     }
 
@@ -75,9 +76,9 @@ impl Family {
         format!("{kind} {}", store::key(namespace, name).trim_start_matches('/'))
     }
 
-    pub(super) fn members(&self) -> Vec<Object> {
-        let slots = self.kind().store.children_of(self.parent.object.uid());
-        let stored = slots.iter().filter_map(|slot| undeleted(slot));
+    pub(super) fn list(&self) -> Vec<Object> {
+        let entries = self.kind().store.children_of(self.parent.object.uid());
+        let stored = entries.iter().filter_map(|entry| undeleted(entry));
         stored.filter(|child| self.is_ours(child) && !child.is_deleting()).collect()
     }
 
@@ -106,7 +107,7 @@ impl Family {
     }
 
     pub(super) async fn apply(&self, mut wanted: Value) -> Result<Object> {
-        children::tidy(&mut wanted, self.kind().id.is_secret());
+        children::strip_server_fields(&mut wanted, self.kind().id.is_secret());
         let text = |key: &str| wanted["metadata"][key].as_str().map(str::to_owned);
         let (name, prefix) = (text("name"), text("generateName"));
         let Some(label) = name.clone().or(prefix.map(|prefix| format!("{prefix}*"))) else {
@@ -117,13 +118,13 @@ impl Family {
         let (namespace, parent) = (namespace.as_deref(), &*self.parent.object);
         let mark = Mark {
             resource: self.parents().id.to_string(),
-            key: self.parent.slot.key.to_string(),
+            key: self.parent.entry.key.to_string(),
             uid: parent.uid().into(),
             handler: self.handler().into(),
             child: store::key(namespace, &label),
             applied: self.parents().rules.key.salted(parent.uid()).of(Some(&wanted)),
         };
-        children::brand(&mut wanted, &mark, parent, &self.cluster.name);
+        children::set_owner(&mut wanted, &mark, parent, &self.cluster.name);
         let written = async {
             if !children::can_own(parent, namespace) {
                 self.context
@@ -159,7 +160,7 @@ impl Family {
                 known = self.read(&path).await?;
             }
             let precondition = match &known {
-                Some(child) if self.is_a_namesakes(child) => {
+                Some(child) if self.has_stale_owner(child) => {
                     bail!(
                         "it belongs to an earlier parent of this name; if the garbage collector does not delete it, do so yourself"
                     )
@@ -211,7 +212,7 @@ impl Family {
         match self.cluster.api.get(path).await {
             Err(failure) if *failure.cause() == Cause::Gone => Ok(None),
             reply => {
-                Ok(Some(Object::parse(&self.kind().compact(&Wire::parse(&reply?).ok_or_else(garbled)?))))
+                Ok(Some(Object::parse(&self.kind().compact(&RawObject::parse(&reply?).ok_or_else(garbled)?))))
             }
         }
     }
@@ -221,7 +222,7 @@ impl Family {
             .kind()
             .store
             .get(&mark.child)
-            .and_then(|slot| slot.with_life(child.uid(), |life| life.child.as_ref()?.applied))
+            .and_then(|entry| entry.with_tracked(child.uid(), |tracked| tracked.child.as_ref()?.applied))
             .flatten();
         let body = applied.filter(|(digest, _)| *digest == mark.applied).map(|(_, body)| body);
         let right = self.is_ours(child) && !child.is_deleting() && children::is_right(wanted, child, body);
@@ -233,16 +234,16 @@ impl Family {
 
     fn remember(&self, child: &Object, mark: &Mark) {
         let applied = Some((mark.applied, children::body_fingerprint(child)));
-        if let Some(slot) = self.kind().store.get(&mark.child) {
-            slot.with_life(child.uid(), |life| {
-                life.child.iter_mut().for_each(|state| state.applied = applied)
+        if let Some(entry) = self.kind().store.get(&mark.child) {
+            entry.with_tracked(child.uid(), |tracked| {
+                tracked.child.iter_mut().for_each(|state| state.applied = applied)
             });
         }
     }
 
     /// A handler may have blocked past its term, or handed its `Children` to a task of its own.
     async fn send(&self, verb: Verb, path: &str, body: &Value) -> Result<bytes::Bytes, Failure> {
-        if !self.parent.term.is_held() {
+        if !self.parent.lease.is_held() {
             return Err(Failure::new(Cause::Unavailable, "this replica no longer handles the parent"));
         }
         self.cluster.api.write(verb, path, body).await
@@ -256,16 +257,16 @@ impl Family {
         body: &Value,
         before: Option<&Object>,
     ) -> Result<Object, Failure> {
-        let asked = Stamp::now();
+        let asked = LocalSeq::now();
         let reply = self.send(verb, path, body).await?;
-        let json = self.kind().compact(&Wire::parse(&reply).ok_or_else(garbled)?);
+        let json = self.kind().compact(&RawObject::parse(&reply).ok_or_else(garbled)?);
         let child = Object::parse(&json);
         if let Some(own_writes) =
             self.parent.own_writes.as_ref().filter(|_| before.map(Object::version) != Some(child.version()))
         {
             own_writes.note(child.version(), &self.context.0.key);
         }
-        let sighting = Sighting {
+        let observation = Observation {
             key: &store::key(child.namespace(), child.name()),
             uid: child.uid(),
             version: Version::parse(child.resource_version()),
@@ -273,15 +274,15 @@ impl Family {
             orphaning: false,
             parent_uid: Some(self.parent.object.uid()),
             via: Via::Reply { asked },
-            term: None,
+            lease: None,
         };
-        if let Some(news) = self
+        if let Some(delta) = self
             .kind()
             .store
-            .see(&sighting, || json.into())
+            .observe(&observation, || json.into())
             .filter(|_| self.kind().is_handled() && self.cluster.is_ready_for(self.kind()))
         {
-            self.cluster.queue.wake(&news.slot, Lane::Live);
+            self.cluster.queue.wake(&delta.entry, Priority::Live);
         }
         Ok(child)
     }
@@ -316,8 +317,10 @@ impl Family {
             }
             _ => {}
         }
-        if let Some(slot) = self.kind().store.get(&store::key(child.namespace(), child.name())) {
-            slot.with_life(child.uid(), |life| life.child.iter_mut().for_each(|state| state.deleted = true));
+        if let Some(entry) = self.kind().store.get(&store::key(child.namespace(), child.name())) {
+            entry.with_tracked(child.uid(), |tracked| {
+                tracked.child.iter_mut().for_each(|state| state.deleted = true)
+            });
         }
         Ok(())
     }
@@ -330,16 +333,16 @@ impl Family {
         self.delete_all(|child| made_here(child) && !is_wanted(child)).await
     }
 
-    pub(super) async fn delete_all(&self, is_doomed: impl Fn(&Object) -> bool) -> Vec<anyhow::Error> {
-        let doomed: Vec<_> = self.members().into_iter().filter(is_doomed).collect();
-        let deletions = stream::iter(doomed).map(|child| async move { self.delete(&child).await.err() });
+    pub(super) async fn delete_all(&self, is_unwanted: impl Fn(&Object) -> bool) -> Vec<anyhow::Error> {
+        let unwanted: Vec<_> = self.list().into_iter().filter(is_unwanted).collect();
+        let deletions = stream::iter(unwanted).map(|child| async move { self.delete(&child).await.err() });
         deletions.buffered(AT_ONCE).collect::<Vec<_>>().await.into_iter().flatten().collect()
     }
 }
 
-fn undeleted(slot: &Slot) -> Option<Object> {
-    let deleted = slot.lock().current.as_ref()?.child.as_ref().is_some_and(|child| child.deleted);
-    slot.present().filter(|_| !deleted).map(|stored| Object::parse(&stored.json))
+fn undeleted(entry: &StoreEntry) -> Option<Object> {
+    let deleted = entry.lock().current.as_ref()?.child.as_ref().is_some_and(|child| child.deleted);
+    entry.present().filter(|_| !deleted).map(|stored| Object::parse(&stored.json))
 }
 
 /// The failure that is soonest worth another try stands for all.

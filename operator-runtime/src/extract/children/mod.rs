@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use serde_json::Value;
 
-use self::client::Family;
+use self::client::ChildClient;
 use super::{Context, Extract, Needs};
 use crate::{
     Permanent,
@@ -42,13 +42,13 @@ const AT_ONCE: usize = 8;
 ///
 /// For a unit test, `Children::default()` keeps its objects in memory.
 pub struct Children<K> {
-    home: Home,
+    backend: Backend,
     kind: PhantomData<fn() -> K>,
 }
 
 #[derive(Clone)]
-enum Home {
-    Cluster(Family),
+enum Backend {
+    Cluster(ChildClient),
     Memory(Arc<Mutex<Vec<Object>>>),
 }
 
@@ -60,9 +60,9 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
     /// The children, by namespace and name, whichever handler made them. Our own writes show at
     /// once. Those that are being deleted are left out.
     pub fn list(&self) -> Vec<K> {
-        let mut children = match &self.home {
-            Home::Cluster(family) => family.members(),
-            Home::Memory(children) => children.lock().clone(),
+        let mut children = match &self.backend {
+            Backend::Cluster(client) => client.list(),
+            Backend::Memory(children) => children.lock().clone(),
         };
         children.sort_by_cached_key(identity);
         children.iter().filter_map(|child| K::deserialize(child.value()).ok()).collect()
@@ -83,9 +83,9 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
     /// # Errors
     /// If the server refuses, or the object is not this parent's.
     pub async fn delete(&self, child: &K) -> Result<()> {
-        match &self.home {
-            Home::Cluster(family) => family.delete_named(child.namespace(), &child.name_any()).await,
-            Home::Memory(children) => {
+        match &self.backend {
+            Backend::Cluster(client) => client.delete_named(child.namespace(), &child.name_any()).await,
+            Backend::Memory(children) => {
                 children.lock().retain(|known| identity(known) != (child.namespace(), child.name_any()));
                 Ok(())
             }
@@ -107,9 +107,9 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
                 )
                 .into());
             };
-            let namespace = match &self.home {
-                Home::Cluster(family) => family.namespace_for(child.namespace()).unwrap_or_default(),
-                Home::Memory(_) => child.namespace(),
+            let namespace = match &self.backend {
+                Backend::Cluster(client) => client.namespace_for(child.namespace()).unwrap_or_default(),
+                Backend::Memory(_) => child.namespace(),
             };
             if !kept.insert((namespace, name.clone())) {
                 return Err(Permanent::new(format!("`sync` was given the child {name} twice")).into());
@@ -118,9 +118,9 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
         }
         let applied: Vec<_> =
             stream::iter(all).map(|child| self.apply(child)).buffered(AT_ONCE).collect().await;
-        let pruned = match &self.home {
-            Home::Cluster(family) => family.prune(|child| kept.contains(&identity(child))).await,
-            Home::Memory(children) => {
+        let pruned = match &self.backend {
+            Backend::Cluster(client) => client.prune(|child| kept.contains(&identity(child))).await,
+            Backend::Memory(children) => {
                 children.lock().retain(|child| kept.contains(&identity(child)));
                 Vec::new()
             }
@@ -133,9 +133,9 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
     }
 
     async fn apply_json(&self, wanted: Value) -> Result<Object> {
-        match &self.home {
-            Home::Cluster(family) => family.apply(wanted).await,
-            Home::Memory(children) => {
+        match &self.backend {
+            Backend::Cluster(client) => client.apply(wanted).await,
+            Backend::Memory(children) => {
                 let (mut wanted, mut children) = (wanted, children.lock());
                 if let (None, Some(prefix)) =
                     (wanted["metadata"]["name"].as_str(), wanted["metadata"]["generateName"].as_str())
@@ -153,13 +153,13 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
 
 impl<K> Clone for Children<K> {
     fn clone(&self) -> Self {
-        Self { home: self.home.clone(), kind: PhantomData }
+        Self { backend: self.backend.clone(), kind: PhantomData }
     }
 }
 
 impl<K> Default for Children<K> {
     fn default() -> Self {
-        Self { home: Home::Memory(Arc::default()), kind: PhantomData }
+        Self { backend: Backend::Memory(Arc::default()), kind: PhantomData }
     }
 }
 
@@ -173,8 +173,8 @@ impl<K: Resource<DynamicType = ()> + 'static> Extract for Children<K> {
     fn extract(context: &Context) -> Result<Self> {
         let resource = context.cluster()?.resource(&ResourceId::of::<K>()).map(|resource| resource.index);
         let resource = resource
-            .filter(|index| context.visit().is_ok_and(|(_, parents)| parents.child_kinds.contains(index)));
-        let family = Family::new(context, resource.ok_or_else(|| undeclared("Children"))?)?;
-        Ok(Self { home: Home::Cluster(family), kind: PhantomData })
+            .filter(|index| context.scope().is_ok_and(|(_, parents)| parents.child_kinds.contains(index)));
+        let client = ChildClient::new(context, resource.ok_or_else(|| undeclared("Children"))?)?;
+        Ok(Self { backend: Backend::Cluster(client), kind: PhantomData })
     }
 }

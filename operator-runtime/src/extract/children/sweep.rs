@@ -2,26 +2,26 @@
 
 use operator_core::children::{can_own, is_orphaned};
 
-use super::client::{Family, first_of};
+use super::client::{ChildClient, first_of};
 use crate::{
     extract::Context,
     handler::callable::{Read, Returned},
 };
 
 pub(crate) async fn sweep(context: Context) -> anyhow::Result<Read> {
-    let (parent, parents) = context.visit()?;
-    let families = parents
+    let (parent, parents) = context.scope()?;
+    let clients = parents
         .child_kinds
         .iter()
-        .map(|kind| Family::new(&context, *kind))
+        .map(|kind| ChildClient::new(&context, *kind))
         .collect::<anyhow::Result<Vec<_>>>()?;
     // After a downtime, this is the only sign left of `--cascade=orphan`.
-    if families.iter().flat_map(Family::members).any(|child| is_orphaned(&child, &parent.object)) {
+    if clients.iter().flat_map(ChildClient::list).any(|child| is_orphaned(&child, &parent.object)) {
         return Ok(Returned::default().into());
     }
     let mut errors = Vec::new();
-    for family in &families {
-        errors.extend(family.delete_all(|child| !can_own(&parent.object, child.namespace())).await);
+    for client in &clients {
+        errors.extend(client.delete_all(|child| !can_own(&parent.object, child.namespace())).await);
     }
     first_of(errors).map(|()| Returned::default().into())
 }
