@@ -58,6 +58,31 @@ pub(crate) struct EntryState {
     pub(crate) current: Option<TrackedObject>,
 }
 
+/// How a state reached us.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Via {
+    Watch,
+    List {
+        asked: LocalSeq,
+        /// It is the first in the object's term.
+        first: bool,
+    },
+    /// The reply to a write of a child.
+    Reply {
+        asked: LocalSeq,
+    },
+}
+
+impl Via {
+    /// When the request was sent that this state answers; `None` for a watch event.
+    pub(super) fn asked(self) -> Option<LocalSeq> {
+        match self {
+            Self::Watch => None,
+            Self::List { asked, .. } | Self::Reply { asked } => Some(asked),
+        }
+    }
+}
+
 /// Whether an object is known to exist.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Presence {
@@ -231,6 +256,45 @@ impl TrackedObject {
     pub(super) fn enter(&mut self, lease: Option<Arc<HeldLease>>) {
         (self.lease, self.visited, self.trouble) = (lease, false, Trouble::default());
         (self.worker_state, self.inbox, self.signals) = Default::default();
+    }
+
+    /// Makes the object ours under `term`, unless it is already. Returns whether it did.
+    pub(super) fn join(&mut self, lease: Option<&Arc<HeldLease>>, via: Via) -> bool {
+        let Some(lease) = lease.filter(|lease| !self.is_in(lease) && lease.is_held()) else { return false };
+        self.enter(Some(lease.clone()));
+        self.existed_at_start = matches!(via, Via::List { first: true, .. });
+        true
+    }
+
+    /// Keeps a state that is about to be replaced before any worker saw it, since the next may lack the record.
+    pub(super) fn keep_first_state(&mut self, next: Version, asked: Option<LocalSeq>) {
+        if self.lease.is_some() && !self.visited && self.yields_to(next, asked) {
+            let first = self.newest.clone();
+            self.inbox().first.get_or_insert(first);
+        }
+    }
+
+    /// Marks a missing object as present again, unless the evidence is stale. Returns whether it did.
+    pub(super) fn reappear(&mut self, asked: Option<LocalSeq>) -> bool {
+        let is_back = match self.presence {
+            Presence::FilteredOut => true,
+            Presence::NotFound => asked > Some(self.seq),
+            Presence::Present | Presence::Gone => false,
+        };
+        if is_back {
+            self.presence = Presence::Present;
+        }
+        is_back
+    }
+
+    /// Whether a list or the watch is reporting this version for the first time.
+    pub(super) fn is_unwatched(&self, version: Version, via: Via) -> bool {
+        let last_watched = self.last_watched.as_ref().map(|last_watched| last_watched.version);
+        match via {
+            Via::Watch => last_watched.is_none_or(|last_watched| version.supersedes(last_watched)),
+            Via::List { .. } => last_watched != Some(version),
+            Via::Reply { .. } => false,
+        }
     }
 
     pub(crate) fn inbox(&mut self) -> &mut Inbox {

@@ -17,31 +17,17 @@ use operator_core::{plan::EventKind, resource::Version};
 use parking_lot::Mutex;
 
 use self::entry::{ChildState, TrackedObject};
-use crate::{clock::LocalSeq, ownership::HeldLease};
+use crate::ownership::HeldLease;
 
 pub(crate) use self::entry::{
     EntryState, INBOX_LIMIT, Inbox, Presence, Priority, QueueState, ResourceIndex, StoreEntry, StoredObject,
+    Via,
 };
 pub(crate) use self::{
     index::{AnyIndex, Table},
     queue::Queue,
     state::{Memos, OwnWrites, WorkerState},
 };
-
-/// How a state reached us.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Via {
-    Watch,
-    List {
-        asked: LocalSeq,
-        /// It is the first in the object's term.
-        first: bool,
-    },
-    /// The reply to a write of a child.
-    Reply {
-        asked: LocalSeq,
-    },
-}
 
 /// One state of an object, and what the store needs to know about it.
 pub(crate) struct Observation<'a> {
@@ -144,16 +130,11 @@ impl Store {
     ) -> Option<Delta> {
         let Observation { key, uid, version, via, .. } = *observation;
         let contents = &mut *self.contents.lock();
-        let asked = match via {
-            Via::Watch => None,
-            Via::Reply { .. } if contents.watch_has_passed(key, version) => return None,
-            Via::List { asked, .. } | Via::Reply { asked } => Some(asked),
-        };
-        let entry = contents.entries.get(key).cloned().unwrap_or_else(|| {
-            let entry = Arc::new(StoreEntry::new(self.resource, key.into()));
-            contents.entries.insert(entry.key.clone(), entry.clone());
-            entry
-        });
+        if matches!(via, Via::Reply { .. }) && contents.watch_has_passed(key, version) {
+            return None;
+        }
+        let asked = via.asked();
+        let entry = contents.entry(self.resource, key);
         let mut state = entry.lock();
         let mut before = None;
         if let Some(other) = state.current.as_ref().filter(|tracked| *tracked.uid != *uid) {
@@ -165,23 +146,13 @@ impl Store {
         let held =
             state.current.as_ref().map(|tracked| &tracked.newest).filter(|newest| newest.version == version);
         let stored = held.cloned().unwrap_or_else(|| StoredObject { json: json(), version });
-        let mut needs_pass = state.current.is_none();
+        let is_new = state.current.is_none();
         let tracked = state.current.get_or_insert_with(|| TrackedObject::new(uid, stored.clone()));
-        let entered = observation.lease.as_ref().filter(|lease| !tracked.is_in(lease) && lease.is_held());
-        if let Some(lease) = entered {
-            tracked.enter(Some(lease.clone()));
-            (tracked.existed_at_start, needs_pass) = (matches!(via, Via::List { first: true, .. }), true);
-        }
-        if tracked.lease.is_some() && !tracked.visited && tracked.yields_to(version, asked) {
-            let first = tracked.newest.clone();
-            tracked.inbox().first.get_or_insert(first);
-        }
-        if tracked.presence == Presence::FilteredOut
-            || (tracked.presence == Presence::NotFound && asked > Some(tracked.seq))
-        {
-            (tracked.presence, needs_pass) = (Presence::Present, true);
-        }
-        needs_pass |= tracked.offer(&stored, asked);
+        let joined = tracked.join(observation.lease.as_ref(), via);
+        tracked.keep_first_state(version, asked);
+        let is_back = tracked.reappear(asked);
+        let is_newer = tracked.offer(&stored, asked);
+        let mut needs_pass = is_new || joined || is_back || is_newer;
         if needs_pass {
             contents.link(&entry.key, tracked, observation.parent_uid);
         }
@@ -189,14 +160,9 @@ impl Store {
             tracked.interrupt();
         }
         tracked.orphaning |= observation.orphaning;
-        let last_watched = tracked.last_watched.as_ref().map(|last_watched| last_watched.version);
-        let is_unwatched = match via {
-            Via::Watch => last_watched.is_none_or(|last_watched| version.supersedes(last_watched)),
-            Via::List { .. } => last_watched != Some(version),
-            Via::Reply { .. } => false,
-        };
-        if is_unwatched || entered.is_some() {
-            let kind = if last_watched.is_some() && entered.is_none() {
+        let is_unwatched = tracked.is_unwatched(version, via);
+        if is_unwatched || joined {
+            let kind = if tracked.last_watched.is_some() && !joined {
                 EventKind::Modified
             } else {
                 EventKind::Added
@@ -246,6 +212,14 @@ impl Store {
 }
 
 impl Contents {
+    fn entry(&mut self, resource: ResourceIndex, key: &str) -> Arc<StoreEntry> {
+        self.entries.get(key).cloned().unwrap_or_else(|| {
+            let entry = Arc::new(StoreEntry::new(resource, key.into()));
+            self.entries.insert(entry.key.clone(), entry.clone());
+            entry
+        })
+    }
+
     fn watch_has_passed(&self, key: &str, version: Version) -> bool {
         let namespace = key.split('/').next().unwrap_or_default();
         let position = self.positions.get(namespace).or_else(|| self.positions.get(""));
