@@ -16,5 +16,5 @@ pub(crate) mod returns;
 
 #[cfg(feature = "webhooks")]
 pub(crate) use assemble::secrecy;
-pub(crate) use assemble::{Functions, Registry};
+pub(crate) use assemble::{Follower, Functions, Registry};
 pub(crate) use {function::Function, matcher::ObjectMatcher};

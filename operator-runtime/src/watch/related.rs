@@ -2,21 +2,21 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use operator_core::{children::Mark, object::Object, plan::Kind};
+use operator_core::{children::Mark, object::Object, plan::Kind, resource::Version};
 
 use crate::{
     cluster::{Cluster, Resource},
+    extract::ObjectName,
     handler::Env,
     panic,
-    registry::Registry,
-    store::{self, Delta, INBOX_LIMIT, Inbox, Priority, StoreEntry},
+    registry::{Follower, Registry},
+    store::{self, Delta, INBOX_LIMIT, Inbox, Priority, StoreEntry, StoredObject},
 };
 
 /// Waking more objects than this at once is a backlog, not a live change.
 const FEW: usize = 16;
 
 pub(super) fn wake(env: &Env, registry: &Registry, resource: &Resource, delta: &Delta) {
-    let cluster = &*env.cluster;
     let followers = &registry.by_resource[resource.index].followers;
     if followers.is_empty() && resource.child_label.is_none() {
         return;
@@ -32,65 +32,75 @@ pub(super) fn wake(env: &Env, registry: &Registry, resource: &Resource, delta: &
         return;
     }
     if resource.child_label.is_some() {
-        let marks = states.iter().filter_map(|(_, child)| Mark::on(child, &cluster.name));
-        for (resource, key, uid) in
-            marks.map(|mark| (mark.resource, mark.key, mark.uid)).collect::<BTreeSet<_>>()
-        {
-            let parents = cluster.resources.iter().find(|parents| parents.id.to_string() == resource);
-            let reconciled = parents.filter(|parents| {
-                parents.rules.handlers.iter().any(|handler| matches!(handler.kind, Kind::Reconcile))
-            });
-            if let Some(entry) = reconciled.and_then(|parents| parents.store.get(&key)) {
-                let version = delta.after.as_ref().map(|after| after.version);
-                wake_with(cluster, &entry, Some(&uid), Priority::Live, |inbox| match inbox.children.len() {
-                    ..INBOX_LIMIT => inbox.children.push(version),
-                    _ => inbox.children = vec![None],
-                });
-            }
-        }
+        wake_parents(&env.cluster, &states, delta.after.as_ref().map(|after| after.version));
     }
     for follower in followers {
-        let parents = &cluster.resources[follower.resource];
-        let function = registry.by_resource[follower.resource].function(follower.handler);
-        let entries = match &function.registration.watches[follower.watch].map {
-            None => parents.store.entries(None),
-            Some(map) => {
-                let context = function.call_in(env, None).into();
-                let namespaced = parents.served().is_some_and(|served| served.namespaced);
-                let mut keys = BTreeSet::new();
-                for (stored, related) in &states {
-                    match panic::catch(|| map(&stored.json, &context).map_err(|error| error.to_string()))
-                        .flatten()
-                    {
-                        Ok(names) => keys.extend(names.iter().map(|name| {
-                            store::key(
-                                name.namespace().or(related.namespace()).filter(|_| namespaced),
-                                name.name(),
-                            )
-                        })),
-                        Err(why) => {
-                            let why = resource.rules.secrecy.values_of(related).scrub(&why);
-                            tracing::warn!(
-                                namespace = related.namespace(),
-                                name = related.name(),
-                                handler = &*function.handler.key,
-                                "cannot map this {}: {why}",
-                                resource.id
-                            );
-                        }
-                    }
-                }
-                keys.iter().filter_map(|key| parents.store.get(key)).collect()
-            }
-        };
-        let priority = if entries.len() > FEW { Priority::Timed } else { Priority::Live };
-        for entry in &entries {
-            wake_with(cluster, entry, None, priority, |inbox| {
-                if !inbox.triggers.contains(&follower.handler) {
-                    inbox.triggers.push(follower.handler);
-                }
+        wake_follower(env, registry, resource, follower, &states);
+    }
+}
+
+/// A changed object's states before and after the change, as far as they exist.
+type States<'a> = [(&'a StoredObject, Object)];
+
+/// Wakes the parent that a child's mark names. `version` is the child's; `None` if it is gone.
+fn wake_parents(cluster: &Cluster, states: &States<'_>, version: Option<Version>) {
+    let marks = states.iter().filter_map(|(_, child)| Mark::on(child, &cluster.name));
+    for (resource, key, uid) in marks.map(|mark| (mark.resource, mark.key, mark.uid)).collect::<BTreeSet<_>>()
+    {
+        let parents = cluster.resources.iter().find(|parents| parents.id.to_string() == resource);
+        let reconciled =
+            parents.filter(|parents| parents.has_handler(|kind| matches!(kind, Kind::Reconcile)));
+        if let Some(entry) = reconciled.and_then(|parents| parents.store.get(&key)) {
+            wake_with(cluster, &entry, Some(&uid), Priority::Live, |inbox| match inbox.children.len() {
+                ..INBOX_LIMIT => inbox.children.push(version),
+                _ => inbox.children = vec![None],
             });
         }
+    }
+}
+
+/// Wakes a reconciler for the objects that its `watches(..)` maps the change to.
+fn wake_follower(
+    env: &Env,
+    registry: &Registry,
+    related: &Resource,
+    follower: &Follower,
+    states: &States<'_>,
+) {
+    let own = &env.cluster.resources[follower.resource];
+    let function = registry.by_resource[follower.resource].function(follower.handler);
+    let entries = match &function.registration.watches[follower.watch].map {
+        None => own.store.entries(None),
+        Some(map) => {
+            let context = function.call_in(env, None).into();
+            let namespaced = own.served().is_some_and(|served| served.namespaced);
+            let mut keys = BTreeSet::new();
+            for (stored, object) in states {
+                let key = |name: &ObjectName| {
+                    store::key(name.namespace().or(object.namespace()).filter(|_| namespaced), name.name())
+                };
+                match panic::catch(|| map(&stored.json, &context).map_err(|error| error.to_string()))
+                    .flatten()
+                {
+                    Ok(names) => keys.extend(names.iter().map(key)),
+                    Err(why) => {
+                        let why = related.rules.secrecy.values_of(object).scrub(&why);
+                        let (namespace, name, handler) =
+                            (object.namespace(), object.name(), &*function.handler.key);
+                        tracing::warn!(namespace, name, handler, "cannot map this {}: {why}", related.id);
+                    }
+                }
+            }
+            keys.iter().filter_map(|key| own.store.get(key)).collect()
+        }
+    };
+    let priority = if entries.len() > FEW { Priority::Timed } else { Priority::Live };
+    for entry in &entries {
+        wake_with(&env.cluster, entry, None, priority, |inbox| {
+            if !inbox.triggers.contains(&follower.handler) {
+                inbox.triggers.push(follower.handler);
+            }
+        });
     }
 }
 
