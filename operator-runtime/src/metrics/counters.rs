@@ -39,13 +39,8 @@ impl Hash for OfHandler {
 
 impl EncodeLabelSet for OfHandler {
     fn encode(&self, encoder: &mut LabelSetEncoder<'_>) -> fmt::Result {
-        [("resource", escaped(&self.0.resource)), ("handler", escaped(&self.0.handler))].encode(encoder)
+        [("resource", &*self.0.resource), ("handler", &*self.0.handler)].encode(encoder)
     }
-}
-
-/// A handler's key may hold a quoted field, and the encoder writes values as they are.
-fn escaped(value: &str) -> String {
-    value.replace(['"', '\\', '\n'], "'")
 }
 
 pub(crate) struct Metrics {
@@ -97,5 +92,21 @@ impl Metrics {
 
     pub(crate) fn lost_a_lease(&self) {
         self.leases_lost.inc();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use prometheus_client::{encoding::text::encode, registry::Registry};
+
+    use super::*;
+
+    #[test]
+    fn a_quote_in_a_handlers_key_is_escaped() {
+        let (metrics, mut registry, mut text) = (Metrics::default(), Registry::default(), String::new());
+        metrics.register(&Arc::new(HandlerLabels { resource: "pods".into(), handler: "a\"b/create".into() }));
+        registry.register("runs", "", metrics.runs);
+        encode(&mut text, &registry).unwrap();
+        assert!(text.contains(r#"{resource="pods",handler="a\"b/create",outcome="error"} 0"#), "{text}");
     }
 }
