@@ -1,4 +1,4 @@
-//! The one clock. It reads the wall clock once, so a step of the system time moves no deadline.
+//! The runtime's only clock. It reads the wall clock once, so a jump in the system time moves no deadline.
 //!
 //! It advances with tokio's clock, so unit tests can pause it.
 
@@ -12,7 +12,7 @@ use std::{
 
 use operator_core::time::Time;
 
-/// By `std`'s clock, since each paused runtime has a clock of its own.
+/// Uses `std`'s clock, since each paused tokio runtime has a clock of its own.
 static START: LazyLock<(std::time::Instant, Duration)> =
     LazyLock::new(|| (std::time::Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()));
 
@@ -35,7 +35,8 @@ pub(crate) fn to_system(time: Time) -> SystemTime {
     SystemTime::UNIX_EPOCH.checked_add(Duration::from_millis(time.0)).unwrap_or(SystemTime::UNIX_EPOCH)
 }
 
-/// A place in the order in which this process asked and learned things.
+/// A process-local counter that orders requests and updates. `resourceVersion` cannot, since it goes
+/// backwards after an etcd restore.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct LocalSeq(u64);
 

@@ -26,7 +26,8 @@ impl Error {
     }
 }
 
-/// To go on without one of our own tasks would be to go deaf.
+/// The error for a panic in one of our own tasks. Without that task, the operator would silently miss
+/// changes.
 pub(crate) fn broken(panic: &tokio::task::JoinError) -> Error {
     Error::GaveUp(format!("giving up after a bug in operator-runtime: {panic}"))
 }

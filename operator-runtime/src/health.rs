@@ -1,4 +1,4 @@
-//! Whether each watch works and whether the process itself moves; and when to give up.
+//! Tracks the health of each watch and of the async runtime, and decides when to give up.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -24,7 +24,7 @@ const REMINDER: Duration = Duration::from_secs(60);
 struct WatchState {
     /// Why it is not live; `None` while it is.
     problem: Option<String>,
-    /// Kept through a reconnection until that has been seen to work.
+    /// Kept after a reconnection, until the new watch is known to work.
     outage: Option<Outage>,
 }
 
@@ -94,7 +94,7 @@ impl Health {
         WatchHealth { health: self.clone(), label }
     }
 
-    /// Beats, and returns when a watch has failed for too long.
+    /// Updates the heartbeat, and returns when a watch has failed for too long.
     pub(crate) async fn supervise(&self, give_up_after: Option<Duration>) -> Error {
         loop {
             *self.heartbeat.lock() = Instant::now();
@@ -110,7 +110,8 @@ impl Health {
         let another_is_live = watches.iter().any(|(label, watch)| label != LEASES && watch.problem.is_none());
         watches.iter_mut().filter(|(_, watch)| watch.problem.is_some()).find_map(|(label, watch)| {
             let Outage { since, last, .. } = watch.outage.as_mut()?;
-            // A restart brings no permission, and would hurt the watches that work. That time does not count.
+            // A restart would not fix RBAC, and would interrupt the working watches, so this time does not
+            // count.
             if *last.cause() == Cause::Rbac && another_is_live {
                 *since = Instant::now();
                 return None;
@@ -187,7 +188,7 @@ impl WatchHealth {
         self.update(|watch| watch.problem = None);
     }
 
-    /// And it has lasted.
+    /// The watch has delivered an event or stayed open, so any outage is over.
     pub(crate) fn working(&self) {
         if self.update(|watch| watch.outage.take()).is_some() {
             tracing::info!(
@@ -241,7 +242,7 @@ impl WatchHealth {
         labels.map(part).collect()
     }
 
-    /// Makes one line of `parts` again, which keeps the longest outage among them.
+    /// Merges `parts` into one line again, which keeps the longest outage among them.
     pub(crate) fn join(health: &Arc<Health>, parts: Vec<Self>, label: String) -> Self {
         let mut watches = health.watches.lock();
         let outage = parts

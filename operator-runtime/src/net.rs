@@ -9,7 +9,7 @@ pub(crate) fn in_a_pod() -> bool {
     std::env::var_os("KUBERNETES_SERVICE_HOST").is_some()
 }
 
-/// Over IPv6 and IPv4 at once where there is IPv6.
+/// Listens on all interfaces: dual-stack if IPv6 is available, and otherwise IPv4.
 pub(crate) fn bind_everywhere(port: u16) -> io::Result<TcpListener> {
     let hosts: [IpAddr; 2] = [Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()];
     TcpListener::bind(&hosts.map(|host| SocketAddr::new(host, port))[..])

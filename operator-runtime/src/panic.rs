@@ -15,7 +15,7 @@ thread_local! {
     static PLACE: RefCell<Option<String>> = const { RefCell::new(None) };
 }
 
-/// Keeps caught panics off stderr, where their text would skip the removal of secrets.
+/// Keeps caught panics off stderr, where secrets in their text would not be redacted.
 pub(crate) fn install_hook() {
     let previous = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
@@ -76,7 +76,7 @@ impl<T> Drop for Isolated<T> {
             // The message is left out, since we do not know here which secrets it could hold.
             tracing::warn!("a destructor panicked{}", PLACE.take().unwrap_or_default());
             if !payload.is::<String>() {
-                // Its own destructor could panic in turn, without end.
+                // The payload's own destructor could panic too, and so on without end.
                 std::mem::forget(payload);
             }
         }

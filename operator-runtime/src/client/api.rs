@@ -19,7 +19,7 @@ use super::{
 };
 use crate::metrics::Metrics;
 
-/// More than this gains nothing from the server and draws 429s.
+/// More concurrent writes add no throughput, and cause 429s.
 const WRITES_IN_FLIGHT: usize = 16;
 /// A webhook may take 30 seconds.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(40);
@@ -50,7 +50,7 @@ impl Verb {
 
 pub(crate) struct Api {
     client: Client,
-    /// The session behind `client`, if it is ours: going straight to it saves a task switch.
+    /// The session behind `client`, if we built it. Calling it directly saves a task switch.
     session: Option<Session>,
     field_manager: String,
     writes: Semaphore,
@@ -61,7 +61,8 @@ impl Api {
     pub(crate) fn new(client: Client, session: Option<Session>, field_manager: &str) -> Self {
         Self {
             client,
-            // While replies are read in batches, half a batch has been answered on average.
+            // With batching, half a batch of writes is answered but unread on average, so allow that many
+            // more.
             writes: Semaphore::new(WRITES_IN_FLIGHT + if session.is_some() { BATCH / 2 } else { 0 }),
             session,
             field_manager: field_manager.into(),
@@ -97,7 +98,8 @@ impl Api {
         self.page_over(path, Bytes::new()).await
     }
 
-    /// Takes the memory of an `earlier` page. Freed pages would stay resident, some for each thread.
+    /// Reuses the buffer of an `earlier` page, since the allocator would keep freed pages resident per
+    /// thread.
     pub(crate) async fn page_over(&self, path: &str, earlier: Bytes) -> Result<Bytes, Failure> {
         let mut room = Vec::from(earlier);
         room.clear();
@@ -128,7 +130,7 @@ impl Api {
         self.write_at_once(verb, path, body).await
     }
 
-    /// A write that does not queue behind those for objects.
+    /// A write that skips the limit on concurrent writes, so it never waits behind writes to objects.
     pub(crate) async fn write_at_once(&self, verb: Verb, path: &str, body: &Value) -> Result<Bytes, Failure> {
         let managed = |more: &str| [path, "?fieldManager=", &self.field_manager, more].concat();
         let (method, content_type, path) = match verb {
@@ -147,7 +149,7 @@ impl Api {
         .await
     }
 
-    /// A connection went silent. Those that idle in the pool are no more to be trusted.
+    /// Drops the pool after a connection went silent, since its idle connections may be dead too.
     pub(crate) fn reset_connections(&self) {
         self.session.iter().for_each(Session::reconnect);
     }
@@ -167,7 +169,7 @@ impl Api {
         reply
     }
 
-    /// Gives one of the requests above less time than it has by itself.
+    /// Puts a shorter time limit on one of the requests above.
     pub(crate) async fn with_timeout<T>(
         &self,
         verb: &'static str,
@@ -192,7 +194,8 @@ impl Api {
         })
     }
 
-    /// The server sends a long reply in pieces of a few KiB, and to wake for each costs more than to parse it.
+    /// Reads a whole body. A long one is read in batches: it arrives in pieces of a few KiB, and waking for
+    /// each piece costs more than parsing it.
     async fn gather(&self, mut body: ReplyBody, limit: usize, mut whole: Vec<u8>) -> Result<Bytes, Failure> {
         let mut batching = None;
         while let Some(frame) = body.frame().await {

@@ -1,8 +1,8 @@
-//! Reads replies in batches while writes queue for the server anyway.
+//! Reads replies in batches while there is a backlog of writes, when a short delay costs no throughput.
 //!
 //! Waking for each reply runs the whole path from socket to planner with cold caches, which costs
 //! more than the work itself. With no backlog, nothing is delayed.
-//! This saves 14% of the CPU in the race of docs/performance.md.
+//! This saves 14% of the CPU in the benchmark of docs/performance.md.
 
 use std::{
     io::{self, IoSlice},
@@ -28,7 +28,7 @@ const LONGEST_DELAY: Duration = Duration::from_millis(15);
 
 #[derive(Default)]
 pub(crate) struct Batcher {
-    /// Writes that wait for a place, and long replies that are being read.
+    /// The number of writes that wait for a permit, plus long replies that are being read.
     queued: AtomicUsize,
     held: Mutex<Held>,
 }
@@ -36,7 +36,7 @@ pub(crate) struct Batcher {
 #[derive(Default)]
 struct Held {
     wakers: Vec<Waker>,
-    /// Whether a task is there to end each delay.
+    /// Whether the timer task, which flushes after `LONGEST_DELAY`, is running.
     is_timed: bool,
 }
 
@@ -51,7 +51,7 @@ impl Drop for Queued<'_> {
     }
 }
 
-/// Ends the batching however the timer's task ends, as with its runtime.
+/// Stops the batching when the timer task ends for any reason, such as its runtime shutting down.
 struct Timer(Weak<Batcher>);
 
 impl Drop for Timer {
@@ -97,7 +97,7 @@ impl Batcher {
     }
 }
 
-/// What the reactor wakes in the reading task's place.
+/// The waker that the reactor gets instead of the reader's. It passes the wake-up to the batcher.
 struct Relay {
     batcher: Arc<Batcher>,
     reader: Waker,
@@ -112,7 +112,7 @@ impl Wake for Relay {
 pub(super) struct Batched {
     stream: TcpStream,
     batcher: Arc<Batcher>,
-    /// The task that last read, and the relay to it.
+    /// The waker of the task that last read, and the `Relay` that wraps it.
     relay: Option<(Waker, Waker)>,
 }
 
@@ -129,7 +129,7 @@ impl AsyncRead for Batched {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let (Self { stream, batcher, relay }, reader) = (&mut *self, context.waker());
-        // tokio yields a task that has had its share by waking it, and that must not be put off.
+        // tokio makes a task yield by waking it when its budget is spent. That wake-up must not be delayed.
         if !tokio::task::coop::has_budget_remaining() {
             return Pin::new(stream).poll_read(context, buffer);
         }

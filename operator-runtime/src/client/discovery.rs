@@ -1,4 +1,4 @@
-//! Asks about one group at a time, so that a broken group elsewhere does not matter.
+//! Discovers one API group at a time, so that another group's failure does not affect us.
 
 use operator_core::{
     failure::{Failure, Policy},
@@ -9,7 +9,7 @@ use super::Api;
 
 pub(crate) enum Discovered {
     Served(Served),
-    /// With what is served instead.
+    /// The text says what is served instead.
     Missing(String),
 }
 

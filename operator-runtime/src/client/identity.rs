@@ -1,4 +1,4 @@
-//! Asks the server who we are, and refuses to go on as nobody.
+//! Asks the server for our user name, and refuses to run as `system:anonymous`.
 
 use operator_core::{
     backoff::Backoff,
@@ -19,7 +19,7 @@ pub(crate) async fn who_am_i(api: &Api) -> Result<String, Failure> {
     Ok(reply["status"]["userInfo"]["username"].as_str().unwrap_or_default().into())
 }
 
-/// Logs the user's name. It keeps trying while the server is away; the watches report that.
+/// Logs the user's name. It retries silently while the server is unavailable, since the watches report that.
 pub(crate) async fn announce(api: &Api, known_as: &watch::Sender<Option<String>>) -> Result<(), Error> {
     let from = api.session().map(|session| format!(" from {}", session.origin())).unwrap_or_default();
     let anonymous = || Error::Credentials(format!("the server takes the client{from} for system:anonymous"));

@@ -1,4 +1,4 @@
-//! A list in pages whose size follows that of the objects.
+//! A paginated list whose page size adapts to the size of the objects.
 
 use bytes::Bytes;
 use operator_core::{
@@ -20,7 +20,7 @@ pub(crate) struct Pages {
     /// The token of the next page; `None` after the last.
     next: Option<String>,
     last: Bytes,
-    /// Where the list stands.
+    /// The list's `resourceVersion`.
     pub(crate) version: String,
 }
 

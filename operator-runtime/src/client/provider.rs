@@ -1,4 +1,4 @@
-//! Gets one set of credentials from wherever they come from.
+//! Gets one set of credentials, from the login handler, the kubeconfig or the pod's service account.
 
 use std::time::SystemTime;
 
@@ -17,7 +17,7 @@ use super::{
 
 /// Supplies credentials in place of the kubeconfig's user.
 pub(crate) trait CredentialSource: Send + Sync {
-    /// What messages call it.
+    /// The source's name in messages.
     fn name(&self) -> &str;
 
     fn credentials(&self) -> BoxFuture<'_, Result<Credentials, AuthError>>;
@@ -63,7 +63,7 @@ impl Provider {
         }
     }
 
-    /// `refused` says that the server has turned down the last ones.
+    /// `refused` says that the server rejected the previous credentials.
     pub(super) async fn access(&mut self, refused: bool) -> Result<Access, AuthError> {
         if let (Ok(known), Ok(reread)) = (&mut self.located, self.environment.locate())
             && reread.cluster.server == known.cluster.server

@@ -1,7 +1,7 @@
 //! A client whose credentials stay fresh.
 //!
-//! One [`Session`] stands behind every request, the handlers' too. It renews credentials before
-//! they expire and when they are refused, once for all callers, and then replays the request.
+//! Every request, the handlers' too, goes through one [`Session`]. It renews credentials before they expire
+//! and when they are refused, once for all callers, and then replays the request.
 
 use std::{
     sync::{
@@ -30,19 +30,19 @@ use super::{
 };
 use crate::Error;
 
-/// Files are read again this often, since nothing says when they are replaced.
+/// How often credential files are reread, since nothing notifies us when they are replaced.
 const REREAD: Duration = Duration::from_secs(60);
 const LEAST_LIFE: Duration = Duration::from_secs(1);
 const EARLIEST_RENEWAL: Duration = Duration::from_secs(300);
 
-/// One set of credentials and the connections made with it.
+/// The active credentials, and the connections made with them.
 struct Active {
     transport: Arc<Transport>,
     authorization: Option<HeaderValue>,
     /// By the wall clock, which keeps counting while a laptop sleeps.
     renew_at: Option<SystemTime>,
     expires: Option<SystemTime>,
-    /// The server has accepted it.
+    /// The server has accepted these credentials.
     proven: AtomicBool,
 }
 
@@ -60,14 +60,14 @@ pub(crate) struct Session {
     namespace: Arc<str>,
     /// Where the server and the credentials were found.
     origin: Arc<str>,
-    /// Logins that succeeded, and that failed.
+    /// The counts of successful and of failed logins.
     logins: Arc<[AtomicU64; 2]>,
     pub(crate) batcher: Arc<Batcher>,
 }
 
 impl Session {
     pub(crate) async fn open(mut provider: Provider) -> Result<Self, Error> {
-        // With two providers compiled in, rustls panics unless one is chosen. An earlier choice stands.
+        // With two providers compiled in, rustls panics unless one is installed. An earlier choice is kept.
         let _ = tls_provider().install_default();
         let batcher = Arc::default();
         let first = Active::obtain(&mut provider, None, false, &batcher)
@@ -140,7 +140,7 @@ impl Session {
         let active = self.current.read().clone();
         let is_past = |time: Option<SystemTime>| time.is_some_and(|time| time <= SystemTime::now());
         if is_past(active.expires) {
-            // If that fails, the server has the last word: our clock may be wrong.
+            // If the renewal fails, send the old credentials anyway: our clock may be wrong.
             return self.renew(active.clone(), false).await.ok().flatten().unwrap_or(active);
         }
         if is_past(active.renew_at)
@@ -152,10 +152,10 @@ impl Session {
         active
     }
 
-    /// What succeeds `old`; `None` if it is too soon to ask again.
+    /// Returns the credentials that replace `old`; `None` while renewals are backing off.
     async fn renew(&self, old: Arc<Active>, refused: bool) -> Result<Option<Arc<Active>>, AuthError> {
         let session = self.clone();
-        // In a task of its own, so that a caller who gives up does not cut it short for the others.
+        // A separate task, so that one cancelled caller does not abort the renewal for the others.
         let renewal = tokio::spawn(async move {
             session.renew_with(&mut *session.renewer.lock().await, &old, refused).await
         });
@@ -219,7 +219,7 @@ impl Active {
             ),
         };
         let now = SystemTime::now();
-        // What has expired on arrival says more about a clock than about the token.
+        // If new credentials have already expired, a clock is probably wrong, so use them for `REREAD`.
         let life = access
             .expires
             .map(|expires| expires.duration_since(now).map_or(REREAD, |life| life.max(LEAST_LIFE)));

@@ -1,4 +1,4 @@
-//! Connections to one server. kube does the TLS and the proxies; it is given no way to log in.
+//! Connections to one server. kube handles TLS and proxies, but not authentication, which `Session` does.
 
 use std::{error::Error, sync::Arc, time::Duration};
 
@@ -32,7 +32,7 @@ const KEEP_ALIVE: Duration = Duration::from_secs(15);
 /// The server gives up on a request after 60 seconds.
 const HEADERS_TIMEOUT: Duration = Duration::from_secs(70);
 
-/// All that connections depend on, as a kubeconfig with everything inline. It holds a private key.
+/// Every setting that affects a connection, as a kubeconfig with all data inline. It holds a private key.
 #[derive(PartialEq)]
 pub(super) struct Route {
     kubeconfig: Value,
@@ -123,7 +123,7 @@ impl Route {
             .pool_idle_timeout(Duration::from_secs(60))
             .pool_max_idle_per_host(64)
             .build(config.rustls_https_connector_with_connector(tcp)?);
-        // Straight to hyper: a `Client` would hand each request to a task of its own first.
+        // Call hyper directly: a kube `Client` would first pass each request to another task.
         let service = ServiceBuilder::new()
             .layer(config.base_uri_layer())
             .layer(config.extra_headers_layer()?)
@@ -169,7 +169,7 @@ impl Transport {
 }
 
 fn is_tls(error: &(dyn Error + 'static)) -> bool {
-    // An `io::Error` skips what it wraps when it is asked for its source.
+    // `io::Error::source` skips the error that it wraps, so use `get_ref`.
     let inner = error
         .downcast_ref::<std::io::Error>()
         .and_then(std::io::Error::get_ref)

@@ -41,7 +41,7 @@ pub(crate) struct Cluster {
     pub(crate) health: Arc<Health>,
     /// Our user name, once the server has told us.
     pub(crate) known_as: watch::Sender<Option<String>>,
-    /// Cancelled at shutdown: no handler starts any more, and running ones get their `Stop`.
+    /// Cancelled at shutdown: no new handler starts, and running ones have their `Stop` set.
     pub(crate) stopping: CancellationToken,
     /// We have warned that objects carry kopf's annotations.
     pub(crate) kopf_noticed: AtomicBool,

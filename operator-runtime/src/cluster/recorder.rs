@@ -1,4 +1,4 @@
-//! Posts Events in the background, so that no handler waits for one or fails by one.
+//! Posts Events in the background, so that posting never delays or fails a handler.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
@@ -100,7 +100,7 @@ async fn send(api: &Api, post: &Post) -> Result<(), Failure> {
     let collection = format!("/api/v1/namespaces/{}/events", post.namespace);
     if post.repeat {
         match api.write_at_once(Verb::Merge, &format!("{collection}/{}", post.name), &post.event).await {
-            // It has expired, or its first post failed.
+            // The Event has expired, or its first post failed, so create it.
             Err(failure) if *failure.cause() == Cause::Gone => {}
             patched => return patched.map(drop),
         }

@@ -17,7 +17,7 @@ use crate::{
     store::{ResourceIndex, Store, StoreOptions},
 };
 
-/// What the handlers need of a resource. It is the same in any cluster.
+/// What the handlers need from a resource. It does not depend on the cluster.
 #[derive(Clone)]
 pub(crate) struct ResourceSpec {
     pub(crate) index: ResourceIndex,
@@ -41,7 +41,7 @@ pub(crate) struct Resource {
     selector: Selector,
     pub(crate) store: Store,
     served: RwLock<Option<Arc<Served>>>,
-    /// When it was last listed in every namespace, or found not to be installed.
+    /// When the last list of all its namespaces was requested, or its CRD was found missing.
     listed: RwLock<Option<LocalSeq>>,
 }
 
@@ -76,7 +76,7 @@ impl ResourceSpec {
         !self.rules.handlers.is_empty()
     }
 
-    /// Whether a replica that takes over must list it afresh, to see all that the last holder wrote.
+    /// Whether a replica that takes a Lease must relist it, to see everything the previous holder wrote.
     pub(crate) fn relists_on_takeover(&self) -> bool {
         self.is_handled() || self.child_label.is_some()
     }
@@ -89,7 +89,7 @@ impl ResourceSpec {
             || parent_uid.is_some_and(|parent| ownership.covers(parent))
     }
 
-    /// Whether an object is worth its memory, by its labels and annotations.
+    /// Whether an object needs to be stored, judged by its labels, annotations and finalizers.
     pub(crate) fn is_relevant(&self, object: &RawObject<'_>) -> bool {
         if self.cached
             || self.filters().any(|filter| filter.labels.is_empty() && filter.annotations.is_empty())
@@ -146,7 +146,7 @@ impl Resource {
         *self.listed.read() > Some(seq)
     }
 
-    /// Returns when it was listed before.
+    /// Returns the `LocalSeq` of the previous list.
     pub(crate) fn mark_listed(&self, asked: LocalSeq) -> Option<LocalSeq> {
         self.listed.write().replace(asked)
     }

@@ -35,7 +35,7 @@ impl CrdSource {
         Error::Setup(format!("`{}` has no CRD that Kubernetes would accept: {why}", self.type_name))
     }
 
-    /// Says why its objects can never have this field.
+    /// The reason why the schema cannot have this field, if it cannot.
     pub(crate) fn rules_out(&self, field: &FieldPath) -> Option<String> {
         let in_schema = field
             .keys()

@@ -1,4 +1,4 @@
-//! What the program and its flags asked for.
+//! The operator's settings, from builder methods and flags.
 
 mod crd;
 mod handler_options;
@@ -16,7 +16,7 @@ pub use self::handler_options::HandlerOptions;
 
 const SHORTEST_DIGEST_KEY: usize = 16;
 
-/// Each is a Lease that is renewed every two seconds.
+/// Each shard is a Lease that is renewed every two seconds.
 const MOST_SHARDS: u32 = 64;
 
 const LEASE_DURATIONS: RangeInclusive<Duration> = Duration::from_secs(2)..=Duration::from_secs(3600);
@@ -43,7 +43,7 @@ pub(crate) struct Config {
     pub(crate) webhooks: webhooks::Settings,
     pub(crate) election: Option<Mode>,
     pub(crate) lease_duration: Duration,
-    /// `None` for that of the pod or the kubeconfig's context.
+    /// `None` for the namespace of the pod or of the kubeconfig's context.
     pub(crate) own_namespace: Option<String>,
     pub(crate) kopf: Option<Kopf>,
 }
@@ -125,7 +125,7 @@ impl Config {
         }
     }
 
-    /// The operator's own namespace in YAML that is printed with no cluster.
+    /// The operator's namespace in printed YAML, where there is no cluster to ask.
     pub(crate) fn printed_namespace(&self) -> &str {
         self.own_namespace.as_deref().unwrap_or("default")
     }

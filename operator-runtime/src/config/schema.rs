@@ -1,4 +1,4 @@
-//! Finds, with no cluster, what makes a derived schema unfit for a CRD, and says what to change.
+//! Checks offline that a derived schema is valid for a CRD, and says what to change if it is not.
 
 use operator_core::nearest::nearest;
 use serde_json::Value;

@@ -1,4 +1,4 @@
-//! How the API server reaches the webhooks, as flags and builder methods say it.
+//! The settings for how the API server reaches the webhooks, from flags and builder methods.
 
 #![cfg_attr(not(feature = "webhooks"), allow(dead_code))]
 
@@ -48,7 +48,7 @@ impl Flags {
     pub(crate) fn apply(self, _settings: &mut Settings) {}
 }
 
-/// The way from the API server to us.
+/// Where the API server calls the webhooks.
 #[derive(Clone)]
 pub(crate) enum Endpoint {
     Url { base: String, host: String, port: u16 },
@@ -98,7 +98,8 @@ impl Settings {
         Ok(Endpoint::Service { namespace: namespace.into(), name: name.into(), port: 443 })
     }
 
-    /// For a printed CRD. Until an operator fills it in, conversion fails instead of dropping fields.
+    /// The `conversion` of a printed CRD. It has no CA bundle, so until an operator adds one, conversion
+    /// fails instead of dropping fields.
     pub(crate) fn unclaimed_conversion(&self, operator: &str, own_namespace: &str) -> Result<Value, Error> {
         if !cfg!(feature = "webhooks") {
             return Err(Error::setup(

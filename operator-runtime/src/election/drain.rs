@@ -1,4 +1,5 @@
-//! What happens when this replica gives up a Lease or loses it.
+//! Drains a shard before this replica gives up its Lease, and handles a lost Lease by cancelling the shard's
+//! handlers.
 
 use std::{sync::Arc, time::Duration};
 
@@ -15,7 +16,8 @@ use crate::{
 const LAST_WRITES: Duration = Duration::from_secs(5);
 const DRAIN_POLL: Duration = Duration::from_millis(25);
 
-/// Returns when the term is over and nothing runs in it. Says whether it was drained, rather than lost.
+/// Returns once the Lease is no longer held and none of its handlers runs: `true` if the shard was drained,
+/// `false` if the Lease was lost.
 pub(super) async fn hold(cluster: &Cluster, lease: &Arc<HeldLease>) -> bool {
     let drained = async {
         lease.stopping.cancelled().await;
@@ -48,10 +50,10 @@ pub(super) async fn hold(cluster: &Cluster, lease: &Arc<HeldLease>) -> bool {
     was_drained
 }
 
-/// Lets running handlers end and their outcomes land.
+/// Waits for running handlers to end and for their outcomes to be written.
 async fn drain(cluster: &Cluster, lease: &Arc<HeldLease>) {
     lease.join_daemons().await;
-    // An object that keeps changing is always running or queued, so the rest has a limit of its own.
+    // An object that keeps changing is always running or queued, so the wait for writes has a time limit.
     until_idle(cluster, lease, EntryState::is_running).await;
     let limit = clock::now() + LAST_WRITES;
     let _ = timeout(

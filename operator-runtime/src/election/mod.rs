@@ -1,4 +1,4 @@
-//! Takes, renews and gives up Leases, and begins and ends terms accordingly.
+//! Takes, renews and releases Leases, and records in `Ownership` which shards this replica holds.
 
 mod drain;
 
@@ -26,7 +26,7 @@ use crate::{
     ownership::HeldLease,
 };
 
-/// Holds terms until the cluster has stopped and they are drained. `begun` is told after the first try.
+/// Holds Leases until shutdown has drained their shards. `begun` is dropped after the first election round.
 pub(crate) async fn run(cluster: Arc<Cluster>, begun: oneshot::Sender<()>) -> Result<(), Error> {
     let Some(mode) = cluster.ownership.mode else {
         let lease = HeldLease::new(&cluster.stopping, 0, None);
@@ -52,7 +52,7 @@ struct Elector {
     election: Election,
     collection: String,
     health: WatchHealth,
-    /// Each term's task, which returns its shard and whether it was drained.
+    /// One task per held Lease. It returns its shard, and whether that was drained.
     leases: JoinSet<(u32, bool)>,
     /// When each of our Leases is next renewed.
     renewals: HashMap<String, Time>,
@@ -60,7 +60,7 @@ struct Elector {
     unlabelled: bool,
     /// The first failure of this round.
     failure: Option<Failure>,
-    /// The Lease whose holder we last said that we wait for.
+    /// The leader that the last "standing by" log line named.
     waiting_for: String,
     panic: Option<JoinError>,
     leaving: bool,
@@ -116,7 +116,7 @@ impl Elector {
     }
 
     fn end(&mut self, ended: Result<(u32, bool), JoinError>) {
-        // To go on would be to keep a shard that is never handled again.
+        // A panic stops the operator, which would otherwise keep a shard that it never handles again.
         let (shard, was_drained) = match ended {
             Ok(ended) => ended,
             Err(panic) => return self.panic = Some(panic),
@@ -145,7 +145,8 @@ impl Elector {
         let listed_leases = self.list_leases().await;
         self.renew().await;
         if begins_to_leave && self.renewals.remove(&self.election.membership()).is_some() {
-            // First, so that the others raise their share and take each shard as it is released.
+            // Leave the membership first, so that the other replicas raise their share and take each shard as
+            // it is released.
             self.delete(&self.election.membership(), json!({})).await;
         }
         if listed_leases && !self.leaving {
@@ -163,7 +164,7 @@ impl Elector {
         Ok(())
     }
 
-    /// A request must leave time for another before the deadline.
+    /// The limit for one request. It leaves time for a retry before the renew deadline.
     fn time_limit(&self) -> Duration {
         self.timing.renew_deadline() / 3
     }
@@ -194,7 +195,7 @@ impl Elector {
         true
     }
 
-    /// Returns which of the writes landed.
+    /// Returns which of the writes succeeded.
     async fn send(&mut self, writes: Vec<LeaseWrite>) -> Vec<bool> {
         let (api, time_limit, collection) = (&self.cluster.api, self.time_limit(), &self.collection);
         let send = |LeaseWrite { name, creates, body }| async move {
@@ -222,9 +223,10 @@ impl Elector {
         replies.into_iter().map(take_in).collect()
     }
 
-    /// Takes or renews Leases. For each, returns until when it lets us act.
+    /// Takes or renews Leases. Returns the new renew deadline of each, or `None` if its write failed.
     async fn claim(&mut self, names: Vec<String>) -> Vec<Option<Time>> {
-        // From before the request: the others count from when they see it, which is later.
+        // Count from before the request, so that our deadline precedes the expiry that other replicas
+        // compute.
         let sent = clock::now();
         let landed =
             self.send(names.iter().map(|name| self.election.claim(name.clone(), sent)).collect()).await;
@@ -256,7 +258,8 @@ impl Elector {
         let leases = self.cluster.ownership.leases();
         match self.election.rival(clock::now()) {
             Some((rival, true)) if leases.is_empty() => return Err(self.refusal(rival)),
-            // Those who were there first go on, and a leftover from a crash runs out.
+            // A replica with another mode holds a Lease. Wait: it keeps running, or its Lease expires if it
+            // crashed.
             Some(_) if leases.is_empty() => return Ok(()),
             _ => {}
         }
@@ -294,7 +297,8 @@ impl Elector {
 
     async fn take(&mut self, shards: Vec<u32>) {
         let untils = self.claim(shards.iter().map(|shard| self.election.name_of(*shard)).collect()).await;
-        // Of two rivals that claim at once, at least one sees the other in a list made afterwards.
+        // If two replicas with different modes claim at once, at least one sees the other by listing
+        // afterwards.
         if untils.iter().all(Option::is_none)
             || !self.list_leases().await
             || self.election.rival(clock::now()).is_some()
@@ -316,7 +320,7 @@ impl Elector {
         }
     }
 
-    /// Frees the Leases that name us and have no term. One that cannot be freed runs out.
+    /// Releases the Leases that name this replica but have no `HeldLease`. If that fails, they expire.
     async fn release(&mut self) {
         let leases = self.cluster.ownership.leases();
         let idle = (0..self.mode.shards()).filter(|shard| leases.iter().all(|lease| lease.shard != *shard));

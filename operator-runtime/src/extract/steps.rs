@@ -44,7 +44,7 @@ pub struct Steps {
 #[derive(Default)]
 struct StepLog {
     finished: BTreeMap<String, Value>,
-    /// Ids that this attempt has got through.
+    /// The ids of the steps that this attempt has run or skipped as finished.
     passed: BTreeSet<String>,
 }
 
@@ -65,7 +65,8 @@ impl Steps {
             log.finished.get(&id).cloned()
         };
         let result = match recorded {
-            // kopf's sub-handlers return values that nobody reads.
+            // A step adopted from a kopf sub-handler may have recorded a value, so let `()` accept any
+            // result.
             Some(json) => {
                 serde_json::from_value(if size_of::<T>() == 0 { Value::Null } else { json.clone() })
                     .or_else(|_| serde_json::from_value(json))

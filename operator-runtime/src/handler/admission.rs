@@ -34,7 +34,7 @@ impl ReviewData {
     pub(crate) fn warn(&self, warning: &str) {
         let mut warnings = self.warnings.lock();
         if warnings.len() < MOST_WARNINGS {
-            // It travels in an HTTP header.
+            // A warning is sent in an HTTP header, which cannot hold control characters.
             warnings.push(warning.replace(char::is_control, " "));
         }
     }

@@ -61,7 +61,7 @@ pub(crate) struct ObjectScope {
     pub(crate) edit: Arc<PatchSink>,
     pub(crate) memos: Option<Memos>,
     pub(crate) own_writes: Option<OwnWrites>,
-    /// To the worker that holds the object; a daemon has none.
+    /// The channel for checkpoint requests to the object's worker; `None` for a daemon.
     pub(crate) checkpoints: Option<mpsc::Sender<CheckpointRequest>>,
 }
 
@@ -101,7 +101,7 @@ impl Context {
         Ok((scope, &self.cluster()?.resources[scope.entry.resource]))
     }
 
-    /// Knows the secret values of the call's object.
+    /// A scrubber for the secret values of the call's object.
     pub(crate) fn scrubber(&self) -> Scrubber {
         if let Some(admission) = &self.0.admission {
             return admission.scrubber.clone();

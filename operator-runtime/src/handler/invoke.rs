@@ -65,7 +65,7 @@ async fn call(function: &Callable, context: &Context) -> Result<Returned, Fault>
     Err(Fault { kind, message: truncated(&context.scrubber().scrub(&message), MESSAGE_LIMIT) })
 }
 
-/// anyhow finds a context; the chain finds a source.
+/// Finds an `E` among the error's anyhow contexts or its sources.
 fn find<E: std::error::Error + Send + Sync + 'static>(error: &anyhow::Error) -> Option<&E> {
     error.downcast_ref().or_else(|| error.chain().find_map(|cause| cause.downcast_ref()))
 }
@@ -98,7 +98,7 @@ fn kind(error: &anyhow::Error) -> FaultKind {
     }
 }
 
-/// The chain on one line. kube's own text for a reply holds all of it, twice, so ours replaces it.
+/// The error chain on one line. An API error uses our text, since kube's quotes the whole reply twice.
 fn describe(error: &anyhow::Error) -> String {
     let mut parts = Vec::new();
     for cause in error.chain() {
@@ -111,7 +111,7 @@ fn describe(error: &anyhow::Error) -> String {
     parts.join(": ")
 }
 
-/// Gives each log line its object and handler. It is at the highest level, so that no filter drops it.
+/// Adds the object and the handler to each log line. The span's level is ERROR, so that no filter drops it.
 pub(crate) fn span(object: &Object, handler: &str) -> tracing::Span {
     let (kind, handler) = (object.kind(), Some(handler).filter(|key| !key.is_empty()));
     tracing::error_span!("object", kind, namespace = object.namespace(), name = object.name(), handler)

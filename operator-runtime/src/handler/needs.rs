@@ -47,7 +47,7 @@ pub struct Needs {
     pub(crate) indexes: Vec<(TypeId, String)>,
     pub(crate) caches: Vec<ResourceId>,
     pub(crate) children: Vec<ResourceId>,
-    /// Types that must be that of the first parameter.
+    /// Types that must equal the type of the handler's first parameter.
     pub(crate) own_types: Vec<(TypeId, String)>,
     pub(crate) previous: Previous,
     /// The extractors that make sense only for an object.

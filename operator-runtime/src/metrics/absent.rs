@@ -1,4 +1,4 @@
-//! What stands in for the metrics when their cargo feature is off.
+//! No-op metrics, for when the `metrics` feature is off.
 
 use std::{sync::Arc, time::Duration};
 

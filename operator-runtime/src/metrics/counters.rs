@@ -19,7 +19,7 @@ const SECONDS: [f64; 12] = [0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0,
 
 type Label = (&'static str, &'static str);
 
-/// Each handler has one set of labels, so its address stands for it.
+/// Compared and hashed by address, since each handler has exactly one `HandlerLabels`.
 #[derive(Clone, Debug)]
 pub(crate) struct OfHandler(pub(crate) Arc<HandlerLabels>);
 

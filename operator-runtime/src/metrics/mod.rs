@@ -5,11 +5,11 @@ mod counters;
 
 pub(crate) use counters::Metrics;
 
-/// What tells one handler's series from another's.
+/// The labels that identify a handler's series.
 #[derive(Debug)]
 #[cfg_attr(not(feature = "metrics"), allow(dead_code))]
 pub(crate) struct HandlerLabels {
-    /// Empty for a handler of the process.
+    /// Empty for a handler that has no object, such as `on::startup`.
     pub(crate) resource: String,
     pub(crate) handler: String,
 }

@@ -1,4 +1,4 @@
-//! One unbroken hold on one shard: the fence around its handlers, and the way that it ends.
+//! A shard's Lease from when it is acquired until it is released or lost. Its handlers run only in that time.
 
 use std::{
     pin::pin,
@@ -19,9 +19,10 @@ const NO_DEADLINE: u64 = u64::MAX;
 pub(crate) struct HeldLease {
     pub(crate) shard: u32,
     pub(crate) acquired: LocalSeq,
-    /// No handler starts any more, and those that run are told.
+    /// Cancelled when the shard starts to drain: no new handler starts, and running ones have their `Stop`
+    /// set.
     pub(crate) stopping: CancellationToken,
-    /// The renew deadline; zero once the term is over.
+    /// The renew deadline; zero once the Lease is released or lost.
     until: AtomicU64,
     halted: CancellationToken,
     daemons: TaskTracker,
@@ -39,7 +40,8 @@ impl HeldLease {
         })
     }
 
-    /// It asks the clock, since after a freeze any task may wake before the one that keeps the time.
+    /// Reads the clock, since after a process freeze any task may wake before the one that waits for the
+    /// deadline.
     pub(crate) fn is_held(&self) -> bool {
         self.deadline().is_none_or(|deadline| clock::now() < deadline)
     }
@@ -48,7 +50,7 @@ impl HeldLease {
         Some(self.until.load(Ordering::SeqCst)).filter(|until| *until != NO_DEADLINE).map(Time)
     }
 
-    /// A renewal that comes too late revives nothing.
+    /// Moves the renew deadline, unless it has already passed.
     pub(crate) fn extend(&self, until: Time) {
         let _ = self.until.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |old| {
             (clock::now().0 < old).then_some(until.0)
@@ -61,8 +63,8 @@ impl HeldLease {
         self.halted.cancel();
     }
 
-    /// Inside a [`fence`](Self::fence), ends the work here if the term is over. One poll can outlast
-    /// a Lease: a handler may block its thread, and a process may be frozen.
+    /// Inside a [`fence`](Self::fence), cancels the work here if the Lease is no longer held. One poll can
+    /// outlast a Lease: a handler may block its thread, and a process may be frozen.
     pub(crate) async fn check(&self) {
         if !self.is_held() {
             self.halt();
@@ -70,7 +72,7 @@ impl HeldLease {
         }
     }
 
-    /// Runs `work`, and never polls it once the term is over. So it starts no write after that.
+    /// Runs `work`, but stops polling it once the Lease is no longer held, so that it starts no later write.
     pub(crate) async fn fence<T>(&self, work: impl Future<Output = T>) -> Option<T> {
         let (mut work, mut halted) = (pin!(work), pin!(self.halted.cancelled()));
         std::future::poll_fn(|context| {
@@ -97,7 +99,7 @@ impl HeldLease {
         self.daemons.wait().await;
     }
 
-    /// Returns when the renew deadline has passed, or the hold was ended.
+    /// Returns when the renew deadline has passed, or `halt` was called.
     pub(crate) async fn lapsed(&self) {
         while self.is_held() {
             self.halted.run_until_cancelled(clock::sleep_until(self.deadline())).await;

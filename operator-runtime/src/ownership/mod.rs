@@ -11,12 +11,12 @@ use tokio::sync::watch;
 pub(crate) use self::held_lease::HeldLease;
 use crate::clock::LocalSeq;
 
-/// This replica's term for each shard. Without an election there is one shard, held for good.
+/// The Lease that this replica holds for each shard. Without an election there is one shard, always held.
 pub(crate) struct Ownership {
     pub(crate) mode: Option<Mode>,
     leases: RwLock<Vec<Option<Arc<HeldLease>>>>,
-    /// When the latest term began. Only a list that is asked for after that can start work in it:
-    /// a watch may lag behind what the last holder wrote.
+    /// When the latest Lease was acquired. Work on its shard can start only from a list requested after that,
+    /// since a watch may lag behind what the previous holder wrote.
     latest: watch::Sender<LocalSeq>,
 }
 
@@ -26,13 +26,13 @@ impl Ownership {
         Self { mode, leases, latest: watch::Sender::new(LocalSeq::now()) }
     }
 
-    /// The term in which the object with this UID is ours.
+    /// The Lease of this UID's shard, if this replica holds it.
     pub(crate) fn lease_of(&self, uid: &str) -> Option<Arc<HeldLease>> {
         let shard = self.mode.map_or(0, |mode| mode.shard_of(uid));
         self.leases.read()[shard as usize].clone().filter(|lease| lease.is_held())
     }
 
-    /// Whether the object with this UID is worth storing. A standby stores all, to stay warm.
+    /// Whether to store the object with this UID. A standby for leader stores all, to take over quickly.
     pub(crate) fn covers(&self, uid: &str) -> bool {
         !matches!(self.mode, Some(Mode::Shards(_))) || self.lease_of(uid).is_some()
     }

@@ -1,4 +1,4 @@
-//! What is kept for one name: the object that has it now, and those that had it and still need a turn.
+//! The store entry for one name: the current object, and tombstones of deleted ones that still need a pass.
 
 use std::{collections::VecDeque, ops::Index, sync::Arc};
 
@@ -27,7 +27,7 @@ pub(crate) struct StoredObject {
     pub(crate) version: Version,
 }
 
-/// A resource's place in `Cluster::resources`, and in `Registry::by_resource`.
+/// A resource's index in `Cluster::resources`, and in `Registry::by_resource`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct ResourceIndex(pub(crate) usize);
 
@@ -53,7 +53,7 @@ pub(crate) struct EntryState {
     pub(crate) reported: bool,
     pub(crate) queued_at: Time,
     pub(crate) requeue_at: Option<Time>,
-    /// Oldest first. They have their last turn before `current` has its first.
+    /// Deleted objects, oldest first. They have their last pass before `current` has its first.
     pub(crate) tombstones: Vec<TrackedObject>,
     pub(crate) current: Option<TrackedObject>,
 }
@@ -64,7 +64,7 @@ pub(crate) enum Via {
     Watch,
     List {
         asked: LocalSeq,
-        /// It is the first in the object's term.
+        /// This is the first list since the object's Lease was acquired.
         first: bool,
     },
     /// The reply to a write of a child.
@@ -89,7 +89,8 @@ pub(crate) enum Presence {
     Present,
     /// A filtered watch has dropped it: it was deleted, or it stopped matching.
     FilteredOut,
-    /// A request found it gone, and the watch has yet to say so. Until then it absorbs stale events.
+    /// A request found it gone, and the watch has not said so yet. It is kept so that stale events are
+    /// ignored.
     NotFound,
     Gone,
 }
@@ -99,37 +100,37 @@ pub(crate) struct TrackedObject {
     pub(crate) uid: Arc<str>,
     /// The newest state known, from the watch or from a reply.
     pub(crate) newest: StoredObject,
-    /// When that became known.
+    /// When `newest` became known.
     pub(crate) seq: LocalSeq,
     /// The last state that the watch delivered. Mostly it shares `newest`'s bytes.
     pub(crate) last_watched: Option<StoredObject>,
     pub(crate) presence: Presence,
-    /// The term in which it is ours to handle. Without one it gets no turn.
+    /// The Lease under which this replica handles it. Without one it gets no pass.
     pub(crate) lease: Option<Arc<HeldLease>>,
-    /// It was in the first list of that term.
+    /// It was in the first list after that Lease was acquired.
     pub(crate) existed_at_start: bool,
-    /// As its last turn left it.
+    /// As of the end of its last pass.
     pub(crate) trouble: Trouble,
-    /// A worker has had it.
+    /// A worker has begun a pass on it.
     pub(crate) visited: bool,
     /// Some state had the `orphan` finalizer, which may be gone again before a worker is free.
     pub(crate) orphaning: bool,
 
-    /// `None` before the first turn and during each.
+    /// `None` before the first pass, and while a worker has taken it for a pass.
     pub(crate) worker_state: Option<Box<WorkerState>>,
     pub(crate) inbox: Option<Box<Inbox>>,
     pub(crate) signals: Option<Box<Signals>>,
     pub(crate) child: Option<Box<ChildState>>,
 }
 
-/// What has come for an object since a worker last looked.
+/// What has arrived for an object since a worker last read its inbox.
 #[derive(Default)]
 pub(crate) struct Inbox {
-    /// Its first state, if that was replaced before any turn.
+    /// Its first state, if that was replaced before any pass.
     pub(crate) first: Option<StoredObject>,
     pub(crate) events: VecDeque<(EventKind, StoredObject)>,
     pub(crate) events_dropped: usize,
-    /// Reconcilers that a related object has woken.
+    /// Reconcilers that a related object has triggered.
     pub(crate) triggers: Vec<HandlerIndex>,
     /// Versions of children that changed; `None` stands for too many to list.
     pub(crate) children: Vec<Option<Version>>,
@@ -199,11 +200,11 @@ impl EntryState {
         self.current.iter().chain(&self.tombstones).any(|tracked| tracked.is_in(lease))
     }
 
-    /// Whether an outcome has yet to land or a deletion to be handled, and will be tried by `limit`.
+    /// Whether an unwritten outcome or an unhandled deletion remains, and will be tried by `limit`.
     pub(crate) fn writes_before(&self, limit: Time) -> bool {
         let due = self.queue_state != QueueState::Idle
             || self.requeue_at.is_some_and(|requeue_at| requeue_at <= limit);
-        // What a daemon left when it ended is in the inbox.
+        // The outcome of a daemon that has ended waits in the inbox.
         let has_inbox = |tracked: &TrackedObject| {
             tracked.visited
                 && tracked.inbox.is_some()
@@ -217,7 +218,7 @@ impl EntryState {
         self.current.iter_mut().chain(&mut self.tombstones).find(|tracked| *tracked.uid == *uid)
     }
 
-    /// The object whose turn it is.
+    /// The object that gets the next pass.
     pub(crate) fn oldest(&mut self) -> Option<&mut TrackedObject> {
         self.tombstones.first_mut().or(self.current.as_mut())
     }
@@ -252,13 +253,14 @@ impl TrackedObject {
         self.lease.as_ref().is_some_and(|lease| lease.is_held())
     }
 
-    /// Forgets all that was known from handling it: another replica may have handled it since.
+    /// Sets the Lease and drops all worker state, since another replica may have handled the object
+    /// meanwhile.
     pub(super) fn enter(&mut self, lease: Option<Arc<HeldLease>>) {
         (self.lease, self.visited, self.trouble) = (lease, false, Trouble::default());
         (self.worker_state, self.inbox, self.signals) = Default::default();
     }
 
-    /// Makes the object ours under `term`, unless it is already. Returns whether it did.
+    /// Puts the object under `lease`, unless it is already. Returns whether it did.
     pub(super) fn join(&mut self, lease: Option<&Arc<HeldLease>>, via: Via) -> bool {
         let Some(lease) = lease.filter(|lease| !self.is_in(lease) && lease.is_held()) else { return false };
         self.enter(Some(lease.clone()));
@@ -301,8 +303,8 @@ impl TrackedObject {
         self.inbox.get_or_insert_default()
     }
 
-    /// Whether a state with this version may replace ours. An answer to a question that was `asked`
-    /// after ours became known always may: after an etcd restore, versions go backwards.
+    /// Whether a state with this version may replace ours. The reply to a request that was sent (`asked`)
+    /// after ours became known always may, since versions go backwards after an etcd restore.
     pub(super) fn yields_to(&self, version: Version, asked: Option<LocalSeq>) -> bool {
         version.supersedes(self.newest.version) || (version != self.newest.version && asked > Some(self.seq))
     }
@@ -341,12 +343,12 @@ pub(crate) enum Priority {
     Backlog,
 }
 
-/// Where an object stands with the queue.
+/// An entry's state in the queue.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) enum QueueState {
     #[default]
     Idle,
     Queued(Priority),
-    /// With the lane of a wake-up that came meanwhile.
+    /// With the priority of a wake-up that came during the pass.
     Running(Option<Priority>),
 }

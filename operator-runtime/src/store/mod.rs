@@ -1,6 +1,6 @@
 //! The objects of one resource. Whatever order states arrive in, the newest one is kept.
 //!
-//! Locks are taken in one order: the store's, then a slot's, then the queue's.
+//! Locks are taken in one order: the store's, then an entry's, then the queue's.
 
 mod entry;
 mod index;
@@ -39,16 +39,16 @@ pub(crate) struct Observation<'a> {
     pub(crate) orphaning: bool,
     pub(crate) parent_uid: Option<&'a str>,
     pub(crate) via: Via,
-    /// The term that the object is in, if this state is known to be no older than its beginning.
+    /// The Lease of the object's shard, if this state is known to be no older than its acquisition.
     pub(crate) lease: Option<Arc<HeldLease>>,
 }
 
-/// What the watch has newly said about a name.
+/// A change to one store entry.
 pub(crate) struct Delta {
     pub(crate) entry: Arc<StoreEntry>,
     pub(crate) before: Option<StoredObject>,
     pub(crate) after: Option<StoredObject>,
-    /// Whether a worker must look. The echo of our own write needs none.
+    /// Whether a worker must run a pass. The watch event for our own write needs none.
     pub(crate) needs_pass: bool,
 }
 
@@ -67,7 +67,7 @@ struct Contents {
     by_parent: HashMap<Arc<str>, HashSet<Arc<str>>>,
     filtered_out: HashSet<Arc<str>>,
     tombstones: usize,
-    /// How far the watch of each namespace has come; "" is for all.
+    /// The `resourceVersion` that each namespace's watch has reached; "" is for all namespaces.
     positions: HashMap<String, Version>,
 }
 
@@ -94,7 +94,7 @@ impl Store {
         self.contents.lock().entries.len()
     }
 
-    /// Every slot, or those of one namespace.
+    /// Every entry, or those of one namespace.
     pub(crate) fn entries(&self, namespace: Option<&str>) -> Vec<Arc<StoreEntry>> {
         let contents = self.contents.lock();
         contents
@@ -105,7 +105,7 @@ impl Store {
             .collect()
     }
 
-    /// Shows each slot to `look`, until that returns `true`.
+    /// Calls `look` on each entry, until it returns `true`.
     pub(crate) fn any(&self, mut look: impl FnMut(&EntryState) -> bool) -> bool {
         // Not under the store's lock, which the watch needs.
         self.entries(None).iter().any(|entry| look(&entry.lock()))
@@ -122,7 +122,7 @@ impl Store {
             .collect()
     }
 
-    /// Takes in a state. `json` is called only if it is not held already.
+    /// Records a state. `json` is called only if that version is not stored already.
     pub(crate) fn observe(
         &self,
         observation: &Observation<'_>,

@@ -13,7 +13,7 @@ use tokio::sync::Notify;
 use super::{EntryState, Priority, QueueState, StoreEntry};
 use crate::clock;
 
-/// Live changes get this many turns for each one of the rest, which therefore never starve.
+/// Live changes get this many passes for each pass at another priority, so the others never starve.
 const LIVE_SHARE: usize = 8;
 
 #[derive(Default)]
@@ -59,7 +59,7 @@ impl Queue {
                     return *again = Some(again.map_or(priority, |known| known.min(priority)));
                 }
                 QueueState::Queued(known) if *known <= priority => return,
-                // An entry in a slower lane stays there, and is skipped when it comes up.
+                // Its place in a lower-priority queue stays, and `take` skips it.
                 _ => *queue_state = QueueState::Queued(priority),
             }
         }
@@ -94,7 +94,7 @@ impl Queue {
         }
     }
 
-    /// A worker is done with `slot` until `alarm`, unless it was woken meanwhile.
+    /// Ends a worker's pass on `entry`. It is queued again at `requeue_at`, or now if it was woken meanwhile.
     pub(crate) fn release(&self, entry: &Arc<StoreEntry>, requeue_at: Option<Time>) {
         let mut state = entry.lock();
         let earlier = std::mem::replace(&mut state.requeue_at, requeue_at);
@@ -115,7 +115,7 @@ impl Queue {
         }
     }
 
-    /// Queues objects as their alarms come due.
+    /// Queues each object when its requeue time comes.
     pub(crate) async fn requeue_delayed(&self) -> ! {
         loop {
             let now = clock::now();

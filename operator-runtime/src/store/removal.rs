@@ -24,7 +24,7 @@ impl Store {
         })
     }
 
-    /// A list that was asked for at `asked`, and stands at `version`, lacks this name.
+    /// A list that was requested at `asked`, with the `resourceVersion` `version`, lacks this name.
     pub(crate) fn on_missing_from_list(&self, key: &str, asked: LocalSeq, version: Version) -> Option<Delta> {
         self.remove_if(key, version, |tracked| {
             tracked.seq < asked || !tracked.newest.version.supersedes(version)
@@ -50,7 +50,8 @@ impl Store {
             && unfinished
             && tracked.presence != Presence::NotFound
         {
-            // It may still exist, and then its outcome must still reach it.
+            // The object may only have stopped matching the selector, and then its outcome must still be
+            // written.
             tracked.presence = Presence::FilteredOut;
             contents.filtered_out.insert(entry.key.clone());
             tracked.last_watched.take()
@@ -62,7 +63,7 @@ impl Store {
         Some(Delta { entry, before, after: None, needs_pass: true })
     }
 
-    /// Moves the current object to the departed. Returns what was last heard of it.
+    /// Moves the current object to the tombstones. Returns its state as last delivered by the watch.
     pub(super) fn make_tombstone(
         &self,
         contents: &mut Contents,
@@ -77,7 +78,8 @@ impl Store {
         self.note_event(&mut tracked, EventKind::Deleted, &last);
         let full = state.tombstones.len() >= TOMBSTONES_PER_NAME || contents.tombstones >= TOMBSTONES_IN_ALL;
         let last_watched = tracked.last_watched.take();
-        // Behind a filter nothing is owed to an object that has left, and the same UID may come back.
+        // With a filtered watch, an object that has left needs no last pass unless a worker has it now, and
+        // the same UID may come back.
         let needs_last_pass = tracked.is_ours()
             && (!self.options.filtered || (tracked.visited && tracked.worker_state.is_none()));
         if needs_last_pass && (tracked.visited || !full) {
@@ -98,7 +100,7 @@ impl Store {
         let contents = &mut *self.contents.lock();
         let mut state = entry.lock();
         match state.current.as_mut().filter(|tracked| *tracked.uid == *uid) {
-            // The watch has said all that it will.
+            // The filtered watch has already dropped it, so no DELETED event will follow.
             Some(tracked) if tracked.presence == Presence::FilteredOut => {
                 drop(self.make_tombstone(contents, entry, &mut state))
             }
@@ -107,7 +109,7 @@ impl Store {
         }
     }
 
-    /// The resource is not served. Its objects get no turn until a list has them again, or lacks them.
+    /// The resource is not served. Its objects get no pass until a list shows whether they still exist.
     pub(crate) fn suspend(&self) {
         for entry in self.entries(None) {
             entry
@@ -118,7 +120,7 @@ impl Store {
         }
     }
 
-    /// The departed object with this UID has had its last turn. Returns whether another waits.
+    /// Drops the tombstone with this UID after its last pass. Returns whether the entry has another object.
     pub(crate) fn forget(&self, entry: &Arc<StoreEntry>, uid: &str) -> bool {
         let contents = &mut *self.contents.lock();
         let mut state = entry.lock();
@@ -126,8 +128,9 @@ impl Store {
         !contents.remove_if_empty(entry, &state)
     }
 
-    /// A term is over. Its objects are forgotten, or dropped unless `is_needed` wants their UID or
-    /// their parent's. Returns the slots where another object was waiting behind one of them.
+    /// After a Lease is released or lost, resets the objects of its shard, and drops them unless `is_needed`
+    /// accepts their UID or their parent's. Returns the entries where another object was waiting behind a
+    /// dropped tombstone.
     pub(crate) fn release(&self, is_needed: impl Fn(&str, Option<&str>) -> bool) -> Vec<Arc<StoreEntry>> {
         let mut unblocked = Vec::new();
         for entry in self.entries(None) {
@@ -152,7 +155,7 @@ impl Store {
         unblocked
     }
 
-    /// Drops objects that are out of sight, once no event about them can be on its way.
+    /// Drops filtered-out objects, once no watch event about them can still arrive.
     pub(crate) fn drop_filtered_out(&self) {
         let contents = &mut *self.contents.lock();
         for key in std::mem::take(&mut contents.filtered_out) {

@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::decode::Erased;
 
-/// What a process keeps about an object between turns.
+/// What a process keeps about an object between passes.
 pub(crate) struct WorkerState {
     pub(crate) memory: Memory,
     /// The last state that decoded, for the delete handler of an object that no longer does.
@@ -21,7 +21,7 @@ pub(crate) struct WorkerState {
     pub(crate) handler_resources: Option<Box<HandlerResources>>,
 }
 
-/// What only some handlers ask for.
+/// State that is allocated only for handlers with a `Memo` or `Children`, and for daemons.
 #[derive(Default)]
 pub(crate) struct HandlerResources {
     pub(crate) memos: Memos,
@@ -34,7 +34,8 @@ pub(crate) type Memos = Arc<Mutex<HashMap<TypeId, Erased>>>;
 
 const OWN_WRITES_LIMIT: usize = 4096;
 
-/// Versions of children that a reconciler wrote itself, so that their echo does not wake it.
+/// Versions of children that a reconciler wrote, so that the watch events for its own writes do not trigger
+/// it.
 #[derive(Clone, Default)]
 pub(crate) struct OwnWrites(Arc<Mutex<HashMap<Version, Arc<str>>>>);
 

@@ -1,4 +1,4 @@
-//! From what the server says to the store, the indexes and the queue.
+//! Passes listed and watched objects to the store, the indexes and the queue.
 
 use std::{sync::Arc, time::Duration};
 
@@ -18,7 +18,7 @@ use crate::{
 const INDEX_TIMEOUT: Duration = Duration::from_secs(5);
 
 impl Reflector<'_> {
-    /// The state to store, ahead of time, for an object of a first list.
+    /// Compacts an object of the first list ahead of time, if it will be stored.
     pub(super) fn prepare(&self, object: &RawObject<'_>) -> Option<Arc<[u8]>> {
         let is_wanted = self.asked.is_none()
             && self.resource.is_relevant(object)
@@ -26,7 +26,7 @@ impl Reflector<'_> {
         is_wanted.then(|| self.resource.compact(object).into())
     }
 
-    /// Takes in an object from the watch, or from a list that was `asked` for. Returns its key, if it is kept.
+    /// Records an object from the watch, or from a list requested at `asked`. Returns its key, if it is kept.
     pub(super) async fn on_applied(
         &self,
         object: &RawObject<'_>,
@@ -81,7 +81,7 @@ impl Reflector<'_> {
         }
     }
 
-    /// Indexes come first, so that whoever is woken finds them up to date.
+    /// Updates the indexes first, so that the handlers that are triggered find them up to date.
     pub(super) async fn dispatch(&self, delta: Option<Delta>, backlog: bool) {
         let Some(delta) = delta else { return };
         let (cluster, resource) = (self.cluster, self.resource);

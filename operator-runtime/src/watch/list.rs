@@ -23,7 +23,8 @@ impl Reflector<'_> {
             Pages::new(self.resource.id.collection_path(self.namespace), self.resource.label_selector());
         while let Some(body) = pages.fetch(&self.cluster.api).await? {
             let items = pages.read(&body)?;
-            // Side by side in memory, so that the room that they leave when our writes replace them is whole.
+            // Allocate a page's objects together, so that the heap is not fragmented when our writes replace
+            // them.
             let prepared: Vec<_> = items.iter().map(|item| self.prepare(item)).collect();
             for (item, prepared) in items.iter().zip(prepared) {
                 listed.extend(self.on_applied(item, Some(asked), prepared).await.map(fingerprint));
@@ -44,8 +45,8 @@ impl Reflector<'_> {
         }
     }
 
-    /// A watch from a version that the server has not reached, as after an etcd restore, is
-    /// accepted and stays silent. Only a list tells where the server stands.
+    /// Fails if the server's `resourceVersion` is behind ours, as after an etcd restore. The server accepts a
+    /// watch from such a version and sends nothing, so only a list reveals it.
     pub(super) async fn check_position(&mut self) -> Result<(), Failure> {
         let url = format!("{}?limit=1", self.resource.id.collection_path(self.namespace));
         let body = self.cluster.api.page(&url).await?;

@@ -1,4 +1,5 @@
-//! Keeps each resource's store up to date. A watch is live, or is retrying and reported; it never just ends.
+//! Keeps each resource's store up to date, and decides when to relist, as after a 410 Gone. A watch never
+//! ends silently: it is live, or it is retrying and reported as failing.
 
 mod ingest;
 mod list;
@@ -29,7 +30,7 @@ use crate::{
 };
 
 const CRD_POLL: Duration = Duration::from_secs(2);
-/// With leave to list and none to watch, listing this often is the best that can be done.
+/// The poll interval when RBAC allows `list` but not `watch`.
 const POLL_WITHOUT_WATCH: Duration = Duration::from_secs(10);
 
 /// Follows one resource. It returns only if the resource can never be watched.
@@ -93,7 +94,7 @@ async fn pause(health: &WatchHealth, failure: &Failure, failures: &mut u32) {
     sleep(wait).await;
 }
 
-/// The resource has been listed, as of `asked`: those who waited for that may go.
+/// Records a list that was requested at `asked`, and queues the objects of resources that waited for it.
 fn mark_synced(cluster: &Cluster, resource: &Resource, asked: LocalSeq) {
     if resource.mark_listed(asked).is_none_or(|before| cluster.ownership.has_acquired_since(before)) {
         let waited = |other: &&Resource| other.depends_on.contains(&resource.index);
@@ -107,7 +108,7 @@ fn mark_synced(cluster: &Cluster, resource: &Resource, asked: LocalSeq) {
     }
 }
 
-/// When the last whole list of each namespace was asked for.
+/// When the last complete list of each namespace was requested.
 type Lists<'a> = Mutex<HashMap<Option<&'a str>, Option<LocalSeq>>>;
 
 /// The list and the watch of one resource, in one namespace or in all.
@@ -117,9 +118,9 @@ struct Reflector<'a> {
     cluster: &'a Cluster,
     resource: &'a Resource,
     namespace: Option<&'a str>,
-    /// Where the watch resumes; `None` calls for a list.
+    /// The `resourceVersion` at which the watch resumes; `None` forces a list.
     position: Option<String>,
-    /// When its last whole list was asked for, and when that ended.
+    /// When the last complete list was requested, and when it ended.
     asked: Option<LocalSeq>,
     listed_at: Option<Time>,
 }

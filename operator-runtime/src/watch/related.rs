@@ -1,4 +1,4 @@
-//! Wakes the reconcilers that a child or a watched object concerns.
+//! Triggers reconcilers when a child, or an object named by `watches(..)`, changes.
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -13,7 +13,7 @@ use crate::{
     store::{self, Delta, INBOX_LIMIT, Inbox, Priority, StoreEntry, StoredObject},
 };
 
-/// Waking more objects than this at once is a backlog, not a live change.
+/// A change that wakes more objects than this queues them below `Priority::Live`.
 const FEW: usize = 16;
 
 pub(super) fn wake(env: &Env, registry: &Registry, resource: &Resource, delta: &Delta) {
@@ -119,7 +119,7 @@ fn wake_with(
     priority: Priority,
     note: impl FnOnce(&mut Inbox),
 ) {
-    // One that has had no turn yet will reconcile anyway.
+    // An object that has had no pass yet will reconcile anyway.
     let told = entry
         .lock()
         .current

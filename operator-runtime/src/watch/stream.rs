@@ -18,7 +18,7 @@ use crate::{
 
 const SECONDS: std::ops::RangeInclusive<u64> = 20..=25;
 const SLACK: Duration = Duration::from_secs(5);
-/// A watch that lasts this long has worked, even if it had nothing to say.
+/// A watch that stays open this long counts as working, even with no events.
 const PROOF: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -27,7 +27,7 @@ pub(super) enum Ended {
     /// On time, but without even a bookmark.
     Silent,
     Early,
-    /// By us, since a term has begun and needs a list.
+    /// We ended it, since a newly acquired Lease needs a fresh list.
     Outdated,
 }
 

@@ -93,7 +93,7 @@ impl Pass<'_> {
         self.planner(|planner, _| planner.finished(run, &seen, outcome));
     }
 
-    /// Stores what the running handler asks to have stored. It never returns.
+    /// Serves the running handler's checkpoint requests. It never returns.
     async fn serve(&mut self, run: &Run, mut checkpoints: mpsc::Receiver<CheckpointRequest>) -> Outcome {
         while let Some((checkpoint, reply)) = checkpoints.recv().await {
             // The handler may have stopped waiting.
@@ -130,7 +130,7 @@ impl Pass<'_> {
         Err(anyhow!("the object keeps changing"))
     }
 
-    /// Calls the `on::event` handlers for the events in hand.
+    /// Calls the `on::event` handlers for the events that this pass has taken from the inbox.
     pub(super) async fn deliver_events(&mut self) {
         let resource = self.resource;
         while let Some((kind, stored)) = self.events.pop_front().filter(|_| !self.is_draining()) {

@@ -1,4 +1,4 @@
-//! Carries out what the planner says. A worker holds an object for one turn: until there is nothing
+//! Carries out the planner's steps. A worker holds an object for one pass, which lasts until there is nothing
 //! to do but wait.
 
 mod attempt;
@@ -30,7 +30,7 @@ use crate::{
 
 /// After this many steps, an object that is still busy goes to the back of the queue.
 const STEPS_PER_PASS: usize = 32;
-/// During a drain, how often an object is looked at whose outcome has yet to land.
+/// During a drain, how often an object with an unwritten outcome is requeued.
 const LAST_WRITE_POLL: Duration = Duration::from_millis(250);
 
 struct Pass<'a> {
@@ -94,7 +94,7 @@ impl<'a> Pass<'a> {
             })
         };
         let mut worker_state = tracked.worker_state.take().unwrap_or_else(fresh);
-        // The watch no longer tells us about it.
+        // The watch no longer delivers a filtered-out object, so it must be reread.
         worker_state.stale |= tracked.presence == Presence::FilteredOut;
         let (uid, stored, presence) = (tracked.uid.clone(), tracked.newest.clone(), tracked.presence);
         drop(state);
@@ -166,7 +166,8 @@ impl<'a> Pass<'a> {
                 self.worker_state.decodable = Some(self.stored.json.clone());
             }
             match step {
-                // The reply is planned on as it is, so that an intent is followed by its attempt.
+                // Plan on the reply without catching up, so that a recorded intent is followed by its
+                // attempt.
                 Step::Write(write) => match self.write(&write).await {
                     Err((_, Recovery::Reread(time))) if time > clock::now() => return End::Wait(Some(time)),
                     _ => continue,
@@ -192,12 +193,13 @@ impl<'a> Pass<'a> {
         End::Yield
     }
 
-    /// Whether new work is left to whoever comes next. Nobody after us will see an object that is gone.
+    /// Whether new work is left to the Lease's next holder. A deleted object's is not: that replica will not
+    /// see it.
     fn is_draining(&self) -> bool {
         self.presence != Presence::Gone && self.lease.stopping.is_cancelled()
     }
 
-    /// Asks the planner, and tells people what it has to say.
+    /// Calls the planner, and publishes its notices as log lines and Events.
     fn planner<T>(&mut self, ask: impl FnOnce(&mut Planner<'_>, &Object) -> T) -> T {
         let mut notices: Vec<Notice> = Vec::new();
         let status_subresource = self.resource.served().is_some_and(|served| served.status_subresource);
@@ -230,12 +232,12 @@ impl<'a> Pass<'a> {
         self.stored = stored;
     }
 
-    /// Takes in what has come since the last look. Returns whether there was anything.
+    /// Reads the entry's newest state and its inbox. Returns whether there was anything new.
     fn catch_up(&mut self) -> bool {
         let take_events = self.events.is_empty();
         let delta = self.entry.with_tracked(&self.uid, |tracked| {
             let mut inbox = tracked.inbox.take();
-            // Events stay where their number is bounded until those in hand are delivered.
+            // New events stay in the bounded inbox until those already taken are delivered.
             if let Some(inbox) = inbox.as_mut().filter(|inbox| !take_events && !inbox.events.is_empty()) {
                 tracked.inbox().events = std::mem::take(&mut inbox.events);
             }
@@ -249,7 +251,7 @@ impl<'a> Pass<'a> {
         if newest.version != self.stored.version {
             self.set_state(newest);
         } else {
-            // One copy of the bytes is enough.
+            // Share the store's copy of the bytes, and free ours.
             self.stored = newest;
         }
         self.worker_state.stale |= presence == Presence::FilteredOut && self.presence != presence;
@@ -318,7 +320,7 @@ impl<'a> Pass<'a> {
         }
     }
 
-    /// An error is the time to try again.
+    /// Reads the object from the server. The error is the time at which to retry.
     async fn reread(&mut self) -> Result<(), Time> {
         match write::reread(&self.cluster.api, self.resource, self.entry, &self.uid).await {
             Ok(stored) => self.set_state(stored),

@@ -1,4 +1,4 @@
-//! Tells people about an object, in the log and as an Event.
+//! Reports on an object, in the log and as an Event.
 
 use std::sync::atomic::Ordering;
 
@@ -11,7 +11,7 @@ use operator_core::{
 
 use crate::{EventPolicy, cluster::Cluster, cluster::Resource, handler::span};
 
-/// Says once that kopf has been at work here, since its objects would be created again.
+/// Warns once about kopf's annotations, since `on::create` would run again for objects that kopf handled.
 pub(super) fn notice_kopf(cluster: &Cluster, resource: &Resource, object: &Object) {
     if resource.rules.kopf.is_none()
         && let Some(prefix) = kopf::prefix_on(object).filter(|_| resource.rules.acts())

@@ -1,4 +1,4 @@
-//! What proves who we are.
+//! The token or client certificate that authenticates the operator.
 
 use std::{
     fmt,
@@ -38,7 +38,7 @@ impl ClientAuth {
         }
     }
 
-    /// An OIDC ID token, which says itself when it expires.
+    /// An OIDC ID token. Its expiry comes from the `exp` claim.
     pub(crate) fn id_token(token: &str) -> Result<Self, AuthError> {
         let claims = token
             .trim()
@@ -53,7 +53,7 @@ impl ClientAuth {
         Ok(Self { expires, ..Self::bearer(token)? })
     }
 
-    /// Whether there is nothing to prove anything with.
+    /// Whether there is neither a token nor a certificate.
     pub(crate) fn is_empty(&self) -> bool {
         self.authorization.is_none() && self.identity.is_none()
     }

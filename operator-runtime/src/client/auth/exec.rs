@@ -1,4 +1,4 @@
-//! What an exec plugin is told, and how its answer is read.
+//! The environment that an exec plugin gets, and the parsing of its output.
 
 use std::time::SystemTime;
 
@@ -69,8 +69,8 @@ pub(crate) fn credentials(stdout: &[u8]) -> Result<ClientAuth, AuthError> {
     Ok(credentials)
 }
 
-/// A plugin's stderr on one line, less anything that could be a secret: what it also printed on
-/// stdout, what it was given as one, what it returned `earlier`, and what looks like a token.
+/// A plugin's stderr on one line, without anything that could be a secret: words from its stdout, secret
+/// arguments and variables, the token that it returned `earlier`, and what looks like a token.
 pub(crate) fn safe_stderr(stderr: &[u8], stdout: &[u8], exec: &ExecConfig, earlier: Option<&str>) -> String {
     let is_token_part = |c: char| c.is_ascii_alphanumeric() || "-_.+/=~".contains(c);
     let names_a_secret = |name: &str| {

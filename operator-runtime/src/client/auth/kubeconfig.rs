@@ -14,7 +14,7 @@ struct File {
     content: Value,
 }
 
-/// `None` if no file says anything; then `looked` says why not.
+/// `None` if no file has any configuration; `looked` then lists each place that was tried.
 pub(super) fn locate(
     environment: &Environment,
     looked: &mut Vec<String>,
@@ -99,7 +99,7 @@ fn candidates(environment: &Environment, looked: &mut Vec<String>) -> Vec<(&'sta
     environment.home.iter().map(|home| ("the home directory", home.join(".kube").join("config"))).collect()
 }
 
-/// Makes paths relative to the file that holds them.
+/// Resolves relative paths against the kubeconfig's folder.
 fn anchor<'a>(folder: &Path, paths: impl IntoIterator<Item = &'a mut Option<String>>) {
     paths.into_iter().flatten().for_each(|path| *path = folder.join(&*path).to_string_lossy().into_owned());
 }

@@ -1,4 +1,4 @@
-//! Where the cluster is and who we are, found as kubectl finds them, and never anonymous by accident.
+//! Finds the cluster and the user as kubectl does, and never falls back to anonymous access by accident.
 //!
 //! No error here quotes a file's contents or a plugin's output.
 
@@ -20,7 +20,7 @@ use crate::net::is_loopback;
 #[error("{0}")]
 pub(crate) struct AuthError(pub String);
 
-/// Everything outside the program that decides where it looks.
+/// The flags, variables and paths that decide where to look for the cluster.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Environment {
     /// `--kubeconfig`.
@@ -52,9 +52,9 @@ pub(crate) struct Located {
     pub(crate) user: Result<AuthInfo, AuthError>,
 }
 
-/// How credentials are had for a user.
+/// Where a user's credentials come from.
 pub(crate) enum Source<'a> {
-    /// They stand in the kubeconfig, or in files that it names.
+    /// They are in the kubeconfig, or in files that it names.
     Static(ClientAuth),
     /// A plugin prints them.
     Exec(&'a ExecConfig),
@@ -63,7 +63,7 @@ pub(crate) enum Source<'a> {
 }
 
 impl Environment {
-    /// This process's.
+    /// The environment of this process.
     pub(crate) fn of_process() -> Self {
         let variable = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
         let mounted = variable("OPERATOR_SERVICE_ACCOUNT_DIR")
@@ -77,7 +77,7 @@ impl Environment {
         }
     }
 
-    /// Finds the cluster. A kubeconfig that is there but broken is an error, not a reason to look on.
+    /// Finds the cluster. A broken kubeconfig is an error, with no fallback to the in-cluster settings.
     pub(crate) fn locate(&self) -> Result<Located, AuthError> {
         let mut looked = Vec::new();
         if let Some(located) = kubeconfig::locate(self, &mut looked)? {
@@ -125,13 +125,13 @@ impl Environment {
 }
 
 impl Located {
-    /// Picks the source as kubectl does: what stands in the file comes before a plugin.
+    /// Picks the source as kubectl does: static credentials take precedence over a plugin.
     pub(crate) fn source(&self) -> Result<Source<'_>, AuthError> {
         // `kubectl proxy` adds credentials of its own.
         let plain_host = self.cluster.server.as_ref().and_then(|server| server.strip_prefix("http://"));
         let proxied = plain_host.is_some();
         let user = match &self.user {
-            // Credentials do not cross a network unencrypted.
+            // Never send credentials over a network unencrypted.
             _ if plain_host.is_some_and(|host| !is_loopback(host)) => {
                 return Ok(Source::Static(ClientAuth::default()));
             }

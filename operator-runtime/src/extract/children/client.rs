@@ -82,7 +82,7 @@ impl ChildClient {
         stored.filter(|child| self.is_ours(child) && !child.is_deleting()).collect()
     }
 
-    /// Where a child goes that asks for `namespace`.
+    /// The namespace to create a child in, given the one in its metadata.
     pub(super) fn namespace_for(&self, namespace: Option<String>) -> Result<Option<String>> {
         let id = &self.kind().id;
         let served = self.kind().served().ok_or_else(|| anyhow!("{id} is not served; install its CRD"))?;
@@ -154,7 +154,7 @@ impl ChildClient {
         if let Some(child) = known.take_if(|child| self.is_right(&wanted, child, mark)) {
             return Ok(child);
         }
-        // What the store says is tried first; if the server disagrees, what the server says.
+        // Try with the cached child first. After a conflict or a 404, read it from the server and try again.
         for fresh in [false, true] {
             if fresh || known.as_ref().is_some_and(|child| !self.is_ours(child)) {
                 known = self.read(&path).await?;
@@ -175,7 +175,7 @@ impl ChildClient {
                 None => json!({"uid": null, "resourceVersion": CREATE_ONLY}),
             };
             patch::merge(&mut wanted["metadata"], &precondition);
-            // With its owner reference back, the garbage collector would delete a child that was to stay.
+            // Restoring the owner reference of an orphaned child would make the garbage collector delete it.
             if known.as_ref().is_some_and(|child| children::is_orphaned(child, &self.parent.object))
                 && self.parent_is_deleting().await?
             {
@@ -241,7 +241,8 @@ impl ChildClient {
         }
     }
 
-    /// A handler may have blocked past its term, or handed its `Children` to a task of its own.
+    /// Checks the Lease first: a handler may have blocked until it was lost, or moved its `Children` to
+    /// another task.
     async fn send(&self, verb: Verb, path: &str, body: &Value) -> Result<bytes::Bytes, Failure> {
         if !self.parent.lease.is_held() {
             return Err(Failure::new(Cause::Unavailable, "this replica no longer handles the parent"));
@@ -345,7 +346,7 @@ fn undeleted(entry: &StoreEntry) -> Option<Object> {
     entry.present().filter(|_| !deleted).map(|stored| Object::parse(&stored.json))
 }
 
-/// The failure that is soonest worth another try stands for all.
+/// Reports several errors as one: the error that can be retried soonest.
 pub(super) fn first_of(errors: Vec<anyhow::Error>) -> Result<()> {
     let count = errors.len();
     let can_wait = |error: &anyhow::Error| {

@@ -15,7 +15,7 @@ pub(crate) async fn sweep(context: Context) -> anyhow::Result<Read> {
         .iter()
         .map(|kind| ChildClient::new(&context, *kind))
         .collect::<anyhow::Result<Vec<_>>>()?;
-    // After a downtime, this is the only sign left of `--cascade=orphan`.
+    // If the operator was down during the deletion, this is the only remaining sign of `--cascade=orphan`.
     if clients.iter().flat_map(ChildClient::list).any(|child| is_orphaned(&child, &parent.object)) {
         return Ok(Returned::default().into());
     }
