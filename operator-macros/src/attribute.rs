@@ -80,6 +80,7 @@ const BOUNDED: &[Attribute] = &[
     Validate, Mutate,
 ];
 const RECORDED: &[Attribute] = &[Create, Update, Field, Delete];
+const WITH_DEADLINE: &[Attribute] = &[Create, Update, Field, Delete, Resume, Reconcile, Timer, Startup];
 
 const fn option(
     name: &'static str,
@@ -108,12 +109,7 @@ pub(crate) const OPTIONS: &[OptionSpec] = &[
     option("retries", Shape::Count, RETRIED, "5"),
     option("backoff", Shape::PositiveDuration, RETRIED, "\"2s\""),
     option("timeout", Shape::PositiveDuration, BOUNDED, "\"30s\""),
-    option(
-        "deadline",
-        Shape::PositiveDuration,
-        &[Create, Update, Field, Delete, Resume, Reconcile, Timer, Startup],
-        "\"10m\"",
-    ),
+    option("deadline", Shape::PositiveDuration, WITH_DEADLINE, "\"10m\""),
     option("errors", Shape::Errors, RETRIED, "\"permanent\""),
     option("on_failure", Shape::Hook, RETRIED_OBJECTS, "give_up"),
     option("finally", Shape::Hook, RECORDED, "unlock"),

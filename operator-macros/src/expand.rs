@@ -26,11 +26,8 @@ pub(crate) fn registration(
     arguments: TokenStream,
     item: TokenStream,
 ) -> Result<TokenStream> {
-    let options = Options::parse(attribute, arguments);
-    let (options, signature) = match (options, Signature::parse(attribute, item)) {
-        (Ok(options), Ok(signature)) => (options, signature),
-        (Err(error), _) | (_, Err(error)) => return Err(error),
-    };
+    let options = Options::parse(attribute, arguments)?;
+    let signature = Signature::parse(attribute, item)?;
     let plumbing = plumbing();
     let name = signature.name.unraw().to_string();
     let variant = format_ident!("{attribute:?}");

@@ -19,89 +19,34 @@ fn expand(attribute: Attribute, arguments: TokenStream, item: TokenStream) -> To
     quote::quote!(#item #registration).into()
 }
 
-#[proc_macro_attribute]
-pub fn create(arguments: TokenStream, item: TokenStream) -> TokenStream {
-    expand(Attribute::Create, arguments, item)
+/// Defines one attribute macro for each variant of [`Attribute`].
+macro_rules! attributes {
+    ($($name:ident => $variant:ident,)*) => {$(
+        #[proc_macro_attribute]
+        pub fn $name(arguments: TokenStream, item: TokenStream) -> TokenStream {
+            expand(Attribute::$variant, arguments, item)
+        }
+    )*};
 }
 
-#[proc_macro_attribute]
-pub fn update(arguments: TokenStream, item: TokenStream) -> TokenStream {
-    expand(Attribute::Update, arguments, item)
-}
-
-#[proc_macro_attribute]
-pub fn field(arguments: TokenStream, item: TokenStream) -> TokenStream {
-    expand(Attribute::Field, arguments, item)
-}
-
-#[proc_macro_attribute]
-pub fn delete(arguments: TokenStream, item: TokenStream) -> TokenStream {
-    expand(Attribute::Delete, arguments, item)
-}
-
-#[proc_macro_attribute]
-pub fn resume(arguments: TokenStream, item: TokenStream) -> TokenStream {
-    expand(Attribute::Resume, arguments, item)
-}
-
-#[proc_macro_attribute]
-pub fn event(arguments: TokenStream, item: TokenStream) -> TokenStream {
-    expand(Attribute::Event, arguments, item)
-}
-
-#[proc_macro_attribute]
-pub fn reconcile(arguments: TokenStream, item: TokenStream) -> TokenStream {
-    expand(Attribute::Reconcile, arguments, item)
-}
-
-#[proc_macro_attribute]
-pub fn timer(arguments: TokenStream, item: TokenStream) -> TokenStream {
-    expand(Attribute::Timer, arguments, item)
-}
-
-#[proc_macro_attribute]
-pub fn daemon(arguments: TokenStream, item: TokenStream) -> TokenStream {
-    expand(Attribute::Daemon, arguments, item)
-}
-
-#[proc_macro_attribute]
-pub fn index(arguments: TokenStream, item: TokenStream) -> TokenStream {
-    expand(Attribute::Index, arguments, item)
-}
-
-#[proc_macro_attribute]
-pub fn startup(arguments: TokenStream, item: TokenStream) -> TokenStream {
-    expand(Attribute::Startup, arguments, item)
-}
-
-#[proc_macro_attribute]
-pub fn cleanup(arguments: TokenStream, item: TokenStream) -> TokenStream {
-    expand(Attribute::Cleanup, arguments, item)
-}
-
-#[proc_macro_attribute]
-pub fn login(arguments: TokenStream, item: TokenStream) -> TokenStream {
-    expand(Attribute::Login, arguments, item)
-}
-
-#[proc_macro_attribute]
-pub fn probe(arguments: TokenStream, item: TokenStream) -> TokenStream {
-    expand(Attribute::Probe, arguments, item)
-}
-
-#[proc_macro_attribute]
-pub fn validate(arguments: TokenStream, item: TokenStream) -> TokenStream {
-    expand(Attribute::Validate, arguments, item)
-}
-
-#[proc_macro_attribute]
-pub fn mutate(arguments: TokenStream, item: TokenStream) -> TokenStream {
-    expand(Attribute::Mutate, arguments, item)
-}
-
-#[proc_macro_attribute]
-pub fn convert(arguments: TokenStream, item: TokenStream) -> TokenStream {
-    expand(Attribute::Convert, arguments, item)
+attributes! {
+    create => Create,
+    update => Update,
+    field => Field,
+    delete => Delete,
+    resume => Resume,
+    event => Event,
+    reconcile => Reconcile,
+    timer => Timer,
+    daemon => Daemon,
+    index => Index,
+    startup => Startup,
+    cleanup => Cleanup,
+    login => Login,
+    probe => Probe,
+    validate => Validate,
+    mutate => Mutate,
+    convert => Convert,
 }
 
 #[proc_macro_attribute]

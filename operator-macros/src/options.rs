@@ -91,14 +91,11 @@ impl Options {
     fn take_resource(&mut self, mut strings: Vec<LitStr>) -> Result<()> {
         let positional = !strings.is_empty();
         for coordinate in COORDINATES {
-            if let Some(Given { name, value: Value::Text(text), .. }) =
-                self.given.extract_if(.., |given| given.name == coordinate).next()
-            {
+            let given = self.given.extract_if(.., |given| given.name == coordinate).next();
+            if let Some(Given { name, value: Value::Text(text), .. }) = given {
                 if positional {
-                    return Err(Error::new(
-                        name.span(),
-                        "the strings before it name the resource already; keep one form",
-                    ));
+                    let message = "the strings before it name the resource already; keep one form";
+                    return Err(Error::new(name.span(), message));
                 }
                 strings.push(text);
             }
@@ -106,23 +103,16 @@ impl Options {
         let Some(last) = strings.last().map(LitStr::span) else { return Ok(()) };
         let [group, version, plural]: [LitStr; 3] =
             strings.try_into().map_err(|_| Error::new(last, NAME_A_RESOURCE))?;
+        let refuse = |text: &LitStr, message: &str| Err(Error::new(text.span(), message));
         if !group.value().is_empty() && !selector::is_subdomain(&group.value()) {
-            return Err(Error::new(
-                group.span(),
-                "not an API group; write it without the version, like \"apps\" or \"velero.io\"",
-            ));
+            let message = "not an API group; write it without the version, like \"apps\" or \"velero.io\"";
+            return refuse(&group, message);
         }
         if !selector::is_dns_label(&version.value()) {
-            return Err(Error::new(
-                version.span(),
-                "not an API version; write it without the group, like \"v1\"",
-            ));
+            return refuse(&version, "not an API version; write it without the group, like \"v1\"");
         }
         if !selector::is_dns_label(&plural.value()) {
-            return Err(Error::new(
-                plural.span(),
-                "not a resource's plural; write it in lower case, like \"backups\"",
-            ));
+            return refuse(&plural, "not a resource's plural; write it in lower case, like \"backups\"");
         }
         self.resource = Some([group, version, plural]);
         Ok(())
@@ -130,28 +120,23 @@ impl Options {
 
     fn check_together(&self, attribute: Attribute) -> Result<()> {
         let refuse = |given: &Given, message: &str| Err(Error::new(given.name.span(), message));
+        let missing = |message: &str| Err(Error::new(Span::call_site(), message));
         if self.find("field").is_none() {
             if let Some(given) = ["value", "old", "new"].into_iter().find_map(|name| self.find(name)) {
-                return refuse(
-                    given,
-                    &format!("`{}` is about a field; add `field = \"status.phase\"`", given.name),
-                );
+                let message = format!("`{}` is about a field; add `field = \"status.phase\"`", given.name);
+                return refuse(given, &message);
             }
             if attribute == Attribute::Field {
-                return Err(Error::new(
-                    Span::call_site(),
-                    "name the field: `#[on::field(field = \"spec.size\")]`",
-                ));
+                return missing("name the field: `#[on::field(field = \"spec.size\")]`");
             }
         }
         if let (Some(_), Some(new)) = (self.find("value"), self.find("new")) {
             return refuse(new, "`value` and `new` both say what the field holds now; keep one");
         }
         match (self.find("interval"), self.find("cron"), self.find("sharp")) {
-            (None, None, _) if attribute == Attribute::Timer => Err(Error::new(
-                Span::call_site(),
-                "say when it ticks: `interval = \"30s\"` or `cron = \"0 3 * * *\"`",
-            )),
+            (None, None, _) if attribute == Attribute::Timer => {
+                missing("say when it ticks: `interval = \"30s\"` or `cron = \"0 3 * * *\"`")
+            }
             (Some(_), Some(cron), _) => refuse(cron, "a timer has an `interval` or a `cron`; keep one"),
             (_, Some(_), Some(sharp)) => refuse(sharp, "a `cron` timer is always sharp; remove this"),
             _ => Ok(()),
@@ -172,11 +157,10 @@ fn spec_of(attribute: Attribute, name: &Ident) -> Result<&'static OptionSpec> {
             None if name.to_string().starts_with(char::is_uppercase) => {
                 format!("the resource is the first parameter's type; remove this and write `object: &{name}`")
             }
-            None => format!(
-                "unknown option `{name}`; `{}` takes: {}",
-                attribute.name(),
-                own().collect::<Vec<_>>().join(", ")
-            ),
+            None => {
+                let options = own().collect::<Vec<_>>().join(", ");
+                format!("unknown option `{name}`; `{}` takes: {options}", attribute.name())
+            }
         },
     };
     Err(Error::new(name.span(), message))
@@ -213,6 +197,7 @@ fn value(spec: &OptionSpec, expr: &Expr) -> Result<Value> {
         Expr::Path(path) => path.path.get_ident().map(Ident::to_string),
         _ => None,
     };
+    let keyword = if let Some(Lit::Str(text)) = literal(expr) { Some(text.value()) } else { word.clone() };
     match (spec.shape, expr, literal(expr)) {
         (_, Expr::Group(group), _) => value(spec, &group.expr),
         (Shape::Predicate | Shape::Hook, Expr::Path(path), _) => Ok(Value::Function(path.path.clone())),
@@ -220,28 +205,19 @@ fn value(spec: &OptionSpec, expr: &Expr) -> Result<Value> {
         (Shape::Count, _, Some(Lit::Int(count))) => {
             Ok(Value::Code(count.base10_parse::<u32>().map_err(|_| usage())?.to_token_stream()))
         }
-        (Shape::Errors, _, text) => {
-            let text = if let Some(Lit::Str(text)) = text { Some(text.value()) } else { word };
-            let variant = match text.as_deref() {
-                Some("retry") => quote!(Retry),
-                Some("permanent") => quote!(Permanent),
-                Some("ignore") => quote!(Ignore),
-                _ => return Err(Error::new_spanned(expr, "write \"retry\", \"permanent\" or \"ignore\"")),
-            };
-            Ok(Value::Variant("Errors", variant))
-        }
-        (Shape::Policy, _, text) => {
-            let text = if let Some(Lit::Str(text)) = text { Some(text.value()) } else { word };
-            match text.map(|text| text.to_lowercase()).as_deref() {
-                Some("fail") => Ok(Value::Variant("FailurePolicy", quote!(Fail))),
-                Some("ignore") => Ok(Value::Variant("FailurePolicy", quote!(Ignore))),
-                _ => Err(Error::new_spanned(expr, "write \"Fail\" or \"Ignore\"")),
-            }
-        }
+        (Shape::Errors, ..) => match keyword.as_deref() {
+            Some("retry") => Ok(Value::Variant("Errors", quote!(Retry))),
+            Some("permanent") => Ok(Value::Variant("Errors", quote!(Permanent))),
+            Some("ignore") => Ok(Value::Variant("Errors", quote!(Ignore))),
+            _ => Err(Error::new_spanned(expr, "write \"retry\", \"permanent\" or \"ignore\"")),
+        },
+        (Shape::Policy, ..) => match keyword.map(|text| text.to_lowercase()).as_deref() {
+            Some("fail") => Ok(Value::Variant("FailurePolicy", quote!(Fail))),
+            Some("ignore") => Ok(Value::Variant("FailurePolicy", quote!(Ignore))),
+            _ => Err(Error::new_spanned(expr, "write \"Fail\" or \"Ignore\"")),
+        },
         (Shape::Operations, ..) => operations(expr).map(Value::Texts),
-        (Shape::Expected, ..) => {
-            expected(expr, word.as_deref()).map(|variant| Value::Variant("Expect", variant))
-        }
+        (Shape::Expected, ..) => Ok(Value::Variant("Expect", expected(expr, word.as_deref())?)),
         (Shape::Paths, Expr::Array(list), _) => {
             let path = |item| match literal(item) {
                 Some(Lit::Str(path)) => checked(spec.shape, path).map(|_| path.clone()),
@@ -299,12 +275,9 @@ fn expected(expr: &Expr, word: Option<&str>) -> Result<TokenStream> {
 fn checked(shape: Shape, literal: &LitStr) -> Result<Value> {
     let text = literal.value();
     let refuse = |why: &dyn std::fmt::Display| Error::new(literal.span(), why);
+    let is_id_char = |c: char| c.is_alphanumeric() || "_-.".contains(c);
     match shape {
-        Shape::Id
-            if text.is_empty()
-                || text.len() > 100
-                || !text.chars().all(|c| c.is_alphanumeric() || "_-.".contains(c)) =>
-        {
+        Shape::Id if text.is_empty() || text.len() > 100 || !text.chars().all(is_id_char) => {
             return Err(refuse(&"an id is made of letters, digits, `_`, `-` and `.`, like \"provision\""));
         }
         Shape::Subresource if !selector::is_dns_label(&text) => {
@@ -324,8 +297,8 @@ fn checked(shape: Shape, literal: &LitStr) -> Result<Value> {
         }
         Shape::Cron => _ = schedule::Cron::parse(&text).map_err(|why| refuse(&why))?,
         Shape::Duration | Shape::PositiveDuration => {
-            let millis = u64::try_from(schedule::duration(&text).map_err(|why| refuse(&why))?.as_millis())
-                .unwrap_or(u64::MAX);
+            let duration = schedule::duration(&text).map_err(|why| refuse(&why))?;
+            let millis = u64::try_from(duration.as_millis()).unwrap_or(u64::MAX);
             if millis == 0 && shape == Shape::PositiveDuration {
                 return Err(refuse(&"write a duration of at least \"1ms\""));
             }

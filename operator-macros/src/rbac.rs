@@ -71,10 +71,8 @@ fn target(text: LitStr) -> Result<LitStr> {
     if value.split('/').count() <= 2 && value.split('/').all(is_subdomain) {
         return Ok(text);
     }
-    Err(Error::new(
-        text.span(),
-        "name one resource by its plural, like \"pods\", \"pods/exec\" or \"deployments.apps/scale\"; there are no wildcards",
-    ))
+    let message = "name one resource by its plural, like \"pods\", \"pods/exec\" or \"deployments.apps/scale\"; there are no wildcards";
+    Err(Error::new(text.span(), message))
 }
 
 fn verbs(input: ParseStream, resource: Span) -> Result<Vec<String>> {

@@ -31,22 +31,16 @@ impl Signature {
             return Err(Error::new(sig.fn_token.span, "a handler is async: write `async fn`"));
         }
         if let Some(parameter) = sig.generics.type_params().next() {
-            return Err(Error::new_spanned(
-                parameter,
-                "a handler cannot be generic; call this function from one that names the type",
-            ));
+            let message = "a handler cannot be generic; call this function from one that names the type";
+            return Err(Error::new_spanned(parameter, message));
         }
         let mut types = Vec::new();
         for input in &sig.inputs {
-            match input {
-                FnArg::Typed(typed) => types.push(ungrouped(&typed.ty).clone()),
-                FnArg::Receiver(receiver) => {
-                    return Err(Error::new_spanned(
-                        receiver,
-                        "a handler is a free function; take `State<T>` instead of `self`",
-                    ));
-                }
-            }
+            let FnArg::Typed(typed) = input else {
+                let message = "a handler is a free function; take `State<T>` instead of `self`";
+                return Err(Error::new_spanned(input, message));
+            };
+            types.push(ungrouped(&typed.ty).clone());
         }
         let by_value = converts && types.first().is_some_and(|first| !matches!(first, Type::Reference(_)));
         let object = match (attribute.is_for_objects() || converts, types.is_empty()) {
@@ -54,43 +48,21 @@ impl Signature {
             (true, false) if by_value => Some(types.remove(0)),
             (true, false) => Some(object_type(&types.remove(0))?),
             (true, true) => {
-                return Err(Error::new(
-                    sig.paren_token.span.join(),
-                    "the first parameter is the object, like `db: &Database`",
-                ));
+                let message = "the first parameter is the object, like `db: &Database`";
+                return Err(Error::new(sig.paren_token.span.join(), message));
             }
         };
         types.iter().try_for_each(|extractor| check_extractor(attribute, extractor))?;
-        let output = match sig.output {
-            ReturnType::Type(_, output) => Some(*output),
-            ReturnType::Default if converts => {
-                return Err(Error::new(
-                    sig.ident.span(),
-                    "`on::convert` returns the other version, like `-> v1::Database`",
-                ));
-            }
-            ReturnType::Default if [Attribute::Index, Attribute::Login].contains(&attribute) => {
-                let example = if attribute == Attribute::Index {
-                    "Option<(Key, Value)>"
-                } else {
-                    "Result<Credentials>"
-                };
-                return Err(Error::new(
-                    sig.ident.span(),
-                    format!("`{name}` returns something, like `-> {example}`"),
-                ));
-            }
-            ReturnType::Default => None,
+        let must_return = |what| Err(Error::new(sig.ident.span(), format!("`{name}` returns {what}")));
+        let output = match (sig.output, attribute) {
+            (ReturnType::Type(_, output), _) => Some(*output),
+            (_, Attribute::Convert) => return must_return("the other version, like `-> v1::Database`"),
+            (_, Attribute::Index) => return must_return("something, like `-> Option<(Key, Value)>`"),
+            (_, Attribute::Login) => return must_return("something, like `-> Result<Credentials>`"),
+            _ => None,
         };
-        Ok(Self {
-            name: sig.ident,
-            visibility: vis,
-            object,
-            by_value,
-            is_async: sig.asyncness.is_some(),
-            extractors: types,
-            output,
-        })
+        let is_async = sig.asyncness.is_some();
+        Ok(Self { name: sig.ident, visibility: vis, object, by_value, is_async, extractors: types, output })
     }
 
     /// `false` if the return type is plainly no status. An alias cannot be seen through.
@@ -131,10 +103,8 @@ fn object_type(first: &Type) -> Result<Type> {
     let message = match first {
         Type::Reference(reference) if reference.mutability.is_none() => return Ok((*reference.elem).clone()),
         Type::Reference(reference) => {
-            format!(
-                "the object is read-only: write `&{}`, and take `Edit` to change it",
-                spelled(&reference.elem)
-            )
+            let object = spelled(&reference.elem);
+            format!("the object is read-only: write `&{object}`, and take `Edit` to change it")
         }
         _ => "the first parameter is a reference to the object, like `db: &Database`".into(),
     };

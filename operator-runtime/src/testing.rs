@@ -71,12 +71,7 @@ impl Observer {
     }
 
     pub fn crds(operator: &Operator) -> Result<Vec<Value>, Error> {
-        let crds = if operator.config.crds.is_empty() {
-            Vec::new()
-        } else {
-            crate::manifests::crds(&operator.config)?
-        };
-        Ok(crds.into_iter().map(|crd| crd.value).collect())
+        crate::manifests::crd_values(&operator.config)
     }
 
     /// Whether the operator that last ran had webhooks.
@@ -106,13 +101,9 @@ impl Observer {
         }
         // After the lists: what they found may have woken an object of another resource.
         for resource in &cluster.resources {
-            pending_work.extend(
-                resource
-                    .store
-                    .entries(None)
-                    .iter()
-                    .filter_map(|entry| Some(about(resource, entry, busy(entry)?))),
-            );
+            for entry in resource.store.entries(None) {
+                pending_work.extend(busy(&entry).map(|why| about(resource, &entry, why)));
+            }
         }
         if !cluster.recorder.is_idle() || (pending_work.is_empty() && self.calls.lock().len() != calls) {
             pending_work.push(("handlers have only just ended".into(), Value::Null));
@@ -129,11 +120,8 @@ impl Observer {
         let mut calls = self.calls.lock();
         if calls.len() < MOST_CALLS {
             let object = context.subject().map_or("", |object| object.name()).into();
-            calls.push(HandlerCall {
-                handler: context.handler().into(),
-                object,
-                error: fault.map(|fault| fault.message.clone()),
-            });
+            let error = fault.map(|fault| fault.message.clone());
+            calls.push(HandlerCall { handler: context.handler().into(), object, error });
         }
     }
 }

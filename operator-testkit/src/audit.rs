@@ -69,17 +69,12 @@ fn parse(entry: &Value) -> Option<Audited> {
         return None;
     }
     let target = &entry["objectRef"];
-    let resource = [&target["resource"], &target["subresource"]]
-        .into_iter()
-        .filter_map(Value::as_str)
-        .collect::<Vec<_>>()
-        .join("/");
-    let (user, verb, name, uri) = (
-        text(&entry["user"]["username"]),
-        text(&entry["verb"]),
-        text(&target["name"]),
-        text(&entry["requestURI"]),
-    );
+    let parts = [&target["resource"], &target["subresource"]];
+    let resource = parts.into_iter().filter_map(Value::as_str).collect::<Vec<_>>().join("/");
+    let user = text(&entry["user"]["username"]);
+    let verb = text(&entry["verb"]);
+    let name = text(&target["name"]);
+    let uri = text(&entry["requestURI"]);
     let time = entry["stageTimestamp"].as_str()?.parse::<k8s_openapi::jiff::Timestamp>().ok()?.into();
     Some(Audited { user, verb, resource, name, uri, code, time })
 }

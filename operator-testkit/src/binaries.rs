@@ -36,21 +36,20 @@ const ARCHIVE_SHA512: [(&str, &str); 4] = [
 pub(crate) fn find_or_install() -> Result<PathBuf, Error> {
     let variable = |name: &str| env::var_os(name).filter(|value| !value.is_empty());
     if let Some(assets) = variable("KUBEBUILDER_ASSETS").map(PathBuf::from) {
-        let wrong = || {
-            Error::Other(format!(
-                "KUBEBUILDER_ASSETS is {}, which lacks etcd or kube-apiserver; fix it or unset it",
-                assets.display()
-            ))
-        };
-        return if is_complete(&assets) { Ok(assets) } else { Err(wrong()) };
+        if is_complete(&assets) {
+            return Ok(assets);
+        }
+        return Err(Error::Other(format!(
+            "KUBEBUILDER_ASSETS is {}, which lacks etcd or kube-apiserver; fix it or unset it",
+            assets.display()
+        )));
     }
     let asked = variable("OPERATOR_TESTKIT_VERSION")
         .map(|version| version.to_string_lossy().trim_start_matches('v').to_owned());
     let version = asked.as_deref().unwrap_or(DEFAULT_VERSION);
     if !version.split('.').all(|part| part.parse::<u16>().is_ok()) {
-        return Err(Error::Other(format!(
-            "OPERATOR_TESTKIT_VERSION is {version:?}; write a Kubernetes version, like 1.31"
-        )));
+        let why = format!("OPERATOR_TESTKIT_VERSION is {version:?}; write a Kubernetes version, like 1.31");
+        return Err(Error::Other(why));
     }
     let caches =
         variable("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cache")));
@@ -64,10 +63,8 @@ pub(crate) fn find_or_install() -> Result<PathBuf, Error> {
     if home.join("installed").exists() && is_complete(&home.join("bin")) {
         return Ok(home.join("bin"));
     }
-    if let Some(folder) = on_path("kube-apiserver")
-        .and_then(|path| Some(path.parent()?.to_owned()))
-        .filter(|folder| asked.is_none() && is_complete(folder))
-    {
+    let on_path = on_path("kube-apiserver").and_then(|path| Some(path.parent()?.to_owned()));
+    if let Some(folder) = on_path.filter(|folder| asked.is_none() && is_complete(folder)) {
         return Ok(folder);
     }
     install(&home, version)?;
@@ -100,11 +97,8 @@ fn install(home: &Path, version: &str) -> Result<(), Error> {
         let _ = fs::remove_dir_all(home);
         let packages =
             [format!("kubernetes-server={version}"), format!("kubernetes-client={version}"), "etcd".into()];
-        match run(Command::new(conda)
-            .args(["create", "--yes", "--override-channels", "--channel", "conda-forge", "--prefix"])
-            .arg(home)
-            .args(packages))
-        {
+        let create = ["create", "--yes", "--override-channels", "--channel", "conda-forge", "--prefix"];
+        match run(Command::new(conda).args(create).arg(home).args(packages)) {
             Ok(()) => return Ok(()),
             Err(error) => failures.push(error.to_string()),
         }
@@ -112,14 +106,11 @@ fn install(home: &Path, version: &str) -> Result<(), Error> {
     let os = if cfg!(target_os = "macos") { "darwin" } else { env::consts::OS };
     let platform =
         format!("{os}-{}", env::consts::ARCH.replace("x86_64", "amd64").replace("aarch64", "arm64"));
-    match ARCHIVE_SHA512.iter().find(|(known, _)| *known == platform).filter(|_| version.starts_with("1.34"))
-    {
-        Some((_, sha512)) => {
-            match download(&format!("{ARCHIVES}/envtest-v1.34.1-{platform}.tar.gz"), sha512, home) {
-                Ok(()) => return Ok(()),
-                Err(error) => failures.push(error.to_string()),
-            }
-        }
+    let archive = ARCHIVE_SHA512.iter().find(|(known, _)| *known == platform && version.starts_with("1.34"));
+    let url = format!("{ARCHIVES}/envtest-v1.34.1-{platform}.tar.gz");
+    match archive.map(|(_, sha512)| download(&url, sha512, home)) {
+        Some(Ok(())) => return Ok(()),
+        Some(Err(error)) => failures.push(error.to_string()),
         None => failures.push(format!("no envtest archive is known for Kubernetes {version} on {platform}")),
     }
     Err(Error::Other(format!(
@@ -134,29 +125,21 @@ fn download(url: &str, sha512: &str, home: &Path) -> Result<(), Error> {
     fs::create_dir_all(home).doing(format_args!("make {}", home.display()))?;
     let archive = home.join("envtest.tar.gz");
     let limits = ["--connect-timeout", "20", "--max-time", "1800", "--max-filesize", "1000000000"];
-    run(Command::new("curl")
-        .args(["--fail", "--location", "--progress-bar"])
-        .args(limits)
-        .arg("--output")
-        .arg(&archive)
-        .arg(url))?;
+    let flags = ["--fail", "--location", "--progress-bar"];
+    run(Command::new("curl").args(flags).args(limits).arg("--output").arg(&archive).arg(url))?;
     let found = hex_sha512(&fs::read(&archive).doing("read the download")?);
     if found != sha512 {
         let _ = fs::remove_file(&archive);
         return Err(Error::Other(format!("{url} has the SHA-512 {found}, not the published one")));
     }
     run(Command::new("tar").arg("-xzf").arg(&archive).arg("-C").arg(home))?;
-    fs::rename(home.join("controller-tools/envtest"), home.join("bin"))
-        .and_then(|()| fs::remove_file(archive))
-        .doing("unpack the archive")
+    fs::rename(home.join("controller-tools/envtest"), home.join("bin")).doing("unpack the archive")?;
+    fs::remove_file(archive).doing("unpack the archive")
 }
 
 fn hex_sha512(bytes: &[u8]) -> String {
-    ring::digest::digest(&ring::digest::SHA512, bytes)
-        .as_ref()
-        .iter()
-        .map(|byte| format!("{byte:02x}"))
-        .collect()
+    let digest = ring::digest::digest(&ring::digest::SHA512, bytes);
+    digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 fn run(command: &mut Command) -> Result<(), Error> {

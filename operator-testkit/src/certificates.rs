@@ -12,13 +12,10 @@ impl Authority {
     pub(crate) fn new() -> Result<Self, Error> {
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        params
-            .distinguished_name
-            .push(DnType::CommonName, format!("operator-testkit-{:x}", fastrand::u32(..)));
-        KeyPair::generate()
-            .and_then(|key| CertifiedIssuer::self_signed(params, key))
-            .map(Self)
-            .doing("make a CA")
+        let name = format!("operator-testkit-{:x}", fastrand::u32(..));
+        params.distinguished_name.push(DnType::CommonName, name);
+        let key = KeyPair::generate().doing("make a CA")?;
+        CertifiedIssuer::self_signed(params, key).map(Self).doing("make a CA")
     }
 
     pub(crate) fn pem(&self) -> String {

@@ -40,6 +40,13 @@ pub(crate) enum Action {
     Rewrite(Arc<Rewrite>),
 }
 
+impl Action {
+    /// Whether it acts before the request is forwarded. The other actions change the reply.
+    pub(crate) fn replaces_the_server(&self) -> bool {
+        matches!(self, Self::Refuse | Self::Reply { .. })
+    }
+}
+
 /// Something for [`FaultProxy::inject`](crate::FaultProxy::inject) to do, to every request unless
 /// [`on`](Self::on) or [`times`](Self::times) narrows it.
 #[must_use]

@@ -28,10 +28,8 @@ impl Objects {
         content_type: &str,
         body: Option<&Value>,
     ) -> Result<Value, Error> {
-        let request = Request::builder()
-            .method(method)
-            .uri(format!("{}{rest}", self.path))
-            .header(CONTENT_TYPE, content_type);
+        let uri = format!("{}{rest}", self.path);
+        let request = Request::builder().method(method).uri(uri).header(CONTENT_TYPE, content_type);
         let body = body.map(|body| body.to_string().into_bytes()).unwrap_or_default();
         Ok(self.client.request(request.body(body).doing("make the request")?).await?)
     }
@@ -62,10 +60,8 @@ impl Objects {
 
     /// Creates or updates an object by server-side apply.
     pub async fn apply(&self, object: Value) -> Result<Value, Error> {
-        let rest = format!(
-            "/{}?fieldManager=operator-testkit&force=true",
-            object["metadata"]["name"].as_str().unwrap_or_default()
-        );
+        let name = object["metadata"]["name"].as_str().unwrap_or_default();
+        let rest = format!("/{name}?fieldManager=operator-testkit&force=true");
         self.send(Method::PATCH, &rest, "application/apply-patch+yaml", Some(&object)).await
     }
 
@@ -90,15 +86,13 @@ impl Objects {
     }
 
     async fn wait(&self, name: &str, holds: impl Fn(Option<&Value>) -> bool) -> Result<Option<Value>, Error> {
-        let waited = until(&format!("{}/{name}", self.path), async || {
-            self.get(name).await.ok().filter(|object| holds(object.as_ref()))
-        })
-        .await;
+        let check = async || self.get(name).await.ok().filter(|object| holds(object.as_ref()));
+        let waited = until(&format!("{}/{name}", self.path), check).await;
         let Err(error) = waited else { return waited };
         let mut last = self.get(name).await?.unwrap_or_default();
-        last.get_mut("metadata")
-            .and_then(Value::as_object_mut)
-            .map(|metadata| metadata.remove("managedFields"));
+        if let Some(Value::Object(metadata)) = last.get_mut("metadata") {
+            metadata.remove("managedFields");
+        }
         Err(Error::Other(format!("{error}, which is now {last:#}")))
     }
 }

@@ -93,27 +93,15 @@ impl ControlPlaneBuilder {
         self,
         shared: &'static OnceLock<Result<ControlPlane, Error>>,
     ) -> Result<&'static ControlPlane, Error> {
-        let start = || {
-            tokio::runtime::Builder::new_current_thread()
-                .enable_all()
-                .build()
-                .doing("start a runtime")?
-                .block_on(self.start())
-        };
+        let start = || runtime()?.block_on(self.start());
+        let panicked = |_| Err(Error::Other("the control plane's start panicked".into()));
         // On a thread of its own, since the caller's may be inside a runtime.
-        let shared = shared.get_or_init(|| {
-            std::thread::spawn(start)
-                .join()
-                .unwrap_or_else(|_| Err(Error::Other("the control plane's start panicked".into())))
-        });
+        let shared = shared.get_or_init(|| std::thread::spawn(start).join().unwrap_or_else(panicked));
         shared.as_ref().map_err(|error| Error::Other(error.to_string()))
     }
 
     async fn start_once(&self, binaries: PathBuf) -> Result<ControlPlane, Error> {
-        let folder = tempfile::Builder::new()
-            .prefix("operator-testkit-")
-            .tempdir()
-            .doing("make a temporary folder")?;
+        let folder = TempDir::with_prefix("operator-testkit-").doing("make a temporary folder")?;
         let mut plane = ControlPlane {
             controllers: None,
             server: Mutex::default(),
@@ -137,19 +125,19 @@ impl ControlPlaneBuilder {
         plane.replace_certificate_authority()?;
         plane.start_etcd()?;
         plane.start_api_server().await?;
-        if self.controllers.is_some_and(|insists| insists || plane.program("kube-controller-manager").is_ok())
-        {
+        let is_available = || plane.program("kube-controller-manager").is_ok();
+        if self.controllers.is_some_and(|required| required || is_available()) {
             let mut command = plane.command("kube-controller-manager")?;
-            command.args([
-                "--kubeconfig=kubeconfig",
-                "--secure-port=0",
-                "--leader-elect=false",
-                "--controllers=garbagecollector,namespace",
-            ]);
+            command.args(["--kubeconfig=kubeconfig", "--secure-port=0", "--leader-elect=false"]);
+            command.arg("--controllers=garbagecollector,namespace");
             plane.controllers = Some(Process::spawn(&mut command, plane.path("controllers.log"))?);
         }
         Ok(plane)
     }
+}
+
+pub(crate) fn runtime() -> Result<tokio::runtime::Runtime, Error> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().doing("start a runtime")
 }
 
 pub(crate) fn secret() -> Result<String, Error> {
@@ -160,9 +148,8 @@ pub(crate) fn secret() -> Result<String, Error> {
 /// Below the range for outgoing connections, so that a restarted server finds its port free.
 pub(crate) fn free_port() -> Result<u16, Error> {
     let mut candidates = std::iter::repeat_with(|| fastrand::u16(15_000..32_000)).take(1000);
-    candidates
-        .find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok())
-        .ok_or_else(|| Error::Other("no loopback port is free".into()))
+    let free = candidates.find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok());
+    free.ok_or_else(|| Error::Other("no loopback port is free".into()))
 }
 
 impl ControlPlane {
@@ -295,10 +282,8 @@ impl ControlPlane {
                 if let Some(process) = process.lock().as_mut()
                     && let Some(status) = process.status()
                 {
-                    return Some(Err(Error::Other(format!(
-                        "{name} ended with {status}:\n{}",
-                        process.last_lines()
-                    ))));
+                    let log = process.last_lines();
+                    return Some(Err(Error::Other(format!("{name} ended with {status}:\n{log}"))));
                 }
             }
             (answers("/readyz").await && answers("/api/v1/namespaces/default").await).then_some(Ok(()))
@@ -319,9 +304,9 @@ impl ControlPlane {
     pub fn replace_certificate_authority(&self) -> Result<(), Error> {
         let authority = Authority::new()?;
         let (certificate, key) = authority.issue("kube-apiserver", A_YEAR)?;
-        self.write("server.crt", certificate)
-            .and_then(|()| self.write("server.key", key))
-            .and_then(|()| self.write("ca.crt", authority.pem()))
+        self.write("server.crt", certificate)?;
+        self.write("server.key", key)?;
+        self.write("ca.crt", authority.pem())
     }
 
     /// Copies etcd's data for [`restore_etcd`](Self::restore_etcd). The plane restarts for that.
@@ -351,13 +336,8 @@ impl ControlPlane {
             etcd.exited().await?;
         }
         let _ = fs::remove_dir_all(self.path(to));
-        if !Command::new("cp")
-            .args(["-R", from, to])
-            .current_dir(&self.folder)
-            .status()
-            .doing("run cp")?
-            .success()
-        {
+        let copied = Command::new("cp").args(["-R", from, to]).current_dir(&self.folder).status();
+        if !copied.doing("run cp")?.success() {
             return Err(Error::Other(format!("cannot copy {from} to {to}")));
         }
         self.start_etcd()?;
@@ -367,21 +347,10 @@ impl ControlPlane {
     fn start_etcd(&self) -> Result<(), Error> {
         let [clients, peers] = [1, 2].map(|index| format!("http://127.0.0.1:{}", self.ports[index]));
         let mut command = self.command("etcd")?;
-        command.args([
-            "--data-dir=etcd",
-            "--unsafe-no-fsync",
-            "--listen-client-urls",
-            &clients,
-            "--advertise-client-urls",
-            &clients,
-        ]);
-        command.args([
-            "--listen-peer-urls",
-            &peers,
-            "--initial-advertise-peer-urls",
-            &peers,
-            &format!("--initial-cluster=default={peers}"),
-        ]);
+        command.args(["--data-dir=etcd", "--unsafe-no-fsync"]);
+        command.args(["--listen-client-urls", &clients, "--advertise-client-urls", &clients]);
+        command.args(["--listen-peer-urls", &peers, "--initial-advertise-peer-urls", &peers]);
+        command.arg(format!("--initial-cluster=default={peers}"));
         if cfg!(target_arch = "aarch64") {
             command.env("ETCD_UNSUPPORTED_ARCH", "arm64");
         }
@@ -390,14 +359,13 @@ impl ControlPlane {
     }
 
     fn program(&self, name: &str) -> Result<PathBuf, Error> {
-        let missing = || {
-            Error::Other(format!(
-                "{name} is neither in {} nor on PATH; conda-forge has it",
-                self.binaries.display()
-            ))
+        let Some(path) = binaries::program(&self.binaries, name) else {
+            let folder = self.binaries.display();
+            return Err(Error::Other(format!(
+                "{name} is neither in {folder} nor on PATH; conda-forge has it"
+            )));
         };
-        std::path::absolute(binaries::program(&self.binaries, name).ok_or_else(missing)?)
-            .doing(format_args!("find {name}"))
+        std::path::absolute(path).doing(format_args!("find {name}"))
     }
 
     fn command(&self, name: &str) -> Result<Command, Error> {
@@ -430,7 +398,8 @@ pub(crate) fn client(kubeconfig: Value) -> Result<Client, Error> {
     let kubeconfig: Kubeconfig = serde_json::from_value(kubeconfig).doing("read the kubeconfig")?;
     let mut config = Config::try_from(kubeconfig).doing("use the kubeconfig")?;
     // A test must see each fault that it injects, and loopback needs no proxy.
-    (config.default_retry, config.proxy_url) = (false, None);
+    config.default_retry = false;
+    config.proxy_url = None;
     config.root_cert.get_or_insert_default();
     Ok(Client::try_from(config)?)
 }

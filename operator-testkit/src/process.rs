@@ -52,11 +52,8 @@ impl Process {
             File::options().create(true).append(true).open(&log).doing(format_args!("open {}", log.display()))
         };
         let child = command.stdin(Stdio::null()).stdout(open()?).stderr(open()?).process_group(0).spawn();
-        let mut process = Self {
-            child: child.doing(format_args!("start {}", command.get_program().display()))?,
-            log,
-            watchdog: None,
-        };
+        let child = child.doing(format_args!("start {}", command.get_program().display()))?;
+        let mut process = Self { child, log, watchdog: None };
         process.watchdog = Some(Watchdog::new("kill -9 \"$1\"", process.id().to_string())?);
         Ok(process)
     }

@@ -46,11 +46,8 @@ impl FaultProxy {
     /// # Errors
     /// If no port is free.
     pub async fn start(plane: &ControlPlane) -> Result<Self, Error> {
-        Self::before(
-            Upstream { client: plane::client(plane.kubeconfig_with(json!({})))?, password: None },
-            plane.path(""),
-        )
-        .await
+        let client = plane::client(plane.kubeconfig_with(json!({})))?;
+        Self::before(Upstream { client, password: None }, plane.path("")).await
     }
 
     /// For a cluster that `client` logs in to. Only a request with `password` as its token gets to use that login.
@@ -88,9 +85,8 @@ impl FaultProxy {
     /// If it cannot be written.
     pub fn kubeconfig(&self, user: &User) -> Result<PathBuf, Error> {
         let path = self.folder.join(format!("proxy-{:x}.kubeconfig", fastrand::u64(..)));
-        std::fs::write(&path, self.config(user.token()).to_string())
-            .doing("write a kubeconfig")
-            .map(|()| path)
+        std::fs::write(&path, self.config(user.token()).to_string()).doing("write a kubeconfig")?;
+        Ok(path)
     }
 
     pub(crate) fn config(&self, token: &str) -> Value {
@@ -144,28 +140,23 @@ async fn forward(
     }
     let proxied = Proxied { method: head.method.to_string(), uri: head.uri.to_string() };
     let body = body.collect().await.map_err(io::Error::other)?.to_bytes();
-    let fault =
-        strike(&faults.borrow(), &proxied, |action| matches!(action, Action::Refuse | Action::Reply { .. }));
+    let fault = strike(&faults.borrow(), &proxied, Action::replaces_the_server);
     match fault.as_ref().map(|fault| &fault.action) {
         Some(Action::Reply { code, headers, body }) => {
-            let reply = headers
-                .iter()
-                .fold(Response::builder().status(*code), |reply, (name, value)| reply.header(name, value));
-            return reply
-                .body(Full::new(body.clone()).map_err(io::Error::other).boxed_unsync())
-                .map_err(io::Error::other);
+            let mut reply = Response::builder().status(*code);
+            for (name, value) in headers {
+                reply = reply.header(name, value);
+            }
+            let body = Full::new(body.clone()).map_err(io::Error::other).boxed_unsync();
+            return reply.body(body).map_err(io::Error::other);
         }
         Some(_) => return Err(io::ErrorKind::ConnectionRefused.into()),
         None => {}
     }
     head.headers.remove(header::HOST);
     head.headers.remove(header::ACCEPT_ENCODING);
-    let (mut head, body) = upstream
-        .client
-        .send(Request::from_parts(head, body.into()))
-        .await
-        .map_err(io::Error::other)?
-        .into_parts();
+    let reply = upstream.client.send(Request::from_parts(head, body.into())).await;
+    let (mut head, body) = reply.map_err(io::Error::other)?.into_parts();
     head.headers.remove(header::CONTENT_LENGTH);
     let relay = Relay { request: proxied, body, buffer: BytesMut::new(), faults, cut: false };
     let frames = stream::unfold(relay, async |mut relay| {
@@ -191,9 +182,7 @@ impl Relay {
             return Err(io::ErrorKind::ConnectionReset.into());
         }
         let Some(piece) = self.piece().await? else { return Ok(None) };
-        let fault = strike(&self.faults.borrow(), &self.request, |action| {
-            !matches!(action, Action::Refuse | Action::Reply { .. })
-        });
+        let fault = strike(&self.faults.borrow(), &self.request, |action| !action.replaces_the_server());
         let Some(fault) = fault else { return Ok(Some(piece)) };
         match &fault.action {
             Action::Cut(length) => {
@@ -202,12 +191,10 @@ impl Relay {
             }
             Action::Rewrite(change) => return Ok(Some(change(&piece).into())),
             Action::Delay(by) => tokio::time::sleep(*by).await,
-            _ => drop(
-                self.faults
-                    .clone()
-                    .wait_for(|faults| !faults.iter().any(|known| Arc::ptr_eq(known, &fault)))
-                    .await,
-            ),
+            _ => {
+                let is_lifted = |faults: &Faults| !faults.iter().any(|known| Arc::ptr_eq(known, &fault));
+                drop(self.faults.clone().wait_for(is_lifted).await);
+            }
         }
         Ok(Some(piece))
     }
@@ -215,17 +202,12 @@ impl Relay {
     async fn piece(&mut self) -> io::Result<Option<Bytes>> {
         loop {
             let changed = self.faults.has_changed().unwrap_or_default();
-            if changed
-                && strike(&self.faults.borrow_and_update(), &self.request, |action| {
-                    matches!(action, Action::Refuse)
-                })
-                .is_some()
-            {
+            let refuses = |action: &Action| matches!(action, Action::Refuse);
+            if changed && strike(&self.faults.borrow_and_update(), &self.request, refuses).is_some() {
                 return Err(io::ErrorKind::ConnectionReset.into());
             }
-            if let Some(end) =
-                self.buffer.iter().position(|byte| *byte == b'\n').filter(|_| self.request.is_watch())
-            {
+            let line_end = self.buffer.iter().position(|byte| *byte == b'\n');
+            if let Some(end) = line_end.filter(|_| self.request.is_watch()) {
                 return Ok(Some(self.buffer.split_to(end + 1).freeze()));
             }
             tokio::select! {

@@ -30,8 +30,8 @@ impl ControlPlane {
         let mut user =
             User { admin, account: account.into(), token: String::new(), kubeconfig: Default::default() };
         user.token = user.issue_token(None).await?;
-        let (file, kubeconfig) =
-            (format!("{account}.kubeconfig"), self.kubeconfig_with(json!({"token": user.token})));
+        let file = format!("{account}.kubeconfig");
+        let kubeconfig = self.kubeconfig_with(json!({"token": user.token}));
         self.write(&file, kubeconfig.to_string())?;
         user.kubeconfig = (self.path(file), kubeconfig);
         user.allow_everything().await?;
@@ -68,12 +68,9 @@ impl User {
     /// # Errors
     /// If the label is in use.
     pub async fn revocable_token(&self, label: &str) -> Result<String, Error> {
-        let anchor =
-            self.anchors().create(json!({"metadata": {"name": format!("{}-{label}", self.account)}})).await?;
-        self.issue_token(Some(
-            json!({"apiVersion": "v1", "kind": "Secret", "name": anchor["metadata"]["name"]}),
-        ))
-        .await
+        let name = format!("{}-{label}", self.account);
+        self.anchors().create(json!({"metadata": {"name": name}})).await?;
+        self.issue_token(Some(json!({"apiVersion": "v1", "kind": "Secret", "name": name}))).await
     }
 
     /// Ends a [`revocable_token`](Self::revocable_token). The server may honour it for ten more seconds.
@@ -117,11 +114,10 @@ impl User {
         let beacon = format!("{:x}.operator-testkit.invalid", fastrand::u64(..));
         let beacon_rule = json!({"apiGroups": [beacon], "resources": ["beacons"], "verbs": ["get"]});
         let rules: Value = rules.as_array().into_iter().flatten().cloned().chain([beacon_rule]).collect();
-        let (api_version, metadata) =
-            ("rbac.authorization.k8s.io/v1", json!({"name": format!("testkit:{}", self.account)}));
-        Objects::new(self.admin.clone(), format!("{base}s"))
-            .apply(json!({"apiVersion": api_version, "kind": kind, "metadata": metadata, "rules": rules}))
-            .await?;
+        let api_version = "rbac.authorization.k8s.io/v1";
+        let metadata = json!({"name": format!("testkit:{}", self.account)});
+        let role = json!({"apiVersion": api_version, "kind": kind, "metadata": metadata, "rules": rules});
+        Objects::new(self.admin.clone(), format!("{base}s")).apply(role).await?;
         let binding = json!({
             "apiVersion": api_version, "kind": format!("{kind}Binding"), "metadata": metadata,
             "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": kind, "name": metadata["name"]},
@@ -130,10 +126,8 @@ impl User {
         Objects::new(self.admin.clone(), format!("{base}bindings")).apply(binding).await?;
         let reviews = Objects::new(self.client()?, "/apis/authorization.k8s.io/v1/selfsubjectrulesreviews");
         let review = json!({"spec": {"namespace": namespace.unwrap_or("default")}});
-        until("the new rules to count", async || {
-            reviews.create(review.clone()).await.ok().filter(|rules| rules.to_string().contains(&beacon))
-        })
-        .await
-        .map(drop)
+        let has_beacon = |rules: &Value| rules.to_string().contains(&beacon);
+        let check = async || reviews.create(review.clone()).await.ok().filter(has_beacon);
+        until("the new rules to count", check).await.map(drop)
     }
 }

@@ -27,9 +27,7 @@ pub async fn until_within<T>(
         if started.elapsed() > limit {
             return Err(Error::Other(format!("waited {}s in vain for {what}", limit.as_secs())));
         }
-        tokio::time::sleep(
-            (started.elapsed() / 10).clamp(Duration::from_millis(10), Duration::from_millis(500)),
-        )
-        .await;
+        let pause = (started.elapsed() / 10).clamp(Duration::from_millis(10), Duration::from_millis(500));
+        tokio::time::sleep(pause).await;
     }
 }

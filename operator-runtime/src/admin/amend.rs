@@ -23,8 +23,8 @@ pub(crate) async fn amend(
     let path = id.object_path(object.namespace(), object.name());
     let mut failures = 0;
     while let Some(mut metadata) = change(&object) {
-        (metadata["uid"], metadata["resourceVersion"]) =
-            (object.uid().into(), object.resource_version().into());
+        metadata["uid"] = object.uid().into();
+        metadata["resourceVersion"] = object.resource_version().into();
         let Err(failure) = api.write(Verb::Merge, &path, &json!({"metadata": metadata})).await else {
             return Ok(true);
         };
@@ -34,10 +34,8 @@ pub(crate) async fn amend(
         if !may_pass || failures >= AMEND_TRIES {
             return Err(failure);
         }
-        tokio::time::sleep(
-            Backoff::CONTENTION.delay(failures, &path).max(failure.retry_after().unwrap_or_default()),
-        )
-        .await;
+        let wait = Backoff::CONTENTION.delay(failures, &path).max(failure.retry_after().unwrap_or_default());
+        tokio::time::sleep(wait).await;
         match api.get(&path).await.map(|json| Object::parse(&json)) {
             Ok(newer) if newer.uid() == object.uid() => object = newer,
             Err(failure) if *failure.cause() != Cause::Gone => return Err(failure),

@@ -18,6 +18,7 @@ use crate::{
     config::Config,
     handler::States,
     manifests::permissions,
+    registry::Function,
 };
 
 const AT_ONCE: usize = 8;
@@ -108,10 +109,9 @@ async fn resources(
 ) -> Vec<Check> {
     let CommandContext { config, registry, api } = context;
     let is_ours = |id: &ResourceId| config.crds.iter().any(|crd| crd.id == *id);
-    let hooked =
-        registry.webhooks.iter().filter_map(|function| Some(&function.registration.subject.as_ref()?.0));
-    let all =
-        registry.specs().map(|spec| &spec.id).chain(config.crds.iter().map(|crd| &crd.id)).chain(hooked);
+    let hooked = registry.webhooks.iter().filter_map(Function::resource_id);
+    let crds = config.crds.iter().map(|crd| &crd.id);
+    let all = registry.specs().map(|spec| &spec.id).chain(crds).chain(hooked);
     let mut checks = Vec::new();
     for id in all.collect::<std::collections::BTreeSet<_>>() {
         let check = format!("{id}/{} is served", id.version);
@@ -124,21 +124,18 @@ async fn resources(
             Ok(Discovered::Missing(_)) if is_ours(id) && config.install_crds => {
                 Check::passed(check, "not yet; --install-crds installs it")
             }
-            Ok(Discovered::Missing(why)) if is_ours(id) => Check::failed(
-                check,
-                why,
-                format!("{} crds | kubectl apply --server-side -f -", options.program),
-            ),
-            Ok(Discovered::Missing(why)) => Check::failed(
-                check,
-                why,
-                format!("install what provides {id}, or correct its name in the handler"),
-            ),
-            Err(failure) => Check::failed(
-                check,
-                failure,
-                format!("see whether `kubectl get --raw {}` works", id.discovery_path()),
-            ),
+            Ok(Discovered::Missing(why)) if is_ours(id) => {
+                let fix = format!("{} crds | kubectl apply --server-side -f -", options.program);
+                Check::failed(check, why, fix)
+            }
+            Ok(Discovered::Missing(why)) => {
+                let fix = format!("install what provides {id}, or correct its name in the handler");
+                Check::failed(check, why, fix)
+            }
+            Err(failure) => {
+                let fix = format!("see whether `kubectl get --raw {}` works", id.discovery_path());
+                Check::failed(check, failure, fix)
+            }
         });
     }
     checks
@@ -169,20 +166,16 @@ async fn rights(
         match may(context, options.user, permission).await {
             Ok(true) => Check::passed(permission, format!("for {why}")),
             Ok(false) => Check::failed(permission, format!("{user} may not; it is needed for {why}"), &fix),
-            Err(failure) => Check::failed(
-                permission,
-                format!("cannot ask: {failure}"),
-                "run this as a user who may create subjectaccessreviews",
-            ),
+            Err(failure) => {
+                let fix = "run this as a user who may create subjectaccessreviews";
+                Check::failed(permission, format!("cannot ask: {failure}"), fix)
+            }
         }
     });
     let mut checks: Vec<_> = checks.buffered(AT_ONCE).collect().await;
-    checks.extend(
-        found
-            .warnings
-            .iter()
-            .map(|warning| Check { result: Verdict::Warning, ..Check::passed("permissions", warning) }),
-    );
+    for warning in &found.warnings {
+        checks.push(Check { result: Verdict::Warning, ..Check::passed("permissions", warning) });
+    }
     Ok(checks)
 }
 
@@ -193,16 +186,14 @@ async fn may(context: &CommandContext, user: Option<&str>, permission: &Permissi
     let (reviews, spec) = match user {
         None => ("selfsubjectaccessreviews", json!({"resourceAttributes": attributes})),
         Some(user) => {
-            let namespace =
-                user.strip_prefix("system:serviceaccount:").and_then(|rest| rest.split(':').next());
-            let of_accounts = namespace.into_iter().flat_map(|namespace| {
-                ["system:serviceaccounts".into(), format!("system:serviceaccounts:{namespace}")]
-            });
-            let groups: Value = of_accounts.chain(["system:authenticated".to_owned()]).collect();
-            (
-                "subjectaccessreviews",
-                json!({"resourceAttributes": attributes, "user": user, "groups": groups}),
-            )
+            let mut groups = Vec::new();
+            if let Some(account) = user.strip_prefix("system:serviceaccount:") {
+                let namespace = account.split(':').next().unwrap_or_default();
+                groups = vec!["system:serviceaccounts".into(), format!("system:serviceaccounts:{namespace}")];
+            }
+            groups.push("system:authenticated".to_owned());
+            let spec = json!({"resourceAttributes": attributes, "user": user, "groups": groups});
+            ("subjectaccessreviews", spec)
         }
     };
     let path = format!("/apis/authorization.k8s.io/v1/{reviews}");

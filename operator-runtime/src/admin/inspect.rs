@@ -3,6 +3,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use operator_core::{
+    failure::Failure,
     object::Object,
     plan::{DENIED, HandlerStatus, Memory, Planner, RECORD_NOT_WRITTEN, Rules, Severity, State},
     time::{Time, rounded},
@@ -84,9 +85,12 @@ pub(crate) async fn run(context: &CommandContext, target: Option<&str>) -> Resul
             }
             let inspected = inspect(functions, scope.json(object).into(), &warnings);
             let waits = !inspected.notes.is_empty() || !inspected.handlers.iter().all(Line::is_at_rest);
-            (total, waiting, troubled) =
-                (total + 1, waiting + usize::from(waits), troubled + usize::from(inspected.in_trouble));
-            shown.extend((shown.len() < MOST_SHOWN && (waits || is_one)).then_some(inspected));
+            total += 1;
+            waiting += usize::from(waits);
+            troubled += usize::from(inspected.in_trouble);
+            if shown.len() < MOST_SHOWN && (waits || is_one) {
+                shown.push(inspected);
+            }
         };
         context.each(scope, visit).await?;
     }
@@ -101,37 +105,29 @@ pub(crate) async fn run(context: &CommandContext, target: Option<&str>) -> Resul
     if waiting > MOST_SHOWN {
         text += &format!("Only the first {MOST_SHOWN} are shown; narrow it down with -n or a kind.\n");
     }
-    Ok(Report {
-        text,
-        json: json!({"total": total, "waiting": waiting, "inTrouble": troubled, "objects": shown}),
-        is_well: troubled == 0,
-    })
+    let json = json!({"total": total, "waiting": waiting, "inTrouble": troubled, "objects": shown});
+    Ok(Report { text, json, is_well: troubled == 0 })
 }
 
 fn inspect(functions: &Functions, json: Arc<[u8]>, warnings: &Warnings) -> Inspected {
     let (object, rules) = (Object::parse(&json), &functions.spec.rules);
     let (mut memory, mut notices) = (Memory::new(false), Vec::new());
-    let mut planner = Planner {
-        rules,
-        memory: &mut memory,
-        now: clock::now(),
-        status_subresource: false,
-        notices: &mut notices,
-    };
-    let statuses =
-        planner.explain(&object, &mut ObjectMatcher::new(&functions.handlers, json, None, &object));
+    let now = clock::now();
+    let mut planner =
+        Planner { rules, memory: &mut memory, now, status_subresource: false, notices: &mut notices };
+    let mut matcher = ObjectMatcher::new(&functions.handlers, json, None, &object);
+    let statuses = planner.explain(&object, &mut matcher);
     let trouble = planner.trouble(&object);
 
     let scrubber = rules.secrecy.values_of(&object);
     let mut notes: Vec<_> = notices.iter().map(|notice| scrubber.scrub(&notice.message)).collect();
-    notes.extend(trouble.paused.then(|| {
-        format!("paused; to go on: kubectl annotate {} {}-", label(&object), rules.operator.paused())
-    }));
+    if trouble.paused {
+        let annotation = rules.operator.paused();
+        notes.push(format!("paused; to go on: kubectl annotate {} {annotation}-", label(&object)));
+    }
     if object.is_deleting() {
-        notes.push(format!(
-            "being deleted; it waits for {}",
-            object.finalizers().collect::<Vec<_>>().join(", ")
-        ));
+        let finalizers: Vec<_> = object.finalizers().collect();
+        notes.push(format!("being deleted; it waits for {}", finalizers.join(", ")));
     }
     let said = warnings.get(object.uid()).map_or(&[][..], Vec::as_slice);
     let handlers: Vec<_> = statuses.into_iter().map(|status| line(status, rules, &object, said)).collect();
@@ -141,20 +137,14 @@ fn inspect(functions: &Functions, json: Arc<[u8]>, warnings: &Warnings) -> Inspe
         [RECORD_NOT_WRITTEN, DENIED].contains(&&*warning.reason)
             && rules.handlers.iter().all(|handler| warning.about(&handler.key).is_none())
     });
-    if let Some(Warning { time, message, .. }) =
-        refusal.filter(|_| !notes.is_empty() || !handlers.iter().all(Line::is_at_rest))
-    {
+    let waits = !notes.is_empty() || !handlers.iter().all(Line::is_at_rest);
+    if waits && let Some(Warning { time, message, .. }) = refusal {
         notes.push(format!("warned at {time}: {message}"));
     }
     let in_trouble = notices.iter().any(|notice| notice.severity > Severity::Info)
         || (!trouble.paused && handlers.iter().any(is_failing));
-    Inspected {
-        namespace: object.namespace().map(str::to_owned),
-        object: label(&object),
-        notes,
-        handlers,
-        in_trouble,
-    }
+    let namespace = object.namespace().map(str::to_owned);
+    Inspected { namespace, object: label(&object), notes, handlers, in_trouble }
 }
 
 fn line(status: HandlerStatus, rules: &Rules, object: &Object, said: &[Warning]) -> Line {
@@ -175,32 +165,16 @@ fn line(status: HandlerStatus, rules: &Rules, object: &Object, said: &[Warning])
         }
         _ => {}
     }
-    Line {
-        handler: handler.to_string(),
-        state,
-        failures,
-        last_error: error,
-        next_try: next.map(|time| time.to_string()),
-        next,
-    }
+    let next_try = next.map(|time| time.to_string());
+    Line { handler: handler.to_string(), state, failures, last_error: error, next_try, next }
 }
 
 fn rows(inspected: &Inspected, all: bool) -> Vec<[String; 7]> {
-    let row = |rest: [String; 5]| {
-        let [handler, state, failures, next, detail] = rest;
-        [
-            inspected.namespace.clone().unwrap_or_default(),
-            inspected.object.clone(),
-            handler,
-            state,
-            failures,
-            next,
-            detail,
-        ]
+    let namespace = inspected.namespace.clone().unwrap_or_default();
+    let row = |[handler, state, failures, next, detail]: [String; 5]| {
+        [namespace.clone(), inspected.object.clone(), handler, state, failures, next, detail]
     };
-    let notes = inspected.notes.iter().map(|note| {
-        row(std::array::from_fn(|column| if column == 4 { note.clone() } else { String::new() }))
-    });
+    let notes = inspected.notes.iter().map(|note| row(["", "", "", "", note.as_str()].map(str::to_owned)));
     let lines = inspected.handlers.iter().filter(|line| all || !line.is_at_rest()).map(|line| {
         let next = match line.next.map(|time| time.since(clock::now())) {
             _ if line.state == State::Parked => "after `retry` or an edit".into(),
@@ -209,13 +183,8 @@ fn rows(inspected: &Inspected, all: bool) -> Vec<[String; 7]> {
             None => String::new(),
         };
         let state = json!(line.state).as_str().unwrap_or_default().to_owned();
-        row([
-            line.handler.clone(),
-            state,
-            line.failures.to_string(),
-            next,
-            line.last_error.clone().unwrap_or_default(),
-        ])
+        let detail = line.last_error.clone().unwrap_or_default();
+        row([line.handler.clone(), state, line.failures.to_string(), next, detail])
     });
     notes.chain(lines).collect()
 }
@@ -230,17 +199,13 @@ async fn warnings(context: &CommandContext) -> Warnings {
     let mut found = Warnings::new();
     for namespace in namespaces {
         let events = operator_core::resource::ResourceId::new("", "v1", "events");
-        let mut pages =
-            Pages::new(events.collection_path(namespace), Some(("fieldSelector", selector.clone())));
-        while let Ok(Some(body)) = pages
-            .fetch(&context.api)
-            .await
-            .inspect_err(|failure| progress(format!("going on without events: {failure}")))
-        {
+        let field = ("fieldSelector", selector.clone());
+        let mut pages = Pages::new(events.collection_path(namespace), Some(field));
+        let warn = |failure: &Failure| progress(format!("going on without events: {failure}"));
+        while let Ok(Some(body)) = pages.fetch(&context.api).await.inspect_err(warn) {
             let Ok(items) = pages.read(&body) else { break };
-            for event in
-                items.iter().filter_map(|event| serde_json::from_slice::<Value>(&event.compact("", "")).ok())
-            {
+            for item in items {
+                let Ok(event) = serde_json::from_slice::<Value>(&item.compact("", "")) else { continue };
                 let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
                 found.entry(text(&event["involvedObject"]["uid"])).or_default().push(Warning {
                     time: text(&event["lastTimestamp"]),
@@ -250,8 +215,8 @@ async fn warnings(context: &CommandContext) -> Warnings {
             }
         }
     }
-    found.values_mut().for_each(|said| {
-        said.sort_by(|one, other| (&one.time, &one.message).cmp(&(&other.time, &other.message)))
-    });
+    for said in found.values_mut() {
+        said.sort_by(|one, other| (&one.time, &one.message).cmp(&(&other.time, &other.message)));
+    }
     found
 }

@@ -27,6 +27,14 @@ impl Scope {
         [&self.id.plural, &self.served.kind].iter().any(|name| name.eq_ignore_ascii_case(short))
             && group.is_none_or(|group| group == self.id.group)
     }
+
+    pub(super) fn json(&self, object: &RawObject<'_>) -> Vec<u8> {
+        object.compact(&self.id.api_version(), &self.served.kind)
+    }
+
+    pub(super) fn parse(&self, object: &RawObject<'_>) -> Object {
+        Object::parse(&self.json(object))
+    }
 }
 
 /// As kubectl would take it back.
@@ -42,20 +50,19 @@ impl CommandContext {
         target: Option<&str>,
     ) -> Result<Vec<Scope>, Error> {
         let (kind, name) = match target.map(|target| target.split_once('/').ok_or(target)) {
-            Some(Ok((kind, name))) => (Some(kind), Some(name)),
+            Some(Ok((kind, name))) => (Some(kind), Some(name.to_owned())),
             Some(Err(kind)) => (Some(kind), None),
             None => (None, None),
         };
-        if name.is_some_and(|name| name.is_empty() || name.contains(['/', ',', '=', '\\'])) {
-            return Err(Error::setup(
-                "name an object as KIND/NAME, like database/orders, and its namespace with -n",
-            ));
+        if name.as_ref().is_some_and(|name| name.is_empty() || name.contains(['/', ',', '=', '\\'])) {
+            let usage = "name an object as KIND/NAME, like database/orders, and its namespace with -n";
+            return Err(Error::setup(usage));
         }
         let mut scopes = Vec::new();
         for id in resources {
             match client::discover(&self.api, id).await.map_err(cannot(format!("look up {id}")))? {
                 Discovered::Served(served) => {
-                    scopes.push(Scope { id: id.clone(), served, name: name.map(str::to_owned) })
+                    scopes.push(Scope { id: id.clone(), served, name: name.clone() })
                 }
                 Discovered::Missing(why) => progress(format!("leaving out {id}: {why}")),
             }
@@ -79,13 +86,12 @@ impl CommandContext {
         mut visit: impl FnMut(&RawObject<'_>),
     ) -> Result<(), Error> {
         let mut seen = 0;
+        let listing = format!("list {}", scope.id);
         for namespace in self.config.scopes(scope.served.namespaced) {
             let field = scope.name.as_ref().map(|name| ("fieldSelector", format!("metadata.name={name}")));
             let mut pages = Pages::new(scope.id.collection_path(namespace), field);
-            while let Some(body) =
-                pages.fetch(&self.api).await.map_err(cannot(format!("list {}", scope.id)))?
-            {
-                for object in pages.read(&body).map_err(cannot(format!("list {}", scope.id)))? {
+            while let Some(body) = pages.fetch(&self.api).await.map_err(cannot(&listing))? {
+                for object in pages.read(&body).map_err(cannot(&listing))? {
                     visit(&object);
                     seen += 1;
                     if seen % PROGRESS_EVERY == 0 {
@@ -115,10 +121,8 @@ impl CommandContext {
                 .iter()
                 .map(|(id, object)| object.namespace().map_or_else(|| id.to_string(), str::to_owned))
                 .collect();
-            return Err(Error::Setup(format!(
-                "there is a {target} in each of {}; pick one with -n",
-                places.join(", ")
-            )));
+            let places = places.join(", ");
+            return Err(Error::Setup(format!("there is a {target} in each of {places}; pick one with -n")));
         }
         found.pop().ok_or_else(|| self.missing(target))
     }
@@ -130,15 +134,5 @@ impl CommandContext {
 
     pub(super) fn handled(&self) -> Vec<&ResourceId> {
         self.registry.specs().filter(|spec| spec.is_handled()).map(|spec| &spec.id).collect()
-    }
-}
-
-impl Scope {
-    pub(super) fn json(&self, object: &RawObject<'_>) -> Vec<u8> {
-        object.compact(&self.id.api_version(), &self.served.kind)
-    }
-
-    pub(super) fn parse(&self, object: &RawObject<'_>) -> Object {
-        Object::parse(&self.json(object))
     }
 }

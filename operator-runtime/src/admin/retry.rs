@@ -10,24 +10,18 @@ use super::{CommandContext, Report, amend::amend, cannot, objects::label};
 use crate::{Error, clock};
 
 pub(crate) async fn run(context: &CommandContext, target: &str) -> Result<Report, Error> {
-    let (id, object) =
-        context.the_one(&context.scopes(context.handled(), Some(target)).await?, target).await?;
+    let scopes = context.scopes(context.handled(), Some(target)).await?;
+    let (id, object) = context.the_one(&scopes, target).await?;
     let (name, key) = (label(&object), context.registry.name.record());
-    let read = |object: &Object| match object
-        .annotation(key)
-        .map(|annotation| Record::decode(annotation, object.uid()))
-    {
+    let read = |object: &Object| match object.annotation(key).map(|text| Record::decode(text, object.uid())) {
         Some(Found::Own(record)) => Some(record),
         None => Some(Record::default()),
         // Not ours to rewrite.
         Some(_) => None,
     };
     let failed = |record: &Record| -> Vec<String> {
-        let stuck = record
-            .entries
-            .iter()
-            .filter(|(_, entry)| entry.open.as_ref().is_some_and(|open| open.error.is_some()));
-        stuck.map(|(key, _)| key.to_owned()).collect()
+        let open = record.entries.iter().filter_map(|(key, entry)| Some((key, entry.open.as_ref()?)));
+        open.filter(|(_, open)| open.error.is_some()).map(|(key, _)| key.to_owned()).collect()
     };
     let Some(recorded) = read(&object).as_ref().map(failed) else {
         return Err(Error::Setup(format!(
@@ -40,9 +34,8 @@ pub(crate) async fn run(context: &CommandContext, target: &str) -> Result<Report
     let is_paused = object.is_paused_for(&context.registry.name);
     // `seq` stays, so that a running operator does not take this record for newer than its memory.
     let ask = |object: &Object| {
-        Some(
-            json!({"annotations": {key: Record { retry: Some(clock::now()), ..read(object)? }.encode(object.uid())}}),
-        )
+        let record = Record { retry: Some(clock::now()), ..read(object)? };
+        Some(json!({"annotations": {key: record.encode(object.uid())}}))
     };
     let asked = (!recorded.is_empty() || has_unrecorded)
         && amend(&context.api, &id, object, ask).await.map_err(cannot(format!("write {name}")))?;

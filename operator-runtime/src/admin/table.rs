@@ -12,13 +12,9 @@ pub(crate) fn render<const N: usize>(header: [&str; N], mut rows: Vec<[String; N
         rows.iter().map(|row| row[column].chars().count()).max().unwrap_or_default().min(WIDEST)
     });
     let line = |row: &[String; N]| {
-        row.iter()
-            .zip(widths)
-            .map(|(cell, width)| format!("{cell:width$}   "))
-            .collect::<String>()
-            .trim_end()
-            .to_owned()
-            + "\n"
+        let padded: String =
+            row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}   ")).collect();
+        format!("{}\n", padded.trim_end())
     };
     rows.iter().map(line).collect()
 }

@@ -58,30 +58,24 @@ pub(crate) async fn run(context: &CommandContext, removal: Removal<'_>) -> Resul
         format!("the operator is running: {} holds the Lease {}. Scale it to zero first, or it would put everything back", lease.holder, lease.name)
     });
     if let Some(refusal) = refusal.as_ref().filter(|_| !removal.dry_run) {
-        return Ok(Report {
-            text: format!("Refused, since {refusal}.\n"),
-            json: json!({"refused": refusal, "changes": []}),
-            is_well: false,
-        });
+        let json = json!({"refused": refusal, "changes": []});
+        return Ok(Report { text: format!("Refused, since {refusal}.\n"), json, is_well: false });
     }
     // First, since a webhook that nobody serves would refuse the writes below, and perhaps the lists.
     let mut changes =
         if removal.target.is_none() { remove_webhooks(context, removal.dry_run).await? } else { Vec::new() };
     for scope in scopes.iter().filter(|scope| scope.name.is_none()) {
         let visit = |object: &operator_core::raw::RawObject<'_>| {
-            if object.has_finalizer(registry.name.finalizer())
-                || (removal.records && object.strings("annotations").get(registry.name.record()).is_some())
-            {
+            let has_record = || object.strings("annotations").get(registry.name.record()).is_some();
+            if object.has_finalizer(registry.name.finalizer()) || (removal.records && has_record()) {
                 marked.push((scope.id.clone(), scope.parse(&object.without_body())));
             }
         };
         context.each(scope, visit).await?;
     }
     let total = marked.len();
-    let mut freed = stream::iter(marked)
-        .map(|(id, object)| free(context, id, object, removal))
-        .buffered(AT_ONCE)
-        .enumerate();
+    let freeing = stream::iter(marked).map(|(id, object)| free(context, id, object, removal));
+    let mut freed = freeing.buffered(AT_ONCE).enumerate();
     while let Some((index, change)) = freed.next().await {
         changes.extend(change);
         if (index + 1) % PROGRESS_EVERY == 0 && !removal.dry_run {
@@ -95,16 +89,12 @@ fn report(changes: &[Change], removal: Removal<'_>, refusal: Option<String>) -> 
     let row = |change: &Change| {
         let done = if removal.dry_run { "would be removed" } else { "removed" };
         let sequel = if change.deleting { "; the object goes without its delete handlers" } else { "" };
-        let result = change
-            .error
-            .as_ref()
-            .map_or_else(|| format!("{done}{sequel}"), |error| format!("FAILED: {error}"));
-        [
-            change.namespace.clone().unwrap_or_default(),
-            change.object.clone(),
-            change.removes.join(", "),
-            result,
-        ]
+        let result = match &change.error {
+            Some(error) => format!("FAILED: {error}"),
+            None => format!("{done}{sequel}"),
+        };
+        let namespace = change.namespace.clone().unwrap_or_default();
+        [namespace, change.object.clone(), change.removes.join(", "), result]
     };
     let failed = changes.iter().filter(|change| change.error.is_some()).count();
     let mut text = match changes {
@@ -117,11 +107,8 @@ fn report(changes: &[Change], removal: Removal<'_>, refusal: Option<String>) -> 
     if let Some(refusal) = &refusal {
         text += &format!("\nWithout --dry-run this would be refused, since {refusal}.\n");
     }
-    Report {
-        text,
-        json: json!({"dryRun": removal.dry_run, "refused": refusal, "changes": changes}),
-        is_well: failed == 0,
-    }
+    let json = json!({"dryRun": removal.dry_run, "refused": refusal, "changes": changes});
+    Report { text, json, is_well: failed == 0 }
 }
 
 async fn free(
@@ -147,9 +134,8 @@ async fn free(
         (metadata != json!({})).then_some(metadata)
     };
     let first = patch(&object)?;
-    let removes = [("finalizers", "finalizer"), ("annotations", "record")]
-        .into_iter()
-        .filter(|(key, _)| first.get(key).is_some());
+    let parts = [("finalizers", "finalizer"), ("annotations", "record")];
+    let removes = parts.into_iter().filter(|(key, _)| first.get(key).is_some());
     let mut change = Change {
         namespace: object.namespace().map(str::to_owned),
         object: label(&object),
@@ -177,32 +163,26 @@ async fn remove_webhooks(context: &CommandContext, dry_run: bool) -> Result<Vec<
         };
         // One behind a Service in another namespace is another installation's.
         let own_namespace = context.config.own_namespace.as_deref();
-        let is_ours = |item: &&Value| {
-            own_namespace
-                .zip(item["webhooks"][0]["clientConfig"]["service"]["namespace"].as_str())
-                .is_none_or(|(ours, its)| ours == its)
-        };
-        let names = listed["items"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .filter(is_ours)
-            .filter_map(|item| item["metadata"]["name"].as_str());
-        for name in names.filter(|name| {
-            name.strip_prefix(operator).is_some_and(|rest| rest.is_empty() || rest.starts_with(".local-"))
-        }) {
-            let deleted = if dry_run {
-                Ok(Default::default())
-            } else {
-                api.write(Verb::Delete, &format!("{collection}/{name}"), &json!({})).await
-            };
-            let error = deleted
-                .err()
-                .filter(|failure| *failure.cause() != Cause::Gone)
-                .map(|failure| failure.to_string());
+        for item in listed["items"].as_array().into_iter().flatten() {
+            let Some(name) = item["metadata"]["name"].as_str() else { continue };
+            let Some(suffix) = name.strip_prefix(operator) else { continue };
+            let service_namespace = item["webhooks"][0]["clientConfig"]["service"]["namespace"].as_str();
+            let is_elsewhere = own_namespace.zip(service_namespace).is_some_and(|(ours, its)| ours != its);
+            if is_elsewhere || !(suffix.is_empty() || suffix.starts_with(".local-")) {
+                continue;
+            }
+            let mut error = None;
+            if !dry_run
+                && let Err(failure) =
+                    api.write(Verb::Delete, &format!("{collection}/{name}"), &json!({})).await
+                && *failure.cause() != Cause::Gone
+            {
+                error = Some(failure.to_string());
+            }
+            let object = format!("{kind}/{name}");
             changes.push(Change {
                 namespace: None,
-                object: format!("{kind}/{name}"),
+                object,
                 removes: vec!["webhooks"],
                 deleting: false,
                 error,
@@ -214,8 +194,8 @@ async fn remove_webhooks(context: &CommandContext, dry_run: bool) -> Result<Vec<
 
 /// A Lease of ours that is being renewed. No timestamp is trusted: one that names a holder is watched until it runs out.
 async fn lease_holder(context: &CommandContext) -> Result<Option<Lease>, Error> {
-    let (first, began) =
-        (held_leases(context).await.map_err(cannot("look for the operator's Lease"))?, clock::now());
+    let first = held_leases(context).await.map_err(cannot("look for the operator's Lease"))?;
+    let began = clock::now();
     let Some(longest) = first.iter().map(|lease| lease.seconds.min(LONGEST_LEASE)).max() else {
         return Ok(None);
     };

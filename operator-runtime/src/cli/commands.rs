@@ -28,10 +28,8 @@ pub(super) enum Subcommand {
 impl Subcommand {
     /// The command that was typed, and its arguments.
     pub(super) fn chosen(matches: &ArgMatches) -> (Self, &ArgMatches) {
-        let typed = matches
-            .subcommand()
-            .and_then(|(name, options)| Some((Self::from_str(name, false).ok()?, options)));
-        typed.unwrap_or((Self::Run, matches))
+        let Some((name, options)) = matches.subcommand() else { return (Self::Run, matches) };
+        Self::from_str(name, false).map_or((Self::Run, matches), |command| (command, options))
     }
 
     fn command(self) -> Command {
@@ -51,11 +49,8 @@ fn check_clashes<Flags: Args>(built: &[&Arg]) -> Result<(), Error> {
                 || own.get_short().is_some_and(|short| Some(short) == flag.get_short())
         };
         if let Some(own) = built.iter().find(|own| same(own)) {
-            return Err(Error::Setup(format!(
-                "your flag `{}` clashes with --{}; rename it",
-                flag.get_id(),
-                own.get_long().unwrap_or_default()
-            )));
+            let (id, long) = (flag.get_id(), own.get_long().unwrap_or_default());
+            return Err(Error::Setup(format!("your flag `{id}` clashes with --{long}; rename it")));
         }
     }
     Ok(())
@@ -64,17 +59,16 @@ fn check_clashes<Flags: Args>(built: &[&Arg]) -> Result<(), Error> {
 /// A command that takes the flags of `run`. Where a user's flag has the name of one of the
 /// command's own, it becomes `--run-NAME` there, so that a new command never breaks an operator.
 fn like_run<Flags: Args>(command: Subcommand, about: &'static str, own: Vec<Arg>) -> Command {
-    let step_aside = |flag: Arg| {
-        let long = flag
-            .get_long()
-            .filter(|long| own.iter().any(|own| own.get_long() == Some(long)))
-            .map(|long| format!("run-{long}"));
-        let flag = if own.iter().any(|own| own.get_short().is_some() && own.get_short() == flag.get_short()) {
-            flag.short(None)
-        } else {
-            flag
-        };
-        long.into_iter().fold(flag, Arg::long)
+    let step_aside = |mut flag: Arg| {
+        if let Some(long) = flag.get_long()
+            && own.iter().any(|own| own.get_long() == Some(long))
+        {
+            let renamed = format!("run-{long}");
+            flag = flag.long(renamed);
+        }
+        let short_clashes =
+            own.iter().any(|own| own.get_short().is_some() && own.get_short() == flag.get_short());
+        if short_clashes { flag.short(None) } else { flag }
     };
     let theirs = Flags::augment_args(command.command()).mut_args(step_aside);
     RunFlags::augment_args(theirs.args(own)).about(about).long_about(None)
@@ -105,13 +99,11 @@ pub(super) fn get<'a, T: Clone + Send + Sync + 'static>(
 
 pub(super) fn all<Flags: Args>(name: &str) -> Result<Command, Error> {
     check_clashes::<Flags>(&own_flags().get_arguments().collect::<Vec<_>>())?;
-    let output = || {
-        option("output", "How the result is printed")
-            .short('o')
-            .value_name("FORMAT")
-            .value_parser(["table", "json"])
-            .default_value("table")
-    };
+    let output = option("output", "How the result is printed")
+        .short('o')
+        .value_name("FORMAT")
+        .value_parser(["table", "json"])
+        .default_value("table");
     let target = |help| Arg::new("command:target").value_name("KIND/NAME").help(help);
     let switch = |long, help| option(long, help).action(ArgAction::SetTrue);
     let folder = option("dir", "Write one file for each CRD here")
@@ -131,22 +123,30 @@ pub(super) fn all<Flags: Args>(name: &str) -> Result<Command, Error> {
         .value_parser(value_parser!(u16))
         .default_value("2");
     let user = option("as", "Check this user's permissions instead of your own").value_name("USER");
-    let inspect = like_run::<Flags>(
-        Subcommand::Inspect,
-        "Say why objects are waiting",
-        vec![target("One object, or one kind [default: all that are not at rest]"), output()],
-    );
-    let retry = like_run::<Flags>(
-        Subcommand::Retry,
-        "Have an object's parked or failing handlers tried again now",
-        vec![target("The object").required(true), output()],
-    );
-    let removal = vec![
+    let about = "Print the ServiceAccount and the least that it needs with these flags";
+    let rbac = like_run::<Flags>(Subcommand::Rbac, about, Vec::new());
+
+    let about = "Print all that deploys the operator with these flags";
+    let manifests = like_run::<Flags>(Subcommand::Manifests, about, vec![image, replicas]);
+
+    let about = "Check the login, the CRDs and every permission that these flags need";
+    let doctor = like_run::<Flags>(Subcommand::Doctor, about, vec![user, output.clone()]);
+
+    let own = vec![target("One object, or one kind [default: all that are not at rest]"), output.clone()];
+    let inspect = like_run::<Flags>(Subcommand::Inspect, "Say why objects are waiting", own);
+
+    let about = "Have an object's parked or failing handlers tried again now";
+    let own = vec![target("The object").required(true), output.clone()];
+    let retry = like_run::<Flags>(Subcommand::Retry, about, own);
+
+    let about = "Remove the operator's finalizers and webhooks";
+    let own = vec![
         target("Only this object, or this kind [default: all, and the webhooks]"),
         switch("dry-run", "Show what would be removed, and change nothing"),
         switch("records", "Remove the records too; a reinstall then creates everything again"),
-        output(),
+        output,
     ];
+    let uninstall = like_run::<Flags>(Subcommand::Uninstall, about, own);
     Ok(RunFlags::augment_args(Flags::augment_args(Command::new("operator")))
         .about(format!("The Kubernetes operator {name}. With no command, it runs."))
         .long_about(None)
@@ -154,62 +154,34 @@ pub(super) fn all<Flags: Args>(name: &str) -> Result<Command, Error> {
         .subcommand_negates_reqs(true)
         .subcommand(like_run::<Flags>(Subcommand::Run, "Run the operator", Vec::new()))
         .subcommand(crds.about("Print the CRDs as YAML").arg(folder))
-        .subcommand(like_run::<Flags>(
-            Subcommand::Rbac,
-            "Print the ServiceAccount and the least that it needs with these flags",
-            Vec::new(),
-        ))
-        .subcommand(like_run::<Flags>(
-            Subcommand::Manifests,
-            "Print all that deploys the operator with these flags",
-            vec![image, replicas],
-        ))
-        .subcommand(Subcommand::Handlers.command().about("List the handlers"))
-        .subcommand(like_run::<Flags>(
-            Subcommand::Doctor,
-            "Check the login, the CRDs and every permission that these flags need",
-            vec![user, output()],
-        ))
+        .subcommands([rbac, manifests, Subcommand::Handlers.command().about("List the handlers"), doctor])
         .subcommand(for_objects(inspect, &["adopt_kopf"]))
         .subcommand(for_objects(retry, &[]))
-        .subcommand(for_objects(
-            like_run::<Flags>(
-                Subcommand::Uninstall,
-                "Remove the operator's finalizers and webhooks",
-                removal,
-            ),
-            &[],
-        )))
+        .subcommand(for_objects(uninstall, &[])))
 }
 
 /// The flags of `run` that were given, for another run to repeat. A user's own are taken from the
 /// command line only, since their variables may hold secrets.
 pub(super) fn repeatable<Flags: Args>(matches: &ArgMatches) -> Vec<String> {
     let (ours, theirs) = (own_flags(), Flags::augment_args(Command::new("")));
-    let ours = ours
-        .get_arguments()
-        .filter(|flag| !LOCAL.contains(&flag.get_id().as_str()))
-        .map(|flag| (flag, ValueSource::EnvVariable));
+    let ours = ours.get_arguments().filter(|flag| !LOCAL.contains(&flag.get_id().as_str()));
+    let ours = ours.map(|flag| (flag, ValueSource::EnvVariable));
     let mut arguments = Vec::new();
     for (flag, weakest) in ours.chain(theirs.get_arguments().map(|flag| (flag, ValueSource::CommandLine))) {
         let (id, source) = (flag.get_id().as_str(), matches.value_source(flag.get_id().as_str()));
         // Of -n and -A, only the one that wins.
-        let rival = [("namespace", "all_namespaces"), ("all_namespaces", "namespace")]
-            .into_iter()
-            .find(|(one, _)| *one == id);
-        if source < Some(weakest) || rival.is_some_and(|(_, other)| matches.value_source(other) > source) {
+        let is_overridden = match id {
+            "namespace" => matches.value_source("all_namespaces") > source,
+            "all_namespaces" => matches.value_source("namespace") > source,
+            _ => false,
+        };
+        if source < Some(weakest) || is_overridden {
             continue;
         }
-        let name = flag
-            .get_long()
-            .map(|long| format!("--{long}"))
-            .or(flag.get_short().map(|short| format!("-{short}")));
-        let values = matches
-            .get_raw(id)
-            .into_iter()
-            .flatten()
-            .map(|value| value.to_string_lossy())
-            .filter(|value| !value.is_empty());
+        let long = flag.get_long().map(|long| format!("--{long}"));
+        let name = long.or(flag.get_short().map(|short| format!("-{short}")));
+        let raw = matches.get_raw(id).into_iter().flatten();
+        let values = raw.map(|value| value.to_string_lossy()).filter(|value| !value.is_empty());
         match (flag.get_action(), name) {
             (ArgAction::SetTrue, name) => arguments.extend(name.filter(|_| matches.get_flag(id))),
             (ArgAction::SetFalse, name) => arguments.extend(name),

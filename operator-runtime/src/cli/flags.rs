@@ -119,19 +119,13 @@ impl RunFlags {
         config.own_namespace =
             self.own_namespace.filter(|name| !name.is_empty()).or(config.own_namespace.take());
         config.kopf = config.kopf.take().or(self.adopt_kopf.then(Default::default));
-        config.health = self.health_addr.unwrap_or(if config.health == Address::Off {
-            Address::Default
-        } else {
-            config.health
-        });
+        let configured = if config.health == Address::Off { Address::Default } else { config.health };
+        config.health = self.health_addr.unwrap_or(configured);
         config.events = self.events.unwrap_or(config.events);
         config.concurrency = self.concurrency.unwrap_or(config.concurrency);
         config.give_up_after = self.give_up_after.map_or(config.give_up_after, |limit| limit.0);
         config.grace_period = self.grace_period.unwrap_or(config.grace_period);
-        Ok(Environment {
-            kubeconfig: self.kubeconfig,
-            context: self.context.filter(|name| !name.is_empty()),
-            ..Environment::of_process()
-        })
+        let context = self.context.filter(|name| !name.is_empty());
+        Ok(Environment { kubeconfig: self.kubeconfig, context, ..Environment::of_process() })
     }
 }

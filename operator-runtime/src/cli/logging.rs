@@ -43,11 +43,9 @@ impl Logging {
 pub(super) fn install(format: Format) -> Result<Logging, Error> {
     // To complain of a closed stderr on stderr would panic.
     let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);
+    let colored = std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
     let lines = match format {
-        Format::Text => lines
-            .with_target(false)
-            .with_ansi(std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none())
-            .boxed(),
+        Format::Text => lines.with_target(false).with_ansi(colored).boxed(),
         Format::Json => lines.fmt_fields(JsonFields::new()).event_format(FlatJson).boxed(),
     };
     let mut levels = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();

@@ -11,7 +11,7 @@ mod signals;
 use std::process::ExitCode;
 
 use clap::{
-    ArgMatches, Args, Command, FromArgMatches,
+    ArgMatches, Args, FromArgMatches,
     error::{ContextKind, ErrorKind},
 };
 
@@ -54,22 +54,12 @@ impl Operator {
     /// }
     /// ```
     pub async fn cli_with<Flags: clap::Args>(self, apply: impl FnOnce(Self, Flags) -> Self) -> ExitCode {
-        main(self, apply).await
-    }
-}
-
-async fn main<Flags: Args>(operator: Operator, apply: impl FnOnce(Operator, Flags) -> Operator) -> ExitCode {
-    panic::install_hook();
-    let matches = match commands::all::<Flags>(&operator.config.name).map(Command::try_get_matches) {
-        Ok(Ok(matches)) => matches,
-        Ok(Err(usage)) => return explain(&usage),
-        Err(error) => return fail(&error),
-    };
-    let (command, options) = Subcommand::chosen(&matches);
-    match dispatch(command, operator, options, apply).await {
-        Ok(code) => code,
-        Err(Failed::Usage(usage)) => explain(&usage),
-        Err(Failed::Operator(error)) => fail(&error),
+        panic::install_hook();
+        match dispatch(self, apply).await {
+            Ok(code) => code,
+            Err(Failed::Usage(usage)) => explain(&usage),
+            Err(Failed::Operator(error)) => fail(&error),
+        }
     }
 }
 
@@ -82,11 +72,11 @@ enum Failed {
 }
 
 async fn dispatch<Flags: Args>(
-    command: Subcommand,
     operator: Operator,
-    options: &ArgMatches,
     apply: impl FnOnce(Operator, Flags) -> Operator,
 ) -> Result<ExitCode, Failed> {
+    let matches = commands::all::<Flags>(&operator.config.name)?.try_get_matches()?;
+    let (command, options) = Subcommand::chosen(&matches);
     let text = |name| get::<String>(options, name).map(String::as_str);
     let is_set = |name| get(options, name) == Some(&true);
     let printed = |()| ExitCode::SUCCESS;
@@ -122,19 +112,13 @@ async fn dispatch<Flags: Args>(
             retry::run(&connect(operator, options, apply).await?, text("target").unwrap_or_default()).await?
         }
         Subcommand::Uninstall => {
-            let removal = uninstall::Removal {
-                target: text("target"),
-                records: is_set("records"),
-                dry_run: is_set("dry-run"),
-            };
+            let (records, dry_run) = (is_set("records"), is_set("dry-run"));
+            let removal = uninstall::Removal { target: text("target"), records, dry_run };
             uninstall::run(&connect(operator, options, apply).await?, removal).await?
         }
     };
-    printing::print(&if text("output") == Some("json") {
-        format!("{:#}\n", report.json)
-    } else {
-        report.text
-    })?;
+    let output = if text("output") == Some("json") { format!("{:#}\n", report.json) } else { report.text };
+    printing::print(&output)?;
     Ok(ExitCode::from(if report.is_well { 0 } else { NEEDS_ATTENTION }))
 }
 

@@ -72,15 +72,10 @@ pub(super) fn manifests(
         arguments.push(Mode::Leader.to_string());
     }
     let registry = Registry::new(&config)?;
-    let (image, replicas) = (
-        get(options, "image").cloned().unwrap_or_default(),
-        get(options, "replicas").copied().unwrap_or_default(),
-    );
+    let image = get(options, "image").cloned().unwrap_or_default();
+    let replicas = get(options, "replicas").copied().unwrap_or_default();
     let workload = manifests::workload(&registry, &config, &Rollout { image, replicas, arguments })?;
-    let crds = if config.crds.is_empty() { Vec::new() } else { manifests::crds(&config)? };
-    print_all(
-        &[crds.into_iter().map(|crd| crd.value).collect(), access(&config, &registry)?, workload].concat(),
-    )
+    print_all(&[manifests::crd_values(&config)?, access(&config, &registry)?, workload].concat())
 }
 
 pub(super) fn handlers(config: &Config) -> Result<(), Error> {
@@ -92,12 +87,8 @@ pub(super) fn handlers(config: &Config) -> Result<(), Error> {
             .filter(|(_, selector)| !selector.is_empty())
             .map(|(name, selector)| format!("{name}: {selector}"));
         let filters: Vec<_> = selectors.chain(filter.when.then(|| "when".into())).collect();
-        [
-            resource.unwrap_or_default(),
-            key.to_string(),
-            filters.join("; "),
-            format!("{}:{}", registration.place.1, registration.place.2),
-        ]
+        let (_, file, line) = registration.place;
+        [resource.unwrap_or_default(), key.to_string(), filters.join("; "), format!("{file}:{line}")]
     };
     let written_by_users =
         registry.functions().filter(|function| !matches!(function.handler.kind, Kind::Sweep));

@@ -8,9 +8,8 @@ pub(super) fn shutdown() -> impl Future<Output = ()> {
     let signals = signal(SignalKind::terminate())
         .and_then(|terminate| Ok((terminate, signal(SignalKind::interrupt())?)));
     // A closed terminal ends a local run cleanly. Under `nohup` there is none, and SIGHUP stays ignored.
-    let hang_up = std::io::IsTerminal::is_terminal(&std::io::stderr())
-        .then(|| signal(SignalKind::hangup()).ok())
-        .flatten();
+    let has_terminal = std::io::IsTerminal::is_terminal(&std::io::stderr());
+    let hang_up = if has_terminal { signal(SignalKind::hangup()).ok() } else { None };
     async {
         // Without our handlers, the signals' default action still ends the process.
         let Ok((mut terminate, mut interrupt)) = signals else { return std::future::pending().await };

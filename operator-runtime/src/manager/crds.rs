@@ -22,9 +22,8 @@ pub(crate) async fn install(cluster: &Cluster, crds: &[Crd]) -> Result<(), Error
         for failures in 1.. {
             let Err(failure) = cluster.api.write(Verb::Apply, &path, value).await else { break };
             let problem = format!("cannot install the CRD {name}: {failure}");
-            if matches!(failure.policy(), Policy::GiveUp | Policy::Hold)
-                || give_up_at.is_some_and(|time| time <= clock::now())
-            {
+            let is_overdue = give_up_at.is_some_and(|time| time <= clock::now());
+            if is_overdue || matches!(failure.policy(), Policy::GiveUp | Policy::Hold) {
                 return Err(Error::Startup(problem));
             }
             tracing::warn!("{problem}; retrying");

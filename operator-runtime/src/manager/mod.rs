@@ -73,14 +73,8 @@ pub(crate) async fn run(
     for function in registry.functions() {
         api.metrics.register(&function.labels);
     }
-    let cluster = Arc::new(Cluster::new(
-        registry.name.clone(),
-        config,
-        api,
-        registry.resources(),
-        registry.indexes(),
-        health,
-    ));
+    let (resources, indexes) = (registry.resources(), registry.indexes());
+    let cluster = Arc::new(Cluster::new(registry.name.clone(), config, api, resources, indexes, health));
     if let Some(server) = &server {
         server.attach(&cluster);
     }

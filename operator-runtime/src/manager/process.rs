@@ -46,12 +46,8 @@ pub(crate) async fn start_up(env: &Env, registry: &Registry) -> Result<(), Error
                     if matches!(fault.kind, FaultKind::Waiting(_)) {
                         tracing::info!(handler = key, "waiting: {}", fault.message);
                     } else {
-                        tracing::warn!(
-                            handler = key,
-                            "failed: {} (next attempt in {})",
-                            fault.message,
-                            rounded(wait)
-                        );
+                        let wait = rounded(wait);
+                        tracing::warn!(handler = key, "failed: {} (next attempt in {wait})", fault.message);
                     }
                     tokio::time::sleep(wait).await;
                 }
@@ -85,10 +81,11 @@ pub(crate) async fn answer_probes(env: Env, registry: Arc<Registry>) -> Error {
         let probes = registry.process_handlers(Attribute::Probe).filter(ready).map(|function| async {
             let mut once = function.call_in(&env, None);
             once.run.time_limit.get_or_insert(PROBE_TIMEOUT);
-            let value = call(function, once)
-                .await
-                .map(|returned| returned.json.and_then(Result::ok).unwrap_or_default());
-            (&*function.handler.name, value.unwrap_or_else(|fault| json!({"error": fault.message})))
+            let value = match call(function, once).await {
+                Ok(returned) => returned.json.and_then(Result::ok).unwrap_or_default(),
+                Err(fault) => json!({"error": fault.message}),
+            };
+            (&*function.handler.name, value)
         });
         let objects: usize = cluster.resources.iter().map(|resource| resource.store.len()).sum();
         cluster.health.probed(objects, join_all(probes).await.into_iter().collect::<Value>());

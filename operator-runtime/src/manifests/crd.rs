@@ -22,12 +22,10 @@ pub(crate) fn crds(config: &Config) -> Result<Vec<Crd>, Error> {
     }
     let merge = |(name, versions): (String, Vec<&CrdSource>)| {
         let stored = versions[0];
-        if let Some(twin) =
-            versions.iter().find(|one| versions.iter().filter(|other| other.id == one.id).count() > 1)
-        {
-            return Err(
-                twin.refuse(format!("another type is also {name} {}; register one of them", twin.id.version))
-            );
+        let has_twin = |id: &ResourceId| versions.iter().filter(|other| other.id == *id).count() > 1;
+        if let Some(twin) = versions.iter().find(|version| has_twin(&version.id)) {
+            let why = format!("another type is also {name} {}; register one of them", twin.id.version);
+            return Err(twin.refuse(why));
         }
         let definitions = versions.iter().map(|version| version.definition()).collect::<Result<_, _>>()?;
         let mut value = json!(merge_crds(definitions, &stored.id.version).map_err(|why| stored.refuse(why))?);
@@ -39,4 +37,10 @@ pub(crate) fn crds(config: &Config) -> Result<Vec<Crd>, Error> {
         Ok(Crd { name, id: stored.id.clone(), value })
     };
     versions_by_name(&config.crds).into_iter().map(merge).collect()
+}
+
+/// The CRDs as JSON. Unlike [`crds`], it accepts an operator that has none.
+pub(crate) fn crd_values(config: &Config) -> Result<Vec<Value>, Error> {
+    let crds = if config.crds.is_empty() { Vec::new() } else { crds(config)? };
+    Ok(crds.into_iter().map(|crd| crd.value).collect())
 }

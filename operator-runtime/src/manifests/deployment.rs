@@ -59,9 +59,9 @@ pub(crate) fn workload(registry: &Registry, config: &Config, rollout: &Rollout) 
         Address::Default => DEFAULT_PORT,
         Address::Given(address) if address.ip().is_unspecified() && address.port() != 0 => address.port(),
         _ => {
-            return Err(Error::setup(
-                "the kubelet could not reach this --health-addr; leave it out, or give a port like :8080",
-            ));
+            let why =
+                "the kubelet could not reach this --health-addr; leave it out, or give a port like :8080";
+            return Err(Error::setup(why));
         }
     };
     let service = config.webhooks.service_in_a_pod(registry, namespace)?;
@@ -97,12 +97,11 @@ pub(crate) fn workload(registry: &Registry, config: &Config, rollout: &Rollout) 
     let deployment =
         json!({"spec": {"replicas": rollout.replicas, "selector": selector, "template": template}});
     let metadata = |name: String| json!({"name": name, "namespace": namespace});
-    let service = service.map(|(name, _)| {
+    let mut objects = Vec::new();
+    if let Some((name, _)) = service {
         let spec = json!({"selector": labels(operator), "ports": [{"name": "webhooks", "port": 443, "targetPort": "webhooks"}]});
-        object("v1", "Service", metadata(name), operator, json!({"spec": spec}))
-    });
-    Ok(service
-        .into_iter()
-        .chain([object("apps/v1", "Deployment", metadata(operator.dashed()), operator, deployment)])
-        .collect())
+        objects.push(object("v1", "Service", metadata(name), operator, json!({"spec": spec})));
+    }
+    objects.push(object("apps/v1", "Deployment", metadata(operator.dashed()), operator, deployment));
+    Ok(objects)
 }

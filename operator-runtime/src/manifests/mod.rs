@@ -6,7 +6,7 @@ pub(crate) mod permissions;
 mod rbac;
 mod webhooks;
 
-pub(crate) use crd::{Crd, crds};
+pub(crate) use crd::{Crd, crd_values, crds};
 pub(crate) use deployment::{Rollout, access, workload};
 use serde_json::Value;
 

@@ -71,15 +71,11 @@ impl Collector<'_> {
         if let Some((_, served)) = self.discovered.iter().find(|(id, _)| is_it(id)) {
             return known(served.namespaced, served.status_subresource);
         }
-        if let Some(crd) =
-            self.config.crds.iter().find(|crd| is_it(&crd.id)).and_then(|crd| crd.definition().ok())
-        {
-            let has_status = crd
-                .spec
-                .versions
-                .iter()
-                .any(|version| version.subresources.as_ref().is_some_and(|all| all.status.is_some()));
-            return known(crd.spec.scope == "Namespaced", has_status);
+        let own = self.config.crds.iter().find(|crd| is_it(&crd.id));
+        if let Some(crd) = own.and_then(|crd| crd.definition().ok()) {
+            let mut subresources =
+                crd.spec.versions.iter().filter_map(|version| version.subresources.as_ref());
+            return known(crd.spec.scope == "Namespaced", subresources.any(|all| all.status.is_some()));
         }
         let needs = self.registry.functions().map(|function| &function.registration.needs);
         let mut scopes =
@@ -104,9 +100,9 @@ impl Collector<'_> {
                 "{plural}.{group} is taken to be namespaced; if it is not, move its rules to a ClusterRole"
             ));
         }
-        watched
-            .iter()
-            .for_each(|namespace| self.found.add(Rule { namespace: Some(namespace), ..rule }, verbs, why));
+        for namespace in watched {
+            self.found.add(Rule { namespace: Some(namespace), ..rule }, verbs, why);
+        }
     }
 
     fn resource(&mut self, Functions { spec, handlers, .. }: &Functions) {
@@ -128,12 +124,8 @@ impl Collector<'_> {
             || (spec.is_handled() && !spec.rules.retired.is_empty());
         let subresource = self.shape(group, plural).status_subresource;
         if marks || edits || (reports && subresource != Some(true)) {
-            self.grant(
-                group,
-                plural,
-                &["patch"],
-                if marks { "the record and the finalizer" } else { "handlers' changes" },
-            );
+            let why = if marks { "the record and the finalizer" } else { "handlers' changes" };
+            self.grant(group, plural, &["patch"], why);
         }
         if reports && subresource != Some(false) {
             self.grant(group, &format!("{plural}/status"), &["patch"], "handlers' results");
@@ -144,26 +136,18 @@ impl Collector<'_> {
     }
 
     fn declarations(&mut self) {
-        let registry = self.registry;
-        let of_extractors = registry
-            .functions()
-            .map(|function| (function.registration.function, function.registration.needs.rbac.clone()));
-        let all: Vec<_> = of_extractors
-            .chain(self.declared.iter().map(|(_, function, needs)| (*function, needs.rbac.clone())))
-            .collect();
+        let registrations = || self.registry.functions().map(|function| &function.registration);
+        let mut all: Vec<_> = registrations().map(|one| (one.function, one.needs.rbac.clone())).collect();
+        all.extend(self.declared.iter().map(|(_, function, needs)| (*function, needs.rbac.clone())));
         for (function, rules) in all {
-            rules.iter().for_each(|(group, resource, verb)| {
-                self.grant(group, resource, &[verb], &format!("`{function}`"))
-            });
+            for (group, resource, verb) in &rules {
+                self.grant(group, resource, &[verb], &format!("`{function}`"));
+            }
         }
-        for registration in registry
-            .functions()
-            .map(|function| &function.registration)
-            .filter(|registration| registration.needs.client && registration.needs.rbac.is_empty())
-        {
-            if !self.declared.iter().any(|(module, function, _)| {
-                (*module, *function) == (registration.place.0, registration.function)
-            }) {
+        for Function { registration, .. } in self.registry.functions() {
+            let own = (registration.place.0, registration.function);
+            let has_attribute = self.declared.iter().any(|(module, function, _)| (*module, *function) == own);
+            if registration.needs.client && registration.needs.rbac.is_empty() && !has_attribute {
                 self.found.warnings.insert(format!(
                     "`{}` ({}) takes `Client` and declares nothing, so its requests may be refused; add `#[rbac(Pod, get, list)]` or the like",
                     registration.function, registration.place.1
@@ -180,9 +164,8 @@ impl Collector<'_> {
         }
         let verbs = ["create", "patch"];
         self.grant("", "events", &verbs, "Events");
-        let mut subjects =
-            self.registry.functions().filter_map(|function| function.registration.subject.as_ref());
-        if subjects.any(|(id, _)| self.shape(&id.group, &id.plural).namespaced == Some(false)) {
+        let mut subjects = self.registry.functions().filter_map(Function::resource_id);
+        if subjects.any(|id| self.shape(&id.group, &id.plural).namespaced == Some(false)) {
             let rule = Rule { namespace: Some("default"), resource: "events", ..Rule::default() };
             self.found.add(rule, &verbs, "Events about cluster-scoped objects");
         }
@@ -190,15 +173,9 @@ impl Collector<'_> {
 
     fn leases(&mut self, own_namespace: &str) {
         let Some(mode) = self.config.election else { return };
-        let (rule, why) = (
-            Rule {
-                namespace: Some(own_namespace),
-                group: "coordination.k8s.io",
-                resource: "leases",
-                name: None,
-            },
-            mode.to_string(),
-        );
+        let namespace = Some(own_namespace);
+        let rule = Rule { namespace, group: "coordination.k8s.io", resource: "leases", name: None };
+        let why = mode.to_string();
         self.found.add(rule, &["list", "create"], &why);
         match mode {
             Mode::Leader => {

@@ -37,11 +37,8 @@ impl Settings {
             }
         }
         for conversion in &registry.conversions {
-            found.add(
-                Rule { name: Some(&conversion.stored.to_string()), ..CRDS },
-                &["get", "patch"],
-                "conversion",
-            );
+            let name = conversion.stored.to_string();
+            found.add(Rule { name: Some(&name), ..CRDS }, &["get", "patch"], "conversion");
         }
         // A local run looks for the Service too, before it takes over the conversion that `crds` printed.
         if let Endpoint::Service { namespace, name, .. } = self.service(operator, own_namespace)?
@@ -51,12 +48,9 @@ impl Settings {
             found.add(Rule { resource: "services", name: Some(&name), ..beside }, &["get"], "the webhooks");
             if !is_local && self.webhook_cert_dir.is_none() {
                 let secrets = Rule { resource: "secrets", ..beside };
-                found.add(secrets, &["create"], "the webhooks' certificates");
-                found.add(
-                    Rule { name: Some(&secret_name(&name)), ..secrets },
-                    &["get", "patch"],
-                    "the webhooks' certificates",
-                );
+                let why = "the webhooks' certificates";
+                found.add(secrets, &["create"], why);
+                found.add(Rule { name: Some(&secret_name(&name)), ..secrets }, &["get", "patch"], why);
             }
         }
         Ok(())
@@ -72,10 +66,8 @@ impl Settings {
             return Ok(None);
         }
         if let Some(folder) = &self.webhook_cert_dir {
-            eprintln!(
-                "warning: the Deployment has no volume at {}; add one with the certificates",
-                folder.display()
-            );
+            let folder = folder.display();
+            eprintln!("warning: the Deployment has no volume at {folder}; add one with the certificates");
         }
         let port = match self.webhook_addr {
             None => WEBHOOK_PORT,

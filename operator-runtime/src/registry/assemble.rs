@@ -107,10 +107,8 @@ impl Registry {
 
     /// Empty index tables, for one cluster.
     pub(crate) fn indexes(&self) -> Indexes {
-        self.functions()
-            .filter_map(|function| function.registration.index)
-            .map(|(id, new)| (id, new()))
-            .collect()
+        let tables = self.functions().filter_map(|function| function.registration.index);
+        tables.map(|(id, new)| (id, new())).collect()
     }
 
     pub(crate) fn specs(&self) -> impl Iterator<Item = &ResourceSpec> {
@@ -133,22 +131,14 @@ impl Registry {
     }
 
     pub(crate) fn functions(&self) -> impl Iterator<Item = &Function> {
-        let for_objects = self
-            .by_resource
-            .iter()
-            .flat_map(|functions| functions.handlers.iter().chain(&functions.indexers));
+        let for_objects = self.by_resource.iter().flat_map(|own| own.handlers.iter().chain(&own.indexers));
         self.process.iter().chain(for_objects).chain(&self.webhooks)
     }
 
     /// The resources that must have been listed before `function` is called.
     pub(crate) fn sources_of(&self, function: &Function) -> Vec<ResourceIndex> {
-        let needs = &function.registration.needs;
-        let feeds = |indexer: &Function| {
-            needs
-                .indexes
-                .iter()
-                .any(|(id, _)| indexer.registration.index.as_ref().is_some_and(|(own, _)| own == id))
-        };
+        let is_read = |index| function.registration.needs.indexes.iter().any(|(id, _)| *id == index);
+        let feeds = |indexer: &Function| indexer.registration.index.is_some_and(|(id, _)| is_read(id));
         let indexed = self.by_resource.iter().filter(|functions| functions.indexers.iter().any(feeds));
         let named = function.resources().filter_map(|id| self.position(id));
         named.chain(indexed.map(|functions| functions.spec.index)).collect()
@@ -190,17 +180,12 @@ impl Registry {
 
 fn selected(config: &Config) -> Result<Vec<Registration>, Error> {
     let mut registrations: Vec<_> = REGISTRY.iter().map(|register| register()).collect();
-    if let Some(empty) = config
-        .modules
-        .iter()
-        .find(|module| !registrations.iter().any(|registration| is_in_module(registration.place.0, module)))
+    let modules = || registrations.iter().map(|registration| registration.place.0);
+    if let Some(empty) = config.modules.iter().find(|module| !modules().any(|own| is_in_module(own, module)))
     {
-        let hint = nearest(empty, registrations.iter().map(|registration| registration.place.0))
-            .map(|near| format!("; the nearest module with one is `{near}`"));
-        return Err(Error::Setup(format!(
-            "there is no handler in the module `{empty}`{}",
-            hint.unwrap_or_default()
-        )));
+        let hint = nearest(empty, modules()).map(|near| format!("; the nearest module with one is `{near}`"));
+        let hint = hint.unwrap_or_default();
+        return Err(Error::Setup(format!("there is no handler in the module `{empty}`{hint}")));
     }
     registrations.retain(|registration| config.selects(registration.place.0));
     registrations.sort_by_key(|registration| (registration.place, registration.function));
@@ -214,18 +199,13 @@ fn configure(config: &Config, functions: &mut [Function]) -> Result<(), Error> {
     for (id, options) in &config.configured {
         let refuse = |why: String| Error::Setup(format!("`.configure({id:?}, ..)`: {why}"));
         let is_named = |function: &Function| record::names(id, &function.handler.key);
-        let kinds: Vec<_> = functions
-            .iter()
-            .filter(|function| is_named(function))
-            .map(|function| &function.handler.kind)
-            .collect();
+        let named = functions.iter().filter(|function| is_named(function));
+        let kinds: Vec<_> = named.map(|function| &function.handler.kind).collect();
         if kinds.is_empty() {
             let names =
                 functions.iter().flat_map(|function| [&*function.handler.name, &*function.handler.key]);
-            return Err(refuse(format!(
-                "there is no such handler; the nearest is {:?}",
-                nearest(id, names).unwrap_or_default()
-            )));
+            let nearest = nearest(id, names).unwrap_or_default();
+            return Err(refuse(format!("there is no such handler; the nearest is {nearest:?}")));
         }
         if let Some(option) = options.unused(&kinds) {
             return Err(refuse(format!("that handler has no `{option}`")));
@@ -240,13 +220,8 @@ fn configure(config: &Config, functions: &mut [Function]) -> Result<(), Error> {
 
 /// What any of `functions` calls sensitive in a resource, whatever its version.
 pub(crate) fn secrecy<'a>(functions: impl Iterator<Item = &'a Function>, resource: &ResourceId) -> Secrecy {
-    let is_for_it = |function: &&Function| {
-        function
-            .registration
-            .subject
-            .as_ref()
-            .is_some_and(|(id, _)| (&id.group, &id.plural) == (&resource.group, &resource.plural))
-    };
+    let is_same = |id: &ResourceId| id.group == resource.group && id.plural == resource.plural;
+    let is_for_it = |function: &&Function| function.resource_id().is_some_and(is_same);
     let paths = functions.filter(is_for_it).flat_map(|function| function.registration.options.sensitive);
     Secrecy::new(resource, paths.filter_map(|path| path.parse().ok()))
 }

@@ -11,7 +11,6 @@ use super::{
 use crate::{
     Error,
     config::CrdSource,
-    extract::Needs,
     handler::{ObjectExtractor, States},
 };
 
@@ -28,50 +27,38 @@ pub(super) fn handlers(functions: &[Function]) -> Result<(), Error> {
             return Err(Error::Setup(format!("{} {problem}", function.registration.describe())));
         }
     }
-    let all = || {
-        functions.iter().flat_map(|function| {
-            function.resources().chain(
-                function
-                    .registration
-                    .subject
-                    .iter()
-                    .map(|(id, _)| id)
-                    .filter(|_| !function.registration.attribute.is_webhook()),
-            )
-        })
-    };
-    let clash = all().find_map(|one| {
-        Some((one, all().find(|other| one.to_string() == other.to_string() && one != *other)?))
-    });
-    clash.map_or(Ok(()), |(one, other)| {
-        let (first, second) = (&one.version, &other.version);
-        Err(Error::Setup(format!(
-            "{one} is used as both {first} and {second}, which are the same objects; pick one version"
-        )))
-    })
+    let mut watched = Vec::new();
+    for function in functions {
+        watched.extend(function.resources());
+        if !function.registration.attribute.is_webhook() {
+            watched.extend(function.resource_id());
+        }
+    }
+    for one in &watched {
+        if let Some(other) =
+            watched.iter().find(|other| one.to_string() == other.to_string() && one != *other)
+        {
+            let (first, second) = (&one.version, &other.version);
+            return Err(Error::Setup(format!(
+                "{one} is used as both {first} and {second}, which are the same objects; pick one version"
+            )));
+        }
+    }
+    Ok(())
 }
 
 /// A mistyped `field` would never run its handler, and a mistyped `sensitive` would hide nothing.
 pub(super) fn fields(functions: &[Function], crds: &[CrdSource]) -> Result<(), Error> {
-    for Function { registration, .. } in functions {
-        let Some(crd) =
-            crds.iter().find(|crd| registration.subject.as_ref().is_some_and(|(id, _)| *id == crd.id))
-        else {
-            continue;
-        };
+    for function @ Function { registration, .. } in functions {
+        let Some(crd) = crds.iter().find(|crd| function.resource_id() == Some(&crd.id)) else { continue };
         // A subresource such as `scale` has an object of its own.
-        let paths = registration
-            .options
-            .field
-            .iter()
-            .chain(registration.options.sensitive)
-            .filter(|_| registration.options.subresource.is_none());
-        for path in paths {
+        if registration.options.subresource.is_some() {
+            continue;
+        }
+        for path in registration.options.field.iter().chain(registration.options.sensitive) {
             if let Some(why) = path.parse().ok().and_then(|field| crd.rules_out(&field)) {
-                return Err(Error::Setup(format!(
-                    "{} names the field {path}, but {why}",
-                    registration.describe()
-                )));
+                let handler = registration.describe();
+                return Err(Error::Setup(format!("{handler} names the field {path}, but {why}")));
             }
         }
     }
@@ -79,17 +66,14 @@ pub(super) fn fields(functions: &[Function], crds: &[CrdSource]) -> Result<(), E
 }
 
 fn pair(earlier: &Function, later: &Function) -> Result<(), Error> {
-    let resource = |function: &Function| function.registration.subject.as_ref().map(|(id, _)| id.clone());
     let both = format!("{} and {}", earlier.registration.describe(), later.registration.describe());
-    if earlier.registration.attribute == Attribute::Login && later.registration.attribute == Attribute::Login
-    {
+    let is_login = |function: &Function| function.registration.attribute == Attribute::Login;
+    if is_login(earlier) && is_login(later) {
         return Err(Error::Setup(format!("{both} are both `on::login` handlers; keep one")));
     }
-    if earlier.handler.key == later.handler.key && resource(earlier) == resource(later) {
-        return Err(Error::Setup(format!(
-            "{both} are both the handler {}; give one an `id = \"..\"`",
-            later.handler.key
-        )));
+    let key = &later.handler.key;
+    if earlier.handler.key == *key && earlier.resource_id() == later.resource_id() {
+        return Err(Error::Setup(format!("{both} are both the handler {key}; give one an `id = \"..\"`")));
     }
     Ok(())
 }
@@ -101,16 +85,12 @@ fn is_about_another_kind(options: &Options) -> bool {
 
 /// Whether an extractor that is about an object has one in this kind of handler.
 fn suits(extractor: ObjectExtractor, Function { registration, .. }: &Function) -> bool {
+    use ObjectExtractor::{Diff, Edit, Old, Review};
     match registration.attribute {
-        Attribute::Validate => {
-            matches!(extractor, ObjectExtractor::Review | ObjectExtractor::Diff | ObjectExtractor::Old)
-        }
-        Attribute::Mutate => matches!(
-            extractor,
-            ObjectExtractor::Review | ObjectExtractor::Diff | ObjectExtractor::Old | ObjectExtractor::Edit
-        ),
+        Attribute::Validate => matches!(extractor, Review | Diff | Old),
+        Attribute::Mutate => matches!(extractor, Review | Diff | Old | Edit),
         Attribute::Index | Attribute::Convert => false,
-        _ => registration.subject.is_some() && extractor != ObjectExtractor::Review,
+        _ => registration.subject.is_some() && extractor != Review,
     }
 }
 
@@ -118,34 +98,29 @@ fn suits(extractor: ObjectExtractor, Function { registration, .. }: &Function) -
 fn extractors(function: &Function, all: &[Function]) -> Option<String> {
     let Function { registration, handler, .. } = function;
     let needs = &registration.needs;
-    let reads_watches = |needs: &Needs| !needs.caches.is_empty() || !needs.indexes.is_empty();
-    let is_indexed = |id: &TypeId| {
-        all.iter().any(|other| other.registration.index.as_ref().is_some_and(|(own, _)| own == id))
-    };
+    let reads_watches = !needs.caches.is_empty() || !needs.indexes.is_empty();
+    let runs_before_watches = matches!(
+        registration.attribute,
+        Attribute::Startup | Attribute::Login | Attribute::Index | Attribute::Convert
+    );
+    let is_indexed =
+        |id: &TypeId| all.iter().any(|other| other.registration.index.is_some_and(|(own, _)| own == *id));
     let mut twins = all.iter().filter(|other| other.handler.name == handler.name);
     let own_type = registration.subject.as_ref().map(|(_, decoder)| decoder.id);
+    let in_a_map = registration.watches.iter().find_map(|watch| watch.needs.bound_to_object.first());
+    let unsuited = needs.bound_to_object.iter().find(|extractor| !suits(**extractor, function));
 
-    if let Some(extractor) = registration.watches.iter().find_map(|watch| watch.needs.bound_to_object.first())
-    {
+    if let Some(extractor) = in_a_map {
         Some(format!("has a `map` that takes `{extractor:?}`; a map can take `State`, `Cache` and `Index`"))
-    } else if let Some(extractor) =
-        needs.bound_to_object.iter().find(|extractor| !suits(**extractor, function))
-    {
+    } else if let Some(extractor) = unsuited {
         Some(format!("takes `{extractor:?}`, which `on::{}` does not have; remove it", handler.kind.word()))
-    } else if reads_watches(needs)
-        && matches!(
-            registration.attribute,
-            Attribute::Startup | Attribute::Login | Attribute::Index | Attribute::Convert
-        )
-    {
-        Some(
-            "takes a `Cache` or an `Index`, but runs before those are filled; read through `Client` instead"
-                .into(),
-        )
+    } else if reads_watches && runs_before_watches {
+        let why =
+            "takes a `Cache` or an `Index`, but runs before those are filled; read through `Client` instead";
+        Some(why.into())
     } else if (needs.client || needs.events) && registration.attribute == Attribute::Login {
-        Some(
-            "takes `Client` or `Events`, which need the credentials that it is to supply; remove that".into(),
-        )
+        let why = "takes `Client` or `Events`, which need the credentials that it is to supply; remove that";
+        Some(why.into())
     } else if registration.is_typed && is_about_another_kind(&registration.options) {
         Some("is asked about another kind of object, such as a `Scale`; name the resource in the attribute, and take that kind or a `DynamicObject`".into())
     } else if needs.steps && !handler.kind.is_recorded() {
@@ -168,11 +143,8 @@ impl Registry {
     pub(crate) fn check_states(&self, given: &States) -> Result<(), Error> {
         let mut known: HashSet<TypeId> = given.types().collect();
         let check = |function: &Function, known: &HashSet<TypeId>| {
-            let Some((_, name)) =
-                function.registration.needs.states.iter().find(|(id, _)| !known.contains(id))
-            else {
-                return Ok(());
-            };
+            let states = &function.registration.needs.states;
+            let Some((_, name)) = states.iter().find(|(id, _)| !known.contains(id)) else { return Ok(()) };
             Err(Error::Setup(format!(
                 "{} takes `State<{name}>`, and there is none; add `.state(..)` with a `{name}` to the operator, \
                  or return one from an earlier `on::startup` handler",

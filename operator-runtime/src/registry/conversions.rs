@@ -21,33 +21,26 @@ pub(crate) struct Conversion {
 
 pub(super) fn plan(sources: &[CrdSource], webhooks: &[Function]) -> Result<Vec<Conversion>, Error> {
     let mut steps: Vec<(usize, &ResourceId, &ResourceId)> = Vec::new();
-    for (index, Function { registration, .. }) in webhooks
-        .iter()
-        .enumerate()
-        .filter(|(_, function)| function.registration.attribute == Attribute::Convert)
-    {
+    let version_of = |id| sources.iter().find(|source| source.type_id == id).map(|source| &source.id);
+    for (index, Function { registration, .. }) in webhooks.iter().enumerate() {
+        if registration.attribute != Attribute::Convert {
+            continue;
+        }
         let refuse = |why: &str| Error::Setup(format!("{} {why}", registration.describe()));
-        let types = [
-            registration.subject.as_ref().map(|(_, decoder)| decoder.id),
-            registration.call.provides.as_ref().map(|(id, _)| *id),
-        ];
-        let [Some(from), Some(to)] =
-            types.map(|id| sources.iter().find(|source| Some(source.type_id) == id).map(|source| &source.id))
-        else {
+        let from = registration.subject.as_ref().and_then(|(_, decoder)| version_of(decoder.id));
+        let to = registration.call.provides.as_ref().and_then(|(id, _)| version_of(*id));
+        let (Some(from), Some(to)) = (from, to) else {
             return Err(refuse(
                 "converts a type that the operator does not have; add `.crd::<..>()` for each version, the stored one first",
             ));
         };
         if from.to_string() != to.to_string() || from == to {
-            return Err(refuse(
-                "must take one version of a kind and return another version of the same kind",
-            ));
+            let why = "must take one version of a kind and return another version of the same kind";
+            return Err(refuse(why));
         }
         if steps.iter().any(|(_, known_from, known_to)| (*known_from, *known_to) == (from, to)) {
-            return Err(refuse(&format!(
-                "is a second conversion from {} to {}; keep one",
-                from.version, to.version
-            )));
+            let why = format!("is a second conversion from {} to {}; keep one", from.version, to.version);
+            return Err(refuse(&why));
         }
         steps.push((index, from, to));
     }
@@ -61,22 +54,16 @@ pub(super) fn plan(sources: &[CrdSource], webhooks: &[Function]) -> Result<Vec<C
                     "nothing converts {name} from {from} to {to}; add an `#[on::convert]` function that does"
                 ))
             };
-            Ok::<_, Error>(
-                chain(&edges, from, to).ok_or_else(missing)?.into_iter().map(|step| own[step].0).collect(),
-            )
+            let path = chain(&edges, from, to).ok_or_else(missing)?;
+            Ok::<_, Error>(path.into_iter().map(|step| own[step].0).collect())
         };
         let stored = &versions[0].id;
-        let both_ways = |CrdSource { id, .. }: &&CrdSource| {
-            Ok((
-                id.api_version(),
-                [route(&id.version, &stored.version)?, route(&stored.version, &id.version)?],
-            ))
-        };
-        Ok(Conversion {
-            stored: stored.clone(),
-            kind: versions[0].kind.clone(),
-            routes: versions.iter().map(both_ways).collect::<Result<_, Error>>()?,
-        })
+        let mut routes = HashMap::new();
+        for CrdSource { id, .. } in &versions {
+            let both_ways = [route(&id.version, &stored.version)?, route(&stored.version, &id.version)?];
+            routes.insert(id.api_version(), both_ways);
+        }
+        Ok(Conversion { stored: stored.clone(), kind: versions[0].kind.clone(), routes })
     };
     several.map(conversion).collect()
 }

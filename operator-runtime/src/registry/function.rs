@@ -9,7 +9,7 @@ use operator_core::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::registration::{Attribute, Registration};
+use super::registration::{Attribute, Options, Registration};
 use crate::{
     Error, clock,
     decode::Erased,
@@ -37,23 +37,23 @@ impl Function {
         let filter = &mut handler.filter;
         filter.labels = options.labels.unwrap_or_default().parse().map_err(Error::setup)?;
         filter.annotations = options.annotations.unwrap_or_default().parse().map_err(Error::setup)?;
-        (filter.old, filter.new) =
-            (options.old.clone(), options.new.clone().or_else(|| options.value.clone()));
+        filter.old = options.old.clone();
+        filter.new = options.new.clone().or_else(|| options.value.clone());
         filter.when = registration.when.is_some();
         let errors = options.errors.unwrap_or_default();
-        handler.retry = Retry {
-            retries: options.retries,
-            backoff: options.backoff,
-            timeout: options.timeout,
-            deadline: options.deadline,
-            errors,
-        };
+        let Options { retries, backoff, timeout, deadline, .. } = *options;
+        handler.retry = Retry { retries, backoff, timeout, deadline, errors };
         handler.previous = registration.needs.previous;
         handler.condition = options.condition.map(str::to_owned);
         handler.has_finally = options.finally.is_some();
         let resource = registration.subject.as_ref().map(|(id, _)| id.to_string()).unwrap_or_default();
         let labels = Arc::new(HandlerLabels { resource, handler: handler.key.to_string() });
         Ok(Self { grace: options.grace.unwrap_or(DAEMON_GRACE), registration, handler, labels })
+    }
+
+    /// The resource whose objects it handles, if any.
+    pub(crate) fn resource_id(&self) -> Option<&ResourceId> {
+        self.registration.subject.as_ref().map(|(id, _)| id)
     }
 
     /// A call that is about no stored object. Workers fill in the rest.
@@ -71,18 +71,14 @@ impl Function {
         decoded: Option<Erased>,
         stop: CancellationToken,
     ) -> Call {
+        let timeout = self.handler.retry.timeout;
         Call {
             cluster: None,
             states,
             on_call: None,
             key: self.handler.key.clone(),
             labels: self.labels.clone(),
-            run: Run::unplanned(
-                HandlerIndex::default(),
-                Cause::Process,
-                clock::now(),
-                self.handler.retry.timeout,
-            ),
+            run: Run::unplanned(HandlerIndex::default(), Cause::Process, clock::now(), timeout),
             stop,
             decoded: decoded.unwrap_or_else(|| Erased::new(Arc::new(()))),
             scope: None,
@@ -116,12 +112,8 @@ fn kind(registration: &Registration) -> Result<Kind, Error> {
                 Some(cron) => Period::Cron(Cron::parse(cron).map_err(Error::setup)?),
                 None => Period::Interval(options.interval.unwrap_or_default()),
             };
-            Kind::Timer(Timer {
-                period,
-                initial_delay,
-                idle: options.idle,
-                sharp: options.sharp == Some(true),
-            })
+            let sharp = options.sharp == Some(true);
+            Kind::Timer(Timer { period, initial_delay, idle: options.idle, sharp })
         }
         Attribute::Event => Kind::Event,
         Attribute::Startup => Kind::Startup,

@@ -113,11 +113,8 @@ where
 }
 
 pub fn watches_all<K: Typed>(registration: &mut Registration) {
-    registration.watches.push(Watch {
-        resource: K::resource(&mut registration.needs),
-        map: None,
-        needs: Needs::default(),
-    });
+    let resource = K::resource(&mut registration.needs);
+    registration.watches.push(Watch { resource, map: None, needs: Needs::default() });
 }
 
 pub fn watches<K: Typed, Extractors, F: Mapper<K, Extractors>>(registration: &mut Registration, function: F) {
@@ -127,9 +124,6 @@ pub fn watches<K: Typed, Extractors, F: Mapper<K, Extractors>>(registration: &mu
     let map = move |json: &[u8], context: &Context| {
         function.map(&decode(json).map_err(anyhow::Error::msg)?, context)
     };
-    registration.watches.push(Watch {
-        resource: K::resource(&mut registration.needs),
-        map: Some(Arc::new(map)),
-        needs,
-    });
+    let resource = K::resource(&mut registration.needs);
+    registration.watches.push(Watch { resource, map: Some(Arc::new(map)), needs });
 }

@@ -27,14 +27,8 @@ impl<'a> ObjectMatcher<'a> {
         fallback: Option<Arc<[u8]>>,
         object: &Object,
     ) -> Self {
-        Self {
-            functions,
-            json,
-            fallback,
-            too_deep: object.body_missing(),
-            decoded: Vec::new(),
-            fell_back: false,
-        }
+        let too_deep = object.body_missing();
+        Self { functions, json, fallback, too_deep, decoded: Vec::new(), fell_back: false }
     }
 
     pub(crate) fn decoded(&mut self, handler: &Handler) -> Result<Erased, String> {

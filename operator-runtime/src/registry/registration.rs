@@ -204,9 +204,6 @@ pub fn extract<E: Extract>(context: &Context) -> anyhow::Result<E> {
 }
 
 pub fn object<K: 'static>(context: &Context) -> anyhow::Result<&K> {
-    context
-        .0
-        .decoded
-        .downcast_ref()
-        .ok_or_else(|| anyhow::anyhow!("the object is not a {}", type_name::<K>()))
+    let object = context.0.decoded.downcast_ref();
+    object.ok_or_else(|| anyhow::anyhow!("the object is not a {}", type_name::<K>()))
 }

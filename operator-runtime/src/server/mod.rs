@@ -115,11 +115,8 @@ async fn answer(sources: &Sources, request: Request<Incoming>) -> Result<Respons
     if request.uri().path() == "/metrics"
         && let Some(text) = scrape::render(sources.cluster.get().and_then(Weak::upgrade).as_deref())
     {
-        return Ok(response(
-            StatusCode::OK,
-            "application/openmetrics-text; version=1.0.0; charset=utf-8",
-            text,
-        ));
+        let content_type = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+        return Ok(response(StatusCode::OK, content_type, text));
     }
     let verdict =
         |(well, report)| (if well { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, report);

@@ -11,14 +11,15 @@ use prometheus_client::{
 
 use crate::{
     clock,
-    cluster::Cluster,
-    cluster::Resource,
+    cluster::{Cluster, Resource},
     health::LEASES,
     store::{EntryState, QueueState},
 };
 
 type Labels = Vec<(&'static str, String)>;
+type LabelRefs<'a> = &'a [(&'static str, &'a str)];
 
+#[derive(Default)]
 struct Scrape {
     registry: Registry,
     gauges: HashMap<&'static str, Family<Labels, Gauge<f64, AtomicU64>>>,
@@ -41,11 +42,7 @@ struct Counts {
 
 /// Before the operator has logged in there is no cluster, and no series.
 pub(crate) fn render(cluster: Option<&Cluster>) -> Option<String> {
-    let mut scrape = Scrape {
-        registry: Registry::with_prefix("operator"),
-        gauges: HashMap::new(),
-        counters: HashMap::new(),
-    };
+    let mut scrape = Scrape { registry: Registry::with_prefix("operator"), ..Scrape::default() };
     if let Some(cluster) = cluster {
         scrape.counted(cluster);
         scrape.process(cluster);
@@ -55,18 +52,12 @@ pub(crate) fn render(cluster: Option<&Cluster>) -> Option<String> {
     prometheus_client::encoding::text::encode(&mut text, &scrape.registry).ok().map(|()| text)
 }
 
-fn owned(labels: &[(&'static str, &str)]) -> Labels {
+fn owned(labels: LabelRefs<'_>) -> Labels {
     labels.iter().map(|(key, value)| (*key, (*value).to_owned())).collect()
 }
 
 impl Scrape {
-    fn gauge(
-        &mut self,
-        name: &'static str,
-        help: &str,
-        labels: &[(&'static str, &str)],
-        value: impl Into<f64>,
-    ) {
+    fn gauge(&mut self, name: &'static str, help: &str, labels: LabelRefs<'_>, value: impl Into<f64>) {
         let family = self.gauges.entry(name).or_insert_with(|| {
             let family = Family::default();
             self.registry.register(name, help, family.clone());
@@ -75,7 +66,7 @@ impl Scrape {
         family.get_or_create(&owned(labels)).set(value.into());
     }
 
-    fn counter(&mut self, name: &'static str, help: &str, labels: &[(&'static str, &str)], value: u64) {
+    fn counter(&mut self, name: &'static str, help: &str, labels: LabelRefs<'_>, value: u64) {
         let family = self.counters.entry(name).or_insert_with(|| {
             let family = Family::default();
             self.registry.register(name, help, family.clone());
@@ -103,12 +94,8 @@ impl Scrape {
         let held = cluster.ownership.leases().iter().filter(|lease| lease.is_held()).count() as u32;
         self.gauge("leader", "Whether this replica handles any objects", &[], u8::from(held > 0));
         self.gauge("shards_held", "The shards that this replica handles", &[], held);
-        self.gauge(
-            "shards",
-            "The shards that there are",
-            &[],
-            cluster.ownership.mode.map_or(1, |mode| mode.shards()),
-        );
+        let shards = cluster.ownership.mode.map_or(1, |mode| mode.shards());
+        self.gauge("shards", "The shards that there are", &[], shards);
     }
 
     fn resource(&mut self, resource: &Resource) {
@@ -124,27 +111,18 @@ impl Scrape {
         if !resource.is_handled() {
             return;
         }
-        for (name, help, value) in [
-            ("queue_depth", "Objects that wait for a worker", counts.queued.into()),
-            ("queue_oldest_wait_seconds", "How long the first of them has waited", age(counts.queued_since)),
-            ("running_objects", "Objects that have a worker", counts.running.into()),
-            ("failing_objects", "Objects whose handler or write is being retried", counts.failing.into()),
-            ("parked_objects", "Objects whose handler has failed for good", counts.parked.into()),
-            ("held_objects", "Objects that cannot be handled until a person acts", counts.held.into()),
-            ("paused_objects", "Objects with the pause annotation", counts.paused.into()),
-            (
-                "stuck_deletions",
-                "Deleted objects whose last turn left the finalizer on",
-                counts.undeleted.into(),
-            ),
-            (
-                "stuck_deletion_oldest_seconds",
-                "How long ago the first of them was deleted",
-                age(counts.deleted_since),
-            ),
-        ] {
-            self.gauge(name, help, &labels, value);
-        }
+        let mut gauge = |name, help: &str, value: f64| self.gauge(name, help, &labels, value);
+        let Counts { queued, running, failing, parked, held, paused, undeleted, .. } = counts;
+        let (longest_wait, oldest_deletion) = (age(counts.queued_since), age(counts.deleted_since));
+        gauge("queue_depth", "Objects that wait for a worker", queued.into());
+        gauge("queue_oldest_wait_seconds", "How long the first of them has waited", longest_wait);
+        gauge("running_objects", "Objects that have a worker", running.into());
+        gauge("failing_objects", "Objects whose handler or write is being retried", failing.into());
+        gauge("parked_objects", "Objects whose handler has failed for good", parked.into());
+        gauge("held_objects", "Objects that cannot be handled until a person acts", held.into());
+        gauge("paused_objects", "Objects with the pause annotation", paused.into());
+        gauge("stuck_deletions", "Deleted objects whose last turn left the finalizer on", undeleted.into());
+        gauge("stuck_deletion_oldest_seconds", "How long ago the first of them was deleted", oldest_deletion);
     }
 }
 
@@ -169,10 +147,8 @@ impl Counts {
             self.undeleted += 1;
             let deleted = RawObject::parse(&tracked.newest.json)
                 .and_then(|object| object.meta("deletionTimestamp").parse::<Timestamp>().ok());
-            self.deleted_since = Time::sooner(
-                self.deleted_since,
-                deleted.and_then(|time| time.as_millisecond().try_into().ok()).map(Time),
-            );
+            let deleted = deleted.and_then(|time| time.as_millisecond().try_into().ok()).map(Time);
+            self.deleted_since = Time::sooner(self.deleted_since, deleted);
         }
     }
 }

@@ -96,10 +96,8 @@ pub(super) async fn answer(
         Ok(()) => {
             let changes = json_patch_for(admission.object.value(), &admission.edit.take());
             if !changes.is_empty() && new_json.is_some() {
-                patch::merge(
-                    &mut response,
-                    &json!({"patchType": "JSONPatch", "patch": BASE64_STANDARD.encode(json!(changes).to_string())}),
-                );
+                response["patchType"] = "JSONPatch".into();
+                response["patch"] = BASE64_STANDARD.encode(json!(changes).to_string()).into();
             }
         }
         Err(Objection::Denied(why)) => deny(400, &why),
@@ -113,13 +111,8 @@ pub(super) async fn answer(
             deny(500, &format!("the webhook failed: {why}"));
         }
     }
-    response["warnings"] = admission
-        .review
-        .warnings
-        .lock()
-        .iter()
-        .map(|warning| truncated(&admission.scrubber.scrub(warning), 256))
-        .collect();
+    let shown = |warning: &String| truncated(&admission.scrubber.scrub(warning), 256);
+    response["warnings"] = admission.review.warnings.lock().iter().map(shown).collect();
     Ok(json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}))
 }
 
@@ -147,7 +140,8 @@ async fn decide(
     }
     check_ready(env, registry, hook.function).map_err(Objection::Failed)?;
     let mut call = hook.function.call_in(env, Some(decoded));
-    (call.admission, call.run.time_limit) = (Some(admission.clone()), Some(hook.timeout()));
+    call.admission = Some(admission.clone());
+    call.run.time_limit = Some(hook.timeout());
     match invoke(&registration.call, &call.into()).await {
         Ok(_) => Ok(()),
         Err(Fault { kind: FaultKind::Permanent, message }) => Err(Objection::Denied(message)),

@@ -72,14 +72,8 @@ pub(super) struct Certificates {
 
 impl Certificates {
     pub(super) fn new(origin: Origin, host: String, lifetime: Duration) -> Self {
-        Self {
-            origin,
-            host,
-            lifetime,
-            certificates: Vec::new(),
-            published: String::new(),
-            presented: Arc::default(),
-        }
+        let (certificates, published, presented) = Default::default();
+        Self { origin, host, lifetime, certificates, published, presented }
     }
 
     /// An error with the cause `Invalid` is about the files or the host, and no retry helps.
@@ -127,9 +121,8 @@ impl Certificates {
     async fn shared(&self, api: &Api, secrets: &str, name: &str) -> Result<Vec<Issued>, Failure> {
         let path = format!("{secrets}/{name}");
         let secret: Option<Value> = api.get_optional(&path).await?;
-        let encoded = secret
-            .as_ref()
-            .and_then(|secret| BASE64_STANDARD.decode(secret["data"]["generations"].as_str()?).ok());
+        let data = secret.as_ref().and_then(|secret| secret["data"]["generations"].as_str());
+        let encoded = data.and_then(|data| BASE64_STANDARD.decode(data).ok());
         let stored: Option<Vec<Issued>> = encoded.and_then(|json| serde_json::from_slice(&json).ok());
         // If the Secret was deleted, what the replicas present must stay trusted.
         let wanted = self.rotated(stored.clone().unwrap_or_else(|| self.certificates.clone()))?;
@@ -170,20 +163,15 @@ impl Issued {
         let expires = now + lifetime;
         let not_after = date_time_ymd(1970, 1, 1) + expires.since(Time(0));
         let mut authority = CertificateParams::default();
-        authority
-            .distinguished_name
-            .push(DnType::CommonName, format!("operator webhook CA {:016x}", fastrand::u64(..)));
-        (authority.is_ca, authority.not_after) = (IsCa::Ca(BasicConstraints::Constrained(0)), not_after);
+        let name = format!("operator webhook CA {:016x}", fastrand::u64(..));
+        authority.distinguished_name.push(DnType::CommonName, name);
+        authority.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        authority.not_after = not_after;
         let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate()?)?;
         let (mut leaf, key) = (CertificateParams::new([host.to_owned()])?, KeyPair::generate()?);
         leaf.not_after = not_after;
-        Ok(Self {
-            certificate: leaf.signed_by(&key, &authority)?.pem(),
-            authority: authority.pem(),
-            key: key.serialize_pem(),
-            issued: now,
-            expires,
-        })
+        let certificate = leaf.signed_by(&key, &authority)?.pem();
+        Ok(Self { certificate, authority: authority.pem(), key: key.serialize_pem(), issued: now, expires })
     }
 
     fn read(folder: &Path) -> Result<Self, String> {
@@ -196,13 +184,13 @@ impl Issued {
             .flat_map(|block| [block, "\n"])
             .collect();
         let read = Self { authority, certificate, key, issued: Time(0), expires: Time(u64::MAX) };
-        let usable = read.loaded().is_some() && !read.authority.is_empty();
-        usable.then_some(read).ok_or_else(|| {
-            format!(
-                "{} must hold tls.crt, its tls.key and the ca.crt that signed it, as PEM",
-                folder.display()
-            )
-        })
+        if read.loaded().is_some() && !read.authority.is_empty() {
+            return Ok(read);
+        }
+        Err(format!(
+            "{} must hold tls.crt, its tls.key and the ca.crt that signed it, as PEM",
+            folder.display()
+        ))
     }
 
     /// The time at which this fraction of its life has passed.
@@ -211,14 +199,8 @@ impl Issued {
     }
 
     fn loaded(&self) -> Option<Arc<CertifiedKey>> {
-        let chain =
-            CertificateDer::pem_slice_iter(self.certificate.as_bytes()).collect::<Result<_, _>>().ok()?;
-        CertifiedKey::from_der(
-            chain,
-            PrivateKeyDer::from_pem_slice(self.key.as_bytes()).ok()?,
-            &tls_provider(),
-        )
-        .ok()
-        .map(Arc::new)
+        let chain: Result<_, _> = CertificateDer::pem_slice_iter(self.certificate.as_bytes()).collect();
+        let key = PrivateKeyDer::from_pem_slice(self.key.as_bytes()).ok()?;
+        CertifiedKey::from_der(chain.ok()?, key, &tls_provider()).ok().map(Arc::new)
     }
 }

@@ -32,9 +32,8 @@ pub(super) fn hooks(registry: &Registry, attribute: Attribute) -> Vec<AdmissionH
     for function in registry.webhooks.iter().filter(|function| function.registration.attribute == attribute) {
         let Some((resource, _)) = &function.registration.subject else { continue };
         let dashed = function.handler.name.to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
-        let stem = Some(dashed[..dashed.len().min(55)].trim_matches('-'))
-            .filter(|stem| !stem.is_empty())
-            .unwrap_or("handler");
+        let stem = dashed[..dashed.len().min(55)].trim_matches('-');
+        let stem = if stem.is_empty() { "handler" } else { stem };
         let suffixes = (1..).map(|number| if number == 1 { String::new() } else { format!("-{number}") });
         let mut names =
             suffixes.map(|suffix| format!("{stem}{suffix}.{}.{}", resource.plural, registry.name.as_str()));
@@ -99,12 +98,13 @@ impl AdmissionHook<'_> {
         // Otherwise a webhook that is down could keep the cluster, or its own pod, from coming back.
         let built_in = !id.could_be_custom() || id.group.ends_with(".k8s.io");
         if built_in && self.function.registration.options.system_namespaces != Some(true) {
-            let own =
-                if let Endpoint::Service { namespace, .. } = endpoint { Some(&**namespace) } else { None };
-            rules.push(rule(
-                "NotIn",
-                ["kube-system"].into_iter().chain(own.filter(|own| *own != "kube-system")).collect(),
-            ));
+            let mut excluded = vec!["kube-system"];
+            if let Endpoint::Service { namespace, .. } = endpoint
+                && namespace != "kube-system"
+            {
+                excluded.push(namespace);
+            }
+            rules.push(rule("NotIn", json!(excluded)));
         }
         if rules.is_empty() { json!({}) } else { json!({"matchExpressions": rules}) }
     }

@@ -91,13 +91,8 @@ impl Webhooks {
     pub(crate) async fn start(&mut self, crds: &mut [Crd]) -> Result<(), Error> {
         let Some((listener, mut registrar)) = self.unstarted.take() else { return Ok(()) };
         registrar.prepare().await?;
-        self.server.spawn(server::serve(
-            &self.env,
-            &self.registry,
-            listener,
-            registrar.presented(),
-            self.close.clone(),
-        )?);
+        let presented = registrar.presented();
+        self.server.spawn(server::serve(&self.env, &self.registry, listener, presented, self.close.clone())?);
         registrar.claim_conversions(crds).await;
         self.registrar.spawn(registrar.maintain(self.unregister.clone()));
         Ok(())

@@ -24,7 +24,7 @@ use crate::{
     config::webhooks::{Endpoint, secret_name},
     manifests::Crd,
     net::in_a_pod,
-    registry::{Registry, registration::Attribute},
+    registry::{Registry, conversions::Conversion, registration::Attribute},
 };
 
 const ROUND: Duration = Duration::from_secs(5);
@@ -59,19 +59,10 @@ impl Registrar {
                 name: secret_name(name),
             },
         };
-        let certificates = Certificates::new(
-            settings.webhook_cert_dir.clone().map_or(origin, Origin::Files),
-            endpoint.host(),
-            settings.lifetime()?,
-        );
-        Ok(Self {
-            cluster: cluster.clone(),
-            registry: registry.clone(),
-            endpoint,
-            certificates,
-            name,
-            written: HashMap::new(),
-        })
+        let origin = settings.webhook_cert_dir.clone().map_or(origin, Origin::Files);
+        let certificates = Certificates::new(origin, endpoint.host(), settings.lifetime()?);
+        let (cluster, registry) = (cluster.clone(), registry.clone());
+        Ok(Self { cluster, registry, endpoint, certificates, name, written: HashMap::new() })
     }
 
     pub(super) fn presented(&self) -> Arc<Presented> {
@@ -84,7 +75,9 @@ impl Registrar {
         for failures in 1.. {
             let checked = async {
                 self.find_service().await?;
-                self.check_conversions().await?;
+                for conversion in &self.registry.conversions {
+                    self.replaceable_conversion(&conversion.stored.to_string()).await?;
+                }
                 self.certificates.refresh(&self.cluster.api).await
             };
             let Err(failure) = checked.await else { break };
@@ -103,21 +96,12 @@ impl Registrar {
         let Some(service) = get_service(&self.cluster.api, namespace, name).await? else {
             let advice = "create it or name another with --webhook-service; outside a cluster, pass --webhook-url https://HOST:9443";
             // In a pod, it may be in the manifests that are still being applied.
-            return Err(Failure::new(
-                if in_a_pod() { Cause::Gone } else { Cause::Invalid },
-                format!("there is no Service {namespace}/{name}; {advice}"),
-            ));
+            let cause = if in_a_pod() { Cause::Gone } else { Cause::Invalid };
+            return Err(Failure::new(cause, format!("there is no Service {namespace}/{name}; {advice}")));
         };
         let ports = service["spec"]["ports"].as_array().cloned().unwrap_or_default();
         let chosen = ports.iter().find(|port| port["name"] == "webhooks").or(ports.first());
         *port = chosen.and_then(|chosen| u16::try_from(chosen["port"].as_u64()?).ok()).unwrap_or(*port);
-        Ok(())
-    }
-
-    async fn check_conversions(&self) -> Result<(), Failure> {
-        for conversion in &self.registry.conversions {
-            self.replaceable_conversion(&conversion.stored.to_string()).await?;
-        }
         Ok(())
     }
 
@@ -130,12 +114,9 @@ impl Registrar {
         if let (Endpoint::Url { .. }, Some(namespace), Some(service)) =
             (&self.endpoint, service["namespace"].as_str(), service["name"].as_str())
         {
-            let as_printed = self
-                .cluster
-                .config
-                .webhooks
-                .unclaimed_conversion(operator, self.cluster.config.printed_namespace())
-                .is_ok_and(|printed| printed == *conversion);
+            let config = &self.cluster.config;
+            let printed = config.webhooks.unclaimed_conversion(operator, config.printed_namespace());
+            let as_printed = printed.is_ok_and(|printed| printed == *conversion);
             if !as_printed || get_service(api, namespace, service).await?.is_some() {
                 let why = format!(
                     "{name} is converted through the Service {namespace}/{service}, and a local run does not replace that; use another cluster"
@@ -150,9 +131,8 @@ impl Registrar {
     async fn keep_conversion(&self, name: &str) -> Result<Value, Failure> {
         let crd = self.replaceable_conversion(name).await?.unwrap_or_default();
         let present = &crd["spec"]["conversion"];
-        let wanted = self
-            .endpoint
-            .conversion(Some(&self.certificates.bundle(&present["webhook"]["clientConfig"]["caBundle"])));
+        let bundle = self.certificates.bundle(&present["webhook"]["clientConfig"]["caBundle"]);
+        let wanted = self.endpoint.conversion(Some(&bundle));
         if let Some(change) = patch::between(present, &wanted).filter(|_| !crd.is_null()) {
             let patch = json!({"metadata": {"resourceVersion": crd["metadata"]["resourceVersion"]}, "spec": {"conversion": change}});
             self.cluster.api.write_at_once(Verb::Merge, &format!("{CRDS}/{name}"), &patch).await?;
@@ -191,9 +171,9 @@ impl Registrar {
         }
         let bundle = self.certificates.bundle(&present["webhooks"][0]["clientConfig"]["caBundle"]);
         let wanted: Value = hooks.iter().map(|hook| hook.entry(cluster, &self.endpoint, &bundle)).collect();
-        if present["webhooks"] == wanted
-            || self.written.get(collection) == Some(&fingerprint((&wanted, &present["webhooks"])))
-        {
+        let is_as_written =
+            self.written.get(collection) == Some(&fingerprint((&wanted, &present["webhooks"])));
+        if present["webhooks"] == wanted || is_as_written {
             return Ok(());
         }
         let mut body = json!({"metadata": {"name": self.name, "resourceVersion": present["metadata"]["resourceVersion"]}, "webhooks": wanted});
@@ -274,10 +254,9 @@ impl Registrar {
 
     /// Our own kinds of configuration.
     fn collections(&self) -> impl Iterator<Item = &'static str> {
-        CONFIGURATIONS
-            .iter()
-            .filter(|(attribute, _)| !hooks(&self.registry, *attribute).is_empty())
-            .map(|(_, collection)| *collection)
+        let used =
+            CONFIGURATIONS.iter().filter(|(attribute, _)| !hooks(&self.registry, *attribute).is_empty());
+        used.map(|(_, collection)| *collection)
     }
 
     /// Points out what would otherwise show only as a puzzling refusal, or as nothing at all.
@@ -285,26 +264,18 @@ impl Registrar {
         let (api, prefix) = (&self.cluster.api, format!("{}.local-", self.cluster.name.as_str()));
         for collection in self.collections().filter(|_| matches!(self.endpoint, Endpoint::Url { .. })) {
             let listed: Value = api.get_as(collection).await.unwrap_or_default();
-            let names = listed["items"]
-                .as_array()
-                .into_iter()
-                .flatten()
-                .filter_map(|item| item["metadata"]["name"].as_str());
+            let items = listed["items"].as_array().into_iter().flatten();
+            let names = items.filter_map(|item| item["metadata"]["name"].as_str());
             for other in names.filter(|name| name.starts_with(&prefix) && *name != self.name) {
-                tracing::info!(
-                    "another local run has webhooks here; if it is over: kubectl delete {}",
-                    kubectl_name(collection, other)
-                );
+                let other = kubectl_name(collection, other);
+                tracing::info!("another local run has webhooks here; if it is over: kubectl delete {other}");
             }
         }
-        for conversion in &self.registry.conversions {
-            if api.get_optional(&format!("{CRDS}/{}", conversion.stored)).await.is_ok_and(|crd| crd.is_none())
-                && !self.cluster.config.install_crds
-            {
-                tracing::warn!(
-                    "the CRD {} is not installed; apply it, or pass --install-crds",
-                    conversion.stored
-                );
+        for Conversion { stored, .. } in &self.registry.conversions {
+            let is_missing =
+                api.get_optional(&format!("{CRDS}/{stored}")).await.is_ok_and(|crd| crd.is_none());
+            if is_missing && !self.cluster.config.install_crds {
+                tracing::warn!("the CRD {stored} is not installed; apply it, or pass --install-crds");
             }
         }
     }
@@ -312,24 +283,16 @@ impl Registrar {
     async fn unregister(&self) {
         for collection in self.collections() {
             let name = kubectl_name(collection, &self.name);
-            match self
-                .cluster
-                .api
-                .write_at_once(Verb::Delete, &format!("{collection}/{}", self.name), &json!({}))
-                .await
-            {
+            let path = format!("{collection}/{}", self.name);
+            match self.cluster.api.write_at_once(Verb::Delete, &path, &json!({})).await {
                 Err(failure) if *failure.cause() != Cause::Gone => {
                     tracing::warn!("cannot remove {name}: {failure}; delete it with kubectl")
                 }
                 _ => tracing::info!("removed {name}"),
             }
         }
-        for conversion in &self.registry.conversions {
-            tracing::info!(
-                "until the next run, {} can be used only as {}",
-                conversion.stored,
-                conversion.stored.version
-            );
+        for Conversion { stored, .. } in &self.registry.conversions {
+            tracing::info!("until the next run, {stored} can be used only as {}", stored.version);
         }
     }
 }

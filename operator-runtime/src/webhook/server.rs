@@ -58,15 +58,11 @@ pub(super) fn serve(
     presented: Arc<Presented>,
     close: CancellationToken,
 ) -> Result<impl Future<Output = ()> + use<>, Error> {
-    let versions =
-        ServerConfig::builder_with_provider(Arc::new(tls_provider())).with_safe_default_protocol_versions();
-    let tls = TlsAcceptor::from(Arc::new(
-        versions.map_err(Error::setup)?.with_no_client_auth().with_cert_resolver(presented),
-    ));
-    let listener = listener
-        .set_nonblocking(true)
-        .and_then(|()| tokio::net::TcpListener::from_std(listener))
-        .map_err(Error::setup)?;
+    let builder = ServerConfig::builder_with_provider(Arc::new(tls_provider()));
+    let builder = builder.with_safe_default_protocol_versions().map_err(Error::setup)?;
+    let tls = TlsAcceptor::from(Arc::new(builder.with_no_client_auth().with_cert_resolver(presented)));
+    listener.set_nonblocking(true).map_err(Error::setup)?;
+    let listener = tokio::net::TcpListener::from_std(listener).map_err(Error::setup)?;
     tracing::info!("serving webhooks on {}", listener.local_addr().map_err(Error::setup)?);
     env.cluster.health.webhooks.lock().serving = true;
     let router = router(env, registry);
@@ -85,16 +81,8 @@ pub(super) fn serve(
                 open.remove(open.iter().position(|(_, asked)| !asked.is_cancelled()).unwrap_or(0)).0.abort();
             }
             let asked = CancellationToken::new();
-            open.push((
-                tasks.spawn(serve_connection(
-                    stream,
-                    tls.clone(),
-                    router.clone(),
-                    asked.clone(),
-                    close.clone(),
-                )),
-                asked,
-            ));
+            let serving = serve_connection(stream, tls.clone(), router.clone(), asked.clone(), close.clone());
+            open.push((tasks.spawn(serving), asked));
         }
         drop(listener);
         while tasks.join_next().await.is_some() {}
@@ -109,22 +97,16 @@ async fn serve_connection(
     close: CancellationToken,
 ) {
     let _ = stream.set_nodelay(true);
-    let Some(Ok(Ok(stream))) = close.run_until_cancelled(timeout(CLIENT_TIMEOUT, tls.accept(stream))).await
-    else {
-        return;
-    };
+    let handshake = timeout(CLIENT_TIMEOUT, tls.accept(stream));
+    let Some(Ok(Ok(stream))) = close.run_until_cancelled(handshake).await else { return };
     let signal = asked.clone();
-    let service =
-        TowerToHyperService::new(router.map_request(move |request: http::Request<hyper::body::Incoming>| {
-            signal.cancel();
-            request
-        }));
-    let mut connection = pin!(
-        http1::Builder::new()
-            .timer(TokioTimer::new())
-            .header_read_timeout(IDLE_TIMEOUT)
-            .serve_connection(TokioIo::new(stream), service)
-    );
+    let router = router.map_request(move |request: http::Request<hyper::body::Incoming>| {
+        signal.cancel();
+        request
+    });
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT);
+    let mut connection = pin!(http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router)));
     tokio::select! {
         _ = &mut connection => {}
         Err(_) = timeout(CLIENT_TIMEOUT, asked.cancelled()) => {}
@@ -142,9 +124,8 @@ fn router(env: &Env, registry: &Arc<Registry>) -> Router {
         let room = rooms[usize::from(hook.is_some())].clone();
         post(move |request: Request| async move {
             let answer = async {
-                let (review, _room) =
-                    read(request, if hook.is_some() { ADMISSION_LIMIT } else { CONVERSION_LIMIT }, &room)
-                        .await?;
+                let limit = if hook.is_some() { ADMISSION_LIMIT } else { CONVERSION_LIMIT };
+                let (review, _room) = read(request, limit, &room).await?;
                 match hook {
                     Some((attribute, index)) => {
                         admit::answer(&env, &registry, &hooks(&registry, attribute)[index], &review).await
@@ -155,15 +136,13 @@ fn router(env: &Env, registry: &Arc<Registry>) -> Router {
             respond(answer.await, &env.cluster)
         })
     };
-    let admission = [Attribute::Validate, Attribute::Mutate].into_iter().flat_map(|attribute| {
-        hooks(registry, attribute)
-            .into_iter()
-            .enumerate()
-            .map(move |(index, hook)| (hook.path(), (attribute, index)))
-    });
-    admission.fold(Router::new().route("/convert", route(None)), |router, (path, hook)| {
-        router.route(&path, route(Some(hook)))
-    })
+    let mut router = Router::new().route("/convert", route(None));
+    for attribute in [Attribute::Validate, Attribute::Mutate] {
+        for (index, hook) in hooks(registry, attribute).iter().enumerate() {
+            router = router.route(&hook.path(), route(Some((attribute, index))));
+        }
+    }
+    router
 }
 
 fn respond(answer: Result<Value, Refusal>, cluster: &Cluster) -> Response {
@@ -196,21 +175,20 @@ async fn read(
             <= limit
         {
             let Some(frame) = body.frame().await else { return Ok((bytes, share)) };
-            let chunk = frame
-                .map_err(|_| (StatusCode::BAD_REQUEST, "the body was cut short".into()))?
-                .into_data()
-                .unwrap_or_default();
+            let frame = frame.map_err(|_| (StatusCode::BAD_REQUEST, "the body was cut short".into()))?;
+            let chunk = frame.into_data().unwrap_or_default();
             let more = room.try_acquire_many(u32::try_from(chunk.len()).unwrap_or(u32::MAX));
             let more = more
                 .map_err(|_| (StatusCode::TOO_MANY_REQUESTS, "too much is being reviewed at once".into()))?;
-            share.iter_mut().zip([more]).for_each(|(share, more)| share.merge(more));
+            if let Some(share) = &mut share {
+                share.merge(more);
+            }
             bytes.extend_from_slice(&chunk);
         }
         Err((StatusCode::PAYLOAD_TOO_LARGE, format!("a review may take {} MiB", limit >> 20)))
     };
-    timeout(CLIENT_TIMEOUT, collect)
-        .await
-        .unwrap_or_else(|_| Err((StatusCode::REQUEST_TIMEOUT, "the body came too slowly".into())))
+    let too_slow = |_| (StatusCode::REQUEST_TIMEOUT, "the body came too slowly".to_owned());
+    timeout(CLIENT_TIMEOUT, collect).await.map_err(too_slow)?
 }
 
 /// The parser's message is left out, since it may quote the body.

@@ -28,10 +28,8 @@ impl Cluster {
         match (choice, named) {
             (ClusterChoice::Context(context), _) | (ClusterChoice::Shared, Some(context)) => {
                 let options = KubeConfigOptions { context: Some(context.clone()), ..Default::default() };
-                let config = Config::from_kubeconfig(&options)
-                    .await
-                    .doing(format_args!("use the context {context:?}"))?;
-                Ok(Self::Users(config.into()))
+                let config = Config::from_kubeconfig(&options).await;
+                Ok(Self::Users(config.doing(format_args!("use the context {context:?}"))?.into()))
             }
             (ClusterChoice::Shared, None) => builder.start_once_for_all(&SHARED).map(Self::Shared),
             (ClusterChoice::Own, _) => Ok(Self::Own(Box::new(builder.start().await?))),
@@ -55,26 +53,19 @@ impl Cluster {
                 Self::Users(config) => Client::try_from((**config).clone())?,
             };
             for kind in ["mutating", "validating"] {
-                let all = Objects::new(
-                    client.clone(),
-                    format!("/apis/admissionregistration.k8s.io/v1/{kind}webhookconfigurations"),
-                );
-                for own in all.list().await?.iter().filter(|found| {
-                    found["webhooks"][0]["clientConfig"]["url"].as_str().is_some_and(|to| to.starts_with(url))
-                }) {
-                    all.delete(own["metadata"]["name"].as_str().unwrap_or_default()).await?;
+                let path = format!("/apis/admissionregistration.k8s.io/v1/{kind}webhookconfigurations");
+                let all = Objects::new(client.clone(), path);
+                for found in all.list().await? {
+                    let target = found["webhooks"][0]["clientConfig"]["url"].as_str();
+                    if target.is_some_and(|target| target.starts_with(url)) {
+                        all.delete(found["metadata"]["name"].as_str().unwrap_or_default()).await?;
+                    }
                 }
             }
             Ok::<_, Error>(())
         };
-        let run = || {
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-            runtime.map(|runtime| {
-                runtime.block_on(async {
-                    tokio::time::timeout(std::time::Duration::from_secs(10), remove).await
-                })
-            })
-        };
+        let limited = async { tokio::time::timeout(std::time::Duration::from_secs(10), remove).await };
+        let run = || plane::runtime().map(|runtime| runtime.block_on(limited));
         // A cluster that cannot be reached has no next test to spoil.
         let _ = std::thread::scope(|scope| scope.spawn(run).join());
     }

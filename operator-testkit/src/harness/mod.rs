@@ -119,8 +119,8 @@ impl HarnessBuilder {
         self,
         operator: impl Fn() -> Operator + Send + Sync + 'static,
     ) -> Result<Harness, Error> {
-        let (cluster, namespace) =
-            (Cluster::get(self.choice).await?, format!("test-{:010x}", fastrand::u64(..1 << 40)));
+        let cluster = Cluster::get(self.choice).await?;
+        let namespace = format!("test-{:010x}", fastrand::u64(..1 << 40));
         let (client, proxy, token) = cluster.open(&namespace).await?;
         let mut harness = Harness {
             runner: None,
@@ -230,18 +230,14 @@ impl Harness {
     /// If it does not start.
     pub async fn restart(&mut self) -> Result<(), Error> {
         self.stop().await?;
-        let operator = self.observer.observe(
-            (self.operator)(),
-            &self.namespace,
-            ([127, 0, 0, 1], self.webhook_port).into(),
-        );
+        let webhooks = ([127, 0, 0, 1], self.webhook_port).into();
+        let operator = self.observer.observe((self.operator)(), &self.namespace, webhooks);
         self.runner = Some(Runner::spawn(operator, self.proxy.config(&self.token), self.log.clone())?);
         let started = async || (!self.is_running() || self.observer.readiness().is_ok()).then_some(());
-        if let Err(error) =
-            until_within(self.patience.max(START_TIMEOUT), "the operator to start", started).await
-        {
-            return Err(self
-                .failure(format!("{error}: {}", self.observer.readiness().err().unwrap_or_default()), &[]));
+        let limit = self.patience.max(START_TIMEOUT);
+        if let Err(error) = until_within(limit, "the operator to start", started).await {
+            let report = self.observer.readiness().err().unwrap_or_default();
+            return Err(self.failure(format!("{error}: {report}"), &[]));
         }
         if self.is_running() { Ok(()) } else { self.stop().await }
     }
@@ -288,29 +284,25 @@ impl Harness {
         let mut text = error.to_string();
         for mut object in objects.iter().filter(|object| object["metadata"].is_object()).cloned() {
             object["metadata"].as_object_mut().map(|metadata| metadata.remove("managedFields"));
-            if object["kind"] == "Secret" {
-                object["data"]
-                    .as_object_mut()
-                    .into_iter()
-                    .flatten()
-                    .for_each(|(_, value)| *value = "(hidden)".into());
+            if object["kind"] == "Secret"
+                && let Some(data) = object["data"].as_object_mut()
+            {
+                data.values_mut().for_each(|value| *value = "(hidden)".into());
             }
-            let annotations = object["metadata"].get_mut("annotations").and_then(Value::as_object_mut);
-            let mut records = Vec::new();
-            annotations.into_iter().for_each(|annotations| {
+            let mut records: Vec<Value> = Vec::new();
+            if let Some(Value::Object(annotations)) = object["metadata"].get_mut("annotations") {
                 annotations.retain(|key, value| {
-                    let record = value
-                        .as_str()
-                        .filter(|_| key.ends_with("/record"))
-                        .and_then(|record| serde_json::from_str::<Value>(record).ok());
-                    record.map(|record| records.push(record)).is_none()
+                    let text = value.as_str().filter(|_| key.ends_with("/record"));
+                    let Some(Ok(record)) = text.map(serde_json::from_str) else { return true };
+                    records.push(record);
+                    false
                 });
-            });
+            }
             let yaml = |value: &Value| {
                 serde_saphyr::to_string(value).doing("show it").unwrap_or_else(|error| error.to_string())
             };
-            let record =
-                records.iter().map(yaml).reduce(|all, next| all + &next).unwrap_or_else(|| "none\n".into());
+            let record: String =
+                if records.is_empty() { "none\n".into() } else { records.iter().map(yaml).collect() };
             let _ = write!(text, "\n\n--- the object\n{}\n--- its record\n{record}", yaml(&object));
         }
         Error::Other(format!("{text}\n--- the end of the operator's log\n{}", self.log.last(LOG_LINES_SHOWN)))

@@ -32,9 +32,8 @@ impl Harness {
             let (Some(api_version), Some(kind), Some(name)) =
                 (object["apiVersion"].as_str(), object["kind"].as_str(), object["metadata"]["name"].as_str())
             else {
-                return Err(Error::Other(
-                    "each object needs an apiVersion, a kind and a metadata.name".into(),
-                ));
+                let why = "each object needs an apiVersion, a kind and a metadata.name";
+                return Err(Error::Other(why.into()));
             };
             if object["metadata"]["namespace"].as_str().is_some_and(|named| named != self.namespace) {
                 return Err(Error::Other(format!(
@@ -45,15 +44,10 @@ impl Harness {
             let wanted = GroupVersionKind::gvk(group, version, kind);
             // Its CRD may be the document before.
             let what = format!("{api_version} {kind} to be served");
-            let served = until_within(super::CRD_TIMEOUT, &what, async || {
-                pinned_kind(&self.client, &wanted).await.ok()
-            });
-            let (resource, abilities) = served.await?;
-            let path = DynamicObject::url_path(
-                &resource,
-                (abilities.scope == Scope::Namespaced).then_some(&self.namespace),
-            );
-            Objects::new(self.client(), path).apply(object).await?;
+            let discover = async || pinned_kind(&self.client, &wanted).await.ok();
+            let (resource, abilities) = until_within(super::CRD_TIMEOUT, &what, discover).await?;
+            let namespace = (abilities.scope == Scope::Namespaced).then_some(self.namespace.as_str());
+            Objects::new(self.client(), DynamicObject::url_path(&resource, namespace)).apply(object).await?;
         }
         Ok(())
     }
@@ -81,10 +75,8 @@ impl Harness {
         name: &str,
         holds: impl Fn(&K) -> bool,
     ) -> Result<K, Error> {
-        self.wait::<K, _>(name, "to be as the test expects", |object| {
-            serde_json::from_value(object?).ok().filter(&holds)
-        })
-        .await
+        let check = |object: Option<Value>| serde_json::from_value(object?).ok().filter(&holds);
+        self.wait::<K, _>(name, "to be as the test expects", check).await
     }
 
     /// Waits until there is no object of that name.

@@ -64,14 +64,13 @@ impl Runner {
             let mut levels =
                 EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();
             // It logs whole replies.
-            levels = "kube_client=off".parse().into_iter().fold(levels, EnvFilter::add_directive);
+            if let Ok(quiet) = "kube_client=off".parse() {
+                levels = levels.add_directive(quiet);
+            }
             let lines = tracing_subscriber::fmt().with_env_filter(levels).with_ansi(false).with_target(false);
             let _subscribed =
                 tracing::subscriber::set_default(lines.with_writer(move || log.clone()).finish());
-            let runtime = tokio::runtime::Builder::new_current_thread()
-                .enable_all()
-                .build()
-                .doing("start a runtime")?;
+            let runtime = plane::runtime()?;
             let ended = runtime.block_on(run);
             runtime.shutdown_background();
             ended
@@ -84,9 +83,10 @@ impl Runner {
     }
 
     pub(super) async fn end(mut self, gracefully: bool) -> Result<(), Error> {
-        match gracefully {
-            true => drop(self.stop.take().map(|stop| stop.send(()))),
-            false => self.alive = None,
+        if !gracefully {
+            self.alive = None;
+        } else if let Some(stop) = self.stop.take() {
+            let _ = stop.send(());
         }
         until("the operator to end", async || self.has_ended().then_some(())).await?;
         self.thread.join().unwrap_or_else(|_| Err(Error::Other("the operator panicked".into())))
