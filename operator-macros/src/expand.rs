@@ -11,7 +11,7 @@ use crate::{
     signature::Signature,
 };
 
-/// The runtime's plumbing, under whatever name the user gave the crate.
+/// The path of the runtime's `__private` module, under whatever name the user gave the crate.
 pub(crate) fn plumbing() -> TokenStream {
     let name = match crate_name("operator-runtime") {
         Ok(FoundCrate::Name(name)) => name,
@@ -61,8 +61,8 @@ pub(crate) fn registration(
     }))
 }
 
-/// A span also carries hygiene. Inside a `macro_rules!`, the user's tokens may each have their own,
-/// and our locals must still find each other.
+/// Gives the generated `__` identifiers call-site hygiene. Inside a `macro_rules!`, the user's tokens may
+/// each have their own hygiene, and identifiers that borrow their spans would not resolve to each other.
 fn with_own_locals(tokens: TokenStream) -> TokenStream {
     let respan = |token| match token {
         TokenTree::Ident(mut local) if local.to_string().starts_with("__") => {
@@ -79,7 +79,7 @@ fn with_own_locals(tokens: TokenStream) -> TokenStream {
     tokens.into_iter().map(respan).collect()
 }
 
-/// A closure from a context to the handler's future and the way to read what it returns.
+/// Emits the closure that extracts the arguments, calls the handler and converts its return value.
 fn call(attribute: Attribute, signature: &Signature) -> TokenStream {
     let function = &signature.name;
     let object = signature.object.iter().map(|object| {

@@ -1,4 +1,4 @@
-//! Parses and checks what stands between an attribute's parentheses.
+//! Parses and checks an attribute's arguments.
 
 use operator_core::{nearest::likely, path::FieldPath, schedule, selector};
 use proc_macro2::{Span, TokenStream};

@@ -52,7 +52,7 @@ pub(crate) fn grant(arguments: TokenStream, item: TokenStream) -> Result<TokenSt
 }
 
 fn declaration(input: ParseStream) -> Result<TokenStream> {
-    // It says that the function needs no permission of its own.
+    // An empty `#[rbac]` declares that the function needs no permissions.
     if input.is_empty() {
         return Ok(quote!(|_| ()));
     }

@@ -65,7 +65,7 @@ impl Signature {
         Ok(Self { name: sig.ident, visibility: vis, object, by_value, is_async, extractors: types, output })
     }
 
-    /// `false` if the return type is plainly no status. An alias cannot be seen through.
+    /// `false` if the return type is clearly not a status. A macro cannot resolve type aliases.
     pub(crate) fn returns_a_value(&self) -> bool {
         self.output.as_ref().is_some_and(is_a_value)
     }

@@ -213,7 +213,7 @@ impl Operator {
         self
     }
 
-    /// Makes this a local run: the API server calls `url`, through configurations that go on exit.
+    /// Makes this a local run: the API server calls `url`, through configurations that are removed on exit.
     pub fn webhook_url(mut self, url: impl Into<String>) -> Self {
         self.config.webhooks.webhook_url = Some(url.into());
         self

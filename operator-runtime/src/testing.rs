@@ -89,7 +89,8 @@ impl Observer {
         if ready { Ok(()) } else { Err(report.to_string()) }
     }
 
-    /// Why the operator is not at rest, each with the object that it is about. `client` must work.
+    /// The reasons why the operator is not idle, each with its object. `client` must be free of injected
+    /// faults.
     pub async fn pending_work(&self, client: Client) -> Result<Vec<(String, Value)>, Error> {
         let Some(cluster) = self.cluster.lock().upgrade() else {
             return Ok(vec![("the operator is not running".into(), Value::Null)]);
@@ -99,7 +100,8 @@ impl Observer {
         for resource in &cluster.resources {
             pending_work.extend(compare(&cluster, resource, &api).await.map_err(Error::setup)?);
         }
-        // After the lists: what they found may have woken an object of another resource.
+        // Check the queues after the lists, since a change they found may have queued an object of another
+        // resource.
         for resource in &cluster.resources {
             for entry in resource.store.entries(None) {
                 pending_work.extend(busy(&entry).map(|why| about(resource, &entry, why)));
@@ -143,7 +145,7 @@ fn busy(entry: &StoreEntry) -> Option<&'static str> {
     }
 }
 
-/// Where the store differs from the server.
+/// Lists the resource, and returns the objects for which the store differs from the API server.
 async fn compare(cluster: &Cluster, resource: &Resource, api: &Api) -> Result<Vec<(String, Value)>, Failure> {
     let Some(served) = resource.served() else { return Ok(Vec::new()) };
     let mut unseen = HashMap::new();

@@ -1,4 +1,4 @@
-//! The server's own account of each user's requests.
+//! Reads each user's requests from the API server's audit log.
 
 use std::{
     fs::File,

@@ -55,7 +55,7 @@ pub(crate) fn find_or_install() -> Result<PathBuf, Error> {
         variable("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cache")));
     let cache = caches.unwrap_or_else(env::temp_dir).join("operator-testkit");
     fs::create_dir_all(&cache).doing(format_args!("make {}", cache.display()))?;
-    // Test binaries run side by side.
+    // Lock the cache, since test binaries run in parallel.
     let lock = File::create(cache.join("lock")).doing("open the cache's lock")?;
     lock.lock().doing("lock the cache")?;
 
@@ -85,7 +85,7 @@ fn on_path(name: &str) -> Option<PathBuf> {
     env::split_paths(&env::var_os("PATH")?).map(|folder| folder.join(name)).find(|path| path.is_file())
 }
 
-/// Past the test harness, which would hold it back until a test fails.
+/// Writes straight to stderr, since the test harness captures `eprintln!` until a test fails.
 fn say(progress: &str) {
     let _ = writeln!(std::io::stderr(), "operator-testkit: {progress}");
 }

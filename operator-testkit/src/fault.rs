@@ -124,7 +124,7 @@ pub struct Injected {
 }
 
 impl Injected {
-    /// How often it has struck.
+    /// How many times the fault has been applied.
     pub fn hits(&self) -> usize {
         self.fault.hits.load(Ordering::SeqCst)
     }

@@ -31,16 +31,16 @@ const START_LIMIT: Duration = Duration::from_secs(120);
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct ControlPlaneBuilder {
-    /// Set if they are wanted, and `true` if their absence is an error.
+    /// `Some` to run kube-controller-manager; `Some(true)` if a missing binary is an error.
     controllers: Option<bool>,
     flags: Vec<String>,
 }
 
 /// A real API server with an empty etcd. It has no nodes, so pods never run.
 ///
-/// Its processes and files go when it is dropped or this process ends, even by a panic or a signal.
+/// Its processes and files are removed when it is dropped or this process ends, even by a panic or a signal.
 pub struct ControlPlane {
-    // In the order in which they must go.
+    // Fields are dropped in this order, which matters.
     controllers: Option<Process>,
     server: Mutex<Option<Process>>,
     etcd: Mutex<Option<Process>>,
@@ -48,7 +48,7 @@ pub struct ControlPlane {
     _janitor: Watchdog,
     binaries: PathBuf,
     flags: Vec<String>,
-    /// The API server's, and etcd's two.
+    /// The API server's port, then etcd's client and peer ports.
     ports: [u16; 3],
     admin_token: String,
     clients: Authority,
@@ -145,7 +145,7 @@ pub(crate) fn secret() -> Result<String, Error> {
     Ok(format!("{:032x}", u128::from_le_bytes(random.expose())))
 }
 
-/// Below the range for outgoing connections, so that a restarted server finds its port free.
+/// Picks a port below the ephemeral range, so that a restarted server finds its port still free.
 pub(crate) fn free_port() -> Result<u16, Error> {
     let mut candidates = std::iter::repeat_with(|| fastrand::u16(15_000..32_000)).take(1000);
     let free = candidates.find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok());
@@ -153,7 +153,7 @@ pub(crate) fn free_port() -> Result<u16, Error> {
 }
 
 impl ControlPlane {
-    /// Starts one of its own, for a test that stops or breaks it.
+    /// Starts a private control plane, for a test that stops or breaks it.
     ///
     /// # Errors
     /// As [`ControlPlaneBuilder::start`].
@@ -161,7 +161,7 @@ impl ControlPlane {
         Self::builder().start().await
     }
 
-    /// For one with other settings.
+    /// A builder, for other settings.
     pub fn builder() -> ControlPlaneBuilder {
         ControlPlaneBuilder::default()
     }
@@ -175,7 +175,7 @@ impl ControlPlane {
         Self::builder().start_once_for_all(&SHARED)
     }
 
-    /// Whether owned objects and deleted namespaces go, as in a whole cluster.
+    /// Whether owned objects and deleted namespaces are garbage-collected, as in a full cluster.
     pub fn collects_garbage(&self) -> bool {
         self.controllers.is_some()
     }
@@ -331,7 +331,7 @@ impl ControlPlane {
         self.stop_api_server();
         let etcd = self.etcd.lock().take();
         if let Some(mut etcd) = etcd {
-            // Without fsync, only a clean exit leaves all of its data behind.
+            // etcd runs without fsync, so only a clean exit writes all of its data.
             etcd.terminate();
             etcd.exited().await?;
         }

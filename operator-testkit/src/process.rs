@@ -13,7 +13,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::{Error, error::Doing, until};
 
-/// A shell that holds one end of a pipe, and runs a command if the other end closes unannounced.
+/// A shell that reads from a pipe, and runs a cleanup command if the pipe closes without a newline.
 /// No destructor runs after Ctrl-C, an abort or kill -9, but the kernel still closes the pipe.
 pub(crate) struct Watchdog(Child);
 
@@ -28,7 +28,7 @@ impl Watchdog {
 
 impl Drop for Watchdog {
     fn drop(&mut self) {
-        // If it has died, there is nothing left to call off.
+        // A newline cancels the cleanup command. The write fails only if the shell has already exited.
         let _ = self.0.stdin.take().map(|mut pipe| pipe.write_all(b"\n"));
         let _ = self.0.wait();
     }
@@ -71,7 +71,7 @@ impl Process {
     /// How it ended, if it has.
     pub fn status(&mut self) -> Option<ExitStatus> {
         let status = self.child.try_wait().ok().flatten();
-        // Its id may be somebody else's from now on.
+        // Cancel the watchdog after exit, since the PID may be reused.
         self.watchdog.take_if(|_| status.is_some());
         status
     }

@@ -1,4 +1,4 @@
-//! Stands between an operator and the real API server, and breaks what passes.
+//! A proxy between an operator and the real API server, which injects faults.
 
 use std::{io, net::SocketAddr, path::PathBuf, sync::Arc};
 
@@ -50,7 +50,7 @@ impl FaultProxy {
         Self::before(Upstream { client, password: None }, plane.path("")).await
     }
 
-    /// For a cluster that `client` logs in to. Only a request with `password` as its token gets to use that login.
+    /// Forwards with the credentials of `client`, but only requests whose bearer token is `password`.
     pub(crate) async fn lending(client: Client, password: &str) -> Result<Self, Error> {
         Self::before(Upstream { client, password: Some(format!("Bearer {password}")) }, PathBuf::new()).await
     }
@@ -93,7 +93,7 @@ impl FaultProxy {
         plane::kubeconfig(json!({"server": format!("http://{}", self.address)}), json!({"token": token}))
     }
 
-    /// Puts a fault in force. Of several that apply to a request, the earliest strikes.
+    /// Activates a fault. If several match a request, the earliest applies.
     pub fn inject(&self, fault: Fault) -> Injected {
         let fault = Arc::new(fault);
         self.faults.send_modify(|faults| faults.push(fault.clone()));
@@ -177,7 +177,7 @@ struct Relay {
 impl Relay {
     async fn next(&mut self) -> io::Result<Option<Bytes>> {
         if self.cut {
-            // Lets what came before be flushed.
+            // Yield, so that the earlier bytes are flushed before the reset.
             tokio::task::yield_now().await;
             return Err(io::ErrorKind::ConnectionReset.into());
         }

@@ -100,8 +100,8 @@ impl User {
         self.allow(None, json!([{"apiGroups": ["*"], "resources": ["*"], "verbs": ["*"]}])).await
     }
 
-    /// Replaces its RBAC rules in one namespace, or its cluster-wide ones, and waits until they
-    /// count. Open watches stay open, as they do in any cluster.
+    /// Replaces its RBAC rules in one namespace, or its cluster-wide ones, and waits until they take
+    /// effect. Open watches stay open, as they do in any cluster.
     ///
     /// # Errors
     /// If the rules are not valid.
@@ -110,7 +110,7 @@ impl User {
             Some(namespace) => ("Role", format!("{RBAC}/namespaces/{namespace}/role")),
             None => ("ClusterRole", format!("{RBAC}/clusterrole")),
         };
-        // A made-up group in the same role shows when the authorizer has read it.
+        // Add a rule for a made-up API group. Once a rules review shows it, the authorizer has read the role.
         let beacon = format!("{:x}.operator-testkit.invalid", fastrand::u64(..));
         let beacon_rule = json!({"apiGroups": [beacon], "resources": ["beacons"], "verbs": ["get"]});
         let rules: Value = rules.as_array().into_iter().flatten().cloned().chain([beacon_rule]).collect();

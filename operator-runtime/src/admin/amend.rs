@@ -12,8 +12,8 @@ use crate::client::{Api, Verb};
 
 const AMEND_TRIES: u32 = 8;
 
-/// For a command: sends the patch that `change` works out for `metadata`, and does so anew if the
-/// object has changed meanwhile. Returns whether there was anything to send.
+/// Patches `metadata` with what `change` returns. After a conflict or a transient error, it rereads the
+/// object and calls `change` again. Returns whether a patch was written.
 pub(crate) async fn amend(
     api: &Api,
     id: &ResourceId,

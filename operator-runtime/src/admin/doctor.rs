@@ -1,4 +1,4 @@
-//! `doctor`: checks the login, the resources and every permission, and says how to mend each.
+//! `doctor`: checks the login, the resources and every permission, and says how to fix each failure.
 
 use std::collections::HashMap;
 
@@ -49,7 +49,7 @@ impl Check {
     }
 }
 
-/// What `doctor` is told beside the operator's own flags.
+/// The options of `doctor`, in addition to the operator's own flags.
 pub(crate) struct Options<'a> {
     /// Whose permissions to check instead of our own.
     pub(crate) user: Option<&'a str>,
@@ -149,7 +149,7 @@ async fn rights(
 ) -> Result<Vec<Check>, Error> {
     let user = options.user.unwrap_or(own_user);
     let account = user.strip_prefix("system:serviceaccount:").and_then(|rest| rest.split_once(':'));
-    // A pod's namespace is that of its account.
+    // A pod runs in the namespace of its ServiceAccount.
     let given = context.config.own_namespace.as_deref();
     let own_namespace = given
         .or(account.filter(|_| options.user.is_some()).map(|(namespace, _)| namespace))

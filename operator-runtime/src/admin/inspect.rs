@@ -19,7 +19,7 @@ use crate::{
     registry::{Functions, ObjectMatcher},
 };
 
-/// More than this many are counted and not shown.
+/// Objects beyond this limit are counted but not shown.
 const MOST_SHOWN: usize = 10_000;
 
 #[derive(Serialize)]
@@ -27,10 +27,10 @@ const MOST_SHOWN: usize = 10_000;
 struct Inspected {
     namespace: Option<String>,
     object: String,
-    /// What is so of the object as a whole.
+    /// Remarks about the whole object rather than one handler.
     notes: Vec<String>,
     handlers: Vec<Line>,
-    /// It will not come right by itself, or has been failing.
+    /// The object needs a person's attention, or one of its handlers is failing.
     in_trouble: bool,
 }
 
@@ -60,11 +60,12 @@ struct Warning {
     message: String,
 }
 
-/// By the UID that they are about, oldest first.
+/// Warning events by object UID, oldest first.
 type Warnings = HashMap<String, Vec<Warning>>;
 
 impl Warning {
-    /// The message, if it is about this handler. An Event has no other place for the handler's key.
+    /// The message, if it is about this handler. Events have no field for the handler's key, so it is a
+    /// prefix.
     fn about(&self, handler: &str) -> Option<&str> {
         self.message.strip_prefix(handler)?.strip_prefix(": ")
     }
@@ -132,7 +133,7 @@ fn inspect(functions: &Functions, json: Arc<[u8]>, warnings: &Warnings) -> Inspe
     let said = warnings.get(object.uid()).map_or(&[][..], Vec::as_slice);
     let handlers: Vec<_> = statuses.into_iter().map(|status| line(status, rules, &object, said)).collect();
     let is_failing = |line: &Line| matches!(line.state, State::Retrying | State::Parked);
-    // A refused write leaves no trace on the object.
+    // A rejected write leaves no trace on the object, so look for it in the events.
     let refusal = said.iter().rfind(|warning| {
         [RECORD_NOT_WRITTEN, DENIED].contains(&&*warning.reason)
             && rules.handlers.iter().all(|handler| warning.about(&handler.key).is_none())
@@ -149,7 +150,7 @@ fn inspect(functions: &Functions, json: Arc<[u8]>, warnings: &Warnings) -> Inspe
 
 fn line(status: HandlerStatus, rules: &Rules, object: &Object, said: &[Warning]) -> Line {
     let HandlerStatus { handler, mut state, failures, mut error, next } = status;
-    // For a handler that keeps no record, its condition and its events are all that there is.
+    // A handler that keeps no record shows its state only in its condition and its events.
     let kept =
         rules.handlers.iter().find(|known| known.key == handler).and_then(|known| known.condition.as_deref());
     let mut conditions = object.value()["status"]["conditions"].as_array().into_iter().flatten();
@@ -189,7 +190,7 @@ fn rows(inspected: &Inspected, all: bool) -> Vec<[String; 7]> {
     notes.chain(lines).collect()
 }
 
-/// They only add detail, so a user who may not list events still gets an answer.
+/// Lists the operator's Warning events. They only add detail, so a failure to list them is not an error.
 async fn warnings(context: &CommandContext) -> Warnings {
     let selector = format!("type=Warning,source={}", context.registry.name.as_str());
     let mut namespaces = context.config.scopes(true);

@@ -55,7 +55,7 @@ fn cannot(what: impl std::fmt::Display) -> impl FnOnce(Failure) -> Error {
     move |failure| Error::Setup(format!("cannot {what}: {failure}"))
 }
 
-/// On stderr, so that the result can be piped.
+/// Prints to stderr, so that the result on stdout can be piped.
 fn progress(line: impl std::fmt::Display) {
     use std::io::Write;
     let _ = writeln!(std::io::stderr(), "{line}");

@@ -1,4 +1,4 @@
-//! Finds the objects that a command is about.
+//! Finds the objects that a command applies to.
 
 use operator_core::{
     object::Object,
@@ -14,7 +14,7 @@ use crate::{
 
 const PROGRESS_EVERY: usize = 2000;
 
-/// A served resource, and the one name that was asked for.
+/// A served resource, and the object name that the user gave, if any.
 pub(super) struct Scope {
     pub(super) id: ResourceId,
     pub(super) served: Served,
@@ -37,13 +37,13 @@ impl Scope {
     }
 }
 
-/// As kubectl would take it back.
+/// `kind/name`, in the form that kubectl accepts.
 pub(super) fn label(object: &Object) -> String {
     format!("{}/{}", object.kind().unwrap_or_default().to_lowercase(), object.name())
 }
 
 impl CommandContext {
-    /// Those of `resources` that are served and that `target`, `KIND` or `KIND/NAME`, names.
+    /// The `resources` that the cluster serves and that match `target` (`KIND` or `KIND/NAME`).
     pub(super) async fn scopes(
         &self,
         resources: Vec<&ResourceId>,
@@ -79,7 +79,7 @@ impl CommandContext {
         Ok(scopes)
     }
 
-    /// Shows each object to `visit`, a page at a time.
+    /// Lists the objects a page at a time, and calls `visit` for each.
     pub(super) async fn each(
         &self,
         scope: &Scope,

@@ -1,4 +1,4 @@
-//! `retry`: leaves a request in the record. The operator that holds the object re-arms it.
+//! `retry`: writes a retry request into an object's record, for the running operator to act on.
 
 use operator_core::{
     object::Object,
@@ -16,7 +16,7 @@ pub(crate) async fn run(context: &CommandContext, target: &str) -> Result<Report
     let read = |object: &Object| match object.annotation(key).map(|text| Record::decode(text, object.uid())) {
         Some(Found::Own(record)) => Some(record),
         None => Some(Record::default()),
-        // Not ours to rewrite.
+        // The record is another object's, a later release's, or unreadable, so it must not be rewritten.
         Some(_) => None,
     };
     let failed = |record: &Record| -> Vec<String> {
@@ -32,7 +32,7 @@ pub(crate) async fn run(context: &CommandContext, target: &str) -> Result<Report
     let has_unrecorded =
         rules.is_some_and(|rules| rules.handlers.iter().any(|handler| !handler.kind.is_recorded()));
     let is_paused = object.is_paused_for(&context.registry.name);
-    // `seq` stays, so that a running operator does not take this record for newer than its memory.
+    // Keep `seq`, so that a running operator does not treat this record as newer than its own copy.
     let ask = |object: &Object| {
         let record = Record { retry: Some(clock::now()), ..read(object)? };
         Some(json!({"annotations": {key: record.encode(object.uid())}}))

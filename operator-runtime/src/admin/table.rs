@@ -1,12 +1,12 @@
 //! Columns as kubectl prints them.
 
-/// A longer cell is whole, and pushes the rest of its own row aside.
+/// The widest column. A longer cell is not truncated; it shifts the rest of its own row.
 const WIDEST: usize = 100;
 
 pub(crate) fn render<const N: usize>(header: [&str; N], mut rows: Vec<[String; N]>) -> String {
     rows.insert(0, header.map(str::to_owned));
     rows.iter_mut().flatten().filter(|cell| cell.is_empty()).for_each(|cell| cell.push('-'));
-    // An error from a cluster may hold anything, terminal escapes too.
+    // Error text from a cluster may contain terminal escapes.
     rows.iter_mut().flatten().for_each(|cell| *cell = cell.replace(char::is_control, " "));
     let widths: [usize; N] = std::array::from_fn(|column| {
         rows.iter().map(|row| row[column].chars().count()).max().unwrap_or_default().min(WIDEST)

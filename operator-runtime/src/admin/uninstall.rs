@@ -1,4 +1,4 @@
-//! `uninstall`: removes what would outlive the operator and get in the way.
+//! `uninstall`: removes the finalizers and webhooks that would block the cluster once the operator is gone.
 
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ use crate::{Error, client::Verb, clock};
 const AT_ONCE: usize = 16;
 const PROGRESS_EVERY: usize = 500;
 const LEASE_POLL: Duration = Duration::from_millis(250);
-/// A Lease may claim any duration.
+/// Caps the wait, in seconds, since a Lease can state any duration.
 const LONGEST_LEASE: u64 = 3600;
 
 #[derive(Clone, Copy)]
@@ -34,7 +34,7 @@ struct Change {
     namespace: Option<String>,
     object: String,
     removes: Vec<&'static str>,
-    /// It was being deleted, so it goes without its delete handlers.
+    /// The object is terminating, so it will be deleted without running its delete handlers.
     deleting: bool,
     error: Option<String>,
 }
@@ -61,7 +61,8 @@ pub(crate) async fn run(context: &CommandContext, removal: Removal<'_>) -> Resul
         let json = json!({"refused": refusal, "changes": []});
         return Ok(Report { text: format!("Refused, since {refusal}.\n"), json, is_well: false });
     }
-    // First, since a webhook that nobody serves would refuse the writes below, and perhaps the lists.
+    // Webhooks go first: with the operator stopped, they would reject the writes below, and perhaps the
+    // lists.
     let mut changes =
         if removal.target.is_none() { remove_webhooks(context, removal.dry_run).await? } else { Vec::new() };
     for scope in scopes.iter().filter(|scope| scope.name.is_none()) {
@@ -126,7 +127,7 @@ async fn free(
         }
         if removal.records && object.annotation(operator.record()).is_some() {
             metadata["annotations"] = json!({operator.record(): null});
-            // The marker that keeps a kopf operator from reading the record, unless kopf shares the prefix.
+            // Also remove the marker that makes kopf ignore the record, unless kopf uses the same prefix.
             if operator_core::kopf::prefix_on(object) != Some(operator.as_str()) {
                 metadata["annotations"][operator.key(operator_core::kopf::MARKER)] = Value::Null;
             }
@@ -155,13 +156,14 @@ async fn remove_webhooks(context: &CommandContext, dry_run: bool) -> Result<Vec<
     for kind in ["mutatingwebhookconfiguration", "validatingwebhookconfiguration"] {
         let collection = format!("/apis/admissionregistration.k8s.io/v1/{kind}s");
         let listed = match api.list_as::<Value>(&collection).await {
-            // Only an earlier release could have left one.
+            // This release has no webhooks, so it need not be allowed to list them. Only an earlier one could
+            // leave any.
             Err(failure) if *failure.cause() == Cause::Rbac && context.registry.webhooks.is_empty() => {
                 continue;
             }
             listed => listed.map_err(cannot(format!("list {kind}s")))?,
         };
-        // One behind a Service in another namespace is another installation's.
+        // A configuration whose Service is in another namespace belongs to another installation.
         let own_namespace = context.config.own_namespace.as_deref();
         for item in listed["items"].as_array().into_iter().flatten() {
             let Some(name) = item["metadata"]["name"].as_str() else { continue };
@@ -192,7 +194,8 @@ async fn remove_webhooks(context: &CommandContext, dry_run: bool) -> Result<Vec<
     Ok(changes)
 }
 
-/// A Lease of ours that is being renewed. No timestamp is trusted: one that names a holder is watched until it runs out.
+/// Finds an operator Lease that is still being renewed. Clocks may differ, so it ignores timestamps and
+/// polls each held Lease until it changes or its duration passes.
 async fn lease_holder(context: &CommandContext) -> Result<Option<Lease>, Error> {
     let first = held_leases(context).await.map_err(cannot("look for the operator's Lease"))?;
     let began = clock::now();
@@ -212,7 +215,8 @@ async fn lease_holder(context: &CommandContext) -> Result<Option<Lease>, Error> 
     Ok(None)
 }
 
-/// In every namespace unless one is given, since the person's own context says nothing of where the operator is.
+/// Searches all namespaces unless one is given, since the user's context need not be the operator's
+/// namespace.
 async fn held_leases(context: &CommandContext) -> Result<Vec<Lease>, Failure> {
     let operator = &context.registry.name;
     let path = |namespace| {

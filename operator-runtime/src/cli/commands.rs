@@ -1,4 +1,4 @@
-//! The commands and their arguments, as clap knows them.
+//! The clap definitions of the commands and their arguments.
 
 use std::path::PathBuf;
 
@@ -9,7 +9,8 @@ use crate::{Error, config::webhooks};
 
 /// Flags that are about the machine where a command is typed, not about the operator.
 const LOCAL: [&str; 2] = ["kubeconfig", "context"];
-/// Every command that reads a cluster shows these; the other flags of `run` are taken, and hidden.
+/// The flags that `inspect`, `retry` and `uninstall` show in help. They accept but hide the other flags of
+/// `run`.
 const FOR_OBJECTS: [&str; 5] = ["namespace", "all_namespaces", "kubeconfig", "context", "own_namespace"];
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -56,8 +57,8 @@ fn check_clashes<Flags: Args>(built: &[&Arg]) -> Result<(), Error> {
     Ok(())
 }
 
-/// A command that takes the flags of `run`. Where a user's flag has the name of one of the
-/// command's own, it becomes `--run-NAME` there, so that a new command never breaks an operator.
+/// A command that takes the flags of `run`. A user's flag that clashes with one of the command's own is
+/// renamed `--run-NAME` there, so that adding a command never breaks an existing operator.
 fn like_run<Flags: Args>(command: Subcommand, about: &'static str, own: Vec<Arg>) -> Command {
     let step_aside = |mut flag: Arg| {
         if let Some(long) = flag.get_long()
@@ -85,7 +86,7 @@ fn for_objects(command: Command, also: &'static [&'static str]) -> Command {
     })
 }
 
-/// Its id cannot be that of a user's field.
+/// The `command:` prefix keeps the id from clashing with a field of the user's flags.
 fn option(long: &'static str, help: &'static str) -> Arg {
     Arg::new(format!("command:{long}")).long(long).help(help)
 }
@@ -109,7 +110,7 @@ pub(super) fn all<Flags: Args>(name: &str) -> Result<Command, Error> {
     let folder = option("dir", "Write one file for each CRD here")
         .value_name("DIR")
         .value_parser(value_parser!(PathBuf));
-    // Of the webhooks' flags, only the Service shows in a CRD.
+    // Of the webhook flags, only the Service affects a CRD.
     let crds = webhooks::Flags::augment_args(Subcommand::Crds.command()).mut_args(|flag| {
         let is_irrelevant = flag.get_id() != "webhook_service";
         flag.hide(is_irrelevant)
@@ -160,8 +161,8 @@ pub(super) fn all<Flags: Args>(name: &str) -> Result<Command, Error> {
         .subcommand(for_objects(uninstall, &[])))
 }
 
-/// The flags of `run` that were given, for another run to repeat. A user's own are taken from the
-/// command line only, since their variables may hold secrets.
+/// The given flags of `run`, as arguments for another run. The user's own flags are taken from the
+/// command line only, since their environment variables may hold secrets.
 pub(super) fn repeatable<Flags: Args>(matches: &ArgMatches) -> Vec<String> {
     let (ours, theirs) = (own_flags(), Flags::augment_args(Command::new("")));
     let ours = ours.get_arguments().filter(|flag| !LOCAL.contains(&flag.get_id().as_str()));
@@ -169,7 +170,7 @@ pub(super) fn repeatable<Flags: Args>(matches: &ArgMatches) -> Vec<String> {
     let mut arguments = Vec::new();
     for (flag, weakest) in ours.chain(theirs.get_arguments().map(|flag| (flag, ValueSource::CommandLine))) {
         let (id, source) = (flag.get_id().as_str(), matches.value_source(flag.get_id().as_str()));
-        // Of -n and -A, only the one that wins.
+        // If both -n and -A are set, repeat only the one that takes precedence.
         let is_overridden = match id {
             "namespace" => matches.value_source("all_namespaces") > source,
             "all_namespaces" => matches.value_source("namespace") > source,

@@ -97,7 +97,8 @@ fn address(text: &str) -> Result<Address, &'static str> {
 impl RunFlags {
     pub(super) fn apply(mut self, config: &mut Config, matches: &ArgMatches) -> Result<Environment, Error> {
         self.namespace.iter_mut().for_each(|namespace| *namespace = namespace.trim().into());
-        // A variable that a template left empty means nothing; an empty flag is a mistake.
+        // Ignore an empty variable, which templates often produce. Keep an empty flag, so that it is
+        // reported.
         self.namespace.retain(|namespace| {
             !namespace.is_empty() || matches.value_source("namespace") == Some(ValueSource::CommandLine)
         });

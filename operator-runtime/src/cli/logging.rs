@@ -30,7 +30,7 @@ pub(super) struct Logging {
 }
 
 impl Logging {
-    /// Sends what has yet to be sent.
+    /// Exports the buffered spans.
     pub(super) async fn flush(self) {
         #[cfg(feature = "otlp")]
         if let Some(traces) = self.traces {
@@ -41,7 +41,7 @@ impl Logging {
 
 /// A subscriber that the program has set up already is left in place.
 pub(super) fn install(format: Format) -> Result<Logging, Error> {
-    // To complain of a closed stderr on stderr would panic.
+    // Internal errors are off, because reporting a closed stderr on stderr would panic.
     let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);
     let colored = std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
     let lines = match format {
@@ -49,11 +49,11 @@ pub(super) fn install(format: Format) -> Result<Logging, Error> {
         Format::Json => lines.fmt_fields(JsonFields::new()).event_format(FlatJson).boxed(),
     };
     let mut levels = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();
-    // It logs each failed handshake at ERROR, and we report the same failure once.
+    // This crate logs every failed handshake at ERROR. The operator already reports that failure once.
     if let Ok(quiet) = "rustls_platform_verifier=off".parse() {
         levels = levels.add_directive(quiet);
     }
-    // kube's client logs whole replies, Secrets among them. Its errors reach us anyway.
+    // kube's client logs whole responses, including Secrets. Its errors are returned to us anyway.
     let without_replies = filter_fn(|line| !line.target().starts_with("kube_client::client"));
     let logging = Logging {
         #[cfg(feature = "otlp")]
@@ -66,7 +66,7 @@ pub(super) fn install(format: Format) -> Result<Logging, Error> {
     Ok(logging)
 }
 
-/// One JSON object a line, with the fields of its spans beside its own.
+/// One JSON object per line, with the span fields merged into the event's fields.
 struct FlatJson;
 
 impl<S: Subscriber + for<'a> LookupSpan<'a>> FormatEvent<S, JsonFields> for FlatJson {

@@ -27,7 +27,7 @@ use crate::{
     panic,
 };
 
-/// The command worked, and found something wrong or had to refuse.
+/// The exit code of a command that ran, but found a problem or refused to act.
 const NEEDS_ATTENTION: u8 = 3;
 
 impl Operator {

@@ -48,12 +48,12 @@ impl Traces {
     }
 
     pub(super) async fn flush(self) {
-        // It blocks, and the request that it waits for needs this runtime.
+        // Shutdown blocks on an export request that needs this runtime, so it runs on another thread.
         let _ = tokio::task::spawn_blocking(move || self.0.shutdown_with_timeout(TIMEOUT)).await;
     }
 }
 
-/// The exporter has a thread of its own, with no runtime on it.
+/// Runs requests on the operator's runtime, since the exporter's own thread has none.
 #[derive(Debug)]
 struct Sender {
     client: Client<HttpConnector, Full<Bytes>>,

@@ -66,7 +66,7 @@ pub(super) fn manifests(
     options: &ArgMatches,
     mut arguments: Vec<String>,
 ) -> Result<(), Error> {
-    // Even one replica overlaps with its successor in a rolling update.
+    // Even a single replica needs an election, since old and new pods overlap in a rolling update.
     if config.election.is_none() {
         config.election = Some(Mode::Leader);
         arguments.push(Mode::Leader.to_string());

@@ -1,13 +1,13 @@
 //! The first SIGTERM or Ctrl-C stops the operator gracefully; a second ends it at once.
 
-/// Listens from the call on, not from the first poll.
+/// Installs the signal handlers when called, not when the future is first polled.
 #[cfg(unix)]
 pub(super) fn shutdown() -> impl Future<Output = ()> {
     use tokio::signal::unix::{SignalKind, signal};
 
     let signals = signal(SignalKind::terminate())
         .and_then(|terminate| Ok((terminate, signal(SignalKind::interrupt())?)));
-    // A closed terminal ends a local run cleanly. Under `nohup` there is none, and SIGHUP stays ignored.
+    // SIGHUP stops a local run cleanly when its terminal closes. Under `nohup` it stays ignored.
     let has_terminal = std::io::IsTerminal::is_terminal(&std::io::stderr());
     let hang_up = if has_terminal { signal(SignalKind::hangup()).ok() } else { None };
     async {

@@ -26,7 +26,7 @@ use crate::{
     worker,
 };
 
-/// Beyond the grace period, how long a shutdown waits for cancelled handlers and to release Leases.
+/// Extra time after the grace period, for cancelled handlers to end and Leases to be released.
 const HANDOVER: Duration = Duration::from_secs(2);
 const EVENTS_AT_EXIT: Duration = Duration::from_secs(2);
 
@@ -103,7 +103,8 @@ impl Drop for Manager {
 
 impl Manager {
     async fn run(&self, crds: Vec<manifests::Crd>, stop: impl Future<Output = ()>) -> Result<(), Error> {
-        // First up and last down: a list, a startup handler or a handler's last write may need them.
+        // Webhooks start first and stop last: a list, a startup handler or a handler's last write may call
+        // them.
         let mut webhooks = Webhooks::new(&self.env, &self.registry)?;
         let result = self.serve(&mut webhooks, crds, stop).await;
         self.env.cluster.stopping.cancel();
@@ -120,7 +121,7 @@ impl Manager {
         let mut stop = pin!(stop);
         let Self { env, registry } = self;
         let cluster = &env.cluster;
-        // Each of these ends only with a reason to stop the operator.
+        // These tasks return only on a fatal error.
         let mut services = JoinSet::new();
         services.spawn(
             self.with(|cluster| async move { cluster.health.supervise(cluster.config.give_up_after).await }),
@@ -139,7 +140,7 @@ impl Manager {
             webhooks.start(&mut crds).await?;
             crds::install(cluster, &crds).await?;
             process::start_up(env, registry).await?;
-            // Before the watches, or their first lists would be made in vain.
+            // Try for the Leases before starting the watches, or their first lists would be wasted.
             let (begun, first_try) = oneshot::channel();
             leases.spawn(election::run(cluster.clone(), begun));
             let _ = first_try.await;
@@ -173,7 +174,7 @@ impl Manager {
         };
         self.wind_down(leases).await;
         workers.abort_all();
-        // Not sooner: the handlers' last writes may have had to pass our own webhooks.
+        // Stay ready until now, since the handlers' last writes may go through our own webhooks.
         cluster.health.webhooks.lock().serving = false;
         process::clean_up(env, registry).await;
         closing.cancel();
@@ -185,7 +186,7 @@ impl Manager {
         task(self.env.cluster.clone())
     }
 
-    /// Lets running handlers end and their outcomes land, for as long as the grace period allows.
+    /// Waits, up to the grace period, for running handlers to end and their results to be written.
     async fn wind_down(&self, mut leases: JoinSet<Result<(), Error>>) {
         let grace = self.env.cluster.config.grace_period;
         tracing::info!("stopping; running handlers have {}", rounded(grace));

@@ -51,7 +51,7 @@ pub(crate) async fn start_up(env: &Env, registry: &Registry) -> Result<(), Error
                     }
                     tokio::time::sleep(wait).await;
                 }
-                // Others count on the state that it was to return.
+                // A failure cannot be ignored if other handlers need the state that this one returns.
                 None if retry.errors == Errors::Ignore && function.registration.call.provides.is_none() => {
                     break tracing::warn!(handler = key, "failed, and is not tried again: {}", fault.message);
                 }

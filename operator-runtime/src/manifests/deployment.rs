@@ -11,12 +11,12 @@ use crate::{
 };
 
 const RBAC: &str = "rbac.authorization.k8s.io";
-/// After the grace period: releasing Leases, clean-up handlers, last events, and draining the webhooks.
+/// Time after the grace period for releasing Leases, cleanup handlers, final Events and draining webhooks.
 const SHUTDOWN_SECONDS: u64 = 20;
-/// The `nonroot` user of distroless images. It lets an image with a named user, or none, start too.
+/// The `nonroot` UID of distroless images. With it, an image with a named user or none passes `runAsNonRoot`.
 const USER: u32 = 65532;
 
-/// What `manifests` is told beside the operator's own flags.
+/// The options of `manifests`, in addition to the operator's own flags.
 pub(crate) struct Rollout {
     pub(crate) image: String,
     pub(crate) replicas: u16,
@@ -71,11 +71,11 @@ pub(crate) fn workload(registry: &Registry, config: &Config, rollout: &Rollout) 
     let container = json!({
         "name": "operator",
         "image": rollout.image,
-        // The kubelet would expand `$(NAME)`.
+        // Escape `$`, or the kubelet would expand `$(NAME)`.
         "args": rollout.arguments.iter().map(|argument| argument.replace('$', "$$")).collect::<Value>(),
         "ports": ports.map(|(name, port)| json!({"name": name, "containerPort": port})).collect::<Value>(),
         "livenessProbe": probe("/healthz"),
-        // A watch may need our own conversion, so it must not keep the pod out of the Service.
+        // A watch may need our conversion webhook, so the pod must join the Service before its watches sync.
         "readinessProbe": probe(if service.is_some() { "/readyz/webhooks" } else { "/readyz" }),
         "resources": {"requests": {"cpu": "10m", "memory": "64Mi"}},
         "securityContext": {"allowPrivilegeEscalation": false, "readOnlyRootFilesystem": true, "capabilities": {"drop": ["ALL"]}},
@@ -85,7 +85,7 @@ pub(crate) fn workload(registry: &Registry, config: &Config, rollout: &Rollout) 
     let pod = json!({
         "serviceAccountName": operator.dashed(),
         "securityContext": {"runAsNonRoot": true, "runAsUser": USER, "runAsGroup": USER, "seccompProfile": {"type": "RuntimeDefault"}},
-        // A Service named `operator` would set variables that read as our flags.
+        // A Service named `operator` would inject `OPERATOR_*` variables, which are read as flags.
         "enableServiceLinks": false,
         "terminationGracePeriodSeconds": config.grace_period.as_secs().saturating_add(SHUTDOWN_SECONDS),
         "topologySpreadConstraints": [{"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway", "labelSelector": selector}],

@@ -1,4 +1,4 @@
-//! The objects that install an operator, worked out with no cluster.
+//! Generates the manifests that install an operator. It needs no cluster.
 
 mod crd;
 mod deployment;

@@ -1,4 +1,4 @@
-//! The least that an operator must be allowed. `rbac` prints it, and `doctor` checks it.
+//! The minimal RBAC permissions of an operator. `rbac` prints them, and `doctor` checks them.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -22,14 +22,14 @@ use crate::{
 struct Collector<'a> {
     config: &'a Config,
     registry: &'a Registry,
-    /// What discovery says, if there is a cluster to ask.
+    /// API discovery results. Empty when there is no cluster to ask.
     discovered: &'a HashMap<ResourceId, Served>,
     /// What each `#[rbac]` declares, by module and function.
     declared: Vec<(&'static str, &'static str, Needs)>,
     found: Permissions,
 }
 
-/// What is known of a resource. Each is `None` if nothing says.
+/// What is known about a resource. `None` means unknown.
 #[derive(Default)]
 struct Shape {
     namespaced: Option<bool>,
@@ -116,11 +116,11 @@ impl Collector<'_> {
             any(|function| function.registration.needs.bound_to_object.contains(&ObjectExtractor::Edit));
         let reports = edits
             || any(|function| function.registration.returns_a_value || function.handler.condition.is_some());
-        // The sweep of children in other namespaces is a recorded handler too.
+        // The built-in handler that deletes children in other namespaces is recorded too.
         let marks = any(|function| {
             function.handler.kind.is_recorded() || matches!(function.handler.kind, Kind::Daemon { .. })
         }) || (spec.rules.kopf.is_some() && spec.rules.acts())
-            // What a retired handler left must come off.
+            // A retired handler's record entry and finalizer must be removed.
             || (spec.is_handled() && !spec.rules.retired.is_empty());
         let subresource = self.shape(group, plural).status_subresource;
         if marks || edits || (reports && subresource != Some(true)) {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use operator_core::rbac::Permission;
 
 pub(crate) struct Permissions {
-    /// Each with what it is for.
+    /// Each permission, with the reason for it.
     pub(crate) needed: BTreeMap<Permission, String>,
     /// What could not be worked out.
     pub(crate) warnings: BTreeSet<String>,

@@ -40,7 +40,7 @@ impl Settings {
             let name = conversion.stored.to_string();
             found.add(Rule { name: Some(&name), ..CRDS }, &["get", "patch"], "conversion");
         }
-        // A local run looks for the Service too, before it takes over the conversion that `crds` printed.
+        // A local run also reads the Service, before it replaces the conversion webhook that `crds` printed.
         if let Endpoint::Service { namespace, name, .. } = self.service(operator, own_namespace)?
             && !(is_local && registry.conversions.is_empty())
         {
@@ -56,7 +56,7 @@ impl Settings {
         Ok(())
     }
 
-    /// The name of the Service that a Deployment needs, and the port that it leads to.
+    /// The name and target port of the webhooks' Service, if the Deployment needs one.
     pub(crate) fn service_in_a_pod(
         &self,
         registry: &Registry,

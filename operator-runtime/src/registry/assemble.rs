@@ -1,4 +1,4 @@
-//! Builds the operator's handlers from the registry and its settings. It needs no cluster.
+//! Builds the `Registry` from the registered attributes and the operator's settings. It needs no cluster.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -39,7 +39,7 @@ pub(crate) struct Follower {
 /// The user's functions for one resource.
 pub(crate) struct Functions {
     pub(crate) spec: ResourceSpec,
-    /// By [`Handler::tag`].
+    /// Indexed by [`Handler::tag`].
     pub(crate) handlers: Vec<Function>,
     pub(crate) indexers: Vec<Function>,
     /// The reconcilers that a change of this resource may wake.
@@ -52,11 +52,11 @@ impl Functions {
     }
 }
 
-/// An operator's handlers, checked. It never changes.
+/// An operator's validated handlers. Immutable once built.
 pub(crate) struct Registry {
     pub(crate) name: OperatorName,
     pub(crate) by_resource: Vec<Functions>,
-    /// The handlers that are about no object, in order.
+    /// The startup, cleanup, login and probe handlers, in order.
     pub(crate) process: Vec<Function>,
     pub(crate) webhooks: Vec<Function>,
     #[cfg_attr(not(feature = "webhooks"), allow(dead_code))]
@@ -144,7 +144,7 @@ impl Registry {
         named.chain(indexed.map(|functions| functions.spec.index)).collect()
     }
 
-    /// Tells each resource who needs it.
+    /// Records the dependencies between resources: caches, indexes, children and `watches(..)`.
     fn link(&mut self) {
         let cached = self.functions().flat_map(|function| &function.registration.needs.caches);
         for index in cached.filter_map(|id| self.position(id)).collect::<Vec<_>>() {
@@ -218,7 +218,7 @@ fn configure(config: &Config, functions: &mut [Function]) -> Result<(), Error> {
     Ok(())
 }
 
-/// What any of `functions` calls sensitive in a resource, whatever its version.
+/// The fields that any of `functions` marks `sensitive` in any version of `resource`.
 pub(crate) fn secrecy<'a>(functions: impl Iterator<Item = &'a Function>, resource: &ResourceId) -> Secrecy {
     let is_same = |id: &ResourceId| id.group == resource.group && id.plural == resource.plural;
     let is_for_it = |function: &&Function| function.resource_id().is_some_and(is_same);

@@ -1,4 +1,4 @@
-//! Refuses at start-up what would fail later.
+//! Rejects at start-up the handler mistakes that would otherwise fail later.
 
 use std::{any::TypeId, collections::HashSet};
 
@@ -83,7 +83,7 @@ fn is_about_another_kind(options: &Options) -> bool {
         || options.subresource.is_some_and(|name| ["scale", "eviction", "binding", "token"].contains(&name))
 }
 
-/// Whether an extractor that is about an object has one in this kind of handler.
+/// Whether this kind of handler can supply the extractor.
 fn suits(extractor: ObjectExtractor, Function { registration, .. }: &Function) -> bool {
     use ObjectExtractor::{Diff, Edit, Old, Review};
     match registration.attribute {

@@ -10,7 +10,7 @@ use crate::{
     config::{CrdSource, versions_by_name},
 };
 
-/// A kind with several versions. The numbers are places in the registry's webhooks.
+/// A kind with several versions. The numbers are indexes into `Registry::webhooks`.
 #[cfg_attr(not(feature = "webhooks"), allow(dead_code))]
 pub(crate) struct Conversion {
     pub(crate) stored: ResourceId,

@@ -56,7 +56,7 @@ impl Function {
         self.registration.subject.as_ref().map(|(id, _)| id)
     }
 
-    /// A call that is about no stored object. Workers fill in the rest.
+    /// A call with no stored object. For an object's handler, the worker fills in the rest.
     pub(crate) fn call_in(&self, env: &Env, decoded: Option<Erased>) -> Call {
         Call {
             cluster: Some(env.cluster.clone()),

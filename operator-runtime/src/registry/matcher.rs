@@ -51,7 +51,7 @@ impl<'a> ObjectMatcher<'a> {
         decoded
     }
 
-    /// Whether the state was decoded, and as every type that was tried.
+    /// Whether the current JSON decoded as every type that was tried (at least one), without the fallback.
     pub(crate) fn all_decoded(&self) -> bool {
         !self.decoded.is_empty() && !self.fell_back && self.decoded.iter().all(|(_, decoded)| decoded.is_ok())
     }

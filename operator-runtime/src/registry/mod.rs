@@ -1,4 +1,4 @@
-//! From the attributes in a binary to a checked set of handlers.
+//! Collects the handler attributes in a binary, and validates them.
 
 mod assemble;
 mod check;

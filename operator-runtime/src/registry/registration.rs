@@ -143,7 +143,7 @@ impl Registration {
         self.options.id.unwrap_or(self.function)
     }
 
-    /// How a message names it.
+    /// The function's name and location, for error messages.
     pub(crate) fn describe(&self) -> String {
         format!("`{}` ({}:{})", self.function, self.place.1, self.place.2)
     }

@@ -1,6 +1,7 @@
 //! What each kind of handler may return.
 //!
-//! `Result` is itself `Serialize`, so it is told from other types by autoref before any bound is checked.
+//! `Result` is itself `Serialize`, so autoref specialization separates it from other types before any
+//! bound is checked.
 
 use std::any::Any;
 
@@ -65,7 +66,7 @@ pub fn status<T: Status>(value: T) -> Read {
     Returned { json: Some(serde_json::to_value(value)), ..Returned::default() }.into()
 }
 
-/// `Form` only keeps the impls apart.
+/// `Form` exists only to keep the impls from overlapping.
 #[diagnostic::on_unimplemented(
     message = "`on::reconcile` cannot return `{Self}`",
     note = "return nothing, a `Serialize` status, `Requeue`, or `(status, Requeue)`"
@@ -118,7 +119,7 @@ pub fn started<T: Send + Sync + 'static>(state: T) -> Read<T> {
     opaque(state)
 }
 
-/// A type that an attribute insists on.
+/// The exact return type that an attribute requires.
 #[diagnostic::on_unimplemented(
     message = "this handler returns `{Wanted}` or `Result<{Wanted}>`, not `{Self}`"
 )]

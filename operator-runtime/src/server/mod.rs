@@ -1,4 +1,5 @@
-//! Serves `/healthz`, `/readyz` and `/metrics` from a thread of its own, which still answers when the runtime is stuck.
+//! Serves `/healthz`, `/readyz` and `/metrics` on its own thread, so that they answer even if the main
+//! runtime is blocked.
 
 #[cfg(feature = "metrics")]
 mod scrape;
@@ -37,7 +38,7 @@ pub(crate) struct Server {
     _close: DropGuard,
 }
 
-/// What the answers are read from.
+/// The state that the endpoints report.
 struct Sources {
     health: Arc<Health>,
     /// Unset until the operator has logged in.
@@ -101,7 +102,7 @@ async fn accept(listener: TcpListener, sources: Arc<Sources>) -> io::Result<()> 
                 .keep_alive(false)
                 .max_buf_size(16 * 1024)
                 .serve_connection(TokioIo::new(stream), service);
-            // A client's troubles are its own.
+            // A client's error or timeout is not the operator's problem, so it is not logged.
             let _ = tokio::time::timeout(CONNECTION_TIMEOUT, connection).await;
             drop(place);
         });

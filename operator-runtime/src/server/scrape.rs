@@ -1,4 +1,4 @@
-//! One answer to `/metrics`. Gauges are read from the store then, so that none can drift.
+//! Renders `/metrics`. Gauges are computed from the store on each scrape, so they cannot drift.
 
 use std::{collections::HashMap, sync::atomic::AtomicU64};
 

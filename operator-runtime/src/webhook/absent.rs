@@ -1,4 +1,4 @@
-//! What stands in for the webhooks when their cargo feature is off.
+//! A no-op `Webhooks`, for builds without the `webhooks` feature.
 
 use std::sync::Arc;
 

@@ -125,7 +125,7 @@ async fn decide(
 ) -> Result<(), Objection> {
     let Function { registration, handler, .. } = hook.function;
     let old = admission.old.as_ref().filter(|_| admission.review.operation == Operation::Update);
-    // Of an object that nests too deeply we know only the metadata, so nothing can be assumed.
+    // Only the metadata of a too deeply nested object is known, so it is never exempted or filtered out.
     if !admission.object.body_missing()
         && (is_exempt(&env.cluster, registry, old, admission).await
             || !admission::matches(&handler.filter, old, &admission.object))
@@ -149,14 +149,15 @@ async fn decide(
     }
 }
 
-/// Webhooks answer from the first moment, when a `State` or a `Cache` may not be there yet.
+/// Webhooks are served before start-up ends, so a handler's `State` or `Cache` may not be ready yet.
 pub(super) fn check_ready(env: &Env, registry: &Registry, function: &Function) -> Result<(), String> {
     let listed = env.cluster.have_synced(&registry.sources_of(function));
     let started = function.registration.needs.states.iter().all(|(id, _)| env.states.contains(id));
     (listed && started).then_some(()).ok_or_else(|| "the operator is still starting".into())
 }
 
-/// Nobody may be locked out of finishing a deletion, nor the operator out of its own bookkeeping.
+/// Exempts updates that only remove finalizers, so that a deletion can always finish, and the operator's
+/// own bookkeeping writes.
 async fn is_exempt(
     cluster: &Cluster,
     registry: &Registry,
@@ -174,7 +175,7 @@ async fn is_exempt(
             .is_ok_and(|name| name.is_ok_and(|name| name.as_deref() == Some(&review.user)))
 }
 
-/// Worked out on the request's own JSON, so that a field which the Rust type lacks is never touched.
+/// Diffs against the request's own JSON, so that fields missing from the Rust type are never touched.
 fn json_patch_for(object: &Value, edits: &[Value]) -> json_patch::Patch {
     let mut edited = object.clone();
     edits.iter().for_each(|edit| patch::merge(&mut edited, edit));

@@ -1,4 +1,5 @@
-//! The server's certificates. A new CA is published well before any replica presents what it signed.
+//! The webhook server's certificates. A new CA is published well before any replica serves a
+//! certificate that it signed.
 
 use std::{
     path::{Path, PathBuf},
@@ -30,7 +31,7 @@ use crate::{
 const REMEMBERED_AUTHORITIES: usize = 4;
 const END_OF_CERTIFICATE: &str = "-----END CERTIFICATE-----";
 
-/// A certificate with a CA of its own, whose key is thrown away. The Secret holds a list of these.
+/// An issued certificate and its own CA, whose key is discarded. The Secret holds a list of these.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Issued {
     authority: String,
@@ -65,7 +66,7 @@ pub(super) struct Certificates {
     host: String,
     pub(super) lifetime: Duration,
     certificates: Vec<Issued>,
-    /// The newest CA that every configuration has been given.
+    /// The newest CA that is in the `caBundle` of every configuration.
     published: String,
     pub(super) presented: Arc<Presented>,
 }
@@ -76,12 +77,12 @@ impl Certificates {
         Self { origin, host, lifetime, certificates, published, presented }
     }
 
-    /// An error with the cause `Invalid` is about the files or the host, and no retry helps.
+    /// `Cause::Invalid` means that the files or the host are wrong, so retrying will not help.
     pub(super) async fn refresh(&mut self, api: &Api) -> Result<(), Failure> {
         let fetched = match &self.origin {
             Origin::Files(folder) => {
                 let read = Issued::read(folder).map_err(|why| Failure::new(Cause::Invalid, why))?;
-                // Files under a new CA wait until that CA has been published.
+                // A certificate from a new CA is not served until that CA has been published.
                 if self.certificates.is_empty() || self.published == read.authority {
                     *self.presented.0.write() = read.loaded();
                 }
@@ -124,11 +125,11 @@ impl Certificates {
         let data = secret.as_ref().and_then(|secret| secret["data"]["generations"].as_str());
         let encoded = data.and_then(|data| BASE64_STANDARD.decode(data).ok());
         let stored: Option<Vec<Issued>> = encoded.and_then(|json| serde_json::from_slice(&json).ok());
-        // If the Secret was deleted, what the replicas present must stay trusted.
+        // If the Secret was deleted, restore it from memory, so that the served certificates stay trusted.
         let wanted = self.rotated(stored.clone().unwrap_or_else(|| self.certificates.clone()))?;
         if stored.as_ref() != Some(&wanted) {
             let data = json!({"generations": BASE64_STANDARD.encode(json!(wanted).to_string())});
-            // Of replicas that race, one wins, and the others take its certificate next time.
+            // If replicas race, one write wins, and the others read its certificate on their next refresh.
             match secret {
                 Some(secret) => api.write_at_once(Verb::Merge, &path, &json!({"metadata": {"resourceVersion": secret["metadata"]["resourceVersion"]}, "data": data})).await?,
                 None => api.write_at_once(Verb::Create, secrets, &json!({"metadata": {"name": name}, "data": data})).await?,
@@ -137,7 +138,7 @@ impl Certificates {
         Ok(wanted)
     }
 
-    /// The `caBundle` for an object that has `present` now.
+    /// The new `caBundle` for an object whose current one is `present`.
     pub(super) fn bundle(&self, present: &Value) -> String {
         let ours: String = self.certificates.iter().map(|issued| &*issued.authority).collect();
         let present =

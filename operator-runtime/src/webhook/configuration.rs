@@ -22,7 +22,7 @@ const LONGEST_TIMEOUT: Duration = Duration::from_secs(29);
 pub(super) struct AdmissionHook<'a> {
     pub(super) function: &'a Function,
     pub(super) resource: &'a ResourceId,
-    /// What a denial calls it. It is also the last part of its path.
+    /// The webhook's name, which the API server shows in a denial. It is also the last part of its path.
     pub(super) name: String,
 }
 
@@ -60,7 +60,7 @@ impl AdmissionHook<'_> {
         self.function.registration.options.failure_policy == Some(FailurePolicy::Ignore)
     }
 
-    /// With every default spelled out, so that any difference in the stored entry is drift.
+    /// The configuration entry. Every default is explicit, so any difference in the stored entry is drift.
     pub(super) fn entry(&self, cluster: &Cluster, endpoint: &Endpoint, bundle: &str) -> Value {
         let (options, id) = (&self.function.registration.options, self.resource);
         let resource = options
@@ -91,11 +91,12 @@ impl AdmissionHook<'_> {
         let rule = |operator: &str, names: Value| json!({"key": "kubernetes.io/metadata.name", "operator": operator, "values": names});
         let (id, watched) = (self.resource, &cluster.config.namespaces);
         let mut rules = Vec::new();
-        // For a Namespace, the selector is about the object itself.
+        // For a Namespace, `namespaceSelector` matches the object itself, so the filter is left out.
         if !watched.is_empty() && id.to_string() != "namespaces" {
             rules.push(rule("In", json!(watched)));
         }
-        // Otherwise a webhook that is down could keep the cluster, or its own pod, from coming back.
+        // Exclude system namespaces, or a webhook outage could stop the cluster or its own pod from
+        // recovering.
         let built_in = !id.could_be_custom() || id.group.ends_with(".k8s.io");
         if built_in && self.function.registration.options.system_namespaces != Some(true) {
             let mut excluded = vec!["kube-system"];

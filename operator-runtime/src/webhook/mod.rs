@@ -35,7 +35,7 @@ const LAST_ANSWERS: Duration = Duration::from_secs(5);
 pub(crate) struct Webhooks {
     env: Env,
     registry: Arc<Registry>,
-    /// Until the server starts. `None` too for an operator with no webhooks.
+    /// `None` once the server has started, and for an operator with no webhooks.
     unstarted: Option<(TcpListener, Registrar)>,
     drain: Duration,
     registrar: JoinSet<()>,
@@ -59,7 +59,7 @@ impl Webhooks {
             close,
         };
         if registry.webhooks.is_empty() {
-            // So that one readiness probe suits every operator.
+            // Report ready, so that the same readiness probe works for operators without webhooks.
             cluster.health.webhooks.lock().serving = true;
             return Ok(webhooks);
         }
@@ -98,7 +98,7 @@ impl Webhooks {
         Ok(())
     }
 
-    /// First stops being called, and only then stops answering.
+    /// Stops new requests from being routed here, drains, and only then closes the server.
     pub(crate) async fn stop(mut self) {
         if self.server.is_empty() {
             return;

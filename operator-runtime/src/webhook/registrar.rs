@@ -1,4 +1,4 @@
-//! Keeps the certificates, the webhook configurations and the CRDs' conversion as they should be.
+//! Reconciles the certificates, the webhook configurations and the CRDs' conversion webhooks.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -40,7 +40,8 @@ pub(super) struct Registrar {
     certificates: Certificates,
     /// The configurations' name.
     name: String,
-    /// By collection: what we last wrote, and what the server made of it. Some clusters add to it.
+    /// By collection: a hash of the last write and of what the server stored. Some clusters add fields,
+    /// which must not count as drift.
     written: HashMap<&'static str, u64>,
 }
 
@@ -69,7 +70,7 @@ impl Registrar {
         self.certificates.presented.clone()
     }
 
-    /// Gets a certificate, once it is sure that registering would break nothing.
+    /// Checks that registering the webhooks is safe, then gets a certificate.
     pub(super) async fn prepare(&mut self) -> Result<(), Error> {
         let give_up_at = self.cluster.config.give_up_after.map(|limit| clock::now() + limit);
         for failures in 1.. {
@@ -90,12 +91,13 @@ impl Registrar {
         Ok(())
     }
 
-    /// A configuration that names a missing Service would refuse every write.
+    /// Checks that the Service exists and reads its port. A webhook with a missing Service rejects every
+    /// write.
     async fn find_service(&mut self) -> Result<(), Failure> {
         let Endpoint::Service { namespace, name, port } = &mut self.endpoint else { return Ok(()) };
         let Some(service) = get_service(&self.cluster.api, namespace, name).await? else {
             let advice = "create it or name another with --webhook-service; outside a cluster, pass --webhook-url https://HOST:9443";
-            // In a pod, it may be in the manifests that are still being applied.
+            // In a pod, retry: the Service may be in manifests that are still being applied.
             let cause = if in_a_pod() { Cause::Gone } else { Cause::Invalid };
             return Err(Failure::new(cause, format!("there is no Service {namespace}/{name}; {advice}")));
         };
@@ -142,7 +144,7 @@ impl Registrar {
 
     pub(super) async fn claim_conversions(&self, crds: &mut [Crd]) {
         for crd in crds.iter_mut().filter(|crd| crd.value["spec"].get("conversion").is_some()) {
-            // If that fails, so does the installation, or the next round says why.
+            // On failure, either installing the CRD fails too, or the next round reports the error.
             let kept = self.keep_conversion(&crd.name).await;
             crd.value["spec"]["conversion"] = kept
                 .unwrap_or_else(|_| self.endpoint.conversion(Some(&self.certificates.bundle(&Value::Null))));
@@ -163,7 +165,7 @@ impl Registrar {
         };
         self.check_not_anothers(&present["webhooks"][0]["clientConfig"]["service"]).await?;
         if hooks.is_empty() {
-            // An earlier release had some, and one of its replicas may put them back until it is gone.
+            // Delete an earlier release's configuration. Its replicas may recreate it until they are gone.
             if !present.is_null() {
                 cluster.api.write_at_once(Verb::Delete, &path, &json!({})).await?;
             }
@@ -186,7 +188,7 @@ impl Registrar {
         Ok(())
     }
 
-    /// Two installations would take the configuration from each other in every round.
+    /// Fails if another installation owns the configuration, since the two would keep overwriting it.
     async fn check_not_anothers(&self, service: &Value) -> Result<(), Failure> {
         let (Endpoint::Service { namespace, name, .. }, Some(their_namespace), Some(their_name)) =
             (&self.endpoint, service["namespace"].as_str(), service["name"].as_str())
@@ -208,7 +210,7 @@ impl Registrar {
         Err(Failure::new(Cause::Invalid, why))
     }
 
-    /// One failure does not keep the rest from being repaired.
+    /// Reconciles everything once. It continues after a failure, and returns the first.
     async fn round(&mut self) -> Option<Failure> {
         let mut failure = self.certificates.refresh(&self.cluster.api).await.err();
         if failure.as_ref().is_some_and(|failure| failure.policy() == Policy::Reread) {
@@ -224,7 +226,7 @@ impl Registrar {
     }
 
     fn report(&self, failure: Option<Failure>) {
-        // Another replica was quicker.
+        // Another replica wrote first, which is not a problem.
         if failure.as_ref().is_some_and(|failure| failure.policy() == Policy::Reread) {
             return;
         }
@@ -238,7 +240,7 @@ impl Registrar {
     pub(super) async fn maintain(mut self, unregister: CancellationToken) {
         let pause = ROUND.min(self.certificates.lifetime / 20);
         unregister.run_until_cancelled(self.warn_of_leftovers()).await;
-        // A round is never cut short, so that no write of it can land after the removal below.
+        // A round is never cancelled, so that none of its writes can arrive after the removal below.
         while !unregister.is_cancelled() {
             let failure = self.round().await;
             if failure.is_none() {
@@ -252,14 +254,15 @@ impl Registrar {
         }
     }
 
-    /// Our own kinds of configuration.
+    /// The configuration collections in which this operator has webhooks.
     fn collections(&self) -> impl Iterator<Item = &'static str> {
         let used =
             CONFIGURATIONS.iter().filter(|(attribute, _)| !hooks(&self.registry, *attribute).is_empty());
         used.map(|(_, collection)| *collection)
     }
 
-    /// Points out what would otherwise show only as a puzzling refusal, or as nothing at all.
+    /// Logs other local runs' webhooks and missing CRDs, which otherwise cause confusing rejections or
+    /// silence.
     async fn warn_of_leftovers(&self) {
         let (api, prefix) = (&self.cluster.api, format!("{}.local-", self.cluster.name.as_str()));
         for collection in self.collections().filter(|_| matches!(self.endpoint, Endpoint::Url { .. })) {

@@ -1,4 +1,4 @@
-//! The HTTPS server. Every wait on a client has a limit, and so has what clients can make it hold.
+//! The HTTPS server. It limits every wait on a client, and the connections and memory that clients can use.
 
 use std::{net::TcpListener, pin::pin, sync::Arc, time::Duration};
 
@@ -40,12 +40,12 @@ use crate::{
 const ADMISSION_LIMIT: usize = 16 << 20;
 /// A conversion holds a whole list.
 const CONVERSION_LIMIT: usize = 128 << 20;
-/// For the bodies of all admissions, and as much again for all conversions.
+/// The memory for all admission bodies together. Conversions have a separate budget of the same size.
 const ALL_BODIES_LIMIT: usize = 256 << 20;
 const CONNECTIONS: usize = 512;
 /// For the handshake, for the first request, and for a body.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
-/// Longer than the API server's own, so that we never close a connection that it is about to reuse.
+/// Longer than the API server's idle timeout, so that we never close a connection that it is about to reuse.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Why a request gets no review back.
@@ -76,7 +76,8 @@ pub(super) fn serve(
             };
             while tasks.try_join_next().is_some() {}
             open.retain(|(task, _)| !task.is_finished());
-            // The oldest that has asked nothing makes room, so that idle clients cannot keep the API server out.
+            // Close the oldest connection that has sent no request, so that idle clients cannot lock out the
+            // API server.
             if open.len() >= CONNECTIONS {
                 open.remove(open.iter().position(|(_, asked)| !asked.is_cancelled()).unwrap_or(0)).0.abort();
             }
@@ -146,7 +147,7 @@ fn router(env: &Env, registry: &Arc<Registry>) -> Router {
 }
 
 fn respond(answer: Result<Value, Refusal>, cluster: &Cluster) -> Response {
-    // While we drain, the API server is to go back through the Service for its next request.
+    // While draining, close the connection, so that the API server's next request goes through the Service.
     let reusable = answer.is_ok() && !cluster.stopping.is_cancelled();
     let connection = [(header::CONNECTION, if reusable { "keep-alive" } else { "close" })];
     match answer {
@@ -157,7 +158,7 @@ fn respond(answer: Result<Value, Refusal>, cluster: &Cluster) -> Response {
     }
 }
 
-/// The body, and its share of the room for all bodies.
+/// Reads the body. The permit holds its share of the memory budget for bodies.
 async fn read(
     request: Request,
     limit: usize,

@@ -1,4 +1,4 @@
-//! Where a harness runs: a control plane of ours, or on request a cluster of the user's.
+//! The cluster that a harness uses: a testkit control plane, or on request the user's own cluster.
 
 use std::sync::OnceLock;
 
@@ -44,7 +44,8 @@ impl Cluster {
         }
     }
 
-    /// Removes the configurations that lead to `url`. It blocks, on a thread of its own, so that a destructor can call it.
+    /// Removes the webhook configurations that point to `url`. It blocks on its own thread, so `Drop` can
+    /// call it.
     pub(super) fn remove_webhooks(&self, url: &str) {
         let remove = async {
             let client = match self {
@@ -66,7 +67,7 @@ impl Cluster {
         };
         let limited = async { tokio::time::timeout(std::time::Duration::from_secs(10), remove).await };
         let run = || plane::runtime().map(|runtime| runtime.block_on(limited));
-        // A cluster that cannot be reached has no next test to spoil.
+        // Errors are ignored: if the cluster is unreachable, leftover webhooks cannot break a later test.
         let _ = std::thread::scope(|scope| scope.spawn(run).join());
     }
 

@@ -54,7 +54,7 @@ const CRD_TIMEOUT: Duration = Duration::from_secs(15);
 /// # Ok(()) }
 /// ```
 pub struct Harness {
-    // In the order in which they must go.
+    // Fields are dropped in this order, which matters.
     runner: Option<Runner>,
     proxy: FaultProxy,
     cluster: Cluster,
@@ -77,7 +77,7 @@ pub struct HarnessBuilder {
     patience: Option<Duration>,
 }
 
-/// A webhook that nobody serves would refuse other tests' writes.
+/// Removes the webhook configurations, which would otherwise reject other tests' writes.
 impl Drop for Harness {
     fn drop(&mut self) {
         self.runner = None;
@@ -158,7 +158,7 @@ impl Harness {
         Self::builder().start(operator).await
     }
 
-    /// For one with other settings.
+    /// A builder, for other settings.
     pub fn builder() -> HarnessBuilder {
         HarnessBuilder::default()
     }
@@ -168,7 +168,7 @@ impl Harness {
         &self.namespace
     }
 
-    /// An administrator's client, which no fault touches.
+    /// An administrator's client. Injected faults do not affect it.
     pub fn client(&self) -> Client {
         self.client.clone()
     }
@@ -252,7 +252,7 @@ impl Harness {
         self.observer.calls()
     }
 
-    /// Those of the handlers with this name, or of the one with this whole key.
+    /// The calls of the handlers with this name, or of the one with this whole key.
     pub fn calls_of(&self, id: &str) -> Vec<HandlerCall> {
         let mut calls = self.calls();
         calls.retain(|call| call.handler == id || call.handler.split('/').next() == Some(id));

@@ -42,7 +42,7 @@ impl Harness {
             }
             let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
             let wanted = GroupVersionKind::gvk(group, version, kind);
-            // Its CRD may be the document before.
+            // Wait for discovery, since the previous document may have been this kind's CRD.
             let what = format!("{api_version} {kind} to be served");
             let discover = async || pinned_kind(&self.client, &wanted).await.ok();
             let (resource, abilities) = until_within(super::CRD_TIMEOUT, &what, discover).await?;

@@ -38,7 +38,7 @@ impl io::Write for Log {
     }
 }
 
-/// Dropping it is a crash.
+/// Dropping it simulates a crash.
 pub(super) struct Runner {
     stop: Option<oneshot::Sender<()>>,
     alive: Option<oneshot::Sender<()>>,
@@ -63,7 +63,7 @@ impl Runner {
         let thread = std::thread::Builder::new().name("operator".into()).spawn(move || {
             let mut levels =
                 EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();
-            // It logs whole replies.
+            // kube's client logs whole responses.
             if let Ok(quiet) = "kube_client=off".parse() {
                 levels = levels.add_directive(quiet);
             }
