@@ -45,14 +45,10 @@ pub(crate) fn decode<K: DeserializeOwned>(json: &[u8]) -> Result<K, String> {
         Ok(Err(error)) => {
             let text = error.inner().to_string();
             let text = text.rsplit_once(" at line ").map_or(&*text, |(text, _)| text);
+            let safe_prefixes = ["missing field", "recursion limit", "data did not match"];
             let problem = match text.rsplit_once(", expected ") {
                 Some((_, expected)) => format!("expected {expected}"),
-                None if ["missing field", "recursion limit", "data did not match"]
-                    .iter()
-                    .any(|safe| text.starts_with(safe)) =>
-                {
-                    text.into()
-                }
+                None if safe_prefixes.iter().any(|safe| text.starts_with(safe)) => text.into(),
                 None => "the value is not valid".into(),
             };
             format!("{}: {problem}", error.path())

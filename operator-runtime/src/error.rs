@@ -26,8 +26,7 @@ impl Error {
     }
 }
 
-/// The error for a panic in one of our own tasks. Without that task, the operator would silently miss
-/// changes.
+/// The error for a panic in one of our own tasks. Without it, the operator would silently miss changes.
 pub(crate) fn broken(panic: &tokio::task::JoinError) -> Error {
     Error::GaveUp(format!("giving up after a bug in operator-runtime: {panic}"))
 }

@@ -87,10 +87,8 @@ impl Health {
     }
 
     pub(crate) fn watch(self: &Arc<Self>, label: String) -> WatchHealth {
-        self.watches
-            .lock()
-            .entry(label.clone())
-            .or_insert(WatchState { problem: Some("not listed yet".into()), outage: None });
+        let unlisted = WatchState { problem: Some("not listed yet".into()), outage: None };
+        self.watches.lock().entry(label.clone()).or_insert(unlisted);
         WatchHealth { health: self.clone(), label }
     }
 
@@ -110,8 +108,7 @@ impl Health {
         let another_is_live = watches.iter().any(|(label, watch)| label != LEASES && watch.problem.is_none());
         watches.iter_mut().filter(|(_, watch)| watch.problem.is_some()).find_map(|(label, watch)| {
             let Outage { since, last, .. } = watch.outage.as_mut()?;
-            // A restart would not fix RBAC, and would interrupt the working watches, so this time does not
-            // count.
+            // This time does not count: a restart cannot fix RBAC, and would interrupt working watches.
             if *last.cause() == Cause::Rbac && another_is_live {
                 *since = Instant::now();
                 return None;
@@ -154,10 +151,8 @@ impl Health {
     pub(crate) async fn liveness(&self) -> (bool, Value) {
         let silent = self.heartbeat.lock().elapsed();
         if silent >= STUCK_AFTER {
-            return (
-                false,
-                json!({"healthy": false, "cause": format!("the async runtime has been blocked for {}", rounded(silent))}),
-            );
+            let cause = format!("the async runtime has been blocked for {}", rounded(silent));
+            return (false, json!({"healthy": false, "cause": cause}));
         }
         let mut probed = self.probed.subscribe();
         if self.starting.lock().is_none() {
@@ -191,20 +186,16 @@ impl WatchHealth {
     /// The watch has delivered an event or stayed open, so any outage is over.
     pub(crate) fn working(&self) {
         if self.update(|watch| watch.outage.take()).is_some() {
-            tracing::info!(
-                "{} {} again",
-                if self.label == LEASES { "taking part in" } else { "watching" },
-                self.label
-            );
+            let doing = if self.label == LEASES { "taking part in" } else { "watching" };
+            tracing::info!("{doing} {} again", self.label);
         }
     }
 
     /// Its CRD is not installed. That is reported, and is no failure.
     pub(crate) fn waiting(&self, why: String) {
         let problem = format!("waiting for its CRD: {why}");
-        let before = self.update(|watch| {
-            std::mem::replace(watch, WatchState { problem: Some(problem.clone()), outage: None })
-        });
+        let waiting = WatchState { problem: Some(problem.clone()), outage: None };
+        let before = self.update(|watch| std::mem::replace(watch, waiting));
         if before.problem.as_ref() != Some(&problem) {
             tracing::warn!("{} is {problem}", self.label);
         }
@@ -215,15 +206,11 @@ impl WatchHealth {
         let is_new = self.update(|watch| {
             watch.problem = Some(failure.to_string());
             let known = watch.outage.take();
-            let told = known
-                .as_ref()
-                .filter(|known| known.last.cause() == failure.cause() && known.logged.elapsed() < REMINDER)
-                .map(|known| known.logged);
-            watch.outage = Some(Outage {
-                since: known.map_or(now, |known| known.since),
-                logged: told.unwrap_or(now),
-                last: failure.clone(),
-            });
+            let is_repeat =
+                |known: &&Outage| known.last.cause() == failure.cause() && known.logged.elapsed() < REMINDER;
+            let told = known.as_ref().filter(is_repeat).map(|known| known.logged);
+            let since = known.map_or(now, |known| known.since);
+            watch.outage = Some(Outage { since, logged: told.unwrap_or(now), last: failure.clone() });
             told.is_none()
         });
         if is_new {
@@ -245,10 +232,8 @@ impl WatchHealth {
     /// Merges `parts` into one line again, which keeps the longest outage among them.
     pub(crate) fn join(health: &Arc<Health>, parts: Vec<Self>, label: String) -> Self {
         let mut watches = health.watches.lock();
-        let outage = parts
-            .iter()
-            .filter_map(|part| watches.remove(&part.label)?.outage)
-            .min_by_key(|outage| outage.since);
+        let outages = parts.iter().filter_map(|part| watches.remove(&part.label)?.outage);
+        let outage = outages.min_by_key(|outage| outage.since);
         watches.insert(label.clone(), WatchState { problem: Some("no longer served".into()), outage });
         Self { health: health.clone(), label }
     }

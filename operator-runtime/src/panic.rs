@@ -91,9 +91,6 @@ fn unwind<T>(call: impl FnOnce() -> T) -> std::thread::Result<T> {
 }
 
 fn text(payload: &(dyn Any + Send)) -> &str {
-    payload
-        .downcast_ref::<&str>()
-        .copied()
-        .or_else(|| payload.downcast_ref::<String>().map(String::as_str))
-        .unwrap_or("no message")
+    let formatted = payload.downcast_ref::<String>().map(String::as_str);
+    payload.downcast_ref::<&str>().copied().or(formatted).unwrap_or("no message")
 }

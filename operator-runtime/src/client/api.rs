@@ -59,15 +59,9 @@ pub(crate) struct Api {
 
 impl Api {
     pub(crate) fn new(client: Client, session: Option<Session>, field_manager: &str) -> Self {
-        Self {
-            client,
-            // With batching, half a batch of writes is answered but unread on average, so allow that many
-            // more.
-            writes: Semaphore::new(WRITES_IN_FLIGHT + if session.is_some() { BATCH / 2 } else { 0 }),
-            session,
-            field_manager: field_manager.into(),
-            metrics: Arc::default(),
-        }
+        // With batching, half a batch of writes is answered but unread on average, so allow that many more.
+        let writes = Semaphore::new(WRITES_IN_FLIGHT + if session.is_some() { BATCH / 2 } else { 0 });
+        Self { client, session, field_manager: field_manager.into(), writes, metrics: Arc::default() }
     }
 
     pub(crate) fn client(&self) -> &Client {
@@ -98,8 +92,7 @@ impl Api {
         self.page_over(path, Bytes::new()).await
     }
 
-    /// Reuses the buffer of an `earlier` page, since the allocator would keep freed pages resident per
-    /// thread.
+    /// Reuses the buffer of an `earlier` page, since freed pages would stay resident in each thread.
     pub(crate) async fn page_over(&self, path: &str, earlier: Bytes) -> Result<Bytes, Failure> {
         let mut room = Vec::from(earlier);
         room.clear();
@@ -139,19 +132,15 @@ impl Api {
             Verb::Apply => (Method::PATCH, "application/apply-patch+yaml", managed("&force=true")),
             Verb::Delete => (Method::DELETE, "application/json", path.to_owned()),
         };
-        self.exchange(
-            verb.word(),
-            request(method, &path, Some((content_type, body)))?,
-            WRITE_TIMEOUT,
-            OBJECT_LIMIT,
-            Vec::new(),
-        )
-        .await
+        let request = request(method, &path, Some((content_type, body)))?;
+        self.exchange(verb.word(), request, WRITE_TIMEOUT, OBJECT_LIMIT, Vec::new()).await
     }
 
     /// Drops the pool after a connection went silent, since its idle connections may be dead too.
     pub(crate) fn reset_connections(&self) {
-        self.session.iter().for_each(Session::reconnect);
+        if let Some(session) = &self.session {
+            session.reconnect();
+        }
     }
 
     async fn exchange(
@@ -162,9 +151,8 @@ impl Api {
         limit: usize,
         room: Vec<u8>,
     ) -> Result<Bytes, Failure> {
-        let reply = self
-            .within(time_limit, async { self.gather(self.open(request).await?, limit, room).await })
-            .await;
+        let read = async { self.gather(self.open(request).await?, limit, room).await };
+        let reply = self.within(time_limit, read).await;
         self.metrics.requested(verb, reply.as_ref().err());
         reply
     }
@@ -187,10 +175,8 @@ impl Api {
     ) -> Result<T, Failure> {
         timeout(time_limit, work).await.unwrap_or_else(|_| {
             self.reset_connections();
-            Err(Failure::new(
-                Cause::Unavailable,
-                format!("no answer within {}", operator_core::time::rounded(time_limit)),
-            ))
+            let limit = operator_core::time::rounded(time_limit);
+            Err(Failure::new(Cause::Unavailable, format!("no answer within {limit}")))
         })
     }
 

@@ -72,10 +72,9 @@ impl Batcher {
                 let timer = timer;
                 loop {
                     tokio::time::sleep(LONGEST_DELAY).await;
-                    match timer.0.upgrade().filter(|batcher| batcher.queued.load(Ordering::SeqCst) > 0) {
-                        Some(batcher) => batcher.flush(),
-                        None => break,
-                    }
+                    let busy = timer.0.upgrade().filter(|batcher| batcher.queued.load(Ordering::SeqCst) > 0);
+                    let Some(batcher) = busy else { break };
+                    batcher.flush();
                 }
             });
         }

@@ -14,8 +14,8 @@ const REVIEWS: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
 
 pub(crate) async fn who_am_i(api: &Api) -> Result<String, Failure> {
     let review = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"});
-    let reply: Value =
-        serde_json::from_slice(&api.write_at_once(Verb::Create, REVIEWS, &review).await?).unwrap_or_default();
+    let reply = api.write_at_once(Verb::Create, REVIEWS, &review).await?;
+    let reply: Value = serde_json::from_slice(&reply).unwrap_or_default();
     Ok(reply["status"]["userInfo"]["username"].as_str().unwrap_or_default().into())
 }
 
@@ -23,28 +23,24 @@ pub(crate) async fn who_am_i(api: &Api) -> Result<String, Failure> {
 pub(crate) async fn announce(api: &Api, known_as: &watch::Sender<Option<String>>) -> Result<(), Error> {
     let from = api.session().map(|session| format!(" from {}", session.origin())).unwrap_or_default();
     let anonymous = || Error::Credentials(format!("the server takes the client{from} for system:anonymous"));
+    let is_transient = |failure: &Failure| {
+        failure.policy() == Policy::Login || matches!(failure.cause(), Cause::Unavailable | Cause::Throttled)
+    };
     let mut tolerated_refusals = 0..3;
     for failures in 1.. {
         match who_am_i(api).await {
+            Ok(user) if user == "system:anonymous" => return Err(anonymous()),
             Ok(user) => {
-                if user == "system:anonymous" {
-                    return Err(anonymous());
-                }
                 tracing::info!(user, "logged in{from}");
                 known_as.send_replace(Some(user));
             }
             Err(failure) if *failure.cause() == Cause::Anonymous => return Err(anonymous()),
             // A server that has just started may not know service accounts yet.
             Err(failure) if failure.policy() == Policy::Login && tolerated_refusals.next().is_none() => {
-                return Err(Error::Credentials(format!(
-                    "the server refuses those{from}: {}",
-                    failure.message()
-                )));
+                let why = failure.message();
+                return Err(Error::Credentials(format!("the server refuses those{from}: {why}")));
             }
-            Err(failure)
-                if failure.policy() == Policy::Login
-                    || matches!(failure.cause(), Cause::Unavailable | Cause::Throttled) =>
-            {
+            Err(failure) if is_transient(&failure) => {
                 tokio::time::sleep(Backoff::CONNECTION.delay(failures, REVIEWS)).await;
                 continue;
             }

@@ -47,10 +47,8 @@ impl Oidc {
         if is_new {
             self.refresh_token = get("refresh-token").map(Into::into);
         }
-        let unexpired = get("id-token")
-            .map(ClientAuth::id_token)
-            .transpose()?
-            .filter(|token| token.expires.is_none_or(|expires| expires > SystemTime::now()));
+        let is_unexpired = |token: &ClientAuth| token.expires.is_none_or(|at| at > SystemTime::now());
+        let unexpired = get("id-token").map(ClientAuth::id_token).transpose()?.filter(is_unexpired);
         if let Some(token) = unexpired.filter(|_| is_new || (self.refresh_token.is_none() && !refused)) {
             return Ok(token);
         }
@@ -68,88 +66,69 @@ impl Oidc {
         let need = |key: &str| get(key).ok_or_else(|| missing(key));
         let refresh_token =
             self.refresh_token.as_ref().ok_or_else(|| missing("refresh-token"))?.expose_secret();
-        let authority = pem(
-            "idp-certificate-authority",
-            get("idp-certificate-authority-data"),
-            get("idp-certificate-authority"),
-        )?;
+        let authority_data = get("idp-certificate-authority-data");
+        let authority = pem("idp-certificate-authority", authority_data, get("idp-certificate-authority"))?;
         let issuer = Issuer { authority, user_agent };
-        let discovery =
-            format!("{}/.well-known/openid-configuration", need("idp-issuer-url")?.trim_end_matches('/'));
-        let discovery = issuer.ask(&discovery, None, None).await?;
-        let endpoint = discovery["token_endpoint"]
-            .as_str()
-            .ok_or_else(|| AuthError("the issuer names no token_endpoint".into()))?;
+        let url = need("idp-issuer-url")?.trim_end_matches('/');
+        let discovery = issuer.ask(&format!("{url}/.well-known/openid-configuration"), None, None).await?;
+        let endpoint = discovery["token_endpoint"].as_str();
+        let endpoint = endpoint.ok_or_else(|| AuthError("the issuer names no token_endpoint".into()))?;
 
         let (client, secret) = (need("client-id")?, get("client-secret"));
-        let form = |with_secret: bool| {
-            let fields =
-                [("grant_type", "refresh_token"), ("refresh_token", refresh_token), ("client_id", client)];
-            let secret = secret.filter(|_| with_secret).map(|secret| ("client_secret", secret));
-            Some(
-                form_urlencoded::Serializer::new(String::new())
-                    .extend_pairs(fields)
-                    .extend_pairs(secret)
-                    .finish(),
-            )
+        let fields =
+            [("grant_type", "refresh_token"), ("refresh_token", refresh_token), ("client_id", client)];
+        let form = |secret: Option<&str>| {
+            let mut form = form_urlencoded::Serializer::new(String::new());
+            form.extend_pairs(fields).extend_pairs(secret.map(|secret| ("client_secret", secret))).finish()
         };
         let escaped = |text: &str| form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>();
         let basic = secret.map(|secret| {
             format!("Basic {}", BASE64_STANDARD.encode(format!("{}:{}", escaped(client), escaped(secret))))
         });
         // Issuers take the client's secret in a header or in the form, and do not reliably say which.
-        let reply = match issuer.ask(endpoint, form(false), basic).await {
-            Err(_) if secret.is_some() => issuer.ask(endpoint, form(true), None).await?,
+        let reply = match issuer.ask(endpoint, Some(form(None)), basic).await {
+            Err(_) if secret.is_some() => issuer.ask(endpoint, Some(form(secret)), None).await?,
             reply => reply?,
         };
         if let Some(rotated) = reply["refresh_token"].as_str() {
             self.refresh_token = Some(rotated.into());
         }
-        ClientAuth::id_token(
-            reply["id_token"].as_str().ok_or_else(|| AuthError("the issuer returned no id_token".into()))?,
-        )
+        let id_token = reply["id_token"].as_str();
+        ClientAuth::id_token(id_token.ok_or_else(|| AuthError("the issuer returned no id_token".into()))?)
     }
 }
 
 impl Issuer<'_> {
-    async fn ask(
-        &self,
-        url: &str,
-        form: Option<String>,
-        authorization: Option<String>,
-    ) -> Result<Value, AuthError> {
+    /// Sends a GET, or a POST of `form`. `basic` is the `Authorization` header.
+    async fn ask(&self, url: &str, form: Option<String>, basic: Option<String>) -> Result<Value, AuthError> {
         let refuse = |why: &dyn std::fmt::Display| AuthError(format!("{url}: {why}"));
         let uri: Uri = url.parse().map_err(|error| refuse(&error))?;
         let (scheme, host) =
             uri.scheme().zip(uri.authority()).ok_or_else(|| refuse(&"not an absolute URL"))?;
         let cluster = Cluster { server: Some(format!("{scheme}://{host}")), ..Cluster::default() };
-        let transport = Transport::new(
-            Route::new(&cluster, None, self.authority.clone(), None, self.user_agent),
-            &Default::default(),
-        )?;
+        let route = Route::new(&cluster, None, self.authority.clone(), None, self.user_agent);
+        let transport = Transport::new(route, &Default::default())?;
         let mut request = Request::get(uri.path_and_query().map_or("/", |path| path.as_str()));
         if form.is_some() {
-            request = request
-                .method(Method::POST)
-                .header(header::CONTENT_TYPE, "application/x-www-form-urlencoded");
+            request = request.method(Method::POST);
+            request = request.header(header::CONTENT_TYPE, "application/x-www-form-urlencoded");
         }
-        if let Some(authorization) = authorization {
-            request = request.header(header::AUTHORIZATION, authorization);
+        if let Some(basic) = basic {
+            request = request.header(header::AUTHORIZATION, basic);
         }
         let request =
             request.body(form.unwrap_or_default().into_bytes().into()).map_err(|error| refuse(&error))?;
-        let (head, body) =
-            transport.send(request).await.map_err(|error| refuse(&error.failure))?.into_parts();
-        let reply: Value =
-            serde_json::from_slice(&collect(body, REPLY_LIMIT).await.map_err(|why| refuse(&why))?)
-                .unwrap_or_default();
+        let response = transport.send(request).await.map_err(|error| refuse(&error.failure))?;
+        let (head, body) = response.into_parts();
+        let body = collect(body, REPLY_LIMIT).await.map_err(|why| refuse(&why))?;
+        let reply: Value = serde_json::from_slice(&body).unwrap_or_default();
         if head.status.is_success() {
             return Ok(reply);
         }
         // Only OAuth's fixed error codes are shown: the description may repeat the token.
-        let code = reply["error"]
-            .as_str()
-            .filter(|code| code.len() < 32 && code.chars().all(|c| c.is_ascii_lowercase() || c == '_'));
+        let is_code =
+            |code: &&str| code.len() < 32 && code.chars().all(|c| c.is_ascii_lowercase() || c == '_');
+        let code = reply["error"].as_str().filter(is_code);
         Err(refuse(&format!("HTTP {} {}", head.status.as_u16(), code.unwrap_or_default())))
     }
 }

@@ -26,24 +26,15 @@ pub(crate) struct Pages {
 
 impl Pages {
     pub(crate) fn new(collection: String, selector: Option<(&'static str, String)>) -> Self {
-        Self {
-            collection,
-            selector,
-            size: FIRST_PAGE,
-            next: Some(String::new()),
-            last: Bytes::new(),
-            version: String::new(),
-        }
+        let next = Some(String::new());
+        Self { collection, selector, size: FIRST_PAGE, next, last: Bytes::new(), version: String::new() }
     }
 
     /// The next page, to be given to [`read`](Self::read).
     pub(crate) async fn fetch(&mut self, api: &Api) -> Result<Option<Bytes>, Failure> {
         while let Some(next) = &self.next {
-            let url = url(
-                &self.collection,
-                &[("limit", &self.size.to_string()), ("continue", next)],
-                &self.selector,
-            );
+            let limit = self.size.to_string();
+            let url = url(&self.collection, &[("limit", &limit), ("continue", next)], &self.selector);
             match api.page_over(&url, std::mem::take(&mut self.last)).await {
                 Err(failure) if *failure.cause() == Cause::TooLarge && self.size > 1 => self.size /= 2,
                 body => {
@@ -60,8 +51,8 @@ impl Pages {
         if let Some(each) = body.len().checked_div(items.len()) {
             self.size = (PAGE_BYTES / each.max(1)).clamp(2, LARGEST_PAGE);
         }
-        (self.next, self.version) =
-            (Some(metadata.next).filter(|next| !next.is_empty()), metadata.resource_version);
+        self.next = Some(metadata.next).filter(|next| !next.is_empty());
+        self.version = metadata.resource_version;
         Ok(items)
     }
 }

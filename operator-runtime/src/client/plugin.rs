@@ -20,13 +20,12 @@ pub(super) async fn run(
 ) -> Result<ClientAuth, AuthError> {
     let command =
         config.command.as_deref().ok_or_else(|| AuthError("the exec plugin has no command".into()))?;
-    let refuse =
-        |why: &dyn std::fmt::Display| AuthError(format!("the exec plugin `{command}` failed: {why}"));
+    let refuse = |why: &str| AuthError(format!("the exec plugin `{command}` failed: {why}"));
     if config.interactive_mode == Some(ExecInteractiveMode::Always) {
-        return Err(refuse(
-            &"it has `interactiveMode: Always`, and an operator has nobody to ask; set IfAvailable",
-        ));
+        let why = "it has `interactiveMode: Always`, and an operator has nobody to ask; set IfAvailable";
+        return Err(refuse(why));
     }
+    let install_hint = config.install_hint.as_deref().unwrap_or("install it, or fix PATH").trim();
     let mut child = Command::new(command)
         .args(config.args.iter().flatten())
         .envs(exec::variables(config, located)?)
@@ -36,18 +35,13 @@ pub(super) async fn run(
         .kill_on_drop(true)
         .spawn()
         .map_err(|error| match error.kind() {
-            ErrorKind::NotFound => refuse(&format!(
-                "it was not found; {}",
-                config.install_hint.as_deref().unwrap_or("install it, or fix PATH").trim()
-            )),
-            _ => refuse(&error),
+            ErrorKind::NotFound => refuse(&format!("it was not found; {install_hint}")),
+            _ => refuse(&error.to_string()),
         })?;
     let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
-    let pipes = (child.stdout.take(), child.stderr.take());
-    let finish =
-        async { tokio::join!(child.wait(), read(pipes.0, &mut stdout), read(pipes.1, &mut stderr)).0 };
-    let ended = tokio::time::timeout(TIMEOUT, finish).await;
-    let why = match ended {
+    let (out, err) = (child.stdout.take(), child.stderr.take());
+    let finish = async { tokio::join!(child.wait(), read(out, &mut stdout), read(err, &mut stderr)).0 };
+    let why = match tokio::time::timeout(TIMEOUT, finish).await {
         Err(_) => format!("it gave no answer within {}s", TIMEOUT.as_secs()),
         Ok(Err(error)) => error.to_string(),
         Ok(Ok(status)) if !status.success() => status.to_string(),
@@ -56,10 +50,8 @@ pub(super) async fn run(
             Err(why) => why.0,
         },
     };
-    Err(match exec::safe_stderr(&stderr, &stdout, config, earlier) {
-        said if said.is_empty() => refuse(&why),
-        said => refuse(&format!("{why}; its stderr: {said}")),
-    })
+    let said = exec::safe_stderr(&stderr, &stdout, config, earlier);
+    Err(if said.is_empty() { refuse(&why) } else { refuse(&format!("{why}; its stderr: {said}")) })
 }
 
 /// What was read stays in `into` even if this is cancelled.

@@ -71,10 +71,7 @@ impl Provider {
             *known = reread;
         }
         let access = match &self.login {
-            Some(login) => match login.credentials().await {
-                Ok(credentials) => self.supplied(credentials),
-                Err(why) => Err(why),
-            },
+            Some(login) => login.credentials().await.and_then(|credentials| self.supplied(credentials)),
             None => self.configured(self.located.clone()?, refused).await,
         };
         access.map_err(|why| AuthError(format!("{}: {why}", self.origin())))
@@ -83,10 +80,8 @@ impl Provider {
     async fn configured(&mut self, located: Located, refused: bool) -> Result<Access, AuthError> {
         let source = located.source()?;
         let from_files = matches!(source, Source::Static(_));
-        let earlier = self
-            .last_authorization
-            .as_ref()
-            .map(|header| header.expose_secret().trim_start_matches("Bearer "));
+        let last = self.last_authorization.as_ref();
+        let earlier = last.map(|header| header.expose_secret().trim_start_matches("Bearer "));
         let credentials = match source {
             Source::Static(credentials) => credentials,
             Source::Exec(exec) => plugin::run(exec, &located, earlier).await?,
@@ -97,6 +92,7 @@ impl Provider {
     }
 
     fn supplied(&self, supplied: Credentials) -> Result<Access, AuthError> {
+        let no_server = |why| AuthError(format!("it names no server, and none was found: {why}"));
         let located = match supplied.server {
             Some(server) => Located {
                 origin: String::new(),
@@ -105,14 +101,12 @@ impl Provider {
                 namespace: None,
                 user: Ok(Default::default()),
             },
-            None => self
-                .located
-                .clone()
-                .map_err(|why| AuthError(format!("it names no server, and none was found: {why}")))?,
+            None => self.located.clone().map_err(no_server)?,
         };
-        let authority = supplied
-            .certificate_authority
-            .map_or_else(|| located.certificate_authority(), |pem| Ok(Some(pem)))?;
+        let authority = match supplied.certificate_authority {
+            Some(pem) => Some(pem),
+            None => located.certificate_authority()?,
+        };
         let located = Located { user: Ok(Default::default()), ..located };
         self.assemble(&located, authority, auth::ClientAuth { expires: supplied.expires, ..supplied.auth? })
     }
@@ -123,21 +117,14 @@ impl Provider {
         authority: Option<Vec<u8>>,
         credentials: auth::ClientAuth,
     ) -> Result<Access, AuthError> {
-        let authorization = credentials
-            .authorization
-            .as_ref()
-            .map(|value| HeaderValue::from_str(value.expose_secret()))
-            .transpose();
-        let mut authorization =
-            authorization.map_err(|_| AuthError("the credentials do not fit in a header".into()))?;
-        authorization.iter_mut().for_each(|value| value.set_sensitive(true));
-        let route = Route::new(
-            &located.cluster,
-            located.user.as_ref().ok(),
-            authority,
-            credentials.identity,
-            &self.user_agent,
-        );
+        let mut authorization = None;
+        if let Some(secret) = &credentials.authorization {
+            let header = HeaderValue::from_str(secret.expose_secret())
+                .map_err(|_| AuthError("the credentials do not fit in a header".into()))?;
+            authorization.insert(header).set_sensitive(true);
+        }
+        let user = located.user.as_ref().ok();
+        let route = Route::new(&located.cluster, user, authority, credentials.identity, &self.user_agent);
         Ok(Access { route, authorization, expires: credentials.expires, from_files: false })
     }
 }

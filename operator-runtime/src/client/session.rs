@@ -46,6 +46,9 @@ struct Active {
     proven: AtomicBool,
 }
 
+/// The credentials that replace the old ones; `None` while renewals are backing off.
+type Renewal = Result<Option<Arc<Active>>, AuthError>;
+
 struct Renewer {
     provider: Provider,
     /// Renewals in a row that led to no accepted request.
@@ -70,16 +73,12 @@ impl Session {
         // With two providers compiled in, rustls panics unless one is installed. An earlier choice is kept.
         let _ = tls_provider().install_default();
         let batcher = Arc::default();
-        let first = Active::obtain(&mut provider, None, false, &batcher)
-            .await
-            .map_err(|why| Error::Credentials(why.0))?;
-        let (namespace, origin) = (provider.namespace().into(), provider.origin().into());
-        let renewer = Arc::new(Mutex::new(Renewer { provider, futile: 0, last: None }));
+        let first = Active::obtain(&mut provider, None, false, &batcher).await;
         Ok(Self {
-            current: Arc::new(RwLock::new(Arc::new(first))),
-            renewer,
-            namespace,
-            origin,
+            current: Arc::new(RwLock::new(Arc::new(first.map_err(|why| Error::Credentials(why.0))?))),
+            namespace: provider.namespace().into(),
+            origin: provider.origin().into(),
+            renewer: Arc::new(Mutex::new(Renewer { provider, futile: 0, last: None })),
             logins: Arc::new([1.into(), 0.into()]),
             batcher,
         })
@@ -123,16 +122,12 @@ impl Session {
                 _ => {}
             }
         }
-        sent.map_err(|error| match error.is_tls {
-            true => Failure::new(
-                Cause::Unavailable,
-                format!(
-                    "{}; check the server and the certificate-authority of {}",
-                    error.failure.message(),
-                    self.origin
-                ),
-            ),
-            false => error.failure,
+        sent.map_err(|transport::SendError { failure, is_tls }| {
+            if !is_tls {
+                return failure;
+            }
+            let advice = format!("check the server and the certificate-authority of {}", self.origin);
+            Failure::new(Cause::Unavailable, format!("{}; {advice}", failure.message()))
         })
     }
 
@@ -152,8 +147,7 @@ impl Session {
         active
     }
 
-    /// Returns the credentials that replace `old`; `None` while renewals are backing off.
-    async fn renew(&self, old: Arc<Active>, refused: bool) -> Result<Option<Arc<Active>>, AuthError> {
+    async fn renew(&self, old: Arc<Active>, refused: bool) -> Renewal {
         let session = self.clone();
         // A separate task, so that one cancelled caller does not abort the renewal for the others.
         let renewal = tokio::spawn(async move {
@@ -162,12 +156,7 @@ impl Session {
         renewal.await.unwrap_or(Ok(None))
     }
 
-    async fn renew_with(
-        &self,
-        renewer: &mut Renewer,
-        old: &Arc<Active>,
-        refused: bool,
-    ) -> Result<Option<Arc<Active>>, AuthError> {
+    async fn renew_with(&self, renewer: &mut Renewer, old: &Arc<Active>, refused: bool) -> Renewal {
         let current = self.current.read().clone();
         if !Arc::ptr_eq(&current, old) {
             return Ok(Some(current));
@@ -177,10 +166,8 @@ impl Session {
             renewer.futile = 0;
         }
         if renewer.futile > 0
-            && renewer
-                .last
-                .as_ref()
-                .is_some_and(|(at, _)| at.elapsed() < Backoff::CONNECTION.delay(renewer.futile, at))
+            && let Some((at, _)) = &renewer.last
+            && at.elapsed() < Backoff::CONNECTION.delay(renewer.futile, at)
         {
             return failed_before.map_or(Ok(None), Err);
         }
@@ -211,28 +198,19 @@ impl Active {
         batcher: &Arc<Batcher>,
     ) -> Result<Self, AuthError> {
         let access = provider.access(refused).await?;
+        let with_origin = |why| AuthError(format!("{}: {why}", provider.origin()));
         let transport = match old.filter(|old| old.transport.route == access.route) {
             Some(old) => old.transport.clone(),
-            None => Arc::new(
-                Transport::new(access.route, batcher)
-                    .map_err(|why| AuthError(format!("{}: {why}", provider.origin())))?,
-            ),
+            None => Arc::new(Transport::new(access.route, batcher).map_err(with_origin)?),
         };
         let now = SystemTime::now();
         // If new credentials have already expired, a clock is probably wrong, so use them for `REREAD`.
-        let life = access
-            .expires
-            .map(|expires| expires.duration_since(now).map_or(REREAD, |life| life.max(LEAST_LIFE)));
+        let left = access.expires.map(|expires| expires.duration_since(now));
+        let life = left.map(|left| left.map_or(REREAD, |left| left.max(LEAST_LIFE)));
         let renew_in =
             life.map(|life| life - (life / 5).min(EARLIEST_RENEWAL)).or(access.from_files.then_some(REREAD));
         let [renew_at, expires] = [renew_in, life].map(|span| now.checked_add(span?));
-        Ok(Self {
-            transport,
-            authorization: access.authorization,
-            renew_at,
-            expires,
-            proven: AtomicBool::new(false),
-        })
+        Ok(Self { transport, authorization: access.authorization, renew_at, expires, proven: false.into() })
     }
 
     async fn send(&self, mut request: Request<Body>) -> Result<Response<ReplyBody>, transport::SendError> {

@@ -84,13 +84,12 @@ impl Route {
     fn config(&self) -> Result<Config, Box<dyn Error>> {
         let mut config = Config::try_from(serde_json::from_value::<Kubeconfig>(self.kubeconfig.clone())?)?;
         let is_local = config.cluster_url.host().is_some_and(is_loopback);
+        let is_plain = config.cluster_url.scheme_str() == Some("http");
         // Like kubectl, HTTPS_PROXY is not for loopback or for plain HTTP.
-        if (is_local || config.cluster_url.scheme_str() == Some("http"))
-            && self.kubeconfig["clusters"][0]["cluster"]["proxy-url"].is_null()
-        {
+        if (is_local || is_plain) && self.kubeconfig["clusters"][0]["cluster"]["proxy-url"].is_null() {
             config.proxy_url = None;
         }
-        if config.cluster_url.scheme_str() == Some("http") && config.proxy_url.is_none() {
+        if is_plain && config.proxy_url.is_none() {
             // So that an image without root certificates can use `kubectl proxy`.
             config.root_cert.get_or_insert_default();
         }
@@ -131,9 +130,7 @@ impl Route {
         let service = Mutex::new(service);
         Ok(Arc::new(move |request| {
             let sent = service.lock().call(request);
-            Box::pin(
-                async move { Ok(sent.await.map_err(|error| kube::Error::Service(error.into()))?.map(boxed)) },
-            )
+            Box::pin(async { Ok(sent.await.map_err(|error| kube::Error::Service(error.into()))?.map(boxed)) })
         }))
     }
 }
@@ -152,28 +149,19 @@ impl Transport {
 
     pub(super) async fn send(&self, request: Request<Body>) -> Result<Response<ReplyBody>, SendError> {
         let pool = self.pool.read().clone();
-        match tokio::time::timeout(HEADERS_TIMEOUT, pool(request)).await {
-            Ok(sent) => {
-                sent.map_err(|error| SendError { failure: transport_failure(&error), is_tls: is_tls(&error) })
-            }
-            Err(_) => {
-                self.reconnect();
-                let failure = Failure::new(
-                    Cause::Unavailable,
-                    format!("no answer within {}s", HEADERS_TIMEOUT.as_secs()),
-                );
-                Err(SendError { failure, is_tls: false })
-            }
-        }
+        let Ok(sent) = tokio::time::timeout(HEADERS_TIMEOUT, pool(request)).await else {
+            self.reconnect();
+            let message = format!("no answer within {}s", HEADERS_TIMEOUT.as_secs());
+            return Err(SendError { failure: Failure::new(Cause::Unavailable, message), is_tls: false });
+        };
+        sent.map_err(|error| SendError { failure: transport_failure(&error), is_tls: is_tls(&error) })
     }
 }
 
 fn is_tls(error: &(dyn Error + 'static)) -> bool {
     // `io::Error::source` skips the error that it wraps, so use `get_ref`.
-    let inner = error
-        .downcast_ref::<std::io::Error>()
-        .and_then(std::io::Error::get_ref)
-        .map(|inner| inner as &(dyn Error + 'static));
+    let wrapped = error.downcast_ref::<std::io::Error>().and_then(std::io::Error::get_ref);
+    let inner = wrapped.map(|inner| inner as &(dyn Error + 'static));
     error.is::<rustls::Error>() || inner.or_else(|| error.source()).is_some_and(is_tls)
 }
 

@@ -1,6 +1,9 @@
 //! Posts Events in the background, so that posting never delays or fails a handler.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::{
+    collections::HashSet,
+    sync::atomic::{AtomicBool, AtomicU64, Ordering},
+};
 
 use operator_core::{
     events::{Correlator, Note, Post},
@@ -16,6 +19,7 @@ use crate::{
     clock,
 };
 
+#[derive(Default)]
 pub(crate) struct EventRecorder {
     pub(crate) policy: EventPolicy,
     correlator: Mutex<Correlator>,
@@ -26,13 +30,7 @@ pub(crate) struct EventRecorder {
 
 impl EventRecorder {
     pub(crate) fn new(policy: EventPolicy) -> Self {
-        Self {
-            policy,
-            correlator: Mutex::default(),
-            arrived: Notify::new(),
-            dropped: AtomicU64::new(0),
-            busy: AtomicBool::new(false),
-        }
+        Self { policy, ..Self::default() }
     }
 
     pub(crate) fn post(&self, note: Note) {
@@ -62,22 +60,19 @@ impl EventRecorder {
 
     /// Posts until `closing` is cancelled and nothing is left.
     pub(crate) async fn run(&self, api: &Api, operator: &str, closing: &CancellationToken) {
-        let mut reported = Vec::new();
+        let mut reported = HashSet::new();
         loop {
             let closed = closing.is_cancelled();
             let next = {
                 let mut correlator = self.correlator.lock();
-                correlator
-                    .next(operator, clock::now(), closed)
-                    .inspect_err(|_| self.busy.store(false, Ordering::SeqCst))
+                let next = correlator.next(operator, clock::now(), closed);
+                next.inspect_err(|_| self.busy.store(false, Ordering::SeqCst))
             };
             match next {
                 Ok(post) => {
                     if let Err(failure) = send(api, &post).await {
                         self.dropped.fetch_add(1, Ordering::Relaxed);
-                        let kind = std::mem::discriminant(failure.cause());
-                        if !reported.contains(&kind) {
-                            reported.push(kind);
+                        if reported.insert(std::mem::discriminant(failure.cause())) {
                             tracing::warn!(
                                 namespace = post.namespace,
                                 "cannot post events: {failure}; handlers are not affected, and this is said once"

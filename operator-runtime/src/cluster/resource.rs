@@ -91,20 +91,20 @@ impl ResourceSpec {
 
     /// Whether an object needs to be stored, judged by its labels, annotations and finalizers.
     pub(crate) fn is_relevant(&self, object: &RawObject<'_>) -> bool {
-        if self.cached
-            || self.filters().any(|filter| filter.labels.is_empty() && filter.annotations.is_empty())
-        {
+        let matches_all = |filter: &Filter| filter.labels.is_empty() && filter.annotations.is_empty();
+        if self.cached || self.filters().any(matches_all) {
             return true;
         }
         let (labels, annotations) = (object.strings("labels"), object.strings("annotations"));
         let operator = &self.rules.operator;
-        self.filters().any(|filter| {
+        let matches = |filter: &Filter| {
             filter.labels.matches(|key| labels.get(key))
                 && filter.annotations.matches(|key| annotations.get(key))
-        }) || self.child_label.as_ref().is_some_and(|label| labels.get(label).is_some())
-            || (self.is_handled()
-                && (object.has_finalizer(operator.finalizer())
-                    || annotations.get(operator.record()).is_some()))
+        };
+        let is_child = || self.child_label.as_ref().is_some_and(|label| labels.get(label).is_some());
+        let is_marked =
+            || object.has_finalizer(operator.finalizer()) || annotations.get(operator.record()).is_some();
+        self.filters().any(matches) || is_child() || (self.is_handled() && is_marked())
     }
 }
 

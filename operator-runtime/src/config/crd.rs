@@ -3,7 +3,7 @@
 use std::{any::TypeId, collections::BTreeMap};
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
-use kube::CustomResourceExt;
+use kube::{CustomResourceExt, core::ApiResource};
 use operator_core::{path::FieldPath, resource::ResourceId};
 use serde_json::json;
 
@@ -20,15 +20,9 @@ pub(crate) struct CrdSource {
 
 impl CrdSource {
     pub(crate) fn of<K: CustomResourceExt + 'static>() -> Self {
-        let resource = K::api_resource();
-        let id = ResourceId::new(&resource.group, &resource.version, &resource.plural);
-        Self {
-            type_name: short_name::<K>(),
-            type_id: TypeId::of::<K>(),
-            kind: resource.kind,
-            id,
-            generate: K::crd,
-        }
+        let ApiResource { group, version, plural, kind, .. } = K::api_resource();
+        let id = ResourceId::new(&group, &version, &plural);
+        Self { type_name: short_name::<K>(), type_id: TypeId::of::<K>(), kind, id, generate: K::crd }
     }
 
     pub(crate) fn refuse(&self, why: impl std::fmt::Display) -> Error {
@@ -37,15 +31,10 @@ impl CrdSource {
 
     /// The reason why the schema cannot have this field, if it cannot.
     pub(crate) fn rules_out(&self, field: &FieldPath) -> Option<String> {
-        let in_schema = field
-            .keys()
-            .first()
-            .is_some_and(|root| !["apiVersion", "kind", "metadata"].contains(&root.as_str()));
+        let in_schema = !["apiVersion", "kind", "metadata"].contains(&field.keys().first()?.as_str());
         let definition = self.definition().ok().filter(|_| in_schema)?;
-        let why = schema::rules_out(
-            &json!(definition.spec.versions.first()?.schema)["openAPIV3Schema"],
-            field.keys(),
-        )?;
+        let validation = json!(definition.spec.versions.first()?.schema);
+        let why = schema::rules_out(&validation["openAPIV3Schema"], field.keys())?;
         Some(format!("the schema of `{}` {why}", self.type_name))
     }
 

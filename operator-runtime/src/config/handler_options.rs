@@ -82,14 +82,11 @@ impl HandlerOptions {
     }
 
     pub(crate) fn apply(&self, handler: &mut Handler) -> Result<(), String> {
-        let spans = [
-            ("backoff", self.backoff),
-            ("timeout", self.timeout),
-            ("deadline", self.deadline),
-            ("interval", self.interval),
-        ];
-        if let Some((name, _)) = spans.iter().find(|(_, span)| span.is_some_and(|span| span.as_millis() == 0))
-        {
+        let Self { backoff, timeout, deadline, interval, .. } = *self;
+        let spans =
+            [("backoff", backoff), ("timeout", timeout), ("deadline", deadline), ("interval", interval)];
+        let is_too_short = |span: Duration| span.as_millis() == 0;
+        if let Some((name, _)) = spans.iter().find(|(_, span)| span.is_some_and(is_too_short)) {
             return Err(format!("`{name}` must be at least 1ms"));
         }
         if let Some(labels) = &self.labels {

@@ -79,23 +79,18 @@ impl Config {
         let Self { namespaces, concurrency, election, lease_duration, own_namespace, .. } = self;
         namespaces.sort();
         namespaces.dedup();
-        if let Some(wrong) =
-            namespaces.iter().chain(&*own_namespace).find(|namespace| !is_dns_label(namespace))
-        {
-            return Err(Error::Setup(format!(
-                "{wrong:?} is not a namespace's name; give each name in full, or none for all"
-            )));
+        if let Some(wrong) = namespaces.iter().chain(&*own_namespace).find(|name| !is_dns_label(name)) {
+            let why = format!("{wrong:?} is not a namespace's name; give each name in full, or none for all");
+            return Err(Error::Setup(why));
         }
         if !(1..=MOST_WORKERS).contains(concurrency) {
-            return Err(Error::Setup(format!(
-                "the concurrency is {concurrency}; it must be from 1 to {MOST_WORKERS}"
-            )));
+            let why = format!("the concurrency is {concurrency}; it must be from 1 to {MOST_WORKERS}");
+            return Err(Error::Setup(why));
         }
         if let Some(Mode::Shards(count)) = election.filter(|mode| !(1..=MOST_SHARDS).contains(&mode.shards()))
         {
-            return Err(Error::Setup(format!(
-                "there cannot be {count} shards; --shards must be from 1 to {MOST_SHARDS}"
-            )));
+            let why = format!("there cannot be {count} shards; --shards must be from 1 to {MOST_SHARDS}");
+            return Err(Error::Setup(why));
         }
         if !LEASE_DURATIONS.contains(lease_duration) {
             return Err(Error::setup("--lease-duration must be from 2 seconds to an hour"));
@@ -118,11 +113,10 @@ impl Config {
 
     /// The namespaces to list a resource in; `None` stands for all.
     pub(crate) fn scopes(&self, namespaced: bool) -> Vec<Option<&str>> {
-        if namespaced && !self.namespaces.is_empty() {
-            self.namespaces.iter().map(|name| Some(&**name)).collect()
-        } else {
-            vec![None]
+        if !namespaced || self.namespaces.is_empty() {
+            return vec![None];
         }
+        self.namespaces.iter().map(|name| Some(&**name)).collect()
     }
 
     /// The operator's namespace in printed YAML, where there is no cluster to ask.

@@ -7,10 +7,8 @@ const ESCAPE: &str = "or give the field a schema with `#[schemars(schema_with = 
 
 /// kube panics on enums whose variants it cannot fold into one schema.
 pub(crate) fn explain_panic(panic: &str) -> String {
-    let property =
-        panic.split_once("Property \"").and_then(|(_, rest)| rest.split_once('"')).map(|(name, _)| name);
-    match property {
-        Some(name) => format!(
+    match panic.split_once("Property \"").and_then(|(_, rest)| rest.split_once('"')) {
+        Some((name, _)) => format!(
             "the variants of an enum in it disagree about `{name}`, as with `#[serde(tag = \"..\")]`; use serde's default tagging, {ESCAPE}"
         ),
         None => format!(
@@ -21,33 +19,29 @@ pub(crate) fn explain_panic(panic: &str) -> String {
 
 /// Checks the rules for a structural schema that derived types can break.
 pub(crate) fn check(schema: &Value, at: &str) -> Result<(), String> {
+    if !schema.is_object() {
+        return Ok(());
+    }
     let is_set = |key: &str| schema[key] == true;
     let free_form = is_set("x-kubernetes-preserve-unknown-fields") || is_set("x-kubernetes-int-or-string");
     let mut variants =
         ["anyOf", "oneOf", "allOf"].into_iter().flat_map(|key| schema[key].as_array()).flatten();
-    let problem = if !schema.is_object() {
-        return Ok(());
-    } else if let Some(reference) = schema["$ref"].as_str() {
-        format!(
-            "`{}` is recursive, and a CRD cannot be; limit its depth",
-            reference.rsplit('/').next().unwrap_or(reference)
-        )
+    let limits_other_keys = !schema["additionalProperties"].is_null() && !is_set("additionalProperties");
+    let problem = if let Some(reference) = schema["$ref"].as_str() {
+        let name = reference.rsplit('/').next().unwrap_or(reference);
+        &format!("`{name}` is recursive, and a CRD cannot be; limit its depth")
     } else if !is_set("x-kubernetes-int-or-string") && variants.any(|variant| variant.get("type").is_some()) {
-        "an untagged enum may hold only structs; use `IntOrString`, or a struct with optional fields".into()
+        "an untagged enum may hold only structs; use `IntOrString`, or a struct with optional fields"
     } else if !schema["type"].is_string() && !free_form {
-        "it has no single JSON type; use a concrete type".into()
+        "it has no single JSON type; use a concrete type"
     } else if schema.get("patternProperties").is_some() {
-        "a map in a CRD has strings as its keys; use `String`".into()
+        "a map in a CRD has strings as its keys; use `String`"
     } else if is_set("uniqueItems") {
-        "a CRD cannot ask for unique items; use a `Vec`".into()
+        "a CRD cannot ask for unique items; use a `Vec`"
     } else if schema["items"].is_array() || (schema["type"] == "array" && schema["items"].is_null()) {
-        "a CRD cannot describe a tuple; use a struct".into()
-    } else if !schema["additionalProperties"].is_null()
-        && schema["additionalProperties"] != true
-        && schema.get("properties").is_some()
-    {
+        "a CRD cannot describe a tuple; use a struct"
+    } else if limits_other_keys && schema.get("properties").is_some() {
         "a struct cannot also be a map or deny unknown fields; remove `flatten` or `deny_unknown_fields`"
-            .into()
     } else {
         for (name, property) in schema["properties"].as_object().into_iter().flatten() {
             check(property, format!("{at}.{name}").trim_start_matches('.'))?;
@@ -67,9 +61,8 @@ pub(crate) fn rules_out(schema: &Value, keys: &[String]) -> Option<String> {
     if let Some(inner) = schema["properties"].get(key).or(schema.get("additionalProperties")) {
         return rules_out(inner, rest);
     }
-    let known = schema["properties"]
-        .as_object()
-        .filter(|_| schema["x-kubernetes-preserve-unknown-fields"] != true)?;
+    let keeps_unknown = schema["x-kubernetes-preserve-unknown-fields"] == true;
+    let known = schema["properties"].as_object().filter(|_| !keeps_unknown)?;
     let hint =
         nearest(key, known.keys().map(String::as_str)).map(|near| format!("; the nearest is `{near}`"));
     Some(format!("has no `{key}`{}", hint.unwrap_or_default()))

@@ -57,14 +57,11 @@ pub(crate) enum Endpoint {
 
 impl Settings {
     pub(crate) fn apply(self, settings: &mut Self) {
-        let earlier = std::mem::take(settings);
-        *settings = Self {
-            webhook_addr: self.webhook_addr.or(earlier.webhook_addr),
-            webhook_url: self.webhook_url.or(earlier.webhook_url),
-            webhook_service: self.webhook_service.or(earlier.webhook_service),
-            webhook_cert_dir: self.webhook_cert_dir.or(earlier.webhook_cert_dir),
-            webhook_cert_lifetime: self.webhook_cert_lifetime.or(earlier.webhook_cert_lifetime),
-        };
+        settings.webhook_addr = self.webhook_addr.or(settings.webhook_addr);
+        settings.webhook_url = self.webhook_url.or(settings.webhook_url.take());
+        settings.webhook_service = self.webhook_service.or(settings.webhook_service.take());
+        settings.webhook_cert_dir = self.webhook_cert_dir.or(settings.webhook_cert_dir.take());
+        settings.webhook_cert_lifetime = self.webhook_cert_lifetime.or(settings.webhook_cert_lifetime);
     }
 
     pub(crate) fn lifetime(&self) -> Result<Duration, Error> {
@@ -75,25 +72,24 @@ impl Settings {
 
     pub(crate) fn endpoint(&self, operator: &str, own_namespace: &str) -> Result<Endpoint, Error> {
         let Some(url) = &self.webhook_url else { return self.service(operator, own_namespace) };
-        let uri = url.parse::<Uri>().ok().filter(|uri| {
-            uri.scheme_str() == Some("https") && uri.path() == "/" && !url.contains(['?', '#', '@'])
-        });
-        let endpoint = uri.and_then(|uri| {
-            let (host, port) = (uri.host()?.trim_matches(['[', ']']).into(), uri.port_u16().unwrap_or(443));
-            Some(Endpoint::Url { base: url.trim_end_matches('/').into(), host, port })
-        });
-        endpoint.ok_or_else(|| {
-            Error::setup("--webhook-url must be https://, a host and a port, like https://127.0.0.1:9443")
-        })
+        if let Ok(uri) = url.parse::<Uri>()
+            && uri.scheme_str() == Some("https")
+            && uri.path() == "/"
+            && !url.contains(['?', '#', '@'])
+            && let Some(host) = uri.host()
+        {
+            let (host, port) = (host.trim_matches(['[', ']']).into(), uri.port_u16().unwrap_or(443));
+            return Ok(Endpoint::Url { base: url.trim_end_matches('/').into(), host, port });
+        }
+        Err(Error::setup("--webhook-url must be https://, a host and a port, like https://127.0.0.1:9443"))
     }
 
     pub(crate) fn service(&self, operator: &str, own_namespace: &str) -> Result<Endpoint, Error> {
         let given = self.webhook_service.clone().unwrap_or_else(|| operator.replace('.', "-"));
         let (namespace, name) = given.split_once('/').unwrap_or((own_namespace, &given));
         if !is_dns_label(namespace) || !is_dns_label(name) {
-            return Err(Error::Setup(format!(
-                "{given:?} does not name a Service; write --webhook-service NAME or NAMESPACE/NAME"
-            )));
+            let advice = "write --webhook-service NAME or NAMESPACE/NAME";
+            return Err(Error::Setup(format!("{given:?} does not name a Service; {advice}")));
         }
         Ok(Endpoint::Service { namespace: namespace.into(), name: name.into(), port: 443 })
     }
@@ -102,9 +98,8 @@ impl Settings {
     /// fails instead of dropping fields.
     pub(crate) fn unclaimed_conversion(&self, operator: &str, own_namespace: &str) -> Result<Value, Error> {
         if !cfg!(feature = "webhooks") {
-            return Err(Error::setup(
-                "a CRD with several versions needs the `webhooks` feature of operator-runtime",
-            ));
+            let why = "a CRD with several versions needs the `webhooks` feature of operator-runtime";
+            return Err(Error::setup(why));
         }
         Ok(self.service(operator, own_namespace)?.conversion(None))
     }

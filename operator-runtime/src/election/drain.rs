@@ -37,14 +37,11 @@ pub(super) async fn hold(cluster: &Cluster, lease: &Arc<HeldLease>) -> bool {
     until_idle(cluster, lease, EntryState::is_running).await;
     // At shutdown, clean-up handlers may still read the caches.
     if !cluster.stopping.is_cancelled() {
+        let ownership = &cluster.ownership;
         for resource in &cluster.resources {
-            let is_needed =
-                |uid: &str, parent: Option<&str>| resource.is_needed(&cluster.ownership, uid, parent);
-            resource
-                .store
-                .release(is_needed)
-                .iter()
-                .for_each(|entry| cluster.queue.wake(entry, Priority::Live));
+            for entry in resource.store.release(|uid, parent| resource.is_needed(ownership, uid, parent)) {
+                cluster.queue.wake(&entry, Priority::Live);
+            }
         }
     }
     was_drained
@@ -56,11 +53,8 @@ async fn drain(cluster: &Cluster, lease: &Arc<HeldLease>) {
     // An object that keeps changing is always running or queued, so the wait for writes has a time limit.
     until_idle(cluster, lease, EntryState::is_running).await;
     let limit = clock::now() + LAST_WRITES;
-    let _ = timeout(
-        LAST_WRITES,
-        until_idle(cluster, lease, |entry| entry.is_running() || entry.writes_before(limit)),
-    )
-    .await;
+    let is_busy = |entry: &EntryState| entry.is_running() || entry.writes_before(limit);
+    let _ = timeout(LAST_WRITES, until_idle(cluster, lease, is_busy)).await;
 }
 
 async fn until_idle(cluster: &Cluster, lease: &Arc<HeldLease>, is_busy: impl Fn(&EntryState) -> bool) {

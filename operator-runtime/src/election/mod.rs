@@ -38,7 +38,7 @@ pub(crate) async fn run(cluster: Arc<Cluster>, begun: oneshot::Sender<()>) -> Re
     let mut elector = Elector::new(cluster, mode);
     elector.round().await?;
     drop(begun);
-    while !elector.has_left {
+    while !(elector.leaving && elector.leases.is_empty()) {
         elector.pause().await;
         elector.round().await?;
     }
@@ -64,7 +64,6 @@ struct Elector {
     waiting_for: String,
     panic: Option<JoinError>,
     leaving: bool,
-    has_left: bool,
 }
 
 /// The pod's name, and a part that differs after a restart.
@@ -72,11 +71,8 @@ fn identity() -> String {
     let host = std::env::var("HOSTNAME").unwrap_or_default().to_lowercase();
     let host: String =
         host.chars().take(63).map(|c| if c.is_ascii_alphanumeric() { c } else { '-' }).collect();
-    format!(
-        "{}-{:08x}",
-        Some(host.trim_matches('-')).filter(|host| !host.is_empty()).unwrap_or("local"),
-        fastrand::u32(..)
-    )
+    let host = host.trim_matches('-');
+    format!("{}-{:08x}", if host.is_empty() { "local" } else { host }, fastrand::u32(..))
 }
 
 impl Elector {
@@ -97,17 +93,14 @@ impl Elector {
             waiting_for: String::new(),
             panic: None,
             leaving: false,
-            has_left: false,
         }
     }
 
     async fn pause(&mut self) {
         let now = clock::now();
         let renewal = self.renewals.values().copied().filter(|time| *time > now).min();
-        let next = [Some(now + self.timing.poll_period()), self.election.next_expiry(now), renewal]
-            .into_iter()
-            .flatten()
-            .min();
+        let poll = now + self.timing.poll_period();
+        let next = [Some(poll), self.election.next_expiry(now), renewal].into_iter().flatten().min();
         tokio::select! {
             () = clock::sleep_until(next) => {}
             () = self.cluster.stopping.cancelled(), if !self.leaving => {}
@@ -139,7 +132,9 @@ impl Elector {
         while let Some(ended) = self.leases.try_join_next() {
             self.end(ended);
         }
-        self.panic.take().map_or(Ok(()), |panic| Err(broken(&panic)))?;
+        if let Some(panic) = self.panic.take() {
+            return Err(broken(&panic));
+        }
         let begins_to_leave = !self.leaving && self.cluster.stopping.is_cancelled();
         self.leaving |= begins_to_leave;
         let listed_leases = self.list_leases().await;
@@ -153,7 +148,6 @@ impl Elector {
             self.rebalance().await?;
         }
         self.release().await;
-        self.has_left = self.leaving && self.leases.is_empty();
         match self.failure.take() {
             Some(failure) => self.health.failing(&failure, self.timing.poll_period()),
             None => {
@@ -174,24 +168,22 @@ impl Elector {
         let selector = if self.unlabelled { String::new() } else { lease::selector(operator) };
         let path = format!("{}?labelSelector={selector}", self.collection);
         let listed = api.with_timeout("list", self.time_limit(), api.list_as::<Value>(&path)).await;
-        match listed.and_then(|mut list| {
+        let items = listed.and_then(|mut list| {
             list.get_mut("items").and_then(Value::as_array_mut).map(std::mem::take).ok_or_else(garbled)
-        }) {
-            Ok(items) => {
-                let leases = items.iter().map(|lease| Lease::read(lease, operator)).collect();
-                self.unlabelled = !self.election.listed(leases, clock::now());
-            }
+        });
+        let leases = match items {
+            Ok(items) => items.iter().map(|lease| Lease::read(lease, operator)).collect(),
             Err(failure) => {
                 self.failure.get_or_insert(failure);
                 return false;
             }
+        };
+        self.unlabelled = !self.election.listed(leases, clock::now());
+        for lease in
+            self.cluster.ownership.leases().iter().filter(|lease| !self.election.names_us(lease.shard))
+        {
+            lease.halt();
         }
-        self.cluster
-            .ownership
-            .leases()
-            .iter()
-            .filter(|lease| !self.election.names_us(lease.shard))
-            .for_each(|lease| lease.halt());
         true
     }
 
@@ -199,11 +191,8 @@ impl Elector {
     async fn send(&mut self, writes: Vec<LeaseWrite>) -> Vec<bool> {
         let (api, time_limit, collection) = (&self.cluster.api, self.time_limit(), &self.collection);
         let send = |LeaseWrite { name, creates, body }| async move {
-            let (verb, path) = if creates {
-                (Verb::Create, collection.clone())
-            } else {
-                (Verb::Merge, format!("{collection}/{name}"))
-            };
+            let verb = if creates { Verb::Create } else { Verb::Merge };
+            let path = if creates { collection.clone() } else { format!("{collection}/{name}") };
             let reply =
                 api.with_timeout(verb.word(), time_limit, api.write_at_once(verb, &path, &body)).await?;
             serde_json::from_slice::<Value>(&reply).map_err(|_| garbled())
@@ -225,11 +214,10 @@ impl Elector {
 
     /// Takes or renews Leases. Returns the new renew deadline of each, or `None` if its write failed.
     async fn claim(&mut self, names: Vec<String>) -> Vec<Option<Time>> {
-        // Count from before the request, so that our deadline precedes the expiry that other replicas
-        // compute.
+        // Count from before the request, so that our deadline precedes the expiry that the others compute.
         let sent = clock::now();
-        let landed =
-            self.send(names.iter().map(|name| self.election.claim(name.clone(), sent)).collect()).await;
+        let writes = names.iter().map(|name| self.election.claim(name.clone(), sent)).collect();
+        let landed = self.send(writes).await;
         let note = |(name, landed): (String, bool)| {
             landed.then(|| {
                 self.renewals.insert(name, sent + self.timing.retry_period());
@@ -246,12 +234,12 @@ impl Elector {
     async fn renew(&mut self) {
         let mut leases = self.cluster.ownership.leases();
         leases.retain(|lease| lease.is_held() && self.is_due(&self.election.name_of(lease.shard)));
-        let untils =
-            self.claim(leases.iter().map(|lease| self.election.name_of(lease.shard)).collect()).await;
-        leases
-            .iter()
-            .zip(untils)
-            .for_each(|(lease, until)| until.into_iter().for_each(|until| lease.extend(until)));
+        let names = leases.iter().map(|lease| self.election.name_of(lease.shard)).collect();
+        for (lease, until) in leases.iter().zip(self.claim(names).await) {
+            if let Some(until) = until {
+                lease.extend(until);
+            }
+        }
     }
 
     async fn rebalance(&mut self) -> Result<(), Error> {
@@ -272,11 +260,8 @@ impl Elector {
             }
         }
         let shards = |stopping: bool| -> Vec<_> {
-            leases
-                .iter()
-                .filter(|lease| lease.stopping.is_cancelled() == stopping)
-                .map(|lease| lease.shard)
-                .collect()
+            let matching = leases.iter().filter(|lease| lease.stopping.is_cancelled() == stopping);
+            matching.map(|lease| lease.shard).collect()
         };
         let Moves { take, give } = self.election.moves(&shards(false), &shards(true), clock::now());
         leases.iter().filter(|lease| give.contains(&lease.shard)).for_each(|lease| lease.stopping.cancel());
@@ -284,11 +269,8 @@ impl Elector {
             self.take(take).await;
         }
         let leader = self.election.holder(0);
-        if self.mode == Mode::Leader
-            && !self.election.names_us(0)
-            && !leader.is_empty()
-            && self.waiting_for != leader
-        {
+        let is_standby = self.mode == Mode::Leader && !self.election.names_us(0) && !leader.is_empty();
+        if is_standby && self.waiting_for != leader {
             tracing::info!(leader, "standing by");
             self.waiting_for = leader.into();
         }
@@ -297,20 +279,15 @@ impl Elector {
 
     async fn take(&mut self, shards: Vec<u32>) {
         let untils = self.claim(shards.iter().map(|shard| self.election.name_of(*shard)).collect()).await;
-        // If two replicas with different modes claim at once, at least one sees the other by listing
-        // afterwards.
-        if untils.iter().all(Option::is_none)
-            || !self.list_leases().await
-            || self.election.rival(clock::now()).is_some()
-        {
+        let claimed_any = untils.iter().any(Option::is_some);
+        // If two replicas with different modes claim at once, at least one sees the other in this list.
+        if !claimed_any || !self.list_leases().await || self.election.rival(clock::now()).is_some() {
             return;
         }
-        let claimed = shards
-            .into_iter()
-            .zip(untils)
-            .filter(|(shard, until)| until.is_some() && self.election.names_us(*shard));
-        let leases: Vec<_> =
-            claimed.map(|(shard, until)| HeldLease::new(&self.cluster.stopping, shard, until)).collect();
+        let leases: Vec<_> = std::iter::zip(shards, untils)
+            .filter(|(shard, until)| until.is_some() && self.election.names_us(*shard))
+            .map(|(shard, until)| HeldLease::new(&self.cluster.stopping, shard, until))
+            .collect();
         self.cluster.ownership.begin(&leases);
         self.waiting_for.clear();
         for lease in leases {
@@ -329,12 +306,12 @@ impl Elector {
 
     async fn delete(&mut self, name: &str, options: Value) {
         let (api, path) = (&self.cluster.api, format!("{}/{name}", self.collection));
-        let deleted = api
-            .with_timeout("delete", self.time_limit(), api.write_at_once(Verb::Delete, &path, &options))
-            .await;
-        let failure =
-            deleted.err().filter(|failure| !matches!(failure.policy(), Policy::Reread | Policy::Forget));
-        self.failure = self.failure.take().or(failure);
+        let request = api.write_at_once(Verb::Delete, &path, &options);
+        if let Err(failure) = api.with_timeout("delete", self.time_limit(), request).await
+            && !matches!(failure.policy(), Policy::Reread | Policy::Forget)
+        {
+            self.failure.get_or_insert(failure);
+        }
     }
 
     fn refusal(&self, rival: &Lease) -> Error {

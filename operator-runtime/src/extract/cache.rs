@@ -108,8 +108,9 @@ impl<K: Decodable> Cache<K> {
                 read(&*cluster.resources[*index].store.get(&store::key(namespace, name))?)
             }
             Source::Fixed(objects) => {
-                decode(&objects.iter().find(|(own, _)| own.namespace() == namespace && own.name == name)?.1)
-                    .ok()
+                let (_, json) =
+                    objects.iter().find(|(own, _)| own.namespace() == namespace && own.name == name)?;
+                decode(json).ok()
             }
         }
     }
@@ -118,9 +119,7 @@ impl<K: Decodable> Cache<K> {
         match &self.source {
             Source::Cluster(cluster, index) => {
                 let mut entries = cluster.resources[*index].store.entries(namespace);
-                entries.sort_unstable_by(|one, other| {
-                    (one.namespace(), one.name()).cmp(&(other.namespace(), other.name()))
-                });
+                entries.sort_unstable_by(|a, b| (a.namespace(), a.name()).cmp(&(b.namespace(), b.name())));
                 entries.iter().filter_map(|entry| read(entry)).collect()
             }
             Source::Fixed(objects) => {

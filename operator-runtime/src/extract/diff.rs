@@ -38,13 +38,8 @@ impl Diff {
             patch::drop_nulls(&mut state);
             to_value(Object::from(state).user_content_and_status())
         });
-        let key = DigestKey::default();
-        Self(Snapshot::plain(old).changes(
-            &FieldPath::default(),
-            Some(&new),
-            &Secrecy::default(),
-            key.salted(""),
-        ))
+        let (root, key) = (FieldPath::default(), DigestKey::default());
+        Self(Snapshot::plain(old).changes(&root, Some(&new), &Secrecy::default(), key.salted("")))
     }
 
     /// Whether nothing differs.
@@ -146,9 +141,8 @@ impl<K: Decodable> Extract for Old<K> {
             return Ok(Self(admission.old.as_ref().and_then(|old| K::deserialize(old.value()).ok())));
         }
         let object = &context.scope()?.0.object;
-        let Some(mut old) = context.0.run.old.as_ref().and_then(|old| old.whole()).cloned() else {
-            return Ok(Self(None));
-        };
+        let whole = context.0.run.old.as_ref().and_then(|old| old.whole());
+        let Some(mut old) = whole.cloned() else { return Ok(Self(None)) };
         let identity = json!({
             "apiVersion": object.value()["apiVersion"],
             "kind": object.value()["kind"],

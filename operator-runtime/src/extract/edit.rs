@@ -80,9 +80,8 @@ impl Edit {
     }
 
     fn serialized(&self, value: impl Serialize) -> Option<Value> {
-        serde_json::to_value(value)
-            .inspect_err(|error| tracing::warn!("an edit is not JSON, and is left out: {error}"))
-            .ok()
+        let warn = |error: &_| tracing::warn!("an edit is not JSON, and is left out: {error}");
+        serde_json::to_value(value).inspect_err(warn).ok()
     }
 
     fn push(&self, change: Value) -> &Self {

@@ -94,12 +94,8 @@ impl Events {
                 tracing::warn!("the event {reason} is about no object; use `events.about(&object)`")
             }
             (Sink::Kept(events), subject) => {
-                events.lock().push(PostedEvent {
-                    warning,
-                    reason,
-                    note: message,
-                    about: subject.map(|subject| subject.name),
-                });
+                let about = subject.map(|subject| subject.name);
+                events.lock().push(PostedEvent { warning, reason, note: message, about });
             }
         }
     }
@@ -117,10 +113,7 @@ impl Extract for Events {
     }
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
-        Ok(Self {
-            sink: Sink::Cluster(context.cluster()?.recorder.clone()),
-            subject: context.subject().map(Subject::of),
-            scrubber: Arc::new(context.scrubber()),
-        })
+        let sink = Sink::Cluster(context.cluster()?.recorder.clone());
+        Ok(Self { sink, subject: context.subject().map(Subject::of), scrubber: Arc::new(context.scrubber()) })
     }
 }

@@ -39,11 +39,8 @@ impl<K: Decodable> Live<K> {
     where
         K: Serialize,
     {
-        Self {
-            source: None,
-            last: Arc::new(serde_json::to_value(object).unwrap_or_default().into()),
-            kind: Default::default(),
-        }
+        let last = Arc::new(serde_json::to_value(object).unwrap_or_default().into());
+        Self { source: None, last, kind: Default::default() }
     }
 
     /// The newest state; `None` if it does not decode.
@@ -67,14 +64,12 @@ impl<K: Decodable> Live<K> {
                     return object;
                 }
             }
-            let open = match &mut self.source {
-                Some((_, changes)) => changes.changed().await.is_ok(),
-                None => false,
-            };
-            if !open {
-                return std::future::pending().await;
+            let Some((_, changes)) = &mut self.source else { break };
+            if changes.changed().await.is_err() {
+                break;
             }
         }
+        std::future::pending().await
     }
 
     fn newest(&self) -> Option<Arc<[u8]>> {
@@ -93,10 +88,7 @@ impl<K: Decodable> Extract for Live<K> {
         let changes = scope.entry.with_tracked(scope.object.uid(), |tracked| {
             tracked.signals.get_or_insert_default().changed.subscribe()
         });
-        Ok(Self {
-            source: changes.map(|changes| (scope.entry.clone(), changes)),
-            last: scope.object.clone(),
-            kind: Default::default(),
-        })
+        let source = changes.map(|changes| (scope.entry.clone(), changes));
+        Ok(Self { source, last: scope.object.clone(), kind: Default::default() })
     }
 }

@@ -64,38 +64,29 @@ impl Steps {
             }
             log.finished.get(&id).cloned()
         };
-        let result = match recorded {
-            // A step adopted from a kopf sub-handler may have recorded a value, so let `()` accept any
-            // result.
-            Some(json) => {
-                serde_json::from_value(if size_of::<T>() == 0 { Value::Null } else { json.clone() })
-                    .or_else(|_| serde_json::from_value(json))
-                    .map_err(|_| refuse("was recorded with a result of another type; give it a new id"))?
-            }
-            None => {
-                let result = self.limited(step).await.with_context(|| format!("step {id:?}"))?;
-                let json = serde_json::to_value(&result)
-                    .map_err(|error| refuse(&format!("has a result that is not JSON: {error}")))?;
-                if let Some(context) = &self.context {
-                    let text = format!("{id} {json}");
-                    if operator_core::json::has_reserved_key(&text) {
-                        return Err(refuse(
-                            "has a key that serde_json reserves; return a name or an id instead",
-                        ));
-                    }
-                    if context.scrubber().finds_secret_in(&text) {
-                        return Err(refuse(
-                            "would put a secret value in the record; return a name or an id instead",
-                        ));
-                    }
-                    context
-                        .checkpoint(Checkpoint::Step(id.clone(), json.clone()))
-                        .await
-                        .with_context(|| format!("cannot record step {id:?}"))?;
+        let result = if let Some(json) = recorded {
+            // A step adopted from a kopf sub-handler may have recorded a value, so let `()` accept any result.
+            serde_json::from_value(if size_of::<T>() == 0 { Value::Null } else { json.clone() })
+                .or_else(|_| serde_json::from_value(json))
+                .map_err(|_| refuse("was recorded with a result of another type; give it a new id"))?
+        } else {
+            let result = self.limited(step).await.with_context(|| format!("step {id:?}"))?;
+            let json = serde_json::to_value(&result)
+                .map_err(|error| refuse(&format!("has a result that is not JSON: {error}")))?;
+            if let Some(context) = &self.context {
+                let text = format!("{id} {json}");
+                let unrecordable = |why: &str| refuse(&format!("{why}; return a name or an id instead"));
+                if operator_core::json::has_reserved_key(&text) {
+                    return Err(unrecordable("has a key that serde_json reserves"));
                 }
-                self.log.lock().finished.insert(id.clone(), json);
-                result
+                if context.scrubber().finds_secret_in(&text) {
+                    return Err(unrecordable("would put a secret value in the record"));
+                }
+                let step = Checkpoint::Step(id.clone(), json.clone());
+                context.checkpoint(step).await.with_context(|| format!("cannot record step {id:?}"))?;
             }
+            self.log.lock().finished.insert(id.clone(), json);
+            result
         };
         self.log.lock().passed.insert(id);
         Ok(result)
@@ -119,18 +110,14 @@ impl Steps {
     }
 
     fn resuming(context: Option<Context>, finished: BTreeMap<String, Value>) -> Self {
-        Self {
-            context,
-            log: Arc::new(Mutex::new(StepLog { finished, passed: BTreeSet::new() })),
-            timeout: None,
-        }
+        let log = StepLog { finished, passed: BTreeSet::new() };
+        Self { context, log: Arc::new(Mutex::new(log)), timeout: None }
     }
 
     async fn limited<T>(&self, step: impl Future<Output = Result<T>>) -> Result<T> {
         let Some(limit) = self.timeout else { return step.await };
-        tokio::time::timeout(limit, step)
-            .await
-            .unwrap_or_else(|_| Err(anyhow!("timed out after {}", rounded(limit))))
+        let ended = tokio::time::timeout(limit, step).await;
+        ended.unwrap_or_else(|_| Err(anyhow!("timed out after {}", rounded(limit))))
     }
 }
 

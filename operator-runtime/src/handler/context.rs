@@ -80,11 +80,8 @@ impl Context {
     }
 
     pub(crate) fn subject(&self) -> Option<&Object> {
-        self.0.scope.as_ref().map(|scope| &*scope.object).or(self
-            .0
-            .admission
-            .as_ref()
-            .map(|admission| &admission.object))
+        let reviewed = self.0.admission.as_ref().map(|admission| &admission.object);
+        self.0.scope.as_ref().map(|scope| &*scope.object).or(reviewed)
     }
 
     /// The handler's key, such as `provision/create`.
@@ -106,23 +103,15 @@ impl Context {
         if let Some(admission) = &self.0.admission {
             return admission.scrubber.clone();
         }
-        self.scope()
-            .map(|(scope, resource)| resource.rules.secrecy.values_of(&scope.object))
-            .unwrap_or_default()
+        let Ok((scope, resource)) = self.scope() else { return Scrubber::default() };
+        resource.rules.secrecy.values_of(&scope.object)
     }
 
     pub(crate) async fn checkpoint(&self, checkpoint: Checkpoint) -> Result<()> {
         const OVER: &str = "the record can be written only while the handler runs, and not from a daemon";
         let (reply, answer) = oneshot::channel();
-        self.scope()?
-            .0
-            .checkpoints
-            .as_ref()
-            .context(OVER)?
-            .send((checkpoint, reply))
-            .await
-            .ok()
-            .context(OVER)?;
+        let checkpoints = self.scope()?.0.checkpoints.as_ref().context(OVER)?;
+        checkpoints.send((checkpoint, reply)).await.ok().context(OVER)?;
         answer.await.context(OVER)?
     }
 }

@@ -44,10 +44,10 @@ async fn call(function: &Callable, context: &Context) -> Result<Returned, Fault>
     let call = panic::catch_async((function.call)(context.clone()));
     let ended = match run.time_limit {
         None => call.await,
-        Some(Duration::ZERO) => Err(format!(
-            "its deadline has passed; before that: {}",
-            run.last_error.as_deref().unwrap_or("nothing")
-        )),
+        Some(Duration::ZERO) => {
+            let before = run.last_error.as_deref().unwrap_or("nothing");
+            Err(format!("its deadline has passed; before that: {before}"))
+        }
         Some(limit) => tokio::time::timeout(limit, call)
             .await
             .unwrap_or_else(|_| Err(format!("timed out after {}", rounded(limit)))),
@@ -84,14 +84,10 @@ fn kind(error: &anyhow::Error) -> FaultKind {
     if let Some(temporary) = find::<Temporary>(error) {
         return FaultKind::Temporary(temporary.after);
     }
-    match error.chain().find_map(api_failure) {
-        Some(failure) if failure.policy() == Policy::Hold => FaultKind::Refused,
-        Some(failure)
-            if matches!(
-                failure.cause(),
-                Cause::Rbac | Cause::Expired | Cause::Anonymous | Cause::Throttled | Cause::Unavailable
-            ) =>
-        {
+    let Some(failure) = error.chain().find_map(api_failure) else { return FaultKind::Plain };
+    match failure.cause() {
+        _ if failure.policy() == Policy::Hold => FaultKind::Refused,
+        Cause::Rbac | Cause::Expired | Cause::Anonymous | Cause::Throttled | Cause::Unavailable => {
             FaultKind::Outage(failure.retry_after())
         }
         _ => FaultKind::Plain,

@@ -86,8 +86,8 @@ impl Needs {
 
     pub(crate) fn resource<K: kube::Resource + 'static>(&mut self, known: &K::DynamicType) -> ResourceId {
         let id = ResourceId::new(&K::group(known), &K::version(known), &K::plural(known));
-        self.scopes
-            .push((id.clone(), TypeId::of::<K::Scope>() != TypeId::of::<kube::core::ClusterResourceScope>()));
+        let namespaced = TypeId::of::<K::Scope>() != TypeId::of::<kube::core::ClusterResourceScope>();
+        self.scopes.push((id.clone(), namespaced));
         id
     }
 

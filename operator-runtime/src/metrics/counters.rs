@@ -53,12 +53,8 @@ pub(crate) struct Metrics {
 impl Default for Metrics {
     fn default() -> Self {
         let (runs, requests, leases_lost) = Default::default();
-        Self {
-            runs,
-            durations: Family::new_with_constructor(|| Histogram::new(SECONDS)),
-            requests,
-            leases_lost,
-        }
+        let durations = Family::<_, _>::new_with_constructor(|| Histogram::new(SECONDS));
+        Self { runs, durations, requests, leases_lost }
     }
 }
 

@@ -19,8 +19,7 @@ const NO_DEADLINE: u64 = u64::MAX;
 pub(crate) struct HeldLease {
     pub(crate) shard: u32,
     pub(crate) acquired: LocalSeq,
-    /// Cancelled when the shard starts to drain: no new handler starts, and running ones have their `Stop`
-    /// set.
+    /// Cancelled when a drain begins: no new handler starts, and running ones have their `Stop` set.
     pub(crate) stopping: CancellationToken,
     /// The renew deadline; zero once the Lease is released or lost.
     until: AtomicU64,
@@ -40,8 +39,7 @@ impl HeldLease {
         })
     }
 
-    /// Reads the clock, since after a process freeze any task may wake before the one that waits for the
-    /// deadline.
+    /// Reads the clock, since after a process freeze any task may wake before the deadline's timer.
     pub(crate) fn is_held(&self) -> bool {
         self.deadline().is_none_or(|deadline| clock::now() < deadline)
     }
@@ -52,9 +50,8 @@ impl HeldLease {
 
     /// Moves the renew deadline, unless it has already passed.
     pub(crate) fn extend(&self, until: Time) {
-        let _ = self.until.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |old| {
-            (clock::now().0 < old).then_some(until.0)
-        });
+        let if_still_held = |old| (clock::now().0 < old).then_some(until.0);
+        let _ = self.until.fetch_update(Ordering::SeqCst, Ordering::SeqCst, if_still_held);
     }
 
     pub(crate) fn halt(&self) {

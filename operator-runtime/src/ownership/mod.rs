@@ -50,7 +50,9 @@ impl Ownership {
     }
 
     pub(crate) fn begin(&self, leases: &[Arc<HeldLease>]) {
-        leases.iter().for_each(|lease| self.leases.write()[lease.shard as usize] = Some(lease.clone()));
+        for lease in leases {
+            self.leases.write()[lease.shard as usize] = Some(lease.clone());
+        }
         if let Some(acquired) = leases.iter().map(|lease| lease.acquired).max() {
             self.latest.send_replace(acquired);
         }

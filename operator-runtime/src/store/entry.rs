@@ -89,8 +89,7 @@ pub(crate) enum Presence {
     Present,
     /// A filtered watch has dropped it: it was deleted, or it stopped matching.
     FilteredOut,
-    /// A request found it gone, and the watch has not said so yet. It is kept so that stale events are
-    /// ignored.
+    /// A request found it gone, and the watch has not said so yet. Until then, stale events are ignored.
     NotFound,
     Gone,
 }
@@ -183,11 +182,9 @@ impl StoreEntry {
 
     /// The object that has the name now.
     pub(crate) fn present(&self) -> Option<StoredObject> {
-        self.lock()
-            .current
-            .as_ref()
-            .filter(|tracked| tracked.presence == Presence::Present)
-            .map(|tracked| tracked.newest.clone())
+        let state = self.lock();
+        let tracked = state.current.as_ref()?;
+        (tracked.presence == Presence::Present).then(|| tracked.newest.clone())
     }
 }
 
@@ -202,16 +199,13 @@ impl EntryState {
 
     /// Whether an unwritten outcome or an unhandled deletion remains, and will be tried by `limit`.
     pub(crate) fn writes_before(&self, limit: Time) -> bool {
-        let due = self.queue_state != QueueState::Idle
-            || self.requeue_at.is_some_and(|requeue_at| requeue_at <= limit);
+        let due = self.queue_state != QueueState::Idle || self.requeue_at.is_some_and(|at| at <= limit);
+        let is_live = self.queue_state == QueueState::Queued(Priority::Live);
         // The outcome of a daemon that has ended waits in the inbox.
-        let has_inbox = |tracked: &TrackedObject| {
-            tracked.visited
-                && tracked.inbox.is_some()
-                && self.queue_state == QueueState::Queued(Priority::Live)
-        };
-        due && (!self.tombstones.is_empty()
-            || self.current.as_ref().is_some_and(|tracked| !tracked.is_settled() || has_inbox(tracked)))
+        let has_inbox = |tracked: &TrackedObject| is_live && tracked.visited && tracked.inbox.is_some();
+        let unwritten =
+            self.current.as_ref().is_some_and(|tracked| !tracked.is_settled() || has_inbox(tracked));
+        due && (unwritten || !self.tombstones.is_empty())
     }
 
     pub(crate) fn tracked(&mut self, uid: &str) -> Option<&mut TrackedObject> {
@@ -253,11 +247,19 @@ impl TrackedObject {
         self.lease.as_ref().is_some_and(|lease| lease.is_held())
     }
 
-    /// Sets the Lease and drops all worker state, since another replica may have handled the object
-    /// meanwhile.
+    /// Sets the Lease and drops all worker state, since another replica may have handled the object.
     pub(super) fn enter(&mut self, lease: Option<Arc<HeldLease>>) {
-        (self.lease, self.visited, self.trouble) = (lease, false, Trouble::default());
-        (self.worker_state, self.inbox, self.signals) = Default::default();
+        self.lease = lease;
+        self.visited = false;
+        self.trouble = Trouble::default();
+        self.worker_state = None;
+        self.inbox = None;
+        self.signals = None;
+    }
+
+    pub(super) fn mark_not_found(&mut self) {
+        self.presence = Presence::NotFound;
+        self.seq = LocalSeq::now();
     }
 
     /// Puts the object under `lease`, unless it is already. Returns whether it did.
@@ -313,17 +315,19 @@ impl TrackedObject {
     pub(crate) fn offer(&mut self, state: &StoredObject, asked: Option<LocalSeq>) -> bool {
         let newer = self.yields_to(state.version, asked);
         if newer {
-            (self.newest, self.seq) = (state.clone(), LocalSeq::now());
-            self.signals.iter().for_each(|signals| signals.changed.send_replace(()));
+            self.newest = state.clone();
+            self.seq = LocalSeq::now();
+            if let Some(signals) = &self.signals {
+                signals.changed.send_replace(());
+            }
         }
         newer
     }
 
     pub(super) fn interrupt(&self) {
-        self.signals
-            .iter()
-            .filter_map(|signals| signals.interrupt.as_ref())
-            .for_each(CancellationToken::cancel);
+        if let Some(stop) = self.signals.as_ref().and_then(|signals| signals.interrupt.as_ref()) {
+            stop.cancel();
+        }
     }
 
     /// Whether forgetting it would lose nothing.

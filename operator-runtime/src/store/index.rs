@@ -27,18 +27,13 @@ impl<K: Hash + Eq + Clone + Send + Sync + 'static, V: Send + Sync + 'static> Any
     fn replace(&self, object: &Arc<str>, pairs: Option<Box<dyn Any + Send + Sync>>) {
         let Rows { by_key, by_object } = &mut *self.0.write();
         for key in by_object.remove(object).unwrap_or_default() {
-            if by_key
-                .get_mut(&key)
-                .is_some_and(|objects| objects.remove(object).is_some() && objects.is_empty())
-            {
+            let Some(objects) = by_key.get_mut(&key) else { continue };
+            if objects.remove(object).is_some() && objects.is_empty() {
                 by_key.remove(&key);
             }
         }
-        for (key, value) in pairs
-            .and_then(|pairs| pairs.downcast::<Vec<(K, V)>>().ok())
-            .map(|pairs| *pairs)
-            .unwrap_or_default()
-        {
+        let Some(Ok(pairs)) = pairs.map(|pairs| pairs.downcast::<Vec<(K, V)>>()) else { return };
+        for (key, value) in *pairs {
             by_object.entry(object.clone()).or_default().push(key.clone());
             by_key.entry(key).or_default().entry(object.clone()).or_default().push(value);
         }

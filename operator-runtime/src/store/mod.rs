@@ -96,13 +96,8 @@ impl Store {
 
     /// Every entry, or those of one namespace.
     pub(crate) fn entries(&self, namespace: Option<&str>) -> Vec<Arc<StoreEntry>> {
-        let contents = self.contents.lock();
-        contents
-            .entries
-            .values()
-            .filter(|entry| namespace.is_none() || entry.namespace() == namespace)
-            .cloned()
-            .collect()
+        let in_scope = |entry: &&Arc<StoreEntry>| namespace.is_none() || entry.namespace() == namespace;
+        self.contents.lock().entries.values().filter(in_scope).cloned().collect()
     }
 
     /// Calls `look` on each entry, until it returns `true`.
@@ -113,13 +108,8 @@ impl Store {
 
     pub(crate) fn children_of(&self, parent_uid: &str) -> Vec<Arc<StoreEntry>> {
         let contents = self.contents.lock();
-        contents
-            .by_parent
-            .get(parent_uid)
-            .into_iter()
-            .flatten()
-            .filter_map(|key| contents.entries.get(key).cloned())
-            .collect()
+        let keys = contents.by_parent.get(parent_uid).into_iter().flatten();
+        keys.filter_map(|key| contents.entries.get(key).cloned()).collect()
     }
 
     /// Records a state. `json` is called only if that version is not stored already.
@@ -162,23 +152,16 @@ impl Store {
         tracked.orphaning |= observation.orphaning;
         let is_unwatched = tracked.is_unwatched(version, via);
         if is_unwatched || joined {
-            let kind = if tracked.last_watched.is_some() && !joined {
-                EventKind::Modified
-            } else {
-                EventKind::Added
-            };
+            let is_known = tracked.last_watched.is_some() && !joined;
+            let kind = if is_known { EventKind::Modified } else { EventKind::Added };
             needs_pass |= self.note_event(tracked, kind, &stored);
         }
         if is_unwatched {
             before = tracked.last_watched.replace(stored.clone()).or(before);
         }
         drop(state);
-        (needs_pass || is_unwatched).then(|| Delta {
-            entry,
-            before,
-            after: is_unwatched.then_some(stored),
-            needs_pass,
-        })
+        let after = is_unwatched.then_some(stored);
+        (needs_pass || is_unwatched).then_some(Delta { entry, before, after, needs_pass })
     }
 
     fn note_event(&self, tracked: &mut TrackedObject, kind: EventKind, state: &StoredObject) -> bool {

@@ -56,7 +56,8 @@ impl Queue {
             }
             match queue_state {
                 QueueState::Running(again) => {
-                    return *again = Some(again.map_or(priority, |known| known.min(priority)));
+                    *again = Some(again.map_or(priority, |known| known.min(priority)));
+                    return;
                 }
                 QueueState::Queued(known) if *known <= priority => return,
                 // Its place in a lower-priority queue stays, and `take` skips it.

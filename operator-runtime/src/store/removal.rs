@@ -45,13 +45,9 @@ impl Store {
             return None;
         }
         let unfinished = !tracked.is_settled() || tracked.newest.version.supersedes(version);
-        let before = if self.options.filtered
-            && tracked.is_ours()
-            && unfinished
-            && tracked.presence != Presence::NotFound
-        {
-            // The object may only have stopped matching the selector, and then its outcome must still be
-            // written.
+        let may_exist = self.options.filtered && tracked.presence != Presence::NotFound;
+        let before = if may_exist && tracked.is_ours() && unfinished {
+            // It may only have stopped matching the selector, so its outcome must still be written.
             tracked.presence = Presence::FilteredOut;
             contents.filtered_out.insert(entry.key.clone());
             tracked.last_watched.take()
@@ -86,11 +82,8 @@ impl Store {
             contents.tombstones += 1;
             state.tombstones.push(tracked);
         } else if needs_last_pass {
-            tracing::warn!(
-                namespace = entry.namespace(),
-                name = entry.name(),
-                "too many deleted objects wait for a turn; dropping this one"
-            );
+            let (namespace, name) = (entry.namespace(), entry.name());
+            tracing::warn!(namespace, name, "too many deleted objects wait for a turn; dropping this one");
         }
         last_watched.or(Some(last))
     }
@@ -104,7 +97,7 @@ impl Store {
             Some(tracked) if tracked.presence == Presence::FilteredOut => {
                 drop(self.make_tombstone(contents, entry, &mut state))
             }
-            Some(tracked) => (tracked.presence, tracked.seq) = (Presence::NotFound, LocalSeq::now()),
+            Some(tracked) => tracked.mark_not_found(),
             None => {}
         }
     }
@@ -112,11 +105,9 @@ impl Store {
     /// The resource is not served. Its objects get no pass until a list shows whether they still exist.
     pub(crate) fn suspend(&self) {
         for entry in self.entries(None) {
-            entry
-                .lock()
-                .current
-                .iter_mut()
-                .for_each(|tracked| (tracked.presence, tracked.seq) = (Presence::NotFound, LocalSeq::now()));
+            if let Some(tracked) = &mut entry.lock().current {
+                tracked.mark_not_found();
+            }
         }
     }
 
@@ -162,11 +153,8 @@ impl Store {
             let Some(entry) = contents.entries.get(&key).cloned() else { continue };
             let mut state = entry.lock();
             let idle = state.queue_state == QueueState::Idle;
-            let Some(tracked) =
-                state.current.as_ref().filter(|tracked| tracked.presence == Presence::FilteredOut)
-            else {
-                continue;
-            };
+            let current = state.current.as_ref().filter(|tracked| tracked.presence == Presence::FilteredOut);
+            let Some(tracked) = current else { continue };
             if idle && tracked.is_settled() && contents.watch_has_passed(&key, tracked.newest.version) {
                 state.current = None;
                 contents.remove_if_empty(&entry, &state);

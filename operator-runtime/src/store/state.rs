@@ -34,8 +34,7 @@ pub(crate) type Memos = Arc<Mutex<HashMap<TypeId, Erased>>>;
 
 const OWN_WRITES_LIMIT: usize = 4096;
 
-/// Versions of children that a reconciler wrote, so that the watch events for its own writes do not trigger
-/// it.
+/// Child versions that a reconciler wrote, so that the watch events for its own writes do not trigger it.
 #[derive(Clone, Default)]
 pub(crate) struct OwnWrites(Arc<Mutex<HashMap<Version, Arc<str>>>>);
 

@@ -44,28 +44,18 @@ impl Reflector<'_> {
             return None;
         }
         let fresh_since = asked.or(self.asked);
-        let lease = resource
-            .is_handled()
-            .then(|| ownership.lease_of(&uid))
-            .flatten()
-            .filter(|lease| Some(lease.acquired) < fresh_since);
+        let lease = if resource.is_handled() { ownership.lease_of(&uid) } else { None };
+        let lease = lease.filter(|lease| Some(lease.acquired) < fresh_since);
         let first =
             self.asked.is_none() || lease.as_ref().is_some_and(|lease| Some(lease.acquired) > self.asked);
         let via = asked.map_or(Via::Watch, |asked| Via::List { asked, first });
         let deleting = !object.meta("deletionTimestamp").is_empty();
-        let observation = Observation {
-            key: &key,
-            uid: &uid,
-            version: Version::parse(&object.meta("resourceVersion")),
-            deleting,
-            orphaning: deleting && object.has_finalizer(ORPHAN_FINALIZER),
-            parent_uid,
-            via,
-            lease,
-        };
-        let delta = resource
-            .store
-            .observe(&observation, || prepared.unwrap_or_else(|| resource.compact(object).into()));
+        let orphaning = deleting && object.has_finalizer(ORPHAN_FINALIZER);
+        let version = Version::parse(&object.meta("resourceVersion"));
+        let observation =
+            Observation { key: &key, uid: &uid, version, deleting, orphaning, parent_uid, via, lease };
+        let json = || prepared.unwrap_or_else(|| resource.compact(object).into());
+        let delta = resource.store.observe(&observation, json);
         self.dispatch(delta, matches!(via, Via::List { first: true, .. })).await;
         Some(key)
     }
@@ -73,10 +63,8 @@ impl Reflector<'_> {
     pub(super) async fn on_deleted(&self, object: &RawObject<'_>) {
         let key = store::key(Some(&object.meta("namespace")), &object.meta("name"));
         if self.resource.store.get(&key).is_some() {
-            let last = StoredObject {
-                json: self.resource.compact(object).into(),
-                version: Version::parse(&object.meta("resourceVersion")),
-            };
+            let version = Version::parse(&object.meta("resourceVersion"));
+            let last = StoredObject { json: self.resource.compact(object).into(), version };
             self.dispatch(self.resource.store.on_deleted(&key, &object.meta("uid"), last), false).await;
         }
     }
@@ -101,26 +89,20 @@ impl Reflector<'_> {
     async fn index(&self, delta: &Delta) {
         let state = delta.after.as_ref().map(|after| (after, Object::parse(&after.json)));
         for indexer in &self.registry.by_resource[self.resource.index].indexers {
-            let Some(table) = indexer.registration.index.and_then(|(id, _)| self.cluster.indexes.get(&id))
-            else {
-                continue;
-            };
+            let Some((id, _)) = indexer.registration.index else { continue };
+            let Some(table) = self.cluster.indexes.get(&id) else { continue };
             // `replace` runs the user's `Hash`, `Eq`, `Clone` and `Drop`.
             let replace = |pairs| panic::catch(|| table.replace(&delta.entry.key, pairs));
             let Some((stored, object)) = &state else {
                 if replace(None).is_err() {
-                    tracing::warn!(
-                        handler = &*indexer.handler.key,
-                        "cannot take {} out of the index: its key or value panicked",
-                        delta.entry.key
-                    );
+                    let (handler, key) = (&*indexer.handler.key, &delta.entry.key);
+                    tracing::warn!(handler, "cannot take {key} out of the index: its key or value panicked");
                 }
                 continue;
             };
             let span = span(object, &indexer.handler.key);
-            if let Err(why) =
-                self.pairs(indexer, stored, object).instrument(span.clone()).await.and_then(replace)
-            {
+            let pairs = self.pairs(indexer, stored, object).instrument(span.clone()).await;
+            if let Err(why) = pairs.and_then(replace) {
                 let why = self.resource.rules.secrecy.values_of(object).scrub(&why);
                 span.in_scope(|| tracing::warn!("left out of the index: {why}"));
                 // If this panics too, it is for the reason that was just logged.

@@ -23,26 +23,23 @@ impl Reflector<'_> {
             Pages::new(self.resource.id.collection_path(self.namespace), self.resource.label_selector());
         while let Some(body) = pages.fetch(&self.cluster.api).await? {
             let items = pages.read(&body)?;
-            // Allocate a page's objects together, so that the heap is not fragmented when our writes replace
-            // them.
+            // Allocate a page's objects together, so that replacing them later does not fragment the heap.
             let prepared: Vec<_> = items.iter().map(|item| self.prepare(item)).collect();
             for (item, prepared) in items.iter().zip(prepared) {
                 listed.extend(self.on_applied(item, Some(asked), prepared).await.map(fingerprint));
             }
         }
-        self.remove_unlisted(|key| listed.contains(&fingerprint(key)), asked, Version::parse(&pages.version))
-            .await;
-        self.advance(&pages.version);
-        self.resource.store.drop_filtered_out();
-        (self.asked, self.listed_at) = (Some(asked), Some(clock::now()));
-        Ok(())
-    }
-
-    async fn remove_unlisted(&self, is_listed: impl Fn(&str) -> bool, asked: LocalSeq, version: Version) {
-        for entry in self.resource.store.entries(self.namespace).iter().filter(|entry| !is_listed(&entry.key))
-        {
-            self.dispatch(self.resource.store.on_missing_from_list(&entry.key, asked, version), false).await;
+        let (store, version) = (&self.resource.store, Version::parse(&pages.version));
+        for entry in store.entries(self.namespace) {
+            if !listed.contains(&fingerprint(&*entry.key)) {
+                self.dispatch(store.on_missing_from_list(&entry.key, asked, version), false).await;
+            }
         }
+        self.advance(&pages.version);
+        store.drop_filtered_out();
+        self.asked = Some(asked);
+        self.listed_at = Some(clock::now());
+        Ok(())
     }
 
     /// Fails if the server's `resourceVersion` is behind ours, as after an etcd restore. The server accepts a

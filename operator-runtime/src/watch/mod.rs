@@ -43,10 +43,8 @@ pub(crate) async fn supervise(env: Env, registry: Arc<Registry>, index: Resource
         let served = match discover(&cluster.api, &resource.id).await {
             Ok(Discovered::Served(served)) if served.watchable => resource.set_served(served),
             Ok(Discovered::Served(_)) => {
-                return Error::Setup(format!(
-                    "{} cannot be watched, so it cannot have handlers or a cache",
-                    resource.id
-                ));
+                let why = format!("{} cannot be watched, so it cannot have handlers or a cache", resource.id);
+                return Error::Setup(why);
             }
             Ok(Discovered::Missing(why)) if !resource.id.could_be_custom() => {
                 return Error::Setup(format!("cannot watch {}: {why}", resource.id));
@@ -65,11 +63,9 @@ pub(crate) async fn supervise(env: Env, registry: Arc<Registry>, index: Resource
             }
         };
         let scopes = cluster.config.scopes(served.namespaced);
-        let label = |scope: &Option<&str>| {
-            scope.map_or_else(
-                || resource.id.to_string(),
-                |namespace| format!("{} in {namespace}", resource.id),
-            )
+        let label = |scope: &Option<&str>| match scope {
+            Some(namespace) => format!("{} in {namespace}", resource.id),
+            None => resource.id.to_string(),
         };
         let parts = health.split(scopes.iter().map(label));
         let lists = Mutex::new(scopes.iter().map(|scope| (*scope, None)).collect());
@@ -87,9 +83,8 @@ pub(crate) async fn supervise(env: Env, registry: Arc<Registry>, index: Resource
 
 async fn pause(health: &WatchHealth, failure: &Failure, failures: &mut u32) {
     *failures = failures.saturating_add(1);
-    let wait = Backoff::CONNECTION
-        .delay(*failures, fastrand::u64(..))
-        .max(failure.retry_after().unwrap_or_default());
+    let backoff = Backoff::CONNECTION.delay(*failures, fastrand::u64(..));
+    let wait = backoff.max(failure.retry_after().unwrap_or_default());
     health.failing(failure, wait);
     sleep(wait).await;
 }
@@ -99,11 +94,9 @@ fn mark_synced(cluster: &Cluster, resource: &Resource, asked: LocalSeq) {
     if resource.mark_listed(asked).is_none_or(|before| cluster.ownership.has_acquired_since(before)) {
         let waited = |other: &&Resource| other.depends_on.contains(&resource.index);
         for dependent in cluster.resources.iter().filter(waited).filter(|other| cluster.is_ready_for(other)) {
-            dependent
-                .store
-                .entries(None)
-                .iter()
-                .for_each(|entry| cluster.queue.wake(entry, Priority::Backlog));
+            for entry in dependent.store.entries(None) {
+                cluster.queue.wake(&entry, Priority::Backlog);
+            }
         }
     }
 }
@@ -127,16 +120,8 @@ struct Reflector<'a> {
 
 impl<'a> Reflector<'a> {
     fn new(env: &'a Env, registry: &'a Registry, resource: &'a Resource, namespace: Option<&'a str>) -> Self {
-        Self {
-            env,
-            registry,
-            cluster: &env.cluster,
-            resource,
-            namespace,
-            position: None,
-            asked: None,
-            listed_at: None,
-        }
+        let cluster = &env.cluster;
+        Self { env, registry, cluster, resource, namespace, position: None, asked: None, listed_at: None }
     }
 
     /// Returns when the resource is no longer served.
@@ -144,6 +129,7 @@ impl<'a> Reflector<'a> {
         let mut failures = 0;
         loop {
             let Err(failure) = self.list_and_watch(health, lists, &mut failures).await else { continue };
+            let is_poll_due = self.listed_at.is_some_and(|at| at + POLL_WITHOUT_WATCH <= clock::now());
             match failure.policy() {
                 Policy::Rediscover | Policy::Forget => return failure,
                 Policy::Relist => {
@@ -154,11 +140,7 @@ impl<'a> Reflector<'a> {
                         continue;
                     }
                 }
-                _ if *failure.cause() == Cause::Rbac
-                    && self.listed_at.is_some_and(|at| at + POLL_WITHOUT_WATCH <= clock::now()) =>
-                {
-                    self.position = None
-                }
+                _ if *failure.cause() == Cause::Rbac && is_poll_due => self.position = None,
                 // The server may come back with a restored etcd, which a watch would never notice.
                 _ if *failure.cause() == Cause::Unavailable && failures > 0 => self.position = None,
                 _ => {}
@@ -181,17 +163,15 @@ impl<'a> Reflector<'a> {
                 mark_synced(self.cluster, self.resource, oldest);
             }
         }
-        let ended = self.stream(health, failures).await?;
-        if ended == Ended::Outdated {
-            self.position = None;
-            return Ok(());
-        }
-        if ended == Ended::Early {
-            // A change of the CRD ends its watches, and may add or remove the status subresource.
-            self.resource.rediscover(&self.cluster.api).await;
-        }
-        if ended != Ended::OnTime {
-            self.check_position().await?;
+        match self.stream(health, failures).await? {
+            Ended::OnTime => {}
+            Ended::Outdated => self.position = None,
+            Ended::Silent => self.check_position().await?,
+            Ended::Early => {
+                // A change of the CRD ends its watches, and may add or remove the status subresource.
+                self.resource.rediscover(&self.cluster.api).await;
+                self.check_position().await?;
+            }
         }
         Ok(())
     }

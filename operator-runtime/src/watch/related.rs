@@ -21,11 +21,8 @@ pub(super) fn wake(env: &Env, registry: &Registry, resource: &Resource, delta: &
     if followers.is_empty() && resource.child_label.is_none() {
         return;
     }
-    let states: Vec<_> = [&delta.before, &delta.after]
-        .into_iter()
-        .flatten()
-        .map(|stored| (stored, Object::parse(&stored.json)))
-        .collect();
+    let changed = delta.before.iter().chain(&delta.after);
+    let states: Vec<_> = changed.map(|stored| (stored, Object::parse(&stored.json))).collect();
     if let [(_, before), (_, after)] = &states[..]
         && is_bookkeeping(before, after)
     {
@@ -45,12 +42,11 @@ type States<'a> = [(&'a StoredObject, Object)];
 /// Wakes the parent that a child's mark names. `version` is the child's; `None` if it is gone.
 fn wake_parents(cluster: &Cluster, states: &States<'_>, version: Option<Version>) {
     let marks = states.iter().filter_map(|(_, child)| Mark::on(child, &cluster.name));
-    for (resource, key, uid) in marks.map(|mark| (mark.resource, mark.key, mark.uid)).collect::<BTreeSet<_>>()
-    {
+    let named: BTreeSet<_> = marks.map(|mark| (mark.resource, mark.key, mark.uid)).collect();
+    for (resource, key, uid) in named {
         let parents = cluster.resources.iter().find(|parents| parents.id.to_string() == resource);
-        let reconciled =
-            parents.filter(|parents| parents.has_handler(|kind| matches!(kind, Kind::Reconcile)));
-        if let Some(entry) = reconciled.and_then(|parents| parents.store.get(&key)) {
+        let parents = parents.filter(|parents| parents.has_handler(|kind| matches!(kind, Kind::Reconcile)));
+        if let Some(entry) = parents.and_then(|parents| parents.store.get(&key)) {
             wake_with(cluster, &entry, Some(&uid), Priority::Live, |inbox| match inbox.children.len() {
                 ..INBOX_LIMIT => inbox.children.push(version),
                 _ => inbox.children = vec![None],
@@ -79,14 +75,13 @@ fn wake_follower(
                 let key = |name: &ObjectName| {
                     store::key(name.namespace().or(object.namespace()).filter(|_| namespaced), name.name())
                 };
-                match panic::catch(|| map(&stored.json, &context).map_err(|error| error.to_string()))
-                    .flatten()
-                {
+                let mapped = panic::catch(|| map(&stored.json, &context).map_err(|error| error.to_string()));
+                match mapped.flatten() {
                     Ok(names) => keys.extend(names.iter().map(key)),
                     Err(why) => {
                         let why = related.rules.secrecy.values_of(object).scrub(&why);
-                        let (namespace, name, handler) =
-                            (object.namespace(), object.name(), &*function.handler.key);
+                        let (namespace, name) = (object.namespace(), object.name());
+                        let handler = &*function.handler.key;
                         tracing::warn!(namespace, name, handler, "cannot map this {}: {why}", related.id);
                     }
                 }
@@ -106,10 +101,10 @@ fn wake_follower(
 
 /// Whether nothing changed but what operators write for themselves.
 fn is_bookkeeping(before: &Object, after: &Object) -> bool {
-    let identity = |object: &Object| {
-        (object.uid().to_owned(), object.is_deleting(), object.meta("ownerReferences").clone())
-    };
-    identity(before) == identity(after) && before.user_content_and_status() == after.user_content_and_status()
+    before.uid() == after.uid()
+        && before.is_deleting() == after.is_deleting()
+        && before.meta("ownerReferences") == after.meta("ownerReferences")
+        && before.user_content_and_status() == after.user_content_and_status()
 }
 
 fn wake_with(
@@ -120,13 +115,10 @@ fn wake_with(
     note: impl FnOnce(&mut Inbox),
 ) {
     // An object that has had no pass yet will reconcile anyway.
-    let told = entry
-        .lock()
-        .current
-        .as_mut()
-        .filter(|tracked| tracked.visited && uid.is_none_or(|uid| *tracked.uid == *uid))
-        .map(|tracked| note(tracked.inbox()));
-    if told.is_some() {
-        cluster.queue.wake(entry, priority);
+    let is_target = |own: &str| uid.is_none_or(|uid| uid == own);
+    match &mut entry.lock().current {
+        Some(tracked) if tracked.visited && is_target(&tracked.uid) => note(tracked.inbox()),
+        _ => return,
     }
+    cluster.queue.wake(entry, priority);
 }

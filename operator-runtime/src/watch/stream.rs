@@ -39,16 +39,14 @@ impl Reflector<'_> {
     ) -> Result<Ended, Failure> {
         let seconds = fastrand::u64(SECONDS);
         let position = self.position.as_deref().unwrap_or_default();
-        let url = pages::url(
-            &self.resource.id.collection_path(self.namespace),
-            &[
-                ("watch", "true"),
-                ("allowWatchBookmarks", "true"),
-                ("timeoutSeconds", &seconds.to_string()),
-                ("resourceVersion", position),
-            ],
-            &self.resource.label_selector(),
-        );
+        let parameters = [
+            ("watch", "true"),
+            ("allowWatchBookmarks", "true"),
+            ("timeoutSeconds", &seconds.to_string()),
+            ("resourceVersion", position),
+        ];
+        let collection = self.resource.id.collection_path(self.namespace);
+        let url = pages::url(&collection, &parameters, &self.resource.label_selector());
         let mut body = self.cluster.api.stream(&url).await?;
         health.connected();
         let opened = Instant::now();
@@ -56,18 +54,16 @@ impl Reflector<'_> {
         let (mut proven, mut spoke) = (false, false);
         let mut partial = Vec::new();
         let (mut acquisitions, asked) = (self.cluster.ownership.acquisitions(), self.asked);
-        let relists_on_takeover =
-            self.resource.relists_on_takeover() && self.cluster.ownership.mode.is_some();
+        let relists = self.resource.relists_on_takeover() && self.cluster.ownership.mode.is_some();
         let mut outdated = std::pin::pin!(async move {
-            if !relists_on_takeover
-                || acquisitions.wait_for(|acquired| Some(*acquired) > asked).await.is_err()
-            {
+            if !relists || acquisitions.wait_for(|acquired| Some(*acquired) > asked).await.is_err() {
                 std::future::pending().await
             }
         });
         loop {
             if !proven && (spoke || opened.elapsed() >= PROOF) {
-                (proven, *failures) = (true, 0);
+                proven = true;
+                *failures = 0;
                 health.working();
             }
             let deadline = if proven { due.max(Instant::now()) + SLACK } else { opened + PROOF };

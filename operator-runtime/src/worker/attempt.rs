@@ -30,26 +30,19 @@ impl Pass<'_> {
     pub(super) fn call(&mut self, run: Run, object: Arc<Object>, decoded: Erased) -> (Call, ObjectScope) {
         let function = self.functions.function(run.handler);
         let needs = &function.registration.needs;
-        let handler_resources = (needs.memo || !needs.children.is_empty())
+        let kept = (needs.memo || !needs.children.is_empty())
             .then(|| &*self.worker_state.handler_resources.get_or_insert_default());
-        let scope = ObjectScope {
-            entry: self.entry.clone(),
-            lease: self.lease.clone(),
-            object,
-            edit: Arc::default(),
-            memos: handler_resources.map(|handler_resources| handler_resources.memos.clone()),
-            own_writes: handler_resources
-                .filter(|_| run.cause == Cause::Reconcile)
-                .map(|handler_resources| handler_resources.own_writes.clone()),
-            checkpoints: None,
-        };
+        let memos = kept.map(|kept| kept.memos.clone());
+        let own_writes = kept.filter(|_| run.cause == Cause::Reconcile).map(|kept| kept.own_writes.clone());
+        let (entry, lease) = (self.entry.clone(), self.lease.clone());
+        let scope =
+            ObjectScope { entry, lease, object, edit: Arc::default(), memos, own_writes, checkpoints: None };
         let key = self.resource.rules.handlers[run.handler].key.clone();
         (Call { key, run, ..function.call_in(self.env, Some(decoded)) }, scope)
     }
 
     pub(super) async fn run_handler(&mut self, run: Run, matcher: &mut ObjectMatcher<'_>) {
-        let object = self.object.clone();
-        self.run_on(run, object, matcher).await;
+        self.run_on(run, self.object.clone(), matcher).await;
     }
 
     async fn run_on(&mut self, run: Run, seen: Arc<Object>, matcher: &mut ObjectMatcher<'_>) {
@@ -70,7 +63,8 @@ impl Pass<'_> {
         let mut checkpoints = None;
         if needs.steps || !needs.children.is_empty() {
             let (sender, receiver) = mpsc::channel(16);
-            (scope.checkpoints, checkpoints) = (Some(sender), Some(receiver));
+            scope.checkpoints = Some(sender);
+            checkpoints = Some(receiver);
         }
         let own_writes = scope.own_writes.clone().map(|writes| (writes.len(), writes));
         let context = Context::from(Call { scope: Some(scope), ..call });
@@ -84,7 +78,9 @@ impl Pass<'_> {
         };
         if interruptible {
             self.entry.with_tracked(&self.uid, |tracked| {
-                tracked.signals.iter_mut().for_each(|signals| signals.interrupt = None)
+                if let Some(signals) = &mut tracked.signals {
+                    signals.interrupt = None;
+                }
             });
         }
         if own_writes.is_some_and(|(before, writes)| writes.len() != before) {
@@ -119,9 +115,8 @@ impl Pass<'_> {
                 Err((failure, Recovery::Replan)) => return Err(failure.into()),
                 Err((failure, Recovery::Reread(time))) => {
                     clock::sleep_until(Some(time)).await;
-                    if self.reread().await.is_err()
-                        || !matches!(self.presence, Presence::Present | Presence::FilteredOut)
-                    {
+                    let was_read = self.reread().await.is_ok();
+                    if !was_read || !matches!(self.presence, Presence::Present | Presence::FilteredOut) {
                         return Err(failure.into());
                     }
                 }
@@ -132,12 +127,11 @@ impl Pass<'_> {
 
     /// Calls the `on::event` handlers for the events that this pass has taken from the inbox.
     pub(super) async fn deliver_events(&mut self) {
-        let resource = self.resource;
+        let rules = &self.resource.rules;
         while let Some((kind, stored)) = self.events.pop_front().filter(|_| !self.is_draining()) {
             let object = Arc::new(Object::parse(&stored.json));
             let mut matcher = ObjectMatcher::new(&self.functions.handlers, stored.json, None, &object);
-            for (index, handler) in
-                resource.rules.indexed().filter(|(_, handler)| matches!(handler.kind, Kind::Event))
+            for (index, handler) in rules.indexed().filter(|(_, handler)| matches!(handler.kind, Kind::Event))
             {
                 let is_own = self.worker_state.memory.take_authorship(stored.version, index);
                 if self.planner(|planner, _| planner.wants_event(index, &object, &mut matcher)) && !is_own {
@@ -179,16 +173,14 @@ pub(super) async fn attempt(
             if scope.lease.stopping.is_cancelled() && fault.kind != FaultKind::Permanent {
                 fault.kind = FaultKind::Waiting(None);
             }
-            if let Some(hook) = registration
-                .options
-                .on_failure
-                .as_ref()
-                .filter(|_| closing.is_none() && run.is_last(&resource.rules, &fault, outcome.ended))
+            if let Some(hook) = &registration.options.on_failure
+                && closing.is_none()
+                && run.is_last(&resource.rules, &fault, outcome.ended)
             {
-                let time_limit =
-                    Some(resource.rules.handlers[run.handler].retry.timeout.unwrap_or(ON_FAILURE_TIMEOUT));
+                let timeout = resource.rules.handlers[run.handler].retry.timeout;
                 let mut call = (*context.0).clone();
-                (call.run.last_error, call.run.time_limit) = (Some(fault.message.clone()), time_limit);
+                call.run.last_error = Some(fault.message.clone());
+                call.run.time_limit = Some(timeout.unwrap_or(ON_FAILURE_TIMEOUT));
                 if let Err(failed) = invoke(hook, &call.into()).instrument(span).await {
                     warn("HandlerFailed", format!("its `on_failure` failed too: {}", failed.message));
                 }

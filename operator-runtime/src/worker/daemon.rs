@@ -34,9 +34,8 @@ impl Pass<'_> {
                 edits.drain(..(edits.len() + 1).saturating_sub(INBOX_LIMIT));
                 edits.push_back((index, patch));
             });
-            cluster
-                .queue
-                .wake(&entry, if lease.stopping.is_cancelled() { Priority::Live } else { Priority::Timed });
+            let priority = if lease.stopping.is_cancelled() { Priority::Live } else { Priority::Timed };
+            cluster.queue.wake(&entry, priority);
         })));
         let context = Context::from(Call { stop: stop.clone(), scope: Some(scope), ..call });
         let (cluster, entry, seen) = (self.cluster.clone(), self.entry.clone(), self.object.clone());
@@ -64,11 +63,9 @@ impl Pass<'_> {
     }
 
     pub(super) fn stop_daemon(&self, index: HandlerIndex) {
-        let daemons = self
-            .worker_state
-            .handler_resources
-            .iter()
-            .flat_map(|handler_resources| &handler_resources.daemons);
-        daemons.filter(|(running, _)| *running == index).for_each(|(_, stop)| stop.cancel());
+        let Some(resources) = &self.worker_state.handler_resources else { return };
+        for (_, stop) in resources.daemons.iter().filter(|(running, _)| *running == index) {
+            stop.cancel();
+        }
     }
 }

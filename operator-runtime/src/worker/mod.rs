@@ -15,7 +15,7 @@ use std::{
 use operator_core::{
     failure::{Cause, Failure},
     object::Object,
-    plan::{EventKind, Handler, Kind, Memory, Notice, Planner, Recovery, Step, Write},
+    plan::{EventKind, Kind, Memory, Notice, Planner, Recovery, Step, Write},
     time::Time,
 };
 
@@ -85,15 +85,10 @@ impl<'a> Pass<'a> {
         }
         let is_first = !tracked.visited;
         tracked.visited = true;
-        let fresh = || {
-            Box::new(WorkerState {
-                memory: Memory::new(tracked.existed_at_start),
-                decodable: None,
-                stale: false,
-                handler_resources: None,
-            })
-        };
-        let mut worker_state = tracked.worker_state.take().unwrap_or_else(fresh);
+        let mut worker_state = tracked.worker_state.take().unwrap_or_else(|| {
+            let memory = Memory::new(tracked.existed_at_start);
+            Box::new(WorkerState { memory, decodable: None, stale: false, handler_resources: None })
+        });
         // The watch no longer delivers a filtered-out object, so it must be reread.
         worker_state.stale |= tracked.presence == Presence::FilteredOut;
         let (uid, stored, presence) = (tracked.uid.clone(), tracked.newest.clone(), tracked.presence);
@@ -129,19 +124,18 @@ impl<'a> Pass<'a> {
             return None;
         }
         entry.with_tracked(&uid, |tracked| {
-            (tracked.worker_state, tracked.trouble) = (Some(worker_state), trouble);
+            tracked.worker_state = Some(worker_state);
+            tracked.trouble = trouble;
             if !events.is_empty() {
                 events.append(&mut tracked.inbox().events);
                 tracked.inbox().events = events;
             }
         });
-        match end {
-            End::Wait(requeue_at) => requeue_at,
-            _ => {
-                cluster.queue.wake(entry, Priority::Timed);
-                None
-            }
+        if let End::Wait(requeue_at) = end {
+            return requeue_at;
         }
+        cluster.queue.wake(entry, Priority::Timed);
+        None
     }
 
     async fn run(&mut self) -> End {
@@ -150,10 +144,8 @@ impl<'a> Pass<'a> {
             // A step may await nothing, and a worker that never yields would starve the watches.
             tokio::task::coop::consume_budget().await;
             self.lease.check().await;
-            if self.worker_state.stale
-                && self.presence != Presence::Gone
-                && let Err(retry) = self.reread().await
-            {
+            let must_reread = self.worker_state.stale && self.presence != Presence::Gone;
+            if must_reread && let Err(retry) = self.reread().await {
                 return End::Wait(Some(retry));
             }
             if self.presence == Presence::NotFound {
@@ -166,17 +158,15 @@ impl<'a> Pass<'a> {
                 self.worker_state.decodable = Some(self.stored.json.clone());
             }
             match step {
-                // Plan on the reply without catching up, so that a recorded intent is followed by its
-                // attempt.
+                // Plan on the reply without `catch_up`, so that an intent is followed by its attempt.
                 Step::Write(write) => match self.write(&write).await {
                     Err((_, Recovery::Reread(time))) if time > clock::now() => return End::Wait(Some(time)),
                     _ => continue,
                 },
                 Step::StopDaemon(index) => self.stop_daemon(index),
                 Step::Run(_) | Step::StartDaemon(_) if self.is_draining() => {
-                    return End::Wait(
-                        (!self.worker_state.memory.is_saved()).then(|| clock::now() + LAST_WRITE_POLL),
-                    );
+                    let unsaved = !self.worker_state.memory.is_saved();
+                    return End::Wait(unsaved.then(|| clock::now() + LAST_WRITE_POLL));
                 }
                 Step::Run(run) => self.run_handler(run, &mut matcher).await,
                 Step::StartDaemon(run) => self.start_daemon(run, &mut matcher),
@@ -203,28 +193,20 @@ impl<'a> Pass<'a> {
     fn planner<T>(&mut self, ask: impl FnOnce(&mut Planner<'_>, &Object) -> T) -> T {
         let mut notices: Vec<Notice> = Vec::new();
         let status_subresource = self.resource.served().is_some_and(|served| served.status_subresource);
-        let mut planner = Planner {
-            rules: &self.resource.rules,
-            memory: &mut self.worker_state.memory,
-            now: clock::now(),
-            status_subresource,
-            notices: &mut notices,
-        };
+        let (rules, memory) = (&self.resource.rules, &mut self.worker_state.memory);
+        let mut planner =
+            Planner { rules, memory, now: clock::now(), status_subresource, notices: &mut notices };
         let answer = ask(&mut planner, &self.object);
-        notices
-            .into_iter()
-            .for_each(|notice| report::publish(self.cluster, self.resource, &self.object, notice));
+        for notice in notices {
+            report::publish(self.cluster, self.resource, &self.object, notice);
+        }
         answer
     }
 
     fn matcher(&self) -> ObjectMatcher<'a> {
         let leaving = self.object.is_deleting() || self.presence == Presence::Gone;
-        ObjectMatcher::new(
-            &self.functions.handlers,
-            self.stored.json.clone(),
-            self.worker_state.decodable.clone().filter(|_| leaving),
-            &self.object,
-        )
+        let decodable = self.worker_state.decodable.clone().filter(|_| leaving);
+        ObjectMatcher::new(&self.functions.handlers, self.stored.json.clone(), decodable, &self.object)
     }
 
     fn set_state(&mut self, stored: StoredObject) {
@@ -259,7 +241,9 @@ impl<'a> Pass<'a> {
         if presence == Presence::Gone {
             self.worker_state.memory.mark_gone();
         }
-        inbox.into_iter().for_each(|inbox| self.read_inbox(*inbox));
+        if let Some(inbox) = inbox {
+            self.read_inbox(*inbox);
+        }
         changed
     }
 
@@ -271,23 +255,18 @@ impl<'a> Pass<'a> {
         }
         self.events.extend(events);
         if events_dropped > 0 {
-            span(&self.object, "").in_scope(|| {
-                tracing::warn!("`on::event` cannot keep up; {events_dropped} events were dropped")
-            });
+            let _entered = span(&self.object, "").entered();
+            tracing::warn!("`on::event` cannot keep up; {events_dropped} events were dropped");
         }
         let mut triggers: BTreeSet<_> = triggers.into_iter().map(|index| (index, false)).collect();
         for version in children {
             let author = version
                 .and_then(|version| self.worker_state.handler_resources.as_ref()?.own_writes.take(version));
-            let woken = |handler: &Handler| {
-                matches!(handler.kind, Kind::Reconcile) && Some(&handler.key) != author.as_ref()
-            };
-            triggers.extend(
-                rules
-                    .indexed()
-                    .filter(|(_, handler)| woken(handler))
-                    .map(|(index, _)| (index, author.is_some())),
-            );
+            for (index, handler) in rules.indexed() {
+                if matches!(handler.kind, Kind::Reconcile) && Some(&handler.key) != author.as_ref() {
+                    triggers.insert((index, author.is_some()));
+                }
+            }
         }
         for (index, is_from_own_handler) in triggers {
             self.planner(|planner, _| planner.trigger(index, is_from_own_handler));
@@ -296,9 +275,9 @@ impl<'a> Pass<'a> {
             self.planner(|planner, _| planner.edited(daemon, vec![patch]));
         }
         for (run, seen, outcome) in daemons_ended {
-            self.worker_state.handler_resources.iter_mut().for_each(|handler_resources| {
-                handler_resources.daemons.retain(|(index, _)| *index != run.handler)
-            });
+            if let Some(resources) = &mut self.worker_state.handler_resources {
+                resources.daemons.retain(|(index, _)| *index != run.handler);
+            }
             self.planner(|planner, _| planner.finished(&run, &seen, outcome));
         }
     }

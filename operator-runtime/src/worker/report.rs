@@ -17,12 +17,11 @@ pub(super) fn notice_kopf(cluster: &Cluster, resource: &Resource, object: &Objec
         && let Some(prefix) = kopf::prefix_on(object).filter(|_| resource.rules.acts())
         && !cluster.kopf_noticed.swap(true, Ordering::Relaxed)
     {
-        span(object, "").in_scope(|| {
-            tracing::warn!(
-                "a kopf operator has annotated this object, under {prefix}; its marks are left alone. \
-                 If this operator replaces it, pass --adopt-kopf. This is said once"
-            )
-        });
+        let _entered = span(object, "").entered();
+        tracing::warn!(
+            "a kopf operator has annotated this object, under {prefix}; its marks are left alone. \
+             If this operator replaces it, pass --adopt-kopf. This is said once"
+        );
     }
 }
 

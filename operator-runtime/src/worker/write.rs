@@ -28,10 +28,8 @@ pub(crate) async fn patch(
     }
     let asked = LocalSeq::now();
     let reply = api.write(Verb::Merge, &path, &write.patch).await;
-    if write.to_status()
-        && reply.as_ref().is_err_and(|failure| matches!(failure.cause(), Cause::Gone | Cause::NotServed))
-        && entry.present().is_some()
-    {
+    let looks_gone = |failure: &Failure| matches!(failure.cause(), Cause::Gone | Cause::NotServed);
+    if write.to_status() && reply.as_ref().is_err_and(looks_gone) && entry.present().is_some() {
         // A CRD that has lost its status subresource answers as if the object were gone.
         resource.rediscover(api).await;
     }
@@ -46,13 +44,8 @@ pub(crate) async fn reread(
     uid: &str,
 ) -> Result<StoredObject, Failure> {
     let asked = LocalSeq::now();
-    keep(
-        resource,
-        entry,
-        uid,
-        &api.get(&resource.id.object_path(entry.namespace(), entry.name())).await?,
-        asked,
-    )
+    let reply = api.get(&resource.id.object_path(entry.namespace(), entry.name())).await?;
+    keep(resource, entry, uid, &reply, asked)
 }
 
 fn keep(
@@ -66,10 +59,8 @@ fn keep(
     if raw.meta("uid") != uid {
         return Err(Failure::new(Cause::Gone, "the name now belongs to another object"));
     }
-    let stored = StoredObject {
-        json: resource.compact(&raw).into(),
-        version: Version::parse(&raw.meta("resourceVersion")),
-    };
+    let version = Version::parse(&raw.meta("resourceVersion"));
+    let stored = StoredObject { json: resource.compact(&raw).into(), version };
     entry.with_tracked(uid, |tracked| tracked.offer(&stored, Some(asked)));
     Ok(stored)
 }

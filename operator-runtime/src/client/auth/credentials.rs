@@ -40,17 +40,13 @@ impl ClientAuth {
 
     /// An OIDC ID token. Its expiry comes from the `exp` claim.
     pub(crate) fn id_token(token: &str) -> Result<Self, AuthError> {
-        let claims = token
-            .trim()
-            .split('.')
-            .nth(1)
-            .and_then(|claims| BASE64_URL_SAFE_NO_PAD.decode(claims.trim_end_matches('=')).ok());
-        let seconds = claims
-            .and_then(|claims| serde_json::from_slice::<serde_json::Value>(&claims).ok()?["exp"].as_f64());
-        let expires = seconds.and_then(|seconds| {
+        let expiry = || {
+            let claims = token.trim().split('.').nth(1)?;
+            let claims = BASE64_URL_SAFE_NO_PAD.decode(claims.trim_end_matches('=')).ok()?;
+            let seconds = serde_json::from_slice::<serde_json::Value>(&claims).ok()?["exp"].as_f64()?;
             SystemTime::UNIX_EPOCH.checked_add(Duration::try_from_secs_f64(seconds).ok()?)
-        });
-        Ok(Self { expires, ..Self::bearer(token)? })
+        };
+        Ok(Self { expires: expiry(), ..Self::bearer(token)? })
     }
 
     /// Whether there is neither a token nor a certificate.
@@ -74,25 +70,15 @@ impl ClientAuth {
                 }
                 (None, None, None) => Self::default(),
             };
-        let certificate = pem(
-            "client-certificate",
-            user.client_certificate_data.as_deref(),
-            user.client_certificate.as_deref(),
-        )?;
-        let key = pem(
-            "client-key",
-            user.client_key_data.as_ref().map(ExposeSecret::expose_secret),
-            user.client_key.as_deref(),
-        )?;
-        credentials.identity = match (certificate, key) {
-            (Some(certificate), Some(key)) => {
-                Some((certificate, String::from_utf8_lossy(&key).into_owned().into()))
-            }
-            (Some(_), None) => {
-                return Err(AuthError("the user has a client-certificate and no client-key".into()));
-            }
-            (None, _) => None,
-        };
+        let certificate_data = user.client_certificate_data.as_deref();
+        let certificate = pem("client-certificate", certificate_data, user.client_certificate.as_deref())?;
+        let key_data = user.client_key_data.as_ref().map(ExposeSecret::expose_secret);
+        let key = pem("client-key", key_data, user.client_key.as_deref())?;
+        if certificate.is_some() && key.is_none() {
+            return Err(AuthError("the user has a client-certificate and no client-key".into()));
+        }
+        credentials.identity =
+            certificate.zip(key.map(|key| String::from_utf8_lossy(&key).into_owned().into()));
         Ok(credentials)
     }
 }

@@ -19,11 +19,8 @@ pub(crate) fn variables(exec: &ExecConfig, located: &Located) -> Result<Vec<(Str
     let mut info = json!({"apiVersion": version, "kind": "ExecCredential", "spec": {"interactive": false}});
     if exec.provide_cluster_info {
         let cluster = &located.cluster;
-        let extension = cluster
-            .extensions
-            .iter()
-            .flatten()
-            .find(|extension| extension.name == "client.authentication.k8s.io/exec");
+        let mut extensions = cluster.extensions.iter().flatten();
+        let extension = extensions.find(|extension| extension.name == "client.authentication.k8s.io/exec");
         info["spec"]["cluster"] = json!({
             "server": cluster.server,
             "tls-server-name": cluster.tls_server_name,
@@ -38,19 +35,16 @@ pub(crate) fn variables(exec: &ExecConfig, located: &Located) -> Result<Vec<(Str
 }
 
 fn own_variables(exec: &ExecConfig) -> impl Iterator<Item = (String, String)> {
-    exec.env
-        .iter()
-        .flatten()
-        .filter_map(|pair| Some((pair.get("name")?.clone(), pair.get("value").cloned().unwrap_or_default())))
+    let pairs = exec.env.iter().flatten();
+    pairs.filter_map(|pair| Some((pair.get("name")?.clone(), pair.get("value").cloned().unwrap_or_default())))
 }
 
 /// Reads the `ExecCredential` that a plugin printed.
 pub(crate) fn credentials(stdout: &[u8]) -> Result<ClientAuth, AuthError> {
     let refuse = |why: &str| AuthError(why.into());
     let (text, ..) = encoding_rs::UTF_8.decode(stdout);
-    let printed = serde_json::from_str::<Value>(&text)
-        .ok()
-        .or_else(|| serde_saphyr::from_str(&text).ok())
+    let parsed = serde_json::from_str::<Value>(&text).ok().or_else(|| serde_saphyr::from_str(&text).ok());
+    let printed = parsed
         .filter(Value::is_object)
         .ok_or_else(|| refuse("its output is not an ExecCredential in JSON"))?;
     let field = |name: &str| printed["status"][name].as_str().filter(|value| !value.is_empty());
@@ -77,31 +71,26 @@ pub(crate) fn safe_stderr(stderr: &[u8], stdout: &[u8], exec: &ExecConfig, earli
         ["secret", "token", "password", "key"].iter().any(|word| name.to_lowercase().contains(word))
     };
     let mut scrubber = Scrubber::default();
-    String::from_utf8_lossy(stdout)
-        .split(|c| !is_token_part(c))
-        .filter(|word| word.len() >= 8)
-        .take(1000)
-        .for_each(|word| scrubber.add(word));
+    let stdout = String::from_utf8_lossy(stdout);
+    for word in stdout.split(|c| !is_token_part(c)).filter(|word| word.len() >= 8).take(1000) {
+        scrubber.add(word);
+    }
     own_variables(exec).filter(|(name, _)| names_a_secret(name)).for_each(|(_, value)| scrubber.add(&value));
     let arguments: Vec<_> = exec.args.iter().flatten().flat_map(|argument| argument.splitn(2, '=')).collect();
-    arguments
-        .windows(2)
-        .filter(|pair| pair[0].starts_with('-') && names_a_secret(pair[0]))
-        .for_each(|pair| scrubber.add(pair[1]));
-    earlier.into_iter().for_each(|earlier| scrubber.add(earlier));
+    for pair in arguments.windows(2).filter(|pair| pair[0].starts_with('-') && names_a_secret(pair[0])) {
+        scrubber.add(pair[1]);
+    }
+    if let Some(earlier) = earlier {
+        scrubber.add(earlier);
+    }
 
     let text = scrubber.scrub(&String::from_utf8_lossy(stderr));
-    let looks_random = |word: &str| {
-        word.split(['/', '.']).any(|part| {
-            part.len() >= 24 && part.contains(|c: char| c.is_ascii_digit() || c.is_ascii_uppercase())
-        })
+    let looks_random = |part: &str| {
+        part.len() >= 24 && part.contains(|c: char| c.is_ascii_digit() || c.is_ascii_uppercase())
     };
     let words = text.split_inclusive(|c| !is_token_part(c)).map(|word| {
-        if looks_random(word) {
-            format!("{HIDDEN}{}", word.trim_start_matches(is_token_part))
-        } else {
-            word.into()
-        }
+        let is_secret = word.split(['/', '.']).any(looks_random);
+        if is_secret { format!("{HIDDEN}{}", word.trim_start_matches(is_token_part)) } else { word.into() }
     });
     truncated(&words.collect::<String>().split_whitespace().collect::<Vec<_>>().join(" "), 500)
 }

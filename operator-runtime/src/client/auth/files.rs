@@ -13,9 +13,8 @@ const FILE_LIMIT: u64 = 16 << 20;
 pub(crate) fn text(path: &Path) -> Result<String, AuthError> {
     let refuse = |why: &dyn std::fmt::Display| AuthError(format!("{}: {why}", path.display()));
     let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(FILE_LIMIT + 1).read_to_end(&mut bytes))
-        .map_err(|error| refuse(&error))?;
+    let file = File::open(path).map_err(|error| refuse(&error))?;
+    file.take(FILE_LIMIT + 1).read_to_end(&mut bytes).map_err(|error| refuse(&error))?;
     if bytes.len() as u64 > FILE_LIMIT {
         return Err(refuse(&"it is larger than 16 MiB"));
     }
@@ -27,19 +26,14 @@ pub(crate) fn text(path: &Path) -> Result<String, AuthError> {
 pub(crate) fn pem(field: &str, data: Option<&str>, file: Option<&str>) -> Result<Option<Vec<u8>>, AuthError> {
     let (pem, place) = match (data, file) {
         (Some(data), _) => {
-            let decoded = BASE64_STANDARD
-                .decode(data.split_whitespace().collect::<String>())
-                .ok()
-                .map(|bytes| UTF_8.decode(&bytes).0.into_owned());
-            (
-                decoded.ok_or_else(|| AuthError(format!("{field}-data is not base64 of a PEM file")))?,
-                format!("{field}-data"),
-            )
+            let bytes = BASE64_STANDARD.decode(data.split_whitespace().collect::<String>());
+            let bytes = bytes.map_err(|_| AuthError(format!("{field}-data is not base64 of a PEM file")))?;
+            (UTF_8.decode(&bytes).0.into_owned(), format!("{field}-data"))
         }
-        (None, Some(file)) => (
-            text(Path::new(file)).map_err(|why| AuthError(format!("{field} {why}")))?,
-            format!("{field} {file}"),
-        ),
+        (None, Some(file)) => {
+            let pem = text(Path::new(file)).map_err(|why| AuthError(format!("{field} {why}")))?;
+            (pem, format!("{field} {file}"))
+        }
         (None, None) => return Ok(None),
     };
     if !pem.contains("-----BEGIN ") {

@@ -26,10 +26,8 @@ pub(super) fn locate(
             continue;
         }
         let file = File::read(path)?;
-        if ["clusters", "contexts", "users", "current-context"]
-            .iter()
-            .all(|key| patch::is_zero(&file.content[key]))
-        {
+        let sections = ["clusters", "contexts", "users", "current-context"];
+        if sections.iter().all(|key| patch::is_zero(&file.content[key])) {
             looked.push(format!("{source}: {} names no cluster", file.path.display()));
         } else {
             files.push(file);
@@ -40,26 +38,21 @@ pub(super) fn locate(
     }
     let place = files.iter().map(|file| file.path.to_string_lossy()).collect::<Vec<_>>().join(", ");
     let refuse = |why: String| AuthError(format!("{place}: {why}"));
-    let current = files
-        .iter()
-        .find_map(|file| file.content["current-context"].as_str().filter(|name| !name.is_empty()));
-    let name = environment.context.as_deref().or(current);
+    let mut current = files.iter().filter_map(|file| file.content["current-context"].as_str());
+    let name = environment.context.as_deref().or_else(|| current.find(|name| !name.is_empty()));
     let name =
         name.ok_or_else(|| refuse("there is no current-context; set one, or pass --context".into()))?;
 
     let (context, _): (Context, _) = find(&files, "context", name)?.map_err(refuse)?;
     let (mut cluster, folder): (Cluster, _) = find(&files, "cluster", &context.cluster)?.map_err(refuse)?;
     anchor(folder, [&mut cluster.certificate_authority]);
-    let server = cluster
-        .server
-        .as_mut()
-        .ok_or_else(|| refuse(format!("the cluster {:?} has no server", context.cluster)))?;
+    let Some(server) = &mut cluster.server else {
+        return Err(refuse(format!("the cluster {:?} has no server", context.cluster)));
+    };
     if !server.contains("://") {
-        let secured = cluster.certificate_authority.is_some() || cluster.certificate_authority_data.is_some();
-        server.insert_str(
-            0,
-            if secured || cluster.insecure_skip_tls_verify == Some(true) { "https://" } else { "http://" },
-        );
+        let has_ca = cluster.certificate_authority.is_some() || cluster.certificate_authority_data.is_some();
+        let uses_tls = has_ca || cluster.insecure_skip_tls_verify == Some(true);
+        server.insert_str(0, if uses_tls { "https://" } else { "http://" });
     }
     let user = match &context.user {
         Some(user) => find::<AuthInfo>(&files, "user", user)?,
@@ -67,22 +60,15 @@ pub(super) fn locate(
     };
     let user = user.map_err(AuthError).map(|(mut user, folder)| {
         anchor(folder, [&mut user.token_file, &mut user.client_certificate, &mut user.client_key]);
-        let command = user.exec.as_mut().map(|exec| &mut exec.command);
-        anchor(
-            folder,
-            command.filter(|command| {
-                command.as_ref().is_some_and(|command| command.contains(std::path::is_separator))
-            }),
-        );
+        if let Some(exec) = &mut user.exec
+            && exec.command.as_ref().is_some_and(|command| command.contains(std::path::is_separator))
+        {
+            anchor(folder, [&mut exec.command]);
+        }
         user
     });
-    Ok(Some(Located {
-        origin: format!("context {name:?} in {place}"),
-        context: Some(name.into()),
-        cluster,
-        namespace: context.namespace,
-        user,
-    }))
+    let origin = format!("context {name:?} in {place}");
+    Ok(Some(Located { origin, context: Some(name.into()), cluster, namespace: context.namespace, user }))
 }
 
 fn candidates(environment: &Environment, looked: &mut Vec<String>) -> Vec<(&'static str, PathBuf)> {
@@ -90,10 +76,8 @@ fn candidates(environment: &Environment, looked: &mut Vec<String>) -> Vec<(&'sta
         return vec![("--kubeconfig", path.clone())];
     }
     if let Some(list) = &environment.kubeconfig_list {
-        return std::env::split_paths(list)
-            .filter(|path| !path.as_os_str().is_empty())
-            .map(|path| ("KUBECONFIG", path))
-            .collect();
+        let paths = std::env::split_paths(list).filter(|path| !path.as_os_str().is_empty());
+        return paths.map(|path| ("KUBECONFIG", path)).collect();
     }
     looked.push("KUBECONFIG: not set".into());
     environment.home.iter().map(|home| ("the home directory", home.join(".kube").join("config"))).collect()
@@ -101,7 +85,9 @@ fn candidates(environment: &Environment, looked: &mut Vec<String>) -> Vec<(&'sta
 
 /// Resolves relative paths against the kubeconfig's folder.
 fn anchor<'a>(folder: &Path, paths: impl IntoIterator<Item = &'a mut Option<String>>) {
-    paths.into_iter().flatten().for_each(|path| *path = folder.join(&*path).to_string_lossy().into_owned());
+    for path in paths.into_iter().flatten() {
+        *path = folder.join(&*path).to_string_lossy().into_owned();
+    }
 }
 
 /// Decodes only the entry that is used. The inner error says that there is none of that name.
@@ -111,11 +97,8 @@ fn find<'a, T: DeserializeOwned>(
     name: &str,
 ) -> Result<Result<(T, &'a Path), String>, AuthError> {
     let section = format!("{kind}s");
-    let entries = || {
-        files.iter().flat_map(|file| {
-            file.content[&section].as_array().into_iter().flatten().map(move |entry| (file, entry))
-        })
-    };
+    let entries_of = |file: &'a File| file.content[&section].as_array().into_iter().flatten();
+    let entries = || files.iter().flat_map(|file| entries_of(file).map(move |entry| (file, entry)));
     let Some((file, entry)) = entries().find(|(_, entry)| entry["name"] == name) else {
         let hint = nearest(name, entries().filter_map(|(_, entry)| entry["name"].as_str()))
             .map(|near| format!("; the nearest is {near:?}"));
@@ -133,26 +116,26 @@ fn find<'a, T: DeserializeOwned>(
 
 impl File {
     fn read(path: PathBuf) -> Result<Self, AuthError> {
+        let refuse = |why: &str| AuthError(format!("{}: {why}", path.display()));
         let options = serde_saphyr::options! { duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins };
         // The parser's own message quotes the line, which may hold a token.
         let documents: Vec<Value> = serde_saphyr::from_multiple_with_options(&text(&path)?, options)
             .map_err(|error| {
-                let line = error
-                    .location()
-                    .map(|place| format!(" at line {}, column {}", place.line(), place.column()));
-                AuthError(format!("{}: not valid YAML{}; look there and just below for a tab, a wrong indent or an open quote", path.display(), line.unwrap_or_default()))
+                let line =
+                    error.location().map(|at| format!(" at line {}, column {}", at.line(), at.column()));
+                let advice = "look there and just below for a tab, a wrong indent or an open quote";
+                refuse(&format!("not valid YAML{}; {advice}", line.unwrap_or_default()))
             })?;
         let mut content = documents.into_iter().next().unwrap_or_default();
         patch::drop_nulls(&mut content);
-        let wrong = ["clusters", "contexts", "users"]
-            .into_iter()
-            .find(|key| !content[key].is_null() && !content[key].is_array());
-        if let Some(why) = wrong.map(|key| format!("`{key}` must be a list")).or_else(|| {
-            (!content.is_object() && !content.is_null()).then(|| {
-                "it is not a kubeconfig: it must be one YAML or JSON map, with nothing before it".into()
-            })
-        }) {
-            return Err(AuthError(format!("{}: {why}", path.display())));
+        for key in ["clusters", "contexts", "users"] {
+            if !content[key].is_null() && !content[key].is_array() {
+                return Err(refuse(&format!("`{key}` must be a list")));
+            }
+        }
+        if !content.is_object() && !content.is_null() {
+            let why = "it is not a kubeconfig: it must be one YAML or JSON map, with nothing before it";
+            return Err(refuse(why));
         }
         Ok(Self { path: std::path::absolute(&path).unwrap_or(path), content })
     }

@@ -89,10 +89,9 @@ impl Environment {
             }
             looked.push("in-cluster: KUBERNETES_SERVICE_HOST is not set, so this is not a pod".into());
         }
-        let advice = if self.kubeconfig.is_some() {
-            "Fix that path"
-        } else {
-            "Set KUBECONFIG, pass --kubeconfig, or run in a pod"
+        let advice = match self.kubeconfig {
+            Some(_) => "Fix that path",
+            None => "Set KUBECONFIG, pass --kubeconfig, or run in a pod",
         };
         Err(AuthError(format!("looked in {}. {advice}", looked.join("; "))))
     }
@@ -100,27 +99,17 @@ impl Environment {
     fn in_cluster(&self, host: &str, port: &str) -> Located {
         let file = |name: &str| self.service_account.join(name);
         let path = |name: &str| Some(file(name).to_string_lossy().into_owned());
-        let server = if host.contains(':') {
-            format!("https://[{host}]:{port}")
+        let host = if host.contains(':') { format!("[{host}]") } else { host.into() };
+        let server = Some(format!("https://{host}:{port}"));
+        let cluster = Cluster { server, certificate_authority: path("ca.crt"), ..Cluster::default() };
+        let namespace = text(&file("namespace")).ok().map(|namespace| namespace.trim().to_owned());
+        let user = if file("token").exists() {
+            Ok(AuthInfo { token_file: path("token"), ..AuthInfo::default() })
         } else {
-            format!("https://{host}:{port}")
+            let advice = "set automountServiceAccountToken to true";
+            Err(AuthError(format!("{} is missing; {advice}", file("token").display())))
         };
-        let missing =
-            format!("{} is missing; set automountServiceAccountToken to true", file("token").display());
-        Located {
-            origin: "the pod's service account".into(),
-            context: None,
-            cluster: Cluster {
-                server: Some(server),
-                certificate_authority: path("ca.crt"),
-                ..Cluster::default()
-            },
-            namespace: text(&file("namespace")).ok().map(|namespace| namespace.trim().to_owned()),
-            user: file("token")
-                .exists()
-                .then(|| AuthInfo { token_file: path("token"), ..AuthInfo::default() })
-                .ok_or(AuthError(missing)),
-        }
+        Located { origin: "the pod's service account".into(), context: None, cluster, namespace, user }
     }
 }
 
@@ -130,14 +119,12 @@ impl Located {
         // `kubectl proxy` adds credentials of its own.
         let plain_host = self.cluster.server.as_ref().and_then(|server| server.strip_prefix("http://"));
         let proxied = plain_host.is_some();
-        let user = match &self.user {
-            // Never send credentials over a network unencrypted.
-            _ if plain_host.is_some_and(|host| !is_loopback(host)) => {
-                return Ok(Source::Static(ClientAuth::default()));
-            }
-            Err(_) if proxied => return Ok(Source::Static(ClientAuth::default())),
-            user => user.as_ref().map_err(Clone::clone)?,
-        };
+        // Never send credentials over a network unencrypted.
+        let is_exposed = plain_host.is_some_and(|host| !is_loopback(host));
+        if is_exposed || (proxied && self.user.is_err()) {
+            return Ok(Source::Static(ClientAuth::default()));
+        }
+        let user = self.user.as_ref().map_err(Clone::clone)?;
         let written = ClientAuth::written_in(user)?;
         match (&user.exec, &user.auth_provider) {
             _ if !written.is_empty() => Ok(Source::Static(written)),
@@ -156,10 +143,7 @@ impl Located {
 
     /// The server's CA bundle, read afresh; `None` means the system's roots.
     pub(crate) fn certificate_authority(&self) -> Result<Option<Vec<u8>>, AuthError> {
-        pem(
-            "certificate-authority",
-            self.cluster.certificate_authority_data.as_deref(),
-            self.cluster.certificate_authority.as_deref(),
-        )
+        let data = self.cluster.certificate_authority_data.as_deref();
+        pem("certificate-authority", data, self.cluster.certificate_authority.as_deref())
     }
 }
