@@ -13,7 +13,7 @@ use crate::{
     object::Object,
     patch,
     path::FieldPath,
-    plan::Filter,
+    plan::{Expect, Filter},
     redact::Secrecy,
     user_content::to_value,
 };
@@ -44,12 +44,11 @@ pub const NOT_A_RELEASE: &str = "!(request.operation == 'UPDATE' && has(oldObjec
 
 /// The object less what every write changes, and less what `ignored` clears.
 fn without(object: &Object, ignored: &Value) -> Value {
+    let volatile =
+        json!({"resourceVersion": null, "generation": null, "managedFields": null, "finalizers": null});
     let mut value = object.value().clone();
     patch::merge(&mut value, ignored);
-    patch::merge(
-        &mut value,
-        &json!({"metadata": {"resourceVersion": null, "generation": null, "managedFields": null, "finalizers": null}}),
-    );
+    patch::merge(&mut value, &patch::under("metadata", volatile));
     value
 }
 
@@ -77,16 +76,12 @@ pub fn only_bookkeeping(old: &Object, new: &Object, operator: &OperatorName, kop
 /// Whether a filter, `when` aside, lets a request through. `old` is given for an update only:
 /// then a `field` must have changed, and otherwise it must be there.
 pub fn matches(filter: &Filter, old: Option<&Object>, object: &Object) -> bool {
-    let field_fits = filter.field.as_ref().is_none_or(|field| {
+    let holds = |expect: &Option<Expect>, value| expect.as_ref().is_none_or(|expect| expect.holds(value));
+    let field_matches = filter.field.as_ref().is_none_or(|field| {
         let (was, is) = (old.and_then(|old| field.get(old.value())), field.get(object.value()));
-        was != is
-            && [(&filter.old, was), (&filter.new, is)]
-                .iter()
-                .all(|(expect, value)| expect.as_ref().is_none_or(|expect| expect.holds(*value)))
+        was != is && holds(&filter.old, was) && holds(&filter.new, is)
     });
-    field_fits
-        && filter.labels.matches(|key| object.label(key))
-        && filter.annotations.matches(|key| object.annotation(key))
+    field_matches && filter.selects(object)
 }
 
 /// What a request changes, within `field` if there is one. With no `old`, everything is new.
@@ -99,14 +94,10 @@ pub fn changes(
     let state = |object: &Object| {
         if field.is_some() { object.value().clone() } else { to_value(object.user_content_and_status()) }
     };
-    let (root, key, new) = (FieldPath::default(), DigestKey::default(), state(new));
+    let root = FieldPath::default();
     let path = field.unwrap_or(&root);
-    Snapshot::plain(old.map_or_else(|| json!({}), state)).changes(
-        path,
-        path.get(&new),
-        secrecy,
-        key.salted(""),
-    )
+    let old = Snapshot::plain(old.map_or_else(|| json!({}), state));
+    old.changes(path, path.get(&state(new)), secrecy, DigestKey::default().salted(""))
 }
 
 /// The shortest chain of `steps`, each from one version to another, that leads from `from` to `to`.
@@ -134,7 +125,7 @@ pub fn chain(steps: &[(&str, &str)], from: &str, to: &str) -> Option<Vec<usize>>
 pub fn finish_conversion(original: &Value, converted: &mut Value) {
     let mut meant = HashSet::new();
     null_keys(original, &mut meant);
-    drop_nulls_except(converted, &meant);
+    patch::drop_nulls_except(converted, &|key| meant.contains(key));
     let mut metadata = original["metadata"].clone();
     let is_clone = metadata["uid"].is_string() && converted["metadata"]["uid"] == metadata["uid"];
     for key in ["labels", "annotations"] {
@@ -152,21 +143,12 @@ pub fn finish_conversion(original: &Value, converted: &mut Value) {
 
 /// A null that a user wrote can mean something, as in Helm values, wherever its parent has moved to.
 fn null_keys<'a>(value: &'a Value, found: &mut HashSet<&'a str>) {
-    value.as_array().into_iter().flatten().for_each(|item| null_keys(item, found));
-    for (key, member) in value.as_object().into_iter().flatten() {
+    for item in value.as_array().into_iter().flatten() {
+        null_keys(item, found);
+    }
+    for (key, member) in patch::members(value) {
         found.extend(member.is_null().then_some(key.as_str()));
         null_keys(member, found);
-    }
-}
-
-fn drop_nulls_except(value: &mut Value, meant: &HashSet<&str>) {
-    match value {
-        Value::Object(members) => {
-            members.retain(|key, member| !member.is_null() || meant.contains(key.as_str()));
-            members.values_mut().for_each(|member| drop_nulls_except(member, meant));
-        }
-        Value::Array(items) => items.iter_mut().for_each(|item| drop_nulls_except(item, meant)),
-        _ => {}
     }
 }
 

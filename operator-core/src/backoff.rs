@@ -15,23 +15,21 @@ pub struct Backoff {
 
 impl Backoff {
     /// For a failing handler.
-    pub const HANDLER: Self =
-        Self { first: Duration::from_secs(1), growth: 2.0, cap: Duration::from_secs(300) };
+    pub const HANDLER: Self = Self::new(Duration::from_secs(1), 2.0, Duration::from_secs(300));
     /// For a request about one object. It grows slowly, so that a short outage ends in a short wait.
-    pub const REQUEST: Self =
-        Self { first: Duration::from_millis(500), growth: 1.3, cap: Duration::from_secs(30) };
+    pub const REQUEST: Self = Self::new(Duration::from_millis(500), 1.3, Duration::from_secs(30));
     /// For watches and logins, which are few and which everything else waits for.
-    pub const CONNECTION: Self =
-        Self { first: Duration::from_millis(250), growth: 2.0, cap: Duration::from_secs(6) };
+    pub const CONNECTION: Self = Self::new(Duration::from_millis(250), 2.0, Duration::from_secs(6));
     /// For a write that keeps losing to another writer.
-    pub const CONTENTION: Self =
-        Self { first: Duration::from_millis(10), growth: 1.5, cap: Duration::from_secs(5) };
+    pub const CONTENTION: Self = Self::new(Duration::from_millis(10), 1.5, Duration::from_secs(5));
     /// For a refusal that only a person can lift.
-    pub const RECHECK: Self =
-        Self { first: Duration::from_secs(120), growth: 1.5, cap: Duration::from_secs(300) };
+    pub const RECHECK: Self = Self::new(Duration::from_secs(120), 1.5, Duration::from_secs(300));
     /// For a refusal that keeps an object from being deleted.
-    pub const DELETION_RECHECK: Self =
-        Self { first: Duration::from_secs(15), growth: 1.5, cap: Duration::from_secs(120) };
+    pub const DELETION_RECHECK: Self = Self::new(Duration::from_secs(15), 1.5, Duration::from_secs(120));
+
+    const fn new(first: Duration, growth: f64, cap: Duration) -> Self {
+        Self { first, growth, cap }
+    }
 
     /// The same growth from another first wait.
     pub fn starting_at(self, first: Duration) -> Self {

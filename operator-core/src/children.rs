@@ -36,15 +36,10 @@ impl Mark {
     /// The mark on `child`, unless it was copied there from another object.
     pub fn on(child: &Object, operator: &OperatorName) -> Option<Self> {
         let mark: Self = serde_json::from_str(child.annotation(&operator.key(MARK_ANNOTATION))?).ok()?;
-        let key = format!("{}/{}", child.namespace().unwrap_or_default(), child.name());
-        let generated = || {
-            format!(
-                "{}/{}*",
-                child.namespace().unwrap_or_default(),
-                child.meta("generateName").as_str().unwrap_or_default()
-            )
-        };
-        (mark.child == key || mark.child == generated()).then_some(mark)
+        let namespace = child.namespace().unwrap_or_default();
+        let prefix = || child.meta("generateName").as_str().unwrap_or_default();
+        let is_named = mark.child == format!("{namespace}/{}", child.name());
+        (is_named || mark.child == format!("{namespace}/{}*", prefix())).then_some(mark)
     }
 }
 
@@ -124,44 +119,38 @@ pub fn body_fingerprint(child: &Object) -> u64 {
 /// Whether applying `wanted` would change nothing. `applied` is the [`body_fingerprint`] that our
 /// last apply of the same value led to; it settles what defaults and webhooks make unclear.
 pub fn is_right(wanted: &Value, child: &Object, applied: Option<u64>) -> bool {
-    let metadata_holds = wanted["metadata"].as_object().into_iter().flatten().all(|(key, ours)| {
+    let metadata_holds = patch::members(&wanted["metadata"]).all(|(key, ours)| {
         let stored = child.meta(key);
-        match ours.as_array() {
+        let is_listed =
+            |entry| stored.as_array().into_iter().flatten().any(|held| covers(held, entry, false));
+        match ours {
             // Others add their own entries to these lists.
-            Some(ours) => ours
-                .iter()
-                .all(|entry| stored.as_array().into_iter().flatten().any(|held| covers(held, entry, false))),
-            None => ours
-                .as_object()
-                .map_or(ours == stored, |ours| ours.iter().all(|(key, value)| stored[key] == *value)),
+            Value::Array(ours) => ours.iter().all(is_listed),
+            Value::Object(ours) => ours.iter().all(|(key, value)| stored[key] == *value),
+            _ => ours == stored,
         }
     });
-    let mut body = wanted.as_object().into_iter().flatten().filter(|(key, _)| *key != "metadata");
-    metadata_holds
-        && match applied {
-            Some(applied) => applied == body_fingerprint(child),
-            None => body.all(|(key, ours)| covers(&child.value()[key], ours, false)),
-        }
+    let mut body = patch::members(wanted).filter(|(key, _)| *key != "metadata");
+    match applied {
+        _ if !metadata_holds => false,
+        Some(applied) => applied == body_fingerprint(child),
+        None => body.all(|(key, ours)| covers(&child.value()[key], ours, false)),
+    }
 }
 
 fn covers(stored: &Value, ours: &Value, is_quantity: bool) -> bool {
     match (stored, ours) {
         (Value::Null, _) => patch::is_zero(ours) && ours.as_object().is_none_or(|map| map.is_empty()),
         (Value::Object(_), Value::Object(members)) => members.iter().all(|(key, member)| {
-            covers(
-                &stored[key],
-                member,
-                is_quantity || ["requests", "limits", "hard", "capacity"].contains(&key.as_str()),
-            )
+            let holds_quantities = ["requests", "limits", "hard", "capacity"].contains(&key.as_str());
+            covers(&stored[key], member, is_quantity || holds_quantities)
         }),
         (Value::Array(stored), Value::Array(ours)) => {
             stored.len() == ours.len()
                 && stored.iter().zip(ours).all(|(stored, ours)| covers(stored, ours, false))
         }
-        _ => {
-            patch::same(stored, ours)
-                || (is_quantity && quantity(stored).is_some_and(|stored| Some(stored) == quantity(ours)))
-        }
+        _ if patch::same(stored, ours) => true,
+        _ => is_quantity && quantity(stored).is_some_and(|stored| Some(stored) == quantity(ours)),
     }
 }
 
@@ -169,13 +158,8 @@ fn covers(stored: &Value, ours: &Value, is_quantity: bool) -> bool {
 fn quantity(value: &Value) -> Option<i128> {
     let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
     let (number, suffix) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let power = |letter: &str| {
-        ["m", "", "K", "M", "G", "T", "P"]
-            .iter()
-            .zip(-1..)
-            .find(|(known, _)| **known == letter)
-            .map(|(_, power)| power)
-    };
+    let letters = ["m", "", "K", "M", "G", "T", "P"];
+    let power = |letter: &str| letters.iter().position(|known| *known == letter).map(|at| at as i32 - 1);
     let scale = match suffix.strip_suffix('i') {
         Some(letter) => 1024_f64.powi(power(letter)?),
         None => 1000_f64.powi(power(if suffix == "k" { "K" } else { suffix })?),

@@ -37,18 +37,15 @@ impl Snapshot {
     pub fn take(state: &Value, secrecy: &Secrecy, digester: Digester<'_>) -> Self {
         let by_size = [usize::MAX, 1024, 64].map(|size| Coarseness { size, depth: usize::MAX });
         let by_depth = [4, 3, 2, 1].map(|depth| Coarseness { size: 64, depth });
-        let attempts = by_size.into_iter().chain(by_depth).map(|coarseness| {
+        for coarseness in by_size.into_iter().chain(by_depth) {
             let (shown, hidden) = split(state, &mut Vec::new(), secrecy, coarseness, digester);
-            Self { shown: shown.unwrap_or_default(), hidden: hidden.unwrap_or_default() }
-        });
-        let mut fitting = attempts.filter(|snapshot| {
-            serde_json::to_string(snapshot)
-                .is_ok_and(|text| text.len() <= SNAPSHOT_LIMIT && !json::has_reserved_key(&text))
-        });
-        fitting.next().unwrap_or_else(|| Self {
-            shown: Value::Null,
-            hidden: digester.of(Some(state)).to_string().into(),
-        })
+            let snapshot = Self { shown: shown.unwrap_or_default(), hidden: hidden.unwrap_or_default() };
+            let fits = |text: String| text.len() <= SNAPSHOT_LIMIT && !json::has_reserved_key(&text);
+            if serde_json::to_string(&snapshot).is_ok_and(fits) {
+                return snapshot;
+            }
+        }
+        Self { shown: Value::Null, hidden: digester.of(Some(state)).to_string().into() }
     }
 
     /// A snapshot that hides nothing, for comparing two states at hand.
@@ -154,9 +151,7 @@ impl Comparison<'_> {
                 let [old, new] = [old, new].map(|side| side.and_then(|side| side.get(key)));
                 below(at, key, |at| self.walk(old, &hidden[key], new, at));
             }
-        } else if !matches!((old, new), (None, None))
-            && !old.zip(new).is_some_and(|(old, new)| patch::same(old, new))
-        {
+        } else if old.zip(new).map_or(old.or(new).is_some(), |(old, new)| !patch::same(old, new)) {
             let old = match old {
                 _ if !hidden.is_null() => OldValue::Unavailable,
                 Some(value) => OldValue::Value(value.clone()),
@@ -191,12 +186,8 @@ pub struct Change {
 
 impl Change {
     pub(crate) fn unavailable(path: &FieldPath, new: Option<&Value>, secrecy: &Secrecy) -> Self {
-        Self {
-            path: path.clone(),
-            old: OldValue::Unavailable,
-            new: new.cloned(),
-            secret: secrecy.touches(path.keys()),
-        }
+        let secret = secrecy.touches(path.keys());
+        Self { path: path.clone(), old: OldValue::Unavailable, new: new.cloned(), secret }
     }
 
     /// The field's path from the top of the object, such as `spec.size`.

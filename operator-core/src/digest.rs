@@ -46,7 +46,11 @@ impl DigestKey {
 impl Digester<'_> {
     /// The digest of a value, or of its absence.
     pub fn of(self, value: Option<&Value>) -> Digest {
-        self.digest(|out| value.into_iter().for_each(|value| canonical(out, value)))
+        self.digest(|out| {
+            if let Some(value) = value {
+                canonical(out, value);
+            }
+        })
     }
 
     /// The digest of the JSON object with these members, which must be sorted by key.
@@ -138,10 +142,8 @@ impl Serialize for Digest {
 impl<'de> Deserialize<'de> for Digest {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let bytes = BASE64.decode(String::deserialize(deserializer)?).ok();
-        bytes
-            .and_then(|bytes| bytes.try_into().ok())
-            .map(Self)
-            .ok_or_else(|| D::Error::custom("not a digest"))
+        let digest = bytes.and_then(|bytes| bytes.try_into().ok()).map(Self);
+        digest.ok_or_else(|| D::Error::custom("not a digest"))
     }
 }
 

@@ -119,20 +119,14 @@ impl Correlator {
         if !self.series.contains_key(&id) && !self.admit(&note.subject, now) {
             return false;
         }
-        let series = self.series.entry(id).or_insert(Series {
-            note,
-            first: now,
-            last: now,
-            count: 0,
-            posted: None,
-            queued: false,
-        });
+        let fresh = Series { note, first: now, last: now, count: 0, posted: None, queued: false };
+        let series = self.series.entry(id).or_insert(fresh);
         series.count = series.count.saturating_add(1);
         series.last = now;
         if !std::mem::replace(&mut series.queued, true) {
             self.arrivals += 1;
-            self.queue
-                .insert((series.posted.map_or(now, |posted| posted + REPEAT_SPACING), self.arrivals), id);
+            let due = series.posted.map_or(now, |posted| posted + REPEAT_SPACING);
+            self.queue.insert((due, self.arrivals), id);
         }
         true
     }

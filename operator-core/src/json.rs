@@ -69,7 +69,8 @@ impl<'a> Reader<'a> {
     fn value(&mut self, depth_left: u8) -> Option<Value> {
         match self.peek()? {
             b'{' => {
-                let (depth_left, mut members) = (depth_left.checked_sub(1)?, Map::new());
+                let depth_left = depth_left.checked_sub(1)?;
+                let mut members = Map::new();
                 self.map(|reader, key| {
                     members.insert(key.into(), reader.value(depth_left)?);
                     Some(())

@@ -90,27 +90,23 @@ pub(crate) struct KopfState {
 }
 
 fn annotations(object: &Object) -> impl Iterator<Item = (&str, &str, &str)> {
-    let all = object.meta("annotations").as_object().into_iter().flatten();
-    all.filter_map(|(key, value)| key.split_once('/').zip(value.as_str()))
-        .map(|((prefix, name), value)| (prefix, name, value))
+    patch::members(object.meta("annotations")).filter_map(|(key, value)| {
+        let (prefix, name) = key.split_once('/')?;
+        Some((prefix, name, value.as_str()?))
+    })
 }
 
 /// The prefix of some kopf operator that has annotated the object. The marker alone does not
 /// count: an operator like this one sets it too.
 pub fn prefix_on(object: &Object) -> Option<&str> {
-    annotations(object)
-        .find(|(prefix, name, value)| *name != MARKER && is_kopfs(object, prefix, name, value))
-        .map(|(prefix, ..)| prefix)
+    let mut all = annotations(object).filter(|(_, name, _)| *name != MARKER);
+    all.find(|(prefix, name, value)| is_kopfs(object, prefix, name, value)).map(|(prefix, ..)| prefix)
 }
 
 /// Whether an annotation looks like some kopf operator's. Part of the record's format, since digests leave those out.
 pub(crate) fn is_kopfs(object: &Object, prefix: &str, name: &str, value: &str) -> bool {
-    let is_a_diff_base = || {
-        value.ends_with("}\n")
-            && ["{\"spec\":", "{\"metadata\":", "{\"data\":", "{}"]
-                .iter()
-                .any(|start| value.starts_with(start))
-    };
+    let starts = ["{\"spec\":", "{\"metadata\":", "{\"data\":", "{}"];
+    let is_a_diff_base = || value.ends_with("}\n") && starts.iter().any(|start| value.starts_with(start));
     // kopf sets no marker under a prefix that begins with its own name.
     let is_marked =
         || prefix.starts_with("kopf.") || object.annotation(&format!("{prefix}/{MARKER}")).is_some();
@@ -126,11 +122,8 @@ fn is_progress(value: &str) -> bool {
 /// What kopf's keys end in on this object.
 fn suffix(object: &Object) -> &'static str {
     let mut owners = object.meta("ownerReferences").as_array().into_iter().flatten();
-    if object.kind() == Some("ReplicaSet") && owners.any(|owner| owner["kind"] == "Deployment") {
-        REPLICA_SET
-    } else {
-        ""
-    }
+    let of_deployment = owners.any(|owner| owner["kind"] == "Deployment");
+    if of_deployment && object.kind() == Some("ReplicaSet") { REPLICA_SET } else { "" }
 }
 
 impl Marks {
@@ -193,19 +186,13 @@ impl Marks {
         let swap =
             |finalizer| if self.is_finalizer(finalizer) { self.operator.finalizer() } else { finalizer };
         let finalizers: Value = object.finalizers().map(swap).collect();
-        let mut value = object.value().clone();
-        patch::merge(
-            &mut value,
-            &json!({"metadata": {"annotations": self.removals(object), "finalizers": finalizers}}),
-        );
-        value.into()
+        object.patched(&json!({"metadata": {"annotations": self.removals(object), "finalizers": finalizers}}))
     }
 
     /// `None` if kopf left no state. The error says what cannot be read, and never quotes it.
     pub(crate) fn read(&self, object: &Object) -> Result<Option<KopfState>, String> {
         let (key, in_status) = (&self.diff_base, &object.value()["status"]["kopf"]);
-        let stored = in_status["progress"].as_object().into_iter().flatten();
-        let mut progress: BTreeMap<_, _> = stored
+        let mut progress: BTreeMap<_, _> = patch::members(&in_status["progress"])
             .filter_map(|(id, state)| Some((id.replace('/', "."), Progress::deserialize(state).ok()?)))
             .collect();
         let states = || self.own(object).filter(|(_, _, value)| is_progress(value));
@@ -218,12 +205,10 @@ impl Marks {
         }
         if let Some(base) = self.base(object).or(in_status[DIFF_BASE].as_str()) {
             let base = crate::json::parse(base).filter(Value::is_object);
-            let handled =
-                self.as_handled(object, &base.ok_or_else(|| format!("{key} is not a JSON object"))?);
-            return Ok(Some(KopfState { handled: Some(handled), progress }));
+            let base = base.ok_or_else(|| format!("{key} is not a JSON object"))?;
+            return Ok(Some(KopfState { handled: Some(self.as_handled(object, &base)), progress }));
         }
-        if progress.values().any(|state| state.purpose.as_deref().is_some_and(|purpose| purpose != "create"))
-        {
+        if progress.values().filter_map(|state| state.purpose.as_deref()).any(|purpose| purpose != "create") {
             return Err(format!("kopf was past its creation, but there is no {key}"));
         }
         let is_read = |prefix: &str, name: &str| self.own(object).any(|own| (own.0, own.1) == (prefix, name));

@@ -12,22 +12,24 @@ pub fn merge(target: &mut Value, patch: &Value) {
     if !target.is_object() {
         *target = Map::new().into();
     }
-    if let Value::Object(members) = target {
-        for (key, change) in changes {
-            if change.is_null() {
-                members.remove(key);
-            } else {
-                merge(members.entry(key).or_insert(Value::Null), change);
-            }
+    let Value::Object(members) = target else { return };
+    for (key, change) in changes {
+        if change.is_null() {
+            members.remove(key);
+        } else {
+            merge(members.entry(key).or_insert(Value::Null), change);
         }
     }
 }
 
+/// The members of `value`; none if it is not a JSON object.
+pub(crate) fn members(value: &Value) -> impl Iterator<Item = (&String, &Value)> {
+    value.as_object().into_iter().flatten()
+}
+
 /// `{key: value}`. Unlike `json!`, it does not copy `value`.
 pub fn under(key: &str, value: Value) -> Value {
-    let mut members = Map::new();
-    members.insert(key.into(), value);
-    members.into()
+    Map::from_iter([(key.into(), value)]).into()
 }
 
 /// Folds `later` into `earlier`, if one patch can do what the two do in turn.
@@ -52,11 +54,9 @@ pub fn compose(earlier: &Value, later: &Value) -> Option<Value> {
 pub fn between(from: &Value, to: &Value) -> Option<Value> {
     match (from, to) {
         (Value::Object(old), Value::Object(new)) => {
-            let removed =
-                old.keys().filter(|key| !new.contains_key(*key)).map(|key| (key.clone(), Value::Null));
-            let changed =
-                new.iter().filter_map(|(key, value)| Some((key.clone(), between(&from[key], value)?)));
-            let patch: Map<_, _> = removed.chain(changed).collect();
+            let removed = old.keys().filter(|key| !new.contains_key(*key));
+            let mut patch: Map<_, _> = removed.map(|key| (key.clone(), Value::Null)).collect();
+            patch.extend(new.iter().filter_map(|(key, to)| Some((key.clone(), between(&from[key], to)?))));
             (!patch.is_empty()).then(|| patch.into())
         }
         _ => (!same(from, to)).then(|| to.clone()),
@@ -78,13 +78,12 @@ pub(crate) fn effective_in<'a>(
     member: impl Fn(&str) -> Option<&'a Value>,
     changes: &Map<String, Value>,
 ) -> Option<Value> {
+    let effect = |key: &str, change: &Value| match (member(key), change) {
+        (Some(_), Value::Null) => Some(Value::Null),
+        (present, _) => effective(present.unwrap_or(&Value::Null), change),
+    };
     let mut patch = Map::new();
-    patch.extend(changes.iter().filter_map(|(key, change)| match (member(key), change) {
-        (Some(_), Value::Null) => Some((key.clone(), Value::Null)),
-        (present, _) => {
-            effective(present.unwrap_or(&Value::Null), change).map(|change| (key.clone(), change))
-        }
-    }));
+    patch.extend(changes.iter().filter_map(|(key, change)| effect(key, change).map(|it| (key.clone(), it))));
     (!patch.is_empty()).then(|| patch.into())
 }
 
@@ -102,12 +101,16 @@ pub fn same(one: &Value, other: &Value) -> bool {
 
 /// Removes null members at every depth, so that a `None` in a result erases nothing.
 pub fn drop_nulls(value: &mut Value) {
+    drop_nulls_except(value, &|_| false);
+}
+
+pub(crate) fn drop_nulls_except(value: &mut Value, keep: &impl Fn(&str) -> bool) {
     match value {
         Value::Object(members) => {
-            members.retain(|_, member| !member.is_null());
-            members.values_mut().for_each(drop_nulls);
+            members.retain(|key, member| !member.is_null() || keep(key));
+            members.values_mut().for_each(|member| drop_nulls_except(member, keep));
         }
-        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        Value::Array(items) => items.iter_mut().for_each(|item| drop_nulls_except(item, keep)),
         _ => {}
     }
 }

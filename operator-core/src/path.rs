@@ -42,10 +42,8 @@ impl FieldPath {
 
     /// `value`, wrapped in maps so that it sits at this path.
     pub fn nest(&self, value: Value) -> Value {
-        self.0
-            .iter()
-            .rev()
-            .fold(value, |inner, key| Value::Object([(key.clone(), inner)].into_iter().collect()))
+        let wrap = |inner, key: &String| Value::Object([(key.clone(), inner)].into_iter().collect());
+        self.0.iter().rev().fold(value, wrap)
     }
 
     /// Whether the operator's own writes change this field, so that following it would never end.

@@ -27,13 +27,12 @@ pub struct Page<'a> {
 
 /// The position of a [`Page`].
 #[derive(Default, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[serde(default, rename_all = "camelCase")]
 pub struct PageMeta {
     /// Where a watch takes over.
-    #[serde(default)]
     pub resource_version: String,
     /// The token of the next page; empty on the last.
-    #[serde(default, rename = "continue")]
+    #[serde(rename = "continue")]
     pub next: String,
 }
 
@@ -147,10 +146,8 @@ impl<'a> RawObject<'a> {
 
     /// Whether `metadata.finalizers` holds `finalizer`.
     pub fn has_finalizer(&self, finalizer: &str) -> bool {
-        let listed = self
-            .metadata
-            .get("finalizers")
-            .and_then(|raw| Reader::whole(raw, |list| list.list(Reader::string)));
+        let Some(raw) = self.metadata.get("finalizers") else { return false };
+        let listed = Reader::whole(raw, |list| list.list(Reader::string));
         listed.is_some_and(|listed| listed.iter().any(|entry| entry == finalizer))
     }
 

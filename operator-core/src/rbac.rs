@@ -42,14 +42,13 @@ impl fmt::Display for Permission {
         let (plural, subresource) = self.parts();
         write!(out, "{} {plural}", self.verb)?;
         let group = Some(&*self.group).filter(|group| !group.is_empty());
-        let rest = [
-            (".", group),
-            ("/", subresource),
-            (" ", self.name.as_deref()),
-            (" in ", self.namespace.as_deref()),
-        ];
-        rest.into_iter()
-            .try_for_each(|(before, part)| part.map_or(Ok(()), |part| write!(out, "{before}{part}")))
+        let (name, namespace) = (self.name.as_deref(), self.namespace.as_deref());
+        for (before, part) in [(".", group), ("/", subresource), (" ", name), (" in ", namespace)] {
+            if let Some(part) = part {
+                write!(out, "{before}{part}")?;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -105,11 +104,9 @@ impl BuiltIn {
     /// `None` for a resource outside Kubernetes' own groups.
     pub fn of(group: &str, plural: &str) -> Option<Self> {
         let has = |list: &str, word: &str| list.split_whitespace().any(|known| known == word);
-        let is_own =
-            !group.contains('.') || group.strip_suffix(".k8s.io").is_some_and(|stem| has(GROUPS, stem));
-        is_own.then(|| Self {
-            namespaced: !has(CLUSTER_SCOPED, plural),
-            may_have_status: !has(WITHOUT_STATUS, plural),
-        })
+        let is_listed = group.strip_suffix(".k8s.io").is_some_and(|stem| has(GROUPS, stem));
+        let known =
+            Self { namespaced: !has(CLUSTER_SCOPED, plural), may_have_status: !has(WITHOUT_STATUS, plural) };
+        (is_listed || !group.contains('.')).then_some(known)
     }
 }

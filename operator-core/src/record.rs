@@ -84,6 +84,13 @@ pub struct Progress {
     pub poll: Option<Time>,
 }
 
+impl Progress {
+    /// Forgets the attempts so far. Keeps the finished steps and the ending.
+    pub(crate) fn restart(&mut self) {
+        *self = Self { steps: std::mem::take(&mut self.steps), ending: self.ending, ..Self::default() };
+    }
+}
+
 /// How a change ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -207,7 +214,7 @@ impl Record {
 
     /// Gives up one handler's previous state. Returns whether there was one.
     pub fn forget_a_state(&mut self) -> bool {
-        self.entries.0.iter_mut().rev().find_map(|(_, entry)| entry.old.take()).is_some()
+        self.entries.values_mut().rev().find_map(|entry| entry.old.take()).is_some()
     }
 }
 
@@ -242,6 +249,10 @@ impl Entries {
     /// Every entry, by key.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &Entry)> {
         self.0.iter().map(|(key, entry)| (&**key, entry))
+    }
+
+    pub(crate) fn values_mut(&mut self) -> impl DoubleEndedIterator<Item = &mut Entry> {
+        self.0.iter_mut().map(|(_, entry)| entry)
     }
 
     /// One entry.

@@ -59,9 +59,7 @@ impl Secrecy {
         match (value, keys) {
             (Value::Array(items), _) => items.iter().for_each(|item| self.collect(item, keys, scrubber)),
             (_, [key, rest @ ..]) => self.collect(&value[key], rest, scrubber),
-            (Value::Object(members), []) => {
-                members.values().for_each(|member| self.collect(member, &[], scrubber))
-            }
+            (Value::Object(map), []) => map.values().for_each(|member| self.collect(member, &[], scrubber)),
             (Value::String(text), []) => {
                 scrubber.add(text);
                 if self.is_secret
@@ -101,9 +99,8 @@ impl Scrubber {
     pub fn scrub(&self, text: &str) -> String {
         let mut longest_first: Vec<_> = self.0.iter().collect();
         longest_first.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
-        longest_first
-            .into_iter()
-            .fold(redact_quoted_values(text), |text, secret| text.replace(secret, HIDDEN))
+        let redacted = redact_quoted_values(text);
+        longest_first.into_iter().fold(redacted, |text, secret| text.replace(secret, HIDDEN))
     }
 }
 
@@ -117,9 +114,9 @@ pub fn redact_quoted_values(text: &str) -> String {
         let (kept, value) = rest.split_at(start);
         let (value, after) = value.split_at(quoted_length(value));
         out.extend([kept, HIDDEN]);
-        echoed.extend(
-            Some(value).filter(|value| value.starts_with('"') && value.len() > SHORTEST_SCRUBBED + 1),
-        );
+        if value.starts_with('"') && value.len() > SHORTEST_SCRUBBED + 1 {
+            echoed.push(value);
+        }
         rest = after;
     }
     out.push_str(rest);

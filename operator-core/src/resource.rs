@@ -97,14 +97,10 @@ impl ResourceId {
     pub fn find_in(&self, listed: &APIResourceList) -> Result<Served, String> {
         let Some(found) = listed.resources.iter().find(|resource| resource.name == self.plural) else {
             let plurals = listed.resources.iter().map(|resource| resource.name.as_str());
-            let hint = nearest(&self.plural, plurals.filter(|name| !name.contains('/')))
-                .map(|plural| format!("; the nearest that it serves is {plural:?}"));
-            return Err(format!(
-                "{} has no {:?}{}",
-                self.api_version(),
-                self.plural,
-                hint.unwrap_or_default()
-            ));
+            let closest = nearest(&self.plural, plurals.filter(|name| !name.contains('/')));
+            let hint = closest.map(|plural| format!("; the nearest that it serves is {plural:?}"));
+            let hint = hint.unwrap_or_default();
+            return Err(format!("{} has no {:?}{hint}", self.api_version(), self.plural));
         };
         let status = format!("{}/status", self.plural);
         Ok(Served {
@@ -136,11 +132,8 @@ impl ResourceId {
 /// As kubectl names it: `backups.velero.io`.
 impl fmt::Display for ResourceId {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.group.is_empty() {
-            out.write_str(&self.plural)
-        } else {
-            write!(out, "{}.{}", self.plural, self.group)
-        }
+        let dot = if self.group.is_empty() { "" } else { "." };
+        write!(out, "{}{dot}{}", self.plural, self.group)
     }
 }
 
@@ -164,9 +157,8 @@ const OPAQUE: u64 = 1 << 63;
 impl Version {
     /// Reads a `resourceVersion`.
     pub fn parse(text: &str) -> Self {
-        Self(
-            text.parse().ok().filter(|number| *number < OPAQUE).unwrap_or_else(|| fingerprint(text) | OPAQUE),
-        )
+        let number = text.parse().ok().filter(|number| *number < OPAQUE);
+        Self(number.unwrap_or_else(|| fingerprint(text) | OPAQUE))
     }
 
     /// Whether both are numbers, and this one is the greater.

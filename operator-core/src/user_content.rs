@@ -13,6 +13,8 @@ use crate::{
     record,
 };
 
+const NOT_USER_CONTENT: [&str; 4] = ["apiVersion", "kind", "metadata", "status"];
+
 /// The top-level members of an object that a handler follows, in canonical order.
 pub type View<'a> = BTreeMap<&'a str, Cow<'a, Value>>;
 
@@ -28,14 +30,14 @@ impl Object {
     }
 
     fn user_content_without(&self, operator: Option<&OperatorName>) -> View<'_> {
-        let keys = self.keys().into_iter().filter(|key| is_user_content(key));
+        let keys = self.keys().into_iter().filter(|key| !NOT_USER_CONTENT.contains(key));
         let mut view: View = keys.filter_map(|key| Some((key, Cow::Borrowed(self.part(key)?)))).collect();
         view.extend(self.user_metadata(operator).map(|metadata| ("metadata", Cow::Owned(metadata))));
         view
     }
 
     fn user_metadata(&self, operator: Option<&OperatorName>) -> Option<Value> {
-        if !self.is_annotated() && self.meta("labels").is_null() {
+        if !self.annotated && self.meta("labels").is_null() {
             return None;
         }
         let labels = self.meta("labels").as_object().cloned().unwrap_or_default();
@@ -53,13 +55,8 @@ impl Object {
     }
 
     /// The digest of [`user_content_for`](Self::essence_for) as one JSON object, perhaps with the status in it.
-    pub(crate) fn digest(
-        &self,
-        digester: Digester<'_>,
-        operator: &OperatorName,
-        with_status: bool,
-    ) -> Digest {
-        let mut view = self.user_content_for(operator);
+    pub(crate) fn digest(&self, digester: Digester<'_>, name: &OperatorName, with_status: bool) -> Digest {
+        let mut view = self.user_content_for(name);
         if with_status && let Some(status) = self.part("status") {
             view.insert("status", Cow::Borrowed(status));
         }
@@ -85,8 +82,7 @@ impl Object {
     }
 
     fn user_annotations(&self, operator: Option<&OperatorName>) -> Map<String, Value> {
-        let annotations = self.meta("annotations").as_object().into_iter().flatten();
-        annotations
+        crate::patch::members(self.meta("annotations"))
             .filter(|(key, _)| operator.is_none_or(|own| *key != own.record() && *key != own.paused()))
             .filter(|(key, value)| !self.is_tool_annotation(key, value.as_str().unwrap_or_default()))
             .map(|(key, value)| (key.clone(), value.clone()))
@@ -102,10 +98,6 @@ impl Object {
             Some((prefix, name)) => kopf::is_kopfs(self, prefix, name, value),
         }
     }
-}
-
-fn is_user_content(top_level_key: &str) -> bool {
-    !["apiVersion", "kind", "metadata", "status"].contains(&top_level_key)
 }
 
 /// A view as one JSON object.

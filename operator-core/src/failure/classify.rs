@@ -82,14 +82,11 @@ pub fn classify(request: &Request<'_>, reply: &Reply<'_>) -> Option<Failure> {
             .then(|| Failure::new(Cause::Gone, "the name now belongs to another object"));
     }
     let parsed = serde_json::from_slice::<Status>(reply.body).ok().filter(Status::is_failure);
-    let parsed = parsed.unwrap_or_else(|| Status {
-        message: String::from_utf8_lossy(reply.body).into(),
-        ..Status::default()
-    });
-    let mut failure = status(request, &parsed.with_code(reply.code));
-    failure.retry_after =
-        reply.retry_after.and_then(|header| seconds(header.trim().parse().ok()?)).or(failure.retry_after);
-    Some(failure)
+    let message = || String::from_utf8_lossy(reply.body).into();
+    let parsed = parsed.unwrap_or_else(|| Status { message: message(), ..Status::default() });
+    let failure = status(request, &parsed.with_code(reply.code));
+    let from_header = reply.retry_after.and_then(|header| seconds(header.trim().parse().ok()?));
+    Some(Failure { retry_after: from_header.or(failure.retry_after), ..failure })
 }
 
 fn seconds(count: u64) -> Option<Duration> {
@@ -99,11 +96,9 @@ fn seconds(count: u64) -> Option<Duration> {
 pub(super) fn status(request: &Request<'_>, status: &Status) -> Failure {
     // kube puts this reason on a body that was no Status.
     let from_kubernetes = status.is_failure() && status.reason != "Failed to parse error data";
-    let mut failure =
-        if from_kubernetes { Failure::new(cause(request, status), &status.message) } else { foreign(status) };
-    failure.retry_after =
-        status.details.as_ref().and_then(|details| seconds(details.retry_after_seconds.into()));
-    failure
+    let retry_after = status.details.as_ref().and_then(|it| seconds(it.retry_after_seconds.into()));
+    let classified = || Failure::new(cause(request, status), &status.message);
+    Failure { retry_after, ..if from_kubernetes { classified() } else { foreign(status) } }
 }
 
 /// A reply from a proxy, or from the server's plain router.
@@ -120,16 +115,15 @@ fn foreign(status: &Status) -> Failure {
     // An error page may repeat the request, headers and all.
     let text = status.message.trim();
     let plain = text.len() < 100 && !text.contains(['<', '\n', '{']);
-    Failure::new(
-        cause,
-        format!("HTTP {}: {}", status.code, if plain { text } else { "not a Kubernetes reply" }),
-    )
+    let shown = if plain { text } else { "not a Kubernetes reply" };
+    Failure::new(cause, format!("HTTP {}: {shown}", status.code))
 }
 
 fn cause(request: &Request<'_>, status: &Status) -> Cause {
     let says = |text: &str| status.message.contains(text);
     let causes = || status.details.iter().flat_map(|details| &details.causes);
     let because = |reason: &str| causes().any(|cause| cause.reason == reason);
+    let too_long = |field| causes().any(|cause| cause.field == field && cause.reason == "FieldValueTooLong");
     if let Some(denier) = denier(status) {
         return Cause::Denied(denier);
     }
@@ -144,18 +138,13 @@ fn cause(request: &Request<'_>, status: &Status) -> Cause {
         404 if status.details.as_ref().is_none_or(|details| details.name.is_empty()) => Cause::NotServed,
         404 => Cause::Gone,
         409 if status.reason == "AlreadyExists" => Cause::AlreadyExists,
-        409 if says("UID in precondition") || says("UID in the precondition") || says("uid mismatch") => {
-            Cause::Gone
-        }
+        409 if says("UID in precondition") || says("UID in the precondition") => Cause::Gone,
+        409 if says("uid mismatch") => Cause::Gone,
         409 => Cause::Conflict,
         410 => Cause::OutOfHistory,
         413 => Cause::TooLarge,
         422 if causes().any(|cause| cause.field == "metadata.uid") => Cause::Gone,
-        422 if causes()
-            .any(|cause| cause.field == "metadata.annotations" && cause.reason == "FieldValueTooLong") =>
-        {
-            Cause::TooLarge
-        }
+        422 if too_long("metadata.annotations") => Cause::TooLarge,
         422 if request.json_patch && causes().next().is_none() => Cause::Conflict,
         429 => Cause::Throttled,
         400..500 if status.code != 408 => Cause::Invalid,
@@ -167,16 +156,15 @@ fn cause(request: &Request<'_>, status: &Status) -> Cause {
 }
 
 fn denier(status: &Status) -> Option<Denier> {
-    if let Some((name, rest)) =
-        status.message.strip_prefix("admission webhook \"").and_then(|rest| rest.split_once('"'))
+    let webhook = status.message.strip_prefix("admission webhook \"");
+    if let Some((name, rest)) = webhook.and_then(|rest| rest.split_once('"'))
         && rest.starts_with(" denied the request")
     {
         return Some(Denier::Webhook(name.into()));
     }
     let (_, why) = status.message.split_once(" is forbidden: ")?;
-    if let Some((name, _)) =
-        why.strip_prefix("ValidatingAdmissionPolicy '").and_then(|rest| rest.split_once('\''))
-    {
+    let policy = why.strip_prefix("ValidatingAdmissionPolicy '");
+    if let Some((name, _)) = policy.and_then(|rest| rest.split_once('\'')) {
         return Some(Denier::Policy(name.into()));
     }
     why.starts_with("violates PodSecurity").then_some(Denier::PodSecurity)

@@ -97,11 +97,8 @@ impl Failure {
     /// A failure that no reply describes, such as a refused connection.
     #[doc(hidden)]
     pub fn new(cause: Cause, message: impl AsRef<str>) -> Self {
-        Self {
-            cause,
-            message: truncated(&redact_quoted_values(message.as_ref()), MESSAGE_LIMIT),
-            retry_after: None,
-        }
+        let message = truncated(&redact_quoted_values(message.as_ref()), MESSAGE_LIMIT);
+        Self { cause, message, retry_after: None }
     }
 
     /// Classifies an error of kube's client; `None` if the server and the network are not to blame.
@@ -137,9 +134,8 @@ impl Failure {
         match self.cause {
             Cause::Anonymous | Cause::Expired => Policy::Login,
             // A restarting server answers 403 until it has read its roles.
-            Cause::Rbac | Cause::Forbidden | Cause::Quota | Cause::Throttled | Cause::Unavailable => {
-                Policy::Retry
-            }
+            Cause::Rbac | Cause::Forbidden => Policy::Retry,
+            Cause::Quota | Cause::Throttled | Cause::Unavailable => Policy::Retry,
             Cause::Denied(_) | Cause::NamespaceTerminating => Policy::Hold,
             Cause::Conflict | Cause::AlreadyExists => Policy::Reread,
             Cause::Gone => Policy::Forget,

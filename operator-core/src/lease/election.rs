@@ -34,10 +34,10 @@ pub struct Moves {
 
 /// One replica's view.
 pub struct Election {
-    operator: OperatorName,
-    identity: String,
-    mode: Mode,
-    timing: Timing,
+    pub(super) operator: OperatorName,
+    pub(super) identity: String,
+    pub(super) mode: Mode,
+    pub(super) timing: Timing,
     seen: BTreeMap<String, Observed>,
 }
 
@@ -118,32 +118,26 @@ impl Election {
     /// The membership Leases of replicas that ended without a word.
     pub fn dead_members(&self, now: Time) -> Vec<Lease> {
         let (prefix, own) = (self.member_prefix(), self.membership());
-        let dead = self
-            .seen
-            .iter()
-            .filter(|(name, known)| name.starts_with(&prefix) && **name != own && !known.is_live(now));
-        dead.map(|(_, known)| known.lease.clone()).collect()
+        let others = self.seen.iter().filter(|(name, _)| name.starts_with(&prefix) && **name != own);
+        others.filter(|(_, known)| !known.is_live(now)).map(|(_, known)| known.lease.clone()).collect()
     }
 
     /// What evens out the shards, for a replica that works on `active` and is draining `draining`.
     pub fn moves(&self, active: &[u32], draining: &[u32], now: Time) -> Moves {
         let (prefix, shards) = (self.member_prefix(), 0..self.mode.shards());
-        let others = self
-            .live_others(now)
-            .filter(|known| known.lease.name.starts_with(&prefix) && known.lease.mode == self.mode);
+        let is_member = |lease: &Lease| lease.name.starts_with(&prefix) && lease.mode == self.mode;
+        let others = self.live_others(now).filter(|known| is_member(&known.lease));
         let mut members: Vec<_> = others.map(|known| &*known.lease.holder).chain([&*self.identity]).collect();
         // Those who have the most keep the remainder, so that the fewest shards move.
-        members.sort_by_cached_key(|member| {
-            (Reverse(shards.clone().filter(|shard| self.holder(*shard) == *member).count()), *member)
-        });
+        let held_by = |member: &str| shards.clone().filter(|shard| self.holder(*shard) == member).count();
+        members.sort_by_cached_key(|member| (Reverse(held_by(member)), *member));
         let rank = members.iter().position(|member| *member == self.identity).unwrap_or_default();
         let quota = shards.len() / members.len() + usize::from(rank < shards.len() % members.len());
 
         let is_taken = |shard: &u32| {
             let name = self.name_of(*shard);
-            active.contains(shard)
-                || draining.contains(shard)
-                || self.live_others(now).any(|known| known.lease.name == name)
+            let is_ours = active.contains(shard) || draining.contains(shard);
+            is_ours || self.live_others(now).any(|known| known.lease.name == name)
         };
         let mut free: Vec<_> = shards.filter(|shard| !is_taken(shard)).collect();
         // Each replica starts at a place of its own, and with what it had before.
@@ -157,8 +151,7 @@ impl Election {
     /// Takes or renews the Lease of this name.
     pub fn claim(&self, name: String, now: Time) -> LeaseWrite {
         let known = self.seen.get(&name).map(|known| known.lease.clone());
-        let lease = known.unwrap_or_else(|| Lease::absent(name, self.mode));
-        lease.claim(&self.operator, &self.identity, self.mode, self.timing, now)
+        known.unwrap_or_else(|| Lease::absent(name, self.mode)).claim(self, now)
     }
 
     /// Gives up a shard's Lease, if it names this replica.

@@ -19,7 +19,7 @@ pub struct Object {
     // Asked for at every step.
     version: Version,
     deleting: bool,
-    annotated: bool,
+    pub(crate) annotated: bool,
     /// The planner asks for these several times in a turn: without the status and with it, each
     /// with the identity of the rules that it was made for.
     pub(crate) digests: [OnceLock<(u64, Digest)>; 2],
@@ -82,13 +82,8 @@ impl Object {
     pub(crate) fn keys(&self) -> Vec<&str> {
         match &self.lazy {
             Some(lazy) => lazy.keys().collect(),
-            None => self.value().as_object().into_iter().flatten().map(|(key, _)| &**key).collect(),
+            None => patch::members(self.value()).map(|(key, _)| &**key).collect(),
         }
-    }
-
-    /// Whether it has any annotation.
-    pub(crate) fn is_annotated(&self) -> bool {
-        self.annotated
     }
 
     /// A member of `metadata`; null if there is none.
@@ -145,6 +140,13 @@ impl Object {
             Some(changes) => patch::effective_in(|key| self.part(key), changes),
             None => patch::effective(self.value(), change),
         }
+    }
+
+    /// A copy of the object with a merge patch applied.
+    pub(crate) fn patched(&self, change: &Value) -> Self {
+        let mut value = self.value().clone();
+        patch::merge(&mut value, change);
+        value.into()
     }
 
     /// The `resourceVersion` in a form that compares.

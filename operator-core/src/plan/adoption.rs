@@ -1,6 +1,8 @@
 //! Takes an object over from a kopf operator: one write stores the record that kopf's state comes to,
 //! removes its annotations and swaps its finalizer. No handler runs before that has landed.
 
+use std::collections::BTreeMap;
+
 use serde_json::Value;
 
 use super::{Handler, Kind, Matcher, Planner, Rules, Severity, Step, state::Hold};
@@ -23,21 +25,18 @@ impl Rules {
 
     /// All kopf operators share the default names, so only an object that is ours to act on is adopted.
     fn marks_for(&self, object: &Object) -> Option<&Marks> {
-        let acts_on_it = |handler: &Handler| {
-            !matches!(handler.kind, Kind::Event | Kind::Finally(_) | Kind::Sweep)
-                && handler.filter.selects(object)
-        };
+        let acting = self.of_kind(|kind| !matches!(kind, Kind::Event | Kind::Finally(_) | Kind::Sweep));
+        let mut filters = acting.map(|handler| &handler.filter);
         // A delete handler's own edit may take away the label that it matched.
         let has_begun = || object.is_deleting() && object.annotation(self.operator.record()).is_some();
-        self.kopf.as_ref().filter(|_| self.handlers.iter().any(acts_on_it) || has_begun())
+        self.kopf.as_ref().filter(|_| filters.any(|filter| filter.selects(object)) || has_begun())
     }
 
     /// Whether a finalizer on `object` is ours to remove. Nothing can be added to an object that is
     /// being deleted, so there kopf's stands in for ours.
     pub(super) fn owns_finalizer(&self, object: &Object, finalizer: &str) -> bool {
-        finalizer == self.operator.finalizer()
-            || (object.is_deleting()
-                && self.marks_for(object).is_some_and(|marks| marks.is_finalizer(finalizer)))
+        let is_kopfs = || self.marks_for(object).is_some_and(|marks| marks.is_finalizer(finalizer));
+        finalizer == self.operator.finalizer() || (object.is_deleting() && is_kopfs())
     }
 
     /// Whether such a finalizer is on.
@@ -48,10 +47,8 @@ impl Rules {
 
 /// Whether kopf's handler `id` is this one: kopf adds the field to the function's name.
 fn is_called(handler: &Handler, id: &str) -> bool {
-    let rest = id.strip_prefix(&*handler.name);
-    rest.is_some_and(|rest| {
-        rest.is_empty() || handler.filter.field.as_ref().is_some_and(|field| rest == format!(".{field}"))
-    })
+    let Some(rest) = id.strip_prefix(&*handler.name) else { return false };
+    rest.is_empty() || handler.filter.field.as_ref().is_some_and(|field| rest == format!(".{field}"))
 }
 
 impl Planner<'_> {
@@ -63,18 +60,17 @@ impl Planner<'_> {
             self.memory.resolve(ADOPTED);
             // To remove them again would make a kopf operator that still runs create the object again.
             if marks.are_on(object) {
-                self.warn_once(
-                    "KopfStillRunning",
-                    None,
-                    "kopf's marks have come back, and are left there; stop the kopf operator".into(),
-                );
+                let message = "kopf's marks have come back, and are left there; stop the kopf operator";
+                self.warn_once("KopfStillRunning", None, message.into());
             }
             return None;
         }
         let kopf_state = if self.memory.kept { Ok(None) } else { marks.read(object) };
         if leaving {
             // To hold it for a state that cannot be read would strand it.
-            kopf_state.iter().flatten().for_each(|kopf_state| self.inherit_deletion(kopf_state));
+            if let Ok(Some(kopf_state)) = &kopf_state {
+                self.inherit_deletion(kopf_state);
+            }
             return None;
         }
         let kopf_state = match kopf_state {
@@ -93,7 +89,8 @@ impl Planner<'_> {
             }
         };
         self.memory.clear_hold(Hold::KopfStateUnreadable);
-        let (ours, was_kept) = (marks.taken_over(object), self.memory.kept);
+        let ours = marks.taken_over(object);
+        let was_kept = self.memory.kept;
         if let Some(kopf_state) = &kopf_state {
             self.inherit(kopf_state, &ours);
         }
@@ -117,25 +114,19 @@ impl Planner<'_> {
         memory.record.entries.retain(|_, _| false);
         memory.kept = true;
         for handler in &rules.handlers {
-            let progress =
-                kopf_state.progress.iter().find(|(id, _)| is_called(handler, id)).map(|(_, state)| state);
-            let unfinished = progress.filter(|state| !state.is_finished());
+            let progress = kopf_state.progress.iter().find(|(id, _)| is_called(handler, id)).map(|it| it.1);
             match (&handler.kind, &kopf_state.handled) {
                 (Kind::Create, Some(_)) => memory.entry(handler).done = true,
-                (Kind::Create, None) => match (progress, unfinished) {
-                    (_, Some(state)) => {
-                        memory.entry(handler).open.get_or_insert_default().steps =
-                            finished_steps(kopf_state, state, object)
-                    }
-                    (Some(_), None) => memory.entry(handler).done = true,
-                    (None, None) => {}
+                (Kind::Create, None) => match progress {
+                    Some(state) if state.is_finished() => memory.entry(handler).done = true,
+                    Some(state) => memory.open(handler).steps = finished_steps(kopf_state, state, object),
+                    None => {}
                 },
                 (Kind::Update | Kind::Field, Some(handled)) => {
                     rules.set_baseline(handler, memory.entry(handler), handled);
                     // It has acted on an edit, finished or not, so it is due even if that has been reverted since.
-                    memory.entry(handler).open = progress
-                        .filter(|state| state.purpose.as_deref() == Some("update"))
-                        .map(|_| Box::default());
+                    let began = progress.is_some_and(|state| state.purpose.as_deref() == Some("update"));
+                    memory.entry(handler).open = began.then(Box::default);
                 }
                 (Kind::Field, None) if progress.is_some_and(Progress::is_finished) => {
                     rules.set_baseline(handler, memory.entry(handler), object)
@@ -144,18 +135,10 @@ impl Planner<'_> {
             }
         }
         // A finished handler under a name that we lack may be one of ours, renamed. The record holds for that.
-        let is_a_step = |id: &str| {
-            kopf_state
-                .progress
-                .values()
-                .flat_map(|state| state.subrefs.iter().flatten())
-                .any(|step| step.replace('/', ".") == id)
-        };
-        for (id, _) in kopf_state
-            .progress
-            .iter()
-            .filter(|(id, state)| kopf_state.handled.is_none() && state.is_finished() && !is_a_step(id))
-        {
+        let steps = || kopf_state.progress.values().flat_map(|state| state.subrefs.iter().flatten());
+        let is_a_step = |id: &str| steps().any(|step| step.replace('/', ".") == id);
+        let finished = kopf_state.progress.iter().filter(|(_, state)| state.is_finished());
+        for (id, _) in finished.filter(|(id, _)| kopf_state.handled.is_none() && !is_a_step(id)) {
             let key = format!("{}/create", id.split('.').next().unwrap_or(id));
             let is_known = rules.handlers.iter().any(|handler| is_called(handler, id))
                 || rules.retired.iter().any(|name| record::names(name, &key));
@@ -166,13 +149,9 @@ impl Planner<'_> {
     }
 
     fn inherit_deletion(&mut self, kopf_state: &KopfState) {
-        let deleted = |(_, state): &(&String, &Progress)| {
-            state.succeeded() && state.purpose.as_deref() == Some("delete")
-        };
-        for handler in
-            self.rules.handlers.iter().filter(|handler| matches!(handler.kind, Kind::Delete { .. }))
-        {
-            if kopf_state.progress.iter().filter(deleted).any(|(id, _)| is_called(handler, id)) {
+        let deleted = |state: &Progress| state.succeeded() && state.purpose.as_deref() == Some("delete");
+        for handler in self.rules.of_kind(|kind| matches!(kind, Kind::Delete { .. })) {
+            if kopf_state.progress.iter().any(|(id, state)| deleted(state) && is_called(handler, id)) {
                 self.memory.entry(handler).done = true;
             }
         }
@@ -180,17 +159,13 @@ impl Planner<'_> {
 }
 
 /// kopf's sub-handlers that succeeded, with the results that it put in the status.
-fn finished_steps(
-    kopf_state: &KopfState,
-    parent: &Progress,
-    object: &Object,
-) -> std::collections::BTreeMap<String, Value> {
+fn finished_steps(kopf_state: &KopfState, parent: &Progress, object: &Object) -> BTreeMap<String, Value> {
     let succeeded =
         |id: &&String| kopf_state.progress.get(&id.replace('/', ".")).is_some_and(Progress::succeeded);
     let step = |id: &String| {
-        let result =
-            Some(&object.value()["status"][id]).filter(|result| result.to_string().len() <= RESULT_LIMIT);
-        Some((id.split_once('/')?.1.to_owned(), result.cloned().unwrap_or_default()))
+        let result = &object.value()["status"][id];
+        let kept = if result.to_string().len() <= RESULT_LIMIT { result.clone() } else { Value::Null };
+        Some((id.split_once('/')?.1.to_owned(), kept))
     };
     parent.subrefs.iter().flatten().filter(succeeded).filter_map(step).collect()
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Fault, Handler, Memory, Rules, state::Condition};
+use super::{Fault, Planner, Run, state::Condition};
 use crate::{object::Object, patch, redact::truncated, time::Time};
 
 const SUCCEEDED: &str = "Succeeded";
@@ -10,19 +10,13 @@ pub(super) const FAILED: &str = "Failed";
 pub(super) const RETRYING: &str = "Retrying";
 pub(super) const WAITING: &str = "Waiting";
 
-impl Condition {
+impl Planner<'_> {
     /// It is true only while none of the handlers that keep it is in trouble.
-    pub(super) fn after(
-        rules: &Rules,
-        memory: &Memory,
-        handler: &Handler,
-        fault: Option<&Fault>,
-        seen: &Object,
-    ) -> Option<Self> {
-        let kind = handler.condition.clone()?;
-        let keepers = rules.handlers.iter().filter(|other| other.condition == handler.condition);
+    pub(super) fn condition(&self, run: &Run, fault: Option<&Fault>, seen: &Object) -> Option<Condition> {
+        let kind = self.rules.handlers[run.handler].condition.clone()?;
+        let keepers = self.rules.handlers.iter().filter(|other| other.condition.as_ref() == Some(&kind));
         let mut troubles = keepers.filter_map(|keeper| {
-            let open = memory.known(keeper)?.open.as_ref()?;
+            let open = self.memory.progress(keeper)?;
             let reason = match (open.parked, open.waiting) {
                 (true, _) => FAILED,
                 (_, true) => WAITING,
@@ -32,17 +26,18 @@ impl Condition {
         });
         let ignored = || fault.map(|fault| (FAILED, truncated(&fault.message, 512)));
         let (reason, message) = troubles.next().or_else(ignored).unwrap_or((SUCCEEDED, String::new()));
-        Some(Self { kind, reason, message, generation: seen.generation() })
+        Some(Condition { kind, reason, message, generation: seen.generation() })
     }
+}
 
+impl Condition {
     /// Sets the condition in `object`, and leaves the others as they are.
     pub(super) fn set_in(&self, object: &mut Value, before: &Object, now: Time) {
         let own = |condition: &&Value| condition["type"] == *self.kind;
         let status = if self.reason == SUCCEEDED { "True" } else { "False" };
         let stored = before.value()["status"]["conditions"].as_array().into_iter().flatten().find(own);
-        let unchanged_since = stored
-            .filter(|stored| stored["status"] == status)
-            .and_then(|stored| stored["lastTransitionTime"].as_str());
+        let unchanged = stored.filter(|stored| stored["status"] == status);
+        let unchanged_since = unchanged.and_then(|stored| stored["lastTransitionTime"].as_str());
         let mut condition = json!({
             "type": self.kind,
             "status": status,

@@ -12,8 +12,7 @@ impl Planner<'_> {
         let memory = &mut *self.memory;
         memory.orphaning |= object.is_deleting() && object.finalizers().any(|name| name == ORPHAN_FINALIZER);
         if memory.orphaning
-            && let Some(sweep) =
-                self.rules.handlers.iter().find(|handler| matches!(handler.kind, Kind::Sweep))
+            && let Some(sweep) = self.rules.sweeps().next()
             && memory.known(sweep).is_some_and(|entry| !entry.done)
         {
             let entry = memory.entry(sweep);
@@ -28,8 +27,8 @@ impl Evaluation<'_, '_> {
     /// For a living object: arms delete handlers, runs those for `unmatched`, and decides on the finalizer.
     pub(super) fn plan_finalizer(&mut self) {
         let held = self.planner.rules.holds(self.object);
-        let mut guards: Vec<&Handler> =
-            self.due.daemons.iter().map(|index| &self.planner.rules.handlers[*index]).collect();
+        let handlers = &self.planner.rules.handlers;
+        let mut guards: Vec<&Handler> = self.due.daemons.iter().map(|index| &handlers[*index]).collect();
         let mut needed = self.planner.memory.has_daemons();
         let mut cleaning = false;
         for (index, handler) in self.handlers(|kind| matches!(kind, Kind::Delete { .. } | Kind::Sweep)) {
@@ -46,12 +45,13 @@ impl Evaluation<'_, '_> {
                     self.planner.memory.entry(handler).done = false;
                     guards.extend((!optional).then_some(handler));
                     let creating = self.due.ready.iter().any(|(_, cause)| *cause == Cause::Create);
-                    self.planner.memory.kept |=
-                        !creating && self.due.undecodable.is_none() && (held || optional);
+                    let is_settled = !creating && self.due.undecodable.is_none();
+                    self.planner.memory.kept |= is_settled && (held || optional);
                 }
                 FilterResult::NotSelected | FilterResult::NotMatched if armed && unmatched => {
                     needed |= !optional;
-                    if !std::mem::replace(&mut cleaning, true) {
+                    if !cleaning {
+                        cleaning = true;
                         self.offer(index, handler, Cause::Unmatched);
                     }
                 }
@@ -88,18 +88,14 @@ impl Evaluation<'_, '_> {
     fn deletes_are_finished(&mut self) -> bool {
         let held = self.planner.rules.holds(self.object);
         for (index, handler) in self.handlers(|kind| matches!(kind, Kind::Delete { .. } | Kind::Sweep)) {
-            let known = self.planner.memory.known(handler);
-            let armed = known.is_some();
-            if known.is_some_and(|entry| entry.done) {
-                continue;
-            }
+            let armed = match self.planner.memory.known(handler) {
+                Some(entry) if entry.done => continue,
+                known => known.is_some(),
+            };
+            let was_guarded = held || (armed && self.planner.memory.kept);
             let applies = match handler.kind {
                 // If it went before the finalizer had landed, nothing was done for it.
-                Kind::Delete { optional, .. }
-                    if !(optional || held || (armed && self.planner.memory.kept)) =>
-                {
-                    Ok(false)
-                }
+                Kind::Delete { optional: false, .. } if !was_guarded => Ok(false),
                 Kind::Delete { unmatched: true, .. } if armed => self.matcher.decodes(handler).map(|()| true),
                 Kind::Delete { .. } => self.planner.rules.matches(handler, self.object, self.matcher),
                 _ => Ok(armed),

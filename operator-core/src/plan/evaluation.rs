@@ -2,18 +2,16 @@
 
 use std::time::Duration;
 
-use super::{Cause, Handler, HandlerIndex, Kind, Matcher, Planner, input::FilterResult, state::Hold};
-use crate::{
-    object::Object,
-    record::{Ending, Progress},
-    time::Time,
-};
+use super::{Cause, Handler, HandlerIndex, Kind, Matcher, Planner, Timer, input::FilterResult, state::Hold};
+use crate::{object::Object, record::Ending, time::Time};
+
+pub(super) type Ready = (HandlerIndex, Cause);
 
 /// What one look at an object found.
 #[derive(Default)]
 pub(super) struct DueHandlers {
     /// Handlers that could start now, in order.
-    pub(super) ready: Vec<(HandlerIndex, Cause)>,
+    pub(super) ready: Vec<Ready>,
     /// When another becomes due.
     pub(super) wake: Option<Time>,
     /// Whether our finalizer belongs on the object; `None` leaves it as it is.
@@ -88,15 +86,10 @@ impl<'p> Evaluation<'_, 'p> {
                 Kind::Update | Kind::Field => self.update(index, handler, created),
                 Kind::Resume => self.resume(index, handler),
                 Kind::Reconcile => self.reconcile(index, handler),
-                Kind::Timer(_) => self.timer(index, handler, created),
+                Kind::Timer(timer) => self.timer(index, handler, timer, created),
                 Kind::Daemon { initial_delay } => self.daemon(index, handler, *initial_delay, created),
-                Kind::Create
-                | Kind::Delete { .. }
-                | Kind::Sweep
-                | Kind::Finally(_)
-                | Kind::Event
-                | Kind::Startup
-                | Kind::Unplanned(_) => {}
+                Kind::Create | Kind::Delete { .. } | Kind::Sweep | Kind::Finally(_) => {}
+                Kind::Event | Kind::Startup | Kind::Unplanned(_) => {}
             }
         }
         self.plan_finalizer();
@@ -106,14 +99,11 @@ impl<'p> Evaluation<'_, 'p> {
     /// Offers the first unfinished create handler. Returns whether there is none.
     fn creates(&mut self) -> bool {
         for (index, handler) in self.handlers(|kind| matches!(kind, Kind::Create)) {
-            let known = self.planner.memory.known(handler);
-            let recorded = known.is_some();
-            if known.is_some_and(|entry| entry.done) {
-                if self.awaits_finally(handler) {
-                    return false;
-                }
-                continue;
-            }
+            let recorded = match self.planner.memory.known(handler) {
+                Some(entry) if entry.done && self.awaits_finally(handler) => return false,
+                Some(entry) if entry.done => continue,
+                known => known.is_some(),
+            };
             match self.filter_result(handler) {
                 FilterResult::NotSelected | FilterResult::NotMatched => continue,
                 FilterResult::Unknown(_) => return false,
@@ -146,33 +136,30 @@ impl<'p> Evaluation<'_, 'p> {
         if filter_result == FilterResult::NotSelected {
             return;
         }
+        let is_active = filter_result == FilterResult::Matches && created;
+        let cause = if matches!(handler.kind, Kind::Field) { Cause::Field } else { Cause::Update };
         let memory = &mut *self.planner.memory;
-        if memory.known(handler).is_none() && matches!(handler.kind, Kind::Update) {
+        let known = memory.known(handler);
+        if known.is_none() && cause == Cause::Update {
             rules.set_baseline(handler, memory.entry(handler), object);
         } else {
             // A field handler starts from the field's absence.
-            let known = memory.known(handler);
-            let baseline =
-                known.and_then(|entry| entry.digest).unwrap_or_else(|| rules.digester(object).of(None));
-            if known.is_some_and(|entry| entry.open.is_some()) || baseline != rules.input(handler, object) {
-                if rules.wants_change(handler, baseline, object) {
-                    // Even while it is held back: a create may act on this state before a revert.
-                    memory.entry(handler).open.get_or_insert_default();
-                    if filter_result == FilterResult::Matches && created {
-                        self.offer(
-                            index,
-                            handler,
-                            if matches!(handler.kind, Kind::Field) { Cause::Field } else { Cause::Update },
-                        );
-                    }
-                } else {
-                    self.abandon(handler);
-                    rules.set_baseline(handler, self.planner.memory.entry(handler), object);
+            let digest = known.and_then(|entry| entry.digest);
+            let baseline = digest.unwrap_or_else(|| rules.digester(object).of(None));
+            let has_change = memory.progress(handler).is_some() || baseline != rules.input(handler, object);
+            if has_change && rules.wants_change(handler, baseline, object) {
+                // Even while it is held back: a create may act on this state before a revert.
+                memory.open(handler);
+                if is_active {
+                    self.offer(index, handler, cause);
                 }
+            } else if has_change {
+                self.abandon(handler);
+                rules.set_baseline(handler, self.planner.memory.entry(handler), object);
             }
         }
         let memory = &mut *self.planner.memory;
-        memory.kept |= filter_result == FilterResult::Matches && created && memory.known(handler).is_some();
+        memory.kept |= is_active && memory.known(handler).is_some();
     }
 
     fn open_resumes(&mut self, created: bool) {
@@ -184,16 +171,15 @@ impl<'p> Evaluation<'_, 'p> {
                 FilterResult::NotSelected | FilterResult::NotMatched => {}
             }
         }
-        matching
-            .into_iter()
-            .for_each(|handler| self.planner.memory.entry(handler).open = Some(Box::default()));
+        for handler in matching {
+            self.planner.memory.entry(handler).open = Some(Box::default());
+        }
         self.planner.memory.resumed = true;
     }
 
     fn resume(&mut self, index: HandlerIndex, handler: &Handler) {
-        if self.planner.memory.known(handler).is_some()
-            && self.filter_result(handler) == FilterResult::Matches
-        {
+        let is_pending = self.planner.memory.known(handler).is_some();
+        if is_pending && self.filter_result(handler) == FilterResult::Matches {
             self.offer(index, handler, Cause::Resume);
         }
     }
@@ -222,8 +208,7 @@ impl<'p> Evaluation<'_, 'p> {
         }
     }
 
-    fn timer(&mut self, index: HandlerIndex, handler: &Handler, created: bool) {
-        let Kind::Timer(timer) = &handler.kind else { return };
+    fn timer(&mut self, index: HandlerIndex, handler: &Handler, timer: &Timer, created: bool) {
         if !self.matches_or_forget(handler) || !created {
             return;
         }
@@ -271,16 +256,14 @@ impl<'p> Evaluation<'_, 'p> {
     }
 
     pub(super) fn awaits_finally(&self, handler: &Handler) -> bool {
-        self.planner
-            .rules
-            .finally_of(handler)
-            .is_some_and(|finally| self.planner.memory.known(finally).is_some())
+        let finally = self.planner.rules.finally_of(handler);
+        finally.is_some_and(|finally| self.planner.memory.known(finally).is_some())
     }
 
     /// Ends a handler's unfinished change without success. If it had begun, its closing step is owed.
     pub(super) fn abandon(&mut self, handler: &Handler) {
-        let open =
-            self.planner.memory.entries(handler).get_mut(&handler.key).and_then(|entry| entry.open.take());
+        let entry = self.planner.memory.entries(handler).get_mut(&handler.key);
+        let open = entry.and_then(|entry| entry.open.take());
         if open.is_some_and(|open| open.since.is_some() && !open.parked) {
             self.planner.require_finally(handler, Ending::Overtaken);
         }
@@ -288,16 +271,14 @@ impl<'p> Evaluation<'_, 'p> {
 
     /// A change of the input during a retry starts the attempts afresh.
     fn restart_if_changed(&mut self, handler: &Handler) {
-        let attempted = self.planner.memory.known(handler).and_then(|entry| entry.open.as_ref()?.input);
+        let attempted = self.planner.memory.progress(handler).and_then(|open| open.input);
         if attempted.is_none_or(|attempted| attempted == self.planner.rules.input(handler, self.object)) {
             return;
         }
         if handler.kind.needs_intent() {
             self.abandon(handler);
         }
-        let open = self.planner.memory.entry(handler).open.get_or_insert_default();
-        **open =
-            Progress { steps: std::mem::take(&mut open.steps), ending: open.ending, ..Progress::default() };
+        self.planner.memory.open(handler).restart();
     }
 
     /// Puts a handler that has work on the agenda: now, later, or never if it is parked.

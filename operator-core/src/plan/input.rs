@@ -51,8 +51,8 @@ impl Rules {
         }
         let field = handler.filter.field.as_ref();
         let whole = field.is_none() || handler.previous == Previous::Object;
-        let mut state =
-            to_value(if whole { object.user_content_for(&self.operator) } else { Default::default() });
+        let content = if whole { object.user_content_for(&self.operator) } else { Default::default() };
+        let mut state = to_value(content);
         if let Some(field) = field
             && let Some(value) = object.field(field, &self.operator)
             && field.get(&state).is_none_or(|held| *held != *value)

@@ -45,9 +45,8 @@ impl Planner<'_> {
         if let Some(key) = self.rules.key.name().filter(|_| first_sight) {
             self.memory.record.key = Some(key.into());
         }
-        if let Some(annotation) = object.annotation(self.rules.operator.record())
-            && fingerprint(annotation) != self.memory.stored.0
-        {
+        let annotation = object.annotation(self.rules.operator.record());
+        if let Some(annotation) = annotation.filter(|text| fingerprint(text) != self.memory.stored.0) {
             let mut seq = 0;
             match Record::decode(annotation, object.uid()) {
                 Found::Own(record) => {
@@ -93,16 +92,15 @@ impl Planner<'_> {
 
     /// The peer may have retired a create handler that we still have. It must not run again for that.
     fn adopt_from_a_peer(&mut self, mut record: Record, object: &Object) {
-        for handler in self.rules.handlers.iter().filter(|handler| matches!(handler.kind, Kind::Create)) {
-            if self.memory.known(handler).is_some_and(|entry| entry.done)
-                && record.entries.get(&handler.key).is_none()
-            {
+        for handler in self.rules.of_kind(|kind| matches!(kind, Kind::Create)) {
+            let is_done = self.memory.known(handler).is_some_and(|entry| entry.done);
+            if is_done && record.entries.get(&handler.key).is_none() {
                 record.entries.entry(&handler.key).done = true;
             }
         }
         self.adopt(record, object);
-        self.memory.agreed =
-            fingerprint(self.memory.record.encode_within_limit(object.uid(), self.memory.record.seq));
+        let adopted = &self.memory.record;
+        self.memory.agreed = fingerprint(adopted.encode_within_limit(object.uid(), adopted.seq));
     }
 
     /// Fits a stored record to today's handlers and key.
@@ -120,14 +118,13 @@ impl Planner<'_> {
             if rekeyed {
                 entry.digest = entry.digest.map(|_| input());
                 entry.old.take_if(|old| entry.open.is_none() || old.whole().is_none());
-                entry.open.iter_mut().for_each(|open| open.input = open.input.map(|_| input()));
+                if let Some(open) = &mut entry.open {
+                    open.input = open.input.map(|_| input());
+                }
             }
-            entry.old.take_if(|_| handler.previous == Previous::Nothing);
-            if handler.previous != Previous::Nothing
-                && entry.old.is_none()
-                && entry.open.is_none()
-                && entry.digest == Some(input())
-            {
+            if handler.previous == Previous::Nothing {
+                entry.old = None;
+            } else if entry.old.is_none() && entry.open.is_none() && entry.digest == Some(input()) {
                 entry.old = rules.snapshot(handler, object);
             }
             true

@@ -54,7 +54,8 @@ impl Planner<'_> {
             if open.parked {
                 **open = Progress::default();
             }
-            (open.next, open.poll) = (None, None);
+            open.next = None;
+            open.poll = None;
         }
     }
 }

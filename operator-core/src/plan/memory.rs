@@ -89,16 +89,14 @@ pub(super) struct InFlight {
 }
 
 impl InFlight {
+    fn blocks(&self) -> impl Iterator<Item = &Block> {
+        self.outcome_block.iter().chain(&self.record_block)
+    }
+
     fn is_idle(&self) -> bool {
-        let lists = [
-            self.pending.len(),
-            self.futile.len(),
-            self.authored.len(),
-            self.daemons.len(),
-            self.holds.len(),
-            self.reported.len(),
-        ];
-        lists == [0; 6] && self.outcome_block.is_none() && self.record_block.is_none()
+        let no_writes = self.pending.is_empty() && self.futile.is_empty() && self.authored.is_empty();
+        let no_warnings = self.holds.is_empty() && self.reported.is_empty();
+        no_writes && no_warnings && self.daemons.is_empty() && self.blocks().next().is_none()
     }
 }
 
@@ -127,9 +125,8 @@ impl Memory {
 
     /// Whether the event handler with this index wrote this version. It is asked once.
     pub fn take_authorship(&mut self, version: Version, index: HandlerIndex) -> bool {
-        self.in_flight.as_mut().is_some_and(|in_flight| {
-            in_flight.authored.extract_if(.., |own| *own == (version, index)).count() > 0
-        })
+        let Some(in_flight) = &mut self.in_flight else { return false };
+        in_flight.authored.extract_if(.., |own| *own == (version, index)).count() > 0
     }
 
     /// Whether all that this process has done for the object is stored on it.
@@ -153,6 +150,16 @@ impl Memory {
         if handler.kind.is_recorded() { &self.record.entries } else { &self.volatile }.get(&handler.key)
     }
 
+    /// The handler's unfinished change, if it has one.
+    pub(super) fn progress(&self, handler: &Handler) -> Option<&Progress> {
+        self.known(handler)?.open.as_deref()
+    }
+
+    /// The handler's unfinished change, which is opened if it has none.
+    pub(super) fn open(&mut self, handler: &Handler) -> &mut Progress {
+        self.entry(handler).open.get_or_insert_default()
+    }
+
     pub(super) fn has_outcome(&self) -> bool {
         self.in_flight.as_ref().is_some_and(|in_flight| !in_flight.pending.is_empty())
     }
@@ -169,24 +176,14 @@ impl Memory {
 
     /// `Some(stopping)` if the daemon is running.
     pub(super) fn daemon(&self, index: HandlerIndex) -> Option<bool> {
-        self.in_flight
-            .as_ref()?
-            .daemons
-            .iter()
-            .find(|(running, _)| *running == index)
-            .map(|(_, stopping)| *stopping)
+        let daemons = &self.in_flight.as_ref()?.daemons;
+        daemons.iter().find(|(running, _)| *running == index).map(|(_, stopping)| *stopping)
     }
 
-    pub(super) fn stop_daemon_unless(
-        &mut self,
-        wanted: impl Fn(HandlerIndex) -> bool,
-    ) -> Option<HandlerIndex> {
-        let (index, stopping) = self
-            .in_flight
-            .as_mut()?
-            .daemons
-            .iter_mut()
-            .find(|(index, stopping)| !stopping && !wanted(*index))?;
+    pub(super) fn stop_daemon_except(&mut self, wanted: &[HandlerIndex]) -> Option<HandlerIndex> {
+        let daemons = &mut self.in_flight.as_mut()?.daemons;
+        let (index, stopping) =
+            daemons.iter_mut().find(|(it, stopping)| !stopping && !wanted.contains(it))?;
         *stopping = true;
         Some(*index)
     }
@@ -213,25 +210,16 @@ impl Memory {
     }
 
     pub(super) fn has_failed_write(&self) -> bool {
-        let blocks =
-            self.in_flight.iter().flat_map(|in_flight| [&in_flight.outcome_block, &in_flight.record_block]);
-        blocks.flatten().any(Block::follows_a_failure)
+        self.in_flight.as_ref().is_some_and(|in_flight| in_flight.blocks().any(|block| block.failures > 0))
     }
 
     /// A person has asked for another try: whatever has failed or waits starts afresh, now.
     pub(super) fn rearm(&mut self) {
-        for entries in [&mut self.record.entries, &mut self.volatile] {
-            entries.retain(|_, entry| {
-                if let Some(open) = entry.open.as_mut().filter(|open| open.error.is_some()) {
-                    **open = Progress {
-                        steps: std::mem::take(&mut open.steps),
-                        ending: open.ending,
-                        ..Progress::default()
-                    };
-                    entry.wake = None;
-                }
-                true
-            });
+        for entry in self.record.entries.values_mut().chain(self.volatile.values_mut()) {
+            if let Some(open) = entry.open.as_mut().filter(|open| open.error.is_some()) {
+                open.restart();
+                entry.wake = None;
+            }
         }
         self.agreed = 0;
     }
@@ -248,11 +236,6 @@ impl Memory {
         self.last_run = None;
         self.record.0.take_if(|record| **record == Record::default());
         self.in_flight.take_if(|in_flight| in_flight.is_idle());
-        let in_flight = self.in_flight.as_ref()?;
-        [&in_flight.outcome_block, &in_flight.record_block]
-            .into_iter()
-            .flatten()
-            .filter_map(Block::wake)
-            .min()
+        self.in_flight.as_ref()?.blocks().filter_map(|block| block.until).min()
     }
 }

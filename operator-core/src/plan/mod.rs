@@ -21,7 +21,7 @@ mod writes;
 
 use std::sync::Arc;
 
-use self::{evaluation::DueHandlers, state::Hold};
+use self::{evaluation::Ready, state::Hold};
 use crate::{object::Object, time::Time};
 
 pub use memory::Memory;
@@ -120,7 +120,7 @@ impl Planner<'_> {
             return step;
         }
         let mut due = self.evaluate(object, matcher);
-        if let Some(daemon) = self.memory.stop_daemon_unless(|index| due.daemons.contains(&index)) {
+        if let Some(daemon) = self.memory.stop_daemon_except(&due.daemons) {
             return Step::StopDaemon(daemon);
         }
         if self.memory.gone {
@@ -134,9 +134,9 @@ impl Planner<'_> {
         let finalizer = due.finalizer.filter(|wanted| *wanted != self.rules.holds(object));
         self.drop_needless_block(object, finalizer);
         let can_save = self.can_save();
-        let next = self.choose(&mut due, object, finalizer, can_save);
+        let next = self.choose(&mut due.ready, object, finalizer);
         if can_save
-            && self.must_save_before(next.map(|(index, _)| index), object, finalizer)
+            && self.must_save(next.map(|(index, _)| index), object, finalizer)
             && let Some(write) = self.save(object, finalizer, None)
         {
             return Step::Write(write);
@@ -153,50 +153,41 @@ impl Planner<'_> {
             let message = format!("paused until its annotation {} is removed", self.rules.operator.paused());
             self.notify(Severity::Info, PAUSED, None, message);
         }
-        if let Some(daemon) = self.memory.stop_daemon_unless(|_| false) {
+        if let Some(daemon) = self.memory.stop_daemon_except(&[]) {
             return Step::StopDaemon(daemon);
         }
         if self.memory.gone {
             return if self.memory.has_daemons() { Step::Wait(None) } else { Step::Forget };
         }
-        let must_save = self.memory.unsaved && !self.memory.has_outcome();
-        if must_save {
+        if self.memory.unsaved && !self.memory.has_outcome() {
             self.drop_needless_block(object, None);
+            if self.can_save()
+                && let Some(write) = self.save(object, None, None)
+            {
+                return Step::Write(write);
+            }
         }
-        match (must_save && self.can_save()).then(|| self.save(object, None, None)).flatten() {
-            Some(write) => Step::Write(write),
-            None => Step::Wait(self.memory.rest().filter(|_| !self.memory.is_saved())),
-        }
+        Step::Wait(self.memory.rest().filter(|_| !self.memory.is_saved()))
     }
 
-    fn choose(
-        &self,
-        due: &mut DueHandlers,
-        object: &Object,
-        finalizer: Option<bool>,
-        can_save: bool,
-    ) -> Option<(HandlerIndex, Cause)> {
-        if (self.memory.outcome_comes_first() && !object.is_deleting())
-            || (!can_save && finalizer == Some(true))
-        {
+    fn choose(&self, ready: &mut Vec<Ready>, object: &Object, finalizer: Option<bool>) -> Option<Ready> {
+        let can_save = self.can_save();
+        let awaits_outcome = self.memory.outcome_comes_first() && !object.is_deleting();
+        let awaits_finalizer = !can_save && finalizer == Some(true);
+        if awaits_outcome || awaits_finalizer {
             return None;
         }
-        due.ready.retain(|(index, _)| can_save || !self.rules.handlers[*index].kind.needs_intent());
+        ready.retain(|(index, _)| can_save || !self.rules.handlers[*index].kind.needs_intent());
         // Going round keeps a handler whose input never rests from starving those after it.
-        let later = due.ready.iter().find(|(index, _)| Some(*index) > self.memory.last_run);
-        later.or(due.ready.first()).copied()
+        let later = ready.iter().find(|(index, _)| Some(*index) > self.memory.last_run);
+        later.or(ready.first()).copied()
     }
 
-    fn must_save_before(
-        &mut self,
-        next: Option<HandlerIndex>,
-        object: &Object,
-        finalizer: Option<bool>,
-    ) -> bool {
+    /// Whether the record must be written before the handler `next` starts.
+    fn must_save(&mut self, next: Option<HandlerIndex>, object: &Object, finalizer: Option<bool>) -> bool {
         let kind = next.map(|index| &self.rules.handlers[index].kind);
-        if let Some(index) = next
-            && kind.is_some_and(Kind::needs_intent)
-        {
+        let needs_intent = kind.is_some_and(Kind::needs_intent);
+        if needs_intent && let Some(index) = next {
             self.begin(index, object);
             return true;
         }
@@ -206,15 +197,9 @@ impl Planner<'_> {
         finalizer.is_some() || (!self.memory.has_outcome() && (self.memory.unsaved || !runs_once))
     }
 
-    fn notify(
-        &mut self,
-        severity: Severity,
-        reason: &'static str,
-        handler: Option<HandlerIndex>,
-        message: String,
-    ) {
-        let handler = handler.map(|index| self.rules.handlers[index].key.clone());
-        self.notices.push(Notice { severity, reason, handler, message, detail: None });
+    fn notify(&mut self, severity: Severity, reason: &'static str, by: Option<HandlerIndex>, text: String) {
+        let handler = by.map(|index| self.rules.handlers[index].key.clone());
+        self.notices.push(Notice { severity, reason, handler, message: text, detail: None });
     }
 
     fn set_hold(&mut self, hold: Hold, handler: Option<HandlerIndex>, message: String) {

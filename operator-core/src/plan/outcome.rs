@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::{Cause, DENIED, Errors, Handler, Kind, Notice, Planner, Rules, Run, Severity, state::Condition};
+use super::{Cause, DENIED, Errors, Handler, Kind, Notice, Planner, Rules, Run, Severity};
 use crate::{
     backoff::Backoff,
     object::Object,
@@ -67,10 +67,8 @@ enum Verdict {
 impl Run {
     /// Whether this fault at this time makes the attempt the last.
     pub fn is_last(&self, rules: &Rules, fault: &Fault, ended: Time) -> bool {
-        matches!(
-            self.verdict(&rules.handlers[self.handler], fault, ended, ""),
-            Verdict::Park | Verdict::Ignore
-        )
+        let verdict = self.verdict(&rules.handlers[self.handler], fault, ended, "");
+        matches!(verdict, Verdict::Park | Verdict::Ignore)
     }
 
     /// For a handler of the process: the wait before the next attempt, or `None` if this was the last.
@@ -109,17 +107,12 @@ impl Run {
         };
         if last || overdue || self.only_chance {
             let never_parks = matches!(handler.kind, Kind::Finally(_) | Kind::Event);
-            return if retry.errors == Errors::Ignore || never_parks {
-                Verdict::Ignore
-            } else {
-                Verdict::Park
-            };
+            let ignores = retry.errors == Errors::Ignore || never_parks;
+            return if ignores { Verdict::Ignore } else { Verdict::Park };
         }
         let backoff = |default: Backoff| {
-            let delay = retry
-                .backoff
-                .map_or(default, |first| Backoff::HANDLER.starting_at(first))
-                .delay(failures, seed);
+            let policy = retry.backoff.map_or(default, |first| Backoff::HANDLER.starting_at(first));
+            let delay = policy.delay(failures, seed);
             match &handler.kind {
                 Kind::Timer(timer) => delay.min(timer.next_tick(ended, ended).since(ended)),
                 _ => delay,
@@ -129,8 +122,8 @@ impl Run {
             FaultKind::Waiting(after) => Verdict::Poll(after.unwrap_or(DEFAULT_POLL)),
             FaultKind::Temporary(Some(after)) => Verdict::Retry(after),
             FaultKind::Refused => Verdict::Retry(Backoff::RECHECK.delay(failures, seed)),
-            FaultKind::Outage(after) => {
-                Verdict::Retry(backoff(Backoff::REQUEST).max(after.unwrap_or_default()))
+            FaultKind::Outage(wait) => {
+                Verdict::Retry(backoff(Backoff::REQUEST).max(wait.unwrap_or_default()))
             }
             _ => Verdict::Retry(backoff(Backoff::HANDLER)),
         }
@@ -156,7 +149,7 @@ impl Planner<'_> {
             }
             Some(fault) => self.failed(run, seen, &outcome, fault),
         }
-        let condition = Condition::after(self.rules, self.memory, handler, outcome.fault.as_ref(), seen);
+        let condition = self.condition(run, outcome.fault.as_ref(), seen);
         self.enqueue(run.handler, outcome.patches, condition);
     }
 
@@ -188,11 +181,8 @@ impl Planner<'_> {
         let (failures, message) = (run.failures_at(outcome.ended), &fault.message);
         let mut verdict = run.verdict(handler, fault, outcome.ended, seen.uid());
         // A closing step that keeps failing must not strand the finalizer.
-        if run.cause == Cause::Finally
-            && seen.is_deleting()
-            && failures >= 3
-            && matches!(verdict, Verdict::Retry(_))
-        {
+        let blocks_deletion = run.cause == Cause::Finally && seen.is_deleting();
+        if blocks_deletion && failures >= 3 && matches!(verdict, Verdict::Retry(_)) {
             verdict = Verdict::Ignore;
         }
         let mut say = |severity, reason, text| self.notify(severity, reason, Some(run.handler), text);
@@ -206,24 +196,17 @@ impl Planner<'_> {
                 if is_new {
                     say(Severity::Info, "Waiting", format!("waiting: {message}"));
                 }
-                progress = Progress {
-                    failures: run.failures,
-                    waiting: true,
-                    poll: Some(outcome.ended + after),
-                    ..progress
-                };
+                progress.failures = run.failures;
+                progress.waiting = true;
+                progress.poll = Some(outcome.ended + after);
             }
             Verdict::Retry(after) => {
                 if fault.kind != FaultKind::Refused {
                     let detail = Some(format!("attempt {failures}, next in {}", rounded(after)));
-                    let (handler, message) = (Some(handler.key.clone()), format!("failed: {message}"));
-                    self.notices.push(Notice {
-                        severity: Severity::Warning,
-                        reason: "HandlerFailed",
-                        handler,
-                        message,
-                        detail,
-                    });
+                    let (severity, reason) = (Severity::Warning, "HandlerFailed");
+                    let handler = Some(handler.key.clone());
+                    let message = format!("failed: {message}");
+                    self.notices.push(Notice { severity, reason, handler, message, detail });
                 } else if is_new {
                     say(Severity::Warning, DENIED, format!("{message}; waiting for the object to change"));
                 }
@@ -240,22 +223,15 @@ impl Planner<'_> {
                 progress.parked = true;
             }
         }
-        let open = self.memory.entry(handler).open.get_or_insert_default();
-        let steps = std::mem::take(&mut open.steps);
-        **open = Progress {
-            input: Some(run.input),
-            since: Some(run.since),
-            steps,
-            ending: run.ending,
-            ..progress
-        };
+        let open = self.memory.open(handler);
+        progress.steps = std::mem::take(&mut open.steps);
+        *open = Progress { input: Some(run.input), since: Some(run.since), ending: run.ending, ..progress };
     }
 
     pub(super) fn require_finally(&mut self, handler: &Handler, ending: Ending) {
         if let Some(finally) = self.rules.finally_of(handler) {
             self.memory.unsaved = true;
-            self.memory.entry(finally).open =
-                Some(Box::new(Progress { ending: Some(ending), ..Progress::default() }));
+            *self.memory.open(finally) = Progress { ending: Some(ending), ..Progress::default() };
         }
     }
 }

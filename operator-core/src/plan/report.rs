@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use super::{Handler, Kind, Matcher, Planner, Step, condition, input::FilterResult};
-use crate::{object::Object, patch, time::Time};
+use crate::{object::Object, record::Progress, time::Time};
 
 /// How one handler stands with one object, by the record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -77,19 +77,12 @@ impl Planner<'_> {
     /// What is wrong with `object`, once [`plan`](Self::plan) has said to wait.
     pub fn trouble(&self, object: &Object) -> Trouble {
         let memory = &*self.memory;
-        let open = || {
-            memory
-                .record
-                .entries
-                .iter()
-                .chain(memory.volatile.iter())
-                .filter_map(|(_, entry)| entry.open.as_deref())
-        };
+        let entries = || memory.record.entries.iter().chain(memory.volatile.iter());
+        let open = || entries().filter_map(|(_, entry)| entry.open.as_deref());
+        let retrying = open().any(|open| open.error.is_some() && !open.waiting && !open.parked);
         let paused = object.is_paused_for(&self.rules.operator);
         Trouble {
-            failing: !paused
-                && (memory.has_failed_write()
-                    || open().any(|open| open.error.is_some() && !open.waiting && !open.parked)),
+            failing: !paused && (memory.has_failed_write() || retrying),
             parked: !paused && open().any(|open| open.parked),
             held: memory.is_held(),
             paused,
@@ -105,9 +98,7 @@ impl Planner<'_> {
         }
         match self.adopt_from_kopf(object, matcher) {
             Some(Step::Write(write)) => {
-                let mut adopted = object.value().clone();
-                patch::merge(&mut adopted, &write.patch);
-                return self.explain(&adopted.into(), matcher);
+                return self.explain(&object.patched(&write.patch), matcher);
             }
             Some(_) => return Vec::new(),
             None => {}
@@ -116,40 +107,27 @@ impl Planner<'_> {
         let mut statuses = Vec::new();
         for (index, handler) in self.rules.indexed() {
             let is_due = due.iter().any(|(due, _)| *due == index);
-            if matches!(handler.kind, Kind::Finally(_) | Kind::Sweep) && self.memory.known(handler).is_none()
-            {
+            let is_implicit = matches!(handler.kind, Kind::Finally(_) | Kind::Sweep);
+            if is_implicit && self.memory.known(handler).is_none() {
                 continue;
             }
             let state = self.state_of(handler, is_due, object, matcher);
-            let open = self
-                .memory
-                .known(handler)
-                .and_then(|entry| entry.open.as_deref().cloned())
-                .unwrap_or_default();
-            statuses.push(HandlerStatus {
-                handler: handler.key.clone(),
-                state,
-                failures: open.failures,
-                error: open.error,
-                next: open.next,
-            });
+            let Progress { failures, error, next, .. } =
+                self.memory.progress(handler).cloned().unwrap_or_default();
+            statuses.push(HandlerStatus { handler: handler.key.clone(), state, failures, error, next });
         }
         statuses
     }
 
     fn state_of(&self, handler: &Handler, is_due: bool, object: &Object, matcher: &mut dyn Matcher) -> State {
-        let entry = self.memory.known(handler);
-        let matches = !matches!(
-            self.rules.filter_result(handler, object, matcher),
-            FilterResult::NotSelected | FilterResult::NotMatched
-        );
-        let overtaken =
-            object.is_deleting() && (handler.kind.needs_intent() || matches!(handler.kind, Kind::Create));
-        match entry.and_then(|entry| entry.open.as_deref()) {
-            _ if entry.is_some_and(|entry| entry.done) => State::Done,
-            _ if !matches && !is_due && !matches!(handler.kind, Kind::Delete { unmatched: true, .. }) => {
-                State::Unmatched
-            }
+        let filter_result = self.rules.filter_result(handler, object, matcher);
+        let filtered_out = matches!(filter_result, FilterResult::NotSelected | FilterResult::NotMatched);
+        let kind = &handler.kind;
+        let runs_unmatched = matches!(kind, Kind::Delete { unmatched: true, .. });
+        let overtaken = object.is_deleting() && matches!(kind, Kind::Create | Kind::Update | Kind::Field);
+        match self.memory.progress(handler) {
+            _ if self.memory.known(handler).is_some_and(|entry| entry.done) => State::Done,
+            _ if filtered_out && !is_due && !runs_unmatched => State::Unmatched,
             _ if !handler.kind.is_recorded() => State::Unrecorded,
             _ if overtaken => State::Idle,
             Some(open) if open.parked => State::Parked,

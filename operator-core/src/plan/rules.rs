@@ -48,6 +48,7 @@ pub enum Kind {
     /// A call with one attempt that the planner never sees, such as a webhook's. This is its [`word`](Self::word).
     Unplanned(&'static str),
 }
+
 impl Kind {
     /// The cause in a handler's key. Records store keys, so these words never change.
     pub fn word(&self) -> &'static str {
@@ -141,7 +142,7 @@ pub struct Filter {
 
 impl Filter {
     /// Whether the labels and the annotations match.
-    pub(super) fn selects(&self, object: &Object) -> bool {
+    pub(crate) fn selects(&self, object: &Object) -> bool {
         self.labels.matches(|key| object.label(key)) && self.annotations.matches(|key| object.annotation(key))
     }
 }
@@ -266,9 +267,8 @@ pub struct Rules {
 impl Rules {
     /// Rules for `handlers`, given in source order.
     pub fn new(operator: OperatorName, mut handlers: Vec<Handler>) -> Self {
-        let finally_handlers: Vec<_> =
-            handlers.iter().filter(|handler| handler.has_finally).map(Handler::finally).collect();
-        handlers.extend(finally_handlers);
+        let with_finally = handlers.iter().filter(|handler| handler.has_finally);
+        handlers.extend(with_finally.map(Handler::finally).collect::<Vec<_>>());
         handlers.sort_by_key(|handler| handler.kind.phase());
         Self {
             operator,
@@ -285,28 +285,32 @@ impl Rules {
         (0..).map(HandlerIndex).zip(&self.handlers)
     }
 
+    pub(super) fn of_kind(&self, wanted: impl Fn(&Kind) -> bool) -> impl Iterator<Item = &Handler> {
+        self.handlers.iter().filter(move |handler| wanted(&handler.kind))
+    }
+
+    pub(super) fn sweeps(&self) -> impl Iterator<Item = &Handler> {
+        self.of_kind(|kind| matches!(kind, Kind::Sweep))
+    }
+
     pub(super) fn by_key(&self, key: &str) -> Option<&Handler> {
         self.handlers.iter().find(|handler| *handler.key == *key)
     }
 
     pub(super) fn finally_of(&self, handler: &Handler) -> Option<&Handler> {
-        self.handlers
-            .iter()
-            .find(|finally| matches!(&finally.kind, Kind::Finally(key) if *key == handler.key))
+        self.of_kind(|kind| matches!(kind, Kind::Finally(key) if *key == handler.key)).next()
     }
 
     /// Whether an object that stops matching still needs attention, so that the server must not hide it.
     pub fn follows_unmatched_objects(&self) -> bool {
-        let follows = |kind: &Kind| {
+        let mut followers = self.of_kind(|kind| {
             matches!(kind, Kind::Delete { .. } | Kind::Sweep | Kind::Daemon { .. } | Kind::Event)
-        };
-        self.handlers.iter().any(|handler| handler.has_finally || follows(&handler.kind))
+        });
+        followers.next().is_some() || self.handlers.iter().any(|handler| handler.has_finally)
     }
 
     /// The filters that users wrote.
     pub fn filters(&self) -> impl Iterator<Item = &Filter> {
-        let written =
-            self.handlers.iter().filter(|handler| !matches!(handler.kind, Kind::Finally(_) | Kind::Sweep));
-        written.map(|handler| &handler.filter)
+        self.of_kind(|kind| !matches!(kind, Kind::Finally(_) | Kind::Sweep)).map(|handler| &handler.filter)
     }
 }

@@ -142,12 +142,11 @@ impl Planner<'_> {
             // From here on, memory is newer than any record that an earlier process wrote.
             self.memory.record.seq = self.memory.record.seq.max(self.now.0);
         }
-        let open = self.memory.entry(handler).open.get_or_insert_default();
+        let open = self.memory.open(handler);
         open.input = Some(input);
         // A deadline that passed before any attempt had ended was the operator's own delay.
-        open.since.take_if(|since| {
-            open.error.is_none() && handler.retry.deadline.is_some_and(|limit| *since + limit <= self.now)
-        });
+        let is_overdue = |since: Time| handler.retry.deadline.is_some_and(|limit| since + limit <= self.now);
+        open.since.take_if(|since| open.error.is_none() && is_overdue(*since));
         open.since.get_or_insert(self.now);
         input
     }
@@ -155,10 +154,10 @@ impl Planner<'_> {
     pub(super) fn start(&mut self, index: HandlerIndex, cause: Cause, object: &Object) -> Step {
         let handler = &self.rules.handlers[index];
         let input = self.begin(index, object);
-        let (now, only_chance, copied_from) =
-            (self.now, self.memory.gone, self.memory.record.copied_from.clone());
+        let now = self.now;
         let entry = self.memory.entry(handler);
         let open = entry.open.as_deref().cloned().unwrap_or_default();
+        let waited = entry.wake.or(open.next).or(open.poll).is_some();
         let since = open.since.unwrap_or(now);
         let remaining = handler.retry.deadline.map(|deadline| (since + deadline).since(now));
         let run = Run {
@@ -170,16 +169,14 @@ impl Planner<'_> {
             last_error: open.error,
             steps: open.steps,
             ending: open.ending,
-            copied_from,
             time_limit: handler.retry.timeout.into_iter().chain(remaining).min(),
             input,
             baseline: entry.digest,
+            copied_from: self.memory.record.copied_from.clone(),
             began: now,
-            only_chance,
+            only_chance: self.memory.gone,
         };
-        if entry.wake.or(open.next).or(open.poll).is_some()
-            && (cause == Cause::Timer || !self.memory.loops.is_slowed())
-        {
+        if waited && (cause == Cause::Timer || !self.memory.loops.is_slowed()) {
             // The clock is a cause from outside, unless the wait was our own brake.
             self.memory.loops = LoopDetector::default();
         }
@@ -217,7 +214,7 @@ impl Planner<'_> {
 
     /// Notes that the object has children that must be deleted behind the finalizer.
     pub fn arm_sweep(&mut self) {
-        if let Some(sweep) = self.rules.handlers.iter().find(|handler| matches!(handler.kind, Kind::Sweep)) {
+        if let Some(sweep) = self.rules.sweeps().next() {
             self.memory.entry(sweep).done = false;
             self.memory.kept = true;
         }

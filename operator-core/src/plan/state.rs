@@ -32,7 +32,7 @@ pub(super) enum Part {
 }
 
 /// What a handler wants changed. Others' changes join it only while it is being refused.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Pending {
     pub(super) author: HandlerIndex,
     /// Each with its author.
@@ -81,20 +81,8 @@ impl Block {
         Self { since: now, until: Some(until), failures: 0, refused: false, lifts: true, overtaken: false }
     }
 
-    pub(super) fn follows_a_failure(&self) -> bool {
-        self.failures > 0
-    }
-
-    pub(super) fn is_active(&self, now: Time) -> bool {
-        self.until > Some(now)
-    }
-
     pub(super) fn expire(&mut self, now: Time) {
         self.until.take_if(|until| *until <= now);
-    }
-
-    pub(super) fn wake(&self) -> Option<Time> {
-        self.until
     }
 
     pub(super) fn object_changed(&mut self) {

@@ -33,10 +33,9 @@ impl Timer {
     /// `crowd` is a seed for objects that all start at once, which are spread over an interval.
     pub(super) fn first_tick(&self, now: Time, crowd: Option<impl Hash>) -> Time {
         let earliest = now + self.initial_delay;
+        let offset = crowd.map_or(0.0, fraction);
         match &self.period {
-            Period::Interval(interval) => {
-                earliest + (*interval).min(WIDEST_SPREAD).mul_f64(crowd.map_or(0.0, fraction))
-            }
+            Period::Interval(interval) => earliest + WIDEST_SPREAD.min(*interval).mul_f64(offset),
             Period::Cron(_) => self.next_tick(earliest, earliest),
         }
     }

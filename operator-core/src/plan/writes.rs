@@ -11,9 +11,8 @@ use std::borrow::Cow;
 
 use serde_json::{Value, json};
 
-use self::rebase::patched;
 use super::{
-    Kind, Planner,
+    Planner,
     state::{Part, Pending, Write},
 };
 use crate::{
@@ -44,7 +43,7 @@ impl Write {
         // Not a merge: the nulls in it must reach the server.
         match patch.get_mut("metadata") {
             Some(edited) => {
-                for (key, value) in metadata.as_object().into_iter().flatten() {
+                for (key, value) in patch::members(&metadata) {
                     edited[key] = patch::compose(&edited[key], value).unwrap_or_else(|| value.clone());
                 }
             }
@@ -59,24 +58,26 @@ impl Write {
     }
 }
 
+/// Whether a merge patch sets nothing outside `status`.
+fn is_only_status(patch: &Value) -> bool {
+    patch.as_object().is_some_and(|members| members.keys().all(|key| key == "status"))
+}
+
 impl Planner<'_> {
     /// The annotation for `record`, unless the object has one that says the same.
     fn record_to_write(&self, record: &Record, object: &Object) -> Option<MetadataPatch> {
         let operator = &self.rules.operator;
         let (_, stored_seq) = self.memory.stored;
-        let is_stored = match object.annotation(operator.record()) {
-            None => record.entries.is_empty(),
-            Some(stored) => {
-                let ours = record.encode_within_limit(object.uid(), stored_seq);
-                ours == stored || fingerprint(ours) == self.memory.agreed
-            }
+        let says_the_same = |stored: &str| {
+            let ours = record.encode_within_limit(object.uid(), stored_seq);
+            ours == stored || fingerprint(ours) == self.memory.agreed
         };
-        if is_stored {
+        if object.annotation(operator.record()).map_or(record.entries.is_empty(), says_the_same) {
             return None;
         }
         let seq = record.seq.max(stored_seq).saturating_add(1).max(self.now.0);
-        let mut metadata =
-            json!({"annotations": {operator.record(): record.encode_within_limit(object.uid(), seq)}});
+        let encoded = record.encode_within_limit(object.uid(), seq);
+        let mut metadata = json!({"annotations": {operator.record(): encoded}});
         if kopf::prefix_on(object).is_some() {
             // Without the marker, that kopf operator would take each record for a user's edit.
             metadata["annotations"][operator.key(kopf::MARKER)] = "yes".into();
@@ -102,26 +103,22 @@ impl Planner<'_> {
     /// `None` if nothing would change.
     fn record_write(&self, object: &Object, finalizer: Option<bool>, kopf: Option<&Marks>) -> Option<Write> {
         let removals = kopf.map(|marks| marks.removals(object)).unwrap_or_default();
-        let remaining =
-            (!removals.is_empty()).then(|| patched(object, &json!({"metadata": {"annotations": removals}})));
+        let removal = (!removals.is_empty()).then(|| json!({"metadata": {"annotations": removals}}));
+        let remaining = removal.map(|removal| object.patched(&removal));
         let mut own = MetadataPatch::default();
         // The first record goes out with the finalizer, but counts as kept only once that has landed.
         if self.memory.kept || finalizer == Some(true) {
-            own = self
-                .record_to_write(&self.landed_record(), remaining.as_ref().unwrap_or(object))
-                .unwrap_or(own);
+            let base = remaining.as_ref().unwrap_or(object);
+            own = self.record_to_write(&self.landed_record(), base).unwrap_or_default();
         }
         for (key, null) in removals {
             own.metadata["annotations"][key] = null;
         }
         if let Some(wanted) = finalizer {
-            let goes = |entry: &str| {
-                self.rules.owns_finalizer(object, entry)
-                    || kopf.is_some_and(|marks| marks.is_finalizer(entry))
-            };
-            let others = object.finalizers().filter(|entry| !goes(entry));
-            own.metadata["finalizers"] =
-                others.chain(wanted.then_some(self.rules.operator.finalizer())).collect();
+            let is_kopfs = |entry: &str| kopf.is_some_and(|marks| marks.is_finalizer(entry));
+            let stays = |entry: &&str| !self.rules.owns_finalizer(object, entry) && !is_kopfs(entry);
+            let ours = wanted.then_some(self.rules.operator.finalizer());
+            own.metadata["finalizers"] = object.finalizers().filter(stays).chain(ours).collect();
         }
         (!own.metadata.is_null())
             .then(|| Write { adopts: kopf.is_some(), ..Write::new(Part::Record, json!({}), own, object) })
@@ -149,8 +146,7 @@ impl Planner<'_> {
 
     /// Ends the back-off of a record write that is no longer needed.
     pub(super) fn drop_needless_block(&mut self, object: &Object, finalizer: Option<bool>) {
-        let is_backing_off =
-            self.memory.in_flight.as_ref().is_some_and(|in_flight| in_flight.record_block.is_some());
+        let is_backing_off = self.block(Part::Record).is_some();
         if is_backing_off && self.record_write(object, finalizer, None).is_none() {
             self.memory.unsaved = false;
             self.unblock(Part::Record);
@@ -167,13 +163,9 @@ impl Planner<'_> {
         if !self.observe(object) || self.memory.gone {
             return None;
         }
-        let mut sweeps = self.rules.handlers.iter().filter(|handler| matches!(handler.kind, Kind::Sweep));
+        let has_sweep = self.rules.sweeps().any(|sweep| self.memory.known(sweep).is_some());
         let unguarded = !object.is_deleting() && !object.is_held_by(&self.rules.operator);
-        self.save(
-            object,
-            (unguarded && sweeps.any(|sweep| self.memory.known(sweep).is_some())).then_some(true),
-            None,
-        )
+        self.save(object, (unguarded && has_sweep).then_some(true), None)
     }
 
     /// `write` turned `before` into `after`.
@@ -185,9 +177,8 @@ impl Planner<'_> {
         }
         let key = self.rules.operator.record();
         let sent = write.patch["metadata"]["annotations"][key].as_str();
-        let wanted = write.patch["metadata"]["finalizers"]
-            .as_array()
-            .map(|list| list.iter().any(|entry| entry == self.rules.operator.finalizer()));
+        let finalizers = write.patch["metadata"]["finalizers"].as_array();
+        let wanted = finalizers.map(|list| list.iter().any(|entry| entry == self.rules.operator.finalizer()));
         // The reply to the write that completes a deletion may be the state before it.
         let undone = sent.is_some_and(|sent| after.annotation(key) != Some(sent))
             || wanted.is_some_and(|wanted| wanted != self.rules.holds(after));

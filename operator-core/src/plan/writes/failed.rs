@@ -7,7 +7,7 @@ use crate::{
     failure::{Cause, Failure, Policy},
     object::Object,
     plan::{
-        HandlerIndex, Planner,
+        HandlerIndex, Planner, Severity,
         state::{Block, Part, Write},
     },
     time::Time,
@@ -44,40 +44,34 @@ impl Part {
 }
 
 impl Planner<'_> {
-    fn block(&mut self, part: Part) -> &mut Option<Block> {
+    fn block_mut(&mut self, part: Part) -> &mut Option<Block> {
         let in_flight = self.memory.in_flight();
         if part == Part::Record { &mut in_flight.record_block } else { &mut in_flight.outcome_block }
     }
 
+    pub(super) fn block(&self, part: Part) -> Option<&Block> {
+        let in_flight = self.memory.in_flight.as_ref()?;
+        if part == Part::Record { &in_flight.record_block } else { &in_flight.outcome_block }.as_ref()
+    }
+
     pub(super) fn is_blocked(&self, part: Part) -> bool {
-        let Some(in_flight) = &self.memory.in_flight else { return false };
-        let block = if part == Part::Record { &in_flight.record_block } else { &in_flight.outcome_block };
-        block.as_ref().is_some_and(|block| block.is_active(self.now))
+        self.block(part).is_some_and(|block| block.until > Some(self.now))
     }
 
     pub(super) fn unblock(&mut self, part: Part) {
-        if self.memory.in_flight.is_some() {
-            self.memory.in_flight().misses = 0;
-            if self.block(part).take().is_some() {
-                self.memory.resolve(part.reason());
-            }
+        let Some(in_flight) = &mut self.memory.in_flight else { return };
+        in_flight.misses = 0;
+        if self.block_mut(part).take().is_some() {
+            self.memory.resolve(part.reason());
         }
     }
 
     /// `write` was sent to the state `object`, and failed.
     pub fn write_failed(&mut self, write: &Write, object: &Object, failure: &Failure) -> Recovery {
         let policy = failure.policy();
-        let author = self
-            .memory
-            .in_flight()
-            .pending
-            .front()
-            .filter(|_| write.part != Part::Record)
-            .map(|pending| pending.author);
-        if author.is_some()
-            && *failure.cause() == Cause::Unavailable
-            && let Some(pending) = self.memory.in_flight().pending.front_mut()
-        {
+        let pending = self.memory.in_flight().pending.front_mut().filter(|_| write.part != Part::Record);
+        let author = pending.as_ref().map(|pending| pending.author);
+        if let Some(pending) = pending.filter(|_| *failure.cause() == Cause::Unavailable) {
             pending.unconfirmed = Some(Box::new((write.clone(), object.clone())));
         }
         // A 404 can also mean that the subresource went, so only a read says that the object is gone.
@@ -99,9 +93,9 @@ impl Planner<'_> {
         let sequel = if for_people { "waiting for the object to change" } else { "retrying" };
         let message = format!("cannot write {}: {failure}; {sequel}", write.part.noun());
         if self.memory.first_report(write.part.reason(), &message) {
-            let reason =
-                if matches!(failure.cause(), Cause::Denied(_)) { DENIED } else { write.part.reason() };
-            self.notify(crate::plan::Severity::Warning, reason, author, message);
+            let is_denied = matches!(failure.cause(), Cause::Denied(_));
+            let reason = if is_denied { DENIED } else { write.part.reason() };
+            self.notify(Severity::Warning, reason, author, message);
         }
         // Nothing about an object that is being deleted will change again, and someone is waiting.
         let backoff = match (for_people, object.is_deleting()) {
@@ -109,67 +103,48 @@ impl Planner<'_> {
             (true, false) => Backoff::RECHECK,
             (false, _) => Backoff::REQUEST,
         };
-        self.back_off(write.part, object, refused, |failures| {
-            backoff.delay(failures, object.uid()).max(failure.retry_after().unwrap_or_default())
-        });
+        self.back_off(write.part, object, refused, backoff, failure.retry_after().unwrap_or_default());
         Recovery::Replan
     }
 
-    fn back_off(&mut self, part: Part, object: &Object, refused: bool, delay: impl FnOnce(u32) -> Duration) {
-        let now = self.now;
+    fn back_off(&mut self, part: Part, object: &Object, refused: bool, backoff: Backoff, least: Duration) {
         self.memory.seen = Some(object.version());
-        let block = self.block(part);
-        let (failures, overtaken) =
-            block.as_ref().map_or((1, false), |last| (last.failures.saturating_add(1), last.overtaken));
-        *block = Some(Block {
-            since: now,
-            until: Some(now + delay(failures)),
-            failures,
-            refused,
-            lifts: refused,
-            overtaken,
-        });
+        let last = self.block(part);
+        let failures = last.map_or(1, |last| last.failures.saturating_add(1));
+        let overtaken = last.is_some_and(|last| last.overtaken);
+        let pause = Block::pause(self.now, self.now + backoff.delay(failures, object.uid()).max(least));
+        *self.block_mut(part) = Some(Block { failures, refused, lifts: refused, overtaken, ..pause });
     }
 
     /// The server said yes, and a mutating webhook took our part back out. To insist would be a loop.
     pub(super) fn undone(&mut self, after: &Object) {
         if !after.is_deleting() {
-            let message =
-                "the server took the record or the finalizer back out; look for a mutating webhook".into();
-            self.warn_once(Part::Record.reason(), None, message);
+            let message = "the server took the record or the finalizer back out; look for a mutating webhook";
+            self.warn_once(Part::Record.reason(), None, message.into());
         }
         let backoff = if after.is_deleting() { Backoff::DELETION_RECHECK } else { Backoff::RECHECK };
-        self.back_off(Part::Record, after, true, |failures| backoff.delay(failures, after.uid()));
+        self.back_off(Part::Record, after, true, backoff, Duration::ZERO);
     }
 
     fn give_up(&mut self, write: &Write, author: Option<HandlerIndex>, failure: &Failure) {
-        let only_status =
-            write.change.as_object().is_some_and(|change| change.keys().all(|key| key == "status"));
-        let status_at_fault =
-            only_status || (write.change.get("status").is_some() && failure.message().contains("status"));
+        let names_status = write.change.get("status").is_some() && failure.message().contains("status");
+        let status_at_fault = super::is_only_status(&write.change) || names_status;
         if let Some(pending) = self.memory.in_flight().pending.front_mut() {
             if status_at_fault { pending.drop_status() } else { pending.drop_edit() }
         }
         let what = if status_at_fault { Part::Status } else { Part::Edit }.noun();
-        self.warn_once(
-            "ResultRejected",
-            author,
-            format!("the server rejected {what}: {failure}; the handler is not run again for that"),
-        );
+        let message = format!("the server rejected {what}: {failure}; the handler is not run again for that");
+        self.warn_once("ResultRejected", author, message);
     }
 
     /// The object could not be read again.
     pub fn read_failed(&mut self, uid: &str, failure: &Failure) -> Time {
         let in_flight = self.memory.in_flight();
         in_flight.misses = in_flight.misses.saturating_add(1);
-        let delay =
-            Backoff::REQUEST.delay(in_flight.misses, uid).max(failure.retry_after().unwrap_or_default());
-        self.warn_once(
-            Part::Record.reason(),
-            None,
-            format!("cannot read the object again: {failure}; retrying"),
-        );
-        self.now + delay
+        let delay = Backoff::REQUEST.delay(in_flight.misses, uid);
+        let message = format!("cannot read the object again: {failure}; retrying");
+        self.warn_once(Part::Record.reason(), None, message);
+        self.now + delay.max(failure.retry_after().unwrap_or_default())
     }
 
     fn missed(&mut self, object: &Object, failure: &Failure) -> Recovery {
@@ -177,16 +152,11 @@ impl Planner<'_> {
         in_flight.misses = in_flight.misses.saturating_add(1);
         let misses = in_flight.misses;
         if misses == MISSES_BEFORE_WARNING {
-            self.notify(
-                crate::plan::Severity::Warning,
-                "WriteContended",
-                None,
-                format!("{misses} writes in a row failed: {failure}; retrying"),
-            );
+            let message = format!("{misses} writes in a row failed: {failure}; retrying");
+            self.notify(Severity::Warning, "WriteContended", None, message);
         }
-        let pause = misses
-            .checked_sub(REREADS_WITHOUT_A_PAUSE)
-            .map(|excess| Backoff::CONTENTION.delay(excess, object.uid()));
+        let excess = misses.checked_sub(REREADS_WITHOUT_A_PAUSE);
+        let pause = excess.map(|excess| Backoff::CONTENTION.delay(excess, object.uid()));
         Recovery::Reread(self.now + pause.unwrap_or_default())
     }
 }

@@ -4,10 +4,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use serde_json::{Value, json};
 
-use super::{
-    MetadataPatch,
-    rebase::{Rebase, patched},
-};
+use super::{MetadataPatch, is_only_status, rebase::Rebase};
 use crate::{
     backoff::fingerprint,
     object::Object,
@@ -37,17 +34,15 @@ impl Pending {
 
     pub(super) fn drop_status(&mut self) {
         self.status_done = true;
-        self.patches
-            .iter_mut()
-            .filter_map(|(_, patch)| patch.as_object_mut())
-            .for_each(|patch| drop(patch.remove("status")));
+        for patch in self.patches.iter_mut().filter_map(|(_, patch)| patch.as_object_mut()) {
+            patch.remove("status");
+        }
     }
 
     pub(super) fn drop_edit(&mut self) {
-        self.patches
-            .iter_mut()
-            .filter_map(|(_, patch)| patch.as_object_mut())
-            .for_each(|patch| patch.retain(|key, _| key == "status"));
+        for patch in self.patches.iter_mut().filter_map(|(_, patch)| patch.as_object_mut()) {
+            patch.retain(|key, _| key == "status");
+        }
     }
 }
 
@@ -70,26 +65,19 @@ impl Planner<'_> {
         let in_flight = self.memory.in_flight();
         // What was refused may pass together with what replaces it.
         let joins_refused = in_flight.outcome_block.as_mut().is_some_and(Block::superseded);
-        let place = in_flight
-            .pending
-            .iter()
-            .position(|pending| joins_refused || pending.author == author)
-            .unwrap_or_else(|| {
-                let fresh = Pending {
-                    author,
-                    patches: Vec::new(),
-                    condition: None,
-                    status_done: false,
-                    counted: false,
-                    unconfirmed: None,
-                };
-                in_flight.pending.push_back(fresh);
-                in_flight.pending.len() - 1
-            });
-        let pending = &mut in_flight.pending[place];
-        (pending.author, pending.status_done) = (author, false);
+        let queue = &mut in_flight.pending;
+        let existing = queue.iter().position(|pending| joins_refused || pending.author == author);
+        let place = existing.unwrap_or_else(|| {
+            queue.push_back(Pending::default());
+            queue.len() - 1
+        });
+        let pending = &mut queue[place];
+        pending.author = author;
+        pending.status_done = false;
         pending.condition = condition.or(pending.condition.take());
-        patches.into_iter().for_each(|patch| pending.append(patch));
+        for patch in patches {
+            pending.append(patch);
+        }
     }
 
     /// The next write of an outcome, if one is needed and may be tried now.
@@ -114,21 +102,16 @@ impl Planner<'_> {
     /// What is left to write of `pending`.
     fn remainder(&mut self, pending: &mut Pending, object: &Object) -> Option<(Part, Value)> {
         if let Some(unconfirmed) = pending.unconfirmed.take_if(|sent| sent.1.version() != object.version()) {
-            let (write, before) = *unconfirmed;
-            if object.effect_of(&write.change).is_none() {
-                let after = patched(&before, &write.change);
-                Rebase { rules: self.rules, pending, change: &write.change, before: &before, after: &after }
-                    .apply(self.memory);
+            let (Write { change, .. }, before) = &*unconfirmed;
+            if object.effect_of(change).is_none() {
+                let after = &before.patched(change);
+                Rebase { rules: self.rules, pending, change, before, after }.apply(self.memory);
             }
         }
-        let is_status = |patch: &Value| {
-            patch.as_object().is_some_and(|members| members.keys().all(|key| key == "status"))
-        };
+        let is_simple = pending.condition.is_none() && object.has_metadata();
         let mut change = match &pending.patches[..] {
             // The usual outcome needs no copy of the object.
-            [(_, result)] if pending.condition.is_none() && is_status(result) && object.has_metadata() => {
-                object.effect_of(result)?
-            }
+            [(_, result)] if is_simple && is_only_status(result) => object.effect_of(result)?,
             _ => patch::between(object.value(), &self.wanted(pending, object))?,
         };
         if self.status_subresource
@@ -139,14 +122,16 @@ impl Planner<'_> {
                 return Some((Part::Status, status));
             }
         }
-        (change.as_object().is_none_or(|members| !members.is_empty()) && !self.is_futile(&change))
-            .then_some((Part::Edit, change))
+        let is_empty = change.as_object().is_some_and(|members| members.is_empty());
+        (!is_empty && !self.is_futile(&change)).then_some((Part::Edit, change))
     }
 
     /// The object as the handler wants it, less what is not a handler's to change.
     fn wanted(&self, pending: &Pending, object: &Object) -> Value {
         let mut wanted = object.value().clone();
-        pending.patches.iter().for_each(|(_, patch)| patch::merge(&mut wanted, patch));
+        for (_, patch) in &pending.patches {
+            patch::merge(&mut wanted, patch);
+        }
         if !wanted.is_object() || !object.has_metadata() {
             return object.value().clone();
         }
@@ -166,13 +151,8 @@ impl Planner<'_> {
         if let Some(condition) = pending.condition.as_ref().filter(|_| !pending.status_done) {
             condition.set_in(&mut wanted, object, self.now);
             // Without a subresource, this very write raises the generation.
-            let raises = || {
-                wanted
-                    .as_object()
-                    .into_iter()
-                    .flatten()
-                    .any(|(key, value)| key != "metadata" && *value != object.value()[key])
-            };
+            let body = || patch::members(&wanted).filter(|(key, _)| *key != "metadata");
+            let raises = || body().any(|(key, value)| *value != object.value()[key]);
             if !self.status_subresource && condition.generation == object.generation() && raises() {
                 let mut next = condition.clone();
                 next.generation = next.generation.map(|generation| generation.saturating_add(1));
@@ -187,17 +167,15 @@ impl Planner<'_> {
         if !self.memory.kept {
             return None;
         }
-        let rebase =
-            Rebase { rules: self.rules, pending, change, before: object, after: &patched(object, change) };
+        let after = &object.patched(change);
+        let rebase = Rebase { rules: self.rules, pending, change, before: object, after };
         let record = Record { entries: rebase.preview(self.memory), ..self.memory.record.clone() };
         self.record_to_write(&record, object)
     }
 
     fn slow_a_loop(&mut self, pending: &mut Pending, object: &Object) {
-        let repeats = matches!(
-            self.rules.handlers[pending.author].kind,
-            Kind::Update | Kind::Field | Kind::Reconcile | Kind::Event
-        );
+        let kind = &self.rules.handlers[pending.author].kind;
+        let repeats = matches!(kind, Kind::Update | Kind::Field | Kind::Reconcile | Kind::Event);
         if !repeats || std::mem::replace(&mut pending.counted, true) {
             return;
         }
@@ -217,24 +195,18 @@ impl Planner<'_> {
         let Some(mut pending) = self.memory.in_flight().pending.pop_front() else { return };
         let author = pending.author;
         pending.unconfirmed = None;
-        Rebase { rules: self.rules, pending: &pending, change: &write.change, before, after }
-            .apply(self.memory);
+        let change = &write.change;
+        Rebase { rules: self.rules, pending: &pending, change, before, after }.apply(self.memory);
         if matches!(self.rules.handlers[author].kind, Kind::Event) && after.version() != before.version() {
             push_bounded(&mut self.memory.in_flight().authored, (after.version(), author));
         }
         if let Some(unstored) = after.effect_of(&write.change) {
             let futile = (fingerprint(&unstored), self.now + FUTILE_FOR);
             push_bounded(&mut self.memory.in_flight().futile, futile);
-            let fields: Vec<_> = patch::pruned(&write.change, after.value())
-                .iter()
-                .take(20)
-                .map(ToString::to_string)
-                .collect();
-            if !fields.is_empty() {
-                let message = format!(
-                    "the server dropped {}; add that to the schema, or leave it out",
-                    fields.join(", ")
-                );
+            let pruned = patch::pruned(change, after.value());
+            if !pruned.is_empty() {
+                let fields = pruned.iter().take(20).map(ToString::to_string).collect::<Vec<_>>().join(", ");
+                let message = format!("the server dropped {fields}; add that to the schema, or leave it out");
                 self.warn_once("FieldsDropped", Some(author), message);
             }
         }
@@ -249,7 +221,8 @@ impl Planner<'_> {
         {
             // The handler has seen its own edit.
             condition.generation = after.generation();
-            (pending.patches, pending.status_done) = (Vec::new(), false);
+            pending.patches = Vec::new();
+            pending.status_done = false;
             self.memory.in_flight().pending.push_front(pending);
         }
     }

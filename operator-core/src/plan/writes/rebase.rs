@@ -55,8 +55,8 @@ impl<'a> Rebase<'a> {
                     continue;
                 }
                 let (was, is) = (rules.input(handler, self.before), rules.input(handler, self.after));
-                if was != is && with_theirs.as_ref().is_none_or(|theirs| rules.input(handler, theirs) == was)
-                {
+                let by_own_patch = || with_theirs.as_ref().is_none_or(|it| rules.input(handler, it) == was);
+                if was != is && by_own_patch() {
                     moved.push(Moved { handler, was, is });
                 }
             }
@@ -69,10 +69,9 @@ impl<'a> Rebase<'a> {
         let mut state: Option<Object> = None;
         for (author, patch) in &self.pending.patches {
             if *self.rules.handlers[*author].name != *name {
-                let members = patch.as_object().into_iter().flatten();
-                let sent = members.filter(|(key, _)| self.change.get(key).is_some());
+                let sent = patch::members(patch).filter(|(key, _)| self.change.get(key).is_some());
                 let sent: Value = sent.map(|(key, part)| (key, part.clone())).collect();
-                state = Some(patched(state.as_ref().unwrap_or(self.before), &sent));
+                state = Some(state.as_ref().unwrap_or(self.before).patched(&sent));
             }
         }
         state
@@ -91,10 +90,4 @@ impl<'a> Rebase<'a> {
             open.input = Some(is);
         }
     }
-}
-
-pub(super) fn patched(object: &Object, change: &Value) -> Object {
-    let mut value = object.value().clone();
-    patch::merge(&mut value, change);
-    value.into()
 }
