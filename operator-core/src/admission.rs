@@ -1,4 +1,4 @@
-//! What an admission request is, and which ones are let through without asking a handler.
+//! Admission requests, and which of them are allowed without calling a handler.
 
 use std::collections::HashSet;
 
@@ -42,7 +42,7 @@ pub const NOT_A_RELEASE: &str = "!(request.operation == 'UPDATE' && has(oldObjec
     && ['labels', 'annotations', 'ownerReferences'].all(k, k in object.metadata \
     ? (k in oldObject.metadata && object.metadata[k] == oldObject.metadata[k]) : !(k in oldObject.metadata)))";
 
-/// The object less what every write changes, and less what `ignored` clears.
+/// The object without the fields that every write changes, and without those that `ignored` clears.
 fn without(object: &Object, ignored: &Value) -> Value {
     let volatile =
         json!({"resourceVersion": null, "generation": null, "managedFields": null, "finalizers": null});
@@ -59,9 +59,9 @@ pub fn only_releases(old: &Object, new: &Object) -> bool {
         && without(old, &json!({})) == without(new, &json!({}))
 }
 
-/// Whether an update changes no more than the operator's marks, those of a kopf operator that it
-/// takes over from, and the status, which goes out with the record when there is no subresource.
-/// Who asks must be checked too.
+/// Whether an update changes only the operator's annotations and finalizer, those of the kopf operator
+/// that it replaces, and the status (sent with the record when there is no subresource).
+/// The caller must also check who made the request.
 pub fn only_bookkeeping(old: &Object, new: &Object, operator: &OperatorName, kopf: Option<&Marks>) -> bool {
     let mut annotations = kopf.map(|marks| marks.removals(old)).unwrap_or_default();
     annotations.extend([operator.record().into(), operator.key(kopf::MARKER)].map(|key| (key, Value::Null)));
@@ -73,8 +73,8 @@ pub fn only_bookkeeping(old: &Object, new: &Object, operator: &OperatorName, kop
         && without(old, &ours) == without(new, &ours)
 }
 
-/// Whether a filter, `when` aside, lets a request through. `old` is given for an update only:
-/// then a `field` must have changed, and otherwise it must be there.
+/// Whether a request passes a filter, ignoring `when`. For an update, `old` is given and the filter's
+/// `field` must have changed. Otherwise the field must be present.
 pub fn matches(filter: &Filter, old: Option<&Object>, object: &Object) -> bool {
     let holds = |expect: &Option<Expect>, value| expect.as_ref().is_none_or(|expect| expect.holds(value));
     let field_matches = filter.field.as_ref().is_none_or(|field| {
@@ -120,8 +120,8 @@ pub fn chain(steps: &[(&str, &str)], from: &str, to: &str) -> Option<Vec<usize>>
 
 /// Gives a converted object the original's metadata, and takes out the nulls that stand for `None`.
 ///
-/// Labels and annotations can be added or changed. They can be removed too, records aside, by a
-/// function that starts from a clone of the metadata, which shows in its UID.
+/// A conversion function can add or change labels and annotations. If it cloned the metadata, which
+/// the UID shows, it can also remove any of them except records.
 pub fn finish_conversion(original: &Value, converted: &mut Value) {
     let mut meant = HashSet::new();
     null_keys(original, &mut meant);
@@ -141,7 +141,7 @@ pub fn finish_conversion(original: &Value, converted: &mut Value) {
     }
 }
 
-/// A null that a user wrote can mean something, as in Helm values, wherever its parent has moved to.
+/// Collects keys with null values. A user's null can matter, as in Helm values, even if conversion moves it.
 fn null_keys<'a>(value: &'a Value, found: &mut HashSet<&'a str>) {
     for item in value.as_array().into_iter().flatten() {
         null_keys(item, found);

@@ -20,9 +20,9 @@ impl Backoff {
     pub const REQUEST: Self = Self::new(Duration::from_millis(500), 1.3, Duration::from_secs(30));
     /// For watches and logins, which are few and which everything else waits for.
     pub const CONNECTION: Self = Self::new(Duration::from_millis(250), 2.0, Duration::from_secs(6));
-    /// For a write that keeps losing to another writer.
+    /// For a write that keeps conflicting with another writer.
     pub const CONTENTION: Self = Self::new(Duration::from_millis(10), 1.5, Duration::from_secs(5));
-    /// For a refusal that only a person can lift.
+    /// For a refusal that only a person can fix.
     pub const RECHECK: Self = Self::new(Duration::from_secs(120), 1.5, Duration::from_secs(300));
     /// For a refusal that keeps an object from being deleted.
     pub const DELETION_RECHECK: Self = Self::new(Duration::from_secs(15), 1.5, Duration::from_secs(120));

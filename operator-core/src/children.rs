@@ -1,4 +1,4 @@
-//! How a child is marked as ours, and whether it is already as it should be.
+//! How a child is marked as ours, and whether it is up to date.
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde::{Deserialize, Serialize};
@@ -6,9 +6,9 @@ use serde_json::{Value, json};
 
 use crate::{backoff::fingerprint, digest::Digest, name::OperatorName, object::Object, patch};
 
-/// After the operator's name: the label that holds the parent's UID. Watches select on it.
+/// The key suffix of the label that holds the parent's UID. Watches select on it.
 pub const PARENT_LABEL: &str = "parent-uid";
-/// After the operator's name: the annotation that holds a [`Mark`].
+/// The key suffix of the annotation that holds a [`Mark`].
 pub const MARK_ANNOTATION: &str = "parent";
 
 /// The finalizer that the API server adds for `kubectl delete --cascade=orphan`.
@@ -49,7 +49,7 @@ pub fn controller_uid(child: &Object) -> Option<&str> {
     owners.iter().find(|owner| owner["controller"] == true)?["uid"].as_str()
 }
 
-/// Whether `child` belongs to the parent with this UID. One lost mark does not make it a stranger.
+/// Whether `child` belongs to the parent with this UID, by its controller reference or else by its mark.
 pub fn belongs_to(child: &Object, parent_uid: &str, operator: &OperatorName) -> bool {
     match controller_uid(child) {
         Some(controller) => controller == parent_uid,
@@ -75,7 +75,7 @@ pub fn remove_owner(wanted: &mut Value, parent: &Object) {
     }
 }
 
-/// Leaves of `wanted` only what is ours to say: no status, and no metadata that the server sets.
+/// Removes the status and server-set metadata from `wanted`.
 pub fn strip_server_fields(wanted: &mut Value, is_secret: bool) {
     patch::drop_nulls(wanted);
     let Some(members) = wanted.as_object_mut() else { return };
@@ -109,15 +109,15 @@ pub fn set_owner(wanted: &mut Value, mark: &Mark, parent: &Object, operator: &Op
     patch::merge(wanted, &json!({"metadata": metadata}));
 }
 
-/// Stands for all of a child but its metadata and status.
+/// A hash of a child without its metadata and status.
 pub fn body_fingerprint(child: &Object) -> u64 {
     let mut body = child.user_content();
     body.remove("metadata");
     fingerprint(body)
 }
 
-/// Whether applying `wanted` would change nothing. `applied` is the [`body_fingerprint`] that our
-/// last apply of the same value led to; it settles what defaults and webhooks make unclear.
+/// Whether applying `wanted` would change nothing. `applied` is the [`body_fingerprint`] after our last
+/// apply of the same value. It is preferred, since defaults and webhooks alter what is stored.
 pub fn is_right(wanted: &Value, child: &Object, applied: Option<u64>) -> bool {
     let metadata_holds = patch::members(&wanted["metadata"]).all(|(key, ours)| {
         let stored = child.meta(key);

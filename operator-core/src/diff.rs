@@ -25,7 +25,7 @@ pub struct Snapshot {
     hidden: Value,
 }
 
-/// How much a snapshot leaves out: values above a size, if they are leaves or lie at a depth.
+/// What a snapshot omits: values larger than `size` that are leaves or are at least `depth` deep.
 #[derive(Clone, Copy)]
 struct Coarseness {
     size: usize,
@@ -58,7 +58,7 @@ impl Snapshot {
         self.hidden.is_null().then_some(&self.shown)
     }
 
-    /// Whether it shows something that has been called secret since it was taken.
+    /// Whether it holds a plain value that was declared secret after the snapshot was taken.
     pub fn exposes(&self, secrecy: &Secrecy) -> bool {
         fn walk(value: &Value, at: &mut Vec<String>, secrecy: &Secrecy) -> bool {
             let Value::Object(members) = value else { return is_secret_leaf(value, at, secrecy) };

@@ -32,7 +32,7 @@ impl DigestKey {
         Self(Some((key, name)))
     }
 
-    /// What a record calls this key.
+    /// The name that identifies this key in records.
     pub fn name(&self) -> Option<&str> {
         self.0.as_ref().map(|(_, name)| name.as_str())
     }
@@ -111,7 +111,7 @@ fn canonical_members<'a>(out: &mut Vec<u8>, members: impl Iterator<Item = (&'a s
 }
 
 impl Digest {
-    /// In lower-case hex, which fits wherever a name does.
+    /// In lower-case hex, which is valid in Kubernetes names.
     pub fn to_hex(self) -> String {
         self.0.iter().map(|byte| format!("{byte:02x}")).collect()
     }

@@ -1,4 +1,4 @@
-//! Where an Event goes and when: repeats are counted, and posting is rate-limited and bounded.
+//! Queues Kubernetes Events: repeats are counted, and posting is rate-limited and bounded.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -50,7 +50,7 @@ impl Subject {
 /// Something to tell about an object.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Note {
-    /// Whom it is about.
+    /// The object that it is about.
     pub subject: Subject,
     /// `Warning` rather than `Normal`.
     pub warning: bool,
@@ -80,7 +80,7 @@ struct Rate {
 }
 
 impl Rate {
-    /// Takes a token from the bucket that is full again at `full_at`, or says when there is one.
+    /// Takes a token from the bucket that is full again at `full_at`, or returns when one is available.
     fn take(self, full_at: &mut Time, now: Time) -> Result<(), Time> {
         let owed = full_at.since(now).saturating_sub(self.every * (self.burst - 1));
         if !owed.is_zero() {
@@ -138,7 +138,7 @@ impl Correlator {
             self.series.remove(&stalest);
         }
         if self.by_subject.len() >= CAPACITY {
-            // Only objects that are using up their allowance are worth remembering.
+            // Keep only the objects that have used a noticeable part of their rate limit.
             self.by_subject.retain(|_, full_at| full_at.since(now) > NEW_PER_OBJECT.every * 2);
             if self.by_subject.len() >= CAPACITY {
                 self.by_subject.clear();
@@ -164,7 +164,7 @@ impl Correlator {
 
 fn post(series: &Series, id: u64, operator: &str, repeat: bool) -> Post {
     let Note { subject, warning, reason, message } = &series.note;
-    // The server takes an event about a cluster-scoped object in `default`, and kubectl looks there.
+    // Events about cluster-scoped objects go in `default`, where kubectl looks for them.
     let namespace = subject.namespace.clone().unwrap_or_else(|| "default".into());
     let stem: String =
         subject.name.chars().filter(|c| matches!(c, 'a'..='z' | '0'..='9' | '-')).take(60).collect();

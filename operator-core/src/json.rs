@@ -141,7 +141,7 @@ pub fn find<'a>(json: &'a [u8], keys: &[&str]) -> Option<&'a str> {
     })
 }
 
-/// Whether serde_json may misread this text. Records are read with serde_json, so they must not hold such text.
+/// Whether serde_json may misread this text. Records are read with serde_json, so they must not hold it.
 pub fn has_reserved_key(json: &str) -> bool {
     json.contains("\"$serde_json::")
 }

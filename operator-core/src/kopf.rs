@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::{name::OperatorName, object::Object, patch, selector::is_subdomain};
 
 const DEFAULT_PREFIX: &str = "kopf.zalando.org";
-/// kopf ignores every annotation under a prefix that has this one.
+/// kopf ignores every annotation under a prefix that has an annotation of this name.
 pub const MARKER: &str = "kopf-managed";
 const TOUCH: &str = "touch-dummy";
 const DIFF_BASE: &str = "last-handled-configuration";
@@ -49,7 +49,7 @@ impl Kopf {
     }
 }
 
-/// Finds one kopf operator's marks.
+/// Finds one kopf operator's marks: its annotations and its finalizer.
 #[derive(Clone, Debug)]
 pub struct Marks {
     prefix: String,
@@ -81,7 +81,7 @@ impl Progress {
     }
 }
 
-/// How far kopf had come with an object.
+/// kopf's stored state for an object.
 pub(crate) struct KopfState {
     /// The object as it was last handled; `None` if its creation was not finished.
     pub(crate) handled: Option<Object>,
@@ -103,7 +103,7 @@ pub fn prefix_on(object: &Object) -> Option<&str> {
     all.find(|(prefix, name, value)| is_kopfs(object, prefix, name, value)).map(|(prefix, ..)| prefix)
 }
 
-/// Whether an annotation looks like some kopf operator's. Part of the record's format, since digests leave those out.
+/// Whether an annotation looks like kopf's. Digests omit those, so this is part of the record's format.
 pub(crate) fn is_kopfs(object: &Object, prefix: &str, name: &str, value: &str) -> bool {
     let starts = ["{\"spec\":", "{\"metadata\":", "{\"data\":", "{}"];
     let is_a_diff_base = || value.ends_with("}\n") && starts.iter().any(|start| value.starts_with(start));
@@ -156,7 +156,7 @@ impl Marks {
         object.annotation(&format!("{}{}", self.diff_base, suffix(object)))
     }
 
-    /// This kopf operator's annotations, less those that are also ours. No user's annotation is among them.
+    /// This kopf operator's annotations, except those that are also ours. Never includes a user's.
     fn own<'a>(&'a self, object: &'a Object) -> impl Iterator<Item = (&'a str, &'a str, &'a str)> {
         let (base, suffix) = (self.base(object), suffix(object));
         let (base_prefix, base_name) = self.diff_base.split_once('/').unwrap_or_default();

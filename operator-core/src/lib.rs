@@ -1,4 +1,4 @@
-//! The decisions behind `operator-runtime`. This crate knows Kubernetes and spawns nothing.
+//! The decision logic of `operator-runtime`. It does no I/O and spawns no tasks.
 //!
 //! Depend on `operator-runtime` instead: only what it re-exports is a stable API.
 #![deny(missing_docs)]

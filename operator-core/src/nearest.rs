@@ -6,7 +6,7 @@ pub fn nearest<'a>(typed: &str, candidates: impl IntoIterator<Item = &'a str>) -
     candidates.into_iter().min_by_key(|candidate| strsim::damerau_levenshtein(&typed, candidate))
 }
 
-/// The candidate that `typed` is probably a slip for.
+/// The candidate that `typed` is probably a typo for.
 pub fn likely<'a>(typed: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     nearest(typed, candidates).filter(|candidate| strsim::jaro_winkler(typed, candidate) > 0.8)
 }

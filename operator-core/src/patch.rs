@@ -1,4 +1,4 @@
-//! JSON merge patches (RFC 7386): applying one, finding the least one, and seeing what did not land.
+//! JSON merge patches (RFC 7386): applying one, computing a minimal one, and finding pruned fields.
 
 use serde_json::{Map, Value};
 
@@ -32,7 +32,7 @@ pub fn under(key: &str, value: Value) -> Value {
     Map::from_iter([(key.into(), value)]).into()
 }
 
-/// Folds `later` into `earlier`, if one patch can do what the two do in turn.
+/// Combines two patches into one, if one patch can have the effect of both in order.
 pub fn compose(earlier: &Value, later: &Value) -> Option<Value> {
     match (earlier, later) {
         (Value::Object(first), Value::Object(second)) => {
@@ -44,13 +44,13 @@ pub fn compose(earlier: &Value, later: &Value) -> Option<Value> {
             }
             Some(both.into())
         }
-        // "Clear it, then fill it" has no spelling as a single patch.
+        // A single merge patch cannot clear a map and then fill it.
         (_, Value::Object(_)) => None,
         _ => Some(later.clone()),
     }
 }
 
-/// The least patch that turns `from` into `to`; `None` if they are the same. Null stands for absence.
+/// The minimal patch that turns `from` into `to`; `None` if they are the same. Null stands for absence.
 pub fn between(from: &Value, to: &Value) -> Option<Value> {
     match (from, to) {
         (Value::Object(old), Value::Object(new)) => {

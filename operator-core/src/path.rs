@@ -46,7 +46,7 @@ impl FieldPath {
         self.0.iter().rev().fold(value, wrap)
     }
 
-    /// Whether the operator's own writes change this field, so that following it would never end.
+    /// Whether the operator's own writes change this field, so that a handler on it would loop forever.
     pub fn is_bookkeeping(&self) -> bool {
         matches!(&self.0[..], [root, key, ..] if root == "metadata" && BOOKKEEPING.contains(&key.as_str()))
     }
@@ -81,7 +81,7 @@ impl FromStr for FieldPath {
     }
 }
 
-/// Label and annotation keys are full of dots and have nothing below them.
+/// Whether `keys` is the label or annotation map, whose keys may contain dots and have no children.
 fn names_a_label_map(keys: &[String]) -> bool {
     matches!(keys, [root, map] if root == "metadata" && (map == "labels" || map == "annotations"))
 }

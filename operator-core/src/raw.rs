@@ -29,7 +29,7 @@ pub struct Page<'a> {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct PageMeta {
-    /// Where a watch takes over.
+    /// The version to start the watch from.
     pub resource_version: String,
     /// The token of the next page; empty on the last.
     #[serde(rename = "continue")]
@@ -53,7 +53,7 @@ impl<'a> WatchLine<'a> {
 }
 
 impl<'a> Page<'a> {
-    /// `None` if it is not a list. Without that check, any JSON would read as the deletion of everything.
+    /// `None` if it is not a list. Otherwise any JSON would read as an empty list, with all objects deleted.
     pub fn parse(json: &'a [u8]) -> Option<Self> {
         let mut page = Self::default();
         read_map(json, |reader, key| {

@@ -17,13 +17,13 @@ pub const RECORD_LIMIT: usize = 48 * 1024;
 /// The handlers' state for one object.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Record {
-    /// The time of the last write, made to grow: it tells a rolled-back record from a newer one.
+    /// The time of the last write, forced to increase. It tells a rolled-back record from a newer one.
     pub seq: u64,
     /// The name of the key that the digests were made with.
     pub key: Option<String>,
-    /// The UID in the record that the object came with.
+    /// The UID of the object that this one's record was copied from.
     pub copied_from: Option<String>,
-    /// When the `retry` command asked for another try. The operator acts on it and leaves it out.
+    /// When the `retry` command asked for another try. The operator acts on it and then removes it.
     pub retry: Option<Time>,
     /// State by handler key.
     pub entries: Entries,
@@ -76,10 +76,10 @@ pub struct Progress {
     /// Finished steps and their results.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub steps: BTreeMap<String, Value>,
-    /// For a closing step: how the change that it closes ended.
+    /// For a `finally` function: how its change ended.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ending: Option<Ending>,
-    /// When a waiting handler looks again. It is not stored, so that waiting costs no writes.
+    /// When a waiting handler is polled again. It is not stored, so that waiting costs no writes.
     #[serde(skip)]
     pub poll: Option<Time>,
 }
@@ -212,7 +212,7 @@ impl Record {
         }
     }
 
-    /// Gives up one handler's previous state. Returns whether there was one.
+    /// Drops one handler's previous state. Returns whether there was one.
     pub fn forget_a_state(&mut self) -> bool {
         self.entries.values_mut().rev().find_map(|entry| entry.old.take()).is_some()
     }

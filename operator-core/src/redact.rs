@@ -95,7 +95,7 @@ impl Scrubber {
         self.0.iter().any(|secret| text.contains(secret))
     }
 
-    /// `text` without the known secrets, and without values that the API server echoed.
+    /// `text` without the known secrets, and without values that the API server quoted.
     pub fn scrub(&self, text: &str) -> String {
         let mut longest_first: Vec<_> = self.0.iter().collect();
         longest_first.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
@@ -133,7 +133,7 @@ fn quoted_length(text: &str) -> usize {
         match byte {
             _ if escaped => escaped = false,
             b'\\' if quoted => escaped = true,
-            // Quoted a second time by `{:?}`: where it ends cannot be trusted.
+            // The text was escaped again by `{:?}`, so the value's end is unknown: hide the rest.
             b'\\' => break,
             b'"' => quoted = !quoted,
             _ if quoted => {}

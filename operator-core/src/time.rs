@@ -37,7 +37,7 @@ impl fmt::Display for Time {
     }
 }
 
-/// A duration as a message shows it: no finer than a person cares about.
+/// A duration rounded for messages: whole seconds, or milliseconds below one second.
 pub fn rounded(span: Duration) -> impl fmt::Display {
     humantime::format_duration(match span.as_secs() {
         0 => Duration::from_millis(span.subsec_millis().into()),

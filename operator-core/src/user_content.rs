@@ -1,4 +1,4 @@
-//! The parts of an object that handlers follow: all but what operators and tools write for themselves.
+//! User content: the parts of an object that trigger handlers. It omits what operators and tools write.
 
 use std::{borrow::Cow, collections::BTreeMap};
 
@@ -24,7 +24,7 @@ impl Object {
         self.user_content_without(None)
     }
 
-    /// The essence as one operator sees it: without its pause annotation, or its record even if that holds rubbish.
+    /// The user content without this operator's pause annotation, and without its record even if malformed.
     pub fn user_content_for(&self, operator: &OperatorName) -> View<'_> {
         self.user_content_without(Some(operator))
     }
@@ -47,14 +47,14 @@ impl Object {
         (!metadata.is_empty()).then(|| metadata.into())
     }
 
-    /// What a reconciler follows: the essence and the status.
+    /// A reconciler's input: the user content and the status.
     pub fn user_content_and_status(&self) -> View<'_> {
         let mut view = self.user_content();
         view.extend(self.part("status").map(|status| ("status", Cow::Borrowed(status))));
         view
     }
 
-    /// The digest of [`user_content_for`](Self::essence_for) as one JSON object, perhaps with the status in it.
+    /// The digest of [`Self::user_content_for`] as one JSON object, optionally with the status.
     pub(crate) fn digest(&self, digester: Digester<'_>, name: &OperatorName, with_status: bool) -> Digest {
         let mut view = self.user_content_for(name);
         if with_status && let Some(status) = self.part("status") {

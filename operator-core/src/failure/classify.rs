@@ -1,4 +1,4 @@
-//! Reads a reply. The order of the checks matters: who refused comes before the code.
+//! Classifies a reply. Admission denials are checked before the HTTP code, since they can use any code.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use serde::Deserialize;
 use super::{Cause, Denier, Failure};
 use crate::raw::RawObject;
 
-/// A server cannot silence a client for longer than this.
+/// The cap on `Retry-After` in seconds, so that a server cannot stall the client for long.
 const LONGEST_RETRY_AFTER: u64 = 60;
 
 /// What is known about the request that a reply answers. Every part is optional.
@@ -94,14 +94,14 @@ fn seconds(count: u64) -> Option<Duration> {
 }
 
 pub(super) fn status(request: &Request<'_>, status: &Status) -> Failure {
-    // kube puts this reason on a body that was no Status.
+    // kube sets this reason when the body was not a Status.
     let from_kubernetes = status.is_failure() && status.reason != "Failed to parse error data";
     let retry_after = status.details.as_ref().and_then(|it| seconds(it.retry_after_seconds.into()));
     let classified = || Failure::new(cause(request, status), &status.message);
     Failure { retry_after, ..if from_kubernetes { classified() } else { foreign(status) } }
 }
 
-/// A reply from a proxy, or from the server's plain router.
+/// Classifies a reply that is not a Status: one from a proxy, or from the server's HTTP router.
 fn foreign(status: &Status) -> Failure {
     let cause = match status.code {
         401 => Cause::Expired,

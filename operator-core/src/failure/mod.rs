@@ -85,7 +85,7 @@ pub enum Policy {
     GiveUp,
 }
 
-/// A classified failure. Its text holds no value that the server echoed.
+/// A classified failure. Values that the server quoted are removed from its text.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Failure {
     cause: Cause,
@@ -150,7 +150,7 @@ impl Failure {
         self.retry_after
     }
 
-    /// What the server said, less any value that it echoed.
+    /// The server's message, without any value that it quoted.
     pub fn message(&self) -> &str {
         &self.message
     }

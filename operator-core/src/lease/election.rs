@@ -9,7 +9,7 @@ struct Observed {
     lease: Lease,
     /// When this version was first seen.
     at: Time,
-    /// Its holder was seen to renew it, and so is not a leftover from a crash.
+    /// Its holder was seen to renew it, so it is not left over from a crash.
     renewed: bool,
 }
 
@@ -23,7 +23,7 @@ impl Observed {
     }
 }
 
-/// The shards that should change hands.
+/// The shards that should change owner.
 #[derive(Debug, Default, PartialEq)]
 pub struct Moves {
     /// Free ones that this replica should claim.
@@ -42,7 +42,7 @@ pub struct Election {
 }
 
 impl Election {
-    /// `identity` is unique to the process, and fit to end a name.
+    /// `identity` must be unique to the process, and valid as the suffix of an object name.
     pub fn new(operator: OperatorName, identity: String, mode: Mode, timing: Timing) -> Self {
         Self { operator, identity, mode, timing, seen: BTreeMap::new() }
     }
@@ -55,7 +55,7 @@ impl Election {
         }
     }
 
-    /// The name of the Lease that says this replica is there to take its share.
+    /// The name of the Lease that announces this replica, so that it is given a share of the shards.
     pub fn membership(&self) -> String {
         self.member_prefix() + &self.identity
     }
@@ -64,7 +64,7 @@ impl Election {
         format!("{}-member-", self.operator.as_str())
     }
 
-    /// Takes in a list. Returns whether a selector would have found all that matters in it.
+    /// Records a list of Leases. Returns whether all the relevant ones have the label that we select on.
     pub fn listed(&mut self, mut leases: Vec<Lease>, now: Time) -> bool {
         let shards: Vec<_> = (0..self.mode.shards()).map(|shard| self.name_of(shard)).collect();
         leases.retain(|lease| lease.labelled || shards.contains(&lease.name));
@@ -72,7 +72,7 @@ impl Election {
             if leases.iter().any(|lease| lease.name == *name) {
                 return true;
             }
-            // The holder of a Lease that somebody deleted is still at work.
+            // A deleted Lease counts until it expires, since its holder may still be working.
             known.lease.version.clear();
             shards.contains(name) && known.is_live(now)
         });
@@ -81,7 +81,7 @@ impl Election {
         labelled
     }
 
-    /// Takes in one Lease, such as the reply to a write.
+    /// Records one Lease, such as the reply to a write.
     pub fn saw(&mut self, lease: Lease, now: Time) {
         let known = self.seen.get(&lease.name).map(|known| &known.lease);
         if known.is_none_or(|known| known.version != lease.version) {
@@ -95,7 +95,7 @@ impl Election {
         self.seen.get(&self.name_of(shard)).map_or("", |known| &known.lease.holder)
     }
 
-    /// Whether that is this replica.
+    /// Whether this replica was last seen to hold the shard.
     pub fn names_us(&self, shard: u32) -> bool {
         self.holder(shard) == self.identity
     }
@@ -104,7 +104,7 @@ impl Election {
         self.seen.values().filter(move |known| known.is_live(now) && known.lease.holder != self.identity)
     }
 
-    /// A live Lease of a replica that divides the work another way, and whether it was seen to be renewed.
+    /// A live Lease of a replica with a different [`Mode`], and whether it was seen to be renewed.
     pub fn rival(&self, now: Time) -> Option<(&Lease, bool)> {
         let rivals = self.live_others(now).filter(|known| known.lease.mode != self.mode);
         rivals.max_by_key(|known| known.renewed).map(|known| (&known.lease, known.renewed))
@@ -115,20 +115,20 @@ impl Election {
         self.live_others(now).map(Observed::expiry).min()
     }
 
-    /// The membership Leases of replicas that ended without a word.
+    /// The expired membership Leases of replicas that exited without deleting them.
     pub fn dead_members(&self, now: Time) -> Vec<Lease> {
         let (prefix, own) = (self.member_prefix(), self.membership());
         let others = self.seen.iter().filter(|(name, _)| name.starts_with(&prefix) && **name != own);
         others.filter(|(_, known)| !known.is_live(now)).map(|(_, known)| known.lease.clone()).collect()
     }
 
-    /// What evens out the shards, for a replica that works on `active` and is draining `draining`.
+    /// The moves that balance the shards, for a replica that works on `active` and is draining `draining`.
     pub fn moves(&self, active: &[u32], draining: &[u32], now: Time) -> Moves {
         let (prefix, shards) = (self.member_prefix(), 0..self.mode.shards());
         let is_member = |lease: &Lease| lease.name.starts_with(&prefix) && lease.mode == self.mode;
         let others = self.live_others(now).filter(|known| is_member(&known.lease));
         let mut members: Vec<_> = others.map(|known| &*known.lease.holder).chain([&*self.identity]).collect();
-        // Those who have the most keep the remainder, so that the fewest shards move.
+        // The replicas with the most shards get the remainder, so that the fewest shards move.
         let held_by = |member: &str| shards.clone().filter(|shard| self.holder(*shard) == member).count();
         members.sort_by_cached_key(|member| (Reverse(held_by(member)), *member));
         let rank = members.iter().position(|member| *member == self.identity).unwrap_or_default();
@@ -140,7 +140,7 @@ impl Election {
             is_ours || self.live_others(now).any(|known| known.lease.name == name)
         };
         let mut free: Vec<_> = shards.filter(|shard| !is_taken(shard)).collect();
-        // Each replica starts at a place of its own, and with what it had before.
+        // Replicas start at different offsets to avoid contention, and prefer shards that they held before.
         let start = rank * free.len() / members.len();
         free.rotate_left(start);
         free.sort_by_key(|shard| !self.names_us(*shard));
@@ -201,7 +201,7 @@ mod tests {
             let (mut leases, mut standby) = (Leases::default(), replica("b", Mode::Leader));
             leases.write(replica("a", Mode::Leader).claim("op.example.com".into(), holders_clock));
             standby.listed(leases.list(), Time(1_000_000));
-            // Not even its deletion cuts that short.
+            // Deleting the Lease does not shorten that wait.
             standby.listed(Vec::new(), Time(1_001_000));
             assert_eq!(standby.moves(&[], &[], Time(1_014_999)).take, [0; 0]);
             assert_eq!(standby.moves(&[], &[], Time(1_015_000)).take, [0]);
@@ -222,7 +222,7 @@ mod tests {
                 for _ in 0..15 {
                     now = now + Duration::from_secs(2);
                     rng.shuffle(&mut replicas);
-                    // All look before any writes, so that they contend.
+                    // All replicas list before any of them writes, so that they contend.
                     replicas.iter_mut().for_each(|(election, _)| _ = election.listed(leases.list(), now));
                     for (election, held) in &mut replicas {
                         leases.write(election.claim(election.membership(), now));

@@ -14,9 +14,9 @@ pub use stored::{Lease, LeaseWrite, collection_path, selector};
 /// How replicas divide the work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
-    /// One does all of it.
+    /// One replica handles all objects.
     Leader,
-    /// Each does that of some of this many shards.
+    /// Objects are split into this many shards, which the replicas share out.
     Shards(u32),
 }
 
@@ -29,7 +29,7 @@ impl Mode {
         }
     }
 
-    /// The shard of the object with this UID. Releases overlap in a rolling update, so this is frozen.
+    /// The shard of the object with this UID. This must never change: releases overlap in a rolling update.
     pub fn shard_of(self, uid: &str) -> u32 {
         if self.shards() <= 1 {
             return 0;
@@ -39,7 +39,7 @@ impl Mode {
     }
 }
 
-/// As the flag that asks for it.
+/// The command-line flag that selects the mode.
 impl fmt::Display for Mode {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -64,7 +64,7 @@ impl Timing {
         self.0 * 2 / 15
     }
 
-    /// The time between looks at the Leases. It bounds a clean handover.
+    /// The time between polls of the Leases. It bounds how long a clean handover takes.
     pub fn poll_period(self) -> Duration {
         (self.0 / 15).min(Duration::from_secs(1))
     }

@@ -18,7 +18,7 @@ pub fn selector(operator: &OperatorName) -> String {
     operator.key(LABEL)
 }
 
-/// What matters of a Lease.
+/// The fields of a Lease that the election uses.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Lease {
     /// Its name.
@@ -48,7 +48,7 @@ pub struct LeaseWrite {
 }
 
 impl Lease {
-    /// Reads one, whatever it holds.
+    /// Reads a Lease. Missing or malformed fields get defaults.
     pub fn read(lease: &Value, operator: &OperatorName) -> Self {
         let (metadata, spec) = (&lease["metadata"], &lease["spec"]);
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();

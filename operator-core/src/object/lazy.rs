@@ -1,7 +1,7 @@
 //! An object's JSON, split into members that are each decoded on first use.
 //!
-//! Most passes read only a name, a version and the status. Against decoding the whole object, this
-//! saves 6% of the CPU in the race of docs/performance.md.
+//! Most passes read only a name, a version and the status. Compared with decoding the whole object,
+//! this saves 6% of the CPU in the benchmark of docs/performance.md.
 
 use std::{borrow::Cow, ops::Range, sync::OnceLock};
 
@@ -29,7 +29,7 @@ impl Member {
     fn read(json: &str, reader: &mut Reader<'_>, key: &Cow<'_, str>) -> Option<Self> {
         let Cow::Borrowed(key) = key else { return None };
         let (text, decoded) = (reader.skip()?, OnceLock::new());
-        // Whether the object decodes must be known from the start.
+        // Deep values are decoded now, since a decoding failure must be known when the object is parsed.
         if json::may_be_too_deep(text) {
             decoded.set(json::parse_member(text)?).ok()?;
         }

@@ -12,16 +12,16 @@ use crate::{digest::Digest, json, name::OperatorName, patch, raw::RawObject, res
 /// One state of one object.
 #[derive(Clone, Debug)]
 pub struct Object {
-    /// Without an outline, `whole` is there from the start.
+    /// If this is `None`, `whole` is set from the start.
     lazy: Option<LazyJson>,
     whole: OnceLock<Value>,
     body_missing: bool,
-    // Asked for at every step.
+    // Cached, because every step reads them.
     version: Version,
     deleting: bool,
     pub(crate) annotated: bool,
-    /// The planner asks for these several times in a turn: without the status and with it, each
-    /// with the identity of the rules that it was made for.
+    /// The user content's digests without and with the status, cached because a pass needs them several
+    /// times. Each is stored with a fingerprint of the operator name and digest key that it was made with.
     pub(crate) digests: [OnceLock<(u64, Digest)>; 2],
 }
 
@@ -47,7 +47,7 @@ impl Object {
         object
     }
 
-    /// Reads an object from valid JSON. One that nests too deeply keeps its metadata, so that it can be released.
+    /// Reads valid JSON. An object that nests too deeply keeps its metadata, so its finalizer can be removed.
     pub fn parse(json: &[u8]) -> Self {
         LazyJson::of(json).map_or_else(|| Self::decode(json), |lazy| Self::new(Some(lazy), OnceLock::new()))
     }
@@ -199,7 +199,7 @@ mod tests {
     use super::*;
     use crate::user_content::to_value;
 
-    /// JSON text with all that a shortcut could get wrong, in rough order of rarity.
+    /// JSON text with the cases that lazy parsing could get wrong, in rough order of rarity.
     fn text(rng: &mut fastrand::Rng, depth: u8) -> String {
         const SCALARS: [&str; 22] = [
             "1",

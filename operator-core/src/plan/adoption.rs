@@ -1,5 +1,5 @@
-//! Takes an object over from a kopf operator: one write stores the record that kopf's state comes to,
-//! removes its annotations and swaps its finalizer. No handler runs before that has landed.
+//! Takes an object over from a kopf operator. One write stores a record converted from kopf's state,
+//! removes kopf's annotations and swaps its finalizer. No handler runs until that write succeeds.
 
 use std::collections::BTreeMap;
 
@@ -14,32 +14,32 @@ use crate::{
 
 const ADOPTED: &str = "Adopted";
 
-/// A step's result that is larger stays in the status alone.
+/// A step result larger than this is left in the status and not copied to the record.
 const RESULT_LIMIT: usize = 1024;
 
 impl Rules {
-    /// Whether any handler acts on objects, rather than only listening.
+    /// Whether there is any handler other than event handlers.
     pub fn acts(&self) -> bool {
         self.handlers.iter().any(|handler| !matches!(handler.kind, Kind::Event))
     }
 
-    /// All kopf operators share the default names, so only an object that is ours to act on is adopted.
+    /// Only an object that our handlers select is adopted, since kopf operators share their default names.
     fn marks_for(&self, object: &Object) -> Option<&Marks> {
         let acting = self.of_kind(|kind| !matches!(kind, Kind::Event | Kind::Finally(_) | Kind::Sweep));
         let mut filters = acting.map(|handler| &handler.filter);
-        // A delete handler's own edit may take away the label that it matched.
+        // A delete handler's own patch may remove the label that it matched.
         let has_begun = || object.is_deleting() && object.annotation(self.operator.record()).is_some();
         self.kopf.as_ref().filter(|_| filters.any(|filter| filter.selects(object)) || has_begun())
     }
 
-    /// Whether a finalizer on `object` is ours to remove. Nothing can be added to an object that is
-    /// being deleted, so there kopf's stands in for ours.
+    /// Whether we may remove this finalizer. An object that is being deleted cannot gain a finalizer,
+    /// so on such an object kopf's counts as ours.
     pub(super) fn owns_finalizer(&self, object: &Object, finalizer: &str) -> bool {
         let is_kopfs = || self.marks_for(object).is_some_and(|marks| marks.is_finalizer(finalizer));
         finalizer == self.operator.finalizer() || (object.is_deleting() && is_kopfs())
     }
 
-    /// Whether such a finalizer is on.
+    /// Whether `object` has a finalizer that we own.
     pub(super) fn holds(&self, object: &Object) -> bool {
         object.finalizers().any(|finalizer| self.owns_finalizer(object, finalizer))
     }
@@ -52,13 +52,13 @@ fn is_called(handler: &Handler, id: &str) -> bool {
 }
 
 impl Planner<'_> {
-    /// The step that the adoption needs, if there is any to do.
+    /// The next step of the adoption, if one is needed.
     pub(super) fn adopt_from_kopf(&mut self, object: &Object, matcher: &mut dyn Matcher) -> Option<Step> {
         let marks = self.rules.marks_for(object)?;
         let leaving = object.is_deleting() || self.memory.gone;
         if self.memory.adopted && !leaving {
             self.memory.resolve(ADOPTED);
-            // To remove them again would make a kopf operator that still runs create the object again.
+            // Removing them again would make a running kopf operator rerun its create handlers.
             if marks.are_on(object) {
                 let message = "kopf's marks have come back, and are left there; stop the kopf operator";
                 self.warn_once("KopfStillRunning", None, message.into());
@@ -67,7 +67,7 @@ impl Planner<'_> {
         }
         let kopf_state = if self.memory.kept { Ok(None) } else { marks.read(object) };
         if leaving {
-            // To hold it for a state that cannot be read would strand it.
+            // Unreadable state is ignored, since holding the object would block its deletion forever.
             if let Ok(Some(kopf_state)) = &kopf_state {
                 self.inherit_deletion(kopf_state);
             }
@@ -98,7 +98,7 @@ impl Planner<'_> {
         let swaps = object.finalizers().any(|finalizer| marks.is_finalizer(finalizer));
         let change = Some(finalizer).filter(|wanted| swaps || *wanted != self.rules.holds(object));
         let write = self.save(object, change, Some(marks))?;
-        // Until the record has landed, kopf's state is read afresh each time.
+        // Until the record is stored, kopf's state is read again on each pass.
         self.memory.kept = was_kept;
         if !self.can_save() {
             return Some(Step::Wait(self.memory.rest()));
@@ -124,7 +124,7 @@ impl Planner<'_> {
                 },
                 (Kind::Update | Kind::Field, Some(handled)) => {
                     rules.set_baseline(handler, memory.entry(handler), handled);
-                    // It has acted on an edit, finished or not, so it is due even if that has been reverted since.
+                    // kopf began this update, so the handler is due even if the edit has since been reverted.
                     let began = progress.is_some_and(|state| state.purpose.as_deref() == Some("update"));
                     memory.entry(handler).open = began.then(Box::default);
                 }
@@ -134,7 +134,7 @@ impl Planner<'_> {
                 _ => {}
             }
         }
-        // A finished handler under a name that we lack may be one of ours, renamed. The record holds for that.
+        // An unknown finished handler may be one of ours, renamed. Recording it puts the object on hold.
         let steps = || kopf_state.progress.values().flat_map(|state| state.subrefs.iter().flatten());
         let is_a_step = |id: &str| steps().any(|step| step.replace('/', ".") == id);
         let finished = kopf_state.progress.iter().filter(|(_, state)| state.is_finished());

@@ -1,4 +1,4 @@
-//! A standard status condition, kept from handlers' outcomes.
+//! A standard status condition, derived from handlers' outcomes.
 
 use serde_json::{Value, json};
 
@@ -11,7 +11,7 @@ pub(super) const RETRYING: &str = "Retrying";
 pub(super) const WAITING: &str = "Waiting";
 
 impl Planner<'_> {
-    /// It is true only while none of the handlers that keep it is in trouble.
+    /// The condition after `run`. It is `True` only if no handler that shares it is failing or waiting.
     pub(super) fn condition(&self, run: &Run, fault: Option<&Fault>, seen: &Object) -> Option<Condition> {
         let kind = self.rules.handlers[run.handler].condition.clone()?;
         let keepers = self.rules.handlers.iter().filter(|other| other.condition.as_ref() == Some(&kind));

@@ -1,13 +1,13 @@
-//! The finalizer, and what runs when an object goes or stops matching.
+//! The finalizer, and the handlers that run when an object is deleted or stops matching.
 //!
-//! A delete handler is armed once it has an entry in the record: it matched while the object lived.
+//! A delete handler is "armed" once it has an entry in the record, meaning it matched before deletion.
 
 use super::{Cause, Handler, Kind, Planner, evaluation::Evaluation, input::FilterResult};
 use crate::{children::ORPHAN_FINALIZER, object::Object};
 
 impl Planner<'_> {
-    /// Records the sweep as done when a deletion is to leave the children. The garbage collector
-    /// removes its `orphan` finalizer within moments, so after a restart only the record can tell.
+    /// Records the sweep as done if the deletion orphans the children. The garbage collector removes
+    /// its `orphan` finalizer within moments, so after a restart only the record shows this.
     pub(super) fn skip_sweep_if_orphaning(&mut self, object: &Object) {
         let memory = &mut *self.memory;
         memory.orphaning |= object.is_deleting() && object.finalizers().any(|name| name == ORPHAN_FINALIZER);
@@ -24,7 +24,7 @@ impl Planner<'_> {
 }
 
 impl Evaluation<'_, '_> {
-    /// For a living object: arms delete handlers, runs those for `unmatched`, and decides on the finalizer.
+    /// Before deletion: arms delete handlers, offers those with `unmatched`, and decides on the finalizer.
     pub(super) fn plan_finalizer(&mut self) {
         let held = self.planner.rules.holds(self.object);
         let handlers = &self.planner.rules.handlers;
@@ -58,7 +58,7 @@ impl Evaluation<'_, '_> {
                 _ => self.planner.memory.record.entries.remove(&handler.key),
             }
         }
-        // An object that nothing can be run for needs no protection yet.
+        // The finalizer is not added yet if no handler can decode the object.
         let acting = held || !self.due.ready.is_empty();
         for handler in guards {
             match if acting { Ok(()) } else { self.matcher.decodes(handler) } {
@@ -69,7 +69,7 @@ impl Evaluation<'_, '_> {
         self.due.finalizer = Some(needed);
     }
 
-    /// For an object that is being deleted, or is gone: daemons stop, then closing steps, then deletes.
+    /// During or after deletion: stops daemons, then runs `finally` functions, then delete handlers.
     pub(super) fn deletion(&mut self) {
         if self.planner.memory.has_daemons() {
             return;
@@ -94,7 +94,7 @@ impl Evaluation<'_, '_> {
             };
             let was_guarded = held || (armed && self.planner.memory.kept);
             let applies = match handler.kind {
-                // If it went before the finalizer had landed, nothing was done for it.
+                // The object was deleted before our finalizer was added, so there is nothing to clean up.
                 Kind::Delete { optional: false, .. } if !was_guarded => Ok(false),
                 Kind::Delete { unmatched: true, .. } if armed => self.matcher.decodes(handler).map(|()| true),
                 Kind::Delete { .. } => self.planner.rules.matches(handler, self.object, self.matcher),
@@ -106,7 +106,7 @@ impl Evaluation<'_, '_> {
                     self.offer(index, handler, Cause::Delete);
                     return false;
                 }
-                // To hold the object for a handler that can never be called would strand it.
+                // Waiting for a handler that can never be called would block the deletion forever.
                 Err(why) => self.planner.warn_once("CleanupSkipped", Some(index), format!("not run: {why}")),
             }
         }

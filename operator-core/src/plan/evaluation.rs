@@ -7,22 +7,22 @@ use crate::{object::Object, record::Ending, time::Time};
 
 pub(super) type Ready = (HandlerIndex, Cause);
 
-/// What one look at an object found.
+/// The result of evaluating an object.
 #[derive(Default)]
 pub(super) struct DueHandlers {
     /// Handlers that could start now, in order.
     pub(super) ready: Vec<Ready>,
-    /// When another becomes due.
+    /// When the next handler becomes due.
     pub(super) wake: Option<Time>,
     /// Whether our finalizer belongs on the object; `None` leaves it as it is.
     pub(super) finalizer: Option<bool>,
     /// Daemons that may go on running.
     pub(super) daemons: Vec<HandlerIndex>,
-    /// What does not decode.
+    /// Why the object does not decode as some handler's type.
     pub(super) undecodable: Option<String>,
 }
 
-/// One look at an object, in progress.
+/// An evaluation of one object, in progress.
 pub(super) struct Evaluation<'s, 'p> {
     pub(super) planner: &'s mut Planner<'p>,
     pub(super) object: &'s Object,
@@ -119,7 +119,7 @@ impl<'p> Evaluation<'_, 'p> {
                 return false;
             }
             if !self.planner.memory.kept {
-                // Baselines date from create's first attempt, and that is still to come.
+                // Baselines are set at the first create attempt, which has not happened yet.
                 self.planner.memory.record.entries.retain(|_, _| false);
             }
             self.planner.memory.clear_hold(Hold::HandlerRenamed);
@@ -148,7 +148,7 @@ impl<'p> Evaluation<'_, 'p> {
             let baseline = digest.unwrap_or_else(|| rules.digester(object).of(None));
             let has_change = memory.progress(handler).is_some() || baseline != rules.input(handler, object);
             if has_change && rules.wants_change(handler, baseline, object) {
-                // Even while it is held back: a create may act on this state before a revert.
+                // Opened even if it cannot run yet: a create may act on this state before a revert.
                 memory.open(handler);
                 if is_active {
                     self.offer(index, handler, cause);
@@ -184,7 +184,7 @@ impl<'p> Evaluation<'_, 'p> {
         }
     }
 
-    /// Whether a handler without a record matches. One that stops matching starts afresh next time.
+    /// Whether an unrecorded handler matches. If not, its in-memory state is dropped.
     fn matches_or_forget(&mut self, handler: &Handler) -> bool {
         let matches = self.filter_result(handler) == FilterResult::Matches;
         if !matches {
@@ -231,7 +231,7 @@ impl<'p> Evaluation<'_, 'p> {
         let running = self.planner.memory.daemon(index).is_some();
         match self.filter_result(handler) {
             FilterResult::Matches => {}
-            // An edit that does not decode is no reason to stop what runs.
+            // An edit that does not decode does not stop a running daemon.
             FilterResult::Unknown(_) if running => {}
             _ => return self.planner.memory.volatile.remove(&handler.key),
         }
@@ -260,7 +260,7 @@ impl<'p> Evaluation<'_, 'p> {
         finally.is_some_and(|finally| self.planner.memory.known(finally).is_some())
     }
 
-    /// Ends a handler's unfinished change without success. If it had begun, its closing step is owed.
+    /// Cancels a handler's unfinished change. If an attempt had begun, its `finally` function becomes due.
     pub(super) fn abandon(&mut self, handler: &Handler) {
         let entry = self.planner.memory.entries(handler).get_mut(&handler.key);
         let open = entry.and_then(|entry| entry.open.take());
@@ -281,7 +281,7 @@ impl<'p> Evaluation<'_, 'p> {
         self.planner.memory.open(handler).restart();
     }
 
-    /// Puts a handler that has work on the agenda: now, later, or never if it is parked.
+    /// Adds a handler that has work to the due handlers, to run now or later. A parked handler is skipped.
     pub(super) fn offer(&mut self, index: HandlerIndex, handler: &Handler, cause: Cause) {
         self.restart_if_changed(handler);
         let entry = self.planner.memory.known(handler);

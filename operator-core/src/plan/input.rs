@@ -1,4 +1,4 @@
-//! What a handler follows in an object: its digest, its snapshot, and whether the filter fits.
+//! A handler's input in an object: its digest, its snapshot, and the filter result.
 
 use std::sync::Arc;
 
@@ -16,15 +16,15 @@ use crate::{
     user_content::to_value,
 };
 
-/// How an object stands to a handler's filter.
+/// The result of applying a handler's filter to an object.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum FilterResult {
-    /// Its labels or annotations do not match: the handler knows nothing of it.
+    /// Its labels or annotations do not match, so the handler ignores it.
     NotSelected,
     /// They match, but a field's value or `when` does not.
     NotMatched,
     Matches,
-    /// `when` could not be asked, for this reason.
+    /// `when` could not be evaluated, for this reason.
     Unknown(String),
 }
 
@@ -62,7 +62,7 @@ impl Rules {
         Some(Arc::new(Snapshot::take(&state, &self.secrecy, self.digester(object))))
     }
 
-    /// Makes `object` what the handler has last handled.
+    /// Records `object` as the state that the handler last handled.
     pub(super) fn set_baseline(&self, handler: &Handler, entry: &mut Entry, object: &Object) {
         entry.digest = Some(self.input(handler, object));
         entry.old = self.snapshot(handler, object);
@@ -78,7 +78,7 @@ impl Rules {
         if !filter.selects(object) {
             return FilterResult::NotSelected;
         }
-        // For an update, a value is a condition on the change, and is tested when there is one.
+        // For an update handler, `wants_change` tests the field's value once there is a change.
         let implied = (!handler.kind.follows_field()).then_some(&Expect::Present);
         if !handler.kind.needs_intent() && !self.field_is(handler, filter.new.as_ref().or(implied), object) {
             return FilterResult::NotMatched;
@@ -109,7 +109,7 @@ impl Rules {
         expect.holds(object.field(field, &self.operator).as_deref())
     }
 
-    /// Whether `old` and `new` let the change from `baseline` to `object` through.
+    /// Whether the change from `baseline` to `object` passes the `old` and `new` filters.
     pub(super) fn wants_change(&self, handler: &Handler, baseline: Digest, object: &Object) -> bool {
         let was = |value: Option<&Value>| self.digester(object).of(value) == baseline;
         let old_holds = match &handler.filter.old {

@@ -1,4 +1,4 @@
-//! Reads the stored record into [`Memory`](super::Memory), and fits it to today's handlers.
+//! Reads the stored record into [`Memory`](super::Memory), and adapts it to the current handlers.
 
 use super::{
     Kind, Planner, Previous, Severity,
@@ -12,18 +12,18 @@ use crate::{
 };
 
 impl Planner<'_> {
-    /// Reads the record in a state that was replaced before its turn came, in case it is wiped since.
+    /// Reads the record from a state that was superseded before its pass, since the newer one may lack it.
     pub fn recall(&mut self, earlier: &Object) {
         self.observe(earlier);
     }
 
-    /// Takes in a state of the object. Returns `false` if the object must be left alone.
+    /// Updates memory from a state of the object. Returns `false` if the object must be left alone.
     pub(super) fn observe(&mut self, object: &Object) -> bool {
         self.note_version(object);
         self.load_record(object)
     }
 
-    /// A version that we did not write is somebody else's change. It ends loop detection, and shortens back-offs.
+    /// A version that we did not write is an external change: it resets loop detection and cuts back-offs.
     fn note_version(&mut self, object: &Object) {
         let is_foreign = self.memory.seen.replace(object.version()) != Some(object.version());
         if is_foreign {
@@ -82,7 +82,7 @@ impl Planner<'_> {
         if !self.memory.loaded {
             self.adopt(record, object);
         } else if record.seq > self.memory.record.seq {
-            // Another process wrote it, as in a rolling update. Overwriting it would start an endless fight.
+            // Another process wrote it, as in a rolling update. The two must not keep overwriting each other.
             self.adopt_from_a_peer(record, object);
         }
         if retry {
@@ -90,7 +90,7 @@ impl Planner<'_> {
         }
     }
 
-    /// The peer may have retired a create handler that we still have. It must not run again for that.
+    /// Keeps finished create handlers done, since the peer may have retired them and dropped their entries.
     fn adopt_from_a_peer(&mut self, mut record: Record, object: &Object) {
         for handler in self.rules.of_kind(|kind| matches!(kind, Kind::Create)) {
             let is_done = self.memory.known(handler).is_some_and(|entry| entry.done);
@@ -103,7 +103,7 @@ impl Planner<'_> {
         self.memory.agreed = fingerprint(adopted.encode_within_limit(object.uid(), adopted.seq));
     }
 
-    /// Fits a stored record to today's handlers and key.
+    /// Adapts a stored record to the current handlers and digest key.
     fn adopt(&mut self, mut record: Record, object: &Object) {
         let rules = self.rules;
         let rekeyed = record.key.as_deref() != rules.key.name();

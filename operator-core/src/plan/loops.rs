@@ -1,4 +1,4 @@
-//! Notices handlers that keep waking each other, through the object or through its children.
+//! Detects handlers that keep triggering each other, through the object or through its children.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! What a process knows about one object, and how that is squared with the stored record.
+//! A process's in-memory state for one object.
 
 use std::{
     collections::VecDeque,
@@ -20,25 +20,25 @@ use crate::{
 /// Bounds each of the small lists below.
 pub(super) const LIST_LIMIT: usize = 64;
 
-/// What a process knows about one object. It outranks a record that was wiped or rolled back.
+/// What a process knows about one object. It takes precedence over a record that was wiped or rolled back.
 #[derive(Debug, Default)]
 pub struct Memory {
     pub(super) record: RecordIfAny,
     /// The state of the handlers that keep no record.
     pub(super) volatile: Entries,
-    /// The last version that is accounted for; any other is somebody else's change.
+    /// The last version that we saw or wrote. Any other version is an external change.
     pub(super) seen: Option<Version>,
     /// The fingerprint of the annotation that was last decoded, and the `seq` in it.
     pub(super) stored: (u64, u64),
-    /// The fingerprint of what we made of another process's record. The two say the same, each
-    /// in its release's terms, so that difference is not worth a write.
+    /// The fingerprint of another process's record after we adapted it to our handlers. The stored
+    /// record is equivalent to that, so it is not rewritten.
     pub(super) agreed: u64,
     pub(super) last_run: Option<HandlerIndex>,
     pub(super) loops: LoopDetector,
-    /// Boxed, because most objects are at rest most of the time.
+    /// Boxed, because most objects are idle most of the time.
     pub(super) in_flight: Option<Box<InFlight>>,
     pub(super) loaded: bool,
-    /// The record belongs on the object. Until a handler has matched, nothing is written.
+    /// Whether the record is to be stored on the object. Nothing is written until a handler has matched.
     pub(super) kept: bool,
     /// A handler has finished since the record was last known to be stored.
     pub(super) unsaved: bool,
@@ -51,7 +51,7 @@ pub struct Memory {
     pub(super) adopted: bool,
 }
 
-/// A record that takes no room while it is empty, as it stays for reconcilers and timers.
+/// A record that allocates nothing while empty. It stays empty with only reconcilers and timers.
 #[derive(Debug, Default)]
 pub(super) struct RecordIfAny(Option<Box<Record>>);
 
@@ -77,9 +77,9 @@ pub(super) struct InFlight {
     pub(super) record_block: Option<Block>,
     /// Writes in a row that needed a re-read, and re-reads that failed.
     pub(super) misses: u32,
-    /// Patches that the server takes and then drops, and until when they are not sent again.
+    /// Patches that the server accepted but did not store, and until when they are not sent again.
     pub(super) futile: Vec<(u64, Time)>,
-    /// Versions that event handlers wrote, and who.
+    /// Versions that event handlers wrote, each with its handler.
     pub(super) authored: Vec<(Version, HandlerIndex)>,
     /// Running daemons, and whether each was told to stop.
     pub(super) daemons: Vec<(HandlerIndex, bool)>,
@@ -108,7 +108,7 @@ pub(super) fn push_bounded<T>(list: &mut Vec<T>, item: T) {
 }
 
 impl Memory {
-    /// For an object that was in the first list, or that came later.
+    /// `existed_at_start` says whether the object was in the first list.
     pub fn new(existed_at_start: bool) -> Self {
         Self { existed_at_start, resumed: !existed_at_start, ..Self::default() }
     }
@@ -123,7 +123,7 @@ impl Memory {
         self.orphaning = true;
     }
 
-    /// Whether the event handler with this index wrote this version. It is asked once.
+    /// Whether the event handler with this index wrote this version. The answer is then forgotten.
     pub fn take_authorship(&mut self, version: Version, index: HandlerIndex) -> bool {
         let Some(in_flight) = &mut self.in_flight else { return false };
         in_flight.authored.extract_if(.., |own| *own == (version, index)).count() > 0
@@ -164,7 +164,7 @@ impl Memory {
         self.in_flight.as_ref().is_some_and(|in_flight| !in_flight.pending.is_empty())
     }
 
-    /// Handlers wait for an outcome to land, unless it was refused and the object has moved on.
+    /// Handlers wait until a pending outcome is written, unless it was refused and the object changed since.
     pub(super) fn outcome_comes_first(&self) -> bool {
         let block = self.in_flight.as_ref().and_then(|in_flight| in_flight.outcome_block.as_ref());
         self.has_outcome() && !block.is_some_and(|block| block.overtaken)
@@ -213,7 +213,7 @@ impl Memory {
         self.in_flight.as_ref().is_some_and(|in_flight| in_flight.blocks().any(|block| block.failures > 0))
     }
 
-    /// A person has asked for another try: whatever has failed or waits starts afresh, now.
+    /// For the `retry` command: every failed or waiting handler restarts its attempts now.
     pub(super) fn rearm(&mut self) {
         for entry in self.record.entries.values_mut().chain(self.volatile.values_mut()) {
             if let Some(open) = entry.open.as_mut().filter(|open| open.error.is_some()) {
@@ -224,14 +224,14 @@ impl Memory {
         self.agreed = 0;
     }
 
-    /// The trouble behind `reason` is over: if it comes back, it is news.
+    /// Marks the problem behind `reason` as over, so that it is reported again if it returns.
     pub(super) fn resolve(&mut self, reason: &'static str) {
         if let Some(in_flight) = &mut self.in_flight {
             in_flight.reported.retain(|(reported, _)| *reported != reason);
         }
     }
 
-    /// Nothing is to be done now. Returns when a blocked write is next tried.
+    /// Frees unused state once there is nothing to do. Returns when a blocked write is next tried.
     pub(super) fn rest(&mut self) -> Option<Time> {
         self.last_run = None;
         self.record.0.take_if(|record| **record == Record::default());

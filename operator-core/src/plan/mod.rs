@@ -42,7 +42,7 @@ pub enum Step {
     Write(Write),
     /// Call the handler, then [`Planner::finished`].
     Run(Run),
-    /// Start the daemon beside the rest, and call [`Planner::finished`] when it has ended.
+    /// Start the daemon in the background, and call [`Planner::finished`] when it has ended.
     StartDaemon(Run),
     /// Tell the daemon with this index to stop.
     StopDaemon(HandlerIndex),
@@ -147,7 +147,7 @@ impl Planner<'_> {
         }
     }
 
-    /// Nothing starts and the finalizer stays as it is, but what has been done is still stored.
+    /// Starts no handler and leaves the finalizer alone, but still stores finished work.
     fn pause(&mut self, object: &Object) -> Step {
         if self.memory.first_report(PAUSED, "") {
             let message = format!("paused until its annotation {} is removed", self.rules.operator.paused());
@@ -178,7 +178,7 @@ impl Planner<'_> {
             return None;
         }
         ready.retain(|(index, _)| can_save || !self.rules.handlers[*index].kind.needs_intent());
-        // Going round keeps a handler whose input never rests from starving those after it.
+        // Round-robin, so that a handler whose input keeps changing cannot starve later ones.
         let later = ready.iter().find(|(index, _)| Some(*index) > self.memory.last_run);
         later.or(ready.first()).copied()
     }
@@ -191,8 +191,8 @@ impl Planner<'_> {
             self.begin(index, object);
             return true;
         }
-        // A create or a delete needs no intent, so what is merely new in the record can go out
-        // with its outcome. While an outcome is held up, so is the record that follows it.
+        // A create or delete handler needs no write before it runs, so new record entries can be sent
+        // with its outcome. While an outcome is pending, the record waits for it.
         let runs_once = matches!(kind, Some(Kind::Create | Kind::Delete { .. } | Kind::Sweep));
         finalizer.is_some() || (!self.memory.has_outcome() && (self.memory.unsaved || !runs_once))
     }
@@ -210,7 +210,7 @@ impl Planner<'_> {
         self.warn_once(hold.reason(), handler, message);
     }
 
-    /// Warns, unless the same was said since [`Memory::resolve`] was last called for the reason.
+    /// Warns, unless the same warning was given since [`Memory::resolve`] was last called for the reason.
     fn warn_once(&mut self, reason: &'static str, handler: Option<HandlerIndex>, message: String) {
         if self.memory.first_report(reason, &message) {
             self.notify(Severity::Warning, reason, handler, message);

@@ -1,4 +1,4 @@
-//! What follows from the way that an attempt ended.
+//! Turns an attempt's outcome into the handler's next state: done, retrying, waiting or parked.
 
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ use crate::{
 
 const ERROR_LIMIT: usize = 512;
 const DEFAULT_POLL: Duration = Duration::from_secs(10);
-/// A daemon that ran this long had recovered from whatever stopped it before.
+/// A daemon that ran this long counts as recovered, and its failure count restarts.
 const STABLE: Duration = Duration::from_secs(60);
 
 /// How an attempt ended.
@@ -43,17 +43,17 @@ pub struct Fault {
 /// What an error says about trying again.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum FaultKind {
-    /// Nothing: an ordinary error, a panic or a timeout.
+    /// No advice: an ordinary error, a panic or a timeout.
     Plain,
-    /// Do not.
+    /// Do not retry.
     Permanent,
-    /// Do, perhaps after this long.
+    /// Retry, perhaps after this long.
     Temporary(Option<Duration>),
-    /// It has not failed; look again, perhaps after this long.
+    /// Not a failure: poll again, perhaps after this long.
     Waiting(Option<Duration>),
     /// Admission refused one of the handler's own requests.
     Refused,
-    /// The API server could not serve one of them, and perhaps named a wait.
+    /// The API server could not serve one of the handler's requests, and perhaps sent `Retry-After`.
     Outage(Option<Duration>),
 }
 
@@ -71,7 +71,7 @@ impl Run {
         matches!(verdict, Verdict::Park | Verdict::Ignore)
     }
 
-    /// For a handler of the process: the wait before the next attempt, or `None` if this was the last.
+    /// For a process-level handler: the wait before the next attempt, or `None` if this was the last.
     pub fn retry_in(&mut self, handler: &Handler, fault: &Fault, ended: Time) -> Option<Duration> {
         self.only_chance = false;
         let wait = match self.verdict(handler, fault, ended, &handler.key) {
@@ -131,7 +131,7 @@ impl Run {
 }
 
 impl Planner<'_> {
-    /// Takes in the outcome of `run`, which was made on the state `seen`.
+    /// Records the outcome of `run`, which ran on the state `seen`.
     pub fn finished(&mut self, run: &Run, seen: &Object, outcome: Outcome) {
         let handler = &self.rules.handlers[run.handler];
         self.memory.unsaved |= handler.kind.is_recorded();
@@ -180,7 +180,7 @@ impl Planner<'_> {
         let is_new = run.last_error.as_ref() != Some(&error);
         let (failures, message) = (run.failures_at(outcome.ended), &fault.message);
         let mut verdict = run.verdict(handler, fault, outcome.ended, seen.uid());
-        // A closing step that keeps failing must not strand the finalizer.
+        // A `finally` function that keeps failing must not block the deletion forever.
         let blocks_deletion = run.cause == Cause::Finally && seen.is_deleting();
         if blocks_deletion && failures >= 3 && matches!(verdict, Verdict::Retry(_)) {
             verdict = Verdict::Ignore;

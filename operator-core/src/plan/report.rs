@@ -1,4 +1,4 @@
-//! How an object stands, for `inspect` and for the metrics.
+//! An object's handler states, for `inspect` and for the metrics.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::{Handler, Kind, Matcher, Planner, Step, condition, input::FilterResult};
 use crate::{object::Object, record::Progress, time::Time};
 
-/// How one handler stands with one object, by the record.
+/// One handler's state for one object, according to the record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum State {
@@ -19,7 +19,7 @@ pub enum State {
     Done,
     /// It is running, or runs as soon as an operator gets to it.
     Due,
-    /// It has work, and must wait for another handler or for the object to be mended.
+    /// It has work, and must wait for another handler or for the object to be fixed.
     Held,
     /// It said `Waiting`.
     Waiting,
@@ -40,9 +40,9 @@ pub struct HandlerStatus {
     pub state: State,
     /// Failed attempts at the unfinished change.
     pub failures: u32,
-    /// Why the last did not finish.
+    /// Why the last attempt did not finish.
     pub error: Option<String>,
-    /// When the next is made.
+    /// When the next attempt is due.
     pub next: Option<Time>,
 }
 
@@ -62,7 +62,7 @@ pub struct Trouble {
 }
 
 impl State {
-    /// The state of a handler that keeps no record, by the reason of the condition that it keeps.
+    /// The state of an unrecorded handler, derived from the reason of its status condition.
     pub fn of_condition(reason: &str) -> Self {
         match reason {
             condition::FAILED => Self::Parked,
@@ -90,8 +90,8 @@ impl Planner<'_> {
         }
     }
 
-    /// How each handler stands with an object, for a planner with a new [`Memory`]. What holds
-    /// the object as a whole is left in the notices.
+    /// Each handler's state for an object, for a planner with a new [`Memory`]. A hold on the whole
+    /// object is reported in the notices.
     pub fn explain(&mut self, object: &Object, matcher: &mut dyn Matcher) -> Vec<HandlerStatus> {
         if !self.observe(object) {
             return Vec::new();

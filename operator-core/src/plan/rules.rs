@@ -45,7 +45,7 @@ pub enum Kind {
     Event,
     /// The start of the process, before any object. It is retried, and the planner never sees it.
     Startup,
-    /// A call with one attempt that the planner never sees, such as a webhook's. This is its [`word`](Self::word).
+    /// A single attempt outside the planner, such as a webhook call. Holds its [`word`](Self::word).
     Unplanned(&'static str),
 }
 
@@ -90,7 +90,7 @@ impl Kind {
             || matches!(self, Self::Finally(_) | Self::Delete { .. } | Self::Sweep | Self::Create)
     }
 
-    /// Whether the handler follows changes from a baseline, and so records each before it runs.
+    /// Whether the handler compares with a baseline, and so records each change before it runs.
     pub fn needs_intent(&self) -> bool {
         matches!(self, Self::Update | Self::Field)
     }
@@ -136,7 +136,7 @@ pub struct Filter {
     pub old: Option<Expect>,
     /// What the field holds now: the options `new` and `value`.
     pub new: Option<Expect>,
-    /// Whether there is a `when` to ask the judge about.
+    /// Whether there is a `when` function for the matcher to call.
     pub when: bool,
 }
 
@@ -190,19 +190,19 @@ pub enum Previous {
 /// One handler.
 #[derive(Clone, Debug)]
 pub struct Handler {
-    /// The function's name or the `id`. Handlers of one name are one author.
+    /// The function's name or the `id`. Handlers of one name do not trigger each other with their patches.
     pub name: Arc<str>,
     /// `name/cause[/field]`.
     pub key: Arc<str>,
     /// What makes it run.
     pub kind: Kind,
-    /// What it is for.
+    /// Which objects and changes it applies to.
     pub filter: Filter,
     /// How it is retried.
     pub retry: Retry,
-    /// What is kept for it.
+    /// How much of the previous state is stored for it.
     pub previous: Previous,
-    /// The type of the status condition that it keeps.
+    /// The type of the status condition that it sets.
     pub condition: Option<String>,
     /// Whether it has a `finally`.
     pub has_finally: bool,
@@ -227,7 +227,7 @@ impl Handler {
         }
     }
 
-    /// The closing step, which is tried until it succeeds or says `Permanent`.
+    /// The handler for the `finally` function, which is retried until it succeeds or returns `Permanent`.
     fn finally(&self) -> Self {
         let retry = Retry { backoff: self.retry.backoff, timeout: self.retry.timeout, ..Retry::default() };
         let key = self.key.replacen('/', "/finally/", 1).into();
@@ -301,7 +301,7 @@ impl Rules {
         self.of_kind(|kind| matches!(kind, Kind::Finally(key) if *key == handler.key)).next()
     }
 
-    /// Whether an object that stops matching still needs attention, so that the server must not hide it.
+    /// Whether objects that stop matching must still be seen, so the watch cannot use a label selector.
     pub fn follows_unmatched_objects(&self) -> bool {
         let mut followers = self.of_kind(|kind| {
             matches!(kind, Kind::Delete { .. } | Kind::Sweep | Kind::Daemon { .. } | Kind::Event)

@@ -1,4 +1,4 @@
-//! One attempt of one handler: what it is told, and the steps that it finishes on the way.
+//! One attempt of one handler: its inputs, and the steps that it finishes.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -38,7 +38,7 @@ pub enum Cause {
     Timer,
     /// A daemon starts.
     Daemon,
-    /// A change ended, and its closing step is due.
+    /// A change ended, and its `finally` function is due.
     Finally,
     /// The watch delivered an event.
     Event(EventKind),
@@ -75,9 +75,9 @@ pub struct Run {
     pub last_error: Option<String>,
     /// Steps that are finished already.
     pub steps: BTreeMap<String, Value>,
-    /// For a closing step: how the change ended.
+    /// For a `finally` function: how the change ended.
     pub ending: Option<Ending>,
-    /// The UID in the record that the object came with.
+    /// The UID of the object that this one's record was copied from.
     pub copied_from: Option<String>,
     /// How long the attempt may take. Zero means that the deadline has passed: do not call it.
     pub time_limit: Option<Duration>,
@@ -139,12 +139,12 @@ impl Planner<'_> {
         let input = self.rules.input(handler, object);
         if handler.kind.is_recorded() {
             self.memory.kept = true;
-            // From here on, memory is newer than any record that an earlier process wrote.
+            // Makes memory take precedence over any record that an earlier process wrote.
             self.memory.record.seq = self.memory.record.seq.max(self.now.0);
         }
         let open = self.memory.open(handler);
         open.input = Some(input);
-        // A deadline that passed before any attempt had ended was the operator's own delay.
+        // If the deadline passed before any attempt ended, the operator was late: restart the deadline.
         let is_overdue = |since: Time| handler.retry.deadline.is_some_and(|limit| since + limit <= self.now);
         open.since.take_if(|since| open.error.is_none() && is_overdue(*since));
         open.since.get_or_insert(self.now);
@@ -177,7 +177,7 @@ impl Planner<'_> {
             only_chance: self.memory.gone,
         };
         if waited && (cause == Cause::Timer || !self.memory.loops.is_slowed()) {
-            // The clock is a cause from outside, unless the wait was our own brake.
+            // A scheduled wake-up counts as an external cause, unless loop detection imposed the wait.
             self.memory.loops = LoopDetector::default();
         }
         self.memory.last_run = Some(index);
@@ -212,7 +212,7 @@ impl Planner<'_> {
         Ok(())
     }
 
-    /// Notes that the object has children that must be deleted behind the finalizer.
+    /// Notes that the object has children that must be deleted before the finalizer is removed.
     pub fn arm_sweep(&mut self) {
         if let Some(sweep) = self.rules.sweeps().next() {
             self.memory.entry(sweep).done = false;

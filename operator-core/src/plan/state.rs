@@ -1,4 +1,4 @@
-//! The data that [`Memory`](super::Memory) keeps about writes that have yet to land.
+//! The data that [`Memory`](super::Memory) keeps about pending writes.
 
 use std::time::Duration;
 
@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::HandlerIndex;
 use crate::{object::Object, time::Time};
 
-/// Keeps an object that changes all the time from turning a refusal into a loop.
+/// The least time between retries of a refused write, even if the object changes constantly.
 const LEAST_SPACING: Duration = Duration::from_secs(1);
 
 /// A conditional merge patch.
@@ -16,7 +16,7 @@ pub struct Write {
     /// The body to send.
     pub patch: Value,
     pub(super) part: Part,
-    /// The handler's share of the patch.
+    /// The handler's part of the patch.
     pub(super) change: Value,
     /// It takes the object over from kopf.
     pub(super) adopts: bool,
@@ -31,7 +31,7 @@ pub(super) enum Part {
     Record,
 }
 
-/// What a handler wants changed. Others' changes join it only while it is being refused.
+/// A handler's unwritten changes. Other handlers' changes are merged in only while the server refuses it.
 #[derive(Debug, Default)]
 pub(super) struct Pending {
     pub(super) author: HandlerIndex,
@@ -41,7 +41,7 @@ pub(super) struct Pending {
     /// The status has been written, or given up.
     pub(super) status_done: bool,
     pub(super) counted: bool,
-    /// A write that got no answer, and the state that it was sent to: it may have landed.
+    /// A write that got no answer and so may have been applied, and the state that it was based on.
     pub(super) unconfirmed: Option<Box<(Write, Object)>>,
 }
 
@@ -54,7 +54,7 @@ pub(super) struct Condition {
     pub(super) generation: Option<i64>,
 }
 
-/// Counts rounds of writes since the last cause from outside.
+/// Counts rounds of writes since the last external cause.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct LoopDetector {
     pub(super) authors: u64,
@@ -65,10 +65,10 @@ pub(super) struct LoopDetector {
 #[derive(Debug)]
 pub(super) struct Block {
     pub(super) since: Time,
-    /// `None` once it has run out; the count is kept until the write lands.
+    /// `None` once the pause has expired. `failures` is kept until the write succeeds.
     pub(super) until: Option<Time>,
     pub(super) failures: u32,
-    /// The server said no, rather than nothing.
+    /// The server refused the write, as opposed to being unavailable.
     pub(super) refused: bool,
     /// A change of the object ends the pause.
     pub(super) lifts: bool,
@@ -90,7 +90,7 @@ impl Block {
         self.lift();
     }
 
-    /// There is a newer outcome. Returns whether the blocked one had been refused.
+    /// Notes that there is a newer outcome. Returns whether the blocked one had been refused.
     pub(super) fn superseded(&mut self) -> bool {
         if self.refused {
             self.lift();

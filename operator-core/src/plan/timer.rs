@@ -4,7 +4,7 @@ use std::{hash::Hash, time::Duration};
 
 use crate::{backoff::fraction, schedule::Cron, time::Time};
 
-/// A longer spread would let an operator that restarts often never reach some objects.
+/// Caps the spread of first ticks. With more, an operator that restarts often would never reach some objects.
 const WIDEST_SPREAD: Duration = Duration::from_secs(60);
 
 /// How far apart ticks are.
@@ -30,7 +30,7 @@ pub struct Timer {
 }
 
 impl Timer {
-    /// `crowd` is a seed for objects that all start at once, which are spread over an interval.
+    /// `crowd` seeds a random offset, so that objects that start together do not all tick together.
     pub(super) fn first_tick(&self, now: Time, crowd: Option<impl Hash>) -> Time {
         let earliest = now + self.initial_delay;
         let offset = crowd.map_or(0.0, fraction);

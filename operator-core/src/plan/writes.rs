@@ -1,7 +1,7 @@
 //! The patches that an object gets: status first, then the `Edit` and the record in one.
 //!
-//! Each patch carries the `resourceVersion` that it was worked out from. So it lands on that state
-//! of that object or not at all, and a list of finalizers can be sent whole.
+//! Each patch carries the `resourceVersion` that it was computed from. So it applies to exactly that
+//! state or fails, which makes it safe to send the whole list of finalizers.
 
 mod failed;
 mod pending;
@@ -64,7 +64,7 @@ fn is_only_status(patch: &Value) -> bool {
 }
 
 impl Planner<'_> {
-    /// The annotation for `record`, unless the object has one that says the same.
+    /// The annotation for `record`, unless the object has an equivalent one.
     fn record_to_write(&self, record: &Record, object: &Object) -> Option<MetadataPatch> {
         let operator = &self.rules.operator;
         let (_, stored_seq) = self.memory.stored;
@@ -85,7 +85,7 @@ impl Planner<'_> {
         Some(MetadataPatch { metadata, seq: Some(seq) })
     }
 
-    /// The record, with handlers whose outcome has not landed shown as unfinished. Otherwise a
+    /// The record, with handlers whose outcome is not yet written shown as unfinished. Otherwise a
     /// crash would lose that outcome.
     fn landed_record(&self) -> Cow<'_, Record> {
         let mut record = Cow::Borrowed(&*self.memory.record);
@@ -106,7 +106,7 @@ impl Planner<'_> {
         let removal = (!removals.is_empty()).then(|| json!({"metadata": {"annotations": removals}}));
         let remaining = removal.map(|removal| object.patched(&removal));
         let mut own = MetadataPatch::default();
-        // The first record goes out with the finalizer, but counts as kept only once that has landed.
+        // The first record is sent with the finalizer, but `kept` is set only once that write succeeds.
         if self.memory.kept || finalizer == Some(true) {
             let base = remaining.as_ref().unwrap_or(object);
             own = self.record_to_write(&self.landed_record(), base).unwrap_or_default();

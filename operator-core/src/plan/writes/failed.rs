@@ -1,4 +1,4 @@
-//! What follows when a write does not land.
+//! Recovery from failed writes.
 
 use std::time::Duration;
 
@@ -74,7 +74,7 @@ impl Planner<'_> {
         if let Some(pending) = pending.filter(|_| *failure.cause() == Cause::Unavailable) {
             pending.unconfirmed = Some(Box::new((write.clone(), object.clone())));
         }
-        // A 404 can also mean that the subresource went, so only a read says that the object is gone.
+        // A 404 can also mean that the subresource was removed, so only a read proves the object gone.
         if matches!(policy, Policy::Reread | Policy::Forget) {
             return self.missed(object, failure);
         }
@@ -97,7 +97,7 @@ impl Planner<'_> {
             let reason = if is_denied { DENIED } else { write.part.reason() };
             self.notify(Severity::Warning, reason, author, message);
         }
-        // Nothing about an object that is being deleted will change again, and someone is waiting.
+        // A deleting object will not change again and someone is waiting, so it is rechecked sooner.
         let backoff = match (for_people, object.is_deleting()) {
             (true, true) => Backoff::DELETION_RECHECK,
             (true, false) => Backoff::RECHECK,
@@ -116,7 +116,7 @@ impl Planner<'_> {
         *self.block_mut(part) = Some(Block { failures, refused, lifts: refused, overtaken, ..pause });
     }
 
-    /// The server said yes, and a mutating webhook took our part back out. To insist would be a loop.
+    /// Backs off after a mutating webhook removed our record or finalizer. Retrying at once would loop.
     pub(super) fn undone(&mut self, after: &Object) {
         if !after.is_deleting() {
             let message = "the server took the record or the finalizer back out; look for a mutating webhook";

@@ -1,4 +1,4 @@
-//! Outcomes on their way to the object. They are retried alone: the handler does not run again.
+//! Outcomes that are not yet written. Only the write is retried: the handler does not run again.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -63,7 +63,7 @@ impl Planner<'_> {
             return;
         }
         let in_flight = self.memory.in_flight();
-        // What was refused may pass together with what replaces it.
+        // A refused patch may be accepted once it is merged with the newer one.
         let joins_refused = in_flight.outcome_block.as_mut().is_some_and(Block::superseded);
         let queue = &mut in_flight.pending;
         let existing = queue.iter().position(|pending| joins_refused || pending.author == author);
@@ -126,7 +126,7 @@ impl Planner<'_> {
         (!is_empty && !self.is_futile(&change)).then_some((Part::Edit, change))
     }
 
-    /// The object as the handler wants it, less what is not a handler's to change.
+    /// The object with the handler's patches applied, except to fields that handlers may not change.
     fn wanted(&self, pending: &Pending, object: &Object) -> Value {
         let mut wanted = object.value().clone();
         for (_, patch) in &pending.patches {
@@ -150,7 +150,7 @@ impl Planner<'_> {
         patch::merge(&mut wanted["metadata"], &json!({"ownerReferences": edited["ownerReferences"]}));
         if let Some(condition) = pending.condition.as_ref().filter(|_| !pending.status_done) {
             condition.set_in(&mut wanted, object, self.now);
-            // Without a subresource, this very write raises the generation.
+            // Without a status subresource, this write itself raises the generation.
             let body = || patch::members(&wanted).filter(|(key, _)| *key != "metadata");
             let raises = || body().any(|(key, value)| *value != object.value()[key]);
             if !self.status_subresource && condition.generation == object.generation() && raises() {
@@ -162,7 +162,7 @@ impl Planner<'_> {
         wanted
     }
 
-    /// The record as it will be once `change` has landed, to go out in the same patch.
+    /// The record as it will be once `change` is applied, to be sent in the same patch.
     fn record_after(&self, pending: &Pending, change: &Value, object: &Object) -> Option<MetadataPatch> {
         if !self.memory.kept {
             return None;
@@ -219,7 +219,7 @@ impl Planner<'_> {
             && condition.generation == before.generation()
             && after.generation() != before.generation()
         {
-            // The handler has seen its own edit.
+            // The handler's own edit raised the generation, so it counts as observed.
             condition.generation = after.generation();
             pending.patches = Vec::new();
             pending.status_done = false;
