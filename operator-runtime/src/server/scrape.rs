@@ -121,7 +121,7 @@ impl Scrape {
         gauge("parked_objects", "Objects whose handler has failed for good", parked.into());
         gauge("held_objects", "Objects that cannot be handled until a person acts", held.into());
         gauge("paused_objects", "Objects with the pause annotation", paused.into());
-        gauge("stuck_deletions", "Deleted objects whose last turn left the finalizer on", undeleted.into());
+        gauge("stuck_deletions", "Deleted objects whose last pass left the finalizer on", undeleted.into());
         gauge("stuck_deletion_oldest_seconds", "How long ago the first of them was deleted", oldest_deletion);
     }
 }

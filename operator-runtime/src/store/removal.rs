@@ -83,7 +83,7 @@ impl Store {
             state.tombstones.push(tracked);
         } else if needs_last_pass {
             let (namespace, name) = (entry.namespace(), entry.name());
-            tracing::warn!(namespace, name, "too many deleted objects wait for a turn; dropping this one");
+            tracing::warn!(namespace, name, "too many deleted objects wait for a worker; dropping this one");
         }
         last_watched.or(Some(last))
     }
