@@ -241,3 +241,56 @@ impl WatchHealth {
 
 /// The elector's line on `/readyz`.
 pub(crate) const LEASES: &str = "the election";
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::{advance, timeout};
+
+    use super::*;
+
+    const LIMIT: Duration = Duration::from_secs(300);
+
+    fn fail(watch: &WatchHealth, cause: Cause) {
+        watch.failing(&Failure::new(cause, "no"), Duration::ZERO);
+    }
+
+    async fn gives_up_after(health: &Health) -> Option<u64> {
+        let began = Instant::now();
+        timeout(LIMIT * 3, health.supervise(Some(LIMIT))).await.ok().map(|_| began.elapsed().as_secs())
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn an_outage_counts_on_until_a_new_watch_has_lasted() {
+        for (has_lasted, expected) in [(false, 200), (true, 300)] {
+            let health = Health::new();
+            let watch = health.watch("pods".into());
+            fail(&watch, Cause::Unavailable);
+            advance(Duration::from_secs(100)).await;
+            watch.connected();
+            if has_lasted {
+                watch.working();
+            }
+            fail(&watch, Cause::Unavailable);
+            assert_eq!(gives_up_after(&health).await, Some(expected));
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_forbidden_watch_ends_the_operator_only_if_no_other_is_live() {
+        let health = Health::new();
+        let (pods, secrets) = (health.watch("pods".into()), health.watch("secrets".into()));
+        pods.connected();
+        fail(&secrets, Cause::Rbac);
+        assert_eq!(gives_up_after(&health).await, None);
+        fail(&pods, Cause::Rbac);
+        assert!(gives_up_after(&health).await.is_some());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn liveness_fails_when_the_heartbeat_has_stopped() {
+        let health = Health::new();
+        assert!(health.liveness().await.0);
+        advance(STUCK_AFTER).await;
+        assert!(!health.liveness().await.0);
+    }
+}

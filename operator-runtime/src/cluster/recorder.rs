@@ -102,3 +102,69 @@ async fn send(api: &Api, post: &Post) -> Result<(), Failure> {
     }
     api.write_at_once(Verb::Create, &collection, &post.event).await.map(drop)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::{convert::Infallible, sync::Arc, time::Duration};
+
+    use kube::{Client, client::Body};
+    use operator_core::events::Subject;
+    use tokio::time::{Instant, sleep};
+
+    use super::*;
+
+    fn note(message: &str) -> Note {
+        let subject = Subject { name: "a".into(), ..Subject::default() };
+        Note { subject, warning: true, reason: "Failed".into(), message: message.into() }
+    }
+
+    /// Each request that a recorder makes until `scenario` ends: the second, the method, the message and the count.
+    async fn requests(policy: EventPolicy, scenario: impl AsyncFnOnce(&EventRecorder)) -> Vec<String> {
+        let (sent, began) = (Arc::new(Mutex::new(Vec::new())), Instant::now());
+        let log = sent.clone();
+        let service = tower::service_fn(move |request: http::Request<Body>| {
+            let log = log.clone();
+            async move {
+                let (head, body) = request.into_parts();
+                let event = operator_core::json::parse(body.collect_bytes().await.unwrap()).unwrap();
+                let (second, message) = (began.elapsed().as_secs(), event["message"].as_str().unwrap());
+                log.lock().push(format!("{second} {} {message} x{}", head.method, event["count"]));
+                Ok::<_, Infallible>(http::Response::new(Body::empty()))
+            }
+        });
+        let api = Api::new(Client::new(service, "default"), None, "op");
+        let (recorder, closing) = (EventRecorder::new(policy), CancellationToken::new());
+        tokio::join!(recorder.run(&api, "op", &closing), async {
+            scenario(&recorder).await;
+            closing.cancel();
+        });
+        sent.lock().clone()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn repeats_are_merged_into_one_patch_and_do_not_delay_other_events() {
+        let sent = requests(EventPolicy::Warnings, async |recorder| {
+            for message in ["same", "same", "same", "other", "same"] {
+                recorder.post(note(message));
+                sleep(Duration::from_secs(1)).await;
+            }
+            sleep(Duration::from_secs(60)).await;
+        });
+        assert_eq!(sent.await, ["0 POST same x1", "3 POST other x1", "10 PATCH same x4"]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_shutdown_sends_waiting_repeats_at_once() {
+        let sent = requests(EventPolicy::Warnings, async |recorder| {
+            recorder.post(note("same"));
+            sleep(Duration::from_secs(1)).await;
+            recorder.post(note("same"));
+        });
+        assert_eq!(sent.await, ["0 POST same x1", "1 PATCH same x2"]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn nothing_is_sent_when_events_are_off() {
+        assert_eq!(requests(EventPolicy::None, async |recorder| recorder.post(note("a"))).await, [""; 0]);
+    }
+}

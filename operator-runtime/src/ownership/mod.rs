@@ -62,3 +62,6 @@ impl Ownership {
         self.leases.write()[shard as usize] = None;
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -234,3 +234,6 @@ impl Contents {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -136,3 +136,6 @@ impl Queue {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

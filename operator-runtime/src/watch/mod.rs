@@ -176,3 +176,35 @@ impl<'a> Reflector<'a> {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use operator_core::failure::{Reply, Request, classify};
+    use tokio::time::Instant;
+
+    use super::*;
+    use crate::health::Health;
+
+    async fn seconds_paused(failure: &Failure, failures: &mut u32) -> f64 {
+        let began = Instant::now();
+        pause(&Health::new().watch("pods".into()), failure, failures).await;
+        began.elapsed().as_secs_f64()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_failing_watch_backs_off_up_to_a_cap() {
+        let mut failures = 0;
+        for least in [0.25, 0.5, 1.0, 2.0, 4.0, 6.0, 6.0] {
+            let waited = seconds_paused(&Failure::new(Cause::Unavailable, "down"), &mut failures).await;
+            assert!((least..least * 1.26).contains(&waited), "{waited} after {failures}");
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn retry_after_lengthens_the_back_off_by_a_minute_at_most() {
+        for (header, seconds) in [("20", 20.0), ("86400", 60.0)] {
+            let failure = classify(&Request::new(), &Reply::new(429, b"").retry_after(Some(header))).unwrap();
+            assert_eq!(seconds_paused(&failure, &mut 0).await.round(), seconds);
+        }
+    }
+}
