@@ -5,6 +5,7 @@ mod bench;
 mod cargo;
 mod crds;
 mod demo;
+mod layers;
 mod new;
 mod python;
 mod soak;
@@ -45,6 +46,8 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
+    /// Check that imports go down the layers, and that none form a circle
+    Layers,
     /// Lint and type-check the Python operators that the tests and the benchmark run
     LintPython,
 }
@@ -62,6 +65,7 @@ async fn main() -> std::process::ExitCode {
         Task::New(options) => new::run(options),
         Task::Soak(options) => soak::run(options).await,
         Task::Api { check } => api::run(check),
+        Task::Layers => layers::run(),
         Task::LintPython => python::lint(),
     };
     done.inspect_err(|error| eprintln!("error: {error:#}")).map_or(1, |()| 0).into()
