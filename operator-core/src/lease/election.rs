@@ -34,10 +34,10 @@ pub struct Moves {
 
 /// One replica's view.
 pub struct Election {
-    pub(super) operator: OperatorName,
-    pub(super) identity: String,
-    pub(super) mode: Mode,
-    pub(super) timing: Timing,
+    operator: OperatorName,
+    identity: String,
+    mode: Mode,
+    timing: Timing,
     seen: BTreeMap<String, Observed>,
 }
 
@@ -151,7 +151,8 @@ impl Election {
     /// Takes or renews the Lease of this name.
     pub fn claim(&self, name: String, now: Time) -> LeaseWrite {
         let known = self.seen.get(&name).map(|known| known.lease.clone());
-        known.unwrap_or_else(|| Lease::absent(name, self.mode)).claim(self, now)
+        let lease = known.unwrap_or_else(|| Lease::absent(name, self.mode));
+        lease.claim(&self.operator, &self.identity, self.mode, self.timing, now)
     }
 
     /// Gives up a shard's Lease, if it names this replica.

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Election, Mode};
+use super::{Mode, Timing};
 use crate::{name::OperatorName, patch, time::Time};
 
 const LABEL: &str = "lease";
@@ -71,9 +71,15 @@ impl Lease {
     }
 
     /// Makes the replica of `election` the holder from `now`.
-    pub(super) fn claim(&self, election: &Election, now: Time) -> LeaseWrite {
-        let Election { operator, identity: holder, mode, timing, .. } = election;
-        let shards = (*mode != Mode::Leader).then(|| mode.shards().to_string());
+    pub(super) fn claim(
+        &self,
+        operator: &OperatorName,
+        holder: &str,
+        mode: Mode,
+        timing: Timing,
+        now: Time,
+    ) -> LeaseWrite {
+        let shards = (mode != Mode::Leader).then(|| mode.shards().to_string());
         let mut body = json!({
             "metadata": {
                 "name": self.name,
@@ -88,7 +94,7 @@ impl Lease {
             },
         });
         let creates = self.version.is_empty();
-        if creates || self.holder != *holder {
+        if creates || self.holder != holder {
             body["spec"]["acquireTime"] = micro_time(now).into();
             body["spec"]["leaseTransitions"] =
                 (self.transitions.saturating_add((!creates).into()) % (1 << 31)).into();

@@ -8,15 +8,14 @@ use operator_core::{
     kopf::Marks,
     name::OperatorName,
     nearest::nearest,
-    plan::{Handler, HandlerIndex, Rules},
+    plan::{Handler, Rules},
     record,
     redact::Secrecy,
     resource::ResourceId,
 };
 
 use super::{
-    Function, check,
-    conversions::{self, Conversion},
+    Follower, Function, Functions, Registry, check, conversions,
     function::sweeper,
     registration::{Attribute, REGISTRY, Registration},
 };
@@ -26,44 +25,6 @@ use crate::{
     config::{Config, is_in_module},
     store::ResourceIndex,
 };
-
-/// A reconciler with a `watches(..)` on some resource.
-pub(crate) struct Follower {
-    /// The reconciler's own resource.
-    pub(crate) resource: ResourceIndex,
-    pub(crate) handler: HandlerIndex,
-    /// Which of its `watches(..)`.
-    pub(crate) watch: usize,
-}
-
-/// The user's functions for one resource.
-pub(crate) struct Functions {
-    pub(crate) spec: ResourceSpec,
-    /// Indexed by [`Handler::tag`].
-    pub(crate) handlers: Vec<Function>,
-    pub(crate) indexers: Vec<Function>,
-    /// The reconcilers that a change of this resource may wake.
-    pub(crate) followers: Vec<Follower>,
-}
-
-impl Functions {
-    pub(crate) fn function(&self, handler: HandlerIndex) -> &Function {
-        &self.handlers[self.spec.rules.handlers[handler].tag]
-    }
-}
-
-/// An operator's validated handlers. Immutable once built.
-pub(crate) struct Registry {
-    pub(crate) name: OperatorName,
-    pub(crate) by_resource: Vec<Functions>,
-    /// The startup, cleanup, login and probe handlers, in order.
-    pub(crate) process: Vec<Function>,
-    pub(crate) webhooks: Vec<Function>,
-    #[cfg_attr(not(feature = "webhooks"), allow(dead_code))]
-    pub(crate) conversions: Vec<Conversion>,
-    #[cfg_attr(not(feature = "webhooks"), allow(dead_code))]
-    pub(crate) kopf: Option<Marks>,
-}
 
 impl Registry {
     pub(crate) fn new(config: &Config) -> Result<Self, Error> {

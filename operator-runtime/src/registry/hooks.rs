@@ -3,24 +3,13 @@
 use std::sync::Arc;
 
 use futures::future::BoxFuture;
-use operator_core::resource::ResourceId;
 
-use super::registration::{Registration, Typed, object};
+use super::registration::{Registration, Typed, Watch, object};
 use crate::{
     decode::decode,
     extract::{Context, Extract, Needs, ObjectName},
     handler::callable::{Callable, Read, Returned, callable},
 };
-
-type Map = dyn Fn(&[u8], &Context) -> anyhow::Result<Vec<ObjectName>> + Send + Sync;
-
-/// One `watches(..)` of a reconciler.
-pub(crate) struct Watch {
-    pub(crate) resource: ResourceId,
-    /// `None` wakes every object.
-    pub(crate) map: Option<Arc<Map>>,
-    pub(crate) needs: Needs,
-}
 
 #[diagnostic::on_unimplemented(
     message = "this function cannot be called for a `{K}`",

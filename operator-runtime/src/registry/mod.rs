@@ -16,5 +16,47 @@ pub(crate) mod returns;
 
 #[cfg(feature = "webhooks")]
 pub(crate) use assemble::secrecy;
-pub(crate) use assemble::{Follower, Functions, Registry};
-pub(crate) use {function::Function, matcher::ObjectMatcher};
+use operator_core::{kopf::Marks, name::OperatorName, plan::HandlerIndex};
+
+use self::conversions::Conversion;
+use crate::{cluster::ResourceSpec, store::ResourceIndex};
+
+pub(crate) use self::{function::Function, matcher::ObjectMatcher};
+
+/// A reconciler with a `watches(..)` on some resource.
+pub(crate) struct Follower {
+    /// The reconciler's own resource.
+    pub(crate) resource: ResourceIndex,
+    pub(crate) handler: HandlerIndex,
+    /// Which of its `watches(..)`.
+    pub(crate) watch: usize,
+}
+
+/// The user's functions for one resource.
+pub(crate) struct Functions {
+    pub(crate) spec: ResourceSpec,
+    /// Indexed by `Handler::tag`.
+    pub(crate) handlers: Vec<Function>,
+    pub(crate) indexers: Vec<Function>,
+    /// The reconcilers that a change of this resource may wake.
+    pub(crate) followers: Vec<Follower>,
+}
+
+impl Functions {
+    pub(crate) fn function(&self, handler: HandlerIndex) -> &Function {
+        &self.handlers[self.spec.rules.handlers[handler].tag]
+    }
+}
+
+/// An operator's validated handlers. Immutable once built.
+pub(crate) struct Registry {
+    pub(crate) name: OperatorName,
+    pub(crate) by_resource: Vec<Functions>,
+    /// The startup, cleanup, login and probe handlers, in order.
+    pub(crate) process: Vec<Function>,
+    pub(crate) webhooks: Vec<Function>,
+    #[cfg_attr(not(feature = "webhooks"), allow(dead_code))]
+    pub(crate) conversions: Vec<Conversion>,
+    #[cfg_attr(not(feature = "webhooks"), allow(dead_code))]
+    pub(crate) kopf: Option<Marks>,
+}

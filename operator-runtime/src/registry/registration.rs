@@ -11,10 +11,9 @@ use operator_core::{
     resource::ResourceId,
 };
 
-use super::hooks::Watch;
 use crate::{
     decode::{Decodable, Decoder, Erased, decoder},
-    extract::{Context, Extract, Needs, index::IndexFn},
+    extract::{Context, Extract, Needs, ObjectName, index::IndexFn},
     handler::callable::Callable,
     store::{AnyIndex, Table},
 };
@@ -96,6 +95,16 @@ pub struct Options {
     pub side_effects: Option<bool>,
     pub failure_policy: Option<FailurePolicy>,
     pub system_namespaces: Option<bool>,
+}
+
+type Map = dyn Fn(&[u8], &Context) -> anyhow::Result<Vec<ObjectName>> + Send + Sync;
+
+/// One `watches(..)` of a reconciler.
+pub(crate) struct Watch {
+    pub(crate) resource: ResourceId,
+    /// `None` wakes every object.
+    pub(crate) map: Option<Arc<Map>>,
+    pub(crate) needs: Needs,
 }
 
 pub struct Registration {

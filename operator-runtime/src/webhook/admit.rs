@@ -16,7 +16,7 @@ use tracing::Instrument;
 
 use super::{
     configuration::AdmissionHook,
-    server::{Refusal, malformed},
+    refusal::{Refusal, malformed},
 };
 use crate::{
     cluster::Cluster,

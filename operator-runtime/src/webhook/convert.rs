@@ -8,7 +8,7 @@ use tracing::Instrument;
 
 use super::{
     admit::check_ready,
-    server::{Refusal, malformed},
+    refusal::{Refusal, malformed},
 };
 use crate::{
     handler::{Env, invoke, span},

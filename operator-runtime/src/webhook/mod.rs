@@ -5,6 +5,7 @@ mod admit;
 mod certificates;
 mod configuration;
 mod convert;
+mod refusal;
 mod registrar;
 mod server;
 

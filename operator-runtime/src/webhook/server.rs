@@ -27,7 +27,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
-use super::{admit, certificates::Presented, configuration::hooks, convert};
+use super::{admit, certificates::Presented, configuration::hooks, convert, refusal::Refusal};
 use crate::{
     Error,
     client::tls_provider,
@@ -47,9 +47,6 @@ const CONNECTIONS: usize = 512;
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Longer than the API server's idle timeout, so that we never close a connection that it is about to reuse.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
-
-/// Why a request gets no review back.
-pub(super) type Refusal = (StatusCode, String);
 
 pub(super) fn serve(
     env: &Env,
@@ -190,9 +187,4 @@ async fn read(
     };
     let too_slow = |_| (StatusCode::REQUEST_TIMEOUT, "the body came too slowly".to_owned());
     timeout(CLIENT_TIMEOUT, collect).await.map_err(too_slow)?
-}
-
-/// The parser's message is left out, since it may quote the body.
-pub(super) fn malformed(expected: &str) -> Refusal {
-    (StatusCode::BAD_REQUEST, format!("the body is not {expected} with a request"))
 }
