@@ -41,6 +41,8 @@ pub mod raw;
 #[cfg(feature = "cluster")]
 pub mod rbac;
 #[cfg(feature = "cluster")]
+pub mod readiness;
+#[cfg(feature = "cluster")]
 pub mod record;
 #[cfg(feature = "cluster")]
 pub mod redact;

@@ -1,0 +1,401 @@
+//! Whether an object has reached the state that its spec asks for. The rules are those of kstatus.
+
+use std::time::Duration;
+
+use k8s_openapi::jiff::Timestamp;
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::rbac::BuiltIn;
+
+/// How long a pod may be unschedulable before it counts as failed.
+const SCHEDULING_TIME: Duration = Duration::from_secs(15);
+
+/// Whether an object has reached the state that its spec asks for.
+///
+/// Built-in kinds follow the rules of kstatus, which Flux and Helm use, with two exceptions: a Job is ready
+/// only when it has completed, and a Pod in the phase `Failed` has failed. Any other object is ready when
+/// its `Ready` condition is true for its current generation.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Readiness {
+    /// It has.
+    Ready,
+    /// Not yet, for this reason.
+    InProgress(String),
+    /// It will not without a change, for this reason.
+    Failed(String),
+}
+
+/// `Ok` to go on to the next rule.
+type Rule = Result<(), Readiness>;
+
+impl Readiness {
+    /// Judges an object of any kind by its `apiVersion`, `kind` and status.
+    pub fn of(object: &impl Serialize) -> Self {
+        let object = serde_json::to_value(object).unwrap_or_default();
+        judge(&object).err().unwrap_or(Self::Ready)
+    }
+
+    /// Whether it is [`Ready`](Self::Ready).
+    pub fn is_ready(&self) -> bool {
+        *self == Self::Ready
+    }
+}
+
+fn judge(object: &Value) -> Rule {
+    let (spec, status) = (&object["spec"], &object["status"]);
+    require(object["metadata"]["deletionTimestamp"].is_null(), "it is being deleted")?;
+    require(is_current(status, object), "its controller has not seen its latest change")?;
+    if let Some(reconciling) = condition(status, "Reconciling", "True") {
+        return Err(Readiness::InProgress(cause(reconciling)));
+    }
+    fail_on(condition(status, "Stalled", "True"))?;
+    let group = text(&object["apiVersion"]).split_once('/').map_or("", |(group, _)| group);
+    match (group, text(&object["kind"])) {
+        ("apps", "Deployment") => deployment(spec, status),
+        ("apps", "StatefulSet") => stateful_set(spec, status),
+        ("apps", "DaemonSet") => daemon_set(status),
+        ("apps", "ReplicaSet") => replica_set(spec, status),
+        ("batch", "Job") => job(status),
+        ("", "Pod") => pod(object),
+        ("", "PersistentVolumeClaim") => require(status["phase"] == "Bound", "it is not bound"),
+        ("", "Service") => require(
+            spec["type"] != "LoadBalancer" || !text(&spec["clusterIP"]).is_empty(),
+            "it has no cluster IP",
+        ),
+        ("apiextensions.k8s.io", "CustomResourceDefinition") => crd(status),
+        _ => ready_condition(object, object["kind"].is_string() && BuiltIn::of(group, "").is_some()),
+    }
+}
+
+fn deployment(spec: &Value, status: &Value) -> Rule {
+    let progressing = conditions(status).find(|found| found["type"] == "Progressing");
+    fail_on(progressing.filter(|found| found["reason"] == "ProgressDeadlineExceeded"))?;
+    replicas(
+        spec,
+        status,
+        &[
+            ("replicas", "exist"),
+            ("updatedReplicas", "are updated"),
+            ("availableReplicas", "are available"),
+            ("readyReplicas", "are ready"),
+        ],
+    )?;
+    // Without a deadline, the controller keeps no `Progressing` condition.
+    let has_deadline =
+        spec["progressDeadlineSeconds"].as_i64().is_some_and(|seconds| seconds != i64::from(i32::MAX));
+    let is_rolled_out = progressing
+        .is_some_and(|found| found["status"] == "True" && found["reason"] == "NewReplicaSetAvailable");
+    require(is_rolled_out || !has_deadline, "its new ReplicaSet is not available")?;
+    require(condition(status, "Available", "True").is_some(), "it is not available")
+}
+
+fn stateful_set(spec: &Value, status: &Value) -> Rule {
+    let strategy = &spec["updateStrategy"];
+    if strategy["type"] == "OnDelete" {
+        return Ok(());
+    }
+    replicas(spec, status, &[("replicas", "exist"), ("readyReplicas", "are ready")])?;
+    let wanted = spec["replicas"].as_i64().unwrap_or(1);
+    if let Some(partition) = strategy["rollingUpdate"]["partition"].as_i64() {
+        return at_least(status, "updatedReplicas", wanted.saturating_sub(partition), "are updated");
+    }
+    at_least(status, "currentReplicas", wanted, "are current")?;
+    require(text(&status["currentRevision"]) == text(&status["updateRevision"]), "its update is not finished")
+}
+
+fn daemon_set(status: &Value) -> Rule {
+    let wanted = status["desiredNumberScheduled"].as_i64().filter(|_| status["observedGeneration"].is_i64());
+    let wanted = wanted.ok_or(Readiness::InProgress("its controller has not seen it".into()))?;
+    at_least(status, "currentNumberScheduled", wanted, "are scheduled")?;
+    at_least(status, "updatedNumberScheduled", wanted, "are updated")?;
+    at_least(status, "numberAvailable", wanted, "are available")?;
+    at_least(status, "numberReady", wanted, "are ready")
+}
+
+fn replica_set(spec: &Value, status: &Value) -> Rule {
+    if let Some(failure) = condition(status, "ReplicaFailure", "True") {
+        return Err(Readiness::InProgress(cause(failure)));
+    }
+    replicas(
+        spec,
+        status,
+        &[
+            ("fullyLabeledReplicas", "are labelled"),
+            ("availableReplicas", "are available"),
+            ("readyReplicas", "are ready"),
+        ],
+    )
+}
+
+fn job(status: &Value) -> Rule {
+    fail_on(condition(status, "Failed", "True"))?;
+    require(condition(status, "Suspended", "True").is_none(), "it is suspended")?;
+    require(condition(status, "Complete", "True").is_some(), "it has not completed")
+}
+
+fn pod(object: &Value) -> Rule {
+    let status = &object["status"];
+    match text(&status["phase"]) {
+        "Succeeded" => Ok(()),
+        "Failed" => Err(Readiness::Failed(format!("it has ended: {}", cause(status)))),
+        "Running" if condition(status, "Ready", "True").is_some() => Ok(()),
+        "Running" => {
+            let mut containers = status["containerStatuses"].as_array().into_iter().flatten();
+            Err(
+                match containers
+                    .find(|container| container["state"]["waiting"]["reason"] == "CrashLoopBackOff")
+                {
+                    Some(container) => Readiness::Failed(format!(
+                        "its container {} is in CrashLoopBackOff",
+                        text(&container["name"])
+                    )),
+                    None => Readiness::InProgress("it is running, but not ready".into()),
+                },
+            )
+        }
+        _ => {
+            let created = text(&object["metadata"]["creationTimestamp"]).parse::<Timestamp>();
+            let age = created.ok().and_then(|time| std::time::SystemTime::from(time).elapsed().ok());
+            let unschedulable =
+                condition(status, "PodScheduled", "False").filter(|found| found["reason"] == "Unschedulable");
+            fail_on(unschedulable.filter(|_| age > Some(SCHEDULING_TIME)))?;
+            Err(Readiness::InProgress("it is pending".into()))
+        }
+    }
+}
+
+fn crd(status: &Value) -> Rule {
+    fail_on(condition(status, "NamesAccepted", "False"))?;
+    fail_on(condition(status, "Established", "False").filter(|found| found["reason"] != "Installing"))?;
+    require(condition(status, "Established", "True").is_some(), "it is not established")
+}
+
+/// Most built-in kinds have no such condition, and are ready by existing.
+fn ready_condition(object: &Value, is_built_in: bool) -> Rule {
+    let Some(ready) = conditions(&object["status"]).find(|found| found["type"] == "Ready") else {
+        return require(is_built_in, "it has no Ready condition");
+    };
+    require(is_current(ready, object), "its Ready condition is about an earlier generation")?;
+    require(ready["status"] == "True", &cause(ready))
+}
+
+/// The counts in `status` must reach `spec.replicas`, and no pod may be left over.
+fn replicas(spec: &Value, status: &Value, counts: &[(&str, &str)]) -> Rule {
+    let wanted = spec["replicas"].as_i64().unwrap_or(1);
+    counts.iter().try_for_each(|(field, state)| at_least(status, field, wanted, state))?;
+    require(status["replicas"].as_i64() <= Some(wanted), "old pods are still terminating")
+}
+
+fn at_least(status: &Value, field: &str, wanted: i64, state: &str) -> Rule {
+    let count = status[field].as_i64().unwrap_or(0);
+    require(count >= wanted, &format!("{count} of {wanted} pods {state}"))
+}
+
+/// Whether the `observedGeneration` in `part`, if it has one, is the object's generation.
+fn is_current(part: &Value, object: &Value) -> bool {
+    let generations = part["observedGeneration"].as_i64().zip(object["metadata"]["generation"].as_i64());
+    generations.is_none_or(|(observed, current)| observed == current)
+}
+
+fn require(holds: bool, otherwise: &str) -> Rule {
+    if holds { Ok(()) } else { Err(Readiness::InProgress(otherwise.into())) }
+}
+
+fn fail_on(condition: Option<&Value>) -> Rule {
+    condition.map_or(Ok(()), |condition| Err(Readiness::Failed(cause(condition))))
+}
+
+fn conditions(status: &Value) -> impl Iterator<Item = &Value> {
+    status["conditions"].as_array().into_iter().flatten()
+}
+
+fn condition<'a>(status: &'a Value, kind: &str, value: &str) -> Option<&'a Value> {
+    conditions(status).find(|found| found["type"] == kind && found["status"] == value)
+}
+
+fn cause(condition: &Value) -> String {
+    let parts: Vec<_> = ["reason", "message"]
+        .iter()
+        .map(|key| text(&condition[key]))
+        .filter(|part| !part.is_empty())
+        .collect();
+    if parts.is_empty() { "no reason is given".into() } else { parts.join(": ") }
+}
+
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::patch;
+
+    fn is(kind: &str, value: &str, reason: &str) -> Value {
+        json!({"type": kind, "status": value, "reason": reason})
+    }
+
+    /// `ready` must be ready, and each change must make it as its letter says: Ready, In progress or Failed.
+    fn check(api_version: &str, kind: &str, mut ready: Value, changes: &[(char, Value)]) {
+        patch::merge(
+            &mut ready,
+            &json!({"apiVersion": api_version, "kind": kind, "metadata": {"generation": 2}}),
+        );
+        let for_all = [
+            ('R', json!({})),
+            ('I', json!({"metadata": {"deletionTimestamp": "2026-01-01T00:00:00Z"}})),
+            ('I', json!({"status": {"observedGeneration": 1}})),
+            ('I', json!({"status": {"conditions": [is("Reconciling", "True", "")]}})),
+            ('F', json!({"status": {"conditions": [is("Stalled", "True", "")]}})),
+        ];
+        for (expected, change) in for_all.iter().chain(changes) {
+            let mut object = ready.clone();
+            patch::merge(&mut object, change);
+            let found = Readiness::of(&object);
+            assert!(format!("{found:?}").starts_with(*expected), "{kind} with {change}: {found:?}");
+        }
+    }
+
+    fn short_of(fields: &[&str]) -> Vec<(char, Value)> {
+        fields.iter().map(|field| ('I', json!({"status": {*field: 1}}))).collect()
+    }
+
+    fn with_conditions(conditions: &[Value]) -> Value {
+        json!({"status": {"conditions": conditions}})
+    }
+
+    #[test]
+    fn deployments_and_replica_sets() {
+        let (available, rolled_out) =
+            (is("Available", "True", ""), is("Progressing", "True", "NewReplicaSetAvailable"));
+        let status = json!({"replicas": 2, "updatedReplicas": 2, "availableReplicas": 2, "readyReplicas": 2, "fullyLabeledReplicas": 2, "conditions": [available, rolled_out]});
+        let ready = json!({"spec": {"replicas": 2, "progressDeadlineSeconds": 600}, "status": status});
+        let mut changes = short_of(&["replicas", "updatedReplicas", "availableReplicas", "readyReplicas"]);
+        changes.extend([
+            ('I', json!({"status": {"replicas": 3}})),
+            ('I', json!({"status": {"conditions": [rolled_out]}})),
+            ('I', json!({"status": {"conditions": [available]}})),
+            (
+                'R',
+                json!({"spec": {"progressDeadlineSeconds": i32::MAX}, "status": {"conditions": [available]}}),
+            ),
+            ('F', with_conditions(&[is("Progressing", "False", "ProgressDeadlineExceeded")])),
+        ]);
+        check("apps/v1", "Deployment", ready.clone(), &changes);
+        let mut changes = short_of(&["fullyLabeledReplicas", "availableReplicas", "readyReplicas"]);
+        changes.extend([
+            ('I', json!({"status": {"replicas": 3}})),
+            ('I', with_conditions(&[is("ReplicaFailure", "True", "")])),
+        ]);
+        check("apps/v1", "ReplicaSet", ready, &changes);
+    }
+
+    #[test]
+    fn stateful_sets_and_daemon_sets() {
+        let status = json!({"replicas": 2, "readyReplicas": 2, "currentReplicas": 2, "updatedReplicas": 1, "currentRevision": "a", "updateRevision": "a"});
+        let partition = |at| json!({"spec": {"updateStrategy": {"rollingUpdate": {"partition": at}}}, "status": {"updateRevision": "b"}});
+        let mut changes = short_of(&["replicas", "readyReplicas", "currentReplicas"]);
+        changes.extend([
+            ('I', json!({"status": {"replicas": 3}})),
+            ('I', json!({"status": {"updateRevision": "b"}})),
+            ('I', partition(0)),
+            ('R', partition(1)),
+            ('R', json!({"spec": {"updateStrategy": {"type": "OnDelete"}}, "status": null})),
+        ]);
+        check("apps/v1", "StatefulSet", json!({"spec": {"replicas": 2}, "status": status}), &changes);
+
+        let counts = ["currentNumberScheduled", "updatedNumberScheduled", "numberAvailable", "numberReady"];
+        let status: Value = counts
+            .iter()
+            .chain(&["desiredNumberScheduled", "observedGeneration"])
+            .map(|field| (*field, 2))
+            .collect();
+        let mut changes = short_of(&counts);
+        changes.extend(
+            ["observedGeneration", "desiredNumberScheduled"]
+                .map(|field| ('I', json!({"status": {field: null}}))),
+        );
+        check("apps/v1", "DaemonSet", json!({"status": status}), &changes);
+    }
+
+    #[test]
+    fn jobs_and_pods() {
+        let changes = [
+            ('I', json!({"status": {"conditions": null, "startTime": "2026-01-01T00:00:00Z", "active": 1}})),
+            ('I', with_conditions(&[is("Suspended", "True", "")])),
+            ('F', with_conditions(&[is("Failed", "True", "BackoffLimitExceeded")])),
+        ];
+        check("batch/v1", "Job", with_conditions(&[is("Complete", "True", "")]), &changes);
+
+        let unschedulable = |created: Timestamp| json!({"metadata": {"creationTimestamp": created.to_string()}, "status": {"phase": "Pending", "conditions": [is("PodScheduled", "False", "Unschedulable")]}});
+        let changes = [
+            ('R', json!({"status": {"phase": "Succeeded", "conditions": null}})),
+            ('F', json!({"status": {"phase": "Failed"}})),
+            ('I', json!({"status": {"conditions": null}})),
+            (
+                'F',
+                json!({"status": {"conditions": null, "containerStatuses": [{"state": {"waiting": {"reason": "CrashLoopBackOff"}}}]}}),
+            ),
+            ('I', unschedulable(Timestamp::MAX)),
+            ('F', unschedulable(Timestamp::UNIX_EPOCH)),
+            ('I', json!({"status": null})),
+        ];
+        check(
+            "v1",
+            "Pod",
+            json!({"status": {"phase": "Running", "conditions": [is("Ready", "True", "")]}}),
+            &changes,
+        );
+    }
+
+    #[test]
+    fn other_built_in_kinds() {
+        check(
+            "v1",
+            "PersistentVolumeClaim",
+            json!({"status": {"phase": "Bound"}}),
+            &[('I', json!({"status": {"phase": "Pending"}}))],
+        );
+        let balanced = json!({"spec": {"type": "LoadBalancer", "clusterIP": "10.0.0.1"}});
+        check("v1", "Service", balanced, &[('I', json!({"spec": {"clusterIP": null}}))]);
+        let changes = [
+            ('I', with_conditions(&[is("Established", "False", "Installing")])),
+            ('F', with_conditions(&[is("Established", "False", "NotAccepted")])),
+            ('F', with_conditions(&[is("NamesAccepted", "False", "")])),
+        ];
+        check(
+            "apiextensions.k8s.io/v1",
+            "CustomResourceDefinition",
+            with_conditions(&[is("Established", "True", "")]),
+            &changes,
+        );
+        check("v1", "Node", json!({}), &[('I', with_conditions(&[is("Ready", "Unknown", "")]))]);
+        for (api_version, kind) in [
+            ("v1", "Secret"),
+            ("v1", "ConfigMap"),
+            ("batch/v1", "CronJob"),
+            ("policy/v1", "PodDisruptionBudget"),
+            ("networking.k8s.io/v1", "Ingress"),
+        ] {
+            check(api_version, kind, json!({}), &[]);
+        }
+    }
+
+    #[test]
+    fn a_custom_resource_needs_ready_for_its_current_generation() {
+        let ready = |generation| {
+            with_conditions(&[json!({"type": "Ready", "status": "True", "observedGeneration": generation})])
+        };
+        let changes = [
+            ('I', ready(1)),
+            ('I', json!({"status": null})),
+            ('I', with_conditions(&[is("Ready", "False", "")])),
+        ];
+        check("example.com/v1", "Deployment", ready(2), &changes);
+        check("gateway.networking.k8s.io/v1", "Gateway", ready(2), &changes);
+    }
+}
