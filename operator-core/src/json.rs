@@ -146,6 +146,23 @@ pub fn has_reserved_key(json: &str) -> bool {
     json.contains("\"$serde_json::")
 }
 
+/// JSON that means the same as YAML, which is how the server reads the body of an apply. YAML refuses
+/// some characters that JSON leaves unescaped, and takes others for line breaks.
+pub fn to_yaml_safe(value: &Value) -> Vec<u8> {
+    let json = value.to_string();
+    let is_unsafe = |c: char| {
+        matches!(c, '\u{7f}'..='\u{9f}' | '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}')
+    };
+    let mut safe = String::with_capacity(json.len());
+    let mut copied = 0;
+    for (at, found) in json.char_indices().filter(|(_, c)| is_unsafe(*c)) {
+        safe.extend([&json[copied..at], &format!("\\u{:04x}", u32::from(found))]);
+        copied = at + found.len_utf8();
+    }
+    safe.push_str(&json[copied..]);
+    safe.into_bytes()
+}
+
 /// Appends `text` as a JSON string.
 pub(crate) fn quote(out: &mut Vec<u8>, text: &str) {
     // No early exit, so that the check is vectorised.
