@@ -162,7 +162,7 @@ impl Marks {
         let (base_prefix, base_name) = self.diff_base.split_once('/').unwrap_or_default();
         annotations(object).filter(move |(prefix, name, value)| {
             let is_also_ours = *prefix == self.operator.as_str()
-                && [MARKER, "record", "paused", crate::children::MARK_ANNOTATION].contains(name);
+                && [MARKER, "record", "paused", crate::name::MARK_ANNOTATION].contains(name);
             let Some(name) = name.strip_suffix(suffix).filter(|_| !is_also_ours) else { return false };
             // Under a long prefix, kopf writes each value a second time, with a shortened key.
             let is_the_base =

@@ -2,6 +2,11 @@
 
 use crate::selector::is_subdomain;
 
+/// The key suffix of the label that holds the parent's UID. Watches select on it.
+pub const PARENT_LABEL: &str = "parent-uid";
+/// The key suffix of the annotation that holds a child's mark.
+pub const MARK_ANNOTATION: &str = "parent";
+
 /// A checked operator name.
 #[derive(Clone, Debug)]
 pub struct OperatorName {
@@ -9,6 +14,8 @@ pub struct OperatorName {
     record: String,
     finalizer: String,
     paused: String,
+    parent_label: String,
+    mark: String,
 }
 
 /// Why a text cannot name an operator.
@@ -40,6 +47,8 @@ impl OperatorName {
             record: format!("{name}/record"),
             finalizer: format!("{name}/finalizer"),
             paused: format!("{name}/paused"),
+            parent_label: format!("{name}/{PARENT_LABEL}"),
+            mark: format!("{name}/{MARK_ANNOTATION}"),
         })
     }
 
@@ -61,6 +70,16 @@ impl OperatorName {
     /// The key of the annotation that pauses an object.
     pub fn paused(&self) -> &str {
         &self.paused
+    }
+
+    /// The key of the label that holds the UID of a child's parent.
+    pub fn parent_label(&self) -> &str {
+        &self.parent_label
+    }
+
+    /// The key of the annotation that holds a child's mark.
+    pub fn mark(&self) -> &str {
+        &self.mark
     }
 
     /// The name as a DNS label, for a Service or a Deployment.

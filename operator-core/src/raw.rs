@@ -151,6 +151,23 @@ impl<'a> RawObject<'a> {
         listed.is_some_and(|listed| listed.iter().any(|entry| entry == finalizer))
     }
 
+    /// The JSON of a member of `metadata`.
+    pub fn meta_json(&self, key: &str) -> Option<&'a str> {
+        self.metadata.get(key)
+    }
+
+    /// The entries of `managedFields` as a JSON list, without those for the status and that of `applier`'s
+    /// server-side apply. `None` if no other is left, as is usual for a child.
+    pub fn other_managers(&self, applier: &str) -> Option<String> {
+        let mut entries = Reader::whole(self.metadata.get("managedFields")?, |list| list.list(Reader::skip))?;
+        entries.retain(|entry| {
+            let members = Reader::whole(entry, Members::read).unwrap_or_default();
+            let is = |key, value: &str| members.get(key).and_then(text).is_some_and(|text| text == value);
+            !(is("subresource", "status") || (is("manager", applier) && is("operation", "Apply")))
+        });
+        (!entries.is_empty()).then(|| format!("[{}]", entries.join(",")))
+    }
+
     /// The object without `managedFields`, and with the type fields that items of a list may lack.
     pub fn compact(&self, api_version: &str, kind: &str) -> Vec<u8> {
         let members = || self.members.0.iter().filter(|(key, _)| key != "apiVersion" && key != "kind");

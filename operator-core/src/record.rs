@@ -1,6 +1,10 @@
 //! What an operator remembers about an object, and its stored form. docs/record.md is the format.
 
-use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
+use std::{
+    borrow::Cow,
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -25,6 +29,8 @@ pub struct Record {
     pub copied_from: Option<String>,
     /// When the `retry` command asked for another try. The operator acts on it and then removes it.
     pub retry: Option<Time>,
+    /// See [`ChildRecord::namespaces`].
+    pub child_namespaces: Option<Arc<BTreeSet<String>>>,
     /// State by handler key.
     pub entries: Entries,
 }
@@ -123,6 +129,30 @@ struct Header {
     uid: String,
 }
 
+/// Stands for every namespace, when there are too many to list.
+const ANY_NAMESPACE: &str = "*";
+const NAMESPACES_LIMIT: usize = 16 * 1024;
+
+/// What a parent's record says about its children.
+#[derive(Clone, Debug, Default)]
+pub struct ChildRecord {
+    /// The UID of the object that the record was copied from.
+    pub copied_from: Option<String>,
+    /// The namespaces other than its own in which it has had children; `""` stands for cluster scope.
+    /// `None` if there were none, or if a release wrote the record that did not keep them.
+    pub namespaces: Option<Arc<BTreeSet<String>>>,
+}
+
+impl ChildRecord {
+    /// Whether the parent has had children there.
+    pub fn names(&self, namespace: Option<&str>) -> bool {
+        let listed = |known: &BTreeSet<_>| {
+            known.contains(namespace.unwrap_or_default()) || known.contains(ANY_NAMESPACE)
+        };
+        self.namespaces.as_deref().is_some_and(listed)
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct StoredRecord<'a> {
@@ -135,6 +165,8 @@ struct StoredRecord<'a> {
     copied_from: Option<Cow<'a, str>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     retry: Option<Time>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    child_namespaces: Option<Cow<'a, BTreeSet<String>>>,
     handlers: BTreeMap<Cow<'a, str>, StoredEntry<'a>>,
     /// Handlers mostly share their previous state, so each is stored once.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -176,6 +208,17 @@ impl Record {
         self.encode_with_seq(uid, self.seq)
     }
 
+    /// Adds to [`child_namespaces`](Self::child_namespaces).
+    pub(crate) fn add_child_namespaces(&mut self, namespaces: BTreeSet<String>) {
+        let known = Arc::make_mut(self.child_namespaces.get_or_insert_default());
+        known.extend(namespaces);
+        if known.contains(ANY_NAMESPACE)
+            || known.iter().map(|name| name.len() + 3).sum::<usize>() > NAMESPACES_LIMIT
+        {
+            *known = [ANY_NAMESPACE.to_owned()].into();
+        }
+    }
+
     fn encode_with_seq(&self, uid: &str, seq: u64) -> String {
         let mut states: Vec<Cow<Snapshot>> = Vec::new();
         let handlers = self.entries.iter().map(|(key, entry)| {
@@ -195,6 +238,7 @@ impl Record {
             key: self.key.as_deref().map(Cow::Borrowed),
             copied_from: self.copied_from.as_deref().map(Cow::Borrowed),
             retry: self.retry,
+            child_namespaces: self.child_namespaces.as_deref().map(Cow::Borrowed),
             handlers: handlers.collect(),
             states,
         };
@@ -231,6 +275,7 @@ impl From<StoredRecord<'_>> for Record {
             key: stored.key.map(Cow::into_owned),
             copied_from: stored.copied_from.map(Cow::into_owned),
             retry: stored.retry,
+            child_namespaces: stored.child_namespaces.map(|known| Arc::new(known.into_owned())),
             entries: Entries(entries.collect()),
         }
     }

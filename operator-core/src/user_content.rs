@@ -90,7 +90,7 @@ impl Object {
     }
 
     /// Part of the record's format: a change here changes digests, and so runs handlers.
-    fn is_tool_annotation(&self, key: &str, value: &str) -> bool {
+    pub(crate) fn is_tool_annotation(&self, key: &str, value: &str) -> bool {
         match key.split_once('/') {
             None => false,
             Some(("kubectl.kubernetes.io", name)) => name == "last-applied-configuration",

@@ -6,10 +6,11 @@ use kube::core::Status;
 use serde::Deserialize;
 
 use super::{Cause, Denier, Failure};
-use crate::raw::RawObject;
+use crate::{raw::RawObject, redact::redact_quoted_values};
 
 /// The cap on `Retry-After` in seconds, so that a server cannot stall the client for long.
 const LONGEST_RETRY_AFTER: u64 = 60;
+const MOST_CAUSES: usize = 64;
 
 /// What is known about the request that a reply answers. Every part is optional.
 #[derive(Clone, Copy, Debug, Default)]
@@ -98,7 +99,30 @@ pub(super) fn status(request: &Request<'_>, status: &Status) -> Failure {
     let from_kubernetes = status.is_failure() && status.reason != "Failed to parse error data";
     let retry_after = status.details.as_ref().and_then(|it| seconds(it.retry_after_seconds.into()));
     let classified = || Failure::new(cause(request, status), &status.message);
-    Failure { retry_after, ..if from_kubernetes { classified() } else { foreign(status) } }
+    let mut failure = Failure { retry_after, ..if from_kubernetes { classified() } else { foreign(status) } };
+    if failure.cause == Cause::Invalid && status.code == 422 {
+        let causes = || status.details.iter().flat_map(|details| &details.causes).take(MOST_CAUSES);
+        failure.invalid_fields = causes().map(|cause| cause.field.clone()).collect();
+        failure.is_immutable = causes().any(|cause| says_immutable(&cause.message));
+    }
+    failure
+}
+
+/// Kubernetes has no reason code for this, and each kind has its own words.
+fn says_immutable(message: &str) -> bool {
+    const PHRASES: [&str; 8] = [
+        "is immutable",
+        "are immutable",
+        "updates to statefulset spec for fields other than",
+        "pod updates may not change fields other than",
+        "may not change once set",
+        "cannot change roleRef",
+        "are forbidden.",
+        "may not be changed in an update",
+    ];
+    // A user's value could hold any of them.
+    let message = redact_quoted_values(message);
+    PHRASES.iter().any(|phrase| message.contains(phrase))
 }
 
 /// Classifies a reply that is not a Status: one from a proxy, or from the server's HTTP router.
@@ -150,6 +174,8 @@ fn cause(request: &Request<'_>, status: &Status) -> Cause {
         400..500 if status.code != 408 => Cause::Invalid,
         _ if because("ResourceVersionTooLarge") => Cause::OutOfHistory,
         _ if says("failed calling webhook") => Cause::Unavailable,
+        // Server-side apply answers 500 to a body that does not fit the schema.
+        _ if status.message.starts_with("failed to create typed patch object") => Cause::Invalid,
         _ if says("request is too large") || says("message larger than max") => Cause::TooLarge,
         _ => Cause::Unavailable,
     }

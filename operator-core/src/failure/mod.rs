@@ -91,6 +91,10 @@ pub struct Failure {
     cause: Cause,
     message: String,
     retry_after: Option<Duration>,
+    /// The fields that validation refused.
+    invalid_fields: Box<[String]>,
+    /// One of them cannot be changed in an existing object.
+    is_immutable: bool,
 }
 
 impl Failure {
@@ -98,7 +102,27 @@ impl Failure {
     #[doc(hidden)]
     pub fn new(cause: Cause, message: impl AsRef<str>) -> Self {
         let message = truncated(&redact_quoted_values(message.as_ref()), MESSAGE_LIMIT);
-        Self { cause, message, retry_after: None }
+        Self { cause, message, retry_after: None, invalid_fields: Box::default(), is_immutable: false }
+    }
+
+    pub(crate) fn invalid_fields(&self) -> &[String] {
+        &self.invalid_fields
+    }
+
+    /// Whether the request changes a field that cannot be changed in an existing object.
+    #[doc(hidden)]
+    pub fn is_immutable(&self) -> bool {
+        self.is_immutable
+    }
+
+    /// Whether admission refused an owner reference's `blockOwnerDeletion`, and if so, whether for lack of permission.
+    #[doc(hidden)]
+    pub fn refuses_blocking(&self) -> Option<bool> {
+        let (_, why) = self
+            .message
+            .split_once("cannot set blockOwnerDeletion")
+            .filter(|_| self.cause == Cause::Forbidden)?;
+        Some(why.contains("finalizers"))
     }
 
     /// Classifies an error of kube's client; `None` if the server and the network are not to blame.

@@ -2,26 +2,7 @@
 //!
 //! A delete handler is "armed" once it has an entry in the record, meaning it matched before deletion.
 
-use super::{Cause, Handler, Kind, Planner, evaluation::Evaluation, input::FilterResult};
-use crate::{children::ORPHAN_FINALIZER, object::Object};
-
-impl Planner<'_> {
-    /// Records the sweep as done if the deletion orphans the children. The garbage collector removes
-    /// its `orphan` finalizer within moments, so after a restart only the record shows this.
-    pub(super) fn skip_sweep_if_orphaning(&mut self, object: &Object) {
-        let memory = &mut *self.memory;
-        memory.orphaning |= object.is_deleting() && object.finalizers().any(|name| name == ORPHAN_FINALIZER);
-        if memory.orphaning
-            && let Some(sweep) = self.rules.sweeps().next()
-            && memory.known(sweep).is_some_and(|entry| !entry.done)
-        {
-            let entry = memory.entry(sweep);
-            entry.done = true;
-            entry.open = None;
-            memory.unsaved = true;
-        }
-    }
-}
+use super::{Cause, Handler, Kind, evaluation::Evaluation, input::FilterResult};
 
 impl Evaluation<'_, '_> {
     /// Before deletion: arms delete handlers, offers those with `unmatched`, and decides on the finalizer.

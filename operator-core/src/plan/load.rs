@@ -60,7 +60,12 @@ impl Planner<'_> {
                     self.set_hold(Hold::RecordTooNew, None, message);
                     return false;
                 }
-                Found::Copied(uid) if first_sight => self.memory.record.copied_from = Some(uid),
+                Found::Copied(uid) if first_sight => {
+                    if let Found::Own(original) = Record::decode(annotation, &uid) {
+                        self.memory.record.child_namespaces = original.child_namespaces;
+                    }
+                    self.memory.record.copied_from = Some(uid);
+                }
                 Found::Unreadable if first_sight => {
                     let key = self.rules.operator.record();
                     let message = format!("{key} is not a record; treating the object as new");
@@ -129,6 +134,10 @@ impl Planner<'_> {
             }
             true
         });
+        // A peer of an earlier release drops this member.
+        if record.child_namespaces.is_none() {
+            record.child_namespaces.clone_from(&self.memory.record.child_namespaces);
+        }
         *self.memory.record = record;
     }
 

@@ -12,6 +12,7 @@ use super::{
 };
 use crate::{
     backoff::fingerprint,
+    children::Cascade,
     record::{Entries, Entry, Progress, Record},
     resource::Version,
     time::Time,
@@ -45,8 +46,7 @@ pub struct Memory {
     pub(super) existed_at_start: bool,
     pub(super) resumed: bool,
     pub(super) gone: bool,
-    /// It is being deleted with `--cascade=orphan`.
-    pub(super) orphaning: bool,
+    pub(super) cascade: Option<Cascade>,
     /// This process has taken it over from kopf.
     pub(super) adopted: bool,
 }
@@ -118,9 +118,9 @@ impl Memory {
         self.gone = true;
     }
 
-    /// The watch has seen the object being deleted with `--cascade=orphan`.
-    pub fn note_orphaning(&mut self) {
-        self.orphaning = true;
+    /// A state of the object showed how it is being deleted.
+    pub fn note_cascade(&mut self, cascade: Option<Cascade>) {
+        self.cascade = self.cascade.max(cascade);
     }
 
     /// Whether the event handler with this index wrote this version. The answer is then forgotten.

@@ -4,6 +4,7 @@
 //! caller carries out the [`Step`], reports how it went, and asks again. Nothing here does I/O.
 
 mod adoption;
+mod children;
 mod condition;
 mod deletion;
 mod evaluation;
@@ -106,7 +107,7 @@ impl Planner<'_> {
         if !self.observe(object) {
             return if self.memory.gone { Step::Forget } else { Step::Wait(None) };
         }
-        self.skip_sweep_if_orphaning(object);
+        self.record_cascade(object);
         if !self.memory.gone
             && let Some(write) = self.deliver(object)
         {

@@ -142,7 +142,7 @@ pub struct Filter {
 
 impl Filter {
     /// Whether the labels and the annotations match.
-    pub(crate) fn selects(&self, object: &Object) -> bool {
+    pub fn selects(&self, object: &Object) -> bool {
         self.labels.matches(|key| object.label(key)) && self.annotations.matches(|key| object.annotation(key))
     }
 }

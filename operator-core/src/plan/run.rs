@@ -211,12 +211,4 @@ impl Planner<'_> {
         *self.memory.record = record;
         Ok(())
     }
-
-    /// Notes that the object has children that must be deleted before the finalizer is removed.
-    pub fn arm_sweep(&mut self) {
-        if let Some(sweep) = self.rules.sweeps().next() {
-            self.memory.entry(sweep).done = false;
-            self.memory.kept = true;
-        }
-    }
 }

@@ -72,7 +72,8 @@ impl Planner<'_> {
             let ours = record.encode_within_limit(object.uid(), stored_seq);
             ours == stored || fingerprint(ours) == self.memory.agreed
         };
-        if object.annotation(operator.record()).map_or(record.entries.is_empty(), says_the_same) {
+        let is_empty = record.entries.is_empty() && record.child_namespaces.is_none();
+        if object.annotation(operator.record()).map_or(is_empty, says_the_same) {
             return None;
         }
         let seq = record.seq.max(stored_seq).saturating_add(1).max(self.now.0);
