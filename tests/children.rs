@@ -204,7 +204,8 @@ mod rivals {
     #[on::reconcile(id = "other")]
     async fn claim(_widget: &Widget, maps: Children<ConfigMap>, journal: Journal) -> Result<()> {
         journal.note("claim");
-        maps.apply(map("contested", None)).await.map(drop)
+        let data = Some([("key".into(), journal.count("claim").to_string())].into());
+        maps.apply(ConfigMap { data, ..map("contested", None) }).await.map(drop)
     }
 
     #[tokio::test]

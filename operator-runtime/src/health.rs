@@ -26,6 +26,8 @@ struct WatchState {
     problem: Option<String>,
     /// Kept after a reconnection, until the new watch is known to work.
     outage: Option<Outage>,
+    /// The resource is optional and not installed, so there is no watch and no problem.
+    is_absent: bool,
 }
 
 #[derive(Clone)]
@@ -87,7 +89,7 @@ impl Health {
     }
 
     pub(crate) fn watch(self: &Arc<Self>, label: String) -> WatchHealth {
-        let unlisted = WatchState { problem: Some("not listed yet".into()), outage: None };
+        let unlisted = WatchState { problem: Some("not listed yet".into()), ..WatchState::default() };
         self.watches.lock().entry(label.clone()).or_insert(unlisted);
         WatchHealth { health: self.clone(), label }
     }
@@ -105,7 +107,9 @@ impl Health {
 
     fn overdue(&self, limit: Duration) -> Option<Error> {
         let mut watches = self.watches.lock();
-        let another_is_live = watches.iter().any(|(label, watch)| label != LEASES && watch.problem.is_none());
+        let another_is_live = watches
+            .iter()
+            .any(|(label, watch)| label != LEASES && watch.problem.is_none() && !watch.is_absent);
         watches.iter_mut().filter(|(_, watch)| watch.problem.is_some()).find_map(|(label, watch)| {
             let Outage { since, last, .. } = watch.outage.as_mut()?;
             // This time does not count: a restart cannot fix RBAC, and would interrupt working watches.
@@ -123,7 +127,9 @@ impl Health {
     /// Each watch, and whether it is live.
     #[cfg(feature = "metrics")]
     pub(crate) fn watches(&self) -> Vec<(String, bool)> {
-        self.watches.lock().iter().map(|(label, watch)| (label.clone(), watch.problem.is_none())).collect()
+        let watches = self.watches.lock();
+        let present = watches.iter().filter(|(_, watch)| !watch.is_absent);
+        present.map(|(label, watch)| (label.clone(), watch.problem.is_none())).collect()
     }
 
     pub(crate) fn readiness(&self) -> (bool, Value) {
@@ -132,7 +138,9 @@ impl Health {
         let webhooks = self.webhooks.lock().problem.clone();
         let ready =
             starting.is_none() && webhooks.is_none() && watches.values().all(|watch| watch.problem.is_none());
-        let states = watches.iter().map(|(label, watch)| (label, watch.problem.as_deref().unwrap_or("live")));
+        let fine = |watch: &WatchState| if watch.is_absent { "optional, and not installed" } else { "live" };
+        let states =
+            watches.iter().map(|(label, watch)| (label, watch.problem.as_deref().unwrap_or(fine(watch))));
         let mut report = json!({"ready": ready, "watches": states.collect::<Value>()});
         if let Some(starting) = starting {
             report["starting"] = starting.into();
@@ -180,7 +188,10 @@ impl WatchHealth {
 
     /// The server has accepted the watch.
     pub(crate) fn connected(&self) {
-        self.update(|watch| watch.problem = None);
+        self.update(|watch| {
+            watch.problem = None;
+            watch.is_absent = false;
+        });
     }
 
     /// The watch has delivered an event or stayed open, so any outage is over.
@@ -194,10 +205,18 @@ impl WatchHealth {
     /// Its CRD is not installed. That is reported, and is no failure.
     pub(crate) fn waiting(&self, why: String) {
         let problem = format!("waiting for its CRD: {why}");
-        let waiting = WatchState { problem: Some(problem.clone()), outage: None };
+        let waiting = WatchState { problem: Some(problem.clone()), ..WatchState::default() };
         let before = self.update(|watch| std::mem::replace(watch, waiting));
         if before.problem.as_ref() != Some(&problem) {
             tracing::warn!("{} is {problem}", self.label);
+        }
+    }
+
+    /// The resource is optional, and its CRD is not installed.
+    pub(crate) fn absent(&self) {
+        let absent = WatchState { is_absent: true, ..WatchState::default() };
+        if !self.update(|watch| std::mem::replace(watch, absent)).is_absent {
+            tracing::info!("going on without {}, which is optional and not installed", self.label);
         }
     }
 
@@ -205,6 +224,7 @@ impl WatchHealth {
         let now = Instant::now();
         let is_new = self.update(|watch| {
             watch.problem = Some(failure.to_string());
+            watch.is_absent = false;
             let known = watch.outage.take();
             let is_repeat =
                 |known: &&Outage| known.last.cause() == failure.cause() && known.logged.elapsed() < REMINDER;
@@ -234,7 +254,10 @@ impl WatchHealth {
         let mut watches = health.watches.lock();
         let outages = parts.iter().filter_map(|part| watches.remove(&part.label)?.outage);
         let outage = outages.min_by_key(|outage| outage.since);
-        watches.insert(label.clone(), WatchState { problem: Some("no longer served".into()), outage });
+        watches.insert(
+            label.clone(),
+            WatchState { problem: Some("no longer served".into()), outage, is_absent: false },
+        );
         Self { health: health.clone(), label }
     }
 }

@@ -35,6 +35,7 @@ mod manager;
 mod manifests;
 mod metrics;
 mod net;
+mod objects;
 pub mod on;
 mod operator;
 mod outcome;
@@ -45,6 +46,7 @@ mod server;
 mod store;
 #[cfg(feature = "testkit")]
 mod testing;
+mod untyped;
 mod watch;
 #[cfg_attr(not(feature = "webhooks"), path = "webhook/absent.rs")]
 mod webhook;
@@ -53,8 +55,10 @@ mod worker;
 pub use client::Credentials;
 pub use config::{EventPolicy, HandlerOptions};
 pub use error::Error;
+pub use extract::SyncReport;
+pub use objects::{require_ready, user_annotations, user_labels};
 pub use operator::Operator;
-pub use operator_core::{kopf::Kopf, plan::Errors};
+pub use operator_core::{kopf::Kopf, plan::Errors, readiness::Readiness};
 /// Declares what a function does through `Client`, for the commands `rbac`, `manifests` and `doctor`.
 ///
 /// ```
@@ -106,15 +110,15 @@ pub mod prelude {
             Attempt, Cache, Cause, Children, Diff, Edit, Events, Index, Live, Memo, ObjectName, Old, Review,
             State, Steps, Stop,
         },
-        on, rbac,
+        on, rbac, require_ready, resource, user_annotations, user_labels,
     };
 }
 
 /// What the attributes expand to. It is not part of the API, and changes in any release.
 #[doc(hidden)]
 pub mod __private {
-    pub use linkme;
     pub use operator_core::plan::{Errors, Expect};
+    pub use {kube, linkme, serde, serde_json};
 
     #[cfg(feature = "testkit")]
     pub use crate::testing::{HandlerCall, Observer};
@@ -126,5 +130,6 @@ pub mod __private {
         },
         handler::callable::*,
         registry::{hooks::*, rbac::*, registration::*, returns::*},
+        untyped::expansion as untyped,
     };
 }

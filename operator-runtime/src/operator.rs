@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use kube::{Client, CustomResourceExt};
-use operator_core::{kopf::Kopf, lease::Mode};
+use operator_core::{kopf::Kopf, lease::Mode, resource::ResourceId};
 
 use crate::{
     Error, EventPolicy, HandlerOptions,
@@ -168,6 +168,20 @@ impl Operator {
     /// ```
     pub fn adopt_kopf(mut self, names: Kopf) -> Self {
         self.config.kopf = Some(names);
+        self
+    }
+
+    /// Takes as children the objects that a handled object controls and that have no operator's marks, such as
+    /// those that a kopf operator made.
+    pub fn adopt_children(mut self) -> Self {
+        self.config.adopt_children = true;
+        self
+    }
+
+    /// Says that the operator works without this kind. While its CRD is missing, no probe, alert or `doctor`
+    /// check fails, and `is_served()` is false on its `Children` and `Cache`.
+    pub fn optional<K: kube::Resource<DynamicType = ()>>(mut self) -> Self {
+        self.config.optional.push(ResourceId::of::<K>());
         self
     }
 

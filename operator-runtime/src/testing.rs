@@ -7,7 +7,7 @@ use std::{
 };
 
 use kube::Client;
-use operator_core::{failure::Failure, plan::Fault, resource::Version};
+use operator_core::{children::ParentLink, failure::Failure, object::Object, plan::Fault, resource::Version};
 use parking_lot::Mutex;
 use serde_json::Value;
 
@@ -154,8 +154,10 @@ async fn compare(cluster: &Cluster, resource: &Resource, api: &Api) -> Result<Ve
         while let Some(body) = pages.fetch(api).await? {
             for object in pages.read(&body)? {
                 let key = store::key(Some(&object.meta("namespace")), &object.meta("name"));
+                let parent = || ParentLink::of(&Object::parse(&resource.compact(&object)), &cluster.name);
+                let parent = resource.may_be_child(&object).then(parent).flatten();
                 let is_wanted = resource.is_relevant(&object)
-                    && resource.is_needed(&cluster.ownership, &object.meta("uid"), Some(&object.meta("uid")));
+                    && resource.is_needed(&cluster.ownership, &object.meta("uid"), parent.as_ref());
                 unseen.insert(key, (Version::parse(&object.meta("resourceVersion")), is_wanted));
             }
         }

@@ -121,6 +121,9 @@ async fn resources(
                 discovered.extend(registry.find(id).map(|_| (id.clone(), served)));
                 Check::passed(check, detail)
             }
+            Ok(Discovered::Missing(_)) if config.optional.contains(id) => {
+                Check::passed(check, "no, and it is optional")
+            }
             Ok(Discovered::Missing(_)) if is_ours(id) && config.install_crds => {
                 Check::passed(check, "not yet; --install-crds installs it")
             }
@@ -165,6 +168,13 @@ async fn rights(
     let checks = stream::iter(&found.needed).map(async |(permission, why)| {
         match may(context, options.user, permission).await {
             Ok(true) => Check::passed(permission, format!("for {why}")),
+            Ok(false)
+                if found.dispensable.contains(&(permission.group.clone(), permission.resource.clone())) =>
+            {
+                let detail =
+                    format!("{user} may not; the operator works without it, and would use it for {why}");
+                Check { result: Verdict::Warning, ..Check::passed(permission, detail) }
+            }
             Ok(false) => Check::failed(permission, format!("{user} may not; it is needed for {why}"), &fix),
             Err(failure) => {
                 let fix = "run this as a user who may create subjectaccessreviews";

@@ -11,7 +11,7 @@ use operator_core::{
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{CommandContext, Report, objects::label, progress, table};
+use super::{CommandContext, Report, adoptions, objects::label, progress, table};
 use crate::{
     Error,
     client::Pages,
@@ -75,6 +75,7 @@ pub(crate) async fn run(context: &CommandContext, target: Option<&str>) -> Resul
     let scopes = context.scopes(context.handled(), target).await?;
     let is_one = scopes.iter().any(|scope| scope.name.is_some());
     let warnings = warnings(context).await;
+    let mut adoptions = adoptions::preview(context).await?;
     let (mut shown, mut total, mut waiting, mut troubled) = (Vec::new(), 0, 0, 0);
     for scope in &scopes {
         let Some(functions) = context.registry.find(&scope.id) else {
@@ -84,7 +85,10 @@ pub(crate) async fn run(context: &CommandContext, target: Option<&str>) -> Resul
             if !is_one && !functions.spec.is_relevant(object) {
                 return;
             }
-            let inspected = inspect(functions, scope.json(object).into(), &warnings);
+            let mut inspected = inspect(functions, scope.json(object).into(), &warnings);
+            if let Some(candidates) = adoptions.remove(&*object.meta("uid")) {
+                inspected.notes.extend(adoptions::notes(functions, &scope.parse(object), &candidates));
+            }
             let waits = !inspected.notes.is_empty() || !inspected.handlers.iter().all(Line::is_at_rest);
             total += 1;
             waiting += usize::from(waits);

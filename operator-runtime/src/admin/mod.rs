@@ -1,5 +1,6 @@
 //! The commands that a person runs against a cluster: `doctor`, `inspect`, `retry` and `uninstall`.
 
+mod adoptions;
 mod amend;
 pub(crate) mod doctor;
 pub(crate) mod inspect;

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, ValueEnum, parser::ValueSource, value_parser};
 
-use super::flags::RunFlags;
+use super::flags::{ADOPT_CHILDREN, RunFlags};
 use crate::{Error, config::webhooks};
 
 /// Flags that are about the machine where a command is typed, not about the operator.
@@ -38,8 +38,22 @@ impl Subcommand {
     }
 }
 
-fn own_flags() -> Command {
-    RunFlags::augment_args(Command::new(""))
+fn own_flags<Flags: Args>() -> Command {
+    with_run_flags::<Flags>(Command::new(""))
+}
+
+/// Adds our flags. Where a newer one meets a flag of the user's, ours becomes `--sdk-NAME` and loses its variable.
+fn with_run_flags<Flags: Args>(command: Command) -> Command {
+    let theirs = Flags::augment_args(Command::new(""));
+    RunFlags::augment_args(command).mut_arg(ADOPT_CHILDREN, |ours| {
+        let long = ours.get_long().unwrap_or_default().to_owned();
+        let clashes = |flag: &Arg| {
+            flag.get_long() == Some(&long)
+                || flag.get_all_aliases().is_some_and(|aliases| aliases.contains(&&*long))
+                || flag.get_env() == ours.get_env()
+        };
+        if theirs.get_arguments().any(clashes) { ours.long(format!("sdk-{long}")).env(None) } else { ours }
+    })
 }
 
 fn check_clashes<Flags: Args>(built: &[&Arg]) -> Result<(), Error> {
@@ -72,11 +86,11 @@ fn like_run<Flags: Args>(command: Subcommand, about: &'static str, own: Vec<Arg>
         if short_clashes { flag.short(None) } else { flag }
     };
     let theirs = Flags::augment_args(command.command()).mut_args(step_aside);
-    RunFlags::augment_args(theirs.args(own)).about(about).long_about(None)
+    with_run_flags::<Flags>(theirs.args(own)).about(about).long_about(None)
 }
 
 fn for_objects(command: Command, also: &'static [&'static str]) -> Command {
-    let ours = own_flags();
+    let ours = own_flags::<()>();
     command.mut_args(|flag| {
         let id = flag.get_id().as_str();
         let is_irrelevant = ours.get_arguments().any(|own| own.get_id() == id)
@@ -99,7 +113,7 @@ pub(super) fn get<'a, T: Clone + Send + Sync + 'static>(
 }
 
 pub(super) fn all<Flags: Args>(name: &str) -> Result<Command, Error> {
-    check_clashes::<Flags>(&own_flags().get_arguments().collect::<Vec<_>>())?;
+    check_clashes::<Flags>(&own_flags::<Flags>().get_arguments().collect::<Vec<_>>())?;
     let output = option("output", "How the result is printed")
         .short('o')
         .value_name("FORMAT")
@@ -148,7 +162,7 @@ pub(super) fn all<Flags: Args>(name: &str) -> Result<Command, Error> {
         output,
     ];
     let uninstall = like_run::<Flags>(Subcommand::Uninstall, about, own);
-    Ok(RunFlags::augment_args(Flags::augment_args(Command::new("operator")))
+    Ok(with_run_flags::<Flags>(Flags::augment_args(Command::new("operator")))
         .about(format!("The Kubernetes operator {name}. With no command, it runs."))
         .long_about(None)
         .args_conflicts_with_subcommands(true)
@@ -156,7 +170,7 @@ pub(super) fn all<Flags: Args>(name: &str) -> Result<Command, Error> {
         .subcommand(like_run::<Flags>(Subcommand::Run, "Run the operator", Vec::new()))
         .subcommand(crds.about("Print the CRDs as YAML").arg(folder))
         .subcommands([rbac, manifests, Subcommand::Handlers.command().about("List the handlers"), doctor])
-        .subcommand(for_objects(inspect, &["adopt_kopf"]))
+        .subcommand(for_objects(inspect, &["adopt_kopf", ADOPT_CHILDREN]))
         .subcommand(for_objects(retry, &[]))
         .subcommand(for_objects(uninstall, &[])))
 }
@@ -164,7 +178,7 @@ pub(super) fn all<Flags: Args>(name: &str) -> Result<Command, Error> {
 /// The given flags of `run`, as arguments for another run. The user's own flags are taken from the
 /// command line only, since their environment variables may hold secrets.
 pub(super) fn repeatable<Flags: Args>(matches: &ArgMatches) -> Vec<String> {
-    let (ours, theirs) = (own_flags(), Flags::augment_args(Command::new("")));
+    let (ours, theirs) = (own_flags::<Flags>(), Flags::augment_args(Command::new("")));
     let ours = ours.get_arguments().filter(|flag| !LOCAL.contains(&flag.get_id().as_str()));
     let ours = ours.map(|flag| (flag, ValueSource::EnvVariable));
     let mut arguments = Vec::new();

@@ -13,6 +13,9 @@ use crate::{
     net::socket_address,
 };
 
+/// The id of a flag that came after the first release, and so gives way to a user's. No field can have it.
+pub(super) const ADOPT_CHILDREN: &str = "sdk:adopt-children";
+
 #[derive(clap::Args)]
 #[group(id = "operator-runtime")]
 pub(super) struct RunFlags {
@@ -64,6 +67,9 @@ pub(super) struct RunFlags {
     /// Take objects over from a kopf operator that has been stopped; with `inspect`, preview that
     #[arg(long, env = "OPERATOR_ADOPT_KOPF", value_parser = BoolishValueParser::new())]
     adopt_kopf: bool,
+    /// Take as children the unmarked objects that a handled object controls; with `inspect`, preview that
+    #[arg(id = ADOPT_CHILDREN, long = "adopt-children", env = "OPERATOR_ADOPT_CHILDREN", value_parser = BoolishValueParser::new())]
+    adopt_children: bool,
     #[command(flatten)]
     webhooks: webhooks::Flags,
 }
@@ -114,6 +120,7 @@ impl RunFlags {
         }
         self.webhooks.apply(&mut config.webhooks);
         config.install_crds |= self.install_crds;
+        config.adopt_children |= self.adopt_children;
         config.election =
             self.shards.map(Mode::Shards).or(config.election).or(self.leader_elect.then_some(Mode::Leader));
         config.lease_duration = self.lease_duration.unwrap_or(config.lease_duration);

@@ -28,6 +28,9 @@ const READ_TIMEOUT: Duration = Duration::from_secs(10);
 pub(crate) const OBJECT_LIMIT: usize = 16 << 20;
 const LONG_REPLY: usize = 32 << 10;
 const PAGE_LIMIT: usize = 128 << 20;
+const JSON: &str = "application/json";
+const MERGE_PATCH: &str = "application/merge-patch+json";
+const APPLY_PATCH: &str = "application/apply-patch+yaml";
 
 /// A kind of write.
 #[derive(Clone, Copy)]
@@ -36,13 +39,19 @@ pub(crate) enum Verb {
     Merge,
     Apply,
     Delete,
+    /// A merge patch under a field manager of its own, so that a later apply does not take its fields for ours.
+    Amend,
+    /// A create that stores nothing.
+    DryCreate,
+    /// An apply that stores nothing.
+    DryApply,
 }
 
 impl Verb {
     pub(crate) fn word(self) -> &'static str {
         match self {
-            Self::Create => "create",
-            Self::Merge | Self::Apply => "patch",
+            Self::Create | Self::DryCreate => "create",
+            Self::Merge | Self::Apply | Self::Amend | Self::DryApply => "patch",
             Self::Delete => "delete",
         }
     }
@@ -127,10 +136,17 @@ impl Api {
     pub(crate) async fn write_at_once(&self, verb: Verb, path: &str, body: &Value) -> Result<Bytes, Failure> {
         let managed = |more: &str| [path, "?fieldManager=", &self.field_manager, more].concat();
         let (method, content_type, path) = match verb {
-            Verb::Create => (Method::POST, "application/json", managed("")),
-            Verb::Merge => (Method::PATCH, "application/merge-patch+json", managed("")),
-            Verb::Apply => (Method::PATCH, "application/apply-patch+yaml", managed("&force=true")),
-            Verb::Delete => (Method::DELETE, "application/json", path.to_owned()),
+            Verb::Create => (Method::POST, JSON, managed("")),
+            Verb::DryCreate => (Method::POST, JSON, managed("&dryRun=All")),
+            Verb::Merge => (Method::PATCH, MERGE_PATCH, managed("")),
+            Verb::Amend => (Method::PATCH, MERGE_PATCH, managed("-children")),
+            Verb::Apply => (Method::PATCH, APPLY_PATCH, managed("&force=true")),
+            Verb::DryApply => (Method::PATCH, APPLY_PATCH, managed("&force=true&dryRun=All")),
+            Verb::Delete => (Method::DELETE, JSON, path.to_owned()),
+        };
+        let body = match verb {
+            Verb::Apply | Verb::DryApply => operator_core::json::to_yaml_safe(body),
+            _ => serde_json::to_vec(body).unwrap_or_default(),
         };
         let request = request(method, &path, Some((content_type, body)))?;
         self.exchange(verb.word(), request, WRITE_TIMEOUT, OBJECT_LIMIT, Vec::new()).await
@@ -220,13 +236,13 @@ async fn refusal(response: Response<ReplyBody>) -> Failure {
 fn request(
     method: Method,
     path: &str,
-    body: Option<(&'static str, &Value)>,
+    body: Option<(&'static str, Vec<u8>)>,
 ) -> Result<Request<Body>, Failure> {
     let builder = Request::builder().method(method).uri(path);
     let request = match body {
         Some((content_type, body)) => builder
             .header(header::CONTENT_TYPE, http::HeaderValue::from_static(content_type))
-            .body(serde_json::to_vec(body).unwrap_or_default().into()),
+            .body(body.into()),
         None => builder.body(Body::empty()),
     };
     request

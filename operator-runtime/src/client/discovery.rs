@@ -4,6 +4,7 @@ use operator_core::{
     failure::{Failure, Policy},
     resource::{ResourceId, Served},
 };
+use serde_json::Value;
 
 use super::Api;
 
@@ -25,4 +26,21 @@ pub(crate) async fn discover(api: &Api, id: &ResourceId) -> Result<Discovered, F
 
 pub(crate) async fn is_served(api: &Api, id: &ResourceId) -> bool {
     matches!(discover(api, id).await, Ok(Discovered::Served(_)))
+}
+
+/// Another version in which the server has this resource.
+pub(crate) async fn other_version(api: &Api, id: &ResourceId) -> Result<Option<String>, Failure> {
+    let group: Value = match api.get_as(&format!("/apis/{}", id.group)).await {
+        Err(failure) if matches!(failure.policy(), Policy::Rediscover | Policy::Forget) => return Ok(None),
+        group => group?,
+    };
+    let versions =
+        group["versions"].as_array().into_iter().flatten().filter_map(|known| known["version"].as_str());
+    for version in versions.filter(|version| *version != id.version) {
+        if let Discovered::Served(_) = discover(api, &ResourceId::new(&id.group, version, &id.plural)).await?
+        {
+            return Ok(Some(version.into()));
+        }
+    }
+    Ok(None)
 }

@@ -18,7 +18,7 @@ pub use self::credentials::Credentials;
 pub(crate) use self::{
     api::{Api, OBJECT_LIMIT, Verb},
     body::garbled,
-    discovery::{Discovered, discover, is_served},
+    discovery::{Discovered, discover, is_served, other_version},
     identity::{announce, who_am_i},
     pages::Pages,
     provider::{CredentialSource, Provider},

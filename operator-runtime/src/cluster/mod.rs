@@ -9,7 +9,12 @@ use std::{
     sync::{Arc, atomic::AtomicBool},
 };
 
-use operator_core::{name::OperatorName, resource::ResourceId};
+use operator_core::{
+    children::{self, Mark},
+    name::OperatorName,
+    object::Object,
+    resource::ResourceId,
+};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
@@ -18,7 +23,7 @@ use crate::{
     config::Config,
     health::Health,
     ownership::Ownership,
-    store::{AnyIndex, Queue, ResourceIndex},
+    store::{self, AnyIndex, Queue, ResourceIndex, StoreEntry},
 };
 
 pub(crate) use self::{
@@ -88,5 +93,20 @@ impl Cluster {
 
     pub(crate) fn have_synced(&self, resources: &[ResourceIndex]) -> bool {
         resources.iter().all(|index| self.resources[*index].has_synced())
+    }
+
+    /// The entry of the object that controls `child`, or that has the name in its mark.
+    pub(crate) fn parent_of(&self, kind: &Resource, child: &Object) -> Option<Arc<StoreEntry>> {
+        let mut parents = kind.parents.iter().filter_map(|id| self.resource(id));
+        let Some(owner) = children::controller(child) else {
+            let mark = Mark::on(child, &self.name)?;
+            return parents.find(|parents| parents.id.to_string() == mark.resource)?.store.get(&mark.key);
+        };
+        parents.find_map(|parents| {
+            let namespace =
+                child.namespace().filter(|_| parents.served().is_some_and(|served| served.namespaced));
+            let entry = parents.store.get(&store::key(namespace, owner["name"].as_str()?))?;
+            entry.with_tracked(owner["uid"].as_str()?, |_| ()).map(|()| entry)
+        })
     }
 }

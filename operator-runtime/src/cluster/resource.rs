@@ -1,20 +1,29 @@
 //! One watched resource: why it is watched, and its objects.
 
-use std::{ops::Deref, sync::Arc};
+use std::{
+    ops::Deref,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
 
 use operator_core::{
+    children::ParentLink,
+    object::Object,
     plan::{Filter, Kind, Rules},
     raw::RawObject,
     resource::{ResourceId, Served},
     selector::Selector,
 };
 use parking_lot::RwLock;
+use serde_json::Value;
 
 use crate::{
     client::{Api, Discovered, discover},
     clock::LocalSeq,
     ownership::Ownership,
-    store::{ResourceIndex, Store, StoreOptions},
+    store::{ChildMeta, ResourceIndex, Store, StoreOptions},
 };
 
 /// What the handlers need from a resource. It does not depend on the cluster.
@@ -31,8 +40,12 @@ pub(crate) struct ResourceSpec {
     pub(crate) child_kinds: Vec<ResourceIndex>,
     /// Every object is needed, for a `Cache` or a `watches(..)`.
     pub(crate) cached: bool,
-    /// The label that marks our children, if some handler makes children of this kind.
-    pub(crate) child_label: Option<String>,
+    /// The resources whose handlers make children of this kind.
+    pub(crate) parents: Vec<ResourceId>,
+    /// Objects that such a parent controls are children even without marks.
+    pub(crate) adopts_children: bool,
+    /// The operator works without it.
+    pub(crate) optional: bool,
 }
 
 pub(crate) struct Resource {
@@ -43,6 +56,10 @@ pub(crate) struct Resource {
     served: RwLock<Option<Arc<Served>>>,
     /// When the last list of all its namespaces was requested, or its CRD was found missing.
     listed: RwLock<Option<LocalSeq>>,
+    /// Discovery has stopped naming it, or never has, and it has not been listed since.
+    is_missing: AtomicBool,
+    /// The server has refused `blockOwnerDeletion` on references to its objects.
+    pub(crate) cannot_block_deletion: AtomicBool,
 }
 
 impl Deref for Resource {
@@ -60,12 +77,45 @@ impl ResourceSpec {
 
     /// The narrowest label selector that hides no object that we need.
     pub(crate) fn server_selector(&self) -> Selector {
-        match &self.child_label {
-            _ if self.cached || self.rules.follows_unmatched_objects() => Selector::default(),
-            Some(label) if self.filters().next().is_none() => label.parse().unwrap_or_default(),
-            Some(_) => Selector::default(),
-            None => Selector::common(self.filters().map(|filter| &filter.labels)),
+        if self.cached || self.rules.follows_unmatched_objects() {
+            Selector::default()
+        } else if !self.is_child_kind() {
+            Selector::common(self.filters().map(|filter| &filter.labels))
+        } else if self.filters().next().is_none() && !self.adopts_children {
+            self.rules.operator.parent_label().parse().unwrap_or_default()
+        } else {
+            Selector::default()
         }
+    }
+
+    pub(crate) fn is_child_kind(&self) -> bool {
+        !self.parents.is_empty()
+    }
+
+    /// Whether an object has our label or our mark, or could be adopted.
+    pub(crate) fn may_be_child(&self, object: &RawObject<'_>) -> bool {
+        let operator = &self.rules.operator;
+        let is_parent = |owner: &Value| {
+            let group = owner["apiVersion"]
+                .as_str()
+                .and_then(|whole| whole.split_once('/'))
+                .map_or("", |(group, _)| group);
+            owner["controller"] == true && self.parents.iter().any(|parents| parents.group == group)
+        };
+        let owners =
+            || object.meta_json("ownerReferences").and_then(operator_core::json::parse).unwrap_or_default();
+        self.is_child_kind()
+            && (object.strings("labels").get(operator.parent_label()).is_some()
+                || object.strings("annotations").get(operator.mark()).is_some()
+                || (self.adopts_children
+                    && owners().as_array().is_some_and(|owners| owners.iter().any(is_parent))))
+    }
+
+    /// `raw` is `child` as the server sent it.
+    pub(crate) fn child_meta(&self, child: &Object, raw: &RawObject<'_>) -> Option<ChildMeta> {
+        let operator = &self.rules.operator;
+        let parent = ParentLink::of(child, operator)?;
+        Some(ChildMeta { parent, other_managers: raw.other_managers(operator.as_str()).map(Into::into) })
     }
 
     pub(crate) fn has_handler(&self, is_kind: impl Fn(&Kind) -> bool) -> bool {
@@ -78,15 +128,16 @@ impl ResourceSpec {
 
     /// Whether a replica that takes a Lease must relist it, to see everything the previous holder wrote.
     pub(crate) fn relists_on_takeover(&self) -> bool {
-        self.is_handled() || self.child_label.is_some()
+        self.is_handled() || self.is_child_kind()
     }
 
     /// Whether this replica needs an object, given its shard and that of its parent.
-    pub(crate) fn is_needed(&self, ownership: &Ownership, uid: &str, parent_uid: Option<&str>) -> bool {
+    pub(crate) fn is_needed(&self, ownership: &Ownership, uid: &str, parent: Option<&ParentLink>) -> bool {
+        // A child with no controller may be taken back by a new parent, which can be in any shard.
         self.cached
             || !self.index_filters.is_empty()
             || (self.is_handled() && ownership.covers(uid))
-            || parent_uid.is_some_and(|parent| ownership.covers(parent))
+            || parent.is_some_and(|parent| parent.name.is_some() || ownership.covers(&parent.uid))
     }
 
     /// Whether an object needs to be stored, judged by its labels, annotations and finalizers.
@@ -101,10 +152,10 @@ impl ResourceSpec {
             filter.labels.matches(|key| labels.get(key))
                 && filter.annotations.matches(|key| annotations.get(key))
         };
-        let is_child = || self.child_label.as_ref().is_some_and(|label| labels.get(label).is_some());
+
         let is_marked =
             || object.has_finalizer(operator.finalizer()) || annotations.get(operator.record()).is_some();
-        self.filters().any(matches) || is_child() || (self.is_handled() && is_marked())
+        self.filters().any(matches) || self.may_be_child(object) || (self.is_handled() && is_marked())
     }
 }
 
@@ -113,7 +164,33 @@ impl Resource {
         let selector = spec.server_selector();
         let events = spec.has_handler(|kind| matches!(kind, Kind::Event));
         let store = Store::new(spec.index, StoreOptions { events, filtered: !selector.is_empty() });
-        Self { spec, selector, store, served: RwLock::default(), listed: RwLock::default() }
+        Self {
+            spec,
+            selector,
+            store,
+            served: RwLock::default(),
+            listed: RwLock::default(),
+            is_missing: AtomicBool::new(false),
+            cannot_block_deletion: AtomicBool::new(false),
+        }
+    }
+
+    pub(crate) fn is_filtered(&self) -> bool {
+        !self.selector.is_empty()
+    }
+
+    pub(crate) fn is_served(&self) -> bool {
+        self.served.read().is_some() && !self.is_missing.load(Ordering::SeqCst)
+    }
+
+    /// Returns whether it was missing before.
+    pub(crate) fn set_missing(&self, is_missing: bool) -> bool {
+        self.is_missing.swap(is_missing, Ordering::SeqCst)
+    }
+
+    /// Makes the handlers that read it wait for the next list.
+    pub(crate) fn mark_unsynced(&self) {
+        *self.listed.write() = None;
     }
 
     pub(crate) fn label_selector(&self) -> Option<(&'static str, String)> {

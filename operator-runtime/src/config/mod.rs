@@ -7,7 +7,7 @@ pub(crate) mod webhooks;
 
 use std::{net::SocketAddr, ops::RangeInclusive, time::Duration};
 
-use operator_core::{kopf::Kopf, lease::Mode, selector::is_dns_label};
+use operator_core::{kopf::Kopf, lease::Mode, resource::ResourceId, selector::is_dns_label};
 
 use crate::Error;
 
@@ -46,6 +46,8 @@ pub(crate) struct Config {
     /// `None` for the namespace of the pod or of the kubeconfig's context.
     pub(crate) own_namespace: Option<String>,
     pub(crate) kopf: Option<Kopf>,
+    pub(crate) adopt_children: bool,
+    pub(crate) optional: Vec<ResourceId>,
 }
 
 impl Config {
@@ -71,6 +73,8 @@ impl Config {
             lease_duration: Duration::from_secs(15),
             own_namespace: None,
             kopf: None,
+            adopt_children: false,
+            optional: Vec::new(),
         }
     }
 

@@ -1,7 +1,7 @@
 use std::{marker::PhantomData, sync::Arc};
 
 use kube::{Resource, ResourceExt};
-use operator_core::resource::ResourceId;
+use operator_core::{object::Object, resource::ResourceId};
 use serde::Serialize;
 
 use super::{Context, Extract, Needs};
@@ -39,6 +39,22 @@ impl ObjectName {
     /// The namespace.
     pub fn namespace(&self) -> Option<&str> {
         self.namespace.as_deref()
+    }
+
+    /// Reads `name` or `namespace/name`.
+    pub(crate) fn parse(text: &str) -> Self {
+        text.split_once('/')
+            .map_or_else(|| Self::new(text), |(namespace, name)| Self::new(name).within(namespace))
+    }
+
+    /// As the store has it.
+    pub(crate) fn key(&self) -> String {
+        store::key(self.namespace(), self.name())
+    }
+
+    /// Whether `object` has this name, and this namespace if one is given.
+    pub(crate) fn matches(&self, object: &Object) -> bool {
+        object.name() == self.name && (self.namespace.is_none() || object.namespace() == self.namespace())
     }
 
     /// The name of `object`.
@@ -100,6 +116,14 @@ impl<K: Decodable> Cache<K> {
     /// The objects in one namespace, ordered by name.
     pub fn list_in(&self, namespace: &str) -> Vec<K> {
         self.select(Some(namespace))
+    }
+
+    /// Whether the cluster has this kind. Ask it for a kind that is [optional](crate::Operator::optional).
+    pub fn is_served(&self) -> bool {
+        match &self.source {
+            Source::Cluster(cluster, index) => cluster.resources[*index].is_served(),
+            Source::Fixed(_) => true,
+        }
     }
 
     fn find(&self, namespace: Option<&str>, name: &str) -> Option<K> {

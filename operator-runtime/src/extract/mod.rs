@@ -26,7 +26,7 @@ pub use operator_core::{
 
 pub use self::attempt::Attempt;
 pub use self::cache::{Cache, ObjectName};
-pub use self::children::Children;
+pub use self::children::{Children, SyncReport};
 pub use self::diff::{Diff, Old};
 pub use self::edit::Edit;
 pub use self::events::{Events, PostedEvent};

@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, bail};
 use operator_core::{
     object::Object,
     plan::{Fault, Run},
+    record::ChildRecord,
     redact::Scrubber,
 };
+use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
@@ -18,7 +20,7 @@ use crate::{
     decode::Erased,
     metrics::HandlerLabels,
     ownership::HeldLease,
-    store::{Memos, OwnWrites, StoreEntry},
+    store::{INBOX_LIMIT, Memos, NewChildren, OwnWrites, Priority, StoreEntry},
 };
 
 /// Called after each handler call, with its fault if it had one.
@@ -61,6 +63,8 @@ pub(crate) struct ObjectScope {
     pub(crate) edit: Arc<PatchSink>,
     pub(crate) memos: Option<Memos>,
     pub(crate) own_writes: Option<OwnWrites>,
+    /// The worker keeps it up to date.
+    pub(crate) child_record: Option<Arc<Mutex<ChildRecord>>>,
     /// The channel for checkpoint requests to the object's worker; `None` for a daemon.
     pub(crate) checkpoints: Option<mpsc::Sender<CheckpointRequest>>,
 }
@@ -68,7 +72,7 @@ pub(crate) struct ObjectScope {
 /// Something that must be in the stored record before the handler goes on.
 pub(crate) enum Checkpoint {
     Step(String, Value),
-    Sweep,
+    Children(NewChildren),
 }
 
 pub(crate) type CheckpointRequest = (Checkpoint, oneshot::Sender<Result<()>>);
@@ -108,10 +112,22 @@ impl Context {
     }
 
     pub(crate) async fn checkpoint(&self, checkpoint: Checkpoint) -> Result<()> {
-        const OVER: &str = "the record can be written only while the handler runs, and not from a daemon";
-        let (reply, answer) = oneshot::channel();
-        let checkpoints = self.scope()?.0.checkpoints.as_ref().context(OVER)?;
-        checkpoints.send((checkpoint, reply)).await.ok().context(OVER)?;
+        const OVER: &str = "the record can be written only while the handler runs";
+        let (scope, (reply, answer)) = (self.scope()?.0, oneshot::channel());
+        match (scope.checkpoints.as_ref().filter(|worker| !worker.is_closed()), checkpoint) {
+            (Some(worker), checkpoint) => worker.send((checkpoint, reply)).await.ok().context(OVER)?,
+            (None, Checkpoint::Step(..)) if scope.checkpoints.is_some() => bail!(OVER),
+            // A daemon has no worker, nor has a task that outlives its handler, so they queue the object for one.
+            (None, Checkpoint::Children(children)) => {
+                let queued = scope.entry.with_tracked(scope.object.uid(), |tracked| {
+                    let requests = &mut tracked.inbox().checkpoints;
+                    (requests.len() < INBOX_LIMIT).then(|| requests.push((children, reply)))
+                });
+                queued.context("the object is gone")?.context("too many children wait for the record")?;
+                self.cluster()?.queue.wake(&scope.entry, Priority::Live);
+            }
+            (None, Checkpoint::Step(..)) => bail!("a daemon cannot record a step"),
+        }
         answer.await.context(OVER)?
     }
 }

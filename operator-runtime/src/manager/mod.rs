@@ -2,6 +2,7 @@
 
 mod crds;
 mod process;
+mod unmarked;
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
@@ -157,6 +158,10 @@ impl Manager {
         }
         services.spawn(self.with(|cluster| async move { cluster.queue.requeue_delayed().await }));
         services.spawn(process::answer_probes(env.clone(), registry.clone()));
+        services.spawn(self.with(|cluster| async {
+            unmarked::warn(cluster).await;
+            std::future::pending().await
+        }));
         let mut workers: JoinSet<()> =
             (0..cluster.config.concurrency).map(|_| worker::work(env.clone(), registry.clone())).collect();
         cluster.health.started();

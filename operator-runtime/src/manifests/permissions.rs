@@ -49,7 +49,8 @@ pub(crate) fn needed(
     });
     let mut declared: Vec<_> = declared.collect();
     declared.sort_by_key(|(module, function, _)| (*module, *function));
-    let found = Permissions { needed: BTreeMap::new(), warnings: BTreeSet::new() };
+    let found =
+        Permissions { needed: BTreeMap::new(), dispensable: BTreeSet::new(), warnings: BTreeSet::new() };
     let mut collector = Collector { config, registry, discovered, declared, found };
     registry.by_resource.iter().for_each(|functions| collector.resource(functions));
     collector.declarations();
@@ -108,8 +109,16 @@ impl Collector<'_> {
     fn resource(&mut self, Functions { spec, handlers, .. }: &Functions) {
         let (group, plural) = (&*spec.id.group, &*spec.id.plural);
         self.grant(group, plural, &["list", "watch"], "the watch");
-        if spec.child_label.is_some() {
+        if spec.is_child_kind() {
             self.grant(group, plural, &["get", "create", "patch", "delete"], "`Children`");
+        }
+        if spec.optional && !self.discovered.contains_key(&spec.id) {
+            self.found.dispensable.insert((group.into(), plural.into()));
+        }
+        if !spec.child_kinds.is_empty() {
+            let finalizers = format!("{plural}/finalizers");
+            self.grant(group, &finalizers, &["update"], "`blockOwnerDeletion` on children");
+            self.found.dispensable.insert((group.into(), finalizers));
         }
         let any = |test: fn(&Function) -> bool| handlers.iter().any(test);
         let edits =

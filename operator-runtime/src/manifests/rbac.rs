@@ -7,6 +7,8 @@ use operator_core::rbac::Permission;
 pub(crate) struct Permissions {
     /// Each permission, with the reason for it.
     pub(crate) needed: BTreeMap<Permission, String>,
+    /// The groups and resources that the operator can do without. `doctor` only warns about them.
+    pub(crate) dispensable: BTreeSet<(String, String)>,
     /// What could not be worked out.
     pub(crate) warnings: BTreeSet<String>,
 }

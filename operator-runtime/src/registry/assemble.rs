@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use operator_core::{
-    children::PARENT_LABEL,
     digest::DigestKey,
     kopf::Marks,
     name::OperatorName,
@@ -130,7 +129,8 @@ impl Registry {
                 self.by_resource[index.0].followers.push(follower);
             }
             for index in &child_kinds {
-                self.by_resource[index.0].spec.child_label = Some(self.name.key(PARENT_LABEL));
+                let parents = self.by_resource[own].spec.id.clone();
+                self.by_resource[index.0].spec.parents.push(parents);
             }
             let spec = &mut self.by_resource[own].spec;
             spec.depends_on = depends_on.into_iter().collect();
@@ -210,6 +210,7 @@ fn for_resource(
         ..Rules::new(name.clone(), handlers.collect())
     };
     let spec = ResourceSpec {
+        optional: config.optional.contains(&id),
         index,
         id,
         rules,
@@ -217,7 +218,8 @@ fn for_resource(
         depends_on: Vec::new(),
         child_kinds: Vec::new(),
         cached: false,
-        child_label: None,
+        parents: Vec::new(),
+        adopts_children: config.adopt_children,
     };
     Functions { spec, handlers: functions, indexers, followers: Vec::new() }
 }

@@ -16,7 +16,7 @@ pub(crate) mod returns;
 
 #[cfg(feature = "webhooks")]
 pub(crate) use assemble::secrecy;
-use operator_core::{kopf::Marks, name::OperatorName, plan::HandlerIndex};
+use operator_core::{kopf::Marks, name::OperatorName, plan::HandlerIndex, resource::ResourceId};
 
 use self::conversions::Conversion;
 use crate::{cluster::ResourceSpec, store::ResourceIndex};
@@ -43,6 +43,17 @@ pub(crate) struct Functions {
 }
 
 impl Functions {
+    /// The handlers that take `Children` of this kind.
+    pub(crate) fn makers_of<'a>(&'a self, kind: &'a ResourceId) -> impl Iterator<Item = &'a Function> {
+        self.handlers.iter().filter(move |function| function.registration.needs.children.contains(kind))
+    }
+
+    /// Their name, if they have only one. That handler's `sync` may prune an adopted child.
+    pub(crate) fn sole_maker_of<'a>(&'a self, kind: &'a ResourceId) -> Option<&'a str> {
+        let mut names = self.makers_of(kind).map(|function| &*function.handler.name);
+        names.next().filter(|first| names.all(|name| name == *first))
+    }
+
     pub(crate) fn function(&self, handler: HandlerIndex) -> &Function {
         &self.handlers[self.spec.rules.handlers[handler].tag]
     }

@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, ops::Index, sync::Arc};
 
 use operator_core::{
-    digest::Digest,
+    children::Cascade,
     object::Object,
     plan::{EventKind, HandlerIndex, Outcome, Run, Trouble},
     resource::Version,
@@ -14,7 +14,11 @@ use serde_json::Value;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::WorkerState;
+use super::{
+    WorkerState,
+    child::ChildState,
+    state::{ChildChange, ChildrenRequest},
+};
 use crate::{clock::LocalSeq, ownership::HeldLease};
 
 /// Bounds each list in an [`Inbox`].
@@ -91,6 +95,8 @@ pub(crate) enum Presence {
     FilteredOut,
     /// A request found it gone, and the watch has not said so yet. Until then, stale events are ignored.
     NotFound,
+    /// Its resource is served only in other versions. It gets no pass, and running handlers can still read it.
+    Suspended,
     Gone,
 }
 
@@ -112,8 +118,8 @@ pub(crate) struct TrackedObject {
     pub(crate) trouble: Trouble,
     /// A worker has begun a pass on it.
     pub(crate) visited: bool,
-    /// Some state had the `orphan` finalizer, which may be gone again before a worker is free.
-    pub(crate) orphaning: bool,
+    /// How it is being deleted. The finalizer that says so may be gone again before a worker is free.
+    pub(crate) cascade: Option<Cascade>,
 
     /// `None` before the first pass, and while a worker has taken it for a pass.
     pub(crate) worker_state: Option<Box<WorkerState>>,
@@ -131,8 +137,10 @@ pub(crate) struct Inbox {
     pub(crate) events_dropped: usize,
     /// Reconcilers that a related object has triggered.
     pub(crate) triggers: Vec<HandlerIndex>,
-    /// Versions of children that changed; `None` stands for too many to list.
-    pub(crate) children: Vec<Option<Version>>,
+    pub(crate) children: Vec<ChildChange>,
+    /// A child has lost its label, or has come from a backup.
+    pub(crate) must_claim_children: bool,
+    pub(crate) checkpoints: Vec<ChildrenRequest>,
     pub(crate) daemon_edits: VecDeque<(HandlerIndex, Value)>,
     pub(crate) daemons_ended: Vec<(Run, Arc<Object>, Outcome)>,
 }
@@ -143,15 +151,6 @@ pub(crate) struct Signals {
     /// The running handler's `Stop`, which a deletion triggers.
     pub(crate) interrupt: Option<CancellationToken>,
     pub(crate) changed: watch::Sender<()>,
-}
-
-/// What is kept about an object that is some parent's child.
-pub(crate) struct ChildState {
-    pub(crate) parent_uid: Arc<str>,
-    /// The digest of what was last applied, and the fingerprint of the body that it led to.
-    pub(crate) applied: Option<(Digest, u64)>,
-    /// We have deleted it, and the watch may not have said so yet.
-    pub(crate) deleted: bool,
 }
 
 impl StoreEntry {
@@ -184,7 +183,7 @@ impl StoreEntry {
     pub(crate) fn present(&self) -> Option<StoredObject> {
         let state = self.lock();
         let tracked = state.current.as_ref()?;
-        (tracked.presence == Presence::Present).then(|| tracked.newest.clone())
+        matches!(tracked.presence, Presence::Present | Presence::Suspended).then(|| tracked.newest.clone())
     }
 }
 
@@ -230,7 +229,7 @@ impl TrackedObject {
             existed_at_start: false,
             trouble: Trouble::default(),
             visited: false,
-            orphaning: false,
+            cascade: None,
 
             worker_state: None,
             inbox: None,
@@ -257,8 +256,8 @@ impl TrackedObject {
         self.signals = None;
     }
 
-    pub(super) fn mark_not_found(&mut self) {
-        self.presence = Presence::NotFound;
+    pub(super) fn set_presence(&mut self, presence: Presence) {
+        self.presence = presence;
         self.seq = LocalSeq::now();
     }
 
@@ -282,7 +281,7 @@ impl TrackedObject {
     pub(super) fn reappear(&mut self, asked: Option<LocalSeq>) -> bool {
         let is_back = match self.presence {
             Presence::FilteredOut => true,
-            Presence::NotFound => asked > Some(self.seq),
+            Presence::NotFound | Presence::Suspended => asked > Some(self.seq),
             Presence::Present | Presence::Gone => false,
         };
         if is_back {

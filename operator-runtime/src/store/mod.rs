@@ -2,6 +2,7 @@
 //!
 //! Locks are taken in one order: the store's, then an entry's, then the queue's.
 
+mod child;
 mod entry;
 mod index;
 mod queue;
@@ -13,10 +14,10 @@ use std::{
     sync::Arc,
 };
 
-use operator_core::{plan::EventKind, resource::Version};
+use operator_core::{children::Cascade, plan::EventKind, resource::Version};
 use parking_lot::Mutex;
 
-use self::entry::{ChildState, TrackedObject};
+use self::entry::TrackedObject;
 use crate::ownership::HeldLease;
 
 pub(crate) use self::entry::{
@@ -24,9 +25,10 @@ pub(crate) use self::entry::{
     Via,
 };
 pub(crate) use self::{
+    child::{ChildMeta, ChildState, Reverts},
     index::{AnyIndex, Table},
     queue::Queue,
-    state::{Memos, OwnWrites, WorkerState},
+    state::{ChildChange, Memos, NewChildren, OwnWrites, WorkerState},
 };
 
 /// One state of an object, and what the store needs to know about it.
@@ -35,9 +37,8 @@ pub(crate) struct Observation<'a> {
     pub(crate) uid: &'a str,
     pub(crate) version: Version,
     pub(crate) deleting: bool,
-    /// It is being deleted with `--cascade=orphan`.
-    pub(crate) orphaning: bool,
-    pub(crate) parent_uid: Option<&'a str>,
+    pub(crate) cascade: Option<Cascade>,
+    pub(crate) child: Option<ChildMeta>,
     pub(crate) via: Via,
     /// The Lease of the object's shard, if this state is known to be no older than its acquisition.
     pub(crate) lease: Option<Arc<HeldLease>>,
@@ -106,9 +107,10 @@ impl Store {
         self.entries(None).iter().any(|entry| look(&entry.lock()))
     }
 
-    pub(crate) fn children_of(&self, parent_uid: &str) -> Vec<Arc<StoreEntry>> {
+    /// `parent` is a UID, or a [`ParentLink::name`](operator_core::children::ParentLink::name).
+    pub(crate) fn children_of(&self, parent: &str) -> Vec<Arc<StoreEntry>> {
         let contents = self.contents.lock();
-        let keys = contents.by_parent.get(parent_uid).into_iter().flatten();
+        let keys = contents.by_parent.get(parent).into_iter().flatten();
         keys.filter_map(|key| contents.entries.get(key).cloned()).collect()
     }
 
@@ -143,13 +145,13 @@ impl Store {
         let is_back = tracked.reappear(asked);
         let is_newer = tracked.offer(&stored, asked);
         let mut needs_pass = is_new || joined || is_back || is_newer;
-        if needs_pass {
-            contents.link(&entry.key, tracked, observation.parent_uid);
+        if needs_pass && tracked.newest.version == version {
+            contents.link(&entry.key, tracked, observation.child.clone());
         }
         if observation.deleting {
             tracked.interrupt();
         }
-        tracked.orphaning |= observation.orphaning;
+        tracked.cascade = tracked.cascade.max(observation.cascade);
         let is_unwatched = tracked.is_unwatched(version, via);
         if is_unwatched || joined {
             let is_known = tracked.last_watched.is_some() && !joined;
@@ -217,21 +219,31 @@ impl Contents {
         empty
     }
 
-    fn link(&mut self, key: &Arc<str>, tracked: &mut TrackedObject, parent_uid: Option<&str>) {
-        if tracked.child.as_ref().map(|child| &*child.parent_uid) == parent_uid {
+    fn link(&mut self, key: &Arc<str>, tracked: &mut TrackedObject, meta: Option<ChildMeta>) {
+        if let Some((child, meta)) = tracked.child.as_mut().zip(meta.as_ref())
+            && child.meta.keys().eq(meta.keys())
+        {
+            child.meta = meta.clone();
             return;
         }
-        if let Some(child) = tracked.child.take()
-            && let Some(siblings) = self.by_parent.get_mut(&child.parent_uid)
-            && siblings.remove(key)
-            && siblings.is_empty()
-        {
-            self.by_parent.remove(&child.parent_uid);
+        let known = tracked.child.take();
+        for parent in known.iter().flat_map(|child| child.meta.keys()) {
+            if self
+                .by_parent
+                .get_mut(parent)
+                .is_some_and(|siblings| siblings.remove(key) && siblings.is_empty())
+            {
+                self.by_parent.remove(parent);
+            }
         }
-        if let Some(parent_uid) = parent_uid.map(Arc::<str>::from) {
-            self.by_parent.entry(parent_uid.clone()).or_default().insert(key.clone());
-            tracked.child = Some(Box::new(ChildState { parent_uid, applied: None, deleted: false }));
+        let Some(meta) = meta else { return };
+        for parent in meta.keys() {
+            self.by_parent.entry(parent.into()).or_default().insert(key.clone());
         }
+        tracked.child = Some(Box::new(match known {
+            Some(known) => ChildState { meta, ..*known },
+            None => ChildState { meta, applied: None, deleted: false, reverts: None },
+        }));
     }
 }
 

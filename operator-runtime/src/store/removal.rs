@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use operator_core::{plan::EventKind, resource::Version};
+use operator_core::{children::ParentLink, plan::EventKind, resource::Version};
 
 use super::{
     Contents, Delta, EntryState, Presence, QueueState, Store, StoreEntry, StoredObject, entry::TrackedObject,
@@ -97,16 +97,16 @@ impl Store {
             Some(tracked) if tracked.presence == Presence::FilteredOut => {
                 drop(self.make_tombstone(contents, entry, &mut state))
             }
-            Some(tracked) => tracked.mark_not_found(),
+            Some(tracked) => tracked.set_presence(Presence::NotFound),
             None => {}
         }
     }
 
     /// The resource is not served. Its objects get no pass until a list shows whether they still exist.
-    pub(crate) fn suspend(&self) {
+    pub(crate) fn suspend(&self, presence: Presence) {
         for entry in self.entries(None) {
             if let Some(tracked) = &mut entry.lock().current {
-                tracked.mark_not_found();
+                tracked.set_presence(presence);
             }
         }
     }
@@ -122,7 +122,10 @@ impl Store {
     /// After a Lease is released or lost, resets the objects of its shard, and drops them unless `is_needed`
     /// accepts their UID or their parent's. Returns the entries where another object was waiting behind a
     /// dropped tombstone.
-    pub(crate) fn release(&self, is_needed: impl Fn(&str, Option<&str>) -> bool) -> Vec<Arc<StoreEntry>> {
+    pub(crate) fn release(
+        &self,
+        is_needed: impl Fn(&str, Option<&ParentLink>) -> bool,
+    ) -> Vec<Arc<StoreEntry>> {
         let mut unblocked = Vec::new();
         for entry in self.entries(None) {
             // Declared first and so dropped last: a `Memo`'s destructor must not run under our locks.
@@ -134,7 +137,7 @@ impl Store {
             if let Some(tracked) = state.current.as_mut().filter(|tracked| !tracked.is_ours()) {
                 worker_states.extend(tracked.worker_state.take());
                 tracked.enter(None);
-                if !is_needed(&tracked.uid, tracked.child.as_ref().map(|child| &*child.parent_uid)) {
+                if !is_needed(&tracked.uid, tracked.child.as_ref().map(|child| &child.meta.parent)) {
                     contents.link(&entry.key, tracked, None);
                     state.current = None;
                 }

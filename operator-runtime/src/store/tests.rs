@@ -41,7 +41,7 @@ impl Fixture {
 
     fn observation<'a>(&self, key: &'a str, uid: &'a str, number: u64, via: Via) -> Observation<'a> {
         let (version, lease) = (version(number), Some(self.lease.clone()));
-        Observation { key, uid, version, deleting: false, orphaning: false, parent_uid: None, via, lease }
+        Observation { key, uid, version, deleting: false, cascade: None, child: None, via, lease }
     }
 
     fn observe(&self, key: &str, uid: &str, number: u64, via: Via) -> Option<Delta> {
@@ -153,8 +153,10 @@ fn behind_a_selector_an_object_with_unfinished_work_is_kept_and_can_come_back() 
 fn a_child_is_found_under_its_latest_parent_until_it_goes() {
     let it = Fixture::plain();
     for (number, parent) in [(1, "first"), (2, "second")] {
-        let observation =
-            Observation { parent_uid: Some(parent), ..it.observation(KEY, "u", number, Via::Watch) };
+        let parent =
+            operator_core::children::ParentLink { uid: parent.into(), name: None, is_labelled: true };
+        let child = Some(ChildMeta { parent, other_managers: None });
+        let observation = Observation { child, ..it.observation(KEY, "u", number, Via::Watch) };
         it.store.observe(&observation, || state("u", number).json);
     }
     assert_eq!(["first", "second"].map(|parent| it.store.children_of(parent).len()), [0, 1]);

@@ -2,16 +2,23 @@
 
 use std::{sync::Arc, time::Duration};
 
-use operator_core::{children::ORPHAN_FINALIZER, object::Object, raw::RawObject, resource::Version};
+use operator_core::{
+    children::{Cascade, ParentLink},
+    failure::{Cause, Failure},
+    object::Object,
+    raw::RawObject,
+    resource::Version,
+};
 use tracing::Instrument;
 
 use super::{Reflector, related};
 use crate::{
+    client::garbled,
     clock::LocalSeq,
     handler::{invoke, span},
     panic,
     registry::{Function, ObjectMatcher},
-    store::{self, Delta, Observation, Priority, StoredObject, Via},
+    store::{self, Delta, Observation, Priority, StoreEntry, StoredObject, Via},
 };
 
 /// The watch waits for an index function, so it must be quick.
@@ -31,15 +38,25 @@ impl Reflector<'_> {
         &self,
         object: &RawObject<'_>,
         asked: Option<LocalSeq>,
-        prepared: Option<Arc<[u8]>>,
+        mut prepared: Option<Arc<[u8]>>,
     ) -> Option<String> {
         let resource = self.resource;
         let key = store::key(Some(&object.meta("namespace")), &object.meta("name"));
         let (uid, ownership) = (object.meta("uid"), &self.cluster.ownership);
-        let labels = resource.child_label.as_ref().map(|label| (label, object.strings("labels")));
-        let parent_uid = labels.as_ref().and_then(|(label, labels)| labels.get(label));
-        let is_wanted = (prepared.is_some() || resource.is_relevant(object))
-            && resource.is_needed(ownership, &uid, parent_uid);
+        let is_relevant = prepared.is_some() || resource.is_relevant(object);
+        // A child that has lost its label and its mark is still known by its owner reference.
+        let was_child = || {
+            resource.store.get(&key).is_some_and(|entry| {
+                entry.with_tracked(&uid, |tracked| tracked.child.is_some()) == Some(true)
+            })
+        };
+        let mut child = None;
+        if resource.is_child_kind() && (resource.may_be_child(object) || was_child()) {
+            let json = prepared.get_or_insert_with(|| resource.compact(object).into());
+            child = resource.child_meta(&Object::parse(json), object);
+        }
+        let is_wanted =
+            is_relevant && resource.is_needed(ownership, &uid, child.as_ref().map(|child| &child.parent));
         if !is_wanted && resource.store.get(&key).is_none() {
             return None;
         }
@@ -50,23 +67,63 @@ impl Reflector<'_> {
             self.asked.is_none() || lease.as_ref().is_some_and(|lease| Some(lease.acquired) > self.asked);
         let via = asked.map_or(Via::Watch, |asked| Via::List { asked, first });
         let deleting = !object.meta("deletionTimestamp").is_empty();
-        let orphaning = deleting && object.has_finalizer(ORPHAN_FINALIZER);
+        let cascade = Cascade::of(|name| deleting && object.has_finalizer(name));
         let version = Version::parse(&object.meta("resourceVersion"));
-        let observation =
-            Observation { key: &key, uid: &uid, version, deleting, orphaning, parent_uid, via, lease };
+        let observation = Observation { key: &key, uid: &uid, version, deleting, cascade, child, via, lease };
         let json = || prepared.unwrap_or_else(|| resource.compact(object).into());
         let delta = resource.store.observe(&observation, json);
         self.dispatch(delta, matches!(via, Via::List { first: true, .. })).await;
         Some(key)
     }
 
-    pub(super) async fn on_deleted(&self, object: &RawObject<'_>) {
+    pub(super) async fn on_deleted(&self, object: &RawObject<'_>) -> Result<(), Failure> {
         let key = store::key(Some(&object.meta("namespace")), &object.meta("name"));
-        if self.resource.store.get(&key).is_some() {
+        if let Some(entry) = self.resource.store.get(&key)
+            && !self.is_still_a_child(&entry).await?
+        {
             let version = Version::parse(&object.meta("resourceVersion"));
             let last = StoredObject { json: self.resource.compact(object).into(), version };
             self.dispatch(self.resource.store.on_deleted(&key, &object.meta("uid"), last), false).await;
         }
+        Ok(())
+    }
+
+    /// A watch that selects by label reports a child that has lost the label as deleted. Only a read can tell
+    /// the two apart. If the child is still there, this stores what was read.
+    pub(super) async fn is_still_a_child(&self, entry: &StoreEntry) -> Result<bool, Failure> {
+        let resource = self.resource;
+        let is_live = || {
+            entry
+                .lock()
+                .current
+                .as_ref()
+                .and_then(|tracked| tracked.child.as_ref())
+                .is_some_and(|child| !child.deleted)
+        };
+        let Some(stored) = entry.present().filter(|_| resource.is_filtered() && is_live()) else {
+            return Ok(false);
+        };
+        let known = Object::parse(&stored.json);
+        let parent = self.cluster.parent_of(resource, &known).and_then(|parent| parent.present());
+        if known.is_deleting() || parent.is_none() {
+            return Ok(false);
+        }
+        let asked = LocalSeq::now();
+        let reply =
+            match self.cluster.api.get(&resource.id.object_path(entry.namespace(), entry.name())).await {
+                // Roles that were written by hand may lack `get`, and that must not stop the watch.
+                Err(failure) if matches!(failure.cause(), Cause::Gone | Cause::Rbac) => return Ok(false),
+                reply => reply?,
+            };
+        let raw = RawObject::parse(&reply).ok_or_else(garbled)?;
+        let parent_uid = |child: &Object| ParentLink::of(child, &self.cluster.name).map(|parent| parent.uid);
+        let live = Object::parse(&resource.compact(&raw));
+        let is_still =
+            live.uid() == known.uid() && !live.is_deleting() && parent_uid(&live) == parent_uid(&known);
+        if is_still {
+            Box::pin(self.on_applied(&raw, Some(asked), None)).await;
+        }
+        Ok(is_still)
     }
 
     /// Updates the indexes first, so that the handlers that are triggered find them up to date.

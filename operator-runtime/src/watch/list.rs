@@ -31,7 +31,7 @@ impl Reflector<'_> {
         }
         let (store, version) = (&self.resource.store, Version::parse(&pages.version));
         for entry in store.entries(self.namespace) {
-            if !listed.contains(&fingerprint(&*entry.key)) {
+            if !listed.contains(&fingerprint(&*entry.key)) && !self.is_still_a_child(&entry).await? {
                 self.dispatch(store.on_missing_from_list(&entry.key, asked, version), false).await;
             }
         }

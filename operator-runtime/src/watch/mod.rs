@@ -20,13 +20,13 @@ use tokio::time::sleep;
 use self::stream::Ended;
 use crate::{
     Error,
-    client::{Discovered, discover, is_served},
+    client::{Discovered, discover, is_served, other_version},
     clock::{self, LocalSeq},
     cluster::{Cluster, Resource},
     handler::Env,
     health::WatchHealth,
     registry::Registry,
-    store::{Priority, ResourceIndex},
+    store::{Presence, Priority, ResourceIndex},
 };
 
 const CRD_POLL: Duration = Duration::from_secs(2);
@@ -46,15 +46,14 @@ pub(crate) async fn supervise(env: Env, registry: Arc<Registry>, index: Resource
                 let why = format!("{} cannot be watched, so it cannot have handlers or a cache", resource.id);
                 return Error::Setup(why);
             }
-            Ok(Discovered::Missing(why)) if !resource.id.could_be_custom() => {
+            Ok(Discovered::Missing(why)) if !resource.id.could_be_custom() && !resource.optional => {
                 return Error::Setup(format!("cannot watch {}: {why}", resource.id));
             }
             Ok(Discovered::Missing(why)) => {
-                health.waiting(why);
-                // The objects may well exist in another version. Only a list can say that they are gone.
-                resource.store.suspend();
-                mark_synced(cluster, resource, LocalSeq::now());
-                sleep(CRD_POLL).await;
+                match on_missing(cluster, resource, &health, why).await {
+                    Ok(()) => sleep(CRD_POLL).await,
+                    Err(failure) => pause(&health, &failure, &mut failures).await,
+                }
                 continue;
             }
             Err(failure) => {
@@ -79,6 +78,34 @@ pub(crate) async fn supervise(env: Env, registry: Arc<Registry>, index: Resource
             pause(&health, &failure, &mut failures).await;
         }
     }
+}
+
+/// A resource whose CRD is not installed counts as empty. One that is served in another version has objects
+/// that we cannot see, so its readers wait: with an empty cache, `sync` would prune.
+async fn on_missing(
+    cluster: &Cluster,
+    resource: &Resource,
+    health: &WatchHealth,
+    why: String,
+) -> Result<(), Failure> {
+    let is_read = !resource.optional || resource.cached || !resource.index_filters.is_empty();
+    let served_as = if is_read { other_version(&cluster.api, &resource.id).await? } else { None };
+    resource.set_missing(true);
+    if let Some(version) = served_as {
+        health.waiting(format!("{why}; it is served as {version}, so the handlers that read it wait"));
+        resource.mark_unsynced();
+        resource.store.suspend(Presence::Suspended);
+        return Ok(());
+    }
+    if resource.optional {
+        health.absent()
+    } else {
+        health.waiting(why)
+    }
+    // No version may be served while the objects still exist. Only a list can say that they are gone.
+    resource.store.suspend(Presence::NotFound);
+    mark_synced(cluster, resource, LocalSeq::now());
+    Ok(())
 }
 
 async fn pause(health: &WatchHealth, failure: &Failure, failures: &mut u32) {
@@ -160,6 +187,10 @@ impl<'a> Reflector<'a> {
             let mut lists = lists.lock();
             lists.insert(self.namespace, self.asked);
             if let Some(oldest) = lists.values().copied().min().flatten() {
+                // First, so that no reconciler goes on before it has been triggered.
+                if self.resource.set_missing(false) {
+                    related::wake_readers(self.cluster, self.registry, self.resource);
+                }
                 mark_synced(self.cluster, self.resource, oldest);
             }
         }

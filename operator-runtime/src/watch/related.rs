@@ -2,7 +2,12 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use operator_core::{children::Mark, object::Object, plan::Kind, resource::Version};
+use operator_core::{
+    backoff::fingerprint,
+    children::ParentLink,
+    object::Object,
+    plan::{HandlerIndex, Kind},
+};
 
 use crate::{
     cluster::{Cluster, Resource},
@@ -10,7 +15,7 @@ use crate::{
     handler::Env,
     panic,
     registry::{Follower, Registry},
-    store::{self, Delta, INBOX_LIMIT, Inbox, Priority, StoreEntry, StoredObject},
+    store::{self, ChildChange, Delta, INBOX_LIMIT, Inbox, Priority, StoreEntry, StoredObject},
 };
 
 /// A change that wakes more objects than this queues them below `Priority::Live`.
@@ -18,20 +23,24 @@ const FEW: usize = 16;
 
 pub(super) fn wake(env: &Env, registry: &Registry, resource: &Resource, delta: &Delta) {
     let followers = &registry.by_resource[resource.index].followers;
-    if followers.is_empty() && resource.child_label.is_none() {
+    if followers.is_empty() && !resource.is_child_kind() {
         return;
     }
     let changed = delta.before.iter().chain(&delta.after);
     let states: Vec<_> = changed.map(|stored| (stored, Object::parse(&stored.json))).collect();
-    if let [(_, before), (_, after)] = &states[..]
-        && is_bookkeeping(before, after)
-    {
-        return;
+    let unchanged = match &states[..] {
+        [(_, before), (_, after)] if is_bookkeeping(before, after) => Some((before, after)),
+        _ => None,
+    };
+    // A handler may have set the child's finalizers.
+    let ours = env.cluster.name.finalizer();
+    let same_finalizers = |(before, after): (&Object, &Object)| {
+        before.finalizers().filter(|name| *name != ours).eq(after.finalizers().filter(|name| *name != ours))
+    };
+    if resource.is_child_kind() && !unchanged.is_some_and(same_finalizers) {
+        wake_parents(&env.cluster, resource, &states, delta.after.is_none());
     }
-    if resource.child_label.is_some() {
-        wake_parents(&env.cluster, &states, delta.after.as_ref().map(|after| after.version));
-    }
-    for follower in followers {
+    for follower in followers.iter().filter(|_| unchanged.is_none()) {
         wake_follower(env, registry, resource, follower, &states);
     }
 }
@@ -39,18 +48,43 @@ pub(super) fn wake(env: &Env, registry: &Registry, resource: &Resource, delta: &
 /// A changed object's states before and after the change, as far as they exist.
 type States<'a> = [(&'a StoredObject, Object)];
 
-/// Wakes the parent that a child's mark names. `version` is the child's; `None` if it is gone.
-fn wake_parents(cluster: &Cluster, states: &States<'_>, version: Option<Version>) {
-    let marks = states.iter().filter_map(|(_, child)| Mark::on(child, &cluster.name));
-    let named: BTreeSet<_> = marks.map(|mark| (mark.resource, mark.key, mark.uid)).collect();
-    for (resource, key, uid) in named {
-        let parents = cluster.resources.iter().find(|parents| parents.id.to_string() == resource);
-        let parents = parents.filter(|parents| parents.has_handler(|kind| matches!(kind, Kind::Reconcile)));
-        if let Some(entry) = parents.and_then(|parents| parents.store.get(&key)) {
-            wake_with(cluster, &entry, Some(&uid), Priority::Live, |inbox| match inbox.children.len() {
-                ..INBOX_LIMIT => inbox.children.push(version),
-                _ => inbox.children = vec![None],
+/// Wakes the parent that a child had before the change, and the one that it has now.
+fn wake_parents(cluster: &Cluster, kind: &Resource, states: &States<'_>, is_gone: bool) {
+    let Some((_, last)) = states.last() else { return };
+    let change = match fingerprint(last.uid()) {
+        uid if is_gone => ChildChange::Gone(uid),
+        uid if last.is_deleting() => ChildChange::Terminating(uid),
+        _ => ChildChange::Written(last.version()),
+    };
+    let link = ParentLink::of(last, &cluster.name).filter(|_| !is_gone);
+    let mut parents: Vec<_> = states.iter().filter_map(|(_, child)| cluster.parent_of(kind, child)).collect();
+    parents.dedup_by(|one, other| Arc::ptr_eq(one, other));
+    for parent in &parents {
+        let is_claimed =
+            |link: &ParentLink| link.is_labelled && parent.with_tracked(&link.uid, |_| ()).is_some();
+        let must_claim = link.as_ref().is_some_and(|link| !is_claimed(link));
+        if must_claim
+            || cluster.resources[parent.resource].has_handler(|kind| matches!(kind, Kind::Reconcile))
+        {
+            wake_with(cluster, parent, Priority::Live, |inbox| {
+                inbox.must_claim_children |= must_claim;
+                match inbox.children.len() {
+                    ..INBOX_LIMIT => inbox.children.push(change),
+                    _ => inbox.children = vec![ChildChange::Many],
+                }
             });
+        }
+    }
+}
+
+/// Triggers every reconciler that reads `resource`, which is served again or for the first time.
+pub(super) fn wake_readers(cluster: &Cluster, registry: &Registry, resource: &Resource) {
+    for functions in &registry.by_resource {
+        for (index, handler) in functions.spec.rules.indexed() {
+            let reads_it = registry.sources_of(functions.function(index)).contains(&resource.index);
+            if matches!(handler.kind, Kind::Reconcile) && reads_it {
+                trigger(cluster, &cluster.resources[functions.spec.index].store.entries(None), index);
+            }
         }
     }
 }
@@ -89,11 +123,15 @@ fn wake_follower(
             keys.iter().filter_map(|key| own.store.get(key)).collect()
         }
     };
+    trigger(&env.cluster, &entries, follower.handler);
+}
+
+fn trigger(cluster: &Cluster, entries: &[Arc<StoreEntry>], reconciler: HandlerIndex) {
     let priority = if entries.len() > FEW { Priority::Timed } else { Priority::Live };
-    for entry in &entries {
-        wake_with(&env.cluster, entry, None, priority, |inbox| {
-            if !inbox.triggers.contains(&follower.handler) {
-                inbox.triggers.push(follower.handler);
+    for entry in entries {
+        wake_with(cluster, entry, priority, |inbox| {
+            if !inbox.triggers.contains(&reconciler) {
+                inbox.triggers.push(reconciler);
             }
         });
     }
@@ -107,17 +145,11 @@ fn is_bookkeeping(before: &Object, after: &Object) -> bool {
         && before.user_content_and_status() == after.user_content_and_status()
 }
 
-fn wake_with(
-    cluster: &Cluster,
-    entry: &Arc<StoreEntry>,
-    uid: Option<&str>,
-    priority: Priority,
-    note: impl FnOnce(&mut Inbox),
-) {
+fn wake_with(cluster: &Cluster, entry: &Arc<StoreEntry>, priority: Priority, note: impl FnOnce(&mut Inbox)) {
     // An object that has had no pass yet will reconcile anyway.
-    let is_target = |own: &str| uid.is_none_or(|uid| uid == own);
+
     match &mut entry.lock().current {
-        Some(tracked) if tracked.visited && is_target(&tracked.uid) => note(tracked.inbox()),
+        Some(tracked) if tracked.visited => note(tracked.inbox()),
         _ => return,
     }
     cluster.queue.wake(entry, priority);

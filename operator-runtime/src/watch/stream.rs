@@ -111,7 +111,7 @@ impl Reflector<'_> {
         let WatchLine { kind, object } = WatchLine::parse(line).ok_or_else(garbled)?;
         match &*kind {
             "ADDED" | "MODIFIED" => drop(self.on_applied(&object, None, None).await),
-            "DELETED" => self.on_deleted(&object).await,
+            "DELETED" => self.on_deleted(&object).await?,
             "BOOKMARK" => {}
             _ => return Err(classify(&Request::new(), &Reply::new(200, line)).unwrap_or_else(garbled)),
         }

@@ -1,6 +1,6 @@
 //! One attempt of a handler for an object.
 
-use std::{sync::Arc, time::Duration};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use anyhow::anyhow;
 use operator_core::{
@@ -30,13 +30,26 @@ impl Pass<'_> {
     pub(super) fn call(&mut self, run: Run, object: Arc<Object>, decoded: Erased) -> (Call, ObjectScope) {
         let function = self.functions.function(run.handler);
         let needs = &function.registration.needs;
-        let kept = (needs.memo || !needs.children.is_empty())
+        let has_children = !needs.children.is_empty() || matches!(function.handler.kind, Kind::Sweep);
+        if has_children {
+            self.share_child_record();
+        }
+        let kept = (needs.memo || has_children)
             .then(|| &*self.worker_state.handler_resources.get_or_insert_default());
         let memos = kept.map(|kept| kept.memos.clone());
         let own_writes = kept.filter(|_| run.cause == Cause::Reconcile).map(|kept| kept.own_writes.clone());
+        let child_record = kept.map(|kept| kept.child_record.clone());
         let (entry, lease) = (self.entry.clone(), self.lease.clone());
-        let scope =
-            ObjectScope { entry, lease, object, edit: Arc::default(), memos, own_writes, checkpoints: None };
+        let scope = ObjectScope {
+            entry,
+            lease,
+            object,
+            edit: Arc::default(),
+            memos,
+            own_writes,
+            child_record,
+            checkpoints: None,
+        };
         let key = self.resource.rules.handlers[run.handler].key.clone();
         (Call { key, run, ..function.call_in(self.env, Some(decoded)) }, scope)
     }
@@ -73,7 +86,7 @@ impl Pass<'_> {
             None => attempt(cluster, resource, function, &context).await,
             Some(checkpoints) => tokio::select! {
                 outcome = attempt(cluster, resource, function, &context) => outcome,
-                never = Box::pin(self.serve(run, checkpoints)) => never,
+                never = Box::pin(self.serve(run, checkpoints)) => match never {},
             },
         };
         if interruptible {
@@ -90,7 +103,11 @@ impl Pass<'_> {
     }
 
     /// Serves the running handler's checkpoint requests. It never returns.
-    async fn serve(&mut self, run: &Run, mut checkpoints: mpsc::Receiver<CheckpointRequest>) -> Outcome {
+    pub(super) async fn serve(
+        &mut self,
+        run: &Run,
+        mut checkpoints: mpsc::Receiver<CheckpointRequest>,
+    ) -> Infallible {
         while let Some((checkpoint, reply)) = checkpoints.recv().await {
             // The handler may have stopped waiting.
             let _ = reply.send(self.checkpoint(run, checkpoint).await);
@@ -100,14 +117,19 @@ impl Pass<'_> {
 
     async fn checkpoint(&mut self, run: &Run, checkpoint: Checkpoint) -> anyhow::Result<()> {
         match checkpoint {
-            Checkpoint::Sweep => self.planner(|planner, _| planner.arm_sweep()),
+            Checkpoint::Children(children) => self.note_children(children),
             Checkpoint::Step(id, result) => {
                 self.planner(|planner, object| planner.step_finished(run, object, &id, result))
                     .map_err(|why| Permanent::new(why.to_string()))?;
             }
         }
+        self.store_checkpoint().await
+    }
+
+    pub(super) async fn store_checkpoint(&mut self) -> anyhow::Result<()> {
         for _ in 0..CHECKPOINT_TRIES {
             let Some(write) = self.planner(|planner, object| planner.checkpoint(object)) else {
+                self.share_child_record();
                 return Ok(());
             };
             match self.write(&write).await {

@@ -2,6 +2,7 @@
 //! to do but wait.
 
 mod attempt;
+mod children;
 mod daemon;
 mod report;
 mod write;
@@ -87,7 +88,14 @@ impl<'a> Pass<'a> {
         tracked.visited = true;
         let mut worker_state = tracked.worker_state.take().unwrap_or_else(|| {
             let memory = Memory::new(tracked.existed_at_start);
-            Box::new(WorkerState { memory, decodable: None, stale: false, handler_resources: None })
+            let must_claim_children = !resource.child_kinds.is_empty();
+            Box::new(WorkerState {
+                memory,
+                decodable: None,
+                stale: false,
+                must_claim_children,
+                handler_resources: None,
+            })
         });
         // The watch no longer delivers a filtered-out object, so it must be reread.
         worker_state.stale |= tracked.presence == Presence::FilteredOut;
@@ -144,6 +152,9 @@ impl<'a> Pass<'a> {
             // A step may await nothing, and a worker that never yields would starve the watches.
             tokio::task::coop::consume_budget().await;
             self.lease.check().await;
+            if self.presence == Presence::Suspended || !self.cluster.is_ready_for(self.resource) {
+                return End::Wait(None);
+            }
             let must_reread = self.worker_state.stale && self.presence != Presence::Gone;
             if must_reread && let Err(retry) = self.reread().await {
                 return End::Wait(Some(retry));
@@ -151,6 +162,12 @@ impl<'a> Pass<'a> {
             if self.presence == Presence::NotFound {
                 return End::Wait(None);
             }
+            if self.worker_state.must_claim_children
+                && let Err(retry) = Box::pin(self.claim_children()).await
+            {
+                return End::Wait(Some(retry));
+            }
+            self.serve_daemons().await;
             let mut matcher = self.matcher();
             let step = self.planner(|planner, object| planner.plan(object, &mut matcher));
             if matcher.all_decoded() && self.resource.has_handler(|kind| matches!(kind, Kind::Delete { .. }))
@@ -223,9 +240,7 @@ impl<'a> Pass<'a> {
             if let Some(inbox) = inbox.as_mut().filter(|inbox| !take_events && !inbox.events.is_empty()) {
                 tracked.inbox().events = std::mem::take(&mut inbox.events);
             }
-            if tracked.orphaning {
-                self.worker_state.memory.note_orphaning();
-            }
+            self.worker_state.memory.note_cascade(tracked.cascade);
             (tracked.newest.clone(), tracked.presence, inbox)
         });
         let Some((newest, presence, inbox)) = delta else { return false };
@@ -248,7 +263,21 @@ impl<'a> Pass<'a> {
     }
 
     fn read_inbox(&mut self, inbox: Inbox) {
-        let Inbox { first, events, events_dropped, triggers, children, daemon_edits, daemons_ended } = inbox;
+        let Inbox {
+            first,
+            events,
+            events_dropped,
+            triggers,
+            children,
+            must_claim_children,
+            checkpoints,
+            daemon_edits,
+            daemons_ended,
+        } = inbox;
+        self.worker_state.must_claim_children |= must_claim_children;
+        if !checkpoints.is_empty() {
+            self.worker_state.handler_resources.get_or_insert_default().checkpoints.extend(checkpoints);
+        }
         let rules = &self.resource.rules;
         if let Some(first) = first {
             self.planner(|planner, _| planner.recall(&Object::parse(&first.json)));
@@ -259,9 +288,17 @@ impl<'a> Pass<'a> {
             tracing::warn!("`on::event` cannot keep up; {events_dropped} events were dropped");
         }
         let mut triggers: BTreeSet<_> = triggers.into_iter().map(|index| (index, false)).collect();
-        for version in children {
-            let author = version
-                .and_then(|version| self.worker_state.handler_resources.as_ref()?.own_writes.take(version));
+        for change in children {
+            let author =
+                self.worker_state.handler_resources.as_ref().and_then(|kept| kept.own_writes.take(change));
+            // The sweep's handler also puts marks on children, and reconcilers run after that anyway.
+            if rules
+                .handlers
+                .iter()
+                .any(|handler| matches!(handler.kind, Kind::Sweep) && Some(&handler.key) == author.as_ref())
+            {
+                continue;
+            }
             for (index, handler) in rules.indexed() {
                 if matches!(handler.kind, Kind::Reconcile) && Some(&handler.key) != author.as_ref() {
                     triggers.insert((index, author.is_some()));

@@ -1,100 +1,134 @@
-//! One parent's children of one kind, in the cluster.
+//! Reads and writes one parent's children of one kind, and keeps the store in step with the replies.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering};
 
 use anyhow::{Context as _, Result, anyhow, bail};
-use futures::{StreamExt, stream};
+use bytes::Bytes;
 use operator_core::{
-    children::{self, Mark},
+    children::{self, Mark, Parent, fields},
+    events::{Note, Subject},
     failure::{Cause, Failure},
+    json,
     object::Object,
-    patch,
+    plan::Kind,
     raw::RawObject,
-    resource::Version,
 };
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::AT_ONCE;
 use crate::{
-    Permanent, Waiting,
+    Permanent,
     client::{Verb, garbled},
     clock::LocalSeq,
     cluster::{Cluster, Resource},
-    extract::Context,
+    extract::{Context, ObjectName},
     handler::{Checkpoint, ObjectScope},
-    store::{self, Observation, Priority, ResourceIndex, StoreEntry, Via},
+    store::{
+        self, ChildChange, ChildState, NewChildren, Observation, Priority, ResourceIndex, StoreEntry, Via,
+    },
 };
-
-/// No stored object has this version, and an apply that creates ignores it. So an apply with it
-/// makes a new object or conflicts, and never takes over somebody else's.
-const CREATE_ONLY: &str = "1";
 
 #[derive(Clone)]
 pub(super) struct ChildClient {
     context: Context,
-    cluster: Arc<Cluster>,
-    parent: ObjectScope,
+    pub(super) cluster: Arc<Cluster>,
+    pub(super) scope: ObjectScope,
     resource: ResourceIndex,
+}
+
+/// An object of the children's kind, whoever's it is.
+pub(super) struct Live {
+    pub(super) object: Object,
+    /// Its `managedFields`. From the store, these are only those of other managers.
+    pub(super) managers: Vec<Value>,
+    /// It comes from the server, not from the store.
+    pub(super) is_fresh: bool,
+}
+
+fn entries_in(json: Option<&str>) -> Vec<Value> {
+    if let Some(Value::Array(entries)) = json.and_then(json::parse) { entries } else { Vec::new() }
+}
+
+pub(super) fn name_of(child: &Object) -> ObjectName {
+    ObjectName { namespace: child.namespace().map(str::to_owned), name: child.name().into() }
 }
 
 impl ChildClient {
     pub(super) fn new(context: &Context, resource: ResourceIndex) -> Result<Self> {
-        Ok(Self {
-            context: context.clone(),
-            cluster: context.cluster()?.clone(),
-            parent: context.scope()?.0.clone(),
-            resource,
-        })
+        let (cluster, scope) = (context.cluster()?.clone(), context.scope()?.0.clone());
+        Ok(Self { context: context.clone(), cluster, scope, resource })
     }
 
-    fn kind(&self) -> &Resource {
+    pub(super) fn kind(&self) -> &Resource {
         &self.cluster.resources[self.resource]
     }
 
-    fn parents(&self) -> &Resource {
-        &self.cluster.resources[self.parent.entry.resource]
+    pub(super) fn parents(&self) -> &Resource {
+        &self.cluster.resources[self.scope.entry.resource]
     }
 
-    fn handler(&self) -> &str {
+    pub(super) fn handler(&self) -> &str {
         &self.parents().rules.handlers[self.context.0.run.handler].name
     }
 
-    fn is_ours(&self, child: &Object) -> bool {
-        children::belongs_to(child, self.parent.object.uid(), &self.cluster.name)
+    /// Whether the parent has a handler of this name and of such a kind.
+    pub(super) fn has_handler(&self, name: &str, is_kind: fn(&Kind) -> bool) -> bool {
+        self.parents().rules.handlers.iter().any(|handler| *handler.name == *name && is_kind(&handler.kind))
     }
 
-    fn has_stale_owner(&self, child: &Object) -> bool {
-        let names_our_parent = |mark: Mark| {
-            *mark.key == *self.parent.entry.key && mark.resource == self.parents().id.to_string()
-        };
-        !self.is_ours(child) && Mark::on(child, &self.cluster.name).is_some_and(names_our_parent)
+    /// Asks core about the parent, as its record now stands.
+    pub(super) fn parent<T>(&self, ask: impl FnOnce(Parent<'_>) -> T) -> T {
+        let record = self.scope.child_record.as_ref().map(|record| record.lock().clone()).unwrap_or_default();
+        ask(Parent {
+            object: &self.scope.object,
+            resource: &self.parents().id.to_string(),
+            key: &self.scope.entry.key,
+            record: &record,
+            operator: &self.cluster.name,
+            blocks_deletion: !self.parents().cannot_block_deletion.load(Ordering::Relaxed),
+        })
     }
 
-    fn describe(&self, namespace: Option<&str>, name: &str) -> String {
+    pub(super) fn mark_on(&self, child: &Object) -> Option<Mark> {
+        Mark::on(child, &self.cluster.name)
+    }
+
+    pub(super) fn describe(&self, name: &ObjectName) -> String {
         let kind =
             self.kind().served().map_or_else(|| self.kind().id.to_string(), |served| served.kind.clone());
-        format!("{kind} {}", store::key(namespace, name).trim_start_matches('/'))
+        format!("{kind} {}", name.key().trim_start_matches('/'))
+    }
+
+    pub(super) fn path(&self, name: &ObjectName) -> String {
+        self.kind().id.object_path(name.namespace(), name.name())
     }
 
     pub(super) fn list(&self) -> Vec<Object> {
-        let entries = self.kind().store.children_of(self.parent.object.uid());
+        let entries = self.kind().store.children_of(self.scope.object.uid());
         let stored = entries.iter().filter_map(|entry| undeleted(entry));
-        stored.filter(|child| self.is_ours(child) && !child.is_deleting()).collect()
+        self.parent(|parent| stored.filter(|child| parent.has(child) && !child.is_deleting()).collect())
     }
 
-    /// The namespace to create a child in, given the one in its metadata.
-    pub(super) fn namespace_for(&self, namespace: Option<String>) -> Result<Option<String>> {
+    /// The one of [`list`](Self::list) with this name.
+    pub(super) fn get(&self, name: &ObjectName) -> Option<Live> {
+        let is_listed = |child: &Object| {
+            !child.is_deleting()
+                && self.with_state(child, |_| ()).is_some()
+                && self.parent(|parent| parent.has(child))
+        };
+        self.stored(name).filter(|child| is_listed(&child.object))
+    }
+
+    /// Fills in the parent's namespace, or takes the namespace out for a cluster-scoped kind.
+    pub(super) fn locate(&self, name: ObjectName) -> Result<ObjectName> {
         let id = &self.kind().id;
         let served = self.kind().served().ok_or_else(|| anyhow!("{id} is not served; install its CRD"))?;
         if !served.namespaced {
-            return Ok(None);
+            return Ok(ObjectName::new(name.name));
         }
-        let namespace = namespace
-            .filter(|name| !name.is_empty())
-            .or_else(|| self.parent.object.namespace().map(str::to_owned));
-        let Some(namespace) = namespace else {
+        let given = name.namespace().filter(|namespace| !namespace.is_empty());
+        let Some(namespace) = given.or(self.scope.object.namespace()).map(str::to_owned) else {
             bail!(Permanent::new(format!(
-                "{id} are namespaced and the parent is not; set the child's metadata.namespace"
+                "{id} are namespaced and the parent is not; give the child a namespace"
             )));
         };
         let watched = &self.cluster.config.namespaces;
@@ -103,99 +137,26 @@ impl ChildClient {
                 "a child in {namespace} cannot be owned, since that namespace is not watched; add it with --namespace"
             )));
         }
-        Ok(Some(namespace))
+        Ok(name.within(namespace))
     }
 
-    pub(super) async fn apply(&self, mut wanted: Value) -> Result<Object> {
-        children::strip_server_fields(&mut wanted, self.kind().id.is_secret());
-        let text = |key: &str| wanted["metadata"][key].as_str().map(str::to_owned);
-        let (name, prefix) = (text("name"), text("generateName"));
-        let Some(label) = name.clone().or(prefix.map(|prefix| format!("{prefix}*"))) else {
-            bail!(Permanent::new("a child needs a metadata.name or a metadata.generateName"));
-        };
-        let namespace = self.namespace_for(text("namespace"))?;
-        patch::merge(&mut wanted, &json!({"metadata": {"namespace": namespace}}));
-        let (namespace, parent) = (namespace.as_deref(), &*self.parent.object);
-        let mark = Mark {
-            resource: self.parents().id.to_string(),
-            key: self.parent.entry.key.to_string(),
-            uid: parent.uid().into(),
-            handler: self.handler().into(),
-            child: store::key(namespace, &label),
-            applied: self.parents().rules.key.salted(parent.uid()).of(Some(&wanted)),
-        };
-        children::set_owner(&mut wanted, &mark, parent, &self.cluster.name);
-        let written = async {
-            if !children::can_own(parent, namespace) {
-                self.context
-                    .checkpoint(Checkpoint::Sweep)
-                    .await
-                    .context("it can have no owner reference, so the parent needs the finalizer")?;
-            }
-            match name {
-                Some(name) => self.apply_named(namespace, &name, wanted, &mark).await,
-                None => Ok(self
-                    .write(Verb::Create, &self.kind().id.collection_path(namespace), &wanted, None)
-                    .await?),
-            }
-        };
-        written.await.with_context(|| format!("cannot apply {}", self.describe(namespace, &label)))
-    }
-
-    async fn apply_named(
-        &self,
-        namespace: Option<&str>,
-        name: &str,
-        mut wanted: Value,
-        mark: &Mark,
-    ) -> Result<Object> {
-        let path = self.kind().id.object_path(namespace, name);
-        let mut known = self.stored(&mark.child);
-        if let Some(child) = known.take_if(|child| self.is_right(&wanted, child, mark)) {
-            return Ok(child);
+    /// Stores in the parent's record that it has children in these namespaces, before any is made there.
+    pub(super) async fn record_namespaces(&self, namespaces: &[Option<&str>], keep: bool) -> Result<()> {
+        let parent = &self.scope.object;
+        let others: Vec<_> =
+            namespaces.iter().filter(|namespace| **namespace != parent.namespace()).collect();
+        if others.is_empty() {
+            return Ok(());
         }
-        // Try with the cached child first. After a conflict or a 404, read it from the server and try again.
-        for fresh in [false, true] {
-            if fresh || known.as_ref().is_some_and(|child| !self.is_ours(child)) {
-                known = self.read(&path).await?;
-            }
-            let precondition = match &known {
-                Some(child) if self.has_stale_owner(child) => {
-                    bail!(
-                        "it belongs to an earlier parent of this name; if the garbage collector does not delete it, do so yourself"
-                    )
-                }
-                Some(child) if !self.is_ours(child) => bail!(
-                    "an object of that name exists and does not belong to this parent; delete it, or choose another name"
-                ),
-                Some(child) if child.is_deleting() => {
-                    bail!(Waiting::new("its predecessor is still being deleted"))
-                }
-                Some(child) => json!({"uid": child.uid(), "resourceVersion": null}),
-                None => json!({"uid": null, "resourceVersion": CREATE_ONLY}),
-            };
-            patch::merge(&mut wanted["metadata"], &precondition);
-            // Restoring the owner reference of an orphaned child would make the garbage collector delete it.
-            if known.as_ref().is_some_and(|child| children::is_orphaned(child, &self.parent.object))
-                && self.parent_is_deleting().await?
-            {
-                children::remove_owner(&mut wanted, &self.parent.object);
-            }
-            match self.write(Verb::Apply, &path, &wanted, known.as_ref()).await {
-                Err(failure) if !fresh && matches!(failure.cause(), Cause::Conflict | Cause::Gone) => {}
-                Err(failure) => return Err(failure.into()),
-                Ok(child) => {
-                    self.remember(&child, mark);
-                    return Ok(child);
-                }
-            }
-        }
-        bail!("it keeps changing")
+        let sweep = !keep && others.iter().any(|namespace| !children::can_own(parent, **namespace));
+        let namespaces = others.iter().map(|namespace| namespace.unwrap_or_default().to_owned()).collect();
+        let recorded = self.context.checkpoint(Checkpoint::Children(NewChildren { namespaces, sweep })).await;
+        recorded.context("its namespace must first be in the parent's record")
     }
 
     /// Asks the server, since the parent's watch may lag behind the child's.
-    async fn parent_is_deleting(&self) -> Result<bool, Failure> {
-        let parent = &self.parent.object;
+    pub(super) async fn parent_is_deleting(&self) -> Result<bool, Failure> {
+        let parent = &self.scope.object;
         let live = self
             .cluster
             .api
@@ -204,140 +165,125 @@ impl ChildClient {
         Ok(live.map(Object::from).is_none_or(|live| live.is_deleting() || live.uid() != parent.uid()))
     }
 
-    fn stored(&self, key: &str) -> Option<Object> {
-        undeleted(&*self.kind().store.get(key)?)
+    pub(super) fn stored(&self, name: &ObjectName) -> Option<Live> {
+        let object = undeleted(&*self.kind().store.get(&name.key())?)?;
+        let managers = self.with_state(&object, |state| entries_in(state.meta.other_managers.as_deref()));
+        Some(Live { object, managers: managers.unwrap_or_default(), is_fresh: false })
     }
 
-    async fn read(&self, path: &str) -> Result<Option<Object>, Failure> {
-        match self.cluster.api.get(path).await {
+    pub(super) fn with_state<T>(
+        &self,
+        child: &Object,
+        change: impl FnOnce(&mut ChildState) -> T,
+    ) -> Option<T> {
+        let entry = self.kind().store.get(&store::key(child.namespace(), child.name()))?;
+        entry.with_tracked(child.uid(), |tracked| tracked.child.as_deref_mut().map(change))?
+    }
+
+    pub(super) async fn read(&self, name: &ObjectName) -> Result<Option<Live>, Failure> {
+        match self.cluster.api.get(&self.path(name)).await {
             Err(failure) if *failure.cause() == Cause::Gone => Ok(None),
-            reply => {
-                Ok(Some(Object::parse(&self.kind().compact(&RawObject::parse(&reply?).ok_or_else(garbled)?))))
-            }
+            reply => Ok(Some(self.parse(&RawObject::parse(&reply?).ok_or_else(garbled)?))),
         }
     }
 
-    fn is_right(&self, wanted: &Value, child: &Object, mark: &Mark) -> bool {
-        let applied = self
-            .kind()
-            .store
-            .get(&mark.child)
-            .and_then(|entry| entry.with_tracked(child.uid(), |tracked| tracked.child.as_ref()?.applied))
-            .flatten();
-        let body = applied.filter(|(digest, _)| *digest == mark.applied).map(|(_, body)| body);
-        let right = self.is_ours(child) && !child.is_deleting() && children::is_right(wanted, child, body);
-        if right && body.is_none() {
-            self.remember(child, mark);
-        }
-        right
+    pub(super) fn parse(&self, raw: &RawObject<'_>) -> Live {
+        let object = Object::parse(&self.kind().compact(raw));
+        Live { object, managers: entries_in(raw.meta_json("managedFields")), is_fresh: true }
     }
 
-    fn remember(&self, child: &Object, mark: &Mark) {
-        let applied = Some((mark.applied, children::body_fingerprint(child)));
-        if let Some(entry) = self.kind().store.get(&mark.child) {
-            entry.with_tracked(child.uid(), |tracked| {
-                tracked.child.iter_mut().for_each(|state| state.applied = applied)
-            });
+    /// The `managedFields` entries of those who may have changed what we apply.
+    pub(super) fn other_managers(&self, child: &Live) -> Vec<Value> {
+        let is_other = |entry: &&Value| {
+            entry["subresource"] != "status" && !fields::is_our_apply(entry, &self.cluster.name)
+        };
+        child.managers.iter().filter(is_other).cloned().collect()
+    }
+
+    pub(super) async fn send(&self, verb: Verb, path: &str, body: &Value) -> Result<Bytes, Failure> {
+        let sent = self.send_once(verb, path, body).await;
+        let Some(lacks_permission) = sent.as_ref().err().and_then(Failure::refuses_blocking) else {
+            return sent;
+        };
+        let mut body = body.clone();
+        if !children::unblock_owner_deletion(&mut body) {
+            return sent;
         }
+        let parents = self.parents();
+        if lacks_permission && !parents.cannot_block_deletion.swap(true, Ordering::Relaxed) {
+            tracing::warn!(
+                "children go without blockOwnerDeletion, so `--cascade=foreground` does not wait for them; \
+                 grant `update` on {}/finalizers, as `rbac` does. This is said once",
+                parents.id
+            );
+        }
+        self.send_once(verb, path, &body).await
     }
 
     /// Checks the Lease first: a handler may have blocked until it was lost, or moved its `Children` to
     /// another task.
-    async fn send(&self, verb: Verb, path: &str, body: &Value) -> Result<bytes::Bytes, Failure> {
-        if !self.parent.lease.is_held() {
+    async fn send_once(&self, verb: Verb, path: &str, body: &Value) -> Result<Bytes, Failure> {
+        if !self.scope.lease.is_held() {
             return Err(Failure::new(Cause::Unavailable, "this replica no longer handles the parent"));
         }
         self.cluster.api.write(verb, path, body).await
     }
 
     /// Writes, and puts the reply in the store, so that `list` need not wait for the watch.
-    async fn write(
+    pub(super) async fn write(
         &self,
         verb: Verb,
         path: &str,
         body: &Value,
         before: Option<&Object>,
-    ) -> Result<Object, Failure> {
-        let asked = LocalSeq::now();
+    ) -> Result<Live, Failure> {
+        let (asked, kind) = (LocalSeq::now(), self.kind());
         let reply = self.send(verb, path, body).await?;
-        let json = self.kind().compact(&RawObject::parse(&reply).ok_or_else(garbled)?);
-        let child = Object::parse(&json);
-        if let Some(own_writes) =
-            self.parent.own_writes.as_ref().filter(|_| before.map(Object::version) != Some(child.version()))
-        {
-            own_writes.note(child.version(), &self.context.0.key);
+        let raw = RawObject::parse(&reply).ok_or_else(garbled)?;
+        let live = self.parse(&raw);
+        let child = &live.object;
+        if before.map(Object::version) != Some(child.version()) {
+            self.note_own(ChildChange::Written(child.version()));
         }
         let observation = Observation {
             key: &store::key(child.namespace(), child.name()),
             uid: child.uid(),
-            version: Version::parse(child.resource_version()),
+            version: child.version(),
             deleting: child.is_deleting(),
-            orphaning: false,
-            parent_uid: Some(self.parent.object.uid()),
+            cascade: None,
+            child: kind.child_meta(child, &raw),
             via: Via::Reply { asked },
             lease: None,
         };
-        if let Some(delta) = self
-            .kind()
-            .store
-            .observe(&observation, || json.into())
-            .filter(|_| self.kind().is_handled() && self.cluster.is_ready_for(self.kind()))
-        {
+        let delta = kind.store.observe(&observation, || kind.compact(&raw).into());
+        if let Some(delta) = delta.filter(|_| kind.is_handled() && self.cluster.is_ready_for(kind)) {
             self.cluster.queue.wake(&delta.entry, Priority::Live);
         }
-        Ok(child)
+        Ok(live)
     }
 
-    pub(super) async fn delete_named(&self, namespace: Option<String>, name: &str) -> Result<()> {
-        let namespace = self.namespace_for(namespace)?;
-        let namespace = namespace.as_deref();
-        let child = match self.stored(&store::key(namespace, name)) {
-            Some(child) => Some(child),
-            None => self.read(&self.kind().id.object_path(namespace, name)).await?,
-        };
-        match child {
-            Some(child) if self.is_ours(&child) => self.delete(&child).await,
-            Some(_) => {
-                bail!("cannot delete {}: it does not belong to this parent", self.describe(namespace, name))
-            }
-            None => Ok(()),
+    /// Patches the metadata of exactly this state of a child.
+    pub(super) async fn amend(&self, child: &Object, mut metadata: Value) -> Result<Live, Failure> {
+        metadata["uid"] = child.uid().into();
+        metadata["resourceVersion"] = child.resource_version().into();
+        let body = operator_core::patch::under("metadata", metadata);
+        self.write(Verb::Amend, &self.path(&name_of(child)), &body, Some(child)).await
+    }
+
+    /// Keeps the watch event for this change from triggering the reconciler that made it.
+    pub(super) fn note_own(&self, change: ChildChange) {
+        if let Some(own_writes) = &self.scope.own_writes {
+            own_writes.note(change, &self.context.0.key);
         }
     }
 
-    async fn delete(&self, child: &Object) -> Result<()> {
-        // Jobs would otherwise leave their pods behind.
-        let options = json!({"preconditions": {"uid": child.uid()}, "propagationPolicy": "Background"});
-        match self
-            .send(Verb::Delete, &self.kind().id.object_path(child.namespace(), child.name()), &options)
-            .await
-        {
-            Err(failure) if *failure.cause() != Cause::Gone => {
-                return Err(failure).with_context(|| {
-                    format!("cannot delete {}", self.describe(child.namespace(), child.name()))
-                });
-            }
-            _ => {}
-        }
-        if let Some(entry) = self.kind().store.get(&store::key(child.namespace(), child.name())) {
-            entry.with_tracked(child.uid(), |tracked| {
-                tracked.child.iter_mut().for_each(|state| state.deleted = true)
-            });
-        }
-        Ok(())
-    }
-
-    /// Deletes what this handler made and no longer wants. Returns the failures.
-    pub(super) async fn prune(&self, is_wanted: impl Fn(&Object) -> bool) -> Vec<anyhow::Error> {
-        let made_here = |child: &Object| {
-            Mark::on(child, &self.cluster.name).is_some_and(|mark| mark.handler == self.handler())
-        };
-        self.delete_all(|child| made_here(child) && !is_wanted(child)).await
-    }
-
-    pub(super) async fn delete_all(&self, is_unwanted: impl Fn(&Object) -> bool) -> Vec<anyhow::Error> {
-        let unwanted: Vec<_> = self.list().into_iter().filter(is_unwanted).collect();
-        let deletions = stream::iter(unwanted).map(|child| async move { self.delete(&child).await.err() });
-        deletions.buffered(AT_ONCE).collect::<Vec<_>>().await.into_iter().flatten().collect()
+    /// Logs a warning, and posts it as an Event on the parent.
+    pub(super) fn warn(&self, reason: &str, message: &str) {
+        let message = self.context.scrubber().scrub(message);
+        tracing::warn!("{message}");
+        let (subject, message) =
+            (Subject::of(&self.scope.object), format!("{}: {message}", self.context.handler()));
+        self.cluster.recorder.post(Note { subject, warning: true, reason: reason.into(), message });
     }
 }
 
@@ -346,18 +292,17 @@ fn undeleted(entry: &StoreEntry) -> Option<Object> {
     entry.present().filter(|_| !deleted).map(|stored| Object::parse(&stored.json))
 }
 
-/// Reports several errors as one: the error that can be retried soonest.
-pub(super) fn first_of(errors: Vec<anyhow::Error>) -> Result<()> {
-    let count = errors.len();
-    let can_wait = |error: &anyhow::Error| {
-        let held = error
-            .downcast_ref::<Failure>()
-            .is_some_and(|failure| failure.policy() == operator_core::failure::Policy::Hold);
-        (error.is::<Permanent>(), held, error.is::<Waiting>())
-    };
-    match errors.into_iter().min_by_key(can_wait) {
-        Some(error) if count > 1 => Err(error.context(format!("{count} children failed, among them"))),
-        Some(error) => Err(error),
-        None => Ok(()),
-    }
+/// How often a write is worked out anew, from a fresh read, because the child had changed.
+pub(super) const TRIES: usize = 5;
+
+/// Whether the child was not as we knew it.
+pub(super) fn is_stale(error: &anyhow::Error) -> bool {
+    error
+        .downcast_ref::<Failure>()
+        .is_some_and(|failure| matches!(failure.cause(), Cause::Conflict | Cause::Gone))
+}
+
+/// Whether the server could not be asked.
+pub(super) fn is_outage(failure: &Failure) -> bool {
+    matches!(failure.cause(), Cause::Unavailable | Cause::Throttled | Cause::Expired | Cause::Anonymous)
 }

@@ -1,25 +1,33 @@
 //! Objects that a handler makes for its own object.
 
+mod apply;
+pub(crate) mod claim;
 mod client;
+mod memory;
+mod remove;
+mod report;
 pub(crate) mod sweep;
 
 use std::{collections::HashSet, marker::PhantomData, sync::Arc};
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
 use futures::{StreamExt, stream};
-use kube::{Resource, ResourceExt};
+use kube::Resource;
 use operator_core::{object::Object, resource::ResourceId};
-use parking_lot::Mutex;
 use serde::Serialize;
-use serde_json::Value;
 
-use self::client::ChildClient;
-use super::{Context, Extract, Needs};
+use self::{
+    client::{ChildClient, name_of},
+    memory::InMemory,
+};
+use super::{Context, Extract, Needs, ObjectName};
 use crate::{
     Permanent,
     decode::Decodable,
     handler::{ObjectExtractor, undeclared},
 };
+
+pub use self::report::SyncReport;
 
 const AT_ONCE: usize = 8;
 
@@ -40,20 +48,40 @@ const AT_ONCE: usize = 8;
 /// }
 /// ```
 ///
-/// For a unit test, `Children::default()` keeps its objects in memory.
+/// [`adopting`](Self::adopting), [`keeping`](Self::keeping) and [`recreating`](Self::recreating) return the same
+/// children with a policy for the writes through them. They chain: `sets.adopting().recreating().apply(set)`.
+///
+/// For a unit test, `Children::default()` keeps its objects in memory, and `collect()` starts with some.
 pub struct Children<K> {
     backend: Backend,
+    policy: Policy,
     kind: PhantomData<fn() -> K>,
 }
 
 #[derive(Clone)]
 enum Backend {
     Cluster(ChildClient),
-    Memory(Arc<Mutex<Vec<Object>>>),
+    Memory(InMemory),
 }
 
-fn identity(child: &Object) -> (Option<String>, String) {
-    (child.namespace().map(str::to_owned), child.name().to_owned())
+type Predicate = Arc<dyn Fn(&Object) -> bool + Send + Sync>;
+
+/// What a write may do besides the usual.
+#[derive(Clone, Default)]
+struct Policy {
+    adopt: Option<Predicate>,
+    keep: bool,
+    recreate: bool,
+}
+
+impl Policy {
+    fn adopts(&self, object: &Object) -> bool {
+        self.adopt.as_ref().is_some_and(|accepts| accepts(object))
+    }
+}
+
+fn decode<K: Decodable>(child: &Object) -> Result<K> {
+    K::deserialize(child.value()).ok().context("the child that the server returned does not decode")
 }
 
 impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
@@ -62,20 +90,110 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
     pub fn list(&self) -> Vec<K> {
         let mut children = match &self.backend {
             Backend::Cluster(client) => client.list(),
-            Backend::Memory(children) => children.lock().clone(),
+            Backend::Memory(memory) => memory.list(),
         };
-        children.sort_by_cached_key(identity);
-        children.iter().filter_map(|child| K::deserialize(child.value()).ok()).collect()
+        children.sort_by_cached_key(name_of);
+        children.iter().filter_map(|child| decode(child).ok()).collect()
+    }
+
+    /// The one of [`list`](Self::list) with this name, from memory. Write `namespace/name` for a child
+    /// that is not in the parent's namespace.
+    pub fn get(&self, name: impl AsRef<str>) -> Option<K> {
+        let name = ObjectName::parse(name.as_ref());
+        let child = match &self.backend {
+            Backend::Cluster(client) => client.get(&client.locate(name).ok()?)?.object,
+            Backend::Memory(memory) => memory.list().into_iter().find(|child| name.matches(child))?,
+        };
+        decode(&child).ok()
+    }
+
+    /// Whether the cluster has this kind. Ask it for a kind that is [optional](crate::Operator::optional).
+    pub fn is_served(&self) -> bool {
+        match &self.backend {
+            Backend::Cluster(client) => client.kind().is_served(),
+            Backend::Memory(_) => true,
+        }
+    }
+
+    /// Lets `apply`, `sync` and `ensure` take an existing object that has no controller and is no other
+    /// parent's child.
+    ///
+    /// Do not use it with an unchecked name from a spec: whoever writes the spec could then take, change and
+    /// delete any object of this kind that the operator can. See [`adopting_if`](Self::adopting_if).
+    #[must_use]
+    pub fn adopting(&self) -> Self {
+        self.with(|policy| policy.adopt = Some(Arc::new(|_| true)))
+    }
+
+    /// Like [`adopting`](Self::adopting), for the objects that `accepts` accepts. Use a `move` closure.
+    #[must_use]
+    pub fn adopting_if(&self, accepts: impl Fn(&K) -> bool + Send + Sync + 'static) -> Self {
+        self.with(|policy| {
+            policy.adopt = Some(Arc::new(move |object| decode(object).is_ok_and(|object| accepts(&object))))
+        })
+    }
+
+    /// Gives children no owner reference, so that they outlive the parent. They are restored and listed like
+    /// others, and `sync` releases one that is no longer wanted instead of deleting it. A later parent of the
+    /// same name takes back those in its own namespace. Any other, and one that was released, needs [`adopting`](Self::adopting).
+    #[must_use]
+    pub fn keeping(&self) -> Self {
+        self.with(|policy| policy.keep = true)
+    }
+
+    /// Replaces a child whose immutable field must change, once a dry run has shown the replacement to be
+    /// valid. A StatefulSet leaves its pods. A PersistentVolumeClaim, a PersistentVolume, a Namespace or a
+    /// CRD is never replaced.
+    #[must_use]
+    pub fn recreating(&self) -> Self {
+        self.with(|policy| policy.recreate = true)
+    }
+
+    fn with(&self, change: impl FnOnce(&mut Policy)) -> Self {
+        let mut changed = self.clone();
+        change(&mut changed.policy);
+        changed
     }
 
     /// Makes a child as `wanted` says, by server-side apply, unless it is so already. One with a
     /// `generateName` and no name is created anew each time.
     ///
     /// # Errors
-    /// If the server refuses, or an object of that name exists that is not this parent's.
+    /// If the server refuses, or an object of that name exists that is not this parent's. The error for an
+    /// invalid child is [`Permanent`].
     pub async fn apply(&self, wanted: K) -> Result<K> {
-        let applied = self.apply_json(serde_json::to_value(wanted)?).await?;
-        K::deserialize(applied.value()).ok().context("the child that the server returned does not decode")
+        let wanted = serde_json::to_value(wanted)?;
+        decode(&match &self.backend {
+            Backend::Cluster(client) => Box::pin(client.apply(wanted, &self.policy)).await?,
+            Backend::Memory(memory) => memory.apply(wanted),
+        })
+    }
+
+    /// Returns the child of this name, and calls `make` only if the server says that there is none. It fills
+    /// in the name and never overwrites the child, and `sync` never prunes it. Write `namespace/name` for a
+    /// child that is not in the parent's namespace.
+    ///
+    /// ```
+    /// # use operator_runtime::prelude::*;
+    /// # use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+    /// # fn random_password() -> String { String::new() }
+    /// #[on::reconcile(labels = "needs-password")]
+    /// async fn protect(map: &ConfigMap, secrets: Children<Secret>) -> Result<()> {
+    ///     let new = || Ok(Secret { string_data: Some([("password".into(), random_password())].into()), ..Default::default() });
+    ///     secrets.keeping().ensure(map.name_any(), new).await?;
+    ///     Ok(())
+    /// }
+    /// ```
+    ///
+    /// # Errors
+    /// As [`apply`](Self::apply), and that of `make`.
+    pub async fn ensure(&self, name: impl AsRef<str>, make: impl FnOnce() -> Result<K>) -> Result<K> {
+        let (name, make) = (ObjectName::parse(name.as_ref()), || Ok(serde_json::to_value(make()?)?));
+        ensure!(!name.name().is_empty(), Permanent::new("`ensure` needs a name"));
+        decode(&match &self.backend {
+            Backend::Cluster(client) => Box::pin(client.ensure(name, make, &self.policy)).await?,
+            Backend::Memory(memory) => memory.ensure(name, make)?,
+        })
     }
 
     /// Deletes a child. One that is gone already is no error.
@@ -84,12 +202,23 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
     /// If the server refuses, or the object is not this parent's.
     pub async fn delete(&self, child: &K) -> Result<()> {
         match &self.backend {
-            Backend::Cluster(client) => client.delete_named(child.namespace(), &child.name_any()).await,
-            Backend::Memory(children) => {
-                children.lock().retain(|known| identity(known) != (child.namespace(), child.name_any()));
-                Ok(())
-            }
+            Backend::Cluster(client) => client.delete_named(ObjectName::of(child)).await?,
+            Backend::Memory(memory) => memory.remove(&ObjectName::of(child)),
         }
+        Ok(())
+    }
+
+    /// Removes our marks and our owner reference from a child, which then stays as it is. An object that is
+    /// gone or is not this parent's is no error, so this can be repeated.
+    ///
+    /// # Errors
+    /// If the server refuses.
+    pub async fn release(&self, child: &K) -> Result<()> {
+        match &self.backend {
+            Backend::Cluster(client) => client.release_named(ObjectName::of(child)).await?,
+            Backend::Memory(memory) => memory.remove(&ObjectName::of(child)),
+        }
+        Ok(())
     }
 
     /// Applies each of `wanted`, and deletes the other children that this handler made for this
@@ -98,68 +227,91 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
     /// # Errors
     /// The first failure, with a count of the others.
     pub async fn sync(&self, wanted: impl IntoIterator<Item = K>) -> Result<Vec<K>> {
-        let mut all = Vec::new();
-        let mut kept = HashSet::new();
-        for child in wanted {
-            let Some(name) = child.meta().name.clone() else {
-                return Err(Permanent::new(
-                    "`sync` needs a name on each child; use `apply` for a generated one",
-                )
-                .into());
-            };
-            let namespace = match &self.backend {
-                Backend::Cluster(client) => client.namespace_for(child.namespace()).unwrap_or_default(),
-                Backend::Memory(_) => child.namespace(),
-            };
-            if !kept.insert((namespace, name.clone())) {
-                return Err(Permanent::new(format!("`sync` was given the child {name} twice")).into());
-            }
-            all.push(child);
+        let (named, rejected) = self.name_each(wanted);
+        match rejected.into_iter().next() {
+            Some((_, error)) => Err(error),
+            None => self.sync_named(named, Vec::new()).await.into_result(),
         }
-        let applied: Vec<_> =
-            stream::iter(all).map(|child| self.apply(child)).buffered(AT_ONCE).collect().await;
-        let pruned = match &self.backend {
-            Backend::Cluster(client) => client.prune(|child| kept.contains(&identity(child))).await,
-            Backend::Memory(children) => {
-                children.lock().retain(|child| kept.contains(&identity(child)));
-                Vec::new()
-            }
-        };
-        let mut errors = Vec::new();
-        let children =
-            applied.into_iter().filter_map(|child| child.map_err(|error| errors.push(error)).ok()).collect();
-        errors.extend(pruned);
-        client::first_of(errors).map(|()| children)
     }
 
-    async fn apply_json(&self, wanted: Value) -> Result<Object> {
-        match &self.backend {
-            Backend::Cluster(client) => client.apply(wanted).await,
-            Backend::Memory(children) => {
-                let (mut wanted, mut children) = (wanted, children.lock());
-                if let (None, Some(prefix)) =
-                    (wanted["metadata"]["name"].as_str(), wanted["metadata"]["generateName"].as_str())
-                {
-                    wanted["metadata"]["name"] = format!("{prefix}{:05x}", fastrand::u32(..1 << 20)).into();
-                }
-                let child = Object::from(wanted);
-                children.retain(|known| identity(known) != identity(&child));
-                children.push(child.clone());
-                Ok(child)
+    /// Like [`sync`](Self::sync), but says how each child went, so that one bad child does not cost the status.
+    pub async fn sync_each(&self, wanted: impl IntoIterator<Item = K>) -> SyncReport<K> {
+        let (named, rejected) = self.name_each(wanted);
+        self.sync_named(named, rejected).await
+    }
+
+    /// Sets aside the children that have no name, or an earlier one's.
+    fn name_each(&self, wanted: impl IntoIterator<Item = K>) -> (Vec<(ObjectName, K)>, Failures) {
+        let (mut named, mut rejected, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
+        for child in wanted {
+            let mut name = ObjectName::of(&child);
+            if let Backend::Cluster(client) = &self.backend {
+                // `apply` reports why it has no place.
+                name = client.locate(name.clone()).unwrap_or(name);
+            }
+            let problem = if child.meta().name.is_none() {
+                "`sync` needs a name on each child; use `apply` for a generated one".into()
+            } else if !seen.insert(name.clone()) {
+                format!("`sync` was given the child {} twice", name.name())
+            } else {
+                named.push((name, child));
+                continue;
+            };
+            rejected.push((name, Permanent::new(problem).into()));
+        }
+        (named, rejected)
+    }
+
+    async fn sync_named(&self, wanted: Vec<(ObjectName, K)>, failed: Failures) -> SyncReport<K> {
+        let names: HashSet<_> = wanted.iter().map(|(name, _)| name.clone()).collect();
+        if let Backend::Cluster(client) = &self.backend {
+            // One write of the record for all. If it fails, so does the one for each child.
+            let located = names.iter().filter(|name| client.locate((*name).clone()).is_ok());
+            let new: Vec<_> = client.parent(|parent| {
+                located.map(ObjectName::namespace).filter(|at| !parent.trusts(*at)).collect()
+            });
+            let _ = client.record_namespaces(&new, self.policy.keep).await;
+        }
+        let applies = stream::iter(wanted).map(|(name, child)| async { (name, self.apply(child).await) });
+        let mut report = SyncReport { applied: Vec::new(), failed };
+        for (name, applied) in applies.buffered(AT_ONCE).collect::<Vec<_>>().await {
+            match applied {
+                Ok(child) => report.applied.push(child),
+                Err(error) => report.failed.push((name, error)),
             }
         }
+        match &self.backend {
+            Backend::Cluster(client) => {
+                report.failed.extend(client.prune(|name| names.contains(name), &self.policy).await)
+            }
+            Backend::Memory(memory) => memory.prune(|name| names.contains(name)),
+        }
+        report
     }
 }
 
+type Failures = Vec<(ObjectName, anyhow::Error)>;
+
 impl<K> Clone for Children<K> {
     fn clone(&self) -> Self {
-        Self { backend: self.backend.clone(), kind: PhantomData }
+        Self { backend: self.backend.clone(), policy: self.policy.clone(), kind: PhantomData }
     }
 }
 
 impl<K> Default for Children<K> {
     fn default() -> Self {
-        Self { backend: Backend::Memory(Arc::default()), kind: PhantomData }
+        Self { backend: Backend::Memory(InMemory::default()), policy: Policy::default(), kind: PhantomData }
+    }
+}
+
+/// For a unit test: children that exist already. Their status outlasts an `apply`.
+impl<K: Serialize> FromIterator<K> for Children<K> {
+    fn from_iter<I: IntoIterator<Item = K>>(children: I) -> Self {
+        let memory = InMemory::default();
+        for child in children {
+            memory.apply(serde_json::to_value(child).unwrap_or_default());
+        }
+        Self { backend: Backend::Memory(memory), ..Self::default() }
     }
 }
 
@@ -175,6 +327,6 @@ impl<K: Resource<DynamicType = ()> + 'static> Extract for Children<K> {
         let resource = resource
             .filter(|index| context.scope().is_ok_and(|(_, parents)| parents.child_kinds.contains(index)));
         let client = ChildClient::new(context, resource.ok_or_else(|| undeclared("Children"))?)?;
-        Ok(Self { backend: Backend::Cluster(client), kind: PhantomData })
+        Ok(Self { backend: Backend::Cluster(client), ..Self::default() })
     }
 }

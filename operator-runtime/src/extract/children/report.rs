@@ -1,0 +1,48 @@
+//! What `sync_each` returns.
+
+use anyhow::Result;
+use operator_core::failure::{Failure, Policy};
+
+use crate::{Permanent, Waiting, extract::ObjectName};
+
+/// How [`Children::sync_each`](super::Children::sync_each) went for each child.
+#[derive(Debug)]
+#[must_use = "nothing retries a failed child unless the handler returns an error"]
+pub struct SyncReport<K> {
+    pub(super) applied: Vec<K>,
+    pub(super) failed: Vec<(ObjectName, anyhow::Error)>,
+}
+
+impl<K> SyncReport<K> {
+    /// The children that are as wanted, in the order in which they were given.
+    pub fn applied(&self) -> &[K] {
+        &self.applied
+    }
+
+    /// Those that could not be applied or pruned, each with its error.
+    pub fn failed(&self) -> &[(ObjectName, anyhow::Error)] {
+        &self.failed
+    }
+
+    /// What `sync` would have returned.
+    ///
+    /// # Errors
+    /// The failure that can be retried soonest, with a count of the others.
+    pub fn into_result(self) -> Result<Vec<K>> {
+        first_of(self.failed.into_iter().map(|(_, error)| error).collect()).map(|()| self.applied)
+    }
+}
+
+/// Reports several errors as one: the error that can be retried soonest.
+pub(super) fn first_of(errors: Vec<anyhow::Error>) -> Result<()> {
+    let count = errors.len();
+    let can_wait = |error: &anyhow::Error| {
+        let held = error.downcast_ref::<Failure>().is_some_and(|failure| failure.policy() == Policy::Hold);
+        (error.is::<Permanent>(), held, error.is::<Waiting>())
+    };
+    match errors.into_iter().min_by_key(can_wait) {
+        Some(error) if count > 1 => Err(error.context(format!("{count} children failed, among them"))),
+        Some(error) => Err(error),
+        None => Ok(()),
+    }
+}

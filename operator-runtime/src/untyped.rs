@@ -1,0 +1,163 @@
+//! The `resource!` macro.
+
+/// Declares an untyped Rust type for somebody else's resource, usable wherever a `K` is.
+///
+/// It takes the type's name, the `apiVersion`, the plural, and `namespaced` or `cluster`. The type derefs to
+/// kube's `DynamicObject`, so its fields are `metadata` and `data`. `Children` asks the server for the kind.
+///
+/// ```
+/// use operator_runtime::prelude::*;
+///
+/// resource!(ServiceMonitor, "monitoring.coreos.com/v1", "servicemonitors", namespaced);
+///
+/// let monitor = ServiceMonitor::new("orders", json!({"spec": {"endpoints": [{"port": "metrics"}]}}));
+/// assert_eq!(monitor.data["spec"]["endpoints"][0]["port"], "metrics");
+/// assert_eq!(ServiceMonitor::url_path(&(), Some("shop")), "/apis/monitoring.coreos.com/v1/namespaces/shop/servicemonitors");
+/// ```
+#[macro_export]
+macro_rules! resource {
+    ($(#[$attribute:meta])* $name:ident, $api_version:expr, $plural:expr, namespaced $(,)?) => {
+        $crate::resource!(@type $(#[$attribute])* $name, $api_version, $plural, NamespaceResourceScope);
+    };
+    ($(#[$attribute:meta])* $name:ident, $api_version:expr, $plural:expr, cluster $(,)?) => {
+        $crate::resource!(@type $(#[$attribute])* $name, $api_version, $plural, ClusterResourceScope);
+    };
+    (@type $(#[$attribute:meta])* $name:ident, $api_version:expr, $plural:expr, $scope:ident) => {
+        $(#[$attribute])*
+        #[derive(Clone, Debug, PartialEq)]
+        #[allow(missing_docs)]
+        pub struct $name(pub $crate::__private::kube::api::DynamicObject);
+
+        const _: () = {
+            use ::std::{borrow::Cow, result::Result};
+            use $crate::__private::{kube, serde, serde_json, untyped};
+
+            untyped::check($api_version, $plural);
+
+            impl $name {
+                /// An object with this name. `data` holds its other members, such as `spec`.
+                #[allow(dead_code)]
+                pub fn new(name: impl Into<String>, data: serde_json::Value) -> Self {
+                    Self(untyped::object($api_version, stringify!($name), Some(name.into()), data))
+                }
+            }
+
+            impl Default for $name {
+                fn default() -> Self {
+                    Self(untyped::object($api_version, stringify!($name), None, serde_json::Value::Null))
+                }
+            }
+
+            impl ::std::ops::Deref for $name {
+                type Target = kube::api::DynamicObject;
+
+                fn deref(&self) -> &Self::Target {
+                    &self.0
+                }
+            }
+
+            impl ::std::ops::DerefMut for $name {
+                fn deref_mut(&mut self) -> &mut Self::Target {
+                    &mut self.0
+                }
+            }
+
+            impl serde::Serialize for $name {
+                fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                    serde::Serialize::serialize(&self.0, serializer)
+                }
+            }
+
+            impl<'de> serde::Deserialize<'de> for $name {
+                fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                    serde::Deserialize::deserialize(deserializer).map(Self)
+                }
+            }
+
+            impl kube::Resource for $name {
+                type DynamicType = ();
+                type Scope = kube::core::$scope;
+
+                fn kind(_: &()) -> Cow<'_, str> {
+                    stringify!($name).into()
+                }
+
+                fn group(_: &()) -> Cow<'_, str> {
+                    untyped::split($api_version).0.into()
+                }
+
+                fn version(_: &()) -> Cow<'_, str> {
+                    untyped::split($api_version).1.into()
+                }
+
+                fn plural(_: &()) -> Cow<'_, str> {
+                    $plural.into()
+                }
+
+                fn meta(&self) -> &kube::api::ObjectMeta {
+                    &self.0.metadata
+                }
+
+                fn meta_mut(&mut self) -> &mut kube::api::ObjectMeta {
+                    &mut self.0.metadata
+                }
+            }
+        };
+    };
+    ($($other:tt)*) => {
+        compile_error!("write resource!(TypeName, \"group/v1\", \"plural\", namespaced), or `cluster` in place of `namespaced`");
+    };
+}
+
+/// What the macro expands to.
+#[doc(hidden)]
+pub mod expansion {
+    use kube::api::{DynamicObject, ObjectMeta, TypeMeta};
+    use serde_json::Value;
+
+    /// Runs at compile time.
+    pub const fn check(api_version: &str, plural: &str) {
+        let (bytes, mut version) = (api_version.as_bytes(), api_version.len());
+        while version > 0 && bytes[version - 1] != b'/' {
+            version -= 1;
+        }
+        let has_version =
+            version + 1 < bytes.len() && bytes[version] == b'v' && bytes[version + 1].is_ascii_digit();
+        assert!(
+            has_version && is_lower_case(api_version, true),
+            "write the apiVersion like \"monitoring.coreos.com/v1\""
+        );
+        assert!(is_lower_case(plural, false), "write the plural in lower case, like \"servicemonitors\"");
+    }
+
+    /// Whether `text` has only lower-case letters, digits and dashes, and with `is_path` dots and slashes.
+    const fn is_lower_case(text: &str, is_path: bool) -> bool {
+        let (bytes, mut at) = (text.as_bytes(), 0);
+        while at < bytes.len() {
+            let is_punctuation = is_path && matches!(bytes[at], b'.' | b'/');
+            if !matches!(bytes[at], b'a'..=b'z' | b'0'..=b'9' | b'-') && !is_punctuation {
+                return false;
+            }
+            at += 1;
+        }
+        at > 0
+    }
+
+    /// The group and the version.
+    pub fn split(api_version: &str) -> (&str, &str) {
+        api_version.split_once('/').unwrap_or(("", api_version))
+    }
+
+    pub fn object(api_version: &str, kind: &str, name: Option<String>, data: Value) -> DynamicObject {
+        let mut members = if let Value::Object(members) = data { members } else { Default::default() };
+        // These would otherwise be written twice.
+        members.retain(|key, _| key != "apiVersion" && key != "kind");
+        let given = members.remove("metadata").and_then(|metadata| serde_json::from_value(metadata).ok());
+        let types = Some(TypeMeta { api_version: api_version.into(), kind: kind.into() });
+        DynamicObject {
+            types,
+            metadata: ObjectMeta { name, ..given.unwrap_or_default() },
+            data: members.into(),
+        }
+    }
+}
