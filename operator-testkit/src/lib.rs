@@ -1,7 +1,7 @@
 //! Tests an operator against a real Kubernetes control plane. Linux and macOS.
 //!
 //! Start at [`Harness`]. It is built from parts that can be used alone: [`ControlPlane`], [`User`],
-//! [`FaultProxy`] and [`Process`].
+//! [`FaultProxy`], [`Process`] and [`Workloads`].
 #![deny(missing_docs)]
 
 mod audit;
@@ -16,6 +16,7 @@ mod process;
 mod proxy;
 mod user;
 mod wait;
+mod workloads;
 
 pub use audit::Audited;
 pub use error::Error;
@@ -28,3 +29,4 @@ pub use process::Process;
 pub use proxy::FaultProxy;
 pub use user::User;
 pub use wait::{until, until_within};
+pub use workloads::{RunningWorkloads, Workloads};

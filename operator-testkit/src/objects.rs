@@ -70,6 +70,13 @@ impl Objects {
         self.send(Method::DELETE, &format!("/{name}"), "application/json", Some(&json!({}))).await.map(drop)
     }
 
+    /// Deletes exactly this state of `object`.
+    pub(crate) async fn delete_unchanged(&self, object: &Value) -> Result<Value, Error> {
+        let (metadata, name) = (&object["metadata"], object["metadata"]["name"].as_str().unwrap_or_default());
+        let options = json!({"preconditions": {"resourceVersion": metadata["resourceVersion"]}});
+        self.send(Method::DELETE, &format!("/{name}"), "application/json", Some(&options)).await
+    }
+
     /// Asks for the deletion of every object.
     pub async fn delete_all(&self) -> Result<(), Error> {
         self.send(Method::DELETE, "", "application/json", Some(&json!({}))).await.map(drop)

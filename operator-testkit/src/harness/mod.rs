@@ -20,7 +20,8 @@ use self::{
     runner::{Log, Runner},
 };
 use crate::{
-    ControlPlane, Error, Fault, FaultProxy, HandlerCall, Injected, error::Doing, plane, until_within,
+    ControlPlane, Error, Fault, FaultProxy, HandlerCall, Injected, RunningWorkloads, Workloads, error::Doing,
+    plane, until_within,
 };
 
 const LOG_LINES_SHOWN: usize = 40;
@@ -56,6 +57,8 @@ const CRD_TIMEOUT: Duration = Duration::from_secs(15);
 pub struct Harness {
     // Fields are dropped in this order, which matters.
     runner: Option<Runner>,
+    running_workloads: Option<RunningWorkloads>,
+    workloads: Workloads,
     proxy: FaultProxy,
     cluster: Cluster,
     client: Client,
@@ -74,6 +77,7 @@ pub struct Harness {
 pub struct HarnessBuilder {
     choice: ClusterChoice,
     given: Vec<String>,
+    runs_workloads: bool,
     patience: Option<Duration>,
 }
 
@@ -106,6 +110,12 @@ impl HarnessBuilder {
         self
     }
 
+    /// Lets [workloads](Workloads) become ready by themselves, and [`Harness::settle`] wait for that. A cluster of
+    /// your own has nodes, so there it does nothing.
+    pub fn run_workloads(self) -> Self {
+        Self { runs_workloads: true, ..self }
+    }
+
     /// How long a wait lasts before it fails. The default is a minute.
     pub fn patience(self, limit: Duration) -> Self {
         Self { patience: Some(limit), ..self }
@@ -122,8 +132,11 @@ impl HarnessBuilder {
         let cluster = Cluster::get(self.choice).await?;
         let namespace = format!("test-{:010x}", fastrand::u64(..1 << 40));
         let (client, proxy, token) = cluster.open(&namespace).await?;
+        let workloads = Workloads::new(client.clone(), &namespace);
         let mut harness = Harness {
             runner: None,
+            running_workloads: (self.runs_workloads && cluster.plane().is_some()).then(|| workloads.run()),
+            workloads,
             proxy,
             cluster,
             client,
@@ -173,6 +186,11 @@ impl Harness {
         self.client.clone()
     }
 
+    /// The stand-in for the kubelet and the workload controllers in the test's namespace.
+    pub fn workloads(&self) -> &Workloads {
+        &self.workloads
+    }
+
     /// The control plane; `None` in a cluster of your own.
     pub fn control_plane(&self) -> Option<&ControlPlane> {
         self.cluster.plane()
@@ -186,8 +204,16 @@ impl Harness {
     pub async fn settle(&self) -> Result<(), Error> {
         let mut last = Vec::new();
         let at_rest = async || {
+            let writes = self.workloads.writes();
             let pending_work = self.observer.pending_work(self.client()).await;
             last = pending_work.unwrap_or_else(|error| vec![(error.to_string(), Value::Null)]);
+            if last.is_empty() && self.running_workloads.is_some() {
+                match self.workloads.step().await {
+                    Ok(_) if self.workloads.writes() == writes => {}
+                    Ok(_) => last.push(("workloads are still changing".into(), Value::Null)),
+                    Err(error) => last.push((format!("a workload cannot advance: {error}"), Value::Null)),
+                }
+            }
             (last.is_empty() || !self.is_running()).then_some(())
         };
         let waited = until_within(self.patience, "the operator to settle", at_rest).await;
