@@ -93,6 +93,7 @@ fn find_paths(tokens: TokenStream, paths: &mut Vec<ItemPath>) {
                 find_paths(group.stream(), paths)
             }
             (_, "use") => read_tree(&tokens[at + 1..], Vec::new(), paths),
+            (_, "super") if word(at.wrapping_sub(3)) == "super" => {}
             (_, "crate" | "super") => read_tree(&tokens[at..], Vec::new(), paths),
             _ => {}
         }
