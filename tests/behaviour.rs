@@ -4,6 +4,10 @@ mod admission_denial;
 mod alive_and_deaf;
 mod caches;
 mod changes;
+mod child_drift;
+mod child_policies;
+mod child_tampering;
+mod child_upgrade;
 mod children;
 mod cluster_scoped_events;
 mod command_line;
@@ -31,6 +35,7 @@ mod timers;
 mod unit_testing;
 mod webhook_replicas;
 mod webhooks;
+mod workloads;
 mod writes;
 
 use std::process::Command;

@@ -11,6 +11,10 @@ const BASE: &str = "kopf.zalando.org/last-handled-configuration";
 const KOPFS_FINALIZER: &str = "kopf.zalando.org/KopfFinalizerMarker";
 
 fn start_kopf(scene: &Scene) -> Program {
+    start_kopf_with(scene, "kopf_operator.py")
+}
+
+fn start_kopf_with(scene: &Scene, script: &str) -> Program {
     let kopf = Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("python/bin/kopf");
     assert!(kopf.exists(), "kopf is not installed; `cargo xtask test` installs it");
     let mut command = Program::command(kopf);
@@ -19,8 +23,9 @@ fn start_kopf(scene: &Scene) -> Program {
         "--standalone",
         "--namespace",
         &scene.namespace,
-        concat!(env!("CARGO_MANIFEST_DIR"), "/support/kopf_operator.py"),
+        &format!("{}/support/{script}", env!("CARGO_MANIFEST_DIR")),
     ]);
+    command.env("KUBECTL", scene.plane.kubectl().unwrap().get_program());
     Program::spawn(command.env("KUBECONFIG", scene.user.kubeconfig()).env("PYTHONDONTWRITEBYTECODE", "1"))
 }
 
@@ -284,4 +289,36 @@ mod sharing {
         scene.create("ours-alone", json!({})).await;
         assert!(!annotations(&scene.until_recorded("ours-alone", "note/create").await).contains("kopf"));
     }
+}
+
+#[tokio::test]
+async fn kopfs_three_workers_are_still_three_and_scale_to_five_and_to_one() {
+    let scene = scene!();
+    let mut kopf = start_kopf_with(&scene, "kopf_workers.py");
+    scene.create("w", json!({"spec": {"size": 3}})).await;
+    until_handled_by_kopf(&scene, "w", 3).await;
+    kopf.stop().await;
+    let workers = async || {
+        let all = scene.at("/api/v1/namespaces/NS/configmaps").list().await.unwrap();
+        all.into_iter().map(|mut worker| worker["metadata"]["uid"].take()).collect::<Vec<_>>()
+    };
+    let kopfs = workers().await;
+    let (_, preview) =
+        outcome(fixture_in(&scene, "workers").args(["inspect", "--adopt-kopf", "--adopt-children"]));
+    assert_eq!(
+        (kopfs.len(), preview.matches("`sync` in scale could then prune it").count()),
+        (3, 3),
+        "{preview}"
+    );
+
+    let program =
+        Program::start(fixture_in(&scene, "workers").args(["--adopt-kopf", "--adopt-children"])).await;
+    for size in [3, 5, 1] {
+        scene.set_spec("w", json!({"size": size})).await;
+        scene.widgets.until("w", |widget| widget["status"]["workers"] == size).await.unwrap();
+        let now = workers().await;
+        assert_eq!(now.len(), size);
+        assert!(size == 1 || kopfs.iter().all(|worker| now.contains(worker)));
+    }
+    assert_eq!(program.complaints(), [""; 0]);
 }

@@ -9,6 +9,9 @@ mod readme {}
 #[doc = include_str!("../../docs/adopting-kopf.md")]
 mod adopting_kopf {}
 
+#[doc = include_str!("../../docs/children.md")]
+mod children {}
+
 #[doc = include_str!("../../docs/deploying.md")]
 mod deploying {}
 

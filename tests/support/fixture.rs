@@ -218,6 +218,27 @@ mod declaring {
     async fn keeps_quiet(_map: &ConfigMap, _client: Client) {}
 }
 
+mod workers {
+    use super::*;
+
+    #[on::reconcile]
+    async fn scale(widget: &Widget, maps: Children<ConfigMap>) -> Result<Value> {
+        while maps.list().len() < widget.spec.size as usize {
+            maps.apply(serde_json::from_value(json!({"metadata": {"generateName": "w-"}}))?).await?;
+        }
+        let names = maps.list().into_iter().take(widget.spec.size as usize).map(|worker| worker.name_any());
+        let wanted = names.map(|name| serde_json::from_value(json!({"metadata": {"name": name}})).unwrap());
+        Ok(json!({"workers": maps.sync(wanted).await?.len()}))
+    }
+}
+
+#[derive(clap::Args)]
+struct ClashingFlags {
+    /// The operator's own meaning.
+    #[arg(long)]
+    adopt_children: Option<String>,
+}
+
 #[derive(clap::Args)]
 struct Flags {
     /// A flag of the operator's own.
@@ -247,6 +268,9 @@ fn main() -> ExitCode {
         assert!(std::env::var_os("PANIC").is_none());
         runtime.block_on(interrupt.recv());
         std::process::exit(130);
+    }
+    if std::env::var_os("OWN_FLAG").is_some() {
+        return runtime.block_on(operator.cli_with(|operator, flags: ClashingFlags| operator.state(flags)));
     }
     runtime.block_on(operator.cli_with(|operator, flags: Flags| operator.state(flags)))
 }

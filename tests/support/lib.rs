@@ -46,3 +46,21 @@ macro_rules! assert_says {
         $(assert!(text.contains(&$piece.to_string()), "{:?} is missing from:\n{text}", $piece);)+
     }};
 }
+
+/// An object as a backup tool restores it: without what the server assigns, and without owner references.
+pub fn exported(mut object: Value) -> Value {
+    let metadata =
+        json!({"uid": null, "resourceVersion": null, "ownerReferences": null, "managedFields": null});
+    operator_core::patch::merge(&mut object, &json!({"metadata": metadata, "status": null}));
+    object
+}
+
+/// Refuses every write, Events aside, but the first `allowed`.
+pub fn refuse_writes_after(allowed: usize) -> Fault {
+    let seen = std::sync::atomic::AtomicUsize::new(0);
+    Fault::refuse().on(move |request| {
+        let is_write =
+            request.method != "GET" && !request.uri.contains("/events") && !request.uri.contains("reviews");
+        is_write && seen.fetch_add(1, std::sync::atomic::Ordering::SeqCst) >= allowed
+    })
+}

@@ -1,0 +1,334 @@
+//! `ensure`, `adopting`, `keeping`, `recreating`, `sync_each` and optional kinds.
+
+use k8s_openapi::api::{
+    batch::v1::Job,
+    core::v1::{ConfigMap, PersistentVolumeClaim},
+};
+use operator_tests::*;
+use serde_json::from_value;
+
+use crate::{fixture_in, outcome};
+
+const MAPS: &str = "/api/v1/namespaces/NS/configmaps";
+
+fn map(name: &str) -> ConfigMap {
+    from_value(json!({"metadata": {"name": name}, "data": {"key": "wanted"}})).unwrap()
+}
+
+fn is_marked(child: &Value) -> bool {
+    child["metadata"]["labels"]["test.example.com/parent-uid"].is_string()
+}
+
+mod ensuring {
+    use super::*;
+
+    #[on::reconcile]
+    async fn keep(_widget: &Widget, maps: Children<ConfigMap>, journal: Journal) -> Result<()> {
+        let make = || {
+            journal.note("made");
+            Ok(ConfigMap { data: map("").data, ..Default::default() })
+        };
+        maps.ensure("c", make).await?;
+        maps.sync([]).await?;
+        journal.note(format!("got {}", maps.get("c").and_then(|child| child.data).unwrap()["key"]));
+        Ok(())
+    }
+
+    #[tokio::test]
+    async fn makes_a_child_once_and_neither_overwrites_nor_prunes_it() {
+        let scene = scene!();
+        let (running, maps) = (scene.start().await, scene.at(MAPS));
+        scene.create("w", json!({})).await;
+        scene.journal.until("got wanted").await;
+        running.stop().await;
+        maps.patch("c", json!({"metadata": {"labels": null}, "data": {"key": "rotated"}})).await.unwrap();
+        let _running = scene.start().await;
+        scene.journal.until("got rotated").await;
+        scene.create("rival", json!({})).await;
+        assert_says!(scene.until_event("HandlerFailed").await["message"], "cannot ensure", "Widget w");
+        assert_eq!(scene.journal.count("made"), 1);
+    }
+
+    #[tokio::test]
+    async fn works_without_a_cluster() {
+        let (widget, maps, journal) =
+            (Widget::new("w", Default::default()), Children::default(), Journal::default());
+        for _ in 0..2 {
+            keep(&widget, maps.clone(), journal.clone()).await.unwrap();
+        }
+        assert_eq!(journal.lines(), ["made", "got wanted", "got wanted"]);
+    }
+}
+
+mod adopting {
+    use super::*;
+
+    #[on::reconcile]
+    async fn keep(_widget: &Widget, maps: Children<ConfigMap>, journal: Journal) {
+        let wanted = ["free", "locked", "controlled", "Invalid"].map(map);
+        let report = maps.adopting_if(|map| !map.labels().contains_key("locked")).sync_each(wanted).await;
+        report.failed().iter().for_each(|(name, error)| journal.note(format!("{}: {error:#}", name.name())));
+        journal.note(format!(
+            "applied {:?}",
+            report.applied().iter().map(ResourceExt::name_any).collect::<Vec<_>>()
+        ));
+    }
+
+    #[tokio::test]
+    async fn takes_only_what_is_accepted_and_has_no_owner_and_reports_each_child() {
+        let scene = scene!();
+        let maps = scene.at(MAPS);
+        let owner = json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": "boss", "uid": "1", "controller": true});
+        let mut before = Vec::new();
+        for metadata in [
+            json!({"name": "free"}),
+            json!({"name": "locked", "labels": {"locked": ""}}),
+            json!({"name": "controlled", "ownerReferences": [owner]}),
+        ] {
+            before.push(maps.create(json!({"metadata": metadata, "data": {"key": "theirs"}})).await.unwrap());
+        }
+        let _running = scene.start().await;
+        scene.create("w", json!({})).await;
+        scene.journal.until(r#"applied ["free"]"#).await;
+        let free = maps.get("free").await.unwrap().unwrap();
+        assert_eq!(
+            (&free["metadata"]["uid"], &free["data"]["key"]),
+            (&before[0]["metadata"]["uid"], &json!("wanted"))
+        );
+        assert_eq!(
+            [maps.get("locked").await.unwrap().unwrap(), maps.get("controlled").await.unwrap().unwrap()],
+            before[1..]
+        );
+        assert_says!(scene.journal.starting_with("controlled")[0], "Deployment boss");
+        assert_says!(scene.journal.starting_with("Invalid")[0], "metadata.name");
+    }
+}
+
+mod keeping {
+    use super::*;
+
+    #[on::reconcile]
+    async fn keep(widget: &Widget, maps: Children<ConfigMap>, journal: Journal) -> Result<()> {
+        journal.note(format!("listed {}", maps.list().len()));
+        if widget.spec.mode == "ensure" {
+            maps.keeping().ensure("c", || Ok(map("c"))).await?;
+            journal.note(format!(
+                "owners {}",
+                maps.ensure("c", || bail!("it exists")).await?.owner_references().len()
+            ));
+        }
+        if widget.spec.mode == "release" {
+            maps.release(&maps.apply(map("released")).await?).await?;
+        }
+        maps.keeping().sync((0..widget.spec.size).map(|n| map(&format!("c{n}")))).await?;
+        journal.note(format!("synced {}", widget.spec.size));
+        Ok(())
+    }
+
+    #[tokio::test]
+    async fn is_not_undone_by_a_plain_ensure() {
+        let scene = scene!();
+        let _running = scene.start().await;
+        scene.create("w", json!({"spec": {"mode": "ensure"}})).await;
+        scene.journal.until("owners").await;
+        assert_eq!(scene.journal.count("owners 0"), 1);
+    }
+
+    #[tokio::test]
+    async fn lets_children_outlive_the_parent_and_releases_those_that_are_not_wanted() {
+        let scene = scene!();
+        let (_running, maps) = (scene.start().await, scene.at(MAPS));
+        scene.create("w", json!({"spec": {"size": 2}})).await;
+        scene.journal.until("synced 2").await;
+        maps.patch("c0", json!({"data": null})).await.unwrap();
+        let kept = maps.until("c0", |live| live["data"]["key"] == "wanted").await.unwrap();
+        assert_eq!(kept["metadata"].get("ownerReferences"), None);
+        scene.set_spec("w", json!({"size": 1, "mode": "release"})).await;
+        scene.journal.until("synced 1").await;
+        for name in ["c1", "released"] {
+            let released = maps.get(name).await.unwrap().unwrap();
+            assert_eq!((released["metadata"].get("ownerReferences"), is_marked(&released)), (None, false));
+        }
+
+        scene.widgets.delete("w").await.unwrap();
+        scene.widgets.until_gone("w").await.unwrap();
+        scene.create("w", json!({})).await;
+        scene.journal.until("synced 0").await;
+        assert_eq!(scene.journal.starting_with("listed").pop().unwrap(), "listed 1");
+        assert!(
+            is_marked(&maps.get("c0").await.unwrap().unwrap()),
+            "it was let go before this parent applied it"
+        );
+    }
+}
+
+mod recreating {
+    use super::*;
+
+    #[on::reconcile(labels = "job")]
+    async fn job(widget: &Widget, jobs: Children<Job>) -> Result<()> {
+        let pod =
+            json!({"restartPolicy": "Never", "containers": [{"name": "main", "image": widget.spec.mode}]});
+        jobs.recreating()
+            .apply(from_value(json!({"metadata": {"name": "c"}, "spec": {"template": {"spec": pod}}}))?)
+            .await
+            .map(drop)
+    }
+
+    #[on::reconcile(labels = "claim")]
+    async fn claim(widget: &Widget, claims: Children<PersistentVolumeClaim>) -> Result<()> {
+        let spec = json!({"accessModes": [widget.spec.mode], "resources": {"requests": {"storage": "1Gi"}}});
+        claims
+            .recreating()
+            .apply(from_value(json!({"metadata": {"name": "c"}, "spec": spec}))?)
+            .await
+            .map(drop)
+    }
+
+    #[tokio::test]
+    async fn replaces_a_job_unless_the_dry_run_is_refused() {
+        let scene = scene!();
+        let (proxy, jobs) =
+            (FaultProxy::start(scene.plane).await.unwrap(), scene.at("/apis/batch/v1/namespaces/NS/jobs"));
+        let _running = scene.run_with(scene.operator(), proxy.client(&scene.user).unwrap()).await;
+        scene.create("w", json!({"metadata": {"labels": {"job": ""}}, "spec": {"mode": "one"}})).await;
+        let first = jobs.until("c", |_| true).await.unwrap();
+        scene.set_spec("w", json!({"mode": "two"})).await;
+        let second = jobs
+            .until("c", |job| job["spec"]["template"]["spec"]["containers"][0]["image"] == "two")
+            .await
+            .unwrap();
+        assert_ne!(second["metadata"]["uid"], first["metadata"]["uid"]);
+
+        let refusal = json!({"apiVersion": "v1", "kind": "Status", "status": "Failure", "code": 422, "reason": "Invalid", "message": "a policy forbids new Jobs"});
+        let _policy = proxy.inject(
+            Fault::reply(422, refusal)
+                .on(|request| request.method == "POST" && request.uri.contains("dryRun")),
+        );
+        scene.set_spec("w", json!({"mode": "three"})).await;
+        assert_says!(
+            scene.until_event("HandlerGaveUp").await["message"],
+            "stays as it is",
+            "forbids new Jobs"
+        );
+        assert_eq!(jobs.get("c").await.unwrap(), Some(second));
+    }
+
+    #[tokio::test]
+    async fn never_replaces_a_volume_claim() {
+        let scene = scene!();
+        let (_running, claims) =
+            (scene.start().await, scene.at("/api/v1/namespaces/NS/persistentvolumeclaims"));
+        scene
+            .create("w", json!({"metadata": {"labels": {"claim": ""}}, "spec": {"mode": "ReadWriteOnce"}}))
+            .await;
+        let before = claims.until("c", |_| true).await.unwrap();
+        scene.set_spec("w", json!({"mode": "ReadWriteMany"})).await;
+        assert_says!(scene.until_event("HandlerGaveUp").await["message"], "never replaced", "immutable");
+        assert_eq!(claims.get("c").await.unwrap(), Some(before));
+    }
+}
+
+mod optional {
+    use super::*;
+
+    resource!(Monitor, "optional.example.com/v1", "podmonitors", namespaced);
+
+    #[on::reconcile]
+    async fn monitor(_widget: &Widget, monitors: Children<Monitor>, journal: Journal) -> Result<()> {
+        journal.note(monitors.is_served());
+        if monitors.is_served() {
+            monitors.apply(Monitor::new("c", json!({"spec": {"port": 1}}))).await?;
+        }
+        Ok(())
+    }
+
+    #[tokio::test]
+    async fn kind_fails_no_probe_and_wakes_its_readers_when_it_appears() {
+        let scene = scene!();
+        let _running = scene.run(scene.operator().optional::<Monitor>()).await;
+        scene.create("w", json!({})).await;
+        scene.journal.until("false").await;
+        scene.until_health("/readyz", 200, "optional, and not installed").await;
+        scene.install(crd("PodMonitor", json!({"group": "optional.example.com"}), json!({}))).await;
+        scene
+            .at("/apis/optional.example.com/v1/namespaces/NS/podmonitors")
+            .until("c", |live| live["spec"]["port"] == 1)
+            .await
+            .unwrap();
+        assert_eq!(scene.complaints(), [""; 0]);
+    }
+}
+
+mod daemon {
+    use super::*;
+
+    #[on::daemon]
+    async fn publish(widget: &Widget, maps: Children<ConfigMap>, stop: Stop) -> Result<()> {
+        maps.ensure(format!("{}/c", widget.spec.mode), || Ok(ConfigMap::default())).await?;
+        stop.wait().await;
+        Ok(())
+    }
+
+    #[tokio::test]
+    async fn makes_a_child_in_another_namespace_which_goes_with_the_parent() {
+        let (away, scene) = (scene!(), scene!());
+        let _running = scene.run(scene.operator().namespace(&away.namespace)).await;
+        let widget = scene.create("w", json!({"spec": {"mode": away.namespace}})).await;
+        away.at(MAPS).until("c", is_marked).await.unwrap();
+        assert_eq!(finalizers(&scene.widgets.get("w").await.unwrap().unwrap_or(widget)), [FINALIZER]);
+        scene.widgets.delete("w").await.unwrap();
+        scene.widgets.until_gone("w").await.unwrap();
+        assert_eq!(away.at(MAPS).get("c").await.unwrap(), None);
+    }
+}
+
+mod older_rbac {
+    use super::*;
+
+    #[on::reconcile]
+    async fn keep(widget: &Widget, maps: Children<ConfigMap>) -> Result<()> {
+        maps.apply(map(&widget.name_any())).await.map(drop)
+    }
+
+    #[tokio::test]
+    async fn goes_without_block_owner_deletion_and_warns_once() {
+        let plane =
+            ControlPlane::builder().flag("--enable-admission-plugins=OwnerReferencesPermissionEnforcement");
+        let plane = plane.start().await.unwrap();
+        let scene = scene!(&plane);
+        let rule =
+            json!({"apiGroups": ["*"], "resources": ["widgets", "configmaps", "events"], "verbs": ["*"]});
+        scene.user.allow(None, json!([rule])).await.unwrap();
+        // Until admission has found the CRD, it refuses such a reference from anybody.
+        let owner = json!({"apiVersion": "test.example.com/v1", "kind": "Widget", "name": "w", "uid": "1", "blockOwnerDeletion": true});
+        let (maps, probe) = (
+            Objects::new(scene.user.client().unwrap(), MAPS.replace("NS", &scene.namespace)),
+            json!({"metadata": {"name": "probe", "ownerReferences": [owner]}}),
+        );
+        let is_known = async || {
+            maps.create(probe.clone())
+                .await
+                .is_err_and(|error| error.to_string().contains("can't set finalizers"))
+                .then_some(())
+        };
+        until("admission to find the CRD", is_known).await.unwrap();
+        let _running = scene.start().await;
+        for name in ["one", "two"] {
+            scene.create(name, json!({})).await;
+            let owner =
+                scene.at(MAPS).until(name, |_| true).await.unwrap()["metadata"]["ownerReferences"][0].take();
+            assert!(owner["name"] == name && owner["blockOwnerDeletion"] != true);
+        }
+        assert_eq!(scene.complaints().len(), 1);
+        assert_says!(scene.complaints()[0], "blockOwnerDeletion", "widgets.test.example.com/finalizers");
+    }
+}
+
+#[tokio::test]
+async fn a_users_own_adopt_children_flag_wins() {
+    let scene = scene!();
+    let (code, help) = outcome(fixture_in(&scene, "workers").env("OWN_FLAG", "yes").arg("--help"));
+    assert_eq!(code, 0);
+    assert_says!(help, "The operator's own meaning", "--sdk-adopt-children");
+}

@@ -1,0 +1,85 @@
+//! Children and a record that the release c282dcd wrote, under today's operator.
+
+use k8s_openapi::api::{
+    apps::v1::Deployment,
+    core::v1::{ConfigMap, Secret},
+};
+use operator_tests::*;
+use serde_json::from_value;
+
+const FIXTURE: &str = include_str!("fixtures/children-c282dcd.json");
+const COLLECTIONS: [&str; 3] = [
+    "/apis/apps/v1/namespaces/NS/deployments",
+    "/api/v1/namespaces/NS/secrets",
+    "/api/v1/namespaces/NS/configmaps",
+];
+
+#[on::create]
+async fn provision(_widget: &Widget, journal: Journal) {
+    journal.note("provisioned");
+}
+
+/// The handler that made the fixture. The Widget's `mode` is another namespace.
+#[on::reconcile]
+async fn keep(
+    widget: &Widget,
+    deployments: Children<Deployment>,
+    secrets: Children<Secret>,
+    maps: Children<ConfigMap>,
+    journal: Journal,
+) -> Result<()> {
+    journal.note(format!(
+        "listed {} {} {}",
+        deployments.list().len(),
+        secrets.list().len(),
+        maps.list().len()
+    ));
+    let container = json!({"name": "main", "image": format!("app:{}", widget.spec.size)});
+    let template = json!({"metadata": {"labels": {"a": "b"}, "annotations": widget.annotations()}, "spec": {"containers": [container]}});
+    let spec = json!({"selector": {"matchLabels": {"a": "b"}}, "template": template});
+    deployments.sync([from_value(json!({"metadata": {"name": "c"}, "spec": spec}))?]).await?;
+    secrets.sync([from_value(json!({"metadata": {"name": "c"}, "stringData": {"key": "value"}}))?]).await?;
+    maps.sync([from_value(json!({"metadata": {"name": "c", "namespace": widget.spec.mode}}))?]).await?;
+    journal.note(format!("kept {}", widget.spec.size));
+    Ok(())
+}
+
+#[tokio::test]
+async fn none_is_replaced_and_a_pod_template_keeps_its_bookkeeping_until_it_changes() {
+    let (away, scene) = (scene!(), scene!());
+    let text = FIXTURE.replace("HOME", &scene.namespace).replace("AWAY", &away.namespace);
+    // The server assigns the parent's UID, so it takes the place of the fixture's.
+    let widget = scene.create("w", json!({})).await;
+    let fixture: Vec<Value> =
+        serde_json::from_str(&text.replace("PARENT", widget["metadata"]["uid"].as_str().unwrap())).unwrap();
+    scene.widgets.patch("w", fixture[0].clone()).await.unwrap();
+    let collections = [scene.at(COLLECTIONS[0]), scene.at(COLLECTIONS[1]), away.at(COLLECTIONS[2])];
+    let mut before = Vec::new();
+    for (objects, child) in collections.iter().zip(&fixture[1..]) {
+        objects.create(child.clone()).await.unwrap();
+        let managers = json!({"metadata": {"managedFields": child["metadata"]["managedFields"]}});
+        before.push(objects.patch("c", managers).await.unwrap());
+    }
+    assert!(before[0]["spec"]["template"]["metadata"]["annotations"][RECORD].is_string());
+
+    let _running = scene.run(scene.operator().namespace(&away.namespace)).await;
+    scene.journal.until("kept 0").await;
+    assert_eq!(scene.journal.lines()[..2], ["listed 1 1 1", "kept 0"]);
+    scene.set_labels("w", json!({"edited": ""})).await;
+    scene.journal.until_count("kept 0", 2).await;
+    for (objects, before) in collections.iter().zip(&before) {
+        let after = objects.get("c").await.unwrap().unwrap();
+        let essence = |child: &Value| json!([child["metadata"]["uid"], child["spec"], child["data"]]);
+        assert_eq!(essence(&after), essence(before));
+    }
+    assert_eq!(
+        record(&scene.widgets.get("w").await.unwrap().unwrap())["childNamespaces"],
+        json!([away.namespace])
+    );
+
+    scene.set_spec("w", json!({"size": 1})).await;
+    scene.journal.until("kept 1").await;
+    let template = collections[0].get("c").await.unwrap().unwrap()["spec"]["template"].take();
+    assert_eq!(template["metadata"]["annotations"], json!({"note": "a user's"}));
+    assert_eq!((scene.journal.count("provisioned"), scene.complaints()), (0, vec![]));
+}
