@@ -1,16 +1,21 @@
-//! Runs a throwaway PostgreSQL for each `Database`, as for previews and tests: a Deployment and a
-//! Service that heal, a health check, and upgrades that survive a crash.
-
-use std::time::Duration;
+//! Runs a PostgreSQL for each `Database`: a StatefulSet whose volume can grow, a password that is made
+//! once and kept, a migration Job, and a ServiceMonitor if the cluster has that kind.
 
 use k8s_openapi::{
-    api::{apps::v1::Deployment, batch::v1::Job, core::v1::Service},
+    api::{
+        apps::v1::StatefulSet,
+        batch::v1::Job,
+        core::v1::{PersistentVolumeClaim, Secret, Service},
+    },
     apimachinery::pkg::apis::meta::v1::Condition,
 };
+use kube::api::Patch;
 use operator_runtime::prelude::*;
+use serde_json::{Value, from_value};
 
 const QUOTA_GIB: u32 = 1000;
-const UPGRADING: &str = "db.example.com/upgrading";
+
+resource!(ServiceMonitor, "monitoring.coreos.com/v1", "servicemonitors", namespaced);
 
 /// A PostgreSQL server. Its password is the key `password` of the Secret with the same name.
 #[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -18,7 +23,7 @@ const UPGRADING: &str = "db.example.com/upgrading";
 #[kube(printcolumn = r#"{"name": "Version", "type": "string", "jsonPath": ".status.version"}"#)]
 #[kube(printcolumn = r#"{"name": "Endpoint", "type": "string", "jsonPath": ".status.endpoint"}"#)]
 struct DatabaseSpec {
-    /// The most that it may store, in GiB.
+    /// The size of its volume, in GiB. It can only grow.
     size: u32,
     /// The tag of the `postgres` image.
     #[serde(default = "default_version")]
@@ -32,124 +37,114 @@ fn default_version() -> String {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 struct DatabaseStatus {
     endpoint: Option<String>,
-    /// The size that has been granted.
+    /// The size with which it was last ready.
     size: Option<u32>,
-    /// The version that runs. It follows `spec.version` once the upgrade's checks have passed.
+    /// The version with which it was last ready.
     version: Option<String>,
-    healthy: Option<bool>,
     conditions: Option<Vec<Condition>>,
 }
 
-fn granted_size(db: &Database) -> Result<Option<u32>> {
-    ensure!(db.spec.size <= QUOTA_GIB, Permanent::new(format!("size is over the quota of {QUOTA_GIB} GiB")));
-    Ok(Some(db.spec.size))
-}
-
-#[on::create]
-async fn provision(db: &Database, events: Events) -> Result<DatabaseStatus> {
-    let size = granted_size(db)?;
-    let endpoint = format!("{}.{}.svc:5432", db.name_any(), db.namespace().unwrap_or_default());
-    events.normal("Provisioned", &endpoint);
-    Ok(DatabaseStatus {
-        endpoint: Some(endpoint),
-        size,
-        version: Some(db.spec.version.clone()),
-        ..Default::default()
-    })
-}
-
-#[on::update(field = "spec.size", retries = 5, backoff = "2s")]
-async fn resize(db: &Database, diff: Diff, events: Events) -> Result<DatabaseStatus> {
-    let size = granted_size(db)?;
-    diff.iter().for_each(|change| events.normal("Resized", format!("{change:?}")));
-    Ok(DatabaseStatus { size, ..Default::default() })
-}
-
-#[on::update(field = "spec.version", deadline = "1h", finally = end_upgrade)]
-async fn upgrade(
-    db: &Database,
-    steps: Steps,
-    jobs: Children<Job>,
-    attempt: Attempt,
-    edit: Edit,
-) -> Result<DatabaseStatus> {
-    edit.annotation(UPGRADING, &db.spec.version);
-    for (step, script) in [
-        ("connect", "pg_isready"),
-        ("checkpoint", "psql -c CHECKPOINT"),
-        ("rehearse", "pg_dumpall >/dev/null"),
-    ] {
-        let name = format!("{step}-{}", attempt.idempotency_key());
-        steps.run(step, run_job(db, &jobs, &name, script)).await?;
-    }
-    Ok(DatabaseStatus { version: Some(db.spec.version.clone()), ..Default::default() })
-}
-
-/// Runs however the upgrade ended.
-async fn end_upgrade(_db: &Database, jobs: Children<Job>, edit: Edit) -> Result<()> {
-    edit.remove_annotation(UPGRADING);
-    jobs.sync([]).await.map(drop)
-}
-
-async fn run_job(db: &Database, jobs: &Children<Job>, name: &str, script: &str) -> Result<()> {
-    let env = json!([{"name": "PGHOST", "value": db.name_any()}, {"name": "PGUSER", "value": "postgres"}, password(db, "PGPASSWORD")]);
-    let container = json!({"name": "step", "image": format!("postgres:{}", db.spec.version), "command": ["sh", "-c", script], "env": env});
-    let spec = json!({"backoffLimit": 0, "template": {"spec": {"restartPolicy": "Never", "containers": [container]}}});
-    let job = jobs.apply(serde_json::from_value(json!({"metadata": {"name": name}, "spec": spec}))?).await?;
-    let status = job.status.unwrap_or_default();
-    ensure!(status.failed.unwrap_or(0) == 0, Permanent::new(format!("the Job {name} failed")));
-    ensure!(
-        status.succeeded > Some(0),
-        Waiting::new(format!("the Job {name} is running")).after(Duration::from_secs(2))
-    );
-    Ok(())
-}
-
 #[on::reconcile(condition = "Ready")]
-async fn serve(db: &Database, deployments: Children<Deployment>, services: Children<Service>) -> Result<()> {
-    let Some(DatabaseStatus { size: Some(size), version: Some(version), .. }) = &db.status else {
-        bail!(Waiting::new("it is not provisioned yet"));
-    };
-    let (metadata, labels) = (json!({"name": db.name_any()}), json!({"db.example.com/name": db.name_any()}));
-    let container = json!({
-        "name": "postgres",
-        "image": format!("postgres:{version}"),
-        "env": [password(db, "POSTGRES_PASSWORD")],
-        "readinessProbe": {"exec": {"command": ["pg_isready"]}},
-        "resources": {"limits": {"ephemeral-storage": format!("{size}Gi")}},
-    });
-    let template = json!({"metadata": {"labels": labels}, "spec": {"containers": [container]}});
-    let spec = json!({"replicas": 1, "selector": {"matchLabels": labels}, "template": template});
-    deployments.apply(serde_json::from_value(json!({"metadata": metadata, "spec": spec}))?).await?;
-    let spec = json!({"selector": labels, "ports": [{"port": 5432}]});
-    services.apply(serde_json::from_value(json!({"metadata": metadata, "spec": spec}))?).await?;
-    Ok(())
-}
-
-#[on::timer(interval = "10s")]
-async fn check_health(_db: &Database, deployments: Children<Deployment>) -> DatabaseStatus {
-    let ready = deployments
-        .list()
-        .into_iter()
-        .any(|deployment| deployment.status.and_then(|status| status.ready_replicas) > Some(0));
-    DatabaseStatus { healthy: Some(ready), ..Default::default() }
-}
-
-#[on::delete]
-async fn retire(db: &Database, services: Children<Service>, events: Events) -> Result<()> {
-    // Clients are cut off first; the garbage collector takes the rest.
-    for service in services.list() {
-        services.delete(&service).await?;
+#[rbac(PersistentVolumeClaim, get, patch)]
+async fn serve(
+    db: &Database,
+    secrets: Children<Secret>,
+    services: Children<Service>,
+    sets: Children<StatefulSet>,
+    jobs: Children<Job>,
+    monitors: Children<ServiceMonitor>,
+    client: Client,
+) -> Result<DatabaseStatus> {
+    let (name, DatabaseSpec { size, version }) = (db.name_any(), db.spec.clone());
+    ensure!((1..=QUOTA_GIB).contains(&size), Permanent::new(format!("size must be 1 to {QUOTA_GIB} GiB")));
+    // The volume outlives the Database, so its password must too.
+    secrets.keeping().ensure(&name, new_password).await?;
+    services.apply(service(db)?).await?;
+    grow_claim(db, client).await?;
+    require_ready(&sets.recreating().apply(stateful_set(db)?).await?)?;
+    require_ready(&jobs.recreating().apply(migration(db)?).await?)?;
+    if monitors.is_served() {
+        let spec = json!({"selector": {"matchLabels": labels(db)}, "endpoints": [{"port": "metrics"}]});
+        monitors.apply(ServiceMonitor::new(&name, json!({"spec": spec}))).await?;
     }
-    events.normal("Retired", format!("{} no longer takes connections", db.name_any()));
+    let endpoint = Some(format!("{name}.{}.svc:5432", db.namespace().unwrap_or_default()));
+    Ok(DatabaseStatus { endpoint, size: Some(size), version: Some(version), conditions: None })
+}
+
+fn new_password() -> Result<Secret> {
+    let password = format!("{:016x}{:016x}", getrandom::u64()?, getrandom::u64()?);
+    Ok(Secret { string_data: Some([("password".into(), password)].into()), ..Default::default() })
+}
+
+/// A StatefulSet's template sizes only new claims.
+async fn grow_claim(db: &Database, client: Client) -> Result<()> {
+    let claims = Api::<PersistentVolumeClaim>::namespaced(client, &db.namespace().unwrap_or_default());
+    let (name, resources) = (format!("data-{}-0", db.name_any()), resources(db));
+    if claims.get_opt(&name).await?.is_some_and(|claim| json!(claim.spec)["resources"] != resources) {
+        claims
+            .patch(&name, &Default::default(), &Patch::Merge(json!({"spec": {"resources": resources}})))
+            .await?;
+    }
     Ok(())
 }
 
-fn password(db: &Database, variable: &str) -> serde_json::Value {
+fn service(db: &Database) -> Result<Service> {
+    let ports = json!([{"name": "postgres", "port": 5432}, {"name": "metrics", "port": 9187}]);
+    let metadata = json!({"name": db.name_any(), "labels": labels(db)});
+    Ok(from_value(json!({"metadata": metadata, "spec": {"selector": labels(db), "ports": ports}}))?)
+}
+
+fn stateful_set(db: &Database) -> Result<StatefulSet> {
+    let postgres = json!({
+        "name": "postgres",
+        "image": format!("postgres:{}", db.spec.version),
+        "env": [password(db, "POSTGRES_PASSWORD"), {"name": "PGDATA", "value": "/data/postgres"}],
+        "readinessProbe": {"exec": {"command": ["pg_isready", "--host=localhost"]}},
+        "volumeMounts": [{"name": "data", "mountPath": "/data"}],
+    });
+    let exporter = json!({
+        "name": "exporter",
+        "image": "prometheuscommunity/postgres-exporter:v0.17.1",
+        "env": [{"name": "DATA_SOURCE_NAME", "value": "postgres://postgres@localhost?sslmode=disable"}],
+    });
+    let mut metadata = json!({"labels": labels(db)});
+    metadata["labels"]["app.kubernetes.io/version"] = json!(db.spec.version);
+    let claim = json!({"accessModes": ["ReadWriteOnce"], "resources": resources(db)});
+    let spec = json!({
+        "serviceName": db.name_any(),
+        "selector": {"matchLabels": labels(db)},
+        "template": {"metadata": metadata, "spec": {"containers": [postgres, exporter]}},
+        "volumeClaimTemplates": [{"metadata": {"name": "data"}, "spec": claim}],
+    });
+    Ok(from_value(json!({"metadata": {"name": db.name_any()}, "spec": spec}))?)
+}
+
+/// A Job's template is immutable, so each version replaces the Job, and it runs again.
+fn migration(db: &Database) -> Result<Job> {
+    let sql = "CREATE EXTENSION IF NOT EXISTS pgcrypto; ALTER EXTENSION pgcrypto UPDATE";
+    let container = json!({
+        "name": "migrate",
+        "image": format!("postgres:{}", db.spec.version),
+        "command": ["psql", "--host", db.name_any(), "--username=postgres", "--command", sql],
+        "env": [password(db, "PGPASSWORD")],
+    });
+    let spec = json!({"template": {"spec": {"restartPolicy": "Never", "containers": [container]}}});
+    Ok(from_value(json!({"metadata": {"name": format!("{}-migration", db.name_any())}, "spec": spec}))?)
+}
+
+fn labels(db: &Database) -> Value {
+    json!({"db.example.com/name": db.name_any()})
+}
+
+fn resources(db: &Database) -> Value {
+    json!({"requests": {"storage": format!("{}Gi", db.spec.size)}})
+}
+
+fn password(db: &Database, variable: &str) -> Value {
     json!({"name": variable, "valueFrom": {"secretKeyRef": {"name": db.name_any(), "key": "password"}}})
 }
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    Operator::new("db.example.com").crd::<Database>().cli().await
+    Operator::new("db.example.com").crd::<Database>().optional::<ServiceMonitor>().cli().await
 }

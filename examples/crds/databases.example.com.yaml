@@ -29,7 +29,7 @@ spec:
               same name.
             properties:
               size:
-                description: The most that it may store, in GiB.
+                description: The size of its volume, in GiB. It can only grow.
                 format: uint32
                 minimum: 0.0
                 type: integer
@@ -94,19 +94,14 @@ spec:
               endpoint:
                 nullable: true
                 type: string
-              healthy:
-                nullable: true
-                type: boolean
               size:
-                description: The size that has been granted.
+                description: The size with which it was last ready.
                 format: uint32
                 minimum: 0.0
                 nullable: true
                 type: integer
               version:
-                description: >-
-                  The version that runs. It follows `spec.version` once the upgrade's checks have
-                  passed.
+                description: The version with which it was last ready.
                 nullable: true
                 type: string
             type: object

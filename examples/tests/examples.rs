@@ -1,5 +1,8 @@
 //! Each example, as a binary, against a real API server.
 
+#[path = "examples/database.rs"]
+mod database;
+
 use std::{path::Path, process::Command};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
@@ -71,6 +74,11 @@ async fn doctor_fails_and_names_any_single_verb_that_is_taken_away() {
                 fewer.as_array_mut().unwrap().retain(|rule| rule["verbs"] != json!([]));
                 scene.user.allow(namespace.as_deref(), fewer).await.unwrap();
                 let ((code, failed), resource) = (doctor(), rule["resources"][0].as_str().unwrap());
+                // The operator works without these.
+                if resource.ends_with("/finalizers") || resource == "servicemonitors" {
+                    assert_eq!((code, failed), (0, Vec::new()), "{verb} {resource}");
+                    continue;
+                }
                 assert_eq!((code, failed.len()), (3, 1), "{verb} {resource}: {failed:?}");
                 let (plural, subresource) = resource.split_at(resource.find('/').unwrap_or(resource.len()));
                 assert_says!(failed[0], format!(" {} {plural}", verb.as_str().unwrap()), subresource);
@@ -151,6 +159,7 @@ async fn each_examples_manifests_pass_the_restricted_level_and_run_as_they_say()
 
 #[test]
 fn the_short_examples_stay_short() {
+    assert!(include_str!("../database.rs").lines().count() < 155);
     assert!(include_str!("../minimal.rs").lines().count() <= 15);
     assert!(include_str!("../secret-replicator.rs").lines().count() <= 80);
 }
@@ -236,70 +245,6 @@ async fn namespace_manager_restores_a_deleted_account_and_says_so_on_the_namespa
     };
     until("the event", shown).await.unwrap();
     assert_eq!(program.complaints(), [""; 0]);
-}
-
-#[tokio::test]
-async fn database_heals_its_children_and_repeats_no_upgrade_step_after_kill_9() {
-    let scene = scene!();
-    let mut command = example(env!("CARGO_BIN_EXE_database"), &scene, &["--install-crds"]).await;
-    let mut program = Program::start(&mut command).await;
-    let [databases, deployments, services, jobs] = [
-        "apis/example.com/v1 databases",
-        "apis/apps/v1 deployments",
-        "api/v1 services",
-        "apis/batch/v1 jobs",
-    ]
-    .map(|path| scene.at(&format!("/{}", path.replace(' ', "/namespaces/NS/"))));
-    scene.kubectl(&["apply", "-f", concat!(env!("CARGO_MANIFEST_DIR"), "/database.yaml")]);
-    scene.kubectl(&["wait", "--for=condition=Ready", "--timeout=60s", "database/orders"]);
-    services.delete("orders").await.unwrap();
-    services.until("orders", |_| true).await.unwrap();
-    // There is no kubelet and no controller here, so the test reports for pods and jobs.
-    deployments.patch("orders/status", json!({"status": {"replicas": 1, "readyReplicas": 1}})).await.unwrap();
-    databases.until("orders", |db| db["status"]["healthy"] == true).await.unwrap();
-
-    databases.patch("orders", json!({"spec": {"version": "17.6"}})).await.unwrap();
-    for step in ["connect", "checkpoint", "rehearse"] {
-        let name_of = |job: Value| job["metadata"]["name"].as_str().map(str::to_owned);
-        let job = until(step, async || {
-            jobs.list().await.unwrap().into_iter().filter_map(name_of).find(|name| name.starts_with(step))
-        })
-        .await
-        .unwrap();
-        jobs.patch(&format!("{job}/status"), json!({"status": {"succeeded": 1}})).await.unwrap();
-        let is_past = |db: &Value| {
-            db["status"]["version"] == "17.6"
-                || db["metadata"]["annotations"].to_string().contains(&format!("{step}\\\":null"))
-        };
-        databases.until("orders", is_past).await.unwrap();
-        program.kill();
-        // A repeated step would have to make its Job again.
-        let _ = jobs.delete(&job).await;
-        program = Program::start(&mut command).await;
-    }
-    deployments
-        .until("orders", |deployment| {
-            deployment["spec"]["template"]["spec"]["containers"][0]["image"] == "postgres:17.6"
-        })
-        .await
-        .unwrap();
-    databases
-        .until("orders", |db| db["metadata"]["annotations"].get("db.example.com/upgrading").is_none())
-        .await
-        .unwrap();
-    assert_eq!(
-        scene
-            .requests()
-            .await
-            .iter()
-            .filter(|request| request.resource == "jobs" && request.code == 201)
-            .count(),
-        3
-    );
-
-    databases.delete("orders").await.unwrap();
-    databases.until_gone("orders").await.unwrap();
-    assert_eq!(services.get("orders").await.unwrap(), None);
 }
 
 #[tokio::test]

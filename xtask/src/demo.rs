@@ -3,7 +3,7 @@
 use std::{path::Path, process::Command};
 
 use anyhow::{Context, Result, ensure};
-use operator_testkit::{ControlPlane, Objects, Process, until};
+use operator_testkit::{ControlPlane, Objects, Process, Workloads, until};
 use serde_json::{Value, json};
 
 use crate::cargo;
@@ -13,7 +13,7 @@ struct Demo<'a> {
     executable: &'a Path,
     log: &'a Path,
     databases: Objects,
-    events: Objects,
+    workloads: Workloads,
 }
 
 pub async fn run(keep: bool) -> Result<()> {
@@ -33,7 +33,7 @@ pub async fn run(keep: bool) -> Result<()> {
         executable: &executable,
         log: &scratch,
         databases: Objects::new(plane.client()?, "/apis/example.com/v1/namespaces/default/databases"),
-        events: Objects::new(plane.client()?, "/api/v1/namespaces/default/events"),
+        workloads: Workloads::new(plane.client()?, "default"),
     };
     let played = demo.play().await;
     heading("The operator's log");
@@ -41,8 +41,9 @@ pub async fn run(keep: bool) -> Result<()> {
     let _operator = played?;
     heading("Every step happened");
     if keep {
+        let _running = demo.workloads.run();
         println!(
-            "The plane, which runs no pods, and the operator stay up until Ctrl-C. In another terminal:\n"
+            "The plane, the operator and the stand-in for the kubelet stay up until Ctrl-C. In another terminal:\n"
         );
         println!("    export KUBECONFIG={}", plane.kubeconfig().display());
         println!("    alias kubectl={}", plane.kubectl()?.get_program().display());
@@ -64,29 +65,33 @@ impl Demo<'_> {
 
         heading("Creating the Database orders, with size 10");
         self.databases.create(json!({"apiVersion": "example.com/v1", "kind": "Database", "metadata": {"name": "orders"}, "spec": {"size": 10}})).await?;
-        self.show(10, "Provisioned", "orders.default.svc").await?;
+        let is_waiting = |db: &Value| db["status"]["conditions"][0]["reason"] == "Waiting";
+        let waiting = self.databases.until("orders", is_waiting).await?;
+        println!("status: Ready=\"False\": {}", waiting["status"]["conditions"][0]["message"]);
+
+        heading("Playing the kubelet: there are no nodes, so the demo marks pods ready and Jobs complete");
+        let _running = self.workloads.run();
+        self.show(10).await?;
+        let (secret, pod) = (self.uid("secrets/orders").await?, self.uid("pods/orders-0").await?);
 
         heading("Changing its size to 20");
         self.databases.patch("orders", json!({"spec": {"size": 20}})).await?;
-        self.show(20, "Resized", "10 -> 20").await?;
+        self.show(20).await?;
 
         heading("Stopping the operator, changing the size to 30, and starting it again");
         operator.terminate();
         ensure!(operator.exited().await?.success(), "the operator did not stop cleanly");
         self.databases.patch("orders", json!({"spec": {"size": 30}})).await?;
         operator = self.start_operator()?;
-        self.show(30, "Resized", "20 -> 30").await?;
-        ensure!(
-            operator.log().matches("provision/create").count() == 1,
-            "the create handler did not run exactly once"
-        );
-        println!("The change was handled, and the create handler did not run again.");
+        self.show(30).await?;
+        ensure!(self.uid("pods/orders-0").await? == pod, "the pod was replaced");
+        println!("The StatefulSet was replaced twice, and its pod kept running.");
 
         heading("Deleting it");
         self.databases.delete("orders").await?;
         self.databases.until_gone("orders").await?;
-        self.show_event("Retired", "orders").await?;
-        println!("The finalizer is off, and the object is gone.");
+        ensure!(self.uid("secrets/orders").await? == secret, "the password was replaced");
+        println!("The Database is gone. Its volume and its first password are kept.");
         Ok(operator)
     }
 
@@ -98,7 +103,7 @@ impl Demo<'_> {
         Ok(Process::spawn(command.env("RUST_LOG", "info"), self.log)?)
     }
 
-    async fn show(&self, size: u32, reason: &str, text: &str) -> Result<()> {
+    async fn show(&self, size: u32) -> Result<()> {
         let is_done = |db: &Value| {
             let ready = &db["status"]["conditions"][0];
             db["status"]["size"] == size
@@ -110,19 +115,19 @@ impl Demo<'_> {
             "status: endpoint={} size={} version={} Ready={}",
             status["endpoint"], status["size"], status["version"], status["conditions"][0]["status"]
         );
-        self.show_event(reason, text).await
+        let claim = self.read("persistentvolumeclaims/data-orders-0").await?;
+        let storage = &claim["spec"]["resources"]["requests"]["storage"];
+        ensure!(*storage == format!("{size}Gi"), "the volume claim asks for {storage}");
+        println!("claim:  {storage}");
+        Ok(())
     }
 
-    async fn show_event(&self, reason: &str, text: &str) -> Result<()> {
-        let is_it = |event: &Value| {
-            event["reason"] == reason
-                && event["message"].as_str().is_some_and(|message| message.contains(text))
-        };
-        let event = until(&format!("the event {reason}"), async || {
-            self.events.list().await.ok()?.into_iter().find(is_it)
-        })
-        .await?;
-        println!("event:  {reason}: {}", event["message"].as_str().unwrap_or_default());
-        Ok(())
+    async fn read(&self, path: &str) -> Result<Value> {
+        let namespace = Objects::new(self.plane.client()?, "/api/v1/namespaces/default");
+        namespace.get(path).await?.with_context(|| format!("{path} is missing"))
+    }
+
+    async fn uid(&self, path: &str) -> Result<Value> {
+        Ok(self.read(path).await?["metadata"]["uid"].take())
     }
 }
