@@ -26,7 +26,7 @@ struct Member {
 }
 
 impl Member {
-    fn read(json: &str, reader: &mut Reader<'_>, key: &Cow<'_, str>) -> Option<Self> {
+    fn read(json: &str, reader: &mut Reader<'_>, key: Cow<'_, str>) -> Option<Self> {
         let Cow::Borrowed(key) = key else { return None };
         let (text, decoded) = (reader.skip()?, OnceLock::new());
         // Deep values are decoded now, since a decoding failure must be known when the object is parsed.
@@ -49,9 +49,9 @@ impl LazyJson {
         Reader::whole(json, |reader| {
             reader.map(|reader, key| match &*key {
                 "metadata" => {
-                    reader.map(|reader, key| Member::read(json, reader, &key).map(|it| metadata.push(it)))
+                    reader.map(|reader, key| Member::read(json, reader, key).map(|it| metadata.push(it)))
                 }
-                _ => Member::read(json, reader, &key).map(|it| body.push(it)),
+                _ => Member::read(json, reader, key).map(|it| body.push(it)),
             })
         })?;
         (!metadata.is_empty()).then(|| Self { body, metadata, json: json.into() })

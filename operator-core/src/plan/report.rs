@@ -90,7 +90,7 @@ impl Planner<'_> {
         }
     }
 
-    /// Each handler's state for an object, for a planner with a new [`Memory`]. A hold on the whole
+    /// Each handler's state for an object, for a planner with a new `Memory`. A hold on the whole
     /// object is reported in the notices.
     pub fn explain(&mut self, object: &Object, matcher: &mut dyn Matcher) -> Vec<HandlerStatus> {
         if !self.observe(object) {

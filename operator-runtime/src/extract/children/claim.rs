@@ -73,9 +73,8 @@ impl ChildClient {
         entries.retain(|entry| {
             let state = entry.lock();
             let child = state.current.as_ref().and_then(|tracked| tracked.child.as_ref());
-            child.is_some_and(|child| {
-                !child.deleted && !(child.meta.parent.is_labelled && *child.meta.parent.uid == *uid)
-            })
+            let link = child.filter(|child| !child.deleted).map(|child| &child.meta.parent);
+            link.is_some_and(|link| !link.is_labelled || *link.uid != *uid)
         });
         entries
     }
