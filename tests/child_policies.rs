@@ -65,7 +65,7 @@ mod adopting {
 
     #[on::reconcile]
     async fn keep(_widget: &Widget, maps: Children<ConfigMap>, journal: Journal) {
-        let wanted = ["free", "locked", "controlled", "Invalid"].map(map);
+        let wanted = ["free", "locked", "controlled", "Invalid", "../secrets/x", ""].map(map);
         let report = maps.adopting_if(|map| !map.labels().contains_key("locked")).sync_each(wanted).await;
         report.failed().iter().for_each(|(name, error)| journal.note(format!("{}: {error:#}", name.name())));
         journal.note(format!(
@@ -100,7 +100,11 @@ mod adopting {
             before[1..]
         );
         assert_says!(scene.journal.starting_with("controlled")[0], "Deployment boss");
-        assert_says!(scene.journal.starting_with("Invalid")[0], "metadata.name");
+        assert_says!(scene.journal.starting_with("locked")[0], "`adopting_if` does not accept it");
+        for name in ["Invalid:", "../secrets/x:", ":"] {
+            assert_says!(scene.journal.starting_with(name)[0], "metadata.name");
+        }
+        assert!(!scene.requests().await.iter().any(|request| request.uri.contains("secrets")));
     }
 }
 

@@ -162,6 +162,11 @@ impl ChildClient {
             Claim::Unowned if policy.adopts(&child.object) => {
                 (self.parent(|parent| parent.mark("", name_of(&child.object).key())), to_apply)
             }
+            Claim::Unowned if policy.adopt.is_some() => {
+                bail!(
+                    "an object of that name exists, and `adopting_if` does not accept it; choose another name"
+                )
+            }
             Claim::Unowned => bail!(
                 "an object of that name exists and does not belong to this parent; take it with `adopting()`, or choose another name"
             ),

@@ -5,6 +5,8 @@ use operator_core::failure::{Failure, Policy};
 
 use crate::{Permanent, Waiting, extract::ObjectName};
 
+const NAMES_SHOWN: usize = 5;
+
 /// How [`Children::sync_each`](super::Children::sync_each) went for each child.
 #[derive(Debug)]
 #[must_use = "nothing retries a failed child unless the handler returns an error"]
@@ -29,19 +31,23 @@ impl<K> SyncReport<K> {
     /// # Errors
     /// The failure that can be retried soonest, with a count of the others.
     pub fn into_result(self) -> Result<Vec<K>> {
-        first_of(self.failed.into_iter().map(|(_, error)| error).collect()).map(|()| self.applied)
+        first_of(self.failed).map(|()| self.applied)
     }
 }
 
 /// Reports several errors as one: the error that can be retried soonest.
-pub(super) fn first_of(errors: Vec<anyhow::Error>) -> Result<()> {
-    let count = errors.len();
+pub(super) fn first_of(failed: Vec<(ObjectName, anyhow::Error)>) -> Result<()> {
+    let (names, errors): (Vec<_>, Vec<_>) = failed.into_iter().unzip();
+    let named: Vec<_> = names.iter().take(NAMES_SHOWN).map(ObjectName::name).collect();
+    let (count, named) = (names.len(), named.join(", "));
     let can_wait = |error: &anyhow::Error| {
         let held = error.downcast_ref::<Failure>().is_some_and(|failure| failure.policy() == Policy::Hold);
         (error.is::<Permanent>(), held, error.is::<Waiting>())
     };
     match errors.into_iter().min_by_key(can_wait) {
-        Some(error) if count > 1 => Err(error.context(format!("{count} children failed, among them"))),
+        Some(error) if count > 1 => {
+            Err(error.context(format!("{count} children failed, among them {named}")))
+        }
         Some(error) => Err(error),
         None => Ok(()),
     }

@@ -44,8 +44,9 @@ pub(crate) async fn sweep(context: Context) -> Result<Read> {
     let mut errors = Vec::new();
     for client in &clients {
         let unowned: Vec<_> = client.list().into_iter().filter(|child| client.is_swept(child)).collect();
-        let deletions =
-            stream::iter(unowned).map(|child| async move { client.delete(&child, propagation).await.err() });
+        let deletions = stream::iter(unowned).map(|child| async move {
+            client.delete(&child, propagation).await.err().map(|error| (name_of(&child), error))
+        });
         errors.extend(deletions.buffered(AT_ONCE).collect::<Vec<_>>().await.into_iter().flatten());
     }
     first_of(errors)?;
