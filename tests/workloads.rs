@@ -74,6 +74,7 @@ async fn fail_and_succeed_step_by_step() {
     workloads.succeed::<Pod>("c").await.unwrap();
     workloads.fail::<Job>("c", "the schema is locked").await.unwrap();
     assert_says!(last_error(&harness).await, "Job c has failed", "the schema is locked");
+    assert_says!(workloads.succeed::<Job>("c").await.unwrap_err(), "has ended the other way");
     assert!(!workloads.step().await.unwrap());
     assert_says!(workloads.succeed::<ConfigMap>("parent").await.unwrap_err(), "is no workload");
 }

@@ -50,7 +50,6 @@ async fn is_ready_only_while_its_pod_is_and_migrates_each_version() {
     workloads.fail::<Job>("orders-migration", "the schema is locked").await.unwrap();
     until_said(&scene, "the schema is locked").await;
 
-    workloads.succeed::<Job>("orders-migration").await.unwrap();
     let _running = workloads.run();
     scene.at(DATABASES).patch("orders", json!({"spec": {"version": "17.6"}})).await.unwrap();
     assert_eq!(scene.at(DATABASES).until("orders", is_ready).await.unwrap()["status"]["version"], "17.6");

@@ -112,13 +112,13 @@ impl Workloads {
     /// Makes one workload ready, or a Job complete, as soon as it exists. It ends the effect of [`fail`](Self::fail).
     ///
     /// # Errors
-    /// If `K` is no workload, or the object does not appear within a minute.
+    /// If `K` is no workload, the object does not appear within a minute, or it has ended the other way already.
     pub async fn succeed<K: Resource<DynamicType = ()>>(&self, name: &str) -> Result<(), Error> {
         self.0.failures.lock().remove(&(K::kind(&()).into(), name.into()));
         self.finish(&K::kind(&()), name).await
     }
 
-    /// Makes one workload fail with `message` as soon as it exists, and any later one of its name, until
+    /// Makes one workload fail with `message` as soon as it exists, and at each step until
     /// [`succeed`](Self::succeed). A Deployment exceeds its progress deadline, a Job its back-off limit, and a Pod
     /// crashes. StatefulSets and DaemonSets have no failed state, so their pods stay unready.
     ///
@@ -126,7 +126,12 @@ impl Workloads {
     /// As `succeed`.
     pub async fn fail<K: Resource<DynamicType = ()>>(&self, name: &str, message: &str) -> Result<(), Error> {
         self.0.failures.lock().insert((K::kind(&()).into(), name.into()), message.into());
-        self.finish(&K::kind(&()), name).await
+        let failed = self.finish(&K::kind(&()), name).await;
+        // A Job stays failed by itself, and its replacement should get a new chance.
+        if K::kind(&()) == "Job" {
+            self.0.failures.lock().remove(&("Job".into(), name.into()));
+        }
+        failed
     }
 
     async fn finish(&self, kind: &str, name: &str) -> Result<(), Error> {
@@ -136,6 +141,12 @@ impl Workloads {
         let is_done = async || {
             let (_turn, before) = (self.0.turn.lock().await, self.writes());
             let Some(object) = self.of_kind(kind).get(name).await? else { return Ok(false) };
+            let is_to_fail = self.failure(kind, name).is_some();
+            if status::has_failed(kind, &object).is_some_and(|has_failed| has_failed != is_to_fail) {
+                return Err(Error::Other(format!(
+                    "the {kind} {name} has ended the other way already; only a new one can differ"
+                )));
+            }
             self.advance(kind, &object).await.map(|()| self.writes() == before)
         };
         until(&format!("the {kind} {name}"), async || {
@@ -170,7 +181,12 @@ impl Workloads {
         let failure = self.failure(kind, name(object));
         let status = match kind {
             "StatefulSet" => return self.advance_set(object).await,
-            _ if is_deleting(object) || status::is_final(kind, object) => return Ok(()),
+            _ if is_deleting(object)
+                || object["spec"]["suspend"] == true
+                || status::has_failed(kind, object).is_some() =>
+            {
+                return Ok(());
+            }
             "Deployment" => status::deployment(object, failure),
             "DaemonSet" => status::daemon_set(object, failure.is_none()),
             "Job" => status::job(object, failure),

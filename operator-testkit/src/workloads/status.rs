@@ -20,14 +20,13 @@ pub(super) fn replicas(workload: &Value) -> u64 {
     workload["spec"]["replicas"].as_u64().unwrap_or(1)
 }
 
-/// Whether it has ended, or is a Job that may not start.
-pub(super) fn is_final(kind: &str, object: &Value) -> bool {
-    match kind {
-        "Job" => {
-            object["spec"]["suspend"] == true || is_true(object, "Complete") || is_true(object, "Failed")
-        }
-        "Pod" => matches!(object["status"]["phase"].as_str(), Some("Succeeded" | "Failed")),
-        _ => false,
+/// How a Job or a Pod has ended; `None` if it has not.
+pub(super) fn has_failed(kind: &str, object: &Value) -> Option<bool> {
+    match (kind, object["status"]["phase"].as_str()) {
+        ("Job", _) if is_true(object, "Failed") => Some(true),
+        ("Job", _) if is_true(object, "Complete") => Some(false),
+        ("Pod", Some(phase @ ("Succeeded" | "Failed"))) => Some(phase == "Failed"),
+        _ => None,
     }
 }
 
