@@ -1,6 +1,6 @@
 //! The builder that a program starts from.
 
-use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use kube::{Client, CustomResourceExt};
 use operator_core::{kopf::Kopf, lease::Mode, resource::ResourceId};
@@ -241,7 +241,7 @@ impl Operator {
     }
 
     /// Reads `tls.crt`, `tls.key` and `ca.crt` from a folder, and again when they change.
-    pub fn webhook_cert_dir(mut self, folder: impl Into<PathBuf>) -> Self {
+    pub fn webhook_cert_dir(mut self, folder: impl Into<std::path::PathBuf>) -> Self {
         self.config.webhooks.webhook_cert_dir = Some(folder.into());
         self
     }

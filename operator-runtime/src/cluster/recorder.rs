@@ -54,6 +54,7 @@ impl EventRecorder {
     }
 
     /// Whether every event has been posted, repeats aside.
+    #[cfg(feature = "testkit")]
     pub(crate) fn is_idle(&self) -> bool {
         !self.busy.load(Ordering::SeqCst)
     }
