@@ -3,6 +3,7 @@
 //! Depend on `operator-runtime` instead: only what it re-exports is a stable API.
 #![deny(missing_docs)]
 
+pub mod condition;
 pub mod nearest;
 pub mod path;
 pub mod schedule;

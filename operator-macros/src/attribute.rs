@@ -56,6 +56,7 @@ pub(crate) enum Shape {
     Operations,
     Policy,
     Subresource,
+    ConditionType,
 }
 
 pub(crate) struct OptionSpec {
@@ -105,7 +106,13 @@ pub(crate) const OPTIONS: &[OptionSpec] = &[
     option("when", Shape::Predicate, OBJECTS, "is_large"),
     option("sensitive", Shape::Paths, OBJECTS, "\"spec.password\""),
     option("status", Shape::Text, WRITING, "\"backup\""),
-    option("condition", Shape::Text, &[Create, Update, Field, Delete, Resume, Reconcile, Timer], "\"Ready\""),
+    option("replace", Shape::Flag, WRITING, "true"),
+    option(
+        "condition",
+        Shape::ConditionType,
+        &[Create, Update, Field, Delete, Resume, Reconcile, Timer],
+        "\"Ready\"",
+    ),
     option("retries", Shape::Count, RETRIED, "5"),
     option("backoff", Shape::PositiveDuration, RETRIED, "\"2s\""),
     option("timeout", Shape::PositiveDuration, BOUNDED, "\"30s\""),

@@ -27,7 +27,8 @@ pub(crate) fn registration(
     item: TokenStream,
 ) -> Result<TokenStream> {
     let options = Options::parse(attribute, arguments)?;
-    let signature = Signature::parse(attribute, item)?;
+    let signature = Signature::parse(attribute, item.clone())?;
+    crate::conditions::check(item)?;
     let plumbing = plumbing();
     let name = signature.name.unraw().to_string();
     let variant = format_ident!("{attribute:?}");

@@ -3,6 +3,7 @@
 //! Each is documented where that crate re-exports it, so that its example can be compiled.
 
 mod attribute;
+mod conditions;
 mod expand;
 mod options;
 mod rbac;

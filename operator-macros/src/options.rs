@@ -1,6 +1,6 @@
 //! Parses and checks an attribute's arguments.
 
-use operator_core::{nearest::likely, path::FieldPath, schedule, selector};
+use operator_core::{condition, nearest::likely, path::FieldPath, schedule, selector};
 use proc_macro2::{Span, TokenStream};
 use quote::{ToTokens, quote};
 use syn::{
@@ -295,6 +295,7 @@ fn checked(shape: Shape, literal: &LitStr) -> Result<Value> {
                 return Ok(Value::Texts(vec![literal.clone()]));
             }
         }
+        Shape::ConditionType => condition::check_type(&text).map_err(|why| refuse(&why))?,
         Shape::Cron => _ = schedule::Cron::parse(&text).map_err(|why| refuse(&why))?,
         Shape::Duration | Shape::PositiveDuration => {
             let duration = schedule::duration(&text).map_err(|why| refuse(&why))?;

@@ -1,0 +1,58 @@
+//! The rules of `metav1.Condition` for a type and a reason. The macros check literals with them too.
+
+use crate::selector::is_subdomain;
+
+const TYPE_LIMIT: usize = 316;
+const REASON_LIMIT: usize = 1024;
+
+/// Says why Kubernetes would refuse this as a condition's type.
+pub fn check_type(text: &str) -> Result<(), String> {
+    let (prefix, name) = text.split_once('/').map_or((None, text), |(prefix, name)| (Some(prefix), name));
+    let is_edge = |c: char| c.is_ascii_alphanumeric();
+    let is_name = name.starts_with(is_edge)
+        && name.ends_with(is_edge)
+        && name.chars().all(|c| is_edge(c) || "-_.".contains(c));
+    if is_name && prefix.is_none_or(is_subdomain) && text.len() <= TYPE_LIMIT {
+        return Ok(());
+    }
+    Err(format!(
+        "{text:.80?} is not a condition type; write it like \"Ready\" or \"example.com/BackedUp\", in at most \
+         {TYPE_LIMIT} letters and digits, with `-`, `_` or `.` only between them"
+    ))
+}
+
+/// Says why Kubernetes would refuse this as a condition's reason.
+pub fn check_reason(text: &str) -> Result<(), String> {
+    let is_last = |c: char| c.is_ascii_alphanumeric() || c == '_';
+    let is_word = text.starts_with(|c: char| c.is_ascii_alphabetic())
+        && text.ends_with(is_last)
+        && text.chars().all(|c| is_last(c) || ",:".contains(c));
+    if is_word && text.len() <= REASON_LIMIT {
+        return Ok(());
+    }
+    Err(format!(
+        "{text:.80?} is not a condition reason; write one word like \"DiskFull\" that begins with a letter and has at \
+         most {REASON_LIMIT} letters, digits and `_`, and put sentences in the message"
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn types_and_reasons_follow_the_patterns_of_metav1() {
+        for good in ["Ready", "a", "db.example.com/Backed-Up_1.0"] {
+            assert_eq!(check_type(good), Ok(()));
+        }
+        for bad in ["", "Not Ready", "-a", "a.", "Example.com/A", "a/b/c", "/a", "é", &"a".repeat(317)] {
+            assert!(check_type(bad).is_err(), "{bad}");
+        }
+        for good in ["A", "DiskFull", "a_b,c:d_"] {
+            assert_eq!(check_reason(good), Ok(()));
+        }
+        for bad in ["", "disk full", "1st", "Disk-Full", "A:", &"a".repeat(1025)] {
+            assert!(check_reason(bad).is_err(), "{bad}");
+        }
+    }
+}
