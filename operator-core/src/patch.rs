@@ -127,29 +127,37 @@ pub fn is_zero(value: &Value) -> bool {
     }
 }
 
-/// The fields that `sent` sets and `stored` lacks: those that the server pruned.
-pub fn pruned(sent: &Value, stored: &Value) -> Vec<FieldPath> {
-    fn walk<'a>(sent: &'a Value, stored: &Value, at: &mut Vec<&'a str>, found: &mut Vec<FieldPath>) {
+/// The fields that `sent` sets and `stored` lacks: those that the server pruned. Built-in kinds store no
+/// zeros, so those count only `with_zeros`.
+pub fn pruned(sent: &Value, stored: &Value, with_zeros: bool) -> Vec<FieldPath> {
+    fn walk<'a>(
+        sent: &'a Value,
+        stored: &Value,
+        at: &mut Vec<&'a str>,
+        lost: &mut impl FnMut(&[&str], &Value),
+    ) {
         match (sent, stored) {
             (Value::Object(members), _) => {
                 for (key, member) in members {
                     at.push(key);
-                    walk(member, &stored[key], at, found);
+                    walk(member, &stored[key], at, lost);
                     at.pop();
                 }
             }
             (Value::Array(sent), Value::Array(stored)) if sent.len() == stored.len() => {
-                sent.iter().zip(stored).for_each(|(sent, stored)| walk(sent, stored, at, found));
+                sent.iter().zip(stored).for_each(|(sent, stored)| walk(sent, stored, at, lost));
             }
-            (_, Value::Null) if !is_zero(sent) => {
-                let path = FieldPath::of(at.iter().copied());
-                found.extend((!found.contains(&path)).then_some(path));
-            }
+            (_, Value::Null) if !sent.is_null() => lost(at, sent),
             _ => {}
         }
     }
     let mut found = Vec::new();
-    walk(sent, stored, &mut Vec::new(), &mut found);
+    walk(sent, stored, &mut Vec::new(), &mut |keys, value| {
+        let path = FieldPath::of(keys.iter().copied());
+        if (with_zeros || !is_zero(value)) && !found.contains(&path) {
+            found.push(path);
+        }
+    });
     found
 }
 
@@ -215,8 +223,9 @@ mod tests {
     fn pruning_names_dropped_fields_but_not_omitted_zeros() {
         let sent = json!({"status": {"kept": 1, "lost": "x", "zero": 0, "list": [{"a": 1, "b": 2}]}});
         let stored = json!({"status": {"kept": 1, "list": [{"a": 1}]}});
-        let mut names: Vec<_> = pruned(&sent, &stored).iter().map(ToString::to_string).collect();
+        let mut names: Vec<_> = pruned(&sent, &stored, false).iter().map(ToString::to_string).collect();
         names.sort();
         assert_eq!(names, ["status.list.b", "status.lost"]);
+        assert_eq!(pruned(&sent, &stored, true).len(), 3);
     }
 }

@@ -42,7 +42,7 @@ pub struct Entries(Vec<(Arc<str>, Entry)>);
 /// One handler's state for one object.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Entry {
-    /// A handler that runs once has run.
+    /// A handler that runs once has run, or a timer has ticked.
     pub done: bool,
     /// The input that was last handled.
     pub digest: Option<Digest>,
@@ -73,6 +73,9 @@ pub struct Progress {
     /// Why the last one did not finish.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
+    /// The reason that it gave for conditions.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
     /// The last one said `Waiting`.
     #[serde(skip_serializing_if = "is_default")]
     pub waiting: bool,

@@ -185,6 +185,14 @@ impl Operator {
         self
     }
 
+    /// Keeps this kind's `status.observedGeneration` and its conditions `Reconciling` and `Stalled`, so that
+    /// Flux, Helm and kpt do not call a new or changed object ready early. `Ready` is `False` once deletion
+    /// begins. The CRD from [`crd`](Self::crd) gains what that needs.
+    pub fn kstatus<K: kube::Resource<DynamicType = ()>>(mut self) -> Self {
+        self.config.kstatus.push(ResourceId::of::<K>());
+        self
+    }
+
     /// Serves `/healthz`, `/readyz` and `/metrics` here. [`run`](Self::run) serves nothing without it.
     pub fn health_addr(mut self, address: SocketAddr) -> Self {
         self.config.health = Address::Given(address);

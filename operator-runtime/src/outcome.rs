@@ -16,12 +16,19 @@ use std::time::Duration;
 #[error("{message}")]
 pub struct Permanent {
     message: String,
+    pub(crate) reason: Option<String>,
 }
 
 impl Permanent {
     /// An error with this text.
     pub fn new(message: impl Into<String>) -> Self {
-        Self { message: message.into() }
+        Self { message: message.into(), reason: None }
+    }
+
+    /// The reason that its conditions show instead of `Failed`: one word, like `QuotaExceeded`.
+    #[must_use]
+    pub fn reason(self, reason: impl Into<String>) -> Self {
+        Self { reason: Some(reason.into()), ..self }
     }
 }
 
@@ -31,12 +38,19 @@ impl Permanent {
 pub struct Temporary {
     message: String,
     pub(crate) after: Option<Duration>,
+    pub(crate) reason: Option<String>,
 }
 
 impl Temporary {
     /// An error that is retried after the usual back-off.
     pub fn new(message: impl Into<String>) -> Self {
-        Self { message: message.into(), after: None }
+        Self { message: message.into(), after: None, reason: None }
+    }
+
+    /// The reason that its conditions show instead of `Retrying`: one word, like `ProviderDown`.
+    #[must_use]
+    pub fn reason(self, reason: impl Into<String>) -> Self {
+        Self { reason: Some(reason.into()), ..self }
     }
 
     /// Retries after this long instead.
@@ -52,12 +66,19 @@ impl Temporary {
 pub struct Waiting {
     message: String,
     pub(crate) after: Option<Duration>,
+    pub(crate) reason: Option<String>,
 }
 
 impl Waiting {
     /// Looks again in ten seconds.
     pub fn new(message: impl Into<String>) -> Self {
-        Self { message: message.into(), after: None }
+        Self { message: message.into(), after: None, reason: None }
+    }
+
+    /// The reason that its conditions show instead of `Waiting`: one word, like `Migrating`.
+    #[must_use]
+    pub fn reason(self, reason: impl Into<String>) -> Self {
+        Self { reason: Some(reason.into()), ..self }
     }
 
     /// Looks again after this long instead.

@@ -8,13 +8,15 @@ use std::{
 
 use super::{
     Handler, HandlerIndex,
-    state::{Block, Hold, LoopDetector, Pending},
+    state::{Block, Hold, LoopDetector, Outdated, Pending},
 };
 use crate::{
     backoff::fingerprint,
     children::Cascade,
+    object::Object,
     record::{Entries, Entry, Progress, Record},
     resource::Version,
+    status::StatusPatch,
     time::Time,
 };
 
@@ -49,6 +51,8 @@ pub struct Memory {
     pub(super) cascade: Option<Cascade>,
     /// This process has taken it over from kopf.
     pub(super) adopted: bool,
+    /// This process has reported a handler's problem in a condition.
+    pub(super) reported_problem: bool,
 }
 
 /// A record that allocates nothing while empty. It stays empty with only reconcilers and timers.
@@ -73,6 +77,15 @@ impl DerefMut for RecordIfAny {
 #[derive(Debug, Default)]
 pub(super) struct InFlight {
     pub(super) pending: VecDeque<Pending>,
+    pub(super) outdated: Vec<Outdated>,
+    /// What to write for `outdated`. It is worked out anew for each state, and goes with the last of `pending`.
+    pub(super) derived: Vec<StatusPatch>,
+    /// The types that handlers have set with `Edit::condition`.
+    pub(super) edited_conditions: Vec<String>,
+    /// The server rejected the last status that a handler gave.
+    pub(super) status_rejected: bool,
+    /// The state that the running handler saw, with the edits that its steps have stored since.
+    pub(super) after_steps: Option<Box<Object>>,
     pub(super) outcome_block: Option<Block>,
     pub(super) record_block: Option<Block>,
     /// Writes in a row that needed a re-read, and re-reads that failed.
@@ -96,7 +109,9 @@ impl InFlight {
     fn is_idle(&self) -> bool {
         let no_writes = self.pending.is_empty() && self.futile.is_empty() && self.authored.is_empty();
         let no_warnings = self.holds.is_empty() && self.reported.is_empty();
-        no_writes && no_warnings && self.daemons.is_empty() && self.blocks().next().is_none()
+        let no_conditions =
+            self.outdated.is_empty() && self.edited_conditions.is_empty() && !self.status_rejected;
+        no_writes && no_warnings && no_conditions && self.daemons.is_empty() && self.blocks().next().is_none()
     }
 }
 
@@ -158,6 +173,24 @@ impl Memory {
     /// The handler's unfinished change, which is opened if it has none.
     pub(super) fn open(&mut self, handler: &Handler) -> &mut Progress {
         self.entry(handler).open.get_or_insert_default()
+    }
+
+    pub(super) fn pending(&self) -> impl Iterator<Item = &Pending> {
+        self.in_flight.iter().flat_map(|in_flight| &in_flight.pending)
+    }
+
+    /// Whether edits that belong to a finished step are still to be written.
+    pub fn has_step_edits(&self) -> bool {
+        self.pending().any(|pending| pending.is_for_step)
+    }
+
+    /// The running handler has ended. Returns the state that its steps' edits made, if they made one.
+    pub(super) fn end_steps(&mut self) -> Option<Box<Object>> {
+        let in_flight = self.in_flight.as_mut()?;
+        for pending in &mut in_flight.pending {
+            pending.is_for_step = false;
+        }
+        in_flight.after_steps.take()
     }
 
     pub(super) fn has_outcome(&self) -> bool {

@@ -9,6 +9,7 @@ mod condition;
 mod deletion;
 mod evaluation;
 mod input;
+mod kstatus;
 mod load;
 mod loops;
 mod memory;
@@ -108,10 +109,11 @@ impl Planner<'_> {
             return if self.memory.gone { Step::Forget } else { Step::Wait(None) };
         }
         self.record_cascade(object);
-        if !self.memory.gone
-            && let Some(write) = self.deliver(object)
-        {
-            return Step::Write(write);
+        if !self.memory.gone && self.memory.has_outcome() {
+            self.derive_conditions(object, None, matcher);
+            if let Some(write) = self.deliver(object) {
+                return Step::Write(write);
+            }
         }
         if object.is_paused_for(&self.rules.operator) {
             return self.pause(object);
@@ -130,6 +132,12 @@ impl Planner<'_> {
                 None if self.memory.has_daemons() => Step::Wait(None),
                 None => Step::Forget,
             };
+        }
+
+        self.outdate_kstatus(object);
+        self.derive_conditions(object, Some(&due), matcher);
+        if let Some(write) = self.deliver(object) {
+            return Step::Write(write);
         }
 
         let finalizer = due.finalizer.filter(|wanted| *wanted != self.rules.holds(object));

@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use serde_json::Value;
-
 use super::{Cause, DENIED, Errors, Handler, Kind, Notice, Planner, Rules, Run, Severity};
 use crate::{
     backoff::Backoff,
+    condition::check_reason,
     object::Object,
     record::{Ending, Progress},
     redact::truncated,
+    status::{Patch, StatusPatch},
     time::{Time, rounded},
 };
 
@@ -25,8 +25,10 @@ pub struct Outcome {
     pub fault: Option<Fault>,
     /// When a reconciler wants to run again.
     pub requeue: Option<Duration>,
-    /// Merge patches for the object, in order: the result, then the `Edit`.
-    pub patches: Vec<Value>,
+    /// Changes to the object, in order: the result, then the `Edit`.
+    pub patches: Vec<Patch>,
+    /// The process stopped it. That says nothing about the object, so its conditions stay as they are.
+    pub interrupted: bool,
     /// When it ended.
     pub ended: Time,
 }
@@ -38,6 +40,8 @@ pub struct Fault {
     pub kind: FaultKind,
     /// The text, with secrets removed.
     pub message: String,
+    /// The reason for conditions, if the error gave one.
+    pub reason: Option<String>,
 }
 
 /// What an error says about trying again.
@@ -132,8 +136,20 @@ impl Run {
 
 impl Planner<'_> {
     /// Records the outcome of `run`, which ran on the state `seen`.
-    pub fn finished(&mut self, run: &Run, seen: &Object, outcome: Outcome) {
+    pub fn finished(&mut self, run: &Run, seen: &Object, mut outcome: Outcome) {
         let handler = &self.rules.handlers[run.handler];
+
+        // A handler's own edits are not a change that it has yet to handle.
+        let after_steps = if run.cause == Cause::Daemon { None } else { self.memory.end_steps() };
+        let rebased =
+            after_steps.as_ref().map(|after| Run { input: self.rules.input(handler, after), ..run.clone() });
+        let (run, seen) = (rebased.as_ref().unwrap_or(run), after_steps.as_deref().unwrap_or(seen));
+        if let Some(fault) = &mut outcome.fault
+            && let Some(Err(why)) = fault.reason.as_deref().map(check_reason)
+        {
+            fault.reason = None;
+            self.refuse_condition(run.handler, &why);
+        }
         self.memory.unsaved |= handler.kind.is_recorded();
         let told_to_stop = self.memory.daemon(run.handler) == Some(true);
         if run.cause == Cause::Daemon {
@@ -149,8 +165,14 @@ impl Planner<'_> {
             }
             Some(fault) => self.failed(run, seen, &outcome, fault),
         }
-        let condition = self.condition(run, outcome.fault.as_ref(), seen);
-        self.enqueue(run.handler, outcome.patches, condition);
+        let has_conditions =
+            !outcome.interrupted && self.outdate_conditions(run, outcome.fault.as_ref(), seen);
+        if run.cause != Cause::Daemon {
+            set_generation(&mut outcome.patches, seen);
+        }
+        if has_conditions || !outcome.patches.is_empty() {
+            self.enqueue(run.handler, outcome.patches, seen);
+        }
     }
 
     fn complete(&mut self, run: &Run, seen: &Object, outcome: &Outcome, ending: Ending) {
@@ -168,7 +190,8 @@ impl Planner<'_> {
                 entry.wake = outcome.requeue.map(|after| outcome.ended + after);
             }
             Kind::Timer(timer) => {
-                entry.wake = Some(timer.next_tick(entry.wake.unwrap_or(run.began), outcome.ended))
+                entry.done = true;
+                entry.wake = Some(timer.next_tick(entry.wake.unwrap_or(run.began), outcome.ended));
             }
             _ => entry.done = true,
         }
@@ -186,7 +209,8 @@ impl Planner<'_> {
             verdict = Verdict::Ignore;
         }
         let mut say = |severity, reason, text| self.notify(severity, reason, Some(run.handler), text);
-        let mut progress = Progress { failures, error: Some(error), ..Progress::default() };
+        let mut progress =
+            Progress { failures, error: Some(error), reason: fault.reason.clone(), ..Progress::default() };
         match verdict {
             Verdict::Ignore => {
                 say(Severity::Warning, "HandlerFailed", format!("failed, and is not tried again: {message}"));
@@ -232,6 +256,15 @@ impl Planner<'_> {
         if let Some(finally) = self.rules.finally_of(handler) {
             self.memory.unsaved = true;
             *self.memory.open(finally) = Progress { ending: Some(ending), ..Progress::default() };
+        }
+    }
+}
+
+/// Makes the conditions among `patches` speak of the generation that their handler saw.
+pub(super) fn set_generation(patches: &mut [Patch], seen: &Object) {
+    for patch in patches {
+        if let Patch::Status(StatusPatch::SetCondition(condition)) = patch {
+            condition.generation = seen.generation();
         }
     }
 }

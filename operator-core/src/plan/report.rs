@@ -68,7 +68,9 @@ impl State {
             condition::FAILED => Self::Parked,
             condition::RETRYING => Self::Retrying,
             condition::WAITING => Self::Waiting,
-            _ => Self::Idle,
+            condition::SUCCEEDED => Self::Idle,
+            // A handler's own reason does not say what follows.
+            _ => Self::Unrecorded,
         }
     }
 }

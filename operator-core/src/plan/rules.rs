@@ -95,6 +95,11 @@ impl Kind {
         matches!(self, Self::Update | Self::Field)
     }
 
+    /// Whether the object has not reached its spec while the handler has work.
+    pub(super) fn converges(&self) -> bool {
+        self.follows_field() || matches!(self, Self::Create | Self::Resume)
+    }
+
     /// Whether `field` names the handler's input, rather than something that must be there.
     pub fn follows_field(&self) -> bool {
         self.needs_intent() || matches!(self, Self::Reconcile)
@@ -262,6 +267,12 @@ pub struct Rules {
     pub secrecy: Secrecy,
     /// The marks of the kopf operator to take over from, if that was asked for.
     pub kopf: Option<Marks>,
+    /// Whether `observedGeneration`, `Reconciling` and `Stalled` are kept.
+    pub kstatus: bool,
+    /// The status's schema, if the operator has the CRD and the status holds an enum.
+    pub status_schema: Option<Value>,
+    /// Whether a CRD defines the resource, so that the server stores zeros like any other value.
+    pub is_custom: bool,
 }
 
 impl Rules {
@@ -277,6 +288,9 @@ impl Rules {
             key: DigestKey::default(),
             secrecy: Secrecy::default(),
             kopf: None,
+            kstatus: false,
+            status_schema: None,
+            is_custom: false,
         }
     }
 

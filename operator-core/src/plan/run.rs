@@ -4,12 +4,13 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use serde_json::Value;
 
-use super::{HandlerIndex, Kind, Planner, Rules, Step, state::LoopDetector};
+use super::{HandlerIndex, Kind, Planner, Rules, Step, outcome::set_generation, state::LoopDetector};
 use crate::{
     diff::Snapshot,
     digest::{Digest, DigestKey},
     object::Object,
     record::{Ending, RECORD_LIMIT},
+    status::Patch,
     time::Time,
 };
 
@@ -186,6 +187,18 @@ impl Planner<'_> {
             return Step::StartDaemon(run);
         }
         Step::Run(run)
+    }
+
+    /// Queues the edits that a running handler has made up to a finished step. They are written before it.
+    pub fn step_edited(&mut self, run: &Run, seen: &Object, mut patches: Vec<Patch>) {
+        set_generation(&mut patches, seen);
+        if !patches.is_empty()
+            && let Some(pending) = self.enqueue(run.handler, patches, seen)
+        {
+            pending.is_for_step = true;
+            // A handler with many steps is not a loop.
+            pending.counted = true;
+        }
     }
 
     /// Notes a finished step of a running handler. [`checkpoint`](Self::checkpoint) stores it.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::HandlerIndex;
-use crate::{object::Object, time::Time};
+use crate::{object::Object, status::StatusPatch, time::Time};
 
 /// The least time between retries of a refused write, even if the object changes constantly.
 const LEAST_SPACING: Duration = Duration::from_secs(1);
@@ -34,24 +34,53 @@ pub(super) enum Part {
 /// A handler's unwritten changes. Other handlers' changes are merged in only while the server refuses it.
 #[derive(Debug, Default)]
 pub(super) struct Pending {
-    pub(super) author: HandlerIndex,
-    /// Each with its author.
-    pub(super) patches: Vec<(HandlerIndex, Value)>,
-    pub(super) condition: Option<Condition>,
-    /// The status has been written, or given up.
-    pub(super) status_done: bool,
+    /// `None` for a write of the SDK's own conditions that no handler's outcome led to.
+    pub(super) author: Option<HandlerIndex>,
+    /// Changes of the status, each with its author.
+    pub(super) status: Vec<(HandlerIndex, StatusPatch)>,
+    /// Merge patches for the rest of the object, each with its author.
+    pub(super) edits: Vec<(HandlerIndex, Value)>,
+    /// Its author is still running, and waits for this write before its next step.
+    pub(super) is_for_step: bool,
     pub(super) counted: bool,
     /// A write that got no answer and so may have been applied, and the state that it was based on.
     pub(super) unconfirmed: Option<Box<(Write, Object)>>,
 }
 
-/// What a condition should say.
-#[derive(Clone, Debug)]
-pub(super) struct Condition {
-    pub(super) kind: String,
-    pub(super) reason: &'static str,
-    pub(super) message: String,
+/// A part of the status that the SDK derives from handlers' outcomes.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Derived {
+    /// The condition of this type.
+    Condition(String),
+    /// `observedGeneration`, `Reconciling` and `Stalled`.
+    Kstatus,
+}
+
+/// A [`Derived`] part that is to be brought up to date.
+#[derive(Debug)]
+pub(super) struct Outdated {
+    pub(super) part: Derived,
+    /// The handler that finished last, if one did.
+    pub(super) author: Option<HandlerIndex>,
+    /// The generation that it saw.
     pub(super) generation: Option<i64>,
+    /// What was wrong when it finished. A newer state of the object may have reset that since.
+    pub(super) problem: Option<Problem>,
+    /// Its own error, if that is ignored.
+    pub(super) ignored: Option<Problem>,
+    /// How many handlers have finished on this generation while others were due.
+    pub(super) runs: usize,
+    /// It goes out with the next status write, and is then up to date.
+    pub(super) is_decided: bool,
+}
+
+/// Why a handler has not succeeded.
+#[derive(Clone, Debug)]
+pub(super) struct Problem {
+    pub(super) reason: String,
+    pub(super) message: String,
+    /// It does not go away by itself.
+    pub(super) is_final: bool,
 }
 
 /// Counts rounds of writes since the last external cause.

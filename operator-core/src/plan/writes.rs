@@ -3,6 +3,7 @@
 //! Each patch carries the `resourceVersion` that it was computed from. So it applies to exactly that
 //! state or fails, which makes it safe to send the whole list of finalizers.
 
+mod changes;
 mod failed;
 mod pending;
 mod rebase;
@@ -58,11 +59,6 @@ impl Write {
     }
 }
 
-/// Whether a merge patch sets nothing outside `status`.
-fn is_only_status(patch: &Value) -> bool {
-    patch.as_object().is_some_and(|members| members.keys().all(|key| key == "status"))
-}
-
 impl Planner<'_> {
     /// The annotation for `record`, unless the object has an equivalent one.
     fn record_to_write(&self, record: &Record, object: &Object) -> Option<MetadataPatch> {
@@ -90,8 +86,7 @@ impl Planner<'_> {
     /// crash would lose that outcome.
     fn landed_record(&self) -> Cow<'_, Record> {
         let mut record = Cow::Borrowed(&*self.memory.record);
-        let pending = self.memory.in_flight.iter().flat_map(|in_flight| &in_flight.pending);
-        for author in pending.flat_map(Pending::authors) {
+        for author in self.memory.pending().flat_map(Pending::authors) {
             if let Some(entry) = record.to_mut().entries.get_mut(&self.rules.handlers[author].key) {
                 entry.done = false;
                 entry.open.get_or_insert_default();
@@ -159,10 +154,17 @@ impl Planner<'_> {
         !self.is_blocked(Part::Record)
     }
 
-    /// The write that stores a running handler's steps, or arms the sweep; `None` once it is stored.
+    /// The write that stores a running handler's steps, or arms the sweep. `None` once it is stored, or
+    /// while the step's edits cannot be written, which [`Memory::has_step_edits`](super::Memory::has_step_edits) tells.
     pub fn checkpoint(&mut self, object: &Object) -> Option<Write> {
         if !self.observe(object) || self.memory.gone {
             return None;
+        }
+        if self.memory.has_step_edits() {
+            let write = self.deliver(object);
+            if self.memory.has_step_edits() {
+                return write;
+            }
         }
         let has_sweep = self.rules.sweeps().any(|sweep| self.memory.known(sweep).is_some());
         let unguarded = !object.is_deleting() && !object.is_held_by(&self.rules.operator);

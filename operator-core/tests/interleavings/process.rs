@@ -6,6 +6,7 @@ use operator_core::{
     failure::{Cause as Why, Denier, Failure},
     object::Object,
     plan::{Cause, Fault, FaultKind, Handler, Matcher, Memory, Outcome, Planner, Recovery, Run, Step, Write},
+    status::Patch,
 };
 use serde_json::{Value, json};
 
@@ -239,12 +240,17 @@ impl World {
         let name = &self.rules.handlers[run.handler].name;
         let patches =
             if fault.is_none() && run.cause != Cause::Finally { patches(name, seen) } else { Vec::new() };
-        let fault = fault.map(|kind| Fault { kind, message: "failed".into() });
+        let fault = fault.map(|kind| Fault { kind, message: "failed".into(), reason: None });
         if self.server.trace {
             println!("{name} ended: {fault:?}");
         }
         self.journal.ended(run, seen, fault.is_none(), self.now);
-        let outcome = Outcome { fault, requeue: None, patches, ended: self.now };
+        let outcome = Outcome {
+            fault,
+            patches: patches.into_iter().map(Patch::Object).collect(),
+            ended: self.now,
+            ..Outcome::default()
+        };
         self.planner(|planner| planner.finished(run, seen, outcome));
     }
 }

@@ -5,7 +5,7 @@ use std::{any::TypeId, collections::BTreeMap};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::{CustomResourceExt, core::ApiResource};
 use operator_core::{path::FieldPath, resource::ResourceId};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::schema;
 use crate::{Error, error::short_name, panic};
@@ -36,6 +36,22 @@ impl CrdSource {
         let validation = json!(definition.spec.versions.first()?.schema);
         let why = schema::rules_out(&validation["openAPIV3Schema"], field.keys())?;
         Some(format!("the schema of `{}` {why}", self.type_name))
+    }
+
+    /// The schema as kube derives it.
+    pub(crate) fn derived_schema(&self) -> Option<Value> {
+        Some(
+            json!(panic::catch(self.generate).ok()?.spec.versions.first()?.schema)
+                .get_mut("openAPIV3Schema")?
+                .take(),
+        )
+    }
+
+    /// The status's schema, if it has variants that a merge must not mix.
+    pub(crate) fn status_with_enums(&self) -> Option<Value> {
+        let status = self.derived_schema()?.pointer_mut("/properties/status")?.take();
+        let text = status.to_string();
+        (text.contains("\"oneOf\":") || text.contains("\"anyOf\":")).then_some(status)
     }
 
     pub(crate) fn definition(&self) -> Result<CustomResourceDefinition, Error> {

@@ -48,6 +48,7 @@ pub(crate) struct Config {
     pub(crate) kopf: Option<Kopf>,
     pub(crate) adopt_children: bool,
     pub(crate) optional: Vec<ResourceId>,
+    pub(crate) kstatus: Vec<ResourceId>,
 }
 
 impl Config {
@@ -75,6 +76,7 @@ impl Config {
             kopf: None,
             adopt_children: false,
             optional: Vec::new(),
+            kstatus: Vec::new(),
         }
     }
 
@@ -113,6 +115,11 @@ impl Config {
     /// Whether the operator takes the handlers in the module at `path`.
     pub(crate) fn selects(&self, path: &str) -> bool {
         self.modules.is_empty() || self.modules.iter().any(|module| is_in_module(path, module))
+    }
+
+    /// Whether `kstatus` was asked for, in any version of the resource.
+    pub(crate) fn has_kstatus(&self, id: &ResourceId) -> bool {
+        self.kstatus.iter().any(|asked| (&asked.group, &asked.plural) == (&id.group, &id.plural))
     }
 
     /// The namespaces to list a resource in; `None` stands for all.

@@ -1,14 +1,20 @@
 use std::{fmt, sync::Arc};
 
-use operator_core::patch;
+use operator_core::{
+    patch,
+    status::{Condition, Patch, StatusPatch, variants_in},
+};
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{Context, Extract, Needs};
-use crate::handler::{ObjectExtractor, PatchSink};
+use crate::{
+    clock,
+    handler::{ObjectExtractor, PatchSink},
+};
 
-/// Changes to the object. They are written with the handler's outcome, on `Err` too; a daemon's are
-/// written as it makes them. They never run the handler that made them again.
+/// Changes to the object. They are written with the handler's next finished step or its outcome, on `Err`
+/// too; a daemon's are written as it makes them. They never run the handler that made them again.
 ///
 /// Of `metadata`, only labels, annotations and owner references can be changed.
 ///
@@ -52,7 +58,47 @@ impl Edit {
 
     /// Merges into `.status`. Unlike in a handler's result, a null or a `None` clears its field.
     pub fn status(&self, status: impl Serialize) -> &Self {
-        self.serialized(status).map_or(self, |status| self.push(json!({"status": status})))
+        self.push_status(self.serialized(&status).map(|json| StatusPatch::Merge(json, variants_in(&status))))
+    }
+
+    /// Replaces one member of `.status` whole, as the option `replace` does for each member of a result.
+    /// A null or a `None` removes it.
+    pub fn replace_status(&self, key: impl Into<String>, value: impl Serialize) -> &Self {
+        self.push_status(self.serialized(value).and_then(|value| StatusPatch::replacing(key.into(), value)))
+    }
+
+    /// Sets the condition of this type, and leaves the others as they are. `status` is a `bool`, or an
+    /// `Option<bool>` whose `None` is `Unknown`. The SDK fills in `observedGeneration` and `lastTransitionTime`.
+    ///
+    /// A type or a reason that Kubernetes would refuse does not compile if it is a literal in the handler.
+    /// Otherwise the condition is left out, with a warning.
+    ///
+    /// ```
+    /// # use operator_runtime::prelude::*;
+    /// let edit = Edit::default();
+    /// edit.condition("BackedUp", false, "BucketMissing", "there is no bucket named backups");
+    /// assert_eq!(edit.patch()["status"]["conditions"][0]["status"], "False");
+    /// ```
+    pub fn condition(
+        &self,
+        r#type: impl Into<String>,
+        status: impl Into<Option<bool>>,
+        reason: impl Into<String>,
+        message: impl Into<String>,
+    ) -> &Self {
+        let (kind, status, reason, message) = (r#type.into(), status.into(), reason.into(), message.into());
+        self.push_status(Some(StatusPatch::SetCondition(Condition {
+            kind,
+            status,
+            reason,
+            message,
+            generation: None,
+        })))
+    }
+
+    /// Removes the condition of this type, and leaves the others as they are.
+    pub fn remove_condition(&self, r#type: impl Into<String>) -> &Self {
+        self.push_status(Some(StatusPatch::RemoveCondition(r#type.into())))
     }
 
     /// Merges into the whole object, as a JSON merge patch: a null clears, and a list replaces.
@@ -67,16 +113,19 @@ impl Edit {
         self
     }
 
-    /// For a unit test: the changes so far, as one merge patch.
+    /// For a unit test: the changes so far, as one merge patch for an object that has no conditions.
     pub fn patch(&self) -> Value {
         let PatchSink::Kept(patches) = &*self.0 else { return json!({}) };
-        patches.lock().iter().fold(json!({}), |all, next| {
-            patch::compose(&all, next).unwrap_or_else(|| {
-                let mut all = all.clone();
-                patch::merge(&mut all, next);
-                all
-            })
-        })
+        Patch::to_merge_patches(&patches.lock(), &json!({}), clock::now()).iter().fold(
+            json!({}),
+            |all, next| {
+                patch::compose(&all, next).unwrap_or_else(|| {
+                    let mut all = all.clone();
+                    patch::merge(&mut all, next);
+                    all
+                })
+            },
+        )
     }
 
     fn serialized(&self, value: impl Serialize) -> Option<Value> {
@@ -85,7 +134,14 @@ impl Edit {
     }
 
     fn push(&self, change: Value) -> &Self {
-        self.0.push(change);
+        self.0.push(Patch::Object(change));
+        self
+    }
+
+    fn push_status(&self, change: Option<StatusPatch>) -> &Self {
+        if let Some(change) = change {
+            self.0.push(Patch::Status(change));
+        }
         self
     }
 }

@@ -8,6 +8,7 @@ use std::{
 };
 
 use futures::future::BoxFuture;
+use operator_core::status::Variant;
 use serde_json::Value;
 
 use super::Context;
@@ -18,6 +19,8 @@ use crate::error::short_name;
 pub struct Returned {
     /// Its JSON, or why it has none.
     pub(crate) json: Option<serde_json::Result<Value>>,
+    /// The enums in it.
+    pub(crate) variants: Vec<Variant>,
     pub(crate) requeue: Option<Duration>,
     pub(crate) value: Option<Box<dyn Any + Send + Sync>>,
 }

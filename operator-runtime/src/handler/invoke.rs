@@ -52,17 +52,17 @@ async fn call(function: &Callable, context: &Context) -> Result<Returned, Fault>
             .await
             .unwrap_or_else(|_| Err(format!("timed out after {}", rounded(limit)))),
     };
-    let (kind, message) = match ended {
+    let ((kind, reason), message) = match ended {
         Ok(Ok(returned)) => return Ok(returned),
         Ok(Err(error)) => {
             // The error's `Display` and `Drop` are user code too.
             let error = Isolated::new(error);
             panic::catch(|| (kind(&error), describe(&error)))
-                .unwrap_or_else(|panic| (FaultKind::Plain, format!("its error's `Display` {panic}")))
+                .unwrap_or_else(|panic| ((FaultKind::Plain, None), format!("its error's `Display` {panic}")))
         }
-        Err(message) => (FaultKind::Plain, message),
+        Err(message) => ((FaultKind::Plain, None), message),
     };
-    Err(Fault { kind, message: truncated(&context.scrubber().scrub(&message), MESSAGE_LIMIT) })
+    Err(Fault { kind, reason, message: truncated(&context.scrubber().scrub(&message), MESSAGE_LIMIT) })
 }
 
 /// Finds an `E` among the error's anyhow contexts or its sources.
@@ -74,17 +74,20 @@ fn api_failure(cause: &(dyn std::error::Error + 'static)) -> Option<Failure> {
     cause.downcast_ref::<Failure>().cloned().or_else(|| Failure::of(cause.downcast_ref()?))
 }
 
-fn kind(error: &anyhow::Error) -> FaultKind {
-    if find::<Permanent>(error).is_some() {
-        return FaultKind::Permanent;
+/// What the error says about trying again, and the reason that it gives for conditions.
+fn kind(error: &anyhow::Error) -> (FaultKind, Option<String>) {
+    if let Some(permanent) = find::<Permanent>(error) {
+        (FaultKind::Permanent, permanent.reason.clone())
+    } else if let Some(waiting) = find::<Waiting>(error) {
+        (FaultKind::Waiting(waiting.after), waiting.reason.clone())
+    } else if let Some(temporary) = find::<Temporary>(error) {
+        (FaultKind::Temporary(temporary.after), temporary.reason.clone())
+    } else {
+        (error.chain().find_map(api_failure).as_ref().map_or(FaultKind::Plain, kind_of_failure), None)
     }
-    if let Some(waiting) = find::<Waiting>(error) {
-        return FaultKind::Waiting(waiting.after);
-    }
-    if let Some(temporary) = find::<Temporary>(error) {
-        return FaultKind::Temporary(temporary.after);
-    }
-    let Some(failure) = error.chain().find_map(api_failure) else { return FaultKind::Plain };
+}
+
+fn kind_of_failure(failure: &Failure) -> FaultKind {
     match failure.cause() {
         _ if failure.policy() == Policy::Hold => FaultKind::Refused,
         Cause::Rbac | Cause::Expired | Cause::Anonymous | Cause::Throttled | Cause::Unavailable => {

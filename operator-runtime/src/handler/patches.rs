@@ -1,13 +1,13 @@
-//! Where a handler's `Edit` puts its merge patches.
+//! Where a handler's `Edit` puts its patches.
 
+use operator_core::status::Patch;
 use parking_lot::Mutex;
-use serde_json::Value;
 
 pub(crate) enum PatchSink {
-    /// They are written with the handler's outcome.
-    Kept(Mutex<Vec<Value>>),
+    /// They are written with the handler's next step or its outcome.
+    Kept(Mutex<Vec<Patch>>),
     /// Each is passed on at once, as a daemon's are.
-    Sent(Box<dyn Fn(Value) + Send + Sync>),
+    Sent(Box<dyn Fn(Patch) + Send + Sync>),
 }
 
 impl Default for PatchSink {
@@ -17,14 +17,14 @@ impl Default for PatchSink {
 }
 
 impl PatchSink {
-    pub(crate) fn push(&self, patch: Value) {
+    pub(crate) fn push(&self, patch: Patch) {
         match self {
             Self::Kept(patches) => patches.lock().push(patch),
             Self::Sent(send) => send(patch),
         }
     }
 
-    pub(crate) fn take(&self) -> Vec<Value> {
+    pub(crate) fn take(&self) -> Vec<Patch> {
         if let Self::Kept(patches) = self { std::mem::take(&mut patches.lock()) } else { Vec::new() }
     }
 }

@@ -124,6 +124,7 @@ impl Collector<'_> {
         let edits =
             any(|function| function.registration.needs.bound_to_object.contains(&ObjectExtractor::Edit));
         let reports = edits
+            || spec.rules.kstatus
             || any(|function| function.registration.returns_a_value || function.handler.condition.is_some());
         // The built-in handler that deletes children in other namespaces is recorded too.
         let marks = any(|function| {

@@ -8,6 +8,7 @@ use operator_core::{
     name::OperatorName,
     nearest::nearest,
     plan::{Handler, Rules},
+    rbac::BuiltIn,
     record,
     redact::Secrecy,
     resource::ResourceId,
@@ -21,7 +22,7 @@ use super::{
 use crate::{
     Error,
     cluster::{Indexes, Resource, ResourceSpec},
-    config::{Config, is_in_module},
+    config::{Config, CrdSource, is_in_module},
     store::ResourceIndex,
 };
 
@@ -33,6 +34,7 @@ impl Registry {
         configure(config, &mut functions)?;
         check::handlers(&functions)?;
         check::fields(&functions, &config.crds)?;
+        check::kstatus(&functions, config)?;
 
         let mut by_resource: BTreeMap<ResourceId, Vec<Function>> = BTreeMap::new();
         let (mut process, mut webhooks) = (Vec::new(), Vec::new());
@@ -207,6 +209,9 @@ fn for_resource(
         retired: config.retired.clone(),
         key: config.digest_key.as_deref().map(DigestKey::new).unwrap_or_default(),
         secrecy,
+        kstatus: config.has_kstatus(&id),
+        status_schema: config.crds.iter().find(|crd| crd.id == id).and_then(CrdSource::status_with_enums),
+        is_custom: BuiltIn::of(&id.group, &id.plural).is_none(),
         ..Rules::new(name.clone(), handlers.collect())
     };
     let spec = ResourceSpec {

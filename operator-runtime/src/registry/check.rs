@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     Error,
-    config::CrdSource,
+    config::{Config, CrdSource},
     handler::{ObjectExtractor, States},
 };
 
@@ -60,6 +60,22 @@ pub(super) fn fields(functions: &[Function], crds: &[CrdSource]) -> Result<(), E
                 let handler = registration.describe();
                 return Err(Error::Setup(format!("{handler} names the field {path}, but {why}")));
             }
+        }
+    }
+    Ok(())
+}
+
+/// With no handler, nothing would ever mark an object as observed.
+pub(super) fn kstatus(functions: &[Function], config: &Config) -> Result<(), Error> {
+    for id in &config.kstatus {
+        let mut watched = functions
+            .iter()
+            .filter(|function| !function.registration.attribute.is_webhook())
+            .filter_map(Function::resource_id);
+        if !watched.any(|handled| handled.to_string() == id.to_string()) {
+            return Err(Error::Setup(format!(
+                "`.kstatus()` names {id}, which has no handler; remove it, or add one"
+            )));
         }
     }
     Ok(())

@@ -74,6 +74,7 @@ pub struct Options {
     pub new: Option<Expect>,
     pub sensitive: &'static [&'static str],
     pub status: Option<&'static str>,
+    pub replace: Option<bool>,
     pub condition: Option<&'static str>,
     pub retries: Option<u32>,
     pub backoff: Option<Duration>,

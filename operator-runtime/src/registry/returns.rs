@@ -5,6 +5,7 @@
 
 use std::any::Any;
 
+use operator_core::status::variants_in;
 use serde::Serialize;
 
 use super::registration::Typed;
@@ -63,7 +64,12 @@ pub trait Status: Serialize {}
 impl<T: Serialize> Status for T {}
 
 pub fn status<T: Status>(value: T) -> Read {
-    Returned { json: Some(serde_json::to_value(value)), ..Returned::default() }.into()
+    Returned {
+        json: Some(serde_json::to_value(&value)),
+        variants: variants_in(&value),
+        ..Returned::default()
+    }
+    .into()
 }
 
 /// `Form` exists only to keep the impls from overlapping.

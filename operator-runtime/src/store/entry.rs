@@ -7,10 +7,10 @@ use operator_core::{
     object::Object,
     plan::{EventKind, HandlerIndex, Outcome, Run, Trouble},
     resource::Version,
+    status::Patch,
     time::Time,
 };
 use parking_lot::{Mutex, MutexGuard};
-use serde_json::Value;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
@@ -141,7 +141,7 @@ pub(crate) struct Inbox {
     /// A child has lost its label, or has come from a backup.
     pub(crate) must_claim_children: bool,
     pub(crate) checkpoints: Vec<ChildrenRequest>,
-    pub(crate) daemon_edits: VecDeque<(HandlerIndex, Value)>,
+    pub(crate) daemon_edits: VecDeque<(HandlerIndex, Patch)>,
     pub(crate) daemons_ended: Vec<(Run, Arc<Object>, Outcome)>,
 }
 

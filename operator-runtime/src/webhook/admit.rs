@@ -9,6 +9,7 @@ use operator_core::{
     patch,
     plan::{Fault, FaultKind, Matcher},
     redact::truncated,
+    status::Patch,
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -19,6 +20,7 @@ use super::{
     refusal::{Refusal, malformed},
 };
 use crate::{
+    clock,
     cluster::Cluster,
     handler::{Admission, Env, ReviewData, invoke, span},
     registry::{Function, ObjectMatcher, Registry, secrecy},
@@ -94,7 +96,11 @@ pub(super) async fn answer(
     };
     match decided {
         Ok(()) => {
-            let changes = json_patch_for(admission.object.value(), &admission.edit.take());
+            let object = admission.object.value();
+            let changes = json_patch_for(
+                object,
+                &Patch::to_merge_patches(&admission.edit.take(), object, clock::now()),
+            );
             if !changes.is_empty() && new_json.is_some() {
                 response["patchType"] = "JSONPatch".into();
                 response["patch"] = BASE64_STANDARD.encode(json!(changes).to_string()).into();
@@ -144,7 +150,7 @@ async fn decide(
     call.run.time_limit = Some(hook.timeout());
     match invoke(&registration.call, &call.into()).await {
         Ok(_) => Ok(()),
-        Err(Fault { kind: FaultKind::Permanent, message }) => Err(Objection::Denied(message)),
+        Err(Fault { kind: FaultKind::Permanent, message, .. }) => Err(Objection::Denied(message)),
         Err(Fault { message, .. }) => Err(Objection::Failed(message)),
     }
 }

@@ -7,6 +7,7 @@ use operator_core::{
     object::Object,
     patch,
     plan::{Cause, FaultKind, Kind, Notice, Outcome, Recovery, Run, Severity},
+    status::{Patch, StatusPatch},
 };
 use serde_json::Value;
 use tokio::sync::mpsc;
@@ -18,8 +19,8 @@ use crate::{
     cluster::{Cluster, Resource},
     decode::Erased,
     extract::Context,
-    handler::{Call, Checkpoint, CheckpointRequest, ObjectScope, invoke, span},
-    registry::{Function, ObjectMatcher},
+    handler::{Call, Checkpoint, CheckpointRequest, ObjectScope, callable::Returned, invoke, span},
+    registry::{Function, ObjectMatcher, registration::Options},
     store::Presence,
 };
 
@@ -86,7 +87,7 @@ impl Pass<'_> {
             None => attempt(cluster, resource, function, &context).await,
             Some(checkpoints) => tokio::select! {
                 outcome = attempt(cluster, resource, function, &context) => outcome,
-                never = Box::pin(self.serve(run, checkpoints)) => match never {},
+                never = Box::pin(self.serve(&context.0, checkpoints)) => match never {},
             },
         };
         if interruptible {
@@ -105,35 +106,49 @@ impl Pass<'_> {
     /// Serves the running handler's checkpoint requests. It never returns.
     pub(super) async fn serve(
         &mut self,
-        run: &Run,
+        call: &Call,
         mut checkpoints: mpsc::Receiver<CheckpointRequest>,
     ) -> Infallible {
         while let Some((checkpoint, reply)) = checkpoints.recv().await {
             // The handler may have stopped waiting.
-            let _ = reply.send(self.checkpoint(run, checkpoint).await);
+            let _ = reply.send(self.checkpoint(call, checkpoint).await);
         }
         std::future::pending().await
     }
 
-    async fn checkpoint(&mut self, run: &Run, checkpoint: Checkpoint) -> anyhow::Result<()> {
+    async fn checkpoint(&mut self, call: &Call, checkpoint: Checkpoint) -> anyhow::Result<()> {
+        let run = &call.run;
         match checkpoint {
             Checkpoint::Children(children) => self.note_children(children),
             Checkpoint::Step(id, result) => {
                 self.planner(|planner, object| planner.step_finished(run, object, &id, result))
                     .map_err(|why| Permanent::new(why.to_string()))?;
+                if let Some(scope) = &call.scope {
+                    self.planner(|planner, _| planner.step_edited(run, &scope.object, scope.edit.take()));
+                }
             }
         }
         self.store_checkpoint().await
     }
 
     pub(super) async fn store_checkpoint(&mut self) -> anyhow::Result<()> {
+        let mut refusal = None;
         for _ in 0..CHECKPOINT_TRIES {
             let Some(write) = self.planner(|planner, object| planner.checkpoint(object)) else {
+                if self.worker_state.memory.has_step_edits() && self.presence != Presence::Gone {
+                    return Err(
+                        refusal.unwrap_or_else(|| anyhow!("the handler's edits cannot be written yet"))
+                    );
+                }
                 self.share_child_record();
                 return Ok(());
             };
             match self.write(&write).await {
                 Ok(()) => {}
+                // The planner may drop an edit that the server rejects, and the step is then stored without it.
+                Err((failure, Recovery::Replan)) if self.worker_state.memory.has_step_edits() => {
+                    refusal = Some(failure.into())
+                }
                 Err((failure, Recovery::Replan)) => return Err(failure.into()),
                 Err((failure, Recovery::Reread(time))) => {
                     clock::sleep_until(Some(time)).await;
@@ -186,14 +201,15 @@ pub(super) async fn attempt(
     match returned {
         Ok(returned) => {
             outcome.requeue = returned.requeue;
-            match returned.json.map_or(Ok(None), |json| status_patch(json, registration.options.status)) {
-                Ok(patch) => outcome.patches.extend(patch),
+            match status_patches(returned, &registration.options) {
+                Ok(patches) => outcome.patches.extend(patches.into_iter().map(Patch::Status)),
                 Err(why) => warn("ResultRejected", why),
             }
         }
         Err(mut fault) => {
             if scope.lease.stopping.is_cancelled() && fault.kind != FaultKind::Permanent {
                 fault.kind = FaultKind::Waiting(None);
+                outcome.interrupted = true;
             }
             if let Some(hook) = &registration.options.on_failure
                 && closing.is_none()
@@ -214,13 +230,20 @@ pub(super) async fn attempt(
     outcome
 }
 
-fn status_patch(result: serde_json::Result<Value>, key: Option<&str>) -> Result<Option<Value>, String> {
+fn status_patches(returned: Returned, options: &Options) -> Result<Vec<StatusPatch>, String> {
+    let Some(result) = returned.json else { return Ok(Vec::new()) };
     let mut result = result.map_err(|error| format!("its result is not JSON: {error}"))?;
-    patch::drop_nulls(&mut result);
-    match (result, key) {
-        (Value::Null, _) => Ok(None),
-        (result, Some(key)) => Ok(Some(patch::under("status", patch::under(key, result)))),
-        (Value::Object(members), None) => Ok((!members.is_empty()).then(|| patch::under("status", members.into()))),
-        (_, None) => Err("its result is not a map, so it cannot be merged into the status; give it a place with `status = \"key\"`".into()),
+    let mut variants = returned.variants;
+    if let Some(key) = options.status {
+        result = patch::under(key, result);
+        variants = variants.into_iter().map(|variant| variant.under(key)).collect();
+    }
+    match result {
+        Value::Null => Ok(Vec::new()),
+        Value::Object(members) if options.replace == Some(true) => {
+            Ok(members.into_iter().filter_map(|(key, value)| StatusPatch::replacing(key, value)).collect())
+        }
+        Value::Object(_) => Ok(StatusPatch::merging(result, variants).collect()),
+        _ => Err("its result is not a map, so it cannot be merged into the status; give it a place with `status = \"key\"`".into()),
     }
 }

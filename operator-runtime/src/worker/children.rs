@@ -61,7 +61,7 @@ impl Pass<'_> {
         } else {
             tokio::select! {
                 claimed = claim::all(&context, &kinds) => claimed,
-                never = self.serve(&context.0.run, checkpoints) => match never {},
+                never = self.serve(&context.0, checkpoints) => match never {},
             }
         };
         let Err(error) = claimed else {

@@ -309,7 +309,7 @@ impl<'a> Pass<'a> {
             self.planner(|planner, _| planner.trigger(index, is_from_own_handler));
         }
         for (daemon, patch) in daemon_edits {
-            self.planner(|planner, _| planner.edited(daemon, vec![patch]));
+            self.planner(|planner, object| planner.edited(daemon, vec![patch], object));
         }
         for (run, seen, outcome) in daemons_ended {
             if let Some(resources) = &mut self.worker_state.handler_resources {

@@ -6,6 +6,7 @@ use crate::{
     backoff::Backoff,
     failure::{Cause, Failure, Policy},
     object::Object,
+    patch,
     plan::{
         HandlerIndex, Planner, Severity,
         state::{Block, Part, Write},
@@ -70,7 +71,7 @@ impl Planner<'_> {
     pub fn write_failed(&mut self, write: &Write, object: &Object, failure: &Failure) -> Recovery {
         let policy = failure.policy();
         let pending = self.memory.in_flight().pending.front_mut().filter(|_| write.part != Part::Record);
-        let author = pending.as_ref().map(|pending| pending.author);
+        let author = pending.as_ref().and_then(|pending| pending.author);
         if let Some(pending) = pending.filter(|_| *failure.cause() == Cause::Unavailable) {
             pending.unconfirmed = Some(Box::new((write.clone(), object.clone())));
         }
@@ -84,7 +85,7 @@ impl Planner<'_> {
             while self.memory.record.forget_a_state() {}
             return Recovery::Replan;
         }
-        if policy == Policy::GiveUp && author.is_some() {
+        if policy == Policy::GiveUp && write.part != Part::Record {
             self.give_up(write, author, failure);
             return Recovery::Replan;
         }
@@ -128,9 +129,21 @@ impl Planner<'_> {
 
     fn give_up(&mut self, write: &Write, author: Option<HandlerIndex>, failure: &Failure) {
         let names_status = write.change.get("status").is_some() && failure.message().contains("status");
-        let status_at_fault = super::is_only_status(&write.change) || names_status;
-        if let Some(pending) = self.memory.in_flight().pending.front_mut() {
-            if status_at_fault { pending.drop_status() } else { pending.drop_edit() }
+        let status_at_fault = names_status || patch::members(&write.change).all(|(key, _)| key == "status");
+        let in_flight = self.memory.in_flight();
+        if status_at_fault {
+            in_flight.outdated.retain(|outdated| !outdated.is_decided);
+            in_flight.derived.clear();
+        }
+        match in_flight.pending.front_mut() {
+            // kstatus is derived anew for each state, so the same write would be tried again.
+            Some(pending) if status_at_fault && pending.status.is_empty() => self.mark_futile(&write.change),
+            Some(pending) if status_at_fault => {
+                pending.status.clear();
+                in_flight.status_rejected = true;
+            }
+            Some(pending) => pending.edits.clear(),
+            None => {}
         }
         let what = if status_at_fault { Part::Status } else { Part::Edit }.noun();
         let message = format!("the server rejected {what}: {failure}; the handler is not run again for that");

@@ -2,82 +2,125 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::{MetadataPatch, is_only_status, rebase::Rebase};
+use super::{MetadataPatch, rebase::Rebase};
 use crate::{
     backoff::fingerprint,
     object::Object,
     patch,
     plan::{
-        HandlerIndex, Kind, Planner,
+        HandlerIndex, Kind, Planner, Severity,
         memory::push_bounded,
-        state::{Block, Condition, LoopDetector, Part, Pending, Write},
+        state::{Block, Derived, LoopDetector, Part, Pending, Write},
     },
     record::Record,
+    status::{Patch, StatusPatch, conditions},
 };
 
 const FUTILE_FOR: Duration = Duration::from_secs(600);
 
 impl Pending {
-    fn append(&mut self, patch: Value) {
-        let own_last = self.patches.last_mut().filter(|(author, _)| *author == self.author);
-        match own_last.and_then(|(_, last)| Some((patch::compose(last, &patch)?, last))) {
-            Some((both, last)) => *last = both,
-            None => push_bounded(&mut self.patches, (self.author, patch)),
+    fn add(&mut self, author: HandlerIndex, patch: Patch) {
+        match patch {
+            Patch::Status(change) => self.add_status(author, change),
+            Patch::Object(Value::Object(mut members)) => {
+                if let Some(status) = members.remove("status") {
+                    self.add_status(author, StatusPatch::Merge(status, Vec::new()));
+                }
+                if !members.is_empty() {
+                    self.add_edit(author, members.into());
+                }
+            }
+            Patch::Object(_) => {}
         }
+    }
+
+    fn add_edit(&mut self, author: HandlerIndex, edit: Value) {
+        let own_last = self.edits.last_mut().filter(|(by, _)| *by == author);
+        match own_last.and_then(|(_, last)| Some((patch::compose(last, &edit)?, last))) {
+            Some((both, last)) => *last = both,
+            None => push_bounded(&mut self.edits, (author, edit)),
+        }
+    }
+
+    fn add_status(&mut self, author: HandlerIndex, change: StatusPatch) {
+        self.status.retain(|(_, earlier)| !change.supersedes(earlier));
+        if let (Some((by, StatusPatch::Merge(last, _))), StatusPatch::Merge(next, variants)) =
+            (self.status.last_mut(), &change)
+            && *by == author
+            && variants.is_empty()
+            && let Some(both) = patch::compose(last, next)
+        {
+            *last = both;
+        } else {
+            push_bounded(&mut self.status, (author, change));
+        }
+    }
+
+    pub(in crate::plan) fn patch_authors(&self) -> impl Iterator<Item = HandlerIndex> {
+        self.status.iter().map(|(author, _)| *author).chain(self.edits.iter().map(|(author, _)| *author))
     }
 
     pub(super) fn authors(&self) -> BTreeSet<HandlerIndex> {
-        self.patches.iter().map(|(author, _)| *author).chain([self.author]).collect()
-    }
-
-    pub(super) fn drop_status(&mut self) {
-        self.status_done = true;
-        for patch in self.patches.iter_mut().filter_map(|(_, patch)| patch.as_object_mut()) {
-            patch.remove("status");
-        }
-    }
-
-    pub(super) fn drop_edit(&mut self) {
-        for patch in self.patches.iter_mut().filter_map(|(_, patch)| patch.as_object_mut()) {
-            patch.retain(|key, _| key == "status");
-        }
+        self.patch_authors().chain(self.author).collect()
     }
 }
 
 impl Planner<'_> {
     /// Queues changes that a daemon made while it runs.
-    pub fn edited(&mut self, daemon: HandlerIndex, patches: Vec<Value>) {
+    pub fn edited(&mut self, daemon: HandlerIndex, patches: Vec<Patch>, object: &Object) {
         self.memory.loops = LoopDetector::default();
-        self.enqueue(daemon, patches, None);
+        self.enqueue(daemon, patches, object);
     }
 
+    /// Queues what `author` asked for on the state `seen`.
     pub(in crate::plan) fn enqueue(
         &mut self,
         author: HandlerIndex,
-        patches: Vec<Value>,
-        condition: Option<Condition>,
-    ) {
-        if (patches.is_empty() && condition.is_none()) || self.memory.gone {
-            return;
+        mut patches: Vec<Patch>,
+        seen: &Object,
+    ) -> Option<&mut Pending> {
+        if self.memory.gone {
+            return None;
         }
+        patches.retain_mut(|patch| self.accept(author, patch, seen));
         let in_flight = self.memory.in_flight();
+        in_flight.status_rejected &= !patches.iter().any(|patch| matches!(patch, Patch::Status(_)));
         // A refused patch may be accepted once it is merged with the newer one.
         let joins_refused = in_flight.outcome_block.as_mut().is_some_and(Block::superseded);
         let queue = &mut in_flight.pending;
-        let existing = queue.iter().position(|pending| joins_refused || pending.author == author);
+        let existing =
+            queue.iter().position(|pending| joins_refused || pending.author.is_none_or(|own| own == author));
         let place = existing.unwrap_or_else(|| {
             queue.push_back(Pending::default());
             queue.len() - 1
         });
         let pending = &mut queue[place];
-        pending.author = author;
-        pending.status_done = false;
-        pending.condition = condition.or(pending.condition.take());
+        pending.author = Some(author);
         for patch in patches {
-            pending.append(patch);
+            pending.add(author, patch);
         }
+        Some(pending)
+    }
+
+    /// Checks a condition that a handler sets itself, and removes secret values from its message.
+    fn accept(&mut self, author: HandlerIndex, patch: &mut Patch, seen: &Object) -> bool {
+        let Patch::Status(StatusPatch::SetCondition(condition)) = patch else { return true };
+        if let Err(why) = condition.check() {
+            self.refuse_condition(author, &why);
+            return false;
+        }
+        condition.message = self.rules.secrecy.values_of(seen).scrub(&condition.message);
+        let edited = &mut self.memory.in_flight().edited_conditions;
+        if !edited.contains(&condition.kind) {
+            push_bounded(edited, condition.kind.clone());
+        }
+        true
+    }
+
+    pub(in crate::plan) fn refuse_condition(&mut self, author: HandlerIndex, why: &str) {
+        self.warn_once("InvalidCondition", Some(author), format!("not written: {why}"));
     }
 
     /// The next write of an outcome, if one is needed and may be tried now.
@@ -86,11 +129,19 @@ impl Planner<'_> {
             let mut pending = self.memory.in_flight.as_mut()?.pending.pop_front()?;
             let Some((part, change)) = self.remainder(&mut pending, object) else {
                 self.unblock(Part::Edit);
+                self.forget_decided();
                 continue;
             };
             self.slow_a_loop(&mut pending, object);
             let write = (!self.is_blocked(part)).then(|| {
-                let last = part == Part::Edit && !self.memory.has_outcome();
+                // A record must not call a handler finished while a crash could still lose its condition.
+                let awaits_condition = self
+                    .memory
+                    .in_flight()
+                    .outdated
+                    .iter()
+                    .any(|it| !it.is_decided && it.part != Derived::Kstatus);
+                let last = part == Part::Edit && !self.memory.has_outcome() && !awaits_condition;
                 let record = if last { self.record_after(&pending, &change, object) } else { None };
                 Write::new(part, change, record.unwrap_or_default(), object)
             });
@@ -99,67 +150,54 @@ impl Planner<'_> {
         }
     }
 
-    /// What is left to write of `pending`.
+    /// Once no outcome is pending, the conditions that went with the last one are up to date.
+    pub(super) fn forget_decided(&mut self) {
+        let in_flight = self.memory.in_flight();
+        if in_flight.pending.is_empty() {
+            in_flight.outdated.retain(|outdated| !outdated.is_decided);
+            in_flight.derived.clear();
+        }
+    }
+
+    /// What is left to write of `pending`, which is out of the queue.
     fn remainder(&mut self, pending: &mut Pending, object: &Object) -> Option<(Part, Value)> {
         if let Some(unconfirmed) = pending.unconfirmed.take_if(|sent| sent.1.version() != object.version()) {
             let (Write { change, .. }, before) = &*unconfirmed;
             if object.effect_of(change).is_none() {
-                let after = &before.patched(change);
-                Rebase { rules: self.rules, pending, change, before, after }.apply(self.memory);
+                self.rebase(pending, change, before, &before.patched(change));
             }
         }
-        let is_simple = pending.condition.is_none() && object.has_metadata();
-        let mut change = match &pending.patches[..] {
-            // The usual outcome needs no copy of the object.
-            [(_, result)] if is_simple && is_only_status(result) => object.effect_of(result)?,
-            _ => patch::between(object.value(), &self.wanted(pending, object))?,
-        };
-        if self.status_subresource
-            && let Some(status) = change.as_object_mut().and_then(|change| change.remove("status"))
-        {
-            let status = patch::under("status", status);
-            if !self.is_futile(&status) {
-                return Some((Part::Status, status));
+        let in_flight = self.memory.in_flight.as_ref().filter(|_| object.has_metadata())?;
+        let derived = if in_flight.pending.is_empty() { &in_flight.derived[..] } else { &[] };
+        let mut status = self.status_change(pending, derived, object, false);
+        let mut edit = self.edit_change(pending, object);
+        if !self.status_subresource {
+            let edits_body = edit.iter().flat_map(patch::members).any(|(key, _)| key != "metadata");
+            if status.is_some() || edits_body {
+                status = self.status_change(pending, derived, object, true);
+            }
+            if let Some(status) = status.take() {
+                edit.get_or_insert_default()["status"] = status;
             }
         }
-        let is_empty = change.as_object().is_some_and(|members| members.is_empty());
-        (!is_empty && !self.is_futile(&change)).then_some((Part::Edit, change))
+        let status = status.map(|status| (Part::Status, patch::under("status", status)));
+        status
+            .into_iter()
+            .chain(edit.map(|edit| (Part::Edit, edit)))
+            .find(|(_, change)| !self.is_futile(change))
     }
 
-    /// The object with the handler's patches applied, except to fields that handlers may not change.
-    fn wanted(&self, pending: &Pending, object: &Object) -> Value {
-        let mut wanted = object.value().clone();
-        for (_, patch) in &pending.patches {
-            patch::merge(&mut wanted, patch);
+    fn rebase(&mut self, pending: &Pending, change: &Value, before: &Object, after: &Object) {
+        Rebase { rules: self.rules, pending, change, before, after }.apply(self.memory);
+        if let Some(handler) =
+            pending.author.filter(|_| pending.is_for_step).map(|author| &self.rules.handlers[author])
+            && self
+                .memory
+                .progress(handler)
+                .is_some_and(|open| open.input == Some(self.rules.input(handler, after)))
+        {
+            self.memory.in_flight().after_steps = Some(Box::new(after.clone()));
         }
-        if !wanted.is_object() || !object.has_metadata() {
-            return object.value().clone();
-        }
-        let edited = std::mem::replace(&mut wanted["metadata"], object.value()["metadata"].clone());
-        let record = self.rules.operator.record();
-        for key in ["labels", "annotations"] {
-            let mut map = edited[key].as_object().cloned().unwrap_or_default();
-            if key == "annotations" {
-                map.remove(record);
-                map.extend(object.annotation(record).map(|stored| (record.to_owned(), stored.into())));
-            }
-            if !map.is_empty() || wanted["metadata"].get(key).is_some() {
-                wanted["metadata"][key] = map.into();
-            }
-        }
-        patch::merge(&mut wanted["metadata"], &json!({"ownerReferences": edited["ownerReferences"]}));
-        if let Some(condition) = pending.condition.as_ref().filter(|_| !pending.status_done) {
-            condition.set_in(&mut wanted, object, self.now);
-            // Without a status subresource, this write itself raises the generation.
-            let body = || patch::members(&wanted).filter(|(key, _)| *key != "metadata");
-            let raises = || body().any(|(key, value)| *value != object.value()[key]);
-            if !self.status_subresource && condition.generation == object.generation() && raises() {
-                let mut next = condition.clone();
-                next.generation = next.generation.map(|generation| generation.saturating_add(1));
-                next.set_in(&mut wanted, object, self.now);
-            }
-        }
-        wanted
     }
 
     /// The record as it will be once `change` is applied, to be sent in the same patch.
@@ -174,12 +212,12 @@ impl Planner<'_> {
     }
 
     fn slow_a_loop(&mut self, pending: &mut Pending, object: &Object) {
-        let kind = &self.rules.handlers[pending.author].kind;
-        let repeats = matches!(kind, Kind::Update | Kind::Field | Kind::Reconcile | Kind::Event);
+        let kind = pending.author.map(|author| &self.rules.handlers[author].kind);
+        let repeats = matches!(kind, None | Some(Kind::Update | Kind::Field | Kind::Reconcile | Kind::Event));
         if !repeats || std::mem::replace(&mut pending.counted, true) {
             return;
         }
-        self.memory.loops.count(pending.author);
+        self.memory.loops.count(pending.author.unwrap_or(HandlerIndex(u32::MAX)));
         if let Some(delay) = self.slowdown(object.uid()) {
             self.memory.in_flight().outcome_block = Some(Block::pause(self.now, self.now + delay));
         }
@@ -188,42 +226,62 @@ impl Planner<'_> {
     fn is_futile(&mut self, change: &Value) -> bool {
         let (now, futile) = (self.now, &mut self.memory.in_flight().futile);
         futile.retain(|(_, until)| *until > now);
-        !futile.is_empty() && futile.iter().any(|(known, _)| *known == fingerprint(change))
+        !futile.is_empty()
+            && futile.iter().any(|(known, _)| *known == fingerprint(conditions::without_times(change)))
+    }
+
+    pub(super) fn mark_futile(&mut self, change: &Value) {
+        let futile = (fingerprint(conditions::without_times(change)), self.now + FUTILE_FOR);
+        push_bounded(&mut self.memory.in_flight().futile, futile);
     }
 
     pub(super) fn landed(&mut self, write: &Write, before: &Object, after: &Object) {
         let Some(mut pending) = self.memory.in_flight().pending.pop_front() else { return };
-        let author = pending.author;
         pending.unconfirmed = None;
-        let change = &write.change;
-        Rebase { rules: self.rules, pending: &pending, change, before, after }.apply(self.memory);
-        if matches!(self.rules.handlers[author].kind, Kind::Event) && after.version() != before.version() {
+        self.rebase(&pending, &write.change, before, after);
+        if let Some(author) =
+            pending.author.filter(|author| matches!(self.rules.handlers[*author].kind, Kind::Event))
+            && after.version() != before.version()
+        {
             push_bounded(&mut self.memory.in_flight().authored, (after.version(), author));
         }
         if let Some(unstored) = after.effect_of(&write.change) {
-            let futile = (fingerprint(&unstored), self.now + FUTILE_FOR);
-            push_bounded(&mut self.memory.in_flight().futile, futile);
-            let pruned = patch::pruned(change, after.value());
-            if !pruned.is_empty() {
-                let fields = pruned.iter().take(20).map(ToString::to_string).collect::<Vec<_>>().join(", ");
-                let message = format!("the server dropped {fields}; add that to the schema, or leave it out");
-                self.warn_once("FieldsDropped", Some(author), message);
-            }
+            self.mark_futile(&unstored);
+            self.report_pruned(pending.author, &write.change, after);
         }
-        if write.part == Part::Status {
-            pending.drop_status();
-            if pending.patches.iter().any(|(_, patch)| *patch != json!({})) {
-                self.memory.in_flight().pending.push_front(pending);
-            }
-        } else if let Some(condition) = pending.condition.as_mut().filter(|_| self.status_subresource)
-            && condition.generation == before.generation()
-            && after.generation() != before.generation()
-        {
+        let in_flight = self.memory.in_flight();
+        if write.part == Part::Status && !pending.edits.is_empty() {
+            // The handler's own conditions are kept, in case that its edit raises the generation.
+            pending.status.retain(|(_, patch)| matches!(patch, StatusPatch::SetCondition(_)));
+            return in_flight.pending.push_front(pending);
+        }
+        if write.part == Part::Edit && self.status_subresource && after.generation() != before.generation() {
             // The handler's own edit raised the generation, so it counts as observed.
-            condition.generation = after.generation();
-            pending.patches = Vec::new();
-            pending.status_done = false;
-            self.memory.in_flight().pending.push_front(pending);
+            pending.edits.clear();
+            pending.status.retain(|(_, patch)| matches!(patch, StatusPatch::SetCondition(_)));
+            let edited = pending.status.iter_mut().filter_map(|(_, patch)| match patch {
+                StatusPatch::SetCondition(condition) => Some(&mut condition.generation),
+                _ => None,
+            });
+            let derived = in_flight.outdated.iter_mut().map(|outdated| &mut outdated.generation);
+            for generation in edited.chain(derived).filter(|generation| **generation == before.generation()) {
+                *generation = after.generation();
+            }
+            return in_flight.pending.push_front(pending);
+        }
+        self.forget_decided();
+    }
+
+    /// Names each field that the server did not store, once.
+    fn report_pruned(&mut self, author: Option<HandlerIndex>, change: &Value, after: &Object) {
+        const REASON: &str = "FieldsDropped";
+        let pruned = patch::pruned(change, after.value(), self.rules.is_custom);
+        let names = pruned.iter().take(20).map(ToString::to_string);
+        let names: Vec<_> = names.filter(|name| self.memory.first_report(REASON, name)).collect();
+        if !names.is_empty() {
+            let message =
+                format!("the server dropped {}; add that to the schema, or leave it out", names.join(", "));
+            self.notify(Severity::Warning, REASON, author, message);
         }
     }
 }

@@ -6,8 +6,9 @@ use crate::{
     digest::Digest,
     object::Object,
     patch,
-    plan::{Handler, Kind, Memory, Rules, state::Pending},
+    plan::{Handler, HandlerIndex, Kind, Memory, Rules, state::Pending},
     record::{Entries, Entry},
+    status::Target,
 };
 
 /// A write that has turned, or will turn, `before` into `after`.
@@ -66,15 +67,25 @@ impl<'a> Rebase<'a> {
 
     /// `before` with what other handlers contributed to the write; `None` if there are none.
     fn with_patches_of_others(&self, name: &str) -> Option<Object> {
-        let mut state: Option<Object> = None;
-        for (author, patch) in &self.pending.patches {
-            if *self.rules.handlers[*author].name != *name {
-                let sent = patch::members(patch).filter(|(key, _)| self.change.get(key).is_some());
-                let sent: Value = sent.map(|(key, part)| (key, part.clone())).collect();
-                state = Some(state.as_ref().unwrap_or(self.before).patched(&sent));
-            }
+        let is_others = |author: &HandlerIndex| *self.rules.handlers[*author].name != *name;
+        if !self.pending.patch_authors().any(|author| is_others(&author)) {
+            return None;
         }
-        state
+        let mut state = self.before.value().clone();
+        for (_, edit) in self.pending.edits.iter().filter(|(author, _)| is_others(author)) {
+            let sent = patch::members(edit).filter(|(key, _)| self.change.get(key).is_some());
+            patch::merge(&mut state, &sent.map(|(key, part)| (key, part.clone())).collect());
+        }
+        let target = Target {
+            stored: self.before.part("status"),
+            generation: self.before.generation(),
+            ..Target::default()
+        };
+        let status = self.pending.status.iter().filter(|_| self.change.get("status").is_some());
+        for (_, change) in status.filter(|(author, _)| is_others(author)) {
+            change.apply(&mut state["status"], &target);
+        }
+        Some(state.into())
     }
 
     fn advance(&self, &Moved { handler, was, is }: &Moved<'_>, entries: &mut Entries) {
