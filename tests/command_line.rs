@@ -121,6 +121,6 @@ async fn an_awkward_type_gives_a_crd_that_the_server_accepts_or_an_error_that_na
     }
     assert_eq!(
         refused,
-        ["Mixed", "Internal", "Adjacent", "Scalars", "Tree", "Flattened", "NumberedMap", "Tuple", "Json"]
+        ["Mixed", "Internal", "Adjacent", "Scalars", "Tree", "Flattened", "NumberedMap", "Tuple"]
     );
 }

@@ -50,6 +50,8 @@ pub mod redact;
 #[cfg(feature = "cluster")]
 pub mod resource;
 #[cfg(feature = "cluster")]
+pub mod schema;
+#[cfg(feature = "cluster")]
 pub mod status;
 #[cfg(feature = "cluster")]
 pub mod time;

@@ -26,6 +26,7 @@ mod cluster;
 mod config;
 mod decode;
 mod election;
+mod enums;
 mod error;
 pub mod extract;
 mod handler;
@@ -54,6 +55,7 @@ mod worker;
 
 pub use client::Credentials;
 pub use config::{EventPolicy, HandlerOptions};
+pub use enums::structural_enum;
 pub use error::Error;
 pub use extract::SyncReport;
 pub use objects::{require_ready, user_annotations, user_labels};

@@ -12,8 +12,10 @@ pub use self::{
     variants::{Variant, variants_in},
 };
 
-pub(crate) const CONDITIONS: &str = "conditions";
-pub(crate) const OBSERVED_GENERATION: &str = "observedGeneration";
+/// The status's list of conditions.
+pub const CONDITIONS: &str = "conditions";
+/// The generation that a status speaks of.
+pub const OBSERVED_GENERATION: &str = "observedGeneration";
 
 /// One change that a handler asks for.
 #[derive(Clone, Debug, PartialEq)]
@@ -178,7 +180,7 @@ impl Patch {
 }
 
 /// Sets a member, or removes it for a null. A value that is not a map becomes one.
-pub(crate) fn set_member(parent: &mut Value, key: &str, value: Value) {
+pub fn set_member(parent: &mut Value, key: &str, value: Value) {
     match (parent.as_object_mut(), value) {
         (Some(members), Value::Null) => _ = members.remove(key),
         (Some(members), value) => _ = members.insert(key.into(), value),

@@ -4,7 +4,7 @@ use std::{any::TypeId, collections::BTreeMap};
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::{CustomResourceExt, core::ApiResource};
-use operator_core::{path::FieldPath, resource::ResourceId};
+use operator_core::{path::FieldPath, resource::ResourceId, schema::make_exact};
 use serde_json::{Value, json};
 
 use super::schema;
@@ -55,12 +55,16 @@ impl CrdSource {
     }
 
     pub(crate) fn definition(&self) -> Result<CustomResourceDefinition, Error> {
-        let definition =
+        let derived =
             panic::catch(self.generate).map_err(|panic| self.refuse(schema::explain_panic(&panic)))?;
-        for version in &definition.spec.versions {
-            schema::check(&json!(version.schema)["openAPIV3Schema"], "").map_err(|why| self.refuse(why))?;
+        let mut definition = json!(derived);
+        for version in definition["spec"]["versions"].as_array_mut().into_iter().flatten() {
+            if let Some(root) = version.pointer_mut("/schema/openAPIV3Schema") {
+                make_exact(root);
+                schema::check(root, "").map_err(|why| self.refuse(why))?;
+            }
         }
-        Ok(definition)
+        serde_json::from_value(definition).map_err(|why| self.refuse(why))
     }
 }
 

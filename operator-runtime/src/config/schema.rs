@@ -5,14 +5,16 @@ use serde_json::Value;
 
 const ESCAPE: &str = "or give the field a schema with `#[schemars(schema_with = \"..\")]`";
 
+const FOLD: &str = "put `#[schemars(transform = operator_runtime::structural_enum)]` on the enum";
+
 /// kube panics on enums whose variants it cannot fold into one schema.
 pub(crate) fn explain_panic(panic: &str) -> String {
     match panic.split_once("Property \"").and_then(|(_, rest)| rest.split_once('"')) {
         Some((name, _)) => format!(
-            "the variants of an enum in it disagree about `{name}`, as with `#[serde(tag = \"..\")]`; use serde's default tagging, {ESCAPE}"
+            "the variants of an enum in it disagree about `{name}`, as with `#[serde(tag = \"..\")]`; {FOLD}, {ESCAPE}"
         ),
         None => format!(
-            "an enum in it mixes variants of different JSON types, such as some with fields and some without; give them one shape, {ESCAPE}"
+            "an enum in it mixes variants of different JSON types, such as some with fields and some without; {FOLD}, {ESCAPE}"
         ),
     }
 }
@@ -31,9 +33,9 @@ pub(crate) fn check(schema: &Value, at: &str) -> Result<(), String> {
         let name = reference.rsplit('/').next().unwrap_or(reference);
         &format!("`{name}` is recursive, and a CRD cannot be; limit its depth")
     } else if !is_set("x-kubernetes-int-or-string") && variants.any(|variant| variant.get("type").is_some()) {
-        "an untagged enum may hold only structs; use `IntOrString`, or a struct with optional fields"
+        &format!("the variants of an enum have different JSON types; {FOLD}")
     } else if !schema["type"].is_string() && !free_form {
-        "it has no single JSON type; use a concrete type"
+        &format!("it has no single JSON type; use a concrete type, {FOLD} if it is one")
     } else if schema.get("patternProperties").is_some() {
         "a map in a CRD has strings as its keys; use `String`"
     } else if is_set("uniqueItems") {

@@ -1,7 +1,7 @@
 //! The CRDs of an operator: checked, printed and installed.
 
 use kube::core::crd::merge_crds;
-use operator_core::resource::ResourceId;
+use operator_core::{resource::ResourceId, schema::add_kstatus};
 use serde_json::{Value, json};
 
 use crate::{
@@ -29,6 +29,10 @@ pub(crate) fn crds(config: &Config) -> Result<Vec<Crd>, Error> {
         }
         let definitions = versions.iter().map(|version| version.definition()).collect::<Result<_, _>>()?;
         let mut value = json!(merge_crds(definitions, &stored.id.version).map_err(|why| stored.refuse(why))?);
+        if config.has_kstatus(&stored.id) {
+            let mut versions = value["spec"]["versions"].as_array_mut().into_iter().flatten();
+            versions.try_for_each(add_kstatus).map_err(|why| stored.refuse(why))?;
+        }
         if versions.len() > 1 {
             value["spec"]["conversion"] =
                 config.webhooks.unclaimed_conversion(&config.name, config.printed_namespace())?;

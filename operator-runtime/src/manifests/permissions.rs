@@ -76,7 +76,9 @@ impl Collector<'_> {
         if let Some(crd) = own.and_then(|crd| crd.definition().ok()) {
             let mut subresources =
                 crd.spec.versions.iter().filter_map(|version| version.subresources.as_ref());
-            return known(crd.spec.scope == "Namespaced", subresources.any(|all| all.status.is_some()));
+            let has_status =
+                subresources.any(|all| all.status.is_some()) || self.config.kstatus.iter().any(is_it);
+            return known(crd.spec.scope == "Namespaced", has_status);
         }
         let needs = self.registry.functions().map(|function| &function.registration.needs);
         let mut scopes =
