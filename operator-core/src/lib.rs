@@ -30,6 +30,8 @@ pub mod kopf;
 #[cfg(feature = "cluster")]
 pub mod lease;
 #[cfg(feature = "cluster")]
+pub mod managed_fields;
+#[cfg(feature = "cluster")]
 pub mod name;
 #[cfg(feature = "cluster")]
 pub mod object;

@@ -4,6 +4,8 @@ use std::collections::HashMap;
 
 use operator_core::{admission::chain, resource::ResourceId};
 
+use serde_json::Value;
+
 use super::{Function, registration::Attribute};
 use crate::{
     Error,
@@ -17,6 +19,8 @@ pub(crate) struct Conversion {
     pub(crate) kind: String,
     /// By `apiVersion`: the functions that lead to the stored version, and those that lead from it.
     pub(crate) routes: HashMap<String, [Vec<usize>; 2]>,
+    /// By `apiVersion`: the schema of the Rust type, with every field that it requires.
+    pub(crate) schemas: HashMap<String, Value>,
 }
 
 pub(super) fn plan(sources: &[CrdSource], webhooks: &[Function]) -> Result<Vec<Conversion>, Error> {
@@ -63,7 +67,11 @@ pub(super) fn plan(sources: &[CrdSource], webhooks: &[Function]) -> Result<Vec<C
             let both_ways = [route(&id.version, &stored.version)?, route(&stored.version, &id.version)?];
             routes.insert(id.api_version(), both_ways);
         }
-        Ok(Conversion { stored: stored.clone(), kind: versions[0].kind.clone(), routes })
+        let schemas = versions
+            .iter()
+            .filter_map(|version| Some((version.id.api_version(), version.derived_schema()?)))
+            .collect();
+        Ok(Conversion { stored: stored.clone(), kind: versions[0].kind.clone(), routes, schemas })
     };
     several.map(conversion).collect()
 }

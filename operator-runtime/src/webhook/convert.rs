@@ -2,7 +2,13 @@
 
 use std::time::Duration;
 
-use operator_core::{admission::finish_conversion, object::Object};
+use operator_core::{
+    admission::finish_conversion,
+    managed_fields::may_be_pruned,
+    object::Object,
+    schema::partial::{PLACEHOLDERS, common, completed},
+    status::{CONDITIONS, OBSERVED_GENERATION, set_member},
+};
 use serde_json::{Value, json};
 use tracing::Instrument;
 
@@ -12,7 +18,7 @@ use super::{
 };
 use crate::{
     handler::{Env, invoke, span},
-    registry::{Function, ObjectMatcher, Registry, secrecy},
+    registry::{Function, ObjectMatcher, Registry, conversions::Conversion, secrecy},
 };
 
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -43,24 +49,88 @@ pub(super) async fn answer(env: &Env, registry: &Registry, body: &[u8]) -> Resul
     Ok(json!({"apiVersion": "apiextensions.k8s.io/v1", "kind": "ConversionReview", "response": response}))
 }
 
-async fn convert(env: &Env, registry: &Registry, mut object: Object, desired: &str) -> Result<Value, String> {
-    let (from, kind) = (object.value()["apiVersion"].as_str().unwrap_or_default(), &object.value()["kind"]);
+/// The functions that lead from one version of a kind to another.
+struct Route<'a> {
+    env: &'a Env,
+    registry: &'a Registry,
+    conversion: &'a Conversion,
+    steps: Vec<usize>,
+}
+
+async fn convert(env: &Env, registry: &Registry, object: Object, desired: &str) -> Result<Value, String> {
+    let original = object.value();
+    let (from, kind) = (original["apiVersion"].as_str().unwrap_or_default(), &original["kind"]);
     let mut kinds = registry.conversions.iter().filter(|conversion| *kind == *conversion.kind);
     let route = kinds.find_map(|conversion| {
-        Some((conversion, &conversion.routes.get(from)?[0], &conversion.routes.get(desired)?[1]))
+        let steps = [&conversion.routes.get(from)?[0][..], &conversion.routes.get(desired)?[1]].concat();
+        Some(Route { env, registry, conversion, steps })
     });
-    let (conversion, to_stored, from_stored) =
+    let route =
         route.ok_or_else(|| format!("this operator does not convert {kind} from {from} to {desired}"))?;
-    let steps = if from == desired { Vec::new() } else { [&to_stored[..], from_stored].concat() };
-    for function in steps.into_iter().map(|index| &registry.webhooks[index]) {
-        let span = span(&object, &function.handler.key);
-        object = step(env, registry, function, &object).instrument(span.clone()).await.map_err(|why| {
-            let why = secrecy(registry.functions(), &conversion.stored).values_of(&object).scrub(&why);
-            span.in_scope(|| tracing::warn!("failed: {why}"));
-            format!("{} failed for {}: {why}", function.handler.key, object.name())
-        })?;
+    if from == desired {
+        return Ok(original.clone());
     }
-    Ok(object.value().clone())
+    let schema = |version| route.conversion.schemas.get(version).unwrap_or(&Value::Null);
+    let status_schema = &schema(from)["properties"]["status"];
+    let status_is_partial = completed(&original["status"], status_schema, 0) != original["status"];
+    let mut converted = match route.run_partial(original, schema(from)).await {
+        Some(converted) => converted,
+        // With no spec there is nothing to lose. The server only wants to know which fields are left.
+        None if may_be_pruned(original)
+            && original.get("spec").is_none()
+            && schema(from)["properties"].get("spec").is_some() =>
+        {
+            json!({"apiVersion": desired, "kind": kind, "metadata": original["metadata"]})
+        }
+        None => route
+            .run(original.clone())
+            .await
+            .inspect_err(|why| span(&object, "").in_scope(|| tracing::warn!("{why}")))?,
+    };
+    // A function cannot carry over what its type lacks, or what is in a status that it gets as `None`.
+    let has_kstatus = env.cluster.config.has_kstatus(&route.conversion.stored);
+    for key in [CONDITIONS, OBSERVED_GENERATION] {
+        let is_stored = schema(desired)["properties"]["status"]["properties"].get(key).is_some();
+        let is_lost = converted["status"][key].is_null() && !original["status"][key].is_null();
+        if is_lost && (has_kstatus || (status_is_partial && is_stored)) {
+            set_member(&mut converted["status"], key, original["status"][key].clone());
+        }
+    }
+    Ok(converted)
+}
+
+impl Route<'_> {
+    async fn run(&self, object: Value) -> Result<Value, String> {
+        let Self { env, registry, conversion, .. } = *self;
+        let mut object = Object::from(object);
+        for function in self.steps.iter().map(|index| &registry.webhooks[*index]) {
+            let span = span(&object, &function.handler.key);
+            object = step(env, registry, function, &object).instrument(span).await.map_err(|why| {
+                let why = secrecy(registry.functions(), &conversion.stored).values_of(&object).scrub(&why);
+                format!("{} failed for {}: {why}", function.handler.key, object.name())
+            })?;
+        }
+        Ok(object.value().clone())
+    }
+
+    /// Converts an object that lacks required fields. `None` if it lacks none, or no placeholder will do.
+    async fn run_partial(&self, object: &Value, schema: &Value) -> Option<Value> {
+        // A stored spec with a gap is an error to report, since a guess could lose data.
+        let only_status = json!({"properties": {"status": schema["properties"]["status"]}});
+        let schema = if may_be_pruned(object) { schema } else { &only_status };
+        if completed(object, schema, 0) == *object {
+            return None;
+        }
+        for seeds in PLACEHOLDERS {
+            let [one, other] = seeds.map(|seed| completed(object, schema, seed));
+            if let Ok(one) = self.run(one).await
+                && let Ok(other) = self.run(other).await
+            {
+                return common(&one, &other);
+            }
+        }
+        None
+    }
 }
 
 async fn step(
