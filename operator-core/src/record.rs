@@ -25,6 +25,8 @@ pub struct Record {
     pub seq: u64,
     /// The name of the key that the digests were made with.
     pub key: Option<String>,
+    /// The API version of the states that the digests were made of. Earlier releases did not store it.
+    pub version: Option<Arc<str>>,
     /// The UID of the object that this one's record was copied from.
     pub copied_from: Option<String>,
     /// When the `retry` command asked for another try. The operator acts on it and then removes it.
@@ -165,6 +167,8 @@ struct StoredRecord<'a> {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     key: Option<Cow<'a, str>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    version: Option<Cow<'a, str>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     copied_from: Option<Cow<'a, str>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     retry: Option<Time>,
@@ -239,6 +243,7 @@ impl Record {
             uid: uid.into(),
             seq,
             key: self.key.as_deref().map(Cow::Borrowed),
+            version: self.version.as_deref().map(Cow::Borrowed),
             copied_from: self.copied_from.as_deref().map(Cow::Borrowed),
             retry: self.retry,
             child_namespaces: self.child_namespaces.as_deref().map(Cow::Borrowed),
@@ -276,6 +281,7 @@ impl From<StoredRecord<'_>> for Record {
         Self {
             seq: stored.seq,
             key: stored.key.map(Cow::into_owned),
+            version: stored.version.map(Into::into),
             copied_from: stored.copied_from.map(Cow::into_owned),
             retry: stored.retry,
             child_namespaces: stored.child_namespaces.map(|known| Arc::new(known.into_owned())),

@@ -104,6 +104,11 @@ impl Planner<'_> {
             }
         }
         self.adopt(record, object);
+        self.agree(object);
+    }
+
+    /// Takes the stored record for equivalent to the one in memory.
+    pub(super) fn agree(&mut self, object: &Object) {
         let adopted = &self.memory.record;
         self.memory.agreed = fingerprint(adopted.encode_within_limit(object.uid(), adopted.seq));
     }
@@ -134,6 +139,7 @@ impl Planner<'_> {
             }
             true
         });
+        self.memory.must_check_version = record.version != rules.version;
         // A peer of an earlier release drops this member.
         if record.child_namespaces.is_none() {
             record.child_namespaces.clone_from(&self.memory.record.child_namespaces);

@@ -51,6 +51,8 @@ pub struct Memory {
     pub(super) cascade: Option<Cascade>,
     /// This process has taken it over from kopf.
     pub(super) adopted: bool,
+    /// The record was loaded, and its digests may be of another API version than the handlers'.
+    pub(super) must_check_version: bool,
     /// This process has reported a handler's problem in a condition.
     pub(super) reported_problem: bool,
 }

@@ -19,6 +19,7 @@ mod rules;
 mod run;
 mod state;
 mod timer;
+mod version;
 mod writes;
 
 use std::sync::Arc;
@@ -33,6 +34,7 @@ pub use rules::{Errors, Expect, Filter, Handler, HandlerIndex, Kind, Previous, R
 pub use run::{Cause, EventKind, Run, StepError};
 pub use state::Write;
 pub use timer::{Period, Timer};
+pub use version::{Earlier, RecordedIn};
 pub use writes::{DENIED, RECORD_NOT_WRITTEN, Recovery};
 
 const PAUSED: &str = "Paused";

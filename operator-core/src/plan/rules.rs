@@ -267,6 +267,8 @@ pub struct Rules {
     pub secrecy: Secrecy,
     /// The marks of the kopf operator to take over from, if that was asked for.
     pub kopf: Option<Marks>,
+    /// The API version in which the handlers see objects.
+    pub version: Option<Arc<str>>,
     /// Whether `observedGeneration`, `Reconciling` and `Stalled` are kept.
     pub kstatus: bool,
     /// The status's schema, if the operator has the CRD and the status holds an enum.
@@ -288,6 +290,7 @@ impl Rules {
             key: DigestKey::default(),
             secrecy: Secrecy::default(),
             kopf: None,
+            version: None,
             kstatus: false,
             status_schema: None,
             is_custom: false,

@@ -143,6 +143,9 @@ impl Planner<'_> {
             // Makes memory take precedence over any record that an earlier process wrote.
             self.memory.record.seq = self.memory.record.seq.max(self.now.0);
         }
+        if handler.kind.needs_intent() {
+            self.note_version_of_digests();
+        }
         let open = self.memory.open(handler);
         open.input = Some(input);
         // If the deadline passed before any attempt ended, the operator was late: restart the deadline.

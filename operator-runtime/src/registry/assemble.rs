@@ -209,6 +209,7 @@ fn for_resource(
         retired: config.retired.clone(),
         key: config.digest_key.as_deref().map(DigestKey::new).unwrap_or_default(),
         secrecy,
+        version: Some(id.version.as_str().into()),
         kstatus: config.has_kstatus(&id),
         status_schema: config.crds.iter().find(|crd| crd.id == id).and_then(CrdSource::status_with_enums),
         is_custom: BuiltIn::of(&id.group, &id.plural).is_none(),

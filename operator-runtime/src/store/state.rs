@@ -25,6 +25,8 @@ pub(crate) struct WorkerState {
     pub(crate) decodable: Option<Arc<[u8]>>,
     /// The object must be read from the server before it is planned for.
     pub(crate) stale: bool,
+    /// Failed tries to read the object in the API version of its record.
+    pub(crate) version_reads: u8,
     /// Some child may need its marks before the next handler runs.
     pub(crate) must_claim_children: bool,
     pub(crate) handler_resources: Option<Box<HandlerResources>>,

@@ -5,6 +5,7 @@ mod attempt;
 mod children;
 mod daemon;
 mod report;
+mod version;
 mod write;
 
 use std::{
@@ -93,6 +94,7 @@ impl<'a> Pass<'a> {
                 memory,
                 decodable: None,
                 stale: false,
+                version_reads: 0,
                 must_claim_children,
                 handler_resources: None,
             })
@@ -161,6 +163,11 @@ impl<'a> Pass<'a> {
             }
             if self.presence == Presence::NotFound {
                 return End::Wait(None);
+            }
+            if let Some(recorded) = self.planner(|planner, object| planner.version_to_compare(object))
+                && let Err(retry) = Box::pin(self.move_to_version(recorded)).await
+            {
+                return End::Wait(Some(retry));
             }
             if self.worker_state.must_claim_children
                 && let Err(retry) = Box::pin(self.claim_children()).await
