@@ -59,6 +59,11 @@ pub fn only_releases(old: &Object, new: &Object) -> bool {
         && without(old, &json!({})) == without(new, &json!({}))
 }
 
+/// Whether an update changes nothing but `managedFields`.
+pub fn only_managed_fields(old: &Object, new: &Object) -> bool {
+    old.finalizers().eq(new.finalizers()) && without(old, &json!({})) == without(new, &json!({}))
+}
+
 /// Whether an update changes only the operator's annotations and finalizer, those of the kopf operator
 /// that it replaces, and the status (sent with the record when there is no subresource).
 /// The caller must also check who made the request.

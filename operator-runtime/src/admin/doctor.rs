@@ -6,12 +6,13 @@ use futures::{StreamExt, stream};
 use operator_core::{
     failure::Failure,
     rbac::Permission,
-    resource::{ResourceId, Served},
+    resource::{CRDS, ResourceId, Served},
+    schema::has_kstatus_default,
 };
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{CommandContext, Report, table};
+use super::{CommandContext, Report, migrate, table};
 use crate::{
     Error,
     client::{self, Discovered, Verb, auth::Environment, garbled},
@@ -44,6 +45,10 @@ impl Check {
         Self { check: check.to_string(), result: Verdict::Ok, detail: detail.to_string(), fix: None }
     }
 
+    fn warning(check: impl ToString, detail: impl ToString) -> Self {
+        Self { result: Verdict::Warning, ..Self::passed(check, detail) }
+    }
+
     fn failed(check: impl ToString, detail: impl ToString, fix: impl ToString) -> Self {
         Self { result: Verdict::Failed, fix: Some(fix.to_string()), ..Self::passed(check, detail) }
     }
@@ -54,6 +59,8 @@ pub(crate) struct Options<'a> {
     /// Whose permissions to check instead of our own.
     pub(crate) user: Option<&'a str>,
     pub(crate) program: &'a str,
+    /// What the command `migrate` is called in this program.
+    pub(crate) migrate: &'a str,
     /// The flags to repeat in a suggested command, each after a space.
     pub(crate) flags: &'a str,
 }
@@ -74,6 +81,7 @@ pub(crate) async fn run(
                 let mut checks = vec![Check::passed("login", format!("{user}, from {origin}"))];
                 let mut discovered = HashMap::new();
                 checks.extend(resources(&context, &options, &mut discovered).await);
+                checks.extend(installed_crds(&context, &options).await);
                 checks.extend(rights(&context, &options, &user, &discovered).await?);
                 checks
             }
@@ -144,6 +152,30 @@ async fn resources(
     checks
 }
 
+/// The operator needs no access to CRDs, so one that cannot be read is passed over.
+async fn installed_crds(context: &CommandContext, options: &Options<'_>) -> Vec<Check> {
+    let (config, Options { program, migrate, .. }) = (&context.config, options);
+    let ids = config.crds.iter().map(|crd| &crd.id).chain(&config.kstatus);
+    let mut checks = Vec::new();
+    for (name, id) in ids.map(|id| (id.to_string(), id)).collect::<std::collections::BTreeMap<_, _>>() {
+        let Ok(Some(crd)) = context.api.get_optional(&format!("{CRDS}/{name}")).await else { continue };
+        let (storage, stored) = migrate::versions_of(&crd);
+        let check = format!("{name} is stored in one version");
+        checks.push(if stored.iter().all(|version| *version == storage) {
+            Check::passed(check, storage)
+        } else {
+            let stored = stored.join(", ");
+            Check::warning(check, format!("it may have objects in {stored}; run `{program} {migrate} {name}` before a release drops one"))
+        });
+        let mut versions = crd["spec"]["versions"].as_array().into_iter().flatten();
+        if config.has_kstatus(id) && !versions.any(has_kstatus_default) {
+            let detail = "its `status.observedGeneration` has no default, so a new object passes for ready; install the CRD again, or give that field the default -1";
+            checks.push(Check::warning(format!("{name} suits kstatus"), detail));
+        }
+    }
+    checks
+}
+
 async fn rights(
     context: &CommandContext,
     options: &Options<'_>,
@@ -173,7 +205,7 @@ async fn rights(
             {
                 let detail =
                     format!("{user} may not; the operator works without it, and would use it for {why}");
-                Check { result: Verdict::Warning, ..Check::passed(permission, detail) }
+                Check::warning(permission, detail)
             }
             Ok(false) => Check::failed(permission, format!("{user} may not; it is needed for {why}"), &fix),
             Err(failure) => {
@@ -184,7 +216,7 @@ async fn rights(
     });
     let mut checks: Vec<_> = checks.buffered(AT_ONCE).collect().await;
     for warning in &found.warnings {
-        checks.push(Check { result: Verdict::Warning, ..Check::passed("permissions", warning) });
+        checks.push(Check::warning("permissions", warning));
     }
     Ok(checks)
 }

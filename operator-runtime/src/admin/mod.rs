@@ -1,9 +1,10 @@
-//! The commands that a person runs against a cluster: `doctor`, `inspect`, `retry` and `uninstall`.
+//! The commands that a person runs against a cluster: `doctor`, `inspect`, `retry`, `migrate` and `uninstall`.
 
 mod adoptions;
 mod amend;
 pub(crate) mod doctor;
 pub(crate) mod inspect;
+pub(crate) mod migrate;
 mod objects;
 pub(crate) mod retry;
 pub(crate) mod table;

@@ -24,17 +24,29 @@ pub(super) enum Subcommand {
     Inspect,
     Retry,
     Uninstall,
+    Migrate,
 }
 
 impl Subcommand {
     /// The command that was typed, and its arguments.
-    pub(super) fn chosen(matches: &ArgMatches) -> (Self, &ArgMatches) {
+    pub(super) fn chosen<Flags: Args>(matches: &ArgMatches) -> (Self, &ArgMatches) {
         let Some((name, options)) = matches.subcommand() else { return (Self::Run, matches) };
-        Self::from_str(name, false).map_or((Self::Run, matches), |command| (command, options))
+        let ours = Self::value_variants().iter().find(|command| command.name::<Flags>() == name);
+        ours.map_or((Self::Run, matches), |command| (*command, options))
     }
 
-    fn command(self) -> Command {
-        Command::new(self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default())
+    /// A newer command becomes `sdk-NAME` where the user's flags could take its name.
+    pub(super) fn name<Flags: Args>(self) -> String {
+        let name = self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default();
+        let theirs = Flags::augment_args(Command::new(""));
+        let is_taken = theirs.find_subcommand(&name).is_some()
+            || theirs.is_allow_external_subcommands_set()
+            || theirs.get_positionals().next().is_some();
+        if matches!(self, Self::Migrate) && is_taken { format!("sdk-{name}") } else { name }
+    }
+
+    fn command<Flags: Args>(self) -> Command {
+        Command::new(self.name::<Flags>())
     }
 }
 
@@ -85,7 +97,7 @@ fn like_run<Flags: Args>(command: Subcommand, about: &'static str, own: Vec<Arg>
             own.iter().any(|own| own.get_short().is_some() && own.get_short() == flag.get_short());
         if short_clashes { flag.short(None) } else { flag }
     };
-    let theirs = Flags::augment_args(command.command()).mut_args(step_aside);
+    let theirs = Flags::augment_args(command.command::<Flags>()).mut_args(step_aside);
     with_run_flags::<Flags>(theirs.args(own)).about(about).long_about(None)
 }
 
@@ -125,7 +137,7 @@ pub(super) fn all<Flags: Args>(name: &str) -> Result<Command, Error> {
         .value_name("DIR")
         .value_parser(value_parser!(PathBuf));
     // Of the webhook flags, only the Service affects a CRD.
-    let crds = webhooks::Flags::augment_args(Subcommand::Crds.command()).mut_args(|flag| {
+    let crds = webhooks::Flags::augment_args(Subcommand::Crds.command::<Flags>()).mut_args(|flag| {
         let is_irrelevant = flag.get_id() != "webhook_service";
         flag.hide(is_irrelevant)
     });
@@ -154,6 +166,19 @@ pub(super) fn all<Flags: Args>(name: &str) -> Result<Command, Error> {
     let own = vec![target("The object").required(true), output.clone()];
     let retry = like_run::<Flags>(Subcommand::Retry, about, own);
 
+    let about =
+        "Write every object again in its CRD's storage version, so that older versions can be dropped";
+    let own = vec![
+        target("Only this kind [default: each of the operator's CRDs]").value_name("KIND"),
+        switch("dry-run", "Have the server check each write, and change nothing"),
+        output.clone(),
+    ];
+    let migrate = for_objects(like_run::<Flags>(Subcommand::Migrate, about, own), &[]);
+    let migrate = migrate.mut_args(|flag| {
+        let is_irrelevant = flag.is_hide_set() || flag.get_id().as_str().contains("namespace");
+        flag.hide(is_irrelevant)
+    });
+
     let about = "Remove the operator's finalizers and webhooks";
     let own = vec![
         target("Only this object, or this kind [default: all, and the webhooks]"),
@@ -169,9 +194,15 @@ pub(super) fn all<Flags: Args>(name: &str) -> Result<Command, Error> {
         .subcommand_negates_reqs(true)
         .subcommand(like_run::<Flags>(Subcommand::Run, "Run the operator", Vec::new()))
         .subcommand(crds.about("Print the CRDs as YAML").arg(folder))
-        .subcommands([rbac, manifests, Subcommand::Handlers.command().about("List the handlers"), doctor])
+        .subcommands([
+            rbac,
+            manifests,
+            Subcommand::Handlers.command::<Flags>().about("List the handlers"),
+            doctor,
+        ])
         .subcommand(for_objects(inspect, &["adopt_kopf", ADOPT_CHILDREN]))
         .subcommand(for_objects(retry, &[]))
+        .subcommand(migrate)
         .subcommand(for_objects(uninstall, &[])))
 }
 

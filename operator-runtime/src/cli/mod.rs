@@ -21,7 +21,7 @@ use self::{
 };
 use crate::{
     Error, Operator,
-    admin::{CommandContext, doctor, inspect, retry, uninstall},
+    admin::{CommandContext, doctor, inspect, migrate, retry, uninstall},
     client::auth::Environment,
     manager::Connection,
     panic,
@@ -76,7 +76,7 @@ async fn dispatch<Flags: Args>(
     apply: impl FnOnce(Operator, Flags) -> Operator,
 ) -> Result<ExitCode, Failed> {
     let matches = commands::all::<Flags>(&operator.config.name)?.try_get_matches()?;
-    let (command, options) = Subcommand::chosen(&matches);
+    let (command, options) = Subcommand::chosen::<Flags>(&matches);
     let text = |name| get::<String>(options, name).map(String::as_str);
     let is_set = |name| get(options, name) == Some(&true);
     let printed = |()| ExitCode::SUCCESS;
@@ -101,8 +101,13 @@ async fn dispatch<Flags: Args>(
             let program = std::env::args_os().next().unwrap_or_default();
             let flags: String =
                 commands::repeatable::<Flags>(options).iter().map(|flag| format!(" {flag}")).collect();
-            let options =
-                doctor::Options { user: text("as"), program: &program.to_string_lossy(), flags: &flags };
+            let migrate = &Subcommand::Migrate.name::<Flags>();
+            let options = doctor::Options {
+                user: text("as"),
+                migrate,
+                program: &program.to_string_lossy(),
+                flags: &flags,
+            };
             doctor::run(operator.config, &operator.states, environment, options).await?
         }
         Subcommand::Inspect => {
@@ -110,6 +115,9 @@ async fn dispatch<Flags: Args>(
         }
         Subcommand::Retry => {
             retry::run(&connect(operator, options, apply).await?, text("target").unwrap_or_default()).await?
+        }
+        Subcommand::Migrate => {
+            migrate::run(connect(operator, options, apply).await?, text("target"), is_set("dry-run")).await?
         }
         Subcommand::Uninstall => {
             let (records, dry_run) = (is_set("records"), is_set("dry-run"));

@@ -32,6 +32,9 @@ const JSON: &str = "application/json";
 const MERGE_PATCH: &str = "application/merge-patch+json";
 const APPLY_PATCH: &str = "application/apply-patch+yaml";
 
+/// What the field manager of `migrate` ends in. The operator's webhooks let those writes pass.
+pub(crate) const MIGRATOR: &str = "-migrate";
+
 /// A kind of write.
 #[derive(Clone, Copy)]
 pub(crate) enum Verb {
@@ -45,13 +48,19 @@ pub(crate) enum Verb {
     DryCreate,
     /// An apply that stores nothing.
     DryApply,
+    /// A merge patch that only stores the object again.
+    Migrate,
+    /// One of those that stores nothing.
+    DryMigrate,
 }
 
 impl Verb {
     pub(crate) fn word(self) -> &'static str {
         match self {
             Self::Create | Self::DryCreate => "create",
-            Self::Merge | Self::Apply | Self::Amend | Self::DryApply => "patch",
+            Self::Merge | Self::Apply | Self::Amend | Self::DryApply | Self::Migrate | Self::DryMigrate => {
+                "patch"
+            }
             Self::Delete => "delete",
         }
     }
@@ -142,6 +151,8 @@ impl Api {
             Verb::Amend => (Method::PATCH, MERGE_PATCH, managed("-children")),
             Verb::Apply => (Method::PATCH, APPLY_PATCH, managed("&force=true")),
             Verb::DryApply => (Method::PATCH, APPLY_PATCH, managed("&force=true&dryRun=All")),
+            Verb::Migrate => (Method::PATCH, MERGE_PATCH, managed(MIGRATOR)),
+            Verb::DryMigrate => (Method::PATCH, MERGE_PATCH, managed(MIGRATOR) + "&dryRun=All"),
             Verb::Delete => (Method::DELETE, JSON, path.to_owned()),
         };
         let body = match verb {

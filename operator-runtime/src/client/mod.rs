@@ -16,7 +16,7 @@ mod transport;
 
 pub use self::credentials::Credentials;
 pub(crate) use self::{
-    api::{Api, OBJECT_LIMIT, Verb},
+    api::{Api, MIGRATOR, OBJECT_LIMIT, Verb},
     body::garbled,
     discovery::{Discovered, discover, is_served, other_version},
     identity::{announce, who_am_i},

@@ -20,6 +20,7 @@ use super::{
     refusal::{Refusal, malformed},
 };
 use crate::{
+    client::MIGRATOR,
     clock,
     cluster::Cluster,
     handler::{Admission, Env, ReviewData, invoke, span},
@@ -41,6 +42,13 @@ struct Request {
     #[serde(default)]
     user_info: User,
     dry_run: Option<bool>,
+    options: Option<WriteOptions>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct WriteOptions {
+    field_manager: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -88,7 +96,17 @@ pub(super) async fn answer(
         old,
     });
     let span = span(&admission.object, &hook.function.handler.key);
-    let decided = decide(env, registry, hook, &admission, json).instrument(span.clone()).await;
+    // Anybody can claim that field manager, but gains nothing from a write that changes nothing.
+    let manager = request.options.and_then(|options| options.field_manager);
+    let is_migration = manager
+        .is_some_and(|manager| manager.strip_suffix(MIGRATOR) == Some(env.cluster.name.as_str()))
+        && !admission.object.body_missing()
+        && admission.old.as_ref().is_some_and(|old| admission::only_managed_fields(old, &admission.object));
+    let decided = if is_migration {
+        Ok(())
+    } else {
+        decide(env, registry, hook, &admission, json).instrument(span.clone()).await
+    };
 
     let mut response = json!({"uid": request.uid, "allowed": true});
     let mut deny = |code: u16, message: &str| {
