@@ -1,6 +1,7 @@
 //! What the end-to-end tests share.
 
 mod docs;
+mod history;
 mod journal;
 mod logs;
 mod program;
@@ -11,6 +12,7 @@ mod widget;
 
 pub use std::time::{Duration, Instant};
 
+pub use history::History;
 pub use journal::Journal;
 pub use logs::ask_health;
 pub use operator_runtime::prelude::*;
@@ -20,7 +22,7 @@ pub use proxy::FaultProxy;
 pub use scene::{Running, Scene};
 pub use serde_json::Value;
 pub use webhook::Webhook;
-pub use widget::{FINALIZER, OPERATOR, RECORD, Widget, crd, finalizers, record};
+pub use widget::{FINALIZER, OPERATOR, RECORD, WIDGETS, Widget, condition, crd, finalizers, record};
 
 /// The objects of a YAML stream.
 pub fn documents(yaml: &[u8]) -> Vec<Value> {

@@ -2,6 +2,7 @@ use operator_runtime::prelude::*;
 use serde_json::Value;
 
 pub const OPERATOR: &str = "test.example.com";
+pub const WIDGETS: &str = "/apis/test.example.com/v1/namespaces/NS/widgets";
 pub const RECORD: &str = "test.example.com/record";
 pub const FINALIZER: &str = "test.example.com/finalizer";
 
@@ -45,4 +46,10 @@ pub fn record(object: &Value) -> Value {
 
 pub fn finalizers(object: &Value) -> Vec<&str> {
     object["metadata"]["finalizers"].as_array().into_iter().flatten().filter_map(Value::as_str).collect()
+}
+
+/// The object's condition of this type; null if it has none.
+pub fn condition<'a>(object: &'a Value, kind: &str) -> &'a Value {
+    let mut all = object["status"]["conditions"].as_array().into_iter().flatten();
+    all.find(|condition| condition["type"] == kind).unwrap_or(&Value::Null)
 }

@@ -1,0 +1,161 @@
+//! What a result does to a status.
+
+use operator_tests::*;
+
+async fn status_after(scene: &Scene<'_>, size: u32) -> Value {
+    scene.set_spec("w", json!({"size": size})).await;
+    scene.widgets.until("w", |widget| widget["status"]["size"] == size).await.unwrap()["status"].take()
+}
+
+fn members(widget: &Widget) -> Value {
+    (0..widget.spec.size).map(|n| (format!("m{n}"), n)).collect()
+}
+
+/// It uses nothing that c282dcd lacks, and expects what that release stores.
+mod merged {
+    use super::*;
+
+    #[on::create(status = "made")]
+    async fn make(_widget: &Widget, edit: Edit) -> &'static str {
+        edit.status(json!({"cleared": null, "nested": {"edited": true}}));
+        "yes"
+    }
+
+    #[on::reconcile]
+    async fn serve(widget: &Widget) -> Value {
+        let size = widget.spec.size;
+        json!({
+            "size": size,
+            "members": members(widget),
+            "list": vec![size; size as usize],
+            "note": (size > 1).then_some("large"),
+            "nested": {"none": null, "empty": {}},
+            "observedGeneration": 77,
+            "conditions": [{"type": "Own", "status": "True", "lastTransitionTime": format!("202{size}-01-01T00:00:00Z")}],
+        })
+    }
+
+    #[tokio::test]
+    async fn a_program_of_the_first_release_gets_the_status_that_it_always_got() {
+        let scene = scene!();
+        scene.create("w", json!({"spec": {"size": 3}})).await;
+        let foreign =
+            json!({"foreign": 1, "cleared": 1, "nested": {"none": 1}, "conditions": [{"type": "Other"}]});
+        scene.widgets.patch("w/status", json!({"status": foreign})).await.unwrap();
+        let _running = scene.start().await;
+        scene.until_recorded("w", "make/create").await;
+        status_after(&scene, 3).await;
+        let wanted = json!({
+            "foreign": 1,
+            "made": "yes",
+            "size": 1,
+            "members": {"m0": 0, "m1": 1, "m2": 2},
+            "list": [1],
+            "note": "large",
+            "nested": {"none": 1, "edited": true, "empty": {}},
+            "observedGeneration": 77,
+            "conditions": [{"type": "Own", "status": "True", "lastTransitionTime": "2021-01-01T00:00:00Z"}],
+        });
+        assert_eq!(status_after(&scene, 1).await, wanted);
+    }
+}
+
+mod replaced {
+    use super::*;
+
+    #[on::reconcile(replace)]
+    async fn serve(widget: &Widget, edit: Edit) -> Value {
+        let size = widget.spec.size;
+        edit.replace_status("edited", members(widget));
+        json!({"size": size, "members": members(widget), "note": (size > 1).then_some("large"), "conditions": null})
+    }
+
+    #[tokio::test]
+    async fn a_map_shrinks_and_a_null_removes_but_other_members_stay() {
+        let scene = scene!();
+        scene.create("w", json!({"spec": {"size": 3}})).await;
+        let foreign = json!({"foreign": 1, "conditions": [{"type": "Other"}]});
+        scene.widgets.patch("w/status", json!({"status": foreign})).await.unwrap();
+        let _running = scene.start().await;
+        assert_eq!(status_after(&scene, 3).await["members"], json!({"m0": 0, "m1": 1, "m2": 2}));
+        assert_eq!(
+            status_after(&scene, 1).await,
+            json!({"size": 1, "members": {"m0": 0}, "edited": {"m0": 0}, "foreign": 1, "conditions": [{"type": "Other"}]})
+        );
+    }
+}
+
+mod variants {
+    use super::*;
+
+    #[derive(Serialize)]
+    enum Phase {
+        Starting { since: u32 },
+        Running { port: u32 },
+    }
+
+    #[derive(Serialize)]
+    struct Status {
+        size: u32,
+        phase: Phase,
+    }
+
+    #[on::reconcile]
+    async fn serve(widget: &Widget) -> Status {
+        let size = widget.spec.size;
+        Status {
+            size,
+            phase: if size == 1 { Phase::Starting { since: 1 } } else { Phase::Running { port: 80 } },
+        }
+    }
+
+    #[tokio::test]
+    async fn a_new_variant_displaces_the_old_one() {
+        let scene = scene!();
+        scene.create("w", json!({"spec": {"size": 1}})).await;
+        let _running = scene.start().await;
+        assert_eq!(status_after(&scene, 1).await["phase"], json!({"Starting": {"since": 1}}));
+        assert_eq!(status_after(&scene, 2).await["phase"], json!({"Running": {"port": 80}}));
+    }
+}
+
+mod required {
+    use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+
+    use super::*;
+
+    #[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]
+    #[kube(group = "required.example.com", version = "v1", kind = "Site", namespaced, status = "SiteStatus")]
+    struct SiteSpec {
+        host: String,
+    }
+
+    #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+    struct SiteStatus {
+        url: String,
+        conditions: Option<Vec<Condition>>,
+    }
+
+    #[on::reconcile(condition = "Ready")]
+    async fn serve(site: &Site, journal: Journal) -> Result<Value> {
+        journal.note(format!("{:?} {}", site.spec.host, site.status.is_some()));
+        ensure!(!site.spec.host.is_empty(), Permanent::new("spec.host is empty"));
+        Ok(json!({"url": format!("https://{}", site.spec.host), "extra": {"field": 1}}))
+    }
+
+    #[tokio::test]
+    async fn a_first_failure_is_reported_and_a_pruned_field_is_named_once() {
+        let scene = scene!();
+        let _running = scene.run(scene.operator().crd::<Site>().install_crds()).await;
+        let sites = scene.at("/apis/required.example.com/v1/namespaces/NS/sites");
+        sites.create(json!(Site::new("s", SiteSpec { host: String::new() }))).await.unwrap();
+        sites.until("s", |site| condition(site, "Ready")["status"] == "False").await.unwrap();
+        for host in ["a", "b"] {
+            sites.patch("s", json!({"spec": {"host": host}})).await.unwrap();
+            sites.until("s", |site| site["status"]["url"] == format!("https://{host}")).await.unwrap();
+        }
+        assert_eq!(scene.journal.lines(), [r#""" false"#, r#""a" false"#, r#""b" true"#]);
+        assert_says!(scene.until_event("FieldsDropped").await["message"], "status.extra");
+        assert_eq!(scene.log().matches("the server dropped").count(), 1);
+    }
+}

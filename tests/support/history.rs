@@ -1,0 +1,42 @@
+use std::sync::Arc;
+
+use futures::StreamExt;
+use kube::api::WatchEvent;
+use operator_testkit::until;
+use parking_lot::Mutex;
+use serde_json::Value;
+
+use crate::Scene;
+
+/// Every state of a collection's objects, as a watch shows them.
+pub struct History(Arc<Mutex<Vec<Value>>>);
+
+impl History {
+    /// Starts to watch `path`, where `NS` stands for the scene's namespace.
+    pub async fn of(scene: &Scene<'_>, path: &str) -> Self {
+        let uri = format!("{}?watch=true&resourceVersion=0", path.replace("NS", &scene.namespace));
+        let request = http::Request::get(uri).body(Vec::new()).unwrap();
+        let (client, states) = (scene.plane.client().unwrap(), Arc::<Mutex<Vec<_>>>::default());
+        let mut events = client.request_events(request).await.unwrap().boxed();
+        let history = Self(states.clone());
+        tokio::spawn(async move {
+            while let Some(Ok(
+                WatchEvent::Added(state) | WatchEvent::Modified(state) | WatchEvent::Deleted(state),
+            )) = events.next().await
+            {
+                states.lock().push(state);
+            }
+        });
+        history
+    }
+
+    /// The states of one object so far, once the watch has shown `last`.
+    pub async fn up_to(&self, last: &Value) -> Vec<Value> {
+        let same = |state: &Value, key: &str| state["metadata"][key] == last["metadata"][key];
+        let caught_up = async || {
+            let states: Vec<_> = self.0.lock().iter().filter(|state| same(state, "uid")).cloned().collect();
+            states.iter().any(|state| same(state, "resourceVersion")).then_some(states)
+        };
+        until("the watch to catch up", caught_up).await.unwrap()
+    }
+}
