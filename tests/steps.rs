@@ -112,3 +112,19 @@ async fn a_step_that_is_too_slow_or_too_large_says_so() {
     );
     scene.journal.until("close Failed").await;
 }
+
+#[tokio::test]
+async fn a_finished_steps_edits_survive_kill_9_in_the_next_step() {
+    let scene = scene!();
+    let mut program = Program::start(&mut crate::fixture_in(&scene, "stepping")).await;
+    scene.create("w", json!({})).await;
+    program.until_logged("in the second step").await;
+    program.kill();
+    let program = Program::start(crate::fixture_in(&scene, "stepping").env("FINISH", "")).await;
+    let widget = scene.until_recorded("w", "restore/create").await;
+    assert_eq!(
+        (&widget["status"]["snapshot"], &widget["metadata"]["labels"]["from"]),
+        (&json!("s1"), &json!("s1"))
+    );
+    assert!(!program.log().contains("in the first step"));
+}

@@ -232,8 +232,38 @@ mod workers {
     }
 }
 
+mod stepping {
+    use super::*;
+
+    #[on::create]
+    async fn restore(_widget: &Widget, steps: Steps, edit: Edit) -> Result<()> {
+        let first = async {
+            tracing::info!("in the first step");
+            edit.status(json!({"snapshot": "s1"})).label("from", "s1");
+            Ok(())
+        };
+        steps.run("first", first).await?;
+        let second = async {
+            tracing::info!("in the second step");
+            if std::env::var_os("FINISH").is_none() {
+                std::future::pending::<()>().await;
+            }
+            Ok(())
+        };
+        steps.run("second", second).await
+    }
+}
+
+#[derive(clap::Subcommand)]
+enum ClashingCommand {
+    /// The operator's own command.
+    Migrate,
+}
+
 #[derive(clap::Args)]
 struct ClashingFlags {
+    #[command(subcommand)]
+    command: Option<ClashingCommand>,
     /// The operator's own meaning.
     #[arg(long)]
     adopt_children: Option<String>,
@@ -249,6 +279,9 @@ struct Flags {
     replicas: Option<String>,
 }
 
+#[path = "rods.rs"]
+mod rods;
+
 #[path = "schemas.rs"]
 mod schemas;
 
@@ -258,6 +291,7 @@ fn main() -> ExitCode {
         .split(',')
         .fold(Operator::new(OPERATOR), |operator, module| operator.module(format!("fixture::{module}")));
     let operator = schemas::add(operator, &std::env::var("CRD").unwrap_or_default());
+    let operator = rods::add(operator, &fixture);
     // One thread, so that a blocking handler can stop everything.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     if fixture == "plane" {
@@ -270,7 +304,13 @@ fn main() -> ExitCode {
         std::process::exit(130);
     }
     if std::env::var_os("OWN_FLAG").is_some() {
-        return runtime.block_on(operator.cli_with(|operator, flags: ClashingFlags| operator.state(flags)));
+        return runtime.block_on(operator.cli_with(|operator, flags: ClashingFlags| {
+            if flags.command.is_some() {
+                println!("the operator's own migration");
+                std::process::exit(0);
+            }
+            operator.state(flags)
+        }));
     }
     runtime.block_on(operator.cli_with(|operator, flags: Flags| operator.state(flags)))
 }
