@@ -44,7 +44,7 @@ struct DatabaseStatus {
     conditions: Option<Vec<Condition>>,
 }
 
-#[on::reconcile(condition = "Ready")]
+#[on::reconcile(condition = "Ready", replace)]
 #[rbac(PersistentVolumeClaim, get, patch)]
 async fn serve(
     db: &Database,
@@ -146,5 +146,6 @@ fn password(db: &Database, variable: &str) -> Value {
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    Operator::new("db.example.com").crd::<Database>().optional::<ServiceMonitor>().cli().await
+    let operator = Operator::new("db.example.com").crd::<Database>().kstatus::<Database>();
+    operator.optional::<ServiceMonitor>().cli().await
 }

@@ -23,7 +23,7 @@ struct ReplicaStatus {
     conditions: Option<Vec<k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition>>,
 }
 
-#[on::reconcile(watches(Namespace), watches(Secret, map = replicas_of), condition = "Ready")]
+#[on::reconcile(watches(Namespace), watches(Secret, map = replicas_of), condition = "Ready", replace)]
 async fn replicate(
     replica: &SecretReplica,
     secrets: Cache<Secret>,

@@ -31,6 +31,7 @@ spec:
               size:
                 description: The size of its volume, in GiB. It can only grow.
                 format: uint32
+                maximum: 4294967295.0
                 minimum: 0.0
                 type: integer
               version:
@@ -41,6 +42,8 @@ spec:
             - size
             type: object
           status:
+            default:
+              observedGeneration: -1
             nullable: true
             properties:
               conditions:
@@ -55,6 +58,8 @@ spec:
                         to another. This should be when the underlying condition changed.  If that is not
                         known, then using the time when the API field changed is acceptable.
                       format: date-time
+                      maxItems: 0
+                      minItems: 1
                       type: string
                     message:
                       description: >-
@@ -94,9 +99,14 @@ spec:
               endpoint:
                 nullable: true
                 type: string
+              observedGeneration:
+                default: -1
+                format: int64
+                type: integer
               size:
                 description: The size with which it was last ready.
                 format: uint32
+                maximum: 4294967295.0
                 minimum: 0.0
                 nullable: true
                 type: integer

@@ -36,6 +36,7 @@ spec:
               replicas:
                 description: An odd number; the default is 3.
                 format: uint32
+                maximum: 4294967295.0
                 minimum: 0.0
                 nullable: true
                 type: integer
@@ -60,6 +61,7 @@ spec:
                 type: string
               copies:
                 format: uint32
+                maximum: 4294967295.0
                 minimum: 0.0
                 nullable: true
                 type: integer

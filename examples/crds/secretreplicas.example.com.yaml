@@ -48,6 +48,8 @@ spec:
                         to another. This should be when the underlying condition changed.  If that is not
                         known, then using the time when the API field changed is acceptable.
                       format: date-time
+                      maxItems: 0
+                      minItems: 1
                       type: string
                     message:
                       description: >-
@@ -86,6 +88,7 @@ spec:
                 type: array
               copies:
                 format: uint32
+                maximum: 4294967295.0
                 minimum: 0.0
                 nullable: true
                 type: integer

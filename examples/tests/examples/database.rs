@@ -25,7 +25,7 @@ fn workloads(scene: &Scene) -> Workloads {
 }
 
 fn is_ready(db: &Value) -> bool {
-    let ready = &db["status"]["conditions"][0];
+    let ready = condition(db, "Ready");
     ready["status"] == "True" && ready["observedGeneration"] == db["metadata"]["generation"]
 }
 
@@ -94,6 +94,72 @@ async fn grows_its_claim_and_keeps_its_pod_with_kill_9_after_each_write() {
     databases.patch("orders", json!({"spec": {"size": 100, "version": "no tag"}})).await.unwrap();
     until_said(&scene, "spec.template.labels").await;
     assert_eq!(read(&scene, SETS, "orders").await, before);
+}
+
+/// Whether kstatus, and so Flux, Helm and kpt, would call a custom resource `Current`.
+fn is_current(db: &Value) -> bool {
+    let observed = &db["status"]["observedGeneration"];
+    let has = |kind, status: &str| condition(db, kind)["status"] == status;
+    db["metadata"]["deletionTimestamp"].is_null()
+        && (observed.is_null() || *observed == db["metadata"]["generation"])
+        && !(has("Reconciling", "True")
+            || has("Stalled", "True")
+            || has("Ready", "False")
+            || has("Ready", "Unknown"))
+}
+
+#[tokio::test]
+async fn kstatus_never_calls_it_ready_early() {
+    use k8s_openapi::api::{apps::v1::StatefulSet, batch::v1::Job};
+    let (scene, executable) = (scene!(), env!("CARGO_BIN_EXE_database"));
+    operator(&scene, &scene).await;
+    let (history, databases) = (History::of(&scene, DATABASES).await, scene.at(DATABASES));
+    let flags = [
+        "-n",
+        &scene.namespace,
+        "--leader-elect",
+        "--own-namespace",
+        &scene.namespace,
+        "--lease-duration=5s",
+    ];
+    let mut command = example(executable, &scene, &flags).await;
+    let (mut leader, workloads) = (Program::start(&mut command).await, workloads(&scene));
+    // For each generation, its last state before the test lets it become ready.
+    let mut unready = Vec::new();
+    for (round, upset) in ["none", "kill", "handover", "downtime"].into_iter().enumerate() {
+        let version = format!("17.{}", 5 + round);
+        if upset == "downtime" {
+            leader.stop().await;
+        }
+        databases.patch("orders", json!({"spec": {"version": version}})).await.unwrap();
+        if upset == "kill" {
+            leader.kill();
+        }
+        if upset != "none" {
+            let mut before = std::mem::replace(&mut leader, Program::start(&mut command).await);
+            if upset == "handover" {
+                until_said(&scene, "StatefulSet orders is not ready").await;
+                before.stop().await;
+            }
+        }
+        until_said(&scene, "StatefulSet orders is not ready").await;
+        workloads.succeed::<StatefulSet>("orders").await.unwrap();
+        until_said(&scene, "Job orders-migration is not ready").await;
+        unready.push(read(&scene, DATABASES, "orders").await);
+        workloads.succeed::<Job>("orders-migration").await.unwrap();
+        assert_eq!(databases.until("orders", is_current).await.unwrap()["status"]["version"], version);
+    }
+    databases.patch("orders", json!({"metadata": {"finalizers": ["example.com/hold"]}})).await.unwrap();
+    databases.delete("orders").await.unwrap();
+    let last = databases.until("orders", |db| condition(db, "Ready")["reason"] == "Deleting").await.unwrap();
+
+    let states = history.up_to(&last).await;
+    for (index, state) in states.iter().enumerate().filter(|(_, state)| is_current(state)) {
+        let gate =
+            unready.iter().find(|gate| gate["metadata"]["generation"] == state["metadata"]["generation"]);
+        assert!(states[..index].contains(gate.unwrap()) && is_ready(state), "ready early: {state:#}");
+        assert_eq!(state["status"]["version"], state["spec"]["version"]);
+    }
 }
 
 /// Nothing here finishes a namespace's deletion, so this does.
