@@ -171,6 +171,64 @@ mod pruned {
     }
 }
 
+mod flapping {
+    use super::*;
+
+    #[on::reconcile("test.example.com", "v1", "flappers", condition = "Ready")]
+    async fn serve(flapper: &DynamicObject) -> Result<()> {
+        ensure!(flapper.labels()["up"] == "True", Permanent::new("down"));
+        Ok(())
+    }
+
+    #[tokio::test]
+    async fn each_transition_is_written_although_the_server_prunes_a_field_of_it() {
+        let scene = scene!();
+        let text = json!({"type": "string"});
+        let item = json!({"type": "object", "properties": {"type": text, "status": text}});
+        let fields = json!({"conditions": {"type": "array", "items": item}});
+        let status = json!({"x-kubernetes-preserve-unknown-fields": null, "properties": fields});
+        let version = json!({"schema": {"openAPIV3Schema": {"properties": {"status": status}}}});
+        scene.install(crd("Flapper", json!({}), version)).await;
+        let _running = scene.start().await;
+        let flappers = scene.at("/apis/test.example.com/v1/namespaces/NS/flappers");
+        for up in ["True", "False", "True", "False"] {
+            let metadata = json!({"name": "f", "labels": {"up": up}});
+            flappers
+                .apply(json!({"apiVersion": "test.example.com/v1", "kind": "Flapper", "metadata": metadata}))
+                .await
+                .unwrap();
+            flappers.until("f", |flapper| condition(flapper, "Ready")["status"] == up).await.unwrap();
+        }
+    }
+}
+
+mod restarted {
+    use super::*;
+
+    #[on::create]
+    async fn back_up(_widget: &Widget, edit: Edit) {
+        edit.condition("BackedUp", true, "Done", "");
+    }
+
+    #[on::reconcile]
+    async fn size(widget: &Widget, edit: Edit) {
+        edit.status(json!({"size": widget.spec.size, "conditions": []}));
+    }
+
+    #[tokio::test]
+    async fn an_empty_list_in_an_edit_spares_what_an_earlier_process_set() {
+        let scene = scene!();
+        let running = scene.start().await;
+        scene.create("w", json!({})).await;
+        scene.until_recorded("w", "back_up/create").await;
+        running.stop().await;
+        scene.set_spec("w", json!({"size": 1})).await;
+        let _running = scene.start().await;
+        let widget = scene.widgets.until("w", |widget| widget["status"]["size"] == 1).await.unwrap();
+        assert_eq!(condition(&widget, "BackedUp")["status"], "True");
+    }
+}
+
 mod edited {
     use super::*;
 

@@ -67,6 +67,9 @@ mod replaced {
     async fn serve(widget: &Widget, edit: Edit) -> Value {
         let size = widget.spec.size;
         edit.replace_status("edited", members(widget));
+        for n in (0..size).filter(|_| size >= 100) {
+            edit.replace_status(format!("many{n}"), n);
+        }
         json!({"size": size, "members": members(widget), "note": (size > 1).then_some("large"), "conditions": null})
     }
 
@@ -82,6 +85,7 @@ mod replaced {
             status_after(&scene, 1).await,
             json!({"size": 1, "members": {"m0": 0}, "edited": {"m0": 0}, "foreign": 1, "conditions": [{"type": "Other"}]})
         );
+        assert_eq!(status_after(&scene, 100).await["many0"], 0);
     }
 }
 

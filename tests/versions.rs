@@ -155,6 +155,36 @@ mod moved {
     }
 }
 
+mod staying {
+    use super::*;
+
+    two_versions!("staying.example.com");
+
+    #[on::update]
+    async fn cut(_rod: &v1::Rod) {}
+
+    #[tokio::test]
+    async fn handlers_that_are_not_on_the_stored_version_name_theirs_in_an_older_record() {
+        let scene = scene!();
+        let _running = scene.run(operator(&scene, free_address())).await;
+        apply(&scene, "staying.example.com/v1", "a", "r", json!({"meters": 1})).await.unwrap();
+        let rods = scene.at("/apis/staying.example.com/v1/namespaces/NS/rods");
+        let rod = rods.until("r", |rod| !record(rod).is_null()).await.unwrap();
+        _running.stop().await;
+        // Another operator, with none of these objects, converts meanwhile.
+        let elsewhere = scene!();
+        let converting = elsewhere.run(operator(&elsewhere, free_address())).await;
+        let text = rod["metadata"]["annotations"][RECORD].as_str().unwrap().replace(r#""version":"v1","#, "");
+        let unstamp =
+            async || rods.patch("r", json!({"metadata": {"annotations": {RECORD: text}}})).await.ok();
+        assert!(record(&until("the conversion", unstamp).await.unwrap())["version"].is_null());
+        converting.stop().await;
+        let _running = scene.run(operator(&scene, free_address())).await;
+        rods.until("r", |rod| record(rod)["version"] == "v1").await.unwrap();
+        scene.at(CRDS).delete("rods.staying.example.com").await.unwrap();
+    }
+}
+
 mod migrated {
     use super::*;
 
@@ -232,13 +262,16 @@ mod migrated {
         assert_says!(said, "would write 500 of 500");
 
         let proxy = operator_testkit::FaultProxy::start(&plane).await.unwrap();
-        let mut migrate = release(BOTH, &["migrate", "rods", "-n", &scene.namespace]);
-        migrate.env("KUBECONFIG", proxy.kubeconfig(&scene.user).unwrap());
+        let migrate = || {
+            let mut command = release(BOTH, &["migrate", "rods", "-n", &scene.namespace]);
+            command.env("KUBECONFIG", proxy.kubeconfig(&scene.user).unwrap());
+            command
+        };
         let writes = std::sync::atomic::AtomicUsize::new(0);
         let stall = proxy.inject(Fault::stall().on(move |request| {
             request.method == "PATCH" && writes.fetch_add(1, std::sync::atomic::Ordering::SeqCst) >= 150
         }));
-        let mut interrupted = Program::spawn(&mut migrate);
+        let mut interrupted = Program::spawn(&mut migrate());
         interrupted.until_logged("100 of 500").await;
         until("a write to hang", async || (stall.hits() > 0).then_some(())).await.unwrap();
         interrupted.kill();
@@ -249,13 +282,13 @@ mod migrated {
         let denial = Fault::reply(400, denied)
             .on(|request| request.method == "PATCH" && request.uri.contains("/r499?"));
         let denial = proxy.inject(denial);
-        let (code, said) = outcome_beside_the_proxy(migrate).await;
+        let (code, said) = outcome_beside_the_proxy(migrate()).await;
         assert_eq!((code, denial.hits(), stored_versions().await), (3, 1, json!(["v1", "v2"])), "{said}");
         assert_says!(said, "wrote 499 of 500", "/r499: ");
 
         let (code, said) = outcome(&mut release(BOTH, &["migrate"]));
         assert_eq!((code, stored_versions().await), (0, json!(["v2"])), "{said}");
-        assert!(!outcome(&mut release(BOTH, &["doctor"])).1.contains("migrate"));
+        assert!(!outcome(&mut release(BOTH, &["doctor"])).1.contains("run `"));
         until_idle(&second).await;
         second.stop().await;
 

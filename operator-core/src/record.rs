@@ -368,6 +368,13 @@ mod tests {
     }
 
     #[test]
+    fn a_record_with_a_version_and_a_reason_is_read_whole() {
+        let stored = include_str!("../tests/records/format-1-version.json");
+        let Found::Own(record) = Record::decode(stored, "u") else { panic!() };
+        assert_eq!((record.version.as_deref(), &*record.encode("u")), (Some("v2"), stored.trim()));
+    }
+
+    #[test]
     fn other_annotations_are_told_apart() {
         assert_eq!(
             Record::decode(r#"{"v":1,"uid":"a","seq":1,"handlers":{}}"#, "b"),

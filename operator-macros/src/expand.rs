@@ -28,7 +28,7 @@ pub(crate) fn registration(
 ) -> Result<TokenStream> {
     let options = Options::parse(attribute, arguments)?;
     let signature = Signature::parse(attribute, item.clone())?;
-    crate::conditions::check(item)?;
+    let edited_conditions = crate::conditions::check(item)?;
     let plumbing = plumbing();
     let name = signature.name.unraw().to_string();
     let variant = format_ident!("{attribute:?}");
@@ -54,6 +54,7 @@ pub(crate) fn registration(
                 #resource
                 #returns_a_value
                 #index_entry
+                __entry.options.edited_conditions = &[#(#edited_conditions),*];
                 #(#settings)*
                 #(#declarations)*
                 __entry

@@ -45,5 +45,11 @@ mod running {}
 #[doc = include_str!("../../docs/testing.md")]
 mod testing {}
 
+#[doc = include_str!("../../docs/status.md")]
+mod status {}
+
+#[doc = include_str!("../../docs/crds.md")]
+mod crds {}
+
 #[doc = include_str!("../../docs/webhooks.md")]
 mod webhooks {}

@@ -7,6 +7,7 @@ use super::{
     Fault, Handler, HandlerIndex, Kind, Matcher, Planner, Run,
     evaluation::DueHandlers,
     input::FilterResult,
+    outcome::ERROR_LIMIT,
     state::{Derived, Outdated, Pending, Problem},
 };
 use crate::{
@@ -19,7 +20,7 @@ pub(super) const SUCCEEDED: &str = "Succeeded";
 pub(super) const FAILED: &str = "Failed";
 pub(super) const RETRYING: &str = "Retrying";
 pub(super) const WAITING: &str = "Waiting";
-/// Under constant changes some handler is always due. Success is then reported after this many runs of each.
+/// Under constant changes some reconciler is always due. Success is then reported after this many runs of each.
 const RUNS_UNDER_CHURN: usize = 3;
 
 /// How the handlers behind a [`Derived`] part stand.
@@ -58,7 +59,7 @@ impl<'p> Planner<'p> {
             self.memory.reported_problem |= problem.is_some();
             let ignored = fault.map(|fault| Problem {
                 reason: fault.reason.as_deref().unwrap_or(FAILED).into(),
-                message: truncated(&fault.message, 512),
+                message: truncated(&fault.message, ERROR_LIMIT),
                 is_final: true,
             });
             let outdated = &mut self.memory.in_flight().outdated;
@@ -75,6 +76,11 @@ impl<'p> Planner<'p> {
             any = true;
         }
         any
+    }
+
+    /// An interrupted run says nothing, and the next process decides what depends on it.
+    pub(super) fn leave_conditions(&mut self, handler: &Handler) {
+        self.memory.in_flight().outdated.retain(|it| it.is_decided || !it.part.depends_on(handler));
     }
 
     /// Works out what to write for all that is out of date, on the newest state. `due` is the
@@ -119,7 +125,9 @@ impl<'p> Planner<'p> {
 
     /// The types of the conditions that no result may erase.
     pub(super) fn kept_conditions(&self) -> Vec<&str> {
-        let of_handlers = self.rules.handlers.iter().filter_map(|handler| handler.condition.as_deref());
+        let of_handlers = self.rules.handlers.iter().flat_map(|handler| {
+            handler.condition.as_deref().into_iter().chain(handler.edited_conditions.iter().copied())
+        });
         let edited = self.memory.in_flight.iter().flat_map(|in_flight| &in_flight.edited_conditions);
         of_handlers
             .chain(edited.map(String::as_str))
@@ -162,6 +170,9 @@ impl<'p> Planner<'p> {
         let mut is_ready = false;
         for (index, handler) in self.handlers_of(part) {
             if due.ready.iter().any(|(ready, _)| *ready == index) || self.is_about_to_be_woken(handler) {
+                if !matches!(handler.kind, Kind::Reconcile | Kind::Timer(_)) {
+                    return Standing::Due;
+                }
                 is_ready = true;
             } else if self.has_work(handler, object, matcher) {
                 return Standing::Due;

@@ -142,7 +142,7 @@ impl<'p> Evaluation<'_, 'p> {
         let known = memory.known(handler);
         if known.is_none() && cause == Cause::Update {
             rules.set_baseline(handler, memory.entry(handler), object);
-            self.planner.note_version_of_digests();
+            self.planner.stamp_version();
         } else {
             // A field handler starts from the field's absence.
             let digest = known.and_then(|entry| entry.digest);

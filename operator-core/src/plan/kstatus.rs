@@ -58,7 +58,7 @@ impl Planner<'_> {
         let is_ours = self.rules.holds(object) || self.rules.filters().any(|filter| filter.selects(object));
         let may_differ = match object.is_deleting() {
             true => object.finalizers().next().is_some(),
-            false => is_abnormal || !is_observed(object) || self.obstacle().is_some(),
+            false => is_abnormal || !is_observed(object) || self.obstacle(object).is_some(),
         };
         if is_ours && may_differ {
             let outdated = &mut self.memory.in_flight().outdated;
@@ -75,7 +75,7 @@ impl Planner<'_> {
         object: &Object,
     ) -> Vec<StatusPatch> {
         let current = object.generation();
-        let (problem, generation) = match (standing, self.obstacle()) {
+        let (problem, generation) = match (standing, self.obstacle(object)) {
             _ if object.is_deleting() => return self.deleting(object),
             (_, Some(obstacle)) => (Some(obstacle), current),
             (Standing::Problem(problem), _) => (Some(problem), outdated.generation),
@@ -95,9 +95,12 @@ impl Planner<'_> {
     }
 
     /// What keeps the object from converging, other than a handler's error.
-    fn obstacle(&self) -> Option<Problem> {
+    fn obstacle(&self, object: &Object) -> Option<Problem> {
         let in_flight = self.memory.in_flight.as_ref()?;
-        let rejected = in_flight.status_rejected.then_some("ResultRejected");
+        let rejected = in_flight
+            .status_rejected_at
+            .filter(|at| Some(*at) == object.generation())
+            .map(|_| "ResultRejected");
         let reason = in_flight.holds.first().map(|hold| hold.reason()).or(rejected)?;
         Some(Problem {
             reason: reason.into(),

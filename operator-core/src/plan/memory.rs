@@ -84,8 +84,8 @@ pub(super) struct InFlight {
     pub(super) derived: Vec<StatusPatch>,
     /// The types that handlers have set with `Edit::condition`.
     pub(super) edited_conditions: Vec<String>,
-    /// The server rejected the last status that a handler gave.
-    pub(super) status_rejected: bool,
+    /// The generation at which the server rejected the last status that a handler gave.
+    pub(super) status_rejected_at: Option<i64>,
     /// The state that the running handler saw, with the edits that its steps have stored since.
     pub(super) after_steps: Option<Box<Object>>,
     pub(super) outcome_block: Option<Block>,
@@ -111,8 +111,9 @@ impl InFlight {
     fn is_idle(&self) -> bool {
         let no_writes = self.pending.is_empty() && self.futile.is_empty() && self.authored.is_empty();
         let no_warnings = self.holds.is_empty() && self.reported.is_empty();
-        let no_conditions =
-            self.outdated.is_empty() && self.edited_conditions.is_empty() && !self.status_rejected;
+        let no_conditions = self.outdated.is_empty()
+            && self.edited_conditions.is_empty()
+            && self.status_rejected_at.is_none();
         no_writes && no_warnings && no_conditions && self.daemons.is_empty() && self.blocks().next().is_none()
     }
 }

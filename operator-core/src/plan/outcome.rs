@@ -13,7 +13,7 @@ use crate::{
     time::{Time, rounded},
 };
 
-const ERROR_LIMIT: usize = 512;
+pub(super) const ERROR_LIMIT: usize = 512;
 const DEFAULT_POLL: Duration = Duration::from_secs(10);
 /// A daemon that ran this long counts as recovered, and its failure count restarts.
 const STABLE: Duration = Duration::from_secs(60);
@@ -164,6 +164,9 @@ impl Planner<'_> {
                 }
             }
             Some(fault) => self.failed(run, seen, &outcome, fault),
+        }
+        if outcome.interrupted {
+            self.leave_conditions(handler);
         }
         let has_conditions =
             !outcome.interrupted && self.outdate_conditions(run, outcome.fault.as_ref(), seen);

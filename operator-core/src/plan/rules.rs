@@ -209,6 +209,8 @@ pub struct Handler {
     pub previous: Previous,
     /// The type of the status condition that it sets.
     pub condition: Option<String>,
+    /// The types that its code passes to `Edit::condition` as literals.
+    pub edited_conditions: &'static [&'static str],
     /// Whether it has a `finally`.
     pub has_finally: bool,
     /// The caller's own number for it.
@@ -227,6 +229,7 @@ impl Handler {
             retry: Retry::default(),
             previous: Previous::Nothing,
             condition: None,
+            edited_conditions: &[],
             has_finally: false,
             tag: 0,
         }
@@ -269,6 +272,8 @@ pub struct Rules {
     pub kopf: Option<Marks>,
     /// The API version in which the handlers see objects.
     pub version: Option<Arc<str>>,
+    /// The CRD stores another version than that, so the handlers are likely to move.
+    pub is_other_version_stored: bool,
     /// Whether `observedGeneration`, `Reconciling` and `Stalled` are kept.
     pub kstatus: bool,
     /// The status's schema, if the operator has the CRD and the status holds an enum.
@@ -291,6 +296,7 @@ impl Rules {
             secrecy: Secrecy::default(),
             kopf: None,
             version: None,
+            is_other_version_stored: false,
             kstatus: false,
             status_schema: None,
             is_custom: false,

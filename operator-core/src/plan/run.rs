@@ -144,7 +144,7 @@ impl Planner<'_> {
             self.memory.record.seq = self.memory.record.seq.max(self.now.0);
         }
         if handler.kind.needs_intent() {
-            self.note_version_of_digests();
+            self.stamp_version();
         }
         let open = self.memory.open(handler);
         open.input = Some(input);

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use super::{Handler, Kind, Planner};
+use super::{Handler, Kind, Planner, Severity};
 use crate::{digest::Digest, object::Object, record};
 
 /// The API version of a record's digests.
@@ -42,6 +42,10 @@ impl Planner<'_> {
             digests.any(|digest| digest != self.rules.input(handler, object))
         };
         self.memory.must_check_version = self.rules.of_kind(Kind::is_recorded).any(differs);
+        // After `migrate`, the `managedFields` no longer tell.
+        if !self.memory.must_check_version && self.rules.is_other_version_stored && self.memory.kept {
+            self.save_version(object);
+        }
         self.memory.must_check_version.then_some(RecordedIn::Unknown)
     }
 
@@ -78,7 +82,15 @@ impl Planner<'_> {
                 open.input = Some(input);
             }
         }
-        self.note_version_of_digests();
+        if let Earlier::NotServed = earlier {
+            let message = "its record is of an API version that is no longer served, so an edit that was not yet handled is passed over";
+            self.notify(Severity::Warning, "VersionNotServed", None, message.into());
+        }
+        self.save_version(object);
+    }
+
+    fn save_version(&mut self, object: &Object) {
+        self.stamp_version();
         // Overlapping releases must not keep rewriting each other's record.
         if self.memory.agreed == 0 {
             self.memory.unsaved = true;
@@ -87,7 +99,7 @@ impl Planner<'_> {
         }
     }
 
-    pub(super) fn note_version_of_digests(&mut self) {
+    pub(super) fn stamp_version(&mut self) {
         self.memory.record.version.clone_from(&self.rules.version);
     }
 

@@ -28,7 +28,7 @@ pub fn make_exact(root: &mut Value) {
     }
     // Each writer sends only its own part of a status, and the first may be a lone condition.
     if let Some(Value::Object(status)) = members.get_mut("status") {
-        status.retain(|keyword, _| !["required", "oneOf", "anyOf"].contains(&keyword.as_str()));
+        status.retain(|keyword, _| !["required", "oneOf", "anyOf", "not"].contains(&keyword.as_str()));
     }
 }
 

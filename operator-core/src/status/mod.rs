@@ -31,6 +31,8 @@ pub enum Patch {
 pub enum StatusPatch {
     /// A merge patch, and the enums in it.
     Merge(Value, Vec<Variant>),
+    /// Removes the top-level members of other variants than the one that has these members.
+    Displace(Vec<String>),
     /// Replaces one member whole. A null removes it.
     Replace(String, Value),
     /// A result's conditions. They replace the list, except for those that the SDK keeps.
@@ -74,15 +76,27 @@ impl StatusPatch {
     /// The patches for a result that is merged.
     pub fn merging(mut result: Value, variants: Vec<Variant>) -> impl Iterator<Item = Self> {
         patch::drop_nulls(&mut result);
-        let conditions = result.get_mut(CONDITIONS).and_then(Value::as_array_mut).map(std::mem::take);
-        if let Some(members) = result.as_object_mut().filter(|_| conditions.is_some()) {
-            members.remove(CONDITIONS);
-        }
-        let has_members = patch::members(&result).next().is_some();
-        has_members
-            .then_some(Self::Merge(result, variants))
+        let mut rest = Self::Merge(result, variants);
+        let conditions = rest.split_off_conditions();
+        let is_empty = matches!(&rest, Self::Merge(rest, _) if patch::members(rest).next().is_none());
+        (!is_empty).then_some(rest).into_iter().chain(conditions)
+    }
+
+    /// Takes a list of conditions out of a merge patch, which would erase those that the SDK keeps.
+    pub(crate) fn split_off_conditions(&mut self) -> Option<Self> {
+        let Self::Merge(Value::Object(members), _) = self else { return None };
+        let conditions = std::mem::take(members.get_mut(CONDITIONS)?.as_array_mut()?);
+        members.remove(CONDITIONS);
+        Some(Self::ReplaceConditions(conditions))
+    }
+
+    /// The patches for a result under `replace`.
+    pub fn replacing_all(result: Map<String, Value>) -> impl Iterator<Item = Self> {
+        let set = result.iter().filter(|(_, value)| !value.is_null()).map(|(key, _)| key.clone());
+        let displace = Self::Displace(set.collect());
+        [displace]
             .into_iter()
-            .chain(conditions.map(Self::ReplaceConditions))
+            .chain(result.into_iter().filter_map(|(key, value)| Self::replacing(key, value)))
     }
 
     /// The patch for one member of a result under `replace`, if it changes anything.
@@ -101,6 +115,9 @@ impl StatusPatch {
             Self::Merge(change, variants) => {
                 variants::displace(status, change, variants, target.schema);
                 patch::merge(status, change);
+            }
+            Self::Displace(keys) => {
+                variants::displace(status, &keys.iter().map(|key| (key, true)).collect(), &[], target.schema)
             }
             Self::Replace(key, value) => set_member(status, key, value.clone()),
             Self::ReplaceConditions(list) => conditions::replace_all(status, list, target),
@@ -121,7 +138,8 @@ impl StatusPatch {
     pub(crate) fn supersedes(&self, earlier: &Self) -> bool {
         match (self, earlier) {
             (Self::Replace(key, _), Self::Replace(earlier, _)) => key == earlier,
-            (Self::ReplaceConditions(_), Self::ReplaceConditions(_)) => true,
+            (Self::ReplaceConditions(list), Self::ReplaceConditions(_)) => !list.is_empty(),
+            (Self::Displace(keys), Self::Displace(earlier)) => keys == earlier,
             _ => self.condition_type().is_some_and(|kind| earlier.condition_type() == Some(kind)),
         }
     }
@@ -213,6 +231,19 @@ mod tests {
             applied(stored, patches, &[]),
             json!({"a": {"y": 3}, "other": 1, "observedGeneration": 3, "conditions": [{"type": "A"}, {"type": "B"}]})
         );
+    }
+
+    #[test]
+    fn replacing_displaces_a_flattened_variant() {
+        let branches = json!([{"required": ["Old"]}, {"required": ["New"]}]);
+        let negated = json!([{"not": branches[0]}, {"not": branches[1]}]);
+        for schema in [json!({"oneOf": branches}), json!({"not": {"allOf": negated}})] {
+            let mut status = json!({"Old": 1, "other": 1});
+            for patch in StatusPatch::replacing_all(Map::from_iter([("New".into(), 2.into())])) {
+                patch.apply(&mut status, &Target { schema: Some(&schema), ..Target::default() });
+            }
+            assert_eq!(status, json!({"New": 2, "other": 1}));
+        }
     }
 
     #[test]

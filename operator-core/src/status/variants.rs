@@ -56,7 +56,9 @@ pub(super) fn displace(stored: &mut Value, change: &Value, variants: &[Variant],
 fn displace_by_schema(stored: &mut Value, change: &Value, schema: &Value) {
     let Value::Object(old) = stored else { return };
     let branches = ["oneOf", "anyOf"].into_iter().filter_map(|key| schema[key].as_array()).flatten();
-    let mut required = branches.filter_map(|branch| branch["required"].as_array());
+    // `structural_enum` writes its `anyOf` as `not`, `allOf` and `not`.
+    let negated = schema["not"]["allOf"].as_array().into_iter().flatten().map(|branch| &branch["not"]);
+    let mut required = branches.chain(negated).filter_map(|branch| branch["required"].as_array());
     let is_set = |key: &Value| key.as_str().is_some_and(|key| !change[key].is_null());
     let keys_of_variants: Vec<_> = required.clone().flatten().collect();
     if required.any(|keys| keys.iter().all(is_set)) {

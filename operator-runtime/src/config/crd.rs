@@ -51,7 +51,10 @@ impl CrdSource {
     pub(crate) fn status_with_enums(&self) -> Option<Value> {
         let status = self.derived_schema()?.pointer_mut("/properties/status")?.take();
         let text = status.to_string();
-        (text.contains("\"oneOf\":") || text.contains("\"anyOf\":")).then_some(status)
+        ["\"oneOf\":", "\"anyOf\":", "\"not\":"]
+            .iter()
+            .any(|keyword| text.contains(keyword))
+            .then_some(status)
     }
 
     pub(crate) fn definition(&self) -> Result<CustomResourceDefinition, Error> {

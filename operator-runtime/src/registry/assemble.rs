@@ -22,7 +22,7 @@ use super::{
 use crate::{
     Error,
     cluster::{Indexes, Resource, ResourceSpec},
-    config::{Config, CrdSource, is_in_module},
+    config::{Config, CrdSource, is_in_module, versions_by_name},
     store::ResourceIndex,
 };
 
@@ -210,6 +210,9 @@ fn for_resource(
         key: config.digest_key.as_deref().map(DigestKey::new).unwrap_or_default(),
         secrecy,
         version: Some(id.version.as_str().into()),
+        is_other_version_stored: versions_by_name(&config.crds)
+            .get(&id.to_string())
+            .is_some_and(|all| all[0].id != id),
         kstatus: config.has_kstatus(&id),
         status_schema: config.crds.iter().find(|crd| crd.id == id).and_then(CrdSource::status_with_enums),
         is_custom: BuiltIn::of(&id.group, &id.plural).is_none(),

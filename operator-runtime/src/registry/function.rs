@@ -45,6 +45,7 @@ impl Function {
         handler.retry = Retry { retries, backoff, timeout, deadline, errors };
         handler.previous = registration.needs.previous;
         handler.condition = options.condition.map(str::to_owned);
+        handler.edited_conditions = options.edited_conditions;
         handler.has_finally = options.finally.is_some();
         let resource = registration.subject.as_ref().map(|(id, _)| id.to_string()).unwrap_or_default();
         let labels = Arc::new(HandlerLabels { resource, handler: handler.key.to_string() });

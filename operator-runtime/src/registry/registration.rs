@@ -76,6 +76,7 @@ pub struct Options {
     pub status: Option<&'static str>,
     pub replace: Option<bool>,
     pub condition: Option<&'static str>,
+    pub edited_conditions: &'static [&'static str],
     pub retries: Option<u32>,
     pub backoff: Option<Duration>,
     pub timeout: Option<Duration>,

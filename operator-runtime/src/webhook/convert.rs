@@ -89,11 +89,16 @@ async fn convert(env: &Env, registry: &Registry, object: Object, desired: &str) 
     };
     // A function cannot carry over what its type lacks, or what is in a status that it gets as `None`.
     let has_kstatus = env.cluster.config.has_kstatus(&route.conversion.stored);
-    for key in [CONDITIONS, OBSERVED_GENERATION] {
-        let is_stored = schema(desired)["properties"]["status"]["properties"].get(key).is_some();
-        let is_lost = converted["status"][key].is_null() && !original["status"][key].is_null();
-        if is_lost && (has_kstatus || (status_is_partial && is_stored)) {
-            set_member(&mut converted["status"], key, original["status"][key].clone());
+    for (key, value) in original["status"].as_object().into_iter().flatten() {
+        let is_kstatus = has_kstatus && [CONDITIONS, OBSERVED_GENERATION].contains(&key.as_str());
+        let [ours, theirs] =
+            [from, desired].map(|it| schema(it)["properties"]["status"]["properties"].get(key));
+        let is_alike = ours.zip(theirs).is_some_and(|(ours, theirs)| ours["type"] == theirs["type"]);
+        if converted["status"][key].is_null()
+            && !value.is_null()
+            && (is_kstatus || (status_is_partial && is_alike))
+        {
+            set_member(&mut converted["status"], key, value.clone());
         }
     }
     Ok(converted)

@@ -241,7 +241,7 @@ fn status_patches(returned: Returned, options: &Options) -> Result<Vec<StatusPat
     match result {
         Value::Null => Ok(Vec::new()),
         Value::Object(members) if options.replace == Some(true) => {
-            Ok(members.into_iter().filter_map(|(key, value)| StatusPatch::replacing(key, value)).collect())
+            Ok(StatusPatch::replacing_all(members).collect())
         }
         Value::Object(_) => Ok(StatusPatch::merging(result, variants).collect()),
         _ => Err("its result is not a map, so it cannot be merged into the status; give it a place with `status = \"key\"`".into()),

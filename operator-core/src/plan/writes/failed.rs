@@ -86,7 +86,7 @@ impl Planner<'_> {
             return Recovery::Replan;
         }
         if policy == Policy::GiveUp && write.part != Part::Record {
-            self.give_up(write, author, failure);
+            self.give_up(write, object, author, failure);
             return Recovery::Replan;
         }
         let for_people = matches!(policy, Policy::Hold | Policy::GiveUp);
@@ -127,7 +127,7 @@ impl Planner<'_> {
         self.back_off(Part::Record, after, true, backoff, Duration::ZERO);
     }
 
-    fn give_up(&mut self, write: &Write, author: Option<HandlerIndex>, failure: &Failure) {
+    fn give_up(&mut self, write: &Write, object: &Object, author: Option<HandlerIndex>, failure: &Failure) {
         let names_status = write.change.get("status").is_some() && failure.message().contains("status");
         let status_at_fault = names_status || patch::members(&write.change).all(|(key, _)| key == "status");
         let in_flight = self.memory.in_flight();
@@ -137,10 +137,12 @@ impl Planner<'_> {
         }
         match in_flight.pending.front_mut() {
             // kstatus is derived anew for each state, so the same write would be tried again.
-            Some(pending) if status_at_fault && pending.status.is_empty() => self.mark_futile(&write.change),
+            Some(pending) if status_at_fault && pending.status.is_empty() => {
+                self.mark_futile(&write.change, object)
+            }
             Some(pending) if status_at_fault => {
                 pending.status.clear();
-                in_flight.status_rejected = true;
+                in_flight.status_rejected_at = object.generation();
             }
             Some(pending) => pending.edits.clear(),
             None => {}

@@ -19,6 +19,16 @@ use crate::{
 };
 
 const FUTILE_FOR: Duration = Duration::from_secs(600);
+/// How many unwritten changes of earlier outcomes are kept beside a new one's.
+const EARLIER_CHANGES: usize = 1024;
+/// Stands for the SDK in the count of writers that wake each other.
+const NO_HANDLER: HandlerIndex = HandlerIndex(u32::MAX);
+
+/// Identifies a change together with what it replaces: once that differs, it may have an effect again.
+fn futility(change: &Value, object: &Object) -> u64 {
+    let undo = patch::between(object.patched(change).value(), object.value()).unwrap_or_default();
+    fingerprint([change, &undo].map(conditions::without_times))
+}
 
 impl Pending {
     fn add(&mut self, author: HandlerIndex, patch: Patch) {
@@ -40,11 +50,15 @@ impl Pending {
         let own_last = self.edits.last_mut().filter(|(by, _)| *by == author);
         match own_last.and_then(|(_, last)| Some((patch::compose(last, &edit)?, last))) {
             Some((both, last)) => *last = both,
-            None => push_bounded(&mut self.edits, (author, edit)),
+            None => self.edits.push((author, edit)),
         }
     }
 
-    fn add_status(&mut self, author: HandlerIndex, change: StatusPatch) {
+    fn add_status(&mut self, author: HandlerIndex, mut change: StatusPatch) {
+        if let Some(conditions) = change.split_off_conditions() {
+            self.add_status(author, change);
+            return self.add_status(author, conditions);
+        }
         self.status.retain(|(_, earlier)| !change.supersedes(earlier));
         if let (Some((by, StatusPatch::Merge(last, _))), StatusPatch::Merge(next, variants)) =
             (self.status.last_mut(), &change)
@@ -54,7 +68,7 @@ impl Pending {
         {
             *last = both;
         } else {
-            push_bounded(&mut self.status, (author, change));
+            self.status.push((author, change));
         }
     }
 
@@ -86,7 +100,9 @@ impl Planner<'_> {
         }
         patches.retain_mut(|patch| self.accept(author, patch, seen));
         let in_flight = self.memory.in_flight();
-        in_flight.status_rejected &= !patches.iter().any(|patch| matches!(patch, Patch::Status(_)));
+        in_flight
+            .status_rejected_at
+            .take_if(|_| patches.iter().any(|patch| matches!(patch, Patch::Status(_))));
         // A refused patch may be accepted once it is merged with the newer one.
         let joins_refused = in_flight.outcome_block.as_mut().is_some_and(Block::superseded);
         let queue = &mut in_flight.pending;
@@ -98,6 +114,8 @@ impl Planner<'_> {
         });
         let pending = &mut queue[place];
         pending.author = Some(author);
+        pending.status.drain(..pending.status.len().saturating_sub(EARLIER_CHANGES));
+        pending.edits.drain(..pending.edits.len().saturating_sub(EARLIER_CHANGES));
         for patch in patches {
             pending.add(author, patch);
         }
@@ -184,7 +202,7 @@ impl Planner<'_> {
         status
             .into_iter()
             .chain(edit.map(|edit| (Part::Edit, edit)))
-            .find(|(_, change)| !self.is_futile(change))
+            .find(|(_, change)| !self.is_futile(change, object))
     }
 
     fn rebase(&mut self, pending: &Pending, change: &Value, before: &Object, after: &Object) {
@@ -217,21 +235,21 @@ impl Planner<'_> {
         if !repeats || std::mem::replace(&mut pending.counted, true) {
             return;
         }
-        self.memory.loops.count(pending.author.unwrap_or(HandlerIndex(u32::MAX)));
+        self.memory.loops.count(pending.author.unwrap_or(NO_HANDLER));
         if let Some(delay) = self.slowdown(object.uid()) {
             self.memory.in_flight().outcome_block = Some(Block::pause(self.now, self.now + delay));
         }
     }
 
-    fn is_futile(&mut self, change: &Value) -> bool {
+    fn is_futile(&mut self, change: &Value, object: &Object) -> bool {
         let (now, futile) = (self.now, &mut self.memory.in_flight().futile);
         futile.retain(|(_, until)| *until > now);
-        !futile.is_empty()
-            && futile.iter().any(|(known, _)| *known == fingerprint(conditions::without_times(change)))
+        let this = (!futile.is_empty()).then(|| futility(change, object));
+        futile.iter().any(|(known, _)| Some(*known) == this)
     }
 
-    pub(super) fn mark_futile(&mut self, change: &Value) {
-        let futile = (fingerprint(conditions::without_times(change)), self.now + FUTILE_FOR);
+    pub(super) fn mark_futile(&mut self, change: &Value, object: &Object) {
+        let futile = (futility(change, object), self.now + FUTILE_FOR);
         push_bounded(&mut self.memory.in_flight().futile, futile);
     }
 
@@ -246,7 +264,7 @@ impl Planner<'_> {
             push_bounded(&mut self.memory.in_flight().authored, (after.version(), author));
         }
         if let Some(unstored) = after.effect_of(&write.change) {
-            self.mark_futile(&unstored);
+            self.mark_futile(&unstored, after);
             self.report_pruned(pending.author, &write.change, after);
         }
         let in_flight = self.memory.in_flight();
