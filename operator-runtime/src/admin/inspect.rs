@@ -157,6 +157,9 @@ fn line(status: HandlerStatus, rules: &Rules, object: &Object, said: &[Warning])
     // A handler that keeps no record shows its state only in its condition and its events.
     let kept =
         rules.handlers.iter().find(|known| known.key == handler).and_then(|known| known.condition.as_deref());
+    // A shared one does not say whose trouble it shows.
+    let kept = kept
+        .filter(|kind| rules.handlers.iter().filter(|it| it.condition.as_deref() == Some(kind)).count() == 1);
     let mut conditions = object.value()["status"]["conditions"].as_array().into_iter().flatten();
     match conditions.find(|condition| kept.is_some() && condition["type"].as_str() == kept) {
         Some(condition) if state == State::Unrecorded => {

@@ -72,7 +72,7 @@ impl CommandContext {
         scopes.retain(|scope| scope.is_called(kind));
         if scopes.is_empty() {
             return Err(Error::Setup(format!(
-                "this operator handles no {kind:?} in this cluster; it handles: {}. Name one object as KIND/NAME",
+                "this operator handles no {kind:?} in this cluster; it handles: {}",
                 known.join(", ")
             )));
         }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use operator_core::{
     backoff::Backoff,
     failure::{Cause, Failure, Policy},
+    json,
     resource::CRDS,
 };
 use serde_json::{Value, json};
@@ -24,11 +25,12 @@ const DROPS_A_VERSION: &str = "; objects may still be stored in a version that t
 
 async fn apply(api: &Api, path: &str, crd: &Value) -> Result<(), Failure> {
     let applied = api.write(Verb::Apply, path, crd).await;
-    // An apply leaves the CA bundle that an earlier release filled in, which is invalid with one version.
-    let has_leftovers = |failure: &Failure| {
-        *failure.cause() == Cause::Invalid && failure.message().contains("spec.conversion")
+    // An apply leaves what an earlier release filled in. With one version that is useless, or even invalid.
+    let has_leftovers = match &applied {
+        Ok(stored) => json::find(stored, &["spec", "conversion", "webhook"]).is_some(),
+        Err(failure) => *failure.cause() == Cause::Invalid && failure.message().contains("spec.conversion"),
     };
-    if crd["spec"].get("conversion").is_none() && applied.as_ref().is_err_and(has_leftovers) {
+    if crd["spec"].get("conversion").is_none() && has_leftovers {
         let spec =
             json!({"versions": crd["spec"]["versions"], "conversion": {"strategy": "None", "webhook": null}});
         api.write(Verb::Merge, path, &json!({"spec": spec})).await?;
