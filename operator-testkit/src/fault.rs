@@ -37,6 +37,7 @@ pub(crate) enum Action {
     Stall,
     Cut(usize),
     Delay(Duration),
+    Latency(Duration),
     Rewrite(Arc<Rewrite>),
 }
 
@@ -88,6 +89,11 @@ impl Fault {
     /// Lets the server act, passes on this many bytes of its next reply or event, and closes the connection.
     pub fn cut(after_bytes: usize) -> Self {
         Self::new(Action::Cut(after_bytes))
+    }
+
+    /// Holds each request back before it goes on, as the way to a distant server does.
+    pub fn latency(by: Duration) -> Self {
+        Self::new(Action::Latency(by))
     }
 
     /// Delays each reply and each watch event.

@@ -140,6 +140,10 @@ async fn forward(
     }
     let proxied = Proxied { method: head.method.to_string(), uri: head.uri.to_string() };
     let body = body.collect().await.map_err(io::Error::other)?.to_bytes();
+    let latency = strike(&faults.borrow(), &proxied, |action| matches!(action, Action::Latency(_)));
+    if let Some(Action::Latency(by)) = latency.as_ref().map(|fault| &fault.action) {
+        tokio::time::sleep(*by).await;
+    }
     let fault = strike(&faults.borrow(), &proxied, Action::replaces_the_server);
     match fault.as_ref().map(|fault| &fault.action) {
         Some(Action::Reply { code, headers, body }) => {
@@ -182,7 +186,9 @@ impl Relay {
             return Err(io::ErrorKind::ConnectionReset.into());
         }
         let Some(piece) = self.piece().await? else { return Ok(None) };
-        let fault = strike(&self.faults.borrow(), &self.request, |action| !action.replaces_the_server());
+        let fault = strike(&self.faults.borrow(), &self.request, |action| {
+            !action.replaces_the_server() && !matches!(action, Action::Latency(_))
+        });
         let Some(fault) = fault else { return Ok(Some(piece)) };
         match &fault.action {
             Action::Cut(length) => {
