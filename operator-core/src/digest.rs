@@ -7,7 +7,7 @@ use ring::{digest, hmac};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error as _};
 use serde_json::Value;
 
-use crate::json::quote;
+use crate::{float::as_in_format_1, json::quote};
 
 /// The first 96 bits of a SHA-256 or an HMAC-SHA-256.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
@@ -92,7 +92,8 @@ fn canonical(out: &mut Vec<u8>, value: &Value) {
         }
         // Rust prints a float without an exponent, and a whole one without a fraction.
         Value::Number(number) if number.is_f64() => {
-            out.extend_from_slice(number.as_f64().unwrap_or_default().to_string().as_bytes());
+            let number = as_in_format_1(number.as_f64().unwrap_or_default());
+            out.extend_from_slice(number.to_string().as_bytes());
         }
         Value::String(text) => quote(out, text),
         scalar => drop(serde_json::to_writer(out, scalar)),

@@ -24,7 +24,11 @@ pub mod events;
 #[cfg(feature = "cluster")]
 pub mod failure;
 #[cfg(feature = "cluster")]
+mod float;
+#[cfg(feature = "cluster")]
 pub mod json;
+#[cfg(feature = "cluster")]
+pub mod json_patch;
 #[cfg(feature = "cluster")]
 pub mod kopf;
 #[cfg(feature = "cluster")]

@@ -35,3 +35,33 @@ fn a_converged_object_of_format_1_gets_no_run_and_no_write_until_it_is_edited() 
     assert!(matches!(first_step(FORMAT_1), Step::Wait(None)));
     assert!(matches!(first_step(&FORMAT_1.replace("gold", "tin")), Step::Write(_)));
 }
+
+/// As c282dcd stored it, with fractions that it read one step off.
+const FRACTIONS: &str = include_str!("records/format-1-fractions.json");
+
+#[test]
+fn fractions_in_format_1_trigger_nothing_and_are_no_part_of_a_later_diff() {
+    let with_diff = |kind, field: &str| Handler {
+        previous: Previous::Input,
+        ..Handler::new("audit", kind, field.parse().ok())
+    };
+    let delete = Kind::Delete { optional: false, unmatched: false };
+    let handlers = [(Kind::Create, ""), (Kind::Update, ""), (Kind::Update, "spec.ratio"), (delete, "")];
+    let handlers = handlers.map(|(kind, field)| with_diff(kind, field)).into();
+    let rules = &Rules {
+        version: Some("v1".into()),
+        ..Rules::new(OperatorName::new("test.example.com").unwrap(), handlers)
+    };
+    let (memory, notices) = (&mut Memory::new(true), &mut Vec::new());
+    let mut planner = Planner { rules, memory, now: Time(1), status_subresource: true, notices };
+    let object = Object::parse(FRACTIONS.as_bytes());
+    assert!(planner.version_to_compare(&object).is_none());
+    assert!(matches!(planner.plan(&object, &mut Lenient), Step::Wait(None)));
+
+    let mut edited = object.value().clone();
+    edited["spec"]["size"] = 2.into();
+    let Step::Write(intent) = planner.plan(&edited.clone().into(), &mut Lenient) else { panic!() };
+    operator_core::patch::merge(&mut edited, &intent.patch);
+    let Step::Run(run) = planner.plan(&edited.clone().into(), &mut Lenient) else { panic!() };
+    assert_eq!(format!("{:?}", rules.changes(&run, &edited.into())), "[spec.size: 1 -> 2]");
+}
