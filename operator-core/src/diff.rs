@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 use crate::{
     digest::Digester,
-    json, patch,
+    float, json, patch,
     path::FieldPath,
     redact::{HIDDEN, Secrecy},
 };
@@ -40,7 +40,7 @@ impl Snapshot {
         for coarseness in by_size.into_iter().chain(by_depth) {
             let (shown, hidden) = split(state, &mut Vec::new(), secrecy, coarseness, digester);
             let snapshot = Self { shown: shown.unwrap_or_default(), hidden: hidden.unwrap_or_default() };
-            let fits = |text: String| text.len() <= SNAPSHOT_LIMIT && !json::has_reserved_key(&text);
+            let fits = |text: String| text.len() <= SNAPSHOT_LIMIT && json::is_safe_in_a_record(&text);
             if serde_json::to_string(&snapshot).is_ok_and(fits) {
                 return snapshot;
             }
@@ -129,6 +129,10 @@ fn split(
     }
 }
 
+fn is_same(recorded: &Value, new: &Value) -> bool {
+    patch::same(recorded, new) || float::is_recorded_as(new, recorded)
+}
+
 struct Comparison<'a> {
     secrecy: &'a Secrecy,
     digester: Digester<'a>,
@@ -151,7 +155,7 @@ impl Comparison<'_> {
                 let [old, new] = [old, new].map(|side| side.and_then(|side| side.get(key)));
                 below(at, key, |at| self.walk(old, &hidden[key], new, at));
             }
-        } else if old.zip(new).map_or(old.or(new).is_some(), |(old, new)| !patch::same(old, new)) {
+        } else if old.zip(new).map_or(old.or(new).is_some(), |(old, new)| !is_same(old, new)) {
             let old = match old {
                 _ if !hidden.is_null() => OldValue::Unavailable,
                 Some(value) => OldValue::Value(value.clone()),

@@ -141,9 +141,13 @@ pub fn find<'a>(json: &'a [u8], keys: &[&str]) -> Option<&'a str> {
     })
 }
 
-/// Whether serde_json may misread this text. Records are read with serde_json, so they must not hold it.
-pub fn has_reserved_key(json: &str) -> bool {
-    json.contains("\"$serde_json::")
+/// Whether this JSON can be read back from inside a record. serde_json reads those: it misreads its reserved
+/// keys, and limits the depth.
+pub(crate) fn is_safe_in_a_record(json: &str) -> bool {
+    const DEPTH_LEFT: u8 = MAX_DEPTH - 5;
+    let is_short = json.len() <= 2 * usize::from(DEPTH_LEFT);
+    !json.contains("\"$serde_json::")
+        && (is_short || Reader::whole(json, |it| it.value(DEPTH_LEFT)).is_some())
 }
 
 /// JSON that means the same as YAML, which is how the server reads the body of an apply. YAML refuses

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use base64::{Engine, prelude::BASE64_STANDARD};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -10,6 +11,7 @@ use crate::{name::OperatorName, object::Object, patch, selector::is_subdomain};
 const DEFAULT_PREFIX: &str = "kopf.zalando.org";
 /// kopf ignores every annotation under a prefix that has an annotation of this name.
 pub const MARKER: &str = "kopf-managed";
+const NAME_LIMIT: usize = 63;
 const TOUCH: &str = "touch-dummy";
 const DIFF_BASE: &str = "last-handled-configuration";
 /// kopf adds this to its keys on a ReplicaSet, to tell them from those that the Deployment copies there.
@@ -85,8 +87,42 @@ impl Progress {
 pub(crate) struct KopfState {
     /// The object as it was last handled; `None` if its creation was not finished.
     pub(crate) handled: Option<Object>,
-    /// By handler id, with dots for slashes.
+    /// By the name of its annotation.
     pub(crate) progress: BTreeMap<String, Progress>,
+    suffix: &'static str,
+}
+
+impl KopfState {
+    /// The name of the annotation for the handler with this id.
+    pub(crate) fn name_of(&self, id: &str) -> String {
+        annotation_name(&format!("{id}{}", self.suffix))
+    }
+
+    pub(crate) fn progress_of(&self, id: &str) -> Option<&Progress> {
+        self.progress.get(&self.name_of(id))
+    }
+
+    /// The function's name in an annotation's.
+    pub(crate) fn function_in<'a>(&self, name: &'a str) -> &'a str {
+        name.trim_end_matches(self.suffix).split('.').next().unwrap_or(name)
+    }
+}
+
+/// kopf replaces the characters that a name cannot have, and the tail of a long id by a hash of all of it.
+fn annotation_name(id: &str) -> String {
+    let safe = id.replace('/', ".").replace(['<', '>'], "_");
+    if id.chars().count() <= NAME_LIMIT {
+        return safe;
+    }
+    let hash = BASE64_STANDARD.encode(blake2b_simd::Params::new().hash_length(4).hash(id.as_bytes()));
+    let tail = format!("-{}", hash.replace('+', "-").replace('/', "."));
+    let tail = tail.trim_end_matches(['=', '-', '.']);
+    safe.chars().take(NAME_LIMIT - tail.len()).chain(tail.chars()).collect()
+}
+
+/// Whether this may be the end of a long id. kopf's older form of key counts the prefix too.
+fn may_be_cut(prefix: &str, name: &str) -> bool {
+    prefix.len() + 1 + name.len() == NAME_LIMIT || name.len() == NAME_LIMIT || prefix.len() + 8 > NAME_LIMIT
 }
 
 fn annotations(object: &Object) -> impl Iterator<Item = (&str, &str, &str)> {
@@ -163,7 +199,8 @@ impl Marks {
         annotations(object).filter(move |(prefix, name, value)| {
             let is_also_ours = *prefix == self.operator.as_str()
                 && [MARKER, "record", "paused", crate::name::MARK_ANNOTATION].contains(name);
-            let Some(name) = name.strip_suffix(suffix).filter(|_| !is_also_ours) else { return false };
+            let name = name.strip_suffix(suffix).or(may_be_cut(prefix, name).then_some(name));
+            let Some(name) = name.filter(|_| !is_also_ours) else { return false };
             // Under a long prefix, kopf writes each value a second time, with a shortened key.
             let is_the_base =
                 *prefix == base_prefix && ([base_name, MARKER].contains(&name) || Some(*value) == base);
@@ -192,21 +229,26 @@ impl Marks {
     /// `None` if kopf left no state. The error says what cannot be read, and never quotes it.
     pub(crate) fn read(&self, object: &Object) -> Result<Option<KopfState>, String> {
         let (key, in_status) = (&self.diff_base, &object.value()["status"]["kopf"]);
+        let suffix = suffix(object);
         let mut progress: BTreeMap<_, _> = patch::members(&in_status["progress"])
-            .filter_map(|(id, state)| Some((id.replace('/', "."), Progress::deserialize(state).ok()?)))
+            .filter_map(|(id, state)| {
+                Some((annotation_name(&format!("{id}{suffix}")), Progress::deserialize(state).ok()?))
+            })
             .collect();
         let states = || self.own(object).filter(|(_, _, value)| is_progress(value));
         for (prefix, name, value) in states() {
-            if !states().any(|(_, longer, same)| same == value && longer.len() > name.len()) {
+            let has_longer_twin =
+                || states().any(|(_, longer, same)| same == value && longer.len() > name.len());
+            if !(may_be_cut(prefix, name) && has_longer_twin()) {
                 let state = serde_json::from_str(value)
                     .map_err(|_| format!("{prefix}/{name} is not a handler's progress"))?;
-                progress.insert(name.trim_end_matches(suffix(object)).into(), state);
+                progress.insert(name.into(), state);
             }
         }
         if let Some(base) = self.base(object).or(in_status[DIFF_BASE].as_str()) {
             let base = crate::json::parse(base).filter(Value::is_object);
             let base = base.ok_or_else(|| format!("{key} is not a JSON object"))?;
-            return Ok(Some(KopfState { handled: Some(self.as_handled(object, &base)), progress }));
+            return Ok(Some(KopfState { handled: Some(self.as_handled(object, &base)), progress, suffix }));
         }
         if progress.values().filter_map(|state| state.purpose.as_deref()).any(|purpose| purpose != "create") {
             return Err(format!("kopf was past its creation, but there is no {key}"));
@@ -214,7 +256,7 @@ impl Marks {
         let is_read = |prefix: &str, name: &str| self.own(object).any(|own| (own.0, own.1) == (prefix, name));
         let unknown = annotations(object).find(|(prefix, name, value)| {
             let is_about_it =
-                name.ends_with(suffix(object)) && *name != MARKER && is_kopfs(object, prefix, name, value);
+                name.ends_with(suffix) && *name != MARKER && is_kopfs(object, prefix, name, value);
             is_about_it && !is_read(prefix, name) && self.others.iter().all(|other| other != prefix)
         });
         match unknown {
@@ -224,7 +266,7 @@ impl Marks {
             Some((prefix, ..)) if progress.is_empty() => Err(format!(
                 "it is under {prefix}; name that with `Kopf::prefix` if it is yours, or else with `Kopf::other_operator`"
             )),
-            _ => Ok((!progress.is_empty()).then_some(KopfState { handled: None, progress })),
+            _ => Ok((!progress.is_empty()).then_some(KopfState { handled: None, progress, suffix })),
         }
     }
 

@@ -16,6 +16,35 @@ pub struct WatchLine<'a> {
     pub object: RawObject<'a>,
 }
 
+/// Cuts a watch's stream into lines, wherever its chunks happen to end.
+#[derive(Default)]
+pub struct Lines {
+    partial: Vec<u8>,
+}
+
+impl Lines {
+    /// The lines that `chunk` completes.
+    pub fn split<'a>(&mut self, chunk: &'a [u8]) -> Vec<Cow<'a, [u8]>> {
+        let mut lines = Vec::new();
+        for piece in chunk.split_inclusive(|byte| *byte == b'\n') {
+            if piece.ends_with(b"\n") && self.partial.is_empty() {
+                lines.push(piece.into());
+                continue;
+            }
+            self.partial.extend_from_slice(piece);
+            if piece.ends_with(b"\n") {
+                lines.push(std::mem::take(&mut self.partial).into());
+            }
+        }
+        lines
+    }
+
+    /// How many bytes there are of a line that has not ended.
+    pub fn pending(&self) -> usize {
+        self.partial.len()
+    }
+}
+
 /// One page of a list.
 #[derive(Default)]
 pub struct Page<'a> {

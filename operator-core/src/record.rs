@@ -9,7 +9,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{diff::Snapshot, digest::Digest, time::Time};
+use crate::{diff::Snapshot, digest::Digest, object::Object, selector::Selector, time::Time};
 
 /// The format that this release writes.
 pub const FORMAT: u32 = 1;
@@ -52,8 +52,30 @@ pub struct Entry {
     pub old: Option<Arc<Snapshot>>,
     /// An unfinished change.
     pub open: Option<Box<Progress>>,
+    /// For a delete handler: which installation's it is.
+    pub selectors: Option<Arc<Selectors>>,
     /// When a timer, daemon or requeued reconciler is next due. It is not stored.
     pub wake: Option<Time>,
+}
+
+/// The selectors by which an installation took an object for its own.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Selectors {
+    /// For labels.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub labels: String,
+    /// For annotations.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub annotations: String,
+}
+
+impl Selectors {
+    pub(crate) fn select(&self, object: &Object) -> bool {
+        let [labels, annotations] = [&self.labels, &self.annotations].map(|text| text.parse::<Selector>());
+        labels.is_ok_and(|labels| labels.matches(|key| object.label(key)))
+            && annotations.is_ok_and(|annotations| annotations.matches(|key| object.annotation(key)))
+    }
 }
 
 /// The state of an unfinished change.
@@ -66,6 +88,9 @@ pub struct Progress {
     /// When the first of them began.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub since: Option<Time>,
+    /// When the change was first tried, if its attempts have begun afresh since. The idempotency key has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub first: Option<Time>,
     /// How many of them failed.
     #[serde(skip_serializing_if = "is_default")]
     pub failures: u32,
@@ -96,9 +121,10 @@ pub struct Progress {
 }
 
 impl Progress {
-    /// Forgets the attempts so far. Keeps the finished steps and the ending.
+    /// Forgets the attempts so far. It is still the same change, with its finished steps and its ending.
     pub(crate) fn restart(&mut self) {
-        *self = Self { steps: std::mem::take(&mut self.steps), ending: self.ending, ..Self::default() };
+        let (steps, first) = (std::mem::take(&mut self.steps), self.first.or(self.since));
+        *self = Self { steps, first, ending: self.ending, ..Self::default() };
     }
 }
 
@@ -191,6 +217,8 @@ struct StoredEntry<'a> {
     state: Option<usize>,
     #[serde(skip_serializing_if = "Option::is_none")]
     open: Option<Cow<'a, Progress>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    selectors: Option<Cow<'a, Selectors>>,
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -236,7 +264,11 @@ impl Record {
                 })
             });
             let open = entry.open.as_deref().map(Cow::Borrowed);
-            (Cow::Borrowed(key), StoredEntry { done: entry.done, digest: entry.digest, state, open })
+            let selectors = entry.selectors.as_deref().map(Cow::Borrowed);
+            (
+                Cow::Borrowed(key),
+                StoredEntry { done: entry.done, digest: entry.digest, state, open, selectors },
+            )
         });
         let stored = StoredRecord {
             v: FORMAT,
@@ -276,7 +308,8 @@ impl From<StoredRecord<'_>> for Record {
         let entries = stored.handlers.into_iter().map(|(key, entry)| {
             let old = entry.state.and_then(|index| states.get(index).cloned());
             let open = entry.open.map(|open| Box::new(open.into_owned()));
-            (key.into(), Entry { done: entry.done, digest: entry.digest, old, open, wake: None })
+            let selectors = entry.selectors.map(|selectors| Arc::new(selectors.into_owned()));
+            (key.into(), Entry { done: entry.done, digest: entry.digest, old, open, selectors, wake: None })
         });
         Self {
             seq: stored.seq,
@@ -343,6 +376,15 @@ impl Entries {
 /// The cause in a handler key, `name/cause[/field]`.
 pub fn cause_in(key: &str) -> &str {
     key.split('/').nth(1).unwrap_or_default()
+}
+
+/// A handler key without its field, and the field.
+pub(crate) fn split_field(key: &str) -> (&str, Option<&str>) {
+    let parts = if cause_in(key) == "finally" { 3 } else { 2 };
+    match key.match_indices('/').nth(parts - 1) {
+        Some((at, _)) => (&key[..at], Some(&key[at + 1..])),
+        None => (key, None),
+    }
 }
 
 /// Whether `given` is `key`, or the name in it.

@@ -1,15 +1,23 @@
 //! Keeps secret values out of everything that the SDK writes.
 
+use std::borrow::Cow;
+
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::Value;
 
-use crate::{object::Object, path::FieldPath, resource::ResourceId};
+use crate::{json, object::Object, patch, path::FieldPath, record::SIGNATURE, resource::ResourceId};
 
 /// What stands in for a value that is not shown.
 pub const HIDDEN: &str = "[hidden]";
 
 /// Shorter values would match all over ordinary text.
 const SHORTEST_SCRUBBED: usize = 4;
+
+/// One line of a longer secret is scrubbed by itself if it is this long.
+const SHORTEST_LINE: usize = 16;
+const MOST_LINES: usize = 256;
+/// How much a [`Scrubber`] keeps of earlier states' secrets.
+const REMEMBERED_BYTES: usize = 256 << 10;
 
 /// The fields of a resource whose values are secret.
 #[derive(Clone, Debug, Default)]
@@ -47,12 +55,31 @@ impl Secrecy {
         for path in &self.paths {
             self.collect(object, path.keys(), &mut scrubber);
         }
+        for (_, annotation) in patch::members(&object["metadata"]["annotations"]) {
+            let Some(text) = annotation.as_str().filter(|text| !text.starts_with(SIGNATURE)) else {
+                continue;
+            };
+            if self.is_secret && !["true", "false"].contains(&text) {
+                scrubber.add(text);
+            }
+            // `last-applied-configuration` and its like hold the object as it once was.
+            if let Some(copy) =
+                (text.starts_with('{') && !self.is_empty()).then(|| json::parse(text)).flatten()
+            {
+                self.paths.iter().for_each(|path| self.collect(&copy, path.keys(), &mut scrubber));
+            }
+        }
         scrubber
+    }
+
+    /// Whether nothing is secret.
+    pub fn is_empty(&self) -> bool {
+        self.paths.is_empty()
     }
 
     /// The same, with no decoding if nothing is secret.
     pub fn values_of(&self, object: &Object) -> Scrubber {
-        if self.paths.is_empty() { Scrubber::default() } else { self.values_in(object.value()) }
+        if self.is_empty() { Scrubber::default() } else { self.values_in(object.value()) }
     }
 
     fn collect(&self, value: &Value, keys: &[String], scrubber: &mut Scrubber) {
@@ -65,9 +92,9 @@ impl Secrecy {
                 if self.is_secret
                     && let Ok(bytes) = BASE64_STANDARD.decode(text)
                 {
-                    scrubber.add(String::from_utf8_lossy(&bytes).trim());
+                    scrubber.add(&String::from_utf8_lossy(&bytes));
                     // How `{:?}` prints a typed Secret.
-                    scrubber.add(&format!("{bytes:?}"));
+                    scrubber.add_spelling(format!("{bytes:?}"));
                 }
             }
             (Value::Number(number), []) => scrubber.add(&number.to_string()),
@@ -81,13 +108,54 @@ impl Secrecy {
 pub struct Scrubber(Vec<String>);
 
 impl Scrubber {
-    /// Makes `secret` known.
+    /// Makes `secret` known: as it is, line by line, and as Rust, JSON, base64 and URLs spell it.
     pub fn add(&mut self, secret: &str) {
-        if secret.len() >= SHORTEST_SCRUBBED {
-            let escaped = secret.escape_debug().to_string();
-            self.0.extend((escaped != secret).then_some(escaped));
-            self.0.push(secret.into());
+        let plain = secret.trim();
+        if plain.len() < SHORTEST_SCRUBBED {
+            return;
         }
+        let unquoted = |quoted: String| quoted[1..quoted.len() - 1].to_owned();
+        let (debug, json) = (unquoted(format!("{plain:?}")), unquoted(Value::from(plain).to_string()));
+        let in_query: String = form_urlencoded::byte_serialize(plain.as_bytes()).collect();
+        let mut spellings = vec![
+            plain.into(),
+            plain.escape_debug().to_string(),
+            unquoted(format!("{debug:?}")),
+            unquoted(format!("{json:?}")),
+            debug,
+            json,
+            in_query.replace('+', "%20"),
+            in_query,
+            BASE64_STANDARD.encode(plain),
+            format!("{:?}", plain.as_bytes()),
+        ];
+        let lines = plain.lines().map(str::trim).filter(|line| line.len() >= SHORTEST_LINE);
+        spellings.extend(lines.take(MOST_LINES).map(str::to_owned));
+        spellings.sort_unstable();
+        spellings.dedup();
+        self.0.append(&mut spellings);
+    }
+
+    fn add_spelling(&mut self, spelling: String) {
+        self.0.extend((spelling.len() >= SHORTEST_SCRUBBED).then_some(spelling));
+    }
+
+    /// Makes all that `other` knows known.
+    pub fn extend(&mut self, other: Self) {
+        self.0.extend(other.0);
+    }
+
+    /// The same for a scrubber that is kept. Past a bound, it forgets the oldest of what it knew before.
+    pub fn remember(&mut self, newer: Self) {
+        let fresh: std::collections::HashSet<_> = newer.0.iter().collect();
+        self.0.retain(|known| !fresh.contains(known));
+        let mut excess = self.0.iter().map(String::len).sum::<usize>().saturating_sub(REMEMBERED_BYTES);
+        self.0.retain(|known| {
+            let stays = excess == 0;
+            excess = excess.saturating_sub(known.len());
+            stays
+        });
+        self.extend(newer);
     }
 
     /// Whether `text` holds a known secret.
@@ -146,6 +214,15 @@ fn quoted_length(text: &str) -> usize {
     text.len()
 }
 
+/// `text` with its line breaks and other control characters escaped, so that it cannot forge a log line.
+pub fn one_line(text: &str) -> Cow<'_, str> {
+    let is_unsafe = |c: char| c.is_control() || matches!(c, '\u{2028}' | '\u{2029}');
+    if !text.contains(is_unsafe) {
+        return text.into();
+    }
+    text.chars().map(|c| if is_unsafe(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
+}
+
 /// `text`, cut at a character so that it takes at most `limit` bytes.
 pub fn truncated(text: &str, limit: usize) -> String {
     if text.len() <= limit {
@@ -166,6 +243,25 @@ mod tests {
         let scrubber = secrecy.values_in(&json!({"data": {"a": BASE64_STANDARD.encode("hunter2\n")}}));
         let text = format!("hunter2 {} {:?}", BASE64_STANDARD.encode("hunter2\n"), b"hunter2\n");
         assert_eq!(scrubber.scrub(&text), "[hidden] [hidden] [hidden]");
+    }
+
+    #[test]
+    fn a_sensitive_value_is_scrubbed_however_it_is_quoted() {
+        let secret = "it's \"a\" p@ss\u{1}\nand a second, longer line";
+        let secrecy = Secrecy::new(&ResourceId::new("a.b", "v1", "c"), ["spec.key".parse().unwrap()]);
+        let applied = json!({"spec": {"key": "the one before"}}).to_string();
+        let scrubber =
+            secrecy.values_in(&json!({"metadata": {"annotations": {"a": applied}}, "spec": {"key": secret}}));
+        for text in [
+            format!("{secret:?}"),
+            format!("{:?}", json!(secret).to_string()),
+            BASE64_STANDARD.encode(secret),
+            "it%27s%20%22a%22%20p%40ss%01%0Aand%20a%20second%2C%20longer%20line".into(),
+            "and a second, longer line".into(),
+            "the one before".into(),
+        ] {
+            assert_eq!(scrubber.scrub(&text).trim_matches(['"', '\\']), HIDDEN, "{text}");
+        }
     }
 
     #[test]

@@ -201,3 +201,32 @@ fn an_event_handler_alone_makes_no_object_ours() {
     rules.handlers.push(Handler::new("listen", Kind::Event, None));
     assert_eq!(adopt("with-finalizer", &rules).2.len(), 0);
 }
+
+#[test]
+fn sub_handlers_with_no_id_or_a_long_one_are_steps_and_do_not_finish_their_parent() {
+    let long = "second.<locals>.copy_all_of_the_tables_to_the_new_primary";
+    let subrefs =
+        ["second/second.<locals>.a".into(), format!("second/{long}_one"), format!("second/{long}_two")];
+    let progress = |success: bool, subrefs: &[String]| {
+        format!(
+            r#"{{"started":"2026-12-25T05:10:14","purpose":"create","success":{success},"subrefs":{}}}"#,
+            json!(subrefs)
+        )
+    };
+    let rules = rules("op.example.com", Kopf::default(), &["create_fn", "second"]);
+    for (subrefs, ran) in
+        [(&subrefs[..], format!("second after second.<locals>.a after {long}_two")), (&[], "second".into())]
+    {
+        // The names follow the rules of kopf's conventions.py, and were worked out apart from this code.
+        let annotations = json!({
+            "kopf.zalando.org/second": progress(false, subrefs),
+            "kopf.zalando.org/second.a": null,
+            "kopf.zalando.org/second.b": null,
+            "kopf.zalando.org/second.second._locals_.a": progress(true, &[]),
+            "kopf.zalando.org/second.second._locals_.copy_all_of_the_tables_to_the_new-sPDFyw": progress(false, &[]),
+            "kopf.zalando.org/second.second._locals_.copy_all_of_the_tables_to_the_new-mP.fog": progress(true, &[]),
+        });
+        let change = json!({"metadata": {"annotations": annotations}});
+        assert_eq!(adopt_with("mid-retry-subhandlers", change, json!({}), &rules).0, ran);
+    }
+}

@@ -182,7 +182,7 @@ impl Failure {
 
 impl fmt::Display for Failure {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let message = &self.message;
+        let message = &*crate::redact::one_line(&self.message);
         match self.cause {
             Cause::Anonymous => write!(out, "the server saw no credentials: {message}"),
             Cause::Expired => write!(out, "no valid credentials: {message}"),

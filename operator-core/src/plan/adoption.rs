@@ -1,12 +1,16 @@
 //! Takes an object over from a kopf operator. One write stores a record converted from kopf's state,
 //! removes kopf's annotations and swaps its finalizer. No handler runs until that write succeeds.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
-use super::{Handler, Kind, Matcher, Planner, Rules, Severity, Step, state::Hold};
+use super::{
+    Handler, Kind, Matcher, Planner, Rules, Severity, Step,
+    state::{Hold, Holder},
+};
 use crate::{
+    json,
     kopf::{KopfState, Marks, Progress},
     object::Object,
     record,
@@ -45,10 +49,11 @@ impl Rules {
     }
 }
 
-/// Whether kopf's handler `id` is this one: kopf adds the field to the function's name.
-fn is_called(handler: &Handler, id: &str) -> bool {
-    let Some(rest) = id.strip_prefix(&*handler.name) else { return false };
-    rest.is_empty() || handler.filter.field.as_ref().is_some_and(|field| rest == format!(".{field}"))
+/// The ids that this handler may have had in kopf, which adds the field to the function's name.
+fn kopf_ids(handler: &Handler) -> impl Iterator<Item = String> {
+    let with_field =
+        handler.filter.field.iter().map(|field| format!("{}/{}", handler.name, field.keys().join(".")));
+    [handler.name.to_string()].into_iter().chain(with_field)
 }
 
 impl Planner<'_> {
@@ -94,6 +99,7 @@ impl Planner<'_> {
         if let Some(kopf_state) = &kopf_state {
             self.inherit(kopf_state, &ours);
         }
+        self.memory.holder = Holder::Us;
         let finalizer = self.evaluate(&ours, matcher).finalizer.unwrap_or_default();
         let swaps = object.finalizers().any(|finalizer| marks.is_finalizer(finalizer));
         let change = Some(finalizer).filter(|wanted| swaps || *wanted != self.rules.holds(object));
@@ -114,7 +120,7 @@ impl Planner<'_> {
         memory.record.entries.retain(|_, _| false);
         memory.kept = true;
         for handler in &rules.handlers {
-            let progress = kopf_state.progress.iter().find(|(id, _)| is_called(handler, id)).map(|it| it.1);
+            let progress = kopf_ids(handler).find_map(|id| kopf_state.progress_of(&id));
             match (&handler.kind, &kopf_state.handled) {
                 (Kind::Create, Some(_)) => memory.entry(handler).done = true,
                 (Kind::Create, None) => match progress {
@@ -136,11 +142,18 @@ impl Planner<'_> {
         }
         // An unknown finished handler may be one of ours, renamed. Recording it puts the object on hold.
         let steps = || kopf_state.progress.values().flat_map(|state| state.subrefs.iter().flatten());
-        let is_a_step = |id: &str| steps().any(|step| step.replace('/', ".") == id);
+        let ids = steps().cloned().chain(rules.handlers.iter().flat_map(kopf_ids));
+        let known: BTreeSet<_> = ids.map(|id| kopf_state.name_of(&id)).collect();
         let finished = kopf_state.progress.iter().filter(|(_, state)| state.is_finished());
-        for (id, _) in finished.filter(|(id, _)| kopf_state.handled.is_none() && !is_a_step(id)) {
-            let key = format!("{}/create", id.split('.').next().unwrap_or(id));
-            let is_known = rules.handlers.iter().any(|handler| is_called(handler, id))
+        for (name, _) in finished.filter(|(name, _)| kopf_state.handled.is_none() && !known.contains(*name)) {
+            let function = kopf_state.function_in(name);
+            let key = format!("{function}/create");
+            // A sub-handler's id begins with its parent's, which may not list it yet.
+            let is_parent = |handler: &Handler| {
+                *handler.name == *function
+                    && kopf_ids(handler).any(|id| kopf_state.progress_of(&id).is_some())
+            };
+            let is_known = rules.handlers.iter().any(is_parent)
                 || rules.retired.iter().any(|name| record::names(name, &key));
             if !is_known {
                 memory.record.entries.entry(&key.into()).done = true;
@@ -151,7 +164,7 @@ impl Planner<'_> {
     fn inherit_deletion(&mut self, kopf_state: &KopfState) {
         let deleted = |state: &Progress| state.succeeded() && state.purpose.as_deref() == Some("delete");
         for handler in self.rules.of_kind(|kind| matches!(kind, Kind::Delete { .. })) {
-            if kopf_state.progress.iter().any(|(id, state)| deleted(state) && is_called(handler, id)) {
+            if kopf_ids(handler).any(|id| kopf_state.progress_of(&id).is_some_and(deleted)) {
                 self.memory.entry(handler).done = true;
             }
         }
@@ -160,11 +173,15 @@ impl Planner<'_> {
 
 /// kopf's sub-handlers that succeeded, with the results that it put in the status.
 fn finished_steps(kopf_state: &KopfState, parent: &Progress, object: &Object) -> BTreeMap<String, Value> {
-    let succeeded =
-        |id: &&String| kopf_state.progress.get(&id.replace('/', ".")).is_some_and(Progress::succeeded);
+    let succeeded = |id: &&String| kopf_state.progress_of(id).is_some_and(Progress::succeeded);
     let step = |id: &String| {
         let result = &object.value()["status"][id];
-        let kept = if result.to_string().len() <= RESULT_LIMIT { result.clone() } else { Value::Null };
+        let text = result.to_string();
+        let kept = if text.len() <= RESULT_LIMIT && json::is_safe_in_a_record(&text) {
+            result.clone()
+        } else {
+            Value::Null
+        };
         Some((id.split_once('/')?.1.to_owned(), kept))
     };
     parent.subrefs.iter().flatten().filter(succeeded).filter_map(step).collect()

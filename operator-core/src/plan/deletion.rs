@@ -1,64 +1,20 @@
-//! The finalizer, and the handlers that run when an object is deleted or stops matching.
-//!
-//! A delete handler is "armed" once it has an entry in the record, meaning it matched before deletion.
+//! The order in which an object is let go, on deletion and when it stops matching: daemons stop, then
+//! `finally` functions run, then delete handlers.
 
-use super::{Cause, Handler, Kind, evaluation::Evaluation, input::FilterResult};
+use super::{Cause, Kind, evaluation::Evaluation, input::FilterResult};
+
+fn can_be_overtaken(kind: &Kind) -> bool {
+    matches!(kind, Kind::Create | Kind::Update | Kind::Field)
+}
 
 impl Evaluation<'_, '_> {
-    /// Before deletion: arms delete handlers, offers those with `unmatched`, and decides on the finalizer.
-    pub(super) fn plan_finalizer(&mut self) {
-        let held = self.planner.rules.holds(self.object);
-        let handlers = &self.planner.rules.handlers;
-        let mut guards: Vec<&Handler> = self.due.daemons.iter().map(|index| &handlers[*index]).collect();
-        let mut needed = self.planner.memory.has_daemons();
-        let mut cleaning = false;
-        for (index, handler) in self.handlers(|kind| matches!(kind, Kind::Delete { .. } | Kind::Sweep)) {
-            let armed = self.planner.memory.known(handler).is_some();
-            needed |= held && self.awaits_finally(handler);
-            let Kind::Delete { optional, unmatched } = handler.kind else {
-                needed |= armed;
-                continue;
-            };
-            match self.filter_result(handler) {
-                FilterResult::Unknown(_) => needed |= held && !optional,
-                FilterResult::Matches if !optional || unmatched => {
-                    self.abandon(handler);
-                    self.planner.memory.entry(handler).done = false;
-                    guards.extend((!optional).then_some(handler));
-                    let creating = self.due.ready.iter().any(|(_, cause)| *cause == Cause::Create);
-                    let is_settled = !creating && self.due.undecodable.is_none();
-                    self.planner.memory.kept |= is_settled && (held || optional);
-                }
-                FilterResult::NotSelected | FilterResult::NotMatched if armed && unmatched => {
-                    needed |= !optional;
-                    if !cleaning {
-                        cleaning = true;
-                        self.offer(index, handler, Cause::Unmatched);
-                    }
-                }
-                _ => self.planner.memory.record.entries.remove(&handler.key),
-            }
-        }
-        // The finalizer is not added yet if no handler can decode the object.
-        let acting = held || !self.due.ready.is_empty();
-        for handler in guards {
-            match if acting { Ok(()) } else { self.matcher.decodes(handler) } {
-                Ok(()) => needed = true,
-                Err(why) => self.due.undecodable = Some(why),
-            }
-        }
-        self.due.finalizer = Some(needed);
-    }
-
-    /// During or after deletion: stops daemons, then runs `finally` functions, then delete handlers.
+    /// During or after deletion.
     pub(super) fn deletion(&mut self) {
         if self.planner.memory.has_daemons() {
             return;
         }
-        for (_, handler) in self.handlers(|kind| matches!(kind, Kind::Create | Kind::Update | Kind::Field)) {
-            if handler.has_finally {
-                self.abandon(handler);
-            }
+        for (_, handler) in self.handlers(can_be_overtaken).filter(|(_, handler)| handler.has_finally) {
+            self.abandon(handler);
         }
         self.finally_handlers();
         if self.due.ready.is_empty() && self.due.wake.is_none() && self.deletes_are_finished() {
@@ -66,8 +22,19 @@ impl Evaluation<'_, '_> {
         }
     }
 
+    /// Before a delete handler with `unmatched`. Returns whether all that no longer matches has ended.
+    pub(super) fn wind_down(&mut self) -> bool {
+        for (_, handler) in self.handlers(can_be_overtaken) {
+            if self.filter_result(handler) == FilterResult::NotMatched {
+                self.interrupt(handler);
+            }
+        }
+        !self.is_stopping_daemons() && !self.owes_finally()
+    }
+
     fn deletes_are_finished(&mut self) -> bool {
         let held = self.planner.rules.holds(self.object);
+        let has_given_up = self.planner.has_given_up_on_peers(self.object);
         for (index, handler) in self.handlers(|kind| matches!(kind, Kind::Delete { .. } | Kind::Sweep)) {
             let armed = match self.planner.memory.known(handler) {
                 Some(entry) if entry.done => continue,
@@ -75,6 +42,13 @@ impl Evaluation<'_, '_> {
             };
             let was_guarded = held || (armed && self.planner.memory.kept);
             let applies = match handler.kind {
+                // A peer's delete handler may still need the children.
+                Kind::Sweep if armed && self.awaits_peer() => return false,
+                Kind::Delete { .. }
+                    if !has_given_up && self.planner.is_left_to_a_peer(handler, self.object) =>
+                {
+                    Ok(false)
+                }
                 // The object was deleted before our finalizer was added, so there is nothing to clean up.
                 Kind::Delete { optional: false, .. } if !was_guarded => Ok(false),
                 Kind::Delete { unmatched: true, .. } if armed => self.matcher.decodes(handler).map(|()| true),
@@ -91,6 +65,6 @@ impl Evaluation<'_, '_> {
                 Err(why) => self.planner.warn_once("CleanupSkipped", Some(index), format!("not run: {why}")),
             }
         }
-        true
+        !self.awaits_peer()
     }
 }

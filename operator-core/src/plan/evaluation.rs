@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use super::{Cause, Handler, HandlerIndex, Kind, Matcher, Planner, Timer, input::FilterResult, state::Hold};
+use super::{
+    Cause, Handler, HandlerIndex, Kind, Matcher, Planner, Severity, Timer, input::FilterResult, state::Hold,
+};
 use crate::{object::Object, record::Ending, time::Time};
 
 pub(super) type Ready = (HandlerIndex, Cause);
@@ -105,7 +107,11 @@ impl<'p> Evaluation<'_, 'p> {
                 known => known.is_some(),
             };
             match self.filter_result(handler) {
-                FilterResult::NotSelected | FilterResult::NotMatched => continue,
+                FilterResult::NotSelected => {
+                    self.interrupt(handler);
+                    continue;
+                }
+                FilterResult::NotMatched => continue,
                 FilterResult::Unknown(_) => return false,
                 FilterResult::Matches => {}
             }
@@ -134,8 +140,9 @@ impl<'p> Evaluation<'_, 'p> {
         let (rules, object) = (self.planner.rules, self.object);
         let filter_result = self.filter_result(handler);
         if filter_result == FilterResult::NotSelected {
-            return;
+            return self.interrupt(handler);
         }
+        self.planner.inherit_change(handler, object);
         let is_active = filter_result == FilterResult::Matches && created;
         let cause = if matches!(handler.kind, Kind::Field) { Cause::Field } else { Cause::Update };
         let memory = &mut *self.planner.memory;
@@ -155,6 +162,13 @@ impl<'p> Evaluation<'_, 'p> {
                     self.offer(index, handler, cause);
                 }
             } else if has_change {
+                if let Some(error) =
+                    memory.progress(handler).filter(|it| !it.parked).and_then(|it| it.error.as_ref())
+                {
+                    let message =
+                        format!("not tried again, since its field no longer matches; it had said: {error}");
+                    self.planner.notify(Severity::Warning, "RetryDropped", Some(index), message);
+                }
                 self.abandon(handler);
                 rules.set_baseline(handler, self.planner.memory.entry(handler), object);
             }
@@ -248,7 +262,19 @@ impl<'p> Evaluation<'_, 'p> {
         }
     }
 
+    pub(super) fn is_stopping_daemons(&self) -> bool {
+        self.planner.memory.daemons().any(|daemon| !self.due.daemons.contains(&daemon))
+    }
+
+    pub(super) fn owes_finally(&self) -> bool {
+        let mut all = self.handlers(|kind| matches!(kind, Kind::Finally(_)));
+        all.any(|(_, finally)| self.planner.memory.known(finally).is_some())
+    }
+
     pub(super) fn finally_handlers(&mut self) {
+        if self.is_stopping_daemons() {
+            return;
+        }
         for (index, handler) in self.handlers(|kind| matches!(kind, Kind::Finally(_))) {
             if self.planner.memory.known(handler).is_some() {
                 self.offer(index, handler, Cause::Finally);
@@ -265,8 +291,19 @@ impl<'p> Evaluation<'_, 'p> {
     pub(super) fn abandon(&mut self, handler: &Handler) {
         let entry = self.planner.memory.entries(handler).get_mut(&handler.key);
         let open = entry.and_then(|entry| entry.open.take());
-        if open.is_some_and(|open| open.since.is_some() && !open.parked) {
-            self.planner.require_finally(handler, Ending::Overtaken);
+        if let Some(began) = open.filter(|open| !open.parked).and_then(|open| open.since) {
+            self.planner.require_finally(handler, Ending::Overtaken, began);
+        }
+    }
+
+    /// For a handler that no longer matches: its `finally` function becomes due. The change itself stays
+    /// due, and starts afresh if the object matches again.
+    pub(super) fn interrupt(&mut self, handler: &Handler) {
+        let has_begun =
+            self.planner.memory.progress(handler).is_some_and(|open| open.since.is_some() && !open.parked);
+        if handler.has_finally && has_begun && !self.planner.is_held_for_a_peer(self.object) {
+            self.abandon(handler);
+            self.planner.memory.open(handler);
         }
     }
 
@@ -279,7 +316,10 @@ impl<'p> Evaluation<'_, 'p> {
         if handler.kind.needs_intent() {
             self.abandon(handler);
         }
-        self.planner.memory.open(handler).restart();
+        let open = self.planner.memory.open(handler);
+        open.restart();
+        // For a reconciler or a timer, another input is another change.
+        open.first.take_if(|_| !handler.kind.is_recorded());
     }
 
     /// Adds a handler that has work to the due handlers, to run now or later. A parked handler is skipped.

@@ -1,14 +1,14 @@
 //! Reads the stored record into [`Memory`](super::Memory), and adapts it to the current handlers.
 
 use super::{
-    Kind, Planner, Previous, Severity,
+    Handler, Kind, Planner, Previous, Severity,
     loops::SLOWED,
     state::{Hold, LoopDetector},
 };
 use crate::{
     backoff::fingerprint,
     object::Object,
-    record::{self, Found, Record},
+    record::{self, Entry, Found, Record},
 };
 
 impl Planner<'_> {
@@ -95,11 +95,12 @@ impl Planner<'_> {
         }
     }
 
-    /// Keeps finished create handlers done, since the peer may have retired them and dropped their entries.
+    /// Keeps finished create and delete handlers done, since the peer may have retired them and dropped their
+    /// entries, or may not have seen them finish.
     fn adopt_from_a_peer(&mut self, mut record: Record, object: &Object) {
-        for handler in self.rules.of_kind(|kind| matches!(kind, Kind::Create)) {
+        for handler in self.rules.of_kind(|kind| matches!(kind, Kind::Create | Kind::Delete { .. })) {
             let is_done = self.memory.known(handler).is_some_and(|entry| entry.done);
-            if is_done && record.entries.get(&handler.key).is_none() {
+            if is_done && (object.is_deleting() || record.entries.get(&handler.key).is_none()) {
                 record.entries.entry(&handler.key).done = true;
             }
         }
@@ -118,6 +119,7 @@ impl Planner<'_> {
         let rules = self.rules;
         let rekeyed = record.key.as_deref() != rules.key.name();
         record.key = rules.key.name().map(str::to_owned);
+        self.follow_fields(&mut record);
         record.entries.retain(|key, entry| {
             entry.old.take_if(|old| old.exposes(&rules.secrecy));
             let Some(handler) = rules.by_key(key) else {
@@ -145,6 +147,40 @@ impl Planner<'_> {
             record.child_namespaces.clone_from(&self.memory.record.child_namespaces);
         }
         *self.memory.record = record;
+    }
+
+    /// A handler that runs once is the same handler when it gains, loses or changes its `field`.
+    fn follow_fields(&self, record: &mut Record) {
+        let runs_once = |kind: &Kind| matches!(kind, Kind::Create | Kind::Delete { .. } | Kind::Finally(_));
+        let mut followed = Vec::new();
+        for handler in self.rules.of_kind(runs_once) {
+            if let Some((key, entry)) = self.rules.predecessor(handler, &record.entries) {
+                followed.push(key.to_owned());
+                *record.entries.entry(&handler.key) = entry.clone();
+            }
+        }
+        record.entries.retain(|key, _| followed.iter().all(|followed| followed != key));
+    }
+
+    /// An update handler whose `field` is new still gets a change that it had yet to handle.
+    pub(super) fn inherit_change(&mut self, handler: &Handler, object: &Object) {
+        let Some((before, entry)) = self.as_it_was(handler).filter(|_| matches!(handler.kind, Kind::Update))
+        else {
+            return;
+        };
+        if entry.open.is_some() || entry.digest != Some(self.rules.input(&before, object)) {
+            self.memory.entry(handler).digest = entry.digest;
+            self.memory.open(handler);
+        }
+    }
+
+    /// For an update or field handler that the record lacks: the same function with its earlier `field`, and its entry.
+    pub(super) fn as_it_was(&self, handler: &Handler) -> Option<(Handler, Entry)> {
+        let entries = &self.memory.record.entries;
+        let (key, entry) =
+            self.rules.predecessor(handler, entries).filter(|_| handler.kind.needs_intent())?;
+        let field = record::split_field(key).1.map(str::parse).transpose().ok()?;
+        Some((Handler::new(&handler.name, handler.kind.clone(), field), entry.clone()))
     }
 
     /// A create handler that the record names and the operator no longer has.

@@ -8,7 +8,7 @@ use std::{
 
 use super::{
     Handler, HandlerIndex,
-    state::{Block, Hold, LoopDetector, Outdated, Pending},
+    state::{Block, Hold, Holder, LoopDetector, Outdated, Pending},
 };
 use crate::{
     backoff::fingerprint,
@@ -55,6 +55,9 @@ pub struct Memory {
     pub(super) must_check_version: bool,
     /// This process has reported a handler's problem in a condition.
     pub(super) reported_problem: bool,
+    pub(super) holder: Holder,
+    /// Writes of the record or the finalizer alone, since a recorded handler last got anywhere.
+    pub(super) record_writes: u8,
 }
 
 /// A record that allocates nothing while empty. It stays empty with only reconcilers and timers.
@@ -92,6 +95,14 @@ pub(super) struct InFlight {
     pub(super) record_block: Option<Block>,
     /// Writes in a row that needed a re-read, and re-reads that failed.
     pub(super) misses: u32,
+    /// The last write had a `resourceVersion` that was out of date.
+    pub(super) had_conflict: bool,
+    /// The server has refused the record for its size.
+    pub(super) has_no_room: bool,
+    /// When the last of many record writes was made, and the fingerprint of the rest of the object then.
+    pub(super) rewritten: Option<(Time, u64)>,
+    /// Since when a deletion has waited for a peer's delete handler.
+    pub(super) awaits_peer_since: Option<Time>,
     /// Patches that the server accepted but did not store, and until when they are not sent again.
     pub(super) futile: Vec<(u64, Time)>,
     /// Versions that event handlers wrote, each with its handler.
@@ -114,7 +125,13 @@ impl InFlight {
         let no_conditions = self.outdated.is_empty()
             && self.edited_conditions.is_empty()
             && self.status_rejected_at.is_none();
-        no_writes && no_warnings && no_conditions && self.daemons.is_empty() && self.blocks().next().is_none()
+        let no_waits = self.rewritten.is_none() && self.awaits_peer_since.is_none();
+        no_writes
+            && no_warnings
+            && no_conditions
+            && no_waits
+            && self.daemons.is_empty()
+            && self.blocks().next().is_none()
     }
 }
 
@@ -196,7 +213,8 @@ impl Memory {
         in_flight.after_steps.take()
     }
 
-    pub(super) fn has_outcome(&self) -> bool {
+    /// Whether a handler's changes are still to be written.
+    pub fn has_outcome(&self) -> bool {
         self.in_flight.as_ref().is_some_and(|in_flight| !in_flight.pending.is_empty())
     }
 
@@ -206,7 +224,8 @@ impl Memory {
         self.has_outcome() && !block.is_some_and(|block| block.overtaken)
     }
 
-    pub(super) fn has_daemons(&self) -> bool {
+    /// Whether a daemon is running.
+    pub fn has_daemons(&self) -> bool {
         self.in_flight.as_ref().is_some_and(|in_flight| !in_flight.daemons.is_empty())
     }
 
@@ -214,6 +233,10 @@ impl Memory {
     pub(super) fn daemon(&self, index: HandlerIndex) -> Option<bool> {
         let daemons = &self.in_flight.as_ref()?.daemons;
         daemons.iter().find(|(running, _)| *running == index).map(|(_, stopping)| *stopping)
+    }
+
+    pub(super) fn daemons(&self) -> impl Iterator<Item = HandlerIndex> {
+        self.in_flight.iter().flat_map(|in_flight| &in_flight.daemons).map(|(index, _)| *index)
     }
 
     pub(super) fn stop_daemon_except(&mut self, wanted: &[HandlerIndex]) -> Option<HandlerIndex> {

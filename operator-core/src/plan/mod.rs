@@ -8,6 +8,7 @@ mod children;
 mod condition;
 mod deletion;
 mod evaluation;
+mod finalizer;
 mod input;
 mod kstatus;
 mod load;
@@ -24,9 +25,10 @@ mod writes;
 
 use std::sync::Arc;
 
-use self::{evaluation::Ready, state::Hold};
+use self::{evaluation::Ready, input::FilterResult, state::Hold};
 use crate::{object::Object, time::Time};
 
+pub use finalizer::ANNOUNCE_AFTER;
 pub use memory::Memory;
 pub use outcome::{Fault, FaultKind, Outcome};
 pub use report::{HandlerStatus, State, Trouble};
@@ -144,6 +146,7 @@ impl Planner<'_> {
 
         let finalizer = due.finalizer.filter(|wanted| *wanted != self.rules.holds(object));
         self.drop_needless_block(object, finalizer);
+        self.brake(object, finalizer);
         let can_save = self.can_save();
         let next = self.choose(&mut due.ready, object, finalizer);
         if can_save
@@ -156,6 +159,18 @@ impl Planner<'_> {
             Some((index, cause)) => self.start(index, cause, object),
             None => Step::Wait(Time::sooner(due.wake, self.memory.rest())),
         }
+    }
+
+    /// While a handler runs: a daemon that must be told to stop.
+    pub fn daemon_to_stop(&mut self, object: &Object, matcher: &mut dyn Matcher) -> Option<HandlerIndex> {
+        let is_active =
+            !object.is_deleting() && !self.memory.gone && !object.is_paused_for(&self.rules.operator);
+        let mut goes_on = |index: &HandlerIndex| {
+            let result = self.rules.filter_result(&self.rules.handlers[*index], object, matcher);
+            matches!(result, FilterResult::Matches | FilterResult::Unknown(_))
+        };
+        let wanted: Vec<_> = self.memory.daemons().filter(|index| is_active && goes_on(index)).collect();
+        self.memory.stop_daemon_except(&wanted)
     }
 
     /// Starts no handler and leaves the finalizer alone, but still stores finished work.
@@ -197,7 +212,9 @@ impl Planner<'_> {
     /// Whether the record must be written before the handler `next` starts.
     fn must_save(&mut self, next: Option<HandlerIndex>, object: &Object, finalizer: Option<bool>) -> bool {
         let kind = next.map(|index| &self.rules.handlers[index].kind);
-        let needs_intent = kind.is_some_and(Kind::needs_intent);
+        // An object can stop matching more than once, so the time in the idempotency key must be stored.
+        let is_unmatched = matches!(kind, Some(Kind::Delete { .. })) && !object.is_deleting();
+        let needs_intent = kind.is_some_and(Kind::needs_intent) || is_unmatched;
         if needs_intent && let Some(index) = next {
             self.begin(index, object);
             return true;

@@ -150,7 +150,10 @@ impl Planner<'_> {
             fault.reason = None;
             self.refuse_condition(run.handler, &why);
         }
-        self.memory.unsaved |= handler.kind.is_recorded();
+        if handler.kind.is_recorded() {
+            self.memory.unsaved = true;
+            self.release_brake();
+        }
         let told_to_stop = self.memory.daemon(run.handler) == Some(true);
         if run.cause == Cause::Daemon {
             self.memory.in_flight().daemons.retain(|(index, _)| *index != run.handler);
@@ -174,13 +177,13 @@ impl Planner<'_> {
             set_generation(&mut outcome.patches, seen);
         }
         if has_conditions || !outcome.patches.is_empty() {
-            self.enqueue(run.handler, outcome.patches, seen);
+            self.enqueue(run.handler, outcome.patches);
         }
     }
 
     fn complete(&mut self, run: &Run, seen: &Object, outcome: &Outcome, ending: Ending) {
         let handler = &self.rules.handlers[run.handler];
-        self.require_finally(handler, ending);
+        self.require_finally(handler, ending, run.since);
         if matches!(run.cause, Cause::Unmatched | Cause::Resume | Cause::Finally | Cause::Event(_)) {
             return self.memory.entries(handler).remove(&handler.key);
         }
@@ -246,19 +249,22 @@ impl Planner<'_> {
                     _ => "parked until its input changes",
                 };
                 say(Severity::Error, "HandlerGaveUp", format!("failed for good: {message}; {sequel}"));
-                self.require_finally(handler, Ending::Failed);
+                self.require_finally(handler, Ending::Failed, run.since);
                 progress.parked = true;
             }
         }
         let open = self.memory.open(handler);
         progress.steps = std::mem::take(&mut open.steps);
-        *open = Progress { input: Some(run.input), since: Some(run.since), ending: run.ending, ..progress };
+        let Run { input, since, first, ending, .. } = *run;
+        *open = Progress { input: Some(input), since: Some(since), first, ending, ..progress };
     }
 
-    pub(super) fn require_finally(&mut self, handler: &Handler, ending: Ending) {
+    /// `began` is when the handler did. It gives the `finally` function the same idempotency key after a crash.
+    pub(super) fn require_finally(&mut self, handler: &Handler, ending: Ending, began: Time) {
         if let Some(finally) = self.rules.finally_of(handler) {
             self.memory.unsaved = true;
-            *self.memory.open(finally) = Progress { ending: Some(ending), ..Progress::default() };
+            *self.memory.open(finally) =
+                Progress { ending: Some(ending), first: Some(began), ..Progress::default() };
         }
     }
 }

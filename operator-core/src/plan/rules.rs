@@ -6,8 +6,15 @@ use serde_json::Value;
 
 use super::Timer;
 use crate::{
-    digest::DigestKey, kopf::Marks, name::OperatorName, object::Object, patch, path::FieldPath,
-    redact::Secrecy, selector::Selector,
+    digest::DigestKey,
+    kopf::Marks,
+    name::OperatorName,
+    object::Object,
+    patch,
+    path::FieldPath,
+    record::{Entries, Entry, Selectors, split_field},
+    redact::Secrecy,
+    selector::Selector,
 };
 
 /// What makes a handler run.
@@ -203,6 +210,8 @@ pub struct Handler {
     pub kind: Kind,
     /// Which objects and changes it applies to.
     pub filter: Filter,
+    /// Its selectors, if they were set at start-up and so may differ in another installation.
+    pub configured_selectors: Option<Arc<Selectors>>,
     /// How it is retried.
     pub retry: Retry,
     /// How much of the previous state is stored for it.
@@ -226,6 +235,7 @@ impl Handler {
             key: format!("{name}/{}{suffix}", kind.word()).into(),
             kind,
             filter: Filter { field, ..Filter::default() },
+            configured_selectors: None,
             retry: Retry::default(),
             previous: Previous::Nothing,
             condition: None,
@@ -320,6 +330,19 @@ impl Rules {
         self.handlers.iter().find(|handler| *handler.key == *key)
     }
 
+    /// If `handler` has no entry: that of a handler that is gone, and whose key differs only in its field.
+    pub(super) fn predecessor<'a>(
+        &self,
+        handler: &Handler,
+        entries: &'a Entries,
+    ) -> Option<(&'a str, &'a Entry)> {
+        if entries.get(&handler.key).is_some() {
+            return None;
+        }
+        let is_its = |key: &str| split_field(key).0 == split_field(&handler.key).0;
+        entries.iter().find(|(key, _)| is_its(key) && self.by_key(key).is_none())
+    }
+
     pub(super) fn finally_of(&self, handler: &Handler) -> Option<&Handler> {
         self.of_kind(|kind| matches!(kind, Kind::Finally(key) if *key == handler.key)).next()
     }
@@ -329,7 +352,9 @@ impl Rules {
         let mut followers = self.of_kind(|kind| {
             matches!(kind, Kind::Delete { .. } | Kind::Sweep | Kind::Daemon { .. } | Kind::Event)
         });
-        followers.next().is_some() || self.handlers.iter().any(|handler| handler.has_finally)
+        // A retired handler's finalizer may be on any object.
+        let has_retired = !self.retired.is_empty() && !self.handlers.is_empty();
+        followers.next().is_some() || has_retired || self.handlers.iter().any(|handler| handler.has_finally)
     }
 
     /// The filters that users wrote.

@@ -8,6 +8,7 @@ use super::{HandlerIndex, Kind, Planner, Rules, Step, outcome::set_generation, s
 use crate::{
     diff::Snapshot,
     digest::{Digest, DigestKey},
+    json,
     object::Object,
     record::{Ending, RECORD_LIMIT},
     status::Patch,
@@ -82,6 +83,8 @@ pub struct Run {
     pub copied_from: Option<String>,
     /// How long the attempt may take. Zero means that the deadline has passed: do not call it.
     pub time_limit: Option<Duration>,
+    /// When the change was first tried, if that was before `since`.
+    pub(super) first: Option<Time>,
     pub(super) input: Digest,
     pub(super) baseline: Option<Digest>,
     pub(super) began: Time,
@@ -97,6 +100,9 @@ pub enum StepError {
         "its id and result take {0} bytes, and the record has room for {STEP_LIMIT}; return a name or an id instead"
     )]
     Large(usize),
+    /// It could not be read back.
+    #[error("its result nests too deeply for the record, or has a key that begins with `$serde_json::`")]
+    Unreadable,
     /// There are too many.
     #[error(
         "the handler's steps would take more than the {STEPS_LIMIT} bytes that the record has room for; use fewer"
@@ -118,6 +124,7 @@ impl Run {
             ending: None,
             copied_from: None,
             time_limit,
+            first: None,
             input: Digest::default(),
             baseline: None,
             began: now,
@@ -127,7 +134,8 @@ impl Run {
 
     /// The same for every attempt at one change, across restarts, and for no other change.
     pub fn idempotency_key(&self, rules: &Rules, uid: &str) -> String {
-        let round = (!matches!(self.cause, Cause::Create | Cause::Delete)).then_some(self.since.0);
+        let round = (!matches!(self.cause, Cause::Create | Cause::Delete))
+            .then_some(self.first.unwrap_or(self.since).0);
         let change = serde_json::json!([rules.operator.as_str(), &*rules.handlers[self.handler].key, round]);
         DigestKey::default().salted(uid).of(Some(&change)).to_hex()
     }
@@ -150,7 +158,8 @@ impl Planner<'_> {
         open.input = Some(input);
         // If the deadline passed before any attempt ended, the operator was late: restart the deadline.
         let is_overdue = |since: Time| handler.retry.deadline.is_some_and(|limit| since + limit <= self.now);
-        open.since.take_if(|since| open.error.is_none() && is_overdue(*since));
+        let late = open.since.take_if(|since| open.error.is_none() && is_overdue(*since));
+        open.first = open.first.or(late);
         open.since.get_or_insert(self.now);
         input
     }
@@ -169,6 +178,7 @@ impl Planner<'_> {
             cause,
             failures: open.failures,
             since,
+            first: open.first,
             old: entry.old.clone(),
             last_error: open.error,
             steps: open.steps,
@@ -196,7 +206,7 @@ impl Planner<'_> {
     pub fn step_edited(&mut self, run: &Run, seen: &Object, mut patches: Vec<Patch>) {
         set_generation(&mut patches, seen);
         if !patches.is_empty()
-            && let Some(pending) = self.enqueue(run.handler, patches, seen)
+            && let Some(pending) = self.enqueue(run.handler, patches)
         {
             pending.is_for_step = true;
             // A handler with many steps is not a loop.
@@ -216,6 +226,10 @@ impl Planner<'_> {
         if size(id, &result) > STEP_LIMIT {
             return Err(StepError::Large(size(id, &result)));
         }
+        if !json::is_safe_in_a_record(&result.to_string()) {
+            return Err(StepError::Unreadable);
+        }
+        self.release_brake();
         let handler = &self.rules.handlers[run.handler];
         let mut record = self.memory.record.clone();
         let steps = &mut record.entries.entry(&handler.key).open.get_or_insert_default().steps;

@@ -22,6 +22,8 @@ pub struct Write {
     pub(super) adopts: bool,
     /// The `seq` of the record in the patch, if there is one.
     pub(super) seq: Option<u64>,
+    /// It follows a conflict, and goes out as a [JSON patch](crate::json_patch) that others' changes do not fail.
+    pub is_json_patch: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -81,6 +83,17 @@ pub(super) struct Problem {
     pub(super) message: String,
     /// It does not go away by itself.
     pub(super) is_final: bool,
+}
+
+/// Who put the operator's finalizer on, as far as this process has seen.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) enum Holder {
+    #[default]
+    Unknown,
+    Nobody,
+    Us,
+    /// Another release or installation of this operator.
+    Peer,
 }
 
 /// Counts rounds of writes since the last external cause.

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use super::{Handler, Kind, Planner, Severity};
-use crate::{digest::Digest, object::Object, record};
+use crate::{digest::Digest, object::Object};
 
 /// The API version of a record's digests.
 pub enum RecordedIn {
@@ -37,7 +37,7 @@ impl Planner<'_> {
             return Some(RecordedIn::Version(version.clone()));
         }
         let differs = |handler: &Handler| {
-            let Some(entry) = self.memory.known(handler) else { return self.predecessor(handler).is_some() };
+            let Some(entry) = self.memory.known(handler) else { return self.as_it_was(handler).is_some() };
             let mut digests = entry.digest.into_iter().chain(entry.open.as_ref().and_then(|open| open.input));
             digests.any(|digest| digest != self.rules.input(handler, object))
         };
@@ -62,8 +62,9 @@ impl Planner<'_> {
                 Earlier::Read(earlier) => digest == input || digest == rules.input(by, earlier),
                 _ => true,
             };
-            if let Some((before, digest)) = self.predecessor(handler)
-                && is_unchanged(&before, digest)
+            if let Some((before, entry)) = self.as_it_was(handler)
+                && entry.open.is_none()
+                && entry.digest.is_some_and(|digest| is_unchanged(&before, digest))
             {
                 self.memory.record.entries.remove(&before.key);
                 self.memory.entry(handler).digest = Some(input);
@@ -101,20 +102,5 @@ impl Planner<'_> {
 
     pub(super) fn stamp_version(&mut self) {
         self.memory.record.version.clone_from(&self.rules.version);
-    }
-
-    /// For an `on::field` that the record lacks: the same function on the field's earlier path, and its digest.
-    fn predecessor(&self, handler: &Handler) -> Option<(Handler, Digest)> {
-        if !matches!(handler.kind, Kind::Field) || self.memory.known(handler).is_some() {
-            return None;
-        }
-        self.memory.record.entries.iter().find_map(|(key, entry)| {
-            let is_its = record::names(&handler.name, key) && record::cause_in(key) == handler.kind.word();
-            let path = key
-                .splitn(3, '/')
-                .nth(2)
-                .filter(|_| is_its && self.rules.by_key(key).is_none() && entry.open.is_none())?;
-            Some((Handler::new(&handler.name, Kind::Field, Some(path.parse().ok()?)), entry.digest?))
-        })
     }
 }

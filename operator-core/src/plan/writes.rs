@@ -1,8 +1,10 @@
 //! The patches that an object gets: status first, then the `Edit` and the record in one.
 //!
 //! Each patch carries the `resourceVersion` that it was computed from. So it applies to exactly that
-//! state or fails, which makes it safe to send the whole list of finalizers.
+//! state or fails, which makes it safe to send the whole list of finalizers. After a conflict, the next
+//! try tests only what it changes.
 
+mod brake;
 mod changes;
 mod failed;
 mod pending;
@@ -50,7 +52,22 @@ impl Write {
             }
             None => patch["metadata"] = metadata,
         }
-        Self { patch, part, change, adopts: false, seq }
+        Self { patch, part, change, adopts: false, seq, is_json_patch: false }
+    }
+
+    /// For a JSON patch of the record: the state to go on from, without what others wrote meanwhile.
+    /// Otherwise an intent would be out of date before each attempt.
+    pub fn state_after(&self, before: &Object) -> Option<Object> {
+        (self.is_json_patch && self.part == Part::Record).then(|| before.patched(&self.patch))
+    }
+
+    /// What this write alone made of `before`, given the server's reply to a JSON patch.
+    fn own_effect(&self, before: &Object, reply: &Object) -> Object {
+        let edits_body = patch::members(&self.change).any(|(key, _)| key != "metadata" && key != "status");
+        let is_own = edits_body && reply.generation() == before.generation().map(|it| it.saturating_add(1));
+        let generation = if is_own { reply.generation() } else { before.generation() };
+        let metadata = json!({"generation": generation, "resourceVersion": reply.resource_version()});
+        before.patched(&self.change).patched(&patch::under("metadata", metadata))
     }
 
     /// Whether it goes to `/status`.
@@ -62,6 +79,10 @@ impl Write {
 impl Planner<'_> {
     /// The annotation for `record`, unless the object has an equivalent one.
     fn record_to_write(&self, record: &Record, object: &Object) -> Option<MetadataPatch> {
+        // A deletion must not wait for room that will never come.
+        if object.is_deleting() && self.has_no_room() {
+            return None;
+        }
         let operator = &self.rules.operator;
         let (_, stored_seq) = self.memory.stored;
         let says_the_same = |stored: &str| {
@@ -80,6 +101,10 @@ impl Planner<'_> {
             metadata["annotations"][operator.key(kopf::MARKER)] = "yes".into();
         }
         Some(MetadataPatch { metadata, seq: Some(seq) })
+    }
+
+    fn has_no_room(&self) -> bool {
+        self.memory.in_flight.as_ref().is_some_and(|in_flight| in_flight.has_no_room)
     }
 
     /// The record, with handlers whose outcome is not yet written shown as unfinished. Otherwise a
@@ -103,7 +128,8 @@ impl Planner<'_> {
         let remaining = removal.map(|removal| object.patched(&removal));
         let mut own = MetadataPatch::default();
         // The first record is sent with the finalizer, but `kept` is set only once that write succeeds.
-        if self.memory.kept || finalizer == Some(true) {
+        let only_releases = finalizer == Some(false) && self.has_no_room();
+        if (self.memory.kept || finalizer == Some(true)) && !only_releases {
             let base = remaining.as_ref().unwrap_or(object);
             own = self.record_to_write(&self.landed_record(), base).unwrap_or_default();
         }
@@ -125,7 +151,7 @@ impl Planner<'_> {
         if let Some(seq) = write.seq {
             self.memory.record.seq = seq;
         }
-        write
+        Write { is_json_patch: self.memory.in_flight.as_ref().is_some_and(|it| it.had_conflict), ..write }
     }
 
     /// Issues the [`record_write`](Self::record_write), if one is needed.
@@ -171,12 +197,24 @@ impl Planner<'_> {
         self.save(object, (unguarded && has_sweep).then_some(true), None)
     }
 
+    /// While a handler runs: the next write of a daemon's edits.
+    pub fn flush(&mut self, object: &Object) -> Option<Write> {
+        (self.observe(object) && !self.memory.gone).then(|| self.deliver(object))?
+    }
+
     /// `write` turned `before` into `after`.
     pub fn written(&mut self, write: &Write, before: &Object, after: &Object) {
-        self.memory.seen = Some(after.version());
+        // The reply to a JSON patch holds others' changes too.
+        self.memory.seen = Some(if write.is_json_patch { before } else { after }.version());
         self.unblock(write.part);
-        if write.part != Part::Record {
-            self.landed(write, before, after);
+        if let Some(in_flight) = &mut self.memory.in_flight {
+            in_flight.had_conflict = false;
+            in_flight.has_no_room &= write.seq.is_none();
+        }
+        match write.part {
+            Part::Record => self.count_record_write(before),
+            _ if write.is_json_patch => self.landed(write, before, &write.own_effect(before, after)),
+            _ => self.landed(write, before, after),
         }
         let key = self.rules.operator.record();
         let sent = write.patch["metadata"]["annotations"][key].as_str();

@@ -154,6 +154,15 @@ impl StatusPatch {
 }
 
 impl Patch {
+    /// The message, if it sets a condition.
+    pub fn condition_message(&mut self) -> Option<&mut String> {
+        if let Self::Status(StatusPatch::SetCondition(condition)) = self {
+            Some(&mut condition.message)
+        } else {
+            None
+        }
+    }
+
     /// Applies the patch to a whole object.
     pub fn apply(&self, object: &mut Value, target: &Target<'_>) {
         match self {

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use fastrand::Rng;
 use operator_core::{
     failure::{Cause, Failure},
+    json_patch,
     object::Object,
     patch,
     plan::Write,
@@ -129,12 +130,22 @@ impl Server {
         author: Option<String>,
     ) -> Result<Object, Failure> {
         let before = self.object.clone().ok_or_else(|| Failure::new(Cause::Gone, "not found"))?;
-        let precondition = write.patch["metadata"]["resourceVersion"].as_str();
-        if precondition.is_some_and(|version| version != before.resource_version()) {
+        let holds = |operation: &Value| {
+            let found = before.value().pointer(operation["path"].as_str().unwrap());
+            operation["op"] != "test" || *found.unwrap_or(&Value::Null) == operation["value"]
+        };
+        let applies = match write.is_json_patch {
+            true => {
+                json_patch::guarded(&write.patch, meant_for.value()).as_array().unwrap().iter().all(holds)
+            }
+            false => write.patch["metadata"]["resourceVersion"] == before.resource_version(),
+        };
+        if !applies {
             return Err(Failure::new(Cause::Conflict, "modified"));
         }
         assert_eq!(before.uid(), meant_for.uid(), "guarantee 4: a write landed on another object");
         let mut change = write.patch.clone();
+        change["metadata"]["resourceVersion"] = before.resource_version().into();
         if self.status_subresource {
             change.as_object_mut().unwrap().retain(|key, _| (key == "status") == write.to_status());
         }

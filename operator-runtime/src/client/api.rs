@@ -27,9 +27,10 @@ const LIST_TIMEOUT: Duration = Duration::from_secs(65);
 const READ_TIMEOUT: Duration = Duration::from_secs(10);
 pub(crate) const OBJECT_LIMIT: usize = 16 << 20;
 const LONG_REPLY: usize = 32 << 10;
-const PAGE_LIMIT: usize = 128 << 20;
+pub(super) const PAGE_LIMIT: usize = 128 << 20;
 const JSON: &str = "application/json";
 const MERGE_PATCH: &str = "application/merge-patch+json";
+const JSON_PATCH: &str = "application/json-patch+json";
 const APPLY_PATCH: &str = "application/apply-patch+yaml";
 
 /// What the field manager of `migrate` ends in. The operator's webhooks let those writes pass.
@@ -40,6 +41,7 @@ pub(crate) const MIGRATOR: &str = "-migrate";
 pub(crate) enum Verb {
     Create,
     Merge,
+    JsonPatch,
     Apply,
     Delete,
     /// A merge patch under a field manager of its own, so that a later apply does not take its fields for ours.
@@ -58,9 +60,13 @@ impl Verb {
     pub(crate) fn word(self) -> &'static str {
         match self {
             Self::Create | Self::DryCreate => "create",
-            Self::Merge | Self::Apply | Self::Amend | Self::DryApply | Self::Migrate | Self::DryMigrate => {
-                "patch"
-            }
+            Self::Merge
+            | Self::JsonPatch
+            | Self::Apply
+            | Self::Amend
+            | Self::DryApply
+            | Self::Migrate
+            | Self::DryMigrate => "patch",
             Self::Delete => "delete",
         }
     }
@@ -107,14 +113,14 @@ impl Api {
     }
 
     pub(crate) async fn page(&self, path: &str) -> Result<Bytes, Failure> {
-        self.page_over(path, Bytes::new()).await
+        self.page_over(path, Bytes::new(), PAGE_LIMIT).await
     }
 
     /// Reuses the buffer of an `earlier` page, since freed pages would stay resident in each thread.
-    pub(crate) async fn page_over(&self, path: &str, earlier: Bytes) -> Result<Bytes, Failure> {
+    pub(crate) async fn page_over(&self, path: &str, earlier: Bytes, limit: usize) -> Result<Bytes, Failure> {
         let mut room = Vec::from(earlier);
         room.clear();
-        self.exchange("list", request(Method::GET, path, None)?, LIST_TIMEOUT, PAGE_LIMIT, room).await
+        self.exchange("list", request(Method::GET, path, None)?, LIST_TIMEOUT, limit, room).await
     }
 
     pub(crate) async fn list_as<T: DeserializeOwned>(&self, path: &str) -> Result<T, Failure> {
@@ -148,6 +154,7 @@ impl Api {
             Verb::Create => (Method::POST, JSON, managed("")),
             Verb::DryCreate => (Method::POST, JSON, managed("&dryRun=All")),
             Verb::Merge => (Method::PATCH, MERGE_PATCH, managed("")),
+            Verb::JsonPatch => (Method::PATCH, JSON_PATCH, managed("")),
             Verb::Amend => (Method::PATCH, MERGE_PATCH, managed("-children")),
             Verb::Apply => (Method::PATCH, APPLY_PATCH, managed("&force=true")),
             Verb::DryApply => (Method::PATCH, APPLY_PATCH, managed("&force=true&dryRun=All")),
@@ -157,6 +164,7 @@ impl Api {
         };
         let body = match verb {
             Verb::Apply | Verb::DryApply => operator_core::json::to_yaml_safe(body),
+            Verb::JsonPatch => operator_core::json_patch::encode(body),
             _ => serde_json::to_vec(body).unwrap_or_default(),
         };
         let request = request(method, &path, Some((content_type, body)))?;
@@ -228,19 +236,27 @@ impl Api {
     }
 
     async fn open(&self, request: Request<Body>) -> Result<ReplyBody, Failure> {
+        let is_json_patch =
+            request.headers().get(header::CONTENT_TYPE).is_some_and(|kind| kind == JSON_PATCH);
+        let asked =
+            if is_json_patch { failure::Request::new().json_patch() } else { failure::Request::new() };
         let response = match &self.session {
             Some(session) => session.send(request).await?,
             None => self.client.send(request).await.map_err(|error| transport_failure(&error))?.map(boxed),
         };
-        if response.status().is_success() { Ok(response.into_body()) } else { Err(refusal(response).await) }
+        if response.status().is_success() {
+            Ok(response.into_body())
+        } else {
+            Err(refusal(&asked, response).await)
+        }
     }
 }
 
-async fn refusal(response: Response<ReplyBody>) -> Failure {
+async fn refusal(request: &failure::Request<'_>, response: Response<ReplyBody>) -> Failure {
     let (head, body) = response.into_parts();
     let body = collect(body, OBJECT_LIMIT).await.unwrap_or_default();
     let retry_after = head.headers.get(header::RETRY_AFTER).and_then(|value| value.to_str().ok());
-    classify(&failure::Request::new(), &Reply::new(head.status.as_u16(), &body).retry_after(retry_after))
+    classify(request, &Reply::new(head.status.as_u16(), &body).retry_after(retry_after))
         .unwrap_or_else(garbled)
 }
 

@@ -6,12 +6,14 @@ use operator_core::{
     raw::{Page, RawObject},
 };
 
-use super::{Api, garbled};
+use super::{Api, api::PAGE_LIMIT, garbled};
 
 /// Small, until the size of the objects is known.
 const FIRST_PAGE: usize = 20;
 const LARGEST_PAGE: usize = 500;
 const PAGE_BYTES: usize = 2 << 20;
+/// A page that turns out longer is broken off, and asked for again with fewer objects.
+const LONGEST_PAGE: usize = 8 << 20;
 
 pub(crate) struct Pages {
     collection: String,
@@ -35,8 +37,12 @@ impl Pages {
         while let Some(next) = &self.next {
             let limit = self.size.to_string();
             let url = url(&self.collection, &[("limit", &limit), ("continue", next)], &self.selector);
-            match api.page_over(&url, std::mem::take(&mut self.last)).await {
-                Err(failure) if *failure.cause() == Cause::TooLarge && self.size > 1 => self.size /= 2,
+            // Some servers send everything, whatever the limit.
+            let most = if self.size > 1 { LONGEST_PAGE } else { PAGE_LIMIT };
+            match api.page_over(&url, std::mem::take(&mut self.last), most).await {
+                Err(failure) if *failure.cause() == Cause::TooLarge && self.size > 1 => {
+                    self.size = (self.size / 8).max(1)
+                }
                 body => {
                     self.last = body?;
                     return Ok(Some(self.last.clone()));

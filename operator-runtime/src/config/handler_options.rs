@@ -95,6 +95,12 @@ impl HandlerOptions {
         if let Some(annotations) = &self.annotations {
             handler.filter.annotations = annotations.parse::<Selector>().map_err(|why| why.to_string())?;
         }
+        if self.labels.is_some() || self.annotations.is_some() {
+            let (labels, annotations) =
+                (handler.filter.labels.to_string(), handler.filter.annotations.to_string());
+            handler.configured_selectors =
+                Some(operator_core::record::Selectors { labels, annotations }.into());
+        }
         let retry = &mut handler.retry;
         retry.retries = self.retries.or(retry.retries);
         retry.backoff = self.backoff.or(retry.backoff);

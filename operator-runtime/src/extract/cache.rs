@@ -159,6 +159,7 @@ fn read<K: Decodable>(entry: &StoreEntry) -> Option<K> {
     let stored = entry.present()?;
     let warn = |why: &String| {
         if !std::mem::replace(&mut entry.lock().reported, true) {
+            let why = operator_core::redact::one_line(why);
             tracing::warn!(namespace = entry.namespace(), name = entry.name(), "left out of a cache: {why}");
         }
     };

@@ -16,6 +16,8 @@ use crate::{
 /// With `field`, it covers that field alone. For `on::create`, everything is new. It is empty when a
 /// change was reverted before the handler got through it.
 ///
+/// Outside a webhook, its old values are [no safer than the object](Old).
+///
 /// ```
 /// # use operator_runtime::prelude::*;
 /// # use k8s_openapi::api::apps::v1::Deployment;
@@ -97,6 +99,10 @@ impl Extract for Diff {
 
 /// The object as it was when the handler last succeeded: its labels, annotations and body, and the
 /// status only as far as `field` names it.
+///
+/// It comes from the record, an annotation that anybody who may edit the object can rewrite, past a webhook
+/// that looks only at the spec. Before you delete or grant something by an old value, check that it is this
+/// object's: use [`Children`](super::Children), or the status. In a webhook, `Old` is the server's word.
 ///
 /// ```
 /// # use operator_runtime::prelude::*;

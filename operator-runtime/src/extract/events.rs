@@ -10,6 +10,7 @@ use serde::Serialize;
 
 use super::{Context, Extract, Needs};
 use crate::cluster::EventRecorder;
+use crate::handler::Secrets;
 
 /// Posts Kubernetes Events about the object. Posting happens in the background: it never delays or
 /// fails a handler, and repeats become one Event with a count.
@@ -32,7 +33,9 @@ use crate::cluster::EventRecorder;
 pub struct Events {
     sink: Sink,
     subject: Option<Subject>,
+    /// For an admission request.
     scrubber: Arc<Scrubber>,
+    secrets: Option<Arc<Secrets>>,
 }
 
 #[derive(Clone)]
@@ -85,13 +88,15 @@ impl Events {
     }
 
     fn post(&self, warning: bool, reason: String, note: &str) {
-        let (reason, message) = (self.scrubber.scrub(&reason), self.scrubber.scrub(note));
+        let scrubber =
+            self.secrets.as_ref().map_or_else(|| self.scrubber.clone(), |known| known.scrubber().into());
+        let (reason, message) = (scrubber.scrub(&reason), scrubber.scrub(note));
         match (&self.sink, self.subject.clone()) {
             (Sink::Cluster(recorder), Some(subject)) => {
                 recorder.post(Note { subject, warning, reason, message })
             }
             (Sink::Cluster(_), None) => {
-                tracing::warn!("the event {reason} is about no object; use `events.about(&object)`")
+                tracing::warn!("the event {reason:?} is about no object; use `events.about(&object)`")
             }
             (Sink::Kept(events), subject) => {
                 let about = subject.map(|subject| subject.name);
@@ -114,6 +119,9 @@ impl Extract for Events {
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
         let sink = Sink::Cluster(context.cluster()?.recorder.clone());
-        Ok(Self { sink, subject: context.subject().map(Subject::of), scrubber: Arc::new(context.scrubber()) })
+        let scrubber =
+            context.0.admission.as_ref().map(|admission| admission.scrubber.clone()).unwrap_or_default();
+        let secrets = context.0.scope.as_ref().and_then(|scope| scope.secrets.clone());
+        Ok(Self { sink, subject: context.subject().map(Subject::of), scrubber: scrubber.into(), secrets })
     }
 }

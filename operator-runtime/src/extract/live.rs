@@ -7,7 +7,7 @@ use tokio::sync::watch;
 use super::{Context, Extract, Needs};
 use crate::{
     decode::{Decodable, decode},
-    handler::ObjectExtractor,
+    handler::{ObjectExtractor, Secrets},
     store::StoreEntry,
 };
 
@@ -30,6 +30,7 @@ pub struct Live<K> {
     source: Option<(Arc<StoreEntry>, watch::Receiver<()>)>,
     /// The state that `changed` last returned, or that the handler was called with.
     last: Arc<Object>,
+    secrets: Option<Arc<Secrets>>,
     kind: std::marker::PhantomData<fn() -> K>,
 }
 
@@ -40,7 +41,7 @@ impl<K: Decodable> Live<K> {
         K: Serialize,
     {
         let last = Arc::new(serde_json::to_value(object).unwrap_or_default().into());
-        Self { source: None, last, kind: Default::default() }
+        Self { source: None, last, secrets: None, kind: Default::default() }
     }
 
     /// The newest state; `None` if it does not decode.
@@ -73,7 +74,12 @@ impl<K: Decodable> Live<K> {
     }
 
     fn newest(&self) -> Option<Arc<[u8]>> {
-        self.source.as_ref()?.0.with_tracked(self.last.uid(), |tracked| tracked.newest.json.clone())
+        let json =
+            self.source.as_ref()?.0.with_tracked(self.last.uid(), |tracked| tracked.newest.json.clone())?;
+        if let Some(secrets) = &self.secrets {
+            secrets.hand_out(&Object::decode(&json));
+        }
+        Some(json)
     }
 }
 
@@ -89,6 +95,11 @@ impl<K: Decodable> Extract for Live<K> {
             tracked.signals.get_or_insert_default().changed.subscribe()
         });
         let source = changes.map(|changes| (scope.entry.clone(), changes));
-        Ok(Self { source, last: scope.object.clone(), kind: Default::default() })
+        Ok(Self {
+            source,
+            last: scope.object.clone(),
+            secrets: scope.secrets.clone(),
+            kind: Default::default(),
+        })
     }
 }

@@ -22,6 +22,8 @@ use crate::{
 /// An edit clears an update's finished steps and keeps a create's. For a closing step, see the
 /// attribute's `finally` option.
 ///
+/// Results are kept in the record, so they are [no safer than the object](super::Old).
+///
 /// ```
 /// # use operator_runtime::prelude::*;
 /// # use k8s_openapi::api::apps::v1::StatefulSet;
@@ -76,9 +78,7 @@ impl Steps {
             if let Some(context) = &self.context {
                 let text = format!("{id} {json}");
                 let unrecordable = |why: &str| refuse(&format!("{why}; return a name or an id instead"));
-                if operator_core::json::has_reserved_key(&text) {
-                    return Err(unrecordable("has a key that serde_json reserves"));
-                }
+
                 if context.scrubber().finds_secret_in(&text) {
                     return Err(unrecordable("would put a secret value in the record"));
                 }

@@ -8,13 +8,14 @@ use operator_core::{
     plan::{Fault, Run},
     record::ChildRecord,
     redact::Scrubber,
+    status::Patch,
 };
 use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
-use super::{Admission, PatchSink, States};
+use super::{Admission, PatchSink, Secrets, States};
 use crate::{
     cluster::{Cluster, Resource},
     decode::Erased,
@@ -67,6 +68,18 @@ pub(crate) struct ObjectScope {
     pub(crate) child_record: Option<Arc<Mutex<ChildRecord>>>,
     /// The channel for checkpoint requests to the object's worker; `None` for a daemon.
     pub(crate) checkpoints: Option<mpsc::Sender<CheckpointRequest>>,
+    /// `None` if the resource has no secret field.
+    pub(crate) secrets: Option<Arc<Secrets>>,
+}
+
+impl ObjectScope {
+    pub(crate) fn take_edits(&self) -> Vec<Patch> {
+        let mut edits = self.edit.take();
+        if let Some(secrets) = &self.secrets {
+            edits.iter_mut().for_each(|edit| secrets.scrub_condition(edit));
+        }
+        edits
+    }
 }
 
 /// Something that must be in the stored record before the handler goes on.
@@ -107,8 +120,12 @@ impl Context {
         if let Some(admission) = &self.0.admission {
             return admission.scrubber.clone();
         }
-        let Ok((scope, resource)) = self.scope() else { return Scrubber::default() };
-        resource.rules.secrecy.values_of(&scope.object)
+        self.0
+            .scope
+            .as_ref()
+            .and_then(|scope| scope.secrets.as_deref())
+            .map(Secrets::scrubber)
+            .unwrap_or_default()
     }
 
     pub(crate) async fn checkpoint(&self, checkpoint: Checkpoint) -> Result<()> {
@@ -120,6 +137,7 @@ impl Context {
             // A daemon has no worker, nor has a task that outlives its handler, so they queue the object for one.
             (None, Checkpoint::Children(children)) => {
                 let queued = scope.entry.with_tracked(scope.object.uid(), |tracked| {
+                    tracked.signal();
                     let requests = &mut tracked.inbox().checkpoints;
                     (requests.len() < INBOX_LIMIT).then(|| requests.push((children, reply)))
                 });

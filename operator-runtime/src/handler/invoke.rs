@@ -1,11 +1,14 @@
 //! The boundary to user code: panics, time limits and errors all become a [`Fault`].
 
-use std::time::{Duration, Instant};
+use std::{
+    convert::Infallible,
+    time::{Duration, Instant},
+};
 
 use operator_core::{
     failure::{Cause, Failure, Policy},
     object::Object,
-    plan::{Fault, FaultKind},
+    plan::{self, Fault, FaultKind},
     redact::truncated,
     time::rounded,
 };
@@ -20,10 +23,16 @@ use crate::{
 };
 
 const MESSAGE_LIMIT: usize = 4096;
+/// The first warning about a call that has not ended. Each later one comes after four times as long.
+const SLOW: Duration = Duration::from_secs(30);
 
 pub(crate) async fn invoke(function: &Callable, context: &Context) -> Result<Returned, Fault> {
     let began = Instant::now();
-    let result = call(function, context).await;
+    let result = tokio::select! {
+        biased;
+        result = call(function, context) => result,
+        never = warn_while_slow(context), if context.0.run.cause != plan::Cause::Daemon => match never {},
+    };
     if let Some(cluster) = &context.0.cluster {
         let outcome = match result.as_ref().map_err(|fault| fault.kind) {
             Ok(_) => "success",
@@ -37,6 +46,16 @@ pub(crate) async fn invoke(function: &Callable, context: &Context) -> Result<Ret
         }
     }
     result
+}
+
+async fn warn_while_slow(context: &Context) -> Infallible {
+    let (began, mut next) = (tokio::time::Instant::now(), SLOW);
+    loop {
+        tokio::time::sleep_until(began + next).await;
+        let (handler, so_far) = (context.handler(), rounded(next));
+        tracing::warn!("{handler} is still running after {so_far}; if it can hang, give it a `timeout`");
+        next *= 4;
+    }
 }
 
 async fn call(function: &Callable, context: &Context) -> Result<Returned, Fault> {

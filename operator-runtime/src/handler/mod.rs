@@ -7,6 +7,7 @@ mod context;
 mod invoke;
 mod needs;
 mod patches;
+mod secrets;
 mod states;
 
 pub(crate) use self::{
@@ -15,6 +16,7 @@ pub(crate) use self::{
     invoke::{invoke, span},
     needs::ObjectExtractor,
     patches::PatchSink,
+    secrets::Secrets,
     states::States,
 };
 pub use self::{

@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 use futures::future::join_all;
 use operator_core::{
     plan::{Errors, Fault, FaultKind},
+    redact::one_line,
     time::rounded,
 };
 use serde_json::{Value, json};
@@ -40,22 +41,35 @@ pub(crate) async fn start_up(env: &Env, registry: &Registry) -> Result<(), Error
                 }
                 Err(fault) => fault,
             };
-            env.cluster.health.starting(format!("{key}: {}", fault.message));
+            env.cluster.health.starting(format!("{key}: {}", one_line(&fault.message)));
             match next.run.retry_in(&function.handler, &fault, clock::now()) {
                 Some(wait) => {
                     if matches!(fault.kind, FaultKind::Waiting(_)) {
-                        tracing::info!(handler = key, "waiting: {}", fault.message);
+                        tracing::info!(handler = key, "waiting: {}", one_line(&fault.message));
                     } else {
                         let wait = rounded(wait);
-                        tracing::warn!(handler = key, "failed: {} (next attempt in {wait})", fault.message);
+                        tracing::warn!(
+                            handler = key,
+                            "failed: {} (next attempt in {wait})",
+                            one_line(&fault.message)
+                        );
                     }
                     tokio::time::sleep(wait).await;
                 }
                 // A failure cannot be ignored if other handlers need the state that this one returns.
                 None if retry.errors == Errors::Ignore && function.registration.call.provides.is_none() => {
-                    break tracing::warn!(handler = key, "failed, and is not tried again: {}", fault.message);
+                    break tracing::warn!(
+                        handler = key,
+                        "failed, and is not tried again: {}",
+                        one_line(&fault.message)
+                    );
                 }
-                None => return Err(Error::Startup(format!("{key} failed for good: {}", fault.message))),
+                None => {
+                    return Err(Error::Startup(format!(
+                        "{key} failed for good: {}",
+                        one_line(&fault.message)
+                    )));
+                }
             }
         }
     }
@@ -67,7 +81,7 @@ pub(crate) async fn clean_up(env: &Env, registry: &Registry) {
         let mut once = function.call_in(env, None);
         once.run.time_limit.get_or_insert(CLEANUP_TIMEOUT);
         if let Err(fault) = call(function, once).await {
-            tracing::warn!(handler = &*function.handler.key, "failed: {}", fault.message);
+            tracing::warn!(handler = &*function.handler.key, "failed: {}", one_line(&fault.message));
         }
     }
 }

@@ -32,6 +32,7 @@ struct Counts {
     queued: u32,
     running: u32,
     queued_since: Option<Time>,
+    running_since: Option<Time>,
     deleted_since: Option<Time>,
     failing: u32,
     parked: u32,
@@ -101,7 +102,7 @@ impl Scrape {
     fn resource(&mut self, resource: &Resource) {
         let mut counts = Counts::default();
         resource.store.any(|entry| {
-            counts.count(entry);
+            counts.count(entry, resource.rules.operator.finalizer());
             false
         });
         let (label, now) = (resource.id.to_string(), clock::now());
@@ -117,23 +118,27 @@ impl Scrape {
         gauge("queue_depth", "Objects that wait for a worker", queued.into());
         gauge("queue_oldest_wait_seconds", "How long the first of them has waited", longest_wait);
         gauge("running_objects", "Objects that have a worker", running.into());
+        gauge("running_oldest_seconds", "How long the first of them has had it", age(counts.running_since));
         gauge("failing_objects", "Objects whose handler or write is being retried", failing.into());
         gauge("parked_objects", "Objects whose handler has failed for good", parked.into());
         gauge("held_objects", "Objects that cannot be handled until a person acts", held.into());
         gauge("paused_objects", "Objects with the pause annotation", paused.into());
-        gauge("stuck_deletions", "Deleted objects whose last pass left the finalizer on", undeleted.into());
+        gauge("stuck_deletions", "Deleted objects that still have the finalizer", undeleted.into());
         gauge("stuck_deletion_oldest_seconds", "How long ago the first of them was deleted", oldest_deletion);
     }
 }
 
 impl Counts {
-    fn count(&mut self, entry: &EntryState) {
+    fn count(&mut self, entry: &EntryState, finalizer: &str) {
         match entry.queue_state {
             QueueState::Queued(_) => {
                 self.queued += 1;
-                self.queued_since = Time::sooner(self.queued_since, Some(entry.queued_at));
+                self.queued_since = Time::sooner(self.queued_since, Some(entry.since));
             }
-            QueueState::Running(_) => self.running += 1,
+            QueueState::Running(_) => {
+                self.running += 1;
+                self.running_since = Time::sooner(self.running_since, Some(entry.since));
+            }
             QueueState::Idle => {}
         }
         let Some(tracked) = &entry.current else { return };
@@ -143,7 +148,9 @@ impl Counts {
         self.parked += u32::from(parked);
         self.held += u32::from(held);
         self.paused += u32::from(paused);
-        if undeleted {
+        // One that waits for a worker, or whose handler hangs, has had no pass that could say so.
+        let is_held = || RawObject::parse(&tracked.newest.json).is_some_and(|it| it.has_finalizer(finalizer));
+        if undeleted || (tracked.is_deleted && tracked.is_ours() && is_held()) {
             self.undeleted += 1;
             let deleted = RawObject::parse(&tracked.newest.json)
                 .and_then(|object| object.meta("deletionTimestamp").parse::<Timestamp>().ok());

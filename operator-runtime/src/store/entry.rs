@@ -23,6 +23,8 @@ use crate::{clock::LocalSeq, ownership::HeldLease};
 
 /// Bounds each list in an [`Inbox`].
 pub(crate) const INBOX_LIMIT: usize = 1024;
+/// Bounds the events in it, beside the newest.
+pub(super) const EVENT_BYTES: usize = 4 << 20;
 
 /// One state of an object: compact JSON, decoded only when it is needed.
 #[derive(Clone)]
@@ -55,7 +57,8 @@ pub(crate) struct EntryState {
     pub(crate) queue_state: QueueState,
     /// A cache has warned that the object does not decode.
     pub(crate) reported: bool,
-    pub(crate) queued_at: Time,
+    /// When it was queued, or when its worker took it.
+    pub(crate) since: Time,
     pub(crate) requeue_at: Option<Time>,
     /// Deleted objects, oldest first. They have their last pass before `current` has its first.
     pub(crate) tombstones: Vec<TrackedObject>,
@@ -118,6 +121,8 @@ pub(crate) struct TrackedObject {
     pub(crate) trouble: Trouble,
     /// A worker has begun a pass on it.
     pub(crate) visited: bool,
+    /// The watch has shown it as being deleted, or as gone.
+    pub(crate) is_deleted: bool,
     /// How it is being deleted. The finalizer that says so may be gone again before a worker is free.
     pub(crate) cascade: Option<Cascade>,
 
@@ -150,6 +155,7 @@ pub(crate) struct Inbox {
 pub(crate) struct Signals {
     /// The running handler's `Stop`, which a deletion triggers.
     pub(crate) interrupt: Option<CancellationToken>,
+    /// There is a newer state, or a daemon has left something in the inbox.
     pub(crate) changed: watch::Sender<()>,
 }
 
@@ -229,6 +235,7 @@ impl TrackedObject {
             existed_at_start: false,
             trouble: Trouble::default(),
             visited: false,
+            is_deleted: false,
             cascade: None,
 
             worker_state: None,
@@ -316,14 +323,20 @@ impl TrackedObject {
         if newer {
             self.newest = state.clone();
             self.seq = LocalSeq::now();
-            if let Some(signals) = &self.signals {
-                signals.changed.send_replace(());
-            }
+            self.signal();
         }
         newer
     }
 
-    pub(super) fn interrupt(&self) {
+    pub(crate) fn signal(&self) {
+        if let Some(signals) = &self.signals {
+            signals.changed.send_replace(());
+        }
+    }
+
+    pub(super) fn note_deletion(&mut self) {
+        self.is_deleted = true;
+        self.signal();
         if let Some(stop) = self.signals.as_ref().and_then(|signals| signals.interrupt.as_ref()) {
             stop.cancel();
         }

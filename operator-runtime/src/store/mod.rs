@@ -17,7 +17,7 @@ use std::{
 use operator_core::{children::Cascade, plan::EventKind, resource::Version};
 use parking_lot::Mutex;
 
-use self::entry::TrackedObject;
+use self::entry::{EVENT_BYTES, TrackedObject};
 use crate::ownership::HeldLease;
 
 pub(crate) use self::entry::{
@@ -149,7 +149,7 @@ impl Store {
             contents.link(&entry.key, tracked, observation.child.clone());
         }
         if observation.deleting {
-            tracked.interrupt();
+            tracked.note_deletion();
         }
         tracked.cascade = tracked.cascade.max(observation.cascade);
         let is_unwatched = tracked.is_unwatched(version, via);
@@ -169,8 +169,9 @@ impl Store {
     fn note_event(&self, tracked: &mut TrackedObject, kind: EventKind, state: &StoredObject) -> bool {
         if self.options.events && tracked.lease.is_some() {
             let inbox = tracked.inbox();
-            if inbox.events.len() >= INBOX_LIMIT {
-                inbox.events.pop_front();
+            let mut bytes: usize = inbox.events.iter().map(|(_, state)| state.json.len()).sum();
+            while inbox.events.len() >= INBOX_LIMIT || bytes > EVENT_BYTES {
+                bytes -= inbox.events.pop_front().map_or(0, |(_, state)| state.json.len());
                 inbox.events_dropped += 1;
             }
             inbox.events.push_back((kind, state.clone()));

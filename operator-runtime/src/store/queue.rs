@@ -50,9 +50,9 @@ pub(crate) struct Queue {
 impl Queue {
     pub(crate) fn wake(&self, entry: &Arc<StoreEntry>, priority: Priority) {
         {
-            let EntryState { queue_state, queued_at, .. } = &mut *entry.lock();
+            let EntryState { queue_state, since, .. } = &mut *entry.lock();
             if *queue_state == QueueState::Idle {
-                *queued_at = clock::now();
+                *since = clock::now();
             }
             match queue_state {
                 QueueState::Running(again) => {
@@ -88,7 +88,7 @@ impl Queue {
             let (entry, priority) = self.queues.lock().take()?;
             let mut state = entry.lock();
             if state.queue_state == QueueState::Queued(priority) {
-                state.queue_state = QueueState::Running(None);
+                (state.queue_state, state.since) = (QueueState::Running(None), clock::now());
                 drop(state);
                 return Some(entry);
             }

@@ -69,7 +69,7 @@ impl Store {
         let mut tracked = state.current.take()?;
         contents.link(&entry.key, &mut tracked, None);
         tracked.presence = Presence::Gone;
-        tracked.interrupt();
+        tracked.note_deletion();
         let last = tracked.newest.clone();
         self.note_event(&mut tracked, EventKind::Deleted, &last);
         let full = state.tombstones.len() >= TOMBSTONES_PER_NAME || contents.tombstones >= TOMBSTONES_IN_ALL;

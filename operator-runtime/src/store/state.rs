@@ -10,6 +10,7 @@ use operator_core::{
     backoff::fingerprint,
     plan::{HandlerIndex, Memory},
     record::ChildRecord,
+    redact::Scrubber,
     resource::Version,
 };
 use parking_lot::Mutex;
@@ -32,10 +33,12 @@ pub(crate) struct WorkerState {
     pub(crate) handler_resources: Option<Box<HandlerResources>>,
 }
 
-/// State that is allocated only for handlers with a `Memo` or `Children`, and for daemons.
+/// State that is allocated only for handlers with a `Memo`, `Live` or `Children`, and for daemons.
 #[derive(Default)]
 pub(crate) struct HandlerResources {
     pub(crate) memos: Memos,
+    /// The secret values of the states that those handlers have seen.
+    pub(crate) secrets: Arc<Mutex<Scrubber>>,
     pub(crate) own_writes: OwnWrites,
     pub(crate) child_record: Arc<Mutex<ChildRecord>>,
     /// What daemons wait for to be in the record.

@@ -7,6 +7,7 @@ use operator_core::{
     failure::{Cause, Failure},
     object::Object,
     raw::RawObject,
+    redact::one_line,
     resource::Version,
 };
 use tracing::Instrument;
@@ -161,7 +162,7 @@ impl Reflector<'_> {
             let pairs = self.pairs(indexer, stored, object).instrument(span.clone()).await;
             if let Err(why) = pairs.and_then(replace) {
                 let why = self.resource.rules.secrecy.values_of(object).scrub(&why);
-                span.in_scope(|| tracing::warn!("left out of the index: {why}"));
+                span.in_scope(|| tracing::warn!("left out of the index: {}", one_line(&why)));
                 // If this panics too, it is for the reason that was just logged.
                 let _ = replace(None);
             }

@@ -7,6 +7,7 @@ use operator_core::{
     children::ParentLink,
     object::Object,
     plan::{HandlerIndex, Kind},
+    redact::one_line,
 };
 
 use crate::{
@@ -116,7 +117,14 @@ fn wake_follower(
                         let why = related.rules.secrecy.values_of(object).scrub(&why);
                         let (namespace, name) = (object.namespace(), object.name());
                         let handler = &*function.handler.key;
-                        tracing::warn!(namespace, name, handler, "cannot map this {}: {why}", related.id);
+                        tracing::warn!(
+                            namespace,
+                            name,
+                            handler,
+                            "cannot map this {}: {}",
+                            related.id,
+                            one_line(&why)
+                        );
                     }
                 }
             }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use http_body_util::BodyExt;
 use operator_core::{
     failure::{Cause, Failure, Reply, Request, classify},
-    raw::WatchLine,
+    raw::{Lines, WatchLine},
     resource::Version,
 };
 use tokio::time::{Instant, timeout_at};
@@ -52,7 +52,7 @@ impl Reflector<'_> {
         let opened = Instant::now();
         let due = opened + Duration::from_secs(seconds);
         let (mut proven, mut spoke) = (false, false);
-        let mut partial = Vec::new();
+        let mut lines = Lines::default();
         let (mut acquisitions, asked) = (self.cluster.ownership.acquisitions(), self.asked);
         let relists = self.resource.relists_on_takeover() && self.cluster.ownership.mode.is_some();
         let mut outdated = std::pin::pin!(async move {
@@ -74,7 +74,7 @@ impl Reflector<'_> {
             };
             let chunk = match frame {
                 Ok(Some(Ok(frame))) => frame.into_data().unwrap_or_default(),
-                Ok(None) if partial.is_empty() && proven => break,
+                Ok(None) if lines.pending() == 0 && proven => break,
                 Ok(_) => return Err(Failure::new(Cause::Unavailable, "the watch was cut")),
                 Err(_) if !proven => continue,
                 Err(_) => {
@@ -82,19 +82,12 @@ impl Reflector<'_> {
                     return Err(Failure::new(Cause::Unavailable, "the connection went silent"));
                 }
             };
-            for piece in chunk.split_inclusive(|byte| *byte == b'\n') {
-                if piece.ends_with(b"\n") && partial.is_empty() {
-                    self.line(piece).await?;
-                } else if piece.ends_with(b"\n") {
-                    partial.extend_from_slice(piece);
-                    self.line(&std::mem::take(&mut partial)).await?;
-                } else if partial.len() > OBJECT_LIMIT {
-                    return Err(Failure::new(Cause::OutOfHistory, "an event is too large to read"));
-                } else {
-                    partial.extend_from_slice(piece);
-                    continue;
-                }
+            for line in lines.split(&chunk) {
+                self.line(&line).await?;
                 spoke = true;
+            }
+            if lines.pending() > OBJECT_LIMIT {
+                return Err(Failure::new(Cause::OutOfHistory, "an event is too large to read"));
             }
         }
         Ok(match (Instant::now() + SLACK < due, spoke) {

@@ -8,7 +8,7 @@ use operator_core::{
     object::Object,
     patch,
     plan::{Fault, FaultKind, Matcher},
-    redact::truncated,
+    redact::{one_line, truncated},
     status::Patch,
 };
 use serde::Deserialize;
@@ -79,11 +79,25 @@ pub(super) async fn answer(
     let json = json.ok_or_else(|| malformed("an AdmissionReview about an object"))?.as_bytes();
     let (object, old) = (Object::decode(json), old_json.map(|old| Object::decode(old.as_bytes())));
     let secrecy = secrecy(registry.functions(), hook.resource);
+    let mut scrubber = secrecy.values_of(&object);
+    scrubber.extend(old.as_ref().map(|old| secrecy.values_of(old)).unwrap_or_default());
+    let is_update = request.operation == Operation::Update;
+    // Anybody can claim that field manager, but gains nothing from a write that changes nothing.
+    let manager = request.options.and_then(|options| options.field_manager);
+    let is_migration =
+        manager.is_some_and(|manager| manager.strip_suffix(MIGRATOR) == Some(env.cluster.name.as_str()));
+    let passes = match old.as_ref().filter(|_| is_update && !object.body_missing()) {
+        Some(old) if is_migration && admission::only_managed_fields(old, &object) => true,
+        Some(old) => is_exempt(&env.cluster, registry, old, &object, &request.user_info.username).await,
+        None => false,
+    };
+    let is_new = |old: &Object| is_update && newly_matches(hook, old, old_json.unwrap_or_default(), &object);
+    let old = old.filter(|old| !is_new(old));
     let field = hook.function.handler.filter.field.as_ref();
     let User { username, groups } = request.user_info;
     let admission = Arc::new(Admission {
         changes: admission::changes(old.as_ref(), &object, field, &secrecy),
-        scrubber: secrecy.values_in(&json!([object.value(), old.as_ref().map(Object::value)])),
+        scrubber,
         review: ReviewData {
             operation: request.operation,
             user: username,
@@ -96,13 +110,7 @@ pub(super) async fn answer(
         old,
     });
     let span = span(&admission.object, &hook.function.handler.key);
-    // Anybody can claim that field manager, but gains nothing from a write that changes nothing.
-    let manager = request.options.and_then(|options| options.field_manager);
-    let is_migration = manager
-        .is_some_and(|manager| manager.strip_suffix(MIGRATOR) == Some(env.cluster.name.as_str()))
-        && !admission.object.body_missing()
-        && admission.old.as_ref().is_some_and(|old| admission::only_managed_fields(old, &admission.object));
-    let decided = if is_migration {
+    let decided = if passes {
         Ok(())
     } else {
         decide(env, registry, hook, &admission, json).instrument(span.clone()).await
@@ -126,18 +134,31 @@ pub(super) async fn answer(
         }
         Err(Objection::Denied(why)) => deny(400, &why),
         Err(Objection::Undecodable(why) | Objection::Failed(why)) if hook.fails_open() => {
-            span.in_scope(|| tracing::warn!("failed, and the request is allowed: {why}"));
+            span.in_scope(|| tracing::warn!("failed, and the request is allowed: {}", one_line(&why)));
             admission.review.warn(&format!("{} was skipped: {why}", hook.name));
         }
         Err(Objection::Undecodable(why)) => deny(400, &why),
         Err(Objection::Failed(why)) => {
-            span.in_scope(|| tracing::warn!("failed, and the request is refused: {why}"));
+            span.in_scope(|| tracing::warn!("failed, and the request is refused: {}", one_line(&why)));
             deny(500, &format!("the webhook failed: {why}"));
         }
     }
     let shown = |warning: &String| truncated(&admission.scrubber.scrub(warning), 256);
     response["warnings"] = admission.review.warnings.lock().iter().map(shown).collect();
     Ok(json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}))
+}
+
+/// Whether an update brings an object under a webhook that judges new objects. It has never judged this one.
+fn newly_matches(hook: &AdmissionHook<'_>, old: &Object, old_json: &str, object: &Object) -> bool {
+    let handler = &hook.function.handler;
+    let was_accepted = || {
+        let functions = std::slice::from_ref(hook.function);
+        ObjectMatcher::new(functions, old_json.as_bytes().into(), None, old).accepts(handler) != Ok(false)
+    };
+    let operations = hook.function.registration.options.operations;
+    (operations.is_empty() || operations.contains(&"CREATE"))
+        && admission::matches(&handler.filter, None, object)
+        && !(handler.filter.selects(old) && was_accepted())
 }
 
 async fn decide(
@@ -150,10 +171,7 @@ async fn decide(
     let Function { registration, handler, .. } = hook.function;
     let old = admission.old.as_ref().filter(|_| admission.review.operation == Operation::Update);
     // Only the metadata of a too deeply nested object is known, so it is never exempted or filtered out.
-    if !admission.object.body_missing()
-        && (is_exempt(&env.cluster, registry, old, admission).await
-            || !admission::matches(&handler.filter, old, &admission.object))
-    {
+    if !admission.object.body_missing() && !admission::matches(&handler.filter, old, &admission.object) {
         return Ok(());
     }
     let mut matcher =
@@ -185,10 +203,10 @@ pub(super) fn check_ready(env: &Env, registry: &Registry, function: &Function) -
 async fn is_exempt(
     cluster: &Cluster,
     registry: &Registry,
-    old: Option<&Object>,
-    Admission { object, review, .. }: &Admission,
+    old: &Object,
+    object: &Object,
+    user: &str,
 ) -> bool {
-    let Some(old) = old else { return false };
     if admission::only_releases(old, object) {
         return true;
     }
@@ -196,7 +214,7 @@ async fn is_exempt(
     admission::only_bookkeeping(old, object, &cluster.name, registry.kopf.as_ref())
         && tokio::time::timeout(IDENTITY_TIMEOUT, known_as.wait_for(Option::is_some))
             .await
-            .is_ok_and(|name| name.is_ok_and(|name| name.as_deref() == Some(&review.user)))
+            .is_ok_and(|name| name.is_ok_and(|name| name.as_deref() == Some(user)))
 }
 
 /// Diffs against the request's own JSON, so that fields missing from the Rust type are never touched.

@@ -6,6 +6,7 @@ use operator_core::{
     admission::finish_conversion,
     managed_fields::may_be_pruned,
     object::Object,
+    redact::one_line,
     schema::partial::{PLACEHOLDERS, common, completed},
     status::{CONDITIONS, OBSERVED_GENERATION, set_member},
 };
@@ -85,7 +86,7 @@ async fn convert(env: &Env, registry: &Registry, object: Object, desired: &str) 
         None => route
             .run(original.clone())
             .await
-            .inspect_err(|why| span(&object, "").in_scope(|| tracing::warn!("{why}")))?,
+            .inspect_err(|why| span(&object, "").in_scope(|| tracing::warn!("{}", one_line(why))))?,
     };
     // A function cannot carry over what its type lacks, or what is in a status that it gets as `None`.
     let has_kstatus = env.cluster.config.has_kstatus(&route.conversion.stored);

@@ -1,36 +1,34 @@
 //! One attempt of a handler for an object.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
-
-use anyhow::anyhow;
 use operator_core::{
     object::Object,
     patch,
-    plan::{Cause, FaultKind, Kind, Notice, Outcome, Recovery, Run, Severity},
+    plan::{Cause, FaultKind, Kind, Notice, Outcome, Run, Severity},
     status::{Patch, StatusPatch},
 };
 use serde_json::Value;
+use std::{sync::Arc, time::Duration};
 use tokio::sync::mpsc;
 use tracing::Instrument;
 
 use super::{Pass, report};
 use crate::{
-    Permanent, clock,
+    clock,
     cluster::{Cluster, Resource},
     decode::Erased,
     extract::Context,
-    handler::{Call, Checkpoint, CheckpointRequest, ObjectScope, callable::Returned, invoke, span},
+    handler::{Call, Needs, ObjectExtractor, ObjectScope, Secrets, callable::Returned, invoke, span},
     registry::{Function, ObjectMatcher, registration::Options},
     store::Presence,
 };
 
-const CHECKPOINT_TRIES: usize = 12;
 const ON_FAILURE_TIMEOUT: Duration = Duration::from_secs(60);
 
 impl Pass<'_> {
     pub(super) fn call(&mut self, run: Run, object: Arc<Object>, decoded: Erased) -> (Call, ObjectScope) {
         let function = self.functions.function(run.handler);
         let needs = &function.registration.needs;
+        let secrets = self.secrets(&object, needs);
         let has_children = !needs.children.is_empty() || matches!(function.handler.kind, Kind::Sweep);
         if has_children {
             self.share_child_record();
@@ -50,9 +48,22 @@ impl Pass<'_> {
             own_writes,
             child_record,
             checkpoints: None,
+            secrets,
         };
         let key = self.resource.rules.handlers[run.handler].key.clone();
         (Call { key, run, ..function.call_in(self.env, Some(decoded)) }, scope)
+    }
+
+    fn secrets(&mut self, object: &Arc<Object>, needs: &Needs) -> Option<Arc<Secrets>> {
+        let secrecy = &self.resource.rules.secrecy;
+        if secrecy.is_empty() {
+            return None;
+        }
+        // Through these, a value can outlive the state that it came from.
+        let remembers = needs.memo || needs.bound_to_object.contains(&ObjectExtractor::Live);
+        let earlier =
+            remembers.then(|| self.worker_state.handler_resources.get_or_insert_default().secrets.clone());
+        Some(Arc::new(Secrets::new(secrecy.clone(), self.entry.clone(), object.clone(), earlier)))
     }
 
     pub(super) async fn run_handler(&mut self, run: Run, matcher: &mut ObjectMatcher<'_>) {
@@ -70,12 +81,17 @@ impl Pass<'_> {
         if interruptible {
             let stop = self.lease.stopping.child_token();
             self.entry.with_tracked(&self.uid, |tracked| {
-                tracked.signals.get_or_insert_default().interrupt = Some(stop.clone())
+                tracked.signals.get_or_insert_default().interrupt = Some(stop.clone());
+                // The deletion may have come since the plan was made.
+                if tracked.is_deleted {
+                    stop.cancel();
+                }
             });
             call.stop = stop;
         }
         let mut checkpoints = None;
-        if needs.steps || !needs.children.is_empty() {
+        let is_attended = call.run.cause == Cause::Delete || self.worker_state.memory.has_daemons();
+        if needs.steps || !needs.children.is_empty() || is_attended {
             let (sender, receiver) = mpsc::channel(16);
             scope.checkpoints = Some(sender);
             checkpoints = Some(receiver);
@@ -101,65 +117,6 @@ impl Pass<'_> {
             self.planner(|planner, _| planner.wrote_children(run.handler));
         }
         self.planner(|planner, _| planner.finished(run, &seen, outcome));
-    }
-
-    /// Serves the running handler's checkpoint requests. It never returns.
-    pub(super) async fn serve(
-        &mut self,
-        call: &Call,
-        mut checkpoints: mpsc::Receiver<CheckpointRequest>,
-    ) -> Infallible {
-        while let Some((checkpoint, reply)) = checkpoints.recv().await {
-            // The handler may have stopped waiting.
-            let _ = reply.send(self.checkpoint(call, checkpoint).await);
-        }
-        std::future::pending().await
-    }
-
-    async fn checkpoint(&mut self, call: &Call, checkpoint: Checkpoint) -> anyhow::Result<()> {
-        let run = &call.run;
-        match checkpoint {
-            Checkpoint::Children(children) => self.note_children(children),
-            Checkpoint::Step(id, result) => {
-                self.planner(|planner, object| planner.step_finished(run, object, &id, result))
-                    .map_err(|why| Permanent::new(why.to_string()))?;
-                if let Some(scope) = &call.scope {
-                    self.planner(|planner, _| planner.step_edited(run, &scope.object, scope.edit.take()));
-                }
-            }
-        }
-        self.store_checkpoint().await
-    }
-
-    pub(super) async fn store_checkpoint(&mut self) -> anyhow::Result<()> {
-        let mut refusal = None;
-        for _ in 0..CHECKPOINT_TRIES {
-            let Some(write) = self.planner(|planner, object| planner.checkpoint(object)) else {
-                if self.worker_state.memory.has_step_edits() && self.presence != Presence::Gone {
-                    return Err(
-                        refusal.unwrap_or_else(|| anyhow!("the handler's edits cannot be written yet"))
-                    );
-                }
-                self.share_child_record();
-                return Ok(());
-            };
-            match self.write(&write).await {
-                Ok(()) => {}
-                // The planner may drop an edit that the server rejects, and the step is then stored without it.
-                Err((failure, Recovery::Replan)) if self.worker_state.memory.has_step_edits() => {
-                    refusal = Some(failure.into())
-                }
-                Err((failure, Recovery::Replan)) => return Err(failure.into()),
-                Err((failure, Recovery::Reread(time))) => {
-                    clock::sleep_until(Some(time)).await;
-                    let was_read = self.reread().await.is_ok();
-                    if !was_read || !matches!(self.presence, Presence::Present | Presence::FilteredOut) {
-                        return Err(failure.into());
-                    }
-                }
-            }
-        }
-        Err(anyhow!("the object keeps changing"))
     }
 
     /// Calls the `on::event` handlers for the events that this pass has taken from the inbox.
@@ -226,7 +183,7 @@ pub(super) async fn attempt(
             outcome.fault = Some(fault);
         }
     }
-    outcome.patches.extend(scope.edit.take());
+    outcome.patches.extend(scope.take_edits());
     outcome
 }
 

@@ -25,7 +25,11 @@ impl Pass<'_> {
         let (call, mut scope) = self.call(run, self.object.clone(), decoded);
         let (cluster, entry, uid, lease) =
             (self.cluster.clone(), self.entry.clone(), self.uid.clone(), self.lease.clone());
-        scope.edit = Arc::new(PatchSink::Sent(Box::new(move |patch| {
+        let secrets = scope.secrets.clone();
+        scope.edit = Arc::new(PatchSink::Sent(Box::new(move |mut patch| {
+            if let Some(secrets) = &secrets {
+                secrets.scrub_condition(&mut patch);
+            }
             if !lease.is_held() {
                 return;
             }
@@ -33,6 +37,7 @@ impl Pass<'_> {
                 let edits = &mut tracked.inbox().daemon_edits;
                 edits.drain(..(edits.len() + 1).saturating_sub(INBOX_LIMIT));
                 edits.push_back((index, patch));
+                tracked.signal();
             });
             let priority = if lease.stopping.is_cancelled() { Priority::Live } else { Priority::Timed };
             cluster.queue.wake(&entry, priority);

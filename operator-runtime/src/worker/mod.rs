@@ -4,6 +4,7 @@
 mod attempt;
 mod children;
 mod daemon;
+mod during;
 mod report;
 mod version;
 mod write;
@@ -316,7 +317,7 @@ impl<'a> Pass<'a> {
             self.planner(|planner, _| planner.trigger(index, is_from_own_handler));
         }
         for (daemon, patch) in daemon_edits {
-            self.planner(|planner, object| planner.edited(daemon, vec![patch], object));
+            self.planner(|planner, _| planner.edited(daemon, vec![patch]));
         }
         for (run, seen, outcome) in daemons_ended {
             if let Some(resources) = &mut self.worker_state.handler_resources {
@@ -328,11 +329,15 @@ impl<'a> Pass<'a> {
 
     async fn write(&mut self, write: &Write) -> Result<(), (Failure, Recovery)> {
         self.lease.check().await;
-        match write::patch(&self.cluster.api, self.resource, self.entry, &self.uid, write).await {
+        match write::patch(&self.cluster.api, self.resource, self.entry, &self.object, write).await {
             Ok(stored) => {
                 let before = self.object.clone();
                 self.set_state(stored);
                 self.planner(|planner, after| planner.written(write, &before, after));
+                if let Some(state) = write.state_after(&before) {
+                    let json = state.value().to_string().into_bytes().into();
+                    self.set_state(StoredObject { json, version: before.version() });
+                }
                 Ok(())
             }
             Err(failure) => {

@@ -7,6 +7,7 @@ use operator_core::{
     kopf,
     object::Object,
     plan::{Notice, Severity},
+    redact::one_line,
 };
 
 use crate::{EventPolicy, cluster::Cluster, cluster::Resource, handler::span};
@@ -28,7 +29,13 @@ pub(super) fn notice_kopf(cluster: &Cluster, resource: &Resource, object: &Objec
 pub(super) fn publish(cluster: &Cluster, resource: &Resource, object: &Object, notice: Notice) {
     let Notice { severity, reason, handler, message, detail } = notice;
     let warning = severity > Severity::Info;
-    let message = if warning { resource.rules.secrecy.values_of(object).scrub(&message) } else { message };
+    // A success is by far the most common notice, and quotes nothing.
+    let message = if reason == "Succeeded" {
+        message
+    } else {
+        resource.rules.secrecy.values_of(object).scrub(&message)
+    };
+    let message = one_line(&message).into_owned();
     let detail = detail.map(|detail| format!(" ({detail})")).unwrap_or_default();
     span(object, handler.as_deref().unwrap_or_default()).in_scope(|| match severity {
         Severity::Info => tracing::info!("{message}{detail}"),

@@ -2,6 +2,8 @@
 
 use operator_core::{
     failure::{Cause, Failure},
+    json_patch,
+    object::Object,
     plan::Write,
     raw::RawObject,
     resource::Version,
@@ -19,7 +21,7 @@ pub(crate) async fn patch(
     api: &Api,
     resource: &Resource,
     entry: &StoreEntry,
-    uid: &str,
+    object: &Object,
     write: &Write,
 ) -> Result<StoredObject, Failure> {
     let mut path = resource.id.object_path(entry.namespace(), entry.name());
@@ -27,13 +29,15 @@ pub(crate) async fn patch(
         path.push_str("/status");
     }
     let asked = LocalSeq::now();
-    let reply = api.write(Verb::Merge, &path, &write.patch).await;
+    let operations = write.is_json_patch.then(|| json_patch::guarded(&write.patch, object.value()));
+    let (verb, body) = operations.as_ref().map_or((Verb::Merge, &write.patch), |all| (Verb::JsonPatch, all));
+    let reply = api.write(verb, &path, body).await;
     let looks_gone = |failure: &Failure| matches!(failure.cause(), Cause::Gone | Cause::NotServed);
     if write.to_status() && reply.as_ref().is_err_and(looks_gone) && entry.present().is_some() {
         // A CRD that has lost its status subresource answers as if the object were gone.
         resource.rediscover(api).await;
     }
-    keep(resource, entry, uid, &reply?, asked)
+    keep(resource, entry, object.uid(), &reply?, asked)
 }
 
 /// Reads the object afresh. [`Cause::Gone`] means that this UID no longer exists.

@@ -70,6 +70,7 @@ impl Planner<'_> {
     /// `write` was sent to the state `object`, and failed.
     pub fn write_failed(&mut self, write: &Write, object: &Object, failure: &Failure) -> Recovery {
         let policy = failure.policy();
+        self.memory.in_flight().had_conflict = *failure.cause() == Cause::Conflict && !write.is_json_patch;
         let pending = self.memory.in_flight().pending.front_mut().filter(|_| write.part != Part::Record);
         let author = pending.as_ref().and_then(|pending| pending.author);
         if let Some(pending) = pending.filter(|_| *failure.cause() == Cause::Unavailable) {
@@ -83,6 +84,10 @@ impl Planner<'_> {
             write.patch["metadata"]["annotations"].get(self.rules.operator.record()).is_some();
         if *failure.cause() == Cause::TooLarge && carries_record && self.memory.record.forget_a_state() {
             while self.memory.record.forget_a_state() {}
+            return Recovery::Replan;
+        }
+        let has_no_room = &mut self.memory.in_flight().has_no_room;
+        if *failure.cause() == Cause::TooLarge && carries_record && !std::mem::replace(has_no_room, true) {
             return Recovery::Replan;
         }
         if policy == Policy::GiveUp && write.part != Part::Record {

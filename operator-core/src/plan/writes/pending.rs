@@ -83,22 +83,21 @@ impl Pending {
 
 impl Planner<'_> {
     /// Queues changes that a daemon made while it runs.
-    pub fn edited(&mut self, daemon: HandlerIndex, patches: Vec<Patch>, object: &Object) {
+    pub fn edited(&mut self, daemon: HandlerIndex, patches: Vec<Patch>) {
         self.memory.loops = LoopDetector::default();
-        self.enqueue(daemon, patches, object);
+        self.enqueue(daemon, patches);
     }
 
-    /// Queues what `author` asked for on the state `seen`.
+    /// Queues what `author` asked for.
     pub(in crate::plan) fn enqueue(
         &mut self,
         author: HandlerIndex,
         mut patches: Vec<Patch>,
-        seen: &Object,
     ) -> Option<&mut Pending> {
         if self.memory.gone {
             return None;
         }
-        patches.retain_mut(|patch| self.accept(author, patch, seen));
+        patches.retain(|patch| self.accept(author, patch));
         let in_flight = self.memory.in_flight();
         in_flight
             .status_rejected_at
@@ -122,14 +121,14 @@ impl Planner<'_> {
         Some(pending)
     }
 
-    /// Checks a condition that a handler sets itself, and removes secret values from its message.
-    fn accept(&mut self, author: HandlerIndex, patch: &mut Patch, seen: &Object) -> bool {
+    /// Checks a condition that a handler sets itself.
+    fn accept(&mut self, author: HandlerIndex, patch: &Patch) -> bool {
         let Patch::Status(StatusPatch::SetCondition(condition)) = patch else { return true };
         if let Err(why) = condition.check() {
             self.refuse_condition(author, &why);
             return false;
         }
-        condition.message = self.rules.secrecy.values_of(seen).scrub(&condition.message);
+
         let edited = &mut self.memory.in_flight().edited_conditions;
         if !edited.contains(&condition.kind) {
             push_bounded(edited, condition.kind.clone());

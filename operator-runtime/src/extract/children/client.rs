@@ -12,6 +12,7 @@ use operator_core::{
     object::Object,
     plan::Kind,
     raw::RawObject,
+    redact::one_line,
 };
 use serde_json::Value;
 
@@ -286,7 +287,7 @@ impl ChildClient {
     /// Logs a warning, and posts it as an Event on the parent.
     pub(super) fn warn(&self, reason: &str, message: &str) {
         let message = self.context.scrubber().scrub(message);
-        tracing::warn!("{message}");
+        tracing::warn!("{}", one_line(&message));
         let (subject, message) =
             (Subject::of(&self.scope.object), format!("{}: {message}", self.context.handler()));
         self.cluster.recorder.post(Note { subject, warning: true, reason: reason.into(), message });
