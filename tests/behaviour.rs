@@ -2,6 +2,7 @@
 
 mod admission_denial;
 mod alive_and_deaf;
+mod bounds;
 mod caches;
 mod changes;
 mod child_drift;
@@ -12,10 +13,12 @@ mod children;
 mod cluster_scoped_events;
 mod command_line;
 mod conditions;
+mod contention;
 mod core_resources;
 mod daemons;
 mod diagnosis;
 mod filters;
+mod finalizers;
 mod harness;
 mod isolation;
 mod kopf;
@@ -34,6 +37,7 @@ mod secrets;
 mod shards;
 mod short_lived_credentials;
 mod steps;
+mod stopping;
 mod testkit;
 mod timers;
 mod unit_testing;

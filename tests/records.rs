@@ -24,6 +24,7 @@ macro_rules! releases {
 releases! {
     first { #[on::create] #[on::resume] provision #[on::update] resize }
     grown { #[on::create] provision #[on::create] register #[on::update] resize #[on::update] audit }
+    narrowed { #[on::create(field = "spec")] provision #[on::update(field = "spec.size")] resize }
     renamed { #[on::create] set_up }
     renamed_with_id { #[on::create(id = "provision")] set_up }
 }
@@ -174,4 +175,22 @@ async fn retiring_a_handler_or_changing_the_key_beside_the_old_release_runs_noth
     new.stop().await;
     assert_eq!(scene.journal.count("provision Create w"), 1);
     assert!(scene.writes().await.iter().filter(|write| write.ends_with(" w")).count() <= 4);
+}
+
+#[tokio::test]
+async fn handlers_that_gain_a_field_repeat_nothing_and_miss_nothing() {
+    let scene = scene!();
+    let running = scene.run(release(&scene, "first")).await;
+    for name in ["edited", "untouched"] {
+        scene.create(name, json!({})).await;
+        scene.until_recorded(name, "provision/create").await;
+    }
+    running.stop().await;
+    scene.set_spec("edited", json!({"size": 1})).await;
+    let _running = scene.run(release(&scene, "narrowed")).await;
+    for name in ["edited", "untouched"] {
+        scene.until_recorded(name, "resize/update/spec.size").await;
+    }
+    assert_eq!(scene.journal.lines()[2..], ["resize Update edited"]);
+    assert_eq!(scene.complaints(), [""; 0]);
 }

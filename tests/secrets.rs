@@ -102,3 +102,79 @@ async fn not_from_credentials_that_fail_at_start() {
         assert_clean(&said, &[]);
     }
 }
+
+mod rotated {
+    use k8s_openapi::api::core::v1::Secret;
+
+    use super::*;
+
+    #[on::daemon(backoff = "1h", sensitive = "spec.password")]
+    async fn follow(
+        _widget: &Widget,
+        mut live: Live<Widget>,
+        events: Events,
+        edit: Edit,
+        journal: Journal,
+    ) -> Result<()> {
+        journal.note("following");
+        let password = live.changed().await.spec.password.unwrap();
+        journal.note("rotated");
+        live.changed().await;
+        events.normal("Rotated", format!("to {password}, or {}", BASE64_STANDARD.encode(&password)));
+        edit.condition("Rotated", true, "Done", &password);
+        bail!("cannot log in with {password:?}")
+    }
+
+    #[on::create]
+    async fn quote(secret: &Secret) -> Result<()> {
+        bail!(Waiting::new(format!("for {:?}", secret.annotations().get("copy"))))
+    }
+
+    #[tokio::test]
+    async fn not_one_that_came_and_went_through_live_nor_a_secrets_annotation() {
+        let scene = scene!();
+        let _running = scene.start().await;
+        scene.create("w", json!({"spec": {"password": "the first"}})).await;
+        scene.journal.until("following").await;
+        scene.set_spec("w", json!({"password": MARKER})).await;
+        scene.journal.until("rotated").await;
+        scene.set_spec("w", json!({"password": "the third"})).await;
+        let secret = json!({"metadata": {"name": "s", "annotations": {"copy": MARKER}}});
+        scene.at("/api/v1/namespaces/NS/secrets").create(secret).await.unwrap();
+        scene.until_logged("waiting: for").await;
+        for reason in ["Rotated", "HandlerFailed"] {
+            scene.until_event(reason).await;
+        }
+        let widget = scene.widgets.until("w", |widget| widget["status"].is_object()).await.unwrap();
+        assert_clean(&format!("{}\n{}\n{}", scene.log(), json!(scene.events().await), widget["status"]), &[]);
+    }
+}
+
+mod forged {
+    use super::*;
+
+    #[on::create(retries = 0)]
+    async fn quote(widget: &Widget) -> Result<()> {
+        bail!("no mode {}", widget.spec.mode)
+    }
+
+    #[on::validate(failure_policy = "Ignore")]
+    async fn check(widget: &Widget) -> Result<()> {
+        bail!("no mode {}", widget.spec.mode)
+    }
+
+    #[tokio::test]
+    async fn a_value_in_an_error_cannot_forge_a_log_line() {
+        let scene = scene!();
+        let _running = scene.run(scene.operator().webhook_url(format!("https://{}", free_address()))).await;
+        let spec = json!({"mode": "a\r\nFORGED \u{1b}[2J\u{2028}"});
+        until("the webhook", async || {
+            scene.create("", json!({"metadata": {"generateName": "w-"}, "spec": spec})).await;
+            scene.log().contains("the request is allowed").then_some(())
+        })
+        .await
+        .unwrap();
+        assert_says!(scene.until_logged("failed for good").await, r"a\r\nFORGED \u{1b}[2J\u{2028}");
+        assert!(!scene.log().contains("\nFORGED"));
+    }
+}

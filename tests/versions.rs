@@ -104,6 +104,7 @@ mod moved_from {
     pub const MODULE: &str = module_path!();
 
     #[on::update]
+    #[on::update(field = "spec.meters")]
     async fn cut(_rod: &moved::v1::Rod) {}
 }
 
@@ -113,6 +114,7 @@ mod moved {
     two_versions!("moved.example.com");
 
     #[on::update]
+    #[on::update(field = "spec.length")]
     async fn cut(rod: &v2::Rod, journal: Journal) {
         journal.note(format!("{} {}", rod.name_any(), rod.spec.length));
     }
@@ -142,15 +144,15 @@ mod moved {
         }
 
         let _running = scene.run(operator(&scene, free_address()).concurrency(1)).await;
-        scene.journal.until_count("", 2).await;
+        scene.journal.until_count("", 4).await;
         scene
             .until_health("/metrics", 200, "operator_queue_depth{resource=\"rods.moved.example.com\"} 0")
             .await;
         rods.patch("untouched", json!({"spec": {"meters": 3}})).await.unwrap();
-        scene.journal.until("untouched 3").await;
+        scene.journal.until_count("untouched 3", 2).await;
         let mut ran = scene.journal.lines();
         ran.sort();
-        assert_eq!(ran, ["edited 2", "unstamped-edited 2", "untouched 3"]);
+        assert_eq!(ran, ["edited 2", "unstamped-edited 2", "untouched 3"].map(|line| [line; 2]).concat());
         scene.at(CRDS).delete("rods.moved.example.com").await.unwrap();
     }
 }
@@ -294,6 +296,10 @@ mod migrated {
 
         let third = Program::start(&mut release("rods::v2", &["--install-crds"])).await;
         until_idle(&third).await;
+        assert_eq!(
+            scene.at(CRDS).get(CRD).await.unwrap().unwrap()["spec"]["conversion"],
+            json!({"strategy": "None"})
+        );
         let rods = all("v2").await;
         assert_eq!((rods.len(), managed_in_v1(&rods)), (COUNT, 0));
         for rod in rods {

@@ -350,6 +350,34 @@ mod misplaced_edit {
     }
 }
 
+mod newly_matching {
+    use super::*;
+
+    fn is_strict(widget: &Widget) -> bool {
+        widget.spec.mode != "lax"
+    }
+
+    #[on::validate(labels = "!exempt", field = "spec.size", when = is_strict)]
+    async fn check(widget: &Widget, diff: Diff) -> Result<()> {
+        ensure!(!diff.touches("spec.size") || widget.spec.size <= 100, Permanent::new("too large"));
+        Ok(())
+    }
+
+    #[tokio::test]
+    async fn an_object_is_judged_like_a_new_one() {
+        let scene = scene!();
+        let _running = scene.run(local(&scene, free_address())).await;
+        until_denying(&scene).await;
+        scene.create("label", json!({"metadata": {"labels": {"exempt": ""}}, "spec": {"size": 101}})).await;
+        scene.create("when", json!({"spec": {"size": 101, "mode": "lax"}})).await;
+        for (name, patch) in
+            [("label", json!({"metadata": {"labels": null}})), ("when", json!({"spec": {"mode": ""}}))]
+        {
+            assert_says!(scene.widgets.patch(name, patch).await.unwrap_err(), "too large");
+        }
+    }
+}
+
 mod versions {
     use super::*;
 

@@ -232,6 +232,18 @@ mod workers {
     }
 }
 
+mod audited {
+    use super::*;
+
+    #[on::create]
+    #[on::update]
+    #[on::update(field = "spec.ratio")]
+    #[on::delete]
+    async fn audit(widget: &Widget, attempt: Attempt, diff: Diff) {
+        tracing::info!("ran {:?} for {} {diff:?}", attempt.cause(), widget.name_any());
+    }
+}
+
 mod stepping {
     use super::*;
 
