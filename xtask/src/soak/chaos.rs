@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::Result;
-use operator_testkit::{ControlPlane, Fault, FaultProxy, Process, User};
+use operator_testkit::{ControlPlane, Fault, FaultProxy, Injected, Process, User};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
@@ -18,7 +18,10 @@ use crate::cargo;
 
 const REPLICAS: usize = 3;
 const SERVER_RESTARTS: &str = "server restarts";
-const FAULTS: [&str; 8] = [
+const RELEASES: &str = "releases and rollbacks";
+const LATENCY: Duration = Duration::from_millis(30);
+const FAULTS: [&str; 9] = [
+    RELEASES,
     "kills",
     "freezes",
     "rolling restarts",
@@ -39,6 +42,7 @@ pub struct Break {
 struct Replica {
     process: Process,
     proxy: FaultProxy,
+    latency: Injected,
     command: Command,
 }
 
@@ -82,7 +86,12 @@ impl<'a> Chaos<'a> {
                 .env("KUBECONFIG", kubeconfig);
             command.args(["--health-addr=off", "--lease-duration=6s", "--grace-period=5s"]).args(election);
             let process = spawn(&mut command, plane, &mut chaos.logs)?;
-            chaos.replicas.push(Replica { process, proxy, command });
+            chaos.replicas.push(Replica {
+                process,
+                latency: proxy.inject(Fault::latency(LATENCY)),
+                proxy,
+                command,
+            });
         }
         Ok(chaos)
     }
@@ -113,6 +122,20 @@ impl<'a> Chaos<'a> {
         self.breaks.push((replica.process.id(), SystemTime::now(), false));
         replica.process = spawn(&mut replica.command, self.plane, &mut self.logs)?;
         Ok(())
+    }
+
+    async fn restart(&mut self, index: usize) -> Result<()> {
+        let process = &mut self.replicas[index].process;
+        process.terminate();
+        self.unasked_ends += usize::from(!process.exited().await?.success());
+        self.replace(index)
+    }
+
+    /// The replicas' writes since then, Leases aside.
+    pub fn writes_since(&self, time: SystemTime) -> Vec<String> {
+        let requests = self.plane.requests_by(&self.user.name()).into_iter();
+        let writes = requests.filter(|it| it.is_write() && it.resource != "leases" && it.time >= time);
+        writes.map(|write| format!("{} {} {}", write.verb, write.resource, write.name)).collect()
     }
 
     /// Each kind of fault once, in a random order, and then again.
@@ -162,10 +185,19 @@ impl<'a> Chaos<'a> {
                 sleep(span).await;
                 process.thaw();
             }
-            "rolling restarts" => {
-                process.terminate();
-                self.unasked_ends += usize::from(!process.exited().await?.success());
-                self.replace(victim)?;
+            "rolling restarts" => self.restart(victim).await?,
+            RELEASES => {
+                let is_rollback = self.done.get(RELEASES).is_some_and(|done| done % 2 == 1);
+                for index in (victim..victim + REPLICAS).map(|index| index % REPLICAS) {
+                    let command = &mut self.replicas[index].command;
+                    if is_rollback {
+                        command.env_remove(subject::NEXT_RELEASE);
+                    } else {
+                        command.env(subject::NEXT_RELEASE, "1");
+                    }
+                    self.restart(index).await?;
+                    sleep(span / 2).await;
+                }
             }
             SERVER_RESTARTS => self.plane.start_api_server().await?,
             "RBAC revocations" => {
@@ -213,7 +245,9 @@ impl<'a> Chaos<'a> {
     }
 
     pub fn summary(&self) -> String {
-        self.done.iter().map(|(fault, count)| format!("{count} {fault}")).collect::<Vec<_>>().join(", ")
+        let delayed: usize = self.replicas.iter().map(|replica| replica.latency.hits()).sum();
+        let counts = self.done.iter().chain([(&"delayed requests", &delayed)]);
+        counts.map(|(fault, count)| format!("{count} {fault}")).collect::<Vec<_>>().join(", ")
     }
 
     pub fn keep_evidence(&self, journal: &Path) -> Result<PathBuf> {

@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::{
     chaos::Break,
     journal::{Handler, Line, Phase},
-    witness::Witness,
+    witness::{Witness, is_ready},
 };
 
 /// A process that cannot reach the server says only later that it has lost its Lease.
@@ -26,11 +26,28 @@ pub enum Offence {
     WrongUid,
     Repeat,
     Overlap,
+    LostChild,
+    DoubledChild,
+    OrphanedChild,
+    NewPassword,
+    EarlyReady,
+    EndlessWrites,
 }
 
 impl Offence {
-    pub const ALL: [Self; 5] =
-        [Self::LostChange, Self::StrandedFinalizer, Self::WrongUid, Self::Repeat, Self::Overlap];
+    pub const ALL: [Self; 11] = [
+        Self::LostChange,
+        Self::StrandedFinalizer,
+        Self::WrongUid,
+        Self::Repeat,
+        Self::Overlap,
+        Self::LostChild,
+        Self::DoubledChild,
+        Self::OrphanedChild,
+        Self::NewPassword,
+        Self::EarlyReady,
+        Self::EndlessWrites,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -39,12 +56,25 @@ impl Offence {
             Self::WrongUid => "writes to a wrong UID",
             Self::Repeat => "unexplained repeats",
             Self::Overlap => "objects handled in two places at once",
+            Self::LostChild => "lost children",
+            Self::DoubledChild => "doubled children",
+            Self::OrphanedChild => "orphaned children",
+            Self::NewPassword => "passwords made twice",
+            Self::EarlyReady => "objects that were ready early",
+            Self::EndlessWrites => "writes at rest",
         }
     }
 
     /// Whether it may only be work that is still under way.
     pub fn may_heal(self) -> bool {
-        matches!(self, Self::LostChange | Self::StrandedFinalizer)
+        matches!(
+            self,
+            Self::LostChange
+                | Self::StrandedFinalizer
+                | Self::LostChild
+                | Self::DoubledChild
+                | Self::EndlessWrites
+        )
     }
 }
 
@@ -88,6 +118,13 @@ pub fn judge(
         }
     }
     verdict.findings.extend(witness.mislabelled.values().map(mislabelled));
+    let remade = witness.passwords.iter().filter(|(_, passwords)| passwords.len() > 1);
+    verdict
+        .findings
+        .extend(remade.map(|(name, all)| (Offence::NewPassword, format!("{name} has had {}", all.len()))));
+    verdict
+        .findings
+        .extend(witness.ready_early.values().map(|volume| (Offence::EarlyReady, volume.to_string())));
     let successes: Vec<_> = journal.iter().filter(|line| line.phase == Phase::Succeeded).collect();
     verdict.untried = vec![Handler::Create, Handler::Update, Handler::Delete];
     for success in successes.iter().filter(|success| witness.sightings_of(success).next().is_some()) {
@@ -147,10 +184,10 @@ impl Verdict {
             || !is_finished
             || last_effect.is_none_or(|size| *wanted != size)
             || status["size"] != *wanted
+            || !is_ready(volume)
         {
             let evidence = format!(
-                "{who} wants the size {wanted}; the world has {last_effect:?} and its status {}",
-                status["size"]
+                "{who} wants the size {wanted}; the world has {last_effect:?} and its status {status}"
             );
             self.findings.push((Offence::LostChange, evidence));
         }

@@ -1,7 +1,7 @@
 //! Watches the objects from outside, to see every state that any write makes.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     time::{Duration, SystemTime},
 };
 
@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 
 use super::{
     journal::{Change, Handler, Line},
-    subject::Volume,
+    volume::Volume,
 };
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -27,6 +27,10 @@ const ROUNDING: Duration = Duration::from_millis(3);
 pub struct Witness {
     /// States that had another object's UID in their status.
     pub mislabelled: BTreeMap<String, Value>,
+    /// States that were `Ready` for a size that some handler had not finished with.
+    pub ready_early: BTreeMap<String, Value>,
+    /// By name, since a password passes to the next Volume of that name.
+    pub passwords: BTreeMap<String, BTreeSet<String>>,
     /// For each record that called a change finished: when it was made, and when it was seen stored.
     pub recorded: HashMap<Change, Vec<(SystemTime, SystemTime)>>,
     /// The version that it has seen everything up to; `None` when it must list.
@@ -39,6 +43,11 @@ pub struct Witness {
 
 fn version(volume: &Value) -> Option<u64> {
     volume["metadata"]["resourceVersion"].as_str()?.parse().ok()
+}
+
+pub fn is_ready(volume: &Value) -> bool {
+    let ready = &volume["status"]["conditions"][0];
+    ready["status"] == "True" && ready["observedGeneration"] == volume["metadata"]["generation"]
 }
 
 impl Witness {
@@ -161,6 +170,16 @@ impl Witness {
                     .or_default()
                     .push((written, SystemTime::now()));
             }
+        }
+        let (status, size) = (&volume["status"], &volume["spec"]["size"]);
+        if is_ready(&volume) && (status["size"] != *size || status["published"] != *size) {
+            self.ready_early.insert(
+                uid.clone(),
+                json!({"name": volume["metadata"]["name"], "size": size, "status": status}),
+            );
+        }
+        if let Some((name, password)) = volume["metadata"]["name"].as_str().zip(status["password"].as_str()) {
+            self.passwords.entry(name.into()).or_default().insert(password.into());
         }
         if volume["status"]["uid"].as_str().is_some_and(|written_for| written_for != uid) {
             self.mislabelled.insert(uid, volume);
