@@ -24,6 +24,19 @@ mod create {
     }
 }
 
+mod lifecycle {
+    use super::*;
+
+    #[on::create]
+    #[on::update(field = "spec.size")]
+    async fn copy(thing: &Thing) -> ThingStatus {
+        ThingStatus { size: thing.spec.size }
+    }
+
+    #[on::delete]
+    async fn part(_thing: &Thing) {}
+}
+
 /// The server filters for this one.
 mod secrets {
     use super::*;

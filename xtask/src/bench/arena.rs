@@ -16,7 +16,7 @@ use super::{builds, meter};
 use crate::{cargo, python};
 
 pub const PAYLOAD: usize = 200;
-const THINGS: &str = "/apis/bench.example.com/v1/namespaces/default/things";
+pub const THINGS: &str = "/apis/bench.example.com/v1/namespaces/default/things";
 const POLL: Duration = Duration::from_millis(50);
 const SILENCE: Duration = Duration::from_millis(1500);
 const LONGEST_RUN: Duration = Duration::from_secs(1800);
@@ -83,6 +83,19 @@ pub fn sdk(handlers: &str) -> Result<Command> {
     Ok(command)
 }
 
+pub async fn install_things(plane: &ControlPlane) -> Result<()> {
+    let object = |properties: Value| json!({"type": "object", "properties": properties});
+    let spec = object(json!({"size": {"type": "integer"}, "payload": {"type": "string"}}));
+    let schema = object(
+        json!({"spec": spec, "status": object(json!({"size": {"type": "integer"}, "foreign": {"type": "integer"}}))}),
+    );
+    let version = json!({"name": "v1", "served": true, "storage": true, "subresources": {"status": {}}, "schema": {"openAPIV3Schema": schema}});
+    let spec = json!({"group": "bench.example.com", "scope": "Namespaced", "names": {"kind": "Thing", "plural": "things"}, "versions": [version]});
+    let crds = Objects::new(plane.client()?, "/apis/apiextensions.k8s.io/v1/customresourcedefinitions");
+    crds.create(json!({"metadata": {"name": "things.bench.example.com"}, "spec": spec})).await?;
+    Ok(())
+}
+
 pub struct Arena {
     pub plane: ControlPlane,
     plain: PathBuf,
@@ -106,14 +119,7 @@ impl Arena {
             plane: ControlPlane::start().await?,
             entrants: 0,
         };
-        let object = |properties: Value| json!({"type": "object", "properties": properties});
-        let spec = object(json!({"size": {"type": "integer"}, "payload": {"type": "string"}}));
-        let schema = object(json!({"spec": spec, "status": object(json!({"size": {"type": "integer"}}))}));
-        let version = json!({"name": "v1", "served": true, "storage": true, "subresources": {"status": {}}, "schema": {"openAPIV3Schema": schema}});
-        let spec = json!({"group": "bench.example.com", "scope": "Namespaced", "names": {"kind": "Thing", "plural": "things"}, "versions": [version]});
-        let crds =
-            Objects::new(arena.plane.client()?, "/apis/apiextensions.k8s.io/v1/customresourcedefinitions");
-        crds.create(json!({"metadata": {"name": "things.bench.example.com"}, "spec": spec})).await?;
+        install_things(&arena.plane).await?;
         arena.until_warm().await?;
         Ok(arena)
     }

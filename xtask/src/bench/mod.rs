@@ -3,6 +3,7 @@
 mod arena;
 mod builds;
 mod chart;
+mod contention;
 mod limits;
 mod meter;
 mod race;
@@ -40,6 +41,8 @@ enum Part {
     Race,
     /// This SDK alone: growth, a relist, rest, unmatched Secrets, large objects, handovers; with --quick, only if named
     Limits,
+    /// This SDK alone: one busy object and a distant server; with --quick, only if named
+    Contention,
 }
 
 pub async fn run(options: Options) -> Result<()> {
@@ -55,6 +58,7 @@ pub async fn run(options: Options) -> Result<()> {
         let figures = match part {
             Part::Builds => builds::measure()?,
             Part::Limits => limits::measure(objects).await?,
+            Part::Contention => contention::measure().await?,
             Part::Race => {
                 let contenders =
                     if options.only.is_empty() { arena::Contender::value_variants() } else { &options.only };
