@@ -38,6 +38,13 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.resource }} wait over five minutes for a worker of {{ $labels.job }}; look for handlers that hang, or raise --concurrency."
+      - alert: OperatorHandlerHanging
+        expr: operator_running_oldest_seconds > 1800
+        for: 1m
+        labels:
+          severity: warning
+        annotations:
+          summary: "A handler for {{ $labels.resource }} has run for half an hour in {{ $labels.job }}; its log names it."
       - alert: OperatorObjectsFailing
         expr: operator_failing_objects > 0
         for: 30m
