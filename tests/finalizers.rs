@@ -53,6 +53,20 @@ mod plain {
     }
 }
 
+mod locking {
+    use super::*;
+
+    #[on::update(field = "spec.size", finally = unlock)]
+    async fn resize(widget: &Widget, journal: Journal) {
+        journal.note(format!("resize {}", widget.name_any()));
+        journal.until_set(&widget.name_any()).await;
+    }
+
+    async fn unlock(widget: &Widget, attempt: Attempt, journal: Journal) {
+        journal.note(format!("unlock {} {:?}", widget.name_any(), attempt.ending().unwrap()));
+    }
+}
+
 mod narrow {
     use super::*;
 
@@ -150,4 +164,24 @@ async fn a_retired_handlers_finalizer_comes_off_objects_that_no_handler_selects(
     with.stop().await;
     let _retiring = scene.run(release(&scene, "narrow").retired("deprovision")).await;
     scene.widgets.until("w", |widget| finalizers(widget).is_empty()).await.unwrap();
+}
+
+#[tokio::test]
+async fn an_installation_does_not_close_anothers_change() {
+    let scene = scene!();
+    let mut running = Vec::new();
+    scene.journal.set("b");
+    for shard in ["a", "b"] {
+        let operator = release(&scene, "locking")
+            .configure("resize", |handler| handler.labels(format!("shard={shard}")));
+        running.push(scene.run(operator.concurrency(1)).await);
+        scene.create(shard, json!({"metadata": {"labels": {"shard": shard}}})).await;
+        scene.until_recorded(shard, "resize/update/spec.size").await;
+        scene.set_spec(shard, json!({"size": 1})).await;
+        scene.journal.until(&format!("resize {shard}")).await;
+    }
+    scene.journal.until("unlock b").await;
+    scene.journal.set("a");
+    scene.journal.until("unlock a").await;
+    assert_eq!(scene.journal.lines(), ["resize a", "resize b", "unlock b Succeeded", "unlock a Succeeded"]);
 }

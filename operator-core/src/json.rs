@@ -12,6 +12,9 @@ use serde_json::{Map, Value};
 /// The same limit as serde_json's, so that what decodes here can also decode as a handler's type.
 const MAX_DEPTH: u8 = 127;
 
+/// How every record of every format begins, so that operators can ignore each other's.
+pub(crate) const RECORD_SIGNATURE: &str = "{\"v\":";
+
 /// A position in JSON text. Each method reads one value, and returns `None` if it is malformed.
 pub(crate) struct Reader<'a> {
     rest: &'a str,

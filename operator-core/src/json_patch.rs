@@ -20,6 +20,22 @@ pub fn guarded(change: &Value, object: &Value) -> Value {
     operations.into()
 }
 
+/// `change` with the values that the server stored for it, which may have pruned or defaulted some.
+pub(crate) fn as_stored(change: &Value, before: &Value, after: &Value) -> Value {
+    match (change, before) {
+        (Value::Object(changes), Value::Object(_)) => {
+            changes.iter().map(|(key, change)| (key, as_stored(change, &before[key], &after[key]))).collect()
+        }
+        // The other conditions may have changed meanwhile.
+        (Value::Array(list), Value::Array(_)) if are_typed(list) && after.is_array() => {
+            let was_sent = |sent: &Value| before.as_array().is_some_and(|stored| !stored.contains(sent));
+            let stored = |sent| after.as_array().and_then(|after| of_type(after, sent).next());
+            list.iter().map(|sent| stored(sent).filter(|_| was_sent(sent)).unwrap_or(sent).clone()).collect()
+        }
+        _ => after.clone(),
+    }
+}
+
 /// The body to send. The server compares strings by their JSON text, so they are escaped as Go does.
 pub fn encode(operations: &Value) -> Vec<u8> {
     let escape = |text: String, c: char| text.replace(c, &format!("\\u{:04x}", u32::from(c)));
@@ -67,6 +83,12 @@ fn are_typed(list: &[Value]) -> bool {
 
 /// One at a time, since the other writer may be busy with a condition of its own.
 fn add_conditions(stored: &[Value], wanted: &[Value], operations: &mut Vec<Value>) {
+    let added: Vec<_> = wanted.iter().filter(|new| of_type(stored, new).next().is_none()).collect();
+    // Nobody may have appended one meanwhile, since it could be the same.
+    operations.extend(added.first().map(|_| match stored.last() {
+        Some(last) => test(&format!("{CONDITIONS}/-1/type"), &last["type"]),
+        None => test(CONDITIONS, &json!([])),
+    }));
     for (index, old) in stored.iter().enumerate().rev() {
         let path = format!("{CONDITIONS}/{index}");
         let operation = match of_type(wanted, old).next() {
@@ -76,13 +98,24 @@ fn add_conditions(stored: &[Value], wanted: &[Value], operations: &mut Vec<Value
         };
         operations.extend([test(&path, old), operation]);
     }
-    let added = wanted.iter().filter(|new| of_type(stored, new).next().is_none());
-    operations.extend(added.map(|new| json!({"op": "add", "path": format!("{CONDITIONS}/-"), "value": new})));
+    operations.extend(
+        added.into_iter().map(|new| json!({"op": "add", "path": format!("{CONDITIONS}/-"), "value": new})),
+    );
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn what_was_stored_is_told_from_what_others_wrote() {
+        let change = json!({"spec": {"pruned": 1, "new": {"a": 1}}});
+        let after = json!({"spec": {"theirs": 2, "new": {"a": 1, "defaulted": true}}});
+        assert_eq!(
+            as_stored(&change, &json!({"spec": {"theirs": 1}}), &after),
+            json!({"spec": {"pruned": null, "new": {"a": 1, "defaulted": true}}})
+        );
+    }
 
     #[test]
     fn only_the_identity_and_what_changes_are_tested() {

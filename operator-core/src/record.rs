@@ -13,8 +13,7 @@ use crate::{diff::Snapshot, digest::Digest, object::Object, selector::Selector, 
 
 /// The format that this release writes.
 pub const FORMAT: u32 = 1;
-/// How every record of every format begins, so that operators can ignore each other's.
-pub const SIGNATURE: &str = "{\"v\":";
+
 /// The most that a record may take. All of an object's annotations share 256 KiB.
 pub const RECORD_LIMIT: usize = 48 * 1024;
 
@@ -52,7 +51,7 @@ pub struct Entry {
     pub old: Option<Arc<Snapshot>>,
     /// An unfinished change.
     pub open: Option<Box<Progress>>,
-    /// For a delete handler: which installation's it is.
+    /// For a delete handler, or one with a `finally`: which installation's it is.
     pub selectors: Option<Arc<Selectors>>,
     /// When a timer, daemon or requeued reconciler is next due. It is not stored.
     pub wake: Option<Time>,
@@ -91,6 +90,9 @@ pub struct Progress {
     /// When the change was first tried, if its attempts have begun afresh since. The idempotency key has it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub first: Option<Time>,
+    /// The handler's key then, if its `field` has changed since. The idempotency key has it too.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key: Option<String>,
     /// How many of them failed.
     #[serde(skip_serializing_if = "is_default")]
     pub failures: u32,
@@ -124,7 +126,7 @@ impl Progress {
     /// Forgets the attempts so far. It is still the same change, with its finished steps and its ending.
     pub(crate) fn restart(&mut self) {
         let (steps, first) = (std::mem::take(&mut self.steps), self.first.or(self.since));
-        *self = Self { steps, first, ending: self.ending, ..Self::default() };
+        *self = Self { steps, first, key: self.key.take(), ending: self.ending, ..Self::default() };
     }
 }
 

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::Value;
 
-use crate::{json, object::Object, patch, path::FieldPath, record::SIGNATURE, resource::ResourceId};
+use crate::{json, object::Object, patch, path::FieldPath, resource::ResourceId};
 
 /// What stands in for a value that is not shown.
 pub const HIDDEN: &str = "[hidden]";
@@ -51,12 +51,10 @@ impl Secrecy {
 
     /// The secret values of `object`, in each spelling that a message might use.
     pub fn values_in(&self, object: &Value) -> Scrubber {
-        let mut scrubber = Scrubber::default();
-        for path in &self.paths {
-            self.collect(object, path.keys(), &mut scrubber);
-        }
+        let mut scrubber = self.fields_in(object);
         for (_, annotation) in patch::members(&object["metadata"]["annotations"]) {
-            let Some(text) = annotation.as_str().filter(|text| !text.starts_with(SIGNATURE)) else {
+            let Some(text) = annotation.as_str().filter(|text| !text.starts_with(json::RECORD_SIGNATURE))
+            else {
                 continue;
             };
             if self.is_secret && !["true", "false"].contains(&text) {
@@ -66,8 +64,17 @@ impl Secrecy {
             if let Some(copy) =
                 (text.starts_with('{') && !self.is_empty()).then(|| json::parse(text)).flatten()
             {
-                self.paths.iter().for_each(|path| self.collect(&copy, path.keys(), &mut scrubber));
+                scrubber.extend(self.fields_in(&copy));
             }
+        }
+        scrubber
+    }
+
+    /// The same without annotations, which only may be secret.
+    pub fn fields_in(&self, object: &Value) -> Scrubber {
+        let mut scrubber = Scrubber::default();
+        for path in &self.paths {
+            self.collect(object, path.keys(), &mut scrubber);
         }
         scrubber
     }

@@ -6,11 +6,10 @@ use serde_json::{Map, Value};
 
 use crate::{
     digest::{Digest, Digester},
-    kopf,
+    json, kopf,
     name::OperatorName,
     object::Object,
     path::{BOOKKEEPING, FieldPath},
-    record,
 };
 
 const NOT_USER_CONTENT: [&str; 4] = ["apiVersion", "kind", "metadata", "status"];
@@ -94,7 +93,7 @@ impl Object {
         match key.split_once('/') {
             None => false,
             Some(("kubectl.kubernetes.io", name)) => name == "last-applied-configuration",
-            Some((_, "record")) if value.starts_with(record::SIGNATURE) => true,
+            Some((_, "record")) if value.starts_with(json::RECORD_SIGNATURE) => true,
             Some((prefix, name)) => kopf::is_kopfs(self, prefix, name, value),
         }
     }

@@ -13,8 +13,10 @@ impl Evaluation<'_, '_> {
         if self.planner.memory.has_daemons() {
             return;
         }
-        for (_, handler) in self.handlers(can_be_overtaken).filter(|(_, handler)| handler.has_finally) {
-            self.abandon(handler);
+        for (_, handler) in self.handlers(can_be_overtaken) {
+            if handler.has_finally && !self.planner.is_left_to_a_peer(handler, self.object) {
+                self.abandon(handler);
+            }
         }
         self.finally_handlers();
         if self.due.ready.is_empty() && self.due.wake.is_none() && self.deletes_are_finished() {
@@ -26,7 +28,7 @@ impl Evaluation<'_, '_> {
     pub(super) fn wind_down(&mut self) -> bool {
         for (_, handler) in self.handlers(can_be_overtaken) {
             if self.filter_result(handler) == FilterResult::NotMatched {
-                self.interrupt(handler);
+                self.set_aside(handler);
             }
         }
         !self.is_stopping_daemons() && !self.owes_finally()
@@ -43,7 +45,7 @@ impl Evaluation<'_, '_> {
             let was_guarded = held || (armed && self.planner.memory.kept);
             let applies = match handler.kind {
                 // A peer's delete handler may still need the children.
-                Kind::Sweep if armed && self.awaits_peer() => return false,
+                Kind::Sweep if armed && self.wait_for_peer() => return false,
                 Kind::Delete { .. }
                     if !has_given_up && self.planner.is_left_to_a_peer(handler, self.object) =>
                 {
@@ -65,6 +67,6 @@ impl Evaluation<'_, '_> {
                 Err(why) => self.planner.warn_once("CleanupSkipped", Some(index), format!("not run: {why}")),
             }
         }
-        !self.awaits_peer()
+        !self.wait_for_peer()
     }
 }

@@ -108,7 +108,7 @@ impl<'p> Evaluation<'_, 'p> {
             };
             match self.filter_result(handler) {
                 FilterResult::NotSelected => {
-                    self.interrupt(handler);
+                    self.set_aside(handler);
                     continue;
                 }
                 FilterResult::NotMatched => continue,
@@ -140,7 +140,7 @@ impl<'p> Evaluation<'_, 'p> {
         let (rules, object) = (self.planner.rules, self.object);
         let filter_result = self.filter_result(handler);
         if filter_result == FilterResult::NotSelected {
-            return self.interrupt(handler);
+            return self.set_aside(handler);
         }
         self.planner.inherit_change(handler, object);
         let is_active = filter_result == FilterResult::Matches && created;
@@ -267,8 +267,14 @@ impl<'p> Evaluation<'_, 'p> {
     }
 
     pub(super) fn owes_finally(&self) -> bool {
-        let mut all = self.handlers(|kind| matches!(kind, Kind::Finally(_)));
-        all.any(|(_, finally)| self.planner.memory.known(finally).is_some())
+        self.handlers(|_| true).any(|(_, handler)| self.is_owed(handler))
+    }
+
+    fn is_owed(&self, finally: &Handler) -> bool {
+        let Kind::Finally(key) = &finally.kind else { return false };
+        let is_a_peers = |handler| self.planner.is_left_to_a_peer(handler, self.object);
+        self.planner.memory.known(finally).is_some()
+            && !self.planner.rules.by_key(key).is_some_and(is_a_peers)
     }
 
     pub(super) fn finally_handlers(&mut self) {
@@ -276,7 +282,7 @@ impl<'p> Evaluation<'_, 'p> {
             return;
         }
         for (index, handler) in self.handlers(|kind| matches!(kind, Kind::Finally(_))) {
-            if self.planner.memory.known(handler).is_some() {
+            if self.is_owed(handler) {
                 self.offer(index, handler, Cause::Finally);
             }
         }
@@ -298,10 +304,10 @@ impl<'p> Evaluation<'_, 'p> {
 
     /// For a handler that no longer matches: its `finally` function becomes due. The change itself stays
     /// due, and starts afresh if the object matches again.
-    pub(super) fn interrupt(&mut self, handler: &Handler) {
+    pub(super) fn set_aside(&mut self, handler: &Handler) {
         let has_begun =
             self.planner.memory.progress(handler).is_some_and(|open| open.since.is_some() && !open.parked);
-        if handler.has_finally && has_begun && !self.planner.is_held_for_a_peer(self.object) {
+        if handler.has_finally && has_begun && !self.planner.is_left_to_a_peer(handler, self.object) {
             self.abandon(handler);
             self.planner.memory.open(handler);
         }

@@ -23,9 +23,9 @@ fn is_cleanup(key: &str) -> bool {
 }
 
 impl Planner<'_> {
-    /// Whether this entry is of a delete handler that a peer has armed.
+    /// Whether this entry is of a handler that a peer has armed or begun.
     fn is_a_peers(&self, key: &str, entry: &Entry, object: &Object) -> bool {
-        let Some(handler) = self.rules.by_key(key) else { return true };
+        let Some(handler) = self.rules.by_key(key) else { return !self.rules.has_with_any_field(key) };
         let was_armed_elsewhere = || entry.selectors.as_ref().is_some_and(|theirs| theirs.select(object));
         !handler.filter.selects(object) && (self.memory.holder == Holder::Peer || was_armed_elsewhere())
     }
@@ -63,6 +63,7 @@ impl Evaluation<'_, '_> {
     pub(super) fn plan_finalizer(&mut self) {
         let (rules, object) = (self.planner.rules, self.object);
         let held = rules.holds(object);
+        let is_first_sight = self.planner.memory.holder == Holder::Unknown;
         self.note_holder(held);
         let mut guards: Vec<&Handler> =
             self.due.daemons.iter().map(|index| &rules.handlers[*index]).collect();
@@ -77,7 +78,7 @@ impl Evaluation<'_, '_> {
             match self.filter_result(handler) {
                 FilterResult::Unknown(_) => needed |= held && !optional,
                 FilterResult::Matches if !optional || unmatched => {
-                    self.arm(handler);
+                    self.arm(handler, is_first_sight);
                     guards.extend((!optional).then_some(handler));
                     let creating = self.due.ready.iter().any(|(_, cause)| *cause == Cause::Create);
                     let is_settled = !creating && self.due.undecodable.is_none();
@@ -119,18 +120,18 @@ impl Evaluation<'_, '_> {
         };
     }
 
-    fn arm(&mut self, handler: &Handler) {
+    fn arm(&mut self, handler: &Handler, is_first_sight: bool) {
         self.abandon(handler);
         let entry = self.planner.memory.entry(handler);
         entry.done = false;
         // Installations whose selectors overlap must not keep rewriting this.
-        if !entry.selectors.as_ref().is_some_and(|stored| stored.select(self.object)) {
+        if is_first_sight || !entry.selectors.as_ref().is_some_and(|stored| stored.select(self.object)) {
             entry.selectors.clone_from(&handler.configured_selectors);
         }
     }
 
-    /// During deletion: whether to wait for a peer's delete handler or daemon.
-    pub(super) fn awaits_peer(&mut self) -> bool {
+    /// During deletion: waits for a peer's delete handler or daemon. Returns whether the wait goes on.
+    pub(super) fn wait_for_peer(&mut self) -> bool {
         let (planner, object) = (&mut *self.planner, self.object);
         if planner.memory.gone || !planner.is_held_for_a_peer(object) {
             return false;

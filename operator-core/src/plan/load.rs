@@ -8,8 +8,17 @@ use super::{
 use crate::{
     backoff::fingerprint,
     object::Object,
-    record::{self, Entry, Found, Record},
+    record::{self, Entry, Found, Progress, Record},
 };
+
+/// An entry for another key than `key`, which it had.
+fn moved(entry: &Entry, key: &str) -> Entry {
+    let mut entry = entry.clone();
+    if let Some(open) = &mut entry.open {
+        open.key.get_or_insert_with(|| key.into());
+    }
+    entry
+}
 
 impl Planner<'_> {
     /// Reads the record from a state that was superseded before its pass, since the newer one may lack it.
@@ -104,6 +113,10 @@ impl Planner<'_> {
                 record.entries.entry(&handler.key).done = true;
             }
         }
+        // That is a sign of life.
+        if let Some(in_flight) = &mut self.memory.in_flight {
+            in_flight.awaits_peer_since = None;
+        }
         self.adopt(record, object);
         self.agree(object);
     }
@@ -155,8 +168,9 @@ impl Planner<'_> {
         let mut followed = Vec::new();
         for handler in self.rules.of_kind(runs_once) {
             if let Some((key, entry)) = self.rules.predecessor(handler, &record.entries) {
-                followed.push(key.to_owned());
-                *record.entries.entry(&handler.key) = entry.clone();
+                // The release before this one may still look for a finished create under its own key.
+                followed.extend((!entry.done).then(|| key.to_owned()));
+                *record.entries.entry(&handler.key) = moved(entry, key);
             }
         }
         record.entries.retain(|key, _| followed.iter().all(|followed| followed != key));
@@ -168,9 +182,14 @@ impl Planner<'_> {
         else {
             return;
         };
-        if entry.open.is_some() || entry.digest != Some(self.rules.input(&before, object)) {
-            self.memory.entry(handler).digest = entry.digest;
-            self.memory.open(handler);
+        let (was, is) = (self.rules.input(&before, object), self.rules.input(handler, object));
+        if entry.open.is_some() || entry.digest != Some(was) {
+            // Attempts on the same input go on, with their steps and their idempotency key.
+            let open = moved(&entry, &before.key).open.filter(|open| open.input == Some(was));
+            let open = open.map(|open| Progress { input: Some(is), ..*open }).unwrap_or_default();
+            *self.memory.entry(handler) =
+                Entry { digest: entry.digest, open: Some(open.into()), ..Entry::default() };
+            self.memory.record.entries.remove(&before.key);
         }
     }
 
@@ -186,6 +205,6 @@ impl Planner<'_> {
     /// A create handler that the record names and the operator no longer has.
     pub(super) fn vanished_create(&self) -> Option<&str> {
         let mut keys = self.memory.record.entries.iter().map(|(key, _)| key);
-        keys.find(|key| record::cause_in(key) == Kind::Create.word() && self.rules.by_key(key).is_none())
+        keys.find(|key| record::cause_in(key) == Kind::Create.word() && !self.rules.has_with_any_field(key))
     }
 }

@@ -9,7 +9,7 @@ use crate::{
     object::Object,
     record::{Ending, Progress},
     redact::truncated,
-    status::{Patch, StatusPatch},
+    status::{Patch, set_generation},
     time::{Time, rounded},
 };
 
@@ -174,7 +174,7 @@ impl Planner<'_> {
         let has_conditions =
             !outcome.interrupted && self.outdate_conditions(run, outcome.fault.as_ref(), seen);
         if run.cause != Cause::Daemon {
-            set_generation(&mut outcome.patches, seen);
+            set_generation(&mut outcome.patches, seen.generation());
         }
         if has_conditions || !outcome.patches.is_empty() {
             self.enqueue(run.handler, outcome.patches);
@@ -256,7 +256,14 @@ impl Planner<'_> {
         let open = self.memory.open(handler);
         progress.steps = std::mem::take(&mut open.steps);
         let Run { input, since, first, ending, .. } = *run;
-        *open = Progress { input: Some(input), since: Some(since), first, ending, ..progress };
+        *open = Progress {
+            input: Some(input),
+            since: Some(since),
+            first,
+            key: run.key.clone(),
+            ending,
+            ..progress
+        };
     }
 
     /// `began` is when the handler did. It gives the `finally` function the same idempotency key after a crash.
@@ -265,15 +272,6 @@ impl Planner<'_> {
             self.memory.unsaved = true;
             *self.memory.open(finally) =
                 Progress { ending: Some(ending), first: Some(began), ..Progress::default() };
-        }
-    }
-}
-
-/// Makes the conditions among `patches` speak of the generation that their handler saw.
-pub(super) fn set_generation(patches: &mut [Patch], seen: &Object) {
-    for patch in patches {
-        if let Patch::Status(StatusPatch::SetCondition(condition)) = patch {
-            condition.generation = seen.generation();
         }
     }
 }

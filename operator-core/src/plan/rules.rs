@@ -330,6 +330,10 @@ impl Rules {
         self.handlers.iter().find(|handler| *handler.key == *key)
     }
 
+    pub(super) fn has_with_any_field(&self, key: &str) -> bool {
+        self.handlers.iter().any(|handler| split_field(&handler.key).0 == split_field(key).0)
+    }
+
     /// If `handler` has no entry: that of a handler that is gone, and whose key differs only in its field.
     pub(super) fn predecessor<'a>(
         &self,

@@ -4,14 +4,14 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use serde_json::Value;
 
-use super::{HandlerIndex, Kind, Planner, Rules, Step, outcome::set_generation, state::LoopDetector};
+use super::{HandlerIndex, Kind, Planner, Rules, Step, state::LoopDetector};
 use crate::{
     diff::Snapshot,
     digest::{Digest, DigestKey},
     json,
     object::Object,
     record::{Ending, RECORD_LIMIT},
-    status::Patch,
+    status::{Patch, set_generation},
     time::Time,
 };
 
@@ -85,6 +85,8 @@ pub struct Run {
     pub time_limit: Option<Duration>,
     /// When the change was first tried, if that was before `since`.
     pub(super) first: Option<Time>,
+    /// The handler's key then, if that was another.
+    pub(super) key: Option<String>,
     pub(super) input: Digest,
     pub(super) baseline: Option<Digest>,
     pub(super) began: Time,
@@ -125,6 +127,7 @@ impl Run {
             copied_from: None,
             time_limit,
             first: None,
+            key: None,
             input: Digest::default(),
             baseline: None,
             began: now,
@@ -136,7 +139,8 @@ impl Run {
     pub fn idempotency_key(&self, rules: &Rules, uid: &str) -> String {
         let round = (!matches!(self.cause, Cause::Create | Cause::Delete))
             .then_some(self.first.unwrap_or(self.since).0);
-        let change = serde_json::json!([rules.operator.as_str(), &*rules.handlers[self.handler].key, round]);
+        let key = self.key.as_deref().unwrap_or(&rules.handlers[self.handler].key);
+        let change = serde_json::json!([rules.operator.as_str(), key, round]);
         DigestKey::default().salted(uid).of(Some(&change)).to_hex()
     }
 }
@@ -153,6 +157,9 @@ impl Planner<'_> {
         }
         if handler.kind.needs_intent() {
             self.stamp_version();
+        }
+        if handler.has_finally {
+            self.memory.entry(handler).selectors.clone_from(&handler.configured_selectors);
         }
         let open = self.memory.open(handler);
         open.input = Some(input);
@@ -179,6 +186,7 @@ impl Planner<'_> {
             failures: open.failures,
             since,
             first: open.first,
+            key: open.key,
             old: entry.old.clone(),
             last_error: open.error,
             steps: open.steps,
@@ -204,7 +212,7 @@ impl Planner<'_> {
 
     /// Queues the edits that a running handler has made up to a finished step. They are written before it.
     pub fn step_edited(&mut self, run: &Run, seen: &Object, mut patches: Vec<Patch>) {
-        set_generation(&mut patches, seen);
+        set_generation(&mut patches, seen.generation());
         if !patches.is_empty()
             && let Some(pending) = self.enqueue(run.handler, patches)
         {

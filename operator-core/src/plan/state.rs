@@ -10,7 +10,7 @@ use crate::{object::Object, status::StatusPatch, time::Time};
 /// The least time between retries of a refused write, even if the object changes constantly.
 const LEAST_SPACING: Duration = Duration::from_secs(1);
 
-/// A conditional merge patch.
+/// A conditional write.
 #[derive(Clone, Debug)]
 pub struct Write {
     /// The body to send.

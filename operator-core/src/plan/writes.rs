@@ -20,6 +20,7 @@ use super::{
 };
 use crate::{
     backoff::fingerprint,
+    json_patch,
     kopf::{self, Marks},
     object::Object,
     patch,
@@ -58,7 +59,8 @@ impl Write {
     /// For a JSON patch of the record: the state to go on from, without what others wrote meanwhile.
     /// Otherwise an intent would be out of date before each attempt.
     pub fn state_after(&self, before: &Object) -> Option<Object> {
-        (self.is_json_patch && self.part == Part::Record).then(|| before.patched(&self.patch))
+        (self.is_json_patch && self.part == Part::Record && !before.body_missing())
+            .then(|| before.patched(&self.patch))
     }
 
     /// What this write alone made of `before`, given the server's reply to a JSON patch.
@@ -67,7 +69,9 @@ impl Write {
         let is_own = edits_body && reply.generation() == before.generation().map(|it| it.saturating_add(1));
         let generation = if is_own { reply.generation() } else { before.generation() };
         let metadata = json!({"generation": generation, "resourceVersion": reply.resource_version()});
-        before.patched(&self.change).patched(&patch::under("metadata", metadata))
+        before
+            .patched(&json_patch::as_stored(&self.change, before.value(), reply.value()))
+            .patched(&patch::under("metadata", metadata))
     }
 
     /// Whether it goes to `/status`.

@@ -206,6 +206,15 @@ impl Patch {
     }
 }
 
+/// Makes the conditions among `patches` speak of the generation that their handler saw.
+pub(crate) fn set_generation(patches: &mut [Patch], generation: Option<i64>) {
+    for patch in patches {
+        if let Patch::Status(StatusPatch::SetCondition(condition)) = patch {
+            condition.generation = generation;
+        }
+    }
+}
+
 /// Sets a member, or removes it for a null. A value that is not a map becomes one.
 pub fn set_member(parent: &mut Value, key: &str, value: Value) {
     match (parent.as_object_mut(), value) {

@@ -50,6 +50,16 @@ impl Secrets {
         scrubber
     }
 
+    /// Whether `text` holds the value of a secret field.
+    pub(crate) fn are_in(&self, text: &str) -> bool {
+        let newest = self.entry.with_tracked(self.object.uid(), |tracked| tracked.newest.json.clone());
+        let newest = newest.map(|json| Object::decode(&json));
+        newest
+            .iter()
+            .chain([&*self.object])
+            .any(|state| self.secrecy.fields_in(state.value()).finds_secret_in(text))
+    }
+
     pub(crate) fn scrub_condition(&self, patch: &mut Patch) {
         if let Some(message) = patch.condition_message() {
             *message = self.scrubber().scrub(message);

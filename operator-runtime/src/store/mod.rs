@@ -28,7 +28,7 @@ pub(crate) use self::{
     child::{ChildMeta, ChildState, Reverts},
     index::{AnyIndex, Table},
     queue::Queue,
-    state::{ChildChange, Memos, NewChildren, OwnWrites, WorkerState},
+    state::{ChildChange, ChildrenRequest, Memos, NewChildren, OwnWrites, WorkerState},
 };
 
 /// One state of an object, and what the store needs to know about it.

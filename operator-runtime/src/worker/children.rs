@@ -15,7 +15,7 @@ use crate::{
     decode::Erased,
     extract::{Context, children::claim},
     handler::{Call, ObjectScope},
-    store::{NewChildren, Presence},
+    store::{ChildrenRequest, NewChildren, Presence},
 };
 
 impl Pass<'_> {
@@ -97,14 +97,21 @@ impl Pass<'_> {
         *self.worker_state.handler_resources.get_or_insert_default().child_record.lock() = record;
     }
 
+    fn daemons_requests(&mut self) -> Option<&mut Vec<ChildrenRequest>> {
+        Some(&mut self.worker_state.handler_resources.as_mut()?.checkpoints)
+    }
+
     /// Answers the daemons that wait to make children in other namespaces.
     pub(super) async fn serve_daemons(&mut self) {
-        while let Some((children, reply)) =
-            self.worker_state.handler_resources.as_mut().and_then(|kept| kept.checkpoints.pop())
-        {
+        // A request stays in the list until it is answered, since this can be cancelled.
+        while let Some((children, _)) = self.daemons_requests().and_then(|requests| requests.last_mut()) {
+            let children = NewChildren { namespaces: std::mem::take(&mut children.namespaces), ..*children };
             self.note_children(children);
-            // The daemon may have stopped waiting.
-            let _ = reply.send(Box::pin(self.store_checkpoint()).await);
+            let stored = Box::pin(self.store_checkpoint()).await;
+            if let Some((_, reply)) = self.daemons_requests().and_then(Vec::pop) {
+                // The daemon may have stopped waiting.
+                let _ = reply.send(stored);
+            }
         }
     }
 }

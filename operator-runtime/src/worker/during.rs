@@ -39,8 +39,8 @@ impl Pass<'_> {
                     // The handler may have stopped waiting.
                     let _ = reply.send(self.checkpoint(call, checkpoint).await);
                 }
-                Some(()) = async { changes.as_mut()?.changed().await.ok() } => tend_at = self.tend_daemons().await,
-                () = clock::sleep_until(tend_at) => tend_at = self.tend_daemons().await,
+                Some(()) = async { changes.as_mut()?.changed().await.ok() } => tend_at = self.tend_daemons(tend_at).await,
+                () = clock::sleep_until(tend_at) => tend_at = self.tend_daemons(tend_at).await,
                 () = clock::sleep_until(announce_at) => {
                     announce_at = self.store_checkpoint().await.err().map(|_| clock::now() + ANNOUNCE_AFTER);
                 }
@@ -48,8 +48,9 @@ impl Pass<'_> {
         }
     }
 
-    /// Stops the daemons that must stop, and writes the others' edits. Returns when to go on with that.
-    async fn tend_daemons(&mut self) -> Option<Time> {
+    /// Stops the daemons that must stop, and writes the others' edits. Returns when to go on with that,
+    /// which is `not_before` in the next call.
+    async fn tend_daemons(&mut self, not_before: Option<Time>) -> Option<Time> {
         // The rest of the inbox waits: the running handler's outcome would wipe out a wake-up for it.
         let (newest, presence, edits, requests) = self.entry.with_tracked(&self.uid, |tracked| {
             let inbox = tracked.inbox();
@@ -74,8 +75,15 @@ impl Pass<'_> {
         self.worker_state.handler_resources.get_or_insert_default().checkpoints.extend(requests);
         self.serve_daemons().await;
         let mut pause = EDIT_RETRY;
-        let is_readable = !self.worker_state.stale || self.reread().await.is_ok();
-        if is_readable && let Some(write) = self.planner(|planner, object| planner.flush(object)) {
+        if not_before > Some(clock::now()) {
+            return not_before;
+        }
+        if self.worker_state.stale
+            && let Err(retry) = self.reread().await
+        {
+            return Some(retry);
+        }
+        if let Some(write) = self.planner(|planner, object| planner.flush(object)) {
             match self.write(&write).await {
                 Err((_, Recovery::Reread(time))) => return Some(time),
                 _ => pause = Duration::ZERO,
