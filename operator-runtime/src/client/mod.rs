@@ -11,7 +11,9 @@ mod oidc;
 pub(crate) mod pages;
 mod plugin;
 mod provider;
+mod proxy;
 mod session;
+mod tls;
 mod transport;
 
 pub use self::credentials::Credentials;
@@ -23,5 +25,6 @@ pub(crate) use self::{
     pages::Pages,
     provider::{CredentialSource, Provider},
     session::Session,
-    transport::tls_provider,
+    tls::tls_provider,
+    transport::Transport,
 };

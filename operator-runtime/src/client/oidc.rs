@@ -7,15 +7,15 @@ use std::{
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use http::{Method, Request, Uri, header};
-use kube::config::Cluster;
+
 use operator_core::backoff::fingerprint;
 use secrecy::{ExposeSecret, SecretString};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{
-    auth::{AuthError, ClientAuth, pem},
+    auth::{AuthError, ClientAuth, Located, pem, store_in_auth_provider},
     body::collect,
-    transport::{Route, Transport},
+    transport::Transport,
 };
 
 const TIMEOUT: Duration = Duration::from_secs(20);
@@ -38,6 +38,7 @@ impl Oidc {
     pub(super) async fn credentials(
         &mut self,
         config: &HashMap<String, String>,
+        located: &Located,
         refused: bool,
         user_agent: &str,
     ) -> Result<ClientAuth, AuthError> {
@@ -54,14 +55,27 @@ impl Oidc {
         }
         let refreshed = tokio::time::timeout(TIMEOUT, self.refresh(get, user_agent)).await;
         let refreshed = refreshed.unwrap_or_else(|_| Err(AuthError("the issuer does not answer".into())));
-        refreshed.map_err(|why| AuthError(format!("cannot refresh the OIDC id-token: {why}")))
+        let id_token =
+            refreshed.map_err(|why| AuthError(format!("cannot refresh the OIDC id-token: {why}")))?;
+        // kubectl and the next process need the new refresh token, since the issuer may accept each only once.
+        let refresh_token = self.refresh_token.as_ref().map(ExposeSecret::expose_secret);
+        if refresh_token != get("refresh-token") {
+            match store_in_auth_provider(
+                located,
+                &json!({"id-token": id_token, "refresh-token": refresh_token}),
+            ) {
+                Ok(()) => self.taken = Some(fingerprint((Some(&*id_token), refresh_token))),
+                Err(why) => tracing::warn!("the new OIDC refresh token is kept only in memory: {why}"),
+            }
+        }
+        ClientAuth::id_token(&id_token)
     }
 
     async fn refresh<'a>(
         &mut self,
         get: impl Fn(&str) -> Option<&'a str>,
         user_agent: &str,
-    ) -> Result<ClientAuth, AuthError> {
+    ) -> Result<String, AuthError> {
         let missing = |key: &str| AuthError(format!("the auth-provider has no {key}; log in again"));
         let need = |key: &str| get(key).ok_or_else(|| missing(key));
         let refresh_token =
@@ -94,7 +108,7 @@ impl Oidc {
             self.refresh_token = Some(rotated.into());
         }
         let id_token = reply["id_token"].as_str();
-        ClientAuth::id_token(id_token.ok_or_else(|| AuthError("the issuer returned no id_token".into()))?)
+        id_token.map(str::to_owned).ok_or_else(|| AuthError("the issuer returned no id_token".into()))
     }
 }
 
@@ -103,11 +117,8 @@ impl Issuer<'_> {
     async fn ask(&self, url: &str, form: Option<String>, basic: Option<String>) -> Result<Value, AuthError> {
         let refuse = |why: &dyn std::fmt::Display| AuthError(format!("{url}: {why}"));
         let uri: Uri = url.parse().map_err(|error| refuse(&error))?;
-        let (scheme, host) =
-            uri.scheme().zip(uri.authority()).ok_or_else(|| refuse(&"not an absolute URL"))?;
-        let cluster = Cluster { server: Some(format!("{scheme}://{host}")), ..Cluster::default() };
-        let route = Route::new(&cluster, None, self.authority.clone(), None, self.user_agent);
-        let transport = Transport::new(route, &Default::default())?;
+        let transport = Transport::to_host_of(&uri, self.authority.clone(), None, self.user_agent)
+            .map_err(|why| refuse(&why))?;
         let mut request = Request::get(uri.path_and_query().map_or("/", |path| path.as_str()));
         if form.is_some() {
             request = request.method(Method::POST);

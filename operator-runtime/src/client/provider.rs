@@ -85,7 +85,9 @@ impl Provider {
         let credentials = match source {
             Source::Static(credentials) => credentials,
             Source::Exec(exec) => plugin::run(exec, &located, earlier).await?,
-            Source::Oidc(config) => self.oidc.credentials(config, refused, &self.user_agent).await?,
+            Source::Oidc(config) => {
+                self.oidc.credentials(config, &located, refused, &self.user_agent).await?
+            }
         };
         self.last_authorization.clone_from(&credentials.authorization);
         Ok(Access { from_files, ..self.assemble(&located, located.certificate_authority()?, credentials)? })
@@ -99,6 +101,7 @@ impl Provider {
                 context: None,
                 cluster: Cluster { server: Some(server), ..Cluster::default() },
                 namespace: None,
+                user_entry: None,
                 user: Ok(Default::default()),
             },
             None => self.located.clone().map_err(no_server)?,
@@ -124,7 +127,7 @@ impl Provider {
             authorization.insert(header).set_sensitive(true);
         }
         let user = located.user.as_ref().ok();
-        let route = Route::new(&located.cluster, user, authority, credentials.identity, &self.user_agent);
+        let route = Route::new(&located.cluster, user, authority, credentials.identity, &self.user_agent)?;
         Ok(Access { route, authorization, expires: credentials.expires, from_files: false })
     }
 }

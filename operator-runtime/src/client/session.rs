@@ -25,7 +25,6 @@ use super::{
     auth::AuthError,
     batching::Batcher,
     body::ReplyBody,
-    tls_provider,
     transport::{self, Transport},
 };
 use crate::Error;
@@ -70,8 +69,6 @@ pub(crate) struct Session {
 
 impl Session {
     pub(crate) async fn open(mut provider: Provider) -> Result<Self, Error> {
-        // With two providers compiled in, rustls panics unless one is installed. An earlier choice is kept.
-        let _ = tls_provider().install_default();
         let batcher = Arc::default();
         let first = Active::obtain(&mut provider, None, false, &batcher).await;
         Ok(Self {

@@ -1,51 +1,58 @@
-//! Connections to one server. kube handles TLS and proxies, but not authentication, which `Session` does.
+//! Connections to one server. `Session` adds the credentials that go in a header.
 
 use std::{error::Error, sync::Arc, time::Duration};
 
-use base64::{Engine, prelude::BASE64_STANDARD};
 use futures::future::BoxFuture;
-use http::{HeaderValue, Request, Response, header::USER_AGENT};
+use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, Uri, header::USER_AGENT};
+use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::{
     client::legacy::{self, connect::HttpConnector},
     rt::{TokioExecutor, TokioIo, TokioTimer},
 };
 use kube::{
-    Client, Config,
-    client::{Body, ConfigExt, RustlsTlsError},
-    config::{AuthInfo, Cluster, Kubeconfig},
+    client::{Body, middleware::BaseUriLayer},
+    config::{AuthInfo, Cluster},
 };
 use operator_core::failure::{Cause, Failure};
 use parking_lot::{Mutex, RwLock};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use rustls::{ClientConfig, pki_types::ServerName};
 use secrecy::{ExposeSecret, SecretString};
-use serde_json::{Value, json};
-use tower::{Service, ServiceBuilder, ServiceExt};
+use tower::{BoxError, Service, ServiceBuilder, ServiceExt};
 
 use super::{
     auth::AuthError,
     batching::{Batched, Batcher},
     body::{ReplyBody, boxed, transport_failure},
+    proxy::{Proxy, Stream},
+    tls,
 };
-use crate::net::is_loopback;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
 /// The server gives up on a request after 60 seconds.
 const HEADERS_TIMEOUT: Duration = Duration::from_secs(70);
+const NOT_IN_A_HEADER_NAME: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 
-/// Every setting that affects a connection, as a kubeconfig with all data inline. It holds a private key.
+/// Every setting that affects a connection. It holds a private key.
 #[derive(PartialEq)]
 pub(super) struct Route {
-    kubeconfig: Value,
-    user_agent: String,
+    server: Uri,
+    proxy: Option<Proxy>,
+    authority: Option<Vec<u8>>,
+    server_name: Option<ServerName<'static>>,
+    is_insecure: bool,
+    identity: Option<(Vec<u8>, String)>,
+    headers: HeaderMap,
 }
 
-pub(super) struct SendError {
-    pub(super) failure: Failure,
+pub(crate) struct SendError {
+    pub(crate) failure: Failure,
     /// The handshake failed, so a replaced CA or certificate may help.
-    pub(super) is_tls: bool,
+    pub(crate) is_tls: bool,
 }
 
-pub(super) struct Transport {
+pub(crate) struct Transport {
     pub(super) route: Route,
     batcher: Arc<Batcher>,
     pool: RwLock<Pool>,
@@ -60,84 +67,113 @@ impl Route {
         authority: Option<Vec<u8>>,
         identity: Option<(Vec<u8>, SecretString)>,
         user_agent: &str,
-    ) -> Self {
-        let certificate_authority_data = authority.map(|pem| BASE64_STANDARD.encode(pem));
-        let cluster = Cluster { certificate_authority: None, certificate_authority_data, ..cluster.clone() };
-        let mut user = json!({
-            "client-certificate-data": identity.as_ref().map(|(certificate, _)| BASE64_STANDARD.encode(certificate)),
-            "client-key-data": identity.as_ref().map(|(_, key)| BASE64_STANDARD.encode(key.expose_secret())),
-            "as": user.map(|user| &user.impersonate),
-            "as-uid": user.map(|user| &user.impersonate_uid),
-            "as-groups": user.map(|user| &user.impersonate_groups),
-            "as-user-extra": user.map(|user| &user.impersonate_user_extra),
-        });
-        operator_core::patch::drop_nulls(&mut user);
-        let kubeconfig = json!({
-            "current-context": "it",
-            "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}],
-            "clusters": [{"name": "it", "cluster": cluster}],
-            "users": [{"name": "it", "user": user}],
-        });
-        Self { kubeconfig, user_agent: user_agent.into() }
+    ) -> Result<Self, AuthError> {
+        let server = cluster.server.as_ref().and_then(|server| server.parse::<Uri>().ok());
+        let server = server.filter(|server| matches!(server.scheme_str(), Some("http" | "https")));
+        let server =
+            server.ok_or_else(|| AuthError("server must be a URL like https://10.0.0.1:6443".into()))?;
+        let server_name = cluster.tls_server_name.clone().map(ServerName::try_from).transpose();
+        let mut headers = HeaderMap::new();
+        for (name, value) in
+            user.into_iter().flat_map(impersonation).chain([(USER_AGENT.to_string(), user_agent)])
+        {
+            let header = HeaderName::try_from(&name).ok().zip(HeaderValue::from_bytes(value.as_bytes()).ok());
+            let (name, value) =
+                header.ok_or_else(|| AuthError(format!("the value for {name} does not fit in a header")))?;
+            headers.append(name, value);
+        }
+        Ok(Self {
+            proxy: Proxy::choose(&server, cluster.proxy_url.as_deref(), |name| std::env::var(name).ok())?,
+            server,
+            authority,
+            server_name: server_name
+                .map_err(|_| AuthError("tls-server-name is not a host name or an address".into()))?,
+            is_insecure: cluster.insecure_skip_tls_verify == Some(true),
+            identity: identity.map(|(certificate, key)| (certificate, key.expose_secret().into())),
+            headers,
+        })
     }
 
-    fn config(&self) -> Result<Config, Box<dyn Error>> {
-        let mut config = Config::try_from(serde_json::from_value::<Kubeconfig>(self.kubeconfig.clone())?)?;
-        let is_local = config.cluster_url.host().is_some_and(is_loopback);
-        let is_plain = config.cluster_url.scheme_str() == Some("http");
-        // Like kubectl, HTTPS_PROXY is not for loopback or for plain HTTP.
-        if (is_local || is_plain) && self.kubeconfig["clusters"][0]["cluster"]["proxy-url"].is_null() {
-            config.proxy_url = None;
+    fn with_tls<C>(&self, config: ClientConfig, connector: C) -> HttpsConnector<C> {
+        let mut builder = HttpsConnectorBuilder::new().with_tls_config(config).https_or_http();
+        if let Some(name) = &self.server_name {
+            builder = builder.with_server_name_resolver(FixedServerNameResolver::new(name.clone()));
         }
-        if is_plain && config.proxy_url.is_none() {
-            // So that an image without root certificates can use `kubectl proxy`.
-            config.root_cert.get_or_insert_default();
-        }
-        config.connect_timeout = Some(CONNECT_TIMEOUT);
-        // kube would retry for eight minutes, POSTs too. Our callers have back-offs of their own.
-        config.default_retry = false;
-        config.headers.push((USER_AGENT, HeaderValue::from_str(&self.user_agent)?));
-        Ok(config)
+        builder.enable_http1().wrap_connector(connector)
     }
 
-    fn pool(&self, batcher: &Arc<Batcher>) -> Result<Pool, Box<dyn Error>> {
-        let config = self.config()?;
-        if config.proxy_url.is_some() {
-            let client = Client::try_from(config)?;
-            return Ok(Arc::new(move |request| {
-                let client = client.clone();
-                Box::pin(async move { Ok(client.send(request).await?.map(boxed)) })
-            }));
-        }
+    fn pool(&self, batcher: &Arc<Batcher>) -> Result<Pool, AuthError> {
+        let identity = self.identity.as_ref().map(|(certificate, key)| (&certificate[..], key.as_bytes()));
+        let tls = tls::config(&self.server, self.authority.as_deref(), identity, self.is_insecure)?;
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
         tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
         tcp.set_keepalive(Some(KEEP_ALIVE));
         tcp.set_keepalive_interval(Some(KEEP_ALIVE));
-        let batcher = batcher.clone();
-        let tcp = tcp.map_response(move |stream| TokioIo::new(Batched::new(stream.into_inner(), batcher)));
+        let (proxy, to_proxy, batcher) =
+            (self.proxy.clone(), self.with_tls(tls.clone(), tcp.clone()), batcher.clone());
+        let connect =
+            tower::service_fn(move |server: Uri| -> BoxFuture<'static, Result<Box<dyn Stream>, BoxError>> {
+                let (tcp, batcher) = (tcp.clone(), batcher.clone());
+                match proxy.clone() {
+                    Some(proxy) => Box::pin(proxy.connect(server, tcp, to_proxy.clone())),
+                    None => Box::pin(async move {
+                        let stream = Batched::new(tcp.oneshot(server).await?.into_inner(), batcher);
+                        Ok(Box::new(TokioIo::new(stream)) as Box<dyn Stream>)
+                    }),
+                }
+            });
         let http: legacy::Client<_, Body> = legacy::Client::builder(TokioExecutor::new())
             .pool_timer(TokioTimer::new())
             .pool_idle_timeout(Duration::from_secs(60))
             .pool_max_idle_per_host(64)
-            .build(config.rustls_https_connector_with_connector(tcp)?);
+            .build(self.with_tls(tls, connect));
         // Call hyper directly: a kube `Client` would first pass each request to another task.
         let service = ServiceBuilder::new()
-            .layer(config.base_uri_layer())
-            .layer(config.extra_headers_layer()?)
+            .layer(BaseUriLayer::new(self.server.clone()))
             .service_fn(move |request| http.request(request));
-        let service = Mutex::new(service);
-        Ok(Arc::new(move |request| {
+        let (service, headers) = (Mutex::new(service), self.headers.clone());
+        Ok(Arc::new(move |mut request| {
+            for (name, value) in &headers {
+                request.headers_mut().append(name, value.clone());
+            }
             let sent = service.lock().call(request);
             Box::pin(async { Ok(sent.await.map_err(|error| kube::Error::Service(error.into()))?.map(boxed)) })
         }))
     }
 }
 
+fn impersonation(user: &AuthInfo) -> Vec<(String, &str)> {
+    let named = [("User", user.impersonate.as_slice()), ("Uid", user.impersonate_uid.as_slice())];
+    let groups = ("Group", user.impersonate_groups.as_deref().unwrap_or_default());
+    let named = named.into_iter().chain([groups]).map(|(name, values)| (name.to_owned(), values));
+    let extra = user.impersonate_user_extra.iter().flatten().map(|(key, values)| {
+        (format!("Extra-{}", utf8_percent_encode(key, NOT_IN_A_HEADER_NAME)), &values[..])
+    });
+    let all = named
+        .chain(extra)
+        .flat_map(|(name, values)| values.iter().map(move |value| (format!("Impersonate-{name}"), &**value)));
+    all.collect()
+}
+
 impl Transport {
+    /// For the host of a URL that is not the API server's. The arguments are PEM.
+    pub(crate) fn to_host_of(
+        url: &Uri,
+        authority: Option<Vec<u8>>,
+        identity: Option<(Vec<u8>, SecretString)>,
+        user_agent: &str,
+    ) -> Result<Self, AuthError> {
+        let host = url.scheme().zip(url.authority()).map(|(scheme, host)| format!("{scheme}://{host}"));
+        let cluster = Cluster {
+            server: Some(host.ok_or_else(|| AuthError("not an absolute URL".into()))?),
+            ..Cluster::default()
+        };
+        Self::new(Route::new(&cluster, None, authority, identity, user_agent)?, &Arc::default())
+    }
     pub(super) fn new(route: Route, batcher: &Arc<Batcher>) -> Result<Self, AuthError> {
-        let pool = route.pool(batcher).map_err(|error| AuthError(explain(&*error)))?;
+        let pool = route.pool(batcher)?;
         Ok(Self { route, batcher: batcher.clone(), pool: RwLock::new(pool) })
     }
 
@@ -147,7 +183,7 @@ impl Transport {
         }
     }
 
-    pub(super) async fn send(&self, request: Request<Body>) -> Result<Response<ReplyBody>, SendError> {
+    pub(crate) async fn send(&self, request: Request<Body>) -> Result<Response<ReplyBody>, SendError> {
         let pool = self.pool.read().clone();
         let Ok(sent) = tokio::time::timeout(HEADERS_TIMEOUT, pool(request)).await else {
             self.reconnect();
@@ -163,22 +199,4 @@ fn is_tls(error: &(dyn Error + 'static)) -> bool {
     let wrapped = error.downcast_ref::<std::io::Error>().and_then(std::io::Error::get_ref);
     let inner = wrapped.map(|inner| inner as &(dyn Error + 'static));
     error.is::<rustls::Error>() || inner.or_else(|| error.source()).is_some_and(is_tls)
-}
-
-/// kube's own text may quote a line of a key, or a proxy's URL with its password.
-fn explain(error: &(dyn Error + 'static)) -> String {
-    match error.downcast_ref() {
-        Some(kube::Error::RustlsTls(RustlsTlsError::InvalidIdentityPem(_))) => {
-            "the client certificate or its key is not valid PEM".into()
-        }
-        Some(kube::Error::ProxyProtocolUnsupported { .. }) => {
-            "the proxy's scheme must be http, https or socks5".into()
-        }
-        _ => error.to_string(),
-    }
-}
-
-#[allow(deprecated, reason = "ring is what kube is built with here, and it needs no more than a C compiler")]
-pub(crate) fn tls_provider() -> rustls::crypto::CryptoProvider {
-    rustls::crypto::ring::default_provider()
 }

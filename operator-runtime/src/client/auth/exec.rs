@@ -13,10 +13,18 @@ use serde_json::{Value, json};
 
 use super::{AuthError, ClientAuth, Located};
 
+pub(super) const VERSIONS: [&str; 2] =
+    ["client.authentication.k8s.io/v1", "client.authentication.k8s.io/v1beta1"];
+
 /// The plugin's own variables, and `KUBERNETES_EXEC_INFO`.
-pub(crate) fn variables(exec: &ExecConfig, located: &Located) -> Result<Vec<(String, String)>, AuthError> {
-    let version = exec.api_version.as_deref().unwrap_or("client.authentication.k8s.io/v1");
-    let mut info = json!({"apiVersion": version, "kind": "ExecCredential", "spec": {"interactive": false}});
+pub(crate) fn variables(
+    exec: &ExecConfig,
+    located: &Located,
+    is_interactive: bool,
+) -> Result<Vec<(String, String)>, AuthError> {
+    let version = exec.api_version.as_deref().unwrap_or(VERSIONS[0]);
+    let mut info =
+        json!({"apiVersion": version, "kind": "ExecCredential", "spec": {"interactive": is_interactive}});
     if exec.provide_cluster_info {
         let cluster = &located.cluster;
         let mut extensions = cluster.extensions.iter().flatten();
@@ -40,13 +48,16 @@ fn own_variables(exec: &ExecConfig) -> impl Iterator<Item = (String, String)> {
 }
 
 /// Reads the `ExecCredential` that a plugin printed.
-pub(crate) fn credentials(stdout: &[u8]) -> Result<ClientAuth, AuthError> {
+pub(crate) fn credentials(stdout: &[u8], version: Option<&str>) -> Result<ClientAuth, AuthError> {
     let refuse = |why: &str| AuthError(why.into());
     let (text, ..) = encoding_rs::UTF_8.decode(stdout);
     let parsed = serde_json::from_str::<Value>(&text).ok().or_else(|| serde_saphyr::from_str(&text).ok());
     let printed = parsed
         .filter(Value::is_object)
         .ok_or_else(|| refuse("its output is not an ExecCredential in JSON"))?;
+    if printed["apiVersion"].as_str().zip(version).is_some_and(|(printed, asked)| printed != asked) {
+        return Err(refuse("the apiVersion of its output is not the exec.apiVersion of the kubeconfig"));
+    }
     let field = |name: &str| printed["status"][name].as_str().filter(|value| !value.is_empty());
     let mut credentials = field("token").map(ClientAuth::bearer).transpose()?.unwrap_or_default();
     credentials.identity = match (field("clientCertificateData"), field("clientKeyData")) {
@@ -109,7 +120,7 @@ mod tests {
             "MARKER",
             r#"{"status":{"token":"MARKER\nx"}}"#,
         ] {
-            assert!(!credentials(printed.as_bytes()).unwrap_err().0.contains("MARKER"), "{printed}");
+            assert!(!credentials(printed.as_bytes(), None).unwrap_err().0.contains("MARKER"), "{printed}");
         }
     }
 

@@ -1,13 +1,17 @@
 //! Reads and merges kubeconfig files by kubectl's rules: the first file to set a name wins.
 
-use std::path::{Path, PathBuf};
+use std::{
+    fs,
+    io::Write,
+    path::{Path, PathBuf},
+};
 
 use kube::config::{AuthInfo, Cluster, Context};
 use operator_core::{nearest::nearest, patch};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::{AuthError, Environment, Located, text};
+use super::{AuthError, Environment, Located, text, validation};
 
 struct File {
     path: PathBuf,
@@ -44,31 +48,79 @@ pub(super) fn locate(
         name.ok_or_else(|| refuse("there is no current-context; set one, or pass --context".into()))?;
 
     let (context, _): (Context, _) = find(&files, "context", name)?.map_err(refuse)?;
-    let (mut cluster, folder): (Cluster, _) = find(&files, "cluster", &context.cluster)?.map_err(refuse)?;
-    anchor(folder, [&mut cluster.certificate_authority]);
+    let (mut cluster, file): (Cluster, _) = find(&files, "cluster", &context.cluster)?.map_err(refuse)?;
+    let invalid = |file: &Path, kind: &str, name: &str, why: &str| {
+        AuthError(format!("{}: in the {kind} {name:?}, {why}", file.display()))
+    };
+    validation::check_cluster(&cluster).map_err(|why| invalid(file, "cluster", &context.cluster, why))?;
+    anchor(file, [&mut cluster.certificate_authority]);
     let Some(server) = &mut cluster.server else {
         return Err(refuse(format!("the cluster {:?} has no server", context.cluster)));
     };
-    if !server.contains("://") {
-        let has_ca = cluster.certificate_authority.is_some() || cluster.certificate_authority_data.is_some();
-        let uses_tls = has_ca || cluster.insecure_skip_tls_verify == Some(true);
-        server.insert_str(0, if uses_tls { "https://" } else { "http://" });
-    }
     let user = match &context.user {
         Some(user) => find::<AuthInfo>(&files, "user", user)?,
         None => Err("the context names no user".into()),
     };
-    let user = user.map_err(AuthError).map(|(mut user, folder)| {
-        anchor(folder, [&mut user.token_file, &mut user.client_certificate, &mut user.client_key]);
+    let user_entry =
+        user.as_ref().ok().zip(context.user.clone()).map(|((_, file), name)| (file.to_path_buf(), name));
+    if let (Ok((user, _)), Some((file, name))) = (&user, &user_entry) {
+        validation::check_user(user).map_err(|why| invalid(file, "user", name, why))?;
+    }
+    if !server.contains("://") {
+        server.insert_str(0, "http://");
+    }
+    let user = user.map_err(AuthError).map(|(mut user, file)| {
+        anchor(file, [&mut user.token_file, &mut user.client_certificate, &mut user.client_key]);
         if let Some(exec) = &mut user.exec
             && exec.command.as_ref().is_some_and(|command| command.contains(std::path::is_separator))
         {
-            anchor(folder, [&mut exec.command]);
+            anchor(file, [&mut exec.command]);
         }
         user
     });
     let origin = format!("context {name:?} in {place}");
-    Ok(Some(Located { origin, context: Some(name.into()), cluster, namespace: context.namespace, user }))
+    Ok(Some(Located {
+        origin,
+        context: Some(name.into()),
+        cluster,
+        namespace: context.namespace,
+        user,
+        user_entry,
+    }))
+}
+
+/// Merges `tokens` into the user's `auth-provider`. Like kubectl, it takes the file's lock and loses its comments.
+pub(crate) fn store_in_auth_provider(located: &Located, tokens: &Value) -> Result<(), AuthError> {
+    let (path, name) =
+        located.user_entry.as_ref().ok_or_else(|| AuthError("there is no kubeconfig".into()))?;
+    let refuse = |why: &dyn std::fmt::Display| AuthError(format!("{}: {why}", path.display()));
+    let lock = path.with_added_extension("lock");
+    fs::File::create_new(&lock).map_err(|error| refuse(&format!("cannot make its lock file: {error}")))?;
+    let store = || {
+        let mut content = File::read(path.clone())?.content;
+        for user in content["users"].as_array_mut().into_iter().flatten().filter(|user| user["name"] == *name)
+        {
+            patch::merge(user, &serde_json::json!({"user": {"auth-provider": {"config": tokens}}}));
+        }
+        let yaml = serde_saphyr::to_string(&content).map_err(|_| refuse(&"it cannot be written as YAML"))?;
+        replace(path, &yaml).map_err(|error| refuse(&error))
+    };
+    let stored = store();
+    fs::remove_file(&lock).map_err(|error| refuse(&error)).and(stored)
+}
+
+/// In one step, so that a crash cannot leave half a file. A link stays a link.
+fn replace(path: &Path, text: &str) -> std::io::Result<()> {
+    let path = fs::canonicalize(path)?;
+    let (next, permissions) = (path.with_added_extension("new"), fs::metadata(&path)?.permissions());
+    if permissions.readonly() {
+        return Err(std::io::ErrorKind::PermissionDenied.into());
+    }
+    let mut file = fs::File::create(&next)?;
+    file.set_permissions(permissions)?;
+    file.write_all(text.as_bytes())?;
+    file.sync_all()?;
+    fs::rename(next, path)
 }
 
 fn candidates(environment: &Environment, looked: &mut Vec<String>) -> Vec<(&'static str, PathBuf)> {
@@ -84,7 +136,8 @@ fn candidates(environment: &Environment, looked: &mut Vec<String>) -> Vec<(&'sta
 }
 
 /// Resolves relative paths against the kubeconfig's folder.
-fn anchor<'a>(folder: &Path, paths: impl IntoIterator<Item = &'a mut Option<String>>) {
+fn anchor<'a>(kubeconfig: &Path, paths: impl IntoIterator<Item = &'a mut Option<String>>) {
+    let folder = kubeconfig.parent().unwrap_or(Path::new(""));
     for path in paths.into_iter().flatten() {
         *path = folder.join(&*path).to_string_lossy().into_owned();
     }
@@ -104,6 +157,9 @@ fn find<'a, T: DeserializeOwned>(
             .map(|near| format!("; the nearest is {near:?}"));
         return Ok(Err(format!("there is no {kind} named {name:?}{}", hint.unwrap_or_default())));
     };
+    if entries_of(file).filter(|entry| entry["name"] == name).count() > 1 {
+        return Err(AuthError(format!("{}: `{section}` has {name:?} twice; keep one", file.path.display())));
+    }
     let mut members = entry[kind].as_object().cloned().unwrap_or_default();
     members.retain(|key, value| value != "" || key == "cluster");
     let decoded = serde_path_to_error::deserialize(Value::Object(members)).map_err(|error| {
@@ -111,7 +167,7 @@ fn find<'a, T: DeserializeOwned>(
         let problem = problem.unwrap_or_else(|| format!("`{}` has the wrong type", error.path()));
         AuthError(format!("{}: in the {kind} {name:?}, {problem}", file.path.display()))
     })?;
-    Ok(Ok((decoded, file.path.parent().unwrap_or(Path::new("")))))
+    Ok(Ok((decoded, &file.path)))
 }
 
 impl File {

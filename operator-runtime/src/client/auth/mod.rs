@@ -6,13 +6,17 @@ mod credentials;
 pub(crate) mod exec;
 mod files;
 mod kubeconfig;
+mod validation;
 
 use std::{ffi::OsString, path::PathBuf};
 
 use kube::config::{AuthInfo, Cluster, ExecConfig};
 
 pub(crate) use self::credentials::ClientAuth;
-pub(crate) use self::files::{pem, text};
+pub(crate) use self::{
+    files::{pem, text},
+    kubeconfig::store_in_auth_provider,
+};
 use crate::net::is_loopback;
 
 /// Says what is wrong with a source of credentials, and where.
@@ -50,6 +54,8 @@ pub(crate) struct Located {
     pub(crate) namespace: Option<String>,
     /// The user, or why there is none.
     pub(crate) user: Result<AuthInfo, AuthError>,
+    /// The file that holds the user, and its name there.
+    pub(crate) user_entry: Option<(PathBuf, String)>,
 }
 
 /// Where a user's credentials come from.
@@ -109,7 +115,14 @@ impl Environment {
             let advice = "set automountServiceAccountToken to true";
             Err(AuthError(format!("{} is missing; {advice}", file("token").display())))
         };
-        Located { origin: "the pod's service account".into(), context: None, cluster, namespace, user }
+        Located {
+            origin: "the pod's service account".into(),
+            context: None,
+            cluster,
+            namespace,
+            user,
+            user_entry: None,
+        }
     }
 }
 
