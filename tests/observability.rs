@@ -75,14 +75,22 @@ async fn the_queue_shows_its_depth_and_its_oldest_wait() {
 async fn each_handler_call_reaches_a_collector_as_a_span() {
     let scene = scene!();
     let collector = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let (identity, authority) = (
+        rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap(),
+        tempfile::NamedTempFile::new().unwrap(),
+    );
+    std::fs::write(&authority, identity.cert.pem()).unwrap();
     let mut command = fixture_in(&scene, "plain");
-    command.env("OTEL_EXPORTER_OTLP_ENDPOINT", format!("http://{}", collector.local_addr().unwrap()));
+    command.env("OTEL_EXPORTER_OTLP_ENDPOINT", format!("https://{}", collector.local_addr().unwrap()));
+    command.env("OTEL_EXPORTER_OTLP_CERTIFICATE", authority.path());
     let mut program = Program::start(&mut command).await;
     scene.create("traced", json!({})).await;
     scene.until_recorded("traced", "copy/create").await;
     program.terminate();
     let receive = async {
-        let (mut stream, mut request) = (collector.accept().await.unwrap().0, Vec::new());
+        let tls = acceptor(&identity.cert, &identity.signing_key);
+        let (mut stream, mut request) =
+            (tls.accept(collector.accept().await.unwrap().0).await.unwrap(), Vec::new());
         while !String::from_utf8_lossy(&request).contains("handling size 0") {
             assert!(stream.read_buf(&mut request).await.unwrap() > 0);
         }
@@ -97,8 +105,7 @@ async fn each_handler_call_reaches_a_collector_as_a_span() {
     );
     assert!(program.exited().await.unwrap().success());
 
-    assert_says!(
-        Program::failure(command.env("OTEL_EXPORTER_OTLP_ENDPOINT", "localhost:4318")).await,
-        "must begin with http://"
-    );
+    let program = Program::start(command.env("OTEL_EXPORTER_OTLP_ENDPOINT", "localhost:4318")).await;
+    assert_says!(program.complaints()[0], "no traces are sent", "must begin with http://");
+    assert_eq!(Program::start(command.env("OTEL_SDK_DISABLED", "TRUE")).await.complaints(), [""; 0]);
 }

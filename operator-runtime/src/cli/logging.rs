@@ -16,8 +16,6 @@ use tracing_subscriber::{
     util::SubscriberInitExt,
 };
 
-use crate::Error;
-
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub(super) enum Format {
     Text,
@@ -40,7 +38,7 @@ impl Logging {
 }
 
 /// A subscriber that the program has set up already is left in place.
-pub(super) fn install(format: Format) -> Result<Logging, Error> {
+pub(super) fn install(format: Format) -> Logging {
     // Internal errors are off, because reporting a closed stderr on stderr would panic.
     let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);
     let colored = std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
@@ -55,15 +53,22 @@ pub(super) fn install(format: Format) -> Result<Logging, Error> {
     }
     // kube's client logs whole responses, including Secrets. Its errors are returned to us anyway.
     let without_replies = filter_fn(|line| !line.target().starts_with("kube_client::client"));
+    #[cfg(feature = "otlp")]
+    let (traces, problem) =
+        super::otlp::Traces::from_environment().map_or_else(|why| (None, Some(why)), |it| (it, None));
     let logging = Logging {
         #[cfg(feature = "otlp")]
-        traces: super::otlp::Traces::from_environment()?,
+        traces,
     };
     let subscriber = tracing_subscriber::registry().with(lines);
     #[cfg(feature = "otlp")]
     let subscriber = subscriber.with(logging.traces.as_ref().map(super::otlp::Traces::layer));
     let _ = subscriber.with(levels).with(without_replies).try_init();
-    Ok(logging)
+    #[cfg(feature = "otlp")]
+    if let Some(problem) = problem {
+        tracing::warn!("no traces are sent: {problem}");
+    }
+    logging
 }
 
 /// One JSON object per line, with the span fields merged into the event's fields.

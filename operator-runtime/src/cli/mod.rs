@@ -167,10 +167,7 @@ fn fail(error: &Error) -> ExitCode {
 }
 
 async fn run(flags: RunFlags, options: &ArgMatches, operator: impl FnOnce() -> Operator) -> ExitCode {
-    let logging = match logging::install(flags.log_format) {
-        Ok(logging) => logging,
-        Err(error) => return fail(&error),
-    };
+    let logging = logging::install(flags.log_format);
     let stop = signals::shutdown();
     let mut operator = operator();
     let started = match flags.apply(&mut operator.config, options) {

@@ -1,14 +1,10 @@
-//! Sends a span for each handler call to an OpenTelemetry collector, over plain HTTP.
+//! Sends a span for each handler call to an OpenTelemetry collector, over HTTP or HTTPS.
 
-use std::time::Duration;
+use std::{fmt, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use http::{Request, Response};
-use http_body_util::{BodyExt, Full, Limited};
-use hyper_util::{
-    client::legacy::{Client, connect::HttpConnector},
-    rt::TokioExecutor,
-};
+use http::{Request, Response, Uri};
+use http_body_util::{BodyExt, Limited};
 use opentelemetry::trace::TracerProvider;
 use opentelemetry_http::{HttpClient, HttpError};
 use opentelemetry_otlp::{SpanExporter, WithHttpConfig};
@@ -17,29 +13,46 @@ use tokio::runtime::Handle;
 use tracing::Subscriber;
 use tracing_subscriber::{Layer, registry::LookupSpan};
 
-use crate::Error;
-
-const ENDPOINTS: [&str; 2] = ["OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT"];
+use crate::client::{Transport, auth::pem};
 const TIMEOUT: Duration = Duration::from_secs(3);
 const REPLY_LIMIT: usize = 64 << 10;
 
 pub(super) struct Traces(SdkTracerProvider);
 
+/// The name and the value of an exporter's variable. The one for traces comes first.
+fn setting(name: &str) -> Option<(String, String)> {
+    let names = [format!("OTEL_EXPORTER_OTLP_TRACES_{name}"), format!("OTEL_EXPORTER_OTLP_{name}")];
+    names.into_iter().find_map(|name| {
+        std::env::var(&name).ok().filter(|value| !value.is_empty()).map(|value| (name, value))
+    })
+}
+
 impl Traces {
-    pub(super) fn from_environment() -> Result<Option<Self>, Error> {
-        let given =
-            |name: &'static str| Some((name, std::env::var(name).ok().filter(|url| !url.is_empty())?));
-        let Some((variable, url)) = ENDPOINTS.into_iter().find_map(given) else { return Ok(None) };
-        if !url.starts_with("http://") {
-            return Err(Error::Setup(format!(
-                "{variable} must begin with http://, like http://localhost:4318; let a collector add TLS"
-            )));
-        }
-        let sender =
-            Sender { client: Client::builder(TokioExecutor::new()).build_http(), runtime: Handle::current() };
+    /// The error is for a warning: the specification lets no wrong setting stop the program.
+    pub(super) fn from_environment() -> Result<Option<Self>, String> {
+        let says =
+            |name, word| std::env::var(name).is_ok_and(|value| value.trim().eq_ignore_ascii_case(word));
+        let is_off = says("OTEL_SDK_DISABLED", "true") || says("OTEL_TRACES_EXPORTER", "none");
+        let Some((variable, url)) = setting("ENDPOINT").filter(|_| !is_off) else { return Ok(None) };
+        let url = url.parse::<Uri>().ok().filter(|url| matches!(url.scheme_str(), Some("http" | "https")));
+        let url =
+            url.ok_or(format!("{variable} must begin with http:// or https://, like http://localhost:4318"))?;
+        let file = |name| {
+            setting(name).map_or(Ok(None), |(name, path)| pem(&name, None, Some(&path))).map_err(|why| why.0)
+        };
+        let key = file("CLIENT_KEY")?.map(|key| String::from_utf8_lossy(&key).into_owned().into());
+        let transport = Transport::to_host_of(
+            &url,
+            file("CERTIFICATE")?,
+            file("CLIENT_CERTIFICATE")?.zip(key),
+            "operator-runtime",
+        );
+        let sender = Sender {
+            transport: transport.map_err(|why| format!("{variable}: {why}"))?.into(),
+            runtime: Handle::current(),
+        };
         let exporter = SpanExporter::builder().with_http().with_http_client(sender).build();
-        let exporter =
-            exporter.map_err(|error| Error::Setup(format!("cannot send traces to {variable}: {error}")))?;
+        let exporter = exporter.map_err(|error| format!("{variable}: {error}"))?;
         Ok(Some(Self(SdkTracerProvider::builder().with_batch_exporter(exporter).build())))
     }
 
@@ -54,18 +67,24 @@ impl Traces {
 }
 
 /// Runs requests on the operator's runtime, since the exporter's own thread has none.
-#[derive(Debug)]
 struct Sender {
-    client: Client<HttpConnector, Full<Bytes>>,
+    transport: Arc<Transport>,
     runtime: Handle,
+}
+
+impl fmt::Debug for Sender {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("Sender").finish_non_exhaustive()
+    }
 }
 
 #[async_trait::async_trait]
 impl HttpClient for Sender {
     async fn send_bytes(&self, request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
-        let client = self.client.clone();
+        let transport = self.transport.clone();
         let exchange = async move {
-            let (head, body) = client.request(request.map(Full::new)).await?.into_parts();
+            let (head, body) =
+                transport.send(request.map(Into::into)).await.map_err(|error| error.failure)?.into_parts();
             Ok(Response::from_parts(head, Limited::new(body, REPLY_LIMIT).collect().await?.to_bytes()))
         };
         self.runtime.spawn(async { tokio::time::timeout(TIMEOUT, exchange).await }).await??
