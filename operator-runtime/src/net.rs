@@ -15,8 +15,17 @@ pub(crate) fn bind_everywhere(port: u16) -> io::Result<TcpListener> {
     TcpListener::bind(&hosts.map(|host| SocketAddr::new(host, port))[..])
 }
 
+/// `[::]` stands for all interfaces, also on a host without IPv6.
+pub(crate) fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    if address.ip() == Ipv6Addr::UNSPECIFIED {
+        bind_everywhere(address.port())
+    } else {
+        TcpListener::bind(address)
+    }
+}
+
 pub(crate) fn socket_address(text: &str) -> Result<SocketAddr, &'static str> {
-    let whole = if text.starts_with(':') { format!("0.0.0.0{text}") } else { text.into() };
+    let whole = if text.starts_with(':') { format!("[::]{text}") } else { text.into() };
     let first = whole.to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
     first.ok_or("write a host and a port, like 127.0.0.1:8080 or :8080")
 }

@@ -54,7 +54,7 @@ impl Server {
 pub(crate) fn serve(health: &Arc<Health>, address: Address) -> Result<Option<Server>, Error> {
     let listener = match address {
         Address::Off => return Ok(None),
-        Address::Given(address) => TcpListener::bind(address).map_err(|error| {
+        Address::Given(address) => crate::net::bind(address).map_err(|error| {
             format!("cannot serve health on {address}: {error}; choose another --health-addr")
         }),
         Address::Default => {
