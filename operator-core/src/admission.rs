@@ -78,31 +78,26 @@ pub fn only_bookkeeping(old: &Object, new: &Object, operator: &OperatorName, kop
         && without(old, &ours) == without(new, &ours)
 }
 
-/// Whether a request passes a filter, ignoring `when`. For an update, `old` is given and the filter's
-/// `field` must have changed. Otherwise the field must be present.
-pub fn matches(filter: &Filter, old: Option<&Object>, object: &Object) -> bool {
+/// Whether a request passes a filter's `field`. For an update, `old` is given and the field must have
+/// changed. Otherwise it must be present.
+pub fn fields_match(filter: &Filter, old: Option<&Object>, object: &Object) -> bool {
     let holds = |expect: &Option<Expect>, value| expect.as_ref().is_none_or(|expect| expect.holds(value));
-    let field_matches = filter.field.as_ref().is_none_or(|field| {
-        let (was, is) = (old.and_then(|old| field.get(old.value())), field.get(object.value()));
-        was != is && holds(&filter.old, was) && holds(&filter.new, is)
-    });
-    field_matches && filter.selects(object)
+    filter.fields.is_empty()
+        || filter.fields.iter().any(|field| {
+            let (was, is) = (old.and_then(|old| field.get(old.value())), field.get(object.value()));
+            was != is && holds(&filter.old, was) && holds(&filter.new, is)
+        })
 }
 
-/// What a request changes, within `field` if there is one. With no `old`, everything is new.
-pub fn changes(
-    old: Option<&Object>,
-    new: &Object,
-    field: Option<&FieldPath>,
-    secrecy: &Secrecy,
-) -> Vec<Change> {
+/// What a request changes, within `fields` if there are any. With no `old`, everything is new.
+pub fn changes(old: Option<&Object>, new: &Object, fields: &[FieldPath], secrecy: &Secrecy) -> Vec<Change> {
     let state = |object: &Object| {
-        if field.is_some() { object.value().clone() } else { to_value(object.user_content_and_status()) }
+        if !fields.is_empty() { object.value().clone() } else { to_value(object.user_content_and_status()) }
     };
-    let root = FieldPath::default();
-    let path = field.unwrap_or(&root);
+    let (root, new, key) = ([FieldPath::default()], state(new), DigestKey::default());
+    let paths = if fields.is_empty() { &root } else { fields };
     let old = Snapshot::plain(old.map_or_else(|| json!({}), state));
-    old.changes(path, path.get(&state(new)), secrecy, DigestKey::default().salted(""))
+    paths.iter().flat_map(|path| old.changes(path, path.get(&new), secrecy, key.salted(""))).collect()
 }
 
 /// The shortest chain of `steps`, each from one version to another, that leads from `from` to `to`.

@@ -85,7 +85,7 @@ impl Settings {
     }
 
     pub(crate) fn service(&self, operator: &str, own_namespace: &str) -> Result<Endpoint, Error> {
-        let given = self.webhook_service.clone().unwrap_or_else(|| operator.replace('.', "-"));
+        let given = self.webhook_service.clone().unwrap_or_else(|| service_name(operator));
         let (namespace, name) = given.split_once('/').unwrap_or((own_namespace, &given));
         if !is_dns_label(namespace) || !is_dns_label(name) {
             let advice = "write --webhook-service NAME or NAMESPACE/NAME";
@@ -102,6 +102,16 @@ impl Settings {
             return Err(Error::setup(why));
         }
         Ok(self.service(operator, own_namespace)?.conversion(None))
+    }
+}
+
+/// A Service's name must begin with a letter.
+fn service_name(operator: &str) -> String {
+    let dashed = operator.replace('.', "-");
+    if dashed.starts_with(|c: char| c.is_ascii_digit()) {
+        format!("op-{dashed:.60}").trim_end_matches('-').into()
+    } else {
+        dashed
     }
 }
 

@@ -1,3 +1,5 @@
+use std::collections::BTreeMap;
+
 use anyhow::Context as _;
 use operator_core::admission::Operation;
 
@@ -52,6 +54,45 @@ impl Review {
     /// That user's groups.
     pub fn groups(&self) -> &[String] {
         &self.data.groups
+    }
+
+    /// The user's UID, if the authenticator gave one.
+    pub fn user_uid(&self) -> Option<&str> {
+        self.data.user_uid.as_deref()
+    }
+
+    /// What else the authenticator says of the user.
+    pub fn user_extra(&self) -> &BTreeMap<String, Vec<String>> {
+        &self.data.user_extra
+    }
+
+    /// The name of the object, or of a subresource's parent. It is empty while one is still to be generated.
+    pub fn name(&self) -> &str {
+        &self.data.name
+    }
+
+    /// Its namespace, if it has one.
+    pub fn namespace(&self) -> Option<&str> {
+        self.data.namespace.as_deref()
+    }
+
+    /// For a unit test: sets the object's namespace and name.
+    #[must_use]
+    pub fn with_object(self, namespace: Option<&str>, name: impl Into<String>) -> Self {
+        Self { data: ReviewData { namespace: namespace.map(Into::into), name: name.into(), ..self.data } }
+    }
+
+    /// For a unit test: sets the user's UID.
+    #[must_use]
+    pub fn with_user_uid(self, uid: impl Into<String>) -> Self {
+        Self { data: ReviewData { user_uid: Some(uid.into()), ..self.data } }
+    }
+
+    /// For a unit test: adds to the user's extras.
+    #[must_use]
+    pub fn with_user_extra(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.data.user_extra.entry(key.into()).or_default().push(value.into());
+        self
     }
 
     /// Whether nothing will be stored. A handler with `side_effects = true` must then have none.

@@ -1,6 +1,6 @@
 //! The part of a call that is about an admission request.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use operator_core::{admission::Operation, diff::Change, object::Object, redact::Scrubber};
 use parking_lot::Mutex;
@@ -24,7 +24,11 @@ pub(crate) struct Admission {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct ReviewData {
     pub(crate) operation: Operation,
+    pub(crate) name: String,
+    pub(crate) namespace: Option<String>,
     pub(crate) user: String,
+    pub(crate) user_uid: Option<String>,
+    pub(crate) user_extra: BTreeMap<String, Vec<String>>,
     pub(crate) groups: Vec<String>,
     pub(crate) dry_run: bool,
     pub(crate) warnings: Arc<Mutex<Vec<String>>>,

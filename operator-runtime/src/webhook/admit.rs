@@ -1,10 +1,11 @@
 //! Answers one AdmissionReview.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use base64::{Engine as _, prelude::BASE64_STANDARD};
 use operator_core::{
     admission::{self, Operation},
+    failure::Cause,
     object::Object,
     patch,
     plan::{Fault, FaultKind, Matcher},
@@ -27,6 +28,7 @@ use crate::{
     registry::{Function, ObjectMatcher, Registry, secrecy},
 };
 
+const PARENT_TIMEOUT: Duration = Duration::from_secs(5);
 const IDENTITY_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Deserialize)]
@@ -39,6 +41,9 @@ struct Envelope {
 struct Request {
     uid: String,
     operation: Operation,
+    #[serde(default)]
+    name: String,
+    namespace: Option<String>,
     #[serde(default)]
     user_info: User,
     dry_run: Option<bool>,
@@ -55,7 +60,9 @@ struct WriteOptions {
 #[serde(default)]
 struct User {
     username: String,
+    uid: Option<String>,
     groups: Option<Vec<String>>,
+    extra: Option<BTreeMap<String, Vec<String>>>,
 }
 
 /// Why a request is not simply allowed.
@@ -77,6 +84,18 @@ pub(super) async fn answer(
         ["object", "oldObject"].map(|key| operator_core::json::find(body, &["request", key]));
     let json = new_json.or(old_json).filter(|json| json.starts_with('{'));
     let json = json.ok_or_else(|| malformed("an AdmissionReview about an object"))?.as_bytes();
+    // The options of `exec` and its like do not say whose they are.
+    let named = (request.operation == Operation::Connect)
+        .then(|| operator_core::json::parse(json))
+        .flatten()
+        .map(|mut options| {
+            patch::merge(
+                &mut options,
+                &json!({"metadata": {"name": request.name, "namespace": request.namespace}}),
+            );
+            options.to_string()
+        });
+    let json = named.as_ref().map_or(json, String::as_bytes);
     let (object, old) = (Object::decode(json), old_json.map(|old| Object::decode(old.as_bytes())));
     let secrecy = secrecy(registry.functions(), hook.resource);
     let mut scrubber = secrecy.values_of(&object);
@@ -91,16 +110,24 @@ pub(super) async fn answer(
         Some(old) => is_exempt(&env.cluster, registry, old, &object, &request.user_info.username).await,
         None => false,
     };
-    let is_new = |old: &Object| is_update && newly_matches(hook, old, old_json.unwrap_or_default(), &object);
+    let is_new = |old: &Object| {
+        is_update
+            && !hook.function.selects_by_parent()
+            && newly_matches(hook, old, old_json.unwrap_or_default(), &object)
+    };
     let old = old.filter(|old| !is_new(old));
-    let field = hook.function.handler.filter.field.as_ref();
-    let User { username, groups } = request.user_info;
+    let fields = &hook.function.handler.filter.fields;
+    let User { username, uid, groups, extra } = request.user_info;
     let admission = Arc::new(Admission {
-        changes: admission::changes(old.as_ref(), &object, field, &secrecy),
+        changes: admission::changes(old.as_ref(), &object, fields, &secrecy),
         scrubber,
         review: ReviewData {
             operation: request.operation,
+            name: request.name,
+            namespace: request.namespace,
             user: username,
+            user_uid: uid,
+            user_extra: extra.unwrap_or_default(),
             groups: groups.unwrap_or_default(),
             dry_run: request.dry_run == Some(true),
             warnings: Arc::default(),
@@ -145,7 +172,7 @@ pub(super) async fn answer(
     }
     let shown = |warning: &String| truncated(&admission.scrubber.scrub(warning), 256);
     response["warnings"] = admission.review.warnings.lock().iter().map(shown).collect();
-    Ok(json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}))
+    Ok(review_with(response))
 }
 
 /// Whether an update brings an object under a webhook that judges new objects. It has never judged this one.
@@ -157,7 +184,8 @@ fn newly_matches(hook: &AdmissionHook<'_>, old: &Object, old_json: &str, object:
     };
     let operations = hook.function.registration.options.operations;
     (operations.is_empty() || operations.contains(&"CREATE"))
-        && admission::matches(&handler.filter, None, object)
+        && handler.filter.selects(object)
+        && admission::fields_match(&handler.filter, None, object)
         && !(handler.filter.selects(old) && was_accepted())
 }
 
@@ -171,7 +199,10 @@ async fn decide(
     let Function { registration, handler, .. } = hook.function;
     let old = admission.old.as_ref().filter(|_| admission.review.operation == Operation::Update);
     // Only the metadata of a too deeply nested object is known, so it is never exempted or filtered out.
-    if !admission.object.body_missing() && !admission::matches(&handler.filter, old, &admission.object) {
+    let parent = parent_of(&env.cluster, hook, &admission.review).await.map_err(Objection::Failed)?;
+    let matches = handler.filter.selects(parent.as_ref().unwrap_or(&admission.object))
+        && admission::fields_match(&handler.filter, old, &admission.object);
+    if !admission.object.body_missing() && !matches {
         return Ok(());
     }
     let mut matcher =
@@ -189,6 +220,38 @@ async fn decide(
         Err(Fault { kind: FaultKind::Permanent, message, .. }) => Err(Objection::Denied(message)),
         Err(Fault { message, .. }) => Err(Objection::Failed(message)),
     }
+}
+
+/// The object whose labels decide, if that is not the request's own.
+async fn parent_of(
+    cluster: &Cluster,
+    hook: &AdmissionHook<'_>,
+    review: &ReviewData,
+) -> Result<Option<Object>, String> {
+    if !hook.function.selects_by_parent() {
+        return Ok(None);
+    }
+    let path = hook.resource.object_path(review.namespace.as_deref(), &review.name);
+    match cluster.api.with_timeout("get", PARENT_TIMEOUT, cluster.api.get_optional(&path)).await {
+        Ok(parent) => Ok(parent.map(Object::from)),
+        // The permissions of an earlier release must go on working.
+        Err(failure) if *failure.cause() == Cause::Rbac => {
+            tracing::warn!("its selectors cannot see the parent's labels: {failure}");
+            Ok(None)
+        }
+        Err(failure) => Err(format!("cannot read the labels of {}: {failure}", review.name)),
+    }
+}
+
+/// The answer of a webhook that this release has dropped.
+pub(super) fn allow(body: &[u8]) -> Result<Value, Refusal> {
+    let request =
+        serde_json::from_slice::<Envelope>(body).map_err(|_| malformed("an AdmissionReview"))?.request;
+    Ok(review_with(json!({"uid": request.uid, "allowed": true})))
+}
+
+fn review_with(response: Value) -> Value {
+    json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response})
 }
 
 /// Webhooks are served before start-up ends, so a handler's `State` or `Cache` may not be ready yet.

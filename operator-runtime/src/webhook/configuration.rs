@@ -76,7 +76,7 @@ impl AdmissionHook<'_> {
             "matchPolicy": "Equivalent",
             "matchConditions": [{"name": "not-a-release", "expression": NOT_A_RELEASE}],
             "namespaceSelector": self.namespaces(cluster, endpoint),
-            "objectSelector": self.function.handler.filter.labels.to_json(),
+            "objectSelector": if self.function.selects_by_parent() { json!({}) } else { self.function.handler.filter.labels.to_json() },
             "failurePolicy": if self.fails_open() { "Ignore" } else { "Fail" },
             "sideEffects": if options.side_effects == Some(true) { "NoneOnDryRun" } else { "None" },
             "timeoutSeconds": self.timeout().as_secs() + 1,

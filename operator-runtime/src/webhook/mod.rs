@@ -7,6 +7,7 @@ mod configuration;
 mod convert;
 mod refusal;
 mod registrar;
+mod releases;
 mod server;
 
 use std::{
@@ -24,7 +25,7 @@ use crate::{
     config::webhooks::{Endpoint, WEBHOOK_PORT},
     handler::Env,
     manifests::Crd,
-    net::{bind_everywhere, is_loopback},
+    net::{bind, bind_everywhere, is_loopback},
     registry::Registry,
 };
 
@@ -67,7 +68,7 @@ impl Webhooks {
         let settings = &cluster.config.webhooks;
         let endpoint = settings.endpoint(cluster.name.as_str(), cluster.own_namespace())?;
         let listener = match (settings.webhook_addr, &endpoint) {
-            (Some(address), _) => TcpListener::bind(address),
+            (Some(address), _) => bind(address),
             (None, Endpoint::Url { host, port, .. }) if host == "::1" => {
                 TcpListener::bind((Ipv6Addr::LOCALHOST, *port))
             }
@@ -93,7 +94,14 @@ impl Webhooks {
         let Some((listener, mut registrar)) = self.unstarted.take() else { return Ok(()) };
         registrar.prepare().await?;
         let presented = registrar.presented();
-        self.server.spawn(server::serve(&self.env, &self.registry, listener, presented, self.close.clone())?);
+        self.server.spawn(server::serve(
+            &self.env,
+            &self.registry,
+            listener,
+            presented,
+            registrar.dropped(),
+            self.close.clone(),
+        )?);
         registrar.claim_conversions(crds).await;
         self.registrar.spawn(registrar.maintain(self.unregister.clone()));
         Ok(())

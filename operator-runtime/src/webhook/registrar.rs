@@ -2,6 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
+use base64::{Engine, prelude::BASE64_STANDARD};
 use operator_core::{
     backoff::{Backoff, fingerprint},
     failure::{Cause, Failure, Policy},
@@ -15,10 +16,11 @@ use tokio_util::sync::CancellationToken;
 use super::{
     certificates::{Certificates, Origin, Presented},
     configuration::hooks,
+    releases::{Dropped, Releases},
 };
 use crate::{
     Error,
-    client::{Api, Verb},
+    client::{Api, Transport, Verb},
     clock,
     cluster::Cluster,
     config::webhooks::{Endpoint, secret_name},
@@ -43,6 +45,8 @@ pub(super) struct Registrar {
     /// By collection: a hash of the last write and of what the server stored. Some clusters add fields,
     /// which must not count as drift.
     written: HashMap<&'static str, u64>,
+    releases: HashMap<&'static str, Releases>,
+    dropped: Dropped,
 }
 
 impl Registrar {
@@ -63,7 +67,12 @@ impl Registrar {
         let origin = settings.webhook_cert_dir.clone().map_or(origin, Origin::Files);
         let certificates = Certificates::new(origin, endpoint.host(), settings.lifetime()?);
         let (cluster, registry) = (cluster.clone(), registry.clone());
-        Ok(Self { cluster, registry, endpoint, certificates, name, written: HashMap::new() })
+        let (written, releases, dropped) = Default::default();
+        Ok(Self { cluster, registry, endpoint, certificates, name, written, releases, dropped })
+    }
+
+    pub(super) fn dropped(&self) -> Dropped {
+        self.dropped.clone()
     }
 
     pub(super) fn presented(&self) -> Arc<Presented> {
@@ -172,19 +181,27 @@ impl Registrar {
             return Ok(());
         }
         let bundle = self.certificates.bundle(&present["webhooks"][0]["clientConfig"]["caBundle"]);
-        let wanted: Value = hooks.iter().map(|hook| hook.entry(cluster, &self.endpoint, &bundle)).collect();
+        let ours: Vec<_> = hooks.iter().map(|hook| hook.entry(cluster, &self.endpoint, &bundle)).collect();
+        let key = cluster.name.key("releases");
+        let noted = present["metadata"]["annotations"][&key].as_str().unwrap_or_default();
+        let releases = self.releases.entry(collection).or_default();
+        let (wanted, annotation) = releases.merge(&present["webhooks"], noted, &ours, &self.dropped);
         let is_as_written =
             self.written.get(collection) == Some(&fingerprint((&wanted, &present["webhooks"])));
-        if present["webhooks"] == wanted || is_as_written {
+        let is_same = present["webhooks"] == wanted || is_as_written;
+        if is_same && annotation == noted {
             return Ok(());
         }
         let mut body = json!({"metadata": {"name": self.name, "resourceVersion": present["metadata"]["resourceVersion"]}, "webhooks": wanted});
+        body["metadata"]["annotations"] = json!({key: annotation});
         patch::drop_nulls(&mut body);
         let (verb, path) = if present.is_null() { (Verb::Create, collection) } else { (Verb::Merge, &*path) };
         let stored: Value =
             serde_json::from_slice(&cluster.api.write_at_once(verb, path, &body).await?).unwrap_or_default();
         self.written.insert(collection, fingerprint((&wanted, &stored["webhooks"])));
-        tracing::info!("wrote {}", kubectl_name(collection, &self.name));
+        if !is_same {
+            tracing::info!("wrote {}", kubectl_name(collection, &self.name));
+        }
         Ok(())
     }
 
@@ -240,6 +257,7 @@ impl Registrar {
     pub(super) async fn maintain(mut self, unregister: CancellationToken) {
         let pause = ROUND.min(self.certificates.lifetime / 20);
         unregister.run_until_cancelled(self.warn_of_leftovers()).await;
+        let mut is_first = true;
         // A round is never cancelled, so that none of its writes can arrive after the removal below.
         while !unregister.is_cancelled() {
             let failure = self.round().await;
@@ -247,6 +265,9 @@ impl Registrar {
                 self.certificates.mark_published();
             }
             self.report(failure);
+            if std::mem::take(&mut is_first) {
+                unregister.run_until_cancelled(self.try_own_url()).await;
+            }
             unregister.run_until_cancelled(sleep(pause)).await;
         }
         if matches!(self.endpoint, Endpoint::Url { .. }) {
@@ -280,6 +301,27 @@ impl Registrar {
             if is_missing && !self.cluster.config.install_crds {
                 tracing::warn!("the CRD {stored} is not installed; apply it, or pass --install-crds");
             }
+        }
+    }
+
+    /// Only this process has a certificate of its CA, so any answer comes from it.
+    async fn try_own_url(&self) {
+        let Endpoint::Url { base, .. } = &self.endpoint else { return };
+        let authority = BASE64_STANDARD.decode(self.certificates.bundle(&Value::Null)).ok();
+        let ask = async {
+            let url = base.parse().map_err(|_| "it is not a URL")?;
+            let transport = Transport::to_host_of(&url, authority, None, self.cluster.name.as_str())
+                .map_err(|why| why.0)?;
+            transport
+                .send(http::Request::new(Vec::new().into()))
+                .await
+                .map_err(|error| error.failure.to_string())
+        };
+        if let Err(why) = tokio::time::timeout(ROUND, ask).await.unwrap_or(Err("there is no answer".into())) {
+            tracing::warn!(
+                "from here, --webhook-url {base} does not lead to this operator: {why}. Unless it does from the API \
+                 server, writes will fail; check it and --webhook-addr"
+            );
         }
     }
 

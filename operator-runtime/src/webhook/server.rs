@@ -27,7 +27,9 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
-use super::{admit, certificates::Presented, configuration::hooks, convert, refusal::Refusal};
+use super::{
+    admit, certificates::Presented, configuration::hooks, convert, refusal::Refusal, releases::Dropped,
+};
 use crate::{
     Error,
     client::tls_provider,
@@ -53,6 +55,7 @@ pub(super) fn serve(
     registry: &Arc<Registry>,
     listener: TcpListener,
     presented: Arc<Presented>,
+    dropped: Dropped,
     close: CancellationToken,
 ) -> Result<impl Future<Output = ()> + use<>, Error> {
     let builder = ServerConfig::builder_with_provider(Arc::new(tls_provider()));
@@ -62,7 +65,7 @@ pub(super) fn serve(
     let listener = tokio::net::TcpListener::from_std(listener).map_err(Error::setup)?;
     tracing::info!("serving webhooks on {}", listener.local_addr().map_err(Error::setup)?);
     env.cluster.health.webhooks.lock().serving = true;
-    let router = router(env, registry);
+    let router = router(env, registry, dropped);
     Ok(async move {
         let (mut tasks, mut open) = (JoinSet::new(), Vec::<(AbortHandle, CancellationToken)>::new());
         while let Some(accepted) = close.run_until_cancelled(listener.accept()).await {
@@ -115,7 +118,7 @@ async fn serve_connection(
     }
 }
 
-fn router(env: &Env, registry: &Arc<Registry>) -> Router {
+fn router(env: &Env, registry: &Arc<Registry>, dropped: Dropped) -> Router {
     let rooms = [(); 2].map(|()| Arc::new(Semaphore::new(ALL_BODIES_LIMIT)));
     let route = |hook: Option<(Attribute, usize)>| {
         let (env, registry) = (env.clone(), registry.clone());
@@ -140,7 +143,14 @@ fn router(env: &Env, registry: &Arc<Registry>) -> Router {
             router = router.route(&hook.path(), route(Some((attribute, index))));
         }
     }
-    router
+    let (cluster, room) = (env.cluster.clone(), rooms[1].clone());
+    router.fallback(move |request: Request| async move {
+        if !request.uri().path().rsplit_once('/').is_some_and(|(_, name)| dropped.lock().contains(name)) {
+            return http::StatusCode::NOT_FOUND.into_response();
+        }
+        let review = read(request, ADMISSION_LIMIT, &room).await;
+        respond(review.and_then(|(review, _)| admit::allow(&review)), &cluster)
+    })
 }
 
 fn respond(answer: Result<Value, Refusal>, cluster: &Cluster) -> Response {
