@@ -58,7 +58,7 @@ pub struct Page<'a> {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct PageMeta {
-    /// The version to start the watch from.
+    /// The version to start the watch from. Some aggregated APIs give none.
     pub resource_version: String,
     /// The token of the next page; empty on the last.
     #[serde(rename = "continue")]
@@ -84,16 +84,17 @@ impl<'a> WatchLine<'a> {
 impl<'a> Page<'a> {
     /// `None` if it is not a list. Otherwise any JSON would read as an empty list, with all objects deleted.
     pub fn parse(json: &'a [u8]) -> Option<Self> {
-        let mut page = Self::default();
+        let (mut page, mut is_a_list, mut has_items) = (Self::default(), false, false);
         read_map(json, |reader, key| {
             match &*key {
                 "metadata" => page.metadata = reader.decode()?,
-                "items" => page.items = reader.list(RawObject::read)?,
+                "kind" => is_a_list = reader.string()?.ends_with("List"),
+                "items" => (page.items, has_items) = (reader.list(RawObject::read)?, true),
                 _ => _ = reader.skip()?,
             }
             Some(())
         })?;
-        (!page.metadata.resource_version.is_empty()).then_some(page)
+        (!page.metadata.resource_version.is_empty() || (is_a_list && has_items)).then_some(page)
     }
 }
 

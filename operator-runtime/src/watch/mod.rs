@@ -30,7 +30,7 @@ use crate::{
 };
 
 const CRD_POLL: Duration = Duration::from_secs(2);
-/// The poll interval when RBAC allows `list` but not `watch`.
+/// The poll interval when RBAC allows `list` but not `watch`, or a list has no `resourceVersion`.
 const POLL_WITHOUT_WATCH: Duration = Duration::from_secs(10);
 
 /// Follows one resource. It returns only if the resource can never be watched.
@@ -193,6 +193,14 @@ impl<'a> Reflector<'a> {
                 }
                 mark_synced(self.cluster, self.resource, oldest);
             }
+        }
+        if self.position.is_none() {
+            // A watch from no version would miss what was deleted since the list.
+            *failures = 0;
+            health.connected();
+            health.working();
+            sleep(POLL_WITHOUT_WATCH).await;
+            return Ok(());
         }
         match self.stream(health, failures).await? {
             Ended::OnTime => {}
