@@ -32,6 +32,8 @@ pub struct Served {
     pub api_version: String,
     /// The objects' `kind`.
     pub kind: String,
+    /// What kubectl also accepts for it.
+    pub short_names: Vec<String>,
     /// Whether its objects live in namespaces.
     pub namespaced: bool,
     /// Whether status is written through `/status`.
@@ -106,6 +108,7 @@ impl ResourceId {
         Ok(Served {
             api_version: self.api_version(),
             kind: found.kind.clone(),
+            short_names: found.short_names.iter().flatten().chain([&found.singular_name]).cloned().collect(),
             namespaced: found.namespaced,
             status_subresource: listed.resources.iter().any(|resource| resource.name == status),
             watchable: found.verbs.iter().any(|verb| verb == "watch"),

@@ -53,6 +53,7 @@ pub(crate) fn registration(
                 let mut __entry = __plumbing::Registration::new(__plumbing::Attribute::#variant, #name, __place, #call);
                 #resource
                 #returns_a_value
+                __entry.crate_version = ::core::option_env!("CARGO_PKG_VERSION");
                 #index_entry
                 __entry.options.edited_conditions = &[#(#edited_conditions),*];
                 #(#settings)*

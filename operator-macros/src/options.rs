@@ -7,6 +7,7 @@ use syn::{
     Error, Expr, Ident, Lit, LitStr, Path, Result, Token, Type,
     ext::IdentExt,
     parse::{ParseStream, Parser},
+    spanned::Spanned,
 };
 
 use crate::attribute::{Attribute, OPTIONS, OptionSpec, Shape};
@@ -32,7 +33,7 @@ pub(crate) struct Given {
 #[derive(Default)]
 pub(crate) struct Options {
     /// Group, version and plural.
-    pub(crate) resource: Option<[LitStr; 3]>,
+    pub(crate) resource: Option<[Expr; 3]>,
     pub(crate) given: Vec<Given>,
 }
 
@@ -46,7 +47,10 @@ impl Options {
         let mut strings = Vec::new();
         let parser = |input: ParseStream| {
             while !input.is_empty() {
-                if input.peek(LitStr) && options.given.is_empty() && attribute.is_for_objects() {
+                if (input.peek(LitStr) || is_at_a_constant(input))
+                    && options.given.is_empty()
+                    && attribute.is_for_objects()
+                {
                     strings.push(input.parse()?);
                 } else {
                     options.add(attribute, input)?;
@@ -88,32 +92,38 @@ impl Options {
         Ok(())
     }
 
-    fn take_resource(&mut self, mut strings: Vec<LitStr>) -> Result<()> {
+    fn take_resource(&mut self, mut strings: Vec<Expr>) -> Result<()> {
         let positional = !strings.is_empty();
         for coordinate in COORDINATES {
             let given = self.given.extract_if(.., |given| given.name == coordinate).next();
-            if let Some(Given { name, value: Value::Text(text), .. }) = given {
+            if let Some(Given { name, value: Value::Code(text), .. }) = given {
                 if positional {
                     let message = "the strings before it name the resource already; keep one form";
                     return Err(Error::new(name.span(), message));
                 }
-                strings.push(text);
+                strings.push(syn::parse2(text)?);
             }
         }
-        let Some(last) = strings.last().map(LitStr::span) else { return Ok(()) };
-        let [group, version, plural]: [LitStr; 3] =
+        let Some(last) = strings.last().map(Spanned::span) else { return Ok(()) };
+        let [group, version, plural]: [Expr; 3] =
             strings.try_into().map_err(|_| Error::new(last, NAME_A_RESOURCE))?;
-        let refuse = |text: &LitStr, message: &str| Err(Error::new(text.span(), message));
-        if !group.value().is_empty() && !selector::is_subdomain(&group.value()) {
-            let message = "not an API group; write it without the version, like \"apps\" or \"velero.io\"";
-            return refuse(&group, message);
-        }
-        if !selector::is_dns_label(&version.value()) {
-            return refuse(&version, "not an API version; write it without the group, like \"v1\"");
-        }
-        if !selector::is_dns_label(&plural.value()) {
-            return refuse(&plural, "not a resource's plural; write it in lower case, like \"backups\"");
-        }
+        // A constant's value is not known here. A wrong one is reported as not served.
+        let check = |given: &Expr, is_valid: fn(&str) -> bool, message: &str| match literal(given) {
+            Some(Lit::Str(text)) if !is_valid(&text.value()) => Err(Error::new(text.span(), message)),
+            _ => Ok(()),
+        };
+        let message = "not an API group; write it without the version, like \"apps\" or \"velero.io\"";
+        check(&group, |group| group.is_empty() || selector::is_subdomain(group), message)?;
+        check(
+            &version,
+            selector::is_dns_label,
+            "not an API version; write it without the group, like \"v1\"",
+        )?;
+        check(
+            &plural,
+            selector::is_dns_label,
+            "not a resource's plural; write it in lower case, like \"backups\"",
+        )?;
         self.resource = Some([group, version, plural]);
         Ok(())
     }
@@ -130,6 +140,13 @@ impl Options {
                 return missing("name the field: `#[on::field(field = \"spec.size\")]`");
             }
         }
+        let is_several = |field: &Given| matches!(&field.value, Value::Texts(paths) if paths.len() > 1);
+        let is_recorded = matches!(attribute, Attribute::Update | Attribute::Field);
+        if let Some(old) =
+            self.find("old").filter(|_| is_recorded && self.find("field").is_some_and(is_several))
+        {
+            return refuse(old, "`old` is about one field; stack an attribute for each");
+        }
         if let (Some(_), Some(new)) = (self.find("value"), self.find("new")) {
             return refuse(new, "`value` and `new` both say what the field holds now; keep one");
         }
@@ -142,6 +159,13 @@ impl Options {
             _ => Ok(()),
         }
     }
+}
+
+/// Whether a path like `GROUP` or `api::GROUP` comes next, with no value after it.
+fn is_at_a_constant(input: ParseStream) -> bool {
+    let ahead = input.fork();
+    let last = ahead.parse::<Path>().ok().and_then(|path| Some(path.segments.last()?.ident.to_string()));
+    last.is_some_and(|name| name == name.to_uppercase()) && (ahead.is_empty() || ahead.peek(Token![,]))
 }
 
 fn spec_of(attribute: Attribute, name: &Ident) -> Result<&'static OptionSpec> {
@@ -200,6 +224,9 @@ fn value(spec: &OptionSpec, expr: &Expr) -> Result<Value> {
     let keyword = if let Some(Lit::Str(text)) = literal(expr) { Some(text.value()) } else { word.clone() };
     match (spec.shape, expr, literal(expr)) {
         (_, Expr::Group(group), _) => value(spec, &group.expr),
+        (_, Expr::Path(_), _) | (_, _, Some(Lit::Str(_))) if COORDINATES.contains(&spec.name) => {
+            Ok(Value::Code(expr.to_token_stream()))
+        }
         (Shape::Predicate | Shape::Hook, Expr::Path(path), _) => Ok(Value::Function(path.path.clone())),
         (Shape::Flag, _, Some(Lit::Bool(flag))) => Ok(Value::Code(flag.to_token_stream())),
         (Shape::Count, _, Some(Lit::Int(count))) => {
@@ -217,8 +244,10 @@ fn value(spec: &OptionSpec, expr: &Expr) -> Result<Value> {
             _ => Err(Error::new_spanned(expr, "write \"Fail\" or \"Ignore\"")),
         },
         (Shape::Operations, ..) => operations(expr).map(Value::Texts),
-        (Shape::Expected, ..) => Ok(Value::Variant("Expect", expected(expr, word.as_deref())?)),
-        (Shape::Paths, Expr::Array(list), _) => {
+        (Shape::Expected, ..) => Ok(Value::Variant("Expect", expected(expr)?)),
+        (Shape::Paths | Shape::Field, Expr::Array(list), _)
+            if spec.shape == Shape::Paths || !list.elems.is_empty() =>
+        {
             let path = |item| match literal(item) {
                 Some(Lit::Str(path)) => checked(spec.shape, path).map(|_| path.clone()),
                 _ => Err(usage()),
@@ -226,16 +255,18 @@ fn value(spec: &OptionSpec, expr: &Expr) -> Result<Value> {
             list.elems.iter().map(path).collect::<Result<_>>().map(Value::Texts)
         }
         (Shape::Predicate | Shape::Hook | Shape::Flag | Shape::Count, ..) => Err(usage()),
-        (Shape::Text, _, Some(Lit::Str(text))) if text.value().is_empty() && spec.name != "group" => {
-            Err(usage())
-        }
+        (Shape::Text, _, Some(Lit::Str(text))) if text.value().is_empty() => Err(usage()),
         (shape, _, Some(Lit::Str(text))) => checked(shape, text),
         _ => Err(usage()),
     }
 }
 
 fn literal(expr: &Expr) -> Option<&Lit> {
-    if let Expr::Lit(literal) = expr { Some(&literal.lit) } else { None }
+    match expr {
+        Expr::Lit(literal) => Some(&literal.lit),
+        Expr::Group(group) => literal(&group.expr),
+        _ => None,
+    }
 }
 
 /// A list of strings, or one string with commas.
@@ -256,18 +287,26 @@ fn operations(expr: &Expr) -> Result<Vec<LitStr>> {
     if operations.is_empty() { Err(refuse(expr)) } else { Ok(operations) }
 }
 
-fn expected(expr: &Expr, word: Option<&str>) -> Result<TokenStream> {
+fn expected(expr: &Expr) -> Result<TokenStream> {
+    if let Expr::Array(list) = expr
+        && !list.elems.is_empty()
+    {
+        let all = list.elems.iter().map(expected).collect::<Result<Vec<_>>>()?;
+        return Ok(quote!(AnyOf(::std::vec![#(__plumbing::Expect::#all),*])));
+    }
+    let word = if let Expr::Path(path) = expr { path.path.get_ident().map(Ident::to_string) } else { None };
     let unsigned = if let Expr::Unary(negated) = expr { &negated.expr } else { expr };
-    match (word, literal(unsigned)) {
+    match (word.as_deref(), literal(unsigned)) {
         (Some("present"), _) => Ok(quote!(Present)),
         (Some("absent"), _) => Ok(quote!(Absent)),
         (_, Some(Lit::Int(_))) => Ok(quote!(Equal(::core::convert::From::<i64>::from(#expr)))),
         (_, Some(Lit::Str(_) | Lit::Float(_) | Lit::Bool(_))) => {
             Ok(quote!(Equal(::core::convert::From::from(#expr))))
         }
-        _ => {
-            Err(Error::new_spanned(expr, "write a string, a number, `true`, `false`, `present` or `absent`"))
-        }
+        _ => Err(Error::new_spanned(
+            expr,
+            "write a string, a number, `true`, `false`, `present`, `absent`, or a list of those",
+        )),
     }
 }
 
@@ -291,9 +330,7 @@ fn checked(shape: Shape, literal: &LitStr) -> Result<Value> {
                     &"the operator's own writes change this field; name the one that you care about, like \"spec\"",
                 ));
             }
-            if shape == Shape::Paths {
-                return Ok(Value::Texts(vec![literal.clone()]));
-            }
+            return Ok(Value::Texts(vec![literal.clone()]));
         }
         Shape::ConditionType => condition::check_type(&text).map_err(|why| refuse(&why))?,
         Shape::Cron => _ = schedule::Cron::parse(&text).map_err(|why| refuse(&why))?,

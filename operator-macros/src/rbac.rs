@@ -4,7 +4,7 @@ use operator_core::{nearest::likely, selector::is_subdomain};
 use proc_macro2::{Span, TokenStream};
 use quote::{quote, quote_spanned};
 use syn::{
-    Error, Ident, ItemFn, LitStr, Result, Token, Type,
+    Error, Expr, Ident, ItemFn, LitStr, Result, Token, Type,
     ext::IdentExt,
     parse::{ParseStream, Parser},
     spanned::Spanned,
@@ -58,12 +58,14 @@ fn declaration(input: ParseStream) -> Result<TokenStream> {
     }
     let span = input.span();
     if input.peek(LitStr) {
-        let (target, verbs) = (target(input.parse()?)?, verbs(input, span)?);
-        return Ok(quote!(|needs| needs.rbac(#target, &[#(#verbs),*])));
+        let (target, (verbs, names)) = (target(input.parse()?)?, verbs(input, span)?);
+        return Ok(quote!(|needs| needs.rbac_named(#target, &[#(#verbs),*], &[#(#names),*])));
     }
     let kind: Type = input.parse().map_err(|_| Error::new(span, FORM))?;
-    let verbs = verbs(input, span)?;
-    Ok(quote_spanned!(kind.span()=> |needs| __plumbing::typed_rbac::<#kind>(needs, &[#(#verbs),*])))
+    let (verbs, names) = verbs(input, span)?;
+    Ok(
+        quote_spanned!(kind.span()=> |needs| __plumbing::typed_rbac::<#kind>(needs, &[#(#verbs),*], &[#(#names),*])),
+    )
 }
 
 fn target(text: LitStr) -> Result<LitStr> {
@@ -75,11 +77,28 @@ fn target(text: LitStr) -> Result<LitStr> {
     Err(Error::new(text.span(), message))
 }
 
-fn verbs(input: ParseStream, resource: Span) -> Result<Vec<String>> {
-    let mut verbs = Vec::new();
+/// `["view", "edit"]`, or one name alone.
+fn names(input: ParseStream) -> Result<Vec<Expr>> {
+    input.parse::<Token![=]>()?;
+    match input.parse()? {
+        Expr::Array(list) if list.elems.is_empty() => {
+            Err(Error::new(list.span(), "name some, like `names = [\"view\"]`"))
+        }
+        Expr::Array(list) => Ok(list.elems.into_iter().collect()),
+        one => Ok(vec![one]),
+    }
+}
+
+/// The verbs, and the names of the objects that they are limited to.
+fn verbs(input: ParseStream, resource: Span) -> Result<(Vec<String>, Vec<Expr>)> {
+    let (mut verbs, mut named) = (Vec::new(), Vec::new());
     while input.parse::<Option<Token![,]>>()?.is_some() && !input.is_empty() {
         let verb = input.call(Ident::parse_any).map_err(|error| Error::new(error.span(), FORM))?;
         let word = verb.unraw().to_string();
+        if word == "names" {
+            named.extend(names(input)?);
+            continue;
+        }
         if !VERBS.contains(&&*word) {
             let advice = likely(&word, VERBS).map_or_else(
                 || format!("the verbs are {}", VERBS.join(", ")),
@@ -89,5 +108,5 @@ fn verbs(input: ParseStream, resource: Span) -> Result<Vec<String>> {
         }
         verbs.push(word);
     }
-    if verbs.is_empty() || !input.is_empty() { Err(Error::new(resource, FORM)) } else { Ok(verbs) }
+    if verbs.is_empty() || !input.is_empty() { Err(Error::new(resource, FORM)) } else { Ok((verbs, named)) }
 }

@@ -52,7 +52,7 @@ impl Rules {
 /// The ids that this handler may have had in kopf, which adds the field to the function's name.
 fn kopf_ids(handler: &Handler) -> impl Iterator<Item = String> {
     let with_field =
-        handler.filter.field.iter().map(|field| format!("{}/{}", handler.name, field.keys().join(".")));
+        handler.filter.fields.iter().map(|field| format!("{}/{}", handler.name, field.keys().join(".")));
     [handler.name.to_string()].into_iter().chain(with_field)
 }
 

@@ -28,14 +28,28 @@ pub(super) enum FilterResult {
     Unknown(String),
 }
 
+/// The fields that are the handler's input; none if that is the whole object.
+fn followed(handler: &Handler) -> &[FieldPath] {
+    if handler.kind.follows_field() { &handler.filter.fields } else { &[] }
+}
+
 impl Rules {
     pub(super) fn digester<'a>(&'a self, object: &'a Object) -> Digester<'a> {
         self.key.salted(object.uid())
     }
 
     pub(super) fn input(&self, handler: &Handler, object: &Object) -> Digest {
-        if let Some(field) = handler.filter.field.as_ref().filter(|_| handler.kind.follows_field()) {
-            return self.digester(object).of(object.field(field, &self.operator).as_deref());
+        match followed(handler) {
+            [] => {}
+            [field] => return self.digester(object).of(object.field(field, &self.operator).as_deref()),
+            fields => {
+                let values: Vec<_> = fields.iter().map(|field| object.field(field, &self.operator)).collect();
+                return self.digester(object).of(values
+                    .iter()
+                    .any(Option::is_some)
+                    .then(|| serde_json::json!(values))
+                    .as_ref());
+            }
         }
         let with_status = matches!(handler.kind, Kind::Reconcile);
         let digest = || object.digest(self.digester(object), &self.operator, with_status);
@@ -49,15 +63,15 @@ impl Rules {
         if handler.previous == Previous::Nothing || !handler.kind.needs_intent() {
             return None;
         }
-        let field = handler.filter.field.as_ref();
-        let whole = field.is_none() || handler.previous == Previous::Object;
+        let whole = handler.filter.fields.is_empty() || handler.previous == Previous::Object;
         let content = if whole { object.user_content_for(&self.operator) } else { Default::default() };
         let mut state = to_value(content);
-        if let Some(field) = field
-            && let Some(value) = object.field(field, &self.operator)
-            && field.get(&state).is_none_or(|held| *held != *value)
-        {
-            patch::merge(&mut state, &field.nest(value.into_owned()));
+        for field in &handler.filter.fields {
+            if let Some(value) = object.field(field, &self.operator)
+                && field.get(&state).is_none_or(|held| *held != *value)
+            {
+                patch::merge(&mut state, &field.nest(value.into_owned()));
+            }
         }
         Some(Arc::new(Snapshot::take(&state, &self.secrecy, self.digester(object))))
     }
@@ -105,26 +119,35 @@ impl Rules {
     }
 
     fn field_is(&self, handler: &Handler, expect: Option<&Expect>, object: &Object) -> bool {
-        let (Some(field), Some(expect)) = (&handler.filter.field, expect) else { return true };
-        expect.holds(object.field(field, &self.operator).as_deref())
+        let fields = &handler.filter.fields;
+        let Some(expect) = expect.filter(|_| !fields.is_empty()) else { return true };
+        fields.iter().any(|field| expect.holds(object.field(field, &self.operator).as_deref()))
     }
 
     /// Whether the change from `baseline` to `object` passes the `old` and `new` filters.
     pub(super) fn wants_change(&self, handler: &Handler, baseline: Digest, object: &Object) -> bool {
+        fn held(expect: &Expect, was: &dyn Fn(Option<&Value>) -> bool) -> bool {
+            match expect {
+                Expect::Present => !was(None),
+                Expect::Absent => was(None),
+                Expect::Equal(value) => was(Some(value)),
+                Expect::AnyOf(all) => all.iter().any(|expect| held(expect, was)),
+            }
+        }
         let was = |value: Option<&Value>| self.digester(object).of(value) == baseline;
-        let old_holds = match &handler.filter.old {
-            None => true,
-            Some(Expect::Present) => !was(None),
-            Some(Expect::Absent) => was(None),
-            Some(Expect::Equal(value)) => was(Some(value)),
-        };
-        old_holds && self.field_is(handler, handler.filter.new.as_ref(), object)
+        handler.filter.old.as_ref().is_none_or(|old| held(old, &was))
+            && self.field_is(handler, handler.filter.new.as_ref(), object)
     }
 
     /// What `Diff` reports for a run on `object`.
     pub fn changes(&self, run: &Run, object: &Object) -> Vec<Change> {
-        let handler = &self.handlers[run.handler];
-        let field = handler.filter.field.as_ref().filter(|_| handler.kind.follows_field());
+        match followed(&self.handlers[run.handler]) {
+            [] => self.changes_in(None, run, object),
+            fields => fields.iter().flat_map(|field| self.changes_in(Some(field), run, object)).collect(),
+        }
+    }
+
+    fn changes_in(&self, field: Option<&FieldPath>, run: &Run, object: &Object) -> Vec<Change> {
         let now = match field {
             Some(field) => object.field(field, &self.operator).map(|value| value.into_owned()),
             None => Some(to_value(object.user_content_for(&self.operator))),

@@ -198,7 +198,8 @@ impl Planner<'_> {
         let entries = &self.memory.record.entries;
         let (key, entry) =
             self.rules.predecessor(handler, entries).filter(|_| handler.kind.needs_intent())?;
-        let field = record::split_field(key).1.map(str::parse).transpose().ok()?;
+        let fields = record::split_field(key).1.into_iter().flat_map(|fields| fields.split(", "));
+        let field: Vec<_> = fields.map(str::parse).collect::<Result<_, _>>().ok()?;
         Some((Handler::new(&handler.name, handler.kind.clone(), field), entry.clone()))
     }
 

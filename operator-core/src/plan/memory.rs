@@ -257,6 +257,12 @@ impl Memory {
         first
     }
 
+    /// Whether this was reported. It is then forgotten.
+    pub(super) fn take_report(&mut self, reason: &'static str, message: &str) -> bool {
+        let Some(in_flight) = &mut self.in_flight else { return false };
+        in_flight.reported.extract_if(.., |known| *known == (reason, fingerprint(message))).count() > 0
+    }
+
     pub(super) fn is_held(&self) -> bool {
         self.in_flight.as_ref().is_some_and(|in_flight| !in_flight.holds.is_empty())
     }

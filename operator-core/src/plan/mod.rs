@@ -30,7 +30,7 @@ use crate::{object::Object, time::Time};
 
 pub use finalizer::ANNOUNCE_AFTER;
 pub use memory::Memory;
-pub use outcome::{Fault, FaultKind, Outcome};
+pub use outcome::{Fault, FaultKind, GAVE_UP, Outcome, RECOVERED};
 pub use report::{HandlerStatus, State, Trouble};
 pub use rules::{Errors, Expect, Filter, Handler, HandlerIndex, Kind, Previous, Retry, Rules};
 pub use run::{Cause, EventKind, Run, StepError};

@@ -14,6 +14,10 @@ use crate::{
 };
 
 pub(super) const ERROR_LIMIT: usize = 512;
+/// The reason of the Event for a handler that is parked.
+pub const GAVE_UP: &str = "HandlerGaveUp";
+/// The reason of the Event for a handler that keeps no record, and is no longer parked.
+pub const RECOVERED: &str = "HandlerRecovered";
 const DEFAULT_POLL: Duration = Duration::from_secs(10);
 /// A daemon that ran this long counts as recovered, and its failure count restarts.
 const STABLE: Duration = Duration::from_secs(60);
@@ -154,6 +158,12 @@ impl Planner<'_> {
             self.memory.unsaved = true;
             self.release_brake();
         }
+        // Only Events tell `inspect` of such a handler.
+        if outcome.fault.as_ref().is_none_or(|fault| matches!(fault.kind, FaultKind::Waiting(_)))
+            && self.memory.take_report(GAVE_UP, &handler.key)
+        {
+            self.notify(Severity::Info, RECOVERED, Some(run.handler), "no longer parked".into());
+        }
         let told_to_stop = self.memory.daemon(run.handler) == Some(true);
         if run.cause == Cause::Daemon {
             self.memory.in_flight().daemons.retain(|(index, _)| *index != run.handler);
@@ -248,9 +258,12 @@ impl Planner<'_> {
                     Cause::Delete => "the object is kept until it changes or its finalizer is removed",
                     _ => "parked until its input changes",
                 };
-                say(Severity::Error, "HandlerGaveUp", format!("failed for good: {message}; {sequel}"));
+                say(Severity::Error, GAVE_UP, format!("failed for good: {message}; {sequel}"));
                 self.require_finally(handler, Ending::Failed, run.since);
                 progress.parked = true;
+                if !handler.kind.is_recorded() {
+                    self.memory.first_report(GAVE_UP, &handler.key);
+                }
             }
         }
         let open = self.memory.open(handler);

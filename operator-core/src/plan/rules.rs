@@ -122,6 +122,8 @@ pub enum Expect {
     Absent,
     /// This.
     Equal(Value),
+    /// Any of these.
+    AnyOf(Vec<Expect>),
 }
 
 impl Expect {
@@ -131,6 +133,7 @@ impl Expect {
             Self::Present => value.is_some(),
             Self::Absent => value.is_none(),
             Self::Equal(expected) => value.is_some_and(|value| patch::same(value, expected)),
+            Self::AnyOf(all) => all.iter().any(|expect| expect.holds(value)),
         }
     }
 }
@@ -142,8 +145,8 @@ pub struct Filter {
     pub labels: Selector,
     /// Required annotations.
     pub annotations: Selector,
-    /// The field that `old` and `new` are about.
-    pub field: Option<FieldPath>,
+    /// The fields that `old` and `new` are about. Any one of them will do.
+    pub fields: Vec<FieldPath>,
     /// What the field held at the baseline.
     pub old: Option<Expect>,
     /// What the field holds now: the options `new` and `value`.
@@ -228,13 +231,18 @@ pub struct Handler {
 
 impl Handler {
     /// A handler with default options.
-    pub fn new(name: &str, kind: Kind, field: Option<FieldPath>) -> Self {
-        let suffix = field.as_ref().map(|field| format!("/{field}")).unwrap_or_default();
+    pub fn new(name: &str, kind: Kind, fields: impl IntoIterator<Item = FieldPath>) -> Self {
+        let fields: Vec<_> = fields.into_iter().collect();
+        let suffix: String = fields
+            .iter()
+            .enumerate()
+            .map(|(index, field)| format!("{}{field}", if index == 0 { "/" } else { ", " }))
+            .collect();
         Self {
             name: name.into(),
             key: format!("{name}/{}{suffix}", kind.word()).into(),
             kind,
-            filter: Filter { field, ..Filter::default() },
+            filter: Filter { fields, ..Filter::default() },
             configured_selectors: None,
             retry: Retry::default(),
             previous: Previous::Nothing,

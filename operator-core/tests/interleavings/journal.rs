@@ -38,7 +38,7 @@ fn input(handler: &Handler, object: &Object) -> Value {
     let own_label = (&*handler.name != "any").then(|| object.label("handled"));
     let mut status = value["status"].clone();
     status.as_object_mut().unwrap().remove("level");
-    match (&handler.filter.field, &handler.kind) {
+    match (handler.filter.fields.first(), &handler.kind) {
         (Some(field), _) => json!(field.get(value)),
         (_, Kind::Reconcile) => json!([value["spec"], object.label("skip"), own_label, status]),
         _ => json!([value["spec"], object.label("skip"), own_label]),

@@ -2,7 +2,7 @@
 
 use std::any::TypeId;
 
-use operator_core::{plan::Previous, resource::ResourceId};
+use operator_core::{plan::Previous, rbac::Permission, resource::ResourceId};
 
 use super::Context;
 use crate::error::short_name;
@@ -52,8 +52,8 @@ pub struct Needs {
     pub(crate) previous: Previous,
     /// The extractors that make sense only for an object.
     pub(crate) bound_to_object: Vec<ObjectExtractor>,
-    /// Group, resource and verb.
-    pub(crate) rbac: Vec<(String, String, String)>,
+    /// Each without its namespace.
+    pub(crate) rbac: Vec<Permission>,
     /// Whether each typed resource is namespaced.
     pub(crate) scopes: Vec<(ResourceId, bool)>,
     pub(crate) client: bool,
@@ -80,8 +80,22 @@ impl Needs {
     /// Declares what the extractor does through `Client`, as [`#[rbac]`](crate::rbac) does for a
     /// function. `resource` is a plural, with its group and subresource: `"deployments.apps/scale"`.
     pub fn rbac(&mut self, resource: &str, verbs: &[&str]) {
+        self.rbac_named(resource, verbs, &[]);
+    }
+
+    /// The same for only the objects with these names. With none, it is for all.
+    pub fn rbac_named(&mut self, resource: &str, verbs: &[&str], names: &[&str]) {
         let (group, resource) = operator_core::rbac::split_group(resource);
-        self.rbac.extend(verbs.iter().map(|verb| (group.clone(), resource.clone(), (*verb).to_owned())));
+        for name in names.iter().map(|name| Some((*name).to_owned())).chain(names.is_empty().then_some(None))
+        {
+            self.rbac.extend(verbs.iter().map(|verb| Permission {
+                namespace: None,
+                group: group.clone(),
+                resource: resource.clone(),
+                name: name.clone(),
+                verb: (*verb).into(),
+            }));
+        }
     }
 
     pub(crate) fn resource<K: kube::Resource + 'static>(&mut self, known: &K::DynamicType) -> ResourceId {

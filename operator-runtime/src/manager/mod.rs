@@ -158,7 +158,11 @@ impl Manager {
         }
         services.spawn(self.with(|cluster| async move { cluster.queue.requeue_delayed().await }));
         services.spawn(process::answer_probes(env.clone(), registry.clone()));
-        services.spawn(self.with(|cluster| async {
+        let functions = registry.clone();
+        services.spawn(self.with(|cluster| async move {
+            for warning in functions.unknown_fields(&cluster.api, &cluster.config).await {
+                tracing::warn!("{warning}");
+            }
             unmarked::warn(cluster).await;
             std::future::pending().await
         }));

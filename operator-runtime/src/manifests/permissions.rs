@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use operator_core::{
     lease::Mode,
     plan::Kind,
-    rbac::BuiltIn,
+    rbac::{BuiltIn, Permission},
     resource::{ResourceId, Served},
 };
 
@@ -54,6 +54,12 @@ pub(crate) fn needed(
     let mut collector = Collector { config, registry, discovered, declared, found };
     registry.by_resource.iter().for_each(|functions| collector.resource(functions));
     collector.declarations();
+    collector.roles_as_children();
+    for hook in
+        registry.webhooks.iter().filter(|hook| hook.selects_by_parent()).filter_map(Function::resource_id)
+    {
+        collector.grant(&hook.group, &hook.plural, &["get"], "the labels of a subresource's parent");
+    }
     collector.events();
     collector.leases(own_namespace);
     for crd in config.crds.iter().filter(|_| config.install_crds) {
@@ -92,7 +98,11 @@ impl Collector<'_> {
 
     /// Grants verbs wherever the operator watches.
     fn grant(&mut self, group: &str, resource: &str, verbs: &[&str], why: &str) {
-        let (rule, watched) = (Rule { group, resource, ..Rule::default() }, &self.config.namespaces);
+        self.grant_rule(Rule { group, resource, ..Rule::default() }, verbs, why);
+    }
+
+    fn grant_rule(&mut self, rule: Rule<'_>, verbs: &[&str], why: &str) {
+        let (Rule { group, resource, .. }, watched) = (rule, &self.config.namespaces);
         let plural = resource.split('/').next().unwrap_or(resource);
         let namespaced = self.shape(group, plural).namespaced;
         if watched.is_empty() || namespaced == Some(false) {
@@ -152,8 +162,9 @@ impl Collector<'_> {
         let mut all: Vec<_> = registrations().map(|one| (one.function, one.needs.rbac.clone())).collect();
         all.extend(self.declared.iter().map(|(_, function, needs)| (*function, needs.rbac.clone())));
         for (function, rules) in all {
-            for (group, resource, verb) in &rules {
-                self.grant(group, resource, &[verb], &format!("`{function}`"));
+            for Permission { group, resource, name, verb, .. } in &rules {
+                let rule = Rule { group, resource, name: name.as_deref(), namespace: None };
+                self.grant_rule(rule, &[verb], &format!("`{function}`"));
             }
         }
         for Function { registration, .. } in self.registry.functions() {
@@ -163,6 +174,27 @@ impl Collector<'_> {
                 self.found.warnings.insert(format!(
                     "`{}` ({}) takes `Client` and declares nothing, so its requests may be refused; add `#[rbac(Pod, get, list)]` or the like",
                     registration.function, registration.place.1
+                ));
+            }
+        }
+    }
+
+    /// Kubernetes lets nobody hand out permissions that they lack, unless they may `bind` or `escalate`.
+    fn roles_as_children(&mut self) {
+        let kinds = self
+            .registry
+            .specs()
+            .filter(|spec| spec.is_child_kind() && spec.id.group == "rbac.authorization.k8s.io");
+        for plural in kinds.map(|spec| &spec.id.plural) {
+            let (verb, role) = match &**plural {
+                "rolebindings" | "clusterrolebindings" => ("bind", "ClusterRole"),
+                "roles" => ("escalate", "Role"),
+                _ => ("escalate", "ClusterRole"),
+            };
+            if self.found.needed.keys().all(|permission| permission.verb != verb) {
+                self.found.warnings.insert(format!(
+                    "{plural} are children, which is refused unless the operator has every permission of that role; \
+                     add `#[rbac({role}, {verb}, names = [\"the-role\"])]` or the like"
                 ));
             }
         }

@@ -31,8 +31,13 @@ const DAEMON_GRACE: Duration = Duration::from_secs(10);
 impl Function {
     pub(super) fn new(registration: Registration) -> Result<Self, Error> {
         let options = &registration.options;
-        let field = options.field.map(str::parse).transpose().map_err(Error::setup)?;
-        let mut handler = Handler::new(registration.name(), kind(&registration)?, field);
+        let fields: Vec<_> = options
+            .field
+            .iter()
+            .map(|field| field.parse())
+            .collect::<Result<_, _>>()
+            .map_err(Error::setup)?;
+        let mut handler = Handler::new(registration.name(), kind(&registration)?, fields);
 
         let filter = &mut handler.filter;
         filter.labels = options.labels.unwrap_or_default().parse().map_err(Error::setup)?;
@@ -50,6 +55,18 @@ impl Function {
         let resource = registration.subject.as_ref().map(|(id, _)| id.to_string()).unwrap_or_default();
         let labels = Arc::new(HandlerLabels { resource, handler: handler.key.to_string() });
         Ok(Self { grace: options.grace.unwrap_or(DAEMON_GRACE), registration, handler, labels })
+    }
+
+    /// Whether it is a webhook with selectors, for a subresource whose own object has no labels.
+    pub(crate) fn selects_by_parent(&self) -> bool {
+        const WITH_THE_PARENT: [&str; 5] =
+            ["status", "approval", "ephemeralcontainers", "finalize", "resize"];
+        let filter = &self.handler.filter;
+        self.registration
+            .options
+            .subresource
+            .is_some_and(|subresource| !WITH_THE_PARENT.contains(&subresource))
+            && !(filter.labels.is_empty() && filter.annotations.is_empty())
     }
 
     /// The resource whose objects it handles, if any.
@@ -150,7 +167,7 @@ mod tests {
         use Attribute::*;
         let key = |attribute| {
             let mut registration = Registration::new(attribute, "f", ("", "", 0), callable(sweep));
-            registration.options.field = (attribute == Field).then_some("spec.size");
+            registration.options.field = if attribute == Field { &["spec.size"] } else { &[] };
             Function::new(registration).unwrap().handler.key
         };
         let attributes = [

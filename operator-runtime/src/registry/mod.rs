@@ -3,6 +3,7 @@
 mod assemble;
 mod check;
 pub(crate) mod conversions;
+mod fields;
 mod function;
 #[doc(hidden)]
 pub(crate) mod hooks;

@@ -13,7 +13,7 @@ pub struct Grant {
     pub declare: fn(&mut Needs),
 }
 
-pub fn typed_rbac<K: Typed>(needs: &mut Needs, verbs: &[&str]) {
+pub fn typed_rbac<K: Typed>(needs: &mut Needs, verbs: &[&str], names: &[&str]) {
     let id = K::resource(needs);
-    needs.rbac(&id.to_string(), verbs);
+    needs.rbac_named(&id.to_string(), verbs, names);
 }

@@ -68,7 +68,7 @@ pub struct Options {
     pub id: Option<&'static str>,
     pub labels: Option<&'static str>,
     pub annotations: Option<&'static str>,
-    pub field: Option<&'static str>,
+    pub field: &'static [&'static str],
     pub value: Option<Expect>,
     pub old: Option<Expect>,
     pub new: Option<Expect>,
@@ -112,6 +112,8 @@ pub(crate) struct Watch {
 pub struct Registration {
     pub options: Options,
     pub returns_a_value: bool,
+    /// That of the crate that holds it.
+    pub crate_version: Option<&'static str>,
     pub(crate) attribute: Attribute,
     pub(crate) function: &'static str,
     /// Module, file and line.
@@ -137,6 +139,7 @@ impl Registration {
         Self {
             options,
             returns_a_value: false,
+            crate_version: None,
             attribute,
             function,
             place,

@@ -6,7 +6,7 @@ use operator_core::{
     events::{Note, Subject},
     kopf,
     object::Object,
-    plan::{Notice, Severity},
+    plan::{Notice, RECOVERED, Severity},
     redact::one_line,
 };
 
@@ -42,7 +42,7 @@ pub(super) fn publish(cluster: &Cluster, resource: &Resource, object: &Object, n
         Severity::Warning => tracing::warn!("{message}{detail}"),
         Severity::Error => tracing::error!("{message}{detail}"),
     });
-    if warning || cluster.recorder.policy == EventPolicy::All {
+    if warning || reason == RECOVERED || cluster.recorder.policy == EventPolicy::All {
         let message = handler.map(|handler| format!("{handler}: {message}")).unwrap_or(message);
         cluster.recorder.post(Note { subject: Subject::of(object), warning, reason: reason.into(), message });
     }
