@@ -32,7 +32,7 @@ async fn inspect_says_why_each_object_waits_and_retry_sets_it_going() {
     };
     let (code, table) = until("every failure to show", says_all).await.unwrap();
     assert_eq!(code, 3);
-    assert_says!(table, "parked", "retrying", "spec.size: expected u32", "Objects: 5", "In trouble: 3");
+    assert_says!(table, "parked", "retrying", "spec.size: expected u32", "Objects: 5", "In trouble: 4");
     let report: Value =
         serde_json::from_str(&ask(&scene, &["inspect", "Widget/fails", "-o", "json"]).1).unwrap();
     let failing = report["objects"][0]["handlers"]
@@ -55,6 +55,11 @@ async fn inspect_says_why_each_object_waits_and_retry_sets_it_going() {
             .await
             .unwrap();
     }
+    until("the reconciler to show as well", async || {
+        (ask(&scene, &["inspect", "widget/routed"]).0 == 0).then_some(())
+    })
+    .await
+    .unwrap();
     // The request waits on the object for an operator that is down.
     program.stop().await;
     assert_says!(ask(&scene, &["retry", "widget/fails"]).1, "provision/create");

@@ -82,6 +82,8 @@ pub(crate) async fn run(
                 let mut discovered = HashMap::new();
                 checks.extend(resources(&context, &options, &mut discovered).await);
                 checks.extend(installed_crds(&context, &options).await);
+                let unknown = context.registry.unknown_fields(&context.api, &context.config).await;
+                checks.extend(unknown.into_iter().map(|warning| Check::warning("fields", warning)));
                 checks.extend(rights(&context, &options, &user, &discovered).await?);
                 checks
             }
@@ -90,23 +92,24 @@ pub(crate) async fn run(
         },
     };
     let failed = checks.iter().filter(|check| check.result == Verdict::Failed).count();
-    let row = |check: &Check| {
-        let result = match check.result {
-            Verdict::Ok => "ok",
-            Verdict::Warning => "warning",
-            Verdict::Failed => "FAILED",
-        };
+    let row = |check: &&Check| {
+        let result = if check.result == Verdict::Failed { "FAILED" } else { "warning" };
         [result.to_owned(), check.check.clone(), check.detail.clone()]
     };
-    let mut text = table::render(["RESULT", "CHECK", "DETAIL"], checks.iter().map(row).collect());
+    let (passed, others): (Vec<_>, Vec<_>) = checks.iter().partition(|check| check.result == Verdict::Ok);
+    let mut text = match others.is_empty() {
+        true => String::new(),
+        false => table::render(["RESULT", "CHECK", "DETAIL"], others.iter().map(row).collect()) + "\n",
+    };
+    if let Some(login) = passed.first() {
+        text += &format!("{} checks passed, as {}.\n", passed.len(), login.detail);
+    }
     let mut fixes: Vec<_> = checks.iter().filter_map(|check| check.fix.as_deref()).collect();
     fixes.dedup();
-    text += &match failed {
-        0 => "\nNo check failed.\n".into(),
-        _ => {
-            format!("\n{failed} of {} checks failed. To fix that:\n  {}\n", checks.len(), fixes.join("\n  "))
-        }
-    };
+    if failed > 0 {
+        text +=
+            &format!("{failed} of {} checks failed. To fix that:\n  {}\n", checks.len(), fixes.join("\n  "));
+    }
     Ok(Report { text, json: json!({"ok": failed == 0, "checks": checks}), is_well: failed == 0 })
 }
 

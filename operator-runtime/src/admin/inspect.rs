@@ -5,7 +5,10 @@ use std::{collections::HashMap, sync::Arc};
 use operator_core::{
     failure::Failure,
     object::Object,
-    plan::{DENIED, HandlerStatus, Memory, Planner, RECORD_NOT_WRITTEN, Rules, Severity, State},
+    plan::{
+        DENIED, GAVE_UP, HandlerStatus, Memory, Planner, RECORD_NOT_WRITTEN, RECOVERED, Rules, Severity,
+        State,
+    },
     time::{Time, rounded},
 };
 use serde::Serialize;
@@ -56,6 +59,8 @@ impl Line {
 /// One of the operator's Warning events.
 struct Warning {
     time: String,
+    /// Orders those of one second.
+    version: Option<u64>,
     reason: String,
     message: String,
 }
@@ -166,12 +171,16 @@ fn line(status: HandlerStatus, rules: &Rules, object: &Object, said: &[Warning])
             state = State::of_condition(condition["reason"].as_str().unwrap_or_default());
             error = condition["message"].as_str().filter(|message| !message.is_empty()).map(str::to_owned);
         }
-        _ if matches!(state, State::Unrecorded | State::Due) => {
-            let about_it =
-                |warning: &Warning| Some(format!("warned at {}: {}", warning.time, warning.about(&handler)?));
-            error = said.iter().rev().find_map(about_it);
-        }
         _ => {}
+    }
+    let last = said.iter().rev().find_map(|warning| Some((warning, warning.about(&handler)?)));
+    if let Some((Warning { time, reason, .. }, message)) = last.filter(|(last, _)| last.reason != RECOVERED)
+        && matches!(state, State::Unrecorded | State::Due)
+    {
+        error.get_or_insert(format!("warned at {time}: {message}"));
+        if state == State::Unrecorded && reason == GAVE_UP {
+            state = State::Parked;
+        }
     }
     let next_try = next.map(|time| time.to_string());
     Line { handler: handler.to_string(), state, failures, last_error: error, next_try, next }
@@ -199,7 +208,7 @@ fn rows(inspected: &Inspected, all: bool) -> Vec<[String; 7]> {
 
 /// Lists the operator's Warning events. They only add detail, so a failure to list them is not an error.
 async fn warnings(context: &CommandContext) -> Warnings {
-    let selector = format!("type=Warning,source={}", context.registry.name.as_str());
+    let selector = format!("source={}", context.registry.name.as_str());
     let mut namespaces = context.config.scopes(true);
     if !namespaces.contains(&None) && !namespaces.contains(&Some("default")) {
         namespaces.push(Some("default"));
@@ -214,9 +223,13 @@ async fn warnings(context: &CommandContext) -> Warnings {
             let Ok(items) = pages.read(&body) else { break };
             for item in items {
                 let Ok(event) = serde_json::from_slice::<Value>(&item.compact("", "")) else { continue };
+                if event["type"] != "Warning" && event["reason"] != RECOVERED {
+                    continue;
+                }
                 let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
                 found.entry(text(&event["involvedObject"]["uid"])).or_default().push(Warning {
                     time: text(&event["lastTimestamp"]),
+                    version: item.meta("resourceVersion").parse().ok(),
                     reason: text(&event["reason"]),
                     message: text(&event["message"]),
                 });
@@ -224,7 +237,7 @@ async fn warnings(context: &CommandContext) -> Warnings {
         }
     }
     for said in found.values_mut() {
-        said.sort_by(|one, other| (&one.time, &one.message).cmp(&(&other.time, &other.message)));
+        said.sort_by(|one, other| (&one.time, one.version).cmp(&(&other.time, other.version)));
     }
     found
 }

@@ -24,8 +24,10 @@ pub(super) struct Scope {
 impl Scope {
     fn is_called(&self, kind: &str) -> bool {
         let (short, group) = kind.split_once('.').map_or((kind, None), |(short, group)| (short, Some(group)));
-        [&self.id.plural, &self.served.kind].iter().any(|name| name.eq_ignore_ascii_case(short))
-            && group.is_none_or(|group| group == self.id.group)
+        let mut names = [&self.id.plural, &self.served.kind].into_iter().chain(&self.served.short_names);
+        let is_its =
+            |group: &str| group == self.id.group || group == format!("{}.{}", self.id.version, self.id.group);
+        names.any(|name| name.eq_ignore_ascii_case(short)) && group.is_none_or(is_its)
     }
 
     pub(super) fn json(&self, object: &RawObject<'_>) -> Vec<u8> {

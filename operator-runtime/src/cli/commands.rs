@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, ValueEnum, parser::ValueSource, value_parser};
 
 use super::flags::{ADOPT_CHILDREN, RunFlags};
-use crate::{Error, config::webhooks};
+use crate::{Error, config::webhooks, registry::registration::REGISTRY};
 
 /// Flags that are about the machine where a command is typed, not about the operator.
 const LOCAL: [&str; 2] = ["kubeconfig", "context"];
@@ -101,6 +101,20 @@ fn like_run<Flags: Args>(command: Subcommand, about: &'static str, own: Vec<Arg>
     with_run_flags::<Flags>(theirs.args(own)).about(about).long_about(None)
 }
 
+/// Adds `--version`, unless the user's flags have one. It is that of the crate with the first handler.
+fn with_version(theirs: Command) -> Command {
+    let is_taken =
+        |flag: &Arg| flag.get_long_and_visible_aliases().is_some_and(|all| all.contains(&"version"));
+    if theirs.get_version().is_some() || theirs.get_arguments().any(is_taken) {
+        return theirs;
+    }
+    let first = REGISTRY.iter().map(|register| register()).min_by_key(|registration| registration.place);
+    let own = first.and_then(|registration| registration.crate_version).unwrap_or("unknown");
+    let flag = Arg::new("sdk:version").long("version").help("Print the version").action(ArgAction::Version);
+    let version = format!("{own} (operator-runtime {})", env!("CARGO_PKG_VERSION"));
+    theirs.version(version).disable_version_flag(true).arg(flag)
+}
+
 fn for_objects(command: Command, also: &'static [&'static str]) -> Command {
     let ours = own_flags::<()>();
     command.mut_args(|flag| {
@@ -187,7 +201,7 @@ pub(super) fn all<Flags: Args>(name: &str) -> Result<Command, Error> {
         output,
     ];
     let uninstall = like_run::<Flags>(Subcommand::Uninstall, about, own);
-    Ok(with_run_flags::<Flags>(Flags::augment_args(Command::new("operator")))
+    Ok(with_run_flags::<Flags>(with_version(Flags::augment_args(Command::new("operator"))))
         .about(format!("The Kubernetes operator {name}. With no command, it runs."))
         .long_about(None)
         .args_conflicts_with_subcommands(true)
