@@ -283,6 +283,13 @@ async fn an_oidc_token_is_refreshed_with_the_rotated_refresh_token() {
     until_refused(&scene, json!({"token": first})).await;
     handles_an_object(&scene, "w").await;
     assert_eq!(program.complaints(), [""; 0]);
+    let stored = documents(&fs::read(home.path("config")).unwrap()).remove(0);
+    let stored = &stored["users"][0]["user"]["auth-provider"]["config"];
+    assert_eq!(
+        (&stored["refresh-token"], &stored["id-token"]),
+        (&json!("three"), &json!(scene.user.token()))
+    );
+    assert_eq!(fs::metadata(home.path("config")).unwrap().permissions().mode() & 0o777, 0o700);
 }
 
 #[tokio::test]

@@ -232,6 +232,73 @@ mod workers {
     }
 }
 
+mod remote {
+    use k8s_openapi::api::core::v1::Pod;
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    use super::*;
+
+    #[on::create]
+    #[rbac("pods/log", get)]
+    #[rbac("pods/exec", get, create)]
+    #[rbac("pods/portforward", get, create)]
+    async fn look_inside(widget: &Widget, client: Client) -> Result<Value> {
+        let (pods, name) = (Api::<Pod>::namespaced(client, &widget.namespace().unwrap()), widget.name_any());
+        let (log, mut output, mut answer) =
+            (pods.logs(&name, &Default::default()).await?, String::new(), [0; 4]);
+        let mut process = pods.exec(&name, ["pg_isready"], &Default::default()).await?;
+        process.stdout().unwrap().read_to_string(&mut output).await?;
+        let mut forwarder = pods.portforward(&name, &[5432]).await?;
+        let mut port = forwarder.take_stream(5432).unwrap();
+        port.write_all(b"ping").await?;
+        port.read_exact(&mut answer).await?;
+        Ok(json!({"log": log, "output": output, "answer": String::from_utf8_lossy(&answer)}))
+    }
+}
+
+mod granting {
+    use k8s_openapi::api::rbac::v1::{Role, RoleBinding};
+
+    use super::*;
+
+    #[on::reconcile]
+    async fn grant(widget: &Widget, roles: Children<Role>, bindings: Children<RoleBinding>) -> Result<Value> {
+        let metadata = json!({"name": widget.name_any()});
+        let rules = json!([{"apiGroups": [""], "resources": ["pods"], "verbs": ["get"]}]);
+        roles.apply(serde_json::from_value(json!({"metadata": metadata, "rules": rules}))?).await?;
+        let role =
+            json!({"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": widget.name_any()});
+        bindings.apply(serde_json::from_value(json!({"metadata": metadata, "roleRef": role}))?).await?;
+        Ok(json!({"granted": true}))
+    }
+}
+
+mod binding {
+    use k8s_openapi::api::rbac::v1::Role;
+
+    use super::*;
+
+    const READER: &str = "reader";
+
+    #[on::startup]
+    #[rbac(Role, bind, escalate, names = [READER])]
+    async fn declares() {}
+}
+
+mod misspelt {
+    use super::*;
+
+    #[on::update("test.example.com", "v1", "gauges", field = "spec.sise")]
+    async fn resize(_gauge: &DynamicObject) {}
+}
+
+mod later_gate {
+    use super::*;
+
+    #[on::validate(labels = "never")]
+    async fn added(_widget: &Widget) {}
+}
+
 mod audited {
     use super::*;
 
@@ -279,6 +346,9 @@ struct ClashingFlags {
     /// The operator's own meaning.
     #[arg(long)]
     adopt_children: Option<String>,
+    /// Of the database.
+    #[arg(long)]
+    version: Option<String>,
 }
 
 #[derive(clap::Args)]
@@ -299,9 +369,10 @@ mod schemas;
 
 fn main() -> ExitCode {
     let fixture = std::env::var("FIXTURE").unwrap_or_else(|_| "plain".into());
+    let name = std::env::var("NAME").unwrap_or_else(|_| OPERATOR.into());
     let operator = fixture
         .split(',')
-        .fold(Operator::new(OPERATOR), |operator, module| operator.module(format!("fixture::{module}")));
+        .fold(Operator::new(name), |operator, module| operator.module(format!("fixture::{module}")));
     let operator = schemas::add(operator, &std::env::var("CRD").unwrap_or_default());
     let operator = rods::add(operator, &fixture);
     // One thread, so that a blocking handler can stop everything.

@@ -7,6 +7,7 @@ mod logs;
 mod program;
 mod proxy;
 mod scene;
+mod tunnel;
 mod webhook;
 mod widget;
 
@@ -21,6 +22,7 @@ pub use program::{Program, free_address};
 pub use proxy::FaultProxy;
 pub use scene::{Running, Scene};
 pub use serde_json::Value;
+pub use tunnel::{Tunnel, acceptor};
 pub use webhook::Webhook;
 pub use widget::{FINALIZER, OPERATOR, RECORD, WIDGETS, Widget, condition, crd, finalizers, record};
 
