@@ -17,6 +17,17 @@ const EXAMPLES: [&str; 6] = [
     env!("CARGO_BIN_EXE_secret-replicator"),
 ];
 
+/// With an admission plugin that OpenShift has on, and that asks more of the generated rules.
+async fn strict_plane() -> ControlPlane {
+    let flag = "--enable-admission-plugins=OwnerReferencesPermissionEnforcement";
+    ControlPlane::builder().flag(flag).start().await.unwrap()
+}
+
+async fn shared_plane() -> &'static ControlPlane {
+    static SHARED: tokio::sync::OnceCell<ControlPlane> = tokio::sync::OnceCell::const_new();
+    SHARED.get_or_init(strict_plane).await
+}
+
 fn printed(executable: &str, arguments: &[&str]) -> Vec<u8> {
     let output = Command::new(executable).env_clear().args(arguments).output().unwrap();
     assert!(
@@ -51,7 +62,7 @@ async fn example(executable: &str, scene: &Scene<'_>, flags: &[&str]) -> Command
 
 #[tokio::test]
 async fn doctor_fails_and_names_any_single_verb_that_is_taken_away() {
-    let (scene, executable) = (scene!(), env!("CARGO_BIN_EXE_database"));
+    let (scene, executable) = (scene!(shared_plane().await), env!("CARGO_BIN_EXE_database"));
     let flags = ["--install-crds", "--leader-elect", "--own-namespace", &scene.namespace];
     example(executable, &scene, &flags).await;
     let doctor = || {
@@ -92,7 +103,7 @@ async fn doctor_fails_and_names_any_single_verb_that_is_taken_away() {
 
 #[tokio::test]
 async fn each_examples_manifests_pass_the_restricted_level_and_run_as_they_say() {
-    let plane = ControlPlane::start().await.unwrap();
+    let plane = strict_plane().await;
     let scene = scene!(&plane);
     let level = |mode: &str| format!("pod-security.kubernetes.io/{mode}=restricted");
     scene.kubectl(&["label", "namespace", &scene.namespace, &level("enforce"), &level("warn")]);
@@ -166,7 +177,7 @@ fn the_short_examples_stay_short() {
 
 #[tokio::test]
 async fn the_committed_crds_are_what_the_binaries_print_and_kubectl_accepts_them() {
-    let scene = scene!();
+    let scene = scene!(shared_plane().await);
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("crds");
     for (executable, file) in [
         (env!("CARGO_BIN_EXE_admission"), "queues"),
@@ -187,7 +198,7 @@ async fn the_committed_crds_are_what_the_binaries_print_and_kubectl_accepts_them
 
 #[tokio::test]
 async fn minimal_greets() {
-    let scene = scene!();
+    let scene = scene!(shared_plane().await);
     let _program =
         Program::start(&mut example(env!("CARGO_BIN_EXE_minimal"), &scene, &["-n", &scene.namespace]).await)
             .await;
@@ -199,7 +210,7 @@ async fn minimal_greets() {
 
 #[tokio::test]
 async fn backup_watcher_logs_in_by_plugin_waits_for_velero_and_reports_a_failed_backup() {
-    let scene = scene!();
+    let scene = scene!(shared_plane().await);
     let credential = json!({"apiVersion": "client.authentication.k8s.io/v1", "kind": "ExecCredential", "status": {"token": scene.user.token()}});
     let kubeconfig = scene.user.kubeconfig().with_extension("exec");
     std::fs::write(
@@ -227,7 +238,7 @@ async fn backup_watcher_logs_in_by_plugin_waits_for_velero_and_reports_a_failed_
 
 #[tokio::test]
 async fn namespace_manager_restores_a_deleted_account_and_says_so_on_the_namespace() {
-    let plane = ControlPlane::start().await.unwrap();
+    let plane = strict_plane().await;
     let scene = scene!(&plane);
     let program =
         Program::start(&mut example(env!("CARGO_BIN_EXE_namespace-manager"), &scene, &[]).await).await;
@@ -249,7 +260,7 @@ async fn namespace_manager_restores_a_deleted_account_and_says_so_on_the_namespa
 
 #[tokio::test]
 async fn secret_replicator_keeps_200_namespaces_right_and_then_rests() {
-    let plane = ControlPlane::start().await.unwrap();
+    let plane = strict_plane().await;
     let scene = scene!(&plane);
     let (namespaces, sources) = (scene.at("/api/v1/namespaces"), scene.at("/api/v1/namespaces/NS/secrets"));
     let add = async |n: usize| {
@@ -332,7 +343,7 @@ async fn secret_replicator_keeps_200_namespaces_right_and_then_rests() {
 
 #[tokio::test]
 async fn admission_defaults_denies_warns_and_converts_through_kubectl() {
-    let plane = ControlPlane::start().await.unwrap();
+    let plane = strict_plane().await;
     let scene = scene!(&plane);
     scene.kubectl(&["apply", "-f", concat!(env!("CARGO_MANIFEST_DIR"), "/crds/queues.example.com.yaml")]);
     let flags = ["--install-crds", "--webhook-url", &format!("https://{}", free_address())];

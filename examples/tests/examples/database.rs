@@ -41,7 +41,7 @@ async fn until_said(scene: &Scene<'_>, text: &str) {
 #[tokio::test]
 async fn is_ready_only_while_its_pod_is_and_migrates_each_version() {
     use k8s_openapi::api::{apps::v1::StatefulSet, batch::v1::Job};
-    let scene = scene!();
+    let scene = scene!(shared_plane().await);
     let (_program, workloads) =
         (Program::start(&mut operator(&scene, &scene).await).await, workloads(&scene));
     until_said(&scene, "StatefulSet orders is not ready").await;
@@ -59,7 +59,7 @@ async fn is_ready_only_while_its_pod_is_and_migrates_each_version() {
 
 #[tokio::test]
 async fn grows_its_claim_and_keeps_its_pod_with_kill_9_after_each_write() {
-    let scene = scene!();
+    let scene = scene!(shared_plane().await);
     let (mut command, databases) = (operator(&scene, &scene).await, scene.at(DATABASES));
     let proxy = operator_testkit::FaultProxy::start(scene.plane).await.unwrap();
     command.env("KUBECONFIG", proxy.kubeconfig(&scene.user).unwrap());
@@ -111,7 +111,7 @@ fn is_current(db: &Value) -> bool {
 #[tokio::test]
 async fn kstatus_never_calls_it_ready_early() {
     use k8s_openapi::api::{apps::v1::StatefulSet, batch::v1::Job};
-    let (scene, executable) = (scene!(), env!("CARGO_BIN_EXE_database"));
+    let (scene, executable) = (scene!(shared_plane().await), env!("CARGO_BIN_EXE_database"));
     operator(&scene, &scene).await;
     let (history, databases) = (History::of(&scene, DATABASES).await, scene.at(DATABASES));
     let flags = [
@@ -191,7 +191,7 @@ async fn delete_namespace(scene: &Scene<'_>) {
 
 #[tokio::test]
 async fn is_ready_again_with_its_password_and_its_children_after_a_restore() {
-    let (home, scene) = (scene!(), scene!());
+    let (home, scene) = (scene!(shared_plane().await), scene!(shared_plane().await));
     let mut command = operator(&home, &scene).await;
     let (mut program, _running) = (Program::start(&mut command).await, workloads(&scene).run());
     scene.at(DATABASES).until("orders", is_ready).await.unwrap();
