@@ -244,7 +244,9 @@ async fn namespace_manager_restores_a_deleted_account_and_says_so_on_the_namespa
         Program::start(&mut example(env!("CARGO_BIN_EXE_namespace-manager"), &scene, &[]).await).await;
     scene
         .at("/api/v1/namespaces")
-        .until(&scene.namespace, |namespace| namespace["metadata"]["annotations"].is_object())
+        .until(&scene.namespace, |it| {
+            it["metadata"]["annotations"]["namespaces.example.com/provided"] == "true"
+        })
         .await
         .unwrap();
     let accounts = scene.at("/api/v1/namespaces/NS/serviceaccounts");
