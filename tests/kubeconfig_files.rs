@@ -88,7 +88,11 @@ async fn a_broken_file_is_named_with_the_cause_and_never_quoted() {
             good.replace("tokenFile: ./token", "token: [MARKER]").into(),
             "`token` has the wrong type",
         ),
-        ("config", good.replace("data: \"\"", "data: MARKER!").into(), "not base64"),
+        (
+            "config",
+            good.replace("data: \"\"", "data: MARKER!").replace("certificate-authority:", "unused:").into(),
+            "not base64",
+        ),
         ("token", b"MARKER\nsecond line\n".into(), "a line break"),
         ("token", b"\n".into(), "the token is empty"),
         ("certs/ca.crt", b"MARKER".into(), "no PEM block"),

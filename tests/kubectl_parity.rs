@@ -46,6 +46,14 @@ fn make_certificates(folder: &Path) -> (Vec<String>, tokio_rustls::TlsAcceptor) 
         root("old-ca", |it| _ = (as_ca(it), expired(it))),
         root("no-ca", |it| it.is_ca = IsCa::ExplicitNoCa),
     );
+    let (cannot_sign, for_clients) = (
+        root("cannot-sign", |it| {
+            _ = (as_ca(it), it.key_usages.push(rcgen::KeyUsagePurpose::DigitalSignature))
+        }),
+        root("for-clients", |it| {
+            _ = (as_ca(it), it.extended_key_usages.push(ExtendedKeyUsagePurpose::ClientAuth))
+        }),
+    );
     let signed = |name: &str, by, change: fn(&mut CertificateParams)| {
         params(name, change).signed_by(&key, by).unwrap()
     };
@@ -65,6 +73,8 @@ fn make_certificates(folder: &Path) -> (Vec<String>, tokio_rustls::TlsAcceptor) 
         ("expired.test", signed("expired.test", &ca, expired)),
         ("old-ca.test", signed("old-ca.test", &old_ca, |_| ())),
         ("no-ca.test", signed("no-ca.test", &no_ca, |_| ())),
+        ("cannot-sign.test", signed("cannot-sign.test", &cannot_sign, |_| ())),
+        ("for-clients.test", signed("for-clients.test", &for_clients, |_| ())),
     ] {
         write(name, certificate.pem());
         flags.push(format!(
@@ -180,7 +190,6 @@ async fn kubectl_and_an_operator_agree_on_each_set_up() {
             "no verification",
             json!({"cluster": {"certificate-authority": null, "insecure-skip-tls-verify": true}}),
         ),
-        ("a server with no scheme", json!({"cluster": {"server": format!("{with_path}/k8s/c-1")}})),
         ("a server with a slash", json!({"cluster": {"server": format!("{}/", plane.url())}})),
         ("a server with a path", json!({"cluster": {"server": format!("http://{with_path}/k8s/c-1")}})),
         ("tls-server-name", served("signed.test", "ca")),
@@ -244,6 +253,8 @@ async fn kubectl_and_an_operator_agree_on_each_set_up() {
         ("invalid peer certificate", served("self.test", "self-expired.test")),
         ("UnknownIssuer", served("old-ca.test", "old-ca")),
         ("UnknownIssuer", served("no-ca.test", "no-ca")),
+        ("UnknownIssuer", served("cannot-sign.test", "cannot-sign")),
+        ("UnknownIssuer", served("for-clients.test", "for-clients")),
         (
             "certificate-authority-data are both",
             json!({"cluster": {"certificate-authority-data": data("bundle")}}),
@@ -272,6 +283,7 @@ async fn kubectl_and_an_operator_agree_on_each_set_up() {
     ];
     // docs/credentials.md has the reason.
     let laxer = [
+        ("a server with no scheme", json!({"cluster": {"server": format!("127.0.0.1:{port}")}})),
         ("a plugin with no interactiveMode", plugin(&prints, json!({"interactiveMode": null}))),
         (
             "a plugin's output with no apiVersion",

@@ -17,7 +17,7 @@ use rustls::{
 use x509_cert::{
     Certificate, Version,
     der::{Decode, Encode, oid::db::rfc5280},
-    ext::pkix::{BasicConstraints, ExtendedKeyUsage},
+    ext::pkix::{BasicConstraints, ExtendedKeyUsage, KeyUsage},
 };
 
 use super::auth::AuthError;
@@ -88,15 +88,18 @@ fn check_dates(certificate: &Certificate) -> Result<(), CertificateError> {
     if now > validity.not_after.to_unix_duration() { Err(CertificateError::Expired) } else { Ok(()) }
 }
 
-/// rustls takes any root on trust. Go wants one that is in date, and is a CA.
-fn may_sign(root: &Certificate) -> bool {
-    let is_ca =
-        root.tbs_certificate.get::<BasicConstraints>().is_ok_and(|found| found.is_some_and(|(_, it)| it.ca));
-    check_dates(root).is_ok() && (is_ca || root.tbs_certificate.version != Version::V3)
+/// rustls takes any root on trust. Go wants a CA that may sign, and limits the intermediates below it to this many.
+fn allowed_intermediates(root: &CertificateDer<'_>) -> Option<usize> {
+    let fields = Certificate::from_der(root).ok()?.tbs_certificate;
+    let constraints = fields.get::<BasicConstraints>().ok()?.map(|(_, it)| it);
+    let is_ca = constraints.as_ref().map_or(fields.version != Version::V3, |it| it.ca);
+    let may_sign = fields.get::<KeyUsage>().ok()?.is_none_or(|(_, usage)| usage.key_cert_sign());
+    let most = constraints.and_then(|it| it.path_len_constraint).map_or(usize::MAX, usize::from);
+    (is_ca && may_sign && check_trusted(root).is_ok()).then_some(most)
 }
 
-/// For a server whose own certificate is given as the CA.
-fn check_pinned(leaf: &CertificateDer<'_>) -> Result<(), CertificateError> {
+/// For a root, or a server whose own certificate is given as the CA.
+fn check_trusted(leaf: &CertificateDer<'_>) -> Result<(), CertificateError> {
     let leaf = Certificate::from_der(leaf).map_err(|_| CertificateError::BadEncoding)?;
     let usage = leaf.tbs_certificate.get::<ExtendedKeyUsage>().map_err(|_| CertificateError::BadEncoding)?;
     let serves = |purpose| [rfc5280::ID_KP_SERVER_AUTH, rfc5280::ANY_EXTENDED_KEY_USAGE].contains(purpose);
@@ -117,21 +120,20 @@ impl ServerCertVerifier for Verifier {
     ) -> Result<ServerCertVerified, rustls::Error> {
         let parsed = ParsedCertificate::try_from(leaf)?;
         if self.trusted.contains(leaf) {
-            check_pinned(leaf)?;
+            check_trusted(leaf)?;
         } else {
-            let mut roots = RootCertStore::empty();
-            let signers = self
-                .trusted
-                .iter()
-                .filter(|root| Certificate::from_der(root).ok().is_none_or(|root| may_sign(&root)));
-            roots.add_parsable_certificates(signers.cloned());
-            verify_server_cert_signed_by_trust_anchor(
-                &parsed,
-                &roots,
-                intermediates,
-                now,
-                self.algorithms.all,
-            )?;
+            let unknown = Err(CertificateError::UnknownIssuer.into());
+            let mut outcome = unknown.clone();
+            for (root, most) in self.trusted.iter().filter_map(|it| Some((it, allowed_intermediates(it)?))) {
+                let mut roots = RootCertStore::empty();
+                roots.add_parsable_certificates([root.clone()]);
+                let (chain, all) = (&intermediates[..most.min(intermediates.len())], self.algorithms.all);
+                let verified = verify_server_cert_signed_by_trust_anchor(&parsed, &roots, chain, now, all);
+                if verified.is_ok() || outcome == unknown {
+                    outcome = verified;
+                }
+            }
+            outcome?;
         }
         verify_server_name(&parsed, name).map(|()| ServerCertVerified::assertion())
     }
