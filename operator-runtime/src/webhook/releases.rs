@@ -16,6 +16,8 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 const SILENCE: Duration = Duration::from_secs(15);
+/// After a longer gap between our own rounds, the others may have been just as unable to write.
+const LONGEST_GAP: Duration = Duration::from_secs(10);
 const MOST_RELEASES: usize = 8;
 const NAME_LABEL: &str = "kubernetes.io/metadata.name";
 
@@ -33,6 +35,7 @@ struct Release {
 pub(super) struct Releases {
     /// Each release's count, and when that was first seen.
     seen: HashMap<String, (u64, Instant)>,
+    last_round: Option<Instant>,
 }
 
 fn name(entry: &Value) -> String {
@@ -50,6 +53,9 @@ impl Releases {
     ) -> (Value, String) {
         let mut all: Vec<Release> = serde_json::from_str(annotation).unwrap_or_default();
         let (id, before, now) = (id_of(ours), all.len(), Instant::now());
+        if self.last_round.replace(now).is_some_and(|last| now - last > LONGEST_GAP) {
+            self.seen.clear();
+        }
         let since = |it: &Release| {
             self.seen.get(&it.id).filter(|(count, _)| *count == it.count).map_or(now, |(_, at)| *at)
         };
@@ -138,6 +144,10 @@ mod tests {
         assert!(dropped[1].lock().contains("old") && dropped[0].lock().is_empty());
         round(0);
         tokio::time::advance(SILENCE).await;
+        for _ in 0..3 {
+            assert_eq!(round(0).0.as_array().unwrap().len(), 3, "an outage is no silence");
+            tokio::time::advance(SILENCE / 3).await;
+        }
         let alone = round(0);
         assert_eq!((&alone.0, &alone), (&json!(entries(["old", "both"], 0)), &round(0)));
     }
