@@ -52,13 +52,12 @@ impl Proxy {
         let get = |name: &str| {
             [name, &name.to_lowercase()].into_iter().filter_map(&variable).find(|it| !it.is_empty())
         };
-        let (name, port) =
-            if server.scheme_str() == Some("http") { ("HTTP_PROXY", 80) } else { ("HTTPS_PROXY", 443) };
-        let (host, port) =
-            (server.host().unwrap_or_default().to_lowercase(), server.port_u16().unwrap_or(port));
+        let (name, host) = ("HTTPS_PROXY", server.host().unwrap_or_default().to_lowercase());
+        let port = server.port_u16().unwrap_or(443);
         let exceptions = get("NO_PROXY").unwrap_or_default().to_lowercase();
-        let is_direct =
-            is_loopback(&host) || exceptions.split(',').any(|entry| covers(entry.trim(), &host, port));
+        let is_direct = server.scheme_str() == Some("http")
+            || is_loopback(&host)
+            || exceptions.split(',').any(|entry| covers(entry.trim(), &host, port));
         let with_scheme = |url: String| if url.contains("://") { url } else { format!("http://{url}") };
         get(name).filter(|_| !is_direct).map(|url| Self::parse(name, &with_scheme(url))).transpose()
     }

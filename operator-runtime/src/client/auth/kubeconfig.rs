@@ -67,7 +67,12 @@ pub(super) fn locate(
         validation::check_user(user).map_err(|why| invalid(file, "user", name, why))?;
     }
     if !server.contains("://") {
-        server.insert_str(0, "http://");
+        let has_ca = cluster.certificate_authority.is_some() || cluster.certificate_authority_data.is_some();
+        let has_certificate = user.as_ref().is_ok_and(|(user, _)| {
+            user.client_certificate.is_some() || user.client_certificate_data.is_some()
+        });
+        let uses_tls = has_ca || has_certificate || cluster.insecure_skip_tls_verify == Some(true);
+        server.insert_str(0, if uses_tls { "https://" } else { "http://" });
     }
     let user = user.map_err(AuthError).map(|(mut user, file)| {
         anchor(file, [&mut user.token_file, &mut user.client_certificate, &mut user.client_key]);
@@ -112,15 +117,22 @@ pub(crate) fn store_in_auth_provider(located: &Located, tokens: &Value) -> Resul
 /// In one step, so that a crash cannot leave half a file. A link stays a link.
 fn replace(path: &Path, text: &str) -> std::io::Result<()> {
     let path = fs::canonicalize(path)?;
-    let (next, permissions) = (path.with_added_extension("new"), fs::metadata(&path)?.permissions());
-    if permissions.readonly() {
+    let old = fs::metadata(&path)?;
+    if old.permissions().readonly() {
         return Err(std::io::ErrorKind::PermissionDenied.into());
     }
-    let mut file = fs::File::create(&next)?;
-    file.set_permissions(permissions)?;
-    file.write_all(text.as_bytes())?;
-    file.sync_all()?;
-    fs::rename(next, path)
+    // It is private from the start, and removed if anything fails.
+    let mut next = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
+    next.write_all(text.as_bytes())?;
+    #[cfg(unix)]
+    {
+        use std::os::unix::fs::{MetadataExt, fchown};
+        fchown(&next, Some(old.uid()), Some(old.gid()))?;
+    }
+    next.as_file().set_permissions(old.permissions())?;
+    next.as_file().sync_all()?;
+    next.persist(&path)?;
+    Ok(())
 }
 
 fn candidates(environment: &Environment, looked: &mut Vec<String>) -> Vec<(&'static str, PathBuf)> {
