@@ -183,12 +183,13 @@ mod unversioned {
             list["metadata"] = json!({});
             list.to_string().into()
         });
-        let _fault = proxy.inject(without_version.on(|request| request.uri.contains("/widgets?limit")));
+        let fault = proxy.inject(without_version.on(|request| request.uri.contains("/widgets?limit")));
         scene.create("w", json!({})).await;
         let _running = scene.run_with(scene.operator(), proxy.client(&scene.user).unwrap()).await;
         scene.until_recorded("w", "create/create").await;
         scene.widgets.delete("w").await.unwrap();
         scene.journal.until("w").await;
+        assert!(fault.hits() > 1);
         assert_eq!(scene.complaints(), [""; 0]);
     }
 }

@@ -17,14 +17,16 @@ mod tls;
 mod transport;
 
 pub use self::credentials::Credentials;
+#[cfg(any(feature = "webhooks", feature = "otlp"))]
+pub(crate) use self::transport::Transport;
+#[cfg(feature = "webhooks")]
+pub(crate) use self::{api::MIGRATOR, tls::tls_provider};
 pub(crate) use self::{
-    api::{Api, MIGRATOR, OBJECT_LIMIT, Verb},
+    api::{Api, OBJECT_LIMIT, Verb},
     body::garbled,
     discovery::{Discovered, discover, is_served, other_version},
     identity::{announce, who_am_i},
     pages::Pages,
     provider::{CredentialSource, Provider},
     session::Session,
-    tls::tls_provider,
-    transport::Transport,
 };
