@@ -67,9 +67,10 @@ async fn life(things: &Objects) -> Result<[f64; 3]> {
             thing["status"]["size"] == size && record.contains("done") && !record.contains("open")
         }
     };
-    let began = Instant::now();
     let spec = json!({"size": 1, "payload": ""});
     things.create(json!({"apiVersion": "bench.example.com/v1", "kind": "Thing", "metadata": {"name": "busy"}, "spec": spec})).await?;
+    // Only now, since the API server holds a creation back for 2 s while its CRD is new.
+    let began = Instant::now();
     things.until("busy", is_handled(1)).await?;
     let created = Instant::now();
     things.patch("busy", json!({"spec": {"size": 2}})).await?;
