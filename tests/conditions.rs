@@ -361,3 +361,37 @@ mod contended {
         assert!(conflicts.count() > 0);
     }
 }
+
+mod reverted {
+    use super::*;
+
+    #[on::reconcile(condition = "Ready")]
+    async fn converge(_widget: &Widget) {}
+
+    #[on::update(condition = "Resized")]
+    async fn resize(_widget: &Widget, journal: Journal) {
+        journal.note("resize");
+    }
+
+    #[tokio::test]
+    async fn an_edit_that_is_taken_back_unseen_leaves_no_condition_behind() {
+        let scene = scene!();
+        let _running = scene.start().await;
+        let until_observed = async |generation: u32| {
+            let is_current = |it: &Value| it["status"] == "True" && it["observedGeneration"] == generation;
+            let both =
+                |widget: &Value| (0..2).all(|index| is_current(&widget["status"]["conditions"][index]));
+            scene.widgets.until("w", both).await.unwrap();
+        };
+        scene.create("w", json!({"spec": {"size": 1}})).await;
+        scene.until_recorded("w", "resize/update").await;
+        scene.set_spec("w", json!({"size": 2})).await;
+        until_observed(2).await;
+        for (size, paused) in [(3, json!("true")), (2, Value::Null)] {
+            let metadata = json!({"annotations": {"test.example.com/paused": paused}});
+            scene.widgets.patch("w", json!({"metadata": metadata, "spec": {"size": size}})).await.unwrap();
+        }
+        until_observed(4).await;
+        assert_eq!(scene.journal.count("resize"), 1);
+    }
+}

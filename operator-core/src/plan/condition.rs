@@ -78,6 +78,44 @@ impl<'p> Planner<'p> {
         any
     }
 
+    /// An edit that was taken back unseen raises the generation and makes no handler due. kubectl would wait
+    /// for ever, so a success is carried over to that generation.
+    pub(super) fn outdate_reverted_conditions(&mut self, object: &Object, matcher: &mut dyn Matcher) {
+        let is_derived = |it: &Outdated| it.part != Derived::Kstatus;
+        let is_busy = self.memory.pending().next().is_some()
+            || self.memory.in_flight.as_ref().is_some_and(|it| it.outdated.iter().any(is_derived));
+        // Without the subresource, the write would itself raise the generation.
+        if is_busy || !self.status_subresource || object.is_deleting() {
+            return;
+        }
+        let generation = object.generation().unwrap_or_default();
+        if self.memory.carried_over_to == generation as u32 {
+            return;
+        }
+        for (_, handler) in self.rules.indexed() {
+            let Some(kind) = &handler.condition else { continue };
+            let is_behind = conditions::find(object.part("status"), kind).is_some_and(|stored| {
+                stored["reason"] == SUCCEEDED
+                    && stored["observedGeneration"].as_i64().is_some_and(|seen| seen < generation)
+            });
+            let has_handled_it = is_behind
+                && matches!(handler.kind, Kind::Update | Kind::Reconcile)
+                && handler.filter.fields.is_empty()
+                && self.memory.known(handler).is_some_and(|entry| {
+                    entry.open.is_none() && entry.digest == Some(self.rules.input(handler, object))
+                })
+                && self.rules.filter_result(handler, object, matcher) == FilterResult::Matches;
+            if has_handled_it {
+                self.memory.carried_over_to = generation as u32;
+                let (part, outdated) =
+                    (Derived::Condition(kind.clone()), &mut self.memory.in_flight().outdated);
+                if outdated.iter().all(|it| it.part != part) {
+                    outdated.push(Outdated::new(part, object));
+                }
+            }
+        }
+    }
+
     /// An interrupted run says nothing, and the next process decides what depends on it.
     pub(super) fn leave_conditions(&mut self, handler: &Handler) {
         self.memory.in_flight().outdated.retain(|it| it.is_decided || !it.part.depends_on(handler));

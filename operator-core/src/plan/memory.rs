@@ -55,6 +55,8 @@ pub struct Memory {
     pub(super) must_check_version: bool,
     /// This process has reported a handler's problem in a condition.
     pub(super) reported_problem: bool,
+    /// The low bits of the last generation that a success was carried over to, so that a refusal is not retried for ever.
+    pub(super) carried_over_to: u32,
     pub(super) holder: Holder,
     /// Writes of the record or the finalizer alone, since a recorded handler last got anywhere.
     pub(super) record_writes: u8,

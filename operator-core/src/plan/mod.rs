@@ -139,6 +139,7 @@ impl Planner<'_> {
         }
 
         self.outdate_kstatus(object);
+        self.outdate_reverted_conditions(object, matcher);
         self.derive_conditions(object, Some(&due), matcher);
         if let Some(write) = self.deliver(object) {
             return Step::Write(write);
