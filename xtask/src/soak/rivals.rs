@@ -6,6 +6,8 @@ use operator_testkit::Objects;
 use serde_json::json;
 use tokio::time::{MissedTickBehavior, timeout};
 
+use super::subject::{ORPHANING, SKIPPED};
+
 /// While the server is away, nothing gets done.
 const PATIENCE: Duration = Duration::from_secs(10);
 
@@ -28,7 +30,10 @@ pub async fn tamper(maps: &Objects, secrets: &Objects, seed: u64, end: Instant) 
         tokio::time::sleep(Duration::from_millis(rng.u64(..1000))).await;
         let (choice, place) = (rng.u8(..3), rng.usize(..));
         let deed = async {
-            let all = if choice == 0 { secrets } else { maps }.list().await.ok()?;
+            let mut all = if choice == 0 { secrets } else { maps }.list().await.ok()?;
+            // Their children are the evidence of staged offences.
+            let is_staged = |marks: String| [ORPHANING, SKIPPED].iter().any(|parent| marks.contains(parent));
+            all.retain(|child| !is_staged(child["metadata"]["annotations"].to_string()));
             let name = all.get(place.checked_rem(all.len())?)?["metadata"]["name"].as_str()?;
             match choice {
                 0 => secrets.patch(name, json!({"metadata": {"labels": null}})).await.map(drop).ok(),
