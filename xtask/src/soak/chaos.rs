@@ -33,10 +33,12 @@ const FAULTS: [&str; 9] = [
 ];
 
 /// A moment at which a process lost what it knew, or stood still.
+#[derive(Clone)]
 pub struct Break {
     pub process: u32,
     pub time: SystemTime,
-    pub is_freeze: bool,
+    /// For a freeze, when it ended. Under load, a thread can run on for a while after the signal was sent.
+    pub thawed: Option<SystemTime>,
 }
 
 struct Replica {
@@ -53,7 +55,7 @@ pub struct Chaos<'a> {
     replicas: Vec<Replica>,
     /// The log of each process that there has been.
     logs: BTreeMap<u32, PathBuf>,
-    breaks: Vec<(u32, SystemTime, bool)>,
+    breaks: Vec<Break>,
     pub unasked_ends: usize,
     tokens: usize,
     done: BTreeMap<&'static str, usize>,
@@ -119,7 +121,7 @@ impl<'a> Chaos<'a> {
     /// As the kubelet would.
     fn replace(&mut self, index: usize) -> Result<()> {
         let replica = &mut self.replicas[index];
-        self.breaks.push((replica.process.id(), SystemTime::now(), false));
+        self.breaks.push(Break { process: replica.process.id(), time: SystemTime::now(), thawed: None });
         replica.process = spawn(&mut replica.command, self.plane, &mut self.logs)?;
         Ok(())
     }
@@ -180,9 +182,10 @@ impl<'a> Chaos<'a> {
                 self.replace(victim)?;
             }
             "freezes" => {
+                let time = SystemTime::now();
                 process.freeze();
-                self.breaks.push((process.id(), SystemTime::now(), true));
                 sleep(span).await;
+                self.breaks.push(Break { process: process.id(), time, thawed: Some(SystemTime::now()) });
                 process.thaw();
             }
             "rolling restarts" => self.restart(victim).await?,
@@ -220,18 +223,14 @@ impl<'a> Chaos<'a> {
 
     /// The ends and freezes that were seen from outside, and the Leases that each process says it gave up.
     pub fn breaks(&self) -> Vec<Break> {
-        let mut breaks: Vec<_> = self
-            .breaks
-            .iter()
-            .map(|&(process, time, is_freeze)| Break { process, time, is_freeze })
-            .collect();
+        let mut breaks = self.breaks.clone();
         for (process, log) in &self.logs {
             let log = fs::read_to_string(log).unwrap_or_default();
             let ends = log
                 .lines()
                 .filter(|line| line.contains("lost the Lease") || line.contains("handing over the Lease"));
             let times = ends.filter_map(|line| humantime::parse_rfc3339(line.split(' ').next()?).ok());
-            breaks.extend(times.map(|time| Break { process: *process, time, is_freeze: false }));
+            breaks.extend(times.map(|time| Break { process: *process, time, thawed: None }));
         }
         breaks
     }

@@ -106,7 +106,8 @@ pub fn judge(
         let story = stories.remove(volume["metadata"]["uid"].as_str().unwrap_or_default());
         verdict.check_present(volume, &story.unwrap_or_default());
     }
-    for (uid, story) in stories.iter().filter(|(uid, _)| !forced.contains(**uid)) {
+    let was_guarded = |uid: &str| !forced.contains(uid) && !witness.finalizer_ignored.contains(uid);
+    for (uid, story) in stories.iter().filter(|(uid, _)| was_guarded(uid)) {
         let last_effect = story.iter().rfind(|line| line.phase == Phase::Began).map(|line| line.handler);
         // One that went before the finalizer was on has had no effect to clean up.
         let had_effect = story.iter().any(|line| line.handler != Handler::Delete);
@@ -163,9 +164,8 @@ fn broke_between(
     to: SystemTime,
     only_freezes: bool,
 ) -> bool {
-    breaks
-        .iter()
-        .any(|it| it.process == process && (from..=to).contains(&it.time) && (it.is_freeze || !only_freezes))
+    let overlaps = |it: &Break| it.time <= to && it.thawed.unwrap_or(it.time) >= from;
+    breaks.iter().any(|it| it.process == process && overlaps(it) && (it.thawed.is_some() || !only_freezes))
 }
 
 impl Verdict {
@@ -268,10 +268,20 @@ mod tests {
             verdict.check_repeats(&story.each_ref(), &HashSet::new(), witness, breaks);
             verdict.findings.len()
         };
-        let (mut witness, crash) =
-            (Witness::default(), [Break { process: 1, time: at(10), is_freeze: false }]);
+        let (mut witness, crash) = (Witness::default(), [Break { process: 1, time: at(10), thawed: None }]);
         assert_eq!((findings(&witness, &[]), findings(&witness, &crash)), (1, 0));
         witness.recorded.insert(("u".into(), Handler::Create, None), vec![(at(2), at(3))]);
         assert_eq!(findings(&witness, &crash), 1);
+    }
+
+    #[test]
+    fn a_freeze_counts_until_its_thaw() {
+        let at = |second| SystemTime::UNIX_EPOCH + Duration::from_secs(second);
+        let freeze = [Break { process: 1, time: at(10), thawed: Some(at(20)) }];
+        let excuses = |from, to| broke_between(&freeze, 1, at(from), at(to), true);
+        assert_eq!(
+            [excuses(1, 9), excuses(9, 11), excuses(11, 19), excuses(21, 30)],
+            [false, true, true, false]
+        );
     }
 }

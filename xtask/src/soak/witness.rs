@@ -33,6 +33,9 @@ pub struct Witness {
     pub passwords: BTreeMap<String, BTreeSet<String>>,
     /// For each record that called a change finished: when it was made, and when it was seen stored.
     pub recorded: HashMap<Change, Vec<(SystemTime, SystemTime)>>,
+    /// Objects that the server deleted at once although they had a finalizer. It does that if the finalizer
+    /// comes while the DELETE is being served (kubernetes#77988).
+    pub finalizer_ignored: BTreeSet<String>,
     /// The version that it has seen everything up to; `None` when it must list.
     position: Option<u64>,
     states: usize,
@@ -84,7 +87,10 @@ impl Witness {
     }
 
     pub fn summary(&self) -> String {
-        format!("the witness saw {} states, with {} gaps", self.states, self.gaps)
+        let (states, gaps, ignored) = (self.states, self.gaps, self.finalizer_ignored.len());
+        format!(
+            "the witness saw {states} states, with {gaps} gaps, and {ignored} finalizers that the server ignored"
+        )
     }
 
     async fn watch_until(&mut self, volumes: &Api<Volume>, holds: impl Fn(&Self) -> bool) {
@@ -131,6 +137,9 @@ impl Witness {
                     let (deletion, now) =
                         ((volume.uid().unwrap_or_default(), Handler::Delete, None), SystemTime::now());
                     self.recorded.entry(deletion).or_default().push((now, now));
+                    if volume.metadata.deletion_timestamp.is_none() && !volume.finalizers().is_empty() {
+                        self.finalizer_ignored.extend(volume.uid());
+                    }
                     self.advance(json!(volume));
                 }
                 WatchEvent::Bookmark(_) => {}
