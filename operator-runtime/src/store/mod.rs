@@ -4,6 +4,7 @@
 
 mod child;
 mod entry;
+mod fair;
 mod index;
 mod queue;
 mod removal;

@@ -1,47 +1,17 @@
 //! Which object gets a worker next. An object is queued once, and worked on by one worker at a time.
 
-use std::{
-    collections::{BTreeMap, VecDeque},
-    pin::pin,
-    sync::Arc,
-};
+use std::{collections::BTreeMap, pin::pin, sync::Arc};
 
 use operator_core::time::Time;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::{EntryState, Priority, QueueState, StoreEntry};
+use super::{EntryState, Priority, QueueState, StoreEntry, fair::FairQueue};
 use crate::clock;
-
-/// Live changes get this many passes for each pass at another priority, so the others never starve.
-const LIVE_SHARE: usize = 8;
-
-#[derive(Default)]
-struct Queues {
-    waiting: [VecDeque<Arc<StoreEntry>>; 3],
-    served: usize,
-}
-
-impl Queues {
-    fn take(&mut self) -> Option<(Arc<StoreEntry>, Priority)> {
-        use Priority::{Backlog, Live, Timed};
-        if self.waiting.iter().all(VecDeque::is_empty) {
-            return None;
-        }
-        self.served = self.served.wrapping_add(1);
-        let order: &[Priority] = match (self.served % (LIVE_SHARE + 1), self.served % 2) {
-            (0, 0) => &[Timed, Backlog, Live],
-            (0, _) => &[Backlog, Timed, Live],
-            (_, 0) => &[Live, Timed, Backlog],
-            _ => &[Live, Backlog, Timed],
-        };
-        order.iter().find_map(|priority| Some((self.waiting[*priority as usize].pop_front()?, *priority)))
-    }
-}
 
 #[derive(Default)]
 pub(crate) struct Queue {
-    queues: Mutex<Queues>,
+    waiting: Mutex<FairQueue<Arc<StoreEntry>>>,
     work: Notify,
     delayed: Mutex<BTreeMap<(Time, usize), Arc<StoreEntry>>>,
     earlier_requeue: Notify,
@@ -64,7 +34,7 @@ impl Queue {
                 _ => *queue_state = QueueState::Queued(priority),
             }
         }
-        self.queues.lock().waiting[priority as usize].push_back(entry.clone());
+        self.waiting.lock().push(entry, priority, entry.clone());
         self.work.notify_one();
     }
 
@@ -85,7 +55,7 @@ impl Queue {
 
     fn take(&self) -> Option<Arc<StoreEntry>> {
         loop {
-            let (entry, priority) = self.queues.lock().take()?;
+            let (entry, priority) = self.waiting.lock().pop()?;
             let mut state = entry.lock();
             if state.queue_state == QueueState::Queued(priority) {
                 (state.queue_state, state.since) = (QueueState::Running(None), clock::now());

@@ -51,6 +51,17 @@ fn a_flood_of_live_changes_starves_neither_timers_nor_the_backlog() {
 }
 
 #[test]
+fn resources_take_turns_and_so_do_the_namespaces_of_each() {
+    let queue = Queue::default();
+    for (resource, key, count) in [(0, "flood/a", 100), (0, "quiet/a", 1), (1, "flood/b", 2)] {
+        for _ in 0..count {
+            queue.wake(&Arc::new(StoreEntry::new(ResourceIndex(resource), key.into())), Priority::Live);
+        }
+    }
+    assert_eq!(drain(&queue)[..6], ["flood/a", "flood/b", "quiet/a", "flood/b", "flood/a", "flood/a"]);
+}
+
+#[test]
 fn an_object_is_queued_once_at_its_highest_priority() {
     let (queue, twice) = (Queue::default(), entry("twice"));
     queue.wake(&entry("first"), Priority::Backlog);
