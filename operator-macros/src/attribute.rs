@@ -47,6 +47,8 @@ pub(crate) enum Shape {
     Predicate,
     Hook,
     Count,
+    PositiveCount,
+    Rate,
     Duration,
     PositiveDuration,
     Cron,
@@ -81,6 +83,7 @@ const BOUNDED: &[Attribute] = &[
     Validate, Mutate,
 ];
 const RECORDED: &[Attribute] = &[Create, Update, Field, Delete];
+const LIMITED: &[Attribute] = &[Create, Update, Field, Delete, Resume, Reconcile, Timer];
 const WITH_DEADLINE: &[Attribute] = &[Create, Update, Field, Delete, Resume, Reconcile, Timer, Startup];
 
 const fn option(
@@ -118,6 +121,9 @@ pub(crate) const OPTIONS: &[OptionSpec] = &[
     option("timeout", Shape::PositiveDuration, BOUNDED, "\"30s\""),
     option("deadline", Shape::PositiveDuration, WITH_DEADLINE, "\"10m\""),
     option("errors", Shape::Errors, RETRIED, "\"permanent\""),
+    option("concurrency", Shape::PositiveCount, LIMITED, "4"),
+    option("rate", Shape::Rate, LIMITED, "\"10/s\""),
+    option("debounce", Shape::PositiveDuration, &[Update, Field, Reconcile], "\"2s\""),
     option("on_failure", Shape::Hook, RETRIED_OBJECTS, "give_up"),
     option("finally", Shape::Hook, RECORDED, "unlock"),
     option("optional", Shape::Flag, &[Delete], "true"),

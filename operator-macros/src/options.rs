@@ -232,6 +232,10 @@ fn value(spec: &OptionSpec, expr: &Expr) -> Result<Value> {
         (Shape::Count, _, Some(Lit::Int(count))) => {
             Ok(Value::Code(count.base10_parse::<u32>().map_err(|_| usage())?.to_token_stream()))
         }
+        (Shape::PositiveCount, _, Some(Lit::Int(count))) => {
+            let count = count.base10_parse::<std::num::NonZeroU32>().map_err(|_| usage())?;
+            Ok(Value::Code(count.get().to_token_stream()))
+        }
         (Shape::Errors, ..) => match keyword.as_deref() {
             Some("retry") => Ok(Value::Variant("Errors", quote!(Retry))),
             Some("permanent") => Ok(Value::Variant("Errors", quote!(Permanent))),
@@ -254,7 +258,9 @@ fn value(spec: &OptionSpec, expr: &Expr) -> Result<Value> {
             };
             list.elems.iter().map(path).collect::<Result<_>>().map(Value::Texts)
         }
-        (Shape::Predicate | Shape::Hook | Shape::Flag | Shape::Count, ..) => Err(usage()),
+        (Shape::Predicate | Shape::Hook | Shape::Flag | Shape::Count | Shape::PositiveCount, ..) => {
+            Err(usage())
+        }
         (Shape::Text, _, Some(Lit::Str(text))) if text.value().is_empty() => Err(usage()),
         (shape, _, Some(Lit::Str(text))) => checked(shape, text),
         _ => Err(usage()),
@@ -333,6 +339,7 @@ fn checked(shape: Shape, literal: &LitStr) -> Result<Value> {
             return Ok(Value::Texts(vec![literal.clone()]));
         }
         Shape::ConditionType => condition::check_type(&text).map_err(|why| refuse(&why))?,
+        Shape::Rate => _ = text.parse::<schedule::Rate>().map_err(|why| refuse(&why))?,
         Shape::Cron => _ = schedule::Cron::parse(&text).map_err(|why| refuse(&why))?,
         Shape::Duration | Shape::PositiveDuration => {
             let duration = schedule::duration(&text).map_err(|why| refuse(&why))?;

@@ -138,6 +138,8 @@ fn busy(entry: &StoreEntry) -> Option<&'static str> {
     match &state.current {
         _ if state.queue_state != QueueState::Idle => Some("is being handled"),
         Some(tracked) if tracked.trouble.failing => Some("is failing"),
+        Some(tracked) if tracked.trouble.put_off => Some("waits for a limit"),
+        _ if state.tombstones.iter().any(|tracked| tracked.trouble.put_off) => Some("waits for a limit"),
         Some(tracked) if tracked.lease.is_some() && (!tracked.visited || tracked.inbox.is_some()) => {
             Some("has yet to be handled")
         }

@@ -34,8 +34,10 @@ impl Planner<'_> {
 
     /// A version that we did not write is an external change: it resets loop detection and cuts back-offs.
     fn note_version(&mut self, object: &Object) {
-        let is_foreign = self.memory.seen.replace(object.version()) != Some(object.version());
+        let before = self.memory.seen.replace(object.version());
+        let is_foreign = before != Some(object.version());
         if is_foreign {
+            self.memory.has_changed |= before.is_some();
             self.memory.loops = LoopDetector::default();
             self.memory.resolve(SLOWED);
         }

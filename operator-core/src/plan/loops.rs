@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{HandlerIndex, Planner, state::LoopDetector};
-use crate::{backoff::Backoff, record::Progress};
+use crate::backoff::Backoff;
 
 pub(super) const SLOWED: &str = "HandlersLooping";
 const ROUNDS_BEFORE_SLOWING: u32 = 10;
@@ -38,24 +38,5 @@ impl Planner<'_> {
     /// The reconciler with this index has changed some of the object's children.
     pub fn wrote_children(&mut self, index: HandlerIndex) {
         self.memory.loops.count(index);
-    }
-
-    /// Something that the reconciler with this index depends on has changed. `is_from_own_handler` says that
-    /// another of the object's reconcilers changed it.
-    pub fn trigger(&mut self, index: HandlerIndex, is_from_own_handler: bool) {
-        if !is_from_own_handler {
-            self.memory.loops = LoopDetector::default();
-        }
-        let key = &self.rules.handlers[index].key;
-        let wake = self.slowdown(key).map(|delay| self.now + delay);
-        if let Some(entry) = self.memory.volatile.get_mut(key) {
-            entry.wake = wake;
-            let open = entry.open.get_or_insert_default();
-            if open.parked {
-                **open = Progress::default();
-            }
-            open.next = None;
-            open.poll = None;
-        }
     }
 }

@@ -3,12 +3,12 @@
 use std::{
     collections::VecDeque,
     ops::{Deref, DerefMut},
-    sync::LazyLock,
+    sync::{Arc, LazyLock},
 };
 
 use super::{
-    Handler, HandlerIndex,
-    state::{Block, Hold, Holder, LoopDetector, Outdated, Pending},
+    Handler, HandlerIndex, Trigger,
+    state::{Block, Debounce, Hold, Holder, LoopDetector, Outdated, Pending},
 };
 use crate::{
     backoff::fingerprint,
@@ -46,6 +46,10 @@ pub struct Memory {
     /// A handler has finished since the record was last known to be stored.
     pub(super) unsaved: bool,
     pub(super) existed_at_start: bool,
+    /// Somebody else has changed the object since this process first saw it.
+    pub(super) has_changed: bool,
+    /// A handler is due, and waits for one of its limits.
+    pub(super) is_put_off: bool,
     pub(super) resumed: bool,
     pub(super) gone: bool,
     pub(super) cascade: Option<Cascade>,
@@ -112,6 +116,9 @@ pub(super) struct InFlight {
     /// Running daemons, and whether each was told to stop.
     pub(super) daemons: Vec<(HandlerIndex, bool)>,
     pub(super) holds: Vec<Hold>,
+    /// What has woken each handler since its last run.
+    pub(super) triggers: Vec<(HandlerIndex, Arc<Trigger>)>,
+    pub(super) debounces: Vec<Debounce>,
     /// The reason and the fingerprint of each warning that is not to be repeated.
     reported: Vec<(&'static str, u64)>,
 }
@@ -127,7 +134,10 @@ impl InFlight {
         let no_conditions = self.outdated.is_empty()
             && self.edited_conditions.is_empty()
             && self.status_rejected_at.is_none();
-        let no_waits = self.rewritten.is_none() && self.awaits_peer_since.is_none();
+        let no_waits = self.rewritten.is_none()
+            && self.awaits_peer_since.is_none()
+            && self.triggers.is_empty()
+            && self.debounces.is_empty();
         no_writes
             && no_warnings
             && no_conditions

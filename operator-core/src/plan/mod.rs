@@ -11,6 +11,7 @@ mod evaluation;
 mod finalizer;
 mod input;
 mod kstatus;
+mod limits;
 mod load;
 mod loops;
 mod memory;
@@ -20,22 +21,28 @@ mod rules;
 mod run;
 mod state;
 mod timer;
+mod trigger;
 mod version;
 mod writes;
 
 use std::sync::Arc;
 
-use self::{evaluation::Ready, input::FilterResult, state::Hold};
+use self::{
+    evaluation::{DueHandlers, Ready},
+    input::FilterResult,
+    state::Hold,
+};
 use crate::{object::Object, time::Time};
 
 pub use finalizer::ANNOUNCE_AFTER;
 pub use memory::Memory;
 pub use outcome::{Fault, FaultKind, GAVE_UP, Outcome, RECOVERED};
 pub use report::{HandlerStatus, State, Trouble};
-pub use rules::{Errors, Expect, Filter, Handler, HandlerIndex, Kind, Previous, Retry, Rules};
+pub use rules::{Errors, Expect, Filter, Handler, HandlerIndex, Kind, Limits, Previous, Retry, Rules};
 pub use run::{Cause, EventKind, Run, StepError};
 pub use state::Write;
 pub use timer::{Period, Timer};
+pub use trigger::{Related, Trigger};
 pub use version::{Earlier, RecordedIn};
 pub use writes::{DENIED, RECORD_NOT_WRITTEN, Recovery};
 
@@ -64,6 +71,10 @@ pub trait Matcher {
     fn decodes(&mut self, handler: &Handler) -> Result<(), String>;
     /// What the handler's `when` says.
     fn accepts(&mut self, handler: &Handler) -> Result<bool, String>;
+    /// Whether the handler's `concurrency` and `rate` let it start. If not, the caller plans again once they do.
+    fn permits(&mut self, _handler: HandlerIndex) -> bool {
+        true
+    }
 }
 
 /// How much a [`Notice`] matters.
@@ -109,6 +120,7 @@ pub struct Planner<'a> {
 impl Planner<'_> {
     /// The next step for `object`, which must be no older than any state that was given before.
     pub fn plan(&mut self, object: &Object, matcher: &mut dyn Matcher) -> Step {
+        self.memory.is_put_off = false;
         if !self.observe(object) {
             return if self.memory.gone { Step::Forget } else { Step::Wait(None) };
         }
@@ -131,9 +143,9 @@ impl Planner<'_> {
             return Step::StopDaemon(daemon);
         }
         if self.memory.gone {
-            return match due.ready.first() {
-                Some(&(index, cause)) => self.start(index, cause, object),
-                None if self.memory.has_daemons() => Step::Wait(None),
+            return match self.first_allowed(&due.ready, object, matcher, &mut None) {
+                Some((index, cause)) => self.start(index, cause, object),
+                None if self.memory.has_daemons() || self.memory.is_put_off => Step::Wait(None),
                 None => Step::Forget,
             };
         }
@@ -149,7 +161,7 @@ impl Planner<'_> {
         self.drop_needless_block(object, finalizer);
         self.brake(object, finalizer);
         let can_save = self.can_save();
-        let next = self.choose(&mut due.ready, object, finalizer);
+        let next = self.choose(&mut due, object, finalizer, matcher);
         if can_save
             && self.must_save(next.map(|(index, _)| index), object, finalizer)
             && let Some(write) = self.save(object, finalizer, None)
@@ -197,7 +209,15 @@ impl Planner<'_> {
         Step::Wait(self.memory.rest().filter(|_| !self.memory.is_saved()))
     }
 
-    fn choose(&self, ready: &mut Vec<Ready>, object: &Object, finalizer: Option<bool>) -> Option<Ready> {
+    fn choose(
+        &mut self,
+        due: &mut DueHandlers,
+        object: &Object,
+        finalizer: Option<bool>,
+        matcher: &mut dyn Matcher,
+    ) -> Option<Ready> {
+        let DueHandlers { ready, wake, .. } = due;
+        self.keep_waits_of(ready);
         let can_save = self.can_save();
         let awaits_outcome = self.memory.outcome_comes_first() && !object.is_deleting();
         let awaits_finalizer = !can_save && finalizer == Some(true);
@@ -206,8 +226,9 @@ impl Planner<'_> {
         }
         ready.retain(|(index, _)| can_save || !self.rules.handlers[*index].kind.needs_intent());
         // Round-robin, so that a handler whose input keeps changing cannot starve later ones.
-        let later = ready.iter().find(|(index, _)| Some(*index) > self.memory.last_run);
-        later.or(ready.first()).copied()
+        let earlier = ready.partition_point(|(index, _)| Some(*index) <= self.memory.last_run);
+        ready.rotate_left(earlier);
+        self.first_allowed(ready, object, matcher, wake)
     }
 
     /// Whether the record must be written before the handler `next` starts.

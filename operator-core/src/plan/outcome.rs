@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Cause, DENIED, Errors, Handler, Kind, Notice, Planner, Rules, Run, Severity};
+use super::{Cause, DENIED, Errors, Handler, Kind, Notice, Planner, Rules, Run, Severity, Trigger};
 use crate::{
     backoff::Backoff,
     condition::check_reason,
@@ -84,8 +84,12 @@ impl Run {
         self.only_chance = false;
         let wait = match self.verdict(handler, fault, ended, &handler.key) {
             Verdict::Park | Verdict::Ignore => return None,
-            Verdict::Poll(after) => after,
+            Verdict::Poll(after) => {
+                self.trigger = Trigger::Requeue;
+                after
+            }
             Verdict::Retry(after) => {
+                self.trigger = Trigger::Retry;
                 self.failures = self.failures_at(ended);
                 after
             }

@@ -59,6 +59,8 @@ pub struct Trouble {
     pub paused: bool,
     /// It is being deleted, and waits for our finalizer.
     pub undeleted: bool,
+    /// A handler is due, and waits for its `concurrency`, `rate` or `debounce`.
+    pub put_off: bool,
 }
 
 impl State {
@@ -88,6 +90,7 @@ impl Planner<'_> {
             parked: !paused && open().any(|open| open.parked),
             held: memory.is_held(),
             paused,
+            put_off: memory.is_put_off,
             undeleted: object.is_deleting() && self.rules.holds(object),
         }
     }

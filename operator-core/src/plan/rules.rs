@@ -14,6 +14,7 @@ use crate::{
     path::FieldPath,
     record::{Entries, Entry, Selectors, split_field},
     redact::Secrecy,
+    schedule::Rate,
     selector::Selector,
 };
 
@@ -190,6 +191,17 @@ pub struct Retry {
     pub errors: Errors,
 }
 
+/// What may put a run off.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Limits {
+    /// The most calls at once.
+    pub concurrency: Option<u32>,
+    /// The most calls that start in a period.
+    pub rate: Option<Rate>,
+    /// How long nothing must have changed.
+    pub debounce: Option<Duration>,
+}
+
 /// How much of the previous state a handler asks for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Previous {
@@ -217,6 +229,8 @@ pub struct Handler {
     pub configured_selectors: Option<Arc<Selectors>>,
     /// How it is retried.
     pub retry: Retry,
+    /// What may put a run off.
+    pub limits: Limits,
     /// How much of the previous state is stored for it.
     pub previous: Previous,
     /// The type of the status condition that it sets.
@@ -245,6 +259,7 @@ impl Handler {
             filter: Filter { fields, ..Filter::default() },
             configured_selectors: None,
             retry: Retry::default(),
+            limits: Limits::default(),
             previous: Previous::Nothing,
             condition: None,
             edited_conditions: &[],

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use serde_json::Value;
 
-use super::{HandlerIndex, Kind, Planner, Rules, Step, state::LoopDetector};
+use super::{HandlerIndex, Kind, Planner, Rules, Step, Trigger, state::LoopDetector};
 use crate::{
     diff::Snapshot,
     digest::{Digest, DigestKey},
@@ -46,6 +46,8 @@ pub enum Cause {
     Event(EventKind),
     /// The function is called for the process, not for an object.
     Process,
+    /// A source starts.
+    Source,
 }
 
 /// What a watch event says.
@@ -67,6 +69,8 @@ pub struct Run {
     pub handler: HandlerIndex,
     /// Why it runs.
     pub cause: Cause,
+    /// What led to it.
+    pub trigger: Trigger,
     /// Failed attempts before this one.
     pub failures: u32,
     /// When the first attempt began.
@@ -118,6 +122,7 @@ impl Run {
         Self {
             handler,
             cause,
+            trigger: if matches!(cause, Cause::Event(_)) { Trigger::Object } else { Trigger::Start },
             failures: 0,
             since: now,
             old: None,
@@ -173,6 +178,10 @@ impl Planner<'_> {
 
     pub(super) fn start(&mut self, index: HandlerIndex, cause: Cause, object: &Object) -> Step {
         let handler = &self.rules.handlers[index];
+        let trigger = self.take_trigger(index, cause);
+        if let Some(in_flight) = &mut self.memory.in_flight {
+            in_flight.debounces.retain(|debounce| debounce.handler != index);
+        }
         let input = self.begin(index, object);
         let now = self.now;
         let entry = self.memory.entry(handler);
@@ -183,6 +192,7 @@ impl Planner<'_> {
         let run = Run {
             handler: index,
             cause,
+            trigger,
             failures: open.failures,
             since,
             first: open.first,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::HandlerIndex;
-use crate::{object::Object, status::StatusPatch, time::Time};
+use crate::{digest::Digest, object::Object, status::StatusPatch, time::Time};
 
 /// The least time between retries of a refused write, even if the object changes constantly.
 const LEAST_SPACING: Duration = Duration::from_secs(1);
@@ -94,6 +94,16 @@ pub(super) enum Holder {
     Us,
     /// Another release or installation of this operator.
     Peer,
+}
+
+/// The changes that a handler with a `debounce` has yet to run for.
+#[derive(Debug)]
+pub(super) struct Debounce {
+    pub(super) handler: HandlerIndex,
+    /// Its input when it was last looked at.
+    pub(super) input: Option<Digest>,
+    pub(super) first: Time,
+    pub(super) last: Time,
 }
 
 /// Counts rounds of writes since the last external cause.

@@ -2,6 +2,7 @@
 
 mod recorder;
 mod resource;
+mod wake;
 
 use std::{
     any::TypeId,

@@ -11,7 +11,7 @@ use std::{
 use operator_core::{
     children::ParentLink,
     object::Object,
-    plan::{Filter, Kind, Rules},
+    plan::{Filter, Kind, Related, Rules},
     raw::RawObject,
     resource::{ResourceId, Served},
     selector::Selector,
@@ -23,7 +23,7 @@ use crate::{
     client::{Api, Discovered, discover},
     clock::LocalSeq,
     ownership::Ownership,
-    store::{ChildMeta, ResourceIndex, Store, StoreOptions},
+    store::{ChildMeta, Limiter, ResourceIndex, Store, StoreOptions},
 };
 
 /// What the handlers need from a resource. It does not depend on the cluster.
@@ -53,6 +53,8 @@ pub(crate) struct Resource {
     /// The label selector that is sent to the server.
     selector: Selector,
     pub(crate) store: Store,
+    /// By `HandlerIndex`.
+    pub(crate) limiters: Vec<Option<Arc<Limiter>>>,
     served: RwLock<Option<Arc<Served>>>,
     /// When the last list of all its namespaces was requested, or its CRD was found missing.
     listed: RwLock<Option<LocalSeq>>,
@@ -165,6 +167,7 @@ impl Resource {
         let events = spec.has_handler(|kind| matches!(kind, Kind::Event));
         let store = Store::new(spec.index, StoreOptions { events, filtered: !selector.is_empty() });
         Self {
+            limiters: spec.rules.handlers.iter().map(|handler| Limiter::new(handler.limits)).collect(),
             spec,
             selector,
             store,
@@ -208,6 +211,17 @@ impl Resource {
     /// What discovery last said; `None` until the resource has been served.
     pub(crate) fn served(&self) -> Option<Arc<Served>> {
         self.served.read().clone()
+    }
+
+    /// Its objects' kind, or its plural while that is not known.
+    pub(crate) fn kind(&self) -> String {
+        self.served().map_or_else(|| self.id.to_string(), |served| served.kind.clone())
+    }
+
+    /// The object with this key in the store, as a trigger names it.
+    pub(crate) fn related(&self, key: &str) -> Related {
+        let (namespace, name) = key.split_once('/').unwrap_or_default();
+        Related::new(&self.kind(), Some(namespace).filter(|namespace| !namespace.is_empty()), name)
     }
 
     pub(crate) fn set_served(&self, served: Served) -> Arc<Served> {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use operator_core::{
     plan::{Errors, Handler, Kind, Period},
-    schedule::Cron,
+    schedule::{Cron, Rate},
     selector::Selector,
 };
 
@@ -20,11 +20,18 @@ pub struct HandlerOptions {
     timeout: Option<Duration>,
     deadline: Option<Duration>,
     errors: Option<Errors>,
+    concurrency: Option<u32>,
+    rate: Option<String>,
+    debounce: Option<Duration>,
     interval: Option<Duration>,
     cron: Option<String>,
     initial_delay: Option<Duration>,
     idle: Option<Duration>,
     pub(crate) grace: Option<Duration>,
+}
+
+fn is_limited(kind: &Kind) -> bool {
+    kind.is_recorded() || matches!(kind, Kind::Resume | Kind::Reconcile | Kind::Timer(_))
 }
 
 macro_rules! setters {
@@ -52,6 +59,12 @@ impl HandlerOptions {
         deadline: Duration,
         /// Says what an ordinary error leads to.
         errors: Errors,
+        /// Allows this many calls at once.
+        concurrency: u32,
+        /// Allows this many calls to start in a period, like `"10/s"`.
+        rate: impl Into<String>,
+        /// Puts a run off until nothing has changed for this long.
+        debounce: Duration,
         /// Makes a timer tick at this interval.
         interval: Duration,
         /// Makes a timer tick as this cron expression says.
@@ -69,7 +82,11 @@ impl HandlerOptions {
         let timer = kinds.iter().any(|kind| matches!(kind, Kind::Timer(_)));
         let daemon = kinds.iter().any(|kind| matches!(kind, Kind::Daemon { .. }));
         let retried = kinds.iter().any(|kind| !matches!(kind, Kind::Event | Kind::Unplanned(_)));
+        let limited = kinds.iter().any(|kind| is_limited(kind));
         let options = [
+            ("concurrency", self.concurrency.is_some(), limited),
+            ("rate", self.rate.is_some(), limited),
+            ("debounce", self.debounce.is_some(), kinds.iter().any(|kind| kind.follows_field())),
             ("interval", self.interval.is_some(), timer),
             ("cron", self.cron.is_some(), timer),
             ("idle", self.idle.is_some(), timer),
@@ -82,9 +99,14 @@ impl HandlerOptions {
     }
 
     pub(crate) fn apply(&self, handler: &mut Handler) -> Result<(), String> {
-        let Self { backoff, timeout, deadline, interval, .. } = *self;
-        let spans =
-            [("backoff", backoff), ("timeout", timeout), ("deadline", deadline), ("interval", interval)];
+        let Self { backoff, timeout, deadline, interval, debounce, .. } = *self;
+        let spans = [
+            ("backoff", backoff),
+            ("timeout", timeout),
+            ("deadline", deadline),
+            ("interval", interval),
+            ("debounce", debounce),
+        ];
         let is_too_short = |span: Duration| span.as_millis() == 0;
         if let Some((name, _)) = spans.iter().find(|(_, span)| span.is_some_and(is_too_short)) {
             return Err(format!("`{name}` must be at least 1ms"));
@@ -100,6 +122,18 @@ impl HandlerOptions {
                 (handler.filter.labels.to_string(), handler.filter.annotations.to_string());
             handler.configured_selectors =
                 Some(operator_core::record::Selectors { labels, annotations }.into());
+        }
+        if self.concurrency == Some(0) {
+            return Err("`concurrency` must be at least 1".into());
+        }
+        let rate = self.rate.as_deref().map(str::parse::<Rate>).transpose().map_err(|why| why.to_string())?;
+        let limits = &mut handler.limits;
+        if is_limited(&handler.kind) {
+            limits.concurrency = self.concurrency.or(limits.concurrency);
+            limits.rate = rate.or(limits.rate);
+        }
+        if handler.kind.follows_field() {
+            limits.debounce = self.debounce.or(limits.debounce);
         }
         let retry = &mut handler.retry;
         retry.retries = self.retries.or(retry.retries);

@@ -1,6 +1,6 @@
 use std::time::SystemTime;
 
-use super::{Cause, Context, Ending, Extract};
+use super::{Cause, Context, Ending, Extract, Trigger};
 use crate::clock;
 
 /// Which attempt this is, and why it is made.
@@ -18,6 +18,7 @@ use crate::clock;
 #[derive(Clone, Debug)]
 pub struct Attempt {
     cause: Cause,
+    trigger: Trigger,
     count: u32,
     start: SystemTime,
     idempotency_key: String,
@@ -30,13 +31,33 @@ impl Attempt {
     /// For a unit test: a first attempt.
     pub fn new(cause: Cause) -> Self {
         let (start, idempotency_key) = (SystemTime::now(), format!("{:024x}", fastrand::u64(..)));
-        Self { cause, count: 1, start, idempotency_key, copied_from: None, last_error: None, ending: None }
+        Self {
+            cause,
+            trigger: Trigger::Object,
+            count: 1,
+            start,
+            idempotency_key,
+            copied_from: None,
+            last_error: None,
+            ending: None,
+        }
     }
 
     /// For a unit test: the attempt after this one has failed.
     #[must_use]
     pub fn after_failure(self, error: impl Into<String>) -> Self {
-        Self { count: self.count.saturating_add(1), last_error: Some(error.into()), ..self }
+        Self {
+            count: self.count.saturating_add(1),
+            trigger: Trigger::Retry,
+            last_error: Some(error.into()),
+            ..self
+        }
+    }
+
+    /// For a unit test: this led to the attempt.
+    #[must_use]
+    pub fn with_trigger(self, trigger: Trigger) -> Self {
+        Self { trigger, ..self }
     }
 
     /// For a unit test: the object is a copy of the one with this UID.
@@ -54,6 +75,11 @@ impl Attempt {
     /// Why the handler is called.
     pub fn cause(&self) -> Cause {
         self.cause
+    }
+
+    /// What led to this attempt. Triggers merge, so use it to explain a run, and never to skip work.
+    pub fn trigger(&self) -> &Trigger {
+        &self.trigger
     }
 
     /// 1 for the first attempt. `Waiting` does not raise it, and a change of the input resets it.
@@ -97,6 +123,7 @@ impl Extract for Attempt {
         };
         Ok(Self {
             cause: run.cause,
+            trigger: run.trigger.clone(),
             count: run.failures.saturating_add(1),
             start: clock::to_system(run.since),
             idempotency_key,

@@ -20,7 +20,7 @@ mod stop;
 pub use operator_core::{
     admission::Operation,
     diff::{Change, OldValue},
-    plan::{Cause, EventKind},
+    plan::{Cause, EventKind, Related, Trigger},
     record::Ending,
 };
 

@@ -8,7 +8,7 @@ use std::{
 use operator_core::{
     failure::{Cause, Failure, Policy},
     object::Object,
-    plan::{self, Fault, FaultKind},
+    plan::{self, Fault, FaultKind, Trigger},
     redact::truncated,
     time::rounded,
 };
@@ -31,7 +31,7 @@ pub(crate) async fn invoke(function: &Callable, context: &Context) -> Result<Ret
     let result = tokio::select! {
         biased;
         result = call(function, context) => result,
-        never = warn_while_slow(context), if context.0.run.cause != plan::Cause::Daemon => match never {},
+        never = warn_while_slow(context), if !matches!(context.0.run.cause, plan::Cause::Daemon | plan::Cause::Source) => match never {},
     };
     if let Some(cluster) = &context.0.cluster {
         let outcome = match result.as_ref().map_err(|fault| fault.kind) {
@@ -131,6 +131,19 @@ fn describe(error: &anyhow::Error) -> String {
 
 /// Adds the object and the handler to each log line. The span's level is ERROR, so that no filter drops it.
 pub(crate) fn span(object: &Object, handler: &str) -> tracing::Span {
+    triggered_span(object, handler, None)
+}
+
+/// The same with what led to the call. It is quoted, since it may name any object.
+pub(crate) fn triggered_span(object: &Object, handler: &str, trigger: Option<&Trigger>) -> tracing::Span {
     let (kind, handler) = (object.kind(), Some(handler).filter(|key| !key.is_empty()));
-    tracing::error_span!("object", kind, namespace = object.namespace(), name = object.name(), handler)
+    let trigger = trigger.map(Trigger::to_string);
+    tracing::error_span!(
+        "object",
+        kind,
+        namespace = object.namespace(),
+        name = object.name(),
+        handler,
+        trigger
+    )
 }

@@ -13,7 +13,7 @@ mod states;
 pub(crate) use self::{
     admission::{Admission, ReviewData},
     context::{Call, CallHook, Checkpoint, CheckpointRequest, Env, ObjectScope, undeclared},
-    invoke::{invoke, span},
+    invoke::{invoke, span, triggered_span},
     needs::ObjectExtractor,
     patches::PatchSink,
     secrets::Secrets,

@@ -155,6 +155,9 @@ impl Manager {
         for resource in &cluster.resources {
             cluster.health.watch(resource.id.to_string());
             services.spawn(watch::supervise(env.clone(), registry.clone(), resource.index));
+            for limiter in resource.limiters.iter().flatten().cloned() {
+                services.spawn(self.with(|cluster| async move { limiter.run(&cluster.queue).await }));
+            }
         }
         services.spawn(self.with(|cluster| async move { cluster.queue.requeue_delayed().await }));
         services.spawn(process::answer_probes(env.clone(), registry.clone()));

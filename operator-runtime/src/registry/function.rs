@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use operator_core::{
-    plan::{Cause, Handler, HandlerIndex, Kind, Period, Retry, Run, Timer},
+    plan::{Cause, Handler, HandlerIndex, Kind, Limits, Period, Retry, Run, Timer},
     resource::ResourceId,
     schedule::Cron,
 };
@@ -48,6 +48,8 @@ impl Function {
         let errors = options.errors.unwrap_or_default();
         let Options { retries, backoff, timeout, deadline, .. } = *options;
         handler.retry = Retry { retries, backoff, timeout, deadline, errors };
+        let rate = options.rate.map(str::parse).transpose().map_err(Error::setup)?;
+        handler.limits = Limits { concurrency: options.concurrency, rate, debounce: options.debounce };
         handler.previous = registration.needs.previous;
         handler.condition = options.condition.map(str::to_owned);
         handler.edited_conditions = options.edited_conditions;

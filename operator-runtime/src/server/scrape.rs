@@ -39,6 +39,7 @@ struct Counts {
     held: u32,
     paused: u32,
     undeleted: u32,
+    put_off: u32,
 }
 
 /// Before the operator has logged in there is no cluster, and no series.
@@ -113,12 +114,17 @@ impl Scrape {
             return;
         }
         let mut gauge = |name, help: &str, value: f64| self.gauge(name, help, &labels, value);
-        let Counts { queued, running, failing, parked, held, paused, undeleted, .. } = counts;
+        let Counts { queued, running, failing, parked, held, paused, undeleted, put_off, .. } = counts;
         let (longest_wait, oldest_deletion) = (age(counts.queued_since), age(counts.deleted_since));
         gauge("queue_depth", "Objects that wait for a worker", queued.into());
         gauge("queue_oldest_wait_seconds", "How long the first of them has waited", longest_wait);
         gauge("running_objects", "Objects that have a worker", running.into());
         gauge("running_oldest_seconds", "How long the first of them has had it", age(counts.running_since));
+        gauge(
+            "limited_objects",
+            "Objects whose handler waits for its concurrency, rate or debounce",
+            put_off.into(),
+        );
         gauge("failing_objects", "Objects whose handler or write is being retried", failing.into());
         gauge("parked_objects", "Objects whose handler has failed for good", parked.into());
         gauge("held_objects", "Objects that cannot be handled until a person acts", held.into());
@@ -142,7 +148,8 @@ impl Counts {
             QueueState::Idle => {}
         }
         let Some(tracked) = &entry.current else { return };
-        let Trouble { failing, parked, held, paused, undeleted } = tracked.trouble;
+        let Trouble { failing, parked, held, paused, undeleted, put_off } = tracked.trouble;
+        self.put_off += u32::from(put_off);
         self.stored += 1;
         self.failing += u32::from(failing);
         self.parked += u32::from(parked);

@@ -5,7 +5,7 @@ use std::{collections::VecDeque, ops::Index, sync::Arc};
 use operator_core::{
     children::Cascade,
     object::Object,
-    plan::{EventKind, HandlerIndex, Outcome, Run, Trouble},
+    plan::{EventKind, HandlerIndex, Outcome, Run, Trigger, Trouble},
     resource::Version,
     status::Patch,
     time::Time,
@@ -55,6 +55,8 @@ pub(crate) struct StoreEntry {
 #[derive(Default)]
 pub(crate) struct EntryState {
     pub(crate) queue_state: QueueState,
+    /// The priority at which a worker last took it.
+    pub(crate) served_as: Priority,
     /// A cache has warned that the object does not decode.
     pub(crate) reported: bool,
     /// When it was queued, or when its worker took it.
@@ -140,9 +142,9 @@ pub(crate) struct Inbox {
     pub(crate) first: Option<StoredObject>,
     pub(crate) events: VecDeque<(EventKind, StoredObject)>,
     pub(crate) events_dropped: usize,
-    /// Reconcilers that a related object has triggered.
-    pub(crate) triggers: Vec<HandlerIndex>,
-    pub(crate) children: Vec<ChildChange>,
+    /// Handlers that a related object or a source has triggered.
+    pub(crate) triggers: Vec<(HandlerIndex, Arc<Trigger>)>,
+    pub(crate) children: Vec<(ChildChange, Arc<Trigger>)>,
     /// A child has lost its label, or has come from a backup.
     pub(crate) must_claim_children: bool,
     pub(crate) checkpoints: Vec<ChildrenRequest>,
@@ -349,9 +351,10 @@ impl TrackedObject {
 }
 
 /// Why an object is queued; the earlier variants are served first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Priority {
     /// It has just changed.
+    #[default]
     Live,
     /// A retry or a tick is due.
     Timed,

@@ -6,6 +6,7 @@ mod child;
 mod entry;
 mod fair;
 mod index;
+mod limiter;
 mod queue;
 mod removal;
 mod state;
@@ -28,6 +29,7 @@ pub(crate) use self::entry::{
 pub(crate) use self::{
     child::{ChildMeta, ChildState, Reverts},
     index::{AnyIndex, Table},
+    limiter::{Limiter, Ticket},
     queue::Queue,
     state::{ChildChange, ChildrenRequest, Memos, NewChildren, OwnWrites, WorkerState},
 };

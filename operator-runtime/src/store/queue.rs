@@ -59,6 +59,7 @@ impl Queue {
             let mut state = entry.lock();
             if state.queue_state == QueueState::Queued(priority) {
                 (state.queue_state, state.since) = (QueueState::Running(None), clock::now());
+                state.served_as = priority;
                 drop(state);
                 return Some(entry);
             }

@@ -17,6 +17,7 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
+use super::Ticket;
 use crate::decode::Erased;
 
 /// What a process keeps about an object between passes.
@@ -33,7 +34,7 @@ pub(crate) struct WorkerState {
     pub(crate) handler_resources: Option<Box<HandlerResources>>,
 }
 
-/// State that is allocated only for handlers with a `Memo`, `Live` or `Children`, and for daemons.
+/// State that is allocated only for handlers with a `Memo`, `Live`, `Children`, `Refs` or a limit, and for daemons.
 #[derive(Default)]
 pub(crate) struct HandlerResources {
     pub(crate) memos: Memos,
@@ -44,6 +45,8 @@ pub(crate) struct HandlerResources {
     /// What daemons wait for to be in the record.
     pub(crate) checkpoints: Vec<ChildrenRequest>,
     pub(crate) daemons: Vec<(HandlerIndex, CancellationToken)>,
+    /// For the handlers that wait for a limit.
+    pub(crate) tickets: Vec<(HandlerIndex, Arc<Ticket>)>,
 }
 
 /// One object's memos, by type.

@@ -6,7 +6,7 @@ use operator_core::{
     backoff::fingerprint,
     children::ParentLink,
     object::Object,
-    plan::{HandlerIndex, Kind},
+    plan::{Kind, Trigger},
     redact::one_line,
 };
 
@@ -16,11 +16,8 @@ use crate::{
     handler::Env,
     panic,
     registry::{Follower, Registry},
-    store::{self, ChildChange, Delta, INBOX_LIMIT, Inbox, Priority, StoreEntry, StoredObject},
+    store::{self, ChildChange, Delta, INBOX_LIMIT, Priority, StoredObject},
 };
-
-/// A change that wakes more objects than this queues them below `Priority::Live`.
-const FEW: usize = 16;
 
 pub(super) fn wake(env: &Env, registry: &Registry, resource: &Resource, delta: &Delta) {
     let followers = &registry.by_resource[resource.index].followers;
@@ -39,10 +36,10 @@ pub(super) fn wake(env: &Env, registry: &Registry, resource: &Resource, delta: &
         before.finalizers().filter(|name| *name != ours).eq(after.finalizers().filter(|name| *name != ours))
     };
     if resource.is_child_kind() && !unchanged.is_some_and(same_finalizers) {
-        wake_parents(&env.cluster, resource, &states, delta.after.is_none());
+        wake_parents(&env.cluster, resource, &states, delta);
     }
     for follower in followers.iter().filter(|_| unchanged.is_none()) {
-        wake_follower(env, registry, resource, follower, &states);
+        wake_follower(env, registry, resource, follower, &states, &delta.entry.key);
     }
 }
 
@@ -50,7 +47,8 @@ pub(super) fn wake(env: &Env, registry: &Registry, resource: &Resource, delta: &
 type States<'a> = [(&'a StoredObject, Object)];
 
 /// Wakes the parent that a child had before the change, and the one that it has now.
-fn wake_parents(cluster: &Cluster, kind: &Resource, states: &States<'_>, is_gone: bool) {
+fn wake_parents(cluster: &Cluster, kind: &Resource, states: &States<'_>, delta: &Delta) {
+    let is_gone = delta.after.is_none();
     let Some((_, last)) = states.last() else { return };
     let change = match fingerprint(last.uid()) {
         uid if is_gone => ChildChange::Gone(uid),
@@ -67,11 +65,12 @@ fn wake_parents(cluster: &Cluster, kind: &Resource, states: &States<'_>, is_gone
         if must_claim
             || cluster.resources[parent.resource].has_handler(|kind| matches!(kind, Kind::Reconcile))
         {
-            wake_with(cluster, parent, Priority::Live, |inbox| {
+            let trigger = Arc::new(Trigger::Child(kind.related(&delta.entry.key)));
+            cluster.wake_with(parent, Priority::Live, |inbox| {
                 inbox.must_claim_children |= must_claim;
                 match inbox.children.len() {
-                    ..INBOX_LIMIT => inbox.children.push(change),
-                    _ => inbox.children = vec![ChildChange::Many],
+                    ..INBOX_LIMIT => inbox.children.push((change, trigger)),
+                    _ => inbox.children = vec![(ChildChange::Many, trigger)],
                 }
             });
         }
@@ -84,7 +83,9 @@ pub(super) fn wake_readers(cluster: &Cluster, registry: &Registry, resource: &Re
         for (index, handler) in functions.spec.rules.indexed() {
             let reads_it = registry.sources_of(functions.function(index)).contains(&resource.index);
             if matches!(handler.kind, Kind::Reconcile) && reads_it {
-                trigger(cluster, &cluster.resources[functions.spec.index].store.entries(None), index);
+                let entries = cluster.resources[functions.spec.index].store.entries(None);
+                let readers: Vec<_> = entries.into_iter().map(|entry| (entry, index)).collect();
+                cluster.trigger(&readers, Trigger::Watched(resource.related("")));
             }
         }
     }
@@ -97,6 +98,7 @@ fn wake_follower(
     related: &Resource,
     follower: &Follower,
     states: &States<'_>,
+    changed: &str,
 ) {
     let own = &env.cluster.resources[follower.resource];
     let function = registry.by_resource[follower.resource].function(follower.handler);
@@ -131,18 +133,8 @@ fn wake_follower(
             keys.iter().filter_map(|key| own.store.get(key)).collect()
         }
     };
-    trigger(&env.cluster, &entries, follower.handler);
-}
-
-fn trigger(cluster: &Cluster, entries: &[Arc<StoreEntry>], reconciler: HandlerIndex) {
-    let priority = if entries.len() > FEW { Priority::Timed } else { Priority::Live };
-    for entry in entries {
-        wake_with(cluster, entry, priority, |inbox| {
-            if !inbox.triggers.contains(&reconciler) {
-                inbox.triggers.push(reconciler);
-            }
-        });
-    }
+    let readers: Vec<_> = entries.into_iter().map(|entry| (entry, follower.handler)).collect();
+    env.cluster.trigger(&readers, Trigger::Watched(related.related(changed)));
 }
 
 /// Whether nothing changed but what operators write for themselves.
@@ -151,14 +143,4 @@ fn is_bookkeeping(before: &Object, after: &Object) -> bool {
         && before.is_deleting() == after.is_deleting()
         && before.meta("ownerReferences") == after.meta("ownerReferences")
         && before.user_content_and_status() == after.user_content_and_status()
-}
-
-fn wake_with(cluster: &Cluster, entry: &Arc<StoreEntry>, priority: Priority, note: impl FnOnce(&mut Inbox)) {
-    // An object that has had no pass yet will reconcile anyway.
-
-    match &mut entry.lock().current {
-        Some(tracked) if tracked.visited => note(tracked.inbox()),
-        _ => return,
-    }
-    cluster.queue.wake(entry, priority);
 }

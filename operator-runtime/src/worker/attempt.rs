@@ -17,7 +17,9 @@ use crate::{
     cluster::{Cluster, Resource},
     decode::Erased,
     extract::Context,
-    handler::{Call, Needs, ObjectExtractor, ObjectScope, Secrets, callable::Returned, invoke, span},
+    handler::{
+        Call, Needs, ObjectExtractor, ObjectScope, Secrets, callable::Returned, invoke, triggered_span,
+    },
     registry::{Function, ObjectMatcher, registration::Options},
     store::Presence,
 };
@@ -99,6 +101,7 @@ impl Pass<'_> {
         let own_writes = scope.own_writes.clone().map(|writes| (writes.len(), writes));
         let context = Context::from(Call { scope: Some(scope), ..call });
         let run = &context.0.run;
+        let ticket = self.ticket.take().inspect(|(_, ticket)| ticket.start());
         let outcome = match checkpoints {
             None => attempt(cluster, resource, function, &context).await,
             Some(checkpoints) => tokio::select! {
@@ -106,6 +109,7 @@ impl Pass<'_> {
                 never = Box::pin(self.serve(&context.0, checkpoints)) => match never {},
             },
         };
+        drop(ticket);
         if interruptible {
             self.entry.with_tracked(&self.uid, |tracked| {
                 if let Some(signals) = &mut tracked.signals {
@@ -146,7 +150,8 @@ pub(super) async fn attempt(
 ) -> Outcome {
     let Call { run, key, scope: Some(scope), .. } = &*context.0 else { return Outcome::default() };
     let registration = &function.registration;
-    let span = span(&scope.object, key);
+    let span = triggered_span(&scope.object, key, Some(&run.trigger));
+    span.in_scope(|| tracing::debug!("running"));
     let closing = registration.options.finally.as_ref().filter(|_| run.cause == Cause::Finally);
     let returned = invoke(closing.unwrap_or(&registration.call), context).instrument(span.clone()).await;
     let mut outcome = Outcome { ended: clock::now(), ..Outcome::default() };

@@ -5,12 +5,13 @@ mod attempt;
 mod children;
 mod daemon;
 mod during;
+mod limits;
 mod report;
 mod version;
 mod write;
 
 use std::{
-    collections::{BTreeSet, VecDeque},
+    collections::{BTreeMap, VecDeque},
     sync::Arc,
     time::Duration,
 };
@@ -18,7 +19,7 @@ use std::{
 use operator_core::{
     failure::{Cause, Failure},
     object::Object,
-    plan::{EventKind, Kind, Memory, Notice, Planner, Recovery, Step, Write},
+    plan::{EventKind, HandlerIndex, Kind, Memory, Notice, Planner, Recovery, Step, Write},
     time::Time,
 };
 
@@ -28,7 +29,7 @@ use crate::{
     handler::{Env, span},
     ownership::HeldLease,
     registry::{Functions, ObjectMatcher, Registry},
-    store::{Inbox, Presence, Priority, StoreEntry, StoredObject, WorkerState},
+    store::{Inbox, Presence, Priority, StoreEntry, StoredObject, Ticket, WorkerState},
 };
 
 /// After this many steps, an object that is still busy goes to the back of the queue.
@@ -51,9 +52,14 @@ struct Pass<'a> {
     object: Arc<Object>,
     presence: Presence,
     events: VecDeque<(EventKind, StoredObject)>,
+    /// The granted ticket of the handler that is about to be called.
+    ticket: Option<(HandlerIndex, Arc<Ticket>)>,
 }
 
 enum End {
+    /// The planner has nothing to do now.
+    Rest(Option<Time>),
+    /// Something keeps the pass from going on.
     Wait(Option<Time>),
     Yield,
     Forget,
@@ -122,11 +128,15 @@ impl<'a> Pass<'a> {
             object,
             presence,
             events: VecDeque::new(),
+            ticket: None,
         })
     }
 
     fn end(mut self, end: End) -> Option<Time> {
         let trouble = self.planner(|planner, object| planner.trouble(object));
+        if let End::Wait(_) = end {
+            self.give_up_tickets();
+        }
         let Self { cluster, resource, entry, uid, worker_state, mut events, .. } = self;
         if let End::Forget = end {
             if resource.store.forget(entry, &uid) {
@@ -142,7 +152,7 @@ impl<'a> Pass<'a> {
                 tracked.inbox().events = events;
             }
         });
-        if let End::Wait(requeue_at) = end {
+        if let End::Rest(requeue_at) | End::Wait(requeue_at) = end {
             return requeue_at;
         }
         cluster.queue.wake(entry, Priority::Timed);
@@ -177,7 +187,7 @@ impl<'a> Pass<'a> {
             }
             self.serve_daemons().await;
             let mut matcher = self.matcher();
-            let step = self.planner(|planner, object| planner.plan(object, &mut matcher));
+            let step = self.plan(&mut matcher);
             if matcher.all_decoded() && self.resource.has_handler(|kind| matches!(kind, Kind::Delete { .. }))
             {
                 self.worker_state.decodable = Some(self.stored.json.clone());
@@ -198,7 +208,7 @@ impl<'a> Pass<'a> {
                 Step::Wait(_) | Step::Forget if !self.events.is_empty() && !self.is_draining() => {
                     self.deliver_events().await
                 }
-                Step::Wait(requeue_at) if !self.catch_up() => return End::Wait(requeue_at),
+                Step::Wait(requeue_at) if !self.catch_up() => return End::Rest(requeue_at),
                 Step::Wait(_) => {}
                 Step::Forget => return End::Forget,
             }
@@ -295,8 +305,9 @@ impl<'a> Pass<'a> {
             let _entered = span(&self.object, "").entered();
             tracing::warn!("`on::event` cannot keep up; {events_dropped} events were dropped");
         }
-        let mut triggers: BTreeSet<_> = triggers.into_iter().map(|index| (index, false)).collect();
-        for change in children {
+        let mut triggers: BTreeMap<_, _> =
+            triggers.into_iter().map(|(index, why)| ((index, false), why)).collect();
+        for (change, why) in children {
             let author =
                 self.worker_state.handler_resources.as_ref().and_then(|kept| kept.own_writes.take(change));
             // The sweep's handler also puts marks on children, and reconcilers run after that anyway.
@@ -309,12 +320,12 @@ impl<'a> Pass<'a> {
             }
             for (index, handler) in rules.indexed() {
                 if matches!(handler.kind, Kind::Reconcile) && Some(&handler.key) != author.as_ref() {
-                    triggers.insert((index, author.is_some()));
+                    triggers.insert((index, author.is_some()), why.clone());
                 }
             }
         }
-        for (index, is_from_own_handler) in triggers {
-            self.planner(|planner, _| planner.trigger(index, is_from_own_handler));
+        for ((index, is_from_own_handler), why) in triggers {
+            self.planner(|planner, _| planner.trigger(index, why, is_from_own_handler));
         }
         for (daemon, patch) in daemon_edits {
             self.planner(|planner, _| planner.edited(daemon, vec![patch]));

@@ -94,9 +94,7 @@ impl ChildClient {
     }
 
     pub(super) fn describe(&self, name: &ObjectName) -> String {
-        let kind =
-            self.kind().served().map_or_else(|| self.kind().id.to_string(), |served| served.kind.clone());
-        format!("{kind} {}", name.key().trim_start_matches('/'))
+        self.kind().related(&name.key()).to_string()
     }
 
     pub(super) fn path(&self, name: &ObjectName) -> String {

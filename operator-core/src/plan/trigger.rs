@@ -1,0 +1,140 @@
+//! Why a run came.
+
+use std::{fmt, sync::Arc};
+
+use super::{Cause, HandlerIndex, Kind, Planner, state::LoopDetector};
+use crate::record::{Entry, Progress};
+
+/// What led to an attempt. If several things happened since the last one, it is one of them.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Trigger {
+    /// The operator started, or this replica took the object over.
+    Start,
+    /// The object appeared, changed or is being deleted.
+    Object,
+    /// This child changed or went.
+    Child(Related),
+    /// This object, which the handler read through `Refs`, appeared, changed or went.
+    Reference(Related),
+    /// This object of a `watches(..)` appeared, changed or went.
+    Watched(Related),
+    /// The function with this name woke the object through `Wake`.
+    Source(String),
+    /// A `Requeue`, a `Waiting` or a timer's tick came due.
+    Requeue,
+    /// The last attempt failed.
+    Retry,
+}
+
+/// The object that a [`Trigger`] names.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Related {
+    /// Its kind, such as `Secret`.
+    pub kind: String,
+    /// Its namespace, if it has one.
+    pub namespace: Option<String>,
+    /// Its name; empty if the change concerns every object of the kind.
+    pub name: String,
+}
+
+impl Related {
+    /// For a unit test.
+    pub fn new(kind: &str, namespace: Option<&str>, name: &str) -> Self {
+        Self { kind: kind.into(), namespace: namespace.map(str::to_owned), name: name.into() }
+    }
+}
+
+impl fmt::Display for Related {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (&self.namespace, &*self.name) {
+            (_, "") => out.write_str(&self.kind),
+            (Some(namespace), name) => write!(out, "{} {namespace}/{name}", self.kind),
+            (None, name) => write!(out, "{} {name}", self.kind),
+        }
+    }
+}
+
+impl fmt::Display for Trigger {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Start => out.write_str("start"),
+            Self::Object => out.write_str("object"),
+            Self::Child(child) => write!(out, "child {child}"),
+            Self::Reference(referenced) => write!(out, "reference {referenced}"),
+            Self::Watched(watched) => write!(out, "watched {watched}"),
+            Self::Source(name) => write!(out, "source {name}"),
+            Self::Requeue => out.write_str("requeue"),
+            Self::Retry => out.write_str("retry"),
+        }
+    }
+}
+
+impl Planner<'_> {
+    /// Something that the handler with this index depends on has changed. A reconciler runs again, and so does any
+    /// other handler that has not succeeded. `is_from_own_handler` says that another of the object's reconcilers
+    /// made the change.
+    pub fn trigger(&mut self, index: HandlerIndex, trigger: Arc<Trigger>, is_from_own_handler: bool) {
+        let handler = &self.rules.handlers[index];
+        if !is_from_own_handler {
+            self.memory.loops = LoopDetector::default();
+        }
+        let wake = self.slowdown(&handler.key).map(|delay| self.now + delay);
+        if !self.follows_references(index) {
+            return;
+        }
+        let entry = self.memory.entry(handler);
+        let open = entry.open.get_or_insert_default();
+        match handler.kind {
+            Kind::Reconcile if open.parked => **open = Progress::default(),
+            _ if open.parked => open.restart(),
+            _ => {}
+        }
+        open.next = None;
+        open.poll = None;
+        if matches!(handler.kind, Kind::Reconcile) {
+            entry.wake = wake;
+        }
+        let triggers = &mut self.memory.in_flight().triggers;
+        triggers.retain(|(known, _)| *known != index);
+        triggers.push((index, trigger));
+        self.restart_debounce(index);
+    }
+
+    /// Whether a change of what this handler has read would make it run.
+    pub fn follows_references(&self, index: HandlerIndex) -> bool {
+        let handler = &self.rules.handlers[index];
+        let follows = |entry: &Entry| entry.open.is_some() || matches!(handler.kind, Kind::Reconcile);
+        self.memory.known(handler).is_some_and(follows)
+    }
+
+    /// Whether the handler would run only because this process has begun to handle the object.
+    pub(super) fn is_due_to_start(&self, cause: Cause) -> bool {
+        let runs_at_start = matches!(cause, Cause::Reconcile | Cause::Daemon);
+        cause == Cause::Resume || (runs_at_start && self.memory.existed_at_start && !self.memory.has_changed)
+    }
+
+    /// Why the handler with this index starts now.
+    pub(super) fn take_trigger(&mut self, index: HandlerIndex, cause: Cause) -> Trigger {
+        let given = self
+            .memory
+            .in_flight
+            .as_mut()
+            .and_then(|in_flight| in_flight.triggers.extract_if(.., |(known, _)| *known == index).next());
+        if let Some((_, trigger)) = given {
+            return Arc::unwrap_or_clone(trigger);
+        }
+        let entry = self.memory.known(&self.rules.handlers[index]);
+        let has_run = entry.is_some_and(|entry| entry.digest.is_some());
+        match entry.and_then(|entry| entry.open.as_deref()) {
+            Some(open) if open.waiting => Trigger::Requeue,
+            Some(open) if open.error.is_some() => Trigger::Retry,
+            open if cause == Cause::Timer || (cause == Cause::Reconcile && open.is_none()) => {
+                Trigger::Requeue
+            }
+            _ if !has_run && self.is_due_to_start(cause) => Trigger::Start,
+            _ => Trigger::Object,
+        }
+    }
+}

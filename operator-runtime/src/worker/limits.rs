@@ -1,0 +1,77 @@
+//! Answers the planner's question whether a handler's `concurrency` and `rate` let it start.
+
+use std::sync::Arc;
+
+use operator_core::plan::{Handler, HandlerIndex, Matcher, Step};
+
+use super::Pass;
+use crate::{
+    cluster::Resource,
+    registry::ObjectMatcher,
+    store::{StoreEntry, Ticket},
+};
+
+type Tickets = Vec<(HandlerIndex, Arc<Ticket>)>;
+
+struct Limited<'m, 'a> {
+    matcher: &'m mut ObjectMatcher<'a>,
+    resource: &'a Resource,
+    entry: &'a Arc<StoreEntry>,
+    /// The tickets from before this plan. Those that it does not ask for are given up.
+    held: Tickets,
+    granted: Option<(HandlerIndex, Arc<Ticket>)>,
+    waiting: Tickets,
+}
+
+impl Matcher for Limited<'_, '_> {
+    fn decodes(&mut self, handler: &Handler) -> Result<(), String> {
+        self.matcher.decodes(handler)
+    }
+
+    fn accepts(&mut self, handler: &Handler) -> Result<bool, String> {
+        self.matcher.accepts(handler)
+    }
+
+    fn permits(&mut self, handler: HandlerIndex) -> bool {
+        let Some(limiter) = &self.resource.limiters[handler.0 as usize] else { return true };
+        let priority = self.entry.lock().served_as;
+        let held = self.held.extract_if(.., |(known, _)| *known == handler).next();
+        let ticket = held.map_or_else(|| limiter.ticket(self.entry, priority), |(_, ticket)| ticket);
+        let is_granted = ticket.is_granted(self.entry, priority);
+        if is_granted {
+            self.granted = Some((handler, ticket));
+        } else {
+            self.waiting.push((handler, ticket));
+        }
+        is_granted
+    }
+}
+
+impl<'a> Pass<'a> {
+    /// The next step. If it leads to a call that needs a ticket, `self.ticket` has that.
+    pub(super) fn plan(&mut self, matcher: &mut ObjectMatcher<'a>) -> Step {
+        let kept = self.worker_state.handler_resources.as_mut();
+        let mut held = kept.map(|kept| std::mem::take(&mut kept.tickets)).unwrap_or_default();
+        held.extend(self.ticket.take());
+        let (resource, entry) = (self.resource, self.entry);
+        let mut limited = Limited { matcher, resource, entry, held, granted: None, waiting: Vec::new() };
+        let step = self.planner(|planner, object| planner.plan(object, &mut limited));
+        let Limited { mut held, granted, mut waiting, .. } = limited;
+        // Another step came first, which must not cost a handler its place.
+        if !matches!(step, Step::Wait(_) | Step::Forget) {
+            waiting.append(&mut held);
+        }
+        self.ticket = granted;
+        if !waiting.is_empty() {
+            self.worker_state.handler_resources.get_or_insert_default().tickets = waiting;
+        }
+        step
+    }
+
+    /// For a pass that ends before the planner says to wait: a ticket that is granted would be left unused.
+    pub(super) fn give_up_tickets(&mut self) {
+        if let Some(kept) = &mut self.worker_state.handler_resources {
+            kept.tickets.clear();
+        }
+    }
+}
