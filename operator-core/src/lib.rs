@@ -4,6 +4,7 @@
 #![deny(missing_docs)]
 
 pub mod condition;
+pub mod field_selector;
 pub mod nearest;
 pub mod path;
 pub mod schedule;

@@ -9,7 +9,10 @@ use std::{
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{diff::Snapshot, digest::Digest, object::Object, selector::Selector, time::Time};
+use crate::{
+    diff::Snapshot, digest::Digest, field_selector::FieldSelector, object::Object, selector::Selector,
+    time::Time,
+};
 
 /// The format that this release writes.
 pub const FORMAT: u32 = 1;
@@ -67,6 +70,9 @@ pub struct Selectors {
     /// For annotations.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub annotations: String,
+    /// For fields.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub fields: String,
 }
 
 impl Selectors {
@@ -74,6 +80,7 @@ impl Selectors {
         let [labels, annotations] = [&self.labels, &self.annotations].map(|text| text.parse::<Selector>());
         labels.is_ok_and(|labels| labels.matches(|key| object.label(key)))
             && annotations.is_ok_and(|annotations| annotations.matches(|key| object.annotation(key)))
+            && self.fields.parse::<FieldSelector>().is_ok_and(|fields| fields.matches(|key| object.part(key)))
     }
 }
 

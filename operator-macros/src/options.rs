@@ -1,6 +1,8 @@
 //! Parses and checks an attribute's arguments.
 
-use operator_core::{condition, nearest::likely, path::FieldPath, schedule, selector};
+use operator_core::{
+    condition, field_selector::FieldSelector, nearest::likely, path::FieldPath, schedule, selector,
+};
 use proc_macro2::{Span, TokenStream};
 use quote::{ToTokens, quote};
 use syn::{
@@ -330,6 +332,7 @@ fn checked(shape: Shape, literal: &LitStr) -> Result<Value> {
         }
         Shape::Labels => drop(selector::Selector::for_labels(&text).map_err(|why| refuse(&why))?),
         Shape::Annotations => drop(text.parse::<selector::Selector>().map_err(|why| refuse(&why))?),
+        Shape::Fields => drop(text.parse::<FieldSelector>().map_err(|why| refuse(&why))?),
         Shape::Field | Shape::Paths => {
             if text.parse::<FieldPath>().map_err(|why| refuse(&why))?.is_bookkeeping() {
                 return Err(refuse(

@@ -152,7 +152,7 @@ async fn compare(cluster: &Cluster, resource: &Resource, api: &Api) -> Result<Ve
     let Some(served) = resource.served() else { return Ok(Vec::new()) };
     let mut unseen = HashMap::new();
     for namespace in cluster.config.scopes(served.namespaced) {
-        let mut pages = Pages::new(resource.id.collection_path(namespace), resource.label_selector());
+        let mut pages = Pages::new(resource.id.collection_path(namespace), resource.selection.clone());
         while let Some(body) = pages.fetch(api).await? {
             for object in pages.read(&body)? {
                 let key = store::key(Some(&object.meta("namespace")), &object.meta("name"));

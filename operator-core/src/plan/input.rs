@@ -19,7 +19,7 @@ use crate::{
 /// The result of applying a handler's filter to an object.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum FilterResult {
-    /// Its labels or annotations do not match, so the handler ignores it.
+    /// One of its selectors does not match, so the handler ignores it.
     NotSelected,
     /// They match, but a field's value or `when` does not.
     NotMatched,

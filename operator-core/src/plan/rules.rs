@@ -7,6 +7,7 @@ use serde_json::Value;
 use super::Timer;
 use crate::{
     digest::DigestKey,
+    field_selector::FieldSelector,
     kopf::Marks,
     name::OperatorName,
     object::Object,
@@ -146,6 +147,8 @@ pub struct Filter {
     pub labels: Selector,
     /// Required annotations.
     pub annotations: Selector,
+    /// The option `fields`.
+    pub field_selector: FieldSelector,
     /// The fields that `old` and `new` are about. Any one of them will do.
     pub fields: Vec<FieldPath>,
     /// What the field held at the baseline.
@@ -157,9 +160,16 @@ pub struct Filter {
 }
 
 impl Filter {
-    /// Whether the labels and the annotations match.
+    /// Whether its three selectors match.
     pub fn selects(&self, object: &Object) -> bool {
-        self.labels.matches(|key| object.label(key)) && self.annotations.matches(|key| object.annotation(key))
+        self.labels.matches(|key| object.label(key))
+            && self.annotations.matches(|key| object.annotation(key))
+            && self.field_selector.matches(|key| object.part(key))
+    }
+
+    /// Whether it has no selector.
+    pub fn selects_all(&self) -> bool {
+        self.labels.is_empty() && self.annotations.is_empty() && self.field_selector.is_empty()
     }
 }
 
@@ -374,7 +384,7 @@ impl Rules {
         self.of_kind(|kind| matches!(kind, Kind::Finally(key) if *key == handler.key)).next()
     }
 
-    /// Whether objects that stop matching must still be seen, so the watch cannot use a label selector.
+    /// Whether objects that stop matching must still be seen, so the watch cannot use a selector.
     pub fn follows_unmatched_objects(&self) -> bool {
         let mut followers = self.of_kind(|kind| {
             matches!(kind, Kind::Delete { .. } | Kind::Sweep | Kind::Daemon { .. } | Kind::Event)

@@ -81,6 +81,7 @@ pub(crate) async fn run(
                 let mut checks = vec![Check::passed("login", format!("{user}, from {origin}"))];
                 let mut discovered = HashMap::new();
                 checks.extend(resources(&context, &options, &mut discovered).await);
+                checks.extend(field_selectors(&context, &discovered).await);
                 checks.extend(installed_crds(&context, &options).await);
                 let unknown = context.registry.unknown_fields(&context.api, &context.config).await;
                 checks.extend(unknown.into_iter().map(|warning| Check::warning("fields", warning)));
@@ -151,6 +152,19 @@ async fn resources(
                 Check::failed(check, failure, fix)
             }
         });
+    }
+    checks
+}
+
+/// If the server cannot be asked, the check of the permissions says why.
+async fn field_selectors(context: &CommandContext, discovered: &HashMap<ResourceId, Served>) -> Vec<Check> {
+    let mut checks = Vec::new();
+    for spec in context.registry.specs() {
+        let Some(served) = discovered.get(&spec.id) else { continue };
+        let Some(namespace) = context.config.scopes(served.namespaced).pop() else { continue };
+        if let Ok(Some(why)) = spec.unsupported_fields(&context.api, namespace).await {
+            checks.push(Check::failed("field selectors", why, "correct the `fields` that is named above"));
+        }
     }
     checks
 }

@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 use super::{CommandContext, Report, adoptions, objects::label, progress, table};
 use crate::{
     Error,
-    client::Pages,
+    client::{Pages, Selection},
     clock,
     registry::{Functions, ObjectMatcher},
 };
@@ -87,7 +87,7 @@ pub(crate) async fn run(context: &CommandContext, target: Option<&str>) -> Resul
             continue;
         };
         let visit = |object: &operator_core::raw::RawObject<'_>| {
-            if !is_one && !functions.spec.is_relevant(object) {
+            if !is_one && !functions.spec.is_relevant(object, &scope.served.kind) {
                 return;
             }
             let mut inspected = inspect(functions, scope.json(object).into(), &warnings);
@@ -216,8 +216,7 @@ async fn warnings(context: &CommandContext) -> Warnings {
     let mut found = Warnings::new();
     for namespace in namespaces {
         let events = operator_core::resource::ResourceId::new("", "v1", "events");
-        let field = ("fieldSelector", selector.clone());
-        let mut pages = Pages::new(events.collection_path(namespace), Some(field));
+        let mut pages = Pages::new(events.collection_path(namespace), Selection::by_fields(selector.clone()));
         let warn = |failure: &Failure| progress(format!("going on without events: {failure}"));
         while let Ok(Some(body)) = pages.fetch(&context.api).await.inspect_err(warn) {
             let Ok(items) = pages.read(&body) else { break };

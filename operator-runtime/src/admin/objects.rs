@@ -9,7 +9,7 @@ use operator_core::{
 use super::{CommandContext, cannot, progress};
 use crate::{
     Error,
-    client::{self, Discovered, Pages},
+    client::{self, Discovered, Pages, Selection},
 };
 
 const PROGRESS_EVERY: usize = 2000;
@@ -90,8 +90,8 @@ impl CommandContext {
         let mut seen = 0;
         let listing = format!("list {}", scope.id);
         for namespace in self.config.scopes(scope.served.namespaced) {
-            let field = scope.name.as_ref().map(|name| ("fieldSelector", format!("metadata.name={name}")));
-            let mut pages = Pages::new(scope.id.collection_path(namespace), field);
+            let fields = scope.name.as_ref().map(|name| format!("metadata.name={name}")).unwrap_or_default();
+            let mut pages = Pages::new(scope.id.collection_path(namespace), Selection::by_fields(fields));
             while let Some(body) = pages.fetch(&self.api).await.map_err(cannot(&listing))? {
                 for object in pages.read(&body).map_err(cannot(&listing))? {
                     visit(&object);

@@ -5,7 +5,8 @@ use std::{collections::HashMap, io::Write, path::PathBuf};
 use clap::{ArgMatches, FromArgMatches};
 use operator_core::{
     lease::Mode,
-    plan::{Handler, Kind},
+    plan::{Handler, Kind, Limits},
+    time::rounded,
 };
 use serde_json::Value;
 
@@ -80,13 +81,21 @@ pub(super) fn manifests(
 
 pub(super) fn handlers(config: &Config) -> Result<(), Error> {
     let registry = Registry::new(config)?;
-    let row = |Function { registration, handler: Handler { key, filter, .. }, .. }: &Function| {
+    let row = |Function { registration, handler: Handler { key, filter, limits, .. }, .. }: &Function| {
         let resource = registration.subject.as_ref().map(|(id, _)| format!("{id}/{}", id.version));
-        let selectors = [("labels", &filter.labels), ("annotations", &filter.annotations)].into_iter();
-        let selectors = selectors
-            .filter(|(_, selector)| !selector.is_empty())
-            .map(|(name, selector)| format!("{name}: {selector}"));
-        let filters: Vec<_> = selectors.chain(filter.when.then(|| "when".into())).collect();
+        let Limits { concurrency, rate, debounce } = *limits;
+        let options = [
+            ("labels", Some(filter.labels.to_string())),
+            ("annotations", Some(filter.annotations.to_string())),
+            ("fields", Some(filter.field_selector.to_string())),
+            ("concurrency", concurrency.map(|most| most.to_string())),
+            ("rate", rate.map(|rate| rate.to_string())),
+            ("debounce", debounce.map(|quiet| rounded(quiet).to_string())),
+        ];
+        let given = options.into_iter().filter_map(|(name, value)| {
+            value.filter(|value| !value.is_empty()).map(|value| format!("{name}: {value}"))
+        });
+        let filters: Vec<_> = given.chain(filter.when.then(|| "when".into())).collect();
         let (_, file, line) = registration.place;
         [resource.unwrap_or_default(), key.to_string(), filters.join("; "), format!("{file}:{line}")]
     };

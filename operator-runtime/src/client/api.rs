@@ -33,6 +33,11 @@ const MERGE_PATCH: &str = "application/merge-patch+json";
 const JSON_PATCH: &str = "application/json-patch+json";
 const APPLY_PATCH: &str = "application/apply-patch+yaml";
 
+/// A server that cannot leave out the body sends whole objects.
+const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
+const METADATA_LIST: &str =
+    "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json";
+
 /// What the field manager of `migrate` ends in. The operator's webhooks let those writes pass.
 pub(crate) const MIGRATOR: &str = "-migrate";
 
@@ -113,22 +118,31 @@ impl Api {
     }
 
     pub(crate) async fn page(&self, path: &str) -> Result<Bytes, Failure> {
-        self.page_over(path, Bytes::new(), PAGE_LIMIT).await
+        self.page_over(path, false, Bytes::new(), PAGE_LIMIT).await
     }
 
     /// Reuses the buffer of an `earlier` page, since freed pages would stay resident in each thread.
-    pub(crate) async fn page_over(&self, path: &str, earlier: Bytes, limit: usize) -> Result<Bytes, Failure> {
+    pub(crate) async fn page_over(
+        &self,
+        path: &str,
+        metadata_only: bool,
+        earlier: Bytes,
+        limit: usize,
+    ) -> Result<Bytes, Failure> {
         let mut room = Vec::from(earlier);
         room.clear();
-        self.exchange("list", request(Method::GET, path, None)?, LIST_TIMEOUT, limit, room).await
+        let mut request = request(Method::GET, path, None)?;
+        request.headers_mut().extend(accept(METADATA_LIST).filter(|_| metadata_only));
+        self.exchange("list", request, LIST_TIMEOUT, limit, room).await
     }
 
     pub(crate) async fn list_as<T: DeserializeOwned>(&self, path: &str) -> Result<T, Failure> {
         serde_json::from_slice(&self.page(path).await?).map_err(|_| garbled())
     }
 
-    pub(crate) async fn stream(&self, path: &str) -> Result<ReplyBody, Failure> {
+    pub(crate) async fn stream(&self, path: &str, metadata_only: bool) -> Result<ReplyBody, Failure> {
         let mut request = request(Method::GET, path, None)?;
+        request.headers_mut().extend(accept(METADATA).filter(|_| metadata_only));
         // A compressed stream is buffered, and so delayed.
         request.headers_mut().insert(header::ACCEPT_ENCODING, http::HeaderValue::from_static("identity"));
         let opened = self.within(READ_TIMEOUT, self.open(request)).await;
@@ -258,6 +272,10 @@ async fn refusal(request: &failure::Request<'_>, response: Response<ReplyBody>) 
     let retry_after = head.headers.get(header::RETRY_AFTER).and_then(|value| value.to_str().ok());
     classify(request, &Reply::new(head.status.as_u16(), &body).retry_after(retry_after))
         .unwrap_or_else(garbled)
+}
+
+fn accept(media_types: &'static str) -> Option<(header::HeaderName, http::HeaderValue)> {
+    Some((header::ACCEPT, http::HeaderValue::from_static(media_types)))
 }
 
 fn request(

@@ -8,7 +8,7 @@ mod credentials;
 mod discovery;
 mod identity;
 mod oidc;
-pub(crate) mod pages;
+mod pages;
 mod plugin;
 mod provider;
 mod proxy;
@@ -26,7 +26,7 @@ pub(crate) use self::{
     body::garbled,
     discovery::{Discovered, discover, is_served, other_version},
     identity::{announce, who_am_i},
-    pages::Pages,
+    pages::{Pages, Selection},
     provider::{CredentialSource, Provider},
     session::Session,
 };

@@ -15,9 +15,35 @@ const PAGE_BYTES: usize = 2 << 20;
 /// A page that turns out longer is broken off, and asked for again with fewer objects.
 const LONGEST_PAGE: usize = 8 << 20;
 
+/// Which objects a list or a watch asks for, and how much of each.
+#[derive(Clone, Default)]
+pub(crate) struct Selection {
+    pub(crate) labels: String,
+    pub(crate) fields: String,
+    pub(crate) metadata_only: bool,
+}
+
+impl Selection {
+    pub(crate) fn by_fields(fields: String) -> Self {
+        Self { fields, ..Self::default() }
+    }
+
+    pub(crate) fn is_filtered(&self) -> bool {
+        !self.labels.is_empty() || !self.fields.is_empty()
+    }
+
+    /// Leaves out parameters that are empty.
+    pub(crate) fn url(&self, collection: &str, parameters: &[(&str, &str)]) -> String {
+        let selectors = [("labelSelector", &*self.labels), ("fieldSelector", &*self.fields)];
+        let mut query = form_urlencoded::Serializer::new(String::new());
+        query.extend_pairs(parameters.iter().chain(&selectors).filter(|(_, value)| !value.is_empty()));
+        format!("{collection}?{}", query.finish())
+    }
+}
+
 pub(crate) struct Pages {
     collection: String,
-    selector: Option<(&'static str, String)>,
+    selection: Selection,
     size: usize,
     /// The token of the next page; `None` after the last.
     next: Option<String>,
@@ -27,19 +53,22 @@ pub(crate) struct Pages {
 }
 
 impl Pages {
-    pub(crate) fn new(collection: String, selector: Option<(&'static str, String)>) -> Self {
+    pub(crate) fn new(collection: String, selection: Selection) -> Self {
         let next = Some(String::new());
-        Self { collection, selector, size: FIRST_PAGE, next, last: Bytes::new(), version: String::new() }
+        Self { collection, selection, size: FIRST_PAGE, next, last: Bytes::new(), version: String::new() }
     }
 
     /// The next page, to be given to [`read`](Self::read).
     pub(crate) async fn fetch(&mut self, api: &Api) -> Result<Option<Bytes>, Failure> {
         while let Some(next) = &self.next {
             let limit = self.size.to_string();
-            let url = url(&self.collection, &[("limit", &limit), ("continue", next)], &self.selector);
+            let url = self.selection.url(&self.collection, &[("limit", &limit), ("continue", next)]);
             // Some servers send everything, whatever the limit.
             let most = if self.size > 1 { LONGEST_PAGE } else { PAGE_LIMIT };
-            match api.page_over(&url, std::mem::take(&mut self.last), most).await {
+            match api
+                .page_over(&url, self.selection.metadata_only, std::mem::take(&mut self.last), most)
+                .await
+            {
                 Err(failure) if *failure.cause() == Cause::TooLarge && self.size > 1 => {
                     self.size = (self.size / 8).max(1)
                 }
@@ -61,15 +90,4 @@ impl Pages {
         self.version = metadata.resource_version;
         Ok(items)
     }
-}
-
-/// Leaves out parameters that are empty.
-pub(crate) fn url(
-    collection: &str,
-    parameters: &[(&str, &str)],
-    selector: &Option<(&'static str, String)>,
-) -> String {
-    let mut query = form_urlencoded::Serializer::new(String::new());
-    query.extend_pairs(parameters.iter().filter(|(_, value)| !value.is_empty())).extend_pairs(selector);
-    format!("{collection}?{}", query.finish())
 }

@@ -1,6 +1,8 @@
 //! One watched resource: why it is watched, and its objects.
 
 use std::{
+    cell::LazyCell,
+    collections::BTreeSet,
     ops::Deref,
     sync::{
         Arc,
@@ -10,6 +12,8 @@ use std::{
 
 use operator_core::{
     children::ParentLink,
+    failure::{Cause, Failure},
+    field_selector::FieldSelector,
     object::Object,
     plan::{Filter, Kind, Related, Rules},
     raw::RawObject,
@@ -20,7 +24,7 @@ use parking_lot::RwLock;
 use serde_json::Value;
 
 use crate::{
-    client::{Api, Discovered, discover},
+    client::{Api, Discovered, Selection, discover},
     clock::LocalSeq,
     ownership::Ownership,
     store::{ChildMeta, Limiter, ResourceIndex, Store, StoreOptions},
@@ -50,8 +54,8 @@ pub(crate) struct ResourceSpec {
 
 pub(crate) struct Resource {
     spec: ResourceSpec,
-    /// The label selector that is sent to the server.
-    selector: Selector,
+    /// What the server is asked for.
+    pub(crate) selection: Selection,
     pub(crate) store: Store,
     /// By `HandlerIndex`.
     pub(crate) limiters: Vec<Option<Arc<Limiter>>>,
@@ -77,17 +81,48 @@ impl ResourceSpec {
         self.rules.filters().chain(&self.index_filters)
     }
 
-    /// The narrowest label selector that hides no object that we need.
-    pub(crate) fn server_selector(&self) -> Selector {
+    /// The narrowest selectors that hide no object that we need.
+    pub(crate) fn server_selection(&self) -> Selection {
+        let mut selection = Selection::default();
         if self.cached || self.rules.follows_unmatched_objects() {
-            Selector::default()
-        } else if !self.is_child_kind() {
-            Selector::common(self.filters().map(|filter| &filter.labels))
-        } else if self.filters().next().is_none() && !self.adopts_children {
-            self.rules.operator.parent_label().parse().unwrap_or_default()
-        } else {
-            Selector::default()
+            return selection;
         }
+        if !self.is_child_kind() {
+            selection.labels = Selector::common(self.filters().map(|filter| &filter.labels)).to_string();
+            selection.fields =
+                FieldSelector::common(self.filters().map(|filter| &filter.field_selector)).to_string();
+        } else if self.filters().next().is_none() && !self.adopts_children {
+            selection.labels = self.rules.operator.parent_label().into();
+        }
+        selection
+    }
+
+    /// Says which field selector the server does not support, if any. Those that it is not sent are asked about
+    /// too, or removing one handler could break another.
+    pub(crate) async fn unsupported_fields(
+        &self,
+        api: &Api,
+        namespace: Option<&str>,
+    ) -> Result<Option<String>, Failure> {
+        let all = self.filters().map(|filter| filter.field_selector.to_string());
+        let all: BTreeSet<_> =
+            all.chain([self.server_selection().fields]).filter(|it| !it.is_empty()).collect();
+        for fields in all {
+            // With a name, the server looks up one object and scans nothing.
+            let probe = Selection::by_fields(format!("metadata.name=none,{fields}"));
+            match api.page(&probe.url(&self.id.collection_path(namespace), &[("limit", "1")])).await {
+                Err(failure) if *failure.cause() == Cause::Invalid => {
+                    let advice = "use `labels` or `when`, or list the field in the CRD's `selectableFields`";
+                    return Ok(Some(format!(
+                        "{} cannot be selected by \"{fields}\": {}; {advice}",
+                        self.id,
+                        failure.message()
+                    )));
+                }
+                reply => drop(reply?),
+            }
+        }
+        Ok(None)
     }
 
     pub(crate) fn is_child_kind(&self) -> bool {
@@ -142,17 +177,18 @@ impl ResourceSpec {
             || parent.is_some_and(|parent| parent.name.is_some() || ownership.covers(&parent.uid))
     }
 
-    /// Whether an object needs to be stored, judged by its labels, annotations and finalizers.
-    pub(crate) fn is_relevant(&self, object: &RawObject<'_>) -> bool {
-        let matches_all = |filter: &Filter| filter.labels.is_empty() && filter.annotations.is_empty();
-        if self.cached || self.filters().any(matches_all) {
+    /// Whether an object needs to be stored, judged by the selectors and by our marks.
+    pub(crate) fn is_relevant(&self, object: &RawObject<'_>, kind: &str) -> bool {
+        if self.cached || self.filters().any(Filter::selects_all) {
             return true;
         }
         let (labels, annotations) = (object.strings("labels"), object.strings("annotations"));
         let operator = &self.rules.operator;
+        let parsed = LazyCell::new(|| Object::parse(&object.compact(&self.id.api_version(), kind)));
         let matches = |filter: &Filter| {
             filter.labels.matches(|key| labels.get(key))
                 && filter.annotations.matches(|key| annotations.get(key))
+                && filter.field_selector.matches(|key| parsed.part(key))
         };
 
         let is_marked =
@@ -163,13 +199,13 @@ impl ResourceSpec {
 
 impl Resource {
     pub(crate) fn new(spec: ResourceSpec) -> Self {
-        let selector = spec.server_selector();
+        let selection = spec.server_selection();
         let events = spec.has_handler(|kind| matches!(kind, Kind::Event));
-        let store = Store::new(spec.index, StoreOptions { events, filtered: !selector.is_empty() });
+        let store = Store::new(spec.index, StoreOptions { events, filtered: selection.is_filtered() });
         Self {
             limiters: spec.rules.handlers.iter().map(|handler| Limiter::new(handler.limits)).collect(),
             spec,
-            selector,
+            selection,
             store,
             served: RwLock::default(),
             listed: RwLock::default(),
@@ -179,7 +215,11 @@ impl Resource {
     }
 
     pub(crate) fn is_filtered(&self) -> bool {
-        !self.selector.is_empty()
+        self.selection.is_filtered()
+    }
+
+    pub(crate) fn is_relevant(&self, object: &RawObject<'_>) -> bool {
+        self.served().is_some_and(|served| self.spec.is_relevant(object, &served.kind))
     }
 
     pub(crate) fn is_served(&self) -> bool {
@@ -194,10 +234,6 @@ impl Resource {
     /// Makes the handlers that read it wait for the next list.
     pub(crate) fn mark_unsynced(&self) {
         *self.listed.write() = None;
-    }
-
-    pub(crate) fn label_selector(&self) -> Option<(&'static str, String)> {
-        (!self.selector.is_empty()).then(|| ("labelSelector", self.selector.to_string()))
     }
 
     /// An object as the store keeps it.

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use operator_core::{
+    field_selector::FieldSelector,
     plan::{Errors, Handler, Kind, Period},
+    record::Selectors,
     schedule::{Cron, Rate},
     selector::Selector,
 };
@@ -15,6 +17,7 @@ use operator_core::{
 pub struct HandlerOptions {
     labels: Option<String>,
     annotations: Option<String>,
+    fields: Option<String>,
     retries: Option<u32>,
     backoff: Option<Duration>,
     timeout: Option<Duration>,
@@ -49,6 +52,8 @@ impl HandlerOptions {
         labels: impl Into<String>,
         /// Replaces the annotation selector.
         annotations: impl Into<String>,
+        /// Replaces the field selector.
+        fields: impl Into<String>,
         /// Allows this many attempts after the first.
         retries: u32,
         /// Sets the first wait between attempts.
@@ -117,11 +122,17 @@ impl HandlerOptions {
         if let Some(annotations) = &self.annotations {
             handler.filter.annotations = annotations.parse::<Selector>().map_err(|why| why.to_string())?;
         }
-        if self.labels.is_some() || self.annotations.is_some() {
-            let (labels, annotations) =
-                (handler.filter.labels.to_string(), handler.filter.annotations.to_string());
-            handler.configured_selectors =
-                Some(operator_core::record::Selectors { labels, annotations }.into());
+        if let Some(fields) = &self.fields {
+            handler.filter.field_selector = fields.parse::<FieldSelector>().map_err(|why| why.to_string())?;
+        }
+        if self.labels.is_some() || self.annotations.is_some() || self.fields.is_some() {
+            let filter = &handler.filter;
+            let selectors = Selectors {
+                labels: filter.labels.to_string(),
+                annotations: filter.annotations.to_string(),
+                fields: filter.field_selector.to_string(),
+            };
+            handler.configured_selectors = Some(selectors.into());
         }
         if self.concurrency == Some(0) {
             return Err("`concurrency` must be at least 1".into());

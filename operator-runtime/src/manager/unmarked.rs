@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use operator_core::{children, failure::Failure, object::Object};
 
 use crate::{
-    client::Pages,
+    client::{Pages, Selection},
     cluster::{Cluster, Resource},
     store,
 };
@@ -36,8 +36,9 @@ pub(super) async fn warn(cluster: Arc<Cluster>) {
 async fn find_one(cluster: &Cluster, kind: &Resource) -> Result<Option<String>, Failure> {
     let Some(served) = kind.served() else { return Ok(None) };
     for namespace in cluster.config.scopes(served.namespaced) {
-        let unlabelled = ("labelSelector", format!("!{}", cluster.name.parent_label()));
-        let mut pages = Pages::new(kind.id.collection_path(namespace), Some(unlabelled));
+        let labels = format!("!{}", cluster.name.parent_label());
+        let unlabelled = Selection { labels, metadata_only: true, ..Selection::default() };
+        let mut pages = Pages::new(kind.id.collection_path(namespace), unlabelled);
         while let Some(body) = pages.fetch(&cluster.api).await? {
             for raw in pages.read(&body)? {
                 let child = Object::parse(&kind.compact(&raw.without_body()));

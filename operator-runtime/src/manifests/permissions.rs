@@ -152,7 +152,7 @@ impl Collector<'_> {
         if reports && subresource != Some(false) {
             self.grant(group, &format!("{plural}/status"), &["patch"], "handlers' results");
         }
-        if marks || reports || (spec.is_handled() && !spec.server_selector().is_empty()) {
+        if marks || reports || (spec.is_handled() && spec.server_selection().is_filtered()) {
             self.grant(group, plural, &["get"], "reading an object again");
         }
     }

@@ -42,6 +42,7 @@ impl Function {
         let filter = &mut handler.filter;
         filter.labels = options.labels.unwrap_or_default().parse().map_err(Error::setup)?;
         filter.annotations = options.annotations.unwrap_or_default().parse().map_err(Error::setup)?;
+        filter.field_selector = options.fields.unwrap_or_default().parse().map_err(Error::setup)?;
         filter.old = options.old.clone();
         filter.new = options.new.clone().or_else(|| options.value.clone());
         filter.when = registration.when.is_some();
@@ -63,12 +64,11 @@ impl Function {
     pub(crate) fn selects_by_parent(&self) -> bool {
         const WITH_THE_PARENT: [&str; 5] =
             ["status", "approval", "ephemeralcontainers", "finalize", "resize"];
-        let filter = &self.handler.filter;
         self.registration
             .options
             .subresource
             .is_some_and(|subresource| !WITH_THE_PARENT.contains(&subresource))
-            && !(filter.labels.is_empty() && filter.annotations.is_empty())
+            && !self.handler.filter.selects_all()
     }
 
     /// The resource whose objects it handles, if any.

@@ -68,6 +68,7 @@ pub struct Options {
     pub id: Option<&'static str>,
     pub labels: Option<&'static str>,
     pub annotations: Option<&'static str>,
+    pub fields: Option<&'static str>,
     pub field: &'static [&'static str],
     pub value: Option<Expect>,
     pub old: Option<Expect>,

@@ -11,7 +11,7 @@ use operator_core::{
 
 use super::Reflector;
 use crate::{
-    client::{Pages, garbled},
+    client::{OBJECT_LIMIT, Pages, garbled},
     clock::{self, LocalSeq},
 };
 
@@ -20,7 +20,7 @@ impl Reflector<'_> {
         let asked = LocalSeq::now();
         let mut listed = HashSet::new();
         let mut pages =
-            Pages::new(self.resource.id.collection_path(self.namespace), self.resource.label_selector());
+            Pages::new(self.resource.id.collection_path(self.namespace), self.resource.selection.clone());
         while let Some(body) = pages.fetch(&self.cluster.api).await? {
             let items = pages.read(&body)?;
             // Allocate a page's objects together, so that replacing them later does not fragment the heap.
@@ -46,7 +46,7 @@ impl Reflector<'_> {
     /// watch from such a version and sends nothing, so only a list reveals it.
     pub(super) async fn check_position(&mut self) -> Result<(), Failure> {
         let url = format!("{}?limit=1", self.resource.id.collection_path(self.namespace));
-        let body = self.cluster.api.page(&url).await?;
+        let body = self.cluster.api.page_over(&url, true, Default::default(), OBJECT_LIMIT).await?;
         let page = Page::parse(&body).ok_or_else(garbled)?;
         let theirs = Version::parse(&page.metadata.resource_version);
         if self.position.as_deref().is_some_and(|ours| Version::parse(ours).is_after(theirs)) {

@@ -71,7 +71,10 @@ pub(crate) async fn supervise(env: Env, registry: Arc<Registry>, index: Resource
         let follows = scopes.iter().zip(&parts).map(|(scope, health)| {
             Box::pin(Reflector::new(&env, &registry, resource, *scope).follow(health, &lists))
         });
-        let (failure, ..) = select_all(follows).await;
+        let failure = match select_all(follows).await.0 {
+            Ok(failure) => failure,
+            Err(error) => return error,
+        };
         health = WatchHealth::join(&cluster.health, parts, resource.id.to_string());
         // Discovery may lag behind a CRD's removal, and keep naming what is no longer served.
         if is_served(&cluster.api, &resource.id).await {
@@ -151,14 +154,21 @@ impl<'a> Reflector<'a> {
         Self { env, registry, cluster, resource, namespace, position: None, asked: None, listed_at: None }
     }
 
-    /// Returns when the resource is no longer served.
-    async fn follow(mut self, health: &WatchHealth, lists: &Lists<'a>) -> Failure {
+    /// Returns when the resource is no longer served, and fails if it can never be watched as it was asked for.
+    async fn follow(mut self, health: &WatchHealth, lists: &Lists<'a>) -> Result<Failure, Error> {
         let mut failures = 0;
         loop {
+            // If the server cannot be asked, the list fails too, and reports that.
+            if self.asked.is_none()
+                && let Ok(Some(why)) =
+                    self.resource.unsupported_fields(&self.cluster.api, self.namespace).await
+            {
+                return Err(Error::Setup(why));
+            }
             let Err(failure) = self.list_and_watch(health, lists, &mut failures).await else { continue };
             let is_poll_due = self.listed_at.is_some_and(|at| at + POLL_WITHOUT_WATCH <= clock::now());
             match failure.policy() {
-                Policy::Rediscover | Policy::Forget => return failure,
+                Policy::Rediscover | Policy::Forget => return Ok(failure),
                 Policy::Relist => {
                     tracing::debug!("listing {} again: {failure}", self.resource.id);
                     self.position = None;

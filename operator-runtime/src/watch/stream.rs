@@ -12,7 +12,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::Reflector;
 use crate::{
-    client::{OBJECT_LIMIT, garbled, pages},
+    client::{OBJECT_LIMIT, garbled},
     health::WatchHealth,
 };
 
@@ -46,8 +46,12 @@ impl Reflector<'_> {
             ("resourceVersion", position),
         ];
         let collection = self.resource.id.collection_path(self.namespace);
-        let url = pages::url(&collection, &parameters, &self.resource.label_selector());
-        let mut body = self.cluster.api.stream(&url).await?;
+        let selection = &self.resource.selection;
+        let mut body = self
+            .cluster
+            .api
+            .stream(&selection.url(&collection, &parameters), selection.metadata_only)
+            .await?;
         health.connected();
         let opened = Instant::now();
         let due = opened + Duration::from_secs(seconds);
