@@ -54,7 +54,7 @@ mod webhook;
 mod worker;
 
 pub use client::Credentials;
-pub use config::{EventPolicy, HandlerOptions};
+pub use config::{CacheOptions, EventPolicy, HandlerOptions};
 pub use enums::structural_enum;
 pub use error::Error;
 pub use extract::SyncReport;

@@ -6,9 +6,9 @@ use kube::{Client, CustomResourceExt};
 use operator_core::{kopf::Kopf, lease::Mode, resource::ResourceId};
 
 use crate::{
-    Error, EventPolicy, HandlerOptions,
+    CacheOptions, Error, EventPolicy, HandlerOptions,
     client::auth::Environment,
-    config::{Address, Config, CrdSource},
+    config::{Address, CacheKey, Config, CrdSource},
     handler::States,
     login,
     manager::{self, Connection, Hooks},
@@ -72,6 +72,25 @@ impl Operator {
         change: impl FnOnce(HandlerOptions) -> HandlerOptions,
     ) -> Self {
         self.config.configured.push((id.into(), change(HandlerOptions::default())));
+        self
+    }
+
+    /// Has the server narrow `Cache<K>` and `watches(K)`. An object that does not match looks absent there.
+    /// Handlers, indexes, `Children` and `Refs` of that kind are not affected.
+    ///
+    /// ```
+    /// use k8s_openapi::api::core::v1::Pod;
+    /// use operator_runtime::Operator;
+    ///
+    /// let operator = Operator::new("db.example.com").cache::<Pod>(|pods| pods.labels("app=db").fields("status.phase=Running"));
+    /// ```
+    pub fn cache<K: kube::Resource<DynamicType = ()>>(
+        mut self,
+        narrow: impl FnOnce(CacheOptions) -> CacheOptions,
+    ) -> Self {
+        let (key, caches) = (CacheKey::of::<K>(), &mut self.config.caches);
+        let earlier = caches.extract_if(.., |(known, _)| *known == key).next();
+        caches.push((key, narrow(earlier.map(|(_, options)| options).unwrap_or_default())));
         self
     }
 

@@ -130,7 +130,7 @@ async fn resources(
         checks.push(match client::discover(api, id).await {
             Ok(Discovered::Served(served)) => {
                 let detail = format!("as {}", served.kind);
-                discovered.extend(registry.find(id).map(|_| (id.clone(), served)));
+                discovered.extend(registry.specs().any(|spec| spec.id == *id).then(|| (id.clone(), served)));
                 Check::passed(check, detail)
             }
             Ok(Discovered::Missing(_)) if config.optional.contains(id) => {

@@ -29,7 +29,7 @@ use crate::{
 
 pub(crate) use self::{
     recorder::EventRecorder,
-    resource::{Resource, ResourceSpec},
+    resource::{Resource, ResourceSpec, View},
 };
 
 /// The tables of `on::index`, by the type that the attribute declares.
@@ -78,8 +78,13 @@ impl Cluster {
         }
     }
 
+    /// The watch that serves a resource's handlers and its `Children`.
     pub(crate) fn resource(&self, id: &ResourceId) -> Option<&Resource> {
-        self.resources.iter().find(|resource| resource.id == *id)
+        self.view(id, View::Whole)
+    }
+
+    pub(crate) fn view(&self, id: &ResourceId, view: View) -> Option<&Resource> {
+        self.resources.iter().find(|resource| resource.view == view && resource.id == *id)
     }
 
     /// Where the operator's Leases and its webhooks' Service are.

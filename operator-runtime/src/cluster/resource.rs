@@ -26,15 +26,43 @@ use serde_json::Value;
 use crate::{
     client::{Api, Discovered, Selection, discover},
     clock::LocalSeq,
+    config::CacheKey,
     ownership::Ownership,
     store::{ChildMeta, Limiter, ResourceIndex, Store, StoreOptions},
 };
+
+/// What a watch of a resource is for. A resource can have one of each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum View {
+    /// Handlers, children, and the caches and indexes of whole objects.
+    Whole,
+    /// Caches and indexes of `PartialObjectMeta`.
+    Metadata,
+    /// A cache that `Operator::cache` has narrowed.
+    Narrowed { metadata_only: bool },
+}
+
+impl View {
+    pub(crate) fn word(self) -> &'static str {
+        match self {
+            Self::Whole => "whole",
+            Self::Metadata => "metadata",
+            Self::Narrowed { metadata_only: false } => "cache",
+            Self::Narrowed { metadata_only: true } => "metadata cache",
+        }
+    }
+}
 
 /// What the handlers need from a resource. It does not depend on the cluster.
 #[derive(Clone)]
 pub(crate) struct ResourceSpec {
     pub(crate) index: ResourceIndex,
     pub(crate) id: ResourceId,
+    pub(crate) view: View,
+    /// Its name in the log, on `/readyz` and in metrics. A second watch of a resource has its view in it.
+    pub(crate) label: String,
+    /// What the server is asked for, whatever the handlers' selectors.
+    pub(crate) given: Selection,
     pub(crate) rules: Rules,
     /// The filters of its `on::index` functions.
     pub(crate) index_filters: Vec<Filter>,
@@ -42,8 +70,8 @@ pub(crate) struct ResourceSpec {
     pub(crate) depends_on: Vec<ResourceIndex>,
     /// Resources that its handlers make children of.
     pub(crate) child_kinds: Vec<ResourceIndex>,
-    /// Every object is needed, for a `Cache` or a `watches(..)`.
-    pub(crate) cached: bool,
+    /// The `Cache`s and `watches(..)` that it serves. They need every object that the server sends.
+    pub(crate) caches: Vec<CacheKey>,
     /// The resources whose handlers make children of this kind.
     pub(crate) parents: Vec<ResourceId>,
     /// Objects that such a parent controls are children even without marks.
@@ -83,8 +111,8 @@ impl ResourceSpec {
 
     /// The narrowest selectors that hide no object that we need.
     pub(crate) fn server_selection(&self) -> Selection {
-        let mut selection = Selection::default();
-        if self.cached || self.rules.follows_unmatched_objects() {
+        let mut selection = self.given.clone();
+        if self.is_cached() || self.rules.follows_unmatched_objects() {
             return selection;
         }
         if !self.is_child_kind() {
@@ -123,6 +151,10 @@ impl ResourceSpec {
             }
         }
         Ok(None)
+    }
+
+    pub(crate) fn is_cached(&self) -> bool {
+        !self.caches.is_empty()
     }
 
     pub(crate) fn is_child_kind(&self) -> bool {
@@ -171,7 +203,7 @@ impl ResourceSpec {
     /// Whether this replica needs an object, given its shard and that of its parent.
     pub(crate) fn is_needed(&self, ownership: &Ownership, uid: &str, parent: Option<&ParentLink>) -> bool {
         // A child with no controller may be taken back by a new parent, which can be in any shard.
-        self.cached
+        self.is_cached()
             || !self.index_filters.is_empty()
             || (self.is_handled() && ownership.covers(uid))
             || parent.is_some_and(|parent| parent.name.is_some() || ownership.covers(&parent.uid))
@@ -179,7 +211,7 @@ impl ResourceSpec {
 
     /// Whether an object needs to be stored, judged by the selectors and by our marks.
     pub(crate) fn is_relevant(&self, object: &RawObject<'_>, kind: &str) -> bool {
-        if self.cached || self.filters().any(Filter::selects_all) {
+        if self.is_cached() || self.filters().any(Filter::selects_all) {
             return true;
         }
         let (labels, annotations) = (object.strings("labels"), object.strings("annotations"));
@@ -238,6 +270,8 @@ impl Resource {
 
     /// An object as the store keeps it.
     pub(crate) fn compact(&self, object: &RawObject<'_>) -> Vec<u8> {
+        let metadata = self.selection.metadata_only.then(|| object.without_body());
+        let object = metadata.as_ref().unwrap_or(object);
         match &*self.served.read() {
             Some(served) => object.compact(&served.api_version, &served.kind),
             None => object.compact(&self.id.api_version(), ""),

@@ -1,5 +1,6 @@
 //! The operator's settings, from builder methods and flags.
 
+mod cache;
 mod crd;
 mod handler_options;
 pub(crate) mod schema;
@@ -11,8 +12,11 @@ use operator_core::{kopf::Kopf, lease::Mode, resource::ResourceId, selector::is_
 
 use crate::Error;
 
-pub(crate) use self::crd::{CrdSource, versions_by_name};
-pub use self::handler_options::HandlerOptions;
+pub(crate) use self::{
+    cache::CacheKey,
+    crd::{CrdSource, versions_by_name},
+};
+pub use self::{cache::CacheOptions, handler_options::HandlerOptions};
 
 const SHORTEST_DIGEST_KEY: usize = 16;
 
@@ -28,6 +32,7 @@ pub(crate) struct Config {
     pub(crate) name: String,
     pub(crate) modules: Vec<String>,
     pub(crate) configured: Vec<(String, HandlerOptions)>,
+    pub(crate) caches: Vec<(CacheKey, CacheOptions)>,
     pub(crate) default_backoff: Option<Duration>,
     pub(crate) retired: Vec<String>,
     pub(crate) digest_key: Option<Vec<u8>>,
@@ -57,6 +62,7 @@ impl Config {
             name,
             modules: Vec::new(),
             configured: Vec::new(),
+            caches: Vec::new(),
             default_backoff: None,
             retired: Vec::new(),
             digest_key: None,

@@ -1,12 +1,13 @@
 use std::{marker::PhantomData, sync::Arc};
 
 use kube::{Resource, ResourceExt};
-use operator_core::{object::Object, resource::ResourceId};
+use operator_core::object::Object;
 use serde::Serialize;
 
 use super::{Context, Extract, Needs};
 use crate::{
     cluster::Cluster,
+    config::CacheKey,
     decode::{Decodable, decode},
     handler::undeclared,
     store::{self, ResourceIndex, StoreEntry},
@@ -71,6 +72,8 @@ impl<K: Resource> From<K> for ObjectName {
 
 /// Every object of a kind, read from memory. It is complete before the handler runs, and shares its
 /// watch with all who need that kind. Objects that do not decode as `K` are left out, with a warning.
+///
+/// [`Operator::cache`](crate::Operator::cache) narrows it, and `Cache<PartialObjectMeta<K>>` holds only metadata.
 ///
 /// ```
 /// # use operator_runtime::prelude::*;
@@ -190,13 +193,14 @@ impl<K: Resource + Serialize> FromIterator<K> for Cache<K> {
 
 impl<K: Resource<DynamicType = ()> + Decodable> Extract for Cache<K> {
     fn declare(needs: &mut Needs) {
-        let id = needs.resource::<K>(&());
-        needs.caches.push(id);
+        needs.resource::<K>(&());
+        needs.caches.push(CacheKey::of::<K>());
     }
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
         let cluster = context.cluster()?;
-        let cached = cluster.resource(&ResourceId::of::<K>()).filter(|resource| resource.cached);
+        let key = CacheKey::of::<K>();
+        let cached = cluster.resources.iter().find(|resource| resource.caches.contains(&key));
         let index = cached.ok_or_else(|| undeclared("Cache"))?.index;
         Ok(Self { source: Source::Cluster(cluster.clone(), index), kind: PhantomData })
     }

@@ -5,7 +5,7 @@ use std::any::TypeId;
 use operator_core::{plan::Previous, rbac::Permission, resource::ResourceId};
 
 use super::Context;
-use crate::error::short_name;
+use crate::{config::CacheKey, error::short_name};
 
 /// A value that a handler can take as a parameter.
 ///
@@ -45,7 +45,7 @@ pub trait Extract: Sized {
 pub struct Needs {
     pub(crate) states: Vec<(TypeId, String)>,
     pub(crate) indexes: Vec<(TypeId, String)>,
-    pub(crate) caches: Vec<ResourceId>,
+    pub(crate) caches: Vec<CacheKey>,
     pub(crate) children: Vec<ResourceId>,
     /// Types that must equal the type of the handler's first parameter.
     pub(crate) own_types: Vec<(TypeId, String)>,

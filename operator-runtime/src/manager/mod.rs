@@ -153,7 +153,7 @@ impl Manager {
             () = &mut stop => return Ok(()),
         }
         for resource in &cluster.resources {
-            cluster.health.watch(resource.id.to_string());
+            cluster.health.watch(resource.label.clone());
             services.spawn(watch::supervise(env.clone(), registry.clone(), resource.index));
             for limiter in resource.limiters.iter().flatten().cloned() {
                 services.spawn(self.with(|cluster| async move { limiter.run(&cluster.queue).await }));
@@ -172,7 +172,7 @@ impl Manager {
         let mut workers: JoinSet<()> =
             (0..cluster.config.concurrency).map(|_| worker::work(env.clone(), registry.clone())).collect();
         cluster.health.started();
-        let resources: Vec<_> = cluster.resources.iter().map(|resource| resource.id.to_string()).collect();
+        let resources: Vec<_> = cluster.resources.iter().map(|resource| resource.label.clone()).collect();
         let namespaces = Some(cluster.config.namespaces.join(", ")).filter(|names| !names.is_empty());
         let (operator, namespaces) = (cluster.name.as_str(), namespaces.as_deref().unwrap_or("all"));
         let watching = (!resources.is_empty()).then(|| resources.join(", "));

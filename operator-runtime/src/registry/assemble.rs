@@ -1,6 +1,6 @@
 //! Builds the `Registry` from the registered attributes and the operator's settings. It needs no cluster.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use operator_core::{
     digest::DigestKey,
@@ -18,11 +18,12 @@ use super::{
     Follower, Function, Functions, Registry, check, conversions,
     function::sweeper,
     registration::{Attribute, REGISTRY, Registration},
+    views::{Watch, Watches},
 };
 use crate::{
     Error,
-    cluster::{Indexes, Resource, ResourceSpec},
-    config::{Config, CrdSource, is_in_module, versions_by_name},
+    cluster::{Indexes, Resource, ResourceSpec, View},
+    config::{CacheKey, Config, CrdSource, is_in_module, versions_by_name},
     store::ResourceIndex,
 };
 
@@ -36,26 +37,30 @@ impl Registry {
         check::fields(&functions, &config.crds)?;
         check::kstatus(&functions, config)?;
 
-        let mut by_resource: BTreeMap<ResourceId, Vec<Function>> = BTreeMap::new();
+        let mut watches = Watches::new(config, &functions)?;
         let (mut process, mut webhooks) = (Vec::new(), Vec::new());
         for function in functions {
-            for id in function.resources() {
-                by_resource.entry(id.clone()).or_default();
-            }
-            match &function.registration.subject {
+            match function.resource_id().cloned() {
                 _ if function.registration.attribute.is_webhook() => webhooks.push(function),
-                Some((id, _)) => by_resource.entry(id.clone()).or_default().push(function),
+                Some(id) => watches.add(&id, function),
                 None => process.push(function),
             }
         }
         let kopf =
             config.kopf.as_ref().map(|names| Marks::new(names, &name)).transpose().map_err(Error::Setup)?;
-        let by_resource = by_resource.into_iter().enumerate().map(|(index, (id, functions))| {
-            let mut functions = for_resource(config, &name, ResourceIndex(index), id, functions, &webhooks);
-            functions.spec.rules.kopf.clone_from(&kopf);
-            functions
-        });
-        let by_resource = by_resource.collect();
+        let all = || watches.by_view.values().flat_map(|watch| &watch.functions).chain(&webhooks);
+        let secrecies: Vec<_> = watches.by_view.keys().map(|(id, _)| secrecy(all(), id)).collect();
+        let mut by_resource: Vec<Functions> = Vec::new();
+        for (((id, view), watch), secrecy) in watches.by_view.into_iter().zip(secrecies) {
+            let mut functions = for_watch(config, &name, ResourceIndex(by_resource.len()), id, view, watch);
+            let spec = &mut functions.spec;
+            spec.rules.kopf.clone_from(&kopf);
+            spec.rules.secrecy = secrecy;
+            if by_resource.iter().any(|earlier| earlier.spec.label == spec.label) {
+                spec.label = format!("{} ({})", spec.id, view.word());
+            }
+            by_resource.push(functions);
+        }
         let conversions = conversions::plan(&config.crds, &webhooks)?;
         let mut registry = Self { by_resource, name, process, webhooks, conversions, kopf };
         registry.link();
@@ -77,8 +82,15 @@ impl Registry {
         self.by_resource.iter().map(|functions| &functions.spec)
     }
 
+    /// The handlers of a resource.
     pub(crate) fn find(&self, id: &ResourceId) -> Option<&Functions> {
-        self.by_resource.iter().find(|functions| functions.spec.id == *id)
+        self.by_resource
+            .iter()
+            .find(|functions| functions.spec.id == *id && functions.spec.view == View::Whole)
+    }
+
+    fn cache(&self, key: &CacheKey) -> Option<ResourceIndex> {
+        self.specs().find(|spec| spec.caches.contains(key)).map(|spec| spec.index)
     }
 
     fn position(&self, id: &ResourceId) -> Option<ResourceIndex> {
@@ -97,21 +109,26 @@ impl Registry {
         self.process.iter().chain(for_objects).chain(&self.webhooks)
     }
 
-    /// The resources that must have been listed before `function` is called.
-    pub(crate) fn sources_of(&self, function: &Function) -> Vec<ResourceIndex> {
-        let is_read = |index| function.registration.needs.indexes.iter().any(|(id, _)| *id == index);
+    /// The resources that `function` can read in every namespace, through a `Cache` or an `Index`.
+    pub(crate) fn read_by(&self, function: &Function) -> Vec<ResourceIndex> {
+        let needs = &function.registration.needs;
+        let is_read = |index| needs.indexes.iter().any(|(id, _)| *id == index);
         let feeds = |indexer: &Function| indexer.registration.index.is_some_and(|(id, _)| is_read(id));
         let indexed = self.by_resource.iter().filter(|functions| functions.indexers.iter().any(feeds));
-        let named = function.resources().filter_map(|id| self.position(id));
-        named.chain(indexed.map(|functions| functions.spec.index)).collect()
+        let cached = needs.caches.iter().filter_map(|key| self.cache(key));
+        cached.chain(indexed.map(|functions| functions.spec.index)).collect()
+    }
+
+    /// Those, and the resources of its `Children` and its `watches(..)`.
+    pub(crate) fn sources_of(&self, function: &Function) -> Vec<ResourceIndex> {
+        let Registration { needs, watches, .. } = &function.registration;
+        let children = needs.children.iter().filter_map(|id| self.position(id));
+        let watched = watches.iter().filter_map(|watch| self.cache(&watch.cache));
+        children.chain(watched).chain(self.read_by(function)).collect()
     }
 
     /// Records the dependencies between resources: caches, indexes, children and `watches(..)`.
     fn link(&mut self) {
-        let cached = self.functions().flat_map(|function| &function.registration.needs.caches);
-        for index in cached.filter_map(|id| self.position(id)).collect::<Vec<_>>() {
-            self.by_resource[index.0].spec.cached = true;
-        }
         for own in 0..self.by_resource.len() {
             let functions = &self.by_resource[own];
             let depends_on: BTreeSet<_> =
@@ -123,11 +140,10 @@ impl Registry {
             for (handler, _) in functions.spec.rules.indexed() {
                 for (watch, related) in functions.function(handler).registration.watches.iter().enumerate() {
                     let follower = Follower { resource: functions.spec.index, handler, watch };
-                    followed.extend(self.position(&related.resource).map(|index| (index, follower)));
+                    followed.extend(self.cache(&related.cache).map(|index| (index, follower)));
                 }
             }
             for (index, follower) in followed {
-                self.by_resource[index.0].spec.cached = true;
                 self.by_resource[index.0].followers.push(follower);
             }
             for index in &child_kinds {
@@ -189,15 +205,14 @@ pub(crate) fn secrecy<'a>(functions: impl Iterator<Item = &'a Function>, resourc
     Secrecy::new(resource, paths.filter_map(|path| path.parse().ok()))
 }
 
-fn for_resource(
+fn for_watch(
     config: &Config,
     name: &OperatorName,
     index: ResourceIndex,
     id: ResourceId,
-    functions: Vec<Function>,
-    webhooks: &[Function],
+    view: View,
+    Watch { functions, caches, selection }: Watch,
 ) -> Functions {
-    let secrecy = secrecy(functions.iter().chain(webhooks), &id);
     let (indexers, mut functions): (Vec<_>, Vec<_>) =
         functions.into_iter().partition(|function| function.registration.index.is_some());
     if functions.iter().any(|function| !function.registration.needs.children.is_empty()) {
@@ -208,7 +223,6 @@ fn for_resource(
     let rules = Rules {
         retired: config.retired.clone(),
         key: config.digest_key.as_deref().map(DigestKey::new).unwrap_or_default(),
-        secrecy,
         version: Some(id.version.as_str().into()),
         is_other_version_stored: versions_by_name(&config.crds)
             .get(&id.to_string())
@@ -220,13 +234,16 @@ fn for_resource(
     };
     let spec = ResourceSpec {
         optional: config.optional.contains(&id),
+        label: id.to_string(),
         index,
         id,
+        view,
         rules,
         index_filters: indexers.iter().map(|indexer| indexer.handler.filter.clone()).collect(),
         depends_on: Vec::new(),
         child_kinds: Vec::new(),
-        cached: false,
+        caches,
+        given: selection,
         parents: Vec::new(),
         adopts_children: config.adopt_children,
     };

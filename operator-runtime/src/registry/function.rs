@@ -12,6 +12,7 @@ use tokio_util::sync::CancellationToken;
 use super::registration::{Attribute, Options, Registration};
 use crate::{
     Error, clock,
+    config::CacheKey,
     decode::Erased,
     extract::children::sweep::sweep,
     handler::{Call, Env, States, callable::callable},
@@ -108,8 +109,13 @@ impl Function {
 
     /// The resources that it reads besides its own object.
     pub(super) fn resources(&self) -> impl Iterator<Item = &ResourceId> {
+        self.caches().map(|cache| &cache.id).chain(&self.registration.needs.children)
+    }
+
+    /// Those of its `Cache`s and its `watches(..)`.
+    pub(super) fn caches(&self) -> impl Iterator<Item = &CacheKey> {
         let Registration { needs, watches, .. } = &self.registration;
-        needs.caches.iter().chain(&needs.children).chain(watches.iter().map(|watch| &watch.resource))
+        needs.caches.iter().chain(watches.iter().map(|watch| &watch.cache))
     }
 }
 

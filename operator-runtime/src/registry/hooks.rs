@@ -6,6 +6,7 @@ use futures::future::BoxFuture;
 
 use super::registration::{Registration, Typed, Watch, object};
 use crate::{
+    config::CacheKey,
     decode::decode,
     extract::{Context, Extract, Needs, ObjectName},
     handler::callable::{Callable, Read, Returned, callable},
@@ -102,8 +103,8 @@ where
 }
 
 pub fn watches_all<K: Typed>(registration: &mut Registration) {
-    let resource = K::resource(&mut registration.needs);
-    registration.watches.push(Watch { resource, map: None, needs: Needs::default() });
+    let cache = CacheKey { id: K::resource(&mut registration.needs), metadata_only: K::metadata_only() };
+    registration.watches.push(Watch { cache, map: None, needs: Needs::default() });
 }
 
 pub fn watches<K: Typed, Extractors, F: Mapper<K, Extractors>>(registration: &mut Registration, function: F) {
@@ -113,6 +114,6 @@ pub fn watches<K: Typed, Extractors, F: Mapper<K, Extractors>>(registration: &mu
     let map = move |json: &[u8], context: &Context| {
         function.map(&decode(json).map_err(anyhow::Error::msg)?, context)
     };
-    let resource = K::resource(&mut registration.needs);
-    registration.watches.push(Watch { resource, map: Some(Arc::new(map)), needs });
+    let cache = CacheKey { id: K::resource(&mut registration.needs), metadata_only: K::metadata_only() };
+    registration.watches.push(Watch { cache, map: Some(Arc::new(map)), needs });
 }

@@ -14,6 +14,7 @@ pub(crate) mod rbac;
 pub(crate) mod registration;
 #[doc(hidden)]
 pub(crate) mod returns;
+mod views;
 
 #[cfg(feature = "webhooks")]
 pub(crate) use assemble::secrecy;

@@ -12,6 +12,7 @@ use operator_core::{
 };
 
 use crate::{
+    config::CacheKey,
     decode::{Decodable, Decoder, Erased, decoder},
     extract::{Context, Extract, Needs, ObjectName, index::IndexFn},
     handler::callable::Callable,
@@ -107,7 +108,7 @@ type Map = dyn Fn(&[u8], &Context) -> anyhow::Result<Vec<ObjectName>> + Send + S
 
 /// One `watches(..)` of a reconciler.
 pub(crate) struct Watch {
-    pub(crate) resource: ResourceId,
+    pub(crate) cache: CacheKey,
     /// `None` wakes every object.
     pub(crate) map: Option<Arc<Map>>,
     pub(crate) needs: Needs,
@@ -126,6 +127,8 @@ pub struct Registration {
     pub(crate) subject: Option<(ResourceId, Decoder)>,
     /// The first parameter's type is the resource's own.
     pub(crate) is_typed: bool,
+    /// It is a `PartialObjectMeta`.
+    pub(crate) metadata_only: bool,
     pub(crate) when: Option<Predicate>,
     pub(crate) watches: Vec<Watch>,
     pub(crate) index: Option<(TypeId, NewTable)>,
@@ -150,6 +153,7 @@ impl Registration {
             call,
             subject: None,
             is_typed: false,
+            metadata_only: false,
             when: None,
             watches: Vec::new(),
             index: None,
@@ -175,6 +179,7 @@ impl Registration {
 )]
 pub trait Typed: Decodable {
     fn resource(needs: &mut Needs) -> ResourceId;
+    fn metadata_only() -> bool;
 }
 
 #[diagnostic::do_not_recommend]
@@ -184,6 +189,10 @@ where
 {
     fn resource(needs: &mut Needs) -> ResourceId {
         needs.resource::<K>(&K::DynamicType::value())
+    }
+
+    fn metadata_only() -> bool {
+        K::metadata_api()
     }
 }
 
@@ -199,6 +208,7 @@ impl Static for () {
 pub fn typed<K: Typed>(registration: &mut Registration) {
     registration.subject = Some((K::resource(&mut registration.needs), decoder::<K>()));
     registration.is_typed = true;
+    registration.metadata_only = K::metadata_only();
 }
 
 pub fn named<K: Decodable>(registration: &mut Registration, group: &str, version: &str, plural: &str) {

@@ -106,7 +106,7 @@ impl Scrape {
             counts.count(entry, resource.rules.operator.finalizer());
             false
         });
-        let (label, now) = (resource.id.to_string(), clock::now());
+        let (label, now) = (resource.label.clone(), clock::now());
         let age = |since: Option<Time>| since.map_or(0.0, |since| now.since(since).as_secs_f64());
         let labels = [("resource", &*label)];
         self.gauge("objects", "Objects in memory", &labels, counts.stored);

@@ -37,7 +37,7 @@ const POLL_WITHOUT_WATCH: Duration = Duration::from_secs(10);
 pub(crate) async fn supervise(env: Env, registry: Arc<Registry>, index: ResourceIndex) -> Error {
     let cluster = &*env.cluster;
     let resource = &cluster.resources[index];
-    let mut health = cluster.health.watch(resource.id.to_string());
+    let mut health = cluster.health.watch(resource.label.clone());
     let mut failures = 0;
     loop {
         let served = match discover(&cluster.api, &resource.id).await {
@@ -63,8 +63,8 @@ pub(crate) async fn supervise(env: Env, registry: Arc<Registry>, index: Resource
         };
         let scopes = cluster.config.scopes(served.namespaced);
         let label = |scope: &Option<&str>| match scope {
-            Some(namespace) => format!("{} in {namespace}", resource.id),
-            None => resource.id.to_string(),
+            Some(namespace) => format!("{} in {namespace}", resource.label),
+            None => resource.label.clone(),
         };
         let parts = health.split(scopes.iter().map(label));
         let lists = Mutex::new(scopes.iter().map(|scope| (*scope, None)).collect());
@@ -75,7 +75,7 @@ pub(crate) async fn supervise(env: Env, registry: Arc<Registry>, index: Resource
             Ok(failure) => failure,
             Err(error) => return error,
         };
-        health = WatchHealth::join(&cluster.health, parts, resource.id.to_string());
+        health = WatchHealth::join(&cluster.health, parts, resource.label.clone());
         // Discovery may lag behind a CRD's removal, and keep naming what is no longer served.
         if is_served(&cluster.api, &resource.id).await {
             pause(&health, &failure, &mut failures).await;
@@ -91,7 +91,7 @@ async fn on_missing(
     health: &WatchHealth,
     why: String,
 ) -> Result<(), Failure> {
-    let is_read = !resource.optional || resource.cached || !resource.index_filters.is_empty();
+    let is_read = !resource.optional || resource.is_cached() || !resource.index_filters.is_empty();
     let served_as = if is_read { other_version(&cluster.api, &resource.id).await? } else { None };
     resource.set_missing(true);
     if let Some(version) = served_as {

@@ -27,7 +27,10 @@ pub(super) fn wake(env: &Env, registry: &Registry, resource: &Resource, delta: &
     let changed = delta.before.iter().chain(&delta.after);
     let states: Vec<_> = changed.map(|stored| (stored, Object::parse(&stored.json))).collect();
     let unchanged = match &states[..] {
-        [(_, before), (_, after)] if is_bookkeeping(before, after) => Some((before, after)),
+        // Metadata alone does not show whether the rest has changed.
+        [(_, before), (_, after)] if !resource.selection.metadata_only && is_bookkeeping(before, after) => {
+            Some((before, after))
+        }
         _ => None,
     };
     // A handler may have set the child's finalizers.
