@@ -54,6 +54,11 @@ impl ResourceId {
         Self::new(&K::group(&()), &K::version(&()), &K::plural(&()))
     }
 
+    /// Namespaces.
+    pub fn namespaces() -> Self {
+        Self::new("", "v1", "namespaces")
+    }
+
     /// The objects' `apiVersion`.
     pub fn api_version(&self) -> String {
         if self.group.is_empty() { self.version.clone() } else { format!("{}/{}", self.group, self.version) }

@@ -41,6 +41,7 @@ pub(crate) fn to_system(time: Time) -> SystemTime {
 pub(crate) struct LocalSeq(u64);
 
 impl LocalSeq {
+    pub(crate) const LAST: Self = Self(u64::MAX);
     pub(crate) fn now() -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         Self(NEXT.fetch_add(1, Ordering::Relaxed))

@@ -30,6 +30,12 @@ struct WatchState {
     is_absent: bool,
 }
 
+impl WatchState {
+    fn unlisted() -> Self {
+        Self { problem: Some("not listed yet".into()), ..Self::default() }
+    }
+}
+
 #[derive(Clone)]
 struct Outage {
     since: Instant,
@@ -58,6 +64,7 @@ pub(crate) struct WebhookHealth {
 }
 
 /// One watch's line in the report.
+#[derive(Clone)]
 pub(crate) struct WatchHealth {
     health: Arc<Health>,
     label: String,
@@ -89,8 +96,7 @@ impl Health {
     }
 
     pub(crate) fn watch(self: &Arc<Self>, label: String) -> WatchHealth {
-        let unlisted = WatchState { problem: Some("not listed yet".into()), ..WatchState::default() };
-        self.watches.lock().entry(label.clone()).or_insert(unlisted);
+        self.watches.lock().entry(label.clone()).or_insert_with(WatchState::unlisted);
         WatchHealth { health: self.clone(), label }
     }
 
@@ -238,27 +244,28 @@ impl WatchHealth {
         }
     }
 
-    /// Gives each namespace a line of its own, in this line's state.
-    pub(crate) fn split(self, labels: impl Iterator<Item = String>) -> Vec<Self> {
+    /// Gives a namespace a line of its own, in this line's state if it still has one.
+    pub(crate) fn part(&self, namespace: Option<&str>) -> Self {
+        let label = namespace
+            .map_or_else(|| self.label.clone(), |namespace| format!("{} in {namespace}", self.label));
         let mut watches = self.health.watches.lock();
-        let state = watches.remove(&self.label).unwrap_or_default();
-        let part = |label: String| {
-            watches.insert(label.clone(), state.clone());
-            Self { health: self.health.clone(), label }
-        };
-        labels.map(part).collect()
+        let state = watches.get(&self.label).cloned().unwrap_or_else(WatchState::unlisted);
+        watches.insert(label.clone(), state);
+        Self { health: self.health.clone(), label }
     }
 
-    /// Merges `parts` into one line again, which keeps the longest outage among them.
-    pub(crate) fn join(health: &Arc<Health>, parts: Vec<Self>, label: String) -> Self {
-        let mut watches = health.watches.lock();
-        let outages = parts.iter().filter_map(|part| watches.remove(&part.label)?.outage);
+    /// Takes the line out of the report.
+    pub(crate) fn remove(&self) {
+        self.health.watches.lock().remove(&self.label);
+    }
+
+    /// Merges `parts` into this line again, which keeps the longest outage among them.
+    pub(crate) fn join(&self, parts: impl Iterator<Item = Self>) {
+        let mut watches = self.health.watches.lock();
+        let outages = parts.filter_map(|part| watches.remove(&part.label)?.outage);
         let outage = outages.min_by_key(|outage| outage.since);
-        watches.insert(
-            label.clone(),
-            WatchState { problem: Some("no longer served".into()), outage, is_absent: false },
-        );
-        Self { health: health.clone(), label }
+        let joined = WatchState { problem: Some("no longer served".into()), outage, is_absent: false };
+        watches.insert(self.label.clone(), joined);
     }
 }
 

@@ -113,9 +113,16 @@ impl Operator {
         self
     }
 
-    /// Watches namespaced resources only in this namespace. It can be repeated; the default is all.
+    /// Watches namespaced resources only in this namespace, or in those that match a pattern like `team-*`. It can
+    /// be repeated; the default is all.
     pub fn namespace(mut self, namespace: impl Into<String>) -> Self {
-        self.config.namespaces.push(namespace.into());
+        self.config.namespaces.names.push(namespace.into());
+        self
+    }
+
+    /// Watches namespaced resources only in the namespaces that match this label selector, as they come and go.
+    pub fn namespace_selector(mut self, selector: impl Into<String>) -> Self {
+        self.config.namespaces.selector = selector.into();
         self
     }
 

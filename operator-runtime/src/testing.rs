@@ -62,7 +62,7 @@ impl Observer {
         config.health = Address::Off;
         // One replica, and in no namespace but the test's.
         config.election = None;
-        config.namespaces.clear();
+        config.namespaces = Default::default();
         config.install_crds = !config.crds.is_empty();
         #[cfg(feature = "webhooks")]
         let operator = operator.webhook_addr(webhooks).webhook_url(format!("https://{webhooks}"));
@@ -151,7 +151,7 @@ fn busy(entry: &StoreEntry) -> Option<&'static str> {
 async fn compare(cluster: &Cluster, resource: &Resource, api: &Api) -> Result<Vec<(String, Value)>, Failure> {
     let Some(served) = resource.served() else { return Ok(Vec::new()) };
     let mut unseen = HashMap::new();
-    for namespace in cluster.config.scopes(served.namespaced) {
+    for namespace in cluster.namespaces().to_list(served.namespaced) {
         let mut pages = Pages::new(resource.id.collection_path(namespace), resource.selection.clone());
         while let Some(body) = pages.fetch(api).await? {
             for object in pages.read(&body)? {

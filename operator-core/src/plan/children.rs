@@ -1,6 +1,6 @@
 //! What a parent's record keeps about its children: where they are, and how they are to be deleted.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
 use super::{Planner, Run};
 use crate::{children::Cascade, object::Object, record::ChildRecord};
@@ -24,7 +24,15 @@ impl Planner<'_> {
 
     /// Reads the record. Returns `false` if the object's children must be left alone for now.
     pub fn may_touch_children(&mut self, object: &Object) -> bool {
-        self.observe(object) && !object.is_paused_for(&self.rules.operator)
+        self.observe(object) && !object.is_paused_for(&self.rules.operator) && !self.memory.is_out_of_scope
+    }
+
+    /// Reads the record. Returns the other namespaces in which the object has children; `None` if that could be any.
+    pub fn child_namespaces(&mut self, object: &Object) -> Option<Arc<BTreeSet<String>>> {
+        self.observe(object);
+        let record = &self.memory.record;
+        let is_unknown = self.lacks_child_namespaces(object) || record.copied_from.is_some();
+        record.child_namespaces.clone().or((!is_unknown).then(Arc::default))
     }
 
     /// Whether the object may have children in other namespaces from a release that did not record those.

@@ -34,6 +34,14 @@ impl Evaluation<'_, '_> {
         !self.is_stopping_daemons() && !self.owes_finally()
     }
 
+    /// For an object that is out of scope.
+    pub(super) fn set_all_aside(&mut self) {
+        for (_, handler) in self.handlers(can_be_overtaken) {
+            self.set_aside(handler);
+        }
+        self.finally_handlers();
+    }
+
     fn deletes_are_finished(&mut self) -> bool {
         let held = self.planner.rules.holds(self.object);
         let has_given_up = self.planner.has_given_up_on_peers(self.object);

@@ -52,6 +52,7 @@ pub struct Memory {
     pub(super) is_put_off: bool,
     pub(super) resumed: bool,
     pub(super) gone: bool,
+    pub(super) is_out_of_scope: bool,
     pub(super) cascade: Option<Cascade>,
     /// This process has taken it over from kopf.
     pub(super) adopted: bool,
@@ -109,6 +110,8 @@ pub(super) struct InFlight {
     pub(super) rewritten: Option<(Time, u64)>,
     /// Since when a deletion has waited for a peer's delete handler.
     pub(super) awaits_peer_since: Option<Time>,
+    /// Since when nothing but writes and `finally` functions has kept an object that is out of scope.
+    pub(super) leaving_since: Option<Time>,
     /// Patches that the server accepted but did not store, and until when they are not sent again.
     pub(super) futile: Vec<(u64, Time)>,
     /// Versions that event handlers wrote, each with its handler.
@@ -136,6 +139,7 @@ impl InFlight {
             && self.status_rejected_at.is_none();
         let no_waits = self.rewritten.is_none()
             && self.awaits_peer_since.is_none()
+            && self.leaving_since.is_none()
             && self.triggers.is_empty()
             && self.debounces.is_empty();
         no_writes

@@ -19,6 +19,7 @@ mod outcome;
 mod report;
 mod rules;
 mod run;
+mod scope;
 mod state;
 mod timer;
 mod trigger;
@@ -61,7 +62,7 @@ pub enum Step {
     StopDaemon(HandlerIndex),
     /// Nothing until the object changes, or until this time.
     Wait(Option<Time>),
-    /// The object is gone and nothing is left to do for it.
+    /// The object is gone or out of scope, and nothing is left to do for it.
     Forget,
 }
 
@@ -71,7 +72,8 @@ pub trait Matcher {
     fn decodes(&mut self, handler: &Handler) -> Result<(), String>;
     /// What the handler's `when` says.
     fn accepts(&mut self, handler: &Handler) -> Result<bool, String>;
-    /// Whether the handler's `concurrency` and `rate` let it start. If not, the caller plans again once they do.
+    /// Whether the handler may start, as far as its `concurrency`, its `rate` and the caches go. If not, the
+    /// caller plans again once it may.
     fn permits(&mut self, _handler: HandlerIndex) -> bool {
         true
     }
@@ -122,7 +124,11 @@ impl Planner<'_> {
     pub fn plan(&mut self, object: &Object, matcher: &mut dyn Matcher) -> Step {
         self.memory.is_put_off = false;
         if !self.observe(object) {
-            return if self.memory.gone { Step::Forget } else { Step::Wait(None) };
+            return if self.memory.gone || self.memory.is_out_of_scope {
+                Step::Forget
+            } else {
+                Step::Wait(None)
+            };
         }
         self.record_cascade(object);
         if !self.memory.gone && self.memory.has_outcome() {
@@ -130,6 +136,9 @@ impl Planner<'_> {
             if let Some(write) = self.deliver(object) {
                 return Step::Write(write);
             }
+        }
+        if self.memory.is_out_of_scope {
+            return self.leave_scope(object, matcher);
         }
         if object.is_paused_for(&self.rules.operator) {
             return self.pause(object);
@@ -176,8 +185,8 @@ impl Planner<'_> {
 
     /// While a handler runs: a daemon that must be told to stop.
     pub fn daemon_to_stop(&mut self, object: &Object, matcher: &mut dyn Matcher) -> Option<HandlerIndex> {
-        let is_active =
-            !object.is_deleting() && !self.memory.gone && !object.is_paused_for(&self.rules.operator);
+        let is_leaving = object.is_deleting() || self.memory.gone || self.memory.is_out_of_scope;
+        let is_active = !is_leaving && !object.is_paused_for(&self.rules.operator);
         let mut goes_on = |index: &HandlerIndex| {
             let result = self.rules.filter_result(&self.rules.handlers[*index], object, matcher);
             matches!(result, FilterResult::Matches | FilterResult::Unknown(_))

@@ -16,7 +16,7 @@ use super::{CommandContext, Report, migrate, table};
 use crate::{
     Error,
     client::{self, Discovered, Verb, auth::Environment, garbled},
-    config::Config,
+    config::{Config, Namespaces},
     handler::States,
     manifests::permissions,
     registry::Function,
@@ -81,11 +81,13 @@ pub(crate) async fn run(
                 let mut checks = vec![Check::passed("login", format!("{user}, from {origin}"))];
                 let mut discovered = HashMap::new();
                 checks.extend(resources(&context, &options, &mut discovered).await);
-                checks.extend(field_selectors(&context, &discovered).await);
+                let (check, namespaces) = scope(&context).await;
+                checks.extend(check);
+                checks.extend(field_selectors(&context, &namespaces, &discovered).await);
                 checks.extend(installed_crds(&context, &options).await);
                 let unknown = context.registry.unknown_fields(&context.api, &context.config).await;
                 checks.extend(unknown.into_iter().map(|warning| Check::warning("fields", warning)));
-                checks.extend(rights(&context, &options, &user, &discovered).await?);
+                checks.extend(rights(&context, &options, &user, &namespaces, &discovered).await?);
                 checks
             }
             Ok(user) => vec![Check::failed("login", format!("the server takes us for {user}"), fix_login)],
@@ -119,7 +121,7 @@ async fn resources(
     options: &Options<'_>,
     discovered: &mut HashMap<ResourceId, Served>,
 ) -> Vec<Check> {
-    let CommandContext { config, registry, api } = context;
+    let CommandContext { config, registry, api, .. } = context;
     let is_ours = |id: &ResourceId| config.crds.iter().any(|crd| crd.id == *id);
     let hooked = registry.webhooks.iter().filter_map(Function::resource_id);
     let crds = config.crds.iter().map(|crd| &crd.id);
@@ -156,12 +158,32 @@ async fn resources(
     checks
 }
 
+/// The namespaces to check the rest in. A scope that cannot be listed is taken to be all of them.
+async fn scope(context: &CommandContext) -> (Option<Check>, Namespaces) {
+    let (check, filter) = ("the scope", &context.config.namespaces);
+    match context.namespaces().await {
+        Ok(namespaces) if filter.fixed().is_some() => (None, namespaces.clone()),
+        Ok(namespaces) => match namespaces.to_list(true).len() {
+            0 => (
+                Some(Check::warning(check, format!("no namespace matches yet ({filter})"))),
+                namespaces.clone(),
+            ),
+            count => (Some(Check::passed(check, format!("{count} namespaces match"))), namespaces.clone()),
+        },
+        Err(error) => (Some(Check::warning(check, error)), Namespaces::All),
+    }
+}
+
 /// If the server cannot be asked, the check of the permissions says why.
-async fn field_selectors(context: &CommandContext, discovered: &HashMap<ResourceId, Served>) -> Vec<Check> {
+async fn field_selectors(
+    context: &CommandContext,
+    namespaces: &Namespaces,
+    discovered: &HashMap<ResourceId, Served>,
+) -> Vec<Check> {
     let mut checks = Vec::new();
     for spec in context.registry.specs() {
         let Some(served) = discovered.get(&spec.id) else { continue };
-        let Some(namespace) = context.config.scopes(served.namespaced).pop() else { continue };
+        let Some(namespace) = namespaces.to_list(served.namespaced).pop() else { continue };
         if let Ok(Some(why)) = spec.unsupported_fields(&context.api, namespace).await {
             checks.push(Check::failed("field selectors", why, "correct the `fields` that is named above"));
         }
@@ -197,6 +219,7 @@ async fn rights(
     context: &CommandContext,
     options: &Options<'_>,
     own_user: &str,
+    namespaces: &Namespaces,
     discovered: &HashMap<ResourceId, Served>,
 ) -> Result<Vec<Check>, Error> {
     let user = options.user.unwrap_or(own_user);
@@ -206,7 +229,8 @@ async fn rights(
     let own_namespace = given
         .or(account.filter(|_| options.user.is_some()).map(|(namespace, _)| namespace))
         .unwrap_or(context.own_namespace());
-    let found = permissions::needed(&context.config, &context.registry, own_namespace, discovered)?;
+    let found =
+        permissions::needed(&context.config, &context.registry, own_namespace, namespaces, discovered)?;
     let Options { program, flags, .. } = options;
     let place = if given.is_none() { format!(" --own-namespace={own_namespace}") } else { String::new() };
     let generated = format!("{program} rbac{flags}{place}");

@@ -79,7 +79,7 @@ impl Warning {
 pub(crate) async fn run(context: &CommandContext, target: Option<&str>) -> Result<Report, Error> {
     let scopes = context.scopes(context.handled(), target).await?;
     let is_one = scopes.iter().any(|scope| scope.name.is_some());
-    let warnings = warnings(context).await;
+    let warnings = warnings(context, context.namespaces().await?.to_list(true)).await;
     let mut adoptions = adoptions::preview(context).await?;
     let (mut shown, mut total, mut waiting, mut troubled) = (Vec::new(), 0, 0, 0);
     for scope in &scopes {
@@ -207,9 +207,9 @@ fn rows(inspected: &Inspected, all: bool) -> Vec<[String; 7]> {
 }
 
 /// Lists the operator's Warning events. They only add detail, so a failure to list them is not an error.
-async fn warnings(context: &CommandContext) -> Warnings {
+async fn warnings(context: &CommandContext, mut namespaces: Vec<Option<&str>>) -> Warnings {
     let selector = format!("source={}", context.registry.name.as_str());
-    let mut namespaces = context.config.scopes(true);
+
     if !namespaces.contains(&None) && !namespaces.contains(&Some("default")) {
         namespaces.push(Some("default"));
     }

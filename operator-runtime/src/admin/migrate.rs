@@ -60,7 +60,7 @@ pub(crate) async fn run(
         ));
     }
     // A CRD is cluster-wide, whichever namespaces this operator watches.
-    context.config.namespaces.clear();
+    context.config.namespaces = Default::default();
     let kinds = versions_by_name(&context.config.crds);
     if kinds.is_empty() {
         return Err(Error::setup("this operator has no CRD to migrate; add one with `.crd::<YourType>()`"));

@@ -10,13 +10,14 @@ pub(crate) mod retry;
 pub(crate) mod table;
 pub(crate) mod uninstall;
 
-use operator_core::failure::Failure;
+use operator_core::{failure::Failure, resource::ResourceId};
 use serde_json::Value;
+use tokio::sync::OnceCell;
 
 use crate::{
     Error,
-    client::{Api, auth::Environment},
-    config::Config,
+    client::{Api, Pages, Selection, auth::Environment},
+    config::{Config, Namespaces},
     handler::States,
     login,
     registry::Registry,
@@ -35,6 +36,7 @@ pub(crate) struct CommandContext {
     config: Config,
     registry: Registry,
     api: Api,
+    namespaces: OnceCell<Namespaces>,
 }
 
 impl CommandContext {
@@ -45,7 +47,27 @@ impl CommandContext {
     ) -> Result<Self, Error> {
         let registry = Registry::new(&config)?;
         let session = login::log_in(&registry, states, environment).await?;
-        Ok(Self { api: Api::new(session.client(), Some(session), &config.name), config, registry })
+        let (api, namespaces) = (Api::new(session.client(), Some(session), &config.name), OnceCell::new());
+        Ok(Self { api, config, registry, namespaces })
+    }
+
+    /// The scope as it is now.
+    async fn namespaces(&self) -> Result<&Namespaces, Error> {
+        let filter = &self.config.namespaces;
+        let find = async || {
+            if let Some(fixed) = filter.fixed() {
+                return Ok(fixed);
+            }
+            let selection =
+                Selection { labels: filter.selector.clone(), metadata_only: true, ..Selection::default() };
+            let mut pages = Pages::new(ResourceId::namespaces().collection_path(None), selection);
+            let mut names = Vec::new();
+            while let Some(body) = pages.fetch(&self.api).await? {
+                names.extend(pages.read(&body)?.iter().map(|namespace| namespace.meta("name").into_owned()));
+            }
+            Ok(filter.among(names))
+        };
+        self.namespaces.get_or_try_init(find).await.map_err(cannot("list namespaces"))
     }
 
     fn own_namespace(&self) -> &str {

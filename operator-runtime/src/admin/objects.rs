@@ -10,6 +10,7 @@ use super::{CommandContext, cannot, progress};
 use crate::{
     Error,
     client::{self, Discovered, Pages, Selection},
+    config::Namespaces,
 };
 
 const PROGRESS_EVERY: usize = 2000;
@@ -89,7 +90,7 @@ impl CommandContext {
     ) -> Result<(), Error> {
         let mut seen = 0;
         let listing = format!("list {}", scope.id);
-        for namespace in self.config.scopes(scope.served.namespaced) {
+        for namespace in self.namespaces().await?.to_list(scope.served.namespaced) {
             let fields = scope.name.as_ref().map(|name| format!("metadata.name={name}")).unwrap_or_default();
             let mut pages = Pages::new(scope.id.collection_path(namespace), Selection::by_fields(fields));
             while let Some(body) = pages.fetch(&self.api).await.map_err(cannot(&listing))? {
@@ -130,8 +131,11 @@ impl CommandContext {
     }
 
     pub(super) fn missing(&self, target: &str) -> Error {
-        let namespaces = Some(self.config.namespaces.join(", ")).filter(|names| !names.is_empty());
-        Error::Setup(format!("there is no {target} in {}", namespaces.as_deref().unwrap_or("any namespace")))
+        Error::Setup(match self.config.namespaces.fixed() {
+            Some(Namespaces::All) => format!("there is no {target} in any namespace"),
+            Some(_) => format!("there is no {target} in {}", self.config.namespaces),
+            None => format!("there is no {target} in the scope ({})", self.config.namespaces),
+        })
     }
 
     pub(super) fn handled(&self) -> Vec<&ResourceId> {

@@ -25,6 +25,8 @@ const LONGEST_LEASE: u64 = 3600;
 pub(crate) struct Removal<'a> {
     /// `KIND/NAME` or `KIND`; `None` for everything, the webhooks included.
     pub(crate) target: Option<&'a str>,
+    /// Only namespaced objects are freed, and the operator may be running for other namespaces.
+    pub(crate) is_partial: bool,
     pub(crate) records: bool,
     pub(crate) dry_run: bool,
 }
@@ -48,12 +50,13 @@ pub(crate) async fn run(context: &CommandContext, removal: Removal<'_>) -> Resul
             resources.push(&crd.id);
         }
     }
-    let scopes = context.scopes(resources, removal.target).await?;
+    let mut scopes = context.scopes(resources, removal.target).await?;
+    scopes.retain(|scope| scope.served.namespaced || !removal.is_partial);
     let mut marked = Vec::new();
     if let Some(target) = removal.target.filter(|target| target.contains('/')) {
         marked.push(context.the_one(&scopes, target).await?);
     }
-    let holder = lease_holder(context).await?;
+    let holder = if removal.is_partial { None } else { lease_holder(context).await? };
     let refusal = holder.map(|lease| {
         format!("the operator is running: {} holds the Lease {}. Scale it to zero first, or it would put everything back", lease.holder, lease.name)
     });
@@ -63,8 +66,11 @@ pub(crate) async fn run(context: &CommandContext, removal: Removal<'_>) -> Resul
     }
     // Webhooks go first: with the operator stopped, they would reject the writes below, and perhaps the
     // lists.
-    let mut changes =
-        if removal.target.is_none() { remove_webhooks(context, removal.dry_run).await? } else { Vec::new() };
+    let mut changes = if removal.target.is_none() && !removal.is_partial {
+        remove_webhooks(context, removal.dry_run).await?
+    } else {
+        Vec::new()
+    };
     for scope in scopes.iter().filter(|scope| scope.name.is_none()) {
         let visit = |object: &operator_core::raw::RawObject<'_>| {
             let has_record = || object.strings("annotations").get(registry.name.record()).is_some();

@@ -4,14 +4,15 @@ use std::path::PathBuf;
 
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, ValueEnum, parser::ValueSource, value_parser};
 
-use super::flags::{ADOPT_CHILDREN, RunFlags};
+use super::flags::{ADOPT_CHILDREN, NAMESPACE_SELECTOR, NEWER, RunFlags};
 use crate::{Error, config::webhooks, registry::registration::REGISTRY};
 
 /// Flags that are about the machine where a command is typed, not about the operator.
 const LOCAL: [&str; 2] = ["kubeconfig", "context"];
 /// The flags that `inspect`, `retry` and `uninstall` show in help. They accept but hide the other flags of
 /// `run`.
-const FOR_OBJECTS: [&str; 5] = ["namespace", "all_namespaces", "kubeconfig", "context", "own_namespace"];
+const FOR_OBJECTS: [&str; 6] =
+    ["namespace", NAMESPACE_SELECTOR, "all_namespaces", "kubeconfig", "context", "own_namespace"];
 
 #[derive(Clone, Copy, ValueEnum)]
 pub(super) enum Subcommand {
@@ -54,18 +55,22 @@ fn own_flags<Flags: Args>() -> Command {
     with_run_flags::<Flags>(Command::new(""))
 }
 
-/// Adds our flags. Where a newer one meets a flag of the user's, ours becomes `--sdk-NAME` and loses its variable.
 fn with_run_flags<Flags: Args>(command: Command) -> Command {
-    let theirs = Flags::augment_args(Command::new(""));
-    RunFlags::augment_args(command).mut_arg(ADOPT_CHILDREN, |ours| {
-        let long = ours.get_long().unwrap_or_default().to_owned();
-        let clashes = |flag: &Arg| {
-            flag.get_long() == Some(&long)
-                || flag.get_all_aliases().is_some_and(|aliases| aliases.contains(&&*long))
-                || flag.get_env() == ours.get_env()
-        };
-        if theirs.get_arguments().any(clashes) { ours.long(format!("sdk-{long}")).env(None) } else { ours }
+    RunFlags::augment_args(command).mut_args(|flag| {
+        if flag.get_id().as_str().starts_with(NEWER) { give_way::<Flags>(flag) } else { flag }
     })
+}
+
+/// Where a newer flag of ours meets one of the user's, ours becomes `--sdk-NAME` and loses its variable.
+fn give_way<Flags: Args>(ours: Arg) -> Arg {
+    let long = ours.get_long().unwrap_or_default().to_owned();
+    let clashes = |flag: &Arg| {
+        flag.get_long() == Some(&long)
+            || flag.get_all_aliases().is_some_and(|aliases| aliases.contains(&&*long))
+            || flag.get_env().is_some_and(|variable| Some(variable) == ours.get_env())
+    };
+    let is_taken = Flags::augment_args(Command::new("")).get_arguments().any(clashes);
+    if is_taken { ours.long(format!("sdk-{long}")).env(None) } else { ours }
 }
 
 fn check_clashes<Flags: Args>(built: &[&Arg]) -> Result<(), Error> {
@@ -198,6 +203,10 @@ pub(super) fn all<Flags: Args>(name: &str) -> Result<Command, Error> {
         target("Only this object, or this kind [default: all, and the webhooks]"),
         switch("dry-run", "Show what would be removed, and change nothing"),
         switch("records", "Remove the records too; a reinstall then creates everything again"),
+        give_way::<Flags>(
+            option("from-namespace", "Only free the objects of this namespace, which has left the scope; the operator may go on running")
+                .value_name("NAMESPACE"),
+        ),
         output,
     ];
     let uninstall = like_run::<Flags>(Subcommand::Uninstall, about, own);
@@ -232,6 +241,9 @@ pub(super) fn repeatable<Flags: Args>(matches: &ArgMatches) -> Vec<String> {
         // If both -n and -A are set, repeat only the one that takes precedence.
         let is_overridden = match id {
             "namespace" => matches.value_source("all_namespaces") > source,
+            NAMESPACE_SELECTOR => {
+                matches.get_flag("all_namespaces") && matches.value_source("all_namespaces") > source
+            }
             "all_namespaces" => matches.value_source("namespace") > source,
             _ => false,
         };

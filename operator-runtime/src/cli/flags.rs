@@ -13,15 +13,20 @@ use crate::{
     net::socket_address,
 };
 
-/// The id of a flag that came after the first release, and so gives way to a user's. No field can have it.
+/// How the id of a flag begins that came after the first release, and so gives way to a user's. No field can have it.
+pub(super) const NEWER: &str = "sdk:";
 pub(super) const ADOPT_CHILDREN: &str = "sdk:adopt-children";
+pub(super) const NAMESPACE_SELECTOR: &str = "sdk:namespace-selector";
 
 #[derive(clap::Args)]
 #[group(id = "operator-runtime")]
 pub(super) struct RunFlags {
-    /// Watch only this namespace; can be repeated
+    /// Watch only this namespace, or those like 'team-*'; can be repeated
     #[arg(short, long, env = "OPERATOR_NAMESPACE", value_delimiter = ',')]
     namespace: Vec<String>,
+    /// Watch only the namespaces with these labels, like team=db
+    #[arg(id = NAMESPACE_SELECTOR, long = "namespace-selector", env = "OPERATOR_NAMESPACE_SELECTOR", value_name = "SELECTOR")]
+    namespace_selector: Option<String>,
     /// Watch every namespace (the default)
     #[arg(short = 'A', long, env = "OPERATOR_ALL_NAMESPACES", value_parser = BoolishValueParser::new())]
     all_namespaces: bool,
@@ -111,12 +116,18 @@ impl RunFlags {
         let (some, all) = (!self.namespace.is_empty(), self.all_namespaces);
         let strength = |given: bool, id| matches.value_source(id).filter(|_| given);
         match strength(some, "namespace").cmp(&strength(all, "all_namespaces")) {
-            std::cmp::Ordering::Greater => config.namespaces = self.namespace,
-            std::cmp::Ordering::Less => config.namespaces.clear(),
+            std::cmp::Ordering::Greater => config.namespaces.names = self.namespace,
+            std::cmp::Ordering::Less => config.namespaces = Default::default(),
             std::cmp::Ordering::Equal if all => {
                 return Err(Error::setup("--namespace and --all-namespaces contradict each other; keep one"));
             }
             std::cmp::Ordering::Equal => {}
+        }
+        let selector = self.namespace_selector.filter(|selector| !selector.trim().is_empty());
+        if strength(selector.is_some(), NAMESPACE_SELECTOR) >= strength(all, "all_namespaces")
+            && let Some(selector) = selector
+        {
+            config.namespaces.selector = selector;
         }
         self.webhooks.apply(&mut config.webhooks);
         config.install_crds |= self.install_crds;

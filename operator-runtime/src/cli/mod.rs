@@ -23,6 +23,7 @@ use crate::{
     Error, Operator,
     admin::{CommandContext, doctor, inspect, migrate, retry, uninstall},
     client::auth::Environment,
+    config::NamespaceFilter,
     manager::Connection,
     panic,
 };
@@ -121,8 +122,21 @@ async fn dispatch<Flags: Args>(
         }
         Subcommand::Uninstall => {
             let (records, dry_run) = (is_set("records"), is_set("dry-run"));
-            let removal = uninstall::Removal { target: text("target"), records, dry_run };
-            uninstall::run(&connect(operator, options, apply).await?, removal).await?
+            let namespace = text("from-namespace");
+            let removal = uninstall::Removal {
+                target: text("target"),
+                is_partial: namespace.is_some(),
+                records,
+                dry_run,
+            };
+            let (mut operator, environment) = with_flags(operator, options, apply)?;
+            if let Some(namespace) = namespace {
+                operator.config.namespaces =
+                    NamespaceFilter { names: vec![namespace.into()], selector: String::new() };
+                operator.config.check()?;
+            }
+            let context = CommandContext::connect(operator.config, &operator.states, environment).await?;
+            uninstall::run(&context, removal).await?
         }
     };
     let output = if text("output") == Some("json") { format!("{:#}\n", report.json) } else { report.text };

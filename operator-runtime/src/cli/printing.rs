@@ -14,7 +14,7 @@ use super::commands::get;
 use crate::{
     Error,
     admin::table,
-    config::{Config, versions_by_name, webhooks},
+    config::{Config, Namespaces, versions_by_name, webhooks},
     manifests::{self, Rollout, permissions},
     registry::{Function, Registry},
 };
@@ -53,7 +53,9 @@ pub(super) fn crds(mut config: Config, options: &ArgMatches) -> Result<(), Error
 
 fn access(config: &Config, registry: &Registry) -> Result<Vec<Value>, Error> {
     let namespace = config.printed_namespace();
-    let permissions = permissions::needed(config, registry, namespace, &HashMap::new())?;
+    // Roles cannot be printed for namespaces that are yet to come.
+    let scope = config.namespaces.fixed().unwrap_or(Namespaces::All);
+    let permissions = permissions::needed(config, registry, namespace, &scope, &HashMap::new())?;
     permissions.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
     Ok(manifests::access(&registry.name, namespace, &permissions))
 }

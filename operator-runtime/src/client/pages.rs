@@ -58,6 +58,10 @@ impl Pages {
         Self { collection, selection, size: FIRST_PAGE, next, last: Bytes::new(), version: String::new() }
     }
 
+    pub(crate) fn is_done(&self) -> bool {
+        self.next.is_none()
+    }
+
     /// The next page, to be given to [`read`](Self::read).
     pub(crate) async fn fetch(&mut self, api: &Api) -> Result<Option<Bytes>, Failure> {
         while let Some(next) = &self.next {

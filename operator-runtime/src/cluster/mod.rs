@@ -1,7 +1,9 @@
 //! The live state for one API server. It holds no handler and starts no task.
 
+mod lists;
 mod recorder;
 mod resource;
+mod scope;
 mod wake;
 
 use std::{
@@ -21,7 +23,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     client::Api,
-    config::Config,
+    config::{Config, Namespaces},
     health::Health,
     ownership::Ownership,
     store::{self, AnyIndex, Queue, ResourceIndex, StoreEntry},
@@ -40,6 +42,7 @@ pub(crate) struct Cluster {
     pub(crate) config: Config,
     pub(crate) api: Api,
     pub(crate) resources: Vec<Resource>,
+    namespaces: watch::Sender<Option<Arc<Namespaces>>>,
     pub(crate) indexes: Indexes,
     pub(crate) queue: Queue,
     pub(crate) recorder: Arc<EventRecorder>,
@@ -63,6 +66,7 @@ impl Cluster {
         health: Arc<Health>,
     ) -> Self {
         Self {
+            namespaces: watch::Sender::new(config.namespaces.fixed().map(Arc::new)),
             queue: Queue::default(),
             recorder: Arc::new(EventRecorder::new(config.events)),
             ownership: Ownership::new(config.election),
@@ -90,11 +94,6 @@ impl Cluster {
     /// Where the operator's Leases and its webhooks' Service are.
     pub(crate) fn own_namespace(&self) -> &str {
         self.config.own_namespace.as_deref().unwrap_or(self.api.client().default_namespace())
-    }
-
-    /// Whether every resource that the handlers of `resource` read has synced.
-    pub(crate) fn is_ready_for(&self, resource: &Resource) -> bool {
-        self.have_synced(&resource.depends_on)
     }
 
     pub(crate) fn have_synced(&self, resources: &[ResourceIndex]) -> bool {

@@ -23,9 +23,9 @@ use operator_core::{
 use parking_lot::RwLock;
 use serde_json::Value;
 
+use super::lists::Lists;
 use crate::{
     client::{Api, Discovered, Selection, discover},
-    clock::LocalSeq,
     config::CacheKey,
     ownership::Ownership,
     store::{ChildMeta, Limiter, ResourceIndex, Store, StoreOptions},
@@ -40,6 +40,8 @@ pub(crate) enum View {
     Metadata,
     /// A cache that `Operator::cache` has narrowed.
     Narrowed { metadata_only: bool },
+    /// The namespaces that may be in the scope.
+    Scope,
 }
 
 impl View {
@@ -49,6 +51,7 @@ impl View {
             Self::Metadata => "metadata",
             Self::Narrowed { metadata_only: false } => "cache",
             Self::Narrowed { metadata_only: true } => "metadata cache",
+            Self::Scope => "scope",
         }
     }
 }
@@ -66,8 +69,10 @@ pub(crate) struct ResourceSpec {
     pub(crate) rules: Rules,
     /// The filters of its `on::index` functions.
     pub(crate) index_filters: Vec<Filter>,
-    /// Resources that must have synced before a handler of this one runs.
-    pub(crate) depends_on: Vec<ResourceIndex>,
+    /// Resources that its handlers can read in every namespace.
+    pub(crate) read: Vec<ResourceIndex>,
+    /// Resources that its reconcilers have a `watches(..)` on.
+    pub(crate) watched: Vec<ResourceIndex>,
     /// Resources that its handlers make children of.
     pub(crate) child_kinds: Vec<ResourceIndex>,
     /// The `Cache`s and `watches(..)` that it serves. They need every object that the server sends.
@@ -88,8 +93,7 @@ pub(crate) struct Resource {
     /// By `HandlerIndex`.
     pub(crate) limiters: Vec<Option<Arc<Limiter>>>,
     served: RwLock<Option<Arc<Served>>>,
-    /// When the last list of all its namespaces was requested, or its CRD was found missing.
-    listed: RwLock<Option<LocalSeq>>,
+    pub(crate) lists: Lists,
     /// Discovery has stopped naming it, or never has, and it has not been listed since.
     is_missing: AtomicBool,
     /// The server has refused `blockOwnerDeletion` on references to its objects.
@@ -153,8 +157,9 @@ impl ResourceSpec {
         Ok(None)
     }
 
+    /// Whether every object that the server sends is needed.
     pub(crate) fn is_cached(&self) -> bool {
-        !self.caches.is_empty()
+        !self.caches.is_empty() || self.view == View::Scope
     }
 
     pub(crate) fn is_child_kind(&self) -> bool {
@@ -240,7 +245,7 @@ impl Resource {
             selection,
             store,
             served: RwLock::default(),
-            listed: RwLock::default(),
+            lists: Lists::default(),
             is_missing: AtomicBool::new(false),
             cannot_block_deletion: AtomicBool::new(false),
         }
@@ -261,11 +266,6 @@ impl Resource {
     /// Returns whether it was missing before.
     pub(crate) fn set_missing(&self, is_missing: bool) -> bool {
         self.is_missing.swap(is_missing, Ordering::SeqCst)
-    }
-
-    /// Makes the handlers that read it wait for the next list.
-    pub(crate) fn mark_unsynced(&self) {
-        *self.listed.write() = None;
     }
 
     /// An object as the store keeps it.
@@ -300,16 +300,7 @@ impl Resource {
 
     /// Whether it has been listed, or is known not to be installed.
     pub(crate) fn has_synced(&self) -> bool {
-        self.listed.read().is_some()
-    }
-
-    pub(crate) fn is_listed_since(&self, seq: LocalSeq) -> bool {
-        *self.listed.read() > Some(seq)
-    }
-
-    /// Returns the `LocalSeq` of the previous list.
-    pub(crate) fn mark_listed(&self, asked: LocalSeq) -> Option<LocalSeq> {
-        self.listed.write().replace(asked)
+        self.lists.are_complete()
     }
 
     /// Asks discovery again. A failure is ignored, since the watch will report it.

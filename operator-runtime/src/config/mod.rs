@@ -3,6 +3,7 @@
 mod cache;
 mod crd;
 mod handler_options;
+mod namespaces;
 pub(crate) mod schema;
 pub(crate) mod webhooks;
 
@@ -15,6 +16,7 @@ use crate::Error;
 pub(crate) use self::{
     cache::CacheKey,
     crd::{CrdSource, versions_by_name},
+    namespaces::{NamespaceFilter, Namespaces},
 };
 pub use self::{cache::CacheOptions, handler_options::HandlerOptions};
 
@@ -37,8 +39,7 @@ pub(crate) struct Config {
     pub(crate) retired: Vec<String>,
     pub(crate) digest_key: Option<Vec<u8>>,
     pub(crate) crds: Vec<CrdSource>,
-    /// Empty for all.
-    pub(crate) namespaces: Vec<String>,
+    pub(crate) namespaces: NamespaceFilter,
     pub(crate) concurrency: usize,
     pub(crate) grace_period: Duration,
     pub(crate) give_up_after: Option<Duration>,
@@ -67,7 +68,7 @@ impl Config {
             retired: Vec::new(),
             digest_key: None,
             crds: Vec::new(),
-            namespaces: Vec::new(),
+            namespaces: NamespaceFilter::default(),
             concurrency: 32,
             // Kubernetes kills a pod 30 seconds after SIGTERM.
             grace_period: Duration::from_secs(25),
@@ -89,10 +90,9 @@ impl Config {
     /// Refuses values that are out of range, and removes repeated namespaces.
     pub(crate) fn check(&mut self) -> Result<(), Error> {
         let Self { namespaces, concurrency, election, lease_duration, own_namespace, .. } = self;
-        namespaces.sort();
-        namespaces.dedup();
-        if let Some(wrong) = namespaces.iter().chain(&*own_namespace).find(|name| !is_dns_label(name)) {
-            let why = format!("{wrong:?} is not a namespace's name; give each name in full, or none for all");
+        namespaces.check()?;
+        if let Some(wrong) = own_namespace.as_ref().filter(|name| !is_dns_label(name)) {
+            let why = format!("{wrong:?} is not a namespace's name; give --own-namespace one name in full");
             return Err(Error::Setup(why));
         }
         if !(1..=MOST_WORKERS).contains(concurrency) {
@@ -126,14 +126,6 @@ impl Config {
     /// Whether `kstatus` was asked for, in any version of the resource.
     pub(crate) fn has_kstatus(&self, id: &ResourceId) -> bool {
         self.kstatus.iter().any(|asked| (&asked.group, &asked.plural) == (&id.group, &id.plural))
-    }
-
-    /// The namespaces to list a resource in; `None` stands for all.
-    pub(crate) fn scopes(&self, namespaced: bool) -> Vec<Option<&str>> {
-        if !namespaced || self.namespaces.is_empty() {
-            return vec![None];
-        }
-        self.namespaces.iter().map(|name| Some(&**name)).collect()
     }
 
     /// The operator's namespace in printed YAML, where there is no cluster to ask.

@@ -173,8 +173,7 @@ impl Manager {
             (0..cluster.config.concurrency).map(|_| worker::work(env.clone(), registry.clone())).collect();
         cluster.health.started();
         let resources: Vec<_> = cluster.resources.iter().map(|resource| resource.label.clone()).collect();
-        let namespaces = Some(cluster.config.namespaces.join(", ")).filter(|names| !names.is_empty());
-        let (operator, namespaces) = (cluster.name.as_str(), namespaces.as_deref().unwrap_or("all"));
+        let (operator, namespaces) = (cluster.name.as_str(), cluster.config.namespaces.to_string());
         let watching = (!resources.is_empty()).then(|| resources.join(", "));
         tracing::info!(operator, watching, namespaces, "running");
 

@@ -35,7 +35,7 @@ pub(super) async fn warn(cluster: Arc<Cluster>) {
 
 async fn find_one(cluster: &Cluster, kind: &Resource) -> Result<Option<String>, Failure> {
     let Some(served) = kind.served() else { return Ok(None) };
-    for namespace in cluster.config.scopes(served.namespaced) {
+    for namespace in cluster.namespaces().to_list(served.namespaced) {
         let labels = format!("!{}", cluster.name.parent_label());
         let unlabelled = Selection { labels, metadata_only: true, ..Selection::default() };
         let mut pages = Pages::new(kind.id.collection_path(namespace), unlabelled);

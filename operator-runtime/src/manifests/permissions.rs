@@ -13,7 +13,7 @@ use super::rbac::{CRDS, Permissions, Rule};
 use crate::{
     Error, EventPolicy,
     cluster::ResourceSpec,
-    config::Config,
+    config::{Config, Namespaces},
     extract::Needs,
     handler::ObjectExtractor,
     registry::{Function, Functions, Registry, rbac::GRANTS},
@@ -22,6 +22,7 @@ use crate::{
 struct Collector<'a> {
     config: &'a Config,
     registry: &'a Registry,
+    namespaces: &'a Namespaces,
     /// API discovery results. Empty when there is no cluster to ask.
     discovered: &'a HashMap<ResourceId, Served>,
     /// What each `#[rbac]` declares, by module and function.
@@ -40,6 +41,7 @@ pub(crate) fn needed(
     config: &Config,
     registry: &Registry,
     own_namespace: &str,
+    namespaces: &Namespaces,
     discovered: &HashMap<ResourceId, Served>,
 ) -> Result<Permissions, Error> {
     let declared = GRANTS.iter().filter(|grant| config.selects(grant.module)).map(|grant| {
@@ -51,7 +53,7 @@ pub(crate) fn needed(
     declared.sort_by_key(|(module, function, _)| (*module, *function));
     let found =
         Permissions { needed: BTreeMap::new(), dispensable: BTreeSet::new(), warnings: BTreeSet::new() };
-    let mut collector = Collector { config, registry, discovered, declared, found };
+    let mut collector = Collector { config, registry, namespaces, discovered, declared, found };
     registry.by_resource.iter().for_each(|functions| collector.resource(functions));
     collector.declarations();
     collector.roles_as_children();
@@ -102,19 +104,16 @@ impl Collector<'_> {
     }
 
     fn grant_rule(&mut self, rule: Rule<'_>, verbs: &[&str], why: &str) {
-        let (Rule { group, resource, .. }, watched) = (rule, &self.config.namespaces);
+        let Rule { group, resource, .. } = rule;
         let plural = resource.split('/').next().unwrap_or(resource);
         let namespaced = self.shape(group, plural).namespaced;
-        if watched.is_empty() || namespaced == Some(false) {
-            return self.found.add(rule, verbs, why);
-        }
-        if namespaced.is_none() {
+        if namespaced.is_none() && *self.namespaces != Namespaces::All {
             self.found.warnings.insert(format!(
                 "{plural}.{group} is taken to be namespaced; if it is not, move its rules to a ClusterRole"
             ));
         }
-        for namespace in watched {
-            self.found.add(Rule { namespace: Some(namespace), ..rule }, verbs, why);
+        for namespace in self.namespaces.to_list(namespaced != Some(false)) {
+            self.found.add(Rule { namespace, ..rule }, verbs, why);
         }
     }
 

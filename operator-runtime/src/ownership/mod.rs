@@ -45,10 +45,6 @@ impl Ownership {
         self.latest.subscribe()
     }
 
-    pub(crate) fn has_acquired_since(&self, seq: LocalSeq) -> bool {
-        *self.latest.borrow() > seq
-    }
-
     pub(crate) fn begin(&self, leases: &[Arc<HeldLease>]) {
         for lease in leases {
             self.leases.write()[lease.shard as usize] = Some(lease.clone());

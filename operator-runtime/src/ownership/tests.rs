@@ -94,7 +94,7 @@ async fn an_object_is_ours_only_while_its_shards_lease_is_held() {
 async fn a_standby_stores_every_object_and_needs_a_new_list_when_it_takes_over() {
     let (ownership, listed) = (Ownership::new(Some(Mode::Leader)), LocalSeq::now());
     assert!(ownership.covers("u") && ownership.lease_of("u").is_none());
-    assert!(!ownership.has_acquired_since(listed));
+    assert!(*ownership.acquisitions().borrow() < listed);
     ownership.begin(&[lease(0)]);
-    assert!(ownership.has_acquired_since(listed));
+    assert!(*ownership.acquisitions().borrow() > listed);
 }

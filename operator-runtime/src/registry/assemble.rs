@@ -110,7 +110,7 @@ impl Registry {
     }
 
     /// The resources that `function` can read in every namespace, through a `Cache` or an `Index`.
-    pub(crate) fn read_by(&self, function: &Function) -> Vec<ResourceIndex> {
+    fn read_by(&self, function: &Function) -> Vec<ResourceIndex> {
         let needs = &function.registration.needs;
         let is_read = |index| needs.indexes.iter().any(|(id, _)| *id == index);
         let feeds = |indexer: &Function| indexer.registration.index.is_some_and(|(id, _)| is_read(id));
@@ -131,8 +131,8 @@ impl Registry {
     fn link(&mut self) {
         for own in 0..self.by_resource.len() {
             let functions = &self.by_resource[own];
-            let depends_on: BTreeSet<_> =
-                functions.handlers.iter().flat_map(|function| self.sources_of(function)).collect();
+            let read: BTreeSet<_> =
+                functions.handlers.iter().flat_map(|function| self.read_by(function)).collect();
             let children =
                 functions.handlers.iter().flat_map(|function| &function.registration.needs.children);
             let child_kinds: BTreeSet<_> = children.filter_map(|id| self.position(id)).collect();
@@ -143,6 +143,7 @@ impl Registry {
                     followed.extend(self.cache(&related.cache).map(|index| (index, follower)));
                 }
             }
+            let watched: BTreeSet<_> = followed.iter().map(|(index, _)| *index).collect();
             for (index, follower) in followed {
                 self.by_resource[index.0].followers.push(follower);
             }
@@ -151,7 +152,8 @@ impl Registry {
                 self.by_resource[index.0].spec.parents.push(parents);
             }
             let spec = &mut self.by_resource[own].spec;
-            spec.depends_on = depends_on.into_iter().collect();
+            spec.read = read.into_iter().collect();
+            spec.watched = watched.into_iter().collect();
             spec.child_kinds = child_kinds.into_iter().collect();
         }
     }
@@ -240,7 +242,8 @@ fn for_watch(
         view,
         rules,
         index_filters: indexers.iter().map(|indexer| indexer.handler.filter.clone()).collect(),
-        depends_on: Vec::new(),
+        read: Vec::new(),
+        watched: Vec::new(),
         child_kinds: Vec::new(),
         caches,
         given: selection,

@@ -61,6 +61,13 @@ impl Watches {
         for id in functions.iter().flat_map(|function| &function.registration.needs.children) {
             watches.of(id, View::Whole);
         }
+        if config.namespaces.fixed().is_none() {
+            watches
+                .of(&ResourceId::namespaces(), View::Scope)
+                .selection
+                .labels
+                .clone_from(&config.namespaces.selector);
+        }
         Ok(watches)
     }
 

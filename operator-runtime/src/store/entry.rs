@@ -102,6 +102,8 @@ pub(crate) enum Presence {
     NotFound,
     /// Its resource is served only in other versions. It gets no pass, and running handlers can still read it.
     Suspended,
+    /// Its namespace has left the scope. It is kept until a pass has let go of it.
+    OutOfScope,
     Gone,
 }
 
@@ -162,7 +164,7 @@ pub(crate) struct Signals {
 }
 
 impl StoreEntry {
-    pub(super) fn new(resource: ResourceIndex, key: Arc<str>) -> Self {
+    pub(crate) fn new(resource: ResourceIndex, key: Arc<str>) -> Self {
         Self { resource, key, state: Mutex::default() }
     }
 
@@ -290,7 +292,7 @@ impl TrackedObject {
     pub(super) fn reappear(&mut self, asked: Option<LocalSeq>) -> bool {
         let is_back = match self.presence {
             Presence::FilteredOut => true,
-            Presence::NotFound | Presence::Suspended => asked > Some(self.seq),
+            Presence::NotFound | Presence::Suspended | Presence::OutOfScope => asked > Some(self.seq),
             Presence::Present | Presence::Gone => false,
         };
         if is_back {
@@ -338,6 +340,11 @@ impl TrackedObject {
 
     pub(super) fn note_deletion(&mut self) {
         self.is_deleted = true;
+        self.interrupt();
+    }
+
+    /// Sets the running handler's `Stop`.
+    pub(super) fn interrupt(&self) {
         self.signal();
         if let Some(stop) = self.signals.as_ref().and_then(|signals| signals.interrupt.as_ref()) {
             stop.cancel();

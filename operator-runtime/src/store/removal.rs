@@ -1,4 +1,4 @@
-//! The ways in which an object leaves the store: deleted, replaced, filtered out, or no longer served.
+//! The ways in which an object leaves the store: deleted, replaced, filtered out, out of scope, or no longer served.
 
 use std::sync::Arc;
 
@@ -97,6 +97,7 @@ impl Store {
             Some(tracked) if tracked.presence == Presence::FilteredOut => {
                 drop(self.make_tombstone(contents, entry, &mut state))
             }
+            Some(tracked) if tracked.presence == Presence::OutOfScope => {}
             Some(tracked) => tracked.set_presence(Presence::NotFound),
             None => {}
         }
@@ -105,17 +106,51 @@ impl Store {
     /// The resource is not served. Its objects get no pass until a list shows whether they still exist.
     pub(crate) fn suspend(&self, presence: Presence) {
         for entry in self.entries(None) {
-            if let Some(tracked) = &mut entry.lock().current {
+            if let Some(tracked) =
+                entry.lock().current.as_mut().filter(|it| it.presence != Presence::OutOfScope)
+            {
                 tracked.set_presence(presence);
             }
         }
     }
 
-    /// Drops the tombstone with this UID after its last pass. Returns whether the entry has another object.
+    /// Takes out the objects of the namespaces that are not `in_scope`. That is no deletion. One that this
+    /// replica handles stays for a last pass.
+    pub(crate) fn evict(&self, in_scope: impl Fn(Option<&str>) -> bool) -> Vec<Delta> {
+        let mut deltas = Vec::new();
+        self.contents
+            .lock()
+            .positions
+            .retain(|namespace, _| namespace.is_empty() || in_scope(Some(namespace)));
+        for entry in self.entries(None).into_iter().filter(|entry| !in_scope(entry.namespace())) {
+            // Declared first and so dropped last: a `Memo`'s destructor must not run under our locks.
+            let _dropped;
+            let mut contents = self.contents.lock();
+            let mut state = entry.lock();
+            let Some(tracked) = state.current.as_mut().filter(|it| it.presence != Presence::OutOfScope)
+            else {
+                continue;
+            };
+            contents.link(&entry.key, tracked, None);
+            let (before, needs_pass) = (tracked.last_watched.take(), tracked.is_ours());
+            if needs_pass {
+                tracked.set_presence(Presence::OutOfScope);
+                tracked.interrupt();
+            } else {
+                _dropped = state.current.take();
+                contents.remove_if_empty(&entry, &state);
+            }
+            deltas.push(Delta { entry: entry.clone(), before, after: None, needs_pass });
+        }
+        deltas
+    }
+
+    /// Drops the object with this UID, which is gone or out of scope, after its last pass. Returns whether the entry has another object.
     pub(crate) fn forget(&self, entry: &Arc<StoreEntry>, uid: &str) -> bool {
         let contents = &mut *self.contents.lock();
         let mut state = entry.lock();
         contents.tombstones -= state.tombstones.extract_if(.., |tracked| *tracked.uid == *uid).count();
+        state.current.take_if(|tracked| *tracked.uid == *uid && tracked.presence == Presence::OutOfScope);
         !contents.remove_if_empty(entry, &state)
     }
 
@@ -137,7 +172,8 @@ impl Store {
             if let Some(tracked) = state.current.as_mut().filter(|tracked| !tracked.is_ours()) {
                 worker_states.extend(tracked.worker_state.take());
                 tracked.enter(None);
-                if !is_needed(&tracked.uid, tracked.child.as_ref().map(|child| &child.meta.parent)) {
+                let parent = tracked.child.as_ref().map(|child| &child.meta.parent);
+                if tracked.presence == Presence::OutOfScope || !is_needed(&tracked.uid, parent) {
                     contents.link(&entry.key, tracked, None);
                     state.current = None;
                 }

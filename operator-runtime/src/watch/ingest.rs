@@ -16,6 +16,8 @@ use super::{Reflector, related};
 use crate::{
     client::garbled,
     clock::LocalSeq,
+    cluster::View,
+    config::Namespaces,
     handler::{invoke, span},
     panic,
     registry::{Function, ObjectMatcher},
@@ -127,6 +129,13 @@ impl Reflector<'_> {
         Ok(is_still)
     }
 
+    /// Takes out of the store all that is outside `scope`.
+    pub(super) async fn evict(&self, scope: &Namespaces) {
+        for delta in self.resource.store.evict(|namespace| scope.contains(namespace)) {
+            self.dispatch(Some(delta), true).await;
+        }
+    }
+
     /// Updates the indexes first, so that the handlers that are triggered find them up to date.
     pub(super) async fn dispatch(&self, delta: Option<Delta>, backlog: bool) {
         let Some(delta) = delta else { return };
@@ -135,11 +144,18 @@ impl Reflector<'_> {
             if !resource.index_filters.is_empty() {
                 Box::pin(self.index(&delta)).await;
             }
-            if resource.has_synced() {
-                related::wake(self.env, self.registry, resource, &delta);
+            let is_first_list = self.asked.is_none();
+            if !is_first_list || resource.lists.have_begun() {
+                related::wake(self.env, self.registry, resource, &delta, !is_first_list);
+                if is_first_list {
+                    self.shared.late_list.notify_one();
+                }
+            }
+            if resource.view == View::Scope && !is_first_list {
+                cluster.update_scope(resource);
             }
         }
-        if delta.needs_pass && resource.is_handled() && cluster.is_ready_for(resource) {
+        if delta.needs_pass && resource.is_handled() {
             cluster.queue.wake(&delta.entry, if backlog { Priority::Backlog } else { Priority::Live });
         }
     }

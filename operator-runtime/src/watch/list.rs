@@ -16,12 +16,15 @@ use crate::{
 };
 
 impl Reflector<'_> {
-    pub(super) async fn list(&mut self) -> Result<(), Failure> {
+    /// Returns when the list was requested.
+    pub(super) async fn list(&mut self) -> Result<LocalSeq, Failure> {
         let asked = LocalSeq::now();
         let mut listed = HashSet::new();
-        let mut pages =
-            Pages::new(self.resource.id.collection_path(self.namespace), self.resource.selection.clone());
-        while let Some(body) = pages.fetch(&self.cluster.api).await? {
+        let mut pages = Pages::new(self.collection(), self.resource.selection.clone());
+        while !pages.is_done() {
+            // One for each page, so that a long list lets other namespaces in between.
+            let _permit = self.permit().await;
+            let Some(body) = pages.fetch(&self.cluster.api).await? else { break };
             let items = pages.read(&body)?;
             // Allocate a page's objects together, so that replacing them later does not fragment the heap.
             let prepared: Vec<_> = items.iter().map(|item| self.prepare(item)).collect();
@@ -30,7 +33,7 @@ impl Reflector<'_> {
             }
         }
         let (store, version) = (&self.resource.store, Version::parse(&pages.version));
-        for entry in store.entries(self.namespace) {
+        for entry in store.entries(self.namespace.as_deref()) {
             if !listed.contains(&fingerprint(&*entry.key)) && !self.is_still_a_child(&entry).await? {
                 self.dispatch(store.on_missing_from_list(&entry.key, asked, version), false).await;
             }
@@ -39,13 +42,13 @@ impl Reflector<'_> {
         store.drop_filtered_out();
         self.asked = Some(asked);
         self.listed_at = Some(clock::now());
-        Ok(())
+        Ok(asked)
     }
 
     /// Fails if the server's `resourceVersion` is behind ours, as after an etcd restore. The server accepts a
     /// watch from such a version and sends nothing, so only a list reveals it.
     pub(super) async fn check_position(&mut self) -> Result<(), Failure> {
-        let url = format!("{}?limit=1", self.resource.id.collection_path(self.namespace));
+        let (url, _permit) = (format!("{}?limit=1", self.collection()), self.permit().await);
         let body = self.cluster.api.page_over(&url, true, Default::default(), OBJECT_LIMIT).await?;
         let page = Page::parse(&body).ok_or_else(garbled)?;
         let theirs = Version::parse(&page.metadata.resource_version);

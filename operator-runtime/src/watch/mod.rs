@@ -3,30 +3,31 @@
 
 mod ingest;
 mod list;
+mod namespaces;
 mod related;
 mod stream;
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
-
-use futures::future::select_all;
 use operator_core::{
     backoff::Backoff,
     failure::{Cause, Failure, Policy},
     time::Time,
 };
-use parking_lot::Mutex;
-use tokio::time::sleep;
+use std::{
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
+use tokio::{sync::SemaphorePermit, time::sleep};
 
-use self::stream::Ended;
+use self::{namespaces::Shared, stream::Ended};
 use crate::{
     Error,
     client::{Discovered, discover, is_served, other_version},
     clock::{self, LocalSeq},
-    cluster::{Cluster, Resource},
+    cluster::{Cluster, Resource, View},
     handler::Env,
     health::WatchHealth,
     registry::Registry,
-    store::{Presence, Priority, ResourceIndex},
+    store::{Presence, ResourceIndex},
 };
 
 const CRD_POLL: Duration = Duration::from_secs(2);
@@ -37,7 +38,7 @@ const POLL_WITHOUT_WATCH: Duration = Duration::from_secs(10);
 pub(crate) async fn supervise(env: Env, registry: Arc<Registry>, index: ResourceIndex) -> Error {
     let cluster = &*env.cluster;
     let resource = &cluster.resources[index];
-    let mut health = cluster.health.watch(resource.label.clone());
+    let health = cluster.health.watch(resource.label.clone());
     let mut failures = 0;
     loop {
         let served = match discover(&cluster.api, &resource.id).await {
@@ -61,21 +62,10 @@ pub(crate) async fn supervise(env: Env, registry: Arc<Registry>, index: Resource
                 continue;
             }
         };
-        let scopes = cluster.config.scopes(served.namespaced);
-        let label = |scope: &Option<&str>| match scope {
-            Some(namespace) => format!("{} in {namespace}", resource.label),
-            None => resource.label.clone(),
-        };
-        let parts = health.split(scopes.iter().map(label));
-        let lists = Mutex::new(scopes.iter().map(|scope| (*scope, None)).collect());
-        let follows = scopes.iter().zip(&parts).map(|(scope, health)| {
-            Box::pin(Reflector::new(&env, &registry, resource, *scope).follow(health, &lists))
-        });
-        let failure = match select_all(follows).await.0 {
+        let failure = match namespaces::follow(&env, &registry, resource, served.namespaced, &health).await {
             Ok(failure) => failure,
             Err(error) => return error,
         };
-        health = WatchHealth::join(&cluster.health, parts, resource.label.clone());
         // Discovery may lag behind a CRD's removal, and keep naming what is no longer served.
         if is_served(&cluster.api, &resource.id).await {
             pause(&health, &failure, &mut failures).await;
@@ -96,7 +86,7 @@ async fn on_missing(
     resource.set_missing(true);
     if let Some(version) = served_as {
         health.waiting(format!("{why}; it is served as {version}, so the handlers that read it wait"));
-        resource.mark_unsynced();
+        resource.lists.mark_unserved(false, &cluster.queue);
         resource.store.suspend(Presence::Suspended);
         return Ok(());
     }
@@ -107,7 +97,7 @@ async fn on_missing(
     }
     // No version may be served while the objects still exist. Only a list can say that they are gone.
     resource.store.suspend(Presence::NotFound);
-    mark_synced(cluster, resource, LocalSeq::now());
+    resource.lists.mark_unserved(true, &cluster.queue);
     Ok(())
 }
 
@@ -119,28 +109,14 @@ async fn pause(health: &WatchHealth, failure: &Failure, failures: &mut u32) {
     sleep(wait).await;
 }
 
-/// Records a list that was requested at `asked`, and queues the objects of resources that waited for it.
-fn mark_synced(cluster: &Cluster, resource: &Resource, asked: LocalSeq) {
-    if resource.mark_listed(asked).is_none_or(|before| cluster.ownership.has_acquired_since(before)) {
-        let waited = |other: &&Resource| other.depends_on.contains(&resource.index);
-        for dependent in cluster.resources.iter().filter(waited).filter(|other| cluster.is_ready_for(other)) {
-            for entry in dependent.store.entries(None) {
-                cluster.queue.wake(&entry, Priority::Backlog);
-            }
-        }
-    }
-}
-
-/// When the last complete list of each namespace was requested.
-type Lists<'a> = Mutex<HashMap<Option<&'a str>, Option<LocalSeq>>>;
-
 /// The list and the watch of one resource, in one namespace or in all.
 struct Reflector<'a> {
     env: &'a Env,
     registry: &'a Registry,
     cluster: &'a Cluster,
     resource: &'a Resource,
-    namespace: Option<&'a str>,
+    shared: &'a Shared,
+    namespace: Option<String>,
     /// The `resourceVersion` at which the watch resumes; `None` forces a list.
     position: Option<String>,
     /// When the last complete list was requested, and when it ended.
@@ -149,23 +125,57 @@ struct Reflector<'a> {
 }
 
 impl<'a> Reflector<'a> {
-    fn new(env: &'a Env, registry: &'a Registry, resource: &'a Resource, namespace: Option<&'a str>) -> Self {
+    fn new(
+        env: &'a Env,
+        registry: &'a Registry,
+        resource: &'a Resource,
+        shared: &'a Shared,
+        namespace: Option<String>,
+    ) -> Self {
         let cluster = &env.cluster;
-        Self { env, registry, cluster, resource, namespace, position: None, asked: None, listed_at: None }
+        Self {
+            env,
+            registry,
+            cluster,
+            resource,
+            shared,
+            namespace,
+            position: None,
+            asked: None,
+            listed_at: None,
+        }
+    }
+
+    fn collection(&self) -> String {
+        self.resource.id.collection_path(self.namespace.as_deref())
+    }
+
+    /// Waits until one more request may be made.
+    async fn permit(&self) -> Option<SemaphorePermit<'a>> {
+        self.shared.requests.acquire().await.ok()
+    }
+
+    /// If the server cannot be asked, the list fails too, and reports that.
+    async fn check_fields(&self) -> Result<(), Error> {
+        let _permit = self.permit().await;
+        if !self.shared.fields_are_checked.load(Ordering::Relaxed)
+            && let Ok(why) =
+                self.resource.unsupported_fields(&self.cluster.api, self.namespace.as_deref()).await
+        {
+            self.shared.fields_are_checked.store(why.is_none(), Ordering::Relaxed);
+            return why.map_or(Ok(()), |why| Err(Error::Setup(why)));
+        }
+        Ok(())
     }
 
     /// Returns when the resource is no longer served, and fails if it can never be watched as it was asked for.
-    async fn follow(mut self, health: &WatchHealth, lists: &Lists<'a>) -> Result<Failure, Error> {
-        let mut failures = 0;
+    async fn follow(mut self, health: WatchHealth) -> Result<Failure, Error> {
+        let (health, mut failures) = (&health, 0);
         loop {
-            // If the server cannot be asked, the list fails too, and reports that.
-            if self.asked.is_none()
-                && let Ok(Some(why)) =
-                    self.resource.unsupported_fields(&self.cluster.api, self.namespace).await
-            {
-                return Err(Error::Setup(why));
+            if self.asked.is_none() {
+                self.check_fields().await?;
             }
-            let Err(failure) = self.list_and_watch(health, lists, &mut failures).await else { continue };
+            let Err(failure) = self.list_and_watch(health, &mut failures).await else { continue };
             let is_poll_due = self.listed_at.is_some_and(|at| at + POLL_WITHOUT_WATCH <= clock::now());
             match failure.policy() {
                 Policy::Rediscover | Policy::Forget => return Ok(failure),
@@ -186,23 +196,18 @@ impl<'a> Reflector<'a> {
         }
     }
 
-    async fn list_and_watch(
-        &mut self,
-        health: &WatchHealth,
-        lists: &Lists<'a>,
-        failures: &mut u32,
-    ) -> Result<(), Failure> {
+    async fn list_and_watch(&mut self, health: &WatchHealth, failures: &mut u32) -> Result<(), Failure> {
         if self.position.is_none() {
-            self.list().await?;
-            let mut lists = lists.lock();
-            lists.insert(self.namespace, self.asked);
-            if let Some(oldest) = lists.values().copied().min().flatten() {
-                // First, so that no reconciler goes on before it has been triggered.
-                if self.resource.set_missing(false) {
-                    related::wake_readers(self.cluster, self.registry, self.resource);
-                }
-                mark_synced(self.cluster, self.resource, oldest);
+            let asked = self.list().await?;
+            let (cluster, resource) = (self.cluster, self.resource);
+            // First, so that no reconciler goes on before it has been triggered.
+            if resource.set_missing(false) {
+                related::wake_readers(cluster, self.registry, resource);
             }
+            if resource.view == View::Scope {
+                cluster.update_scope(resource);
+            }
+            resource.lists.mark_listed(self.namespace.as_deref(), asked, &cluster.queue);
         }
         if self.position.is_none() {
             // A watch from no version would miss what was deleted since the list.
@@ -218,7 +223,9 @@ impl<'a> Reflector<'a> {
             Ended::Silent => self.check_position().await?,
             Ended::Early => {
                 // A change of the CRD ends its watches, and may add or remove the status subresource.
+                let permit = self.permit().await;
                 self.resource.rediscover(&self.cluster.api).await;
+                drop(permit);
                 self.check_position().await?;
             }
         }

@@ -19,7 +19,7 @@ use crate::{
     store::{self, ChildChange, Delta, INBOX_LIMIT, Priority, StoredObject},
 };
 
-pub(super) fn wake(env: &Env, registry: &Registry, resource: &Resource, delta: &Delta) {
+pub(super) fn wake(env: &Env, registry: &Registry, resource: &Resource, delta: &Delta, unmapped_too: bool) {
     let followers = &registry.by_resource[resource.index].followers;
     if followers.is_empty() && !resource.is_child_kind() {
         return;
@@ -42,7 +42,23 @@ pub(super) fn wake(env: &Env, registry: &Registry, resource: &Resource, delta: &
         wake_parents(&env.cluster, resource, &states, delta);
     }
     for follower in followers.iter().filter(|_| unchanged.is_none()) {
-        wake_follower(env, registry, resource, follower, &states, &delta.entry.key);
+        if unmapped_too || is_mapped(registry, follower) {
+            wake_follower(env, registry, resource, follower, &states, &delta.entry.key);
+        }
+    }
+}
+
+fn is_mapped(registry: &Registry, follower: &Follower) -> bool {
+    let function = registry.by_resource[follower.resource].function(follower.handler);
+    function.registration.watches[follower.watch].map.is_some()
+}
+
+/// Wakes the reconcilers whose `watches(..)` on `resource` has no `map`.
+pub(super) fn wake_unmapped_followers(env: &Env, registry: &Registry, resource: &Resource) {
+    for follower in
+        registry.by_resource[resource.index].followers.iter().filter(|it| !is_mapped(registry, it))
+    {
+        wake_follower(env, registry, resource, follower, &[], "");
     }
 }
 

@@ -45,13 +45,14 @@ impl Reflector<'_> {
             ("timeoutSeconds", &seconds.to_string()),
             ("resourceVersion", position),
         ];
-        let collection = self.resource.id.collection_path(self.namespace);
+        let (collection, permit) = (self.collection(), self.permit().await);
         let selection = &self.resource.selection;
         let mut body = self
             .cluster
             .api
             .stream(&selection.url(&collection, &parameters), selection.metadata_only)
             .await?;
+        drop(permit);
         health.connected();
         let opened = Instant::now();
         let due = opened + Duration::from_secs(seconds);
@@ -122,7 +123,7 @@ impl Reflector<'_> {
     pub(super) fn advance(&mut self, version: &str) {
         if !version.is_empty() {
             version.clone_into(self.position.get_or_insert_default());
-            self.resource.store.advance(self.namespace, Version::parse(version));
+            self.resource.store.advance(self.namespace.as_deref(), Version::parse(version));
         }
     }
 }

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use operator_core::{admission::NOT_A_RELEASE, resource::ResourceId};
+use operator_core::{admission::NOT_A_RELEASE, resource::ResourceId, selector::Selector};
 use serde_json::{Value, json};
 
 use crate::{
     cluster::Cluster,
-    config::webhooks::Endpoint,
+    config::{NamespaceFilter, webhooks::Endpoint},
     registry::{
         Function, Registry,
         registration::{Attribute, FailurePolicy},
@@ -81,19 +81,37 @@ impl AdmissionHook<'_> {
             "sideEffects": if options.side_effects == Some(true) { "NoneOnDryRun" } else { "None" },
             "timeoutSeconds": self.timeout().as_secs() + 1,
         });
+        if let Some(condition) = self.namespace_patterns(cluster) {
+            entry["matchConditions"] = json!([entry["matchConditions"][0], condition]);
+        }
         if self.mutates() {
             entry["reinvocationPolicy"] = "Never".into();
         }
         entry
     }
 
+    /// For a Namespace, `namespaceSelector` matches the object itself, so the scope is left out.
+    fn scope<'c>(&self, cluster: &'c Cluster) -> Option<&'c NamespaceFilter> {
+        (*self.resource != ResourceId::namespaces()).then_some(&cluster.config.namespaces)
+    }
+
+    /// A selector cannot express a pattern, and a list of names would miss a namespace that is new.
+    fn namespace_patterns(&self, cluster: &Cluster) -> Option<Value> {
+        let scope = self.scope(cluster).filter(|scope| scope.has_patterns())?;
+        let any = scope.names.join("|").replace('*', ".*").replace('?', ".");
+        let expression = format!("!has(request.namespace) || request.namespace.matches('^(|{any})$')");
+        Some(json!({"name": "in-scope", "expression": expression}))
+    }
+
     fn namespaces(&self, cluster: &Cluster, endpoint: &Endpoint) -> Value {
         let rule = |operator: &str, names: Value| json!({"key": "kubernetes.io/metadata.name", "operator": operator, "values": names});
-        let (id, watched) = (self.resource, &cluster.config.namespaces);
-        let mut rules = Vec::new();
-        // For a Namespace, `namespaceSelector` matches the object itself, so the filter is left out.
-        if !watched.is_empty() && id.to_string() != "namespaces" {
-            rules.push(rule("In", json!(watched)));
+        let (id, mut rules) = (self.resource, Vec::new());
+        if let Some(scope) = self.scope(cluster) {
+            if !scope.names.is_empty() && !scope.has_patterns() {
+                rules.push(rule("In", json!(scope.names)));
+            }
+            let selector = scope.selector.parse::<Selector>().unwrap_or_default().to_json();
+            rules.extend(selector["matchExpressions"].as_array().into_iter().flatten().cloned());
         }
         // Exclude system namespaces, or a webhook outage could stop the cluster or its own pod from
         // recovering.

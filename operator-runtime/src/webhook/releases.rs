@@ -29,6 +29,9 @@ struct Release {
     id: String,
     webhooks: Vec<String>,
     count: u64,
+    /// The exclusions in its `--namespace-selector`, which must not pass for a platform's.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    exclusions: Vec<Value>,
 }
 
 #[derive(Default)]
@@ -53,6 +56,7 @@ impl Releases {
     ) -> (Value, String) {
         let mut all: Vec<Release> = serde_json::from_str(annotation).unwrap_or_default();
         let (id, before, now) = (id_of(ours), all.len(), Instant::now());
+        let of_releases: Vec<_> = all.iter().flat_map(|it| it.exclusions.clone()).collect();
         if self.last_round.replace(now).is_some_and(|last| now - last > LONGEST_GAP) {
             self.seen.clear();
         }
@@ -64,7 +68,15 @@ impl Releases {
         let is_settled = all.len() == before && all.iter().any(|it| it.id == id);
         if all.iter().all(|it| it.id != id) {
             all.drain(..all.len().saturating_sub(MOST_RELEASES));
-            all.push(Release { id: id.clone(), webhooks: ours.iter().map(name).collect(), count: 0 });
+            let mut exclusions: Vec<_> = ours.iter().flat_map(rules).collect();
+            exclusions.retain(|rule| excludes(rule) && rule["key"] != NAME_LABEL);
+            exclusions.dedup();
+            all.push(Release {
+                id: id.clone(),
+                webhooks: ours.iter().map(name).collect(),
+                count: 0,
+                exclusions,
+            });
         }
         let has_company = all.len() > 1;
         for own in all.iter_mut().filter(|it| it.id == id && has_company) {
@@ -83,7 +95,8 @@ impl Releases {
             let stored = present.as_array().into_iter().flatten().find(|entry| name(entry) == *wanted);
             let own =
                 ours.iter().find(|entry| name(entry) == *wanted && (release.id == id || stored.is_none()));
-            let entry = own.map(|own| with_exclusions(own, stored, is_settled)).or(stored.cloned());
+            let entry =
+                own.map(|own| with_exclusions(own, stored, is_settled, &of_releases)).or(stored.cloned());
             list.extend(entry.filter(|_| list.iter().all(|known| name(known) != *wanted)));
         }
         (list.into(), json!(all).to_string())
@@ -97,16 +110,22 @@ fn id_of(entries: &[Value]) -> String {
     DigestKey::default().salted("").of(Some(&entries.into())).to_hex()
 }
 
+fn rules(entry: &Value) -> Vec<Value> {
+    entry["namespaceSelector"]["matchExpressions"].as_array().cloned().unwrap_or_default()
+}
+
+fn excludes(rule: &Value) -> bool {
+    rule["operator"] == "NotIn" || rule["operator"] == "DoesNotExist"
+}
+
 /// Keeps the exclusions that a platform has added, as AKS does. One by name may instead be an earlier
 /// release's, so it goes once when the releases change.
-fn with_exclusions(own: &Value, stored: Option<&Value>, is_settled: bool) -> Value {
-    let rules = |entry: &Value| {
-        entry["namespaceSelector"]["matchExpressions"].as_array().cloned().unwrap_or_default()
-    };
+fn with_exclusions(own: &Value, stored: Option<&Value>, is_settled: bool, of_releases: &[Value]) -> Value {
     let (ours, stored) = (rules(own), stored.map(rules).unwrap_or_default());
-    let excludes = |rule: &Value| rule["operator"] == "NotIn" || rule["operator"] == "DoesNotExist";
-    let is_kept =
-        |rule: &Value| ours.contains(rule) || (excludes(rule) && (is_settled || rule["key"] != NAME_LABEL));
+    let is_a_platforms = |rule: &Value| {
+        excludes(rule) && !of_releases.contains(rule) && (is_settled || rule["key"] != NAME_LABEL)
+    };
+    let is_kept = |rule: &Value| ours.contains(rule) || is_a_platforms(rule);
     let mut all: Vec<_> = stored.iter().filter(|rule| is_kept(rule)).collect();
     all.extend(ours.iter().filter(|rule| !stored.contains(rule)));
     let mut entry = own.clone();

@@ -79,13 +79,15 @@ impl Pass<'_> {
         let needs = &function.registration.needs;
         let Ok(decoded) = matcher.decoded(&resource.rules.handlers[run.handler]) else { return };
         let (mut call, mut scope) = self.call(run, seen.clone(), decoded);
-        let interruptible = needs.stop && !seen.is_deleting() && self.presence != Presence::Gone;
+        let interruptible = needs.stop
+            && !seen.is_deleting()
+            && !matches!(self.presence, Presence::Gone | Presence::OutOfScope);
         if interruptible {
             let stop = self.lease.stopping.child_token();
             self.entry.with_tracked(&self.uid, |tracked| {
                 tracked.signals.get_or_insert_default().interrupt = Some(stop.clone());
                 // The deletion may have come since the plan was made.
-                if tracked.is_deleted {
+                if tracked.is_deleted || tracked.presence == Presence::OutOfScope {
                     stop.cancel();
                 }
             });
@@ -169,7 +171,8 @@ pub(super) async fn attempt(
             }
         }
         Err(mut fault) => {
-            if scope.lease.stopping.is_cancelled() && fault.kind != FaultKind::Permanent {
+            let has_left = run.cause != Cause::Finally && !cluster.is_in_scope(scope.entry.namespace());
+            if (scope.lease.stopping.is_cancelled() || has_left) && fault.kind != FaultKind::Permanent {
                 fault.kind = FaultKind::Waiting(None);
                 outcome.interrupted = true;
             }

@@ -64,6 +64,7 @@ impl Pass<'_> {
         if presence == Presence::Gone {
             self.worker_state.memory.mark_gone();
         }
+        self.planner(|planner, _| planner.set_in_scope(presence != Presence::OutOfScope));
         let mut matcher = self.matcher();
         while let Some(daemon) = self.planner(|planner, object| planner.daemon_to_stop(object, &mut matcher))
         {
@@ -130,7 +131,12 @@ impl Pass<'_> {
                 Err((failure, Recovery::Reread(time))) => {
                     clock::sleep_until(Some(time)).await;
                     let was_read = self.reread().await.is_ok();
-                    if !was_read || !matches!(self.presence, Presence::Present | Presence::FilteredOut) {
+                    if !was_read
+                        || !matches!(
+                            self.presence,
+                            Presence::Present | Presence::FilteredOut | Presence::OutOfScope
+                        )
+                    {
                         return Err(failure.into());
                     }
                 }

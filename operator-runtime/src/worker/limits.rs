@@ -1,4 +1,5 @@
-//! Answers the planner's question whether a handler's `concurrency` and `rate` let it start.
+//! Answers the planner's question whether a handler may start: what it reads must have been listed, and its
+//! `concurrency` and `rate` must allow it.
 
 use std::sync::Arc;
 
@@ -8,7 +9,7 @@ use super::Pass;
 use crate::{
     cluster::Resource,
     registry::ObjectMatcher,
-    store::{StoreEntry, Ticket},
+    store::{Presence, StoreEntry, Ticket},
 };
 
 type Tickets = Vec<(HandlerIndex, Arc<Ticket>)>;
@@ -17,6 +18,7 @@ struct Limited<'m, 'a> {
     matcher: &'m mut ObjectMatcher<'a>,
     resource: &'a Resource,
     entry: &'a Arc<StoreEntry>,
+    is_ready: bool,
     /// The tickets from before this plan. Those that it does not ask for are given up.
     held: Tickets,
     granted: Option<(HandlerIndex, Arc<Ticket>)>,
@@ -33,6 +35,9 @@ impl Matcher for Limited<'_, '_> {
     }
 
     fn permits(&mut self, handler: HandlerIndex) -> bool {
+        if !self.is_ready {
+            return false;
+        }
         let Some(limiter) = &self.resource.limiters[handler.0 as usize] else { return true };
         let priority = self.entry.lock().served_as;
         let held = self.held.extract_if(.., |(known, _)| *known == handler).next();
@@ -48,13 +53,39 @@ impl Matcher for Limited<'_, '_> {
 }
 
 impl<'a> Pass<'a> {
+    /// Whether handlers would find all that they read. If not, the object is queued when they would.
+    pub(super) fn is_ready(&mut self) -> bool {
+        let (cluster, entry, since) = (self.cluster, self.entry, Some(self.lease.acquired));
+        if !cluster.is_ready_for(entry, &self.lease) {
+            return false;
+        }
+        if !cluster.is_in_scope(entry.namespace()) {
+            // Any other is about to be evicted.
+            return matches!(self.presence, Presence::OutOfScope | Presence::Gone);
+        }
+        if self.resource.child_kinds.is_empty() {
+            return true;
+        }
+        let recorded = self.planner(|planner, object| planner.child_namespaces(object));
+        let mut lists = self.resource.child_kinds.iter().map(|kind| &cluster.resources[*kind].lists);
+        lists.all(|lists| match &recorded {
+            None => lists.is_listed(None, since, entry),
+            Some(names) => {
+                let mut watched =
+                    names.iter().map(|name| Some(&**name)).filter(|name| cluster.is_in_scope(*name));
+                watched.all(|namespace| lists.is_listed(namespace, since, entry))
+            }
+        })
+    }
+
     /// The next step. If it leads to a call that needs a ticket, `self.ticket` has that.
-    pub(super) fn plan(&mut self, matcher: &mut ObjectMatcher<'a>) -> Step {
+    pub(super) fn plan(&mut self, matcher: &mut ObjectMatcher<'a>, is_ready: bool) -> Step {
         let kept = self.worker_state.handler_resources.as_mut();
         let mut held = kept.map(|kept| std::mem::take(&mut kept.tickets)).unwrap_or_default();
         held.extend(self.ticket.take());
         let (resource, entry) = (self.resource, self.entry);
-        let mut limited = Limited { matcher, resource, entry, held, granted: None, waiting: Vec::new() };
+        let mut limited =
+            Limited { matcher, resource, entry, is_ready, held, granted: None, waiting: Vec::new() };
         let step = self.planner(|planner, object| planner.plan(object, &mut limited));
         let Limited { mut held, granted, mut waiting, .. } = limited;
         // Another step came first, which must not cost a handler its place.

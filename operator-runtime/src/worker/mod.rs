@@ -85,11 +85,9 @@ impl<'a> Pass<'a> {
         let mut state = entry.lock();
         let tracked = state.oldest().filter(|tracked| tracked.is_ours())?;
         let lease = tracked.lease.clone()?;
-        let knows_children = || {
-            resource.child_kinds.iter().all(|kind| cluster.resources[*kind].is_listed_since(lease.acquired))
-        };
+
         let is_left_to_others = lease.stopping.is_cancelled() && tracked.presence != Presence::Gone;
-        if !tracked.visited && (is_left_to_others || !cluster.is_ready_for(resource) || !knows_children()) {
+        if !tracked.visited && (is_left_to_others || !cluster.is_ready_for(entry, &lease)) {
             return None;
         }
         let is_first = !tracked.visited;
@@ -165,8 +163,13 @@ impl<'a> Pass<'a> {
             // A step may await nothing, and a worker that never yields would starve the watches.
             tokio::task::coop::consume_budget().await;
             self.lease.check().await;
-            if self.presence == Presence::Suspended || !self.cluster.is_ready_for(self.resource) {
+            if self.presence == Presence::Suspended {
                 return End::Wait(None);
+            }
+            if self.presence == Presence::OutOfScope
+                && self.planner(|planner, object| planner.gives_up_leaving(object))
+            {
+                return End::Forget;
             }
             let must_reread = self.worker_state.stale && self.presence != Presence::Gone;
             if must_reread && let Err(retry) = self.reread().await {
@@ -180,14 +183,16 @@ impl<'a> Pass<'a> {
             {
                 return End::Wait(Some(retry));
             }
-            if self.worker_state.must_claim_children
+            let is_ready = self.is_ready();
+            if is_ready
+                && self.worker_state.must_claim_children
                 && let Err(retry) = Box::pin(self.claim_children()).await
             {
                 return End::Wait(Some(retry));
             }
             self.serve_daemons().await;
             let mut matcher = self.matcher();
-            let step = self.plan(&mut matcher);
+            let step = self.plan(&mut matcher, is_ready);
             if matcher.all_decoded() && self.resource.has_handler(|kind| matches!(kind, Kind::Delete { .. }))
             {
                 self.worker_state.decodable = Some(self.stored.json.clone());
@@ -205,16 +210,21 @@ impl<'a> Pass<'a> {
                 }
                 Step::Run(run) => self.run_handler(run, &mut matcher).await,
                 Step::StartDaemon(run) => self.start_daemon(run, &mut matcher),
-                Step::Wait(_) | Step::Forget if !self.events.is_empty() && !self.is_draining() => {
+                Step::Wait(_) | Step::Forget
+                    if !self.events.is_empty() && !self.is_draining() && is_ready =>
+                {
                     self.deliver_events().await
                 }
+                Step::Forget if !self.events.is_empty() && !is_ready => return End::Wait(None),
                 Step::Wait(requeue_at) if !self.catch_up() => return End::Rest(requeue_at),
                 Step::Wait(_) => {}
                 Step::Forget => return End::Forget,
             }
             self.catch_up();
         }
-        self.deliver_events().await;
+        if self.is_ready() {
+            self.deliver_events().await;
+        }
         End::Yield
     }
 
@@ -271,6 +281,7 @@ impl<'a> Pass<'a> {
         }
         self.worker_state.stale |= presence == Presence::FilteredOut && self.presence != presence;
         self.presence = presence;
+        self.planner(|planner, _| planner.set_in_scope(presence != Presence::OutOfScope));
         if presence == Presence::Gone {
             self.worker_state.memory.mark_gone();
         }
@@ -366,6 +377,10 @@ impl<'a> Pass<'a> {
             Err(failure) if *failure.cause() == Cause::Gone => {
                 self.resource.store.on_not_found(self.entry, &self.uid);
                 self.catch_up();
+                // No watch will say so.
+                if self.presence == Presence::OutOfScope {
+                    self.worker_state.memory.mark_gone();
+                }
             }
             Err(failure) => {
                 return Err(self.planner(|planner, object| planner.read_failed(object.uid(), &failure)));

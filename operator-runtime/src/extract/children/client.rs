@@ -136,12 +136,9 @@ impl ChildClient {
                 "{id} are namespaced and the parent is not; give the child a namespace"
             )));
         };
-        let watched = &self.cluster.config.namespaces;
-        if !watched.is_empty() && !watched.contains(&namespace) {
-            bail!(Permanent::new(format!(
-                "a child in {namespace} cannot be owned, since that namespace is not watched; add it with --namespace"
-            )));
-        }
+        self.cluster
+            .require_in_scope(Some(&namespace))
+            .with_context(|| format!("a child in {namespace} cannot be owned"))?;
         Ok(name.within(namespace))
     }
 
@@ -225,10 +222,10 @@ impl ChildClient {
         self.send_once(verb, path, &body).await
     }
 
-    /// Checks the Lease first: a handler may have blocked until it was lost, or moved its `Children` to
-    /// another task.
+    /// Checks the Lease and the scope first: a handler may have blocked until one was lost, or moved its
+    /// `Children` to another task.
     async fn send_once(&self, verb: Verb, path: &str, body: &Value) -> Result<Bytes, Failure> {
-        if !self.scope.lease.is_held() {
+        if !self.scope.lease.is_held() || !self.cluster.is_in_scope(self.scope.entry.namespace()) {
             return Err(Failure::new(Cause::Unavailable, "this replica no longer handles the parent"));
         }
         self.cluster.api.write(verb, path, body).await
@@ -261,7 +258,7 @@ impl ChildClient {
             lease: None,
         };
         let delta = kind.store.observe(&observation, || kind.compact(&raw).into());
-        if let Some(delta) = delta.filter(|_| kind.is_handled() && self.cluster.is_ready_for(kind)) {
+        if let Some(delta) = delta.filter(|_| kind.is_handled()) {
             self.cluster.queue.wake(&delta.entry, Priority::Live);
         }
         Ok(live)
