@@ -162,6 +162,11 @@ impl<'a> RawObject<'a> {
         Some(object)
     }
 
+    /// A string at the top level; empty if there is none.
+    pub fn text(&self, key: &str) -> Cow<'a, str> {
+        self.members.get(key).and_then(text).unwrap_or_default()
+    }
+
     /// A string in `metadata`; empty if there is none.
     pub fn meta(&self, key: &str) -> Cow<'a, str> {
         self.metadata.get(key).and_then(text).unwrap_or_default()

@@ -37,7 +37,7 @@ pub(crate) fn to_system(time: Time) -> SystemTime {
 
 /// A process-local counter that orders requests and updates. `resourceVersion` cannot, since it goes
 /// backwards after an etcd restore.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct LocalSeq(u64);
 
 impl LocalSeq {

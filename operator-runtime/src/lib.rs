@@ -109,8 +109,8 @@ pub mod prelude {
     pub use crate::{
         Credentials, Operator, Permanent, Requeue, Temporary, Waiting,
         extract::{
-            Attempt, Cache, Cause, Children, Diff, Edit, Events, Index, Live, Memo, ObjectName, Old, Review,
-            State, Steps, Stop,
+            Attempt, Cache, Cause, Children, Diff, Edit, Events, Index, Live, Memo, ObjectName, Old, Refs,
+            Review, State, Steps, Stop,
         },
         on, rbac, require_ready, resource, user_annotations, user_labels,
     };

@@ -165,6 +165,15 @@ async fn compare(cluster: &Cluster, resource: &Resource, api: &Api) -> Result<Ve
         }
     }
     let mut pending_work = Vec::new();
+    for key in resource.references.keys(None) {
+        let known = resource.references.known(&key).map(|found| found.map(|object| object.version));
+        if known.is_some_and(|known| known != unseen.get(&*key).map(|(version, _)| *version)) {
+            pending_work.push((
+                format!("{} {key} has changed, and the watch has yet to say so", resource.id),
+                Value::Null,
+            ));
+        }
+    }
     for entry in resource.store.entries(None) {
         let last_watched = entry
             .lock()

@@ -28,7 +28,7 @@ use crate::{
     client::{Api, Discovered, Selection, discover},
     config::CacheKey,
     ownership::Ownership,
-    store::{ChildMeta, Limiter, ResourceIndex, Store, StoreOptions},
+    store::{ChildMeta, Limiter, References, ResourceIndex, Store, StoreOptions, namespace_in},
 };
 
 /// What a watch of a resource is for. A resource can have one of each.
@@ -40,6 +40,8 @@ pub(crate) enum View {
     Metadata,
     /// A cache that `Operator::cache` has narrowed.
     Narrowed { metadata_only: bool },
+    /// The objects that handlers read through `Refs`. Its store stays empty.
+    References,
     /// The namespaces that may be in the scope.
     Scope,
 }
@@ -51,6 +53,7 @@ impl View {
             Self::Metadata => "metadata",
             Self::Narrowed { metadata_only: false } => "cache",
             Self::Narrowed { metadata_only: true } => "metadata cache",
+            Self::References => "references",
             Self::Scope => "scope",
         }
     }
@@ -90,6 +93,7 @@ pub(crate) struct Resource {
     /// What the server is asked for.
     pub(crate) selection: Selection,
     pub(crate) store: Store,
+    pub(crate) references: Arc<References>,
     /// By `HandlerIndex`.
     pub(crate) limiters: Vec<Option<Arc<Limiter>>>,
     served: RwLock<Option<Arc<Served>>>,
@@ -244,6 +248,7 @@ impl Resource {
             spec,
             selection,
             store,
+            references: Arc::default(),
             served: RwLock::default(),
             lists: Lists::default(),
             is_missing: AtomicBool::new(false),
@@ -261,6 +266,16 @@ impl Resource {
 
     pub(crate) fn is_served(&self) -> bool {
         self.served.read().is_some() && !self.is_missing.load(Ordering::SeqCst)
+    }
+
+    /// Whether its CRD is known not to be installed.
+    pub(crate) fn is_absent(&self) -> bool {
+        self.is_missing.load(Ordering::SeqCst) && self.has_synced()
+    }
+
+    /// How many objects are in memory.
+    pub(crate) fn len(&self) -> usize {
+        self.store.len() + self.references.len()
     }
 
     /// Returns whether it was missing before.
@@ -290,8 +305,7 @@ impl Resource {
 
     /// The object with this key in the store, as a trigger names it.
     pub(crate) fn related(&self, key: &str) -> Related {
-        let (namespace, name) = key.split_once('/').unwrap_or_default();
-        Related::new(&self.kind(), Some(namespace).filter(|namespace| !namespace.is_empty()), name)
+        Related::new(&self.kind(), namespace_in(key), key.split_once('/').unwrap_or_default().1)
     }
 
     pub(crate) fn set_served(&self, served: Served) -> Arc<Served> {

@@ -1,11 +1,12 @@
 use std::{marker::PhantomData, sync::Arc};
 
 use kube::{Resource, ResourceExt};
-use operator_core::object::Object;
+use operator_core::{object::Object, resource::ResourceId};
 use serde::Serialize;
 
 use super::{Context, Extract, Needs};
 use crate::{
+    Permanent,
     cluster::Cluster,
     config::CacheKey,
     decode::{Decodable, decode},
@@ -46,6 +47,16 @@ impl ObjectName {
     pub(crate) fn parse(text: &str) -> Self {
         text.split_once('/')
             .map_or_else(|| Self::new(text), |(namespace, name)| Self::new(name).within(namespace))
+    }
+
+    /// The server's rule for any name. It answers others with a 404 or a 405, which would be retried.
+    pub(crate) fn check(&self, id: &ResourceId) -> Result<(), Permanent> {
+        let is_bad = |part: &str| matches!(part, "" | "." | "..") || part.contains(['/', '%']);
+        if is_bad(&self.name) || self.namespace().is_some_and(is_bad) {
+            let rule = "metadata.name may not be empty, `.` or `..`, and neither it nor the namespace may contain `/` or `%`";
+            return Err(Permanent::new(format!("cannot name one of {id} {:?}: {rule}", self.name)));
+        }
+        Ok(())
     }
 
     /// As the store has it.

@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use super::{Context, Extract, Needs};
 use crate::cluster::EventRecorder;
-use crate::handler::Secrets;
+use crate::handler::{Referenced, Secrets};
 
 /// Posts Kubernetes Events about the object. Posting happens in the background: it never delays or
 /// fails a handler, and repeats become one Event with a count.
@@ -36,6 +36,7 @@ pub struct Events {
     /// For an admission request.
     scrubber: Arc<Scrubber>,
     secrets: Option<Arc<Secrets>>,
+    referenced: Option<Arc<Referenced>>,
 }
 
 #[derive(Clone)]
@@ -88,8 +89,14 @@ impl Events {
     }
 
     fn post(&self, warning: bool, reason: String, note: &str) {
-        let scrubber =
-            self.secrets.as_ref().map_or_else(|| self.scrubber.clone(), |known| known.scrubber().into());
+        let scrubber = self.secrets.as_deref().map_or_else(
+            || {
+                let mut scrubber = self.referenced.as_deref().map(Referenced::scrubber).unwrap_or_default();
+                scrubber.extend(Scrubber::clone(&self.scrubber));
+                scrubber
+            },
+            Secrets::scrubber,
+        );
         let (reason, message) = (scrubber.scrub(&reason), scrubber.scrub(note));
         match (&self.sink, self.subject.clone()) {
             (Sink::Cluster(recorder), Some(subject)) => {
@@ -122,6 +129,12 @@ impl Extract for Events {
         let scrubber =
             context.0.admission.as_ref().map(|admission| admission.scrubber.clone()).unwrap_or_default();
         let secrets = context.0.scope.as_ref().and_then(|scope| scope.secrets.clone());
-        Ok(Self { sink, subject: context.subject().map(Subject::of), scrubber: scrubber.into(), secrets })
+        Ok(Self {
+            sink,
+            subject: context.subject().map(Subject::of),
+            scrubber: scrubber.into(),
+            secrets,
+            referenced: context.0.referenced.clone(),
+        })
     }
 }

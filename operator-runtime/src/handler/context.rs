@@ -8,6 +8,7 @@ use operator_core::{
     plan::{Fault, Run},
     record::ChildRecord,
     redact::Scrubber,
+    resource::ResourceId,
     status::Patch,
 };
 use parking_lot::Mutex;
@@ -15,13 +16,13 @@ use serde_json::Value;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
-use super::{Admission, PatchSink, Secrets, States};
+use super::{Admission, PatchSink, Referenced, Secrets, States};
 use crate::{
     cluster::{Cluster, Resource},
     decode::Erased,
     metrics::HandlerLabels,
     ownership::HeldLease,
-    store::{INBOX_LIMIT, Memos, NewChildren, OwnWrites, Priority, StoreEntry},
+    store::{Dependencies, INBOX_LIMIT, Memos, NewChildren, OwnWrites, Priority, StoreEntry},
 };
 
 /// Called after each handler call, with its fault if it had one.
@@ -53,6 +54,8 @@ pub(crate) struct Call {
     pub(crate) decoded: Erased,
     pub(crate) scope: Option<ObjectScope>,
     pub(crate) admission: Option<Arc<Admission>>,
+    /// `None` if the function has no `Refs`.
+    pub(crate) referenced: Option<Arc<Referenced>>,
 }
 
 /// The part of a call that is about an object.
@@ -68,8 +71,17 @@ pub(crate) struct ObjectScope {
     pub(crate) child_record: Option<Arc<Mutex<ChildRecord>>>,
     /// The channel for checkpoint requests to the object's worker; `None` for a daemon.
     pub(crate) checkpoints: Option<mpsc::Sender<CheckpointRequest>>,
-    /// `None` if the resource has no secret field.
+    /// `None` if the handler can come by no secret.
     pub(crate) secrets: Option<Arc<Secrets>>,
+    pub(crate) dependencies: Option<RunDependencies>,
+}
+
+/// What a handler reads through `Refs`.
+#[derive(Clone)]
+pub(crate) struct RunDependencies {
+    pub(crate) current: Dependencies,
+    /// Those of its last run are held until this one ends, so that what it reads again is still in memory.
+    pub(crate) _previous: Option<Dependencies>,
 }
 
 impl ObjectScope {
@@ -115,17 +127,27 @@ impl Context {
         Ok((scope, &self.cluster()?.resources[scope.entry.resource]))
     }
 
-    /// A scrubber for the secret values of the call's object.
+    /// A scrubber for the secret values of the call's object, and of what it has read through `Refs`.
     pub(crate) fn scrubber(&self) -> Scrubber {
-        if let Some(admission) = &self.0.admission {
-            return admission.scrubber.clone();
+        if let Some(secrets) = self.secrets() {
+            return secrets.scrubber();
         }
-        self.0
-            .scope
-            .as_ref()
-            .and_then(|scope| scope.secrets.as_deref())
-            .map(Secrets::scrubber)
-            .unwrap_or_default()
+        let mut scrubber =
+            self.0.admission.as_ref().map(|admission| admission.scrubber.clone()).unwrap_or_default();
+        scrubber.extend(self.0.referenced.as_deref().map(Referenced::scrubber).unwrap_or_default());
+        scrubber
+    }
+
+    fn secrets(&self) -> Option<&Secrets> {
+        self.0.scope.as_ref()?.secrets.as_deref()
+    }
+
+    /// Makes the secret values of an object known that the call has read.
+    pub(crate) fn note_referenced(&self, id: &ResourceId, json: &Arc<[u8]>) {
+        let secrecy = self.0.referenced.as_ref().and_then(|referenced| referenced.note(id, json));
+        if let Some((secrecy, secrets)) = secrecy.zip(self.secrets()) {
+            secrets.remember(|| secrecy.values_of(&Object::decode(json)));
+        }
     }
 
     pub(crate) async fn checkpoint(&self, checkpoint: Checkpoint) -> Result<()> {

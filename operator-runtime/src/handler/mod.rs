@@ -12,11 +12,11 @@ mod states;
 
 pub(crate) use self::{
     admission::{Admission, ReviewData},
-    context::{Call, CallHook, Checkpoint, CheckpointRequest, Env, ObjectScope, undeclared},
+    context::{Call, CallHook, Checkpoint, CheckpointRequest, Env, ObjectScope, RunDependencies, undeclared},
     invoke::{invoke, span, triggered_span},
-    needs::ObjectExtractor,
+    needs::{ObjectExtractor, is_namespaced},
     patches::PatchSink,
-    secrets::Secrets,
+    secrets::{Referenced, ReferencedKinds, Secrets},
     states::States,
 };
 pub use self::{

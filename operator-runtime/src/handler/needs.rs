@@ -47,6 +47,7 @@ pub struct Needs {
     pub(crate) indexes: Vec<(TypeId, String)>,
     pub(crate) caches: Vec<CacheKey>,
     pub(crate) children: Vec<ResourceId>,
+    pub(crate) references: Vec<ResourceId>,
     /// Types that must equal the type of the handler's first parameter.
     pub(crate) own_types: Vec<(TypeId, String)>,
     pub(crate) previous: Previous,
@@ -76,6 +77,10 @@ pub(crate) enum ObjectExtractor {
     Steps,
 }
 
+pub(crate) fn is_namespaced<K: kube::Resource + 'static>() -> bool {
+    TypeId::of::<K::Scope>() != TypeId::of::<kube::core::ClusterResourceScope>()
+}
+
 impl Needs {
     /// Declares what the extractor does through `Client`, as [`#[rbac]`](crate::rbac) does for a
     /// function. `resource` is a plural, with its group and subresource: `"deployments.apps/scale"`.
@@ -100,8 +105,7 @@ impl Needs {
 
     pub(crate) fn resource<K: kube::Resource + 'static>(&mut self, known: &K::DynamicType) -> ResourceId {
         let id = ResourceId::new(&K::group(known), &K::version(known), &K::plural(known));
-        let namespaced = TypeId::of::<K::Scope>() != TypeId::of::<kube::core::ClusterResourceScope>();
-        self.scopes.push((id.clone(), namespaced));
+        self.scopes.push((id.clone(), is_namespaced::<K>()));
         id
     }
 

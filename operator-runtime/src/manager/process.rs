@@ -101,7 +101,7 @@ pub(crate) async fn answer_probes(env: Env, registry: Arc<Registry>) -> Error {
             };
             (&*function.handler.name, value)
         });
-        let objects: usize = cluster.resources.iter().map(|resource| resource.store.len()).sum();
+        let objects: usize = cluster.resources.iter().map(|resource| resource.len()).sum();
         cluster.health.probed(objects, join_all(probes).await.into_iter().collect::<Value>());
     }
 }

@@ -55,6 +55,9 @@ pub(crate) fn needed(
         Permissions { needed: BTreeMap::new(), dispensable: BTreeSet::new(), warnings: BTreeSet::new() };
     let mut collector = Collector { config, registry, namespaces, discovered, declared, found };
     registry.by_resource.iter().for_each(|functions| collector.resource(functions));
+    for id in registry.functions().flat_map(|function| &function.registration.needs.references) {
+        collector.grant(&id.group, &id.plural, &["get"], "`Refs`");
+    }
     collector.declarations();
     collector.roles_as_children();
     for hook in

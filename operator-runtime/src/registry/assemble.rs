@@ -37,6 +37,11 @@ impl Registry {
         check::fields(&functions, &config.crds)?;
         check::kstatus(&functions, config)?;
 
+        for index in 0..functions.len() {
+            let kinds = functions[index].registration.needs.references.iter();
+            functions[index].referenced =
+                kinds.map(|id| (id.clone(), secrecy(functions.iter(), id))).collect();
+        }
         let mut watches = Watches::new(config, &functions)?;
         let (mut process, mut webhooks) = (Vec::new(), Vec::new());
         for function in functions {

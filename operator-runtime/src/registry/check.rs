@@ -134,6 +134,10 @@ fn extractors(function: &Function, all: &[Function]) -> Option<String> {
         let why =
             "takes a `Cache` or an `Index`, but runs before those are filled; read through `Client` instead";
         Some(why.into())
+    } else if registration.watches.iter().any(|watch| !watch.needs.references.is_empty()) {
+        Some("has a `map` that takes `Refs`; a map can take `State`, `Cache` and `Index`".into())
+    } else if !needs.references.is_empty() && runs_before_watches {
+        Some("takes `Refs`, but runs before the watches; read through `Client` instead".into())
     } else if (needs.client || needs.events) && registration.attribute == Attribute::Login {
         let why = "takes `Client` or `Events`, which need the credentials that it is to supply; remove that";
         Some(why.into())

@@ -15,7 +15,7 @@ use crate::{
     config::CacheKey,
     decode::Erased,
     extract::children::sweep::sweep,
-    handler::{Call, Env, States, callable::callable},
+    handler::{Call, Env, Referenced, ReferencedKinds, States, callable::callable},
     metrics::HandlerLabels,
 };
 
@@ -25,6 +25,7 @@ pub(crate) struct Function {
     pub(crate) handler: Handler,
     pub(crate) grace: Duration,
     pub(crate) labels: Arc<HandlerLabels>,
+    pub(super) referenced: ReferencedKinds,
 }
 
 const DAEMON_GRACE: Duration = Duration::from_secs(10);
@@ -58,7 +59,13 @@ impl Function {
         handler.has_finally = options.finally.is_some();
         let resource = registration.subject.as_ref().map(|(id, _)| id.to_string()).unwrap_or_default();
         let labels = Arc::new(HandlerLabels { resource, handler: handler.key.to_string() });
-        Ok(Self { grace: options.grace.unwrap_or(DAEMON_GRACE), registration, handler, labels })
+        Ok(Self {
+            grace: options.grace.unwrap_or(DAEMON_GRACE),
+            registration,
+            handler,
+            labels,
+            referenced: Arc::default(),
+        })
     }
 
     /// Whether it is a webhook with selectors, for a subresource whose own object has no labels.
@@ -70,6 +77,13 @@ impl Function {
             .subresource
             .is_some_and(|subresource| !WITH_THE_PARENT.contains(&subresource))
             && !self.handler.filter.selects_all()
+    }
+
+    /// Whether a change of what it reads through `Refs` can make it run.
+    pub(crate) fn follows_references(&self) -> bool {
+        let is_planned = self.registration.subject.is_some()
+            && !matches!(self.handler.kind, Kind::Event | Kind::Unplanned(_));
+        is_planned && !self.registration.needs.references.is_empty()
     }
 
     /// The resource whose objects it handles, if any.
@@ -104,6 +118,7 @@ impl Function {
             decoded: decoded.unwrap_or_else(|| Erased::new(Arc::new(()))),
             scope: None,
             admission: None,
+            referenced: Referenced::new(&self.referenced),
         }
     }
 
@@ -162,6 +177,7 @@ pub(crate) fn sweeper(parents: &ResourceId) -> Function {
         registration,
         handler: Handler::new(NAME, Kind::Sweep, None),
         grace: Duration::ZERO,
+        referenced: Arc::default(),
         labels: Arc::new(HandlerLabels { resource: parents.to_string(), handler: format!("{NAME}/sweep") }),
     }
 }

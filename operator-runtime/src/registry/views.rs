@@ -61,6 +61,11 @@ impl Watches {
         for id in functions.iter().flat_map(|function| &function.registration.needs.children) {
             watches.of(id, View::Whole);
         }
+        for function in functions.iter().filter(|function| function.follows_references()) {
+            for id in &function.registration.needs.references {
+                watches.of(id, View::References);
+            }
+        }
         if config.namespaces.fixed().is_none() {
             watches
                 .of(&ResourceId::namespaces(), View::Scope)

@@ -109,7 +109,7 @@ impl Scrape {
         let (label, now) = (resource.label.clone(), clock::now());
         let age = |since: Option<Time>| since.map_or(0.0, |since| now.since(since).as_secs_f64());
         let labels = [("resource", &*label)];
-        self.gauge("objects", "Objects in memory", &labels, counts.stored);
+        self.gauge("objects", "Objects in memory", &labels, counts.stored + resource.references.len() as u32);
         if !resource.is_handled() {
             return;
         }

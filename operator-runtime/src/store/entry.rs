@@ -34,7 +34,7 @@ pub(crate) struct StoredObject {
 }
 
 /// A resource's index in `Cluster::resources`, and in `Registry::by_resource`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct ResourceIndex(pub(crate) usize);
 
 impl<T> Index<ResourceIndex> for Vec<T> {
@@ -173,7 +173,7 @@ impl StoreEntry {
     }
 
     pub(crate) fn namespace(&self) -> Option<&str> {
-        self.key.split_once('/').map(|(namespace, _)| namespace).filter(|namespace| !namespace.is_empty())
+        super::namespace_in(&self.key)
     }
 
     pub(crate) fn name(&self) -> &str {

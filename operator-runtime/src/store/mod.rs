@@ -8,6 +8,7 @@ mod fair;
 mod index;
 mod limiter;
 mod queue;
+mod references;
 mod removal;
 mod state;
 
@@ -31,6 +32,7 @@ pub(crate) use self::{
     index::{AnyIndex, Table},
     limiter::{Limiter, Ticket},
     queue::Queue,
+    references::{Dependencies, Dependency, Found, References, Seen},
     state::{ChildChange, ChildrenRequest, Memos, NewChildren, OwnWrites, WorkerState},
 };
 
@@ -83,6 +85,10 @@ pub(crate) struct Store {
 
 pub(crate) fn key(namespace: Option<&str>, name: &str) -> String {
     [namespace.unwrap_or_default(), "/", name].concat()
+}
+
+pub(crate) fn namespace_in(key: &str) -> Option<&str> {
+    key.split_once('/').map(|(namespace, _)| namespace).filter(|namespace| !namespace.is_empty())
 }
 
 impl Store {

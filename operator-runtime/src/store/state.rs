@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
-use super::Ticket;
+use super::{Dependencies, Ticket};
 use crate::decode::Erased;
 
 /// What a process keeps about an object between passes.
@@ -45,6 +45,8 @@ pub(crate) struct HandlerResources {
     /// What daemons wait for to be in the record.
     pub(crate) checkpoints: Vec<ChildrenRequest>,
     pub(crate) daemons: Vec<(HandlerIndex, CancellationToken)>,
+    /// What each handler read through `Refs` in its last run.
+    pub(crate) dependencies: Vec<(HandlerIndex, Dependencies)>,
     /// For the handlers that wait for a limit.
     pub(crate) tickets: Vec<(HandlerIndex, Arc<Ticket>)>,
 }

@@ -21,7 +21,7 @@ use crate::{
     handler::{invoke, span},
     panic,
     registry::{Function, ObjectMatcher},
-    store::{self, Delta, Observation, Priority, StoreEntry, StoredObject, Via},
+    store::{self, Delta, Observation, Priority, Seen, StoreEntry, StoredObject, Via},
 };
 
 /// The watch waits for an index function, so it must be quick.
@@ -131,6 +131,11 @@ impl Reflector<'_> {
 
     /// Takes out of the store all that is outside `scope`.
     pub(super) async fn evict(&self, scope: &Namespaces) {
+        for key in
+            self.resource.references.keys(None).iter().filter(|key| !scope.contains(store::namespace_in(key)))
+        {
+            self.tell_readers(key, Seen::OutOfScope);
+        }
         for delta in self.resource.store.evict(|namespace| scope.contains(namespace)) {
             self.dispatch(Some(delta), true).await;
         }

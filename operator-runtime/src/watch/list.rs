@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use bytes::Bytes;
 use operator_core::{
     backoff::fingerprint,
     failure::{Cause, Failure},
@@ -11,14 +12,28 @@ use operator_core::{
 
 use super::Reflector;
 use crate::{
-    client::{OBJECT_LIMIT, Pages, garbled},
+    client::{PAGE_LIMIT, Pages, garbled},
     clock::{self, LocalSeq},
+    cluster::View,
 };
 
 impl Reflector<'_> {
     /// Returns when the list was requested.
     pub(super) async fn list(&mut self) -> Result<LocalSeq, Failure> {
         let asked = LocalSeq::now();
+        let version = match self.resource.view {
+            View::References => self.list_references().await?,
+            _ => self.list_objects(asked).await?,
+        };
+        self.advance(&version);
+        self.resource.store.drop_filtered_out();
+        self.asked = Some(asked);
+        self.listed_at = Some(clock::now());
+        Ok(asked)
+    }
+
+    /// Returns the list's version.
+    async fn list_objects(&self, asked: LocalSeq) -> Result<String, Failure> {
         let mut listed = HashSet::new();
         let mut pages = Pages::new(self.collection(), self.resource.selection.clone());
         while !pages.is_done() {
@@ -38,18 +53,19 @@ impl Reflector<'_> {
                 self.dispatch(store.on_missing_from_list(&entry.key, asked, version), false).await;
             }
         }
-        self.advance(&pages.version);
-        store.drop_filtered_out();
-        self.asked = Some(asked);
-        self.listed_at = Some(clock::now());
-        Ok(asked)
+        Ok(pages.version)
+    }
+
+    /// The shortest list that there is, for its version.
+    pub(super) async fn first_page(&self) -> Result<Bytes, Failure> {
+        let (url, _permit) = (format!("{}?limit=1", self.collection()), self.permit().await);
+        self.cluster.api.page_over(&url, true, Bytes::new(), PAGE_LIMIT).await
     }
 
     /// Fails if the server's `resourceVersion` is behind ours, as after an etcd restore. The server accepts a
     /// watch from such a version and sends nothing, so only a list reveals it.
     pub(super) async fn check_position(&mut self) -> Result<(), Failure> {
-        let (url, _permit) = (format!("{}?limit=1", self.collection()), self.permit().await);
-        let body = self.cluster.api.page_over(&url, true, Default::default(), OBJECT_LIMIT).await?;
+        let body = self.first_page().await?;
         let page = Page::parse(&body).ok_or_else(garbled)?;
         let theirs = Version::parse(&page.metadata.resource_version);
         if self.position.as_deref().is_some_and(|ours| Version::parse(ours).is_after(theirs)) {

@@ -4,6 +4,7 @@
 mod ingest;
 mod list;
 mod namespaces;
+mod references;
 mod related;
 mod stream;
 
@@ -81,7 +82,10 @@ async fn on_missing(
     health: &WatchHealth,
     why: String,
 ) -> Result<(), Failure> {
-    let is_read = !resource.optional || resource.is_cached() || !resource.index_filters.is_empty();
+    let is_read = !resource.optional
+        || resource.is_cached()
+        || resource.view == View::References
+        || !resource.index_filters.is_empty();
     let served_as = if is_read { other_version(&cluster.api, &resource.id).await? } else { None };
     resource.set_missing(true);
     if let Some(version) = served_as {

@@ -13,7 +13,9 @@ use tokio::time::{Instant, timeout_at};
 use super::Reflector;
 use crate::{
     client::{OBJECT_LIMIT, garbled},
+    cluster::View,
     health::WatchHealth,
+    store::Seen,
 };
 
 const SECONDS: std::ops::RangeInclusive<u64> = 20..=25;
@@ -107,7 +109,10 @@ impl Reflector<'_> {
             return Ok(());
         }
         let WatchLine { kind, object } = WatchLine::parse(line).ok_or_else(garbled)?;
+        let is_for_references = self.resource.view == View::References;
         match &*kind {
+            "ADDED" | "MODIFIED" if is_for_references => drop(self.on_referenced(&object, Seen::Written)),
+            "DELETED" if is_for_references => drop(self.on_referenced(&object, Seen::Deleted)),
             "ADDED" | "MODIFIED" => drop(self.on_applied(&object, None, None).await),
             "DELETED" => self.on_deleted(&object).await?,
             "BOOKMARK" => {}

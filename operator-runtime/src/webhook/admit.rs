@@ -215,7 +215,12 @@ async fn decide(
     let mut call = hook.function.call_in(env, Some(decoded));
     call.admission = Some(admission.clone());
     call.run.time_limit = Some(hook.timeout());
-    match invoke(&registration.call, &call.into()).await {
+    let context = call.into();
+    let result = invoke(&registration.call, &context).await;
+    for warning in &mut *admission.review.warnings.lock() {
+        *warning = context.scrubber().scrub(warning);
+    }
+    match result {
         Ok(_) => Ok(()),
         Err(Fault { kind: FaultKind::Permanent, message, .. }) => Err(Objection::Denied(message)),
         Err(Fault { message, .. }) => Err(Objection::Failed(message)),

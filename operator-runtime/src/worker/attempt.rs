@@ -3,7 +3,7 @@
 use operator_core::{
     object::Object,
     patch,
-    plan::{Cause, FaultKind, Kind, Notice, Outcome, Run, Severity},
+    plan::{Cause, FaultKind, HandlerIndex, Kind, Notice, Outcome, Run, Severity},
     status::{Patch, StatusPatch},
 };
 use serde_json::Value;
@@ -18,10 +18,11 @@ use crate::{
     decode::Erased,
     extract::Context,
     handler::{
-        Call, Needs, ObjectExtractor, ObjectScope, Secrets, callable::Returned, invoke, triggered_span,
+        Call, Needs, ObjectExtractor, ObjectScope, Referenced, RunDependencies, Secrets, callable::Returned,
+        invoke, triggered_span,
     },
     registry::{Function, ObjectMatcher, registration::Options},
-    store::Presence,
+    store::{Dependencies, Presence},
 };
 
 const ON_FAILURE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -30,7 +31,9 @@ impl Pass<'_> {
     pub(super) fn call(&mut self, run: Run, object: Arc<Object>, decoded: Erased) -> (Call, ObjectScope) {
         let function = self.functions.function(run.handler);
         let needs = &function.registration.needs;
-        let secrets = self.secrets(&object, needs);
+        let call = function.call_in(self.env, Some(decoded));
+        let secrets = self.secrets(&object, needs, call.referenced.clone());
+        let dependencies = function.follows_references().then(|| self.renew_dependencies(run.handler));
         let has_children = !needs.children.is_empty() || matches!(function.handler.kind, Kind::Sweep);
         if has_children {
             self.share_child_record();
@@ -51,21 +54,44 @@ impl Pass<'_> {
             child_record,
             checkpoints: None,
             secrets,
+            dependencies,
         };
         let key = self.resource.rules.handlers[run.handler].key.clone();
-        (Call { key, run, ..function.call_in(self.env, Some(decoded)) }, scope)
+        (Call { key, run, ..call }, scope)
     }
 
-    fn secrets(&mut self, object: &Arc<Object>, needs: &Needs) -> Option<Arc<Secrets>> {
+    fn renew_dependencies(&mut self, handler: HandlerIndex) -> RunDependencies {
+        let all = &mut self.worker_state.handler_resources.get_or_insert_default().dependencies;
+        let previous = all.extract_if(.., |(known, _)| *known == handler).next().map(|(_, read)| read);
+        let current = Dependencies::default();
+        all.push((handler, current.clone()));
+        RunDependencies { current, _previous: previous }
+    }
+
+    /// Lets go of what was read by handlers that no change of it would wake.
+    pub(super) fn drop_needless_dependencies(&mut self) {
+        let Some(kept) = &mut self.worker_state.handler_resources else { return };
+        let mut all = std::mem::take(&mut kept.dependencies);
+        all.retain(|(handler, _)| self.planner(|planner, _| planner.follows_references(*handler)));
+        self.worker_state.handler_resources.get_or_insert_default().dependencies = all;
+    }
+
+    fn secrets(
+        &mut self,
+        object: &Arc<Object>,
+        needs: &Needs,
+        referenced: Option<Arc<Referenced>>,
+    ) -> Option<Arc<Secrets>> {
         let secrecy = &self.resource.rules.secrecy;
-        if secrecy.is_empty() {
+        let has_refs = |function: &Function| !function.registration.needs.references.is_empty();
+        if secrecy.is_empty() && !self.functions.handlers.iter().any(has_refs) {
             return None;
         }
         // Through these, a value can outlive the state that it came from.
         let remembers = needs.memo || needs.bound_to_object.contains(&ObjectExtractor::Live);
         let earlier =
             remembers.then(|| self.worker_state.handler_resources.get_or_insert_default().secrets.clone());
-        Some(Arc::new(Secrets::new(secrecy.clone(), self.entry.clone(), object.clone(), earlier)))
+        Some(Arc::new(Secrets::new(secrecy.clone(), self.entry.clone(), object.clone(), earlier, referenced)))
     }
 
     pub(super) async fn run_handler(&mut self, run: Run, matcher: &mut ObjectMatcher<'_>) {

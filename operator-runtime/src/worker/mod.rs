@@ -132,6 +132,7 @@ impl<'a> Pass<'a> {
 
     fn end(mut self, end: End) -> Option<Time> {
         let trouble = self.planner(|planner, object| planner.trouble(object));
+        self.drop_needless_dependencies();
         if let End::Wait(_) = end {
             self.give_up_tickets();
         }

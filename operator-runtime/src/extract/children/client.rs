@@ -118,20 +118,15 @@ impl ChildClient {
     }
 
     /// Fills in the parent's namespace, or takes the namespace out for a cluster-scoped kind.
-    pub(super) fn locate(&self, name: ObjectName) -> Result<ObjectName> {
+    pub(super) fn locate(&self, mut name: ObjectName) -> Result<ObjectName> {
         let id = &self.kind().id;
-        // The server's rule for any name. It answers these with a 404 or a 405, which would be retried.
-        let is_bad = |part: &str| matches!(part, "." | "..") || part.contains(['/', '%']);
-        if name.name().is_empty() || is_bad(name.name()) || name.namespace().is_some_and(is_bad) {
-            let rule = "metadata.name may not be empty, `.` or `..`, and neither it nor the namespace may contain `/` or `%`";
-            bail!(Permanent::new(format!("cannot name one of {id} {:?}: {rule}", name.name())));
-        }
+        name.namespace.take_if(|namespace| namespace.is_empty());
+        name.check(id)?;
         let served = self.kind().served().ok_or_else(|| anyhow!("{id} is not served; install its CRD"))?;
         if !served.namespaced {
             return Ok(ObjectName::new(name.name));
         }
-        let given = name.namespace().filter(|namespace| !namespace.is_empty());
-        let Some(namespace) = given.or(self.scope.object.namespace()).map(str::to_owned) else {
+        let Some(namespace) = name.namespace().or(self.scope.object.namespace()).map(str::to_owned) else {
             bail!(Permanent::new(format!(
                 "{id} are namespaced and the parent is not; give the child a namespace"
             )));
