@@ -21,6 +21,7 @@ pub(crate) enum Attribute {
     Validate,
     Mutate,
     Convert,
+    Source,
 }
 
 impl Attribute {
@@ -71,13 +72,15 @@ pub(crate) struct OptionSpec {
 
 const ALL: &[Attribute] = &[
     Create, Update, Field, Delete, Resume, Event, Reconcile, Timer, Daemon, Index, Startup, Cleanup, Login,
-    Probe, Validate, Mutate, Convert,
+    Probe, Validate, Mutate, Convert, Source,
 ];
 const OBJECTS: &[Attribute] =
     &[Create, Update, Field, Delete, Resume, Event, Reconcile, Timer, Daemon, Index, Validate, Mutate];
 const ADMISSION: &[Attribute] = &[Validate, Mutate];
 const WRITING: &[Attribute] = &[Create, Update, Field, Delete, Resume, Event, Reconcile, Timer, Daemon];
 const RETRIED: &[Attribute] = &[Create, Update, Field, Delete, Resume, Reconcile, Timer, Daemon, Startup];
+const RESTARTED: &[Attribute] =
+    &[Create, Update, Field, Delete, Resume, Reconcile, Timer, Daemon, Startup, Source];
 const RETRIED_OBJECTS: &[Attribute] = &[Create, Update, Field, Delete, Resume, Reconcile, Timer, Daemon];
 const BOUNDED: &[Attribute] = &[
     Create, Update, Field, Delete, Resume, Event, Reconcile, Timer, Index, Startup, Cleanup, Login, Probe,
@@ -119,7 +122,7 @@ pub(crate) const OPTIONS: &[OptionSpec] = &[
         "\"Ready\"",
     ),
     option("retries", Shape::Count, RETRIED, "5"),
-    option("backoff", Shape::PositiveDuration, RETRIED, "\"2s\""),
+    option("backoff", Shape::PositiveDuration, RESTARTED, "\"2s\""),
     option("timeout", Shape::PositiveDuration, BOUNDED, "\"30s\""),
     option("deadline", Shape::PositiveDuration, WITH_DEADLINE, "\"10m\""),
     option("errors", Shape::Errors, RETRIED, "\"permanent\""),
@@ -136,7 +139,7 @@ pub(crate) const OPTIONS: &[OptionSpec] = &[
     option("initial_delay", Shape::Duration, &[Timer, Daemon], "\"10s\""),
     option("idle", Shape::Duration, &[Timer], "\"1m\""),
     option("sharp", Shape::Flag, &[Timer], "true"),
-    option("grace", Shape::Duration, &[Daemon], "\"10s\""),
+    option("grace", Shape::Duration, &[Daemon, Source], "\"10s\""),
     option("operations", Shape::Operations, ADMISSION, "[\"CREATE\", \"DELETE\"]"),
     option("subresource", Shape::Subresource, ADMISSION, "\"status\""),
     option("side_effects", Shape::Flag, ADMISSION, "true"),

@@ -103,7 +103,7 @@ fn call(attribute: Attribute, signature: &Signature) -> TokenStream {
         Attribute::Reconcile => "reconciled",
         Attribute::Index => "indexed",
         Attribute::Startup => "started",
-        Attribute::Cleanup | Attribute::Validate | Attribute::Mutate => "nothing",
+        Attribute::Cleanup | Attribute::Source | Attribute::Validate | Attribute::Mutate => "nothing",
         Attribute::Convert => "converted",
         Attribute::Login => "logged_in",
         _ => "status",

@@ -48,6 +48,7 @@ attributes! {
     validate => Validate,
     mutate => Mutate,
     convert => Convert,
+    source => Source,
 }
 
 #[proc_macro_attribute]

@@ -110,7 +110,7 @@ pub mod prelude {
         Credentials, Operator, Permanent, Requeue, Temporary, Waiting,
         extract::{
             Attempt, Cache, Cause, Children, Diff, Edit, Events, Index, Live, Memo, ObjectName, Old, Refs,
-            Review, State, Steps, Stop,
+            Review, State, Steps, Stop, Wake,
         },
         on, rbac, require_ready, resource, user_annotations, user_labels,
     };

@@ -173,6 +173,26 @@ pub use operator_macros::timer;
 /// ```
 pub use operator_macros::daemon;
 
+/// Runs as one task on each replica that handles objects, to [`Wake`](crate::extract::Wake) reconcilers for
+/// events from outside the cluster.
+///
+/// It returns nothing, and is restarted with back-off after any error or panic. If it takes
+/// [`Stop`](crate::extract::Stop), it has `grace` (10 s) to end.
+///
+/// ```
+/// # use k8s_openapi::api::core::v1::PersistentVolume;
+/// # use operator_runtime::prelude::*;
+/// # struct Cloud;
+/// # impl Cloud { async fn next_changed_disk(&self) -> Result<String> { Ok(String::new()) } }
+/// #[on::source]
+/// async fn disks(cloud: State<Cloud>, volumes: Wake<PersistentVolume>) -> Result<()> {
+///     loop {
+///         volumes.object(cloud.next_changed_disk().await?);
+///     }
+/// }
+/// ```
+pub use operator_macros::source;
+
 /// Keeps an in-memory index, which handlers read with [`Index<the_fn>`](crate::extract::Index).
 ///
 /// It returns a `(key, value)` pair, or an `Option`, `Vec`, map or `Result` of them. The watch waits for

@@ -91,7 +91,7 @@ impl<'p> Evaluation<'_, 'p> {
                 Kind::Timer(timer) => self.timer(index, handler, timer, created),
                 Kind::Daemon { initial_delay } => self.daemon(index, handler, *initial_delay, created),
                 Kind::Create | Kind::Delete { .. } | Kind::Sweep | Kind::Finally(_) => {}
-                Kind::Event | Kind::Startup | Kind::Unplanned(_) => {}
+                Kind::Event | Kind::Startup | Kind::Source | Kind::Unplanned(_) => {}
             }
         }
         self.plan_finalizer();

@@ -54,6 +54,8 @@ pub enum Kind {
     Event,
     /// The start of the process, before any object. It is retried, and the planner never sees it.
     Startup,
+    /// This replica's beginning to handle objects. It is restarted, and the planner never sees it.
+    Source,
     /// A single attempt outside the planner, such as a webhook call. Holds its [`word`](Self::word).
     Unplanned(&'static str),
 }
@@ -74,6 +76,7 @@ impl Kind {
             Self::Timer(_) => "timer",
             Self::Event => "event",
             Self::Startup => "startup",
+            Self::Source => "source",
             Self::Unplanned(word) => word,
         }
     }
@@ -89,7 +92,7 @@ impl Kind {
             Self::Reconcile => 6,
             Self::Daemon { .. } => 7,
             Self::Timer(_) => 8,
-            Self::Event | Self::Startup | Self::Unplanned(_) => 9,
+            Self::Event | Self::Startup | Self::Source | Self::Unplanned(_) => 9,
         }
     }
 

@@ -78,7 +78,7 @@ impl HandlerOptions {
         initial_delay: Duration,
         /// Makes a timer wait until the object has been unchanged this long.
         idle: Duration,
-        /// Sets how long a daemon may take to stop.
+        /// Sets how long a daemon or a source may take to stop.
         grace: Duration,
     }
 
@@ -86,7 +86,9 @@ impl HandlerOptions {
     pub(crate) fn unused(&self, kinds: &[&Kind]) -> Option<&'static str> {
         let timer = kinds.iter().any(|kind| matches!(kind, Kind::Timer(_)));
         let daemon = kinds.iter().any(|kind| matches!(kind, Kind::Daemon { .. }));
-        let retried = kinds.iter().any(|kind| !matches!(kind, Kind::Event | Kind::Unplanned(_)));
+        let source = kinds.iter().any(|kind| matches!(kind, Kind::Source));
+        let retried =
+            kinds.iter().any(|kind| !matches!(kind, Kind::Event | Kind::Source | Kind::Unplanned(_)));
         let limited = kinds.iter().any(|kind| is_limited(kind));
         let options = [
             ("concurrency", self.concurrency.is_some(), limited),
@@ -96,9 +98,10 @@ impl HandlerOptions {
             ("cron", self.cron.is_some(), timer),
             ("idle", self.idle.is_some(), timer),
             ("initial_delay", self.initial_delay.is_some(), timer || daemon),
-            ("grace", self.grace.is_some(), daemon),
+            ("grace", self.grace.is_some(), daemon || source),
             ("retries", self.retries.is_some(), retried),
-            ("backoff", self.backoff.is_some(), retried),
+            ("backoff", self.backoff.is_some(), retried || source),
+            ("timeout", self.timeout.is_some(), kinds.iter().any(|kind| !matches!(kind, Kind::Source))),
         ];
         options.into_iter().find(|(_, set, useful)| *set && !useful).map(|(name, ..)| name)
     }

@@ -17,6 +17,7 @@ mod review;
 mod state;
 mod steps;
 mod stop;
+mod wake;
 
 pub use operator_core::{
     admission::Operation,
@@ -39,6 +40,7 @@ pub use self::review::Review;
 pub use self::state::State;
 pub use self::steps::Steps;
 pub use self::stop::Stop;
+pub use self::wake::{IntoObjectName, Wake};
 pub use crate::handler::{Context, Extract, Needs};
 
 impl Extract for kube::Client {

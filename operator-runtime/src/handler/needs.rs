@@ -48,6 +48,7 @@ pub struct Needs {
     pub(crate) caches: Vec<CacheKey>,
     pub(crate) children: Vec<ResourceId>,
     pub(crate) references: Vec<ResourceId>,
+    pub(crate) woken: Vec<ResourceId>,
     /// Types that must equal the type of the handler's first parameter.
     pub(crate) own_types: Vec<(TypeId, String)>,
     pub(crate) previous: Previous,

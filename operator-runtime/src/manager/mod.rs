@@ -2,6 +2,7 @@
 
 mod crds;
 mod process;
+mod sources;
 mod unmarked;
 
 use std::{pin::pin, sync::Arc, time::Duration};
@@ -171,6 +172,7 @@ impl Manager {
         }));
         let mut workers: JoinSet<()> =
             (0..cluster.config.concurrency).map(|_| worker::work(env.clone(), registry.clone())).collect();
+        let sources: JoinSet<()> = [sources::run(env.clone(), registry.clone())].into_iter().collect();
         cluster.health.started();
         let resources: Vec<_> = cluster.resources.iter().map(|resource| resource.label.clone()).collect();
         let (operator, namespaces) = (cluster.name.as_str(), cluster.config.namespaces.to_string());
@@ -185,6 +187,7 @@ impl Manager {
         };
         self.wind_down(leases).await;
         workers.abort_all();
+        sources.join_all().await;
         // Stay ready until now, since the handlers' last writes may go through our own webhooks.
         cluster.health.webhooks.lock().serving = false;
         process::clean_up(env, registry).await;

@@ -20,7 +20,7 @@ use crate::{
 const CLEANUP_TIMEOUT: Duration = Duration::from_secs(10);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 
-async fn call(function: &Function, call: Call) -> Result<Returned, Fault> {
+pub(super) async fn call(function: &Function, call: Call) -> Result<Returned, Fault> {
     let span = tracing::error_span!("process", handler = &*function.handler.key);
     invoke(&function.registration.call, &call.into()).instrument(span).await
 }

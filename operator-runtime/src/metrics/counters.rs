@@ -47,14 +47,15 @@ pub(crate) struct Metrics {
     pub(crate) runs: Family<(OfHandler, [Label; 1]), Counter>,
     pub(crate) durations: Family<OfHandler, Histogram>,
     pub(crate) requests: Family<[Label; 2], Counter>,
+    pub(crate) wakes: Family<[(&'static str, String); 2], Counter>,
     pub(crate) leases_lost: Counter,
 }
 
 impl Default for Metrics {
     fn default() -> Self {
-        let (runs, requests, leases_lost) = Default::default();
+        let (runs, requests, wakes, leases_lost) = Default::default();
         let durations = Family::<_, _>::new_with_constructor(|| Histogram::new(SECONDS));
-        Self { runs, durations, requests, leases_lost }
+        Self { runs, durations, requests, wakes, leases_lost }
     }
 }
 
@@ -84,6 +85,11 @@ impl Metrics {
             _ => "unavailable",
         });
         self.requests.get_or_create(&[("verb", verb), ("class", class)]).inc();
+    }
+
+    pub(crate) fn woke(&self, resource: &str, any: bool) {
+        let outcome = if any { "queued" } else { "dropped" };
+        self.wakes.get_or_create(&[("resource", resource.into()), ("outcome", outcome.into())]).inc();
     }
 
     pub(crate) fn lost_a_lease(&self) {

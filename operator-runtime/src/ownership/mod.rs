@@ -18,12 +18,18 @@ pub(crate) struct Ownership {
     /// When the latest Lease was acquired. Work on its shard can start only from a list requested after that,
     /// since a watch may lag behind what the previous holder wrote.
     latest: watch::Sender<LocalSeq>,
+    holds_any: watch::Sender<bool>,
 }
 
 impl Ownership {
     pub(crate) fn new(mode: Option<Mode>) -> Self {
         let leases = RwLock::new(vec![None; mode.map_or(1, Mode::shards) as usize]);
-        Self { mode, leases, latest: watch::Sender::new(LocalSeq::now()) }
+        Self {
+            mode,
+            leases,
+            latest: watch::Sender::new(LocalSeq::now()),
+            holds_any: watch::Sender::new(false),
+        }
     }
 
     /// The Lease of this UID's shard, if this replica holds it.
@@ -45,17 +51,24 @@ impl Ownership {
         self.latest.subscribe()
     }
 
+    /// Returns once this replica handles some objects, or once it handles none.
+    pub(crate) async fn until_holds_any(&self, wanted: bool) {
+        drop(self.holds_any.subscribe().wait_for(|holds| *holds == wanted).await);
+    }
+
     pub(crate) fn begin(&self, leases: &[Arc<HeldLease>]) {
         for lease in leases {
             self.leases.write()[lease.shard as usize] = Some(lease.clone());
         }
         if let Some(acquired) = leases.iter().map(|lease| lease.acquired).max() {
             self.latest.send_replace(acquired);
+            self.holds_any.send_replace(true);
         }
     }
 
     pub(crate) fn end(&self, shard: u32) {
         self.leases.write()[shard as usize] = None;
+        self.holds_any.send_replace(!self.leases().is_empty());
     }
 }
 

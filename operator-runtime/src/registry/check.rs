@@ -126,7 +126,16 @@ fn extractors(function: &Function, all: &[Function]) -> Option<String> {
     let in_a_map = registration.watches.iter().find_map(|watch| watch.needs.bound_to_object.first());
     let unsuited = needs.bound_to_object.iter().find(|extractor| !suits(**extractor, function));
 
-    if let Some(extractor) = in_a_map {
+    let has_reconciler = |id: &&_| {
+        all.iter()
+            .any(|other| matches!(other.handler.kind, Kind::Reconcile) && other.resource_id() == Some(*id))
+    };
+
+    if let Some(id) = needs.woken.iter().find(|id| !has_reconciler(id)) {
+        Some(format!("takes a `Wake` of {id}, which has no `on::reconcile` to wake; add one"))
+    } else if !needs.woken.is_empty() && registration.attribute == Attribute::Login {
+        Some("takes `Wake`, but runs before there is any object; use `on::source`".into())
+    } else if let Some(extractor) = in_a_map {
         Some(format!("has a `map` that takes `{extractor:?}`; a map can take `State`, `Cache` and `Index`"))
     } else if let Some(extractor) = unsuited {
         Some(format!("takes `{extractor:?}`, which `on::{}` does not have; remove it", handler.kind.word()))

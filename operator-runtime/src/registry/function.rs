@@ -28,7 +28,7 @@ pub(crate) struct Function {
     pub(super) referenced: ReferencedKinds,
 }
 
-const DAEMON_GRACE: Duration = Duration::from_secs(10);
+const GRACE: Duration = Duration::from_secs(10);
 
 impl Function {
     pub(super) fn new(registration: Registration) -> Result<Self, Error> {
@@ -60,7 +60,7 @@ impl Function {
         let resource = registration.subject.as_ref().map(|(id, _)| id.to_string()).unwrap_or_default();
         let labels = Arc::new(HandlerLabels { resource, handler: handler.key.to_string() });
         Ok(Self {
-            grace: options.grace.unwrap_or(DAEMON_GRACE),
+            grace: options.grace.unwrap_or(GRACE),
             registration,
             handler,
             labels,
@@ -158,6 +158,7 @@ fn kind(registration: &Registration) -> Result<Kind, Error> {
         }
         Attribute::Event => Kind::Event,
         Attribute::Startup => Kind::Startup,
+        Attribute::Source => Kind::Source,
         Attribute::Index => Kind::Unplanned("index"),
         Attribute::Cleanup => Kind::Unplanned("cleanup"),
         Attribute::Login => Kind::Unplanned("login"),

@@ -65,7 +65,7 @@ impl Functions {
 pub(crate) struct Registry {
     pub(crate) name: OperatorName,
     pub(crate) by_resource: Vec<Functions>,
-    /// The startup, cleanup, login and probe handlers, in order.
+    /// The startup, cleanup, login and probe handlers and the sources, in order.
     pub(crate) process: Vec<Function>,
     pub(crate) webhooks: Vec<Function>,
     #[cfg_attr(not(feature = "webhooks"), allow(dead_code))]

@@ -45,6 +45,7 @@ pub enum Attribute {
     Validate,
     Mutate,
     Convert,
+    Source,
 }
 
 impl Attribute {

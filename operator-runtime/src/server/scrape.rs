@@ -82,6 +82,7 @@ impl Scrape {
         registry.register("handler_runs", "Attempts that have ended", metrics.runs.clone());
         registry.register("handler_duration_seconds", "How long attempts took", metrics.durations.clone());
         registry.register("api_requests", "The operator's own requests", metrics.requests.clone());
+        registry.register("wakes", "Calls of Wake", metrics.wakes.clone());
         registry.register("leases_lost", "Leases that ran out or were taken", metrics.leases_lost.clone());
     }
 
