@@ -16,6 +16,7 @@ use super::{
     batching::BATCH,
     body::{ReplyBody, boxed, collect, cut_short, too_long, transport_failure},
     garbled,
+    transport::Multiplexed,
 };
 use crate::metrics::Metrics;
 
@@ -140,8 +141,17 @@ impl Api {
         serde_json::from_slice(&self.page(path).await?).map_err(|_| garbled())
     }
 
-    pub(crate) async fn stream(&self, path: &str, metadata_only: bool) -> Result<ReplyBody, Failure> {
+    /// A watch that is `one_of_many` shares its connection, if we built the client.
+    pub(crate) async fn stream(
+        &self,
+        path: &str,
+        metadata_only: bool,
+        one_of_many: bool,
+    ) -> Result<ReplyBody, Failure> {
         let mut request = request(Method::GET, path, None)?;
+        if one_of_many {
+            request.extensions_mut().insert(Multiplexed);
+        }
         request.headers_mut().extend(accept(METADATA).filter(|_| metadata_only));
         // A compressed stream is buffered, and so delayed.
         request.headers_mut().insert(header::ACCEPT_ENCODING, http::HeaderValue::from_static("identity"));

@@ -13,6 +13,15 @@ pub(crate) fn boxed(
     body.map_err(|error| kube::Error::Service(error.into())).boxed_unsync()
 }
 
+/// `held` is dropped with the body.
+pub(crate) fn holding(body: ReplyBody, held: impl Send + 'static) -> ReplyBody {
+    body.map_frame(move |frame| {
+        let _ = &held;
+        frame
+    })
+    .boxed_unsync()
+}
+
 pub(crate) async fn collect(body: ReplyBody, limit: usize) -> Result<Bytes, Failure> {
     match Limited::new(body, limit).collect().await {
         Ok(collected) => Ok(collected.to_bytes()),

@@ -1,6 +1,10 @@
 //! Connections to one server. `Session` adds the credentials that go in a header.
 
-use std::{error::Error, sync::Arc, time::Duration};
+use std::{
+    error::Error,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use futures::future::BoxFuture;
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, Uri, header::USER_AGENT};
@@ -23,7 +27,7 @@ use tower::{BoxError, Service, ServiceBuilder, ServiceExt};
 use super::{
     auth::AuthError,
     batching::{Batched, Batcher},
-    body::{ReplyBody, boxed, transport_failure},
+    body::{ReplyBody, boxed, holding, transport_failure},
     proxy::{Proxy, Stream},
     tls,
 };
@@ -32,6 +36,10 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
 /// The server gives up on a request after 60 seconds.
 const HEADERS_TIMEOUT: Duration = Duration::from_secs(70);
+/// API servers allow at least 100 streams on a connection, and a request beyond that would wait for ever.
+const STREAMS_PER_CONNECTION: usize = 64;
+/// No request times out sooner. The watches of a dead connection each reconnect, and must not drop its successor.
+const TOO_NEW_TO_BE_DEAD: Duration = Duration::from_secs(10);
 const NOT_IN_A_HEADER_NAME: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 
 /// Every setting that affects a connection. It holds a private key.
@@ -55,8 +63,15 @@ pub(crate) struct SendError {
 pub(crate) struct Transport {
     pub(super) route: Route,
     batcher: Arc<Batcher>,
+    /// HTTP/1.1, so that a long reply delays no other, and `exec` can upgrade its connection.
     pool: RwLock<Pool>,
+    /// Each is one HTTP/2 connection, if the server offers that, and when it was made. Every open reply holds a clone.
+    shared: Mutex<Vec<(Pool, Instant)>>,
 }
+
+/// As a request's extension: it stays open for long, and should share its connection with others.
+#[derive(Clone)]
+pub(super) struct Multiplexed;
 
 type Pool = Arc<dyn Fn(Request<Body>) -> BoxFuture<'static, kube::Result<Response<ReplyBody>>> + Send + Sync>;
 
@@ -94,15 +109,19 @@ impl Route {
         })
     }
 
-    fn with_tls<C>(&self, config: ClientConfig, connector: C) -> HttpsConnector<C> {
+    fn with_tls<C>(&self, config: ClientConfig, connector: C, offers_http2: bool) -> HttpsConnector<C> {
         let mut builder = HttpsConnectorBuilder::new().with_tls_config(config).https_or_http();
         if let Some(name) = &self.server_name {
             builder = builder.with_server_name_resolver(FixedServerNameResolver::new(name.clone()));
         }
-        builder.enable_http1().wrap_connector(connector)
+        match offers_http2 {
+            #[cfg(feature = "http2")]
+            true => builder.enable_all_versions().wrap_connector(connector),
+            _ => builder.enable_http1().wrap_connector(connector),
+        }
     }
 
-    fn pool(&self, batcher: &Arc<Batcher>) -> Result<Pool, AuthError> {
+    fn pool(&self, batcher: &Arc<Batcher>, offers_http2: bool) -> Result<Pool, AuthError> {
         let identity = self.identity.as_ref().map(|(certificate, key)| (&certificate[..], key.as_bytes()));
         let tls = tls::config(&self.server, self.authority.as_deref(), identity, self.is_insecure)?;
         let mut tcp = HttpConnector::new();
@@ -112,7 +131,7 @@ impl Route {
         tcp.set_keepalive(Some(KEEP_ALIVE));
         tcp.set_keepalive_interval(Some(KEEP_ALIVE));
         let (proxy, to_proxy, batcher) =
-            (self.proxy.clone(), self.with_tls(tls.clone(), tcp.clone()), batcher.clone());
+            (self.proxy.clone(), self.with_tls(tls.clone(), tcp.clone(), false), batcher.clone());
         let connect =
             tower::service_fn(move |server: Uri| -> BoxFuture<'static, Result<Box<dyn Stream>, BoxError>> {
                 let (tcp, batcher) = (tcp.clone(), batcher.clone());
@@ -128,7 +147,7 @@ impl Route {
             .pool_timer(TokioTimer::new())
             .pool_idle_timeout(Duration::from_secs(60))
             .pool_max_idle_per_host(64)
-            .build(self.with_tls(tls, connect));
+            .build(self.with_tls(tls, connect, offers_http2));
         // Call hyper directly: a kube `Client` would first pass each request to another task.
         let service = ServiceBuilder::new()
             .layer(BaseUriLayer::new(self.server.clone()))
@@ -173,24 +192,45 @@ impl Transport {
         Self::new(Route::new(&cluster, None, authority, identity, user_agent)?, &Arc::default())
     }
     pub(super) fn new(route: Route, batcher: &Arc<Batcher>) -> Result<Self, AuthError> {
-        let pool = route.pool(batcher)?;
-        Ok(Self { route, batcher: batcher.clone(), pool: RwLock::new(pool) })
+        let pool = route.pool(batcher, false)?;
+        Ok(Self { route, batcher: batcher.clone(), pool: RwLock::new(pool), shared: Mutex::default() })
     }
 
     pub(super) fn reconnect(&self) {
-        if let Ok(pool) = self.route.pool(&self.batcher) {
+        if let Ok(pool) = self.route.pool(&self.batcher, false) {
             *self.pool.write() = pool;
         }
+        self.shared.lock().retain(|(_, made)| made.elapsed() < TOO_NEW_TO_BE_DEAD);
+    }
+
+    fn shared_pool(&self) -> Option<Pool> {
+        let mut pools = self.shared.lock();
+        if let Some((pool, _)) =
+            pools.iter().find(|(pool, _)| Arc::strong_count(pool) <= STREAMS_PER_CONNECTION)
+        {
+            return Some(pool.clone());
+        }
+        let pool = self.route.pool(&self.batcher, true).ok()?;
+        pools.push((pool.clone(), Instant::now()));
+        Some(pool)
     }
 
     pub(crate) async fn send(&self, request: Request<Body>) -> Result<Response<ReplyBody>, SendError> {
-        let pool = self.pool.read().clone();
-        let Ok(sent) = tokio::time::timeout(HEADERS_TIMEOUT, pool(request)).await else {
+        let shared = request.extensions().get::<Multiplexed>().and_then(|_| self.shared_pool());
+        let pool = shared.clone().unwrap_or_else(|| self.pool.read().clone());
+        let sending = pool(request);
+        drop(pool);
+        let Ok(sent) = tokio::time::timeout(HEADERS_TIMEOUT, sending).await else {
             self.reconnect();
             let message = format!("no answer within {}s", HEADERS_TIMEOUT.as_secs());
             return Err(SendError { failure: Failure::new(Cause::Unavailable, message), is_tls: false });
         };
-        sent.map_err(|error| SendError { failure: transport_failure(&error), is_tls: is_tls(&error) })
+        let response =
+            sent.map_err(|error| SendError { failure: transport_failure(&error), is_tls: is_tls(&error) })?;
+        Ok(match shared {
+            Some(pool) => response.map(|body| holding(body, pool)),
+            None => response,
+        })
     }
 }
 

@@ -57,7 +57,7 @@ impl Cluster {
                     tracing::info!(namespace, "a namespace has {verb} the scope");
                 }
             }
-            if now.to_list(true).is_empty() {
+            if now.len() == Some(0) {
                 tracing::warn!("no namespace is in the scope ({})", self.config.namespaces);
             }
             *scope = Some(now.into());

@@ -88,6 +88,11 @@ impl Namespaces {
         }
     }
 
+    /// `None` for all.
+    pub(crate) fn len(&self) -> Option<usize> {
+        if let Self::Only(names) = self { Some(names.len()) } else { None }
+    }
+
     /// The namespaces to list a resource in; `None` stands for all.
     pub(crate) fn to_list(&self, namespaced: bool) -> Vec<Option<&str>> {
         match self {

@@ -19,6 +19,8 @@ use crate::{
 };
 
 const SECONDS: std::ops::RangeInclusive<u64> = 20..=25;
+/// Up to this many, each watch has a connection to itself, so that the loss of one costs only that watch.
+const FEW_NAMESPACES: usize = 4;
 const SLACK: Duration = Duration::from_secs(5);
 /// A watch that stays open this long counts as working, even with no events.
 const PROOF: Duration = Duration::from_secs(2);
@@ -49,11 +51,9 @@ impl Reflector<'_> {
         ];
         let (collection, permit) = (self.collection(), self.permit().await);
         let selection = &self.resource.selection;
-        let mut body = self
-            .cluster
-            .api
-            .stream(&selection.url(&collection, &parameters), selection.metadata_only)
-            .await?;
+        let one_of_many = self.namespace.is_some() && self.cluster.namespaces().len() > Some(FEW_NAMESPACES);
+        let url = selection.url(&collection, &parameters);
+        let mut body = self.cluster.api.stream(&url, selection.metadata_only, one_of_many).await?;
         drop(permit);
         health.connected();
         let opened = Instant::now();
