@@ -1,5 +1,5 @@
 //! Runs a PostgreSQL for each `Database`: a StatefulSet whose volume can grow, a password that is made
-//! once and kept, a migration Job, and a ServiceMonitor if the cluster has that kind.
+//! once and kept, TLS from a Secret, a migration Job, and a ServiceMonitor if the cluster has that kind.
 
 use k8s_openapi::{
     api::{
@@ -11,6 +11,7 @@ use k8s_openapi::{
 };
 use kube::api::Patch;
 use operator_runtime::prelude::*;
+use ring::digest::{SHA256, digest};
 use serde_json::{Value, from_value};
 
 const QUOTA_GIB: u32 = 1000;
@@ -22,12 +23,15 @@ resource!(ServiceMonitor, "monitoring.coreos.com/v1", "servicemonitors", namespa
 #[kube(group = "example.com", version = "v1", kind = "Database", namespaced, status = "DatabaseStatus")]
 #[kube(printcolumn = r#"{"name": "Version", "type": "string", "jsonPath": ".status.version"}"#)]
 #[kube(printcolumn = r#"{"name": "Endpoint", "type": "string", "jsonPath": ".status.endpoint"}"#)]
+#[serde(rename_all = "camelCase")]
 struct DatabaseSpec {
     /// The size of its volume, in GiB. It can only grow.
     size: u32,
     /// The tag of the `postgres` image.
     #[serde(default = "default_version")]
     version: String,
+    /// The name of a Secret with `tls.crt` and `tls.key`. A new certificate restarts the server.
+    tls_secret: Option<String>,
 }
 
 fn default_version() -> String {
@@ -48,6 +52,7 @@ struct DatabaseStatus {
 #[rbac(PersistentVolumeClaim, get, patch)]
 async fn serve(
     db: &Database,
+    referenced: Refs<Secret>,
     secrets: Children<Secret>,
     services: Children<Service>,
     sets: Children<StatefulSet>,
@@ -55,13 +60,17 @@ async fn serve(
     monitors: Children<ServiceMonitor>,
     client: Client,
 ) -> Result<DatabaseStatus> {
-    let (name, DatabaseSpec { size, version }) = (db.name_any(), db.spec.clone());
+    let (name, DatabaseSpec { size, version, tls_secret }) = (db.name_any(), db.spec.clone());
     ensure!((1..=QUOTA_GIB).contains(&size), Permanent::new(format!("size must be 1 to {QUOTA_GIB} GiB")));
+    let tls = match tls_secret {
+        Some(name) => Some(referenced.require(name).await?),
+        None => None,
+    };
     // The volume outlives the Database, so its password must too.
     secrets.keeping().ensure(&name, new_password).await?;
     services.apply(service(db)?).await?;
     grow_claim(db, client).await?;
-    require_ready(&sets.recreating().apply(stateful_set(db)?).await?)?;
+    require_ready(&sets.recreating().apply(stateful_set(db, tls)?).await?)?;
     require_ready(&jobs.recreating().apply(migration(db)?).await?)?;
     if monitors.is_served() {
         let spec = json!({"selector": {"matchLabels": labels(db)}, "endpoints": [{"port": "metrics"}]});
@@ -94,7 +103,7 @@ fn service(db: &Database) -> Result<Service> {
     Ok(from_value(json!({"metadata": metadata, "spec": {"selector": labels(db), "ports": ports}}))?)
 }
 
-fn stateful_set(db: &Database) -> Result<StatefulSet> {
+fn stateful_set(db: &Database, tls: Option<Secret>) -> Result<StatefulSet> {
     let postgres = json!({
         "name": "postgres",
         "image": format!("postgres:{}", db.spec.version),
@@ -110,13 +119,33 @@ fn stateful_set(db: &Database) -> Result<StatefulSet> {
     let mut metadata = json!({"labels": labels(db)});
     metadata["labels"]["app.kubernetes.io/version"] = json!(db.spec.version);
     let claim = json!({"accessModes": ["ReadWriteOnce"], "resources": resources(db)});
-    let spec = json!({
+    let mut spec = json!({
         "serviceName": db.name_any(),
         "selector": {"matchLabels": labels(db)},
         "template": {"metadata": metadata, "spec": {"containers": [postgres, exporter]}},
         "volumeClaimTemplates": [{"metadata": {"name": "data"}, "spec": claim}],
     });
+    if let Some(tls) = tls {
+        serve_tls(&mut spec["template"], &tls)?;
+    }
     Ok(from_value(json!({"metadata": {"name": db.name_any()}, "spec": spec}))?)
+}
+
+fn serve_tls(template: &mut Value, tls: &Secret) -> Result<()> {
+    let certificate = tls.data.as_ref().and_then(|data| data.get("tls.crt"));
+    let certificate =
+        certificate.context(Permanent::new(format!("Secret {} has no tls.crt", tls.name_any())))?;
+    let digest: String =
+        digest(&SHA256, &certificate.0).as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+    template["metadata"]["annotations"] = json!({"db.example.com/certificate": digest});
+    // PostgreSQL reads a key that root owns only through its group.
+    template["spec"]["securityContext"] = json!({"fsGroup": 999, "fsGroupChangePolicy": "OnRootMismatch"});
+    template["spec"]["volumes"] =
+        json!([{"name": "tls", "secret": {"secretName": tls.name_any(), "defaultMode": 0o640}}]);
+    let postgres = &mut template["spec"]["containers"][0];
+    postgres["args"] = json!(["--ssl=on", "--ssl_cert_file=/tls/tls.crt", "--ssl_key_file=/tls/tls.key"]);
+    postgres["volumeMounts"] = json!([postgres["volumeMounts"][0], {"name": "tls", "mountPath": "/tls"}]);
+    Ok(())
 }
 
 /// A Job's template is immutable, so each version replaces the Job, and it runs again.

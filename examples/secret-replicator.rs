@@ -1,9 +1,9 @@
 //! Copies a Secret into each namespace that has certain labels, and keeps the copies right.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{Namespace, Secret};
-use kube::api::ObjectMeta;
+use kube::api::PartialObjectMeta;
 use operator_runtime::prelude::*;
 
 /// Which Secret goes to which namespaces.
@@ -23,42 +23,54 @@ struct ReplicaStatus {
     conditions: Option<Vec<k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition>>,
 }
 
-#[on::reconcile(watches(Namespace), watches(Secret, map = replicas_of), condition = "Ready", replace)]
+type Target = PartialObjectMeta<Namespace>;
+/// A label and its value. Every namespace also has `None`.
+type Label = Option<(String, String)>;
+
+#[on::reconcile(watches(Target, map = replicas_for), condition = "Ready", replace)]
 async fn replicate(
     replica: &SecretReplica,
-    secrets: Cache<Secret>,
-    namespaces: Cache<Namespace>,
+    secrets: Refs<Secret>,
+    namespaces: Index<by_label>,
     copies: Children<Secret>,
 ) -> Result<ReplicaStatus> {
     let ReplicaSpec { source_namespace, source_name, match_labels } = &replica.spec;
-    let missing = Waiting::new("the source Secret does not exist").after(Duration::from_secs(600));
-    let source = secrets.get_in(source_namespace, source_name).ok_or(missing)?;
-    let targets = namespaces.list().into_iter().filter(|namespace| {
-        let matches = match_labels.iter().all(|(key, value)| namespace.labels().get(key) == Some(value));
-        matches
-            && namespace.name_any() != *source_namespace
-            && namespace.metadata.deletion_timestamp.is_none()
-    });
-    // The source's annotations stay behind: they may hold its values, or another tool's marks.
-    let wanted = targets.map(|target| Secret {
-        metadata: ObjectMeta {
-            name: Some(source_name.clone()),
-            namespace: target.metadata.name,
-            ..Default::default()
-        },
-        data: source.data.clone(),
-        type_: source.type_.clone(),
-        ..Default::default()
-    });
-    let copies = copies.sync(wanted).await?.len().try_into().ok();
-    Ok(ReplicaStatus { copies, conditions: None })
+    let source = secrets.require_in(source_namespace, source_name).await?;
+    let mut wanted = Vec::new();
+    for (namespace, labels) in namespaces.get(&match_labels.clone().pop_first()) {
+        if namespace != *source_namespace
+            && match_labels.iter().all(|(key, value)| labels.get(key) == Some(value))
+        {
+            // The source's annotations stay behind: they may hold its values, or another tool's marks.
+            let metadata = json!({"name": source_name, "namespace": namespace});
+            wanted.push(serde_json::from_value(
+                json!({"metadata": metadata, "data": source.data, "type": source.type_}),
+            )?);
+        }
+    }
+    Ok(ReplicaStatus { copies: copies.sync(wanted).await?.len().try_into().ok(), conditions: None })
 }
 
-fn replicas_of(secret: &Secret, replicas: Cache<SecretReplica>) -> Vec<SecretReplica> {
-    let is_source = |spec: &ReplicaSpec| {
-        secret.name_any() == spec.source_name && secret.namespace().as_ref() == Some(&spec.source_namespace)
-    };
-    replicas.list().into_iter().filter(|replica| is_source(&replica.spec)).collect()
+fn labels_of(namespace: &Target) -> impl Iterator<Item = Label> {
+    namespace.labels().clone().into_iter().map(Some).chain([None])
+}
+
+#[on::index(when = is_active)]
+async fn by_label(namespace: &Target) -> Vec<(Label, (String, BTreeMap<String, String>))> {
+    labels_of(namespace).map(|label| (label, (namespace.name_any(), namespace.labels().clone()))).collect()
+}
+
+fn is_active(namespace: &Target) -> bool {
+    namespace.metadata.deletion_timestamp.is_none()
+}
+
+#[on::index]
+async fn by_first_label(replica: &SecretReplica) -> (Label, ObjectName) {
+    (replica.spec.match_labels.clone().pop_first(), ObjectName::of(replica))
+}
+
+fn replicas_for(namespace: &Target, replicas: Index<by_first_label>) -> Vec<ObjectName> {
+    labels_of(namespace).flat_map(|label| replicas.get(&label)).collect()
 }
 
 #[tokio::main]

@@ -170,7 +170,7 @@ async fn each_examples_manifests_pass_the_restricted_level_and_run_as_they_say()
 
 #[test]
 fn the_short_examples_stay_short() {
-    assert!(include_str!("../database.rs").lines().count() < 155);
+    assert!(include_str!("../database.rs").lines().count() < 180);
     assert!(include_str!("../minimal.rs").lines().count() <= 15);
     assert!(include_str!("../secret-replicator.rs").lines().count() <= 80);
 }
@@ -326,8 +326,17 @@ async fn secret_replicator_keeps_200_namespaces_right_and_then_rests() {
     copies_in(4).delete("registry").await.unwrap();
     until_right((2..=200).collect()).await;
 
-    let writes = scene.writes().await.len();
-    tokio::time::sleep(Duration::from_secs(60)).await;
+    let runs = || program.log().matches("replicate/reconcile").count();
+    let (writes, mut last) = (scene.writes().await.len(), (0, Instant::now()));
+    let has_rested = async || {
+        last = if runs() == last.0 { last } else { (runs(), Instant::now()) };
+        (last.1.elapsed() > Duration::from_secs(3)).then_some(last.0)
+    };
+    let before = until("the last run", has_rested).await.unwrap();
+    namespaces.create(json!({"metadata": {"name": "unrelated"}})).await.unwrap();
+    sources.create(json!({"metadata": {"name": "unrelated"}})).await.unwrap();
+    tokio::time::sleep(Duration::from_secs(55)).await;
+    assert_eq!(runs(), before, "an unrelated object woke it");
     assert_eq!(scene.writes().await.len(), writes);
 
     let objects = [all.list().await.unwrap(), replicas.list().await.unwrap()].concat();

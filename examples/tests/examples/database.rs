@@ -58,6 +58,24 @@ async fn is_ready_only_while_its_pod_is_and_migrates_each_version() {
 }
 
 #[tokio::test]
+async fn waits_for_its_tls_secret_and_follows_the_certificate_alone() {
+    let scene = scene!(shared_plane().await);
+    let (_program, _running) =
+        (Program::start(&mut operator(&scene, &scene).await).await, workloads(&scene).run());
+    scene.at(DATABASES).patch("orders", json!({"spec": {"tlsSecret": "tls"}})).await.unwrap();
+    until_said(&scene, &format!("Secret {}/tls does not exist", scene.namespace)).await;
+    scene.at(SECRETS).create(json!({"metadata": {"name": "tls"}})).await.unwrap();
+    until_said(&scene, "has no tls.crt").await;
+    let mut before = Value::Null;
+    for certificate in ["first", "second"] {
+        scene.at(SECRETS).patch("tls", json!({"stringData": {"tls.crt": certificate}})).await.unwrap();
+        let mark = |set: &Value| set["spec"]["template"]["metadata"]["annotations"].clone();
+        before = mark(&scene.at(SETS).until("orders", |set| mark(set) != before).await.unwrap());
+        scene.at(DATABASES).until("orders", is_ready).await.unwrap();
+    }
+}
+
+#[tokio::test]
 async fn grows_its_claim_and_keeps_its_pod_with_kill_9_after_each_write() {
     let scene = scene!(shared_plane().await);
     let (mut command, databases) = (operator(&scene, &scene).await, scene.at(DATABASES));
