@@ -181,3 +181,59 @@ mod churn {
         until_true("the tasks to end", async || tasks() <= before).await;
     }
 }
+
+#[tokio::test]
+async fn two_hundred_namespaces_with_six_kinds_need_only_roles_and_few_files() {
+    let (_alone, plane) = (ALONE.lock().await, ControlPlane::start().await.unwrap());
+    let scene = scene!(&plane);
+    scene.user.allow(None, json!([])).await.unwrap();
+    let (names, fixture) =
+        ((0..200).map(|n| format!("team-{n}")).collect::<Vec<_>>(), env!("CARGO_BIN_EXE_fixture"));
+    let mut rbac = Program::command(fixture);
+    let roles = documents(
+        &rbac.env("FIXTURE", "six_kinds").args(["rbac", "-n", &names.join(",")]).output().unwrap().stdout,
+    );
+    assert!(roles.iter().all(|object| object["kind"] != "ClusterRole"));
+    let roles = roles.iter().filter(|object| object["kind"] == "Role");
+    let in_namespace = |name: &str, path: &str| scene.at(&path.replace("NS", name));
+    let prepare = async |role: &Value| {
+        let name = role["metadata"]["namespace"].as_str().unwrap();
+        scene.at("/api/v1/namespaces").create(json!({"metadata": {"name": name}})).await.unwrap();
+        let widget = json!({"apiVersion": "test.example.com/v1", "kind": "Widget", "metadata": {"name": "w"}, "spec": {}});
+        in_namespace(name, WIDGETS).create(widget).await.unwrap();
+        if name != "team-0" {
+            scene.user.allow(Some(name), role["rules"].clone()).await.unwrap();
+        }
+    };
+    futures::StreamExt::for_each_concurrent(futures::stream::iter(roles), 16, prepare).await;
+    let mut command = Program::command("/bin/sh");
+    command.args(["-c", "ulimit -n 1024 && exec \"$@\"", "sh", fixture, "-n", &names.join(",")]);
+    let program =
+        Program::spawn(command.env("FIXTURE", "six_kinds").env("KUBECONFIG", scene.user.kubeconfig()));
+    for name in &names[1..] {
+        in_namespace(name, WIDGETS)
+            .until("w", |widget| widget["status"]["hasSecret"] == false)
+            .await
+            .unwrap();
+    }
+    let only_it_is_down = async || {
+        let report: Value = serde_json::from_str(&ask_health(&program.log(), "/readyz").await?.1).unwrap();
+        let (live, down): (Vec<_>, Vec<_>) =
+            report["watches"].as_object()?.iter().partition(|(_, state)| *state == "live");
+        let is_named = |(watch, state): &(&String, &Value)| {
+            watch.ends_with(" in team-0") && state.to_string().contains("forbidden")
+        };
+        (live.len() == 199 * 6 && down.len() == 6 && down.iter().all(is_named)).then_some(())
+    };
+    until("/readyz to name the forbidden namespace", only_it_is_down).await.unwrap();
+    for name in &names[1..] {
+        in_namespace(name, "/api/v1/namespaces/NS/secrets")
+            .create(json!({"metadata": {"name": "s"}}))
+            .await
+            .unwrap();
+    }
+    for name in &names[1..] {
+        in_namespace(name, WIDGETS).until("w", |widget| widget["status"]["hasSecret"] == true).await.unwrap();
+    }
+    assert!(program.complaints().iter().all(|line| line.contains("team-0:")), "{:#?}", program.complaints());
+}

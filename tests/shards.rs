@@ -7,12 +7,12 @@ use parking_lot::Mutex;
 
 use crate::fixture_in;
 
-struct Replica(&'static str);
+pub struct Replica(pub &'static str);
 
 /// The objects that some handler is working on.
 type Busy = std::sync::Arc<Mutex<HashSet<String>>>;
 
-fn operator(scene: &Scene, name: &'static str) -> Operator {
+pub fn operator(scene: &Scene, name: &'static str) -> Operator {
     // No Lease runs out during a test, so each move is a handover.
     scene
         .operator()
@@ -22,7 +22,7 @@ fn operator(scene: &Scene, name: &'static str) -> Operator {
         .state(Replica(name))
 }
 
-async fn until_shares(scene: &Scene<'_>, wanted: &[usize]) {
+pub async fn until_shares(scene: &Scene<'_>, wanted: &[usize]) {
     let leases = scene.at("/apis/coordination.k8s.io/v1/namespaces/NS/leases");
     let shares = async || {
         let mut holders: Vec<_> = leases

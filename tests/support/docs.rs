@@ -33,6 +33,9 @@ mod from_kube_rs {}
 #[doc = include_str!("../../docs/handlers.md")]
 mod handlers {}
 
+#[doc = include_str!("../../docs/limits.md")]
+mod limits {}
+
 #[doc = include_str!("../../docs/long-running.md")]
 mod long_running {}
 

@@ -232,6 +232,24 @@ mod workers {
     }
 }
 
+mod six_kinds {
+    use k8s_openapi::api::core::v1::{Pod, Service, ServiceAccount};
+
+    use super::*;
+
+    #[on::reconcile(watches(Pod))]
+    async fn serve(
+        widget: &Widget,
+        secrets: Refs<Secret>,
+        maps: Children<ConfigMap>,
+        _services: Children<Service>,
+        _accounts: Children<ServiceAccount>,
+    ) -> Result<Value> {
+        maps.apply(serde_json::from_value(json!({"metadata": {"name": widget.name_any()}}))?).await?;
+        Ok(json!({"size": widget.spec.size, "hasSecret": secrets.get("s").await?.is_some()}))
+    }
+}
+
 mod remote {
     use k8s_openapi::api::core::v1::Pod;
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -346,6 +364,12 @@ struct ClashingFlags {
     /// The operator's own meaning.
     #[arg(long)]
     adopt_children: Option<String>,
+    /// Where tenants are.
+    #[arg(long)]
+    namespace_selector: Option<String>,
+    /// Where templates are.
+    #[arg(long)]
+    from_namespace: Option<String>,
     /// Of the database.
     #[arg(long)]
     version: Option<String>,
