@@ -34,6 +34,12 @@ spec:
                 maximum: 4294967295.0
                 minimum: 0.0
                 type: integer
+              tlsSecret:
+                description: >-
+                  The name of a Secret with `tls.crt` and `tls.key`. A new certificate restarts
+                  the server.
+                nullable: true
+                type: string
               version:
                 default: "17.5"
                 description: The tag of the `postgres` image.
