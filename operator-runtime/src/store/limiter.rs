@@ -2,7 +2,10 @@
 
 use std::{
     collections::VecDeque,
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
 use operator_core::{plan::Limits, schedule::Rate};
@@ -36,11 +39,17 @@ pub(crate) struct Ticket {
     entry: Weak<StoreEntry>,
     /// Locked after the limiter's state.
     stage: Mutex<Stage>,
+    /// It has lost its place once, and keeps the next.
+    has_missed: AtomicBool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Stage {
     Waiting(Priority),
+    /// It keeps its place while another handler of its object runs, and is passed over if its turn comes.
+    Busy(Priority),
+    /// That has happened.
+    Missed,
     Granted,
     Running,
 }
@@ -57,7 +66,12 @@ impl Limiter {
         let mut state = self.state.lock();
         let is_free = state.waiting == 0 && self.has_room(&mut state);
         let stage = Mutex::new(if is_free { Stage::Granted } else { Stage::Waiting(priority) });
-        let ticket = Arc::new(Ticket { limiter: self.clone(), entry: Arc::downgrade(entry), stage });
+        let ticket = Arc::new(Ticket {
+            limiter: self.clone(),
+            entry: Arc::downgrade(entry),
+            stage,
+            has_missed: false.into(),
+        });
         if is_free {
             state.granted += 1;
             return ticket;
@@ -93,10 +107,14 @@ impl Limiter {
                 {
                     let Some(ticket) = ticket.upgrade() else { continue };
                     let stage = *ticket.stage.lock();
-                    if let Stage::Waiting(_) = stage {
-                        *ticket.stage.lock() = Stage::Granted;
-                        state.waiting -= 1;
-                        state.granted += 1;
+                    match stage {
+                        Stage::Waiting(_) => {
+                            *ticket.stage.lock() = Stage::Granted;
+                            state.waiting -= 1;
+                            state.granted += 1;
+                        }
+                        Stage::Busy(_) => *ticket.stage.lock() = Stage::Missed,
+                        Stage::Missed | Stage::Granted | Stage::Running => {}
                     }
                     popped.push(ticket);
                 }
@@ -120,12 +138,34 @@ impl Ticket {
     pub(crate) fn is_granted(self: &Arc<Self>, entry: &StoreEntry, priority: Priority) -> bool {
         let mut state = self.limiter.state.lock();
         let mut stage = self.stage.lock();
-        let Stage::Waiting(known) = *stage else { return true };
-        if priority < known {
-            *stage = Stage::Waiting(priority);
-            state.queue.push(entry, priority, Arc::downgrade(self));
+        match *stage {
+            Stage::Granted | Stage::Running => return true,
+            Stage::Waiting(known) | Stage::Busy(known) if known <= priority => *stage = Stage::Waiting(known),
+            Stage::Waiting(_) | Stage::Busy(_) | Stage::Missed => {
+                self.has_missed.fetch_or(*stage == Stage::Missed, Ordering::Relaxed);
+                *stage = Stage::Waiting(priority);
+                state.queue.push(entry, priority, Arc::downgrade(self));
+                self.limiter.changed.notify_one();
+            }
         }
         false
+    }
+
+    /// Notes that another handler of the object starts. It may take long, and others should not wait for that.
+    pub(crate) fn set_busy(&self) {
+        let mut state = self.limiter.state.lock();
+        let mut stage = self.stage.lock();
+        match *stage {
+            _ if self.has_missed.load(Ordering::Relaxed) => {}
+            Stage::Waiting(priority) => *stage = Stage::Busy(priority),
+            Stage::Granted => {
+                *stage = Stage::Missed;
+                state.granted -= 1;
+                state.waiting += 1;
+                self.limiter.changed.notify_one();
+            }
+            Stage::Busy(_) | Stage::Missed | Stage::Running => {}
+        }
     }
 
     /// Notes that the call of a granted ticket starts.
@@ -146,7 +186,7 @@ impl Drop for Ticket {
     fn drop(&mut self) {
         let mut state = self.limiter.state.lock();
         match self.stage.get_mut() {
-            Stage::Waiting(_) => state.waiting -= 1,
+            Stage::Waiting(_) | Stage::Busy(_) | Stage::Missed => state.waiting -= 1,
             Stage::Granted => state.granted -= 1,
             Stage::Running => state.running -= 1,
         }
@@ -173,6 +213,7 @@ mod tests {
             let (own, own_queue) = (limiter.clone(), queue.clone());
             let task = tokio::spawn(async move { own.run(&own_queue).await });
             let (mut waiting, mut running, mut starts) = (Vec::new(), Vec::new(), Vec::new());
+            let mut busy = Vec::new();
             for step in 0.. {
                 if step < 40 {
                     let entry = Arc::new(StoreEntry::new(ResourceIndex(0), format!("{}/a", step % 3).into()));
@@ -182,6 +223,7 @@ mod tests {
                     break;
                 }
                 assert!(step < 2000, "seed {seed}: {} never ran", waiting.len());
+                busy.extract_if(.., |_| rng.bool()).for_each(|entry| queue.wake(&entry, Priority::Live));
                 // As a worker would, it looks only at the objects that were queued.
                 while let Some(entry) = queue.next().now_or_never() {
                     queue.release(&entry, None);
@@ -190,6 +232,9 @@ mod tests {
                     };
                     if rng.u8(..8) == 0 {
                         waiting.remove(at);
+                    } else if rng.u8(..4) == 0 {
+                        waiting[at].0.set_busy();
+                        busy.push(entry);
                     } else if waiting[at]
                         .0
                         .is_granted(&entry, [Priority::Live, Priority::Backlog][rng.usize(..2)])

@@ -92,6 +92,9 @@ impl<'a> Pass<'a> {
         if !matches!(step, Step::Wait(_) | Step::Forget) {
             waiting.append(&mut held);
         }
+        if let Step::Run(_) = step {
+            waiting.iter().for_each(|(_, ticket)| ticket.set_busy());
+        }
         self.ticket = granted;
         if !waiting.is_empty() {
             self.worker_state.handler_resources.get_or_insert_default().tickets = waiting;
