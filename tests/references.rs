@@ -207,6 +207,39 @@ mod required {
         assert_eq!(scene.journal.lines(), ["once", "once"]);
     }
 
+    #[on::daemon(labels = "daemon")]
+    async fn keep(_widget: &Widget, secrets: Refs<Secret>, journal: Journal) -> Result<()> {
+        let found = secrets.get("late").await?;
+        journal.note(format!("daemon {}", found.is_some()));
+        journal.until_set("go").await;
+        found.map(drop).context(Permanent::new("it is missing"))
+    }
+
+    #[tokio::test]
+    async fn a_daemon_that_fails_on_what_has_changed_since_is_restarted() {
+        let scene = scene!();
+        let _running = scene.start().await;
+        scene.create("w", json!({"metadata": {"labels": {"daemon": ""}}, "spec": {"mode": "late"}})).await;
+        scene.journal.until("daemon false").await;
+        set(&scene, "late", Some("some-value")).await;
+        scene.journal.until("w reference").await;
+        scene.journal.set("go");
+        scene.journal.until("daemon true").await;
+    }
+
+    #[tokio::test]
+    async fn while_the_watch_is_down_each_run_asks_the_server() {
+        let scene = scene!();
+        let proxy = FaultProxy::start(scene.plane).await.unwrap();
+        let _down = proxy.inject(Fault::refuse().on(|request| request.uri.contains("/secrets?")));
+        let _running = scene.spawn(scene.operator(), proxy.client(&scene.user).unwrap());
+        scene.create("w", json!({"spec": {"mode": "tls"}})).await;
+        until_says(&scene, "w", "does not exist").await;
+        set(&scene, "tls", Some("some-value")).await;
+        scene.set_labels("w", json!({"edited": "yes"})).await;
+        until_says(&scene, "w", "Succeeded").await;
+    }
+
     #[tokio::test]
     async fn a_bad_reference_says_why_and_a_secrets_value_is_scrubbed() {
         let scene = scene!();

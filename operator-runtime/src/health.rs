@@ -1,6 +1,10 @@
 //! Tracks the health of each watch and of the async runtime, and decides when to give up.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use operator_core::{
     failure::{Cause, Failure},
@@ -70,6 +74,10 @@ pub(crate) struct WatchHealth {
     label: String,
 }
 
+fn label_in(label: &str, namespace: Option<&str>) -> String {
+    namespace.map_or_else(|| label.into(), |namespace| format!("{label} in {namespace}"))
+}
+
 fn task(label: &str) -> String {
     format!("{} {label}", if label == LEASES { "take part in" } else { "watch" })
 }
@@ -116,10 +124,14 @@ impl Health {
         let another_is_live = watches
             .iter()
             .any(|(label, watch)| label != LEASES && watch.problem.is_none() && !watch.is_absent);
+        let resource = |label: &str| label.split_once(" in ").map(|(resource, _)| resource.to_owned());
+        let live = watches.iter().filter(|(_, watch)| watch.problem.is_none());
+        let live_elsewhere: BTreeSet<_> = live.filter_map(|(label, _)| resource(label)).collect();
         watches.iter_mut().filter(|(_, watch)| watch.problem.is_some()).find_map(|(label, watch)| {
             let Outage { since, last, .. } = watch.outage.as_mut()?;
-            // This time does not count: a restart cannot fix RBAC, and would interrupt working watches.
-            if *last.cause() == Cause::Rbac && another_is_live {
+            // This time does not count: a restart fixes neither RBAC nor one namespace, and would interrupt the rest.
+            let is_local = resource(label).is_some_and(|resource| live_elsewhere.contains(&resource));
+            if is_local || (*last.cause() == Cause::Rbac && another_is_live) {
                 *since = Instant::now();
                 return None;
             }
@@ -128,6 +140,13 @@ impl Health {
                 Error::GaveUp(format!("giving up: cannot {} after {}: {last}", task(label), rounded(lasted)))
             })
         })
+    }
+
+    /// Whether the watch with this label is live in `namespace`.
+    pub(crate) fn is_live(&self, label: &str, namespace: Option<&str>) -> bool {
+        let watches = self.watches.lock();
+        let watch = watches.get(label).or_else(|| watches.get(&label_in(label, namespace)));
+        watch.is_some_and(|watch| watch.problem.is_none())
     }
 
     /// Each watch, and whether it is live.
@@ -246,8 +265,7 @@ impl WatchHealth {
 
     /// Gives a namespace a line of its own, in this line's state if it still has one.
     pub(crate) fn part(&self, namespace: Option<&str>) -> Self {
-        let label = namespace
-            .map_or_else(|| self.label.clone(), |namespace| format!("{} in {namespace}", self.label));
+        let label = label_in(&self.label, namespace);
         let mut watches = self.health.watches.lock();
         let state = watches.get(&self.label).cloned().unwrap_or_else(WatchState::unlisted);
         watches.insert(label.clone(), state);
@@ -313,6 +331,17 @@ mod tests {
         fail(&secrets, Cause::Rbac);
         assert_eq!(gives_up_after(&health).await, None);
         fail(&pods, Cause::Rbac);
+        assert!(gives_up_after(&health).await.is_some());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn one_namespace_ends_the_operator_only_if_the_resource_is_live_in_no_other() {
+        let health = Health::new();
+        let [here, there] = ["a", "b"].map(|namespace| health.watch(label_in("pods", Some(namespace))));
+        here.connected();
+        fail(&there, Cause::Unavailable);
+        assert_eq!(gives_up_after(&health).await, None);
+        fail(&here, Cause::Unavailable);
         assert!(gives_up_after(&health).await.is_some());
     }
 

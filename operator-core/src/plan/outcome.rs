@@ -182,6 +182,9 @@ impl Planner<'_> {
             }
             Some(fault) => self.failed(run, seen, &outcome, fault),
         }
+        if run.cause == Cause::Daemon {
+            self.repeat_trigger(run.handler);
+        }
         if outcome.interrupted {
             self.leave_conditions(handler);
         }

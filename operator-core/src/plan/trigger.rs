@@ -102,6 +102,18 @@ impl Planner<'_> {
         self.restart_debounce(index);
     }
 
+    /// A daemon's trigger is noted while it runs, and so before the failure that it is to cut short.
+    pub(super) fn repeat_trigger(&mut self, index: HandlerIndex) {
+        if let Some(trigger) = self.given_trigger(index) {
+            self.trigger(index, trigger, false);
+        }
+    }
+
+    fn given_trigger(&mut self, index: HandlerIndex) -> Option<Arc<Trigger>> {
+        let triggers = &mut self.memory.in_flight.as_mut()?.triggers;
+        triggers.extract_if(.., |(known, _)| *known == index).next().map(|(_, trigger)| trigger)
+    }
+
     /// Whether a change of what this handler has read would make it run.
     pub fn follows_references(&self, index: HandlerIndex) -> bool {
         let handler = &self.rules.handlers[index];
@@ -117,12 +129,7 @@ impl Planner<'_> {
 
     /// Why the handler with this index starts now.
     pub(super) fn take_trigger(&mut self, index: HandlerIndex, cause: Cause) -> Trigger {
-        let given = self
-            .memory
-            .in_flight
-            .as_mut()
-            .and_then(|in_flight| in_flight.triggers.extract_if(.., |(known, _)| *known == index).next());
-        if let Some((_, trigger)) = given {
+        if let Some(trigger) = self.given_trigger(index) {
             return Arc::unwrap_or_clone(trigger);
         }
         let entry = self.memory.known(&self.rules.handlers[index]);

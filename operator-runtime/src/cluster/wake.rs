@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use operator_core::plan::{HandlerIndex, Trigger};
 
-use super::Cluster;
-use crate::store::{Inbox, Priority, StoreEntry};
+use super::{Cluster, Resource};
+use crate::store::{Inbox, Priority, Seen, StoreEntry};
 
 /// A change that wakes more objects than this queues them below `Priority::Live`.
 const FEW: usize = 16;
@@ -21,6 +21,15 @@ impl Cluster {
                 inbox.triggers.push((*handler, trigger.clone()));
             });
         }
+    }
+
+    /// Wakes the handlers that have read an object through `Refs`, if it has changed. Returns whether there are any.
+    pub(crate) fn tell_readers(&self, kind: &Resource, key: &str, seen: Seen) -> bool {
+        let Some(readers) = kind.references.observe(key, seen) else { return false };
+        if !readers.is_empty() {
+            self.trigger(&readers, Trigger::Reference(kind.related(key)));
+        }
+        true
     }
 
     /// It does nothing for an object that has had no pass yet, since its handlers will run anyway.

@@ -18,7 +18,7 @@ use crate::{
     cluster::{self, View},
     decode::{Decodable, decode},
     handler::{is_namespaced, undeclared},
-    store::{Dependency, Found, StoredObject},
+    store::{Dependency, Found, Seen, StoredObject},
 };
 
 const MOST_IN_ONE_RUN: usize = 10_000;
@@ -137,7 +137,9 @@ async fn read(context: &Context, id: &ResourceId, name: &ObjectName) -> Result<O
     // First, so that the handler is also woken if the namespace enters the scope.
     let dependency = watch.map(|watch| depend(context, watch, name)).transpose()?.flatten();
     cluster.require_in_scope(name.namespace())?;
-    let found = match dependency.as_ref().and_then(|dependency| dependency.known()) {
+    let known = dependency.as_ref().and_then(|dependency| dependency.known());
+    let is_watched = watch.is_some_and(|watch| cluster.health.is_live(&watch.label, name.namespace()));
+    let found = match known.clone().filter(|_| is_watched) {
         Some(found) => found,
         None => {
             let asked = LocalSeq::now();
@@ -154,6 +156,11 @@ async fn read(context: &Context, id: &ResourceId, name: &ObjectName) -> Result<O
                     _ => return Err(failure.into()),
                 },
             };
+            // While the watch is down, a read is the only way to learn of a change.
+            if let Some(watch) = watch.filter(|_| known.is_some()) {
+                let seen = found.as_ref().map_or(Seen::NotListed, |object| Seen::Listed(object.version));
+                cluster.tell_readers(watch, &name.key(), seen);
+            }
             dependency.map_or(found.clone(), |dependency| dependency.keep(found, asked))
         }
     };

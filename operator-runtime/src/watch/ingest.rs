@@ -134,7 +134,7 @@ impl Reflector<'_> {
         for key in
             self.resource.references.keys(None).iter().filter(|key| !scope.contains(store::namespace_in(key)))
         {
-            self.tell_readers(key, Seen::OutOfScope);
+            self.cluster.tell_readers(self.resource, key, Seen::OutOfScope);
         }
         for delta in self.resource.store.evict(|namespace| scope.contains(namespace)) {
             self.dispatch(Some(delta), true).await;

@@ -154,9 +154,9 @@ impl<'a> Reflector<'a> {
         self.resource.id.collection_path(self.namespace.as_deref())
     }
 
-    /// Waits until one more request may be made.
+    /// Waits until one more page may be asked for.
     async fn permit(&self) -> Option<SemaphorePermit<'a>> {
-        self.shared.requests.acquire().await.ok()
+        self.shared.lists.acquire().await.ok()
     }
 
     /// If the server cannot be asked, the list fails too, and reports that.
@@ -227,7 +227,7 @@ impl<'a> Reflector<'a> {
             Ended::Silent => self.check_position().await?,
             Ended::Early => {
                 // A change of the CRD ends its watches, and may add or remove the status subresource.
-                let permit = self.permit().await;
+                let permit = self.shared.watches.acquire().await;
                 self.resource.rediscover(&self.cluster.api).await;
                 drop(permit);
                 self.check_position().await?;

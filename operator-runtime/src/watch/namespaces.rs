@@ -19,8 +19,10 @@ const BETWEEN_LATE_LISTS: Duration = Duration::from_secs(2);
 
 /// What the reflectors of one resource share.
 pub(super) struct Shared {
-    /// For every request but an open watch. No other resource, no write and no Lease waits for it.
-    pub(super) requests: Semaphore,
+    /// For each page of a list. No other resource, no write and no Lease waits for it.
+    pub(super) lists: Semaphore,
+    /// For opening a watch, which must not wait behind slow lists.
+    pub(super) watches: Semaphore,
     /// The server has accepted the field selectors.
     pub(super) fields_are_checked: AtomicBool,
     /// A whole namespace has come or gone since handlers began. Followers with no `map` are woken once for that,
@@ -38,7 +40,8 @@ pub(super) async fn follow(
 ) -> Result<Failure, Error> {
     let cluster = &env.cluster;
     let shared = Shared {
-        requests: Semaphore::new(REQUESTS_AT_ONCE),
+        lists: Semaphore::new(REQUESTS_AT_ONCE),
+        watches: Semaphore::new(REQUESTS_AT_ONCE),
         fields_are_checked: AtomicBool::new(false),
         late_list: Notify::new(),
     };

@@ -4,7 +4,6 @@ use std::collections::HashSet;
 
 use operator_core::{
     failure::Failure,
-    plan::Trigger,
     raw::{Page, RawObject},
     resource::Version,
 };
@@ -16,19 +15,12 @@ use crate::{
 };
 
 impl Reflector<'_> {
-    /// Returns whether any handler refers to the object.
-    pub(super) fn tell_readers(&self, key: &str, seen: Seen) -> bool {
-        let Some(readers) = self.resource.references.observe(key, seen) else { return false };
-        if !readers.is_empty() {
-            self.cluster.trigger(&readers, Trigger::Reference(self.resource.related(key)));
-        }
-        true
-    }
-
     /// Returns the object's key, if any handler refers to it.
     pub(super) fn on_referenced(&self, object: &RawObject<'_>, seen: fn(Version) -> Seen) -> Option<String> {
         let key = store::key(Some(&object.meta("namespace")), &object.meta("name"));
-        self.tell_readers(&key, seen(Version::parse(&object.meta("resourceVersion")))).then_some(key)
+        self.cluster
+            .tell_readers(self.resource, &key, seen(Version::parse(&object.meta("resourceVersion"))))
+            .then_some(key)
     }
 
     /// Wakes the readers of what has changed unseen. Returns the version to watch from.
@@ -49,7 +41,7 @@ impl Reflector<'_> {
             );
         }
         for key in keys().iter().filter(|key| !listed.contains(&***key)) {
-            self.tell_readers(key, Seen::NotListed);
+            self.cluster.tell_readers(self.resource, key, Seen::NotListed);
         }
         Ok(pages.version)
     }

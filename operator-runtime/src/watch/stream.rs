@@ -49,7 +49,7 @@ impl Reflector<'_> {
             ("timeoutSeconds", &seconds.to_string()),
             ("resourceVersion", position),
         ];
-        let (collection, permit) = (self.collection(), self.permit().await);
+        let (collection, permit) = (self.collection(), self.shared.watches.acquire().await);
         let selection = &self.resource.selection;
         let one_of_many = self.namespace.is_some() && self.cluster.namespaces().len() > Some(FEW_NAMESPACES);
         let url = selection.url(&collection, &parameters);
