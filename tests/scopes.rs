@@ -164,6 +164,28 @@ mod reading_across {
     }
 
     #[tokio::test]
+    async fn an_object_that_still_waits_for_a_list_is_freed_when_its_namespace_leaves() {
+        let (scene, down) = (scene!(), scene!());
+        scene.create("w", json!({"metadata": {"finalizers": [FINALIZER]}})).await;
+        join(&scene, Some(&scene.namespace)).await;
+        join(&down, Some(&scene.namespace)).await;
+        let (proxy, path) =
+            (FaultProxy::start(scene.plane).await.unwrap(), format!("{}/configmaps", down.namespace));
+        let _refusal = proxy.inject(Fault::refuse().on(move |request| request.uri.contains(&path)));
+        let _running = scene.spawn(for_team(&scene), proxy.client(&scene.user).unwrap());
+        scene
+            .until_health(
+                "/readyz",
+                503,
+                &format!("widgets.test.example.com in {}\": \"live", scene.namespace),
+            )
+            .await;
+        join(&scene, None).await;
+        until_held(&scene, "w", false).await;
+        assert_eq!(scene.journal.lines(), [""; 0]);
+    }
+
+    #[tokio::test]
     async fn a_handler_with_a_cache_waits_for_every_namespace() {
         let (scene, late) = (scene!(), scene!());
         scene.create("w", json!({})).await;
@@ -275,6 +297,13 @@ async fn the_commands_know_the_scope_and_free_a_namespace_that_left_during_downt
     join(&left, None).await;
     let _program = Program::start(&mut command(&[])).await;
     assert_says!(outcome(&mut command(&["inspect"])).1, "Objects: 1.");
+    for (namespace, said) in
+        [("*", "give one name in full"), (&*format!("{}x", left.namespace), "there is no namespace")]
+    {
+        let mut as_admin = command(&["uninstall", "--from-namespace", namespace]);
+        assert_says!(outcome(as_admin.env("KUBECONFIG", scene.plane.kubeconfig())).1, said);
+    }
+    assert_says!(outcome(fixture("stubborn").args(["rbac", "--namespace-selector="])).1, "is empty");
     assert_eq!(outcome(&mut command(&["uninstall", "--from-namespace", &left.namespace])).0, 0);
     until_held(&left, "w", false).await;
     assert_eq!(finalizers(&scene.widgets.get("w").await.unwrap().unwrap()), [FINALIZER]);

@@ -183,7 +183,7 @@ async fn field_selectors(
     let mut checks = Vec::new();
     for spec in context.registry.specs() {
         let Some(served) = discovered.get(&spec.id) else { continue };
-        let Some(namespace) = namespaces.to_list(served.namespaced).pop() else { continue };
+        let namespace = namespaces.to_list(served.namespaced).pop().flatten();
         if let Ok(Some(why)) = spec.unsupported_fields(&context.api, namespace).await {
             checks.push(Check::failed("field selectors", why, "correct the `fields` that is named above"));
         }

@@ -25,8 +25,8 @@ const LONGEST_LEASE: u64 = 3600;
 pub(crate) struct Removal<'a> {
     /// `KIND/NAME` or `KIND`; `None` for everything, the webhooks included.
     pub(crate) target: Option<&'a str>,
-    /// Only namespaced objects are freed, and the operator may be running for other namespaces.
-    pub(crate) is_partial: bool,
+    /// Only the objects in it are freed, and the operator may be running for other namespaces.
+    pub(crate) namespace: Option<&'a str>,
     pub(crate) records: bool,
     pub(crate) dry_run: bool,
 }
@@ -43,6 +43,12 @@ struct Change {
 
 pub(crate) async fn run(context: &CommandContext, removal: Removal<'_>) -> Result<Report, Error> {
     let CommandContext { config, registry, .. } = context;
+    // Not everybody who may free objects may read namespaces.
+    if let Some(name) = removal.namespace
+        && let Ok(None) = context.api.get_optional(&ResourceId::namespaces().object_path(None, name)).await
+    {
+        return Err(Error::Setup(format!("there is no namespace {name}")));
+    }
     // A CRD whose handlers have been removed may still have objects with the finalizer.
     let mut resources = context.handled();
     for crd in &config.crds {
@@ -51,12 +57,12 @@ pub(crate) async fn run(context: &CommandContext, removal: Removal<'_>) -> Resul
         }
     }
     let mut scopes = context.scopes(resources, removal.target).await?;
-    scopes.retain(|scope| scope.served.namespaced || !removal.is_partial);
+    scopes.retain(|scope| scope.served.namespaced || removal.namespace.is_none());
     let mut marked = Vec::new();
     if let Some(target) = removal.target.filter(|target| target.contains('/')) {
         marked.push(context.the_one(&scopes, target).await?);
     }
-    let holder = if removal.is_partial { None } else { lease_holder(context).await? };
+    let holder = if removal.namespace.is_some() { None } else { lease_holder(context).await? };
     let refusal = holder.map(|lease| {
         format!("the operator is running: {} holds the Lease {}. Scale it to zero first, or it would put everything back", lease.holder, lease.name)
     });
@@ -66,7 +72,7 @@ pub(crate) async fn run(context: &CommandContext, removal: Removal<'_>) -> Resul
     }
     // Webhooks go first: with the operator stopped, they would reject the writes below, and perhaps the
     // lists.
-    let mut changes = if removal.target.is_none() && !removal.is_partial {
+    let mut changes = if removal.target.is_none() && removal.namespace.is_none() {
         remove_webhooks(context, removal.dry_run).await?
     } else {
         Vec::new()

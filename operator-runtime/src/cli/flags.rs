@@ -123,6 +123,12 @@ impl RunFlags {
             }
             std::cmp::Ordering::Equal => {}
         }
+        let is_typed = matches.value_source(NAMESPACE_SELECTOR) == Some(ValueSource::CommandLine);
+        if is_typed && self.namespace_selector.as_ref().is_some_and(|selector| selector.trim().is_empty()) {
+            return Err(Error::setup(
+                "--namespace-selector is empty; give labels like team=db, or leave it out for all namespaces",
+            ));
+        }
         let selector = self.namespace_selector.filter(|selector| !selector.trim().is_empty());
         if strength(selector.is_some(), NAMESPACE_SELECTOR) >= strength(all, "all_namespaces")
             && let Some(selector) = selector

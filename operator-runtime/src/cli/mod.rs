@@ -123,17 +123,10 @@ async fn dispatch<Flags: Args>(
         Subcommand::Uninstall => {
             let (records, dry_run) = (is_set("records"), is_set("dry-run"));
             let namespace = text("from-namespace");
-            let removal = uninstall::Removal {
-                target: text("target"),
-                is_partial: namespace.is_some(),
-                records,
-                dry_run,
-            };
+            let removal = uninstall::Removal { target: text("target"), namespace, records, dry_run };
             let (mut operator, environment) = with_flags(operator, options, apply)?;
             if let Some(namespace) = namespace {
-                operator.config.namespaces =
-                    NamespaceFilter { names: vec![namespace.into()], selector: String::new() };
-                operator.config.check()?;
+                operator.config.namespaces = NamespaceFilter::only(namespace)?;
             }
             let context = CommandContext::connect(operator.config, &operator.states, environment).await?;
             uninstall::run(&context, removal).await?

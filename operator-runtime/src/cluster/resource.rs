@@ -148,7 +148,14 @@ impl ResourceSpec {
             let probe = Selection::by_fields(format!("metadata.name=none,{fields}"));
             match api.page(&probe.url(&self.id.collection_path(namespace), &[("limit", "1")])).await {
                 Err(failure) if *failure.cause() == Cause::Invalid => {
-                    let advice = "use `labels` or `when`, or list the field in the CRD's `selectableFields`";
+                    let place =
+                        if self.given.fields == fields { "`.cache()`" } else { "a handler's `fields`" };
+                    let remedy = if self.rules.is_custom {
+                        ", or list it in the CRD's `selectableFields`"
+                    } else {
+                        ""
+                    };
+                    let advice = format!("take that field out of {place}{remedy}");
                     return Ok(Some(format!(
                         "{} cannot be selected by \"{fields}\": {}; {advice}",
                         self.id,

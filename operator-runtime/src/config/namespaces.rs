@@ -24,13 +24,20 @@ pub(crate) enum Namespaces {
 }
 
 impl NamespaceFilter {
+    pub(crate) fn only(name: &str) -> Result<Self, Error> {
+        if !is_dns_label(name) {
+            return Err(Error::Setup(format!("{name:?} is not a namespace's name; give one name in full")));
+        }
+        Ok(Self { names: vec![name.into()], selector: String::new() })
+    }
+
     /// Also removes repeated names.
     pub(super) fn check(&mut self) -> Result<(), Error> {
         self.names.sort();
         self.names.dedup();
         if let Some(wrong) = self.names.iter().find(|name| !is_dns_label(&name.replace(['*', '?'], "a"))) {
             return Err(Error::Setup(format!(
-                "{wrong:?} is not a namespace's name; give a name, a pattern like 'team-*', or none for all"
+                "{wrong:?} is not a namespace's name; give a name or a pattern like 'team-*', in lower case, or none for all"
             )));
         }
         let selector = Selector::for_labels(&self.selector);

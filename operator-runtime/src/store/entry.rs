@@ -289,10 +289,12 @@ impl TrackedObject {
     }
 
     /// Marks a missing object as present again, unless the evidence is stale. Returns whether it did.
-    pub(super) fn reappear(&mut self, asked: Option<LocalSeq>) -> bool {
+    pub(super) fn reappear(&mut self, via: Via) -> bool {
         let is_back = match self.presence {
             Presence::FilteredOut => true,
-            Presence::NotFound | Presence::Suspended | Presence::OutOfScope => asked > Some(self.seq),
+            Presence::NotFound | Presence::Suspended => via.asked() > Some(self.seq),
+            // Its namespace's earlier watch was ended before it was evicted.
+            Presence::OutOfScope => !matches!(via, Via::Reply { .. }),
             Presence::Present | Presence::Gone => false,
         };
         if is_back {

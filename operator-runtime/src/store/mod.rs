@@ -151,7 +151,7 @@ impl Store {
         let tracked = state.current.get_or_insert_with(|| TrackedObject::new(uid, stored.clone()));
         let joined = tracked.join(observation.lease.as_ref(), via);
         tracked.keep_first_state(version, asked);
-        let is_back = tracked.reappear(asked);
+        let is_back = tracked.reappear(via);
         let is_newer = tracked.offer(&stored, asked);
         let mut needs_pass = is_new || joined || is_back || is_newer;
         if needs_pass && tracked.newest.version == version {

@@ -87,7 +87,9 @@ impl<'a> Pass<'a> {
         let lease = tracked.lease.clone()?;
 
         let is_left_to_others = lease.stopping.is_cancelled() && tracked.presence != Presence::Gone;
-        if !tracked.visited && (is_left_to_others || !cluster.is_ready_for(entry, &lease)) {
+        // Letting go of an object must not wait for a list, which may never come.
+        let is_ready = || tracked.presence == Presence::OutOfScope || cluster.is_ready_for(entry, &lease);
+        if !tracked.visited && (is_left_to_others || !is_ready()) {
             return None;
         }
         let is_first = !tracked.visited;
