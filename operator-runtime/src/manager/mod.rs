@@ -75,6 +75,9 @@ pub(crate) async fn run(
     for function in registry.functions() {
         api.metrics.register(&function.labels);
     }
+    for spec in registry.specs().filter(|spec| spec.is_handled()) {
+        api.metrics.register_wakes(&spec.label);
+    }
     let (resources, indexes) = (registry.resources(), registry.indexes());
     let cluster = Arc::new(Cluster::new(registry.name.clone(), config, api, resources, indexes, health));
     if let Some(server) = &server {

@@ -16,6 +16,8 @@ impl Metrics {
 
     pub(crate) fn requested(&self, _verb: &'static str, _failure: Option<&Failure>) {}
 
+    pub(crate) fn register_wakes(&self, _resource: &str) {}
+
     pub(crate) fn woke(&self, _resource: &str, _any: bool) {}
 
     pub(crate) fn lost_a_lease(&self) {}

@@ -59,6 +59,10 @@ impl Default for Metrics {
     }
 }
 
+fn wake_labels(resource: &str, any: bool) -> [(&'static str, String); 2] {
+    [("resource", resource.into()), ("outcome", if any { "queued" } else { "dropped" }.into())]
+}
+
 impl Metrics {
     /// Starts a handler's series at zero, since one that begins at one shows no increase.
     pub(crate) fn register(&self, handler: &Arc<HandlerLabels>) {
@@ -87,9 +91,15 @@ impl Metrics {
         self.requests.get_or_create(&[("verb", verb), ("class", class)]).inc();
     }
 
+    /// Starts both of a resource's series at zero.
+    pub(crate) fn register_wakes(&self, resource: &str) {
+        for any in [true, false] {
+            drop(self.wakes.get_or_create(&wake_labels(resource, any)));
+        }
+    }
+
     pub(crate) fn woke(&self, resource: &str, any: bool) {
-        let outcome = if any { "queued" } else { "dropped" };
-        self.wakes.get_or_create(&[("resource", resource.into()), ("outcome", outcome.into())]).inc();
+        self.wakes.get_or_create(&wake_labels(resource, any)).inc();
     }
 
     pub(crate) fn lost_a_lease(&self) {
