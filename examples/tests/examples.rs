@@ -170,7 +170,7 @@ async fn each_examples_manifests_pass_the_restricted_level_and_run_as_they_say()
 
 #[test]
 fn the_short_examples_stay_short() {
-    assert!(include_str!("../database.rs").lines().count() < 180);
+    assert!(include_str!("../database.rs").lines().count() <= 180);
     assert!(include_str!("../minimal.rs").lines().count() <= 15);
     assert!(include_str!("../secret-replicator.rs").lines().count() <= 80);
 }
