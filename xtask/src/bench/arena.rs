@@ -12,7 +12,10 @@ use anyhow::{Context, Result, bail, ensure};
 use operator_testkit::{Audited, ControlPlane, Objects, Process, User, until};
 use serde_json::{Value, json};
 
-use super::{builds, meter};
+use super::{
+    builds,
+    meter::{self, Cost},
+};
 use crate::{cargo, python};
 
 pub const PAYLOAD: usize = 200;
@@ -83,6 +86,13 @@ pub fn sdk(handlers: &str) -> Result<Command> {
     Ok(command)
 }
 
+/// This SDK and kube-rs on one job, in the order of `SIDES`.
+pub fn pair(job: &str) -> Result<[Command; 2]> {
+    let mut peer = bare(&builds::KUBE_RS.executable("peers")?);
+    peer.env("JOB", job);
+    Ok([sdk(job)?, peer])
+}
+
 pub async fn install_things(plane: &ControlPlane) -> Result<()> {
     let object = |properties: Value| json!({"type": "object", "properties": properties});
     let spec = object(json!({"size": {"type": "integer"}, "payload": {"type": "string"}}));
@@ -127,10 +137,7 @@ impl Arena {
     /// One with `objects` Things, which [`reset`](Self::reset) comes back to.
     pub async fn with_things(objects: usize, payload: usize) -> Result<Self> {
         let arena = Self::new().await?;
-        ensure!(
-            arena.plain(&["create", &objects.to_string(), &payload.to_string()])?,
-            "cannot create the objects"
-        );
+        arena.must("create", objects, payload)?;
         arena.plane.back_up_etcd().await?;
         Ok(arena)
     }
@@ -155,8 +162,22 @@ impl Arena {
         Ok(Objects::new(self.plane.client()?, THINGS))
     }
 
-    pub fn plain(&self, arguments: &[&str]) -> Result<bool> {
-        Ok(bare(&self.plain).args(arguments).env("KUBECONFIG", self.plane.kubeconfig()).status()?.success())
+    fn plain(&self, task: &str, count: usize, number: usize) -> Result<bool> {
+        let mut command = bare(&self.plain);
+        command.arg(task).args([count, number].map(|number| number.to_string()));
+        Ok(command.env("KUBECONFIG", self.plane.kubeconfig()).status()?.success())
+    }
+
+    /// Runs a task of the plain client.
+    pub fn must(&self, task: &str, count: usize, number: usize) -> Result<()> {
+        ensure!(self.plain(task, count, number)?, "the plain client failed at `{task}`");
+        Ok(())
+    }
+
+    pub async fn cost_to_converge(&mut self, command: &mut Command, objects: usize) -> Result<Cost> {
+        let mut entrant = self.enter(command).await?;
+        self.until_converged(&mut entrant, objects).await?;
+        Cost::of(&entrant.process)
     }
 
     pub async fn enter(&mut self, command: &mut Command) -> Result<Entrant> {
@@ -177,6 +198,16 @@ impl Arena {
 
     /// Waits until the entrant has fallen silent and come to rest, and `objects` Things have the right status.
     pub async fn until_converged(&self, entrant: &mut Entrant, objects: usize) -> Result<()> {
+        self.until_status_is_above(0, entrant, objects).await
+    }
+
+    /// The same, for a status that is `by` above the size.
+    pub async fn until_status_is_above(
+        &self,
+        by: usize,
+        entrant: &mut Entrant,
+        objects: usize,
+    ) -> Result<()> {
         loop {
             let (mut count, mut since) = (0, Instant::now());
             while since.elapsed() < SILENCE || count < objects {
@@ -188,26 +219,24 @@ impl Arena {
             if entrant.process.status().is_none() {
                 meter::until_quiet(&entrant.process).await?;
             }
-            if self.plain(&["check", &objects.to_string()])? {
+            if self.plain("check", objects, by)? {
                 return Ok(());
             }
         }
     }
 
-    /// Waits until the entrant has opened a watch, and has come to rest.
-    pub async fn until_watching(&self, entrant: &mut Entrant) -> Result<()> {
-        while !self.has_watched(entrant) {
-            meter::until_quiet(&entrant.process).await?;
+    /// Waits until the entrant watches each of `resources`, and has come to rest.
+    pub async fn until_watching(&self, entrant: &mut Entrant, resources: &[&str]) -> Result<()> {
+        while !resources.iter().all(|resource| self.has_watched(entrant, resource)) {
+            tokio::time::sleep(SILENCE / 3).await;
             entrant.poll().await?;
         }
         meter::until_quiet(&entrant.process).await
     }
 
-    fn has_watched(&self, entrant: &Entrant) -> bool {
+    fn has_watched(&self, entrant: &Entrant, resource: &str) -> bool {
         let is_one = |request: &Audited| {
-            request.verb == "watch"
-                && request.code == 200
-                && ["things", "secrets"].contains(&&*request.resource)
+            request.verb == "watch" && request.code == 200 && request.resource == resource
         };
         self.requests(entrant).iter().any(is_one)
     }

@@ -9,6 +9,19 @@ const QUIET_FOR: Duration = Duration::from_millis(1500);
 /// Of one core.
 const QUIET_BELOW: f64 = 0.02;
 
+/// Seconds and MiB.
+#[derive(Clone, Copy)]
+pub struct Cost {
+    pub cpu: f64,
+    pub peak: f64,
+}
+
+impl Cost {
+    pub fn of(process: &Process) -> Result<Self> {
+        Ok(Self { cpu: cpu(process)?, peak: peak_memory(process)? })
+    }
+}
+
 /// User and system time together, in seconds.
 pub fn cpu(process: &Process) -> Result<f64> {
     let of_thread = |thread: fs::DirEntry| {

@@ -1,14 +1,21 @@
 //! Measures this SDK beside kube-rs and kopf. docs/performance.md has the method.
 
+mod application;
 mod arena;
 mod builds;
 mod chart;
+mod comparison;
 mod contention;
+mod flood;
+mod growth;
+mod large;
 mod limits;
 mod meter;
+mod pods;
 mod race;
+mod references;
 
-use std::fs;
+use std::{fs, num::NonZeroUsize};
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
@@ -16,82 +23,117 @@ use clap::ValueEnum;
 use crate::cargo;
 
 const OBJECTS: usize = 20_000;
+const PAGE: &str = "docs/performance.md";
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// 2,000 objects and one round, instead of 20,000 and three
+    /// A tenth of the objects, one round instead of three, and only the first five parts
     #[arg(long)]
     quick: bool,
+    /// How many rounds to take the median of
+    #[arg(long, conflicts_with = "write")]
+    rounds: Option<NonZeroUsize>,
     /// Run only these parts
     #[arg(long, value_delimiter = ',')]
     part: Vec<Part>,
     /// Race only these contenders
     #[arg(long, value_delimiter = ',', conflicts_with = "write")]
     only: Vec<arena::Contender>,
-    /// Put the figures and the chart into docs/
+    /// Put the figures and the chart into docs/ and the README
     #[arg(long, conflicts_with = "quick")]
     write: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 enum Part {
-    /// Binary sizes and clean build times; with --quick, only if named
-    Builds,
-    /// The same job for each contender
+    /// Parents with three children each, a rollout and a restart
+    Application,
+    /// A cache and an index of every Pod
+    Pods,
+    /// A few referenced Secrets among many
+    References,
+    /// Objects of 1 MiB
+    Large,
+    /// One field copied to the status, also by kopf
     Race,
-    /// This SDK alone: growth, a relist, rest, unmatched Secrets, large objects, handovers; with --quick, only if named
-    Limits,
-    /// This SDK alone: one busy object and a distant server; with --quick, only if named
+    /// A quiet namespace beside a flooded one
+    Flood,
+    /// One busy object and a distant server
     Contention,
+    /// Growth, a relist, rest, unmatched Secrets and handovers
+    Limits,
+    /// Binary sizes and clean build times
+    Builds,
+}
+
+/// How much a job does.
+#[derive(Clone, Copy)]
+struct Size {
+    rounds: usize,
+    divisor: usize,
+}
+
+impl Size {
+    fn of(self, objects: usize) -> usize {
+        objects / self.divisor
+    }
 }
 
 pub async fn run(options: Options) -> Result<()> {
     ensure!(cfg!(target_os = "linux"), "the benchmark reads /proc, so it needs Linux");
-    let (objects, rounds) = if options.quick { (2_000, 1) } else { (OBJECTS, 3) };
-    let all = if options.quick { &[Part::Race] } else { Part::value_variants() };
+    let (rounds, divisor) = if options.quick { (1, 10) } else { (3, 1) };
+    let size = Size { rounds: options.rounds.map_or(rounds, NonZeroUsize::get), divisor };
+    let all = if options.quick { &Part::value_variants()[..5] } else { Part::value_variants() };
     let parts = if options.part.is_empty() { all } else { &options.part };
     ensure!(
         options.only.is_empty() || parts.contains(&Part::Race),
         "--only picks contenders for the race; add `race` to --part, or leave --only out"
     );
+    println!("{}", meter::machine());
+    if options.write {
+        write_block(PAGE, "machine", &(meter::machine() + "\n"))?;
+    }
     for part in parts {
         let figures = match part {
-            Part::Builds => builds::measure()?,
-            Part::Limits => limits::measure(objects).await?,
-            Part::Contention => contention::measure().await?,
+            Part::Application => {
+                let (comparison, growth) = application::measure(size).await?;
+                if options.write {
+                    let title = format!("{} parents with three children each", application::PARENTS);
+                    fs::write(cargo::root().join("docs/performance.svg"), chart::draw(&title, &comparison))?;
+                    write_block("README.md", "application", &comparison.table(false))?;
+                }
+                format!("{}\n{growth}", comparison.table(true))
+            }
+            Part::Pods => pods::measure(size).await?,
+            Part::References => references::measure(size).await?,
+            Part::Large => large::measure(size).await?,
             Part::Race => {
                 let contenders =
                     if options.only.is_empty() { arena::Contender::value_variants() } else { &options.only };
-                let results = race::run(contenders, objects, rounds).await?;
-                if options.write {
-                    fs::write(cargo::root().join("docs/performance.svg"), chart::draw(&results, objects))?;
-                }
-                let ratios = if options.quick {
-                    format!(
-                        "{objects} objects, one round. The published figures and the targets are for {OBJECTS}.\n"
-                    )
-                } else {
-                    race::ratios(&results)
-                };
-                format!("{}\n\n{}\n{ratios}", meter::machine(), race::figures(&results))
+                let results = race::run(contenders, size.of(OBJECTS), size.rounds).await?;
+                format!("{}\n{}", race::figures(&results), race::ratios(&results))
             }
+            Part::Flood => flood::measure().await?,
+            Part::Contention => contention::measure().await?,
+            Part::Limits => limits::measure(size.of(OBJECTS)).await?,
+            Part::Builds => builds::measure()?,
         };
-        println!("\n{figures}");
+        println!("\n{part:?}\n\n{figures}");
         if options.write {
-            write_block(&format!("{part:?}").to_lowercase(), &figures)?;
+            write_block(PAGE, &format!("{part:?}").to_lowercase(), &figures)?;
         }
     }
     Ok(())
 }
 
-/// Replaces what stands between two comments in the page.
-fn write_block(name: &str, figures: &str) -> Result<()> {
-    let file = cargo::root().join("docs/performance.md");
+/// Replaces what stands between two comments in a page.
+fn write_block(file: &str, name: &str, figures: &str) -> Result<()> {
+    let path = cargo::root().join(file);
     let (page, begin, end) =
-        (fs::read_to_string(&file)?, format!("<!-- {name} -->\n"), format!("<!-- /{name} -->"));
-    let (before, rest) = page.split_once(&begin).with_context(|| format!("the page has no {begin}"))?;
-    let (_, after) = rest.split_once(&end).with_context(|| format!("the page has no {end}"))?;
-    Ok(fs::write(file, [before, &begin, figures, &end, after].concat())?)
+        (fs::read_to_string(&path)?, format!("<!-- {name} -->\n"), format!("<!-- /{name} -->"));
+    let (before, rest) = page.split_once(&begin).with_context(|| format!("{file} has no {begin}"))?;
+    let (_, after) = rest.split_once(&end).with_context(|| format!("{file} has no {end}"))?;
+    Ok(fs::write(path, [before, &begin, figures, &end, after].concat())?)
 }
 
 /// A Markdown table whose first row is its header.

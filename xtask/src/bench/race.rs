@@ -12,6 +12,7 @@ use serde_json::json;
 
 use super::{
     arena::{Arena, Contender, PAYLOAD},
+    comparison::{median, ratio},
     figure, meter, table,
 };
 
@@ -34,19 +35,8 @@ pub enum Measure {
 
 use Measure::*;
 
-/// Each with its targets: the most for `on::reconcile` over kube-rs, and for `on::create` over kopf.
-const MEASURES: [(Measure, Option<[f64; 2]>); 10] = [
-    (Cpu, Some([0.7, 0.1])),
-    (Memory, Some([0.35, 0.125])),
-    (Converge, Some([1.1, 0.7])),
-    (LiveWait, Some([0.01, 0.01])),
-    (RestartCpu, Some([0.6, 0.05])),
-    (RestartWrites, None),
-    (P50, Some([1.0, 0.8])),
-    (P99, None),
-    (Writes, None),
-    (Throttled, None),
-];
+const MEASURES: [Measure; 10] =
+    [Cpu, Memory, Converge, LiveWait, RestartCpu, RestartWrites, P50, P99, Writes, Throttled];
 
 impl Measure {
     pub fn label(self) -> &'static str {
@@ -157,16 +147,10 @@ async fn heat(
 
     drop(entrant);
     let mut entrant = arena.enter(command).await?;
-    arena.until_watching(&mut entrant).await?;
+    arena.until_watching(&mut entrant, &["things"]).await?;
     let writes = arena.requests(&entrant).iter().filter(|request| request.is_write()).count();
     figures.extend([(RestartCpu, meter::cpu(&entrant.process)?), (RestartWrites, writes as f64)]);
     Ok(figures)
-}
-
-pub fn median(values: &[f64]) -> f64 {
-    let mut values = values.to_vec();
-    values.sort_by(f64::total_cmp);
-    values.get(values.len() / 2).copied().unwrap_or(f64::NAN)
 }
 
 pub fn figures(results: &Results) -> String {
@@ -174,7 +158,7 @@ pub fn figures(results: &Results) -> String {
     contenders.dedup();
     let labels = contenders.iter().map(|contender| contender.label().into());
     let mut rows = vec![[String::new()].into_iter().chain(labels).collect()];
-    for (measure, _) in MEASURES {
+    for measure in MEASURES {
         let is_a_count = matches!(measure, RestartWrites | Writes | Throttled);
         let summary = |values: &Vec<f64>| {
             if is_a_count { values.iter().copied().fold(0.0, f64::max) } else { median(values) }
@@ -189,31 +173,16 @@ pub fn figures(results: &Results) -> String {
 }
 
 pub fn ratios(results: &Results) -> String {
-    let header = [
-        "Ratio (lowest to highest round)",
-        "on::reconcile to kube-rs",
-        "Target",
-        "on::create to kopf",
-        "Target",
-    ];
+    let header = ["Ratio (lowest to highest round)", "on::reconcile to kube-rs", "on::create to kopf"];
     let mut rows = vec![header.map(String::from).to_vec()];
-    for (measure, targets) in MEASURES {
+    for measure in [Cpu, Memory, Converge, LiveWait, RestartCpu, P50] {
         let values = |contender: Contender| results.get(&(contender, measure));
-        let Some(targets) = targets else { continue };
-        let compare = |((ours, theirs), target): ((Contender, Contender), f64)| {
-            let Some((ours, theirs)) = values(ours).zip(values(theirs)) else { return Default::default() };
-            let mut each: Vec<_> = ours.iter().zip(theirs).map(|(ours, theirs)| ours / theirs).collect();
-            each.sort_by(f64::total_cmp);
-            let (middle, range) = (median(&each), [each[0], each[each.len() - 1]].map(figure).join(" to "));
-            [
-                format!("**{}** ({range})", figure(middle)),
-                format!("{target}: {}", if middle <= target { "met" } else { "missed" }),
-            ]
-        };
+        let compare =
+            |(ours, theirs)| values(ours).zip(values(theirs)).map(|(ours, theirs)| ratio(ours, theirs));
         let pairs = [(Contender::Reconcile, Contender::KubeRs), (Contender::Create, Contender::Kopf)];
         let name = measure.label().split(" (").next().unwrap_or_default();
         rows.push(
-            [name.into()].into_iter().chain(pairs.into_iter().zip(targets).flat_map(compare)).collect(),
+            [name.into()].into_iter().chain(pairs.map(|pair| compare(pair).unwrap_or_default())).collect(),
         );
     }
     table(&rows)
