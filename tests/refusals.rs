@@ -94,7 +94,7 @@ mod settings {
                 scene.operator().configure("provision", |handler| handler.interval(Duration::from_secs(1))),
                 "has no `interval`",
             ),
-            (scene.operator().namespace("team_*"), "\"team-*\" is not a namespace"),
+            (scene.operator().namespace("team_*"), "\"team_*\" is not a namespace"),
             (scene.operator().concurrency(0), "the concurrency is 0"),
             (scene.operator().digest_key("short"), "at least 16"),
             (scene.operator().install_crds(), ".crd::<"),
