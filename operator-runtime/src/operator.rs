@@ -14,6 +14,7 @@ use crate::{
     manager::{self, Connection, Hooks},
     registry::Registry,
 };
+use tokio_util::sync::CancellationToken;
 
 /// An operator: the handlers in this binary, and how they are run.
 ///
@@ -249,7 +250,13 @@ impl Operator {
         connection: Connection,
         stop: impl Future<Output = ()>,
     ) -> Result<(), Error> {
-        manager::run(self.config, self.states, self.hooks, connection, stop).await
+        let stopped = CancellationToken::new();
+        let mut running = manager::run(self.config, self.states, self.hooks, connection, stopped.clone());
+        tokio::select! {
+            result = &mut running => return result,
+            () = stop => stopped.cancel(),
+        }
+        running.await
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod commands;
 pub(crate) mod flags;
+mod invocation;
 mod logging;
 #[cfg(feature = "otlp")]
 mod otlp;
@@ -15,21 +16,8 @@ use clap::{
     error::{ContextKind, ErrorKind},
 };
 
-use self::{
-    commands::{Subcommand, get},
-    flags::RunFlags,
-};
-use crate::{
-    Error, Operator,
-    admin::{CommandContext, doctor, inspect, migrate, retry, uninstall},
-    client::auth::Environment,
-    config::NamespaceFilter,
-    manager::Connection,
-    panic,
-};
-
-/// The exit code of a command that ran, but found a problem or refused to act.
-const NEEDS_ATTENTION: u8 = 3;
+use self::{commands::Subcommand, flags::RunFlags, invocation::Invocation};
+use crate::{Error, Operator, manager::Connection, panic};
 
 impl Operator {
     /// Runs as the whole program: it reads the arguments, sets up logging, logs in, and stops on
@@ -78,85 +66,25 @@ async fn dispatch<Flags: Args>(
 ) -> Result<ExitCode, Failed> {
     let matches = commands::all::<Flags>(&operator.config.name)?.try_get_matches()?;
     let (command, options) = Subcommand::chosen::<Flags>(&matches);
-    let text = |name| get::<String>(options, name).map(String::as_str);
-    let is_set = |name| get(options, name) == Some(&true);
-    let printed = |()| ExitCode::SUCCESS;
-    let report = match command {
-        Subcommand::Run => {
-            let (ours, theirs) = (RunFlags::from_arg_matches(options)?, Flags::from_arg_matches(options)?);
-            return Ok(run(ours, options, || apply(operator, theirs)).await);
-        }
-        Subcommand::Crds => return Ok(printing::crds(operator.config, options).map(printed)?),
-        Subcommand::Handlers => return Ok(printing::handlers(&operator.config).map(printed)?),
-        Subcommand::Rbac => {
-            let (operator, _) = with_flags(operator, options, apply)?;
-            return Ok(printing::rbac(&operator.config).map(printed)?);
-        }
-        Subcommand::Manifests => {
-            let (operator, _) = with_flags(operator, options, apply)?;
-            let repeated = commands::repeatable::<Flags>(options);
-            return Ok(printing::manifests(operator.config, options, repeated).map(printed)?);
-        }
-        Subcommand::Doctor => {
-            let (operator, environment) = with_flags(operator, options, apply)?;
-            let program = std::env::args_os().next().unwrap_or_default();
-            let flags: String =
-                commands::repeatable::<Flags>(options).iter().map(|flag| format!(" {flag}")).collect();
-            let migrate = &Subcommand::Migrate.name::<Flags>();
-            let options = doctor::Options {
-                user: text("as"),
-                migrate,
-                program: &program.to_string_lossy(),
-                flags: &flags,
-            };
-            doctor::run(operator.config, &operator.states, environment, options).await?
-        }
-        Subcommand::Inspect => {
-            inspect::run(&connect(operator, options, apply).await?, text("target")).await?
-        }
-        Subcommand::Retry => {
-            retry::run(&connect(operator, options, apply).await?, text("target").unwrap_or_default()).await?
-        }
-        Subcommand::Migrate => {
-            migrate::run(connect(operator, options, apply).await?, text("target"), is_set("dry-run")).await?
-        }
-        Subcommand::Uninstall => {
-            let (records, dry_run) = (is_set("records"), is_set("dry-run"));
-            let namespace = text("from-namespace");
-            let removal = uninstall::Removal { target: text("target"), namespace, records, dry_run };
-            let (mut operator, environment) = with_flags(operator, options, apply)?;
-            if let Some(namespace) = namespace {
-                operator.config.namespaces = NamespaceFilter::only(namespace)?;
-            }
-            let context = CommandContext::connect(operator.config, &operator.states, environment).await?;
-            uninstall::run(&context, removal).await?
+    if matches!(command, Subcommand::Run) {
+        let (ours, theirs) = (RunFlags::from_arg_matches(options)?, Flags::from_arg_matches(options)?);
+        return Ok(run(ours, options, || apply(operator, theirs)).await);
+    }
+    let printed = match command {
+        Subcommand::Crds => printing::crds(operator.config, options),
+        Subcommand::Handlers => printing::handlers(&operator.config),
+        _ => {
+            let ours = RunFlags::from_arg_matches(options)?;
+            let mut operator = apply(operator, Flags::from_arg_matches(options)?);
+            let environment = ours.apply(&mut operator.config, options)?;
+            operator.config.check()?;
+            let (repeated, migrate) =
+                (commands::repeatable::<Flags>(options), Subcommand::Migrate.name::<Flags>());
+            let invocation = Invocation { command, options, operator, environment, repeated, migrate };
+            return Ok(invocation.execute().await?);
         }
     };
-    let output = if text("output") == Some("json") { format!("{:#}\n", report.json) } else { report.text };
-    printing::print(&output)?;
-    Ok(ExitCode::from(if report.is_well { 0 } else { NEEDS_ATTENTION }))
-}
-
-/// Applies the user's flags and ours, and says where to look for the cluster.
-fn with_flags<Flags: Args>(
-    operator: Operator,
-    options: &ArgMatches,
-    apply: impl FnOnce(Operator, Flags) -> Operator,
-) -> Result<(Operator, Environment), Failed> {
-    let ours = RunFlags::from_arg_matches(options)?;
-    let mut operator = apply(operator, Flags::from_arg_matches(options)?);
-    let environment = ours.apply(&mut operator.config, options)?;
-    operator.config.check()?;
-    Ok((operator, environment))
-}
-
-async fn connect<Flags: Args>(
-    operator: Operator,
-    options: &ArgMatches,
-    apply: impl FnOnce(Operator, Flags) -> Operator,
-) -> Result<CommandContext, Failed> {
-    let (operator, environment) = with_flags(operator, options, apply)?;
-    Ok(CommandContext::connect(operator.config, &operator.states, environment).await?)
+    Ok(printed.map(|()| ExitCode::SUCCESS)?)
 }
 
 fn explain(usage: &clap::Error) -> ExitCode {

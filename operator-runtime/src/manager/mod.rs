@@ -27,6 +27,7 @@ use crate::{
     webhook::Webhooks,
     worker,
 };
+use futures::future::BoxFuture;
 
 /// Extra time after the grace period, for cancelled handlers to end and Leases to be released.
 const HANDOVER: Duration = Duration::from_secs(2);
@@ -48,7 +49,19 @@ pub(crate) struct Hooks {
 type StartHook = Box<dyn FnOnce(&Arc<Cluster>, &Registry) + Send + Sync>;
 
 /// Runs an operator until `stop` completes.
-pub(crate) async fn run(
+///
+/// The future is boxed here, so that its code is compiled once, and not again in the user's crate.
+pub(crate) fn run(
+    config: Config,
+    states: States,
+    hooks: Hooks,
+    connection: Connection,
+    stop: CancellationToken,
+) -> BoxFuture<'static, Result<(), Error>> {
+    Box::pin(log_in_and_run(config, states, hooks, connection, stop.cancelled_owned()))
+}
+
+async fn log_in_and_run(
     mut config: Config,
     states: States,
     hooks: Hooks,

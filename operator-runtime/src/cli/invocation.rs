@@ -1,0 +1,81 @@
+//! Carries out a command that takes the flags of `run`, once those are applied.
+
+use std::process::ExitCode;
+
+use clap::ArgMatches;
+use futures::future::LocalBoxFuture;
+
+use super::{
+    commands::{Subcommand, get},
+    printing,
+};
+use crate::{
+    Error, Operator,
+    admin::{CommandContext, doctor, inspect, migrate, retry, uninstall},
+    client::auth::Environment,
+    config::NamespaceFilter,
+};
+
+/// The exit code of a command that ran, but found a problem or refused to act.
+const NEEDS_ATTENTION: u8 = 3;
+
+pub(super) struct Invocation<'a> {
+    pub(super) command: Subcommand,
+    pub(super) options: &'a ArgMatches,
+    pub(super) operator: Operator,
+    pub(super) environment: Environment,
+    /// The flags that a hint or a manifest must repeat.
+    pub(super) repeated: Vec<String>,
+    /// The name of `migrate`, which gives way to a command of the user's.
+    pub(super) migrate: String,
+}
+
+impl<'a> Invocation<'a> {
+    /// The future is boxed here, so that its code is compiled once, and not again in the user's crate.
+    pub(super) fn execute(self) -> LocalBoxFuture<'a, Result<ExitCode, Error>> {
+        Box::pin(self.report())
+    }
+
+    async fn report(self) -> Result<ExitCode, Error> {
+        let Self { command, options, operator, environment, repeated, migrate } = self;
+        let (mut config, states) = (operator.config, operator.states);
+        let text = |name| get::<String>(options, name).map(String::as_str);
+        let is_set = |name| get(options, name) == Some(&true);
+        let (target, namespace, dry_run) = (text("target"), text("from-namespace"), is_set("dry-run"));
+        let printed = |()| ExitCode::SUCCESS;
+        let report = match command {
+            Subcommand::Rbac => return printing::rbac(&config).map(printed),
+            Subcommand::Manifests => return printing::manifests(config, options, repeated).map(printed),
+            Subcommand::Doctor => {
+                let program = std::env::args_os().next().unwrap_or_default();
+                let flags: String = repeated.iter().map(|flag| format!(" {flag}")).collect();
+                let options = doctor::Options {
+                    user: text("as"),
+                    migrate: &migrate,
+                    program: &program.to_string_lossy(),
+                    flags: &flags,
+                };
+                doctor::run(config, &states, environment, options).await?
+            }
+            _ => {
+                if let Some(namespace) = namespace {
+                    config.namespaces = NamespaceFilter::only(namespace)?;
+                }
+                let context = CommandContext::connect(config, &states, environment).await?;
+                match command {
+                    Subcommand::Retry => retry::run(&context, target.unwrap_or_default()).await?,
+                    Subcommand::Migrate => migrate::run(context, target, dry_run).await?,
+                    Subcommand::Uninstall => {
+                        let records = is_set("records");
+                        uninstall::run(&context, uninstall::Removal { target, namespace, records, dry_run })
+                            .await?
+                    }
+                    _ => inspect::run(&context, target).await?,
+                }
+            }
+        };
+        let is_json = text("output") == Some("json");
+        printing::print(&if is_json { format!("{:#}\n", report.json) } else { report.text })?;
+        Ok(ExitCode::from(if report.is_well { 0 } else { NEEDS_ATTENTION }))
+    }
+}
