@@ -42,10 +42,19 @@ pub(crate) fn registration(
         .map(|extractor| quote_spanned!(extractor.span()=> __plumbing::declare::<#extractor>(&mut __entry);));
     let (index_type, index_entry) =
         if attribute == Attribute::Index { index(&signature, &plumbing) } else { Default::default() };
+    let server =
+        matches!(attribute, Attribute::Validate | Attribute::Mutate | Attribute::Convert).then(|| {
+            quote! {
+                #[__plumbing::linkme::distributed_slice(#plumbing::SERVERS)]
+                #[linkme(crate = #plumbing::linkme)]
+                static __SERVER: __plumbing::Server = __plumbing::SERVER;
+            }
+        });
     Ok(with_own_locals(quote! {
         #index_type
         const _: () = {
             use #plumbing as __plumbing;
+            #server
             #[__plumbing::linkme::distributed_slice(#plumbing::REGISTRY)]
             #[linkme(crate = #plumbing::linkme)]
             static __ENTRY: fn() -> __plumbing::Registration = || {

@@ -124,6 +124,8 @@ pub mod __private {
 
     #[cfg(feature = "testkit")]
     pub use crate::testing::{HandlerCall, Observer};
+    #[cfg(feature = "webhooks")]
+    pub use crate::webhook::{SERVER, SERVERS, Server};
     pub use crate::{
         decode::Decodable,
         extract::{

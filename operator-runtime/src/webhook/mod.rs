@@ -16,6 +16,7 @@ use std::{
     time::Duration,
 };
 
+use futures::future::BoxFuture;
 use tokio::{task::JoinSet, time::timeout};
 use tokio_util::sync::CancellationToken;
 
@@ -33,6 +34,16 @@ use crate::{
 const SERVICE_DRAIN: Duration = Duration::from_secs(3);
 const LOCAL_DRAIN: Duration = Duration::from_millis(500);
 const LAST_ANSWERS: Duration = Duration::from_secs(5);
+
+/// Each webhook's attribute puts [`SERVER`] here, so that a program without one does not link the server.
+#[linkme::distributed_slice]
+pub static SERVERS: [Server];
+
+/// Starts the server.
+pub struct Server(for<'a> fn(&'a mut Webhooks, &'a mut [Crd]) -> BoxFuture<'a, Result<(), Error>>);
+
+/// The only one.
+pub const SERVER: Server = Server(|webhooks, crds| Box::pin(webhooks.serve(crds)));
 
 pub(crate) struct Webhooks {
     env: Env,
@@ -91,6 +102,13 @@ impl Webhooks {
 
     /// Serves, and fills in the conversion of CRDs that are about to be installed.
     pub(crate) async fn start(&mut self, crds: &mut [Crd]) -> Result<(), Error> {
+        match SERVERS.first() {
+            Some(server) => server.0(self, crds).await,
+            None => Ok(()),
+        }
+    }
+
+    async fn serve(&mut self, crds: &mut [Crd]) -> Result<(), Error> {
         let Some((listener, mut registrar)) = self.unstarted.take() else { return Ok(()) };
         registrar.prepare().await?;
         let presented = registrar.presented();
