@@ -156,7 +156,10 @@ pub(crate) fn is_safe_in_a_record(json: &str) -> bool {
 /// JSON that means the same as YAML, which is how the server reads the body of an apply. YAML refuses
 /// some characters that JSON leaves unescaped, and takes others for line breaks.
 pub fn to_yaml_safe(value: &Value) -> Vec<u8> {
-    let json = value.to_string();
+    let json = serde_json::to_string(value).unwrap_or_default();
+    if json.is_ascii() && !json.contains('\u{7f}') {
+        return json.into_bytes();
+    }
     let is_unsafe = |c: char| {
         matches!(c, '\u{7f}'..='\u{9f}' | '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}')
     };
