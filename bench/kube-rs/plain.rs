@@ -12,7 +12,11 @@
 
 mod pod;
 
-use std::{error::Error, process::ExitCode};
+use std::{
+    error::Error,
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash},
+    process::ExitCode,
+};
 
 use futures::{StreamExt, TryStreamExt, stream};
 use kube::{
@@ -27,12 +31,21 @@ const SECRETS: &str = "/api/v1/namespaces/default/secrets";
 const PODS: &str = "/api/v1/namespaces/default/pods";
 const DEPLOYMENTS: &str = "/apis/apps/v1/namespaces/default/deployments";
 
+/// Hex digits that differ for each seed, so that no contender gains by compressing them.
+fn noise(seed: impl Hash, length: usize) -> String {
+    let word =
+        |n: usize| format!("{:016x}", BuildHasherDefault::<DefaultHasher>::default().hash_one((&seed, n)));
+    let mut text: String = (0..length.div_ceil(16)).map(word).collect();
+    text.truncate(length);
+    text
+}
+
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<ExitCode, Box<dyn Error>> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     let number = |index: usize| arguments.get(index).map_or(Ok(0), |text| text.parse::<usize>());
     let (task, count, number) = (arguments.first().ok_or("name a task")?, number(1)?, number(2)?);
-    let payload = "x".repeat(number);
+
     let (client, things) = (Client::try_default().await?, Request::new(THINGS));
     if task == "check" {
         let list: Value = client.request(things.list(&ListParams::default())?).await?;
@@ -52,7 +65,9 @@ async fn main() -> Result<ExitCode, Box<dyn Error>> {
             &Patch::Merge(status),
         )
     };
-    let secret = |name| create(SECRETS, json!({"metadata": {"name": name}, "stringData": {"key": payload}}));
+    let secret = |name: String| {
+        create(SECRETS, json!({"metadata": {"name": name}, "stringData": {"key": noise(&name, number)}}))
+    };
     let requests = |n: usize| match &**task {
         "patch" => vec![report(THINGS, n, json!({"status": {"size": n}}))],
         "secrets" => vec![secret(format!("t{n}"))],
@@ -66,7 +81,8 @@ async fn main() -> Result<ExitCode, Box<dyn Error>> {
             vec![report(DEPLOYMENTS, n, json!({"status": status}))]
         }
         _ => {
-            let (metadata, spec) = (json!({"name": format!("t{n}")}), json!({"size": n, "payload": payload}));
+            let (metadata, spec) =
+                (json!({"name": format!("t{n}")}), json!({"size": n, "payload": noise(n, number)}));
             vec![create(
                 THINGS,
                 json!({"apiVersion": "bench.example.com/v1", "kind": "Thing", "metadata": metadata, "spec": spec}),
