@@ -35,6 +35,11 @@ impl Object {
         view
     }
 
+    /// Whether [`user_content_and_status`](Self::user_content_and_status) is the same for both.
+    pub fn has_same_content(&self, other: &Self) -> bool {
+        self.has_same_body(other) && self.user_metadata(None) == other.user_metadata(None)
+    }
+
     fn user_metadata(&self, operator: Option<&OperatorName>) -> Option<Value> {
         if !self.annotated && self.meta("labels").is_null() {
             return None;

@@ -3,7 +3,11 @@
 //! Most passes read only a name, a version and the status. Compared with decoding the whole object,
 //! this saves 6% of the CPU in the benchmark of docs/performance.md.
 
-use std::{borrow::Cow, ops::Range, sync::OnceLock};
+use std::{
+    borrow::Cow,
+    ops::Range,
+    sync::{Arc, OnceLock},
+};
 
 use serde_json::Value;
 
@@ -11,7 +15,8 @@ use crate::json::{self, Reader};
 
 #[derive(Clone, Debug)]
 pub(super) struct LazyJson {
-    json: Box<str>,
+    /// Valid UTF-8, and mostly the store's own copy.
+    json: Arc<[u8]>,
     /// The top level without `metadata`.
     body: Vec<Member>,
     metadata: Vec<Member>,
@@ -43,8 +48,8 @@ impl Member {
 
 impl LazyJson {
     /// `None` for the rare object that has to be decoded whole: one with an escape in a key, say.
-    pub(super) fn of(json: &[u8]) -> Option<Self> {
-        let json = str::from_utf8(json).ok()?;
+    pub(super) fn of(shared: &Arc<[u8]>) -> Option<Self> {
+        let json = str::from_utf8(shared).ok()?;
         let (mut body, mut metadata) = (Vec::with_capacity(5), Vec::with_capacity(10));
         Reader::whole(json, |reader| {
             reader.map(|reader, key| match &*key {
@@ -54,7 +59,22 @@ impl LazyJson {
                 _ => Member::read(json, reader, key).map(|it| body.push(it)),
             })
         })?;
-        (!metadata.is_empty()).then(|| Self { body, metadata, json: json.into() })
+        (!metadata.is_empty()).then(|| Self { body, metadata, json: shared.clone() })
+    }
+
+    pub(super) fn json(&self) -> &Arc<[u8]> {
+        &self.json
+    }
+
+    /// The keys and the texts of the top level without `metadata`, and those of `metadata`.
+    pub(super) fn texts(&self) -> [impl Iterator<Item = (&[u8], &[u8])>; 2] {
+        [&self.body, &self.metadata].map(|members| {
+            members.iter().map(|member| (&self.json[member.key.clone()], &self.json[member.text.clone()]))
+        })
+    }
+
+    fn text(&self, place: &Range<usize>) -> &str {
+        str::from_utf8(&self.json[place.clone()]).unwrap_or_default()
     }
 
     pub(super) fn decode(&self) -> Value {
@@ -63,15 +83,23 @@ impl LazyJson {
 
     /// The keys of the top level, other than `metadata`.
     pub(super) fn keys(&self) -> impl Iterator<Item = &str> {
-        self.body.iter().map(|member| &self.json[member.key.clone()])
+        self.body.iter().map(|member| self.text(&member.key))
     }
 
     pub(super) fn part(&self, key: &str) -> Option<&Value> {
         self.find(&self.body, key).map(|member| self.value(member))
     }
 
+    pub(super) fn part_text(&self, key: &str) -> Option<&[u8]> {
+        self.find(&self.body, key).map(|member| &self.json[member.text.clone()])
+    }
+
     pub(super) fn meta(&self, key: &str) -> Option<&Value> {
         self.find(&self.metadata, key).map(|member| self.value(member))
+    }
+
+    pub(super) fn has_map_in_metadata(&self, key: &str) -> bool {
+        self.find(&self.metadata, key).is_some_and(|member| self.json[member.text.clone()].starts_with(b"{"))
     }
 
     pub(super) fn kind(&self) -> Option<&str> {
@@ -84,7 +112,9 @@ impl LazyJson {
 
     /// If a key occurs twice the later one counts, as in decoding.
     fn find<'a>(&self, members: &'a [Member], key: &str) -> Option<&'a Member> {
-        members.iter().rfind(|member| member.key.len() == key.len() && self.json[member.key.clone()] == *key)
+        members
+            .iter()
+            .rfind(|member| member.key.len() == key.len() && self.json[member.key.clone()] == *key.as_bytes())
     }
 
     fn value<'a>(&self, member: &'a Member) -> &'a Value {
@@ -92,7 +122,7 @@ impl LazyJson {
     }
 
     fn string<'a>(&'a self, member: &'a Member) -> Option<&'a str> {
-        match self.json[member.text.clone()].strip_prefix('"')?.strip_suffix('"')? {
+        match self.text(&member.text).strip_prefix('"')?.strip_suffix('"')? {
             plain if !plain.contains('\\') => Some(plain),
             _ => self.value(member).as_str(),
         }

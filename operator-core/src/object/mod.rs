@@ -2,12 +2,14 @@
 
 mod lazy;
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use serde_json::Value;
 
 use self::lazy::LazyJson;
-use crate::{digest::Digest, json, name::OperatorName, patch, raw::RawObject, resource::Version};
+use crate::{
+    backoff::fingerprint, digest::Digest, json, name::OperatorName, patch, raw::RawObject, resource::Version,
+};
 
 /// One state of one object.
 #[derive(Clone, Debug)]
@@ -43,12 +45,20 @@ impl Object {
         let mut object = Self { lazy, whole, body_missing, version, deleting, annotated, digests };
         object.version = Version::parse(object.resource_version());
         object.deleting = object.meta_text("deletionTimestamp").is_some();
-        object.annotated = object.meta("annotations").is_object();
+        object.annotated = match &object.lazy {
+            Some(lazy) => lazy.has_map_in_metadata("annotations"),
+            None => object.meta("annotations").is_object(),
+        };
         object
     }
 
     /// Reads valid JSON. An object that nests too deeply keeps its metadata, so its finalizer can be removed.
     pub fn parse(json: &[u8]) -> Self {
+        Self::shared(&json.into())
+    }
+
+    /// The same, with no copy of the text.
+    pub fn shared(json: &Arc<[u8]>) -> Self {
         LazyJson::of(json).map_or_else(|| Self::decode(json), |lazy| Self::new(Some(lazy), OnceLock::new()))
     }
 
@@ -63,6 +73,35 @@ impl Object {
     /// The whole JSON. The narrower methods decode less.
     pub fn value(&self) -> &Value {
         self.whole.get_or_init(|| self.lazy.as_ref().map(LazyJson::decode).unwrap_or_default())
+    }
+
+    /// The whole JSON as text.
+    pub fn json(&self) -> Arc<[u8]> {
+        self.lazy
+            .as_ref()
+            .map_or_else(|| self.value().to_string().into_bytes().into(), |lazy| lazy.json().clone())
+    }
+
+    /// A hash of the text without the status, and without the keys of `metadata` that `counts` refuses. It is
+    /// for use within one process, and decodes nothing.
+    pub(crate) fn fingerprint(&self, counts: fn(&[u8]) -> bool) -> u64 {
+        let reparsed = self.lazy.is_none().then(|| LazyJson::of(&self.json())).flatten();
+        let Some([body, metadata]) = self.lazy.as_ref().or(reparsed.as_ref()).map(LazyJson::texts) else {
+            return fingerprint(self.value());
+        };
+        let members =
+            body.filter(|(key, _)| *key != b"status").chain(metadata.filter(|(key, _)| counts(key)));
+        fingerprint(members.collect::<Vec<_>>())
+    }
+
+    /// Whether the two have the same at the top level, `metadata` aside. Only what differs as text is decoded.
+    pub fn has_same_body(&self, other: &Self) -> bool {
+        let is_same_text = |key| {
+            let [ours, theirs] = [self, other].map(|object| object.lazy.as_ref()?.part_text(key));
+            ours.is_some() && ours == theirs
+        };
+        let mut all = self.keys().into_iter().chain(other.keys()).filter(|key| *key != "metadata");
+        all.all(|key| is_same_text(key) || self.part(key) == other.part(key))
     }
 
     /// Whether only the metadata could be decoded.
