@@ -129,7 +129,7 @@ impl Observer {
 }
 
 fn about(resource: &Resource, entry: &StoreEntry, why: &str) -> (String, Value) {
-    let object = entry.present().and_then(|stored| serde_json::from_slice(&stored.json).ok());
+    let object = entry.present().and_then(|stored| serde_json::from_slice(&stored.json.text()).ok());
     (format!("{} {} {why}", resource.id, entry.name()), object.unwrap_or_default())
 }
 

@@ -2,27 +2,32 @@
 
 use serde_json::Value;
 
-use crate::{backoff::fingerprint, object::Object, patch};
+use crate::{object::Object, patch};
 
 /// A hash of a child without its metadata and status.
 pub fn body_fingerprint(child: &Object) -> u64 {
-    let mut body = child.user_content();
-    body.remove("metadata");
-    fingerprint(body)
+    child.fingerprint(|_| false)
 }
 
-/// Whether applying `wanted` would change nothing.
+/// A hash of all of a child that decides whether it is right.
+pub fn state_fingerprint(child: &Object) -> u64 {
+    child.fingerprint(|key| key != b"resourceVersion")
+}
+
+/// Whether applying `wanted` would change nothing outside the metadata.
 ///
 /// `applied` is the [`body_fingerprint`] after our last apply of the same value. It is preferred, since
 /// defaults and webhooks alter what is stored. `managers` are the `managedFields` entries of others.
-pub fn is_right(wanted: &Value, child: &Object, applied: Option<u64>, managers: &[Value]) -> bool {
+pub fn has_body_of(wanted: &Value, child: &Object, applied: Option<u64>, managers: &[Value]) -> bool {
+    match applied {
+        Some(applied) => applied == body_fingerprint(child),
+        None => body_difference(wanted, child).is_none() && taken_field(wanted, child, managers).is_none(),
+    }
+}
+
+/// Whether `child` has all of the metadata in `wanted`.
+pub fn has_metadata_of(wanted: &Value, child: &Object) -> bool {
     metadata_difference(wanted, child).is_none()
-        && match applied {
-            Some(applied) => applied == body_fingerprint(child),
-            None => {
-                body_difference(wanted, child).is_none() && taken_field(wanted, child, managers).is_none()
-            }
-        }
 }
 
 /// A field that is not as we set it.
@@ -59,7 +64,9 @@ fn metadata_difference(wanted: &Value, child: &Object) -> Option<String> {
 
 fn body_difference(wanted: &Value, child: &Object) -> Option<String> {
     let mut body = patch::members(wanted).filter(|(key, _)| *key != "metadata");
-    body.find_map(|(key, ours)| Some(format!("{key}{}", difference(&child.value()[key], ours, false)?)))
+    body.find_map(|(key, ours)| {
+        Some(format!("{key}{}", difference(child.part(key).unwrap_or(&Value::Null), ours, false)?))
+    })
 }
 
 fn covers(stored: &Value, ours: &Value, is_quantity: bool) -> bool {
@@ -146,7 +153,7 @@ mod tests {
     use super::*;
 
     fn is_right(wanted: &Value, child: &Object, applied: Option<u64>) -> bool {
-        super::is_right(wanted, child, applied, &[])
+        has_metadata_of(wanted, child) && has_body_of(wanted, child, applied, &[])
     }
 
     #[test]

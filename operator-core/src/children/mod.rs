@@ -11,7 +11,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
 
 pub use self::{
-    compare::{Drift, body_fingerprint, drift, is_right},
+    compare::{Drift, body_fingerprint, drift, has_body_of, has_metadata_of, state_fingerprint},
     mark::{Mark, ParentLink, controller},
     owner::{Claim, Parent, can_own, is_adoptable, is_orphaned, unblock_owner_deletion},
 };

@@ -22,6 +22,7 @@ use crate::metrics::Metrics;
 
 /// More concurrent writes add no throughput, and cause 429s.
 const WRITES_IN_FLIGHT: usize = 16;
+const BYTES_PER_WRITE: usize = 256 << 10;
 /// A webhook may take 30 seconds.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(40);
 const LIST_TIMEOUT: Duration = Duration::from_secs(65);
@@ -161,11 +162,23 @@ impl Api {
     }
 
     pub(crate) async fn write(&self, verb: Verb, path: &str, body: &Value) -> Result<Bytes, Failure> {
-        let _permit = match self.writes.try_acquire() {
+        self.write_sized(verb, path, body, 0).await
+    }
+
+    /// A write to an object of `size` bytes. The reply holds it all, so a large one counts as several writes.
+    pub(crate) async fn write_sized(
+        &self,
+        verb: Verb,
+        path: &str,
+        body: &Value,
+        size: usize,
+    ) -> Result<Bytes, Failure> {
+        let weight = (1 + size / BYTES_PER_WRITE).min(WRITES_IN_FLIGHT / 2) as u32;
+        let _permit = match self.writes.try_acquire_many(weight) {
             Ok(permit) => Some(permit),
             Err(_) => {
                 let _queued = self.session.as_ref().map(|session| session.batcher.queue());
-                self.writes.acquire().await.ok()
+                self.writes.acquire_many(weight).await.ok()
             }
         };
         self.write_at_once(verb, path, body).await

@@ -249,7 +249,15 @@ impl Resource {
     pub(crate) fn new(spec: ResourceSpec) -> Self {
         let selection = spec.server_selection();
         let events = spec.has_handler(|kind| matches!(kind, Kind::Event));
-        let store = Store::new(spec.index, StoreOptions { events, filtered: selection.is_filtered() });
+        let store = Store::new(
+            spec.index,
+            StoreOptions {
+                events,
+                filtered: selection.is_filtered(),
+                compares: spec.is_cached() || spec.is_child_kind(),
+                compresses: !spec.is_handled(),
+            },
+        );
         Self {
             limiters: spec.rules.handlers.iter().map(|handler| Limiter::new(handler.limits)).collect(),
             spec,

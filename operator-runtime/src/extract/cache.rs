@@ -177,7 +177,7 @@ fn read<K: Decodable>(entry: &StoreEntry) -> Option<K> {
             tracing::warn!(namespace = entry.namespace(), name = entry.name(), "left out of a cache: {why}");
         }
     };
-    decode(&stored.json).inspect_err(warn).ok()
+    decode(&stored.json.text()).inspect_err(warn).ok()
 }
 
 impl<K> Clone for Cache<K> {

@@ -57,7 +57,7 @@ impl<K: Decodable> Live<K> {
     pub async fn changed(&mut self) -> K {
         loop {
             if let Some(json) = self.newest() {
-                let newest = Object::parse(&json);
+                let newest = Object::shared(&json);
                 if newest.user_content() != self.last.user_content()
                     && let Ok(object) = decode(&json)
                 {
@@ -75,7 +75,7 @@ impl<K: Decodable> Live<K> {
 
     fn newest(&self) -> Option<Arc<[u8]>> {
         let json =
-            self.source.as_ref()?.0.with_tracked(self.last.uid(), |tracked| tracked.newest.json.clone())?;
+            self.source.as_ref()?.0.with_tracked(self.last.uid(), |tracked| tracked.newest.json.text())?;
         if let Some(secrets) = &self.secrets {
             secrets.hand_out(&Object::decode(&json));
         }

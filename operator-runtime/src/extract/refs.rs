@@ -164,7 +164,7 @@ async fn read(context: &Context, id: &ResourceId, name: &ObjectName) -> Result<O
             dependency.map_or(found.clone(), |dependency| dependency.keep(found, asked))
         }
     };
-    let json = found.map(|object| object.json);
+    let json = found.map(|object| object.json.text());
     if let Some(json) = &json {
         context.note_referenced(id, json);
     }

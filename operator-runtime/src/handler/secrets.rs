@@ -102,7 +102,7 @@ impl Secrets {
         let mut scrubber = self.secrecy.values_of(&self.object);
         let newest = self.entry.with_tracked(self.object.uid(), |tracked| tracked.newest.clone());
         if let Some(newest) = newest.filter(|newest| newest.version != self.object.version()) {
-            scrubber.extend(self.secrecy.values_of(&Object::decode(&newest.json)));
+            scrubber.extend(self.secrecy.values_of(&Object::decode(&newest.json.text())));
         }
         if let Some(earlier) = &self.earlier {
             scrubber.extend(earlier.lock().clone());
@@ -113,7 +113,7 @@ impl Secrets {
 
     /// Whether `text` holds the value of a secret field.
     pub(crate) fn are_in(&self, text: &str) -> bool {
-        let newest = self.entry.with_tracked(self.object.uid(), |tracked| tracked.newest.json.clone());
+        let newest = self.entry.with_tracked(self.object.uid(), |tracked| tracked.newest.json.text());
         let newest = newest.map(|json| Object::decode(&json));
         let referenced = self.referenced.as_ref().map(|referenced| referenced.collect(Secrecy::fields_in));
         referenced.is_some_and(|values| values.finds_secret_in(text))

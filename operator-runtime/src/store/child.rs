@@ -3,6 +3,7 @@
 use operator_core::{
     children::{Drift, ParentLink},
     digest::Digest,
+    resource::Version,
     time::Time,
 };
 
@@ -18,9 +19,18 @@ pub(crate) struct ChildState {
     pub(crate) meta: ChildMeta,
     /// The digest of what was last applied, and the fingerprint of the body that it led to.
     pub(crate) applied: Option<(Digest, u64)>,
+    pub(crate) settled: Option<Settled>,
     /// We have deleted it, and the watch may not have said so yet.
     pub(crate) deleted: bool,
     pub(crate) reverts: Option<Box<Reverts>>,
+}
+
+/// A call of `apply`, and a state of the child for which it had nothing to do. `call` and `state` are fingerprints.
+#[derive(Clone, Copy)]
+pub(crate) struct Settled {
+    pub(crate) call: u64,
+    pub(crate) version: Version,
+    pub(crate) state: u64,
 }
 
 /// How often in a row we have had to restore one field.

@@ -15,7 +15,7 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    WorkerState,
+    Json, WorkerState,
     child::ChildState,
     state::{ChildChange, ChildrenRequest},
 };
@@ -29,7 +29,7 @@ pub(super) const EVENT_BYTES: usize = 4 << 20;
 /// One state of an object: compact JSON, decoded only when it is needed.
 #[derive(Clone)]
 pub(crate) struct StoredObject {
-    pub(crate) json: Arc<[u8]>,
+    pub(crate) json: Json,
     pub(crate) version: Version,
 }
 
@@ -114,7 +114,7 @@ pub(crate) struct TrackedObject {
     pub(crate) newest: StoredObject,
     /// When `newest` became known.
     pub(crate) seq: LocalSeq,
-    /// The last state that the watch delivered. Mostly it shares `newest`'s bytes.
+    /// The last state that the watch delivered. Its JSON is kept only if the store `compares`.
     pub(crate) last_watched: Option<StoredObject>,
     pub(crate) presence: Presence,
     /// The Lease under which this replica handles it. Without one it gets no pass.

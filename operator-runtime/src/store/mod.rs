@@ -6,6 +6,7 @@ mod child;
 mod entry;
 mod fair;
 mod index;
+mod json;
 mod limiter;
 mod queue;
 mod references;
@@ -28,8 +29,9 @@ pub(crate) use self::entry::{
     Via,
 };
 pub(crate) use self::{
-    child::{ChildMeta, ChildState, Reverts},
+    child::{ChildMeta, ChildState, Reverts, Settled},
     index::{AnyIndex, Table},
+    json::Json,
     limiter::{Limiter, Ticket},
     queue::Queue,
     references::{Dependencies, Dependency, Found, References, Seen},
@@ -65,6 +67,10 @@ pub(crate) struct StoreOptions {
     pub(crate) events: bool,
     /// The server filters the watch, so DELETED may only mean that an object stopped matching.
     pub(crate) filtered: bool,
+    /// A change is compared with the state before it, to find whom it wakes.
+    pub(crate) compares: bool,
+    /// No worker reads these objects in each pass, so they are worth compressing.
+    pub(crate) compresses: bool,
 }
 
 #[derive(Default)]
@@ -73,6 +79,7 @@ struct Contents {
     by_parent: HashMap<Arc<str>, HashSet<Arc<str>>>,
     filtered_out: HashSet<Arc<str>>,
     tombstones: usize,
+    dictionary: Option<Arc<[u8]>>,
     /// The `resourceVersion` that each namespace's watch has reached; "" is for all namespaces.
     positions: HashMap<String, Version>,
 }
@@ -146,7 +153,10 @@ impl Store {
         }
         let held =
             state.current.as_ref().map(|tracked| &tracked.newest).filter(|newest| newest.version == version);
-        let stored = held.cloned().unwrap_or_else(|| StoredObject { json: json(), version });
+        let stored = held.cloned().unwrap_or_else(|| match self.options.compresses {
+            true => StoredObject { json: Json::compress(json(), &mut contents.dictionary), version },
+            false => StoredObject { json: Json::Plain(json()), version },
+        });
         let is_new = state.current.is_none();
         let tracked = state.current.get_or_insert_with(|| TrackedObject::new(uid, stored.clone()));
         let joined = tracked.join(observation.lease.as_ref(), via);
@@ -168,7 +178,9 @@ impl Store {
             needs_pass |= self.note_event(tracked, kind, &stored);
         }
         if is_unwatched {
-            before = tracked.last_watched.replace(stored.clone()).or(before);
+            // While the watch lags behind our writes, this would be a second copy of the object.
+            let json = if self.options.compares { stored.json.clone() } else { Json::default() };
+            before = tracked.last_watched.replace(StoredObject { json, version }).or(before);
         }
         drop(state);
         let after = is_unwatched.then_some(stored);
@@ -252,7 +264,7 @@ impl Contents {
         }
         tracked.child = Some(Box::new(match known {
             Some(known) => ChildState { meta, ..*known },
-            None => ChildState { meta, applied: None, deleted: false, reverts: None },
+            None => ChildState { meta, applied: None, settled: None, deleted: false, reverts: None },
         }));
     }
 }

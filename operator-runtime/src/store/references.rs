@@ -170,7 +170,7 @@ mod tests {
                     None => self.stage = Stage::Asked(LocalSeq::now()),
                 },
                 Stage::Asked(asked) => {
-                    let found = on_server.map(|version| StoredObject { json: [].into(), version });
+                    let found = on_server.map(|version| StoredObject { json: Default::default(), version });
                     self.stage = Stage::Answered(asked, found);
                 }
                 Stage::Answered(asked, found) => self.has = version(dependency.unwrap().keep(found, asked)),

@@ -45,12 +45,12 @@ impl Fixture {
     }
 
     fn observe(&self, key: &str, uid: &str, number: u64, via: Via) -> Option<Delta> {
-        self.store.observe(&self.observation(key, uid, number, via), || state(uid, number).json)
+        self.store.observe(&self.observation(key, uid, number, via), || state(uid, number).json.text())
     }
 
     /// As `uid@version`.
     fn present(&self, key: &str) -> Option<String> {
-        Some(String::from_utf8(self.store.get(key)?.present()?.json.to_vec()).unwrap())
+        Some(String::from_utf8(self.store.get(key)?.present()?.json.text().to_vec()).unwrap())
     }
 
     fn tombstones(&self) -> Vec<String> {
@@ -130,7 +130,7 @@ fn tombstones_of_one_name_are_bounded() {
 
 #[test]
 fn the_oldest_events_are_dropped_and_counted_when_nobody_takes_them() {
-    let it = Fixture::new(StoreOptions { events: true, filtered: false });
+    let it = Fixture::new(StoreOptions { compares: true, compresses: true, events: true, filtered: false });
     (1..=INBOX_LIMIT as u64 + 5).for_each(|number| drop(it.observe(KEY, "u", number, Via::Watch)));
     let inbox =
         it.store.get(KEY).unwrap().with_tracked("u", |tracked| tracked.inbox.take()).flatten().unwrap();
@@ -140,7 +140,7 @@ fn the_oldest_events_are_dropped_and_counted_when_nobody_takes_them() {
 
 #[test]
 fn behind_a_selector_an_object_with_unfinished_work_is_kept_and_can_come_back() {
-    let it = Fixture::new(StoreOptions { events: false, filtered: true });
+    let it = Fixture::new(StoreOptions { compares: true, compresses: true, events: false, filtered: true });
     let entry = it.observe(KEY, "u", 1, Via::Watch).unwrap().entry;
     entry.with_tracked("u", |tracked| tracked.visited = true);
     it.store.on_deleted(KEY, "u", state("u", 2));
@@ -157,7 +157,7 @@ fn a_child_is_found_under_its_latest_parent_until_it_goes() {
             operator_core::children::ParentLink { uid: parent.into(), name: None, is_labelled: true };
         let child = Some(ChildMeta { parent, other_managers: None });
         let observation = Observation { child, ..it.observation(KEY, "u", number, Via::Watch) };
-        it.store.observe(&observation, || state("u", number).json);
+        it.store.observe(&observation, || state("u", number).json.text());
     }
     assert_eq!(["first", "second"].map(|parent| it.store.children_of(parent).len()), [0, 1]);
     it.store.on_deleted(KEY, "u", state("u", 3));

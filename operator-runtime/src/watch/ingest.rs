@@ -53,10 +53,17 @@ impl Reflector<'_> {
                 entry.with_tracked(&uid, |tracked| tracked.child.is_some()) == Some(true)
             })
         };
-        let mut child = None;
-        if resource.is_child_kind() && (resource.may_be_child(object) || was_child()) {
+        let version = Version::parse(&object.meta("resourceVersion"));
+        // The reply to our own write has mostly brought this state already.
+        let known = || {
+            resource.store.get(&key)?.with_tracked(&uid, |tracked| {
+                tracked.child.as_ref().filter(|_| tracked.newest.version == version).map(|it| it.meta.clone())
+            })?
+        };
+        let mut child = resource.is_child_kind().then(known).flatten();
+        if child.is_none() && resource.is_child_kind() && (resource.may_be_child(object) || was_child()) {
             let json = prepared.get_or_insert_with(|| resource.compact(object).into());
-            child = resource.child_meta(&Object::parse(json), object);
+            child = resource.child_meta(&Object::shared(json), object);
         }
         let is_wanted =
             is_relevant && resource.is_needed(ownership, &uid, child.as_ref().map(|child| &child.parent));
@@ -71,7 +78,6 @@ impl Reflector<'_> {
         let via = asked.map_or(Via::Watch, |asked| Via::List { asked, first });
         let deleting = !object.meta("deletionTimestamp").is_empty();
         let cascade = Cascade::of(|name| deleting && object.has_finalizer(name));
-        let version = Version::parse(&object.meta("resourceVersion"));
         let observation = Observation { key: &key, uid: &uid, version, deleting, cascade, child, via, lease };
         let json = || prepared.unwrap_or_else(|| resource.compact(object).into());
         let delta = resource.store.observe(&observation, json);
@@ -106,7 +112,7 @@ impl Reflector<'_> {
         let Some(stored) = entry.present().filter(|_| resource.is_filtered() && is_live()) else {
             return Ok(false);
         };
-        let known = Object::parse(&stored.json);
+        let known = Object::shared(&stored.json.text());
         let parent = self.cluster.parent_of(resource, &known).and_then(|parent| parent.present());
         if known.is_deleting() || parent.is_none() {
             return Ok(false);
@@ -166,13 +172,13 @@ impl Reflector<'_> {
     }
 
     async fn index(&self, delta: &Delta) {
-        let state = delta.after.as_ref().map(|after| (after, Object::parse(&after.json)));
+        let state = delta.after.as_ref().map(|after| Object::shared(&after.json.text()));
         for indexer in &self.registry.by_resource[self.resource.index].indexers {
             let Some((id, _)) = indexer.registration.index else { continue };
             let Some(table) = self.cluster.indexes.get(&id) else { continue };
             // `replace` runs the user's `Hash`, `Eq`, `Clone` and `Drop`.
             let replace = |pairs| panic::catch(|| table.replace(&delta.entry.key, pairs));
-            let Some((stored, object)) = &state else {
+            let Some(object) = &state else {
                 if replace(None).is_err() {
                     let (handler, key) = (&*indexer.handler.key, &delta.entry.key);
                     tracing::warn!(handler, "cannot take {key} out of the index: its key or value panicked");
@@ -180,7 +186,7 @@ impl Reflector<'_> {
                 continue;
             };
             let span = span(object, &indexer.handler.key);
-            let pairs = self.pairs(indexer, stored, object).instrument(span.clone()).await;
+            let pairs = self.pairs(indexer, object).instrument(span.clone()).await;
             if let Err(why) = pairs.and_then(replace) {
                 let why = self.resource.rules.secrecy.values_of(object).scrub(&why);
                 span.in_scope(|| tracing::warn!("left out of the index: {}", one_line(&why)));
@@ -193,11 +199,10 @@ impl Reflector<'_> {
     async fn pairs(
         &self,
         indexer: &Function,
-        stored: &StoredObject,
+
         object: &Object,
     ) -> Result<Option<Box<dyn std::any::Any + Send + Sync>>, String> {
-        let mut matcher =
-            ObjectMatcher::new(std::slice::from_ref(indexer), Arc::clone(&stored.json), None, object);
+        let mut matcher = ObjectMatcher::new(std::slice::from_ref(indexer), object.json(), None, object);
         if !self.resource.rules.matches(&indexer.handler, object, &mut matcher)? {
             return Ok(None);
         }

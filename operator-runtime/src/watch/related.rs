@@ -16,7 +16,7 @@ use crate::{
     handler::Env,
     panic,
     registry::{Follower, Registry},
-    store::{self, ChildChange, Delta, INBOX_LIMIT, Priority, StoredObject},
+    store::{self, ChildChange, Delta, INBOX_LIMIT, Priority},
 };
 
 pub(super) fn wake(env: &Env, registry: &Registry, resource: &Resource, delta: &Delta, unmapped_too: bool) {
@@ -25,10 +25,10 @@ pub(super) fn wake(env: &Env, registry: &Registry, resource: &Resource, delta: &
         return;
     }
     let changed = delta.before.iter().chain(&delta.after);
-    let states: Vec<_> = changed.map(|stored| (stored, Object::parse(&stored.json))).collect();
+    let states: Vec<_> = changed.map(|stored| Object::shared(&stored.json.text())).collect();
     let unchanged = match &states[..] {
         // Metadata alone does not show whether the rest has changed.
-        [(_, before), (_, after)] if !resource.selection.metadata_only && is_bookkeeping(before, after) => {
+        [before, after] if !resource.selection.metadata_only && is_bookkeeping(before, after) => {
             Some((before, after))
         }
         _ => None,
@@ -63,19 +63,19 @@ pub(super) fn wake_unmapped_followers(env: &Env, registry: &Registry, resource: 
 }
 
 /// A changed object's states before and after the change, as far as they exist.
-type States<'a> = [(&'a StoredObject, Object)];
+type States = [Object];
 
 /// Wakes the parent that a child had before the change, and the one that it has now.
-fn wake_parents(cluster: &Cluster, kind: &Resource, states: &States<'_>, delta: &Delta) {
+fn wake_parents(cluster: &Cluster, kind: &Resource, states: &States, delta: &Delta) {
     let is_gone = delta.after.is_none();
-    let Some((_, last)) = states.last() else { return };
+    let Some(last) = states.last() else { return };
     let change = match fingerprint(last.uid()) {
         uid if is_gone => ChildChange::Gone(uid),
         uid if last.is_deleting() => ChildChange::Terminating(uid),
         _ => ChildChange::Written(last.version()),
     };
     let link = ParentLink::of(last, &cluster.name).filter(|_| !is_gone);
-    let mut parents: Vec<_> = states.iter().filter_map(|(_, child)| cluster.parent_of(kind, child)).collect();
+    let mut parents: Vec<_> = states.iter().filter_map(|child| cluster.parent_of(kind, child)).collect();
     parents.dedup_by(|one, other| Arc::ptr_eq(one, other));
     for parent in &parents {
         let is_claimed =
@@ -116,7 +116,7 @@ fn wake_follower(
     registry: &Registry,
     related: &Resource,
     follower: &Follower,
-    states: &States<'_>,
+    states: &States,
     changed: &str,
 ) {
     let own = &env.cluster.resources[follower.resource];
@@ -127,11 +127,12 @@ fn wake_follower(
             let context = function.call_in(env, None).into();
             let namespaced = own.served().is_some_and(|served| served.namespaced);
             let mut keys = BTreeSet::new();
-            for (stored, object) in states {
+            for object in states {
                 let key = |name: &ObjectName| {
                     store::key(name.namespace().or(object.namespace()).filter(|_| namespaced), name.name())
                 };
-                let mapped = panic::catch(|| map(&stored.json, &context).map_err(|error| error.to_string()));
+                let mapped =
+                    panic::catch(|| map(&object.json(), &context).map_err(|error| error.to_string()));
                 match mapped.flatten() {
                     Ok(names) => keys.extend(names.iter().map(key)),
                     Err(why) => {
@@ -160,6 +161,6 @@ fn wake_follower(
 fn is_bookkeeping(before: &Object, after: &Object) -> bool {
     before.uid() == after.uid()
         && before.is_deleting() == after.is_deleting()
+        && before.has_same_content(after)
         && before.meta("ownerReferences") == after.meta("ownerReferences")
-        && before.user_content_and_status() == after.user_content_and_status()
 }

@@ -155,8 +155,8 @@ impl Pass<'_> {
     pub(super) async fn deliver_events(&mut self) {
         let rules = &self.resource.rules;
         while let Some((kind, stored)) = self.events.pop_front().filter(|_| !self.is_draining()) {
-            let object = Arc::new(Object::parse(&stored.json));
-            let mut matcher = ObjectMatcher::new(&self.functions.handlers, stored.json, None, &object);
+            let object = Arc::new(Object::shared(&stored.json.text()));
+            let mut matcher = ObjectMatcher::new(&self.functions.handlers, object.json(), None, &object);
             for (index, handler) in rules.indexed().filter(|(_, handler)| matches!(handler.kind, Kind::Event))
             {
                 let is_own = self.worker_state.memory.take_authorship(stored.version, index);

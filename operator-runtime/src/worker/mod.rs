@@ -110,7 +110,7 @@ impl<'a> Pass<'a> {
         worker_state.stale |= tracked.presence == Presence::FilteredOut;
         let (uid, stored, presence) = (tracked.uid.clone(), tracked.newest.clone(), tracked.presence);
         drop(state);
-        let object = Arc::new(Object::parse(&stored.json));
+        let object = Arc::new(Object::shared(&stored.json.text()));
         if is_first {
             report::notice_kopf(cluster, resource, &object);
         }
@@ -198,14 +198,19 @@ impl<'a> Pass<'a> {
             let step = self.plan(&mut matcher, is_ready);
             if matcher.all_decoded() && self.resource.has_handler(|kind| matches!(kind, Kind::Delete { .. }))
             {
-                self.worker_state.decodable = Some(self.stored.json.clone());
+                self.worker_state.decodable = Some(self.stored.json.text());
             }
             match step {
                 // Plan on the reply without `catch_up`, so that an intent is followed by its attempt.
-                Step::Write(write) => match self.write(&write).await {
-                    Err((_, Recovery::Reread(time))) if time > clock::now() => return End::Wait(Some(time)),
-                    _ => continue,
-                },
+                Step::Write(write) => {
+                    drop(matcher);
+                    match self.write(&write).await {
+                        Err((_, Recovery::Reread(time))) if time > clock::now() => {
+                            return End::Wait(Some(time));
+                        }
+                        _ => continue,
+                    }
+                }
                 Step::StopDaemon(index) => self.stop_daemon(index),
                 Step::Run(_) | Step::StartDaemon(_) if self.is_draining() => {
                     let unsaved = !self.worker_state.memory.is_saved();
@@ -254,11 +259,11 @@ impl<'a> Pass<'a> {
     fn matcher(&self) -> ObjectMatcher<'a> {
         let leaving = self.object.is_deleting() || self.presence == Presence::Gone;
         let decodable = self.worker_state.decodable.clone().filter(|_| leaving);
-        ObjectMatcher::new(&self.functions.handlers, self.stored.json.clone(), decodable, &self.object)
+        ObjectMatcher::new(&self.functions.handlers, self.stored.json.text(), decodable, &self.object)
     }
 
     fn set_state(&mut self, stored: StoredObject) {
-        self.object = Arc::new(Object::parse(&stored.json));
+        self.object = Arc::new(Object::shared(&stored.json.text()));
         self.stored = stored;
     }
 
@@ -312,7 +317,7 @@ impl<'a> Pass<'a> {
         }
         let rules = &self.resource.rules;
         if let Some(first) = first {
-            self.planner(|planner, _| planner.recall(&Object::parse(&first.json)));
+            self.planner(|planner, _| planner.recall(&Object::shared(&first.json.text())));
         }
         self.events.extend(events);
         if events_dropped > 0 {

@@ -42,6 +42,8 @@ struct Wanted {
     /// For a generated name, the prefix and a `*`.
     name: ObjectName,
     mark: Mark,
+    /// The fingerprint of the call of `apply`.
+    call: Option<u64>,
 }
 
 /// An error for the handler. A child that is invalid stays so, and is not retried.
@@ -51,8 +53,8 @@ fn explain(error: anyhow::Error, what: String) -> anyhow::Error {
 }
 
 impl ChildClient {
-    pub(super) async fn apply(&self, value: Value, policy: &Policy) -> Result<Object> {
-        let wanted = self.prepare(value, policy)?;
+    pub(super) async fn apply(&self, value: Value, call: u64, policy: &Policy) -> Result<Object> {
+        let wanted = Wanted { call: Some(call), ..self.prepare(value, policy)? };
         let applied = async {
             if wanted.value["metadata"]["name"].is_string() {
                 return self.apply_named(&wanted, policy).await;
@@ -152,11 +154,15 @@ impl ChildClient {
             keep: policy.keep,
             ..self.parent(|parent| parent.mark(self.handler(), name.key()))
         };
-        Ok(Wanted { value, name, mark })
+        Ok(Wanted { value, name, mark, call: None })
     }
 
     /// `wanted` with its marks, to go over `live`. It gets an owner reference only if it `may_own`.
     fn body(&self, wanted: &Wanted, live: Option<&Object>, may_own: bool) -> Value {
+        self.with_marks(wanted.value.clone(), wanted, live, may_own)
+    }
+
+    fn with_marks(&self, mut body: Value, wanted: &Wanted, live: Option<&Object>, may_own: bool) -> Value {
         let repeats = |name: &str| {
             self.has_handler(name, |kind| {
                 matches!(kind, Kind::Reconcile | Kind::Timer(_) | Kind::Daemon { .. } | Kind::Event)
@@ -167,7 +173,6 @@ impl ChildClient {
             mark = mark.replacing(&known, repeats);
         }
         let owned = may_own && !mark.keep && children::can_own(&self.scope.object, wanted.name.namespace());
-        let mut body = wanted.value.clone();
         self.parent(|parent| parent.set_owner(&mut body, &mark, owned));
         body
     }
@@ -205,12 +210,19 @@ impl ChildClient {
     fn is_right(&self, wanted: &Wanted, child: &Live) -> bool {
         let applied = self.with_state(&child.object, |state| state.applied).flatten();
         let fingerprint = applied.filter(|(digest, _)| *digest == wanted.mark.applied).map(|(_, body)| body);
-        let body = self.body(wanted, Some(&child.object), true);
+        let metadata = patch::under("metadata", wanted.value["metadata"].clone());
         let has_stray_owner = wanted.mark.keep && children::controller(&child.object).is_some();
-        let is_right =
-            !has_stray_owner && children::is_right(&body, &child.object, fingerprint, &child.managers);
-        if is_right && fingerprint.is_none() {
+        let is_right = !has_stray_owner
+            && children::has_metadata_of(
+                &self.with_marks(metadata, wanted, Some(&child.object), true),
+                &child.object,
+            )
+            && children::has_body_of(&wanted.value, &child.object, fingerprint, &child.managers());
+        if is_right {
             self.remember(wanted, &child.object);
+            if let Some(call) = wanted.call {
+                self.note_settled(call, &child.object);
+            }
         }
         is_right
     }
@@ -220,11 +232,22 @@ impl ChildClient {
         self.with_state(child, |state| state.applied = applied);
     }
 
+    /// Notes a state that a write of `body` has made. A webhook may have taken out some of its metadata.
+    fn remember_written(&self, wanted: &Wanted, body: &Value, child: &Object) {
+        self.remember(wanted, child);
+        if let Some(call) = wanted.call.filter(|_| children::has_metadata_of(body, child)) {
+            self.note_settled(call, child);
+        }
+    }
+
     async fn create(&self, wanted: &Wanted) -> Result<Object> {
         let mut body = self.body(wanted, None, true);
         body["metadata"]["resourceVersion"] = CREATE_ONLY.into();
         let child = self.write(Verb::Apply, &self.path(&wanted.name), &body, None).await?.object;
-        self.remember(wanted, &child);
+        if let Some(metadata) = body["metadata"].as_object_mut() {
+            metadata.remove("resourceVersion");
+        }
+        self.remember_written(wanted, &body, &child);
         Ok(child)
     }
 
@@ -304,7 +327,7 @@ impl ChildClient {
             metadata =
                 self.parent(|parent| parent.remark(&child.object, Some(&mark), false)).unwrap_or_default();
         }
-        if let Some(entries) = fields::exclusive(&child.object, &child.managers, &self.cluster.name) {
+        if let Some(entries) = fields::exclusive(&child.object, &child.managers(), &self.cluster.name) {
             metadata["managedFields"] = entries;
         }
         Ok(if metadata.is_null() { child.object } else { self.amend(&child.object, metadata).await?.object })

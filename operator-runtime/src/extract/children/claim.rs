@@ -81,7 +81,7 @@ impl ChildClient {
 
     async fn claim(&self, entry: &StoreEntry, kind: &Kind<'_>, is_unrecorded: bool) -> Result<()> {
         let Some(stored) = entry.present() else { return Ok(()) };
-        let known = Object::parse(&stored.json);
+        let known = Object::shared(&stored.json.text());
         if self.due_mark(&known, kind, is_unrecorded).is_none() {
             return Ok(());
         }
@@ -99,7 +99,7 @@ impl ChildClient {
             } else {
                 // What we applied ourselves has only lost its mark, and may be a password that `sync` must not prune.
                 let was_ours =
-                    live.managers.iter().any(|entry| fields::is_our_apply(entry, &self.cluster.name));
+                    live.managers().iter().any(|entry| fields::is_our_apply(entry, &self.cluster.name));
                 let mark =
                     if was_ours && !mark.restored { Mark { handler: String::new(), ..mark } } else { mark };
                 let is_adopted = self.kind().adopts_children && !mark.restored && !was_ours;
@@ -182,7 +182,7 @@ impl ChildClient {
             bail!("it is not taken, since this parent is being deleted");
         }
         let entries = takes_fields
-            .then(|| fields::adopted(&child.object, &child.managers, &self.cluster.name))
+            .then(|| fields::adopted(&child.object, &child.managers(), &self.cluster.name))
             .flatten();
         let marked = self.set_mark(child, mark, entries).await?;
         tracing::info!("took {} as a child", self.describe(&name_of(&marked.object)));

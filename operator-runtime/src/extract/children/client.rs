@@ -39,14 +39,21 @@ pub(super) struct ChildClient {
 /// An object of the children's kind, whoever's it is.
 pub(super) struct Live {
     pub(super) object: Object,
-    /// Its `managedFields`. From the store, these are only those of other managers.
-    pub(super) managers: Vec<Value>,
+    /// As JSON, since they are long and seldom read.
+    managers: Option<Box<str>>,
     /// It comes from the server, not from the store.
     pub(super) is_fresh: bool,
 }
 
-fn entries_in(json: Option<&str>) -> Vec<Value> {
-    if let Some(Value::Array(entries)) = json.and_then(json::parse) { entries } else { Vec::new() }
+impl Live {
+    /// Its `managedFields`. From the store, these are only those of other managers.
+    pub(super) fn managers(&self) -> Vec<Value> {
+        if let Some(Value::Array(entries)) = self.managers.as_deref().and_then(json::parse) {
+            entries
+        } else {
+            Vec::new()
+        }
+    }
 }
 
 pub(super) fn name_of(child: &Object) -> ObjectName {
@@ -164,8 +171,8 @@ impl ChildClient {
 
     pub(super) fn stored(&self, name: &ObjectName) -> Option<Live> {
         let object = undeleted(&*self.kind().store.get(&name.key())?)?;
-        let managers = self.with_state(&object, |state| entries_in(state.meta.other_managers.as_deref()));
-        Some(Live { object, managers: managers.unwrap_or_default(), is_fresh: false })
+        let managers = self.with_state(&object, |state| state.meta.other_managers.clone());
+        Some(Live { object, managers: managers.flatten(), is_fresh: false })
     }
 
     pub(super) fn with_state<T>(
@@ -186,7 +193,7 @@ impl ChildClient {
 
     pub(super) fn parse(&self, raw: &RawObject<'_>) -> Live {
         let object = Object::parse(&self.kind().compact(raw));
-        Live { object, managers: entries_in(raw.meta_json("managedFields")), is_fresh: true }
+        Live { object, managers: raw.meta_json("managedFields").map(Into::into), is_fresh: true }
     }
 
     /// The `managedFields` entries of those who may have changed what we apply.
@@ -194,7 +201,7 @@ impl ChildClient {
         let is_other = |entry: &&Value| {
             entry["subresource"] != "status" && !fields::is_our_apply(entry, &self.cluster.name)
         };
-        child.managers.iter().filter(is_other).cloned().collect()
+        child.managers().iter().filter(is_other).cloned().collect()
     }
 
     pub(super) async fn send(&self, verb: Verb, path: &str, body: &Value) -> Result<Bytes, Failure> {
@@ -252,7 +259,7 @@ impl ChildClient {
             via: Via::Reply { asked },
             lease: None,
         };
-        let delta = kind.store.observe(&observation, || kind.compact(&raw).into());
+        let delta = kind.store.observe(&observation, || child.json());
         if let Some(delta) = delta.filter(|_| kind.is_handled()) {
             self.cluster.queue.wake(&delta.entry, Priority::Live);
         }
@@ -286,7 +293,7 @@ impl ChildClient {
 
 fn undeleted(entry: &StoreEntry) -> Option<Object> {
     let deleted = entry.lock().current.as_ref()?.child.as_ref().is_some_and(|child| child.deleted);
-    entry.present().filter(|_| !deleted).map(|stored| Object::parse(&stored.json))
+    entry.present().filter(|_| !deleted).map(|stored| Object::shared(&stored.json.text()))
 }
 
 /// How often a write is worked out anew, from a fresh read, because the child had changed.

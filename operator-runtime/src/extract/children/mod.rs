@@ -6,6 +6,7 @@ mod client;
 mod memory;
 mod remove;
 mod report;
+mod settled;
 pub(crate) mod sweep;
 
 use std::{collections::HashSet, marker::PhantomData, sync::Arc};
@@ -81,7 +82,11 @@ impl Policy {
 }
 
 fn decode<K: Decodable>(child: &Object) -> Result<K> {
-    K::deserialize(child.value()).ok().context("the child that the server returned does not decode")
+    from_json(&child.json())
+}
+
+fn from_json<K: Decodable>(json: &[u8]) -> Result<K> {
+    serde_json::from_slice(json).ok().context("the child that the server returned does not decode")
 }
 
 impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
@@ -162,11 +167,16 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
     /// If the server refuses, or an object of that name exists that is not this parent's. The error for an
     /// invalid child is [`Permanent`].
     pub async fn apply(&self, wanted: K) -> Result<K> {
-        let wanted = serde_json::to_value(wanted)?;
-        decode(&match &self.backend {
-            Backend::Cluster(client) => Box::pin(client.apply(wanted, &self.policy)).await?,
-            Backend::Memory(memory) => memory.apply(wanted),
-        })
+        let client = match &self.backend {
+            Backend::Cluster(client) => client,
+            Backend::Memory(memory) => return decode(&memory.apply(serde_json::to_value(wanted)?)),
+        };
+        let call = client.call_fingerprint(&serde_json::to_vec(&wanted)?, &self.policy);
+        if let Some(json) = client.settled(ObjectName::of(&wanted), call) {
+            return from_json(&json);
+        }
+        let value = serde_json::to_value(wanted)?;
+        decode(&Box::pin(client.apply(value, call, &self.policy)).await?)
     }
 
     /// Returns the child of this name, and calls `make` only if the server says that there is none. It fills

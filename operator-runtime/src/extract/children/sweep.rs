@@ -64,7 +64,8 @@ impl ChildClient {
     /// Names a child that the sweep has deleted, and that the watch has not seen go.
     fn still_swept(&self) -> Option<String> {
         let entries = self.kind().store.children_of(self.scope.object.uid());
-        let mut stored = entries.iter().filter_map(|entry| Some(Object::parse(&entry.present()?.json)));
+        let mut stored =
+            entries.iter().filter_map(|entry| Some(Object::shared(&entry.present()?.json.text())));
         let child = stored.find(|child| self.is_swept(child) && self.parent(|parent| parent.has(child)))?;
         Some(self.describe(&name_of(&child)))
     }

@@ -1,0 +1,37 @@
+//! Remembers that a call of `apply` had nothing to do, so that the same call need not build and compare the child again.
+//!
+//! Most passes are for a child's new status, and apply what they applied before.
+
+use std::sync::{Arc, atomic::Ordering};
+
+use operator_core::{backoff::fingerprint, children::state_fingerprint, object::Object};
+
+use super::{Policy, client::ChildClient};
+use crate::{extract::ObjectName, store::Settled};
+
+impl ChildClient {
+    /// A hash of all that decides what `apply` would send for the child with this JSON.
+    pub(super) fn call_fingerprint(&self, wanted: &[u8], policy: &Policy) -> u64 {
+        let cannot_block = self.parents().cannot_block_deletion.load(Ordering::Relaxed);
+        fingerprint((wanted, self.scope.object.uid(), self.handler(), policy.keep, cannot_block))
+    }
+
+    /// The child's JSON, if this call found it right before and only its status has changed since.
+    pub(super) fn settled(&self, name: ObjectName, call: u64) -> Option<Arc<[u8]>> {
+        let name = self.locate(name).ok()?;
+        let entry = self.kind().store.get(&name.key())?;
+        let known = entry.lock().current.as_ref()?.child.as_ref().filter(|it| !it.deleted)?.settled?;
+        let (stored, namespace) = (entry.present().filter(|_| known.call == call)?, entry.namespace());
+        let json = stored.json.text();
+        let is_same =
+            known.version == stored.version || known.state == state_fingerprint(&Object::shared(&json));
+        let is_trusted =
+            || namespace == self.scope.object.namespace() || self.parent(|it| it.trusts(namespace));
+        (is_same && is_trusted()).then_some(json)
+    }
+
+    pub(super) fn note_settled(&self, call: u64, child: &Object) {
+        let settled = Some(Settled { call, version: child.version(), state: state_fingerprint(child) });
+        self.with_state(child, |state| state.settled = settled);
+    }
+}
