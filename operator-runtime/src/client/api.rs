@@ -9,7 +9,10 @@ use kube::{Client, client::Body};
 use operator_core::failure::{self, Cause, Failure, Reply, classify};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use tokio::{sync::Semaphore, time::timeout};
+use tokio::{
+    sync::{Semaphore, SemaphorePermit},
+    time::timeout,
+};
 
 use super::{
     Session,
@@ -22,7 +25,9 @@ use crate::metrics::Metrics;
 
 /// More concurrent writes add no throughput, and cause 429s.
 const WRITES_IN_FLIGHT: usize = 16;
-const BYTES_PER_WRITE: usize = 256 << 10;
+/// The reply to a write holds the whole object. So writes to objects of at least this size also wait for each other.
+const LARGE_OBJECT: usize = 256 << 10;
+const LARGE_WRITES_IN_FLIGHT: usize = 4;
 /// A webhook may take 30 seconds.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(40);
 const LIST_TIMEOUT: Duration = Duration::from_secs(65);
@@ -85,6 +90,7 @@ pub(crate) struct Api {
     session: Option<Session>,
     field_manager: String,
     writes: Semaphore,
+    large_writes: Semaphore,
     pub(crate) metrics: Arc<Metrics>,
 }
 
@@ -92,7 +98,15 @@ impl Api {
     pub(crate) fn new(client: Client, session: Option<Session>, field_manager: &str) -> Self {
         // With batching, half a batch of writes is answered but unread on average, so allow that many more.
         let writes = Semaphore::new(WRITES_IN_FLIGHT + if session.is_some() { BATCH / 2 } else { 0 });
-        Self { client, session, field_manager: field_manager.into(), writes, metrics: Arc::default() }
+        let large_writes = Semaphore::new(LARGE_WRITES_IN_FLIGHT);
+        Self {
+            client,
+            session,
+            field_manager: field_manager.into(),
+            writes,
+            large_writes,
+            metrics: Arc::default(),
+        }
     }
 
     pub(crate) fn client(&self) -> &Client {
@@ -161,24 +175,17 @@ impl Api {
         opened
     }
 
-    pub(crate) async fn write(&self, verb: Verb, path: &str, body: &Value) -> Result<Bytes, Failure> {
-        self.write_sized(verb, path, body, 0).await
+    /// To be held around a [`write`](Self::write) to an object of `size` bytes.
+    pub(crate) async fn permit_if_large(&self, size: usize) -> Option<SemaphorePermit<'_>> {
+        if size < LARGE_OBJECT { None } else { self.large_writes.acquire().await.ok() }
     }
 
-    /// A write to an object of `size` bytes. The reply holds it all, so a large one counts as several writes.
-    pub(crate) async fn write_sized(
-        &self,
-        verb: Verb,
-        path: &str,
-        body: &Value,
-        size: usize,
-    ) -> Result<Bytes, Failure> {
-        let weight = (1 + size / BYTES_PER_WRITE).min(WRITES_IN_FLIGHT / 2) as u32;
-        let _permit = match self.writes.try_acquire_many(weight) {
+    pub(crate) async fn write(&self, verb: Verb, path: &str, body: &Value) -> Result<Bytes, Failure> {
+        let _permit = match self.writes.try_acquire() {
             Ok(permit) => Some(permit),
             Err(_) => {
                 let _queued = self.session.as_ref().map(|session| session.batcher.queue());
-                self.writes.acquire_many(weight).await.ok()
+                self.writes.acquire().await.ok()
             }
         };
         self.write_at_once(verb, path, body).await

@@ -28,10 +28,11 @@ pub(crate) async fn patch(
     if write.to_status() {
         path.push_str("/status");
     }
-    let (asked, size) = (LocalSeq::now(), entry.present().map_or(0, |stored| stored.json.len()));
+    let _permit = api.permit_if_large(entry.present().map_or(0, |stored| stored.json.len())).await;
+    let asked = LocalSeq::now();
     let operations = write.is_json_patch.then(|| json_patch::guarded(&write.patch, object.value()));
     let (verb, body) = operations.as_ref().map_or((Verb::Merge, &write.patch), |all| (Verb::JsonPatch, all));
-    let reply = api.write_sized(verb, &path, body, size).await;
+    let reply = api.write(verb, &path, body).await;
     let looks_gone = |failure: &Failure| matches!(failure.cause(), Cause::Gone | Cause::NotServed);
     if write.to_status() && reply.as_ref().is_err_and(looks_gone) && entry.present().is_some() {
         // A CRD that has lost its status subresource answers as if the object were gone.
