@@ -82,25 +82,29 @@ impl Object {
             .map_or_else(|| self.value().to_string().into_bytes().into(), |lazy| lazy.json().clone())
     }
 
-    /// A hash of the text without the status, and without the keys of `metadata` that `counts` refuses. It is
+    /// A hash of the text without the status, and with only the keys of `metadata` that `includes` accepts. It is
     /// for use within one process, and decodes nothing.
-    pub(crate) fn fingerprint(&self, counts: fn(&[u8]) -> bool) -> u64 {
+    pub(crate) fn fingerprint(&self, includes: fn(&[u8]) -> bool) -> u64 {
         let reparsed = self.lazy.is_none().then(|| LazyJson::of(&self.json())).flatten();
         let Some([body, metadata]) = self.lazy.as_ref().or(reparsed.as_ref()).map(LazyJson::texts) else {
             return fingerprint(self.value());
         };
         let members =
-            body.filter(|(key, _)| *key != b"status").chain(metadata.filter(|(key, _)| counts(key)));
+            body.filter(|(key, _)| *key != b"status").chain(metadata.filter(|(key, _)| includes(key)));
         fingerprint(members.collect::<Vec<_>>())
     }
 
-    /// Whether the two have the same at the top level, `metadata` aside. Only what differs as text is decoded.
+    /// Whether the two have the same at the top level, their type and `metadata` aside. Only what differs as text is decoded.
     pub fn has_same_body(&self, other: &Self) -> bool {
         let is_same_text = |key| {
             let [ours, theirs] = [self, other].map(|object| object.lazy.as_ref()?.part_text(key));
             ours.is_some() && ours == theirs
         };
-        let mut all = self.keys().into_iter().chain(other.keys()).filter(|key| *key != "metadata");
+        let mut all = self
+            .keys()
+            .into_iter()
+            .chain(other.keys())
+            .filter(|key| !["apiVersion", "kind", "metadata"].contains(key));
         all.all(|key| is_same_text(key) || self.part(key) == other.part(key))
     }
 

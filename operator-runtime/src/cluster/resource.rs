@@ -254,7 +254,7 @@ impl Resource {
             StoreOptions {
                 events,
                 filtered: selection.is_filtered(),
-                compares: spec.is_cached() || spec.is_child_kind(),
+                keeps_previous: spec.is_cached() || spec.is_child_kind(),
                 compresses: !spec.is_handled(),
             },
         );

@@ -19,7 +19,7 @@ pub(crate) struct ChildState {
     pub(crate) meta: ChildMeta,
     /// The digest of what was last applied, and the fingerprint of the body that it led to.
     pub(crate) applied: Option<(Digest, u64)>,
-    pub(crate) settled: Option<Settled>,
+    pub(crate) no_op: Option<NoOpApply>,
     /// We have deleted it, and the watch may not have said so yet.
     pub(crate) deleted: bool,
     pub(crate) reverts: Option<Box<Reverts>>,
@@ -27,7 +27,7 @@ pub(crate) struct ChildState {
 
 /// A call of `apply`, and a state of the child for which it had nothing to do. `call` and `state` are fingerprints.
 #[derive(Clone, Copy)]
-pub(crate) struct Settled {
+pub(crate) struct NoOpApply {
     pub(crate) call: u64,
     pub(crate) version: Version,
     pub(crate) state: u64,

@@ -114,7 +114,7 @@ pub(crate) struct TrackedObject {
     pub(crate) newest: StoredObject,
     /// When `newest` became known.
     pub(crate) seq: LocalSeq,
-    /// The last state that the watch delivered. Its JSON is kept only if the store `compares`.
+    /// The last state that the watch delivered. Its JSON is kept only if the store `keeps_previous`.
     pub(crate) last_watched: Option<StoredObject>,
     pub(crate) presence: Presence,
     /// The Lease under which this replica handles it. Without one it gets no pass.

@@ -10,6 +10,9 @@ use lz4_flex::block::{compress_with_dict, decompress_with_dict};
 /// What makes an object larger than this is mostly its own data, which a dictionary does not hold.
 const LARGEST_COMPRESSED: usize = 32 << 10;
 
+/// It is hashed again for each object.
+const LONGEST_DICTIONARY: usize = 8 << 10;
+
 #[derive(Clone)]
 pub(crate) enum Json {
     Plain(Arc<[u8]>),
@@ -28,7 +31,8 @@ impl Json {
         if text.len() > LARGEST_COMPRESSED {
             return Self::Plain(text);
         }
-        let dictionary = dictionary.get_or_insert_with(|| text.clone()).clone();
+        let dictionary =
+            dictionary.get_or_insert_with(|| text[..text.len().min(LONGEST_DICTIONARY)].into()).clone();
         let block = compress_with_dict(&text, &dictionary)[..].into();
         Self::Compressed(Arc::new(Compressed { dictionary, block, len: text.len() }))
     }

@@ -29,7 +29,7 @@ pub(crate) use self::entry::{
     Via,
 };
 pub(crate) use self::{
-    child::{ChildMeta, ChildState, Reverts, Settled},
+    child::{ChildMeta, ChildState, NoOpApply, Reverts},
     index::{AnyIndex, Table},
     json::Json,
     limiter::{Limiter, Ticket},
@@ -68,7 +68,7 @@ pub(crate) struct StoreOptions {
     /// The server filters the watch, so DELETED may only mean that an object stopped matching.
     pub(crate) filtered: bool,
     /// A change is compared with the state before it, to find whom it wakes.
-    pub(crate) compares: bool,
+    pub(crate) keeps_previous: bool,
     /// No worker reads these objects in each pass, so they are worth compressing.
     pub(crate) compresses: bool,
 }
@@ -178,8 +178,8 @@ impl Store {
             needs_pass |= self.note_event(tracked, kind, &stored);
         }
         if is_unwatched {
-            // While the watch lags behind our writes, this would be a second copy of the object.
-            let json = if self.options.compares { stored.json.clone() } else { Json::default() };
+            // While the watch lags behind our writes, its JSON is not that of `newest`, and would double the memory.
+            let json = if self.options.keeps_previous { stored.json.clone() } else { Json::default() };
             before = tracked.last_watched.replace(StoredObject { json, version }).or(before);
         }
         drop(state);
@@ -264,7 +264,7 @@ impl Contents {
         }
         tracked.child = Some(Box::new(match known {
             Some(known) => ChildState { meta, ..*known },
-            None => ChildState { meta, applied: None, settled: None, deleted: false, reverts: None },
+            None => ChildState { meta, applied: None, no_op: None, deleted: false, reverts: None },
         }));
     }
 }

@@ -130,7 +130,8 @@ fn tombstones_of_one_name_are_bounded() {
 
 #[test]
 fn the_oldest_events_are_dropped_and_counted_when_nobody_takes_them() {
-    let it = Fixture::new(StoreOptions { compares: true, compresses: true, events: true, filtered: false });
+    let it =
+        Fixture::new(StoreOptions { keeps_previous: true, compresses: true, events: true, filtered: false });
     (1..=INBOX_LIMIT as u64 + 5).for_each(|number| drop(it.observe(KEY, "u", number, Via::Watch)));
     let inbox =
         it.store.get(KEY).unwrap().with_tracked("u", |tracked| tracked.inbox.take()).flatten().unwrap();
@@ -140,7 +141,8 @@ fn the_oldest_events_are_dropped_and_counted_when_nobody_takes_them() {
 
 #[test]
 fn behind_a_selector_an_object_with_unfinished_work_is_kept_and_can_come_back() {
-    let it = Fixture::new(StoreOptions { compares: true, compresses: true, events: false, filtered: true });
+    let it =
+        Fixture::new(StoreOptions { keeps_previous: true, compresses: true, events: false, filtered: true });
     let entry = it.observe(KEY, "u", 1, Via::Watch).unwrap().entry;
     entry.with_tracked("u", |tracked| tracked.visited = true);
     it.store.on_deleted(KEY, "u", state("u", 2));

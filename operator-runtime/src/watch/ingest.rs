@@ -54,13 +54,13 @@ impl Reflector<'_> {
             })
         };
         let version = Version::parse(&object.meta("resourceVersion"));
-        // The reply to our own write has mostly brought this state already.
+        // The reply to our own write has mostly brought this state already. A worker's does not link a child.
         let known = || {
             resource.store.get(&key)?.with_tracked(&uid, |tracked| {
                 tracked.child.as_ref().filter(|_| tracked.newest.version == version).map(|it| it.meta.clone())
             })?
         };
-        let mut child = resource.is_child_kind().then(known).flatten();
+        let mut child = (resource.is_child_kind() && !resource.is_handled()).then(known).flatten();
         if child.is_none() && resource.is_child_kind() && (resource.may_be_child(object) || was_child()) {
             let json = prepared.get_or_insert_with(|| resource.compact(object).into());
             child = resource.child_meta(&Object::shared(json), object);
@@ -199,7 +199,6 @@ impl Reflector<'_> {
     async fn pairs(
         &self,
         indexer: &Function,
-
         object: &Object,
     ) -> Result<Option<Box<dyn std::any::Any + Send + Sync>>, String> {
         let mut matcher = ObjectMatcher::new(std::slice::from_ref(indexer), object.json(), None, object);

@@ -25,7 +25,8 @@ pub(super) fn wake(env: &Env, registry: &Registry, resource: &Resource, delta: &
         return;
     }
     let changed = delta.before.iter().chain(&delta.after);
-    let states: Vec<_> = changed.map(|stored| Object::shared(&stored.json.text())).collect();
+    let texts: Vec<_> = changed.map(|stored| stored.json.text()).collect();
+    let states: Vec<_> = texts.iter().map(Object::shared).collect();
     let unchanged = match &states[..] {
         // Metadata alone does not show whether the rest has changed.
         [before, after] if !resource.selection.metadata_only && is_bookkeeping(before, after) => {
@@ -43,7 +44,7 @@ pub(super) fn wake(env: &Env, registry: &Registry, resource: &Resource, delta: &
     }
     for follower in followers.iter().filter(|_| unchanged.is_none()) {
         if unmapped_too || is_mapped(registry, follower) {
-            wake_follower(env, registry, resource, follower, &states, &delta.entry.key);
+            wake_follower(env, registry, resource, follower, &texts, &delta.entry.key);
         }
     }
 }
@@ -62,11 +63,8 @@ pub(super) fn wake_unmapped_followers(env: &Env, registry: &Registry, resource: 
     }
 }
 
-/// A changed object's states before and after the change, as far as they exist.
-type States = [Object];
-
 /// Wakes the parent that a child had before the change, and the one that it has now.
-fn wake_parents(cluster: &Cluster, kind: &Resource, states: &States, delta: &Delta) {
+fn wake_parents(cluster: &Cluster, kind: &Resource, states: &[Object], delta: &Delta) {
     let is_gone = delta.after.is_none();
     let Some(last) = states.last() else { return };
     let change = match fingerprint(last.uid()) {
@@ -110,13 +108,14 @@ pub(super) fn wake_readers(cluster: &Cluster, registry: &Registry, resource: &Re
     }
 }
 
-/// Wakes a reconciler for the objects that its `watches(..)` maps the change to.
+/// Wakes a reconciler for the objects that its `watches(..)` maps the change to. `states` are those before
+/// and after it, as far as they exist.
 fn wake_follower(
     env: &Env,
     registry: &Registry,
     related: &Resource,
     follower: &Follower,
-    states: &States,
+    states: &[Arc<[u8]>],
     changed: &str,
 ) {
     let own = &env.cluster.resources[follower.resource];
@@ -127,12 +126,12 @@ fn wake_follower(
             let context = function.call_in(env, None).into();
             let namespaced = own.served().is_some_and(|served| served.namespaced);
             let mut keys = BTreeSet::new();
-            for object in states {
+            for json in states {
+                let object = &Object::shared(json);
                 let key = |name: &ObjectName| {
                     store::key(name.namespace().or(object.namespace()).filter(|_| namespaced), name.name())
                 };
-                let mapped =
-                    panic::catch(|| map(&object.json(), &context).map_err(|error| error.to_string()));
+                let mapped = panic::catch(|| map(json, &context).map_err(|error| error.to_string()));
                 match mapped.flatten() {
                     Ok(names) => keys.extend(names.iter().map(key)),
                     Err(why) => {

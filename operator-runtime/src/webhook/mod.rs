@@ -42,7 +42,7 @@ pub static SERVERS: [Server];
 /// Starts the server.
 pub struct Server(for<'a> fn(&'a mut Webhooks, &'a mut [Crd]) -> BoxFuture<'a, Result<(), Error>>);
 
-/// The only one.
+/// Refers to all of the server's code.
 pub const SERVER: Server = Server(|webhooks, crds| Box::pin(webhooks.serve(crds)));
 
 pub(crate) struct Webhooks {

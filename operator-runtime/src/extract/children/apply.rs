@@ -46,6 +46,13 @@ struct Wanted {
     call: Option<u64>,
 }
 
+impl Wanted {
+    /// A child that is to be kept must have no controller.
+    fn has_stray_owner(&self, child: &Object) -> bool {
+        self.mark.keep && children::controller(child).is_some()
+    }
+}
+
 /// An error for the handler. A child that is invalid stays so, and is not retried.
 fn explain(error: anyhow::Error, what: String) -> anyhow::Error {
     let is_invalid = error.downcast_ref().is_some_and(refusal::is_lasting);
@@ -211,7 +218,7 @@ impl ChildClient {
         let applied = self.with_state(&child.object, |state| state.applied).flatten();
         let fingerprint = applied.filter(|(digest, _)| *digest == wanted.mark.applied).map(|(_, body)| body);
         let metadata = patch::under("metadata", wanted.value["metadata"].clone());
-        let has_stray_owner = wanted.mark.keep && children::controller(&child.object).is_some();
+        let has_stray_owner = wanted.has_stray_owner(&child.object);
         let is_right = !has_stray_owner
             && children::has_metadata_of(
                 &self.with_marks(metadata, wanted, Some(&child.object), true),
@@ -221,7 +228,7 @@ impl ChildClient {
         if is_right {
             self.remember(wanted, &child.object);
             if let Some(call) = wanted.call {
-                self.note_settled(call, &child.object);
+                self.note_no_op(call, &child.object);
             }
         }
         is_right
@@ -235,8 +242,13 @@ impl ChildClient {
     /// Notes a state that a write of `body` has made. A webhook may have taken out some of its metadata.
     fn remember_written(&self, wanted: &Wanted, body: &Value, child: &Object) {
         self.remember(wanted, child);
-        if let Some(call) = wanted.call.filter(|_| children::has_metadata_of(body, child)) {
-            self.note_settled(call, child);
+        let is_right = || {
+            children::has_metadata_of(body, child)
+                && !wanted.has_stray_owner(child)
+                && self.parent(|parent| parent.has(child))
+        };
+        if let Some(call) = wanted.call.filter(|_| is_right()) {
+            self.note_no_op(call, child);
         }
     }
 
@@ -311,7 +323,7 @@ impl ChildClient {
     /// Takes out of the child what an apply could not: others' hold on the fields that it is to drop, and
     /// the owner reference of a child that is now to be kept.
     async fn make_way(&self, wanted: &Wanted, mut child: Live, is_same_wish: bool) -> Result<Object> {
-        let has_stray_owner = wanted.mark.keep && children::controller(&child.object).is_some();
+        let has_stray_owner = wanted.has_stray_owner(&child.object);
         if !has_stray_owner && (is_same_wish || self.other_managers(&child).is_empty()) {
             return Ok(child.object);
         }

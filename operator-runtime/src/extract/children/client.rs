@@ -259,7 +259,7 @@ impl ChildClient {
             via: Via::Reply { asked },
             lease: None,
         };
-        let delta = kind.store.observe(&observation, || child.json());
+        let delta = kind.store.observe(&observation, || kind.compact(&raw).into());
         if let Some(delta) = delta.filter(|_| kind.is_handled()) {
             self.cluster.queue.wake(&delta.entry, Priority::Live);
         }

@@ -4,9 +4,9 @@ mod apply;
 pub(crate) mod claim;
 mod client;
 mod memory;
+mod no_op;
 mod remove;
 mod report;
-mod settled;
 pub(crate) mod sweep;
 
 use std::{collections::HashSet, marker::PhantomData, sync::Arc};
@@ -172,7 +172,7 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
             Backend::Memory(memory) => return decode(&memory.apply(serde_json::to_value(wanted)?)),
         };
         let call = client.call_fingerprint(&serde_json::to_vec(&wanted)?, &self.policy);
-        if let Some(json) = client.settled(ObjectName::of(&wanted), call) {
+        if let Some(json) = client.if_no_op(ObjectName::of(&wanted), call) {
             return from_json(&json);
         }
         let value = serde_json::to_value(wanted)?;

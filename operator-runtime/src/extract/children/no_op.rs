@@ -7,7 +7,7 @@ use std::sync::{Arc, atomic::Ordering};
 use operator_core::{backoff::fingerprint, children::state_fingerprint, object::Object};
 
 use super::{Policy, client::ChildClient};
-use crate::{extract::ObjectName, store::Settled};
+use crate::{extract::ObjectName, store::NoOpApply};
 
 impl ChildClient {
     /// A hash of all that decides what `apply` would send for the child with this JSON.
@@ -17,10 +17,10 @@ impl ChildClient {
     }
 
     /// The child's JSON, if this call found it right before and only its status has changed since.
-    pub(super) fn settled(&self, name: ObjectName, call: u64) -> Option<Arc<[u8]>> {
+    pub(super) fn if_no_op(&self, name: ObjectName, call: u64) -> Option<Arc<[u8]>> {
         let name = self.locate(name).ok()?;
         let entry = self.kind().store.get(&name.key())?;
-        let known = entry.lock().current.as_ref()?.child.as_ref().filter(|it| !it.deleted)?.settled?;
+        let known = entry.lock().current.as_ref()?.child.as_ref().filter(|it| !it.deleted)?.no_op?;
         let (stored, namespace) = (entry.present().filter(|_| known.call == call)?, entry.namespace());
         let json = stored.json.text();
         let is_same =
@@ -30,8 +30,8 @@ impl ChildClient {
         (is_same && is_trusted()).then_some(json)
     }
 
-    pub(super) fn note_settled(&self, call: u64, child: &Object) {
-        let settled = Some(Settled { call, version: child.version(), state: state_fingerprint(child) });
-        self.with_state(child, |state| state.settled = settled);
+    pub(super) fn note_no_op(&self, call: u64, child: &Object) {
+        let no_op = Some(NoOpApply { call, version: child.version(), state: state_fingerprint(child) });
+        self.with_state(child, |state| state.no_op = no_op);
     }
 }
