@@ -70,7 +70,9 @@ async fn heat(
     let rolled = Cost::of(&entrant.process)?;
     figures.add("CPU for the rollout (s)", side, rolled.cpu - created.cpu);
     let mut needless = for_children(&arena.requests(&entrant)[requests.len()..]);
-    let seconds = entrant.seconds_to_converge(&requests)?;
+    // The peer goes on applying children after the last parent has its status.
+    let statuses: Vec<_> = requests.into_iter().filter(|request| request.resource == "things").collect();
+    let seconds = entrant.seconds_to_converge(&statuses)?;
 
     drop(entrant);
     let mut entrant = arena.enter(command).await?;

@@ -13,7 +13,6 @@ use super::{
 };
 
 const REST: Duration = Duration::from_secs(30);
-
 const HANDOVERS: usize = 3;
 const LARGEST_PAGE: usize = 500;
 
