@@ -26,7 +26,7 @@ use crate::metrics::Metrics;
 /// More concurrent writes add no throughput, and cause 429s.
 const WRITES_IN_FLIGHT: usize = 16;
 /// The reply to a write holds the whole object. So writes to objects of at least this size also wait for each other.
-const LARGE_OBJECT: usize = 256 << 10;
+pub(crate) const LARGE_OBJECT: usize = 256 << 10;
 const LARGE_WRITES_IN_FLIGHT: usize = 4;
 /// A webhook may take 30 seconds.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(40);
@@ -175,9 +175,9 @@ impl Api {
         opened
     }
 
-    /// To be held around a [`write`](Self::write) to an object of `size` bytes.
-    pub(crate) async fn permit_if_large(&self, size: usize) -> Option<SemaphorePermit<'_>> {
-        if size < LARGE_OBJECT { None } else { self.large_writes.acquire().await.ok() }
+    /// To be held around a [`write`](Self::write) to a [`LARGE_OBJECT`].
+    pub(crate) async fn large_write_permit(&self) -> Option<SemaphorePermit<'_>> {
+        self.large_writes.acquire().await.ok()
     }
 
     pub(crate) async fn write(&self, verb: Verb, path: &str, body: &Value) -> Result<Bytes, Failure> {

@@ -22,7 +22,7 @@ pub(crate) use self::transport::Transport;
 #[cfg(feature = "webhooks")]
 pub(crate) use self::{api::MIGRATOR, tls::tls_provider};
 pub(crate) use self::{
-    api::{Api, OBJECT_LIMIT, PAGE_LIMIT, Verb},
+    api::{Api, LARGE_OBJECT, OBJECT_LIMIT, PAGE_LIMIT, Verb},
     body::garbled,
     discovery::{Discovered, discover, is_served, other_version},
     identity::{announce, who_am_i},

@@ -24,6 +24,7 @@ use operator_core::{
 };
 
 use crate::{
+    client::LARGE_OBJECT,
     clock,
     cluster::{Cluster, Resource},
     handler::{Env, span},
@@ -358,6 +359,13 @@ impl<'a> Pass<'a> {
     }
 
     async fn write(&mut self, write: &Write) -> Result<(), (Failure, Recovery)> {
+        let _permit = if self.stored.json.len() >= LARGE_OBJECT {
+            // What was decoded of it would be a second copy in each worker that waits.
+            self.set_state(self.stored.clone());
+            self.cluster.api.large_write_permit().await
+        } else {
+            None
+        };
         self.lease.check().await;
         match write::patch(&self.cluster.api, self.resource, self.entry, &self.object, write).await {
             Ok(stored) => {

@@ -28,7 +28,7 @@ pub(crate) async fn patch(
     if write.to_status() {
         path.push_str("/status");
     }
-    let _permit = api.permit_if_large(entry.present().map_or(0, |stored| stored.json.len())).await;
+
     let asked = LocalSeq::now();
     let operations = write.is_json_patch.then(|| json_patch::guarded(&write.patch, object.value()));
     let (verb, body) = operations.as_ref().map_or((Verb::Merge, &write.patch), |all| (Verb::JsonPatch, all));
