@@ -15,7 +15,6 @@ use ring::digest::{SHA256, digest};
 use serde_json::{Value, from_value};
 
 const QUOTA_GIB: u32 = 1000;
-
 resource!(ServiceMonitor, "monitoring.coreos.com/v1", "servicemonitors", namespaced);
 
 /// A PostgreSQL server. Its password is the key `password` of the Secret with the same name.
@@ -50,6 +49,7 @@ struct DatabaseStatus {
 
 #[on::reconcile(condition = "Ready", replace)]
 #[rbac(PersistentVolumeClaim, get, patch)]
+#[allow(clippy::too_many_arguments)]
 async fn serve(
     db: &Database,
     referenced: Refs<Secret>,

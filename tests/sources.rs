@@ -24,7 +24,10 @@ mod bus {
         loop {
             let message = tokio::select! {
                 message = messages.recv() => message?,
-                () = stop.wait() => return Ok(journal.note(format!("stopped {}", replica.0))),
+                () = stop.wait() => {
+                    journal.note(format!("stopped {}", replica.0));
+                    return Ok(());
+                }
             };
             match &*message {
                 "panic" => panic!("boom"),

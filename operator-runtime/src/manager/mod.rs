@@ -172,7 +172,8 @@ impl Manager {
         for resource in &cluster.resources {
             cluster.health.watch(resource.label.clone());
             services.spawn(watch::supervise(env.clone(), registry.clone(), resource.index));
-            for limiter in resource.limiters.iter().flatten().cloned() {
+            for limiter in resource.limiters.iter().flatten() {
+                let limiter = limiter.clone();
                 services.spawn(self.with(|cluster| async move { limiter.run(&cluster.queue).await }));
             }
         }

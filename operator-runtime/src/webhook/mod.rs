@@ -40,7 +40,9 @@ const LAST_ANSWERS: Duration = Duration::from_secs(5);
 pub static SERVERS: [Server];
 
 /// Starts the server.
-pub struct Server(for<'a> fn(&'a mut Webhooks, &'a mut [Crd]) -> BoxFuture<'a, Result<(), Error>>);
+pub struct Server(for<'a> fn(&'a mut Webhooks, &'a mut [Crd]) -> Starting<'a>);
+
+type Starting<'a> = BoxFuture<'a, Result<(), Error>>;
 
 /// Refers to all of the server's code.
 pub const SERVER: Server = Server(|webhooks, crds| Box::pin(webhooks.serve(crds)));
