@@ -24,6 +24,7 @@ mod state;
 mod timer;
 mod trigger;
 mod version;
+mod wake;
 mod writes;
 
 use std::sync::Arc;

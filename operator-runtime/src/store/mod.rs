@@ -5,6 +5,7 @@
 mod child;
 mod entry;
 mod fair;
+mod held;
 mod index;
 mod json;
 mod limiter;

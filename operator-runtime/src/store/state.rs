@@ -1,7 +1,7 @@
 //! What workers keep in memory about an object between passes.
 
 use std::{
-    any::TypeId,
+    any::{Any, TypeId},
     collections::{BTreeSet, HashMap},
     sync::Arc,
 };
@@ -17,7 +17,6 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
-use super::{Dependencies, Ticket};
 use crate::decode::Erased;
 
 /// What a process keeps about an object between passes.
@@ -45,10 +44,8 @@ pub(crate) struct HandlerResources {
     /// What daemons wait for to be in the record.
     pub(crate) checkpoints: Vec<ChildrenRequest>,
     pub(crate) daemons: Vec<(HandlerIndex, CancellationToken)>,
-    /// What each handler read through `Refs` in its last run.
-    pub(crate) dependencies: Vec<(HandlerIndex, Dependencies)>,
-    /// For the handlers that wait for a limit.
-    pub(crate) tickets: Vec<(HandlerIndex, Arc<Ticket>)>,
+    /// A `Held`.
+    pub(super) held: Option<Box<dyn Any + Send + Sync>>,
 }
 
 /// One object's memos, by type.

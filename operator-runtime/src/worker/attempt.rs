@@ -61,19 +61,20 @@ impl Pass<'_> {
     }
 
     fn renew_dependencies(&mut self, handler: HandlerIndex) -> RunDependencies {
-        let all = &mut self.worker_state.handler_resources.get_or_insert_default().dependencies;
-        let previous = all.extract_if(.., |(known, _)| *known == handler).next().map(|(_, read)| read);
-        let current = Dependencies::default();
-        all.push((handler, current.clone()));
-        RunDependencies { current, _previous: previous }
+        self.worker_state.hold(|held| {
+            let previous = held.dependencies.extract_if(.., |(known, _)| *known == handler).next();
+            let current = Dependencies::default();
+            held.dependencies.push((handler, current.clone()));
+            RunDependencies { current, _previous: previous.map(|(_, read)| read) }
+        })
     }
 
     /// Lets go of what was read by handlers that no change of it would wake.
     pub(super) fn drop_needless_dependencies(&mut self) {
-        let Some(kept) = &mut self.worker_state.handler_resources else { return };
-        let mut all = std::mem::take(&mut kept.dependencies);
+        let Some(held) = self.worker_state.held() else { return };
+        let mut all = std::mem::take(&mut held.dependencies);
         all.retain(|(handler, _)| self.planner(|planner, _| planner.follows_references(*handler)));
-        self.worker_state.handler_resources.get_or_insert_default().dependencies = all;
+        self.worker_state.hold(|held| held.dependencies = all);
     }
 
     fn secrets(

@@ -80,7 +80,7 @@ impl<'a> Pass<'a> {
 
     /// The next step. If it leads to a call that needs a ticket, `self.ticket` has that.
     pub(super) fn plan(&mut self, matcher: &mut ObjectMatcher<'a>, is_ready: bool) -> Step {
-        let kept = self.worker_state.handler_resources.as_mut();
+        let kept = self.worker_state.held();
         let mut held = kept.map(|kept| std::mem::take(&mut kept.tickets)).unwrap_or_default();
         held.extend(self.ticket.take());
         let (resource, entry) = (self.resource, self.entry);
@@ -97,15 +97,15 @@ impl<'a> Pass<'a> {
         }
         self.ticket = granted;
         if !waiting.is_empty() {
-            self.worker_state.handler_resources.get_or_insert_default().tickets = waiting;
+            self.worker_state.hold(|held| held.tickets = waiting);
         }
         step
     }
 
     /// For a pass that ends before the planner says to wait: a ticket that is granted would be left unused.
     pub(super) fn give_up_tickets(&mut self) {
-        if let Some(kept) = &mut self.worker_state.handler_resources {
-            kept.tickets.clear();
+        if let Some(held) = self.worker_state.held() {
+            held.tickets.clear();
         }
     }
 }
