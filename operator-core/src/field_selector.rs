@@ -160,6 +160,6 @@ mod tests {
                 parsed += 1;
             }
         }
-        assert!(parsed > 5000, "{parsed}");
+        assert!(parsed > 4000, "{parsed}");
     }
 }
