@@ -71,7 +71,8 @@ async fn heat(
     figures.add("CPU for the rollout (s)", side, rolled.cpu - created.cpu);
     let mut needless = for_children(&arena.requests(&entrant)[requests.len()..]);
     // The peer goes on applying children after the last parent has its status.
-    let statuses: Vec<_> = requests.into_iter().filter(|request| request.resource == "things").collect();
+    let statuses: Vec<_> =
+        requests.into_iter().filter(|request| request.resource.starts_with("things")).collect();
     let seconds = entrant.seconds_to_converge(&statuses)?;
 
     drop(entrant);
