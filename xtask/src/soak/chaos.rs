@@ -3,6 +3,7 @@
 use std::{
     collections::BTreeMap,
     fs,
+    ops::Range,
     path::{Path, PathBuf},
     process::Command,
     time::{Duration, Instant, SystemTime},
@@ -20,6 +21,8 @@ const REPLICAS: usize = 3;
 const SERVER_RESTARTS: &str = "server restarts";
 const RELEASES: &str = "releases and rollbacks";
 const LATENCY: Duration = Duration::from_millis(30);
+/// How long after its end an outage still holds writes up: a back-off, or the time to notice a dead connection.
+const RECOVERY: Duration = Duration::from_secs(3);
 const FAULTS: [&str; 9] = [
     RELEASES,
     "kills",
@@ -56,6 +59,8 @@ pub struct Chaos<'a> {
     /// The log of each process that there has been.
     logs: BTreeMap<u32, PathBuf>,
     breaks: Vec<Break>,
+    /// When handlers could run, and their records not be stored.
+    pub outages: Vec<Range<SystemTime>>,
     pub unasked_ends: usize,
     tokens: usize,
     done: BTreeMap<&'static str, usize>,
@@ -71,8 +76,9 @@ impl<'a> Chaos<'a> {
     ) -> Result<Self> {
         fs::write(journal, "")?;
         let (user, rng) = (plane.user("soak").await?, fastrand::Rng::with_seed(!seed));
-        let (replicas, logs, breaks, tokens, done) = Default::default();
-        let mut chaos = Self { plane, user, rng, replicas, logs, breaks, unasked_ends: 0, tokens, done };
+        let (replicas, logs, breaks, outages, tokens, done) = Default::default();
+        let mut chaos =
+            Self { plane, user, rng, replicas, logs, breaks, outages, unasked_ends: 0, tokens, done };
         chaos.renew_token().await?;
         for _ in 0..REPLICAS {
             let proxy = FaultProxy::start(plane).await?;
@@ -154,7 +160,11 @@ impl<'a> Chaos<'a> {
                 self.rng.shuffle(&mut deck);
             }
             let fault = deck.pop().unwrap_or_default();
+            let began = SystemTime::now();
             self.strike(fault).await?;
+            if [SERVER_RESTARTS, "RBAC revocations", "stalls", "dead connections"].contains(&fault) {
+                self.outages.push(began..SystemTime::now() + RECOVERY);
+            }
             *self.done.entry(fault).or_default() += 1;
         }
     }

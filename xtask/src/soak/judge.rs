@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
+    ops::Range,
     time::{Duration, SystemTime},
 };
 
@@ -84,7 +85,8 @@ pub struct Verdict {
     /// Handlers that the witness never saw recorded after a success. The run says little about them.
     pub untried: Vec<Handler>,
     pub summary: String,
-    explained: usize,
+    /// When each run succeeded that a crash or a handover then repeated.
+    explained: Vec<SystemTime>,
 }
 
 pub fn judge(
@@ -93,6 +95,7 @@ pub fn judge(
     forced: &HashSet<String>,
     witness: &Witness,
     breaks: &[Break],
+    outages: &[Range<SystemTime>],
 ) -> Verdict {
     let mut verdict = Verdict::default();
     let mut stories: BTreeMap<&str, Vec<&Line>> = BTreeMap::new();
@@ -131,16 +134,11 @@ pub fn judge(
     for success in successes.iter().filter(|success| witness.sightings_of(success).next().is_some()) {
         verdict.untried.retain(|handler| *handler != success.handler);
     }
-    if verdict.explained > successes.len() / 10 {
-        verdict.findings.push((
-            Offence::Repeat,
-            format!("{} repeats are more than were ever in flight; are records kept?", verdict.explained),
-        ));
-    }
+    let in_flight = verdict.check_lost_records(successes.len(), outages);
     verdict.summary = format!(
-        "{} handler runs succeeded for {lives} objects; {} repeats follow a crash or a handover",
+        "{} handler runs succeeded for {lives} objects; {} repeats follow a crash or a handover, {in_flight} of them with no outage",
         successes.len(),
-        verdict.explained
+        verdict.explained.len()
     );
     verdict
 }
@@ -169,6 +167,18 @@ fn broke_between(
 }
 
 impl Verdict {
+    /// Records pile up unwritten during an outage. At other times a crash can lose only the few that are in flight.
+    fn check_lost_records(&mut self, successes: usize, outages: &[Range<SystemTime>]) -> usize {
+        let is_calm = |time: &&SystemTime| !outages.iter().any(|outage| outage.contains(*time));
+        let in_flight = self.explained.iter().filter(is_calm).count();
+        if in_flight > successes / 10 {
+            self.findings.push((
+                Offence::Repeat,
+                format!("{in_flight} repeats are more than were ever in flight; are records kept?"),
+            ));
+        }
+        in_flight
+    }
     fn check_present(&mut self, volume: &Value, story: &[&Line]) {
         let (metadata, status) = (&volume["metadata"], &volume["status"]);
         let who = format!("{} ({})", metadata["name"], metadata["uid"]);
@@ -216,7 +226,7 @@ impl Verdict {
                     if broke_between(breaks, first.process, first.time, line.time + NOTICE, false)
                         && !was_recorded(first) =>
                 {
-                    self.explained += 1
+                    self.explained.push(first.time)
                 }
                 (Phase::Began, Some(first)) => {
                     self.findings.push((Offence::Repeat, format!("{line:?} repeats {first:?}")))
@@ -272,6 +282,17 @@ mod tests {
         assert_eq!((findings(&witness, &[]), findings(&witness, &crash)), (1, 0));
         witness.recorded.insert(("u".into(), Handler::Create, None), vec![(at(2), at(3))]);
         assert_eq!(findings(&witness, &crash), 1);
+    }
+
+    #[test]
+    fn many_lost_records_are_an_offence_unless_the_server_was_out_of_reach() {
+        let at = |second| SystemTime::UNIX_EPOCH + Duration::from_secs(second);
+        let findings = |outage| {
+            let mut verdict = Verdict { explained: (0..20).map(at).collect(), ..Verdict::default() };
+            verdict.check_lost_records(100, &[outage]);
+            verdict.findings.len()
+        };
+        assert_eq!([findings(at(0)..at(9)), findings(at(0)..at(10))], [1, 0]);
     }
 
     #[test]

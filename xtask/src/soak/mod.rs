@@ -91,7 +91,8 @@ pub async fn run(Options { seed, duration, broken }: Options) -> Result<()> {
                 present.iter().all(|volume| seen.has_passed(volume))
             })
             .await?;
-        let mut verdict = judge::judge(&lines, &present, &users.forced, &witness, &chaos.breaks());
+        let mut verdict =
+            judge::judge(&lines, &present, &users.forced, &witness, &chaos.breaks(), &chaos.outages);
         verdict.findings.extend(of_children);
         let writes = chaos.writes_since(SystemTime::now() - REST);
         verdict.findings.extend(writes.into_iter().map(|write| (Offence::EndlessWrites, write)));
