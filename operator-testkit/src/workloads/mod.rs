@@ -99,8 +99,10 @@ impl Workloads {
         let before = self.writes();
         let mut result = self.collect_pods().await;
         for kind in KINDS {
-            for object in self.of_kind(kind).list().await? {
-                result = result.and(self.advance(kind, &object).await);
+            let objects = self.of_kind(kind).list().await?;
+            let pods = if objects.is_empty() { Vec::new() } else { self.pods_for(kind).await? };
+            for object in objects {
+                result = result.and(self.advance(kind, &object, &pods).await);
             }
         }
         for claim in self.objects::<PersistentVolumeClaim>().list().await? {
@@ -147,7 +149,7 @@ impl Workloads {
                     "the {kind} {name} has ended the other way already; only a new one can differ"
                 )));
             }
-            self.advance(kind, &object).await.map(|()| self.writes() == before)
+            self.advance(kind, &object, &self.pods_for(kind).await?).await.map(|()| self.writes() == before)
         };
         until(&format!("the {kind} {name}"), async || {
             is_done().await.map(|done| done.then_some(())).transpose()
@@ -177,10 +179,15 @@ impl Workloads {
         self.0.failures.lock().get(&(kind.into(), name.into())).cloned()
     }
 
-    async fn advance(&self, kind: &str, object: &Value) -> Result<(), Error> {
+    /// Only StatefulSets have pods here.
+    async fn pods_for(&self, kind: &str) -> Result<Vec<Value>, Error> {
+        if kind == "StatefulSet" { self.objects::<Pod>().list().await } else { Ok(Vec::new()) }
+    }
+
+    async fn advance(&self, kind: &str, object: &Value, pods: &[Value]) -> Result<(), Error> {
         let failure = self.failure(kind, name(object));
         let status = match kind {
-            "StatefulSet" => return self.advance_set(object).await,
+            "StatefulSet" => return self.advance_set(object, pods).await,
             _ if is_deleting(object)
                 || object["spec"]["suspend"] == true
                 || status::has_failed(kind, object).is_some() =>

@@ -40,10 +40,10 @@ impl Workloads {
         Ok(())
     }
 
-    pub(super) async fn advance_set(&self, set: &Value) -> Result<(), Error> {
-        let (pods, before) = (self.objects::<Pod>().list().await?, self.writes());
+    pub(super) async fn advance_set(&self, set: &Value, pods: &[Value]) -> Result<(), Error> {
+        let before = self.writes();
         if is_deleting(set) {
-            return self.orphan_pods(set, &pods).await;
+            return self.orphan_pods(set, pods).await;
         }
         let wanted: Vec<_> =
             (0..status::replicas(set)).map(|ordinal| format!("{}-{ordinal}", name(set))).collect();
