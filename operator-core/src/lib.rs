@@ -21,6 +21,8 @@ pub mod diff;
 #[cfg(feature = "cluster")]
 pub mod digest;
 #[cfg(feature = "cluster")]
+pub mod dry_run;
+#[cfg(feature = "cluster")]
 pub mod events;
 #[cfg(feature = "cluster")]
 pub mod failure;
