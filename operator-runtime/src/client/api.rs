@@ -17,7 +17,7 @@ use tokio::{
 use super::{
     Session,
     batching::BATCH,
-    body::{ReplyBody, boxed, collect, cut_short, too_long, transport_failure},
+    body::{OBJECT_LIMIT, ReplyBody, boxed, collect, cut_short, too_long, transport_failure},
     garbled,
     transport::Multiplexed,
 };
@@ -32,7 +32,7 @@ const LARGE_WRITES_IN_FLIGHT: usize = 4;
 const WRITE_TIMEOUT: Duration = Duration::from_secs(40);
 const LIST_TIMEOUT: Duration = Duration::from_secs(65);
 const READ_TIMEOUT: Duration = Duration::from_secs(10);
-pub(crate) const OBJECT_LIMIT: usize = 16 << 20;
+
 const LONG_REPLY: usize = 32 << 10;
 pub(crate) const PAGE_LIMIT: usize = 128 << 20;
 const JSON: &str = "application/json";
@@ -60,6 +60,8 @@ pub(crate) enum Verb {
     Amend,
     /// A create that stores nothing.
     DryCreate,
+    /// A merge patch that stores nothing.
+    DryMerge,
     /// An apply that stores nothing.
     DryApply,
     /// A merge patch that only stores the object again.
@@ -76,6 +78,7 @@ impl Verb {
             | Self::JsonPatch
             | Self::Apply
             | Self::Amend
+            | Self::DryMerge
             | Self::DryApply
             | Self::Migrate
             | Self::DryMigrate => "patch",
@@ -198,6 +201,7 @@ impl Api {
             Verb::Create => (Method::POST, JSON, managed("")),
             Verb::DryCreate => (Method::POST, JSON, managed("&dryRun=All")),
             Verb::Merge => (Method::PATCH, MERGE_PATCH, managed("")),
+            Verb::DryMerge => (Method::PATCH, MERGE_PATCH, managed("&dryRun=All")),
             Verb::JsonPatch => (Method::PATCH, JSON_PATCH, managed("")),
             Verb::Amend => (Method::PATCH, MERGE_PATCH, managed("-children")),
             Verb::Apply => (Method::PATCH, APPLY_PATCH, managed("&force=true")),

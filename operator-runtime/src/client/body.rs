@@ -5,6 +5,8 @@ use http_body_util::{BodyExt, LengthLimitError, Limited, combinators::UnsyncBoxB
 use operator_core::failure::{Cause, Failure};
 use tower::BoxError;
 
+pub(crate) const OBJECT_LIMIT: usize = 16 << 20;
+
 pub(crate) type ReplyBody = UnsyncBoxBody<Bytes, kube::Error>;
 
 pub(crate) fn boxed(

@@ -6,6 +6,7 @@ mod batching;
 mod body;
 mod credentials;
 mod discovery;
+mod dry_run;
 mod identity;
 mod oidc;
 mod pages;
@@ -22,9 +23,10 @@ pub(crate) use self::transport::Transport;
 #[cfg(feature = "webhooks")]
 pub(crate) use self::{api::MIGRATOR, tls::tls_provider};
 pub(crate) use self::{
-    api::{Api, LARGE_OBJECT, OBJECT_LIMIT, PAGE_LIMIT, Verb},
-    body::garbled,
+    api::{Api, LARGE_OBJECT, PAGE_LIMIT, Verb},
+    body::{OBJECT_LIMIT, garbled},
     discovery::{Discovered, discover, is_served, other_version},
+    dry_run::{DryRun, DryWrite, Effect, Trace},
     identity::{announce, who_am_i},
     pages::{Pages, Selection},
     provider::{CredentialSource, Provider},

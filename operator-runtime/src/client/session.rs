@@ -25,6 +25,7 @@ use super::{
     auth::AuthError,
     batching::Batcher,
     body::ReplyBody,
+    dry_run::{DryRun, Server},
     transport::{self, Transport},
 };
 use crate::Error;
@@ -105,6 +106,15 @@ impl Session {
     }
 
     pub(crate) async fn send(&self, request: Request<Body>) -> Result<Response<ReplyBody>, Failure> {
+        match DryRun::get() {
+            Some(dry_run) => Box::pin(dry_run.send(self, request)).await,
+            None => self.send_as_it_is(request).await,
+        }
+    }
+}
+
+impl Server for Session {
+    async fn send_as_it_is(&self, request: Request<Body>) -> Result<Response<ReplyBody>, Failure> {
         let active = self.usable().await;
         let (head, body) = request.into_parts();
         let replay = body.try_clone().map(|body| Request::from_parts(head.clone(), body));
@@ -127,7 +137,9 @@ impl Session {
             Failure::new(Cause::Unavailable, format!("{}; {advice}", failure.message()))
         })
     }
+}
 
+impl Session {
     async fn usable(&self) -> Arc<Active> {
         let active = self.current.read().clone();
         let is_past = |time: Option<SystemTime>| time.is_some_and(|time| time <= SystemTime::now());

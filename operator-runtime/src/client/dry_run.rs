@@ -1,0 +1,280 @@
+//! Turns each write of the process into a server-side dry run, and notes what it would have changed.
+//!
+//! It is switched on for the whole process, so that it also covers a client that `main` made earlier.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, OnceLock},
+};
+
+use bytes::Bytes;
+use http::{Method, Request, Response, StatusCode, header, request::Parts};
+use http_body_util::Full;
+use kube::client::Body;
+use operator_core::{
+    backoff::fingerprint,
+    dry_run::{Target, Treatment, delete_options, with_dry_run},
+    failure::{Cause, Failure},
+    json,
+};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio::sync::{Semaphore, SemaphorePermit};
+
+use super::body::{OBJECT_LIMIT, ReplyBody, boxed, collect, cut_short};
+
+/// It covers handlers' own clients, which have no other limit.
+const IN_FLIGHT: u32 = 20;
+const MOST_IN_A_TRACE: usize = 10_000;
+
+static DRY_RUN: OnceLock<DryRun> = OnceLock::new();
+
+tokio::task_local! {
+    static TRACE: Arc<Mutex<Trace>>;
+}
+
+pub(crate) struct DryRun {
+    /// For requests from tasks that handlers have spawned.
+    untraced: Arc<Mutex<Trace>>,
+    in_flight: Semaphore,
+}
+
+/// What one object's handlers would have done.
+#[derive(Default)]
+pub(crate) struct Trace {
+    pub(crate) writes: Vec<DryWrite>,
+    /// Requests that have no dry run, or that are past the bound.
+    pub(crate) refused: Vec<String>,
+    /// What a handler wrote differently when it was called again.
+    pub(crate) varying: Vec<Target>,
+    /// By the request's fingerprint.
+    replies: HashMap<u64, (StatusCode, Bytes)>,
+    is_repeating: bool,
+}
+
+pub(crate) struct DryWrite {
+    pub(crate) target: Target,
+    pub(crate) effect: Effect,
+}
+
+pub(crate) enum Effect {
+    Create(Value),
+    Update {
+        before: Value,
+        after: Value,
+    },
+    /// `after` is the request's body, since the server gives no defaults for a name that is taken.
+    Replace {
+        before: Value,
+        after: Value,
+    },
+    Delete(Value),
+    /// A write to a subresource that is no part of the object, or the deletion of a collection.
+    Other(Method),
+}
+
+/// The session's own way to send a request.
+pub(super) trait Server: Sync {
+    fn send_as_it_is(
+        &self,
+        request: Request<Body>,
+    ) -> impl Future<Output = Result<Response<ReplyBody>, Failure>> + Send;
+}
+
+impl DryRun {
+    /// There is no way back.
+    pub(crate) fn begin() -> &'static Self {
+        DRY_RUN
+            .get_or_init(|| Self { untraced: Arc::default(), in_flight: Semaphore::new(IN_FLIGHT as usize) })
+    }
+
+    pub(crate) fn get() -> Option<&'static Self> {
+        DRY_RUN.get()
+    }
+
+    pub(crate) async fn trace<T>(work: impl Future<Output = T>) -> (T, Trace) {
+        let trace = Arc::<Mutex<Trace>>::default();
+        let output = TRACE.scope(trace.clone(), work).await;
+        (output, std::mem::take(&mut *trace.lock()))
+    }
+
+    /// How many writes the current task has made.
+    pub(crate) fn count() -> usize {
+        TRACE.try_with(|trace| trace.lock().writes.len()).unwrap_or_default()
+    }
+
+    /// Runs `work` a second time. A request that was made before gets its reply again, and any other write is
+    /// noted as varying.
+    pub(crate) async fn repeating<T>(work: impl Future<Output = T>) -> T {
+        let set = |is_repeating| TRACE.try_with(|trace| trace.lock().is_repeating = is_repeating).ok();
+        set(true);
+        let output = work.await;
+        set(false);
+        output
+    }
+
+    /// Waits for the writes in flight, and takes those that belong to no object.
+    pub(crate) async fn untraced(&self) -> Trace {
+        let _all = self.in_flight.acquire_many(IN_FLIGHT).await;
+        std::mem::take(&mut *self.untraced.lock())
+    }
+
+    async fn permit(&self) -> Option<SemaphorePermit<'_>> {
+        self.in_flight.acquire().await.ok()
+    }
+
+    pub(super) async fn send(
+        &self,
+        server: &impl Server,
+        request: Request<Body>,
+    ) -> Result<Response<ReplyBody>, Failure> {
+        let trace = TRACE.try_with(Arc::clone).unwrap_or_else(|_| self.untraced.clone());
+        let (method, path) = (request.method().clone(), request.uri().path().to_owned());
+        let refuse = |why: &str| {
+            let what = format!("{method} {path} {why}");
+            let refused = &mut trace.lock().refused;
+            refused.extend((refused.len() < MOST_IN_A_TRACE).then(|| what.clone()));
+            Err(Failure::new(Cause::Invalid, format!("{what}, so a plan does not send it")))
+        };
+        let target = match Treatment::of(method.as_str(), &path) {
+            Treatment::Read
+                if Target::parse(&path).is_some_and(|target| trace.lock().deleted(&target).is_some()) =>
+            {
+                let status = json!({"kind": "Status", "apiVersion": "v1", "status": "Failure", "reason": "NotFound", "code": 404, "message": "it was deleted in this plan", "details": {"name": path.rsplit('/').next()}});
+                return Ok(reply(StatusCode::NOT_FOUND, status.to_string().into()));
+            }
+            Treatment::Read => return server.send_as_it_is(request).await,
+            Treatment::Refuse => return refuse("has no dry run"),
+            Treatment::DryRun(_) if trace.lock().replies.len() >= MOST_IN_A_TRACE => {
+                return refuse("comes after too many other writes");
+            }
+            Treatment::DryRun(target) => target,
+        };
+        let (mut head, body) = request.into_parts();
+        let mut body = body.collect_bytes().await.map_err(cut_short)?;
+        let mut was_dry =
+            head.uri.query().is_some_and(|query| query.split('&').any(|pair| pair == "dryRun=All"));
+        if method == Method::DELETE {
+            let Some(options) = delete_options(&body) else { return refuse("has a body that is not JSON") };
+            was_dry = if body.is_empty() { was_dry } else { json::parse(&body).as_ref() == Some(&options) };
+            body = options.to_string().into();
+            head.headers.remove(header::CONTENT_LENGTH);
+            head.headers.insert(header::CONTENT_TYPE, header::HeaderValue::from_static("application/json"));
+        }
+        let Ok(uri) = with_dry_run(&path, head.uri.query()).parse() else { return refuse("has a bad query") };
+        head.uri = uri;
+        let id = fingerprint((&head.method, &head.uri, &body));
+        let (known, is_repeating) = {
+            let trace = trace.lock();
+            (trace.replies.get(&id).cloned(), trace.is_repeating)
+        };
+        if let Some((status, bytes)) = known.filter(|_| is_repeating) {
+            return Ok(reply(status, bytes));
+        }
+        let _permit = self.permit().await;
+        if was_dry {
+            return server.send_as_it_is(Request::from_parts(head, body.into())).await;
+        }
+        let (status, bytes, write) = try_out(server, &trace, head, body, target).await?;
+        let mut trace = trace.lock();
+        trace.replies.insert(id, (status, bytes.clone()));
+        match write {
+            Some(write) if is_repeating => trace.varying.push(write.target),
+            write => trace.writes.extend(write),
+        }
+        Ok(reply(status, bytes))
+    }
+}
+
+impl Trace {
+    /// The last state of an object that an earlier write has deleted.
+    fn deleted(&self, target: &Target) -> Option<Value> {
+        match &self.writes.iter().rfind(|write| write.target == *target && !self.is_repeating)?.effect {
+            Effect::Delete(before) => Some(before.clone()),
+            _ => None,
+        }
+    }
+}
+
+/// Sends a dry run. If the server accepts it, this finds out what it would change.
+async fn try_out(
+    server: &impl Server,
+    trace: &Mutex<Trace>,
+    head: Parts,
+    body: Bytes,
+    mut target: Target,
+) -> Result<(StatusCode, Bytes, Option<DryWrite>), Failure> {
+    let method = head.method.clone();
+    let is_apply =
+        head.headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind == "application/apply-patch+yaml");
+    let is_create = method == Method::POST && target.name.is_none();
+    let wanted = || json::parse(&body).filter(|wanted| wanted["metadata"].is_object());
+    if is_create {
+        target.name = wanted().and_then(|wanted| wanted["metadata"]["name"].as_str().map(Into::into));
+    }
+    let predecessor = trace.lock().deleted(&target).filter(|_| is_create || is_apply);
+    if let Some((before, after)) = predecessor.and_then(|before| Some((before, wanted()?))) {
+        return replace(server, target, before, after).await;
+    }
+    let (status, bytes) = exchange(server, Request::from_parts(head, body.into())).await?;
+    if !status.is_success() {
+        return Ok((status, bytes, None));
+    }
+    let after = json::parse(&bytes).unwrap_or_default();
+    let is_whole = target.subresource.as_deref().is_none_or(|name| ["status", "scale"].contains(&name));
+    let effect = if is_whole && (is_create || status == StatusCode::CREATED) {
+        Effect::Create(after)
+    } else if is_whole && target.name.is_some() {
+        let path = target.subresource.iter().fold(target.path(), |path, name| format!("{path}/{name}"));
+        let (found, live) = exchange(server, request(Method::GET, &path, Vec::new())?).await?;
+        match json::parse(live).filter(|_| found.is_success()) {
+            Some(before) if method == Method::DELETE => Effect::Delete(before),
+            Some(before) => Effect::Update { before, after },
+            None => Effect::Other(method),
+        }
+    } else {
+        Effect::Other(method)
+    };
+    Ok((status, bytes, Some(DryWrite { target, effect })))
+}
+
+/// The server still has the predecessor. It validates a create before it finds the name taken.
+async fn replace(
+    server: &impl Server,
+    target: Target,
+    before: Value,
+    mut after: Value,
+) -> Result<(StatusCode, Bytes, Option<DryWrite>), Failure> {
+    after["metadata"].as_object_mut().map(|metadata| metadata.remove("resourceVersion"));
+    let collection = with_dry_run(&target.id.collection_path(target.namespace.as_deref()), None);
+    let (status, bytes) =
+        exchange(server, request(Method::POST, &collection, after.to_string().into())?).await?;
+    if !status.is_success() && status != StatusCode::CONFLICT {
+        return Ok((status, bytes, None));
+    }
+    after["metadata"]["uid"] = format!("{:032x}", fastrand::u128(..)).into();
+    after["metadata"]["generation"] = 1.into();
+    Ok((
+        StatusCode::CREATED,
+        after.to_string().into(),
+        Some(DryWrite { target, effect: Effect::Replace { before, after } }),
+    ))
+}
+
+fn request(method: Method, url: &str, body: Vec<u8>) -> Result<Request<Body>, Failure> {
+    let request = Request::builder().method(method).uri(url).header(header::CONTENT_TYPE, "application/json");
+    request
+        .body(body.into())
+        .map_err(|error| Failure::new(Cause::Invalid, format!("cannot ask for {url}: {error}")))
+}
+
+async fn exchange(server: &impl Server, request: Request<Body>) -> Result<(StatusCode, Bytes), Failure> {
+    let response = server.send_as_it_is(request).await?;
+    Ok((response.status(), collect(response.into_body(), OBJECT_LIMIT).await?))
+}
+
+fn reply(status: StatusCode, bytes: Bytes) -> Response<ReplyBody> {
+    let mut response = Response::new(boxed(Full::new(bytes)));
+    *response.status_mut() = status;
+    response
+}
