@@ -88,6 +88,7 @@ const BOUNDED: &[Attribute] = &[
 ];
 const RECORDED: &[Attribute] = &[Create, Update, Field, Delete];
 const LIMITED: &[Attribute] = &[Create, Update, Field, Delete, Resume, Reconcile, Timer];
+const PLANNABLE: &[Attribute] = &[Create, Update, Field, Delete, Resume, Event, Reconcile, Timer, Startup];
 const WITH_DEADLINE: &[Attribute] = &[Create, Update, Field, Delete, Resume, Reconcile, Timer, Startup];
 
 const fn option(
@@ -129,6 +130,7 @@ pub(crate) const OPTIONS: &[OptionSpec] = &[
     option("concurrency", Shape::PositiveCount, LIMITED, "4"),
     option("rate", Shape::Rate, LIMITED, "\"10/s\""),
     option("debounce", Shape::PositiveDuration, &[Update, Field, Reconcile], "\"2s\""),
+    option("plannable", Shape::Flag, PLANNABLE, "true"),
     option("on_failure", Shape::Hook, RETRIED_OBJECTS, "give_up"),
     option("finally", Shape::Hook, RECORDED, "unlock"),
     option("optional", Shape::Flag, &[Delete], "true"),

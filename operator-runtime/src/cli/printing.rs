@@ -97,7 +97,9 @@ pub(super) fn handlers(config: &Config) -> Result<(), Error> {
         let given = options.into_iter().filter_map(|(name, value)| {
             value.filter(|value| !value.is_empty()).map(|value| format!("{name}: {value}"))
         });
-        let filters: Vec<_> = given.chain(filter.when.then(|| "when".into())).collect();
+        let flags = [("when", filter.when), ("plannable", registration.options.plannable == Some(true))];
+        let flags = flags.into_iter().filter(|(_, is_set)| *is_set).map(|(name, _)| name.into());
+        let filters: Vec<_> = given.chain(flags).collect();
         let (_, file, line) = registration.place;
         [resource.unwrap_or_default(), key.to_string(), filters.join("; "), format!("{file}:{line}")]
     };

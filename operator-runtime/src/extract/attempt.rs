@@ -1,6 +1,7 @@
 use std::time::SystemTime;
 
 use super::{Cause, Context, Ending, Extract, Trigger};
+use crate::client::DryRun;
 use crate::clock;
 
 /// Which attempt this is, and why it is made.
@@ -25,6 +26,7 @@ pub struct Attempt {
     copied_from: Option<String>,
     last_error: Option<String>,
     ending: Option<Ending>,
+    is_plan: bool,
 }
 
 impl Attempt {
@@ -40,6 +42,7 @@ impl Attempt {
             copied_from: None,
             last_error: None,
             ending: None,
+            is_plan: false,
         }
     }
 
@@ -70,6 +73,18 @@ impl Attempt {
     #[must_use]
     pub fn with_ending(self, ending: Ending) -> Self {
         Self { ending: Some(ending), ..self }
+    }
+
+    /// For a unit test: the command `plan` makes the call.
+    #[must_use]
+    pub fn in_plan(self) -> Self {
+        Self { is_plan: true, ..self }
+    }
+
+    /// Whether the command `plan` makes the call, so that each write to the cluster is a dry run. Only a
+    /// handler with the flag `plannable` is called then.
+    pub fn is_plan(&self) -> bool {
+        self.is_plan
     }
 
     /// Why the handler is called.
@@ -130,6 +145,7 @@ impl Extract for Attempt {
             copied_from: run.copied_from.clone(),
             last_error: run.last_error.clone(),
             ending: run.ending,
+            is_plan: DryRun::get().is_some(),
         })
     }
 }

@@ -86,6 +86,11 @@ impl Function {
         is_planned && !self.registration.needs.references.is_empty()
     }
 
+    /// Whether `plan` may call it.
+    pub(crate) fn is_plannable(&self) -> bool {
+        self.registration.options.plannable == Some(true) || matches!(self.handler.kind, Kind::Sweep)
+    }
+
     /// The resource whose objects it handles, if any.
     pub(crate) fn resource_id(&self) -> Option<&ResourceId> {
         self.registration.subject.as_ref().map(|(id, _)| id)

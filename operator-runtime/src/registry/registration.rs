@@ -88,6 +88,7 @@ pub struct Options {
     pub concurrency: Option<u32>,
     pub rate: Option<&'static str>,
     pub debounce: Option<Duration>,
+    pub plannable: Option<bool>,
     pub on_failure: Option<Callable>,
     pub finally: Option<Callable>,
     pub optional: Option<bool>,
