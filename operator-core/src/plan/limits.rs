@@ -16,7 +16,7 @@ impl Planner<'_> {
         wake: &mut Option<Time>,
     ) -> Option<Ready> {
         for &(index, cause) in ready {
-            match self.debounced_until(index, cause, object) {
+            match self.debounced_until(index, cause, object).filter(|_| matcher.debounces()) {
                 None if matcher.permits(index) => return Some((index, cause)),
                 until => *wake = Time::sooner(*wake, until),
             }

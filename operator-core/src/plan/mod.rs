@@ -73,6 +73,10 @@ pub trait Matcher {
     fn decodes(&mut self, handler: &Handler) -> Result<(), String>;
     /// What the handler's `when` says.
     fn accepts(&mut self, handler: &Handler) -> Result<bool, String>;
+    /// Whether a handler waits for its `debounce`.
+    fn debounces(&self) -> bool {
+        true
+    }
     /// Whether the handler may start, as far as its `concurrency`, its `rate` and the caches go. If not, the
     /// caller plans again once it may.
     fn permits(&mut self, _handler: HandlerIndex) -> bool {

@@ -74,6 +74,11 @@ impl Write {
             .patched(&patch::under("metadata", metadata))
     }
 
+    /// Whether it holds nothing of a handler's: only the record, and perhaps the finalizer.
+    pub fn is_for_record(&self) -> bool {
+        self.part == Part::Record
+    }
+
     /// Whether it goes to `/status`.
     pub fn to_status(&self) -> bool {
         self.part == Part::Status

@@ -4,6 +4,7 @@
 mod ingest;
 mod list;
 mod namespaces;
+mod once;
 mod references;
 mod related;
 mod stream;
@@ -30,6 +31,8 @@ use crate::{
     registry::Registry,
     store::{Presence, ResourceIndex},
 };
+
+pub(crate) use self::once::list_once;
 
 const CRD_POLL: Duration = Duration::from_secs(2);
 /// The poll interval when RBAC allows `list` but not `watch`, or a list has no `resourceVersion`.

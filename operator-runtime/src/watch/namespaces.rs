@@ -30,6 +30,17 @@ pub(super) struct Shared {
     pub(super) late_list: Notify,
 }
 
+impl Shared {
+    pub(super) fn new() -> Self {
+        Self {
+            lists: Semaphore::new(REQUESTS_AT_ONCE),
+            watches: Semaphore::new(REQUESTS_AT_ONCE),
+            fields_are_checked: AtomicBool::new(false),
+            late_list: Notify::new(),
+        }
+    }
+}
+
 /// Returns when the resource is no longer served, and fails if it can never be watched as it was asked for.
 pub(super) async fn follow(
     env: &Env,
@@ -39,12 +50,7 @@ pub(super) async fn follow(
     health: &WatchHealth,
 ) -> Result<Failure, Error> {
     let cluster = &env.cluster;
-    let shared = Shared {
-        lists: Semaphore::new(REQUESTS_AT_ONCE),
-        watches: Semaphore::new(REQUESTS_AT_ONCE),
-        fields_are_checked: AtomicBool::new(false),
-        late_list: Notify::new(),
-    };
+    let shared = Shared::new();
     let reflector = |namespace| Reflector::new(env, registry, resource, &shared, namespace);
     let mut late_lists = pin!(async {
         loop {

@@ -13,6 +13,7 @@ use tracing::Instrument;
 
 use super::{Pass, report};
 use crate::{
+    client::DryRun,
     clock,
     cluster::{Cluster, Resource},
     decode::Erased,
@@ -101,11 +102,12 @@ impl Pass<'_> {
 
     async fn run_on(&mut self, run: Run, seen: Arc<Object>, matcher: &mut ObjectMatcher<'_>) {
         self.lease.check().await;
-        let (cluster, resource) = (self.cluster, self.resource);
-        let function = self.functions.function(run.handler);
-        let needs = &function.registration.needs;
-        let Ok(decoded) = matcher.decoded(&resource.rules.handlers[run.handler]) else { return };
-        let (mut call, mut scope) = self.call(run, seen.clone(), decoded);
+        let needs = &self.functions.function(run.handler).registration.needs;
+        let Ok(decoded) = matcher.decoded(&self.resource.rules.handlers[run.handler]) else { return };
+        if !self.note_run(&run, &seen) {
+            return;
+        }
+        let (mut call, scope) = self.call(run, seen.clone(), decoded);
         let interruptible = needs.stop
             && !seen.is_deleting()
             && !matches!(self.presence, Presence::Gone | Presence::OutOfScope);
@@ -120,24 +122,14 @@ impl Pass<'_> {
             });
             call.stop = stop;
         }
-        let mut checkpoints = None;
-        let is_attended = call.run.cause == Cause::Delete || self.worker_state.memory.has_daemons();
-        if needs.steps || !needs.children.is_empty() || is_attended {
-            let (sender, receiver) = mpsc::channel(16);
-            scope.checkpoints = Some(sender);
-            checkpoints = Some(receiver);
-        }
         let own_writes = scope.own_writes.clone().map(|writes| (writes.len(), writes));
-        let context = Context::from(Call { scope: Some(scope), ..call });
-        let run = &context.0.run;
+        call.scope = Some(scope);
         let ticket = self.ticket.take().inspect(|(_, ticket)| ticket.start());
-        let outcome = match checkpoints {
-            None => attempt(cluster, resource, function, &context).await,
-            Some(checkpoints) => tokio::select! {
-                outcome = attempt(cluster, resource, function, &context) => outcome,
-                never = Box::pin(self.serve(&context.0, checkpoints)) => match never {},
-            },
+        let (context, outcome) = match self.prediction {
+            Some(_) => Box::pin(self.try_out(call)).await,
+            None => self.attend(call).await,
         };
+        let run = &context.0.run;
         drop(ticket);
         if interruptible {
             self.entry.with_tracked(&self.uid, |tracked| {
@@ -150,6 +142,30 @@ impl Pass<'_> {
             self.planner(|planner, _| planner.wrote_children(run.handler));
         }
         self.planner(|planner, _| planner.finished(run, &seen, outcome));
+    }
+
+    /// Makes the call, and meanwhile stores its steps and serves the object's daemons.
+    pub(super) async fn attend(&mut self, mut call: Call) -> (Context, Outcome) {
+        let (cluster, resource) = (self.cluster, self.resource);
+        let function = self.functions.function(call.run.handler);
+        let (needs, mut checkpoints) = (&function.registration.needs, None);
+        let is_attended = call.run.cause == Cause::Delete || self.worker_state.memory.has_daemons();
+        if let Some(scope) =
+            call.scope.as_mut().filter(|_| needs.steps || !needs.children.is_empty() || is_attended)
+        {
+            let (sender, receiver) = mpsc::channel(16);
+            scope.checkpoints = Some(sender);
+            checkpoints = Some(receiver);
+        }
+        let context = Context::from(call);
+        let outcome = match checkpoints {
+            None => attempt(cluster, resource, function, &context).await,
+            Some(checkpoints) => tokio::select! {
+                outcome = attempt(cluster, resource, function, &context) => outcome,
+                never = Box::pin(self.serve(&context.0, checkpoints)) => match never {},
+            },
+        };
+        (context, outcome)
     }
 
     /// Calls the `on::event` handlers for the events that this pass has taken from the inbox.
@@ -205,6 +221,7 @@ pub(super) async fn attempt(
             }
             if let Some(hook) = &registration.options.on_failure
                 && closing.is_none()
+                && DryRun::get().is_none()
                 && run.is_last(&resource.rules, &fault, outcome.ended)
             {
                 let timeout = resource.rules.handlers[run.handler].retry.timeout;

@@ -18,6 +18,9 @@ use crate::{
 
 impl Pass<'_> {
     pub(super) fn start_daemon(&mut self, run: Run, matcher: &mut ObjectMatcher<'_>) {
+        if !self.note_run(&run, &self.object.clone()) {
+            return;
+        }
         let index = run.handler;
         let Ok(decoded) = matcher.decoded(&self.resource.rules.handlers[index]) else { return };
         let stop = self.lease.stopping.child_token();

@@ -19,6 +19,7 @@ struct Limited<'m, 'a> {
     resource: &'a Resource,
     entry: &'a Arc<StoreEntry>,
     is_ready: bool,
+    debounces: bool,
     /// The tickets from before this plan. Those that it does not ask for are given up.
     held: Tickets,
     granted: Option<(HandlerIndex, Arc<Ticket>)>,
@@ -32,6 +33,10 @@ impl Matcher for Limited<'_, '_> {
 
     fn accepts(&mut self, handler: &Handler) -> Result<bool, String> {
         self.matcher.accepts(handler)
+    }
+
+    fn debounces(&self) -> bool {
+        self.debounces
     }
 
     fn permits(&mut self, handler: HandlerIndex) -> bool {
@@ -84,8 +89,16 @@ impl<'a> Pass<'a> {
         let mut held = kept.map(|kept| std::mem::take(&mut kept.tickets)).unwrap_or_default();
         held.extend(self.ticket.take());
         let (resource, entry) = (self.resource, self.entry);
-        let mut limited =
-            Limited { matcher, resource, entry, is_ready, held, granted: None, waiting: Vec::new() };
+        let mut limited = Limited {
+            matcher,
+            resource,
+            entry,
+            is_ready,
+            debounces: self.prediction.is_none(),
+            held,
+            granted: None,
+            waiting: Vec::new(),
+        };
         let step = self.planner(|planner, object| planner.plan(object, &mut limited));
         let Limited { mut held, granted, mut waiting, .. } = limited;
         // Another step came first, which must not cost a handler its place.

@@ -6,6 +6,7 @@ mod children;
 mod daemon;
 mod during;
 mod limits;
+mod prediction;
 mod report;
 mod version;
 mod write;
@@ -33,6 +34,8 @@ use crate::{
     store::{Inbox, Presence, Priority, StoreEntry, StoredObject, Ticket, WorkerState},
 };
 
+pub(crate) use self::prediction::{LONGEST_CALL, Prediction, predict};
+
 /// After this many steps, an object that is still busy goes to the back of the queue.
 const STEPS_PER_PASS: usize = 32;
 /// During a drain, how often an object with an unwritten outcome is requeued.
@@ -55,6 +58,8 @@ struct Pass<'a> {
     events: VecDeque<(EventKind, StoredObject)>,
     /// The granted ticket of the handler that is about to be called.
     ticket: Option<(HandlerIndex, Arc<Ticket>)>,
+    /// Only in a pass for `plan`.
+    prediction: Option<Box<Prediction>>,
 }
 
 enum End {
@@ -130,6 +135,7 @@ impl<'a> Pass<'a> {
             presence,
             events: VecDeque::new(),
             ticket: None,
+            prediction: None,
         })
     }
 
@@ -252,7 +258,10 @@ impl<'a> Pass<'a> {
             Planner { rules, memory, now: clock::now(), status_subresource, notices: &mut notices };
         let answer = ask(&mut planner, &self.object);
         for notice in notices {
-            report::publish(self.cluster, self.resource, &self.object, notice);
+            match &mut self.prediction {
+                Some(prediction) => prediction.note(notice),
+                None => report::publish(self.cluster, self.resource, &self.object, notice),
+            }
         }
         answer
     }
@@ -367,7 +376,11 @@ impl<'a> Pass<'a> {
             None
         };
         self.lease.check().await;
-        match write::patch(&self.cluster.api, self.resource, self.entry, &self.object, write).await {
+        let written = match self.prediction.as_ref().map(|prediction| prediction.live.clone()) {
+            Some(live) => Box::pin(self.write_in_memory(&live, write)).await,
+            None => write::patch(&self.cluster.api, self.resource, self.entry, &self.object, write).await,
+        };
+        match written {
             Ok(stored) => {
                 let before = self.object.clone();
                 self.set_state(stored);
