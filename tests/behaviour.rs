@@ -31,6 +31,7 @@ mod limits;
 mod narrowing;
 mod observability;
 mod permissions;
+mod plan;
 mod platforms;
 mod records;
 mod references;

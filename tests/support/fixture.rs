@@ -355,6 +355,8 @@ mod stepping {
 enum ClashingCommand {
     /// The operator's own command.
     Migrate,
+    /// And another.
+    Plan,
 }
 
 #[derive(clap::Args)]
@@ -384,6 +386,9 @@ struct Flags {
     #[arg(long, short = 'o')]
     replicas: Option<String>,
 }
+
+#[path = "releases.rs"]
+mod releases;
 
 #[path = "rods.rs"]
 mod rods;

@@ -116,6 +116,15 @@ pub(crate) async fn run(
     Ok(Report { text, json: json!({"ok": failed == 0, "checks": checks}), is_well: failed == 0 })
 }
 
+/// What `options.user` may not do, and how to fix that. With no user, nothing is checked.
+pub(super) async fn lacking(context: &CommandContext, options: &Options<'_>) -> Result<Vec<String>, Error> {
+    let (Some(user), mut discovered) = (options.user, HashMap::new()) else { return Ok(Vec::new()) };
+    resources(context, options, &mut discovered).await;
+    let checks = rights(context, options, user, context.namespaces().await?, &discovered).await?;
+    let describe = |Check { check, detail, fix, .. }| Some(format!("{check}: {detail}; {}", fix?));
+    Ok(checks.into_iter().filter_map(describe).collect())
+}
+
 async fn resources(
     context: &CommandContext,
     options: &Options<'_>,

@@ -1,4 +1,4 @@
-//! The commands that a person runs against a cluster: `doctor`, `inspect`, `retry`, `migrate` and `uninstall`.
+//! The commands that a person runs against a cluster: `doctor`, `inspect`, `plan`, `retry`, `migrate` and `uninstall`.
 
 mod adoptions;
 mod amend;
@@ -6,6 +6,7 @@ pub(crate) mod doctor;
 pub(crate) mod inspect;
 pub(crate) mod migrate;
 mod objects;
+pub(crate) mod plan;
 pub(crate) mod retry;
 pub(crate) mod table;
 pub(crate) mod uninstall;

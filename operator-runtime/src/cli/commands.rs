@@ -26,6 +26,7 @@ pub(super) enum Subcommand {
     Retry,
     Uninstall,
     Migrate,
+    Plan,
 }
 
 impl Subcommand {
@@ -43,7 +44,7 @@ impl Subcommand {
         let is_taken = theirs.find_subcommand(&name).is_some()
             || theirs.is_allow_external_subcommands_set()
             || theirs.get_positionals().next().is_some();
-        if matches!(self, Self::Migrate) && is_taken { format!("sdk-{name}") } else { name }
+        if matches!(self, Self::Migrate | Self::Plan) && is_taken { format!("sdk-{name}") } else { name }
     }
 
     fn command<Flags: Args>(self) -> Command {
@@ -175,6 +176,16 @@ pub(super) fn all<Flags: Args>(name: &str) -> Result<Command, Error> {
     let about = "Print all that deploys the operator with these flags";
     let manifests = like_run::<Flags>(Subcommand::Manifests, about, vec![image, replicas]);
 
+    let own = vec![
+        target("Only this object, or this kind [default: all]"),
+        option("selector", "Only objects with these labels").short('l').value_name("SELECTOR"),
+        option("as", "Also check that this user, the deployed ServiceAccount, has each permission")
+            .value_name("USER"),
+        output.clone(),
+    ];
+    let plan =
+        like_run::<Flags>(Subcommand::Plan, "Show what this release would do, and change nothing", own);
+
     let about = "Check the login, the CRDs and every permission that these flags need";
     let doctor = like_run::<Flags>(Subcommand::Doctor, about, vec![user, output.clone()]);
 
@@ -222,6 +233,7 @@ pub(super) fn all<Flags: Args>(name: &str) -> Result<Command, Error> {
             manifests,
             Subcommand::Handlers.command::<Flags>().about("List the handlers"),
             doctor,
+            plan,
         ])
         .subcommand(for_objects(inspect, &["adopt_kopf", ADOPT_CHILDREN]))
         .subcommand(for_objects(retry, &[]))

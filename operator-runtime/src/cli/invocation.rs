@@ -1,6 +1,6 @@
 //! Carries out a command that takes the flags of `run`, once those are applied.
 
-use std::process::ExitCode;
+use std::{io::IsTerminal, process::ExitCode};
 
 use clap::ArgMatches;
 use futures::future::LocalBoxFuture;
@@ -11,13 +11,15 @@ use super::{
 };
 use crate::{
     Error, Operator,
-    admin::{CommandContext, doctor, inspect, migrate, retry, uninstall},
+    admin::{CommandContext, doctor, inspect, migrate, plan, retry, uninstall},
     client::auth::Environment,
     config::NamespaceFilter,
 };
 
 /// The exit code of a command that ran, but found a problem or refused to act.
 const NEEDS_ATTENTION: u8 = 3;
+/// That of a plan that found no change, but could not predict everything.
+const UNPREDICTED: u8 = 4;
 
 pub(super) struct Invocation<'a> {
     pub(super) command: Subcommand,
@@ -43,19 +45,32 @@ impl<'a> Invocation<'a> {
         let is_set = |name| get(options, name) == Some(&true);
         let (target, namespace, dry_run) = (text("target"), text("from-namespace"), is_set("dry-run"));
         let printed = |()| ExitCode::SUCCESS;
+        let program = std::env::args_os().next().unwrap_or_default();
+        let flags: String = repeated.iter().map(|flag| format!(" {flag}")).collect();
+        let permissions = doctor::Options {
+            user: text("as"),
+            migrate: &migrate,
+            program: &program.to_string_lossy(),
+            flags: &flags,
+        };
+        let is_json = text("output") == Some("json");
         let report = match command {
             Subcommand::Rbac => return printing::rbac(&config).map(printed),
             Subcommand::Manifests => return printing::manifests(config, options, repeated).map(printed),
-            Subcommand::Doctor => {
-                let program = std::env::args_os().next().unwrap_or_default();
-                let flags: String = repeated.iter().map(|flag| format!(" {flag}")).collect();
-                let options = doctor::Options {
-                    user: text("as"),
-                    migrate: &migrate,
-                    program: &program.to_string_lossy(),
-                    flags: &flags,
-                };
-                doctor::run(config, &states, environment, options).await?
+            Subcommand::Doctor => doctor::run(config, &states, environment, permissions).await?,
+            Subcommand::Plan => {
+                let context = CommandContext::connect(config, &states, environment).await?;
+                let is_coloured = std::io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none();
+                let selector = text("selector").unwrap_or_default();
+                let plan =
+                    plan::run(context, states, plan::Options { target, selector, is_coloured, permissions })
+                        .await?;
+                printing::print(&if is_json { format!("{:#}\n", plan.json) } else { plan.text })?;
+                return Ok(ExitCode::from(match (plan.has_findings, plan.has_unpredicted) {
+                    (true, _) => NEEDS_ATTENTION,
+                    (false, true) => UNPREDICTED,
+                    (false, false) => 0,
+                }));
             }
             _ => {
                 if let Some(namespace) = namespace {
@@ -74,7 +89,6 @@ impl<'a> Invocation<'a> {
                 }
             }
         };
-        let is_json = text("output") == Some("json");
         printing::print(&if is_json { format!("{:#}\n", report.json) } else { report.text })?;
         Ok(ExitCode::from(if report.is_well { 0 } else { NEEDS_ATTENTION }))
     }

@@ -1,0 +1,256 @@
+//! `plan`: it changes nothing, and what it shows is what the release then does.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use operator_tests::*;
+
+use crate::fixture_in;
+
+const MAPS: &str = "/api/v1/namespaces/NS/configmaps";
+const PODS: &str = "/api/v1/namespaces/NS/pods";
+const KINDS: [(&str, &str); 6] = [
+    ("configmaps", MAPS),
+    ("deployments.apps", "/apis/apps/v1/namespaces/NS/deployments"),
+    ("events", "/api/v1/namespaces/NS/events"),
+    ("pods", PODS),
+    ("secrets", "/api/v1/namespaces/NS/secrets"),
+    ("widgets.test.example.com", "/apis/test.example.com/v1/namespaces/NS/widgets"),
+];
+
+/// Each object by its resource and its name.
+async fn snapshot(scene: &Scene<'_>) -> BTreeMap<(String, String), Value> {
+    let mut all = BTreeMap::new();
+    for (resource, path) in KINDS {
+        for object in scene.at(path).list().await.unwrap() {
+            all.insert((resource.into(), object["metadata"]["name"].as_str().unwrap().into()), object);
+        }
+    }
+    all
+}
+
+/// The exit code and the output, of a plan that changed nothing.
+async fn plan(scene: &Scene<'_>, module: &str, release: &Value, arguments: &[&str]) -> (i32, String) {
+    let before = snapshot(scene).await;
+    let mut command = fixture_in(scene, module);
+    let output = command.env("RELEASE", release.to_string()).arg("plan").args(arguments).output().unwrap();
+    assert_eq!(snapshot(scene).await, before);
+    let code = output.status.code().unwrap();
+    assert!([0, 3, 4].contains(&code), "{}", String::from_utf8_lossy(&output.stderr));
+    (code, String::from_utf8(output.stdout).unwrap())
+}
+
+#[tokio::test]
+async fn whatever_a_handler_does_is_shown_and_changes_nothing() {
+    let scene = scene!();
+    scene.create("prune", json!({"spec": {"mode": "prune"}})).await;
+    let mut before = Program::start(&mut fixture_in(&scene, "releases::careful")).await;
+    scene.widgets.until("prune", |widget| widget["status"]["done"] == true).await.unwrap();
+    before.stop().await;
+    let earlier = scene.requests().await.len();
+    for name in ["old", "spare"] {
+        scene.at(MAPS).create(json!({"metadata": {"name": name}})).await.unwrap();
+    }
+    scene
+        .at("/api/v1/namespaces/NS/serviceaccounts")
+        .create(json!({"metadata": {"name": "default"}}))
+        .await
+        .ok();
+    let pod =
+        json!({"metadata": {"name": "old"}, "spec": {"containers": [{"name": "main", "image": "none"}]}});
+    scene.at(PODS).create(pod).await.unwrap();
+    for mode in "create patch delete purge evict spawn exec secret random hang panic wait".split(' ') {
+        scene.create(mode, json!({"spec": {"mode": mode}})).await;
+    }
+    let (code, said) = plan(&scene, "releases::reckless", &json!({}), &[]).await;
+    let named = |text: &str| text.replace("NS", &scene.namespace);
+    assert_says!(
+        said,
+        "Plan for 13 objects",
+        named("DELETE secrets (NS/child)"),
+        named("Create configmaps (NS/new)"),
+        "+ data.a: \"b\"",
+        named("DELETE configmaps (3 objects: NS/old, NS/*, NS/spare)"),
+        named("DELETE pods/eviction (NS/old) RESTARTS PODS"),
+        "exec has no dry run",
+        "+ data.key: [hidden]",
+        named("some values of secrets NS/random"),
+        "timed out after 2s",
+        "boom",
+        "after it has waited: for nothing"
+    );
+    assert_eq!(code, 3);
+    assert!(!said.contains("hunter2") && !said.contains("aHVudGVyMi"), "{said}");
+    let writes: Vec<_> =
+        scene.requests().await.into_iter().skip(earlier).filter(|request| request.is_write()).collect();
+    assert!(writes.iter().any(|write| write.name == "spare"));
+    assert!(writes.iter().all(|write| write.uri.contains("dryRun=All")), "{writes:?}");
+}
+
+#[tokio::test]
+async fn ctrl_c_leaves_nothing_behind() {
+    let scene = scene!();
+    for mode in ["create", "hang"] {
+        scene.create(mode, json!({"spec": {"mode": mode}})).await;
+    }
+    let before = snapshot(&scene).await;
+    let mut program = Program::spawn(fixture_in(&scene, "releases::reckless").arg("plan"));
+    let has_written = async || (!scene.writes().await.is_empty()).then_some(());
+    until("a dry run", has_written).await.unwrap();
+    program.interrupt();
+    program.exited().await.unwrap();
+    assert_eq!(snapshot(&scene).await, before);
+}
+
+fn some_release(random: &mut fastrand::Rng) -> (&'static str, Value) {
+    let mut word = |prefix: &str| format!("{prefix}{}", u8::from(random.u8(..4) == 0));
+    let (image, team, tier) = (word("app:"), word("team"), word("tier"));
+    let maps: Vec<_> = (0..2).filter(|_| random.bool()).collect();
+    let release = json!({"image": image, "team": team, "tier": tier, "maps": maps, "least": random.u8(..3)});
+    (if random.u8(..4) == 0 { "releases::renamed" } else { "releases::first" }, release)
+}
+
+/// Whether each Widget that the release handles has the children and the status that it asks for.
+fn is_rolled_out(objects: &BTreeMap<(String, String), Value>, handler: &str, release: &Value) -> bool {
+    let find = |resource: &str, name: String| objects.get(&(resource.into(), name)).unwrap_or(&Value::Null);
+    (release["least"].as_u64().unwrap()..3).all(|size| {
+        let deployment = find("deployments.apps", format!("w{size}"));
+        let template = &deployment["spec"]["template"];
+        // A handler prunes only what it made, also after a rename.
+        let is_right = |map: u8| {
+            let found = find("configmaps", format!("w{size}-{map}"));
+            let is_wanted = release["maps"].as_array().unwrap().contains(&json!(map));
+            found["metadata"]["annotations"].to_string().contains(handler) == is_wanted
+        };
+        find("widgets.test.example.com", format!("w{size}"))["status"]["image"] == release["image"]
+            && deployment["metadata"]["labels"]["team"] == release["team"]
+            && template["metadata"]["labels"]["tier"] == release["tier"]
+            && template["spec"]["containers"][0]["image"] == release["image"]
+            && (0..2).all(is_right)
+    })
+}
+
+async fn run(scene: &Scene<'_>, module: &str, release: &Value) {
+    let command = || {
+        let mut command = fixture_in(scene, module);
+        command.env("RELEASE", release.to_string());
+        command
+    };
+    let mut program = Program::start(&mut command()).await;
+    let (handler, mut last) = (if module.ends_with("renamed") { "provide" } else { "serve" }, String::new());
+    let is_done = async || {
+        is_rolled_out(&snapshot(scene).await, handler, release).then_some(())?;
+        let (code, said) = crate::outcome(command().arg("plan"));
+        last = said;
+        (code == 0).then_some(())
+    };
+    let waited = until("the release's work", is_done).await;
+    assert!(waited.is_ok(), "{module} {release}: {last}");
+    program.stop().await;
+}
+
+#[tokio::test]
+async fn what_a_release_changes_is_what_its_plan_showed() {
+    let (scene, mut seen) = (scene!(), BTreeSet::new());
+    scene.create_many(3).await;
+    for seed in 0..16 {
+        let (module, release) = some_release(&mut fastrand::Rng::with_seed(seed));
+        let before = snapshot(&scene).await;
+        let (code, said) = plan(&scene, module, &release, &["-o", "json"]).await;
+        let said: Value = serde_json::from_str(&said).unwrap();
+        assert_eq!(said["unpredicted"]["listed"], json!([]), "seed {seed}");
+        run(&scene, module, &release).await;
+        let after = snapshot(&scene).await;
+
+        let mut happened = BTreeMap::new();
+        for key in before
+            .keys()
+            .chain(after.keys())
+            .filter(|(resource, _)| resource != "events")
+            .collect::<BTreeSet<_>>()
+        {
+            let content = |state: &Value| {
+                json!([
+                    state["spec"],
+                    state["data"],
+                    state["status"],
+                    state["metadata"]["labels"],
+                    state["metadata"]["annotations"]["test.example.com/parent"]
+                ])
+            };
+            let action = match (before.get(key), after.get(key)) {
+                (None, _) => "create",
+                (_, None) => "delete",
+                (Some(old), Some(new)) if old["metadata"]["uid"] != new["metadata"]["uid"] => "replace",
+                (Some(old), Some(new)) if content(old) != content(new) => "change",
+                _ => continue,
+            };
+            *happened.entry((action.to_owned(), key.0.clone())).or_insert(0) += 1;
+        }
+        let mut shown = BTreeMap::new();
+        for group in said["changes"]["listed"].as_array().unwrap() {
+            let [action, resource] =
+                ["action", "resource"].map(|key| group[key].as_str().unwrap().to_owned());
+            let example =
+                group["examples"][0].as_str().unwrap().split(' ').next().unwrap().rsplit('/').next().unwrap();
+            let key = (resource.clone(), example.to_owned());
+            for field in group["fields"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .filter(|field| !field["path"].as_str().unwrap().contains('"'))
+            {
+                let pointer =
+                    format!("/{}", field["path"].as_str().unwrap().replace(['.', '['], "/").replace(']', ""));
+                let text = |state: Option<&Value>| {
+                    json!(state.and_then(|state| state.pointer(&pointer)).map(Value::to_string))
+                };
+                assert_eq!(
+                    [text(before.get(&key)), text(after.get(&key))],
+                    [field["old"].clone(), field["new"].clone()],
+                    "seed {seed}: {field}"
+                );
+            }
+            *shown.entry((action, resource)).or_insert(0) += group["objects"].as_u64().unwrap();
+        }
+        assert_eq!(
+            (&shown, code),
+            (&happened, if happened.is_empty() { 0 } else { 3 }),
+            "seed {seed}: {said:#}"
+        );
+        seen.extend(shown.into_keys().map(|(action, _)| action));
+    }
+    assert_eq!(seen.len(), 4, "{seen:?}");
+}
+
+#[tokio::test]
+async fn it_flags_what_would_go_wrong_and_calls_no_other_handler() {
+    let scene = scene!();
+    scene.create("old", json!({})).await;
+    let mut program = Program::start(&mut fixture_in(&scene, "plain")).await;
+    scene.until_recorded("old", "copy/create").await;
+    program.stop().await;
+    assert_eq!(plan(&scene, "plain", &json!({}), &[]).await.0, 0);
+
+    scene.create("new", json!({"metadata": {"labels": {"a": "b"}}, "spec": {"mode": "block"}})).await;
+    let (code, said) = plan(&scene, "plain", &json!({}), &["widgets", "-l", "a=b"]).await;
+    assert_says!(
+        said,
+        "Plan for 1 object:",
+        "copy/create: 1 object for create",
+        "copy/create is not `plannable`"
+    );
+    assert_eq!(code, 4);
+
+    scene.create("odd", json!({"spec": {"size": "large"}})).await;
+    let user = ["--as", "system:serviceaccount:default:nobody"];
+    let (code, said) = plan(&scene, "releases::renamed_create", &json!({}), &user).await;
+    assert_says!(said, "copy/create", "(widget/old in", "spec.size", "(widget/odd in", "nobody may not");
+    assert_eq!(code, 3);
+}
+
+#[tokio::test]
+async fn a_users_own_command_of_that_name_wins() {
+    let said = |argument| crate::outcome(crate::fixture("plain").env("OWN_FLAG", "1").arg(argument)).1;
+    assert_says!(said("--help"), "sdk-plan");
+    assert_says!(said("plan"), "the operator's own");
+}

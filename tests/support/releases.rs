@@ -1,0 +1,124 @@
+//! Operators for the tests of `plan`. `RELEASE` holds the JSON in which two releases differ.
+
+use k8s_openapi::api::{
+    apps::v1::Deployment,
+    core::v1::{ConfigMap, Pod, Secret},
+};
+use kube::api::Patch;
+use operator_tests::*;
+use serde_json::from_value;
+
+fn release() -> Value {
+    serde_json::from_str(&std::env::var("RELEASE").unwrap_or("{}".into())).unwrap()
+}
+
+fn is_large_enough(widget: &Widget) -> bool {
+    u64::from(widget.spec.size) >= release()["least"].as_u64().unwrap_or(0)
+}
+
+async fn deploy(
+    widget: &Widget,
+    deployments: Children<Deployment>,
+    maps: Children<ConfigMap>,
+) -> Result<Value> {
+    let (name, release) = (widget.name_any(), release());
+    let selected = json!({"app": name, "tier": release["tier"]});
+    let template = json!({"metadata": {"labels": selected}, "spec": {"containers": [{"name": "main", "image": release["image"]}]}});
+    let spec = json!({"selector": {"matchLabels": selected}, "template": template});
+    let metadata = json!({"name": name, "labels": {"team": release["team"]}});
+    deployments.recreating().apply(from_value(json!({"metadata": metadata, "spec": spec}))?).await?;
+    let map =
+        |suffix: &Value| json!({"metadata": {"name": format!("{name}-{suffix}")}, "data": {"of": name}});
+    maps.sync(release["maps"].as_array().unwrap().iter().map(|suffix| from_value(map(suffix)).unwrap()))
+        .await?;
+    Ok(json!({"image": release["image"]}))
+}
+
+mod first {
+    use super::*;
+
+    #[on::reconcile(when = is_large_enough, plannable)]
+    async fn serve(
+        widget: &Widget,
+        deployments: Children<Deployment>,
+        maps: Children<ConfigMap>,
+    ) -> Result<Value> {
+        deploy(widget, deployments, maps).await
+    }
+}
+
+mod renamed {
+    use super::*;
+
+    #[on::reconcile(when = is_large_enough, plannable)]
+    async fn provide(
+        widget: &Widget,
+        deployments: Children<Deployment>,
+        maps: Children<ConfigMap>,
+    ) -> Result<Value> {
+        deploy(widget, deployments, maps).await
+    }
+}
+
+mod renamed_create {
+    use super::*;
+
+    #[on::create]
+    async fn duplicate(_widget: &Widget) {}
+}
+
+/// The release before `reckless`, whose handler leaves it a child.
+mod careful {
+    use super::*;
+
+    #[on::reconcile]
+    async fn meddle(_widget: &Widget, secrets: Children<Secret>) -> Result<Value> {
+        secrets.sync([from_value(json!({"metadata": {"name": "child"}}))?]).await?;
+        Ok(json!({"done": true}))
+    }
+}
+
+/// Does what the Widget's `mode` says.
+mod reckless {
+    use super::*;
+
+    #[on::reconcile(plannable, timeout = "2s")]
+    async fn meddle(
+        widget: &Widget,
+        client: Client,
+        secrets: Children<Secret>,
+        attempt: Attempt,
+    ) -> Result<()> {
+        assert!(attempt.is_plan());
+        let namespace = widget.namespace().unwrap();
+        let maps = Api::<ConfigMap>::namespaced(client.clone(), &namespace);
+        let pods = Api::<Pod>::namespaced(client.clone(), &namespace);
+        let map = |name: &str| from_value::<ConfigMap>(json!({"metadata": {"name": name}})).unwrap();
+        let secret = |value: String| {
+            from_value::<Secret>(
+                json!({"metadata": {"name": widget.name_any()}, "stringData": {"key": value}}),
+            )
+        };
+        match &*widget.spec.mode {
+            "create" => drop(maps.create(&Default::default(), &map("new")).await?),
+            "patch" => drop(
+                maps.patch("old", &Default::default(), &Patch::Merge(json!({"data": {"a": "b"}}))).await?,
+            ),
+            "delete" => drop(maps.delete("old", &Default::default()).await?),
+            "purge" => drop(maps.delete_collection(&Default::default(), &Default::default()).await?),
+            "evict" => drop(pods.evict("old", &Default::default()).await?),
+            "spawn" => drop(tokio::spawn(async move { maps.delete("spare", &Default::default()).await })),
+            "exec" => {
+                let path = format!("/api/v1/namespaces/{namespace}/pods/old/exec?command=true");
+                client.request_text(http::Request::get(path).body(Vec::new())?).await?;
+            }
+            "secret" => drop(secrets.apply(secret("hunter2-hunter2".into())?).await?),
+            "random" => drop(secrets.apply(secret(fastrand::u64(..).to_string())?).await?),
+            "prune" => drop(secrets.sync([]).await?),
+            "hang" => std::future::pending().await,
+            "panic" => panic!("boom"),
+            _ => bail!(Waiting::new("for nothing")),
+        }
+        Ok(())
+    }
+}
