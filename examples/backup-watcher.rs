@@ -3,13 +3,13 @@
 
 use operator_runtime::prelude::*;
 
-#[on::resume("velero.io", "v1", "backups")]
-#[on::create("velero.io", "v1", "backups")]
+#[on::resume("velero.io", "v1", "backups", plannable)]
+#[on::create("velero.io", "v1", "backups", plannable)]
 async fn seen(backup: &DynamicObject) {
     tracing::info!("following the backup {}", backup.name_any());
 }
 
-#[on::field("velero.io", "v1", "backups", field = "status.phase")]
+#[on::field("velero.io", "v1", "backups", field = "status.phase", plannable)]
 async fn finished(backup: &DynamicObject, events: Events) {
     match backup.data["status"]["phase"].as_str() {
         Some("Completed") => events.normal("BackupCompleted", "the backup is complete"),

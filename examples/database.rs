@@ -47,7 +47,7 @@ struct DatabaseStatus {
     conditions: Option<Vec<Condition>>,
 }
 
-#[on::reconcile(condition = "Ready", replace)]
+#[on::reconcile(condition = "Ready", replace, plannable)]
 #[rbac(PersistentVolumeClaim, get, patch)]
 #[allow(clippy::too_many_arguments)]
 async fn serve(

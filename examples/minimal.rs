@@ -3,7 +3,7 @@
 use k8s_openapi::api::core::v1::ConfigMap;
 use operator_runtime::prelude::*;
 
-#[on::create(labels = "greet")]
+#[on::create(labels = "greet", plannable)]
 async fn greet(map: &ConfigMap, edit: Edit, events: Events) {
     edit.annotation("greeting", format!("Hello, {}", map.name_any()));
     events.normal("Greeted", "said hello");

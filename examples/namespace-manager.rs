@@ -5,7 +5,7 @@ use operator_runtime::prelude::*;
 
 const PROVIDED: &str = "namespaces.example.com/provided";
 
-#[on::reconcile]
+#[on::reconcile(plannable)]
 async fn provide(
     namespace: &Namespace,
     accounts: Children<ServiceAccount>,

@@ -27,7 +27,7 @@ type Target = PartialObjectMeta<Namespace>;
 /// A label and its value. Every namespace also has `None`.
 type Label = Option<(String, String)>;
 
-#[on::reconcile(watches(Target, map = replicas_for), condition = "Ready", replace)]
+#[on::reconcile(watches(Target, map = replicas_for), condition = "Ready", replace, plannable)]
 async fn replicate(
     replica: &SecretReplica,
     secrets: Refs<Secret>,

@@ -2,6 +2,8 @@
 
 #[path = "examples/database.rs"]
 mod database;
+#[path = "examples/plan.rs"]
+mod plan;
 
 use std::{path::Path, process::Command};
 
