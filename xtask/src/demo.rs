@@ -38,10 +38,10 @@ pub async fn run(keep: bool) -> Result<()> {
     let played = demo.play().await;
     heading("The operator's log");
     print!("{}", std::fs::read_to_string(&scratch).unwrap_or_default());
-    let _operator = played?;
+    demo.plan(played?).await?;
     heading("Every step happened");
     if keep {
-        let _running = demo.workloads.run();
+        let (_operator, _running) = (demo.start_operator()?, demo.workloads.run());
         println!(
             "The plane, the operator and the stand-in for the kubelet stay up until Ctrl-C. In another terminal:\n"
         );
@@ -64,7 +64,7 @@ impl Demo<'_> {
         until("the CRD to be served", async || self.databases.list().await.ok()).await?;
 
         heading("Creating the Database orders, with size 10");
-        self.databases.create(json!({"apiVersion": "example.com/v1", "kind": "Database", "metadata": {"name": "orders"}, "spec": {"size": 10}})).await?;
+        self.create(10).await?;
         let is_waiting = |db: &Value| db["status"]["conditions"][0]["reason"] == "Waiting";
         let waiting = self.databases.until("orders", is_waiting).await?;
         println!("status: Ready=\"False\": {}", waiting["status"]["conditions"][0]["message"]);
@@ -92,7 +92,38 @@ impl Demo<'_> {
         self.databases.until_gone("orders").await?;
         ensure!(self.uid("secrets/orders").await? == secret, "the password was replaced");
         println!("The Database is gone. Its volume and its first password are kept.");
+        heading("Creating it again, on that volume");
+        self.create(30).await?;
+        self.show(30).await?;
         Ok(operator)
+    }
+
+    async fn create(&self, size: u32) -> Result<Value> {
+        let (metadata, spec) = (json!({"name": "orders"}), json!({"size": size}));
+        let orders =
+            json!({"apiVersion": "example.com/v1", "kind": "Database", "metadata": metadata, "spec": spec});
+        Ok(self.databases.create(orders).await?)
+    }
+
+    async fn plan(&self, mut operator: Process) -> Result<()> {
+        heading(
+            "Stopping the operator, changing the version to 17.6, and asking `plan` what a start would do",
+        );
+        operator.terminate();
+        operator.exited().await?;
+        self.databases.patch("orders", json!({"spec": {"version": "17.6"}})).await?;
+        let mut command = Command::new(self.executable);
+        let output = command.args(["plan", "--kubeconfig"]).arg(self.plane.kubeconfig()).output()?;
+        let plan = String::from_utf8_lossy(&output.stdout);
+        print!("{plan}");
+        ensure!(
+            plan.contains("RESTARTS PODS"),
+            "it shows no restart: {}",
+            String::from_utf8_lossy(&output.stderr)
+        );
+        let image = &self.read("pods/orders-0").await?["spec"]["containers"][0]["image"];
+        ensure!(image == "postgres:17.5", "the plan changed the pod's image to {image}");
+        Ok(())
     }
 
     fn start_operator(&self) -> Result<Process> {
