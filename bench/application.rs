@@ -1,5 +1,7 @@
 //! The children that the application job gives each Thing, for both contenders.
 
+use std::sync::LazyLock;
+
 use k8s_openapi::{
     ByteString,
     api::{
@@ -14,6 +16,9 @@ use k8s_openapi::{
 use kube::{ResourceExt, api::ObjectMeta};
 
 use crate::thing::{Thing, ThingStatus};
+
+static IMAGE: LazyLock<String> =
+    LazyLock::new(|| std::env::var("IMAGE").unwrap_or_else(|_| "example.com/app:1.2.3".into()));
 
 fn metadata(thing: &Thing) -> ObjectMeta {
     let labels =
@@ -30,7 +35,7 @@ pub fn deployment(thing: &Thing) -> Deployment {
         HTTPGetAction { path: Some("/healthz".into()), port: IntOrString::Int(8080), ..Default::default() };
     let container = Container {
         name: "app".into(),
-        image: Some("example.com/app:1.2.3".into()),
+        image: Some(IMAGE.clone()),
         env: Some(vec![variable("NAME", thing.name_any()), variable("SIZE", thing.spec.size.to_string())]),
         env_from: Some(vec![EnvFromSource {
             secret_ref: Some(SecretEnvSource { name: thing.name_any(), optional: None }),

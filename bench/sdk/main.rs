@@ -47,7 +47,7 @@ mod application {
 
     use super::*;
 
-    #[on::reconcile]
+    #[on::reconcile(plannable)]
     async fn serve(
         thing: &Thing,
         secrets: Children<Secret>,

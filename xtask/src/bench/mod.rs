@@ -11,6 +11,7 @@ mod growth;
 mod large;
 mod limits;
 mod meter;
+mod plan;
 mod pods;
 mod race;
 mod references;
@@ -60,6 +61,8 @@ enum Part {
     Flood,
     /// One busy object and a distant server
     Contention,
+    /// The command `plan`, for the application's parents
+    Plan,
     /// Growth, a relist, rest, unmatched Secrets and handovers
     Limits,
     /// Binary sizes and clean build times
@@ -115,6 +118,7 @@ pub async fn run(options: Options) -> Result<()> {
             }
             Part::Flood => flood::measure().await?,
             Part::Contention => contention::measure().await?,
+            Part::Plan => plan::measure(size).await?,
             Part::Limits => limits::measure(size.of(OBJECTS)).await?,
             Part::Builds => builds::measure()?,
         };
