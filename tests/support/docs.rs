@@ -39,6 +39,9 @@ mod limits {}
 #[doc = include_str!("../../docs/long-running.md")]
 mod long_running {}
 
+#[doc = include_str!("../../docs/plan.md")]
+mod plan {}
+
 #[doc = include_str!("../../docs/related-objects.md")]
 mod related_objects {}
 
