@@ -180,7 +180,9 @@ impl Pass<'_> {
             && !self.prediction.as_ref().is_some_and(|it| it.is_status_unknown && write.to_status())
         {
             let mut body = patch::between(live.value(), &next).unwrap_or(json!({}));
-            body.as_object_mut().map(|body| body.retain(|key, _| is_sent(key)));
+            if let Some(body) = body.as_object_mut() {
+                body.retain(|key, _| is_sent(key));
+            }
             patch::merge(&mut body, &json!({"metadata": {"uid": live.uid(), "resourceVersion": null}}));
             let path = self.resource.id.object_path(self.entry.namespace(), self.entry.name());
             let path = if write.to_status() { path + "/status" } else { path };
