@@ -4,16 +4,21 @@ use std::{
     collections::HashMap,
     net::SocketAddr,
     sync::{Arc, Weak},
+    time::Duration,
 };
 
 use kube::Client;
-use operator_core::{children::ParentLink, failure::Failure, object::Object, plan::Fault, resource::Version};
+use operator_core::{
+    children::ParentLink, failure::Failure, object::Object, plan::Fault, resource::Version, time::Time,
+};
 use parking_lot::Mutex;
 use serde_json::Value;
+use tokio::sync::watch;
 
 use crate::{
     Error, Operator,
     client::{Api, Pages},
+    clock,
     cluster::{Cluster, Resource},
     config::Address,
     extract::Context,
@@ -42,6 +47,7 @@ pub struct Observer {
     calls: Mutex<Vec<HandlerCall>>,
     cluster: Mutex<Weak<Cluster>>,
     had_webhooks: Mutex<bool>,
+    ahead: watch::Sender<Duration>,
 }
 
 #[doc(hidden)]
@@ -53,6 +59,8 @@ impl Observer {
         namespace: &str,
         webhooks: SocketAddr,
     ) -> Operator {
+        // Somebody may still hold the previous one.
+        *self.cluster.lock() = Weak::new();
         let (for_calls, for_start) = (self.clone(), self.clone());
         operator.hooks = Hooks {
             on_call: Some(Arc::new(move |context, fault| for_calls.called(context, fault))),
@@ -74,6 +82,21 @@ impl Observer {
         crate::manifests::crd_values(&operator.config)
     }
 
+    pub fn name(operator: &Operator) -> &str {
+        &operator.config.name
+    }
+
+    pub fn advance(&self, by: Duration) {
+        self.ahead.send_modify(|ahead| *ahead = ahead.saturating_add(by));
+    }
+
+    /// Whether an object is queued or has a worker.
+    pub fn is_working(&self) -> bool {
+        let Some(cluster) = self.cluster.lock().upgrade() else { return false };
+        let mut entries = cluster.resources.iter().flat_map(|resource| resource.store.entries(None));
+        entries.any(|entry| entry.lock().queue_state != QueueState::Idle)
+    }
+
     /// Whether the operator that last ran had webhooks.
     pub fn had_webhooks(&self) -> bool {
         *self.had_webhooks.lock()
@@ -90,8 +113,8 @@ impl Observer {
     }
 
     /// The reasons why the operator is not idle, each with its object. `client` must be free of injected
-    /// faults.
-    pub async fn pending_work(&self, client: Client) -> Result<Vec<(String, Value)>, Error> {
+    /// faults. With `only_now`, what waits for a back-off or a limit does not count.
+    pub async fn pending_work(&self, client: Client, only_now: bool) -> Result<Vec<(String, Value)>, Error> {
         let Some(cluster) = self.cluster.lock().upgrade() else {
             return Ok(vec![("the operator is not running".into(), Value::Null)]);
         };
@@ -102,9 +125,10 @@ impl Observer {
         }
         // Check the queues after the lists, since a change they found may have queued an object of another
         // resource.
+        let now = clock::real() + *self.ahead.borrow();
         for resource in &cluster.resources {
             for entry in resource.store.entries(None) {
-                pending_work.extend(busy(&entry).map(|why| about(resource, &entry, why)));
+                pending_work.extend(busy(&entry, now, only_now).map(|why| about(resource, &entry, why)));
             }
         }
         if !cluster.recorder.is_idle() || (pending_work.is_empty() && self.calls.lock().len() != calls) {
@@ -114,6 +138,7 @@ impl Observer {
     }
 
     fn attach(&self, cluster: &Arc<Cluster>, registry: &Registry) {
+        clock::follow_on_this_thread(self.ahead.subscribe());
         *self.cluster.lock() = Arc::downgrade(cluster);
         *self.had_webhooks.lock() = !registry.webhooks.is_empty();
     }
@@ -133,13 +158,16 @@ fn about(resource: &Resource, entry: &StoreEntry, why: &str) -> (String, Value) 
     (format!("{} {} {why}", resource.id, entry.name()), object.unwrap_or_default())
 }
 
-fn busy(entry: &StoreEntry) -> Option<&'static str> {
+fn busy(entry: &StoreEntry, now: Time, only_now: bool) -> Option<&'static str> {
     let state = entry.lock();
     match &state.current {
         _ if state.queue_state != QueueState::Idle => Some("is being handled"),
-        Some(tracked) if tracked.trouble.failing => Some("is failing"),
-        Some(tracked) if tracked.trouble.put_off => Some("waits for a limit"),
-        _ if state.tombstones.iter().any(|tracked| tracked.trouble.put_off) => Some("waits for a limit"),
+        _ if state.requeue_at.is_some_and(|time| time <= now) => Some("is due"),
+        Some(tracked) if tracked.trouble.failing => (!only_now).then_some("is failing"),
+        Some(tracked) if tracked.trouble.put_off => (!only_now).then_some("waits for a limit"),
+        _ if !only_now && state.tombstones.iter().any(|tracked| tracked.trouble.put_off) => {
+            Some("waits for a limit")
+        }
         Some(tracked) if tracked.lease.is_some() && (!tracked.visited || tracked.inbox.is_some()) => {
             Some("has yet to be handled")
         }

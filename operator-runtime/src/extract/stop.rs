@@ -30,7 +30,7 @@ impl Stop {
 
     /// Sleeps, unless it is time to stop first. Returns whether to go on.
     pub async fn sleep(&self, duration: std::time::Duration) -> bool {
-        self.0.run_until_cancelled(tokio::time::sleep(duration)).await.is_some()
+        self.0.run_until_cancelled(crate::clock::sleep(duration)).await.is_some()
     }
 
     /// Whether it is time to stop.

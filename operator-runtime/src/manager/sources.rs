@@ -74,6 +74,6 @@ async fn restart_until_done(env: &Env, function: &Function, stop: &CancellationT
         tracing::warn!(handler, "failed: {} (restarting in {})", one_line(&fault.message), rounded(wait));
         run.trigger = Trigger::Retry;
         run.last_error = Some(fault.message);
-        stop.run_until_cancelled(sleep(wait)).await;
+        stop.run_until_cancelled(crate::clock::sleep(wait)).await;
     }
 }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, pin::pin, sync::Arc};
 
 use operator_core::time::Time;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 
 use super::{EntryState, Priority, QueueState, StoreEntry, fair::FairQueue};
@@ -19,21 +19,30 @@ pub(crate) struct Queue {
 
 impl Queue {
     pub(crate) fn wake(&self, entry: &Arc<StoreEntry>, priority: Priority) {
-        {
-            let EntryState { queue_state, since, .. } = &mut *entry.lock();
-            if *queue_state == QueueState::Idle {
-                *since = clock::now();
-            }
-            match queue_state {
-                QueueState::Running(again) => {
-                    *again = Some(again.map_or(priority, |known| known.min(priority)));
-                    return;
-                }
-                QueueState::Queued(known) if *known <= priority => return,
-                // Its place in a lower-priority queue stays, and `take` skips it.
-                _ => *queue_state = QueueState::Queued(priority),
-            }
+        self.wake_locked(entry, entry.lock(), priority);
+    }
+
+    /// For a caller whose entry must not look idle in between.
+    fn wake_locked(
+        &self,
+        entry: &Arc<StoreEntry>,
+        mut state: MutexGuard<'_, EntryState>,
+        priority: Priority,
+    ) {
+        let EntryState { queue_state, since, .. } = &mut *state;
+        if *queue_state == QueueState::Idle {
+            *since = clock::now();
         }
+        match queue_state {
+            QueueState::Running(again) => {
+                *again = Some(again.map_or(priority, |known| known.min(priority)));
+                return;
+            }
+            QueueState::Queued(known) if *known <= priority => return,
+            // Its place in a lower-priority queue stays, and `take` skips it.
+            _ => *queue_state = QueueState::Queued(priority),
+        }
+        drop(state);
         self.waiting.lock().push(entry, priority, entry.clone());
         self.work.notify_one();
     }
@@ -82,8 +91,7 @@ impl Queue {
             }
         }
         if let QueueState::Running(Some(priority)) = std::mem::take(&mut state.queue_state) {
-            drop(state);
-            self.wake(entry, priority);
+            self.wake_locked(entry, state, priority);
         }
     }
 
@@ -97,8 +105,9 @@ impl Queue {
                 (due, delayed.first_key_value().map(|((time, _), _)| *time))
             };
             for ((time, _), entry) in due {
-                entry.lock().requeue_at.take_if(|requeue_at| *requeue_at == time);
-                self.wake(&entry, Priority::Timed);
+                let mut state = entry.lock();
+                state.requeue_at.take_if(|requeue_at| *requeue_at == time);
+                self.wake_locked(&entry, state, Priority::Timed);
             }
             tokio::select! {
                 () = clock::sleep_until(next) => {}

@@ -93,7 +93,7 @@ impl Certificates {
             Origin::Memory => self.rotated(self.certificates.clone()),
         };
         let result = fetched.map(|certificates| self.certificates = certificates);
-        let now = clock::now();
+        let now = clock::real();
         let valid = || self.certificates.iter().filter(|issued| issued.expires > now);
         let settled = valid().rfind(|issued| issued.at(0.25) <= now);
         if let Some(chosen) = settled.or_else(|| valid().next()) {
@@ -108,7 +108,7 @@ impl Certificates {
 
     /// Drops what has expired, and adds a certificate when the newest is half-way through its life.
     fn rotated(&self, mut certificates: Vec<Issued>) -> Result<Vec<Issued>, Failure> {
-        let now = clock::now();
+        let now = clock::real();
         certificates.retain(|issued| issued.expires > now && issued.loaded().is_some());
         if certificates.last().is_none_or(|newest| newest.at(0.5) <= now) {
             let issued = Issued::issue(&self.host, now, self.lifetime);
