@@ -17,6 +17,7 @@ mod contention;
 mod core_resources;
 mod daemons;
 mod diagnosis;
+mod explore;
 mod filters;
 mod finalizers;
 mod harness;

@@ -1,28 +1,35 @@
 //! One test's operator, namespace and cluster.
 
+mod builder;
 mod cluster;
+mod explore;
 mod objects;
 mod runner;
 
 use std::{
     fmt::{Display, Write},
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use k8s_openapi::api::core::v1::Namespace;
 use kube::Client;
 use operator_runtime::{__private::Observer, Operator};
-use serde_json::{Value, json};
+use parking_lot::Mutex;
+use serde_json::Value;
 
+pub use self::builder::HarnessBuilder;
 use self::{
-    cluster::{Cluster, ClusterChoice},
+    cluster::Cluster,
+    explore::Interceptor,
     runner::{Log, Runner},
 };
 use crate::{
     ControlPlane, Error, Fault, FaultProxy, HandlerCall, Injected, RunningWorkloads, Workloads, error::Doing,
     plane, until_within,
 };
+
+type Build = Arc<dyn Fn() -> Operator + Send + Sync>;
 
 const LOG_LINES_SHOWN: usize = 40;
 const OBJECTS_SHOWN: usize = 3;
@@ -56,109 +63,31 @@ const CRD_TIMEOUT: Duration = Duration::from_secs(15);
 /// ```
 pub struct Harness {
     // Fields are dropped in this order, which matters.
-    runner: Option<Runner>,
+    runner: Mutex<Option<Runner>>,
     running_workloads: Option<RunningWorkloads>,
     workloads: Workloads,
     proxy: FaultProxy,
     cluster: Cluster,
+    /// The test's. In an exploration it goes through the interceptor, and `admin` does not.
     client: Client,
+    admin: Client,
     token: String,
     namespace: String,
-    operator: Box<dyn Fn() -> Operator + Send + Sync>,
+    operator: Build,
     observer: Arc<Observer>,
+    interceptor: Option<Arc<Interceptor>>,
     webhook_port: u16,
     log: Log,
     patience: Duration,
 }
 
-/// How a [`Harness`] is to be started.
-#[derive(Clone, Debug, Default)]
-#[must_use]
-pub struct HarnessBuilder {
-    choice: ClusterChoice,
-    given: Vec<String>,
-    runs_workloads: bool,
-    patience: Option<Duration>,
-}
-
 /// Removes the webhook configurations, which would otherwise reject other tests' writes.
 impl Drop for Harness {
     fn drop(&mut self) {
-        self.runner = None;
+        *self.runner.get_mut() = None;
         if self.observer.had_webhooks() {
             self.cluster.remove_webhooks(&format!("https://127.0.0.1:{}/", self.webhook_port));
         }
-    }
-}
-
-impl HarnessBuilder {
-    /// Starts a control plane for this test alone. Tests otherwise share one, and with it their
-    /// cluster-scoped objects, their CRDs and those CRDs' conversion.
-    pub fn own_control_plane(self) -> Self {
-        Self { choice: ClusterChoice::Own, ..self }
-    }
-
-    /// Uses the cluster of this context of your kubeconfig, as `OPERATOR_TESTKIT_CONTEXT` does.
-    /// CRDs are installed there, and stay. End such a test with [`Harness::finish`].
-    pub fn context(self, context: impl Into<String>) -> Self {
-        Self { choice: ClusterChoice::Context(context.into()), ..self }
-    }
-
-    /// Applies this YAML before the operator starts: another project's CRD, or objects that are there already.
-    pub fn given(mut self, yaml: impl Into<String>) -> Self {
-        self.given.push(yaml.into());
-        self
-    }
-
-    /// Lets [workloads](Workloads) become ready by themselves, and [`Harness::settle`] wait for that. A cluster of
-    /// your own has nodes, so there it does nothing.
-    pub fn run_workloads(self) -> Self {
-        Self { runs_workloads: true, ..self }
-    }
-
-    /// How long a wait lasts before it fails. The default is a minute.
-    pub fn patience(self, limit: Duration) -> Self {
-        Self { patience: Some(limit), ..self }
-    }
-
-    /// Starts the operator that `operator` builds, and waits until its watches are live.
-    ///
-    /// # Errors
-    /// If there is no cluster to be had, or the operator does not start.
-    pub async fn start(
-        self,
-        operator: impl Fn() -> Operator + Send + Sync + 'static,
-    ) -> Result<Harness, Error> {
-        let cluster = Cluster::get(self.choice).await?;
-        let namespace = format!("test-{:010x}", fastrand::u64(..1 << 40));
-        let (client, proxy, token) = cluster.open(&namespace).await?;
-        let workloads = Workloads::new(client.clone(), &namespace);
-        let mut harness = Harness {
-            runner: None,
-            running_workloads: (self.runs_workloads && cluster.plane().is_some()).then(|| workloads.run()),
-            workloads,
-            proxy,
-            cluster,
-            client,
-            token,
-            namespace,
-            operator: Box::new(operator),
-            observer: Arc::default(),
-            webhook_port: plane::free_port()?,
-            log: Log::default(),
-            patience: self.patience.unwrap_or(Duration::from_secs(60)),
-        };
-        harness.objects::<Namespace>().create(json!({"metadata": {"name": harness.namespace}})).await?;
-        if !self.given.is_empty() {
-            for crd in Observer::crds(&(harness.operator)()).doing("make the CRDs")? {
-                harness.apply(&crd.to_string()).await?;
-            }
-        }
-        for yaml in &self.given {
-            harness.apply(yaml).await?;
-        }
-        harness.restart().await?;
-        Ok(harness)
     }
 }
 
@@ -202,11 +131,37 @@ impl Harness {
     /// # Errors
     /// When the time is up. The text shows the objects, their records and the end of the operator's log.
     pub async fn settle(&self) -> Result<(), Error> {
-        let mut last = Vec::new();
+        self.rest(false).await
+    }
+
+    /// Moves the operator's clock forward, and waits for the work that is then due. It first waits for the work
+    /// that is due now. The clock stays ahead through restarts.
+    ///
+    /// Timers, back-offs, requeues, `deadline`, `debounce` and `Stop::sleep` follow it. `timeout`, `rate`, the API
+    /// server and a handler's own sleeps do not. A timer that is due many times over runs once.
+    ///
+    /// # Errors
+    /// As [`settle`](Self::settle), except that a handler may be failing.
+    pub async fn advance(&self, by: Duration) -> Result<(), Error> {
+        let rest = async || if self.is_running() { self.rest(true).await } else { Ok(()) };
+        rest().await?;
+        self.observer.advance(by);
+        rest().await
+    }
+
+    async fn rest(&self, only_now: bool) -> Result<(), Error> {
+        let (mut last, began) = (Vec::new(), Instant::now());
         let at_rest = async || {
-            let writes = self.workloads.writes();
-            let pending_work = self.observer.pending_work(self.client()).await;
+            // The lists below are the costly part, and at first they can wait.
+            if self.observer.is_working() && began.elapsed() < self.patience / 2 {
+                return None;
+            }
+            let (writes, phase) = (self.workloads.writes(), self.phase());
+            let pending_work = self.observer.pending_work(self.admin.clone(), only_now).await;
             last = pending_work.unwrap_or_else(|error| vec![(error.to_string(), Value::Null)]);
+            if !phase.is_up() || phase != self.phase() {
+                last = vec![("the operator is being restarted".into(), Value::Null)];
+            }
             if last.is_empty() && self.running_workloads.is_some() {
                 match self.workloads.step().await {
                     Ok(_) if self.workloads.writes() == writes => {}
@@ -225,8 +180,17 @@ impl Harness {
         }
     }
 
+    fn phase(&self) -> explore::Phase {
+        self.interceptor.as_ref().map_or(explore::Phase::Up, |interceptor| interceptor.phase())
+    }
+
+    /// One that an exploration is restarting counts as running.
     fn is_running(&self) -> bool {
-        self.runner.as_ref().is_some_and(|runner| !runner.has_ended())
+        !self.phase().is_up() || self.has_runner()
+    }
+
+    fn has_runner(&self) -> bool {
+        self.runner.lock().as_ref().is_some_and(|runner| !runner.has_ended())
     }
 
     /// Stops the operator as SIGTERM would.
@@ -245,8 +209,8 @@ impl Harness {
         self.end(false).await
     }
 
-    async fn end(&mut self, gracefully: bool) -> Result<(), Error> {
-        let Some(runner) = self.runner.take() else { return Ok(()) };
+    async fn end(&self, gracefully: bool) -> Result<(), Error> {
+        let Some(runner) = self.runner.lock().take() else { return Ok(()) };
         runner.end(gracefully).await.map_err(|error| self.failure(error, &[]))
     }
 
@@ -256,16 +220,25 @@ impl Harness {
     /// If it does not start.
     pub async fn restart(&mut self) -> Result<(), Error> {
         self.stop().await?;
+        self.launch().await
+    }
+
+    async fn launch(&self) -> Result<(), Error> {
         let webhooks = ([127, 0, 0, 1], self.webhook_port).into();
         let operator = self.observer.observe((self.operator)(), &self.namespace, webhooks);
-        self.runner = Some(Runner::spawn(operator, self.proxy.config(&self.token), self.log.clone())?);
-        let started = async || (!self.is_running() || self.observer.readiness().is_ok()).then_some(());
+        let (kubeconfig, interceptor) = (self.proxy.config(&self.token), self.interceptor.clone());
+        let connect = move || {
+            let client = plane::client(kubeconfig)?;
+            Ok(interceptor.into_iter().fold(client, |client, interceptor| interceptor.for_operator(client)))
+        };
+        *self.runner.lock() = Some(Runner::spawn(operator, connect, self.log.clone())?);
+        let started = async || (!self.has_runner() || self.observer.readiness().is_ok()).then_some(());
         let limit = self.patience.max(START_TIMEOUT);
         if let Err(error) = until_within(limit, "the operator to start", started).await {
             let report = self.observer.readiness().err().unwrap_or_default();
             return Err(self.failure(format!("{error}: {report}"), &[]));
         }
-        if self.is_running() { Ok(()) } else { self.stop().await }
+        if self.has_runner() { Ok(()) } else { self.end(true).await }
     }
 
     /// Breaks the operator's requests until the returned value is dropped.

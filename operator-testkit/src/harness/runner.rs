@@ -2,9 +2,10 @@
 
 use std::{collections::VecDeque, io, sync::Arc, thread::JoinHandle};
 
+use kube::Client;
 use operator_runtime::Operator;
 use parking_lot::Mutex;
-use serde_json::Value;
+
 use tokio::sync::oneshot;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::EnvFilter;
@@ -46,7 +47,12 @@ pub(super) struct Runner {
 }
 
 impl Runner {
-    pub(super) fn spawn(operator: Operator, kubeconfig: Value, log: Log) -> Result<Self, Error> {
+    /// `connect` is called on the new thread, since a client belongs to one runtime.
+    pub(super) fn spawn(
+        operator: Operator,
+        connect: impl FnOnce() -> Result<Client, Error> + Send + 'static,
+        log: Log,
+    ) -> Result<Self, Error> {
         let ((stop, stopped), (alive, crashed)) = (oneshot::channel(), oneshot::channel());
         let run = async move {
             let stopped = async {
@@ -57,7 +63,7 @@ impl Runner {
             tokio::select! {
                 biased;
                 _ = crashed => Ok(()),
-                ended = operator.run(plane::client(kubeconfig)?, stopped) => ended.doing("run the operator"),
+                ended = operator.run(connect()?, stopped) => ended.doing("run the operator"),
             }
         };
         let thread = std::thread::Builder::new().name("operator".into()).spawn(move || {

@@ -1,0 +1,105 @@
+//! The settings of a harness.
+
+use std::{sync::Arc, time::Duration};
+
+use k8s_openapi::api::core::v1::Namespace;
+use operator_runtime::{__private::Observer, Operator};
+use parking_lot::Mutex;
+use serde_json::json;
+
+use super::{
+    Build, Harness,
+    cluster::{Cluster, ClusterChoice},
+    runner::Log,
+};
+use crate::{Error, Workloads, error::Doing, plane};
+
+/// How a [`Harness`] is to be started.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct HarnessBuilder {
+    pub(super) choice: ClusterChoice,
+    given: Vec<String>,
+    runs_workloads: bool,
+    patience: Option<Duration>,
+    pub(super) checks: super::explore::Checks,
+}
+
+impl HarnessBuilder {
+    /// Starts a control plane for this test alone. Tests otherwise share one, and with it their
+    /// cluster-scoped objects, their CRDs and those CRDs' conversion.
+    pub fn own_control_plane(self) -> Self {
+        Self { choice: ClusterChoice::Own, ..self }
+    }
+
+    /// Uses the cluster of this context of your kubeconfig, as `OPERATOR_TESTKIT_CONTEXT` does.
+    /// CRDs are installed there, and stay. End such a test with [`Harness::finish`].
+    pub fn context(self, context: impl Into<String>) -> Self {
+        Self { choice: ClusterChoice::Context(context.into()), ..self }
+    }
+
+    /// Applies this YAML before the operator starts: another project's CRD, or objects that are there already.
+    pub fn given(mut self, yaml: impl Into<String>) -> Self {
+        self.given.push(yaml.into());
+        self
+    }
+
+    /// Lets [workloads](Workloads) become ready by themselves, and [`Harness::settle`] wait for that. A cluster of
+    /// your own has nodes, so there it does nothing.
+    pub fn run_workloads(self) -> Self {
+        Self { runs_workloads: true, ..self }
+    }
+
+    /// How long a wait lasts before it fails. The default is a minute.
+    pub fn patience(self, limit: Duration) -> Self {
+        Self { patience: Some(limit), ..self }
+    }
+
+    /// Starts the operator that `operator` builds, and waits until its watches are live.
+    ///
+    /// # Errors
+    /// If there is no cluster to be had, or the operator does not start.
+    pub async fn start(
+        self,
+        operator: impl Fn() -> Operator + Send + Sync + 'static,
+    ) -> Result<Harness, Error> {
+        let harness = self.prepare(Arc::new(operator)).await?;
+        harness.launch().await?;
+        Ok(harness)
+    }
+
+    /// A harness whose operator has yet to start.
+    pub(super) async fn prepare(&self, operator: Build) -> Result<Harness, Error> {
+        let cluster = Cluster::get(self.choice.clone()).await?;
+        let namespace = format!("test-{:010x}", fastrand::u64(..1 << 40));
+        let (client, proxy, token) = cluster.open(&namespace).await?;
+        let workloads = Workloads::new(client.clone(), &namespace);
+        let harness = Harness {
+            runner: Mutex::default(),
+            running_workloads: (self.runs_workloads && cluster.plane().is_some()).then(|| workloads.run()),
+            workloads,
+            proxy,
+            cluster,
+            admin: client.clone(),
+            client,
+            token,
+            namespace,
+            operator,
+            observer: Arc::default(),
+            interceptor: None,
+            webhook_port: plane::free_port()?,
+            log: Log::default(),
+            patience: self.patience.unwrap_or(Duration::from_secs(60)),
+        };
+        harness.objects::<Namespace>().create(json!({"metadata": {"name": harness.namespace}})).await?;
+        if !self.given.is_empty() {
+            for crd in Observer::crds(&(harness.operator)()).doing("make the CRDs")? {
+                harness.apply(&crd.to_string()).await?;
+            }
+        }
+        for yaml in &self.given {
+            harness.apply(yaml).await?;
+        }
+        Ok(harness)
+    }
+}

@@ -1,0 +1,255 @@
+//! One run of a scenario: its operator is crashed and restarted beside it, and its end is read.
+
+use std::{
+    collections::BTreeMap,
+    convert::Infallible,
+    future::pending,
+    panic::AssertUnwindSafe,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use futures::FutureExt;
+use operator_core::{dry_run::Target, name::OperatorName, path::FieldPath};
+use serde_json::Value;
+use tokio::time::sleep;
+
+use super::{
+    Checks,
+    fields::Reader,
+    intercept::{Interceptor, MOST_WRITES, Phase},
+    outcome::{Outcome, without_garbage},
+    point::{FaultPoint, Mishap},
+    write::{NAMESPACE, ObjectKey, StableNames, Write},
+};
+use crate::{Error, Fault, Harness, Objects};
+
+/// A watch is held until the operator has had nothing to do for this long.
+const QUIET: Duration = Duration::from_millis(200);
+/// A handler may wait for the very event that is held.
+const LONGEST_HOLD: Duration = Duration::from_secs(3);
+const POLL: Duration = Duration::from_millis(25);
+
+/// What each run of an exploration is given.
+pub(super) struct Setup<'a, S> {
+    pub(super) scenario: S,
+    pub(super) checks: &'a Checks,
+    pub(super) operator: OperatorName,
+    pub(super) ignored: Vec<FieldPath>,
+}
+
+/// What earlier runs have shown.
+#[derive(Default)]
+pub(super) struct Known<'a> {
+    pub(super) stable: Arc<StableNames>,
+    /// The end state covers their collections too.
+    pub(super) writes: Vec<&'a Write>,
+}
+
+struct Run<'a> {
+    harness: &'a Harness,
+    interceptor: &'a Interceptor,
+}
+
+/// The error or the panic of a user's function.
+async fn failure_of(work: impl Future<Output = anyhow::Result<()>>) -> Option<String> {
+    match AssertUnwindSafe(work).catch_unwind().await {
+        Ok(result) => result.err().map(|error| format!("{error:#}")),
+        Err(panic) => {
+            let text =
+                panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+            Some(text.unwrap_or("it panicked").into())
+        }
+    }
+}
+
+impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Setup<'_, S> {
+    /// An error means that the run could not be made. What the run found is in its outcome.
+    pub(super) async fn run(
+        &self,
+        mut harness: Harness,
+        known: &Known<'_>,
+        point: Option<&FaultPoint>,
+    ) -> Result<Outcome, Error> {
+        let interceptor =
+            Arc::new(Interceptor::new(&harness.namespace, known.stable.clone(), point.cloned()));
+        harness.client = interceptor.clone().for_scenario(harness.admin.clone());
+        harness.interceptor = Some(interceptor.clone());
+        let run = Run { harness: &harness, interceptor: &interceptor };
+        let play = async {
+            interceptor.until(Phase::is_up).await;
+            match failure_of((self.scenario)(&harness)).await {
+                Some(failure) => Some(format!("the scenario fails: {failure}")),
+                None => {
+                    harness.settle().await.err().map(|error| format!("it does not come to rest: {error}"))
+                }
+            }
+        };
+        let failure = tokio::select! {
+            failure = play => failure,
+            Err(error) = run.supervise(point) => Some(error.to_string()),
+            never = run.hold_watch(point) => match never {},
+        };
+        let mut outcome = run.so_far();
+        outcome.failures.extend(failure);
+        if outcome.writes.len() >= MOST_WRITES {
+            outcome
+                .failures
+                .push(format!("it makes {MOST_WRITES} writes or more, which is too many to explore"));
+        }
+        let collections =
+            collections(known.writes.iter().copied().chain(&outcome.writes), &harness.namespace);
+        if outcome.failures.is_empty() {
+            if known.writes.is_empty() {
+                // So that a time in whole seconds differs after the restart, and in the next run.
+                sleep(Duration::from_secs(1)).await;
+            }
+            self.check_end(&run, &collections, &mut outcome).await?;
+        }
+        (harness.client, harness.interceptor) = (harness.admin.clone(), None);
+        clean_up(harness, &collections).await?;
+        Ok(outcome)
+    }
+
+    async fn check_end(
+        &self,
+        run: &Run<'_>,
+        collections: &BTreeMap<String, Target>,
+        outcome: &mut Outcome,
+    ) -> Result<(), Error> {
+        let (harness, mut objects) = (run.harness, Vec::<(ObjectKey, Value)>::new());
+        for (path, target) in collections {
+            for object in Objects::new(harness.client(), path).list().await? {
+                let key = ObjectKey::new(
+                    target,
+                    object["metadata"]["name"].as_str().unwrap_or_default(),
+                    &harness.namespace,
+                );
+                objects.extend(objects.iter().all(|(known, _)| *known != key).then_some((key, object)));
+            }
+        }
+        let listed: Vec<_> = objects.iter().map(|(_, object)| object["metadata"]["uid"].clone()).collect();
+        let objects = without_garbage(objects, &outcome.writes);
+        outcome.failures.extend(self.broken_invariants(harness, "").await);
+        harness.end(false).await?;
+        let restarted = async {
+            harness.launch().await?;
+            harness.settle().await
+        };
+        outcome
+            .failures
+            .extend(restarted.await.err().map(|error| format!("one more restart fails: {error}")));
+        if outcome.failures.is_empty() {
+            outcome.failures.extend(self.broken_invariants(harness, " after one more restart").await);
+        }
+        let writes = run.interceptor.seen.lock().writes.clone();
+        let uids =
+            writes.iter().filter_map(Write::uid).chain(listed.iter().filter_map(Value::as_str)).collect();
+        let reader =
+            Reader { operator: &self.operator, ignored: &self.ignored, namespace: &harness.namespace, uids };
+        let after_restart: Vec<_> =
+            writes[outcome.writes.len()..].iter().filter(|write| !write.is_scenarios).cloned().collect();
+        outcome.read(&reader, &objects, &after_restart);
+        Ok(())
+    }
+
+    async fn broken_invariants(&self, harness: &Harness, when: &str) -> Vec<String> {
+        let mut broken = Vec::new();
+        for invariant in &self.checks.invariants {
+            let failure = failure_of(invariant(harness)).await;
+            broken.extend(failure.map(|failure| format!("an invariant is broken{when}: {failure}")));
+        }
+        broken
+    }
+}
+
+/// Each collection that was written to, by its path in this run.
+fn collections<'a>(writes: impl Iterator<Item = &'a Write>, own_namespace: &str) -> BTreeMap<String, Target> {
+    let of = |write: &Write| {
+        let namespace =
+            write.target.namespace.as_ref().map(|_| write.object.namespace.replace(NAMESPACE, own_namespace));
+        let target = Target { id: write.target.id.clone(), namespace, name: None, subresource: None };
+        (target.path(), target)
+    };
+    writes.map(of).collect()
+}
+
+/// A shared control plane would otherwise run out of Service addresses.
+async fn clean_up(mut harness: Harness, collections: &BTreeMap<String, Target>) -> Result<(), Error> {
+    if harness.control_plane().is_none() {
+        return harness.finish().await;
+    }
+    // An error that it ended with is among the run's failures already.
+    let _ = harness.crash().await;
+    let is_ours = |target: &Target| {
+        target.id.to_string() == "services" && target.namespace.as_deref() == Some(harness.namespace())
+    };
+    for (path, _) in collections.iter().filter(|(_, target)| is_ours(target)) {
+        Objects::new(harness.client(), path).delete_all().await?;
+    }
+    Ok(())
+}
+
+impl Run<'_> {
+    /// Disarms the fault.
+    fn so_far(&self) -> Outcome {
+        let mut seen = self.interceptor.seen.lock();
+        seen.armed = None;
+        let watched = seen.watched.clone();
+        Outcome { writes: seen.writes.clone(), struck_at: seen.struck_at, watched, ..Outcome::default() }
+    }
+
+    /// Starts the operator, and starts it again after its crash.
+    async fn supervise(&self, point: Option<&FaultPoint>) -> Result<Infallible, Error> {
+        let Self { harness, interceptor } = self;
+        let start = async {
+            harness.launch().await?;
+            // A write for a given object may have crashed it already.
+            interceptor.phase.send_if_modified(|phase| {
+                let is_starting = *phase == Phase::Starting;
+                *phase = if is_starting { Phase::Up } else { *phase };
+                is_starting
+            });
+            pending::<Result<(), Error>>().await
+        };
+        tokio::select! {
+            Err(error) = start => return Err(error),
+            () = interceptor.until(|phase| phase == Phase::Crashing) => {}
+        }
+        harness.end(false).await?;
+        let is_for_an_edit = point.is_some_and(|point| point.mishap == Mishap::Downtime);
+        interceptor.phase.send_replace(if is_for_an_edit { Phase::Down } else { Phase::Restarting });
+        interceptor.until(|phase| phase == Phase::Restarting).await;
+        harness.launch().await?;
+        interceptor.phase.send_replace(Phase::UpAgain);
+        pending().await
+    }
+
+    /// Holds back each event of the point's watch, until the operator has done all that it can without it.
+    async fn hold_watch(&self, point: Option<&FaultPoint>) -> Infallible {
+        let Some(FaultPoint { mishap: Mishap::HeldWatch, at }) = point else { return pending().await };
+        loop {
+            let resource = at.clone();
+            let held = self.harness.inject(Fault::stall().on(move |request| {
+                let target = Target::parse(request.uri.split('?').next().unwrap_or_default());
+                request.is_watch() && target.is_some_and(|target| target.id.to_string() == resource)
+            }));
+            while held.hits() == 0 {
+                sleep(POLL).await;
+            }
+            self.interceptor.seen.lock().struck_at.get_or_insert(0);
+            let (began, mut busy) = (Instant::now(), Instant::now());
+            while busy.elapsed() < QUIET && began.elapsed() < LONGEST_HOLD {
+                sleep(POLL).await;
+                let last_write = self.interceptor.seen.lock().last_write;
+                busy = if self.harness.observer.is_working() {
+                    Instant::now()
+                } else {
+                    busy.max(last_write.unwrap_or(busy))
+                };
+            }
+            drop(held);
+            sleep(POLL).await;
+        }
+    }
+}
