@@ -1,5 +1,5 @@
-//! Webhooks for a `Queue`: a default, a validation, an immutable field, and an older version that
-//! is still served. On a laptop: `admission --install-crds --webhook-url https://127.0.0.1:9443`.
+// Webhooks for a `Queue`: a default, a validation, an immutable field, and an older version that
+// is still served. On a laptop: `admission --install-crds --webhook-url https://127.0.0.1:9443`.
 
 use operator_runtime::prelude::*;
 

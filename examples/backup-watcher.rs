@@ -1,5 +1,5 @@
-//! Follows Velero's backups, with no Rust type for them. It runs as it is under a kubeconfig with
-//! short-lived credentials, such as EKS's, and waits if Velero is not installed yet.
+// Follows Velero's backups, with no Rust type for them. It runs as it is under a kubeconfig with
+// short-lived credentials, such as EKS's, and waits if Velero is not installed yet.
 
 use operator_runtime::prelude::*;
 

@@ -1,5 +1,5 @@
-//! Runs a PostgreSQL for each `Database`: a StatefulSet whose volume can grow, a password that is made
-//! once and kept, TLS from a Secret, a migration Job, and a ServiceMonitor if the cluster has that kind.
+// Runs a PostgreSQL for each `Database`: a StatefulSet whose volume can grow, a password that is made
+// once and kept, TLS from a Secret, a migration Job, and a ServiceMonitor if the cluster has that kind.
 
 use k8s_openapi::{
     api::{

@@ -1,4 +1,4 @@
-//! Greets each ConfigMap that has the label `greet`.
+// Greets each ConfigMap that has the label `greet`.
 
 use k8s_openapi::api::core::v1::ConfigMap;
 use operator_runtime::prelude::*;

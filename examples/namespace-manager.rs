@@ -1,4 +1,4 @@
-//! Gives each namespace a ServiceAccount named `deployer`, and restores it when it is deleted.
+// Gives each namespace a ServiceAccount named `deployer`, and restores it when it is deleted.
 
 use k8s_openapi::api::core::v1::{Namespace, ServiceAccount};
 use operator_runtime::prelude::*;

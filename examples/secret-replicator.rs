@@ -1,4 +1,4 @@
-//! Copies a Secret into each namespace that has certain labels, and keeps the copies right.
+// Copies a Secret into each namespace that has certain labels, and keeps the copies right.
 
 use std::collections::BTreeMap;
 

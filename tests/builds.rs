@@ -156,13 +156,13 @@ fn a_new_crate_passes_its_tests_as_it_is_made_and_as_the_tutorial_leaves_it() {
     );
     let passed =
         || run(&made, env!("CARGO"), &["test"]).lines().filter(|line| line.ends_with("... ok")).count();
-    assert_eq!(passed(), 2);
+    assert_eq!(passed(), 3);
 
     for (file, code) in additions() {
         fs::write(made.join(file), format!("{}\n{code}\n", fs::read_to_string(made.join(file)).unwrap()))
             .unwrap();
     }
-    assert_eq!(passed(), 3);
+    assert_eq!(passed(), 4);
     run(&made, env!("CARGO"), &["xtask", "crds"]);
     assert!(made.join("crds/buckets.example.com.yaml").is_file());
 

@@ -2,6 +2,8 @@
 
 #[path = "examples/database.rs"]
 mod database;
+#[path = "examples/explore.rs"]
+mod explore;
 #[path = "examples/plan.rs"]
 mod plan;
 
