@@ -47,7 +47,7 @@ async fn whatever_a_handler_does_is_shown_and_changes_nothing() {
     scene.widgets.until("prune", |widget| widget["status"]["done"] == true).await.unwrap();
     before.stop().await;
     let earlier = scene.requests().await.len();
-    for name in ["old", "spare"] {
+    for name in ["old", "spare", "other"] {
         scene.at(MAPS).create(json!({"metadata": {"name": name}})).await.unwrap();
     }
     scene
@@ -58,14 +58,18 @@ async fn whatever_a_handler_does_is_shown_and_changes_nothing() {
     let pod =
         json!({"metadata": {"name": "old"}, "spec": {"containers": [{"name": "main", "image": "none"}]}});
     scene.at(PODS).create(pod).await.unwrap();
-    for mode in "create patch delete purge evict spawn exec secret random hang panic wait".split(' ') {
+    for mode in
+        "create patch delete purge evict spawn exec secret random twice hang block panic wait".split(' ')
+    {
         scene.create(mode, json!({"spec": {"mode": mode}})).await;
     }
     let (code, said) = plan(&scene, "releases::reckless", &json!({}), &[]).await;
     let named = |text: &str| text.replace("NS", &scene.namespace);
     assert_says!(
         said,
-        "Plan for 13 objects",
+        "Plan for 15 objects",
+        named("configmaps NS/other is written twice"),
+        named("blocked its thread for 30s (NS/block)"),
         named("DELETE secrets (NS/child)"),
         named("Create configmaps (NS/new)"),
         "+ data.a: \"b\"",
@@ -84,6 +88,49 @@ async fn whatever_a_handler_does_is_shown_and_changes_nothing() {
         scene.requests().await.into_iter().skip(earlier).filter(|request| request.is_write()).collect();
     assert!(writes.iter().any(|write| write.name == "spare"));
     assert!(writes.iter().all(|write| write.uri.contains("dryRun=All")), "{writes:?}");
+}
+
+#[tokio::test]
+async fn a_secrets_value_is_hidden_wherever_a_handler_puts_it() {
+    let scene = scene!();
+    let data = json!({"a": "hunter2-hunter2", "ca.crt": "x".repeat(20_000)});
+    scene
+        .at("/api/v1/namespaces/NS/secrets")
+        .create(json!({"metadata": {"name": "source"}, "stringData": data}))
+        .await
+        .unwrap();
+    for mode in ["get", "list", "cache", "refs", "spawn"] {
+        scene.create(mode, json!({"spec": {"mode": mode}})).await;
+    }
+    let (_, said) = plan(&scene, "releases::leaky", &json!({}), &[]).await;
+    assert_says!(
+        said,
+        "5 creations",
+        "(3 objects",
+        "+ data.url: \"db://[hidden]@host\"",
+        "+ data.url: [hidden]"
+    );
+    assert!(!said.contains("hunter2"), "{said}");
+}
+
+#[tokio::test]
+async fn a_handler_in_a_back_off_and_a_rejected_result_are_not_taken_for_no_change() {
+    let scene = scene!();
+    scene.create("a", json!({})).await;
+    assert_says!(
+        plan(&scene, "releases::failing", &json!({}), &[]).await.1,
+        "Problems:\n  make/create: its result is not a map"
+    );
+    let mut program = Program::start(&mut fixture_in(&scene, "releases::failing")).await;
+    scene
+        .widgets
+        .until("a", |widget| record(widget).to_string().contains("not in this release"))
+        .await
+        .unwrap();
+    program.stop().await;
+    let (code, said) = plan(&scene, "releases::failing", &json!({}), &[]).await;
+    assert_says!(said, "make/create would run later");
+    assert_eq!(code, 4);
 }
 
 #[tokio::test]

@@ -67,6 +67,44 @@ mod renamed_create {
     async fn duplicate(_widget: &Widget) {}
 }
 
+/// Copies a Secret's value to a ConfigMap, by the way that the Widget's `mode` names.
+mod leaky {
+    use super::*;
+
+    #[on::create(plannable)]
+    async fn leak(widget: &Widget, client: Client, refs: Refs<Secret>, cache: Cache<Secret>) -> Result<()> {
+        let (namespace, mode) = (widget.namespace().unwrap(), &*widget.spec.mode);
+        let secrets = Api::<Secret>::namespaced(client.clone(), &namespace);
+        let secret = match mode {
+            "get" => secrets.get("source").await?,
+            "list" => secrets.list(&Default::default()).await?.items.remove(0),
+            "cache" => cache.get_in(&namespace, "source").unwrap(),
+            _ => refs.require("source").await?,
+        };
+        let url = format!("db://{}@host", String::from_utf8_lossy(&secret.data.unwrap()["a"].0));
+        let map = from_value(json!({"metadata": {"name": mode}, "data": {"url": url}}))?;
+        let write = async move {
+            Api::<ConfigMap>::namespaced(client, &namespace).create(&Default::default(), &map).await
+        };
+        if mode == "spawn" {
+            tokio::spawn(write).await??
+        } else {
+            write.await?
+        };
+        Ok(())
+    }
+}
+
+mod failing {
+    use super::*;
+
+    #[on::create(backoff = "1h", plannable)]
+    async fn make(_widget: &Widget, attempt: Attempt) -> Result<u8> {
+        ensure!(attempt.is_plan(), "not in this release");
+        Ok(1)
+    }
+}
+
 /// The release before `reckless`, whose handler leaves it a child.
 mod careful {
     use super::*;
@@ -114,6 +152,12 @@ mod reckless {
             }
             "secret" => drop(secrets.apply(secret("hunter2-hunter2".into())?).await?),
             "random" => drop(secrets.apply(secret(fastrand::u64(..).to_string())?).await?),
+            "twice" => {
+                for data in [json!({"a": "c"}), Value::Null] {
+                    maps.patch("other", &Default::default(), &Patch::Merge(json!({"data": data}))).await?;
+                }
+            }
+            "block" => std::thread::sleep(Duration::from_secs(600)),
             "prune" => drop(secrets.sync([]).await?),
             "hang" => std::future::pending().await,
             "panic" => panic!("boom"),

@@ -38,6 +38,7 @@ pub fn without_bookkeeping(mut object: Value, operator: &OperatorName) -> Value 
         ] {
             metadata.get_mut(map).and_then(Value::as_object_mut).map(|map| map.remove(ours));
         }
+        metadata.retain(|_, value| !is_empty_map(value));
     }
     let conditions = object.pointer_mut("/status/conditions").and_then(Value::as_array_mut);
     for condition in conditions.into_iter().flatten().filter_map(Value::as_object_mut) {
@@ -64,8 +65,8 @@ pub fn set_changes(old: &Value, new: &Value, secrecy: &Secrecy, scrubber: &Scrub
     Walk { secrecy, scrubber, with_removals: false, keys: Vec::new(), found: Vec::new() }.all(old, new)
 }
 
-fn is_absent(value: &Value) -> bool {
-    value.is_null() || value.as_object().is_some_and(|map| map.is_empty())
+fn is_empty_map(value: &Value) -> bool {
+    value.as_object().is_some_and(|map| map.is_empty())
 }
 
 impl Walk<'_> {
@@ -75,12 +76,14 @@ impl Walk<'_> {
     }
 
     fn compare(&mut self, path: &str, old: &Value, new: &Value) {
-        if patch::same(old, new) || (is_absent(new) && (is_absent(old) || !self.with_removals)) {
+        if patch::same(old, new) || (new.is_null() && !self.with_removals) {
             return;
         }
         let both_are =
             |is_kind: fn(&Value) -> bool| [old, new].into_iter().all(|it| it.is_null() || is_kind(it));
-        if both_are(Value::is_object) {
+        // An empty map can mean much: in a NetworkPolicy it selects everything.
+        let is_one_value = [old, new].into_iter().all(|it| it.is_null() || is_empty_map(it));
+        if both_are(Value::is_object) && !is_one_value {
             let keys: BTreeSet<_> =
                 patch::members(old).chain(patch::members(new)).map(|(key, _)| key).collect();
             for key in keys {
@@ -137,7 +140,7 @@ mod tests {
     fn leaves_are_compared() {
         let old = json!({"a": [{"b": 1}, 2], "c": {}, "d": 1.0, "e": "x"});
         let new = json!({"a": [{"b": 2}], "d": 1, "e": {"f": 1}, "g.h": true});
-        let expected = ["a[0].b 1 2", "a[1] 2 -", r#"e "x" {"f":1}"#, r#"["g.h"] - true"#];
+        let expected = ["a[0].b 1 2", "a[1] 2 -", "c {} -", r#"e "x" {"f":1}"#, r#"["g.h"] - true"#];
         assert_eq!(lines(&ResourceId::new("", "v1", "pods"), old, new), expected);
     }
 

@@ -57,7 +57,8 @@ impl CrdChange {
                 [".default", ".minimum", ".maximum"].iter().any(|key| field.path.ends_with(key));
             field.old.is_none()
                 && !has_meaning
-                && matches!(field.new.as_deref(), Some("false" | "0" | "\"\""))
+                && (matches!(field.new.as_deref(), Some("false" | "0" | "\"\""))
+                    || (field.new.as_deref() == Some("{}") && field.path.ends_with(".properties")))
         };
         fields.retain(|field| !is_empty(field));
         let stored =

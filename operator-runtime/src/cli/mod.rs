@@ -17,7 +17,7 @@ use clap::{
 };
 
 use self::{commands::Subcommand, flags::RunFlags, invocation::Invocation};
-use crate::{Error, Operator, manager::Connection, panic};
+use crate::{Error, Operator, client::DryRun, manager::Connection, panic};
 
 impl Operator {
     /// Runs as the whole program: it reads the arguments, sets up logging, logs in, and stops on
@@ -69,6 +69,10 @@ async fn dispatch<Flags: Args>(
     if matches!(command, Subcommand::Run) {
         let (ours, theirs) = (RunFlags::from_arg_matches(options)?, Flags::from_arg_matches(options)?);
         return Ok(run(ours, options, || apply(operator, theirs)).await);
+    }
+    if matches!(command, Subcommand::Plan) {
+        // Before `apply`, which is the user's code.
+        DryRun::begin();
     }
     let printed = match command {
         Subcommand::Crds => printing::crds(operator.config, options),

@@ -3,7 +3,7 @@
 //! It is switched on for the whole process, so that it also covers a client that `main` made earlier.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeSet, HashMap},
     sync::{Arc, OnceLock},
 };
 
@@ -16,6 +16,7 @@ use operator_core::{
     dry_run::{Target, Treatment, delete_options, with_dry_run},
     failure::{Cause, Failure},
     json,
+    redact::{Scrubber, Secrecy},
 };
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -26,6 +27,8 @@ use super::body::{OBJECT_LIMIT, ReplyBody, boxed, collect, cut_short};
 /// It covers handlers' own clients, which have no other limit.
 const IN_FLIGHT: u32 = 20;
 const MOST_IN_A_TRACE: usize = 10_000;
+/// The spellings of a secret value take many times its size.
+const MOST_SECRET_BYTES: usize = 256 << 10;
 
 static DRY_RUN: OnceLock<DryRun> = OnceLock::new();
 
@@ -43,8 +46,15 @@ pub(crate) struct DryRun {
 #[derive(Default)]
 pub(crate) struct Trace {
     pub(crate) writes: Vec<DryWrite>,
-    /// Requests that have no dry run, or that are past the bound.
-    pub(crate) refused: Vec<String>,
+    /// Such as a request that has no dry run.
+    pub(crate) unpredicted: BTreeSet<String>,
+    /// The operator's own, which a real run would post as Events.
+    pub(crate) warnings: BTreeSet<String>,
+    /// The secret values in what was read through a `Client` or a `Cache`.
+    pub(crate) scrubber: Scrubber,
+    /// Some secret value may be unknown to `scrubber`, so no value may be shown.
+    pub(crate) hides_values: bool,
+    secret_bytes: usize,
     /// What a handler wrote differently when it was called again.
     pub(crate) varying: Vec<Target>,
     /// By the request's fingerprint.
@@ -103,6 +113,20 @@ impl DryRun {
         TRACE.try_with(|trace| trace.lock().writes.len()).unwrap_or_default()
     }
 
+    /// Outside a plan, these three do nothing.
+    pub(crate) fn cannot_predict(what: String) {
+        let _ = TRACE.try_with(|trace| add(&mut trace.lock().unpredicted, what));
+    }
+
+    pub(crate) fn warn(message: impl FnOnce() -> String) {
+        let _ = TRACE.try_with(|trace| add(&mut trace.lock().warnings, message()));
+    }
+
+    /// `json` is an object that a handler has read.
+    pub(crate) fn note_secrets(secrecy: &Secrecy, json: &[u8]) {
+        let _ = TRACE.try_with(|trace| trace.lock().note_secrets(secrecy, json));
+    }
+
     /// Runs `work` a second time. A request that was made before gets its reply again, and any other write is
     /// noted as varying.
     pub(crate) async fn repeating<T>(work: impl Future<Output = T>) -> T {
@@ -116,7 +140,8 @@ impl DryRun {
     /// Waits for the writes in flight, and takes those that belong to no object.
     pub(crate) async fn untraced(&self) -> Trace {
         let _all = self.in_flight.acquire_many(IN_FLIGHT).await;
-        std::mem::take(&mut *self.untraced.lock())
+        // Nothing says which handler they came from, and so which Secrets it had read.
+        Trace { hides_values: true, ..std::mem::take(&mut *self.untraced.lock()) }
     }
 
     async fn permit(&self) -> Option<SemaphorePermit<'_>> {
@@ -132,18 +157,11 @@ impl DryRun {
         let (method, path) = (request.method().clone(), request.uri().path().to_owned());
         let refuse = |why: &str| {
             let what = format!("{method} {path} {why}");
-            let refused = &mut trace.lock().refused;
-            refused.extend((refused.len() < MOST_IN_A_TRACE).then(|| what.clone()));
+            add(&mut trace.lock().unpredicted, what.clone());
             Err(Failure::new(Cause::Invalid, format!("{what}, so a plan does not send it")))
         };
         let target = match Treatment::of(method.as_str(), &path) {
-            Treatment::Read
-                if Target::parse(&path).is_some_and(|target| trace.lock().deleted(&target).is_some()) =>
-            {
-                let status = json!({"kind": "Status", "apiVersion": "v1", "status": "Failure", "reason": "NotFound", "code": 404, "message": "it was deleted in this plan", "details": {"name": path.rsplit('/').next()}});
-                return Ok(reply(StatusCode::NOT_FOUND, status.to_string().into()));
-            }
-            Treatment::Read => return server.send_as_it_is(request).await,
+            Treatment::Read => return read(server, &trace, request).await,
             Treatment::Refuse => return refuse("has no dry run"),
             Treatment::DryRun(_) if trace.lock().replies.len() >= MOST_IN_A_TRACE => {
                 return refuse("comes after too many other writes");
@@ -186,7 +204,49 @@ impl DryRun {
     }
 }
 
+fn add(texts: &mut BTreeSet<String>, text: String) {
+    texts.extend((texts.len() < MOST_IN_A_TRACE).then_some(text));
+}
+
+async fn read(
+    server: &impl Server,
+    trace: &Mutex<Trace>,
+    request: Request<Body>,
+) -> Result<Response<ReplyBody>, Failure> {
+    let Some(target) = Target::parse(request.uri().path()) else {
+        return server.send_as_it_is(request).await;
+    };
+    if trace.lock().deleted(&target).is_some() {
+        let status = json!({
+            "kind": "Status", "apiVersion": "v1", "status": "Failure", "reason": "NotFound", "code": 404,
+            "message": "it was deleted in this plan", "details": {"name": target.name},
+        });
+        return Ok(reply(StatusCode::NOT_FOUND, status.to_string().into()));
+    }
+    // Outside a pass, this is one of the plan's own lists.
+    if !target.id.is_secret() || TRACE.try_with(|_| ()).is_err() {
+        return server.send_as_it_is(request).await;
+    }
+    if target.name.is_none() {
+        trace.lock().hides_values = true;
+        return server.send_as_it_is(request).await;
+    }
+    let (status, bytes) = exchange(server, request).await?;
+    trace.lock().note_secrets(&Secrecy::new(&target.id, []), &bytes);
+    Ok(reply(status, bytes))
+}
+
 impl Trace {
+    fn note_secrets(&mut self, secrecy: &Secrecy, json: &[u8]) {
+        if secrecy.is_empty() || self.is_repeating {
+            return;
+        }
+        self.secret_bytes = self.secret_bytes.saturating_add(json.len());
+        self.hides_values |= self.secret_bytes > MOST_SECRET_BYTES;
+        if !self.hides_values {
+            self.scrubber.extend(secrecy.values_in(&json::parse(json).unwrap_or_default()));
+        }
+    }
     /// The last state of an object that an earlier write has deleted.
     fn deleted(&self, target: &Target) -> Option<Value> {
         match &self.writes.iter().rfind(|write| write.target == *target && !self.is_repeating)?.effect {

@@ -7,7 +7,8 @@ use serde::Serialize;
 use super::{Context, Extract, Needs};
 use crate::{
     Permanent,
-    cluster::Cluster,
+    client::DryRun,
+    cluster::{self, Cluster},
     config::CacheKey,
     decode::{Decodable, decode},
     handler::undeclared,
@@ -143,7 +144,8 @@ impl<K: Decodable> Cache<K> {
     fn find(&self, namespace: Option<&str>, name: &str) -> Option<K> {
         match &self.source {
             Source::Cluster(cluster, index) => {
-                read(&*cluster.resources[*index].store.get(&store::key(namespace, name))?)
+                let resource = &cluster.resources[*index];
+                read(resource, &*resource.store.get(&store::key(namespace, name))?)
             }
             Source::Fixed(objects) => {
                 let (_, json) =
@@ -158,7 +160,7 @@ impl<K: Decodable> Cache<K> {
             Source::Cluster(cluster, index) => {
                 let mut entries = cluster.resources[*index].store.entries(namespace);
                 entries.sort_unstable_by(|a, b| (a.namespace(), a.name()).cmp(&(b.namespace(), b.name())));
-                entries.iter().filter_map(|entry| read(entry)).collect()
+                entries.iter().filter_map(|entry| read(&cluster.resources[*index], entry)).collect()
             }
             Source::Fixed(objects) => {
                 let within =
@@ -169,15 +171,16 @@ impl<K: Decodable> Cache<K> {
     }
 }
 
-fn read<K: Decodable>(entry: &StoreEntry) -> Option<K> {
-    let stored = entry.present()?;
+fn read<K: Decodable>(resource: &cluster::Resource, entry: &StoreEntry) -> Option<K> {
+    let json = entry.present()?.json.text();
+    DryRun::note_secrets(&resource.rules.secrecy, &json);
     let warn = |why: &String| {
         if !std::mem::replace(&mut entry.lock().reported, true) {
             let why = operator_core::redact::one_line(why);
             tracing::warn!(namespace = entry.namespace(), name = entry.name(), "left out of a cache: {why}");
         }
     };
-    decode(&stored.json.text()).inspect_err(warn).ok()
+    decode(&json).inspect_err(warn).ok()
 }
 
 impl<K> Clone for Cache<K> {

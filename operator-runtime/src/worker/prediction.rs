@@ -8,7 +8,9 @@ use operator_core::{
     json,
     object::Object,
     patch,
-    plan::{Cause, FaultKind, HandlerIndex, Kind, Notice, Outcome, Run, Severity, State, Write},
+    plan::{
+        Cause, FaultKind, GAVE_UP, Handler, HandlerIndex, Kind, Notice, Outcome, Run, Severity, State, Write,
+    },
     redact::Scrubber,
     resource::Version,
 };
@@ -71,7 +73,7 @@ pub(crate) async fn predict(
 impl Prediction {
     pub(super) fn note(&mut self, Notice { severity, reason, handler, message, .. }: Notice) {
         // A handler's failure is noted with its outcome, without the time of its next attempt.
-        if severity > Severity::Info && !["HandlerFailed", operator_core::plan::GAVE_UP].contains(&reason) {
+        if severity > Severity::Info && !["HandlerFailed", GAVE_UP].contains(&reason) {
             self.problems.push(handler.map_or(message.clone(), |handler| format!("{handler}: {message}")));
         }
     }
@@ -85,22 +87,19 @@ impl Pass<'_> {
         }
     }
 
-    /// Timers and daemons that match, and that the pass did not come to.
+    /// Timers, daemons and handlers in a back-off, if the pass did not come to them.
     fn note_later_runs(&mut self) {
         let (object, rules) = (self.object.clone(), &self.resource.rules);
-        if !rules.handlers.iter().any(|handler| matches!(handler.kind, Kind::Timer(_) | Kind::Daemon { .. }))
-        {
-            return;
-        }
         let mut matcher =
             ObjectMatcher::new(&self.functions.handlers, self.stored.json.text(), None, &object);
         let statuses = self.planner(|planner, object| planner.explain(object, &mut matcher));
         let Some(prediction) = &mut self.prediction else { return };
         for status in statuses.iter().filter(|status| status.state != State::Unmatched) {
-            let repeats = |it: &operator_core::plan::Handler| {
+            let repeats = |it: &Handler| {
                 it.key == status.handler && matches!(it.kind, Kind::Timer(_) | Kind::Daemon { .. })
             };
-            if rules.handlers.iter().any(repeats)
+            if (rules.handlers.iter().any(repeats)
+                || matches!(status.state, State::Retrying | State::Waiting | State::Due))
                 && prediction.runs.iter().all(|(key, _)| *key != status.handler)
             {
                 prediction.unpredicted.push(format!("{} would run later", status.handler));
@@ -162,7 +161,7 @@ impl Pass<'_> {
                 self.cannot_predict(format!("the result of {key}, which differs from call to call"));
             }
         }
-        self.prediction.iter_mut().for_each(|prediction| prediction.scrubber.remember(context.scrubber()));
+        self.prediction.iter_mut().for_each(|prediction| prediction.scrubber.extend(context.scrubber()));
         (context, outcome)
     }
 

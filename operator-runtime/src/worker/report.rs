@@ -10,7 +10,7 @@ use operator_core::{
     redact::one_line,
 };
 
-use crate::{EventPolicy, cluster::Cluster, cluster::Resource, handler::span};
+use crate::{EventPolicy, client::DryRun, cluster::Cluster, cluster::Resource, handler::span};
 
 /// Warns once about kopf's annotations, since `on::create` would run again for objects that kopf handled.
 pub(super) fn notice_kopf(cluster: &Cluster, resource: &Resource, object: &Object) {
@@ -44,6 +44,9 @@ pub(super) fn publish(cluster: &Cluster, resource: &Resource, object: &Object, n
     });
     if warning || reason == RECOVERED || cluster.recorder.policy == EventPolicy::All {
         let message = handler.map(|handler| format!("{handler}: {message}")).unwrap_or(message);
+        if warning {
+            DryRun::warn(|| message.clone());
+        }
         cluster.recorder.post(Note { subject: Subject::of(object), warning, reason: reason.into(), message });
     }
 }

@@ -4,13 +4,14 @@
 mod crds;
 mod findings;
 mod text;
+mod thread;
 mod writes;
 
-use std::{sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream};
 use operator_core::{
-    object::Object, plan::Cause, redact::Scrubber, resource::ResourceId, selector::Selector,
+    object::Object, plan::Cause, redact::Scrubber, resource::ResourceId, selector::Selector, time::rounded,
 };
 use serde_json::{Value, json};
 
@@ -21,7 +22,7 @@ use self::{
 use super::{CommandContext, cannot, doctor, objects::label, progress};
 use crate::{
     Error,
-    client::DryRun,
+    client::{DryRun, Trace},
     cluster::{Cluster, View},
     handler::{Env, States, invoke},
     health::Health,
@@ -100,30 +101,35 @@ pub(crate) async fn run(
     }
     entries.sort_by(|one, other| (one.resource, &one.key).cmp(&(other.resource, &other.key)));
     let total = entries.len();
-    let passes = stream::iter(entries).map(|entry| {
-        let (env, registry) = (env.clone(), registry.clone());
-        tokio::spawn(async move { (DryRun::trace(predict(&env, &registry, &entry)).await, entry) })
+    let passes = stream::iter(entries).map(async |entry| {
+        let (env, registry, own) = (env.clone(), registry.clone(), entry.clone());
+        (
+            thread::on_own_thread(async move { DryRun::trace(predict(&env, &registry, &own)).await }).await,
+            entry,
+        )
     });
     // In order, so that two plans of one cluster name the same examples.
-    let mut passes = passes.buffered(AT_ONCE);
-    while let Some(pass) = passes.next().await {
-        let ((prediction, trace), entry) = pass.map_err(Error::setup)?;
+    let mut passes = pin!(passes.buffered(AT_ONCE));
+    while let Some((pass, entry)) = passes.next().await {
         findings.summary.objects += 1;
-        match prediction {
-            Some(prediction) => {
+        let about = About { label: entry.key.to_string(), own: Vec::new() };
+        match pass? {
+            Some((Some(prediction), trace)) => {
                 note(cluster, &cluster.resources[entry.resource].id, prediction, trace, &mut findings)
             }
-            None => findings.cannot_predict(
-                &About { label: entry.key.to_string(), own: Vec::new() },
+            Some(_) => findings.cannot_predict(
+                &about,
                 "its handlers wait for a resource that is served in another version".into(),
             ),
+            None => findings
+                .problem(&about, format!("a handler has blocked its thread for {}", rounded(LONGEST_CALL))),
         }
         if findings.summary.objects % PROGRESS_EVERY == 0 {
             progress(format!("planned {} of {total} objects", findings.summary.objects));
         }
     }
     tokio::time::sleep(LATE_WRITES).await;
-    Differ { cluster, scrubber: Scrubber::default() }.note(dry_run.untraced().await, &whole, &mut findings);
+    Differ::new(cluster, Scrubber::default()).note(dry_run.untraced().await, &whole, &mut findings);
     Ok(Plan {
         text: text::render(&findings, options.is_coloured),
         has_findings: !findings.changes.is_empty() || !findings.problems.is_empty(),
@@ -179,23 +185,17 @@ fn is_selected(entry: &StoreEntry, selector: &Selector) -> bool {
     selector.is_empty() || entry.present().is_some_and(|stored| matches(Object::shared(&stored.json.text())))
 }
 
-fn note(
-    cluster: &Cluster,
-    id: &ResourceId,
-    prediction: Prediction,
-    trace: crate::client::Trace,
-    findings: &mut Findings,
-) {
+fn note(cluster: &Cluster, id: &ResourceId, prediction: Prediction, trace: Trace, findings: &mut Findings) {
     let Prediction { live, last, mut runs, problems, mut unpredicted, is_status_unknown, mut scrubber } =
         prediction;
     // A handler may have put a value of its own Secret into another child.
     for kind in cluster.resources.iter().filter(|kind| kind.is_child_kind() && !kind.rules.secrecy.is_empty())
     {
         for child in kind.store.children_of(live.uid()).iter().filter_map(|entry| entry.present()) {
-            scrubber.remember(kind.rules.secrecy.values_of(&Object::shared(&child.json.text())));
+            scrubber.extend(kind.rules.secrecy.values_of(&Object::shared(&child.json.text())));
         }
     }
-    let (about, mut differ) = (about(&live), Differ { cluster, scrubber });
+    let (about, mut differ) = (about(&live), Differ::new(cluster, scrubber));
     differ.note(trace, &about, findings);
     runs.sort_by(|one, other| one.0.cmp(&other.0));
     runs.dedup();

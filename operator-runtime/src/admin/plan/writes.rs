@@ -1,11 +1,12 @@
 //! Turns the dry runs of one object's pass into findings.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use operator_core::{
     children::Mark,
-    dry_run::{Target, changes, has_pod_restart, set_changes, without_bookkeeping},
+    dry_run::{FieldChange, Target, changes, has_pod_restart, set_changes, without_bookkeeping},
     object::Object,
+    path::FieldPath,
     redact::{Scrubber, Secrecy},
     resource::ResourceId,
 };
@@ -18,8 +19,9 @@ use crate::{
 };
 
 pub(super) struct Differ<'a> {
-    pub(super) cluster: &'a Cluster,
+    cluster: &'a Cluster,
     pub(super) scrubber: Scrubber,
+    hides_values: bool,
 }
 
 fn resource_of(target: &Target) -> String {
@@ -31,8 +33,17 @@ fn label_of(target: &Target) -> String {
     target.namespace.iter().fold(name.into(), |name, namespace| format!("{namespace}/{name}"))
 }
 
-impl Differ<'_> {
-    pub(super) fn secrecy(&self, id: &ResourceId) -> Secrecy {
+impl<'a> Differ<'a> {
+    pub(super) fn new(cluster: &'a Cluster, scrubber: Scrubber) -> Self {
+        Self { cluster, scrubber, hides_values: false }
+    }
+
+    /// Which values a diff leaves out.
+    fn hidden(&self, id: &ResourceId) -> Secrecy {
+        if self.hides_values { Secrecy::new(id, [FieldPath::default()]) } else { self.secrecy(id) }
+    }
+
+    fn secrecy(&self, id: &ResourceId) -> Secrecy {
         self.cluster
             .resource(id)
             .map_or_else(|| Secrecy::new(id, []), |resource| resource.rules.secrecy.clone())
@@ -42,7 +53,7 @@ impl Differ<'_> {
     pub(super) fn update(&self, id: &ResourceId, before: Value, after: Value) -> Option<Change> {
         let restarts_pods = has_pod_restart(id, &before, &after);
         let [before, after] = [before, after].map(|state| without_bookkeeping(state, &self.cluster.name));
-        let fields = changes(&before, &after, &self.secrecy(id), &self.scrubber);
+        let fields = changes(&before, &after, &self.hidden(id), &self.scrubber);
         let resource = id.to_string();
         (!fields.is_empty()).then_some(Change {
             action: Action::Change,
@@ -71,10 +82,10 @@ impl Differ<'_> {
             Effect::Create(after) => {
                 let mut after = plain(after);
                 after.as_object_mut()?.retain(|key, _| !["apiVersion", "kind", "status"].contains(&&**key));
-                (Action::Create, false, changes(&Value::Null, &after, &self.secrecy(id), &self.scrubber))
+                (Action::Create, false, changes(&Value::Null, &after, &self.hidden(id), &self.scrubber))
             }
             Effect::Replace { before, after } => {
-                let fields = set_changes(&plain(before), &plain(after), &self.secrecy(id), &self.scrubber);
+                let fields = set_changes(&plain(before), &plain(after), &self.hidden(id), &self.scrubber);
                 let has_new_pods = fields.iter().any(|field| field.path.starts_with("spec.template."));
                 // A StatefulSet is replaced under its pods, which go on running.
                 let keeps_pods = id.plural == "statefulsets" && !has_new_pods;
@@ -90,12 +101,14 @@ impl Differ<'_> {
         Some(Change { action, resource, restarts_pods, fields, more_fields: 0 })
     }
 
-    fn marks(&self) -> operator_core::dry_run::FieldChange {
+    fn marks(&self) -> FieldChange {
         let path = format!("metadata.annotations[{:?}]", self.cluster.name.mark());
-        operator_core::dry_run::FieldChange { path, old: None, new: Some("(the operator's own mark)".into()) }
+        FieldChange { path, old: None, new: Some("(the operator's own mark)".into()) }
     }
 
-    pub(super) fn note(&mut self, trace: Trace, about: &About<'_>, findings: &mut Findings) {
+    fn learn_secrets(&mut self, trace: &mut Trace) {
+        self.hides_values = trace.hides_values;
+        self.scrubber.extend(std::mem::take(&mut trace.scrubber));
         for write in &trace.writes {
             let states = match &write.effect {
                 Effect::Create(state) | Effect::Delete(state) => vec![state],
@@ -103,39 +116,57 @@ impl Differ<'_> {
                 Effect::Other(_) => Vec::new(),
             };
             let secrecy = self.secrecy(&write.target.id);
-            states.into_iter().for_each(|state| self.scrubber.remember(secrecy.values_in(state)));
+            states.into_iter().for_each(|state| self.scrubber.extend(secrecy.values_in(state)));
         }
+    }
+
+    /// What the dry run of `write` leaves open.
+    fn open_question(&self, write: &DryWrite) -> Option<String> {
+        let mark = |state: &Value| Mark::on(&Object::from(state.clone()), &self.cluster.name);
+        let what = describe(&write.target);
+        match &write.effect {
+            Effect::Create(child) if mark(child).is_some_and(|mark| mark.ensured) => {
+                Some(format!("the content of {what}, which `ensure` makes anew"))
+            }
+            Effect::Update { before, after } if mark(before).is_none() && mark(after).is_some() => {
+                Some(format!("what handlers do with {what} once it is adopted, such as prune it"))
+            }
+            Effect::Replace { .. } if write.target.id.plural == "statefulsets" => Some(format!(
+                "whether the new {what} drops a field of its pod template, which restarts its pods"
+            )),
+            _ => None,
+        }
+    }
+
+    pub(super) fn note(&mut self, mut trace: Trace, about: &About<'_>, findings: &mut Findings) {
+        self.learn_secrets(&mut trace);
         let (mut by_target, mut unnamed) = (BTreeMap::<Target, Change>::new(), Vec::new());
+        let (mut written, mut open) = (BTreeSet::new(), trace.unpredicted);
         for write in trace.writes {
             let target = write.target.clone();
-            let what = format!("{} {}", resource_of(&target), label_of(&target));
-            if let Effect::Create(child) = &write.effect
-                && Mark::on(&Object::from(child.clone()), &self.cluster.name).is_some_and(|mark| mark.ensured)
-            {
-                findings.cannot_predict(about, format!("the content of {what}, which `ensure` makes anew"));
+            open.extend(self.open_question(&write));
+            let follows_its_deletion = matches!(write.effect, Effect::Replace { .. });
+            if target.name.is_some() && !written.insert(target.clone()) && !follows_its_deletion {
+                open.insert(format!(
+                    "{} is written twice, and the second write does not see the first",
+                    describe(&target)
+                ));
             }
-            let Some(change) = self.change(write) else { continue };
-            if target.name.is_none() {
-                unnamed.push((target, change));
-                continue;
-            }
-            let is_replaced = change.action == Action::Replace;
-            if by_target.insert(target, change).is_some() && !is_replaced {
-                findings.cannot_predict(
-                    about,
-                    format!("{what} is written twice, and only the last write is shown"),
-                );
+            match self.change(write) {
+                Some(change) if target.name.is_none() => unnamed.push((target, change)),
+                change => by_target.extend(change.map(|change| (target, change))),
             }
         }
         for (target, change) in by_target.into_iter().chain(unnamed) {
             findings.change(&About { label: label_of(&target), own: about.own.clone() }, change);
         }
-        for target in trace.varying {
-            let what = format!("{} {}", resource_of(&target), label_of(&target));
-            findings.cannot_predict(about, format!("some values of {what}, which differ from call to call"));
-        }
-        for request in trace.refused {
-            findings.cannot_predict(about, self.scrubber.scrub(&request));
-        }
+        let varies = |target| format!("some values of {}, which differ from call to call", describe(target));
+        open.extend(trace.varying.iter().map(varies));
+        open.iter().for_each(|what| findings.cannot_predict(about, self.scrubber.scrub(what)));
+        trace.warnings.iter().for_each(|warning| findings.problem(about, self.scrubber.scrub(warning)));
     }
+}
+
+fn describe(target: &Target) -> String {
+    format!("{} {}", resource_of(target), label_of(target))
 }

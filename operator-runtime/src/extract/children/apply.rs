@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     Permanent, Waiting,
-    client::{Verb, garbled},
+    client::{DryRun, Verb, garbled},
     clock,
     extract::ObjectName,
     store::{ChildChange, Reverts},
@@ -303,6 +303,11 @@ impl ChildClient {
                 _ => {}
             }
             applied = match self.write(Verb::Amend, &path, &repair, Some(&child)).await {
+                // The server has not stored the repair, and would refuse the apply again.
+                Ok(repaired) if DryRun::get().is_some() => {
+                    DryRun::cannot_predict(format!("the second of the two writes that {path} needs"));
+                    Ok(repaired)
+                }
                 Ok(repaired) => self.write(Verb::Apply, &path, &body, Some(&repaired.object)).await,
                 refused => refused,
             };
