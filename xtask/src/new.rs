@@ -39,13 +39,13 @@ const LONGEST_NAME: usize = 50;
 #[derive(clap::Args)]
 pub struct Options {
     /// The crate's name, like my-operator
-    name: String,
+    pub name: String,
     /// The folder to fill, which must be new or empty
     #[arg(long, value_name = "DIR")]
-    path: PathBuf,
+    pub path: PathBuf,
     /// Depend on the SDK at this git URL, instead of on this clone
     #[arg(long, value_name = "URL")]
-    git: Option<String>,
+    pub git: Option<String>,
 }
 
 pub fn run(Options { name, path, git }: Options) -> Result<()> {

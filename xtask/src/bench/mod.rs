@@ -6,6 +6,7 @@ mod builds;
 mod chart;
 mod comparison;
 mod contention;
+mod explore;
 mod flood;
 mod growth;
 mod large;
@@ -63,6 +64,8 @@ enum Part {
     Contention,
     /// The command `plan`, for the application's parents
     Plan,
+    /// The explore tests of the template and of the database example
+    Explore,
     /// Growth, a relist, rest, unmatched Secrets and handovers
     Limits,
     /// Binary sizes and clean build times
@@ -119,6 +122,7 @@ pub async fn run(options: Options) -> Result<()> {
             Part::Flood => flood::measure().await?,
             Part::Contention => contention::measure().await?,
             Part::Plan => plan::measure(size).await?,
+            Part::Explore => explore::measure()?,
             Part::Limits => limits::measure(size.of(OBJECTS)).await?,
             Part::Builds => builds::measure()?,
         };
