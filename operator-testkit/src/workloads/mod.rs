@@ -24,7 +24,8 @@ use tokio::task::JoinHandle;
 
 use crate::{Error, Objects, until};
 
-const INTERVAL: Duration = Duration::from_millis(100);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 const KINDS: [&str; 5] = ["Deployment", "StatefulSet", "DaemonSet", "Job", "Pod"];
 const STORAGE_CLASS: &str = "operator-testkit";
 
@@ -77,15 +78,19 @@ impl Workloads {
         }))
     }
 
-    /// Takes a [`step`](Self::step) ten times a second, in a task. A step that fails is logged and tried again.
+    /// Takes a [`step`](Self::step) two to ten times a second, in a task. A step that fails is logged and tried again.
     pub fn run(&self) -> RunningWorkloads {
         let workloads = self.clone();
         RunningWorkloads(tokio::spawn(async move {
+            let mut pause = SHORTEST_PAUSE;
             loop {
-                if let Err(error) = workloads.step().await {
-                    tracing::warn!("cannot advance the workloads: {error}");
-                }
-                tokio::time::sleep(INTERVAL).await;
+                let stepped = workloads.step().await;
+                let has_changed = stepped
+                    .inspect_err(|error| tracing::warn!("cannot advance the workloads: {error}"))
+                    .unwrap_or(true);
+                // Each step lists six kinds, which adds up when tests run side by side.
+                pause = if has_changed { SHORTEST_PAUSE } else { LONGEST_PAUSE.min(pause * 2) };
+                tokio::time::sleep(pause).await;
             }
         }))
     }
