@@ -107,6 +107,44 @@ mod generated_name {
     }
 }
 
+mod generated_names {
+    use super::*;
+
+    #[on::create]
+    async fn make(widget: &Widget, client: Client) -> Result<()> {
+        let (maps, prefix) = (maps(widget, client), format!("{}-", widget.name_any()));
+        if !maps.list(&Default::default()).await?.iter().any(|map| map.name_any().starts_with(&prefix)) {
+            maps.create(&Default::default(), &from_value(json!({"metadata": {"generateName": prefix}}))?)
+                .await?;
+        }
+        Ok(())
+    }
+
+    /// It writes only after a restart, to a kind that the scenario does not touch.
+    #[on::resume]
+    async fn check(widget: &Widget, client: Client) -> Result<()> {
+        let secrets = Api::<Secret>::namespaced(client, &widget.namespace().unwrap());
+        secrets.patch("given", &Default::default(), &kube::api::Patch::Merge(json!({}))).await?;
+        Ok(())
+    }
+
+    #[tokio::test]
+    async fn neither_their_order_nor_a_write_that_changes_nothing_is_a_finding() {
+        let _alone = ALONE.lock().await;
+        let runs = std::cell::Cell::new(0);
+        let scenario = async |harness: &Harness| {
+            for name in if runs.replace(runs.get() + 1) < 2 { ["a", "b"] } else { ["b", "a"] } {
+                harness.apply(&format!("{{apiVersion: test.example.com/v1, kind: Widget, metadata: {{name: {name}}}, spec: {{}}}}")).await?;
+                harness.settle().await?;
+            }
+            Ok(())
+        };
+        let builder =
+            builder().given("{apiVersion: v1, kind: Secret, metadata: {name: given}}").max_fault_points(4);
+        builder.explore(operator("generated_names", false), scenario).await.unwrap();
+    }
+}
+
 mod password {
     use super::*;
 
@@ -404,6 +442,11 @@ async fn a_scenario_that_explores_nothing_says_why() {
     assert_says!(
         said(builder().explore(sound(), async |_| panic!("boom")).await),
         "the scenario fails: boom"
+    );
+    let hasty = builder().patience(Duration::from_millis(400));
+    assert_says!(
+        said(hasty.explore(sound(), async |_| std::future::pending().await).await),
+        "has not ended after 2s"
     );
     assert_says!(said(builder().explore(sound(), async |_| Ok(())).await), "the operator wrote nothing");
     assert_says!(said(builder().ignore("a..b").explore(sound(), create).await), "is not a field path");

@@ -138,7 +138,8 @@ impl Harness {
     /// that is due now. The clock stays ahead through restarts.
     ///
     /// Timers, back-offs, requeues, `deadline`, `debounce` and `Stop::sleep` follow it. `timeout`, `rate`, the API
-    /// server and a handler's own sleeps do not. A timer that is due many times over runs once.
+    /// server and a handler's own sleeps do not. A timer that is due many times over runs once. A daemon or a source
+    /// is woken but not waited for, and its sleep counts only what passes after it has begun.
     ///
     /// # Errors
     /// As [`settle`](Self::settle), except that a handler may be failing.

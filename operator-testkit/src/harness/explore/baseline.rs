@@ -14,6 +14,9 @@ use super::{
     write::{ObjectKey, StableNames},
 };
 
+/// A shorter text could be part of another by chance.
+const SHORTEST_PART: usize = 8;
+
 /// An object's general key, and its place among the objects that share it.
 type Place = (ObjectKey, usize);
 type Field = (Place, String);
@@ -159,18 +162,33 @@ impl Baseline {
         self.varying.iter().filter(is_made_twice).map(describe).collect()
     }
 
-    /// Texts that vary, and that are equal in each clean run, must be equal in this one.
+    /// A text that varies, and that another equals or contains in each clean run, must be there in this one too.
     fn parted_copies(&self, run: &Outcome) -> Vec<String> {
-        let (clean, found) = (self.clean.each_ref().map(|run| self.end_of(run)), self.end_of(run));
-        let (mut originals, mut findings) = (BTreeMap::new(), Vec::new());
-        for field in &self.varying {
-            let texts = clean.each_ref().map(|end| value(end, field).and_then(Value::as_str));
-            let original = *originals.entry(texts).or_insert(field);
-            let values = [original, field].map(|field| value(&found, field));
-            if texts[0].is_some() && are_alike(values) && values[0] != values[1] {
-                let [one, other] = [original, field].map(|((key, _), path)| format!("{path} of {key}"));
-                findings.push(format!("{one} differs from {other}, and in a clean run they are equal"));
+        let ends = [&self.clean[0], &self.clean[1], run].map(|run| self.end_of(run));
+        let texts = |field| {
+            let [first, second, found] = ends.each_ref().map(|end| value(end, field).and_then(Value::as_str));
+            Some((field, [first?, second?], found?))
+        };
+        let texts: Vec<_> = self.varying.iter().filter_map(texts).collect();
+        let name = |((key, _), path): &Field| format!("{path} of {key}");
+        let mut findings = Vec::new();
+        for (field, clean, found) in &texts {
+            let first_equal = texts.iter().find(|(_, other, _)| other == clean);
+            if let Some((original, ..)) = first_equal.filter(|(.., original)| original != found) {
+                findings.push(format!(
+                    "{} differs from {}, and in a clean run they are equal",
+                    name(original),
+                    name(field)
+                ));
             }
+            let lost = texts.iter().find(|(_, parts, part)| {
+                let contains =
+                    |(whole, part): (&&str, &&str)| part.len() >= SHORTEST_PART && whole.contains(part);
+                parts != clean && clean.iter().zip(parts).all(contains) && !found.contains(part)
+            });
+            findings.extend(lost.map(|(part, ..)| {
+                format!("{} does not contain {}, and in a clean run it does", name(field), name(part))
+            }));
         }
         findings
     }
@@ -196,6 +214,17 @@ mod tests {
 
     fn objects(name: &str, random: &str, copy: &str, time: &str) -> Value {
         json!({"a": {"key": random, "at": time, "size": 1}, name: {"copy": copy}})
+    }
+
+    #[test]
+    fn a_text_that_varies_must_stay_in_the_one_that_contains_it() {
+        let run = |password: &str, in_url: &str| run(objects("b", password, &format!("db://{in_url}@b"), ""));
+        let baseline = Baseline::new([run("password1", "password1"), run("password2", "password2")]);
+        assert_eq!(baseline.findings(&run("password3", "password3")), [""; 0]);
+        assert_eq!(
+            baseline.findings(&run("password3", "password4")),
+            ["copy of maps b does not contain key of maps a, and in a clean run it does"]
+        );
     }
 
     #[test]

@@ -13,7 +13,7 @@ use http::{Request, Response, StatusCode, request::Parts};
 use kube::{Client, client::Body};
 use operator_core::dry_run::Target;
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::{RwLock, RwLockWriteGuard, watch};
 
 use super::{
     point::{FaultPoint, Mishap},
@@ -22,6 +22,7 @@ use super::{
 
 /// An operator that writes more than this in one run is in a loop.
 pub(super) const MOST_WRITES: usize = 2000;
+const LONGEST_WRITE: Duration = Duration::from_secs(15);
 const WEBHOOK_TRIES: usize = 100;
 const WEBHOOK_PAUSE: Duration = Duration::from_millis(100);
 
@@ -47,6 +48,8 @@ pub(in crate::harness) struct Interceptor {
     stable: Arc<StableNames>,
     pub(super) phase: watch::Sender<Phase>,
     pub(super) seen: Mutex<Seen>,
+    /// Each write of the operator holds it for reading, until it is noted.
+    writing: RwLock<()>,
 }
 
 #[derive(Default)]
@@ -72,7 +75,13 @@ type Reply = Result<Response<Body>, kube::Error>;
 impl Interceptor {
     pub(super) fn new(namespace: &str, stable: Arc<StableNames>, armed: Option<FaultPoint>) -> Self {
         let seen = Mutex::new(Seen { armed, ..Seen::default() });
-        Self { namespace: namespace.into(), stable, phase: watch::Sender::new(Phase::Starting), seen }
+        let phase = watch::Sender::new(Phase::Starting);
+        Self { namespace: namespace.into(), stable, phase, seen, writing: RwLock::default() }
+    }
+
+    /// Waits for the operator's writes that are under way, and holds back new ones.
+    pub(super) async fn hold_writes(&self) -> Option<RwLockWriteGuard<'_, ()>> {
+        tokio::time::timeout(LONGEST_WRITE, self.writing.write()).await.ok()
     }
 
     pub(in crate::harness) fn phase(&self) -> Phase {
@@ -103,13 +112,11 @@ impl Interceptor {
         let strikes = seen.armed.as_ref().is_some_and(is_here);
         if strikes {
             seen.strike();
+            if mishap != Mishap::LostReply {
+                self.phase.send_replace(Phase::Crashing);
+            }
         }
         strikes
-    }
-
-    async fn crash<T>(&self) -> T {
-        self.phase.send_replace(Phase::Crashing);
-        pending().await
     }
 
     async fn of_operator(self: Arc<Self>, client: Client, request: Request<Body>) -> Reply {
@@ -126,11 +133,14 @@ impl Interceptor {
             return client.send(Request::from_parts(head, body.into())).await;
         };
         if self.strikes(Mishap::CrashBefore, &write, &mut self.seen.lock()) {
-            return self.crash().await;
+            return pending().await;
         }
+        let writing = self.writing.read().await;
         let (reply, bytes) = exchange(&client, &head, &body).await?;
-        match self.note(write, reply.status, &bytes) {
-            Some(Mishap::CrashAfter) => self.crash().await,
+        let mishap = self.note(write, reply.status, &bytes);
+        drop(writing);
+        match mishap {
+            Some(Mishap::CrashAfter) => pending().await,
             Some(_) => Err(kube::Error::Service(io::Error::from(io::ErrorKind::ConnectionReset).into())),
             None => Ok(Response::from_parts(reply, bytes.into())),
         }
@@ -172,7 +182,6 @@ impl Interceptor {
             is_down = self.strikes(Mishap::Downtime, write, &mut self.seen.lock());
         }
         if is_down {
-            self.phase.send_replace(Phase::Crashing);
             self.until(|phase| phase == Phase::Down).await;
         }
         let mut answer = exchange(&client, &head, &body).await;

@@ -10,6 +10,7 @@ mod run;
 mod write;
 
 use std::{
+    cell::Cell,
     fmt,
     panic::{RefUnwindSafe, UnwindSafe},
     sync::Arc,
@@ -154,6 +155,14 @@ fn replayed() -> Result<Option<FaultPoint>, Error> {
     text.parse().map(Some).map_err(unknown)
 }
 
+fn judge(point: &FaultPoint, run: Result<Outcome, Error>, baseline: &Baseline) -> Result<Outcome, Error> {
+    let run = run.doing(format_args!("make the run with {point}"))?;
+    match &*baseline.findings(&run) {
+        [] => Ok(run),
+        findings => Err(Error::Other(report::failure(point, findings, &run, &baseline.stable))),
+    }
+}
+
 struct Exploration<'a, S> {
     builder: &'a HarnessBuilder,
     operator: Build,
@@ -192,7 +201,7 @@ impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Exploration<'_, S> {
         progress("running the scenario twice with no fault");
         let first = self.clean_run(&Known::default()).await?;
         let second =
-            self.clean_run(&Known { writes: first.writes.iter().collect(), ..Known::default() }).await?;
+            self.clean_run(&Known { writes: first.all_writes().collect(), ..Known::default() }).await?;
         let baseline = Baseline::new([first, second]);
         let differences = baseline.differences(&baseline.clean[1], "the first run");
         if !differences.is_empty() {
@@ -218,22 +227,28 @@ impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Exploration<'_, S> {
     }
 
     async fn try_each(&self, points: &[FaultPoint], baseline: &Baseline) -> Result<(), Error> {
-        let writes = baseline.clean.iter().flat_map(|run| &run.writes).collect();
+        let writes = baseline.clean.iter().flat_map(Outcome::all_writes).collect();
         let known = Known { stable: baseline.stable.clone(), writes };
         // A run mostly waits, unless it starts a control plane.
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let at_once = if self.has_own_planes() { cores.min(4) } else { (3 * cores).min(12) };
-        let runs = stream::iter(points).map(async |point| (point, self.run(&known, Some(point)).await));
+        let has_failed = Cell::new(false);
+        let runs = stream::iter(points.iter().take_while(|_| !has_failed.get()))
+            .map(async |point| (point, self.run(&known, Some(point)).await));
         // In order, so that the report is of the earliest point.
         let mut runs = std::pin::pin!(runs.buffered(at_once).enumerate());
         let (mut said, mut unreached) = (Instant::now(), Vec::new());
         progress(format_args!("trying {} fault points", points.len()));
         while let Some((index, (point, run))) = runs.next().await {
-            let run = run.doing(format_args!("make the run with {point}"))?;
-            let findings = baseline.findings(&run);
-            if !findings.is_empty() {
-                return Err(Error::Other(report::failure(point, &findings, &run, &baseline.stable)));
-            }
+            let run = match judge(point, run, baseline) {
+                Ok(run) => run,
+                Err(error) => {
+                    // Those that have begun must clean up after themselves.
+                    has_failed.set(true);
+                    while runs.next().await.is_some() {}
+                    return Err(error);
+                }
+            };
             unreached.extend(run.struck_at.is_none().then(|| point.to_string()));
             if said.elapsed() > PROGRESS_EVERY {
                 said = Instant::now();

@@ -21,10 +21,12 @@ pub(super) struct Written {
 pub(super) struct Outcome {
     /// Up to the last restart.
     pub(super) writes: Vec<Write>,
+    /// The operator's writes after the last restart.
+    pub(super) after_restart: Vec<Write>,
     /// How many writes came before the fault. `None` if there was none.
     pub(super) struck_at: Option<usize>,
     pub(super) watched: BTreeSet<String>,
-    /// The objects at the end, in the order of their first writes.
+    /// The objects at the end, by owner and `generateName`, and then in the order of their first writes.
     pub(super) end: Vec<(ObjectKey, Fields)>,
     pub(super) history: Vec<Written>,
     /// What is wrong with it, whatever other runs did.
@@ -87,16 +89,19 @@ pub(super) fn without_garbage(
 }
 
 impl Outcome {
-    /// Fills in the end state and the history, and fails the run if one of the writes `after_restart` changed something.
-    pub(super) fn read(
-        &mut self,
-        reader: &Reader<'_>,
-        objects: &[(ObjectKey, Value)],
-        after_restart: &[Write],
-    ) {
+    pub(super) fn all_writes(&self) -> impl Iterator<Item = &Write> {
+        self.writes.iter().chain(&self.after_restart)
+    }
+    /// Fills in the end state and the history, and fails the run if the last restart changed something.
+    pub(super) fn read(&mut self, reader: &Reader<'_>, objects: &[(ObjectKey, Value)]) {
         let read = |key: &ObjectKey, object: &Value| reader.fields(object, is_secret(key));
         self.end = objects.iter().map(|(key, object)| (key.clone(), read(key, object))).collect();
-        self.end.sort_by_key(|(key, _)| self.writes.iter().position(|write| write.object == *key));
+        // Objects with generated names are paired with those of another run in this order.
+        self.end.sort_by_cached_key(|(key, fields)| {
+            let origin = ["metadata.ownerReferences[0].name", "metadata.generateName"]
+                .map(|path| fields.get(path).map(Value::to_string));
+            (origin, self.writes.iter().position(|write| write.object == *key))
+        });
         for write in self.writes.iter().filter(|write| !write.is_scenarios) {
             self.history.extend(write.state().map(|state| Written {
                 object: write.object.clone(),
@@ -104,7 +109,7 @@ impl Outcome {
                 fields: read(&write.object, state),
             }));
         }
-        for write in after_restart {
+        for write in &self.after_restart {
             let object = &write.object;
             if write.has_created || write.is_deletion() {
                 let verb = if write.has_created { "creates" } else { "deletes" };

@@ -12,7 +12,7 @@ use std::{
 use futures::FutureExt;
 use operator_core::{dry_run::Target, name::OperatorName, path::FieldPath};
 use serde_json::Value;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::{
     Checks,
@@ -29,6 +29,8 @@ const QUIET: Duration = Duration::from_millis(200);
 /// A handler may wait for the very event that is held.
 const LONGEST_HOLD: Duration = Duration::from_secs(3);
 const POLL: Duration = Duration::from_millis(25);
+/// How many times `patience` a scenario or an invariant may take.
+const MOST_WAITS: u32 = 5;
 
 /// What each run of an exploration is given.
 pub(super) struct Setup<'a, S> {
@@ -51,9 +53,13 @@ struct Run<'a> {
     interceptor: &'a Interceptor,
 }
 
-/// The error or the panic of a user's function.
-async fn failure_of(work: impl Future<Output = anyhow::Result<()>>) -> Option<String> {
-    match AssertUnwindSafe(work).catch_unwind().await {
+/// The error or the panic of a user's function, or that it hangs.
+async fn failure_of(harness: &Harness, work: impl Future<Output = anyhow::Result<()>>) -> Option<String> {
+    let limit = harness.patience.saturating_mul(MOST_WAITS);
+    let Ok(ended) = timeout(limit, AssertUnwindSafe(work).catch_unwind()).await else {
+        return Some(format!("it has not ended after {limit:?}, which is {MOST_WAITS} times `patience`"));
+    };
+    match ended {
         Ok(result) => result.err().map(|error| format!("{error:#}")),
         Err(panic) => {
             let text =
@@ -78,11 +84,9 @@ impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Setup<'_, S> {
         let run = Run { harness: &harness, interceptor: &interceptor };
         let play = async {
             interceptor.until(Phase::is_up).await;
-            match failure_of((self.scenario)(&harness)).await {
+            match failure_of(&harness, (self.scenario)(&harness)).await {
                 Some(failure) => Some(format!("the scenario fails: {failure}")),
-                None => {
-                    harness.settle().await.err().map(|error| format!("it does not come to rest: {error}"))
-                }
+                None => run.rest().await.err().map(|error| format!("it does not come to rest: {error}")),
             }
         };
         let failure = tokio::select! {
@@ -90,48 +94,37 @@ impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Setup<'_, S> {
             Err(error) = run.supervise(point) => Some(error.to_string()),
             never = run.hold_watch(point) => match never {},
         };
-        let mut outcome = run.so_far();
-        outcome.failures.extend(failure);
+        let outcome = match failure {
+            Some(failure) => Outcome { failures: vec![failure], ..run.so_far() },
+            None => self.check_end(&run, known).await?,
+        };
+        (harness.client, harness.interceptor) = (harness.admin.clone(), None);
+        let cleaned = clean_up(harness, &outcome.writes).await;
+        // What the run found may be the very reason why it cannot be cleaned up.
+        if outcome.failures.is_empty() { cleaned.map(|()| outcome) } else { Ok(outcome) }
+    }
+
+    /// Reads the end state, and restarts the operator once more.
+    async fn check_end(&self, run: &Run<'_>, known: &Known<'_>) -> Result<Outcome, Error> {
+        let harness = run.harness;
+        let broken = self.broken_invariants(harness, "").await;
+        // The operator stays up for the lists, since it may serve a conversion.
+        let held = run.interceptor.hold_writes().await;
+        let mut outcome = Outcome { failures: broken, ..run.so_far() };
         if outcome.writes.len() >= MOST_WRITES {
             outcome
                 .failures
                 .push(format!("it makes {MOST_WRITES} writes or more, which is too many to explore"));
+            return Ok(outcome);
         }
-        let collections =
-            collections(known.writes.iter().copied().chain(&outcome.writes), &harness.namespace);
-        if outcome.failures.is_empty() {
-            if known.writes.is_empty() {
-                // So that a time in whole seconds differs after the restart, and in the next run.
-                sleep(Duration::from_secs(1)).await;
-            }
-            self.check_end(&run, &collections, &mut outcome).await?;
-        }
-        (harness.client, harness.interceptor) = (harness.admin.clone(), None);
-        clean_up(harness, &collections).await?;
-        Ok(outcome)
-    }
-
-    async fn check_end(
-        &self,
-        run: &Run<'_>,
-        collections: &BTreeMap<String, Target>,
-        outcome: &mut Outcome,
-    ) -> Result<(), Error> {
-        let (harness, mut objects) = (run.harness, Vec::<(ObjectKey, Value)>::new());
-        for (path, target) in collections {
-            for object in Objects::new(harness.client(), path).list().await? {
-                let key = ObjectKey::new(
-                    target,
-                    object["metadata"]["name"].as_str().unwrap_or_default(),
-                    &harness.namespace,
-                );
-                objects.extend(objects.iter().all(|(known, _)| *known != key).then_some((key, object)));
-            }
-        }
-        let listed: Vec<_> = objects.iter().map(|(_, object)| object["metadata"]["uid"].clone()).collect();
-        let objects = without_garbage(objects, &outcome.writes);
-        outcome.failures.extend(self.broken_invariants(harness, "").await);
+        let mut objects = Vec::new();
+        run.list(known, &outcome.writes, &mut objects).await?;
         harness.end(false).await?;
+        drop(held);
+        if known.writes.is_empty() {
+            // So that a time in whole seconds differs after the restart, and in the next run.
+            sleep(Duration::from_secs(1)).await;
+        }
         let restarted = async {
             harness.launch().await?;
             harness.settle().await
@@ -143,20 +136,26 @@ impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Setup<'_, S> {
             outcome.failures.extend(self.broken_invariants(harness, " after one more restart").await);
         }
         let writes = run.interceptor.seen.lock().writes.clone();
+        outcome.after_restart =
+            writes[outcome.writes.len()..].iter().filter(|write| !write.is_scenarios).cloned().collect();
+        if known.writes.is_empty() {
+            // Later runs list what a restart writes to, so the first must have it too.
+            run.list(known, &outcome.after_restart, &mut objects).await?;
+        }
+        let listed: Vec<_> = objects.iter().map(|(_, object)| object["metadata"]["uid"].clone()).collect();
+        let objects = without_garbage(objects, &outcome.writes);
         let uids =
             writes.iter().filter_map(Write::uid).chain(listed.iter().filter_map(Value::as_str)).collect();
         let reader =
             Reader { operator: &self.operator, ignored: &self.ignored, namespace: &harness.namespace, uids };
-        let after_restart: Vec<_> =
-            writes[outcome.writes.len()..].iter().filter(|write| !write.is_scenarios).cloned().collect();
-        outcome.read(&reader, &objects, &after_restart);
-        Ok(())
+        outcome.read(&reader, &objects);
+        Ok(outcome)
     }
 
     async fn broken_invariants(&self, harness: &Harness, when: &str) -> Vec<String> {
         let mut broken = Vec::new();
         for invariant in &self.checks.invariants {
-            let failure = failure_of(invariant(harness)).await;
+            let failure = failure_of(harness, invariant(harness)).await;
             broken.extend(failure.map(|failure| format!("an invariant is broken{when}: {failure}")));
         }
         broken
@@ -175,7 +174,7 @@ fn collections<'a>(writes: impl Iterator<Item = &'a Write>, own_namespace: &str)
 }
 
 /// A shared control plane would otherwise run out of Service addresses.
-async fn clean_up(mut harness: Harness, collections: &BTreeMap<String, Target>) -> Result<(), Error> {
+async fn clean_up(mut harness: Harness, writes: &[Write]) -> Result<(), Error> {
     if harness.control_plane().is_none() {
         return harness.finish().await;
     }
@@ -184,13 +183,50 @@ async fn clean_up(mut harness: Harness, collections: &BTreeMap<String, Target>) 
     let is_ours = |target: &Target| {
         target.id.to_string() == "services" && target.namespace.as_deref() == Some(harness.namespace())
     };
-    for (path, _) in collections.iter().filter(|(_, target)| is_ours(target)) {
+    for (path, _) in
+        collections(writes.iter(), harness.namespace()).iter().filter(|(_, target)| is_ours(target))
+    {
         Objects::new(harness.client(), path).delete_all().await?;
     }
     Ok(())
 }
 
 impl Run<'_> {
+    /// Waits for the operator to settle, and disarms the fault.
+    async fn rest(&self) -> Result<(), Error> {
+        let before = self.interceptor.seen.lock().struck_at;
+        self.harness.settle().await?;
+        // It may have struck just as the wait ended.
+        if self.so_far().struck_at == before { Ok(()) } else { self.harness.settle().await }
+    }
+
+    /// Adds the objects of each collection that was written to. Where no earlier run wrote, there is nothing to
+    /// compare with, so only those that this run wrote are added.
+    async fn list(
+        &self,
+        known: &Known<'_>,
+        writes: &[Write],
+        objects: &mut Vec<(ObjectKey, Value)>,
+    ) -> Result<(), Error> {
+        let namespace = self.harness.namespace();
+        let earlier = collections(known.writes.iter().copied(), namespace);
+        for (path, target) in collections(known.writes.iter().copied().chain(writes), namespace) {
+            let is_whole = known.writes.is_empty() || earlier.contains_key(&path);
+            for object in Objects::new(self.harness.client(), path).list().await? {
+                let key = ObjectKey::new(
+                    &target,
+                    object["metadata"]["name"].as_str().unwrap_or_default(),
+                    namespace,
+                );
+                let is_wanted = is_whole || writes.iter().any(|write| write.object == key);
+                if is_wanted && objects.iter().all(|(listed, _)| *listed != key) {
+                    objects.push((key, object));
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// Disarms the fault.
     fn so_far(&self) -> Outcome {
         let mut seen = self.interceptor.seen.lock();
@@ -216,7 +252,9 @@ impl Run<'_> {
             Err(error) = start => return Err(error),
             () = interceptor.until(|phase| phase == Phase::Crashing) => {}
         }
+        let held = interceptor.hold_writes().await;
         harness.end(false).await?;
+        drop(held);
         let is_for_an_edit = point.is_some_and(|point| point.mishap == Mishap::Downtime);
         interceptor.phase.send_replace(if is_for_an_edit { Phase::Down } else { Phase::Restarting });
         interceptor.until(|phase| phase == Phase::Restarting).await;
