@@ -9,6 +9,7 @@ use serde_json::json;
 
 use super::{
     Build, Harness,
+    checks::Checks,
     cluster::{Cluster, ClusterChoice},
     runner::Log,
 };
@@ -22,7 +23,7 @@ pub struct HarnessBuilder {
     given: Vec<String>,
     runs_workloads: bool,
     patience: Option<Duration>,
-    pub(super) checks: super::explore::Checks,
+    pub(super) checks: Checks,
 }
 
 impl HarnessBuilder {

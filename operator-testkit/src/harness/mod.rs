@@ -1,6 +1,7 @@
 //! One test's operator, namespace and cluster.
 
 mod builder;
+mod checks;
 mod cluster;
 mod explore;
 mod objects;

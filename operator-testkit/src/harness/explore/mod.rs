@@ -11,13 +11,11 @@ mod write;
 
 use std::{
     cell::Cell,
-    fmt,
-    panic::{RefUnwindSafe, UnwindSafe},
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use futures::{StreamExt, future::LocalBoxFuture, stream};
+use futures::{StreamExt, stream};
 use operator_core::name::OperatorName;
 use operator_runtime::{__private::Observer, Operator};
 
@@ -35,26 +33,6 @@ use crate::{Error, Harness, HarnessBuilder, error::Doing};
 
 const MOST_POINTS: usize = 300;
 const PROGRESS_EVERY: Duration = Duration::from_secs(10);
-
-type Invariant = dyn for<'a> Fn(&'a Harness) -> LocalBoxFuture<'a, anyhow::Result<()>> + Send + Sync;
-
-/// The builder's settings for an exploration.
-#[derive(Clone, Default)]
-pub(super) struct Checks {
-    invariants: Vec<Arc<Invariant>>,
-    ignored: Vec<String>,
-    most_points: Option<usize>,
-}
-
-// A panic in an invariant is caught and reported, and programs may rely on the builder having these.
-impl UnwindSafe for Checks {}
-impl RefUnwindSafe for Checks {}
-
-impl fmt::Debug for Checks {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.debug_struct("Checks").field("ignored", &self.ignored).finish_non_exhaustive()
-    }
-}
 
 impl Harness {
     /// Crash-tests an operator.

@@ -15,14 +15,13 @@ use serde_json::Value;
 use tokio::time::{sleep, timeout};
 
 use super::{
-    Checks,
     fields::Reader,
     intercept::{Interceptor, MOST_WRITES, Phase},
     outcome::{Outcome, without_garbage},
     point::{FaultPoint, Mishap},
     write::{NAMESPACE, ObjectKey, StableNames, Write},
 };
-use crate::{Error, Fault, Harness, Objects};
+use crate::{Error, Fault, Harness, Objects, harness::checks::Checks};
 
 /// A watch is held until the operator has had nothing to do for this long.
 const QUIET: Duration = Duration::from_millis(200);
