@@ -11,7 +11,7 @@ const WIDGETS: &str = "resource=\"widgets.test.example.com\"";
 
 fn names_in(text: &str) -> BTreeSet<&str> {
     text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_')
-        .filter(|word| word.starts_with("operator_"))
+        .filter(|word| word.starts_with("operator_") || word.starts_with("process_"))
         .collect()
 }
 
@@ -22,7 +22,7 @@ async fn metrics_count_what_happens_name_no_object_and_are_those_of_the_manual_a
         scene.create(&format!("the-{name}"), json!({"spec": {"mode": name}})).await;
     }
     scene.create("the-garbled", json!({"spec": {"size": "large"}})).await;
-    let program = Program::start(&mut fixture_in(&scene, "stubborn")).await;
+    let program = Program::start(&mut fixture_in(&scene, "stubborn,asking")).await;
     let mut metrics = String::new();
     for series in [
         format!("operator_failing_objects{{{WIDGETS}}} 1"),
@@ -38,6 +38,7 @@ async fn metrics_count_what_happens_name_no_object_and_are_those_of_the_manual_a
         format!("operator_watch_up{{watch=\"widgets.test.example.com in {}\"}} 1", scene.namespace),
         "operator_api_requests_total{verb=\"patch\",class=\"ok\"}".into(),
         "operator_logins_total{outcome=\"success\"}".into(),
+        "operator_client_requests_total{method=\"GET\",code=\"404\"} 1".into(),
     ] {
         metrics = program.until_health("/metrics", 200, &series).await;
     }
@@ -49,10 +50,74 @@ async fn metrics_count_what_happens_name_no_object_and_are_those_of_the_manual_a
     let served: BTreeSet<_> = families.map(|line| line.split(' ').next().unwrap().to_owned()).collect();
     let table: String = include_str!("../docs/operating.md")
         .lines()
-        .filter(|line| line.starts_with("| `operator_"))
+        .filter(|line| line.starts_with("| `operator_") || line.starts_with("| `process_"))
         .collect();
     assert_eq!(names_in(&table), served.iter().map(String::as_str).collect());
     assert!(names_in(include_str!("../docs/alerts.yaml")).iter().all(|name| served.contains(*name)));
+
+    let dashboard: Value = serde_json::from_str(include_str!("../docs/dashboard.json")).unwrap();
+    let panels = dashboard["panels"].as_array().unwrap();
+    for query in panels.iter().flat_map(|panel| panel["targets"].as_array().unwrap()) {
+        let names = names_in(query["expr"].as_str().unwrap());
+        let has_series =
+            |name: &&str| metrics.lines().any(|line| line.split(['{', ' ']).next() == Some(name));
+        assert!(!names.is_empty() && names.iter().all(has_series), "{query}");
+    }
+}
+
+mod own {
+    use operator_runtime::prometheus_client::{metrics::counter::Counter, registry::Registry};
+
+    use super::*;
+
+    #[on::create]
+    async fn count(_widget: &Widget, made: State<Counter>) {
+        made.inc();
+    }
+
+    fn size(widget: &Widget) -> Option<f64> {
+        match &*widget.spec.mode {
+            "panics" => panic!("no size"),
+            "none" => None,
+            _ => Some(widget.spec.size.into()),
+        }
+    }
+
+    #[tokio::test]
+    async fn a_counter_is_served_and_a_gauge_follows_its_objects() {
+        let scene = scene!();
+        let (made, mut registry) = (Counter::<u64>::default(), Registry::default());
+        for name in ["made", "process_cpu_seconds", "operator_shards"] {
+            registry.register(name, "Ours", made.clone());
+        }
+        let operator = || scene.operator().state(made.clone());
+        let _running = scene.run(operator().metrics(registry).gauge("widget_size", "Its size", size)).await;
+        for mode in ["panics", "none", "plain"] {
+            scene.create(mode, json!({"spec": {"mode": mode, "size": 3}})).await;
+        }
+        let metrics = scene.until_health("/metrics", 200, "made_total 3").await;
+        let series = |size| format!("widget_size{{namespace=\"{}\",name=\"plain\"}} {size}", scene.namespace);
+        assert_says!(metrics, "# HELP process_cpu_seconds Ours", "# HELP operator_shards Ours");
+        for once in
+            ["# TYPE process_cpu_seconds ", "# TYPE operator_shards ", "widget_size{", "# EOF", &series(3)]
+        {
+            assert_eq!(metrics.matches(once).count(), 1, "{once}");
+        }
+        scene.set_spec("plain", json!({"size": 4})).await;
+        scene.until_health("/metrics", 200, &series(4)).await;
+        scene.widgets.delete("plain").await.unwrap();
+        let is_gone =
+            async || (!scene.until_health("/metrics", 200, "").await.contains("widget_size{")).then_some(());
+        until("the series to go", is_gone).await.unwrap();
+
+        assert_says!(scene.refusal(operator().gauge("a b", "", size)).await, "not a metric's name");
+        assert_says!(scene.refusal(operator().gauge("a", "", size).gauge("a", "", size)).await, "twice");
+        let of_pods = |_: &k8s_openapi::api::core::v1::Pod| None;
+        assert_says!(
+            scene.refusal(operator().gauge("a", "", of_pods)).await,
+            "pods v1, which no handler is for"
+        );
+    }
 }
 
 #[tokio::test]

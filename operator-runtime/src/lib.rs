@@ -80,6 +80,9 @@ pub use operator_core::{kopf::Kopf, plan::Errors, readiness::Readiness};
 /// ```
 pub use operator_macros::rbac;
 pub use outcome::{Permanent, Requeue, Temporary, Waiting};
+/// The version whose registry [`Operator::metrics`] takes.
+#[cfg(feature = "metrics")]
+pub use prometheus_client;
 
 /// Turns a reply of the API server into a cause and a policy.
 ///

@@ -260,6 +260,33 @@ impl Operator {
     }
 }
 
+#[cfg(feature = "metrics")]
+impl Operator {
+    /// Serves this registry's metrics too, on `/metrics`. It can be repeated. Handlers get a clone of each
+    /// metric through [`state`](Self::state).
+    pub fn metrics(mut self, registry: prometheus_client::registry::Registry) -> Self {
+        self.config.metrics.registries.push(registry);
+        self
+    }
+
+    /// Serves a gauge with the labels `namespace` and `name`, for each `K` that this replica handles. `read` is
+    /// called at each scrape, so a series goes when its object goes, or when `read` returns `None`.
+    pub fn gauge<K: kube::Resource<DynamicType = ()> + serde::de::DeserializeOwned>(
+        mut self,
+        name: impl Into<String>,
+        help: impl Into<String>,
+        read: impl Fn(&K) -> Option<f64> + Send + Sync + 'static,
+    ) -> Self {
+        self.config.metrics.gauges.push(crate::metrics::user::ObjectGauge {
+            name: name.into(),
+            help: help.into(),
+            resource: ResourceId::of::<K>(),
+            read: Box::new(move |json| read(&crate::decode::decode(json).ok()?)),
+        });
+        self
+    }
+}
+
 #[cfg(feature = "webhooks")]
 impl Operator {
     /// Serves webhooks here. The default is port 9443, or that of [`webhook_url`](Self::webhook_url).

@@ -59,3 +59,6 @@ mod crds {}
 
 #[doc = include_str!("../../docs/webhooks.md")]
 mod webhooks {}
+
+#[doc = include_str!("../../docs/operating.md")]
+mod operating {}

@@ -21,6 +21,15 @@ mod plain {
     }
 }
 
+mod asking {
+    use super::*;
+
+    #[on::startup]
+    async fn ask(client: Client) -> Result<()> {
+        Ok(Api::<ConfigMap>::default_namespaced(client).get_opt("absent").await.map(drop)?)
+    }
+}
+
 mod flags {
     use super::*;
 

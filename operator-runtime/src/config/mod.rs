@@ -55,6 +55,8 @@ pub(crate) struct Config {
     pub(crate) adopt_children: bool,
     pub(crate) optional: Vec<ResourceId>,
     pub(crate) kstatus: Vec<ResourceId>,
+    #[cfg(feature = "metrics")]
+    pub(crate) metrics: crate::metrics::user::UserMetrics,
 }
 
 impl Config {
@@ -84,6 +86,8 @@ impl Config {
             adopt_children: false,
             optional: Vec::new(),
             kstatus: Vec::new(),
+            #[cfg(feature = "metrics")]
+            metrics: Default::default(),
         }
     }
 

@@ -49,6 +49,6 @@ impl Extract for kube::Client {
     }
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
-        Ok(context.cluster()?.api.client().clone())
+        Ok(context.cluster()?.api.handlers_client.clone())
     }
 }

@@ -71,6 +71,9 @@ async fn log_in_and_run(
     config.check()?;
     let registry = Registry::new(&config)?;
     registry.check_states(&states)?;
+    #[cfg(feature = "metrics")]
+    (config.metrics.check(|id| registry.specs().any(|spec| spec.id == *id && spec.is_handled())))
+        .map_err(Error::Setup)?;
     let crds = if config.install_crds { manifests::crds(&config)? } else { Vec::new() };
     let health = Health::new();
     let server = server::serve(&health, config.health)?;

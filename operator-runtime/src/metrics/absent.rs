@@ -16,6 +16,8 @@ impl Metrics {
 
     pub(crate) fn requested(&self, _verb: &'static str, _failure: Option<&Failure>) {}
 
+    pub(crate) fn client_requested(&self, _method: &http::Method, _code: Option<http::StatusCode>) {}
+
     pub(crate) fn register_wakes(&self, _resource: &str) {}
 
     pub(crate) fn woke(&self, _resource: &str, _any: bool) {}

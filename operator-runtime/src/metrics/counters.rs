@@ -47,15 +47,16 @@ pub(crate) struct Metrics {
     pub(crate) runs: Family<(OfHandler, [Label; 1]), Counter>,
     pub(crate) durations: Family<OfHandler, Histogram>,
     pub(crate) requests: Family<[Label; 2], Counter>,
+    pub(crate) client_requests: Family<[(&'static str, String); 2], Counter>,
     pub(crate) wakes: Family<[(&'static str, String); 2], Counter>,
     pub(crate) leases_lost: Counter,
 }
 
 impl Default for Metrics {
     fn default() -> Self {
-        let (runs, requests, wakes, leases_lost) = Default::default();
+        let (runs, requests, client_requests, wakes, leases_lost) = Default::default();
         let durations = Family::<_, _>::new_with_constructor(|| Histogram::new(SECONDS));
-        Self { runs, durations, requests, wakes, leases_lost }
+        Self { runs, durations, requests, client_requests, wakes, leases_lost }
     }
 }
 
@@ -89,6 +90,12 @@ impl Metrics {
             _ => "unavailable",
         });
         self.requests.get_or_create(&[("verb", verb), ("class", class)]).inc();
+    }
+
+    /// `code` is `None` if there was no reply.
+    pub(crate) fn client_requested(&self, method: &http::Method, code: Option<http::StatusCode>) {
+        let code = code.map_or("none".into(), |code| code.as_str().into());
+        self.client_requests.get_or_create(&[("method", method.as_str().into()), ("code", code)]).inc();
     }
 
     /// Starts both of a resource's series at zero.

@@ -1,7 +1,9 @@
-//! Counts what happens, for `/metrics`. No label names an object.
+//! Counts what happens, for `/metrics`. No label of the SDK's own series names an object.
 
 #[cfg_attr(not(feature = "metrics"), path = "absent.rs")]
 mod counters;
+#[cfg(feature = "metrics")]
+pub(crate) mod user;
 
 pub(crate) use counters::Metrics;
 

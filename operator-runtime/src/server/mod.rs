@@ -1,8 +1,12 @@
 //! Serves `/healthz`, `/readyz` and `/metrics` on its own thread, so that they answer even if the main
 //! runtime is blocked.
 
+#[cfg(all(feature = "metrics", target_os = "linux"))]
+mod process;
 #[cfg(feature = "metrics")]
 mod scrape;
+#[cfg(feature = "metrics")]
+mod user;
 
 use std::{
     convert::Infallible,
@@ -43,6 +47,9 @@ struct Sources {
     health: Arc<Health>,
     /// Unset until the operator has logged in.
     cluster: OnceLock<Weak<Cluster>>,
+    /// One scrape at a time, so that a gauge that blocks holds one thread.
+    #[cfg_attr(not(feature = "metrics"), allow(dead_code))]
+    scraping: Arc<Semaphore>,
 }
 
 impl Server {
@@ -62,7 +69,11 @@ pub(crate) fn serve(health: &Arc<Health>, address: Address) -> Result<Option<Ser
         }
     };
     let listener = listener.map_err(Error::Setup)?;
-    let sources = Arc::new(Sources { health: health.clone(), cluster: OnceLock::new() });
+    let sources = Arc::new(Sources {
+        health: health.clone(),
+        cluster: OnceLock::new(),
+        scraping: Semaphore::new(1).into(),
+    });
     let closed = CancellationToken::new();
     let server = Server { sources: sources.clone(), _close: closed.clone().drop_guard() };
     let start = || -> io::Result<()> {
@@ -110,11 +121,23 @@ async fn accept(listener: TcpListener, sources: Arc<Sources>) -> io::Result<()> 
     Ok(())
 }
 
+/// On another thread, since it runs the program's code, and the probes must not wait for that.
+#[cfg(feature = "metrics")]
+async fn metrics(sources: &Sources) -> Option<String> {
+    let turn = sources.scraping.clone().acquire_owned().await.ok()?;
+    let cluster = sources.cluster.get().and_then(Weak::upgrade);
+    let render = move || {
+        let _turn = turn;
+        scrape::render(cluster.as_deref())
+    };
+    tokio::task::spawn_blocking(render).await.ok()?
+}
+
 async fn answer(sources: &Sources, request: Request<Incoming>) -> Result<Response<Full<Bytes>>, Infallible> {
     let health = &sources.health;
     #[cfg(feature = "metrics")]
     if request.uri().path() == "/metrics"
-        && let Some(text) = scrape::render(sources.cluster.get().and_then(Weak::upgrade).as_deref())
+        && let Some(text) = metrics(sources).await
     {
         let content_type = "application/openmetrics-text; version=1.0.0; charset=utf-8";
         return Ok(response(StatusCode::OK, content_type, text));

@@ -1,12 +1,15 @@
 //! Renders `/metrics`. Gauges are computed from the store on each scrape, so they cannot drift.
 
-use std::{collections::HashMap, sync::atomic::AtomicU64};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::atomic::AtomicU64,
+};
 
 use k8s_openapi::jiff::Timestamp;
 use operator_core::{plan::Trouble, raw::RawObject, time::Time};
 use prometheus_client::{
     metrics::{counter::Counter, family::Family, gauge::Gauge},
-    registry::Registry,
+    registry::{Metric, Registry},
 };
 
 use crate::{
@@ -21,6 +24,8 @@ type LabelRefs<'a> = &'a [(&'static str, &'a str)];
 
 #[derive(Default)]
 struct Scrape {
+    /// The names of the program's own metrics, to which ours give way.
+    taken: HashSet<String>,
     registry: Registry,
     gauges: HashMap<&'static str, Family<Labels, Gauge<f64, AtomicU64>>>,
     counters: HashMap<&'static str, Family<Labels, Counter>>,
@@ -44,13 +49,16 @@ struct Counts {
 
 /// Before the operator has logged in there is no cluster, and no series.
 pub(crate) fn render(cluster: Option<&Cluster>) -> Option<String> {
-    let mut scrape = Scrape { registry: Registry::with_prefix("operator"), ..Scrape::default() };
+    let mut text = cluster.map(super::user::render).unwrap_or_default();
+    let names = text.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next());
+    let mut scrape = Scrape { taken: names.map(Into::into).collect(), ..Scrape::default() };
+    #[cfg(target_os = "linux")]
+    super::process::render(&mut text, |name| scrape.taken.contains(name));
     if let Some(cluster) = cluster {
         scrape.counted(cluster);
         scrape.process(cluster);
         cluster.resources.iter().for_each(|resource| scrape.resource(resource));
     }
-    let mut text = String::new();
     prometheus_client::encoding::text::encode(&mut text, &scrape.registry).ok().map(|()| text)
 }
 
@@ -59,31 +67,39 @@ fn owned(labels: LabelRefs<'_>) -> Labels {
 }
 
 impl Scrape {
+    fn register(&mut self, name: &str, help: &str, metric: impl Metric) {
+        let name = format!("operator_{name}");
+        if !self.taken.contains(&name) {
+            self.registry.register(name, help, metric);
+        }
+    }
+
     fn gauge(&mut self, name: &'static str, help: &str, labels: LabelRefs<'_>, value: impl Into<f64>) {
-        let family = self.gauges.entry(name).or_insert_with(|| {
-            let family = Family::default();
-            self.registry.register(name, help, family.clone());
-            family
-        });
+        let is_new = !self.gauges.contains_key(name);
+        let family = self.gauges.entry(name).or_default().clone();
         family.get_or_create(&owned(labels)).set(value.into());
+        if is_new {
+            self.register(name, help, family);
+        }
     }
 
     fn counter(&mut self, name: &'static str, help: &str, labels: LabelRefs<'_>, value: u64) {
-        let family = self.counters.entry(name).or_insert_with(|| {
-            let family = Family::default();
-            self.registry.register(name, help, family.clone());
-            family
-        });
+        let is_new = !self.counters.contains_key(name);
+        let family = self.counters.entry(name).or_default().clone();
         family.get_or_create(&owned(labels)).inc_by(value);
+        if is_new {
+            self.register(name, help, family);
+        }
     }
 
     fn counted(&mut self, cluster: &Cluster) {
-        let (metrics, registry) = (&cluster.api.metrics, &mut self.registry);
-        registry.register("handler_runs", "Attempts that have ended", metrics.runs.clone());
-        registry.register("handler_duration_seconds", "How long attempts took", metrics.durations.clone());
-        registry.register("api_requests", "The operator's own requests", metrics.requests.clone());
-        registry.register("wakes", "Calls of Wake", metrics.wakes.clone());
-        registry.register("leases_lost", "Leases that ran out or were taken", metrics.leases_lost.clone());
+        let metrics = &cluster.api.metrics;
+        self.register("handler_runs", "Attempts that have ended", metrics.runs.clone());
+        self.register("handler_duration_seconds", "How long attempts took", metrics.durations.clone());
+        self.register("api_requests", "The operator's own requests", metrics.requests.clone());
+        self.register("client_requests", "Requests through Client", metrics.client_requests.clone());
+        self.register("wakes", "Calls of Wake", metrics.wakes.clone());
+        self.register("leases_lost", "Leases that ran out or were taken", metrics.leases_lost.clone());
     }
 
     fn process(&mut self, cluster: &Cluster) {
