@@ -48,6 +48,7 @@ mod short_lived_credentials;
 mod sources;
 mod steps;
 mod stopping;
+mod take_over;
 mod testkit;
 mod timers;
 mod unit_testing;

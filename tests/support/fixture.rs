@@ -30,6 +30,22 @@ mod asking {
     }
 }
 
+/// Its calls overlap with another replica's only if the election has failed.
+mod exclusive {
+    use super::*;
+
+    #[on::timer(interval = "50ms")]
+    async fn hold(widget: &Widget) -> Value {
+        let file = std::path::Path::new(&std::env::var("LOCKS").unwrap()).join(widget.name_any());
+        let file = std::fs::File::create(file).unwrap();
+        if file.try_lock().is_err() {
+            tracing::error!("two replicas handle it");
+        }
+        tokio::time::sleep(Duration::from_millis(400)).await;
+        json!({"by": std::process::id()})
+    }
+}
+
 mod flags {
     use super::*;
 

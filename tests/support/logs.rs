@@ -43,6 +43,8 @@ pub fn show_if_failed(log: &str) {
 pub fn complaints(log: &str) -> Vec<String> {
     log.lines()
         .filter(|line| line.contains(" WARN ") || line.contains(" ERROR "))
+        // The tests' operators have one name, and share a control plane.
+        .filter(|line| !line.contains("this operator is also running as"))
         .map(str::to_owned)
         .collect()
 }

@@ -39,12 +39,19 @@ pub struct Election {
     mode: Mode,
     timing: Timing,
     seen: BTreeMap<String, Observed>,
+    takes_over: bool,
 }
 
 impl Election {
     /// `identity` must be unique to the process, and valid as the suffix of an object name.
     pub fn new(operator: OperatorName, identity: String, mode: Mode, timing: Timing) -> Self {
-        Self { operator, identity, mode, timing, seen: BTreeMap::new() }
+        Self { operator, identity, mode, timing, seen: BTreeMap::new(), takes_over: false }
+    }
+
+    /// Makes this a local run that asks for every shard.
+    #[must_use]
+    pub fn taking_over(self, takes_over: bool) -> Self {
+        Self { takes_over, ..self }
     }
 
     /// The name of a shard's Lease.
@@ -55,9 +62,30 @@ impl Election {
         }
     }
 
-    /// The name of the Lease that announces this replica, so that it is given a share of the shards.
+    /// The name of the Lease that announces this replica, so that it is given a share of the shards, or all.
     pub fn membership(&self) -> String {
-        self.member_prefix() + &self.identity
+        if self.takes_over { self.take_over_name() } else { self.member_prefix() + &self.identity }
+    }
+
+    fn take_over_name(&self) -> String {
+        format!("{}-take-over", self.operator.as_str())
+    }
+
+    /// The local run for which this replica stands by. A Lease that was never seen renewed does not count, or one
+    /// that a killed run has left would delay each start.
+    pub fn taken_over_by(&self, now: Time) -> Option<&str> {
+        let name = self.take_over_name();
+        let taker = self.live_others(now).find(|known| known.lease.name == name && known.renewed);
+        taker.map(|known| &*known.lease.holder)
+    }
+
+    /// For a local run that takes over: a live Lease whose holder will not stand by, and whether it was seen to be
+    /// renewed.
+    pub fn obstacle(&self, now: Time) -> Option<(&Lease, bool)> {
+        let name = self.take_over_name();
+        let is_obstacle = |lease: &Lease| self.takes_over && (!lease.yields || lease.name == name);
+        let obstacles = self.live_others(now).filter(|known| is_obstacle(&known.lease));
+        obstacles.max_by_key(|known| known.renewed).map(|known| (&known.lease, known.renewed))
     }
 
     fn member_prefix(&self) -> String {
@@ -124,9 +152,12 @@ impl Election {
 
     /// The moves that balance the shards, for a replica that works on `active` and is draining `draining`.
     pub fn moves(&self, active: &[u32], draining: &[u32], now: Time) -> Moves {
+        if self.taken_over_by(now).is_some() {
+            return Moves { take: Vec::new(), give: active.to_vec() };
+        }
         let (prefix, shards) = (self.member_prefix(), 0..self.mode.shards());
         let is_member = |lease: &Lease| lease.name.starts_with(&prefix) && lease.mode == self.mode;
-        let others = self.live_others(now).filter(|known| is_member(&known.lease));
+        let others = self.live_others(now).filter(|known| !self.takes_over && is_member(&known.lease));
         let mut members: Vec<_> = others.map(|known| &*known.lease.holder).chain([&*self.identity]).collect();
         // The replicas with the most shards get the remainder, so that the fewest shards move.
         let held_by = |member: &str| shards.clone().filter(|shard| self.holder(*shard) == member).count();
@@ -207,6 +238,20 @@ mod tests {
             assert_eq!(standby.moves(&[], &[], Time(1_014_999)).take, [0; 0]);
             assert_eq!(standby.moves(&[], &[], Time(1_015_000)).take, [0]);
         }
+    }
+
+    #[test]
+    fn a_take_over_counts_only_while_it_is_seen_to_be_renewed() {
+        let (mut leases, mut leader) = (Leases::default(), replica("a", Mode::Leader));
+        let mut laptop = replica("laptop", Mode::Leader).taking_over(true);
+        for (now, given) in [(Time(0), 0), (Time(2_000), 1)] {
+            laptop.listed(leases.list(), now);
+            assert!(leases.write(laptop.claim(laptop.membership(), now)));
+            leader.listed(leases.list(), now);
+            assert_eq!(leader.moves(&[0], &[], now).give.len(), given);
+        }
+        assert_eq!(leader.moves(&[], &[], Time(16_999)).take, [0; 0]);
+        assert_eq!(leader.moves(&[], &[], Time(17_000)).take, [0]);
     }
 
     #[test]

@@ -7,6 +7,8 @@ use crate::{name::OperatorName, patch, time::Time};
 
 const LABEL: &str = "lease";
 const SHARDS: &str = "shards";
+/// Its value is the holder's name, since an older release leaves the annotation on a Lease that it takes.
+const YIELDS: &str = "yields";
 
 /// The Leases of one namespace, or of all.
 pub fn collection_path(namespace: Option<&str>) -> String {
@@ -23,6 +25,8 @@ pub fn selector(operator: &OperatorName) -> String {
 pub struct Lease {
     /// Its name.
     pub name: String,
+    /// Its namespace; empty if it does not exist.
+    pub namespace: String,
     /// Its `resourceVersion`; empty if it does not exist.
     pub version: String,
     /// Who holds it; empty for nobody.
@@ -33,6 +37,8 @@ pub struct Lease {
     pub seconds: u64,
     /// Whether [`selector`] finds it.
     pub labelled: bool,
+    /// Whether its holder stands by for `--take-over`.
+    pub yields: bool,
     pub(super) transitions: u64,
 }
 
@@ -56,6 +62,8 @@ impl Lease {
             metadata["annotations"][operator.key(SHARDS)].as_str().and_then(|count| count.parse().ok());
         Self {
             name: text(&metadata["name"]),
+            namespace: text(&metadata["namespace"]),
+            yields: metadata["annotations"][operator.key(YIELDS)] == spec["holderIdentity"],
             version: text(&metadata["resourceVersion"]),
             holder: text(&spec["holderIdentity"]),
             mode: shards.map_or(Mode::Leader, Mode::Shards),
@@ -66,8 +74,18 @@ impl Lease {
     }
 
     pub(super) fn absent(name: String, mode: Mode) -> Self {
-        let (version, holder) = (String::new(), String::new());
-        Self { name, version, holder, mode, seconds: 0, labelled: true, transitions: 0 }
+        let (namespace, version, holder) = Default::default();
+        Self {
+            name,
+            namespace,
+            version,
+            holder,
+            mode,
+            seconds: 0,
+            labelled: true,
+            yields: false,
+            transitions: 0,
+        }
     }
 
     /// Makes the replica of `election` the holder from `now`.
@@ -84,7 +102,7 @@ impl Lease {
             "metadata": {
                 "name": self.name,
                 "labels": {operator.key(LABEL): "true"},
-                "annotations": {operator.key(SHARDS): shards},
+                "annotations": {operator.key(SHARDS): shards, operator.key(YIELDS): holder},
                 "resourceVersion": Some(&self.version).filter(|version| !version.is_empty()),
             },
             "spec": {

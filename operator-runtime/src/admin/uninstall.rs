@@ -1,25 +1,15 @@
 //! `uninstall`: removes the finalizers and webhooks that would block the cluster once the operator is gone.
 
-use std::time::Duration;
-
 use futures::{StreamExt, stream};
-use operator_core::{
-    failure::{Cause, Failure},
-    lease::{self, Lease},
-    object::Object,
-    resource::ResourceId,
-};
+use operator_core::{failure::Cause, lease::Lease, object::Object, resource::ResourceId};
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{CommandContext, Report, amend::amend, cannot, objects::label, progress, table};
-use crate::{Error, client::Verb, clock};
+use crate::{Error, client::Verb, election::deployed::Deployed};
 
 const AT_ONCE: usize = 16;
 const PROGRESS_EVERY: usize = 500;
-const LEASE_POLL: Duration = Duration::from_millis(250);
-/// Caps the wait, in seconds, since a Lease can state any duration.
-const LONGEST_LEASE: u64 = 3600;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Removal<'a> {
@@ -206,40 +196,13 @@ async fn remove_webhooks(context: &CommandContext, dry_run: bool) -> Result<Vec<
     Ok(changes)
 }
 
-/// Finds an operator Lease that is still being renewed. Clocks may differ, so it ignores timestamps and
-/// polls each held Lease until it changes or its duration passes.
 async fn lease_holder(context: &CommandContext) -> Result<Option<Lease>, Error> {
-    let first = held_leases(context).await.map_err(cannot("look for the operator's Lease"))?;
-    let began = clock::now();
-    let Some(longest) = first.iter().map(|lease| lease.seconds.min(LONGEST_LEASE)).max() else {
-        return Ok(None);
+    let CommandContext { api, registry, config, .. } = context;
+    let deployed = Deployed { api, operator: &registry.name, namespace: config.own_namespace.as_deref() };
+    let waits = |seconds| {
+        progress(format!(
+            "a Lease names a holder; watching it for up to {seconds}s to see whether it is renewed"
+        ));
     };
-    progress(format!(
-        "a Lease names a holder; watching it for up to {longest}s to see whether it is renewed"
-    ));
-    while clock::now().since(began).as_secs() < longest {
-        tokio::time::sleep(LEASE_POLL).await;
-        let now = held_leases(context).await.map_err(cannot("look for the operator's Lease"))?;
-        if now.is_empty() || now.iter().any(|lease| !first.contains(lease)) {
-            return Ok(now.into_iter().find(|lease| !first.contains(lease)));
-        }
-    }
-    Ok(None)
-}
-
-/// Searches all namespaces unless one is given, since the user's context need not be the operator's
-/// namespace.
-async fn held_leases(context: &CommandContext) -> Result<Vec<Lease>, Failure> {
-    let operator = &context.registry.name;
-    let path = |namespace| {
-        format!("{}?labelSelector={}", lease::collection_path(namespace), lease::selector(operator))
-    };
-    let listed: Value = match context.api.list_as(&path(context.config.own_namespace.as_deref())).await {
-        Err(failure) if *failure.cause() == Cause::Rbac => {
-            context.api.list_as(&path(Some(context.own_namespace()))).await?
-        }
-        listed => listed?,
-    };
-    let leases = listed["items"].as_array().into_iter().flatten().map(|lease| Lease::read(lease, operator));
-    Ok(leases.filter(|lease| !lease.holder.is_empty()).collect())
+    deployed.renewed(|_| true, waits).await.map_err(cannot("look for the operator's Lease"))
 }

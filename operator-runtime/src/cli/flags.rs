@@ -16,6 +16,7 @@ use crate::{
 /// How the id of a flag begins that came after the first release, and so gives way to a user's. No field can have it.
 pub(super) const NEWER: &str = "sdk:";
 pub(super) const ADOPT_CHILDREN: &str = "sdk:adopt-children";
+pub(super) const TAKE_OVER: &str = "sdk:take-over";
 pub(super) const NAMESPACE_SELECTOR: &str = "sdk:namespace-selector";
 
 #[derive(clap::Args)]
@@ -63,6 +64,9 @@ pub(super) struct RunFlags {
     /// Split the objects into this many shards, which the replicas share
     #[arg(long, env = "OPERATOR_SHARDS", value_name = "N")]
     shards: Option<u32>,
+    /// Have the deployed replicas stand by until this run ends
+    #[arg(id = TAKE_OVER, long = "take-over", env = "OPERATOR_TAKE_OVER", value_parser = BoolishValueParser::new())]
+    take_over: bool,
     /// How long the other replicas wait for one that has gone silent [default: 15s]
     #[arg(long, env = "OPERATOR_LEASE_DURATION", value_name = "DURATION", value_parser = schedule::duration)]
     lease_duration: Option<Duration>,
@@ -137,6 +141,7 @@ impl RunFlags {
         }
         self.webhooks.apply(&mut config.webhooks);
         config.install_crds |= self.install_crds;
+        config.take_over = self.take_over;
         config.adopt_children |= self.adopt_children;
         config.election =
             self.shards.map(Mode::Shards).or(config.election).or(self.leader_elect.then_some(Mode::Leader));

@@ -69,6 +69,9 @@ pub(super) fn manifests(
     options: &ArgMatches,
     mut arguments: Vec<String>,
 ) -> Result<(), Error> {
+    if config.take_over {
+        return Err(Error::setup("--take-over is for a local run; leave it out here"));
+    }
     // Even a single replica needs an election, since old and new pods overlap in a rolling update.
     if config.election.is_none() {
         config.election = Some(Mode::Leader);

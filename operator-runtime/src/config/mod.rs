@@ -48,6 +48,8 @@ pub(crate) struct Config {
     pub(crate) health: Address,
     pub(crate) webhooks: webhooks::Settings,
     pub(crate) election: Option<Mode>,
+    /// Only the flag sets it.
+    pub(crate) take_over: bool,
     pub(crate) lease_duration: Duration,
     /// `None` for the namespace of the pod or of the kubeconfig's context.
     pub(crate) own_namespace: Option<String>,
@@ -80,6 +82,7 @@ impl Config {
             health: Address::Off,
             webhooks: Default::default(),
             election: None,
+            take_over: false,
             lease_duration: Duration::from_secs(15),
             own_namespace: None,
             kopf: None,

@@ -1,5 +1,6 @@
 //! Takes, renews and releases Leases, and records in `Ownership` which shards this replica holds.
 
+pub(crate) mod deployed;
 mod drain;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
@@ -75,12 +76,21 @@ fn identity() -> String {
     format!("{}-{:08x}", if host.is_empty() { "local" } else { host }, fastrand::u32(..))
 }
 
+fn cannot_take_over(Lease { holder, yields, .. }: &Lease) -> Error {
+    let why = match yields {
+        true => "has taken over already; stop that one first",
+        false => "is an older release, which cannot stand by; upgrade it, or scale it to zero",
+    };
+    Error::Startup(format!("cannot take over: {holder} {why}"))
+}
+
 impl Elector {
     fn new(cluster: Arc<Cluster>, mode: Mode) -> Self {
         let (timing, identity) = (Timing(cluster.config.lease_duration), identity());
         tracing::info!(identity, namespace = cluster.own_namespace(), "joining the election, with {mode}");
         Self {
-            election: Election::new(cluster.name.clone(), identity, mode, timing),
+            election: Election::new(cluster.name.clone(), identity, mode, timing)
+                .taking_over(cluster.config.take_over),
             collection: lease::collection_path(Some(cluster.own_namespace())),
             health: cluster.health.watch(LEASES.into()),
             cluster,
@@ -251,7 +261,12 @@ impl Elector {
             Some(_) if leases.is_empty() => return Ok(()),
             _ => {}
         }
-        if self.mode != Mode::Leader {
+        match self.election.obstacle(clock::now()) {
+            Some((lease, true)) => return Err(cannot_take_over(lease)),
+            Some(_) => return Ok(()),
+            None => {}
+        }
+        if self.mode != Mode::Leader || self.cluster.config.take_over {
             if self.is_due(&self.election.membership()) {
                 self.claim(vec![self.election.membership()]).await;
             }
@@ -268,10 +283,12 @@ impl Elector {
         if !take.is_empty() && self.election.rival(clock::now()).is_none() {
             self.take(take).await;
         }
-        let leader = self.election.holder(0);
-        let is_standby = self.mode == Mode::Leader && !self.election.names_us(0) && !leader.is_empty();
+        let taker = self.election.taken_over_by(clock::now());
+        let leader = taker.unwrap_or(self.election.holder(0));
+        let is_standby = taker.is_some()
+            || (self.mode == Mode::Leader && !self.election.names_us(0) && !leader.is_empty());
         if is_standby && self.waiting_for != leader {
-            tracing::info!(leader, "standing by");
+            tracing::info!(leader, "standing by{}", if taker.is_some() { " for --take-over" } else { "" });
             self.waiting_for = leader.into();
         }
         Ok(())

@@ -22,6 +22,7 @@ use crate::{
     handler::{CallHook, Env, States},
     health::Health,
     login, manifests,
+    net::in_a_pod,
     registry::Registry,
     server, watch,
     webhook::Webhooks,
@@ -78,6 +79,7 @@ async fn log_in_and_run(
     let health = Health::new();
     let server = server::serve(&health, config.health)?;
     let mut stop = pin!(stop);
+    let is_local = matches!(connection, Connection::Found(_)) && !in_a_pod();
     let api = match connection {
         Connection::Given(client) => Api::new(client, None, &config.name),
         Connection::Found(environment) => {
@@ -88,6 +90,12 @@ async fn log_in_and_run(
             Api::new(session.client(), Some(session), &config.name)
         }
     };
+    if config.take_over {
+        tokio::select! {
+            joined = election::deployed::join(&api, &registry.name, &mut config) => joined?,
+            () = &mut stop => return Ok(()),
+        }
+    }
     for function in registry.functions() {
         api.metrics.register(&function.labels);
     }
@@ -103,12 +111,14 @@ async fn log_in_and_run(
         on_start(&cluster, &registry);
     }
     let env = Env { cluster, states, on_call: hooks.on_call };
-    Manager { env, registry: Arc::new(registry) }.run(crds, stop).await
+    Manager { env, registry: Arc::new(registry), is_local }.run(crds, stop).await
 }
 
 struct Manager {
     env: Env,
     registry: Arc<Registry>,
+    /// Whether it was started from a command line outside the cluster.
+    is_local: bool,
 }
 
 /// Ends the tasks and frees what they held, even if `run` is dropped half-way.
@@ -140,7 +150,7 @@ impl Manager {
         stop: impl Future<Output = ()>,
     ) -> Result<(), Error> {
         let mut stop = pin!(stop);
-        let Self { env, registry } = self;
+        let Self { env, registry, .. } = self;
         let cluster = &env.cluster;
         // These tasks return only on a fatal error.
         let mut services = JoinSet::new();
@@ -190,6 +200,12 @@ impl Manager {
             unmarked::warn(cluster).await;
             std::future::pending().await
         }));
+        if self.is_local {
+            services.spawn(self.with(|cluster| async move {
+                election::deployed::warn(&cluster).await;
+                std::future::pending().await
+            }));
+        }
         let mut workers: JoinSet<()> =
             (0..cluster.config.concurrency).map(|_| worker::work(env.clone(), registry.clone())).collect();
         let sources: JoinSet<()> = [sources::run(env.clone(), registry.clone())].into_iter().collect();

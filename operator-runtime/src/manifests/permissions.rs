@@ -218,9 +218,12 @@ impl Collector<'_> {
     }
 
     fn leases(&mut self, own_namespace: &str) {
-        let Some(mode) = self.config.election else { return };
         let namespace = Some(own_namespace);
         let rule = Rule { namespace, group: "coordination.k8s.io", resource: "leases", name: None };
+        if self.config.take_over {
+            self.found.add(rule, &["list", "create", "patch", "delete"], "--take-over");
+        }
+        let Some(mode) = self.config.election else { return };
         let why = mode.to_string();
         self.found.add(rule, &["list", "create"], &why);
         match mode {

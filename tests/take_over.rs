@@ -1,0 +1,91 @@
+//! A local run beside replicas that are deployed.
+
+use operator_tests::*;
+
+use crate::fixture_in;
+
+const WIDGETS: usize = 6;
+
+async fn until_all_by(scene: &Scene<'_>, programs: &[&Program]) {
+    let is_theirs = |widget: &Value| programs.iter().any(|program| widget["status"]["by"] == program.id());
+    for number in 0..WIDGETS {
+        scene.widgets.until(&format!("w{number}"), is_theirs).await.unwrap();
+    }
+}
+
+async fn the_work_moves_there_and_back(election: &str) {
+    let (scene, locks) = (scene!(), tempfile::tempdir().unwrap());
+    // Another name than that of the other tests' operators, so that a search of all namespaces finds only this one.
+    let command = |flags: &[&str]| {
+        let mut command = fixture_in(&scene, "exclusive");
+        command.env("LOCKS", locks.path()).env("NAME", format!("{}.example.com", scene.namespace));
+        command.arg("--lease-duration=10s").args(flags);
+        command
+    };
+    assert_says!(
+        Program::failure(&mut command(&["--take-over"])).await,
+        "no Lease of this operator was found"
+    );
+    let deployed = || command(&[election, "--own-namespace", &scene.namespace]);
+    let (first, second) = (Program::start(&mut deployed()).await, Program::start(&mut deployed()).await);
+    let mut unaware = Program::start(&mut command(&[])).await;
+    assert_says!(unaware.until_logged("is also running as").await, "WARN", scene.namespace, "--take-over");
+    unaware.stop().await;
+    scene.create_many(WIDGETS).await;
+    until_all_by(&scene, &[&first, &second]).await;
+
+    for is_killed in [false, true] {
+        let mut laptop = Program::start(&mut command(&["--take-over"])).await;
+        until_all_by(&scene, &[&laptop]).await;
+        if is_killed {
+            assert_says!(Program::failure(&mut command(&["--take-over"])).await, "has taken over already");
+            laptop.kill();
+        } else {
+            laptop.stop().await;
+        }
+        until_all_by(&scene, &[&first, &second]).await;
+        assert!(!laptop.log().contains("two replicas"));
+    }
+    for replica in [first, second] {
+        assert_says!(replica.log(), "standing by for --take-over");
+        assert!(!replica.log().contains("two replicas"));
+    }
+}
+
+#[tokio::test]
+async fn from_a_leader() {
+    the_work_moves_there_and_back("--leader-elect").await;
+}
+
+#[tokio::test]
+async fn from_shards() {
+    the_work_moves_there_and_back("--shards=3").await;
+}
+
+#[tokio::test]
+async fn it_refuses_where_an_older_release_holds_the_lease() {
+    let scene = scene!();
+    let leases = scene.at("/apis/coordination.k8s.io/v1/namespaces/NS/leases");
+    // An older release leaves the annotation of the holder before it.
+    let (labels, annotations) =
+        (json!({"test.example.com/lease": "true"}), json!({"test.example.com/yields": "new"}));
+    let metadata = json!({"name": OPERATOR, "labels": labels, "annotations": annotations});
+    leases
+        .create(json!({"metadata": metadata, "spec": {"holderIdentity": "old", "leaseDurationSeconds": 600}}))
+        .await
+        .unwrap();
+    let mut laptop = Program::spawn(fixture_in(&scene, "plain").args([
+        "--take-over",
+        "--own-namespace",
+        &scene.namespace,
+    ]));
+    let mut renewals = 0;
+    let status = until("the refusal", async || {
+        renewals += 1;
+        leases.patch(OPERATOR, json!({"spec": {"leaseTransitions": renewals}})).await.unwrap();
+        laptop.status()
+    });
+    assert_eq!(status.await.unwrap().code(), Some(1));
+    assert_says!(laptop.log(), "old is an older release");
+    assert_eq!(leases.list().await.unwrap().len(), 1);
+}
