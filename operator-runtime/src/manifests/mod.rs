@@ -1,5 +1,6 @@
 //! Generates the manifests that install an operator. It needs no cluster.
 
+pub(crate) mod admission;
 mod crd;
 mod deployment;
 pub(crate) mod permissions;

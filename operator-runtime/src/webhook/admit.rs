@@ -16,15 +16,13 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tracing::Instrument;
 
-use super::{
-    configuration::AdmissionHook,
-    refusal::{Refusal, malformed},
-};
+use super::refusal::{Refusal, malformed};
 use crate::{
     client::MIGRATOR,
     clock,
     cluster::Cluster,
     handler::{Admission, Env, ReviewData, invoke, span},
+    manifests::admission::AdmissionHook,
     registry::{Function, ObjectMatcher, Registry, secrecy},
 };
 

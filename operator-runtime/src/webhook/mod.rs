@@ -3,7 +3,6 @@
 
 mod admit;
 mod certificates;
-mod configuration;
 mod convert;
 mod refusal;
 mod registrar;

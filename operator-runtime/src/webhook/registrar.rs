@@ -15,7 +15,6 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     certificates::{Certificates, Origin, Presented},
-    configuration::hooks,
     releases::{Dropped, Releases},
 };
 use crate::{
@@ -24,7 +23,7 @@ use crate::{
     clock,
     cluster::Cluster,
     config::webhooks::{Endpoint, secret_name},
-    manifests::Crd,
+    manifests::{Crd, admission::hooks},
     net::in_a_pod,
     registry::{Registry, conversions::Conversion, registration::Attribute},
 };
@@ -181,7 +180,10 @@ impl Registrar {
             return Ok(());
         }
         let bundle = self.certificates.bundle(&present["webhooks"][0]["clientConfig"]["caBundle"]);
-        let ours: Vec<_> = hooks.iter().map(|hook| hook.entry(cluster, &self.endpoint, &bundle)).collect();
+        let ours: Vec<_> = hooks
+            .iter()
+            .map(|hook| hook.entry(&cluster.config.namespaces, &self.endpoint, Some(&bundle)))
+            .collect();
         let key = cluster.name.key("releases");
         let noted = present["metadata"]["annotations"][&key].as_str().unwrap_or_default();
         let releases = self.releases.entry(collection).or_default();

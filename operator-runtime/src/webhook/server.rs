@@ -27,14 +27,13 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
-use super::{
-    admit, certificates::Presented, configuration::hooks, convert, refusal::Refusal, releases::Dropped,
-};
+use super::{admit, certificates::Presented, convert, refusal::Refusal, releases::Dropped};
 use crate::{
     Error,
     client::tls_provider,
     cluster::Cluster,
     handler::Env,
+    manifests::admission::hooks,
     registry::{Registry, registration::Attribute},
 };
 

@@ -6,7 +6,6 @@ use operator_core::{admission::NOT_A_RELEASE, resource::ResourceId, selector::Se
 use serde_json::{Value, json};
 
 use crate::{
-    cluster::Cluster,
     config::{NamespaceFilter, webhooks::Endpoint},
     registry::{
         Function, Registry,
@@ -19,15 +18,15 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(9);
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(29);
 
 /// One `on::validate` or `on::mutate` handler.
-pub(super) struct AdmissionHook<'a> {
-    pub(super) function: &'a Function,
-    pub(super) resource: &'a ResourceId,
+pub(crate) struct AdmissionHook<'a> {
+    pub(crate) function: &'a Function,
+    pub(crate) resource: &'a ResourceId,
     /// The webhook's name, which the API server shows in a denial. It is also the last part of its path.
-    pub(super) name: String,
+    pub(crate) name: String,
 }
 
 /// The admission handlers of one attribute, in order.
-pub(super) fn hooks(registry: &Registry, attribute: Attribute) -> Vec<AdmissionHook<'_>> {
+pub(crate) fn hooks(registry: &Registry, attribute: Attribute) -> Vec<AdmissionHook<'_>> {
     let mut hooks: Vec<AdmissionHook> = Vec::new();
     for function in registry.webhooks.iter().filter(|function| function.registration.attribute == attribute) {
         let Some((resource, _)) = &function.registration.subject else { continue };
@@ -44,44 +43,46 @@ pub(super) fn hooks(registry: &Registry, attribute: Attribute) -> Vec<AdmissionH
 }
 
 impl AdmissionHook<'_> {
-    pub(super) fn path(&self) -> String {
+    pub(crate) fn path(&self) -> String {
         format!("/{}/{}", if self.mutates() { "mutate" } else { "validate" }, self.name)
     }
 
-    pub(super) fn mutates(&self) -> bool {
+    pub(crate) fn mutates(&self) -> bool {
         self.function.registration.attribute == Attribute::Mutate
     }
 
-    pub(super) fn timeout(&self) -> Duration {
+    pub(crate) fn timeout(&self) -> Duration {
         self.function.handler.retry.timeout.unwrap_or(DEFAULT_TIMEOUT).min(LONGEST_TIMEOUT)
     }
 
-    pub(super) fn fails_open(&self) -> bool {
+    pub(crate) fn fails_open(&self) -> bool {
         self.function.registration.options.failure_policy == Some(FailurePolicy::Ignore)
     }
 
     /// The configuration entry. Every default is explicit, so any difference in the stored entry is drift.
-    pub(super) fn entry(&self, cluster: &Cluster, endpoint: &Endpoint, bundle: &str) -> Value {
+    pub(crate) fn entry(&self, scope: &NamespaceFilter, endpoint: &Endpoint, bundle: Option<&str>) -> Value {
         let (options, id) = (&self.function.registration.options, self.resource);
         let resource = options
             .subresource
             .map_or_else(|| id.plural.clone(), |subresource| format!("{}/{subresource}", id.plural));
         let operations =
             if options.operations.is_empty() { &["CREATE", "UPDATE"] } else { options.operations };
+        // For a Namespace, `namespaceSelector` matches the object itself, so the scope is left out.
+        let scope = (*self.resource != ResourceId::namespaces()).then_some(scope);
         let mut entry = json!({
             "name": self.name,
             "admissionReviewVersions": ["v1"],
-            "clientConfig": endpoint.client_config(&self.path(), Some(bundle)),
+            "clientConfig": endpoint.client_config(&self.path(), bundle),
             "rules": [{"apiGroups": [id.group], "apiVersions": [id.version], "resources": [resource], "operations": operations, "scope": "*"}],
             "matchPolicy": "Equivalent",
             "matchConditions": [{"name": "not-a-release", "expression": NOT_A_RELEASE}],
-            "namespaceSelector": self.namespaces(cluster, endpoint),
+            "namespaceSelector": self.namespaces(scope, endpoint),
             "objectSelector": if self.function.selects_by_parent() { json!({}) } else { self.function.handler.filter.labels.to_json() },
             "failurePolicy": if self.fails_open() { "Ignore" } else { "Fail" },
             "sideEffects": if options.side_effects == Some(true) { "NoneOnDryRun" } else { "None" },
             "timeoutSeconds": self.timeout().as_secs() + 1,
         });
-        if let Some(condition) = self.namespace_patterns(cluster) {
+        if let Some(condition) = Self::namespace_patterns(scope) {
             entry["matchConditions"] = json!([entry["matchConditions"][0], condition]);
         }
         if self.mutates() {
@@ -90,23 +91,18 @@ impl AdmissionHook<'_> {
         entry
     }
 
-    /// For a Namespace, `namespaceSelector` matches the object itself, so the scope is left out.
-    fn scope<'c>(&self, cluster: &'c Cluster) -> Option<&'c NamespaceFilter> {
-        (*self.resource != ResourceId::namespaces()).then_some(&cluster.config.namespaces)
-    }
-
     /// A selector cannot express a pattern, and a list of names would miss a namespace that is new.
-    fn namespace_patterns(&self, cluster: &Cluster) -> Option<Value> {
-        let scope = self.scope(cluster).filter(|scope| scope.has_patterns())?;
+    fn namespace_patterns(scope: Option<&NamespaceFilter>) -> Option<Value> {
+        let scope = scope.filter(|scope| scope.has_patterns())?;
         let any = scope.names.join("|").replace('*', ".*").replace('?', ".");
         let expression = format!("!has(request.namespace) || request.namespace.matches('^(|{any})$')");
         Some(json!({"name": "in-scope", "expression": expression}))
     }
 
-    fn namespaces(&self, cluster: &Cluster, endpoint: &Endpoint) -> Value {
+    fn namespaces(&self, scope: Option<&NamespaceFilter>, endpoint: &Endpoint) -> Value {
         let rule = |operator: &str, names: Value| json!({"key": "kubernetes.io/metadata.name", "operator": operator, "values": names});
         let (id, mut rules) = (self.resource, Vec::new());
-        if let Some(scope) = self.scope(cluster) {
+        if let Some(scope) = scope {
             if !scope.names.is_empty() && !scope.has_patterns() {
                 rules.push(rule("In", json!(scope.names)));
             }
