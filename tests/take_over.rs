@@ -19,7 +19,7 @@ async fn the_work_moves_there_and_back(election: &str) {
     let command = |flags: &[&str]| {
         let mut command = fixture_in(&scene, "exclusive");
         command.env("LOCKS", locks.path()).env("NAME", format!("{}.example.com", scene.namespace));
-        command.arg("--lease-duration=10s").args(flags);
+        command.args(flags).arg("--lease-duration=10s");
         command
     };
     assert_says!(
@@ -39,6 +39,9 @@ async fn the_work_moves_there_and_back(election: &str) {
         until_all_by(&scene, &[&laptop]).await;
         if is_killed {
             assert_says!(Program::failure(&mut command(&["--take-over"])).await, "has taken over already");
+            let doctor =
+                crate::outcome(&mut command(&["doctor", election, "--own-namespace", &scene.namespace])).1;
+            assert_says!(doctor, "which runs with --take-over");
             laptop.kill();
         } else {
             laptop.stop().await;

@@ -46,6 +46,61 @@ mod exclusive {
     }
 }
 
+/// A CRD, a finalizer and a webhook: all that an installation can leave behind.
+mod shipped {
+    use super::*;
+
+    #[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]
+    #[kube(
+        group = "ship.example.com",
+        version = "v1",
+        kind = "Box",
+        root = "Parcel",
+        plural = "boxes",
+        namespaced
+    )]
+    pub struct ParcelSpec {
+        /// Text like {{ .Values.image }}, {{{ or {{- end }} stays
+        ///
+        /// ---
+        /// text.
+        size: u32,
+    }
+
+    #[on::create]
+    async fn pack(_parcel: &Parcel, edit: Edit) {
+        edit.label("packed", "yes");
+    }
+
+    #[on::delete]
+    async fn unpack(_parcel: &Parcel) {}
+
+    #[on::validate]
+    async fn weigh(parcel: &Parcel) -> Result<()> {
+        ensure!(parcel.spec.size <= 100, Permanent::new("too large"));
+        Ok(())
+    }
+
+    /// The next release has another field.
+    pub mod next {
+        use super::*;
+
+        #[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]
+        #[kube(
+            group = "ship.example.com",
+            version = "v1",
+            kind = "Box",
+            root = "Parcel",
+            plural = "boxes",
+            namespaced
+        )]
+        pub struct ParcelSpec {
+            size: u32,
+            colour: Option<String>,
+        }
+    }
+}
+
 mod flags {
     use super::*;
 
@@ -382,6 +437,8 @@ enum ClashingCommand {
     Migrate,
     /// And another.
     Plan,
+    /// And a third.
+    Chart,
 }
 
 #[derive(clap::Args)]
@@ -397,6 +454,15 @@ struct ClashingFlags {
     /// Where templates are.
     #[arg(long)]
     from_namespace: Option<String>,
+    /// Where its data is.
+    #[arg(long)]
+    dir: Option<String>,
+    /// Whom it notifies.
+    #[arg(long)]
+    webhooks: Option<String>,
+    /// Which database it takes over.
+    #[arg(long)]
+    take_over: Option<String>,
     /// Of the database.
     #[arg(long)]
     version: Option<String>,
@@ -429,6 +495,11 @@ fn main() -> ExitCode {
         .fold(Operator::new(name), |operator, module| operator.module(format!("fixture::{module}")));
     let operator = schemas::add(operator, &std::env::var("CRD").unwrap_or_default());
     let operator = rods::add(operator, &fixture);
+    let operator = match &*fixture {
+        "shipped" if std::env::var_os("NEXT").is_some() => operator.crd::<shipped::next::Parcel>(),
+        "shipped" => operator.crd::<shipped::Parcel>(),
+        _ => operator,
+    };
     // One thread, so that a blocking handler can stop everything.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     if fixture == "plane" {

@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
 
-use super::{Lease, LeaseWrite, Mode, Timing};
+use super::{Lease, LeaseWrite, Mode, Timing, take_over_name};
 use crate::{name::OperatorName, time::Time};
 
 struct Observed {
@@ -64,17 +64,13 @@ impl Election {
 
     /// The name of the Lease that announces this replica, so that it is given a share of the shards, or all.
     pub fn membership(&self) -> String {
-        if self.takes_over { self.take_over_name() } else { self.member_prefix() + &self.identity }
-    }
-
-    fn take_over_name(&self) -> String {
-        format!("{}-take-over", self.operator.as_str())
+        if self.takes_over { take_over_name(&self.operator) } else { self.member_prefix() + &self.identity }
     }
 
     /// The local run for which this replica stands by. A Lease that was never seen renewed does not count, or one
     /// that a killed run has left would delay each start.
     pub fn taken_over_by(&self, now: Time) -> Option<&str> {
-        let name = self.take_over_name();
+        let name = take_over_name(&self.operator);
         let taker = self.live_others(now).find(|known| known.lease.name == name && known.renewed);
         taker.map(|known| &*known.lease.holder)
     }
@@ -82,7 +78,7 @@ impl Election {
     /// For a local run that takes over: a live Lease whose holder will not stand by, and whether it was seen to be
     /// renewed.
     pub fn obstacle(&self, now: Time) -> Option<(&Lease, bool)> {
-        let name = self.take_over_name();
+        let name = take_over_name(&self.operator);
         let is_obstacle = |lease: &Lease| self.takes_over && (!lease.yields || lease.name == name);
         let obstacles = self.live_others(now).filter(|known| is_obstacle(&known.lease));
         obstacles.max_by_key(|known| known.renewed).map(|known| (&known.lease, known.renewed))

@@ -9,7 +9,7 @@ mod stored;
 use std::{fmt, time::Duration};
 
 pub use election::{Election, Moves};
-pub use stored::{Lease, LeaseWrite, collection_path, selector};
+pub use stored::{Lease, LeaseWrite, collection_path, selector, take_over_name};
 
 /// How replicas divide the work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -20,6 +20,11 @@ pub fn selector(operator: &OperatorName) -> String {
     operator.key(LABEL)
 }
 
+/// The Lease of a local run that has the deployed replicas stand by.
+pub fn take_over_name(operator: &OperatorName) -> String {
+    format!("{}-take-over", operator.as_str())
+}
+
 /// The fields of a Lease that the election uses.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Lease {

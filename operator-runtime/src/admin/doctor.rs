@@ -12,7 +12,7 @@ use operator_core::{
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{CommandContext, Report, migrate, table};
+use super::{CommandContext, Report, deployment, migrate, table};
 use crate::{
     Error,
     client::{self, Discovered, Verb, auth::Environment, garbled},
@@ -85,6 +85,8 @@ pub(crate) async fn run(
                 checks.extend(check);
                 checks.extend(field_selectors(&context, &namespaces, &discovered).await);
                 checks.extend(installed_crds(&context, &options).await);
+                let deployed = deployment::warnings(&context).await;
+                checks.extend(deployed.into_iter().map(|(check, warning)| Check::warning(check, warning)));
                 let unknown = context.registry.unknown_fields(&context.api, &context.config).await;
                 checks.extend(unknown.into_iter().map(|warning| Check::warning("fields", warning)));
                 checks.extend(rights(&context, &options, &user, &namespaces, &discovered).await?);

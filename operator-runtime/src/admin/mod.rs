@@ -2,6 +2,7 @@
 
 mod adoptions;
 mod amend;
+mod deployment;
 pub(crate) mod doctor;
 pub(crate) mod inspect;
 pub(crate) mod migrate;

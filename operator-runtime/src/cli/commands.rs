@@ -7,6 +7,9 @@ use clap::{Arg, ArgAction, ArgMatches, Args, Command, ValueEnum, parser::ValueSo
 use super::flags::{ADOPT_CHILDREN, NAMESPACE_SELECTOR, NEWER, RunFlags};
 use crate::{Error, config::webhooks, registry::registration::REGISTRY};
 
+/// The exit code of a command that ran, but found a problem or refused to act.
+pub(super) const NEEDS_ATTENTION: u8 = 3;
+
 /// Flags that are about the machine where a command is typed, not about the operator.
 const LOCAL: [&str; 2] = ["kubeconfig", "context"];
 /// The flags that `inspect`, `retry` and `uninstall` show in help. They accept but hide the other flags of
@@ -27,6 +30,7 @@ pub(super) enum Subcommand {
     Uninstall,
     Migrate,
     Plan,
+    Chart,
 }
 
 impl Subcommand {
@@ -44,7 +48,11 @@ impl Subcommand {
         let is_taken = theirs.find_subcommand(&name).is_some()
             || theirs.is_allow_external_subcommands_set()
             || theirs.get_positionals().next().is_some();
-        if matches!(self, Self::Migrate | Self::Plan) && is_taken { format!("sdk-{name}") } else { name }
+        if matches!(self, Self::Migrate | Self::Plan | Self::Chart) && is_taken {
+            format!("sdk-{name}")
+        } else {
+            name
+        }
     }
 
     fn command<Flags: Args>(self) -> Command {
@@ -107,15 +115,20 @@ fn like_run<Flags: Args>(command: Subcommand, about: &'static str, own: Vec<Arg>
     with_run_flags::<Flags>(theirs.args(own)).about(about).long_about(None)
 }
 
-/// Adds `--version`, unless the user's flags have one. It is that of the crate with the first handler.
+/// That of the crate with the first handler.
+pub(super) fn crate_version() -> Option<&'static str> {
+    let first = REGISTRY.iter().map(|register| register()).min_by_key(|registration| registration.place);
+    first.and_then(|registration| registration.crate_version)
+}
+
+/// Adds `--version`, unless the user's flags have one.
 fn with_version(theirs: Command) -> Command {
     let is_taken =
         |flag: &Arg| flag.get_long_and_visible_aliases().is_some_and(|all| all.contains(&"version"));
     if theirs.get_version().is_some() || theirs.get_arguments().any(is_taken) {
         return theirs;
     }
-    let first = REGISTRY.iter().map(|register| register()).min_by_key(|registration| registration.place);
-    let own = first.and_then(|registration| registration.crate_version).unwrap_or("unknown");
+    let own = crate_version().unwrap_or("unknown");
     let flag = Arg::new("sdk:version").long("version").help("Print the version").action(ArgAction::Version);
     let version = format!("{own} (operator-runtime {})", env!("CARGO_PKG_VERSION"));
     theirs.version(version).disable_version_flag(true).arg(flag)
@@ -153,9 +166,9 @@ pub(super) fn all<Flags: Args>(name: &str) -> Result<Command, Error> {
         .default_value("table");
     let target = |help| Arg::new("command:target").value_name("KIND/NAME").help(help);
     let switch = |long, help| option(long, help).action(ArgAction::SetTrue);
-    let folder = option("dir", "Write one file for each CRD here")
-        .value_name("DIR")
-        .value_parser(value_parser!(PathBuf));
+    let folder = |help| option("dir", help).value_name("DIR").value_parser(value_parser!(PathBuf));
+    let check = switch("check", "Write nothing, and exit with 3 if the folder is not up to date")
+        .requires("command:dir");
     // Of the webhook flags, only the Service affects a CRD.
     let crds = webhooks::Flags::augment_args(Subcommand::Crds.command::<Flags>()).mut_args(|flag| {
         let is_irrelevant = flag.get_id() != "webhook_service";
@@ -174,7 +187,23 @@ pub(super) fn all<Flags: Args>(name: &str) -> Result<Command, Error> {
     let rbac = like_run::<Flags>(Subcommand::Rbac, about, Vec::new());
 
     let about = "Print all that deploys the operator with these flags";
-    let manifests = like_run::<Flags>(Subcommand::Manifests, about, vec![image, replicas]);
+    let own = |folder: Arg| -> Vec<_> {
+        let monitoring = |long, help| switch(long, help).hide(!cfg!(feature = "metrics"));
+        let newer = [
+            folder,
+            check.clone(),
+            switch("no-run-as-user", "Leave the pod's user to the platform, as OpenShift demands"),
+            monitoring("service-monitor", "Add a ServiceMonitor"),
+            monitoring("prometheus-rule", "Add the alerts, as a PrometheusRule")
+                .requires("command:service-monitor"),
+        ];
+        [image.clone(), replicas.clone()].into_iter().chain(newer.map(give_way::<Flags>)).collect()
+    };
+    let files = folder("Write a file for each object here, and a kustomization");
+    let manifests = like_run::<Flags>(Subcommand::Manifests, about, own(files));
+
+    let about = "Write a Helm chart that deploys the operator with these flags";
+    let chart = like_run::<Flags>(Subcommand::Chart, about, own(folder("The chart's folder").required(true)));
 
     let own = vec![
         target("Only this object, or this kind [default: all]"),
@@ -227,10 +256,13 @@ pub(super) fn all<Flags: Args>(name: &str) -> Result<Command, Error> {
         .args_conflicts_with_subcommands(true)
         .subcommand_negates_reqs(true)
         .subcommand(like_run::<Flags>(Subcommand::Run, "Run the operator", Vec::new()))
-        .subcommand(crds.about("Print the CRDs as YAML").arg(folder))
+        .subcommand(
+            crds.about("Print the CRDs as YAML").args([folder("Write one file for each CRD here"), check]),
+        )
         .subcommands([
             rbac,
             manifests,
+            chart,
             Subcommand::Handlers.command::<Flags>().about("List the handlers"),
             doctor,
             plan,

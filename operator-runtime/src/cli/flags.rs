@@ -79,6 +79,9 @@ pub(super) struct RunFlags {
     /// Take as children the unmarked objects that a handled object controls; with `inspect`, preview that
     #[arg(id = ADOPT_CHILDREN, long = "adopt-children", env = "OPERATOR_ADOPT_CHILDREN", value_parser = BoolishValueParser::new())]
     adopt_children: bool,
+    /// Who registers the webhooks [default: managed]
+    #[arg(id = "sdk:webhooks", long = "webhooks", env = "OPERATOR_WEBHOOKS", value_name = "MODE")]
+    webhook_mode: Option<webhooks::WebhookMode>,
     #[command(flatten)]
     webhooks: webhooks::Flags,
 }
@@ -140,6 +143,7 @@ impl RunFlags {
             config.namespaces.selector = selector;
         }
         self.webhooks.apply(&mut config.webhooks);
+        config.webhooks.mode = self.webhook_mode.unwrap_or_default();
         config.install_crds |= self.install_crds;
         config.take_over = self.take_over;
         config.adopt_children |= self.adopt_children;

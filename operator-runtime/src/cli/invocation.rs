@@ -6,7 +6,7 @@ use clap::ArgMatches;
 use futures::future::LocalBoxFuture;
 
 use super::{
-    commands::{Subcommand, get},
+    commands::{NEEDS_ATTENTION, Subcommand, get},
     printing,
 };
 use crate::{
@@ -16,9 +16,7 @@ use crate::{
     config::NamespaceFilter,
 };
 
-/// The exit code of a command that ran, but found a problem or refused to act.
-const NEEDS_ATTENTION: u8 = 3;
-/// That of a plan that found no change, but could not predict everything.
+/// The exit code of a plan that found no change, but could not predict everything.
 const UNPREDICTED: u8 = 4;
 
 pub(super) struct Invocation<'a> {
@@ -56,7 +54,8 @@ impl<'a> Invocation<'a> {
         let is_json = text("output") == Some("json");
         let report = match command {
             Subcommand::Rbac => return printing::rbac(&config).map(printed),
-            Subcommand::Manifests => return printing::manifests(config, options, repeated).map(printed),
+            Subcommand::Manifests => return printing::manifests(config, options, repeated),
+            Subcommand::Chart => return printing::chart(config, options, repeated),
             Subcommand::Doctor => doctor::run(config, &states, environment, permissions).await?,
             Subcommand::Plan => {
                 let context = CommandContext::connect(config, &states, environment).await?;

@@ -2,6 +2,7 @@
 
 mod commands;
 pub(crate) mod flags;
+mod folder;
 mod invocation;
 mod logging;
 #[cfg(feature = "otlp")]
@@ -76,7 +77,7 @@ async fn dispatch<Flags: Args>(
     }
     let printed = match command {
         Subcommand::Crds => printing::crds(operator.config, options),
-        Subcommand::Handlers => printing::handlers(&operator.config),
+        Subcommand::Handlers => printing::handlers(&operator.config).map(|()| ExitCode::SUCCESS),
         _ => {
             let ours = RunFlags::from_arg_matches(options)?;
             let mut operator = apply(operator, Flags::from_arg_matches(options)?);
@@ -88,7 +89,7 @@ async fn dispatch<Flags: Args>(
             return Ok(invocation.execute().await?);
         }
     };
-    Ok(printed.map(|()| ExitCode::SUCCESS)?)
+    Ok(printed?)
 }
 
 fn explain(usage: &clap::Error) -> ExitCode {

@@ -1,6 +1,10 @@
 //! The commands that print, and need no cluster.
 
-use std::{collections::HashMap, io::Write, path::PathBuf};
+use std::{
+    io::Write,
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
 
 use clap::{ArgMatches, FromArgMatches};
 use operator_core::{
@@ -10,12 +14,18 @@ use operator_core::{
 };
 use serde_json::Value;
 
-use super::commands::get;
+use super::{
+    commands::{NEEDS_ATTENTION, crate_version, get},
+    folder::Folder,
+};
 use crate::{
     Error,
     admin::table,
-    config::{Config, Namespaces, versions_by_name, webhooks},
-    manifests::{self, Rollout, permissions},
+    config::{
+        Config, versions_by_name,
+        webhooks::{self, WebhookMode},
+    },
+    manifests::{self, CERT_DIR, Files, Installation, Rollout},
     registry::{Function, Registry},
 };
 
@@ -28,60 +38,125 @@ pub(super) fn print(text: &str) -> Result<(), Error> {
     }
 }
 
-fn print_all(objects: &[Value]) -> Result<(), Error> {
-    print(&objects.iter().map(manifests::yaml).collect::<Result<String, _>>()?)
+fn is_set(options: &ArgMatches, switch: &str) -> bool {
+    get(options, switch) == Some(&true)
 }
 
-pub(super) fn crds(mut config: Config, options: &ArgMatches) -> Result<(), Error> {
+fn warn(warnings: &[String]) {
+    warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
+}
+
+/// The exit code, given the files that were not up to date.
+fn checked(options: &ArgMatches, folder: &Path, stale: &[String]) -> ExitCode {
+    if stale.is_empty() || !is_set(options, "check") {
+        return ExitCode::SUCCESS;
+    }
+    stale.iter().for_each(|name| eprintln!("{} is not up to date", folder.join(name).display()));
+    eprintln!("Run this again without --check.");
+    ExitCode::from(NEEDS_ATTENTION)
+}
+
+fn write(options: &ArgMatches, writer: String, files: &Files) -> Result<ExitCode, Error> {
+    let path = get::<PathBuf>(options, "dir").ok_or_else(|| Error::setup("give --dir"))?;
+    Ok(checked(options, path, &Folder { path, writer }.update(files, is_set(options, "check"))?))
+}
+
+fn print_all<'a>(objects: impl IntoIterator<Item = &'a Value>) -> Result<(), Error> {
+    print(&objects.into_iter().map(manifests::yaml).collect::<Result<String, _>>()?)
+}
+
+pub(super) fn crds(mut config: Config, options: &ArgMatches) -> Result<ExitCode, Error> {
     webhooks::Flags::from_arg_matches(options).map_err(Error::setup)?.apply(&mut config.webhooks);
     if versions_by_name(&config.crds).values().any(|versions| versions.len() > 1) {
         // A CRD whose versions cannot be converted must not reach a cluster.
         Registry::new(&config)?;
     }
-    for crd in manifests::crds(&config)? {
-        let yaml = manifests::yaml(&crd.value)?;
-        let Some(folder) = get::<PathBuf>(options, "dir") else {
-            print(&yaml)?;
-            continue;
-        };
-        let file = folder.join(format!("{}.yaml", crd.name));
-        let written = std::fs::create_dir_all(folder).and_then(|()| std::fs::write(&file, yaml));
-        written.map_err(|error| Error::Setup(format!("cannot write {}: {error}", file.display())))?;
+    let crds = manifests::crds(&config)?;
+    let Some(folder) = get::<PathBuf>(options, "dir") else {
+        return print_all(crds.iter().map(|crd| &crd.value)).map(|()| ExitCode::SUCCESS);
+    };
+    let mut stale = Vec::new();
+    for crd in crds {
+        let (name, yaml) = (format!("{}.yaml", crd.name), manifests::yaml(&crd.value)?);
+        let file = folder.join(&name);
+        if !is_set(options, "check") {
+            let written = std::fs::create_dir_all(folder).and_then(|()| std::fs::write(&file, yaml));
+            written.map_err(|error| Error::Setup(format!("cannot write {}: {error}", file.display())))?;
+        } else if !std::fs::read(&file).is_ok_and(|present| present == yaml.as_bytes()) {
+            stale.push(name);
+        }
     }
-    Ok(())
-}
-
-fn access(config: &Config, registry: &Registry) -> Result<Vec<Value>, Error> {
-    let namespace = config.printed_namespace();
-    // Roles cannot be printed for namespaces that are yet to come.
-    let scope = config.namespaces.fixed().unwrap_or(Namespaces::All);
-    let permissions = permissions::needed(config, registry, namespace, &scope, &HashMap::new())?;
-    permissions.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
-    Ok(manifests::access(&registry.name, namespace, &permissions))
+    Ok(checked(options, folder, &stale))
 }
 
 pub(super) fn rbac(config: &Config) -> Result<(), Error> {
-    print_all(&access(config, &Registry::new(config)?)?)
+    let (objects, warnings) = manifests::access(config, &Registry::new(config)?)?;
+    warn(&warnings);
+    print_all(&objects)
 }
 
-pub(super) fn manifests(
-    mut config: Config,
-    options: &ArgMatches,
-    mut arguments: Vec<String>,
-) -> Result<(), Error> {
+/// Adds to `config` and `arguments` what a pod always needs.
+fn rollout(config: &mut Config, options: &ArgMatches, mut arguments: Vec<String>) -> Result<Rollout, Error> {
     if config.take_over {
         return Err(Error::setup("--take-over is for a local run; leave it out here"));
+    }
+    let service_monitor = is_set(options, "service-monitor");
+    if service_monitor && !cfg!(feature = "metrics") {
+        return Err(Error::setup("--service-monitor needs the `metrics` feature of operator-runtime"));
     }
     // Even a single replica needs an election, since old and new pods overlap in a rolling update.
     if config.election.is_none() {
         config.election = Some(Mode::Leader);
         arguments.push(Mode::Leader.to_string());
     }
-    let registry = Registry::new(&config)?;
-    let image = get(options, "image").cloned().unwrap_or_default();
-    let replicas = get(options, "replicas").copied().unwrap_or_default();
-    let workload = manifests::workload(&registry, &config, &Rollout { image, replicas, arguments })?;
-    print_all(&[manifests::crd_values(&config)?, access(&config, &registry)?, workload].concat())
+    let webhooks = &mut config.webhooks;
+    if cfg!(feature = "webhooks")
+        && webhooks.mode == WebhookMode::Static
+        && webhooks.webhook_cert_dir.is_none()
+    {
+        webhooks.webhook_cert_dir = Some(CERT_DIR.into());
+        arguments.push(format!("--webhook-cert-dir={CERT_DIR}"));
+    }
+    Ok(Rollout {
+        image: get(options, "image").cloned().unwrap_or_default(),
+        replicas: get(options, "replicas").copied().unwrap_or_default(),
+        arguments,
+        no_run_as_user: is_set(options, "no-run-as-user"),
+        service_monitor,
+        prometheus_rule: is_set(options, "prometheus-rule"),
+    })
+}
+
+pub(super) fn manifests(
+    mut config: Config,
+    options: &ArgMatches,
+    arguments: Vec<String>,
+) -> Result<ExitCode, Error> {
+    let rollout = rollout(&mut config, options, arguments)?;
+    let installation = Installation::new(&config, &Registry::new(&config)?, &rollout)?;
+    warn(&installation.warnings);
+    if get::<PathBuf>(options, "dir").is_none() {
+        return print_all(installation.objects()).map(|()| ExitCode::SUCCESS);
+    }
+    write(options, format!("`manifests` of {}", config.name), &manifests::kustomization(&installation)?)
+}
+
+pub(super) fn chart(
+    mut config: Config,
+    options: &ArgMatches,
+    arguments: Vec<String>,
+) -> Result<ExitCode, Error> {
+    if config.install_crds {
+        return Err(Error::setup(
+            "Helm installs a chart's CRDs, and the operator would fight it; leave out --install-crds",
+        ));
+    }
+    let rollout = rollout(&mut config, options, arguments)?;
+    let (registry, writer) = (Registry::new(&config)?, format!("`chart` of {}", config.name));
+    let (files, warnings) =
+        manifests::chart::files(config, &registry, &rollout, crate_version().unwrap_or("0.0.0"))?;
+    warn(&warnings);
+    write(options, writer, &files)
 }
 
 pub(super) fn handlers(config: &Config) -> Result<(), Error> {

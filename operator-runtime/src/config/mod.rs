@@ -114,6 +114,12 @@ impl Config {
         if !LEASE_DURATIONS.contains(lease_duration) {
             return Err(Error::setup("--lease-duration must be from 2 seconds to an hour"));
         }
+        let converts = versions_by_name(&self.crds).values().any(|versions| versions.len() > 1);
+        if converts && self.install_crds && self.webhooks.mode != webhooks::WebhookMode::Managed {
+            return Err(Error::setup(
+                "--install-crds would break a CRD's conversion, which only `--webhooks managed` fills in; leave one of them out",
+            ));
+        }
         if self.default_backoff.is_some_and(|first| first.as_millis() == 0) {
             return Err(Error::setup("the default back-off must be at least 1ms"));
         }

@@ -33,6 +33,20 @@ pub(crate) struct Settings {
     /// How long a self-issued certificate lasts [default: 90days]
     #[arg(long, env = "OPERATOR_WEBHOOK_CERT_LIFETIME", value_name = "DURATION", value_parser = schedule::duration)]
     pub(crate) webhook_cert_lifetime: Option<Duration>,
+    /// Its flag is among those of `run`, where it can give way to a user's.
+    #[arg(skip)]
+    pub(crate) mode: WebhookMode,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
+pub(crate) enum WebhookMode {
+    /// The operator writes their configurations
+    #[default]
+    Managed,
+    /// The manifests have the configurations, and cert-manager the certificates
+    Static,
+    /// They are neither served nor registered
+    Off,
 }
 
 #[cfg(feature = "webhooks")]
@@ -106,7 +120,7 @@ impl Settings {
 }
 
 /// A Service's name must begin with a letter.
-fn service_name(operator: &str) -> String {
+pub(crate) fn service_name(operator: &str) -> String {
     let dashed = operator.replace('.', "-");
     if dashed.starts_with(|c: char| c.is_ascii_digit()) {
         format!("op-{dashed:.60}").trim_end_matches('-').into()

@@ -1,59 +1,36 @@
-//! The ServiceAccount, its roles, the Deployment and the webhooks' Service.
+//! The Deployment, its PodDisruptionBudget and the webhooks' Service.
 
-use operator_core::{name::OperatorName, patch, rbac};
 use serde_json::{Value, json};
 
-use super::rbac::Permissions;
+use super::{
+    cert_manager,
+    object::{labels, object},
+};
 use crate::{
     Error,
-    config::{Address, Config, DEFAULT_PORT},
+    config::{Address, Config, DEFAULT_PORT, webhooks::WebhookMode},
     registry::Registry,
 };
 
-const RBAC: &str = "rbac.authorization.k8s.io";
 /// Time after the grace period for releasing Leases, cleanup handlers, final Events and draining webhooks.
 const SHUTDOWN_SECONDS: u64 = 20;
 /// The `nonroot` UID of distroless images. With it, an image with a named user or none passes `runAsNonRoot`.
 const USER: u32 = 65532;
 
 /// The options of `manifests`, in addition to the operator's own flags.
+#[derive(Clone)]
 pub(crate) struct Rollout {
     pub(crate) image: String,
     pub(crate) replicas: u16,
     pub(crate) arguments: Vec<String>,
+    /// Leaves the user to the platform, as OpenShift demands.
+    pub(crate) no_run_as_user: bool,
+    pub(crate) service_monitor: bool,
+    pub(crate) prometheus_rule: bool,
 }
 
-fn labels(operator: &OperatorName) -> Value {
-    json!({"app.kubernetes.io/name": operator.as_str()})
-}
-
-fn object(api_version: &str, kind: &str, metadata: Value, operator: &OperatorName, mut rest: Value) -> Value {
-    patch::merge(&mut rest, &json!({"apiVersion": api_version, "kind": kind, "metadata": metadata}));
-    rest["metadata"]["labels"] = labels(operator);
-    patch::drop_nulls(&mut rest);
-    rest
-}
-
-/// The ServiceAccount, and the roles and bindings that give it `permissions`.
-pub(crate) fn access(operator: &OperatorName, own_namespace: &str, permissions: &Permissions) -> Vec<Value> {
-    let account = json!({"name": operator.dashed(), "namespace": own_namespace});
-    let subjects = json!([{"kind": "ServiceAccount", "name": operator.dashed(), "namespace": own_namespace}]);
-    let mut objects = vec![object("v1", "ServiceAccount", account, operator, json!({}))];
-    // Two installations in different namespaces must not replace each other's bindings.
-    let (name, api_version) = (format!("{}:{own_namespace}", operator.as_str()), format!("{RBAC}/v1"));
-    for (namespace, rules) in rbac::rules(permissions.needed.keys()) {
-        let kind = if namespace.is_some() { "Role" } else { "ClusterRole" };
-        let metadata = json!({"name": name, "namespace": namespace});
-        let binding =
-            json!({"roleRef": {"apiGroup": RBAC, "kind": kind, "name": name}, "subjects": subjects});
-        objects.push(object(&api_version, kind, metadata.clone(), operator, json!({"rules": rules})));
-        objects.push(object(&api_version, &format!("{kind}Binding"), metadata, operator, binding));
-    }
-    objects
-}
-
-/// The Service, if there are webhooks, and the Deployment.
-pub(crate) fn workload(registry: &Registry, config: &Config, rollout: &Rollout) -> Result<Vec<Value>, Error> {
+/// The Deployment is last.
+pub(super) fn workload(registry: &Registry, config: &Config, rollout: &Rollout) -> Result<Vec<Value>, Error> {
     let (operator, namespace) = (&registry.name, config.printed_namespace());
     let health_port = match config.health {
         Address::Default => DEFAULT_PORT,
@@ -68,7 +45,10 @@ pub(crate) fn workload(registry: &Registry, config: &Config, rollout: &Rollout) 
     let probe = |path: &str| json!({"httpGet": {"path": path, "port": "health"}, "periodSeconds": 5, "timeoutSeconds": 3});
     let ports =
         [("health", health_port)].into_iter().chain(service.as_ref().map(|(_, port)| ("webhooks", *port)));
-    let container = json!({
+    let is_static = config.webhooks.mode == WebhookMode::Static;
+    let certificate = service.as_ref().zip(config.webhooks.webhook_cert_dir.as_ref()).filter(|_| is_static);
+    let user = (!rollout.no_run_as_user).then_some(USER);
+    let mut container = json!({
         "name": "operator",
         "image": rollout.image,
         // Escape `$`, or the kubelet would expand `$(NAME)`.
@@ -81,10 +61,17 @@ pub(crate) fn workload(registry: &Registry, config: &Config, rollout: &Rollout) 
         "securityContext": {"allowPrivilegeEscalation": false, "readOnlyRootFilesystem": true, "capabilities": {"drop": ["ALL"]}},
         "terminationMessagePolicy": "FallbackToLogsOnError",
     });
+    if let Some((_, folder)) = certificate {
+        container["volumeMounts"] =
+            json!([{"name": "webhook-cert", "mountPath": folder.to_string_lossy(), "readOnly": true}]);
+    }
+    let volumes = certificate
+        .map(|((name, _), _)| json!([{"name": "webhook-cert", "secret": {"secretName": cert_manager::secret_name(name)}}]));
     let selector = json!({"matchLabels": labels(operator)});
     let pod = json!({
+        "volumes": volumes,
         "serviceAccountName": operator.dashed(),
-        "securityContext": {"runAsNonRoot": true, "runAsUser": USER, "runAsGroup": USER, "seccompProfile": {"type": "RuntimeDefault"}},
+        "securityContext": {"runAsNonRoot": true, "runAsUser": user, "runAsGroup": user, "seccompProfile": {"type": "RuntimeDefault"}},
         // A Service named `operator` would inject `OPERATOR_*` variables, which are read as flags.
         "enableServiceLinks": false,
         "terminationGracePeriodSeconds": config.grace_period.as_secs().saturating_add(SHUTDOWN_SECONDS),
@@ -102,6 +89,9 @@ pub(crate) fn workload(registry: &Registry, config: &Config, rollout: &Rollout) 
         let spec = json!({"selector": labels(operator), "ports": [{"name": "webhooks", "port": 443, "targetPort": "webhooks"}]});
         objects.push(object("v1", "Service", metadata(name), operator, json!({"spec": spec})));
     }
+    // A single replica, or one that is broken, must not block the drain of its node.
+    let budget = json!({"spec": {"selector": selector, "maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"}});
+    objects.push(object("policy/v1", "PodDisruptionBudget", metadata(operator.dashed()), operator, budget));
     objects.push(object("apps/v1", "Deployment", metadata(operator.dashed()), operator, deployment));
     Ok(objects)
 }

@@ -3,7 +3,7 @@
 use super::rbac::{CRDS, Permissions, Rule};
 use crate::{
     Error,
-    config::webhooks::{Endpoint, Settings, WEBHOOK_PORT, secret_name},
+    config::webhooks::{Endpoint, Settings, WEBHOOK_PORT, WebhookMode, secret_name},
     registry::{Registry, registration::Attribute},
 };
 
@@ -14,7 +14,7 @@ impl Settings {
         own_namespace: &str,
         found: &mut Permissions,
     ) -> Result<(), Error> {
-        if registry.webhooks.is_empty() {
+        if registry.webhooks.is_empty() || self.mode != WebhookMode::Managed {
             return Ok(());
         }
         let operator = registry.name.as_str();
@@ -62,12 +62,13 @@ impl Settings {
         registry: &Registry,
         own_namespace: &str,
     ) -> Result<Option<(String, u16)>, Error> {
-        if registry.webhooks.is_empty() {
-            return Ok(None);
+        if self.mode == WebhookMode::Off && !registry.conversions.is_empty() {
+            return Err(Error::setup(
+                "with `--webhooks off` no pod would convert the CRD's versions; leave it out",
+            ));
         }
-        if let Some(folder) = &self.webhook_cert_dir {
-            let folder = folder.display();
-            eprintln!("warning: the Deployment has no volume at {folder}; add one with the certificates");
+        if registry.webhooks.is_empty() || self.mode == WebhookMode::Off {
+            return Ok(None);
         }
         let port = match self.webhook_addr {
             None => WEBHOOK_PORT,

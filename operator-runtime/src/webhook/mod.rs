@@ -22,7 +22,7 @@ use tokio_util::sync::CancellationToken;
 use self::registrar::Registrar;
 use crate::{
     Error,
-    config::webhooks::{Endpoint, WEBHOOK_PORT},
+    config::webhooks::{Endpoint, WEBHOOK_PORT, WebhookMode},
     handler::Env,
     manifests::Crd,
     net::{bind, bind_everywhere, is_loopback},
@@ -72,12 +72,17 @@ impl Webhooks {
             server,
             close,
         };
-        if registry.webhooks.is_empty() {
+        let settings = &cluster.config.webhooks;
+        if registry.webhooks.is_empty() || settings.mode == WebhookMode::Off {
             // Report ready, so that the same readiness probe works for operators without webhooks.
             cluster.health.webhooks.lock().serving = true;
             return Ok(webhooks);
         }
-        let settings = &cluster.config.webhooks;
+        if settings.mode == WebhookMode::Static && settings.webhook_cert_dir.is_none() {
+            return Err(Error::setup(
+                "`--webhooks static` issues no certificate; give --webhook-cert-dir, or for a local run `--webhooks off`",
+            ));
+        }
         let endpoint = settings.endpoint(cluster.name.as_str(), cluster.own_namespace())?;
         let listener = match (settings.webhook_addr, &endpoint) {
             (Some(address), _) => bind(address),

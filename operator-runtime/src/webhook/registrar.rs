@@ -22,7 +22,7 @@ use crate::{
     client::{Api, Transport, Verb},
     clock,
     cluster::Cluster,
-    config::webhooks::{Endpoint, secret_name},
+    config::webhooks::{Endpoint, WebhookMode, secret_name},
     manifests::{Crd, admission::hooks},
     net::in_a_pod,
     registry::{Registry, conversions::Conversion, registration::Attribute},
@@ -78,14 +78,21 @@ impl Registrar {
         self.certificates.presented.clone()
     }
 
+    /// Whether it only reads certificates, and leaves the cluster alone.
+    fn is_static(&self) -> bool {
+        self.cluster.config.webhooks.mode == WebhookMode::Static
+    }
+
     /// Checks that registering the webhooks is safe, then gets a certificate.
     pub(super) async fn prepare(&mut self) -> Result<(), Error> {
         let give_up_at = self.cluster.config.give_up_after.map(|limit| clock::now() + limit);
         for failures in 1.. {
             let checked = async {
-                self.find_service().await?;
-                for conversion in &self.registry.conversions {
-                    self.replaceable_conversion(&conversion.stored.to_string()).await?;
+                if !self.is_static() {
+                    self.find_service().await?;
+                    for conversion in &self.registry.conversions {
+                        self.replaceable_conversion(&conversion.stored.to_string()).await?;
+                    }
                 }
                 self.certificates.refresh(&self.cluster.api).await
             };
@@ -232,7 +239,7 @@ impl Registrar {
     /// Reconciles everything once. It continues after a failure, and returns the first.
     async fn round(&mut self) -> Option<Failure> {
         let mut failure = self.certificates.refresh(&self.cluster.api).await.err();
-        if failure.as_ref().is_some_and(|failure| failure.policy() == Policy::Reread) {
+        if self.is_static() || failure.as_ref().is_some_and(|failure| failure.policy() == Policy::Reread) {
             return failure;
         }
         for (attribute, collection) in CONFIGURATIONS {
@@ -258,7 +265,9 @@ impl Registrar {
 
     pub(super) async fn maintain(mut self, unregister: CancellationToken) {
         let pause = ROUND.min(self.certificates.lifetime / 20);
-        unregister.run_until_cancelled(self.warn_of_leftovers()).await;
+        if !self.is_static() {
+            unregister.run_until_cancelled(self.warn_of_leftovers()).await;
+        }
         let mut is_first = true;
         // A round is never cancelled, so that none of its writes can arrive after the removal below.
         while !unregister.is_cancelled() {
@@ -272,7 +281,7 @@ impl Registrar {
             }
             unregister.run_until_cancelled(sleep(pause)).await;
         }
-        if matches!(self.endpoint, Endpoint::Url { .. }) {
+        if matches!(self.endpoint, Endpoint::Url { .. }) && !self.is_static() {
             self.unregister().await;
         }
     }

@@ -1,0 +1,201 @@
+//! What `chart` and `manifests --dir` write, with no cluster.
+
+use std::{fs, path::Path, process::Command};
+
+use operator_tests::*;
+
+use crate::{fixture, outcome};
+
+pub fn generate(modules: &str, command: &str, folder: &Path, flags: &[&str]) -> Command {
+    let mut program = fixture(modules);
+    program
+        .env_remove("OPERATOR_HEALTH_ADDR")
+        .args([command, "--image=example.com:5000/op:1", "--dir"])
+        .arg(folder)
+        .args(flags);
+    program
+}
+
+#[track_caller]
+pub fn succeed(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    assert!(output.status.success(), "{command:?}:\n{out}{err}");
+    out
+}
+
+pub fn helm(package: &str, home: &Path) -> Command {
+    let mut helm = Command::new(tool(package, "helm"));
+    helm.env_clear().env("HOME", home);
+    helm
+}
+
+/// In one order, and without what a chart must have otherwise.
+fn comparable(yaml: &str) -> Vec<Value> {
+    let yaml = yaml.replace(":watched", "").replace(":events", "");
+    let mut objects = documents(yaml.as_bytes());
+    objects.retain(Value::is_object);
+    for object in &mut objects {
+        operator_core::patch::merge(
+            object,
+            &json!({"metadata": {"annotations": {"helm.sh/resource-policy": null}}}),
+        );
+        if let Some(Value::Array(arguments)) = object.pointer_mut("/spec/template/spec/containers/0/args") {
+            arguments.sort_by_key(Value::to_string);
+        }
+    }
+    objects.sort_by_key(|it| {
+        json!([it["kind"], it["metadata"]["name"], it["metadata"]["namespace"]]).to_string()
+    });
+    objects
+}
+
+#[test]
+fn the_chart_renders_what_manifests_prints() {
+    let text = "--region={{ .Values.image }} {{{ $(A) \"b\"\n---\nc: d";
+    let monitored = ["--service-monitor", "--prometheus-rule", "--no-run-as-user"];
+    // The flags of both commands, the chart's values, and the flags that mean the same.
+    let cases: [(&str, &[&str], &str, &[&str]); 7] = [
+        ("shipped", &[text], "replicaCount=2", &[]),
+        ("shipped", &["--webhooks=static"], "watchNamespaces={a,no}", &["-n", "a,no"]),
+        ("shipped", &["--webhooks=static", "-n", "team-*"], "replicaCount=0", &["--replicas=0"]),
+        ("shipped", &[], "serviceMonitor.enabled=true,prometheusRule.enabled=true,runAsUser=0", &monitored),
+        ("shipped", &["--webhooks=off", "--namespace-selector=team"], "watchNamespaces={a}", &["-n", "a"]),
+        ("declaring", &["-n", "a,b", "--shards=4"], "crds.enabled=true", &[]),
+        ("rods::v2,rods::both", &["--webhooks=static"], "crds.enabled=true", &[]),
+    ];
+    for (modules, flags, values, same) in cases {
+        let folder = tempfile::tempdir().unwrap();
+        let chart = folder.path().join("chart");
+        succeed(&mut generate(modules, "chart", &chart, flags));
+        let mut manifests = fixture(modules);
+        manifests.env_remove("OPERATOR_HEALTH_ADDR").args([
+            "manifests",
+            "--image=example.com:5000/op:1",
+            "--own-namespace=123",
+        ]);
+        let printed = comparable(&succeed(manifests.args(flags).args(same)));
+        for package in HELMS {
+            let helm = |command| {
+                succeed(
+                    helm(package, folder.path())
+                        .args(command)
+                        .arg(&chart)
+                        .args(["-n", "123", "--set", values]),
+                )
+            };
+            helm(["lint", "--strict"]);
+            assert_eq!(comparable(&helm(["template", "op"])), printed, "{modules} {flags:?}");
+        }
+    }
+}
+
+#[test]
+fn values_reach_the_pod_as_text_and_wrong_ones_are_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let (chart, file) = (folder.path().join("chart"), folder.path().join("values.json"));
+    succeed(&mut generate("shipped", "chart", &chart, &["--webhooks=static"]));
+    for package in HELMS {
+        let render = |values: &Value| {
+            fs::write(&file, values.to_string()).unwrap();
+            outcome(helm(package, folder.path()).args(["template", "op"]).arg(&chart).arg("-f").arg(&file))
+        };
+        let values = json!({
+            "image": {"digest": "sha256:ab", "pullPolicy": "Never"}, "imagePullSecrets": [{"name": "pull"}],
+            "nodeSelector": {"a": "no"}, "tolerations": [{"operator": "Exists"}], "affinity": {"nodeAffinity": {}},
+            "podAnnotations": {"b": "{{ c }}\nd: e"}, "resources": {"limits": {"cpu": 1}}, "runAsUser": 1000660000,
+            "extraArgs": ["--region=#1"], "extraEnv": [{"name": "A", "value": "1"}],
+            "extraVolumes": [{"name": "tmp", "emptyDir": {}}], "extraVolumeMounts": [{"name": "tmp", "mountPath": "/tmp"}],
+        });
+        let deployment = documents(render(&values).1.as_bytes())
+            .into_iter()
+            .find(|it| it["kind"] == "Deployment")
+            .unwrap();
+        let pod = &deployment["spec"]["template"];
+        let container = &pod["spec"]["containers"][0];
+        for key in ["imagePullSecrets", "nodeSelector", "tolerations", "affinity"] {
+            assert_eq!(pod["spec"][key], values[key]);
+        }
+        let last = |list: &Value| json!([list.as_array().unwrap().last()]);
+        assert_eq!(
+            [&container["args"], &container["env"], &container["volumeMounts"], &pod["spec"]["volumes"]]
+                .map(last),
+            ["extraArgs", "extraEnv", "extraVolumeMounts", "extraVolumes"].map(|key| values[key].clone())
+        );
+        assert_eq!(pod["spec"]["volumes"][0]["name"], "webhook-cert");
+        assert_eq!(pod["metadata"]["annotations"]["b"], values["podAnnotations"]["b"]);
+        assert_eq!(pod["spec"]["securityContext"]["runAsUser"], values["runAsUser"]);
+        assert_eq!(
+            json!([container["image"], container["imagePullPolicy"], container["resources"]["limits"]]),
+            json!(["example.com:5000/op:1@sha256:ab", "Never", {"cpu": 1}])
+        );
+
+        for (wrong, named) in [
+            (json!({"replicas": 1}), "replicas"),
+            (json!({"replicaCount": "2"}), "replicaCount"),
+            (json!({"image": {"tag": 1.1}}), "tag"),
+            (json!({"resources": {"limit": {}}}), "limit"),
+            (json!({"watchNamespaces": ["a b"]}), "watchNamespaces"),
+            (json!({"extraEnv": [{"name": "A", "value": 1}]}), "value"),
+        ] {
+            let (code, said) = render(&wrong);
+            assert_says!(said, "schema", named);
+            assert_eq!(code, 1);
+        }
+    }
+}
+
+#[test]
+fn a_folder_keeps_each_file_that_the_command_did_not_write() {
+    for (command, index, service) in [
+        ("manifests", "kustomization.yaml", "service-test-example-com.yaml"),
+        ("chart", "values.schema.json", "templates/service-test-example-com.yaml"),
+    ] {
+        let folder = tempfile::tempdir().unwrap();
+        let run = |flags: &[&str]| outcome(&mut generate("shipped", command, folder.path(), flags));
+        let (index, service) = (folder.path().join(index), folder.path().join(service));
+        fs::write(&index, "mine").unwrap();
+        assert_says!(run(&[]).1, index.display(), "was not written by this command");
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+        assert_eq!(fs::read_to_string(&index).unwrap(), "mine");
+
+        fs::remove_file(&index).unwrap();
+        assert_eq!([run(&["--check"]).0, run(&[]).0, run(&["--check"]).0], [3, 0, 0]);
+        let copy = service.with_file_name("my-service.yaml");
+        fs::copy(&service, &copy).unwrap();
+        assert_says!(
+            run(&["--webhooks=off", "--check"]).1,
+            format!("{} is not up to date", service.display())
+        );
+        assert!(service.exists());
+        assert_eq!(run(&["--webhooks=off"]).0, 0);
+        assert!(copy.exists() && !service.exists());
+    }
+}
+
+#[test]
+fn a_users_own_flags_and_command_of_these_names_win() {
+    let theirs = |arguments: &[&str]| {
+        succeed(fixture("plain").env("OWN_FLAG", "1").env_remove("OPERATOR_HEALTH_ADDR").args(arguments))
+    };
+    let own = ["--dir=data", "--webhooks=slack", "--take-over=db"];
+    assert_says!(theirs(&[&["manifests", "--image=op"], &own[..]].concat()), own[0], own[1], own[2]);
+    assert_says!(theirs(&["manifests", "--help"]), "--sdk-dir", "--sdk-webhooks", "--sdk-take-over");
+    assert_says!(theirs(&["--help"]), "sdk-chart");
+    assert_says!(theirs(&["chart"]), "the operator's own");
+}
+
+#[test]
+fn flags_that_cannot_work_together_are_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    for (modules, command, flags, says) in [
+        ("shipped", "chart", &["--install-crds"][..], "Helm installs"),
+        ("shipped", "chart", &["--take-over"], "local run"),
+        ("shipped", "manifests", &["--prometheus-rule"], "--service-monitor"),
+        ("rods::v2,rods::both", "manifests", &["--webhooks=off"], "no pod would convert"),
+        ("rods::v2,rods::both", "manifests", &["--webhooks=static", "--install-crds"], "would break"),
+    ] {
+        assert_says!(outcome(&mut generate(modules, command, folder.path(), flags)).1, says);
+    }
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
+}
