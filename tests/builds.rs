@@ -135,6 +135,20 @@ fn additions() -> Vec<(&'static str, &'static str)> {
         .collect()
 }
 
+/// No image can be built here. So this runs the Dockerfile's `sed` on a copy, with a link for the SDK's build context.
+fn the_dockerfile_finds_the_locked_dependencies(made: &Path) {
+    let (dockerfile, stage) =
+        (fs::read_to_string(made.join("Dockerfile")).unwrap(), tempfile::tempdir().unwrap());
+    assert!(!dockerfile.contains(root().to_str().unwrap()));
+    let (source, sdk) = (stage.path().join("src"), stage.path().join("sdk"));
+    std::os::unix::fs::symlink(root(), &sdk).unwrap();
+    run(made, "cp", &["-r", ".", source.to_str().unwrap()]);
+    let sed = dockerfile.lines().find_map(|line| line.strip_prefix("RUN sed")).unwrap();
+    run(&source, "sh", &["-c", &format!("sed{}", sed.replace("/sdk", sdk.to_str().unwrap()))]);
+    let tree = run(&source, env!("CARGO"), &["tree", "--locked", "--workspace", "--depth=1"]);
+    assert!(tree.contains(sdk.to_str().unwrap()) && !tree.contains(root().to_str().unwrap()), "{tree}");
+}
+
 #[test]
 fn a_new_crate_passes_its_tests_as_it_is_made_and_as_the_tutorial_leaves_it() {
     let (_alone, folder) = (ALONE.blocking_lock(), tempfile::tempdir().unwrap());
@@ -158,11 +172,20 @@ fn a_new_crate_passes_its_tests_as_it_is_made_and_as_the_tutorial_leaves_it() {
         || run(&made, env!("CARGO"), &["test"]).lines().filter(|line| line.ends_with("... ok")).count();
     assert_eq!(passed(), 3);
 
+    let is_up_to_date =
+        || command(&made, env!("CARGO")).args(["xtask", "--check"]).output().unwrap().status.success();
+    run(&made, env!("CARGO"), &["xtask"]);
+    assert!(is_up_to_date() && made.join("deploy/kustomization.yaml").is_file());
+    run(&made, tool(HELMS[1], "helm").to_str().unwrap(), &["lint", "--strict", "chart"]);
+    the_dockerfile_finds_the_locked_dependencies(&made);
+
     for (file, code) in additions() {
         fs::write(made.join(file), format!("{}\n{code}\n", fs::read_to_string(made.join(file)).unwrap()))
             .unwrap();
     }
     assert_eq!(passed(), 4);
+    fs::remove_dir_all(made.join("crds")).unwrap();
+    assert!(!is_up_to_date());
     run(&made, env!("CARGO"), &["xtask", "crds"]);
     assert!(made.join("crds/buckets.example.com.yaml").is_file());
 

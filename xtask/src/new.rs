@@ -36,6 +36,11 @@ const TAKEN: &str = "abstract alloc anyhow as async await become box break build
     while xtask yield";
 const LONGEST_NAME: usize = 50;
 
+const SDK_COPY: &str = r##"# The SDK's clone is outside this folder, so it comes as the build context `sdk`. With a git dependency, drop these two lines.
+COPY --from=sdk . /sdk
+RUN sed -i -E 's#path = ".*/(operator-(runtime|testkit))"#path = "/sdk/\1"#' Cargo.toml xtask/Cargo.toml
+"##;
+
 #[derive(clap::Args)]
 pub struct Options {
     /// The crate's name, like my-operator
@@ -87,10 +92,7 @@ pub fn run(Options { name, path, git }: Options) -> Result<()> {
     // A path dependency lies outside the build's context.
     let (sdk_copy, sdk_context) = match &git {
         Some(_) => Default::default(),
-        None => (
-            format!("COPY --from=sdk [\".\", {}]\n", quoted(&sdk.to_string_lossy())),
-            format!("--build-context sdk='{}' ", sdk.display()),
-        ),
+        None => (SDK_COPY, format!("--build-context sdk='{}' ", sdk.display())),
     };
     let values = [
         ("{{name}}", name.clone()),
@@ -98,7 +100,7 @@ pub fn run(Options { name, path, git }: Options) -> Result<()> {
         ("{{dashed}}", dashed),
         ("{{runtime}}", source("operator-runtime")),
         ("{{testkit}}", source("operator-testkit")),
-        ("{{sdk_copy}}", sdk_copy),
+        ("{{sdk_copy}}", sdk_copy.into()),
         ("{{sdk_context}}", sdk_context),
     ];
     // The versions that the SDK is tested with. Cargo drops the rest at the first build.
