@@ -283,7 +283,7 @@ async fn it_flags_what_would_go_wrong_and_calls_no_other_handler() {
     assert_says!(
         said,
         "Plan for 1 object:",
-        "copy/create: 1 object for create",
+        "copy/create: 1 object on create",
         "copy/create is not `plannable`"
     );
     assert_eq!(code, 4);
@@ -292,7 +292,15 @@ async fn it_flags_what_would_go_wrong_and_calls_no_other_handler() {
     let user = ["--as", "system:serviceaccount:default:nobody"];
     let (code, said) = plan(&scene, "releases::renamed_create", &json!({}), &user).await;
     assert_says!(said, "copy/create", "(widget/old in", "spec.size", "(widget/odd in", "nobody may not");
-    assert_eq!(code, 3);
+    assert_eq!((code, said.matches("to fix that").count()), (3, 1));
+
+    for (flag, says, wanted) in
+        [("--namespace=nowhere", "there is no namespace nowhere", 3), ("-lnone=such", "no object matches", 4)]
+    {
+        let (code, said) = plan(&scene, "plain", &json!({}), &[flag]).await;
+        assert_says!(said, says);
+        assert_eq!(code, wanted);
+    }
 }
 
 #[tokio::test]

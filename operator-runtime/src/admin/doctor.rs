@@ -123,8 +123,14 @@ pub(super) async fn lacking(context: &CommandContext, options: &Options<'_>) -> 
     let (Some(user), mut discovered) = (options.user, HashMap::new()) else { return Ok(Vec::new()) };
     resources(context, options, &mut discovered).await;
     let checks = rights(context, options, user, context.namespaces().await?, &discovered).await?;
-    let describe = |Check { check, detail, fix, .. }| Some(format!("{check}: {detail}; {}", fix?));
-    Ok(checks.into_iter().filter_map(describe).collect())
+    let mut fixes: Vec<_> = checks.iter().filter_map(|check| check.fix.clone()).collect();
+    fixes.dedup();
+    if !fixes.is_empty() && !user.starts_with("system:serviceaccount:") {
+        fixes.push("name a ServiceAccount as system:serviceaccount:NAMESPACE:NAME".into());
+    }
+    let lacks =
+        checks.iter().filter(|check| check.fix.is_some()).map(|it| format!("{}: {}", it.check, it.detail));
+    Ok(lacks.chain(fixes.iter().map(|fix| format!("to fix that, {fix}"))).collect())
 }
 
 async fn resources(

@@ -71,6 +71,11 @@ impl CommandContext {
             }
         }
         let Some(kind) = kind else { return Ok(scopes) };
+        if scopes.is_empty() {
+            return Err(Error::Setup(format!(
+                "this operator handles no {kind:?} in this cluster, which serves none of its resources; install their CRDs"
+            )));
+        }
         let known: Vec<_> = scopes.iter().map(|scope| scope.id.to_string()).collect();
         scopes.retain(|scope| scope.is_called(kind));
         if scopes.is_empty() {

@@ -77,6 +77,12 @@ pub(crate) async fn run(
             format!("{} is a webhook, and dry runs meet only the one that is deployed", webhook.handler.key);
         findings.cannot_predict(&whole, message);
     }
+    for name in context.config.namespaces.names.iter().filter(|name| !name.contains(['*', '?'])) {
+        // Not everybody who may plan may read namespaces.
+        if let Ok(None) = context.api.get_optional(&ResourceId::namespaces().object_path(None, name)).await {
+            findings.problem(&whole, format!("there is no namespace {name}; check -n"));
+        }
+    }
     let missing = options.target.map(|target| context.missing(target));
     let (env, registry) = assemble(context, states);
     start_up(&env, &registry, &mut findings).await;
@@ -98,6 +104,9 @@ pub(crate) async fn run(
         missing.filter(|_| entries.is_empty() && scopes.iter().any(|scope| scope.name.is_some()))
     {
         return Err(error);
+    }
+    if entries.is_empty() && !selector.is_empty() {
+        findings.cannot_predict(&whole, format!("no object matches -l {selector}, so none was planned"));
     }
     entries.sort_by(|one, other| (one.resource, &one.key).cmp(&(other.resource, &other.key)));
     let total = entries.len();
@@ -201,8 +210,8 @@ fn note(cluster: &Cluster, id: &ResourceId, prediction: Prediction, trace: Trace
     runs.dedup();
     for (handler, cause) in runs {
         let why = match cause {
-            Cause::Reconcile | Cause::Resume | Cause::Daemon | Cause::Event(_) => "the start".into(),
-            Cause::Timer => "a tick".into(),
+            Cause::Reconcile | Cause::Resume | Cause::Daemon | Cause::Event(_) => "start-up".into(),
+            Cause::Timer => "tick".into(),
             cause => format!("{cause:?}").to_lowercase(),
         };
         *findings.handlers.entry(handler.to_string()).or_default().entry(why).or_default() += 1;

@@ -41,10 +41,8 @@ pub(super) fn render(findings: &Findings, is_coloured: bool) -> String {
         page.heading("Handlers that would run:");
     }
     for (handler, causes) in &findings.handlers {
-        let causes: Vec<_> = causes
-            .iter()
-            .map(|(cause, number)| format!("{} for {cause}", count(*number, "object")))
-            .collect();
+        let causes: Vec<_> =
+            causes.iter().map(|(cause, number)| format!("{} on {cause}", count(*number, "object"))).collect();
         page.line(Style::new(), &format!("  {handler}: {}", causes.join(", ")));
     }
     let mut groups: Vec<_> = findings.changes.listed.iter().collect();
