@@ -178,7 +178,16 @@ impl Harness {
         match waited {
             Ok(()) if self.is_running() => Ok(()),
             Ok(()) => Err(self.failure("the operator is not running", &[])),
-            Err(error) => Err(self.failure(format!("{error}: {}", reasons.join("; ")), &objects)),
+            Err(error) => {
+                let failed =
+                    self.calls().into_iter().rev().find_map(|call| Some((call.handler, call.error?)));
+                let cause =
+                    failed.map(|(handler, error)| format!("; the last error was of {handler}: {error}"));
+                Err(self.failure(
+                    format!("{error}: {}{}", reasons.join("; "), cause.unwrap_or_default()),
+                    &objects,
+                ))
+            }
         }
     }
 

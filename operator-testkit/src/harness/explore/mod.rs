@@ -216,7 +216,11 @@ impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Exploration<'_, S> {
         // In order, so that the report is of the earliest point.
         let mut runs = std::pin::pin!(runs.buffered(at_once).enumerate());
         let (mut said, mut unreached) = (Instant::now(), Vec::new());
-        progress(format_args!("trying {} fault points", points.len()));
+        progress(format_args!(
+            "trying {} fault point{}",
+            points.len(),
+            if points.len() == 1 { "" } else { "s" }
+        ));
         while let Some((index, (point, run))) = runs.next().await {
             let run = match judge(point, run, baseline) {
                 Ok(run) => run,
@@ -235,7 +239,7 @@ impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Exploration<'_, S> {
         }
         if unreached.len() == points.len() {
             return Err(Error::Other(format!(
-                "no run came to its fault point, so nothing was explored:{}",
+                "no run came to its fault point, so nothing was explored:{}\nIf a repair has removed that write, run without {REPLAY}.",
                 list(&unreached)
             )));
         }
@@ -244,7 +248,10 @@ impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Exploration<'_, S> {
             points.len() - unreached.len()
         ));
         if !unreached.is_empty() {
-            progress(format_args!("these did not come up in their runs:{}", list(&unreached)));
+            progress(format_args!(
+                "these were not tried, since their runs had no such write or event:{}",
+                list(&unreached)
+            ));
         }
         Ok(())
     }
