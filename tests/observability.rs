@@ -53,7 +53,11 @@ async fn metrics_count_what_happens_name_no_object_and_are_those_of_the_manual_a
         .filter(|line| line.starts_with("| `operator_") || line.starts_with("| `process_"))
         .collect();
     assert_eq!(names_in(&table), served.iter().map(String::as_str).collect());
-    assert!(names_in(include_str!("../docs/alerts.yaml")).iter().all(|name| served.contains(*name)));
+    assert!(
+        names_in(include_str!("../operator-runtime/src/manifests/alerts.yaml"))
+            .iter()
+            .all(|name| served.contains(*name))
+    );
 
     let dashboard: Value = serde_json::from_str(include_str!("../docs/dashboard.json")).unwrap();
     let panels = dashboard["panels"].as_array().unwrap();
