@@ -49,6 +49,8 @@ async fn the_work_moves_there_and_back(election: &str) {
         until_all_by(&scene, &[&first, &second]).await;
         assert!(!laptop.log().contains("two replicas"));
     }
+    let doctor = crate::outcome(&mut command(&["doctor", election, "--own-namespace", &scene.namespace])).1;
+    assert!(!doctor.contains("--take-over"), "{doctor}");
     for replica in [first, second] {
         assert_says!(replica.log(), "standing by for --take-over");
         assert!(!replica.log().contains("two replicas"));
@@ -90,5 +92,6 @@ async fn it_refuses_where_an_older_release_holds_the_lease() {
     });
     assert_eq!(status.await.unwrap().code(), Some(1));
     assert_says!(laptop.log(), "old is an older release");
+    assert!(!laptop.log().contains("webhooks"));
     assert_eq!(leases.list().await.unwrap().len(), 1);
 }

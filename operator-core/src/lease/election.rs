@@ -130,7 +130,11 @@ impl Election {
 
     /// A live Lease of a replica with a different [`Mode`], and whether it was seen to be renewed.
     pub fn rival(&self, now: Time) -> Option<(&Lease, bool)> {
-        let rivals = self.live_others(now).filter(|known| known.lease.mode != self.mode);
+        // A killed run leaves that Lease for good.
+        let take_over = take_over_name(&self.operator);
+        let rivals = self
+            .live_others(now)
+            .filter(|known| known.lease.mode != self.mode && known.lease.name != take_over);
         rivals.max_by_key(|known| known.renewed).map(|known| (&known.lease, known.renewed))
     }
 

@@ -9,7 +9,10 @@ use super::logging::Format;
 use crate::{
     Error, EventPolicy,
     client::auth::Environment,
-    config::{Address, Config, webhooks},
+    config::{
+        Address, Config,
+        webhooks::{self, WebhookMode},
+    },
     net::socket_address,
 };
 
@@ -81,7 +84,7 @@ pub(super) struct RunFlags {
     adopt_children: bool,
     /// Who registers the webhooks [default: managed]
     #[arg(id = "sdk:webhooks", long = "webhooks", env = "OPERATOR_WEBHOOKS", value_name = "MODE")]
-    webhook_mode: Option<webhooks::WebhookMode>,
+    webhook_mode: Option<WebhookMode>,
     #[command(flatten)]
     webhooks: webhooks::Flags,
 }
@@ -143,7 +146,13 @@ impl RunFlags {
             config.namespaces.selector = selector;
         }
         self.webhooks.apply(&mut config.webhooks);
-        config.webhooks.mode = self.webhook_mode.unwrap_or_default();
+        config.webhooks.mode = match self.webhook_mode.unwrap_or_default() {
+            // It would otherwise register its own webhooks for the deployed replicas' Service.
+            WebhookMode::Managed if self.take_over && config.webhooks.webhook_url.is_none() => {
+                WebhookMode::Off
+            }
+            mode => mode,
+        };
         config.install_crds |= self.install_crds;
         config.take_over = self.take_over;
         config.adopt_children |= self.adopt_children;

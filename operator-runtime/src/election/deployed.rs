@@ -34,12 +34,14 @@ impl Deployed<'_> {
             }
             listed => listed?,
         };
-        Ok(listed["items"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .map(|lease| Lease::read(lease, operator))
-            .collect())
+        let items = listed["items"].as_array().into_iter().flatten();
+        let leases: Vec<_> = items.map(|lease| Lease::read(lease, operator)).collect();
+        // A run that was killed leaves its Lease of `--take-over`, and the replicas may not delete that.
+        let is_left_over = |lease: &Lease| {
+            lease.name == lease::take_over_name(operator)
+                && !leases.iter().any(|other| other.name != lease.name && other.holder == lease.holder)
+        };
+        Ok(leases.iter().filter(|lease| !is_left_over(lease)).cloned().collect())
     }
 
     /// Finds a Lease that `counts` and is still being renewed. Clocks may differ, so it ignores timestamps and polls
