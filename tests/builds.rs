@@ -184,8 +184,8 @@ fn a_new_crate_passes_its_tests_as_it_is_made_and_as_the_tutorial_leaves_it() {
             .unwrap();
     }
     assert_eq!(passed(), 4);
-    fs::remove_dir_all(made.join("crds")).unwrap();
     assert!(!is_up_to_date());
+    fs::remove_dir_all(made.join("crds")).unwrap();
     run(&made, env!("CARGO"), &["xtask", "crds"]);
     assert!(made.join("crds/buckets.example.com.yaml").is_file());
 

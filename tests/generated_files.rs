@@ -132,6 +132,7 @@ fn values_reach_the_pod_as_text_and_wrong_ones_are_refused() {
 
         for (wrong, named) in [
             (json!({"replicas": 1}), "replicas"),
+            (json!({"prometheusRule": {"enabled": true}}), "serviceMonitor"),
             (json!({"replicaCount": "2"}), "replicaCount"),
             (json!({"image": {"tag": 1.1}}), "tag"),
             (json!({"resources": {"limit": {}}}), "limit"),
@@ -190,6 +191,7 @@ fn flags_that_cannot_work_together_are_refused() {
     let folder = tempfile::tempdir().unwrap();
     for (modules, command, flags, says) in [
         ("shipped", "chart", &["--install-crds"][..], "Helm installs"),
+        ("shipped", "chart", &["--region=each-watched-namespace"], "reserves"),
         ("shipped", "chart", &["--take-over"], "local run"),
         ("shipped", "manifests", &["--prometheus-rule"], "--service-monitor"),
         ("rods::v2,rods::both", "manifests", &["--webhooks=off"], "no pod would convert"),

@@ -110,9 +110,9 @@ async fn a_release_goes_through_its_life(package: &str) {
     pod.rotate_token(&scene).await;
     it_handles(&scene, "after").await;
     pod.until_probes_pass().await;
-    pod.terminate().await;
-
+    // Its roles go while it still runs.
     helm(&["uninstall", "op"]);
+    pod.terminate().await;
     assert_eq!(
         scene.at(BOXES).list().await.unwrap().iter().filter(|it| finalizers(it) == [FINALIZER]).count(),
         2
@@ -183,7 +183,6 @@ async fn a_second_apply_finds_no_difference_and_the_manuals_steps_free_a_convert
     let has_bundle =
         |crd: &Value| crd["spec"]["conversion"]["webhook"]["clientConfig"]["caBundle"].is_string();
     scene.at(CRDS).until("rods.rods.example.com", has_bundle).await.unwrap();
-    rods.delete("a").await.unwrap();
     pod.terminate().await;
     assert_eq!(kubectl(&["diff"]), "");
     let applied = kubectl(&["apply"]);
@@ -191,15 +190,16 @@ async fn a_second_apply_finds_no_difference_and_the_manuals_steps_free_a_convert
     assert!(has_bundle(&scene.at(CRDS).get("rods.rods.example.com").await.unwrap().unwrap()));
 
     uninstall(&scene, RODS);
-    until("a write", async || rods.create(rod.clone()).await.ok()).await.unwrap();
+
     let manual = include_str!("../docs/helm.md");
     let patch = manual.split("--type=json -p '").nth(1).unwrap().split('\'').next().unwrap();
     scene.kubectl(&["patch", "crd", "rods.rods.example.com", "--type=json", "-p", patch]);
     let old = scene.at("/apis/rods.example.com/v1/namespaces/NS/rods");
+
     until("v1 to go", async || old.get("a").await.is_ok_and(|rod| rod.is_none()).then_some(()))
         .await
         .unwrap();
-    rods.patch("a", json!({"spec": {"length": 2}})).await.unwrap();
+    until("an edit", async || rods.patch("a", json!({"spec": {"length": 2}})).await.ok()).await.unwrap();
     rods.delete("a").await.unwrap();
     rods.until_gone("a").await.unwrap();
 }

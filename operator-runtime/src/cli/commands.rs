@@ -174,6 +174,9 @@ pub(super) fn all<Flags: Args>(name: &str) -> Result<Command, Error> {
         let is_irrelevant = flag.get_id() != "webhook_service";
         flag.hide(is_irrelevant)
     });
+    let own_namespace =
+        option("own-namespace", "The namespace of the Service that converts [default: default]")
+            .value_name("NAMESPACE");
     let image = option("image", "The operator's container image")
         .value_name("IMAGE")
         .required(true)
@@ -256,9 +259,11 @@ pub(super) fn all<Flags: Args>(name: &str) -> Result<Command, Error> {
         .args_conflicts_with_subcommands(true)
         .subcommand_negates_reqs(true)
         .subcommand(like_run::<Flags>(Subcommand::Run, "Run the operator", Vec::new()))
-        .subcommand(
-            crds.about("Print the CRDs as YAML").args([folder("Write one file for each CRD here"), check]),
-        )
+        .subcommand(crds.about("Print the CRDs as YAML").args([
+            folder("Write one file for each CRD here"),
+            check,
+            own_namespace,
+        ]))
         .subcommands([
             rbac,
             manifests,

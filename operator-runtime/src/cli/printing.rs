@@ -67,6 +67,7 @@ fn print_all<'a>(objects: impl IntoIterator<Item = &'a Value>) -> Result<(), Err
 
 pub(super) fn crds(mut config: Config, options: &ArgMatches) -> Result<ExitCode, Error> {
     webhooks::Flags::from_arg_matches(options).map_err(Error::setup)?.apply(&mut config.webhooks);
+    config.own_namespace = get(options, "own-namespace").cloned().or(config.own_namespace);
     if versions_by_name(&config.crds).values().any(|versions| versions.len() > 1) {
         // A CRD whose versions cannot be converted must not reach a cluster.
         Registry::new(&config)?;

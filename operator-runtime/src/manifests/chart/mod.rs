@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use self::template::{EACH_WATCHED, RELEASE, Slot, Template, WATCHED};
+use self::template::{EACH_WATCHED, MARK, RELEASE, Slot, Template, WATCHED};
 use super::{
     Files, Installation, Rollout,
     installation::{Purpose, file_name},
@@ -22,6 +22,13 @@ pub(crate) fn files(
     given: &Rollout,
     version: &str,
 ) -> Result<(Files, Vec<String>), Error> {
+    let as_given: String =
+        Installation::new(&config, registry, given)?.objects().map(Value::to_string).collect();
+    if let Some(word) = [RELEASE, WATCHED, MARK].into_iter().find(|word| as_given.contains(word)) {
+        return Err(Error::Setup(format!(
+            "a description, a name or a flag has {word:?}, which `chart` reserves; reword it"
+        )));
+    }
     let has_metrics = cfg!(feature = "metrics");
     let mut rollout = Rollout { service_monitor: has_metrics, prometheus_rule: has_metrics, ..given.clone() };
     config.own_namespace = Some(RELEASE.into());

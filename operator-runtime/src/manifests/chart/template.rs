@@ -8,7 +8,7 @@ use crate::{Error, manifests::yaml};
 pub(super) const RELEASE: &str = "the-release-namespace";
 pub(super) const WATCHED: &str = "each-watched-namespace";
 
-const MARK: &str = "TEMPLATE_SLOT_";
+pub(super) const MARK: &str = "TEMPLATE_SLOT_";
 pub(super) const EACH_WATCHED: &str = "{{- range $namespace := .Values.watchNamespaces | uniq }}";
 
 /// What stands for a value of an object.

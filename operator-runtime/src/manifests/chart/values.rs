@@ -152,8 +152,9 @@ pub(super) fn files(
     deployment: &Value,
     namespaces: Option<&[String]>,
 ) -> [(String, String); 2] {
-    // Helm gives `global` to a chart that is another's dependency.
-    let (mut values, mut properties) = (String::new(), json!({"global": {"type": "object"}}));
+    // A chart that is another's dependency gets these too.
+    let (mut values, mut properties) =
+        (String::new(), json!({"global": {"type": "object"}, "enabled": {"type": "boolean"}}));
     for (name, meaning, default, schema) in table(rollout, deployment, namespaces) {
         values += &format!("\n# {meaning}\n{name}:");
         match default.as_object().filter(|members| !members.is_empty()) {
@@ -164,6 +165,8 @@ pub(super) fn files(
         properties[name] = schema;
     }
     let mut schema = requiring(&["image", "replicaCount", "watchNamespaces", "crds"], closed(properties));
+    let is_on = |section: &str| json!({"required": [section], "properties": {section: {"properties": {"enabled": {"const": true}}}}});
+    (schema["if"], schema["then"]) = (is_on("prometheusRule"), is_on("serviceMonitor"));
     schema["$schema"] = "http://json-schema.org/draft-07/schema#".into();
     schema.sort_all_objects();
     [("values.yaml".into(), values), ("values.schema.json".into(), format!("{schema:#}\n"))]
