@@ -59,7 +59,12 @@ fn the_chart_renders_what_manifests_prints() {
         ("shipped", &[text], "replicaCount=2", &[]),
         ("shipped", &["--webhooks=static"], "watchNamespaces={a,no}", &["-n", "a,no"]),
         ("shipped", &["--webhooks=static", "-n", "team-*"], "replicaCount=0", &["--replicas=0"]),
-        ("shipped", &[], "serviceMonitor.enabled=true,prometheusRule.enabled=true,runAsUser=0", &monitored),
+        (
+            "shipped",
+            &[],
+            "serviceMonitor.enabled=true,prometheusRule.enabled=true,runAsUser=null",
+            &monitored,
+        ),
         ("shipped", &["--webhooks=off", "--namespace-selector=team"], "watchNamespaces={a}", &["-n", "a"]),
         ("declaring", &["-n", "a,b", "--shards=4"], "crds.enabled=true", &[]),
         ("rods::v2,rods::both", &["--webhooks=static"], "crds.enabled=true", &[]),
@@ -104,6 +109,7 @@ fn values_reach_the_pod_as_text_and_wrong_ones_are_refused() {
             "image": {"digest": "sha256:ab", "pullPolicy": "Never"}, "imagePullSecrets": [{"name": "pull"}],
             "nodeSelector": {"a": "no"}, "tolerations": [{"operator": "Exists"}], "affinity": {"nodeAffinity": {}},
             "podAnnotations": {"b": "{{ c }}\nd: e"}, "resources": {"limits": {"cpu": 1}}, "runAsUser": 1000660000,
+            "podLabels": {"team": "1"}, "priorityClassName": "high",
             "extraArgs": ["--region=#1"], "extraEnv": [{"name": "A", "value": "1"}],
             "extraVolumes": [{"name": "tmp", "emptyDir": {}}], "extraVolumeMounts": [{"name": "tmp", "mountPath": "/tmp"}],
         });
@@ -113,7 +119,7 @@ fn values_reach_the_pod_as_text_and_wrong_ones_are_refused() {
             .unwrap();
         let pod = &deployment["spec"]["template"];
         let container = &pod["spec"]["containers"][0];
-        for key in ["imagePullSecrets", "nodeSelector", "tolerations", "affinity"] {
+        for key in ["imagePullSecrets", "nodeSelector", "tolerations", "affinity", "priorityClassName"] {
             assert_eq!(pod["spec"][key], values[key]);
         }
         let last = |list: &Value| json!([list.as_array().unwrap().last()]);
@@ -122,6 +128,7 @@ fn values_reach_the_pod_as_text_and_wrong_ones_are_refused() {
                 .map(last),
             ["extraArgs", "extraEnv", "extraVolumeMounts", "extraVolumes"].map(|key| values[key].clone())
         );
+        assert_eq!(pod["metadata"]["labels"], json!({"app.kubernetes.io/name": OPERATOR, "team": "1"}));
         assert_eq!(pod["spec"]["volumes"][0]["name"], "webhook-cert");
         assert_eq!(pod["metadata"]["annotations"]["b"], values["podAnnotations"]["b"]);
         assert_eq!(pod["spec"]["securityContext"]["runAsUser"], values["runAsUser"]);

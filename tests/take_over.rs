@@ -79,7 +79,7 @@ async fn it_refuses_where_an_older_release_holds_the_lease() {
         .create(json!({"metadata": metadata, "spec": {"holderIdentity": "old", "leaseDurationSeconds": 600}}))
         .await
         .unwrap();
-    let mut laptop = Program::spawn(fixture_in(&scene, "plain").args([
+    let mut laptop = Program::spawn(fixture_in(&scene, "plain,gate").args([
         "--take-over",
         "--own-namespace",
         &scene.namespace,

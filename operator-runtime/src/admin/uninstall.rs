@@ -172,7 +172,11 @@ async fn remove_webhooks(context: &CommandContext, dry_run: bool) -> Result<Vec<
             let Some(suffix) = name.strip_prefix(operator) else { continue };
             let service_namespace = item["webhooks"][0]["clientConfig"]["service"]["namespace"].as_str();
             let is_elsewhere = own_namespace.zip(service_namespace).is_some_and(|(ours, its)| ours != its);
-            if is_elsewhere || !(suffix.is_empty() || suffix.starts_with(".local-")) {
+            if !(suffix.is_empty() || suffix.starts_with(".local-")) {
+                continue;
+            }
+            if let Some(namespace) = service_namespace.filter(|_| is_elsewhere) {
+                progress(format!("leaving {kind}/{name}, which is for --own-namespace {namespace}"));
                 continue;
             }
             let mut error = None;

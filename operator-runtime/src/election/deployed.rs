@@ -96,7 +96,9 @@ pub(crate) async fn join(api: &Api, operator: &OperatorName, config: &mut Config
         config.election = Some(first.mode);
     } else if config.election.is_none() {
         return Err(refuse(
-            "its Leases disagree on the election; give the --leader-elect or --shards that it has".into(),
+            "its Leases are from different kinds of election. If it is deployed, add its --leader-elect or \
+             --shards; if not, leave out --take-over"
+                .into(),
         ));
     }
     config.own_namespace = Some(first.namespace.clone());
@@ -111,7 +113,7 @@ pub(crate) async fn warn(cluster: &Cluster) {
     if let Ok(Some(Lease { holder, namespace, .. })) = deployed.renewed(is_apart, drop).await {
         tracing::warn!(
             "this operator is also running as {holder} in {namespace}, and both handle the objects that they both \
-             watch; --take-over has it stand by"
+             watch; pass --take-over to make that one stand by"
         );
     }
 }

@@ -80,9 +80,7 @@ impl Settings {
             }
         };
         match self.endpoint(registry.name.as_str(), own_namespace)? {
-            Endpoint::Url { .. } => {
-                Err(Error::setup("--webhook-url is for a local run; leave it out of `manifests`"))
-            }
+            Endpoint::Url { .. } => Err(Error::setup("--webhook-url is for a local run; leave it out here")),
             Endpoint::Service { namespace, .. } if namespace != own_namespace => Err(Error::Setup(format!(
                 "a Service in {namespace} cannot lead to pods in {own_namespace}; pass --own-namespace {namespace}"
             ))),

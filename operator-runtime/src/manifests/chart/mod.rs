@@ -97,12 +97,12 @@ fn template(mut object: Value) -> Result<String, Error> {
             object["metadata"]["annotations"]["helm.sh/resource-policy"] = "keep".into()
         }
         "Deployment" => add_values(&mut object, &mut template),
-        "ServiceMonitor" => {
-            object["metadata"]["labels"] = with_labels(&object, "serviceMonitor", &mut template)
+        "ServiceAccount" => {
+            object["metadata"]["annotations"] =
+                template.slot(Slot::With(".Values.serviceAccountAnnotations"));
         }
-        "PrometheusRule" => {
-            object["metadata"]["labels"] = with_labels(&object, "prometheusRule", &mut template)
-        }
+        "ServiceMonitor" => add_labels(&mut object, "serviceMonitor.labels", &mut template),
+        "PrometheusRule" => add_labels(&mut object, "prometheusRule.labels", &mut template),
         // The release's own namespace may be `default` or a watched one, so these need other names.
         "Role" | "RoleBinding" if namespace != RELEASE => {
             let suffix = if namespace == WATCHED { "watched" } else { "events" };
@@ -118,19 +118,20 @@ fn template(mut object: Value) -> Result<String, Error> {
     Ok(if namespace == WATCHED { format!("{EACH_WATCHED}\n{text}{{{{- end }}}}\n") } else { text })
 }
 
-/// The object's labels, and those by which a Prometheus selects it.
-fn with_labels(object: &Value, section: &str, template: &mut Template) -> Value {
-    let own = object["metadata"]["labels"].as_object().into_iter().flatten();
-    let own: String = own.map(|(key, value)| format!(" {key:?} {value}")).collect();
-    template.slot(Slot::Inline(format!(
-        "{{{{ merge (dict{own}) (.Values.{section}.labels | default dict) | toJson }}}}"
-    )))
+/// Adds the labels in a value to the object's own, which win.
+fn add_labels(object: &mut Value, value: &str, template: &mut Template) {
+    let labels = &mut object["metadata"]["labels"];
+    let own: String =
+        labels.as_object().into_iter().flatten().map(|(key, value)| format!(" {key:?} {value}")).collect();
+    *labels = template
+        .slot(Slot::Inline(format!("{{{{ merge (dict{own}) (.Values.{value} | default dict) | toJson }}}}")));
 }
 
 fn add_values(deployment: &mut Value, template: &mut Template) {
     const IMAGE: &str = r#"{{ with .Values.image }}{{ print .repository (.tag | empty | ternary "" ":") .tag (.digest | empty | ternary "" "@") .digest | toJson }}{{ end }}"#;
     const CONTAINER: &str = "/spec/template/spec/containers/0";
     const POD: &str = "/spec/template/spec";
+    add_labels(&mut deployment["spec"]["template"], "podLabels", template);
     let user = || Slot::With(".Values.runAsUser");
     for (parent, key, slot) in [
         ("/spec", "replicas", Slot::Inline("{{ int .Values.replicaCount }}".into())),
@@ -138,6 +139,7 @@ fn add_values(deployment: &mut Value, template: &mut Template) {
         (POD, "affinity", Slot::With(".Values.affinity")),
         (POD, "imagePullSecrets", Slot::With(".Values.imagePullSecrets")),
         (POD, "nodeSelector", Slot::With(".Values.nodeSelector")),
+        (POD, "priorityClassName", Slot::With(".Values.priorityClassName")),
         (POD, "tolerations", Slot::With(".Values.tolerations")),
         (POD, "volumes", Slot::Each(".Values.extraVolumes")),
         ("/spec/template/spec/securityContext", "runAsGroup", user()),

@@ -37,16 +37,17 @@ fn table(
     let quantities = json!({"type": "object", "additionalProperties": {"type": ["string", "number"]}});
     let [repository, tag, digest] = split_image(&rollout.image);
     let image = closed(json!({
-        "repository": {"type": "string", "minLength": 1}, "tag": text, "digest": text,
+        "repository": {"type": "string", "minLength": 1}, "tag": text,
+        "digest": {"type": "string", "pattern": "^([a-z0-9]+:[0-9a-f]+)?$"},
         "pullPolicy": {"enum": ["", "Always", "IfNotPresent", "Never"]},
     }));
     let mut watched = list(json!({"type": "string", "pattern": "^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$"}));
     let scope = match namespaces {
-        Some([]) => "The namespaces to watch. Empty for all.",
+        Some([]) => "The namespaces to watch, which must exist. Empty for all.",
         Some(_) => {
             // With none, the program's own would apply, and no role would be for those.
             watched["minItems"] = 1.into();
-            "The namespaces to watch."
+            "The namespaces to watch, which must exist."
         }
         None => {
             watched["maxItems"] = 0.into();
@@ -90,10 +91,13 @@ fn table(
         ),
         (
             "runAsUser",
-            "The pod's user and group. 0 leaves them to the platform, as OpenShift demands.",
-            or(&pod["spec"]["securityContext"]["runAsUser"], json!(0)),
-            json!({"type": "integer", "minimum": 0}),
+            "The pod's user and group. null leaves them to the platform, as OpenShift demands.",
+            pod["spec"]["securityContext"]["runAsUser"].clone(),
+            json!({"type": ["integer", "null"], "minimum": 1}),
         ),
+        ("priorityClassName", "As in a pod.", json!(""), text.clone()),
+        ("podLabels", "More labels for each pod.", json!({}), texts.clone()),
+        ("serviceAccountAnnotations", "As for a workload identity.", json!({}), texts.clone()),
         ("nodeSelector", "As in a pod.", json!({}), texts.clone()),
         ("tolerations", "As in a pod.", json!([]), list(closed(toleration))),
         (
@@ -110,7 +114,7 @@ fn table(
         ),
         (
             "extraArgs",
-            "More flags. They change no role, so give `chart` those that need a permission.",
+            "More flags. A flag that needs a permission must be given to `chart` instead.",
             json!([]),
             list(text.clone()),
         ),
