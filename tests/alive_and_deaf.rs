@@ -24,7 +24,8 @@ mod handlers {
     }
 
     async fn lists(scene: &Scene<'_>) -> usize {
-        scene.requests().await.iter().filter(|request| request.verb == "list").count()
+        let requests = scene.requests().await;
+        requests.iter().filter(|request| request.verb == "list" && request.resource == "widgets").count()
     }
 
     #[tokio::test]

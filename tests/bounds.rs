@@ -193,7 +193,8 @@ mod bytes {
         scene.journal.set("go");
         let _running = scene.start().await;
         scene.journal.until_count("b", 20).await;
-        let lists = scene.requests().await.into_iter().filter(|request| request.verb == "list");
+        let requests = scene.requests().await.into_iter();
+        let lists = requests.filter(|request| request.verb == "list" && request.resource == "configmaps");
         let limits: Vec<_> =
             lists.map(|list| list.uri.split(['=', '&']).nth(1).unwrap().to_owned()).collect();
         assert_eq!(limits[..5], ["20", "500", "62", "7", "2"]);
