@@ -99,8 +99,10 @@ mod own {
         for mode in ["panics", "none", "plain"] {
             scene.create(mode, json!({"spec": {"mode": mode, "size": 3}})).await;
         }
-        let metrics = scene.until_health("/metrics", 200, "made_total 3").await;
         let series = |size| format!("widget_size{{namespace=\"{}\",name=\"plain\"}} {size}", scene.namespace);
+        // A scrape is no snapshot: it may read the objects before the last is made, and the counter after.
+        scene.until_health("/metrics", 200, "made_total 3").await;
+        let metrics = scene.until_health("/metrics", 200, &series(3)).await;
         assert_says!(metrics, "# HELP process_cpu_seconds Ours", "# HELP operator_shards Ours");
         for once in
             ["# TYPE process_cpu_seconds ", "# TYPE operator_shards ", "widget_size{", "# EOF", &series(3)]
