@@ -45,13 +45,17 @@ mod syncing {
         };
         let owner = &maps.until("w-0", is_right).await.unwrap()["metadata"]["ownerReferences"][0];
         assert_eq!((&owner["uid"], &owner["controller"]), (&parent["metadata"]["uid"], &json!(true)));
-        for damage in [
+        let damages = [
             json!({"data": {"key": "edited"}}),
             json!({"metadata": {"labels": null}}),
             json!({"metadata": {"labels": null, "annotations": null}}),
-        ] {
+        ];
+        // A label is back before the reconciler runs, and that run would serve the next damage too.
+        scene.journal.until("w").await;
+        for (damage, runs) in damages.into_iter().zip(2..) {
             maps.patch("w-0", damage).await.unwrap();
             maps.until("w-0", is_right).await.unwrap();
+            scene.journal.until_count("w", runs).await;
         }
         maps.delete("w-0").await.unwrap();
         maps.until("w-0", is_right).await.unwrap();
