@@ -1,4 +1,7 @@
 //! Finds etcd and kube-apiserver, or installs them into a cache.
+//!
+//! The SDK's xtask compiles this file too, to fetch them before any long build. So it uses only
+//! `progress` from this crate, and no large dependency.
 
 use std::{
     env,
@@ -8,7 +11,9 @@ use std::{
     process::{Command, Stdio},
 };
 
-use crate::{Error, error::Doing};
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::progress;
 
 const DEFAULT_VERSION: &str = "1.34.3";
 const ARCHIVES: &str =
@@ -33,31 +38,32 @@ const ARCHIVE_SHA512: [(&str, &str); 4] = [
 ];
 
 /// The folder that holds the control plane's programs.
-pub(crate) fn find_or_install() -> Result<PathBuf, Error> {
+pub(crate) fn find_or_install() -> Result<PathBuf> {
     let variable = |name: &str| env::var_os(name).filter(|value| !value.is_empty());
     if let Some(assets) = variable("KUBEBUILDER_ASSETS").map(PathBuf::from) {
-        if is_complete(&assets) {
-            return Ok(assets);
-        }
-        return Err(Error::Other(format!(
+        ensure!(
+            is_complete(&assets),
             "KUBEBUILDER_ASSETS is {}, which lacks etcd or kube-apiserver; fix it or unset it",
             assets.display()
-        )));
+        );
+        return Ok(assets);
     }
     let asked = variable("OPERATOR_TESTKIT_VERSION")
         .map(|version| version.to_string_lossy().trim_start_matches('v').to_owned());
     let version = asked.as_deref().unwrap_or(DEFAULT_VERSION);
-    if !version.split('.').all(|part| part.parse::<u16>().is_ok()) {
-        let why = format!("OPERATOR_TESTKIT_VERSION is {version:?}; write a Kubernetes version, like 1.31");
-        return Err(Error::Other(why));
-    }
+    ensure!(
+        version.split('.').all(|part| part.parse::<u16>().is_ok()),
+        "OPERATOR_TESTKIT_VERSION is {version:?}; write a Kubernetes version, like 1.31"
+    );
     let caches =
         variable("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cache")));
     let cache = caches.unwrap_or_else(env::temp_dir).join("operator-testkit");
-    fs::create_dir_all(&cache).doing(format_args!("make {}", cache.display()))?;
+    fs::create_dir_all(&cache).with_context(|| format!("cannot make {}", cache.display()))?;
     // Lock the cache, since test binaries run in parallel.
-    let lock = File::create(cache.join("lock")).doing("open the cache's lock")?;
-    lock.lock().doing("lock the cache")?;
+    let lock = File::create(cache.join("lock")).context("cannot open the cache's lock")?;
+    let waiting = progress::report("waiting for another process to install the control plane");
+    lock.lock().context("cannot lock the cache")?;
+    drop(waiting);
 
     let home = cache.join(version);
     if home.join("installed").exists() && is_complete(&home.join("bin")) {
@@ -68,7 +74,7 @@ pub(crate) fn find_or_install() -> Result<PathBuf, Error> {
         return Ok(folder);
     }
     install(&home, version)?;
-    fs::write(home.join("installed"), "").doing("mark the installation as whole")?;
+    fs::write(home.join("installed"), "").context("cannot mark the installation as whole")?;
     Ok(home.join("bin"))
 }
 
@@ -81,7 +87,7 @@ fn is_complete(folder: &Path) -> bool {
     folder.join("kube-apiserver").is_file() && program(folder, "etcd").is_some()
 }
 
-fn on_path(name: &str) -> Option<PathBuf> {
+pub(crate) fn on_path(name: &str) -> Option<PathBuf> {
     env::split_paths(&env::var_os("PATH")?).map(|folder| folder.join(name)).find(|path| path.is_file())
 }
 
@@ -90,7 +96,8 @@ fn say(progress: &str) {
     let _ = writeln!(std::io::stderr(), "operator-testkit: {progress}");
 }
 
-fn install(home: &Path, version: &str) -> Result<(), Error> {
+fn install(home: &Path, version: &str) -> Result<()> {
+    let _installing = progress::report("installing the control plane");
     let mut failures = Vec::new();
     if let Some(conda) = ["micromamba", "mamba", "conda"].into_iter().find_map(on_path) {
         say(&format!("installing Kubernetes {version} into {} with {}", home.display(), conda.display()));
@@ -100,7 +107,7 @@ fn install(home: &Path, version: &str) -> Result<(), Error> {
         let create = ["create", "--yes", "--override-channels", "--channel", "conda-forge", "--prefix"];
         match run(Command::new(conda).args(create).arg(home).args(packages)) {
             Ok(()) => return Ok(()),
-            Err(error) => failures.push(error.to_string()),
+            Err(error) => failures.push(format!("{error:#}")),
         }
     }
     let os = if cfg!(target_os = "macos") { "darwin" } else { env::consts::OS };
@@ -110,43 +117,48 @@ fn install(home: &Path, version: &str) -> Result<(), Error> {
     let url = format!("{ARCHIVES}/envtest-v1.34.1-{platform}.tar.gz");
     match archive.map(|(_, sha512)| download(&url, sha512, home)) {
         Some(Ok(())) => return Ok(()),
-        Some(Err(error)) => failures.push(error.to_string()),
+        Some(Err(error)) => failures.push(format!("{error:#}")),
         None => failures.push(format!("no envtest archive is known for Kubernetes {version} on {platform}")),
     }
-    Err(Error::Other(format!(
-        "cannot install etcd and kube-apiserver: {}. Put them in a folder and set KUBEBUILDER_ASSETS to it, or install micromamba",
+    bail!(
+        "cannot install etcd and kube-apiserver: {}. Put them in a folder and set KUBEBUILDER_ASSETS to it, \
+         or put micromamba on PATH, which installs them from conda-forge",
         failures.join("; ")
-    )))
+    )
 }
 
-fn download(url: &str, sha512: &str, home: &Path) -> Result<(), Error> {
+fn download(url: &str, sha512: &str, home: &Path) -> Result<()> {
     say(&format!("downloading {url} into {}", home.display()));
     let _ = fs::remove_dir_all(home);
-    fs::create_dir_all(home).doing(format_args!("make {}", home.display()))?;
+    fs::create_dir_all(home).with_context(|| format!("cannot make {}", home.display()))?;
     let archive = home.join("envtest.tar.gz");
     let limits = ["--connect-timeout", "20", "--max-time", "1800", "--max-filesize", "1000000000"];
     let flags = ["--fail", "--location", "--progress-bar"];
     run(Command::new("curl").args(flags).args(limits).arg("--output").arg(&archive).arg(url))?;
-    let found = hex_sha512(&fs::read(&archive).doing("read the download")?);
+    let found = hex_sha512(&fs::read(&archive).context("cannot read the download")?);
     if found != sha512 {
         let _ = fs::remove_file(&archive);
-        return Err(Error::Other(format!("{url} has the SHA-512 {found}, not the published one")));
+        bail!("{url} has the SHA-512 {found}, not the published one");
     }
     run(Command::new("tar").arg("-xzf").arg(&archive).arg("-C").arg(home))?;
-    fs::rename(home.join("controller-tools/envtest"), home.join("bin")).doing("unpack the archive")?;
-    fs::remove_file(archive).doing("unpack the archive")
+    fs::rename(home.join("controller-tools/envtest"), home.join("bin"))
+        .context("cannot unpack the archive")?;
+    fs::remove_file(archive).context("cannot unpack the archive")
 }
 
 fn hex_sha512(bytes: &[u8]) -> String {
-    let digest = ring::digest::digest(&ring::digest::SHA512, bytes);
-    digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+    hmac_sha512::Hash::hash(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-fn run(command: &mut Command) -> Result<(), Error> {
+fn run(command: &mut Command) -> Result<()> {
     let name = command.get_program().display().to_string();
-    let status =
-        command.stdin(Stdio::null()).stdout(std::io::stderr()).status().doing(format_args!("run {name}"))?;
-    if status.success() { Ok(()) } else { Err(Error::Other(format!("{name} failed with {status}"))) }
+    let status = command
+        .stdin(Stdio::null())
+        .stdout(std::io::stderr())
+        .status()
+        .with_context(|| format!("cannot run {name}"))?;
+    ensure!(status.success(), "{name} failed with {status}");
+    Ok(())
 }
 
 #[cfg(test)]
@@ -168,6 +180,7 @@ mod tests {
             .unwrap()
             .stdout;
         let sha512 = hex_sha512(&archive);
+        assert!(hex_sha512(b"abc").starts_with("ddaf35a193617aba"));
 
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let url = format!("http://{}/envtest.tar.gz", listener.local_addr().unwrap());

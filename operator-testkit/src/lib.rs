@@ -13,6 +13,7 @@ mod harness;
 mod objects;
 mod plane;
 mod process;
+mod progress;
 mod proxy;
 mod user;
 mod wait;

@@ -78,7 +78,7 @@ impl ControlPlaneBuilder {
     /// # Errors
     /// If they cannot be had, or do not come up.
     pub async fn start(self) -> Result<ControlPlane, Error> {
-        let binaries = binaries::find_or_install()?;
+        let binaries = binaries::find_or_install().map_err(|error| Error::Other(format!("{error:#}")))?;
         let mut attempts = 1..3;
         loop {
             match self.start_once(binaries.clone()).await {

@@ -108,7 +108,8 @@ fn items(folder: &Path, module: &str, lines: &mut BTreeSet<String>) -> Result<()
 }
 
 fn flags(lines: &mut BTreeSet<String>) -> Result<()> {
-    let minimal = cargo::build_examples()?.remove("minimal").context("there is no minimal example")?;
+    cargo::build_examples()?;
+    let minimal = cargo::executable("minimal");
     let help = |arguments: &[&str]| {
         Ok::<_, anyhow::Error>(String::from_utf8(
             Command::new(&minimal).env_clear().args(arguments).arg("-h").output()?.stdout,

@@ -1,21 +1,24 @@
 //! Runs cargo in this workspace.
 
 use std::{
-    collections::BTreeMap,
+    fs,
     path::{Path, PathBuf},
-    process::{Command, Stdio},
+    process::Command,
 };
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
+
+use crate::progress;
 
 pub fn root() -> &'static Path {
     let xtask = Path::new(env!("CARGO_MANIFEST_DIR"));
     xtask.parent().unwrap_or(xtask)
 }
 
+/// The folder that cargo has built this program in, whichever setting chose it.
 pub fn target() -> PathBuf {
-    root().join(std::env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into()))
+    let program = std::env::current_exe().unwrap_or_default();
+    program.ancestors().nth(2).map_or_else(|| root().join("target"), Path::to_owned)
 }
 
 pub fn command() -> Command {
@@ -36,17 +39,20 @@ pub fn run(command: &mut Command) -> Result<()> {
     Ok(())
 }
 
-/// Builds the examples, and returns each one's executable by name.
-pub fn build_examples() -> Result<BTreeMap<String, PathBuf>> {
-    let arguments = ["build", "--workspace", "--bins", "--message-format=json-render-diagnostics"];
-    let output = command().args(arguments).stderr(Stdio::inherit()).output().context("cannot run cargo")?;
-    ensure!(output.status.success(), "the examples do not build");
-    let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>().flatten();
-    let executable = |message: Value| {
-        Some((message["target"]["name"].as_str()?.to_owned(), message["executable"].as_str()?.into()))
-    };
-    Ok(messages
-        .filter_map(executable)
-        .filter(|(name, _)| !["xtask", "fixture"].contains(&name.as_str()))
-        .collect())
+/// Runs `cargo build`. One large crate can keep cargo silent for a minute.
+pub fn build(arguments: &[&str]) -> Result<()> {
+    let _building = progress::report("building");
+    run(command().arg("build").args(arguments).arg("--target-dir").arg(target()))
+}
+
+/// Where [`build`] puts a binary.
+pub fn executable(name: &str) -> PathBuf {
+    target().join("debug").join(name)
+}
+
+/// Builds the examples, and returns their names.
+pub fn build_examples() -> Result<Vec<String>> {
+    build(&["--package", "operator-examples", "--bins"])?;
+    let files = fs::read_dir(root().join("examples"))?.flatten().map(|entry| entry.file_name());
+    Ok(files.filter_map(|file| Some(file.to_str()?.strip_suffix(".rs")?.to_owned())).collect())
 }

@@ -7,14 +7,16 @@ use anyhow::{Context, Result, ensure};
 use crate::cargo;
 
 pub fn run(check: bool) -> Result<()> {
-    let generated = tempfile::tempdir()?;
-    for (name, executable) in cargo::build_examples()? {
-        let output = Command::new(executable).args(["crds", "--dir"]).arg(generated.path()).output()?;
+    let generated = cargo::target().join("crds");
+    let _ = fs::remove_dir_all(&generated);
+    for name in cargo::build_examples()? {
+        let output = Command::new(cargo::executable(&name)).args(["crds", "--dir"]).arg(&generated).output();
+        let output = output.with_context(|| format!("cannot run the example {name}"))?;
         let complaint = String::from_utf8_lossy(&output.stderr);
         ensure!(output.status.success() || complaint.contains("has no CRD;"), "{name}: {complaint}");
     }
     let folder = cargo::root().join("examples/crds");
-    let (wanted, present) = (yaml_files(generated.path())?, yaml_files(&folder).unwrap_or_default());
+    let (wanted, present) = (yaml_files(&generated)?, yaml_files(&folder).unwrap_or_default());
     let leftover = present.keys().filter(|name| !wanted.contains_key(*name));
     let stale: Vec<_> =
         wanted.keys().filter(|name| wanted.get(*name) != present.get(*name)).chain(leftover).collect();
@@ -27,7 +29,9 @@ pub fn run(check: bool) -> Result<()> {
             .map_or_else(|| fs::remove_file(&file), |yaml| fs::write(&file, yaml))
             .with_context(|| file.display().to_string())?;
     }
-    wanted.keys().for_each(|name| println!("examples/crds/{} is up to date", name.display()));
+    for name in wanted.keys() {
+        println!("examples/crds/{} is up to date", name.display());
+    }
     Ok(())
 }
 

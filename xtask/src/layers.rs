@@ -14,13 +14,15 @@ use proc_macro2::{Delimiter, TokenStream, TokenTree};
 use crate::cargo;
 
 const RUNTIME: &str = "operator-runtime/src";
-const CRATES: [&str; 6] = [
+const CRATES: [&str; 8] = [
     RUNTIME,
     "operator-core/src",
     "operator-macros/src",
     "operator-testkit/src",
     "tests/support",
     "xtask/src",
+    "xtask/bench/src",
+    "xtask/soak/src",
 ];
 
 /// A module or an item, from the crate's root.

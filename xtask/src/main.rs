@@ -1,79 +1,107 @@
 //! The project's chores: `cargo xtask --help`.
+//!
+//! This crate builds in seconds, so it can say what is missing before a long build. The tasks that need
+//! the SDK are crates of their own, which it builds and runs.
 
 mod api;
-mod bench;
-mod cargo;
+#[path = "../../operator-testkit/src/binaries.rs"]
+mod binaries;
 mod crds;
-mod demo;
 mod layers;
-mod new;
-mod python;
-mod soak;
+mod task;
 
-use anyhow::Result;
-use clap::Parser;
+use std::{
+    ffi::OsString,
+    os::unix::process::CommandExt,
+    process::{Command, ExitCode},
+};
 
-#[derive(Parser)]
-#[command(bin_name = "cargo xtask")]
-enum Task {
-    /// Run the database example on a real control plane, and show an object's life
-    Demo {
-        /// Stay up afterwards, and print the KUBECONFIG
-        #[arg(long)]
-        keep: bool,
-    },
-    /// Set up a control plane and run every test
-    Test {
-        /// Passed on to `cargo test`, such as a test's name
-        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
-        arguments: Vec<String>,
-    },
-    /// Write the examples' CRDs to examples/crds
-    Crds {
-        /// Write nothing, and fail if the files are stale
-        #[arg(long)]
-        check: bool,
-    },
-    /// Measure this SDK beside kube-rs and kopf
-    Bench(bench::Options),
-    /// Start an operator of your own, outside this workspace
-    New(new::Options),
-    /// Run three replicas under random edits and faults, and judge what they did
-    Soak(soak::Options),
-    /// Build the rustdoc, and write the public surface to public-api.txt
-    Api {
-        /// Write nothing, and fail if the surface has changed
-        #[arg(long)]
-        check: bool,
-    },
-    /// Check that imports go down the layers, and that none form a circle
-    Layers,
-    /// Lint and type-check the Python operators that the tests and the benchmark run
-    LintPython,
+use anyhow::{Context, Result, ensure};
+use xtask::{cargo, exit_code, heading, new, progress, python};
+
+use self::task::{Task, USAGE};
+
+/// The demo's build is all of its cost, so it goes without what speeds up tests and rebuilds.
+const DEMO_PROFILE: [&str; 5] = [
+    "--config=profile.dev.debug=false",
+    "--config=profile.dev.incremental=false",
+    "--config=profile.dev.package.operator-core.opt-level=0",
+    "--config=profile.dev.package.ring.opt-level=0",
+    "--config=profile.dev.package.serde_json.opt-level=0",
+];
+
+fn main() -> ExitCode {
+    match Task::parse(lexopt::Parser::from_env()) {
+        Ok(task) => exit_code(run(task)),
+        Err(error) => {
+            eprintln!("error: {error}\n\n{USAGE}");
+            ExitCode::from(2)
+        }
+    }
 }
 
-#[tokio::main]
-async fn main() -> std::process::ExitCode {
-    if let Some(journal) = std::env::var_os(soak::subject::JOURNAL) {
-        return soak::subject::main(&journal).await;
-    }
-    let done = match Task::parse() {
-        Task::Demo { keep } => demo::run(keep).await,
-        Task::Test { arguments } => test(&arguments).await,
-        Task::Crds { check } => crds::run(check),
-        Task::Bench(options) => bench::run(options).await,
+fn run(task: Task) -> Result<()> {
+    match task {
+        Task::Demo { keep } => demo(keep),
         Task::New(options) => new::run(options),
-        Task::Soak(options) => soak::run(options).await,
+        Task::Test(arguments) => test(&arguments),
+        Task::Soak(arguments) => soak(&arguments),
+        Task::Bench(arguments) => bench(&arguments),
+        Task::Crds { check } => crds::run(check),
         Task::Api { check } => api::run(check),
         Task::Layers => layers::run(),
         Task::LintPython => python::lint(),
-    };
-    done.inspect_err(|error| eprintln!("error: {error:#}")).map_or(1, |()| 0).into()
+        Task::Help => {
+            println!("{USAGE}");
+            Ok(())
+        }
+    }
 }
 
-async fn test(arguments: &[String]) -> Result<()> {
-    // A plane that cannot be had is then one clear error, not a hundred failed tests.
-    drop(operator_testkit::ControlPlane::start().await?);
+fn demo(keep: bool) -> Result<()> {
+    println!("The demo runs examples/database.rs on a real control plane, and shows one object's life.");
+    heading("Finding etcd and kube-apiserver");
+    println!("They are in {}", binaries::find_or_install()?.display());
+    heading("Building the SDK and the example, which takes a few minutes the first time");
+    cargo::build(&[&["--package", "xtask-demo"], &DEMO_PROFILE[..]].concat())?;
+    hand_over("demo", keep.then(|| "--keep".into()).as_slice())
+}
+
+fn soak(arguments: &[OsString]) -> Result<()> {
+    binaries::find_or_install()?;
+    cargo::build(&["--package", "xtask-soak"])?;
+    hand_over("soak", arguments)
+}
+
+fn bench(arguments: &[OsString]) -> Result<()> {
+    ensure!(cfg!(target_os = "linux"), "the benchmark reads /proc, so it needs Linux");
     python::programs()?;
+    binaries::find_or_install()?;
+    cargo::build(&["--package", "xtask-bench"])?;
+    hand_over("bench", arguments)
+}
+
+/// Becomes that program, so that it gets Ctrl-C and its exit code is ours.
+fn hand_over(program: &str, arguments: &[OsString]) -> Result<()> {
+    Err(Command::new(cargo::executable(program)).args(arguments).exec())
+        .context(format!("cannot run {program}"))
+}
+
+fn test(arguments: &[OsString]) -> Result<()> {
+    // What is missing is then one clear error, and not a hundred failed tests after a long build.
+    python::programs()?;
+    let plane = binaries::find_or_install()?;
+    let runs_all = arguments.is_empty();
+    ensure!(
+        !runs_all || binaries::on_path("micromamba").is_some(),
+        "the tests install Helm and bubblewrap with micromamba, which is not on PATH; \
+         install it, or name the tests to run, as in `cargo xtask test lifecycle`"
+    );
+    ensure!(
+        !runs_all || binaries::program(&plane, "kube-controller-manager").is_some(),
+        "the tests need kube-controller-manager, which is neither in {} nor on PATH; \
+         unset KUBEBUILDER_ASSETS or remove that installation, and micromamba installs a whole control plane",
+        plane.display()
+    );
     cargo::run(cargo::command().args(["test", "--workspace", "--no-fail-fast"]).args(arguments))
 }

@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use toml_writer::{ToTomlValue, TomlStringBuilder};
 
 use crate::cargo;
 
@@ -13,7 +14,7 @@ macro_rules! template {
     ($($name:literal),* $(,)?) => { [$(($name, include_str!(concat!("../template/", $name, ".in")))),*] };
 }
 
-const FILES: [(&str, &str); 12] = template![
+const FILES: [(&str, &str); 11] = template![
     ".cargo/config.toml",
     ".dockerignore",
     ".gitignore",
@@ -24,8 +25,7 @@ const FILES: [(&str, &str); 12] = template![
     "src/lib.rs",
     "src/main.rs",
     "tests/operator.rs",
-    "xtask/Cargo.toml",
-    "xtask/src/main.rs",
+    "xtask/main.rs",
 ];
 
 /// Names that Rust, cargo or the new crate's own dependencies have taken.
@@ -38,18 +38,13 @@ const LONGEST_NAME: usize = 50;
 
 const SDK_COPY: &str = r##"# The SDK's clone is outside this folder, so it comes as the build context `sdk`. With a git dependency, drop these two lines.
 COPY --from=sdk . /sdk
-RUN sed -i -E 's#path = ".*/(operator-(runtime|testkit))"#path = "/sdk/\1"#' Cargo.toml xtask/Cargo.toml
+RUN sed -i -E 's#path = ".*/(operator-(runtime|testkit))"#path = "/sdk/\1"#' Cargo.toml
 "##;
 
-#[derive(clap::Args)]
 pub struct Options {
-    /// The crate's name, like my-operator
     pub name: String,
-    /// The folder to fill, which must be new or empty
-    #[arg(long, value_name = "DIR")]
     pub path: PathBuf,
-    /// Depend on the SDK at this git URL, instead of on this clone
-    #[arg(long, value_name = "URL")]
+    /// The SDK's URL, to depend on instead of this clone.
     pub git: Option<String>,
 }
 
@@ -84,7 +79,7 @@ pub fn run(Options { name, path, git }: Options) -> Result<()> {
         path.join(&name).display()
     );
 
-    let quoted = |text: &str| serde_json::Value::from(text).to_string();
+    let quoted = |text: &str| TomlStringBuilder::new(text).as_basic().to_toml_value();
     let source = |package: &str| match &git {
         Some(url) => format!("git = {}", quoted(url)),
         None => format!("path = {}", quoted(&sdk.join(package).to_string_lossy())),

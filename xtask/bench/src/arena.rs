@@ -11,12 +11,12 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use operator_testkit::{Audited, ControlPlane, Objects, Process, User, until};
 use serde_json::{Value, json};
+use xtask::{cargo, python};
 
 use super::{
     builds,
     meter::{self, Cost},
 };
-use crate::{cargo, python};
 
 pub const PAYLOAD: usize = 200;
 pub const THINGS: &str = "/apis/bench.example.com/v1/namespaces/default/things";

@@ -10,9 +10,9 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
+use xtask::cargo;
 
 use super::{figure, table};
-use crate::cargo;
 
 /// Each has a target folder of its own, so that a clean build is one folder's removal.
 #[derive(Clone, Copy)]

@@ -7,14 +7,18 @@ mod judge;
 mod next_release;
 mod rivals;
 mod staging;
-pub mod subject;
+mod subject;
 mod users;
 mod volume;
 mod witness;
 
-use std::time::{Duration, Instant, SystemTime};
+use std::{
+    process::ExitCode,
+    time::{Duration, Instant, SystemTime},
+};
 
 use anyhow::{Result, ensure};
+use clap::Parser;
 use kube::{Api, CustomResourceExt};
 use operator_testkit::{ControlPlane, Objects, until};
 use serde_json::json;
@@ -28,8 +32,10 @@ const CALM_LIMIT_IF_BROKEN: Duration = Duration::from_secs(12);
 /// How long there must be no write at the end.
 const REST: Duration = Duration::from_secs(5);
 
-#[derive(clap::Args)]
-pub struct Options {
+/// Run three replicas under random edits and faults, and judge what they did
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask soak")]
+struct Options {
     /// Decides the edits and the faults. An even one runs with --shards 8, an odd one with --leader-elect
     #[arg(long)]
     seed: u64,
@@ -41,7 +47,15 @@ pub struct Options {
     broken: bool,
 }
 
-pub async fn run(Options { seed, duration, broken }: Options) -> Result<()> {
+#[tokio::main]
+async fn main() -> ExitCode {
+    match std::env::var_os(subject::JOURNAL) {
+        Some(journal) => subject::main(&journal).await,
+        None => xtask::exit_code(run(Options::parse()).await),
+    }
+}
+
+async fn run(Options { seed, duration, broken }: Options) -> Result<()> {
     let plane = ControlPlane::start().await?;
     Objects::new(plane.client()?, "/apis/apiextensions.k8s.io/v1/customresourcedefinitions")
         .create(json!(volume::Volume::crd()))

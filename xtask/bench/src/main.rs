@@ -17,18 +17,19 @@ mod pods;
 mod race;
 mod references;
 
-use std::{fs, num::NonZeroUsize};
+use std::{fs, num::NonZeroUsize, process::ExitCode};
 
 use anyhow::{Context, Result, ensure};
-use clap::ValueEnum;
-
-use crate::cargo;
+use clap::{Parser, ValueEnum};
+use xtask::cargo;
 
 const OBJECTS: usize = 20_000;
 const PAGE: &str = "docs/performance.md";
 
-#[derive(clap::Args)]
-pub struct Options {
+/// Measure this SDK beside kube-rs and kopf
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask bench")]
+struct Options {
     /// A tenth of the objects, one round instead of three, and only the first five parts
     #[arg(long)]
     quick: bool,
@@ -85,8 +86,12 @@ impl Size {
     }
 }
 
-pub async fn run(options: Options) -> Result<()> {
-    ensure!(cfg!(target_os = "linux"), "the benchmark reads /proc, so it needs Linux");
+#[tokio::main]
+async fn main() -> ExitCode {
+    xtask::exit_code(run(Options::parse()).await)
+}
+
+async fn run(options: Options) -> Result<()> {
     let (rounds, divisor) = if options.quick { (1, 10) } else { (3, 1) };
     let size = Size { rounds: options.rounds.map_or(rounds, NonZeroUsize::get), divisor };
     let all = if options.quick { &Part::value_variants()[..5] } else { Part::value_variants() };

@@ -1,12 +1,15 @@
 //! One object's life under the `database` example. Each step is checked, not just shown.
 
-use std::{path::Path, process::Command};
+use std::{
+    env,
+    path::Path,
+    process::{Command, ExitCode},
+};
 
 use anyhow::{Context, Result, ensure};
 use operator_testkit::{ControlPlane, Objects, Process, Workloads, until};
 use serde_json::{Value, json};
-
-use crate::cargo;
+use xtask::{cargo, heading, progress};
 
 struct Demo<'a> {
     plane: &'a ControlPlane,
@@ -16,17 +19,18 @@ struct Demo<'a> {
     workloads: Workloads,
 }
 
-pub async fn run(keep: bool) -> Result<()> {
-    heading("Building the database example");
-    let executable = cargo::build_examples()?.remove("database").context("there is no database example")?;
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    // `cargo xtask demo` has checked the arguments.
+    xtask::exit_code(run(env::args_os().any(|argument| argument == "--keep")).await)
+}
+
+async fn run(keep: bool) -> Result<()> {
+    let executable = env::current_exe()?.with_file_name("demo-database");
     heading("Starting etcd and kube-apiserver");
-    let plane = match ControlPlane::builder().garbage_collection().start().await {
-        Ok(plane) => plane,
-        Err(error) => {
-            println!("Going on without garbage collection: {error}");
-            ControlPlane::start().await?
-        }
-    };
+    let starting = progress::report("starting");
+    let plane = ControlPlane::builder().garbage_collection_if_available().start().await?;
+    drop(starting);
     let scratch = plane.kubeconfig().with_file_name("database.log");
     let demo = Demo {
         plane: &plane,
@@ -35,7 +39,9 @@ pub async fn run(keep: bool) -> Result<()> {
         databases: Objects::new(plane.client()?, "/apis/example.com/v1/namespaces/default/databases"),
         workloads: Workloads::new(plane.client()?, "default"),
     };
+    let waiting = progress::report("playing");
     let played = demo.play().await;
+    drop(waiting);
     heading("The operator's log");
     print!("{}", std::fs::read_to_string(&scratch).unwrap_or_default());
     demo.plan(played?).await?;
@@ -52,10 +58,6 @@ pub async fn run(keep: bool) -> Result<()> {
         tokio::signal::ctrl_c().await?;
     }
     Ok(())
-}
-
-fn heading(text: &str) {
-    println!("\n== {text}");
 }
 
 impl Demo<'_> {

@@ -3,9 +3,9 @@
 use std::{fs, path::Path, time::Instant};
 
 use anyhow::{Context, Result, ensure};
+use xtask::{cargo, new};
 
 use super::{figure, table};
-use crate::{cargo, new};
 
 pub fn measure() -> Result<String> {
     let folder = tempfile::tempdir()?;

@@ -13,9 +13,9 @@ use anyhow::Result;
 use operator_testkit::{ControlPlane, Fault, FaultProxy, Injected, Process, User};
 use serde_json::{Value, json};
 use tokio::time::sleep;
+use xtask::cargo;
 
 use super::subject;
-use crate::cargo;
 
 const REPLICAS: usize = 3;
 const SERVER_RESTARTS: &str = "server restarts";

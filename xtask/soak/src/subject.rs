@@ -1,4 +1,4 @@
-//! The operator under test. xtask becomes it when [`JOURNAL`] is set.
+//! The operator under test. The soak's binary becomes it when [`JOURNAL`] is set.
 
 use std::{
     fs::File,
