@@ -1,16 +1,15 @@
 //! What users' builds see: compile errors, and the crates from outside this workspace.
 
+#[path = "builds/first_run.rs"]
+mod first_run;
+#[path = "builds/mistakes.rs"]
+mod mistakes;
+
 use std::{fs, path::Path, process::Command};
 
 use operator_tests::*;
 
 static ALONE: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
-
-#[test]
-fn mistakes_are_compile_errors_that_say_what_to_write() {
-    let _alone = ALONE.blocking_lock();
-    trybuild::TestCases::new().compile_fail("mistakes/*.rs");
-}
 
 fn command(folder: &Path, program: &str) -> Command {
     let mut command = Command::new(program);
@@ -149,6 +148,16 @@ fn the_dockerfile_finds_the_locked_dependencies(made: &Path) {
     assert!(tree.contains(sdk.to_str().unwrap()) && !tree.contains(root().to_str().unwrap()), "{tree}");
 }
 
+fn dev_compiles_nothing_and_runs_the_operator(made: &Path) {
+    // The operator then ends by itself, and so does `dev`.
+    let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let flag = format!("--health-addr={}", taken.local_addr().unwrap());
+    let output = command(made, env!("CARGO")).args(["xtask", "dev", &flag]).output().unwrap();
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert!(!output.status.success() && !said.contains("Compiling"), "{said}");
+    assert_says!(said, "Finished", "in use", "--health-addr");
+}
+
 #[test]
 fn a_new_crate_passes_its_tests_as_it_is_made_and_as_the_tutorial_leaves_it() {
     let (_alone, folder) = (ALONE.blocking_lock(), tempfile::tempdir().unwrap());
@@ -163,14 +172,11 @@ fn a_new_crate_passes_its_tests_as_it_is_made_and_as_the_tutorial_leaves_it() {
     .unwrap();
     fs::create_dir(&made).unwrap();
     run(root(), env!("CARGO"), &["xtask", "new", "my-operator", "--path", made.to_str().unwrap()]);
-    run(
-        &made,
-        env!("CARGO"),
-        &["fmt", "--check", "--package", "my-operator", "--package", "my-operator-xtask"],
-    );
+    run(&made, env!("CARGO"), &["fmt", "--check"]);
     let passed =
         || run(&made, env!("CARGO"), &["test"]).lines().filter(|line| line.ends_with("... ok")).count();
     assert_eq!(passed(), 3);
+    dev_compiles_nothing_and_runs_the_operator(&made);
 
     let is_up_to_date =
         || command(&made, env!("CARGO")).args(["xtask", "--check"]).output().unwrap().status.success();
