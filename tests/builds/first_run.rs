@@ -8,7 +8,7 @@ use super::{ALONE, root, run, target};
 
 /// What xtask says when it fails, with nothing on PATH and nothing in its caches.
 fn failure(home: &Path, arguments: &[&str]) -> String {
-    let mut xtask = Command::new(home.join("debug/xtask"));
+    let mut xtask = Command::new(home.join("quick/xtask"));
     xtask.env_clear().env("PATH", home).env("HOME", home);
     let output = xtask.args(arguments).output().unwrap();
     assert!(!output.status.success());
@@ -20,11 +20,11 @@ fn what_is_missing_is_named_before_any_build() {
     let (_alone, home) = (ALONE.blocking_lock(), tempfile::tempdir().unwrap());
     run(root(), env!("CARGO"), &["xtask", "help"]);
     // A copy takes its own folder for the target folder, which has no kopf yet.
-    fs::create_dir(home.path().join("debug")).unwrap();
+    fs::create_dir(home.path().join("quick")).unwrap();
     run(
         root(),
         "cp",
-        &[target().join("debug/xtask").to_str().unwrap(), home.path().join("debug").to_str().unwrap()],
+        &[target().join("quick/xtask").to_str().unwrap(), home.path().join("quick").to_str().unwrap()],
     );
 
     // cargo is not on PATH either, so a task that began to build would complain of that.

@@ -108,8 +108,7 @@ fn items(folder: &Path, module: &str, lines: &mut BTreeSet<String>) -> Result<()
 }
 
 fn flags(lines: &mut BTreeSet<String>) -> Result<()> {
-    cargo::build_examples()?;
-    let minimal = cargo::executable("minimal");
+    let minimal = cargo::build_examples()?.remove("minimal").context("there is no minimal example")?;
     let help = |arguments: &[&str]| {
         Ok::<_, anyhow::Error>(String::from_utf8(
             Command::new(&minimal).env_clear().args(arguments).arg("-h").output()?.stdout,

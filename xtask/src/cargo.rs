@@ -1,6 +1,7 @@
 //! Runs cargo in this workspace.
 
 use std::{
+    collections::BTreeMap,
     fs,
     path::{Path, PathBuf},
     process::Command,
@@ -39,20 +40,28 @@ pub fn run(command: &mut Command) -> Result<()> {
     Ok(())
 }
 
-/// Runs `cargo build`. One large crate can keep cargo silent for a minute.
-pub fn build(arguments: &[&str]) -> Result<()> {
+#[derive(Clone, Copy)]
+pub enum Profile {
+    Dev,
+    Quick,
+}
+
+/// Builds a package's binaries, and returns their folder.
+pub fn build(profile: Profile, package: &str) -> Result<PathBuf> {
+    let (profile, folder) = match profile {
+        Profile::Dev => ("dev", "debug"),
+        Profile::Quick => ("quick", "quick"),
+    };
+    // One large crate can keep cargo silent for a minute.
     let _building = progress::report("building");
-    run(command().arg("build").args(arguments).arg("--target-dir").arg(target()))
+    run(command().args(["build", "--profile", profile, "--package", package, "--target-dir"]).arg(target()))?;
+    Ok(target().join(folder))
 }
 
-/// Where [`build`] puts a binary.
-pub fn executable(name: &str) -> PathBuf {
-    target().join("debug").join(name)
-}
-
-/// Builds the examples, and returns their names.
-pub fn build_examples() -> Result<Vec<String>> {
-    build(&["--package", "operator-examples", "--bins"])?;
+/// Builds the examples, and returns each one's executable by name.
+pub fn build_examples() -> Result<BTreeMap<String, PathBuf>> {
+    let folder = build(Profile::Quick, "operator-examples")?;
     let files = fs::read_dir(root().join("examples"))?.flatten().map(|entry| entry.file_name());
-    Ok(files.filter_map(|file| Some(file.to_str()?.strip_suffix(".rs")?.to_owned())).collect())
+    let names = files.filter_map(|file| Some(file.to_str()?.strip_suffix(".rs")?.to_owned()));
+    Ok(names.map(|name| (name.clone(), folder.join(name))).collect())
 }

@@ -9,8 +9,8 @@ use crate::cargo;
 pub fn run(check: bool) -> Result<()> {
     let generated = cargo::target().join("crds");
     let _ = fs::remove_dir_all(&generated);
-    for name in cargo::build_examples()? {
-        let output = Command::new(cargo::executable(&name)).args(["crds", "--dir"]).arg(&generated).output();
+    for (name, executable) in cargo::build_examples()? {
+        let output = Command::new(executable).args(["crds", "--dir"]).arg(&generated).output();
         let output = output.with_context(|| format!("cannot run the example {name}"))?;
         let complaint = String::from_utf8_lossy(&output.stderr);
         ensure!(output.status.success() || complaint.contains("has no CRD;"), "{name}: {complaint}");

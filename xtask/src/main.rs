@@ -17,18 +17,12 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use xtask::{cargo, exit_code, heading, new, progress, python};
+use xtask::{
+    cargo::{self, Profile},
+    exit_code, heading, new, progress, python,
+};
 
 use self::task::{Task, USAGE};
-
-/// The demo's build is all of its cost, so it goes without what speeds up tests and rebuilds.
-const DEMO_PROFILE: [&str; 5] = [
-    "--config=profile.dev.debug=false",
-    "--config=profile.dev.incremental=false",
-    "--config=profile.dev.package.operator-core.opt-level=0",
-    "--config=profile.dev.package.ring.opt-level=0",
-    "--config=profile.dev.package.serde_json.opt-level=0",
-];
 
 fn main() -> ExitCode {
     match Task::parse(lexopt::Parser::from_env()) {
@@ -63,28 +57,25 @@ fn demo(keep: bool) -> Result<()> {
     heading("Finding etcd and kube-apiserver");
     println!("They are in {}", binaries::find_or_install()?.display());
     heading("Building the SDK and the example, which takes a few minutes the first time");
-    cargo::build(&[&["--package", "xtask-demo"], &DEMO_PROFILE[..]].concat())?;
-    hand_over("demo", keep.then(|| "--keep".into()).as_slice())
+    hand_over(Profile::Quick, "demo", keep.then(|| "--keep".into()).as_slice())
 }
 
 fn soak(arguments: &[OsString]) -> Result<()> {
     binaries::find_or_install()?;
-    cargo::build(&["--package", "xtask-soak"])?;
-    hand_over("soak", arguments)
+    hand_over(Profile::Dev, "soak", arguments)
 }
 
 fn bench(arguments: &[OsString]) -> Result<()> {
     ensure!(cfg!(target_os = "linux"), "the benchmark reads /proc, so it needs Linux");
     python::programs()?;
     binaries::find_or_install()?;
-    cargo::build(&["--package", "xtask-bench"])?;
-    hand_over("bench", arguments)
+    hand_over(Profile::Dev, "bench", arguments)
 }
 
-/// Becomes that program, so that it gets Ctrl-C and its exit code is ours.
-fn hand_over(program: &str, arguments: &[OsString]) -> Result<()> {
-    Err(Command::new(cargo::executable(program)).args(arguments).exec())
-        .context(format!("cannot run {program}"))
+/// Builds a task's program and becomes it, so that it gets Ctrl-C and its exit code is ours.
+fn hand_over(profile: Profile, program: &str, arguments: &[OsString]) -> Result<()> {
+    let folder = cargo::build(profile, &format!("xtask-{program}"))?;
+    Err(Command::new(folder.join(program)).args(arguments).exec()).context(format!("cannot run {program}"))
 }
 
 fn test(arguments: &[OsString]) -> Result<()> {
