@@ -4,22 +4,31 @@
 mod database;
 #[path = "examples/explore.rs"]
 mod explore;
+#[path = "examples/fake_provider.rs"]
+mod fake_provider;
 #[path = "examples/plan.rs"]
 mod plan;
+#[path = "examples/uptime.rs"]
+mod uptime;
 
 use std::{path::Path, process::Command};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use operator_tests::*;
 
-const EXAMPLES: [&str; 6] = [
+const EXAMPLES: [&str; 7] = [
     env!("CARGO_BIN_EXE_admission"),
     env!("CARGO_BIN_EXE_backup-watcher"),
     env!("CARGO_BIN_EXE_database"),
     env!("CARGO_BIN_EXE_minimal"),
     env!("CARGO_BIN_EXE_namespace-manager"),
     env!("CARGO_BIN_EXE_secret-replicator"),
+    env!("CARGO_BIN_EXE_uptime"),
 ];
+
+fn required_flags(executable: &str) -> &'static [&'static str] {
+    if executable.ends_with("uptime") { &["--provider-url=http://127.0.0.1:1"] } else { &[] }
+}
 
 /// With an admission plugin that OpenShift has on, and that asks more of the generated rules.
 async fn strict_plane() -> ControlPlane {
@@ -113,10 +122,10 @@ async fn each_examples_manifests_pass_the_restricted_level_and_run_as_they_say()
     scene.kubectl(&["label", "namespace", &scene.namespace, &level("enforce"), &level("warn")]);
     let file = scene.user.kubeconfig().with_extension("yaml");
     for executable in EXAMPLES {
-        let yaml = printed(
-            executable,
-            &["manifests", "--image", "example.com/operator:1", "--own-namespace", &scene.namespace],
-        );
+        let mut arguments =
+            vec!["manifests", "--image", "example.com/operator:1", "--own-namespace", &scene.namespace];
+        arguments.extend(required_flags(executable));
+        let yaml = printed(executable, &arguments);
         std::fs::write(&file, &yaml).unwrap();
         let applied = plane
             .kubectl()
@@ -187,6 +196,7 @@ async fn the_committed_crds_are_what_the_binaries_print_and_kubectl_accepts_them
         (env!("CARGO_BIN_EXE_admission"), "queues"),
         (env!("CARGO_BIN_EXE_database"), "databases"),
         (env!("CARGO_BIN_EXE_secret-replicator"), "secretreplicas"),
+        (env!("CARGO_BIN_EXE_uptime"), "uptimechecks"),
     ] {
         let printed = Program::command(executable).arg("crds").output().unwrap().stdout;
         assert!(

@@ -146,3 +146,50 @@ mod secret_replicator {
         Ok(Harness::builder().own_control_plane().given(source).explore(operator, scenario).await?)
     }
 }
+
+mod uptime {
+    include!("../../uptime.rs");
+    use super::*;
+    use crate::fake_provider::FakeProvider;
+
+    async fn scenario(harness: &Harness, provider: &FakeProvider) -> Result<()> {
+        let checks = harness.objects::<UptimeCheck>();
+        for name in ["shop", "old"] {
+            let spec = json!({"url": "https://a.example.com"});
+            let check = json!({"apiVersion": "example.com/v1", "kind": "UptimeCheck", "metadata": {"name": name}, "spec": spec});
+            harness.apply(&check.to_string()).await?;
+            harness.settle().await?;
+        }
+        checks.delete("old").await?;
+        harness.settle().await?;
+
+        let id_of = |check: &UptimeCheck| check.status.clone().and_then(|status| status.id);
+        let lost = id_of(&harness.get("shop").await?);
+        provider.remove(&format!("{}/shop", harness.namespace()));
+        harness.until("shop", |check| id_of(check) != lost).await?;
+        harness.settle().await?;
+        checks.patch("shop", json!({"spec": {"url": "https://b.example.com"}})).await?;
+        Ok(())
+    }
+
+    #[tokio::test]
+    async fn survives_each_fault() -> Result<()> {
+        let (_alone, provider) = (ALONE.lock().await, FakeProvider::start().await);
+        let [for_flags, for_scenario, for_invariant] = [(); 3].map(|()| provider.clone());
+        let operator = move || {
+            let flags = Flags {
+                provider_url: for_flags.url.parse().unwrap(),
+                provider_token_file: for_flags.token_file.path().into(),
+            };
+            Operator::new("uptime.example.com").module(module_path!()).crd::<UptimeCheck>().state(flags)
+        };
+        let builder = Harness::builder().invariant(async move |harness| {
+            let checks = for_invariant.checks_in(harness.namespace());
+            ensure!(checks == ["shop https://b.example.com"], "the provider has {checks:?}");
+            Ok(())
+        });
+        builder.explore(operator, async move |harness| scenario(harness, &for_scenario).await).await?;
+        assert!(provider.repeats() > 0, "no fault made the operator repeat a create");
+        Ok(())
+    }
+}

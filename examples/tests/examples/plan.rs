@@ -19,14 +19,21 @@ fn versions(scene: &Scene<'_>) -> Vec<String> {
 
 /// The exit code and the output, of a plan that changed nothing. It has the generated rules, and what the manual adds.
 async fn plan(scene: &Scene<'_>, executable: &str) -> (i32, String) {
-    let mut rules =
-        generated_rules(executable, &[]).into_iter().find(|(namespace, _)| namespace.is_none()).unwrap().1;
+    let mut rules = generated_rules(executable, required_flags(executable))
+        .into_iter()
+        .find(|(namespace, _)| namespace.is_none())
+        .unwrap()
+        .1;
     let crds = json!({"apiGroups": ["apiextensions.k8s.io"], "resources": ["customresourcedefinitions"], "verbs": ["get"]});
     rules.as_array_mut().unwrap().push(crds);
     scene.user.allow(None, rules).await.unwrap();
     let before = versions(scene);
-    let output =
-        Program::command(executable).env("KUBECONFIG", scene.user.kubeconfig()).arg("plan").output().unwrap();
+    let output = Program::command(executable)
+        .env("KUBECONFIG", scene.user.kubeconfig())
+        .arg("plan")
+        .args(required_flags(executable))
+        .output()
+        .unwrap();
     assert_eq!(versions(scene), before);
     let code = output.status.code().unwrap();
     assert!([0, 3, 4].contains(&code), "{}", String::from_utf8_lossy(&output.stderr));
@@ -65,6 +72,7 @@ async fn a_plan_of_each_example_shows_its_work_and_changes_nothing() {
         (3, "+ metadata.annotations.greeting: \"Hello, a\""),
         (3, "Create serviceaccounts (5 objects"),
         (3, "+ data.key: [hidden]"),
+        (3, "Create customresourcedefinitions (uptimechecks.example.com)"),
     ];
     for (executable, (code, text)) in EXAMPLES.into_iter().zip(expected) {
         let (found, said) = plan(&scene, executable).await;

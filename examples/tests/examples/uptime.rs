@@ -1,0 +1,35 @@
+//! The `uptime` example as a binary, under its generated rules.
+
+use super::{fake_provider::FakeProvider, *};
+
+#[tokio::test]
+async fn it_waits_out_a_quota_reports_a_refusal_and_follows_the_provider() {
+    let (scene, provider) = (scene!(shared_plane().await), FakeProvider::start().await);
+    let token_file = provider.token_file.path().to_str().unwrap();
+    let flags = ["--provider-url", &provider.url, "--provider-token-file", token_file];
+    let flags = [&flags[..], &["--install-crds", "-n", &scene.namespace]].concat();
+    let program = Program::start(&mut example(env!("CARGO_BIN_EXE_uptime"), &scene, &flags).await).await;
+    let checks = scene.at("/apis/example.com/v1/namespaces/NS/uptimechecks");
+    let ready = |check: &Value, key: &str| check["status"]["conditions"][0][key].clone();
+
+    provider.throttle_next_create();
+    let (metadata, spec) = (json!({"name": "shop"}), json!({"url": "ftp://shop.example.com"}));
+    let shop =
+        json!({"apiVersion": "example.com/v1", "kind": "UptimeCheck", "metadata": metadata, "spec": spec});
+    checks.create(shop).await.unwrap();
+    program.until_logged("over the provider's quota").await;
+    let refused = checks.until("shop", |check| ready(check, "reason") == "Refused").await.unwrap();
+    assert_says!(ready(&refused, "message"), "the URL must be https");
+
+    checks.patch("shop", json!({"spec": {"url": "https://shop.example.com"}})).await.unwrap();
+    checks.until("shop", |check| ready(check, "status") == "True").await.unwrap();
+    assert_eq!(provider.checks_in(&scene.namespace), ["shop https://shop.example.com"]);
+    for is_up in [true, false] {
+        provider.set_up(&format!("{}/shop", scene.namespace), is_up);
+        checks.until("shop", |check| check["status"]["up"] == is_up).await.unwrap();
+    }
+
+    checks.delete("shop").await.unwrap();
+    checks.until_gone("shop").await.unwrap();
+    assert_eq!(provider.checks_in(&scene.namespace), [""; 0]);
+}
