@@ -5,7 +5,11 @@ mod first_run;
 #[path = "builds/mistakes.rs"]
 mod mistakes;
 
-use std::{fs, path::Path, process::Command};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use operator_tests::*;
 
@@ -68,9 +72,27 @@ async fn an_outside_crate_works(folder: &Path, dependency: &str) {
     maps.until("world", |map| map["metadata"]["annotations"]["greeting"] == "Hello, world").await.unwrap();
 }
 
-#[tokio::test]
-async fn a_crate_can_depend_on_it_by_git_url() {
-    let (_alone, folder) = (ALONE.lock().await, tempfile::tempdir().unwrap());
+/// Runs `cargo xtask new`, and returns the crate's folder.
+fn new_operator(folder: &Path, flags: &[&str]) -> PathBuf {
+    let (made, workspace) =
+        (folder.join("my-operator"), fs::read_to_string(root().join("Cargo.toml")).unwrap());
+    // The same profiles, so that compiled dependencies are shared.
+    fs::create_dir_all(folder.join(".cargo")).unwrap();
+    fs::write(folder.join(".cargo/config.toml"), &workspace[workspace.find("[profile.dev]").unwrap()..])
+        .unwrap();
+    fs::create_dir(&made).unwrap();
+    let new = ["xtask", "new", "my-operator", "--path", made.to_str().unwrap()];
+    run(root(), env!("CARGO"), &[&new, flags].concat());
+    made
+}
+
+fn passed_tests(made: &Path) -> usize {
+    run(made, env!("CARGO"), &["test"]).lines().filter(|line| line.ends_with("... ok")).count()
+}
+
+#[test]
+fn a_crate_can_depend_on_it_by_git_url() {
+    let (_alone, folder) = (ALONE.blocking_lock(), tempfile::tempdir().unwrap());
     let (repository, tree) = (folder.path().join("sdk.git"), format!("--work-tree={}", root().display()));
     // The working tree as it is, committed or not.
     let git = |arguments: &[&str]| {
@@ -90,11 +112,10 @@ async fn a_crate_can_depend_on_it_by_git_url() {
         "--message",
         "test",
     ]);
-    an_outside_crate_works(
-        folder.path(),
-        &format!("operator-runtime = {{ git = \"file://{}\" }}", repository.display()),
-    )
-    .await;
+    let made = new_operator(folder.path(), &["--git", &format!("file://{}", repository.display())]);
+    assert_eq!(passed_tests(&made), 3);
+    assert_says!(fs::read_to_string(made.join("Cargo.lock")).unwrap(), "source = \"git+file://");
+    run(&made, env!("CARGO"), &["xtask", "crds"]);
 }
 
 #[tokio::test]
@@ -107,8 +128,8 @@ async fn a_crate_can_depend_on_the_packaged_crates() {
         &[&["package", "--no-verify", "--allow-dirty"][..], &crates.map(|name| ["--package", name]).concat()]
             .concat(),
     );
-    let mut dependency = "operator-runtime = \"0\"\n\n[patch.crates-io]\n".to_owned();
-    for name in &crates[..3] {
+    let mut patches = "\n[patch.crates-io]\n".to_owned();
+    for name in crates {
         let archives = fs::read_dir(target().join("package"))
             .unwrap()
             .flatten()
@@ -118,9 +139,15 @@ async fn a_crate_can_depend_on_the_packaged_crates() {
         run(folder.path(), "tar", &["-xzf", newest.to_str().unwrap()]);
         let unpacked = folder.path().join(newest.file_stem().unwrap());
         assert!(unpacked.join("LICENSE-MIT").is_file() && unpacked.join("README.md").is_file());
-        dependency += &format!("{name} = {{ path = {unpacked:?} }}\n");
+        patches += &format!("{name} = {{ path = {unpacked:?} }}\n");
     }
-    an_outside_crate_works(folder.path(), &dependency).await;
+    an_outside_crate_works(folder.path(), &format!("operator-runtime = \"0\"\n{patches}")).await;
+
+    let made = new_operator(folder.path(), &["--git", "none"]);
+    let manifest = fs::read_to_string(made.join("Cargo.toml")).unwrap();
+    fs::write(made.join("Cargo.toml"), manifest.replace("git = \"none\"", "version = \"0\"") + &patches)
+        .unwrap();
+    assert_eq!(passed_tests(&made), 3);
 }
 
 /// The tutorial's code blocks that begin with a comment naming a file, and that file.
@@ -161,21 +188,9 @@ fn dev_compiles_nothing_and_runs_the_operator(made: &Path) {
 #[test]
 fn a_new_crate_passes_its_tests_as_it_is_made_and_as_the_tutorial_leaves_it() {
     let (_alone, folder) = (ALONE.blocking_lock(), tempfile::tempdir().unwrap());
-    let (made, workspace) =
-        (folder.path().join("my-operator"), fs::read_to_string(root().join("Cargo.toml")).unwrap());
-    // The same profiles, so that compiled dependencies are shared.
-    fs::create_dir_all(folder.path().join(".cargo")).unwrap();
-    fs::write(
-        folder.path().join(".cargo/config.toml"),
-        &workspace[workspace.find("[profile.dev]").unwrap()..],
-    )
-    .unwrap();
-    fs::create_dir(&made).unwrap();
-    run(root(), env!("CARGO"), &["xtask", "new", "my-operator", "--path", made.to_str().unwrap()]);
+    let made = new_operator(folder.path(), &[]);
     run(&made, env!("CARGO"), &["fmt", "--check"]);
-    let passed =
-        || run(&made, env!("CARGO"), &["test"]).lines().filter(|line| line.ends_with("... ok")).count();
-    assert_eq!(passed(), 3);
+    assert_eq!(passed_tests(&made), 3);
     dev_compiles_nothing_and_runs_the_operator(&made);
 
     let is_up_to_date =
@@ -189,7 +204,7 @@ fn a_new_crate_passes_its_tests_as_it_is_made_and_as_the_tutorial_leaves_it() {
         fs::write(made.join(file), format!("{}\n{code}\n", fs::read_to_string(made.join(file)).unwrap()))
             .unwrap();
     }
-    assert_eq!(passed(), 4);
+    assert_eq!(passed_tests(&made), 4);
     assert!(!is_up_to_date());
     fs::remove_dir_all(made.join("crds")).unwrap();
     run(&made, env!("CARGO"), &["xtask", "crds"]);
