@@ -1,0 +1,42 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  ci:
+    name: Kubernetes ${{ matrix.kubernetes }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        kubernetes: ["1.31", "1.34.3"]
+    env:
+      OPERATOR_TESTKIT_VERSION: ${{ matrix.kubernetes }}
+      # The compiler of `rust-version`, whose wording the compile-error snapshots have.
+      RUSTUP_TOOLCHAIN: "1.95"
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
+          micromamba-binary-path: ${{ runner.temp }}/micromamba-bin/micromamba
+      - name: Prepare the machine
+        run: |
+          echo "$RUNNER_TEMP/micromamba-bin" >> "$GITHUB_PATH"
+          rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --component clippy,rustfmt
+          # For promtool, which .ci/run downloads.
+          sudo apt-get update
+          # The test of the generated pod runs bubblewrap, which needs user namespaces.
+          sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+          # The builds need more room than the runner has free.
+          sudo rm -rf /usr/local/lib/android /usr/share/dotnet
+      - run: bash .ci/run
