@@ -16,6 +16,27 @@
 //! ```
 //!
 //! Start at [`on`] for the attributes, [`extract`] for what a handler can take, and [`Operator`].
+//! The crate `operator-testkit` tests an operator against a real API server. The manual, with a tutorial
+//! and recipes, is in the repository's `docs` folder.
+//!
+//! # Dependencies
+//!
+//! Your crate picks the Kubernetes version, as a feature of `k8s-openapi`. The last four of these are for
+//! `#[derive(CustomResource)]`.
+//!
+//! ```toml
+//! k8s-openapi = { version = "0.29", features = ["earliest", "schemars"] }
+//! tokio = { version = "1", features = ["macros", "rt-multi-thread"] }
+//! kube = { version = "5", default-features = false, features = ["derive"] }
+//! schemars = "1"
+//! serde = { version = "1", features = ["derive"] }
+//! serde_json = "1"
+//! ```
+//!
+//! # Cargo features
+//!
+//! `webhooks`, `metrics`, `cron` and `http2` are on by default. `otlp` adds traces, and `ws` adds `exec`,
+//! `attach` and `portforward` to a handler's `Client`.
 #![deny(missing_docs)]
 
 mod admin;

@@ -1,7 +1,23 @@
 //! Tests an operator against a real Kubernetes control plane. Linux and macOS.
 //!
-//! Start at [`Harness`]. It is built from parts that can be used alone: [`ControlPlane`], [`User`],
-//! [`FaultProxy`], [`Process`] and [`Workloads`].
+//! ```no_run
+//! use k8s_openapi::api::core::v1::ConfigMap;
+//! use operator_runtime::prelude::*;
+//! use operator_testkit::Harness;
+//!
+//! // A `#[tokio::test]`.
+//! async fn it_greets() -> Result<()> {
+//!     let harness = Harness::start(|| Operator::new("greeter.example.com")).await?;
+//!     harness.apply("{apiVersion: v1, kind: ConfigMap, metadata: {name: world}}").await?;
+//!     harness.until("world", |map: &ConfigMap| map.annotations().contains_key("greeting")).await?;
+//!     Ok(())
+//! }
+//! ```
+//!
+//! The first test installs etcd and kube-apiserver, unless `KUBEBUILDER_ASSETS` names a folder that has them.
+//!
+//! Start at [`Harness`], and at [`Harness::explore`] for crash tests. The harness is built from parts
+//! that can be used alone: [`ControlPlane`], [`User`], [`FaultProxy`], [`Process`] and [`Workloads`].
 #![deny(missing_docs)]
 
 mod audit;
