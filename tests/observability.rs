@@ -48,7 +48,7 @@ async fn metrics_count_what_happens_name_no_object_and_are_those_of_the_manual_a
         .filter_map(|line| line.strip_prefix("# TYPE "))
         .map(|line| line.replace(" counter", "_total"));
     let served: BTreeSet<_> = families.map(|line| line.split(' ').next().unwrap().to_owned()).collect();
-    let table: String = include_str!("../docs/operating.md")
+    let table: String = include_str!("../docs/monitoring.md")
         .lines()
         .filter(|line| line.starts_with("| `operator_") || line.starts_with("| `process_"))
         .collect();

@@ -135,9 +135,9 @@ fn options(lines: &mut BTreeSet<String>) -> Result<()> {
     let table = read("operator-macros/src/attribute.rs")?.replace(char::is_whitespace, "");
     lines.extend(pieces(&table, "option(\"", "\"").map(|option| format!("option {option}")));
     lines.extend(
-        pieces(&read("docs/operating.md")?, "\n| `operator_", "`")
+        pieces(&read("docs/monitoring.md")?, "\n| `operator_", "`")
             .map(|metric| format!("metric operator_{metric}")),
     );
-    lines.extend(pieces(&read("docs/operating.md")?, "\n| `/", "`").map(|route| format!("route /{route}")));
+    lines.extend(pieces(&read("docs/monitoring.md")?, "\n| `/", "`").map(|route| format!("route /{route}")));
     Ok(())
 }

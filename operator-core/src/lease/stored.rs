@@ -1,4 +1,4 @@
-//! A Lease as it is stored. docs/deploying.md names the objects.
+//! A Lease as it is stored. docs/replicas.md names the objects.
 
 use serde_json::{Value, json};
 

@@ -1,0 +1,147 @@
+//! The code of docs/recipes.md does what the page says.
+
+use operator_testkit::Harness;
+use operator_tests::Value;
+
+fn object(kind: &str, spec: Value) -> String {
+    serde_json::json!({"apiVersion": "example.com/v1", "kind": kind, "metadata": {"name": "a"}, "spec": spec})
+        .to_string()
+}
+
+#[test]
+fn the_page_has_this_code() {
+    let blocks = include_str!("../docs/recipes.md").split("```rust\n").skip(1);
+    let shown: Vec<_> = blocks.map(|block| block.split("```").next().unwrap()).collect();
+    let tested = [
+        include_str!("recipes/outside.rs"),
+        include_str!("recipes/password.rs"),
+        include_str!("recipes/restart.rs"),
+        include_str!("recipes/job.rs"),
+        include_str!("recipes/version.rs"),
+        include_str!("recipes/kopium.rs"),
+    ];
+    assert_eq!(shown, tested);
+}
+
+mod outside {
+    include!("recipes/outside.rs");
+    use super::*;
+
+    #[tokio::test]
+    async fn the_folder_follows_its_object() -> Result<()> {
+        let root = tempfile::tempdir()?;
+        let path = root.path().to_owned();
+        let harness = Harness::start(move || operator(path.clone()).module(module_path!())).await?;
+        for description in ["first", "second"] {
+            harness.apply(&object("Share", json!({"description": description}))).await?;
+            harness.settle().await?;
+            let folder = folder(&harness.get("a").await?, &Root(root.path().into()))?;
+            assert_eq!(std::fs::read_to_string(folder.join("README"))?, description);
+        }
+        harness.objects::<Share>().delete("a").await?;
+        harness.until_gone::<Share>("a").await?;
+        assert_eq!(std::fs::read_dir(&root)?.count(), 0);
+        Ok(())
+    }
+}
+
+mod password {
+    include!("recipes/password.rs");
+    use super::*;
+
+    #[tokio::test]
+    async fn it_outlasts_a_restart() -> Result<()> {
+        let mut harness = Harness::start(|| operator().module(module_path!())).await?;
+        harness.apply(&object("Account", json!({"user": "app"}))).await?;
+        let first = harness.until("a", |_: &Secret| true).await?.data.unwrap();
+        harness.restart().await?;
+        harness.settle().await?;
+        assert_eq!((first["password"].0.len(), harness.get::<Secret>("a").await?.data), (32, Some(first)));
+        Ok(())
+    }
+}
+
+mod restart {
+    include!("recipes/restart.rs");
+    use super::*;
+
+    #[tokio::test]
+    async fn new_data_changes_the_pod_template_and_a_new_label_does_not() -> Result<()> {
+        let harness = Harness::start(|| operator().module(module_path!())).await?;
+        harness.apply(&object("Frontend", json!({"image": "web", "secret": "s"}))).await?;
+        harness.apply("{apiVersion: v1, kind: Secret, metadata: {name: s}, stringData: {key: one}}").await?;
+        harness.settle().await?;
+        for (patch, generation) in
+            [(json!({"metadata": {"labels": {"a": "b"}}}), 1), (json!({"stringData": {"key": "two"}}), 2)]
+        {
+            harness.objects::<Secret>().patch("s", patch).await?;
+            harness.settle().await?;
+            assert_eq!(harness.get::<Deployment>("a").await?.metadata.generation, Some(generation));
+        }
+        Ok(())
+    }
+}
+
+mod job {
+    include!("recipes/job.rs");
+    use super::*;
+
+    #[tokio::test]
+    async fn a_failed_one_parks_the_reconciler_and_deleting_it_tries_again() -> Result<()> {
+        let harness = Harness::start(|| operator().module(module_path!())).await?;
+        let has_reason = |reason: &'static str| {
+            move |migration: &Migration| json!(migration.status)["conditions"][0]["reason"] == reason
+        };
+        harness.apply(&object("Migration", json!({"image": "schema:1"}))).await?;
+        harness.until("a", has_reason("Waiting")).await?;
+        harness.workloads().fail::<Job>("a", "the schema is locked").await?;
+        harness.until("a", has_reason("Failed")).await?;
+
+        let jobs = Api::<Job>::namespaced(harness.client(), harness.namespace());
+        jobs.delete("a", &kube::api::DeleteParams::background()).await?;
+        harness.until("a", has_reason("Waiting")).await?;
+        harness.workloads().succeed::<Job>("a").await?;
+        let done = harness.until("a", has_reason("Succeeded")).await?;
+        assert_eq!(done.status.unwrap().completed.unwrap(), "schema:1");
+        Ok(())
+    }
+}
+
+mod version {
+    include!("recipes/version.rs");
+    use super::*;
+
+    #[tokio::test]
+    async fn an_object_can_be_read_in_both() -> Result<()> {
+        let builder = Harness::builder().own_control_plane();
+        let harness = builder.start(|| operator().module(module_path!())).await?;
+        harness.apply(&object("Rod", json!({"meters": 3}))).await?;
+        assert_eq!(harness.get::<v2::Rod>("a").await?.spec.length, 3);
+        assert_eq!(harness.get::<v1::Rod>("a").await?.spec.meters, 3);
+        Ok(())
+    }
+}
+
+mod kopium {
+    include!("recipes/kopium.rs");
+    use super::*;
+
+    #[tokio::test]
+    async fn the_reconciler_waits_for_the_other_operator() -> Result<()> {
+        let builder = Harness::builder().given(include_str!("../examples/crds/databases.example.com.yaml"));
+        let harness = builder.start(|| operator().module(module_path!())).await?;
+        let account =
+            "{apiVersion: v1, kind: ServiceAccount, metadata: {name: a, labels: {needs-database: ''}}}";
+        harness.apply(account).await?;
+        harness.settle().await?;
+        let endpoint = |account: &ServiceAccount| account.annotations().get("example.com/database").cloned();
+        assert_eq!(endpoint(&harness.get("a").await?), None);
+
+        let ready = json!({"type": "Ready", "status": "True", "reason": "Up", "message": "", "observedGeneration": 1, "lastTransitionTime": "2026-01-01T00:00:00Z"});
+        let status =
+            json!({"status": {"endpoint": "a:5432", "observedGeneration": 1, "conditions": [ready]}});
+        harness.objects::<Database>().patch("a/status", status).await?;
+        harness.until("a", |account| endpoint(account).as_deref() == Some("a:5432")).await?;
+        Ok(())
+    }
+}
