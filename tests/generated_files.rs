@@ -163,7 +163,7 @@ fn a_folder_keeps_each_file_that_the_command_did_not_write() {
         let run = |flags: &[&str]| outcome(&mut generate("shipped", command, folder.path(), flags));
         let (index, service) = (folder.path().join(index), folder.path().join(service));
         fs::write(&index, "mine").unwrap();
-        assert_says!(run(&[]).1, index.display(), "was not written by this command");
+        assert_says!(run(&[]).1, index.display(), "was not written by this command", "renamed");
         assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
         assert_eq!(fs::read_to_string(&index).unwrap(), "mine");
 

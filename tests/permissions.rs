@@ -143,5 +143,8 @@ async fn doctor_names_a_missing_login_and_a_missing_crd_with_their_fixes() {
     assert_says!(said, "hasplains", "crds | kubectl apply", scene.user.name());
     let (code, said) = outcome(fixture_in(&scene, "plain").args(["doctor", "--as", "nobody", "-o", "json"]));
     assert_eq!((code, &serde_json::from_str::<Value>(&said).unwrap()["ok"]), (3, &json!(false)));
+    let guessed = "system:serviceaccount:default:guessed";
+    let said = outcome(fixture_in(&scene, "plain").args(["doctor", "--as", guessed])).1;
+    assert_says!(said, format!("those of {guessed}"), "the generated ServiceAccount is test-example-com");
     assert_eq!(outcome(fixture_in(&scene, "plain").arg("doctor")).0, 0);
 }

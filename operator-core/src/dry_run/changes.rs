@@ -109,6 +109,10 @@ impl Walk<'_> {
     }
 
     fn shown(&self, value: &Value) -> String {
+        // A schema's bounds are floats, and the server prints a whole one without its fraction.
+        let whole =
+            value.as_f64().filter(|_| value.is_f64()).and_then(|it| it.to_string().parse::<i64>().ok());
+        let value = &whole.map_or_else(|| value.clone(), Value::from);
         if self.secrecy.touches(&self.keys) {
             return HIDDEN.into();
         }
@@ -142,6 +146,13 @@ mod tests {
         let new = json!({"a": [{"b": 2}], "d": 1, "e": {"f": 1}, "g.h": true});
         let expected = ["a[0].b 1 2", "a[1] 2 -", "c {} -", r#"e "x" {"f":1}"#, r#"["g.h"] - true"#];
         assert_eq!(lines(&ResourceId::new("", "v1", "pods"), old, new), expected);
+    }
+
+    #[test]
+    fn a_whole_number_has_no_fraction() {
+        let (old, new) = (json!({"a": 5, "b": 1}), json!({"a": 3.0, "b": 1.5}));
+        let shown = lines(&ResourceId::new("", "v1", "pods"), old, new).concat();
+        assert!(shown.contains('3') && !shown.contains("3.0") && shown.contains("1.5"), "{shown}");
     }
 
     #[test]

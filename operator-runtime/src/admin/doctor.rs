@@ -108,6 +108,9 @@ pub(crate) async fn run(
     };
     if let Some(login) = passed.first() {
         text += &format!("{} checks passed, as {}.\n", passed.len(), login.detail);
+        if let Some(user) = options.user {
+            text += &format!("The permissions are those of {user}.\n");
+        }
     }
     let mut fixes: Vec<_> = checks.iter().filter_map(|check| check.fix.as_deref()).collect();
     fixes.dedup();
@@ -251,9 +254,16 @@ async fn rights(
     let Options { program, flags, .. } = options;
     let place = if given.is_none() { format!(" --own-namespace={own_namespace}") } else { String::new() };
     let generated = format!("{program} rbac{flags}{place}");
-    let fix = match account == Some((own_namespace, &*context.registry.name.dashed())) {
-        true => format!("{generated} | kubectl apply -f -"),
-        false => format!("bind {user} to the roles that `{generated}` prints"),
+    let own_account = context.registry.name.dashed();
+    let bind = format!("bind {user} to the roles that `{generated}` prints");
+    let fix = match account {
+        Some(account) if account == (own_namespace, &*own_account) => {
+            format!("{generated} | kubectl apply -f -")
+        }
+        Some((_, name)) if name != own_account => {
+            format!("{bind}, or check the name: the generated ServiceAccount is {own_account}")
+        }
+        _ => bind,
     };
     let checks = stream::iter(&found.needed).map(async |(permission, why)| {
         match may(context, options.user, permission).await {

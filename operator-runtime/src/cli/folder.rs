@@ -59,7 +59,8 @@ impl Folder<'_> {
             let path = self.path.join(name);
             if self.is_ours(name)? == Some(false) {
                 return Err(Error::Setup(format!(
-                    "{} was not written by this command, so nothing was changed; move it, or give another folder",
+                    "{} was not written by this command, so nothing was changed; move it, or give another folder. \
+                     If you have renamed the operator, delete the folder that it wrote under its old name",
                     path.display()
                 )));
             }
