@@ -176,13 +176,20 @@ fn the_dockerfile_finds_the_locked_dependencies(made: &Path) {
 }
 
 fn dev_compiles_nothing_and_runs_the_operator(made: &Path) {
-    // The operator then ends by itself, and so does `dev`.
     let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    let flag = format!("--health-addr={}", taken.local_addr().unwrap());
-    let output = command(made, env!("CARGO")).args(["xtask", "dev", &flag]).output().unwrap();
-    let said = String::from_utf8_lossy(&output.stderr);
-    assert!(!output.status.success() && !said.contains("Compiling"), "{said}");
-    assert_says!(said, "Finished", "in use", "--health-addr");
+    let address = taken.local_addr().unwrap();
+    for (flag, says) in [
+        (format!("--health-addr={address}"), ["in use", "--health-addr"]),
+        ("--concurrency=many".into(), ["wrong flags", "many"]),
+        // This gets as far as the operator, which then ends by itself.
+        ("--kubeconfig=absent".into(), ["absent", "the operator ended"]),
+    ] {
+        let output =
+            command(made, env!("CARGO")).args(["xtask", "dev", "--workloads", &flag]).output().unwrap();
+        let said = String::from_utf8_lossy(&output.stderr);
+        assert!(!output.status.success() && !said.contains("Compiling"), "{said}");
+        assert_says!(said, "Finished", says[0], says[1]);
+    }
 }
 
 #[test]
@@ -206,6 +213,10 @@ fn a_new_crate_passes_its_tests_as_it_is_made_and_as_the_tutorial_leaves_it() {
     }
     assert_eq!(passed_tests(&made), 4);
     assert!(!is_up_to_date());
+    fs::write(made.join("crds/pails.example.com.yaml"), "").unwrap();
+    let warned = command(&made, env!("CARGO")).args(["xtask", "crds"]).output().unwrap().stderr;
+    let warned = String::from_utf8(warned).unwrap();
+    assert!(warned.contains("crds/pails.example.com.yaml") && !warned.contains("crds/buckets"), "{warned}");
     fs::remove_dir_all(made.join("crds")).unwrap();
     run(&made, env!("CARGO"), &["xtask", "crds"]);
     assert!(made.join("crds/buckets.example.com.yaml").is_file());
@@ -216,6 +227,7 @@ fn a_new_crate_passes_its_tests_as_it_is_made_and_as_the_tutorial_leaves_it() {
         ("ok", "docs/x", "inside"),
         ("ok", "../absent/../x", "does not exist"),
         ("ok", made.to_str().unwrap(), "not an empty"),
+        ("ok", made.join("Cargo.toml/x").to_str().unwrap(), "is a file"),
     ] {
         let output =
             command(root(), env!("CARGO")).args(["xtask", "new", name, "--path", path]).output().unwrap();

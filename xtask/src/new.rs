@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use toml_writer::{ToTomlValue, TomlStringBuilder};
 
 use crate::cargo;
@@ -56,7 +56,8 @@ pub fn run(Options { name, path, git }: Options) -> Result<()> {
             && name.starts_with(|c: char| c.is_ascii_lowercase())
             && !name.ends_with(['-', '_'])
             && name.len() <= LONGEST_NAME,
-        "{name:?} cannot name a crate and an operator; use up to {LONGEST_NAME} lower-case letters, digits and dashes, like my-operator"
+        "{name:?} cannot name a crate and an operator; use up to {LONGEST_NAME} lower-case letters, digits and dashes, \
+         with a letter first and no dash last, like my-operator"
     );
     let dashed = name.replace('_', "-");
     ensure!(
@@ -69,6 +70,13 @@ pub fn run(Options { name, path, git }: Options) -> Result<()> {
         "{} is inside the SDK's workspace; give a folder outside it, like ../{name}",
         path.display()
     );
+    if let Some(file) = folder.ancestors().find(|above| above.is_file()) {
+        bail!("{} is a file; give a new or empty folder", file.display());
+    }
+    let suggestion = match folder.join("Cargo.toml").exists() {
+        true => path.with_file_name(format!("{name}-2")),
+        false => path.join(&name),
+    };
     let is_free = !folder.exists()
         || fs::read_dir(&folder)
             .is_ok_and(|entries| entries.flatten().all(|entry| entry.file_name() == ".git"));
@@ -76,7 +84,7 @@ pub fn run(Options { name, path, git }: Options) -> Result<()> {
         is_free,
         "{} is not an empty folder, so nothing was written; give another, like {}",
         path.display(),
-        path.join(&name).display()
+        suggestion.display()
     );
 
     let quoted = |text: &str| TomlStringBuilder::new(text).as_basic().to_toml_value();
