@@ -1,4 +1,4 @@
-// Keeps a check at an uptime-monitoring service for each `UptimeCheck`, and shows there whether the URL is up.
+// Keeps a check at an uptime-monitoring service for each `UptimeCheck`, and shows in its status whether the URL is up.
 //
 // The service's API is made up, but of the usual shape. For a real one, change `Provider`.
 
@@ -20,28 +20,31 @@ struct CheckSpec {
 struct CheckStatus {
     /// The provider's name for the check.
     id: Option<String>,
+    /// The UID of the object that it was made for. A restore from a backup gives the object another.
+    owner: Option<String>,
     up: Option<bool>,
     conditions: Option<Vec<Condition>>,
 }
 
-/// After a crash this runs again with the same key, so the provider makes one check.
+/// After a crash this runs again with the same key, so the provider makes one check. The key also
+/// outlasts an edit, so the provider must remember it only for a request that it has accepted.
 #[on::create(condition = "Ready", rate = "5/s")]
 async fn register(check: &UptimeCheck, attempt: Attempt, provider: State<Provider>) -> Result<CheckStatus> {
     let id = provider.create(check, attempt.idempotency_key()).await?.id;
-    Ok(CheckStatus { id: Some(id), ..Default::default() })
+    Ok(CheckStatus { id: Some(id), owner: check.uid(), ..Default::default() })
 }
 
 /// A restart runs this for every object, so `rate` keeps it within the provider's quota.
 #[on::reconcile(condition = "Ready", rate = "20/s", replace)]
 async fn update(check: &UptimeCheck, provider: State<Provider>) -> Result<CheckStatus> {
-    let id = check.status.as_ref().and_then(|status| status.id.as_ref());
-    let id = id.ok_or(Waiting::new("it is not registered yet"))?;
+    let status = check.status.as_ref().filter(|status| status.owner == check.uid());
+    let id = status.and_then(|status| status.id.as_ref()).ok_or(Waiting::new("it is not registered yet"))?;
     let remote = match provider.update(id, check).await? {
         Some(remote) => remote,
         // Somebody deleted it there. A reconciler's own key changes with a restart, and this one does not.
         None => provider.create(check, &format!("replaces-{id}")).await?,
     };
-    Ok(CheckStatus { id: Some(remote.id), up: remote.up, conditions: None })
+    Ok(CheckStatus { id: Some(remote.id), owner: check.uid(), up: remote.up, conditions: None })
 }
 
 /// By owner, since a crash may have kept the id out of the status.

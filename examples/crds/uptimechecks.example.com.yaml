@@ -85,6 +85,12 @@ spec:
                 description: The provider's name for the check.
                 nullable: true
                 type: string
+              owner:
+                description: >-
+                  The UID of the object that it was made for. A restore from a backup gives the
+                  object another.
+                nullable: true
+                type: string
               up:
                 nullable: true
                 type: boolean
