@@ -31,7 +31,8 @@ mod outside {
     async fn the_folder_follows_its_object() -> Result<()> {
         let root = tempfile::tempdir()?;
         let path = root.path().to_owned();
-        let harness = Harness::start(move || operator(path.clone()).module(module_path!())).await?;
+        let harness =
+            Harness::start(move || operator().state(Root(path.clone())).module(module_path!())).await?;
         for description in ["first", "second"] {
             harness.apply(&object("Share", json!({"description": description}))).await?;
             harness.settle().await?;
@@ -103,6 +104,10 @@ mod job {
         harness.workloads().succeed::<Job>("a").await?;
         let done = harness.until("a", has_reason("Succeeded")).await?;
         assert_eq!(done.status.unwrap().completed.unwrap(), "schema:1");
+
+        let first = harness.get::<Job>("a").await?.uid();
+        harness.apply(&object("Migration", json!({"image": "schema:2"}))).await?;
+        harness.until("a", |job: &Job| job.uid() != first).await?;
         Ok(())
     }
 }

@@ -29,6 +29,6 @@ async fn remove(share: &Share, root: State<Root>) -> Result<()> {
     }
 }
 
-fn operator(root: PathBuf) -> Operator {
-    Operator::new("shares.example.com").crd::<Share>().state(Root(root))
+fn operator() -> Operator {
+    Operator::new("shares.example.com").crd::<Share>().state(Root("/mnt/shares".into()))
 }

@@ -108,7 +108,8 @@ impl Attempt {
     }
 
     /// 24 hex digits that are the same for every attempt at one change, across restarts, and differ
-    /// for any other change, handler or object.
+    /// for any other change, handler or object. A reconciler, or another handler that keeps no record, gets
+    /// a new one after a restart.
     pub fn idempotency_key(&self) -> &str {
         &self.idempotency_key
     }
