@@ -109,14 +109,14 @@ impl Walk<'_> {
     }
 
     fn shown(&self, value: &Value) -> String {
-        // A schema's bounds are floats, and the server prints a whole one without its fraction.
-        let whole =
-            value.as_f64().filter(|_| value.is_f64()).and_then(|it| it.to_string().parse::<i64>().ok());
-        let value = &whole.map_or_else(|| value.clone(), Value::from);
         if self.secrecy.touches(&self.keys) {
             return HIDDEN.into();
         }
-        truncated(&one_line(&self.scrubber.scrub(&value.to_string())), LONGEST_VALUE)
+        // A schema's bounds are floats, and the server prints a whole one without its fraction.
+        let whole =
+            value.as_f64().filter(|_| value.is_f64()).and_then(|it| it.to_string().parse::<i64>().ok());
+        let text = whole.map_or_else(|| value.to_string(), |whole| whole.to_string());
+        truncated(&one_line(&self.scrubber.scrub(&text)), LONGEST_VALUE)
     }
 }
 
