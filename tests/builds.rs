@@ -37,8 +37,10 @@ fn run(folder: &Path, program: &str, arguments: &[&str]) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
-fn root() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
+/// The workspace's profiles. A crate that has the same ones shares its compiled dependencies.
+fn profiles() -> &'static str {
+    let workspace = include_str!("../Cargo.toml");
+    &workspace[workspace.find("[profile.dev]").unwrap()..]
 }
 
 fn target() -> &'static Path {
@@ -48,17 +50,16 @@ fn target() -> &'static Path {
 /// Builds the `minimal` example as a crate of its own, and has it handle an object.
 async fn an_outside_crate_works(folder: &Path, dependency: &str) {
     let scene = scene!();
-    let workspace = fs::read_to_string(root().join("Cargo.toml")).unwrap();
     let manifest = format!(
         "[package]\nname = \"outsider\"\nedition = \"2024\"\n\n{}\n[dependencies]\n\
          k8s-openapi = {{ version = \"0.29\", features = [\"earliest\", \"schemars\"] }}\n\
          tokio = {{ version = \"1\", features = [\"macros\", \"rt-multi-thread\"] }}\n{dependency}\n",
-        // The same profiles and lock file, so that compiled dependencies are shared.
-        &workspace[workspace.find("[profile.dev]").unwrap()..],
+        profiles(),
     );
     let outsider = folder.join("outsider");
     fs::create_dir_all(outsider.join("src")).unwrap();
     fs::write(outsider.join("Cargo.toml"), manifest).unwrap();
+    // The same versions, so that compiled dependencies are shared.
     fs::copy(root().join("Cargo.lock"), outsider.join("Cargo.lock")).unwrap();
     fs::copy(root().join("examples/minimal.rs"), outsider.join("src/main.rs")).unwrap();
     run(&outsider, env!("CARGO"), &["build"]);
@@ -74,12 +75,9 @@ async fn an_outside_crate_works(folder: &Path, dependency: &str) {
 
 /// Runs `cargo xtask new`, and returns the crate's folder.
 fn new_operator(folder: &Path, flags: &[&str]) -> PathBuf {
-    let (made, workspace) =
-        (folder.join("my-operator"), fs::read_to_string(root().join("Cargo.toml")).unwrap());
-    // The same profiles, so that compiled dependencies are shared.
+    let made = folder.join("my-operator");
     fs::create_dir_all(folder.join(".cargo")).unwrap();
-    fs::write(folder.join(".cargo/config.toml"), &workspace[workspace.find("[profile.dev]").unwrap()..])
-        .unwrap();
+    fs::write(folder.join(".cargo/config.toml"), profiles()).unwrap();
     fs::create_dir(&made).unwrap();
     let new = ["xtask", "new", "my-operator", "--path", made.to_str().unwrap()];
     run(root(), env!("CARGO"), &[&new, flags].concat());

@@ -13,6 +13,7 @@ mod tunnel;
 mod webhook;
 mod widget;
 
+use std::path::Path;
 pub use std::time::{Duration, Instant};
 
 pub use history::History;
@@ -29,6 +30,11 @@ pub use tools::{HELMS, tool};
 pub use tunnel::{Tunnel, acceptor};
 pub use webhook::Webhook;
 pub use widget::{FINALIZER, OPERATOR, RECORD, WIDGETS, Widget, condition, crd, finalizers, record};
+
+/// The repository's folder.
+pub fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
+}
 
 /// The objects of a YAML stream.
 pub fn documents(yaml: &[u8]) -> Vec<Value> {
