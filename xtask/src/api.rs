@@ -134,10 +134,9 @@ fn options(lines: &mut BTreeSet<String>) -> Result<()> {
     let read = |file: &str| fs::read_to_string(cargo::root().join(file)).with_context(|| file.to_owned());
     let table = read("operator-macros/src/attribute.rs")?.replace(char::is_whitespace, "");
     lines.extend(pieces(&table, "option(\"", "\"").map(|option| format!("option {option}")));
-    lines.extend(
-        pieces(&read("docs/monitoring.md")?, "\n| `operator_", "`")
-            .map(|metric| format!("metric operator_{metric}")),
-    );
-    lines.extend(pieces(&read("docs/monitoring.md")?, "\n| `/", "`").map(|route| format!("route /{route}")));
+    let monitoring = read("docs/monitoring.md")?;
+    lines
+        .extend(pieces(&monitoring, "\n| `operator_", "`").map(|metric| format!("metric operator_{metric}")));
+    lines.extend(pieces(&monitoring, "\n| `/", "`").map(|route| format!("route /{route}")));
     Ok(())
 }
