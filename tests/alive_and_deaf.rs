@@ -115,6 +115,8 @@ mod handlers {
         for (name, fault) in [("w1", Fault::reply(410, &expired)), ("w2", Fault::reply(200, in_stream))] {
             scene.until_recorded(name, "note/create").await;
             scene.until_health("/readyz", 200, "").await;
+            // A watch that is cut again before its first event is followed by a list, with no 410.
+            created(&scene, &format!("before-{name}")).await;
             let gone = proxy.inject(fault.on(|request| request.is_watch()));
             // The deletion's event is swallowed, so only a list can reveal it.
             let swallow = proxy.inject(Fault::cut(0).on(|request| request.is_watch()));
@@ -122,7 +124,7 @@ mod handlers {
             scene.journal.until(&format!("Delete {name} ")).await;
             assert!(gone.hits() > 0 && swallow.hits() > 0);
         }
-        assert_eq!(scene.journal.lines().len(), 32);
+        assert_eq!(scene.journal.lines().len(), 34);
     }
 
     #[tokio::test]
