@@ -78,7 +78,7 @@ mod handlers {
         .await;
         scene.create_many(8).await;
         scene.until_recorded("w7", "copy/create").await;
-        until("the writes to end", async || (scene.writes().await.len() == 16).then_some(())).await.unwrap();
+        scene.until_writes(16).await;
         proxy.freeze_connections();
         scene.create("w", json!({})).await;
         let is_handled =

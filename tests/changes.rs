@@ -123,10 +123,10 @@ mod one_of_each {
         scene.set_labels("w", json!({"older": "than-the-record"})).await;
         scene.journal.set("go");
         scene.until_recorded("w", "create/create").await;
-        let (writes, _slowly) = (
-            scene.writes().await,
-            proxy.inject(Fault::delay(Duration::from_millis(100)).on(|request| request.is_watch())),
-        );
+        let is_recorded = |writes: &Vec<String>| writes.last().is_some_and(|last| last == "patch widgets w");
+        let writes = until("the record's write", async || Some(scene.writes().await).filter(is_recorded));
+        let writes = writes.await.unwrap();
+        let _slowly = proxy.inject(Fault::delay(Duration::from_millis(100)).on(|request| request.is_watch()));
         drop(lag);
         scene.create("after", json!({})).await;
         scene.journal.until("create after").await;

@@ -49,7 +49,7 @@ mod selectors {
             scene.create(&format!("w{n}"), widget).await;
         }
         scene.until_recorded("w5", "create/create/spec.mode").await;
-        assert_eq!(scene.writes().await, ["patch widgets w5"]);
+        assert_eq!(scene.until_writes(1).await, ["patch widgets w5"]);
         assert_says!(watch_uris(&scene).await[0], "labelSelector=app%3Ddb");
 
         scene.set_spec("w4", json!({"size": 11})).await;

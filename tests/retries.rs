@@ -93,9 +93,10 @@ mod limited {
     #[tokio::test]
     async fn waiting_spends_no_retry_raises_no_warning_and_writes_once() {
         let scene = scene!();
-        let _running = scene.start().await;
+        let running = scene.start().await;
         scene.create("waiting", json!({"spec": {"mode": "waiting"}})).await;
         scene.until_recorded("waiting", "second/create").await;
+        running.stop().await;
         assert_eq!(scene.journal.count("waiting 1"), 8);
         assert_eq!(scene.complaints(), [""; 0]);
         assert_eq!(scene.writes().await.len(), 4, "the finalizer, the wait, and one for each handler");

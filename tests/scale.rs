@@ -41,7 +41,7 @@ async fn kill_9_in_mid_backlog_loses_no_result_and_a_restart_writes_nothing() {
     scene.create("z-last", json!({})).await;
     let third = Program::spawn(command.args(["--concurrency", "1"]));
     scene.until_recorded("z-last", "copy/create").await;
-    assert_eq!((handled(&third), scene.writes().await.len()), (1, writes + 2));
+    assert_eq!((handled(&third), scene.until_writes(writes + 2).await.len()), (1, writes + 2));
 }
 
 mod bad_apples {

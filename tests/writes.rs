@@ -25,7 +25,7 @@ mod budget {
             let running = scene.start().await;
             scene.create("w", json!({"spec": {"size": 1}})).await;
             assert_eq!(scene.until_recorded("w", "copy/create").await["status"], json!({"size": 1}));
-            assert_eq!(scene.writes().await, [STATUS, MAIN]);
+            assert_eq!(scene.until_writes(2).await, [STATUS, MAIN]);
 
             scene.set_spec("w", json!({"size": 2})).await;
             scene
@@ -39,7 +39,7 @@ mod budget {
             scene.create("x", json!({})).await;
             let _running = scene.run(scene.operator().concurrency(1)).await;
             scene.until_recorded("x", "copy/create").await;
-            assert_eq!(scene.writes().await[5..], ["patch widgets/status x", "patch widgets x"]);
+            assert_eq!(scene.until_writes(7).await[5..], ["patch widgets/status x", "patch widgets x"]);
             assert_eq!(scene.journal.lines(), ["w", "w", "x"]);
         }
 

@@ -341,12 +341,13 @@ async fn secret_replicator_keeps_200_namespaces_right_and_then_rests() {
     until_right((2..=200).collect()).await;
 
     let runs = || program.log().matches("replicate/reconcile").count();
-    let (writes, mut last) = (scene.writes().await.len(), (0, Instant::now()));
+    let mut last = (0, Instant::now());
     let has_rested = async || {
         last = if runs() == last.0 { last } else { (runs(), Instant::now()) };
         (last.1.elapsed() > Duration::from_secs(3)).then_some(last.0)
     };
     let before = until("the last run", has_rested).await.unwrap();
+    let writes = scene.writes().await.len();
     namespaces.create(json!({"metadata": {"name": "unrelated"}})).await.unwrap();
     sources.create(json!({"metadata": {"name": "unrelated"}})).await.unwrap();
     tokio::time::sleep(Duration::from_secs(55)).await;

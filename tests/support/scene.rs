@@ -171,6 +171,12 @@ impl<'a> Scene<'a> {
         writes.map(|request| format!("{} {} {}", request.verb, request.resource, request.name)).collect()
     }
 
+    /// Its writes, once there are `count`. A write can be seen in its object before the audit log has it.
+    pub async fn until_writes(&self, count: usize) -> Vec<String> {
+        let logged = async || Some(self.writes().await).filter(|writes| writes.len() >= count);
+        until(&format!("{count} writes"), logged).await.unwrap()
+    }
+
     pub async fn events(&self) -> Vec<Value> {
         self.at("/api/v1/namespaces/NS/events").list().await.unwrap()
     }
