@@ -121,6 +121,7 @@ mod one_of_each {
         scene.journal.until("create w").await;
         let lag = proxy.inject(Fault::stall().on(|request| request.is_watch()));
         scene.set_labels("w", json!({"older": "than-the-record"})).await;
+        lag.until_fired().await;
         scene.journal.set("go");
         scene.until_recorded("w", "create/create").await;
         let is_recorded = |writes: &Vec<String>| writes.last().is_some_and(|last| last == "patch widgets w");
@@ -148,6 +149,7 @@ mod one_of_each {
         scene.widgets.patch("w", json!({"metadata": {"finalizers": null}})).await.unwrap();
         scene.widgets.delete("w").await.unwrap();
         let successor = scene.create("w", json!({})).await;
+        lag.until_fired().await;
         scene.journal.set("go");
         until("the re-read", async || {
             scene.requests().await.into_iter().find(|request| request.verb == "get" && request.name == "w")

@@ -193,6 +193,7 @@ mod generated_names {
             .inject(Fault::stall().on(|request| request.is_watch() && request.uri.contains("configmaps")));
         scene.create("w", json!({"spec": {"size": 5}})).await;
         scene.journal.until_count("5", 3).await;
+        lag.until_fired().await;
         scene.set_spec("w", json!({"size": 2})).await;
         scene.journal.until_count("2", 3).await;
         drop(lag);
@@ -355,9 +356,9 @@ mod orphaning {
         let lag =
             proxy.inject(Fault::stall().on(|request| request.is_watch() && request.uri.contains("widgets")));
         orphan(&scene);
+        lag.until_fired().await;
         remove_the_owner_reference(&scene).await;
         scene.journal.until_count("synced", 2).await;
-        assert!(lag.hits() > 0);
         assert_eq!(
             scene.at(MAPS).get("near").await.unwrap().unwrap()["metadata"].get("ownerReferences"),
             None

@@ -237,6 +237,7 @@ mod past_a_webhook {
         })
         .await
         .unwrap();
+        unseen.until_fired().await;
         drop(unseen);
         assert_eq!(
             finalizers(&scene.until_recorded("invalid", "provision/create").await),

@@ -231,8 +231,9 @@ mod required {
     async fn while_the_watch_is_down_each_run_asks_the_server() {
         let scene = scene!();
         let proxy = FaultProxy::start(scene.plane).await.unwrap();
-        let _down = proxy.inject(Fault::refuse().on(|request| request.uri.contains("/secrets?")));
+        let down = proxy.inject(Fault::refuse().on(|request| request.uri.contains("/secrets?")));
         let _running = scene.spawn(scene.operator(), proxy.client(&scene.user).unwrap());
+        down.until_fired().await;
         scene.create("w", json!({"spec": {"mode": "tls"}})).await;
         until_says(&scene, "w", "does not exist").await;
         set(&scene, "tls", Some("some-value")).await;

@@ -150,8 +150,9 @@ async fn a_standby_whose_watch_lags_repeats_nothing_when_it_takes_over() {
             .env("KUBECONFIG", proxy.kubeconfig(&scene.user).unwrap()),
     )
     .await;
-    let _lag = proxy.inject(Fault::stall().on(|request| request.is_watch()));
+    let lag = proxy.inject(Fault::stall().on(|request| request.is_watch()));
     scene.set_labels("a", json!({"go": "on"})).await;
+    lag.until_fired().await;
     scene.until_recorded("a", "work/create").await;
     first.stop().await;
     second.until_logged("ticking").await;

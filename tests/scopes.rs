@@ -171,8 +171,9 @@ mod reading_across {
         join(&down, Some(&scene.namespace)).await;
         let (proxy, path) =
             (FaultProxy::start(scene.plane).await.unwrap(), format!("{}/configmaps", down.namespace));
-        let _refusal = proxy.inject(Fault::refuse().on(move |request| request.uri.contains(&path)));
+        let refusal = proxy.inject(Fault::refuse().on(move |request| request.uri.contains(&path)));
         let _running = scene.spawn(for_team(&scene), proxy.client(&scene.user).unwrap());
+        refusal.until_fired().await;
         scene
             .until_health(
                 "/readyz",

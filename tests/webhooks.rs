@@ -114,6 +114,7 @@ mod guarding {
         until_denying(&scene).await;
         scene.until_health("/readyz/webhooks", 200, "").await;
         scene.until_health("/readyz", 503, "not listed yet").await;
+        deaf.until_fired().await;
         drop(deaf);
         assert_eq!(scene.until_recorded("old", "note/create").await["status"]["seen"], true);
 
