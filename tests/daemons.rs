@@ -65,10 +65,15 @@ async fn it_stops_and_starts_with_the_match_and_never_runs_twice() {
     scene.journal.until("start").await;
     scene.set_labels("w", json!({"paused": ""})).await;
     scene.widgets.until("w", |widget| finalizers(widget).is_empty()).await.unwrap();
-    for _ in 0..20 {
-        scene.set_labels("w", json!({"paused": ""})).await;
-        scene.set_labels("w", json!({"paused": null})).await;
-    }
+    // Changes merge, so the operator may see none of one round's pauses.
+    let churn = async || {
+        for _ in 0..20 {
+            scene.set_labels("w", json!({"paused": ""})).await;
+            scene.set_labels("w", json!({"paused": null})).await;
+        }
+        (scene.journal.count("end") >= 2).then_some(())
+    };
+    until("the churn to stop a daemon", churn).await.unwrap();
     until("a daemon after the churn", async || {
         (scene.journal.count("start") >= 3 && scene.journal.lines().len() % 2 == 1).then_some(())
     })
