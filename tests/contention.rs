@@ -21,10 +21,12 @@ async fn is_handled_beside(disturb: impl AsyncFn(&Scene<'_>, usize)) {
     let scene = scene!();
     let proxy = FaultProxy::start(scene.plane).await.unwrap();
     let _distance = proxy.inject(Fault::latency(Duration::from_millis(200)));
-    let _running = scene.run_with(scene.operator(), proxy.client(&scene.user).unwrap()).await;
     scene.create("w", json!({"spec": {"size": 1}})).await;
+    // The first round may replace the whole status, so it comes before ours.
+    disturb(&scene, 0).await;
+    let _running = scene.spawn(scene.operator(), proxy.client(&scene.user).unwrap());
     let disturbing = async {
-        for round in 0.. {
+        for round in 1.. {
             disturb(&scene, round).await;
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
