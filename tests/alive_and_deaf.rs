@@ -88,7 +88,7 @@ mod handlers {
     }
 
     #[tokio::test]
-    async fn an_idle_watch_costs_no_list_and_no_warning() {
+    async fn an_idle_watch_costs_no_relist_and_no_warning() {
         let scene = scene!();
         let _running = scene.start().await;
         let watches = async || {
@@ -96,7 +96,11 @@ mod handlers {
                 .then_some(())
         };
         until_within(Duration::from_secs(90), "two renewals", watches).await.unwrap();
-        assert_eq!((lists(&scene).await, scene.complaints()), (1, vec![]));
+        // A busy server may miss a bookmark, and the operator then asks it for its version.
+        let checks =
+            scene.requests().await.iter().filter(|request| request.uri.ends_with("?limit=1")).count();
+        assert!(checks <= 1, "{checks} checks of the version");
+        assert_eq!((lists(&scene).await - checks, scene.complaints()), (1, vec![]));
     }
 
     #[tokio::test]
