@@ -18,10 +18,11 @@ async fn no_process_and_no_file_outlives_a_panic_ctrl_c_or_kill_9() {
         let ports: Vec<_> =
             etcd_ports.filter(|port| *port < 32_000).chain(url.rsplit(':').next().unwrap().parse()).collect();
         assert!(ports.len() > 1);
-        match end {
-            "INTERRUPT" => owner.interrupt(),
-            "KILL" => owner.kill(),
-            _ => {}
+        // The panic waits for the signal too, so that the log above is still there to be read.
+        if end == "KILL" {
+            owner.kill()
+        } else {
+            owner.interrupt()
         }
         assert!(!owner.exited().await.unwrap().success());
         let is_clean =

@@ -507,8 +507,8 @@ fn main() -> ExitCode {
         // A job in a script's background starts with SIGINT ignored.
         let mut interrupt = runtime.block_on(async { signal(SignalKind::interrupt()) }).unwrap();
         println!("up {} {}", plane.url(), plane.kubeconfig().display());
-        assert!(std::env::var_os("PANIC").is_none());
         runtime.block_on(interrupt.recv());
+        assert!(std::env::var_os("PANIC").is_none());
         std::process::exit(130);
     }
     if std::env::var_os("OWN_FLAG").is_some() {
