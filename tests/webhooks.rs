@@ -45,10 +45,30 @@ pub async fn until_denying(scene: &Scene<'_>) {
     .unwrap();
 }
 
+mod hanging {
+    use super::*;
+
+    #[on::validate(timeout = "1s")]
+    async fn hang(_widget: &Widget) {
+        std::future::pending().await
+    }
+
+    #[tokio::test]
+    async fn a_timeout_is_answered_before_the_servers_own() {
+        let scene = scene!();
+        let _running = scene.run(local(&scene, free_address())).await;
+        // On a busy machine the server can give up first.
+        let denial = async || {
+            try_widget(&scene, json!({})).await.err().filter(|error| error.contains("denied the request"))
+        };
+        assert_says!(until("a denial", denial).await.unwrap(), "timed out after 1s");
+    }
+}
+
 mod guarding {
     use super::*;
 
-    #[on::validate(timeout = "1s", sensitive = "spec.password")]
+    #[on::validate(sensitive = "spec.password")]
     async fn check(widget: &Widget, diff: Diff, review: Review, journal: Journal) -> Result<()> {
         journal.note(format!(
             "check {:?} by {} {:?}",
@@ -58,7 +78,6 @@ mod guarding {
         ));
         match &*widget.spec.mode {
             "panic" => panic!("boom"),
-            "hang" => std::future::pending().await,
             _ => ensure!(widget.spec.size <= 100, Permanent::new("too large")),
         }
         Ok(())
@@ -180,14 +199,12 @@ mod guarding {
     }
 
     #[tokio::test]
-    async fn a_panic_a_timeout_and_an_undecodable_object_follow_the_failure_policy() {
+    async fn a_panic_and_an_undecodable_object_follow_the_failure_policy() {
         let scene = scene!();
         let _running = start(&scene).await;
-        for (spec, says) in [
-            (json!({"mode": "panic"}), "panicked: boom"),
-            (json!({"mode": "hang"}), "timed out after 1s"),
-            (json!({"size": "x"}), "spec.size: expected u32"),
-        ] {
+        for (spec, says) in
+            [(json!({"mode": "panic"}), "panicked: boom"), (json!({"size": "x"}), "spec.size: expected u32")]
+        {
             assert_says!(try_widget(&scene, spec).await.unwrap_err(), "denied the request", says);
         }
         try_widget(&scene, json!({"lenient": true})).await.unwrap();
