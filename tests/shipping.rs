@@ -153,28 +153,24 @@ async fn a_second_apply_finds_no_difference_and_the_manuals_steps_free_a_convert
     let rods = scene.at("/apis/rods.example.com/v2/namespaces/NS/rods");
     let rod = json!({"apiVersion": "rods.example.com/v2", "kind": "Rod", "metadata": {"name": "a"}, "spec": {"length": 1}});
     until("the CRD", async || rods.create(rod.clone()).await.ok()).await.unwrap();
-    let may = |role: &str, verb: &str| {
+    for role in ["viewer", "editor"] {
         scene.kubectl(&[
             "create",
             "rolebinding",
-            &format!("{role}-{verb}"),
+            role,
             &format!("--clusterrole={OPERATOR}.{role}"),
             "--user",
             role,
         ]);
-        outcome(plane.kubectl().unwrap().args([
-            "auth",
-            "can-i",
-            verb,
-            "rods.rods.example.com",
-            "--as",
-            role,
-            "-n",
-            &scene.namespace,
-        ]))
-        .0 == 0
+    }
+    let may = |role: &str, verb: &str| {
+        let question = ["auth", "can-i", verb, "rods.rods.example.com", "--as", role, "-n", &scene.namespace];
+        outcome(plane.kubectl().unwrap().args(question)).0 == 0
     };
-    assert_eq!([may("viewer", "list"), may("viewer", "patch"), may("editor", "patch")], [true, false, true]);
+    until("the bindings", async || (may("viewer", "list") && may("editor", "patch")).then_some(()))
+        .await
+        .unwrap();
+    assert!(!may("viewer", "patch"));
 
     let mut deployment = deployment(&scene).await;
     deployment["spec"]["template"]["spec"]["containers"][0]["env"] =
