@@ -190,7 +190,9 @@ fn the_short_examples_stay_short() {
 
 #[tokio::test]
 async fn the_committed_crds_are_what_the_binaries_print_and_kubectl_accepts_them() {
-    let scene = scene!(shared_plane().await);
+    // On the shared one, another test may create a CRD between kubectl's read and its write.
+    let plane = strict_plane().await;
+    let scene = scene!(&plane);
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("crds");
     for (executable, file) in [
         (env!("CARGO_BIN_EXE_admission"), "queues"),
