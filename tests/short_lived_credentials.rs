@@ -45,7 +45,7 @@ impl Home {
     }
 
     fn hand_out(&self, status: Value) {
-        self.write("credential", json!({"apiVersion": "client.authentication.k8s.io/v1", "kind": "ExecCredential", "status": status}));
+        self.write("credential", exec_credential(status));
     }
 
     fn runs(&self) -> usize {
@@ -57,6 +57,10 @@ impl Home {
         command.env("KUBECONFIG", self.path("config")).args(["-n", &scene.namespace]);
         command
     }
+}
+
+fn exec_credential(status: Value) -> Value {
+    json!({"apiVersion": "client.authentication.k8s.io/v1", "kind": "ExecCredential", "status": status})
 }
 
 async fn handles_an_object(scene: &Scene<'_>, name: &str) {
@@ -72,9 +76,12 @@ async fn until_refused(scene: &Scene<'_>, user: Value) {
     until("the credentials to be refused", async || client.list_api_groups().await.err()).await.unwrap();
 }
 
-async fn survives_with_one_more_run(scene: &Scene<'_>, home: &Home, lapse: impl Future<Output = ()>) {
+async fn survives_with_one_more_run(scene: &Scene<'_>, first: Value, lapse: impl Future<Output = ()>) {
+    // The plugin itself moves on to the next token, since the first may expire during a slow start.
+    let home = Home::with_plugin(scene, "cat credential; cp next credential");
+    home.hand_out(first);
+    home.write("next", exec_credential(json!({"token": scene.user.token()})));
     let program = Program::start(&mut home.command(scene, "busy")).await;
-    home.hand_out(json!({"token": scene.user.token()}));
     scene.create("w", json!({})).await;
     program.until_logged("a round is done").await;
     lapse.await;
@@ -87,18 +94,17 @@ async fn survives_with_one_more_run(scene: &Scene<'_>, home: &Home, lapse: impl 
 #[tokio::test]
 async fn a_token_that_expires_is_renewed_once_for_200_requests() {
     let scene = scene!();
-    let home = Home::with_plugin(&scene, "cat credential");
+    let token = scene.user.revocable_token("first").await.unwrap();
     let expiry = Timestamp::try_from(SystemTime::now() + Duration::from_secs(5)).unwrap();
-    home.hand_out(json!({"token": scene.user.revocable_token("first").await.unwrap(), "expirationTimestamp": expiry.to_string()}));
-    survives_with_one_more_run(&scene, &home, async {}).await;
+    let first = json!({"token": token, "expirationTimestamp": expiry.to_string()});
+    survives_with_one_more_run(&scene, first, async {}).await;
 }
 
 #[tokio::test]
 async fn a_token_that_is_revoked_is_renewed_once_for_200_requests() {
     let scene = scene!();
-    let home = Home::with_plugin(&scene, "cat credential");
-    home.hand_out(json!({"token": scene.user.revocable_token("first").await.unwrap()}));
-    survives_with_one_more_run(&scene, &home, async { scene.user.revoke_token("first").await.unwrap() })
+    let first = json!({"token": scene.user.revocable_token("first").await.unwrap()});
+    survives_with_one_more_run(&scene, first, async { scene.user.revoke_token("first").await.unwrap() })
         .await;
 }
 
