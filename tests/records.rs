@@ -170,7 +170,14 @@ async fn retiring_a_handler_or_changing_the_key_beside_the_old_release_runs_noth
         scene.run(release(&scene, "renamed").retired("provision").digest_key("sixteen bytes or more")).await;
     scene.until_recorded("w", "set_up/create").await;
     scene.create("x", json!({})).await;
-    scene.journal.until("provision Create x").await;
+    // The old release has seen x once it runs its handler, or holds it because the new one came first.
+    let is_held = || {
+        scene.log().lines().any(|line| {
+            line.contains("name=\"x\"") && line.contains("set_up/create") && line.contains(" WARN ")
+        })
+    };
+    let has_seen_it = async || (scene.journal.count("provision Create x") > 0 || is_held()).then_some(());
+    until("the old release to see x", has_seen_it).await.unwrap();
     old.stop().await;
     new.stop().await;
     assert_eq!(scene.journal.count("provision Create w"), 1);
