@@ -88,7 +88,7 @@ mod rated {
     async fn the_rate_is_never_exceeded_and_no_run_is_lost() {
         let (scene, starts) = (scene!(), Starts::default());
         scene.create_many(25).await;
-        let operator = scene.operator().state(starts.clone()).configure("call", |it| it.rate("5/300ms"));
+        let operator = scene.operator().state(starts.clone()).configure("call", |it| it.rate("5/s"));
         let _running = scene.run(operator).await;
         for n in 0..25 {
             scene.widgets.until(&format!("w{n}"), |widget| widget["status"]["size"] == n).await.unwrap();
@@ -97,7 +97,8 @@ mod rated {
         assert_eq!(starts.len(), 50);
         // The limiter reads the clock just before the handler does, and a busy machine can come between.
         let spans: Vec<_> = starts.windows(6).map(|six| six[5] - six[0]).collect();
-        assert!(spans.iter().all(|span| *span > Duration::from_millis(250)), "{spans:?}");
+        assert!(spans.iter().all(|span| *span > Duration::from_millis(500)), "{spans:?}");
+        assert!(starts[49] - starts[0] > Duration::from_millis(8500), "{spans:?}");
     }
 }
 
