@@ -78,7 +78,7 @@ async fn whatever_a_handler_does_is_shown_and_changes_nothing() {
         "exec has no dry run",
         "+ data.key: [hidden]",
         named("some values of secrets NS/random"),
-        "timed out after 2s",
+        "timed out after 20s",
         "boom",
         "after it has waited: for nothing"
     );

@@ -120,7 +120,7 @@ mod careful {
 mod reckless {
     use super::*;
 
-    #[on::reconcile(plannable, timeout = "2s")]
+    #[on::reconcile(plannable, timeout = "20s")]
     async fn meddle(
         widget: &Widget,
         client: Client,
