@@ -155,9 +155,11 @@ async fn each_handler_call_reaches_a_collector_as_a_span() {
     command.env("OTEL_EXPORTER_OTLP_ENDPOINT", format!("https://{}", collector.local_addr().unwrap()));
     command.env("OTEL_EXPORTER_OTLP_CERTIFICATE", authority.path());
     let mut program = Program::start(&mut command).await;
-    scene.create("traced", json!({})).await;
-    scene.until_recorded("traced", "copy/create").await;
-    program.terminate();
+    let handle = async {
+        scene.create("traced", json!({})).await;
+        scene.until_recorded("traced", "copy/create").await;
+        program.terminate();
+    };
     let receive = async {
         let tls = acceptor(&identity.cert, &identity.signing_key);
         let (mut stream, mut request) =
@@ -168,12 +170,9 @@ async fn each_handler_call_reaches_a_collector_as_a_span() {
         stream.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n").await.unwrap();
         String::from_utf8_lossy(&request).into_owned()
     };
-    assert_says!(
-        tokio::time::timeout(Duration::from_secs(60), receive).await.unwrap(),
-        "POST /v1/traces",
-        "copy/create",
-        "traced"
-    );
+    // A batch can leave before the shutdown, and would not wait for the collector.
+    let ((), received) = tokio::join!(handle, tokio::time::timeout(Duration::from_secs(60), receive));
+    assert_says!(received.unwrap(), "POST /v1/traces", "copy/create", "traced");
     assert!(program.exited().await.unwrap().success());
 
     let program = Program::start(command.env("OTEL_EXPORTER_OTLP_ENDPOINT", "localhost:4318")).await;
