@@ -179,6 +179,10 @@ mod reserved_keys {
         running.stop().await;
 
         let _running = scene.run(operator()).await;
+        // The server may still call the first run's address.
+        until("the new webhook", async || crate::webhooks::try_widget(&scene, json!({})).await.ok())
+            .await
+            .unwrap();
         scene.create("last", json!({})).await;
         scene.until_recorded("last", "look/create").await;
         assert_eq!((scene.journal.count("Create listed"), scene.journal.count("Create watched")), (1, 1));
