@@ -49,8 +49,12 @@ async fn the_work_moves_there_and_back(election: &str) {
         until_all_by(&scene, &[&first, &second]).await;
         assert!(!laptop.log().contains("two replicas"));
     }
-    let doctor = crate::outcome(&mut command(&["doctor", election, "--own-namespace", &scene.namespace])).1;
-    assert!(!doctor.contains("--take-over"), "{doctor}");
+    // A shard with no Widget can be the last to move back.
+    let doctor =
+        || crate::outcome(&mut command(&["doctor", election, "--own-namespace", &scene.namespace])).1;
+    until("every Lease to move back", async || (!doctor().contains("--take-over")).then_some(()))
+        .await
+        .unwrap();
     for replica in [first, second] {
         assert_says!(replica.log(), "standing by for --take-over");
         assert!(!replica.log().contains("two replicas"));
