@@ -273,27 +273,37 @@ mod stale_cache {
     async fn assign(
         widget: &Widget,
         cache: Cache<ConfigMap>,
+        widgets: Cache<Widget>,
         client: Client,
         planted: State<Planted>,
     ) -> Result<Value> {
         let maps = maps(widget, client);
         if maps.get_opt(&widget.name_any()).await?.is_none() {
-            let taken = if planted.0 {
-                cache.list().len()
-            } else {
-                maps.list(&Default::default()).await?.items.len()
-            };
+            let mut taken = maps.list(&Default::default()).await?.items.len();
+            if planted.0 {
+                // Time for a watch that is not held back.
+                let began = Instant::now();
+                while cache.list().len() < taken && began.elapsed() < Duration::from_millis(1500) {
+                    tokio::time::sleep(Duration::from_millis(10)).await;
+                }
+                taken = cache.list().len();
+            }
             let map = json!({"metadata": {"name": widget.name_any()}, "data": {"port": (8000 + taken).to_string()}});
             maps.create(&Default::default(), &from_value(map)?).await?;
         }
-        // Time for a watch that is not held back.
-        tokio::time::sleep(Duration::from_millis(300)).await;
+        // A watch is held back only while the operator is busy.
+        while widgets.list().len() < 2 {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
         Ok(json!({"done": true}))
     }
 
     async fn two(harness: &Harness) -> Result<()> {
         for name in ["a", "b"] {
             harness.apply(&format!("{{apiVersion: test.example.com/v1, kind: Widget, metadata: {{name: {name}}}, spec: {{}}}}")).await?;
+            harness.until::<ConfigMap>(name, |_| true).await?;
+        }
+        for name in ["a", "b"] {
             harness.until::<Widget>(name, |widget| widget.status.is_some()).await?;
         }
         Ok(())
