@@ -61,8 +61,8 @@ struct Elector {
     unlabelled: bool,
     /// The first failure of this round.
     failure: Option<Failure>,
-    /// The leader that the last "standing by" log line named.
-    waiting_for: String,
+    /// The leader that the last "standing by" log line named, and whether it was taking over.
+    waiting_for: Option<(String, bool)>,
     panic: Option<JoinError>,
     leaving: bool,
 }
@@ -100,7 +100,7 @@ impl Elector {
             renewals: HashMap::new(),
             unlabelled: false,
             failure: None,
-            waiting_for: String::new(),
+            waiting_for: None,
             panic: None,
             leaving: false,
         }
@@ -287,9 +287,10 @@ impl Elector {
         let leader = taker.unwrap_or(self.election.holder(0));
         let is_standby = taker.is_some()
             || (self.mode == Mode::Leader && !self.election.names_us(0) && !leader.is_empty());
-        if is_standby && self.waiting_for != leader {
+        let waiting_for = Some((leader.to_owned(), taker.is_some()));
+        if is_standby && self.waiting_for != waiting_for {
             tracing::info!(leader, "standing by{}", if taker.is_some() { " for --take-over" } else { "" });
-            self.waiting_for = leader.into();
+            self.waiting_for = waiting_for;
         }
         Ok(())
     }
@@ -306,7 +307,7 @@ impl Elector {
             .map(|(shard, until)| HeldLease::new(&self.cluster.stopping, shard, until))
             .collect();
         self.cluster.ownership.begin(&leases);
-        self.waiting_for.clear();
+        self.waiting_for = None;
         for lease in leases {
             tracing::info!("took the Lease {}", self.election.name_of(lease.shard));
             let cluster = self.cluster.clone();
