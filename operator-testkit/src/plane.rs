@@ -1,6 +1,7 @@
 //! etcd and kube-apiserver on loopback.
 
 use std::{
+    collections::VecDeque,
     fs,
     net::TcpListener,
     path::{Path, PathBuf},
@@ -147,9 +148,16 @@ pub(crate) fn secret() -> Result<String, Error> {
 
 /// Picks a port below the ephemeral range, so that a restarted server finds its port still free.
 pub(crate) fn free_port() -> Result<u16, Error> {
+    // These may not be bound yet, or not while their owner restarts.
+    static RECENT: Mutex<VecDeque<u16>> = Mutex::new(VecDeque::new());
+    let mut recent = RECENT.lock();
     let mut candidates = std::iter::repeat_with(|| fastrand::u16(15_000..32_000)).take(1000);
-    let free = candidates.find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok());
-    free.ok_or_else(|| Error::Other("no loopback port is free".into()))
+    let free =
+        candidates.find(|port| !recent.contains(port) && TcpListener::bind(("127.0.0.1", *port)).is_ok());
+    let port = free.ok_or_else(|| Error::Other("no loopback port is free".into()))?;
+    recent.push_front(port);
+    recent.truncate(4000);
+    Ok(port)
 }
 
 impl ControlPlane {
@@ -402,4 +410,17 @@ pub(crate) fn client(kubeconfig: Value) -> Result<Client, Error> {
     config.proxy_url = None;
     config.root_cert.get_or_insert_default();
     Ok(Client::try_from(config)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn a_port_that_is_not_bound_yet_is_not_picked_again() {
+        let ports: HashSet<_> = (0..1000).map(|_| free_port().unwrap()).collect();
+        assert_eq!(ports.len(), 1000);
+    }
 }
