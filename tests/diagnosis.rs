@@ -132,6 +132,21 @@ async fn uninstall_frees_what_a_removed_operator_holds_and_nothing_else() {
     assert_eq!((records, ask(&scene, &["uninstall"]).1.contains("nothing to remove")), (2, true));
 }
 
+#[tokio::test]
+async fn uninstall_retries_while_a_webhook_call_fails() {
+    let scene = scene!();
+    scene.create("w", json!({"metadata": {"finalizers": [FINALIZER]}})).await;
+    let proxy = FaultProxy::start(scene.plane).await.unwrap();
+    let failed = json!({"kind": "Status", "status": "Failure", "code": 500, "reason": "InternalError", "message": "failed calling webhook"});
+    let _lag = proxy.inject(Fault::reply(500, &failed).on(|request| request.method == "PATCH").times(10));
+    let mut command = fixture_in(&scene, "stubborn");
+    command.env("KUBECONFIG", proxy.kubeconfig(&scene.user).unwrap());
+    let mut program =
+        Program::spawn(command.args(["uninstall", "widget/w", "--own-namespace", &scene.namespace]));
+    assert!(program.exited().await.unwrap().success(), "{}", program.log());
+    assert_eq!(finalizers(&scene.widgets.get("w").await.unwrap().unwrap()), [""; 0]);
+}
+
 mod pausing {
     use super::*;
 

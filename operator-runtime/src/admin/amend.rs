@@ -10,7 +10,8 @@ use serde_json::{Value, json};
 
 use crate::client::{Api, Verb};
 
-const AMEND_TRIES: u32 = 8;
+/// About two seconds, since the server goes on calling a webhook for a moment after `uninstall` has removed it.
+const AMEND_TRIES: u32 = 12;
 
 /// Patches `metadata` with what `change` returns. After a conflict or a transient error, it rereads the
 /// object and calls `change` again. Returns whether a patch was written.
