@@ -202,6 +202,23 @@ mod handlers {
     }
 
     #[tokio::test]
+    async fn throttling_is_a_warning_only_once_it_lasts() {
+        let (live, scene) = (scene!(), scene!());
+        let (proxy, path) = (FaultProxy::start(scene.plane).await.unwrap(), format!("/{}/", scene.namespace));
+        // As the server answers while the cache of a new CRD fills.
+        let busy = proxy.inject(
+            Fault::reply(429, "busy").on(move |request| request.is_watch() && request.uri.contains(&path)),
+        );
+        let operator = scene.operator().namespace(&live.namespace);
+        let _running = scene.spawn(operator, proxy.client(&scene.user).unwrap());
+        assert_says!(scene.until_logged("throttled").await, " INFO ");
+        let warning = until("a warning", async || scene.complaints().pop()).await.unwrap();
+        assert_says!(warning, "cannot watch", "throttled");
+        drop(busy);
+        created(&scene, "w").await;
+    }
+
+    #[tokio::test]
     async fn with_leave_to_list_but_not_to_watch_it_polls_and_says_what_is_missing() {
         let scene = scene!();
         scene

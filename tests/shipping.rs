@@ -47,13 +47,6 @@ async fn it_handles(scene: &Scene<'_>, name: &str) {
     scene.at(BOXES).until(name, |it| it["metadata"]["labels"]["packed"] == "yes").await.unwrap();
 }
 
-fn assert_no_complaint(pod: &SandboxedPod) {
-    let mut complaints = pod.program.complaints();
-    // The server says so while a new CRD's cache fills.
-    complaints.retain(|line| !line.contains("storage is (re)initializing"));
-    assert_eq!(complaints, [""; 0]);
-}
-
 /// Nothing routes Services here, but their addresses are on loopback. So the Service gets the pod's own port.
 async fn route(scene: &Scene<'_>, port: u16) {
     let ports = json!({"spec": {"ports": [{"name": "webhooks", "port": port, "targetPort": "webhooks"}]}});
@@ -106,7 +99,7 @@ async fn a_release_goes_through_its_life(package: &str) {
     let pod = SandboxedPod::start(&scene, &deployment(&scene).await, BINARY, &[]).await;
     until_refused(&scene, "too large").await;
     it_handles(&scene, "before").await;
-    assert_no_complaint(&pod);
+    assert_eq!(pod.program.complaints(), [""; 0]);
     pod.rotate_token(&scene).await;
     it_handles(&scene, "after").await;
     pod.until_probes_pass().await;
@@ -262,7 +255,7 @@ async fn static_webhooks_need_no_permission_and_follow_a_renewed_certificate() {
     inject(&first[0].1, port).await;
     until_refused(&scene, "too large").await;
     it_handles(&scene, "before").await;
-    assert_no_complaint(&pod);
+    assert_eq!(pod.program.complaints(), [""; 0]);
 
     // Under another CA, so that the old certificate cannot pass for the new.
     inject(&second[0].1, port).await;

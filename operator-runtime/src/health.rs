@@ -23,6 +23,8 @@ const HEARTBEAT: Duration = Duration::from_secs(1);
 /// With no heartbeat for this long, every thread of the runtime is blocked.
 const STUCK_AFTER: Duration = Duration::from_secs(20);
 const REMINDER: Duration = Duration::from_secs(60);
+/// The server throttles the watches of a new CRD until its cache is filled, which is no cause for a warning.
+const BRIEF_THROTTLING: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Default)]
 struct WatchState {
@@ -42,8 +44,10 @@ impl WatchState {
 
 #[derive(Clone)]
 struct Outage {
+    began: Instant,
+    /// From when it counts towards giving up.
     since: Instant,
-    logged: Instant,
+    warned: Option<Instant>,
     last: Failure,
 }
 
@@ -247,19 +251,24 @@ impl WatchHealth {
 
     pub(crate) fn failing(&self, failure: &Failure, retry_in: Duration) {
         let now = Instant::now();
-        let is_new = self.update(|watch| {
+        let (is_first, warns) = self.update(|watch| {
             watch.problem = Some(failure.to_string());
             watch.is_absent = false;
             let known = watch.outage.take();
-            let is_repeat =
-                |known: &&Outage| known.last.cause() == failure.cause() && known.logged.elapsed() < REMINDER;
-            let told = known.as_ref().filter(is_repeat).map(|known| known.logged);
-            let since = known.map_or(now, |known| known.since);
-            watch.outage = Some(Outage { since, logged: told.unwrap_or(now), last: failure.clone() });
-            told.is_none()
+            let (began, since) = known.as_ref().map_or((now, now), |known| (known.began, known.since));
+            let warned = known.as_ref().filter(|known| known.last.cause() == failure.cause());
+            let warned = warned.and_then(|known| known.warned).filter(|at| at.elapsed() < REMINDER);
+            let is_brief = *failure.cause() == Cause::Throttled && began.elapsed() < BRIEF_THROTTLING;
+            let warns = warned.is_none() && !is_brief;
+            watch.outage =
+                Some(Outage { began, since, warned: warned.or(warns.then_some(now)), last: failure.clone() });
+            (known.is_none(), warns)
         });
-        if is_new {
-            tracing::warn!("cannot {}: {failure}; retrying in {}", task(&self.label), rounded(retry_in));
+        let line = || format!("cannot {}: {failure}; retrying in {}", task(&self.label), rounded(retry_in));
+        if warns {
+            tracing::warn!("{}", line());
+        } else if is_first {
+            tracing::info!("{}", line());
         }
     }
 
