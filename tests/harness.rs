@@ -63,17 +63,28 @@ async fn it_applies_settles_breaks_restarts_and_collects_garbage() {
             .count(),
         2
     );
-    let denial = async || harness.apply(&site("c", "invalid")).await.err();
-    assert_says!(until("the webhook", denial).await.unwrap(), "that mode is invalid");
 
     harness.restart().await.unwrap();
     harness.settle().await.unwrap();
-    assert_eq!(harness.calls_of("publish").iter().filter(|call| call.object != "c").count(), 2);
+    assert_eq!(harness.calls_of("publish").len(), 2);
     harness.objects::<Site>().delete("a").await.unwrap();
     harness.until_gone::<Site>("a").await.unwrap();
     assert!(harness.control_plane().unwrap().collects_garbage());
     harness.until_gone::<ConfigMap>("a").await.unwrap();
     harness.finish().await.unwrap();
+}
+
+#[tokio::test]
+async fn the_webhooks_are_in_effect_as_soon_as_it_has_started() {
+    let mut harness = Harness::start(operator).await.unwrap();
+    let invalid = json!({"apiVersion": "harness.example.com/v1", "kind": "Site", "metadata": {"name": "a"}, "spec": {"mode": "invalid"}});
+    for _ in 0..30 {
+        let denial = harness.objects::<Site>().create(invalid.clone()).await.unwrap_err();
+        assert_says!(denial, "that mode is invalid");
+        // The next run has another certificate.
+        harness.crash().await.unwrap();
+        harness.restart().await.unwrap();
+    }
 }
 
 #[tokio::test]

@@ -4,7 +4,8 @@ use std::sync::OnceLock;
 
 use kube::{Client, Config, config::KubeConfigOptions};
 
-use crate::{ControlPlane, Error, FaultProxy, Objects, error::Doing, plane};
+use super::webhooks;
+use crate::{ControlPlane, Error, FaultProxy, error::Doing, plane};
 
 #[derive(Clone, Debug, Default)]
 pub(super) enum ClusterChoice {
@@ -53,9 +54,8 @@ impl Cluster {
                 Self::Own(_) => return Ok(()),
                 Self::Users(config) => Client::try_from((**config).clone())?,
             };
-            for kind in ["mutating", "validating"] {
-                let path = format!("/apis/admissionregistration.k8s.io/v1/{kind}webhookconfigurations");
-                let all = Objects::new(client.clone(), path);
+            for kind in webhooks::KINDS {
+                let all = webhooks::configurations(&client, kind);
                 for found in all.list().await? {
                     let target = found["webhooks"][0]["clientConfig"]["url"].as_str();
                     if target.is_some_and(|target| target.starts_with(url)) {

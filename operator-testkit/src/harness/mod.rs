@@ -6,6 +6,7 @@ mod cluster;
 mod explore;
 mod objects;
 mod runner;
+mod webhooks;
 
 use std::{
     fmt::{Display, Write},
@@ -235,8 +236,11 @@ impl Harness {
     }
 
     async fn launch(&self) -> Result<(), Error> {
-        let webhooks = ([127, 0, 0, 1], self.webhook_port).into();
-        let operator = self.observer.observe((self.operator)(), &self.namespace, webhooks);
+        if self.observer.had_webhooks() {
+            webhooks::until_closed(self.webhook_port).await?;
+        }
+        let address = ([127, 0, 0, 1], self.webhook_port).into();
+        let operator = self.observer.observe((self.operator)(), &self.namespace, address);
         let (kubeconfig, interceptor) = (self.proxy.config(&self.token), self.interceptor.clone());
         let connect = move || {
             let client = plane::client(kubeconfig)?;
@@ -249,7 +253,14 @@ impl Harness {
             let report = self.observer.readiness().err().unwrap_or_default();
             return Err(self.failure(format!("{error}: {report}"), &[]));
         }
-        if self.has_runner() { Ok(()) } else { self.end(true).await }
+        if !self.has_runner() {
+            return self.end(true).await;
+        }
+        // A user's cluster may have several API servers, so one answer would prove nothing.
+        if self.observer.had_webhooks() && self.control_plane().is_some() {
+            webhooks::until_in_effect(&self.admin, self.webhook_port).await?;
+        }
+        Ok(())
     }
 
     /// Breaks the operator's requests until the returned value is dropped.
