@@ -7,11 +7,14 @@ use k8s_openapi::{
     api::{
         apps::v1::{Deployment, DeploymentSpec},
         core::v1::{
-            Container, ContainerPort, EnvFromSource, EnvVar, HTTPGetAction, PodSpec, PodTemplateSpec, Probe,
-            ResourceRequirements, Secret, SecretEnvSource, Service, ServicePort, ServiceSpec,
+            Container, ContainerPort, EnvFromSource, EnvVar, HTTPGetAction, PodSpec,
+            PodTemplateSpec, Probe, ResourceRequirements, Secret, SecretEnvSource, Service,
+            ServicePort, ServiceSpec,
         },
     },
-    apimachinery::pkg::{api::resource::Quantity, apis::meta::v1::LabelSelector, util::intstr::IntOrString},
+    apimachinery::pkg::{
+        api::resource::Quantity, apis::meta::v1::LabelSelector, util::intstr::IntOrString,
+    },
 };
 use kube::{ResourceExt, api::ObjectMeta};
 
@@ -21,22 +24,31 @@ static IMAGE: LazyLock<String> =
     LazyLock::new(|| std::env::var("IMAGE").unwrap_or_else(|_| "example.com/app:1.2.3".into()));
 
 fn metadata(thing: &Thing) -> ObjectMeta {
-    let labels =
-        [("app.kubernetes.io/name", thing.name_any()), ("app.kubernetes.io/managed-by", "bench".into())];
+    let labels = [
+        ("app.kubernetes.io/name", thing.name_any()),
+        ("app.kubernetes.io/managed-by", "bench".into()),
+    ];
     let labels = Some(labels.map(|(key, value)| (key.into(), value)).into());
     ObjectMeta { name: Some(thing.name_any()), labels, ..Default::default() }
 }
 
 pub fn deployment(thing: &Thing) -> Deployment {
-    let amounts =
-        [("cpu", "100m"), ("memory", "128Mi")].map(|(key, amount)| (key.into(), Quantity(amount.into())));
-    let variable = |name: &str, value| EnvVar { name: name.into(), value: Some(value), ..Default::default() };
-    let health =
-        HTTPGetAction { path: Some("/healthz".into()), port: IntOrString::Int(8080), ..Default::default() };
+    let amounts = [("cpu", "100m"), ("memory", "128Mi")]
+        .map(|(key, amount)| (key.into(), Quantity(amount.into())));
+    let variable =
+        |name: &str, value| EnvVar { name: name.into(), value: Some(value), ..Default::default() };
+    let health = HTTPGetAction {
+        path: Some("/healthz".into()),
+        port: IntOrString::Int(8080),
+        ..Default::default()
+    };
     let container = Container {
         name: "app".into(),
         image: Some(IMAGE.clone()),
-        env: Some(vec![variable("NAME", thing.name_any()), variable("SIZE", thing.spec.size.to_string())]),
+        env: Some(vec![
+            variable("NAME", thing.name_any()),
+            variable("SIZE", thing.spec.size.to_string()),
+        ]),
         env_from: Some(vec![EnvFromSource {
             secret_ref: Some(SecretEnvSource { name: thing.name_any(), optional: None }),
             ..Default::default()
@@ -47,7 +59,10 @@ pub fn deployment(thing: &Thing) -> Deployment {
             ..Default::default()
         }]),
         readiness_probe: Some(Probe { http_get: Some(health), ..Default::default() }),
-        resources: Some(ResourceRequirements { requests: Some(amounts.into()), ..Default::default() }),
+        resources: Some(ResourceRequirements {
+            requests: Some(amounts.into()),
+            ..Default::default()
+        }),
         ..Default::default()
     };
     let labels = metadata(thing).labels;
@@ -68,7 +83,11 @@ pub fn service(thing: &Thing) -> Service {
     let spec = ServiceSpec {
         cluster_ip: Some("None".into()),
         selector: metadata(thing).labels,
-        ports: Some(vec![ServicePort { name: Some("http".into()), port: 8080, ..Default::default() }]),
+        ports: Some(vec![ServicePort {
+            name: Some("http".into()),
+            port: 8080,
+            ..Default::default()
+        }]),
         ..Default::default()
     };
     Service { metadata: metadata(thing), spec: Some(spec), status: None }
@@ -81,6 +100,7 @@ pub fn secret(thing: &Thing) -> Secret {
 
 /// The size, plus the replicas that are ready.
 pub fn status(thing: &Thing, deployment: &Deployment) -> ThingStatus {
-    let ready = deployment.status.as_ref().and_then(|status| status.ready_replicas).unwrap_or_default();
+    let ready =
+        deployment.status.as_ref().and_then(|status| status.ready_replicas).unwrap_or_default();
     ThingStatus { size: thing.spec.size.saturating_add_signed(ready) }
 }

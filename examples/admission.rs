@@ -59,7 +59,10 @@ async fn keep_engine(_queue: &Queue, old: Old<Queue>) -> Result<()> {
 
 #[on::convert]
 fn upgrade(old: v1alpha1::Queue) -> Queue {
-    Queue::new(&old.name_any(), v1::QueueSpec { engine: old.spec.backend, replicas: old.spec.copies })
+    Queue::new(
+        &old.name_any(),
+        v1::QueueSpec { engine: old.spec.backend, replicas: old.spec.copies },
+    )
 }
 
 #[on::convert]

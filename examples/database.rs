@@ -19,7 +19,13 @@ resource!(ServiceMonitor, "monitoring.coreos.com/v1", "servicemonitors", namespa
 
 /// A PostgreSQL server. Its password is the key `password` of the Secret with the same name.
 #[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[kube(group = "example.com", version = "v1", kind = "Database", namespaced, status = "DatabaseStatus")]
+#[kube(
+    group = "example.com",
+    version = "v1",
+    kind = "Database",
+    namespaced,
+    status = "DatabaseStatus"
+)]
 #[kube(printcolumn = r#"{"name": "Version", "type": "string", "jsonPath": ".status.version"}"#)]
 #[kube(printcolumn = r#"{"name": "Endpoint", "type": "string", "jsonPath": ".status.endpoint"}"#)]
 #[serde(rename_all = "camelCase")]
@@ -61,7 +67,10 @@ async fn serve(
     client: Client,
 ) -> Result<DatabaseStatus> {
     let (name, DatabaseSpec { size, version, tls_secret }) = (db.name_any(), db.spec.clone());
-    ensure!((1..=QUOTA_GIB).contains(&size), Permanent::new(format!("size must be 1 to {QUOTA_GIB} GiB")));
+    ensure!(
+        (1..=QUOTA_GIB).contains(&size),
+        Permanent::new(format!("size must be 1 to {QUOTA_GIB} GiB"))
+    );
     let tls = match tls_secret {
         Some(name) => Some(referenced.require(name).await?),
         None => None,
@@ -73,7 +82,8 @@ async fn serve(
     require_ready(&sets.recreating().apply(stateful_set(db, tls)?).await?)?;
     require_ready(&jobs.recreating().apply(migration(db)?).await?)?;
     if monitors.is_served() {
-        let spec = json!({"selector": {"matchLabels": labels(db)}, "endpoints": [{"port": "metrics"}]});
+        let spec =
+            json!({"selector": {"matchLabels": labels(db)}, "endpoints": [{"port": "metrics"}]});
         monitors.apply(ServiceMonitor::new(&name, json!({"spec": spec}))).await?;
     }
     let endpoint = Some(format!("{name}.{}.svc:5432", db.namespace().unwrap_or_default()));
@@ -87,11 +97,17 @@ fn new_password() -> Result<Secret> {
 
 /// A StatefulSet's template sizes only new claims.
 async fn grow_claim(db: &Database, client: Client) -> Result<()> {
-    let claims = Api::<PersistentVolumeClaim>::namespaced(client, &db.namespace().unwrap_or_default());
+    let claims =
+        Api::<PersistentVolumeClaim>::namespaced(client, &db.namespace().unwrap_or_default());
     let (name, resources) = (format!("data-{}-0", db.name_any()), resources(db));
-    if claims.get_opt(&name).await?.is_some_and(|claim| json!(claim.spec)["resources"] != resources) {
+    if claims.get_opt(&name).await?.is_some_and(|claim| json!(claim.spec)["resources"] != resources)
+    {
         claims
-            .patch(&name, &Default::default(), &Patch::Merge(json!({"spec": {"resources": resources}})))
+            .patch(
+                &name,
+                &Default::default(),
+                &Patch::Merge(json!({"spec": {"resources": resources}})),
+            )
             .await?;
     }
     Ok(())
@@ -139,12 +155,15 @@ fn serve_tls(template: &mut Value, tls: &Secret) -> Result<()> {
         digest(&SHA256, &certificate.0).as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
     template["metadata"]["annotations"] = json!({"db.example.com/certificate": digest});
     // PostgreSQL reads a key that root owns only through its group.
-    template["spec"]["securityContext"] = json!({"fsGroup": 999, "fsGroupChangePolicy": "OnRootMismatch"});
+    template["spec"]["securityContext"] =
+        json!({"fsGroup": 999, "fsGroupChangePolicy": "OnRootMismatch"});
     template["spec"]["volumes"] =
         json!([{"name": "tls", "secret": {"secretName": tls.name_any(), "defaultMode": 0o640}}]);
     let postgres = &mut template["spec"]["containers"][0];
-    postgres["args"] = json!(["--ssl=on", "--ssl_cert_file=/tls/tls.crt", "--ssl_key_file=/tls/tls.key"]);
-    postgres["volumeMounts"] = json!([postgres["volumeMounts"][0], {"name": "tls", "mountPath": "/tls"}]);
+    postgres["args"] =
+        json!(["--ssl=on", "--ssl_cert_file=/tls/tls.crt", "--ssl_key_file=/tls/tls.key"]);
+    postgres["volumeMounts"] =
+        json!([postgres["volumeMounts"][0], {"name": "tls", "mountPath": "/tls"}]);
     Ok(())
 }
 
@@ -158,7 +177,9 @@ fn migration(db: &Database) -> Result<Job> {
         "env": [password(db, "PGPASSWORD")],
     });
     let spec = json!({"template": {"spec": {"restartPolicy": "Never", "containers": [container]}}});
-    Ok(from_value(json!({"metadata": {"name": format!("{}-migration", db.name_any())}, "spec": spec}))?)
+    Ok(from_value(
+        json!({"metadata": {"name": format!("{}-migration", db.name_any())}, "spec": spec}),
+    )?)
 }
 
 fn labels(db: &Database) -> Value {

@@ -17,7 +17,10 @@ async fn provide(
     accounts.sync([serde_json::from_value(json!({"metadata": metadata}))?]).await?;
     edit.annotation(PROVIDED, "true");
     if was_deleted {
-        events.warning("AccountRestored", "the ServiceAccount deployer was deleted, and has been restored");
+        events.warning(
+            "AccountRestored",
+            "the ServiceAccount deployer was deleted, and has been restored",
+        );
     }
     Ok(())
 }

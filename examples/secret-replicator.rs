@@ -57,7 +57,9 @@ fn labels_of(namespace: &Target) -> impl Iterator<Item = Label> {
 
 #[on::index(when = is_active)]
 async fn by_label(namespace: &Target) -> Vec<(Label, (String, BTreeMap<String, String>))> {
-    labels_of(namespace).map(|label| (label, (namespace.name_any(), namespace.labels().clone()))).collect()
+    labels_of(namespace)
+        .map(|label| (label, (namespace.name_any(), namespace.labels().clone())))
+        .collect()
 }
 
 fn is_active(namespace: &Target) -> bool {

@@ -10,7 +10,13 @@ use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
 
 /// A URL that is checked from outside the cluster.
 #[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[kube(group = "example.com", version = "v1", kind = "UptimeCheck", namespaced, status = "CheckStatus")]
+#[kube(
+    group = "example.com",
+    version = "v1",
+    kind = "UptimeCheck",
+    namespaced,
+    status = "CheckStatus"
+)]
 #[kube(printcolumn = r#"{"name": "Up", "type": "boolean", "jsonPath": ".status.up"}"#)]
 struct CheckSpec {
     url: String,
@@ -29,7 +35,11 @@ struct CheckStatus {
 /// After a crash this runs again with the same key, so the provider makes one check. The key also
 /// outlasts an edit, so the provider must remember it only for a request that it has accepted.
 #[on::create(condition = "Ready", rate = "5/s")]
-async fn register(check: &UptimeCheck, attempt: Attempt, provider: State<Provider>) -> Result<CheckStatus> {
+async fn register(
+    check: &UptimeCheck,
+    attempt: Attempt,
+    provider: State<Provider>,
+) -> Result<CheckStatus> {
     let id = provider.create(check, attempt.idempotency_key()).await?.id;
     Ok(CheckStatus { id: Some(id), owner: check.uid(), ..Default::default() })
 }
@@ -38,7 +48,9 @@ async fn register(check: &UptimeCheck, attempt: Attempt, provider: State<Provide
 #[on::reconcile(condition = "Ready", rate = "20/s", replace)]
 async fn update(check: &UptimeCheck, provider: State<Provider>) -> Result<CheckStatus> {
     let status = check.status.as_ref().filter(|status| status.owner == check.uid());
-    let id = status.and_then(|status| status.id.as_ref()).ok_or(Waiting::new("it is not registered yet"))?;
+    let id = status
+        .and_then(|status| status.id.as_ref())
+        .ok_or(Waiting::new("it is not registered yet"))?;
     let remote = match provider.update(id, check).await? {
         Some(remote) => remote,
         // Somebody deleted it there. A reconciler's own key changes with a restart, and this one does not.
@@ -102,7 +114,10 @@ async fn connect(flags: State<Flags>) -> Result<Provider> {
         reason = "the SDK uses ring too, and a second TLS library would only add to the build"
     )]
     let _ = rustls::crypto::ring::default_provider().install_default();
-    Ok(Provider { http: reqwest::Client::builder().timeout(Duration::from_secs(60)).build()?, flags })
+    Ok(Provider {
+        http: reqwest::Client::builder().timeout(Duration::from_secs(60)).build()?,
+        flags,
+    })
 }
 
 impl Provider {
@@ -139,8 +154,8 @@ impl Provider {
             .context("--provider-url is not an HTTP URL")?
             .pop_if_empty()
             .extend(path);
-        let token =
-            std::fs::read_to_string(file).with_context(|| format!("cannot read {}", file.display()))?;
+        let token = std::fs::read_to_string(file)
+            .with_context(|| format!("cannot read {}", file.display()))?;
         Ok(self.http.request(method, url).bearer_auth(token.trim()))
     }
 }
@@ -155,13 +170,16 @@ async fn accepted(reply: Response) -> Result<Response> {
     match reply.status() {
         StatusCode::UNPROCESSABLE_ENTITY => {
             bail!(
-                Permanent::new(format!("the provider refuses it: {}", reply.text().await?)).reason("Refused")
+                Permanent::new(format!("the provider refuses it: {}", reply.text().await?))
+                    .reason("Refused")
             )
         }
         StatusCode::TOO_MANY_REQUESTS => {
-            let seconds = reply.headers().get("Retry-After").and_then(|it| it.to_str().ok()?.parse().ok());
+            let seconds =
+                reply.headers().get("Retry-After").and_then(|it| it.to_str().ok()?.parse().ok());
             bail!(
-                Temporary::new("over the provider's quota").after(Duration::from_secs(seconds.unwrap_or(30)))
+                Temporary::new("over the provider's quota")
+                    .after(Duration::from_secs(seconds.unwrap_or(30)))
             )
         }
         _ => Ok(reply.error_for_status()?),

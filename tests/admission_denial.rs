@@ -7,7 +7,9 @@ use operator_tests::*;
 async fn create(widget: &Widget, client: Client, journal: Journal) -> Result<()> {
     journal.note(format!("create {}", widget.name_any()));
     if widget.spec.mode == "calls" {
-        let map = serde_json::from_value(json!({"metadata": {"name": "map", "labels": {"deny": "500"}}}))?;
+        let map = serde_json::from_value(
+            json!({"metadata": {"name": "map", "labels": {"deny": "500"}}}),
+        )?;
         Api::<ConfigMap>::namespaced(client, &widget.namespace().unwrap())
             .create(&Default::default(), &map)
             .await
@@ -49,9 +51,9 @@ async fn a_denied_write_is_reported_once_whatever_its_code_and_waits_for_a_chang
     let_the_usual_retries_pass(&scene).await;
     let (complaints, events) = (scene.complaints(), scene.events().await);
     assert_eq!((complaints.len(), events.len()), (5, 5), "{complaints:#?}");
-    complaints
-        .iter()
-        .for_each(|line| assert_says!(line, " WARN ", "admission webhook \"gate.example.com\"", "no thanks"));
+    complaints.iter().for_each(|line| {
+        assert_says!(line, " WARN ", "admission webhook \"gate.example.com\"", "no thanks")
+    });
     events.iter().for_each(|event| {
         assert_says!(event, "\"Warning\"", "\"Denied\"", "gate.example.com", "\"count\":1")
     });
@@ -101,7 +103,9 @@ async fn an_unreachable_webhook_is_retried() {
     let webhook = Webhook::start(&scene).await;
     webhook.set_reachable(false);
     let _running = scene.start().await;
-    until("three attempts", async || (writes_to(&scene, "w").await >= 3).then_some(())).await.unwrap();
+    until("three attempts", async || (writes_to(&scene, "w").await >= 3).then_some(()))
+        .await
+        .unwrap();
     webhook.set_reachable(true);
     scene.until_recorded("w", "create/create").await;
     assert_says!(scene.complaints()[0], "failed calling webhook", "retrying");
@@ -112,7 +116,8 @@ async fn an_unreachable_webhook_is_retried() {
 async fn a_policys_denial_is_one_too() {
     let scene = scene!();
     scene.create("w", json!({"spec": {"size": 13}})).await;
-    let (name, base) = (&scene.namespace, "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolic");
+    let (name, base) =
+        (&scene.namespace, "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolic");
     let rules = json!([{"apiGroups": ["test.example.com"], "apiVersions": ["*"], "resources": ["widgets"], "operations": ["UPDATE"]}]);
     let constraints = json!({"resourceRules": rules, "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": name}}});
     let policy = json!({"matchConstraints": constraints, "validations": [{"expression": "object.metadata.name != 'w'", "message": "unlucky"}]});

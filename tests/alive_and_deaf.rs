@@ -25,7 +25,10 @@ mod handlers {
 
     async fn lists(scene: &Scene<'_>) -> usize {
         let requests = scene.requests().await;
-        requests.iter().filter(|request| request.verb == "list" && request.resource == "widgets").count()
+        requests
+            .iter()
+            .filter(|request| request.verb == "list" && request.resource == "widgets")
+            .count()
     }
 
     #[tokio::test]
@@ -45,9 +48,11 @@ mod handlers {
         scene.set_spec("w", json!({"size": 1})).await;
         tokio::time::sleep(OUTAGE).await;
         scene.user.allow_everything().await.unwrap();
-        until_within(RECOVERY, "the change", async || (scene.journal.count("Update w 1") == 1).then_some(()))
-            .await
-            .unwrap();
+        until_within(RECOVERY, "the change", async || {
+            (scene.journal.count("Update w 1") == 1).then_some(())
+        })
+        .await
+        .unwrap();
         scene.until_health("/readyz", 200, "live").await;
         assert!(running.is_running() && scene.complaints().len() < 8, "{:#?}", scene.complaints());
     }
@@ -63,9 +68,11 @@ mod handlers {
         tokio::time::sleep(OUTAGE).await;
         assert!((4..15).contains(&outage.hits()), "{} attempts", outage.hits());
         drop(outage);
-        until_within(RECOVERY, "the change", async || (scene.journal.count("Create") == 1).then_some(()))
-            .await
-            .unwrap();
+        until_within(RECOVERY, "the change", async || {
+            (scene.journal.count("Create") == 1).then_some(())
+        })
+        .await
+        .unwrap();
     }
 
     #[tokio::test]
@@ -81,8 +88,9 @@ mod handlers {
         scene.until_writes(16).await;
         proxy.freeze_connections();
         scene.create("w", json!({})).await;
-        let is_handled =
-            async || scene.widgets.get("w").await.unwrap().filter(|widget| !record(widget).is_null());
+        let is_handled = async || {
+            scene.widgets.get("w").await.unwrap().filter(|widget| !record(widget).is_null())
+        };
         until_within(Duration::from_secs(45), "the object", is_handled).await.unwrap();
         assert_eq!(lists(&scene).await, 1);
     }
@@ -97,8 +105,12 @@ mod handlers {
         };
         until_within(Duration::from_secs(90), "two renewals", watches).await.unwrap();
         // A busy server may miss a bookmark, and the operator then asks it for its version.
-        let checks =
-            scene.requests().await.iter().filter(|request| request.uri.ends_with("?limit=1")).count();
+        let checks = scene
+            .requests()
+            .await
+            .iter()
+            .filter(|request| request.uri.ends_with("?limit=1"))
+            .count();
         assert!(checks <= 1, "{checks} checks of the version");
         assert_eq!((lists(&scene).await - checks, scene.complaints()), (1, vec![]));
     }
@@ -109,14 +121,17 @@ mod handlers {
         let proxy = FaultProxy::start(scene.plane).await.unwrap();
         scene.create_many(30).await;
         let expired = json!({"kind": "Status", "status": "Failure", "reason": "Expired", "code": 410, "message": "too old"});
-        let on_continue = proxy
-            .inject(Fault::reply(410, &expired).on(|request| request.uri.contains("continue=")).times(1));
+        let on_continue = proxy.inject(
+            Fault::reply(410, &expired).on(|request| request.uri.contains("continue=")).times(1),
+        );
         let _running = scene.run_with(scene.operator(), proxy.client(&scene.user).unwrap()).await;
         scene.journal.until_count("Create", 30).await;
         assert_eq!(on_continue.hits(), 1);
 
         let in_stream = format!("{}\n", json!({"type": "ERROR", "object": expired}));
-        for (name, fault) in [("w1", Fault::reply(410, &expired)), ("w2", Fault::reply(200, in_stream))] {
+        for (name, fault) in
+            [("w1", Fault::reply(410, &expired)), ("w2", Fault::reply(200, in_stream))]
+        {
             scene.until_recorded(name, "note/create").await;
             scene.until_health("/readyz", 200, "").await;
             // A watch that is cut again before its first event is followed by a list, with no 410.
@@ -159,7 +174,8 @@ mod handlers {
                 .replace("\"resourceVersion\":\"", "\"resourceVersion\":\"99999")
                 .into_bytes()
         };
-        let _once = proxy.inject(Fault::rewrite(ahead).on(|request| request.uri.contains("limit=")).times(1));
+        let _once = proxy
+            .inject(Fault::rewrite(ahead).on(|request| request.uri.contains("limit=")).times(1));
         let _running = scene.run_with(scene.operator(), proxy.client(&scene.user).unwrap()).await;
         created(&scene, "w").await;
     }
@@ -180,15 +196,17 @@ mod handlers {
         };
         let mut injected = Vec::new();
         for marker in ["watch=true", "/w?"] {
-            injected.extend(
-                faults().map(|fault| {
-                    proxy.inject(fault.on(move |request| request.uri.contains(marker)).times(1))
-                }),
-            );
+            injected.extend(faults().map(|fault| {
+                proxy.inject(fault.on(move |request| request.uri.contains(marker)).times(1))
+            }));
         }
-        injected.push(proxy.inject(
-            Fault::reply(200, "{\"metadata\":{}}").on(|request| request.uri.contains("limit=")).times(1),
-        ));
+        injected.push(
+            proxy.inject(
+                Fault::reply(200, "{\"metadata\":{}}")
+                    .on(|request| request.uri.contains("limit="))
+                    .times(1),
+            ),
+        );
         let started = Instant::now();
         let _running = scene.run_with(scene.operator(), proxy.client(&scene.user).unwrap()).await;
         assert!(started.elapsed() > Duration::from_secs(2));
@@ -204,10 +222,12 @@ mod handlers {
     #[tokio::test]
     async fn throttling_is_a_warning_only_once_it_lasts() {
         let (live, scene) = (scene!(), scene!());
-        let (proxy, path) = (FaultProxy::start(scene.plane).await.unwrap(), format!("/{}/", scene.namespace));
+        let (proxy, path) =
+            (FaultProxy::start(scene.plane).await.unwrap(), format!("/{}/", scene.namespace));
         // As the server answers while the cache of a new CRD fills.
         let busy = proxy.inject(
-            Fault::reply(429, "busy").on(move |request| request.is_watch() && request.uri.contains(&path)),
+            Fault::reply(429, "busy")
+                .on(move |request| request.is_watch() && request.uri.contains(&path)),
         );
         let operator = scene.operator().namespace(&live.namespace);
         let _running = scene.spawn(operator, proxy.client(&scene.user).unwrap());
@@ -243,14 +263,19 @@ mod handlers {
         scene.user.allow(None, json!([])).await.unwrap();
         scene
             .user
-            .allow(Some(&scene.namespace), json!([{"apiGroups": ["*"], "resources": ["*"], "verbs": ["*"]}]))
+            .allow(
+                Some(&scene.namespace),
+                json!([{"apiGroups": ["*"], "resources": ["*"], "verbs": ["*"]}]),
+            )
             .await
             .unwrap();
         let proxy = FaultProxy::start(scene.plane).await.unwrap();
-        let operator = scene.operator().namespace("kube-public").give_up_after(Duration::from_secs(12));
+        let operator =
+            scene.operator().namespace("kube-public").give_up_after(Duration::from_secs(12));
         let running = scene.spawn(operator, proxy.client(&scene.user).unwrap());
         let refusals = async || {
-            (scene.requests().await.iter().filter(|request| request.code == 403).count() > 6).then_some(())
+            (scene.requests().await.iter().filter(|request| request.code == 403).count() > 6)
+                .then_some(())
         };
         until("the limit to pass", refusals).await.unwrap();
         created(&scene, "w").await;
@@ -263,8 +288,9 @@ mod handlers {
         assert!(running.is_running());
 
         // The time that it was excused for does not count towards the next outage.
-        let blip = proxy
-            .inject(Fault::reply(429, "busy").on(|request| request.uri.contains("kube-public")).times(1));
+        let blip = proxy.inject(
+            Fault::reply(429, "busy").on(|request| request.uri.contains("kube-public")).times(1),
+        );
         scene.until_health("/readyz", 503, "throttled").await;
         assert_eq!(blip.hits(), 1);
         scene.until_health("/readyz", 503, "forbidden").await;
@@ -276,8 +302,9 @@ mod handlers {
         let scene = scene!();
         let proxy = FaultProxy::start(scene.plane).await.unwrap();
         let faults = [Fault::refuse().times(3), Fault::reply(401, "Unauthorized").times(1)];
-        let _faults =
-            faults.map(|fault| proxy.inject(fault.on(|request| request.uri.contains("selfsubjectreviews"))));
+        let _faults = faults.map(|fault| {
+            proxy.inject(fault.on(|request| request.uri.contains("selfsubjectreviews")))
+        });
         let _running = scene.run_with(scene.operator(), proxy.client(&scene.user).unwrap()).await;
         scene.until_logged("logged in").await;
     }
@@ -296,7 +323,9 @@ mod handlers {
         let proxy = FaultProxy::start(scene.plane).await.unwrap();
         let _outage = proxy.inject(Fault::refuse());
         let mut command = fixture_in(&scene, "plain");
-        command.env("KUBECONFIG", proxy.kubeconfig(&scene.user).unwrap()).args(["--give-up-after", "2s"]);
+        command
+            .env("KUBECONFIG", proxy.kubeconfig(&scene.user).unwrap())
+            .args(["--give-up-after", "2s"]);
         assert_says!(
             Program::failure(&mut command).await,
             "giving up",
@@ -318,8 +347,10 @@ mod late_crd {
     #[tokio::test]
     async fn is_waited_for_each_time_while_the_rest_is_served() {
         let scene = scene!();
-        let running = scene
-            .spawn(scene.operator().give_up_after(Duration::from_secs(10)), scene.user.client().unwrap());
+        let running = scene.spawn(
+            scene.operator().give_up_after(Duration::from_secs(10)),
+            scene.user.client().unwrap(),
+        );
         for name in ["first", "second"] {
             assert_says!(
                 scene.until_health("/readyz", 503, "waiting for its CRD").await,
@@ -346,9 +377,12 @@ mod late_crd {
                 until("the limit to pass", polls).await.unwrap();
             }
             scene.install(crd("Latecomer", json!({}), json!({}))).await;
-            let object =
-                json!({"apiVersion": "test.example.com/v1", "kind": "Latecomer", "metadata": {"name": name}});
-            scene.at("/apis/test.example.com/v1/namespaces/NS/latecomers").create(object).await.unwrap();
+            let object = json!({"apiVersion": "test.example.com/v1", "kind": "Latecomer", "metadata": {"name": name}});
+            scene
+                .at("/apis/test.example.com/v1/namespaces/NS/latecomers")
+                .create(object)
+                .await
+                .unwrap();
             scene.journal.until(name).await;
             scene.until_health("/readyz", 200, "").await;
             let crds = scene.at("/apis/apiextensions.k8s.io/v1/customresourcedefinitions");
@@ -379,7 +413,10 @@ mod unserved_version {
             .create(json!({"apiVersion": "test.example.com/v1", "kind": "Relic", "metadata": {"name": "r"}}))
             .await
             .unwrap();
-        relics.until("r", |relic| record(relic)["handlers"]["note/create"]["done"] == true).await.unwrap();
+        relics
+            .until("r", |relic| record(relic)["handlers"]["note/create"]["done"] == true)
+            .await
+            .unwrap();
         let crds = scene.at("/apis/apiextensions.k8s.io/v1/customresourcedefinitions");
         crds.apply(crd("Relic", json!({}), json!({"served": false}))).await.unwrap();
         scene.until_health("/readyz", 503, "waiting for its CRD").await;
@@ -402,8 +439,10 @@ async fn healthz_fails_when_the_process_is_stuck() {
 #[tokio::test]
 async fn a_busy_default_port_is_worked_around_and_a_busy_given_one_is_an_error() {
     let scene = scene!();
-    let _first = Program::start(fixture_in(&scene, "plain").env_remove("OPERATOR_HEALTH_ADDR")).await;
-    let second = Program::start(fixture_in(&scene, "plain").env_remove("OPERATOR_HEALTH_ADDR")).await;
+    let _first =
+        Program::start(fixture_in(&scene, "plain").env_remove("OPERATOR_HEALTH_ADDR")).await;
+    let second =
+        Program::start(fixture_in(&scene, "plain").env_remove("OPERATOR_HEALTH_ADDR")).await;
     assert_says!(second.log(), "port 8080 is not available");
     let taken = second.until_logged("address=").await.rsplit('=').next().unwrap().to_owned();
     assert_says!(

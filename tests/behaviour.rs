@@ -83,5 +83,8 @@ fn fixture_in(scene: &Scene, modules: &str) -> Command {
 /// Runs a command to its end: its exit code, and its output with stderr last.
 fn outcome(command: &mut Command) -> (i32, String) {
     let output = command.output().unwrap();
-    (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+    (
+        output.status.code().unwrap(),
+        String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
+    )
 }

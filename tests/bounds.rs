@@ -11,7 +11,8 @@ fn each_guarantee_names_tests_that_exist() {
     for row in rows {
         for named in row.split('[').skip(2) {
             let (test, rest) = named.split_once("](").unwrap();
-            let file = format!("{}/{}", env!("CARGO_MANIFEST_DIR"), rest.split_once(')').unwrap().0);
+            let file =
+                format!("{}/{}", env!("CARGO_MANIFEST_DIR"), rest.split_once(')').unwrap().0);
             assert!(
                 std::fs::read_to_string(&file).unwrap().contains(&format!("fn {test}")),
                 "{test} in {file}"
@@ -62,7 +63,10 @@ mod contents {
     async fn a_spec_that_nests_as_deeply_as_can_be_decoded_gets_a_record_that_can_be_read() {
         let scene = scene!();
         scene.create("w", json!({})).await;
-        kubectl_patch(&scene, &format!(r#"{{"spec": {{"deep": {}1{}}}}}"#, "[".repeat(124), "]".repeat(124)));
+        kubectl_patch(
+            &scene,
+            &format!(r#"{{"spec": {{"deep": {}1{}}}}}"#, "[".repeat(124), "]".repeat(124)),
+        );
         for later in ["first", "second"] {
             let running = scene.run(scene.operator().concurrency(1)).await;
             scene.journal.until(r#"["spec.deep"]"#).await;
@@ -84,17 +88,26 @@ mod contents {
         kubectl_patch(&scene, r#"{"spec": {"ratio": 0.15838287025480557}}"#);
         let _running = scene.start().await;
         scene.until_recorded("w", "copy/create").await;
-        let stored =
-            scene.kubectl(&["get", "widgets.test.example.com", "w", "--output=jsonpath={.status.ratio}"]);
+        let stored = scene.kubectl(&[
+            "get",
+            "widgets.test.example.com",
+            "w",
+            "--output=jsonpath={.status.ratio}",
+        ]);
         assert_eq!(stored, "0.15838287025480557");
     }
 
     /// Fills the annotations to within five bytes of their limit.
     async fn fill(scene: &Scene<'_>, widget: &Value) {
         let annotations = widget["metadata"]["annotations"].as_object().into_iter().flatten();
-        let used: usize = annotations.map(|(key, text)| key.len() + text.as_str().unwrap().len()).sum();
+        let used: usize =
+            annotations.map(|(key, text)| key.len() + text.as_str().unwrap().len()).sum();
         let filler = "x".repeat((256 << 10) - used - "f".len() - 5);
-        scene.widgets.patch("w", json!({"metadata": {"annotations": {"f": filler}}})).await.unwrap();
+        scene
+            .widgets
+            .patch("w", json!({"metadata": {"annotations": {"f": filler}}}))
+            .await
+            .unwrap();
     }
 
     #[tokio::test]
@@ -111,7 +124,11 @@ mod contents {
         );
         fill(
             &scene,
-            &scene.widgets.patch("w", json!({"metadata": {"annotations": {RECORD: text}}})).await.unwrap(),
+            &scene
+                .widgets
+                .patch("w", json!({"metadata": {"annotations": {RECORD: text}}}))
+                .await
+                .unwrap(),
         )
         .await;
         let _running = scene.start().await;
@@ -143,9 +160,14 @@ mod hanging {
         scene.widgets.delete("w").await.unwrap();
         let series = |name| format!("operator_{name}{{resource=\"widgets.test.example.com\"}} ");
         scene.until_health("/metrics", 200, &(series("stuck_deletions") + "1")).await;
-        assert_says!(scene.until_logged("is still running after 30s").await, "name=\"w\"", "hang/create");
+        assert_says!(
+            scene.until_logged("is still running after 30s").await,
+            "name=\"w\"",
+            "hang/create"
+        );
         let metrics = scene.until_health("/metrics", 200, "").await;
-        let oldest = metrics.lines().find_map(|line| line.strip_prefix(&series("running_oldest_seconds")));
+        let oldest =
+            metrics.lines().find_map(|line| line.strip_prefix(&series("running_oldest_seconds")));
         assert!(oldest.unwrap().parse::<f64>().unwrap() >= 29.0);
     }
 }
@@ -194,7 +216,8 @@ mod bytes {
         let _running = scene.start().await;
         scene.journal.until_count("b", 20).await;
         let requests = scene.requests().await.into_iter();
-        let lists = requests.filter(|request| request.verb == "list" && request.resource == "configmaps");
+        let lists =
+            requests.filter(|request| request.verb == "list" && request.resource == "configmaps");
         let limits: Vec<_> =
             lists.map(|list| list.uri.split(['=', '&']).nth(1).unwrap().to_owned()).collect();
         assert_eq!(limits[..5], ["20", "500", "62", "7", "2"]);

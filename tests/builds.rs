@@ -51,9 +51,9 @@ fn target() -> &'static Path {
 async fn an_outside_crate_works(folder: &Path, dependency: &str) {
     let scene = scene!();
     let manifest = format!(
-        "[package]\nname = \"outsider\"\nedition = \"2024\"\n\n{}\n[dependencies]\n\
-         k8s-openapi = {{ version = \"0.29\", features = [\"earliest\", \"schemars\"] }}\n\
-         tokio = {{ version = \"1\", features = [\"macros\", \"rt-multi-thread\"] }}\n{dependency}\n",
+        "[package]\nname = \"outsider\"\nedition = \"2024\"\n\n{}\n[dependencies]\nk8s-openapi = \
+         {{ version = \"0.29\", features = [\"earliest\", \"schemars\"] }}\ntokio = {{ version = \
+         \"1\", features = [\"macros\", \"rt-multi-thread\"] }}\n{dependency}\n",
         profiles(),
     );
     let outsider = folder.join("outsider");
@@ -65,12 +65,15 @@ async fn an_outside_crate_works(folder: &Path, dependency: &str) {
     run(&outsider, env!("CARGO"), &["build"]);
 
     let _program = Program::start(
-        Program::command(target().join("debug/outsider")).env("KUBECONFIG", scene.user.kubeconfig()),
+        Program::command(target().join("debug/outsider"))
+            .env("KUBECONFIG", scene.user.kubeconfig()),
     )
     .await;
     let maps = scene.at("/api/v1/namespaces/NS/configmaps");
     maps.create(json!({"metadata": {"name": "world", "labels": {"greet": ""}}})).await.unwrap();
-    maps.until("world", |map| map["metadata"]["annotations"]["greeting"] == "Hello, world").await.unwrap();
+    maps.until("world", |map| map["metadata"]["annotations"]["greeting"] == "Hello, world")
+        .await
+        .unwrap();
 }
 
 /// Runs `cargo xtask new`, and returns the crate's folder.
@@ -91,7 +94,8 @@ fn passed_tests(made: &Path) -> usize {
 #[test]
 fn a_crate_can_depend_on_it_by_git_url() {
     let (_alone, folder) = (ALONE.blocking_lock(), tempfile::tempdir().unwrap());
-    let (repository, tree) = (folder.path().join("sdk.git"), format!("--work-tree={}", root().display()));
+    let (repository, tree) =
+        (folder.path().join("sdk.git"), format!("--work-tree={}", root().display()));
     // The working tree as it is, committed or not.
     let git = |arguments: &[&str]| {
         run(root(), "git", &[&["--git-dir", repository.to_str().unwrap()], arguments].concat())
@@ -123,8 +127,11 @@ async fn a_crate_can_depend_on_the_packaged_crates() {
     run(
         root(),
         env!("CARGO"),
-        &[&["package", "--no-verify", "--allow-dirty"][..], &crates.map(|name| ["--package", name]).concat()]
-            .concat(),
+        &[
+            &["package", "--no-verify", "--allow-dirty"][..],
+            &crates.map(|name| ["--package", name]).concat(),
+        ]
+        .concat(),
     );
     let mut patches = "\n[patch.crates-io]\n".to_owned();
     for name in crates {
@@ -132,8 +139,10 @@ async fn a_crate_can_depend_on_the_packaged_crates() {
             .unwrap()
             .flatten()
             .filter(|entry| entry.file_name().to_string_lossy().starts_with(name));
-        let newest =
-            archives.max_by_key(|entry| entry.metadata().unwrap().modified().unwrap()).unwrap().path();
+        let newest = archives
+            .max_by_key(|entry| entry.metadata().unwrap().modified().unwrap())
+            .unwrap()
+            .path();
         run(folder.path(), "tar", &["-xzf", newest.to_str().unwrap()]);
         let unpacked = folder.path().join(newest.file_stem().unwrap());
         assert!(unpacked.join("LICENSE-MIT").is_file() && unpacked.join("README.md").is_file());
@@ -143,8 +152,11 @@ async fn a_crate_can_depend_on_the_packaged_crates() {
 
     let made = new_operator(folder.path(), &["--git", "none"]);
     let manifest = fs::read_to_string(made.join("Cargo.toml")).unwrap();
-    fs::write(made.join("Cargo.toml"), manifest.replace("git = \"none\"", "version = \"0\"") + &patches)
-        .unwrap();
+    fs::write(
+        made.join("Cargo.toml"),
+        manifest.replace("git = \"none\"", "version = \"0\"") + &patches,
+    )
+    .unwrap();
     assert_eq!(passed_tests(&made), 3);
 }
 
@@ -159,7 +171,8 @@ fn additions() -> Vec<(&'static str, &'static str)> {
         .collect()
 }
 
-/// No image can be built here. So this runs the Dockerfile's `sed` on a copy, with a link for the SDK's build context.
+/// No image can be built here. So this runs the Dockerfile's `sed` on a copy, with a link for the
+/// SDK's build context.
 fn the_dockerfile_finds_the_locked_dependencies(made: &Path) {
     let (dockerfile, stage) =
         (fs::read_to_string(made.join("Dockerfile")).unwrap(), tempfile::tempdir().unwrap());
@@ -170,7 +183,10 @@ fn the_dockerfile_finds_the_locked_dependencies(made: &Path) {
     let sed = dockerfile.lines().find_map(|line| line.strip_prefix("RUN sed")).unwrap();
     run(&source, "sh", &["-c", &format!("sed{}", sed.replace("/sdk", sdk.to_str().unwrap()))]);
     let tree = run(&source, env!("CARGO"), &["tree", "--locked", "--workspace", "--depth=1"]);
-    assert!(tree.contains(sdk.to_str().unwrap()) && !tree.contains(root().to_str().unwrap()), "{tree}");
+    assert!(
+        tree.contains(sdk.to_str().unwrap()) && !tree.contains(root().to_str().unwrap()),
+        "{tree}"
+    );
 }
 
 fn dev_compiles_nothing_and_runs_the_operator(made: &Path) {
@@ -182,8 +198,10 @@ fn dev_compiles_nothing_and_runs_the_operator(made: &Path) {
         // This gets as far as the operator, which then ends by itself.
         ("--kubeconfig=absent".into(), ["absent", "the operator ended"]),
     ] {
-        let output =
-            command(made, env!("CARGO")).args(["xtask", "dev", "--workloads", &flag]).output().unwrap();
+        let output = command(made, env!("CARGO"))
+            .args(["xtask", "dev", "--workloads", &flag])
+            .output()
+            .unwrap();
         let said = String::from_utf8_lossy(&output.stderr);
         assert!(!output.status.success() && !said.contains("Compiling"), "{said}");
         assert_says!(said, "Finished", says[0], says[1]);
@@ -198,23 +216,30 @@ fn a_new_crate_passes_its_tests_as_it_is_made_and_as_the_tutorial_leaves_it() {
     assert_eq!(passed_tests(&made), 3);
     dev_compiles_nothing_and_runs_the_operator(&made);
 
-    let is_up_to_date =
-        || command(&made, env!("CARGO")).args(["xtask", "--check"]).output().unwrap().status.success();
+    let is_up_to_date = || {
+        command(&made, env!("CARGO")).args(["xtask", "--check"]).output().unwrap().status.success()
+    };
     run(&made, env!("CARGO"), &["xtask"]);
     assert!(is_up_to_date() && made.join("deploy/kustomization.yaml").is_file());
     run(&made, tool(HELMS[1], "helm").to_str().unwrap(), &["lint", "--strict", "chart"]);
     the_dockerfile_finds_the_locked_dependencies(&made);
 
     for (file, code) in additions() {
-        fs::write(made.join(file), format!("{}\n{code}\n", fs::read_to_string(made.join(file)).unwrap()))
-            .unwrap();
+        fs::write(
+            made.join(file),
+            format!("{}\n{code}\n", fs::read_to_string(made.join(file)).unwrap()),
+        )
+        .unwrap();
     }
     assert_eq!(passed_tests(&made), 4);
     assert!(!is_up_to_date());
     fs::write(made.join("crds/pails.example.com.yaml"), "").unwrap();
     let warned = command(&made, env!("CARGO")).args(["xtask", "crds"]).output().unwrap().stderr;
     let warned = String::from_utf8(warned).unwrap();
-    assert!(warned.contains("crds/pails.example.com.yaml") && !warned.contains("crds/buckets"), "{warned}");
+    assert!(
+        warned.contains("crds/pails.example.com.yaml") && !warned.contains("crds/buckets"),
+        "{warned}"
+    );
     fs::remove_dir_all(made.join("crds")).unwrap();
     run(&made, env!("CARGO"), &["xtask", "crds"]);
     assert!(made.join("crds/buckets.example.com.yaml").is_file());
@@ -227,8 +252,10 @@ fn a_new_crate_passes_its_tests_as_it_is_made_and_as_the_tutorial_leaves_it() {
         ("ok", made.to_str().unwrap(), "not an empty"),
         ("ok", made.join("Cargo.toml/x").to_str().unwrap(), "is a file"),
     ] {
-        let output =
-            command(root(), env!("CARGO")).args(["xtask", "new", name, "--path", path]).output().unwrap();
+        let output = command(root(), env!("CARGO"))
+            .args(["xtask", "new", name, "--path", path])
+            .output()
+            .unwrap();
         assert!(!output.status.success());
         assert_says!(String::from_utf8_lossy(&output.stderr), says);
     }

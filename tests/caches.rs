@@ -37,7 +37,8 @@ async fn they_are_complete_before_a_handler_runs_and_share_one_watch() {
     scene.create("w", json!({})).await;
     let proxy = FaultProxy::start(scene.plane).await.unwrap();
     let _slow = proxy.inject(
-        Fault::delay(Duration::from_millis(700)).on(|request| request.uri.contains("configmaps?limit")),
+        Fault::delay(Duration::from_millis(700))
+            .on(|request| request.uri.contains("configmaps?limit")),
     );
     let _running = scene.run_with(scene.operator(), proxy.client(&scene.user).unwrap()).await;
     scene.journal.until("w").await;
@@ -63,7 +64,9 @@ async fn a_related_change_wakes_the_objects_that_it_concerned_and_concerns() {
         scene.create(name, json!({})).await;
         scene.journal.until(name).await;
     }
-    maps.create(json!({"metadata": {"name": "m0", "labels": {"owner": "a", "other": ""}}})).await.unwrap();
+    maps.create(json!({"metadata": {"name": "m0", "labels": {"owner": "a", "other": ""}}}))
+        .await
+        .unwrap();
     maps.until("m0", |map| !record(map).is_null()).await.unwrap();
     scene.journal.until("a sees 1 owns 1").await;
     maps.patch("m0", json!({"metadata": {"labels": {"owner": "b"}}})).await.unwrap();
@@ -72,6 +75,11 @@ async fn a_related_change_wakes_the_objects_that_it_concerned_and_concerns() {
     scene.journal.until_count("b", 3).await;
     assert_eq!(
         scene.journal.lines()[3..],
-        ["a sees 1 owns 1 true", "a sees 1 owns 0 true", "b sees 1 owns 1 true", "b sees 0 owns 0 false"]
+        [
+            "a sees 1 owns 1 true",
+            "a sees 1 owns 0 true",
+            "b sees 1 owns 1 true",
+            "b sees 0 owns 0 false"
+        ]
     );
 }

@@ -29,7 +29,9 @@ mod edit_during_retry {
         scene.set_spec("w", json!({"size": 2})).await;
         scene
             .widgets
-            .until("w", |widget| record(widget)["handlers"]["second/update"]["open"]["failures"] == 1)
+            .until("w", |widget| {
+                record(widget)["handlers"]["second/update"]["open"]["failures"] == 1
+            })
             .await
             .unwrap();
         running
@@ -115,8 +117,9 @@ mod one_of_each {
     async fn a_lagging_watch_runs_nothing_again() {
         let scene = scene!();
         let proxy = FaultProxy::start(scene.plane).await.unwrap();
-        let _running =
-            scene.run_with(scene.operator().concurrency(1), proxy.client(&scene.user).unwrap()).await;
+        let _running = scene
+            .run_with(scene.operator().concurrency(1), proxy.client(&scene.user).unwrap())
+            .await;
         scene.create("w", json!({"spec": {"mode": "gated"}})).await;
         scene.journal.until("create w").await;
         let lag = proxy.inject(Fault::stall().on(|request| request.is_watch()));
@@ -124,16 +127,24 @@ mod one_of_each {
         lag.until_fired().await;
         scene.journal.set("go");
         scene.until_recorded("w", "create/create").await;
-        let is_recorded = |writes: &Vec<String>| writes.last().is_some_and(|last| last == "patch widgets w");
-        let writes = until("the record's write", async || Some(scene.writes().await).filter(is_recorded));
+        let is_recorded =
+            |writes: &Vec<String>| writes.last().is_some_and(|last| last == "patch widgets w");
+        let writes =
+            until("the record's write", async || Some(scene.writes().await).filter(is_recorded));
         let writes = writes.await.unwrap();
-        let _slowly = proxy.inject(Fault::delay(Duration::from_millis(100)).on(|request| request.is_watch()));
+        let _slowly =
+            proxy.inject(Fault::delay(Duration::from_millis(100)).on(|request| request.is_watch()));
         drop(lag);
         scene.create("after", json!({})).await;
         scene.journal.until("create after").await;
         assert_eq!(scene.journal.lines(), ["create w", "create after"]);
         assert_eq!(
-            scene.writes().await.into_iter().filter(|write| write.ends_with(" w")).collect::<Vec<_>>(),
+            scene
+                .writes()
+                .await
+                .into_iter()
+                .filter(|write| write.ends_with(" w"))
+                .collect::<Vec<_>>(),
             writes
         );
     }
@@ -152,7 +163,11 @@ mod one_of_each {
         lag.until_fired().await;
         scene.journal.set("go");
         until("the re-read", async || {
-            scene.requests().await.into_iter().find(|request| request.verb == "get" && request.name == "w")
+            scene
+                .requests()
+                .await
+                .into_iter()
+                .find(|request| request.verb == "get" && request.name == "w")
         })
         .await
         .unwrap();
@@ -182,7 +197,12 @@ mod one_of_each {
     async fn another_controllers_finalizers_stay_as_it_left_them() {
         let scene = scene!();
         let proxy = FaultProxy::start(scene.plane).await.unwrap();
-        scene.create("w", json!({"metadata": {"finalizers": ["a.example.com/x", "b.example.com/x"]}})).await;
+        scene
+            .create(
+                "w",
+                json!({"metadata": {"finalizers": ["a.example.com/x", "b.example.com/x"]}}),
+            )
+            .await;
         let set = async |list: Value| {
             drop(scene.widgets.patch("w", json!({"metadata": {"finalizers": list}})).await.unwrap())
         };
@@ -217,7 +237,9 @@ mod one_of_each {
     #[tokio::test]
     async fn an_object_first_seen_during_deletion_is_left_alone() {
         let scene = scene!();
-        scene.create("a-leaving", json!({"metadata": {"finalizers": ["other.example.com/x"]}})).await;
+        scene
+            .create("a-leaving", json!({"metadata": {"finalizers": ["other.example.com/x"]}}))
+            .await;
         scene.widgets.delete("a-leaving").await.unwrap();
         scene.create("b", json!({})).await;
         let _running = scene.run(scene.operator().concurrency(1)).await;
@@ -239,10 +261,12 @@ mod one_of_each {
         std::fs::write(&file, replacement.to_string()).unwrap();
         scene.kubectl(&["replace", "--validate=false", "-f", file.path().to_str().unwrap()]);
         scene.journal.until("update 2").await;
-        assert_eq!(finalizers(&scene.until_recorded("w", "update/update/spec.size").await), [FINALIZER]);
+        assert_eq!(
+            finalizers(&scene.until_recorded("w", "update/update/spec.size").await),
+            [FINALIZER]
+        );
 
-        let rollback =
-            json!({"metadata": {"annotations": first["metadata"]["annotations"]}, "spec": {"size": 1}});
+        let rollback = json!({"metadata": {"annotations": first["metadata"]["annotations"]}, "spec": {"size": 1}});
         scene.widgets.patch("w", rollback).await.unwrap();
         scene.journal.until("update 1").await;
         assert_eq!(scene.journal.lines(), ["create w", "update 2", "update 1"]);
@@ -279,7 +303,12 @@ mod falsy_fields {
     use super::*;
 
     #[on::update("test.example.com", "v1", "widgets", field = "spec.value")]
-    #[on::field(group = "test.example.com", version = "v1", plural = "widgets", field = "spec.value")]
+    #[on::field(
+        group = "test.example.com",
+        version = "v1",
+        plural = "widgets",
+        field = "spec.value"
+    )]
     async fn follow(_widget: &DynamicObject, attempt: Attempt, diff: Diff, journal: Journal) {
         journal.note(format!("{:?} {:?}", attempt.cause(), diff.get("spec.value").unwrap()));
     }
@@ -356,7 +385,10 @@ mod phases {
         scene.journal.until_count("1", 2).await;
         assert_eq!(
             scene.journal.lines(),
-            [r#"1 {} -> ["prepared"]"#, r#"1 {"prepared": "yes", "runs": "1"} -> ["prepared", "runs"]"#]
+            [
+                r#"1 {} -> ["prepared"]"#,
+                r#"1 {"prepared": "yes", "runs": "1"} -> ["prepared", "runs"]"#
+            ]
         );
     }
 }
@@ -375,9 +407,12 @@ mod gone_before_the_finalizer {
         let scene = scene!();
         let proxy = FaultProxy::start(scene.plane).await.unwrap();
         let _operator = scene.run_with(scene.operator(), proxy.client(&scene.user).unwrap()).await;
-        let refusals = proxy.inject(Fault::reply(503, "busy").on(|request| request.method == "PATCH"));
+        let refusals =
+            proxy.inject(Fault::reply(503, "busy").on(|request| request.method == "PATCH"));
         scene.create("w", json!({"spec": {"size": 1}})).await;
-        until("a try at the finalizer", async || (refusals.hits() > 0).then_some(())).await.unwrap();
+        until("a try at the finalizer", async || (refusals.hits() > 0).then_some(()))
+            .await
+            .unwrap();
         scene.widgets.delete("w").await.unwrap();
         drop(refusals);
         // Its successor's turn comes after its own last one.

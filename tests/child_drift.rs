@@ -38,8 +38,10 @@ mod as_wanted {
         deployments: Children<Deployment>,
         journal: Journal,
     ) -> Result<()> {
-        journal
-            .note(format!("listed {:?}", maps.list().iter().map(ResourceExt::name_any).collect::<Vec<_>>()));
+        journal.note(format!(
+            "listed {:?}",
+            maps.list().iter().map(ResourceExt::name_any).collect::<Vec<_>>()
+        ));
         for child in serde_json::from_str::<Vec<Value>>(&widget.spec.mode)? {
             match child["kind"].as_str() {
                 Some("Service") => drop(services.apply(from_value(child)?).await?),
@@ -70,7 +72,8 @@ mod as_wanted {
     async fn k6_a_selector_that_grew_during_downtime_is_restored_and_the_others_cost_no_request() {
         let scene = scene!();
         let (running, services) = (scene.start().await, scene.at(SERVICES));
-        want(&scene, json!([service(), deployment("right"), map("right", json!({"a": "b"}))])).await;
+        want(&scene, json!([service(), deployment("right"), map("right", json!({"a": "b"}))]))
+            .await;
         running.stop().await;
         services.patch("c", json!({"spec": {"selector": {"extra": "key"}}})).await.unwrap();
         let before = scene.requests().await.len();
@@ -84,7 +87,8 @@ mod as_wanted {
     async fn k7_a_finalizer_that_was_removed_is_restored() {
         let scene = scene!();
         let (_running, maps) = (scene.start().await, scene.at(MAPS));
-        want(&scene, json!([{"metadata": {"name": "c", "finalizers": ["example.com/hold"]}}])).await;
+        want(&scene, json!([{"metadata": {"name": "c", "finalizers": ["example.com/hold"]}}]))
+            .await;
         maps.patch("c", json!({"metadata": {"finalizers": null}})).await.unwrap();
         maps.until("c", |live| finalizers(live) == ["example.com/hold"]).await.unwrap();
     }
@@ -95,7 +99,10 @@ mod as_wanted {
         let (_running, services) = (scene.start().await, scene.at(SERVICES));
         want(&scene, json!([service()])).await;
         let ports = services.get("c").await.unwrap().unwrap()["spec"]["ports"].take();
-        services.patch("c", json!({"spec": {"ports": [{"name": "http", "port": 81}]}})).await.unwrap();
+        services
+            .patch("c", json!({"spec": {"ports": [{"name": "http", "port": 81}]}}))
+            .await
+            .unwrap();
         services.until("c", |live| live["spec"]["ports"] == ports).await.unwrap();
     }
 
@@ -103,9 +110,13 @@ mod as_wanted {
     async fn k9_a_key_that_is_dropped_goes_from_a_child_that_came_from_a_plain_create() {
         let scene = scene!();
         let (_running, maps) = (scene.start().await, scene.at(MAPS));
-        let widget =
-            want(&scene, json!([{"metadata": {"generateName": "c-"}, "data": {"a": "1", "b": "2"}}])).await;
-        let generated = maps.list().await.unwrap()[0]["metadata"]["name"].as_str().unwrap().to_owned();
+        let widget = want(
+            &scene,
+            json!([{"metadata": {"generateName": "c-"}, "data": {"a": "1", "b": "2"}}]),
+        )
+        .await;
+        let generated =
+            maps.list().await.unwrap()[0]["metadata"]["name"].as_str().unwrap().to_owned();
         let metadata = json!({"name": "theirs", "ownerReferences": [owner_reference(&widget)]});
         maps.create(json!({"metadata": metadata, "data": {"a": "1", "b": "2"}})).await.unwrap();
         for data in [json!({"a": "1", "b": "2"}), json!({"a": "1"})] {
@@ -138,8 +149,16 @@ mod as_wanted {
         wanted["spec"]["template"]["spec"]["containers"][0]["env"] =
             json!([{"name": "A", "value": "1"}, {"name": "A", "value": "2"}]);
         scene.set_spec("w", json!({"mode": json!([wanted]).to_string()})).await;
-        assert_says!(scene.until_event("HandlerGaveUp").await["message"], "Deployment", ".env", "duplicate");
-        assert_eq!((scene.at(DEPLOYMENTS).get("c").await.unwrap(), scene.complaints().len()), (before, 1));
+        assert_says!(
+            scene.until_event("HandlerGaveUp").await["message"],
+            "Deployment",
+            ".env",
+            "duplicate"
+        );
+        assert_eq!(
+            (scene.at(DEPLOYMENTS).get("c").await.unwrap(), scene.complaints().len()),
+            (before, 1)
+        );
     }
 
     #[tokio::test]
@@ -150,7 +169,10 @@ mod as_wanted {
         let before = scene.at(DEPLOYMENTS).get("c").await.unwrap();
         wanted["spec"]["template"]["metadata"]["labels"] = json!({"not": "selected"});
         scene.set_spec("w", json!({"mode": json!([wanted]).to_string()})).await;
-        assert_says!(scene.until_event("HandlerGaveUp").await["message"], "spec.template.metadata.labels");
+        assert_says!(
+            scene.until_event("HandlerGaveUp").await["message"],
+            "spec.template.metadata.labels"
+        );
         assert_eq!(scene.at(DEPLOYMENTS).get("c").await.unwrap(), before);
     }
 
@@ -171,10 +193,10 @@ mod as_wanted {
         want(&scene, json!([map("c", json!({}))])).await;
         running.stop().await;
         let real = scene.at(MAPS).get("c").await.unwrap().unwrap()["metadata"].take();
-        let mut mark: Value = serde_json::from_str(real["annotations"][MARK].as_str().unwrap()).unwrap();
+        let mut mark: Value =
+            serde_json::from_str(real["annotations"][MARK].as_str().unwrap()).unwrap();
         mark["child"] = json!(format!("{}/forged", away.namespace));
-        let metadata =
-            json!({"name": "forged", "labels": real["labels"], "annotations": {MARK: mark.to_string()}});
+        let metadata = json!({"name": "forged", "labels": real["labels"], "annotations": {MARK: mark.to_string()}});
         away.at(MAPS).create(json!({"metadata": metadata})).await.unwrap();
         let _running = scene.run(operator()).await;
         scene.journal.until_count("applied", 2).await;
@@ -182,7 +204,8 @@ mod as_wanted {
     }
 
     #[tokio::test]
-    async fn k18_a_field_that_another_controller_keeps_changing_is_warned_of_once_and_restored_more_slowly() {
+    async fn k18_a_field_that_another_controller_keeps_changing_is_warned_of_once_and_restored_more_slowly()
+     {
         let scene = scene!();
         let (_running, maps) = (scene.start().await, scene.at(MAPS));
         want(&scene, json!([map("c", json!({"key": "ours"}))])).await;
@@ -226,7 +249,9 @@ mod password {
             journal.note("made");
             let data = json!({"password": journal.count("made").to_string()});
             secrets
-                .apply(from_value(json!({"metadata": {"name": widget.name_any()}, "stringData": data}))?)
+                .apply(from_value(
+                    json!({"metadata": {"name": widget.name_any()}, "stringData": data}),
+                )?)
                 .await?;
         }
         journal.note("protected");
@@ -247,8 +272,10 @@ mod password {
         }
         let _running = scene.start().await;
         scene.journal.until_count("protected", 2).await;
-        let (secret, widget) =
-            (secrets.get("w").await.unwrap().unwrap(), scene.widgets.get("w").await.unwrap().unwrap());
+        let (secret, widget) = (
+            secrets.get("w").await.unwrap().unwrap(),
+            scene.widgets.get("w").await.unwrap().unwrap(),
+        );
         assert_eq!(secret["metadata"]["ownerReferences"][0]["uid"], widget["metadata"]["uid"]);
         assert_eq!((scene.journal.count("made"), scene.complaints()), (1, vec![]));
     }
@@ -260,7 +287,8 @@ mod password {
         scene.create("w", json!({})).await;
         scene.journal.until("protected").await;
         let before = secrets.patch("w", json!({"metadata": {"labels": null}})).await.unwrap();
-        let after = secrets.until("w", |live| live["metadata"]["labels"].is_object()).await.unwrap();
+        let after =
+            secrets.until("w", |live| live["metadata"]["labels"].is_object()).await.unwrap();
         scene.journal.until_count("protected", 2).await;
         assert_eq!((&after["data"], scene.journal.count("made")), (&before["data"], 1));
     }
@@ -324,9 +352,19 @@ mod foreground {
             secrets.until(name, |_| true).await.unwrap();
             parents.create(json!({"metadata": {"name": "childless"}})).await.unwrap();
             scene.kubectl(&["delete", "configmap", name, "--cascade=foreground", "--wait=false"]);
-            secrets.until(name, |child| child["metadata"]["deletionTimestamp"].is_string()).await.unwrap();
-            // When the collector has finished with a later parent, it has had its chance with this one.
-            scene.kubectl(&["delete", "configmap", "childless", "--cascade=foreground", "--wait=false"]);
+            secrets
+                .until(name, |child| child["metadata"]["deletionTimestamp"].is_string())
+                .await
+                .unwrap();
+            // When the collector has finished with a later parent, it has had its chance with this
+            // one.
+            scene.kubectl(&[
+                "delete",
+                "configmap",
+                "childless",
+                "--cascade=foreground",
+                "--wait=false",
+            ]);
             parents.until_gone("childless").await.unwrap();
             assert!(parents.get(name).await.unwrap().is_some(), "{name} went before its child");
             secrets.patch(name, json!({"metadata": {"finalizers": null}})).await.unwrap();
@@ -342,7 +380,11 @@ mod copied_annotations {
     async fn audit(_widget: &Widget) {}
 
     #[on::reconcile]
-    async fn keep(widget: &Widget, deployments: Children<Deployment>, journal: Journal) -> Result<()> {
+    async fn keep(
+        widget: &Widget,
+        deployments: Children<Deployment>,
+        journal: Journal,
+    ) -> Result<()> {
         let mut wanted = deployment("c");
         wanted["spec"]["template"]["metadata"]["annotations"] = json!(widget.annotations());
         deployments.apply(from_value(wanted)?).await?;
@@ -361,7 +403,10 @@ mod copied_annotations {
             scene.journal.until(&size.to_string()).await;
         }
         let live = scene.at(DEPLOYMENTS).get("c").await.unwrap().unwrap();
-        assert_eq!(live["spec"]["template"]["metadata"]["annotations"], json!({"note": "a user's"}));
+        assert_eq!(
+            live["spec"]["template"]["metadata"]["annotations"],
+            json!({"note": "a user's"})
+        );
         assert_eq!(live["metadata"]["generation"], 1);
     }
 }
@@ -420,7 +465,13 @@ mod unserved_version {
     use super::*;
 
     #[derive(CustomResource, Clone, Debug, Serialize, Deserialize)]
-    #[kube(group = "test.example.com", version = "v1", kind = "Sprocket", namespaced, schema = "disabled")]
+    #[kube(
+        group = "test.example.com",
+        version = "v1",
+        kind = "Sprocket",
+        namespaced,
+        schema = "disabled"
+    )]
     struct SprocketSpec {}
 
     #[on::reconcile(watches(Sprocket))]
@@ -431,7 +482,10 @@ mod unserved_version {
         journal: Journal,
     ) -> Result<()> {
         maps.sync(
-            sprockets.list().iter().map(|sprocket| from_value(map(&sprocket.name_any(), json!({}))).unwrap()),
+            sprockets
+                .list()
+                .iter()
+                .map(|sprocket| from_value(map(&sprocket.name_any(), json!({}))).unwrap()),
         )
         .await?;
         journal.note(format!("size {} saw {}", widget.spec.size, sprockets.list().len()));
@@ -443,14 +497,19 @@ mod unserved_version {
         let scene = scene!();
         let with_v1 = |served: bool| {
             let mut crd = crd("Sprocket", json!({}), json!({}));
-            let (mut v1, mut v2) = (crd["spec"]["versions"][0].clone(), crd["spec"]["versions"][0].clone());
+            let (mut v1, mut v2) =
+                (crd["spec"]["versions"][0].clone(), crd["spec"]["versions"][0].clone());
             (v1["served"], v2["name"], v2["storage"]) = (json!(served), json!("v2"), json!(false));
             crd["spec"]["versions"] = json!([v1, v2]);
             crd
         };
         scene.install(with_v1(true)).await;
         let sprocket = json!({"apiVersion": "test.example.com/v1", "kind": "Sprocket", "metadata": {"name": "c"}, "spec": {}});
-        scene.at("/apis/test.example.com/v1/namespaces/NS/sprockets").create(sprocket).await.unwrap();
+        scene
+            .at("/apis/test.example.com/v1/namespaces/NS/sprockets")
+            .create(sprocket)
+            .await
+            .unwrap();
         scene.create("w", json!({})).await;
         let _running = scene.start().await;
         let before = scene.at(MAPS).until("c", |_| true).await.unwrap();

@@ -41,11 +41,17 @@ mod ensuring {
         scene.create("w", json!({})).await;
         scene.journal.until("got wanted").await;
         running.stop().await;
-        maps.patch("c", json!({"metadata": {"labels": null}, "data": {"key": "rotated"}})).await.unwrap();
+        maps.patch("c", json!({"metadata": {"labels": null}, "data": {"key": "rotated"}}))
+            .await
+            .unwrap();
         let _running = scene.start().await;
         scene.journal.until("got rotated").await;
         scene.create("rival", json!({})).await;
-        assert_says!(scene.until_event("HandlerFailed").await["message"], "cannot ensure", "Widget w");
+        assert_says!(
+            scene.until_event("HandlerFailed").await["message"],
+            "cannot ensure",
+            "Widget w"
+        );
         assert_eq!(scene.journal.count("made"), 1);
     }
 
@@ -66,8 +72,12 @@ mod adopting {
     #[on::reconcile]
     async fn keep(_widget: &Widget, maps: Children<ConfigMap>, journal: Journal) {
         let wanted = ["free", "locked", "controlled", "Invalid", "../secrets/x", ""].map(map);
-        let report = maps.adopting_if(|map| !map.labels().contains_key("locked")).sync_each(wanted).await;
-        report.failed().iter().for_each(|(name, error)| journal.note(format!("{}: {error:#}", name.name())));
+        let report =
+            maps.adopting_if(|map| !map.labels().contains_key("locked")).sync_each(wanted).await;
+        report
+            .failed()
+            .iter()
+            .for_each(|(name, error)| journal.note(format!("{}: {error:#}", name.name())));
         journal.note(format!(
             "applied {:?}",
             report.applied().iter().map(ResourceExt::name_any).collect::<Vec<_>>()
@@ -85,7 +95,11 @@ mod adopting {
             json!({"name": "locked", "labels": {"locked": ""}}),
             json!({"name": "controlled", "ownerReferences": [owner]}),
         ] {
-            before.push(maps.create(json!({"metadata": metadata, "data": {"key": "theirs"}})).await.unwrap());
+            before.push(
+                maps.create(json!({"metadata": metadata, "data": {"key": "theirs"}}))
+                    .await
+                    .unwrap(),
+            );
         }
         let _running = scene.start().await;
         scene.create("w", json!({})).await;
@@ -96,7 +110,10 @@ mod adopting {
             (&before[0]["metadata"]["uid"], &json!("wanted"))
         );
         assert_eq!(
-            [maps.get("locked").await.unwrap().unwrap(), maps.get("controlled").await.unwrap().unwrap()],
+            [
+                maps.get("locked").await.unwrap().unwrap(),
+                maps.get("controlled").await.unwrap().unwrap()
+            ],
             before[1..]
         );
         assert_says!(scene.journal.starting_with("controlled")[0], "Deployment boss");
@@ -151,7 +168,10 @@ mod keeping {
         scene.journal.until("synced 1").await;
         for name in ["c1", "released"] {
             let released = maps.get(name).await.unwrap().unwrap();
-            assert_eq!((released["metadata"].get("ownerReferences"), is_marked(&released)), (None, false));
+            assert_eq!(
+                (released["metadata"].get("ownerReferences"), is_marked(&released)),
+                (None, false)
+            );
         }
 
         scene.widgets.delete("w").await.unwrap();
@@ -171,10 +191,11 @@ mod recreating {
 
     #[on::reconcile(labels = "job")]
     async fn job(widget: &Widget, jobs: Children<Job>) -> Result<()> {
-        let pod =
-            json!({"restartPolicy": "Never", "containers": [{"name": "main", "image": widget.spec.mode}]});
+        let pod = json!({"restartPolicy": "Never", "containers": [{"name": "main", "image": widget.spec.mode}]});
         jobs.recreating()
-            .apply(from_value(json!({"metadata": {"name": "c"}, "spec": {"template": {"spec": pod}}}))?)
+            .apply(from_value(
+                json!({"metadata": {"name": "c"}, "spec": {"template": {"spec": pod}}}),
+            )?)
             .await
             .map(drop)
     }
@@ -192,10 +213,14 @@ mod recreating {
     #[tokio::test]
     async fn replaces_a_job_unless_the_dry_run_is_refused() {
         let scene = scene!();
-        let (proxy, jobs) =
-            (FaultProxy::start(scene.plane).await.unwrap(), scene.at("/apis/batch/v1/namespaces/NS/jobs"));
+        let (proxy, jobs) = (
+            FaultProxy::start(scene.plane).await.unwrap(),
+            scene.at("/apis/batch/v1/namespaces/NS/jobs"),
+        );
         let _running = scene.run_with(scene.operator(), proxy.client(&scene.user).unwrap()).await;
-        scene.create("w", json!({"metadata": {"labels": {"job": ""}}, "spec": {"mode": "one"}})).await;
+        scene
+            .create("w", json!({"metadata": {"labels": {"job": ""}}, "spec": {"mode": "one"}}))
+            .await;
         let first = jobs.until("c", |_| true).await.unwrap();
         scene.set_spec("w", json!({"mode": "two"})).await;
         let second = jobs
@@ -224,11 +249,18 @@ mod recreating {
         let (_running, claims) =
             (scene.start().await, scene.at("/api/v1/namespaces/NS/persistentvolumeclaims"));
         scene
-            .create("w", json!({"metadata": {"labels": {"claim": ""}}, "spec": {"mode": "ReadWriteOnce"}}))
+            .create(
+                "w",
+                json!({"metadata": {"labels": {"claim": ""}}, "spec": {"mode": "ReadWriteOnce"}}),
+            )
             .await;
         let before = claims.until("c", |_| true).await.unwrap();
         scene.set_spec("w", json!({"mode": "ReadWriteMany"})).await;
-        assert_says!(scene.until_event("HandlerGaveUp").await["message"], "never replaced", "immutable");
+        assert_says!(
+            scene.until_event("HandlerGaveUp").await["message"],
+            "never replaced",
+            "immutable"
+        );
         assert_eq!(claims.get("c").await.unwrap(), Some(before));
     }
 }
@@ -239,7 +271,11 @@ mod optional {
     resource!(Monitor, "optional.example.com/v1", "podmonitors", namespaced);
 
     #[on::reconcile]
-    async fn monitor(_widget: &Widget, monitors: Children<Monitor>, journal: Journal) -> Result<()> {
+    async fn monitor(
+        _widget: &Widget,
+        monitors: Children<Monitor>,
+        journal: Journal,
+    ) -> Result<()> {
         journal.note(monitors.is_served());
         if monitors.is_served() {
             monitors.apply(Monitor::new("c", json!({"spec": {"port": 1}}))).await?;
@@ -280,7 +316,10 @@ mod daemon {
         let _running = scene.run(scene.operator().namespace(&away.namespace)).await;
         let widget = scene.create("w", json!({"spec": {"mode": away.namespace}})).await;
         away.at(MAPS).until("c", is_marked).await.unwrap();
-        assert_eq!(finalizers(&scene.widgets.get("w").await.unwrap().unwrap_or(widget)), [FINALIZER]);
+        assert_eq!(
+            finalizers(&scene.widgets.get("w").await.unwrap().unwrap_or(widget)),
+            [FINALIZER]
+        );
         scene.widgets.delete("w").await.unwrap();
         scene.widgets.until_gone("w").await.unwrap();
         assert_eq!(away.at(MAPS).get("c").await.unwrap(), None);
@@ -297,12 +336,11 @@ mod older_rbac {
 
     #[tokio::test]
     async fn goes_without_block_owner_deletion_and_warns_once() {
-        let plane =
-            ControlPlane::builder().flag("--enable-admission-plugins=OwnerReferencesPermissionEnforcement");
+        let plane = ControlPlane::builder()
+            .flag("--enable-admission-plugins=OwnerReferencesPermissionEnforcement");
         let plane = plane.start().await.unwrap();
         let scene = scene!(&plane);
-        let rule =
-            json!({"apiGroups": ["*"], "resources": ["widgets", "configmaps", "events"], "verbs": ["*"]});
+        let rule = json!({"apiGroups": ["*"], "resources": ["widgets", "configmaps", "events"], "verbs": ["*"]});
         scene.user.allow(None, json!([rule])).await.unwrap();
         // Until admission has found the CRD, it refuses such a reference from anybody.
         let owner = json!({"apiVersion": "test.example.com/v1", "kind": "Widget", "name": "w", "uid": "1", "blockOwnerDeletion": true});
@@ -321,11 +359,17 @@ mod older_rbac {
         for name in ["one", "two"] {
             scene.create(name, json!({})).await;
             let owner =
-                scene.at(MAPS).until(name, |_| true).await.unwrap()["metadata"]["ownerReferences"][0].take();
+                scene.at(MAPS).until(name, |_| true).await.unwrap()["metadata"]["ownerReferences"]
+                    [0]
+                .take();
             assert!(owner["name"] == name && owner["blockOwnerDeletion"] != true);
         }
         assert_eq!(scene.complaints().len(), 1);
-        assert_says!(scene.complaints()[0], "blockOwnerDeletion", "widgets.test.example.com/finalizers");
+        assert_says!(
+            scene.complaints()[0],
+            "blockOwnerDeletion",
+            "widgets.test.example.com/finalizers"
+        );
     }
 }
 

@@ -22,11 +22,14 @@ async fn serve(
 ) -> Result<()> {
     let metadata = json!({"name": widget.name_any()});
     let template = json!({"metadata": {"labels": {"a": "b"}}, "spec": {"containers": [{"name": "main", "image": "app"}]}});
-    let spec = json!({"replicas": 2, "selector": {"matchLabels": {"a": "b"}}, "template": template});
-    let deployment = deployments.apply(from_value(json!({"metadata": metadata, "spec": spec}))?).await;
+    let spec =
+        json!({"replicas": 2, "selector": {"matchLabels": {"a": "b"}}, "template": template});
+    let deployment =
+        deployments.apply(from_value(json!({"metadata": metadata, "spec": spec}))?).await;
     let spec = json!({"clusterIP": "None", "selector": {"a": "b"}, "ports": [{"name": "http", "port": 80}]});
     let service = services.apply(from_value(json!({"metadata": metadata, "spec": spec}))?).await;
-    let new = || Ok(from_value(json!({"stringData": {"password": fastrand::u64(..).to_string()}}))?);
+    let new =
+        || Ok(from_value(json!({"stringData": {"password": fastrand::u64(..).to_string()}}))?);
     let secret = secrets.ensure(widget.name_any(), new).await;
     deployment.and(service).and(secret).map(drop)
 }
@@ -55,21 +58,29 @@ enum Fate {
     Disowned(Value),
 }
 
-async fn tamper(random: &mut fastrand::Rng, objects: &Objects, name: &str, edits: &[Value]) -> Fate {
+async fn tamper(
+    random: &mut fastrand::Rng,
+    objects: &Objects,
+    name: &str,
+    edits: &[Value],
+) -> Fate {
     if random.u8(..5) == 0 {
         objects.delete(name).await.unwrap();
         return Fate::Deleted;
     }
     let mut patch = edits.get(random.usize(..=edits.len())).cloned().unwrap_or(json!({}));
-    let losses =
-        [json!({"labels": null}), json!({"annotations": {MARK: null}}), json!({"ownerReferences": null})];
+    let losses = [
+        json!({"labels": null}),
+        json!({"annotations": {MARK: null}}),
+        json!({"ownerReferences": null}),
+    ];
     for loss in losses.iter().filter(|_| random.u8(..5) < 2) {
         merge(&mut patch, &json!({"metadata": {}}));
         patch["metadata"].as_object_mut().unwrap().extend(loss.as_object().unwrap().clone());
     }
     let live = objects.patch(name, patch).await.unwrap();
-    let is_disowned =
-        live["metadata"]["annotations"][MARK].is_null() && live["metadata"]["ownerReferences"].is_null();
+    let is_disowned = live["metadata"]["annotations"][MARK].is_null()
+        && live["metadata"]["ownerReferences"].is_null();
     if is_disowned { Fate::Disowned(live) } else { Fate::Kept }
 }
 
@@ -84,20 +95,26 @@ fn essence(child: &Value) -> Value {
     ])
 }
 
-/// Crashes the operator after each write that changes a child, until it has no more to make. Returns how often.
+/// Crashes the operator after each write that changes a child, until it has no more to make.
+/// Returns how often.
 async fn crash_after_each_write(harness: &mut Harness, kinds: &[Objects], name: &str) -> usize {
     let (mut allowed, mut last) = (0, Vec::new());
     for crashes in 0..40 {
-        // Dry runs and refused applies change nothing, so it gets further each time until something changes.
-        let now = futures::future::try_join_all(kinds.iter().map(|objects| objects.get(name))).await.unwrap();
+        // Dry runs and refused applies change nothing, so it gets further each time until something
+        // changes.
+        let now = futures::future::try_join_all(kinds.iter().map(|objects| objects.get(name)))
+            .await
+            .unwrap();
         allowed = if now == last { allowed + 1 } else { 1 };
         last = now;
         let (fault, calls) = (harness.inject(refuse_writes_after(allowed)), harness.calls().len());
         harness.restart().await.unwrap();
         let has_run = || harness.calls()[calls..].iter().any(|call| call.object == name);
-        until("a second write or the handler's end", async || (fault.hits() > 0 || has_run()).then_some(()))
-            .await
-            .unwrap();
+        until("a second write or the handler's end", async || {
+            (fault.hits() > 0 || has_run()).then_some(())
+        })
+        .await
+        .unwrap();
         harness.crash().await.unwrap();
         if fault.hits() == 0 {
             return crashes;
@@ -109,8 +126,13 @@ async fn crash_after_each_write(harness: &mut Harness, kinds: &[Objects], name: 
 #[tokio::test]
 async fn always_ends_with_the_wanted_children_and_then_no_writes() {
     let harness = Harness::builder().given(crd("Widget", json!({}), json!({})).to_string());
-    let mut harness = harness.start(|| Operator::new(OPERATOR).module(module_path!())).await.unwrap();
-    let kinds = [harness.objects::<Deployment>(), harness.objects::<Service>(), harness.objects::<Secret>()];
+    let mut harness =
+        harness.start(|| Operator::new(OPERATOR).module(module_path!())).await.unwrap();
+    let kinds = [
+        harness.objects::<Deployment>(),
+        harness.objects::<Service>(),
+        harness.objects::<Secret>(),
+    ];
     let (mut crashes, mut disowned) = (0, 0);
     for seed in 0..ROUNDS {
         let (mut random, name) = (fastrand::Rng::with_seed(seed), format!("w{seed}"));
@@ -140,7 +162,9 @@ async fn always_ends_with_the_wanted_children_and_then_no_writes() {
                     before["kind"].as_str().unwrap(),
                     harness.namespace()
                 );
-                until(&report, async || harness.log().contains(&report).then_some(())).await.unwrap();
+                until(&report, async || harness.log().contains(&report).then_some(()))
+                    .await
+                    .unwrap();
                 assert_eq!(objects.get(&name).await.unwrap().as_ref(), Some(stranger));
                 objects.delete(&name).await.unwrap();
                 disowned += 1;

@@ -38,8 +38,11 @@ async fn keep(
     let template = json!({"metadata": {"labels": {"a": "b"}, "annotations": widget.annotations()}, "spec": {"containers": [container]}});
     let spec = json!({"selector": {"matchLabels": {"a": "b"}}, "template": template});
     deployments.sync([from_value(json!({"metadata": {"name": "c"}, "spec": spec}))?]).await?;
-    secrets.sync([from_value(json!({"metadata": {"name": "c"}, "stringData": {"key": "value"}}))?]).await?;
-    maps.sync([from_value(json!({"metadata": {"name": "c", "namespace": widget.spec.mode}}))?]).await?;
+    secrets
+        .sync([from_value(json!({"metadata": {"name": "c"}, "stringData": {"key": "value"}}))?])
+        .await?;
+    maps.sync([from_value(json!({"metadata": {"name": "c", "namespace": widget.spec.mode}}))?])
+        .await?;
     journal.note(format!("kept {}", widget.spec.size));
     Ok(())
 }
@@ -51,7 +54,8 @@ async fn none_is_replaced_and_a_pod_template_keeps_its_bookkeeping_until_it_chan
     // The server assigns the parent's UID, so it takes the place of the fixture's.
     let widget = scene.create("w", json!({})).await;
     let fixture: Vec<Value> =
-        serde_json::from_str(&text.replace("PARENT", widget["metadata"]["uid"].as_str().unwrap())).unwrap();
+        serde_json::from_str(&text.replace("PARENT", widget["metadata"]["uid"].as_str().unwrap()))
+            .unwrap();
     scene.widgets.patch("w", fixture[0].clone()).await.unwrap();
     let collections = [scene.at(COLLECTIONS[0]), scene.at(COLLECTIONS[1]), away.at(COLLECTIONS[2])];
     let mut before = Vec::new();
@@ -69,7 +73,8 @@ async fn none_is_replaced_and_a_pod_template_keeps_its_bookkeeping_until_it_chan
     scene.journal.until_count("kept 0", 2).await;
     for (objects, before) in collections.iter().zip(&before) {
         let after = objects.get("c").await.unwrap().unwrap();
-        let essence = |child: &Value| json!([child["metadata"]["uid"], child["spec"], child["data"]]);
+        let essence =
+            |child: &Value| json!([child["metadata"]["uid"], child["spec"], child["data"]]);
         assert_eq!(essence(&after), essence(before));
     }
     assert_eq!(

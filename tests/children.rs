@@ -14,7 +14,12 @@ fn map(name: &str, namespace: Option<&str>) -> ConfigMap {
 }
 
 async fn names(maps: &Objects) -> Vec<String> {
-    maps.list().await.unwrap().iter().map(|map| map["metadata"]["name"].as_str().unwrap().into()).collect()
+    maps.list()
+        .await
+        .unwrap()
+        .iter()
+        .map(|map| map["metadata"]["name"].as_str().unwrap().into())
+        .collect()
 }
 
 mod syncing {
@@ -29,7 +34,10 @@ mod syncing {
     async fn keep(widget: &Widget, maps: Children<ConfigMap>, journal: Journal) -> Result<()> {
         let namespace = Some(&*widget.spec.mode).filter(|namespace| !namespace.is_empty());
         let synced = maps
-            .sync((0..widget.spec.size).map(|n| map(&format!("{}-{n}", widget.name_any()), namespace)))
+            .sync(
+                (0..widget.spec.size)
+                    .map(|n| map(&format!("{}-{n}", widget.name_any()), namespace)),
+            )
             .await;
         journal.note(format!("{} {}", widget.name_any(), widget.spec.size));
         synced.map(drop)
@@ -41,10 +49,14 @@ mod syncing {
         let (_running, maps) = (scene.start().await, scene.at(MAPS));
         let parent = scene.create("w", json!({"spec": {"size": 1}})).await;
         let is_right = |map: &Value| {
-            map["data"]["key"] == "wanted" && map["metadata"]["labels"][LABEL] == parent["metadata"]["uid"]
+            map["data"]["key"] == "wanted"
+                && map["metadata"]["labels"][LABEL] == parent["metadata"]["uid"]
         };
         let owner = &maps.until("w-0", is_right).await.unwrap()["metadata"]["ownerReferences"][0];
-        assert_eq!((&owner["uid"], &owner["controller"]), (&parent["metadata"]["uid"], &json!(true)));
+        assert_eq!(
+            (&owner["uid"], &owner["controller"]),
+            (&parent["metadata"]["uid"], &json!(true))
+        );
         let damages = [
             json!({"data": {"key": "edited"}}),
             json!({"metadata": {"labels": null}}),
@@ -67,7 +79,9 @@ mod syncing {
     async fn pruning_takes_only_what_this_handler_made_for_this_parent() {
         let scene = scene!();
         let (_running, maps) = (scene.start().await, scene.at(MAPS));
-        scene.create("w", json!({"metadata": {"labels": {"extra": ""}}, "spec": {"size": 3}})).await;
+        scene
+            .create("w", json!({"metadata": {"labels": {"extra": ""}}, "spec": {"size": 3}}))
+            .await;
         scene.create("x", json!({"spec": {"size": 1}})).await;
         scene.journal.until("w 3").await;
         scene.journal.until("x 1").await;
@@ -83,8 +97,10 @@ mod syncing {
     async fn a_stranger_of_the_same_name_is_neither_adopted_nor_pruned() {
         let scene = scene!();
         let (_running, maps) = (scene.start().await, scene.at(MAPS));
-        let stranger =
-            maps.create(json!({"metadata": {"name": "w-0"}, "data": {"key": "theirs"}})).await.unwrap();
+        let stranger = maps
+            .create(json!({"metadata": {"name": "w-0"}, "data": {"key": "theirs"}}))
+            .await
+            .unwrap();
         scene.create("w", json!({"spec": {"size": 2}})).await;
         assert_says!(
             scene.until_event("HandlerFailed").await["message"],
@@ -109,9 +125,16 @@ mod syncing {
         scene.create("near", json!({"spec": {"size": 1}})).await;
         scene.create("far", json!({"spec": {"size": 1, "mode": away.namespace}})).await;
         scene.create("unwatched", json!({"spec": {"size": 1, "mode": "default"}})).await;
-        assert_eq!(maps.until("far-0", |_| true).await.unwrap()["metadata"].get("ownerReferences"), None);
+        assert_eq!(
+            maps.until("far-0", |_| true).await.unwrap()["metadata"].get("ownerReferences"),
+            None
+        );
         assert_eq!(finalizers(&scene.widgets.get("far").await.unwrap().unwrap()), [FINALIZER]);
-        assert_says!(scene.until_event("HandlerGaveUp").await["message"], "cannot be owned", "--namespace");
+        assert_says!(
+            scene.until_event("HandlerGaveUp").await["message"],
+            "cannot be owned",
+            "--namespace"
+        );
         scene.journal.until("near").await;
         assert_eq!(finalizers(&scene.widgets.get("near").await.unwrap().unwrap()), [""; 0]);
         maps.delete("far-0").await.unwrap();
@@ -145,12 +168,18 @@ mod defaults {
     use super::*;
 
     #[on::reconcile]
-    async fn keep(widget: &Widget, deployments: Children<Deployment>, journal: Journal) -> Result<Requeue> {
+    async fn keep(
+        widget: &Widget,
+        deployments: Children<Deployment>,
+        journal: Journal,
+    ) -> Result<Requeue> {
         let container = json!({"name": "main", "image": "none", "ports": [{"containerPort": 80}], "resources": {"limits": {"cpu": "0.5"}}});
         let template = json!({"metadata": {"labels": {"a": "b"}}, "spec": {"hostNetwork": false, "containers": [container]}});
         let spec = json!({"selector": {"matchLabels": {"a": "b"}}, "template": template});
         deployments
-            .sync([serde_json::from_value(json!({"metadata": {"name": widget.name_any()}, "spec": spec}))?])
+            .sync([serde_json::from_value(
+                json!({"metadata": {"name": widget.name_any()}, "spec": spec}),
+            )?])
             .await?;
         journal.note("synced");
         Ok(Requeue::after(Duration::from_millis(20)))
@@ -173,9 +202,14 @@ mod generated_names {
     use super::*;
 
     #[on::reconcile]
-    async fn scale(widget: &Widget, maps: Children<ConfigMap>, journal: Journal) -> Result<Requeue> {
+    async fn scale(
+        widget: &Widget,
+        maps: Children<ConfigMap>,
+        journal: Journal,
+    ) -> Result<Requeue> {
         while maps.list().len() < widget.spec.size as usize {
-            maps.apply(serde_json::from_value(json!({"metadata": {"generateName": "worker-"}}))?).await?;
+            maps.apply(serde_json::from_value(json!({"metadata": {"generateName": "worker-"}}))?)
+                .await?;
         }
         while maps.list().len() > widget.spec.size as usize {
             maps.delete(&maps.list()[0]).await?;
@@ -189,8 +223,9 @@ mod generated_names {
         let scene = scene!();
         let proxy = FaultProxy::start(scene.plane).await.unwrap();
         let _running = scene.run_with(scene.operator(), proxy.client(&scene.user).unwrap()).await;
-        let lag = proxy
-            .inject(Fault::stall().on(|request| request.is_watch() && request.uri.contains("configmaps")));
+        let lag = proxy.inject(
+            Fault::stall().on(|request| request.is_watch() && request.uri.contains("configmaps")),
+        );
         scene.create("w", json!({"spec": {"size": 5}})).await;
         scene.journal.until_count("5", 3).await;
         lag.until_fired().await;
@@ -265,7 +300,13 @@ mod orphaning {
 
     /// Deletes the Widget with `--cascade=orphan`. This control plane has no garbage collector.
     fn orphan(scene: &Scene) {
-        scene.kubectl(&["delete", "widgets.test.example.com", "w", "--cascade=orphan", "--wait=false"]);
+        scene.kubectl(&[
+            "delete",
+            "widgets.test.example.com",
+            "w",
+            "--cascade=orphan",
+            "--wait=false",
+        ]);
     }
 
     /// What the garbage collector does first.
@@ -292,7 +333,10 @@ mod orphaning {
         let operator = || scene.operator().namespace(&away.namespace).grace_period(Duration::ZERO);
         let running = scene.run(operator()).await;
         scene
-            .create("w", json!({"metadata": {"labels": {"slow": ""}}, "spec": {"mode": away.namespace}}))
+            .create(
+                "w",
+                json!({"metadata": {"labels": {"slow": ""}}, "spec": {"mode": away.namespace}}),
+            )
             .await;
         scene.journal.until("synced").await;
         orphan(&scene);
@@ -313,7 +357,10 @@ mod orphaning {
         scene.create("w", json!({"spec": {"mode": away.namespace}})).await;
         scene.journal.until("synced").await;
         scene
-            .create("busy", json!({"metadata": {"labels": {"slow": ""}}, "spec": {"mode": "default"}}))
+            .create(
+                "busy",
+                json!({"metadata": {"labels": {"slow": ""}}, "spec": {"mode": "default"}}),
+            )
             .await;
         scene.journal.until_count("synced", 2).await;
         scene.widgets.delete("busy").await.unwrap();
@@ -353,8 +400,9 @@ mod orphaning {
         let _running = scene.run_with(operator, proxy.client(&scene.user).unwrap()).await;
         scene.create("w", json!({"spec": {"size": 1, "mode": away.namespace}})).await;
         scene.journal.until("synced").await;
-        let lag =
-            proxy.inject(Fault::stall().on(|request| request.is_watch() && request.uri.contains("widgets")));
+        let lag = proxy.inject(
+            Fault::stall().on(|request| request.is_watch() && request.uri.contains("widgets")),
+        );
         orphan(&scene);
         lag.until_fired().await;
         remove_the_owner_reference(&scene).await;

@@ -48,7 +48,11 @@ mod routing {
         .await
         .unwrap();
         assert_says!(scene.kubectl(&["describe", "node", name]), "Noticed", "a node");
-        assert_says!(scene.kubectl(&["describe", "moons.test.example.com", name]), "Warning", "a moon");
+        assert_says!(
+            scene.kubectl(&["describe", "moons.test.example.com", name]),
+            "Warning",
+            "a moon"
+        );
         assert_says!(
             scene.kubectl(&["events", "-n", "default", "--for", &format!("namespace/{name}")]),
             "a widget in this namespace"
@@ -80,7 +84,10 @@ mod posting {
         assert_eq!(scene.until_event("Long").await["message"], format!("{}...", "é".repeat(510)));
         until("the rest", async || (scene.events().await.len() == 27).then_some(())).await.unwrap();
         running.stop().await;
-        assert_eq!(scene.requests().await.iter().filter(|request| request.resource == "events").count(), 27);
+        assert_eq!(
+            scene.requests().await.iter().filter(|request| request.resource == "events").count(),
+            27
+        );
     }
 
     #[tokio::test]
@@ -94,9 +101,11 @@ mod posting {
             let running = scene.run(scene.operator().events(policy)).await;
             scene.create("w", json!({})).await;
             scene.until_recorded("w", "create/create").await;
-            until("the events", async || (scene.events().await.len() == expected.len()).then_some(()))
-                .await
-                .unwrap();
+            until("the events", async || {
+                (scene.events().await.len() == expected.len()).then_some(())
+            })
+            .await
+            .unwrap();
             running.stop().await;
             let mut reasons: Vec<_> = scene
                 .events()
@@ -115,7 +124,8 @@ mod posting {
             scene.until_recorded(&format!("w{n}"), "create/create").await;
         }
         until("five refusals", async || {
-            (scene.requests().await.iter().filter(|request| request.code == 403).count() == 5).then_some(())
+            (scene.requests().await.iter().filter(|request| request.code == 403).count() == 5)
+                .then_some(())
         })
         .await
         .unwrap();
@@ -130,7 +140,10 @@ mod posting {
         scene.create_many(5).await;
         scene
             .user
-            .allow(None, json!([{"apiGroups": ["test.example.com"], "resources": ["*"], "verbs": ["*"]}]))
+            .allow(
+                None,
+                json!([{"apiGroups": ["test.example.com"], "resources": ["*"], "verbs": ["*"]}]),
+            )
             .await
             .unwrap();
         handlers_are_unaffected(&scene, "cannot create resource \"events\"").await;
@@ -155,8 +168,9 @@ mod posting {
         let scene = scene!();
         let proxy = FaultProxy::start(scene.plane).await.unwrap();
         let stalled = proxy.inject(Fault::stall().on(|request| request.uri.contains("/events")));
-        let _running =
-            scene.run_with(scene.operator().concurrency(1), proxy.client(&scene.user).unwrap()).await;
+        let _running = scene
+            .run_with(scene.operator().concurrency(1), proxy.client(&scene.user).unwrap())
+            .await;
         scene.create_many(20).await;
         for n in 0..20 {
             scene.until_recorded(&format!("w{n}"), "create/create").await;

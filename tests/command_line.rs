@@ -46,7 +46,8 @@ async fn a_wrong_flag_or_variable_names_the_cause() {
 #[tokio::test]
 async fn a_users_own_flags_reach_the_handlers() {
     let scene = scene!();
-    let program = Program::start(fixture_in(&scene, "flags").args(["run", "--region", "north"])).await;
+    let program =
+        Program::start(fixture_in(&scene, "flags").args(["run", "--region", "north"])).await;
     program.until_logged("the region is north").await;
     assert_says!(program.until_logged("logged in").await, scene.user.name());
 }
@@ -69,8 +70,8 @@ async fn log_lines_carry_the_object_and_the_handler() {
     scene.create("json", json!({})).await;
     for message in ["handling", "succeeded"] {
         let line: Value = serde_json::from_str(&program.until_logged(message).await).unwrap();
-        let fields =
-            ["kind", "namespace", "name", "handler", "level"].map(|field| line[field].as_str().unwrap());
+        let fields = ["kind", "namespace", "name", "handler", "level"]
+            .map(|field| line[field].as_str().unwrap());
         assert_eq!(fields, ["Widget", &scene.namespace, "json", "copy/create", "INFO"]);
     }
 }
@@ -78,9 +79,11 @@ async fn log_lines_carry_the_object_and_the_handler() {
 #[tokio::test]
 async fn sigterm_lets_a_running_handler_finish_and_cancels_one_that_will_not() {
     let scene = scene!();
-    let mut program = Program::start(fixture_in(&scene, "plain").args(["--grace-period", "8s"])).await;
+    let mut program =
+        Program::start(fixture_in(&scene, "plain").args(["--grace-period", "8s"])).await;
     scene.create("hang", json!({"spec": {"mode": "hang", "size": 1}})).await;
-    let first_key = program.until_logged("handling size 1").await.rsplit("key=").next().unwrap().to_owned();
+    let first_key =
+        program.until_logged("handling size 1").await.rsplit("key=").next().unwrap().to_owned();
     scene.create("slow", json!({"spec": {"mode": "slow", "size": 2}})).await;
     program.until_logged("handling size 2").await;
     program.stop().await;
@@ -103,9 +106,11 @@ async fn an_awkward_type_gives_a_crd_that_the_server_accepts_or_an_error_that_na
     let scene = scene!();
     let file = tempfile::NamedTempFile::new().unwrap();
     let mut refused = Vec::new();
-    let kinds = "Plain External Mixed Internal Adjacent Structs Scalars Tree Flattened Strict Map NumberedMap Set Tuple Quantity Port Json";
+    let kinds = "Plain External Mixed Internal Adjacent Structs Scalars Tree Flattened Strict Map \
+                 NumberedMap Set Tuple Quantity Port Json";
     for kind in kinds.split(' ') {
-        let output = fixture("plain").env("CRD", format!("Has{kind}")).arg("crds").output().unwrap();
+        let output =
+            fixture("plain").env("CRD", format!("Has{kind}")).arg("crds").output().unwrap();
         let complaint = String::from_utf8(output.stderr).unwrap();
         if output.status.success() {
             std::fs::write(&file, output.stdout).unwrap();

@@ -7,7 +7,9 @@ use operator_tests::*;
 async fn until_true(scene: &Scene<'_>, name: &str, kinds: &[&str]) -> Value {
     let holds = |widget: &Value| {
         let mut all = kinds.iter().map(|kind| condition(widget, kind));
-        all.all(|it| it["status"] == "True" && it["observedGeneration"] == widget["metadata"]["generation"])
+        all.all(|it| {
+            it["status"] == "True" && it["observedGeneration"] == widget["metadata"]["generation"]
+        })
     };
     scene.widgets.until(name, holds).await.unwrap()
 }
@@ -45,7 +47,9 @@ mod outcomes {
         let observed = async |generation: u32| {
             let mut widget = scene
                 .widgets
-                .until("w", |widget| widget["status"]["conditions"][1]["observedGeneration"] == generation)
+                .until("w", |widget| {
+                    widget["status"]["conditions"][1]["observedGeneration"] == generation
+                })
                 .await
                 .unwrap();
             assert_eq!(widget["status"]["conditions"][0], seeded[0]);
@@ -80,7 +84,10 @@ mod shared {
     #[on::reconcile(condition = "Ready")]
     async fn slow(_widget: &Widget, journal: Journal) -> Result<()> {
         journal.note("slow");
-        ensure!(journal.is_set("ready"), Waiting::new("for a disk").after(Duration::from_millis(50)));
+        ensure!(
+            journal.is_set("ready"),
+            Waiting::new("for a disk").after(Duration::from_millis(50))
+        );
         Ok(())
     }
 
@@ -102,8 +109,10 @@ mod shared {
         assert_at_rest(&scene, &ready, &["Ready"]).await;
 
         let states = history.up_to(&ready).await;
-        let said: Vec<_> =
-            states.iter().filter_map(|state| condition(state, "Ready")["status"].as_str()).collect();
+        let said: Vec<_> = states
+            .iter()
+            .filter_map(|state| condition(state, "Ready")["status"].as_str())
+            .collect();
         assert_eq!(said, ["False", "True"]);
     }
 }
@@ -153,14 +162,14 @@ mod pruned {
     async fn a_timer_warns_once_and_stops_writing() {
         let scene = scene!();
         let text = json!({"type": "string"});
-        let item = json!({"type": "object", "properties": {"type": text, "lastTransitionTime": text}});
+        let item =
+            json!({"type": "object", "properties": {"type": text, "lastTransitionTime": text}});
         let fields = json!({"conditions": {"type": "array", "items": item}});
         let status = json!({"x-kubernetes-preserve-unknown-fields": null, "properties": fields});
         let version = json!({"schema": {"openAPIV3Schema": {"properties": {"status": status}}}});
         scene.install(crd("Pruner", json!({}), version)).await;
         let _running = scene.start().await;
-        let pruner =
-            json!({"apiVersion": "test.example.com/v1", "kind": "Pruner", "metadata": {"name": "p"}});
+        let pruner = json!({"apiVersion": "test.example.com/v1", "kind": "Pruner", "metadata": {"name": "p"}});
         scene.at("/apis/test.example.com/v1/namespaces/NS/pruners").create(pruner).await.unwrap();
         // A condition's time has whole seconds, so the ticks must span a few.
         scene.journal.until_count("tick", 35).await;
@@ -197,7 +206,10 @@ mod flapping {
                 .apply(json!({"apiVersion": "test.example.com/v1", "kind": "Flapper", "metadata": metadata}))
                 .await
                 .unwrap();
-            flappers.until("f", |flapper| condition(flapper, "Ready")["status"] == up).await.unwrap();
+            flappers
+                .until("f", |flapper| condition(flapper, "Ready")["status"] == up)
+                .await
+                .unwrap();
         }
     }
 }
@@ -224,7 +236,8 @@ mod restarted {
         running.stop().await;
         scene.set_spec("w", json!({"size": 1})).await;
         let _running = scene.start().await;
-        let widget = scene.widgets.until("w", |widget| widget["status"]["size"] == 1).await.unwrap();
+        let widget =
+            scene.widgets.until("w", |widget| widget["status"]["size"] == 1).await.unwrap();
         assert_eq!(condition(&widget, "BackedUp")["status"], "True");
     }
 }
@@ -237,7 +250,9 @@ mod edited {
         match &*widget.spec.mode {
             "unknown" => _ = edit.condition("BackedUp", None, "NotChecked", "é".repeat(40_000)),
             "removed" => _ = edit.remove_condition("BackedUp"),
-            "waiting" => bail!(Waiting::new("3 of 7").reason("Migrating").after(Duration::from_secs(3600))),
+            "waiting" => {
+                bail!(Waiting::new("3 of 7").reason("Migrating").after(Duration::from_secs(3600)))
+            }
             "temporary" => bail!(Temporary::new("a 503").reason("ProviderDown")),
             "permanent" => bail!(Permanent::new("too large").reason("QuotaExceeded")),
             "bad reason" => bail!(Permanent::new("too large").reason(&widget.spec.mode)),
@@ -248,8 +263,9 @@ mod edited {
 
     async fn after(scene: &Scene<'_>, mode: &str) -> Value {
         scene.set_spec("w", json!({"mode": mode})).await;
-        let is_current =
-            |it: &Value| condition(it, "Ready")["observedGeneration"] == it["metadata"]["generation"];
+        let is_current = |it: &Value| {
+            condition(it, "Ready")["observedGeneration"] == it["metadata"]["generation"]
+        };
         scene.widgets.until("w", is_current).await.unwrap()
     }
 
@@ -261,7 +277,10 @@ mod edited {
         until_true(&scene, "w", &["Other"]).await;
         let widget = after(&scene, "unknown").await;
         let backed_up = condition(&widget, "BackedUp");
-        assert_eq!((&backed_up["status"], &backed_up["observedGeneration"]), (&json!("Unknown"), &json!(2)));
+        assert_eq!(
+            (&backed_up["status"], &backed_up["observedGeneration"]),
+            (&json!("Unknown"), &json!(2))
+        );
         assert!((32_000..=32_768).contains(&backed_up["message"].as_str().unwrap().len()));
         let widget = after(&scene, "removed").await;
         assert!(condition(&widget, "BackedUp").is_null());
@@ -340,7 +359,8 @@ mod contended {
     async fn four_writers_lose_nothing_and_come_to_rest() {
         let scene = scene!();
         let history = History::of(&scene, WIDGETS).await;
-        let rival = Operator::new("rival.example.com").module(rival::MODULE).namespace(&scene.namespace);
+        let rival =
+            Operator::new("rival.example.com").module(rival::MODULE).namespace(&scene.namespace);
         let _ours = scene.start().await;
         let _theirs = scene.run(rival.health_addr(([127, 0, 0, 1], 0).into())).await;
         scene.create("w", json!({})).await;
@@ -354,7 +374,8 @@ mod contended {
         let states = history.up_to(&settled).await;
         let counters = OF_OPERATORS.map(|kind| (kind, "observedGeneration"));
         for (kind, counter) in counters.into_iter().chain([("Plain", "round")]) {
-            let seen: Vec<_> = states.iter().map(|state| condition(state, kind)[counter].as_u64()).collect();
+            let seen: Vec<_> =
+                states.iter().map(|state| condition(state, kind)[counter].as_u64()).collect();
             assert!(seen.is_sorted(), "{kind} was lost or set back: {seen:?}");
         }
         let conflicts = scene.requests().await.into_iter().filter(|request| request.code == 409);
@@ -378,9 +399,11 @@ mod reverted {
         let scene = scene!();
         let _running = scene.start().await;
         let until_observed = async |generation: u32| {
-            let is_current = |it: &Value| it["status"] == "True" && it["observedGeneration"] == generation;
-            let both =
-                |widget: &Value| (0..2).all(|index| is_current(&widget["status"]["conditions"][index]));
+            let is_current =
+                |it: &Value| it["status"] == "True" && it["observedGeneration"] == generation;
+            let both = |widget: &Value| {
+                (0..2).all(|index| is_current(&widget["status"]["conditions"][index]))
+            };
             scene.widgets.until("w", both).await.unwrap();
         };
         scene.create("w", json!({"spec": {"size": 1}})).await;
@@ -389,7 +412,11 @@ mod reverted {
         until_observed(2).await;
         for (size, paused) in [(3, json!("true")), (2, Value::Null)] {
             let metadata = json!({"annotations": {"test.example.com/paused": paused}});
-            scene.widgets.patch("w", json!({"metadata": metadata, "spec": {"size": size}})).await.unwrap();
+            scene
+                .widgets
+                .patch("w", json!({"metadata": metadata, "spec": {"size": size}}))
+                .await
+                .unwrap();
         }
         until_observed(4).await;
         assert_eq!(scene.journal.count("resize"), 1);

@@ -16,7 +16,8 @@ async fn clean_up(_widget: &Widget, journal: Journal) {
     journal.note("delete");
 }
 
-/// Creates, edits and deletes a Widget, while `disturb` writes to it before each write of the operator's.
+/// Creates, edits and deletes a Widget, while `disturb` writes to it before each write of the
+/// operator's.
 async fn is_handled_beside(disturb: impl AsyncFn(&Scene<'_>, usize)) {
     let scene = scene!();
     let proxy = FaultProxy::start(scene.plane).await.unwrap();
@@ -61,7 +62,8 @@ async fn one_is_handled_while_its_status_changes() {
 #[tokio::test]
 async fn one_is_handled_while_its_spec_and_its_annotations_change() {
     let change = |round: usize| json!({"spec": {"busy": round}, "metadata": {"annotations": {"busy": round.to_string()}}});
-    is_handled_beside(async |scene, round| drop(scene.widgets.patch("w", change(round)).await)).await;
+    is_handled_beside(async |scene, round| drop(scene.widgets.patch("w", change(round)).await))
+        .await;
 }
 
 #[tokio::test]
@@ -88,7 +90,11 @@ async fn a_record_that_keeps_being_wiped_is_written_less_often_with_one_warning(
     let mut wipes = 0;
     while !scene.log().contains("keeps being undone") {
         scene.until_recorded("w", "resize/create").await;
-        scene.widgets.patch("w", json!({"metadata": {"annotations": {RECORD: null}}})).await.unwrap();
+        scene
+            .widgets
+            .patch("w", json!({"metadata": {"annotations": {RECORD: null}}}))
+            .await
+            .unwrap();
         wipes += 1;
         assert!(wipes < 30, "there is no brake");
     }

@@ -40,7 +40,8 @@ async fn every_kind_is_handled(scene: &Scene<'_>, operator: Operator) {
         .into_iter()
         .flat_map(|name| [name.into(), format!("any_{name}")])
         .fold(operator, |operator, name: String| {
-            operator.configure(name, |handler| handler.labels(format!("core-test={}", scene.namespace)))
+            operator
+                .configure(name, |handler| handler.labels(format!("core-test={}", scene.namespace)))
         });
     let pod = json!({"containers": [{"name": "main", "image": "none"}]});
     let deployment = json!({"selector": {"matchLabels": {"a": "b"}}, "template": {"metadata": {"labels": {"a": "b"}}, "spec": pod}});
@@ -78,7 +79,11 @@ async fn every_kind_is_handled(scene: &Scene<'_>, operator: Operator) {
             assert_eq!(finalizers(&object), [""; 0]);
             expected.extend(["typed", "untyped"].map(|how| format!("{how} Create {kind} {name}")));
         }
-        scene.at(path).patch(&watched, json!({"metadata": {"labels": {"edited": ""}}})).await.unwrap();
+        scene
+            .at(path)
+            .patch(&watched, json!({"metadata": {"labels": {"edited": ""}}}))
+            .await
+            .unwrap();
         expected.push(format!("typed Update {kind} {watched}"));
     }
     scene.journal.until_count("typed Update", kinds.len()).await;
@@ -98,7 +103,8 @@ async fn are_handled_across_all_namespaces() {
 #[tokio::test]
 async fn are_handled_in_given_namespaces_where_cluster_scoped_ones_are_still_watched_once() {
     let scene = scene!();
-    let elsewhere = json!({"metadata": {"name": scene.namespace, "labels": {"core-test": scene.namespace}}});
+    let elsewhere =
+        json!({"metadata": {"name": scene.namespace, "labels": {"core-test": scene.namespace}}});
     scene.at("/api/v1/namespaces/kube-public/secrets").create(elsewhere).await.unwrap();
     every_kind_is_handled(&scene, scene.operator().namespace("default")).await;
 }

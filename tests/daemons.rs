@@ -80,7 +80,12 @@ async fn it_stops_and_starts_with_the_match_and_never_runs_twice() {
     .await
     .unwrap();
     assert!(
-        scene.journal.lines().iter().enumerate().all(|(n, line)| line.starts_with(["start", "end"][n % 2])),
+        scene
+            .journal
+            .lines()
+            .iter()
+            .enumerate()
+            .all(|(n, line)| line.starts_with(["start", "end"][n % 2])),
         "{:?}",
         scene.journal.lines()
     );

@@ -19,7 +19,10 @@ async fn inspect_says_why_each_object_waits_and_retry_sets_it_going() {
     scene.create("routed", json!({"metadata": {"labels": {"reconciled": ""}}})).await;
     let (code, before) = ask(&scene, &["inspect", "widget/fine"]);
     assert!(
-        code == 0 && before.lines().any(|line| line.contains("provision/create") && line.contains(" due ")),
+        code == 0
+            && before
+                .lines()
+                .any(|line| line.contains("provision/create") && line.contains(" due ")),
         "{before}"
     );
 
@@ -32,7 +35,14 @@ async fn inspect_says_why_each_object_waits_and_retry_sets_it_going() {
     };
     let (code, table) = until("every failure to show", says_all).await.unwrap();
     assert_eq!(code, 3);
-    assert_says!(table, "parked", "retrying", "spec.size: expected u32", "Objects: 5", "In trouble: 4");
+    assert_says!(
+        table,
+        "parked",
+        "retrying",
+        "spec.size: expected u32",
+        "Objects: 5",
+        "In trouble: 4"
+    );
     let report: Value =
         serde_json::from_str(&ask(&scene, &["inspect", "Widget/fails", "-o", "json"]).1).unwrap();
     let failing = report["objects"][0]["handlers"]
@@ -51,7 +61,9 @@ async fn inspect_says_why_each_object_waits_and_retry_sets_it_going() {
         assert_eq!(ask(&scene, &["retry", &format!("widgets.test.example.com/{name}")]).0, 0);
         scene
             .widgets
-            .until(name, |widget| widget["status"][result] == true && record(widget).get("retry").is_none())
+            .until(name, |widget| {
+                widget["status"][result] == true && record(widget).get("retry").is_none()
+            })
             .await
             .unwrap();
     }
@@ -83,7 +95,9 @@ async fn uninstall_frees_what_a_removed_operator_holds_and_nothing_else() {
     let plane = ControlPlane::start().await.unwrap();
     let scene = scene!(&plane);
     for name in ["one", "kept", "deleted"] {
-        scene.create(name, json!({"metadata": {"finalizers": ["other.example.com/finalizer"]}})).await;
+        scene
+            .create(name, json!({"metadata": {"finalizers": ["other.example.com/finalizer"]}}))
+            .await;
     }
     let mut command = fixture_in(&scene, "stubborn,gate");
     command.args([
@@ -126,9 +140,18 @@ async fn uninstall_frees_what_a_removed_operator_holds_and_nothing_else() {
             (vec!["other.example.com/finalizer"], true)
         );
     }
-    assert_says!(ask(&scene, &["uninstall", "--records", "widget/one", "-o", "json"]).1, "\"record\"");
-    let records =
-        scene.widgets.list().await.unwrap().iter().filter(|widget| record(widget).is_object()).count();
+    assert_says!(
+        ask(&scene, &["uninstall", "--records", "widget/one", "-o", "json"]).1,
+        "\"record\""
+    );
+    let records = scene
+        .widgets
+        .list()
+        .await
+        .unwrap()
+        .iter()
+        .filter(|widget| record(widget).is_object())
+        .count();
     assert_eq!((records, ask(&scene, &["uninstall"]).1.contains("nothing to remove")), (2, true));
 }
 
@@ -138,11 +161,16 @@ async fn uninstall_retries_while_a_webhook_call_fails() {
     scene.create("w", json!({"metadata": {"finalizers": [FINALIZER]}})).await;
     let proxy = FaultProxy::start(scene.plane).await.unwrap();
     let failed = json!({"kind": "Status", "status": "Failure", "code": 500, "reason": "InternalError", "message": "failed calling webhook"});
-    let _lag = proxy.inject(Fault::reply(500, &failed).on(|request| request.method == "PATCH").times(10));
+    let _lag =
+        proxy.inject(Fault::reply(500, &failed).on(|request| request.method == "PATCH").times(10));
     let mut command = fixture_in(&scene, "stubborn");
     command.env("KUBECONFIG", proxy.kubeconfig(&scene.user).unwrap());
-    let mut program =
-        Program::spawn(command.args(["uninstall", "widget/w", "--own-namespace", &scene.namespace]));
+    let mut program = Program::spawn(command.args([
+        "uninstall",
+        "widget/w",
+        "--own-namespace",
+        &scene.namespace,
+    ]));
     assert!(program.exited().await.unwrap().success(), "{}", program.log());
     assert_eq!(finalizers(&scene.widgets.get("w").await.unwrap().unwrap()), [""; 0]);
 }
@@ -207,6 +235,9 @@ mod pausing {
         assert_eq!(scene.journal.count("Delete"), 0);
         pause(Value::Null).await;
         scene.widgets.until_gone("a").await.unwrap();
-        assert_eq!(["Create a", "Update a", "Delete a"].map(|cause| scene.journal.count(cause)), [1; 3]);
+        assert_eq!(
+            ["Create a", "Update a", "Delete a"].map(|cause| scene.journal.count(cause)),
+            [1; 3]
+        );
     }
 }

@@ -20,7 +20,9 @@ fn with_volumes<T>(namespace: &str, change: impl FnOnce(&mut Vec<String>) -> T) 
 }
 
 fn make_volume(widget: &Widget, key: String) {
-    with_volumes(&widget.namespace().unwrap(), |all| all.extend((!all.contains(&key)).then_some(key)));
+    with_volumes(&widget.namespace().unwrap(), |all| {
+        all.extend((!all.contains(&key)).then_some(key))
+    });
 }
 
 fn volumes(expected: usize) -> HarnessBuilder {
@@ -36,7 +38,11 @@ fn builder() -> HarnessBuilder {
 }
 
 fn operator(module: &'static str, planted: bool) -> impl Fn() -> Operator + Send + Sync + 'static {
-    move || Operator::new(OPERATOR).module(format!("{}::{module}", module_path!())).state(Planted(planted))
+    move || {
+        Operator::new(OPERATOR)
+            .module(format!("{}::{module}", module_path!()))
+            .state(Planted(planted))
+    }
 }
 
 fn maps(widget: &Widget, client: Client) -> Api<ConfigMap> {
@@ -53,7 +59,9 @@ fn secret(name: &str, password: &str) -> Result<Secret> {
 
 async fn create(harness: &Harness) -> Result<()> {
     harness
-        .apply("{apiVersion: test.example.com/v1, kind: Widget, metadata: {name: w}, spec: {size: 1}}")
+        .apply(
+            "{apiVersion: test.example.com/v1, kind: Widget, metadata: {name: w}, spec: {size: 1}}",
+        )
         .await?;
     Ok(harness.settle().await?)
 }
@@ -91,8 +99,11 @@ mod generated_name {
     async fn make(widget: &Widget, client: Client, planted: State<Planted>) -> Result<()> {
         let maps = maps(widget, client);
         if planted.0 || maps.list(&Default::default()).await?.items.is_empty() {
-            maps.create(&Default::default(), &from_value(json!({"metadata": {"generateName": "w-"}}))?)
-                .await?;
+            maps.create(
+                &Default::default(),
+                &from_value(json!({"metadata": {"generateName": "w-"}}))?,
+            )
+            .await?;
         }
         Ok(())
     }
@@ -113,9 +124,17 @@ mod generated_names {
     #[on::create]
     async fn make(widget: &Widget, client: Client) -> Result<()> {
         let (maps, prefix) = (maps(widget, client), format!("{}-", widget.name_any()));
-        if !maps.list(&Default::default()).await?.iter().any(|map| map.name_any().starts_with(&prefix)) {
-            maps.create(&Default::default(), &from_value(json!({"metadata": {"generateName": prefix}}))?)
-                .await?;
+        if !maps
+            .list(&Default::default())
+            .await?
+            .iter()
+            .any(|map| map.name_any().starts_with(&prefix))
+        {
+            maps.create(
+                &Default::default(),
+                &from_value(json!({"metadata": {"generateName": prefix}}))?,
+            )
+            .await?;
         }
         Ok(())
     }
@@ -134,13 +153,19 @@ mod generated_names {
         let runs = std::cell::Cell::new(0);
         let scenario = async |harness: &Harness| {
             for name in if runs.replace(runs.get() + 1) < 2 { ["a", "b"] } else { ["b", "a"] } {
-                harness.apply(&format!("{{apiVersion: test.example.com/v1, kind: Widget, metadata: {{name: {name}}}, spec: {{}}}}")).await?;
+                harness
+                    .apply(&format!(
+                        "{{apiVersion: test.example.com/v1, kind: Widget, metadata: {{name: \
+                         {name}}}, spec: {{}}}}"
+                    ))
+                    .await?;
                 harness.settle().await?;
             }
             Ok(())
         };
-        let builder =
-            builder().given("{apiVersion: v1, kind: Secret, metadata: {name: given}}").max_fault_points(4);
+        let builder = builder()
+            .given("{apiVersion: v1, kind: Secret, metadata: {name: given}}")
+            .max_fault_points(4);
         builder.explore(operator("generated_names", false), scenario).await.unwrap();
     }
 }
@@ -149,7 +174,11 @@ mod password {
     use super::*;
 
     #[on::create]
-    async fn make(_widget: &Widget, secrets: Children<Secret>, planted: State<Planted>) -> Result<()> {
+    async fn make(
+        _widget: &Widget,
+        secrets: Children<Secret>,
+        planted: State<Planted>,
+    ) -> Result<()> {
         match planted.0 {
             true => secrets.apply(secret("w", &random())?).await?,
             false => secrets.ensure("w", || secret("w", &random())).await?,
@@ -182,7 +211,10 @@ mod password {
             "trying 1 fault point",
             format!("With {POINT}:\n  secrets w: data.password was made again")
         );
-        assert_says!(replay("a crash before delete pods none #1"), "no run came to its fault point");
+        assert_says!(
+            replay("a crash before delete pods none #1"),
+            "no run came to its fault point"
+        );
         assert_says!(replay("a flood"), "is no fault point");
     }
 }
@@ -191,10 +223,16 @@ mod two_passwords {
     use super::*;
 
     #[on::create]
-    async fn make(_widget: &Widget, secrets: Children<Secret>, planted: State<Planted>) -> Result<()> {
+    async fn make(
+        _widget: &Widget,
+        secrets: Children<Secret>,
+        planted: State<Planted>,
+    ) -> Result<()> {
         let made = random();
         let stored =
-            secrets.ensure("server", || secret("", &made)).await?.data.unwrap()["password"].0.clone();
+            secrets.ensure("server", || secret("", &made)).await?.data.unwrap()["password"]
+                .0
+                .clone();
         let password = if planted.0 { made } else { String::from_utf8(stored)? };
         secrets.ensure("client", || secret("", &password)).await?;
         Ok(())
@@ -246,7 +284,11 @@ mod early_status {
             if planted.0 {
                 let widgets = Api::<Widget>::namespaced(client, &widget.namespace().unwrap());
                 widgets
-                    .patch_status("w", &Default::default(), &kube::api::Patch::Merge(json!({"status": done})))
+                    .patch_status(
+                        "w",
+                        &Default::default(),
+                        &kube::api::Patch::Merge(json!({"status": done})),
+                    )
                     .await?;
             }
             children.apply(from_value(json!({"metadata": {"name": "work"}}))?).await?;
@@ -300,7 +342,12 @@ mod stale_cache {
 
     async fn two(harness: &Harness) -> Result<()> {
         for name in ["a", "b"] {
-            harness.apply(&format!("{{apiVersion: test.example.com/v1, kind: Widget, metadata: {{name: {name}}}, spec: {{}}}}")).await?;
+            harness
+                .apply(&format!(
+                    "{{apiVersion: test.example.com/v1, kind: Widget, metadata: {{name: {name}}}, \
+                     spec: {{}}}}"
+                ))
+                .await?;
             harness.until::<ConfigMap>(name, |_| true).await?;
         }
         for name in ["a", "b"] {
@@ -347,7 +394,11 @@ mod delete_then_create {
     #[tokio::test]
     async fn state_is_lost() {
         let report = report(builder(), "delete_then_create", create_and_resize).await;
-        assert_says!(report, "With a crash after delete configmaps sizes #1:", "data.size1 is absent");
+        assert_says!(
+            report,
+            "With a crash after delete configmaps sizes #1:",
+            "data.size1 is absent"
+        );
     }
 }
 
@@ -369,9 +420,13 @@ mod missed_event {
     #[tokio::test]
     async fn nothing_is_cleaned_up() {
         let _alone = ALONE.lock().await;
-        let repaired = || operator("missed_event", false)().module(format!("{}_repaired", module_path!()));
+        let repaired =
+            || operator("missed_event", false)().module(format!("{}_repaired", module_path!()));
         volumes(0).explore(repaired, create_and_delete).await.unwrap();
-        let report = volumes(0).explore(operator("missed_event", true), create_and_delete).await.unwrap_err();
+        let report = volumes(0)
+            .explore(operator("missed_event", true), create_and_delete)
+            .await
+            .unwrap_err();
         assert_says!(
             report,
             "With downtime during delete widgets.test.example.com w #1:",
@@ -403,7 +458,8 @@ mod restless {
         let report = report(builder(), "restless", create).await;
         assert_says!(
             report,
-            "With no fault:\n  one more restart changes widgets.test.example.com w: status.since from"
+            "With no fault:\n  one more restart changes widgets.test.example.com w: status.since \
+             from"
         );
         let _alone = ALONE.lock().await;
         builder()
@@ -458,8 +514,14 @@ async fn a_scenario_that_explores_nothing_says_why() {
         said(hasty.explore(sound(), async |_| std::future::pending().await).await),
         "has not ended after 2s"
     );
-    assert_says!(said(builder().explore(sound(), async |_| Ok(())).await), "the operator wrote nothing");
-    assert_says!(said(builder().ignore("a..b").explore(sound(), create).await), "is not a field path");
+    assert_says!(
+        said(builder().explore(sound(), async |_| Ok(())).await),
+        "the operator wrote nothing"
+    );
+    assert_says!(
+        said(builder().ignore("a..b").explore(sound(), create).await),
+        "is not a field path"
+    );
 
     let runs = std::cell::Cell::new(0);
     let wavering = async |harness: &Harness| {
@@ -475,7 +537,11 @@ async fn a_scenario_that_explores_nothing_says_why() {
     let outside = async |harness: &Harness| {
         Ok(harness.apply("{apiVersion: v1, kind: Namespace, metadata: {name: outside}}").await?)
     };
-    assert_says!(said(builder().explore(sound(), outside).await), "namespaces outside", "own_control_plane");
+    assert_says!(
+        said(builder().explore(sound(), outside).await),
+        "namespaces outside",
+        "own_control_plane"
+    );
 }
 
 mod clock {

@@ -105,7 +105,9 @@ mod transitions {
         let _running = scene.start().await;
         scene.create("w", json!({"spec": {"size": 3}})).await;
         scene.until_recorded("w", "any/update/spec.size").await;
-        for (done, size) in [json!(2), json!(1), json!(2), json!(null), json!(5)].into_iter().enumerate() {
+        for (done, size) in
+            [json!(2), json!(1), json!(2), json!(null), json!(5)].into_iter().enumerate()
+        {
             scene.set_spec("w", json!({"size": size})).await;
             scene.journal.until_count("any", done + 1).await;
             scene.until_recorded("w", "exact/update/spec.size").await;
@@ -117,7 +119,11 @@ mod transitions {
             scene.journal.lines().into_iter().filter(|line| !line.starts_with("any")).collect();
         assert_eq!(
             picked,
-            ["exact [spec.size: 1 -> 2]", "gone [spec.size: 2 -> absent]", "ready [spec.size: 3 -> 5]"]
+            [
+                "exact [spec.size: 1 -> 2]",
+                "gone [spec.size: 2 -> absent]",
+                "ready [spec.size: 3 -> 5]"
+            ]
         );
     }
 }
@@ -170,7 +176,8 @@ mod events {
         for size in 1..=3 {
             scene.set_spec("w", json!({"size": size})).await;
         }
-        let widget = scene.widgets.until("w", |widget| widget["status"]["events"] == 4).await.unwrap();
+        let widget =
+            scene.widgets.until("w", |widget| widget["status"]["events"] == 4).await.unwrap();
         scene.widgets.delete("w").await.unwrap();
         scene.journal.until("Event(Deleted)").await;
         assert_eq!(

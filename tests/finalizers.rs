@@ -5,7 +5,8 @@ use operator_tests::*;
 const HERE: &str = module_path!();
 
 fn release(scene: &Scene, module: &str) -> Operator {
-    let operator = Operator::new(OPERATOR).module(format!("{HERE}::{module}")).state(scene.journal.clone());
+    let operator =
+        Operator::new(OPERATOR).module(format!("{HERE}::{module}")).state(scene.journal.clone());
     operator.namespace(&scene.namespace).health_addr(([127, 0, 0, 1], 0).into())
 }
 
@@ -49,7 +50,11 @@ mod plain {
 
     #[on::event]
     async fn see(widget: &Widget, journal: Journal) {
-        journal.note(format!("see {} {}", widget.name_any(), widget.metadata.deletion_timestamp.is_some()));
+        journal.note(format!(
+            "see {} {}",
+            widget.name_any(),
+            widget.metadata.deletion_timestamp.is_some()
+        ));
     }
 }
 
@@ -107,7 +112,8 @@ async fn a_release_without_the_delete_handler_leaves_it_to_the_one_that_has_it()
 async fn a_release_without_the_daemon_leaves_it_too() {
     let scene = scene!();
     let history = History::of(&scene, WIDGETS).await;
-    let _running = [scene.run(release(&scene, "following")).await, scene.run(release(&scene, "plain")).await];
+    let _running =
+        [scene.run(release(&scene, "following")).await, scene.run(release(&scene, "plain")).await];
     held(&scene, "w", json!({})).await;
     scene.set_spec("w", json!({"size": 1})).await;
     scene.journal.until("look w 1").await;
@@ -124,7 +130,8 @@ async fn installations_that_split_objects_by_label_keep_to_their_own() {
     let scene = scene!();
     let history = History::of(&scene, WIDGETS).await;
     let installation = |labels: &'static str| {
-        let operator = release(&scene, "cleaning").configure("provision", |handler| handler.labels(labels));
+        let operator =
+            release(&scene, "cleaning").configure("provision", |handler| handler.labels(labels));
         operator.configure("deprovision", |handler| handler.labels(labels)).concurrency(1)
     };
     let labelled = |shard: &str| json!({"metadata": {"labels": {"shard": shard}}});
@@ -183,5 +190,8 @@ async fn an_installation_does_not_close_anothers_change() {
     scene.journal.until("unlock b").await;
     scene.journal.set("a");
     scene.journal.until("unlock a").await;
-    assert_eq!(scene.journal.lines(), ["resize a", "resize b", "unlock b Succeeded", "unlock a Succeeded"]);
+    assert_eq!(
+        scene.journal.lines(),
+        ["resize a", "resize b", "unlock b Succeeded", "unlock a Succeeded"]
+    );
 }

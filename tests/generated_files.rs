@@ -40,7 +40,9 @@ fn comparable(yaml: &str) -> Vec<Value> {
             object,
             &json!({"metadata": {"annotations": {"helm.sh/resource-policy": null}}}),
         );
-        if let Some(Value::Array(arguments)) = object.pointer_mut("/spec/template/spec/containers/0/args") {
+        if let Some(Value::Array(arguments)) =
+            object.pointer_mut("/spec/template/spec/containers/0/args")
+        {
             arguments.sort_by_key(Value::to_string);
         }
     }
@@ -65,7 +67,12 @@ fn the_chart_renders_what_manifests_prints() {
             "serviceMonitor.enabled=true,prometheusRule.enabled=true,runAsUser=null",
             &monitored,
         ),
-        ("shipped", &["--webhooks=off", "--namespace-selector=team"], "watchNamespaces={a}", &["-n", "a"]),
+        (
+            "shipped",
+            &["--webhooks=off", "--namespace-selector=team"],
+            "watchNamespaces={a}",
+            &["-n", "a"],
+        ),
         ("declaring", &["-n", "a,b", "--shards=4"], "crds.enabled=true", &[]),
         ("rods::v2,rods::both", &["--webhooks=static"], "crds.enabled=true", &[]),
     ];
@@ -103,7 +110,13 @@ fn values_reach_the_pod_as_text_and_wrong_ones_are_refused() {
     for package in HELMS {
         let render = |values: &Value| {
             fs::write(&file, values.to_string()).unwrap();
-            outcome(helm(package, folder.path()).args(["template", "op"]).arg(&chart).arg("-f").arg(&file))
+            outcome(
+                helm(package, folder.path())
+                    .args(["template", "op"])
+                    .arg(&chart)
+                    .arg("-f")
+                    .arg(&file),
+            )
         };
         let values = json!({
             "image": {"digest": "sha256:ab", "pullPolicy": "Never"}, "imagePullSecrets": [{"name": "pull"}],
@@ -119,21 +132,36 @@ fn values_reach_the_pod_as_text_and_wrong_ones_are_refused() {
             .unwrap();
         let pod = &deployment["spec"]["template"];
         let container = &pod["spec"]["containers"][0];
-        for key in ["imagePullSecrets", "nodeSelector", "tolerations", "affinity", "priorityClassName"] {
+        for key in
+            ["imagePullSecrets", "nodeSelector", "tolerations", "affinity", "priorityClassName"]
+        {
             assert_eq!(pod["spec"][key], values[key]);
         }
         let last = |list: &Value| json!([list.as_array().unwrap().last()]);
         assert_eq!(
-            [&container["args"], &container["env"], &container["volumeMounts"], &pod["spec"]["volumes"]]
-                .map(last),
-            ["extraArgs", "extraEnv", "extraVolumeMounts", "extraVolumes"].map(|key| values[key].clone())
+            [
+                &container["args"],
+                &container["env"],
+                &container["volumeMounts"],
+                &pod["spec"]["volumes"]
+            ]
+            .map(last),
+            ["extraArgs", "extraEnv", "extraVolumeMounts", "extraVolumes"]
+                .map(|key| values[key].clone())
         );
-        assert_eq!(pod["metadata"]["labels"], json!({"app.kubernetes.io/name": OPERATOR, "team": "1"}));
+        assert_eq!(
+            pod["metadata"]["labels"],
+            json!({"app.kubernetes.io/name": OPERATOR, "team": "1"})
+        );
         assert_eq!(pod["spec"]["volumes"][0]["name"], "webhook-cert");
         assert_eq!(pod["metadata"]["annotations"]["b"], values["podAnnotations"]["b"]);
         assert_eq!(pod["spec"]["securityContext"]["runAsUser"], values["runAsUser"]);
         assert_eq!(
-            json!([container["image"], container["imagePullPolicy"], container["resources"]["limits"]]),
+            json!([
+                container["image"],
+                container["imagePullPolicy"],
+                container["resources"]["limits"]
+            ]),
             json!(["example.com:5000/op:1@sha256:ab", "Never", {"cpu": 1}])
         );
 
@@ -184,11 +212,26 @@ fn a_folder_keeps_each_file_that_the_command_did_not_write() {
 #[test]
 fn a_users_own_flags_and_command_of_these_names_win() {
     let theirs = |arguments: &[&str]| {
-        succeed(fixture("plain").env("OWN_FLAG", "1").env_remove("OPERATOR_HEALTH_ADDR").args(arguments))
+        succeed(
+            fixture("plain")
+                .env("OWN_FLAG", "1")
+                .env_remove("OPERATOR_HEALTH_ADDR")
+                .args(arguments),
+        )
     };
     let own = ["--dir=data", "--webhooks=slack", "--take-over=db"];
-    assert_says!(theirs(&[&["manifests", "--image=op"], &own[..]].concat()), own[0], own[1], own[2]);
-    assert_says!(theirs(&["manifests", "--help"]), "--sdk-dir", "--sdk-webhooks", "--sdk-take-over");
+    assert_says!(
+        theirs(&[&["manifests", "--image=op"], &own[..]].concat()),
+        own[0],
+        own[1],
+        own[2]
+    );
+    assert_says!(
+        theirs(&["manifests", "--help"]),
+        "--sdk-dir",
+        "--sdk-webhooks",
+        "--sdk-take-over"
+    );
     assert_says!(theirs(&["--help"]), "sdk-chart");
     assert_says!(theirs(&["chart"]), "the operator's own");
 }
@@ -202,7 +245,12 @@ fn flags_that_cannot_work_together_are_refused() {
         ("shipped", "chart", &["--take-over"], "local run"),
         ("shipped", "manifests", &["--prometheus-rule"], "--service-monitor"),
         ("rods::v2,rods::both", "manifests", &["--webhooks=off"], "no pod would convert"),
-        ("rods::v2,rods::both", "manifests", &["--webhooks=static", "--install-crds"], "would break"),
+        (
+            "rods::v2,rods::both",
+            "manifests",
+            &["--webhooks=static", "--install-crds"],
+            "would break",
+        ),
     ] {
         assert_says!(outcome(&mut generate(modules, command, folder.path(), flags)).1, says);
     }

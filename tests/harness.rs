@@ -5,7 +5,13 @@ use operator_testkit::Harness;
 use operator_tests::*;
 
 #[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[kube(group = "harness.example.com", version = "v1", kind = "Site", namespaced, status = "SiteStatus")]
+#[kube(
+    group = "harness.example.com",
+    version = "v1",
+    kind = "Site",
+    namespaced,
+    status = "SiteStatus"
+)]
 struct SiteSpec {
     mode: String,
 }
@@ -41,15 +47,16 @@ fn operator() -> Operator {
 
 fn site(name: &str, mode: &str) -> String {
     format!(
-        "---\napiVersion: harness.example.com/v1\nkind: Site\nmetadata:\n  name: {name}\nspec:\n  mode: {mode}\n"
+        "---\napiVersion: harness.example.com/v1\nkind: Site\nmetadata:\n  name: {name}\nspec:\n  \
+         mode: {mode}\n"
     )
 }
 
 #[tokio::test]
 async fn it_applies_settles_breaks_restarts_and_collects_garbage() {
     let mut harness = Harness::start(operator).await.unwrap();
-    let refusals =
-        harness.inject(Fault::reply(503, "busy").on(|request| request.uri.contains("/status")).times(2));
+    let refusals = harness
+        .inject(Fault::reply(503, "busy").on(|request| request.uri.contains("/status")).times(2));
     harness.apply(&(site("a", "fine") + &site("b", "fine"))).await.unwrap();
     harness.settle().await.unwrap();
     assert!(harness.get::<Site>("a").await.unwrap().status.unwrap().up && refusals.hits() == 2);
@@ -106,8 +113,9 @@ async fn a_crash_drops_the_running_handler_and_it_runs_again() {
         harness.client(),
         "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations",
     );
-    let (namespace, all) =
-        (harness.namespace().to_owned(), async || json!(webhooks.list().await.unwrap()).to_string());
+    let (namespace, all) = (harness.namespace().to_owned(), async || {
+        json!(webhooks.list().await.unwrap()).to_string()
+    });
     assert!(all().await.contains(&namespace));
     drop(harness);
     assert!(!all().await.contains(&namespace));
@@ -124,12 +132,18 @@ async fn a_failed_wait_shows_the_object_its_record_and_the_log() {
         .unwrap();
     assert!(!harness.log().contains("production") && !harness.log().contains("election"));
     let has_failed = async || {
-        harness.objects::<Site>().get("a").await.unwrap().filter(|site| site.to_string().contains("CDN"))
+        harness
+            .objects::<Site>()
+            .get("a")
+            .await
+            .unwrap()
+            .filter(|site| site.to_string().contains("CDN"))
     };
     until("the failure", has_failed).await.unwrap();
-    for error in
-        [harness.settle().await.unwrap_err(), harness.until::<Site>("a", |_| false).await.unwrap_err()]
-    {
+    for error in [
+        harness.settle().await.unwrap_err(),
+        harness.until::<Site>("a", |_| false).await.unwrap_err(),
+    ] {
         assert_says!(
             error,
             "mode: fails",
@@ -167,9 +181,15 @@ async fn a_users_own_cluster_is_used_only_on_request_and_is_left_clean() {
         let (code, said) = crate::outcome(command.env("OPERATOR_TESTKIT_CONTEXT", context));
         assert!(code == 0 && said.contains("1 passed"), "{said}");
         assert_eq!(
-            objects("/apis/apiextensions.k8s.io/v1/customresourcedefinitions").list().await.unwrap().len(),
+            objects("/apis/apiextensions.k8s.io/v1/customresourcedefinitions")
+                .list()
+                .await
+                .unwrap()
+                .len(),
             crds
         );
     }
-    assert!(!json!(objects("/api/v1/namespaces").list().await.unwrap()).to_string().contains("test-"));
+    assert!(
+        !json!(objects("/api/v1/namespaces").list().await.unwrap()).to_string().contains("test-")
+    );
 }

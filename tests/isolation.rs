@@ -60,7 +60,10 @@ mod bad_objects {
         scene.widgets.until_gone("forgotten").await.unwrap();
         scene.widgets.until_gone("deep").await.unwrap();
         assert_eq!(scene.journal.starting_with("delete"), ["delete remembered 7"]);
-        assert_says!(scene.until_event("CleanupSkipped").await["message"], "delete/delete: not run");
+        assert_says!(
+            scene.until_event("CleanupSkipped").await["message"],
+            "delete/delete: not run"
+        );
     }
 
     #[tokio::test]
@@ -109,7 +112,10 @@ mod scheduling {
     #[on::create]
     async fn create(widget: &Widget, journal: Journal) -> Result<()> {
         journal.note(widget.name_any());
-        ensure!(widget.spec.mode != "waiting", Waiting::new("for ever").after(Duration::from_secs(3600)));
+        ensure!(
+            widget.spec.mode != "waiting",
+            Waiting::new("for ever").after(Duration::from_secs(3600))
+        );
         journal.until_set("go").await;
         Ok(())
     }
@@ -161,7 +167,9 @@ mod reserved_keys {
             let mut kubectl = scene.plane.kubectl().unwrap();
             kubectl.args(["create", "--namespace", &scene.namespace, "-f"]).arg(file.path());
             // On a thread, since the webhook needs this one.
-            tokio::task::spawn_blocking(move || (kubectl.output().unwrap().status.success(), file).0)
+            tokio::task::spawn_blocking(move || {
+                (kubectl.output().unwrap().status.success(), file).0
+            })
         };
         let operator = || scene.operator().webhook_url(format!("https://{}", free_address()));
         assert!(create("listed", json!(1)).await.unwrap());
@@ -180,12 +188,17 @@ mod reserved_keys {
 
         let _running = scene.run(operator()).await;
         // The server may still call the first run's address.
-        until("the new webhook", async || crate::webhooks::try_widget(&scene, json!({})).await.ok())
-            .await
-            .unwrap();
+        until("the new webhook", async || {
+            crate::webhooks::try_widget(&scene, json!({})).await.ok()
+        })
+        .await
+        .unwrap();
         scene.create("last", json!({})).await;
         scene.until_recorded("last", "look/create").await;
-        assert_eq!((scene.journal.count("Create listed"), scene.journal.count("Create watched")), (1, 1));
+        assert_eq!(
+            (scene.journal.count("Create listed"), scene.journal.count("Create watched")),
+            (1, 1)
+        );
         assert_eq!((scene.journal.count("Update"), scene.complaints()), (0, vec![]));
     }
 }
@@ -277,10 +290,13 @@ mod destructors {
     async fn that_panic_when_a_handler_ends_fail_only_that_handler() {
         let scene = scene!();
         let running = scene.start().await;
-        for (mode, says) in [("timeout", "timed out"), ("payload", "panicked"), ("error", "panicked")] {
+        for (mode, says) in
+            [("timeout", "timed out"), ("payload", "panicked"), ("error", "panicked")]
+        {
             scene.create(mode, json!({"spec": {"mode": mode}})).await;
             let open = |widget: &Value| record(widget)["handlers"]["create/create"]["open"].clone();
-            let parked = scene.widgets.until(mode, |widget| open(widget)["parked"] == true).await.unwrap();
+            let parked =
+                scene.widgets.until(mode, |widget| open(widget)["parked"] == true).await.unwrap();
             assert_says!(open(&parked)["error"], says);
         }
         assert_eq!(scene.journal.lines(), ["dropped timeout", "dropped payload"]);
@@ -291,7 +307,9 @@ mod destructors {
     async fn that_panic_in_a_memo_or_a_cancelled_daemon_do_not_hold_up_a_deletion() {
         let scene = scene!();
         let running = scene.start().await;
-        scene.create("w", json!({"metadata": {"labels": {"daemon": ""}}, "spec": {"mode": "memo"}})).await;
+        scene
+            .create("w", json!({"metadata": {"labels": {"daemon": ""}}, "spec": {"mode": "memo"}}))
+            .await;
         scene.journal.until("following").await;
         scene.widgets.delete("w").await.unwrap();
         scene.widgets.until_gone("w").await.unwrap();
@@ -304,7 +322,9 @@ mod destructors {
     async fn of_a_decoded_object_and_an_index_keys_hash_may_panic_too() {
         let scene = scene!();
         let (running, maps) = (scene.start().await, scene.at("/api/v1/namespaces/NS/configmaps"));
-        for (name, says) in [("decoded", "a destructor panicked"), ("indexed", "left out of the index")] {
+        for (name, says) in
+            [("decoded", "a destructor panicked"), ("indexed", "left out of the index")]
+        {
             maps.create(json!({"metadata": {"name": name, "labels": {name: ""}}})).await.unwrap();
             scene.until_logged(says).await;
         }

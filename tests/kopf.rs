@@ -26,7 +26,9 @@ fn start_kopf_with(scene: &Scene, script: &str) -> Program {
         &format!("{}/support/{script}", env!("CARGO_MANIFEST_DIR")),
     ]);
     command.env("KUBECTL", scene.plane.kubectl().unwrap().get_program());
-    Program::spawn(command.env("KUBECONFIG", scene.user.kubeconfig()).env("PYTHONDONTWRITEBYTECODE", "1"))
+    Program::spawn(
+        command.env("KUBECONFIG", scene.user.kubeconfig()).env("PYTHONDONTWRITEBYTECODE", "1"),
+    )
 }
 
 fn annotations(object: &Value) -> String {
@@ -102,7 +104,9 @@ mod adopting {
             scene
                 .widgets
                 .until(name, |widget| {
-                    ["no capacity", "still draining"].iter().any(|error| annotations(widget).contains(error))
+                    ["no capacity", "still draining"]
+                        .iter()
+                        .any(|error| annotations(widget).contains(error))
                 })
                 .await
                 .unwrap();
@@ -112,7 +116,11 @@ mod adopting {
             .until("stuck-in-create", |widget| widget["status"]["provision/disk"] == "disk-1")
             .await
             .unwrap();
-        scene.widgets.until("reverted", |widget| annotations(widget).contains("stopped")).await.unwrap();
+        scene
+            .widgets
+            .until("reverted", |widget| annotations(widget).contains("stopped"))
+            .await
+            .unwrap();
         kopf.kill();
         scene.set_spec("edited", json!({"size": 2})).await;
         scene.set_spec("reverted", json!({"size": 1})).await;
@@ -120,7 +128,8 @@ mod adopting {
         scene.create("new", json!({})).await;
 
         let before = scene.widgets.list().await.unwrap();
-        let (_, preview) = outcome(fixture_in(&scene, "stubborn").args(["inspect", "--adopt-kopf"]));
+        let (_, preview) =
+            outcome(fixture_in(&scene, "stubborn").args(["inspect", "--adopt-kopf"]));
         assert_says!(
             preview,
             "it counts as created; ours is the finalizer",
@@ -136,12 +145,17 @@ mod adopting {
         for name in ["handled", "edited", "stuck-in-update", "reverted", "stuck-in-create", "new"] {
             scene
                 .widgets
-                .until(name, |widget| record(widget)["handlers"]["provision/create"]["done"] == true)
+                .until(name, |widget| {
+                    record(widget)["handlers"]["provision/create"]["done"] == true
+                })
                 .await
                 .unwrap();
             scene.until_recorded(name, "resize/update/spec.size").await;
             let widget = scene.until_recorded(name, "audit/update").await;
-            assert!(finalizers(&widget) == [FINALIZER] && !annotations(&widget).contains("kopf"), "{widget}");
+            assert!(
+                finalizers(&widget) == [FINALIZER] && !annotations(&widget).contains("kopf"),
+                "{widget}"
+            );
         }
         operator.stop().await;
         let mut runs = scene.journal.lines();
@@ -165,10 +179,15 @@ mod adopting {
         // The flag can go once each object has been taken over.
         let _operator = scene.start().await;
         scene.widgets.delete_all().await.unwrap();
-        until("all to be gone", async || scene.widgets.list().await.unwrap().is_empty().then_some(()))
-            .await
-            .unwrap();
-        assert_eq!((scene.journal.lines().len(), scene.complaints()), (wanted.len() + 6, Vec::new()));
+        until("all to be gone", async || {
+            scene.widgets.list().await.unwrap().is_empty().then_some(())
+        })
+        .await
+        .unwrap();
+        assert_eq!(
+            (scene.journal.lines().len(), scene.complaints()),
+            (wanted.len() + 6, Vec::new())
+        );
     }
 
     #[tokio::test]
@@ -188,8 +207,15 @@ mod adopting {
                 .await;
         }
         let _operator = scene.run(scene.operator().adopt_kopf(Kopf::default())).await;
-        until("a warning for each", async || (scene.complaints().len() == 3).then_some(())).await.unwrap();
-        assert_says!(scene.log(), "is not a JSON object", "`Kopf::other_operator`", "past its creation");
+        until("a warning for each", async || (scene.complaints().len() == 3).then_some(()))
+            .await
+            .unwrap();
+        assert_says!(
+            scene.log(),
+            "is not a JSON object",
+            "`Kopf::other_operator`",
+            "past its creation"
+        );
         assert!(scene.writes().await.is_empty() && !scene.log().contains("hunter2"));
 
         scene
@@ -219,18 +245,24 @@ mod past_a_webhook {
     }
 
     #[tokio::test]
-    async fn an_invalid_object_is_adopted_an_unneeded_finalizer_dropped_and_another_operators_object_left() {
+    async fn an_invalid_object_is_adopted_an_unneeded_finalizer_dropped_and_another_operators_object_left()
+     {
         let scene = scene!();
         let metadata = |labels| json!({"labels": labels, "annotations": {BASE: "{}"}, "finalizers": ["a.example.com/first", KOPFS_FINALIZER]});
         let theirs = scene.create("theirs", json!({"metadata": metadata(json!({}))})).await;
         scene
-            .create("invalid", json!({"metadata": metadata(json!({"ours": ""})), "spec": {"size": 101}}))
+            .create(
+                "invalid",
+                json!({"metadata": metadata(json!({"ours": ""})), "spec": {"size": 101}}),
+            )
             .await;
         // Held back until the webhook is in force.
         let proxy = FaultProxy::start(scene.plane).await.unwrap();
         let unseen = proxy.inject(Fault::refuse().on(|request| request.uri.contains("/widgets")));
-        let operator =
-            scene.operator().adopt_kopf(Kopf::default()).webhook_url(format!("https://{}", free_address()));
+        let operator = scene
+            .operator()
+            .adopt_kopf(Kopf::default())
+            .webhook_url(format!("https://{}", free_address()));
         let operator = scene.spawn(operator, proxy.client(&scene.user).unwrap());
         until("a denial", async || {
             scene.widgets.patch("invalid?dryRun=All", json!({"spec": {"size": 102}})).await.err()
@@ -244,7 +276,10 @@ mod past_a_webhook {
             ["a.example.com/first"]
         );
         operator.stop().await;
-        assert_eq!((scene.widgets.get("theirs").await.unwrap(), scene.journal.count("")), (Some(theirs), 0));
+        assert_eq!(
+            (scene.widgets.get("theirs").await.unwrap(), scene.journal.count("")),
+            (Some(theirs), 0)
+        );
     }
 }
 
@@ -275,7 +310,10 @@ mod sharing {
         }
         let shared = scene.until_recorded("b", "note/create").await;
         assert_eq!(
-            (finalizers(&shared), &shared["metadata"]["annotations"]["test.example.com/kopf-managed"]),
+            (
+                finalizers(&shared),
+                &shared["metadata"]["annotations"]["test.example.com/kopf-managed"]
+            ),
             (vec![KOPFS_FINALIZER], &json!("yes"))
         );
         assert_eq!(
@@ -288,7 +326,9 @@ mod sharing {
 
         drop(kopf);
         scene.create("ours-alone", json!({})).await;
-        assert!(!annotations(&scene.until_recorded("ours-alone", "note/create").await).contains("kopf"));
+        assert!(
+            !annotations(&scene.until_recorded("ours-alone", "note/create").await).contains("kopf")
+        );
     }
 }
 
@@ -304,8 +344,11 @@ async fn kopfs_three_workers_are_still_three_and_scale_to_five_and_to_one() {
         all.into_iter().map(|mut worker| worker["metadata"]["uid"].take()).collect::<Vec<_>>()
     };
     let kopfs = workers().await;
-    let (_, preview) =
-        outcome(fixture_in(&scene, "workers").args(["inspect", "--adopt-kopf", "--adopt-children"]));
+    let (_, preview) = outcome(fixture_in(&scene, "workers").args([
+        "inspect",
+        "--adopt-kopf",
+        "--adopt-children",
+    ]));
     assert_eq!(
         (kopfs.len(), preview.matches("`sync` in scale could then prune it").count()),
         (3, 3),
@@ -313,7 +356,8 @@ async fn kopfs_three_workers_are_still_three_and_scale_to_five_and_to_one() {
     );
 
     let program =
-        Program::start(fixture_in(&scene, "workers").args(["--adopt-kopf", "--adopt-children"])).await;
+        Program::start(fixture_in(&scene, "workers").args(["--adopt-kopf", "--adopt-children"]))
+            .await;
     for size in [3, 5, 1] {
         scene.set_spec("w", json!({"size": size})).await;
         scene.widgets.until("w", |widget| widget["status"]["workers"] == size).await.unwrap();

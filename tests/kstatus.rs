@@ -13,7 +13,9 @@ struct PumpSpec {
 async fn prime(pump: &Pump, journal: Journal) -> Result<()> {
     match &*pump.spec.mode {
         "slow" => journal.until_set("go").await,
-        "waiting" => bail!(Waiting::new("for water").reason("Dry").after(Duration::from_secs(3600))),
+        "waiting" => {
+            bail!(Waiting::new("for water").reason("Dry").after(Duration::from_secs(3600)))
+        }
         "broken" => bail!(Permanent::new("no impeller")),
         _ => {}
     }
@@ -29,7 +31,8 @@ async fn drain(_pump: &Pump, journal: Journal) {
 fn summary(pump: &Value) -> Option<String> {
     let all = ["Ready", "Reconciling", "Stalled"].map(|kind| condition(pump, kind));
     let all = all.iter().filter(|it| !it.is_null());
-    let said: Vec<_> = all.map(|it| format!("{}={}/{}", it["type"], it["status"], it["reason"])).collect();
+    let said: Vec<_> =
+        all.map(|it| format!("{}={}/{}", it["type"], it["status"], it["reason"])).collect();
     (pump["status"]["observedGeneration"] == pump["metadata"]["generation"])
         .then(|| said.join(" ").replace('"', ""))
 }
@@ -39,9 +42,11 @@ async fn a_type_with_no_status_gets_one_that_follows_its_handlers() {
     let scene = scene!();
     let _running = scene.run(scene.operator().crd::<Pump>().kstatus::<Pump>().install_crds()).await;
     let pumps = scene.at("/apis/kstatus.example.com/v1/namespaces/NS/pumps");
-    let created = pumps.create(json!(Pump::new("p", PumpSpec { mode: "slow".into() }))).await.unwrap();
+    let created =
+        pumps.create(json!(Pump::new("p", PumpSpec { mode: "slow".into() }))).await.unwrap();
     assert_eq!(created["status"], json!({"observedGeneration": -1}));
-    let begun = pumps.until("p", |pump| condition(pump, "Reconciling")["status"] == "True").await.unwrap();
+    let begun =
+        pumps.until("p", |pump| condition(pump, "Reconciling")["status"] == "True").await.unwrap();
     assert_eq!(summary(&begun), None);
     scene.journal.set("go");
     for (mode, wanted) in [
@@ -55,7 +60,10 @@ async fn a_type_with_no_status_gets_one_that_follows_its_handlers() {
         assert_eq!(summary(&pump).unwrap(), wanted);
     }
     pumps.delete("p").await.unwrap();
-    pumps.until("p", |pump| summary(pump).is_some_and(|it| it == "Ready=False/Deleting")).await.unwrap();
+    pumps
+        .until("p", |pump| summary(pump).is_some_and(|it| it == "Ready=False/Deleting"))
+        .await
+        .unwrap();
     scene.journal.set("drained");
     pumps.until_gone("p").await.unwrap();
 }

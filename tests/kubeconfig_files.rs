@@ -67,9 +67,10 @@ async fn a_list_is_merged_first_come_first_served_and_may_have_gaps() {
     home.write("empty", "");
     home.write("first", "current-context: other\nclusters: []\nusers: null\n");
     home.write("last", "current-context: missing\nusers: [{name: me, user: {token: wrong}}]\n");
-    let list =
-        std::env::join_paths(["missing", "empty", "first", "config", "last"].map(|name| home.path(name)))
-            .unwrap();
+    let list = std::env::join_paths(
+        ["missing", "empty", "first", "config", "last"].map(|name| home.path(name)),
+    )
+    .unwrap();
     logs_in(&scene, home.command(&scene, "plain").env("KUBECONFIG", list)).await;
 }
 
@@ -90,7 +91,9 @@ async fn a_broken_file_is_named_with_the_cause_and_never_quoted() {
         ),
         (
             "config",
-            good.replace("data: \"\"", "data: MARKER!").replace("certificate-authority:", "unused:").into(),
+            good.replace("data: \"\"", "data: MARKER!")
+                .replace("certificate-authority:", "unused:")
+                .into(),
             "not base64",
         ),
         ("token", b"MARKER\nsecond line\n".into(), "a line break"),

@@ -6,8 +6,8 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use operator_core::patch;
 use operator_tests::*;
 use rcgen::{
-    BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair,
-    SigningKey,
+    BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa,
+    KeyPair, SigningKey,
 };
 use x509_cert::der::{Decode, Encode, asn1::BitString};
 
@@ -30,14 +30,16 @@ fn expired(params: &mut CertificateParams) {
     params.not_after = rcgen::date_time_ymd(2020, 1, 1);
 }
 
-/// Writes the certificates into `folder`, and returns the server's flags and an HTTPS proxy's settings.
+/// Writes the certificates into `folder`, and returns the server's flags and an HTTPS proxy's
+/// settings.
 fn make_certificates(folder: &Path) -> (Vec<String>, tokio_rustls::TlsAcceptor) {
     let write = |name: &str, text: String| fs::write(folder.join(name), text).unwrap();
     let key = KeyPair::generate().unwrap();
     write("key", key.serialize_pem());
     write("other-key", KeyPair::generate().unwrap().serialize_pem());
     let root = |name: &str, change: fn(&mut CertificateParams)| {
-        let root = CertifiedIssuer::self_signed(params(name, change), KeyPair::generate().unwrap()).unwrap();
+        let root = CertifiedIssuer::self_signed(params(name, change), KeyPair::generate().unwrap())
+            .unwrap();
         write(name, root.pem());
         root
     };
@@ -67,7 +69,9 @@ fn make_certificates(folder: &Path) -> (Vec<String>, tokio_rustls::TlsAcceptor) 
         ("self-misnamed.test", own("another.test", |_| ())),
         (
             "self-client.test",
-            own("self-client.test", |it| it.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth]),
+            own("self-client.test", |it| {
+                it.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth]
+            }),
         ),
         ("signed.test", signed("signed.test", &ca, |_| ())),
         ("expired.test", signed("expired.test", &ca, expired)),
@@ -90,9 +94,13 @@ fn make_certificates(folder: &Path) -> (Vec<String>, tokio_rustls::TlsAcceptor) 
     let mut old = x509_cert::Certificate::from_der(client.der()).unwrap();
     (old.tbs_certificate.version, old.tbs_certificate.extensions) = (x509_cert::Version::V1, None);
     old.signature =
-        BitString::from_bytes(&ca.key().sign(&old.tbs_certificate.to_der().unwrap()).unwrap()).unwrap();
+        BitString::from_bytes(&ca.key().sign(&old.tbs_certificate.to_der().unwrap()).unwrap())
+            .unwrap();
     let encoded = BASE64_STANDARD.encode(old.to_der().unwrap());
-    write("version-1", format!("-----BEGIN CERTIFICATE-----\n{encoded}\n-----END CERTIFICATE-----\n"));
+    write(
+        "version-1",
+        format!("-----BEGIN CERTIFICATE-----\n{encoded}\n-----END CERTIFICATE-----\n"),
+    );
     (flags, acceptor(&signed("127.0.0.1", &ca, |_| ()), &key))
 }
 
@@ -109,7 +117,11 @@ fn set_up(command: &Command, case: &Value, folder: &Path) -> Command {
         .env("KUBECONFIG", folder.join("config"))
         .env("KUBECACHEDIR", folder.join("cache"));
     whole.envs(
-        case["env"].as_object().into_iter().flatten().map(|(name, value)| (name, value.as_str().unwrap())),
+        case["env"]
+            .as_object()
+            .into_iter()
+            .flatten()
+            .map(|(name, value)| (name, value.as_str().unwrap())),
     );
     whole
 }
@@ -125,12 +137,17 @@ async fn kubectl_and_an_operator_agree_on_each_set_up() {
         .start()
         .await
         .unwrap();
-    let (user, port) =
-        (plane.user("parity").await.unwrap(), plane.url().rsplit(':').next().unwrap().parse().unwrap());
+    let (user, port) = (
+        plane.user("parity").await.unwrap(),
+        plane.url().rsplit(':').next().unwrap().parse().unwrap(),
+    );
     let read = |path: &Path| fs::read_to_string(path).unwrap();
     let data = |name: &str| BASE64_STANDARD.encode(read(&folder.join(name)));
-    fs::write(folder.join("bundle"), read(&plane.certificate_authority()) + &read(&folder.join("ca")))
-        .unwrap();
+    fs::write(
+        folder.join("bundle"),
+        read(&plane.certificate_authority()) + &read(&folder.join("ca")),
+    )
+    .unwrap();
     fs::write(folder.join("token"), format!("{}\n", user.token())).unwrap();
 
     let login = Some("me:hunter2marker@");
@@ -144,12 +161,15 @@ async fn kubectl_and_an_operator_agree_on_each_set_up() {
     let (right, wrong) = (format!("me:{PASSWORD}%40"), format!("you:{PASSWORD}"));
     let with_path = free_address();
     let mut kubectl_proxy = plane.kubectl().unwrap();
-    kubectl_proxy.args(["proxy", "--api-prefix=/k8s/c-1/", &format!("--port={}", with_path.port())]);
+    kubectl_proxy.args([
+        "proxy",
+        "--api-prefix=/k8s/c-1/",
+        &format!("--port={}", with_path.port()),
+    ]);
     let kubectl_proxy = Program::spawn(kubectl_proxy.env("KUBECONFIG", user.kubeconfig()));
     kubectl_proxy.until_logged("Starting to serve").await;
 
-    let served =
-        |name: &str, ca: &str| json!({"cluster": {"tls-server-name": name, "certificate-authority": ca}});
+    let served = |name: &str, ca: &str| json!({"cluster": {"tls-server-name": name, "certificate-authority": ca}});
     let certified = |certificate: &str, key: Option<&str>| json!({"as": "carol", "user": {"token": null, "client-certificate": certificate, "client-key": key}});
     let through = |url: String| json!({"proxied": true, "cluster": {"proxy-url": url}});
     // Linux takes 0.0.0.0 for loopback. Go does not, so the variables apply to it.
@@ -175,7 +195,10 @@ async fn kubectl_and_an_operator_agree_on_each_set_up() {
     };
     let pair = json!({"clientCertificateData": read(&folder.join("version-1")), "clientKeyData": read(&folder.join("key"))});
     let asks = plugin(
-        &format!("test -t 0 && echo \"$KUBERNETES_EXEC_INFO\" | grep -q '\"interactive\":true' && {prints}"),
+        &format!(
+            "test -t 0 && echo \"$KUBERNETES_EXEC_INFO\" | grep -q '\"interactive\":true' && \
+             {prints}"
+        ),
         json!({"interactiveMode": "Always"}),
     );
 
@@ -191,7 +214,10 @@ async fn kubectl_and_an_operator_agree_on_each_set_up() {
             json!({"cluster": {"certificate-authority": null, "insecure-skip-tls-verify": true}}),
         ),
         ("a server with a slash", json!({"cluster": {"server": format!("{}/", plane.url())}})),
-        ("a server with a path", json!({"cluster": {"server": format!("http://{with_path}/k8s/c-1")}})),
+        (
+            "a server with a path",
+            json!({"cluster": {"server": format!("http://{with_path}/k8s/c-1")}}),
+        ),
         ("tls-server-name", served("signed.test", "ca")),
         ("a self-signed server as its own CA", served("self.test", "self.test")),
         ("a signed server as its own CA", served("signed.test", "signed.test")),
@@ -215,7 +241,10 @@ async fn kubectl_and_an_operator_agree_on_each_set_up() {
         ("https_proxy with no scheme", elsewhere(true, json!({"https_proxy": open.to_string()}))),
         (
             "HTTP_PROXY and ALL_PROXY alone",
-            elsewhere(false, json!({"HTTP_PROXY": open.to_string(), "ALL_PROXY": open.to_string()})),
+            elsewhere(
+                false,
+                json!({"HTTP_PROXY": open.to_string(), "ALL_PROXY": open.to_string()}),
+            ),
         ),
         ("NO_PROXY with a last comma", except(true, "127.0.0.1,localhost,")),
         ("NO_PROXY with a network", except(false, "x.io, 0.0.0.0/8")),
@@ -234,7 +263,10 @@ async fn kubectl_and_an_operator_agree_on_each_set_up() {
             "a plugin with a certificate",
             with(plugin(&printed("v1", pair), json!({})), json!({"as": "carol"})),
         ),
-        ("a plugin that leaves a helper", plugin(&format!("sleep 25 >/dev/null & {prints}"), json!({}))),
+        (
+            "a plugin that leaves a helper",
+            plugin(&format!("sleep 25 >/dev/null & {prints}"), json!({})),
+        ),
         ("a plugin that needs the terminal", with(asks.clone(), json!({"terminal": true}))),
         (
             "a token beside a plugin",
@@ -276,8 +308,14 @@ async fn kubectl_and_an_operator_agree_on_each_set_up() {
         ("through the proxy", through(format!("socks5://{wrong}@{locked}"))),
         ("proxy-url must be", through(format!("ftp://{right}@{locked}"))),
         ("exit status: 1", plugin("exit 1", json!({}))),
-        ("exec.apiVersion", plugin(&prints, json!({"apiVersion": "client.authentication.k8s.io/v1alpha1"}))),
-        ("apiVersion of its output", plugin(&printed("v1beta1", json!({"token": user.token()})), json!({}))),
+        (
+            "exec.apiVersion",
+            plugin(&prints, json!({"apiVersion": "client.authentication.k8s.io/v1alpha1"})),
+        ),
+        (
+            "apiVersion of its output",
+            plugin(&printed("v1beta1", json!({"token": user.token()})), json!({})),
+        ),
         ("exec.env", plugin(&prints, json!({"env": [{"value": PASSWORD}]}))),
         ("no terminal", asks),
     ];
@@ -287,7 +325,10 @@ async fn kubectl_and_an_operator_agree_on_each_set_up() {
         ("a plugin with no interactiveMode", plugin(&prints, json!({"interactiveMode": null}))),
         (
             "a plugin's output with no apiVersion",
-            plugin(&format!("printf %s '{}'", json!({"status": {"token": user.token()}})), json!({})),
+            plugin(
+                &format!("printf %s '{}'", json!({"status": {"token": user.token()}})),
+                json!({}),
+            ),
         ),
     ];
 
@@ -307,8 +348,10 @@ async fn kubectl_and_an_operator_agree_on_each_set_up() {
         (is_in && (opened() > before) == (case["proxied"] == true), said)
     };
     let mut faults = Vec::new();
-    let cases =
-        good.iter().map(|case| (case, (true, true))).chain(bad.iter().map(|case| (case, (false, false))));
+    let cases = good
+        .iter()
+        .map(|case| (case, (true, true)))
+        .chain(bad.iter().map(|case| (case, (false, false))));
     for ((name, case), wanted) in cases.chain(laxer.iter().map(|case| (case, (false, true)))) {
         let mut config = plane.kubeconfig_with(json!({"token": user.token()}));
         config["clusters"][0]["cluster"]["certificate-authority"] = "bundle".into();
@@ -316,7 +359,8 @@ async fn kubectl_and_an_operator_agree_on_each_set_up() {
             patch::merge(&mut config[format!("{part}s")][0][part], &case[part]);
         }
         fs::write(folder.join("config"), config.to_string()).unwrap();
-        let ((theirs, they_said), (ours, we_said)) = (run(&kubectl, case).await, run(&operator, case).await);
+        let ((theirs, they_said), (ours, we_said)) =
+            (run(&kubectl, case).await, run(&operator, case).await);
         let names_it = ours || (we_said.contains(name) && we_said.contains("\"failed\""));
         if (theirs, ours) != wanted
             || !names_it

@@ -17,7 +17,9 @@ async fn kubelet(stream: TlsStream<TcpStream>) -> Result<()> {
     let head = String::from_utf8_lossy(stream.fill_buf().await?).into_owned();
     if head.starts_with("GET /containerLogs/") {
         stream
-            .write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 8\r\nconnection: close\r\n\r\nstarted\n")
+            .write_all(
+                b"HTTP/1.1 200 OK\r\ncontent-length: 8\r\nconnection: close\r\n\r\nstarted\n",
+            )
             .await?;
         return Ok(stream.shutdown().await?);
     }
@@ -29,7 +31,9 @@ async fn kubelet(stream: TlsStream<TcpStream>) -> Result<()> {
     // Each message begins with its channel.
     let on = |channel: u8, bytes: &[u8]| Message::binary([&[channel], bytes].concat());
     if let Some((_, command)) = head.split_once("command=") {
-        socket.send(on(1, format!("ran {}", command.split(['&', ' ']).next().unwrap()).as_bytes())).await?;
+        socket
+            .send(on(1, format!("ran {}", command.split(['&', ' ']).next().unwrap()).as_bytes()))
+            .await?;
         socket.send(on(3, br#"{"status":"Success"}"#)).await?;
     } else {
         for channel in [0, 1] {
@@ -44,7 +48,8 @@ async fn kubelet(stream: TlsStream<TcpStream>) -> Result<()> {
 #[tokio::test]
 async fn a_handler_reads_a_log_runs_a_command_and_forwards_a_port() {
     // With this gate on, the server would speak SPDY to the kubelet.
-    let plane = ControlPlane::builder().flag("--feature-gates=TranslateStreamCloseWebsocketRequests=false");
+    let plane =
+        ControlPlane::builder().flag("--feature-gates=TranslateStreamCloseWebsocketRequests=false");
     let plane = plane.start().await.unwrap();
     let scene = scene!(&plane);
     let (listener, identity) = (
@@ -62,12 +67,19 @@ async fn a_handler_reads_a_log_runs_a_command_and_forwards_a_port() {
             tokio::spawn(async move { kubelet(tls.accept(stream).await?).await });
         }
     });
-    scene.at("/api/v1/nodes").create(json!({"metadata": {"name": "node"}, "status": status})).await.unwrap();
+    scene
+        .at("/api/v1/nodes")
+        .create(json!({"metadata": {"name": "node"}, "status": status}))
+        .await
+        .unwrap();
     let pod = json!({"metadata": {"name": "w"}, "spec": {"nodeName": "node", "containers": [{"name": "db", "image": "db"}]}});
     scene.at("/api/v1/namespaces/NS/pods").create(pod).await.unwrap();
     crate::platforms::allow_what_rbac_prints(&scene, "remote").await;
     let _program = Program::start(&mut fixture_in(&scene, "remote")).await;
     scene.create("w", json!({})).await;
     let widget = scene.widgets.until("w", |widget| widget["status"].is_object()).await.unwrap();
-    assert_eq!(widget["status"], json!({"log": "started\n", "output": "ran pg_isready", "answer": "PING"}));
+    assert_eq!(
+        widget["status"],
+        json!({"log": "started\n", "output": "ran pg_isready", "answer": "PING"})
+    );
 }

@@ -53,6 +53,9 @@ async fn they_run_in_order_around_the_handlers_and_share_state() {
 async fn a_startup_handler_that_fails_for_good_ends_the_operator() {
     let scene = scene!();
     scene.journal.set("down");
-    assert_says!(scene.refusal(scene.operator()).await, "connect/startup failed for good: the pool is down");
+    assert_says!(
+        scene.refusal(scene.operator()).await,
+        "connect/startup failed for good: the pool is down"
+    );
     assert_eq!(scene.journal.lines().len(), 4);
 }

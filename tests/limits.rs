@@ -41,8 +41,9 @@ mod two_at_once {
 
         // Those that go while they wait must pass their turn on.
         let started = scene.journal.starting_with("slow +");
-        let waiting =
-            (0..100).map(|n| format!("w{n}")).filter(|name| !started.contains(&format!("slow + {name}")));
+        let waiting = (0..100)
+            .map(|n| format!("w{n}"))
+            .filter(|name| !started.contains(&format!("slow + {name}")));
         for name in waiting.take(10) {
             scene.widgets.delete(&name).await.unwrap();
         }
@@ -65,7 +66,8 @@ mod two_at_once {
     #[tokio::test]
     async fn a_bad_limit_is_refused_at_start() {
         let scene = scene!();
-        let refusal = |change: fn(_) -> _| scene.refusal(scene.operator().configure("slow", change));
+        let refusal =
+            |change: fn(_) -> _| scene.refusal(scene.operator().configure("slow", change));
         assert_says!(refusal(|it| it.concurrency(0)).await, "at least 1");
         assert_says!(refusal(|it| it.rate("often")).await, "`often` is not a rate");
         assert_says!(refusal(|it| it.debounce(Duration::from_secs(1))).await, "has no `debounce`");
@@ -88,14 +90,20 @@ mod rated {
     async fn the_rate_is_never_exceeded_and_no_run_is_lost() {
         let (scene, starts) = (scene!(), Starts::default());
         scene.create_many(25).await;
-        let operator = scene.operator().state(starts.clone()).configure("call", |it| it.rate("5/s"));
+        let operator =
+            scene.operator().state(starts.clone()).configure("call", |it| it.rate("5/s"));
         let _running = scene.run(operator).await;
         for n in 0..25 {
-            scene.widgets.until(&format!("w{n}"), |widget| widget["status"]["size"] == n).await.unwrap();
+            scene
+                .widgets
+                .until(&format!("w{n}"), |widget| widget["status"]["size"] == n)
+                .await
+                .unwrap();
         }
         let starts = starts.lock();
         assert_eq!(starts.len(), 50);
-        // The limiter reads the clock just before the handler does, and a busy machine can come between.
+        // The limiter reads the clock just before the handler does, and a busy machine can come
+        // between.
         let spans: Vec<_> = starts.windows(6).map(|six| six[5] - six[0]).collect();
         assert!(spans.iter().all(|span| *span > Duration::from_millis(500)), "{spans:?}");
         assert!(starts[49] - starts[0] > Duration::from_millis(8500), "{spans:?}");
@@ -125,7 +133,11 @@ mod debounced {
         let scene = scene!();
         scene.create("w", json!({})).await;
         let _running = scene.start().await;
-        scene.widgets.until("w", |widget| condition(widget, "Ready")["status"] == "True").await.unwrap();
+        scene
+            .widgets
+            .until("w", |widget| condition(widget, "Ready")["status"] == "True")
+            .await
+            .unwrap();
         for size in 1..=3 {
             scene.set_spec("w", json!({"size": size})).await;
             scene.journal.until(&format!("prompt {size}")).await;
@@ -143,7 +155,8 @@ mod debounced {
         let scene = scene!();
         scene.create("w", json!({})).await;
         let quiet = |it: operator_runtime::HandlerOptions| it.debounce(Duration::from_millis(400));
-        let _running = scene.run(scene.operator().configure("resize", quiet).configure("serve", quiet)).await;
+        let _running =
+            scene.run(scene.operator().configure("resize", quiet).configure("serve", quiet)).await;
         scene.until_recorded("w", "resize/update/spec.size").await;
         let (mut size, began) = (0, Instant::now());
         let has_run = async || {
@@ -197,7 +210,8 @@ mod triggers {
         assert_eq!(
             scene.journal.lines().join(", "),
             format!(
-                "start, retry, requeue, requeue, object, child ConfigMap {namespace}/c, watched Service {namespace}/s"
+                "start, retry, requeue, requeue, object, child ConfigMap {namespace}/c, watched \
+                 Service {namespace}/s"
             )
         );
         assert_says!(scene.log(), format!("trigger=\"child ConfigMap {namespace}/c\"}}"));

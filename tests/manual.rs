@@ -15,8 +15,9 @@ fn pages_in(folder: &Path) -> Vec<(PathBuf, String)> {
 
 /// The anchor that GitHub gives each heading.
 fn anchors(page: &str) -> Vec<String> {
-    let headings =
-        page.lines().filter_map(|line| line.strip_prefix('#')?.trim_start_matches('#').strip_prefix(' '));
+    let headings = page
+        .lines()
+        .filter_map(|line| line.strip_prefix('#')?.trim_start_matches('#').strip_prefix(' '));
     let is_kept = |c: &char| c.is_alphanumeric() || "-_".contains(*c);
     headings
         .map(|heading| heading.to_lowercase().replace(' ', "-").chars().filter(is_kept).collect())
@@ -30,8 +31,10 @@ fn each_link_leads_to_a_file_and_a_heading() {
         let links = text.split("](").skip(1).map(|rest| rest.split(')').next().unwrap());
         for link in links.filter(|link| !link.starts_with("https://")) {
             let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
-            let file = if file.is_empty() { page.clone() } else { page.parent().unwrap().join(file) };
-            let has_anchor = || anchors(&fs::read_to_string(&file).unwrap()).iter().any(|it| it == anchor);
+            let file =
+                if file.is_empty() { page.clone() } else { page.parent().unwrap().join(file) };
+            let has_anchor =
+                || anchors(&fs::read_to_string(&file).unwrap()).iter().any(|it| it == anchor);
             if !file.exists() || !(anchor.is_empty() || has_anchor()) {
                 broken.push(format!("{}: {link}", page.display()));
             }
@@ -50,7 +53,10 @@ fn each_page_is_in_the_readme_and_has_its_code_compiled_with_no_hidden_line() {
         for block in text.split("```rust").skip(1).map(|rest| rest.split("```").next().unwrap()) {
             assert!(doc_tests.contains(&name), "tests/support/docs.rs lacks {name}");
             // rustdoc hides such a line, and GitHub shows it.
-            assert!(!block.lines().any(|line| line.trim_start().starts_with("# ")), "{name}:{block}");
+            assert!(
+                !block.lines().any(|line| line.trim_start().starts_with("# ")),
+                "{name}:{block}"
+            );
         }
     }
 }

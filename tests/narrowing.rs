@@ -8,7 +8,11 @@ const SECRETS: &str = "/api/v1/namespaces/NS/secrets";
 const MAPS: &str = "/api/v1/namespaces/NS/configmaps";
 
 async fn watches(scene: &Scene<'_>, resource: &str) -> Vec<String> {
-    let all = scene.requests().await.into_iter().filter(|it| it.verb == "watch" && it.resource == resource);
+    let all = scene
+        .requests()
+        .await
+        .into_iter()
+        .filter(|it| it.verb == "watch" && it.resource == resource);
     all.map(|it| it.uri).collect()
 }
 
@@ -53,7 +57,11 @@ mod by_fields_with_a_finalizer {
         create_secrets(&scene).await;
         let start = |fields| scene.run(scene.operator().configure("part", |it| it.fields(fields)));
         let _first = start("type=example.com/a").await;
-        let held = scene.at(SECRETS).until("wanted", |secret| !finalizers(secret).is_empty()).await.unwrap();
+        let held = scene
+            .at(SECRETS)
+            .until("wanted", |secret| !finalizers(secret).is_empty())
+            .await
+            .unwrap();
         assert!(finalizers(&scene.at(SECRETS).get("other").await.unwrap().unwrap()).is_empty());
         let _second = start("type=Opaque").await;
         scene.at(SECRETS).until("other", |secret| !finalizers(secret).is_empty()).await.unwrap();
@@ -71,7 +79,10 @@ mod narrowed {
 
     #[on::reconcile(watches(ConfigMap))]
     async fn count(_widget: &Widget, maps: Cache<ConfigMap>, journal: Journal) {
-        journal.note(format!("sees {:?}", maps.list().iter().map(ResourceExt::name_any).collect::<Vec<_>>()));
+        journal.note(format!(
+            "sees {:?}",
+            maps.list().iter().map(ResourceExt::name_any).collect::<Vec<_>>()
+        ));
     }
 
     #[on::create]
@@ -83,12 +94,17 @@ mod narrowed {
     async fn the_cache_has_only_what_matches_and_handlers_of_that_kind_still_get_all() {
         let scene = scene!();
         scene.create("w", json!({})).await;
-        let operator =
-            scene.operator().cache::<ConfigMap>(|it| it.labels("app=db").fields("metadata.name!=skipped"));
+        let operator = scene
+            .operator()
+            .cache::<ConfigMap>(|it| it.labels("app=db").fields("metadata.name!=skipped"));
         let _running = scene.run(operator).await;
         scene.journal.until("sees []").await;
         for (name, app) in [("other", "web"), ("skipped", "db"), ("wanted", "db")] {
-            scene.at(MAPS).create(json!({"metadata": {"name": name, "labels": {"app": app}}})).await.unwrap();
+            scene
+                .at(MAPS)
+                .create(json!({"metadata": {"name": name, "labels": {"app": app}}}))
+                .await
+                .unwrap();
         }
         scene.journal.until_count("greets", 3).await;
         scene.journal.until("sees [\"wanted\"]").await;
@@ -101,9 +117,17 @@ mod narrowed {
     #[tokio::test]
     async fn a_narrowing_that_cannot_work_is_refused_at_start() {
         let scene = scene!();
-        let refusal = |narrow: fn(_) -> _| scene.refusal(scene.operator().cache::<ConfigMap>(narrow));
-        assert_says!(refusal(|it| it.labels("a b")).await, "`.cache()` of configmaps", "has no operator");
-        assert_says!(refusal(|it| it.fields("data.a=b")).await, "cannot be selected by \"data.a=b\"");
+        let refusal =
+            |narrow: fn(_) -> _| scene.refusal(scene.operator().cache::<ConfigMap>(narrow));
+        assert_says!(
+            refusal(|it| it.labels("a b")).await,
+            "`.cache()` of configmaps",
+            "has no operator"
+        );
+        assert_says!(
+            refusal(|it| it.fields("data.a=b")).await,
+            "cannot be selected by \"data.a=b\""
+        );
         assert_says!(
             scene.refusal(scene.operator().cache::<Secret>(|it| it.labels("a"))).await,
             "no handler has a `Cache`"
@@ -138,7 +162,8 @@ mod metadata {
             .create(json!({"metadata": {"name": "m"}, "data": {"a": "body-marker"}}))
             .await
             .unwrap();
-        let (proxy, journal) = (FaultProxy::start(scene.plane).await.unwrap(), scene.journal.clone());
+        let (proxy, journal) =
+            (FaultProxy::start(scene.plane).await.unwrap(), scene.journal.clone());
         let _overheard = proxy.inject(Fault::rewrite(move |reply| {
             if String::from_utf8_lossy(reply).contains("body-marker") {
                 journal.set("overheard");

@@ -29,12 +29,16 @@ async fn metrics_count_what_happens_name_no_object_and_are_those_of_the_manual_a
         format!("operator_parked_objects{{{WIDGETS}}} 1"),
         format!("operator_held_objects{{{WIDGETS}}} 1"),
         format!(
-            "operator_handler_runs_total{{{WIDGETS},handler=\"provision/create\",outcome=\"permanent\"}} 1"
+            "operator_handler_runs_total{{{WIDGETS},handler=\"provision/create\",outcome=\"\
+             permanent\"}} 1"
         ),
         format!(
-            "operator_handler_runs_total{{{WIDGETS},handler=\"resize/update/spec.size\",outcome=\"error\"}} 0"
+            "operator_handler_runs_total{{{WIDGETS},handler=\"resize/update/spec.size\",outcome=\"\
+             error\"}} 0"
         ),
-        format!("operator_handler_duration_seconds_count{{{WIDGETS},handler=\"provision/create\"}} 3"),
+        format!(
+            "operator_handler_duration_seconds_count{{{WIDGETS},handler=\"provision/create\"}} 3"
+        ),
         format!("operator_watch_up{{watch=\"widgets.test.example.com in {}\"}} 1", scene.namespace),
         "operator_api_requests_total{verb=\"patch\",class=\"ok\"}".into(),
         "operator_logins_total{outcome=\"success\"}".into(),
@@ -47,7 +51,8 @@ async fn metrics_count_what_happens_name_no_object_and_are_those_of_the_manual_a
         .lines()
         .filter_map(|line| line.strip_prefix("# TYPE "))
         .map(|line| line.replace(" counter", "_total"));
-    let served: BTreeSet<_> = families.map(|line| line.split(' ').next().unwrap().to_owned()).collect();
+    let served: BTreeSet<_> =
+        families.map(|line| line.split(' ').next().unwrap().to_owned()).collect();
     let table: String = include_str!("../docs/monitoring.md")
         .lines()
         .filter(|line| line.starts_with("| `operator_") || line.starts_with("| `process_"))
@@ -95,29 +100,41 @@ mod own {
             registry.register(name, "Ours", made.clone());
         }
         let operator = || scene.operator().state(made.clone());
-        let _running = scene.run(operator().metrics(registry).gauge("widget_size", "Its size", size)).await;
+        let _running =
+            scene.run(operator().metrics(registry).gauge("widget_size", "Its size", size)).await;
         for mode in ["panics", "none", "plain"] {
             scene.create(mode, json!({"spec": {"mode": mode, "size": 3}})).await;
         }
-        let series = |size| format!("widget_size{{namespace=\"{}\",name=\"plain\"}} {size}", scene.namespace);
-        // A scrape is no snapshot: it may read the objects before the last is made, and the counter after.
+        let series = |size| {
+            format!("widget_size{{namespace=\"{}\",name=\"plain\"}} {size}", scene.namespace)
+        };
+        // A scrape is no snapshot: it may read the objects before the last is made, and the counter
+        // after.
         scene.until_health("/metrics", 200, "made_total 3").await;
         let metrics = scene.until_health("/metrics", 200, &series(3)).await;
         assert_says!(metrics, "# HELP process_cpu_seconds Ours", "# HELP operator_shards Ours");
-        for once in
-            ["# TYPE process_cpu_seconds ", "# TYPE operator_shards ", "widget_size{", "# EOF", &series(3)]
-        {
+        for once in [
+            "# TYPE process_cpu_seconds ",
+            "# TYPE operator_shards ",
+            "widget_size{",
+            "# EOF",
+            &series(3),
+        ] {
             assert_eq!(metrics.matches(once).count(), 1, "{once}");
         }
         scene.set_spec("plain", json!({"size": 4})).await;
         scene.until_health("/metrics", 200, &series(4)).await;
         scene.widgets.delete("plain").await.unwrap();
-        let is_gone =
-            async || (!scene.until_health("/metrics", 200, "").await.contains("widget_size{")).then_some(());
+        let is_gone = async || {
+            (!scene.until_health("/metrics", 200, "").await.contains("widget_size{")).then_some(())
+        };
         until("the series to go", is_gone).await.unwrap();
 
         assert_says!(scene.refusal(operator().gauge("a b", "", size)).await, "not a metric's name");
-        assert_says!(scene.refusal(operator().gauge("a", "", size).gauge("a", "", size)).await, "twice");
+        assert_says!(
+            scene.refusal(operator().gauge("a", "", size).gauge("a", "", size)).await,
+            "twice"
+        );
         let of_pods = |_: &k8s_openapi::api::core::v1::Pod| None;
         assert_says!(
             scene.refusal(operator().gauge("a", "", of_pods)).await,
@@ -136,7 +153,8 @@ async fn the_queue_shows_its_depth_and_its_oldest_wait() {
     program.until_health("/metrics", 200, &format!("operator_queue_depth{{{WIDGETS}}} 2")).await;
     let waited = async || {
         let metrics = program.until_health("/metrics", 200, "").await;
-        let line = metrics.lines().find(|line| line.starts_with("operator_queue_oldest_wait_seconds{"))?;
+        let line =
+            metrics.lines().find(|line| line.starts_with("operator_queue_oldest_wait_seconds{"))?;
         line.rsplit(' ').next()?.parse::<f64>().ok().filter(|seconds| *seconds > 1.0)
     };
     until("the wait to grow", waited).await.unwrap();
@@ -152,7 +170,8 @@ async fn each_handler_call_reaches_a_collector_as_a_span() {
     );
     std::fs::write(&authority, identity.cert.pem()).unwrap();
     let mut command = fixture_in(&scene, "plain");
-    command.env("OTEL_EXPORTER_OTLP_ENDPOINT", format!("https://{}", collector.local_addr().unwrap()));
+    command
+        .env("OTEL_EXPORTER_OTLP_ENDPOINT", format!("https://{}", collector.local_addr().unwrap()));
     command.env("OTEL_EXPORTER_OTLP_CERTIFICATE", authority.path());
     let mut program = Program::start(&mut command).await;
     let handle = async {
@@ -171,11 +190,16 @@ async fn each_handler_call_reaches_a_collector_as_a_span() {
         String::from_utf8_lossy(&request).into_owned()
     };
     // A batch can leave before the shutdown, and would not wait for the collector.
-    let ((), received) = tokio::join!(handle, tokio::time::timeout(Duration::from_secs(60), receive));
+    let ((), received) =
+        tokio::join!(handle, tokio::time::timeout(Duration::from_secs(60), receive));
     assert_says!(received.unwrap(), "POST /v1/traces", "copy/create", "traced");
     assert!(program.exited().await.unwrap().success());
 
-    let program = Program::start(command.env("OTEL_EXPORTER_OTLP_ENDPOINT", "localhost:4318")).await;
+    let program =
+        Program::start(command.env("OTEL_EXPORTER_OTLP_ENDPOINT", "localhost:4318")).await;
     assert_says!(program.complaints()[0], "no traces are sent", "must begin with http://");
-    assert_eq!(Program::start(command.env("OTEL_SDK_DISABLED", "TRUE")).await.complaints(), [""; 0]);
+    assert_eq!(
+        Program::start(command.env("OTEL_SDK_DISABLED", "TRUE")).await.complaints(),
+        [""; 0]
+    );
 }

@@ -7,7 +7,8 @@ use operator_tests::*;
 use crate::{fixture, fixture_in, outcome};
 
 fn printed(modules: &str, arguments: &[&str]) -> (Vec<Value>, String) {
-    let output = fixture(modules).env_remove("OPERATOR_HEALTH_ADDR").args(arguments).output().unwrap();
+    let output =
+        fixture(modules).env_remove("OPERATOR_HEALTH_ADDR").args(arguments).output().unwrap();
     let warnings = String::from_utf8(output.stderr).unwrap();
     assert!(output.status.success(), "{warnings}");
     (documents(&output.stdout), warnings)
@@ -16,13 +17,21 @@ fn printed(modules: &str, arguments: &[&str]) -> (Vec<Value>, String) {
 /// As `namespace resource verb,verb`.
 fn rules(objects: &[Value]) -> BTreeSet<String> {
     let list = |value: &Value| {
-        value.as_array().unwrap().iter().map(|item| item.as_str().unwrap()).collect::<Vec<_>>().join(",")
+        value
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|item| item.as_str().unwrap())
+            .collect::<Vec<_>>()
+            .join(",")
     };
     let of_role = |role: &Value| {
         let namespace = role["metadata"]["namespace"].as_str().unwrap_or("cluster");
         let rules = role["rules"].as_array().into_iter().flatten();
         rules
-            .map(|rule| format!("{namespace} {} {}", list(&rule["resources"]), list(&rule["verbs"])))
+            .map(|rule| {
+                format!("{namespace} {} {}", list(&rule["resources"]), list(&rule["verbs"]))
+            })
             .collect::<Vec<_>>()
     };
     objects.iter().flat_map(of_role).collect()
@@ -60,11 +69,9 @@ fn rbac_is_the_least_that_handlers_extractors_and_declarations_need() {
 async fn what_is_assumed_of_built_in_resources_is_what_the_server_says() {
     let scene = scene!();
     let groups = scene.at("").get("apis").await.unwrap().unwrap();
-    let versions = groups["groups"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .map(|group| format!("apis/{}", group["preferredVersion"]["groupVersion"].as_str().unwrap()));
+    let versions = groups["groups"].as_array().unwrap().iter().map(|group| {
+        format!("apis/{}", group["preferredVersion"]["groupVersion"].as_str().unwrap())
+    });
     let mut checked = 0;
     for path in versions.chain(["api/v1".into()]) {
         let group = path.strip_prefix("apis/").map_or("", |rest| rest.split('/').next().unwrap());
@@ -79,7 +86,8 @@ async fn what_is_assumed_of_built_in_resources_is_what_the_server_says() {
         };
         for resource in listed["resources"].as_array().unwrap() {
             let name = resource["name"].as_str().unwrap();
-            let known = operator_core::rbac::BuiltIn::of(group, name.split('/').next().unwrap()).unwrap();
+            let known =
+                operator_core::rbac::BuiltIn::of(group, name.split('/').next().unwrap()).unwrap();
             assert!(
                 resource["namespaced"] == known.namespaced
                     && (known.may_have_status || !name.ends_with("/status")),
@@ -112,7 +120,13 @@ fn manifests_repeat_the_flags_and_refuse_those_that_cannot_work_in_a_pod() {
     let container = &objects.last().unwrap()["spec"]["template"]["spec"]["containers"][0];
     assert_eq!(
         container["args"],
-        json!(["--namespace=a", "--namespace=b", "--shards=4", "--region=$$(HOME)", "--replicas=x"])
+        json!([
+            "--namespace=a",
+            "--namespace=b",
+            "--shards=4",
+            "--region=$$(HOME)",
+            "--replicas=x"
+        ])
     );
     assert_eq!(container["readinessProbe"]["httpGet"]["path"], "/readyz");
 
@@ -141,10 +155,15 @@ async fn doctor_names_a_missing_login_and_a_missing_crd_with_their_fixes() {
     let (code, said) = outcome(fixture_in(&scene, "plain").env("CRD", "HasPlain").arg("doctor"));
     assert_eq!(code, 3);
     assert_says!(said, "hasplains", "crds | kubectl apply", scene.user.name());
-    let (code, said) = outcome(fixture_in(&scene, "plain").args(["doctor", "--as", "nobody", "-o", "json"]));
+    let (code, said) =
+        outcome(fixture_in(&scene, "plain").args(["doctor", "--as", "nobody", "-o", "json"]));
     assert_eq!((code, &serde_json::from_str::<Value>(&said).unwrap()["ok"]), (3, &json!(false)));
     let guessed = "system:serviceaccount:default:guessed";
     let said = outcome(fixture_in(&scene, "plain").args(["doctor", "--as", guessed])).1;
-    assert_says!(said, format!("those of {guessed}"), "the generated ServiceAccount is test-example-com");
+    assert_says!(
+        said,
+        format!("those of {guessed}"),
+        "the generated ServiceAccount is test-example-com"
+    );
     assert_eq!(outcome(fixture_in(&scene, "plain").arg("doctor")).0, 0);
 }

@@ -22,17 +22,26 @@ async fn snapshot(scene: &Scene<'_>) -> BTreeMap<(String, String), Value> {
     let mut all = BTreeMap::new();
     for (resource, path) in KINDS {
         for object in scene.at(path).list().await.unwrap() {
-            all.insert((resource.into(), object["metadata"]["name"].as_str().unwrap().into()), object);
+            all.insert(
+                (resource.into(), object["metadata"]["name"].as_str().unwrap().into()),
+                object,
+            );
         }
     }
     all
 }
 
 /// The exit code and the output, of a plan that changed nothing.
-async fn plan(scene: &Scene<'_>, module: &str, release: &Value, arguments: &[&str]) -> (i32, String) {
+async fn plan(
+    scene: &Scene<'_>,
+    module: &str,
+    release: &Value,
+    arguments: &[&str],
+) -> (i32, String) {
     let before = snapshot(scene).await;
     let mut command = fixture_in(scene, module);
-    let output = command.env("RELEASE", release.to_string()).arg("plan").args(arguments).output().unwrap();
+    let output =
+        command.env("RELEASE", release.to_string()).arg("plan").args(arguments).output().unwrap();
     assert_eq!(snapshot(scene).await, before);
     let code = output.status.code().unwrap();
     assert!([0, 3, 4].contains(&code), "{}", String::from_utf8_lossy(&output.stderr));
@@ -55,11 +64,11 @@ async fn whatever_a_handler_does_is_shown_and_changes_nothing() {
         .create(json!({"metadata": {"name": "default"}}))
         .await
         .ok();
-    let pod =
-        json!({"metadata": {"name": "old"}, "spec": {"containers": [{"name": "main", "image": "none"}]}});
+    let pod = json!({"metadata": {"name": "old"}, "spec": {"containers": [{"name": "main", "image": "none"}]}});
     scene.at(PODS).create(pod).await.unwrap();
-    for mode in
-        "create patch delete purge evict spawn exec secret random twice hang block panic wait".split(' ')
+    for mode in "create patch delete purge evict spawn exec secret random twice hang block panic \
+                 wait"
+        .split(' ')
     {
         scene.create(mode, json!({"spec": {"mode": mode}})).await;
     }
@@ -84,8 +93,13 @@ async fn whatever_a_handler_does_is_shown_and_changes_nothing() {
     );
     assert_eq!(code, 3);
     assert!(!said.contains("hunter2") && !said.contains("aHVudGVyMi"), "{said}");
-    let writes: Vec<_> =
-        scene.requests().await.into_iter().skip(earlier).filter(|request| request.is_write()).collect();
+    let writes: Vec<_> = scene
+        .requests()
+        .await
+        .into_iter()
+        .skip(earlier)
+        .filter(|request| request.is_write())
+        .collect();
     assert!(writes.iter().any(|write| write.name == "spare"));
     assert!(writes.iter().all(|write| write.uri.contains("dryRun=All")), "{writes:?}");
 }
@@ -152,13 +166,20 @@ fn some_release(random: &mut fastrand::Rng) -> (&'static str, Value) {
     let mut word = |prefix: &str| format!("{prefix}{}", u8::from(random.u8(..4) == 0));
     let (image, team, tier) = (word("app:"), word("team"), word("tier"));
     let maps: Vec<_> = (0..2).filter(|_| random.bool()).collect();
-    let release = json!({"image": image, "team": team, "tier": tier, "maps": maps, "least": random.u8(..3)});
+    let release =
+        json!({"image": image, "team": team, "tier": tier, "maps": maps, "least": random.u8(..3)});
     (if random.u8(..4) == 0 { "releases::renamed" } else { "releases::first" }, release)
 }
 
 /// Whether each Widget that the release handles has the children and the status that it asks for.
-fn is_rolled_out(objects: &BTreeMap<(String, String), Value>, handler: &str, release: &Value) -> bool {
-    let find = |resource: &str, name: String| objects.get(&(resource.into(), name)).unwrap_or(&Value::Null);
+fn is_rolled_out(
+    objects: &BTreeMap<(String, String), Value>,
+    handler: &str,
+    release: &Value,
+) -> bool {
+    let find = |resource: &str, name: String| {
+        objects.get(&(resource.into(), name)).unwrap_or(&Value::Null)
+    };
     (release["least"].as_u64().unwrap()..3).all(|size| {
         let deployment = find("deployments.apps", format!("w{size}"));
         let template = &deployment["spec"]["template"];
@@ -183,7 +204,8 @@ async fn run(scene: &Scene<'_>, module: &str, release: &Value) {
         command
     };
     let mut program = Program::start(&mut command()).await;
-    let (handler, mut last) = (if module.ends_with("renamed") { "provide" } else { "serve" }, String::new());
+    let (handler, mut last) =
+        (if module.ends_with("renamed") { "provide" } else { "serve" }, String::new());
     let is_done = async || {
         is_rolled_out(&snapshot(scene).await, handler, release).then_some(())?;
         let (code, said) = crate::outcome(command().arg("plan"));
@@ -227,7 +249,9 @@ async fn what_a_release_changes_is_what_its_plan_showed() {
             let action = match (before.get(key), after.get(key)) {
                 (None, _) => "create",
                 (_, None) => "delete",
-                (Some(old), Some(new)) if old["metadata"]["uid"] != new["metadata"]["uid"] => "replace",
+                (Some(old), Some(new)) if old["metadata"]["uid"] != new["metadata"]["uid"] => {
+                    "replace"
+                }
                 (Some(old), Some(new)) if content(old) != content(new) => "change",
                 _ => continue,
             };
@@ -237,8 +261,15 @@ async fn what_a_release_changes_is_what_its_plan_showed() {
         for group in said["changes"]["listed"].as_array().unwrap() {
             let [action, resource] =
                 ["action", "resource"].map(|key| group[key].as_str().unwrap().to_owned());
-            let example =
-                group["examples"][0].as_str().unwrap().split(' ').next().unwrap().rsplit('/').next().unwrap();
+            let example = group["examples"][0]
+                .as_str()
+                .unwrap()
+                .split(' ')
+                .next()
+                .unwrap()
+                .rsplit('/')
+                .next()
+                .unwrap();
             let key = (resource.clone(), example.to_owned());
             for field in group["fields"]
                 .as_array()
@@ -246,8 +277,10 @@ async fn what_a_release_changes_is_what_its_plan_showed() {
                 .iter()
                 .filter(|field| !field["path"].as_str().unwrap().contains('"'))
             {
-                let pointer =
-                    format!("/{}", field["path"].as_str().unwrap().replace(['.', '['], "/").replace(']', ""));
+                let pointer = format!(
+                    "/{}",
+                    field["path"].as_str().unwrap().replace(['.', '['], "/").replace(']', "")
+                );
                 let text = |state: Option<&Value>| {
                     json!(state.and_then(|state| state.pointer(&pointer)).map(Value::to_string))
                 };
@@ -278,7 +311,9 @@ async fn it_flags_what_would_go_wrong_and_calls_no_other_handler() {
     program.stop().await;
     assert_eq!(plan(&scene, "plain", &json!({}), &[]).await.0, 0);
 
-    scene.create("new", json!({"metadata": {"labels": {"a": "b"}}, "spec": {"mode": "block"}})).await;
+    scene
+        .create("new", json!({"metadata": {"labels": {"a": "b"}}, "spec": {"mode": "block"}}))
+        .await;
     let (code, said) = plan(&scene, "plain", &json!({}), &["widgets", "-l", "a=b"]).await;
     assert_says!(
         said,
@@ -291,12 +326,20 @@ async fn it_flags_what_would_go_wrong_and_calls_no_other_handler() {
     scene.create("odd", json!({"spec": {"size": "large"}})).await;
     let user = ["--as", "system:serviceaccount:default:nobody"];
     let (code, said) = plan(&scene, "releases::renamed_create", &json!({}), &user).await;
-    assert_says!(said, "copy/create", "(widget/old in", "spec.size", "(widget/odd in", "nobody may not");
+    assert_says!(
+        said,
+        "copy/create",
+        "(widget/old in",
+        "spec.size",
+        "(widget/odd in",
+        "nobody may not"
+    );
     assert_eq!((code, said.matches("to fix that").count()), (3, 1));
 
-    for (flag, says, wanted) in
-        [("--namespace=nowhere", "there is no namespace nowhere", 3), ("-lnone=such", "no object matches", 4)]
-    {
+    for (flag, says, wanted) in [
+        ("--namespace=nowhere", "there is no namespace nowhere", 3),
+        ("-lnone=such", "no object matches", 4),
+    ] {
         let (code, said) = plan(&scene, "plain", &json!({}), &[flag]).await;
         assert_says!(said, says);
         assert_eq!(code, wanted);
@@ -305,7 +348,8 @@ async fn it_flags_what_would_go_wrong_and_calls_no_other_handler() {
 
 #[tokio::test]
 async fn a_users_own_command_of_that_name_wins() {
-    let said = |argument| crate::outcome(crate::fixture("plain").env("OWN_FLAG", "1").arg(argument)).1;
+    let said =
+        |argument| crate::outcome(crate::fixture("plain").env("OWN_FLAG", "1").arg(argument)).1;
     assert_says!(said("--help"), "sdk-plan");
     assert_says!(said("plan"), "the operator's own");
 }

@@ -8,14 +8,18 @@ pub async fn allow_what_rbac_prints(scene: &Scene<'_>, modules: &str) {
     scene.user.allow(None, json!([])).await.unwrap();
     let printed = fixture_in(scene, modules).arg("rbac").output().unwrap();
     for role in documents(&printed.stdout).into_iter().filter(|object| object["rules"].is_array()) {
-        scene.user.allow(role["metadata"]["namespace"].as_str(), role["rules"].clone()).await.unwrap();
+        scene
+            .user
+            .allow(role["metadata"]["namespace"].as_str(), role["rules"].clone())
+            .await
+            .unwrap();
     }
 }
 
 #[tokio::test]
 async fn roles_and_bindings_can_be_children_under_the_generated_permissions() {
-    let plane =
-        ControlPlane::builder().flag("--enable-admission-plugins=OwnerReferencesPermissionEnforcement");
+    let plane = ControlPlane::builder()
+        .flag("--enable-admission-plugins=OwnerReferencesPermissionEnforcement");
     let plane = plane.start().await.unwrap();
     let scene = scene!(&plane);
     for command in ["rbac", "doctor"] {
@@ -24,7 +28,9 @@ async fn roles_and_bindings_can_be_children_under_the_generated_permissions() {
             "Role, bind, names",
             "Role, escalate, names"
         );
-        assert!(!outcome(fixture_in(&scene, "granting,binding").arg(command)).1.contains("warning"));
+        assert!(
+            !outcome(fixture_in(&scene, "granting,binding").arg(command)).1.contains("warning")
+        );
     }
     allow_what_rbac_prints(&scene, "granting,binding").await;
     let program = Program::start(&mut fixture_in(&scene, "granting,binding")).await;
@@ -60,12 +66,14 @@ mod subresources {
     #[tokio::test]
     async fn a_webhook_knows_the_parent_and_goes_by_its_labels() {
         let scene = scene!();
-        let _running = scene.run(scene.operator().webhook_url(format!("https://{}", free_address()))).await;
+        let _running =
+            scene.run(scene.operator().webhook_url(format!("https://{}", free_address()))).await;
         let exec = http::Request::post(format!(
             "/api/v1/namespaces/{}/pods/db-0/exec?command=sh&stdout=true",
             scene.namespace
         ));
-        let exec = exec.header("impersonate-user", "eve").header("impersonate-group", "system:masters");
+        let exec =
+            exec.header("impersonate-user", "eve").header("impersonate-group", "system:masters");
         let exec = exec
             .header("impersonate-uid", "7")
             .header("impersonate-extra-team", "data")
@@ -97,13 +105,22 @@ mod subresources {
         }
         let scale = json!({"spec": {"replicas": 2}});
         deployments.patch("free/scale", scale.clone()).await.unwrap();
-        assert_says!(deployments.patch("fixed/scale", scale).await.unwrap_err(), "its size is fixed");
+        assert_says!(
+            deployments.patch("fixed/scale", scale).await.unwrap_err(),
+            "its size is fixed"
+        );
     }
 }
 
 async fn configuration_name(scene: &Scene<'_>, url: &str) -> String {
     let find = async || {
-        scene.at(VALIDATING).list().await.unwrap().into_iter().find(|it| it.to_string().contains(url))
+        scene
+            .at(VALIDATING)
+            .list()
+            .await
+            .unwrap()
+            .into_iter()
+            .find(|it| it.to_string().contains(url))
     };
     until("the configuration", find).await.unwrap()["metadata"]["name"].as_str().unwrap().into()
 }
@@ -112,7 +129,8 @@ async fn configuration_name(scene: &Scene<'_>, url: &str) -> String {
 async fn a_platforms_exclusion_stays_while_the_rest_is_repaired() {
     let scene = scene!();
     let url = format!("https://{}", free_address());
-    let mut program = Program::start(fixture_in(&scene, "gate").args(["--webhook-url", &url])).await;
+    let mut program =
+        Program::start(fixture_in(&scene, "gate").args(["--webhook-url", &url])).await;
     let (name, configurations) = (configuration_name(&scene, &url).await, scene.at(VALIDATING));
     let mut webhooks = configurations.get(&name).await.unwrap().unwrap()["webhooks"].take();
     let exclusion = json!({"key": "control-plane", "operator": "NotIn", "values": ["true"]});
@@ -120,8 +138,10 @@ async fn a_platforms_exclusion_stays_while_the_rest_is_repaired() {
     let wanted = webhooks.clone();
     webhooks[0]["failurePolicy"] = "Ignore".into();
     configurations.patch(&name, json!({"webhooks": webhooks})).await.unwrap();
-    let repaired =
-        configurations.until(&name, |it| it["webhooks"][0]["failurePolicy"] == "Fail").await.unwrap();
+    let repaired = configurations
+        .until(&name, |it| it["webhooks"][0]["failurePolicy"] == "Fail")
+        .await
+        .unwrap();
     assert_eq!(repaired["webhooks"], wanted);
     assert_eq!(program.complaints(), [""; 0]);
     program.stop().await;
@@ -133,13 +153,15 @@ async fn overlapping_releases_share_one_list_and_a_wrong_url_gives_a_warning() {
     let url = format!("https://{}", free_address());
     let mut old = Program::start(fixture_in(&scene, "gate").args(["--webhook-url", &url])).await;
     let (name, configurations) = (configuration_name(&scene, &url).await, scene.at(VALIDATING));
-    let (history, count) =
-        (History::of(&scene, VALIDATING).await, |it: &Value| it["webhooks"].as_array().unwrap().len());
+    let (history, count) = (History::of(&scene, VALIDATING).await, |it: &Value| {
+        it["webhooks"].as_array().unwrap().len()
+    });
     // It has the same URL, and so the same configuration, but listens elsewhere.
     let flags = ["--webhook-url", &url, "--webhook-addr", &free_address().to_string()];
     let mut new = Program::start(fixture_in(&scene, "later_gate").args(flags)).await;
     new.until_logged("does not lead to this operator").await;
-    let releases = |it: &Value| it["metadata"]["annotations"]["test.example.com/releases"].to_string();
+    let releases =
+        |it: &Value| it["metadata"]["annotations"]["test.example.com/releases"].to_string();
     configurations
         .until(&name, |it| !releases(it).contains(":0}") && !releases(it).contains(":1}"))
         .await
@@ -156,7 +178,8 @@ async fn overlapping_releases_share_one_list_and_a_wrong_url_gives_a_warning() {
 async fn a_port_alone_is_served_on_ipv4_and_ipv6() {
     let scene = scene!();
     let port = free_address().port();
-    let program = Program::spawn(fixture_in(&scene, "plain").args(["--health-addr", &format!(":{port}")]));
+    let program =
+        Program::spawn(fixture_in(&scene, "plain").args(["--health-addr", &format!(":{port}")]));
     program.until_logged("serving /healthz").await;
     let has_ipv6 = std::net::TcpListener::bind("[::1]:0").is_ok();
     let is_served = |host: &str| std::net::TcpStream::connect(format!("{host}:{port}")).is_ok();
@@ -183,7 +206,8 @@ mod unversioned {
             list["metadata"] = json!({});
             list.to_string().into()
         });
-        let fault = proxy.inject(without_version.on(|request| request.uri.contains("/widgets?limit")));
+        let fault =
+            proxy.inject(without_version.on(|request| request.uri.contains("/widgets?limit")));
         scene.create("w", json!({})).await;
         let _running = scene.run_with(scene.operator(), proxy.client(&scene.user).unwrap()).await;
         scene.until_recorded("w", "create/create").await;
@@ -215,15 +239,17 @@ async fn a_name_that_begins_with_a_digit_gives_valid_manifests() {
 #[test]
 fn version_is_printed_unless_the_program_has_that_flag() {
     let (code, said) = outcome(fixture("plain").arg("--version"));
-    assert!(code == 0 && said.contains(concat!(env!("CARGO_PKG_VERSION"), " (operator-runtime ")), "{said}");
+    assert!(
+        code == 0 && said.contains(concat!(env!("CARGO_PKG_VERSION"), " (operator-runtime ")),
+        "{said}"
+    );
     assert_says!(outcome(fixture("plain").env("OWN_FLAG", "").arg("--help")).1, "Of the database");
 }
 
 #[tokio::test]
 async fn a_misspelt_field_of_anothers_crd_is_warned_of_and_a_short_name_is_understood() {
     let scene = scene!();
-    let spec =
-        json!({"x-kubernetes-preserve-unknown-fields": null, "properties": {"size": {"type": "integer"}}});
+    let spec = json!({"x-kubernetes-preserve-unknown-fields": null, "properties": {"size": {"type": "integer"}}});
     let version = json!({"schema": {"openAPIV3Schema": {"properties": {"spec": spec}}}});
     scene.install(crd("Gauge", json!({"names": {"shortNames": ["gg"]}}), version)).await;
     let doctor = async || {
@@ -244,7 +270,10 @@ mod lists_and_constants {
 
     #[on::update(GROUP, "v1", "widgets", field = ["spec.size", "spec.mode"])]
     async fn either(_widget: &DynamicObject, diff: Diff, journal: Journal) {
-        journal.note(format!("either {:?}", diff.iter().map(|change| change.path()).collect::<Vec<_>>()));
+        journal.note(format!(
+            "either {:?}",
+            diff.iter().map(|change| change.path()).collect::<Vec<_>>()
+        ));
     }
 
     #[on::field(group = GROUP, version = "v1", plural = "widgets", field = "spec.password", old = [absent, "a"], new = ["a", "b"])]
@@ -270,7 +299,12 @@ mod lists_and_constants {
         scene.until_recorded("w", "either/update/spec.size, spec.mode").await;
         assert_eq!(
             scene.journal.lines(),
-            [r#"any "a""#, r#"either ["spec.size", "spec.mode"]"#, r#"any "b""#, r#"either ["spec.mode"]"#]
+            [
+                r#"any "a""#,
+                r#"either ["spec.size", "spec.mode"]"#,
+                r#"any "b""#,
+                r#"either ["spec.mode"]"#
+            ]
         );
     }
 }

@@ -32,7 +32,8 @@ mod outside {
         let root = tempfile::tempdir()?;
         let path = root.path().to_owned();
         let harness =
-            Harness::start(move || operator().state(Root(path.clone())).module(module_path!())).await?;
+            Harness::start(move || operator().state(Root(path.clone())).module(module_path!()))
+                .await?;
         for description in ["first", "second"] {
             harness.apply(&object("Share", json!({"description": description}))).await?;
             harness.settle().await?;
@@ -57,7 +58,10 @@ mod password {
         let first = harness.until("a", |_: &Secret| true).await?.data.unwrap();
         harness.restart().await?;
         harness.settle().await?;
-        assert_eq!((first["password"].0.len(), harness.get::<Secret>("a").await?.data), (32, Some(first)));
+        assert_eq!(
+            (first["password"].0.len(), harness.get::<Secret>("a").await?.data),
+            (32, Some(first))
+        );
         Ok(())
     }
 }
@@ -70,11 +74,14 @@ mod restart {
     async fn new_data_changes_the_pod_template_and_a_new_label_does_not() -> Result<()> {
         let harness = Harness::start(|| operator().module(module_path!())).await?;
         harness.apply(&object("Frontend", json!({"image": "web", "secret": "s"}))).await?;
-        harness.apply("{apiVersion: v1, kind: Secret, metadata: {name: s}, stringData: {key: one}}").await?;
+        harness
+            .apply("{apiVersion: v1, kind: Secret, metadata: {name: s}, stringData: {key: one}}")
+            .await?;
         harness.settle().await?;
-        for (patch, generation) in
-            [(json!({"metadata": {"labels": {"a": "b"}}}), 1), (json!({"stringData": {"key": "two"}}), 2)]
-        {
+        for (patch, generation) in [
+            (json!({"metadata": {"labels": {"a": "b"}}}), 1),
+            (json!({"stringData": {"key": "two"}}), 2),
+        ] {
             harness.objects::<Secret>().patch("s", patch).await?;
             harness.settle().await?;
             assert_eq!(harness.get::<Deployment>("a").await?.metadata.generation, Some(generation));
@@ -91,7 +98,9 @@ mod job {
     async fn a_failed_one_parks_the_reconciler_and_deleting_it_tries_again() -> Result<()> {
         let harness = Harness::start(|| operator().module(module_path!())).await?;
         let has_reason = |reason: &'static str| {
-            move |migration: &Migration| json!(migration.status)["conditions"][0]["reason"] == reason
+            move |migration: &Migration| {
+                json!(migration.status)["conditions"][0]["reason"] == reason
+            }
         };
         harness.apply(&object("Migration", json!({"image": "schema:1"}))).await?;
         harness.until("a", has_reason("Waiting")).await?;
@@ -133,18 +142,19 @@ mod kopium {
 
     #[tokio::test]
     async fn the_reconciler_waits_for_the_other_operator() -> Result<()> {
-        let builder = Harness::builder().given(include_str!("../examples/crds/databases.example.com.yaml"));
+        let builder =
+            Harness::builder().given(include_str!("../examples/crds/databases.example.com.yaml"));
         let harness = builder.start(|| operator().module(module_path!())).await?;
-        let account =
-            "{apiVersion: v1, kind: ServiceAccount, metadata: {name: a, labels: {needs-database: ''}}}";
+        let account = "{apiVersion: v1, kind: ServiceAccount, metadata: {name: a, labels: \
+                       {needs-database: ''}}}";
         harness.apply(account).await?;
         harness.settle().await?;
-        let endpoint = |account: &ServiceAccount| account.annotations().get("example.com/database").cloned();
+        let endpoint =
+            |account: &ServiceAccount| account.annotations().get("example.com/database").cloned();
         assert_eq!(endpoint(&harness.get("a").await?), None);
 
         let ready = json!({"type": "Ready", "status": "True", "reason": "Up", "message": "", "observedGeneration": 1, "lastTransitionTime": "2026-01-01T00:00:00Z"});
-        let status =
-            json!({"status": {"endpoint": "a:5432", "observedGeneration": 1, "conditions": [ready]}});
+        let status = json!({"status": {"endpoint": "a:5432", "observedGeneration": 1, "conditions": [ready]}});
         harness.objects::<Database>().patch("a/status", status).await?;
         harness.until("a", |account| endpoint(account).as_deref() == Some("a:5432")).await?;
         Ok(())

@@ -5,7 +5,8 @@ use operator_tests::*;
 const HERE: &str = module_path!();
 
 fn release(scene: &Scene, module: &str) -> Operator {
-    let operator = Operator::new(OPERATOR).module(format!("{HERE}::{module}")).state(scene.journal.clone());
+    let operator =
+        Operator::new(OPERATOR).module(format!("{HERE}::{module}")).state(scene.journal.clone());
     operator.namespace(&scene.namespace).concurrency(1).health_addr(([127, 0, 0, 1], 0).into())
 }
 
@@ -84,7 +85,8 @@ async fn a_renamed_create_handler_is_held_until_somebody_says_what_it_is() {
 
     let _running = scene.run(release(&scene, "renamed").retired("provision")).await;
     assert_eq!(
-        record(&scene.until_recorded("w", "set_up/create").await)["handlers"].get("provision/create"),
+        record(&scene.until_recorded("w", "set_up/create").await)["handlers"]
+            .get("provision/create"),
         None
     );
 }
@@ -94,7 +96,9 @@ async fn a_new_digest_key_takes_a_new_baseline_and_runs_nothing() {
     let scene = scene!();
     let before = record(&handled_by_the_first_release(&scene).await);
     let _running = scene.run(release(&scene, "first").digest_key("sixteen bytes or more")).await;
-    let after = record(&scene.widgets.until("w", |widget| record(widget)["key"].is_string()).await.unwrap());
+    let after = record(
+        &scene.widgets.until("w", |widget| record(widget)["key"].is_string()).await.unwrap(),
+    );
     assert_ne!(after["handlers"]["resize/update"], before["handlers"]["resize/update"]);
     scene.set_spec("w", json!({"size": 1})).await;
     scene.journal.until("resize").await;
@@ -116,7 +120,11 @@ async fn a_later_format_is_left_alone_and_rubbish_counts_as_a_lost_record() {
     scene.create("rubbish", json!({"metadata": {"annotations": {RECORD: "{"}}})).await;
     let running = scene.run(release(&scene, "first")).await;
     let stored = record(&scene.until_recorded("rubbish", "provision/create").await);
-    assert_eq!(stored["handlers"]["resize/update"].get("open"), None, "replacing the rubbish is no change");
+    assert_eq!(
+        stored["handlers"]["resize/update"].get("open"),
+        None,
+        "replacing the rubbish is no change"
+    );
     // With one worker, its turn is over once the next object has had one.
     scene.create("next", json!({})).await;
     scene.until_recorded("next", "provision/create").await;
@@ -129,7 +137,8 @@ async fn a_later_format_is_left_alone_and_rubbish_counts_as_a_lost_record() {
 async fn two_releases_side_by_side_do_not_fight_over_the_record() {
     let scene = scene!();
     handled_by_the_first_release(&scene).await;
-    let (old, new) = (scene.run(release(&scene, "first")).await, scene.run(release(&scene, "grown")).await);
+    let (old, new) =
+        (scene.run(release(&scene, "first")).await, scene.run(release(&scene, "grown")).await);
     scene.until_recorded("w", "register/create").await;
     scene.create("x", json!({})).await;
     scene.until_recorded("x", "register/create").await;
@@ -150,7 +159,9 @@ async fn two_operators_on_one_object_do_not_wake_each_other() {
     scene.create("w", json!({})).await;
     scene
         .widgets
-        .until("w", |widget| widget["metadata"]["annotations"].as_object().is_some_and(|all| all.len() == 2))
+        .until("w", |widget| {
+            widget["metadata"]["annotations"].as_object().is_some_and(|all| all.len() == 2)
+        })
         .await
         .unwrap();
     scene.create("x", json!({})).await;
@@ -166,17 +177,20 @@ async fn retiring_a_handler_or_changing_the_key_beside_the_old_release_runs_noth
     let old = scene.run(release(&scene, "first")).await;
     scene.create("w", json!({})).await;
     scene.until_recorded("w", "provision/create").await;
-    let new =
-        scene.run(release(&scene, "renamed").retired("provision").digest_key("sixteen bytes or more")).await;
+    let new = scene
+        .run(release(&scene, "renamed").retired("provision").digest_key("sixteen bytes or more"))
+        .await;
     scene.until_recorded("w", "set_up/create").await;
     scene.create("x", json!({})).await;
-    // The old release has seen x once it runs its handler, or holds it because the new one came first.
+    // The old release has seen x once it runs its handler, or holds it because the new one came
+    // first.
     let is_held = || {
         scene.log().lines().any(|line| {
             line.contains("name=\"x\"") && line.contains("set_up/create") && line.contains(" WARN ")
         })
     };
-    let has_seen_it = async || (scene.journal.count("provision Create x") > 0 || is_held()).then_some(());
+    let has_seen_it =
+        async || (scene.journal.count("provision Create x") > 0 || is_held()).then_some(());
     until("the old release to see x", has_seen_it).await.unwrap();
     old.stop().await;
     new.stop().await;

@@ -39,7 +39,8 @@ mod interleaved {
         }
     }
 
-    /// Changes the Secret at moments that the seed picks, and checks that each Widget ends with the last value.
+    /// Changes the Secret at moments that the seed picks, and checks that each Widget ends with the
+    /// last value.
     async fn rounds(scene: &Scene<'_>, proxy: &FaultProxy, seed: u64) {
         let (mut rng, journal) = (fastrand::Rng::with_seed(seed), &scene.journal);
         scene.create_many(6).await;
@@ -65,15 +66,16 @@ mod interleaved {
                     wanted
                 }
                 "reply" => {
-                    let stall =
-                        proxy.inject(Fault::stall().on(|request| request.uri.ends_with("/secrets/s")));
+                    let stall = proxy
+                        .inject(Fault::stall().on(|request| request.uri.ends_with("/secrets/s")));
                     change(&mut rng).await;
                     stall.until_fired().await;
                     change(&mut rng).await
                 }
                 "watch" => {
                     let stall = proxy.inject(
-                        Fault::stall().on(|request| request.is_watch() && request.uri.contains("secrets")),
+                        Fault::stall()
+                            .on(|request| request.is_watch() && request.uri.contains("secrets")),
                     );
                     change(&mut rng).await;
                     stall.until_fired().await;
@@ -82,13 +84,15 @@ mod interleaved {
                 }
                 _ => {
                     // Each event becomes a 410, so only a list can tell of the change.
-                    let gone = json!({"type": "ERROR", "object": {"status": "Failure", "code": 410}})
-                        .to_string()
-                        + "\n";
+                    let gone =
+                        json!({"type": "ERROR", "object": {"status": "Failure", "code": 410}})
+                            .to_string()
+                            + "\n";
                     let is_watch = |request: &operator_testkit::Proxied| {
                         request.is_watch() && request.uri.contains("secrets")
                     };
-                    let expiry = proxy.inject(Fault::rewrite(move |_| gone.clone().into()).on(is_watch));
+                    let expiry =
+                        proxy.inject(Fault::rewrite(move |_| gone.clone().into()).on(is_watch));
                     let wanted = change(&mut rng).await;
                     expiry.until_fired().await;
                     wanted
@@ -121,7 +125,9 @@ mod interleaved {
     async fn it_does_so_with_shards() {
         let scene = scene!();
         let proxy = FaultProxy::start(scene.plane).await.unwrap();
-        let start = |name| scene.run_with(shards::operator(&scene, name), proxy.client(&scene.user).unwrap());
+        let start = |name| {
+            scene.run_with(shards::operator(&scene, name), proxy.client(&scene.user).unwrap())
+        };
         let _replicas = [start("a").await, start("b").await];
         shards::until_shares(&scene, &[4, 4]).await;
         rounds(&scene, &proxy, 2).await;
@@ -165,7 +171,11 @@ mod required {
 
     async fn until_holds(scene: &Scene<'_>, count: usize) {
         scene
-            .until_health("/metrics", 200, &format!("operator_objects{{resource=\"secrets\"}} {count}"))
+            .until_health(
+                "/metrics",
+                200,
+                &format!("operator_objects{{resource=\"secrets\"}} {count}"),
+            )
             .await;
     }
 
@@ -176,7 +186,10 @@ mod required {
         let _running = scene.start().await;
         scene.create("w", json!({"spec": {"mode": "tls"}})).await;
         let name = format!("Secret {}/tls", scene.namespace);
-        assert_eq!(until_says(&scene, "w", &format!("{name} does not exist")).await["reason"], "Waiting");
+        assert_eq!(
+            until_says(&scene, "w", &format!("{name} does not exist")).await["reason"],
+            "Waiting"
+        );
         set(&scene, "unrelated", Some("other-value")).await;
         set(&scene, "tls", Some("some-value")).await;
         until_says(&scene, "w", "Succeeded").await;
@@ -186,8 +199,11 @@ mod required {
             scene.journal.lines(),
             ["w object".into(), format!("w reference {name}"), "w object".into()]
         );
-        let reads =
-            scene.requests().await.into_iter().filter(|it| it.verb == "get" && it.resource == "secrets");
+        let reads = scene
+            .requests()
+            .await
+            .into_iter()
+            .filter(|it| it.verb == "get" && it.resource == "secrets");
         assert_eq!(reads.map(|it| it.name).collect::<Vec<_>>(), ["tls", "tls"]);
         until_holds(&scene, 1).await;
         scene.widgets.delete("w").await.unwrap();
@@ -199,7 +215,9 @@ mod required {
     async fn a_failed_create_is_tried_again_at_once_and_then_lets_go() {
         let scene = scene!();
         let _running = scene.start().await;
-        scene.create("w", json!({"metadata": {"labels": {"once": ""}}, "spec": {"mode": "tls"}})).await;
+        scene
+            .create("w", json!({"metadata": {"labels": {"once": ""}}, "spec": {"mode": "tls"}}))
+            .await;
         scene.until_logged("not yet").await;
         set(&scene, "tls", Some("some-value")).await;
         scene.until_recorded("w", "once/create").await;
@@ -219,7 +237,9 @@ mod required {
     async fn a_daemon_that_fails_on_what_has_changed_since_is_restarted() {
         let scene = scene!();
         let _running = scene.start().await;
-        scene.create("w", json!({"metadata": {"labels": {"daemon": ""}}, "spec": {"mode": "late"}})).await;
+        scene
+            .create("w", json!({"metadata": {"labels": {"daemon": ""}}, "spec": {"mode": "late"}}))
+            .await;
         scene.journal.until("daemon false").await;
         set(&scene, "late", Some("some-value")).await;
         scene.journal.until("w reference").await;
@@ -263,15 +283,19 @@ mod required {
         let journal = Journal::default();
         let own = journal.clone();
         let operator = move || Operator::new(OPERATOR).module(module_path!()).state(own.clone());
-        let builder =
-            operator_testkit::Harness::builder().given(crd("Widget", json!({}), json!({})).to_string());
+        let builder = operator_testkit::Harness::builder()
+            .given(crd("Widget", json!({}), json!({})).to_string());
         let harness = builder.start(operator).await.unwrap();
         harness
-            .apply("{apiVersion: test.example.com/v1, kind: Widget, metadata: {name: w}, spec: {mode: tls}}")
+            .apply(
+                "{apiVersion: test.example.com/v1, kind: Widget, metadata: {name: w}, spec: \
+                 {mode: tls}}",
+            )
             .await
             .unwrap();
         harness.settle().await.unwrap();
-        let slow = harness.inject(Fault::delay(Duration::from_millis(500)).on(|request| request.is_watch()));
+        let slow = harness
+            .inject(Fault::delay(Duration::from_millis(500)).on(|request| request.is_watch()));
         harness.apply("{apiVersion: v1, kind: Secret, metadata: {name: tls}}").await.unwrap();
         harness.settle().await.unwrap();
         assert_eq!((journal.count("w reference"), slow.hits() > 0), (1, true));
@@ -279,7 +303,8 @@ mod required {
 
     #[tokio::test]
     async fn it_can_be_built_in_a_unit_test() {
-        let secret = serde_json::from_value(json!({"metadata": {"name": "tls", "namespace": "a"}})).unwrap();
+        let secret =
+            serde_json::from_value(json!({"metadata": {"name": "tls", "namespace": "a"}})).unwrap();
         let secrets: Refs<Secret> = [secret].into_iter().collect();
         assert!(
             secrets.get("tls").await.unwrap().is_some()

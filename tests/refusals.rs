@@ -85,13 +85,18 @@ mod settings {
                 scene.operator().module("behaviour::refusals::setings"),
                 "the nearest module with one is `behaviour::refusals::settings`",
             ),
-            (scene.operator().configure("provison", |handler| handler), "the nearest is \"provision\""),
+            (
+                scene.operator().configure("provison", |handler| handler),
+                "the nearest is \"provision\"",
+            ),
             (
                 scene.operator().configure("provision/create", |handler| handler.labels("a b")),
                 "`a b` has no operator",
             ),
             (
-                scene.operator().configure("provision", |handler| handler.interval(Duration::from_secs(1))),
+                scene
+                    .operator()
+                    .configure("provision", |handler| handler.interval(Duration::from_secs(1))),
                 "has no `interval`",
             ),
             (scene.operator().namespace("team_*"), "\"team_*\" is not a namespace"),

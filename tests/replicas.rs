@@ -6,12 +6,19 @@ use operator_tests::*;
 
 use crate::fixture_in;
 
-/// So long that a standby which takes over within a test's patience must have been handed the Lease.
+/// So long that a standby which takes over within a test's patience must have been handed the
+/// Lease.
 const NEVER_EXPIRES: &str = "10m";
 
 fn replica(scene: &Scene, modules: &str, lease: &str) -> Command {
     let mut command = fixture_in(scene, modules);
-    command.args(["--leader-elect", "--lease-duration", lease, "--own-namespace", &scene.namespace]);
+    command.args([
+        "--leader-elect",
+        "--lease-duration",
+        lease,
+        "--own-namespace",
+        &scene.namespace,
+    ]);
     command
 }
 
@@ -40,8 +47,10 @@ async fn a_frozen_leader_wakes_up_deposed_and_takes_no_further_step() {
     scene.create("a", json!({"spec": {"mode": "gated"}})).await;
     first.until_logged("working").await;
     let other_user = scene.plane.user(&format!("{}-second", scene.namespace)).await.unwrap();
-    let second =
-        Program::start(replica(&scene, "replicated", "8s").env("KUBECONFIG", other_user.kubeconfig())).await;
+    let second = Program::start(
+        replica(&scene, "replicated", "8s").env("KUBECONFIG", other_user.kubeconfig()),
+    )
+    .await;
 
     first.freeze();
     second.until_logged("working").await;
@@ -62,16 +71,20 @@ async fn a_frozen_leader_wakes_up_deposed_and_takes_no_further_step() {
 async fn a_leader_that_is_cut_off_stops_before_another_starts_and_can_lead_again() {
     let scene = scene!();
     let proxy = FaultProxy::start(scene.plane).await.unwrap();
-    let first =
-        leader(replica(&scene, "replicated", "8s").env("KUBECONFIG", proxy.kubeconfig(&scene.user).unwrap()))
-            .await;
+    let first = leader(
+        replica(&scene, "replicated", "8s")
+            .env("KUBECONFIG", proxy.kubeconfig(&scene.user).unwrap()),
+    )
+    .await;
     scene.create("a", json!({"spec": {"mode": "gated"}})).await;
     first.until_logged("working").await;
     let mut second = Program::start(&mut replica(&scene, "replicated", "8s")).await;
 
     let outage = proxy.inject(Fault::refuse());
     let taken_over = time_of(&second.until_logged("working").await);
-    assert!(time_of(first.log().lines().rfind(|line| line.contains("working")).unwrap()) < taken_over);
+    assert!(
+        time_of(first.log().lines().rfind(|line| line.contains("working")).unwrap()) < taken_over
+    );
     first.until_health("/readyz", 503, "the election").await;
 
     drop(outage);
@@ -92,8 +105,8 @@ async fn a_handler_that_blocks_past_the_renew_deadline_writes_nothing() {
     scene.create("a", json!({"spec": {"mode": "blocks"}})).await;
     until_done_by(&scene, "a", &program).await;
     let log = program.log();
-    let places =
-        ["made a child: false", "lost the Lease", "made a child: true"].map(|line| log.find(line).unwrap());
+    let places = ["made a child: false", "lost the Lease", "made a child: true"]
+        .map(|line| log.find(line).unwrap());
     assert!(places.is_sorted());
     assert_eq!(scene.at("/api/v1/namespaces/NS/configmaps").list().await.unwrap().len(), 1);
 }
@@ -111,7 +124,10 @@ async fn the_times_in_a_lease_count_for_nothing() {
         .patch(OPERATOR, json!({"spec": {"renewTime": "2999-01-01T00:00:00.000000Z"}}))
         .await
         .unwrap();
-    assert!(time_of(&program.until_logged("took the Lease").await) >= renewed + Duration::from_millis(9_990));
+    assert!(
+        time_of(&program.until_logged("took the Lease").await)
+            >= renewed + Duration::from_millis(9_990)
+    );
     assert_eq!(leases(&scene).get(OPERATOR).await.unwrap().unwrap()["spec"]["leaseTransitions"], 1);
 }
 
@@ -171,10 +187,15 @@ async fn a_standby_is_ready_serves_webhooks_and_runs_no_timer_or_daemon() {
     )
     .await;
     scene.create("a", json!({})).await;
-    let denial = async || scene.widgets.patch("a?dryRun=All", json!({"spec": {"size": 101}})).await.err();
+    let denial =
+        async || scene.widgets.patch("a?dryRun=All", json!({"spec": {"size": 101}})).await.err();
     assert_says!(until("a denial", denial).await.unwrap(), "too large");
-    until("some ticks", async || (first.log().matches("ticking").count() >= 5).then_some(())).await.unwrap();
-    standby.until_health("/metrics", 200, "operator_objects{resource=\"widgets.test.example.com\"} 1").await;
+    until("some ticks", async || (first.log().matches("ticking").count() >= 5).then_some(()))
+        .await
+        .unwrap();
+    standby
+        .until_health("/metrics", 200, "operator_objects{resource=\"widgets.test.example.com\"} 1")
+        .await;
     assert_says!(standby.until_health("/metrics", 200, "").await, "\noperator_leader 0");
     assert_says!(first.until_health("/metrics", 200, "").await, "\noperator_leader 1");
     assert!(!standby.log().contains("handler="), "{}", standby.log());
@@ -185,11 +206,18 @@ async fn a_replica_that_may_not_hold_a_lease_says_so() {
     let scene = scene!();
     scene
         .user
-        .allow(None, json!([{"apiGroups": ["test.example.com"], "resources": ["*"], "verbs": ["*"]}]))
+        .allow(
+            None,
+            json!([{"apiGroups": ["test.example.com"], "resources": ["*"], "verbs": ["*"]}]),
+        )
         .await
         .unwrap();
     let program = Program::spawn(&mut replica(&scene, "plain", "8s"));
-    assert_says!(program.until_health("/readyz", 503, "cannot list").await, "the election", "leases");
+    assert_says!(
+        program.until_health("/readyz", 503, "cannot list").await,
+        "the election",
+        "leases"
+    );
     scene.user.allow_everything().await.unwrap();
     program.until_logged("took the Lease").await;
 }

@@ -4,7 +4,8 @@ use operator_tests::*;
 
 async fn status_after(scene: &Scene<'_>, size: u32) -> Value {
     scene.set_spec("w", json!({"size": size})).await;
-    scene.widgets.until("w", |widget| widget["status"]["size"] == size).await.unwrap()["status"].take()
+    scene.widgets.until("w", |widget| widget["status"]["size"] == size).await.unwrap()["status"]
+        .take()
 }
 
 fn members(widget: &Widget) -> Value {
@@ -39,8 +40,7 @@ mod merged {
     async fn a_program_of_the_first_release_gets_the_status_that_it_always_got() {
         let scene = scene!();
         scene.create("w", json!({"spec": {"size": 3}})).await;
-        let foreign =
-            json!({"foreign": 1, "cleared": 1, "nested": {"none": 1}, "conditions": [{"type": "Other"}]});
+        let foreign = json!({"foreign": 1, "cleared": 1, "nested": {"none": 1}, "conditions": [{"type": "Other"}]});
         scene.widgets.patch("w/status", json!({"status": foreign})).await.unwrap();
         let _running = scene.start().await;
         scene.until_recorded("w", "make/create").await;
@@ -109,7 +109,11 @@ mod variants {
         let size = widget.spec.size;
         Status {
             size,
-            phase: if size == 1 { Phase::Starting { since: 1 } } else { Phase::Running { port: 80 } },
+            phase: if size == 1 {
+                Phase::Starting { since: 1 }
+            } else {
+                Phase::Running { port: 80 }
+            },
         }
     }
 
@@ -129,7 +133,13 @@ mod required {
     use super::*;
 
     #[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]
-    #[kube(group = "required.example.com", version = "v1", kind = "Site", namespaced, status = "SiteStatus")]
+    #[kube(
+        group = "required.example.com",
+        version = "v1",
+        kind = "Site",
+        namespaced,
+        status = "SiteStatus"
+    )]
     struct SiteSpec {
         host: String,
     }
@@ -156,7 +166,10 @@ mod required {
         sites.until("s", |site| condition(site, "Ready")["status"] == "False").await.unwrap();
         for host in ["a", "b"] {
             sites.patch("s", json!({"spec": {"host": host}})).await.unwrap();
-            sites.until("s", |site| site["status"]["url"] == format!("https://{host}")).await.unwrap();
+            sites
+                .until("s", |site| site["status"]["url"] == format!("https://{host}"))
+                .await
+                .unwrap();
         }
         assert_eq!(scene.journal.lines(), [r#""" false"#, r#""a" false"#, r#""b" true"#]);
         assert_says!(scene.until_event("FieldsDropped").await["message"], "status.extra");

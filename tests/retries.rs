@@ -26,7 +26,12 @@ mod limited {
 
     #[on::create(retries = 2, backoff = "10ms", timeout = "300ms", on_failure = give_up)]
     async fn first(widget: &Widget, attempt: Attempt, journal: Journal) -> Result<()> {
-        journal.note(format!("{} {} {}", widget.name_any(), attempt.count(), attempt.idempotency_key()));
+        journal.note(format!(
+            "{} {} {}",
+            widget.name_any(),
+            attempt.count(),
+            attempt.idempotency_key()
+        ));
         match &*widget.spec.mode {
             "error" => bail!("plain"),
             "panic" => panic!("boom"),
@@ -73,7 +78,10 @@ mod limited {
                 .until(mode, |widget| open(widget, "first/create")["parked"] == true)
                 .await
                 .unwrap();
-            assert_eq!((scene.journal.count(mode), &widget["status"]["gaveUp"]), (attempts, &json!(error)));
+            assert_eq!(
+                (scene.journal.count(mode), &widget["status"]["gaveUp"]),
+                (attempts, &json!(error))
+            );
         }
         assert_eq!(scene.journal.count("second"), 0);
 
@@ -99,22 +107,35 @@ mod limited {
         running.stop().await;
         assert_eq!(scene.journal.count("waiting 1"), 8);
         assert_eq!(scene.complaints(), [""; 0]);
-        assert_eq!(scene.writes().await.len(), 4, "the finalizer, the wait, and one for each handler");
+        assert_eq!(
+            scene.writes().await.len(),
+            4,
+            "the finalizer, the wait, and one for each handler"
+        );
     }
 
     #[tokio::test]
     async fn the_count_survives_a_restart_and_options_can_be_configured() {
         let scene = scene!();
         let operator = || {
-            scene.operator().configure("first", |handler| handler.retries(1).backoff(Duration::from_secs(3)))
+            scene
+                .operator()
+                .configure("first", |handler| handler.retries(1).backoff(Duration::from_secs(3)))
         };
         let running = scene.run(operator()).await;
         scene.create("w", json!({"spec": {"mode": "error"}})).await;
         scene.journal.until("w 1").await;
         running.stop().await;
         let _running = scene.run(operator()).await;
-        scene.widgets.until("w", |widget| open(widget, "first/create")["parked"] == true).await.unwrap();
-        assert_eq!(scene.journal.lines().iter().map(|line| &line[..3]).collect::<Vec<_>>(), ["w 1", "w 2"]);
+        scene
+            .widgets
+            .until("w", |widget| open(widget, "first/create")["parked"] == true)
+            .await
+            .unwrap();
+        assert_eq!(
+            scene.journal.lines().iter().map(|line| &line[..3]).collect::<Vec<_>>(),
+            ["w 1", "w 2"]
+        );
     }
 }
 
@@ -141,11 +162,15 @@ mod policies {
         let widget = scene
             .widgets
             .until("w", |widget| {
-                open(widget, "deadline/update")["parked"] == true && open(widget, "ignored/update").is_null()
+                open(widget, "deadline/update")["parked"] == true
+                    && open(widget, "ignored/update").is_null()
             })
             .await
             .unwrap();
-        assert_says!(open(&widget, "deadline/update")["error"], "deadline has passed; before that: no");
+        assert_says!(
+            open(&widget, "deadline/update")["error"],
+            "deadline has passed; before that: no"
+        );
         assert_eq!(
             (&open(&widget, "permanent/update")["parked"], scene.journal.count("call")),
             (&json!(true), 3)

@@ -31,11 +31,15 @@ async fn kill_9_in_mid_backlog_loses_no_result_and_a_restart_writes_nothing() {
             && record(widget)["handlers"]["copy/create"]["done"] == true
     };
     until_true("the backlog", async || {
-        handled(&first) + handled(&second) >= 2000 && scene.widgets.list().await.unwrap().iter().all(is_done)
+        handled(&first) + handled(&second) >= 2000
+            && scene.widgets.list().await.unwrap().iter().all(is_done)
     })
     .await;
     second.stop().await;
-    assert!(handled(&first) + handled(&second) <= 2000 + 32, "only the objects in flight are handled again");
+    assert!(
+        handled(&first) + handled(&second) <= 2000 + 32,
+        "only the objects in flight are handled again"
+    );
 
     let writes = scene.writes().await.len();
     scene.create("z-last", json!({})).await;
@@ -65,7 +69,12 @@ mod bad_apples {
         scene.create_many(1000).await;
         // The hung handler never times out here, so the rest can only have finished beside it.
         let _running = scene
-            .run(scene.operator().concurrency(2).configure("create", |handler| handler.timeout(LONG * 2)))
+            .run(
+                scene
+                    .operator()
+                    .concurrency(2)
+                    .configure("create", |handler| handler.timeout(LONG * 2)),
+            )
             .await;
         until_true("the other objects", async || scene.journal.count("done") == 997).await;
         assert_says!(scene.log(), "panicked: boom", "failed: no (attempt 2");
@@ -88,7 +97,10 @@ mod timers {
         journal.note(if overlaps {
             "overlap".into()
         } else {
-            format!("tick {}", attempt.start().duration_since(std::time::UNIX_EPOCH).unwrap().as_secs())
+            format!(
+                "tick {}",
+                attempt.start().duration_since(std::time::UNIX_EPOCH).unwrap().as_secs()
+            )
         });
     }
 
@@ -158,7 +170,8 @@ mod churn {
         let tasks = || tokio::runtime::Handle::current().metrics().num_alive_tasks();
         let counts = async || {
             let health: Value =
-                serde_json::from_str(&scene.until_health("/healthz", 200, "indexed").await).unwrap();
+                serde_json::from_str(&scene.until_health("/healthz", 200, "indexed").await)
+                    .unwrap();
             json!([
                 health["objects"],
                 health["probes"]["indexed"],
@@ -175,7 +188,8 @@ mod churn {
         assert!(tasks() > OBJECTS);
 
         let delete = async |n| scene.widgets.delete(&format!("w{n}")).await.unwrap();
-        futures::StreamExt::for_each_concurrent(futures::stream::iter(0..OBJECTS), 16, delete).await;
+        futures::StreamExt::for_each_concurrent(futures::stream::iter(0..OBJECTS), 16, delete)
+            .await;
         until_true("nothing to be left", async || counts().await == json!([0, 0, 0, 0])).await;
         // Each pooled connection is a task until it has idled out.
         until_true("the tasks to end", async || tasks() <= before).await;
@@ -191,7 +205,12 @@ async fn two_hundred_namespaces_with_six_kinds_need_only_roles_and_few_files() {
         ((0..200).map(|n| format!("team-{n}")).collect::<Vec<_>>(), env!("CARGO_BIN_EXE_fixture"));
     let mut rbac = Program::command(fixture);
     let roles = documents(
-        &rbac.env("FIXTURE", "six_kinds").args(["rbac", "-n", &names.join(",")]).output().unwrap().stdout,
+        &rbac
+            .env("FIXTURE", "six_kinds")
+            .args(["rbac", "-n", &names.join(",")])
+            .output()
+            .unwrap()
+            .stdout,
     );
     assert!(roles.iter().all(|object| object["kind"] != "ClusterRole"));
     let roles = roles.iter().filter(|object| object["kind"] == "Role");
@@ -208,8 +227,9 @@ async fn two_hundred_namespaces_with_six_kinds_need_only_roles_and_few_files() {
     futures::StreamExt::for_each_concurrent(futures::stream::iter(roles), 16, prepare).await;
     let mut command = Program::command("/bin/sh");
     command.args(["-c", "ulimit -n 1024 && exec \"$@\"", "sh", fixture, "-n", &names.join(",")]);
-    let program =
-        Program::spawn(command.env("FIXTURE", "six_kinds").env("KUBECONFIG", scene.user.kubeconfig()));
+    let program = Program::spawn(
+        command.env("FIXTURE", "six_kinds").env("KUBECONFIG", scene.user.kubeconfig()),
+    );
     for name in &names[1..] {
         in_namespace(name, WIDGETS)
             .until("w", |widget| widget["status"]["hasSecret"] == false)
@@ -217,7 +237,8 @@ async fn two_hundred_namespaces_with_six_kinds_need_only_roles_and_few_files() {
             .unwrap();
     }
     let only_it_is_down = async || {
-        let report: Value = serde_json::from_str(&ask_health(&program.log(), "/readyz").await?.1).unwrap();
+        let report: Value =
+            serde_json::from_str(&ask_health(&program.log(), "/readyz").await?.1).unwrap();
         let (live, down): (Vec<_>, Vec<_>) =
             report["watches"].as_object()?.iter().partition(|(_, state)| *state == "live");
         let is_named = |(watch, state): &(&String, &Value)| {
@@ -233,7 +254,14 @@ async fn two_hundred_namespaces_with_six_kinds_need_only_roles_and_few_files() {
             .unwrap();
     }
     for name in &names[1..] {
-        in_namespace(name, WIDGETS).until("w", |widget| widget["status"]["hasSecret"] == true).await.unwrap();
+        in_namespace(name, WIDGETS)
+            .until("w", |widget| widget["status"]["hasSecret"] == true)
+            .await
+            .unwrap();
     }
-    assert!(program.complaints().iter().all(|line| line.contains("team-0:")), "{:#?}", program.complaints());
+    assert!(
+        program.complaints().iter().all(|line| line.contains("team-0:")),
+        "{:#?}",
+        program.complaints()
+    );
 }

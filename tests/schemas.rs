@@ -131,7 +131,13 @@ fn map<T>(rng: &mut Rng, value: fn(&mut Rng) -> T) -> BTreeMap<String, T> {
 fn any_json(rng: &mut Rng) -> Value {
     pick(
         rng,
-        [json!(null), json!(1), json!("x"), json!([{"a": 1}, null]), json!({"a": {"b": [true], "c": null}})],
+        [
+            json!(null),
+            json!(1),
+            json!("x"),
+            json!([{"a": 1}, null]),
+            json!({"a": {"b": [true], "c": null}}),
+        ],
     )
 }
 
@@ -145,7 +151,10 @@ fn external(rng: &mut Rng) -> External {
 
 fn internal(rng: &mut Rng) -> Internal {
     let size = rng.bool().then_some(1);
-    pick(rng, [Internal::Off, Internal::Disk { size: 1000 }, Internal::Bucket { name: "b".into(), size }])
+    pick(
+        rng,
+        [Internal::Off, Internal::Disk { size: 1000 }, Internal::Bucket { name: "b".into(), size }],
+    )
 }
 
 fn template(rng: &mut Rng) -> PodTemplateSpec {
@@ -200,19 +209,34 @@ async fn each_value_comes_back_and_all_that_the_server_accepts_decodes() {
     let decoded = |object: &Value| serde_json::from_value::<ShapeSpec>(object["spec"].clone());
     let seed = std::env::var("SEED").map_or(14, |seed| seed.parse().unwrap());
     let check = async |(index, make): (usize, &fn(&mut Rng) -> ShapeSpec)| {
-        let (rng, mut faults, mut refused) = (&mut Rng::with_seed(seed * 100 + index as u64), Vec::new(), 0);
+        let (rng, mut faults, mut refused) =
+            (&mut Rng::with_seed(seed * 100 + index as u64), Vec::new(), 0);
         for round in 0..8 {
             let (value, name) = (make(rng), format!("s{index}-{round}"));
             let sent = shape(&name, &value);
-            let written = if round % 2 == 0 { shapes.create(sent).await } else { shapes.apply(sent).await };
+            let written =
+                if round % 2 == 0 { shapes.create(sent).await } else { shapes.apply(sent).await };
             let stored = shapes.get(&name).await.unwrap().unwrap_or_default();
             if decoded(&stored).ok().as_ref() != Some(&value) {
-                faults.push(format!("{} came back as {}: {:?}", json!(value), stored["spec"], written.err()));
+                faults.push(format!(
+                    "{} came back as {}: {:?}",
+                    json!(value),
+                    stored["spec"],
+                    written.err()
+                ));
             }
             for _ in 0..8 {
                 let mut mutated = json!(value);
-                mutated.as_object_mut().unwrap().values_mut().for_each(|holder| mutate(holder, rng));
-                match dry_run.create(shape("mutated", &mutated)).await.map(|stored| decoded(&stored)) {
+                mutated
+                    .as_object_mut()
+                    .unwrap()
+                    .values_mut()
+                    .for_each(|holder| mutate(holder, rng));
+                match dry_run
+                    .create(shape("mutated", &mutated))
+                    .await
+                    .map(|stored| decoded(&stored))
+                {
                     Ok(Ok(_)) => {}
                     Ok(Err(error)) => faults.push(format!("{mutated} was accepted: {error}")),
                     Err(_) => refused += 1,
@@ -222,7 +246,8 @@ async fn each_value_comes_back_and_all_that_the_server_accepts_decodes() {
         assert!(refused > 0, "nothing was refused for {}", json!(make(rng)));
         faults
     };
-    let faults: Vec<_> = stream::iter(SHAPES.iter().enumerate()).map(check).buffered(2).concat().await;
+    let faults: Vec<_> =
+        stream::iter(SHAPES.iter().enumerate()).map(check).buffered(2).concat().await;
     assert!(faults.is_empty(), "seed {seed}:\n{}", faults.join("\n"));
 }
 
@@ -255,12 +280,15 @@ mod tightened {
         tanks.create(huge).await.unwrap();
         let _running = scene.run(scene.operator().crd::<Tank>().install_crds()).await;
         let dry_run = scene.at("/apis/test.example.com/v1/namespaces/NS/tanks?dryRun=All");
-        let refusal = async || dry_run.create(tank("new", json!({"size": 5_000_000_000_u64}))).await.err();
+        let refusal =
+            async || dry_run.create(tank("new", json!({"size": 5_000_000_000_u64}))).await.err();
         assert_says!(until("the new schema", refusal).await.unwrap(), "spec.size");
 
         let settings = json!({"pool": {"size": 1}});
-        let created =
-            tanks.create(tank("new", json!({"size": 1, "mode": null, "settings": settings}))).await.unwrap();
+        let created = tanks
+            .create(tank("new", json!({"size": 1, "mode": null, "settings": settings})))
+            .await
+            .unwrap();
         assert_eq!(created["spec"], json!({"size": 1, "mode": null, "settings": settings}));
         tanks.patch("old", json!({"spec": {"settings": settings}})).await.unwrap();
         tanks.delete("old").await.unwrap();

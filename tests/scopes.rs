@@ -20,7 +20,11 @@ fn for_team(scene: &Scene) -> Operator {
 }
 
 async fn until_held(scene: &Scene<'_>, name: &str, is_held: bool) -> Value {
-    scene.widgets.until(name, |widget| finalizers(widget).contains(&FINALIZER) == is_held).await.unwrap()
+    scene
+        .widgets
+        .until(name, |widget| finalizers(widget).contains(&FINALIZER) == is_held)
+        .await
+        .unwrap()
 }
 
 fn everything() -> Value {
@@ -43,7 +47,8 @@ mod coming_and_going {
 
     #[on::reconcile]
     async fn serve(widget: &Widget, maps: Children<ConfigMap>, journal: Journal) -> Result<()> {
-        maps.sync([serde_json::from_value(json!({"metadata": {"name": widget.name_any()}}))?]).await?;
+        maps.sync([serde_json::from_value(json!({"metadata": {"name": widget.name_any()}}))?])
+            .await?;
         journal.note(format!("serve {}", widget.name_any()));
         Ok(())
     }
@@ -70,12 +75,21 @@ mod coming_and_going {
         for line in ["daemon w", "serve w", "serve x", "create x"] {
             scene.journal.until(line).await;
         }
-        scene.until_health("/readyz", 200, &format!("widgets.test.example.com in {}", scene.namespace)).await;
+        scene
+            .until_health(
+                "/readyz",
+                200,
+                &format!("widgets.test.example.com in {}", scene.namespace),
+            )
+            .await;
 
         join(&scene, None).await;
         until_held(&scene, "w", false).await;
         until_held(&scene, "x", false).await;
-        assert_eq!(["stopped w", "finally x", "delete"].map(|line| scene.journal.count(line)), [1, 1, 0]);
+        assert_eq!(
+            ["stopped w", "finally x", "delete"].map(|line| scene.journal.count(line)),
+            [1, 1, 0]
+        );
         assert_eq!(scene.at("/api/v1/namespaces/NS/configmaps").list().await.unwrap().len(), 2);
         scene.until_health("/healthz", 200, "\"objects\": 0").await;
         assert!(!scene.until_health("/readyz", 200, "").await.contains(&scene.namespace));
@@ -112,16 +126,18 @@ mod coming_and_going {
         ours.widgets.delete("w").await.unwrap();
         ours.widgets.until_gone("w").await.unwrap();
         assert_eq!([&ours, &theirs].map(|scene| scene.journal.count("delete w")), [0, 1]);
-        let is_theirs =
-            |uri: &str| uri.contains(&format!("/namespaces/{}/", theirs.namespace)) || uri.contains("later");
+        let is_theirs = |uri: &str| {
+            uri.contains(&format!("/namespaces/{}/", theirs.namespace)) || uri.contains("later")
+        };
         assert!(!ours.requests().await.iter().any(|request| is_theirs(&request.uri)));
     }
 
     #[tokio::test]
     async fn a_pattern_takes_namespaces_that_are_made_later() {
         let scene = scene!();
-        let _running =
-            scene.run(scene.cluster_operator().namespace(format!("{}-team-*", scene.namespace))).await;
+        let _running = scene
+            .run(scene.cluster_operator().namespace(format!("{}-team-*", scene.namespace)))
+            .await;
         scene.create("outside", json!({})).await;
         let name = format!("{}-team-a", scene.namespace);
         scene.at("/api/v1/namespaces").create(json!({"metadata": {"name": name}})).await.unwrap();
@@ -130,7 +146,10 @@ mod coming_and_going {
         scene.journal.until("create inside").await;
         assert_eq!(scene.journal.count("create"), 1);
         assert_says!(scene.refusal(scene.operator().namespace("Team-*")).await, "a pattern like");
-        assert_says!(scene.refusal(scene.operator().namespace_selector("a b")).await, "--namespace-selector");
+        assert_says!(
+            scene.refusal(scene.operator().namespace_selector("a b")).await,
+            "--namespace-selector"
+        );
     }
 
     #[tokio::test]
@@ -140,8 +159,8 @@ mod coming_and_going {
         scene.user.allow(Some(&scene.namespace), everything()).await.unwrap();
         scene.create("w", json!({})).await;
         forbidden.create("x", json!({})).await;
-        let _running =
-            scene.spawn(scene.operator().namespace(&forbidden.namespace), scene.user.client().unwrap());
+        let _running = scene
+            .spawn(scene.operator().namespace(&forbidden.namespace), scene.user.client().unwrap());
         scene.journal.until("serve w").await;
         scene
             .until_health(
@@ -169,8 +188,10 @@ mod reading_across {
         scene.create("w", json!({"metadata": {"finalizers": [FINALIZER]}})).await;
         join(&scene, Some(&scene.namespace)).await;
         join(&down, Some(&scene.namespace)).await;
-        let (proxy, path) =
-            (FaultProxy::start(scene.plane).await.unwrap(), format!("{}/configmaps", down.namespace));
+        let (proxy, path) = (
+            FaultProxy::start(scene.plane).await.unwrap(),
+            format!("{}/configmaps", down.namespace),
+        );
         let refusal = proxy.inject(Fault::refuse().on(move |request| request.uri.contains(&path)));
         let _running = scene.spawn(for_team(&scene), proxy.client(&scene.user).unwrap());
         refusal.until_fired().await;
@@ -190,12 +211,21 @@ mod reading_across {
     async fn a_handler_with_a_cache_waits_for_every_namespace() {
         let (scene, late) = (scene!(), scene!());
         scene.create("w", json!({})).await;
-        late.at("/api/v1/namespaces/NS/configmaps").create(json!({"metadata": {"name": "m"}})).await.unwrap();
-        let (proxy, path) =
-            (FaultProxy::start(scene.plane).await.unwrap(), format!("{}/configmaps", late.namespace));
-        let refusal = proxy.inject(Fault::refuse().on(move |request| request.uri.contains(&path)).times(3));
+        late.at("/api/v1/namespaces/NS/configmaps")
+            .create(json!({"metadata": {"name": "m"}}))
+            .await
+            .unwrap();
+        let (proxy, path) = (
+            FaultProxy::start(scene.plane).await.unwrap(),
+            format!("{}/configmaps", late.namespace),
+        );
+        let refusal =
+            proxy.inject(Fault::refuse().on(move |request| request.uri.contains(&path)).times(3));
         let _running = scene
-            .run_with(scene.operator().namespace(&late.namespace), proxy.client(&scene.user).unwrap())
+            .run_with(
+                scene.operator().namespace(&late.namespace),
+                proxy.client(&scene.user).unwrap(),
+            )
             .await;
         scene.journal.until("sees").await;
         assert_eq!((scene.journal.lines(), refusal.hits()), (vec!["sees 1".into()], 3));
@@ -226,10 +256,14 @@ mod children_elsewhere {
             scene.at("/api/v1/namespaces/NS/configmaps").until("c", |_| true).await.unwrap();
         }
         running.stop().await;
-        let (proxy, path) =
-            (FaultProxy::start(scene.plane).await.unwrap(), format!("{}/configmaps", other.namespace));
-        let (refusal, before) =
-            (proxy.inject(Fault::refuse().on(move |it| it.uri.contains(&path))), scene.journal.lines().len());
+        let (proxy, path) = (
+            FaultProxy::start(scene.plane).await.unwrap(),
+            format!("{}/configmaps", other.namespace),
+        );
+        let (refusal, before) = (
+            proxy.inject(Fault::refuse().on(move |it| it.uri.contains(&path))),
+            scene.journal.lines().len(),
+        );
         let _running = scene.spawn(operator(), proxy.client(&scene.user).unwrap());
         until("near", async || scene.journal.lines().get(before).map(drop)).await.unwrap();
         refusal.until_fired().await;
@@ -254,7 +288,8 @@ mod guarding {
         let running = scene.run(operator.webhook_url(format!("https://{}", free_address()))).await;
         let until_denied = async |is_denied: bool| {
             let answer = async || {
-                (try_widget(&scene, json!({})).await.is_err_and(|it| it.contains("not here")) == is_denied)
+                (try_widget(&scene, json!({})).await.is_err_and(|it| it.contains("not here"))
+                    == is_denied)
                     .then_some(())
             };
             until("the webhook to follow", answer).await.unwrap();
@@ -280,10 +315,15 @@ async fn the_commands_know_the_scope_and_free_a_namespace_that_left_during_downt
         command
     };
     scene.user.allow(None, json!([])).await.unwrap();
-    for role in
-        documents(&command(&["rbac"]).output().unwrap().stdout).iter().filter(|it| it["rules"].is_array())
+    for role in documents(&command(&["rbac"]).output().unwrap().stdout)
+        .iter()
+        .filter(|it| it["rules"].is_array())
     {
-        scene.user.allow(role["metadata"]["namespace"].as_str(), role["rules"].clone()).await.unwrap();
+        scene
+            .user
+            .allow(role["metadata"]["namespace"].as_str(), role["rules"].clone())
+            .await
+            .unwrap();
     }
     for own in [&scene, &left] {
         join(own, Some(&scene.namespace)).await;
@@ -298,23 +338,31 @@ async fn the_commands_know_the_scope_and_free_a_namespace_that_left_during_downt
     join(&left, None).await;
     let _program = Program::start(&mut command(&[])).await;
     assert_says!(outcome(&mut command(&["inspect"])).1, "Objects: 1.");
-    for (namespace, said) in
-        [("*", "give one name in full"), (&*format!("{}x", left.namespace), "there is no namespace")]
-    {
+    for (namespace, said) in [
+        ("*", "give one name in full"),
+        (&*format!("{}x", left.namespace), "there is no namespace"),
+    ] {
         let mut as_admin = command(&["uninstall", "--from-namespace", namespace]);
         assert_says!(outcome(as_admin.env("KUBECONFIG", scene.plane.kubeconfig())).1, said);
     }
-    assert_says!(outcome(fixture("stubborn").args(["rbac", "--namespace-selector="])).1, "is empty");
+    assert_says!(
+        outcome(fixture("stubborn").args(["rbac", "--namespace-selector="])).1,
+        "is empty"
+    );
     assert_eq!(outcome(&mut command(&["uninstall", "--from-namespace", &left.namespace])).0, 0);
     until_held(&left, "w", false).await;
     assert_eq!(finalizers(&scene.widgets.get("w").await.unwrap().unwrap()), [FINALIZER]);
-    assert_says!(outcome(&mut command(&["manifests", "--image=x", "--health-addr=:8080"])).1, selector);
+    assert_says!(
+        outcome(&mut command(&["manifests", "--image=x", "--health-addr=:8080"])).1,
+        selector
+    );
 }
 
 #[tokio::test]
 async fn a_users_own_flags_of_these_names_win() {
     let scene = scene!();
-    let help = outcome(fixture_in(&scene, "plain").env("OWN_FLAG", "").args(["uninstall", "--help"])).1;
+    let help =
+        outcome(fixture_in(&scene, "plain").env("OWN_FLAG", "").args(["uninstall", "--help"])).1;
     assert_says!(
         help,
         "--sdk-namespace-selector",

@@ -9,8 +9,9 @@ const MARKER: &str = "hunter2marker";
 
 fn assert_clean(text: &str, tokens: &[&str]) {
     let bytes = format!("{:?}", MARKER.as_bytes());
-    for secret in
-        [MARKER, &BASE64_STANDARD.encode(MARKER)[..16], bytes.trim_matches(['[', ']'])].iter().chain(tokens)
+    for secret in [MARKER, &BASE64_STANDARD.encode(MARKER)[..16], bytes.trim_matches(['[', ']'])]
+        .iter()
+        .chain(tokens)
     {
         assert_eq!(text.lines().find(|line| line.contains(secret)), None);
     }
@@ -33,7 +34,8 @@ async fn not_from_an_object_through_any_error_at_any_level() {
     scene.user.allow(None, reasons).await.unwrap();
 
     let first = scene.user.revocable_token("first").await.unwrap();
-    let home = Home::with_plugin(&scene, &format!("printf '{{\"status\": {{\"token\": \"{first}\"}}}}'"));
+    let home =
+        Home::with_plugin(&scene, &format!("printf '{{\"status\": {{\"token\": \"{first}\"}}}}'"));
     let mut program = Program::spawn(home.command(&scene, "careless").env("RUST_LOG", "trace"));
     for text in [
         "cannot use [hidden] in",
@@ -59,7 +61,8 @@ async fn not_from_an_object_through_any_error_at_any_level() {
     home.write(
         "plugin",
         format!(
-            "echo 'the old token {first} and {MARKER}' >&2; echo '{{\"status\": {{\"token\": \"{MARKER}'"
+            "echo 'the old token {first} and {MARKER}' >&2; echo '{{\"status\": {{\"token\": \
+             \"{MARKER}'"
         ),
     );
     scene.user.revoke_token("first").await.unwrap();
@@ -93,7 +96,8 @@ async fn not_from_credentials_that_fail_at_start() {
         Home::with_plugin(
             &scene,
             &format!(
-                "echo '{{\"status\": {{\"token\": \"{MARKER}\", \"expirationTimestamp\": \"{MARKER}\"}}}}'"
+                "echo '{{\"status\": {{\"token\": \"{MARKER}\", \"expirationTimestamp\": \
+                 \"{MARKER}\"}}}}'"
             ),
         ),
     ] {
@@ -120,7 +124,8 @@ mod rotated {
         let password = live.changed().await.spec.password.unwrap();
         journal.note("rotated");
         live.changed().await;
-        events.normal("Rotated", format!("to {password}, or {}", BASE64_STANDARD.encode(&password)));
+        events
+            .normal("Rotated", format!("to {password}, or {}", BASE64_STANDARD.encode(&password)));
         edit.condition("Rotated", true, "Done", &password);
         bail!("cannot log in with {password:?}")
     }
@@ -146,7 +151,10 @@ mod rotated {
             scene.until_event(reason).await;
         }
         let widget = scene.widgets.until("w", |widget| widget["status"].is_object()).await.unwrap();
-        assert_clean(&format!("{}\n{}\n{}", scene.log(), json!(scene.events().await), widget["status"]), &[]);
+        assert_clean(
+            &format!("{}\n{}\n{}", scene.log(), json!(scene.events().await), widget["status"]),
+            &[],
+        );
     }
 }
 
@@ -166,7 +174,8 @@ mod forged {
     #[tokio::test]
     async fn a_value_in_an_error_cannot_forge_a_log_line() {
         let scene = scene!();
-        let _running = scene.run(scene.operator().webhook_url(format!("https://{}", free_address()))).await;
+        let _running =
+            scene.run(scene.operator().webhook_url(format!("https://{}", free_address()))).await;
         let spec = json!({"mode": "a\r\nFORGED \u{1b}[2J\u{2028}"});
         until("the webhook", async || {
             scene.create("", json!({"metadata": {"generateName": "w-"}, "spec": spec})).await;

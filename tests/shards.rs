@@ -69,7 +69,7 @@ mod moving {
 
     #[tokio::test]
     async fn from_one_replica_to_three_and_back_under_load_nothing_is_lost_repeated_or_handled_twice_at_once()
-    {
+     {
         const OBJECTS: usize = 80;
         let (scene, busy) = (scene!(), Busy::default());
         scene.create_many(OBJECTS).await;
@@ -98,7 +98,9 @@ mod moving {
         for n in 0..OBJECTS {
             scene
                 .widgets
-                .until(&format!("w{n}"), |widget| widget["status"]["size"] == widget["spec"]["size"])
+                .until(&format!("w{n}"), |widget| {
+                    widget["status"]["size"] == widget["spec"]["size"]
+                })
                 .await
                 .unwrap();
         }
@@ -157,7 +159,8 @@ mod storing {
         accounts: Cache<ServiceAccount>,
     ) -> Result<Value> {
         if maps.list().is_empty() {
-            maps.apply(serde_json::from_value(json!({"metadata": {"generateName": "child-"}}))?).await?;
+            maps.apply(serde_json::from_value(json!({"metadata": {"generateName": "child-"}}))?)
+                .await?;
         }
         Ok(json!({"accounts": accounts.list().len()}))
     }
@@ -193,7 +196,8 @@ mod storing {
             for log in &logs {
                 let metrics = ask_health(log, "/metrics").await?.1;
                 counts.push(
-                    ["widgets", "configmaps", "serviceaccounts"].map(|resource| stored(&metrics, resource)),
+                    ["widgets", "configmaps", "serviceaccounts"]
+                        .map(|resource| stored(&metrics, resource)),
                 );
             }
             let is_right = |[widgets, children, accounts]: &[usize; 3]| {
@@ -204,10 +208,18 @@ mod storing {
         until("each replica to store its share", is_split).await.unwrap();
         replicas.remove(0).stop().await;
         scene
-            .until_health("/metrics", 200, "operator_objects{resource=\"widgets.test.example.com\"} 60")
+            .until_health(
+                "/metrics",
+                200,
+                "operator_objects{resource=\"widgets.test.example.com\"} 60",
+            )
             .await;
         scene
-            .until_health("/metrics", 200, "operator_queue_depth{resource=\"widgets.test.example.com\"} 0")
+            .until_health(
+                "/metrics",
+                200,
+                "operator_queue_depth{resource=\"widgets.test.example.com\"} 0",
+            )
             .await;
         assert_eq!(scene.at("/api/v1/namespaces/NS/configmaps").list().await.unwrap().len(), 60);
     }

@@ -1,4 +1,5 @@
-//! Installing with Helm and kustomize, and the pod that they describe. Each test has a control plane of its own.
+//! Installing with Helm and kustomize, and the pod that they describe. Each test has a control
+//! plane of its own.
 #![cfg(target_os = "linux")]
 
 use std::process::Command;
@@ -29,7 +30,11 @@ async fn deployment(scene: &Scene<'_>) -> Value {
     scene.at("/apis/apps/v1/namespaces/NS/deployments").get(NAME).await.unwrap().unwrap()
 }
 
-async fn try_box(scene: &Scene<'_>, name: &str, size: u32) -> Result<Value, operator_testkit::Error> {
+async fn try_box(
+    scene: &Scene<'_>,
+    name: &str,
+    size: u32,
+) -> Result<Value, operator_testkit::Error> {
     let path = if name == "dry" { format!("{BOXES}?dryRun=All") } else { BOXES.into() };
     scene.at(&path).create(json!({"apiVersion": "ship.example.com/v1", "kind": "Box", "metadata": {"name": name}, "spec": {"size": size}})).await
 }
@@ -47,9 +52,11 @@ async fn it_handles(scene: &Scene<'_>, name: &str) {
     scene.at(BOXES).until(name, |it| it["metadata"]["labels"]["packed"] == "yes").await.unwrap();
 }
 
-/// Nothing routes Services here, but their addresses are on loopback. So the Service gets the pod's own port.
+/// Nothing routes Services here, but their addresses are on loopback. So the Service gets the pod's
+/// own port.
 async fn route(scene: &Scene<'_>, port: u16) {
-    let ports = json!({"spec": {"ports": [{"name": "webhooks", "port": port, "targetPort": "webhooks"}]}});
+    let ports =
+        json!({"spec": {"ports": [{"name": "webhooks", "port": port, "targetPort": "webhooks"}]}});
     scene.at("/api/v1/namespaces/NS/services").patch(NAME, ports).await.unwrap();
 }
 
@@ -79,8 +86,10 @@ async fn a_release_goes_through_its_life(package: &str) {
     };
     succeed(&mut generate("shipped", "chart", &chart, &flags));
     // It watches its own namespace, where it then has two roles.
-    let values =
-        format!("extraEnv[0].name=FIXTURE,extraEnv[0].value=shipped,watchNamespaces={{{}}}", scene.namespace);
+    let values = format!(
+        "extraEnv[0].name=FIXTURE,extraEnv[0].value=shipped,watchNamespaces={{{}}}",
+        scene.namespace
+    );
     helm(&["install", "op", chart.to_str().unwrap(), "--set", &values]);
     assert_eq!(state().await, (false, json!(2)));
 
@@ -107,14 +116,23 @@ async fn a_release_goes_through_its_life(package: &str) {
     helm(&["uninstall", "op"]);
     pod.terminate().await;
     assert_eq!(
-        scene.at(BOXES).list().await.unwrap().iter().filter(|it| finalizers(it) == [FINALIZER]).count(),
+        scene
+            .at(BOXES)
+            .list()
+            .await
+            .unwrap()
+            .iter()
+            .filter(|it| finalizers(it) == [FINALIZER])
+            .count(),
         2
     );
     until_refused(&scene, "failed calling webhook").await;
     uninstall(&scene, "shipped");
-    until("an edit", async || scene.at(BOXES).patch("before", json!({"spec": {"size": 2}})).await.ok())
-        .await
-        .unwrap();
+    until("an edit", async || {
+        scene.at(BOXES).patch("before", json!({"spec": {"size": 2}})).await.ok()
+    })
+    .await
+    .unwrap();
     scene.at(BOXES).delete("before").await.unwrap();
     scene.at(BOXES).until_gone("before").await.unwrap();
 }
@@ -140,8 +158,9 @@ async fn a_second_apply_finds_no_difference_and_the_manuals_steps_free_a_convert
         folder.path(),
         &[&flags[0], &flags[1], "--own-namespace", &scene.namespace],
     ));
-    let kubectl =
-        |command: &[&str]| succeed(plane.kubectl().unwrap().args(command).arg("-k").arg(folder.path()));
+    let kubectl = |command: &[&str]| {
+        succeed(plane.kubectl().unwrap().args(command).arg("-k").arg(folder.path()))
+    };
     kubectl(&["apply"]);
     let rods = scene.at("/apis/rods.example.com/v2/namespaces/NS/rods");
     let rod = json!({"apiVersion": "rods.example.com/v2", "kind": "Rod", "metadata": {"name": "a"}, "spec": {"length": 1}});
@@ -157,7 +176,8 @@ async fn a_second_apply_finds_no_difference_and_the_manuals_steps_free_a_convert
         ]);
     }
     let may = |role: &str, verb: &str| {
-        let question = ["auth", "can-i", verb, "rods.rods.example.com", "--as", role, "-n", &scene.namespace];
+        let question =
+            ["auth", "can-i", verb, "rods.rods.example.com", "--as", role, "-n", &scene.namespace];
         outcome(plane.kubectl().unwrap().args(question)).0 == 0
     };
     until("the bindings", async || (may("viewer", "list") && may("editor", "patch")).then_some(()))
@@ -188,7 +208,9 @@ async fn a_second_apply_finds_no_difference_and_the_manuals_steps_free_a_convert
     until("v1 to go", async || old.get("a").await.is_ok_and(|rod| rod.is_none()).then_some(()))
         .await
         .unwrap();
-    until("an edit", async || rods.patch("a", json!({"spec": {"length": 2}})).await.ok()).await.unwrap();
+    until("an edit", async || rods.patch("a", json!({"spec": {"length": 2}})).await.ok())
+        .await
+        .unwrap();
     rods.delete("a").await.unwrap();
     rods.until_gone("a").await.unwrap();
 }
@@ -202,7 +224,8 @@ fn certificate(host: &str) -> [(&'static str, String); 3] {
         CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap(),
         KeyPair::generate().unwrap(),
     );
-    let leaf = CertificateParams::new([host.to_owned()]).unwrap().signed_by(&key, &authority).unwrap();
+    let leaf =
+        CertificateParams::new([host.to_owned()]).unwrap().signed_by(&key, &authority).unwrap();
     [("ca.crt", authority.pem()), ("tls.crt", leaf.pem()), ("tls.key", key.serialize_pem())]
 }
 
@@ -215,25 +238,31 @@ async fn static_webhooks_need_no_permission_and_follow_a_renewed_certificate() {
     }
     let mode = ["--webhooks=static", "--own-namespace", &scene.namespace];
     succeed(generate("shipped", "manifests", folder.path(), &[&flags[0], &flags[1]]).args(mode));
-    let doctor =
-        || outcome(fixture("shipped").env("KUBECONFIG", plane.kubeconfig()).arg("doctor").args(mode)).1;
+    let doctor = || {
+        outcome(fixture("shipped").env("KUBECONFIG", plane.kubeconfig()).arg("doctor").args(mode)).1
+    };
     assert_says!(doctor(), "apply this release's manifests");
     let kubectl = |command: &[&str]| {
-        succeed(plane.kubectl().unwrap().args(command).args(["--server-side", "-k"]).arg(folder.path()))
+        succeed(
+            plane.kubectl().unwrap().args(command).args(["--server-side", "-k"]).arg(folder.path()),
+        )
     };
     kubectl(&["apply"]);
     assert_says!(doctor(), "has no caBundle");
 
     // From here on, the test plays cert-manager.
     let mut configuration = scene.at(VALIDATING).get(OPERATOR).await.unwrap().unwrap();
-    let source = configuration["metadata"]["annotations"]["cert-manager.io/inject-ca-from"].as_str().unwrap();
+    let source = configuration["metadata"]["annotations"]["cert-manager.io/inject-ca-from"]
+        .as_str()
+        .unwrap();
     let wanted = scene
         .at("/apis/cert-manager.io/v1/namespaces")
         .get(&source.replace('/', "/certificates/"))
         .await
         .unwrap()
         .unwrap();
-    let (host, mut deployment) = (wanted["spec"]["dnsNames"][0].as_str().unwrap(), deployment(&scene).await);
+    let (host, mut deployment) =
+        (wanted["spec"]["dnsNames"][0].as_str().unwrap(), deployment(&scene).await);
     assert_eq!(
         deployment["spec"]["template"]["spec"]["volumes"][0]["secret"]["secretName"],
         wanted["spec"]["secretName"]
@@ -242,7 +271,11 @@ async fn static_webhooks_need_no_permission_and_follow_a_renewed_certificate() {
         let client = &mut configuration["webhooks"][0]["clientConfig"];
         (client["caBundle"], client["service"]["port"]) =
             (json!(BASE64_STANDARD.encode(authority)), json!(port));
-        scene.at(VALIDATING).patch(OPERATOR, json!({"webhooks": configuration["webhooks"]})).await.unwrap();
+        scene
+            .at(VALIDATING)
+            .patch(OPERATOR, json!({"webhooks": configuration["webhooks"]}))
+            .await
+            .unwrap();
     };
     let (first, second) = (certificate(host), certificate(host));
     inject(&first[0].1, 443).await;
@@ -266,9 +299,11 @@ async fn static_webhooks_need_no_permission_and_follow_a_renewed_certificate() {
     pod.terminate().await;
 
     let account = format!("system:serviceaccount:{}:{NAME}", scene.namespace);
-    let asked: Vec<_> = plane.requests_by(&account).into_iter().map(|request| request.resource).collect();
+    let asked: Vec<_> =
+        plane.requests_by(&account).into_iter().map(|request| request.resource).collect();
     assert!(
-        asked.contains(&"boxes".into()) && !asked.iter().any(|it| it.contains("webhook") || it == "secrets")
+        asked.contains(&"boxes".into())
+            && !asked.iter().any(|it| it.contains("webhook") || it == "secrets")
     );
     assert_eq!(
         outcome(plane.kubectl().unwrap().args([
@@ -293,7 +328,11 @@ async fn static_webhooks_need_no_permission_and_follow_a_renewed_certificate() {
     let mut laptop = Program::start(&mut local("--webhooks=off")).await;
     laptop.stop().await;
     assert!(
-        !laptop.log().contains("serving webhooks") && scene.at(VALIDATING).list().await.unwrap() == before
+        !laptop.log().contains("serving webhooks")
+            && scene.at(VALIDATING).list().await.unwrap() == before
     );
-    assert_says!(Program::failure(&mut local("--webhooks=static")).await, "give --webhook-cert-dir");
+    assert_says!(
+        Program::failure(&mut local("--webhooks=static")).await,
+        "give --webhook-cert-dir"
+    );
 }

@@ -30,7 +30,10 @@ impl Home {
         let mut user = json!({"exec": exec});
         user["exec"]["env"] = json!([{"name": "FOLDER", "value": home.0.path()}]);
         home.write("config", scene.plane.kubeconfig_with(user));
-        home.write("plugin", format!("cd \"$FOLDER\"; echo \"$KUBERNETES_EXEC_INFO\" >> runs; {script}"));
+        home.write(
+            "plugin",
+            format!("cd \"$FOLDER\"; echo \"$KUBERNETES_EXEC_INFO\" >> runs; {script}"),
+        );
         home
     }
 
@@ -70,13 +73,20 @@ async fn handles_an_object(scene: &Scene<'_>, name: &str) {
 
 async fn until_refused(scene: &Scene<'_>, user: Value) {
     let client = Client::try_from(
-        serde_json::from_value::<kube::config::Kubeconfig>(scene.plane.kubeconfig_with(user)).unwrap(),
+        serde_json::from_value::<kube::config::Kubeconfig>(scene.plane.kubeconfig_with(user))
+            .unwrap(),
     )
     .unwrap();
-    until("the credentials to be refused", async || client.list_api_groups().await.err()).await.unwrap();
+    until("the credentials to be refused", async || client.list_api_groups().await.err())
+        .await
+        .unwrap();
 }
 
-async fn survives_with_one_more_run(scene: &Scene<'_>, first: Value, lapse: impl Future<Output = ()>) {
+async fn survives_with_one_more_run(
+    scene: &Scene<'_>,
+    first: Value,
+    lapse: impl Future<Output = ()>,
+) {
     // The plugin itself moves on to the next token, since the first may expire during a slow start.
     let home = Home::with_plugin(scene, "cat credential; cp next credential");
     home.hand_out(first);
@@ -104,8 +114,10 @@ async fn a_token_that_expires_is_renewed_once_for_200_requests() {
 async fn a_token_that_is_revoked_is_renewed_once_for_200_requests() {
     let scene = scene!();
     let first = json!({"token": scene.user.revocable_token("first").await.unwrap()});
-    survives_with_one_more_run(&scene, first, async { scene.user.revoke_token("first").await.unwrap() })
-        .await;
+    survives_with_one_more_run(&scene, first, async {
+        scene.user.revoke_token("first").await.unwrap()
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -113,8 +125,10 @@ async fn a_plugins_certificate_is_renewed_when_it_expires() {
     let scene = scene!();
     let home = Home::with_plugin(&scene, "cat credential");
     let hand_out = |seconds| {
-        let (certificate, key) =
-            scene.plane.client_certificate(&scene.user.name(), Duration::from_secs(seconds)).unwrap();
+        let (certificate, key) = scene
+            .plane
+            .client_certificate(&scene.user.name(), Duration::from_secs(seconds))
+            .unwrap();
         home.hand_out(json!({"clientCertificateData": certificate, "clientKeyData": key}));
         json!({"client-certificate-data": BASE64_STANDARD.encode(certificate), "client-key-data": BASE64_STANDARD.encode(key)})
     };
@@ -148,8 +162,10 @@ async fn a_broken_plugin_ends_start_up_with_its_command_and_its_stderr() {
         );
     };
     futures::future::join_all(cases.map(check)).await;
-    let missing =
-        Home::new(&scene, json!({"exec": {"command": "no-such-plugin", "installHint": "brew install it"}}));
+    let missing = Home::new(
+        &scene,
+        json!({"exec": {"command": "no-such-plugin", "installHint": "brew install it"}}),
+    );
     assert_says!(
         Program::failure(&mut missing.command(&scene, "plain")).await,
         "`no-such-plugin`",
@@ -187,16 +203,23 @@ async fn without_credentials_it_exits_and_says_where_it_looked() {
 async fn in_a_pod_a_replaced_token_and_a_replaced_ca_are_picked_up() {
     let plane = ControlPlane::start().await.unwrap();
     let scene = scene!(&plane);
-    let (mounted, first) = (Home::new(&scene, json!({})), scene.user.revocable_token("first").await.unwrap());
-    let mount_ca = || mounted.write("ca.crt", fs::read_to_string(plane.certificate_authority()).unwrap());
+    let (mounted, first) =
+        (Home::new(&scene, json!({})), scene.user.revocable_token("first").await.unwrap());
+    let mount_ca =
+        || mounted.write("ca.crt", fs::read_to_string(plane.certificate_authority()).unwrap());
     mount_ca();
     mounted.write("token", format!("{first}\n"));
     let mut command = fixture("plain");
     command
         .env("KUBERNETES_SERVICE_HOST", "127.0.0.1")
         .env("KUBERNETES_SERVICE_PORT", plane.url().rsplit(':').next().unwrap());
-    let program = Program::start(command.env("OPERATOR_SERVICE_ACCOUNT_DIR", mounted.0.path())).await;
-    assert_says!(program.until_logged("logged in").await, "the pod's service account", scene.user.name());
+    let program =
+        Program::start(command.env("OPERATOR_SERVICE_ACCOUNT_DIR", mounted.0.path())).await;
+    assert_says!(
+        program.until_logged("logged in").await,
+        "the pod's service account",
+        scene.user.name()
+    );
 
     mounted.write("token", scene.user.token());
     scene.user.revoke_token("first").await.unwrap();
@@ -206,7 +229,9 @@ async fn in_a_pod_a_replaced_token_and_a_replaced_ca_are_picked_up() {
 
     plane.replace_certificate_authority().unwrap();
     plane.start_api_server().await.unwrap();
-    program.until_health("/readyz", 503, "certificate-authority of the pod's service account").await;
+    program
+        .until_health("/readyz", 503, "certificate-authority of the pod's service account")
+        .await;
     mount_ca();
     handles_an_object(&scene!(&plane), "new-ca").await;
 }
@@ -262,7 +287,9 @@ async fn an_oidc_token_is_refreshed_with_the_rotated_refresh_token() {
     tokio::spawn(async move {
         while let Ok((mut stream, _)) = listener.accept().await {
             let request = read_request(&mut stream).await;
-            let grant = grants.iter().find(|grant| request.contains(&format!("refresh_token={}&", grant.0)));
+            let grant = grants
+                .iter()
+                .find(|grant| request.contains(&format!("refresh_token={}&", grant.0)));
             let body = grant
                 .map_or(
                     json!({"token_endpoint": endpoint}),
@@ -281,7 +308,8 @@ async fn an_oidc_token_is_refreshed_with_the_rotated_refresh_token() {
                 .unwrap();
         }
     });
-    let expired = format!("e30.{}.x", base64::prelude::BASE64_URL_SAFE_NO_PAD.encode(r#"{"exp":1}"#));
+    let expired =
+        format!("e30.{}.x", base64::prelude::BASE64_URL_SAFE_NO_PAD.encode(r#"{"exp":1}"#));
     let config = json!({"idp-issuer-url": issuer, "client-id": "operator", "id-token": expired, "refresh-token": "one"});
     let home = Home::new(&scene, json!({"auth-provider": {"name": "oidc", "config": config}}));
     let program = Program::start(&mut home.command(&scene, "plain")).await;
@@ -311,7 +339,9 @@ async fn it_works_through_a_connect_proxy_and_through_kubectl_proxy() {
             journal.note(read_request(&mut client).await);
             let mut server = TcpStream::connect(&server).await.unwrap();
             client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await.unwrap();
-            tokio::spawn(async move { tokio::io::copy_bidirectional(&mut client, &mut server).await });
+            tokio::spawn(
+                async move { tokio::io::copy_bidirectional(&mut client, &mut server).await },
+            );
         }
     });
     let home = Home::new(&scene, json!({}));
@@ -322,7 +352,8 @@ async fn it_works_through_a_connect_proxy_and_through_kubectl_proxy() {
     program.stop().await;
 
     let proxy = Program::spawn(scene.plane.kubectl().unwrap().args(["proxy", "--port=0"]));
-    let address = proxy.until_logged("Starting to serve").await.rsplit(' ').next().unwrap().to_owned();
+    let address =
+        proxy.until_logged("Starting to serve").await.rsplit(' ').next().unwrap().to_owned();
     config["clusters"][0]["cluster"] = json!({"server": format!("http://{address}")});
     config["users"] = json!([]);
     home.write("config", &config);

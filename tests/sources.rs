@@ -41,7 +41,8 @@ mod bus {
 
     #[on::reconcile]
     async fn serve(widget: &Widget, attempt: Attempt, replica: State<Replica>, journal: Journal) {
-        let why = if *attempt.trigger() == Trigger::Source("listen".into()) { "woken" } else { "ran" };
+        let why =
+            if *attempt.trigger() == Trigger::Source("listen".into()) { "woken" } else { "ran" };
         journal.note(format!("{why} {} {}", widget.name_any(), replica.0));
     }
 
@@ -51,9 +52,13 @@ mod bus {
         scene.create_many(3).await;
         let running = scene.run(scene.operator().state(bus.clone()).state(Replica("a"))).await;
         scene.journal.until_count("ran", 3).await;
-        for (starts, message) in
-            [(1, "panic"), (2, "fail"), (3, "burst"), (3, "missing"), (3, &format!("{}/w1", scene.namespace))]
-        {
+        for (starts, message) in [
+            (1, "panic"),
+            (2, "fail"),
+            (3, "burst"),
+            (3, "missing"),
+            (3, &format!("{}/w1", scene.namespace)),
+        ] {
             scene.journal.until_count("listening", starts).await;
             bus.send(message.into()).unwrap();
         }
@@ -85,7 +90,11 @@ mod bus {
             lines
         };
         assert_eq!(places("woken"), places("ran"));
-        assert!(["a", "b"].iter().all(|replica| places("woken").iter().any(|line| line.ends_with(replica))));
+        assert!(
+            ["a", "b"]
+                .iter()
+                .all(|replica| places("woken").iter().any(|line| line.ends_with(replica)))
+        );
     }
 
     #[tokio::test]
@@ -124,6 +133,9 @@ mod nothing_to_wake {
         let (scene, widgets) = (scene!(), Wake::default());
         assert_says!(scene.refusal(scene.operator()).await, "`listen`", "no `on::reconcile`");
         listen(widgets.clone()).await;
-        assert_eq!((widgets.woken(), widgets.woke_all()), (vec![ObjectName::new("w").within("a")], false));
+        assert_eq!(
+            (widgets.woken(), widgets.woke_all()),
+            (vec![ObjectName::new("w").within("a")], false)
+        );
     }
 }

@@ -19,7 +19,8 @@ async fn work(widget: &Widget, steps: Steps, journal: Journal) -> Result<Value> 
             journal.note(format!("step {n} of {}", widget.spec.size));
             Ok(format!("{n}:{}", widget.spec.size))
         };
-        results.push(steps.timeout(Duration::from_millis(200)).run(format!("step-{n}"), step).await?);
+        results
+            .push(steps.timeout(Duration::from_millis(200)).run(format!("step-{n}"), step).await?);
     }
     Ok(json!({"results": results}))
 }
@@ -89,7 +90,8 @@ async fn an_edit_keeps_a_creates_steps() {
     scene.create("w", json!({"metadata": {"labels": {"stepped-create": ""}}})).await;
     scene.journal.until("step 0").await;
     scene.set_spec("w", json!({"mode": "edited"})).await;
-    let edited = |widget: &Value| record(widget)["handlers"]["work/create"]["open"]["waiting"] == true;
+    let edited =
+        |widget: &Value| record(widget)["handlers"]["work/create"]["open"]["waiting"] == true;
     scene.widgets.until("w", edited).await.unwrap();
     scene.journal.clear("block 1");
     scene.until_recorded("w", "work/create").await;

@@ -39,7 +39,11 @@ mod unmatching {
         scene.journal.until("resize").await;
         scene.set_labels("w", json!({"on": null})).await;
         scene.journal.until("stopping").await;
-        scene.widgets.until("w", |widget| record(widget).to_string().contains("overtaken")).await.unwrap();
+        scene
+            .widgets
+            .until("w", |widget| record(widget).to_string().contains("overtaken"))
+            .await
+            .unwrap();
         scene.journal.set("stopped");
         scene.widgets.until("w", |widget| finalizers(widget).is_empty()).await.unwrap();
         assert_eq!(
@@ -77,8 +81,9 @@ mod beside_a_daemon {
         scene.create("w", json!({})).await;
         scene.journal.until("following").await;
         scene.set_spec("w", json!({"size": 1})).await;
-        let is_edited =
-            |it: &Value| it["status"]["during"] == true && it["metadata"]["labels"]["during"] == "yes";
+        let is_edited = |it: &Value| {
+            it["status"]["during"] == true && it["metadata"]["labels"]["during"] == "yes"
+        };
         scene.widgets.until("w", is_edited).await.unwrap();
         scene.widgets.delete("w").await.unwrap();
         scene.journal.until("stopped").await;
@@ -107,11 +112,17 @@ mod deleted_before_the_start {
         let _running = scene.run_with(scene.operator(), proxy.client(&scene.user).unwrap()).await;
         scene.create("w", json!({})).await;
         scene.until_recorded("w", "resize/update/spec.size").await;
-        // The object is deleted after its intent is stored, and before the operator hears that it is.
-        let _late = proxy
-            .inject(Fault::delay(Duration::from_secs(2)).on(|request| request.method == "PATCH").times(1));
+        // The object is deleted after its intent is stored, and before the operator hears that it
+        // is.
+        let _late = proxy.inject(
+            Fault::delay(Duration::from_secs(2)).on(|request| request.method == "PATCH").times(1),
+        );
         scene.set_spec("w", json!({"size": 1})).await;
-        scene.widgets.until("w", |widget| record(widget).to_string().contains("open")).await.unwrap();
+        scene
+            .widgets
+            .until("w", |widget| record(widget).to_string().contains("open"))
+            .await
+            .unwrap();
         scene.widgets.delete("w").await.unwrap();
         scene.widgets.until_gone("w").await.unwrap();
         assert_eq!(scene.journal.lines(), ["resize false"]);
@@ -126,7 +137,10 @@ mod keys {
 
     async fn unlock(widget: &Widget, attempt: Attempt, journal: Journal) -> Result<()> {
         journal.note(attempt.idempotency_key());
-        ensure!(widget.spec.mode != "waiting", Waiting::new("not yet").after(Duration::from_secs(3600)));
+        ensure!(
+            widget.spec.mode != "waiting",
+            Waiting::new("not yet").after(Duration::from_secs(3600))
+        );
         std::future::pending().await
     }
 
@@ -158,13 +172,17 @@ mod keys {
 
     #[tokio::test]
     async fn a_finally_has_one_key_through_an_edit_and_a_crash() {
-        let (cause, edit) = (json!({"spec": {"size": 1, "mode": "waiting"}}), json!({"spec": {"mode": ""}}));
+        let (cause, edit) =
+            (json!({"spec": {"size": 1, "mode": "waiting"}}), json!({"spec": {"mode": ""}}));
         assert_eq!(keys_across(&scene!(), cause, &[edit]).await.len(), 1);
     }
 
     #[tokio::test]
     async fn an_unmatched_delete_has_one_key_through_a_crash() {
-        assert_eq!(keys_across(&scene!(), json!({"metadata": {"labels": null}}), &[]).await.len(), 1);
+        assert_eq!(
+            keys_across(&scene!(), json!({"metadata": {"labels": null}}), &[]).await.len(),
+            1
+        );
     }
 }
 

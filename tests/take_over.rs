@@ -7,7 +7,8 @@ use crate::fixture_in;
 const WIDGETS: usize = 6;
 
 async fn until_all_by(scene: &Scene<'_>, programs: &[&Program]) {
-    let is_theirs = |widget: &Value| programs.iter().any(|program| widget["status"]["by"] == program.id());
+    let is_theirs =
+        |widget: &Value| programs.iter().any(|program| widget["status"]["by"] == program.id());
     for number in 0..WIDGETS {
         scene.widgets.until(&format!("w{number}"), is_theirs).await.unwrap();
     }
@@ -15,7 +16,8 @@ async fn until_all_by(scene: &Scene<'_>, programs: &[&Program]) {
 
 async fn the_work_moves_there_and_back(election: &str) {
     let (scene, locks) = (scene!(), tempfile::tempdir().unwrap());
-    // Another name than that of the other tests' operators, so that a search of all namespaces finds only this one.
+    // Another name than that of the other tests' operators, so that a search of all namespaces
+    // finds only this one.
     let command = |flags: &[&str]| {
         let mut command = fixture_in(&scene, "exclusive");
         command.env("LOCKS", locks.path()).env("NAME", format!("{}.example.com", scene.namespace));
@@ -27,9 +29,15 @@ async fn the_work_moves_there_and_back(election: &str) {
         "no Lease of this operator was found"
     );
     let deployed = || command(&[election, "--own-namespace", &scene.namespace]);
-    let (first, second) = (Program::start(&mut deployed()).await, Program::start(&mut deployed()).await);
+    let (first, second) =
+        (Program::start(&mut deployed()).await, Program::start(&mut deployed()).await);
     let mut unaware = Program::start(&mut command(&[])).await;
-    assert_says!(unaware.until_logged("is also running as").await, "WARN", scene.namespace, "--take-over");
+    assert_says!(
+        unaware.until_logged("is also running as").await,
+        "WARN",
+        scene.namespace,
+        "--take-over"
+    );
     unaware.stop().await;
     scene.create_many(WIDGETS).await;
     until_all_by(&scene, &[&first, &second]).await;
@@ -38,9 +46,17 @@ async fn the_work_moves_there_and_back(election: &str) {
         let mut laptop = Program::start(&mut command(&["--take-over"])).await;
         until_all_by(&scene, &[&laptop]).await;
         if is_killed {
-            assert_says!(Program::failure(&mut command(&["--take-over"])).await, "has taken over already");
-            let doctor =
-                crate::outcome(&mut command(&["doctor", election, "--own-namespace", &scene.namespace])).1;
+            assert_says!(
+                Program::failure(&mut command(&["--take-over"])).await,
+                "has taken over already"
+            );
+            let doctor = crate::outcome(&mut command(&[
+                "doctor",
+                election,
+                "--own-namespace",
+                &scene.namespace,
+            ]))
+            .1;
             assert_says!(doctor, "which runs with --take-over");
             laptop.kill();
         } else {
@@ -50,8 +66,9 @@ async fn the_work_moves_there_and_back(election: &str) {
         assert!(!laptop.log().contains("two replicas"));
     }
     // A shard with no Widget can be the last to move back.
-    let doctor =
-        || crate::outcome(&mut command(&["doctor", election, "--own-namespace", &scene.namespace])).1;
+    let doctor = || {
+        crate::outcome(&mut command(&["doctor", election, "--own-namespace", &scene.namespace])).1
+    };
     until("every Lease to move back", async || (!doctor().contains("--take-over")).then_some(()))
         .await
         .unwrap();

@@ -31,7 +31,8 @@ mod ticking {
         scene.journal.until("tick 20").await;
         assert_eq!(scene.journal.lines()[..5], ["create", "create", "create", "create", "tick 1"]);
         scene.set_spec("w", json!({"size": 1})).await;
-        let widget = scene.widgets.until("w", |widget| widget["status"]["size"] == 1).await.unwrap();
+        let widget =
+            scene.widgets.until("w", |widget| widget["status"]["size"] == 1).await.unwrap();
         scene.journal.until_count("tick", scene.journal.count("tick") + 10).await;
         assert_eq!(scene.writes().await.iter().filter(|write| write.contains("status")).count(), 2);
         assert_eq!(finalizers(&widget), [""; 0]);
@@ -39,7 +40,8 @@ mod ticking {
         scene.widgets.delete("w").await.unwrap();
         scene.create("w", json!({})).await;
         until("a new memo", async || {
-            (scene.journal.lines().iter().filter(|line| *line == "tick 1").count() == 2).then_some(())
+            (scene.journal.lines().iter().filter(|line| *line == "tick 1").count() == 2)
+                .then_some(())
         })
         .await
         .unwrap();
@@ -104,6 +106,9 @@ mod schedules {
         scene.until_event("HandlerGaveUp").await;
         scene.set_spec("w", json!({"size": 1})).await;
         scene.journal.until("failing 1 2").await;
-        assert_eq!(scene.journal.lines(), ["failing 0 1", "failing 0 2", "failing 1 1", "failing 1 2"]);
+        assert_eq!(
+            scene.journal.lines(),
+            ["failing 0 1", "failing 0 2", "failing 1 1", "failing 1 2"]
+        );
     }
 }

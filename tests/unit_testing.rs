@@ -35,10 +35,16 @@ async fn grow(
 async fn steps_resume_and_children_are_kept_in_memory() {
     let (steps, maps, runs, first) =
         (Steps::default(), Children::default(), Memo::new(0), Attempt::new(Cause::Update));
-    let error =
-        grow(&widget(3), Old::new(Some(widget(1))), steps.clone(), maps.clone(), first.clone(), runs.clone())
-            .await
-            .unwrap_err();
+    let error = grow(
+        &widget(3),
+        Old::new(Some(widget(1))),
+        steps.clone(),
+        maps.clone(),
+        first.clone(),
+        runs.clone(),
+    )
+    .await
+    .unwrap_err();
     let from = grow(
         &widget(3),
         Old::new(None),
@@ -56,7 +62,10 @@ async fn steps_resume_and_children_are_kept_in_memory() {
 #[tokio::test]
 async fn the_other_extractors_answer_from_what_they_are_given() {
     let diff = Diff::between(&widget(1), &widget(2));
-    assert_eq!((diff.len(), diff.get("spec.size").unwrap().old_value()), (1, &OldValue::Value(json!(1))));
+    assert_eq!(
+        (diff.len(), diff.get("spec.size").unwrap().old_value()),
+        (1, &OldValue::Value(json!(1)))
+    );
     assert!(diff.touches("spec") && !diff.touches("spec.mode"));
 
     let cache: Cache<Widget> = [widget(4)].into_iter().collect();

@@ -20,9 +20,13 @@ async fn apply(
 ) -> kube::Result<Value> {
     let (group, version) = api_version.split_once('/').unwrap();
     let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, "Rod"));
-    let rods =
-        Api::<DynamicObject>::namespaced_with(scene.plane.client().unwrap(), &scene.namespace, &resource);
-    let rod = json!({"apiVersion": api_version, "kind": "Rod", "metadata": {"name": name}, "spec": spec});
+    let rods = Api::<DynamicObject>::namespaced_with(
+        scene.plane.client().unwrap(),
+        &scene.namespace,
+        &resource,
+    );
+    let rod =
+        json!({"apiVersion": api_version, "kind": "Rod", "metadata": {"name": name}, "spec": spec});
     Ok(json!(rods.patch(name, &PatchParams::apply(manager), &Patch::Apply(rod)).await?))
 }
 
@@ -83,7 +87,10 @@ mod applied {
         let scene = scene!();
         let _running = scene.run(operator(&scene, free_address())).await;
         let spec_after = async |version: &str, manager, spec| {
-            apply(&scene, &format!("applied.example.com/{version}"), manager, "r", spec).await.unwrap()["spec"].take()
+            apply(&scene, &format!("applied.example.com/{version}"), manager, "r", spec)
+                .await
+                .unwrap()["spec"]
+                .take()
         };
         spec_after("v1", "a", json!({"meters": 1, "color": "red"})).await;
         assert_eq!(spec_after("v2", "a", json!({"length": 2})).await, json!({"length": 2}));
@@ -91,7 +98,10 @@ mod applied {
             spec_after("v1", "b", json!({"color": "blue"})).await,
             json!({"meters": 2, "color": "blue"})
         );
-        assert_eq!(spec_after("v1", "a", json!({"meters": 3})).await, json!({"meters": 3, "color": "blue"}));
+        assert_eq!(
+            spec_after("v1", "a", json!({"meters": 3})).await,
+            json!({"meters": 3, "color": "blue"})
+        );
         assert_eq!(spec_after("v2", "b", json!({})).await, json!({"length": 3}));
         assert_eq!(scene.complaints(), [""; 0]);
         scene.at(CRDS).delete("rods.applied.example.com").await.unwrap();
@@ -123,8 +133,9 @@ mod moved {
     async fn handlers_that_move_to_a_new_version_run_only_for_what_was_edited() {
         let scene = scene!();
         let before = Operator::new(OPERATOR).module(moved_from::MODULE).namespace(&scene.namespace);
-        let running =
-            scene.run(before.health_addr(([127, 0, 0, 1], 0).into()).crd::<v1::Rod>().install_crds()).await;
+        let running = scene
+            .run(before.health_addr(([127, 0, 0, 1], 0).into()).crd::<v1::Rod>().install_crds())
+            .await;
         let rods = scene.at("/apis/moved.example.com/v1/namespaces/NS/rods");
         for name in ["untouched", "edited", "unstamped", "unstamped-edited"] {
             apply(&scene, "moved.example.com/v1", "a", name, json!({"meters": 1})).await.unwrap();
@@ -134,8 +145,10 @@ mod moved {
         // The first release did not name the version in its records.
         for name in ["unstamped", "unstamped-edited"] {
             let rod = rods.get(name).await.unwrap().unwrap();
-            let text =
-                rod["metadata"]["annotations"][RECORD].as_str().unwrap().replace(r#""version":"v1","#, "");
+            let text = rod["metadata"]["annotations"][RECORD]
+                .as_str()
+                .unwrap()
+                .replace(r#""version":"v1","#, "");
             assert!(!text.contains("version"));
             rods.patch(name, json!({"metadata": {"annotations": {RECORD: text}}})).await.unwrap();
         }
@@ -146,13 +159,20 @@ mod moved {
         let _running = scene.run(operator(&scene, free_address()).concurrency(1)).await;
         scene.journal.until_count("", 4).await;
         scene
-            .until_health("/metrics", 200, "operator_queue_depth{resource=\"rods.moved.example.com\"} 0")
+            .until_health(
+                "/metrics",
+                200,
+                "operator_queue_depth{resource=\"rods.moved.example.com\"} 0",
+            )
             .await;
         rods.patch("untouched", json!({"spec": {"meters": 3}})).await.unwrap();
         scene.journal.until_count("untouched 3", 2).await;
         let mut ran = scene.journal.lines();
         ran.sort();
-        assert_eq!(ran, ["edited 2", "unstamped-edited 2", "untouched 3"].map(|line| [line; 2]).concat());
+        assert_eq!(
+            ran,
+            ["edited 2", "unstamped-edited 2", "untouched 3"].map(|line| [line; 2]).concat()
+        );
         scene.at(CRDS).delete("rods.moved.example.com").await.unwrap();
     }
 }
@@ -176,9 +196,13 @@ mod staying {
         // Another operator, with none of these objects, converts meanwhile.
         let elsewhere = scene!();
         let converting = elsewhere.run(operator(&elsewhere, free_address())).await;
-        let text = rod["metadata"]["annotations"][RECORD].as_str().unwrap().replace(r#""version":"v1","#, "");
-        let unstamp =
-            async || rods.patch("r", json!({"metadata": {"annotations": {RECORD: text}}})).await.ok();
+        let text = rod["metadata"]["annotations"][RECORD]
+            .as_str()
+            .unwrap()
+            .replace(r#""version":"v1","#, "");
+        let unstamp = async || {
+            rods.patch("r", json!({"metadata": {"annotations": {RECORD: text}}})).await.ok()
+        };
         assert!(record(&until("the conversion", unstamp).await.unwrap())["version"].is_null());
         converting.stop().await;
         let _running = scene.run(operator(&scene, free_address())).await;
@@ -195,7 +219,9 @@ mod migrated {
 
     fn managed_in_v1(rods: &[Value]) -> usize {
         rods.iter()
-            .filter(|rod| rod["metadata"]["managedFields"].to_string().contains("rods.example.com/v1"))
+            .filter(|rod| {
+                rod["metadata"]["managedFields"].to_string().contains("rods.example.com/v1")
+            })
             .count()
     }
 
@@ -222,14 +248,21 @@ mod migrated {
             command.env("KUBECONFIG", scene.user.kubeconfig()).args(arguments);
             command
         };
-        let stored_versions =
-            async || scene.at(CRDS).get(CRD).await.unwrap().unwrap()["status"]["storedVersions"].take();
+        let stored_versions = async || {
+            scene.at(CRDS).get(CRD).await.unwrap().unwrap()["status"]["storedVersions"].take()
+        };
         let all = async |version: &str| {
             scene.at(&format!("/apis/rods.example.com/{version}/rods")).list().await.unwrap()
         };
         let apply_nth = async |version: &str, manager: &str, n: usize, spec| {
-            apply(&scenes[n % 2], &format!("rods.example.com/{version}"), manager, &format!("r{n}"), spec)
-                .await
+            apply(
+                &scenes[n % 2],
+                &format!("rods.example.com/{version}"),
+                manager,
+                &format!("r{n}"),
+                spec,
+            )
+            .await
         };
 
         let mut first = Program::start(&mut release("rods::v1", &["--install-crds"])).await;
@@ -252,7 +285,8 @@ mod migrated {
 
         const BOTH: &str = "rods::v2,rods::both";
         let url = format!("https://{}", free_address());
-        let mut second = Program::start(&mut release(BOTH, &["--install-crds", "--webhook-url", &url])).await;
+        let mut second =
+            Program::start(&mut release(BOTH, &["--install-crds", "--webhook-url", &url])).await;
         until_idle(&second).await;
         assert_says!(outcome(&mut release(BOTH, &["doctor"])).1, format!("migrate {CRD}"));
         assert_says!(
@@ -271,7 +305,8 @@ mod migrated {
         };
         let writes = std::sync::atomic::AtomicUsize::new(0);
         let stall = proxy.inject(Fault::stall().on(move |request| {
-            request.method == "PATCH" && writes.fetch_add(1, std::sync::atomic::Ordering::SeqCst) >= 150
+            request.method == "PATCH"
+                && writes.fetch_add(1, std::sync::atomic::Ordering::SeqCst) >= 150
         }));
         let mut interrupted = Program::spawn(&mut migrate());
         interrupted.until_logged("100 of 500").await;
@@ -285,7 +320,11 @@ mod migrated {
             .on(|request| request.method == "PATCH" && request.uri.contains("/r499?"));
         let denial = proxy.inject(denial);
         let (code, said) = outcome_beside_the_proxy(migrate()).await;
-        assert_eq!((code, denial.hits(), stored_versions().await), (3, 1, json!(["v1", "v2"])), "{said}");
+        assert_eq!(
+            (code, denial.hits(), stored_versions().await),
+            (3, 1, json!(["v1", "v2"])),
+            "{said}"
+        );
         assert_says!(said, "wrote 499 of 500", "/r499: ");
 
         let (code, said) = outcome(&mut release(BOTH, &["migrate"]));

@@ -11,7 +11,8 @@ use crate::{
     webhooks::{VALIDATING, try_widget, until_denying},
 };
 
-/// Nothing routes Services on the test plane, so this does: each connection to the next ready replica.
+/// Nothing routes Services on the test plane, so this does: each connection to the next ready
+/// replica.
 async fn route(listener: TcpListener, ready: Arc<Mutex<Vec<SocketAddr>>>) {
     while let Ok((mut client, _)) = listener.accept().await {
         let next = ready.lock().pop();
@@ -52,7 +53,10 @@ async fn writes_see_no_failure_across_rotations_and_the_restart_of_a_replica() {
     until_denying(&scene).await;
     let configuration = async || scene.at(VALIDATING).get(OPERATOR).await.unwrap().unwrap();
     let exclusion = json!({"key": "kubernetes.io/metadata.name", "operator": "NotIn", "values": ["kube-system", scene.namespace]});
-    assert_eq!(configuration().await["webhooks"][1]["namespaceSelector"]["matchExpressions"][1], exclusion);
+    assert_eq!(
+        configuration().await["webhooks"][1]["namespaceSelector"]["matchExpressions"][1],
+        exclusion
+    );
     scene.create("leaving", json!({"metadata": {"finalizers": ["other.example.com/x"]}})).await;
 
     let stream = async {
@@ -70,7 +74,9 @@ async fn writes_see_no_failure_across_rotations_and_the_restart_of_a_replica() {
         let mut bundles = HashSet::new();
         let mut until_bundles = async |count: usize| {
             let changed = async || {
-                bundles.insert(configuration().await["webhooks"][0]["clientConfig"]["caBundle"].to_string());
+                bundles.insert(
+                    configuration().await["webhooks"][0]["clientConfig"]["caBundle"].to_string(),
+                );
                 (bundles.len() >= count).then_some(())
             };
             until("a rotation", changed).await.unwrap();

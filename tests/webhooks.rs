@@ -11,7 +11,8 @@ use tokio::{
     net::TcpStream,
 };
 
-pub const VALIDATING: &str = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
+pub const VALIDATING: &str =
+    "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
 
 fn local(scene: &Scene, address: SocketAddr) -> Operator {
     scene.operator().webhook_url(format!("https://{address}"))
@@ -39,7 +40,10 @@ pub async fn try_widget(scene: &Scene<'_>, spec: Value) -> Result<Value, String>
 
 pub async fn until_denying(scene: &Scene<'_>) {
     until("a denial", async || {
-        try_widget(scene, json!({"size": 101})).await.err().filter(|error| error.contains("too large"))
+        try_widget(scene, json!({"size": 101}))
+            .await
+            .err()
+            .filter(|error| error.contains("too large"))
     })
     .await
     .unwrap();
@@ -59,7 +63,10 @@ mod hanging {
         let _running = scene.run(local(&scene, free_address())).await;
         // On a busy machine the server can give up first.
         let denial = async || {
-            try_widget(&scene, json!({})).await.err().filter(|error| error.contains("denied the request"))
+            try_widget(&scene, json!({}))
+                .await
+                .err()
+                .filter(|error| error.contains("denied the request"))
         };
         assert_says!(until("a denial", denial).await.unwrap(), "timed out after 1s");
     }
@@ -83,7 +90,13 @@ mod guarding {
         Ok(())
     }
 
-    #[on::validate("test.example.com", "v1", "widgets", field = "spec.lenient", failure_policy = "Ignore")]
+    #[on::validate(
+        "test.example.com",
+        "v1",
+        "widgets",
+        field = "spec.lenient",
+        failure_policy = "Ignore"
+    )]
     async fn lenient(_widget: &DynamicObject, journal: Journal) {
         journal.note("lenient");
         panic!("boom")
@@ -129,7 +142,8 @@ mod guarding {
         // The webhook counts before the operator has seen the object.
         let proxy = FaultProxy::start(scene.plane).await.unwrap();
         let deaf = proxy.inject(Fault::stall().on(|request| request.uri.contains("widgets?")));
-        let _running = scene.spawn(local(&scene, free_address()), proxy.client(&scene.user).unwrap());
+        let _running =
+            scene.spawn(local(&scene, free_address()), proxy.client(&scene.user).unwrap());
         until_denying(&scene).await;
         scene.until_health("/readyz/webhooks", 200, "").await;
         scene.until_health("/readyz", 503, "not listed yet").await;
@@ -144,18 +158,29 @@ mod guarding {
         for (who, change) in [
             (&scene.widgets, json!({"metadata": {"annotations": {RECORD: "forged"}}})),
             (&scene.widgets, json!({"metadata": {"finalizers": [FINALIZER]}})),
-            (&as_operator, json!({"metadata": {"annotations": {RECORD: "forged"}}, "spec": {"size": 501}})),
+            (
+                &as_operator,
+                json!({"metadata": {"annotations": {RECORD: "forged"}}, "spec": {"size": 501}}),
+            ),
         ] {
             assert_says!(who.patch("old", change).await.unwrap_err(), "too large");
         }
         scene.widgets.delete("old").await.unwrap();
-        scene.widgets.until("old", |widget| finalizers(widget) == ["other.example.com/x"]).await.unwrap();
+        scene
+            .widgets
+            .until("old", |widget| finalizers(widget) == ["other.example.com/x"])
+            .await
+            .unwrap();
         let smuggled = json!({"metadata": {"finalizers": null}, "spec": {"size": 501}});
         assert_says!(scene.widgets.patch("old", smuggled).await.unwrap_err(), "too large");
         scene.widgets.patch("old", json!({"metadata": {"finalizers": null}})).await.unwrap();
         scene.widgets.until_gone("old").await.unwrap();
-        let calls = [scene.journal.starting_with("Create"), scene.journal.starting_with("Delete")].concat();
-        assert_eq!((calls, scene.complaints()), (vec!["Create old".into(), "Delete old".into()], vec![]));
+        let calls =
+            [scene.journal.starting_with("Create"), scene.journal.starting_with("Delete")].concat();
+        assert_eq!(
+            (calls, scene.complaints()),
+            (vec!["Create old".into(), "Delete old".into()], vec![])
+        );
         assert_eq!(
             scene.writes().await.iter().filter(|write| write.contains("widgets")).count(),
             5,
@@ -176,7 +201,10 @@ mod guarding {
         let widget = until("a mutation", tagged).await.unwrap();
         assert_eq!(
             (&widget["spec"], &widget["metadata"]["annotations"]),
-            (&json!({"unknownToRust": [1], "deep": {"a/b~c": 1}}), &json!({"example.com/a-b": "set"}))
+            (
+                &json!({"unknownToRust": [1], "deep": {"a/b~c": 1}}),
+                &json!({"example.com/a-b": "set"})
+            )
         );
 
         scene.create("w", json!({"metadata": {"labels": {"protected": ""}}, "spec": {"size": 1, "password": "hunter2"}})).await;
@@ -193,7 +221,11 @@ mod guarding {
         assert_says!(scene.widgets.delete("w").await.unwrap_err(), "no Delete");
         scene.widgets.patch("w/status", json!({"status": {"phase": "Fine"}})).await.unwrap();
         assert_says!(
-            scene.widgets.patch("w/status", json!({"status": {"phase": "Forged"}})).await.unwrap_err(),
+            scene
+                .widgets
+                .patch("w/status", json!({"status": {"phase": "Forged"}}))
+                .await
+                .unwrap_err(),
             "no Update"
         );
     }
@@ -202,9 +234,10 @@ mod guarding {
     async fn a_panic_and_an_undecodable_object_follow_the_failure_policy() {
         let scene = scene!();
         let _running = start(&scene).await;
-        for (spec, says) in
-            [(json!({"mode": "panic"}), "panicked: boom"), (json!({"size": "x"}), "spec.size: expected u32")]
-        {
+        for (spec, says) in [
+            (json!({"mode": "panic"}), "panicked: boom"),
+            (json!({"size": "x"}), "spec.size: expected u32"),
+        ] {
             assert_says!(try_widget(&scene, spec).await.unwrap_err(), "denied the request", says);
         }
         try_widget(&scene, json!({"lenient": true})).await.unwrap();
@@ -214,7 +247,8 @@ mod guarding {
     #[tokio::test]
     async fn drift_is_repaired_and_on_exit_only_its_own_configuration_goes() {
         let scene = scene!();
-        let ((running, address), (_other, other_address)) = (start(&scene).await, start(&scene).await);
+        let ((running, address), (_other, other_address)) =
+            (start(&scene).await, start(&scene).await);
         let original = configuration(&scene, address).await.unwrap();
         let name = original["metadata"]["name"].as_str().unwrap();
         assert!(name.starts_with("test.example.com.local-"));
@@ -227,7 +261,11 @@ mod guarding {
             json!({"matchExpressions": [{"key": "protected", "operator": "Exists"}]})
         );
         assert_eq!(original["webhooks"][3]["rules"][0]["resources"], json!(["widgets/status"]));
-        scene.at(VALIDATING).patch(name, json!({"webhooks": [original["webhooks"][1]]})).await.unwrap();
+        scene
+            .at(VALIDATING)
+            .patch(name, json!({"webhooks": [original["webhooks"][1]]}))
+            .await
+            .unwrap();
         scene
             .at(VALIDATING)
             .until(name, |repaired| repaired["webhooks"] == original["webhooks"])
@@ -259,7 +297,8 @@ mod guarding {
     async fn bad_requests_get_a_4xx_and_slow_clients_hold_nothing() {
         let scene = scene!();
         let (_running, address) = start(&scene).await;
-        let client = configuration(&scene, address).await.unwrap()["webhooks"][0]["clientConfig"].take();
+        let client =
+            configuration(&scene, address).await.unwrap()["webhooks"][0]["clientConfig"].take();
         let mut roots = rustls::RootCertStore::empty();
         roots
             .add(
@@ -275,11 +314,14 @@ mod guarding {
         ));
         let path = client["url"].as_str().unwrap().split_once(&address.to_string()).unwrap().1;
         let send = async |path: &str, content_type: &str, length: Option<usize>, body: &str| {
-            let mut stream =
-                tls.connect(address.ip().into(), TcpStream::connect(address).await.unwrap()).await.unwrap();
+            let mut stream = tls
+                .connect(address.ip().into(), TcpStream::connect(address).await.unwrap())
+                .await
+                .unwrap();
             let length = length.unwrap_or(body.len());
             let request = format!(
-                "POST {path} HTTP/1.1\r\nHost: x\r\nContent-Type: {content_type}\r\nContent-Length: {length}\r\n\r\n{body}"
+                "POST {path} HTTP/1.1\r\nHost: x\r\nContent-Type: \
+                 {content_type}\r\nContent-Length: {length}\r\n\r\n{body}"
             );
             stream.write_all(request.as_bytes()).await.unwrap();
             let mut status = [0; 12];
@@ -301,7 +343,8 @@ mod guarding {
         }
 
         let mut silent = TcpStream::connect(address).await.unwrap();
-        let large = async { try_widget(&scene, json!({"padding": "x".repeat(1 << 20)})).await.map(drop) };
+        let large =
+            async { try_widget(&scene, json!({"padding": "x".repeat(1 << 20)})).await.map(drop) };
         let (dribbled, answered) = tokio::join!(send(path, json, Some(100), "{"), large);
         assert_eq!((&*dribbled, answered), ("408", Ok(())));
         assert_eq!(silent.read(&mut [0]).await.unwrap(), 0);
@@ -316,7 +359,8 @@ mod guarding {
         let issue = || {
             let identity = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
             std::fs::write(folder.path().join("tls.crt"), identity.cert.pem()).unwrap();
-            std::fs::write(folder.path().join("tls.key"), identity.signing_key.serialize_pem()).unwrap();
+            std::fs::write(folder.path().join("tls.key"), identity.signing_key.serialize_pem())
+                .unwrap();
             identity.cert.der().clone()
         };
         issue();
@@ -386,11 +430,14 @@ mod newly_matching {
         let scene = scene!();
         let _running = scene.run(local(&scene, free_address())).await;
         until_denying(&scene).await;
-        scene.create("label", json!({"metadata": {"labels": {"exempt": ""}}, "spec": {"size": 101}})).await;
+        scene
+            .create("label", json!({"metadata": {"labels": {"exempt": ""}}, "spec": {"size": 101}}))
+            .await;
         scene.create("when", json!({"spec": {"size": 101, "mode": "lax"}})).await;
-        for (name, patch) in
-            [("label", json!({"metadata": {"labels": null}})), ("when", json!({"spec": {"mode": ""}}))]
-        {
+        for (name, patch) in [
+            ("label", json!({"metadata": {"labels": null}})),
+            ("when", json!({"spec": {"mode": ""}})),
+        ] {
             assert_says!(scene.widgets.patch(name, patch).await.unwrap_err(), "too large");
         }
     }
@@ -454,15 +501,20 @@ mod versions {
     async fn chains_go_through_the_stored_one_and_a_missing_path_refuses_start_up() {
         let scene = scene!();
         let operator = || local(&scene, free_address()).crd::<v2::Rod>().crd::<v1::Rod>();
-        assert_says!(scene.refusal(operator()).await, "`from_v3`", "add `.crd::<..>()` for each version");
+        assert_says!(
+            scene.refusal(operator()).await,
+            "`from_v3`",
+            "add `.crd::<..>()` for each version"
+        );
         assert_says!(
             scene.refusal(operator().crd::<v3::Rod>().crd::<v4::Rod>()).await,
             "nothing converts rods.versions.example.com from v4 to v2"
         );
 
         let _running = scene.run(operator().crd::<v3::Rod>().install_crds()).await;
-        let rods =
-            |version: &str| scene.at(&format!("/apis/versions.example.com/{version}/namespaces/NS/rods"));
+        let rods = |version: &str| {
+            scene.at(&format!("/apis/versions.example.com/{version}/namespaces/NS/rods"))
+        };
         let rod = |version: &str, name: &str, spec| json!({"apiVersion": format!("versions.example.com/{version}"), "kind": "Rod", "metadata": {"name": name}, "spec": spec});
         let created = rods("v1").create(rod("v1", "whole", json!({"meters": 2}))).await.unwrap();
         let read = rods("v3").until("whole", |rod| !record(rod).is_null()).await.unwrap();

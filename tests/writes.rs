@@ -24,7 +24,10 @@ mod budget {
             let scene = scene!();
             let running = scene.start().await;
             scene.create("w", json!({"spec": {"size": 1}})).await;
-            assert_eq!(scene.until_recorded("w", "copy/create").await["status"], json!({"size": 1}));
+            assert_eq!(
+                scene.until_recorded("w", "copy/create").await["status"],
+                json!({"size": 1})
+            );
             assert_eq!(scene.until_writes(2).await, [STATUS, MAIN]);
 
             scene.set_spec("w", json!({"size": 2})).await;
@@ -39,7 +42,10 @@ mod budget {
             scene.create("x", json!({})).await;
             let _running = scene.run(scene.operator().concurrency(1)).await;
             scene.until_recorded("x", "copy/create").await;
-            assert_eq!(scene.until_writes(7).await[5..], ["patch widgets/status x", "patch widgets x"]);
+            assert_eq!(
+                scene.until_writes(7).await[5..],
+                ["patch widgets/status x", "patch widgets x"]
+            );
             assert_eq!(scene.journal.lines(), ["w", "w", "x"]);
         }
 
@@ -47,14 +53,16 @@ mod budget {
         async fn a_shutdown_waits_for_a_write_that_is_being_retried() {
             let scene = scene!();
             let proxy = FaultProxy::start(scene.plane).await.unwrap();
-            let running = scene.run_with(scene.operator(), proxy.client(&scene.user).unwrap()).await;
-            let _busy =
-                proxy.inject(Fault::reply(429, "busy").on(|request| request.method == "PATCH").times(2));
+            let running =
+                scene.run_with(scene.operator(), proxy.client(&scene.user).unwrap()).await;
+            let _busy = proxy
+                .inject(Fault::reply(429, "busy").on(|request| request.method == "PATCH").times(2));
             scene.create("w", json!({})).await;
             scene.until_logged("cannot write the status").await;
             running.stop().await;
             assert_eq!(
-                record(&scene.widgets.get("w").await.unwrap().unwrap())["handlers"]["copy/create"]["done"],
+                record(&scene.widgets.get("w").await.unwrap().unwrap())["handlers"]["copy/create"]
+                    ["done"],
                 true
             );
         }
@@ -63,10 +71,13 @@ mod budget {
         async fn a_failed_or_unanswered_write_is_retried_alone() {
             let scene = scene!();
             let proxy = FaultProxy::start(scene.plane).await.unwrap();
-            let running = scene.run_with(scene.operator(), proxy.client(&scene.user).unwrap()).await;
-            let refused = proxy
-                .inject(Fault::reply(503, "busy").on(|request| request.uri.contains("/status")).times(2));
-            let unanswered = proxy.inject(Fault::cut(0).on(|request| request.uri.contains("/w?")).times(1));
+            let running =
+                scene.run_with(scene.operator(), proxy.client(&scene.user).unwrap()).await;
+            let refused = proxy.inject(
+                Fault::reply(503, "busy").on(|request| request.uri.contains("/status")).times(2),
+            );
+            let unanswered =
+                proxy.inject(Fault::cut(0).on(|request| request.uri.contains("/w?")).times(1));
             scene.create("w", json!({"spec": {"size": 1}})).await;
             assert_eq!(scene.until_recorded("w", "copy/create").await["status"]["size"], 1);
             scene.set_spec("w", json!({"size": 2})).await;
@@ -89,7 +100,8 @@ mod budget {
         #[tokio::test]
         async fn a_finalizer_adds_one_write() {
             let scene = scene!();
-            let running = scene.run(scene.operator().module("behaviour::writes::budget::recorded")).await;
+            let running =
+                scene.run(scene.operator().module("behaviour::writes::budget::recorded")).await;
             scene.create("w", json!({})).await;
             scene.until_recorded("w", "copy/create").await;
             scene.widgets.delete("w").await.unwrap();
@@ -108,7 +120,11 @@ mod budget {
             journal.note(widget.spec.size);
             (
                 widget.spec.size,
-                if widget.spec.mode == "poll" { Requeue::after(Duration::ZERO) } else { Requeue::never() },
+                if widget.spec.mode == "poll" {
+                    Requeue::after(Duration::ZERO)
+                } else {
+                    Requeue::never()
+                },
             )
         }
 
@@ -117,7 +133,8 @@ mod budget {
             let scene = scene!();
             let running = scene.start().await;
             scene.create("w", json!({"spec": {"size": 1}})).await;
-            let widget = scene.widgets.until("w", |widget| widget["status"]["copy"] == 1).await.unwrap();
+            let widget =
+                scene.widgets.until("w", |widget| widget["status"]["copy"] == 1).await.unwrap();
             assert_eq!(widget["metadata"].get("annotations"), None);
             running.stop().await;
             assert_eq!(scene.journal.lines(), ["1"]);
@@ -163,8 +180,8 @@ mod awkward_status {
             ("Strict", "pruned", json!({"phase": "Ready", "extra": 1})),
             ("Strict", "scalar", json!(7)),
         ] {
-            let objects =
-                scene.at(&format!("/apis/test.example.com/v1/namespaces/NS/{}s", kind.to_lowercase()));
+            let objects = scene
+                .at(&format!("/apis/test.example.com/v1/namespaces/NS/{}s", kind.to_lowercase()));
             objects.create(json!({"apiVersion": "test.example.com/v1", "kind": kind, "metadata": {"name": name}, "spec": {"result": result}})).await.unwrap();
             let object = objects
                 .until(name, |object| record(object)["handlers"]["report/create"]["done"] == true)
@@ -204,7 +221,8 @@ mod overreach {
             .await;
         scene.widgets.patch("w/status", json!({"status": {"stale": true}})).await.unwrap();
         let running = scene.start().await;
-        let widget = scene.widgets.until("w", |widget| widget["spec"]["mode"] == "edited").await.unwrap();
+        let widget =
+            scene.widgets.until("w", |widget| widget["spec"]["mode"] == "edited").await.unwrap();
         running.stop().await;
         assert_eq!(finalizers(&widget), ["other.example.com/x"]);
         assert_eq!(

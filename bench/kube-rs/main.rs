@@ -18,7 +18,8 @@ use thing::{Thing, ThingStatus};
 async fn reconcile(thing: Arc<Thing>, client: Arc<Client>) -> Result<Action, kube::Error> {
     let wanted = ThingStatus { size: thing.spec.size };
     if thing.status.as_ref() != Some(&wanted) {
-        let things = Api::<Thing>::namespaced((*client).clone(), &thing.namespace().unwrap_or_default());
+        let things =
+            Api::<Thing>::namespaced((*client).clone(), &thing.namespace().unwrap_or_default());
         let patch = Patch::Merge(json!({"status": wanted}));
         things.patch_status(&thing.name_any(), &PatchParams::default(), &patch).await?;
     }

@@ -36,7 +36,8 @@ use thing::{Thing, ThingStatus};
 
 async fn set_status(thing: &Thing, wanted: ThingStatus, client: &Client) -> Result<Action> {
     if thing.status.as_ref() != Some(&wanted) {
-        let things = Api::<Thing>::namespaced(client.clone(), &thing.namespace().unwrap_or_default());
+        let things =
+            Api::<Thing>::namespaced(client.clone(), &thing.namespace().unwrap_or_default());
         things
             .patch_status(
                 &thing.name_any(),
@@ -98,9 +99,12 @@ async fn references(client: Client) {
         }
     };
     let (reader, writer) = reflector::store();
-    let secrets = watcher(Api::<Secret>::all(client.clone()), watcher::Config::default()).default_backoff();
     let secrets =
-        secrets.modify(|secret| secret.metadata.managed_fields = None).reflect(writer).touched_objects();
+        watcher(Api::<Secret>::all(client.clone()), watcher::Config::default()).default_backoff();
+    let secrets = secrets
+        .modify(|secret| secret.metadata.managed_fields = None)
+        .reflect(writer)
+        .touched_objects();
     controller(&client)
         .watches_stream(secrets, |secret| {
             Some(ObjectRef::new(&secret.name_any()).within(&secret.namespace()?))
@@ -117,8 +121,11 @@ where
 {
     let ((_reader, writer), mut index) = (reflector::store(), HashMap::<_, BTreeSet<_>>::new());
     let pods = watcher(Api::<K>::all(client), watcher::Config::default()).default_backoff();
-    let mut pods =
-        pods.modify(|pod| pod.meta_mut().managed_fields = None).reflect(writer).applied_objects().boxed();
+    let mut pods = pods
+        .modify(|pod| pod.meta_mut().managed_fields = None)
+        .reflect(writer)
+        .applied_objects()
+        .boxed();
     while let Some(pod) = pods.next().await {
         let Ok(pod) = pod else { continue };
         if let Some(mark) = pod.labels().get("mark") {

@@ -1,5 +1,6 @@
-//! A plain client with 16 requests in flight. It makes the objects, plays the kubelet and the Deployment controller,
-//! finds the server's ceiling, and checks the contenders' work: `plain TASK COUNT [NUMBER]`.
+//! A plain client with 16 requests in flight. It makes the objects, plays the kubelet and the
+//! Deployment controller, finds the server's ceiling, and checks the contenders' work:
+//! `plain TASK COUNT [NUMBER]`.
 //!
 //! | Task | Its number is |
 //! |---|---|
@@ -33,8 +34,9 @@ const DEPLOYMENTS: &str = "/apis/apps/v1/namespaces/default/deployments";
 
 /// Hex digits that differ for each seed, so that no contender gains by compressing them.
 fn noise(seed: impl Hash, length: usize) -> String {
-    let word =
-        |n: usize| format!("{:016x}", BuildHasherDefault::<DefaultHasher>::default().hash_one((&seed, n)));
+    let word = |n: usize| {
+        format!("{:016x}", BuildHasherDefault::<DefaultHasher>::default().hash_one((&seed, n)))
+    };
     let mut text: String = (0..length.div_ceil(16)).map(word).collect();
     text.truncate(length);
     text
@@ -50,7 +52,8 @@ async fn main() -> Result<ExitCode, Box<dyn Error>> {
     if task == "check" {
         let list: Value = client.request(things.list(&ListParams::default())?).await?;
         let items = list["items"].as_array().into_iter().flatten();
-        let wanted = |thing: &Value| thing["spec"]["size"].as_u64().map(|size| size + number as u64);
+        let wanted =
+            |thing: &Value| thing["spec"]["size"].as_u64().map(|size| size + number as u64);
         let right = items.filter(|thing| thing["status"]["size"].as_u64() == wanted(thing)).count();
         return Ok(if right >= count { ExitCode::SUCCESS } else { ExitCode::FAILURE });
     }
@@ -66,14 +69,20 @@ async fn main() -> Result<ExitCode, Box<dyn Error>> {
         )
     };
     let secret = |name: String| {
-        create(SECRETS, json!({"metadata": {"name": name}, "stringData": {"key": noise(&name, number)}}))
+        create(
+            SECRETS,
+            json!({"metadata": {"name": name}, "stringData": {"key": noise(&name, number)}}),
+        )
     };
     let requests = |n: usize| match &**task {
         "patch" => vec![report(THINGS, n, json!({"status": {"size": n}}))],
         "secrets" => vec![secret(format!("t{n}"))],
         "unrelated" => vec![secret(format!("unrelated-{n}"))],
         "pods" => {
-            vec![create(PODS, pod::new(number + n)), report(PODS, number + n, pod::status(number + n, 0))]
+            vec![
+                create(PODS, pod::new(number + n)),
+                report(PODS, number + n, pod::status(number + n, 0)),
+            ]
         }
         "restart" => vec![report(PODS, n, pod::status(n, number))],
         "rollout" => {

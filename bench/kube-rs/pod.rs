@@ -1,4 +1,5 @@
-//! A Pod as a ReplicaSet makes it and a kubelet reports on it: an application and a sidecar, about 5 KB in all.
+//! A Pod as a ReplicaSet makes it and a kubelet reports on it: an application and a sidecar, about
+//! 5 KB in all.
 
 use serde_json::{Value, json};
 
@@ -43,7 +44,8 @@ pub fn new(n: usize) -> Value {
 }
 
 pub fn status(n: usize, restarts: usize) -> Value {
-    let conditions = ["PodReadyToStartContainers", "Initialized", "Ready", "ContainersReady", "PodScheduled"];
+    let conditions =
+        ["PodReadyToStartContainers", "Initialized", "Ready", "ContainersReady", "PodScheduled"];
     let started = format!("2026-01-{:02}T{:02}:{:02}:00Z", 1 + n % 28, n % 24, n % 59);
     let of_container = |name| {
         json!({

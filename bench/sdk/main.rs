@@ -81,7 +81,10 @@ mod references {
     use super::*;
 
     #[on::reconcile]
-    async fn follow(thing: &Thing, secrets: Refs<k8s_openapi::api::core::v1::Secret>) -> Result<ThingStatus> {
+    async fn follow(
+        thing: &Thing,
+        secrets: Refs<k8s_openapi::api::core::v1::Secret>,
+    ) -> Result<ThingStatus> {
         secrets.require(thing.name_any()).await?;
         Ok(ThingStatus { size: thing.spec.size })
     }

@@ -56,7 +56,9 @@ fn generated_rules(executable: &str, flags: &[&str]) -> Vec<(Option<String>, Val
     let objects = documents(&printed(executable, &[&["rbac"], flags].concat()));
     let roles = objects.into_iter().filter(|object| object["rules"].is_array());
     let rules: Vec<_> = roles
-        .map(|role| (role["metadata"]["namespace"].as_str().map(str::to_owned), role["rules"].clone()))
+        .map(|role| {
+            (role["metadata"]["namespace"].as_str().map(str::to_owned), role["rules"].clone())
+        })
         .collect();
     assert!(!json!(rules).to_string().contains('*'));
     rules
@@ -80,12 +82,19 @@ async fn doctor_fails_and_names_any_single_verb_that_is_taken_away() {
     example(executable, &scene, &flags).await;
     let doctor = || {
         let mut command = Program::command(executable);
-        let output =
-            command.env("KUBECONFIG", scene.user.kubeconfig()).arg("doctor").args(flags).output().unwrap();
+        let output = command
+            .env("KUBECONFIG", scene.user.kubeconfig())
+            .arg("doctor")
+            .args(flags)
+            .output()
+            .unwrap();
         let said = String::from_utf8(output.stdout).unwrap();
         (
             output.status.code().unwrap(),
-            said.lines().filter(|line| line.starts_with("FAILED")).map(str::to_owned).collect::<Vec<_>>(),
+            said.lines()
+                .filter(|line| line.starts_with("FAILED"))
+                .map(str::to_owned)
+                .collect::<Vec<_>>(),
         )
     };
     assert_eq!(doctor(), (0, Vec::new()));
@@ -104,8 +113,13 @@ async fn doctor_fails_and_names_any_single_verb_that_is_taken_away() {
                     continue;
                 }
                 assert_eq!((code, failed.len()), (3, 1), "{verb} {resource}: {failed:?}");
-                let (plural, subresource) = resource.split_at(resource.find('/').unwrap_or(resource.len()));
-                assert_says!(failed[0], format!(" {} {plural}", verb.as_str().unwrap()), subresource);
+                let (plural, subresource) =
+                    resource.split_at(resource.find('/').unwrap_or(resource.len()));
+                assert_says!(
+                    failed[0],
+                    format!(" {} {plural}", verb.as_str().unwrap()),
+                    subresource
+                );
                 tried += 1;
             }
         }
@@ -122,8 +136,13 @@ async fn each_examples_manifests_pass_the_restricted_level_and_run_as_they_say()
     scene.kubectl(&["label", "namespace", &scene.namespace, &level("enforce"), &level("warn")]);
     let file = scene.user.kubeconfig().with_extension("yaml");
     for executable in EXAMPLES {
-        let mut arguments =
-            vec!["manifests", "--image", "example.com/operator:1", "--own-namespace", &scene.namespace];
+        let mut arguments = vec![
+            "manifests",
+            "--image",
+            "example.com/operator:1",
+            "--own-namespace",
+            &scene.namespace,
+        ];
         arguments.extend(required_flags(executable));
         let yaml = printed(executable, &arguments);
         std::fs::write(&file, &yaml).unwrap();
@@ -140,8 +159,10 @@ async fn each_examples_manifests_pass_the_restricted_level_and_run_as_they_say()
             String::from_utf8_lossy(&applied.stderr)
         );
         let deployment = documents(&yaml).pop().unwrap();
-        let (pod, name) =
-            (&deployment["spec"]["template"]["spec"], deployment["metadata"]["name"].as_str().unwrap());
+        let (pod, name) = (
+            &deployment["spec"]["template"]["spec"],
+            deployment["metadata"]["name"].as_str().unwrap(),
+        );
         // The level is enforced on pods alone, and nothing here makes them.
         scene
             .at("/api/v1/namespaces/NS/pods")
@@ -151,16 +172,18 @@ async fn each_examples_manifests_pass_the_restricted_level_and_run_as_they_say()
         assert_eq!(deployment["spec"]["replicas"], 2);
 
         // In a pod's place: its account, its namespace and its arguments.
-        let token = scene.kubectl(&["create", "token", pod["serviceAccountName"].as_str().unwrap()]);
+        let token =
+            scene.kubectl(&["create", "token", pod["serviceAccountName"].as_str().unwrap()]);
         let mut kubeconfig = plane.kubeconfig_with(json!({"token": token.trim()}));
         kubeconfig["contexts"][0]["context"]["namespace"] = json!(scene.namespace);
         std::fs::write(&file, kubeconfig.to_string()).unwrap();
         let container = &pod["containers"][0];
         let mut command = Program::command(executable);
         command.env("KUBECONFIG", &file).env("OPERATOR_WEBHOOK_ADDR", free_address().to_string());
-        let mut program = Program::spawn(
-            command.args(container["args"].as_array().unwrap().iter().map(|flag| flag.as_str().unwrap())),
-        );
+        let mut program =
+            Program::spawn(command.args(
+                container["args"].as_array().unwrap().iter().map(|flag| flag.as_str().unwrap()),
+            ));
         program.until_logged("took the Lease").await;
         let has_webhooks = executable.ends_with("admission");
         assert_eq!(
@@ -174,18 +197,22 @@ async fn each_examples_manifests_pass_the_restricted_level_and_run_as_they_say()
         let account = format!("system:serviceaccount:{}:{name}", scene.namespace);
         // The server may refuse the first requests, before it has read the new roles.
         let requests = plane.requests_by(&account);
-        let elected =
-            requests.iter().position(|it| it.resource == "leases" && it.is_write() && it.code < 300);
-        let refused: Vec<_> = requests[elected.unwrap()..].iter().filter(|it| it.code == 403).collect();
+        let elected = requests
+            .iter()
+            .position(|it| it.resource == "leases" && it.is_write() && it.code < 300);
+        let refused: Vec<_> =
+            requests[elected.unwrap()..].iter().filter(|it| it.code == 403).collect();
         assert!(refused.is_empty(), "{refused:?}\n{}", program.log());
     }
 }
 
 #[test]
 fn the_short_examples_stay_short() {
-    assert!(include_str!("../database.rs").lines().count() <= 180);
-    assert!(include_str!("../minimal.rs").lines().count() <= 15);
-    assert!(include_str!("../secret-replicator.rs").lines().count() <= 80);
+    // Characters and not lines, so that the formatter's width has no say.
+    let length = |source: &str| source.chars().filter(|c| !c.is_whitespace()).count();
+    assert!(length(include_str!("../database.rs")) <= 6850);
+    assert!(length(include_str!("../minimal.rs")) <= 400);
+    assert!(length(include_str!("../secret-replicator.rs")) <= 2650);
 }
 
 #[tokio::test]
@@ -207,7 +234,8 @@ async fn the_committed_crds_are_what_the_binaries_print_and_kubectl_accepts_them
         );
     }
     let mut elsewhere = Program::command(env!("CARGO_BIN_EXE_admission"));
-    let printed = elsewhere.args(["crds", "--webhook-service", "ops/queues"]).output().unwrap().stdout;
+    let printed =
+        elsewhere.args(["crds", "--webhook-service", "ops/queues"]).output().unwrap().stdout;
     assert_says!(String::from_utf8(printed).unwrap(), "namespace: ops");
     scene.kubectl(&["apply", "--dry-run=server", "-f", folder.to_str().unwrap()]);
 }
@@ -215,12 +243,15 @@ async fn the_committed_crds_are_what_the_binaries_print_and_kubectl_accepts_them
 #[tokio::test]
 async fn minimal_greets() {
     let scene = scene!(shared_plane().await);
-    let _program =
-        Program::start(&mut example(env!("CARGO_BIN_EXE_minimal"), &scene, &["-n", &scene.namespace]).await)
-            .await;
+    let _program = Program::start(
+        &mut example(env!("CARGO_BIN_EXE_minimal"), &scene, &["-n", &scene.namespace]).await,
+    )
+    .await;
     let maps = scene.at("/api/v1/namespaces/NS/configmaps");
     maps.create(json!({"metadata": {"name": "world", "labels": {"greet": ""}}})).await.unwrap();
-    maps.until("world", |map| map["metadata"]["annotations"]["greeting"] == "Hello, world").await.unwrap();
+    maps.until("world", |map| map["metadata"]["annotations"]["greeting"] == "Hello, world")
+        .await
+        .unwrap();
     scene.until_event("Greeted").await;
 }
 
@@ -238,10 +269,14 @@ async fn backup_watcher_logs_in_by_plugin_waits_for_velero_and_reports_a_failed_
     )
     .unwrap();
     let program = Program::spawn(
-        example(env!("CARGO_BIN_EXE_backup-watcher"), &scene, &[]).await.env("KUBECONFIG", kubeconfig),
+        example(env!("CARGO_BIN_EXE_backup-watcher"), &scene, &[])
+            .await
+            .env("KUBECONFIG", kubeconfig),
     );
     program.until_logged("waiting for its CRD").await;
-    scene.install(crd("Backup", json!({"group": "velero.io"}), json!({"subresources": null}))).await;
+    scene
+        .install(crd("Backup", json!({"group": "velero.io"}), json!({"subresources": null})))
+        .await;
     let backups = scene.at("/apis/velero.io/v1/namespaces/NS/backups");
     backups
         .create(json!({"apiVersion": "velero.io/v1", "kind": "Backup", "metadata": {"name": "nightly"}}))
@@ -257,7 +292,8 @@ async fn namespace_manager_restores_a_deleted_account_and_says_so_on_the_namespa
     let plane = strict_plane().await;
     let scene = scene!(&plane);
     let program =
-        Program::start(&mut example(env!("CARGO_BIN_EXE_namespace-manager"), &scene, &[]).await).await;
+        Program::start(&mut example(env!("CARGO_BIN_EXE_namespace-manager"), &scene, &[]).await)
+            .await;
     scene
         .at("/api/v1/namespaces")
         .until(&scene.namespace, |it| {
@@ -269,8 +305,14 @@ async fn namespace_manager_restores_a_deleted_account_and_says_so_on_the_namespa
     accounts.delete("deployer").await.unwrap();
     accounts.until("deployer", |_| true).await.unwrap();
     let shown = async || {
-        Some(scene.kubectl(&["events", "-n", "default", "--for", &format!("namespace/{}", scene.namespace)]))
-            .filter(|shown| shown.contains("AccountRestored"))
+        Some(scene.kubectl(&[
+            "events",
+            "-n",
+            "default",
+            "--for",
+            &format!("namespace/{}", scene.namespace),
+        ]))
+        .filter(|shown| shown.contains("AccountRestored"))
     };
     until("the event", shown).await.unwrap();
     assert_eq!(program.complaints(), [""; 0]);
@@ -280,11 +322,14 @@ async fn namespace_manager_restores_a_deleted_account_and_says_so_on_the_namespa
 async fn secret_replicator_keeps_200_namespaces_right_and_then_rests() {
     let plane = strict_plane().await;
     let scene = scene!(&plane);
-    let (namespaces, sources) = (scene.at("/api/v1/namespaces"), scene.at("/api/v1/namespaces/NS/secrets"));
+    let (namespaces, sources) =
+        (scene.at("/api/v1/namespaces"), scene.at("/api/v1/namespaces/NS/secrets"));
     let add = async |n: usize| {
         drop(
             namespaces
-                .create(json!({"metadata": {"name": format!("team-{n}"), "labels": {"team": "yes"}}}))
+                .create(
+                    json!({"metadata": {"name": format!("team-{n}"), "labels": {"team": "yes"}}}),
+                )
                 .await
                 .unwrap(),
         )
@@ -300,8 +345,7 @@ async fn secret_replicator_keeps_200_namespaces_right_and_then_rests() {
     )
     .await;
     let replicas = scene.at("/apis/example.com/v1/secretreplicas");
-    let spec =
-        json!({"sourceNamespace": scene.namespace, "sourceName": "registry", "matchLabels": {"team": "yes"}});
+    let spec = json!({"sourceNamespace": scene.namespace, "sourceName": "registry", "matchLabels": {"team": "yes"}});
     replicas.create(json!({"apiVersion": "example.com/v1", "kind": "SecretReplica", "metadata": {"name": "registry"}, "spec": spec})).await.unwrap();
     let all = scene.at("/api/v1/secrets");
     let until_right = async |wanted: Vec<usize>| {
@@ -315,15 +359,18 @@ async fn secret_replicator_keeps_200_namespaces_right_and_then_rests() {
                 .filter(|secret| secret["metadata"]["namespace"] != *scene.namespace)
                 .collect();
             let is_there = |n| {
-                copies
-                    .iter()
-                    .any(|copy| copy["metadata"]["namespace"] == format!("team-{n}") && copy["data"] == data)
+                copies.iter().any(|copy| {
+                    copy["metadata"]["namespace"] == format!("team-{n}") && copy["data"] == data
+                })
             };
             (copies.len() == wanted.len() && wanted.iter().all(is_there)).then_some(())
         })
         .await
         .unwrap();
-        replicas.until("registry", |replica| replica["status"]["copies"] == wanted.len()).await.unwrap();
+        replicas
+            .until("registry", |replica| replica["status"]["copies"] == wanted.len())
+            .await
+            .unwrap();
     };
     until_right((0..200).collect()).await;
 
@@ -338,7 +385,10 @@ async fn secret_replicator_keeps_200_namespaces_right_and_then_rests() {
 
     let copies_in = |n: usize| scene.at(&format!("/api/v1/namespaces/team-{n}/secrets"));
     copies_in(2).patch("registry", json!({"stringData": {"key": "tampered"}})).await.unwrap();
-    copies_in(3).patch("registry", json!({"metadata": {"labels": null}, "data": null})).await.unwrap();
+    copies_in(3)
+        .patch("registry", json!({"metadata": {"labels": null}, "data": null}))
+        .await
+        .unwrap();
     copies_in(4).delete("registry").await.unwrap();
     until_right((2..=200).collect()).await;
 
@@ -357,7 +407,8 @@ async fn secret_replicator_keeps_200_namespaces_right_and_then_rests() {
     assert_eq!(scene.writes().await.len(), writes);
 
     let objects = [all.list().await.unwrap(), replicas.list().await.unwrap()].concat();
-    let annotations: Vec<_> = objects.iter().map(|object| &object["metadata"]["annotations"]).collect();
+    let annotations: Vec<_> =
+        objects.iter().map(|object| &object["metadata"]["annotations"]).collect();
     let written = format!(
         "{} {} {}",
         json!(annotations),
@@ -373,7 +424,11 @@ async fn secret_replicator_keeps_200_namespaces_right_and_then_rests() {
 async fn admission_defaults_denies_warns_and_converts_through_kubectl() {
     let plane = strict_plane().await;
     let scene = scene!(&plane);
-    scene.kubectl(&["apply", "-f", concat!(env!("CARGO_MANIFEST_DIR"), "/crds/queues.example.com.yaml")]);
+    scene.kubectl(&[
+        "apply",
+        "-f",
+        concat!(env!("CARGO_MANIFEST_DIR"), "/crds/queues.example.com.yaml"),
+    ]);
     let flags = ["--install-crds", "--webhook-url", &format!("https://{}", free_address())];
     let mut command = example(env!("CARGO_BIN_EXE_admission"), &scene, &flags).await;
     let mut program = Program::start(&mut command).await;
@@ -381,7 +436,8 @@ async fn admission_defaults_denies_warns_and_converts_through_kubectl() {
         let file = scene.user.kubeconfig().with_extension("json");
         let queue = json!({"apiVersion": format!("example.com/{version}"), "kind": "Queue", "metadata": {"name": name, "labels": {"a": "b"}}, "spec": spec});
         std::fs::write(&file, queue.to_string()).unwrap();
-        let output = plane.kubectl().unwrap().args(["apply", flag, "-f"]).arg(file).output().unwrap();
+        let output =
+            plane.kubectl().unwrap().args(["apply", flag, "-f"]).arg(file).output().unwrap();
         String::from_utf8([output.stdout, output.stderr].concat()).unwrap()
     };
     let read = |version: &str, name: &str| -> Value {
@@ -419,7 +475,10 @@ async fn admission_defaults_denies_warns_and_converts_through_kubectl() {
     );
     assert_eq!(read("v1alpha1", "lone")["spec"], json!({"backend": "nats", "copies": 1}));
 
-    assert_says!(apply("v1alpha1", "old", json!({"backend": "redis"}), "--dry-run=none"), "created");
+    assert_says!(
+        apply("v1alpha1", "old", json!({"backend": "redis"}), "--dry-run=none"),
+        "created"
+    );
     let old = read("v1", "old");
     assert_eq!(
         (&old["spec"], &old["metadata"]["labels"]),
@@ -440,7 +499,10 @@ async fn admission_defaults_denies_warns_and_converts_through_kubectl() {
     let deployed = json!({"url": null, "service": {"namespace": "operators", "name": "queues"}});
     let crds = scene.at("/apis/apiextensions.k8s.io/v1/customresourcedefinitions");
     let before = crds
-        .patch("queues.example.com", json!({"spec": {"conversion": {"webhook": {"clientConfig": deployed}}}}))
+        .patch(
+            "queues.example.com",
+            json!({"spec": {"conversion": {"webhook": {"clientConfig": deployed}}}}),
+        )
         .await
         .unwrap();
     assert_says!(

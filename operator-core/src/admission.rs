@@ -36,16 +36,15 @@ pub enum Operation {
 
 /// A `matchConditions` expression that is false when [`only_releases`] is true. The server then
 /// does not call us, so finalizers can be removed even while the operator is down.
-pub const NOT_A_RELEASE: &str = "!(request.operation == 'UPDATE' && has(oldObject.metadata.deletionTimestamp) \
-    && size(object) == size(oldObject) \
-    && object.all(k, k == 'metadata' || (k in oldObject && object[k] == oldObject[k])) \
-    && ['labels', 'annotations', 'ownerReferences'].all(k, k in object.metadata \
-    ? (k in oldObject.metadata && object.metadata[k] == oldObject.metadata[k]) : !(k in oldObject.metadata)))";
+pub const NOT_A_RELEASE: &str = "!(request.operation == 'UPDATE' && has(oldObject.metadata.deletionTimestamp) && size(object) \
+     == size(oldObject) && object.all(k, k == 'metadata' || (k in oldObject && object[k] == \
+     oldObject[k])) && ['labels', 'annotations', 'ownerReferences'].all(k, k in object.metadata ? \
+     (k in oldObject.metadata && object.metadata[k] == oldObject.metadata[k]) : !(k in \
+     oldObject.metadata)))";
 
 /// The object without the fields that every write changes, and without those that `ignored` clears.
 fn without(object: &Object, ignored: &Value) -> Value {
-    let volatile =
-        json!({"resourceVersion": null, "generation": null, "managedFields": null, "finalizers": null});
+    let volatile = json!({"resourceVersion": null, "generation": null, "managedFields": null, "finalizers": null});
     let mut value = object.value().clone();
     patch::merge(&mut value, ignored);
     patch::merge(&mut value, &patch::under("metadata", volatile));
@@ -64,24 +63,33 @@ pub fn only_managed_fields(old: &Object, new: &Object) -> bool {
     old.finalizers().eq(new.finalizers()) && without(old, &json!({})) == without(new, &json!({}))
 }
 
-/// Whether an update changes only the operator's annotations and finalizer, those of the kopf operator
-/// that it replaces, and the status (sent with the record when there is no subresource).
+/// Whether an update changes only the operator's annotations and finalizer, those of the kopf
+/// operator that it replaces, and the status (sent with the record when there is no subresource).
 /// The caller must also check who made the request.
-pub fn only_bookkeeping(old: &Object, new: &Object, operator: &OperatorName, kopf: Option<&Marks>) -> bool {
+pub fn only_bookkeeping(
+    old: &Object,
+    new: &Object,
+    operator: &OperatorName,
+    kopf: Option<&Marks>,
+) -> bool {
     let mut annotations = kopf.map(|marks| marks.removals(old)).unwrap_or_default();
-    annotations.extend([operator.record().into(), operator.key(kopf::MARKER)].map(|key| (key, Value::Null)));
+    annotations.extend(
+        [operator.record().into(), operator.key(kopf::MARKER)].map(|key| (key, Value::Null)),
+    );
     let ours = json!({"metadata": {"annotations": annotations}, "status": null});
     let theirs = |finalizer: &&str| {
-        *finalizer != operator.finalizer() && !kopf.is_some_and(|marks| marks.is_finalizer(finalizer))
+        *finalizer != operator.finalizer()
+            && !kopf.is_some_and(|marks| marks.is_finalizer(finalizer))
     };
     old.finalizers().filter(theirs).eq(new.finalizers().filter(theirs))
         && without(old, &ours) == without(new, &ours)
 }
 
-/// Whether a request passes a filter's `field`. For an update, `old` is given and the field must have
-/// changed. Otherwise it must be present.
+/// Whether a request passes a filter's `field`. For an update, `old` is given and the field must
+/// have changed. Otherwise it must be present.
 pub fn fields_match(filter: &Filter, old: Option<&Object>, object: &Object) -> bool {
-    let holds = |expect: &Option<Expect>, value| expect.as_ref().is_none_or(|expect| expect.holds(value));
+    let holds =
+        |expect: &Option<Expect>, value| expect.as_ref().is_none_or(|expect| expect.holds(value));
     filter.fields.is_empty()
         || filter.fields.iter().any(|field| {
             let (was, is) = (old.and_then(|old| field.get(old.value())), field.get(object.value()));
@@ -90,14 +98,26 @@ pub fn fields_match(filter: &Filter, old: Option<&Object>, object: &Object) -> b
 }
 
 /// What a request changes, within `fields` if there are any. With no `old`, everything is new.
-pub fn changes(old: Option<&Object>, new: &Object, fields: &[FieldPath], secrecy: &Secrecy) -> Vec<Change> {
+pub fn changes(
+    old: Option<&Object>,
+    new: &Object,
+    fields: &[FieldPath],
+    secrecy: &Secrecy,
+) -> Vec<Change> {
     let state = |object: &Object| {
-        if !fields.is_empty() { object.value().clone() } else { to_value(object.user_content_and_status()) }
+        if !fields.is_empty() {
+            object.value().clone()
+        } else {
+            to_value(object.user_content_and_status())
+        }
     };
     let (root, new, key) = ([FieldPath::default()], state(new), DigestKey::default());
     let paths = if fields.is_empty() { &root } else { fields };
     let old = Snapshot::plain(old.map_or_else(|| json!({}), state));
-    paths.iter().flat_map(|path| old.changes(path, path.get(&new), secrecy, key.salted(""))).collect()
+    paths
+        .iter()
+        .flat_map(|path| old.changes(path, path.get(&new), secrecy, key.salted("")))
+        .collect()
 }
 
 /// The shortest chain of `steps`, each from one version to another, that leads from `from` to `to`.
@@ -108,7 +128,9 @@ pub fn chain(steps: &[(&str, &str)], from: &str, to: &str) -> Option<Vec<usize>>
         if version == to {
             return Some(path);
         }
-        for (index, (_, end)) in steps.iter().enumerate().filter(|(_, (start, _))| *start == version) {
+        for (index, (_, end)) in
+            steps.iter().enumerate().filter(|(_, (start, _))| *start == version)
+        {
             if reached.iter().all(|(known, _)| known != end) {
                 reached.push((end, [&path[..], &[index]].concat()));
             }
@@ -141,7 +163,8 @@ pub fn finish_conversion(original: &Value, converted: &mut Value) {
     }
 }
 
-/// Collects keys with null values. A user's null can matter, as in Helm values, even if conversion moves it.
+/// Collects keys with null values. A user's null can matter, as in Helm values, even if conversion
+/// moves it.
 fn null_keys<'a>(value: &'a Value, found: &mut HashSet<&'a str>) {
     for item in value.as_array().into_iter().flatten() {
         null_keys(item, found);
@@ -190,10 +213,10 @@ mod tests {
 
     #[test]
     fn a_conversion_keeps_metadata_and_the_nulls_that_a_user_wrote() {
-        let metadata =
-            json!({"name": "a", "uid": "u", "annotations": {"stash": "1", "op.example.com/record": "{}"}});
+        let metadata = json!({"name": "a", "uid": "u", "annotations": {"stash": "1", "op.example.com/record": "{}"}});
         let original = json!({"metadata": metadata, "spec": {"values": {"limits": null}}});
-        let mut fresh = json!({"metadata": {"name": "b"}, "spec": {"helm": {"limits": null}, "unset": null}});
+        let mut fresh =
+            json!({"metadata": {"name": "b"}, "spec": {"helm": {"limits": null}, "unset": null}});
         finish_conversion(&original, &mut fresh);
         assert_eq!(fresh, json!({"metadata": metadata, "spec": {"helm": {"limits": null}}}));
 

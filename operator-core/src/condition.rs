@@ -1,4 +1,5 @@
-//! The rules of `metav1.Condition` for a type and a reason. The macros check literals with them too.
+//! The rules of `metav1.Condition` for a type and a reason. The macros check literals with them
+//! too.
 
 use crate::selector::is_subdomain;
 
@@ -7,7 +8,8 @@ const REASON_LIMIT: usize = 1024;
 
 /// Says why Kubernetes would refuse this as a condition's type.
 pub fn check_type(text: &str) -> Result<(), String> {
-    let (prefix, name) = text.split_once('/').map_or((None, text), |(prefix, name)| (Some(prefix), name));
+    let (prefix, name) =
+        text.split_once('/').map_or((None, text), |(prefix, name)| (Some(prefix), name));
     let is_edge = |c: char| c.is_ascii_alphanumeric();
     let is_name = name.starts_with(is_edge)
         && name.ends_with(is_edge)
@@ -16,8 +18,9 @@ pub fn check_type(text: &str) -> Result<(), String> {
         return Ok(());
     }
     Err(format!(
-        "{text:.80?} is not a condition type; write it like \"Ready\" or \"example.com/BackedUp\", in at most \
-         {TYPE_LIMIT} letters and digits, with `-`, `_` or `.` only between them"
+        "{text:.80?} is not a condition type; write it like \"Ready\" or \
+         \"example.com/BackedUp\", in at most {TYPE_LIMIT} letters and digits, with `-`, `_` or \
+         `.` only between them"
     ))
 }
 
@@ -31,8 +34,9 @@ pub fn check_reason(text: &str) -> Result<(), String> {
         return Ok(());
     }
     Err(format!(
-        "{text:.80?} is not a condition reason; write one word like \"DiskFull\" that begins with a letter and has at \
-         most {REASON_LIMIT} letters, digits and `_`, and put sentences in the message"
+        "{text:.80?} is not a condition reason; write one word like \"DiskFull\" that begins with \
+         a letter and has at most {REASON_LIMIT} letters, digits and `_`, and put sentences in \
+         the message"
     ))
 }
 
@@ -45,7 +49,9 @@ mod tests {
         for good in ["Ready", "a", "db.example.com/Backed-Up_1.0"] {
             assert_eq!(check_type(good), Ok(()));
         }
-        for bad in ["", "Not Ready", "-a", "a.", "Example.com/A", "a/b/c", "/a", "é", &"a".repeat(317)] {
+        for bad in
+            ["", "Not Ready", "-a", "a.", "Example.com/A", "a/b/c", "/a", "é", &"a".repeat(317)]
+        {
             assert!(check_type(bad).is_err(), "{bad}");
         }
         for good in ["A", "DiskFull", "a_b,c:d_"] {

@@ -39,8 +39,10 @@ impl Snapshot {
         let by_depth = [4, 3, 2, 1].map(|depth| Coarseness { size: 64, depth });
         for coarseness in by_size.into_iter().chain(by_depth) {
             let (shown, hidden) = split(state, &mut Vec::new(), secrecy, coarseness, digester);
-            let snapshot = Self { shown: shown.unwrap_or_default(), hidden: hidden.unwrap_or_default() };
-            let fits = |text: String| text.len() <= SNAPSHOT_LIMIT && json::is_safe_in_a_record(&text);
+            let snapshot =
+                Self { shown: shown.unwrap_or_default(), hidden: hidden.unwrap_or_default() };
+            let fits =
+                |text: String| text.len() <= SNAPSHOT_LIMIT && json::is_safe_in_a_record(&text);
             if serde_json::to_string(&snapshot).is_ok_and(fits) {
                 return snapshot;
             }
@@ -140,7 +142,13 @@ struct Comparison<'a> {
 }
 
 impl Comparison<'_> {
-    fn walk(&mut self, old: Option<&Value>, hidden: &Value, new: Option<&Value>, at: &mut Vec<String>) {
+    fn walk(
+        &mut self,
+        old: Option<&Value>,
+        hidden: &Value,
+        new: Option<&Value>,
+        at: &mut Vec<String>,
+    ) {
         if let Value::String(digest) = hidden {
             if *digest != self.digester.of(new).to_string() {
                 self.found.push(Change::unavailable(&FieldPath::of(at.clone()), new, self.secrecy));
@@ -148,8 +156,12 @@ impl Comparison<'_> {
             return;
         }
         let sides = [old, Some(hidden).filter(|hidden| !hidden.is_null()), new];
-        let keys: BTreeSet<_> =
-            sides.iter().flatten().filter_map(|side| side.as_object()).flat_map(Map::keys).collect();
+        let keys: BTreeSet<_> = sides
+            .iter()
+            .flatten()
+            .filter_map(|side| side.as_object())
+            .flat_map(Map::keys)
+            .collect();
         if !keys.is_empty() && sides.iter().flatten().all(|side| side.is_object()) {
             for key in keys {
                 let [old, new] = [old, new].map(|side| side.and_then(|side| side.get(key)));
@@ -162,7 +174,12 @@ impl Comparison<'_> {
                 None => OldValue::Absent,
             };
             let secret = self.secrecy.touches(at);
-            self.found.push(Change { path: FieldPath::of(at.clone()), old, new: new.cloned(), secret });
+            self.found.push(Change {
+                path: FieldPath::of(at.clone()),
+                old,
+                new: new.cloned(),
+                secret,
+            });
         }
     }
 }
@@ -265,7 +282,8 @@ mod tests {
         assert!(!stored.contains("MARKER"));
         assert_eq!(
             changes,
-            "[data.added: absent -> [hidden], data.changed: unavailable -> [hidden], data.removed: unavailable -> absent]"
+            "[data.added: absent -> [hidden], data.changed: unavailable -> [hidden], \
+             data.removed: unavailable -> absent]"
         );
         assert!(Snapshot::plain(old).exposes(&secrecy));
     }

@@ -54,7 +54,10 @@ impl Digester<'_> {
     }
 
     /// The digest of the JSON object with these members, which must be sorted by key.
-    pub(crate) fn of_members<'v>(self, members: impl Iterator<Item = (&'v str, &'v Value)>) -> Digest {
+    pub(crate) fn of_members<'v>(
+        self,
+        members: impl Iterator<Item = (&'v str, &'v Value)>,
+    ) -> Digest {
         self.digest(|out| canonical_members(out, members))
     }
 
@@ -78,7 +81,8 @@ fn canonical(out: &mut Vec<u8>, value: &Value) {
         }
         Value::Object(map) => {
             // A dependency of the user's may switch serde_json to insertion order.
-            let mut members: Vec<_> = map.iter().map(|(key, value)| (key.as_str(), value)).collect();
+            let mut members: Vec<_> =
+                map.iter().map(|(key, value)| (key.as_str(), value)).collect();
             members.sort_unstable_by_key(|(key, _)| *key);
             canonical_members(out, members.into_iter());
         }
@@ -158,15 +162,22 @@ mod tests {
     fn digests_follow_the_documented_definition() {
         // Worked out apart from this code, from the definition in docs/record.md.
         let value = json!({"b": [1.0, 2.5, null], "a": "é\n"});
-        assert_eq!(DigestKey::default().salted("uid").of(Some(&value)).to_string(), "saymoHmHwQoXCXdv");
-        assert_eq!(DigestKey::new(b"secret").salted("uid").of(Some(&value)).to_string(), "hU-sVfDkuwJtDLuA");
+        assert_eq!(
+            DigestKey::default().salted("uid").of(Some(&value)).to_string(),
+            "saymoHmHwQoXCXdv"
+        );
+        assert_eq!(
+            DigestKey::new(b"secret").salted("uid").of(Some(&value)).to_string(),
+            "hU-sVfDkuwJtDLuA"
+        );
     }
 
     #[test]
     fn falsy_values_absence_and_other_uids_all_differ() {
         let key = DigestKey::default();
         let values = [json!(false), json!(0), json!(""), json!(null), json!({}), json!([])];
-        let mut digests: Vec<_> = values.iter().map(|value| key.salted("a").of(Some(value))).collect();
+        let mut digests: Vec<_> =
+            values.iter().map(|value| key.salted("a").of(Some(value))).collect();
         digests.extend([key.salted("a").of(None), key.salted("b").of(None)]);
         assert_eq!(digests.iter().collect::<std::collections::HashSet<_>>().len(), 8);
     }

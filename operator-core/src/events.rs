@@ -80,7 +80,8 @@ struct Rate {
 }
 
 impl Rate {
-    /// Takes a token from the bucket that is full again at `full_at`, or returns when one is available.
+    /// Takes a token from the bucket that is full again at `full_at`, or returns when one is
+    /// available.
     fn take(self, full_at: &mut Time, now: Time) -> Result<(), Time> {
         let owed = full_at.since(now).saturating_sub(self.every * (self.burst - 1));
         if !owed.is_zero() {
@@ -134,7 +135,9 @@ impl Correlator {
     fn admit(&mut self, subject: &Subject, now: Time) -> bool {
         if self.series.len() >= CAPACITY {
             let posted = self.series.iter().filter(|(_, series)| !series.queued);
-            let Some((&stalest, _)) = posted.min_by_key(|(_, series)| series.last) else { return false };
+            let Some((&stalest, _)) = posted.min_by_key(|(_, series)| series.last) else {
+                return false;
+            };
             self.series.remove(&stalest);
         }
         if self.by_subject.len() >= CAPACITY {
@@ -166,8 +169,12 @@ fn post(series: &Series, id: u64, operator: &str, repeat: bool) -> Post {
     let Note { subject, warning, reason, message } = &series.note;
     // Events about cluster-scoped objects go in `default`, where kubectl looks for them.
     let namespace = subject.namespace.clone().unwrap_or_else(|| "default".into());
-    let stem: String =
-        subject.name.chars().filter(|c| matches!(c, 'a'..='z' | '0'..='9' | '-')).take(60).collect();
+    let stem: String = subject
+        .name
+        .chars()
+        .filter(|c| matches!(c, 'a'..='z' | '0'..='9' | '-'))
+        .take(60)
+        .collect();
     let stem = Some(stem.trim_matches('-')).filter(|stem| !stem.is_empty()).unwrap_or("event");
     let name = format!("{stem}.{:x}{:08x}", series.first.0, id >> 32);
     let event = json!({
@@ -211,14 +218,20 @@ mod tests {
         (1..100).for_each(|at| assert!(correlator.add(note("a", "x"), Time(at))));
         assert_eq!(correlator.next("op", Time(100), false).unwrap_err(), Some(Time(10_000)));
         let again = correlator.next("op", Time(10_000), false).unwrap();
-        assert_eq!((again.name, again.repeat, &again.event["count"]), (first.name, true, &json!(100)));
+        assert_eq!(
+            (again.name, again.repeat, &again.event["count"]),
+            (first.name, true, &json!(100))
+        );
         assert_eq!(correlator.next("op", Time(99_000), false).unwrap_err(), None);
     }
 
     #[test]
     fn one_noisy_object_does_not_crowd_out_another() {
         let mut correlator = Correlator::default();
-        assert_eq!((0..1000).filter(|n| correlator.add(note("noisy", &n.to_string()), Time(0))).count(), 25);
+        assert_eq!(
+            (0..1000).filter(|n| correlator.add(note("noisy", &n.to_string()), Time(0))).count(),
+            25
+        );
         assert!(correlator.add(note("quiet", "x"), Time(0)));
     }
 
@@ -230,6 +243,9 @@ mod tests {
             CAPACITY
         );
         assert_eq!(std::iter::from_fn(|| correlator.next("op", Time(0), false).ok()).count(), 100);
-        assert_eq!(std::iter::from_fn(|| correlator.next("op", Time(1000), false).ok()).count(), 20);
+        assert_eq!(
+            std::iter::from_fn(|| correlator.next("op", Time(1000), false).ok()).count(),
+            20
+        );
     }
 }

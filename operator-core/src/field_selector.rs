@@ -29,7 +29,8 @@ impl FieldSelector {
         self.0.is_empty()
     }
 
-    /// Whether an object meets every requirement, as the server would judge. `part` gives its top-level members.
+    /// Whether an object meets every requirement, as the server would judge. `part` gives its
+    /// top-level members.
     pub fn matches<'a>(&self, part: impl Fn(&str) -> Option<&'a Value>) -> bool {
         self.0.iter().all(|it| (value_of(&it.field, &part) == it.value) == it.is_equal)
     }
@@ -38,29 +39,33 @@ impl FieldSelector {
     pub fn common<'a>(selectors: impl IntoIterator<Item = &'a Self>) -> Self {
         let mut selectors = selectors.into_iter();
         let mut common = selectors.next().cloned().unwrap_or_default();
-        selectors.for_each(|selector| common.0.retain(|requirement| selector.0.contains(requirement)));
+        selectors
+            .for_each(|selector| common.0.retain(|requirement| selector.0.contains(requirement)));
         common
     }
 }
 
-/// A field as the server spells it. A few of the built-in ones are not plain paths, or are never empty.
+/// A field as the server spells it. A few of the built-in ones are not plain paths, or are never
+/// empty.
 fn value_of<'a>(field: &str, part: &impl Fn(&str) -> Option<&'a Value>) -> Cow<'a, str> {
     let text = |key| part(key).and_then(Value::as_str).unwrap_or_default();
     let (paths, absent): (&[&str], _) = match (text("apiVersion"), text("kind"), field) {
         ("v1", "Pod", "spec.host") => (&["spec.nodeName"], ""),
         ("v1", "Pod", "spec.serviceAccountName") => (&[field, "spec.serviceAccount"], ""),
-        ("v1", "Pod", "spec.hostNetwork") | ("v1", "Node", "spec.unschedulable") => (&[field], "false"),
-        ("v1", "Event", "source") => (&["source.component", "reportingComponent"], ""),
-        ("v1", "ReplicationController", "status.replicas") | ("apps/v1", "ReplicaSet", "status.replicas") => {
-            (&[field], "0")
+        ("v1", "Pod", "spec.hostNetwork") | ("v1", "Node", "spec.unschedulable") => {
+            (&[field], "false")
         }
+        ("v1", "Event", "source") => (&["source.component", "reportingComponent"], ""),
+        ("v1", "ReplicationController", "status.replicas")
+        | ("apps/v1", "ReplicaSet", "status.replicas") => (&[field], "0"),
         ("batch/v1", "Job", "status.successful") => (&["status.succeeded"], "0"),
         _ => (&[field], ""),
     };
     let at = |path: &&str| {
         let mut keys = path.split('.');
         let root = part(keys.next()?)?;
-        keys.try_fold(root, |value, key| value.get(key)).filter(|value| !value.is_null() && *value != "")
+        keys.try_fold(root, |value, key| value.get(key))
+            .filter(|value| !value.is_null() && *value != "")
     };
     match paths.iter().find_map(at) {
         Some(Value::String(text)) => text.into(),
@@ -93,16 +98,23 @@ fn requirement(term: &str) -> Result<Requirement, FieldSelectorError> {
         Some(field) => (field.trim(), false, rest),
         None => (field.trim(), true, rest.strip_prefix('=').unwrap_or(rest)),
     };
-    let is_key =
-        |key: &str| !key.is_empty() && key.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c));
+    let is_key = |key: &str| {
+        !key.is_empty() && key.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c))
+    };
     if !field.split('.').all(is_key) {
         return Err(refuse("does not start with a field's path"));
     }
     let (mut value, mut rest) = (String::new(), rest.trim().chars());
     while let Some(c) = rest.next() {
-        let plain =
-            if c == '\\' { rest.next().filter(|c| SPECIAL.contains(c)) } else { (c != '=').then_some(c) };
-        value.push(plain.ok_or_else(|| refuse("needs a `\\` before each `=`, `,` and `\\` in its value"))?);
+        let plain = if c == '\\' {
+            rest.next().filter(|c| SPECIAL.contains(c))
+        } else {
+            (c != '=').then_some(c)
+        };
+        value
+            .push(plain.ok_or_else(|| {
+                refuse("needs a `\\` before each `=`, `,` and `\\` in its value")
+            })?);
     }
     Ok(Requirement { field: field.into(), value, is_equal })
 }
@@ -113,7 +125,8 @@ const SPECIAL: [char; 3] = ['\\', ',', '='];
 impl fmt::Display for FieldSelector {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let terms = self.0.iter().map(|Requirement { field, value, is_equal }| {
-            let value = SPECIAL.iter().fold(value.clone(), |value, c| value.replace(*c, &format!("\\{c}")));
+            let value =
+                SPECIAL.iter().fold(value.clone(), |value, c| value.replace(*c, &format!("\\{c}")));
             format!("{field}{}{value}", if *is_equal { "=" } else { "!=" })
         });
         out.write_str(&terms.collect::<Vec<_>>().join(","))
@@ -154,7 +167,8 @@ mod tests {
         let (mut rng, mut parsed) = (fastrand::Rng::with_seed(17), 0);
         for _ in 0..20_000 {
             let pieces = ["a", "a", "a=", "a!=", ".", ",", "=", "\\", "!", " ", "é"];
-            let text: String = (0..rng.usize(..7)).map(|_| pieces[rng.usize(..pieces.len())]).collect();
+            let text: String =
+                (0..rng.usize(..7)).map(|_| pieces[rng.usize(..pieces.len())]).collect();
             if let Ok(selector) = text.parse::<FieldSelector>() {
                 assert_eq!(selector.to_string().parse(), Ok(selector), "{text}");
                 parsed += 1;

@@ -1,7 +1,7 @@
 //! Numbers as format 1 reads them.
 //!
-//! The first release read a number as its digits times a power of ten, which can be one step off. Its
-//! digests are of that reading, so all digests are.
+//! The first release read a number as its digits times a power of ten, which can be one step off.
+//! Its digests are of that reading, so all digests are.
 
 use serde_json::Value;
 
@@ -35,7 +35,9 @@ pub(crate) fn is_recorded_as(value: &Value, recorded: &Value) -> bool {
         match value {
             Value::Number(number) if number.is_f64() => number.as_f64().map(as_in_format_1).into(),
             Value::Array(items) => items.iter().map(read).collect(),
-            Value::Object(members) => members.iter().map(|(key, member)| (key, read(member))).collect(),
+            Value::Object(members) => {
+                members.iter().map(|(key, member)| (key, read(member))).collect()
+            }
             other => other.clone(),
         }
     }

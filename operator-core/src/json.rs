@@ -43,7 +43,10 @@ impl<'a> Reader<'a> {
     }
 
     /// Reads a list; null counts as an empty one.
-    pub(crate) fn list<T>(&mut self, mut item: impl FnMut(&mut Self) -> Option<T>) -> Option<Vec<T>> {
+    pub(crate) fn list<T>(
+        &mut self,
+        mut item: impl FnMut(&mut Self) -> Option<T>,
+    ) -> Option<Vec<T>> {
         let mut items = Vec::new();
         self.sequence(b'[', b']', |reader| item(reader).map(|item| items.push(item)))?;
         Some(items)
@@ -88,7 +91,12 @@ impl<'a> Reader<'a> {
         }
     }
 
-    fn sequence(&mut self, open: u8, close: u8, mut item: impl FnMut(&mut Self) -> Option<()>) -> Option<()> {
+    fn sequence(
+        &mut self,
+        open: u8,
+        close: u8,
+        mut item: impl FnMut(&mut Self) -> Option<()>,
+    ) -> Option<()> {
         if self.punctuation(open).is_none() {
             return self.decode::<()>();
         }
@@ -126,7 +134,8 @@ pub(crate) fn parse_member(json: &str) -> Option<Value> {
 /// `false` if [`parse_member`] is sure not to find this text too deep.
 pub(crate) fn may_be_too_deep(json: &str) -> bool {
     let limit = usize::from(MAX_DEPTH - 2);
-    json.len() > 2 * limit && json.bytes().filter(|byte| matches!(byte, b'[' | b'{')).count() > limit
+    json.len() > 2 * limit
+        && json.bytes().filter(|byte| matches!(byte, b'[' | b'{')).count() > limit
 }
 
 /// The text of the value at `keys`, if there is one and it is not null.
@@ -144,8 +153,8 @@ pub fn find<'a>(json: &'a [u8], keys: &[&str]) -> Option<&'a str> {
     })
 }
 
-/// Whether this JSON can be read back from inside a record. serde_json reads those: it misreads its reserved
-/// keys, and limits the depth.
+/// Whether this JSON can be read back from inside a record. serde_json reads those: it misreads its
+/// reserved keys, and limits the depth.
 pub(crate) fn is_safe_in_a_record(json: &str) -> bool {
     const DEPTH_LEFT: u8 = MAX_DEPTH - 5;
     let is_short = json.len() <= 2 * usize::from(DEPTH_LEFT);
@@ -153,15 +162,18 @@ pub(crate) fn is_safe_in_a_record(json: &str) -> bool {
         && (is_short || Reader::whole(json, |it| it.value(DEPTH_LEFT)).is_some())
 }
 
-/// JSON that means the same as YAML, which is how the server reads the body of an apply. YAML refuses
-/// some characters that JSON leaves unescaped, and takes others for line breaks.
+/// JSON that means the same as YAML, which is how the server reads the body of an apply. YAML
+/// refuses some characters that JSON leaves unescaped, and takes others for line breaks.
 pub fn to_yaml_safe(value: &Value) -> Vec<u8> {
     let json = serde_json::to_string(value).unwrap_or_default();
     if json.is_ascii() && !json.contains('\u{7f}') {
         return json.into_bytes();
     }
     let is_unsafe = |c: char| {
-        matches!(c, '\u{7f}'..='\u{9f}' | '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}')
+        matches!(
+            c,
+            '\u{7f}'..='\u{9f}' | '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}'
+        )
     };
     let mut safe = String::with_capacity(json.len());
     let mut copied = 0;
@@ -176,8 +188,13 @@ pub fn to_yaml_safe(value: &Value) -> Vec<u8> {
 /// Appends `text` as a JSON string.
 pub(crate) fn quote(out: &mut Vec<u8>, text: &str) {
     // No early exit, so that the check is vectorised.
-    if text.bytes().fold(true, |plain, byte| plain & (byte >= b' ') & (byte != b'"') & (byte != b'\\')) {
-        return [b"\"", text.as_bytes(), b"\""].into_iter().for_each(|piece| out.extend_from_slice(piece));
+    if text
+        .bytes()
+        .fold(true, |plain, byte| plain & (byte >= b' ') & (byte != b'"') & (byte != b'\\'))
+    {
+        return [b"\"", text.as_bytes(), b"\""]
+            .into_iter()
+            .for_each(|piece| out.extend_from_slice(piece));
     }
     // Writing a string to memory cannot fail.
     let _ = serde_json::to_writer(out, text);

@@ -11,8 +11,8 @@ const CONDITIONS: &str = "/status/conditions";
 /// The operations that apply `change` to `object`, and fail if it has been replaced or deleted, or
 /// differs where `change` applies.
 pub fn guarded(change: &Value, object: &Value) -> Value {
-    let identity =
-        ["uid", "deletionTimestamp"].map(|key| test(&format!("/metadata/{key}"), &object["metadata"][key]));
+    let identity = ["uid", "deletionTimestamp"]
+        .map(|key| test(&format!("/metadata/{key}"), &object["metadata"][key]));
     let mut operations = Vec::from(identity);
     if let Value::Object(changes) = change {
         add_members(changes, object, "", &mut operations);
@@ -23,20 +23,25 @@ pub fn guarded(change: &Value, object: &Value) -> Value {
 /// `change` with the values that the server stored for it, which may have pruned or defaulted some.
 pub(crate) fn as_stored(change: &Value, before: &Value, after: &Value) -> Value {
     match (change, before) {
-        (Value::Object(changes), Value::Object(_)) => {
-            changes.iter().map(|(key, change)| (key, as_stored(change, &before[key], &after[key]))).collect()
-        }
+        (Value::Object(changes), Value::Object(_)) => changes
+            .iter()
+            .map(|(key, change)| (key, as_stored(change, &before[key], &after[key])))
+            .collect(),
         // The other conditions may have changed meanwhile.
         (Value::Array(list), Value::Array(_)) if are_typed(list) && after.is_array() => {
-            let was_sent = |sent: &Value| before.as_array().is_some_and(|stored| !stored.contains(sent));
+            let was_sent =
+                |sent: &Value| before.as_array().is_some_and(|stored| !stored.contains(sent));
             let stored = |sent| after.as_array().and_then(|after| of_type(after, sent).next());
-            list.iter().map(|sent| stored(sent).filter(|_| was_sent(sent)).unwrap_or(sent).clone()).collect()
+            list.iter()
+                .map(|sent| stored(sent).filter(|_| was_sent(sent)).unwrap_or(sent).clone())
+                .collect()
         }
         _ => after.clone(),
     }
 }
 
-/// The body to send. The server compares strings by their JSON text, so they are escaped as Go does.
+/// The body to send. The server compares strings by their JSON text, so they are escaped as Go
+/// does.
 pub fn encode(operations: &Value) -> Vec<u8> {
     let escape = |text: String, c: char| text.replace(c, &format!("\\u{:04x}", u32::from(c)));
     ['<', '>', '&', '\u{2028}', '\u{2029}'].into_iter().fold(operations.to_string(), escape).into()
@@ -47,7 +52,12 @@ fn test(path: &str, value: &Value) -> Value {
     json!({"op": "test", "path": path, "value": value})
 }
 
-fn add_members(changes: &Map<String, Value>, parent: &Value, path: &str, operations: &mut Vec<Value>) {
+fn add_members(
+    changes: &Map<String, Value>,
+    parent: &Value,
+    path: &str,
+    operations: &mut Vec<Value>,
+) {
     for (key, change) in changes {
         let path = format!("{path}/{}", key.replace('~', "~0").replace('/', "~1"));
         match (&parent[key], change) {
@@ -67,7 +77,10 @@ fn add_members(changes: &Map<String, Value>, parent: &Value, path: &str, operati
             (stored, _) => {
                 let mut value = Value::Null;
                 patch::merge(&mut value, change);
-                operations.extend([test(&path, stored), json!({"op": "add", "path": path, "value": value})]);
+                operations.extend([
+                    test(&path, stored),
+                    json!({"op": "add", "path": path, "value": value}),
+                ]);
             }
         }
     }
@@ -78,7 +91,8 @@ fn of_type<'a>(list: &'a [Value], like: &Value) -> impl Iterator<Item = &'a Valu
 }
 
 fn are_typed(list: &[Value]) -> bool {
-    list.iter().all(|condition| condition["type"].is_string() && of_type(list, condition).count() == 1)
+    list.iter()
+        .all(|condition| condition["type"].is_string() && of_type(list, condition).count() == 1)
 }
 
 /// One at a time, since the other writer may be busy with a condition of its own.
@@ -99,7 +113,9 @@ fn add_conditions(stored: &[Value], wanted: &[Value], operations: &mut Vec<Value
         operations.extend([test(&path, old), operation]);
     }
     operations.extend(
-        added.into_iter().map(|new| json!({"op": "add", "path": format!("{CONDITIONS}/-"), "value": new})),
+        added
+            .into_iter()
+            .map(|new| json!({"op": "add", "path": format!("{CONDITIONS}/-"), "value": new})),
     );
 }
 
@@ -119,10 +135,9 @@ mod tests {
 
     #[test]
     fn only_the_identity_and_what_changes_are_tested() {
-        let [other, old, new] =
-            [("Other", 1), ("Ready", 1), ("Ready", 2)].map(|(kind, n)| json!({"type": kind, "n": n}));
-        let object =
-            json!({"metadata": {"uid": "u"}, "status": {"busy": 7, "a/b": 1, "conditions": [other, old]}});
+        let [other, old, new] = [("Other", 1), ("Ready", 1), ("Ready", 2)]
+            .map(|(kind, n)| json!({"type": kind, "n": n}));
+        let object = json!({"metadata": {"uid": "u"}, "status": {"busy": 7, "a/b": 1, "conditions": [other, old]}});
         let status = json!({"a/b": null, "conditions": [other, new], "made": {"x": 1, "y": null}});
         let change = json!({"metadata": {"uid": "u", "resourceVersion": "3"}, "status": status});
         assert_eq!(

@@ -14,7 +14,8 @@ pub const MARKER: &str = "kopf-managed";
 const NAME_LIMIT: usize = 63;
 const TOUCH: &str = "touch-dummy";
 const DIFF_BASE: &str = "last-handled-configuration";
-/// kopf adds this to its keys on a ReplicaSet, to tell them from those that the Deployment copies there.
+/// kopf adds this to its keys on a ReplicaSet, to tell them from those that the Deployment copies
+/// there.
 const REPLICA_SET: &str = "-ofDRS";
 
 /// The names under which a kopf operator keeps its state. The default is kopf's own.
@@ -38,8 +39,8 @@ impl Kopf {
         Self { diff_base_key: Some(key.into()), ..self }
     }
 
-    /// Says that this prefix is another kopf operator's. An object that has only unknown prefixes is
-    /// otherwise held, since one of them may be yours. It can be repeated.
+    /// Says that this prefix is another kopf operator's. An object that has only unknown prefixes
+    /// is otherwise held, since one of them may be yours. It can be repeated.
     pub fn other_operator(mut self, prefix: impl Into<String>) -> Self {
         self.others.push(prefix.into());
         self
@@ -108,13 +109,15 @@ impl KopfState {
     }
 }
 
-/// kopf replaces the characters that a name cannot have, and the tail of a long id by a hash of all of it.
+/// kopf replaces the characters that a name cannot have, and the tail of a long id by a hash of all
+/// of it.
 fn annotation_name(id: &str) -> String {
     let safe = id.replace('/', ".").replace(['<', '>'], "_");
     if id.chars().count() <= NAME_LIMIT {
         return safe;
     }
-    let hash = BASE64_STANDARD.encode(blake2b_simd::Params::new().hash_length(4).hash(id.as_bytes()));
+    let hash =
+        BASE64_STANDARD.encode(blake2b_simd::Params::new().hash_length(4).hash(id.as_bytes()));
     let tail = format!("-{}", hash.replace('+', "-").replace('/', "."));
     let tail = tail.trim_end_matches(['=', '-', '.']);
     safe.chars().take(NAME_LIMIT - tail.len()).chain(tail.chars()).collect()
@@ -122,7 +125,9 @@ fn annotation_name(id: &str) -> String {
 
 /// Whether this may be the end of a long id. kopf's older form of key counts the prefix too.
 fn may_be_cut(prefix: &str, name: &str) -> bool {
-    prefix.len() + 1 + name.len() == NAME_LIMIT || name.len() == NAME_LIMIT || prefix.len() + 8 > NAME_LIMIT
+    prefix.len() + 1 + name.len() == NAME_LIMIT
+        || name.len() == NAME_LIMIT
+        || prefix.len() + 8 > NAME_LIMIT
 }
 
 fn annotations(object: &Object) -> impl Iterator<Item = (&str, &str, &str)> {
@@ -136,16 +141,20 @@ fn annotations(object: &Object) -> impl Iterator<Item = (&str, &str, &str)> {
 /// count: an operator like this one sets it too.
 pub fn prefix_on(object: &Object) -> Option<&str> {
     let mut all = annotations(object).filter(|(_, name, _)| *name != MARKER);
-    all.find(|(prefix, name, value)| is_kopfs(object, prefix, name, value)).map(|(prefix, ..)| prefix)
+    all.find(|(prefix, name, value)| is_kopfs(object, prefix, name, value))
+        .map(|(prefix, ..)| prefix)
 }
 
-/// Whether an annotation looks like kopf's. Digests omit those, so this is part of the record's format.
+/// Whether an annotation looks like kopf's. Digests omit those, so this is part of the record's
+/// format.
 pub(crate) fn is_kopfs(object: &Object, prefix: &str, name: &str, value: &str) -> bool {
     let starts = ["{\"spec\":", "{\"metadata\":", "{\"data\":", "{}"];
-    let is_a_diff_base = || value.ends_with("}\n") && starts.iter().any(|start| value.starts_with(start));
+    let is_a_diff_base =
+        || value.ends_with("}\n") && starts.iter().any(|start| value.starts_with(start));
     // kopf sets no marker under a prefix that begins with its own name.
-    let is_marked =
-        || prefix.starts_with("kopf.") || object.annotation(&format!("{prefix}/{MARKER}")).is_some();
+    let is_marked = || {
+        prefix.starts_with("kopf.") || object.annotation(&format!("{prefix}/{MARKER}")).is_some()
+    };
     prefix == DEFAULT_PREFIX
         || [MARKER, DIFF_BASE, TOUCH].contains(&name)
         || ((is_progress(value) || is_a_diff_base()) && is_marked())
@@ -168,12 +177,18 @@ impl Marks {
         let prefix = names.prefix.as_deref().unwrap_or(DEFAULT_PREFIX);
         let key = names.diff_base_key.as_deref().unwrap_or(DIFF_BASE);
         let (base_prefix, name) = key.split_once('/').unwrap_or((prefix, key));
-        if !is_subdomain(prefix) || !is_subdomain(base_prefix) || name.is_empty() || name.contains('/') {
+        if !is_subdomain(prefix)
+            || !is_subdomain(base_prefix)
+            || name.is_empty()
+            || name.contains('/')
+        {
             return Err(format!(
-                "kopf cannot have used the prefix {prefix:?} and the key {key:?}; give them as in its settings, like \"db.example.com\" and \"last\""
+                "kopf cannot have used the prefix {prefix:?} and the key {key:?}; give them as in \
+                 its settings, like \"db.example.com\" and \"last\""
             ));
         }
-        let finalizer = names.finalizer.as_deref().unwrap_or("kopf.zalando.org/KopfFinalizerMarker");
+        let finalizer =
+            names.finalizer.as_deref().unwrap_or("kopf.zalando.org/KopfFinalizerMarker");
         Ok(Self {
             prefix: prefix.into(),
             diff_base: format!("{base_prefix}/{name}"),
@@ -202,28 +217,36 @@ impl Marks {
             let name = name.strip_suffix(suffix).or(may_be_cut(prefix, name).then_some(name));
             let Some(name) = name.filter(|_| !is_also_ours) else { return false };
             // Under a long prefix, kopf writes each value a second time, with a shortened key.
-            let is_the_base =
-                *prefix == base_prefix && ([base_name, MARKER].contains(&name) || Some(*value) == base);
-            is_the_base || (*prefix == self.prefix && ([MARKER, TOUCH].contains(&name) || is_progress(value)))
+            let is_the_base = *prefix == base_prefix
+                && ([base_name, MARKER].contains(&name) || Some(*value) == base);
+            is_the_base
+                || (*prefix == self.prefix
+                    && ([MARKER, TOUCH].contains(&name) || is_progress(value)))
         })
     }
 
     /// A merge patch for `metadata.annotations` that removes kopf's.
     pub fn removals(&self, object: &Object) -> serde_json::Map<String, Value> {
-        self.own(object).map(|(prefix, name, _)| (format!("{prefix}/{name}"), Value::Null)).collect()
+        self.own(object)
+            .map(|(prefix, name, _)| (format!("{prefix}/{name}"), Value::Null))
+            .collect()
     }
 
     /// Whether there is anything to take over.
     pub(crate) fn are_on(&self, object: &Object) -> bool {
-        self.own(object).next().is_some() || object.finalizers().any(|finalizer| self.is_finalizer(finalizer))
+        self.own(object).next().is_some()
+            || object.finalizers().any(|finalizer| self.is_finalizer(finalizer))
     }
 
     /// The object without kopf's annotations, and with our finalizer in the place of kopf's.
     pub(crate) fn taken_over(&self, object: &Object) -> Object {
-        let swap =
-            |finalizer| if self.is_finalizer(finalizer) { self.operator.finalizer() } else { finalizer };
+        let swap = |finalizer| {
+            if self.is_finalizer(finalizer) { self.operator.finalizer() } else { finalizer }
+        };
         let finalizers: Value = object.finalizers().map(swap).collect();
-        object.patched(&json!({"metadata": {"annotations": self.removals(object), "finalizers": finalizers}}))
+        object.patched(
+            &json!({"metadata": {"annotations": self.removals(object), "finalizers": finalizers}}),
+        )
     }
 
     /// `None` if kopf left no state. The error says what cannot be read, and never quotes it.
@@ -232,7 +255,10 @@ impl Marks {
         let suffix = suffix(object);
         let mut progress: BTreeMap<_, _> = patch::members(&in_status["progress"])
             .filter_map(|(id, state)| {
-                Some((annotation_name(&format!("{id}{suffix}")), Progress::deserialize(state).ok()?))
+                Some((
+                    annotation_name(&format!("{id}{suffix}")),
+                    Progress::deserialize(state).ok()?,
+                ))
             })
             .collect();
         let states = || self.own(object).filter(|(_, _, value)| is_progress(value));
@@ -248,12 +274,21 @@ impl Marks {
         if let Some(base) = self.base(object).or(in_status[DIFF_BASE].as_str()) {
             let base = crate::json::parse(base).filter(Value::is_object);
             let base = base.ok_or_else(|| format!("{key} is not a JSON object"))?;
-            return Ok(Some(KopfState { handled: Some(self.as_handled(object, &base)), progress, suffix }));
+            return Ok(Some(KopfState {
+                handled: Some(self.as_handled(object, &base)),
+                progress,
+                suffix,
+            }));
         }
-        if progress.values().filter_map(|state| state.purpose.as_deref()).any(|purpose| purpose != "create") {
+        if progress
+            .values()
+            .filter_map(|state| state.purpose.as_deref())
+            .any(|purpose| purpose != "create")
+        {
             return Err(format!("kopf was past its creation, but there is no {key}"));
         }
-        let is_read = |prefix: &str, name: &str| self.own(object).any(|own| (own.0, own.1) == (prefix, name));
+        let is_read =
+            |prefix: &str, name: &str| self.own(object).any(|own| (own.0, own.1) == (prefix, name));
         let unknown = annotations(object).find(|(prefix, name, value)| {
             let is_about_it =
                 name.ends_with(suffix) && *name != MARKER && is_kopfs(object, prefix, name, value);
@@ -261,12 +296,16 @@ impl Marks {
         });
         match unknown {
             Some((prefix, name, _)) if prefix == self.prefix => Err(format!(
-                "{prefix}/{name} is not a handler's progress; if it is the diff-base, name it with `Kopf::diff_base_key`"
+                "{prefix}/{name} is not a handler's progress; if it is the diff-base, name it \
+                 with `Kopf::diff_base_key`"
             )),
             Some((prefix, ..)) if progress.is_empty() => Err(format!(
-                "it is under {prefix}; name that with `Kopf::prefix` if it is yours, or else with `Kopf::other_operator`"
+                "it is under {prefix}; name that with `Kopf::prefix` if it is yours, or else with \
+                 `Kopf::other_operator`"
             )),
-            _ => Ok((!progress.is_empty()).then_some(KopfState { handled: None, progress, suffix })),
+            _ => {
+                Ok((!progress.is_empty()).then_some(KopfState { handled: None, progress, suffix }))
+            }
         }
     }
 
@@ -279,7 +318,8 @@ impl Marks {
                 || object.annotation(&format!("{prefix}/{MARKER}")).is_some()
         };
         let unseen = annotations(&now).filter(|(prefix, ..)| is_unseen(prefix));
-        let unseen: Value = unseen.map(|(prefix, name, value)| (format!("{prefix}/{name}"), value)).collect();
+        let unseen: Value =
+            unseen.map(|(prefix, name, value)| (format!("{prefix}/{name}"), value)).collect();
         let mut handled = base.clone();
         handled["metadata"] = now.value()["metadata"].clone();
         patch::merge(&mut handled["metadata"], &json!({"labels": null, "annotations": null}));

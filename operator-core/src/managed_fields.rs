@@ -1,8 +1,8 @@
 //! Moves `managedFields` entries from one API version to another.
 //!
 //! An entry lists paths in its own version, and the server cannot convert those. So the object is
-//! compared in both versions. Where that leaves a field's manager in doubt, the field gets none: it then
-//! causes no conflict, and no apply removes it.
+//! compared in both versions. Where that leaves a field's manager in doubt, the field gets none: it
+//! then causes no conflict, and no apply removes it.
 
 use serde_json::{Map, Value, json};
 
@@ -23,14 +23,17 @@ pub fn version_of_annotation<'a>(object: &'a Value, key: &str) -> Option<&'a str
 
 /// The versions, other than the object's own, that its entries name.
 pub fn other_versions(object: &Value) -> Vec<&str> {
-    let mut versions: Vec<_> =
-        entries(object).filter(|entry| entry["apiVersion"] != object["apiVersion"]).map(version).collect();
+    let mut versions: Vec<_> = entries(object)
+        .filter(|entry| entry["apiVersion"] != object["apiVersion"])
+        .map(version)
+        .collect();
     versions.sort_unstable();
     versions.dedup();
     versions
 }
 
-/// Whether server-side apply may have taken fields out. It has not if every entry can be checked, and holds.
+/// Whether server-side apply may have taken fields out. It has not if every entry can be checked,
+/// and holds.
 pub fn may_be_pruned(object: &Value) -> bool {
     let holds = |entry: &Value| {
         entry["apiVersion"] == object["apiVersion"]
@@ -49,7 +52,9 @@ pub fn converted(object: &Value, others: &[Value]) -> Vec<Value> {
             let earlier = others.iter().find(|other| other["apiVersion"] == entry["apiVersion"]);
             moved["apiVersion"] = object["apiVersion"].clone();
             moved["fieldsV1"] = still_there(&entry["fieldsV1"], object);
-            for keys in earlier.map(|earlier| successors(entry, earlier, object)).unwrap_or_default() {
+            for keys in
+                earlier.map(|earlier| successors(entry, earlier, object)).unwrap_or_default()
+            {
                 let path = FieldPath::of(keys.iter().map(|key| format!("f:{key}")));
                 patch::merge(&mut moved["fieldsV1"], &path.nest(json!({})));
             }
@@ -100,17 +105,20 @@ fn only_in<'a>(object: &'a Value, other: &Value) -> Vec<Leaf<'a>> {
     leaves
 }
 
-/// The fields that only `object` has, and that can only have come from fields of `entry` in `earlier`.
+/// The fields that only `object` has, and that can only have come from fields of `entry` in
+/// `earlier`.
 fn successors<'a>(entry: &Value, earlier: &Value, object: &'a Value) -> Vec<Vec<&'a str>> {
     let (gone, new) = (only_in(earlier, object), only_in(object, earlier));
     let is_taken = |keys: &[&str]| {
-        entries(object).any(|other| other["apiVersion"] == object["apiVersion"] && owns(other, keys))
+        entries(object)
+            .any(|other| other["apiVersion"] == object["apiVersion"] && owns(other, keys))
     };
     let is_its = |(keys, value): &&Leaf<'a>| {
         let nearby = || gone.iter().filter(|(old, _)| old.first() == keys.first());
         let mut sources: Vec<_> = nearby().filter(|(_, old)| old == value).collect();
         if sources.is_empty() {
-            sources = nearby().filter(|(_, old)| new.iter().all(|(_, value)| value != old)).collect();
+            sources =
+                nearby().filter(|(_, old)| new.iter().all(|(_, value)| value != old)).collect();
         }
         keys.first() != Some(&"metadata")
             && !is_taken(keys)
@@ -129,7 +137,8 @@ mod tests {
     }
 
     fn moved(old: Value, new: Value, entries: &[Value]) -> Vec<Value> {
-        let object = json!({"apiVersion": "g/v2", "metadata": {"managedFields": entries}, "spec": new});
+        let object =
+            json!({"apiVersion": "g/v2", "metadata": {"managedFields": entries}, "spec": new});
         assert_eq!(other_versions(&object), ["v1"]);
         converted(&object, &[json!({"apiVersion": "g/v1", "spec": old})])
     }
@@ -158,7 +167,10 @@ mod tests {
             json!({"apiVersion": "g/v1", "metadata": {"managedFields": entries}, "spec": spec})
         };
         assert!(!may_be_pruned(&object("g/v1", json!({"x": 1}))));
-        assert!(may_be_pruned(&object("g/v1", json!({}))) && may_be_pruned(&object("g/v2", json!({"x": 1}))));
+        assert!(
+            may_be_pruned(&object("g/v1", json!({})))
+                && may_be_pruned(&object("g/v2", json!({"x": 1})))
+        );
     }
 
     #[test]

@@ -23,8 +23,8 @@ pub struct OperatorName {
 pub enum NameError {
     /// Not a DNS name.
     #[error(
-        "{0:?} cannot name an operator: it prefixes a finalizer and an annotation, so it must be a DNS name \
-         of at most 63 lower-case letters, digits, `-` and `.`, like \"db.example.com\""
+        "{0:?} cannot name an operator: it prefixes a finalizer and an annotation, so it must be \
+         a DNS name of at most 63 lower-case letters, digits, `-` and `.`, like \"db.example.com\""
     )]
     Malformed(String),
     /// In a domain that Kubernetes keeps for itself.

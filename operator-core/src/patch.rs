@@ -38,8 +38,9 @@ pub fn compose(earlier: &Value, later: &Value) -> Option<Value> {
         (Value::Object(first), Value::Object(second)) => {
             let mut both = first.clone();
             for (key, change) in second {
-                let folded =
-                    first.get(key).map_or_else(|| Some(change.clone()), |before| compose(before, change))?;
+                let folded = first
+                    .get(key)
+                    .map_or_else(|| Some(change.clone()), |before| compose(before, change))?;
                 both.insert(key.clone(), folded);
             }
             Some(both.into())
@@ -50,13 +51,16 @@ pub fn compose(earlier: &Value, later: &Value) -> Option<Value> {
     }
 }
 
-/// The minimal patch that turns `from` into `to`; `None` if they are the same. Null stands for absence.
+/// The minimal patch that turns `from` into `to`; `None` if they are the same. Null stands for
+/// absence.
 pub fn between(from: &Value, to: &Value) -> Option<Value> {
     match (from, to) {
         (Value::Object(old), Value::Object(new)) => {
             let removed = old.keys().filter(|key| !new.contains_key(*key));
             let mut patch: Map<_, _> = removed.map(|key| (key.clone(), Value::Null)).collect();
-            patch.extend(new.iter().filter_map(|(key, to)| Some((key.clone(), between(&from[key], to)?))));
+            patch.extend(
+                new.iter().filter_map(|(key, to)| Some((key.clone(), between(&from[key], to)?))),
+            );
             (!patch.is_empty()).then(|| patch.into())
         }
         _ => (!same(from, to)).then(|| to.clone()),
@@ -83,15 +87,21 @@ pub(crate) fn effective_in<'a>(
         (present, _) => effective(present.unwrap_or(&Value::Null), change),
     };
     let mut patch = Map::new();
-    patch.extend(changes.iter().filter_map(|(key, change)| effect(key, change).map(|it| (key.clone(), it))));
+    patch.extend(
+        changes.iter().filter_map(|(key, change)| effect(key, change).map(|it| (key.clone(), it))),
+    );
     (!patch.is_empty()).then(|| patch.into())
 }
 
 /// Equality as the server sees it: it stores `1.0` as `1`.
 pub fn same(one: &Value, other: &Value) -> bool {
     match (one, other) {
-        (Value::Number(a), Value::Number(b)) if a.is_f64() || b.is_f64() => a.as_f64() == b.as_f64(),
-        (Value::Array(a), Value::Array(b)) => a.len() == b.len() && a.iter().zip(b).all(|(a, b)| same(a, b)),
+        (Value::Number(a), Value::Number(b)) if a.is_f64() || b.is_f64() => {
+            a.as_f64() == b.as_f64()
+        }
+        (Value::Array(a), Value::Array(b)) => {
+            a.len() == b.len() && a.iter().zip(b).all(|(a, b)| same(a, b))
+        }
         (Value::Object(a), Value::Object(b)) => {
             a.len() == b.len() && a.iter().all(|(key, a)| b.get(key).is_some_and(|b| same(a, b)))
         }
@@ -127,8 +137,8 @@ pub fn is_zero(value: &Value) -> bool {
     }
 }
 
-/// The fields that `sent` sets and `stored` lacks: those that the server pruned. Built-in kinds store no
-/// zeros, so those count only `with_zeros`.
+/// The fields that `sent` sets and `stored` lacks: those that the server pruned. Built-in kinds
+/// store no zeros, so those count only `with_zeros`.
 pub fn pruned(sent: &Value, stored: &Value, with_zeros: bool) -> Vec<FieldPath> {
     fn walk<'a>(
         sent: &'a Value,
@@ -221,9 +231,11 @@ mod tests {
 
     #[test]
     fn pruning_names_dropped_fields_but_not_omitted_zeros() {
-        let sent = json!({"status": {"kept": 1, "lost": "x", "zero": 0, "list": [{"a": 1, "b": 2}]}});
+        let sent =
+            json!({"status": {"kept": 1, "lost": "x", "zero": 0, "list": [{"a": 1, "b": 2}]}});
         let stored = json!({"status": {"kept": 1, "list": [{"a": 1}]}});
-        let mut names: Vec<_> = pruned(&sent, &stored, false).iter().map(ToString::to_string).collect();
+        let mut names: Vec<_> =
+            pruned(&sent, &stored, false).iter().map(ToString::to_string).collect();
         names.sort();
         assert_eq!(names, ["status.list.b", "status.lost"]);
         assert_eq!(pruned(&sent, &stored, true).len(), 3);

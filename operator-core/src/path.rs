@@ -15,7 +15,10 @@ pub enum PathError {
     #[error("`{0}` is not a field path; write keys joined by dots, like \"spec.size\"")]
     Malformed(String),
     /// Brackets hold something other than a quoted key.
-    #[error("`{0}`: a path cannot enter a list; name the whole list, or quote a key, like data['tls.crt']")]
+    #[error(
+        "`{0}`: a path cannot enter a list; name the whole list, or quote a key, like \
+         data['tls.crt']"
+    )]
     Brackets(String),
 }
 
@@ -42,11 +45,13 @@ impl FieldPath {
 
     /// `value`, wrapped in maps so that it sits at this path.
     pub fn nest(&self, value: Value) -> Value {
-        let wrap = |inner, key: &String| Value::Object([(key.clone(), inner)].into_iter().collect());
+        let wrap =
+            |inner, key: &String| Value::Object([(key.clone(), inner)].into_iter().collect());
         self.0.iter().rev().fold(value, wrap)
     }
 
-    /// Whether the operator's own writes change this field, so that a handler on it would loop forever.
+    /// Whether the operator's own writes change this field, so that a handler on it would loop
+    /// forever.
     pub fn is_bookkeeping(&self) -> bool {
         matches!(&self.0[..], [root, key, ..] if root == "metadata" && BOOKKEEPING.contains(&key.as_str()))
     }
@@ -64,12 +69,17 @@ impl FromStr for FieldPath {
         loop {
             let key;
             if let Some(bracketed) = rest.strip_prefix('[') {
-                (key, rest) = quoted_key(bracketed).ok_or_else(|| PathError::Brackets(text.into()))?;
+                (key, rest) =
+                    quoted_key(bracketed).ok_or_else(|| PathError::Brackets(text.into()))?;
             } else {
-                let plain = rest.strip_prefix('.').or(keys.is_empty().then_some(rest)).unwrap_or_default();
+                let plain =
+                    rest.strip_prefix('.').or(keys.is_empty().then_some(rest)).unwrap_or_default();
                 let end = if names_a_label_map(&keys) { None } else { plain.find(['.', '[']) };
                 (key, rest) = plain.split_at(end.unwrap_or(plain.len()));
-                if key.is_empty() || key.contains(char::is_whitespace) || key.contains(['*', '$', ']']) {
+                if key.is_empty()
+                    || key.contains(char::is_whitespace)
+                    || key.contains(['*', '$', ']'])
+                {
                     return Err(PathError::Malformed(text.into()));
                 }
             }
@@ -98,7 +108,8 @@ fn quoted_key(after_bracket: &str) -> Option<(&str, &str)> {
 impl fmt::Display for FieldPath {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (depth, key) in self.0.iter().enumerate() {
-            let plain = key.chars().all(|c| c.is_alphanumeric() || "-_/".contains(c)) && !key.is_empty();
+            let plain =
+                key.chars().all(|c| c.is_alphanumeric() || "-_/".contains(c)) && !key.is_empty();
             match (plain || names_a_label_map(&self.0[..depth]), depth) {
                 (true, 0) => write!(out, "{key}")?,
                 (true, _) => write!(out, ".{key}")?,
@@ -120,7 +131,10 @@ mod tests {
             (".spec.size", &["spec", "size"]),
             ("data['tls.crt']", &["data", "tls.crt"]),
             ("spec[\"a.b\"].c", &["spec", "a.b", "c"]),
-            ("metadata.labels.app.kubernetes.io/name", &["metadata", "labels", "app.kubernetes.io/name"]),
+            (
+                "metadata.labels.app.kubernetes.io/name",
+                &["metadata", "labels", "app.kubernetes.io/name"],
+            ),
         ] {
             let path: FieldPath = text.parse().unwrap();
             assert_eq!(path.keys(), keys);
@@ -130,7 +144,9 @@ mod tests {
 
     #[test]
     fn malformed_paths_are_refused() {
-        for text in ["", ".", "spec..size", "spec.", "spec size", "a[0]", "a['b", "a['b']c", "a.*", "a[é"] {
+        for text in
+            ["", ".", "spec..size", "spec.", "spec size", "a[0]", "a['b", "a['b']c", "a.*", "a[é"]
+        {
             assert!(text.parse::<FieldPath>().is_err(), "{text}");
         }
     }

@@ -82,7 +82,8 @@ impl<'a> WatchLine<'a> {
 }
 
 impl<'a> Page<'a> {
-    /// `None` if it is not a list. Otherwise any JSON would read as an empty list, with all objects deleted.
+    /// `None` if it is not a list. Otherwise any JSON would read as an empty list, with all objects
+    /// deleted.
     pub fn parse(json: &'a [u8]) -> Option<Self> {
         let (mut page, mut is_a_list, mut has_items) = (Self::default(), false, false);
         read_map(json, |reader, key| {
@@ -191,13 +192,16 @@ impl<'a> RawObject<'a> {
         self.metadata.get(key)
     }
 
-    /// The entries of `managedFields` as a JSON list, without those for the status and that of `applier`'s
-    /// server-side apply. `None` if no other is left, as is usual for a child.
+    /// The entries of `managedFields` as a JSON list, without those for the status and that of
+    /// `applier`'s server-side apply. `None` if no other is left, as is usual for a child.
     pub fn other_managers(&self, applier: &str) -> Option<String> {
-        let mut entries = Reader::whole(self.metadata.get("managedFields")?, |list| list.list(Reader::skip))?;
+        let mut entries =
+            Reader::whole(self.metadata.get("managedFields")?, |list| list.list(Reader::skip))?;
         entries.retain(|entry| {
             let members = Reader::whole(entry, Members::read).unwrap_or_default();
-            let is = |key, value: &str| members.get(key).and_then(text).is_some_and(|text| text == value);
+            let is = |key, value: &str| {
+                members.get(key).and_then(text).is_some_and(|text| text == value)
+            };
             !(is("subresource", "status") || (is("manager", applier) && is("operation", "Apply")))
         });
         (!entries.is_empty()).then(|| format!("[{}]", entries.join(",")))
@@ -205,9 +209,11 @@ impl<'a> RawObject<'a> {
 
     /// The object without `managedFields`, and with the type fields that items of a list may lack.
     pub fn compact(&self, api_version: &str, kind: &str) -> Vec<u8> {
-        let members = || self.members.0.iter().filter(|(key, _)| key != "apiVersion" && key != "kind");
+        let members =
+            || self.members.0.iter().filter(|(key, _)| key != "apiVersion" && key != "kind");
         let metadata = || self.metadata.0.iter().filter(|(key, _)| key != "managedFields");
-        let size: usize = members().chain(metadata()).map(|(key, value)| key.len() + value.len() + 4).sum();
+        let size: usize =
+            members().chain(metadata()).map(|(key, value)| key.len() + value.len() + 4).sum();
         let mut out = Vec::with_capacity(size + api_version.len() + kind.len() + 48);
         out.extend_from_slice(b"{\"apiVersion\":");
         quote(&mut out, api_version);
@@ -244,9 +250,9 @@ mod tests {
 
     #[test]
     fn compacting_drops_managed_fields_and_adds_the_type() {
-        let metadata =
-            json!({"name": "a", "labels": {"k\"": "v\n"}, "finalizers": ["x/y"], "managedFields": [{}]});
-        let sent = json!({"metadata": metadata, "da\"ta": {"metadata": {"managedFields": 1}}}).to_string();
+        let metadata = json!({"name": "a", "labels": {"k\"": "v\n"}, "finalizers": ["x/y"], "managedFields": [{}]});
+        let sent =
+            json!({"metadata": metadata, "da\"ta": {"metadata": {"managedFields": 1}}}).to_string();
         let raw = RawObject::parse(sent.as_bytes()).unwrap();
         assert_eq!(raw.strings("labels").get("k\""), Some("v\n"));
         assert!(raw.has_finalizer("x/y") && !raw.has_finalizer("x/z"));

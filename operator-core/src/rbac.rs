@@ -32,7 +32,9 @@ impl Permission {
 
     /// The plural and the subresource.
     pub fn parts(&self) -> (&str, Option<&str>) {
-        self.resource.split_once('/').map_or((&self.resource, None), |(plural, sub)| (plural, Some(sub)))
+        self.resource
+            .split_once('/')
+            .map_or((&self.resource, None), |(plural, sub)| (plural, Some(sub)))
     }
 }
 
@@ -87,26 +89,32 @@ pub struct BuiltIn {
     pub may_have_status: bool,
 }
 
-const GROUPS: &str = "admissionregistration apiextensions apiregistration authentication authorization certificates \
-    coordination discovery events flowcontrol.apiserver networking node rbac.authorization resource scheduling storage";
+const GROUPS: &str = "admissionregistration apiextensions apiregistration authentication \
+                      authorization certificates coordination discovery events \
+                      flowcontrol.apiserver networking node rbac.authorization resource \
+                      scheduling storage";
 const CLUSTER_SCOPED: &str = "apiservices certificatesigningrequests clusterrolebindings clusterroles clustertrustbundles \
-    componentstatuses csidrivers csinodes customresourcedefinitions deviceclasses flowschemas ingressclasses ipaddresses \
-    mutatingadmissionpolicies mutatingadmissionpolicybindings mutatingwebhookconfigurations namespaces nodes \
-    persistentvolumes priorityclasses prioritylevelconfigurations resourceslices runtimeclasses selfsubjectaccessreviews \
-    selfsubjectreviews selfsubjectrulesreviews servicecidrs storageclasses subjectaccessreviews tokenreviews \
-    validatingadmissionpolicies validatingadmissionpolicybindings validatingwebhookconfigurations volumeattachments \
-    volumeattributesclasses";
-const WITHOUT_STATUS: &str = "clusterrolebindings clusterroles configmaps controllerrevisions endpoints endpointslices events \
-    ingressclasses leases limitranges networkpolicies podtemplates priorityclasses rolebindings roles runtimeclasses \
-    secrets serviceaccounts storageclasses";
+     componentstatuses csidrivers csinodes customresourcedefinitions deviceclasses flowschemas \
+     ingressclasses ipaddresses mutatingadmissionpolicies mutatingadmissionpolicybindings \
+     mutatingwebhookconfigurations namespaces nodes persistentvolumes priorityclasses \
+     prioritylevelconfigurations resourceslices runtimeclasses selfsubjectaccessreviews \
+     selfsubjectreviews selfsubjectrulesreviews servicecidrs storageclasses subjectaccessreviews \
+     tokenreviews validatingadmissionpolicies validatingadmissionpolicybindings \
+     validatingwebhookconfigurations volumeattachments volumeattributesclasses";
+const WITHOUT_STATUS: &str = "clusterrolebindings clusterroles configmaps controllerrevisions \
+                              endpoints endpointslices events ingressclasses leases limitranges \
+                              networkpolicies podtemplates priorityclasses rolebindings roles \
+                              runtimeclasses secrets serviceaccounts storageclasses";
 
 impl BuiltIn {
     /// `None` for a resource outside Kubernetes' own groups.
     pub fn of(group: &str, plural: &str) -> Option<Self> {
         let has = |list: &str, word: &str| list.split_whitespace().any(|known| known == word);
         let is_listed = group.strip_suffix(".k8s.io").is_some_and(|stem| has(GROUPS, stem));
-        let known =
-            Self { namespaced: !has(CLUSTER_SCOPED, plural), may_have_status: !has(WITHOUT_STATUS, plural) };
+        let known = Self {
+            namespaced: !has(CLUSTER_SCOPED, plural),
+            may_have_status: !has(WITHOUT_STATUS, plural),
+        };
         (is_listed || !group.contains('.')).then_some(known)
     }
 }

@@ -13,9 +13,9 @@ const SCHEDULING_TIME: Duration = Duration::from_secs(15);
 
 /// Whether an object has reached the state that its spec asks for.
 ///
-/// Built-in kinds follow the rules of kstatus, which Flux and Helm use, with two exceptions: a Job is ready
-/// only when it has completed, and a Pod in the phase `Failed` has failed. Any other object is ready when
-/// its `Ready` condition is true for its current generation.
+/// Built-in kinds follow the rules of kstatus, which Flux and Helm use, with two exceptions: a Job
+/// is ready only when it has completed, and a Pod in the phase `Failed` has failed. Any other
+/// object is ready when its `Ready` condition is true for its current generation.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Readiness {
@@ -65,7 +65,9 @@ fn judge(object: &Value) -> Rule {
             "it has no cluster IP",
         ),
         ("apiextensions.k8s.io", "CustomResourceDefinition") => crd(status),
-        _ => ready_condition(object, object["kind"].is_string() && BuiltIn::of(group, "").is_some()),
+        _ => {
+            ready_condition(object, object["kind"].is_string() && BuiltIn::of(group, "").is_some())
+        }
     }
 }
 
@@ -83,10 +85,12 @@ fn deployment(spec: &Value, status: &Value) -> Rule {
         ],
     )?;
     // Without a deadline, the controller keeps no `Progressing` condition.
-    let has_deadline =
-        spec["progressDeadlineSeconds"].as_i64().is_some_and(|seconds| seconds != i64::from(i32::MAX));
-    let is_rolled_out = progressing
-        .is_some_and(|found| found["status"] == "True" && found["reason"] == "NewReplicaSetAvailable");
+    let has_deadline = spec["progressDeadlineSeconds"]
+        .as_i64()
+        .is_some_and(|seconds| seconds != i64::from(i32::MAX));
+    let is_rolled_out = progressing.is_some_and(|found| {
+        found["status"] == "True" && found["reason"] == "NewReplicaSetAvailable"
+    });
     require(is_rolled_out || !has_deadline, "its new ReplicaSet is not available")?;
     require(condition(status, "Available", "True").is_some(), "it is not available")
 }
@@ -99,14 +103,23 @@ fn stateful_set(spec: &Value, status: &Value) -> Rule {
     replicas(spec, status, &[("replicas", "exist"), ("readyReplicas", "are ready")])?;
     let wanted = spec["replicas"].as_i64().unwrap_or(1);
     if let Some(partition) = strategy["rollingUpdate"]["partition"].as_i64() {
-        return at_least(status, "updatedReplicas", wanted.saturating_sub(partition), "are updated");
+        return at_least(
+            status,
+            "updatedReplicas",
+            wanted.saturating_sub(partition),
+            "are updated",
+        );
     }
     at_least(status, "currentReplicas", wanted, "are current")?;
-    require(text(&status["currentRevision"]) == text(&status["updateRevision"]), "its update is not finished")
+    require(
+        text(&status["currentRevision"]) == text(&status["updateRevision"]),
+        "its update is not finished",
+    )
 }
 
 fn daemon_set(status: &Value) -> Rule {
-    let wanted = status["desiredNumberScheduled"].as_i64().filter(|_| status["observedGeneration"].is_i64());
+    let wanted =
+        status["desiredNumberScheduled"].as_i64().filter(|_| status["observedGeneration"].is_i64());
     let wanted = wanted.ok_or(Readiness::InProgress("its controller has not seen it".into()))?;
     at_least(status, "currentNumberScheduled", wanted, "are scheduled")?;
     at_least(status, "updatedNumberScheduled", wanted, "are updated")?;
@@ -157,9 +170,10 @@ fn pod(object: &Value) -> Rule {
         }
         _ => {
             let created = text(&object["metadata"]["creationTimestamp"]).parse::<Timestamp>();
-            let age = created.ok().and_then(|time| std::time::SystemTime::from(time).elapsed().ok());
-            let unschedulable =
-                condition(status, "PodScheduled", "False").filter(|found| found["reason"] == "Unschedulable");
+            let age =
+                created.ok().and_then(|time| std::time::SystemTime::from(time).elapsed().ok());
+            let unschedulable = condition(status, "PodScheduled", "False")
+                .filter(|found| found["reason"] == "Unschedulable");
             fail_on(unschedulable.filter(|_| age > Some(SCHEDULING_TIME)))?;
             Err(Readiness::InProgress("it is pending".into()))
         }
@@ -168,7 +182,9 @@ fn pod(object: &Value) -> Rule {
 
 fn crd(status: &Value) -> Rule {
     fail_on(condition(status, "NamesAccepted", "False"))?;
-    fail_on(condition(status, "Established", "False").filter(|found| found["reason"] != "Installing"))?;
+    fail_on(
+        condition(status, "Established", "False").filter(|found| found["reason"] != "Installing"),
+    )?;
     require(condition(status, "Established", "True").is_some(), "it is not established")
 }
 
@@ -195,7 +211,8 @@ fn at_least(status: &Value, field: &str, wanted: i64, state: &str) -> Rule {
 
 /// Whether the `observedGeneration` in `part`, if it has one, is the object's generation.
 fn is_current(part: &Value, object: &Value) -> bool {
-    let generations = part["observedGeneration"].as_i64().zip(object["metadata"]["generation"].as_i64());
+    let generations =
+        part["observedGeneration"].as_i64().zip(object["metadata"]["generation"].as_i64());
     generations.is_none_or(|(observed, current)| observed == current)
 }
 
@@ -239,7 +256,8 @@ mod tests {
         json!({"type": kind, "status": value, "reason": reason})
     }
 
-    /// `ready` must be ready, and each change must make it as its letter says: Ready, In progress or Failed.
+    /// `ready` must be ready, and each change must make it as its letter says: Ready, In progress
+    /// or Failed.
     fn check(api_version: &str, kind: &str, mut ready: Value, changes: &[(char, Value)]) {
         patch::merge(
             &mut ready,
@@ -273,8 +291,10 @@ mod tests {
         let (available, rolled_out) =
             (is("Available", "True", ""), is("Progressing", "True", "NewReplicaSetAvailable"));
         let status = json!({"replicas": 2, "updatedReplicas": 2, "availableReplicas": 2, "readyReplicas": 2, "fullyLabeledReplicas": 2, "conditions": [available, rolled_out]});
-        let ready = json!({"spec": {"replicas": 2, "progressDeadlineSeconds": 600}, "status": status});
-        let mut changes = short_of(&["replicas", "updatedReplicas", "availableReplicas", "readyReplicas"]);
+        let ready =
+            json!({"spec": {"replicas": 2, "progressDeadlineSeconds": 600}, "status": status});
+        let mut changes =
+            short_of(&["replicas", "updatedReplicas", "availableReplicas", "readyReplicas"]);
         changes.extend([
             ('I', json!({"status": {"replicas": 3}})),
             ('I', json!({"status": {"conditions": [rolled_out]}})),
@@ -306,9 +326,15 @@ mod tests {
             ('R', partition(1)),
             ('R', json!({"spec": {"updateStrategy": {"type": "OnDelete"}}, "status": null})),
         ]);
-        check("apps/v1", "StatefulSet", json!({"spec": {"replicas": 2}, "status": status}), &changes);
+        check(
+            "apps/v1",
+            "StatefulSet",
+            json!({"spec": {"replicas": 2}, "status": status}),
+            &changes,
+        );
 
-        let counts = ["currentNumberScheduled", "updatedNumberScheduled", "numberAvailable", "numberReady"];
+        let counts =
+            ["currentNumberScheduled", "updatedNumberScheduled", "numberAvailable", "numberReady"];
         let status: Value = counts
             .iter()
             .chain(&["desiredNumberScheduled", "observedGeneration"])
@@ -325,7 +351,10 @@ mod tests {
     #[test]
     fn jobs_and_pods() {
         let changes = [
-            ('I', json!({"status": {"conditions": null, "startTime": "2026-01-01T00:00:00Z", "active": 1}})),
+            (
+                'I',
+                json!({"status": {"conditions": null, "startTime": "2026-01-01T00:00:00Z", "active": 1}}),
+            ),
             ('I', with_conditions(&[is("Suspended", "True", "")])),
             ('F', with_conditions(&[is("Failed", "True", "BackoffLimitExceeded")])),
         ];
@@ -388,7 +417,9 @@ mod tests {
     #[test]
     fn a_custom_resource_needs_ready_for_its_current_generation() {
         let ready = |generation| {
-            with_conditions(&[json!({"type": "Ready", "status": "True", "observedGeneration": generation})])
+            with_conditions(&[
+                json!({"type": "Ready", "status": "True", "observedGeneration": generation}),
+            ])
         };
         let changes = [
             ('I', ready(1)),

@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::{
-    diff::Snapshot, digest::Digest, field_selector::FieldSelector, object::Object, selector::Selector,
-    time::Time,
+    diff::Snapshot, digest::Digest, field_selector::FieldSelector, object::Object,
+    selector::Selector, time::Time,
 };
 
 /// The format that this release writes.
@@ -23,11 +23,13 @@ pub const RECORD_LIMIT: usize = 48 * 1024;
 /// The handlers' state for one object.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Record {
-    /// The time of the last write, forced to increase. It tells a rolled-back record from a newer one.
+    /// The time of the last write, forced to increase. It tells a rolled-back record from a newer
+    /// one.
     pub seq: u64,
     /// The name of the key that the digests were made with.
     pub key: Option<String>,
-    /// The API version of the states that the digests were made of. Earlier releases did not store it.
+    /// The API version of the states that the digests were made of. Earlier releases did not store
+    /// it.
     pub version: Option<Arc<str>>,
     /// The UID of the object that this one's record was copied from.
     pub copied_from: Option<String>,
@@ -77,10 +79,15 @@ pub struct Selectors {
 
 impl Selectors {
     pub(crate) fn select(&self, object: &Object) -> bool {
-        let [labels, annotations] = [&self.labels, &self.annotations].map(|text| text.parse::<Selector>());
+        let [labels, annotations] =
+            [&self.labels, &self.annotations].map(|text| text.parse::<Selector>());
         labels.is_ok_and(|labels| labels.matches(|key| object.label(key)))
-            && annotations.is_ok_and(|annotations| annotations.matches(|key| object.annotation(key)))
-            && self.fields.parse::<FieldSelector>().is_ok_and(|fields| fields.matches(|key| object.part(key)))
+            && annotations
+                .is_ok_and(|annotations| annotations.matches(|key| object.annotation(key)))
+            && self
+                .fields
+                .parse::<FieldSelector>()
+                .is_ok_and(|fields| fields.matches(|key| object.part(key)))
     }
 }
 
@@ -94,7 +101,8 @@ pub struct Progress {
     /// When the first of them began.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub since: Option<Time>,
-    /// When the change was first tried, if its attempts have begun afresh since. The idempotency key has it.
+    /// When the change was first tried, if its attempts have begun afresh since. The idempotency
+    /// key has it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub first: Option<Time>,
     /// The handler's key then, if its `field` has changed since. The idempotency key has it too.
@@ -130,7 +138,8 @@ pub struct Progress {
 }
 
 impl Progress {
-    /// Forgets the attempts so far. It is still the same change, with its finished steps and its ending.
+    /// Forgets the attempts so far. It is still the same change, with its finished steps and its
+    /// ending.
     pub(crate) fn restart(&mut self) {
         let (steps, first) = (std::mem::take(&mut self.steps), self.first.or(self.since));
         *self = Self { steps, first, key: self.key.take(), ending: self.ending, ..Self::default() };
@@ -178,8 +187,8 @@ const NAMESPACES_LIMIT: usize = 16 * 1024;
 pub struct ChildRecord {
     /// The UID of the object that the record was copied from.
     pub copied_from: Option<String>,
-    /// The namespaces other than its own in which it has had children; `""` stands for cluster scope.
-    /// `None` if there were none, or if a release wrote the record that did not keep them.
+    /// The namespaces other than its own in which it has had children; `""` stands for cluster
+    /// scope. `None` if there were none, or if a release wrote the record that did not keep them.
     pub namespaces: Option<Arc<BTreeSet<String>>>,
 }
 
@@ -240,7 +249,9 @@ impl Record {
         match serde_json::from_str::<StoredRecord>(annotation) {
             Ok(stored) if stored.v == FORMAT && stored.uid == uid => Found::Own(stored.into()),
             _ => match serde_json::from_str::<Header>(annotation) {
-                Ok(header) if header.uid != uid => Found::Copied(crate::redact::truncated(&header.uid, 64)),
+                Ok(header) if header.uid != uid => {
+                    Found::Copied(crate::redact::truncated(&header.uid, 64))
+                }
                 Ok(header) if header.v > FORMAT => Found::Newer(header.v),
                 _ => Found::Unreadable,
             },
@@ -294,7 +305,8 @@ impl Record {
         serde_json::to_string(&stored).unwrap_or_default()
     }
 
-    /// Like [`encode`](Self::encode) with this `seq`, but leaves out previous states until the record fits.
+    /// Like [`encode`](Self::encode) with this `seq`, but leaves out previous states until the
+    /// record fits.
     pub fn encode_within_limit(&self, uid: &str, seq: u64) -> String {
         let mut record = Cow::Borrowed(self);
         loop {
@@ -313,12 +325,16 @@ impl Record {
 
 impl From<StoredRecord<'_>> for Record {
     fn from(stored: StoredRecord<'_>) -> Self {
-        let states: Vec<_> = stored.states.into_iter().map(|state| Arc::new(state.into_owned())).collect();
+        let states: Vec<_> =
+            stored.states.into_iter().map(|state| Arc::new(state.into_owned())).collect();
         let entries = stored.handlers.into_iter().map(|(key, entry)| {
             let old = entry.state.and_then(|index| states.get(index).cloned());
             let open = entry.open.map(|open| Box::new(open.into_owned()));
             let selectors = entry.selectors.map(|selectors| Arc::new(selectors.into_owned()));
-            (key.into(), Entry { done: entry.done, digest: entry.digest, old, open, selectors, wake: None })
+            (
+                key.into(),
+                Entry { done: entry.done, digest: entry.digest, old, open, selectors, wake: None },
+            )
         });
         Self {
             seq: stored.seq,
@@ -405,12 +421,14 @@ pub fn names(given: &str, key: &str) -> bool {
 mod tests {
     use super::*;
 
-    /// Records of this format are on users' objects. This file never changes; a new format adds one.
+    /// Records of this format are on users' objects. This file never changes; a new format adds
+    /// one.
     const FORMAT_1: &str = include_str!("../tests/records/format-1.json");
 
     #[test]
     fn a_stored_record_is_read_whole() {
-        let Found::Own(record) = Record::decode(FORMAT_1, "11111111-2222-3333-4444-555555555555") else {
+        let Found::Own(record) = Record::decode(FORMAT_1, "11111111-2222-3333-4444-555555555555")
+        else {
             panic!()
         };
         assert_eq!(record.encode("11111111-2222-3333-4444-555555555555"), FORMAT_1.trim());
@@ -432,7 +450,8 @@ mod tests {
             Found::Copied("a".into())
         );
         assert_eq!(Record::decode(r#"{"v":2,"uid":"a","other":[]}"#, "a"), Found::Newer(2));
-        for rubbish in ["", "[]", "{\"v\":1", r#"{"v":1,"uid":"a","seq":1,"handlers":{"x":{"digest":"!"}}}"#]
+        for rubbish in
+            ["", "[]", "{\"v\":1", r#"{"v":1,"uid":"a","seq":1,"handlers":{"x":{"digest":"!"}}}"#]
         {
             assert_eq!(Record::decode(rubbish, "a"), Found::Unreadable);
         }

@@ -40,8 +40,10 @@ impl Secrecy {
     /// Whether the value at `keys` is secret as a whole.
     pub fn covers(&self, keys: &[String]) -> bool {
         // Deployment tools copy a Secret's values into its annotations.
-        let annotation = matches!(keys, [root, map, ..] if root == "metadata" && map == "annotations");
-        (self.is_secret && annotation) || self.paths.iter().any(|path| keys.starts_with(path.keys()))
+        let annotation =
+            matches!(keys, [root, map, ..] if root == "metadata" && map == "annotations");
+        (self.is_secret && annotation)
+            || self.paths.iter().any(|path| keys.starts_with(path.keys()))
     }
 
     /// Whether the value at `keys` is secret or may hold something secret.
@@ -53,7 +55,8 @@ impl Secrecy {
     pub fn values_in(&self, object: &Value) -> Scrubber {
         let mut scrubber = self.fields_in(object);
         for (_, annotation) in patch::members(&object["metadata"]["annotations"]) {
-            let Some(text) = annotation.as_str().filter(|text| !text.starts_with(json::RECORD_SIGNATURE))
+            let Some(text) =
+                annotation.as_str().filter(|text| !text.starts_with(json::RECORD_SIGNATURE))
             else {
                 continue;
             };
@@ -91,9 +94,13 @@ impl Secrecy {
 
     fn collect(&self, value: &Value, keys: &[String], scrubber: &mut Scrubber) {
         match (value, keys) {
-            (Value::Array(items), _) => items.iter().for_each(|item| self.collect(item, keys, scrubber)),
+            (Value::Array(items), _) => {
+                items.iter().for_each(|item| self.collect(item, keys, scrubber))
+            }
             (_, [key, rest @ ..]) => self.collect(&value[key], rest, scrubber),
-            (Value::Object(map), []) => map.values().for_each(|member| self.collect(member, &[], scrubber)),
+            (Value::Object(map), []) => {
+                map.values().for_each(|member| self.collect(member, &[], scrubber))
+            }
             (Value::String(text), []) => {
                 scrubber.add(text);
                 if self.is_secret
@@ -122,7 +129,8 @@ impl Scrubber {
             return;
         }
         let unquoted = |quoted: String| quoted[1..quoted.len() - 1].to_owned();
-        let (debug, json) = (unquoted(format!("{plain:?}")), unquoted(Value::from(plain).to_string()));
+        let (debug, json) =
+            (unquoted(format!("{plain:?}")), unquoted(Value::from(plain).to_string()));
         let in_query: String = form_urlencoded::byte_serialize(plain.as_bytes()).collect();
         let mut spellings = vec![
             plain.into(),
@@ -152,11 +160,13 @@ impl Scrubber {
         self.0.extend(other.0);
     }
 
-    /// The same for a scrubber that is kept. Past a bound, it forgets the oldest of what it knew before.
+    /// The same for a scrubber that is kept. Past a bound, it forgets the oldest of what it knew
+    /// before.
     pub fn remember(&mut self, newer: Self) {
         let fresh: std::collections::HashSet<_> = newer.0.iter().collect();
         self.0.retain(|known| !fresh.contains(known));
-        let mut excess = self.0.iter().map(String::len).sum::<usize>().saturating_sub(REMEMBERED_BYTES);
+        let mut excess =
+            self.0.iter().map(String::len).sum::<usize>().saturating_sub(REMEMBERED_BYTES);
         self.0.retain(|known| {
             let stays = excess == 0;
             excess = excess.saturating_sub(known.len());
@@ -185,7 +195,9 @@ pub fn redact_quoted_values(text: &str) -> String {
     let mut out = String::with_capacity(text.len());
     let mut echoed = Vec::new();
     let mut rest = text;
-    while let Some(start) = LEAD_INS.iter().filter_map(|lead| Some(rest.find(lead)? + lead.len())).min() {
+    while let Some(start) =
+        LEAD_INS.iter().filter_map(|lead| Some(rest.find(lead)? + lead.len())).min()
+    {
         let (kept, value) = rest.split_at(start);
         let (value, after) = value.split_at(quoted_length(value));
         out.extend([kept, HIDDEN]);
@@ -221,13 +233,16 @@ fn quoted_length(text: &str) -> usize {
     text.len()
 }
 
-/// `text` with its line breaks and other control characters escaped, so that it cannot forge a log line.
+/// `text` with its line breaks and other control characters escaped, so that it cannot forge a log
+/// line.
 pub fn one_line(text: &str) -> Cow<'_, str> {
     let is_unsafe = |c: char| c.is_control() || matches!(c, '\u{2028}' | '\u{2029}');
     if !text.contains(is_unsafe) {
         return text.into();
     }
-    text.chars().map(|c| if is_unsafe(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
+    text.chars()
+        .map(|c| if is_unsafe(c) { c.escape_default().to_string() } else { c.to_string() })
+        .collect()
 }
 
 /// `text`, cut at a character so that it takes at most `limit` bytes.
@@ -247,7 +262,8 @@ mod tests {
     #[test]
     fn secret_values_are_scrubbed_in_every_spelling() {
         let secrecy = Secrecy::new(&ResourceId::new("", "v1", "secrets"), []);
-        let scrubber = secrecy.values_in(&json!({"data": {"a": BASE64_STANDARD.encode("hunter2\n")}}));
+        let scrubber =
+            secrecy.values_in(&json!({"data": {"a": BASE64_STANDARD.encode("hunter2\n")}}));
         let text = format!("hunter2 {} {:?}", BASE64_STANDARD.encode("hunter2\n"), b"hunter2\n");
         assert_eq!(scrubber.scrub(&text), "[hidden] [hidden] [hidden]");
     }
@@ -255,10 +271,12 @@ mod tests {
     #[test]
     fn a_sensitive_value_is_scrubbed_however_it_is_quoted() {
         let secret = "it's \"a\" p@ss\u{1}\nand a second, longer line";
-        let secrecy = Secrecy::new(&ResourceId::new("a.b", "v1", "c"), ["spec.key".parse().unwrap()]);
+        let secrecy =
+            Secrecy::new(&ResourceId::new("a.b", "v1", "c"), ["spec.key".parse().unwrap()]);
         let applied = json!({"spec": {"key": "the one before"}}).to_string();
-        let scrubber =
-            secrecy.values_in(&json!({"metadata": {"annotations": {"a": applied}}, "spec": {"key": secret}}));
+        let scrubber = secrecy.values_in(
+            &json!({"metadata": {"annotations": {"a": applied}}, "spec": {"key": secret}}),
+        );
         for text in [
             format!("{secret:?}"),
             format!("{:?}", json!(secret).to_string()),
@@ -273,10 +291,12 @@ mod tests {
 
     #[test]
     fn sensitive_paths_reach_through_lists() {
-        let secrecy =
-            Secrecy::new(&ResourceId::new("a.b", "v1", "c"), ["spec.users.password".parse().unwrap()]);
-        let scrubber =
-            secrecy.values_in(&json!({"spec": {"users": [{"name": "alice", "password": "hunter2"}]}}));
+        let secrecy = Secrecy::new(
+            &ResourceId::new("a.b", "v1", "c"),
+            ["spec.users.password".parse().unwrap()],
+        );
+        let scrubber = secrecy
+            .values_in(&json!({"spec": {"users": [{"name": "alice", "password": "hunter2"}]}}));
         assert_eq!(scrubber.scrub("alice: hunter2"), "alice: [hidden]");
     }
 
@@ -290,7 +310,10 @@ mod tests {
             !redact_quoted_values(r#"Invalid value: "hunter2": must be a date: "hunter2""#)
                 .contains("hunter2")
         );
-        assert_eq!(redact_quoted_values(r#"Invalid value: {"a":"b: c"}: no"#), "Invalid value: [hidden]: no");
+        assert_eq!(
+            redact_quoted_values(r#"Invalid value: {"a":"b: c"}: no"#),
+            "Invalid value: [hidden]: no"
+        );
     }
 
     #[test]

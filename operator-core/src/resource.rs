@@ -61,13 +61,22 @@ impl ResourceId {
 
     /// The objects' `apiVersion`.
     pub fn api_version(&self) -> String {
-        if self.group.is_empty() { self.version.clone() } else { format!("{}/{}", self.group, self.version) }
+        if self.group.is_empty() {
+            self.version.clone()
+        } else {
+            format!("{}/{}", self.group, self.version)
+        }
     }
 
     /// Where discovery lists this resource.
     pub fn discovery_path(&self) -> String {
         let mut path = String::with_capacity(USUAL_PATH);
-        path.extend([if self.group.is_empty() { "/api" } else { "/apis/" }, &self.group, "/", &self.version]);
+        path.extend([
+            if self.group.is_empty() { "/api" } else { "/apis/" },
+            &self.group,
+            "/",
+            &self.version,
+        ]);
         path
     }
 
@@ -102,7 +111,8 @@ impl ResourceId {
 
     /// Finds this resource in its group's discovery document, or names the nearest that is there.
     pub fn find_in(&self, listed: &APIResourceList) -> Result<Served, String> {
-        let Some(found) = listed.resources.iter().find(|resource| resource.name == self.plural) else {
+        let Some(found) = listed.resources.iter().find(|resource| resource.name == self.plural)
+        else {
             let plurals = listed.resources.iter().map(|resource| resource.name.as_str());
             let closest = nearest(&self.plural, plurals.filter(|name| !name.contains('/')));
             let hint = closest.map(|plural| format!("; the nearest that it serves is {plural:?}"));
@@ -113,7 +123,13 @@ impl ResourceId {
         Ok(Served {
             api_version: self.api_version(),
             kind: found.kind.clone(),
-            short_names: found.short_names.iter().flatten().chain([&found.singular_name]).cloned().collect(),
+            short_names: found
+                .short_names
+                .iter()
+                .flatten()
+                .chain([&found.singular_name])
+                .cloned()
+                .collect(),
             namespaced: found.namespaced,
             status_subresource: listed.resources.iter().any(|resource| resource.name == status),
             watchable: found.verbs.iter().any(|verb| verb == "watch"),
@@ -149,7 +165,9 @@ impl fmt::Display for ResourceId {
 fn push_escaped(path: &mut String, segment: &str) {
     for byte in segment.bytes() {
         match byte {
-            b'a'..=b'z' | b'A'..=b'Z' | b'0'..=b'9' | b'-' | b'.' | b'_' | b':' => path.push(byte.into()),
+            b'a'..=b'z' | b'A'..=b'Z' | b'0'..=b'9' | b'-' | b'.' | b'_' | b':' => {
+                path.push(byte.into())
+            }
             _ => path.push_str(&format!("%{byte:02X}")),
         }
     }

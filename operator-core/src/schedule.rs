@@ -10,16 +10,21 @@ const MOST_STARTS: u32 = 100_000;
 pub enum ScheduleError {
     /// Not a duration.
     #[error(
-        "`{0}` is not a duration; write a number and a unit, like \"500ms\", \"30s\", \"5m\" or \"1h30m\""
+        "`{0}` is not a duration; write a number and a unit, like \"500ms\", \"30s\", \"5m\" or \
+         \"1h30m\""
     )]
     Duration(String),
     /// Not a rate.
     #[error(
-        "`{0}` is not a rate; write 1 to {MOST_STARTS} runs and a period, like \"10/s\", \"100/m\" or \"1/5s\""
+        "`{0}` is not a rate; write 1 to {MOST_STARTS} runs and a period, like \"10/s\", \
+         \"100/m\" or \"1/5s\""
     )]
     Rate(String),
     /// Not a cron expression.
-    #[error("`{0}` is not a usable cron expression ({1}); write five fields, like \"*/15 9-17 * * MON-FRI\"")]
+    #[error(
+        "`{0}` is not a usable cron expression ({1}); write five fields, like \"*/15 9-17 * * \
+         MON-FRI\""
+    )]
     Cron(String, String),
     /// Cron support is compiled out.
     #[error("`cron` needs the `cron` feature of operator-runtime")]
@@ -46,7 +51,8 @@ impl FromStr for Rate {
     fn from_str(text: &str) -> Result<Self, ScheduleError> {
         let parse = || {
             let (count, period) = text.split_once('/')?;
-            let count = count.trim().parse().ok().filter(|count| (1..=MOST_STARTS).contains(count))?;
+            let count =
+                count.trim().parse().ok().filter(|count| (1..=MOST_STARTS).contains(count))?;
             let one = if period.trim().starts_with(char::is_alphabetic) { "1" } else { "" };
             let period = duration(&format!("{one}{}", period.trim())).ok()?;
             (period.as_millis() > 0).then_some(Self { count, period })
@@ -70,7 +76,9 @@ impl Cron {
     /// Parses five fields, or six with seconds first.
     pub fn parse(text: &str) -> Result<Self, ScheduleError> {
         let refused = |why: String| ScheduleError::Cron(text.into(), why);
-        let cron = Self(Box::new(text.parse::<croner::Cron>().map_err(|error| refused(error.to_string()))?));
+        let cron = Self(Box::new(
+            text.parse::<croner::Cron>().map_err(|error| refused(error.to_string()))?,
+        ));
         cron.next_after(0).ok_or_else(|| refused("it never matches a date".into()))?;
         Ok(cron)
     }
@@ -102,12 +110,15 @@ mod tests {
 
     #[test]
     fn a_rate_is_a_count_and_a_period() {
-        let read = |text: &str| text.parse::<Rate>().ok().map(|rate| (rate.count, rate.period.as_millis()));
+        let read = |text: &str| {
+            text.parse::<Rate>().ok().map(|rate| (rate.count, rate.period.as_millis()))
+        };
         assert_eq!(
             ["10/s", "100 / min", "1/250ms"].map(read),
             [(10, 1000), (100, 60_000), (1, 250)].map(Some)
         );
-        for text in ["", "10", "0/s", "-1/s", "1.5/s", "10/", "10/0s", "10/5", "10/s/s", "100001/s"] {
+        for text in ["", "10", "0/s", "-1/s", "1.5/s", "10/", "10/0s", "10/5", "10/s/s", "100001/s"]
+        {
             assert_eq!(read(text), None, "{text}");
         }
     }

@@ -38,9 +38,13 @@ impl Selector {
         let selector: Self = text.parse()?;
         for requirement in &selector.0 {
             if let Test::In(values) | Test::NotIn(values) = &requirement.test
-                && let Some(value) = values.iter().find(|value| !value.is_empty() && !is_name(value))
+                && let Some(value) =
+                    values.iter().find(|value| !value.is_empty() && !is_name(value))
             {
-                return Err(SelectorError { term: value.clone(), problem: "is not a valid label value" });
+                return Err(SelectorError {
+                    term: value.clone(),
+                    problem: "is not a valid label value",
+                });
             }
         }
         Ok(selector)
@@ -55,7 +59,8 @@ impl Selector {
     pub fn matches<'a>(&self, lookup: impl Fn(&str) -> Option<&'a str>) -> bool {
         self.0.iter().all(|Requirement { key, test }| {
             let value = lookup(key);
-            let among = |values: &[String]| values.iter().any(|listed| Some(listed.as_str()) == value);
+            let among =
+                |values: &[String]| values.iter().any(|listed| Some(listed.as_str()) == value);
             let number = || value.and_then(|value| value.parse::<i64>().ok());
             match test {
                 Test::Present => value.is_some(),
@@ -71,19 +76,26 @@ impl Selector {
     /// As a `LabelSelector`, which cannot compare numbers and so only asks for those keys.
     pub fn to_json(&self) -> serde_json::Value {
         let expressions = self.0.iter().map(|Requirement { key, test }| match test {
-            Test::Present | Test::Above(_) | Test::Below(_) => json!({"key": key, "operator": "Exists"}),
+            Test::Present | Test::Above(_) | Test::Below(_) => {
+                json!({"key": key, "operator": "Exists"})
+            }
             Test::Absent => json!({"key": key, "operator": "DoesNotExist"}),
             Test::In(values) => json!({"key": key, "operator": "In", "values": values}),
             Test::NotIn(values) => json!({"key": key, "operator": "NotIn", "values": values}),
         });
-        if self.is_empty() { json!({}) } else { json!({"matchExpressions": expressions.collect::<Vec<_>>()}) }
+        if self.is_empty() {
+            json!({})
+        } else {
+            json!({"matchExpressions": expressions.collect::<Vec<_>>()})
+        }
     }
 
     /// The requirements that all `selectors` share: what one of them matches, this matches too.
     pub fn common<'a>(selectors: impl IntoIterator<Item = &'a Self>) -> Self {
         let mut selectors = selectors.into_iter();
         let mut common = selectors.next().cloned().unwrap_or_default();
-        selectors.for_each(|selector| common.0.retain(|requirement| selector.0.contains(requirement)));
+        selectors
+            .for_each(|selector| common.0.retain(|requirement| selector.0.contains(requirement)));
         common
     }
 }
@@ -120,9 +132,11 @@ fn requirement(term: &str) -> Result<Requirement, SelectorError> {
     let (key, test) = if let Some(key) = term.strip_prefix('!') {
         (key.trim(), Test::Absent)
     } else {
-        let (key, rest) = term.split_at(term.find([' ', '=', '!', '<', '>', '(']).unwrap_or(term.len()));
+        let (key, rest) =
+            term.split_at(term.find([' ', '=', '!', '<', '>', '(']).unwrap_or(term.len()));
         let rest = rest.trim();
-        let operator = ["==", "=", "!=", "in", "notin", ">", "<"].into_iter().find(|op| rest.starts_with(op));
+        let operator =
+            ["==", "=", "!=", "in", "notin", ">", "<"].into_iter().find(|op| rest.starts_with(op));
         let operand = &rest[operator.map_or(0, str::len)..];
         let test = match operator {
             None if rest.is_empty() => Test::Present,
@@ -148,7 +162,10 @@ fn is_key(key: &str) -> bool {
 
 fn is_word(text: &str, inner: impl Fn(u8) -> bool) -> bool {
     let edge = |byte: Option<u8>| byte.is_some_and(|byte| byte.is_ascii_alphanumeric());
-    text.len() <= 63 && edge(text.bytes().next()) && edge(text.bytes().last()) && text.bytes().all(inner)
+    text.len() <= 63
+        && edge(text.bytes().next())
+        && edge(text.bytes().last())
+        && text.bytes().all(inner)
 }
 
 fn is_name(text: &str) -> bool {
@@ -202,7 +219,8 @@ mod tests {
             ("app>4", false),
         ] {
             let selector = Selector::for_labels(text).unwrap();
-            let lookup = |key: &str| labels.iter().find(|(name, _)| *name == key).map(|(_, value)| *value);
+            let lookup =
+                |key: &str| labels.iter().find(|(name, _)| *name == key).map(|(_, value)| *value);
             assert_eq!(selector.matches(lookup), expected, "{text}");
             assert_eq!(Selector::for_labels(&selector.to_string()).unwrap(), selector);
         }
@@ -210,16 +228,18 @@ mod tests {
 
     #[test]
     fn malformed_selectors_are_refused() {
-        for text in
-            ["a,", "=b", "a in b", "a in (b", "a b", "a===b", "app: db", "a=b c", "A.io/x", "!a=b", "a>x"]
-        {
+        for text in [
+            "a,", "=b", "a in b", "a in (b", "a b", "a===b", "app: db", "a=b c", "A.io/x", "!a=b",
+            "a>x",
+        ] {
             assert!(Selector::for_labels(text).is_err(), "{text}");
         }
     }
 
     #[test]
     fn the_common_selector_keeps_only_shared_requirements() {
-        let [one, two] = ["app=db,tier=a", "!skip,app=db"].map(|text| text.parse::<Selector>().unwrap());
+        let [one, two] =
+            ["app=db,tier=a", "!skip,app=db"].map(|text| text.parse::<Selector>().unwrap());
         assert_eq!(Selector::common([&one, &two]).to_string(), "app=db");
         assert!(Selector::common([&one, &Selector::default()]).is_empty());
     }

@@ -1,4 +1,5 @@
-//! User content: the parts of an object that trigger handlers. It omits what operators and tools write.
+//! User content: the parts of an object that trigger handlers. It omits what operators and tools
+//! write.
 
 use std::{borrow::Cow, collections::BTreeMap};
 
@@ -23,15 +24,19 @@ impl Object {
         self.user_content_without(None)
     }
 
-    /// The user content without this operator's pause annotation, and without its record even if malformed.
+    /// The user content without this operator's pause annotation, and without its record even if
+    /// malformed.
     pub fn user_content_for(&self, operator: &OperatorName) -> View<'_> {
         self.user_content_without(Some(operator))
     }
 
     fn user_content_without(&self, operator: Option<&OperatorName>) -> View<'_> {
         let keys = self.keys().into_iter().filter(|key| !NOT_USER_CONTENT.contains(key));
-        let mut view: View = keys.filter_map(|key| Some((key, Cow::Borrowed(self.part(key)?)))).collect();
-        view.extend(self.user_metadata(operator).map(|metadata| ("metadata", Cow::Owned(metadata))));
+        let mut view: View =
+            keys.filter_map(|key| Some((key, Cow::Borrowed(self.part(key)?)))).collect();
+        view.extend(
+            self.user_metadata(operator).map(|metadata| ("metadata", Cow::Owned(metadata))),
+        );
         view
     }
 
@@ -47,7 +52,8 @@ impl Object {
         let labels = self.meta("labels").as_object().cloned().unwrap_or_default();
         let maps = [("labels", labels), ("annotations", self.user_annotations(operator))];
         let maps = maps.into_iter().filter(|(_, map)| !map.is_empty());
-        let metadata: Map<_, _> = maps.map(|(key, map)| (key.to_owned(), Value::Object(map))).collect();
+        let metadata: Map<_, _> =
+            maps.map(|(key, map)| (key.to_owned(), Value::Object(map))).collect();
         (!metadata.is_empty()).then(|| metadata.into())
     }
 
@@ -59,7 +65,12 @@ impl Object {
     }
 
     /// The digest of [`Self::user_content_for`] as one JSON object, optionally with the status.
-    pub(crate) fn digest(&self, digester: Digester<'_>, name: &OperatorName, with_status: bool) -> Digest {
+    pub(crate) fn digest(
+        &self,
+        digester: Digester<'_>,
+        name: &OperatorName,
+        with_status: bool,
+    ) -> Digest {
         let mut view = self.user_content_for(name);
         if with_status && let Some(status) = self.part("status") {
             view.insert("status", Cow::Borrowed(status));
@@ -69,17 +80,22 @@ impl Object {
 
     /// One field, without anything that operators write for themselves.
     pub fn field(&self, path: &FieldPath, operator: &OperatorName) -> Option<Cow<'_, Value>> {
-        let Some((root, below)) = path.keys().split_first() else { return Some(Cow::Borrowed(self.value())) };
+        let Some((root, below)) = path.keys().split_first() else {
+            return Some(Cow::Borrowed(self.value()));
+        };
         if root != "metadata" {
-            return below.iter().try_fold(self.part(root)?, |value, key| value.get(key)).map(Cow::Borrowed);
+            return below
+                .iter()
+                .try_fold(self.part(root)?, |value, key| value.get(key))
+                .map(Cow::Borrowed);
         }
         let mut metadata = self.value()["metadata"].as_object().cloned().unwrap_or_default();
         let finalizers = self.finalizers().filter(|finalizer| *finalizer != operator.finalizer());
         metadata.insert("finalizers".into(), finalizers.collect());
         metadata.insert("annotations".into(), self.user_annotations(Some(operator)).into());
         metadata.retain(|key, value| {
-            let empty =
-                value.as_array().is_some_and(Vec::is_empty) || value.as_object().is_some_and(Map::is_empty);
+            let empty = value.as_array().is_some_and(Vec::is_empty)
+                || value.as_object().is_some_and(Map::is_empty);
             !empty && !BOOKKEEPING.contains(&key.as_str())
         });
         path.get(&FieldPath::of(["metadata"]).nest(metadata.into())).cloned().map(Cow::Owned)
@@ -87,8 +103,12 @@ impl Object {
 
     fn user_annotations(&self, operator: Option<&OperatorName>) -> Map<String, Value> {
         crate::patch::members(self.meta("annotations"))
-            .filter(|(key, _)| operator.is_none_or(|own| *key != own.record() && *key != own.paused()))
-            .filter(|(key, value)| !self.is_tool_annotation(key, value.as_str().unwrap_or_default()))
+            .filter(|(key, _)| {
+                operator.is_none_or(|own| *key != own.record() && *key != own.paused())
+            })
+            .filter(|(key, value)| {
+                !self.is_tool_annotation(key, value.as_str().unwrap_or_default())
+            })
             .map(|(key, value)| (key.clone(), value.clone()))
             .collect()
     }
@@ -118,8 +138,9 @@ mod tests {
     #[test]
     fn bookkeeping_is_no_part_of_any_input() {
         let operator = OperatorName::new("db.example.com").unwrap();
-        let plain =
-            Object::from(json!({"metadata": {"uid": "u", "annotations": {"dns.io/record": "A"}}, "spec": 1}));
+        let plain = Object::from(
+            json!({"metadata": {"uid": "u", "annotations": {"dns.io/record": "A"}}, "spec": 1}),
+        );
         let marked = Object::from(json!({"spec": 1, "metadata": {
             "uid": "u", "resourceVersion": "9", "generation": 2, "labels": {},
             "finalizers": ["db.example.com/finalizer"],
@@ -143,7 +164,8 @@ mod tests {
     #[test]
     fn rubbish_in_our_own_record_is_no_part_of_any_input() {
         let operator = OperatorName::new("db.example.com").unwrap();
-        let object = Object::from(json!({"metadata": {"annotations": {"db.example.com/record": "{"}}}));
+        let object =
+            Object::from(json!({"metadata": {"annotations": {"db.example.com/record": "{"}}}));
         assert!(object.user_content_for(&operator).is_empty());
         assert_eq!(object.field(&FieldPath::of(["metadata", "annotations"]), &operator), None);
     }

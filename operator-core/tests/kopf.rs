@@ -16,7 +16,8 @@ use operator_core::{
 use serde_json::{Value, json};
 
 fn rules(operator: &str, names: Kopf, creates: &[&str]) -> Rules {
-    let mut handlers: Vec<_> = creates.iter().map(|name| Handler::new(name, Kind::Create, None)).collect();
+    let mut handlers: Vec<_> =
+        creates.iter().map(|name| Handler::new(name, Kind::Create, None)).collect();
     handlers.extend([
         Handler::new("resize", Kind::Update, Some("spec.size".parse().unwrap())),
         Handler { previous: Previous::Object, ..Handler::new("audit", Kind::Update, None) },
@@ -31,15 +32,28 @@ fn adopt(file: &str, rules: &Rules) -> (String, Value, Vec<Value>) {
     adopt_with(file, json!({}), json!({}), rules)
 }
 
-/// The same for the object with `change` merged into it, where somebody merges `reply` into each new state.
-fn adopt_with(file: &str, change: Value, reply: Value, rules: &Rules) -> (String, Value, Vec<Value>) {
+/// The same for the object with `change` merged into it, where somebody merges `reply` into each
+/// new state.
+fn adopt_with(
+    file: &str,
+    change: Value,
+    reply: Value,
+    rules: &Rules,
+) -> (String, Value, Vec<Value>) {
     let json =
-        std::fs::read(format!("{}/tests/kopf-objects/{file}.json", env!("CARGO_MANIFEST_DIR"))).unwrap();
+        std::fs::read(format!("{}/tests/kopf-objects/{file}.json", env!("CARGO_MANIFEST_DIR")))
+            .unwrap();
     let mut value = Object::parse(&json).value().clone();
     patch::merge(&mut value, &change);
-    let (mut object, mut memory, mut notices) = (Object::from(value), Memory::new(true), Vec::new());
-    let mut planner =
-        Planner { rules, memory: &mut memory, now: Time(1), status_subresource: true, notices: &mut notices };
+    let (mut object, mut memory, mut notices) =
+        (Object::from(value), Memory::new(true), Vec::new());
+    let mut planner = Planner {
+        rules,
+        memory: &mut memory,
+        now: Time(1),
+        status_subresource: true,
+        notices: &mut notices,
+    };
     let (mut ran, mut finalizers) = (Vec::new(), Vec::new());
     for version in 1000..1020 {
         match planner.plan(&object, &mut Lenient) {
@@ -91,9 +105,15 @@ fn each_state_runs_what_kopf_had_left_to_do_and_loses_kopfs_marks() {
     ] {
         let (ran, object, finalizers) = adopt(file, &rules);
         assert_eq!(ran, wanted, "{file}");
-        assert!(finalizers.iter().all(|list| *list == json!(["op.example.com/finalizer"])), "{file}");
+        assert!(
+            finalizers.iter().all(|list| *list == json!(["op.example.com/finalizer"])),
+            "{file}"
+        );
         let annotations = object["metadata"]["annotations"].to_string();
-        assert!(!annotations.contains("kopf") && !annotations.contains("ZHVtbXk="), "{file}: {annotations}");
+        assert!(
+            !annotations.contains("kopf") && !annotations.contains("ZHVtbXk="),
+            "{file}: {annotations}"
+        );
     }
     let (ran, _, finalizers) = adopt("being-deleted", &rules);
     assert_eq!((&*ran, finalizers), ("delete_fn", vec![json!([])]));
@@ -111,13 +131,18 @@ fn a_finished_handler_under_another_name_holds_creation_until_that_is_settled() 
 #[test]
 fn custom_names_are_read_and_a_mark_that_is_also_ours_stays() {
     let names = || {
-        Kopf::default().prefix("db.example.com").diff_base_key("last").finalizer("db.example.com/finalizer")
+        Kopf::default()
+            .prefix("db.example.com")
+            .diff_base_key("last")
+            .finalizer("db.example.com/finalizer")
     };
     for (operator, marker) in [("db.example.com", json!("yes")), ("op.example.com", Value::Null)] {
         for (file, wanted) in [("custom-prefix", ""), ("custom-prefix-mid-retry", "create_fn")] {
             let (ran, object, finalizers) = adopt(file, &rules(operator, names(), &["create_fn"]));
             assert_eq!(ran, wanted, "{operator} {file}");
-            assert!(finalizers.iter().all(|list| *list == json!([format!("{operator}/finalizer")])));
+            assert!(
+                finalizers.iter().all(|list| *list == json!([format!("{operator}/finalizer")]))
+            );
             let annotations = &object["metadata"]["annotations"];
             assert_eq!(
                 (
@@ -129,7 +154,8 @@ fn custom_names_are_read_and_a_mark_that_is_also_ours_stays() {
             );
         }
     }
-    let wrong_key = rules("op.example.com", Kopf::default().prefix("db.example.com"), &["create_fn"]);
+    let wrong_key =
+        rules("op.example.com", Kopf::default().prefix("db.example.com"), &["create_fn"]);
     assert_eq!(adopt("custom-prefix", &wrong_key).0, "KopfStateUnreadable");
 }
 
@@ -138,7 +164,8 @@ fn annotated(annotations: Value) -> Value {
 }
 
 const BASE: &str = "kopf.zalando.org/last-handled-configuration";
-const HANDLED: &str = "{\"spec\":{\"size\":1},\"metadata\":{\"labels\":{\"op\":\"default\"},\"annotations\":{\"note\":\"user\"}}}\n";
+const HANDLED: &str = "{\"spec\":{\"size\":1},\"metadata\":{\"labels\":{\"op\":\"default\"},\"\
+                       annotations\":{\"note\":\"user\"}}}\n";
 
 #[test]
 fn a_users_json_under_kopfs_prefix_stays_and_a_shortened_twin_goes() {
@@ -147,19 +174,27 @@ fn a_users_json_under_kopfs_prefix_stays_and_a_shortened_twin_goes() {
         Kopf::default().prefix("db.example.com").diff_base_key("last"),
         &["create_fn"],
     );
-    let change =
-        annotated(json!({"db.example.com/config": "{\"a\":1}\n", "db.example.com/la-1a2B3c": HANDLED}));
+    let change = annotated(
+        json!({"db.example.com/config": "{\"a\":1}\n", "db.example.com/la-1a2B3c": HANDLED}),
+    );
     let (ran, object, _) = adopt_with("custom-prefix", change, json!({}), &rules);
     let mut keys: Vec<_> = object["metadata"]["annotations"].as_object().unwrap().keys().collect();
     keys.sort();
-    assert_eq!((&*ran, json!(keys)), ("", json!(["db.example.com/config", "note", "op.example.com/record"])));
+    assert_eq!(
+        (&*ran, json!(keys)),
+        ("", json!(["db.example.com/config", "note", "op.example.com/record"]))
+    );
 }
 
 #[test]
 fn marks_that_come_back_are_left_with_a_warning() {
     let back = json!({"metadata": {"annotations": {BASE: HANDLED}}});
-    let (ran, _, writes) =
-        adopt_with("handled", json!({}), back, &rules("op.example.com", Kopf::default(), &["create_fn"]));
+    let (ran, _, writes) = adopt_with(
+        "handled",
+        json!({}),
+        back,
+        &rules("op.example.com", Kopf::default(), &["create_fn"]),
+    );
     assert_eq!((&*ran, writes.len()), ("KopfStillRunning", 1));
 }
 
@@ -189,7 +224,13 @@ fn an_update_that_kopf_had_finished_runs_again_if_its_edit_was_reverted_before_t
     let finished = "{\"started\":\"2026-12-25T05:10:19\",\"purpose\":\"update\",\"success\":true}";
     let change = annotated(json!({"kopf.zalando.org/resize.spec.size": finished}));
     assert_eq!(
-        adopt_with("handled", change, json!({}), &rules("op.example.com", Kopf::default(), &["create_fn"])).0,
+        adopt_with(
+            "handled",
+            change,
+            json!({}),
+            &rules("op.example.com", Kopf::default(), &["create_fn"])
+        )
+        .0,
         "resize"
     );
 }
@@ -205,8 +246,11 @@ fn an_event_handler_alone_makes_no_object_ours() {
 #[test]
 fn sub_handlers_with_no_id_or_a_long_one_are_steps_and_do_not_finish_their_parent() {
     let long = "second.<locals>.copy_all_of_the_tables_to_the_new_primary";
-    let subrefs =
-        ["second/second.<locals>.a".into(), format!("second/{long}_one"), format!("second/{long}_two")];
+    let subrefs = [
+        "second/second.<locals>.a".into(),
+        format!("second/{long}_one"),
+        format!("second/{long}_two"),
+    ];
     let progress = |success: bool, subrefs: &[String]| {
         format!(
             r#"{{"started":"2026-12-25T05:10:14","purpose":"create","success":{success},"subrefs":{}}}"#,
@@ -214,10 +258,12 @@ fn sub_handlers_with_no_id_or_a_long_one_are_steps_and_do_not_finish_their_paren
         )
     };
     let rules = rules("op.example.com", Kopf::default(), &["create_fn", "second"]);
-    for (subrefs, ran) in
-        [(&subrefs[..], format!("second after second.<locals>.a after {long}_two")), (&[], "second".into())]
-    {
-        // The names follow the rules of kopf's conventions.py, and were worked out apart from this code.
+    for (subrefs, ran) in [
+        (&subrefs[..], format!("second after second.<locals>.a after {long}_two")),
+        (&[], "second".into()),
+    ] {
+        // The names follow the rules of kopf's conventions.py, and were worked out apart from this
+        // code.
         let annotations = json!({
             "kopf.zalando.org/second": progress(false, subrefs),
             "kopf.zalando.org/second.a": null,

@@ -1,5 +1,5 @@
-//! Seeded properties of each parser that this project wrote. `ROUNDS=1000000` runs them for longer, and
-//! `SEED=n` from another seed.
+//! Seeded properties of each parser that this project wrote. `ROUNDS=1000000` runs them for longer,
+//! and `SEED=n` from another seed.
 
 mod lenient;
 
@@ -21,10 +21,14 @@ use serde_json::{Value, json};
 
 /// Calls `round`, which says whether its input was accepted. Both answers must be common.
 fn rounds(mut round: impl FnMut(&mut Rng) -> bool) {
-    let variable = |name, default| std::env::var(name).map_or(default, |text| text.parse::<u64>().unwrap());
+    let variable =
+        |name, default| std::env::var(name).map_or(default, |text| text.parse::<u64>().unwrap());
     let (count, mut rng) = (variable("ROUNDS", 3000), Rng::with_seed(variable("SEED", 15)));
     let accepted = (0..count).filter(|_| round(&mut rng)).count() as u64;
-    assert!((count / 20..count - count / 20).contains(&accepted), "{accepted} of {count} were accepted");
+    assert!(
+        (count / 20..count - count / 20).contains(&accepted),
+        "{accepted} of {count} were accepted"
+    );
 }
 
 fn pieces(rng: &mut Rng, of: &[&str], most: usize) -> String {
@@ -47,7 +51,9 @@ fn damaged(rng: &mut Rng, text: &str) -> String {
 }
 
 fn any_json(rng: &mut Rng, depth: u8) -> Value {
-    let text = |rng: &mut Rng| pieces(rng, &["a", "metadata", "\"", "\\", "\n", "é", "😀", "}", "\u{1}"], 3);
+    let text = |rng: &mut Rng| {
+        pieces(rng, &["a", "metadata", "\"", "\\", "\n", "é", "😀", "}", "\u{1}"], 3)
+    };
     match rng.u8(..if depth == 0 { 5 } else { 8 }) {
         0 => Value::Null,
         1 => rng.bool().into(),
@@ -91,15 +97,21 @@ fn raw_json_is_read_as_serde_json_reads_it() {
 fn a_watch_gives_the_same_events_wherever_its_chunks_end() {
     rounds(|rng| {
         let objects: Vec<_> = (0..rng.u8(1..5)).map(|_| any_object(rng)).collect();
-        let stream: String =
-            objects.iter().map(|it| format!("{}\n", json!({"type": "ADDED", "object": it}))).collect();
+        let stream: String = objects
+            .iter()
+            .map(|it| format!("{}\n", json!({"type": "ADDED", "object": it})))
+            .collect();
         let is_whole = rng.bool();
-        let sent = &stream.as_bytes()[..if is_whole { stream.len() } else { rng.usize(..stream.len()) }];
+        let sent =
+            &stream.as_bytes()[..if is_whole { stream.len() } else { rng.usize(..stream.len()) }];
         let (mut lines, mut rest, mut read) = (Lines::default(), sent, Vec::new());
         while !rest.is_empty() {
             let chunk = rest.split_off(..rng.usize(..=rest.len().min(300))).unwrap();
             for line in lines.split(chunk) {
-                read.push(json::parse(WatchLine::parse(&line).unwrap().object.compact("v1", "K")).unwrap());
+                read.push(
+                    json::parse(WatchLine::parse(&line).unwrap().object.compact("v1", "K"))
+                        .unwrap(),
+                );
             }
         }
         assert_eq!(read, objects[..sent.iter().filter(|byte| **byte == b'\n').count()]);
@@ -113,7 +125,8 @@ fn a_record_that_is_read_is_written_back_without_loss() {
     const UID: &str = "11111111-2222-3333-4444-555555555555";
     rounds(|rng| {
         let step = any_json(rng, 2).to_string();
-        let text = damaged(rng, &include_str!("records/format-1.json").replace("\"snap-1\"", &step));
+        let text =
+            damaged(rng, &include_str!("records/format-1.json").replace("\"snap-1\"", &step));
         let Found::Own(record) = Record::decode(&text, UID) else { return false };
         assert_eq!(Record::decode(&record.encode(UID), UID), Found::Own(record), "{text}");
         true
@@ -128,8 +141,10 @@ fn kopfs_annotations_are_adopted_with_a_readable_record_or_hold_the_object() {
         kopf: Marks::new(&Kopf::default(), &operator).ok(),
         ..Rules::new(operator, handlers.into())
     };
-    let samples =
-        [include_str!("kopf-objects/mid-retry-subhandlers.json"), include_str!("kopf-objects/handled.json")];
+    let samples = [
+        include_str!("kopf-objects/mid-retry-subhandlers.json"),
+        include_str!("kopf-objects/handled.json"),
+    ];
     let samples = samples.map(|sample| json::parse(sample).unwrap());
     rounds(|rng| {
         let mut value = rng.choice(&samples).unwrap().clone();
@@ -138,7 +153,8 @@ fn kopfs_annotations_are_adopted_with_a_readable_record_or_hold_the_object() {
         }
         value["metadata"]["annotations"]["example.com/note"] = "a user's".into();
         value["status"]["second/a"] = any_json(rng, 2);
-        let (object, memory, notices) = (Object::from(value), &mut Memory::new(true), &mut Vec::new());
+        let (object, memory, notices) =
+            (Object::from(value), &mut Memory::new(true), &mut Vec::new());
         match (Planner { rules, memory, now: Time(1), status_subresource: true, notices })
             .plan(&object, &mut Lenient)
         {
@@ -146,9 +162,10 @@ fn kopfs_annotations_are_adopted_with_a_readable_record_or_hold_the_object() {
                 let written = write.patch["metadata"]["annotations"].as_object().unwrap();
                 assert!(!written.contains_key("example.com/note"));
                 let record = written.get("op.example.com/record").and_then(Value::as_str);
-                assert!(
-                    record.is_none_or(|record| matches!(Record::decode(record, object.uid()), Found::Own(_)))
-                );
+                assert!(record.is_none_or(|record| matches!(
+                    Record::decode(record, object.uid()),
+                    Found::Own(_)
+                )));
                 true
             }
             // All that was kopf's may be past recognising.
@@ -186,11 +203,13 @@ fn a_selector_means_the_same_once_printed() {
         let Ok(selector) = Selector::for_labels(&text) else { return false };
         let again = Selector::for_labels(&selector.to_string()).unwrap();
         for _ in 0..8 {
-            let [a, others] = [(); 2].map(|()| rng.choice([None, Some(""), Some("1"), Some("2")]).unwrap());
+            let [a, others] =
+                [(); 2].map(|()| rng.choice([None, Some(""), Some("1"), Some("2")]).unwrap());
             let lookup = |key: &str| if key == "a" { a } else { others };
             assert_eq!(again.matches(lookup), selector.matches(lookup), "{text}");
-            let by_term =
-                text.split(',').all(|term| Selector::for_labels(term).is_ok_and(|term| term.matches(lookup)));
+            let by_term = text
+                .split(',')
+                .all(|term| Selector::for_labels(term).is_ok_and(|term| term.matches(lookup)));
             assert!(text.contains('(') || by_term == selector.matches(lookup), "{text}");
         }
         true
@@ -199,9 +218,11 @@ fn a_selector_means_the_same_once_printed() {
 
 #[test]
 fn a_field_path_is_the_same_once_printed() {
-    const PIECES: [&str; 12] = ["spec", "a", "a", ".", ".", "[", "]", "\"", "[\"x.io/b\"]", "\\", " ", "é"];
+    const PIECES: [&str; 12] =
+        ["spec", "a", "a", ".", ".", "[", "]", "\"", "[\"x.io/b\"]", "\\", " ", "é"];
     rounds(|rng| {
-        let path = FieldPath::of((0..rng.u8(1..4)).map(|_| format!("k{}", pieces(rng, &PIECES, 3))));
+        let path =
+            FieldPath::of((0..rng.u8(1..4)).map(|_| format!("k{}", pieces(rng, &PIECES, 3))));
         assert_eq!(path.to_string().parse::<FieldPath>().ok().as_ref(), Some(&path), "{path}");
         assert_eq!(path.get(&path.nest(json!(1))), Some(&json!(1)));
         let Ok(parsed) = pieces(rng, &PIECES, 5).parse::<FieldPath>() else { return false };

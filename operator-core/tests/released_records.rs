@@ -46,7 +46,8 @@ fn fractions_in_format_1_trigger_nothing_and_are_no_part_of_a_later_diff() {
         ..Handler::new("audit", kind, field.parse().ok())
     };
     let delete = Kind::Delete { optional: false, unmatched: false };
-    let handlers = [(Kind::Create, ""), (Kind::Update, ""), (Kind::Update, "spec.ratio"), (delete, "")];
+    let handlers =
+        [(Kind::Create, ""), (Kind::Update, ""), (Kind::Update, "spec.ratio"), (delete, "")];
     let handlers = handlers.map(|(kind, field)| with_diff(kind, field)).into();
     let rules = &Rules {
         version: Some("v1".into()),

@@ -22,7 +22,8 @@ fn expected(name: &str) -> Option<(Cause, Policy)> {
         _ if any(&["vap-denied"]) => (Cause::Denied(Denier::Policy("p".into())), Policy::Hold),
         _ if any(&["webhook-"]) => (Cause::Unavailable, Policy::Retry),
         _ if any(&["404-unknown", "404-no-status"]) => (Cause::NotServed, Policy::Rediscover),
-        // A failed test and a missing path look alike; both mean that the object is not as it was read.
+        // A failed test and a missing path look alike; both mean that the object is not as it was
+        // read.
         _ if any(&["wrong-uid-jsonpatch", "422-jsonpatch-test", "422-jsonpatch-missing"]) => {
             (Cause::Conflict, Policy::Reread)
         }
@@ -56,8 +57,9 @@ fn classified(name: &str) -> Option<Failure> {
 #[test]
 fn every_captured_reply_gets_its_cause_and_policy() {
     let files = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/replies")).unwrap();
-    let names: Vec<_> =
-        files.map(|file| file.unwrap().path().file_stem().unwrap().to_str().unwrap().to_owned()).collect();
+    let names: Vec<_> = files
+        .map(|file| file.unwrap().path().file_stem().unwrap().to_str().unwrap().to_owned())
+        .collect();
     assert_eq!(names.len(), 90);
     for name in names {
         let found = classified(&name).map(|failure| (failure.cause().clone(), failure.policy()));
@@ -77,9 +79,14 @@ fn an_echoed_secret_is_left_out_of_the_message() {
 
 #[test]
 fn replies_from_a_proxy_are_classified_without_their_page() {
-    let page = classify(&Request::new(), &Reply::new(502, b"<html>Authorization: Bearer x</html>")).unwrap();
+    let page = classify(&Request::new(), &Reply::new(502, b"<html>Authorization: Bearer x</html>"))
+        .unwrap();
     assert_eq!(page.to_string(), "unavailable: HTTP 502: not a Kubernetes reply");
     let busy =
-        classify(&Request::new(), &Reply::new(429, b"Too many requests").retry_after(Some("3"))).unwrap();
-    assert_eq!((busy.cause(), busy.retry_after()), (&Cause::Throttled, Some(Duration::from_secs(3))));
+        classify(&Request::new(), &Reply::new(429, b"Too many requests").retry_after(Some("3")))
+            .unwrap();
+    assert_eq!(
+        (busy.cause(), busy.retry_after()),
+        (&Cause::Throttled, Some(Duration::from_secs(3)))
+    );
 }

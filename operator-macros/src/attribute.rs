@@ -71,25 +71,31 @@ pub(crate) struct OptionSpec {
 }
 
 const ALL: &[Attribute] = &[
-    Create, Update, Field, Delete, Resume, Event, Reconcile, Timer, Daemon, Index, Startup, Cleanup, Login,
-    Probe, Validate, Mutate, Convert, Source,
+    Create, Update, Field, Delete, Resume, Event, Reconcile, Timer, Daemon, Index, Startup,
+    Cleanup, Login, Probe, Validate, Mutate, Convert, Source,
 ];
-const OBJECTS: &[Attribute] =
-    &[Create, Update, Field, Delete, Resume, Event, Reconcile, Timer, Daemon, Index, Validate, Mutate];
+const OBJECTS: &[Attribute] = &[
+    Create, Update, Field, Delete, Resume, Event, Reconcile, Timer, Daemon, Index, Validate, Mutate,
+];
 const ADMISSION: &[Attribute] = &[Validate, Mutate];
-const WRITING: &[Attribute] = &[Create, Update, Field, Delete, Resume, Event, Reconcile, Timer, Daemon];
-const RETRIED: &[Attribute] = &[Create, Update, Field, Delete, Resume, Reconcile, Timer, Daemon, Startup];
+const WRITING: &[Attribute] =
+    &[Create, Update, Field, Delete, Resume, Event, Reconcile, Timer, Daemon];
+const RETRIED: &[Attribute] =
+    &[Create, Update, Field, Delete, Resume, Reconcile, Timer, Daemon, Startup];
 const RESTARTED: &[Attribute] =
     &[Create, Update, Field, Delete, Resume, Reconcile, Timer, Daemon, Startup, Source];
-const RETRIED_OBJECTS: &[Attribute] = &[Create, Update, Field, Delete, Resume, Reconcile, Timer, Daemon];
+const RETRIED_OBJECTS: &[Attribute] =
+    &[Create, Update, Field, Delete, Resume, Reconcile, Timer, Daemon];
 const BOUNDED: &[Attribute] = &[
-    Create, Update, Field, Delete, Resume, Event, Reconcile, Timer, Index, Startup, Cleanup, Login, Probe,
-    Validate, Mutate,
+    Create, Update, Field, Delete, Resume, Event, Reconcile, Timer, Index, Startup, Cleanup, Login,
+    Probe, Validate, Mutate,
 ];
 const RECORDED: &[Attribute] = &[Create, Update, Field, Delete];
 const LIMITED: &[Attribute] = &[Create, Update, Field, Delete, Resume, Reconcile, Timer];
-const PLANNABLE: &[Attribute] = &[Create, Update, Field, Delete, Resume, Event, Reconcile, Timer, Startup];
-const WITH_DEADLINE: &[Attribute] = &[Create, Update, Field, Delete, Resume, Reconcile, Timer, Startup];
+const PLANNABLE: &[Attribute] =
+    &[Create, Update, Field, Delete, Resume, Event, Reconcile, Timer, Startup];
+const WITH_DEADLINE: &[Attribute] =
+    &[Create, Update, Field, Delete, Resume, Reconcile, Timer, Startup];
 
 const fn option(
     name: &'static str,

@@ -34,16 +34,20 @@ pub(crate) fn registration(
     let variant = format_ident!("{attribute:?}");
     let call = call(attribute, &signature);
     let resource = resource(&options, &signature);
-    let returns_a_value = signature.returns_a_value().then(|| quote!(__entry.returns_a_value = true;));
+    let returns_a_value =
+        signature.returns_a_value().then(|| quote!(__entry.returns_a_value = true;));
     let settings = options.given.iter().map(|given| setting(given, &signature));
     let declarations = signature
         .extractors
         .iter()
         .map(|extractor| quote_spanned!(extractor.span()=> __plumbing::declare::<#extractor>(&mut __entry);));
-    let (index_type, index_entry) =
-        if attribute == Attribute::Index { index(&signature, &plumbing) } else { Default::default() };
-    let server =
-        matches!(attribute, Attribute::Validate | Attribute::Mutate | Attribute::Convert).then(|| {
+    let (index_type, index_entry) = if attribute == Attribute::Index {
+        index(&signature, &plumbing)
+    } else {
+        Default::default()
+    };
+    let server = matches!(attribute, Attribute::Validate | Attribute::Mutate | Attribute::Convert)
+        .then(|| {
             quote! {
                 #[__plumbing::linkme::distributed_slice(#plumbing::SERVERS)]
                 #[linkme(crate = #plumbing::linkme)]
@@ -73,8 +77,9 @@ pub(crate) fn registration(
     }))
 }
 
-/// Gives the generated `__` identifiers call-site hygiene. Inside a `macro_rules!`, the user's tokens may
-/// each have their own hygiene, and identifiers that borrow their spans would not resolve to each other.
+/// Gives the generated `__` identifiers call-site hygiene. Inside a `macro_rules!`, the user's
+/// tokens may each have their own hygiene, and identifiers that borrow their spans would not
+/// resolve to each other.
 fn with_own_locals(tokens: TokenStream) -> TokenStream {
     let respan = |token| match token {
         TokenTree::Ident(mut local) if local.to_string().starts_with("__") => {
@@ -112,7 +117,9 @@ fn call(attribute: Attribute, signature: &Signature) -> TokenStream {
         Attribute::Reconcile => "reconciled",
         Attribute::Index => "indexed",
         Attribute::Startup => "started",
-        Attribute::Cleanup | Attribute::Source | Attribute::Validate | Attribute::Mutate => "nothing",
+        Attribute::Cleanup | Attribute::Source | Attribute::Validate | Attribute::Mutate => {
+            "nothing"
+        }
         Attribute::Convert => "converted",
         Attribute::Login => "logged_in",
         _ => "status",

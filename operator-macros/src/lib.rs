@@ -54,6 +54,7 @@ attributes! {
 #[proc_macro_attribute]
 pub fn rbac(arguments: TokenStream, item: TokenStream) -> TokenStream {
     let item = proc_macro2::TokenStream::from(item);
-    let grant = rbac::grant(arguments.into(), item.clone()).unwrap_or_else(syn::Error::into_compile_error);
+    let grant =
+        rbac::grant(arguments.into(), item.clone()).unwrap_or_else(syn::Error::into_compile_error);
     quote::quote!(#item #grant).into()
 }

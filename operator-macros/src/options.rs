@@ -40,8 +40,9 @@ pub(crate) struct Options {
 }
 
 const COORDINATES: [&str; 3] = ["group", "version", "plural"];
-const NAME_A_RESOURCE: &str = "name a resource with three strings, like (\"velero.io\", \"v1\", \"backups\"), \
-                               or with `group`, `version` and `plural`; the core group is \"\"";
+const NAME_A_RESOURCE: &str = "name a resource with three strings, like (\"velero.io\", \"v1\", \
+                               \"backups\"), or with `group`, `version` and `plural`; the core \
+                               group is \"\"";
 
 impl Options {
     pub(crate) fn parse(attribute: Attribute, arguments: TokenStream) -> Result<Self> {
@@ -74,8 +75,9 @@ impl Options {
     }
 
     fn add(&mut self, attribute: Attribute, input: ParseStream) -> Result<()> {
-        let name = Ident::parse_any(input)
-            .map_err(|error| Error::new(error.span(), "expected an option, like `id = \"name\"`"))?;
+        let name = Ident::parse_any(input).map_err(|error| {
+            Error::new(error.span(), "expected an option, like `id = \"name\"`")
+        })?;
         let spec = spec_of(attribute, &name)?;
         if spec.shape != Shape::Watches && self.find(spec.name).is_some() {
             return Err(Error::new(name.span(), format!("`{name}` is given twice; keep one")));
@@ -111,10 +113,13 @@ impl Options {
             strings.try_into().map_err(|_| Error::new(last, NAME_A_RESOURCE))?;
         // A constant's value is not known here. A wrong one is reported as not served.
         let check = |given: &Expr, is_valid: fn(&str) -> bool, message: &str| match literal(given) {
-            Some(Lit::Str(text)) if !is_valid(&text.value()) => Err(Error::new(text.span(), message)),
+            Some(Lit::Str(text)) if !is_valid(&text.value()) => {
+                Err(Error::new(text.span(), message))
+            }
             _ => Ok(()),
         };
-        let message = "not an API group; write it without the version, like \"apps\" or \"velero.io\"";
+        let message =
+            "not an API group; write it without the version, like \"apps\" or \"velero.io\"";
         check(&group, |group| group.is_empty() || selector::is_subdomain(group), message)?;
         check(
             &version,
@@ -134,15 +139,19 @@ impl Options {
         let refuse = |given: &Given, message: &str| Err(Error::new(given.name.span(), message));
         let missing = |message: &str| Err(Error::new(Span::call_site(), message));
         if self.find("field").is_none() {
-            if let Some(given) = ["value", "old", "new"].into_iter().find_map(|name| self.find(name)) {
-                let message = format!("`{}` is about a field; add `field = \"status.phase\"`", given.name);
+            if let Some(given) =
+                ["value", "old", "new"].into_iter().find_map(|name| self.find(name))
+            {
+                let message =
+                    format!("`{}` is about a field; add `field = \"status.phase\"`", given.name);
                 return refuse(given, &message);
             }
             if attribute == Attribute::Field {
                 return missing("name the field: `#[on::field(field = \"spec.size\")]`");
             }
         }
-        let is_several = |field: &Given| matches!(&field.value, Value::Texts(paths) if paths.len() > 1);
+        let is_several =
+            |field: &Given| matches!(&field.value, Value::Texts(paths) if paths.len() > 1);
         let is_recorded = matches!(attribute, Attribute::Update | Attribute::Field);
         if let Some(old) =
             self.find("old").filter(|_| is_recorded && self.find("field").is_some_and(is_several))
@@ -156,8 +165,12 @@ impl Options {
             (None, None, _) if attribute == Attribute::Timer => {
                 missing("say when it ticks: `interval = \"30s\"` or `cron = \"0 3 * * *\"`")
             }
-            (Some(_), Some(cron), _) => refuse(cron, "a timer has an `interval` or a `cron`; keep one"),
-            (_, Some(_), Some(sharp)) => refuse(sharp, "a `cron` timer is always sharp; remove this"),
+            (Some(_), Some(cron), _) => {
+                refuse(cron, "a timer has an `interval` or a `cron`; keep one")
+            }
+            (_, Some(_), Some(sharp)) => {
+                refuse(sharp, "a `cron` timer is always sharp; remove this")
+            }
             _ => Ok(()),
         }
     }
@@ -166,8 +179,10 @@ impl Options {
 /// Whether a path like `GROUP` or `api::GROUP` comes next, with no value after it.
 fn is_at_a_constant(input: ParseStream) -> bool {
     let ahead = input.fork();
-    let last = ahead.parse::<Path>().ok().and_then(|path| Some(path.segments.last()?.ident.to_string()));
-    last.is_some_and(|name| name == name.to_uppercase()) && (ahead.is_empty() || ahead.peek(Token![,]))
+    let last =
+        ahead.parse::<Path>().ok().and_then(|path| Some(path.segments.last()?.ident.to_string()));
+    last.is_some_and(|name| name == name.to_uppercase())
+        && (ahead.is_empty() || ahead.peek(Token![,]))
 }
 
 fn spec_of(attribute: Attribute, name: &Ident) -> Result<&'static OptionSpec> {
@@ -176,12 +191,19 @@ fn spec_of(attribute: Attribute, name: &Ident) -> Result<&'static OptionSpec> {
         Some(spec) if spec.on.contains(&attribute) => return Ok(spec),
         Some(spec) => {
             let takers: Vec<_> = spec.on.iter().map(|attribute| attribute.name()).collect();
-            format!("`{}` has no `{name}`; remove it, or use one of: {}", attribute.name(), takers.join(", "))
+            format!(
+                "`{}` has no `{name}`; remove it, or use one of: {}",
+                attribute.name(),
+                takers.join(", ")
+            )
         }
         None => match likely(&name.to_string(), own()) {
             Some(meant) => format!("unknown option `{name}`; did you mean `{meant}`?"),
             None if name.to_string().starts_with(char::is_uppercase) => {
-                format!("the resource is the first parameter's type; remove this and write `object: &{name}`")
+                format!(
+                    "the resource is the first parameter's type; remove this and write `object: \
+                     &{name}`"
+                )
             }
             None => {
                 let options = own().collect::<Vec<_>>().join(", ");
@@ -193,7 +215,8 @@ fn spec_of(attribute: Attribute, name: &Ident) -> Result<&'static OptionSpec> {
 }
 
 fn watch(name: &Ident, input: ParseStream) -> Result<Value> {
-    let usage = |span| Error::new(span, "write `watches(Secret)` or `watches(Secret, map = users_of)`");
+    let usage =
+        |span| Error::new(span, "write `watches(Secret)` or `watches(Secret, map = users_of)`");
     if !input.peek(syn::token::Paren) {
         return Err(usage(name.span()));
     }
@@ -223,13 +246,16 @@ fn value(spec: &OptionSpec, expr: &Expr) -> Result<Value> {
         Expr::Path(path) => path.path.get_ident().map(Ident::to_string),
         _ => None,
     };
-    let keyword = if let Some(Lit::Str(text)) = literal(expr) { Some(text.value()) } else { word.clone() };
+    let keyword =
+        if let Some(Lit::Str(text)) = literal(expr) { Some(text.value()) } else { word.clone() };
     match (spec.shape, expr, literal(expr)) {
         (_, Expr::Group(group), _) => value(spec, &group.expr),
         (_, Expr::Path(_), _) | (_, _, Some(Lit::Str(_))) if COORDINATES.contains(&spec.name) => {
             Ok(Value::Code(expr.to_token_stream()))
         }
-        (Shape::Predicate | Shape::Hook, Expr::Path(path), _) => Ok(Value::Function(path.path.clone())),
+        (Shape::Predicate | Shape::Hook, Expr::Path(path), _) => {
+            Ok(Value::Function(path.path.clone()))
+        }
         (Shape::Flag, _, Some(Lit::Bool(flag))) => Ok(Value::Code(flag.to_token_stream())),
         (Shape::Count, _, Some(Lit::Int(count))) => {
             Ok(Value::Code(count.base10_parse::<u32>().map_err(|_| usage())?.to_token_stream()))
@@ -260,9 +286,10 @@ fn value(spec: &OptionSpec, expr: &Expr) -> Result<Value> {
             };
             list.elems.iter().map(path).collect::<Result<_>>().map(Value::Texts)
         }
-        (Shape::Predicate | Shape::Hook | Shape::Flag | Shape::Count | Shape::PositiveCount, ..) => {
-            Err(usage())
-        }
+        (
+            Shape::Predicate | Shape::Hook | Shape::Flag | Shape::Count | Shape::PositiveCount,
+            ..,
+        ) => Err(usage()),
         (Shape::Text, _, Some(Lit::Str(text))) if text.value().is_empty() => Err(usage()),
         (shape, _, Some(Lit::Str(text))) => checked(shape, text),
         _ => Err(usage()),
@@ -279,9 +306,11 @@ fn literal(expr: &Expr) -> Option<&Lit> {
 
 /// A list of strings, or one string with commas.
 fn operations(expr: &Expr) -> Result<Vec<LitStr>> {
-    let refuse =
-        |at: &Expr| Error::new_spanned(at, "write some of [\"CREATE\", \"UPDATE\", \"DELETE\", \"CONNECT\"]");
-    let items: Vec<_> = if let Expr::Array(list) = expr { list.elems.iter().collect() } else { vec![expr] };
+    let refuse = |at: &Expr| {
+        Error::new_spanned(at, "write some of [\"CREATE\", \"UPDATE\", \"DELETE\", \"CONNECT\"]")
+    };
+    let items: Vec<_> =
+        if let Expr::Array(list) = expr { list.elems.iter().collect() } else { vec![expr] };
     let mut operations: Vec<LitStr> = Vec::new();
     for item in items {
         let Some(Lit::Str(text)) = literal(item) else { return Err(refuse(item)) };
@@ -302,7 +331,11 @@ fn expected(expr: &Expr) -> Result<TokenStream> {
         let all = list.elems.iter().map(expected).collect::<Result<Vec<_>>>()?;
         return Ok(quote!(AnyOf(::std::vec![#(__plumbing::Expect::#all),*])));
     }
-    let word = if let Expr::Path(path) = expr { path.path.get_ident().map(Ident::to_string) } else { None };
+    let word = if let Expr::Path(path) = expr {
+        path.path.get_ident().map(Ident::to_string)
+    } else {
+        None
+    };
     let unsigned = if let Expr::Unary(negated) = expr { &negated.expr } else { expr };
     match (word.as_deref(), literal(unsigned)) {
         (Some("present"), _) => Ok(quote!(Present)),
@@ -325,7 +358,9 @@ fn checked(shape: Shape, literal: &LitStr) -> Result<Value> {
     let is_id_char = |c: char| c.is_alphanumeric() || "_-.".contains(c);
     match shape {
         Shape::Id if text.is_empty() || text.len() > 100 || !text.chars().all(is_id_char) => {
-            return Err(refuse(&"an id is made of letters, digits, `_`, `-` and `.`, like \"provision\""));
+            return Err(refuse(
+                &"an id is made of letters, digits, `_`, `-` and `.`, like \"provision\"",
+            ));
         }
         Shape::Subresource if !selector::is_dns_label(&text) => {
             return Err(refuse(&"name one subresource, like \"status\" or \"scale\""));
@@ -336,7 +371,8 @@ fn checked(shape: Shape, literal: &LitStr) -> Result<Value> {
         Shape::Field | Shape::Paths => {
             if text.parse::<FieldPath>().map_err(|why| refuse(&why))?.is_bookkeeping() {
                 return Err(refuse(
-                    &"the operator's own writes change this field; name the one that you care about, like \"spec\"",
+                    &"the operator's own writes change this field; name the one that you care \
+                      about, like \"spec\"",
                 ));
             }
             return Ok(Value::Texts(vec![literal.clone()]));

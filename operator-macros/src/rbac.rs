@@ -29,12 +29,12 @@ const VERBS: [&str; 15] = [
     "sign",
     "attest",
 ];
-const FORM: &str =
-    "write a resource and its verbs, like `#[rbac(Pod, get, list)]` or `#[rbac(\"pods/exec\", create)]`";
+const FORM: &str = "write a resource and its verbs, like `#[rbac(Pod, get, list)]` or \
+                    `#[rbac(\"pods/exec\", create)]`";
 
 pub(crate) fn grant(arguments: TokenStream, item: TokenStream) -> Result<TokenStream> {
-    let function: ItemFn =
-        syn::parse2(item).map_err(|_| Error::new(Span::call_site(), "`#[rbac]` goes on a function"))?;
+    let function: ItemFn = syn::parse2(item)
+        .map_err(|_| Error::new(Span::call_site(), "`#[rbac]` goes on a function"))?;
     let (name, plumbing) = (function.sig.ident.unraw().to_string(), plumbing());
     let declaration = declaration.parse2(arguments)?;
     Ok(quote! {
@@ -73,7 +73,8 @@ fn target(text: LitStr) -> Result<LitStr> {
     if value.split('/').count() <= 2 && value.split('/').all(is_subdomain) {
         return Ok(text);
     }
-    let message = "name one resource by its plural, like \"pods\", \"pods/exec\" or \"deployments.apps/scale\"; there are no wildcards";
+    let message = "name one resource by its plural, like \"pods\", \"pods/exec\" or \
+                   \"deployments.apps/scale\"; there are no wildcards";
     Err(Error::new(text.span(), message))
 }
 
@@ -108,5 +109,9 @@ fn verbs(input: ParseStream, resource: Span) -> Result<(Vec<String>, Vec<Expr>)>
         }
         verbs.push(word);
     }
-    if verbs.is_empty() || !input.is_empty() { Err(Error::new(resource, FORM)) } else { Ok((verbs, named)) }
+    if verbs.is_empty() || !input.is_empty() {
+        Err(Error::new(resource, FORM))
+    } else {
+        Ok((verbs, named))
+    }
 }

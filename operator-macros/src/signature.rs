@@ -3,8 +3,8 @@
 use proc_macro2::{Span, TokenStream};
 use quote::ToTokens;
 use syn::{
-    Error, FnArg, GenericArgument, Ident, ItemFn, PathArguments, Result, ReturnType, Type, Visibility,
-    spanned::Spanned,
+    Error, FnArg, GenericArgument, Ident, ItemFn, PathArguments, Result, ReturnType, Type,
+    Visibility, spanned::Spanned,
 };
 
 use crate::attribute::Attribute;
@@ -24,14 +24,16 @@ pub(crate) struct Signature {
 impl Signature {
     pub(crate) fn parse(attribute: Attribute, item: TokenStream) -> Result<Self> {
         let name = attribute.name();
-        let ItemFn { sig, vis, .. } = syn::parse2(item)
-            .map_err(|_| Error::new(Span::call_site(), format!("`#[{name}]` goes on an `async fn`")))?;
+        let ItemFn { sig, vis, .. } = syn::parse2(item).map_err(|_| {
+            Error::new(Span::call_site(), format!("`#[{name}]` goes on an `async fn`"))
+        })?;
         let converts = attribute == Attribute::Convert;
         if sig.asyncness.is_none() && !converts {
             return Err(Error::new(sig.fn_token.span, "a handler is async: write `async fn`"));
         }
         if let Some(parameter) = sig.generics.type_params().next() {
-            let message = "a handler cannot be generic; call this function from one that names the type";
+            let message =
+                "a handler cannot be generic; call this function from one that names the type";
             return Err(Error::new_spanned(parameter, message));
         }
         let mut types = Vec::new();
@@ -42,7 +44,8 @@ impl Signature {
             };
             types.push(ungrouped(&typed.ty).clone());
         }
-        let by_value = converts && types.first().is_some_and(|first| !matches!(first, Type::Reference(_)));
+        let by_value =
+            converts && types.first().is_some_and(|first| !matches!(first, Type::Reference(_)));
         let object = match (attribute.is_for_objects() || converts, types.is_empty()) {
             (false, _) => None,
             (true, false) if by_value => Some(types.remove(0)),
@@ -53,16 +56,31 @@ impl Signature {
             }
         };
         types.iter().try_for_each(|extractor| check_extractor(attribute, extractor))?;
-        let must_return = |what| Err(Error::new(sig.ident.span(), format!("`{name}` returns {what}")));
+        let must_return =
+            |what| Err(Error::new(sig.ident.span(), format!("`{name}` returns {what}")));
         let output = match (sig.output, attribute) {
             (ReturnType::Type(_, output), _) => Some(*output),
-            (_, Attribute::Convert) => return must_return("the other version, like `-> v1::Database`"),
-            (_, Attribute::Index) => return must_return("something, like `-> Option<(Key, Value)>`"),
-            (_, Attribute::Login) => return must_return("something, like `-> Result<Credentials>`"),
+            (_, Attribute::Convert) => {
+                return must_return("the other version, like `-> v1::Database`");
+            }
+            (_, Attribute::Index) => {
+                return must_return("something, like `-> Option<(Key, Value)>`");
+            }
+            (_, Attribute::Login) => {
+                return must_return("something, like `-> Result<Credentials>`");
+            }
             _ => None,
         };
         let is_async = sig.asyncness.is_some();
-        Ok(Self { name: sig.ident, visibility: vis, object, by_value, is_async, extractors: types, output })
+        Ok(Self {
+            name: sig.ident,
+            visibility: vis,
+            object,
+            by_value,
+            is_async,
+            extractors: types,
+            output,
+        })
     }
 
     /// `false` if the return type is clearly not a status. A macro cannot resolve type aliases.
@@ -101,7 +119,9 @@ fn spelled(parameter: &Type) -> String {
 
 fn object_type(first: &Type) -> Result<Type> {
     let message = match first {
-        Type::Reference(reference) if reference.mutability.is_none() => return Ok((*reference.elem).clone()),
+        Type::Reference(reference) if reference.mutability.is_none() => {
+            return Ok((*reference.elem).clone());
+        }
         Type::Reference(reference) => {
             let object = spelled(&reference.elem);
             format!("the object is read-only: write `&{object}`, and take `Edit` to change it")

@@ -1,4 +1,5 @@
-//! The runtime's only clock. It reads the wall clock once, so a jump in the system time moves no deadline.
+//! The runtime's only clock. It reads the wall clock once, so a jump in the system time moves no
+//! deadline.
 //!
 //! It advances with tokio's clock, so unit tests can pause it.
 
@@ -15,8 +16,9 @@ use operator_core::time::Time;
 use tokio::sync::watch;
 
 /// Uses `std`'s clock, since each paused tokio runtime has a clock of its own.
-static START: LazyLock<(std::time::Instant, Duration)> =
-    LazyLock::new(|| (std::time::Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()));
+static START: LazyLock<(std::time::Instant, Duration)> = LazyLock::new(|| {
+    (std::time::Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
+});
 
 thread_local! {
     /// How far a test has advanced the clock. The testkit gives each operator one thread.
@@ -71,11 +73,13 @@ async fn sleep_in_a_test(duration: Duration, mut ahead: watch::Receiver<Duration
 }
 
 pub(crate) fn to_system(time: Time) -> SystemTime {
-    SystemTime::UNIX_EPOCH.checked_add(Duration::from_millis(time.0)).unwrap_or(SystemTime::UNIX_EPOCH)
+    SystemTime::UNIX_EPOCH
+        .checked_add(Duration::from_millis(time.0))
+        .unwrap_or(SystemTime::UNIX_EPOCH)
 }
 
-/// A process-local counter that orders requests and updates. `resourceVersion` cannot, since it goes
-/// backwards after an etcd restore.
+/// A process-local counter that orders requests and updates. `resourceVersion` cannot, since it
+/// goes backwards after an etcd restore.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct LocalSeq(u64);
 

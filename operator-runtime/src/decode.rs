@@ -15,7 +15,8 @@ pub(crate) type Erased = Isolated<Arc<dyn Any + Send + Sync>>;
 #[doc(hidden)]
 #[diagnostic::on_unimplemented(
     message = "an object cannot be decoded as `{Self}`",
-    note = "use a resource's type, `DynamicObject`, or a type of your own with `#[derive(Deserialize)]`"
+    note = "use a resource's type, `DynamicObject`, or a type of your own with \
+            `#[derive(Deserialize)]`"
 )]
 pub trait Decodable: DeserializeOwned + Send + Sync + 'static {}
 
@@ -35,8 +36,9 @@ pub(crate) fn decoder<K: Decodable>() -> Decoder {
 
 /// The error names the field and what was expected there, never the value, which may be secret.
 pub(crate) fn decode<K: DeserializeOwned>(json: &[u8]) -> Result<K, String> {
-    let explained =
-        |json: &[u8]| serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(json));
+    let explained = |json: &[u8]| {
+        serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(json))
+    };
     let attempt = || {
         // Tracking the path is slow, so it is done only to explain a failure.
         serde_json::from_slice(json).or_else(|_| explained(json)).or_else(|error| {
@@ -73,8 +75,8 @@ fn without_incomplete_status(
     let is_incomplete = ["missing field", "no variant of enum", "data did not match"]
         .iter()
         .any(|start| text.starts_with(start));
-    let mut object =
-        operator_core::json::parse(json).filter(|_| is_incomplete && error.path().to_string() == "status")?;
+    let mut object = operator_core::json::parse(json)
+        .filter(|_| is_incomplete && error.path().to_string() == "status")?;
     object.as_object_mut()?.remove("status");
     Some(object.to_string().into_bytes())
 }

@@ -1,7 +1,7 @@
 //! A structural schema for the forms of enum that kube has none for.
 //!
-//! A structural schema describes all variants with one shape. Which fields and types belong together
-//! can then be said only with plain validations, which must not name a `type`.
+//! A structural schema describes all variants with one shape. Which fields and types belong
+//! together can then be said only with plain validations, which must not name a `type`.
 
 use kube::core::schema::{OptionalEnum, StructuralSchemaRewriter};
 use operator_core::schema::PRESERVE;
@@ -11,11 +11,20 @@ use schemars::{
 };
 use serde_json::{Map, Value, json};
 
-const VALIDATIONS: [&str; 9] =
-    ["enum", "required", "minimum", "maximum", "minLength", "maxLength", "minItems", "maxItems", "pattern"];
+const VALIDATIONS: [&str; 9] = [
+    "enum",
+    "required",
+    "minimum",
+    "maximum",
+    "minLength",
+    "maxLength",
+    "minItems",
+    "maxItems",
+    "pattern",
+];
 
-/// Lets an enum be part of a CRD if it has `#[serde(tag = "..")]`, or variants of different JSON types,
-/// such as some with fields and some without.
+/// Lets an enum be part of a CRD if it has `#[serde(tag = "..")]`, or variants of different JSON
+/// types, such as some with fields and some without.
 ///
 /// ```
 /// # use operator_runtime::prelude::*;
@@ -28,11 +37,14 @@ const VALIDATIONS: [&str; 9] =
 /// }
 /// ```
 pub fn structural_enum(schema: &mut Schema) {
-    let Some(Value::Array(variants)) = schema.remove("oneOf").or_else(|| schema.remove("anyOf")) else {
+    let Some(Value::Array(variants)) = schema.remove("oneOf").or_else(|| schema.remove("anyOf"))
+    else {
         return;
     };
     let variants: Vec<_> = variants.into_iter().map(as_kube_would).collect();
-    let Some(shape) = variants.iter().cloned().reduce(|one, other| union(&one, &other)) else { return };
+    let Some(shape) = variants.iter().cloned().reduce(|one, other| union(&one, &other)) else {
+        return;
+    };
     let refusal = |variant| {
         let mut rules = validations(variant, &shape);
         if let Some(content) = absent_content(variant, &shape) {
@@ -50,7 +62,8 @@ pub fn structural_enum(schema: &mut Schema) {
     }
 }
 
-/// With `#[serde(content = "..")]`, a variant without fields does not decode if that member is there.
+/// With `#[serde(content = "..")]`, a variant without fields does not decode if that member is
+/// there.
 fn absent_content<'a>(variant: &Value, shape: &'a Value) -> Option<&'a String> {
     let (own, all) = (variant["properties"].as_object()?, shape["properties"].as_object()?);
     let is_tag_alone = own.len() == 1 && own.values().all(|tag| tag["enum"].is_array());
@@ -71,10 +84,14 @@ fn union(one: &Value, other: &Value) -> Value {
     if one.is_null() || other.is_null() || one == other {
         return if one.is_null() { other } else { one }.clone();
     }
-    let shared = one.as_object().into_iter().flatten().filter(|(keyword, value)| other[keyword] == **value);
-    let mut both: Map<_, _> = shared.map(|(keyword, value)| (keyword.clone(), value.clone())).collect();
+    let shared =
+        one.as_object().into_iter().flatten().filter(|(keyword, value)| other[keyword] == **value);
+    let mut both: Map<_, _> =
+        shared.map(|(keyword, value)| (keyword.clone(), value.clone())).collect();
     let either = |keyword: &str| one[keyword] == true || other[keyword] == true;
-    if either(PRESERVE) || (!both.contains_key("type") && !both.contains_key("x-kubernetes-int-or-string")) {
+    if either(PRESERVE)
+        || (!both.contains_key("type") && !both.contains_key("x-kubernetes-int-or-string"))
+    {
         both.insert(PRESERVE.into(), true.into());
     }
     if either("nullable") {
@@ -86,8 +103,10 @@ fn union(one: &Value, other: &Value) -> Value {
             one.iter().chain(other.iter().filter(|value| !one.contains(value))).cloned().collect(),
         );
     }
-    let names =
-        [one, other].into_iter().filter_map(|schema| schema["properties"].as_object()).flat_map(Map::keys);
+    let names = [one, other]
+        .into_iter()
+        .filter_map(|schema| schema["properties"].as_object())
+        .flat_map(Map::keys);
     let fields: Map<_, _> = names
         .map(|name| (name.clone(), union(&one["properties"][name], &other["properties"][name])))
         .collect();

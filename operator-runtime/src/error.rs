@@ -15,7 +15,8 @@ pub enum Error {
     /// An `on::startup` handler failed for good, or the CRDs could not be installed.
     #[error("{0}")]
     Startup(String),
-    /// A watch kept failing for as long as [`give_up_after`](crate::Operator::give_up_after) allows.
+    /// A watch kept failing for as long as [`give_up_after`](crate::Operator::give_up_after)
+    /// allows.
     #[error("{0}")]
     GaveUp(String),
 }
@@ -26,7 +27,8 @@ impl Error {
     }
 }
 
-/// The error for a panic in one of our own tasks. Without it, the operator would silently miss changes.
+/// The error for a panic in one of our own tasks. Without it, the operator would silently miss
+/// changes.
 pub(crate) fn broken(panic: &tokio::task::JoinError) -> Error {
     Error::GaveUp(format!("giving up after a bug in operator-runtime: {panic}"))
 }

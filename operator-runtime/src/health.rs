@@ -23,7 +23,8 @@ const HEARTBEAT: Duration = Duration::from_secs(1);
 /// With no heartbeat for this long, every thread of the runtime is blocked.
 const STUCK_AFTER: Duration = Duration::from_secs(20);
 const REMINDER: Duration = Duration::from_secs(60);
-/// The server throttles the watches of a new CRD until its cache is filled, which is no cause for a warning.
+/// The server throttles the watches of a new CRD until its cache is filled, which is no cause for a
+/// warning.
 const BRIEF_THROTTLING: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Default)]
@@ -128,22 +129,31 @@ impl Health {
         let another_is_live = watches
             .iter()
             .any(|(label, watch)| label != LEASES && watch.problem.is_none() && !watch.is_absent);
-        let resource = |label: &str| label.split_once(" in ").map(|(resource, _)| resource.to_owned());
+        let resource =
+            |label: &str| label.split_once(" in ").map(|(resource, _)| resource.to_owned());
         let live = watches.iter().filter(|(_, watch)| watch.problem.is_none());
         let live_elsewhere: BTreeSet<_> = live.filter_map(|(label, _)| resource(label)).collect();
-        watches.iter_mut().filter(|(_, watch)| watch.problem.is_some()).find_map(|(label, watch)| {
-            let Outage { since, last, .. } = watch.outage.as_mut()?;
-            // This time does not count: a restart fixes neither RBAC nor one namespace, and would interrupt the rest.
-            let is_local = resource(label).is_some_and(|resource| live_elsewhere.contains(&resource));
-            if is_local || (*last.cause() == Cause::Rbac && another_is_live) {
-                *since = Instant::now();
-                return None;
-            }
-            let lasted = since.elapsed();
-            (lasted >= limit).then(|| {
-                Error::GaveUp(format!("giving up: cannot {} after {}: {last}", task(label), rounded(lasted)))
-            })
-        })
+        watches.iter_mut().filter(|(_, watch)| watch.problem.is_some()).find_map(
+            |(label, watch)| {
+                let Outage { since, last, .. } = watch.outage.as_mut()?;
+                // This time does not count: a restart fixes neither RBAC nor one namespace, and
+                // would interrupt the rest.
+                let is_local =
+                    resource(label).is_some_and(|resource| live_elsewhere.contains(&resource));
+                if is_local || (*last.cause() == Cause::Rbac && another_is_live) {
+                    *since = Instant::now();
+                    return None;
+                }
+                let lasted = since.elapsed();
+                (lasted >= limit).then(|| {
+                    Error::GaveUp(format!(
+                        "giving up: cannot {} after {}: {last}",
+                        task(label),
+                        rounded(lasted)
+                    ))
+                })
+            },
+        )
     }
 
     /// Whether the watch with this label is live in `namespace`.
@@ -165,11 +175,15 @@ impl Health {
         let starting = self.starting.lock().clone();
         let watches = self.watches.lock();
         let webhooks = self.webhooks.lock().problem.clone();
-        let ready =
-            starting.is_none() && webhooks.is_none() && watches.values().all(|watch| watch.problem.is_none());
-        let fine = |watch: &WatchState| if watch.is_absent { "optional, and not installed" } else { "live" };
-        let states =
-            watches.iter().map(|(label, watch)| (label, watch.problem.as_deref().unwrap_or(fine(watch))));
+        let ready = starting.is_none()
+            && webhooks.is_none()
+            && watches.values().all(|watch| watch.problem.is_none());
+        let fine = |watch: &WatchState| {
+            if watch.is_absent { "optional, and not installed" } else { "live" }
+        };
+        let states = watches
+            .iter()
+            .map(|(label, watch)| (label, watch.problem.as_deref().unwrap_or(fine(watch))));
         let mut report = json!({"ready": ready, "watches": states.collect::<Value>()});
         if let Some(starting) = starting {
             report["starting"] = starting.into();
@@ -255,16 +269,24 @@ impl WatchHealth {
             watch.problem = Some(failure.to_string());
             watch.is_absent = false;
             let known = watch.outage.take();
-            let (began, since) = known.as_ref().map_or((now, now), |known| (known.began, known.since));
+            let (began, since) =
+                known.as_ref().map_or((now, now), |known| (known.began, known.since));
             let warned = known.as_ref().filter(|known| known.last.cause() == failure.cause());
             let warned = warned.and_then(|known| known.warned).filter(|at| at.elapsed() < REMINDER);
-            let is_brief = *failure.cause() == Cause::Throttled && began.elapsed() < BRIEF_THROTTLING;
+            let is_brief =
+                *failure.cause() == Cause::Throttled && began.elapsed() < BRIEF_THROTTLING;
             let warns = warned.is_none() && !is_brief;
-            watch.outage =
-                Some(Outage { began, since, warned: warned.or(warns.then_some(now)), last: failure.clone() });
+            watch.outage = Some(Outage {
+                began,
+                since,
+                warned: warned.or(warns.then_some(now)),
+                last: failure.clone(),
+            });
             (known.is_none(), warns)
         });
-        let line = || format!("cannot {}: {failure}; retrying in {}", task(&self.label), rounded(retry_in));
+        let line = || {
+            format!("cannot {}: {failure}; retrying in {}", task(&self.label), rounded(retry_in))
+        };
         if warns {
             tracing::warn!("{}", line());
         } else if is_first {
@@ -291,7 +313,8 @@ impl WatchHealth {
         let mut watches = self.health.watches.lock();
         let outages = parts.filter_map(|part| watches.remove(&part.label)?.outage);
         let outage = outages.min_by_key(|outage| outage.since);
-        let joined = WatchState { problem: Some("no longer served".into()), outage, is_absent: false };
+        let joined =
+            WatchState { problem: Some("no longer served".into()), outage, is_absent: false };
         watches.insert(self.label.clone(), joined);
     }
 }
@@ -313,7 +336,10 @@ mod tests {
 
     async fn gives_up_after(health: &Health) -> Option<u64> {
         let began = Instant::now();
-        timeout(LIMIT * 3, health.supervise(Some(LIMIT))).await.ok().map(|_| began.elapsed().as_secs())
+        timeout(LIMIT * 3, health.supervise(Some(LIMIT)))
+            .await
+            .ok()
+            .map(|_| began.elapsed().as_secs())
     }
 
     #[tokio::test(start_paused = true)]
@@ -346,7 +372,8 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn one_namespace_ends_the_operator_only_if_the_resource_is_live_in_no_other() {
         let health = Health::new();
-        let [here, there] = ["a", "b"].map(|namespace| health.watch(label_in("pods", Some(namespace))));
+        let [here, there] =
+            ["a", "b"].map(|namespace| health.watch(label_in("pods", Some(namespace))));
         here.connected();
         fail(&there, Cause::Unavailable);
         assert_eq!(gives_up_after(&health).await, None);

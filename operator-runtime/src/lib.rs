@@ -16,13 +16,13 @@
 //! ```
 //!
 //! Start at [`on`] for the attributes, [`extract`] for what a handler can take, and [`Operator`].
-//! The crate `operator-testkit` tests an operator against a real API server. The manual, with a tutorial
-//! and recipes, is in the repository's `docs` folder.
+//! The crate `operator-testkit` tests an operator against a real API server. The manual, with a
+//! tutorial and recipes, is in the repository's `docs` folder.
 //!
 //! # Dependencies
 //!
-//! Your crate picks the Kubernetes version, as a feature of `k8s-openapi`. The last four of these are for
-//! `#[derive(CustomResource)]`.
+//! Your crate picks the Kubernetes version, as a feature of `k8s-openapi`. The last four of these
+//! are for `#[derive(CustomResource)]`.
 //!
 //! ```toml
 //! k8s-openapi = { version = "0.29", features = ["earliest", "schemars"] }
@@ -35,8 +35,8 @@
 //!
 //! # Cargo features
 //!
-//! `webhooks`, `metrics`, `cron` and `http2` are on by default. `otlp` adds traces, and `ws` adds `exec`,
-//! `attach` and `portforward` to a handler's `Client`.
+//! `webhooks`, `metrics`, `cron` and `http2` are on by default. `otlp` adds traces, and `ws` adds
+//! `exec`, `attach` and `portforward` to a handler's `Client`.
 #![deny(missing_docs)]
 
 mod admin;
@@ -82,7 +82,8 @@ pub use extract::SyncReport;
 pub use objects::{require_ready, user_annotations, user_labels};
 pub use operator::Operator;
 pub use operator_core::{kopf::Kopf, plan::Errors, readiness::Readiness};
-/// Declares what a function does through `Client`, for the commands `rbac`, `manifests` and `doctor`.
+/// Declares what a function does through `Client`, for the commands `rbac`, `manifests` and
+/// `doctor`.
 ///
 /// ```
 /// # use operator_runtime::prelude::*;
@@ -133,8 +134,8 @@ pub mod prelude {
     pub use crate::{
         Credentials, Operator, Permanent, Requeue, Temporary, Waiting,
         extract::{
-            Attempt, Cache, Cause, Children, Diff, Edit, Events, Index, Live, Memo, ObjectName, Old, Refs,
-            Review, State, Steps, Stop, Wake,
+            Attempt, Cache, Cause, Children, Diff, Edit, Events, Index, Live, Memo, ObjectName,
+            Old, Refs, Review, State, Steps, Stop, Wake,
         },
         on, rbac, require_ready, resource, user_annotations, user_labels,
     };

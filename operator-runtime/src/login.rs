@@ -52,7 +52,8 @@ impl Login {
     }
 
     async fn call(&self) -> Result<Credentials, AuthError> {
-        let returned = invoke(&self.call, &self.context).await.map_err(|fault| AuthError(fault.message))?;
+        let returned =
+            invoke(&self.call, &self.context).await.map_err(|fault| AuthError(fault.message))?;
         let credentials = returned.value.and_then(|value| value.downcast().ok());
         Ok(*credentials.ok_or_else(|| AuthError("it returned no credentials".into()))?)
     }

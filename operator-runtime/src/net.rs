@@ -36,5 +36,7 @@ pub(crate) fn is_loopback(host: &str) -> bool {
         Some(bracketed) => bracketed.split(']').next(),
         None => host.split([':', '/']).next(),
     };
-    host.is_some_and(|host| host == "localhost" || host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback()))
+    host.is_some_and(|host| {
+        host == "localhost" || host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
+    })
 }

@@ -10,7 +10,8 @@ use serde_json::json;
 
 use crate::outcome::{Permanent, Waiting};
 
-/// Goes on only if `object` is [ready](Readiness). When a child changes, its parent's `on::reconcile` runs again.
+/// Goes on only if `object` is [ready](Readiness). When a child changes, its parent's
+/// `on::reconcile` runs again.
 ///
 /// ```
 /// # use operator_runtime::prelude::*;
@@ -25,7 +26,8 @@ use crate::outcome::{Permanent, Waiting};
 /// ```
 ///
 /// # Errors
-/// [`Waiting`] while it is in progress, and [`Permanent`] if it has failed. Both name the object and the cause.
+/// [`Waiting`] while it is in progress, and [`Permanent`] if it has failed. Both name the object
+/// and the cause.
 pub fn require_ready<K: Resource + Serialize>(object: &K) -> Result<()> {
     let value = serde_json::to_value(object)?;
     let name = format!("{} {}", value["kind"].as_str().unwrap_or("the object"), object.name_any());
@@ -36,14 +38,16 @@ pub fn require_ready<K: Resource + Serialize>(object: &K) -> Result<()> {
     }
 }
 
-/// An object's labels without any operator's bookkeeping: those that are safe to pass on to a child.
+/// An object's labels without any operator's bookkeeping: those that are safe to pass on to a
+/// child.
 pub fn user_labels(object: &impl Resource) -> BTreeMap<String, String> {
     let mut labels = object.labels().clone();
     labels.retain(|key, _| !bookkeeping::is_label(key));
     labels
 }
 
-/// An object's annotations without any operator's bookkeeping or kubectl's: those that are safe to pass on to a child.
+/// An object's annotations without any operator's bookkeeping or kubectl's: those that are safe to
+/// pass on to a child.
 pub fn user_annotations(object: &impl Resource) -> BTreeMap<String, String> {
     let mut annotations = object.annotations().clone();
     let mut stripped = json!({"metadata": {"annotations": annotations}});
@@ -62,9 +66,13 @@ mod tests {
     fn only_a_users_labels_and_annotations_are_passed_on() {
         let labels = json!({"app": "db", "other.io/parent-uid": "u"});
         let annotations = json!({"team": "a", "other.io/record": r#"{"v":1}"#, "kubectl.kubernetes.io/last-applied-configuration": "{}"});
-        let map: ConfigMap =
-            serde_json::from_value(json!({"metadata": {"labels": labels, "annotations": annotations}}))
-                .unwrap();
-        assert_eq!(json!([user_labels(&map), user_annotations(&map)]), json!([{"app": "db"}, {"team": "a"}]));
+        let map: ConfigMap = serde_json::from_value(
+            json!({"metadata": {"labels": labels, "annotations": annotations}}),
+        )
+        .unwrap();
+        assert_eq!(
+            json!([user_labels(&map), user_annotations(&map)]),
+            json!([{"app": "db"}, {"team": "a"}])
+        );
     }
 }

@@ -1,9 +1,9 @@
 //! The attributes. They stack, so one function can serve several causes.
 //!
 //! A handler is an `async fn`. If it is about an object, its first parameter is a reference to that
-//! object, whose type names the resource. The others are [extractors](crate::extract), in any order.
-//! Unless its attribute says otherwise, it returns nothing or a `Serialize` value to merge into
-//! `.status`, either of them in a `Result` if it can fail.
+//! object, whose type names the resource. The others are [extractors](crate::extract), in any
+//! order. Unless its attribute says otherwise, it returns nothing or a `Serialize` value to merge
+//! into `.status`, either of them in a `Result` if it can fail.
 //!
 //! ```
 //! # use operator_runtime::prelude::*;
@@ -37,8 +37,8 @@ pub use operator_macros::create;
 
 /// Runs when labels, annotations or any part other than metadata and status change.
 ///
-/// With `field`, it runs when that field does, in status too. It does not run at creation, and edits
-/// that come close together may be seen as one.
+/// With `field`, it runs when that field does, in status too. It does not run at creation, and
+/// edits that come close together may be seen as one.
 ///
 /// ```
 /// # use k8s_openapi::api::apps::v1::Deployment;
@@ -69,8 +69,8 @@ pub use operator_macros::field;
 /// Runs before an object is deleted, behind a finalizer.
 ///
 /// It runs even after a failed create. If it fails for good the finalizer stays, unless
-/// `errors = "ignore"`. `optional = true` adds no finalizer, and `unmatched = true` also runs it when the
-/// object stops matching.
+/// `errors = "ignore"`. `optional = true` adds no finalizer, and `unmatched = true` also runs it
+/// when the object stops matching.
 ///
 /// ```
 /// # use k8s_openapi::api::core::v1::Service;
@@ -86,8 +86,8 @@ pub use operator_macros::delete;
 
 /// Runs at start, for each existing object that has no create handler still due.
 ///
-/// With leader election, it runs each time a replica takes over. Stack it with `on::create` to rebuild
-/// what lives only in memory.
+/// With leader election, it runs each time a replica takes over. Stack it with `on::create` to
+/// rebuild what lives only in memory.
 ///
 /// ```
 /// # use k8s_openapi::api::networking::v1::Ingress;
@@ -155,8 +155,8 @@ pub use operator_macros::timer;
 
 /// Runs as one task for each object, beside its other handlers, for as long as it matches.
 ///
-/// It adds the finalizer, and restarts after an error. Once [`Stop`](crate::extract::Stop) is set, it has
-/// `grace` (10 s) to end before it is cancelled.
+/// It adds the finalizer, and restarts after an error. Once [`Stop`](crate::extract::Stop) is set,
+/// it has `grace` (10 s) to end before it is cancelled.
 ///
 /// ```
 /// # use k8s_openapi::api::core::v1::Pod;
@@ -173,8 +173,8 @@ pub use operator_macros::timer;
 /// ```
 pub use operator_macros::daemon;
 
-/// Runs as one task on each replica that handles objects, to [`Wake`](crate::extract::Wake) reconcilers for
-/// events from outside the cluster.
+/// Runs as one task on each replica that handles objects, to [`Wake`](crate::extract::Wake)
+/// reconcilers for events from outside the cluster.
 ///
 /// It returns nothing, and is restarted with back-off after any error or panic. If it takes
 /// [`Stop`](crate::extract::Stop), it has `grace` (10 s) to end.
@@ -195,8 +195,8 @@ pub use operator_macros::source;
 
 /// Keeps an in-memory index, which handlers read with [`Index<the_fn>`](crate::extract::Index).
 ///
-/// It returns a `(key, value)` pair, or an `Option`, `Vec`, map or `Result` of them. The watch waits for
-/// it, so keep it quick.
+/// It returns a `(key, value)` pair, or an `Option`, `Vec`, map or `Result` of them. The watch
+/// waits for it, so keep it quick.
 ///
 /// ```
 /// # use k8s_openapi::api::core::v1::{Node, Pod};
@@ -213,7 +213,8 @@ pub use operator_macros::source;
 /// ```
 pub use operator_macros::index;
 
-/// Runs after login and before any watch; what it returns becomes a [`State`](crate::extract::State).
+/// Runs after login and before any watch; what it returns becomes a
+/// [`State`](crate::extract::State).
 ///
 /// It is retried like any handler, and failing for good ends the operator.
 ///
@@ -244,7 +245,8 @@ pub use operator_macros::startup;
 /// ```
 pub use operator_macros::cleanup;
 
-/// Supplies [`Credentials`](crate::Credentials) at start, before they expire, and when they are refused.
+/// Supplies [`Credentials`](crate::Credentials) at start, before they expire, and when they are
+/// refused.
 ///
 /// They replace the kubeconfig's user. An operator has at most one such handler.
 ///
@@ -277,8 +279,8 @@ pub use operator_macros::probe;
 
 /// Answers as a validating webhook, by default for `CREATE` and `UPDATE`.
 ///
-/// It returns nothing. [`Permanent`](crate::Permanent) denies the request with its message, and any other
-/// error follows `failure_policy`.
+/// It returns nothing. [`Permanent`](crate::Permanent) denies the request with its message, and any
+/// other error follows `failure_policy`.
 ///
 /// ```
 /// # use k8s_openapi::api::apps::v1::Deployment;
@@ -293,7 +295,8 @@ pub use operator_macros::probe;
 #[cfg(feature = "webhooks")]
 pub use operator_macros::validate;
 
-/// Answers as a mutating webhook: its [`Edit`](crate::extract::Edit) changes the object before it is stored.
+/// Answers as a mutating webhook: its [`Edit`](crate::extract::Edit) changes the object before it
+/// is stored.
 ///
 /// It returns nothing, and can deny a request as `on::validate` does.
 ///
@@ -310,8 +313,8 @@ pub use operator_macros::mutate;
 
 /// Converts one version of a custom resource to another, as a conversion webhook.
 ///
-/// The function need not be async. Each version needs a chain of functions to the stored version and one
-/// back. Metadata is kept, and the status is yours to convert.
+/// The function need not be async. Each version needs a chain of functions to the stored version
+/// and one back. Metadata is kept, and the status is yours to convert.
 ///
 /// ```
 /// # use operator_runtime::prelude::*;

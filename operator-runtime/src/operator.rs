@@ -42,18 +42,25 @@ impl Operator {
     /// `name` is a DNS name that you own, such as `db.example.com`. It prefixes the finalizer and
     /// the record, so changing it makes every object new.
     pub fn new(name: impl Into<String>) -> Self {
-        Self { config: Config::new(name.into()), states: States::default(), hooks: Hooks::default() }
+        Self {
+            config: Config::new(name.into()),
+            states: States::default(),
+            hooks: Hooks::default(),
+        }
     }
 
-    /// Adds a CRD to those that the `crds` command prints and [`install_crds`](Self::install_crds) applies.
+    /// Adds a CRD to those that the `crds` command prints and [`install_crds`](Self::install_crds)
+    /// applies.
     ///
-    /// Several versions of one kind become one CRD, and the first of them is the one that is stored.
+    /// Several versions of one kind become one CRD, and the first of them is the one that is
+    /// stored.
     pub fn crd<K: CustomResourceExt + 'static>(mut self) -> Self {
         self.config.crds.push(CrdSource::of::<K>());
         self
     }
 
-    /// Makes `value` available as [`State<T>`](crate::extract::State). It replaces an earlier one of its type.
+    /// Makes `value` available as [`State<T>`](crate::extract::State). It replaces an earlier one
+    /// of its type.
     pub fn state<T: Send + Sync + 'static>(self, value: T) -> Self {
         self.states.insert(Arc::new(value));
         self
@@ -76,8 +83,8 @@ impl Operator {
         self
     }
 
-    /// Has the server narrow `Cache<K>` and `watches(K)`. An object that does not match looks absent there.
-    /// Handlers, indexes, `Children` and `Refs` of that kind are not affected.
+    /// Has the server narrow `Cache<K>` and `watches(K)`. An object that does not match looks
+    /// absent there. Handlers, indexes, `Children` and `Refs` of that kind are not affected.
     ///
     /// ```
     /// use k8s_openapi::api::core::v1::Pod;
@@ -95,13 +102,15 @@ impl Operator {
         self
     }
 
-    /// The first wait between attempts, for handlers that set no `backoff`. The default is one second.
+    /// The first wait between attempts, for handlers that set no `backoff`. The default is one
+    /// second.
     pub fn default_backoff(mut self, first: Duration) -> Self {
         self.config.default_backoff = Some(first);
         self
     }
 
-    /// Says that the handler with this name or key was removed, not renamed. Its entries leave the records.
+    /// Says that the handler with this name or key was removed, not renamed. Its entries leave the
+    /// records.
     pub fn retired(mut self, id: impl Into<String>) -> Self {
         self.config.retired.push(id.into());
         self
@@ -114,14 +123,15 @@ impl Operator {
         self
     }
 
-    /// Watches namespaced resources only in this namespace, or in those that match a pattern like `team-*`. It can
-    /// be repeated; the default is all.
+    /// Watches namespaced resources only in this namespace, or in those that match a pattern like
+    /// `team-*`. It can be repeated; the default is all.
     pub fn namespace(mut self, namespace: impl Into<String>) -> Self {
         self.config.namespaces.names.push(namespace.into());
         self
     }
 
-    /// Watches namespaced resources only in the namespaces that match this label selector, as they come and go.
+    /// Watches namespaced resources only in the namespaces that match this label selector, as they
+    /// come and go.
     pub fn namespace_selector(mut self, selector: impl Into<String>) -> Self {
         self.config.namespaces.selector = selector.into();
         self
@@ -185,7 +195,8 @@ impl Operator {
         self
     }
 
-    /// Takes objects over from a kopf operator that has been stopped: what it handled counts as created.
+    /// Takes objects over from a kopf operator that has been stopped: what it handled counts as
+    /// created.
     ///
     /// ```
     /// use operator_runtime::{Kopf, Operator};
@@ -198,29 +209,31 @@ impl Operator {
         self
     }
 
-    /// Takes as children the objects that a handled object controls and that have no operator's marks, such as
-    /// those that a kopf operator made.
+    /// Takes as children the objects that a handled object controls and that have no operator's
+    /// marks, such as those that a kopf operator made.
     pub fn adopt_children(mut self) -> Self {
         self.config.adopt_children = true;
         self
     }
 
-    /// Says that the operator works without this kind. While its CRD is missing, no probe, alert or `doctor`
-    /// check fails, and `is_served()` is false on its `Children` and `Cache`.
+    /// Says that the operator works without this kind. While its CRD is missing, no probe, alert or
+    /// `doctor` check fails, and `is_served()` is false on its `Children` and `Cache`.
     pub fn optional<K: kube::Resource<DynamicType = ()>>(mut self) -> Self {
         self.config.optional.push(ResourceId::of::<K>());
         self
     }
 
-    /// Keeps this kind's `status.observedGeneration` and its conditions `Reconciling` and `Stalled`, so that
-    /// Flux, Helm and kpt do not call a new or changed object ready early. `Ready` is `False` once deletion
-    /// begins. The CRD from [`crd`](Self::crd) gains what that needs.
+    /// Keeps this kind's `status.observedGeneration` and its conditions `Reconciling` and
+    /// `Stalled`, so that Flux, Helm and kpt do not call a new or changed object ready early.
+    /// `Ready` is `False` once deletion begins. The CRD from [`crd`](Self::crd) gains what that
+    /// needs.
     pub fn kstatus<K: kube::Resource<DynamicType = ()>>(mut self) -> Self {
         self.config.kstatus.push(ResourceId::of::<K>());
         self
     }
 
-    /// Serves `/healthz`, `/readyz` and `/metrics` here. [`run`](Self::run) serves nothing without it.
+    /// Serves `/healthz`, `/readyz` and `/metrics` here. [`run`](Self::run) serves nothing without
+    /// it.
     pub fn health_addr(mut self, address: SocketAddr) -> Self {
         self.config.health = Address::Given(address);
         self
@@ -251,7 +264,8 @@ impl Operator {
         stop: impl Future<Output = ()>,
     ) -> Result<(), Error> {
         let stopped = CancellationToken::new();
-        let mut running = manager::run(self.config, self.states, self.hooks, connection, stopped.clone());
+        let mut running =
+            manager::run(self.config, self.states, self.hooks, connection, stopped.clone());
         tokio::select! {
             result = &mut running => return result,
             () = stop => stopped.cancel(),
@@ -262,15 +276,16 @@ impl Operator {
 
 #[cfg(feature = "metrics")]
 impl Operator {
-    /// Serves this registry's metrics too, on `/metrics`. It can be repeated. Handlers get a clone of each
-    /// metric through [`state`](Self::state).
+    /// Serves this registry's metrics too, on `/metrics`. It can be repeated. Handlers get a clone
+    /// of each metric through [`state`](Self::state).
     pub fn metrics(mut self, registry: prometheus_client::registry::Registry) -> Self {
         self.config.metrics.registries.push(registry);
         self
     }
 
-    /// Serves a gauge with the labels `namespace` and `name`, for each `K` that this replica handles. `read` is
-    /// called at each scrape, so a series goes when its object goes, or when `read` returns `None`.
+    /// Serves a gauge with the labels `namespace` and `name`, for each `K` that this replica
+    /// handles. `read` is called at each scrape, so a series goes when its object goes, or when
+    /// `read` returns `None`.
     pub fn gauge<K: kube::Resource<DynamicType = ()> + serde::de::DeserializeOwned>(
         mut self,
         name: impl Into<String>,
@@ -289,13 +304,15 @@ impl Operator {
 
 #[cfg(feature = "webhooks")]
 impl Operator {
-    /// Serves webhooks here. The default is port 9443, or that of [`webhook_url`](Self::webhook_url).
+    /// Serves webhooks here. The default is port 9443, or that of
+    /// [`webhook_url`](Self::webhook_url).
     pub fn webhook_addr(mut self, address: SocketAddr) -> Self {
         self.config.webhooks.webhook_addr = Some(address);
         self
     }
 
-    /// Makes this a local run: the API server calls `url`, through configurations that are removed on exit.
+    /// Makes this a local run: the API server calls `url`, through configurations that are removed
+    /// on exit.
     pub fn webhook_url(mut self, url: impl Into<String>) -> Self {
         self.config.webhooks.webhook_url = Some(url.into());
         self

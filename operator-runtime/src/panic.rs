@@ -20,7 +20,9 @@ pub(crate) fn install_hook() {
     let previous = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
         if CATCHING.get() && cfg!(panic = "unwind") {
-            PLACE.set(panic.location().map(|place| format!(" at {}:{}", place.file(), place.line())));
+            PLACE.set(
+                panic.location().map(|place| format!(" at {}:{}", place.file(), place.line())),
+            );
         } else {
             previous(panic);
         }

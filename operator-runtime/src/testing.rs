@@ -9,7 +9,8 @@ use std::{
 
 use kube::Client;
 use operator_core::{
-    children::ParentLink, failure::Failure, object::Object, plan::Fault, resource::Version, time::Time,
+    children::ParentLink, failure::Failure, object::Object, plan::Fault, resource::Version,
+    time::Time,
 };
 use parking_lot::Mutex;
 use serde_json::Value;
@@ -93,7 +94,8 @@ impl Observer {
     /// Whether an object is queued or has a worker.
     pub fn is_working(&self) -> bool {
         let Some(cluster) = self.cluster.lock().upgrade() else { return false };
-        let mut entries = cluster.resources.iter().flat_map(|resource| resource.store.entries(None));
+        let mut entries =
+            cluster.resources.iter().flat_map(|resource| resource.store.entries(None));
         entries.any(|entry| entry.lock().queue_state != QueueState::Idle)
     }
 
@@ -108,13 +110,18 @@ impl Observer {
 
     /// The error holds the report of `/readyz`.
     pub fn readiness(&self) -> Result<(), String> {
-        let (ready, report) = self.cluster.lock().upgrade().ok_or("it is not running")?.health.readiness();
+        let (ready, report) =
+            self.cluster.lock().upgrade().ok_or("it is not running")?.health.readiness();
         if ready { Ok(()) } else { Err(report.to_string()) }
     }
 
-    /// The reasons why the operator is not idle, each with its object. `client` must be free of injected
-    /// faults. With `only_now`, what waits for a back-off or a limit does not count.
-    pub async fn pending_work(&self, client: Client, only_now: bool) -> Result<Vec<(String, Value)>, Error> {
+    /// The reasons why the operator is not idle, each with its object. `client` must be free of
+    /// injected faults. With `only_now`, what waits for a back-off or a limit does not count.
+    pub async fn pending_work(
+        &self,
+        client: Client,
+        only_now: bool,
+    ) -> Result<Vec<(String, Value)>, Error> {
         let Some(cluster) = self.cluster.lock().upgrade() else {
             return Ok(vec![("the operator is not running".into(), Value::Null)]);
         };
@@ -123,15 +130,18 @@ impl Observer {
         for resource in &cluster.resources {
             pending_work.extend(compare(&cluster, resource, &api).await.map_err(Error::setup)?);
         }
-        // Check the queues after the lists, since a change they found may have queued an object of another
-        // resource.
+        // Check the queues after the lists, since a change they found may have queued an object of
+        // another resource.
         let now = clock::real() + *self.ahead.borrow();
         for resource in &cluster.resources {
             for entry in resource.store.entries(None) {
-                pending_work.extend(busy(&entry, now, only_now).map(|why| about(resource, &entry, why)));
+                pending_work
+                    .extend(busy(&entry, now, only_now).map(|why| about(resource, &entry, why)));
             }
         }
-        if !cluster.recorder.is_idle() || (pending_work.is_empty() && self.calls.lock().len() != calls) {
+        if !cluster.recorder.is_idle()
+            || (pending_work.is_empty() && self.calls.lock().len() != calls)
+        {
             pending_work.push(("handlers have only just ended".into(), Value::Null));
         }
         Ok(pending_work)
@@ -154,7 +164,8 @@ impl Observer {
 }
 
 fn about(resource: &Resource, entry: &StoreEntry, why: &str) -> (String, Value) {
-    let object = entry.present().and_then(|stored| serde_json::from_slice(&stored.json.text()).ok());
+    let object =
+        entry.present().and_then(|stored| serde_json::from_slice(&stored.json.text()).ok());
     (format!("{} {} {why}", resource.id, entry.name()), object.unwrap_or_default())
 }
 
@@ -168,7 +179,9 @@ fn busy(entry: &StoreEntry, now: Time, only_now: bool) -> Option<&'static str> {
         _ if !only_now && state.tombstones.iter().any(|tracked| tracked.trouble.put_off) => {
             Some("waits for a limit")
         }
-        Some(tracked) if tracked.lease.is_some() && (!tracked.visited || tracked.inbox.is_some()) => {
+        Some(tracked)
+            if tracked.lease.is_some() && (!tracked.visited || tracked.inbox.is_some()) =>
+        {
             Some("has yet to be handled")
         }
         _ => None,
@@ -176,15 +189,21 @@ fn busy(entry: &StoreEntry, now: Time, only_now: bool) -> Option<&'static str> {
 }
 
 /// Lists the resource, and returns the objects for which the store differs from the API server.
-async fn compare(cluster: &Cluster, resource: &Resource, api: &Api) -> Result<Vec<(String, Value)>, Failure> {
+async fn compare(
+    cluster: &Cluster,
+    resource: &Resource,
+    api: &Api,
+) -> Result<Vec<(String, Value)>, Failure> {
     let Some(served) = resource.served() else { return Ok(Vec::new()) };
     let mut unseen = HashMap::new();
     for namespace in cluster.namespaces().to_list(served.namespaced) {
-        let mut pages = Pages::new(resource.id.collection_path(namespace), resource.selection.clone());
+        let mut pages =
+            Pages::new(resource.id.collection_path(namespace), resource.selection.clone());
         while let Some(body) = pages.fetch(api).await? {
             for object in pages.read(&body)? {
                 let key = store::key(Some(&object.meta("namespace")), &object.meta("name"));
-                let parent = || ParentLink::of(&Object::parse(&resource.compact(&object)), &cluster.name);
+                let parent =
+                    || ParentLink::of(&Object::parse(&resource.compact(&object)), &cluster.name);
                 let parent = resource.may_be_child(&object).then(parent).flatten();
                 let is_wanted = resource.is_relevant(&object)
                     && resource.is_needed(&cluster.ownership, &object.meta("uid"), parent.as_ref());
@@ -210,11 +229,17 @@ async fn compare(cluster: &Cluster, resource: &Resource, api: &Api) -> Result<Ve
             .filter(|tracked| tracked.presence != Presence::FilteredOut)
             .map(|tracked| tracked.last_watched.as_ref().map(|last_watched| last_watched.version));
         if last_watched != unseen.remove(&*entry.key).map(|(version, _)| Some(version)) {
-            pending_work.push(about(resource, &entry, "has changed, and the watch has yet to say so"));
+            pending_work.push(about(
+                resource,
+                &entry,
+                "has changed, and the watch has yet to say so",
+            ));
         }
     }
     let missed = unseen.into_iter().filter(|(_, (_, is_wanted))| *is_wanted);
-    pending_work
-        .extend(missed.map(|(key, _)| (format!("{} {key} has not been seen yet", resource.id), Value::Null)));
+    pending_work.extend(
+        missed
+            .map(|(key, _)| (format!("{} {key} has not been seen yet", resource.id), Value::Null)),
+    );
     Ok(pending_work)
 }

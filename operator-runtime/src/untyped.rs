@@ -2,8 +2,9 @@
 
 /// Declares an untyped Rust type for somebody else's resource, usable wherever a `K` is.
 ///
-/// It takes the type's name, the `apiVersion`, the plural, and `namespaced` or `cluster`. The type derefs to
-/// kube's `DynamicObject`, so its fields are `metadata` and `data`. `Children` asks the server for the kind.
+/// It takes the type's name, the `apiVersion`, the plural, and `namespaced` or `cluster`. The type
+/// derefs to kube's `DynamicObject`, so its fields are `metadata` and `data`. `Children` asks the
+/// server for the kind.
 ///
 /// ```
 /// use operator_runtime::prelude::*;
@@ -121,16 +122,21 @@ pub mod expansion {
         while version > 0 && bytes[version - 1] != b'/' {
             version -= 1;
         }
-        let has_version =
-            version + 1 < bytes.len() && bytes[version] == b'v' && bytes[version + 1].is_ascii_digit();
+        let has_version = version + 1 < bytes.len()
+            && bytes[version] == b'v'
+            && bytes[version + 1].is_ascii_digit();
         assert!(
             has_version && is_lower_case(api_version, true),
             "write the apiVersion like \"monitoring.coreos.com/v1\""
         );
-        assert!(is_lower_case(plural, false), "write the plural in lower case, like \"servicemonitors\"");
+        assert!(
+            is_lower_case(plural, false),
+            "write the plural in lower case, like \"servicemonitors\""
+        );
     }
 
-    /// Whether `text` has only lower-case letters, digits and dashes, and with `is_path` dots and slashes.
+    /// Whether `text` has only lower-case letters, digits and dashes, and with `is_path` dots and
+    /// slashes.
     const fn is_lower_case(text: &str, is_path: bool) -> bool {
         let (bytes, mut at) = (text.as_bytes(), 0);
         while at < bytes.len() {
@@ -148,11 +154,18 @@ pub mod expansion {
         api_version.split_once('/').unwrap_or(("", api_version))
     }
 
-    pub fn object(api_version: &str, kind: &str, name: Option<String>, data: Value) -> DynamicObject {
-        let mut members = if let Value::Object(members) = data { members } else { Default::default() };
+    pub fn object(
+        api_version: &str,
+        kind: &str,
+        name: Option<String>,
+        data: Value,
+    ) -> DynamicObject {
+        let mut members =
+            if let Value::Object(members) = data { members } else { Default::default() };
         // These would otherwise be written twice.
         members.retain(|key, _| key != "apiVersion" && key != "kind");
-        let given = members.remove("metadata").and_then(|metadata| serde_json::from_value(metadata).ok());
+        let given =
+            members.remove("metadata").and_then(|metadata| serde_json::from_value(metadata).ok());
         let types = Some(TypeMeta { api_version: api_version.into(), kind: kind.into() });
         DynamicObject {
             types,

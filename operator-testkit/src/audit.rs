@@ -75,6 +75,7 @@ fn parse(entry: &Value) -> Option<Audited> {
     let verb = text(&entry["verb"]);
     let name = text(&target["name"]);
     let uri = text(&entry["requestURI"]);
-    let time = entry["stageTimestamp"].as_str()?.parse::<k8s_openapi::jiff::Timestamp>().ok()?.into();
+    let time =
+        entry["stageTimestamp"].as_str()?.parse::<k8s_openapi::jiff::Timestamp>().ok()?.into();
     Some(Audited { user, verb, resource, name, uri, code, time })
 }

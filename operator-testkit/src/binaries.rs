@@ -55,8 +55,9 @@ pub(crate) fn find_or_install() -> Result<PathBuf> {
         version.split('.').all(|part| part.parse::<u16>().is_ok()),
         "OPERATOR_TESTKIT_VERSION is {version:?}; write a Kubernetes version, like 1.31"
     );
-    let caches =
-        variable("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cache")));
+    let caches = variable("XDG_CACHE_HOME")
+        .map(PathBuf::from)
+        .or_else(|| Some(env::home_dir()?.join(".cache")));
     let cache = caches.unwrap_or_else(env::temp_dir).join("operator-testkit");
     fs::create_dir_all(&cache).with_context(|| format!("cannot make {}", cache.display()))?;
     // Lock the cache, since test binaries run in parallel.
@@ -88,7 +89,9 @@ fn is_complete(folder: &Path) -> bool {
 }
 
 pub(crate) fn on_path(name: &str) -> Option<PathBuf> {
-    env::split_paths(&env::var_os("PATH")?).map(|folder| folder.join(name)).find(|path| path.is_file())
+    env::split_paths(&env::var_os("PATH")?)
+        .map(|folder| folder.join(name))
+        .find(|path| path.is_file())
 }
 
 /// Writes straight to stderr, since the test harness captures `eprintln!` until a test fails.
@@ -100,29 +103,41 @@ fn install(home: &Path, version: &str) -> Result<()> {
     let _installing = progress::report("installing the control plane");
     let mut failures = Vec::new();
     if let Some(conda) = ["micromamba", "mamba", "conda"].into_iter().find_map(on_path) {
-        say(&format!("installing Kubernetes {version} into {} with {}", home.display(), conda.display()));
+        say(&format!(
+            "installing Kubernetes {version} into {} with {}",
+            home.display(),
+            conda.display()
+        ));
         let _ = fs::remove_dir_all(home);
-        let packages =
-            [format!("kubernetes-server={version}"), format!("kubernetes-client={version}"), "etcd".into()];
-        let create = ["create", "--yes", "--override-channels", "--channel", "conda-forge", "--prefix"];
+        let packages = [
+            format!("kubernetes-server={version}"),
+            format!("kubernetes-client={version}"),
+            "etcd".into(),
+        ];
+        let create =
+            ["create", "--yes", "--override-channels", "--channel", "conda-forge", "--prefix"];
         match run(Command::new(conda).args(create).arg(home).args(packages)) {
             Ok(()) => return Ok(()),
             Err(error) => failures.push(format!("{error:#}")),
         }
     }
     let os = if cfg!(target_os = "macos") { "darwin" } else { env::consts::OS };
-    let platform =
-        format!("{os}-{}", env::consts::ARCH.replace("x86_64", "amd64").replace("aarch64", "arm64"));
-    let archive = ARCHIVE_SHA512.iter().find(|(known, _)| *known == platform && version.starts_with("1.34"));
+    let platform = format!(
+        "{os}-{}",
+        env::consts::ARCH.replace("x86_64", "amd64").replace("aarch64", "arm64")
+    );
+    let archive =
+        ARCHIVE_SHA512.iter().find(|(known, _)| *known == platform && version.starts_with("1.34"));
     let url = format!("{ARCHIVES}/envtest-v1.34.1-{platform}.tar.gz");
     match archive.map(|(_, sha512)| download(&url, sha512, home)) {
         Some(Ok(())) => return Ok(()),
         Some(Err(error)) => failures.push(format!("{error:#}")),
-        None => failures.push(format!("no envtest archive is known for Kubernetes {version} on {platform}")),
+        None => failures
+            .push(format!("no envtest archive is known for Kubernetes {version} on {platform}")),
     }
     bail!(
-        "cannot install etcd and kube-apiserver: {}. Put them in a folder and set KUBEBUILDER_ASSETS to it, \
-         or put micromamba on PATH, which installs them from conda-forge",
+        "cannot install etcd and kube-apiserver: {}. Put them in a folder and set \
+         KUBEBUILDER_ASSETS to it, or put micromamba on PATH, which installs them from conda-forge",
         failures.join("; ")
     )
 }
@@ -172,7 +187,9 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let content = folder.path().join("controller-tools/envtest");
         fs::create_dir_all(&content).unwrap();
-        ["etcd", "kube-apiserver"].iter().for_each(|name| fs::write(content.join(name), name).unwrap());
+        ["etcd", "kube-apiserver"]
+            .iter()
+            .for_each(|name| fs::write(content.join(name), name).unwrap());
         let archive = Command::new("tar")
             .args(["-czf", "-", "controller-tools"])
             .current_dir(&folder)
@@ -187,7 +204,8 @@ mod tests {
         std::thread::spawn(move || {
             for mut stream in listener.incoming().take(2).flatten() {
                 assert!(stream.read(&mut [0; 4096]).unwrap() > 0);
-                write!(stream, "HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n", archive.len()).unwrap();
+                write!(stream, "HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n", archive.len())
+                    .unwrap();
                 stream.write_all(&archive).unwrap();
             }
         });

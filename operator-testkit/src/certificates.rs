@@ -2,7 +2,9 @@
 
 use std::time::{Duration, SystemTime};
 
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, date_time_ymd};
+use rcgen::{
+    BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, date_time_ymd,
+};
 
 use crate::{Error, error::Doing};
 
@@ -25,10 +27,12 @@ impl Authority {
     /// A certificate and its key, good for `user` and for serving on loopback.
     pub(crate) fn issue(&self, user: &str, life: Duration) -> Result<(String, String), Error> {
         let issue = || {
-            let mut params = CertificateParams::new(["127.0.0.1".to_owned(), "localhost".to_owned()])?;
+            let mut params =
+                CertificateParams::new(["127.0.0.1".to_owned(), "localhost".to_owned()])?;
             params.distinguished_name.push(DnType::CommonName, user);
-            params.not_after =
-                date_time_ymd(1970, 1, 1) + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default() + life;
+            params.not_after = date_time_ymd(1970, 1, 1)
+                + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+                + life;
             let key = KeyPair::generate()?;
             Ok::<_, rcgen::Error>((params.signed_by(&key, &self.0)?.pem(), key.serialize_pem()))
         };

@@ -86,7 +86,8 @@ impl Fault {
         Self::new(Action::Stall)
     }
 
-    /// Lets the server act, passes on this many bytes of its next reply or event, and closes the connection.
+    /// Lets the server act, passes on this many bytes of its next reply or event, and closes the
+    /// connection.
     pub fn cut(after_bytes: usize) -> Self {
         Self::new(Action::Cut(after_bytes))
     }
@@ -118,7 +119,8 @@ impl Fault {
 
     pub(crate) fn strikes(&self, request: &Proxied) -> bool {
         let count = |hits: usize| (hits < self.limit).then_some(hits + 1);
-        (self.applies)(request) && self.hits.fetch_update(Ordering::SeqCst, Ordering::SeqCst, count).is_ok()
+        (self.applies)(request)
+            && self.hits.fetch_update(Ordering::SeqCst, Ordering::SeqCst, count).is_ok()
     }
 }
 

@@ -14,10 +14,12 @@
 //! }
 //! ```
 //!
-//! The first test installs etcd and kube-apiserver, unless `KUBEBUILDER_ASSETS` names a folder that has them.
+//! The first test installs etcd and kube-apiserver, unless `KUBEBUILDER_ASSETS` names a folder that
+//! has them.
 //!
-//! Start at [`Harness`], and at [`Harness::explore`] for crash tests. The harness is built from parts
-//! that can be used alone: [`ControlPlane`], [`User`], [`FaultProxy`], [`Process`] and [`Workloads`].
+//! Start at [`Harness`], and at [`Harness::explore`] for crash tests. The harness is built from
+//! parts that can be used alone: [`ControlPlane`], [`User`], [`FaultProxy`], [`Process`] and
+//! [`Workloads`].
 #![deny(missing_docs)]
 
 mod audit;

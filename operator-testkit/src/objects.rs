@@ -55,7 +55,8 @@ impl Objects {
 
     /// Sends a merge patch. `name` may end in a subresource, like `web/status`.
     pub async fn patch(&self, name: &str, patch: Value) -> Result<Value, Error> {
-        self.send(Method::PATCH, &format!("/{name}"), "application/merge-patch+json", Some(&patch)).await
+        self.send(Method::PATCH, &format!("/{name}"), "application/merge-patch+json", Some(&patch))
+            .await
     }
 
     /// Creates or updates an object by server-side apply.
@@ -67,12 +68,15 @@ impl Objects {
 
     /// Asks for an object's deletion.
     pub async fn delete(&self, name: &str) -> Result<(), Error> {
-        self.send(Method::DELETE, &format!("/{name}"), "application/json", Some(&json!({}))).await.map(drop)
+        self.send(Method::DELETE, &format!("/{name}"), "application/json", Some(&json!({})))
+            .await
+            .map(drop)
     }
 
     /// Deletes exactly this state of `object`.
     pub(crate) async fn delete_unchanged(&self, object: &Value) -> Result<Value, Error> {
-        let (metadata, name) = (&object["metadata"], object["metadata"]["name"].as_str().unwrap_or_default());
+        let (metadata, name) =
+            (&object["metadata"], object["metadata"]["name"].as_str().unwrap_or_default());
         let options = json!({"preconditions": {"resourceVersion": metadata["resourceVersion"]}});
         self.send(Method::DELETE, &format!("/{name}"), "application/json", Some(&options)).await
     }
@@ -92,7 +96,11 @@ impl Objects {
         self.wait(name, |object| object.is_none()).await.map(drop)
     }
 
-    async fn wait(&self, name: &str, holds: impl Fn(Option<&Value>) -> bool) -> Result<Option<Value>, Error> {
+    async fn wait(
+        &self,
+        name: &str,
+        holds: impl Fn(Option<&Value>) -> bool,
+    ) -> Result<Option<Value>, Error> {
         let check = async || self.get(name).await.ok().filter(|object| holds(object.as_ref()));
         let waited = until(&format!("{}/{name}", self.path), check).await;
         let Err(error) = waited else { return waited };

@@ -39,7 +39,8 @@ pub struct ControlPlaneBuilder {
 
 /// A real API server with an empty etcd. It has no nodes, so pods never run.
 ///
-/// Its processes and files are removed when it is dropped or this process ends, even by a panic or a signal.
+/// Its processes and files are removed when it is dropped or this process ends, even by a panic or
+/// a signal.
 pub struct ControlPlane {
     // Fields are dropped in this order, which matters.
     controllers: Option<Process>,
@@ -79,12 +80,14 @@ impl ControlPlaneBuilder {
     /// # Errors
     /// If they cannot be had, or do not come up.
     pub async fn start(self) -> Result<ControlPlane, Error> {
-        let binaries = binaries::find_or_install().map_err(|error| Error::Other(format!("{error:#}")))?;
+        let binaries =
+            binaries::find_or_install().map_err(|error| Error::Other(format!("{error:#}")))?;
         let mut attempts = 1..3;
         loop {
             match self.start_once(binaries.clone()).await {
                 Err(error)
-                    if error.to_string().contains("address already in use") && attempts.next().is_some() => {}
+                    if error.to_string().contains("address already in use")
+                        && attempts.next().is_some() => {}
                 started => return started,
             }
         }
@@ -97,7 +100,8 @@ impl ControlPlaneBuilder {
         let start = || runtime()?.block_on(self.start());
         let panicked = |_| Err(Error::Other("the control plane's start panicked".into()));
         // On a thread of its own, since the caller's may be inside a runtime.
-        let shared = shared.get_or_init(|| std::thread::spawn(start).join().unwrap_or_else(panicked));
+        let shared =
+            shared.get_or_init(|| std::thread::spawn(start).join().unwrap_or_else(panicked));
         shared.as_ref().map_err(|error| Error::Other(error.to_string()))
     }
 
@@ -122,7 +126,10 @@ impl ControlPlaneBuilder {
         plane.write("clients.crt", plane.clients.pem())?;
         plane.write("tokens.csv", format!("{},admin,admin,system:masters\n", plane.admin_token))?;
         plane.write("audit-policy.json", audit::POLICY)?;
-        plane.write("kubeconfig", plane.kubeconfig_with(json!({"token": plane.admin_token})).to_string())?;
+        plane.write(
+            "kubeconfig",
+            plane.kubeconfig_with(json!({"token": plane.admin_token})).to_string(),
+        )?;
         plane.replace_certificate_authority()?;
         plane.start_etcd()?;
         plane.start_api_server().await?;
@@ -152,8 +159,8 @@ pub(crate) fn free_port() -> Result<u16, Error> {
     static RECENT: Mutex<VecDeque<u16>> = Mutex::new(VecDeque::new());
     let mut recent = RECENT.lock();
     let mut candidates = std::iter::repeat_with(|| fastrand::u16(15_000..32_000)).take(1000);
-    let free =
-        candidates.find(|port| !recent.contains(port) && TcpListener::bind(("127.0.0.1", *port)).is_ok());
+    let free = candidates
+        .find(|port| !recent.contains(port) && TcpListener::bind(("127.0.0.1", *port)).is_ok());
     let port = free.ok_or_else(|| Error::Other("no loopback port is free".into()))?;
     recent.push_front(port);
     recent.truncate(4000);
@@ -206,7 +213,10 @@ impl ControlPlane {
     /// A kubeconfig for this server, with `user` as its user's entry.
     #[doc(hidden)]
     pub fn kubeconfig_with(&self, user: Value) -> Value {
-        kubeconfig(json!({"server": self.url(), "certificate-authority": self.certificate_authority()}), user)
+        kubeconfig(
+            json!({"server": self.url(), "certificate-authority": self.certificate_authority()}),
+            user,
+        )
     }
 
     /// An administrator's client, for the runtime that calls this.
@@ -223,7 +233,9 @@ impl ControlPlane {
     /// If there is no kubectl beside the server or on PATH.
     pub fn kubectl(&self) -> Result<Command, Error> {
         let mut command = Command::new(self.program("kubectl")?);
-        command.env("KUBECONFIG", self.kubeconfig()).env("KUBECACHEDIR", self.path("kubectl-cache"));
+        command
+            .env("KUBECONFIG", self.kubeconfig())
+            .env("KUBECACHEDIR", self.path("kubectl-cache"));
         Ok(command)
     }
 
@@ -232,12 +244,16 @@ impl ControlPlane {
     /// # Errors
     /// If no key can be made.
     #[doc(hidden)]
-    pub fn client_certificate(&self, user: &str, life: Duration) -> Result<(String, String), Error> {
+    pub fn client_certificate(
+        &self,
+        user: &str,
+        life: Duration,
+    ) -> Result<(String, String), Error> {
         self.clients.issue(user, life)
     }
 
-    /// The requests of the user with this name, oldest first. The server logs each just after its reply.
-    /// It logs none of the administrator's, so count those of a [`user`](Self::user).
+    /// The requests of the user with this name, oldest first. The server logs each just after its
+    /// reply. It logs none of the administrator's, so count those of a [`user`](Self::user).
     pub fn requests_by(&self, user: &str) -> Vec<Audited> {
         let mut audit = self.audit.lock();
         // There is no file before the first request.
@@ -250,7 +266,8 @@ impl ControlPlane {
         self.server.lock().take();
     }
 
-    /// Starts the API server at its address, after killing one that runs, and waits until it is ready.
+    /// Starts the API server at its address, after killing one that runs, and waits until it is
+    /// ready.
     ///
     /// # Errors
     /// If it does not come up; the text has the end of its log.
@@ -283,7 +300,10 @@ impl ControlPlane {
             Some(Process::spawn(command.args(&self.flags), self.path("kube-apiserver.log"))?);
         let client = self.client()?;
         let answers = async |path| {
-            client.request_text(http::Request::get(path).body(Vec::new()).unwrap_or_default()).await.is_ok()
+            client
+                .request_text(http::Request::get(path).body(Vec::new()).unwrap_or_default())
+                .await
+                .is_ok()
         };
         let ready = until_within(START_LIMIT, "kube-apiserver to be ready", async || {
             for (name, process) in [("etcd", &self.etcd), ("kube-apiserver", &self.server)] {
@@ -294,7 +314,8 @@ impl ControlPlane {
                     return Some(Err(Error::Other(format!("{name} ended with {status}:\n{log}"))));
                 }
             }
-            (answers("/readyz").await && answers("/api/v1/namespaces/default").await).then_some(Ok(()))
+            (answers("/readyz").await && answers("/api/v1/namespaces/default").await)
+                .then_some(Ok(()))
         });
         ready.await.map_err(|error| {
             Error::Other(format!(
@@ -353,7 +374,8 @@ impl ControlPlane {
     }
 
     fn start_etcd(&self) -> Result<(), Error> {
-        let [clients, peers] = [1, 2].map(|index| format!("http://127.0.0.1:{}", self.ports[index]));
+        let [clients, peers] =
+            [1, 2].map(|index| format!("http://127.0.0.1:{}", self.ports[index]));
         let mut command = self.command("etcd")?;
         command.args(["--data-dir=etcd", "--unsafe-no-fsync"]);
         command.args(["--listen-client-urls", &clients, "--advertise-client-urls", &clients]);

@@ -28,7 +28,8 @@ impl Watchdog {
 
 impl Drop for Watchdog {
     fn drop(&mut self) {
-        // A newline cancels the cleanup command. The write fails only if the shell has already exited.
+        // A newline cancels the cleanup command. The write fails only if the shell has already
+        // exited.
         let _ = self.0.stdin.take().map(|mut pipe| pipe.write_all(b"\n"));
         let _ = self.0.wait();
     }
@@ -49,9 +50,14 @@ impl Process {
     pub fn spawn(command: &mut Command, log: impl AsRef<Path>) -> Result<Self, Error> {
         let log = log.as_ref().to_owned();
         let open = || {
-            File::options().create(true).append(true).open(&log).doing(format_args!("open {}", log.display()))
+            File::options()
+                .create(true)
+                .append(true)
+                .open(&log)
+                .doing(format_args!("open {}", log.display()))
         };
-        let child = command.stdin(Stdio::null()).stdout(open()?).stderr(open()?).process_group(0).spawn();
+        let child =
+            command.stdin(Stdio::null()).stdout(open()?).stderr(open()?).process_group(0).spawn();
         let child = child.doing(format_args!("start {}", command.get_program().display()))?;
         let mut process = Self { child, log, watchdog: None };
         process.watchdog = Some(Watchdog::new("kill -9 \"$1\"", process.id().to_string())?);

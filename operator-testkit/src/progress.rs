@@ -18,7 +18,11 @@ pub fn report(doing: &'static str) -> Sender<()> {
         let erase_line = if stderr().is_terminal() { "\r\x1b[K" } else { "" };
         while dropped.recv_timeout(PERIOD) == Err(RecvTimeoutError::Timeout) {
             // Not `eprintln!`, which the test harness captures.
-            let _ = writeln!(stderr(), "{erase_line}... still {doing} ({} s)", began.elapsed().as_secs());
+            let _ = writeln!(
+                stderr(),
+                "{erase_line}... still {doing} ({} s)",
+                began.elapsed().as_secs()
+            );
         }
     });
     guard

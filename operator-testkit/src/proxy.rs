@@ -20,7 +20,9 @@ use tokio::{
     task::JoinSet,
 };
 
-use crate::{ControlPlane, Error, Fault, Injected, Proxied, User, error::Doing, fault::Action, plane};
+use crate::{
+    ControlPlane, Error, Fault, Injected, Proxied, User, error::Doing, fault::Action, plane,
+};
 
 type Faults = Vec<Arc<Fault>>;
 type ReplyBody = UnsyncBoxBody<Bytes, io::Error>;
@@ -50,9 +52,14 @@ impl FaultProxy {
         Self::before(Upstream { client, password: None }, plane.path("")).await
     }
 
-    /// Forwards with the credentials of `client`, but only requests whose bearer token is `password`.
+    /// Forwards with the credentials of `client`, but only requests whose bearer token is
+    /// `password`.
     pub(crate) async fn lending(client: Client, password: &str) -> Result<Self, Error> {
-        Self::before(Upstream { client, password: Some(format!("Bearer {password}")) }, PathBuf::new()).await
+        Self::before(
+            Upstream { client, password: Some(format!("Bearer {password}")) },
+            PathBuf::new(),
+        )
+        .await
     }
 
     async fn before(upstream: Upstream, folder: PathBuf) -> Result<Self, Error> {
@@ -64,7 +71,12 @@ impl FaultProxy {
         server.spawn(async move {
             let mut connections = JoinSet::new();
             while let Ok((stream, _)) = listener.accept().await {
-                connections.spawn(serve(stream, upstream.clone(), rules.subscribe(), frozen.subscribe()));
+                connections.spawn(serve(
+                    stream,
+                    upstream.clone(),
+                    rules.subscribe(),
+                    frozen.subscribe(),
+                ));
                 while connections.try_join_next().is_some() {}
             }
         });
@@ -90,7 +102,10 @@ impl FaultProxy {
     }
 
     pub(crate) fn config(&self, token: &str) -> Value {
-        plane::kubeconfig(json!({"server": format!("http://{}", self.address)}), json!({"token": token}))
+        plane::kubeconfig(
+            json!({"server": format!("http://{}", self.address)}),
+            json!({"token": token}),
+        )
     }
 
     /// Activates a fault. If several match a request, the earliest applies.
@@ -100,7 +115,8 @@ impl FaultProxy {
         Injected { fault, faults: self.faults.clone() }
     }
 
-    /// The connections that are open now stay open and carry nothing more, as when a NAT forgets them.
+    /// The connections that are open now stay open and carry nothing more, as when a NAT forgets
+    /// them.
     pub fn freeze_connections(&self) {
         self.freeze.send_replace(());
     }
@@ -123,7 +139,11 @@ async fn serve(
     }
 }
 
-fn strike(faults: &Faults, request: &Proxied, at_this_stage: fn(&Action) -> bool) -> Option<Arc<Fault>> {
+fn strike(
+    faults: &Faults,
+    request: &Proxied,
+    at_this_stage: fn(&Action) -> bool,
+) -> Option<Arc<Fault>> {
     faults.iter().find(|fault| at_this_stage(&fault.action) && fault.strikes(request)).cloned()
 }
 
@@ -198,7 +218,8 @@ impl Relay {
             Action::Rewrite(change) => return Ok(Some(change(&piece).into())),
             Action::Delay(by) => tokio::time::sleep(*by).await,
             _ => {
-                let is_lifted = |faults: &Faults| !faults.iter().any(|known| Arc::ptr_eq(known, &fault));
+                let is_lifted =
+                    |faults: &Faults| !faults.iter().any(|known| Arc::ptr_eq(known, &fault));
                 drop(self.faults.clone().wait_for(is_lifted).await);
             }
         }
@@ -209,7 +230,8 @@ impl Relay {
         loop {
             let changed = self.faults.has_changed().unwrap_or_default();
             let refuses = |action: &Action| matches!(action, Action::Refuse);
-            if changed && strike(&self.faults.borrow_and_update(), &self.request, refuses).is_some() {
+            if changed && strike(&self.faults.borrow_and_update(), &self.request, refuses).is_some()
+            {
                 return Err(io::ErrorKind::ConnectionReset.into());
             }
             let line_end = self.buffer.iter().position(|byte| *byte == b'\n');

@@ -26,9 +26,15 @@ impl ControlPlane {
     /// If the name is not valid or is taken.
     pub async fn user(&self, account: &str) -> Result<User, Error> {
         let admin = self.client()?;
-        Objects::new(admin.clone(), ACCOUNTS).create(json!({"metadata": {"name": account}})).await?;
-        let mut user =
-            User { admin, account: account.into(), token: String::new(), kubeconfig: Default::default() };
+        Objects::new(admin.clone(), ACCOUNTS)
+            .create(json!({"metadata": {"name": account}}))
+            .await?;
+        let mut user = User {
+            admin,
+            account: account.into(),
+            token: String::new(),
+            kubeconfig: Default::default(),
+        };
         user.token = user.issue_token(None).await?;
         let file = format!("{account}.kubeconfig");
         let kubeconfig = self.kubeconfig_with(json!({"token": user.token}));
@@ -73,7 +79,8 @@ impl User {
         self.issue_token(Some(json!({"apiVersion": "v1", "kind": "Secret", "name": name}))).await
     }
 
-    /// Ends a [`revocable_token`](Self::revocable_token). The server may honour it for ten more seconds.
+    /// Ends a [`revocable_token`](Self::revocable_token). The server may honour it for ten more
+    /// seconds.
     ///
     /// # Errors
     /// If there is no token with this label.
@@ -87,8 +94,9 @@ impl User {
 
     async fn issue_token(&self, bound_to: Option<Value>) -> Result<String, Error> {
         let tokens = Objects::new(self.admin.clone(), format!("{ACCOUNTS}/{}/token", self.account));
-        let reply =
-            tokens.create(json!({"spec": {"expirationSeconds": 86_400, "boundObjectRef": bound_to}})).await?;
+        let reply = tokens
+            .create(json!({"spec": {"expirationSeconds": 86_400, "boundObjectRef": bound_to}}))
+            .await?;
         Ok(reply["status"]["token"].as_str().unwrap_or_default().into())
     }
 
@@ -100,8 +108,8 @@ impl User {
         self.allow(None, json!([{"apiGroups": ["*"], "resources": ["*"], "verbs": ["*"]}])).await
     }
 
-    /// Replaces its RBAC rules in one namespace, or its cluster-wide ones, and waits until they take
-    /// effect. Open watches stay open, as they do in any cluster.
+    /// Replaces its RBAC rules in one namespace, or its cluster-wide ones, and waits until they
+    /// take effect. Open watches stay open, as they do in any cluster.
     ///
     /// # Errors
     /// If the rules are not valid.
@@ -110,13 +118,17 @@ impl User {
             Some(namespace) => ("Role", format!("{RBAC}/namespaces/{namespace}/role")),
             None => ("ClusterRole", format!("{RBAC}/clusterrole")),
         };
-        // Add a rule for a made-up API group. Once a rules review shows it, the authorizer has read the role.
+        // Add a rule for a made-up API group. Once a rules review shows it, the authorizer has read
+        // the role.
         let beacon = format!("{:x}.operator-testkit.invalid", fastrand::u64(..));
-        let beacon_rule = json!({"apiGroups": [beacon], "resources": ["beacons"], "verbs": ["get"]});
-        let rules: Value = rules.as_array().into_iter().flatten().cloned().chain([beacon_rule]).collect();
+        let beacon_rule =
+            json!({"apiGroups": [beacon], "resources": ["beacons"], "verbs": ["get"]});
+        let rules: Value =
+            rules.as_array().into_iter().flatten().cloned().chain([beacon_rule]).collect();
         let api_version = "rbac.authorization.k8s.io/v1";
         let metadata = json!({"name": format!("testkit:{}", self.account)});
-        let role = json!({"apiVersion": api_version, "kind": kind, "metadata": metadata, "rules": rules});
+        let role =
+            json!({"apiVersion": api_version, "kind": kind, "metadata": metadata, "rules": rules});
         Objects::new(self.admin.clone(), format!("{base}s")).apply(role).await?;
         let binding = json!({
             "apiVersion": api_version, "kind": format!("{kind}Binding"), "metadata": metadata,
@@ -124,7 +136,8 @@ impl User {
             "subjects": [{"kind": "User", "name": self.name()}],
         });
         Objects::new(self.admin.clone(), format!("{base}bindings")).apply(binding).await?;
-        let reviews = Objects::new(self.client()?, "/apis/authorization.k8s.io/v1/selfsubjectrulesreviews");
+        let reviews =
+            Objects::new(self.client()?, "/apis/authorization.k8s.io/v1/selfsubjectrulesreviews");
         let review = json!({"spec": {"namespace": namespace.unwrap_or("default")}});
         let has_beacon = |rules: &Value| rules.to_string().contains(&beacon);
         let check = async || reviews.create(review.clone()).await.ok().filter(has_beacon);

@@ -27,7 +27,8 @@ pub async fn until_within<T>(
         if started.elapsed() > limit {
             return Err(Error::Other(format!("waited {}s in vain for {what}", limit.as_secs())));
         }
-        let pause = (started.elapsed() / 10).clamp(Duration::from_millis(10), Duration::from_millis(500));
+        let pause =
+            (started.elapsed() / 10).clamp(Duration::from_millis(10), Duration::from_millis(500));
         tokio::time::sleep(pause).await;
     }
 }

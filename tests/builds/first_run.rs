@@ -24,7 +24,10 @@ fn what_is_missing_is_named_before_any_build() {
     run(
         root(),
         "cp",
-        &[target().join("quick/xtask").to_str().unwrap(), home.path().join("quick").to_str().unwrap()],
+        &[
+            target().join("quick/xtask").to_str().unwrap(),
+            home.path().join("quick").to_str().unwrap(),
+        ],
     );
 
     // cargo is not on PATH either, so a task that began to build would complain of that.
@@ -37,7 +40,11 @@ fn what_is_missing_is_named_before_any_build() {
         );
     }
     for task in ["test", "lint-python"] {
-        assert_says!(failure(home.path(), &[task]), "cannot run python3", "apt install python3-venv");
+        assert_says!(
+            failure(home.path(), &[task]),
+            "cannot run python3",
+            "apt install python3-venv"
+        );
     }
     fs::create_dir(home.path().join("python")).unwrap();
     fs::copy(root().join("requirements.txt"), home.path().join("python/requirements.txt")).unwrap();
@@ -56,7 +63,11 @@ fn what_is_missing_is_named_before_any_build() {
 fn new_and_crds_wait_for_neither_the_soak_nor_the_benchmark() {
     let _alone = ALONE.blocking_lock();
     let tree = |package| {
-        run(root(), env!("CARGO"), &["tree", "--edges=no-dev", "--prefix=none", "--package", package])
+        run(
+            root(),
+            env!("CARGO"),
+            &["tree", "--edges=no-dev", "--prefix=none", "--package", package],
+        )
     };
     assert!(tree("xtask").lines().count() <= 8, "{}", tree("xtask"));
     assert!(!tree("operator-examples").contains("operator-testkit"));

@@ -21,11 +21,14 @@ fn are_compile_errors_that_say_what_to_write() {
     each_has_our_message_at_the_right_line();
 }
 
-/// This holds for any compiler. trybuild cannot compare loosely, so it writes new snapshots for copies.
+/// This holds for any compiler. trybuild cannot compare loosely, so it writes new snapshots for
+/// copies.
 fn each_has_our_message_at_the_right_line() {
     let copies = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-    let files = fs::read_dir(root().join("tests/mistakes")).unwrap().map(|entry| entry.unwrap().path());
-    let programs: Vec<_> = files.filter(|file| file.extension().is_some_and(|it| it == "rs")).collect();
+    let files =
+        fs::read_dir(root().join("tests/mistakes")).unwrap().map(|entry| entry.unwrap().path());
+    let programs: Vec<_> =
+        files.filter(|file| file.extension().is_some_and(|it| it == "rs")).collect();
     let copy_of = |program: &std::path::Path| copies.path().join(program.file_name().unwrap());
     for program in &programs {
         fs::copy(program, copy_of(program)).unwrap();
@@ -52,12 +55,14 @@ fn each_has_our_message_at_the_right_line() {
 fn errors(stderr: &str) -> Vec<(String, String)> {
     let mut errors = Vec::new();
     for (heading, place) in stderr.lines().zip(stderr.lines().skip(1)) {
-        let Some((code, message)) = heading.strip_prefix("error").and_then(|rest| rest.split_once(": "))
+        let Some((code, message)) =
+            heading.strip_prefix("error").and_then(|rest| rest.split_once(": "))
         else {
             continue;
         };
         // The macros' errors have no code, and `on_unimplemented` words E0277.
-        let message = if matches!(code, "" | "[E0277]") { without_paths(message) } else { code.into() };
+        let message =
+            if matches!(code, "" | "[E0277]") { without_paths(message) } else { code.into() };
         errors.push((place.rsplit(':').nth(1).unwrap_or_default().to_owned(), message));
     }
     errors
@@ -68,6 +73,8 @@ fn without_paths(message: &str) -> String {
     let is_in_name = |c: char| c.is_alphanumeric() || c == '_';
     let pieces = message.split_inclusive("::");
     pieces
-        .map(|piece| piece.strip_suffix("::").map_or(piece, |path| path.trim_end_matches(is_in_name)))
+        .map(|piece| {
+            piece.strip_suffix("::").map_or(piece, |path| path.trim_end_matches(is_in_name))
+        })
         .collect()
 }

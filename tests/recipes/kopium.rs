@@ -28,10 +28,14 @@ use database::{Database, DatabaseSpec};
 /// Orders a Database for a ServiceAccount, and notes there where it is.
 #[on::reconcile(labels = "needs-database")]
 async fn order(account: &ServiceAccount, databases: Children<Database>, edit: Edit) -> Result<()> {
-    let wanted = Database::new(&account.name_any(), DatabaseSpec { size: 10, ..Default::default() });
+    let wanted =
+        Database::new(&account.name_any(), DatabaseSpec { size: 10, ..Default::default() });
     let database = databases.apply(wanted).await?;
     require_ready(&database)?;
-    edit.annotation("example.com/database", database.status.and_then(|it| it.endpoint).unwrap_or_default());
+    edit.annotation(
+        "example.com/database",
+        database.status.and_then(|it| it.endpoint).unwrap_or_default(),
+    );
     Ok(())
 }
 

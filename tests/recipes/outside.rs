@@ -4,7 +4,9 @@ use operator_runtime::prelude::*;
 
 #[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[kube(group = "example.com", version = "v1", kind = "Share", namespaced)]
-struct ShareSpec { description: String }
+struct ShareSpec {
+    description: String,
+}
 
 /// Where the file server is mounted.
 struct Root(PathBuf);

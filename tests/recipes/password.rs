@@ -3,7 +3,9 @@ use operator_runtime::prelude::*;
 
 #[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[kube(group = "example.com", version = "v1", kind = "Account", namespaced)]
-struct AccountSpec { user: String }
+struct AccountSpec {
+    user: String,
+}
 
 #[on::reconcile(plannable)]
 async fn keep_password(account: &Account, secrets: Children<Secret>) -> Result<()> {

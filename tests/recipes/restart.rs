@@ -4,13 +4,21 @@ use ring::digest::{SHA256, digest};
 
 #[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[kube(group = "example.com", version = "v1", kind = "Frontend", namespaced)]
-struct FrontendSpec { image: String, secret: String }
+struct FrontendSpec {
+    image: String,
+    secret: String,
+}
 
 #[on::reconcile(plannable)]
-async fn serve(frontend: &Frontend, secrets: Refs<Secret>, deployments: Children<Deployment>) -> Result<()> {
+async fn serve(
+    frontend: &Frontend,
+    secrets: Refs<Secret>,
+    deployments: Children<Deployment>,
+) -> Result<()> {
     let FrontendSpec { image, secret } = &frontend.spec;
     let data = serde_json::to_vec(&secrets.require(secret).await?.data)?;
-    let checksum: String = digest(&SHA256, &data).as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+    let checksum: String =
+        digest(&SHA256, &data).as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
 
     let labels = json!({"example.com/frontend": frontend.name_any()});
     let template = json!({
@@ -18,7 +26,8 @@ async fn serve(frontend: &Frontend, secrets: Refs<Secret>, deployments: Children
         "spec": {"containers": [{"name": "web", "image": image, "envFrom": [{"secretRef": {"name": secret}}]}]},
     });
     let spec = json!({"selector": {"matchLabels": labels}, "template": template});
-    let wanted = serde_json::from_value(json!({"metadata": {"name": frontend.name_any()}, "spec": spec}))?;
+    let wanted =
+        serde_json::from_value(json!({"metadata": {"name": frontend.name_any()}, "spec": spec}))?;
     deployments.apply(wanted).await?;
     Ok(())
 }

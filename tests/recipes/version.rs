@@ -5,7 +5,9 @@ mod v1 {
 
     #[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]
     #[kube(group = "example.com", version = "v1", kind = "Rod", namespaced)]
-    pub struct RodSpec { pub meters: u32 }
+    pub struct RodSpec {
+        pub meters: u32,
+    }
 }
 
 mod v2 {
@@ -13,7 +15,9 @@ mod v2 {
 
     #[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]
     #[kube(group = "example.com", version = "v2", kind = "Rod", namespaced)]
-    pub struct RodSpec { pub length: u32 }
+    pub struct RodSpec {
+        pub length: u32,
+    }
 }
 
 #[on::convert]

@@ -140,7 +140,9 @@ mod login {
         let variable = |name| std::env::var(name).with_context(|| format!("{name} is not set"));
         tracing::info!("asking the vault");
         let credentials = Credentials::token(variable("TOKEN")?).expires_in(Duration::from_secs(2));
-        Ok(credentials.server(variable("SERVER")?).certificate_authority(std::fs::read(variable("CA")?)?))
+        Ok(credentials
+            .server(variable("SERVER")?)
+            .certificate_authority(std::fs::read(variable("CA")?)?))
     }
 }
 
@@ -214,10 +216,13 @@ mod replicated {
         static BLOCKED: std::sync::Once = std::sync::Once::new();
         if widget.spec.mode == "blocks" {
             BLOCKED.call_once(|| std::thread::sleep(Duration::from_secs(6)));
-            let child = serde_json::from_value(json!({"metadata": {"generateName": "child-"}})).unwrap();
+            let child =
+                serde_json::from_value(json!({"metadata": {"generateName": "child-"}})).unwrap();
             tracing::info!("made a child: {}", maps.apply(child).await.is_ok());
         }
-        while widget.spec.mode == "gated" && live.get().is_some_and(|widget| widget.labels().is_empty()) {
+        while widget.spec.mode == "gated"
+            && live.get().is_some_and(|widget| widget.labels().is_empty())
+        {
             tracing::info!("working");
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
@@ -304,10 +309,13 @@ mod workers {
     #[on::reconcile]
     async fn scale(widget: &Widget, maps: Children<ConfigMap>) -> Result<Value> {
         while maps.list().len() < widget.spec.size as usize {
-            maps.apply(serde_json::from_value(json!({"metadata": {"generateName": "w-"}}))?).await?;
+            maps.apply(serde_json::from_value(json!({"metadata": {"generateName": "w-"}}))?)
+                .await?;
         }
-        let names = maps.list().into_iter().take(widget.spec.size as usize).map(|worker| worker.name_any());
-        let wanted = names.map(|name| serde_json::from_value(json!({"metadata": {"name": name}})).unwrap());
+        let names =
+            maps.list().into_iter().take(widget.spec.size as usize).map(|worker| worker.name_any());
+        let wanted =
+            names.map(|name| serde_json::from_value(json!({"metadata": {"name": name}})).unwrap());
         Ok(json!({"workers": maps.sync(wanted).await?.len()}))
     }
 }
@@ -325,7 +333,8 @@ mod six_kinds {
         _services: Children<Service>,
         _accounts: Children<ServiceAccount>,
     ) -> Result<Value> {
-        maps.apply(serde_json::from_value(json!({"metadata": {"name": widget.name_any()}}))?).await?;
+        maps.apply(serde_json::from_value(json!({"metadata": {"name": widget.name_any()}}))?)
+            .await?;
         Ok(json!({"size": widget.spec.size, "hasSecret": secrets.get("s").await?.is_some()}))
     }
 }
@@ -341,7 +350,8 @@ mod remote {
     #[rbac("pods/exec", get, create)]
     #[rbac("pods/portforward", get, create)]
     async fn look_inside(widget: &Widget, client: Client) -> Result<Value> {
-        let (pods, name) = (Api::<Pod>::namespaced(client, &widget.namespace().unwrap()), widget.name_any());
+        let (pods, name) =
+            (Api::<Pod>::namespaced(client, &widget.namespace().unwrap()), widget.name_any());
         let (log, mut output, mut answer) =
             (pods.logs(&name, &Default::default()).await?, String::new(), [0; 4]);
         let mut process = pods.exec(&name, ["pg_isready"], &Default::default()).await?;
@@ -360,13 +370,18 @@ mod granting {
     use super::*;
 
     #[on::reconcile]
-    async fn grant(widget: &Widget, roles: Children<Role>, bindings: Children<RoleBinding>) -> Result<Value> {
+    async fn grant(
+        widget: &Widget,
+        roles: Children<Role>,
+        bindings: Children<RoleBinding>,
+    ) -> Result<Value> {
         let metadata = json!({"name": widget.name_any()});
         let rules = json!([{"apiGroups": [""], "resources": ["pods"], "verbs": ["get"]}]);
         roles.apply(serde_json::from_value(json!({"metadata": metadata, "rules": rules}))?).await?;
-        let role =
-            json!({"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": widget.name_any()});
-        bindings.apply(serde_json::from_value(json!({"metadata": metadata, "roleRef": role}))?).await?;
+        let role = json!({"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": widget.name_any()});
+        bindings
+            .apply(serde_json::from_value(json!({"metadata": metadata, "roleRef": role}))?)
+            .await?;
         Ok(json!({"granted": true}))
     }
 }
@@ -490,9 +505,9 @@ mod schemas;
 fn main() -> ExitCode {
     let fixture = std::env::var("FIXTURE").unwrap_or_else(|_| "plain".into());
     let name = std::env::var("NAME").unwrap_or_else(|_| OPERATOR.into());
-    let operator = fixture
-        .split(',')
-        .fold(Operator::new(name), |operator, module| operator.module(format!("fixture::{module}")));
+    let operator = fixture.split(',').fold(Operator::new(name), |operator, module| {
+        operator.module(format!("fixture::{module}"))
+    });
     let operator = schemas::add(operator, &std::env::var("CRD").unwrap_or_default());
     let operator = rods::add(operator, &fixture);
     let operator = match &*fixture {

@@ -34,7 +34,8 @@ impl History {
     pub async fn up_to(&self, last: &Value) -> Vec<Value> {
         let same = |state: &Value, key: &str| state["metadata"][key] == last["metadata"][key];
         let caught_up = async || {
-            let states: Vec<_> = self.0.lock().iter().filter(|state| same(state, "uid")).cloned().collect();
+            let states: Vec<_> =
+                self.0.lock().iter().filter(|state| same(state, "uid")).cloned().collect();
             states.iter().any(|state| same(state, "resourceVersion")).then_some(states)
         };
         until("the watch to catch up", caught_up).await.unwrap()

@@ -29,7 +29,9 @@ pub use serde_json::Value;
 pub use tools::{HELMS, tool};
 pub use tunnel::{Tunnel, acceptor};
 pub use webhook::Webhook;
-pub use widget::{FINALIZER, OPERATOR, RECORD, WIDGETS, Widget, condition, crd, finalizers, record};
+pub use widget::{
+    FINALIZER, OPERATOR, RECORD, WIDGETS, Widget, condition, crd, finalizers, record,
+};
 
 /// The repository's folder.
 pub fn root() -> &'static Path {
@@ -61,10 +63,10 @@ macro_rules! assert_says {
     }};
 }
 
-/// An object as a backup tool restores it: without what the server assigns, and without owner references.
+/// An object as a backup tool restores it: without what the server assigns, and without owner
+/// references.
 pub fn exported(mut object: Value) -> Value {
-    let metadata =
-        json!({"uid": null, "resourceVersion": null, "ownerReferences": null, "managedFields": null});
+    let metadata = json!({"uid": null, "resourceVersion": null, "ownerReferences": null, "managedFields": null});
     operator_core::patch::merge(&mut object, &json!({"metadata": metadata, "status": null}));
     object
 }
@@ -73,8 +75,9 @@ pub fn exported(mut object: Value) -> Value {
 pub fn refuse_writes_after(allowed: usize) -> Fault {
     let seen = std::sync::atomic::AtomicUsize::new(0);
     Fault::refuse().on(move |request| {
-        let is_write =
-            request.method != "GET" && !request.uri.contains("/events") && !request.uri.contains("reviews");
+        let is_write = request.method != "GET"
+            && !request.uri.contains("/events")
+            && !request.uri.contains("reviews");
         is_write && seen.fetch_add(1, std::sync::atomic::Ordering::SeqCst) >= allowed
     })
 }

@@ -1,4 +1,5 @@
-//! Each test has a thread and a runtime of its own, so a buffer for each thread is a log for each test.
+//! Each test has a thread and a runtime of its own, so a buffer for each thread is a log for each
+//! test.
 
 use std::{cell::RefCell, io, sync::Once};
 
@@ -36,7 +37,10 @@ pub fn text() -> String {
 pub fn show_if_failed(log: &str) {
     if std::thread::panicking() {
         let lines: Vec<_> = log.lines().collect();
-        println!("The operator's log ends:\n{}", lines[lines.len().saturating_sub(40)..].join("\n"));
+        println!(
+            "The operator's log ends:\n{}",
+            lines[lines.len().saturating_sub(40)..].join("\n")
+        );
     }
 }
 
@@ -63,8 +67,9 @@ pub async fn ask_health(log: &str, path: &str) -> Option<(u16, String)> {
 
 /// Waits until `path` answers with `code` and a body that holds `text`.
 pub async fn until_health(log: impl Fn() -> String, path: &str, code: u16, text: &str) -> String {
-    let matching =
-        async || ask_health(&log(), path).await.filter(|reply| reply.0 == code && reply.1.contains(text));
+    let matching = async || {
+        ask_health(&log(), path).await.filter(|reply| reply.0 == code && reply.1.contains(text))
+    };
     match operator_testkit::until(&format!("{path} to say {code} {text}"), matching).await {
         Ok((_, body)) => body,
         Err(error) => panic!("{error}; it says {:?}", ask_health(&log(), path).await),

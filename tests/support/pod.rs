@@ -8,9 +8,11 @@ use crate::{Duration, Program, Scene, ask_health, tool};
 
 const ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 /// What a distroless `cc` image has.
-const LIBRARIES: [&str; 7] = ["ld-linux", "libc.", "libm.", "libgcc_s.", "libdl.", "libpthread.", "librt."];
+const LIBRARIES: [&str; 7] =
+    ["ld-linux", "libc.", "libm.", "libgcc_s.", "libdl.", "libpthread.", "librt."];
 
-/// Plays the kubelet for one pod of a Deployment, with bubblewrap for the container. The network is the host's.
+/// Plays the kubelet for one pod of a Deployment, with bubblewrap for the container. The network is
+/// the host's.
 pub struct SandboxedPod {
     pub program: Program,
     spec: Value,
@@ -50,7 +52,8 @@ impl SandboxedPod {
         binary: &str,
         volume: &[(&str, String)],
     ) -> Self {
-        let (spec, files) = (deployment["spec"]["template"]["spec"].clone(), tempfile::tempdir().unwrap());
+        let (spec, files) =
+            (deployment["spec"]["template"]["spec"].clone(), tempfile::tempdir().unwrap());
         let (container, account) = (&spec["containers"][0], files.path().join("account"));
         fs::create_dir(&account).unwrap();
         fs::copy(scene.plane.certificate_authority(), account.join("ca.crt")).unwrap();
@@ -71,12 +74,25 @@ impl SandboxedPod {
             command.args([flag, &spec["securityContext"][member].to_string()]);
         }
         command
-            .args(["--proc", "/proc", "--dev", "/dev", "--ro-bind", binary, "/operator", "--ro-bind"])
+            .args([
+                "--proc",
+                "/proc",
+                "--dev",
+                "/dev",
+                "--ro-bind",
+                binary,
+                "/operator",
+                "--ro-bind",
+            ])
             .arg(&account)
             .arg(ACCOUNT);
-        let linked = String::from_utf8(Command::new("ldd").arg(binary).output().unwrap().stdout).unwrap();
+        let linked =
+            String::from_utf8(Command::new("ldd").arg(binary).output().unwrap().stdout).unwrap();
         for library in linked.split_whitespace().filter(|word| word.starts_with('/')) {
-            assert!(LIBRARIES.iter().any(|known| library.contains(known)), "the image lacks {library}");
+            assert!(
+                LIBRARIES.iter().any(|known| library.contains(known)),
+                "the image lacks {library}"
+            );
             command.args(["--ro-bind", library, library]);
         }
         for mount in items(&container["volumeMounts"]) {
@@ -96,7 +112,8 @@ impl SandboxedPod {
             ("HOSTNAME", "pod-0"),
         ]);
         command.envs(
-            items(&container["env"]).map(|variable| (text(&variable["name"]), text(&variable["value"]))),
+            items(&container["env"])
+                .map(|variable| (text(&variable["name"]), text(&variable["value"]))),
         );
 
         let pod = Self { program: Program::spawn(&mut command), spec, files };
@@ -107,16 +124,20 @@ impl SandboxedPod {
     pub async fn until_probes_pass(&self) {
         let container = &self.spec["containers"][0];
         for probe in ["livenessProbe", "readinessProbe"].map(|probe| &container[probe]["httpGet"]) {
-            let port = items(&container["ports"]).find(|port| port["name"] == probe["port"]).unwrap();
+            let port =
+                items(&container["ports"]).find(|port| port["name"] == probe["port"]).unwrap();
             let address = format!("address=127.0.0.1:{}", port["containerPort"]);
-            let passes =
-                async || ask_health(&address, text(&probe["path"])).await.filter(|(code, _)| *code == 200);
+            let passes = async || {
+                ask_health(&address, text(&probe["path"])).await.filter(|(code, _)| *code == 200)
+            };
             until("a probe to pass", passes).await.unwrap();
         }
     }
 
     pub fn update_volume(&self, volume: &str, files: &[(&str, String)]) {
-        files.iter().for_each(|(name, content)| replace(&self.files.path().join(volume).join(name), content));
+        files.iter().for_each(|(name, content)| {
+            replace(&self.files.path().join(volume).join(name), content)
+        });
     }
 
     /// Gives it a new token, and waits until the server refuses the old one.
@@ -126,8 +147,11 @@ impl SandboxedPod {
         replace(&file, &token(scene, &self.spec, "second-token"));
         scene.kubectl(&["delete", "secret", "first-token"]);
         let kubeconfig = self.files.path().join("old-kubeconfig");
-        fs::write(&kubeconfig, scene.plane.kubeconfig_with(serde_json::json!({"token": old})).to_string())
-            .unwrap();
+        fs::write(
+            &kubeconfig,
+            scene.plane.kubeconfig_with(serde_json::json!({"token": old})).to_string(),
+        )
+        .unwrap();
         let is_refused = async || {
             let output = scene
                 .plane
@@ -146,11 +170,19 @@ impl SandboxedPod {
     /// Sends SIGTERM to the container's process, which must end well within the pod's grace period.
     pub async fn terminate(mut self) {
         let sandbox = self.program.id();
-        let inside = fs::read_to_string(format!("/proc/{sandbox}/task/{sandbox}/children")).unwrap();
+        let inside =
+            fs::read_to_string(format!("/proc/{sandbox}/task/{sandbox}/children")).unwrap();
         assert!(
-            Command::new("sh").args(["-c", "kill -TERM $1", "sh", inside.trim()]).status().unwrap().success()
+            Command::new("sh")
+                .args(["-c", "kill -TERM $1", "sh", inside.trim()])
+                .status()
+                .unwrap()
+                .success()
         );
-        let grace = Duration::from_secs(self.spec["terminationGracePeriodSeconds"].as_u64().unwrap());
-        assert!(tokio::time::timeout(grace, self.program.exited()).await.unwrap().unwrap().success());
+        let grace =
+            Duration::from_secs(self.spec["terminationGracePeriodSeconds"].as_u64().unwrap());
+        assert!(
+            tokio::time::timeout(grace, self.program.exited()).await.unwrap().unwrap().success()
+        );
     }
 }

@@ -87,11 +87,13 @@ impl Drop for Program {
     }
 }
 
-/// A loopback address to give to a server. It is below the ports that the kernel and the testkit hand out.
+/// A loopback address to give to a server. It is below the ports that the kernel and the testkit
+/// hand out.
 pub fn free_address() -> std::net::SocketAddr {
     static NEXT: AtomicU16 = AtomicU16::new(0);
     let first = 10_000 + (std::process::id() % 40) as u16 * 100;
-    let mut addresses =
-        std::iter::repeat_with(|| ([127, 0, 0, 1], first + NEXT.fetch_add(1, Ordering::SeqCst)).into());
+    let mut addresses = std::iter::repeat_with(|| {
+        ([127, 0, 0, 1], first + NEXT.fetch_add(1, Ordering::SeqCst)).into()
+    });
     addresses.find(|address| std::net::TcpListener::bind(address).is_ok()).unwrap()
 }

@@ -35,12 +35,18 @@ impl MustFire {
     }
 
     pub async fn until_fired(&self) {
-        operator_testkit::until("the fault to fire", async || (self.hits() > 0).then_some(())).await.unwrap();
+        operator_testkit::until("the fault to fire", async || (self.hits() > 0).then_some(()))
+            .await
+            .unwrap();
     }
 }
 
 impl Drop for MustFire {
     fn drop(&mut self) {
-        assert!(self.hits() > 0 || std::thread::panicking(), "the fault injected at {} never fired", self.1);
+        assert!(
+            self.hits() > 0 || std::thread::panicking(),
+            "the fault injected at {} never fired",
+            self.1
+        );
     }
 }

@@ -26,11 +26,15 @@ async fn deploy(
     let template = json!({"metadata": {"labels": selected}, "spec": {"containers": [{"name": "main", "image": release["image"]}]}});
     let spec = json!({"selector": {"matchLabels": selected}, "template": template});
     let metadata = json!({"name": name, "labels": {"team": release["team"]}});
-    deployments.recreating().apply(from_value(json!({"metadata": metadata, "spec": spec}))?).await?;
-    let map =
-        |suffix: &Value| json!({"metadata": {"name": format!("{name}-{suffix}")}, "data": {"of": name}});
-    maps.sync(release["maps"].as_array().unwrap().iter().map(|suffix| from_value(map(suffix)).unwrap()))
+    deployments
+        .recreating()
+        .apply(from_value(json!({"metadata": metadata, "spec": spec}))?)
         .await?;
+    let map = |suffix: &Value| json!({"metadata": {"name": format!("{name}-{suffix}")}, "data": {"of": name}});
+    maps.sync(
+        release["maps"].as_array().unwrap().iter().map(|suffix| from_value(map(suffix)).unwrap()),
+    )
+    .await?;
     Ok(json!({"image": release["image"]}))
 }
 
@@ -72,7 +76,12 @@ mod leaky {
     use super::*;
 
     #[on::create(plannable)]
-    async fn leak(widget: &Widget, client: Client, refs: Refs<Secret>, cache: Cache<Secret>) -> Result<()> {
+    async fn leak(
+        widget: &Widget,
+        client: Client,
+        refs: Refs<Secret>,
+        cache: Cache<Secret>,
+    ) -> Result<()> {
         let (namespace, mode) = (widget.namespace().unwrap(), &*widget.spec.mode);
         let secrets = Api::<Secret>::namespaced(client.clone(), &namespace);
         let secret = match mode {
@@ -131,7 +140,8 @@ mod reckless {
         let namespace = widget.namespace().unwrap();
         let maps = Api::<ConfigMap>::namespaced(client.clone(), &namespace);
         let pods = Api::<Pod>::namespaced(client.clone(), &namespace);
-        let map = |name: &str| from_value::<ConfigMap>(json!({"metadata": {"name": name}})).unwrap();
+        let map =
+            |name: &str| from_value::<ConfigMap>(json!({"metadata": {"name": name}})).unwrap();
         let secret = |value: String| {
             from_value::<Secret>(
                 json!({"metadata": {"name": widget.name_any()}, "stringData": {"key": value}}),
@@ -140,12 +150,17 @@ mod reckless {
         match &*widget.spec.mode {
             "create" => drop(maps.create(&Default::default(), &map("new")).await?),
             "patch" => drop(
-                maps.patch("old", &Default::default(), &Patch::Merge(json!({"data": {"a": "b"}}))).await?,
+                maps.patch("old", &Default::default(), &Patch::Merge(json!({"data": {"a": "b"}})))
+                    .await?,
             ),
             "delete" => drop(maps.delete("old", &Default::default()).await?),
-            "purge" => drop(maps.delete_collection(&Default::default(), &Default::default()).await?),
+            "purge" => {
+                drop(maps.delete_collection(&Default::default(), &Default::default()).await?)
+            }
             "evict" => drop(pods.evict("old", &Default::default()).await?),
-            "spawn" => drop(tokio::spawn(async move { maps.delete("spare", &Default::default()).await })),
+            "spawn" => {
+                drop(tokio::spawn(async move { maps.delete("spare", &Default::default()).await }))
+            }
             "exec" => {
                 let path = format!("/api/v1/namespaces/{namespace}/pods/old/exec?command=true");
                 client.request_text(http::Request::get(path).body(Vec::new())?).await?;
@@ -154,7 +169,8 @@ mod reckless {
             "random" => drop(secrets.apply(secret(fastrand::u64(..).to_string())?).await?),
             "twice" => {
                 for data in [json!({"a": "c"}), Value::Null] {
-                    maps.patch("other", &Default::default(), &Patch::Merge(json!({"data": data}))).await?;
+                    maps.patch("other", &Default::default(), &Patch::Merge(json!({"data": data})))
+                        .await?;
                 }
             }
             "block" => std::thread::sleep(Duration::from_secs(600)),

@@ -45,7 +45,11 @@ impl<'a> Scene<'a> {
             widgets,
             module,
         };
-        scene.at("/api/v1/namespaces").create(json!({"metadata": {"name": scene.namespace}})).await.unwrap();
+        scene
+            .at("/api/v1/namespaces")
+            .create(json!({"metadata": {"name": scene.namespace}}))
+            .await
+            .unwrap();
         scene.install(crd("Widget", json!({}), json!({}))).await;
         scene
     }
@@ -58,7 +62,8 @@ impl<'a> Scene<'a> {
     pub async fn install(&self, crd: Value) {
         let crds = self.at("/apis/apiextensions.k8s.io/v1/customresourcedefinitions");
         crds.apply(crd.clone()).await.unwrap();
-        let (group, plural) = (crd["spec"]["group"].as_str().unwrap(), &crd["spec"]["names"]["plural"]);
+        let (group, plural) =
+            (crd["spec"]["group"].as_str().unwrap(), &crd["spec"]["names"]["plural"]);
         let (discovery, objects) =
             (self.at("/apis"), self.at(&format!("/apis/{group}/v1/{}", plural.as_str().unwrap())));
         until("the CRD to be served", async || {
@@ -129,7 +134,8 @@ impl<'a> Scene<'a> {
 
     /// Creates `w0`, `w1` and so on, each with its number as its size.
     pub async fn create_many(&self, count: usize) {
-        let create = async |n| drop(self.create(&format!("w{n}"), json!({"spec": {"size": n}})).await);
+        let create =
+            async |n| drop(self.create(&format!("w{n}"), json!({"spec": {"size": n}})).await);
         stream::iter(0..count).for_each_concurrent(16, create).await;
     }
 
@@ -144,7 +150,9 @@ impl<'a> Scene<'a> {
     /// Waits until the Widget's record has an entry for `key` with nothing open.
     pub async fn until_recorded(&self, name: &str, key: &str) -> Value {
         let is_closed = |widget: &Value| {
-            record(widget)["handlers"][key].as_object().is_some_and(|entry| !entry.contains_key("open"))
+            record(widget)["handlers"][key]
+                .as_object()
+                .is_some_and(|entry| !entry.contains_key("open"))
         };
         self.widgets.until(name, is_closed).await.unwrap()
     }
@@ -168,10 +176,13 @@ impl<'a> Scene<'a> {
             .await
             .into_iter()
             .filter(|request| request.is_write() && request.resource != "events");
-        writes.map(|request| format!("{} {} {}", request.verb, request.resource, request.name)).collect()
+        writes
+            .map(|request| format!("{} {} {}", request.verb, request.resource, request.name))
+            .collect()
     }
 
-    /// Its writes, once there are `count`. A write can be seen in its object before the audit log has it.
+    /// Its writes, once there are `count`. A write can be seen in its object before the audit log
+    /// has it.
     pub async fn until_writes(&self, count: usize) -> Vec<String> {
         let logged = async || Some(self.writes().await).filter(|writes| writes.len() >= count);
         until(&format!("{count} writes"), logged).await.unwrap()
@@ -182,9 +193,11 @@ impl<'a> Scene<'a> {
     }
 
     pub async fn until_event(&self, reason: &str) -> Value {
-        until(reason, async || self.events().await.into_iter().find(|event| event["reason"] == reason))
-            .await
-            .unwrap()
+        until(reason, async || {
+            self.events().await.into_iter().find(|event| event["reason"] == reason)
+        })
+        .await
+        .unwrap()
     }
 
     pub fn log(&self) -> String {

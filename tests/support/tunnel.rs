@@ -1,4 +1,5 @@
-//! A forward proxy that speaks HTTP's CONNECT and SOCKS5. Whatever is asked for, it leads to one loopback port.
+//! A forward proxy that speaks HTTP's CONNECT and SOCKS5. Whatever is asked for, it leads to one
+//! loopback port.
 
 use std::{
     io,
@@ -64,10 +65,14 @@ async fn serve(
     opened: &AtomicUsize,
 ) -> io::Result<()> {
     let is_socks = client.read_u8().await? == 5;
-    if if is_socks { socks(&mut client, login).await? } else { connect(&mut client, login).await? } {
+    if if is_socks { socks(&mut client, login).await? } else { connect(&mut client, login).await? }
+    {
         opened.fetch_add(1, Ordering::SeqCst);
-        tokio::io::copy_bidirectional(&mut client, &mut TcpStream::connect(("127.0.0.1", port)).await?)
-            .await?;
+        tokio::io::copy_bidirectional(
+            &mut client,
+            &mut TcpStream::connect(("127.0.0.1", port)).await?,
+        )
+        .await?;
     }
     Ok(())
 }
@@ -80,8 +85,8 @@ async fn connect(
     while !head.ends_with("\r\n\r\n") {
         head.push(client.read_u8().await?.into());
     }
-    let is_let_in =
-        login.is_none_or(|login| head.contains(&format!("Basic {}\r\n", BASE64_STANDARD.encode(login))));
+    let is_let_in = login
+        .is_none_or(|login| head.contains(&format!("Basic {}\r\n", BASE64_STANDARD.encode(login))));
     let status = if is_let_in { "200 OK" } else { "407 Proxy Authentication Required" };
     client.write_all(format!("HTTP/1.1 {status}\r\n\r\n").as_bytes()).await?;
     client.flush().await.map(|()| is_let_in)
@@ -92,12 +97,16 @@ async fn counted(client: &mut (impl AsyncRead + Unpin)) -> io::Result<Vec<u8>> {
     client.read_exact(&mut bytes).await.map(|_| bytes)
 }
 
-async fn socks(client: &mut (impl AsyncRead + AsyncWrite + Unpin), login: Option<&str>) -> io::Result<bool> {
+async fn socks(
+    client: &mut (impl AsyncRead + AsyncWrite + Unpin),
+    login: Option<&str>,
+) -> io::Result<bool> {
     counted(client).await?;
     client.write_all(&[5, if login.is_some() { 2 } else { 0 }]).await?;
     if let Some(login) = login {
         client.read_u8().await?;
-        let is_right = [counted(client).await?, counted(client).await?].join(&b':') == login.as_bytes();
+        let is_right =
+            [counted(client).await?, counted(client).await?].join(&b':') == login.as_bytes();
         client.write_all(&[1, (!is_right).into()]).await?;
         if !is_right {
             return Ok(false);

@@ -12,9 +12,11 @@ use tokio::{net::TcpListener, task::JoinSet};
 
 use crate::Scene;
 
-const CONFIGURATIONS: &str = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
+const CONFIGURATIONS: &str =
+    "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
 
-/// A validating webhook for a scene's namespace. It denies what has the label `deny`, with that code.
+/// A validating webhook for a scene's namespace. It denies what has the label `deny`, with that
+/// code.
 pub struct Webhook {
     reachable: Arc<Mutex<bool>>,
     _server: JoinSet<()>,
@@ -23,14 +25,17 @@ pub struct Webhook {
 impl Webhook {
     pub async fn start(scene: &Scene<'_>) -> Self {
         let identity = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
-        let key = rustls::pki_types::PrivateKeyDer::Pkcs8(identity.signing_key.serialize_der().into());
+        let key =
+            rustls::pki_types::PrivateKeyDer::Pkcs8(identity.signing_key.serialize_der().into());
         #[allow(deprecated, reason = "ring is the only provider in this build")]
         let tls = rustls::ServerConfig::builder()
             .with_no_client_auth()
             .with_single_cert(vec![identity.cert.der().clone()], key)
             .unwrap();
-        let (tls, listener) =
-            (tokio_rustls::TlsAcceptor::from(Arc::new(tls)), TcpListener::bind("127.0.0.1:0").await.unwrap());
+        let (tls, listener) = (
+            tokio_rustls::TlsAcceptor::from(Arc::new(tls)),
+            TcpListener::bind("127.0.0.1:0").await.unwrap(),
+        );
         let hook = json!({
             "name": "gate.example.com",
             "clientConfig": {"url": format!("https://{}", listener.local_addr().unwrap()), "caBundle": BASE64_STANDARD.encode(identity.cert.pem())},
@@ -62,7 +67,10 @@ impl Webhook {
         let probe = json!({"metadata": {"generateName": "probe-", "labels": {"deny": "400"}}});
         let maps = scene.at("/api/v1/namespaces/NS/configmaps?dryRun=All");
         until("the webhook to count", async || {
-            maps.create(probe.clone()).await.err().filter(|error| error.to_string().contains("denied"))
+            maps.create(probe.clone())
+                .await
+                .err()
+                .filter(|error| error.to_string().contains("denied"))
         })
         .await
         .unwrap();
@@ -78,14 +86,18 @@ impl Webhook {
     }
 }
 
-async fn review(request: http::Request<Incoming>) -> Result<http::Response<Full<Bytes>>, Infallible> {
+async fn review(
+    request: http::Request<Incoming>,
+) -> Result<http::Response<Full<Bytes>>, Infallible> {
     let review: Value =
         serde_json::from_slice(&request.into_body().collect().await.unwrap().to_bytes()).unwrap();
     let object = &review["request"]["object"];
-    let code = object["metadata"]["labels"]["deny"].as_str().map(|code| code.parse::<u16>().unwrap());
+    let code =
+        object["metadata"]["labels"]["deny"].as_str().map(|code| code.parse::<u16>().unwrap());
     // Like a careless real one, it quotes what it denies.
     let status = json!({"code": code, "message": format!("no thanks{}", object["data"]["key"].as_str().map(|value| format!(": {value}")).unwrap_or_default())});
-    let response = json!({"uid": review["request"]["uid"], "allowed": code.is_none(), "status": status});
+    let response =
+        json!({"uid": review["request"]["uid"], "allowed": code.is_none(), "status": status});
     let body = json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response});
     Ok(http::Response::builder()
         .header("content-type", "application/json")

@@ -23,7 +23,8 @@ pub struct WidgetSpec {
     pub password: Option<String>,
 }
 
-/// A CRD in the group `test.example.com`. `changes` is merged into it, and `version` into its one version.
+/// A CRD in the group `test.example.com`. `changes` is merged into it, and `version` into its one
+/// version.
 pub fn crd(kind: &str, changes: Value, version: Value) -> Value {
     let plural = format!("{}s", kind.to_lowercase());
     let free = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true});
@@ -45,7 +46,12 @@ pub fn record(object: &Value) -> Value {
 }
 
 pub fn finalizers(object: &Value) -> Vec<&str> {
-    object["metadata"]["finalizers"].as_array().into_iter().flatten().filter_map(Value::as_str).collect()
+    object["metadata"]["finalizers"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(Value::as_str)
+        .collect()
 }
 
 /// The object's condition of this type; null if it has none.

@@ -9,12 +9,13 @@ use anyhow::{Context, Result, ensure};
 use crate::cargo;
 
 const CRATES: [&str; 2] = ["operator_runtime", "operator_testkit"];
-const HEADER: &str =
-    "# The public surface. A line may be added; none may go or change. `cargo xtask api` rewrites it.\n";
+const HEADER: &str = "# The public surface. A line may be added; none may go or change. `cargo \
+                      xtask api` rewrites it.\n";
 
 pub fn run(check: bool) -> Result<()> {
     let mut doc = cargo::command();
-    doc.args(["doc", "--workspace", "--lib", "--no-deps", "--locked"]).env("RUSTDOCFLAGS", "-D warnings");
+    doc.args(["doc", "--workspace", "--lib", "--no-deps", "--locked"])
+        .env("RUSTDOCFLAGS", "-D warnings");
     cargo::run(&mut doc)?;
     let mut lines = BTreeSet::new();
     for name in CRATES {
@@ -24,12 +25,14 @@ pub fn run(check: bool) -> Result<()> {
     options(&mut lines)?;
     let file = cargo::root().join("public-api.txt");
     let known = fs::read_to_string(&file).unwrap_or_default();
-    let known: BTreeSet<_> = known.lines().filter(|line| !line.starts_with('#')).map(str::to_owned).collect();
+    let known: BTreeSet<_> =
+        known.lines().filter(|line| !line.starts_with('#')).map(str::to_owned).collect();
     known.difference(&lines).for_each(|line| println!("- {line}"));
     lines.difference(&known).for_each(|line| println!("+ {line}"));
     ensure!(
         !check || known == lines,
-        "the public surface has changed. Put back what has gone, and run `cargo xtask api` for what is new"
+        "the public surface has changed. Put back what has gone, and run `cargo xtask api` for \
+         what is new"
     );
     if known != lines {
         fs::write(file, lines.iter().fold(HEADER.to_owned(), |text, line| text + line + "\n"))?;
@@ -48,11 +51,22 @@ fn plain(html: &str) -> String {
     let text: String = html
         .split('<')
         .enumerate()
-        .map(|(index, part)| if index == 0 { part } else { part.split_once('>').unwrap_or_default().1 })
+        .map(
+            |(index, part)| {
+                if index == 0 { part } else { part.split_once('>').unwrap_or_default().1 }
+            },
+        )
         .collect();
-    let entities =
-        [("&lt;", "<"), ("&gt;", ">"), ("&#39;", "'"), ("&quot;", "\""), ("&amp;", "&"), (" ⓘ", "")];
-    let text = entities.iter().fold(text, |text, (entity, character)| text.replace(entity, character));
+    let entities = [
+        ("&lt;", "<"),
+        ("&gt;", ">"),
+        ("&#39;", "'"),
+        ("&quot;", "\""),
+        ("&amp;", "&"),
+        (" ⓘ", ""),
+    ];
+    let text =
+        entities.iter().fold(text, |text, (entity, character)| text.replace(entity, character));
     text.split_whitespace().collect::<Vec<_>>().join(" ").replace("( ", "(").replace(", )", ")")
 }
 
@@ -65,7 +79,9 @@ fn items(folder: &Path, module: &str, lines: &mut BTreeSet<String>) -> Result<()
         pieces(&prelude, "<code>pub use ", ";</code>")
             .map(|path| format!("{module}::prelude: {}", plain(path))),
     );
-    for link in pieces(&read("all.html")?, "<li><a href=\"", "</a>").filter(|link| !link.starts_with('#')) {
+    for link in
+        pieces(&read("all.html")?, "<li><a href=\"", "</a>").filter(|link| !link.starts_with('#'))
+    {
         let (file, name) = link.split_once("\">").context("rustdoc's list of items has changed")?;
         let page = read(file)?;
         let mut add = |text: &str| lines.insert(format!("{module}::{}: {text}", plain(name)));
@@ -75,7 +91,8 @@ fn items(folder: &Path, module: &str, lines: &mut BTreeSet<String>) -> Result<()
             continue;
         }
         let own = page.split("id=\"blanket-implementations\"").next().unwrap_or_default();
-        let (own, automatic) = own.split_once("id=\"synthetic-implementations\"").unwrap_or((own, ""));
+        let (own, automatic) =
+            own.split_once("id=\"synthetic-implementations\"").unwrap_or((own, ""));
         let inherent = own
             .split("id=\"deref-methods")
             .next()
@@ -108,7 +125,8 @@ fn items(folder: &Path, module: &str, lines: &mut BTreeSet<String>) -> Result<()
 }
 
 fn flags(lines: &mut BTreeSet<String>) -> Result<()> {
-    let minimal = cargo::build_examples()?.remove("minimal").context("there is no minimal example")?;
+    let minimal =
+        cargo::build_examples()?.remove("minimal").context("there is no minimal example")?;
     let help = |arguments: &[&str]| {
         Ok::<_, anyhow::Error>(String::from_utf8(
             Command::new(&minimal).env_clear().args(arguments).arg("-h").output()?.stdout,
@@ -122,21 +140,27 @@ fn flags(lines: &mut BTreeSet<String>) -> Result<()> {
         let help = help(&[command])?;
         let flags = help.lines().map(str::trim).filter(|line| line.starts_with('-'));
         lines.extend(
-            flags.map(|line| format!("command {command}: {}", line.split("  ").next().unwrap_or(line))),
+            flags.map(|line| {
+                format!("command {command}: {}", line.split("  ").next().unwrap_or(line))
+            }),
         );
         lines.extend(pieces(&help, "[env: ", "=").map(|variable| format!("variable {variable}")));
     }
     Ok(())
 }
 
-/// The attributes' options, and the metrics and routes, from the tables that the tests hold against the code.
+/// The attributes' options, and the metrics and routes, from the tables that the tests hold against
+/// the code.
 fn options(lines: &mut BTreeSet<String>) -> Result<()> {
-    let read = |file: &str| fs::read_to_string(cargo::root().join(file)).with_context(|| file.to_owned());
+    let read =
+        |file: &str| fs::read_to_string(cargo::root().join(file)).with_context(|| file.to_owned());
     let table = read("operator-macros/src/attribute.rs")?.replace(char::is_whitespace, "");
     lines.extend(pieces(&table, "option(\"", "\"").map(|option| format!("option {option}")));
     let monitoring = read("docs/monitoring.md")?;
-    lines
-        .extend(pieces(&monitoring, "\n| `operator_", "`").map(|metric| format!("metric operator_{metric}")));
+    lines.extend(
+        pieces(&monitoring, "\n| `operator_", "`")
+            .map(|metric| format!("metric operator_{metric}")),
+    );
     lines.extend(pieces(&monitoring, "\n| `/", "`").map(|route| format!("route /{route}")));
     Ok(())
 }

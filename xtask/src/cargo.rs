@@ -24,9 +24,12 @@ pub fn target() -> PathBuf {
 
 pub fn command() -> Command {
     let mut command = Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
-    // Build scripts watch these. Left as `cargo run` set them for xtask, they would force a rebuild.
+    // Build scripts watch these. Left as `cargo run` set them for xtask, they would force a
+    // rebuild.
     for (name, _) in std::env::vars_os().filter(|(name, _)| {
-        ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix))
+        ["CARGO_PKG_", "CARGO_MANIFEST_"]
+            .iter()
+            .any(|prefix| name.to_string_lossy().starts_with(prefix))
     }) {
         command.env_remove(name);
     }
@@ -54,7 +57,9 @@ pub fn build(profile: Profile, package: &str) -> Result<PathBuf> {
     };
     // One large crate can keep cargo silent for a minute.
     let _building = progress::report("building");
-    run(command().args(["build", "--profile", profile, "--package", package, "--target-dir"]).arg(target()))?;
+    run(command()
+        .args(["build", "--profile", profile, "--package", package, "--target-dir"])
+        .arg(target()))?;
     Ok(target().join(folder))
 }
 

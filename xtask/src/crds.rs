@@ -13,14 +13,23 @@ pub fn run(check: bool) -> Result<()> {
         let output = Command::new(executable).args(["crds", "--dir"]).arg(&generated).output();
         let output = output.with_context(|| format!("cannot run the example {name}"))?;
         let complaint = String::from_utf8_lossy(&output.stderr);
-        ensure!(output.status.success() || complaint.contains("has no CRD;"), "{name}: {complaint}");
+        ensure!(
+            output.status.success() || complaint.contains("has no CRD;"),
+            "{name}: {complaint}"
+        );
     }
     let folder = cargo::root().join("examples/crds");
     let (wanted, present) = (yaml_files(&generated)?, yaml_files(&folder).unwrap_or_default());
     let leftover = present.keys().filter(|name| !wanted.contains_key(*name));
-    let stale: Vec<_> =
-        wanted.keys().filter(|name| wanted.get(*name) != present.get(*name)).chain(leftover).collect();
-    ensure!(!check || stale.is_empty(), "stale in examples/crds: {stale:?}; run `cargo xtask crds`");
+    let stale: Vec<_> = wanted
+        .keys()
+        .filter(|name| wanted.get(*name) != present.get(*name))
+        .chain(leftover)
+        .collect();
+    ensure!(
+        !check || stale.is_empty(),
+        "stale in examples/crds: {stale:?}; run `cargo xtask crds`"
+    );
     fs::create_dir_all(&folder)?;
     for name in stale {
         let file = folder.join(name);

@@ -1,4 +1,5 @@
-//! Checks that the runtime's modules import only from lower layers, and that no crate has an import circle.
+//! Checks that the runtime's modules import only from lower layers, and that no crate has an import
+//! circle.
 //!
 //! The layers are read from the table in docs/architecture.md, so that the page cannot go stale.
 
@@ -43,7 +44,11 @@ pub fn run() -> Result<()> {
         }
         problems.extend(circles(&modules));
     }
-    ensure!(problems.is_empty(), "see \"Layers\" in docs/architecture.md:\n{}", problems.join("\n"));
+    ensure!(
+        problems.is_empty(),
+        "see \"Layers\" in docs/architecture.md:\n{}",
+        problems.join("\n")
+    );
     Ok(())
 }
 
@@ -87,7 +92,11 @@ fn add(modules: &mut Modules, module: ItemPath, file: &str, source: &str) -> Res
 fn find_paths(tokens: TokenStream, paths: &mut Vec<ItemPath>) {
     let tokens: Vec<_> = tokens.into_iter().collect();
     let word = |at: usize| {
-        if let Some(TokenTree::Ident(word)) = tokens.get(at) { word.to_string() } else { String::new() }
+        if let Some(TokenTree::Ident(word)) = tokens.get(at) {
+            word.to_string()
+        } else {
+            String::new()
+        }
     };
     for (at, token) in tokens.iter().enumerate() {
         match (token, &*word(at)) {
@@ -104,8 +113,7 @@ fn find_paths(tokens: TokenStream, paths: &mut Vec<ItemPath>) {
 
 /// Reads the `a::{b, c::d}` that `tokens` begin with.
 fn read_tree(tokens: &[TokenTree], mut path: ItemPath, paths: &mut Vec<ItemPath>) {
-    let is =
-        |token: &TokenTree, wanted| matches!(token, TokenTree::Punct(punct) if punct.as_char() == wanted);
+    let is = |token: &TokenTree, wanted| matches!(token, TokenTree::Punct(punct) if punct.as_char() == wanted);
     match tokens {
         [TokenTree::Ident(segment), one, two, rest @ ..] if is(one, ':') && is(two, ':') => {
             path.push(segment.to_string());
@@ -113,7 +121,9 @@ fn read_tree(tokens: &[TokenTree], mut path: ItemPath, paths: &mut Vec<ItemPath>
         }
         [TokenTree::Ident(last), ..] => paths.push([path, vec![last.to_string()]].concat()),
         [TokenTree::Group(group), ..] if group.delimiter() == Delimiter::Brace => {
-            for branch in group.stream().into_iter().collect::<Vec<_>>().split(|token| is(token, ',')) {
+            for branch in
+                group.stream().into_iter().collect::<Vec<_>>().split(|token| is(token, ','))
+            {
                 read_tree(branch, path.clone(), paths);
             }
         }
@@ -124,17 +134,20 @@ fn read_tree(tokens: &[TokenTree], mut path: ItemPath, paths: &mut Vec<ItemPath>
 /// The modules that an import goes through: the one that it names, and those behind each re-export.
 fn sources<'a>(modules: &'a Modules, mut import: &'a ItemPath) -> Vec<&'a ItemPath> {
     let mut found = Vec::new();
-    while let Some((module, (imports, _))) = modules.iter().rfind(|(module, _)| import.starts_with(module))
+    while let Some((module, (imports, _))) =
+        modules.iter().rfind(|(module, _)| import.starts_with(module))
         && !found.contains(&module)
     {
         found.push(module);
         let name = import.get(module.len());
-        import = imports.iter().find(|known| name.is_some() && known.last() == name).unwrap_or(import);
+        import =
+            imports.iter().find(|known| name.is_some() && known.last() == name).unwrap_or(import);
     }
     found
 }
 
-/// Each import as the importing module, the imported one, and a text that names the file and the import.
+/// Each import as the importing module, the imported one, and a text that names the file and the
+/// import.
 fn edges(modules: &Modules) -> Vec<(&ItemPath, &ItemPath, String)> {
     let mut edges = Vec::new();
     for (from, (imports, file)) in modules {
@@ -152,21 +165,25 @@ fn upward_imports(modules: &Modules, page: &str) -> BTreeSet<String> {
         if let [_, number, names, ..] = cells[..]
             && let Ok(layer) = number.trim().parse::<u32>()
         {
-            layers
-                .extend(names.split('`').skip(1).step_by(2).map(|name| (name.trim_end_matches('/'), layer)));
+            layers.extend(
+                names.split('`').skip(1).step_by(2).map(|name| (name.trim_end_matches('/'), layer)),
+            );
         }
     }
     let unlisted =
         modules.iter().filter(|(module, _)| module.len() == 1 && !layers.contains_key(&*module[0]));
-    let mut problems: BTreeSet<_> = unlisted.map(|(_, (_, file))| format!("{file} is in no layer")).collect();
+    let mut problems: BTreeSet<_> =
+        unlisted.map(|(_, (_, file))| format!("{file} is in no layer")).collect();
     for (from, to, text) in edges(modules) {
         let layer = |module: &ItemPath| layers.get(&**module.first()?);
         if let (Some(own), Some(other)) = (layer(from), layer(to))
             && other >= own
             && from[0] != to[0]
         {
-            problems
-                .insert(format!("{text}, but `{}` is in layer {other} and `{}` in {own}", to[0], from[0]));
+            problems.insert(format!(
+                "{text}, but `{}` is in layer {other} and `{}` in {own}",
+                to[0], from[0]
+            ));
         }
     }
     problems
@@ -183,10 +200,15 @@ fn circles(modules: &Modules) -> Vec<String> {
     // What is left after this lies on a circle, or between two.
     loop {
         let (importers, imported): (BTreeSet<_>, BTreeSet<_>) = imports.keys().copied().unzip();
-        if imports.extract_if(.., |(from, to), _| !imported.contains(from) || !importers.contains(to)).count()
+        if imports
+            .extract_if(.., |(from, to), _| !imported.contains(from) || !importers.contains(to))
+            .count()
             == 0
         {
-            return imports.into_values().map(|text| format!("{text}, which is part of a circle")).collect();
+            return imports
+                .into_values()
+                .map(|text| format!("{text}, which is part of a circle"))
+                .collect();
         }
     }
 }
@@ -207,8 +229,12 @@ mod tests {
     }
 
     fn upward(low: &str) -> Vec<String> {
-        let files =
-            [("lib", "pub use high::Top;"), ("low", low), ("beside", ""), ("high", "use crate::low::A;")];
+        let files = [
+            ("lib", "pub use high::Top;"),
+            ("low", low),
+            ("beside", ""),
+            ("high", "use crate::low::A;"),
+        ];
         upward_imports(&modules(&files), PAGE).into_iter().collect()
     }
 
@@ -218,17 +244,20 @@ mod tests {
             upward("use crate::{high::{Top as T}};"),
             ["low.rs imports crate::high::Top, but `high` is in layer 2 and `low` in 1"]
         );
-        for source in
-            ["use crate::Top;", "fn f() { super::high::f() }", "use crate::high::*;", "use crate::beside;"]
-        {
+        for source in [
+            "use crate::Top;",
+            "fn f() { super::high::f() }",
+            "use crate::high::*;",
+            "use crate::beside;",
+        ] {
             assert_eq!(upward(source).len(), 1, "{source}");
         }
     }
 
     #[test]
     fn comments_strings_and_tests_import_nothing() {
-        let source =
-            "/// [`crate::high`]\npub(crate) const A: &str = \"crate::high\"; mod tests { use crate::high; }";
+        let source = "/// [`crate::high`]\npub(crate) const A: &str = \"crate::high\"; mod tests \
+                      { use crate::high; }";
         assert_eq!(upward(source), [""; 0]);
     }
 

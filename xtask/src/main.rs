@@ -1,7 +1,7 @@
 //! The project's chores: `cargo xtask --help`.
 //!
-//! This crate builds in seconds, so it can say what is missing before a long build. The tasks that need
-//! the SDK are crates of their own, which it builds and runs.
+//! This crate builds in seconds, so it can say what is missing before a long build. The tasks that
+//! need the SDK are crates of their own, which it builds and runs.
 
 mod api;
 #[path = "../../operator-testkit/src/binaries.rs"]
@@ -53,7 +53,9 @@ fn run(task: Task) -> Result<()> {
 }
 
 fn demo(keep: bool) -> Result<()> {
-    println!("The demo runs examples/database.rs on a real control plane, and shows one object's life.");
+    println!(
+        "The demo runs examples/database.rs on a real control plane, and shows one object's life."
+    );
     heading("Finding etcd and kube-apiserver");
     println!("They are in {}", binaries::find_or_install()?.display());
     heading("Building the SDK and the example, which takes a few minutes the first time");
@@ -75,7 +77,8 @@ fn bench(arguments: &[OsString]) -> Result<()> {
 /// Builds a task's program and becomes it, so that it gets Ctrl-C and its exit code is ours.
 fn hand_over(profile: Profile, program: &str, arguments: &[OsString]) -> Result<()> {
     let folder = cargo::build(profile, &format!("xtask-{program}"))?;
-    Err(Command::new(folder.join(program)).args(arguments).exec()).context(format!("cannot run {program}"))
+    Err(Command::new(folder.join(program)).args(arguments).exec())
+        .context(format!("cannot run {program}"))
 }
 
 fn test(arguments: &[OsString]) -> Result<()> {
@@ -85,13 +88,14 @@ fn test(arguments: &[OsString]) -> Result<()> {
     let runs_all = arguments.is_empty();
     ensure!(
         !runs_all || binaries::on_path("micromamba").is_some(),
-        "the tests install Helm and bubblewrap with micromamba, which is not on PATH; \
-         install it, or name the tests to run, as in `cargo xtask test lifecycle`"
+        "the tests install Helm and bubblewrap with micromamba, which is not on PATH; install it, \
+         or name the tests to run, as in `cargo xtask test lifecycle`"
     );
     ensure!(
         !runs_all || binaries::program(&plane, "kube-controller-manager").is_some(),
-        "the tests need kube-controller-manager, which is neither in {} nor on PATH; \
-         unset KUBEBUILDER_ASSETS or remove that installation, and micromamba installs a whole control plane",
+        "the tests need kube-controller-manager, which is neither in {} nor on PATH; unset \
+         KUBEBUILDER_ASSETS or remove that installation, and micromamba installs a whole control \
+         plane",
         plane.display()
     );
     cargo::run(cargo::command().args(["test", "--workspace", "--no-fail-fast"]).args(arguments))

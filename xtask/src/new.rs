@@ -29,11 +29,13 @@ const FILES: [(&str, &str); 11] = template![
 ];
 
 /// Names that Rust, cargo or the new crate's own dependencies have taken.
-const TAKEN: &str = "abstract alloc anyhow as async await become box break build const continue core crate deps do dyn else enum \
-    examples extern false final fn for gen if impl in incremental k8s-openapi kube let loop macro match mod move mut on \
-    operator-core operator-macros operator-runtime operator-testkit override priv proc-macro pub rbac ref return schemars self \
-    serde serde-json static std struct super test tokio tracing trait true try type typeof unsafe unsized use virtual where \
-    while xtask yield";
+const TAKEN: &str = "abstract alloc anyhow as async await become box break build const continue \
+                     core crate deps do dyn else enum examples extern false final fn for gen if \
+                     impl in incremental k8s-openapi kube let loop macro match mod move mut on \
+                     operator-core operator-macros operator-runtime operator-testkit override \
+                     priv proc-macro pub rbac ref return schemars self serde serde-json static \
+                     std struct super test tokio tracing trait true try type typeof unsafe \
+                     unsized use virtual where while xtask yield";
 const LONGEST_NAME: usize = 50;
 
 const SDK_COPY: &str = r##"# The SDK's clone is outside this folder, so it comes as the build context `sdk`. With a git dependency, drop these two lines.
@@ -49,15 +51,16 @@ pub struct Options {
 }
 
 pub fn run(Options { name, path, git }: Options) -> Result<()> {
-    let is_plain =
-        name.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b"-_".contains(&byte));
+    let is_plain = name
+        .bytes()
+        .all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b"-_".contains(&byte));
     ensure!(
         is_plain
             && name.starts_with(|c: char| c.is_ascii_lowercase())
             && !name.ends_with(['-', '_'])
             && name.len() <= LONGEST_NAME,
-        "{name:?} cannot name a crate and an operator; use up to {LONGEST_NAME} lower-case letters, digits and dashes, \
-         with a letter first and no dash last, like my-operator"
+        "{name:?} cannot name a crate and an operator; use up to {LONGEST_NAME} lower-case \
+         letters, digits and dashes, with a letter first and no dash last, like my-operator"
     );
     let dashed = name.replace('_', "-");
     ensure!(
@@ -113,12 +116,13 @@ pub fn run(Options { name, path, git }: Options) -> Result<()> {
             folder.join(file),
             values.iter().fold(text.to_owned(), |text, (key, value)| text.replace(key, value)),
         );
-        let written =
-            fs::create_dir_all(file.parent().unwrap_or(&folder)).and_then(|()| fs::write(&file, text));
+        let written = fs::create_dir_all(file.parent().unwrap_or(&folder))
+            .and_then(|()| fs::write(&file, text));
         written.with_context(|| format!("cannot write {}", file.display()))?;
     }
     println!(
-        "Made {name}. Next:\n\n    cd {}\n    cargo test         # on a real control plane\n    cargo xtask dev    # to try it with kubectl",
+        "Made {name}. Next:\n\n    cd {}\n    cargo test         # on a real control plane\n    \
+         cargo xtask dev    # to try it with kubectl",
         path.display()
     );
     Ok(())

@@ -6,7 +6,8 @@ use anyhow::{Result, anyhow, ensure};
 
 use crate::{cargo, progress};
 
-const HOW_TO_GET: &str = "kopf needs Python 3.11 or later with its venv module, as from `apt install python3-venv` or `brew install python`";
+const HOW_TO_GET: &str = "kopf needs Python 3.11 or later with its venv module, as from `apt \
+                          install python3-venv` or `brew install python`";
 
 /// The folder of its programs. It is made the first time, and when the list changes.
 pub fn programs() -> Result<PathBuf> {
@@ -24,7 +25,8 @@ pub fn programs() -> Result<PathBuf> {
             .status()?;
         ensure!(
             pip.success(),
-            "pip cannot install requirements.txt; it needs to reach a package index, and {HOW_TO_GET}"
+            "pip cannot install requirements.txt; it needs to reach a package index, and \
+             {HOW_TO_GET}"
         );
         fs::write(installed, wanted)?;
     }
@@ -38,8 +40,10 @@ pub fn lint() -> Result<()> {
         ("ruff", &["format", "--check", "--no-cache", "bench", "tests"]),
         ("mypy", &["--strict", "--cache-dir=/dev/null", "bench/kopf_peer.py"]),
     ] {
-        let status =
-            Command::new(programs.join(program)).args(arguments).current_dir(cargo::root()).status()?;
+        let status = Command::new(programs.join(program))
+            .args(arguments)
+            .current_dir(cargo::root())
+            .status()?;
         ensure!(status.success(), "{program} failed with {status}");
     }
     Ok(())

@@ -13,11 +13,14 @@ Usage: cargo xtask <TASK>
   new NAME --path DIR [--git URL]
                           Start an operator of your own in a new or empty folder outside this clone
                           --git depends on the SDK at that URL, instead of on this clone
-  test [ARGUMENTS]        Set up a control plane and run `cargo test`, for every test or as ARGUMENTS say
+  test [ARGUMENTS]        Set up a control plane and run `cargo test`, for every test or as \
+                         ARGUMENTS say
   soak --seed N           Run three replicas under random edits and faults; `soak --help` has more
   bench                   Measure this SDK beside kube-rs and kopf; `bench --help` has more
-  crds [--check]          Write the examples' CRDs to examples/crds; --check fails if they are stale
-  api [--check]           Write the public surface to public-api.txt; --check fails if it has changed
+  crds [--check]          Write the examples' CRDs to examples/crds; --check fails if they are \
+                         stale
+  api [--check]           Write the public surface to public-api.txt; --check fails if it has \
+                         changed
   layers                  Check that imports go down the layers, and that none form a circle
   lint-python             Lint and type-check the Python operators of the tests and the benchmark";
 
@@ -80,7 +83,8 @@ fn new_options(mut parser: Parser) -> Result<new::Options, Error> {
             other => return Err(other.unexpected()),
         }
     }
-    let name = name.ok_or("name the crate, as in `cargo xtask new my-operator --path ../my-operator`")?;
+    let name =
+        name.ok_or("name the crate, as in `cargo xtask new my-operator --path ../my-operator`")?;
     let path = path.ok_or_else(|| format!("say where it goes, as in `--path ../{name}`"))?;
     Ok(new::Options { name, path, git })
 }

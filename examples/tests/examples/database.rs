@@ -12,7 +12,8 @@ const SERVICES: &str = "/api/v1/namespaces/NS/services";
 const CLAIMS: &str = "/api/v1/namespaces/NS/persistentvolumeclaims";
 const PODS: &str = "/api/v1/namespaces/NS/pods";
 
-/// The operator for the namespace of `scene`, as the user of `home`, with the Database `orders` to handle.
+/// The operator for the namespace of `scene`, as the user of `home`, with the Database `orders` to
+/// handle.
 async fn operator(home: &Scene<'_>, scene: &Scene<'_>) -> Command {
     let executable = env!("CARGO_BIN_EXE_database");
     scene.install(documents(&printed(executable, &["crds"])).remove(0)).await;
@@ -52,7 +53,10 @@ async fn is_ready_only_while_its_pod_is_and_migrates_each_version() {
 
     let _running = workloads.run();
     scene.at(DATABASES).patch("orders", json!({"spec": {"version": "17.6"}})).await.unwrap();
-    assert_eq!(scene.at(DATABASES).until("orders", is_ready).await.unwrap()["status"]["version"], "17.6");
+    assert_eq!(
+        scene.at(DATABASES).until("orders", is_ready).await.unwrap()["status"]["version"],
+        "17.6"
+    );
     workloads.fail::<StatefulSet>("orders", "the disk is full").await.unwrap();
     until_said(&scene, "0 of 1 pods are ready").await;
 }
@@ -68,7 +72,11 @@ async fn waits_for_its_tls_secret_and_follows_the_certificate_alone() {
     until_said(&scene, "has no tls.crt").await;
     let mut before = Value::Null;
     for certificate in ["first", "second"] {
-        scene.at(SECRETS).patch("tls", json!({"stringData": {"tls.crt": certificate}})).await.unwrap();
+        scene
+            .at(SECRETS)
+            .patch("tls", json!({"stringData": {"tls.crt": certificate}}))
+            .await
+            .unwrap();
         let mark = |set: &Value| set["spec"]["template"]["metadata"]["annotations"].clone();
         before = mark(&scene.at(SETS).until("orders", |set| mark(set) != before).await.unwrap());
         scene.at(DATABASES).until("orders", is_ready).await.unwrap();
@@ -95,14 +103,16 @@ async fn grows_its_claim_and_keeps_its_pod_with_kill_9_after_each_write() {
         program = Program::start(&mut command).await;
         databases.until("orders", |db| is_ready(db) && db["status"]["size"] == size).await.unwrap();
 
-        let (set, claim) = (read(&scene, SETS, "orders").await, read(&scene, CLAIMS, "data-orders-0").await);
+        let (set, claim) =
+            (read(&scene, SETS, "orders").await, read(&scene, CLAIMS, "data-orders-0").await);
         assert_ne!(set["metadata"]["uid"], old["metadata"]["uid"]);
         for claim in [&claim, &set["spec"]["volumeClaimTemplates"][0]] {
             assert_eq!(claim["spec"]["resources"]["requests"]["storage"], format!("{size}Gi"));
         }
         assert_eq!(read(&scene, PODS, "orders-0").await["metadata"]["uid"], pod);
         if !was_interrupted {
-            // The claim's patch, the refused apply, the dry run, the deletion and the new set, at least.
+            // The claim's patch, the refused apply, the dry run, the deletion and the new set, at
+            // least.
             assert!(allowed >= 5);
             break;
         }
@@ -165,17 +175,30 @@ async fn kstatus_never_calls_it_ready_early() {
         until_said(&scene, "Job orders-migration is not ready").await;
         unready.push(read(&scene, DATABASES, "orders").await);
         workloads.succeed::<Job>("orders-migration").await.unwrap();
-        assert_eq!(databases.until("orders", is_current).await.unwrap()["status"]["version"], version);
+        assert_eq!(
+            databases.until("orders", is_current).await.unwrap()["status"]["version"],
+            version
+        );
     }
-    databases.patch("orders", json!({"metadata": {"finalizers": ["example.com/hold"]}})).await.unwrap();
+    databases
+        .patch("orders", json!({"metadata": {"finalizers": ["example.com/hold"]}}))
+        .await
+        .unwrap();
     databases.delete("orders").await.unwrap();
-    let last = databases.until("orders", |db| condition(db, "Ready")["reason"] == "Deleting").await.unwrap();
+    let last = databases
+        .until("orders", |db| condition(db, "Ready")["reason"] == "Deleting")
+        .await
+        .unwrap();
 
     let states = history.up_to(&last).await;
     for (index, state) in states.iter().enumerate().filter(|(_, state)| is_current(state)) {
-        let gate =
-            unready.iter().find(|gate| gate["metadata"]["generation"] == state["metadata"]["generation"]);
-        assert!(states[..index].contains(gate.unwrap()) && is_ready(state), "ready early: {state:#}");
+        let gate = unready
+            .iter()
+            .find(|gate| gate["metadata"]["generation"] == state["metadata"]["generation"]);
+        assert!(
+            states[..index].contains(gate.unwrap()) && is_ready(state),
+            "ready early: {state:#}"
+        );
         assert_eq!(state["status"]["version"], state["spec"]["version"]);
     }
 }
@@ -185,16 +208,19 @@ async fn delete_namespace(scene: &Scene<'_>) {
     for path in [DATABASES, SETS, JOBS, SECRETS, SERVICES, PODS, CLAIMS] {
         let collection = scene.at(path);
         scene.kubectl(&["delete", path.rsplit('/').next().unwrap(), "--all", "--wait=false"]);
-        until("the namespace to empty", async || collection.list().await.unwrap().is_empty().then_some(()))
-            .await
-            .unwrap();
+        until("the namespace to empty", async || {
+            collection.list().await.unwrap().is_empty().then_some(())
+        })
+        .await
+        .unwrap();
     }
     let namespaces = scene.at("/api/v1/namespaces");
     namespaces.delete(&scene.namespace).await.unwrap();
     let file = scene.user.kubeconfig().with_extension("json");
     std::fs::write(
         &file,
-        json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": scene.namespace}}).to_string(),
+        json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": scene.namespace}})
+            .to_string(),
     )
     .unwrap();
     scene.kubectl(&[
@@ -237,12 +263,18 @@ async fn is_ready_again_with_its_password_and_its_children_after_a_restore() {
             program.stop().await;
         }
         delete_namespace(&scene).await;
-        scene.at("/api/v1/namespaces").create(json!({"metadata": {"name": scene.namespace}})).await.unwrap();
+        scene
+            .at("/api/v1/namespaces")
+            .create(json!({"metadata": {"name": scene.namespace}}))
+            .await
+            .unwrap();
         let mut restored = Vec::new();
         for (objects, object) in &backup {
             // Admission may still remember the namespace as terminating.
             restored.push(
-                until("the restore", async || objects.create(object.clone()).await.ok()).await.unwrap(),
+                until("the restore", async || objects.create(object.clone()).await.ok())
+                    .await
+                    .unwrap(),
             );
         }
         if is_stopped {

@@ -1,4 +1,5 @@
-//! Each example under `Harness::explore`. Its source is included, since the harness runs it in this process.
+//! Each example under `Harness::explore`. Its source is included, since the harness runs it in this
+//! process.
 #![allow(dead_code, reason = "each example has a `main`")]
 
 use operator_testkit::Harness;
@@ -15,16 +16,23 @@ mod admission {
     async fn has_no_write_to_crash_at() {
         let _alone = ALONE.lock().await;
         let operator = || {
-            Operator::new("queues.example.com").module(module_path!()).crd::<Queue>().crd::<v1alpha1::Queue>()
+            Operator::new("queues.example.com")
+                .module(module_path!())
+                .crd::<Queue>()
+                .crd::<v1alpha1::Queue>()
         };
         let scenario = async |harness: &Harness| {
             harness
-                .apply("{apiVersion: example.com/v1, kind: Queue, metadata: {name: a}, spec: {engine: nats}}")
+                .apply(
+                    "{apiVersion: example.com/v1, kind: Queue, metadata: {name: a}, spec: \
+                     {engine: nats}}",
+                )
                 .await?;
             assert_eq!(harness.get::<Queue>("a").await?.spec.engine, "nats");
             Ok(())
         };
-        let error = Harness::builder().own_control_plane().explore(operator, scenario).await.unwrap_err();
+        let error =
+            Harness::builder().own_control_plane().explore(operator, scenario).await.unwrap_err();
         operator_tests::assert_says!(error, "the operator wrote nothing");
     }
 }
@@ -36,16 +44,25 @@ mod backup_watcher {
     operator_runtime::prelude::resource!(Backup, "velero.io/v1", "backups", namespaced);
 
     async fn scenario(harness: &Harness) -> Result<()> {
-        harness.apply("{apiVersion: velero.io/v1, kind: Backup, metadata: {name: nightly}}").await?;
+        harness
+            .apply("{apiVersion: velero.io/v1, kind: Backup, metadata: {name: nightly}}")
+            .await?;
         harness.settle().await?;
-        harness.objects::<Backup>().patch("nightly", json!({"status": {"phase": "Completed"}})).await?;
+        harness
+            .objects::<Backup>()
+            .patch("nightly", json!({"status": {"phase": "Completed"}}))
+            .await?;
         Ok(())
     }
 
     #[tokio::test]
     async fn survives_each_fault() -> Result<()> {
         let _alone = ALONE.lock().await;
-        let crd = operator_tests::crd("Backup", json!({"group": "velero.io"}), json!({"subresources": null}));
+        let crd = operator_tests::crd(
+            "Backup",
+            json!({"group": "velero.io"}),
+            json!({"subresources": null}),
+        );
         let operator = || Operator::new("backups.example.com").module(module_path!());
         Ok(Harness::builder().given(crd.to_string()).explore(operator, scenario).await?)
     }
@@ -63,7 +80,9 @@ mod database {
             .patch("orders", json!({"spec": {"size": 20, "version": "17.6"}}))
             .await?;
         harness
-            .until("orders", |db: &Database| db.status.as_ref().is_some_and(|it| it.size == Some(20)))
+            .until("orders", |db: &Database| {
+                db.status.as_ref().is_some_and(|it| it.size == Some(20))
+            })
             .await?;
         Ok(())
     }
@@ -85,14 +104,20 @@ mod minimal {
 
     async fn scenario(harness: &Harness) -> Result<()> {
         Ok(harness
-            .apply("{apiVersion: v1, kind: ConfigMap, metadata: {name: world, labels: {greet: me}}}")
+            .apply(
+                "{apiVersion: v1, kind: ConfigMap, metadata: {name: world, labels: {greet: me}}}",
+            )
             .await?)
     }
 
     #[tokio::test]
     async fn survives_each_fault() -> Result<()> {
         let _alone = ALONE.lock().await;
-        Ok(Harness::explore(|| Operator::new("greeter.example.com").module(module_path!()), scenario).await?)
+        Ok(Harness::explore(
+            || Operator::new("greeter.example.com").module(module_path!()),
+            scenario,
+        )
+        .await?)
     }
 }
 
@@ -128,21 +153,25 @@ mod secret_replicator {
 
     async fn scenario(harness: &Harness) -> Result<()> {
         let labels = json!({"kubernetes.io/metadata.name": "default"});
-        let spec =
-            json!({"sourceNamespace": harness.namespace(), "sourceName": "registry", "matchLabels": labels});
+        let spec = json!({"sourceNamespace": harness.namespace(), "sourceName": "registry", "matchLabels": labels});
         let replica = json!({"apiVersion": "example.com/v1", "kind": "SecretReplica", "metadata": {"name": "a"}, "spec": spec});
         harness.apply(&replica.to_string()).await?;
         harness.settle().await?;
-        harness.objects::<Secret>().patch("registry", json!({"stringData": {"key": "second"}})).await?;
+        harness
+            .objects::<Secret>()
+            .patch("registry", json!({"stringData": {"key": "second"}}))
+            .await?;
         Ok(())
     }
 
     #[tokio::test]
     async fn survives_each_fault() -> Result<()> {
         let _alone = ALONE.lock().await;
-        let source = "{apiVersion: v1, kind: Secret, metadata: {name: registry}, stringData: {key: first}}";
-        let operator =
-            || Operator::new("replicator.example.com").module(module_path!()).crd::<SecretReplica>();
+        let source =
+            "{apiVersion: v1, kind: Secret, metadata: {name: registry}, stringData: {key: first}}";
+        let operator = || {
+            Operator::new("replicator.example.com").module(module_path!()).crd::<SecretReplica>()
+        };
         Ok(Harness::builder().own_control_plane().given(source).explore(operator, scenario).await?)
     }
 }
@@ -181,14 +210,19 @@ mod uptime {
                 provider_url: for_flags.url.parse().unwrap(),
                 provider_token_file: for_flags.token_file.path().into(),
             };
-            Operator::new("uptime.example.com").module(module_path!()).crd::<UptimeCheck>().state(flags)
+            Operator::new("uptime.example.com")
+                .module(module_path!())
+                .crd::<UptimeCheck>()
+                .state(flags)
         };
         let builder = Harness::builder().invariant(async move |harness| {
             let checks = for_invariant.checks_in(harness.namespace());
             ensure!(checks == ["shop https://b.example.com"], "the provider has {checks:?}");
             Ok(())
         });
-        builder.explore(operator, async move |harness| scenario(harness, &for_scenario).await).await?;
+        builder
+            .explore(operator, async move |harness| scenario(harness, &for_scenario).await)
+            .await?;
         assert!(provider.repeats() > 0, "no fault made the operator repeat a create");
         Ok(())
     }

@@ -60,7 +60,11 @@ impl FakeProvider {
     pub fn checks_in(&self, namespace: &str) -> Vec<String> {
         let (data, prefix) = (self.data.lock().unwrap(), format!("{namespace}/"));
         let line = |check: &Value| {
-            Some(format!("{} {}", check["name"].as_str()?.strip_prefix(&prefix)?, check["url"].as_str()?))
+            Some(format!(
+                "{} {}",
+                check["name"].as_str()?.strip_prefix(&prefix)?,
+                check["url"].as_str()?
+            ))
         };
         data.checks.values().filter_map(line).collect()
     }
@@ -75,7 +79,9 @@ impl FakeProvider {
     }
 
     pub fn set_up(&self, name: &str, is_up: bool) {
-        for check in self.data.lock().unwrap().checks.values_mut().filter(|check| check["name"] == name) {
+        for check in
+            self.data.lock().unwrap().checks.values_mut().filter(|check| check["name"] == name)
+        {
             check["up"] = json!(is_up);
         }
         self.changes.send_modify(|names| names.push(name.into()));
@@ -136,10 +142,14 @@ async fn delete(State(fake): State<FakeProvider>, Query(query): Parameters) {
 }
 
 async fn changes(State(fake): State<FakeProvider>, Query(query): Parameters) -> Json<Value> {
-    let (mut names, after) = (fake.changes.subscribe(), query.get("after").map(|it| it.parse().unwrap()));
+    let (mut names, after) =
+        (fake.changes.subscribe(), query.get("after").map(|it| it.parse().unwrap()));
     if let Some(after) = after {
-        let _ =
-            tokio::time::timeout(Duration::from_secs(30), names.wait_for(|names| names.len() > after)).await;
+        let _ = tokio::time::timeout(
+            Duration::from_secs(30),
+            names.wait_for(|names| names.len() > after),
+        )
+        .await;
     }
     let names = names.borrow();
     Json(json!({"cursor": names.len(), "names": names[after.unwrap_or(names.len())..]}))

@@ -8,16 +8,19 @@ use super::*;
 const DATABASES: &str = "/apis/example.com/v1/namespaces/NS/databases";
 const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
 
-/// Every object of the cluster with its `resourceVersion`, but the Lease that the API server itself renews.
+/// Every object of the cluster with its `resourceVersion`, but the Lease that the API server itself
+/// renews.
 fn versions(scene: &Scene<'_>) -> Vec<String> {
     let resources =
         scene.kubectl(&["api-resources", "--verbs=watch", "-o", "name"]).trim().replace('\n', ",");
-    let columns = "custom-columns=K:kind,S:metadata.namespace,N:metadata.name,V:metadata.resourceVersion";
+    let columns =
+        "custom-columns=K:kind,S:metadata.namespace,N:metadata.name,V:metadata.resourceVersion";
     let table = scene.kubectl(&["get", &resources, "-A", "-o", columns]);
     table.lines().filter(|line| !line.contains(" apiserver-")).map(str::to_owned).collect()
 }
 
-/// The exit code and the output, of a plan that changed nothing. It has the generated rules, and what the manual adds.
+/// The exit code and the output, of a plan that changed nothing. It has the generated rules, and
+/// what the manual adds.
 async fn plan(scene: &Scene<'_>, executable: &str) -> (i32, String) {
     let mut rules = generated_rules(executable, required_flags(executable))
         .into_iter()
@@ -47,7 +50,9 @@ async fn a_plan_of_each_example_shows_its_work_and_changes_nothing() {
     for executable in [env!("CARGO_BIN_EXE_database"), env!("CARGO_BIN_EXE_secret-replicator")] {
         scene.install(documents(&printed(executable, &["crds"])).remove(0)).await;
     }
-    scene.install(crd("Backup", json!({"group": "velero.io"}), json!({"subresources": null}))).await;
+    scene
+        .install(crd("Backup", json!({"group": "velero.io"}), json!({"subresources": null})))
+        .await;
     let replica = json!({"sourceNamespace": scene.namespace, "sourceName": "b", "matchLabels": {}});
     for (path, mut object) in [
         ("/api/v1/namespaces/NS/configmaps", json!({"metadata": {"labels": {"greet": ""}}})),
@@ -55,8 +60,14 @@ async fn a_plan_of_each_example_shows_its_work_and_changes_nothing() {
             "/api/v1/namespaces/NS/secrets",
             json!({"metadata": {"name": "b"}, "stringData": {"key": "first-marker"}}),
         ),
-        ("/apis/velero.io/v1/namespaces/NS/backups", json!({"apiVersion": "velero.io/v1", "kind": "Backup"})),
-        (DATABASES, json!({"apiVersion": "example.com/v1", "kind": "Database", "spec": {"size": 1}})),
+        (
+            "/apis/velero.io/v1/namespaces/NS/backups",
+            json!({"apiVersion": "velero.io/v1", "kind": "Backup"}),
+        ),
+        (
+            DATABASES,
+            json!({"apiVersion": "example.com/v1", "kind": "Database", "spec": {"size": 1}}),
+        ),
         (
             "/apis/example.com/v1/secretreplicas",
             json!({"apiVersion": "example.com/v1", "kind": "SecretReplica", "spec": replica}),
@@ -78,7 +89,10 @@ async fn a_plan_of_each_example_shows_its_work_and_changes_nothing() {
         let (found, said) = plan(&scene, executable).await;
         assert_says!(said, text);
         assert_eq!(found, code, "{said}");
-        assert!(!said.contains("fails") && !said.contains(&BASE64_STANDARD.encode("first-marker")), "{said}");
+        assert!(
+            !said.contains("fails") && !said.contains(&BASE64_STANDARD.encode("first-marker")),
+            "{said}"
+        );
     }
 }
 
@@ -114,11 +128,17 @@ async fn a_new_image_for_200_databases_is_one_diff() {
 
     // The next release is this binary with another constant, which saves a build.
     let next = scene.user.kubeconfig().with_extension("next");
-    let script = r#"LC_ALL=C sed s/exporter:v0.17.1/exporter:v0.18.0/ "$0" > "$1" && chmod +x "$1""#;
-    assert!(Command::new("sh").args(["-c", script, executable]).arg(&next).status().unwrap().success());
+    let script =
+        r#"LC_ALL=C sed s/exporter:v0.17.1/exporter:v0.18.0/ "$0" > "$1" && chmod +x "$1""#;
+    assert!(
+        Command::new("sh").args(["-c", script, executable]).arg(&next).status().unwrap().success()
+    );
     let (code, said) = plan(&scene, next.to_str().unwrap()).await;
     let manual = include_str!("../../../docs/plan.md").split("$ database plan\n").nth(1).unwrap();
-    assert_eq!((code, &*said.replace(&scene.namespace, "shop")), (3, manual.split("```").next().unwrap()));
+    assert_eq!(
+        (code, &*said.replace(&scene.namespace, "shop")),
+        (3, manual.split("```").next().unwrap())
+    );
 
     let schema = &mut crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"];
     schema["properties"]["spec"]["properties"]["zone"] = json!({"type": "string"});

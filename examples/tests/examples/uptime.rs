@@ -8,14 +8,14 @@ async fn it_waits_out_a_quota_reports_a_refusal_and_follows_the_provider() {
     let token_file = provider.token_file.path().to_str().unwrap();
     let flags = ["--provider-url", &provider.url, "--provider-token-file", token_file];
     let flags = [&flags[..], &["--install-crds", "-n", &scene.namespace]].concat();
-    let program = Program::start(&mut example(env!("CARGO_BIN_EXE_uptime"), &scene, &flags).await).await;
+    let program =
+        Program::start(&mut example(env!("CARGO_BIN_EXE_uptime"), &scene, &flags).await).await;
     let checks = scene.at("/apis/example.com/v1/namespaces/NS/uptimechecks");
     let ready = |check: &Value, key: &str| check["status"]["conditions"][0][key].clone();
 
     provider.throttle_next_create();
     let (metadata, spec) = (json!({"name": "shop"}), json!({"url": "ftp://shop.example.com"}));
-    let shop =
-        json!({"apiVersion": "example.com/v1", "kind": "UptimeCheck", "metadata": metadata, "spec": spec});
+    let shop = json!({"apiVersion": "example.com/v1", "kind": "UptimeCheck", "metadata": metadata, "spec": spec});
     checks.create(shop).await.unwrap();
     program.until_logged("over the provider's quota").await;
     let refused = checks.until("shop", |check| ready(check, "reason") == "Refused").await.unwrap();

@@ -1,6 +1,7 @@
 //! Keeps what operators and kubectl write for themselves out of children.
 //!
-//! A parent's record changes with each edit. In a pod template, it would restart the pods each time.
+//! A parent's record changes with each edit. In a pod template, it would restart the pods each
+//! time.
 
 use serde_json::{Value, json};
 
@@ -11,7 +12,8 @@ use crate::{
     patch,
 };
 
-/// Whether this label is some operator's. [`strip`] leaves these, since they never change and a selector may need them.
+/// Whether this label is some operator's. [`strip`] leaves these, since they never change and a
+/// selector may need them.
 pub fn is_label(key: &str) -> bool {
     key.split_once('/').is_some_and(|(_, name)| name == PARENT_LABEL)
 }
@@ -20,7 +22,8 @@ pub fn is_label(key: &str) -> bool {
 pub fn is_annotation(object: &Object, key: &str, value: &Value) -> bool {
     let value = value.as_str().unwrap_or_default();
     let is_mark = || {
-        key.split_once('/').is_some_and(|(_, name)| name == MARK_ANNOTATION) && Mark::parse(value).is_some()
+        key.split_once('/').is_some_and(|(_, name)| name == MARK_ANNOTATION)
+            && Mark::parse(value).is_some()
     };
     object.is_tool_annotation(key, value) || is_mark()
 }
@@ -31,7 +34,8 @@ fn annotations_in(metadata: &Value) -> Vec<String> {
         return Vec::new();
     }
     let object = Object::from(json!({"metadata": {"annotations": annotations}}));
-    let found = patch::members(annotations).filter(|(key, value)| is_annotation(&object, key, value));
+    let found =
+        patch::members(annotations).filter(|(key, value)| is_annotation(&object, key, value));
     found.map(|(key, _)| key.clone()).collect()
 }
 
@@ -42,7 +46,9 @@ pub fn strip(value: &mut Value) {
         Value::Object(members) => {
             for (key, member) in members {
                 let found = if key == "metadata" { annotations_in(member) } else { Vec::new() };
-                if let Some(annotations) = member.get_mut("annotations").and_then(Value::as_object_mut) {
+                if let Some(annotations) =
+                    member.get_mut("annotations").and_then(Value::as_object_mut)
+                {
                     annotations.retain(|key, _| !found.contains(key));
                 }
 
@@ -53,9 +59,9 @@ pub fn strip(value: &mut Value) {
     }
 }
 
-/// Copies the bookkeeping that is already in `live`'s templates to `wanted`, since taking it out would restart
-/// pods. Annotations are copied only for templates, named by JSON pointer, that `is_unchanged` accepts.
-/// Returns those templates.
+/// Copies the bookkeeping that is already in `live`'s templates to `wanted`, since taking it out
+/// would restart pods. Annotations are copied only for templates, named by JSON pointer, that
+/// `is_unchanged` accepts. Returns those templates.
 pub fn carry(wanted: &mut Value, live: &Value, is_unchanged: &dyn Fn(&str) -> bool) -> Vec<String> {
     let mut carried = Vec::new();
     if let Some(spec) = wanted.get_mut("spec") {

@@ -16,12 +16,21 @@ pub fn state_fingerprint(child: &Object) -> u64 {
 
 /// Whether applying `wanted` would change nothing outside the metadata.
 ///
-/// `applied` is the [`body_fingerprint`] after our last apply of the same value. It is preferred, since
-/// defaults and webhooks alter what is stored. `managers` are the `managedFields` entries of others.
-pub fn has_body_of(wanted: &Value, child: &Object, applied: Option<u64>, managers: &[Value]) -> bool {
+/// `applied` is the [`body_fingerprint`] after our last apply of the same value. It is preferred,
+/// since defaults and webhooks alter what is stored. `managers` are the `managedFields` entries of
+/// others.
+pub fn has_body_of(
+    wanted: &Value,
+    child: &Object,
+    applied: Option<u64>,
+    managers: &[Value],
+) -> bool {
     match applied {
         Some(applied) => applied == body_fingerprint(child),
-        None => body_difference(wanted, child).is_none() && taken_field(wanted, child, managers).is_none(),
+        None => {
+            body_difference(wanted, child).is_none()
+                && taken_field(wanted, child, managers).is_none()
+        }
     }
 }
 
@@ -42,7 +51,8 @@ pub struct Drift {
 /// The first such field.
 pub fn drift(wanted: &Value, child: &Object, managers: &[Value]) -> Option<Drift> {
     taken_field(wanted, child, managers).or_else(|| {
-        let field = metadata_difference(wanted, child).or_else(|| body_difference(wanted, child))?;
+        let field =
+            metadata_difference(wanted, child).or_else(|| body_difference(wanted, child))?;
         Some(Drift { field, manager: None })
     })
 }
@@ -77,10 +87,13 @@ fn holds_quantities(key: &str) -> bool {
     ["requests", "limits", "hard", "capacity"].contains(&key)
 }
 
-/// The path to the first value of `ours` that `stored` lacks. `stored` may have more, such as defaults.
+/// The path to the first value of `ours` that `stored` lacks. `stored` may have more, such as
+/// defaults.
 fn difference(stored: &Value, ours: &Value, is_quantity: bool) -> Option<String> {
     let is_same = match (stored, ours) {
-        (Value::Null, _) => patch::is_zero(ours) && ours.as_object().is_none_or(|map| map.is_empty()),
+        (Value::Null, _) => {
+            patch::is_zero(ours) && ours.as_object().is_none_or(|map| map.is_empty())
+        }
         (Value::Object(_), Value::Object(members)) => {
             return members.iter().find_map(|(key, member)| {
                 let below = difference(&stored[key], member, is_quantity || holds_quantities(key))?;
@@ -101,8 +114,8 @@ fn difference(stored: &Value, ours: &Value, is_quantity: bool) -> Option<String>
 
 /// A field that we set, and that another manager holds with another value.
 ///
-/// A key that was added to an atomic map, such as a selector, looks like a default. It shows only in that
-/// the whole map now belongs to whoever added it.
+/// A key that was added to an atomic map, such as a selector, looks like a default. It shows only
+/// in that the whole map now belongs to whoever added it.
 fn taken_field(wanted: &Value, child: &Object, managers: &[Value]) -> Option<Drift> {
     managers.iter().find_map(|entry| {
         let field = taken(&entry["fieldsV1"], wanted, child.value(), false)?;
@@ -115,11 +128,13 @@ fn taken_field(wanted: &Value, child: &Object, managers: &[Value]) -> Option<Dri
 
 fn taken(owned: &Value, ours: &Value, stored: &Value, is_quantity: bool) -> Option<String> {
     if owned.as_object()?.is_empty() {
-        return (!covers(stored, ours, is_quantity) || !covers(ours, stored, is_quantity)).then(String::new);
+        return (!covers(stored, ours, is_quantity) || !covers(ours, stored, is_quantity))
+            .then(String::new);
     }
     patch::members(owned).find_map(|(element, below)| {
         if let Some(key) = element.strip_prefix("f:") {
-            let path = taken(below, ours.get(key)?, &stored[key], is_quantity || holds_quantities(key))?;
+            let path =
+                taken(below, ours.get(key)?, &stored[key], is_quantity || holds_quantities(key))?;
             return Some(format!(".{key}{path}"));
         }
         let keys = crate::json::parse(element.strip_prefix("k:")?)?;
@@ -128,7 +143,12 @@ fn taken(owned: &Value, ours: &Value, stored: &Value, is_quantity: bool) -> Opti
             patch::members(&keys).all(|(key, value)| item.get(key).is_none_or(|own| own == value))
         };
         let index = ours.as_array()?.iter().position(has_keys)?;
-        let path = taken(below, &ours[index], stored.as_array()?.iter().find(|item| has_keys(item))?, false)?;
+        let path = taken(
+            below,
+            &ours[index],
+            stored.as_array()?.iter().find(|item| has_keys(item))?,
+            false,
+        )?;
         Some(format!("[{index}]{path}"))
     })
 }
@@ -138,7 +158,8 @@ fn quantity(value: &Value) -> Option<i128> {
     let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
     let (number, suffix) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
     let letters = ["m", "", "K", "M", "G", "T", "P"];
-    let power = |letter: &str| letters.iter().position(|known| *known == letter).map(|at| at as i32 - 1);
+    let power =
+        |letter: &str| letters.iter().position(|known| *known == letter).map(|at| at as i32 - 1);
     let scale = match suffix.strip_suffix('i') {
         Some(letter) => 1024_f64.powi(power(letter)?),
         None => 1000_f64.powi(power(if suffix == "k" { "K" } else { suffix })?),
@@ -160,7 +181,8 @@ mod tests {
     fn defaults_and_respellings_are_no_drift_but_edits_are() {
         let wanted = json!({"metadata": {"name": "a"}, "spec": {"paused": false, "list": [{"limits": {"cpu": "0.5", "memory": "1024Mi"}}]}});
         let item = json!({"defaulted": 1, "limits": {"cpu": "500m", "memory": "1Gi"}});
-        let stored = |spec| Object::from(json!({"metadata": {"name": "a", "uid": "u"}, "spec": spec}));
+        let stored =
+            |spec| Object::from(json!({"metadata": {"name": "a", "uid": "u"}, "spec": spec}));
         assert!(is_right(&wanted, &stored(json!({"list": [item], "other": 2})), None));
         assert!(!is_right(&wanted, &stored(json!({"list": [item], "paused": true})), None));
         assert!(!is_right(&wanted, &stored(json!({"list": [item, item]})), None));
@@ -176,10 +198,15 @@ mod tests {
 
     #[test]
     fn an_addition_is_drift_only_where_its_manager_took_our_field() {
-        let wanted = json!({"spec": {"selector": {"a": "1"}, "env": [{"name": "A", "value": "1"}]}});
+        let wanted =
+            json!({"spec": {"selector": {"a": "1"}, "env": [{"name": "A", "value": "1"}]}});
         let stored = json!({"spec": {"selector": {"a": "1", "b": "2"}, "env": [{"name": "A", "value": "1"}], "replicas": 3}});
         let found = |stored: &Value, owned| {
-            drift(&wanted, &stored.clone().into(), &[json!({"manager": "m", "fieldsV1": {"f:spec": owned}})])
+            drift(
+                &wanted,
+                &stored.clone().into(),
+                &[json!({"manager": "m", "fieldsV1": {"f:spec": owned}})],
+            )
         };
         let by_m = |field: &str| Some(Drift { field: field.into(), manager: Some("m".into()) });
         assert_eq!(found(&stored, json!({"f:selector": {"f:b": {}}, "f:replicas": {}})), None);

@@ -1,7 +1,7 @@
 //! Rewrites a child's `managedFields`, so that a field goes when its handler stops setting it.
 //!
-//! Server-side apply removes only what no other manager holds. Whoever created an object without it, or
-//! restored it from a backup, holds every field.
+//! Server-side apply removes only what no other manager holds. Whoever created an object without
+//! it, or restored it from a backup, holds every field.
 
 use serde_json::{Value, json};
 
@@ -16,8 +16,9 @@ pub fn is_our_apply(entry: &Value, operator: &OperatorName) -> bool {
     entry["manager"] == operator.as_str() && entry["operation"] == "Apply"
 }
 
-/// The entries with the fields that we apply taken from every manager that did not apply them too. A child
-/// that we made with a plain create gives up all of that create's fields. `None` if nothing changes.
+/// The entries with the fields that we apply taken from every manager that did not apply them too.
+/// A child that we made with a plain create gives up all of that create's fields. `None` if nothing
+/// changes.
 pub fn exclusive(child: &Object, entries: &[Value], operator: &OperatorName) -> Option<Value> {
     let label = format!("f:{}", operator.parent_label());
     let is_our_create = |entry: &Value| {
@@ -29,7 +30,8 @@ pub fn exclusive(child: &Object, entries: &[Value], operator: &OperatorName) -> 
 
 /// Like [`exclusive`], and also takes all the fields of those who made an object that we now adopt.
 pub fn adopted(child: &Object, entries: &[Value], operator: &OperatorName) -> Option<Value> {
-    let sets_controller = |entry: &Value| entry["fieldsV1"]["f:metadata"].get("f:ownerReferences").is_some();
+    let sets_controller =
+        |entry: &Value| entry["fieldsV1"]["f:metadata"].get("f:ownerReferences").is_some();
     let is_known = super::controller(child).is_some() && entries.iter().any(sets_controller);
     // What a claim's creator chose cannot be changed, so it must not be removed either.
     let is_claim = child.kind() == Some("PersistentVolumeClaim");
@@ -52,7 +54,8 @@ fn take(
         json!({"manager": operator.as_str(), "operation": "Apply", "apiVersion": api_version, "fieldsType": "FieldsV1", "fieldsV1": {}})
     });
     // A field's path depends on the version.
-    let is_comparable = |entry: &Value| entry["apiVersion"] == *api_version && entry["subresource"].is_null();
+    let is_comparable =
+        |entry: &Value| entry["apiVersion"] == *api_version && entry["subresource"].is_null();
     if !is_comparable(&ours) {
         return None;
     }
@@ -65,11 +68,13 @@ fn take(
         }
         changed |= subtract(&mut entry["fieldsV1"], &ours["fieldsV1"]);
     }
-    changed.then(|| others.into_iter().chain([ours]).filter(|entry| !is_leaf(&entry["fieldsV1"])).collect())
+    changed.then(|| {
+        others.into_iter().chain([ours]).filter(|entry| !is_leaf(&entry["fieldsV1"])).collect()
+    })
 }
 
-/// `owned` without what an apply must not remove on a guess: others' finalizers, owners and bookkeeping,
-/// the status, and a replica count that an autoscaler may be in charge of.
+/// `owned` without what an apply must not remove on a guess: others' finalizers, owners and
+/// bookkeeping, the status, and a replica count that an autoscaler may be in charge of.
 fn movable(child: &Object, owned: &Value) -> Value {
     let mut movable = owned.clone();
     let mut stays = json!({"f:status": null, "f:metadata": {"f:finalizers": null, "f:ownerReferences": null}, "f:spec": {"f:replicas": null}});
@@ -95,7 +100,8 @@ fn remove(set: &mut Value, paths: &Value) {
     });
 }
 
-/// In a field set, `{}` is a field, and the key `.` stands for a field that also has fields below it.
+/// In a field set, `{}` is a field, and the key `.` stands for a field that also has fields below
+/// it.
 fn is_leaf(set: &Value) -> bool {
     set.as_object().is_none_or(|members| members.is_empty())
 }
@@ -125,7 +131,8 @@ fn subtract(set: &mut Value, less: &Value) -> bool {
             changed |= goes;
             return !goes;
         }
-        changed |= if is_leaf(theirs) { subtract(own, &json!({".": {}})) } else { subtract(own, theirs) };
+        changed |=
+            if is_leaf(theirs) { subtract(own, &json!({".": {}})) } else { subtract(own, theirs) };
         !is_leaf(own)
     });
     changed
@@ -158,7 +165,8 @@ mod tests {
     #[test]
     fn adoption_leaves_finalizers_replicas_and_what_kubernetes_filled_in() {
         let (child, operator) = setting();
-        let stays = json!({"f:metadata": {"f:finalizers": {"v:\"x\"": {}}}, "f:spec": {"f:replicas": {}}});
+        let stays =
+            json!({"f:metadata": {"f:finalizers": {"v:\"x\"": {}}}, "f:spec": {"f:replicas": {}}});
         let mut made = stays.clone();
         made["f:spec"]["f:a"] = json!({});
         let scheduler = entry("kube-scheduler", "Update", json!({"f:spec": {"f:nodeName": {}}}));

@@ -57,11 +57,12 @@ impl Mark {
         let Some((namespace, name)) = self.child.split_once('/') else { return false };
         let is_generated =
             || name.strip_suffix('*').is_some_and(|prefix| child.meta("generateName") == prefix);
-        namespace == child.namespace().unwrap_or_default() && (name == child.name() || is_generated())
+        namespace == child.namespace().unwrap_or_default()
+            && (name == child.name() || is_generated())
     }
 
-    /// The mark to write in place of `live`. Handlers that run again and again (`repeats`) share a child
-    /// on whose content they agree. Otherwise each would rewrite the mark after the other.
+    /// The mark to write in place of `live`. Handlers that run again and again (`repeats`) share a
+    /// child on whose content they agree. Otherwise each would rewrite the mark after the other.
     pub fn replacing(mut self, live: &Self, repeats: impl Fn(&str) -> bool) -> Self {
         self.ensured |= live.ensured;
         if self.applied == live.applied && repeats(&self.handler) && repeats(&live.handler) {

@@ -1,4 +1,5 @@
-//! The decisions about children: whose an object is, whether it is up to date, and how to make it so.
+//! The decisions about children: whose an object is, whether it is up to date, and how to make it
+//! so.
 
 pub mod bookkeeping;
 mod compare;
@@ -17,7 +18,8 @@ pub use self::{
 };
 use crate::patch;
 
-/// How a parent is being deleted, if not in the background. The greater one wins, since it deletes less.
+/// How a parent is being deleted, if not in the background. The greater one wins, since it deletes
+/// less.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Cascade {
     /// The parent waits for its children.
@@ -40,14 +42,22 @@ pub fn strip_server_fields(wanted: &mut Value, is_secret: bool) {
     let Some(members) = wanted.as_object_mut() else { return };
     members.remove("status");
     if let Some(Value::Object(metadata)) = members.get_mut("metadata") {
-        let ours =
-            ["name", "generateName", "namespace", "labels", "annotations", "finalizers", "ownerReferences"];
+        let ours = [
+            "name",
+            "generateName",
+            "namespace",
+            "labels",
+            "annotations",
+            "finalizers",
+            "ownerReferences",
+        ];
         metadata.retain(|key, _| ours.contains(&key.as_str()));
     }
     // The server folds stringData into data, where apply can neither compare nor remove it.
     if is_secret && let Some(Value::Object(texts)) = members.remove("stringData") {
-        let encoded =
-            texts.iter().map(|(key, text)| (key, BASE64_STANDARD.encode(text.as_str().unwrap_or_default())));
+        let encoded = texts
+            .iter()
+            .map(|(key, text)| (key, BASE64_STANDARD.encode(text.as_str().unwrap_or_default())));
         patch::merge(wanted, &json!({"data": encoded.collect::<Value>()}));
     }
 }

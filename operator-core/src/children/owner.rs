@@ -40,7 +40,8 @@ pub enum Claim {
     Foreign(String),
 }
 
-/// Whether the garbage collector honours an owner reference from a child in `namespace` to `parent`.
+/// Whether the garbage collector honours an owner reference from a child in `namespace` to
+/// `parent`.
 pub fn can_own(parent: &Object, namespace: Option<&str>) -> bool {
     parent.namespace().is_none() || parent.namespace() == namespace
 }
@@ -65,11 +66,15 @@ fn any_mark(child: &Object) -> Option<(&str, Mark)> {
     })
 }
 
-/// Takes `blockOwnerDeletion` out of the controller reference in a request. Returns whether it was there.
+/// Takes `blockOwnerDeletion` out of the controller reference in a request. Returns whether it was
+/// there.
 pub fn unblock_owner_deletion(body: &mut Value) -> bool {
     let owners = body.pointer_mut("/metadata/ownerReferences").and_then(Value::as_array_mut);
     let owner = owners.into_iter().flatten().find(|owner| owner["controller"] == true);
-    owner.and_then(Value::as_object_mut).and_then(|owner| owner.remove("blockOwnerDeletion")).is_some()
+    owner
+        .and_then(Value::as_object_mut)
+        .and_then(|owner| owner.remove("blockOwnerDeletion"))
+        .is_some()
 }
 
 impl Parent<'_> {
@@ -81,28 +86,37 @@ impl Parent<'_> {
         match (controller(child), mark) {
             (Some(owner), _) if owner["uid"] == uid => Claim::Ours,
             (Some(_), Some(mark)) if has_our_name(&mark) => Claim::Foreign(
-                "it belongs to an earlier parent of this name; to keep it, remove its owner reference".into(),
+                "it belongs to an earlier parent of this name; to keep it, remove its owner \
+                 reference"
+                    .into(),
             ),
             (Some(owner), _) => {
-                let [kind, name] = ["kind", "name"].map(|key| owner[key].as_str().unwrap_or_default());
+                let [kind, name] =
+                    ["kind", "name"].map(|key| owner[key].as_str().unwrap_or_default());
                 Claim::Foreign(format!(
-                    "it does not belong to this parent: {kind} {name} controls it; choose another name"
+                    "it does not belong to this parent: {kind} {name} controls it; choose another \
+                     name"
                 ))
             }
             (None, Some(mark)) if mark.uid == uid => Claim::Ours,
-            // Anyone can write a mark, so a name counts only where the parent's own users can write.
+            // Anyone can write a mark, so a name counts only where the parent's own users can
+            // write.
             (None, Some(mark))
                 if has_our_name(&mark)
-                    && (self.is_beside(child) || self.record.copied_from.as_ref() == Some(&mark.uid)) =>
+                    && (self.is_beside(child)
+                        || self.record.copied_from.as_ref() == Some(&mark.uid)) =>
             {
                 Claim::Restored(mark)
             }
             (None, _) => match any_mark(child) {
-                Some((operator, mark)) if operator == self.operator.as_str() && has_our_name(&mark) => {
+                Some((operator, mark))
+                    if operator == self.operator.as_str() && has_our_name(&mark) =>
+                {
                     Claim::Unowned
                 }
                 Some((operator, Mark { resource, key, .. })) => Claim::Foreign(format!(
-                    "it does not belong to this parent: {operator} keeps it for {resource} {}; choose another name",
+                    "it does not belong to this parent: {operator} keeps it for {resource} {}; \
+                     choose another name",
                     key.trim_start_matches('/')
                 )),
                 None => Claim::Unowned,
@@ -114,7 +128,8 @@ impl Parent<'_> {
         self.object.namespace().is_some() && self.object.namespace() == child.namespace()
     }
 
-    /// Whether marks in this namespace are believed: it is the parent's own, or the record names it.
+    /// Whether marks in this namespace are believed: it is the parent's own, or the record names
+    /// it.
     pub fn trusts(&self, namespace: Option<&str>) -> bool {
         namespace == self.object.namespace() || self.record.names(namespace)
     }
@@ -126,7 +141,8 @@ impl Parent<'_> {
 
     /// A mark for the child with this `namespace/name`.
     pub fn mark(&self, handler: &str, child: String) -> Mark {
-        let (resource, key, uid) = (self.resource.into(), self.key.into(), self.object.uid().into());
+        let (resource, key, uid) =
+            (self.resource.into(), self.key.into(), self.object.uid().into());
         Mark { resource, key, uid, handler: handler.into(), child, ..Mark::default() }
     }
 
@@ -139,8 +155,8 @@ impl Parent<'_> {
         patch::merge(wanted, &patch::under("metadata", metadata));
     }
 
-    /// The `metadata` of a merge patch that gives `child` this mark and, if `owned`, the owner reference.
-    /// With no mark, it releases the child. `None` if the child is so already.
+    /// The `metadata` of a merge patch that gives `child` this mark and, if `owned`, the owner
+    /// reference. With no mark, it releases the child. `None` if the child is so already.
     pub fn remark(&self, child: &Object, mark: Option<&Mark>, owned: bool) -> Option<Value> {
         let mut metadata = self.marks(mark);
         let ours = controller(child).filter(|owner| owner["uid"] == self.object.uid());
@@ -170,7 +186,8 @@ impl Parent<'_> {
         if self.blocks_deletion {
             ours["blockOwnerDeletion"] = true.into();
         }
-        let others = known.as_array().into_iter().flatten().filter(|other| other["uid"] != parent.uid());
+        let others =
+            known.as_array().into_iter().flatten().filter(|other| other["uid"] != parent.uid());
         others.cloned().chain(owned.then_some(ours)).collect()
     }
 }
@@ -179,10 +196,17 @@ impl Parent<'_> {
 mod tests {
     use super::*;
 
-    /// What an object in `namespace`, marked for the parent `home/p` with this UID, is to the parent `u`.
-    fn claim(namespace: &str, uid: &str, copied_from: Option<&str>, change: Value) -> (Claim, bool) {
+    /// What an object in `namespace`, marked for the parent `home/p` with this UID, is to the
+    /// parent `u`.
+    fn claim(
+        namespace: &str,
+        uid: &str,
+        copied_from: Option<&str>,
+        change: Value,
+    ) -> (Claim, bool) {
         let operator = OperatorName::new("op.example.com").unwrap();
-        let object = Object::from(json!({"metadata": {"name": "p", "namespace": "home", "uid": "u"}}));
+        let object =
+            Object::from(json!({"metadata": {"name": "p", "namespace": "home", "uid": "u"}}));
         let record = ChildRecord { copied_from: copied_from.map(Into::into), namespaces: None };
         let parent = Parent {
             object: &object,
@@ -216,8 +240,9 @@ mod tests {
 
     #[test]
     fn a_name_alone_restores_only_in_the_parents_namespace() {
-        let restores =
-            |namespace, from| matches!(claim(namespace, "old", from, json!({})).0, Claim::Restored(_));
+        let restores = |namespace, from| {
+            matches!(claim(namespace, "old", from, json!({})).0, Claim::Restored(_))
+        };
         assert!(restores("home", None) && restores("away", Some("old")));
         assert!(!restores("away", None) && !restores("away", Some("other")));
     }

@@ -12,23 +12,27 @@ use crate::{
 
 /// A merge patch for a refusal that comes from what is already in the child, not from `wanted`.
 ///
-/// Apply merges list items by key and keeps defaults, so an edited port stays beside the wanted one, and
-/// `rollingUpdate` stays beside `Recreate`. A merge patch replaces lists, and can clear the fields that the
-/// server named. It also keeps keys that the apply would drop, so see first that `wanted` is not [`at_fault`].
+/// Apply merges list items by key and keeps defaults, so an edited port stays beside the wanted
+/// one, and `rollingUpdate` stays beside `Recreate`. A merge patch replaces lists, and can clear
+/// the fields that the server named. It also keeps keys that the apply would drop, so see first
+/// that `wanted` is not [`at_fault`].
 pub fn repair(wanted: &Value, child: &Object, failure: &Failure) -> Option<Value> {
     if failure.invalid_fields().is_empty() || failure.is_immutable() {
         return None;
     }
     let mut repair = wanted.clone();
     repair["metadata"] = json!({"uid": child.uid()});
-    for field in failure.invalid_fields().iter().filter_map(|field| field.parse::<FieldPath>().ok()) {
+    for field in failure.invalid_fields().iter().filter_map(|field| field.parse::<FieldPath>().ok())
+    {
         let Some((last, parents)) = field.keys().split_last() else { continue };
         let is_left_over = field.get(wanted).is_none() && field.get(child.value()).is_some();
         if is_left_over && parents.first().is_some_and(|root| root != "metadata") {
             let parent = parents.iter().try_fold(&mut repair, |value, key| {
                 Some(value.as_object_mut()?.entry(key).or_insert(json!({})))
             });
-            parent.and_then(Value::as_object_mut).map(|members| members.insert(last.clone(), Value::Null));
+            parent
+                .and_then(Value::as_object_mut)
+                .map(|members| members.insert(last.clone(), Value::Null));
         }
     }
     Some(repair)
@@ -39,12 +43,14 @@ pub fn at_fault(apply: &Failure, create: &Failure) -> bool {
     apply.invalid_fields().iter().any(|field| create.invalid_fields().contains(field))
 }
 
-/// Whether a refusal will last for as long as the child is wanted as it is. A port or address may come free.
+/// Whether a refusal will last for as long as the child is wanted as it is. A port or address may
+/// come free.
 pub fn is_lasting(failure: &Failure) -> bool {
     failure.policy() == Policy::GiveUp && !failure.message().contains("already allocated")
 }
 
-/// The `propagationPolicy` with which `child` can be deleted to make way for `wanted`, or why it must stay.
+/// The `propagationPolicy` with which `child` can be deleted to make way for `wanted`, or why it
+/// must stay.
 pub fn replacement(
     resource: &ResourceId,
     wanted: &Value,
@@ -57,7 +63,8 @@ pub fn replacement(
             Err("this kind is never replaced, since its data would go with it")
         }
         ("apps", "statefulsets") if !patch::same(&selector(ours), &selector(theirs)) => {
-            Err("it is not replaced, since a new selector would not find its pods; keep the selector")
+            Err("it is not replaced, since a new selector would not find its pods; keep the \
+                 selector")
         }
         ("apps", "statefulsets") if ours["replicas"].is_null() && theirs["replicas"] != 1 => {
             Err("it is not replaced, since the new one would have one replica; set spec.replicas")
@@ -84,7 +91,8 @@ mod tests {
     fn nothing_is_replaced_that_would_take_data_or_pods_with_it() {
         let set = |app: &str, replicas: Option<u32>| json!({"spec": {"selector": {"matchLabels": {"app": app}}, "replicas": replicas}});
         let decide = |group, plural, wanted| {
-            replacement(&ResourceId::new(group, "v1", plural), &wanted, &set("a", Some(3)).into()).ok()
+            replacement(&ResourceId::new(group, "v1", plural), &wanted, &set("a", Some(3)).into())
+                .ok()
         };
         assert_eq!(decide("apps", "statefulsets", set("a", Some(3))), Some("Orphan"));
         assert_eq!(decide("apps", "deployments", set("b", None)), Some("Background"));

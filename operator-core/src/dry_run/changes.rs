@@ -56,13 +56,25 @@ struct Walk<'a> {
 }
 
 /// Leaf by leaf. A value that `secrecy` covers is hidden, and so is any that `scrubber` knows.
-pub fn changes(old: &Value, new: &Value, secrecy: &Secrecy, scrubber: &Scrubber) -> Vec<FieldChange> {
-    Walk { secrecy, scrubber, with_removals: true, keys: Vec::new(), found: Vec::new() }.all(old, new)
+pub fn changes(
+    old: &Value,
+    new: &Value,
+    secrecy: &Secrecy,
+    scrubber: &Scrubber,
+) -> Vec<FieldChange> {
+    Walk { secrecy, scrubber, with_removals: true, keys: Vec::new(), found: Vec::new() }
+        .all(old, new)
 }
 
 /// The same for a `new` that lacks the server's defaults: only the fields that it sets count.
-pub fn set_changes(old: &Value, new: &Value, secrecy: &Secrecy, scrubber: &Scrubber) -> Vec<FieldChange> {
-    Walk { secrecy, scrubber, with_removals: false, keys: Vec::new(), found: Vec::new() }.all(old, new)
+pub fn set_changes(
+    old: &Value,
+    new: &Value,
+    secrecy: &Secrecy,
+    scrubber: &Scrubber,
+) -> Vec<FieldChange> {
+    Walk { secrecy, scrubber, with_removals: false, keys: Vec::new(), found: Vec::new() }
+        .all(old, new)
 }
 
 fn is_empty_map(value: &Value) -> bool {
@@ -79,15 +91,17 @@ impl Walk<'_> {
         if patch::same(old, new) || (new.is_null() && !self.with_removals) {
             return;
         }
-        let both_are =
-            |is_kind: fn(&Value) -> bool| [old, new].into_iter().all(|it| it.is_null() || is_kind(it));
+        let both_are = |is_kind: fn(&Value) -> bool| {
+            [old, new].into_iter().all(|it| it.is_null() || is_kind(it))
+        };
         // An empty map can mean much: in a NetworkPolicy it selects everything.
         let is_one_value = [old, new].into_iter().all(|it| it.is_null() || is_empty_map(it));
         if both_are(Value::is_object) && !is_one_value {
             let keys: BTreeSet<_> =
                 patch::members(old).chain(patch::members(new)).map(|(key, _)| key).collect();
             for key in keys {
-                let is_plain = key.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_');
+                let is_plain =
+                    key.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_');
                 let below = match path {
                     _ if !is_plain => format!("{path}[{key:?}]"),
                     "" => key.clone(),
@@ -98,7 +112,8 @@ impl Walk<'_> {
                 self.keys.pop();
             }
         } else if both_are(Value::is_array) {
-            let longest = [old, new].map(|list| list.as_array().map_or(0, Vec::len)).into_iter().max();
+            let longest =
+                [old, new].map(|list| list.as_array().map_or(0, Vec::len)).into_iter().max();
             for index in 0..longest.unwrap_or_default() {
                 self.compare(&format!("{path}[{index}]"), &old[index], &new[index]);
             }
@@ -113,8 +128,10 @@ impl Walk<'_> {
             return HIDDEN.into();
         }
         // A schema's bounds are floats, and the server prints a whole one without its fraction.
-        let whole =
-            value.as_f64().filter(|_| value.is_f64()).and_then(|it| it.to_string().parse::<i64>().ok());
+        let whole = value
+            .as_f64()
+            .filter(|_| value.is_f64())
+            .and_then(|it| it.to_string().parse::<i64>().ok());
         let text = whole.map_or_else(|| value.to_string(), |whole| whole.to_string());
         truncated(&one_line(&self.scrubber.scrub(&text)), LONGEST_VALUE)
     }
@@ -122,8 +139,10 @@ impl Walk<'_> {
 
 /// Whether the controller of this resource replaces its pods after such a change.
 pub fn has_pod_restart(id: &ResourceId, old: &Value, new: &Value) -> bool {
-    let rolls = id.group == "apps" && ["daemonsets", "deployments", "statefulsets"].contains(&&*id.plural);
-    let is_held_back = new["spec"]["paused"] == true || new["spec"]["updateStrategy"]["type"] == "OnDelete";
+    let rolls =
+        id.group == "apps" && ["daemonsets", "deployments", "statefulsets"].contains(&&*id.plural);
+    let is_held_back =
+        new["spec"]["paused"] == true || new["spec"]["updateStrategy"]["type"] == "OnDelete";
     rolls && !is_held_back && !patch::same(&old["spec"]["template"], &new["spec"]["template"])
 }
 
@@ -137,14 +156,18 @@ mod tests {
         let secrecy = Secrecy::new(id, []);
         let found = changes(&old, &new, &secrecy, &Scrubber::default());
         let side = |value: Option<String>| value.unwrap_or("-".into());
-        found.into_iter().map(|it| format!("{} {} {}", it.path, side(it.old), side(it.new))).collect()
+        found
+            .into_iter()
+            .map(|it| format!("{} {} {}", it.path, side(it.old), side(it.new)))
+            .collect()
     }
 
     #[test]
     fn leaves_are_compared() {
         let old = json!({"a": [{"b": 1}, 2], "c": {}, "d": 1.0, "e": "x"});
         let new = json!({"a": [{"b": 2}], "d": 1, "e": {"f": 1}, "g.h": true});
-        let expected = ["a[0].b 1 2", "a[1] 2 -", "c {} -", r#"e "x" {"f":1}"#, r#"["g.h"] - true"#];
+        let expected =
+            ["a[0].b 1 2", "a[1] 2 -", "c {} -", r#"e "x" {"f":1}"#, r#"["g.h"] - true"#];
         assert_eq!(lines(&ResourceId::new("", "v1", "pods"), old, new), expected);
     }
 

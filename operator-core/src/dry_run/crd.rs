@@ -42,15 +42,20 @@ impl CrdChange {
     /// What the server fills in, and the address of the conversion webhook, do not count.
     pub fn between(installed: &Value, wanted: &Value) -> Self {
         let essence = |crd: &Value| {
-            let mut essence: Value = versions(crd).map(|(name, version)| (name, version.clone())).collect();
+            let mut essence: Value =
+                versions(crd).map(|(name, version)| (name, version.clone())).collect();
             for key in ["kind", "shortNames", "categories"] {
                 essence["names"][key] = crd["spec"]["names"][key].clone();
             }
             essence["scope"] = crd["spec"]["scope"].clone();
             essence
         };
-        let mut fields =
-            changes(&essence(installed), &essence(wanted), &Secrecy::default(), &Scrubber::default());
+        let mut fields = changes(
+            &essence(installed),
+            &essence(wanted),
+            &Secrecy::default(),
+            &Scrubber::default(),
+        );
         // The server leaves these out, except as a default or a bound.
         let is_empty = |field: &FieldChange| {
             let has_meaning =
@@ -61,11 +66,16 @@ impl CrdChange {
                     || (field.new.as_deref() == Some("{}") && field.path.ends_with(".properties")))
         };
         fields.retain(|field| !is_empty(field));
-        let stored =
-            installed["status"]["storedVersions"].as_array().into_iter().flatten().filter_map(Value::as_str);
+        let stored = installed["status"]["storedVersions"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter_map(Value::as_str);
         let dropped = stored.filter(|name| versions(wanted).all(|(known, _)| known != *name));
         let mut refusals: Vec<_> = dropped
-            .map(|name| format!("it drops {name}, in which objects may be stored; run `migrate` first"))
+            .map(|name| {
+                format!("it drops {name}, in which objects may be stored; run `migrate` first")
+            })
             .collect();
         if installed["spec"]["scope"] != wanted["spec"]["scope"] {
             refusals.push("its scope cannot change".into());
@@ -82,8 +92,9 @@ impl CrdChange {
 
     /// Whether a rule is added or changed that [`misfits`] does not apply.
     pub fn has_unchecked_rules(&self) -> bool {
-        let has =
-            |field: &FieldChange| field.path.split(['.', '[', ']', '"']).any(|key| UNCHECKED.contains(&key));
+        let has = |field: &FieldChange| {
+            field.path.split(['.', '[', ']', '"']).any(|key| UNCHECKED.contains(&key))
+        };
         self.fields.iter().any(|field| field.new.is_some() && has(field))
     }
 }
@@ -120,7 +131,10 @@ fn check(schema: &Value, value: &Value, path: &str, found: &mut Vec<Misfit>) {
         }
     }
     for key in schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str) {
-        if value.is_object() && value[key].is_null() && schema["properties"][key].get("default").is_none() {
+        if value.is_object()
+            && value[key].is_null()
+            && schema["properties"][key].get("default").is_none()
+        {
             found.push(Misfit::Invalid(below(key), "required"));
         }
     }
@@ -136,7 +150,8 @@ fn broken_rule(schema: &Value, value: &Value) -> Option<&'static str> {
         Some("string") => value.is_string(),
         _ => true,
     };
-    let is_listed = schema["enum"].as_array().is_none_or(|all| all.iter().any(|one| patch::same(one, value)));
+    let is_listed =
+        schema["enum"].as_array().is_none_or(|all| all.iter().any(|one| patch::same(one, value)));
     let (size, least, most) = match value {
         Value::Number(number) => (number.as_f64()?, "minimum", "maximum"),
         Value::String(text) => (text.chars().count() as f64, "minLength", "maxLength"),
@@ -148,8 +163,18 @@ fn broken_rule(schema: &Value, value: &Value) -> Option<&'static str> {
     let rules = [
         ("type", !has_type),
         ("enum", !is_listed),
-        (least, schema[least].as_f64().is_some_and(|bound| size < bound || is_on(bound, "exclusiveMinimum"))),
-        (most, schema[most].as_f64().is_some_and(|bound| size > bound || is_on(bound, "exclusiveMaximum"))),
+        (
+            least,
+            schema[least]
+                .as_f64()
+                .is_some_and(|bound| size < bound || is_on(bound, "exclusiveMinimum")),
+        ),
+        (
+            most,
+            schema[most]
+                .as_f64()
+                .is_some_and(|bound| size > bound || is_on(bound, "exclusiveMaximum")),
+        ),
     ];
     rules.into_iter().find_map(|(keyword, is_broken)| is_broken.then_some(keyword))
 }
@@ -162,9 +187,11 @@ mod tests {
 
     #[test]
     fn a_field_is_lost_or_invalid() {
-        let item = json!({"type": "object", "properties": {"port": {"type": "integer", "maximum": 9}}});
+        let item =
+            json!({"type": "object", "properties": {"port": {"type": "integer", "maximum": 9}}});
         let properties = json!({"ports": {"type": "array", "items": item}, "free": {PRESERVE: true}, "size": {"default": 1}, "mode": {"enum": ["a"]}});
-        let spec = json!({"type": "object", "properties": properties, "required": ["size", "zone"]});
+        let spec =
+            json!({"type": "object", "properties": properties, "required": ["size", "zone"]});
         let spec_of_object = json!({"ports": [{"port": 10, "name": "a"}, {"name": "b"}], "free": {"a": 1}, "mode": "b", "gone": null});
         let found = misfits(
             &json!({"properties": {"spec": spec}}),

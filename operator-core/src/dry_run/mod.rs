@@ -1,4 +1,5 @@
-//! What the command `plan` needs to know: which requests have a dry run, and what their replies would change.
+//! What the command `plan` needs to know: which requests have a dry run, and what their replies
+//! would change.
 
 mod changes;
 mod crd;

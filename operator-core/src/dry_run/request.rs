@@ -44,7 +44,9 @@ impl Target {
         };
         let (namespace, rest) = match rest {
             ["namespaces", _, "status" | "finalize"] if group.is_empty() => (None, rest),
-            ["namespaces", namespace, rest @ ..] if !rest.is_empty() => (Some(namespace.to_string()), rest),
+            ["namespaces", namespace, rest @ ..] if !rest.is_empty() => {
+                (Some(namespace.to_string()), rest)
+            }
             _ => (None, rest),
         };
         let part = |index: usize| rest.get(index).map(ToString::to_string);
@@ -88,12 +90,15 @@ impl Treatment {
 
 /// The path and query of a dry run.
 pub fn with_dry_run(path: &str, query: Option<&str>) -> String {
-    let others =
-        query.unwrap_or_default().split('&').filter(|pair| !pair.is_empty() && !pair.starts_with("dryRun="));
+    let others = query
+        .unwrap_or_default()
+        .split('&')
+        .filter(|pair| !pair.is_empty() && !pair.starts_with("dryRun="));
     others.fold(format!("{path}?dryRun=All"), |url, pair| format!("{url}&{pair}"))
 }
 
-/// The body of a DELETE as a dry run. The server ignores the query if there is a body. `None` if it is not a map.
+/// The body of a DELETE as a dry run. The server ignores the query if there is a body. `None` if it
+/// is not a map.
 pub fn delete_options(body: &[u8]) -> Option<Value> {
     let mut options = if body.is_empty() { json!({}) } else { json::parse(body)? };
     options.as_object_mut()?.insert("dryRun".into(), json!(["All"]));

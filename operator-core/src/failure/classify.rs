@@ -1,4 +1,5 @@
-//! Classifies a reply. Admission denials are checked before the HTTP code, since they can use any code.
+//! Classifies a reply. Admission denials are checked before the HTTP code, since they can use any
+//! code.
 
 use std::time::Duration;
 
@@ -99,7 +100,8 @@ pub(super) fn status(request: &Request<'_>, status: &Status) -> Failure {
     let from_kubernetes = status.is_failure() && status.reason != "Failed to parse error data";
     let retry_after = status.details.as_ref().and_then(|it| seconds(it.retry_after_seconds.into()));
     let classified = || Failure::new(cause(request, status), &status.message);
-    let mut failure = Failure { retry_after, ..if from_kubernetes { classified() } else { foreign(status) } };
+    let mut failure =
+        Failure { retry_after, ..if from_kubernetes { classified() } else { foreign(status) } };
     if failure.cause == Cause::Invalid && status.code == 422 {
         let causes = || status.details.iter().flat_map(|details| &details.causes).take(MOST_CAUSES);
         failure.invalid_fields = causes().map(|cause| cause.field.clone()).collect();
@@ -147,7 +149,8 @@ fn cause(request: &Request<'_>, status: &Status) -> Cause {
     let says = |text: &str| status.message.contains(text);
     let causes = || status.details.iter().flat_map(|details| &details.causes);
     let because = |reason: &str| causes().any(|cause| cause.reason == reason);
-    let too_long = |field| causes().any(|cause| cause.field == field && cause.reason == "FieldValueTooLong");
+    let too_long =
+        |field| causes().any(|cause| cause.field == field && cause.reason == "FieldValueTooLong");
     if let Some(denier) = denier(status) {
         return Cause::Denied(denier);
     }
@@ -159,7 +162,9 @@ fn cause(request: &Request<'_>, status: &Status) -> Cause {
         403 if says("User \"") && says("\" cannot ") => Cause::Rbac,
         403 => Cause::Forbidden,
         404 if request.unserved_subresource => Cause::NotServed,
-        404 if status.details.as_ref().is_none_or(|details| details.name.is_empty()) => Cause::NotServed,
+        404 if status.details.as_ref().is_none_or(|details| details.name.is_empty()) => {
+            Cause::NotServed
+        }
         404 => Cause::Gone,
         409 if status.reason == "AlreadyExists" => Cause::AlreadyExists,
         409 if says("UID in precondition") || says("UID in the precondition") => Cause::Gone,

@@ -102,7 +102,13 @@ impl Failure {
     #[doc(hidden)]
     pub fn new(cause: Cause, message: impl AsRef<str>) -> Self {
         let message = truncated(&redact_quoted_values(message.as_ref()), MESSAGE_LIMIT);
-        Self { cause, message, retry_after: None, invalid_fields: Box::default(), is_immutable: false }
+        Self {
+            cause,
+            message,
+            retry_after: None,
+            invalid_fields: Box::default(),
+            is_immutable: false,
+        }
     }
 
     pub(crate) fn invalid_fields(&self) -> &[String] {
@@ -115,7 +121,8 @@ impl Failure {
         self.is_immutable
     }
 
-    /// Whether admission refused an owner reference's `blockOwnerDeletion`, and if so, whether for lack of permission.
+    /// Whether admission refused an owner reference's `blockOwnerDeletion`, and if so, whether for
+    /// lack of permission.
     #[doc(hidden)]
     pub fn refuses_blocking(&self) -> Option<bool> {
         let (_, why) = self
@@ -136,14 +143,17 @@ impl Failure {
             kube::Error::HyperError(cause) => Some(Self::unreachable(cause)),
             kube::Error::ReadEvents(cause) => Some(Self::unreachable(cause)),
             // kube's own text holds the plugin's output, and so perhaps a token.
-            kube::Error::Auth(_) => Some(Self::new(Cause::Expired, "the client could not get credentials")),
+            kube::Error::Auth(_) => {
+                Some(Self::new(Cause::Expired, "the client could not get credentials"))
+            }
             _ => None,
         }
     }
 
     fn unreachable(error: &(dyn std::error::Error + 'static)) -> Self {
-        let mut causes: Vec<_> =
-            std::iter::successors(Some(error), |error| error.source()).map(ToString::to_string).collect();
+        let mut causes: Vec<_> = std::iter::successors(Some(error), |error| error.source())
+            .map(ToString::to_string)
+            .collect();
         causes.dedup();
         Self::new(Cause::Unavailable, causes.join(": "))
     }

@@ -62,21 +62,26 @@ impl Election {
         }
     }
 
-    /// The name of the Lease that announces this replica, so that it is given a share of the shards, or all.
+    /// The name of the Lease that announces this replica, so that it is given a share of the
+    /// shards, or all.
     pub fn membership(&self) -> String {
-        if self.takes_over { take_over_name(&self.operator) } else { self.member_prefix() + &self.identity }
+        if self.takes_over {
+            take_over_name(&self.operator)
+        } else {
+            self.member_prefix() + &self.identity
+        }
     }
 
-    /// The local run for which this replica stands by. A Lease that was never seen renewed does not count, or one
-    /// that a killed run has left would delay each start.
+    /// The local run for which this replica stands by. A Lease that was never seen renewed does not
+    /// count, or one that a killed run has left would delay each start.
     pub fn taken_over_by(&self, now: Time) -> Option<&str> {
         let name = take_over_name(&self.operator);
         let taker = self.live_others(now).find(|known| known.lease.name == name && known.renewed);
         taker.map(|known| &*known.lease.holder)
     }
 
-    /// For a local run that takes over: a live Lease whose holder will not stand by, and whether it was seen to be
-    /// renewed.
+    /// For a local run that takes over: a live Lease whose holder will not stand by, and whether it
+    /// was seen to be renewed.
     pub fn obstacle(&self, now: Time) -> Option<(&Lease, bool)> {
         let name = take_over_name(&self.operator);
         let is_obstacle = |lease: &Lease| self.takes_over && (!lease.yields || lease.name == name);
@@ -88,7 +93,8 @@ impl Election {
         format!("{}-member-", self.operator.as_str())
     }
 
-    /// Records a list of Leases. Returns whether all the relevant ones have the label that we select on.
+    /// Records a list of Leases. Returns whether all the relevant ones have the label that we
+    /// select on.
     pub fn listed(&mut self, mut leases: Vec<Lease>, now: Time) -> bool {
         let shards: Vec<_> = (0..self.mode.shards()).map(|shard| self.name_of(shard)).collect();
         leases.retain(|lease| lease.labelled || shards.contains(&lease.name));
@@ -125,7 +131,9 @@ impl Election {
     }
 
     fn live_others(&self, now: Time) -> impl Iterator<Item = &Observed> {
-        self.seen.values().filter(move |known| known.is_live(now) && known.lease.holder != self.identity)
+        self.seen
+            .values()
+            .filter(move |known| known.is_live(now) && known.lease.holder != self.identity)
     }
 
     /// A live Lease of a replica with a different [`Mode`], and whether it was seen to be renewed.
@@ -146,21 +154,29 @@ impl Election {
     /// The expired membership Leases of replicas that exited without deleting them.
     pub fn dead_members(&self, now: Time) -> Vec<Lease> {
         let (prefix, own) = (self.member_prefix(), self.membership());
-        let others = self.seen.iter().filter(|(name, _)| name.starts_with(&prefix) && **name != own);
-        others.filter(|(_, known)| !known.is_live(now)).map(|(_, known)| known.lease.clone()).collect()
+        let others =
+            self.seen.iter().filter(|(name, _)| name.starts_with(&prefix) && **name != own);
+        others
+            .filter(|(_, known)| !known.is_live(now))
+            .map(|(_, known)| known.lease.clone())
+            .collect()
     }
 
-    /// The moves that balance the shards, for a replica that works on `active` and is draining `draining`.
+    /// The moves that balance the shards, for a replica that works on `active` and is draining
+    /// `draining`.
     pub fn moves(&self, active: &[u32], draining: &[u32], now: Time) -> Moves {
         if self.taken_over_by(now).is_some() {
             return Moves { take: Vec::new(), give: active.to_vec() };
         }
         let (prefix, shards) = (self.member_prefix(), 0..self.mode.shards());
         let is_member = |lease: &Lease| lease.name.starts_with(&prefix) && lease.mode == self.mode;
-        let others = self.live_others(now).filter(|known| !self.takes_over && is_member(&known.lease));
-        let mut members: Vec<_> = others.map(|known| &*known.lease.holder).chain([&*self.identity]).collect();
+        let others =
+            self.live_others(now).filter(|known| !self.takes_over && is_member(&known.lease));
+        let mut members: Vec<_> =
+            others.map(|known| &*known.lease.holder).chain([&*self.identity]).collect();
         // The replicas with the most shards get the remainder, so that the fewest shards move.
-        let held_by = |member: &str| shards.clone().filter(|shard| self.holder(*shard) == member).count();
+        let held_by =
+            |member: &str| shards.clone().filter(|shard| self.holder(*shard) == member).count();
         members.sort_by_cached_key(|member| (Reverse(held_by(member)), *member));
         let rank = members.iter().position(|member| *member == self.identity).unwrap_or_default();
         let quota = shards.len() / members.len() + usize::from(rank < shards.len() % members.len());
@@ -171,7 +187,8 @@ impl Election {
             is_ours || self.live_others(now).any(|known| known.lease.name == name)
         };
         let mut free: Vec<_> = shards.filter(|shard| !is_taken(shard)).collect();
-        // Replicas start at different offsets to avoid contention, and prefer shards that they held before.
+        // Replicas start at different offsets to avoid contention, and prefer shards that they held
+        // before.
         let start = rank * free.len() / members.len();
         free.rotate_left(start);
         free.sort_by_key(|shard| !self.names_us(*shard));
@@ -217,7 +234,8 @@ mod tests {
 
         fn write(&mut self, write: LeaseWrite) -> bool {
             let lease = self.0.entry(write.name).or_default();
-            let fits = lease["metadata"]["resourceVersion"] == write.body["metadata"]["resourceVersion"];
+            let fits =
+                lease["metadata"]["resourceVersion"] == write.body["metadata"]["resourceVersion"];
             if fits {
                 self.1 += 1;
                 crate::patch::merge(lease, &write.body);
@@ -258,23 +276,28 @@ mod tests {
     fn replicas_that_come_and_go_settle_on_an_even_share() {
         for seed in 0..100 {
             let mut rng = fastrand::Rng::with_seed(seed);
-            let (mode, mut leases, mut now) = (Mode::Shards(rng.u32(1..12)), Leases::default(), Time(0));
+            let (mode, mut leases, mut now) =
+                (Mode::Shards(rng.u32(1..12)), Leases::default(), Time(0));
             let mut replicas: Vec<(Election, Vec<u32>)> = Vec::new();
             for epoch in 0..4 {
                 replicas.retain(|_| rng.bool());
                 replicas.extend(
-                    (0..rng.u32(1..3)).map(|n| (replica(&format!("r{epoch}-{n}"), mode), Vec::new())),
+                    (0..rng.u32(1..3))
+                        .map(|n| (replica(&format!("r{epoch}-{n}"), mode), Vec::new())),
                 );
                 for _ in 0..15 {
                     now = now + Duration::from_secs(2);
                     rng.shuffle(&mut replicas);
                     // All replicas list before any of them writes, so that they contend.
-                    replicas.iter_mut().for_each(|(election, _)| _ = election.listed(leases.list(), now));
+                    replicas
+                        .iter_mut()
+                        .for_each(|(election, _)| _ = election.listed(leases.list(), now));
                     for (election, held) in &mut replicas {
                         leases.write(election.claim(election.membership(), now));
                         let Moves { take, give } = election.moves(held, &[], now);
-                        give.iter()
-                            .for_each(|shard| assert!(leases.write(election.release(*shard).unwrap())));
+                        give.iter().for_each(|shard| {
+                            assert!(leases.write(election.release(*shard).unwrap()))
+                        });
                         held.retain(|shard| !give.contains(shard));
                         held.iter().for_each(|shard| {
                             assert!(
@@ -282,10 +305,9 @@ mod tests {
                                 "seed {seed}"
                             )
                         });
-                        held.extend(
-                            take.iter()
-                                .filter(|shard| leases.write(election.claim(election.name_of(**shard), now))),
-                        );
+                        held.extend(take.iter().filter(|shard| {
+                            leases.write(election.claim(election.name_of(**shard), now))
+                        }));
                     }
                 }
                 let shares = || replicas.iter().map(|(_, held)| held.len());

@@ -29,7 +29,8 @@ impl Mode {
         }
     }
 
-    /// The shard of the object with this UID. This must never change: releases overlap in a rolling update.
+    /// The shard of the object with this UID. This must never change: releases overlap in a rolling
+    /// update.
     pub fn shard_of(self, uid: &str) -> u32 {
         if self.shards() <= 1 {
             return 0;

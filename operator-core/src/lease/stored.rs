@@ -7,12 +7,14 @@ use crate::{name::OperatorName, patch, time::Time};
 
 const LABEL: &str = "lease";
 const SHARDS: &str = "shards";
-/// Its value is the holder's name, since an older release leaves the annotation on a Lease that it takes.
+/// Its value is the holder's name, since an older release leaves the annotation on a Lease that it
+/// takes.
 const YIELDS: &str = "yields";
 
 /// The Leases of one namespace, or of all.
 pub fn collection_path(namespace: Option<&str>) -> String {
-    crate::resource::ResourceId::new("coordination.k8s.io", "v1", "leases").collection_path(namespace)
+    crate::resource::ResourceId::new("coordination.k8s.io", "v1", "leases")
+        .collection_path(namespace)
 }
 
 /// The label selector for an operator's Leases.
@@ -63,8 +65,9 @@ impl Lease {
     pub fn read(lease: &Value, operator: &OperatorName) -> Self {
         let (metadata, spec) = (&lease["metadata"], &lease["spec"]);
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-        let shards =
-            metadata["annotations"][operator.key(SHARDS)].as_str().and_then(|count| count.parse().ok());
+        let shards = metadata["annotations"][operator.key(SHARDS)]
+            .as_str()
+            .and_then(|count| count.parse().ok());
         Self {
             name: text(&metadata["name"]),
             namespace: text(&metadata["namespace"]),

@@ -34,7 +34,8 @@ impl Member {
     fn read(json: &str, reader: &mut Reader<'_>, key: Cow<'_, str>) -> Option<Self> {
         let Cow::Borrowed(key) = key else { return None };
         let (text, decoded) = (reader.skip()?, OnceLock::new());
-        // Deep values are decoded now, since a decoding failure must be known when the object is parsed.
+        // Deep values are decoded now, since a decoding failure must be known when the object is
+        // parsed.
         if json::may_be_too_deep(text) {
             decoded.set(json::parse_member(text)?).ok()?;
         }
@@ -53,9 +54,8 @@ impl LazyJson {
         let (mut body, mut metadata) = (Vec::with_capacity(5), Vec::with_capacity(10));
         Reader::whole(json, |reader| {
             reader.map(|reader, key| match &*key {
-                "metadata" => {
-                    reader.map(|reader, key| Member::read(json, reader, key).map(|it| metadata.push(it)))
-                }
+                "metadata" => reader
+                    .map(|reader, key| Member::read(json, reader, key).map(|it| metadata.push(it))),
                 _ => Member::read(json, reader, key).map(|it| body.push(it)),
             })
         })?;
@@ -69,7 +69,9 @@ impl LazyJson {
     /// The keys and the texts of the top level without `metadata`, and those of `metadata`.
     pub(super) fn texts(&self) -> [impl Iterator<Item = (&[u8], &[u8])>; 2] {
         [&self.body, &self.metadata].map(|members| {
-            members.iter().map(|member| (&self.json[member.key.clone()], &self.json[member.text.clone()]))
+            members
+                .iter()
+                .map(|member| (&self.json[member.key.clone()], &self.json[member.text.clone()]))
         })
     }
 
@@ -99,7 +101,8 @@ impl LazyJson {
     }
 
     pub(super) fn has_map_in_metadata(&self, key: &str) -> bool {
-        self.find(&self.metadata, key).is_some_and(|member| self.json[member.text.clone()].starts_with(b"{"))
+        self.find(&self.metadata, key)
+            .is_some_and(|member| self.json[member.text.clone()].starts_with(b"{"))
     }
 
     pub(super) fn kind(&self) -> Option<&str> {
@@ -112,13 +115,15 @@ impl LazyJson {
 
     /// If a key occurs twice the later one counts, as in decoding.
     fn find<'a>(&self, members: &'a [Member], key: &str) -> Option<&'a Member> {
-        members
-            .iter()
-            .rfind(|member| member.key.len() == key.len() && self.json[member.key.clone()] == *key.as_bytes())
+        members.iter().rfind(|member| {
+            member.key.len() == key.len() && self.json[member.key.clone()] == *key.as_bytes()
+        })
     }
 
     fn value<'a>(&self, member: &'a Member) -> &'a Value {
-        member.decoded.get_or_init(|| json::parse(&self.json[member.text.clone()]).unwrap_or_default())
+        member
+            .decoded
+            .get_or_init(|| json::parse(&self.json[member.text.clone()]).unwrap_or_default())
     }
 
     fn string<'a>(&'a self, member: &'a Member) -> Option<&'a str> {

@@ -8,7 +8,8 @@ use serde_json::Value;
 
 use self::lazy::LazyJson;
 use crate::{
-    backoff::fingerprint, digest::Digest, json, name::OperatorName, patch, raw::RawObject, resource::Version,
+    backoff::fingerprint, digest::Digest, json, name::OperatorName, patch, raw::RawObject,
+    resource::Version,
 };
 
 /// One state of one object.
@@ -22,8 +23,9 @@ pub struct Object {
     version: Version,
     deleting: bool,
     pub(crate) annotated: bool,
-    /// The user content's digests without and with the status, cached because a pass needs them several
-    /// times. Each is stored with a fingerprint of the operator name and digest key that it was made with.
+    /// The user content's digests without and with the status, cached because a pass needs them
+    /// several times. Each is stored with a fingerprint of the operator name and digest key that it
+    /// was made with.
     pub(crate) digests: [OnceLock<(u64, Digest)>; 2],
 }
 
@@ -52,17 +54,20 @@ impl Object {
         object
     }
 
-    /// Reads valid JSON. An object that nests too deeply keeps its metadata, so its finalizer can be removed.
+    /// Reads valid JSON. An object that nests too deeply keeps its metadata, so its finalizer can
+    /// be removed.
     pub fn parse(json: &[u8]) -> Self {
         Self::shared(&json.into())
     }
 
     /// The same, with no copy of the text.
     pub fn shared(json: &Arc<[u8]>) -> Self {
-        LazyJson::of(json).map_or_else(|| Self::decode(json), |lazy| Self::new(Some(lazy), OnceLock::new()))
+        LazyJson::of(json)
+            .map_or_else(|| Self::decode(json), |lazy| Self::new(Some(lazy), OnceLock::new()))
     }
 
-    /// The same as [`parse`](Self::parse), and cheaper if the whole [`value`](Self::value) is sure to be read.
+    /// The same as [`parse`](Self::parse), and cheaper if the whole [`value`](Self::value) is sure
+    /// to be read.
     pub fn decode(json: &[u8]) -> Self {
         json::parse(json).map(Self::from).unwrap_or_else(|| {
             let shell = RawObject::parse(json).unwrap_or_default().without_body().compact("", "");
@@ -77,24 +82,28 @@ impl Object {
 
     /// The whole JSON as text.
     pub fn json(&self) -> Arc<[u8]> {
-        self.lazy
-            .as_ref()
-            .map_or_else(|| self.value().to_string().into_bytes().into(), |lazy| lazy.json().clone())
+        self.lazy.as_ref().map_or_else(
+            || self.value().to_string().into_bytes().into(),
+            |lazy| lazy.json().clone(),
+        )
     }
 
-    /// A hash of the text without the status, and with only the keys of `metadata` that `includes` accepts. It is
-    /// for use within one process, and decodes nothing.
+    /// A hash of the text without the status, and with only the keys of `metadata` that `includes`
+    /// accepts. It is for use within one process, and decodes nothing.
     pub(crate) fn fingerprint(&self, includes: fn(&[u8]) -> bool) -> u64 {
         let reparsed = self.lazy.is_none().then(|| LazyJson::of(&self.json())).flatten();
-        let Some([body, metadata]) = self.lazy.as_ref().or(reparsed.as_ref()).map(LazyJson::texts) else {
+        let Some([body, metadata]) = self.lazy.as_ref().or(reparsed.as_ref()).map(LazyJson::texts)
+        else {
             return fingerprint(self.value());
         };
-        let members =
-            body.filter(|(key, _)| *key != b"status").chain(metadata.filter(|(key, _)| includes(key)));
+        let members = body
+            .filter(|(key, _)| *key != b"status")
+            .chain(metadata.filter(|(key, _)| includes(key)));
         fingerprint(members.collect::<Vec<_>>())
     }
 
-    /// Whether the two have the same at the top level, their type and `metadata` aside. Only what differs as text is decoded.
+    /// Whether the two have the same at the top level, their type and `metadata` aside. Only what
+    /// differs as text is decoded.
     pub fn has_same_body(&self, other: &Self) -> bool {
         let is_same_text = |key| {
             let [ours, theirs] = [self, other].map(|object| object.lazy.as_ref()?.part_text(key));
@@ -276,21 +285,37 @@ mod tests {
         match rng.u8(..4) {
             0 | 1 if depth > 0 => format!("{{{}}}", members(rng, count, depth - 1)),
             2 if depth > 0 => {
-                format!("[{}]", (0..count).map(|_| text(rng, depth - 1)).collect::<Vec<_>>().join(","))
+                format!(
+                    "[{}]",
+                    (0..count).map(|_| text(rng, depth - 1)).collect::<Vec<_>>().join(",")
+                )
             }
             _ => SCALARS[rng.usize(..SCALARS.len()).min(rng.usize(..SCALARS.len() * 2))].into(),
         }
     }
 
     fn members(rng: &mut fastrand::Rng, count: usize, depth: u8) -> String {
-        const KEYS: [&str; 10] =
-            ["a", "a!", "a b", "", "é", "spec", "status", "Z", r"a\n", "$serde_json::private::RawValue"];
+        const KEYS: [&str; 10] = [
+            "a",
+            "a!",
+            "a b",
+            "",
+            "é",
+            "spec",
+            "status",
+            "Z",
+            r"a\n",
+            "$serde_json::private::RawValue",
+        ];
         let mut keys: Vec<_> =
             (0..count).map(|_| KEYS[rng.usize(..KEYS.len()).min(rng.usize(..16))]).collect();
         if rng.u8(..4) > 0 {
             keys.sort_unstable();
         }
-        keys.iter().map(|key| format!("\"{key}\":{}", text(rng, depth))).collect::<Vec<_>>().join(",")
+        keys.iter()
+            .map(|key| format!("\"{key}\":{}", text(rng, depth)))
+            .collect::<Vec<_>>()
+            .join(",")
     }
 
     #[test]
@@ -299,17 +324,21 @@ mod tests {
         let (operator, digester) = (OperatorName::new("db.example.com").unwrap(), key.salted("u"));
         let (mut lazy_count, mut undecodable) = (0, 0);
         for _ in 0..20_000 {
-            let field = ["name", "labels", "annotations", "deletionTimestamp", "finalizers"][rng.usize(..5)];
+            let field = ["name", "labels", "annotations", "deletionTimestamp", "finalizers"]
+                [rng.usize(..5)];
             let (value, count) = (text(&mut rng, 1), rng.usize(1..3));
             let body = members(&mut rng, count, 3);
-            let json = format!(r#"{{"kind":"K","metadata":{{"uid":"u","{field}":{value}}},{body}}}"#);
+            let json =
+                format!(r#"{{"kind":"K","metadata":{{"uid":"u","{field}":{value}}},{body}}}"#);
             let (lazy, eager) = (Object::parse(json.as_bytes()), Object::decode(json.as_bytes()));
             lazy_count += usize::from(lazy.lazy.is_some());
             undecodable += usize::from(eager.body_missing());
 
             let mut view = eager.user_content_for(&operator);
             let without_status = digester.of(Some(&to_value(view.clone())));
-            view.extend(eager.value().get("status").map(|status| ("status", Cow::Borrowed(status))));
+            view.extend(
+                eager.value().get("status").map(|status| ("status", Cow::Borrowed(status))),
+            );
             for object in [&lazy, &eager] {
                 assert_eq!(object.digest(digester, &operator, false), without_status, "{json}");
                 assert_eq!(
@@ -318,12 +347,28 @@ mod tests {
                     "{json}"
                 );
             }
-            let change =
-                serde_json::from_str(&format!("{{{}}}", members(&mut rng, 2, 1))).unwrap_or_default();
-            assert_eq!(lazy.effect_of(&change), patch::effective(eager.value(), &change), "{json} {change}");
+            let change = serde_json::from_str(&format!("{{{}}}", members(&mut rng, 2, 1)))
+                .unwrap_or_default();
             assert_eq!(
-                (lazy.kind(), lazy.name(), lazy.is_deleting(), lazy.meta(field), lazy.part("status")),
-                (eager.kind(), eager.name(), eager.is_deleting(), eager.meta(field), eager.part("status")),
+                lazy.effect_of(&change),
+                patch::effective(eager.value(), &change),
+                "{json} {change}"
+            );
+            assert_eq!(
+                (
+                    lazy.kind(),
+                    lazy.name(),
+                    lazy.is_deleting(),
+                    lazy.meta(field),
+                    lazy.part("status")
+                ),
+                (
+                    eager.kind(),
+                    eager.name(),
+                    eager.is_deleting(),
+                    eager.meta(field),
+                    eager.part("status")
+                ),
                 "{json}"
             );
             assert_eq!(lazy, eager, "{json}");
@@ -335,14 +380,22 @@ mod tests {
     fn planning_needs_no_tree_of_a_custom_resource() {
         let json = r#"{"kind":"K","metadata":{"labels":{"a":"b"},"uid":"u"},"spec":{"a":[1],"b":"\n"},"status":{"n":1}}"#;
         let (object, key) = (Object::parse(json.as_bytes()), crate::digest::DigestKey::default());
-        object.digest(key.salted(object.uid()), &OperatorName::new("db.example.com").unwrap(), true);
+        object.digest(
+            key.salted(object.uid()),
+            &OperatorName::new("db.example.com").unwrap(),
+            true,
+        );
         assert_eq!(object.effect_of(&json!({"status": {"n": 1}})), None);
         assert!(object.whole.get().is_none());
     }
 
     #[test]
     fn an_object_that_nests_too_deeply_keeps_its_metadata() {
-        let deep = format!(r#"{{"metadata":{{"uid":"u"}},"spec":{}{}}}"#, "[".repeat(500), "]".repeat(500));
+        let deep = format!(
+            r#"{{"metadata":{{"uid":"u"}},"spec":{}{}}}"#,
+            "[".repeat(500),
+            "]".repeat(500)
+        );
         let object = Object::parse(deep.as_bytes());
         assert!(object.body_missing());
         assert_eq!(object.uid(), "u");

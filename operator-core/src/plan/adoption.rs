@@ -1,5 +1,6 @@
-//! Takes an object over from a kopf operator. One write stores a record converted from kopf's state,
-//! removes kopf's annotations and swaps its finalizer. No handler runs until that write succeeds.
+//! Takes an object over from a kopf operator. One write stores a record converted from kopf's
+//! state, removes kopf's annotations and swaps its finalizer. No handler runs until that write
+//! succeeds.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -27,17 +28,20 @@ impl Rules {
         self.handlers.iter().any(|handler| !matches!(handler.kind, Kind::Event))
     }
 
-    /// Only an object that our handlers select is adopted, since kopf operators share their default names.
+    /// Only an object that our handlers select is adopted, since kopf operators share their default
+    /// names.
     fn marks_for(&self, object: &Object) -> Option<&Marks> {
-        let acting = self.of_kind(|kind| !matches!(kind, Kind::Event | Kind::Finally(_) | Kind::Sweep));
+        let acting =
+            self.of_kind(|kind| !matches!(kind, Kind::Event | Kind::Finally(_) | Kind::Sweep));
         let mut filters = acting.map(|handler| &handler.filter);
         // A delete handler's own patch may remove the label that it matched.
-        let has_begun = || object.is_deleting() && object.annotation(self.operator.record()).is_some();
+        let has_begun =
+            || object.is_deleting() && object.annotation(self.operator.record()).is_some();
         self.kopf.as_ref().filter(|_| filters.any(|filter| filter.selects(object)) || has_begun())
     }
 
-    /// Whether we may remove this finalizer. An object that is being deleted cannot gain a finalizer,
-    /// so on such an object kopf's counts as ours.
+    /// Whether we may remove this finalizer. An object that is being deleted cannot gain a
+    /// finalizer, so on such an object kopf's counts as ours.
     pub(super) fn owns_finalizer(&self, object: &Object, finalizer: &str) -> bool {
         let is_kopfs = || self.marks_for(object).is_some_and(|marks| marks.is_finalizer(finalizer));
         finalizer == self.operator.finalizer() || (object.is_deleting() && is_kopfs())
@@ -51,28 +55,37 @@ impl Rules {
 
 /// The ids that this handler may have had in kopf, which adds the field to the function's name.
 fn kopf_ids(handler: &Handler) -> impl Iterator<Item = String> {
-    let with_field =
-        handler.filter.fields.iter().map(|field| format!("{}/{}", handler.name, field.keys().join(".")));
+    let with_field = handler
+        .filter
+        .fields
+        .iter()
+        .map(|field| format!("{}/{}", handler.name, field.keys().join(".")));
     [handler.name.to_string()].into_iter().chain(with_field)
 }
 
 impl Planner<'_> {
     /// The next step of the adoption, if one is needed.
-    pub(super) fn adopt_from_kopf(&mut self, object: &Object, matcher: &mut dyn Matcher) -> Option<Step> {
+    pub(super) fn adopt_from_kopf(
+        &mut self,
+        object: &Object,
+        matcher: &mut dyn Matcher,
+    ) -> Option<Step> {
         let marks = self.rules.marks_for(object)?;
         let leaving = object.is_deleting() || self.memory.gone;
         if self.memory.adopted && !leaving {
             self.memory.resolve(ADOPTED);
             // Removing them again would make a running kopf operator rerun its create handlers.
             if marks.are_on(object) {
-                let message = "kopf's marks have come back, and are left there; stop the kopf operator";
+                let message =
+                    "kopf's marks have come back, and are left there; stop the kopf operator";
                 self.warn_once("KopfStillRunning", None, message.into());
             }
             return None;
         }
         let kopf_state = if self.memory.kept { Ok(None) } else { marks.read(object) };
         if leaving {
-            // Unreadable state is ignored, since holding the object would block its deletion forever.
+            // Unreadable state is ignored, since holding the object would block its deletion
+            // forever.
             if let Ok(Some(kopf_state)) = &kopf_state {
                 self.inherit_deletion(kopf_state);
             }
@@ -87,7 +100,8 @@ impl Planner<'_> {
             Ok(kopf_state) => kopf_state,
             Err(why) => {
                 let message = format!(
-                    "held, since kopf's state cannot be read: {why}. Mend that, or remove kopf's annotations to have it created anew"
+                    "held, since kopf's state cannot be read: {why}. Mend that, or remove kopf's \
+                     annotations to have it created anew"
                 );
                 self.set_hold(Hold::KopfStateUnreadable, None, message);
                 return Some(Step::Wait(None));
@@ -110,7 +124,12 @@ impl Planner<'_> {
             return Some(Step::Wait(self.memory.rest()));
         }
         if self.memory.first_report(ADOPTED, "") {
-            self.notify(Severity::Info, ADOPTED, None, describe(kopf_state.as_ref(), swaps, finalizer));
+            self.notify(
+                Severity::Info,
+                ADOPTED,
+                None,
+                describe(kopf_state.as_ref(), swaps, finalizer),
+            );
         }
         Some(Step::Write(write))
     }
@@ -125,13 +144,17 @@ impl Planner<'_> {
                 (Kind::Create, Some(_)) => memory.entry(handler).done = true,
                 (Kind::Create, None) => match progress {
                     Some(state) if state.is_finished() => memory.entry(handler).done = true,
-                    Some(state) => memory.open(handler).steps = finished_steps(kopf_state, state, object),
+                    Some(state) => {
+                        memory.open(handler).steps = finished_steps(kopf_state, state, object)
+                    }
                     None => {}
                 },
                 (Kind::Update | Kind::Field, Some(handled)) => {
                     rules.set_baseline(handler, memory.entry(handler), handled);
-                    // kopf began this update, so the handler is due even if the edit has since been reverted.
-                    let began = progress.is_some_and(|state| state.purpose.as_deref() == Some("update"));
+                    // kopf began this update, so the handler is due even if the edit has since been
+                    // reverted.
+                    let began =
+                        progress.is_some_and(|state| state.purpose.as_deref() == Some("update"));
                     memory.entry(handler).open = began.then(Box::default);
                 }
                 (Kind::Field, None) if progress.is_some_and(Progress::is_finished) => {
@@ -140,12 +163,16 @@ impl Planner<'_> {
                 _ => {}
             }
         }
-        // An unknown finished handler may be one of ours, renamed. Recording it puts the object on hold.
-        let steps = || kopf_state.progress.values().flat_map(|state| state.subrefs.iter().flatten());
+        // An unknown finished handler may be one of ours, renamed. Recording it puts the object on
+        // hold.
+        let steps =
+            || kopf_state.progress.values().flat_map(|state| state.subrefs.iter().flatten());
         let ids = steps().cloned().chain(rules.handlers.iter().flat_map(kopf_ids));
         let known: BTreeSet<_> = ids.map(|id| kopf_state.name_of(&id)).collect();
         let finished = kopf_state.progress.iter().filter(|(_, state)| state.is_finished());
-        for (name, _) in finished.filter(|(name, _)| kopf_state.handled.is_none() && !known.contains(*name)) {
+        for (name, _) in
+            finished.filter(|(name, _)| kopf_state.handled.is_none() && !known.contains(*name))
+        {
             let function = kopf_state.function_in(name);
             let key = format!("{function}/create");
             // A sub-handler's id begins with its parent's, which may not list it yet.
@@ -162,7 +189,8 @@ impl Planner<'_> {
     }
 
     fn inherit_deletion(&mut self, kopf_state: &KopfState) {
-        let deleted = |state: &Progress| state.succeeded() && state.purpose.as_deref() == Some("delete");
+        let deleted =
+            |state: &Progress| state.succeeded() && state.purpose.as_deref() == Some("delete");
         for handler in self.rules.of_kind(|kind| matches!(kind, Kind::Delete { .. })) {
             if kopf_ids(handler).any(|id| kopf_state.progress_of(&id).is_some_and(deleted)) {
                 self.memory.entry(handler).done = true;
@@ -172,7 +200,11 @@ impl Planner<'_> {
 }
 
 /// kopf's sub-handlers that succeeded, with the results that it put in the status.
-fn finished_steps(kopf_state: &KopfState, parent: &Progress, object: &Object) -> BTreeMap<String, Value> {
+fn finished_steps(
+    kopf_state: &KopfState,
+    parent: &Progress,
+    object: &Object,
+) -> BTreeMap<String, Value> {
     let succeeded = |id: &&String| kopf_state.progress_of(id).is_some_and(Progress::succeeded);
     let step = |id: &String| {
         let result = &object.value()["status"][id];

@@ -19,15 +19,21 @@ impl Planner<'_> {
     /// What the record says about the children.
     pub fn child_record(&self) -> ChildRecord {
         let record = &self.memory.record;
-        ChildRecord { copied_from: record.copied_from.clone(), namespaces: record.child_namespaces.clone() }
+        ChildRecord {
+            copied_from: record.copied_from.clone(),
+            namespaces: record.child_namespaces.clone(),
+        }
     }
 
     /// Reads the record. Returns `false` if the object's children must be left alone for now.
     pub fn may_touch_children(&mut self, object: &Object) -> bool {
-        self.observe(object) && !object.is_paused_for(&self.rules.operator) && !self.memory.is_out_of_scope
+        self.observe(object)
+            && !object.is_paused_for(&self.rules.operator)
+            && !self.memory.is_out_of_scope
     }
 
-    /// Reads the record. Returns the other namespaces in which the object has children; `None` if that could be any.
+    /// Reads the record. Returns the other namespaces in which the object has children; `None` if
+    /// that could be any.
     pub fn child_namespaces(&mut self, object: &Object) -> Option<Arc<BTreeSet<String>>> {
         self.observe(object);
         let record = &self.memory.record;
@@ -35,15 +41,17 @@ impl Planner<'_> {
         record.child_namespaces.clone().or((!is_unknown).then(Arc::default))
     }
 
-    /// Whether the object may have children in other namespaces from a release that did not record those.
+    /// Whether the object may have children in other namespaces from a release that did not record
+    /// those.
     pub fn lacks_child_namespaces(&self, object: &Object) -> bool {
         let has_sweep = self.rules.sweeps().any(|sweep| self.memory.known(sweep).is_some());
-        let may_have_some = has_sweep || (object.namespace().is_none() && self.memory.existed_at_start);
+        let may_have_some =
+            has_sweep || (object.namespace().is_none() && self.memory.existed_at_start);
         may_have_some && self.memory.record.child_namespaces.is_none()
     }
 
-    /// Notes that the object has children in these namespaces. With `sweep`, no owner reference covers
-    /// some, and they must be deleted before the finalizer is removed.
+    /// Notes that the object has children in these namespaces. With `sweep`, no owner reference
+    /// covers some, and they must be deleted before the finalizer is removed.
     pub fn note_children(&mut self, namespaces: BTreeSet<String>, sweep: bool) {
         self.memory.record.add_child_namespaces(namespaces);
         self.memory.kept = true;
@@ -52,20 +60,24 @@ impl Planner<'_> {
         }
     }
 
-    /// Records how the object is being deleted. The garbage collector removes the finalizer that says
-    /// so within moments, so after a restart only the record shows it.
+    /// Records how the object is being deleted. The garbage collector removes the finalizer that
+    /// says so within moments, so after a restart only the record shows it.
     pub(super) fn record_cascade(&mut self, object: &Object) {
         let memory = &mut *self.memory;
         if object.is_deleting() {
-            memory.note_cascade(Cascade::of(|wanted| object.finalizers().any(|name| name == wanted)));
+            memory
+                .note_cascade(Cascade::of(|wanted| object.finalizers().any(|name| name == wanted)));
         }
-        let (Some(cascade), Some(sweep)) = (memory.cascade, self.rules.sweeps().next()) else { return };
+        let (Some(cascade), Some(sweep)) = (memory.cascade, self.rules.sweeps().next()) else {
+            return;
+        };
         if memory.known(sweep).is_none_or(|entry| entry.done) {
             return;
         }
         match cascade {
             Cascade::Foreground => {
-                memory.unsaved |= memory.open(sweep).steps.insert(FOREGROUND.into(), true.into()).is_none()
+                memory.unsaved |=
+                    memory.open(sweep).steps.insert(FOREGROUND.into(), true.into()).is_none()
             }
             Cascade::Orphan => {
                 let entry = memory.entry(sweep);

@@ -20,7 +20,8 @@ pub(super) const SUCCEEDED: &str = "Succeeded";
 pub(super) const FAILED: &str = "Failed";
 pub(super) const RETRYING: &str = "Retrying";
 pub(super) const WAITING: &str = "Waiting";
-/// Under constant changes some reconciler is always due. Success is then reported after this many runs of each.
+/// Under constant changes some reconciler is always due. Success is then reported after this many
+/// runs of each.
 const RUNS_UNDER_CHURN: usize = 3;
 
 /// How the handlers behind a [`Derived`] part stand.
@@ -44,13 +45,26 @@ impl Derived {
 impl Outdated {
     pub(super) fn new(part: Derived, object: &Object) -> Self {
         let generation = object.generation();
-        Self { part, author: None, generation, problem: None, ignored: None, runs: 0, is_decided: false }
+        Self {
+            part,
+            author: None,
+            generation,
+            problem: None,
+            ignored: None,
+            runs: 0,
+            is_decided: false,
+        }
     }
 }
 
 impl<'p> Planner<'p> {
     /// Notes what `run` has made out of date. Returns whether there is anything.
-    pub(super) fn outdate_conditions(&mut self, run: &Run, fault: Option<&Fault>, seen: &Object) -> bool {
+    pub(super) fn outdate_conditions(
+        &mut self,
+        run: &Run,
+        fault: Option<&Fault>,
+        seen: &Object,
+    ) -> bool {
         let handler = &self.rules.handlers[run.handler];
         let kstatus = (self.rules.kstatus && handler.kind.converges()).then_some(Derived::Kstatus);
         let mut any = false;
@@ -78,9 +92,13 @@ impl<'p> Planner<'p> {
         any
     }
 
-    /// An edit that was taken back unseen raises the generation and makes no handler due. kubectl would wait
-    /// for ever, so a success is carried over to that generation.
-    pub(super) fn outdate_reverted_conditions(&mut self, object: &Object, matcher: &mut dyn Matcher) {
+    /// An edit that was taken back unseen raises the generation and makes no handler due. kubectl
+    /// would wait for ever, so a success is carried over to that generation.
+    pub(super) fn outdate_reverted_conditions(
+        &mut self,
+        object: &Object,
+        matcher: &mut dyn Matcher,
+    ) {
         let is_derived = |it: &Outdated| it.part != Derived::Kstatus;
         let is_busy = self.memory.pending().next().is_some()
             || self.memory.in_flight.as_ref().is_some_and(|it| it.outdated.iter().any(is_derived));
@@ -131,8 +149,8 @@ impl<'p> Planner<'p> {
     ) {
         let Some(in_flight) = &mut self.memory.in_flight else { return };
         let mut outdated = std::mem::take(&mut in_flight.outdated);
-        let needs_evaluation =
-            due.is_none() && outdated.iter().any(|it| it.problem.is_none() && self.is_shared(&it.part));
+        let needs_evaluation = due.is_none()
+            && outdated.iter().any(|it| it.problem.is_none() && self.is_shared(&it.part));
         let evaluated =
             (needs_evaluation && self.can_evaluate(object)).then(|| self.evaluate(object, matcher));
         let (mut derived, mut author) = (Vec::new(), None);
@@ -146,15 +164,20 @@ impl<'p> Planner<'p> {
                 }
                 Derived::Condition(kind) => derived.extend(condition(kind, standing, outdated)),
             }
-            // A recorded handler counts as unfinished while a write of its own is pending. kstatus needs no such
-            // guard against a crash, since the status itself shows when it is out of date.
+            // A recorded handler counts as unfinished while a write of its own is pending. kstatus
+            // needs no such guard against a crash, since the status itself shows when it is out of
+            // date.
             let is_own = |author: &HandlerIndex| {
-                outdated.part != Derived::Kstatus || !self.rules.handlers[*author].kind.is_recorded()
+                outdated.part != Derived::Kstatus
+                    || !self.rules.handlers[*author].kind.is_recorded()
             };
-            author = author.or(outdated.author.filter(|author| outdated.is_decided && is_own(author)));
+            author =
+                author.or(outdated.author.filter(|author| outdated.is_decided && is_own(author)));
         }
         let in_flight = self.memory.in_flight();
-        if in_flight.pending.is_empty() && (!derived.is_empty() || outdated.iter().any(|it| it.is_decided)) {
+        if in_flight.pending.is_empty()
+            && (!derived.is_empty() || outdated.iter().any(|it| it.is_decided))
+        {
             in_flight.pending.push_back(Pending { author, ..Pending::default() });
         }
         in_flight.outdated = outdated;
@@ -164,9 +187,14 @@ impl<'p> Planner<'p> {
     /// The types of the conditions that no result may erase.
     pub(super) fn kept_conditions(&self) -> Vec<&str> {
         let of_handlers = self.rules.handlers.iter().flat_map(|handler| {
-            handler.condition.as_deref().into_iter().chain(handler.edited_conditions.iter().copied())
+            handler
+                .condition
+                .as_deref()
+                .into_iter()
+                .chain(handler.edited_conditions.iter().copied())
         });
-        let edited = self.memory.in_flight.iter().flat_map(|in_flight| &in_flight.edited_conditions);
+        let edited =
+            self.memory.in_flight.iter().flat_map(|in_flight| &in_flight.edited_conditions);
         of_handlers
             .chain(edited.map(String::as_str))
             .chain(self.kstatus_conditions().iter().copied())
@@ -207,7 +235,9 @@ impl<'p> Planner<'p> {
         let Some(due) = due else { return Standing::Due };
         let mut is_ready = false;
         for (index, handler) in self.handlers_of(part) {
-            if due.ready.iter().any(|(ready, _)| *ready == index) || self.is_about_to_be_woken(handler) {
+            if due.ready.iter().any(|(ready, _)| *ready == index)
+                || self.is_about_to_be_woken(handler)
+            {
                 if !matches!(handler.kind, Kind::Reconcile | Kind::Timer(_)) {
                     return Standing::Due;
                 }
@@ -231,7 +261,8 @@ impl<'p> Planner<'p> {
 
     /// The first problem among the handlers of `part`. For kstatus, one that is final comes first.
     pub(super) fn problem(&self, part: &Derived, object: &Object) -> Option<Problem> {
-        let selecting = self.handlers_of(part).filter(|(_, handler)| handler.filter.selects(object));
+        let selecting =
+            self.handlers_of(part).filter(|(_, handler)| handler.filter.selects(object));
         let problems = selecting.filter_map(|(_, handler)| self.problem_of(handler));
         problems.min_by_key(|problem| *part == Derived::Kstatus && !problem.is_final)
     }
@@ -250,7 +281,8 @@ impl<'p> Planner<'p> {
     /// Whether another handler has changes to write that `handler` may follow.
     fn is_about_to_be_woken(&self, handler: &Handler) -> bool {
         let mut authors = self.memory.pending().flat_map(Pending::patch_authors);
-        handler.kind.follows_field() && authors.any(|author| self.rules.handlers[author].name != handler.name)
+        handler.kind.follows_field()
+            && authors.any(|author| self.rules.handlers[author].name != handler.name)
     }
 
     /// Whether a handler that cannot start now has yet to run.
@@ -261,7 +293,8 @@ impl<'p> Planner<'p> {
             _ if object.is_deleting() => false,
             Kind::Create => entry.is_none_or(|entry| !entry.done),
             Kind::Timer(_) => {
-                entry.is_some_and(|entry| !entry.done) && self.may_have_failed_before(handler, object)
+                entry.is_some_and(|entry| !entry.done)
+                    && self.may_have_failed_before(handler, object)
             }
             _ => self.memory.progress(handler).is_some(),
         };
@@ -272,11 +305,14 @@ impl<'p> Planner<'p> {
             )
     }
 
-    /// A timer keeps no record, so until its first tick a `False` from before the start may be its own.
+    /// A timer keeps no record, so until its first tick a `False` from before the start may be its
+    /// own.
     fn may_have_failed_before(&self, timer: &Handler, object: &Object) -> bool {
-        let stored = timer.condition.as_ref().and_then(|kind| conditions::find(object.part("status"), kind));
+        let stored =
+            timer.condition.as_ref().and_then(|kind| conditions::find(object.part("status"), kind));
         let is_false = stored.is_some_and(|stored| {
-            stored["status"] == "False" && stored["observedGeneration"].as_i64() == object.generation()
+            stored["status"] == "False"
+                && stored["observedGeneration"].as_i64() == object.generation()
         });
         is_false && self.memory.existed_at_start && !self.memory.reported_problem
     }
@@ -289,7 +325,8 @@ fn condition(kind: &str, standing: Standing, outdated: &Outdated) -> Option<Stat
         Standing::Finished(_) => outdated.ignored.clone(),
     };
     let status = Some(problem.is_none());
-    let (reason, message) = problem.map_or((SUCCEEDED.into(), String::new()), |it| (it.reason, it.message));
+    let (reason, message) =
+        problem.map_or((SUCCEEDED.into(), String::new()), |it| (it.reason, it.message));
     Some(StatusPatch::SetCondition(Condition {
         kind: kind.into(),
         status,

@@ -1,5 +1,5 @@
-//! The order in which an object is let go, on deletion and when it stops matching: daemons stop, then
-//! `finally` functions run, then delete handlers.
+//! The order in which an object is let go, on deletion and when it stops matching: daemons stop,
+//! then `finally` functions run, then delete handlers.
 
 use super::{Cause, Kind, evaluation::Evaluation, input::FilterResult};
 
@@ -24,7 +24,8 @@ impl Evaluation<'_, '_> {
         }
     }
 
-    /// Before a delete handler with `unmatched`. Returns whether all that no longer matches has ended.
+    /// Before a delete handler with `unmatched`. Returns whether all that no longer matches has
+    /// ended.
     pub(super) fn wind_down(&mut self) -> bool {
         for (_, handler) in self.handlers(can_be_overtaken) {
             if self.filter_result(handler) == FilterResult::NotMatched {
@@ -45,7 +46,9 @@ impl Evaluation<'_, '_> {
     fn deletes_are_finished(&mut self) -> bool {
         let held = self.planner.rules.holds(self.object);
         let has_given_up = self.planner.has_given_up_on_peers(self.object);
-        for (index, handler) in self.handlers(|kind| matches!(kind, Kind::Delete { .. } | Kind::Sweep)) {
+        for (index, handler) in
+            self.handlers(|kind| matches!(kind, Kind::Delete { .. } | Kind::Sweep))
+        {
             let armed = match self.planner.memory.known(handler) {
                 Some(entry) if entry.done => continue,
                 known => known.is_some(),
@@ -59,10 +62,15 @@ impl Evaluation<'_, '_> {
                 {
                     Ok(false)
                 }
-                // The object was deleted before our finalizer was added, so there is nothing to clean up.
+                // The object was deleted before our finalizer was added, so there is nothing to
+                // clean up.
                 Kind::Delete { optional: false, .. } if !was_guarded => Ok(false),
-                Kind::Delete { unmatched: true, .. } if armed => self.matcher.decodes(handler).map(|()| true),
-                Kind::Delete { .. } => self.planner.rules.matches(handler, self.object, self.matcher),
+                Kind::Delete { unmatched: true, .. } if armed => {
+                    self.matcher.decodes(handler).map(|()| true)
+                }
+                Kind::Delete { .. } => {
+                    self.planner.rules.matches(handler, self.object, self.matcher)
+                }
                 _ => Ok(armed),
             };
             match applies {
@@ -72,7 +80,9 @@ impl Evaluation<'_, '_> {
                     return false;
                 }
                 // Waiting for a handler that can never be called would block the deletion forever.
-                Err(why) => self.planner.warn_once("CleanupSkipped", Some(index), format!("not run: {why}")),
+                Err(why) => {
+                    self.planner.warn_once("CleanupSkipped", Some(index), format!("not run: {why}"))
+                }
             }
         }
         !self.wait_for_peer()

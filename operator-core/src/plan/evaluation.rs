@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use super::{
-    Cause, Handler, HandlerIndex, Kind, Matcher, Planner, Severity, Timer, input::FilterResult, state::Hold,
+    Cause, Handler, HandlerIndex, Kind, Matcher, Planner, Severity, Timer, input::FilterResult,
+    state::Hold,
 };
 use crate::{object::Object, record::Ending, time::Time};
 
@@ -35,7 +36,8 @@ pub(super) struct Evaluation<'s, 'p> {
 impl Planner<'_> {
     pub(super) fn evaluate(&mut self, object: &Object, matcher: &mut dyn Matcher) -> DueHandlers {
         let leaving = object.is_deleting() || self.memory.gone;
-        let mut evaluation = Evaluation { planner: self, object, matcher, due: DueHandlers::default() };
+        let mut evaluation =
+            Evaluation { planner: self, object, matcher, due: DueHandlers::default() };
         if leaving {
             evaluation.deletion()
         } else {
@@ -44,21 +46,30 @@ impl Planner<'_> {
         let mut due = evaluation.due;
         due.ready.sort_by_key(|(index, _)| *index);
         match due.undecodable.take() {
-            Some(why) if !leaving => {
-                self.set_hold(Hold::Undecodable, None, format!("{why}; it is handled once that is fixed"))
-            }
+            Some(why) if !leaving => self.set_hold(
+                Hold::Undecodable,
+                None,
+                format!("{why}; it is handled once that is fixed"),
+            ),
             _ => self.memory.clear_hold(Hold::Undecodable),
         }
         due
     }
 
     /// Whether the event handler with this index is to be called for a state of the object.
-    pub fn wants_event(&mut self, index: HandlerIndex, object: &Object, matcher: &mut dyn Matcher) -> bool {
+    pub fn wants_event(
+        &mut self,
+        index: HandlerIndex,
+        object: &Object,
+        matcher: &mut dyn Matcher,
+    ) -> bool {
         !object.is_paused_for(&self.rules.operator)
-            && self.rules.matches(&self.rules.handlers[index], object, matcher).unwrap_or_else(|why| {
-                self.warn_once("EventSkipped", Some(index), why);
-                false
-            })
+            && self.rules.matches(&self.rules.handlers[index], object, matcher).unwrap_or_else(
+                |why| {
+                    self.warn_once("EventSkipped", Some(index), why);
+                    false
+                },
+            )
     }
 }
 
@@ -89,7 +100,9 @@ impl<'p> Evaluation<'_, 'p> {
                 Kind::Resume => self.resume(index, handler),
                 Kind::Reconcile => self.reconcile(index, handler),
                 Kind::Timer(timer) => self.timer(index, handler, timer, created),
-                Kind::Daemon { initial_delay } => self.daemon(index, handler, *initial_delay, created),
+                Kind::Daemon { initial_delay } => {
+                    self.daemon(index, handler, *initial_delay, created)
+                }
                 Kind::Create | Kind::Delete { .. } | Kind::Sweep | Kind::Finally(_) => {}
                 Kind::Event | Kind::Startup | Kind::Source | Kind::Unplanned(_) => {}
             }
@@ -118,8 +131,9 @@ impl<'p> Evaluation<'_, 'p> {
             if !recorded && let Some(old) = self.planner.vanished_create() {
                 let name = old.split('/').next().unwrap_or_default();
                 let message = format!(
-                    "held: the record names {old}, which no longer exists. If this is that handler renamed, \
-                     give it `id = \"{name}\"`; if it is a new one, add `.retired(\"{name}\")` to the operator"
+                    "held: the record names {old}, which no longer exists. If this is that \
+                     handler renamed, give it `id = \"{name}\"`; if it is a new one, add \
+                     `.retired(\"{name}\")` to the operator"
                 );
                 self.planner.set_hold(Hold::HandlerRenamed, Some(index), message);
                 return false;
@@ -154,7 +168,8 @@ impl<'p> Evaluation<'_, 'p> {
             // A field handler starts from the field's absence.
             let digest = known.and_then(|entry| entry.digest);
             let baseline = digest.unwrap_or_else(|| rules.digester(object).of(None));
-            let has_change = memory.progress(handler).is_some() || baseline != rules.input(handler, object);
+            let has_change =
+                memory.progress(handler).is_some() || baseline != rules.input(handler, object);
             if has_change && rules.wants_change(handler, baseline, object) {
                 // Opened even if it cannot run yet: a create may act on this state before a revert.
                 memory.open(handler);
@@ -162,11 +177,14 @@ impl<'p> Evaluation<'_, 'p> {
                     self.offer(index, handler, cause);
                 }
             } else if has_change {
-                if let Some(error) =
-                    memory.progress(handler).filter(|it| !it.parked).and_then(|it| it.error.as_ref())
+                if let Some(error) = memory
+                    .progress(handler)
+                    .filter(|it| !it.parked)
+                    .and_then(|it| it.error.as_ref())
                 {
-                    let message =
-                        format!("not tried again, since its field no longer matches; it had said: {error}");
+                    let message = format!(
+                        "not tried again, since its field no longer matches; it had said: {error}"
+                    );
                     self.planner.notify(Severity::Warning, "RetryDropped", Some(index), message);
                 }
                 self.abandon(handler);
@@ -242,7 +260,13 @@ impl<'p> Evaluation<'_, 'p> {
         self.offer(index, handler, Cause::Timer);
     }
 
-    fn daemon(&mut self, index: HandlerIndex, handler: &Handler, initial_delay: Duration, created: bool) {
+    fn daemon(
+        &mut self,
+        index: HandlerIndex,
+        handler: &Handler,
+        initial_delay: Duration,
+        created: bool,
+    ) {
         let running = self.planner.memory.daemon(index).is_some();
         match self.filter_result(handler) {
             FilterResult::Matches => {}
@@ -293,7 +317,8 @@ impl<'p> Evaluation<'_, 'p> {
         finally.is_some_and(|finally| self.planner.memory.known(finally).is_some())
     }
 
-    /// Cancels a handler's unfinished change. If an attempt had begun, its `finally` function becomes due.
+    /// Cancels a handler's unfinished change. If an attempt had begun, its `finally` function
+    /// becomes due.
     pub(super) fn abandon(&mut self, handler: &Handler) {
         let entry = self.planner.memory.entries(handler).get_mut(&handler.key);
         let open = entry.and_then(|entry| entry.open.take());
@@ -302,12 +327,16 @@ impl<'p> Evaluation<'_, 'p> {
         }
     }
 
-    /// For a handler that no longer matches: its `finally` function becomes due. The change itself stays
-    /// due, and starts afresh if the object matches again.
+    /// For a handler that no longer matches: its `finally` function becomes due. The change itself
+    /// stays due, and starts afresh if the object matches again.
     pub(super) fn set_aside(&mut self, handler: &Handler) {
-        let has_begun =
-            self.planner.memory.progress(handler).is_some_and(|open| open.since.is_some() && !open.parked);
-        if handler.has_finally && has_begun && !self.planner.is_left_to_a_peer(handler, self.object) {
+        let has_begun = self
+            .planner
+            .memory
+            .progress(handler)
+            .is_some_and(|open| open.since.is_some() && !open.parked);
+        if handler.has_finally && has_begun && !self.planner.is_left_to_a_peer(handler, self.object)
+        {
             self.abandon(handler);
             self.planner.memory.open(handler);
         }
@@ -316,7 +345,9 @@ impl<'p> Evaluation<'_, 'p> {
     /// A change of the input during a retry starts the attempts afresh.
     fn restart_if_changed(&mut self, handler: &Handler) {
         let attempted = self.planner.memory.progress(handler).and_then(|open| open.input);
-        if attempted.is_none_or(|attempted| attempted == self.planner.rules.input(handler, self.object)) {
+        if attempted
+            .is_none_or(|attempted| attempted == self.planner.rules.input(handler, self.object))
+        {
             return;
         }
         if handler.kind.needs_intent() {
@@ -328,7 +359,8 @@ impl<'p> Evaluation<'_, 'p> {
         open.first.take_if(|_| !handler.kind.is_recorded());
     }
 
-    /// Adds a handler that has work to the due handlers, to run now or later. A parked handler is skipped.
+    /// Adds a handler that has work to the due handlers, to run now or later. A parked handler is
+    /// skipped.
     pub(super) fn offer(&mut self, index: HandlerIndex, handler: &Handler, cause: Cause) {
         self.restart_if_changed(handler);
         let entry = self.planner.memory.known(handler);
@@ -337,7 +369,8 @@ impl<'p> Evaluation<'_, 'p> {
             return;
         }
         let retry = open.and_then(|open| {
-            let deadline = open.since.zip(handler.retry.deadline).map(|(since, deadline)| since + deadline);
+            let deadline =
+                open.since.zip(handler.retry.deadline).map(|(since, deadline)| since + deadline);
             Time::sooner(Some(open.next.max(open.poll)?), deadline)
         });
         let at = retry.max(entry.and_then(|entry| entry.wake));

@@ -1,12 +1,14 @@
 //! When the finalizer goes on and comes off.
 //!
-//! It comes off once no delete handler, daemon or `finally` needs it, in this process or in a peer: another
-//! release or installation of the operator. A delete handler is "armed" once it has an entry in the record,
-//! meaning that it matched before deletion.
+//! It comes off once no delete handler, daemon or `finally` needs it, in this process or in a peer:
+//! another release or installation of the operator. A delete handler is "armed" once it has an
+//! entry in the record, meaning that it matched before deletion.
 
 use std::time::Duration;
 
-use super::{Cause, Handler, Kind, Planner, evaluation::Evaluation, input::FilterResult, state::Holder};
+use super::{
+    Cause, Handler, Kind, Planner, evaluation::Evaluation, input::FilterResult, state::Holder,
+};
 use crate::{
     object::Object,
     record::{self, Entry},
@@ -25,9 +27,13 @@ fn is_cleanup(key: &str) -> bool {
 impl Planner<'_> {
     /// Whether this entry is of a handler that a peer has armed or begun.
     fn is_a_peers(&self, key: &str, entry: &Entry, object: &Object) -> bool {
-        let Some(handler) = self.rules.by_key(key) else { return !self.rules.has_with_any_field(key) };
-        let was_armed_elsewhere = || entry.selectors.as_ref().is_some_and(|theirs| theirs.select(object));
-        !handler.filter.selects(object) && (self.memory.holder == Holder::Peer || was_armed_elsewhere())
+        let Some(handler) = self.rules.by_key(key) else {
+            return !self.rules.has_with_any_field(key);
+        };
+        let was_armed_elsewhere =
+            || entry.selectors.as_ref().is_some_and(|theirs| theirs.select(object));
+        !handler.filter.selects(object)
+            && (self.memory.holder == Holder::Peer || was_armed_elsewhere())
     }
 
     pub(super) fn is_left_to_a_peer(&self, handler: &Handler, object: &Object) -> bool {
@@ -51,7 +57,8 @@ impl Planner<'_> {
 
     /// Whether a deletion has waited for a peer that gave no sign.
     pub(super) fn has_given_up_on_peers(&self, object: &Object) -> bool {
-        let since = self.memory.in_flight.as_ref().and_then(|in_flight| in_flight.awaits_peer_since);
+        let since =
+            self.memory.in_flight.as_ref().and_then(|in_flight| in_flight.awaits_peer_since);
         since.is_some_and(|since| since + PEER_GRACE <= self.now)
             && self.rules.holds(object)
             && self.unfinished_of_peers(object).all(|(_, entry)| entry.open.is_none())
@@ -59,7 +66,8 @@ impl Planner<'_> {
 }
 
 impl Evaluation<'_, '_> {
-    /// Before deletion: arms delete handlers, offers those with `unmatched`, and decides on the finalizer.
+    /// Before deletion: arms delete handlers, offers those with `unmatched`, and decides on the
+    /// finalizer.
     pub(super) fn plan_finalizer(&mut self) {
         let (rules, object) = (self.planner.rules, self.object);
         let held = rules.holds(object);
@@ -69,7 +77,9 @@ impl Evaluation<'_, '_> {
             self.due.daemons.iter().map(|index| &rules.handlers[*index]).collect();
         let mut needed = self.planner.memory.has_daemons();
         let mut cleaning = false;
-        for (index, handler) in self.handlers(|kind| matches!(kind, Kind::Delete { .. } | Kind::Sweep)) {
+        for (index, handler) in
+            self.handlers(|kind| matches!(kind, Kind::Delete { .. } | Kind::Sweep))
+        {
             let armed = self.planner.memory.known(handler).is_some();
             let Kind::Delete { optional, unmatched } = handler.kind else {
                 needed |= armed;
@@ -105,8 +115,9 @@ impl Evaluation<'_, '_> {
         if needed && (!held || self.due.undecodable.is_none()) {
             self.planner.memory.holder = Holder::Us;
         }
-        self.due.finalizer =
-            Some(needed || (held && self.owes_finally()) || self.planner.is_held_for_a_peer(object));
+        self.due.finalizer = Some(
+            needed || (held && self.owes_finally()) || self.planner.is_held_for_a_peer(object),
+        );
     }
 
     fn note_holder(&mut self, held: bool) {
@@ -125,29 +136,37 @@ impl Evaluation<'_, '_> {
         let entry = self.planner.memory.entry(handler);
         entry.done = false;
         // Installations whose selectors overlap must not keep rewriting this.
-        if is_first_sight || !entry.selectors.as_ref().is_some_and(|stored| stored.select(self.object)) {
+        if is_first_sight
+            || !entry.selectors.as_ref().is_some_and(|stored| stored.select(self.object))
+        {
             entry.selectors.clone_from(&handler.configured_selectors);
         }
     }
 
-    /// During deletion: waits for a peer's delete handler or daemon. Returns whether the wait goes on.
+    /// During deletion: waits for a peer's delete handler or daemon. Returns whether the wait goes
+    /// on.
     pub(super) fn wait_for_peer(&mut self) -> bool {
         let (planner, object) = (&mut *self.planner, self.object);
         if planner.memory.gone || !planner.is_held_for_a_peer(object) {
             return false;
         }
-        let until = *planner.memory.in_flight().awaits_peer_since.get_or_insert(planner.now) + PEER_GRACE;
+        let until =
+            *planner.memory.in_flight().awaits_peer_since.get_or_insert(planner.now) + PEER_GRACE;
         if planner.now < until {
             self.due.wake = Some(until);
             return true;
         }
         let key = planner.unfinished_of_peers(object).next().map(|(key, _)| key.to_owned());
         let advice = match key.as_deref().filter(|key| planner.rules.by_key(key).is_none()) {
-            Some(key) => format!("; if no release has it any more, add `.retired({key:?})` to the operator"),
+            Some(key) => {
+                format!("; if no release has it any more, add `.retired({key:?})` to the operator")
+            }
             None => String::new(),
         };
-        let whose =
-            format!("{} of another release or installation", key.as_deref().unwrap_or("the clean-up"));
+        let whose = format!(
+            "{} of another release or installation",
+            key.as_deref().unwrap_or("the clean-up")
+        );
         let has_given_up = planner.has_given_up_on_peers(object);
         if has_given_up {
             planner.warn_once(
@@ -156,7 +175,11 @@ impl Evaluation<'_, '_> {
                 format!("waited {} in vain for {whose}{advice}", rounded(PEER_GRACE)),
             );
         } else {
-            planner.warn_once("FinalizerKept", None, format!("waiting for {whose}, which has begun{advice}"));
+            planner.warn_once(
+                "FinalizerKept",
+                None,
+                format!("waiting for {whose}, which has begun{advice}"),
+            );
         }
         !has_given_up
     }

@@ -41,9 +41,12 @@ impl Rules {
     pub(super) fn input(&self, handler: &Handler, object: &Object) -> Digest {
         match followed(handler) {
             [] => {}
-            [field] => return self.digester(object).of(object.field(field, &self.operator).as_deref()),
+            [field] => {
+                return self.digester(object).of(object.field(field, &self.operator).as_deref());
+            }
             fields => {
-                let values: Vec<_> = fields.iter().map(|field| object.field(field, &self.operator)).collect();
+                let values: Vec<_> =
+                    fields.iter().map(|field| object.field(field, &self.operator)).collect();
                 return self.digester(object).of(values
                     .iter()
                     .any(Option::is_some)
@@ -64,7 +67,8 @@ impl Rules {
             return None;
         }
         let whole = handler.filter.fields.is_empty() || handler.previous == Previous::Object;
-        let content = if whole { object.user_content_for(&self.operator) } else { Default::default() };
+        let content =
+            if whole { object.user_content_for(&self.operator) } else { Default::default() };
         let mut state = to_value(content);
         for field in &handler.filter.fields {
             if let Some(value) = object.field(field, &self.operator)
@@ -94,7 +98,9 @@ impl Rules {
         }
         // For an update handler, `wants_change` tests the field's value once there is a change.
         let implied = (!handler.kind.follows_field()).then_some(&Expect::Present);
-        if !handler.kind.needs_intent() && !self.field_is(handler, filter.new.as_ref().or(implied), object) {
+        if !handler.kind.needs_intent()
+            && !self.field_is(handler, filter.new.as_ref().or(implied), object)
+        {
             return FilterResult::NotMatched;
         }
         match if filter.when { matcher.accepts(handler) } else { Ok(true) } {
@@ -125,7 +131,12 @@ impl Rules {
     }
 
     /// Whether the change from `baseline` to `object` passes the `old` and `new` filters.
-    pub(super) fn wants_change(&self, handler: &Handler, baseline: Digest, object: &Object) -> bool {
+    pub(super) fn wants_change(
+        &self,
+        handler: &Handler,
+        baseline: Digest,
+        object: &Object,
+    ) -> bool {
         fn held(expect: &Expect, was: &dyn Fn(Option<&Value>) -> bool) -> bool {
             match expect {
                 Expect::Present => !was(None),
@@ -143,7 +154,9 @@ impl Rules {
     pub fn changes(&self, run: &Run, object: &Object) -> Vec<Change> {
         match followed(&self.handlers[run.handler]) {
             [] => self.changes_in(None, run, object),
-            fields => fields.iter().flat_map(|field| self.changes_in(Some(field), run, object)).collect(),
+            fields => {
+                fields.iter().flat_map(|field| self.changes_in(Some(field), run, object)).collect()
+            }
         }
     }
 
@@ -154,7 +167,8 @@ impl Rules {
         };
         let root = FieldPath::default();
         let path = field.unwrap_or(&root);
-        let since = |old: &Snapshot| old.changes(path, now.as_ref(), &self.secrecy, self.digester(object));
+        let since =
+            |old: &Snapshot| old.changes(path, now.as_ref(), &self.secrecy, self.digester(object));
         match (&run.old, run.cause, run.baseline) {
             (Some(old), ..) => since(old),
             (None, Cause::Create, _) | (None, Cause::Field, None) => {

@@ -1,4 +1,5 @@
-//! `observedGeneration`, `Reconciling` and `Stalled`, which Flux, Helm and kpt read through kstatus.
+//! `observedGeneration`, `Reconciling` and `Stalled`, which Flux, Helm and kpt read through
+//! kstatus.
 
 use super::{
     Kind, Planner,
@@ -28,13 +29,16 @@ fn set(kind: &str, status: bool, problem: Problem, generation: Option<i64>) -> S
 /// Sets `Stalled` or `Reconciling` for a problem, and removes what does not apply.
 fn abnormal(problem: Option<Problem>, generation: Option<i64>) -> [StatusPatch; 2] {
     [(RECONCILING, false), (STALLED, true)].map(|(kind, is_final)| match &problem {
-        Some(problem) if problem.is_final == is_final => set(kind, true, problem.clone(), generation),
+        Some(problem) if problem.is_final == is_final => {
+            set(kind, true, problem.clone(), generation)
+        }
         _ => StatusPatch::RemoveCondition(kind.into()),
     })
 }
 
 fn is_observed(object: &Object) -> bool {
-    object.part("status").and_then(|status| status[OBSERVED_GENERATION].as_i64()) == object.generation()
+    object.part("status").and_then(|status| status[OBSERVED_GENERATION].as_i64())
+        == object.generation()
 }
 
 impl Planner<'_> {
@@ -47,13 +51,15 @@ impl Planner<'_> {
         self.rules.kstatus && kind == READY && object.is_deleting()
     }
 
-    /// Notes a status that is out of date although no handler has finished, as after an edit or a crash.
+    /// Notes a status that is out of date although no handler has finished, as after an edit or a
+    /// crash.
     pub(super) fn outdate_kstatus(&mut self, object: &Object) {
         if !self.rules.kstatus {
             return;
         }
-        let is_abnormal =
-            [RECONCILING, STALLED].iter().any(|kind| conditions::find(object.part("status"), kind).is_some());
+        let is_abnormal = [RECONCILING, STALLED]
+            .iter()
+            .any(|kind| conditions::find(object.part("status"), kind).is_some());
         // An object that no handler selects may be another installation's.
         let is_held = self.rules.holds(object) && !self.is_held_for_a_peer(object);
         let is_ours = is_held || self.rules.filters().any(|filter| filter.selects(object));
@@ -92,7 +98,10 @@ impl Planner<'_> {
                 return abnormal(Some(begun), current).into();
             }
         };
-        abnormal(problem, generation).into_iter().chain([StatusPatch::Observe(generation)]).collect()
+        abnormal(problem, generation)
+            .into_iter()
+            .chain([StatusPatch::Observe(generation)])
+            .collect()
     }
 
     /// What keeps the object from converging, other than a handler's error.

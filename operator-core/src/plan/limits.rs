@@ -1,4 +1,5 @@
-//! Puts off a handler that is due: for its `debounce`, or until its `concurrency` and `rate` allow a run.
+//! Puts off a handler that is due: for its `debounce`, or until its `concurrency` and `rate` allow
+//! a run.
 
 use super::{Cause, HandlerIndex, Matcher, Planner, evaluation::Ready, state::Debounce};
 use crate::{object::Object, time::Time};
@@ -28,7 +29,9 @@ impl Planner<'_> {
     /// Forgets what belongs to a run that is no longer due.
     pub(super) fn keep_waits_of(&mut self, ready: &[Ready]) {
         let Some(in_flight) = &mut self.memory.in_flight else { return };
-        in_flight.debounces.retain(|debounce| ready.iter().any(|(index, _)| *index == debounce.handler));
+        in_flight
+            .debounces
+            .retain(|debounce| ready.iter().any(|(index, _)| *index == debounce.handler));
         let mut triggers = std::mem::take(&mut in_flight.triggers);
         triggers.retain(|(index, _)| self.memory.progress(&self.rules.handlers[*index]).is_some());
         self.memory.in_flight().triggers = triggers;
@@ -46,22 +49,33 @@ impl Planner<'_> {
         }
     }
 
-    fn debounced_until(&mut self, index: HandlerIndex, cause: Cause, object: &Object) -> Option<Time> {
+    fn debounced_until(
+        &mut self,
+        index: HandlerIndex,
+        cause: Cause,
+        object: &Object,
+    ) -> Option<Time> {
         let handler = &self.rules.handlers[index];
         let quiet = handler.limits.debounce?;
         let (input, entry) = (self.rules.input(handler, object), self.memory.known(handler)?);
         let handled = entry.digest.filter(|_| cause == Cause::Reconcile);
         let attempted = entry.open.as_ref().and_then(|open| open.input).or(handled);
         let is_own = |debounce: &&mut Debounce| debounce.handler == index;
-        let seen =
-            self.memory.in_flight().debounces.iter_mut().find(is_own).and_then(|debounce| debounce.input);
+        let seen = self
+            .memory
+            .in_flight()
+            .debounces
+            .iter_mut()
+            .find(is_own)
+            .and_then(|debounce| debounce.input);
         // A retry, a requeue and the run at start follow no change.
         if seen.or(attempted).map_or(!self.is_due_to_start(cause), |known| known != input) {
             self.restart_debounce(index);
         }
         let debounce = self.memory.in_flight().debounces.iter_mut().find(is_own)?;
         debounce.input = Some(input);
-        let until = (debounce.last + quiet).min(debounce.first + quiet.saturating_mul(LONGEST_DEBOUNCE));
+        let until =
+            (debounce.last + quiet).min(debounce.first + quiet.saturating_mul(LONGEST_DEBOUNCE));
         (until > self.now).then_some(until)
     }
 }

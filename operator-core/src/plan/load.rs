@@ -21,7 +21,8 @@ fn moved(entry: &Entry, key: &str) -> Entry {
 }
 
 impl Planner<'_> {
-    /// Reads the record from a state that was superseded before its pass, since the newer one may lack it.
+    /// Reads the record from a state that was superseded before its pass, since the newer one may
+    /// lack it.
     pub fn recall(&mut self, earlier: &Object) {
         self.observe(earlier);
     }
@@ -32,7 +33,8 @@ impl Planner<'_> {
         self.load_record(object)
     }
 
-    /// A version that we did not write is an external change: it resets loop detection and cuts back-offs.
+    /// A version that we did not write is an external change: it resets loop detection and cuts
+    /// back-offs.
     fn note_version(&mut self, object: &Object) {
         let before = self.memory.seen.replace(object.version());
         let is_foreign = before != Some(object.version());
@@ -42,7 +44,9 @@ impl Planner<'_> {
             self.memory.resolve(SLOWED);
         }
         let Some(in_flight) = &mut self.memory.in_flight else { return };
-        for block in [&mut in_flight.outcome_block, &mut in_flight.record_block].into_iter().flatten() {
+        for block in
+            [&mut in_flight.outcome_block, &mut in_flight.record_block].into_iter().flatten()
+        {
             if is_foreign {
                 block.object_changed();
             }
@@ -57,7 +61,9 @@ impl Planner<'_> {
             self.memory.record.key = Some(key.into());
         }
         let annotation = object.annotation(self.rules.operator.record());
-        if let Some(annotation) = annotation.filter(|text| fingerprint(text) != self.memory.stored.0) {
+        if let Some(annotation) =
+            annotation.filter(|text| fingerprint(text) != self.memory.stored.0)
+        {
             let mut seq = 0;
             match Record::decode(annotation, object.uid()) {
                 Found::Own(record) => {
@@ -66,7 +72,8 @@ impl Planner<'_> {
                 }
                 Found::Newer(format) => {
                     let message = format!(
-                        "its record has format {format}, from a later release; run that release again"
+                        "its record has format {format}, from a later release; run that release \
+                         again"
                     );
                     self.set_hold(Hold::RecordTooNew, None, message);
                     return false;
@@ -98,7 +105,8 @@ impl Planner<'_> {
         if !self.memory.loaded {
             self.adopt(record, object);
         } else if record.seq > self.memory.record.seq {
-            // Another process wrote it, as in a rolling update. The two must not keep overwriting each other.
+            // Another process wrote it, as in a rolling update. The two must not keep overwriting
+            // each other.
             self.adopt_from_a_peer(record, object);
         }
         if retry {
@@ -106,10 +114,11 @@ impl Planner<'_> {
         }
     }
 
-    /// Keeps finished create and delete handlers done, since the peer may have retired them and dropped their
-    /// entries, or may not have seen them finish.
+    /// Keeps finished create and delete handlers done, since the peer may have retired them and
+    /// dropped their entries, or may not have seen them finish.
     fn adopt_from_a_peer(&mut self, mut record: Record, object: &Object) {
-        for handler in self.rules.of_kind(|kind| matches!(kind, Kind::Create | Kind::Delete { .. })) {
+        for handler in self.rules.of_kind(|kind| matches!(kind, Kind::Create | Kind::Delete { .. }))
+        {
             let is_done = self.memory.known(handler).is_some_and(|entry| entry.done);
             if is_done && (object.is_deleting() || record.entries.get(&handler.key).is_none()) {
                 record.entries.entry(&handler.key).done = true;
@@ -166,11 +175,13 @@ impl Planner<'_> {
 
     /// A handler that runs once is the same handler when it gains, loses or changes its `field`.
     fn follow_fields(&self, record: &mut Record) {
-        let runs_once = |kind: &Kind| matches!(kind, Kind::Create | Kind::Delete { .. } | Kind::Finally(_));
+        let runs_once =
+            |kind: &Kind| matches!(kind, Kind::Create | Kind::Delete { .. } | Kind::Finally(_));
         let mut followed = Vec::new();
         for handler in self.rules.of_kind(runs_once) {
             if let Some((key, entry)) = self.rules.predecessor(handler, &record.entries) {
-                // The release before this one may still look for a finished create under its own key.
+                // The release before this one may still look for a finished create under its own
+                // key.
                 followed.extend((!entry.done).then(|| key.to_owned()));
                 *record.entries.entry(&handler.key) = moved(entry, key);
             }
@@ -180,7 +191,8 @@ impl Planner<'_> {
 
     /// An update handler whose `field` is new still gets a change that it had yet to handle.
     pub(super) fn inherit_change(&mut self, handler: &Handler, object: &Object) {
-        let Some((before, entry)) = self.as_it_was(handler).filter(|_| matches!(handler.kind, Kind::Update))
+        let Some((before, entry)) =
+            self.as_it_was(handler).filter(|_| matches!(handler.kind, Kind::Update))
         else {
             return;
         };
@@ -195,7 +207,8 @@ impl Planner<'_> {
         }
     }
 
-    /// For an update or field handler that the record lacks: the same function with its earlier `field`, and its entry.
+    /// For an update or field handler that the record lacks: the same function with its earlier
+    /// `field`, and its entry.
     pub(super) fn as_it_was(&self, handler: &Handler) -> Option<(Handler, Entry)> {
         let entries = &self.memory.record.entries;
         let (key, entry) =
@@ -208,6 +221,8 @@ impl Planner<'_> {
     /// A create handler that the record names and the operator no longer has.
     pub(super) fn vanished_create(&self) -> Option<&str> {
         let mut keys = self.memory.record.entries.iter().map(|(key, _)| key);
-        keys.find(|key| record::cause_in(key) == Kind::Create.word() && !self.rules.has_with_any_field(key))
+        keys.find(|key| {
+            record::cause_in(key) == Kind::Create.word() && !self.rules.has_with_any_field(key)
+        })
     }
 }

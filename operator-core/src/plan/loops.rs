@@ -28,8 +28,8 @@ impl Planner<'_> {
     pub(super) fn slowdown(&mut self, seed: &str) -> Option<Duration> {
         let excess = self.memory.loops.rounds.checked_sub(ROUNDS_BEFORE_SLOWING)?;
         let message = format!(
-            "its handlers have woken each other for {ROUNDS_BEFORE_SLOWING} rounds with no change from outside, \
-             so it is slowed; make what they write settle"
+            "its handlers have woken each other for {ROUNDS_BEFORE_SLOWING} rounds with no change \
+             from outside, so it is slowed; make what they write settle"
         );
         self.warn_once(SLOWED, None, message);
         Some(Backoff::HANDLER.delay(excess + 1, seed))

@@ -23,7 +23,8 @@ use crate::{
 /// Bounds each of the small lists below.
 pub(super) const LIST_LIMIT: usize = 64;
 
-/// What a process knows about one object. It takes precedence over a record that was wiped or rolled back.
+/// What a process knows about one object. It takes precedence over a record that was wiped or
+/// rolled back.
 #[derive(Debug, Default)]
 pub struct Memory {
     pub(super) record: RecordIfAny,
@@ -41,7 +42,8 @@ pub struct Memory {
     /// Boxed, because most objects are idle most of the time.
     pub(super) in_flight: Option<Box<InFlight>>,
     pub(super) loaded: bool,
-    /// Whether the record is to be stored on the object. Nothing is written until a handler has matched.
+    /// Whether the record is to be stored on the object. Nothing is written until a handler has
+    /// matched.
     pub(super) kept: bool,
     /// A handler has finished since the record was last known to be stored.
     pub(super) unsaved: bool,
@@ -60,7 +62,8 @@ pub struct Memory {
     pub(super) must_check_version: bool,
     /// This process has reported a handler's problem in a condition.
     pub(super) reported_problem: bool,
-    /// The low bits of the last generation that a success was carried over to, so that a refusal is not retried for ever.
+    /// The low bits of the last generation that a success was carried over to, so that a refusal is
+    /// not retried for ever.
     pub(super) carried_over_to: u32,
     pub(super) holder: Holder,
     /// Writes of the record or the finalizer alone, since a recorded handler last got anywhere.
@@ -90,7 +93,8 @@ impl DerefMut for RecordIfAny {
 pub(super) struct InFlight {
     pub(super) pending: VecDeque<Pending>,
     pub(super) outdated: Vec<Outdated>,
-    /// What to write for `outdated`. It is worked out anew for each state, and goes with the last of `pending`.
+    /// What to write for `outdated`. It is worked out anew for each state, and goes with the last
+    /// of `pending`.
     pub(super) derived: Vec<StatusPatch>,
     /// The types that handlers have set with `Edit::condition`.
     pub(super) edited_conditions: Vec<String>,
@@ -106,11 +110,13 @@ pub(super) struct InFlight {
     pub(super) had_conflict: bool,
     /// The server has refused the record for its size.
     pub(super) has_no_room: bool,
-    /// When the last of many record writes was made, and the fingerprint of the rest of the object then.
+    /// When the last of many record writes was made, and the fingerprint of the rest of the object
+    /// then.
     pub(super) rewritten: Option<(Time, u64)>,
     /// Since when a deletion has waited for a peer's delete handler.
     pub(super) awaits_peer_since: Option<Time>,
-    /// Since when nothing but writes and `finally` functions has kept an object that is out of scope.
+    /// Since when nothing but writes and `finally` functions has kept an object that is out of
+    /// scope.
     pub(super) leaving_since: Option<Time>,
     /// Patches that the server accepted but did not store, and until when they are not sent again.
     pub(super) futile: Vec<(u64, Time)>,
@@ -132,7 +138,8 @@ impl InFlight {
     }
 
     fn is_idle(&self) -> bool {
-        let no_writes = self.pending.is_empty() && self.futile.is_empty() && self.authored.is_empty();
+        let no_writes =
+            self.pending.is_empty() && self.futile.is_empty() && self.authored.is_empty();
         let no_warnings = self.holds.is_empty() && self.reported.is_empty();
         let no_conditions = self.outdated.is_empty()
             && self.edited_conditions.is_empty()
@@ -198,7 +205,8 @@ impl Memory {
     }
 
     pub(super) fn known(&self, handler: &Handler) -> Option<&Entry> {
-        if handler.kind.is_recorded() { &self.record.entries } else { &self.volatile }.get(&handler.key)
+        if handler.kind.is_recorded() { &self.record.entries } else { &self.volatile }
+            .get(&handler.key)
     }
 
     /// The handler's unfinished change, if it has one.
@@ -220,7 +228,8 @@ impl Memory {
         self.pending().any(|pending| pending.is_for_step)
     }
 
-    /// The running handler has ended. Returns the state that its steps' edits made, if they made one.
+    /// The running handler has ended. Returns the state that its steps' edits made, if they made
+    /// one.
     pub(super) fn end_steps(&mut self) -> Option<Box<Object>> {
         let in_flight = self.in_flight.as_mut()?;
         for pending in &mut in_flight.pending {
@@ -234,7 +243,8 @@ impl Memory {
         self.in_flight.as_ref().is_some_and(|in_flight| !in_flight.pending.is_empty())
     }
 
-    /// Handlers wait until a pending outcome is written, unless it was refused and the object changed since.
+    /// Handlers wait until a pending outcome is written, unless it was refused and the object
+    /// changed since.
     pub(super) fn outcome_comes_first(&self) -> bool {
         let block = self.in_flight.as_ref().and_then(|in_flight| in_flight.outcome_block.as_ref());
         self.has_outcome() && !block.is_some_and(|block| block.overtaken)
@@ -276,7 +286,8 @@ impl Memory {
     /// Whether this was reported. It is then forgotten.
     pub(super) fn take_report(&mut self, reason: &'static str, message: &str) -> bool {
         let Some(in_flight) = &mut self.in_flight else { return false };
-        in_flight.reported.extract_if(.., |known| *known == (reason, fingerprint(message))).count() > 0
+        in_flight.reported.extract_if(.., |known| *known == (reason, fingerprint(message))).count()
+            > 0
     }
 
     pub(super) fn is_held(&self) -> bool {
@@ -291,7 +302,9 @@ impl Memory {
     }
 
     pub(super) fn has_failed_write(&self) -> bool {
-        self.in_flight.as_ref().is_some_and(|in_flight| in_flight.blocks().any(|block| block.failures > 0))
+        self.in_flight
+            .as_ref()
+            .is_some_and(|in_flight| in_flight.blocks().any(|block| block.failures > 0))
     }
 
     /// For the `retry` command: every failed or waiting handler restarts its attempts now.

@@ -40,7 +40,9 @@ pub use finalizer::ANNOUNCE_AFTER;
 pub use memory::Memory;
 pub use outcome::{Fault, FaultKind, GAVE_UP, Outcome, RECOVERED};
 pub use report::{HandlerStatus, State, Trouble};
-pub use rules::{Errors, Expect, Filter, Handler, HandlerIndex, Kind, Limits, Previous, Retry, Rules};
+pub use rules::{
+    Errors, Expect, Filter, Handler, HandlerIndex, Kind, Limits, Previous, Retry, Rules,
+};
 pub use run::{Cause, EventKind, Run, StepError};
 pub use state::Write;
 pub use timer::{Period, Timer};
@@ -77,8 +79,8 @@ pub trait Matcher {
     fn debounces(&self) -> bool {
         true
     }
-    /// Whether the handler may start, as far as its `concurrency`, its `rate` and the caches go. If not, the
-    /// caller plans again once it may.
+    /// Whether the handler may start, as far as its `concurrency`, its `rate` and the caches go. If
+    /// not, the caller plans again once it may.
     fn permits(&mut self, _handler: HandlerIndex) -> bool {
         true
     }
@@ -106,7 +108,8 @@ pub struct Notice {
     pub handler: Option<Arc<str>>,
     /// What happened, and what follows.
     pub message: String,
-    /// What differs from one repeat to the next. The Event leaves it out, so that repeats are counted.
+    /// What differs from one repeat to the next. The Event leaves it out, so that repeats are
+    /// counted.
     pub detail: Option<String>,
 }
 
@@ -189,21 +192,27 @@ impl Planner<'_> {
     }
 
     /// While a handler runs: a daemon that must be told to stop.
-    pub fn daemon_to_stop(&mut self, object: &Object, matcher: &mut dyn Matcher) -> Option<HandlerIndex> {
+    pub fn daemon_to_stop(
+        &mut self,
+        object: &Object,
+        matcher: &mut dyn Matcher,
+    ) -> Option<HandlerIndex> {
         let is_leaving = object.is_deleting() || self.memory.gone || self.memory.is_out_of_scope;
         let is_active = !is_leaving && !object.is_paused_for(&self.rules.operator);
         let mut goes_on = |index: &HandlerIndex| {
             let result = self.rules.filter_result(&self.rules.handlers[*index], object, matcher);
             matches!(result, FilterResult::Matches | FilterResult::Unknown(_))
         };
-        let wanted: Vec<_> = self.memory.daemons().filter(|index| is_active && goes_on(index)).collect();
+        let wanted: Vec<_> =
+            self.memory.daemons().filter(|index| is_active && goes_on(index)).collect();
         self.memory.stop_daemon_except(&wanted)
     }
 
     /// Starts no handler and leaves the finalizer alone, but still stores finished work.
     fn pause(&mut self, object: &Object) -> Step {
         if self.memory.first_report(PAUSED, "") {
-            let message = format!("paused until its annotation {} is removed", self.rules.operator.paused());
+            let message =
+                format!("paused until its annotation {} is removed", self.rules.operator.paused());
             self.notify(Severity::Info, PAUSED, None, message);
         }
         if let Some(daemon) = self.memory.stop_daemon_except(&[]) {
@@ -246,22 +255,34 @@ impl Planner<'_> {
     }
 
     /// Whether the record must be written before the handler `next` starts.
-    fn must_save(&mut self, next: Option<HandlerIndex>, object: &Object, finalizer: Option<bool>) -> bool {
+    fn must_save(
+        &mut self,
+        next: Option<HandlerIndex>,
+        object: &Object,
+        finalizer: Option<bool>,
+    ) -> bool {
         let kind = next.map(|index| &self.rules.handlers[index].kind);
-        // An object can stop matching more than once, so the time in the idempotency key must be stored.
+        // An object can stop matching more than once, so the time in the idempotency key must be
+        // stored.
         let is_unmatched = matches!(kind, Some(Kind::Delete { .. })) && !object.is_deleting();
         let needs_intent = kind.is_some_and(Kind::needs_intent) || is_unmatched;
         if needs_intent && let Some(index) = next {
             self.begin(index, object);
             return true;
         }
-        // A create or delete handler needs no write before it runs, so new record entries can be sent
-        // with its outcome. While an outcome is pending, the record waits for it.
+        // A create or delete handler needs no write before it runs, so new record entries can be
+        // sent with its outcome. While an outcome is pending, the record waits for it.
         let runs_once = matches!(kind, Some(Kind::Create | Kind::Delete { .. } | Kind::Sweep));
         finalizer.is_some() || (!self.memory.has_outcome() && (self.memory.unsaved || !runs_once))
     }
 
-    fn notify(&mut self, severity: Severity, reason: &'static str, by: Option<HandlerIndex>, text: String) {
+    fn notify(
+        &mut self,
+        severity: Severity,
+        reason: &'static str,
+        by: Option<HandlerIndex>,
+        text: String,
+    ) {
         let handler = by.map(|index| self.rules.handlers[index].key.clone());
         self.notices.push(Notice { severity, reason, handler, message: text, detail: None });
     }
@@ -274,7 +295,8 @@ impl Planner<'_> {
         self.warn_once(hold.reason(), handler, message);
     }
 
-    /// Warns, unless the same warning was given since [`Memory::resolve`] was last called for the reason.
+    /// Warns, unless the same warning was given since [`Memory::resolve`] was last called for the
+    /// reason.
     fn warn_once(&mut self, reason: &'static str, handler: Option<HandlerIndex>, message: String) {
         if self.memory.first_report(reason, &message) {
             self.notify(Severity::Warning, reason, handler, message);

@@ -31,7 +31,8 @@ pub struct Outcome {
     pub requeue: Option<Duration>,
     /// Changes to the object, in order: the result, then the `Edit`.
     pub patches: Vec<Patch>,
-    /// The process stopped it. That says nothing about the object, so its conditions stay as they are.
+    /// The process stopped it. That says nothing about the object, so its conditions stay as they
+    /// are.
     pub interrupted: bool,
     /// When it ended.
     pub ended: Time,
@@ -61,7 +62,8 @@ pub enum FaultKind {
     Waiting(Option<Duration>),
     /// Admission refused one of the handler's own requests.
     Refused,
-    /// The API server could not serve one of the handler's requests, and perhaps sent `Retry-After`.
+    /// The API server could not serve one of the handler's requests, and perhaps sent
+    /// `Retry-After`.
     Outage(Option<Duration>),
 }
 
@@ -79,7 +81,8 @@ impl Run {
         matches!(verdict, Verdict::Park | Verdict::Ignore)
     }
 
-    /// For a process-level handler: the wait before the next attempt, or `None` if this was the last.
+    /// For a process-level handler: the wait before the next attempt, or `None` if this was the
+    /// last.
     pub fn retry_in(&mut self, handler: &Handler, fault: &Fault, ended: Time) -> Option<Duration> {
         self.only_chance = false;
         let wait = match self.verdict(handler, fault, ended, &handler.key) {
@@ -95,7 +98,8 @@ impl Run {
             }
         };
         self.last_error = Some(fault.message.clone());
-        let remaining = handler.retry.deadline.map(|deadline| (self.since + deadline).since(ended + wait));
+        let remaining =
+            handler.retry.deadline.map(|deadline| (self.since + deadline).since(ended + wait));
         self.time_limit = handler.retry.timeout.into_iter().chain(remaining).min();
         (remaining != Some(Duration::ZERO)).then_some(wait)
     }
@@ -115,7 +119,11 @@ impl Run {
             FaultKind::Permanent => true,
             FaultKind::Waiting(_) => false,
             FaultKind::Temporary(_) => spent,
-            _ => spent || retry.errors == Errors::Permanent || (retry.errors == Errors::Ignore && !limited),
+            _ => {
+                spent
+                    || retry.errors == Errors::Permanent
+                    || (retry.errors == Errors::Ignore && !limited)
+            }
         };
         if last || overdue || self.only_chance {
             let never_parks = matches!(handler.kind, Kind::Finally(_) | Kind::Event);
@@ -149,8 +157,9 @@ impl Planner<'_> {
 
         // A handler's own edits are not a change that it has yet to handle.
         let after_steps = if run.cause == Cause::Daemon { None } else { self.memory.end_steps() };
-        let rebased =
-            after_steps.as_ref().map(|after| Run { input: self.rules.input(handler, after), ..run.clone() });
+        let rebased = after_steps
+            .as_ref()
+            .map(|after| Run { input: self.rules.input(handler, after), ..run.clone() });
         let (run, seen) = (rebased.as_ref().unwrap_or(run), after_steps.as_deref().unwrap_or(seen));
         if let Some(fault) = &mut outcome.fault
             && let Some(Err(why)) = fault.reason.as_deref().map(check_reason)
@@ -201,7 +210,8 @@ impl Planner<'_> {
     fn complete(&mut self, run: &Run, seen: &Object, outcome: &Outcome, ending: Ending) {
         let handler = &self.rules.handlers[run.handler];
         self.require_finally(handler, ending, run.since);
-        if matches!(run.cause, Cause::Unmatched | Cause::Resume | Cause::Finally | Cause::Event(_)) {
+        if matches!(run.cause, Cause::Unmatched | Cause::Resume | Cause::Finally | Cause::Event(_))
+        {
             return self.memory.entries(handler).remove(&handler.key);
         }
         let entry = self.memory.entry(handler);
@@ -231,12 +241,21 @@ impl Planner<'_> {
         if blocks_deletion && failures >= 3 && matches!(verdict, Verdict::Retry(_)) {
             verdict = Verdict::Ignore;
         }
-        let mut say = |severity, reason, text| self.notify(severity, reason, Some(run.handler), text);
-        let mut progress =
-            Progress { failures, error: Some(error), reason: fault.reason.clone(), ..Progress::default() };
+        let mut say =
+            |severity, reason, text| self.notify(severity, reason, Some(run.handler), text);
+        let mut progress = Progress {
+            failures,
+            error: Some(error),
+            reason: fault.reason.clone(),
+            ..Progress::default()
+        };
         match verdict {
             Verdict::Ignore => {
-                say(Severity::Warning, "HandlerFailed", format!("failed, and is not tried again: {message}"));
+                say(
+                    Severity::Warning,
+                    "HandlerFailed",
+                    format!("failed, and is not tried again: {message}"),
+                );
                 return self.complete(run, seen, outcome, Ending::Failed);
             }
             Verdict::Poll(after) => {
@@ -255,14 +274,20 @@ impl Planner<'_> {
                     let message = format!("failed: {message}");
                     self.notices.push(Notice { severity, reason, handler, message, detail });
                 } else if is_new {
-                    say(Severity::Warning, DENIED, format!("{message}; waiting for the object to change"));
+                    say(
+                        Severity::Warning,
+                        DENIED,
+                        format!("{message}; waiting for the object to change"),
+                    );
                 }
                 progress.next = Some(outcome.ended + after);
             }
             Verdict::Park => {
                 let sequel = match run.cause {
                     _ if run.only_chance => "the object is gone, so it is not tried again",
-                    Cause::Delete => "the object is kept until it changes or its finalizer is removed",
+                    Cause::Delete => {
+                        "the object is kept until it changes or its finalizer is removed"
+                    }
                     _ => "parked until its input changes",
                 };
                 say(Severity::Error, GAVE_UP, format!("failed for good: {message}; {sequel}"));
@@ -286,7 +311,8 @@ impl Planner<'_> {
         };
     }
 
-    /// `began` is when the handler did. It gives the `finally` function the same idempotency key after a crash.
+    /// `began` is when the handler did. It gives the `finally` function the same idempotency key
+    /// after a crash.
     pub(super) fn require_finally(&mut self, handler: &Handler, ending: Ending, began: Time) {
         if let Some(finally) = self.rules.finally_of(handler) {
             self.memory.unsaved = true;

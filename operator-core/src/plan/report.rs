@@ -119,17 +119,31 @@ impl Planner<'_> {
             let state = self.state_of(handler, is_due, object, matcher);
             let Progress { failures, error, next, .. } =
                 self.memory.progress(handler).cloned().unwrap_or_default();
-            statuses.push(HandlerStatus { handler: handler.key.clone(), state, failures, error, next });
+            statuses.push(HandlerStatus {
+                handler: handler.key.clone(),
+                state,
+                failures,
+                error,
+                next,
+            });
         }
         statuses
     }
 
-    fn state_of(&self, handler: &Handler, is_due: bool, object: &Object, matcher: &mut dyn Matcher) -> State {
+    fn state_of(
+        &self,
+        handler: &Handler,
+        is_due: bool,
+        object: &Object,
+        matcher: &mut dyn Matcher,
+    ) -> State {
         let filter_result = self.rules.filter_result(handler, object, matcher);
-        let filtered_out = matches!(filter_result, FilterResult::NotSelected | FilterResult::NotMatched);
+        let filtered_out =
+            matches!(filter_result, FilterResult::NotSelected | FilterResult::NotMatched);
         let kind = &handler.kind;
         let runs_unmatched = matches!(kind, Kind::Delete { unmatched: true, .. });
-        let overtaken = object.is_deleting() && matches!(kind, Kind::Create | Kind::Update | Kind::Field);
+        let overtaken =
+            object.is_deleting() && matches!(kind, Kind::Create | Kind::Update | Kind::Field);
         match self.memory.progress(handler) {
             _ if self.memory.known(handler).is_some_and(|entry| entry.done) => State::Done,
             _ if filtered_out && !is_due && !runs_unmatched => State::Unmatched,

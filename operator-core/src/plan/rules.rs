@@ -56,7 +56,8 @@ pub enum Kind {
     Startup,
     /// This replica's beginning to handle objects. It is restarted, and the planner never sees it.
     Source,
-    /// A single attempt outside the planner, such as a webhook call. Holds its [`word`](Self::word).
+    /// A single attempt outside the planner, such as a webhook call. Holds its
+    /// [`word`](Self::word).
     Unplanned(&'static str),
 }
 
@@ -230,7 +231,8 @@ pub enum Previous {
 /// One handler.
 #[derive(Clone, Debug)]
 pub struct Handler {
-    /// The function's name or the `id`. Handlers of one name do not trigger each other with their patches.
+    /// The function's name or the `id`. Handlers of one name do not trigger each other with their
+    /// patches.
     pub name: Arc<str>,
     /// `name/cause[/field]`.
     pub key: Arc<str>,
@@ -281,11 +283,18 @@ impl Handler {
         }
     }
 
-    /// The handler for the `finally` function, which is retried until it succeeds or returns `Permanent`.
+    /// The handler for the `finally` function, which is retried until it succeeds or returns
+    /// `Permanent`.
     fn finally(&self) -> Self {
-        let retry = Retry { backoff: self.retry.backoff, timeout: self.retry.timeout, ..Retry::default() };
+        let retry =
+            Retry { backoff: self.retry.backoff, timeout: self.retry.timeout, ..Retry::default() };
         let key = self.key.replacen('/', "/finally/", 1).into();
-        Self { key, retry, tag: self.tag, ..Self::new(&self.name, Kind::Finally(self.key.clone()), None) }
+        Self {
+            key,
+            retry,
+            tag: self.tag,
+            ..Self::new(&self.name, Kind::Finally(self.key.clone()), None)
+        }
     }
 }
 
@@ -370,7 +379,8 @@ impl Rules {
         self.handlers.iter().any(|handler| split_field(&handler.key).0 == split_field(key).0)
     }
 
-    /// If `handler` has no entry: that of a handler that is gone, and whose key differs only in its field.
+    /// If `handler` has no entry: that of a handler that is gone, and whose key differs only in its
+    /// field.
     pub(super) fn predecessor<'a>(
         &self,
         handler: &Handler,
@@ -394,11 +404,14 @@ impl Rules {
         });
         // A retired handler's finalizer may be on any object.
         let has_retired = !self.retired.is_empty() && !self.handlers.is_empty();
-        followers.next().is_some() || has_retired || self.handlers.iter().any(|handler| handler.has_finally)
+        followers.next().is_some()
+            || has_retired
+            || self.handlers.iter().any(|handler| handler.has_finally)
     }
 
     /// The filters that users wrote.
     pub fn filters(&self) -> impl Iterator<Item = &Filter> {
-        self.of_kind(|kind| !matches!(kind, Kind::Finally(_) | Kind::Sweep)).map(|handler| &handler.filter)
+        self.of_kind(|kind| !matches!(kind, Kind::Finally(_) | Kind::Sweep))
+            .map(|handler| &handler.filter)
     }
 }

@@ -103,26 +103,39 @@ pub struct Run {
 pub enum StepError {
     /// One result is too large.
     #[error(
-        "its id and result take {0} bytes, and the record has room for {STEP_LIMIT}; return a name or an id instead"
+        "its id and result take {0} bytes, and the record has room for {STEP_LIMIT}; return a \
+         name or an id instead"
     )]
     Large(usize),
     /// It could not be read back.
-    #[error("its result nests too deeply for the record, or has a key that begins with `$serde_json::`")]
+    #[error(
+        "its result nests too deeply for the record, or has a key that begins with `$serde_json::`"
+    )]
     Unreadable,
     /// There are too many.
     #[error(
-        "the handler's steps would take more than the {STEPS_LIMIT} bytes that the record has room for; use fewer"
+        "the handler's steps would take more than the {STEPS_LIMIT} bytes that the record has \
+         room for; use fewer"
     )]
     Many,
 }
 
 impl Run {
     /// An attempt that is not planned: one for a watch event, or for the process.
-    pub fn unplanned(handler: HandlerIndex, cause: Cause, now: Time, time_limit: Option<Duration>) -> Self {
+    pub fn unplanned(
+        handler: HandlerIndex,
+        cause: Cause,
+        now: Time,
+        time_limit: Option<Duration>,
+    ) -> Self {
         Self {
             handler,
             cause,
-            trigger: if matches!(cause, Cause::Event(_)) { Trigger::Object } else { Trigger::Start },
+            trigger: if matches!(cause, Cause::Event(_)) {
+                Trigger::Object
+            } else {
+                Trigger::Start
+            },
             failures: 0,
             since: now,
             old: None,
@@ -168,8 +181,10 @@ impl Planner<'_> {
         }
         let open = self.memory.open(handler);
         open.input = Some(input);
-        // If the deadline passed before any attempt ended, the operator was late: restart the deadline.
-        let is_overdue = |since: Time| handler.retry.deadline.is_some_and(|limit| since + limit <= self.now);
+        // If the deadline passed before any attempt ended, the operator was late: restart the
+        // deadline.
+        let is_overdue =
+            |since: Time| handler.retry.deadline.is_some_and(|limit| since + limit <= self.now);
         let late = open.since.take_if(|since| open.error.is_none() && is_overdue(*since));
         open.first = open.first.or(late);
         open.since.get_or_insert(self.now);
@@ -209,7 +224,8 @@ impl Planner<'_> {
             only_chance: self.memory.gone,
         };
         if waited && (cause == Cause::Timer || !self.memory.loops.is_slowed()) {
-            // A scheduled wake-up counts as an external cause, unless loop detection imposed the wait.
+            // A scheduled wake-up counts as an external cause, unless loop detection imposed the
+            // wait.
             self.memory.loops = LoopDetector::default();
         }
         self.memory.last_run = Some(index);
@@ -220,7 +236,8 @@ impl Planner<'_> {
         Step::Run(run)
     }
 
-    /// Queues the edits that a running handler has made up to a finished step. They are written before it.
+    /// Queues the edits that a running handler has made up to a finished step. They are written
+    /// before it.
     pub fn step_edited(&mut self, run: &Run, seen: &Object, mut patches: Vec<Patch>) {
         set_generation(&mut patches, seen.generation());
         if !patches.is_empty()
@@ -253,7 +270,9 @@ impl Planner<'_> {
         let steps = &mut record.entries.entry(&handler.key).open.get_or_insert_default().steps;
         steps.insert(id.into(), result);
         let total: usize = steps.iter().map(|(id, result)| size(id, result)).sum();
-        if total > STEPS_LIMIT || record.encode_within_limit(object.uid(), record.seq).len() > RECORD_LIMIT {
+        if total > STEPS_LIMIT
+            || record.encode_within_limit(object.uid(), record.seq).len() > RECORD_LIMIT
+        {
             return Err(StepError::Many);
         }
         *self.memory.record = record;

@@ -1,5 +1,6 @@
-//! Lets go of an object whose namespace has left the scope: daemons stop, `finally` functions run, and the
-//! finalizer comes off. No delete handler runs, since another installation may take the object over.
+//! Lets go of an object whose namespace has left the scope: daemons stop, `finally` functions run,
+//! and the finalizer comes off. No delete handler runs, since another installation may take the
+//! object over.
 
 use std::time::Duration;
 
@@ -30,7 +31,8 @@ impl Planner<'_> {
         }
         let namespace = object.namespace().unwrap_or_default();
         let message = format!(
-            "its namespace has left the scope, and it cannot be written; free it with `uninstall --from-namespace {namespace}`"
+            "its namespace has left the scope, and it cannot be written; free it with `uninstall \
+             --from-namespace {namespace}`"
         );
         self.notify(Severity::Warning, "FinalizerKept", None, message);
         true
@@ -50,14 +52,16 @@ impl Planner<'_> {
         // If the namespace comes back, reconcilers and timers start afresh.
         self.memory.volatile = Default::default();
         let since = self.leaving_since();
-        let runs_finally = self.now < since + FOR_FINALLY && !object.is_paused_for(&self.rules.operator);
+        let runs_finally =
+            self.now < since + FOR_FINALLY && !object.is_paused_for(&self.rules.operator);
         let mut evaluation = Evaluation { planner: self, object, matcher, due: Default::default() };
         if runs_finally {
             evaluation.set_all_aside();
         }
         let mut due = evaluation.due;
         let owes_finally = !due.ready.is_empty() || due.wake.is_some();
-        let must_release = !owes_finally && self.rules.holds(object) && !self.is_held_for_a_peer(object);
+        let must_release =
+            !owes_finally && self.rules.holds(object) && !self.is_held_for_a_peer(object);
         let must_save = !self.memory.gone && (must_release || self.memory.unsaved);
         if must_save
             && self.can_save()
@@ -65,7 +69,8 @@ impl Planner<'_> {
         {
             return Step::Write(write);
         }
-        if let Some((index, cause)) = self.first_allowed(&due.ready, object, matcher, &mut due.wake) {
+        if let Some((index, cause)) = self.first_allowed(&due.ready, object, matcher, &mut due.wake)
+        {
             return self.start(index, cause, object);
         }
         if !owes_finally && (self.memory.gone || (!must_release && self.memory.is_saved())) {

@@ -22,7 +22,8 @@ pub struct Write {
     pub(super) adopts: bool,
     /// The `seq` of the record in the patch, if there is one.
     pub(super) seq: Option<u64>,
-    /// It follows a conflict, and goes out as a [JSON patch](crate::json_patch) that others' changes do not fail.
+    /// It follows a conflict, and goes out as a [JSON patch](crate::json_patch) that others'
+    /// changes do not fail.
     pub is_json_patch: bool,
 }
 
@@ -33,7 +34,8 @@ pub(super) enum Part {
     Record,
 }
 
-/// A handler's unwritten changes. Other handlers' changes are merged in only while the server refuses it.
+/// A handler's unwritten changes. Other handlers' changes are merged in only while the server
+/// refuses it.
 #[derive(Debug, Default)]
 pub(super) struct Pending {
     /// `None` for a write of the SDK's own conditions that no handler's outcome led to.
@@ -130,7 +132,14 @@ pub(super) struct Block {
 
 impl Block {
     pub(super) fn pause(now: Time, until: Time) -> Self {
-        Self { since: now, until: Some(until), failures: 0, refused: false, lifts: true, overtaken: false }
+        Self {
+            since: now,
+            until: Some(until),
+            failures: 0,
+            refused: false,
+            lifts: true,
+            overtaken: false,
+        }
     }
 
     pub(super) fn expire(&mut self, now: Time) {

@@ -4,7 +4,8 @@ use std::{hash::Hash, time::Duration};
 
 use crate::{backoff::fraction, schedule::Cron, time::Time};
 
-/// Caps the spread of first ticks. With more, an operator that restarts often would never reach some objects.
+/// Caps the spread of first ticks. With more, an operator that restarts often would never reach
+/// some objects.
 const WIDEST_SPREAD: Duration = Duration::from_secs(60);
 
 /// How far apart ticks are.

@@ -1,7 +1,7 @@
 //! Carries a record over to handlers that use another API version.
 //!
-//! A digest is of the object in one version. So the caller reads the object in the record's version,
-//! and a handler whose input is unchanged there takes a new baseline without running.
+//! A digest is of the object in one version. So the caller reads the object in the record's
+//! version, and a handler whose input is unchanged there takes a new baseline without running.
 
 use std::sync::Arc;
 
@@ -18,9 +18,11 @@ pub enum RecordedIn {
 
 /// The object in the API version of its record.
 pub enum Earlier {
-    /// That is the handlers' own version, or it cannot be read. A digest that differs counts as a change.
+    /// That is the handlers' own version, or it cannot be read. A digest that differs counts as a
+    /// change.
     Same,
-    /// The version is no longer served, so there is nothing to compare. All handlers take a new baseline.
+    /// The version is no longer served, so there is nothing to compare. All handlers take a new
+    /// baseline.
     NotServed,
     /// The object as the server converts it.
     Read(Box<Object>),
@@ -37,13 +39,17 @@ impl Planner<'_> {
             return Some(RecordedIn::Version(version.clone()));
         }
         let differs = |handler: &Handler| {
-            let Some(entry) = self.memory.known(handler) else { return self.as_it_was(handler).is_some() };
-            let mut digests = entry.digest.into_iter().chain(entry.open.as_ref().and_then(|open| open.input));
+            let Some(entry) = self.memory.known(handler) else {
+                return self.as_it_was(handler).is_some();
+            };
+            let mut digests =
+                entry.digest.into_iter().chain(entry.open.as_ref().and_then(|open| open.input));
             digests.any(|digest| digest != self.rules.input(handler, object))
         };
         self.memory.must_check_version = self.rules.of_kind(Kind::is_recorded).any(differs);
         // After `migrate`, the `managedFields` no longer tell.
-        if !self.memory.must_check_version && self.rules.is_other_version_stored && self.memory.kept {
+        if !self.memory.must_check_version && self.rules.is_other_version_stored && self.memory.kept
+        {
             self.save_version(object);
         }
         self.memory.must_check_version.then_some(RecordedIn::Unknown)
@@ -70,7 +76,8 @@ impl Planner<'_> {
                 self.memory.entry(handler).digest = Some(input);
             }
             let Some(entry) = self.memory.record.entries.get_mut(&handler.key) else { continue };
-            // A previous state in the other version would not decode, and would differ in every renamed field.
+            // A previous state in the other version would not decode, and would differ in every
+            // renamed field.
             entry.old = None;
             if entry.digest.is_some_and(|digest| is_unchanged(handler, digest)) {
                 rules.set_baseline(handler, entry, object);
@@ -84,7 +91,8 @@ impl Planner<'_> {
             }
         }
         if let Earlier::NotServed = earlier {
-            let message = "its record is of an API version that is no longer served, so an edit that was not yet handled is passed over";
+            let message = "its record is of an API version that is no longer served, so an edit \
+                           that was not yet handled is passed over";
             self.notify(Severity::Warning, "VersionNotServed", None, message.into());
         }
         self.save_version(object);

@@ -1,4 +1,5 @@
-//! Makes a handler due when something that it depends on has changed, and remembers the trigger for its run.
+//! Makes a handler due when something that it depends on has changed, and remembers the trigger for
+//! its run.
 
 use std::sync::Arc;
 
@@ -6,10 +7,15 @@ use super::{Cause, HandlerIndex, Kind, Planner, Trigger, state::LoopDetector};
 use crate::record::{Entry, Progress};
 
 impl Planner<'_> {
-    /// Something that the handler with this index depends on has changed. A reconciler runs again, and so does any
-    /// other handler that has not succeeded. `is_from_own_handler` says that another of the object's reconcilers
-    /// made the change.
-    pub fn trigger(&mut self, index: HandlerIndex, trigger: Arc<Trigger>, is_from_own_handler: bool) {
+    /// Something that the handler with this index depends on has changed. A reconciler runs again,
+    /// and so does any other handler that has not succeeded. `is_from_own_handler` says that
+    /// another of the object's reconcilers made the change.
+    pub fn trigger(
+        &mut self,
+        index: HandlerIndex,
+        trigger: Arc<Trigger>,
+        is_from_own_handler: bool,
+    ) {
         let handler = &self.rules.handlers[index];
         if !is_from_own_handler {
             self.memory.loops = LoopDetector::default();
@@ -36,7 +42,8 @@ impl Planner<'_> {
         self.restart_debounce(index);
     }
 
-    /// A daemon's trigger is noted while it runs, and so before the failure that it is to cut short.
+    /// A daemon's trigger is noted while it runs, and so before the failure that it is to cut
+    /// short.
     pub(super) fn repeat_trigger(&mut self, index: HandlerIndex) {
         if let Some(trigger) = self.given_trigger(index) {
             self.trigger(index, trigger, false);
@@ -51,14 +58,16 @@ impl Planner<'_> {
     /// Whether a change of what this handler has read would make it run.
     pub fn follows_references(&self, index: HandlerIndex) -> bool {
         let handler = &self.rules.handlers[index];
-        let follows = |entry: &Entry| entry.open.is_some() || matches!(handler.kind, Kind::Reconcile);
+        let follows =
+            |entry: &Entry| entry.open.is_some() || matches!(handler.kind, Kind::Reconcile);
         self.memory.known(handler).is_some_and(follows)
     }
 
     /// Whether the handler would run only because this process has begun to handle the object.
     pub(super) fn is_due_to_start(&self, cause: Cause) -> bool {
         let runs_at_start = matches!(cause, Cause::Reconcile | Cause::Daemon);
-        cause == Cause::Resume || (runs_at_start && self.memory.existed_at_start && !self.memory.has_changed)
+        cause == Cause::Resume
+            || (runs_at_start && self.memory.existed_at_start && !self.memory.has_changed)
     }
 
     /// Why the handler with this index starts now.

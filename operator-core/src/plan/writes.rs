@@ -1,8 +1,8 @@
 //! The patches that an object gets: status first, then the `Edit` and the record in one.
 //!
-//! Each patch carries the `resourceVersion` that it was computed from. So it applies to exactly that
-//! state or fails, which makes it safe to send the whole list of finalizers. After a conflict, the next
-//! try tests only what it changes.
+//! Each patch carries the `resourceVersion` that it was computed from. So it applies to exactly
+//! that state or fails, which makes it safe to send the whole list of finalizers. After a conflict,
+//! the next try tests only what it changes.
 
 mod brake;
 mod changes;
@@ -48,7 +48,8 @@ impl Write {
         match patch.get_mut("metadata") {
             Some(edited) => {
                 for (key, value) in patch::members(&metadata) {
-                    edited[key] = patch::compose(&edited[key], value).unwrap_or_else(|| value.clone());
+                    edited[key] =
+                        patch::compose(&edited[key], value).unwrap_or_else(|| value.clone());
                 }
             }
             None => patch["metadata"] = metadata,
@@ -56,8 +57,8 @@ impl Write {
         Self { patch, part, change, adopts: false, seq, is_json_patch: false }
     }
 
-    /// For a JSON patch of the record: the state to go on from, without what others wrote meanwhile.
-    /// Otherwise an intent would be out of date before each attempt.
+    /// For a JSON patch of the record: the state to go on from, without what others wrote
+    /// meanwhile. Otherwise an intent would be out of date before each attempt.
     pub fn state_after(&self, before: &Object) -> Option<Object> {
         (self.is_json_patch && self.part == Part::Record && !before.body_missing())
             .then(|| before.patched(&self.patch))
@@ -65,10 +66,13 @@ impl Write {
 
     /// What this write alone made of `before`, given the server's reply to a JSON patch.
     fn own_effect(&self, before: &Object, reply: &Object) -> Object {
-        let edits_body = patch::members(&self.change).any(|(key, _)| key != "metadata" && key != "status");
-        let is_own = edits_body && reply.generation() == before.generation().map(|it| it.saturating_add(1));
+        let edits_body =
+            patch::members(&self.change).any(|(key, _)| key != "metadata" && key != "status");
+        let is_own =
+            edits_body && reply.generation() == before.generation().map(|it| it.saturating_add(1));
         let generation = if is_own { reply.generation() } else { before.generation() };
-        let metadata = json!({"generation": generation, "resourceVersion": reply.resource_version()});
+        let metadata =
+            json!({"generation": generation, "resourceVersion": reply.resource_version()});
         before
             .patched(&json_patch::as_stored(&self.change, before.value(), reply.value()))
             .patched(&patch::under("metadata", metadata))
@@ -131,12 +135,19 @@ impl Planner<'_> {
 
     /// The write that stores the record, adds or removes the finalizer, and removes `kopf`'s marks.
     /// `None` if nothing would change.
-    fn record_write(&self, object: &Object, finalizer: Option<bool>, kopf: Option<&Marks>) -> Option<Write> {
+    fn record_write(
+        &self,
+        object: &Object,
+        finalizer: Option<bool>,
+        kopf: Option<&Marks>,
+    ) -> Option<Write> {
         let removals = kopf.map(|marks| marks.removals(object)).unwrap_or_default();
-        let removal = (!removals.is_empty()).then(|| json!({"metadata": {"annotations": removals}}));
+        let removal =
+            (!removals.is_empty()).then(|| json!({"metadata": {"annotations": removals}}));
         let remaining = removal.map(|removal| object.patched(&removal));
         let mut own = MetadataPatch::default();
-        // The first record is sent with the finalizer, but `kept` is set only once that write succeeds.
+        // The first record is sent with the finalizer, but `kept` is set only once that write
+        // succeeds.
         let only_releases = finalizer == Some(false) && self.has_no_room();
         if (self.memory.kept || finalizer == Some(true)) && !only_releases {
             let base = remaining.as_ref().unwrap_or(object);
@@ -147,20 +158,27 @@ impl Planner<'_> {
         }
         if let Some(wanted) = finalizer {
             let is_kopfs = |entry: &str| kopf.is_some_and(|marks| marks.is_finalizer(entry));
-            let stays = |entry: &&str| !self.rules.owns_finalizer(object, entry) && !is_kopfs(entry);
+            let stays =
+                |entry: &&str| !self.rules.owns_finalizer(object, entry) && !is_kopfs(entry);
             let ours = wanted.then_some(self.rules.operator.finalizer());
             own.metadata["finalizers"] = object.finalizers().filter(stays).chain(ours).collect();
         }
-        (!own.metadata.is_null())
-            .then(|| Write { adopts: kopf.is_some(), ..Write::new(Part::Record, json!({}), own, object) })
+        (!own.metadata.is_null()).then(|| Write {
+            adopts: kopf.is_some(),
+            ..Write::new(Part::Record, json!({}), own, object)
+        })
     }
 
-    /// Notes the `seq` of a write that is about to be sent, so that its record is not taken for a peer's.
+    /// Notes the `seq` of a write that is about to be sent, so that its record is not taken for a
+    /// peer's.
     fn issue(&mut self, write: Write) -> Write {
         if let Some(seq) = write.seq {
             self.memory.record.seq = seq;
         }
-        Write { is_json_patch: self.memory.in_flight.as_ref().is_some_and(|it| it.had_conflict), ..write }
+        Write {
+            is_json_patch: self.memory.in_flight.as_ref().is_some_and(|it| it.had_conflict),
+            ..write
+        }
     }
 
     /// Issues the [`record_write`](Self::record_write), if one is needed.
@@ -189,8 +207,9 @@ impl Planner<'_> {
         !self.is_blocked(Part::Record)
     }
 
-    /// The write that stores a running handler's steps, or arms the sweep. `None` once it is stored, or
-    /// while the step's edits cannot be written, which [`Memory::has_step_edits`](super::Memory::has_step_edits) tells.
+    /// The write that stores a running handler's steps, or arms the sweep. `None` once it is
+    /// stored, or while the step's edits cannot be written, which
+    /// [`Memory::has_step_edits`](super::Memory::has_step_edits) tells.
     pub fn checkpoint(&mut self, object: &Object) -> Option<Write> {
         if !self.observe(object) || self.memory.gone {
             return None;
@@ -222,13 +241,16 @@ impl Planner<'_> {
         }
         match write.part {
             Part::Record => self.count_record_write(before),
-            _ if write.is_json_patch => self.landed(write, before, &write.own_effect(before, after)),
+            _ if write.is_json_patch => {
+                self.landed(write, before, &write.own_effect(before, after))
+            }
             _ => self.landed(write, before, after),
         }
         let key = self.rules.operator.record();
         let sent = write.patch["metadata"]["annotations"][key].as_str();
         let finalizers = write.patch["metadata"]["finalizers"].as_array();
-        let wanted = finalizers.map(|list| list.iter().any(|entry| entry == self.rules.operator.finalizer()));
+        let wanted = finalizers
+            .map(|list| list.iter().any(|entry| entry == self.rules.operator.finalizer()));
         // The reply to the write that completes a deletion may be the state before it.
         let undone = sent.is_some_and(|sent| after.annotation(key) != Some(sent))
             || wanted.is_some_and(|wanted| wanted != self.rules.holds(after));

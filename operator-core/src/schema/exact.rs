@@ -1,14 +1,15 @@
 //! Makes a derived schema accept what its Rust type decodes, and store all of it.
 //!
-//! It tightens only with bounds. Those ratchet: a stored object that breaks one can still be edited and
-//! deleted.
+//! It tightens only with bounds. Those ratchet: a stored object that breaks one can still be edited
+//! and deleted.
 
 use serde_json::{Map, Value, json};
 
 use super::PRESERVE;
 
 /// The keywords that say what a value is. A schema with none of them stands for any JSON.
-const DESCRIBING: [&str; 8] = ["type", "enum", "oneOf", "anyOf", "allOf", "$ref", PRESERVE, INT_OR_STRING];
+const DESCRIBING: [&str; 8] =
+    ["type", "enum", "oneOf", "anyOf", "allOf", "$ref", PRESERVE, INT_OR_STRING];
 const INT_OR_STRING: &str = "x-kubernetes-int-or-string";
 
 /// Where a schema lies.
@@ -28,7 +29,9 @@ pub fn make_exact(root: &mut Value) {
     }
     // Each writer sends only its own part of a status, and the first may be a lone condition.
     if let Some(Value::Object(status)) = members.get_mut("status") {
-        status.retain(|keyword, _| !["required", "oneOf", "anyOf", "not"].contains(&keyword.as_str()));
+        status.retain(|keyword, _| {
+            !["required", "oneOf", "anyOf", "not"].contains(&keyword.as_str())
+        });
     }
 }
 
@@ -85,12 +88,13 @@ fn bound_integer(keywords: &mut Map<String, Value>, place: Place<'_>) {
     keywords.entry("maximum").or_insert(most.into());
 }
 
-/// A `Quantity` has the same schema but no limit. Only the type's description or Kubernetes' own field
-/// names tell the two apart.
+/// A `Quantity` has the same schema but no limit. Only the type's description or Kubernetes' own
+/// field names tell the two apart.
 fn is_int_or_string(keywords: &Map<String, Value>, place: Place<'_>) -> bool {
     let description = keywords.get("description").and_then(Value::as_str).unwrap_or_default();
     let is_known = |field: &str| {
-        field.ends_with("Port") || ["port", "maxSurge", "maxUnavailable", "minAvailable"].contains(&field)
+        field.ends_with("Port")
+            || ["port", "maxSurge", "maxUnavailable", "minAvailable"].contains(&field)
     };
     keywords.contains_key(INT_OR_STRING)
         && (description.starts_with("IntOrString ") || place.field.is_some_and(is_known))
@@ -98,12 +102,14 @@ fn is_int_or_string(keywords: &Map<String, Value>, place: Place<'_>) -> bool {
 
 /// The server takes any list for a string that has a `format`. No list meets these bounds.
 fn refuse_list_for_format(keywords: &mut Map<String, Value>) {
-    if keywords.contains_key("format") && keywords.get("type").is_some_and(|kind| kind == "string") {
+    if keywords.contains_key("format") && keywords.get("type").is_some_and(|kind| kind == "string")
+    {
         keywords.extend([("minItems".into(), 1.into()), ("maxItems".into(), 0.into())]);
     }
 }
 
-/// The server refuses a null beside an `enum`, even one that lists it, but does not try `allOf` on a null.
+/// The server refuses a null beside an `enum`, even one that lists it, but does not try `allOf` on
+/// a null.
 fn allow_null_for_enum(keywords: &mut Map<String, Value>) {
     if keywords.get("nullable").is_some_and(|nullable| *nullable == true)
         && let Some(Value::Array(mut values)) = keywords.remove("enum")
@@ -120,7 +126,8 @@ mod tests {
     use super::*;
 
     fn corrected(field: Value) -> Value {
-        let mut root = json!({"properties": {"spec": {"type": "object", "properties": {"x": field}}}});
+        let mut root =
+            json!({"properties": {"spec": {"type": "object", "properties": {"x": field}}}});
         make_exact(&mut root);
         root["properties"]["spec"]["properties"]["x"].take()
     }

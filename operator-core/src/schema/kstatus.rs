@@ -12,15 +12,17 @@ pub fn add_kstatus(version: &mut Value) -> Result<(), String> {
     let Some(root) = version.pointer_mut("/schema/openAPIV3Schema") else { return Ok(()) };
     let status = &mut root["properties"]["status"];
     let conditions = &status["properties"][CONDITIONS];
-    let is_other = |schema: &Value, wanted: &str| schema["type"].as_str().is_some_and(|kind| kind != wanted);
+    let is_other =
+        |schema: &Value, wanted: &str| schema["type"].as_str().is_some_and(|kind| kind != wanted);
     if is_other(status, "object")
         || status["additionalProperties"].is_object()
         || is_other(conditions, "array")
         || is_other(&conditions["items"], "object")
         || is_other(&status["properties"][OBSERVED_GENERATION], "integer")
     {
-        return Err("`.kstatus()` needs a status that is a struct; where it has `conditions` and `observedGeneration`, \
-                    make them a `Vec<Condition>` and an `i64`".into());
+        return Err("`.kstatus()` needs a status that is a struct; where it has `conditions` and \
+                    `observedGeneration`, make them a `Vec<Condition>` and an `i64`"
+            .into());
     }
     let (text, number) = (json!({"type": "string"}), json!({"type": "integer", "format": "int64"}));
     let fields = json!({
@@ -48,7 +50,9 @@ pub fn add_kstatus(version: &mut Value) -> Result<(), String> {
 
 /// Whether a new object of this version of a CRD has an `observedGeneration`.
 pub fn has_kstatus_default(version: &Value) -> bool {
-    version.pointer("/schema/openAPIV3Schema/properties/status/default/observedGeneration").is_some()
+    version
+        .pointer("/schema/openAPIV3Schema/properties/status/default/observedGeneration")
+        .is_some()
 }
 
 fn add_missing(schema: &mut Value, wanted: &Value) {
@@ -68,7 +72,8 @@ mod tests {
     use super::*;
 
     fn with_status(status: Value) -> Result<Value, String> {
-        let mut version = json!({"schema": {"openAPIV3Schema": {"properties": {"status": status}}}});
+        let mut version =
+            json!({"schema": {"openAPIV3Schema": {"properties": {"status": status}}}});
         add_kstatus(&mut version)?;
         assert!(has_kstatus_default(&version));
         Ok(version["schema"]["openAPIV3Schema"]["properties"]["status"].take())
@@ -76,9 +81,13 @@ mod tests {
 
     #[test]
     fn the_default_fits_an_unsigned_field_and_a_map_is_refused() {
-        let unsigned = json!({"properties": {"observedGeneration": {"type": "integer", "minimum": 0.0}}});
+        let unsigned =
+            json!({"properties": {"observedGeneration": {"type": "integer", "minimum": 0.0}}});
         assert_eq!(with_status(unsigned).unwrap()["default"], json!({"observedGeneration": 0}));
         assert_eq!(with_status(Value::Null).unwrap()["default"], json!({"observedGeneration": -1}));
-        assert!(with_status(json!({"type": "object", "additionalProperties": {"type": "string"}})).is_err());
+        assert!(
+            with_status(json!({"type": "object", "additionalProperties": {"type": "string"}}))
+                .is_err()
+        );
     }
 }

@@ -1,7 +1,7 @@
 //! Lets a typed function convert an object that lacks required fields.
 //!
-//! The object is converted twice, with different placeholders in the gaps. What differs between the two
-//! results came from a placeholder, and is left out.
+//! The object is converted twice, with different placeholders in the gaps. What differs between the
+//! two results came from a placeholder, and is left out.
 
 use serde_json::{Map, Value, json};
 
@@ -13,21 +13,32 @@ pub const PLACEHOLDERS: [[u16; 2]; 3] = [[0, 1], [0, 1000], [1000, 1]];
 /// `value` with a placeholder made from `seed` in each required field that it lacks.
 pub fn completed(value: &Value, schema: &Value, seed: u16) -> Value {
     match value {
-        Value::Array(items) => items.iter().map(|item| completed(item, &schema["items"], seed)).collect(),
+        Value::Array(items) => {
+            items.iter().map(|item| completed(item, &schema["items"], seed)).collect()
+        }
         Value::Object(present) => {
-            let field = |key: &str| schema["properties"].get(key).unwrap_or(&schema["additionalProperties"]);
+            let field = |key: &str| {
+                schema["properties"].get(key).unwrap_or(&schema["additionalProperties"])
+            };
             let mut all: Map<_, _> = present
                 .iter()
                 .map(|(key, value)| (key.clone(), completed(value, field(key), seed)))
                 .collect();
-            let variants: Vec<_> =
-                ["oneOf", "anyOf"].iter().filter_map(|key| schema[key].as_array()).flatten().collect();
-            let begun =
-                variants.iter().filter(|variant| required(variant).any(|key| present.contains_key(key)));
-            let variant = begun
-                .min_by_key(|variant| required(variant).filter(|key| !present.contains_key(*key)).count());
+            let variants: Vec<_> = ["oneOf", "anyOf"]
+                .iter()
+                .filter_map(|key| schema[key].as_array())
+                .flatten()
+                .collect();
+            let begun = variants
+                .iter()
+                .filter(|variant| required(variant).any(|key| present.contains_key(key)));
+            let variant = begun.min_by_key(|variant| {
+                required(variant).filter(|key| !present.contains_key(*key)).count()
+            });
             let variant = variant.or(pick(&variants, seed));
-            for key in required(schema).chain(variant.into_iter().flat_map(|variant| required(variant))) {
+            for key in
+                required(schema).chain(variant.into_iter().flat_map(|variant| required(variant)))
+            {
                 all.entry(key).or_insert_with(|| placeholder(field(key), seed));
             }
             all.into()
@@ -60,7 +71,8 @@ fn placeholder(schema: &Value, seed: u16) -> Value {
         (Some("boolean"), _) => (seed > 0).into(),
         (Some("integer" | "number"), _) => {
             let least = schema["minimum"].as_f64().unwrap_or_default().max(0.0);
-            ((least + f64::from(seed)).min(schema["maximum"].as_f64().unwrap_or(f64::MAX)) as i64).into()
+            ((least + f64::from(seed)).min(schema["maximum"].as_f64().unwrap_or(f64::MAX)) as i64)
+                .into()
         }
         (_, Some("date-time")) => format!("{}-01-01T00:00:00Z", 2000 + seed).into(),
         (_, Some("byte")) => format!("{seed:04}").into(),
@@ -76,7 +88,9 @@ pub fn common(one: &Value, other: &Value) -> Option<Value> {
         (Value::Object(_), Value::Object(others)) => {
             let agreed = patch::members(one)
                 .filter_map(|(key, value)| Some((key.clone(), common(value, others.get(key)?)?)));
-            Some(agreed.collect::<Map<_, _>>()).filter(|members| !members.is_empty()).map(Value::from)
+            Some(agreed.collect::<Map<_, _>>())
+                .filter(|members| !members.is_empty())
+                .map(Value::from)
         }
         (Value::Array(items), Value::Array(others)) if items.len() == others.len() => {
             items.iter().zip(others).map(|(item, other)| common(item, other)).collect()

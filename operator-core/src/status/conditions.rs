@@ -57,8 +57,8 @@ pub fn find<'a>(status: Option<&'a Value>, kind: &str) -> Option<&'a Value> {
 pub(super) fn set(status: &mut Value, mut condition: Value, target: &Target<'_>) {
     let same_type = |other: &Value, condition: &Value| other["type"] == condition["type"];
     let stored = all(target.stored).iter().find(|stored| same_type(stored, &condition));
-    if let Some(stored) =
-        stored.filter(|stored| stored["status"] == condition["status"] && stored[TRANSITION].is_string())
+    if let Some(stored) = stored
+        .filter(|stored| stored["status"] == condition["status"] && stored[TRANSITION].is_string())
     {
         set_member(&mut condition, TRANSITION, stored[TRANSITION].clone());
     }
@@ -88,7 +88,8 @@ pub(super) fn replace_all(status: &mut Value, list: &[Value], target: &Target<'_
     set_member(status, CONDITIONS, list);
 }
 
-/// A merge patch for an object without its conditions' times, which differ from one try to the next.
+/// A merge patch for an object without its conditions' times, which differ from one try to the
+/// next.
 pub(crate) fn without_times(change: &Value) -> Value {
     let mut change = change.clone();
     if let Some(Value::Array(list)) = change.pointer_mut("/status/conditions") {

@@ -78,7 +78,8 @@ impl StatusPatch {
         patch::drop_nulls(&mut result);
         let mut rest = Self::Merge(result, variants);
         let conditions = rest.split_off_conditions();
-        let is_empty = matches!(&rest, Self::Merge(rest, _) if patch::members(rest).next().is_none());
+        let is_empty =
+            matches!(&rest, Self::Merge(rest, _) if patch::members(rest).next().is_none());
         (!is_empty).then_some(rest).into_iter().chain(conditions)
     }
 
@@ -116,9 +117,12 @@ impl StatusPatch {
                 variants::displace(status, change, variants, target.schema);
                 patch::merge(status, change);
             }
-            Self::Displace(keys) => {
-                variants::displace(status, &keys.iter().map(|key| (key, true)).collect(), &[], target.schema)
-            }
+            Self::Displace(keys) => variants::displace(
+                status,
+                &keys.iter().map(|key| (key, true)).collect(),
+                &[],
+                target.schema,
+            ),
             Self::Replace(key, value) => set_member(status, key, value.clone()),
             Self::ReplaceConditions(list) => conditions::replace_all(status, list, target),
             Self::MergeConditions(list) => {
@@ -126,7 +130,9 @@ impl StatusPatch {
                     conditions::set(status, condition.clone(), target);
                 }
             }
-            Self::SetCondition(condition) => conditions::set(status, condition.to_json(target), target),
+            Self::SetCondition(condition) => {
+                conditions::set(status, condition.to_json(target), target)
+            }
             Self::RemoveCondition(kind) => conditions::remove(status, kind),
             Self::Observe(generation) => {
                 set_member(status, OBSERVED_GENERATION, target.observed(*generation).into())
@@ -231,7 +237,11 @@ mod tests {
 
     use super::*;
 
-    fn applied(stored: Value, patches: impl IntoIterator<Item = StatusPatch>, kept: &[&str]) -> Value {
+    fn applied(
+        stored: Value,
+        patches: impl IntoIterator<Item = StatusPatch>,
+        kept: &[&str],
+    ) -> Value {
         let mut status = stored.clone();
         for patch in patches {
             patch.apply(&mut status, &Target { stored: Some(&stored), kept, ..Target::default() });
@@ -268,10 +278,15 @@ mod tests {
     fn a_merged_list_of_conditions_erases_only_what_the_sdk_does_not_keep() {
         let types = |listed: Value, kept| {
             let stored = json!({"conditions": [{"type": "Ready"}, {"type": "Other"}]});
-            applied(stored, StatusPatch::merging(json!({"conditions": listed}), Vec::new()), kept)["conditions"].take()
+            applied(stored, StatusPatch::merging(json!({"conditions": listed}), Vec::new()), kept)
+                ["conditions"]
+                .take()
         };
         assert_eq!(types(json!([]), &[]), json!([]));
         assert_eq!(types(json!([]), &["Ready"]), json!([{"type": "Ready"}, {"type": "Other"}]));
-        assert_eq!(types(json!([{"type": "New"}]), &["Ready"]), json!([{"type": "New"}, {"type": "Ready"}]));
+        assert_eq!(
+            types(json!([{"type": "New"}]), &["Ready"]),
+            json!([{"type": "New"}, {"type": "Ready"}])
+        );
     }
 }

@@ -1,7 +1,7 @@
 //! Lets an enum's new variant displace the old one. A plain merge would store the fields of both.
 //!
-//! JSON does not show where an enum is. serde shows it for a tagged enum, and the CRD's schema for an
-//! untagged or flattened one.
+//! JSON does not show where an enum is. serde shows it for a tagged enum, and the CRD's schema for
+//! an untagged or flattened one.
 
 use std::{borrow::Cow, fmt::Error};
 
@@ -37,8 +37,14 @@ pub fn variants_in(value: &impl Serialize) -> Vec<Variant> {
 }
 
 /// Removes from `stored` the variants that `change` has others for.
-pub(super) fn displace(stored: &mut Value, change: &Value, variants: &[Variant], schema: Option<&Value>) {
-    // Other handlers write beside an enum at the top level, so only the schema says what belongs to it.
+pub(super) fn displace(
+    stored: &mut Value,
+    change: &Value,
+    variants: &[Variant],
+    schema: Option<&Value>,
+) {
+    // Other handlers write beside an enum at the top level, so only the schema says what belongs to
+    // it.
     for Variant { path, tag } in variants.iter().filter(|variant| !variant.path.is_empty()) {
         let new = path.iter().fold(change, |value, key| &value[&**key]);
         let old = path.iter().try_fold(&mut *stored, |value, key| value.get_mut(&**key));
@@ -55,14 +61,18 @@ pub(super) fn displace(stored: &mut Value, change: &Value, variants: &[Variant],
 
 fn displace_by_schema(stored: &mut Value, change: &Value, schema: &Value) {
     let Value::Object(old) = stored else { return };
-    let branches = ["oneOf", "anyOf"].into_iter().filter_map(|key| schema[key].as_array()).flatten();
+    let branches =
+        ["oneOf", "anyOf"].into_iter().filter_map(|key| schema[key].as_array()).flatten();
     // `structural_enum` writes its `anyOf` as `not`, `allOf` and `not`.
-    let negated = schema["not"]["allOf"].as_array().into_iter().flatten().map(|branch| &branch["not"]);
+    let negated =
+        schema["not"]["allOf"].as_array().into_iter().flatten().map(|branch| &branch["not"]);
     let mut required = branches.chain(negated).filter_map(|branch| branch["required"].as_array());
     let is_set = |key: &Value| key.as_str().is_some_and(|key| !change[key].is_null());
     let keys_of_variants: Vec<_> = required.clone().flatten().collect();
     if required.any(|keys| keys.iter().all(is_set)) {
-        old.retain(|key, _| !change[key].is_null() || keys_of_variants.iter().all(|known| *known != key));
+        old.retain(|key, _| {
+            !change[key].is_null() || keys_of_variants.iter().all(|known| *known != key)
+        });
     }
     for (key, change) in patch::members(change) {
         if let Some(stored) = old.get_mut(key) {
@@ -75,7 +85,8 @@ fn displace_by_schema(stored: &mut Value, change: &Value, schema: &Value) {
     }
 }
 
-/// A serializer that writes nothing. An error only means that there is nothing more to find in a value.
+/// A serializer that writes nothing. An error only means that there is nothing more to find in a
+/// value.
 #[derive(Default)]
 struct Finder {
     path: Vec<Cow<'static, str>>,
@@ -91,7 +102,11 @@ impl Finder {
         self.found.push(Variant { path: self.path.clone(), tag });
     }
 
-    fn enter<T: Serialize + ?Sized>(&mut self, key: Cow<'static, str>, value: &T) -> Result<(), Error> {
+    fn enter<T: Serialize + ?Sized>(
+        &mut self,
+        key: Cow<'static, str>,
+        value: &T,
+    ) -> Result<(), Error> {
         let depth = self.path.len();
         self.path.push(key);
         let _ = value.serialize(&mut *self);
@@ -143,7 +158,12 @@ impl Serializer for &mut Finder {
         value.serialize(self)
     }
 
-    fn serialize_unit_variant(self, name: &'static str, _: u32, _: &'static str) -> Result<(), Error> {
+    fn serialize_unit_variant(
+        self,
+        name: &'static str,
+        _: u32,
+        _: &'static str,
+    ) -> Result<(), Error> {
         self.unit_of = Some(name);
         Ok(())
     }
@@ -196,12 +216,17 @@ impl SerializeStruct for &mut Finder {
     type Ok = ();
     type Error = Error;
 
-    fn serialize_field<T: Serialize + ?Sized>(&mut self, key: &'static str, value: &T) -> Result<(), Error> {
+    fn serialize_field<T: Serialize + ?Sized>(
+        &mut self,
+        key: &'static str,
+        value: &T,
+    ) -> Result<(), Error> {
         let begun = self.begun.take();
         self.unit_of = None;
         self.enter(key.into(), value)?;
-        // serde writes a tag as the first field. With `tag` alone it is a bare `str`, which no real field
-        // can be. With `content` too, it is a unit variant of an enum that is named like the struct.
+        // serde writes a tag as the first field. With `tag` alone it is a bare `str`, which no real
+        // field can be. With `content` too, it is a unit variant of an enum that is named like the
+        // struct.
         let is_unsized = size_of::<&T>() > size_of::<usize>();
         if begun.is_some() && (is_unsized || self.unit_of == begun) {
             self.note(Some(key));
@@ -219,7 +244,11 @@ impl SerializeStructVariant for &mut Finder {
     type Ok = ();
     type Error = Error;
 
-    fn serialize_field<T: Serialize + ?Sized>(&mut self, key: &'static str, value: &T) -> Result<(), Error> {
+    fn serialize_field<T: Serialize + ?Sized>(
+        &mut self,
+        key: &'static str,
+        value: &T,
+    ) -> Result<(), Error> {
         self.enter(key.into(), value)
     }
 
@@ -286,13 +315,24 @@ mod tests {
             t: &'static str,
         }
         fn check(new: impl Serialize, stored: Value, expected: Value) {
-            assert_eq!(merged(json!({"x": stored}), BTreeMap::from([("x", Some(new))]), None)["x"], expected);
+            assert_eq!(
+                merged(json!({"x": stored}), BTreeMap::from([("x", Some(new))]), None)["x"],
+                expected
+            );
         }
         check(External::New { b: 2 }, json!({"Old": {"a": 1}}), json!({"New": {"b": 2}}));
         check(External::New { b: 2 }, json!({"New": {"a": 1}}), json!({"New": {"a": 1, "b": 2}}));
         check(Internal::New { b: 2 }, json!({"t": "Old", "a": 1}), json!({"t": "New", "b": 2}));
-        check(Internal::New { b: 2 }, json!({"t": "New", "a": 1}), json!({"t": "New", "a": 1, "b": 2}));
-        check(Adjacent::New { b: 2 }, json!({"t": "Old", "c": {"a": 1}}), json!({"t": "New", "c": {"b": 2}}));
+        check(
+            Internal::New { b: 2 },
+            json!({"t": "New", "a": 1}),
+            json!({"t": "New", "a": 1, "b": 2}),
+        );
+        check(
+            Adjacent::New { b: 2 },
+            json!({"t": "Old", "c": {"a": 1}}),
+            json!({"t": "New", "c": {"b": 2}}),
+        );
         check(Plain { t: "New" }, json!({"t": "Old", "a": 1}), json!({"t": "New", "a": 1}));
     }
 
@@ -300,7 +340,13 @@ mod tests {
     fn the_schema_finds_a_flattened_enum_and_leaves_its_neighbours() {
         let schema = json!({"oneOf": [{"required": ["Old"]}, {"required": ["New"]}]});
         let stored = json!({"Old": 1, "other": 1});
-        assert_eq!(merged(stored.clone(), json!({"New": 2}), Some(&schema)), json!({"New": 2, "other": 1}));
-        assert_eq!(merged(stored, json!({"other": 2}), Some(&schema)), json!({"Old": 1, "other": 2}));
+        assert_eq!(
+            merged(stored.clone(), json!({"New": 2}), Some(&schema)),
+            json!({"New": 2, "other": 1})
+        );
+        assert_eq!(
+            merged(stored, json!({"other": 2}), Some(&schema)),
+            json!({"Old": 1, "other": 2})
+        );
     }
 }

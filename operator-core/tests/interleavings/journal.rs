@@ -49,7 +49,10 @@ fn matches(object: &Object) -> bool {
     object.label("skip").is_none()
 }
 
-fn of_kind(rules: &Rules, wanted: fn(&Kind) -> bool) -> impl Iterator<Item = (HandlerIndex, &Handler)> {
+fn of_kind(
+    rules: &Rules,
+    wanted: fn(&Kind) -> bool,
+) -> impl Iterator<Item = (HandlerIndex, &Handler)> {
     rules.indexed().filter(move |(_, handler)| wanted(&handler.kind))
 }
 
@@ -57,7 +60,11 @@ impl Journal {
     pub fn crashed(&mut self, server: &Server) {
         self.life += 1;
         self.lost.extend(
-            server.object.iter().filter(|_| server.record_tampered).map(|object| object.uid().to_owned()),
+            server
+                .object
+                .iter()
+                .filter(|_| server.record_tampered)
+                .map(|object| object.uid().to_owned()),
         );
     }
 
@@ -88,8 +95,10 @@ impl Journal {
         if let Some(last) = self.last(seen, run.handler).filter(|last| last.life == self.life)
             && let Some(ended) = last.success
         {
-            let later =
-                server.history.iter().filter(|state| state.object.version().supersedes(last.seen.version()));
+            let later = server
+                .history
+                .iter()
+                .filter(|state| state.object.version().supersedes(last.seen.version()));
             let mut later = later.filter(|state| state.object.uid() == seen.uid());
             let justified = match run.cause {
                 Cause::Create | Cause::Resume => false,
@@ -104,7 +113,8 @@ impl Journal {
             };
             assert!(justified, "guarantee 2: {} ran again without a cause", handler.key);
         }
-        if matches!(run.cause, Cause::Update | Cause::Field | Cause::Timer | Cause::Daemon) && !lost {
+        if matches!(run.cause, Cause::Update | Cause::Field | Cause::Timer | Cause::Daemon) && !lost
+        {
             let mut creates = of_kind(rules, |kind| matches!(kind, Kind::Create));
             assert!(
                 creates.all(|(index, _)| self.succeeded(seen, index)),
@@ -114,7 +124,9 @@ impl Journal {
         }
         if !matches!(run.cause, Cause::Delete | Cause::Unmatched | Cause::Finally) {
             let guarded =
-                of_kind(rules, |kind| matches!(kind, Kind::Delete { .. } | Kind::Daemon { .. })).count() > 0;
+                of_kind(rules, |kind| matches!(kind, Kind::Delete { .. } | Kind::Daemon { .. }))
+                    .count()
+                    > 0;
             assert!(
                 matches(seen) && !seen.is_deleting(),
                 "{} ran for an object that is not its own",
@@ -135,20 +147,27 @@ impl Journal {
         if handler.has_finally && !lost {
             let stored = self.steps.get(&(seen.uid().into(), run.since)).copied().unwrap_or(0);
             assert!(run.steps.len() >= stored, "a finished step was forgotten");
-            let new_round = self.last(seen, run.handler).is_some_and(|last| last.since != run.since);
+            let new_round =
+                self.last(seen, run.handler).is_some_and(|last| last.since != run.since);
             assert!(
                 !new_round || (self.closed(rules, seen, run.handler) && run.steps.is_empty()),
                 "a change was left open"
             );
         }
         self.order += 1;
-        let call =
-            Call { order: self.order, seen: seen.clone(), since: run.since, success: None, life: self.life };
+        let call = Call {
+            order: self.order,
+            seen: seen.clone(),
+            since: run.since,
+            success: None,
+            life: self.life,
+        };
         self.calls.insert((seen.uid().into(), run.handler), call);
     }
 
     pub fn ended(&mut self, run: &Run, seen: &Object, succeeded: bool, now: Time) {
-        self.calls.get_mut(&(seen.uid().into(), run.handler)).unwrap().success = succeeded.then_some(now);
+        self.calls.get_mut(&(seen.uid().into(), run.handler)).unwrap().success =
+            succeeded.then_some(now);
     }
 
     fn closed(&self, rules: &Rules, object: &Object, index: HandlerIndex) -> bool {
@@ -165,13 +184,19 @@ impl Journal {
         let wanted = of_kind(rules, |kind| matches!(kind, Kind::Daemon { .. })).count();
         assert_eq!(daemons, live.map_or(0, |_| wanted), "a daemon is missing or left over");
         let Some(object) = live else {
-            let held = server.object.as_ref().is_some_and(|object| object.is_held_by(&rules.operator));
+            let held =
+                server.object.as_ref().is_some_and(|object| object.is_held_by(&rules.operator));
             return assert!(!held, "guarantee 5: the finalizer is stranded");
         };
-        assert_eq!(object.value()["status"]["created"], true, "guarantee 1: create's result is missing");
+        assert_eq!(
+            object.value()["status"]["created"],
+            true,
+            "guarantee 1: create's result is missing"
+        );
         for (index, handler) in rules.indexed() {
-            let current =
-                |call: &Call| call.success.is_some() && input(handler, &call.seen) == input(handler, object);
+            let current = |call: &Call| {
+                call.success.is_some() && input(handler, &call.seen) == input(handler, object)
+            };
             let own = self.last(object, index);
             let up_to_date = match handler.kind {
                 Kind::Timer(_) => self.succeeded(object, index),
@@ -183,7 +208,8 @@ impl Journal {
                 Kind::Update => {
                     let creates = of_kind(rules, |kind| matches!(kind, Kind::Create))
                         .filter_map(|(index, _)| self.last(object, index));
-                    let untold = creates.filter(|create| own.is_none_or(|own| own.order < create.order));
+                    let untold =
+                        creates.filter(|create| own.is_none_or(|own| own.order < create.order));
                     untold.chain(own).all(current)
                         && (!handler.has_finally || self.closed(rules, object, index))
                 }

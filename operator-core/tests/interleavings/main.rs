@@ -24,8 +24,12 @@ const TICK: Duration = Duration::from_secs(40);
 /// Which handlers an operator has varies with the seed.
 fn rules(rng: &mut Rng) -> Rules {
     let field = |path: &str| Some(path.parse().unwrap());
-    let timer =
-        Timer { period: Period::Interval(TICK), initial_delay: Duration::ZERO, idle: None, sharp: false };
+    let timer = Timer {
+        period: Period::Interval(TICK),
+        initial_delay: Duration::ZERO,
+        idle: None,
+        sharp: false,
+    };
     let mut handlers = vec![
         Handler::new("first", Kind::Create, None),
         Handler::new("second", Kind::Create, None),
@@ -60,7 +64,15 @@ impl World {
         let (rules, mut server) = (rules(&mut rng), Server::new(rng.bool()));
         server.create(false);
         let process = Process::start(&mut server);
-        Self { rng, rules, now: Time(1_000_000), server, process, journal: Journal::default(), stormy: true }
+        Self {
+            rng,
+            rules,
+            now: Time(1_000_000),
+            server,
+            process,
+            journal: Journal::default(),
+            stormy: true,
+        }
     }
 
     fn restart(&mut self) {
@@ -76,9 +88,9 @@ impl World {
             0..6 => server.edit(json!({"spec": {"a": value}})),
             6..9 => server.edit(json!({"spec": {"b": value}})),
             9..11 => server.edit(json!({"status": {"phase": value}})),
-            11..13 => {
-                server.edit(json!({"metadata": {"labels": {"skip": (rng.u8(..3) == 0).then_some("yes")}}}))
-            }
+            11..13 => server.edit(
+                json!({"metadata": {"labels": {"skip": (rng.u8(..3) == 0).then_some("yes")}}}),
+            ),
             13..15 => server.toggle_foreign_finalizer(),
             15 => server.delete(),
             16..19 => server.create(rng.bool()),
@@ -138,7 +150,9 @@ fn the_guarantees_hold_in_every_interleaving() {
     };
     let causes: HashSet<_> = std::thread::scope(|scope| {
         let halves = [0, 1].map(|half| {
-            scope.spawn(move || (half..INTERLEAVINGS).step_by(2).flat_map(play).collect::<HashSet<_>>())
+            scope.spawn(move || {
+                (half..INTERLEAVINGS).step_by(2).flat_map(play).collect::<HashSet<_>>()
+            })
         });
         halves.into_iter().flat_map(|half| half.join().unwrap()).collect()
     });

@@ -1,11 +1,15 @@
-//! A model of the runtime: it keeps the newest state, and does what the planner says, a move at a time.
+//! A model of the runtime: it keeps the newest state, and does what the planner says, a move at a
+//! time.
 
 use std::collections::VecDeque;
 
 use operator_core::{
     failure::{Cause as Why, Denier, Failure},
     object::Object,
-    plan::{Cause, Fault, FaultKind, Handler, Matcher, Memory, Outcome, Planner, Recovery, Run, Step, Write},
+    plan::{
+        Cause, Fault, FaultKind, Handler, Matcher, Memory, Outcome, Planner, Recovery, Run, Step,
+        Write,
+    },
     status::Patch,
 };
 use serde_json::{Value, json};
@@ -89,7 +93,9 @@ fn patches(name: &str, seen: &Object) -> Vec<Value> {
     let a = &seen.value()["spec"]["a"];
     match name {
         "first" => vec![json!({"status": {"created": true, "phase": 1}})],
-        "any" => vec![json!({"status": {"a": a}, "metadata": {"labels": {"handled": a.to_string()}}})],
+        "any" => {
+            vec![json!({"status": {"a": a}, "metadata": {"labels": {"handled": a.to_string()}}})]
+        }
         "level" => vec![json!({"status": {"level": a}})],
         "tick" => vec![json!({"status": {"healthy": true}})],
         _ => Vec::new(),
@@ -131,7 +137,9 @@ impl World {
     fn plan(&mut self) -> bool {
         let daemon_fails = self.unlucky(8);
         let Some(slot) = self.process.slots.front_mut() else { return false };
-        if let Some((run, seen, _)) = slot.daemon.take_if(|(_, _, stopping)| *stopping || daemon_fails) {
+        if let Some((run, seen, _)) =
+            slot.daemon.take_if(|(_, _, stopping)| *stopping || daemon_fails)
+        {
             self.finish(&run, &seen, daemon_fails.then_some(FaultKind::Plain));
             return true;
         }
@@ -208,7 +216,8 @@ impl World {
                 true
             }
             Err(failure) => {
-                let recovery = self.planner(|planner| planner.write_failed(write, object, &failure));
+                let recovery =
+                    self.planner(|planner| planner.write_failed(write, object, &failure));
                 self.process.slots[0].stale = recovery != Recovery::Replan;
                 false
             }
@@ -218,7 +227,8 @@ impl World {
     /// Finishes one more step of a running handler, or the handler.
     fn work(&mut self, mut run: Run, seen: Object) {
         let stepped = &*self.rules.handlers[run.handler].key == "stepped/update/spec.a";
-        let step = ["one", "two"].into_iter().find(|step| stepped && !run.steps.contains_key(*step));
+        let step =
+            ["one", "two"].into_iter().find(|step| stepped && !run.steps.contains_key(*step));
         let fault = match self.rng.u8(..12) {
             0 | 1 if self.stormy => Some(FaultKind::Plain),
             2 if self.stormy => Some(FaultKind::Waiting(None)),
@@ -238,8 +248,11 @@ impl World {
 
     fn finish(&mut self, run: &Run, seen: &Object, fault: Option<FaultKind>) {
         let name = &self.rules.handlers[run.handler].name;
-        let patches =
-            if fault.is_none() && run.cause != Cause::Finally { patches(name, seen) } else { Vec::new() };
+        let patches = if fault.is_none() && run.cause != Cause::Finally {
+            patches(name, seen)
+        } else {
+            Vec::new()
+        };
         let fault = fault.map(|kind| Fault { kind, message: "failed".into(), reason: None });
         if self.server.trace {
             println!("{name} ended: {fault:?}");

@@ -115,8 +115,9 @@ impl Server {
     pub fn repeat_an_old_event(&mut self, rng: &mut Rng) {
         let delivered = self.history.len().saturating_sub(self.events.len());
         let current = self.object.as_ref().map(Object::uid);
-        if let Some(state) =
-            rng.choice(&self.history[..delivered]).filter(|state| Some(state.object.uid()) == current)
+        if let Some(state) = rng
+            .choice(&self.history[..delivered])
+            .filter(|state| Some(state.object.uid()) == current)
         {
             self.events.push_front((state.object.clone(), false));
         }
@@ -135,9 +136,11 @@ impl Server {
             operation["op"] != "test" || *found.unwrap_or(&Value::Null) == operation["value"]
         };
         let applies = match write.is_json_patch {
-            true => {
-                json_patch::guarded(&write.patch, meant_for.value()).as_array().unwrap().iter().all(holds)
-            }
+            true => json_patch::guarded(&write.patch, meant_for.value())
+                .as_array()
+                .unwrap()
+                .iter()
+                .all(holds),
             false => write.patch["metadata"]["resourceVersion"] == before.resource_version(),
         };
         if !applies {
@@ -157,7 +160,10 @@ impl Server {
         let theirs = |object: &Object| object.finalizers().filter(|entry| *entry != OURS).count();
         assert_eq!(theirs(&before), theirs(&after), "guarantee 5: another finalizer was touched");
         let added = after.finalizers().count() > before.finalizers().count();
-        assert!(!(added && before.is_deleting()), "guarantee 5: a finalizer was added during deletion");
+        assert!(
+            !(added && before.is_deleting()),
+            "guarantee 5: a finalizer was added during deletion"
+        );
         Ok(after)
     }
 }

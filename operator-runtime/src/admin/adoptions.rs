@@ -15,9 +15,12 @@ pub(super) struct Candidate {
 }
 
 /// The candidates by their controller's UID. There are none without the flag.
-pub(super) async fn preview(context: &CommandContext) -> Result<HashMap<String, Vec<Candidate>>, Error> {
+pub(super) async fn preview(
+    context: &CommandContext,
+) -> Result<HashMap<String, Vec<Candidate>>, Error> {
     let mut found: HashMap<_, Vec<_>> = HashMap::new();
-    for spec in context.registry.specs().filter(|spec| spec.is_child_kind() && spec.adopts_children) {
+    for spec in context.registry.specs().filter(|spec| spec.is_child_kind() && spec.adopts_children)
+    {
         for scope in context.scopes(vec![&spec.id], None).await? {
             let visit = |raw: &operator_core::raw::RawObject<'_>| {
                 let child = spec
@@ -25,7 +28,8 @@ pub(super) async fn preview(context: &CommandContext) -> Result<HashMap<String, 
                     .then(|| scope.parse(&raw.without_body()))
                     .filter(children::is_adoptable);
                 if let Some(child) = child
-                    && let Some(uid) = children::controller(&child).and_then(|owner| owner["uid"].as_str())
+                    && let Some(uid) =
+                        children::controller(&child).and_then(|owner| owner["uid"].as_str())
                 {
                     let namespace = child.namespace().map(str::to_owned);
                     found.entry(uid.to_owned()).or_default().push(Candidate {
@@ -42,16 +46,23 @@ pub(super) async fn preview(context: &CommandContext) -> Result<HashMap<String, 
 }
 
 /// A line for each of `candidates` that `parent` would take.
-pub(super) fn notes(functions: &Functions, parent: &Object, candidates: &[Candidate]) -> Vec<String> {
+pub(super) fn notes(
+    functions: &Functions,
+    parent: &Object,
+    candidates: &[Candidate],
+) -> Vec<String> {
     let is_taken = |candidate: &&Candidate| {
         let is_handled =
             functions.makers_of(&candidate.kind).any(|maker| maker.handler.filter.selects(parent));
-        is_handled && !parent.is_deleting() && children::can_own(parent, candidate.namespace.as_deref())
+        is_handled
+            && !parent.is_deleting()
+            && children::can_own(parent, candidate.namespace.as_deref())
     };
     let note = |Candidate { kind, label, .. }: &Candidate| match functions.sole_maker_of(kind) {
         Some(handler) => format!("would adopt {label}; `sync` in {handler} could then prune it"),
         None => format!(
-            "would adopt {label}; no `sync` prunes it until it has been applied, since several handlers make its kind"
+            "would adopt {label}; no `sync` prunes it until it has been applied, since several \
+             handlers make its kind"
         ),
     };
     candidates.iter().filter(is_taken).map(note).collect()

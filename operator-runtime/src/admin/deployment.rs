@@ -11,30 +11,40 @@ use operator_core::lease::{self, Lease};
 pub(super) async fn warnings(context: &CommandContext) -> Vec<(&'static str, String)> {
     let CommandContext { api, config, registry, .. } = context;
     let mut warnings = Vec::new();
-    for (attribute, kind) in [(Attribute::Mutate, "mutating"), (Attribute::Validate, "validating")] {
+    for (attribute, kind) in [(Attribute::Mutate, "mutating"), (Attribute::Validate, "validating")]
+    {
         let (wanted, name) =
             (hooks(registry, attribute), format!("{kind}webhookconfigurations/{}", config.name));
         if config.webhooks.mode != WebhookMode::Static || wanted.is_empty() {
             continue;
         }
-        let Ok(found) = api.get_optional(&format!("/apis/admissionregistration.k8s.io/v1/{name}")).await
+        let Ok(found) =
+            api.get_optional(&format!("/apis/admissionregistration.k8s.io/v1/{name}")).await
         else {
             continue;
         };
         let found = found.unwrap_or_default();
         let entries = || found["webhooks"].as_array().into_iter().flatten();
-        if let Some(hook) = wanted.iter().find(|hook| entries().all(|entry| entry["name"] != hook.name)) {
-            warnings
-                .push(("webhooks", format!("{name} lacks {}; apply this release's manifests", hook.name)));
+        if let Some(hook) =
+            wanted.iter().find(|hook| entries().all(|entry| entry["name"] != hook.name))
+        {
+            warnings.push((
+                "webhooks",
+                format!("{name} lacks {}; apply this release's manifests", hook.name),
+            ));
         } else if entries().any(|entry| entry["clientConfig"]["caBundle"].is_null()) {
-            warnings
-                .push(("webhooks", format!("{name} has no caBundle; check that cert-manager is running")));
+            warnings.push((
+                "webhooks",
+                format!("{name} has no caBundle; check that cert-manager is running"),
+            ));
         }
     }
     if config.election.is_some() {
-        let deployed = Deployed { api, operator: &registry.name, namespace: Some(context.own_namespace()) };
+        let deployed =
+            Deployed { api, operator: &registry.name, namespace: Some(context.own_namespace()) };
         let is_take_over = |lease: &Lease| lease.name == lease::take_over_name(&registry.name);
-        let waits = |seconds| progress(format!("watching the Lease of a --take-over for up to {seconds}s"));
+        let waits =
+            |seconds| progress(format!("watching the Lease of a --take-over for up to {seconds}s"));
         if let Ok(Some(Lease { holder, .. })) = deployed.renewed(is_take_over, waits).await {
             warnings.push((
                 "election",

@@ -1,4 +1,5 @@
-//! `doctor`: checks the login, the resources and every permission, and says how to fix each failure.
+//! `doctor`: checks the login, the resources and every permission, and says how to fix each
+//! failure.
 
 use std::collections::HashMap;
 
@@ -42,7 +43,12 @@ struct Check {
 
 impl Check {
     fn passed(check: impl ToString, detail: impl ToString) -> Self {
-        Self { check: check.to_string(), result: Verdict::Ok, detail: detail.to_string(), fix: None }
+        Self {
+            check: check.to_string(),
+            result: Verdict::Ok,
+            detail: detail.to_string(),
+            fix: None,
+        }
     }
 
     fn warning(check: impl ToString, detail: impl ToString) -> Self {
@@ -86,13 +92,17 @@ pub(crate) async fn run(
                 checks.extend(field_selectors(&context, &namespaces, &discovered).await);
                 checks.extend(installed_crds(&context, &options).await);
                 let deployed = deployment::warnings(&context).await;
-                checks.extend(deployed.into_iter().map(|(check, warning)| Check::warning(check, warning)));
+                checks.extend(
+                    deployed.into_iter().map(|(check, warning)| Check::warning(check, warning)),
+                );
                 let unknown = context.registry.unknown_fields(&context.api, &context.config).await;
                 checks.extend(unknown.into_iter().map(|warning| Check::warning("fields", warning)));
                 checks.extend(rights(&context, &options, &user, &namespaces, &discovered).await?);
                 checks
             }
-            Ok(user) => vec![Check::failed("login", format!("the server takes us for {user}"), fix_login)],
+            Ok(user) => {
+                vec![Check::failed("login", format!("the server takes us for {user}"), fix_login)]
+            }
             Err(failure) => vec![Check::failed("login", failure, fix_login)],
         },
     };
@@ -101,10 +111,13 @@ pub(crate) async fn run(
         let result = if check.result == Verdict::Failed { "FAILED" } else { "warning" };
         [result.to_owned(), check.check.clone(), check.detail.clone()]
     };
-    let (passed, others): (Vec<_>, Vec<_>) = checks.iter().partition(|check| check.result == Verdict::Ok);
+    let (passed, others): (Vec<_>, Vec<_>) =
+        checks.iter().partition(|check| check.result == Verdict::Ok);
     let mut text = match others.is_empty() {
         true => String::new(),
-        false => table::render(["RESULT", "CHECK", "DETAIL"], others.iter().map(row).collect()) + "\n",
+        false => {
+            table::render(["RESULT", "CHECK", "DETAIL"], others.iter().map(row).collect()) + "\n"
+        }
     };
     if let Some(login) = passed.first() {
         text += &format!("{} checks passed, as {}.\n", passed.len(), login.detail);
@@ -115,15 +128,23 @@ pub(crate) async fn run(
     let mut fixes: Vec<_> = checks.iter().filter_map(|check| check.fix.as_deref()).collect();
     fixes.dedup();
     if failed > 0 {
-        text +=
-            &format!("{failed} of {} checks failed. To fix that:\n  {}\n", checks.len(), fixes.join("\n  "));
+        text += &format!(
+            "{failed} of {} checks failed. To fix that:\n  {}\n",
+            checks.len(),
+            fixes.join("\n  ")
+        );
     }
     Ok(Report { text, json: json!({"ok": failed == 0, "checks": checks}), is_well: failed == 0 })
 }
 
 /// What `options.user` may not do, and how to fix that. With no user, nothing is checked.
-pub(super) async fn lacking(context: &CommandContext, options: &Options<'_>) -> Result<Vec<String>, Error> {
-    let (Some(user), mut discovered) = (options.user, HashMap::new()) else { return Ok(Vec::new()) };
+pub(super) async fn lacking(
+    context: &CommandContext,
+    options: &Options<'_>,
+) -> Result<Vec<String>, Error> {
+    let (Some(user), mut discovered) = (options.user, HashMap::new()) else {
+        return Ok(Vec::new());
+    };
     resources(context, options, &mut discovered).await;
     let checks = rights(context, options, user, context.namespaces().await?, &discovered).await?;
     let mut fixes: Vec<_> = checks.iter().filter_map(|check| check.fix.clone()).collect();
@@ -131,8 +152,10 @@ pub(super) async fn lacking(context: &CommandContext, options: &Options<'_>) -> 
     if !fixes.is_empty() && !user.starts_with("system:serviceaccount:") {
         fixes.push("name a ServiceAccount as system:serviceaccount:NAMESPACE:NAME".into());
     }
-    let lacks =
-        checks.iter().filter(|check| check.fix.is_some()).map(|it| format!("{}: {}", it.check, it.detail));
+    let lacks = checks
+        .iter()
+        .filter(|check| check.fix.is_some())
+        .map(|it| format!("{}: {}", it.check, it.detail));
     Ok(lacks.chain(fixes.iter().map(|fix| format!("to fix that, {fix}"))).collect())
 }
 
@@ -152,7 +175,9 @@ async fn resources(
         checks.push(match client::discover(api, id).await {
             Ok(Discovered::Served(served)) => {
                 let detail = format!("as {}", served.kind);
-                discovered.extend(registry.specs().any(|spec| spec.id == *id).then(|| (id.clone(), served)));
+                discovered.extend(
+                    registry.specs().any(|spec| spec.id == *id).then(|| (id.clone(), served)),
+                );
                 Check::passed(check, detail)
             }
             Ok(Discovered::Missing(_)) if config.optional.contains(id) => {
@@ -188,7 +213,10 @@ async fn scope(context: &CommandContext) -> (Option<Check>, Namespaces) {
                 Some(Check::warning(check, format!("no namespace matches yet ({filter})"))),
                 namespaces.clone(),
             ),
-            count => (Some(Check::passed(check, format!("{count} namespaces match"))), namespaces.clone()),
+            count => (
+                Some(Check::passed(check, format!("{count} namespaces match"))),
+                namespaces.clone(),
+            ),
         },
         Err(error) => (Some(Check::warning(check, error)), Namespaces::All),
     }
@@ -205,7 +233,11 @@ async fn field_selectors(
         let Some(served) = discovered.get(&spec.id) else { continue };
         let namespace = namespaces.to_list(served.namespaced).pop().flatten();
         if let Ok(Some(why)) = spec.unsupported_fields(&context.api, namespace).await {
-            checks.push(Check::failed("field selectors", why, "correct the `fields` that is named above"));
+            checks.push(Check::failed(
+                "field selectors",
+                why,
+                "correct the `fields` that is named above",
+            ));
         }
     }
     checks
@@ -216,19 +248,30 @@ async fn installed_crds(context: &CommandContext, options: &Options<'_>) -> Vec<
     let (config, Options { program, migrate, .. }) = (&context.config, options);
     let ids = config.crds.iter().map(|crd| &crd.id).chain(&config.kstatus);
     let mut checks = Vec::new();
-    for (name, id) in ids.map(|id| (id.to_string(), id)).collect::<std::collections::BTreeMap<_, _>>() {
-        let Ok(Some(crd)) = context.api.get_optional(&format!("{CRDS}/{name}")).await else { continue };
+    for (name, id) in
+        ids.map(|id| (id.to_string(), id)).collect::<std::collections::BTreeMap<_, _>>()
+    {
+        let Ok(Some(crd)) = context.api.get_optional(&format!("{CRDS}/{name}")).await else {
+            continue;
+        };
         let (storage, stored) = migrate::versions_of(&crd);
         let check = format!("{name} is stored in one version");
         checks.push(if stored.iter().all(|version| *version == storage) {
             Check::passed(check, storage)
         } else {
             let stored = stored.join(", ");
-            Check::warning(check, format!("it may have objects in {stored}; run `{program} {migrate} {name}` before a release drops one"))
+            Check::warning(
+                check,
+                format!(
+                    "it may have objects in {stored}; run `{program} {migrate} {name}` before a \
+                     release drops one"
+                ),
+            )
         });
         let mut versions = crd["spec"]["versions"].as_array().into_iter().flatten();
         if config.has_kstatus(id) && !versions.any(has_kstatus_default) {
-            let detail = "its `status.observedGeneration` has no default, so a new object passes for ready; install the CRD again, or give that field the default -1";
+            let detail = "its `status.observedGeneration` has no default, so a new object passes \
+                          for ready; install the CRD again, or give that field the default -1";
             checks.push(Check::warning(format!("{name} suits kstatus"), detail));
         }
     }
@@ -249,10 +292,16 @@ async fn rights(
     let own_namespace = given
         .or(account.filter(|_| options.user.is_some()).map(|(namespace, _)| namespace))
         .unwrap_or(context.own_namespace());
-    let found =
-        permissions::needed(&context.config, &context.registry, own_namespace, namespaces, discovered)?;
+    let found = permissions::needed(
+        &context.config,
+        &context.registry,
+        own_namespace,
+        namespaces,
+        discovered,
+    )?;
     let Options { program, flags, .. } = options;
-    let place = if given.is_none() { format!(" --own-namespace={own_namespace}") } else { String::new() };
+    let place =
+        if given.is_none() { format!(" --own-namespace={own_namespace}") } else { String::new() };
     let generated = format!("{program} rbac{flags}{place}");
     let own_account = context.registry.name.dashed();
     let bind = format!("bind {user} to the roles that `{generated}` prints");
@@ -269,13 +318,18 @@ async fn rights(
         match may(context, options.user, permission).await {
             Ok(true) => Check::passed(permission, format!("for {why}")),
             Ok(false)
-                if found.dispensable.contains(&(permission.group.clone(), permission.resource.clone())) =>
+                if found
+                    .dispensable
+                    .contains(&(permission.group.clone(), permission.resource.clone())) =>
             {
-                let detail =
-                    format!("{user} may not; the operator works without it, and would use it for {why}");
+                let detail = format!(
+                    "{user} may not; the operator works without it, and would use it for {why}"
+                );
                 Check::warning(permission, detail)
             }
-            Ok(false) => Check::failed(permission, format!("{user} may not; it is needed for {why}"), &fix),
+            Ok(false) => {
+                Check::failed(permission, format!("{user} may not; it is needed for {why}"), &fix)
+            }
             Err(failure) => {
                 let fix = "run this as a user who may create subjectaccessreviews";
                 Check::failed(permission, format!("cannot ask: {failure}"), fix)
@@ -289,7 +343,11 @@ async fn rights(
     Ok(checks)
 }
 
-async fn may(context: &CommandContext, user: Option<&str>, permission: &Permission) -> Result<bool, Failure> {
+async fn may(
+    context: &CommandContext,
+    user: Option<&str>,
+    permission: &Permission,
+) -> Result<bool, Failure> {
     let Permission { namespace, group, name, verb, .. } = permission;
     let (resource, subresource) = permission.parts();
     let attributes = json!({"namespace": namespace, "group": group, "resource": resource, "subresource": subresource, "name": name, "verb": verb});
@@ -299,7 +357,10 @@ async fn may(context: &CommandContext, user: Option<&str>, permission: &Permissi
             let mut groups = Vec::new();
             if let Some(account) = user.strip_prefix("system:serviceaccount:") {
                 let namespace = account.split(':').next().unwrap_or_default();
-                groups = vec!["system:serviceaccounts".into(), format!("system:serviceaccounts:{namespace}")];
+                groups = vec![
+                    "system:serviceaccounts".into(),
+                    format!("system:serviceaccounts:{namespace}"),
+                ];
             }
             groups.push("system:authenticated".to_owned());
             let spec = json!({"resourceAttributes": attributes, "user": user, "groups": groups});

@@ -1,4 +1,5 @@
-//! `inspect`: why objects are waiting. It asks the planner what an operator would do, and writes nothing.
+//! `inspect`: why objects are waiting. It asks the planner what an operator would do, and writes
+//! nothing.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -6,8 +7,8 @@ use operator_core::{
     failure::Failure,
     object::Object,
     plan::{
-        DENIED, GAVE_UP, HandlerStatus, Memory, Planner, RECORD_NOT_WRITTEN, RECOVERED, Rules, Severity,
-        State,
+        DENIED, GAVE_UP, HandlerStatus, Memory, Planner, RECORD_NOT_WRITTEN, RECOVERED, Rules,
+        Severity, State,
     },
     time::{Time, rounded},
 };
@@ -69,8 +70,8 @@ struct Warning {
 type Warnings = HashMap<String, Vec<Warning>>;
 
 impl Warning {
-    /// The message, if it is about this handler. Events have no field for the handler's key, so it is a
-    /// prefix.
+    /// The message, if it is about this handler. Events have no field for the handler's key, so it
+    /// is a prefix.
     fn about(&self, handler: &str) -> Option<&str> {
         self.message.strip_prefix(handler)?.strip_prefix(": ")
     }
@@ -92,9 +93,14 @@ pub(crate) async fn run(context: &CommandContext, target: Option<&str>) -> Resul
             }
             let mut inspected = inspect(functions, scope.json(object).into(), &warnings);
             if let Some(candidates) = adoptions.remove(&*object.meta("uid")) {
-                inspected.notes.extend(adoptions::notes(functions, &scope.parse(object), &candidates));
+                inspected.notes.extend(adoptions::notes(
+                    functions,
+                    &scope.parse(object),
+                    &candidates,
+                ));
             }
-            let waits = !inspected.notes.is_empty() || !inspected.handlers.iter().all(Line::is_at_rest);
+            let waits =
+                !inspected.notes.is_empty() || !inspected.handlers.iter().all(Line::is_at_rest);
             total += 1;
             waiting += usize::from(waits);
             troubled += usize::from(inspected.in_trouble);
@@ -110,10 +116,12 @@ pub(crate) async fn run(context: &CommandContext, target: Option<&str>) -> Resul
     let rows: Vec<_> = shown.iter().flat_map(|inspected| rows(inspected, is_one)).collect();
     let header = ["NAMESPACE", "OBJECT", "HANDLER", "STATE", "FAILURES", "NEXT TRY", "DETAIL"];
     let mut text = if rows.is_empty() { String::new() } else { table::render(header, rows) + "\n" };
-    text +=
-        &format!("Objects: {total}. With something to do or to say: {waiting}. In trouble: {troubled}.\n");
+    text += &format!(
+        "Objects: {total}. With something to do or to say: {waiting}. In trouble: {troubled}.\n"
+    );
     if waiting > MOST_SHOWN {
-        text += &format!("Only the first {MOST_SHOWN} are shown; narrow it down with -n or a kind.\n");
+        text +=
+            &format!("Only the first {MOST_SHOWN} are shown; narrow it down with -n or a kind.\n");
     }
     let json = json!({"total": total, "waiting": waiting, "inTrouble": troubled, "objects": shown});
     Ok(Report { text, json, is_well: troubled == 0 })
@@ -123,8 +131,13 @@ fn inspect(functions: &Functions, json: Arc<[u8]>, warnings: &Warnings) -> Inspe
     let (object, rules) = (Object::parse(&json), &functions.spec.rules);
     let (mut memory, mut notices) = (Memory::new(false), Vec::new());
     let now = clock::now();
-    let mut planner =
-        Planner { rules, memory: &mut memory, now, status_subresource: false, notices: &mut notices };
+    let mut planner = Planner {
+        rules,
+        memory: &mut memory,
+        now,
+        status_subresource: false,
+        notices: &mut notices,
+    };
     let mut matcher = ObjectMatcher::new(&functions.handlers, json, None, &object);
     let statuses = planner.explain(&object, &mut matcher);
     let trouble = planner.trouble(&object);
@@ -140,7 +153,8 @@ fn inspect(functions: &Functions, json: Arc<[u8]>, warnings: &Warnings) -> Inspe
         notes.push(format!("being deleted; it waits for {}", finalizers.join(", ")));
     }
     let said = warnings.get(object.uid()).map_or(&[][..], Vec::as_slice);
-    let handlers: Vec<_> = statuses.into_iter().map(|status| line(status, rules, &object, said)).collect();
+    let handlers: Vec<_> =
+        statuses.into_iter().map(|status| line(status, rules, &object, said)).collect();
     let is_failing = |line: &Line| matches!(line.state, State::Retrying | State::Parked);
     // A rejected write leaves no trace on the object, so look for it in the events.
     let refusal = said.iter().rfind(|warning| {
@@ -160,21 +174,29 @@ fn inspect(functions: &Functions, json: Arc<[u8]>, warnings: &Warnings) -> Inspe
 fn line(status: HandlerStatus, rules: &Rules, object: &Object, said: &[Warning]) -> Line {
     let HandlerStatus { handler, mut state, failures, mut error, next } = status;
     // A handler that keeps no record shows its state only in its condition and its events.
-    let kept =
-        rules.handlers.iter().find(|known| known.key == handler).and_then(|known| known.condition.as_deref());
+    let kept = rules
+        .handlers
+        .iter()
+        .find(|known| known.key == handler)
+        .and_then(|known| known.condition.as_deref());
     // A shared one does not say whose trouble it shows.
-    let kept = kept
-        .filter(|kind| rules.handlers.iter().filter(|it| it.condition.as_deref() == Some(kind)).count() == 1);
+    let kept = kept.filter(|kind| {
+        rules.handlers.iter().filter(|it| it.condition.as_deref() == Some(kind)).count() == 1
+    });
     let mut conditions = object.value()["status"]["conditions"].as_array().into_iter().flatten();
     match conditions.find(|condition| kept.is_some() && condition["type"].as_str() == kept) {
         Some(condition) if state == State::Unrecorded => {
             state = State::of_condition(condition["reason"].as_str().unwrap_or_default());
-            error = condition["message"].as_str().filter(|message| !message.is_empty()).map(str::to_owned);
+            error = condition["message"]
+                .as_str()
+                .filter(|message| !message.is_empty())
+                .map(str::to_owned);
         }
         _ => {}
     }
     let last = said.iter().rev().find_map(|warning| Some((warning, warning.about(&handler)?)));
-    if let Some((Warning { time, reason, .. }, message)) = last.filter(|(last, _)| last.reason != RECOVERED)
+    if let Some((Warning { time, reason, .. }, message)) =
+        last.filter(|(last, _)| last.reason != RECOVERED)
         && matches!(state, State::Unrecorded | State::Due)
     {
         error.get_or_insert(format!("warned at {time}: {message}"));
@@ -191,7 +213,8 @@ fn rows(inspected: &Inspected, all: bool) -> Vec<[String; 7]> {
     let row = |[handler, state, failures, next, detail]: [String; 5]| {
         [namespace.clone(), inspected.object.clone(), handler, state, failures, next, detail]
     };
-    let notes = inspected.notes.iter().map(|note| row(["", "", "", "", note.as_str()].map(str::to_owned)));
+    let notes =
+        inspected.notes.iter().map(|note| row(["", "", "", "", note.as_str()].map(str::to_owned)));
     let lines = inspected.handlers.iter().filter(|line| all || !line.is_at_rest()).map(|line| {
         let next = match line.next.map(|time| time.since(clock::now())) {
             _ if line.state == State::Parked => "after `retry` or an edit".into(),
@@ -206,7 +229,8 @@ fn rows(inspected: &Inspected, all: bool) -> Vec<[String; 7]> {
     notes.chain(lines).collect()
 }
 
-/// Lists the operator's Warning events. They only add detail, so a failure to list them is not an error.
+/// Lists the operator's Warning events. They only add detail, so a failure to list them is not an
+/// error.
 async fn warnings(context: &CommandContext, mut namespaces: Vec<Option<&str>>) -> Warnings {
     let selector = format!("source={}", context.registry.name.as_str());
 
@@ -216,12 +240,15 @@ async fn warnings(context: &CommandContext, mut namespaces: Vec<Option<&str>>) -
     let mut found = Warnings::new();
     for namespace in namespaces {
         let events = operator_core::resource::ResourceId::new("", "v1", "events");
-        let mut pages = Pages::new(events.collection_path(namespace), Selection::by_fields(selector.clone()));
+        let mut pages =
+            Pages::new(events.collection_path(namespace), Selection::by_fields(selector.clone()));
         let warn = |failure: &Failure| progress(format!("going on without events: {failure}"));
         while let Ok(Some(body)) = pages.fetch(&context.api).await.inspect_err(warn) {
             let Ok(items) = pages.read(&body) else { break };
             for item in items {
-                let Ok(event) = serde_json::from_slice::<Value>(&item.compact("", "")) else { continue };
+                let Ok(event) = serde_json::from_slice::<Value>(&item.compact("", "")) else {
+                    continue;
+                };
                 if event["type"] != "Warning" && event["reason"] != RECOVERED {
                     continue;
                 }

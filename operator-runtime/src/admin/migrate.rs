@@ -1,4 +1,5 @@
-//! `migrate`: writes every object again in its CRD's storage version, then trims `status.storedVersions`.
+//! `migrate`: writes every object again in its CRD's storage version, then trims
+//! `status.storedVersions`.
 //!
 //! It keeps no state. Each write can be repeated, and the trim comes last.
 
@@ -41,8 +42,9 @@ struct Migration {
 /// The version that a CRD stores objects in, and all that it may have objects in.
 pub(super) fn versions_of(crd: &Value) -> (String, Vec<String>) {
     let mut versions = crd["spec"]["versions"].as_array().into_iter().flatten();
-    let storage =
-        versions.find(|version| version["storage"] == true).and_then(|version| version["name"].as_str());
+    let storage = versions
+        .find(|version| version["storage"] == true)
+        .and_then(|version| version["name"].as_str());
     (
         storage.unwrap_or_default().into(),
         serde_json::from_value(crd["status"]["storedVersions"].clone()).unwrap_or_default(),
@@ -56,16 +58,20 @@ pub(crate) async fn run(
 ) -> Result<Report, Error> {
     if kind.is_some_and(|kind| kind.contains('/')) {
         return Err(Error::setup(
-            "name a kind and no object: a version can be dropped only once every object has left it",
+            "name a kind and no object: a version can be dropped only once every object has left \
+             it",
         ));
     }
     // A CRD is cluster-wide, whichever namespaces this operator watches.
     context.config.namespaces = Default::default();
     let kinds = versions_by_name(&context.config.crds);
     if kinds.is_empty() {
-        return Err(Error::setup("this operator has no CRD to migrate; add one with `.crd::<YourType>()`"));
+        return Err(Error::setup(
+            "this operator has no CRD to migrate; add one with `.crd::<YourType>()`",
+        ));
     }
-    let scopes = context.scopes(kinds.values().map(|versions| &versions[0].id).collect(), kind).await?;
+    let scopes =
+        context.scopes(kinds.values().map(|versions| &versions[0].id).collect(), kind).await?;
     if scopes.is_empty() {
         return Err(Error::setup(
             "the cluster serves none of this operator's storage versions; install its CRDs first",
@@ -77,19 +83,28 @@ pub(crate) async fn run(
     }
     let is_well = migrations.iter().all(|migration| migration.failures.is_empty());
     let text = migrations.iter().map(|migration| migration.describe(dry_run)).collect();
-    Ok(Report { text, json: json!({"ok": is_well, "dryRun": dry_run, "crds": migrations}), is_well })
+    Ok(Report {
+        text,
+        json: json!({"ok": is_well, "dryRun": dry_run, "crds": migrations}),
+        is_well,
+    })
 }
 
-async fn migrate(context: &CommandContext, scope: &Scope, dry_run: bool) -> Result<Migration, Error> {
+async fn migrate(
+    context: &CommandContext,
+    scope: &Scope,
+    dry_run: bool,
+) -> Result<Migration, Error> {
     let (api, id) = (&context.api, &scope.id);
     let path = format!("{CRDS}/{id}");
-    let read = async || api.get_as::<Value>(&path).await.map_err(cannot(format!("read the CRD {id}")));
+    let read =
+        async || api.get_as::<Value>(&path).await.map_err(cannot(format!("read the CRD {id}")));
     let before = read().await?;
     let (storage_version, stored_versions) = versions_of(&before);
     if storage_version != id.version {
         return Err(Error::Setup(format!(
-            "the cluster stores {id} as {storage_version}, and this release as {0}; first deploy a release that has \
-             both versions, with {0} as its first `.crd`",
+            "the cluster stores {id} as {storage_version}, and this release as {0}; first deploy \
+             a release that has both versions, with {0} as its first `.crd`",
             id.version
         )));
     }
@@ -101,7 +116,9 @@ async fn migrate(context: &CommandContext, scope: &Scope, dry_run: bool) -> Resu
         })
         .await;
     listed.map_err(|error| {
-        Error::Setup(format!("{error}; a release that converts all of its versions must be running"))
+        Error::Setup(format!(
+            "{error}; a release that converts all of its versions must be running"
+        ))
     })?;
     let mut migration = Migration {
         crd: id.to_string(),
@@ -139,7 +156,9 @@ async fn migrate(context: &CommandContext, scope: &Scope, dry_run: bool) -> Resu
     let trim = json!({"metadata": {"resourceVersion": after["metadata"]["resourceVersion"]}, "status": {"storedVersions": [id.version]}});
     match api.write(Verb::Merge, &format!("{path}/status"), &trim).await {
         Ok(_) => migration.stored_versions = vec![id.version.clone()],
-        Err(failure) => migration.failures.push(format!("cannot trim status.storedVersions: {failure}")),
+        Err(failure) => {
+            migration.failures.push(format!("cannot trim status.storedVersions: {failure}"))
+        }
     }
     Ok(migration)
 }
@@ -151,12 +170,16 @@ async fn rewrite(
     name: &str,
     dry_run: bool,
 ) -> Result<(), Failure> {
-    let path = |version: &str| ResourceId::new(&id.group, version, &id.plural).object_path(namespace, name);
+    let path = |version: &str| {
+        ResourceId::new(&id.group, version, &id.plural).object_path(namespace, name)
+    };
     let attempt = async || {
         let Some(object) = api.get_optional(&path(&id.version)).await? else { return Ok(()) };
         let mut metadata = json!({"resourceVersion": object["metadata"]["resourceVersion"]});
         let (versions, mut others) = (managed_fields::other_versions(&object), Vec::new());
-        for version in versions.iter().filter(|version| operator_core::selector::is_dns_label(version)) {
+        for version in
+            versions.iter().filter(|version| operator_core::selector::is_dns_label(version))
+        {
             match api.get_optional(&path(version)).await {
                 // The object may have been given a value that the old version cannot hold.
                 Err(failure)
@@ -181,7 +204,9 @@ async fn rewrite(
             return Err(failure);
         }
         tokio::time::sleep(
-            Backoff::CONTENTION.delay(failures, name).max(failure.retry_after().unwrap_or_default()),
+            Backoff::CONTENTION
+                .delay(failures, name)
+                .max(failure.retry_after().unwrap_or_default()),
         )
         .await;
     }
@@ -192,18 +217,27 @@ impl Migration {
         let Self { crd, storage_version, objects, failed, .. } = self;
         let (wrote, stored) =
             (if dry_run { "would write" } else { "wrote" }, self.stored_versions.join(", "));
-        let mut text =
-            format!("{crd}: {wrote} {} of {objects} objects as {storage_version}.\n", objects - failed);
+        let mut text = format!(
+            "{crd}: {wrote} {} of {objects} objects as {storage_version}.\n",
+            objects - failed
+        );
         text.extend(self.failures.iter().map(|failure| format!("  {failure}\n")));
         text + &match (self.failures.is_empty(), dry_run) {
             (false, _) => {
-                format!("status.storedVersions is still [{stored}]. Fix that, and run this again.\n")
+                format!(
+                    "status.storedVersions is still [{stored}]. Fix that, and run this again.\n"
+                )
             }
             (true, true) => {
-                format!("status.storedVersions is [{stored}], and would become [{storage_version}].\n")
+                format!(
+                    "status.storedVersions is [{stored}], and would become [{storage_version}].\n"
+                )
             }
             (true, false) => {
-                format!("status.storedVersions is [{stored}], so a release may drop the other versions.\n")
+                format!(
+                    "status.storedVersions is [{stored}], so a release may drop the other \
+                     versions.\n"
+                )
             }
         }
     }

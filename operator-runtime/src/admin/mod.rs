@@ -1,4 +1,5 @@
-//! The commands that a person runs against a cluster: `doctor`, `inspect`, `plan`, `retry`, `migrate` and `uninstall`.
+//! The commands that a person runs against a cluster: `doctor`, `inspect`, `plan`, `retry`,
+//! `migrate` and `uninstall`.
 
 mod adoptions;
 mod amend;
@@ -49,7 +50,8 @@ impl CommandContext {
     ) -> Result<Self, Error> {
         let registry = Registry::new(&config)?;
         let session = login::log_in(&registry, states, environment).await?;
-        let (api, namespaces) = (Api::new(session.client(), Some(session), &config.name), OnceCell::new());
+        let (api, namespaces) =
+            (Api::new(session.client(), Some(session), &config.name), OnceCell::new());
         Ok(Self { api, config, registry, namespaces })
     }
 
@@ -60,12 +62,17 @@ impl CommandContext {
             if let Some(fixed) = filter.fixed() {
                 return Ok(fixed);
             }
-            let selection =
-                Selection { labels: filter.selector.clone(), metadata_only: true, ..Selection::default() };
+            let selection = Selection {
+                labels: filter.selector.clone(),
+                metadata_only: true,
+                ..Selection::default()
+            };
             let mut pages = Pages::new(ResourceId::namespaces().collection_path(None), selection);
             let mut names = Vec::new();
             while let Some(body) = pages.fetch(&self.api).await? {
-                names.extend(pages.read(&body)?.iter().map(|namespace| namespace.meta("name").into_owned()));
+                names.extend(
+                    pages.read(&body)?.iter().map(|namespace| namespace.meta("name").into_owned()),
+                );
             }
             Ok(filter.among(names))
         };

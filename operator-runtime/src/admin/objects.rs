@@ -24,10 +24,13 @@ pub(super) struct Scope {
 
 impl Scope {
     fn is_called(&self, kind: &str) -> bool {
-        let (short, group) = kind.split_once('.').map_or((kind, None), |(short, group)| (short, Some(group)));
-        let mut names = [&self.id.plural, &self.served.kind].into_iter().chain(&self.served.short_names);
-        let is_its =
-            |group: &str| group == self.id.group || group == format!("{}.{}", self.id.version, self.id.group);
+        let (short, group) =
+            kind.split_once('.').map_or((kind, None), |(short, group)| (short, Some(group)));
+        let mut names =
+            [&self.id.plural, &self.served.kind].into_iter().chain(&self.served.short_names);
+        let is_its = |group: &str| {
+            group == self.id.group || group == format!("{}.{}", self.id.version, self.id.group)
+        };
         names.any(|name| name.eq_ignore_ascii_case(short)) && group.is_none_or(is_its)
     }
 
@@ -57,8 +60,10 @@ impl CommandContext {
             Some(Err(kind)) => (Some(kind), None),
             None => (None, None),
         };
-        if name.as_ref().is_some_and(|name| name.is_empty() || name.contains(['/', ',', '=', '\\'])) {
-            let usage = "name an object as KIND/NAME, like database/orders, and its namespace with -n";
+        if name.as_ref().is_some_and(|name| name.is_empty() || name.contains(['/', ',', '=', '\\']))
+        {
+            let usage =
+                "name an object as KIND/NAME, like database/orders, and its namespace with -n";
             return Err(Error::setup(usage));
         }
         let mut scopes = Vec::new();
@@ -73,7 +78,8 @@ impl CommandContext {
         let Some(kind) = kind else { return Ok(scopes) };
         if scopes.is_empty() {
             return Err(Error::Setup(format!(
-                "this operator handles no {kind:?} in this cluster, which serves none of its resources; install their CRDs"
+                "this operator handles no {kind:?} in this cluster, which serves none of its \
+                 resources; install their CRDs"
             )));
         }
         let known: Vec<_> = scopes.iter().map(|scope| scope.id.to_string()).collect();
@@ -96,8 +102,10 @@ impl CommandContext {
         let mut seen = 0;
         let listing = format!("list {}", scope.id);
         for namespace in self.namespaces().await?.to_list(scope.served.namespaced) {
-            let fields = scope.name.as_ref().map(|name| format!("metadata.name={name}")).unwrap_or_default();
-            let mut pages = Pages::new(scope.id.collection_path(namespace), Selection::by_fields(fields));
+            let fields =
+                scope.name.as_ref().map(|name| format!("metadata.name={name}")).unwrap_or_default();
+            let mut pages =
+                Pages::new(scope.id.collection_path(namespace), Selection::by_fields(fields));
             while let Some(body) = pages.fetch(&self.api).await.map_err(cannot(&listing))? {
                 for object in pages.read(&body).map_err(cannot(&listing))? {
                     visit(&object);
@@ -127,10 +135,14 @@ impl CommandContext {
         if found.len() > 1 {
             let places: Vec<_> = found
                 .iter()
-                .map(|(id, object)| object.namespace().map_or_else(|| id.to_string(), str::to_owned))
+                .map(|(id, object)| {
+                    object.namespace().map_or_else(|| id.to_string(), str::to_owned)
+                })
                 .collect();
             let places = places.join(", ");
-            return Err(Error::Setup(format!("there is a {target} in each of {places}; pick one with -n")));
+            return Err(Error::Setup(format!(
+                "there is a {target} in each of {places}; pick one with -n"
+            )));
         }
         found.pop().ok_or_else(|| self.missing(target))
     }

@@ -1,4 +1,5 @@
-//! `uninstall`: removes the finalizers and webhooks that would block the cluster once the operator is gone.
+//! `uninstall`: removes the finalizers and webhooks that would block the cluster once the operator
+//! is gone.
 
 use futures::{StreamExt, stream};
 use operator_core::{failure::Cause, lease::Lease, object::Object, resource::ResourceId};
@@ -35,7 +36,8 @@ pub(crate) async fn run(context: &CommandContext, removal: Removal<'_>) -> Resul
     let CommandContext { config, registry, .. } = context;
     // Not everybody who may free objects may read namespaces.
     if let Some(name) = removal.namespace
-        && let Ok(None) = context.api.get_optional(&ResourceId::namespaces().object_path(None, name)).await
+        && let Ok(None) =
+            context.api.get_optional(&ResourceId::namespaces().object_path(None, name)).await
     {
         return Err(Error::Setup(format!("there is no namespace {name}")));
     }
@@ -54,14 +56,18 @@ pub(crate) async fn run(context: &CommandContext, removal: Removal<'_>) -> Resul
     }
     let holder = if removal.namespace.is_some() { None } else { lease_holder(context).await? };
     let refusal = holder.map(|lease| {
-        format!("the operator is running: {} holds the Lease {}. Scale it to zero first, or it would put everything back", lease.holder, lease.name)
+        format!(
+            "the operator is running: {} holds the Lease {}. Scale it to zero first, or it would \
+             put everything back",
+            lease.holder, lease.name
+        )
     });
     if let Some(refusal) = refusal.as_ref().filter(|_| !removal.dry_run) {
         let json = json!({"refused": refusal, "changes": []});
         return Ok(Report { text: format!("Refused, since {refusal}.\n"), json, is_well: false });
     }
-    // Webhooks go first: with the operator stopped, they would reject the writes below, and perhaps the
-    // lists.
+    // Webhooks go first: with the operator stopped, they would reject the writes below, and perhaps
+    // the lists.
     let mut changes = if removal.target.is_none() && removal.namespace.is_none() {
         remove_webhooks(context, removal.dry_run).await?
     } else {
@@ -70,7 +76,8 @@ pub(crate) async fn run(context: &CommandContext, removal: Removal<'_>) -> Resul
     for scope in scopes.iter().filter(|scope| scope.name.is_none()) {
         let visit = |object: &operator_core::raw::RawObject<'_>| {
             let has_record = || object.strings("annotations").get(registry.name.record()).is_some();
-            if object.has_finalizer(registry.name.finalizer()) || (removal.records && has_record()) {
+            if object.has_finalizer(registry.name.finalizer()) || (removal.records && has_record())
+            {
                 marked.push((scope.id.clone(), scope.parse(&object.without_body())));
             }
         };
@@ -91,7 +98,8 @@ pub(crate) async fn run(context: &CommandContext, removal: Removal<'_>) -> Resul
 fn report(changes: &[Change], removal: Removal<'_>, refusal: Option<String>) -> Report {
     let row = |change: &Change| {
         let done = if removal.dry_run { "would be removed" } else { "removed" };
-        let sequel = if change.deleting { "; the object goes without its delete handlers" } else { "" };
+        let sequel =
+            if change.deleting { "; the object goes without its delete handlers" } else { "" };
         let result = match &change.error {
             Some(error) => format!("FAILED: {error}"),
             None => format!("{done}{sequel}"),
@@ -102,10 +110,16 @@ fn report(changes: &[Change], removal: Removal<'_>, refusal: Option<String>) -> 
     let failed = changes.iter().filter(|change| change.error.is_some()).count();
     let mut text = match changes {
         [] => "There is nothing to remove.\n".into(),
-        _ => table::render(["NAMESPACE", "OBJECT", "WHAT", "RESULT"], changes.iter().map(row).collect()),
+        _ => table::render(
+            ["NAMESPACE", "OBJECT", "WHAT", "RESULT"],
+            changes.iter().map(row).collect(),
+        ),
     };
     if failed > 0 {
-        text += &format!("\n{failed} of {} failed. Mend the cause, and run this again.\n", changes.len());
+        text += &format!(
+            "\n{failed} of {} failed. Mend the cause, and run this again.\n",
+            changes.len()
+        );
     }
     if let Some(refusal) = &refusal {
         text += &format!("\nWithout --dry-run this would be refused, since {refusal}.\n");
@@ -124,12 +138,15 @@ async fn free(
     let patch = |object: &Object| {
         let mut metadata = json!({});
         if object.is_held_by(operator) {
-            metadata["finalizers"] =
-                object.finalizers().filter(|finalizer| *finalizer != operator.finalizer()).collect();
+            metadata["finalizers"] = object
+                .finalizers()
+                .filter(|finalizer| *finalizer != operator.finalizer())
+                .collect();
         }
         if removal.records && object.annotation(operator.record()).is_some() {
             metadata["annotations"] = json!({operator.record(): null});
-            // Also remove the marker that makes kopf ignore the record, unless kopf uses the same prefix.
+            // Also remove the marker that makes kopf ignore the record, unless kopf uses the same
+            // prefix.
             if operator_core::kopf::prefix_on(object) != Some(operator.as_str()) {
                 metadata["annotations"][operator.key(operator_core::kopf::MARKER)] = Value::Null;
             }
@@ -147,7 +164,8 @@ async fn free(
         error: None,
     };
     if !removal.dry_run {
-        change.error = amend(&context.api, &id, object, patch).await.err().map(|failure| failure.to_string());
+        change.error =
+            amend(&context.api, &id, object, patch).await.err().map(|failure| failure.to_string());
     }
     Some(change)
 }
@@ -158,9 +176,11 @@ async fn remove_webhooks(context: &CommandContext, dry_run: bool) -> Result<Vec<
     for kind in ["mutatingwebhookconfiguration", "validatingwebhookconfiguration"] {
         let collection = format!("/apis/admissionregistration.k8s.io/v1/{kind}s");
         let listed = match api.list_as::<Value>(&collection).await {
-            // This release has no webhooks, so it need not be allowed to list them. Only an earlier one could
-            // leave any.
-            Err(failure) if *failure.cause() == Cause::Rbac && context.registry.webhooks.is_empty() => {
+            // This release has no webhooks, so it need not be allowed to list them. Only an earlier
+            // one could leave any.
+            Err(failure)
+                if *failure.cause() == Cause::Rbac && context.registry.webhooks.is_empty() =>
+            {
                 continue;
             }
             listed => listed.map_err(cannot(format!("list {kind}s")))?,
@@ -170,13 +190,17 @@ async fn remove_webhooks(context: &CommandContext, dry_run: bool) -> Result<Vec<
         for item in listed["items"].as_array().into_iter().flatten() {
             let Some(name) = item["metadata"]["name"].as_str() else { continue };
             let Some(suffix) = name.strip_prefix(operator) else { continue };
-            let service_namespace = item["webhooks"][0]["clientConfig"]["service"]["namespace"].as_str();
-            let is_elsewhere = own_namespace.zip(service_namespace).is_some_and(|(ours, its)| ours != its);
+            let service_namespace =
+                item["webhooks"][0]["clientConfig"]["service"]["namespace"].as_str();
+            let is_elsewhere =
+                own_namespace.zip(service_namespace).is_some_and(|(ours, its)| ours != its);
             if !(suffix.is_empty() || suffix.starts_with(".local-")) {
                 continue;
             }
             if let Some(namespace) = service_namespace.filter(|_| is_elsewhere) {
-                progress(format!("leaving {kind}/{name}, which is for --own-namespace {namespace}"));
+                progress(format!(
+                    "leaving {kind}/{name}, which is for --own-namespace {namespace}"
+                ));
                 continue;
             }
             let mut error = None;
@@ -202,7 +226,8 @@ async fn remove_webhooks(context: &CommandContext, dry_run: bool) -> Result<Vec<
 
 async fn lease_holder(context: &CommandContext) -> Result<Option<Lease>, Error> {
     let CommandContext { api, registry, config, .. } = context;
-    let deployed = Deployed { api, operator: &registry.name, namespace: config.own_namespace.as_deref() };
+    let deployed =
+        Deployed { api, operator: &registry.name, namespace: config.own_namespace.as_deref() };
     let waits = |seconds| {
         progress(format!(
             "a Lease names a holder; watching it for up to {seconds}s to see whether it is renewed"

@@ -2,7 +2,9 @@
 
 use std::path::PathBuf;
 
-use clap::{Arg, ArgAction, ArgMatches, Args, Command, ValueEnum, parser::ValueSource, value_parser};
+use clap::{
+    Arg, ArgAction, ArgMatches, Args, Command, ValueEnum, parser::ValueSource, value_parser,
+};
 
 use super::flags::{ADOPT_CHILDREN, NAMESPACE_SELECTOR, NEWER, RunFlags};
 use crate::{Error, config::webhooks, registry::registration::REGISTRY};
@@ -12,8 +14,8 @@ pub(super) const NEEDS_ATTENTION: u8 = 3;
 
 /// Flags that are about the machine where a command is typed, not about the operator.
 const LOCAL: [&str; 2] = ["kubeconfig", "context"];
-/// The flags that `inspect`, `retry` and `uninstall` show in help. They accept but hide the other flags of
-/// `run`.
+/// The flags that `inspect`, `retry` and `uninstall` show in help. They accept but hide the other
+/// flags of `run`.
 const FOR_OBJECTS: [&str; 6] =
     ["namespace", NAMESPACE_SELECTOR, "all_namespaces", "kubeconfig", "context", "own_namespace"];
 
@@ -43,7 +45,8 @@ impl Subcommand {
 
     /// A newer command becomes `sdk-NAME` where the user's flags could take its name.
     pub(super) fn name<Flags: Args>(self) -> String {
-        let name = self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default();
+        let name =
+            self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default();
         let theirs = Flags::augment_args(Command::new(""));
         let is_taken = theirs.find_subcommand(&name).is_some()
             || theirs.is_allow_external_subcommands_set()
@@ -70,7 +73,8 @@ fn with_run_flags<Flags: Args>(command: Command) -> Command {
     })
 }
 
-/// Where a newer flag of ours meets one of the user's, ours becomes `--sdk-NAME` and loses its variable.
+/// Where a newer flag of ours meets one of the user's, ours becomes `--sdk-NAME` and loses its
+/// variable.
 fn give_way<Flags: Args>(ours: Arg) -> Arg {
     let long = ours.get_long().unwrap_or_default().to_owned();
     let clashes = |flag: &Arg| {
@@ -97,8 +101,8 @@ fn check_clashes<Flags: Args>(built: &[&Arg]) -> Result<(), Error> {
     Ok(())
 }
 
-/// A command that takes the flags of `run`. A user's flag that clashes with one of the command's own is
-/// renamed `--run-NAME` there, so that adding a command never breaks an existing operator.
+/// A command that takes the flags of `run`. A user's flag that clashes with one of the command's
+/// own is renamed `--run-NAME` there, so that adding a command never breaks an existing operator.
 fn like_run<Flags: Args>(command: Subcommand, about: &'static str, own: Vec<Arg>) -> Command {
     let step_aside = |mut flag: Arg| {
         if let Some(long) = flag.get_long()
@@ -117,19 +121,24 @@ fn like_run<Flags: Args>(command: Subcommand, about: &'static str, own: Vec<Arg>
 
 /// That of the crate with the first handler.
 pub(super) fn crate_version() -> Option<&'static str> {
-    let first = REGISTRY.iter().map(|register| register()).min_by_key(|registration| registration.place);
+    let first =
+        REGISTRY.iter().map(|register| register()).min_by_key(|registration| registration.place);
     first.and_then(|registration| registration.crate_version)
 }
 
 /// Adds `--version`, unless the user's flags have one.
 fn with_version(theirs: Command) -> Command {
-    let is_taken =
-        |flag: &Arg| flag.get_long_and_visible_aliases().is_some_and(|all| all.contains(&"version"));
+    let is_taken = |flag: &Arg| {
+        flag.get_long_and_visible_aliases().is_some_and(|all| all.contains(&"version"))
+    };
     if theirs.get_version().is_some() || theirs.get_arguments().any(is_taken) {
         return theirs;
     }
     let own = crate_version().unwrap_or("unknown");
-    let flag = Arg::new("sdk:version").long("version").help("Print the version").action(ArgAction::Version);
+    let flag = Arg::new("sdk:version")
+        .long("version")
+        .help("Print the version")
+        .action(ArgAction::Version);
     let version = format!("{own} (operator-runtime {})", env!("CARGO_PKG_VERSION"));
     theirs.version(version).disable_version_flag(true).arg(flag)
 }
@@ -170,10 +179,11 @@ pub(super) fn all<Flags: Args>(name: &str) -> Result<Command, Error> {
     let check = switch("check", "Write nothing, and exit with 3 if the folder is not up to date")
         .requires("command:dir");
     // Of the webhook flags, only the Service affects a CRD.
-    let crds = webhooks::Flags::augment_args(Subcommand::Crds.command::<Flags>()).mut_args(|flag| {
-        let is_irrelevant = flag.get_id() != "webhook_service";
-        flag.hide(is_irrelevant)
-    });
+    let crds =
+        webhooks::Flags::augment_args(Subcommand::Crds.command::<Flags>()).mut_args(|flag| {
+            let is_irrelevant = flag.get_id() != "webhook_service";
+            flag.hide(is_irrelevant)
+        });
     let own_namespace =
         option("own-namespace", "The namespace of the Service that converts [default: default]")
             .value_name("NAMESPACE");
@@ -206,7 +216,11 @@ pub(super) fn all<Flags: Args>(name: &str) -> Result<Command, Error> {
     let manifests = like_run::<Flags>(Subcommand::Manifests, about, own(files));
 
     let about = "Write a Helm chart that deploys the operator with these flags";
-    let chart = like_run::<Flags>(Subcommand::Chart, about, own(folder("The chart's folder").required(true)));
+    let chart = like_run::<Flags>(
+        Subcommand::Chart,
+        about,
+        own(folder("The chart's folder").required(true)),
+    );
 
     let own = vec![
         target("Only this object, or this kind [default: all]"),
@@ -215,21 +229,25 @@ pub(super) fn all<Flags: Args>(name: &str) -> Result<Command, Error> {
             .value_name("USER"),
         output.clone(),
     ];
-    let plan =
-        like_run::<Flags>(Subcommand::Plan, "Show what this release would do, and change nothing", own);
+    let plan = like_run::<Flags>(
+        Subcommand::Plan,
+        "Show what this release would do, and change nothing",
+        own,
+    );
 
     let about = "Check the login, the CRDs and every permission that these flags need";
     let doctor = like_run::<Flags>(Subcommand::Doctor, about, vec![user, output.clone()]);
 
-    let own = vec![target("One object, or one kind [default: all that are not at rest]"), output.clone()];
+    let own =
+        vec![target("One object, or one kind [default: all that are not at rest]"), output.clone()];
     let inspect = like_run::<Flags>(Subcommand::Inspect, "Say why objects are waiting", own);
 
     let about = "Have an object's parked or failing handlers tried again now";
     let own = vec![target("The object").required(true), output.clone()];
     let retry = like_run::<Flags>(Subcommand::Retry, about, own);
 
-    let about =
-        "Write every object again in its CRD's storage version, so that older versions can be dropped";
+    let about = "Write every object again in its CRD's storage version, so that older versions \
+                 can be dropped";
     let own = vec![
         target("Only this kind [default: each of the operator's CRDs]").value_name("KIND"),
         switch("dry-run", "Have the server check each write, and change nothing"),
@@ -247,8 +265,12 @@ pub(super) fn all<Flags: Args>(name: &str) -> Result<Command, Error> {
         switch("dry-run", "Show what would be removed, and change nothing"),
         switch("records", "Remove the records too; a reinstall then creates everything again"),
         give_way::<Flags>(
-            option("from-namespace", "Only free the objects of this namespace, which has left the scope; the operator may go on running")
-                .value_name("NAMESPACE"),
+            option(
+                "from-namespace",
+                "Only free the objects of this namespace, which has left the scope; the operator \
+                 may go on running",
+            )
+            .value_name("NAMESPACE"),
         ),
         output,
     ];
@@ -285,13 +307,16 @@ pub(super) fn repeatable<Flags: Args>(matches: &ArgMatches) -> Vec<String> {
     let ours = ours.get_arguments().filter(|flag| !LOCAL.contains(&flag.get_id().as_str()));
     let ours = ours.map(|flag| (flag, ValueSource::EnvVariable));
     let mut arguments = Vec::new();
-    for (flag, weakest) in ours.chain(theirs.get_arguments().map(|flag| (flag, ValueSource::CommandLine))) {
+    for (flag, weakest) in
+        ours.chain(theirs.get_arguments().map(|flag| (flag, ValueSource::CommandLine)))
+    {
         let (id, source) = (flag.get_id().as_str(), matches.value_source(flag.get_id().as_str()));
         // If both -n and -A are set, repeat only the one that takes precedence.
         let is_overridden = match id {
             "namespace" => matches.value_source("all_namespaces") > source,
             NAMESPACE_SELECTOR => {
-                matches.get_flag("all_namespaces") && matches.value_source("all_namespaces") > source
+                matches.get_flag("all_namespaces")
+                    && matches.value_source("all_namespaces") > source
             }
             "all_namespaces" => matches.value_source("namespace") > source,
             _ => false,

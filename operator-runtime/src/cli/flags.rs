@@ -16,7 +16,8 @@ use crate::{
     net::socket_address,
 };
 
-/// How the id of a flag begins that came after the first release, and so gives way to a user's. No field can have it.
+/// How the id of a flag begins that came after the first release, and so gives way to a user's. No
+/// field can have it.
 pub(super) const NEWER: &str = "sdk:";
 pub(super) const ADOPT_CHILDREN: &str = "sdk:adopt-children";
 pub(super) const TAKE_OVER: &str = "sdk:take-over";
@@ -73,13 +74,15 @@ pub(super) struct RunFlags {
     /// How long the other replicas wait for one that has gone silent [default: 15s]
     #[arg(long, env = "OPERATOR_LEASE_DURATION", value_name = "DURATION", value_parser = schedule::duration)]
     lease_duration: Option<Duration>,
-    /// Where the operator itself lives: its Leases, ServiceAccount and Service [default: the pod's or the context's; in YAML, "default"]
+    /// Where the operator itself lives: its Leases, ServiceAccount and Service [default: the pod's
+    /// or the context's; in YAML, "default"]
     #[arg(long, env = "OPERATOR_OWN_NAMESPACE", value_name = "NAMESPACE")]
     own_namespace: Option<String>,
     /// Take objects over from a kopf operator that has been stopped; with `inspect`, preview that
     #[arg(long, env = "OPERATOR_ADOPT_KOPF", value_parser = BoolishValueParser::new())]
     adopt_kopf: bool,
-    /// Take as children the unmarked objects that a handled object controls; with `inspect`, preview that
+    /// Take as children the unmarked objects that a handled object controls; with `inspect`,
+    /// preview that
     #[arg(id = ADOPT_CHILDREN, long = "adopt-children", env = "OPERATOR_ADOPT_CHILDREN", value_parser = BoolishValueParser::new())]
     adopt_children: bool,
     /// Who registers the webhooks [default: managed]
@@ -96,7 +99,9 @@ fn limit(text: &str) -> Result<Limit, String> {
     if text == "never" {
         return Ok(Limit(None));
     }
-    schedule::duration(text).map(|limit| Limit(Some(limit))).map_err(|why| format!("{why}, or \"never\""))
+    schedule::duration(text)
+        .map(|limit| Limit(Some(limit)))
+        .map_err(|why| format!("{why}, or \"never\""))
 }
 
 fn events(text: &str) -> Result<EventPolicy, &'static str> {
@@ -116,12 +121,17 @@ fn address(text: &str) -> Result<Address, &'static str> {
 }
 
 impl RunFlags {
-    pub(super) fn apply(mut self, config: &mut Config, matches: &ArgMatches) -> Result<Environment, Error> {
+    pub(super) fn apply(
+        mut self,
+        config: &mut Config,
+        matches: &ArgMatches,
+    ) -> Result<Environment, Error> {
         self.namespace.iter_mut().for_each(|namespace| *namespace = namespace.trim().into());
-        // Ignore an empty variable, which templates often produce. Keep an empty flag, so that it is
-        // reported.
+        // Ignore an empty variable, which templates often produce. Keep an empty flag, so that it
+        // is reported.
         self.namespace.retain(|namespace| {
-            !namespace.is_empty() || matches.value_source("namespace") == Some(ValueSource::CommandLine)
+            !namespace.is_empty()
+                || matches.value_source("namespace") == Some(ValueSource::CommandLine)
         });
         let (some, all) = (!self.namespace.is_empty(), self.all_namespaces);
         let strength = |given: bool, id| matches.value_source(id).filter(|_| given);
@@ -129,14 +139,19 @@ impl RunFlags {
             std::cmp::Ordering::Greater => config.namespaces.names = self.namespace,
             std::cmp::Ordering::Less => config.namespaces = Default::default(),
             std::cmp::Ordering::Equal if all => {
-                return Err(Error::setup("--namespace and --all-namespaces contradict each other; keep one"));
+                return Err(Error::setup(
+                    "--namespace and --all-namespaces contradict each other; keep one",
+                ));
             }
             std::cmp::Ordering::Equal => {}
         }
         let is_typed = matches.value_source(NAMESPACE_SELECTOR) == Some(ValueSource::CommandLine);
-        if is_typed && self.namespace_selector.as_ref().is_some_and(|selector| selector.trim().is_empty()) {
+        if is_typed
+            && self.namespace_selector.as_ref().is_some_and(|selector| selector.trim().is_empty())
+        {
             return Err(Error::setup(
-                "--namespace-selector is empty; give labels like team=db, or leave it out for all namespaces",
+                "--namespace-selector is empty; give labels like team=db, or leave it out for all \
+                 namespaces",
             ));
         }
         let selector = self.namespace_selector.filter(|selector| !selector.trim().is_empty());
@@ -156,13 +171,17 @@ impl RunFlags {
         config.install_crds |= self.install_crds;
         config.take_over = self.take_over;
         config.adopt_children |= self.adopt_children;
-        config.election =
-            self.shards.map(Mode::Shards).or(config.election).or(self.leader_elect.then_some(Mode::Leader));
+        config.election = self
+            .shards
+            .map(Mode::Shards)
+            .or(config.election)
+            .or(self.leader_elect.then_some(Mode::Leader));
         config.lease_duration = self.lease_duration.unwrap_or(config.lease_duration);
         config.own_namespace =
             self.own_namespace.filter(|name| !name.is_empty()).or(config.own_namespace.take());
         config.kopf = config.kopf.take().or(self.adopt_kopf.then(Default::default));
-        let configured = if config.health == Address::Off { Address::Default } else { config.health };
+        let configured =
+            if config.health == Address::Off { Address::Default } else { config.health };
         config.health = self.health_addr.unwrap_or(configured);
         config.events = self.events.unwrap_or(config.events);
         config.concurrency = self.concurrency.unwrap_or(config.concurrency);

@@ -1,6 +1,7 @@
 //! Writes generated files into a folder, and leaves all others there alone.
 //!
-//! Each file begins with a comment that has its own path, so a copy under another name is the user's.
+//! Each file begins with a comment that has its own path, so a copy under another name is the
+//! user's.
 
 use std::{
     fs,
@@ -33,7 +34,9 @@ impl Folder<'_> {
     fn marked(&self, name: &str, text: &str) -> String {
         match text.strip_prefix("{\n").filter(|_| name.ends_with(".json")) {
             Some(rest) => format!("{{\n  \"$comment\": \"{}\",\n{rest}", self.comment(name)),
-            None => format!("# {}\n{}", self.comment(name), text.strip_prefix("---\n").unwrap_or(text)),
+            None => {
+                format!("# {}\n{}", self.comment(name), text.strip_prefix("---\n").unwrap_or(text))
+            }
         }
     }
 
@@ -48,7 +51,10 @@ impl Folder<'_> {
                 .map_err(cannot("read", &path))?,
         };
         Ok(Some(
-            String::from_utf8_lossy(&head).lines().take(2).any(|line| line.contains(&self.comment(name))),
+            String::from_utf8_lossy(&head)
+                .lines()
+                .take(2)
+                .any(|line| line.contains(&self.comment(name))),
         ))
     }
 
@@ -59,8 +65,9 @@ impl Folder<'_> {
             let path = self.path.join(name);
             if self.is_ours(name)? == Some(false) {
                 return Err(Error::Setup(format!(
-                    "{} was not written by this command, so nothing was changed; move it, or give another folder. \
-                     If you have renamed the operator, delete the folder that it wrote under its old name",
+                    "{} was not written by this command, so nothing was changed; move it, or give \
+                     another folder. If you have renamed the operator, delete the folder that it \
+                     wrote under its old name",
                     path.display()
                 )));
             }
@@ -72,7 +79,9 @@ impl Folder<'_> {
         for subfolder in SUBFOLDERS {
             for entry in fs::read_dir(self.path.join(subfolder)).into_iter().flatten().flatten() {
                 let name = format!("{subfolder}{}", entry.file_name().to_string_lossy());
-                if !files.contains_key(&name) && self.is_ours(&name).is_ok_and(|it| it == Some(true)) {
+                if !files.contains_key(&name)
+                    && self.is_ours(&name).is_ok_and(|it| it == Some(true))
+                {
                     stale.push((name, None));
                 }
             }

@@ -31,7 +31,8 @@ pub(super) struct Invocation<'a> {
 }
 
 impl<'a> Invocation<'a> {
-    /// The future is boxed here, so that its code is compiled once, and not again in the user's crate.
+    /// The future is boxed here, so that its code is compiled once, and not again in the user's
+    /// crate.
     pub(super) fn execute(self) -> LocalBoxFuture<'a, Result<ExitCode, Error>> {
         Box::pin(self.report())
     }
@@ -41,7 +42,8 @@ impl<'a> Invocation<'a> {
         let (mut config, states) = (operator.config, operator.states);
         let text = |name| get::<String>(options, name).map(String::as_str);
         let is_set = |name| get(options, name) == Some(&true);
-        let (target, namespace, dry_run) = (text("target"), text("from-namespace"), is_set("dry-run"));
+        let (target, namespace, dry_run) =
+            (text("target"), text("from-namespace"), is_set("dry-run"));
         let printed = |()| ExitCode::SUCCESS;
         let program = std::env::args_os().next().unwrap_or_default();
         let flags: String = repeated.iter().map(|flag| format!(" {flag}")).collect();
@@ -59,11 +61,15 @@ impl<'a> Invocation<'a> {
             Subcommand::Doctor => doctor::run(config, &states, environment, permissions).await?,
             Subcommand::Plan => {
                 let context = CommandContext::connect(config, &states, environment).await?;
-                let is_coloured = std::io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none();
+                let is_coloured =
+                    std::io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none();
                 let selector = text("selector").unwrap_or_default();
-                let plan =
-                    plan::run(context, states, plan::Options { target, selector, is_coloured, permissions })
-                        .await?;
+                let plan = plan::run(
+                    context,
+                    states,
+                    plan::Options { target, selector, is_coloured, permissions },
+                )
+                .await?;
                 printing::print(&if is_json { format!("{:#}\n", plan.json) } else { plan.text })?;
                 return Ok(ExitCode::from(match (plan.has_findings, plan.has_unpredicted) {
                     (true, _) => NEEDS_ATTENTION,
@@ -81,8 +87,11 @@ impl<'a> Invocation<'a> {
                     Subcommand::Migrate => migrate::run(context, target, dry_run).await?,
                     Subcommand::Uninstall => {
                         let records = is_set("records");
-                        uninstall::run(&context, uninstall::Removal { target, namespace, records, dry_run })
-                            .await?
+                        uninstall::run(
+                            &context,
+                            uninstall::Removal { target, namespace, records, dry_run },
+                        )
+                        .await?
                     }
                     _ => inspect::run(&context, target).await?,
                 }

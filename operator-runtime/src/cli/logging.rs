@@ -40,22 +40,25 @@ impl Logging {
 /// A subscriber that the program has set up already is left in place.
 pub(super) fn install(format: Format) -> Logging {
     // Internal errors are off, because reporting a closed stderr on stderr would panic.
-    let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);
+    let lines =
+        tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);
     let colored = std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
     let lines = match format {
         Format::Text => lines.with_target(false).with_ansi(colored).boxed(),
         Format::Json => lines.fmt_fields(JsonFields::new()).event_format(FlatJson).boxed(),
     };
-    let mut levels = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();
-    // This crate logs every failed handshake at ERROR. The operator already reports that failure once.
+    let mut levels =
+        EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();
+    // This crate logs every failed handshake at ERROR. The operator already reports that failure
+    // once.
     if let Ok(quiet) = "rustls_platform_verifier=off".parse() {
         levels = levels.add_directive(quiet);
     }
     // kube's client logs whole responses, including Secrets. Its errors are returned to us anyway.
     let without_replies = filter_fn(|line| !line.target().starts_with("kube_client::client"));
     #[cfg(feature = "otlp")]
-    let (traces, problem) =
-        super::otlp::Traces::from_environment().map_or_else(|why| (None, Some(why)), |it| (it, None));
+    let (traces, problem) = super::otlp::Traces::from_environment()
+        .map_or_else(|why| (None, Some(why)), |it| (it, None));
     let logging = Logging {
         #[cfg(feature = "otlp")]
         traces,
@@ -90,7 +93,10 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> FormatEvent<S, JsonFields> for Flat
             line.0.extend(fields.unwrap_or_default());
         }
         event.record(&mut line);
-        line.0.insert("timestamp".into(), format!("{:.3}", k8s_openapi::jiff::Timestamp::now()).into());
+        line.0.insert(
+            "timestamp".into(),
+            format!("{:.3}", k8s_openapi::jiff::Timestamp::now()).into(),
+        );
         line.0.insert("level".into(), event.metadata().level().as_str().into());
         line.0.insert("target".into(), event.metadata().target().into());
         writeln!(writer, "{}", Value::Object(line.0))

@@ -43,7 +43,10 @@ impl Operator {
     ///     Operator::new("db.example.com").cli_with(|operator, flags: Flags| operator.state(flags)).await
     /// }
     /// ```
-    pub async fn cli_with<Flags: clap::Args>(self, apply: impl FnOnce(Self, Flags) -> Self) -> ExitCode {
+    pub async fn cli_with<Flags: clap::Args>(
+        self,
+        apply: impl FnOnce(Self, Flags) -> Self,
+    ) -> ExitCode {
         panic::install_hook();
         match dispatch(self, apply).await {
             Ok(code) => code,
@@ -68,7 +71,8 @@ async fn dispatch<Flags: Args>(
     let matches = commands::all::<Flags>(&operator.config.name)?.try_get_matches()?;
     let (command, options) = Subcommand::chosen::<Flags>(&matches);
     if matches!(command, Subcommand::Run) {
-        let (ours, theirs) = (RunFlags::from_arg_matches(options)?, Flags::from_arg_matches(options)?);
+        let (ours, theirs) =
+            (RunFlags::from_arg_matches(options)?, Flags::from_arg_matches(options)?);
         return Ok(run(ours, options, || apply(operator, theirs)).await);
     }
     if matches!(command, Subcommand::Plan) {
@@ -85,7 +89,8 @@ async fn dispatch<Flags: Args>(
             operator.config.check()?;
             let (repeated, migrate) =
                 (commands::repeatable::<Flags>(options), Subcommand::Migrate.name::<Flags>());
-            let invocation = Invocation { command, options, operator, environment, repeated, migrate };
+            let invocation =
+                Invocation { command, options, operator, environment, repeated, migrate };
             return Ok(invocation.execute().await?);
         }
     };
@@ -95,7 +100,9 @@ async fn dispatch<Flags: Args>(
 fn explain(usage: &clap::Error) -> ExitCode {
     // There is nowhere left to report a closed pipe.
     let _ = usage.print();
-    if usage.get(ContextKind::InvalidSubcommand).is_some() && usage.kind() == ErrorKind::ArgumentConflict {
+    if usage.get(ContextKind::InvalidSubcommand).is_some()
+        && usage.kind() == ErrorKind::ArgumentConflict
+    {
         eprintln!("Flags go after the command, as in `inspect -n shop`.");
     }
     ExitCode::from(if usage.use_stderr() { 2 } else { 0 })
@@ -106,7 +113,11 @@ fn fail(error: &Error) -> ExitCode {
     ExitCode::FAILURE
 }
 
-async fn run(flags: RunFlags, options: &ArgMatches, operator: impl FnOnce() -> Operator) -> ExitCode {
+async fn run(
+    flags: RunFlags,
+    options: &ArgMatches,
+    operator: impl FnOnce() -> Operator,
+) -> ExitCode {
     let logging = logging::install(flags.log_format);
     let stop = signals::shutdown();
     let mut operator = operator();

@@ -30,15 +30,24 @@ fn setting(name: &str) -> Option<(String, String)> {
 impl Traces {
     /// The error is for a warning: the specification lets no wrong setting stop the program.
     pub(super) fn from_environment() -> Result<Option<Self>, String> {
-        let says =
-            |name, word| std::env::var(name).is_ok_and(|value| value.trim().eq_ignore_ascii_case(word));
+        let says = |name, word| {
+            std::env::var(name).is_ok_and(|value| value.trim().eq_ignore_ascii_case(word))
+        };
         let is_off = says("OTEL_SDK_DISABLED", "true") || says("OTEL_TRACES_EXPORTER", "none");
-        let Some((variable, url)) = setting("ENDPOINT").filter(|_| !is_off) else { return Ok(None) };
-        let url = url.parse::<Uri>().ok().filter(|url| matches!(url.scheme_str(), Some("http" | "https")));
-        let url =
-            url.ok_or(format!("{variable} must begin with http:// or https://, like http://localhost:4318"))?;
+        let Some((variable, url)) = setting("ENDPOINT").filter(|_| !is_off) else {
+            return Ok(None);
+        };
+        let url = url
+            .parse::<Uri>()
+            .ok()
+            .filter(|url| matches!(url.scheme_str(), Some("http" | "https")));
+        let url = url.ok_or(format!(
+            "{variable} must begin with http:// or https://, like http://localhost:4318"
+        ))?;
         let file = |name| {
-            setting(name).map_or(Ok(None), |(name, path)| pem(&name, None, Some(&path))).map_err(|why| why.0)
+            setting(name)
+                .map_or(Ok(None), |(name, path)| pem(&name, None, Some(&path)))
+                .map_err(|why| why.0)
         };
         let key = file("CLIENT_KEY")?.map(|key| String::from_utf8_lossy(&key).into_owned().into());
         let transport = Transport::to_host_of(
@@ -61,7 +70,8 @@ impl Traces {
     }
 
     pub(super) async fn flush(self) {
-        // Shutdown blocks on an export request that needs this runtime, so it runs on another thread.
+        // Shutdown blocks on an export request that needs this runtime, so it runs on another
+        // thread.
         let _ = tokio::task::spawn_blocking(move || self.0.shutdown_with_timeout(TIMEOUT)).await;
     }
 }
@@ -83,9 +93,15 @@ impl HttpClient for Sender {
     async fn send_bytes(&self, request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
         let transport = self.transport.clone();
         let exchange = async move {
-            let (head, body) =
-                transport.send(request.map(Into::into)).await.map_err(|error| error.failure)?.into_parts();
-            Ok(Response::from_parts(head, Limited::new(body, REPLY_LIMIT).collect().await?.to_bytes()))
+            let (head, body) = transport
+                .send(request.map(Into::into))
+                .await
+                .map_err(|error| error.failure)?
+                .into_parts();
+            Ok(Response::from_parts(
+                head,
+                Limited::new(body, REPLY_LIMIT).collect().await?.to_bytes(),
+            ))
         };
         self.runtime.spawn(async { tokio::time::timeout(TIMEOUT, exchange).await }).await??
     }

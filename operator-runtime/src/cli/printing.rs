@@ -81,8 +81,11 @@ pub(super) fn crds(mut config: Config, options: &ArgMatches) -> Result<ExitCode,
         let (name, yaml) = (format!("{}.yaml", crd.name), manifests::yaml(&crd.value)?);
         let file = folder.join(&name);
         if !is_set(options, "check") {
-            let written = std::fs::create_dir_all(folder).and_then(|()| std::fs::write(&file, yaml));
-            written.map_err(|error| Error::Setup(format!("cannot write {}: {error}", file.display())))?;
+            let written =
+                std::fs::create_dir_all(folder).and_then(|()| std::fs::write(&file, yaml));
+            written.map_err(|error| {
+                Error::Setup(format!("cannot write {}: {error}", file.display()))
+            })?;
         } else if !std::fs::read(&file).is_ok_and(|present| present == yaml.as_bytes()) {
             stale.push(name);
         }
@@ -97,13 +100,19 @@ pub(super) fn rbac(config: &Config) -> Result<(), Error> {
 }
 
 /// Adds to `config` and `arguments` what a pod always needs.
-fn rollout(config: &mut Config, options: &ArgMatches, mut arguments: Vec<String>) -> Result<Rollout, Error> {
+fn rollout(
+    config: &mut Config,
+    options: &ArgMatches,
+    mut arguments: Vec<String>,
+) -> Result<Rollout, Error> {
     if config.take_over {
         return Err(Error::setup("--take-over is for a local run; leave it out here"));
     }
     let service_monitor = is_set(options, "service-monitor");
     if service_monitor && !cfg!(feature = "metrics") {
-        return Err(Error::setup("--service-monitor needs the `metrics` feature of operator-runtime"));
+        return Err(Error::setup(
+            "--service-monitor needs the `metrics` feature of operator-runtime",
+        ));
     }
     // Even a single replica needs an election, since old and new pods overlap in a rolling update.
     if config.election.is_none() {
@@ -139,7 +148,11 @@ pub(super) fn manifests(
     if get::<PathBuf>(options, "dir").is_none() {
         return print_all(installation.objects()).map(|()| ExitCode::SUCCESS);
     }
-    write(options, format!("`manifests` of {}", config.name), &manifests::kustomization(&installation)?)
+    write(
+        options,
+        format!("`manifests` of {}", config.name),
+        &manifests::kustomization(&installation)?,
+    )
 }
 
 pub(super) fn chart(
@@ -149,7 +162,8 @@ pub(super) fn chart(
 ) -> Result<ExitCode, Error> {
     if config.install_crds {
         return Err(Error::setup(
-            "Helm installs a chart's CRDs, and the operator would fight it; leave out --install-crds",
+            "Helm installs a chart's CRDs, and the operator would fight it; leave out \
+             --install-crds",
         ));
     }
     let rollout = rollout(&mut config, options, arguments)?;
@@ -162,27 +176,41 @@ pub(super) fn chart(
 
 pub(super) fn handlers(config: &Config) -> Result<(), Error> {
     let registry = Registry::new(config)?;
-    let row = |Function { registration, handler: Handler { key, filter, limits, .. }, .. }: &Function| {
-        let resource = registration.subject.as_ref().map(|(id, _)| format!("{id}/{}", id.version));
-        let Limits { concurrency, rate, debounce } = *limits;
-        let options = [
-            ("labels", Some(filter.labels.to_string())),
-            ("annotations", Some(filter.annotations.to_string())),
-            ("fields", Some(filter.field_selector.to_string())),
-            ("concurrency", concurrency.map(|most| most.to_string())),
-            ("rate", rate.map(|rate| rate.to_string())),
-            ("debounce", debounce.map(|quiet| rounded(quiet).to_string())),
-        ];
-        let given = options.into_iter().filter_map(|(name, value)| {
-            value.filter(|value| !value.is_empty()).map(|value| format!("{name}: {value}"))
-        });
-        let flags = [("when", filter.when), ("plannable", registration.options.plannable == Some(true))];
-        let flags = flags.into_iter().filter(|(_, is_set)| *is_set).map(|(name, _)| name.into());
-        let filters: Vec<_> = given.chain(flags).collect();
-        let (_, file, line) = registration.place;
-        [resource.unwrap_or_default(), key.to_string(), filters.join("; "), format!("{file}:{line}")]
-    };
+    let row =
+        |Function { registration, handler: Handler { key, filter, limits, .. }, .. }: &Function| {
+            let resource =
+                registration.subject.as_ref().map(|(id, _)| format!("{id}/{}", id.version));
+            let Limits { concurrency, rate, debounce } = *limits;
+            let options = [
+                ("labels", Some(filter.labels.to_string())),
+                ("annotations", Some(filter.annotations.to_string())),
+                ("fields", Some(filter.field_selector.to_string())),
+                ("concurrency", concurrency.map(|most| most.to_string())),
+                ("rate", rate.map(|rate| rate.to_string())),
+                ("debounce", debounce.map(|quiet| rounded(quiet).to_string())),
+            ];
+            let given = options.into_iter().filter_map(|(name, value)| {
+                value.filter(|value| !value.is_empty()).map(|value| format!("{name}: {value}"))
+            });
+            let flags = [
+                ("when", filter.when),
+                ("plannable", registration.options.plannable == Some(true)),
+            ];
+            let flags =
+                flags.into_iter().filter(|(_, is_set)| *is_set).map(|(name, _)| name.into());
+            let filters: Vec<_> = given.chain(flags).collect();
+            let (_, file, line) = registration.place;
+            [
+                resource.unwrap_or_default(),
+                key.to_string(),
+                filters.join("; "),
+                format!("{file}:{line}"),
+            ]
+        };
     let written_by_users =
         registry.functions().filter(|function| !matches!(function.handler.kind, Kind::Sweep));
-    print(&table::render(["RESOURCE", "HANDLER", "FILTER", "SOURCE"], written_by_users.map(row).collect()))
+    print(&table::render(
+        ["RESOURCE", "HANDLER", "FILTER", "SOURCE"],
+        written_by_users.map(row).collect(),
+    ))
 }

@@ -12,7 +12,9 @@ pub(super) fn shutdown() -> impl Future<Output = ()> {
     let hang_up = if has_terminal { signal(SignalKind::hangup()).ok() } else { None };
     async {
         // Without our handlers, the signals' default action still ends the process.
-        let Ok((mut terminate, mut interrupt)) = signals else { return std::future::pending().await };
+        let Ok((mut terminate, mut interrupt)) = signals else {
+            return std::future::pending().await;
+        };
         let mut next =
             async move || tokio::select! { _ = terminate.recv() => (), _ = interrupt.recv() => () };
         match hang_up {

@@ -1,4 +1,5 @@
-//! The operator's own requests. Each has a time limit and a size limit, and fails with a classified cause.
+//! The operator's own requests. Each has a time limit and a size limit, and fails with a classified
+//! cause.
 
 use std::{sync::Arc, time::Duration};
 
@@ -25,7 +26,8 @@ use crate::metrics::Metrics;
 
 /// More concurrent writes add no throughput, and cause 429s.
 const WRITES_IN_FLIGHT: usize = 16;
-/// The reply to a write holds the whole object. So writes to objects of at least this size also wait for each other.
+/// The reply to a write holds the whole object. So writes to objects of at least this size also
+/// wait for each other.
 pub(crate) const LARGE_OBJECT: usize = 256 << 10;
 const LARGE_WRITES_IN_FLIGHT: usize = 4;
 /// A webhook may take 30 seconds.
@@ -41,7 +43,8 @@ const JSON_PATCH: &str = "application/json-patch+json";
 const APPLY_PATCH: &str = "application/apply-patch+yaml";
 
 /// A server that cannot leave out the body sends whole objects.
-const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
+const METADATA: &str =
+    "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
 const METADATA_LIST: &str =
     "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json";
 
@@ -56,7 +59,8 @@ pub(crate) enum Verb {
     JsonPatch,
     Apply,
     Delete,
-    /// A merge patch under a field manager of its own, so that a later apply does not take its fields for ours.
+    /// A merge patch under a field manager of its own, so that a later apply does not take its
+    /// fields for ours.
     Amend,
     /// A create that stores nothing.
     DryCreate,
@@ -114,8 +118,10 @@ fn counted(client: Client, metrics: Arc<Metrics>) -> Client {
 
 impl Api {
     pub(crate) fn new(client: Client, session: Option<Session>, field_manager: &str) -> Self {
-        // With batching, half a batch of writes is answered but unread on average, so allow that many more.
-        let writes = Semaphore::new(WRITES_IN_FLIGHT + if session.is_some() { BATCH / 2 } else { 0 });
+        // With batching, half a batch of writes is answered but unread on average, so allow that
+        // many more.
+        let writes =
+            Semaphore::new(WRITES_IN_FLIGHT + if session.is_some() { BATCH / 2 } else { 0 });
         let large_writes = Semaphore::new(LARGE_WRITES_IN_FLIGHT);
         let metrics = Arc::<Metrics>::default();
         Self {
@@ -138,7 +144,14 @@ impl Api {
     }
 
     pub(crate) async fn get(&self, path: &str) -> Result<Bytes, Failure> {
-        self.exchange("get", request(Method::GET, path, None)?, READ_TIMEOUT, OBJECT_LIMIT, Vec::new()).await
+        self.exchange(
+            "get",
+            request(Method::GET, path, None)?,
+            READ_TIMEOUT,
+            OBJECT_LIMIT,
+            Vec::new(),
+        )
+        .await
     }
 
     pub(crate) async fn get_as<T: DeserializeOwned>(&self, path: &str) -> Result<T, Failure> {
@@ -157,7 +170,8 @@ impl Api {
         self.page_over(path, false, Bytes::new(), PAGE_LIMIT).await
     }
 
-    /// Reuses the buffer of an `earlier` page, since freed pages would stay resident in each thread.
+    /// Reuses the buffer of an `earlier` page, since freed pages would stay resident in each
+    /// thread.
     pub(crate) async fn page_over(
         &self,
         path: &str,
@@ -189,7 +203,9 @@ impl Api {
         }
         request.headers_mut().extend(accept(METADATA).filter(|_| metadata_only));
         // A compressed stream is buffered, and so delayed.
-        request.headers_mut().insert(header::ACCEPT_ENCODING, http::HeaderValue::from_static("identity"));
+        request
+            .headers_mut()
+            .insert(header::ACCEPT_ENCODING, http::HeaderValue::from_static("identity"));
         let opened = self.within(READ_TIMEOUT, self.open(request)).await;
         self.metrics.requested("watch", opened.as_ref().err());
         opened
@@ -200,7 +216,12 @@ impl Api {
         self.large_writes.acquire().await.ok()
     }
 
-    pub(crate) async fn write(&self, verb: Verb, path: &str, body: &Value) -> Result<Bytes, Failure> {
+    pub(crate) async fn write(
+        &self,
+        verb: Verb,
+        path: &str,
+        body: &Value,
+    ) -> Result<Bytes, Failure> {
         let _permit = match self.writes.try_acquire() {
             Ok(permit) => Some(permit),
             Err(_) => {
@@ -211,8 +232,14 @@ impl Api {
         self.write_at_once(verb, path, body).await
     }
 
-    /// A write that skips the limit on concurrent writes, so it never waits behind writes to objects.
-    pub(crate) async fn write_at_once(&self, verb: Verb, path: &str, body: &Value) -> Result<Bytes, Failure> {
+    /// A write that skips the limit on concurrent writes, so it never waits behind writes to
+    /// objects.
+    pub(crate) async fn write_at_once(
+        &self,
+        verb: Verb,
+        path: &str,
+        body: &Value,
+    ) -> Result<Bytes, Failure> {
         let managed = |more: &str| [path, "?fieldManager=", &self.field_manager, more].concat();
         let (method, content_type, path) = match verb {
             Verb::Create => (Method::POST, JSON, managed("")),
@@ -280,9 +307,14 @@ impl Api {
         })
     }
 
-    /// Reads a whole body. A long one is read in batches: it arrives in pieces of a few KiB, and waking for
-    /// each piece costs more than parsing it.
-    async fn gather(&self, mut body: ReplyBody, limit: usize, mut whole: Vec<u8>) -> Result<Bytes, Failure> {
+    /// Reads a whole body. A long one is read in batches: it arrives in pieces of a few KiB, and
+    /// waking for each piece costs more than parsing it.
+    async fn gather(
+        &self,
+        mut body: ReplyBody,
+        limit: usize,
+        mut whole: Vec<u8>,
+    ) -> Result<Bytes, Failure> {
         let mut batching = None;
         while let Some(frame) = body.frame().await {
             let piece = frame.map_err(cut_short)?.into_data().unwrap_or_default();
@@ -303,11 +335,19 @@ impl Api {
     async fn open(&self, request: Request<Body>) -> Result<ReplyBody, Failure> {
         let is_json_patch =
             request.headers().get(header::CONTENT_TYPE).is_some_and(|kind| kind == JSON_PATCH);
-        let asked =
-            if is_json_patch { failure::Request::new().json_patch() } else { failure::Request::new() };
+        let asked = if is_json_patch {
+            failure::Request::new().json_patch()
+        } else {
+            failure::Request::new()
+        };
         let response = match &self.session {
             Some(session) => session.send(request).await?,
-            None => self.client.send(request).await.map_err(|error| transport_failure(&error))?.map(boxed),
+            None => self
+                .client
+                .send(request)
+                .await
+                .map_err(|error| transport_failure(&error))?
+                .map(boxed),
         };
         if response.status().is_success() {
             Ok(response.into_body())
@@ -341,6 +381,7 @@ fn request(
             .body(body.into()),
         None => builder.body(Body::empty()),
     };
-    request
-        .map_err(|error| Failure::new(Cause::Invalid, format!("cannot make a request for {path}: {error}")))
+    request.map_err(|error| {
+        Failure::new(Cause::Invalid, format!("cannot make a request for {path}: {error}"))
+    })
 }

@@ -1,4 +1,5 @@
-//! Reads replies in batches while there is a backlog of writes, when a short delay costs no throughput.
+//! Reads replies in batches while there is a backlog of writes, when a short delay costs no
+//! throughput.
 //!
 //! Waking for each reply runs the whole path from socket to planner with cold caches, which costs
 //! more than the work itself. With no backlog, nothing is delayed.
@@ -71,7 +72,10 @@ impl Batcher {
                 let timer = timer;
                 loop {
                     tokio::time::sleep(LONGEST_DELAY).await;
-                    let busy = timer.0.upgrade().filter(|batcher| batcher.queued.load(Ordering::SeqCst) > 0);
+                    let busy = timer
+                        .0
+                        .upgrade()
+                        .filter(|batcher| batcher.queued.load(Ordering::SeqCst) > 0);
                     let Some(batcher) = busy else { break };
                     batcher.flush();
                 }
@@ -127,13 +131,17 @@ impl AsyncRead for Batched {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let (Self { stream, batcher, relay }, reader) = (&mut *self, context.waker());
-        // tokio makes a task yield by waking it when its budget is spent. That wake-up must not be delayed.
+        // tokio makes a task yield by waking it when its budget is spent. That wake-up must not be
+        // delayed.
         if !tokio::task::coop::has_budget_remaining() {
             return Pin::new(stream).poll_read(context, buffer);
         }
         relay.take_if(|(known, _)| !known.will_wake(reader));
         let (_, relay) = relay.get_or_insert_with(|| {
-            (reader.clone(), Arc::new(Relay { batcher: batcher.clone(), reader: reader.clone() }).into())
+            (
+                reader.clone(),
+                Arc::new(Relay { batcher: batcher.clone(), reader: reader.clone() }).into(),
+            )
         });
         Pin::new(stream).poll_read(&mut Context::from_waker(relay), buffer)
     }

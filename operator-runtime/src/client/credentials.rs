@@ -30,7 +30,8 @@ impl Credentials {
 
     /// A client certificate and its key, both as PEM.
     pub fn certificate(certificate: impl Into<Vec<u8>>, key: impl AsRef<[u8]>) -> Self {
-        let identity = Some((certificate.into(), String::from_utf8_lossy(key.as_ref()).into_owned().into()));
+        let identity =
+            Some((certificate.into(), String::from_utf8_lossy(key.as_ref()).into_owned().into()));
         Self::of(Ok(auth::ClientAuth { identity, ..Default::default() }))
     }
 

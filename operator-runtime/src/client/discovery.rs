@@ -31,13 +31,19 @@ pub(crate) async fn is_served(api: &Api, id: &ResourceId) -> bool {
 /// Another version in which the server has this resource.
 pub(crate) async fn other_version(api: &Api, id: &ResourceId) -> Result<Option<String>, Failure> {
     let group: Value = match api.get_as(&format!("/apis/{}", id.group)).await {
-        Err(failure) if matches!(failure.policy(), Policy::Rediscover | Policy::Forget) => return Ok(None),
+        Err(failure) if matches!(failure.policy(), Policy::Rediscover | Policy::Forget) => {
+            return Ok(None);
+        }
         group => group?,
     };
-    let versions =
-        group["versions"].as_array().into_iter().flatten().filter_map(|known| known["version"].as_str());
+    let versions = group["versions"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(|known| known["version"].as_str());
     for version in versions.filter(|version| *version != id.version) {
-        if let Discovered::Served(_) = discover(api, &ResourceId::new(&id.group, version, &id.plural)).await?
+        if let Discovered::Served(_) =
+            discover(api, &ResourceId::new(&id.group, version, &id.plural)).await?
         {
             return Ok(Some(version.into()));
         }

@@ -1,6 +1,8 @@
-//! Turns each write of the process into a server-side dry run, and notes what it would have changed.
+//! Turns each write of the process into a server-side dry run, and notes what it would have
+//! changed.
 //!
-//! It is switched on for the whole process, so that it also covers a client that `main` made earlier.
+//! It is switched on for the whole process, so that it also covers a client that `main` made
+//! earlier.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -94,8 +96,10 @@ pub(super) trait Server: Sync {
 impl DryRun {
     /// There is no way back.
     pub(crate) fn begin() -> &'static Self {
-        DRY_RUN
-            .get_or_init(|| Self { untraced: Arc::default(), in_flight: Semaphore::new(IN_FLIGHT as usize) })
+        DRY_RUN.get_or_init(|| Self {
+            untraced: Arc::default(),
+            in_flight: Semaphore::new(IN_FLIGHT as usize),
+        })
     }
 
     pub(crate) fn get() -> Option<&'static Self> {
@@ -127,10 +131,11 @@ impl DryRun {
         let _ = TRACE.try_with(|trace| trace.lock().note_secrets(secrecy, json));
     }
 
-    /// Runs `work` a second time. A request that was made before gets its reply again, and any other write is
-    /// noted as varying.
+    /// Runs `work` a second time. A request that was made before gets its reply again, and any
+    /// other write is noted as varying.
     pub(crate) async fn repeating<T>(work: impl Future<Output = T>) -> T {
-        let set = |is_repeating| TRACE.try_with(|trace| trace.lock().is_repeating = is_repeating).ok();
+        let set =
+            |is_repeating| TRACE.try_with(|trace| trace.lock().is_repeating = is_repeating).ok();
         set(true);
         let output = work.await;
         set(false);
@@ -173,13 +178,22 @@ impl DryRun {
         let mut was_dry =
             head.uri.query().is_some_and(|query| query.split('&').any(|pair| pair == "dryRun=All"));
         if method == Method::DELETE {
-            let Some(options) = delete_options(&body) else { return refuse("has a body that is not JSON") };
-            was_dry = if body.is_empty() { was_dry } else { json::parse(&body).as_ref() == Some(&options) };
+            let Some(options) = delete_options(&body) else {
+                return refuse("has a body that is not JSON");
+            };
+            was_dry = if body.is_empty() {
+                was_dry
+            } else {
+                json::parse(&body).as_ref() == Some(&options)
+            };
             body = options.to_string().into();
             head.headers.remove(header::CONTENT_LENGTH);
-            head.headers.insert(header::CONTENT_TYPE, header::HeaderValue::from_static("application/json"));
+            head.headers
+                .insert(header::CONTENT_TYPE, header::HeaderValue::from_static("application/json"));
         }
-        let Ok(uri) = with_dry_run(&path, head.uri.query()).parse() else { return refuse("has a bad query") };
+        let Ok(uri) = with_dry_run(&path, head.uri.query()).parse() else {
+            return refuse("has a bad query");
+        };
         head.uri = uri;
         let id = fingerprint((&head.method, &head.uri, &body));
         let (known, is_repeating) = {
@@ -249,7 +263,12 @@ impl Trace {
     }
     /// The last state of an object that an earlier write has deleted.
     fn deleted(&self, target: &Target) -> Option<Value> {
-        match &self.writes.iter().rfind(|write| write.target == *target && !self.is_repeating)?.effect {
+        match &self
+            .writes
+            .iter()
+            .rfind(|write| write.target == *target && !self.is_repeating)?
+            .effect
+        {
             Effect::Delete(before) => Some(before.clone()),
             _ => None,
         }
@@ -265,12 +284,15 @@ async fn try_out(
     mut target: Target,
 ) -> Result<(StatusCode, Bytes, Option<DryWrite>), Failure> {
     let method = head.method.clone();
-    let is_apply =
-        head.headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind == "application/apply-patch+yaml");
+    let is_apply = head
+        .headers
+        .get(header::CONTENT_TYPE)
+        .is_some_and(|kind| kind == "application/apply-patch+yaml");
     let is_create = method == Method::POST && target.name.is_none();
     let wanted = || json::parse(&body).filter(|wanted| wanted["metadata"].is_object());
     if is_create {
-        target.name = wanted().and_then(|wanted| wanted["metadata"]["name"].as_str().map(Into::into));
+        target.name =
+            wanted().and_then(|wanted| wanted["metadata"]["name"].as_str().map(Into::into));
     }
     let predecessor = trace.lock().deleted(&target).filter(|_| is_create || is_apply);
     if let Some((before, after)) = predecessor.and_then(|before| Some((before, wanted()?))) {
@@ -281,11 +303,13 @@ async fn try_out(
         return Ok((status, bytes, None));
     }
     let after = json::parse(&bytes).unwrap_or_default();
-    let is_whole = target.subresource.as_deref().is_none_or(|name| ["status", "scale"].contains(&name));
+    let is_whole =
+        target.subresource.as_deref().is_none_or(|name| ["status", "scale"].contains(&name));
     let effect = if is_whole && (is_create || status == StatusCode::CREATED) {
         Effect::Create(after)
     } else if is_whole && target.name.is_some() {
-        let path = target.subresource.iter().fold(target.path(), |path, name| format!("{path}/{name}"));
+        let path =
+            target.subresource.iter().fold(target.path(), |path, name| format!("{path}/{name}"));
         let (found, live) = exchange(server, request(Method::GET, &path, Vec::new())?).await?;
         match json::parse(live).filter(|_| found.is_success()) {
             Some(before) if method == Method::DELETE => Effect::Delete(before),
@@ -322,13 +346,17 @@ async fn replace(
 }
 
 fn request(method: Method, url: &str, body: Vec<u8>) -> Result<Request<Body>, Failure> {
-    let request = Request::builder().method(method).uri(url).header(header::CONTENT_TYPE, "application/json");
+    let request =
+        Request::builder().method(method).uri(url).header(header::CONTENT_TYPE, "application/json");
     request
         .body(body.into())
         .map_err(|error| Failure::new(Cause::Invalid, format!("cannot ask for {url}: {error}")))
 }
 
-async fn exchange(server: &impl Server, request: Request<Body>) -> Result<(StatusCode, Bytes), Failure> {
+async fn exchange(
+    server: &impl Server,
+    request: Request<Body>,
+) -> Result<(StatusCode, Bytes), Failure> {
     let response = server.send_as_it_is(request).await?;
     Ok((response.status(), collect(response.into_body(), OBJECT_LIMIT).await?))
 }

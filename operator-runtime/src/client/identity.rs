@@ -19,12 +19,19 @@ pub(crate) async fn who_am_i(api: &Api) -> Result<String, Failure> {
     Ok(reply["status"]["userInfo"]["username"].as_str().unwrap_or_default().into())
 }
 
-/// Logs the user's name. It retries silently while the server is unavailable, since the watches report that.
-pub(crate) async fn announce(api: &Api, known_as: &watch::Sender<Option<String>>) -> Result<(), Error> {
-    let from = api.session().map(|session| format!(" from {}", session.origin())).unwrap_or_default();
-    let anonymous = || Error::Credentials(format!("the server takes the client{from} for system:anonymous"));
+/// Logs the user's name. It retries silently while the server is unavailable, since the watches
+/// report that.
+pub(crate) async fn announce(
+    api: &Api,
+    known_as: &watch::Sender<Option<String>>,
+) -> Result<(), Error> {
+    let from =
+        api.session().map(|session| format!(" from {}", session.origin())).unwrap_or_default();
+    let anonymous =
+        || Error::Credentials(format!("the server takes the client{from} for system:anonymous"));
     let is_transient = |failure: &Failure| {
-        failure.policy() == Policy::Login || matches!(failure.cause(), Cause::Unavailable | Cause::Throttled)
+        failure.policy() == Policy::Login
+            || matches!(failure.cause(), Cause::Unavailable | Cause::Throttled)
     };
     let mut tolerated_refusals = 0..3;
     for failures in 1.. {
@@ -36,7 +43,9 @@ pub(crate) async fn announce(api: &Api, known_as: &watch::Sender<Option<String>>
             }
             Err(failure) if *failure.cause() == Cause::Anonymous => return Err(anonymous()),
             // A server that has just started may not know service accounts yet.
-            Err(failure) if failure.policy() == Policy::Login && tolerated_refusals.next().is_none() => {
+            Err(failure)
+                if failure.policy() == Policy::Login && tolerated_refusals.next().is_none() =>
+            {
                 let why = failure.message();
                 return Err(Error::Credentials(format!("the server refuses those{from}: {why}")));
             }
@@ -44,7 +53,9 @@ pub(crate) async fn announce(api: &Api, known_as: &watch::Sender<Option<String>>
                 tokio::time::sleep(Backoff::CONNECTION.delay(failures, REVIEWS)).await;
                 continue;
             }
-            Err(failure) => tracing::info!("logged in{from}; the server does not say as whom: {failure}"),
+            Err(failure) => {
+                tracing::info!("logged in{from}; the server does not say as whom: {failure}")
+            }
         }
         break;
     }

@@ -1,4 +1,5 @@
-//! Talks to the API server: credentials, connections, and requests with limits and classified failures.
+//! Talks to the API server: credentials, connections, and requests with limits and classified
+//! failures.
 
 mod api;
 pub(crate) mod auth;

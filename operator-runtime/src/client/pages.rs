@@ -36,7 +36,9 @@ impl Selection {
     pub(crate) fn url(&self, collection: &str, parameters: &[(&str, &str)]) -> String {
         let selectors = [("labelSelector", &*self.labels), ("fieldSelector", &*self.fields)];
         let mut query = form_urlencoded::Serializer::new(String::new());
-        query.extend_pairs(parameters.iter().chain(&selectors).filter(|(_, value)| !value.is_empty()));
+        query.extend_pairs(
+            parameters.iter().chain(&selectors).filter(|(_, value)| !value.is_empty()),
+        );
         format!("{collection}?{}", query.finish())
     }
 }
@@ -55,7 +57,14 @@ pub(crate) struct Pages {
 impl Pages {
     pub(crate) fn new(collection: String, selection: Selection) -> Self {
         let next = Some(String::new());
-        Self { collection, selection, size: FIRST_PAGE, next, last: Bytes::new(), version: String::new() }
+        Self {
+            collection,
+            selection,
+            size: FIRST_PAGE,
+            next,
+            last: Bytes::new(),
+            version: String::new(),
+        }
     }
 
     pub(crate) fn is_done(&self) -> bool {
@@ -66,7 +75,8 @@ impl Pages {
     pub(crate) async fn fetch(&mut self, api: &Api) -> Result<Option<Bytes>, Failure> {
         while let Some(next) = &self.next {
             let limit = self.size.to_string();
-            let url = self.selection.url(&self.collection, &[("limit", &limit), ("continue", next)]);
+            let url =
+                self.selection.url(&self.collection, &[("limit", &limit), ("continue", next)]);
             // Some servers send everything, whatever the limit.
             let most = if self.size > 1 { LONGEST_PAGE } else { PAGE_LIMIT };
             match api

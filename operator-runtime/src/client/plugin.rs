@@ -18,7 +18,8 @@ use super::auth::{AuthError, ClientAuth, Located, exec};
 const TIMEOUT: Duration = Duration::from_secs(20);
 /// A person may have to answer it.
 const INTERACTIVE_TIMEOUT: Duration = Duration::from_secs(300);
-/// For output that is still on its way when the plugin ends. A helper that it left running keeps the pipes open.
+/// For output that is still on its way when the plugin ends. A helper that it left running keeps
+/// the pipes open.
 const LAST_OUTPUT: Duration = Duration::from_millis(250);
 const OUTPUT_LIMIT: u64 = 1 << 20;
 
@@ -27,14 +28,16 @@ pub(super) async fn run(
     located: &Located,
     earlier: Option<&str>,
 ) -> Result<ClientAuth, AuthError> {
-    let command =
-        config.command.as_deref().ok_or_else(|| AuthError("the exec plugin has no command".into()))?;
+    let command = config
+        .command
+        .as_deref()
+        .ok_or_else(|| AuthError("the exec plugin has no command".into()))?;
     let refuse = |why: &str| AuthError(format!("the exec plugin `{command}` failed: {why}"));
-    let is_interactive =
-        config.interactive_mode != Some(ExecInteractiveMode::Never) && std::io::stdin().is_terminal();
+    let is_interactive = config.interactive_mode != Some(ExecInteractiveMode::Never)
+        && std::io::stdin().is_terminal();
     if config.interactive_mode == Some(ExecInteractiveMode::Always) && !is_interactive {
-        let why =
-            "it has `interactiveMode: Always`, and there is no terminal; run in one, or set IfAvailable";
+        let why = "it has `interactiveMode: Always`, and there is no terminal; run in one, or set \
+                   IfAvailable";
         return Err(refuse(why));
     }
     let install_hint = config.install_hint.as_deref().unwrap_or("install it, or fix PATH").trim();
@@ -53,8 +56,9 @@ pub(super) async fn run(
     let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
     let (mut out, mut err) = (child.stdout.take(), child.stderr.take());
     let finish = async {
-        let mut reading =
-            pin!(async { tokio::join!(read(out.as_mut(), &mut stdout), read(err.as_mut(), &mut stderr)) });
+        let mut reading = pin!(async {
+            tokio::join!(read(out.as_mut(), &mut stdout), read(err.as_mut(), &mut stderr))
+        });
         tokio::select! {
             _ = &mut reading => child.wait().await,
             status = child.wait() => {

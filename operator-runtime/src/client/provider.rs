@@ -1,4 +1,5 @@
-//! Gets one set of credentials, from the login handler, the kubeconfig or the pod's service account.
+//! Gets one set of credentials, from the login handler, the kubeconfig or the pod's service
+//! account.
 
 use std::time::SystemTime;
 
@@ -49,11 +50,22 @@ impl Provider {
         // A later `kubectl config use-context` must not move a running operator.
         environment.context = located.as_ref().ok().and_then(|located| located.context.clone());
         let user_agent = format!("{operator} operator-runtime/{}", env!("CARGO_PKG_VERSION"));
-        Self { environment, located, login, user_agent, oidc: Oidc::default(), last_authorization: None }
+        Self {
+            environment,
+            located,
+            login,
+            user_agent,
+            oidc: Oidc::default(),
+            last_authorization: None,
+        }
     }
 
     pub(super) fn namespace(&self) -> &str {
-        self.located.as_ref().ok().and_then(|located| located.namespace.as_deref()).unwrap_or("default")
+        self.located
+            .as_ref()
+            .ok()
+            .and_then(|located| located.namespace.as_deref())
+            .unwrap_or("default")
     }
 
     pub(super) fn origin(&self) -> &str {
@@ -71,7 +83,9 @@ impl Provider {
             *known = reread;
         }
         let access = match &self.login {
-            Some(login) => login.credentials().await.and_then(|credentials| self.supplied(credentials)),
+            Some(login) => {
+                login.credentials().await.and_then(|credentials| self.supplied(credentials))
+            }
             None => self.configured(self.located.clone()?, refused).await,
         };
         access.map_err(|why| AuthError(format!("{}: {why}", self.origin())))
@@ -90,7 +104,10 @@ impl Provider {
             }
         };
         self.last_authorization.clone_from(&credentials.authorization);
-        Ok(Access { from_files, ..self.assemble(&located, located.certificate_authority()?, credentials)? })
+        Ok(Access {
+            from_files,
+            ..self.assemble(&located, located.certificate_authority()?, credentials)?
+        })
     }
 
     fn supplied(&self, supplied: Credentials) -> Result<Access, AuthError> {
@@ -111,7 +128,11 @@ impl Provider {
             None => located.certificate_authority()?,
         };
         let located = Located { user: Ok(Default::default()), ..located };
-        self.assemble(&located, authority, auth::ClientAuth { expires: supplied.expires, ..supplied.auth? })
+        self.assemble(
+            &located,
+            authority,
+            auth::ClientAuth { expires: supplied.expires, ..supplied.auth? },
+        )
     }
 
     fn assemble(
@@ -127,7 +148,8 @@ impl Provider {
             authorization.insert(header).set_sensitive(true);
         }
         let user = located.user.as_ref().ok();
-        let route = Route::new(&located.cluster, user, authority, credentials.identity, &self.user_agent)?;
+        let route =
+            Route::new(&located.cluster, user, authority, credentials.identity, &self.user_agent)?;
         Ok(Access { route, authorization, expires: credentials.expires, from_files: false })
     }
 }

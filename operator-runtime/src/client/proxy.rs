@@ -23,7 +23,10 @@ use crate::net::is_loopback;
 pub(super) trait Stream: hyper::rt::Read + hyper::rt::Write + Send + Unpin {}
 
 impl<T: tokio::io::AsyncRead + tokio::io::AsyncWrite + Send + Unpin> Stream for TokioIo<T> {}
-impl<T: hyper::rt::Read + hyper::rt::Write + Send + Unpin> Stream for hyper_rustls::MaybeHttpsStream<T> {}
+impl<T: hyper::rt::Read + hyper::rt::Write + Send + Unpin> Stream
+    for hyper_rustls::MaybeHttpsStream<T>
+{
+}
 
 impl Connection for Box<dyn Stream> {
     fn connected(&self) -> Connected {
@@ -58,13 +61,17 @@ impl Proxy {
         let is_direct = server.scheme_str() == Some("http")
             || is_loopback(&host)
             || exceptions.split(',').any(|entry| covers(entry.trim(), &host, port));
-        let with_scheme = |url: String| if url.contains("://") { url } else { format!("http://{url}") };
+        let with_scheme =
+            |url: String| if url.contains("://") { url } else { format!("http://{url}") };
         get(name).filter(|_| !is_direct).map(|url| Self::parse(name, &with_scheme(url))).transpose()
     }
 
     fn parse(source: &str, url: &str) -> Result<Self, AuthError> {
-        let refuse =
-            || AuthError(format!("{source} must be a URL that begins with http://, https:// or socks5://"));
+        let refuse = || {
+            AuthError(format!(
+                "{source} must be a URL that begins with http://, https:// or socks5://"
+            ))
+        };
         let (scheme, rest) = url.split_once("://").ok_or_else(refuse)?;
         let (scheme, usual_port) = match &*scheme.to_lowercase() {
             "http" => ("http", 80),
@@ -75,7 +82,8 @@ impl Proxy {
         let (user, address) =
             rest.rsplit_once('@').map_or((None, rest), |(user, address)| (Some(user), address));
         let address: Uri = format!("{scheme}://{address}").parse().map_err(|_| refuse())?;
-        let (host, port) = (address.host().ok_or_else(refuse)?, address.port_u16().unwrap_or(usual_port));
+        let (host, port) =
+            (address.host().ok_or_else(refuse)?, address.port_u16().unwrap_or(usual_port));
         let decoded = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
         let login = user.map(|user| user.split_once(':').unwrap_or((user, "")));
         Ok(Self {
@@ -92,8 +100,9 @@ impl Proxy {
         tls: HttpsConnector<HttpConnector>,
     ) -> Result<Box<dyn Stream>, BoxError> {
         let through = |error: BoxError| {
-            let causes =
-                std::iter::successors(Some(&*error as &dyn std::error::Error), |error| error.source());
+            let causes = std::iter::successors(Some(&*error as &dyn std::error::Error), |error| {
+                error.source()
+            });
             let causes: Vec<_> = causes.map(ToString::to_string).collect();
             io::Error::other(format!("through the proxy {}: {}", self.url, causes.join(": ")))
         };
@@ -102,7 +111,9 @@ impl Proxy {
             if let Some((name, password)) = self.login.clone() {
                 socks = socks.with_auth(name, password);
             }
-            return Ok(Box::new(socks.oneshot(server).await.map_err(|error| through(error.into()))?));
+            return Ok(Box::new(
+                socks.oneshot(server).await.map_err(|error| through(error.into()))?,
+            ));
         }
         let mut tunnel = Tunnel::new(self.url.clone(), tls);
         if let Some((name, password)) = &self.login {
@@ -158,10 +169,15 @@ mod tests {
             ("https://[fd00::1]:6443", "fd00::1", "fd00::2"),
             ("https://[fd00::1]:6443", "[fd00::1]:6443", "[fd00::1]:443"),
         ] {
-            assert!(!is_proxied(server, direct) && is_proxied(server, proxied), "{server} {direct}");
+            assert!(
+                !is_proxied(server, direct) && is_proxied(server, proxied),
+                "{server} {direct}"
+            );
         }
         assert!(
-            ["https://localhost", "https://127.0.0.2", "http://corp.io"].iter().all(|it| !is_proxied(it, ""))
+            ["https://localhost", "https://127.0.0.2", "http://corp.io"]
+                .iter()
+                .all(|it| !is_proxied(it, ""))
         );
     }
 }

@@ -1,7 +1,7 @@
 //! A client whose credentials stay fresh.
 //!
-//! Every request, the handlers' too, goes through one [`Session`]. It renews credentials before they expire
-//! and when they are refused, once for all callers, and then replays the request.
+//! Every request, the handlers' too, goes through one [`Session`]. It renews credentials before
+//! they expire and when they are refused, once for all callers, and then replays the request.
 
 use std::{
     sync::{
@@ -73,7 +73,9 @@ impl Session {
         let batcher = Arc::default();
         let first = Active::obtain(&mut provider, None, false, &batcher).await;
         Ok(Self {
-            current: Arc::new(RwLock::new(Arc::new(first.map_err(|why| Error::Credentials(why.0))?))),
+            current: Arc::new(RwLock::new(Arc::new(
+                first.map_err(|why| Error::Credentials(why.0))?,
+            ))),
             namespace: provider.namespace().into(),
             origin: provider.origin().into(),
             renewer: Arc::new(Mutex::new(Renewer { provider, futile: 0, last: None })),
@@ -97,7 +99,9 @@ impl Session {
 
     #[cfg(feature = "metrics")]
     pub(crate) fn logins(&self) -> impl Iterator<Item = (&'static str, u64)> {
-        ["success", "error"].into_iter().zip(self.logins.iter().map(|count| count.load(Ordering::Relaxed)))
+        ["success", "error"]
+            .into_iter()
+            .zip(self.logins.iter().map(|count| count.load(Ordering::Relaxed)))
     }
 
     /// Makes later requests use new connections.
@@ -105,7 +109,10 @@ impl Session {
         self.current.read().transport.reconnect();
     }
 
-    pub(crate) async fn send(&self, request: Request<Body>) -> Result<Response<ReplyBody>, Failure> {
+    pub(crate) async fn send(
+        &self,
+        request: Request<Body>,
+    ) -> Result<Response<ReplyBody>, Failure> {
         match DryRun::get() {
             Some(dry_run) => Box::pin(dry_run.send(self, request)).await,
             None => self.send_as_it_is(request).await,
@@ -119,9 +126,10 @@ impl Server for Session {
         let (head, body) = request.into_parts();
         let replay = body.try_clone().map(|body| Request::from_parts(head.clone(), body));
         let mut sent = active.send(Request::from_parts(head, body)).await;
-        let refused = sent
-            .as_ref()
-            .map_or_else(|error| error.is_tls, |response| response.status() == StatusCode::UNAUTHORIZED);
+        let refused = sent.as_ref().map_or_else(
+            |error| error.is_tls,
+            |response| response.status() == StatusCode::UNAUTHORIZED,
+        );
         if refused {
             match (self.renew(active, true).await, replay) {
                 (Ok(Some(renewed)), Some(replay)) => sent = renewed.send(replay).await,
@@ -133,7 +141,8 @@ impl Server for Session {
             if !is_tls {
                 return failure;
             }
-            let advice = format!("check the server and the certificate-authority of {}", self.origin);
+            let advice =
+                format!("check the server and the certificate-authority of {}", self.origin);
             Failure::new(Cause::Unavailable, format!("{}; {advice}", failure.message()))
         })
     }
@@ -180,8 +189,9 @@ impl Session {
         {
             return failed_before.map_or(Ok(None), Err);
         }
-        let renewed =
-            Active::obtain(&mut renewer.provider, Some(old), refused, &self.batcher).await.map(Arc::new);
+        let renewed = Active::obtain(&mut renewer.provider, Some(old), refused, &self.batcher)
+            .await
+            .map(Arc::new);
         self.logins[usize::from(renewed.is_err())].fetch_add(1, Ordering::Relaxed);
         renewer.futile = renewer.futile.saturating_add(1);
         renewer.last = Some((Instant::now(), renewed.as_ref().err().cloned()));
@@ -213,17 +223,30 @@ impl Active {
             None => Arc::new(Transport::new(access.route, batcher).map_err(with_origin)?),
         };
         let now = SystemTime::now();
-        // If new credentials have already expired, a clock is probably wrong, so use them for `REREAD`.
+        // If new credentials have already expired, a clock is probably wrong, so use them for
+        // `REREAD`.
         let left = access.expires.map(|expires| expires.duration_since(now));
         let life = left.map(|left| left.map_or(REREAD, |left| left.max(LEAST_LIFE)));
-        let renew_in =
-            life.map(|life| life - (life / 5).min(EARLIEST_RENEWAL)).or(access.from_files.then_some(REREAD));
+        let renew_in = life
+            .map(|life| life - (life / 5).min(EARLIEST_RENEWAL))
+            .or(access.from_files.then_some(REREAD));
         let [renew_at, expires] = [renew_in, life].map(|span| now.checked_add(span?));
-        Ok(Self { transport, authorization: access.authorization, renew_at, expires, proven: false.into() })
+        Ok(Self {
+            transport,
+            authorization: access.authorization,
+            renew_at,
+            expires,
+            proven: false.into(),
+        })
     }
 
-    async fn send(&self, mut request: Request<Body>) -> Result<Response<ReplyBody>, transport::SendError> {
-        request.headers_mut().extend(self.authorization.clone().map(|value| (AUTHORIZATION, value)));
+    async fn send(
+        &self,
+        mut request: Request<Body>,
+    ) -> Result<Response<ReplyBody>, transport::SendError> {
+        request
+            .headers_mut()
+            .extend(self.authorization.clone().map(|value| (AUTHORIZATION, value)));
         let response = self.transport.send(request).await?;
         if response.status() != StatusCode::UNAUTHORIZED {
             self.proven.store(true, Ordering::Relaxed);

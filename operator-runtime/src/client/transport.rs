@@ -36,9 +36,11 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
 /// The server gives up on a request after 60 seconds.
 const HEADERS_TIMEOUT: Duration = Duration::from_secs(70);
-/// API servers allow at least 100 streams on a connection, and a request beyond that would wait for ever.
+/// API servers allow at least 100 streams on a connection, and a request beyond that would wait for
+/// ever.
 const STREAMS_PER_CONNECTION: usize = 64;
-/// No request times out sooner. The watches of a dead connection each reconnect, and must not drop its successor.
+/// No request times out sooner. The watches of a dead connection each reconnect, and must not drop
+/// its successor.
 const TOO_NEW_TO_BE_DEAD: Duration = Duration::from_secs(10);
 const NOT_IN_A_HEADER_NAME: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 
@@ -65,7 +67,8 @@ pub(crate) struct Transport {
     batcher: Arc<Batcher>,
     /// HTTP/1.1, so that a long reply delays no other, and `exec` can upgrade its connection.
     pool: RwLock<Pool>,
-    /// Each is one HTTP/2 connection, if the server offers that, and when it was made. Every open reply holds a clone.
+    /// Each is one HTTP/2 connection, if the server offers that, and when it was made. Every open
+    /// reply holds a clone.
     shared: Mutex<Vec<(Pool, Instant)>>,
 }
 
@@ -73,7 +76,9 @@ pub(crate) struct Transport {
 #[derive(Clone)]
 pub(super) struct Multiplexed;
 
-type Pool = Arc<dyn Fn(Request<Body>) -> BoxFuture<'static, kube::Result<Response<ReplyBody>>> + Send + Sync>;
+type Pool = Arc<
+    dyn Fn(Request<Body>) -> BoxFuture<'static, kube::Result<Response<ReplyBody>>> + Send + Sync,
+>;
 
 impl Route {
     pub(super) fn new(
@@ -85,31 +90,42 @@ impl Route {
     ) -> Result<Self, AuthError> {
         let server = cluster.server.as_ref().and_then(|server| server.parse::<Uri>().ok());
         let server = server.filter(|server| matches!(server.scheme_str(), Some("http" | "https")));
-        let server =
-            server.ok_or_else(|| AuthError("server must be a URL like https://10.0.0.1:6443".into()))?;
+        let server = server
+            .ok_or_else(|| AuthError("server must be a URL like https://10.0.0.1:6443".into()))?;
         let server_name = cluster.tls_server_name.clone().map(ServerName::try_from).transpose();
         let mut headers = HeaderMap::new();
         for (name, value) in
             user.into_iter().flat_map(impersonation).chain([(USER_AGENT.to_string(), user_agent)])
         {
-            let header = HeaderName::try_from(&name).ok().zip(HeaderValue::from_bytes(value.as_bytes()).ok());
-            let (name, value) =
-                header.ok_or_else(|| AuthError(format!("the value for {name} does not fit in a header")))?;
+            let header = HeaderName::try_from(&name)
+                .ok()
+                .zip(HeaderValue::from_bytes(value.as_bytes()).ok());
+            let (name, value) = header.ok_or_else(|| {
+                AuthError(format!("the value for {name} does not fit in a header"))
+            })?;
             headers.append(name, value);
         }
         Ok(Self {
-            proxy: Proxy::choose(&server, cluster.proxy_url.as_deref(), |name| std::env::var(name).ok())?,
+            proxy: Proxy::choose(&server, cluster.proxy_url.as_deref(), |name| {
+                std::env::var(name).ok()
+            })?,
             server,
             authority,
-            server_name: server_name
-                .map_err(|_| AuthError("tls-server-name is not a host name or an address".into()))?,
+            server_name: server_name.map_err(|_| {
+                AuthError("tls-server-name is not a host name or an address".into())
+            })?,
             is_insecure: cluster.insecure_skip_tls_verify == Some(true),
             identity: identity.map(|(certificate, key)| (certificate, key.expose_secret().into())),
             headers,
         })
     }
 
-    fn with_tls<C>(&self, config: ClientConfig, connector: C, offers_http2: bool) -> HttpsConnector<C> {
+    fn with_tls<C>(
+        &self,
+        config: ClientConfig,
+        connector: C,
+        offers_http2: bool,
+    ) -> HttpsConnector<C> {
         let mut builder = HttpsConnectorBuilder::new().with_tls_config(config).https_or_http();
         if let Some(name) = &self.server_name {
             builder = builder.with_server_name_resolver(FixedServerNameResolver::new(name.clone()));
@@ -122,7 +138,8 @@ impl Route {
     }
 
     fn pool(&self, batcher: &Arc<Batcher>, offers_http2: bool) -> Result<Pool, AuthError> {
-        let identity = self.identity.as_ref().map(|(certificate, key)| (&certificate[..], key.as_bytes()));
+        let identity =
+            self.identity.as_ref().map(|(certificate, key)| (&certificate[..], key.as_bytes()));
         let tls = tls::config(&self.server, self.authority.as_deref(), identity, self.is_insecure)?;
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
@@ -132,8 +149,8 @@ impl Route {
         tcp.set_keepalive_interval(Some(KEEP_ALIVE));
         let (proxy, to_proxy, batcher) =
             (self.proxy.clone(), self.with_tls(tls.clone(), tcp.clone(), false), batcher.clone());
-        let connect =
-            tower::service_fn(move |server: Uri| -> BoxFuture<'static, Result<Box<dyn Stream>, BoxError>> {
+        let connect = tower::service_fn(
+            move |server: Uri| -> BoxFuture<'static, Result<Box<dyn Stream>, BoxError>> {
                 let (tcp, batcher) = (tcp.clone(), batcher.clone());
                 match proxy.clone() {
                     Some(proxy) => Box::pin(proxy.connect(server, tcp, to_proxy.clone())),
@@ -142,7 +159,8 @@ impl Route {
                         Ok(Box::new(TokioIo::new(stream)) as Box<dyn Stream>)
                     }),
                 }
-            });
+            },
+        );
         let http: legacy::Client<_, Body> = legacy::Client::builder(TokioExecutor::new())
             .pool_timer(TokioTimer::new())
             .pool_idle_timeout(Duration::from_secs(60))
@@ -158,7 +176,9 @@ impl Route {
                 request.headers_mut().append(name, value.clone());
             }
             let sent = service.lock().call(request);
-            Box::pin(async { Ok(sent.await.map_err(|error| kube::Error::Service(error.into()))?.map(boxed)) })
+            Box::pin(async {
+                Ok(sent.await.map_err(|error| kube::Error::Service(error.into()))?.map(boxed))
+            })
         }))
     }
 }
@@ -170,9 +190,9 @@ fn impersonation(user: &AuthInfo) -> Vec<(String, &str)> {
     let extra = user.impersonate_user_extra.iter().flatten().map(|(key, values)| {
         (format!("Extra-{}", utf8_percent_encode(key, NOT_IN_A_HEADER_NAME)), &values[..])
     });
-    let all = named
-        .chain(extra)
-        .flat_map(|(name, values)| values.iter().map(move |value| (format!("Impersonate-{name}"), &**value)));
+    let all = named.chain(extra).flat_map(|(name, values)| {
+        values.iter().map(move |value| (format!("Impersonate-{name}"), &**value))
+    });
     all.collect()
 }
 
@@ -184,7 +204,8 @@ impl Transport {
         identity: Option<(Vec<u8>, SecretString)>,
         user_agent: &str,
     ) -> Result<Self, AuthError> {
-        let host = url.scheme().zip(url.authority()).map(|(scheme, host)| format!("{scheme}://{host}"));
+        let host =
+            url.scheme().zip(url.authority()).map(|(scheme, host)| format!("{scheme}://{host}"));
         let cluster = Cluster {
             server: Some(host.ok_or_else(|| AuthError("not an absolute URL".into()))?),
             ..Cluster::default()
@@ -193,7 +214,12 @@ impl Transport {
     }
     pub(super) fn new(route: Route, batcher: &Arc<Batcher>) -> Result<Self, AuthError> {
         let pool = route.pool(batcher, false)?;
-        Ok(Self { route, batcher: batcher.clone(), pool: RwLock::new(pool), shared: Mutex::default() })
+        Ok(Self {
+            route,
+            batcher: batcher.clone(),
+            pool: RwLock::new(pool),
+            shared: Mutex::default(),
+        })
     }
 
     pub(super) fn reconnect(&self) {
@@ -215,7 +241,10 @@ impl Transport {
         Some(pool)
     }
 
-    pub(crate) async fn send(&self, request: Request<Body>) -> Result<Response<ReplyBody>, SendError> {
+    pub(crate) async fn send(
+        &self,
+        request: Request<Body>,
+    ) -> Result<Response<ReplyBody>, SendError> {
         let shared = request.extensions().get::<Multiplexed>().and_then(|_| self.shared_pool());
         let pool = shared.clone().unwrap_or_else(|| self.pool.read().clone());
         let sending = pool(request);
@@ -223,10 +252,15 @@ impl Transport {
         let Ok(sent) = tokio::time::timeout(HEADERS_TIMEOUT, sending).await else {
             self.reconnect();
             let message = format!("no answer within {}s", HEADERS_TIMEOUT.as_secs());
-            return Err(SendError { failure: Failure::new(Cause::Unavailable, message), is_tls: false });
+            return Err(SendError {
+                failure: Failure::new(Cause::Unavailable, message),
+                is_tls: false,
+            });
         };
-        let response =
-            sent.map_err(|error| SendError { failure: transport_failure(&error), is_tls: is_tls(&error) })?;
+        let response = sent.map_err(|error| SendError {
+            failure: transport_failure(&error),
+            is_tls: is_tls(&error),
+        })?;
         Ok(match shared {
             Some(pool) => response.map(|body| holding(body, pool)),
             None => response,

@@ -33,7 +33,12 @@ struct State {
 impl Default for Lists {
     fn default() -> Self {
         let by_namespace = [(ALL.into(), None)].into();
-        Self(RwLock::new(State { by_namespace, oldest: None, missing: None, waiting: HashMap::new() }))
+        Self(RwLock::new(State {
+            by_namespace,
+            oldest: None,
+            missing: None,
+            waiting: HashMap::new(),
+        }))
     }
 }
 
@@ -56,8 +61,8 @@ impl Lists {
         state.listed(None).is_some() || state.by_namespace.values().any(Option::is_some)
     }
 
-    /// Whether `namespace`, or with `None` each one, has been listed after `since`. If not, `entry` is queued
-    /// once that may have changed.
+    /// Whether `namespace`, or with `None` each one, has been listed after `since`. If not, `entry`
+    /// is queued once that may have changed.
     pub(crate) fn is_listed(
         &self,
         namespace: Option<&str>,
@@ -83,7 +88,8 @@ impl Lists {
     pub(crate) fn set_namespaces(&self, namespaces: &[Option<&str>], queue: &Queue) {
         self.change(ALL, queue, |state| {
             let keys = namespaces.iter().map(|namespace| namespace.unwrap_or(ALL));
-            let with_mark = |key: &str| (key.to_owned(), state.by_namespace.get(key).copied().flatten());
+            let with_mark =
+                |key: &str| (key.to_owned(), state.by_namespace.get(key).copied().flatten());
             state.by_namespace = keys.map(with_mark).collect();
         });
     }
@@ -112,12 +118,15 @@ impl Lists {
         // With no namespace in the scope, there is nothing to wait for.
         state.oldest = state.by_namespace.values().copied().min().unwrap_or(Some(LocalSeq::LAST));
         let is_complete = state.listed(None).is_some();
-        let goes_on =
-            |awaited: &String| if awaited == ALL { is_complete } else { key == ALL || awaited == key };
+        let goes_on = |awaited: &String| {
+            if awaited == ALL { is_complete } else { key == ALL || awaited == key }
+        };
         let woken: Vec<_> = state.waiting.extract_if(|awaited, _| goes_on(awaited)).collect();
         drop(state);
-        for entry in
-            woken.into_iter().flat_map(|(_, waiters)| waiters.into_values()).filter_map(|it| it.upgrade())
+        for entry in woken
+            .into_iter()
+            .flat_map(|(_, waiters)| waiters.into_values())
+            .filter_map(|it| it.upgrade())
         {
             queue.wake(&entry, Priority::Backlog);
         }
@@ -134,8 +143,8 @@ mod tests {
     #[test]
     fn an_object_waits_only_for_the_namespaces_that_it_asked_about() {
         let (lists, queue) = (Lists::default(), Queue::default());
-        let [local, across] =
-            ["a/local", "a/across"].map(|key| Arc::new(StoreEntry::new(ResourceIndex(0), key.into())));
+        let [local, across] = ["a/local", "a/across"]
+            .map(|key| Arc::new(StoreEntry::new(ResourceIndex(0), key.into())));
         let woken = || queue.next().now_or_never().map(|entry| entry.key.to_string());
         lists.set_namespaces(&[Some("a"), Some("b")], &queue);
         assert!(!lists.is_listed(Some("a"), None, &local) && !lists.is_listed(None, None, &across));

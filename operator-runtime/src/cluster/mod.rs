@@ -105,11 +105,15 @@ impl Cluster {
         let mut parents = kind.parents.iter().filter_map(|id| self.resource(id));
         let Some(owner) = children::controller(child) else {
             let mark = Mark::on(child, &self.name)?;
-            return parents.find(|parents| parents.id.to_string() == mark.resource)?.store.get(&mark.key);
+            return parents
+                .find(|parents| parents.id.to_string() == mark.resource)?
+                .store
+                .get(&mark.key);
         };
         parents.find_map(|parents| {
-            let namespace =
-                child.namespace().filter(|_| parents.served().is_some_and(|served| served.namespaced));
+            let namespace = child
+                .namespace()
+                .filter(|_| parents.served().is_some_and(|served| served.namespaced));
             let entry = parents.store.get(&store::key(namespace, owner["name"].as_str()?))?;
             entry.with_tracked(owner["uid"].as_str()?, |_| ()).map(|()| entry)
         })

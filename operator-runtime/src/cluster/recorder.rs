@@ -43,7 +43,8 @@ impl EventRecorder {
             self.arrived.notify_one();
         } else if self.dropped.fetch_add(1, Ordering::Relaxed) == 0 {
             tracing::warn!(
-                "events come faster than they may be posted, so some are dropped; this is said once"
+                "events come faster than they may be posted, so some are dropped; this is said \
+                 once"
             );
         }
     }
@@ -76,7 +77,8 @@ impl EventRecorder {
                         if reported.insert(std::mem::discriminant(failure.cause())) {
                             tracing::warn!(
                                 namespace = post.namespace,
-                                "cannot post events: {failure}; handlers are not affected, and this is said once"
+                                "cannot post events: {failure}; handlers are not affected, and \
+                                 this is said once"
                             );
                         }
                     }
@@ -95,7 +97,10 @@ impl EventRecorder {
 async fn send(api: &Api, post: &Post) -> Result<(), Failure> {
     let collection = format!("/api/v1/namespaces/{}/events", post.namespace);
     if post.repeat {
-        match api.write_at_once(Verb::Merge, &format!("{collection}/{}", post.name), &post.event).await {
+        match api
+            .write_at_once(Verb::Merge, &format!("{collection}/{}", post.name), &post.event)
+            .await
+        {
             // The Event has expired, or its first post failed, so create it.
             Err(failure) if *failure.cause() == Cause::Gone => {}
             patched => return patched.map(drop),
@@ -119,16 +124,22 @@ mod tests {
         Note { subject, warning: true, reason: "Failed".into(), message: message.into() }
     }
 
-    /// Each request that a recorder makes until `scenario` ends: the second, the method, the message and the count.
-    async fn requests(policy: EventPolicy, scenario: impl AsyncFnOnce(&EventRecorder)) -> Vec<String> {
+    /// Each request that a recorder makes until `scenario` ends: the second, the method, the
+    /// message and the count.
+    async fn requests(
+        policy: EventPolicy,
+        scenario: impl AsyncFnOnce(&EventRecorder),
+    ) -> Vec<String> {
         let (sent, began) = (Arc::new(Mutex::new(Vec::new())), Instant::now());
         let log = sent.clone();
         let service = tower::service_fn(move |request: http::Request<Body>| {
             let log = log.clone();
             async move {
                 let (head, body) = request.into_parts();
-                let event = operator_core::json::parse(body.collect_bytes().await.unwrap()).unwrap();
-                let (second, message) = (began.elapsed().as_secs(), event["message"].as_str().unwrap());
+                let event =
+                    operator_core::json::parse(body.collect_bytes().await.unwrap()).unwrap();
+                let (second, message) =
+                    (began.elapsed().as_secs(), event["message"].as_str().unwrap());
                 log.lock().push(format!("{second} {} {message} x{}", head.method, event["count"]));
                 Ok::<_, Infallible>(http::Response::new(Body::empty()))
             }
@@ -166,6 +177,9 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn nothing_is_sent_when_events_are_off() {
-        assert_eq!(requests(EventPolicy::None, async |recorder| recorder.post(note("a"))).await, [""; 0]);
+        assert_eq!(
+            requests(EventPolicy::None, async |recorder| recorder.post(note("a"))).await,
+            [""; 0]
+        );
     }
 }

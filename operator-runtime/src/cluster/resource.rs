@@ -65,7 +65,8 @@ pub(crate) struct ResourceSpec {
     pub(crate) index: ResourceIndex,
     pub(crate) id: ResourceId,
     pub(crate) view: View,
-    /// Its name in the log, on `/readyz` and in metrics. A second watch of a resource has its view in it.
+    /// Its name in the log, on `/readyz` and in metrics. A second watch of a resource has its view
+    /// in it.
     pub(crate) label: String,
     /// What the server is asked for, whatever the handlers' selectors.
     pub(crate) given: Selection,
@@ -124,17 +125,19 @@ impl ResourceSpec {
             return selection;
         }
         if !self.is_child_kind() {
-            selection.labels = Selector::common(self.filters().map(|filter| &filter.labels)).to_string();
+            selection.labels =
+                Selector::common(self.filters().map(|filter| &filter.labels)).to_string();
             selection.fields =
-                FieldSelector::common(self.filters().map(|filter| &filter.field_selector)).to_string();
+                FieldSelector::common(self.filters().map(|filter| &filter.field_selector))
+                    .to_string();
         } else if self.filters().next().is_none() && !self.adopts_children {
             selection.labels = self.rules.operator.parent_label().into();
         }
         selection
     }
 
-    /// Says which field selector the server does not support, if any. Those that it is not sent are asked about
-    /// too, or removing one handler could break another.
+    /// Says which field selector the server does not support, if any. Those that it is not sent are
+    /// asked about too, or removing one handler could break another.
     pub(crate) async fn unsupported_fields(
         &self,
         api: &Api,
@@ -146,10 +149,14 @@ impl ResourceSpec {
         for fields in all {
             // With a name, the server looks up one object and scans nothing.
             let probe = Selection::by_fields(format!("metadata.name=none,{fields}"));
-            match api.page(&probe.url(&self.id.collection_path(namespace), &[("limit", "1")])).await {
+            match api.page(&probe.url(&self.id.collection_path(namespace), &[("limit", "1")])).await
+            {
                 Err(failure) if *failure.cause() == Cause::Invalid => {
-                    let place =
-                        if self.given.fields == fields { "`.cache()`" } else { "a handler's `fields`" };
+                    let place = if self.given.fields == fields {
+                        "`.cache()`"
+                    } else {
+                        "a handler's `fields`"
+                    };
                     let remedy = if self.rules.is_custom {
                         ", or list it in the CRD's `selectableFields`"
                     } else {
@@ -187,8 +194,12 @@ impl ResourceSpec {
                 .map_or("", |(group, _)| group);
             owner["controller"] == true && self.parents.iter().any(|parents| parents.group == group)
         };
-        let owners =
-            || object.meta_json("ownerReferences").and_then(operator_core::json::parse).unwrap_or_default();
+        let owners = || {
+            object
+                .meta_json("ownerReferences")
+                .and_then(operator_core::json::parse)
+                .unwrap_or_default()
+        };
         self.is_child_kind()
             && (object.strings("labels").get(operator.parent_label()).is_some()
                 || object.strings("annotations").get(operator.mark()).is_some()
@@ -200,7 +211,10 @@ impl ResourceSpec {
     pub(crate) fn child_meta(&self, child: &Object, raw: &RawObject<'_>) -> Option<ChildMeta> {
         let operator = &self.rules.operator;
         let parent = ParentLink::of(child, operator)?;
-        Some(ChildMeta { parent, other_managers: raw.other_managers(operator.as_str()).map(Into::into) })
+        Some(ChildMeta {
+            parent,
+            other_managers: raw.other_managers(operator.as_str()).map(Into::into),
+        })
     }
 
     pub(crate) fn has_handler(&self, is_kind: impl Fn(&Kind) -> bool) -> bool {
@@ -211,13 +225,19 @@ impl ResourceSpec {
         !self.rules.handlers.is_empty()
     }
 
-    /// Whether a replica that takes a Lease must relist it, to see everything the previous holder wrote.
+    /// Whether a replica that takes a Lease must relist it, to see everything the previous holder
+    /// wrote.
     pub(crate) fn relists_on_takeover(&self) -> bool {
         self.is_handled() || self.is_child_kind()
     }
 
     /// Whether this replica needs an object, given its shard and that of its parent.
-    pub(crate) fn is_needed(&self, ownership: &Ownership, uid: &str, parent: Option<&ParentLink>) -> bool {
+    pub(crate) fn is_needed(
+        &self,
+        ownership: &Ownership,
+        uid: &str,
+        parent: Option<&ParentLink>,
+    ) -> bool {
         // A child with no controller may be taken back by a new parent, which can be in any shard.
         self.is_cached()
             || !self.index_filters.is_empty()
@@ -239,9 +259,13 @@ impl ResourceSpec {
                 && filter.field_selector.matches(|key| parsed.part(key))
         };
 
-        let is_marked =
-            || object.has_finalizer(operator.finalizer()) || annotations.get(operator.record()).is_some();
-        self.filters().any(matches) || self.may_be_child(object) || (self.is_handled() && is_marked())
+        let is_marked = || {
+            object.has_finalizer(operator.finalizer())
+                || annotations.get(operator.record()).is_some()
+        };
+        self.filters().any(matches)
+            || self.may_be_child(object)
+            || (self.is_handled() && is_marked())
     }
 }
 
@@ -259,7 +283,12 @@ impl Resource {
             },
         );
         Self {
-            limiters: spec.rules.handlers.iter().map(|handler| Limiter::new(handler.limits)).collect(),
+            limiters: spec
+                .rules
+                .handlers
+                .iter()
+                .map(|handler| Limiter::new(handler.limits))
+                .collect(),
             spec,
             selection,
             store,

@@ -16,7 +16,10 @@ use crate::{
 impl Cluster {
     /// A scope that depends on the cluster is empty until namespaces have been listed.
     pub(crate) fn namespaces(&self) -> Arc<Namespaces> {
-        self.namespaces.borrow().clone().unwrap_or_else(|| Namespaces::Only(Default::default()).into())
+        self.namespaces
+            .borrow()
+            .clone()
+            .unwrap_or_else(|| Namespaces::Only(Default::default()).into())
     }
 
     /// `None` until namespaces have been listed.
@@ -35,10 +38,13 @@ impl Cluster {
         let filter = &self.config.namespaces;
         match filter.fixed() {
             Some(_) => {
-                bail!(Permanent::new(format!("the namespace {name} is not watched; add it with --namespace")))
+                bail!(Permanent::new(format!(
+                    "the namespace {name} is not watched; add it with --namespace"
+                )))
             }
             None => bail!(
-                "the namespace {name} is not watched, since it is outside the operator's scope ({filter})"
+                "the namespace {name} is not watched, since it is outside the operator's scope \
+                 ({filter})"
             ),
         }
     }
@@ -53,7 +59,9 @@ impl Cluster {
             }
             let before = scope.as_deref().unwrap_or(&now);
             for (of, lacking, verb) in [(&now, before, "entered"), (before, &now, "left")] {
-                for namespace in of.to_list(true).into_iter().filter(|name| !lacking.contains(*name)) {
+                for namespace in
+                    of.to_list(true).into_iter().filter(|name| !lacking.contains(*name))
+                {
                     tracing::info!(namespace, "a namespace has {verb} the scope");
                 }
             }
@@ -65,8 +73,9 @@ impl Cluster {
         });
     }
 
-    /// Whether all that the object's handlers read has been listed. If not, the object is queued when it has.
-    /// Children must have been listed under `lease`, to show all that its previous holder made.
+    /// Whether all that the object's handlers read has been listed. If not, the object is queued
+    /// when it has. Children must have been listed under `lease`, to show all that its previous
+    /// holder made.
     pub(crate) fn is_ready_for(&self, entry: &Arc<StoreEntry>, lease: &HeldLease) -> bool {
         let (own, namespace) = (&self.resources[entry.resource], entry.namespace());
         let are_listed = |all: &[ResourceIndex], namespace, since| {

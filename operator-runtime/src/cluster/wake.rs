@@ -23,7 +23,8 @@ impl Cluster {
         }
     }
 
-    /// Wakes the handlers that have read an object through `Refs`, if it has changed. Returns whether there are any.
+    /// Wakes the handlers that have read an object through `Refs`, if it has changed. Returns
+    /// whether there are any.
     pub(crate) fn tell_readers(&self, kind: &Resource, key: &str, seen: Seen) -> bool {
         let Some(readers) = kind.references.observe(key, seen) else { return false };
         if !readers.is_empty() {

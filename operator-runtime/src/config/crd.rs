@@ -22,7 +22,13 @@ impl CrdSource {
     pub(crate) fn of<K: CustomResourceExt + 'static>() -> Self {
         let ApiResource { group, version, plural, kind, .. } = K::api_resource();
         let id = ResourceId::new(&group, &version, &plural);
-        Self { type_name: short_name::<K>(), type_id: TypeId::of::<K>(), kind, id, generate: K::crd }
+        Self {
+            type_name: short_name::<K>(),
+            type_id: TypeId::of::<K>(),
+            kind,
+            id,
+            generate: K::crd,
+        }
     }
 
     pub(crate) fn refuse(&self, why: impl std::fmt::Display) -> Error {
@@ -31,7 +37,8 @@ impl CrdSource {
 
     /// The reason why the schema cannot have this field, if it cannot.
     pub(crate) fn rules_out(&self, field: &FieldPath) -> Option<String> {
-        let in_schema = !["apiVersion", "kind", "metadata"].contains(&field.keys().first()?.as_str());
+        let in_schema =
+            !["apiVersion", "kind", "metadata"].contains(&field.keys().first()?.as_str());
         let definition = self.definition().ok().filter(|_| in_schema)?;
         let validation = json!(definition.spec.versions.first()?.schema);
         let why = schema::rules_out(&validation["openAPIV3Schema"], field.keys())?;
@@ -58,8 +65,8 @@ impl CrdSource {
     }
 
     pub(crate) fn definition(&self) -> Result<CustomResourceDefinition, Error> {
-        let derived =
-            panic::catch(self.generate).map_err(|panic| self.refuse(schema::explain_panic(&panic)))?;
+        let derived = panic::catch(self.generate)
+            .map_err(|panic| self.refuse(schema::explain_panic(&panic)))?;
         let mut definition = json!(derived);
         for version in definition["spec"]["versions"].as_array_mut().into_iter().flatten() {
             if let Some(root) = version.pointer_mut("/schema/openAPIV3Schema") {

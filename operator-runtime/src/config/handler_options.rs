@@ -87,8 +87,9 @@ impl HandlerOptions {
         let timer = kinds.iter().any(|kind| matches!(kind, Kind::Timer(_)));
         let daemon = kinds.iter().any(|kind| matches!(kind, Kind::Daemon { .. }));
         let source = kinds.iter().any(|kind| matches!(kind, Kind::Source));
-        let retried =
-            kinds.iter().any(|kind| !matches!(kind, Kind::Event | Kind::Source | Kind::Unplanned(_)));
+        let retried = kinds
+            .iter()
+            .any(|kind| !matches!(kind, Kind::Event | Kind::Source | Kind::Unplanned(_)));
         let limited = kinds.iter().any(|kind| is_limited(kind));
         let options = [
             ("concurrency", self.concurrency.is_some(), limited),
@@ -101,7 +102,11 @@ impl HandlerOptions {
             ("grace", self.grace.is_some(), daemon || source),
             ("retries", self.retries.is_some(), retried),
             ("backoff", self.backoff.is_some(), retried || source),
-            ("timeout", self.timeout.is_some(), kinds.iter().any(|kind| !matches!(kind, Kind::Source))),
+            (
+                "timeout",
+                self.timeout.is_some(),
+                kinds.iter().any(|kind| !matches!(kind, Kind::Source)),
+            ),
         ];
         options.into_iter().find(|(_, set, useful)| *set && !useful).map(|(name, ..)| name)
     }
@@ -123,10 +128,12 @@ impl HandlerOptions {
             handler.filter.labels = Selector::for_labels(labels).map_err(|why| why.to_string())?;
         }
         if let Some(annotations) = &self.annotations {
-            handler.filter.annotations = annotations.parse::<Selector>().map_err(|why| why.to_string())?;
+            handler.filter.annotations =
+                annotations.parse::<Selector>().map_err(|why| why.to_string())?;
         }
         if let Some(fields) = &self.fields {
-            handler.filter.field_selector = fields.parse::<FieldSelector>().map_err(|why| why.to_string())?;
+            handler.filter.field_selector =
+                fields.parse::<FieldSelector>().map_err(|why| why.to_string())?;
         }
         if self.labels.is_some() || self.annotations.is_some() || self.fields.is_some() {
             let filter = &handler.filter;
@@ -140,7 +147,12 @@ impl HandlerOptions {
         if self.concurrency == Some(0) {
             return Err("`concurrency` must be at least 1".into());
         }
-        let rate = self.rate.as_deref().map(str::parse::<Rate>).transpose().map_err(|why| why.to_string())?;
+        let rate = self
+            .rate
+            .as_deref()
+            .map(str::parse::<Rate>)
+            .transpose()
+            .map_err(|why| why.to_string())?;
         let limits = &mut handler.limits;
         if is_limited(&handler.kind) {
             limits.concurrency = self.concurrency.or(limits.concurrency);
@@ -163,7 +175,9 @@ impl HandlerOptions {
             timer.initial_delay = self.initial_delay.unwrap_or(timer.initial_delay);
             timer.idle = self.idle.or(timer.idle);
             match (self.interval, &self.cron) {
-                (Some(_), Some(_)) => return Err("a timer has an `interval` or a `cron`, not both".into()),
+                (Some(_), Some(_)) => {
+                    return Err("a timer has an `interval` or a `cron`, not both".into());
+                }
                 (Some(interval), None) => timer.period = Period::Interval(interval),
                 (None, Some(cron)) => {
                     timer.period = Period::Cron(Cron::parse(cron).map_err(|why| why.to_string())?)

@@ -25,7 +25,8 @@ const SHORTEST_DIGEST_KEY: usize = 16;
 /// Each shard is a Lease that is renewed every two seconds.
 const MOST_SHARDS: u32 = 64;
 
-const LEASE_DURATIONS: RangeInclusive<Duration> = Duration::from_secs(2)..=Duration::from_secs(3600);
+const LEASE_DURATIONS: RangeInclusive<Duration> =
+    Duration::from_secs(2)..=Duration::from_secs(3600);
 
 const MOST_WORKERS: usize = 10_000;
 
@@ -99,16 +100,21 @@ impl Config {
         let Self { namespaces, concurrency, election, lease_duration, own_namespace, .. } = self;
         namespaces.check()?;
         if let Some(wrong) = own_namespace.as_ref().filter(|name| !is_dns_label(name)) {
-            let why = format!("{wrong:?} is not a namespace's name; give --own-namespace one name in full");
+            let why = format!(
+                "{wrong:?} is not a namespace's name; give --own-namespace one name in full"
+            );
             return Err(Error::Setup(why));
         }
         if !(1..=MOST_WORKERS).contains(concurrency) {
-            let why = format!("the concurrency is {concurrency}; it must be from 1 to {MOST_WORKERS}");
+            let why =
+                format!("the concurrency is {concurrency}; it must be from 1 to {MOST_WORKERS}");
             return Err(Error::Setup(why));
         }
-        if let Some(Mode::Shards(count)) = election.filter(|mode| !(1..=MOST_SHARDS).contains(&mode.shards()))
+        if let Some(Mode::Shards(count)) =
+            election.filter(|mode| !(1..=MOST_SHARDS).contains(&mode.shards()))
         {
-            let why = format!("there cannot be {count} shards; --shards must be from 1 to {MOST_SHARDS}");
+            let why =
+                format!("there cannot be {count} shards; --shards must be from 1 to {MOST_SHARDS}");
             return Err(Error::Setup(why));
         }
         if !LEASE_DURATIONS.contains(lease_duration) {
@@ -117,7 +123,8 @@ impl Config {
         let converts = versions_by_name(&self.crds).values().any(|versions| versions.len() > 1);
         if converts && self.install_crds && self.webhooks.mode != webhooks::WebhookMode::Managed {
             return Err(Error::setup(
-                "--install-crds would break a CRD's conversion, which only `--webhooks managed` fills in; leave one of them out",
+                "--install-crds would break a CRD's conversion, which only `--webhooks managed` \
+                 fills in; leave one of them out",
             ));
         }
         if self.default_backoff.is_some_and(|first| first.as_millis() == 0) {
@@ -125,7 +132,8 @@ impl Config {
         }
         if self.digest_key.as_ref().is_some_and(|key| key.len() < SHORTEST_DIGEST_KEY) {
             return Err(Error::Setup(format!(
-                "the digest key is too short to be a secret; give at least {SHORTEST_DIGEST_KEY} random bytes"
+                "the digest key is too short to be a secret; give at least {SHORTEST_DIGEST_KEY} \
+                 random bytes"
             )));
         }
         Ok(())

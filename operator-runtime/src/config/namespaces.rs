@@ -26,7 +26,9 @@ pub(crate) enum Namespaces {
 impl NamespaceFilter {
     pub(crate) fn only(name: &str) -> Result<Self, Error> {
         if !is_dns_label(name) {
-            return Err(Error::Setup(format!("{name:?} is not a namespace's name; give one name in full")));
+            return Err(Error::Setup(format!(
+                "{name:?} is not a namespace's name; give one name in full"
+            )));
         }
         Ok(Self { names: vec![name.into()], selector: String::new() })
     }
@@ -35,14 +37,18 @@ impl NamespaceFilter {
     pub(super) fn check(&mut self) -> Result<(), Error> {
         self.names.sort();
         self.names.dedup();
-        if let Some(wrong) = self.names.iter().find(|name| !is_dns_label(&name.replace(['*', '?'], "a"))) {
+        if let Some(wrong) =
+            self.names.iter().find(|name| !is_dns_label(&name.replace(['*', '?'], "a")))
+        {
             return Err(Error::Setup(format!(
-                "{wrong:?} is not a namespace's name; give a name or a pattern like 'team-*', in lower case, or none for all"
+                "{wrong:?} is not a namespace's name; give a name or a pattern like 'team-*', in \
+                 lower case, or none for all"
             )));
         }
         let selector = Selector::for_labels(&self.selector);
-        self.selector =
-            selector.map_err(|why| Error::Setup(format!("--namespace-selector: {why}")))?.to_string();
+        self.selector = selector
+            .map_err(|why| Error::Setup(format!("--namespace-selector: {why}")))?
+            .to_string();
         if self.selector.contains(['<', '>']) {
             return Err(Error::setup(
                 "--namespace-selector cannot have `<` or `>`, which webhooks lack; use `in`",
@@ -69,8 +75,9 @@ impl NamespaceFilter {
     /// The scope, given the names of the namespaces that match the selector.
     pub(crate) fn among(&self, selected: impl IntoIterator<Item = String>) -> Namespaces {
         let patterns: Vec<_> = self.names.iter().map(|pattern| WildMatch::new(pattern)).collect();
-        let matches =
-            |name: &String| patterns.is_empty() || patterns.iter().any(|pattern| pattern.matches(name));
+        let matches = |name: &String| {
+            patterns.is_empty() || patterns.iter().any(|pattern| pattern.matches(name))
+        };
         Namespaces::Only(selected.into_iter().filter(matches).collect())
     }
 }

@@ -11,10 +11,12 @@ const FOLD: &str = "put `#[schemars(transform = operator_runtime::structural_enu
 pub(crate) fn explain_panic(panic: &str) -> String {
     match panic.split_once("Property \"").and_then(|(_, rest)| rest.split_once('"')) {
         Some((name, _)) => format!(
-            "the variants of an enum in it disagree about `{name}`, as with `#[serde(tag = \"..\")]`; {FOLD}, {ESCAPE}"
+            "the variants of an enum in it disagree about `{name}`, as with `#[serde(tag = \
+             \"..\")]`; {FOLD}, {ESCAPE}"
         ),
         None => format!(
-            "an enum in it mixes variants of different JSON types, such as some with fields and some without; {FOLD}, {ESCAPE}"
+            "an enum in it mixes variants of different JSON types, such as some with fields and \
+             some without; {FOLD}, {ESCAPE}"
         ),
     }
 }
@@ -25,14 +27,18 @@ pub(crate) fn check(schema: &Value, at: &str) -> Result<(), String> {
         return Ok(());
     }
     let is_set = |key: &str| schema[key] == true;
-    let free_form = is_set("x-kubernetes-preserve-unknown-fields") || is_set("x-kubernetes-int-or-string");
+    let free_form =
+        is_set("x-kubernetes-preserve-unknown-fields") || is_set("x-kubernetes-int-or-string");
     let mut variants =
         ["anyOf", "oneOf", "allOf"].into_iter().flat_map(|key| schema[key].as_array()).flatten();
-    let limits_other_keys = !schema["additionalProperties"].is_null() && !is_set("additionalProperties");
+    let limits_other_keys =
+        !schema["additionalProperties"].is_null() && !is_set("additionalProperties");
     let problem = if let Some(reference) = schema["$ref"].as_str() {
         let name = reference.rsplit('/').next().unwrap_or(reference);
         &format!("`{name}` is recursive, and a CRD cannot be; limit its depth")
-    } else if !is_set("x-kubernetes-int-or-string") && variants.any(|variant| variant.get("type").is_some()) {
+    } else if !is_set("x-kubernetes-int-or-string")
+        && variants.any(|variant| variant.get("type").is_some())
+    {
         &format!("the variants of an enum have different JSON types; {FOLD}")
     } else if !schema["type"].is_string() && !free_form {
         &format!("it has no single JSON type; use a concrete type, {FOLD} if it is one")
@@ -40,10 +46,12 @@ pub(crate) fn check(schema: &Value, at: &str) -> Result<(), String> {
         "a map in a CRD has strings as its keys; use `String`"
     } else if is_set("uniqueItems") {
         "a CRD cannot ask for unique items; use a `Vec`"
-    } else if schema["items"].is_array() || (schema["type"] == "array" && schema["items"].is_null()) {
+    } else if schema["items"].is_array() || (schema["type"] == "array" && schema["items"].is_null())
+    {
         "a CRD cannot describe a tuple; use a struct"
     } else if limits_other_keys && schema.get("properties").is_some() {
-        "a struct cannot also be a map or deny unknown fields; remove `flatten` or `deny_unknown_fields`"
+        "a struct cannot also be a map or deny unknown fields; remove `flatten` or \
+         `deny_unknown_fields`"
     } else {
         for (name, property) in schema["properties"].as_object().into_iter().flatten() {
             check(property, format!("{at}.{name}").trim_start_matches('.'))?;
@@ -65,7 +73,7 @@ pub(crate) fn rules_out(schema: &Value, keys: &[String]) -> Option<String> {
     }
     let keeps_unknown = schema["x-kubernetes-preserve-unknown-fields"] == true;
     let known = schema["properties"].as_object().filter(|_| !keeps_unknown)?;
-    let hint =
-        nearest(key, known.keys().map(String::as_str)).map(|near| format!("; the nearest is `{near}`"));
+    let hint = nearest(key, known.keys().map(String::as_str))
+        .map(|near| format!("; the nearest is `{near}`"));
     Some(format!("has no `{key}`{}", hint.unwrap_or_default()))
 }

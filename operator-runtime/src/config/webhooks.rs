@@ -24,7 +24,8 @@ pub(crate) struct Settings {
     /// Run webhooks locally: the API server calls this URL instead of a Service
     #[arg(long, env = "OPERATOR_WEBHOOK_URL", value_name = "URL")]
     pub(crate) webhook_url: Option<String>,
-    /// The Service that leads to the webhooks [default: the operator's name with dashes, in its namespace]
+    /// The Service that leads to the webhooks [default: the operator's name with dashes, in its
+    /// namespace]
     #[arg(long, env = "OPERATOR_WEBHOOK_SERVICE", value_name = "[NAMESPACE/]NAME")]
     pub(crate) webhook_service: Option<String>,
     /// Read tls.crt, tls.key and ca.crt from this folder instead of issuing certificates
@@ -75,13 +76,16 @@ impl Settings {
         settings.webhook_url = self.webhook_url.or(settings.webhook_url.take());
         settings.webhook_service = self.webhook_service.or(settings.webhook_service.take());
         settings.webhook_cert_dir = self.webhook_cert_dir.or(settings.webhook_cert_dir.take());
-        settings.webhook_cert_lifetime = self.webhook_cert_lifetime.or(settings.webhook_cert_lifetime);
+        settings.webhook_cert_lifetime =
+            self.webhook_cert_lifetime.or(settings.webhook_cert_lifetime);
     }
 
     pub(crate) fn lifetime(&self) -> Result<Duration, Error> {
         let lifetime = Some(self.webhook_cert_lifetime.unwrap_or(DEFAULT_LIFETIME))
             .filter(|lifetime| LIFETIMES.contains(lifetime));
-        lifetime.ok_or_else(|| Error::setup("--webhook-cert-lifetime must be from 20 seconds to 10 years"))
+        lifetime.ok_or_else(|| {
+            Error::setup("--webhook-cert-lifetime must be from 20 seconds to 10 years")
+        })
     }
 
     pub(crate) fn endpoint(&self, operator: &str, own_namespace: &str) -> Result<Endpoint, Error> {
@@ -92,10 +96,13 @@ impl Settings {
             && !url.contains(['?', '#', '@'])
             && let Some(host) = uri.host()
         {
-            let (host, port) = (host.trim_matches(['[', ']']).into(), uri.port_u16().unwrap_or(443));
+            let (host, port) =
+                (host.trim_matches(['[', ']']).into(), uri.port_u16().unwrap_or(443));
             return Ok(Endpoint::Url { base: url.trim_end_matches('/').into(), host, port });
         }
-        Err(Error::setup("--webhook-url must be https://, a host and a port, like https://127.0.0.1:9443"))
+        Err(Error::setup(
+            "--webhook-url must be https://, a host and a port, like https://127.0.0.1:9443",
+        ))
     }
 
     pub(crate) fn service(&self, operator: &str, own_namespace: &str) -> Result<Endpoint, Error> {
@@ -108,11 +115,16 @@ impl Settings {
         Ok(Endpoint::Service { namespace: namespace.into(), name: name.into(), port: 443 })
     }
 
-    /// The `conversion` of a printed CRD. It has no CA bundle, so until an operator adds one, conversion
-    /// fails instead of dropping fields.
-    pub(crate) fn unclaimed_conversion(&self, operator: &str, own_namespace: &str) -> Result<Value, Error> {
+    /// The `conversion` of a printed CRD. It has no CA bundle, so until an operator adds one,
+    /// conversion fails instead of dropping fields.
+    pub(crate) fn unclaimed_conversion(
+        &self,
+        operator: &str,
+        own_namespace: &str,
+    ) -> Result<Value, Error> {
         if !cfg!(feature = "webhooks") {
-            let why = "a CRD with several versions needs the `webhooks` feature of operator-runtime";
+            let why =
+                "a CRD with several versions needs the `webhooks` feature of operator-runtime";
             return Err(Error::setup(why));
         }
         Ok(self.service(operator, own_namespace)?.conversion(None))
@@ -135,7 +147,10 @@ impl Endpoint {
     pub(crate) fn configuration(&self, operator: &str) -> String {
         match self {
             Self::Url { base, .. } => {
-                format!("{operator}.local-{}", &DigestKey::default().salted(base).of(None).to_hex()[..8])
+                format!(
+                    "{operator}.local-{}",
+                    &DigestKey::default().salted(base).of(None).to_hex()[..8]
+                )
             }
             Self::Service { .. } => operator.into(),
         }

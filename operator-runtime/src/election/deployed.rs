@@ -26,7 +26,11 @@ impl Deployed<'_> {
     async fn leases(&self) -> Result<Vec<Lease>, Failure> {
         let Self { api, operator, namespace } = *self;
         let path = |namespace| {
-            format!("{}?labelSelector={}", lease::collection_path(namespace), lease::selector(operator))
+            format!(
+                "{}?labelSelector={}",
+                lease::collection_path(namespace),
+                lease::selector(operator)
+            )
         };
         let listed: Value = match api.list_as(&path(namespace)).await {
             Err(failure) if *failure.cause() == Cause::Rbac && namespace.is_none() => {
@@ -36,16 +40,20 @@ impl Deployed<'_> {
         };
         let items = listed["items"].as_array().into_iter().flatten();
         let leases: Vec<_> = items.map(|lease| Lease::read(lease, operator)).collect();
-        // A run that was killed leaves its Lease of `--take-over`, and the replicas may not delete that.
+        // A run that was killed leaves its Lease of `--take-over`, and the replicas may not delete
+        // that.
         let is_left_over = |lease: &Lease| {
             lease.name == lease::take_over_name(operator)
-                && !leases.iter().any(|other| other.name != lease.name && other.holder == lease.holder)
+                && !leases
+                    .iter()
+                    .any(|other| other.name != lease.name && other.holder == lease.holder)
         };
         Ok(leases.iter().filter(|lease| !is_left_over(lease)).cloned().collect())
     }
 
-    /// Finds a Lease that `counts` and is still being renewed. Clocks may differ, so it ignores timestamps and polls
-    /// until one changes or its duration passes. `waits` is told how many seconds that may take.
+    /// Finds a Lease that `counts` and is still being renewed. Clocks may differ, so it ignores
+    /// timestamps and polls until one changes or its duration passes. `waits` is told how many
+    /// seconds that may take.
     pub(crate) async fn renewed(
         &self,
         counts: impl Fn(&Lease) -> bool,
@@ -71,7 +79,11 @@ impl Deployed<'_> {
 }
 
 /// For `--take-over`: takes the namespace and the kind of election from the deployed replicas.
-pub(crate) async fn join(api: &Api, operator: &OperatorName, config: &mut Config) -> Result<(), Error> {
+pub(crate) async fn join(
+    api: &Api,
+    operator: &OperatorName,
+    config: &mut Config,
+) -> Result<(), Error> {
     let refuse = |why: String| Error::Startup(format!("cannot take over: {why}"));
     let deployed = Deployed { api, operator, namespace: config.own_namespace.as_deref() };
     let mut leases = deployed.leases().await.map_err(|failure| refuse(failure.to_string()))?;
@@ -81,8 +93,9 @@ pub(crate) async fn join(api: &Api, operator: &OperatorName, config: &mut Config
     }
     let Some(first) = leases.first() else {
         return Err(refuse(
-            "no Lease of this operator was found. If it is deployed, check --own-namespace; without an election it \
-             cannot stand by, so scale it to zero. If it is not, leave out --take-over"
+            "no Lease of this operator was found. If it is deployed, check --own-namespace; \
+             without an election it cannot stand by, so scale it to zero. If it is not, leave out \
+             --take-over"
                 .into(),
         ));
     };
@@ -96,8 +109,8 @@ pub(crate) async fn join(api: &Api, operator: &OperatorName, config: &mut Config
         config.election = Some(first.mode);
     } else if config.election.is_none() {
         return Err(refuse(
-            "its Leases are from different kinds of election. If it is deployed, add its --leader-elect or \
-             --shards; if not, leave out --take-over"
+            "its Leases are from different kinds of election. If it is deployed, add its \
+             --leader-elect or --shards; if not, leave out --take-over"
                 .into(),
         ));
     }
@@ -105,15 +118,17 @@ pub(crate) async fn join(api: &Api, operator: &OperatorName, config: &mut Config
     Ok(())
 }
 
-/// Warns a local run of replicas that it holds no election with. It says nothing if it may not list Leases.
+/// Warns a local run of replicas that it holds no election with. It says nothing if it may not list
+/// Leases.
 pub(crate) async fn warn(cluster: &Cluster) {
     let Cluster { api, name, config, .. } = cluster;
     let deployed = Deployed { api, operator: name, namespace: config.own_namespace.as_deref() };
-    let is_apart = |lease: &Lease| config.election.is_none() || lease.namespace != cluster.own_namespace();
+    let is_apart =
+        |lease: &Lease| config.election.is_none() || lease.namespace != cluster.own_namespace();
     if let Ok(Some(Lease { holder, namespace, .. })) = deployed.renewed(is_apart, drop).await {
         tracing::warn!(
-            "this operator is also running as {holder} in {namespace}, and both handle the objects that they both \
-             watch; pass --take-over to make that one stand by"
+            "this operator is also running as {holder} in {namespace}, and both handle the \
+             objects that they both watch; pass --take-over to make that one stand by"
         );
     }
 }

@@ -27,7 +27,8 @@ use crate::{
     ownership::HeldLease,
 };
 
-/// Holds Leases until shutdown has drained their shards. `begun` is dropped after the first election round.
+/// Holds Leases until shutdown has drained their shards. `begun` is dropped after the first
+/// election round.
 pub(crate) async fn run(cluster: Arc<Cluster>, begun: oneshot::Sender<()>) -> Result<(), Error> {
     let Some(mode) = cluster.ownership.mode else {
         let lease = HeldLease::new(&cluster.stopping, 0, None);
@@ -87,7 +88,11 @@ fn cannot_take_over(Lease { holder, yields, .. }: &Lease) -> Error {
 impl Elector {
     fn new(cluster: Arc<Cluster>, mode: Mode) -> Self {
         let (timing, identity) = (Timing(cluster.config.lease_duration), identity());
-        tracing::info!(identity, namespace = cluster.own_namespace(), "joining the election, with {mode}");
+        tracing::info!(
+            identity,
+            namespace = cluster.own_namespace(),
+            "joining the election, with {mode}"
+        );
         Self {
             election: Election::new(cluster.name.clone(), identity, mode, timing)
                 .taking_over(cluster.config.take_over),
@@ -110,7 +115,8 @@ impl Elector {
         let now = clock::now();
         let renewal = self.renewals.values().copied().filter(|time| *time > now).min();
         let poll = now + self.timing.poll_period();
-        let next = [Some(poll), self.election.next_expiry(now), renewal].into_iter().flatten().min();
+        let next =
+            [Some(poll), self.election.next_expiry(now), renewal].into_iter().flatten().min();
         tokio::select! {
             () = clock::sleep_until(next) => {}
             () = self.cluster.stopping.cancelled(), if !self.leaving => {}
@@ -119,7 +125,8 @@ impl Elector {
     }
 
     fn end(&mut self, ended: Result<(u32, bool), JoinError>) {
-        // A panic stops the operator, which would otherwise keep a shard that it never handles again.
+        // A panic stops the operator, which would otherwise keep a shard that it never handles
+        // again.
         let (shard, was_drained) = match ended {
             Ok(ended) => ended,
             Err(panic) => return self.panic = Some(panic),
@@ -132,7 +139,8 @@ impl Elector {
         } else {
             self.cluster.api.metrics.lost_a_lease();
             tracing::warn!(
-                "lost the Lease {name}, which was not renewed within {} or was taken; its handlers are cancelled",
+                "lost the Lease {name}, which was not renewed within {} or was taken; its \
+                 handlers are cancelled",
                 rounded(self.timing.renew_deadline())
             );
         }
@@ -150,8 +158,8 @@ impl Elector {
         let listed_leases = self.list_leases().await;
         self.renew().await;
         if begins_to_leave && self.renewals.remove(&self.election.membership()).is_some() {
-            // Leave the membership first, so that the other replicas raise their share and take each shard as
-            // it is released.
+            // Leave the membership first, so that the other replicas raise their share and take
+            // each shard as it is released.
             self.delete(&self.election.membership(), json!({})).await;
         }
         if listed_leases && !self.leaving {
@@ -179,7 +187,10 @@ impl Elector {
         let path = format!("{}?labelSelector={selector}", self.collection);
         let listed = api.with_timeout("list", self.time_limit(), api.list_as::<Value>(&path)).await;
         let items = listed.and_then(|mut list| {
-            list.get_mut("items").and_then(Value::as_array_mut).map(std::mem::take).ok_or_else(garbled)
+            list.get_mut("items")
+                .and_then(Value::as_array_mut)
+                .map(std::mem::take)
+                .ok_or_else(garbled)
         });
         let leases = match items {
             Ok(items) => items.iter().map(|lease| Lease::read(lease, operator)).collect(),
@@ -189,8 +200,12 @@ impl Elector {
             }
         };
         self.unlabelled = !self.election.listed(leases, clock::now());
-        for lease in
-            self.cluster.ownership.leases().iter().filter(|lease| !self.election.names_us(lease.shard))
+        for lease in self
+            .cluster
+            .ownership
+            .leases()
+            .iter()
+            .filter(|lease| !self.election.names_us(lease.shard))
         {
             lease.halt();
         }
@@ -199,18 +214,22 @@ impl Elector {
 
     /// Returns which of the writes succeeded.
     async fn send(&mut self, writes: Vec<LeaseWrite>) -> Vec<bool> {
-        let (api, time_limit, collection) = (&self.cluster.api, self.time_limit(), &self.collection);
+        let (api, time_limit, collection) =
+            (&self.cluster.api, self.time_limit(), &self.collection);
         let send = |LeaseWrite { name, creates, body }| async move {
             let verb = if creates { Verb::Create } else { Verb::Merge };
             let path = if creates { collection.clone() } else { format!("{collection}/{name}") };
-            let reply =
-                api.with_timeout(verb.word(), time_limit, api.write_at_once(verb, &path, &body)).await?;
+            let reply = api
+                .with_timeout(verb.word(), time_limit, api.write_at_once(verb, &path, &body))
+                .await?;
             serde_json::from_slice::<Value>(&reply).map_err(|_| garbled())
         };
         let replies = join_all(writes.into_iter().map(send)).await;
         let take_in = |reply: Result<Value, Failure>| {
             match &reply {
-                Ok(lease) => self.election.saw(Lease::read(lease, &self.cluster.name), clock::now()),
+                Ok(lease) => {
+                    self.election.saw(Lease::read(lease, &self.cluster.name), clock::now())
+                }
                 // Another replica was quicker.
                 Err(failure) if failure.policy() == Policy::Reread => {
                     self.unlabelled |= *failure.cause() == Cause::AlreadyExists
@@ -222,9 +241,11 @@ impl Elector {
         replies.into_iter().map(take_in).collect()
     }
 
-    /// Takes or renews Leases. Returns the new renew deadline of each, or `None` if its write failed.
+    /// Takes or renews Leases. Returns the new renew deadline of each, or `None` if its write
+    /// failed.
     async fn claim(&mut self, names: Vec<String>) -> Vec<Option<Time>> {
-        // Count from before the request, so that our deadline precedes the expiry that the others compute.
+        // Count from before the request, so that our deadline precedes the expiry that the others
+        // compute.
         let sent = clock::now();
         let writes = names.iter().map(|name| self.election.claim(name.clone(), sent)).collect();
         let landed = self.send(writes).await;
@@ -256,8 +277,8 @@ impl Elector {
         let leases = self.cluster.ownership.leases();
         match self.election.rival(clock::now()) {
             Some((rival, true)) if leases.is_empty() => return Err(self.refusal(rival)),
-            // A replica with another mode holds a Lease. Wait: it keeps running, or its Lease expires if it
-            // crashed.
+            // A replica with another mode holds a Lease. Wait: it keeps running, or its Lease
+            // expires if it crashed.
             Some(_) if leases.is_empty() => return Ok(()),
             _ => {}
         }
@@ -271,7 +292,11 @@ impl Elector {
                 self.claim(vec![self.election.membership()]).await;
             }
             for dead in self.election.dead_members(clock::now()) {
-                self.delete(&dead.name, json!({"preconditions": {"resourceVersion": dead.version}})).await;
+                self.delete(
+                    &dead.name,
+                    json!({"preconditions": {"resourceVersion": dead.version}}),
+                )
+                .await;
             }
         }
         let shards = |stopping: bool| -> Vec<_> {
@@ -279,7 +304,10 @@ impl Elector {
             matching.map(|lease| lease.shard).collect()
         };
         let Moves { take, give } = self.election.moves(&shards(false), &shards(true), clock::now());
-        leases.iter().filter(|lease| give.contains(&lease.shard)).for_each(|lease| lease.stopping.cancel());
+        leases
+            .iter()
+            .filter(|lease| give.contains(&lease.shard))
+            .for_each(|lease| lease.stopping.cancel());
         if !take.is_empty() && self.election.rival(clock::now()).is_none() {
             self.take(take).await;
         }
@@ -289,17 +317,24 @@ impl Elector {
             || (self.mode == Mode::Leader && !self.election.names_us(0) && !leader.is_empty());
         let waiting_for = Some((leader.to_owned(), taker.is_some()));
         if is_standby && self.waiting_for != waiting_for {
-            tracing::info!(leader, "standing by{}", if taker.is_some() { " for --take-over" } else { "" });
+            tracing::info!(
+                leader,
+                "standing by{}",
+                if taker.is_some() { " for --take-over" } else { "" }
+            );
             self.waiting_for = waiting_for;
         }
         Ok(())
     }
 
     async fn take(&mut self, shards: Vec<u32>) {
-        let untils = self.claim(shards.iter().map(|shard| self.election.name_of(*shard)).collect()).await;
+        let untils =
+            self.claim(shards.iter().map(|shard| self.election.name_of(*shard)).collect()).await;
         let claimed_any = untils.iter().any(Option::is_some);
-        // If two replicas with different modes claim at once, at least one sees the other in this list.
-        if !claimed_any || !self.list_leases().await || self.election.rival(clock::now()).is_some() {
+        // If two replicas with different modes claim at once, at least one sees the other in this
+        // list.
+        if !claimed_any || !self.list_leases().await || self.election.rival(clock::now()).is_some()
+        {
             return;
         }
         let leases: Vec<_> = std::iter::zip(shards, untils)
@@ -315,10 +350,12 @@ impl Elector {
         }
     }
 
-    /// Releases the Leases that name this replica but have no `HeldLease`. If that fails, they expire.
+    /// Releases the Leases that name this replica but have no `HeldLease`. If that fails, they
+    /// expire.
     async fn release(&mut self) {
         let leases = self.cluster.ownership.leases();
-        let idle = (0..self.mode.shards()).filter(|shard| leases.iter().all(|lease| lease.shard != *shard));
+        let idle = (0..self.mode.shards())
+            .filter(|shard| leases.iter().all(|lease| lease.shard != *shard));
         self.send(idle.filter_map(|shard| self.election.release(shard)).collect()).await;
     }
 

@@ -81,8 +81,8 @@ impl Attempt {
         Self { is_plan: true, ..self }
     }
 
-    /// Whether the command `plan` makes the call, so that each write to the cluster is a dry run. Only a
-    /// handler with the flag `plannable` is called then.
+    /// Whether the command `plan` makes the call, so that each write to the cluster is a dry run.
+    /// Only a handler with the flag `plannable` is called then.
     pub fn is_plan(&self) -> bool {
         self.is_plan
     }
@@ -92,7 +92,8 @@ impl Attempt {
         self.cause
     }
 
-    /// What led to this attempt. Triggers merge, so use it to explain a run, and never to skip work.
+    /// What led to this attempt. Triggers merge, so use it to explain a run, and never to skip
+    /// work.
     pub fn trigger(&self) -> &Trigger {
         &self.trigger
     }
@@ -108,8 +109,8 @@ impl Attempt {
     }
 
     /// 24 hex digits that are the same for every attempt at one change, across restarts, and differ
-    /// for any other change, handler or object. A reconciler, or another handler that keeps no record, gets
-    /// a new one after a restart.
+    /// for any other change, handler or object. A reconciler, or another handler that keeps no
+    /// record, gets a new one after a restart.
     pub fn idempotency_key(&self) -> &str {
         &self.idempotency_key
     }

@@ -15,7 +15,8 @@ use crate::{
     store::{self, ResourceIndex, StoreEntry},
 };
 
-/// The name of an object, as a `watches(K, map = f)` function returns it. An object converts into one.
+/// The name of an object, as a `watches(K, map = f)` function returns it. An object converts into
+/// one.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ObjectName {
     pub(crate) namespace: Option<String>,
@@ -50,11 +51,13 @@ impl ObjectName {
             .map_or_else(|| Self::new(text), |(namespace, name)| Self::new(name).within(namespace))
     }
 
-    /// The server's rule for any name. It answers others with a 404 or a 405, which would be retried.
+    /// The server's rule for any name. It answers others with a 404 or a 405, which would be
+    /// retried.
     pub(crate) fn check(&self, id: &ResourceId) -> Result<(), Permanent> {
         let is_bad = |part: &str| matches!(part, "" | "." | "..") || part.contains(['/', '%']);
         if is_bad(&self.name) || self.namespace().is_some_and(is_bad) {
-            let rule = "metadata.name may not be empty, `.` or `..`, and neither it nor the namespace may contain `/` or `%`";
+            let rule = "metadata.name may not be empty, `.` or `..`, and neither it nor the \
+                        namespace may contain `/` or `%`";
             return Err(Permanent::new(format!("cannot name one of {id} {:?}: {rule}", self.name)));
         }
         Ok(())
@@ -67,7 +70,8 @@ impl ObjectName {
 
     /// Whether `object` has this name, and this namespace if one is given.
     pub(crate) fn matches(&self, object: &Object) -> bool {
-        object.name() == self.name && (self.namespace.is_none() || object.namespace() == self.namespace())
+        object.name() == self.name
+            && (self.namespace.is_none() || object.namespace() == self.namespace())
     }
 
     /// The name of `object`.
@@ -83,9 +87,11 @@ impl<K: Resource> From<K> for ObjectName {
 }
 
 /// Every object of a kind, read from memory. It is complete before the handler runs, and shares its
-/// watch with all who need that kind. Objects that do not decode as `K` are left out, with a warning.
+/// watch with all who need that kind. Objects that do not decode as `K` are left out, with a
+/// warning.
 ///
-/// [`Operator::cache`](crate::Operator::cache) narrows it, and `Cache<PartialObjectMeta<K>>` holds only metadata.
+/// [`Operator::cache`](crate::Operator::cache) narrows it, and `Cache<PartialObjectMeta<K>>` holds
+/// only metadata.
 ///
 /// ```
 /// # use operator_runtime::prelude::*;
@@ -133,7 +139,8 @@ impl<K: Decodable> Cache<K> {
         self.select(Some(namespace))
     }
 
-    /// Whether the cluster has this kind. Ask it for a kind that is [optional](crate::Operator::optional).
+    /// Whether the cluster has this kind. Ask it for a kind that is
+    /// [optional](crate::Operator::optional).
     pub fn is_served(&self) -> bool {
         match &self.source {
             Source::Cluster(cluster, index) => cluster.resources[*index].is_served(),
@@ -148,8 +155,9 @@ impl<K: Decodable> Cache<K> {
                 read(resource, &*resource.store.get(&store::key(namespace, name))?)
             }
             Source::Fixed(objects) => {
-                let (_, json) =
-                    objects.iter().find(|(own, _)| own.namespace() == namespace && own.name == name)?;
+                let (_, json) = objects
+                    .iter()
+                    .find(|(own, _)| own.namespace() == namespace && own.name == name)?;
                 decode(json).ok()
             }
         }
@@ -159,12 +167,15 @@ impl<K: Decodable> Cache<K> {
         match &self.source {
             Source::Cluster(cluster, index) => {
                 let mut entries = cluster.resources[*index].store.entries(namespace);
-                entries.sort_unstable_by(|a, b| (a.namespace(), a.name()).cmp(&(b.namespace(), b.name())));
+                entries.sort_unstable_by(|a, b| {
+                    (a.namespace(), a.name()).cmp(&(b.namespace(), b.name()))
+                });
                 entries.iter().filter_map(|entry| read(&cluster.resources[*index], entry)).collect()
             }
             Source::Fixed(objects) => {
-                let within =
-                    objects.iter().filter(|(own, _)| namespace.is_none() || own.namespace() == namespace);
+                let within = objects
+                    .iter()
+                    .filter(|(own, _)| namespace.is_none() || own.namespace() == namespace);
                 within.filter_map(|(_, json)| decode(json).ok()).collect()
             }
         }
@@ -177,7 +188,11 @@ fn read<K: Decodable>(resource: &cluster::Resource, entry: &StoreEntry) -> Optio
     let warn = |why: &String| {
         if !std::mem::replace(&mut entry.lock().reported, true) {
             let why = operator_core::redact::one_line(why);
-            tracing::warn!(namespace = entry.namespace(), name = entry.name(), "left out of a cache: {why}");
+            tracing::warn!(
+                namespace = entry.namespace(),
+                name = entry.name(),
+                "left out of a cache: {why}"
+            );
         }
     };
     decode(&json).inspect_err(warn).ok()
@@ -198,7 +213,8 @@ impl<K> Default for Cache<K> {
 /// For a unit test.
 impl<K: Resource + Serialize> FromIterator<K> for Cache<K> {
     fn from_iter<I: IntoIterator<Item = K>>(objects: I) -> Self {
-        let encode = |object: K| (ObjectName::of(&object), serde_json::to_vec(&object).unwrap_or_default());
+        let encode =
+            |object: K| (ObjectName::of(&object), serde_json::to_vec(&object).unwrap_or_default());
         let mut objects: Vec<_> = objects.into_iter().map(encode).collect();
         objects.sort();
         Self { source: Source::Fixed(objects.into()), kind: PhantomData }

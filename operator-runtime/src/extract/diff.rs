@@ -13,8 +13,8 @@ use crate::{
 
 /// What has changed since the handler last succeeded, field by field. A list counts as one field.
 ///
-/// With `field`, it covers that field alone. For `on::create`, everything is new. It is empty when a
-/// change was reverted before the handler got through it.
+/// With `field`, it covers that field alone. For `on::create`, everything is new. It is empty when
+/// a change was reverted before the handler got through it.
 ///
 /// Outside a webhook, its old values are [no safer than the object](Old).
 ///
@@ -68,8 +68,9 @@ impl Diff {
     /// Whether this field, or anything inside or around it, has changed.
     pub fn touches(&self, path: &str) -> bool {
         let Ok(path) = path.parse::<FieldPath>() else { return false };
-        self.iter()
-            .any(|change| change.keys().iter().zip(path.keys()).all(|(changed, asked)| changed == asked))
+        self.iter().any(|change| {
+            change.keys().iter().zip(path.keys()).all(|(changed, asked)| changed == asked)
+        })
     }
 }
 
@@ -100,9 +101,10 @@ impl Extract for Diff {
 /// The object as it was when the handler last succeeded: its labels, annotations and body, and the
 /// status only as far as `field` names it.
 ///
-/// It comes from the record, an annotation that anybody who may edit the object can rewrite, past a webhook
-/// that looks only at the spec. Before you delete or grant something by an old value, check that it is this
-/// object's: use [`Children`](super::Children), or the status. In a webhook, `Old` is the server's word.
+/// It comes from the record, an annotation that anybody who may edit the object can rewrite, past a
+/// webhook that looks only at the spec. Before you delete or grant something by an old value, check
+/// that it is this object's: use [`Children`](super::Children), or the status. In a webhook, `Old`
+/// is the server's word.
 ///
 /// ```
 /// # use operator_runtime::prelude::*;
@@ -144,7 +146,9 @@ impl<K: Decodable> Extract for Old<K> {
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
         if let Some(admission) = &context.0.admission {
-            return Ok(Self(admission.old.as_ref().and_then(|old| K::deserialize(old.value()).ok())));
+            return Ok(Self(
+                admission.old.as_ref().and_then(|old| K::deserialize(old.value()).ok()),
+            ));
         }
         let object = &context.scope()?.0.object;
         let whole = context.0.run.old.as_ref().and_then(|old| old.whole());

@@ -13,8 +13,9 @@ use crate::{
     handler::{ObjectExtractor, PatchSink},
 };
 
-/// Changes to the object. They are written with the handler's next finished step or its outcome, on `Err`
-/// too; a daemon's are written as it makes them. They never run the handler that made them again.
+/// Changes to the object. They are written with the handler's next finished step or its outcome, on
+/// `Err` too; a daemon's are written as it makes them. They never run the handler that made them
+/// again.
 ///
 /// Of `metadata`, only labels, annotations and owner references can be changed.
 ///
@@ -58,20 +59,25 @@ impl Edit {
 
     /// Merges into `.status`. Unlike in a handler's result, a null or a `None` clears its field.
     pub fn status(&self, status: impl Serialize) -> &Self {
-        self.push_status(self.serialized(&status).map(|json| StatusPatch::Merge(json, variants_in(&status))))
+        self.push_status(
+            self.serialized(&status).map(|json| StatusPatch::Merge(json, variants_in(&status))),
+        )
     }
 
-    /// Replaces one member of `.status` whole, as the option `replace` does for each member of a result.
-    /// A null or a `None` removes it.
+    /// Replaces one member of `.status` whole, as the option `replace` does for each member of a
+    /// result. A null or a `None` removes it.
     pub fn replace_status(&self, key: impl Into<String>, value: impl Serialize) -> &Self {
-        self.push_status(self.serialized(value).and_then(|value| StatusPatch::replacing(key.into(), value)))
+        self.push_status(
+            self.serialized(value).and_then(|value| StatusPatch::replacing(key.into(), value)),
+        )
     }
 
-    /// Sets the condition of this type, and leaves the others as they are. `status` is a `bool`, or an
-    /// `Option<bool>` whose `None` is `Unknown`. The SDK fills in `observedGeneration` and `lastTransitionTime`.
+    /// Sets the condition of this type, and leaves the others as they are. `status` is a `bool`, or
+    /// an `Option<bool>` whose `None` is `Unknown`. The SDK fills in `observedGeneration` and
+    /// `lastTransitionTime`.
     ///
-    /// A type or a reason that Kubernetes would refuse does not compile if it is a literal in the handler.
-    /// Otherwise the condition is left out, with a warning.
+    /// A type or a reason that Kubernetes would refuse does not compile if it is a literal in the
+    /// handler. Otherwise the condition is left out, with a warning.
     ///
     /// ```
     /// # use operator_runtime::prelude::*;
@@ -86,7 +92,8 @@ impl Edit {
         reason: impl Into<String>,
         message: impl Into<String>,
     ) -> &Self {
-        let (kind, status, reason, message) = (r#type.into(), status.into(), reason.into(), message.into());
+        let (kind, status, reason, message) =
+            (r#type.into(), status.into(), reason.into(), message.into());
         self.push_status(Some(StatusPatch::SetCondition(Condition {
             kind,
             status,
@@ -113,7 +120,8 @@ impl Edit {
         self
     }
 
-    /// For a unit test: the changes so far, as one merge patch for an object that has no conditions.
+    /// For a unit test: the changes so far, as one merge patch for an object that has no
+    /// conditions.
     pub fn patch(&self) -> Value {
         let PatchSink::Kept(patches) = &*self.0 else { return json!({}) };
         Patch::to_merge_patches(&patches.lock(), &json!({}), clock::now()).iter().fold(

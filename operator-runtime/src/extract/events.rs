@@ -91,7 +91,8 @@ impl Events {
     fn post(&self, warning: bool, reason: String, note: &str) {
         let scrubber = self.secrets.as_deref().map_or_else(
             || {
-                let mut scrubber = self.referenced.as_deref().map(Referenced::scrubber).unwrap_or_default();
+                let mut scrubber =
+                    self.referenced.as_deref().map(Referenced::scrubber).unwrap_or_default();
                 scrubber.extend(Scrubber::clone(&self.scrubber));
                 scrubber
             },
@@ -103,7 +104,9 @@ impl Events {
                 recorder.post(Note { subject, warning, reason, message })
             }
             (Sink::Cluster(_), None) => {
-                tracing::warn!("the event {reason:?} is about no object; use `events.about(&object)`")
+                tracing::warn!(
+                    "the event {reason:?} is about no object; use `events.about(&object)`"
+                )
             }
             (Sink::Kept(events), subject) => {
                 let about = subject.map(|subject| subject.name);
@@ -126,8 +129,12 @@ impl Extract for Events {
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
         let sink = Sink::Cluster(context.cluster()?.recorder.clone());
-        let scrubber =
-            context.0.admission.as_ref().map(|admission| admission.scrubber.clone()).unwrap_or_default();
+        let scrubber = context
+            .0
+            .admission
+            .as_ref()
+            .map(|admission| admission.scrubber.clone())
+            .unwrap_or_default();
         let secrets = context.0.scope.as_ref().and_then(|scope| scope.secrets.clone());
         Ok(Self {
             sink,

@@ -40,7 +40,16 @@ impl<F: IndexFn> Index<F> {
     where
         F::Key: Borrow<Q>,
     {
-        self.0.0.read().by_key.get(key).into_iter().flat_map(BTreeMap::values).flatten().cloned().collect()
+        self.0
+            .0
+            .read()
+            .by_key
+            .get(key)
+            .into_iter()
+            .flat_map(BTreeMap::values)
+            .flatten()
+            .cloned()
+            .collect()
     }
 
     /// Whether any object has this key.

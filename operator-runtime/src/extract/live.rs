@@ -74,8 +74,11 @@ impl<K: Decodable> Live<K> {
     }
 
     fn newest(&self) -> Option<Arc<[u8]>> {
-        let json =
-            self.source.as_ref()?.0.with_tracked(self.last.uid(), |tracked| tracked.newest.json.text())?;
+        let json = self
+            .source
+            .as_ref()?
+            .0
+            .with_tracked(self.last.uid(), |tracked| tracked.newest.json.text())?;
         if let Some(secrets) = &self.secrets {
             secrets.hand_out(&Object::decode(&json));
         }

@@ -25,10 +25,11 @@ const MOST_IN_ONE_RUN: usize = 10_000;
 /// A reconciler is woken, and runs at start too, so it hardly needs to poll.
 const RECONCILERS_POLL: Duration = Duration::from_secs(600);
 
-/// Reads single objects of a kind by name, and wakes the handler when one of them changes, appears or goes.
+/// Reads single objects of a kind by name, and wakes the handler when one of them changes, appears
+/// or goes.
 ///
-/// A reconciler runs again. Any other handler is tried again at once if it is waiting or has failed.
-/// Only the objects that handlers refer to are held in memory.
+/// A reconciler runs again. Any other handler is tried again at once if it is waiting or has
+/// failed. Only the objects that handlers refer to are held in memory.
 ///
 /// ```
 /// # use operator_runtime::prelude::*;
@@ -65,13 +66,19 @@ impl<K: Resource<DynamicType = ()> + Decodable> Refs<K> {
 
     /// The object of this name in a namespace.
     ///
-    /// Do not use it with an unchecked namespace from a spec: whoever writes the spec could then have any object
-    /// read that the operator can.
+    /// Do not use it with an unchecked namespace from a spec: whoever writes the spec could then
+    /// have any object read that the operator can.
     ///
     /// # Errors
     /// As [`get`](Self::get), and if the operator does not watch that namespace.
-    pub async fn get_in(&self, namespace: impl AsRef<str>, name: impl AsRef<str>) -> Result<Option<K>> {
-        self.find(ObjectName::new(name.as_ref()).within(namespace.as_ref())).await.map(|(found, _)| found)
+    pub async fn get_in(
+        &self,
+        namespace: impl AsRef<str>,
+        name: impl AsRef<str>,
+    ) -> Result<Option<K>> {
+        self.find(ObjectName::new(name.as_ref()).within(namespace.as_ref()))
+            .await
+            .map(|(found, _)| found)
     }
 
     /// Like [`get`](Self::get), for an object that must exist.
@@ -102,17 +109,20 @@ impl<K: Resource<DynamicType = ()> + Decodable> Refs<K> {
 
     async fn find(&self, mut name: ObjectName) -> Result<(Option<K>, Related)> {
         let id = ResourceId::of::<K>();
-        let kind =
-            Some(K::kind(&())).filter(|kind| !kind.is_empty()).map_or_else(|| id.to_string(), Into::into);
+        let kind = Some(K::kind(&()))
+            .filter(|kind| !kind.is_empty())
+            .map_or_else(|| id.to_string(), Into::into);
         if !is_namespaced::<K>() {
             name.namespace = None;
         } else if let (None, Source::Cluster(context)) = (name.namespace(), &self.source) {
             let advice = || {
                 Permanent::new(format!(
-                    "{id} are namespaced, and this handler has no namespace; use `get_in` or `require_in`"
+                    "{id} are namespaced, and this handler has no namespace; use `get_in` or \
+                     `require_in`"
                 ))
             };
-            name = name.within(context.subject().and_then(|own| own.namespace()).ok_or_else(advice)?);
+            name =
+                name.within(context.subject().and_then(|own| own.namespace()).ok_or_else(advice)?);
         }
         name.check(&id)?;
         let related = Related::new(&kind, name.namespace(), name.name());
@@ -120,13 +130,15 @@ impl<K: Resource<DynamicType = ()> + Decodable> Refs<K> {
             Source::Cluster(context) => Box::pin(read(context, &id, &name)).await,
             Source::Fixed(objects) => {
                 let is_it = |own: &ObjectName| {
-                    own.name == name.name && (name.namespace.is_none() || own.namespace == name.namespace)
+                    own.name == name.name
+                        && (name.namespace.is_none() || own.namespace == name.namespace)
                 };
                 Ok(objects.iter().find(|(own, _)| is_it(own)).map(|(_, json)| json.clone()))
             }
         };
-        let decoded =
-            json.and_then(|json| json.map(|json| decode(&json).map_err(|why| anyhow!(why))).transpose());
+        let decoded = json.and_then(|json| {
+            json.map(|json| decode(&json).map_err(|why| anyhow!(why))).transpose()
+        });
         Ok((decoded.with_context(|| format!("cannot read {related}"))?, related))
     }
 }
@@ -138,16 +150,20 @@ async fn read(context: &Context, id: &ResourceId, name: &ObjectName) -> Result<O
     let dependency = watch.map(|watch| depend(context, watch, name)).transpose()?.flatten();
     cluster.require_in_scope(name.namespace())?;
     let known = dependency.as_ref().and_then(|dependency| dependency.known());
-    let is_watched = watch.is_some_and(|watch| cluster.health.is_live(&watch.label, name.namespace()));
+    let is_watched =
+        watch.is_some_and(|watch| cluster.health.is_live(&watch.label, name.namespace()));
     let found = match known.clone().filter(|_| is_watched) {
         Some(found) => found,
         None => {
             let asked = LocalSeq::now();
-            let found = match cluster.api.get(&id.object_path(name.namespace(), name.name())).await {
+            let found = match cluster.api.get(&id.object_path(name.namespace(), name.name())).await
+            {
                 Ok(reply) => stored(&reply)?,
                 Err(failure) => match failure.cause() {
                     failure::Cause::Gone => None,
-                    failure::Cause::NotServed if watch.is_some_and(cluster::Resource::is_absent) => {
+                    failure::Cause::NotServed
+                        if watch.is_some_and(cluster::Resource::is_absent) =>
+                    {
                         return Ok(None);
                     }
                     failure::Cause::NotServed => {
@@ -158,7 +174,8 @@ async fn read(context: &Context, id: &ResourceId, name: &ObjectName) -> Result<O
             };
             // While the watch is down, a read is the only way to learn of a change.
             if let Some(watch) = watch.filter(|_| known.is_some()) {
-                let seen = found.as_ref().map_or(Seen::NotListed, |object| Seen::Listed(object.version));
+                let seen =
+                    found.as_ref().map_or(Seen::NotListed, |object| Seen::Listed(object.version));
                 cluster.tell_readers(watch, &name.key(), seen);
             }
             dependency.map_or(found.clone(), |dependency| dependency.keep(found, asked))
@@ -184,8 +201,9 @@ fn depend(
         all.len() < MOST_IN_ONE_RUN || all.contains_key(&key),
         "one run cannot refer to more than {MOST_IN_ONE_RUN} objects; use a `Cache`"
     );
-    let new =
-        |(_, key): &(_, String)| watch.references.depend(key, &scope.entry, context.0.run.handler).into();
+    let new = |(_, key): &(_, String)| {
+        watch.references.depend(key, &scope.entry, context.0.run.handler).into()
+    };
     Ok(Some(all.entry(key).or_insert_with_key(new).clone()))
 }
 
@@ -210,8 +228,9 @@ impl<K> Default for Refs<K> {
 /// For a unit test. `get` and `require` find these in any namespace.
 impl<K: Resource + Serialize> FromIterator<K> for Refs<K> {
     fn from_iter<I: IntoIterator<Item = K>>(objects: I) -> Self {
-        let encode =
-            |object: K| (ObjectName::of(&object), serde_json::to_vec(&object).unwrap_or_default().into());
+        let encode = |object: K| {
+            (ObjectName::of(&object), serde_json::to_vec(&object).unwrap_or_default().into())
+        };
         Self { source: Source::Fixed(objects.into_iter().map(encode).collect()), kind: PhantomData }
     }
 }
@@ -224,7 +243,8 @@ impl<K: Resource<DynamicType = ()> + 'static> Extract for Refs<K> {
 
     fn extract(context: &Context) -> Result<Self> {
         let id = ResourceId::of::<K>();
-        let is_declared = context.0.referenced.as_ref().is_some_and(|referenced| referenced.covers(&id));
+        let is_declared =
+            context.0.referenced.as_ref().is_some_and(|referenced| referenced.covers(&id));
         ensure!(is_declared, undeclared("Refs"));
         Ok(Self { source: Source::Cluster(context.clone()), kind: PhantomData })
     }

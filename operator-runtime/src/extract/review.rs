@@ -32,7 +32,9 @@ impl Review {
     /// For a unit test: the user is in these groups.
     #[must_use]
     pub fn with_groups(self, groups: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self { data: ReviewData { groups: groups.into_iter().map(Into::into).collect(), ..self.data } }
+        Self {
+            data: ReviewData { groups: groups.into_iter().map(Into::into).collect(), ..self.data },
+        }
     }
 
     /// For a unit test: the request is, or is not, a dry run.
@@ -66,7 +68,8 @@ impl Review {
         &self.data.user_extra
     }
 
-    /// The name of the object, or of a subresource's parent. It is empty while one is still to be generated.
+    /// The name of the object, or of a subresource's parent. It is empty while one is still to be
+    /// generated.
     pub fn name(&self) -> &str {
         &self.data.name
     }
@@ -79,7 +82,13 @@ impl Review {
     /// For a unit test: sets the object's namespace and name.
     #[must_use]
     pub fn with_object(self, namespace: Option<&str>, name: impl Into<String>) -> Self {
-        Self { data: ReviewData { namespace: namespace.map(Into::into), name: name.into(), ..self.data } }
+        Self {
+            data: ReviewData {
+                namespace: namespace.map(Into::into),
+                name: name.into(),
+                ..self.data
+            },
+        }
     }
 
     /// For a unit test: sets the user's UID.
@@ -117,8 +126,11 @@ impl Extract for Review {
     }
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
-        let admission =
-            context.0.admission.as_ref().context("only `on::validate` and `on::mutate` have a `Review`")?;
+        let admission = context
+            .0
+            .admission
+            .as_ref()
+            .context("only `on::validate` and `on::mutate` have a `Review`")?;
         Ok(Self { data: admission.review.clone() })
     }
 }

@@ -4,7 +4,8 @@ use super::{Context, Extract, Needs};
 use crate::{error::short_name, handler::undeclared};
 
 /// A value that all handlers share: one given to [`Operator::state`](crate::Operator::state), or
-/// returned by an `on::startup` handler. If there is none of that type, the operator does not start.
+/// returned by an `on::startup` handler. If there is none of that type, the operator does not
+/// start.
 ///
 /// ```
 /// # use operator_runtime::prelude::*;
@@ -46,7 +47,8 @@ impl<T: Send + Sync + 'static> Extract for State<T> {
     }
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
-        let value = context.0.states.0.read().get(&TypeId::of::<T>()).map(|value| Arc::clone(value));
+        let value =
+            context.0.states.0.read().get(&TypeId::of::<T>()).map(|value| Arc::clone(value));
         value.and_then(|value| value.downcast().ok()).map(Self).ok_or_else(|| undeclared("State"))
     }
 }

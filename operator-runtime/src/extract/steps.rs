@@ -52,8 +52,13 @@ struct StepLog {
 
 impl Steps {
     /// Runs `step` and records its result; or, if that was done before, returns the recorded result
-    /// without polling `step`. The id and the result may take 2 KiB as JSON, and must not be secret.
-    pub async fn run<T>(&self, id: impl Into<String>, step: impl Future<Output = Result<T>>) -> Result<T>
+    /// without polling `step`. The id and the result may take 2 KiB as JSON, and must not be
+    /// secret.
+    pub async fn run<T>(
+        &self,
+        id: impl Into<String>,
+        step: impl Future<Output = Result<T>>,
+    ) -> Result<T>
     where
         T: Serialize + DeserializeOwned,
     {
@@ -67,23 +72,31 @@ impl Steps {
             log.finished.get(&id).cloned()
         };
         let result = if let Some(json) = recorded {
-            // A step adopted from a kopf sub-handler may have recorded a value, so let `()` accept any result.
+            // A step adopted from a kopf sub-handler may have recorded a value, so let `()` accept
+            // any result.
             serde_json::from_value(if size_of::<T>() == 0 { Value::Null } else { json.clone() })
                 .or_else(|_| serde_json::from_value(json))
-                .map_err(|_| refuse("was recorded with a result of another type; give it a new id"))?
+                .map_err(|_| {
+                    refuse("was recorded with a result of another type; give it a new id")
+                })?
         } else {
             let result = self.limited(step).await.with_context(|| format!("step {id:?}"))?;
             let json = serde_json::to_value(&result)
                 .map_err(|error| refuse(&format!("has a result that is not JSON: {error}")))?;
             if let Some(context) = &self.context {
                 let text = format!("{id} {json}");
-                let unrecordable = |why: &str| refuse(&format!("{why}; return a name or an id instead"));
+                let unrecordable =
+                    |why: &str| refuse(&format!("{why}; return a name or an id instead"));
 
-                if context.scope()?.0.secrets.as_ref().is_some_and(|secrets| secrets.are_in(&text)) {
+                if context.scope()?.0.secrets.as_ref().is_some_and(|secrets| secrets.are_in(&text))
+                {
                     return Err(unrecordable("would put a secret value in the record"));
                 }
                 let step = Checkpoint::Step(id.clone(), json.clone());
-                context.checkpoint(step).await.with_context(|| format!("cannot record step {id:?}"))?;
+                context
+                    .checkpoint(step)
+                    .await
+                    .with_context(|| format!("cannot record step {id:?}"))?;
             }
             self.log.lock().finished.insert(id.clone(), json);
             result

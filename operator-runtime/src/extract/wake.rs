@@ -17,8 +17,8 @@ use crate::{
 /// Makes the reconcilers of a kind run, for something that happened outside the cluster. See
 /// [`on::source`](crate::on::source).
 ///
-/// A wake never blocks, and wakes of one object merge until it runs. One for an object that does not exist, or
-/// that another replica handles, is dropped.
+/// A wake never blocks, and wakes of one object merge until it runs. One for an object that does
+/// not exist, or that another replica handles, is dropped.
 pub struct Wake<K> {
     sink: Sink,
     kind: PhantomData<fn() -> K>,
@@ -32,7 +32,8 @@ enum Sink {
     Kept(Arc<Mutex<Vec<Option<ObjectName>>>>),
 }
 
-/// A name as [`Wake::object`] takes it: an [`ObjectName`], or a text like `name` or `namespace/name`.
+/// A name as [`Wake::object`] takes it: an [`ObjectName`], or a text like `name` or
+/// `namespace/name`.
 pub trait IntoObjectName {
     /// The name.
     fn into_object_name(self) -> ObjectName;
@@ -90,10 +91,13 @@ fn wake(cluster: &Cluster, index: ResourceIndex, source: &str, name: Option<Obje
         Some(name) if !is_namespaced => {
             resource.store.get(&ObjectName::new(name.name()).key()).into_iter().collect()
         }
-        Some(name) if name.namespace().is_some() => resource.store.get(&name.key()).into_iter().collect(),
+        Some(name) if name.namespace().is_some() => {
+            resource.store.get(&name.key()).into_iter().collect()
+        }
         _ => resource.store.entries(None),
     };
-    let is_named = |entry: &StoreEntry| name.as_ref().is_none_or(|name| name.name() == entry.name());
+    let is_named =
+        |entry: &StoreEntry| name.as_ref().is_none_or(|name| name.name() == entry.name());
     entries.retain(|entry| {
         is_named(entry) && entry.lock().current.as_ref().is_some_and(|tracked| tracked.is_ours())
     });
@@ -127,7 +131,8 @@ impl<K: Resource<DynamicType = ()> + 'static> Extract for Wake<K> {
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
         let cluster = context.cluster()?;
-        let index = cluster.resource(&ResourceId::of::<K>()).ok_or_else(|| undeclared("Wake"))?.index;
+        let index =
+            cluster.resource(&ResourceId::of::<K>()).ok_or_else(|| undeclared("Wake"))?.index;
         let source = context.handler().split('/').next().unwrap_or_default().into();
         Ok(Self { sink: Sink::Cluster(cluster.clone(), index, source), kind: PhantomData })
     }

@@ -48,7 +48,8 @@ pub fn callable<T: 'static, F>(call: impl Fn(Context) -> F + Send + Sync + 'stat
 where
     F: Future<Output = anyhow::Result<Read<T>>> + Send + 'static,
 {
-    let provides = (TypeId::of::<T>() != TypeId::of::<()>()).then(|| (TypeId::of::<T>(), short_name::<T>()));
+    let provides =
+        (TypeId::of::<T>() != TypeId::of::<()>()).then(|| (TypeId::of::<T>(), short_name::<T>()));
     let call = move |context| -> BoxFuture<'static, _> {
         let future = call(context);
         Box::pin(async move { future.await.map(|read| read.0) })

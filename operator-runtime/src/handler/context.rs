@@ -80,7 +80,8 @@ pub(crate) struct ObjectScope {
 #[derive(Clone)]
 pub(crate) struct RunDependencies {
     pub(crate) current: Dependencies,
-    /// Those of its last run are held until this one ends, so that what it reads again is still in memory.
+    /// Those of its last run are held until this one ends, so that what it reads again is still in
+    /// memory.
     pub(crate) _previous: Option<Dependencies>,
 }
 
@@ -123,17 +124,26 @@ impl Context {
     }
 
     pub(crate) fn scope(&self) -> Result<(&ObjectScope, &Resource)> {
-        let scope = self.0.scope.as_ref().context("this extractor needs an object, and the call has none")?;
+        let scope = self
+            .0
+            .scope
+            .as_ref()
+            .context("this extractor needs an object, and the call has none")?;
         Ok((scope, &self.cluster()?.resources[scope.entry.resource]))
     }
 
-    /// A scrubber for the secret values of the call's object, and of what it has read through `Refs`.
+    /// A scrubber for the secret values of the call's object, and of what it has read through
+    /// `Refs`.
     pub(crate) fn scrubber(&self) -> Scrubber {
         if let Some(secrets) = self.secrets() {
             return secrets.scrubber();
         }
-        let mut scrubber =
-            self.0.admission.as_ref().map(|admission| admission.scrubber.clone()).unwrap_or_default();
+        let mut scrubber = self
+            .0
+            .admission
+            .as_ref()
+            .map(|admission| admission.scrubber.clone())
+            .unwrap_or_default();
         scrubber.extend(self.0.referenced.as_deref().map(Referenced::scrubber).unwrap_or_default());
         scrubber
     }
@@ -154,16 +164,21 @@ impl Context {
         const OVER: &str = "the record can be written only while the handler runs";
         let (scope, (reply, answer)) = (self.scope()?.0, oneshot::channel());
         match (scope.checkpoints.as_ref().filter(|worker| !worker.is_closed()), checkpoint) {
-            (Some(worker), checkpoint) => worker.send((checkpoint, reply)).await.ok().context(OVER)?,
+            (Some(worker), checkpoint) => {
+                worker.send((checkpoint, reply)).await.ok().context(OVER)?
+            }
             (None, Checkpoint::Step(..)) if scope.checkpoints.is_some() => bail!(OVER),
-            // A daemon has no worker, nor has a task that outlives its handler, so they queue the object for one.
+            // A daemon has no worker, nor has a task that outlives its handler, so they queue the
+            // object for one.
             (None, Checkpoint::Children(children)) => {
                 let queued = scope.entry.with_tracked(scope.object.uid(), |tracked| {
                     tracked.signal();
                     let requests = &mut tracked.inbox().checkpoints;
                     (requests.len() < INBOX_LIMIT).then(|| requests.push((children, reply)))
                 });
-                queued.context("the object is gone")?.context("too many children wait for the record")?;
+                queued
+                    .context("the object is gone")?
+                    .context("too many children wait for the record")?;
                 self.cluster()?.queue.wake(&scope.entry, Priority::Live);
             }
             (None, Checkpoint::Step(..)) => bail!("a daemon cannot record a step"),
@@ -180,6 +195,8 @@ impl From<Call> for Context {
 
 /// The error for an extractor that was built from another without its `declare`.
 pub(crate) fn undeclared(extractor: &str) -> anyhow::Error {
-    crate::Permanent::new(format!("`{extractor}` was not declared; call its `declare` from your extractor's"))
-        .into()
+    crate::Permanent::new(format!(
+        "`{extractor}` was not declared; call its `declare` from your extractor's"
+    ))
+    .into()
 }

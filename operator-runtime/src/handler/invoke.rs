@@ -23,7 +23,8 @@ use crate::{
 };
 
 const MESSAGE_LIMIT: usize = 4096;
-/// The first warning about a call that has not ended. Each later one comes after four times as long.
+/// The first warning about a call that has not ended. Each later one comes after four times as
+/// long.
 const SLOW: Duration = Duration::from_secs(30);
 
 pub(crate) async fn invoke(function: &Callable, context: &Context) -> Result<Returned, Fault> {
@@ -53,7 +54,9 @@ async fn warn_while_slow(context: &Context) -> Infallible {
     loop {
         tokio::time::sleep_until(began + next).await;
         let (handler, so_far) = (context.handler(), rounded(next));
-        tracing::warn!("{handler} is still running after {so_far}; if it can hang, give it a `timeout`");
+        tracing::warn!(
+            "{handler} is still running after {so_far}; if it can hang, give it a `timeout`"
+        );
         next *= 4;
     }
 }
@@ -76,12 +79,17 @@ async fn call(function: &Callable, context: &Context) -> Result<Returned, Fault>
         Ok(Err(error)) => {
             // The error's `Display` and `Drop` are user code too.
             let error = Isolated::new(error);
-            panic::catch(|| (kind(&error), describe(&error)))
-                .unwrap_or_else(|panic| ((FaultKind::Plain, None), format!("its error's `Display` {panic}")))
+            panic::catch(|| (kind(&error), describe(&error))).unwrap_or_else(|panic| {
+                ((FaultKind::Plain, None), format!("its error's `Display` {panic}"))
+            })
         }
         Err(message) => ((FaultKind::Plain, None), message),
     };
-    Err(Fault { kind, reason, message: truncated(&context.scrubber().scrub(&message), MESSAGE_LIMIT) })
+    Err(Fault {
+        kind,
+        reason,
+        message: truncated(&context.scrubber().scrub(&message), MESSAGE_LIMIT),
+    })
 }
 
 /// Finds an `E` among the error's anyhow contexts or its sources.
@@ -102,7 +110,10 @@ fn kind(error: &anyhow::Error) -> (FaultKind, Option<String>) {
     } else if let Some(temporary) = find::<Temporary>(error) {
         (FaultKind::Temporary(temporary.after), temporary.reason.clone())
     } else {
-        (error.chain().find_map(api_failure).as_ref().map_or(FaultKind::Plain, kind_of_failure), None)
+        (
+            error.chain().find_map(api_failure).as_ref().map_or(FaultKind::Plain, kind_of_failure),
+            None,
+        )
     }
 }
 
@@ -116,7 +127,8 @@ fn kind_of_failure(failure: &Failure) -> FaultKind {
     }
 }
 
-/// The error chain on one line. An API error uses our text, since kube's quotes the whole reply twice.
+/// The error chain on one line. An API error uses our text, since kube's quotes the whole reply
+/// twice.
 fn describe(error: &anyhow::Error) -> String {
     let mut parts = Vec::new();
     for cause in error.chain() {
@@ -129,13 +141,18 @@ fn describe(error: &anyhow::Error) -> String {
     parts.join(": ")
 }
 
-/// Adds the object and the handler to each log line. The span's level is ERROR, so that no filter drops it.
+/// Adds the object and the handler to each log line. The span's level is ERROR, so that no filter
+/// drops it.
 pub(crate) fn span(object: &Object, handler: &str) -> tracing::Span {
     triggered_span(object, handler, None)
 }
 
 /// The same with what led to the call. It is quoted, since it may name any object.
-pub(crate) fn triggered_span(object: &Object, handler: &str, trigger: Option<&Trigger>) -> tracing::Span {
+pub(crate) fn triggered_span(
+    object: &Object,
+    handler: &str,
+    trigger: Option<&Trigger>,
+) -> tracing::Span {
     let (kind, handler) = (object.kind(), Some(handler).filter(|key| !key.is_empty()));
     let trigger = trigger.map(Trigger::to_string);
     tracing::error_span!(

@@ -12,7 +12,10 @@ mod states;
 
 pub(crate) use self::{
     admission::{Admission, ReviewData},
-    context::{Call, CallHook, Checkpoint, CheckpointRequest, Env, ObjectScope, RunDependencies, undeclared},
+    context::{
+        Call, CallHook, Checkpoint, CheckpointRequest, Env, ObjectScope, RunDependencies,
+        undeclared,
+    },
     invoke::{invoke, span, triggered_span},
     needs::{ObjectExtractor, is_namespaced},
     patches::PatchSink,

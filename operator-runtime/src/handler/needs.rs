@@ -30,7 +30,8 @@ use crate::{config::CacheKey, error::short_name};
 #[diagnostic::on_unimplemented(
     message = "a handler cannot take `{Self}`",
     label = "not an extractor",
-    note = "for a value of your own, take `State<{Self}>` and give it to `Operator::state`; or implement `Extract`"
+    note = "for a value of your own, take `State<{Self}>` and give it to `Operator::state`; or \
+            implement `Extract`"
 )]
 pub trait Extract: Sized {
     /// Says at start-up what it needs. Call `declare` of each extractor that it is built from.
@@ -84,7 +85,8 @@ pub(crate) fn is_namespaced<K: kube::Resource + 'static>() -> bool {
 
 impl Needs {
     /// Declares what the extractor does through `Client`, as [`#[rbac]`](crate::rbac) does for a
-    /// function. `resource` is a plural, with its group and subresource: `"deployments.apps/scale"`.
+    /// function. `resource` is a plural, with its group and subresource:
+    /// `"deployments.apps/scale"`.
     pub fn rbac(&mut self, resource: &str, verbs: &[&str]) {
         self.rbac_named(resource, verbs, &[]);
     }
@@ -92,7 +94,10 @@ impl Needs {
     /// The same for only the objects with these names. With none, it is for all.
     pub fn rbac_named(&mut self, resource: &str, verbs: &[&str], names: &[&str]) {
         let (group, resource) = operator_core::rbac::split_group(resource);
-        for name in names.iter().map(|name| Some((*name).to_owned())).chain(names.is_empty().then_some(None))
+        for name in names
+            .iter()
+            .map(|name| Some((*name).to_owned()))
+            .chain(names.is_empty().then_some(None))
         {
             self.rbac.extend(verbs.iter().map(|verb| Permission {
                 namespace: None,
@@ -104,7 +109,10 @@ impl Needs {
         }
     }
 
-    pub(crate) fn resource<K: kube::Resource + 'static>(&mut self, known: &K::DynamicType) -> ResourceId {
+    pub(crate) fn resource<K: kube::Resource + 'static>(
+        &mut self,
+        known: &K::DynamicType,
+    ) -> ResourceId {
         let id = ResourceId::new(&K::group(known), &K::version(known), &K::plural(known));
         self.scopes.push((id.clone(), is_namespaced::<K>()));
         id

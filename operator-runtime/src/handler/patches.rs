@@ -25,6 +25,10 @@ impl PatchSink {
     }
 
     pub(crate) fn take(&self) -> Vec<Patch> {
-        if let Self::Kept(patches) = self { std::mem::take(&mut patches.lock()) } else { Vec::new() }
+        if let Self::Kept(patches) = self {
+            std::mem::take(&mut patches.lock())
+        } else {
+            Vec::new()
+        }
     }
 }

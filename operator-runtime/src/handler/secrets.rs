@@ -19,8 +19,8 @@ const REFERENCED_BYTES: usize = 32 << 20;
 /// The kinds of a function's `Refs`, each with its secret fields.
 pub(crate) type ReferencedKinds = Arc<[(ResourceId, Secrecy)]>;
 
-/// The objects with secret fields that a call has read through `Refs`. Their values are spelt out only when
-/// there is a text to scrub.
+/// The objects with secret fields that a call has read through `Refs`. Their values are spelt out
+/// only when there is a text to scrub.
 pub(crate) struct Referenced {
     kinds: ReferencedKinds,
     /// Each with the index of its kind.
@@ -38,7 +38,8 @@ impl Referenced {
 
     /// Returns the object's secret fields, if it has any and was not noted before.
     pub(crate) fn note(&self, id: &ResourceId, json: &Arc<[u8]>) -> Option<&Secrecy> {
-        let kind = self.kinds.iter().position(|(known, secrecy)| known == id && !secrecy.is_empty())?;
+        let kind =
+            self.kinds.iter().position(|(known, secrecy)| known == id && !secrecy.is_empty())?;
         let mut objects = self.objects.lock();
         if objects.iter().any(|(_, known)| Arc::ptr_eq(known, json) || known == json) {
             return None;
@@ -64,7 +65,8 @@ impl Referenced {
     }
 }
 
-/// Those of the state that it was called with, of the newest state, and of those that were handed out between.
+/// Those of the state that it was called with, of the newest state, and of those that were handed
+/// out between.
 pub(crate) struct Secrets {
     secrecy: Secrecy,
     entry: Arc<StoreEntry>,
@@ -113,9 +115,11 @@ impl Secrets {
 
     /// Whether `text` holds the value of a secret field.
     pub(crate) fn are_in(&self, text: &str) -> bool {
-        let newest = self.entry.with_tracked(self.object.uid(), |tracked| tracked.newest.json.text());
+        let newest =
+            self.entry.with_tracked(self.object.uid(), |tracked| tracked.newest.json.text());
         let newest = newest.map(|json| Object::decode(&json));
-        let referenced = self.referenced.as_ref().map(|referenced| referenced.collect(Secrecy::fields_in));
+        let referenced =
+            self.referenced.as_ref().map(|referenced| referenced.collect(Secrecy::fields_in));
         referenced.is_some_and(|values| values.finds_secret_in(text))
             || newest
                 .iter()

@@ -28,7 +28,8 @@ impl States {
         self.0.read().keys().copied().collect::<Vec<_>>().into_iter()
     }
 
-    /// Breaks a reference cycle: a state may hold an extractor, which holds the cluster and so the states.
+    /// Breaks a reference cycle: a state may hold an extractor, which holds the cluster and so the
+    /// states.
     pub(crate) fn clear(&self) {
         let values = std::mem::take(&mut *self.0.write());
         drop(values);

@@ -20,19 +20,22 @@ use crate::{
 
 const ESTABLISH_POLL: Duration = Duration::from_millis(100);
 
-const DROPS_A_VERSION: &str = "; objects may still be stored in a version that this release drops. While a release \
-                               that has both versions is running, run the command `migrate`, then deploy this one";
+const DROPS_A_VERSION: &str = "; objects may still be stored in a version that this release \
+                               drops. While a release that has both versions is running, run the \
+                               command `migrate`, then deploy this one";
 
 async fn apply(api: &Api, path: &str, crd: &Value) -> Result<(), Failure> {
     let applied = api.write(Verb::Apply, path, crd).await;
-    // An apply leaves what an earlier release filled in. With one version that is useless, or even invalid.
+    // An apply leaves what an earlier release filled in. With one version that is useless, or even
+    // invalid.
     let has_leftovers = match &applied {
         Ok(stored) => json::find(stored, &["spec", "conversion", "webhook"]).is_some(),
-        Err(failure) => *failure.cause() == Cause::Invalid && failure.message().contains("spec.conversion"),
+        Err(failure) => {
+            *failure.cause() == Cause::Invalid && failure.message().contains("spec.conversion")
+        }
     };
     if crd["spec"].get("conversion").is_none() && has_leftovers {
-        let spec =
-            json!({"versions": crd["spec"]["versions"], "conversion": {"strategy": "None", "webhook": null}});
+        let spec = json!({"versions": crd["spec"]["versions"], "conversion": {"strategy": "None", "webhook": null}});
         api.write(Verb::Merge, path, &json!({"spec": spec})).await?;
         return api.write(Verb::Apply, path, crd).await.map(drop);
     }
@@ -46,7 +49,8 @@ pub(crate) async fn install(cluster: &Cluster, crds: &[Crd]) -> Result<(), Error
         let path = format!("{CRDS}/{name}");
         for failures in 1.. {
             let Err(failure) = apply(&cluster.api, &path, value).await else { break };
-            let advice = if failure.message().contains("storedVersions") { DROPS_A_VERSION } else { "" };
+            let advice =
+                if failure.message().contains("storedVersions") { DROPS_A_VERSION } else { "" };
             let problem = format!("cannot install the CRD {name}: {failure}{advice}");
             let is_overdue = give_up_at.is_some_and(|time| time <= clock::now());
             if is_overdue || matches!(failure.policy(), Policy::GiveUp | Policy::Hold) {

@@ -103,7 +103,8 @@ async fn log_in_and_run(
         api.metrics.register_wakes(&spec.label);
     }
     let (resources, indexes) = (registry.resources(), registry.indexes());
-    let cluster = Arc::new(Cluster::new(registry.name.clone(), config, api, resources, indexes, health));
+    let cluster =
+        Arc::new(Cluster::new(registry.name.clone(), config, api, resources, indexes, health));
     if let Some(server) = &server {
         server.attach(&cluster);
     }
@@ -133,9 +134,13 @@ impl Drop for Manager {
 }
 
 impl Manager {
-    async fn run(&self, crds: Vec<manifests::Crd>, stop: impl Future<Output = ()>) -> Result<(), Error> {
-        // Webhooks start first and stop last: a list, a startup handler or a handler's last write may call
-        // them.
+    async fn run(
+        &self,
+        crds: Vec<manifests::Crd>,
+        stop: impl Future<Output = ()>,
+    ) -> Result<(), Error> {
+        // Webhooks start first and stop last: a list, a startup handler or a handler's last write
+        // may call them.
         let mut webhooks = Webhooks::new(&self.env, &self.registry)?;
         let result = self.serve(&mut webhooks, crds, stop).await;
         self.env.cluster.stopping.cancel();
@@ -154,9 +159,9 @@ impl Manager {
         let cluster = &env.cluster;
         // These tasks return only on a fatal error.
         let mut services = JoinSet::new();
-        services.spawn(
-            self.with(|cluster| async move { cluster.health.supervise(cluster.config.give_up_after).await }),
-        );
+        services.spawn(self.with(|cluster| async move {
+            cluster.health.supervise(cluster.config.give_up_after).await
+        }));
         services.spawn(self.with(|cluster| async move {
             forever(client::announce(&cluster.api, &cluster.known_as).await).await
         }));
@@ -187,7 +192,8 @@ impl Manager {
             services.spawn(watch::supervise(env.clone(), registry.clone(), resource.index));
             for limiter in resource.limiters.iter().flatten() {
                 let limiter = limiter.clone();
-                services.spawn(self.with(|cluster| async move { limiter.run(&cluster.queue).await }));
+                services
+                    .spawn(self.with(|cluster| async move { limiter.run(&cluster.queue).await }));
             }
         }
         services.spawn(self.with(|cluster| async move { cluster.queue.requeue_delayed().await }));
@@ -206,11 +212,14 @@ impl Manager {
                 std::future::pending().await
             }));
         }
-        let mut workers: JoinSet<()> =
-            (0..cluster.config.concurrency).map(|_| worker::work(env.clone(), registry.clone())).collect();
-        let sources: JoinSet<()> = [sources::run(env.clone(), registry.clone())].into_iter().collect();
+        let mut workers: JoinSet<()> = (0..cluster.config.concurrency)
+            .map(|_| worker::work(env.clone(), registry.clone()))
+            .collect();
+        let sources: JoinSet<()> =
+            [sources::run(env.clone(), registry.clone())].into_iter().collect();
         cluster.health.started();
-        let resources: Vec<_> = cluster.resources.iter().map(|resource| resource.label.clone()).collect();
+        let resources: Vec<_> =
+            cluster.resources.iter().map(|resource| resource.label.clone()).collect();
         let (operator, namespaces) = (cluster.name.as_str(), cluster.config.namespaces.to_string());
         let watching = (!resources.is_empty()).then(|| resources.join(", "));
         tracing::info!(operator, watching, namespaces, "running");

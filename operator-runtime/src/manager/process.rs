@@ -56,8 +56,11 @@ pub(crate) async fn start_up(env: &Env, registry: &Registry) -> Result<(), Error
                     }
                     tokio::time::sleep(wait).await;
                 }
-                // A failure cannot be ignored if other handlers need the state that this one returns.
-                None if retry.errors == Errors::Ignore && function.registration.call.provides.is_none() => {
+                // A failure cannot be ignored if other handlers need the state that this one
+                // returns.
+                None if retry.errors == Errors::Ignore
+                    && function.registration.call.provides.is_none() =>
+                {
                     break tracing::warn!(
                         handler = key,
                         "failed, and is not tried again: {}",
@@ -81,7 +84,11 @@ pub(crate) async fn clean_up(env: &Env, registry: &Registry) {
         let mut once = function.call_in(env, None);
         once.run.time_limit.get_or_insert(CLEANUP_TIMEOUT);
         if let Err(fault) = call(function, once).await {
-            tracing::warn!(handler = &*function.handler.key, "failed: {}", one_line(&fault.message));
+            tracing::warn!(
+                handler = &*function.handler.key,
+                "failed: {}",
+                one_line(&fault.message)
+            );
         }
     }
 }
@@ -92,15 +99,16 @@ pub(crate) async fn answer_probes(env: Env, registry: Arc<Registry>) -> Error {
     loop {
         cluster.health.probes_wanted().await;
         let ready = |function: &&Function| cluster.have_synced(&registry.sources_of(function));
-        let probes = registry.process_handlers(Attribute::Probe).filter(ready).map(|function| async {
-            let mut once = function.call_in(&env, None);
-            once.run.time_limit.get_or_insert(PROBE_TIMEOUT);
-            let value = match call(function, once).await {
-                Ok(returned) => returned.json.and_then(Result::ok).unwrap_or_default(),
-                Err(fault) => json!({"error": fault.message}),
-            };
-            (&*function.handler.name, value)
-        });
+        let probes =
+            registry.process_handlers(Attribute::Probe).filter(ready).map(|function| async {
+                let mut once = function.call_in(&env, None);
+                once.run.time_limit.get_or_insert(PROBE_TIMEOUT);
+                let value = match call(function, once).await {
+                    Ok(returned) => returned.json.and_then(Result::ok).unwrap_or_default(),
+                    Err(fault) => json!({"error": fault.message}),
+                };
+                (&*function.handler.name, value)
+            });
         let objects: usize = cluster.resources.iter().map(|resource| resource.len()).sum();
         cluster.health.probed(objects, join_all(probes).await.into_iter().collect::<Value>());
     }

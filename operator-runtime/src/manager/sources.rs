@@ -30,7 +30,12 @@ pub(super) async fn run(env: Env, registry: Arc<Registry>) {
 
 async fn while_handling(env: &Env, registry: &Registry, function: &Function) {
     let (cluster, sources) = (&env.cluster, registry.sources_of(function));
-    while cluster.stopping.run_until_cancelled(cluster.ownership.until_holds_any(true)).await.is_some() {
+    while cluster
+        .stopping
+        .run_until_cancelled(cluster.ownership.until_holds_any(true))
+        .await
+        .is_some()
+    {
         let stop = cluster.stopping.child_token();
         let running = async {
             while !cluster.have_synced(&sources) && !stop.is_cancelled() {
@@ -58,9 +63,11 @@ async fn restart_until_done(env: &Env, function: &Function, stop: &CancellationT
     run.cause = Cause::Source;
     while !stop.is_cancelled() {
         let began = Instant::now();
-        let ended =
-            call(function, Call { run: run.clone(), stop: stop.clone(), ..function.call_in(env, None) })
-                .await;
+        let ended = call(
+            function,
+            Call { run: run.clone(), stop: stop.clone(), ..function.call_in(env, None) },
+        )
+        .await;
         let fault = match ended {
             _ if stop.is_cancelled() => return,
             Ok(_) => return tracing::info!(handler, "has returned, and wakes nothing more"),
@@ -71,7 +78,12 @@ async fn restart_until_done(env: &Env, function: &Function, stop: &CancellationT
             FaultKind::Temporary(Some(after)) | FaultKind::Waiting(Some(after)) => after,
             _ => backoff.delay(run.failures, fastrand::u64(..)),
         };
-        tracing::warn!(handler, "failed: {} (restarting in {})", one_line(&fault.message), rounded(wait));
+        tracing::warn!(
+            handler,
+            "failed: {} (restarting in {})",
+            one_line(&fault.message),
+            rounded(wait)
+        );
         run.trigger = Trigger::Retry;
         run.last_error = Some(fault.message);
         stop.run_until_cancelled(crate::clock::sleep(wait)).await;

@@ -12,7 +12,8 @@ use crate::{
 
 const SYNC_POLL: Duration = Duration::from_millis(200);
 
-/// Warns once for each kind that has such objects. It does nothing unless `--adopt-kopf` is given alone.
+/// Warns once for each kind that has such objects. It does nothing unless `--adopt-kopf` is given
+/// alone.
 pub(super) async fn warn(cluster: Arc<Cluster>) {
     if cluster.config.kopf.is_none() || cluster.config.adopt_children {
         return;
@@ -24,8 +25,9 @@ pub(super) async fn warn(cluster: Arc<Cluster>) {
         match find_one(&cluster, kind).await {
             Ok(None) => {}
             Ok(Some(key)) => tracing::warn!(
-                "some {} are controlled by handled objects and lack this operator's marks, such as {key}. `list` and `sync` \
-                 do not see them, so they may be made twice. Preview with `inspect --adopt-children`, and pass --adopt-children",
+                "some {} are controlled by handled objects and lack this operator's marks, such \
+                 as {key}. `list` and `sync` do not see them, so they may be made twice. Preview \
+                 with `inspect --adopt-children`, and pass --adopt-children",
                 kind.id
             ),
             Err(failure) => tracing::warn!("cannot look for {} that kopf made: {failure}", kind.id),

@@ -21,22 +21,28 @@ const LONGEST_TIMEOUT: Duration = Duration::from_secs(29);
 pub(crate) struct AdmissionHook<'a> {
     pub(crate) function: &'a Function,
     pub(crate) resource: &'a ResourceId,
-    /// The webhook's name, which the API server shows in a denial. It is also the last part of its path.
+    /// The webhook's name, which the API server shows in a denial. It is also the last part of its
+    /// path.
     pub(crate) name: String,
 }
 
 /// The admission handlers of one attribute, in order.
 pub(crate) fn hooks(registry: &Registry, attribute: Attribute) -> Vec<AdmissionHook<'_>> {
     let mut hooks: Vec<AdmissionHook> = Vec::new();
-    for function in registry.webhooks.iter().filter(|function| function.registration.attribute == attribute) {
+    for function in
+        registry.webhooks.iter().filter(|function| function.registration.attribute == attribute)
+    {
         let Some((resource, _)) = &function.registration.subject else { continue };
-        let dashed = function.handler.name.to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
+        let dashed =
+            function.handler.name.to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
         let stem = dashed[..dashed.len().min(55)].trim_matches('-');
         let stem = if stem.is_empty() { "handler" } else { stem };
-        let suffixes = (1..).map(|number| if number == 1 { String::new() } else { format!("-{number}") });
-        let mut names =
-            suffixes.map(|suffix| format!("{stem}{suffix}.{}.{}", resource.plural, registry.name.as_str()));
-        let name = names.find(|name| hooks.iter().all(|known| known.name != *name)).unwrap_or_default();
+        let suffixes =
+            (1..).map(|number| if number == 1 { String::new() } else { format!("-{number}") });
+        let mut names = suffixes
+            .map(|suffix| format!("{stem}{suffix}.{}.{}", resource.plural, registry.name.as_str()));
+        let name =
+            names.find(|name| hooks.iter().all(|known| known.name != *name)).unwrap_or_default();
         hooks.push(AdmissionHook { function, resource, name });
     }
     hooks
@@ -59,12 +65,19 @@ impl AdmissionHook<'_> {
         self.function.registration.options.failure_policy == Some(FailurePolicy::Ignore)
     }
 
-    /// The configuration entry. Every default is explicit, so any difference in the stored entry is drift.
-    pub(crate) fn entry(&self, scope: &NamespaceFilter, endpoint: &Endpoint, bundle: Option<&str>) -> Value {
+    /// The configuration entry. Every default is explicit, so any difference in the stored entry is
+    /// drift.
+    pub(crate) fn entry(
+        &self,
+        scope: &NamespaceFilter,
+        endpoint: &Endpoint,
+        bundle: Option<&str>,
+    ) -> Value {
         let (options, id) = (&self.function.registration.options, self.resource);
-        let resource = options
-            .subresource
-            .map_or_else(|| id.plural.clone(), |subresource| format!("{}/{subresource}", id.plural));
+        let resource = options.subresource.map_or_else(
+            || id.plural.clone(),
+            |subresource| format!("{}/{subresource}", id.plural),
+        );
         let operations =
             if options.operations.is_empty() { &["CREATE", "UPDATE"] } else { options.operations };
         // For a Namespace, `namespaceSelector` matches the object itself, so the scope is left out.
@@ -95,7 +108,8 @@ impl AdmissionHook<'_> {
     fn namespace_patterns(scope: Option<&NamespaceFilter>) -> Option<Value> {
         let scope = scope.filter(|scope| scope.has_patterns())?;
         let any = scope.names.join("|").replace('*', ".*").replace('?', ".");
-        let expression = format!("!has(request.namespace) || request.namespace.matches('^(|{any})$')");
+        let expression =
+            format!("!has(request.namespace) || request.namespace.matches('^(|{any})$')");
         Some(json!({"name": "in-scope", "expression": expression}))
     }
 

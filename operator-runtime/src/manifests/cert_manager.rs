@@ -1,4 +1,5 @@
-//! For `--webhooks static`: the webhook configurations, and the cert-manager objects that give them a certificate.
+//! For `--webhooks static`: the webhook configurations, and the cert-manager objects that give them
+//! a certificate.
 
 use serde_json::{Value, json};
 
@@ -23,7 +24,8 @@ pub(super) fn injection(config: &Config, service: &str) -> Value {
 
 pub(super) fn objects(config: &Config, registry: &Registry, service: &str) -> Vec<Value> {
     let (operator, namespace) = (&registry.name, config.printed_namespace());
-    let endpoint = Endpoint::Service { namespace: namespace.into(), name: service.into(), port: 443 };
+    let endpoint =
+        Endpoint::Service { namespace: namespace.into(), name: service.into(), port: 443 };
     let of = |kind, name: &str, spec| {
         object(
             "cert-manager.io/v1",
@@ -35,8 +37,8 @@ pub(super) fn objects(config: &Config, registry: &Registry, service: &str) -> Ve
     };
     let (root, authority, serving) =
         (format!("{service}-self-signed"), format!("{service}-ca"), secret_name(service));
-    // The CA outlasts the certificates that it signs, so their renewal changes no `caBundle`. It keeps its key, so
-    // its own renewal leaves them valid.
+    // The CA outlasts the certificates that it signs, so their renewal changes no `caBundle`. It
+    // keeps its key, so its own renewal leaves them valid.
     let ca = json!({
         "isCA": true, "commonName": "webhook CA", "duration": "87600h0m0s", "privateKey": {"rotationPolicy": "Never"},
         "secretName": authority, "issuerRef": {"name": root},
@@ -60,7 +62,8 @@ pub(super) fn objects(config: &Config, registry: &Registry, service: &str) -> Ve
             .map(|hook| hook.entry(&config.namespaces, &endpoint, None))
             .collect();
         if !entries.is_empty() {
-            let metadata = json!({"name": operator.as_str(), "annotations": injection(config, service)});
+            let metadata =
+                json!({"name": operator.as_str(), "annotations": injection(config, service)});
             objects.push(object(
                 "admissionregistration.k8s.io/v1",
                 kind,

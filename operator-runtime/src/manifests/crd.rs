@@ -22,13 +22,17 @@ pub(crate) fn crds(config: &Config) -> Result<Vec<Crd>, Error> {
     }
     let merge = |(name, versions): (String, Vec<&CrdSource>)| {
         let stored = versions[0];
-        let has_twin = |id: &ResourceId| versions.iter().filter(|other| other.id == *id).count() > 1;
+        let has_twin =
+            |id: &ResourceId| versions.iter().filter(|other| other.id == *id).count() > 1;
         if let Some(twin) = versions.iter().find(|version| has_twin(&version.id)) {
-            let why = format!("another type is also {name} {}; register one of them", twin.id.version);
+            let why =
+                format!("another type is also {name} {}; register one of them", twin.id.version);
             return Err(twin.refuse(why));
         }
-        let definitions = versions.iter().map(|version| version.definition()).collect::<Result<_, _>>()?;
-        let mut value = json!(merge_crds(definitions, &stored.id.version).map_err(|why| stored.refuse(why))?);
+        let definitions =
+            versions.iter().map(|version| version.definition()).collect::<Result<_, _>>()?;
+        let mut value =
+            json!(merge_crds(definitions, &stored.id.version).map_err(|why| stored.refuse(why))?);
         if config.has_kstatus(&stored.id) {
             let mut versions = value["spec"]["versions"].as_array_mut().into_iter().flatten();
             versions.try_for_each(add_kstatus).map_err(|why| stored.refuse(why))?;

@@ -30,10 +30,16 @@ pub(crate) struct Installation {
 }
 
 impl Installation {
-    pub(crate) fn new(config: &Config, registry: &Registry, rollout: &Rollout) -> Result<Self, Error> {
-        let (operator, namespace, webhooks) = (&registry.name, config.printed_namespace(), &config.webhooks);
+    pub(crate) fn new(
+        config: &Config,
+        registry: &Registry,
+        rollout: &Rollout,
+    ) -> Result<Self, Error> {
+        let (operator, namespace, webhooks) =
+            (&registry.name, config.printed_namespace(), &config.webhooks);
         let workload = workload(registry, config, rollout)?;
-        let (mut crds, (access, mut warnings)) = (crd_values(config)?, roles::access(config, registry)?);
+        let (mut crds, (access, mut warnings)) =
+            (crd_values(config)?, roles::access(config, registry)?);
         let mut certificates = Vec::new();
         match (webhooks.service_in_a_pod(registry, namespace)?, &webhooks.webhook_cert_dir) {
             (Some((service, _)), _) if webhooks.mode == WebhookMode::Static => {
@@ -53,8 +59,9 @@ impl Installation {
         }
         let for_users = roles::for_users(operator, &crds);
         let mut objects = Vec::new();
-        let mut add =
-            |purpose, more: Vec<Value>| objects.extend(more.into_iter().map(|object| (purpose, object)));
+        let mut add = |purpose, more: Vec<Value>| {
+            objects.extend(more.into_iter().map(|object| (purpose, object)))
+        };
         add(Purpose::Crds, [crds, for_users].concat());
         add(Purpose::Operator, [access, certificates].concat());
         if rollout.service_monitor {
@@ -77,7 +84,10 @@ pub(super) fn file_name(object: &Value) -> String {
     let text = |value: &Value| value.as_str().unwrap_or_default().to_lowercase();
     let (kind, metadata) = (text(&object["kind"]), &object["metadata"]);
     // The operator has one role and binding in each namespace.
-    let name =
-        if matches!(&*kind, "role" | "rolebinding") { &metadata["namespace"] } else { &metadata["name"] };
+    let name = if matches!(&*kind, "role" | "rolebinding") {
+        &metadata["namespace"]
+    } else {
+        &metadata["name"]
+    };
     format!("{kind}-{}.yaml", text(name).replace(':', "_"))
 }

@@ -19,17 +19,21 @@ pub(super) fn service_monitor(operator: &OperatorName, namespace: &str) -> [Valu
     own["app.kubernetes.io/component"] = "metrics".into();
     let metadata = json!({"name": service(operator), "namespace": namespace, "labels": own});
     let ports = json!([{"name": "metrics", "port": 8080, "targetPort": "health"}]);
-    let service = json!({"spec": {"clusterIP": "None", "selector": labels(operator), "ports": ports}});
-    let monitor = json!({"spec": {"selector": {"matchLabels": own}, "endpoints": [{"port": "metrics"}]}});
+    let service =
+        json!({"spec": {"clusterIP": "None", "selector": labels(operator), "ports": ports}});
+    let monitor =
+        json!({"spec": {"selector": {"matchLabels": own}, "endpoints": [{"port": "metrics"}]}});
     [
         object("v1", "Service", metadata.clone(), operator, service),
         object(API_VERSION, "ServiceMonitor", metadata, operator, monitor),
     ]
 }
 
-/// The alerts, for this installation's series alone, so that two operators do not raise each other's.
+/// The alerts, for this installation's series alone, so that two operators do not raise each
+/// other's.
 pub(super) fn prometheus_rule(operator: &OperatorName, namespace: &str) -> Result<Value, Error> {
-    let mut spec: Value = serde_saphyr::from_str(include_str!("alerts.yaml")).map_err(Error::setup)?;
+    let mut spec: Value =
+        serde_saphyr::from_str(include_str!("alerts.yaml")).map_err(Error::setup)?;
     let matchers = format!("job=\"{}\",namespace=\"{namespace}\"", service(operator));
     let groups = spec["groups"].as_array_mut().into_iter().flatten();
     for rule in groups.filter_map(|group| group["rules"].as_array_mut()).flatten() {
@@ -44,8 +48,9 @@ fn narrowed(query: &str, matchers: &str) -> String {
     let mut parts = query.split("operator_");
     let start = parts.next().unwrap_or_default().to_owned();
     parts.fold(start, |done, part| {
-        let (name, rest) =
-            part.split_at(part.find(|c: char| !c.is_ascii_lowercase() && c != '_').unwrap_or(part.len()));
+        let (name, rest) = part.split_at(
+            part.find(|c: char| !c.is_ascii_lowercase() && c != '_').unwrap_or(part.len()),
+        );
         match rest.strip_prefix('{') {
             Some(rest) => format!("{done}operator_{name}{{{matchers},{rest}"),
             None => format!("{done}operator_{name}{{{matchers}}}{rest}"),

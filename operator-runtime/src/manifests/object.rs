@@ -15,7 +15,10 @@ pub(super) fn object(
     operator: &OperatorName,
     mut rest: Value,
 ) -> Value {
-    patch::merge(&mut rest, &json!({"apiVersion": api_version, "kind": kind, "metadata": metadata}));
+    patch::merge(
+        &mut rest,
+        &json!({"apiVersion": api_version, "kind": kind, "metadata": metadata}),
+    );
     patch::merge(&mut rest["metadata"]["labels"], &labels(operator));
     patch::drop_nulls(&mut rest);
     rest

@@ -51,8 +51,11 @@ pub(crate) fn needed(
     });
     let mut declared: Vec<_> = declared.collect();
     declared.sort_by_key(|(module, function, _)| (*module, *function));
-    let found =
-        Permissions { needed: BTreeMap::new(), dispensable: BTreeSet::new(), warnings: BTreeSet::new() };
+    let found = Permissions {
+        needed: BTreeMap::new(),
+        dispensable: BTreeSet::new(),
+        warnings: BTreeSet::new(),
+    };
     let mut collector = Collector { config, registry, namespaces, discovered, declared, found };
     registry.by_resource.iter().for_each(|functions| collector.resource(functions));
     for id in registry.functions().flat_map(|function| &function.registration.needs.references) {
@@ -60,16 +63,28 @@ pub(crate) fn needed(
     }
     collector.declarations();
     collector.roles_as_children();
-    for hook in
-        registry.webhooks.iter().filter(|hook| hook.selects_by_parent()).filter_map(Function::resource_id)
+    for hook in registry
+        .webhooks
+        .iter()
+        .filter(|hook| hook.selects_by_parent())
+        .filter_map(Function::resource_id)
     {
-        collector.grant(&hook.group, &hook.plural, &["get"], "the labels of a subresource's parent");
+        collector.grant(
+            &hook.group,
+            &hook.plural,
+            &["get"],
+            "the labels of a subresource's parent",
+        );
     }
     collector.events();
     collector.leases(own_namespace);
     for crd in config.crds.iter().filter(|_| config.install_crds) {
         let name = crd.id.to_string();
-        collector.found.add(Rule { name: Some(&name), ..CRDS }, &["create", "patch"], "--install-crds");
+        collector.found.add(
+            Rule { name: Some(&name), ..CRDS },
+            &["create", "patch"],
+            "--install-crds",
+        );
     }
     config.webhooks.permissions(registry, own_namespace, &mut collector.found)?;
     Ok(collector.found)
@@ -77,9 +92,12 @@ pub(crate) fn needed(
 
 impl Collector<'_> {
     fn shape(&self, group: &str, plural: &str) -> Shape {
-        let is_it = |id: &operator_core::resource::ResourceId| (&*id.group, &*id.plural) == (group, plural);
-        let known =
-            |namespaced, status| Shape { namespaced: Some(namespaced), status_subresource: Some(status) };
+        let is_it =
+            |id: &operator_core::resource::ResourceId| (&*id.group, &*id.plural) == (group, plural);
+        let known = |namespaced, status| Shape {
+            namespaced: Some(namespaced),
+            status_subresource: Some(status),
+        };
         if let Some((_, served)) = self.discovered.iter().find(|(id, _)| is_it(id)) {
             return known(served.namespaced, served.status_subresource);
         }
@@ -87,13 +105,14 @@ impl Collector<'_> {
         if let Some(crd) = own.and_then(|crd| crd.definition().ok()) {
             let mut subresources =
                 crd.spec.versions.iter().filter_map(|version| version.subresources.as_ref());
-            let has_status =
-                subresources.any(|all| all.status.is_some()) || self.config.kstatus.iter().any(is_it);
+            let has_status = subresources.any(|all| all.status.is_some())
+                || self.config.kstatus.iter().any(is_it);
             return known(crd.spec.scope == "Namespaced", has_status);
         }
         let needs = self.registry.functions().map(|function| &function.registration.needs);
-        let mut scopes =
-            needs.chain(self.declared.iter().map(|(.., needs)| needs)).flat_map(|needs| &needs.scopes);
+        let mut scopes = needs
+            .chain(self.declared.iter().map(|(.., needs)| needs))
+            .flat_map(|needs| &needs.scopes);
         let typed = scopes.find(|(id, _)| is_it(id)).map(|(_, namespaced)| *namespaced);
         match BuiltIn::of(group, plural) {
             Some(built_in) => known(typed.unwrap_or(built_in.namespaced), built_in.may_have_status),
@@ -112,7 +131,8 @@ impl Collector<'_> {
         let namespaced = self.shape(group, plural).namespaced;
         if namespaced.is_none() && *self.namespaces != Namespaces::All {
             self.found.warnings.insert(format!(
-                "{plural}.{group} is taken to be namespaced; if it is not, move its rules to a ClusterRole"
+                "{plural}.{group} is taken to be namespaced; if it is not, move its rules to a \
+                 ClusterRole"
             ));
         }
         for namespace in self.namespaces.to_list(namespaced != Some(false)) {
@@ -135,11 +155,14 @@ impl Collector<'_> {
             self.found.dispensable.insert((group.into(), finalizers));
         }
         let any = |test: fn(&Function) -> bool| handlers.iter().any(test);
-        let edits =
-            any(|function| function.registration.needs.bound_to_object.contains(&ObjectExtractor::Edit));
+        let edits = any(|function| {
+            function.registration.needs.bound_to_object.contains(&ObjectExtractor::Edit)
+        });
         let reports = edits
             || spec.rules.kstatus
-            || any(|function| function.registration.returns_a_value || function.handler.condition.is_some());
+            || any(|function| {
+                function.registration.returns_a_value || function.handler.condition.is_some()
+            });
         // The built-in handler that deletes children in other namespaces is recorded too.
         let marks = any(|function| {
             function.handler.kind.is_recorded() || matches!(function.handler.kind, Kind::Daemon { .. })
@@ -161,8 +184,11 @@ impl Collector<'_> {
 
     fn declarations(&mut self) {
         let registrations = || self.registry.functions().map(|function| &function.registration);
-        let mut all: Vec<_> = registrations().map(|one| (one.function, one.needs.rbac.clone())).collect();
-        all.extend(self.declared.iter().map(|(_, function, needs)| (*function, needs.rbac.clone())));
+        let mut all: Vec<_> =
+            registrations().map(|one| (one.function, one.needs.rbac.clone())).collect();
+        all.extend(
+            self.declared.iter().map(|(_, function, needs)| (*function, needs.rbac.clone())),
+        );
         for (function, rules) in all {
             for Permission { group, resource, name, verb, .. } in &rules {
                 let rule = Rule { group, resource, name: name.as_deref(), namespace: None };
@@ -171,17 +197,20 @@ impl Collector<'_> {
         }
         for Function { registration, .. } in self.registry.functions() {
             let own = (registration.place.0, registration.function);
-            let has_attribute = self.declared.iter().any(|(module, function, _)| (*module, *function) == own);
+            let has_attribute =
+                self.declared.iter().any(|(module, function, _)| (*module, *function) == own);
             if registration.needs.client && registration.needs.rbac.is_empty() && !has_attribute {
                 self.found.warnings.insert(format!(
-                    "`{}` ({}) takes `Client` and declares nothing, so its requests may be refused; add `#[rbac(Pod, get, list)]` or the like",
+                    "`{}` ({}) takes `Client` and declares nothing, so its requests may be \
+                     refused; add `#[rbac(Pod, get, list)]` or the like",
                     registration.function, registration.place.1
                 ));
             }
         }
     }
 
-    /// Kubernetes lets nobody hand out permissions that they lack, unless they may `bind` or `escalate`.
+    /// Kubernetes lets nobody hand out permissions that they lack, unless they may `bind` or
+    /// `escalate`.
     fn roles_as_children(&mut self) {
         let kinds = self
             .registry
@@ -195,8 +224,9 @@ impl Collector<'_> {
             };
             if self.found.needed.keys().all(|permission| permission.verb != verb) {
                 self.found.warnings.insert(format!(
-                    "{plural} are children, which is refused unless the operator has every permission of that role; \
-                     add `#[rbac({role}, {verb}, names = [\"the-role\"])]` or the like"
+                    "{plural} are children, which is refused unless the operator has every \
+                     permission of that role; add `#[rbac({role}, {verb}, names = \
+                     [\"the-role\"])]` or the like"
                 ));
             }
         }
@@ -227,9 +257,11 @@ impl Collector<'_> {
         let why = mode.to_string();
         self.found.add(rule, &["list", "create"], &why);
         match mode {
-            Mode::Leader => {
-                self.found.add(Rule { name: Some(self.registry.name.as_str()), ..rule }, &["patch"], &why)
-            }
+            Mode::Leader => self.found.add(
+                Rule { name: Some(self.registry.name.as_str()), ..rule },
+                &["patch"],
+                &why,
+            ),
             Mode::Shards(_) => self.found.add(rule, &["patch", "delete"], &why),
         }
     }

@@ -19,15 +19,18 @@ impl Settings {
         }
         let operator = registry.name.as_str();
         let endpoint = self.endpoint(operator, own_namespace)?;
-        let (name, is_local) = (endpoint.configuration(operator), matches!(endpoint, Endpoint::Url { .. }));
+        let (name, is_local) =
+            (endpoint.configuration(operator), matches!(endpoint, Endpoint::Url { .. }));
         for (attribute, resource) in [
             (Attribute::Mutate, "mutatingwebhookconfigurations"),
             (Attribute::Validate, "validatingwebhookconfigurations"),
         ] {
             let all = Rule { group: "admissionregistration.k8s.io", resource, ..Rule::default() };
             let own = Rule { name: Some(&name), ..all };
-            let is_used =
-                registry.webhooks.iter().any(|function| function.registration.attribute == attribute);
+            let is_used = registry
+                .webhooks
+                .iter()
+                .any(|function| function.registration.attribute == attribute);
             if is_used {
                 found.add(all, &["create"], "the webhooks");
                 found.add(own, &["get", "patch"], "the webhooks");
@@ -40,17 +43,26 @@ impl Settings {
             let name = conversion.stored.to_string();
             found.add(Rule { name: Some(&name), ..CRDS }, &["get", "patch"], "conversion");
         }
-        // A local run also reads the Service, before it replaces the conversion webhook that `crds` printed.
+        // A local run also reads the Service, before it replaces the conversion webhook that `crds`
+        // printed.
         if let Endpoint::Service { namespace, name, .. } = self.service(operator, own_namespace)?
             && !(is_local && registry.conversions.is_empty())
         {
             let beside = Rule { namespace: Some(&namespace), ..Rule::default() };
-            found.add(Rule { resource: "services", name: Some(&name), ..beside }, &["get"], "the webhooks");
+            found.add(
+                Rule { resource: "services", name: Some(&name), ..beside },
+                &["get"],
+                "the webhooks",
+            );
             if !is_local && self.webhook_cert_dir.is_none() {
                 let secrets = Rule { resource: "secrets", ..beside };
                 let why = "the webhooks' certificates";
                 found.add(secrets, &["create"], why);
-                found.add(Rule { name: Some(&secret_name(&name)), ..secrets }, &["get", "patch"], why);
+                found.add(
+                    Rule { name: Some(&secret_name(&name)), ..secrets },
+                    &["get", "patch"],
+                    why,
+                );
             }
         }
         Ok(())
@@ -75,15 +87,21 @@ impl Settings {
             Some(address) if address.ip().is_unspecified() && address.port() != 0 => address.port(),
             Some(_) => {
                 return Err(Error::setup(
-                    "a Service could not reach this --webhook-addr; leave it out, or give a port like :9443",
+                    "a Service could not reach this --webhook-addr; leave it out, or give a port \
+                     like :9443",
                 ));
             }
         };
         match self.endpoint(registry.name.as_str(), own_namespace)? {
-            Endpoint::Url { .. } => Err(Error::setup("--webhook-url is for a local run; leave it out here")),
-            Endpoint::Service { namespace, .. } if namespace != own_namespace => Err(Error::Setup(format!(
-                "a Service in {namespace} cannot lead to pods in {own_namespace}; pass --own-namespace {namespace}"
-            ))),
+            Endpoint::Url { .. } => {
+                Err(Error::setup("--webhook-url is for a local run; leave it out here"))
+            }
+            Endpoint::Service { namespace, .. } if namespace != own_namespace => {
+                Err(Error::Setup(format!(
+                    "a Service in {namespace} cannot lead to pods in {own_namespace}; pass \
+                     --own-namespace {namespace}"
+                )))
+            }
             Endpoint::Service { name, .. } => Ok(Some((name, port))),
         }
     }

@@ -12,11 +12,18 @@ pub(crate) struct Metrics {}
 impl Metrics {
     pub(crate) fn register(&self, _handler: &Arc<HandlerLabels>) {}
 
-    pub(crate) fn ran(&self, _handler: &Arc<HandlerLabels>, _outcome: &'static str, _took: Duration) {}
+    pub(crate) fn ran(
+        &self,
+        _handler: &Arc<HandlerLabels>,
+        _outcome: &'static str,
+        _took: Duration,
+    ) {
+    }
 
     pub(crate) fn requested(&self, _verb: &'static str, _failure: Option<&Failure>) {}
 
-    pub(crate) fn client_requested(&self, _method: &http::Method, _code: Option<http::StatusCode>) {}
+    pub(crate) fn client_requested(&self, _method: &http::Method, _code: Option<http::StatusCode>) {
+    }
 
     pub(crate) fn register_wakes(&self, _resource: &str) {}
 

@@ -15,7 +15,8 @@ use prometheus_client::{
 
 use super::HandlerLabels;
 
-const SECONDS: [f64; 12] = [0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0, 120.0, 600.0];
+const SECONDS: [f64; 12] =
+    [0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0, 120.0, 600.0];
 
 type Label = (&'static str, &'static str);
 
@@ -81,7 +82,9 @@ impl Metrics {
     pub(crate) fn requested(&self, verb: &'static str, failure: Option<&Failure>) {
         let class = failure.map_or("ok", |failure| match failure.cause() {
             Cause::Anonymous | Cause::Expired => "unauthenticated",
-            Cause::Rbac | Cause::Forbidden | Cause::Quota | Cause::NamespaceTerminating => "forbidden",
+            Cause::Rbac | Cause::Forbidden | Cause::Quota | Cause::NamespaceTerminating => {
+                "forbidden"
+            }
             Cause::Denied(_) => "denied",
             Cause::Conflict | Cause::AlreadyExists => "conflict",
             Cause::Gone | Cause::NotServed | Cause::OutOfHistory => "gone",
@@ -95,7 +98,9 @@ impl Metrics {
     /// `code` is `None` if there was no reply.
     pub(crate) fn client_requested(&self, method: &http::Method, code: Option<http::StatusCode>) {
         let code = code.map_or("none".into(), |code| code.as_str().into());
-        self.client_requests.get_or_create(&[("method", method.as_str().into()), ("code", code)]).inc();
+        self.client_requests
+            .get_or_create(&[("method", method.as_str().into()), ("code", code)])
+            .inc();
     }
 
     /// Starts both of a resource's series at zero.
@@ -122,10 +127,17 @@ mod tests {
 
     #[test]
     fn a_quote_in_a_handlers_key_is_escaped() {
-        let (metrics, mut registry, mut text) = (Metrics::default(), Registry::default(), String::new());
-        metrics.register(&Arc::new(HandlerLabels { resource: "pods".into(), handler: "a\"b/create".into() }));
+        let (metrics, mut registry, mut text) =
+            (Metrics::default(), Registry::default(), String::new());
+        metrics.register(&Arc::new(HandlerLabels {
+            resource: "pods".into(),
+            handler: "a\"b/create".into(),
+        }));
         registry.register("runs", "", metrics.runs);
         encode(&mut text, &registry).unwrap();
-        assert!(text.contains(r#"{resource="pods",handler="a\"b/create",outcome="error"} 0"#), "{text}");
+        assert!(
+            text.contains(r#"{resource="pods",handler="a\"b/create",outcome="error"} 0"#),
+            "{text}"
+        );
     }
 }

@@ -28,7 +28,8 @@ impl UserMetrics {
             let problem = if !name.starts_with(|c: char| c.is_ascii_alphabetic())
                 || !name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
             {
-                "is not a metric's name; use letters, digits and `_`, like database_size_bytes".into()
+                "is not a metric's name; use letters, digits and `_`, like database_size_bytes"
+                    .into()
             } else if help.contains(['\n', '\\']) {
                 "has a line break or a backslash in its help; write one plain line".into()
             } else if self.gauges[..index].iter().any(|earlier| earlier.name == *name) {

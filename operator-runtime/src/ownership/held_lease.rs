@@ -1,4 +1,5 @@
-//! A shard's Lease from when it is acquired until it is released or lost. Its handlers run only in that time.
+//! A shard's Lease from when it is acquired until it is released or lost. Its handlers run only in
+//! that time.
 
 use std::{
     pin::pin,
@@ -19,7 +20,8 @@ const NO_DEADLINE: u64 = u64::MAX;
 pub(crate) struct HeldLease {
     pub(crate) shard: u32,
     pub(crate) acquired: LocalSeq,
-    /// Cancelled when a drain begins: no new handler starts, and running ones have their `Stop` set.
+    /// Cancelled when a drain begins: no new handler starts, and running ones have their `Stop`
+    /// set.
     pub(crate) stopping: CancellationToken,
     /// The renew deadline; zero once the Lease is released or lost.
     until: AtomicU64,
@@ -60,8 +62,8 @@ impl HeldLease {
         self.halted.cancel();
     }
 
-    /// Inside a [`fence`](Self::fence), cancels the work here if the Lease is no longer held. One poll can
-    /// outlast a Lease: a handler may block its thread, and a process may be frozen.
+    /// Inside a [`fence`](Self::fence), cancels the work here if the Lease is no longer held. One
+    /// poll can outlast a Lease: a handler may block its thread, and a process may be frozen.
     pub(crate) async fn check(&self) {
         if !self.is_held() {
             self.halt();
@@ -69,7 +71,8 @@ impl HeldLease {
         }
     }
 
-    /// Runs `work`, but stops polling it once the Lease is no longer held, so that it starts no later write.
+    /// Runs `work`, but stops polling it once the Lease is no longer held, so that it starts no
+    /// later write.
     pub(crate) async fn fence<T>(&self, work: impl Future<Output = T>) -> Option<T> {
         let (mut work, mut halted) = (pin!(work), pin!(self.halted.cancelled()));
         std::future::poll_fn(|context| {
@@ -85,7 +88,10 @@ impl HeldLease {
         .await
     }
 
-    pub(crate) fn spawn_daemon(self: &Arc<Self>, daemon: impl Future<Output = ()> + Send + 'static) {
+    pub(crate) fn spawn_daemon(
+        self: &Arc<Self>,
+        daemon: impl Future<Output = ()> + Send + 'static,
+    ) {
         let lease = self.clone();
         self.daemons.spawn(async move { lease.fence(daemon).await });
     }

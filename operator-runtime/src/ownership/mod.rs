@@ -11,12 +11,13 @@ use tokio::sync::watch;
 pub(crate) use self::held_lease::HeldLease;
 use crate::clock::LocalSeq;
 
-/// The Lease that this replica holds for each shard. Without an election there is one shard, always held.
+/// The Lease that this replica holds for each shard. Without an election there is one shard, always
+/// held.
 pub(crate) struct Ownership {
     pub(crate) mode: Option<Mode>,
     leases: RwLock<Vec<Option<Arc<HeldLease>>>>,
-    /// When the latest Lease was acquired. Work on its shard can start only from a list requested after that,
-    /// since a watch may lag behind what the previous holder wrote.
+    /// When the latest Lease was acquired. Work on its shard can start only from a list requested
+    /// after that, since a watch may lag behind what the previous holder wrote.
     latest: watch::Sender<LocalSeq>,
     holds_any: watch::Sender<bool>,
 }
@@ -38,7 +39,8 @@ impl Ownership {
         self.leases.read()[shard as usize].clone().filter(|lease| lease.is_held())
     }
 
-    /// Whether to store the object with this UID. A standby for leader stores all, to take over quickly.
+    /// Whether to store the object with this UID. A standby for leader stores all, to take over
+    /// quickly.
     pub(crate) fn covers(&self, uid: &str) -> bool {
         !matches!(self.mode, Some(Mode::Shards(_))) || self.lease_of(uid).is_some()
     }

@@ -82,7 +82,8 @@ async fn a_shutdown_tells_handlers_to_stop_and_lets_them_finish() {
 #[tokio::test(start_paused = true)]
 async fn an_object_is_ours_only_while_its_shards_lease_is_held() {
     let mode = Mode::Shards(2);
-    let uid_in = |shard| (0..).map(|n| format!("uid-{n}")).find(|uid| mode.shard_of(uid) == shard).unwrap();
+    let uid_in =
+        |shard| (0..).map(|n| format!("uid-{n}")).find(|uid| mode.shard_of(uid) == shard).unwrap();
     let ownership = Ownership::new(Some(mode));
     ownership.begin(&[lease(1)]);
     assert_eq!([0, 1].map(|shard| ownership.covers(&uid_in(shard))), [false, true]);

@@ -1,4 +1,5 @@
-//! Builds the `Registry` from the registered attributes and the operator's settings. It needs no cluster.
+//! Builds the `Registry` from the registered attributes and the operator's settings. It needs no
+//! cluster.
 
 use std::collections::BTreeSet;
 
@@ -51,13 +52,18 @@ impl Registry {
                 None => process.push(function),
             }
         }
-        let kopf =
-            config.kopf.as_ref().map(|names| Marks::new(names, &name)).transpose().map_err(Error::Setup)?;
+        let kopf = config
+            .kopf
+            .as_ref()
+            .map(|names| Marks::new(names, &name))
+            .transpose()
+            .map_err(Error::Setup)?;
         let all = || watches.by_view.values().flat_map(|watch| &watch.functions).chain(&webhooks);
         let secrecies: Vec<_> = watches.by_view.keys().map(|(id, _)| secrecy(all(), id)).collect();
         let mut by_resource: Vec<Functions> = Vec::new();
         for (((id, view), watch), secrecy) in watches.by_view.into_iter().zip(secrecies) {
-            let mut functions = for_watch(config, &name, ResourceIndex(by_resource.len()), id, view, watch);
+            let mut functions =
+                for_watch(config, &name, ResourceIndex(by_resource.len()), id, view, watch);
             let spec = &mut functions.spec;
             spec.rules.kopf.clone_from(&kopf);
             spec.rules.secrecy = secrecy;
@@ -110,7 +116,8 @@ impl Registry {
     }
 
     pub(crate) fn functions(&self) -> impl Iterator<Item = &Function> {
-        let for_objects = self.by_resource.iter().flat_map(|own| own.handlers.iter().chain(&own.indexers));
+        let for_objects =
+            self.by_resource.iter().flat_map(|own| own.handlers.iter().chain(&own.indexers));
         self.process.iter().chain(for_objects).chain(&self.webhooks)
     }
 
@@ -118,8 +125,10 @@ impl Registry {
     fn read_by(&self, function: &Function) -> Vec<ResourceIndex> {
         let needs = &function.registration.needs;
         let is_read = |index| needs.indexes.iter().any(|(id, _)| *id == index);
-        let feeds = |indexer: &Function| indexer.registration.index.is_some_and(|(id, _)| is_read(id));
-        let indexed = self.by_resource.iter().filter(|functions| functions.indexers.iter().any(feeds));
+        let feeds =
+            |indexer: &Function| indexer.registration.index.is_some_and(|(id, _)| is_read(id));
+        let indexed =
+            self.by_resource.iter().filter(|functions| functions.indexers.iter().any(feeds));
         let cached = needs.caches.iter().filter_map(|key| self.cache(key));
         cached.chain(indexed.map(|functions| functions.spec.index)).collect()
     }
@@ -138,12 +147,16 @@ impl Registry {
             let functions = &self.by_resource[own];
             let read: BTreeSet<_> =
                 functions.handlers.iter().flat_map(|function| self.read_by(function)).collect();
-            let children =
-                functions.handlers.iter().flat_map(|function| &function.registration.needs.children);
+            let children = functions
+                .handlers
+                .iter()
+                .flat_map(|function| &function.registration.needs.children);
             let child_kinds: BTreeSet<_> = children.filter_map(|id| self.position(id)).collect();
             let mut followed = Vec::new();
             for (handler, _) in functions.spec.rules.indexed() {
-                for (watch, related) in functions.function(handler).registration.watches.iter().enumerate() {
+                for (watch, related) in
+                    functions.function(handler).registration.watches.iter().enumerate()
+                {
                     let follower = Follower { resource: functions.spec.index, handler, watch };
                     followed.extend(self.cache(&related.cache).map(|index| (index, follower)));
                 }
@@ -167,9 +180,11 @@ impl Registry {
 fn selected(config: &Config) -> Result<Vec<Registration>, Error> {
     let mut registrations: Vec<_> = REGISTRY.iter().map(|register| register()).collect();
     let modules = || registrations.iter().map(|registration| registration.place.0);
-    if let Some(empty) = config.modules.iter().find(|module| !modules().any(|own| is_in_module(own, module)))
+    if let Some(empty) =
+        config.modules.iter().find(|module| !modules().any(|own| is_in_module(own, module)))
     {
-        let hint = nearest(empty, modules()).map(|near| format!("; the nearest module with one is `{near}`"));
+        let hint = nearest(empty, modules())
+            .map(|near| format!("; the nearest module with one is `{near}`"));
         let hint = hint.unwrap_or_default();
         return Err(Error::Setup(format!("there is no handler in the module `{empty}`{hint}")));
     }
@@ -180,7 +195,9 @@ fn selected(config: &Config) -> Result<Vec<Registration>, Error> {
 
 fn configure(config: &Config, functions: &mut [Function]) -> Result<(), Error> {
     if let Some(first) = config.default_backoff {
-        functions.iter_mut().for_each(|function| _ = function.handler.retry.backoff.get_or_insert(first));
+        functions
+            .iter_mut()
+            .for_each(|function| _ = function.handler.retry.backoff.get_or_insert(first));
     }
     for (id, options) in &config.configured {
         let refuse = |why: String| Error::Setup(format!("`.configure({id:?}, ..)`: {why}"));
@@ -188,8 +205,9 @@ fn configure(config: &Config, functions: &mut [Function]) -> Result<(), Error> {
         let named = functions.iter().filter(|function| is_named(function));
         let kinds: Vec<_> = named.map(|function| &function.handler.kind).collect();
         if kinds.is_empty() {
-            let names =
-                functions.iter().flat_map(|function| [&*function.handler.name, &*function.handler.key]);
+            let names = functions
+                .iter()
+                .flat_map(|function| [&*function.handler.name, &*function.handler.key]);
             let nearest = nearest(id, names).unwrap_or_default();
             return Err(refuse(format!("there is no such handler; the nearest is {nearest:?}")));
         }
@@ -205,10 +223,14 @@ fn configure(config: &Config, functions: &mut [Function]) -> Result<(), Error> {
 }
 
 /// The fields that any of `functions` marks `sensitive` in any version of `resource`.
-pub(crate) fn secrecy<'a>(functions: impl Iterator<Item = &'a Function>, resource: &ResourceId) -> Secrecy {
+pub(crate) fn secrecy<'a>(
+    functions: impl Iterator<Item = &'a Function>,
+    resource: &ResourceId,
+) -> Secrecy {
     let is_same = |id: &ResourceId| id.group == resource.group && id.plural == resource.plural;
     let is_for_it = |function: &&Function| function.resource_id().is_some_and(is_same);
-    let paths = functions.filter(is_for_it).flat_map(|function| function.registration.options.sensitive);
+    let paths =
+        functions.filter(is_for_it).flat_map(|function| function.registration.options.sensitive);
     Secrecy::new(resource, paths.filter_map(|path| path.parse().ok()))
 }
 
@@ -225,8 +247,10 @@ fn for_watch(
     if functions.iter().any(|function| !function.registration.needs.children.is_empty()) {
         functions.push(sweeper(&id));
     }
-    let handlers =
-        functions.iter().enumerate().map(|(tag, function)| Handler { tag, ..function.handler.clone() });
+    let handlers = functions
+        .iter()
+        .enumerate()
+        .map(|(tag, function)| Handler { tag, ..function.handler.clone() });
     let rules = Rules {
         retired: config.retired.clone(),
         key: config.digest_key.as_deref().map(DigestKey::new).unwrap_or_default(),
@@ -235,7 +259,11 @@ fn for_watch(
             .get(&id.to_string())
             .is_some_and(|all| all[0].id != id),
         kstatus: config.has_kstatus(&id),
-        status_schema: config.crds.iter().find(|crd| crd.id == id).and_then(CrdSource::status_with_enums),
+        status_schema: config
+            .crds
+            .iter()
+            .find(|crd| crd.id == id)
+            .and_then(CrdSource::status_with_enums),
         is_custom: BuiltIn::of(&id.group, &id.plural).is_none(),
         ..Rules::new(name.clone(), handlers.collect())
     };

@@ -17,8 +17,9 @@ use crate::{
 pub(super) fn handlers(functions: &[Function]) -> Result<(), Error> {
     if functions.iter().all(|function| function.registration.subject.is_none()) {
         return Err(Error::setup(
-            "no handler is registered for any resource: put an attribute such as `#[on::create]` on an async fn. \
-             Handlers in a library crate are linked only if the binary says `use that_crate as _;`",
+            "no handler is registered for any resource: put an attribute such as `#[on::create]` \
+             on an async fn. Handlers in a library crate are linked only if the binary says `use \
+             that_crate as _;`",
         ));
     }
     for (index, function) in functions.iter().enumerate() {
@@ -40,7 +41,8 @@ pub(super) fn handlers(functions: &[Function]) -> Result<(), Error> {
         {
             let (first, second) = (&one.version, &other.version);
             return Err(Error::Setup(format!(
-                "{one} is used as both {first} and {second}, which are the same objects; pick one version"
+                "{one} is used as both {first} and {second}, which are the same objects; pick one \
+                 version"
             )));
         }
     }
@@ -50,7 +52,9 @@ pub(super) fn handlers(functions: &[Function]) -> Result<(), Error> {
 /// A mistyped `field` would never run its handler, and a mistyped `sensitive` would hide nothing.
 pub(super) fn fields(functions: &[Function], crds: &[CrdSource]) -> Result<(), Error> {
     for function @ Function { registration, .. } in functions {
-        let Some(crd) = crds.iter().find(|crd| function.resource_id() == Some(&crd.id)) else { continue };
+        let Some(crd) = crds.iter().find(|crd| function.resource_id() == Some(&crd.id)) else {
+            continue;
+        };
         // A subresource such as `scale` has an object of its own.
         if registration.options.subresource.is_some() {
             continue;
@@ -89,14 +93,18 @@ fn pair(earlier: &Function, later: &Function) -> Result<(), Error> {
     }
     let key = &later.handler.key;
     if earlier.handler.key == *key && earlier.resource_id() == later.resource_id() {
-        return Err(Error::Setup(format!("{both} are both the handler {key}; give one an `id = \"..\"`")));
+        return Err(Error::Setup(format!(
+            "{both} are both the handler {key}; give one an `id = \"..\"`"
+        )));
     }
     Ok(())
 }
 
 fn is_about_another_kind(options: &Options) -> bool {
     options.operations.contains(&"CONNECT")
-        || options.subresource.is_some_and(|name| ["scale", "eviction", "binding", "token"].contains(&name))
+        || options
+            .subresource
+            .is_some_and(|name| ["scale", "eviction", "binding", "token"].contains(&name))
 }
 
 /// Whether this kind of handler can supply the extractor.
@@ -119,16 +127,19 @@ fn extractors(function: &Function, all: &[Function]) -> Option<String> {
         registration.attribute,
         Attribute::Startup | Attribute::Login | Attribute::Index | Attribute::Convert
     );
-    let is_indexed =
-        |id: &TypeId| all.iter().any(|other| other.registration.index.is_some_and(|(own, _)| own == *id));
+    let is_indexed = |id: &TypeId| {
+        all.iter().any(|other| other.registration.index.is_some_and(|(own, _)| own == *id))
+    };
     let mut twins = all.iter().filter(|other| other.handler.name == handler.name);
     let own_type = registration.subject.as_ref().map(|(_, decoder)| decoder.id);
-    let in_a_map = registration.watches.iter().find_map(|watch| watch.needs.bound_to_object.first());
+    let in_a_map =
+        registration.watches.iter().find_map(|watch| watch.needs.bound_to_object.first());
     let unsuited = needs.bound_to_object.iter().find(|extractor| !suits(**extractor, function));
 
     let has_reconciler = |id: &&_| {
-        all.iter()
-            .any(|other| matches!(other.handler.kind, Kind::Reconcile) && other.resource_id() == Some(*id))
+        all.iter().any(|other| {
+            matches!(other.handler.kind, Kind::Reconcile) && other.resource_id() == Some(*id)
+        })
     };
 
     if let Some(id) = needs.woken.iter().find(|id| !has_reconciler(id)) {
@@ -136,34 +147,54 @@ fn extractors(function: &Function, all: &[Function]) -> Option<String> {
     } else if !needs.woken.is_empty() && registration.attribute == Attribute::Login {
         Some("takes `Wake`, but runs before there is any object; use `on::source`".into())
     } else if let Some(extractor) = in_a_map {
-        Some(format!("has a `map` that takes `{extractor:?}`; a map can take `State`, `Cache` and `Index`"))
+        Some(format!(
+            "has a `map` that takes `{extractor:?}`; a map can take `State`, `Cache` and `Index`"
+        ))
     } else if let Some(extractor) = unsuited {
-        Some(format!("takes `{extractor:?}`, which `on::{}` does not have; remove it", handler.kind.word()))
+        Some(format!(
+            "takes `{extractor:?}`, which `on::{}` does not have; remove it",
+            handler.kind.word()
+        ))
     } else if reads_watches && runs_before_watches {
-        let why =
-            "takes a `Cache` or an `Index`, but runs before those are filled; read through `Client` instead";
+        let why = "takes a `Cache` or an `Index`, but runs before those are filled; read through \
+                   `Client` instead";
         Some(why.into())
     } else if registration.watches.iter().any(|watch| !watch.needs.references.is_empty()) {
         Some("has a `map` that takes `Refs`; a map can take `State`, `Cache` and `Index`".into())
     } else if !needs.references.is_empty() && runs_before_watches {
         Some("takes `Refs`, but runs before the watches; read through `Client` instead".into())
     } else if (needs.client || needs.events) && registration.attribute == Attribute::Login {
-        let why = "takes `Client` or `Events`, which need the credentials that it is to supply; remove that";
+        let why = "takes `Client` or `Events`, which need the credentials that it is to supply; \
+                   remove that";
         Some(why.into())
     } else if registration.is_typed && is_about_another_kind(&registration.options) {
-        Some("is asked about another kind of object, such as a `Scale`; name the resource in the attribute, and take that kind or a `DynamicObject`".into())
+        Some(
+            "is asked about another kind of object, such as a `Scale`; name the resource in the \
+             attribute, and take that kind or a `DynamicObject`"
+                .into(),
+        )
     } else if needs.steps && !handler.kind.is_recorded() {
-        Some("takes `Steps`, but keeps no record; use `on::create`, `update`, `field` or `delete`".into())
+        Some(
+            "takes `Steps`, but keeps no record; use `on::create`, `update`, `field` or `delete`"
+                .into(),
+        )
     } else if needs.previous != Previous::Nothing
         && !registration.attribute.is_admission()
-        && !twins.any(|twin| twin.handler.kind.needs_intent() || matches!(twin.handler.kind, Kind::Create))
+        && !twins.any(|twin| {
+            twin.handler.kind.needs_intent() || matches!(twin.handler.kind, Kind::Create)
+        })
     {
-        Some("takes `Diff` or `Old`, but has no previous state; use `on::update` or `on::field`".into())
+        Some(
+            "takes `Diff` or `Old`, but has no previous state; use `on::update` or `on::field`"
+                .into(),
+        )
     } else if let Some((_, other)) = needs.own_types.iter().find(|(id, _)| Some(*id) != own_type) {
         Some(format!("takes an `Old` or a `Live` of `{other}`; use the first parameter's type"))
     } else {
         let (_, name) = needs.indexes.iter().find(|(id, _)| !is_indexed(id))?;
-        Some(format!("takes `Index<{name}>`, but `{name}` is not in the selected modules; add its module"))
+        Some(format!(
+            "takes `Index<{name}>`, but `{name}` is not in the selected modules; add its module"
+        ))
     }
 }
 
@@ -173,10 +204,12 @@ impl Registry {
         let mut known: HashSet<TypeId> = given.types().collect();
         let check = |function: &Function, known: &HashSet<TypeId>| {
             let states = &function.registration.needs.states;
-            let Some((_, name)) = states.iter().find(|(id, _)| !known.contains(id)) else { return Ok(()) };
+            let Some((_, name)) = states.iter().find(|(id, _)| !known.contains(id)) else {
+                return Ok(());
+            };
             Err(Error::Setup(format!(
-                "{} takes `State<{name}>`, and there is none; add `.state(..)` with a `{name}` to the operator, \
-                 or return one from an earlier `on::startup` handler",
+                "{} takes `State<{name}>`, and there is none; add `.state(..)` with a `{name}` to \
+                 the operator, or return one from an earlier `on::startup` handler",
                 function.registration.describe()
             )))
         };

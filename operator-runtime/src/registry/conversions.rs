@@ -25,7 +25,8 @@ pub(crate) struct Conversion {
 
 pub(super) fn plan(sources: &[CrdSource], webhooks: &[Function]) -> Result<Vec<Conversion>, Error> {
     let mut steps: Vec<(usize, &ResourceId, &ResourceId)> = Vec::new();
-    let version_of = |id| sources.iter().find(|source| source.type_id == id).map(|source| &source.id);
+    let version_of =
+        |id| sources.iter().find(|source| source.type_id == id).map(|source| &source.id);
     for (index, Function { registration, .. }) in webhooks.iter().enumerate() {
         if registration.attribute != Attribute::Convert {
             continue;
@@ -35,7 +36,8 @@ pub(super) fn plan(sources: &[CrdSource], webhooks: &[Function]) -> Result<Vec<C
         let to = registration.call.provides.as_ref().and_then(|(id, _)| version_of(*id));
         let (Some(from), Some(to)) = (from, to) else {
             return Err(refuse(
-                "converts a type that the operator does not have; add `.crd::<..>()` for each version, the stored one first",
+                "converts a type that the operator does not have; add `.crd::<..>()` for each \
+                 version, the stored one first",
             ));
         };
         if from.to_string() != to.to_string() || from == to {
@@ -43,7 +45,8 @@ pub(super) fn plan(sources: &[CrdSource], webhooks: &[Function]) -> Result<Vec<C
             return Err(refuse(why));
         }
         if steps.iter().any(|(_, known_from, known_to)| (*known_from, *known_to) == (from, to)) {
-            let why = format!("is a second conversion from {} to {}; keep one", from.version, to.version);
+            let why =
+                format!("is a second conversion from {} to {}; keep one", from.version, to.version);
             return Err(refuse(&why));
         }
         steps.push((index, from, to));
@@ -51,11 +54,13 @@ pub(super) fn plan(sources: &[CrdSource], webhooks: &[Function]) -> Result<Vec<C
     let several = versions_by_name(sources).into_iter().filter(|(_, versions)| versions.len() > 1);
     let conversion = |(name, versions): (String, Vec<&CrdSource>)| {
         let own: Vec<_> = steps.iter().filter(|(_, from, _)| from.to_string() == name).collect();
-        let edges: Vec<_> = own.iter().map(|(_, from, to)| (&*from.version, &*to.version)).collect();
+        let edges: Vec<_> =
+            own.iter().map(|(_, from, to)| (&*from.version, &*to.version)).collect();
         let route = |from: &str, to: &str| {
             let missing = || {
                 Error::Setup(format!(
-                    "nothing converts {name} from {from} to {to}; add an `#[on::convert]` function that does"
+                    "nothing converts {name} from {from} to {to}; add an `#[on::convert]` \
+                     function that does"
                 ))
             };
             let path = chain(&edges, from, to).ok_or_else(missing)?;
@@ -64,7 +69,8 @@ pub(super) fn plan(sources: &[CrdSource], webhooks: &[Function]) -> Result<Vec<C
         let stored = &versions[0].id;
         let mut routes = HashMap::new();
         for CrdSource { id, .. } in &versions {
-            let both_ways = [route(&id.version, &stored.version)?, route(&stored.version, &id.version)?];
+            let both_ways =
+                [route(&id.version, &stored.version)?, route(&stored.version, &id.version)?];
             routes.insert(id.api_version(), both_ways);
         }
         let schemas = versions

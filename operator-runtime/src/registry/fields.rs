@@ -9,13 +9,14 @@ use crate::{
 };
 
 impl Registry {
-    /// A warning for each field that an installed schema lacks. Any user may read the OpenAPI document,
-    /// and one that cannot be read is passed over.
+    /// A warning for each field that an installed schema lacks. Any user may read the OpenAPI
+    /// document, and one that cannot be read is passed over.
     pub(crate) async fn unknown_fields(&self, api: &Api, config: &Config) -> Vec<String> {
         let with_fields = || {
             let is_own = |function: &Function| function.registration.options.subresource.is_none();
-            self.functions()
-                .filter(move |function| !function.handler.filter.fields.is_empty() && is_own(function))
+            self.functions().filter(move |function| {
+                !function.handler.filter.fields.is_empty() && is_own(function)
+            })
         };
         let ids: BTreeSet<_> = with_fields().filter_map(Function::resource_id).collect();
         let is_others = |id: &&_| config.crds.iter().all(|crd| crd.id != **id);
@@ -25,16 +26,20 @@ impl Registry {
             .filter(is_others)
             .filter(|id| id.could_be_custom() && !id.group.ends_with(".k8s.io"))
         {
-            let Ok(Some(document)) = api.get_optional(&format!("/openapi/v3{}", id.discovery_path())).await
+            let Ok(Some(document)) =
+                api.get_optional(&format!("/openapi/v3{}", id.discovery_path())).await
             else {
                 continue;
             };
             let kind = &document["paths"][id.collection_path(None)]["get"]["x-kubernetes-group-version-kind"];
-            let mut schemas =
-                document["components"]["schemas"].as_object().into_iter().flatten().map(|(_, schema)| schema);
-            let Some(root) = schemas
-                .find(|schema| kind.is_object() && schema["x-kubernetes-group-version-kind"][0] == *kind)
-            else {
+            let mut schemas = document["components"]["schemas"]
+                .as_object()
+                .into_iter()
+                .flatten()
+                .map(|(_, schema)| schema);
+            let Some(root) = schemas.find(|schema| {
+                kind.is_object() && schema["x-kubernetes-group-version-kind"][0] == *kind
+            }) else {
                 continue;
             };
             for function in with_fields().filter(|function| function.resource_id() == Some(id)) {

@@ -43,7 +43,8 @@ impl Function {
 
         let filter = &mut handler.filter;
         filter.labels = options.labels.unwrap_or_default().parse().map_err(Error::setup)?;
-        filter.annotations = options.annotations.unwrap_or_default().parse().map_err(Error::setup)?;
+        filter.annotations =
+            options.annotations.unwrap_or_default().parse().map_err(Error::setup)?;
         filter.field_selector = options.fields.unwrap_or_default().parse().map_err(Error::setup)?;
         filter.old = options.old.clone();
         filter.new = options.new.clone().or_else(|| options.value.clone());
@@ -52,12 +53,14 @@ impl Function {
         let Options { retries, backoff, timeout, deadline, .. } = *options;
         handler.retry = Retry { retries, backoff, timeout, deadline, errors };
         let rate = options.rate.map(str::parse).transpose().map_err(Error::setup)?;
-        handler.limits = Limits { concurrency: options.concurrency, rate, debounce: options.debounce };
+        handler.limits =
+            Limits { concurrency: options.concurrency, rate, debounce: options.debounce };
         handler.previous = registration.needs.previous;
         handler.condition = options.condition.map(str::to_owned);
         handler.edited_conditions = options.edited_conditions;
         handler.has_finally = options.finally.is_some();
-        let resource = registration.subject.as_ref().map(|(id, _)| id.to_string()).unwrap_or_default();
+        let resource =
+            registration.subject.as_ref().map(|(id, _)| id.to_string()).unwrap_or_default();
         let labels = Arc::new(HandlerLabels { resource, handler: handler.key.to_string() });
         Ok(Self {
             grace: options.grace.unwrap_or(GRACE),
@@ -88,7 +91,8 @@ impl Function {
 
     /// Whether `plan` may call it.
     pub(crate) fn is_plannable(&self) -> bool {
-        self.registration.options.plannable == Some(true) || matches!(self.handler.kind, Kind::Sweep)
+        self.registration.options.plannable == Some(true)
+            || matches!(self.handler.kind, Kind::Sweep)
     }
 
     /// The resource whose objects it handles, if any.
@@ -177,14 +181,21 @@ fn kind(registration: &Registration) -> Result<Kind, Error> {
 const NAME: &str = "children";
 
 pub(crate) fn sweeper(parents: &ResourceId) -> Function {
-    let registration =
-        Registration::new(Attribute::Delete, NAME, (module_path!(), file!(), line!()), callable(sweep));
+    let registration = Registration::new(
+        Attribute::Delete,
+        NAME,
+        (module_path!(), file!(), line!()),
+        callable(sweep),
+    );
     Function {
         registration,
         handler: Handler::new(NAME, Kind::Sweep, None),
         grace: Duration::ZERO,
         referenced: Arc::default(),
-        labels: Arc::new(HandlerLabels { resource: parents.to_string(), handler: format!("{NAME}/sweep") }),
+        labels: Arc::new(HandlerLabels {
+            resource: parents.to_string(),
+            handler: format!("{NAME}/sweep"),
+        }),
     }
 }
 
@@ -201,13 +212,13 @@ mod tests {
             Function::new(registration).unwrap().handler.key
         };
         let attributes = [
-            Create, Update, Field, Delete, Resume, Event, Reconcile, Timer, Daemon, Index, Startup, Cleanup,
-            Login, Probe, Validate, Mutate, Convert,
+            Create, Update, Field, Delete, Resume, Event, Reconcile, Timer, Daemon, Index, Startup,
+            Cleanup, Login, Probe, Validate, Mutate, Convert,
         ];
         assert_eq!(
             attributes.map(key).join(" "),
-            "f/create f/update f/field/spec.size f/delete f/resume f/event f/reconcile f/timer f/daemon f/index \
-             f/startup f/cleanup f/login f/probe f/validate f/mutate f/convert"
+            "f/create f/update f/field/spec.size f/delete f/resume f/event f/reconcile f/timer \
+             f/daemon f/index f/startup f/cleanup f/login f/probe f/validate f/mutate f/convert"
         );
     }
 }

@@ -14,11 +14,16 @@ use crate::{
 
 #[diagnostic::on_unimplemented(
     message = "this function cannot be called for a `{K}`",
-    note = "write `async fn name(object: &{K}, /* up to eight extractors */)`, returning nothing or `Result<()>`"
+    note = "write `async fn name(object: &{K}, /* up to eight extractors */)`, returning nothing \
+            or `Result<()>`"
 )]
 pub trait Hook<'a, K: 'a, Extractors>: Copy + Send + Sync + 'static {
     fn declare(needs: &mut Needs);
-    fn call(self, object: &'a K, context: &Context) -> anyhow::Result<BoxFuture<'a, anyhow::Result<()>>>;
+    fn call(
+        self,
+        object: &'a K,
+        context: &Context,
+    ) -> anyhow::Result<BoxFuture<'a, anyhow::Result<()>>>;
 }
 
 #[diagnostic::on_unimplemented(
@@ -91,7 +96,10 @@ for_extractors!(A B C D E G);
 for_extractors!(A B C D E G H);
 for_extractors!(A B C D E G H I);
 
-pub fn hook<K: Sync + 'static, Extractors, F>(registration: &mut Registration, function: F) -> Callable
+pub fn hook<K: Sync + 'static, Extractors, F>(
+    registration: &mut Registration,
+    function: F,
+) -> Callable
 where
     F: for<'a> Hook<'a, K, Extractors>,
 {
@@ -103,17 +111,22 @@ where
 }
 
 pub fn watches_all<K: Typed>(registration: &mut Registration) {
-    let cache = CacheKey { id: K::resource(&mut registration.needs), metadata_only: K::metadata_only() };
+    let cache =
+        CacheKey { id: K::resource(&mut registration.needs), metadata_only: K::metadata_only() };
     registration.watches.push(Watch { cache, map: None, needs: Needs::default() });
 }
 
-pub fn watches<K: Typed, Extractors, F: Mapper<K, Extractors>>(registration: &mut Registration, function: F) {
+pub fn watches<K: Typed, Extractors, F: Mapper<K, Extractors>>(
+    registration: &mut Registration,
+    function: F,
+) {
     let mut needs = Needs::default();
     F::declare(&mut needs);
     F::declare(&mut registration.needs);
     let map = move |json: &[u8], context: &Context| {
         function.map(&decode(json).map_err(anyhow::Error::msg)?, context)
     };
-    let cache = CacheKey { id: K::resource(&mut registration.needs), metadata_only: K::metadata_only() };
+    let cache =
+        CacheKey { id: K::resource(&mut registration.needs), metadata_only: K::metadata_only() };
     registration.watches.push(Watch { cache, map: Some(Arc::new(map)), needs });
 }

@@ -51,9 +51,12 @@ impl<'a> ObjectMatcher<'a> {
         decoded
     }
 
-    /// Whether the current JSON decoded as every type that was tried (at least one), without the fallback.
+    /// Whether the current JSON decoded as every type that was tried (at least one), without the
+    /// fallback.
     pub(crate) fn all_decoded(&self) -> bool {
-        !self.decoded.is_empty() && !self.fell_back && self.decoded.iter().all(|(_, decoded)| decoded.is_ok())
+        !self.decoded.is_empty()
+            && !self.fell_back
+            && self.decoded.iter().all(|(_, decoded)| decoded.is_ok())
     }
 }
 
@@ -65,6 +68,7 @@ impl Matcher for ObjectMatcher<'_> {
     fn accepts(&mut self, handler: &Handler) -> Result<bool, String> {
         let Some(when) = &self.functions[handler.tag].registration.when else { return Ok(true) };
         let object = self.decoded(handler)?;
-        panic::catch(|| when(&object)).map_err(|panic| format!("the `when` of {} {panic}", handler.key))
+        panic::catch(|| when(&object))
+            .map_err(|panic| format!("the `when` of {} {panic}", handler.key))
     }
 }

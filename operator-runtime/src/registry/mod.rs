@@ -46,8 +46,13 @@ pub(crate) struct Functions {
 
 impl Functions {
     /// The handlers that take `Children` of this kind.
-    pub(crate) fn makers_of<'a>(&'a self, kind: &'a ResourceId) -> impl Iterator<Item = &'a Function> {
-        self.handlers.iter().filter(move |function| function.registration.needs.children.contains(kind))
+    pub(crate) fn makers_of<'a>(
+        &'a self,
+        kind: &'a ResourceId,
+    ) -> impl Iterator<Item = &'a Function> {
+        self.handlers
+            .iter()
+            .filter(move |function| function.registration.needs.children.contains(kind))
     }
 
     /// Their name, if they have only one. That handler's `sync` may prune an adopted child.

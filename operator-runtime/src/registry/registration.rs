@@ -176,8 +176,8 @@ impl Registration {
 #[diagnostic::on_unimplemented(
     message = "`{Self}` does not say which resource it is",
     label = "not a built-in or `#[derive(CustomResource)]` type",
-    note = "use the generated type (`Database`, not `DatabaseSpec`), or name the resource in the attribute, \
-            like `#[on::create(\"velero.io\", \"v1\", \"backups\")]`"
+    note = "use the generated type (`Database`, not `DatabaseSpec`), or name the resource in the \
+            attribute, like `#[on::create(\"velero.io\", \"v1\", \"backups\")]`"
 )]
 pub trait Typed: Decodable {
     fn resource(needs: &mut Needs) -> ResourceId;
@@ -213,7 +213,12 @@ pub fn typed<K: Typed>(registration: &mut Registration) {
     registration.metadata_only = K::metadata_only();
 }
 
-pub fn named<K: Decodable>(registration: &mut Registration, group: &str, version: &str, plural: &str) {
+pub fn named<K: Decodable>(
+    registration: &mut Registration,
+    group: &str,
+    version: &str,
+    plural: &str,
+) {
     registration.subject = Some((ResourceId::new(group, version, plural), decoder::<K>()));
 }
 
@@ -222,7 +227,8 @@ pub fn when<K: 'static>(registration: &mut Registration, predicate: fn(&K) -> bo
 }
 
 pub fn index<F: IndexFn>(registration: &mut Registration) {
-    registration.index = Some((TypeId::of::<F>(), || Arc::new(Table::<F::Key, F::Value>::default())));
+    registration.index =
+        Some((TypeId::of::<F>(), || Arc::new(Table::<F::Key, F::Value>::default())));
 }
 
 pub fn declare<E: Extract>(registration: &mut Registration) {

@@ -1,7 +1,7 @@
 //! What each kind of handler may return.
 //!
-//! `Result` is itself `Serialize`, so autoref specialization separates it from other types before any
-//! bound is checked.
+//! `Result` is itself `Serialize`, so autoref specialization separates it from other types before
+//! any bound is checked.
 
 use std::any::Any;
 
@@ -35,7 +35,8 @@ impl<T> Infallible for &T {}
 
 #[diagnostic::on_unimplemented(
     message = "a handler cannot fail with `{Self}`",
-    note = "return the prelude's `Result<T>`, or an error that implements `std::error::Error + Send + Sync`"
+    note = "return the prelude's `Result<T>`, or an error that implements `std::error::Error + \
+            Send + Sync`"
 )]
 pub trait HandlerError: Into<anyhow::Error> {}
 
@@ -56,7 +57,8 @@ impl IsPlain {
 
 #[diagnostic::on_unimplemented(
     message = "this handler cannot return `{Self}`",
-    note = "return nothing, or a `Serialize` value to merge into the status; only `on::reconcile` returns `Requeue`"
+    note = "return nothing, or a `Serialize` value to merge into the status; only `on::reconcile` \
+            returns `Requeue`"
 )]
 pub trait Status: Serialize {}
 

@@ -1,4 +1,5 @@
-//! Which watches an operator needs. A resource has one, unless some reader wants other objects or less of each.
+//! Which watches an operator needs. A resource has one, unless some reader wants other objects or
+//! less of each.
 
 use std::collections::BTreeMap;
 
@@ -23,7 +24,8 @@ pub(super) struct Watch {
 
 pub(super) struct Watches {
     pub(super) by_view: BTreeMap<(ResourceId, View), Watch>,
-    /// The resources of which every object is stored whole, so that a watch of their metadata would save nothing.
+    /// The resources of which every object is stored whole, so that a watch of their metadata would
+    /// save nothing.
     held_whole: Vec<ResourceId>,
 }
 
@@ -37,8 +39,9 @@ impl Watches {
                 && !function.registration.attribute.is_webhook()
                 && !indexes_metadata(function)
         };
-        let whole =
-            caches().filter(|cache| !cache.metadata_only && !is_narrowed(cache)).map(|cache| &cache.id);
+        let whole = caches()
+            .filter(|cache| !cache.metadata_only && !is_narrowed(cache))
+            .map(|cache| &cache.id);
         let handled = functions.iter().filter(takes_all).filter_map(Function::resource_id);
         let mut watches =
             Self { by_view: BTreeMap::new(), held_whole: whole.chain(handled).cloned().collect() };
@@ -46,7 +49,8 @@ impl Watches {
             let refuse = |why: String| Error::Setup(format!("`.cache()` of {}: {why}", cache.id));
             let (labels, fields) = options.selectors().map_err(refuse)?;
             if caches().all(|used| used != cache) {
-                let why = "no handler has a `Cache` or a `watches(..)` of this type; name the same type in both, with or without `PartialObjectMeta`";
+                let why = "no handler has a `Cache` or a `watches(..)` of this type; name the \
+                           same type in both, with or without `PartialObjectMeta`";
                 return Err(refuse(why.into()));
             }
             let metadata_only = cache.metadata_only;
@@ -56,7 +60,10 @@ impl Watches {
             watch.caches.push(cache.clone());
         }
         for cache in caches().filter(|cache| !is_narrowed(cache)) {
-            watches.of(&cache.id, watches.view(&cache.id, cache.metadata_only)).caches.push(cache.clone());
+            watches
+                .of(&cache.id, watches.view(&cache.id, cache.metadata_only))
+                .caches
+                .push(cache.clone());
         }
         for id in functions.iter().flat_map(|function| &function.registration.needs.children) {
             watches.of(id, View::Whole);
@@ -86,12 +93,15 @@ impl Watches {
 
     fn of(&mut self, id: &ResourceId, view: View) -> &mut Watch {
         let selection = Selection { metadata_only: view != View::Whole, ..Selection::default() };
-        self.by_view.entry((id.clone(), view)).or_insert_with(|| Watch { selection, ..Watch::default() })
+        self.by_view
+            .entry((id.clone(), view))
+            .or_insert_with(|| Watch { selection, ..Watch::default() })
     }
 }
 
 /// A handler's record has digests of the whole object, so only an indexer can do without the rest.
 fn indexes_metadata(Function { registration, handler, .. }: &Function) -> bool {
-    let reads_fields = !handler.filter.fields.is_empty() || !handler.filter.field_selector.is_empty();
+    let reads_fields =
+        !handler.filter.fields.is_empty() || !handler.filter.field_selector.is_empty();
     registration.index.is_some() && registration.metadata_only && !reads_fields
 }

@@ -1,5 +1,5 @@
-//! Serves `/healthz`, `/readyz` and `/metrics` on its own thread, so that they answer even if the main
-//! runtime is blocked.
+//! Serves `/healthz`, `/readyz` and `/metrics` on its own thread, so that they answer even if the
+//! main runtime is blocked.
 
 #[cfg(all(feature = "metrics", target_os = "linux"))]
 mod process;
@@ -64,9 +64,8 @@ pub(crate) fn serve(health: &Arc<Health>, address: Address) -> Result<Option<Ser
         Address::Given(address) => crate::net::bind(address).map_err(|error| {
             format!("cannot serve health on {address}: {error}; choose another --health-addr")
         }),
-        Address::Default => {
-            bind_default().map_err(|error| format!("cannot serve health: {error}; set --health-addr"))
-        }
+        Address::Default => bind_default()
+            .map_err(|error| format!("cannot serve health: {error}; set --health-addr")),
     };
     let listener = listener.map_err(Error::Setup)?;
     let sources = Arc::new(Sources {
@@ -89,10 +88,17 @@ pub(crate) fn serve(health: &Arc<Health>, address: Address) -> Result<Option<Ser
 
 fn bind_default() -> io::Result<TcpListener> {
     let bind = |port| {
-        if in_a_pod() { bind_everywhere(port) } else { TcpListener::bind((Ipv4Addr::LOCALHOST, port)) }
+        if in_a_pod() {
+            bind_everywhere(port)
+        } else {
+            TcpListener::bind((Ipv4Addr::LOCALHOST, port))
+        }
     };
     bind(DEFAULT_PORT).or_else(|error| {
-        tracing::warn!("port {DEFAULT_PORT} is not available ({error}), so health is served on another; --health-addr picks one");
+        tracing::warn!(
+            "port {DEFAULT_PORT} is not available ({error}), so health is served on another; \
+             --health-addr picks one"
+        );
         bind(0)
     })
 }
@@ -133,7 +139,10 @@ async fn metrics(sources: &Sources) -> Option<String> {
     tokio::task::spawn_blocking(render).await.ok()?
 }
 
-async fn answer(sources: &Sources, request: Request<Incoming>) -> Result<Response<Full<Bytes>>, Infallible> {
+async fn answer(
+    sources: &Sources,
+    request: Request<Incoming>,
+) -> Result<Response<Full<Bytes>>, Infallible> {
     let health = &sources.health;
     #[cfg(feature = "metrics")]
     if request.uri().path() == "/metrics"
@@ -142,8 +151,9 @@ async fn answer(sources: &Sources, request: Request<Incoming>) -> Result<Respons
         let content_type = "application/openmetrics-text; version=1.0.0; charset=utf-8";
         return Ok(response(StatusCode::OK, content_type, text));
     }
-    let verdict =
-        |(well, report)| (if well { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, report);
+    let verdict = |(well, report)| {
+        (if well { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, report)
+    };
     let (status, report) = match request.uri().path() {
         "/healthz" => verdict(health.liveness().await),
         "/readyz" => verdict(health.readiness()),
@@ -156,6 +166,8 @@ async fn answer(sources: &Sources, request: Request<Incoming>) -> Result<Respons
 fn response(status: StatusCode, content_type: &'static str, body: String) -> Response<Full<Bytes>> {
     let mut response = Response::new(Full::from(body));
     *response.status_mut() = status;
-    response.headers_mut().insert(header::CONTENT_TYPE, http::HeaderValue::from_static(content_type));
+    response
+        .headers_mut()
+        .insert(header::CONTENT_TYPE, http::HeaderValue::from_static(content_type));
     response
 }

@@ -16,7 +16,10 @@ pub(super) fn render(text: &mut String, is_taken: impl Fn(&str) -> bool) {
         ("process_resident_memory_bytes", "gauge", "", "Resident memory", bytes),
     ] {
         if let Some(value) = value.filter(|_| !is_taken(name)) {
-            let _ = writeln!(text, "# HELP {name} {help}.\n# TYPE {name} {kind}\n{name}{suffix} {value}");
+            let _ = writeln!(
+                text,
+                "# HELP {name} {help}.\n# TYPE {name} {kind}\n{name}{suffix} {value}"
+            );
         }
     }
 }

@@ -74,7 +74,13 @@ impl Scrape {
         }
     }
 
-    fn gauge(&mut self, name: &'static str, help: &str, labels: LabelRefs<'_>, value: impl Into<f64>) {
+    fn gauge(
+        &mut self,
+        name: &'static str,
+        help: &str,
+        labels: LabelRefs<'_>,
+        value: impl Into<f64>,
+    ) {
         let is_new = !self.gauges.contains_key(name);
         let family = self.gauges.entry(name).or_default().clone();
         family.get_or_create(&owned(labels)).set(value.into());
@@ -95,11 +101,23 @@ impl Scrape {
     fn counted(&mut self, cluster: &Cluster) {
         let metrics = &cluster.api.metrics;
         self.register("handler_runs", "Attempts that have ended", metrics.runs.clone());
-        self.register("handler_duration_seconds", "How long attempts took", metrics.durations.clone());
+        self.register(
+            "handler_duration_seconds",
+            "How long attempts took",
+            metrics.durations.clone(),
+        );
         self.register("api_requests", "The operator's own requests", metrics.requests.clone());
-        self.register("client_requests", "Requests through Client", metrics.client_requests.clone());
+        self.register(
+            "client_requests",
+            "Requests through Client",
+            metrics.client_requests.clone(),
+        );
         self.register("wakes", "Calls of Wake", metrics.wakes.clone());
-        self.register("leases_lost", "Leases that ran out or were taken", metrics.leases_lost.clone());
+        self.register(
+            "leases_lost",
+            "Leases that ran out or were taken",
+            metrics.leases_lost.clone(),
+        );
     }
 
     fn process(&mut self, cluster: &Cluster) {
@@ -107,9 +125,19 @@ impl Scrape {
             self.gauge("watch_up", "Whether a watch is live", &[("watch", watch)], u8::from(*live));
         }
         for (outcome, count) in cluster.api.session().iter().flat_map(|session| session.logins()) {
-            self.counter("logins", "Times that credentials were obtained", &[("outcome", outcome)], count);
+            self.counter(
+                "logins",
+                "Times that credentials were obtained",
+                &[("outcome", outcome)],
+                count,
+            );
         }
-        self.counter("events_dropped", "Events that were not posted", &[], cluster.recorder.dropped());
+        self.counter(
+            "events_dropped",
+            "Events that were not posted",
+            &[],
+            cluster.recorder.dropped(),
+        );
         let held = cluster.ownership.leases().iter().filter(|lease| lease.is_held()).count() as u32;
         self.gauge("leader", "Whether this replica handles any objects", &[], u8::from(held > 0));
         self.gauge("shards_held", "The shards that this replica handles", &[], held);
@@ -126,17 +154,27 @@ impl Scrape {
         let (label, now) = (resource.label.clone(), clock::now());
         let age = |since: Option<Time>| since.map_or(0.0, |since| now.since(since).as_secs_f64());
         let labels = [("resource", &*label)];
-        self.gauge("objects", "Objects in memory", &labels, counts.stored + resource.references.len() as u32);
+        self.gauge(
+            "objects",
+            "Objects in memory",
+            &labels,
+            counts.stored + resource.references.len() as u32,
+        );
         if !resource.is_handled() {
             return;
         }
         let mut gauge = |name, help: &str, value: f64| self.gauge(name, help, &labels, value);
-        let Counts { queued, running, failing, parked, held, paused, undeleted, put_off, .. } = counts;
+        let Counts { queued, running, failing, parked, held, paused, undeleted, put_off, .. } =
+            counts;
         let (longest_wait, oldest_deletion) = (age(counts.queued_since), age(counts.deleted_since));
         gauge("queue_depth", "Objects that wait for a worker", queued.into());
         gauge("queue_oldest_wait_seconds", "How long the first of them has waited", longest_wait);
         gauge("running_objects", "Objects that have a worker", running.into());
-        gauge("running_oldest_seconds", "How long the first of them has had it", age(counts.running_since));
+        gauge(
+            "running_oldest_seconds",
+            "How long the first of them has had it",
+            age(counts.running_since),
+        );
         gauge(
             "limited_objects",
             "Objects whose handler waits for its concurrency, rate or debounce",
@@ -147,7 +185,11 @@ impl Scrape {
         gauge("held_objects", "Objects that cannot be handled until a person acts", held.into());
         gauge("paused_objects", "Objects with the pause annotation", paused.into());
         gauge("stuck_deletions", "Deleted objects that still have the finalizer", undeleted.into());
-        gauge("stuck_deletion_oldest_seconds", "How long ago the first of them was deleted", oldest_deletion);
+        gauge(
+            "stuck_deletion_oldest_seconds",
+            "How long ago the first of them was deleted",
+            oldest_deletion,
+        );
     }
 }
 
@@ -173,8 +215,10 @@ impl Counts {
         self.held += u32::from(held);
         self.paused += u32::from(paused);
         // One that waits for a worker, or whose handler hangs, has had no pass that could say so.
-        let is_held =
-            || RawObject::parse(&tracked.newest.json.text()).is_some_and(|it| it.has_finalizer(finalizer));
+        let is_held = || {
+            RawObject::parse(&tracked.newest.json.text())
+                .is_some_and(|it| it.has_finalizer(finalizer))
+        };
         if undeleted || (tracked.is_deleted && tracked.is_ours() && is_held()) {
             self.undeleted += 1;
             let deleted = RawObject::parse(&tracked.newest.json.text())

@@ -33,9 +33,15 @@ fn series(
     gauge: &ObjectGauge,
 ) -> Family<[(&'static str, String); 2], Gauge<f64, AtomicU64>> {
     let (family, mut panics) = (Family::<_, Gauge<f64, AtomicU64>>::default(), 0_usize);
-    let resources = cluster.resources.iter().filter(|it| it.id == gauge.resource && it.is_handled());
+    let resources =
+        cluster.resources.iter().filter(|it| it.id == gauge.resource && it.is_handled());
     for entry in resources.flat_map(|resource| resource.store.entries(None)) {
-        let json = entry.lock().current.as_ref().filter(|it| it.is_ours()).map(|it| it.newest.json.clone());
+        let json = entry
+            .lock()
+            .current
+            .as_ref()
+            .filter(|it| it.is_ours())
+            .map(|it| it.newest.json.clone());
         let Some(json) = json.map(|json| json.text()) else { continue };
         let Some(object) = RawObject::parse(&json) else { continue };
         match panic::catch(|| (gauge.read)(&json)) {

@@ -25,7 +25,8 @@ pub(crate) struct ChildState {
     pub(crate) reverts: Option<Box<Reverts>>,
 }
 
-/// A call of `apply`, and a state of the child for which it had nothing to do. `call` and `state` are fingerprints.
+/// A call of `apply`, and a state of the child for which it had nothing to do. `call` and `state`
+/// are fingerprints.
 #[derive(Clone, Copy)]
 pub(crate) struct NoOpApply {
     pub(crate) call: u64,

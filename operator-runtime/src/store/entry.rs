@@ -1,4 +1,5 @@
-//! The store entry for one name: the current object, and tombstones of deleted ones that still need a pass.
+//! The store entry for one name: the current object, and tombstones of deleted ones that still need
+//! a pass.
 
 use std::{collections::VecDeque, ops::Index, sync::Arc};
 
@@ -98,9 +99,11 @@ pub(crate) enum Presence {
     Present,
     /// A filtered watch has dropped it: it was deleted, or it stopped matching.
     FilteredOut,
-    /// A request found it gone, and the watch has not said so yet. Until then, stale events are ignored.
+    /// A request found it gone, and the watch has not said so yet. Until then, stale events are
+    /// ignored.
     NotFound,
-    /// Its resource is served only in other versions. It gets no pass, and running handlers can still read it.
+    /// Its resource is served only in other versions. It gets no pass, and running handlers can
+    /// still read it.
     Suspended,
     /// Its namespace has left the scope. It is kept until a pass has let go of it.
     OutOfScope,
@@ -114,7 +117,8 @@ pub(crate) struct TrackedObject {
     pub(crate) newest: StoredObject,
     /// When `newest` became known.
     pub(crate) seq: LocalSeq,
-    /// The last state that the watch delivered. Its JSON is kept only if the store `keeps_previous`.
+    /// The last state that the watch delivered. Its JSON is kept only if the store
+    /// `keeps_previous`.
     pub(crate) last_watched: Option<StoredObject>,
     pub(crate) presence: Presence,
     /// The Lease under which this replica handles it. Without one it gets no pass.
@@ -127,7 +131,8 @@ pub(crate) struct TrackedObject {
     pub(crate) visited: bool,
     /// The watch has shown it as being deleted, or as gone.
     pub(crate) is_deleted: bool,
-    /// How it is being deleted. The finalizer that says so may be gone again before a worker is free.
+    /// How it is being deleted. The finalizer that says so may be gone again before a worker is
+    /// free.
     pub(crate) cascade: Option<Cascade>,
 
     /// `None` before the first pass, and while a worker has taken it for a pass.
@@ -193,7 +198,8 @@ impl StoreEntry {
     pub(crate) fn present(&self) -> Option<StoredObject> {
         let state = self.lock();
         let tracked = state.current.as_ref()?;
-        matches!(tracked.presence, Presence::Present | Presence::Suspended).then(|| tracked.newest.clone())
+        matches!(tracked.presence, Presence::Present | Presence::Suspended)
+            .then(|| tracked.newest.clone())
     }
 }
 
@@ -208,12 +214,16 @@ impl EntryState {
 
     /// Whether an unwritten outcome or an unhandled deletion remains, and will be tried by `limit`.
     pub(crate) fn writes_before(&self, limit: Time) -> bool {
-        let due = self.queue_state != QueueState::Idle || self.requeue_at.is_some_and(|at| at <= limit);
+        let due =
+            self.queue_state != QueueState::Idle || self.requeue_at.is_some_and(|at| at <= limit);
         let is_live = self.queue_state == QueueState::Queued(Priority::Live);
         // The outcome of a daemon that has ended waits in the inbox.
-        let has_inbox = |tracked: &TrackedObject| is_live && tracked.visited && tracked.inbox.is_some();
-        let unwritten =
-            self.current.as_ref().is_some_and(|tracked| !tracked.is_settled() || has_inbox(tracked));
+        let has_inbox =
+            |tracked: &TrackedObject| is_live && tracked.visited && tracked.inbox.is_some();
+        let unwritten = self
+            .current
+            .as_ref()
+            .is_some_and(|tracked| !tracked.is_settled() || has_inbox(tracked));
         due && (unwritten || !self.tombstones.is_empty())
     }
 
@@ -257,7 +267,8 @@ impl TrackedObject {
         self.lease.as_ref().is_some_and(|lease| lease.is_held())
     }
 
-    /// Sets the Lease and drops all worker state, since another replica may have handled the object.
+    /// Sets the Lease and drops all worker state, since another replica may have handled the
+    /// object.
     pub(super) fn enter(&mut self, lease: Option<Arc<HeldLease>>) {
         self.lease = lease;
         self.visited = false;
@@ -274,13 +285,16 @@ impl TrackedObject {
 
     /// Puts the object under `lease`, unless it is already. Returns whether it did.
     pub(super) fn join(&mut self, lease: Option<&Arc<HeldLease>>, via: Via) -> bool {
-        let Some(lease) = lease.filter(|lease| !self.is_in(lease) && lease.is_held()) else { return false };
+        let Some(lease) = lease.filter(|lease| !self.is_in(lease) && lease.is_held()) else {
+            return false;
+        };
         self.enter(Some(lease.clone()));
         self.existed_at_start = matches!(via, Via::List { first: true, .. });
         true
     }
 
-    /// Keeps a state that is about to be replaced before any worker saw it, since the next may lack the record.
+    /// Keeps a state that is about to be replaced before any worker saw it, since the next may lack
+    /// the record.
     pub(super) fn keep_first_state(&mut self, next: Version, asked: Option<LocalSeq>) {
         if self.lease.is_some() && !self.visited && self.yields_to(next, asked) {
             let first = self.newest.clone();
@@ -288,7 +302,8 @@ impl TrackedObject {
         }
     }
 
-    /// Marks a missing object as present again, unless the evidence is stale. Returns whether it did.
+    /// Marks a missing object as present again, unless the evidence is stale. Returns whether it
+    /// did.
     pub(super) fn reappear(&mut self, via: Via) -> bool {
         let is_back = match self.presence {
             Presence::FilteredOut => true,
@@ -317,10 +332,12 @@ impl TrackedObject {
         self.inbox.get_or_insert_default()
     }
 
-    /// Whether a state with this version may replace ours. The reply to a request that was sent (`asked`)
-    /// after ours became known always may, since versions go backwards after an etcd restore.
+    /// Whether a state with this version may replace ours. The reply to a request that was sent
+    /// (`asked`) after ours became known always may, since versions go backwards after an etcd
+    /// restore.
     pub(super) fn yields_to(&self, version: Version, asked: Option<LocalSeq>) -> bool {
-        version.supersedes(self.newest.version) || (version != self.newest.version && asked > Some(self.seq))
+        version.supersedes(self.newest.version)
+            || (version != self.newest.version && asked > Some(self.seq))
     }
 
     /// Takes a state, unless ours is newer. Returns whether it did.
@@ -355,7 +372,8 @@ impl TrackedObject {
 
     /// Whether forgetting it would lose nothing.
     pub(super) fn is_settled(&self) -> bool {
-        !self.visited || self.worker_state.as_ref().is_some_and(|worker_state| worker_state.memory.is_saved())
+        !self.visited
+            || self.worker_state.as_ref().is_some_and(|worker_state| worker_state.memory.is_saved())
     }
 }
 

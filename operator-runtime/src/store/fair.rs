@@ -59,8 +59,11 @@ impl<T> FairQueue<T> {
 
     /// Queues `item` with the others of `entry`'s resource and namespace.
     pub(crate) fn push(&mut self, entry: &StoreEntry, priority: Priority, item: T) {
-        let namespaces =
-            &mut self.by_priority[priority as usize].queues.entry(entry.resource).or_default().queues;
+        let namespaces = &mut self.by_priority[priority as usize]
+            .queues
+            .entry(entry.resource)
+            .or_default()
+            .queues;
         let namespace = entry.namespace().unwrap_or_default();
         match namespaces.get_mut(namespace) {
             Some(queue) => queue.push_back(item),
@@ -81,7 +84,8 @@ impl<T> FairQueue<T> {
         };
         let pop = |queue: &mut VecDeque<T>| Some((queue.pop_front()?, queue.is_empty()));
         order.into_iter().find_map(|priority| {
-            let (item, _) = self.by_priority[priority as usize].next(|namespaces| namespaces.next(pop))?;
+            let (item, _) =
+                self.by_priority[priority as usize].next(|namespaces| namespaces.next(pop))?;
             Some((item, priority))
         })
     }

@@ -24,7 +24,8 @@ impl WorkerState {
 
     pub(crate) fn hold<T>(&mut self, add: impl FnOnce(&mut Held) -> T) -> T {
         let slot = &mut self.handler_resources.get_or_insert_default().held;
-        let mut held: Box<Held> = slot.take().and_then(|held| held.downcast().ok()).unwrap_or_default();
+        let mut held: Box<Held> =
+            slot.take().and_then(|held| held.downcast().ok()).unwrap_or_default();
         let added = add(&mut held);
         *slot = Some(held);
         added

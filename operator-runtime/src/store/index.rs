@@ -23,7 +23,9 @@ impl<K, V> Default for Table<K, V> {
     }
 }
 
-impl<K: Hash + Eq + Clone + Send + Sync + 'static, V: Send + Sync + 'static> AnyIndex for Table<K, V> {
+impl<K: Hash + Eq + Clone + Send + Sync + 'static, V: Send + Sync + 'static> AnyIndex
+    for Table<K, V>
+{
     fn replace(&self, object: &Arc<str>, pairs: Option<Box<dyn Any + Send + Sync>>) {
         let Rows { by_key, by_object } = &mut *self.0.write();
         for key in by_object.remove(object).unwrap_or_default() {

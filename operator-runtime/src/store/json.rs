@@ -1,7 +1,7 @@
 //! An object's JSON as the store keeps it.
 //!
-//! Objects of one kind are much alike. Those that are only read now and then, children and caches, are
-//! compressed with the first of their kind as the dictionary.
+//! Objects of one kind are much alike. Those that are only read now and then, children and caches,
+//! are compressed with the first of their kind as the dictionary.
 
 use std::sync::Arc;
 
@@ -31,8 +31,9 @@ impl Json {
         if text.len() > LARGEST_COMPRESSED {
             return Self::Plain(text);
         }
-        let dictionary =
-            dictionary.get_or_insert_with(|| text[..text.len().min(LONGEST_DICTIONARY)].into()).clone();
+        let dictionary = dictionary
+            .get_or_insert_with(|| text[..text.len().min(LONGEST_DICTIONARY)].into())
+            .clone();
         let block = compress_with_dict(&text, &dictionary)[..].into();
         Self::Compressed(Arc::new(Compressed { dictionary, block, len: text.len() }))
     }
@@ -79,7 +80,8 @@ mod tests {
             let mut dictionary = None;
             for _ in 0..4 {
                 let (longest, letters) = (1 << rng.usize(..17), rng.u8(1..));
-                let text: Arc<[u8]> = (0..rng.usize(..longest)).map(|_| rng.u8(..letters)).collect();
+                let text: Arc<[u8]> =
+                    (0..rng.usize(..longest)).map(|_| rng.u8(..letters)).collect();
                 let json = Json::compress(text.clone(), &mut dictionary);
                 assert_eq!((json.len(), json.text()), (text.len(), text));
             }

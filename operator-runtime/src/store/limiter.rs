@@ -46,7 +46,8 @@ pub(crate) struct Ticket {
 #[derive(Clone, Copy, PartialEq)]
 enum Stage {
     Waiting(Priority),
-    /// It keeps its place while another handler of its object runs, and is passed over if its turn comes.
+    /// It keeps its place while another handler of its object runs, and is passed over if its turn
+    /// comes.
     Busy(Priority),
     /// That has happened.
     Missed,
@@ -62,7 +63,11 @@ impl Limiter {
         })
     }
 
-    pub(crate) fn ticket(self: &Arc<Self>, entry: &Arc<StoreEntry>, priority: Priority) -> Arc<Ticket> {
+    pub(crate) fn ticket(
+        self: &Arc<Self>,
+        entry: &Arc<StoreEntry>,
+        priority: Priority,
+    ) -> Arc<Ticket> {
         let mut state = self.state.lock();
         let is_free = state.waiting == 0 && self.has_room(&mut state);
         let stage = Mutex::new(if is_free { Stage::Granted } else { Stage::Waiting(priority) });
@@ -119,7 +124,9 @@ impl Limiter {
                     popped.push(ticket);
                 }
                 let oldest = state.starts.front().filter(|_| state.waiting > 0);
-                oldest.zip(self.rate).map(|(start, rate)| rate.period.saturating_sub(start.elapsed()))
+                oldest
+                    .zip(self.rate)
+                    .map(|(start, rate)| rate.period.saturating_sub(start.elapsed()))
             };
             for entry in popped.into_iter().filter_map(|ticket| ticket.entry.upgrade()) {
                 // Its place is unused until it has a worker.
@@ -140,7 +147,9 @@ impl Ticket {
         let mut stage = self.stage.lock();
         match *stage {
             Stage::Granted | Stage::Running => return true,
-            Stage::Waiting(known) | Stage::Busy(known) if known <= priority => *stage = Stage::Waiting(known),
+            Stage::Waiting(known) | Stage::Busy(known) if known <= priority => {
+                *stage = Stage::Waiting(known)
+            }
             Stage::Waiting(_) | Stage::Busy(_) | Stage::Missed => {
                 self.has_missed.fetch_or(*stage == Stage::Missed, Ordering::Relaxed);
                 *stage = Stage::Waiting(priority);
@@ -151,7 +160,8 @@ impl Ticket {
         false
     }
 
-    /// Notes that another handler of the object starts. It may take long, and others should not wait for that.
+    /// Notes that another handler of the object starts. It may take long, and others should not
+    /// wait for that.
     pub(crate) fn set_busy(&self) {
         let mut state = self.limiter.state.lock();
         let mut stage = self.stage.lock();
@@ -207,7 +217,8 @@ mod tests {
     async fn no_limit_is_exceeded_and_no_ticket_is_left_waiting() {
         for seed in 0..200 {
             let mut rng = fastrand::Rng::with_seed(seed);
-            let (most, rate) = (rng.u32(1..4), Rate { count: rng.u32(1..5), period: Duration::from_secs(1) });
+            let (most, rate) =
+                (rng.u32(1..4), Rate { count: rng.u32(1..5), period: Duration::from_secs(1) });
             let limits = Limits { concurrency: Some(most), rate: Some(rate), debounce: None };
             let (limiter, queue) = (Limiter::new(limits).unwrap(), Arc::new(Queue::default()));
             let (own, own_queue) = (limiter.clone(), queue.clone());
@@ -216,18 +227,23 @@ mod tests {
             let mut busy = Vec::new();
             for step in 0.. {
                 if step < 40 {
-                    let entry = Arc::new(StoreEntry::new(ResourceIndex(0), format!("{}/a", step % 3).into()));
+                    let entry = Arc::new(StoreEntry::new(
+                        ResourceIndex(0),
+                        format!("{}/a", step % 3).into(),
+                    ));
                     waiting.push((limiter.ticket(&entry, Priority::Backlog), entry.clone()));
                     queue.wake(&entry, Priority::Live);
                 } else if waiting.is_empty() {
                     break;
                 }
                 assert!(step < 2000, "seed {seed}: {} never ran", waiting.len());
-                busy.extract_if(.., |_| rng.bool()).for_each(|entry| queue.wake(&entry, Priority::Live));
+                busy.extract_if(.., |_| rng.bool())
+                    .for_each(|entry| queue.wake(&entry, Priority::Live));
                 // As a worker would, it looks only at the objects that were queued.
                 while let Some(entry) = queue.next().now_or_never() {
                     queue.release(&entry, None);
-                    let Some(at) = waiting.iter().position(|(_, own)| Arc::ptr_eq(own, &entry)) else {
+                    let Some(at) = waiting.iter().position(|(_, own)| Arc::ptr_eq(own, &entry))
+                    else {
                         continue;
                     };
                     if rng.u8(..8) == 0 {

@@ -26,8 +26,8 @@ use self::entry::{EVENT_BYTES, TrackedObject};
 use crate::ownership::HeldLease;
 
 pub(crate) use self::entry::{
-    EntryState, INBOX_LIMIT, Inbox, Presence, Priority, QueueState, ResourceIndex, StoreEntry, StoredObject,
-    Via,
+    EntryState, INBOX_LIMIT, Inbox, Presence, Priority, QueueState, ResourceIndex, StoreEntry,
+    StoredObject, Via,
 };
 pub(crate) use self::{
     child::{ChildMeta, ChildState, NoOpApply, Reverts},
@@ -114,7 +114,8 @@ impl Store {
 
     /// Every entry, or those of one namespace.
     pub(crate) fn entries(&self, namespace: Option<&str>) -> Vec<Arc<StoreEntry>> {
-        let in_scope = |entry: &&Arc<StoreEntry>| namespace.is_none() || entry.namespace() == namespace;
+        let in_scope =
+            |entry: &&Arc<StoreEntry>| namespace.is_none() || entry.namespace() == namespace;
         self.contents.lock().entries.values().filter(in_scope).cloned().collect()
     }
 
@@ -152,10 +153,15 @@ impl Store {
             }
             before = self.make_tombstone(contents, &entry, &mut state);
         }
-        let held =
-            state.current.as_ref().map(|tracked| &tracked.newest).filter(|newest| newest.version == version);
+        let held = state
+            .current
+            .as_ref()
+            .map(|tracked| &tracked.newest)
+            .filter(|newest| newest.version == version);
         let stored = held.cloned().unwrap_or_else(|| match self.options.compresses {
-            true => StoredObject { json: Json::compress(json(), &mut contents.dictionary), version },
+            true => {
+                StoredObject { json: Json::compress(json(), &mut contents.dictionary), version }
+            }
             false => StoredObject { json: Json::Plain(json()), version },
         });
         let is_new = state.current.is_none();
@@ -179,8 +185,10 @@ impl Store {
             needs_pass |= self.note_event(tracked, kind, &stored);
         }
         if is_unwatched {
-            // While the watch lags behind our writes, its JSON is not that of `newest`, and would double the memory.
-            let json = if self.options.keeps_previous { stored.json.clone() } else { Json::default() };
+            // While the watch lags behind our writes, its JSON is not that of `newest`, and would
+            // double the memory.
+            let json =
+                if self.options.keeps_previous { stored.json.clone() } else { Json::default() };
             before = tracked.last_watched.replace(StoredObject { json, version }).or(before);
         }
         drop(state);
@@ -188,7 +196,12 @@ impl Store {
         (needs_pass || is_unwatched).then_some(Delta { entry, before, after, needs_pass })
     }
 
-    fn note_event(&self, tracked: &mut TrackedObject, kind: EventKind, state: &StoredObject) -> bool {
+    fn note_event(
+        &self,
+        tracked: &mut TrackedObject,
+        kind: EventKind,
+        state: &StoredObject,
+    ) -> bool {
         if self.options.events && tracked.lease.is_some() {
             let inbox = tracked.inbox();
             let mut bytes: usize = inbox.events.iter().map(|(_, state)| state.json.len()).sum();

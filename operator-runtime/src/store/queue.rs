@@ -1,4 +1,5 @@
-//! Which object gets a worker next. An object is queued once, and worked on by one worker at a time.
+//! Which object gets a worker next. An object is queued once, and worked on by one worker at a
+//! time.
 
 use std::{collections::BTreeMap, pin::pin, sync::Arc};
 
@@ -75,7 +76,8 @@ impl Queue {
         }
     }
 
-    /// Ends a worker's pass on `entry`. It is queued again at `requeue_at`, or now if it was woken meanwhile.
+    /// Ends a worker's pass on `entry`. It is queued again at `requeue_at`, or now if it was woken
+    /// meanwhile.
     pub(crate) fn release(&self, entry: &Arc<StoreEntry>, requeue_at: Option<Time>) {
         let mut state = entry.lock();
         let earlier = std::mem::replace(&mut state.requeue_at, requeue_at);

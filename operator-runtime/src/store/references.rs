@@ -1,6 +1,7 @@
 //! The objects of one kind that handlers have read through `Refs`, and who read each.
 //!
-//! A reader is noted before it reads. So a change is either in what it reads, or wakes it afterwards.
+//! A reader is noted before it reads. So a change is either in what it reads, or wakes it
+//! afterwards.
 
 use std::{
     collections::HashMap,
@@ -18,7 +19,8 @@ use crate::clock::LocalSeq;
 pub(crate) struct References(Mutex<HashMap<Arc<str>, Row>>);
 
 struct Row {
-    /// What a read found, unless the object may have changed since. Every reader has that, or has been woken.
+    /// What a read found, unless the object may have changed since. Every reader has that, or has
+    /// been woken.
     known: Option<Found>,
     /// When it was last reported as changed.
     changed: LocalSeq,
@@ -101,7 +103,12 @@ impl References {
         }
         row.known = None;
         row.changed = LocalSeq::now();
-        Some(row.readers.values().filter_map(|(entry, handler)| Some((entry.upgrade()?, *handler))).collect())
+        Some(
+            row.readers
+                .values()
+                .filter_map(|(entry, handler)| Some((entry.upgrade()?, *handler)))
+                .collect(),
+        )
     }
 }
 
@@ -110,8 +117,8 @@ impl Dependency {
         self.references.0.lock().get(&self.key)?.known.clone()
     }
 
-    /// Keeps what a read that was sent at `asked` has found. Returns what the reader is to get: if another
-    /// reader's answer came first, that, since only a change from it wakes anybody.
+    /// Keeps what a read that was sent at `asked` has found. Returns what the reader is to get: if
+    /// another reader's answer came first, that, since only a change from it wakes anybody.
     pub(crate) fn keep(&self, found: Found, asked: LocalSeq) -> Found {
         let mut rows = self.references.0.lock();
         let Some(row) = rows.get_mut(&self.key) else { return found };
@@ -158,7 +165,8 @@ mod tests {
 
     impl Reader {
         fn step(&mut self, references: &Arc<References>, on_server: Option<Version>) {
-            let (dependency, version) = (self.dependency.as_ref(), |found: Found| found.map(|it| it.version));
+            let (dependency, version) =
+                (self.dependency.as_ref(), |found: Found| found.map(|it| it.version));
             match std::mem::replace(&mut self.stage, Stage::Idle) {
                 Stage::Idle if std::mem::take(&mut self.is_woken) => {
                     self.dependency = Some(references.depend("a/s", &self.entry, HandlerIndex(0)));
@@ -170,10 +178,13 @@ mod tests {
                     None => self.stage = Stage::Asked(LocalSeq::now()),
                 },
                 Stage::Asked(asked) => {
-                    let found = on_server.map(|version| StoredObject { json: Default::default(), version });
+                    let found =
+                        on_server.map(|version| StoredObject { json: Default::default(), version });
                     self.stage = Stage::Answered(asked, found);
                 }
-                Stage::Answered(asked, found) => self.has = version(dependency.unwrap().keep(found, asked)),
+                Stage::Answered(asked, found) => {
+                    self.has = version(dependency.unwrap().keep(found, asked))
+                }
             }
         }
     }
@@ -181,7 +192,8 @@ mod tests {
     #[test]
     fn every_reader_ends_with_the_last_state_however_reads_events_and_lists_interleave() {
         for seed in 0..20_000 {
-            let (mut rng, references) = (fastrand::Rng::with_seed(seed), Arc::<References>::default());
+            let (mut rng, references) =
+                (fastrand::Rng::with_seed(seed), Arc::<References>::default());
             let mut readers = ["a/1", "a/2", "a/3"].map(|key| {
                 let entry = Arc::new(StoreEntry::new(ResourceIndex(0), key.into()));
                 Reader { entry, dependency: None, stage: Stage::Idle, is_woken: true, has: None }
@@ -199,11 +211,12 @@ mod tests {
                         news = [on_server.map_or(Seen::NotListed, Seen::Listed)].into()
                     }
                     2 => {
-                        let woken = news.pop_front().and_then(|seen| references.observe("a/s", seen));
+                        let woken =
+                            news.pop_front().and_then(|seen| references.observe("a/s", seen));
                         for (entry, _) in woken.unwrap_or_default() {
-                            readers
-                                .iter_mut()
-                                .for_each(|reader| reader.is_woken |= Arc::ptr_eq(&reader.entry, &entry));
+                            readers.iter_mut().for_each(|reader| {
+                                reader.is_woken |= Arc::ptr_eq(&reader.entry, &entry)
+                            });
                         }
                     }
                     _ => readers[rng.usize(..3)].step(&references, on_server),

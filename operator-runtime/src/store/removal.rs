@@ -1,11 +1,13 @@
-//! The ways in which an object leaves the store: deleted, replaced, filtered out, out of scope, or no longer served.
+//! The ways in which an object leaves the store: deleted, replaced, filtered out, out of scope, or
+//! no longer served.
 
 use std::sync::Arc;
 
 use operator_core::{children::ParentLink, plan::EventKind, resource::Version};
 
 use super::{
-    Contents, Delta, EntryState, Presence, QueueState, Store, StoreEntry, StoredObject, entry::TrackedObject,
+    Contents, Delta, EntryState, Presence, QueueState, Store, StoreEntry, StoredObject,
+    entry::TrackedObject,
 };
 use crate::clock::LocalSeq;
 
@@ -25,7 +27,12 @@ impl Store {
     }
 
     /// A list that was requested at `asked`, with the `resourceVersion` `version`, lacks this name.
-    pub(crate) fn on_missing_from_list(&self, key: &str, asked: LocalSeq, version: Version) -> Option<Delta> {
+    pub(crate) fn on_missing_from_list(
+        &self,
+        key: &str,
+        asked: LocalSeq,
+        version: Version,
+    ) -> Option<Delta> {
         self.remove_if(key, version, |tracked| {
             tracked.seq < asked || !tracked.newest.version.supersedes(version)
         })
@@ -59,7 +66,8 @@ impl Store {
         Some(Delta { entry, before, after: None, needs_pass: true })
     }
 
-    /// Moves the current object to the tombstones. Returns its state as last delivered by the watch.
+    /// Moves the current object to the tombstones. Returns its state as last delivered by the
+    /// watch.
     pub(super) fn make_tombstone(
         &self,
         contents: &mut Contents,
@@ -72,10 +80,11 @@ impl Store {
         tracked.note_deletion();
         let last = tracked.newest.clone();
         self.note_event(&mut tracked, EventKind::Deleted, &last);
-        let full = state.tombstones.len() >= TOMBSTONES_PER_NAME || contents.tombstones >= TOMBSTONES_IN_ALL;
+        let full = state.tombstones.len() >= TOMBSTONES_PER_NAME
+            || contents.tombstones >= TOMBSTONES_IN_ALL;
         let last_watched = tracked.last_watched.take();
-        // With a filtered watch, an object that has left needs no last pass unless a worker has it now, and
-        // the same UID may come back.
+        // With a filtered watch, an object that has left needs no last pass unless a worker has it
+        // now, and the same UID may come back.
         let needs_last_pass = tracked.is_ours()
             && (!self.options.filtered || (tracked.visited && tracked.worker_state.is_none()));
         if needs_last_pass && (tracked.visited || !full) {
@@ -83,7 +92,11 @@ impl Store {
             state.tombstones.push(tracked);
         } else if needs_last_pass {
             let (namespace, name) = (entry.namespace(), entry.name());
-            tracing::warn!(namespace, name, "too many deleted objects wait for a worker; dropping this one");
+            tracing::warn!(
+                namespace,
+                name,
+                "too many deleted objects wait for a worker; dropping this one"
+            );
         }
         last_watched.or(Some(last))
     }
@@ -103,7 +116,8 @@ impl Store {
         }
     }
 
-    /// The resource is not served. Its objects get no pass until a list shows whether they still exist.
+    /// The resource is not served. Its objects get no pass until a list shows whether they still
+    /// exist.
     pub(crate) fn suspend(&self, presence: Presence) {
         for entry in self.entries(None) {
             if let Some(tracked) =
@@ -114,8 +128,8 @@ impl Store {
         }
     }
 
-    /// Takes out the objects of the namespaces that are not `in_scope`. That is no deletion. One that this
-    /// replica handles stays for a last pass.
+    /// Takes out the objects of the namespaces that are not `in_scope`. That is no deletion. One
+    /// that this replica handles stays for a last pass.
     pub(crate) fn evict(&self, in_scope: impl Fn(Option<&str>) -> bool) -> Vec<Delta> {
         let mut deltas = Vec::new();
         self.contents
@@ -123,11 +137,13 @@ impl Store {
             .positions
             .retain(|namespace, _| namespace.is_empty() || in_scope(Some(namespace)));
         for entry in self.entries(None).into_iter().filter(|entry| !in_scope(entry.namespace())) {
-            // Declared first and so dropped last: a `Memo`'s destructor must not run under our locks.
+            // Declared first and so dropped last: a `Memo`'s destructor must not run under our
+            // locks.
             let _dropped;
             let mut contents = self.contents.lock();
             let mut state = entry.lock();
-            let Some(tracked) = state.current.as_mut().filter(|it| it.presence != Presence::OutOfScope)
+            let Some(tracked) =
+                state.current.as_mut().filter(|it| it.presence != Presence::OutOfScope)
             else {
                 continue;
             };
@@ -145,25 +161,30 @@ impl Store {
         deltas
     }
 
-    /// Drops the object with this UID, which is gone or out of scope, after its last pass. Returns whether the entry has another object.
+    /// Drops the object with this UID, which is gone or out of scope, after its last pass. Returns
+    /// whether the entry has another object.
     pub(crate) fn forget(&self, entry: &Arc<StoreEntry>, uid: &str) -> bool {
         let contents = &mut *self.contents.lock();
         let mut state = entry.lock();
-        contents.tombstones -= state.tombstones.extract_if(.., |tracked| *tracked.uid == *uid).count();
-        state.current.take_if(|tracked| *tracked.uid == *uid && tracked.presence == Presence::OutOfScope);
+        contents.tombstones -=
+            state.tombstones.extract_if(.., |tracked| *tracked.uid == *uid).count();
+        state
+            .current
+            .take_if(|tracked| *tracked.uid == *uid && tracked.presence == Presence::OutOfScope);
         !contents.remove_if_empty(entry, &state)
     }
 
-    /// After a Lease is released or lost, resets the objects of its shard, and drops them unless `is_needed`
-    /// accepts their UID or their parent's. Returns the entries where another object was waiting behind a
-    /// dropped tombstone.
+    /// After a Lease is released or lost, resets the objects of its shard, and drops them unless
+    /// `is_needed` accepts their UID or their parent's. Returns the entries where another object
+    /// was waiting behind a dropped tombstone.
     pub(crate) fn release(
         &self,
         is_needed: impl Fn(&str, Option<&ParentLink>) -> bool,
     ) -> Vec<Arc<StoreEntry>> {
         let mut unblocked = Vec::new();
         for entry in self.entries(None) {
-            // Declared first and so dropped last: a `Memo`'s destructor must not run under our locks.
+            // Declared first and so dropped last: a `Memo`'s destructor must not run under our
+            // locks.
             let (mut tombstones, mut worker_states) = (Vec::new(), Vec::new());
             let mut contents = self.contents.lock();
             let mut state = entry.lock();
@@ -192,9 +213,13 @@ impl Store {
             let Some(entry) = contents.entries.get(&key).cloned() else { continue };
             let mut state = entry.lock();
             let idle = state.queue_state == QueueState::Idle;
-            let current = state.current.as_ref().filter(|tracked| tracked.presence == Presence::FilteredOut);
+            let current =
+                state.current.as_ref().filter(|tracked| tracked.presence == Presence::FilteredOut);
             let Some(tracked) = current else { continue };
-            if idle && tracked.is_settled() && contents.watch_has_passed(&key, tracked.newest.version) {
+            if idle
+                && tracked.is_settled()
+                && contents.watch_has_passed(&key, tracked.newest.version)
+            {
                 state.current = None;
                 contents.remove_if_empty(&entry, &state);
             } else {

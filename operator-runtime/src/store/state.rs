@@ -33,7 +33,8 @@ pub(crate) struct WorkerState {
     pub(crate) handler_resources: Option<Box<HandlerResources>>,
 }
 
-/// State that is allocated only for handlers with a `Memo`, `Live`, `Children`, `Refs` or a limit, and for daemons.
+/// State that is allocated only for handlers with a `Memo`, `Live`, `Children`, `Refs` or a limit,
+/// and for daemons.
 #[derive(Default)]
 pub(crate) struct HandlerResources {
     pub(crate) memos: Memos,
@@ -96,7 +97,8 @@ impl OwnWrites {
         self.0.lock().len()
     }
 
-    /// The key of the reconciler that made the change. It is forgotten, unless more events will follow.
+    /// The key of the reconciler that made the change. It is forgotten, unless more events will
+    /// follow.
     pub(crate) fn take(&self, change: ChildChange) -> Option<Arc<str>> {
         match change {
             ChildChange::Terminating(uid) => self.0.lock().get(&ChildChange::Gone(uid)).cloned(),

@@ -39,13 +39,20 @@ impl Fixture {
         Self::new(StoreOptions::default())
     }
 
-    fn observation<'a>(&self, key: &'a str, uid: &'a str, number: u64, via: Via) -> Observation<'a> {
+    fn observation<'a>(
+        &self,
+        key: &'a str,
+        uid: &'a str,
+        number: u64,
+        via: Via,
+    ) -> Observation<'a> {
         let (version, lease) = (version(number), Some(self.lease.clone()));
         Observation { key, uid, version, deleting: false, cascade: None, child: None, via, lease }
     }
 
     fn observe(&self, key: &str, uid: &str, number: u64, via: Via) -> Option<Delta> {
-        self.store.observe(&self.observation(key, uid, number, via), || state(uid, number).json.text())
+        self.store
+            .observe(&self.observation(key, uid, number, via), || state(uid, number).json.text())
     }
 
     /// As `uid@version`.
@@ -54,7 +61,14 @@ impl Fixture {
     }
 
     fn tombstones(&self) -> Vec<String> {
-        self.store.get(KEY).unwrap().lock().tombstones.iter().map(|tracked| tracked.uid.to_string()).collect()
+        self.store
+            .get(KEY)
+            .unwrap()
+            .lock()
+            .tombstones
+            .iter()
+            .map(|tracked| tracked.uid.to_string())
+            .collect()
     }
 }
 
@@ -73,7 +87,10 @@ fn the_watch_event_for_our_own_write_is_a_change_but_needs_no_pass() {
     it.observe(KEY, "u", 1, Via::Watch);
     it.observe(KEY, "u", 2, reply());
     let delta = it.observe(KEY, "u", 2, Via::Watch).unwrap();
-    assert_eq!((delta.before.unwrap().version, delta.after.unwrap().version), (version(1), version(2)));
+    assert_eq!(
+        (delta.before.unwrap().version, delta.after.unwrap().version),
+        (version(1), version(2))
+    );
     assert!(!delta.needs_pass);
     assert!(it.observe(KEY, "u", 3, Via::Watch).unwrap().needs_pass);
 }
@@ -130,19 +147,32 @@ fn tombstones_of_one_name_are_bounded() {
 
 #[test]
 fn the_oldest_events_are_dropped_and_counted_when_nobody_takes_them() {
-    let it =
-        Fixture::new(StoreOptions { keeps_previous: true, compresses: true, events: true, filtered: false });
+    let it = Fixture::new(StoreOptions {
+        keeps_previous: true,
+        compresses: true,
+        events: true,
+        filtered: false,
+    });
     (1..=INBOX_LIMIT as u64 + 5).for_each(|number| drop(it.observe(KEY, "u", number, Via::Watch)));
-    let inbox =
-        it.store.get(KEY).unwrap().with_tracked("u", |tracked| tracked.inbox.take()).flatten().unwrap();
+    let inbox = it
+        .store
+        .get(KEY)
+        .unwrap()
+        .with_tracked("u", |tracked| tracked.inbox.take())
+        .flatten()
+        .unwrap();
     assert_eq!((inbox.events.len(), inbox.events_dropped), (INBOX_LIMIT, 5));
     assert_eq!((inbox.events[0].0, inbox.events[0].1.version), (EventKind::Modified, version(6)));
 }
 
 #[test]
 fn behind_a_selector_an_object_with_unfinished_work_is_kept_and_can_come_back() {
-    let it =
-        Fixture::new(StoreOptions { keeps_previous: true, compresses: true, events: false, filtered: true });
+    let it = Fixture::new(StoreOptions {
+        keeps_previous: true,
+        compresses: true,
+        events: false,
+        filtered: true,
+    });
     let entry = it.observe(KEY, "u", 1, Via::Watch).unwrap().entry;
     entry.with_tracked("u", |tracked| tracked.visited = true);
     it.store.on_deleted(KEY, "u", state("u", 2));
@@ -155,8 +185,11 @@ fn behind_a_selector_an_object_with_unfinished_work_is_kept_and_can_come_back() 
 fn a_child_is_found_under_its_latest_parent_until_it_goes() {
     let it = Fixture::plain();
     for (number, parent) in [(1, "first"), (2, "second")] {
-        let parent =
-            operator_core::children::ParentLink { uid: parent.into(), name: None, is_labelled: true };
+        let parent = operator_core::children::ParentLink {
+            uid: parent.into(),
+            name: None,
+            is_labelled: true,
+        };
         let child = Some(ChildMeta { parent, other_managers: None });
         let observation = Observation { child, ..it.observation(KEY, "u", number, Via::Watch) };
         it.store.observe(&observation, || state("u", number).json.text());
@@ -281,8 +314,8 @@ fn the_store_holds_the_newest_state_that_reached_it_in_any_order() {
         for step in 0..80 {
             model.step(&mut rng);
             for name in 0..3 {
-                let expected =
-                    model.history[model.known[name]][name].map(|(uid, number)| format!("{uid}@{number}"));
+                let expected = model.history[model.known[name]][name]
+                    .map(|(uid, number)| format!("{uid}@{number}"));
                 assert_eq!(model.it.present(&key_of(name)), expected, "seed {seed}, step {step}");
             }
         }

@@ -36,7 +36,8 @@ impl Reflector<'_> {
         is_wanted.then(|| self.resource.compact(object).into())
     }
 
-    /// Records an object from the watch, or from a list requested at `asked`. Returns its key, if it is kept.
+    /// Records an object from the watch, or from a list requested at `asked`. Returns its key, if
+    /// it is kept.
     pub(super) async fn on_applied(
         &self,
         object: &RawObject<'_>,
@@ -54,31 +55,40 @@ impl Reflector<'_> {
             })
         };
         let version = Version::parse(&object.meta("resourceVersion"));
-        // The reply to our own write has mostly brought this state already. A worker's does not link a child.
+        // The reply to our own write has mostly brought this state already. A worker's does not
+        // link a child.
         let known = || {
             resource.store.get(&key)?.with_tracked(&uid, |tracked| {
-                tracked.child.as_ref().filter(|_| tracked.newest.version == version).map(|it| it.meta.clone())
+                tracked
+                    .child
+                    .as_ref()
+                    .filter(|_| tracked.newest.version == version)
+                    .map(|it| it.meta.clone())
             })?
         };
         let mut child = (resource.is_child_kind() && !resource.is_handled()).then(known).flatten();
-        if child.is_none() && resource.is_child_kind() && (resource.may_be_child(object) || was_child()) {
+        if child.is_none()
+            && resource.is_child_kind()
+            && (resource.may_be_child(object) || was_child())
+        {
             let json = prepared.get_or_insert_with(|| resource.compact(object).into());
             child = resource.child_meta(&Object::shared(json), object);
         }
-        let is_wanted =
-            is_relevant && resource.is_needed(ownership, &uid, child.as_ref().map(|child| &child.parent));
+        let is_wanted = is_relevant
+            && resource.is_needed(ownership, &uid, child.as_ref().map(|child| &child.parent));
         if !is_wanted && resource.store.get(&key).is_none() {
             return None;
         }
         let fresh_since = asked.or(self.asked);
         let lease = if resource.is_handled() { ownership.lease_of(&uid) } else { None };
         let lease = lease.filter(|lease| Some(lease.acquired) < fresh_since);
-        let first =
-            self.asked.is_none() || lease.as_ref().is_some_and(|lease| Some(lease.acquired) > self.asked);
+        let first = self.asked.is_none()
+            || lease.as_ref().is_some_and(|lease| Some(lease.acquired) > self.asked);
         let via = asked.map_or(Via::Watch, |asked| Via::List { asked, first });
         let deleting = !object.meta("deletionTimestamp").is_empty();
         let cascade = Cascade::of(|name| deleting && object.has_finalizer(name));
-        let observation = Observation { key: &key, uid: &uid, version, deleting, cascade, child, via, lease };
+        let observation =
+            Observation { key: &key, uid: &uid, version, deleting, cascade, child, via, lease };
         let json = || prepared.unwrap_or_else(|| resource.compact(object).into());
         let delta = resource.store.observe(&observation, json);
         self.dispatch(delta, matches!(via, Via::List { first: true, .. })).await;
@@ -92,13 +102,14 @@ impl Reflector<'_> {
         {
             let version = Version::parse(&object.meta("resourceVersion"));
             let last = StoredObject { json: self.resource.compact(object).into(), version };
-            self.dispatch(self.resource.store.on_deleted(&key, &object.meta("uid"), last), false).await;
+            self.dispatch(self.resource.store.on_deleted(&key, &object.meta("uid"), last), false)
+                .await;
         }
         Ok(())
     }
 
-    /// A watch that selects by label reports a child that has lost the label as deleted. Only a read can tell
-    /// the two apart. If the child is still there, this stores what was read.
+    /// A watch that selects by label reports a child that has lost the label as deleted. Only a
+    /// read can tell the two apart. If the child is still there, this stores what was read.
     pub(super) async fn is_still_a_child(&self, entry: &StoreEntry) -> Result<bool, Failure> {
         let resource = self.resource;
         let is_live = || {
@@ -118,17 +129,25 @@ impl Reflector<'_> {
             return Ok(false);
         }
         let asked = LocalSeq::now();
-        let reply =
-            match self.cluster.api.get(&resource.id.object_path(entry.namespace(), entry.name())).await {
-                // Roles that were written by hand may lack `get`, and that must not stop the watch.
-                Err(failure) if matches!(failure.cause(), Cause::Gone | Cause::Rbac) => return Ok(false),
-                reply => reply?,
-            };
+        let reply = match self
+            .cluster
+            .api
+            .get(&resource.id.object_path(entry.namespace(), entry.name()))
+            .await
+        {
+            // Roles that were written by hand may lack `get`, and that must not stop the watch.
+            Err(failure) if matches!(failure.cause(), Cause::Gone | Cause::Rbac) => {
+                return Ok(false);
+            }
+            reply => reply?,
+        };
         let raw = RawObject::parse(&reply).ok_or_else(garbled)?;
-        let parent_uid = |child: &Object| ParentLink::of(child, &self.cluster.name).map(|parent| parent.uid);
+        let parent_uid =
+            |child: &Object| ParentLink::of(child, &self.cluster.name).map(|parent| parent.uid);
         let live = Object::parse(&resource.compact(&raw));
-        let is_still =
-            live.uid() == known.uid() && !live.is_deleting() && parent_uid(&live) == parent_uid(&known);
+        let is_still = live.uid() == known.uid()
+            && !live.is_deleting()
+            && parent_uid(&live) == parent_uid(&known);
         if is_still {
             Box::pin(self.on_applied(&raw, Some(asked), None)).await;
         }
@@ -137,8 +156,12 @@ impl Reflector<'_> {
 
     /// Takes out of the store all that is outside `scope`.
     pub(super) async fn evict(&self, scope: &Namespaces) {
-        for key in
-            self.resource.references.keys(None).iter().filter(|key| !scope.contains(store::namespace_in(key)))
+        for key in self
+            .resource
+            .references
+            .keys(None)
+            .iter()
+            .filter(|key| !scope.contains(store::namespace_in(key)))
         {
             self.cluster.tell_readers(self.resource, key, Seen::OutOfScope);
         }
@@ -167,7 +190,9 @@ impl Reflector<'_> {
             }
         }
         if delta.needs_pass && resource.is_handled() {
-            cluster.queue.wake(&delta.entry, if backlog { Priority::Backlog } else { Priority::Live });
+            cluster
+                .queue
+                .wake(&delta.entry, if backlog { Priority::Backlog } else { Priority::Live });
         }
     }
 
@@ -181,7 +206,10 @@ impl Reflector<'_> {
             let Some(object) = &state else {
                 if replace(None).is_err() {
                     let (handler, key) = (&*indexer.handler.key, &delta.entry.key);
-                    tracing::warn!(handler, "cannot take {key} out of the index: its key or value panicked");
+                    tracing::warn!(
+                        handler,
+                        "cannot take {key} out of the index: its key or value panicked"
+                    );
                 }
                 continue;
             };
@@ -201,12 +229,16 @@ impl Reflector<'_> {
         indexer: &Function,
         object: &Object,
     ) -> Result<Option<Box<dyn std::any::Any + Send + Sync>>, String> {
-        let mut matcher = ObjectMatcher::new(std::slice::from_ref(indexer), object.json(), None, object);
+        let mut matcher =
+            ObjectMatcher::new(std::slice::from_ref(indexer), object.json(), None, object);
         if !self.resource.rules.matches(&indexer.handler, object, &mut matcher)? {
             return Ok(None);
         }
         let mut call = indexer.call_in(self.env, Some(matcher.decoded(&indexer.handler)?));
         call.run.time_limit.get_or_insert(INDEX_TIMEOUT);
-        Ok(invoke(&indexer.registration.call, &call.into()).await.map_err(|fault| fault.message)?.value)
+        Ok(invoke(&indexer.registration.call, &call.into())
+            .await
+            .map_err(|fault| fault.message)?
+            .value)
     }
 }

@@ -41,7 +41,8 @@ impl Reflector<'_> {
             let _permit = self.permit().await;
             let Some(body) = pages.fetch(&self.cluster.api).await? else { break };
             let items = pages.read(&body)?;
-            // Allocate a page's objects together, so that replacing them later does not fragment the heap.
+            // Allocate a page's objects together, so that replacing them later does not fragment
+            // the heap.
             let prepared: Vec<_> = items.iter().map(|item| self.prepare(item)).collect();
             for (item, prepared) in items.iter().zip(prepared) {
                 listed.extend(self.on_applied(item, Some(asked), prepared).await.map(fingerprint));
@@ -49,7 +50,8 @@ impl Reflector<'_> {
         }
         let (store, version) = (&self.resource.store, Version::parse(&pages.version));
         for entry in store.entries(self.namespace.as_deref()) {
-            if !listed.contains(&fingerprint(&*entry.key)) && !self.is_still_a_child(&entry).await? {
+            if !listed.contains(&fingerprint(&*entry.key)) && !self.is_still_a_child(&entry).await?
+            {
                 self.dispatch(store.on_missing_from_list(&entry.key, asked, version), false).await;
             }
         }
@@ -62,14 +64,17 @@ impl Reflector<'_> {
         self.cluster.api.page_over(&url, true, Bytes::new(), PAGE_LIMIT).await
     }
 
-    /// Fails if the server's `resourceVersion` is behind ours, as after an etcd restore. The server accepts a
-    /// watch from such a version and sends nothing, so only a list reveals it.
+    /// Fails if the server's `resourceVersion` is behind ours, as after an etcd restore. The server
+    /// accepts a watch from such a version and sends nothing, so only a list reveals it.
     pub(super) async fn check_position(&mut self) -> Result<(), Failure> {
         let body = self.first_page().await?;
         let page = Page::parse(&body).ok_or_else(garbled)?;
         let theirs = Version::parse(&page.metadata.resource_version);
         if self.position.as_deref().is_some_and(|ours| Version::parse(ours).is_after(theirs)) {
-            return Err(Failure::new(Cause::OutOfHistory, "the server has gone back to an older revision"));
+            return Err(Failure::new(
+                Cause::OutOfHistory,
+                "the server has gone back to an older revision",
+            ));
         }
         Ok(())
     }

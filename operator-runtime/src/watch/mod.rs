@@ -1,5 +1,5 @@
-//! Keeps each resource's store up to date, and decides when to relist, as after a 410 Gone. A watch never
-//! ends silently: it is live, or it is retrying and reported as failing.
+//! Keeps each resource's store up to date, and decides when to relist, as after a 410 Gone. A watch
+//! never ends silently: it is live, or it is retrying and reported as failing.
 
 mod ingest;
 mod list;
@@ -48,10 +48,15 @@ pub(crate) async fn supervise(env: Env, registry: Arc<Registry>, index: Resource
         let served = match discover(&cluster.api, &resource.id).await {
             Ok(Discovered::Served(served)) if served.watchable => resource.set_served(served),
             Ok(Discovered::Served(_)) => {
-                let why = format!("{} cannot be watched, so it cannot have handlers or a cache", resource.id);
+                let why = format!(
+                    "{} cannot be watched, so it cannot have handlers or a cache",
+                    resource.id
+                );
                 return Error::Setup(why);
             }
-            Ok(Discovered::Missing(why)) if !resource.id.could_be_custom() && !resource.optional => {
+            Ok(Discovered::Missing(why))
+                if !resource.id.could_be_custom() && !resource.optional =>
+            {
                 return Error::Setup(format!("cannot watch {}: {why}", resource.id));
             }
             Ok(Discovered::Missing(why)) => {
@@ -66,10 +71,11 @@ pub(crate) async fn supervise(env: Env, registry: Arc<Registry>, index: Resource
                 continue;
             }
         };
-        let failure = match namespaces::follow(&env, &registry, resource, served.namespaced, &health).await {
-            Ok(failure) => failure,
-            Err(error) => return error,
-        };
+        let failure =
+            match namespaces::follow(&env, &registry, resource, served.namespaced, &health).await {
+                Ok(failure) => failure,
+                Err(error) => return error,
+            };
         // Discovery may lag behind a CRD's removal, and keep naming what is no longer served.
         if is_served(&cluster.api, &resource.id).await {
             pause(&health, &failure, &mut failures).await;
@@ -77,8 +83,8 @@ pub(crate) async fn supervise(env: Env, registry: Arc<Registry>, index: Resource
     }
 }
 
-/// A resource whose CRD is not installed counts as empty. One that is served in another version has objects
-/// that we cannot see, so its readers wait: with an empty cache, `sync` would prune.
+/// A resource whose CRD is not installed counts as empty. One that is served in another version has
+/// objects that we cannot see, so its readers wait: with an empty cache, `sync` would prune.
 async fn on_missing(
     cluster: &Cluster,
     resource: &Resource,
@@ -92,7 +98,9 @@ async fn on_missing(
     let served_as = if is_read { other_version(&cluster.api, &resource.id).await? } else { None };
     resource.set_missing(true);
     if let Some(version) = served_as {
-        health.waiting(format!("{why}; it is served as {version}, so the handlers that read it wait"));
+        health.waiting(format!(
+            "{why}; it is served as {version}, so the handlers that read it wait"
+        ));
         resource.lists.mark_unserved(false, &cluster.queue);
         resource.store.suspend(Presence::Suspended);
         return Ok(());
@@ -102,7 +110,8 @@ async fn on_missing(
     } else {
         health.waiting(why)
     }
-    // No version may be served while the objects still exist. Only a list can say that they are gone.
+    // No version may be served while the objects still exist. Only a list can say that they are
+    // gone.
     resource.store.suspend(Presence::NotFound);
     resource.lists.mark_unserved(true, &cluster.queue);
     Ok(())
@@ -175,7 +184,8 @@ impl<'a> Reflector<'a> {
         Ok(())
     }
 
-    /// Returns when the resource is no longer served, and fails if it can never be watched as it was asked for.
+    /// Returns when the resource is no longer served, and fails if it can never be watched as it
+    /// was asked for.
     async fn follow(mut self, health: WatchHealth) -> Result<Failure, Error> {
         let (health, mut failures) = (&health, 0);
         loop {
@@ -183,7 +193,8 @@ impl<'a> Reflector<'a> {
                 self.check_fields().await?;
             }
             let Err(failure) = self.list_and_watch(health, &mut failures).await else { continue };
-            let is_poll_due = self.listed_at.is_some_and(|at| at + POLL_WITHOUT_WATCH <= clock::now());
+            let is_poll_due =
+                self.listed_at.is_some_and(|at| at + POLL_WITHOUT_WATCH <= clock::now());
             match failure.policy() {
                 Policy::Rediscover | Policy::Forget => return Ok(failure),
                 Policy::Relist => {
@@ -203,7 +214,11 @@ impl<'a> Reflector<'a> {
         }
     }
 
-    async fn list_and_watch(&mut self, health: &WatchHealth, failures: &mut u32) -> Result<(), Failure> {
+    async fn list_and_watch(
+        &mut self,
+        health: &WatchHealth,
+        failures: &mut u32,
+    ) -> Result<(), Failure> {
         if self.position.is_none() {
             let asked = self.list().await?;
             let (cluster, resource) = (self.cluster, self.resource);
@@ -229,7 +244,8 @@ impl<'a> Reflector<'a> {
             Ended::Outdated => self.position = None,
             Ended::Silent => self.check_position().await?,
             Ended::Early => {
-                // A change of the CRD ends its watches, and may add or remove the status subresource.
+                // A change of the CRD ends its watches, and may add or remove the status
+                // subresource.
                 let permit = self.shared.watches.acquire().await;
                 self.resource.rediscover(&self.cluster.api).await;
                 drop(permit);
@@ -258,7 +274,8 @@ mod tests {
     async fn a_failing_watch_backs_off_up_to_a_cap() {
         let mut failures = 0;
         for least in [0.25, 0.5, 1.0, 2.0, 4.0, 6.0, 6.0] {
-            let waited = seconds_paused(&Failure::new(Cause::Unavailable, "down"), &mut failures).await;
+            let waited =
+                seconds_paused(&Failure::new(Cause::Unavailable, "down"), &mut failures).await;
             assert!((least..least * 1.26).contains(&waited), "{waited} after {failures}");
         }
     }
@@ -266,7 +283,8 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn retry_after_lengthens_the_back_off_by_a_minute_at_most() {
         for (header, seconds) in [("20", 20.0), ("86400", 60.0)] {
-            let failure = classify(&Request::new(), &Reply::new(429, b"").retry_after(Some(header))).unwrap();
+            let failure =
+                classify(&Request::new(), &Reply::new(429, b"").retry_after(Some(header))).unwrap();
             assert_eq!(seconds_paused(&failure, &mut 0).await.round(), seconds);
         }
     }

@@ -1,4 +1,5 @@
-//! Runs a reflector for each namespace of the scope, as they come and go. Each lists and fails by itself.
+//! Runs a reflector for each namespace of the scope, as they come and go. Each lists and fails by
+//! itself.
 
 use std::{collections::HashMap, pin::pin, sync::atomic::AtomicBool, time::Duration};
 
@@ -25,8 +26,8 @@ pub(super) struct Shared {
     pub(super) watches: Semaphore,
     /// The server has accepted the field selectors.
     pub(super) fields_are_checked: AtomicBool,
-    /// A whole namespace has come or gone since handlers began. Followers with no `map` are woken once for that,
-    /// and not for each object.
+    /// A whole namespace has come or gone since handlers began. Followers with no `map` are woken
+    /// once for that, and not for each object.
     pub(super) late_list: Notify,
 }
 
@@ -41,7 +42,8 @@ impl Shared {
     }
 }
 
-/// Returns when the resource is no longer served, and fails if it can never be watched as it was asked for.
+/// Returns when the resource is no longer served, and fails if it can never be watched as it was
+/// asked for.
 pub(super) async fn follow(
     env: &Env,
     registry: &Registry,
@@ -67,14 +69,17 @@ pub(super) async fn follow(
             let scope = cluster.namespaces();
             let wanted = scope.to_list(namespaced);
             resource.lists.set_namespaces(&wanted, &cluster.queue);
-            for (_, (reflector, health)) in running.extract_if(|name, _| !scope.contains(name.as_deref())) {
+            for (_, (reflector, health)) in
+                running.extract_if(|name, _| !scope.contains(name.as_deref()))
+            {
                 reflector.abort();
                 health.remove();
             }
             for namespace in &wanted {
                 running.entry(namespace.map(str::to_owned)).or_insert_with_key(|namespace| {
                     let part = health.part(namespace.as_deref());
-                    let (following, handle) = abortable(reflector(namespace.clone()).follow(part.clone()));
+                    let (following, handle) =
+                        abortable(reflector(namespace.clone()).follow(part.clone()));
                     reflectors.push(following);
                     (handle, part)
                 });

@@ -19,7 +19,13 @@ use crate::{
     store::{self, ChildChange, Delta, INBOX_LIMIT, Priority},
 };
 
-pub(super) fn wake(env: &Env, registry: &Registry, resource: &Resource, delta: &Delta, unmapped_too: bool) {
+pub(super) fn wake(
+    env: &Env,
+    registry: &Registry,
+    resource: &Resource,
+    delta: &Delta,
+    unmapped_too: bool,
+) {
     let followers = &registry.by_resource[resource.index].followers;
     if followers.is_empty() && !resource.is_child_kind() {
         return;
@@ -37,7 +43,10 @@ pub(super) fn wake(env: &Env, registry: &Registry, resource: &Resource, delta: &
     // A handler may have set the child's finalizers.
     let ours = env.cluster.name.finalizer();
     let same_finalizers = |(before, after): (&Object, &Object)| {
-        before.finalizers().filter(|name| *name != ours).eq(after.finalizers().filter(|name| *name != ours))
+        before
+            .finalizers()
+            .filter(|name| *name != ours)
+            .eq(after.finalizers().filter(|name| *name != ours))
     };
     if resource.is_child_kind() && !unchanged.is_some_and(same_finalizers) {
         wake_parents(&env.cluster, resource, &states, delta);
@@ -73,14 +82,17 @@ fn wake_parents(cluster: &Cluster, kind: &Resource, states: &[Object], delta: &D
         _ => ChildChange::Written(last.version()),
     };
     let link = ParentLink::of(last, &cluster.name).filter(|_| !is_gone);
-    let mut parents: Vec<_> = states.iter().filter_map(|child| cluster.parent_of(kind, child)).collect();
+    let mut parents: Vec<_> =
+        states.iter().filter_map(|child| cluster.parent_of(kind, child)).collect();
     parents.dedup_by(|one, other| Arc::ptr_eq(one, other));
     for parent in &parents {
-        let is_claimed =
-            |link: &ParentLink| link.is_labelled && parent.with_tracked(&link.uid, |_| ()).is_some();
+        let is_claimed = |link: &ParentLink| {
+            link.is_labelled && parent.with_tracked(&link.uid, |_| ()).is_some()
+        };
         let must_claim = link.as_ref().is_some_and(|link| !is_claimed(link));
         if must_claim
-            || cluster.resources[parent.resource].has_handler(|kind| matches!(kind, Kind::Reconcile))
+            || cluster.resources[parent.resource]
+                .has_handler(|kind| matches!(kind, Kind::Reconcile))
         {
             let trigger = Arc::new(Trigger::Child(kind.related(&delta.entry.key)));
             cluster.wake_with(parent, Priority::Live, |inbox| {
@@ -108,8 +120,8 @@ pub(super) fn wake_readers(cluster: &Cluster, registry: &Registry, resource: &Re
     }
 }
 
-/// Wakes a reconciler for the objects that its `watches(..)` maps the change to. `states` are those before
-/// and after it, as far as they exist.
+/// Wakes a reconciler for the objects that its `watches(..)` maps the change to. `states` are those
+/// before and after it, as far as they exist.
 fn wake_follower(
     env: &Env,
     registry: &Registry,
@@ -129,9 +141,13 @@ fn wake_follower(
             for json in states {
                 let object = &Object::shared(json);
                 let key = |name: &ObjectName| {
-                    store::key(name.namespace().or(object.namespace()).filter(|_| namespaced), name.name())
+                    store::key(
+                        name.namespace().or(object.namespace()).filter(|_| namespaced),
+                        name.name(),
+                    )
                 };
-                let mapped = panic::catch(|| map(json, &context).map_err(|error| error.to_string()));
+                let mapped =
+                    panic::catch(|| map(json, &context).map_err(|error| error.to_string()));
                 match mapped.flatten() {
                     Ok(names) => keys.extend(names.iter().map(key)),
                     Err(why) => {

@@ -1,4 +1,5 @@
-//! One watch request. The server is asked to end it soon, so that silence past that time means a dead connection.
+//! One watch request. The server is asked to end it soon, so that silence past that time means a
+//! dead connection.
 
 use std::time::Duration;
 
@@ -19,7 +20,8 @@ use crate::{
 };
 
 const SECONDS: std::ops::RangeInclusive<u64> = 20..=25;
-/// Up to this many, each watch has a connection to itself, so that the loss of one costs only that watch.
+/// Up to this many, each watch has a connection to itself, so that the loss of one costs only that
+/// watch.
 const FEW_NAMESPACES: usize = 4;
 const SLACK: Duration = Duration::from_secs(5);
 /// A watch that stays open this long counts as working, even with no events.
@@ -51,7 +53,8 @@ impl Reflector<'_> {
         ];
         let (collection, permit) = (self.collection(), self.shared.watches.acquire().await);
         let selection = &self.resource.selection;
-        let one_of_many = self.namespace.is_some() && self.cluster.namespaces().len() > Some(FEW_NAMESPACES);
+        let one_of_many =
+            self.namespace.is_some() && self.cluster.namespaces().len() > Some(FEW_NAMESPACES);
         let url = selection.url(&collection, &parameters);
         let mut body = self.cluster.api.stream(&url, selection.metadata_only, one_of_many).await?;
         drop(permit);
@@ -63,7 +66,8 @@ impl Reflector<'_> {
         let (mut acquisitions, asked) = (self.cluster.ownership.acquisitions(), self.asked);
         let relists = self.resource.relists_on_takeover() && self.cluster.ownership.mode.is_some();
         let mut outdated = std::pin::pin!(async move {
-            if !relists || acquisitions.wait_for(|acquired| Some(*acquired) > asked).await.is_err() {
+            if !relists || acquisitions.wait_for(|acquired| Some(*acquired) > asked).await.is_err()
+            {
                 std::future::pending().await
             }
         });
@@ -111,12 +115,18 @@ impl Reflector<'_> {
         let WatchLine { kind, object } = WatchLine::parse(line).ok_or_else(garbled)?;
         let is_for_references = self.resource.view == View::References;
         match &*kind {
-            "ADDED" | "MODIFIED" if is_for_references => drop(self.on_referenced(&object, Seen::Written)),
+            "ADDED" | "MODIFIED" if is_for_references => {
+                drop(self.on_referenced(&object, Seen::Written))
+            }
             "DELETED" if is_for_references => drop(self.on_referenced(&object, Seen::Deleted)),
             "ADDED" | "MODIFIED" => drop(self.on_applied(&object, None, None).await),
             "DELETED" => self.on_deleted(&object).await?,
             "BOOKMARK" => {}
-            _ => return Err(classify(&Request::new(), &Reply::new(200, line)).unwrap_or_else(garbled)),
+            _ => {
+                return Err(
+                    classify(&Request::new(), &Reply::new(200, line)).unwrap_or_else(garbled)
+                );
+            }
         }
         self.advance(&object.meta("resourceVersion"));
         if kind == "BOOKMARK" {

@@ -76,8 +76,9 @@ pub(super) async fn answer(
     hook: &AdmissionHook<'_>,
     body: &[u8],
 ) -> Result<Value, Refusal> {
-    let request =
-        serde_json::from_slice::<Envelope>(body).map_err(|_| malformed("an AdmissionReview"))?.request;
+    let request = serde_json::from_slice::<Envelope>(body)
+        .map_err(|_| malformed("an AdmissionReview"))?
+        .request;
     let [new_json, old_json] =
         ["object", "oldObject"].map(|key| operator_core::json::find(body, &["request", key]));
     let json = new_json.or(old_json).filter(|json| json.starts_with('{'));
@@ -101,11 +102,13 @@ pub(super) async fn answer(
     let is_update = request.operation == Operation::Update;
     // Anybody can claim that field manager, but gains nothing from a write that changes nothing.
     let manager = request.options.and_then(|options| options.field_manager);
-    let is_migration =
-        manager.is_some_and(|manager| manager.strip_suffix(MIGRATOR) == Some(env.cluster.name.as_str()));
+    let is_migration = manager
+        .is_some_and(|manager| manager.strip_suffix(MIGRATOR) == Some(env.cluster.name.as_str()));
     let passes = match old.as_ref().filter(|_| is_update && !object.body_missing()) {
         Some(old) if is_migration && admission::only_managed_fields(old, &object) => true,
-        Some(old) => is_exempt(&env.cluster, registry, old, &object, &request.user_info.username).await,
+        Some(old) => {
+            is_exempt(&env.cluster, registry, old, &object, &request.user_info.username).await
+        }
         None => false,
     };
     let is_new = |old: &Object| {
@@ -143,7 +146,10 @@ pub(super) async fn answer(
 
     let mut response = json!({"uid": request.uid, "allowed": true});
     let mut deny = |code: u16, message: &str| {
-        patch::merge(&mut response, &json!({"allowed": false, "status": {"code": code, "message": message}}))
+        patch::merge(
+            &mut response,
+            &json!({"allowed": false, "status": {"code": code, "message": message}}),
+        )
     };
     match decided {
         Ok(()) => {
@@ -159,12 +165,16 @@ pub(super) async fn answer(
         }
         Err(Objection::Denied(why)) => deny(400, &why),
         Err(Objection::Undecodable(why) | Objection::Failed(why)) if hook.fails_open() => {
-            span.in_scope(|| tracing::warn!("failed, and the request is allowed: {}", one_line(&why)));
+            span.in_scope(|| {
+                tracing::warn!("failed, and the request is allowed: {}", one_line(&why))
+            });
             admission.review.warn(&format!("{} was skipped: {why}", hook.name));
         }
         Err(Objection::Undecodable(why)) => deny(400, &why),
         Err(Objection::Failed(why)) => {
-            span.in_scope(|| tracing::warn!("failed, and the request is refused: {}", one_line(&why)));
+            span.in_scope(|| {
+                tracing::warn!("failed, and the request is refused: {}", one_line(&why))
+            });
             deny(500, &format!("the webhook failed: {why}"));
         }
     }
@@ -173,12 +183,14 @@ pub(super) async fn answer(
     Ok(review_with(response))
 }
 
-/// Whether an update brings an object under a webhook that judges new objects. It has never judged this one.
+/// Whether an update brings an object under a webhook that judges new objects. It has never judged
+/// this one.
 fn newly_matches(hook: &AdmissionHook<'_>, old: &Object, old_json: &str, object: &Object) -> bool {
     let handler = &hook.function.handler;
     let was_accepted = || {
         let functions = std::slice::from_ref(hook.function);
-        ObjectMatcher::new(functions, old_json.as_bytes().into(), None, old).accepts(handler) != Ok(false)
+        ObjectMatcher::new(functions, old_json.as_bytes().into(), None, old).accepts(handler)
+            != Ok(false)
     };
     let operations = hook.function.registration.options.operations;
     (operations.is_empty() || operations.contains(&"CREATE"))
@@ -196,17 +208,26 @@ async fn decide(
 ) -> Result<(), Objection> {
     let Function { registration, handler, .. } = hook.function;
     let old = admission.old.as_ref().filter(|_| admission.review.operation == Operation::Update);
-    // Only the metadata of a too deeply nested object is known, so it is never exempted or filtered out.
-    let parent = parent_of(&env.cluster, hook, &admission.review).await.map_err(Objection::Failed)?;
+    // Only the metadata of a too deeply nested object is known, so it is never exempted or filtered
+    // out.
+    let parent =
+        parent_of(&env.cluster, hook, &admission.review).await.map_err(Objection::Failed)?;
     let matches = handler.filter.selects(parent.as_ref().unwrap_or(&admission.object))
         && admission::fields_match(&handler.filter, old, &admission.object);
     if !admission.object.body_missing() && !matches {
         return Ok(());
     }
-    let mut matcher =
-        ObjectMatcher::new(std::slice::from_ref(hook.function), json.into(), None, &admission.object);
+    let mut matcher = ObjectMatcher::new(
+        std::slice::from_ref(hook.function),
+        json.into(),
+        None,
+        &admission.object,
+    );
     let decoded = matcher.decoded(handler).map_err(Objection::Undecodable)?;
-    if !matcher.accepts(handler).map_err(|panic| Objection::Failed(admission.scrubber.scrub(&panic)))? {
+    if !matcher
+        .accepts(handler)
+        .map_err(|panic| Objection::Failed(admission.scrubber.scrub(&panic)))?
+    {
         return Ok(());
     }
     check_ready(env, registry, hook.function).map_err(Objection::Failed)?;
@@ -248,8 +269,9 @@ async fn parent_of(
 
 /// The answer of a webhook that this release has dropped.
 pub(super) fn allow(body: &[u8]) -> Result<Value, Refusal> {
-    let request =
-        serde_json::from_slice::<Envelope>(body).map_err(|_| malformed("an AdmissionReview"))?.request;
+    let request = serde_json::from_slice::<Envelope>(body)
+        .map_err(|_| malformed("an AdmissionReview"))?
+        .request;
     Ok(review_with(json!({"uid": request.uid, "allowed": true})))
 }
 
@@ -257,15 +279,20 @@ fn review_with(response: Value) -> Value {
     json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response})
 }
 
-/// Webhooks are served before start-up ends, so a handler's `State` or `Cache` may not be ready yet.
-pub(super) fn check_ready(env: &Env, registry: &Registry, function: &Function) -> Result<(), String> {
+/// Webhooks are served before start-up ends, so a handler's `State` or `Cache` may not be ready
+/// yet.
+pub(super) fn check_ready(
+    env: &Env,
+    registry: &Registry,
+    function: &Function,
+) -> Result<(), String> {
     let listed = env.cluster.have_synced(&registry.sources_of(function));
     let started = function.registration.needs.states.iter().all(|(id, _)| env.states.contains(id));
     (listed && started).then_some(()).ok_or_else(|| "the operator is still starting".into())
 }
 
-/// Exempts updates that only remove finalizers, so that a deletion can always finish, and the operator's
-/// own bookkeeping writes.
+/// Exempts updates that only remove finalizers, so that a deletion can always finish, and the
+/// operator's own bookkeeping writes.
 async fn is_exempt(
     cluster: &Cluster,
     registry: &Registry,
@@ -283,7 +310,8 @@ async fn is_exempt(
             .is_ok_and(|name| name.is_ok_and(|name| name.as_deref() == Some(user)))
 }
 
-/// Diffs against the request's own JSON, so that fields missing from the Rust type are never touched.
+/// Diffs against the request's own JSON, so that fields missing from the Rust type are never
+/// touched.
 fn json_patch_for(object: &Value, edits: &[Value]) -> json_patch::Patch {
     let mut edited = object.clone();
     edits.iter().for_each(|edit| patch::merge(&mut edited, edit));
@@ -325,8 +353,11 @@ mod tests {
             json_patch::merge(&mut expected, &merged);
             expected["metadata"] = json!({"labels": {key: "set"}, "annotations": {}});
             let (mut patched, sent) = (object.clone(), json!(json_patch_for(&object, &edits)));
-            json_patch::patch(&mut patched, &serde_json::from_value::<json_patch::Patch>(sent).unwrap())
-                .unwrap();
+            json_patch::patch(
+                &mut patched,
+                &serde_json::from_value::<json_patch::Patch>(sent).unwrap(),
+            )
+            .unwrap();
             assert_eq!(patched, expected);
         }
     }

@@ -13,7 +13,9 @@ use operator_core::{
     time::Time,
 };
 use parking_lot::RwLock;
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, date_time_ymd};
+use rcgen::{
+    BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, date_time_ymd,
+};
 use rustls::{
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     server::{ClientHello, ResolvesServerCert},
@@ -103,7 +105,8 @@ impl Certificates {
     }
 
     pub(super) fn mark_published(&mut self) {
-        self.published = self.certificates.last().map(|newest| newest.authority.clone()).unwrap_or_default();
+        self.published =
+            self.certificates.last().map(|newest| newest.authority.clone()).unwrap_or_default();
     }
 
     /// Drops what has expired, and adds a certificate when the newest is half-way through its life.
@@ -113,7 +116,10 @@ impl Certificates {
         if certificates.last().is_none_or(|newest| newest.at(0.5) <= now) {
             let issued = Issued::issue(&self.host, now, self.lifetime);
             certificates.push(issued.map_err(|error| {
-                Failure::new(Cause::Invalid, format!("cannot issue a certificate for {}: {error}", self.host))
+                Failure::new(
+                    Cause::Invalid,
+                    format!("cannot issue a certificate for {}: {error}", self.host),
+                )
             })?);
         }
         Ok(certificates)
@@ -124,12 +130,15 @@ impl Certificates {
         let secret: Option<Value> = api.get_optional(&path).await?;
         let data = secret.as_ref().and_then(|secret| secret["data"]["generations"].as_str());
         let encoded = data.and_then(|data| BASE64_STANDARD.decode(data).ok());
-        let stored: Option<Vec<Issued>> = encoded.and_then(|json| serde_json::from_slice(&json).ok());
-        // If the Secret was deleted, restore it from memory, so that the served certificates stay trusted.
+        let stored: Option<Vec<Issued>> =
+            encoded.and_then(|json| serde_json::from_slice(&json).ok());
+        // If the Secret was deleted, restore it from memory, so that the served certificates stay
+        // trusted.
         let wanted = self.rotated(stored.clone().unwrap_or_else(|| self.certificates.clone()))?;
         if stored.as_ref() != Some(&wanted) {
             let data = json!({"generations": BASE64_STANDARD.encode(json!(wanted).to_string())});
-            // If replicas race, one write wins, and the others read its certificate on their next refresh.
+            // If replicas race, one write wins, and the others read its certificate on their next
+            // refresh.
             match secret {
                 Some(secret) => api.write_at_once(Verb::Merge, &path, &json!({"metadata": {"resourceVersion": secret["metadata"]["resourceVersion"]}, "data": data})).await?,
                 None => api.write_at_once(Verb::Create, secrets, &json!({"metadata": {"name": name}, "data": data})).await?,
@@ -141,13 +150,15 @@ impl Certificates {
     /// The new `caBundle` for an object whose current one is `present`.
     pub(super) fn bundle(&self, present: &Value) -> String {
         let ours: String = self.certificates.iter().map(|issued| &*issued.authority).collect();
-        let present =
-            present.as_str().and_then(|bundle| String::from_utf8(BASE64_STANDARD.decode(bundle).ok()?).ok());
+        let present = present
+            .as_str()
+            .and_then(|bundle| String::from_utf8(BASE64_STANDARD.decode(bundle).ok()?).ok());
         BASE64_STANDARD.encode(match present.filter(|_| matches!(self.origin, Origin::Files(_))) {
             Some(present) if blocks(&ours).all(|block| present.contains(block)) => present,
             Some(present) => {
-                let others =
-                    blocks(&present).filter(|block| !ours.contains(block)).take(REMEMBERED_AUTHORITIES - 1);
+                let others = blocks(&present)
+                    .filter(|block| !ours.contains(block))
+                    .take(REMEMBERED_AUTHORITIES - 1);
                 blocks(&ours).chain(others).flat_map(|block| [block, "\n"]).collect()
             }
             None => ours,
@@ -156,7 +167,9 @@ impl Certificates {
 }
 
 fn blocks(pem: &str) -> impl Iterator<Item = &str> {
-    pem.split_inclusive(END_OF_CERTIFICATE).filter(|block| block.ends_with(END_OF_CERTIFICATE)).map(str::trim)
+    pem.split_inclusive(END_OF_CERTIFICATE)
+        .filter(|block| block.ends_with(END_OF_CERTIFICATE))
+        .map(str::trim)
 }
 
 impl Issued {
@@ -172,13 +185,20 @@ impl Issued {
         let (mut leaf, key) = (CertificateParams::new([host.to_owned()])?, KeyPair::generate()?);
         leaf.not_after = not_after;
         let certificate = leaf.signed_by(&key, &authority)?.pem();
-        Ok(Self { certificate, authority: authority.pem(), key: key.serialize_pem(), issued: now, expires })
+        Ok(Self {
+            certificate,
+            authority: authority.pem(),
+            key: key.serialize_pem(),
+            issued: now,
+            expires,
+        })
     }
 
     fn read(folder: &Path) -> Result<Self, String> {
         let text = |name: &str| auth::text(&folder.join(name)).map_err(|why| why.0);
         let (certificate, key) = (text("tls.crt")?, text("tls.key")?);
-        let authority = if folder.join("ca.crt").exists() { text("ca.crt")? } else { certificate.clone() };
+        let authority =
+            if folder.join("ca.crt").exists() { text("ca.crt")? } else { certificate.clone() };
         // Only certificates are published, even if the file also holds a key.
         let authority: String = blocks(&authority)
             .filter_map(|block| block.get(block.rfind("-----BEGIN CERTIFICATE")?..))
@@ -200,7 +220,8 @@ impl Issued {
     }
 
     fn loaded(&self) -> Option<Arc<CertifiedKey>> {
-        let chain: Result<_, _> = CertificateDer::pem_slice_iter(self.certificate.as_bytes()).collect();
+        let chain: Result<_, _> =
+            CertificateDer::pem_slice_iter(self.certificate.as_bytes()).collect();
         let key = PrivateKeyDer::from_pem_slice(self.key.as_bytes()).ok()?;
         CertifiedKey::from_der(chain.ok()?, key, &tls_provider()).ok().map(Arc::new)
     }

@@ -34,7 +34,8 @@ const SERVICE_DRAIN: Duration = Duration::from_secs(3);
 const LOCAL_DRAIN: Duration = Duration::from_millis(500);
 const LAST_ANSWERS: Duration = Duration::from_secs(5);
 
-/// Each webhook's attribute puts [`SERVER`] here, so that a program without one does not link the server.
+/// Each webhook's attribute puts [`SERVER`] here, so that a program without one does not link the
+/// server.
 #[linkme::distributed_slice]
 pub static SERVERS: [Server];
 
@@ -80,7 +81,8 @@ impl Webhooks {
         }
         if settings.mode == WebhookMode::Static && settings.webhook_cert_dir.is_none() {
             return Err(Error::setup(
-                "`--webhooks static` issues no certificate; give --webhook-cert-dir, or for a local run `--webhooks off`",
+                "`--webhooks static` issues no certificate; give --webhook-cert-dir, or for a \
+                 local run `--webhooks off`",
             ));
         }
         let endpoint = settings.endpoint(cluster.name.as_str(), cluster.own_namespace())?;

@@ -41,8 +41,8 @@ pub(super) struct Registrar {
     certificates: Certificates,
     /// The configurations' name.
     name: String,
-    /// By collection: a hash of the last write and of what the server stored. Some clusters add fields,
-    /// which must not count as drift.
+    /// By collection: a hash of the last write and of what the server stored. Some clusters add
+    /// fields, which must not count as drift.
     written: HashMap<&'static str, u64>,
     releases: HashMap<&'static str, Releases>,
     dropped: Dropped,
@@ -97,7 +97,9 @@ impl Registrar {
                 self.certificates.refresh(&self.cluster.api).await
             };
             let Err(failure) = checked.await else { break };
-            if failure.policy() == Policy::GiveUp || give_up_at.is_some_and(|time| time <= clock::now()) {
+            if failure.policy() == Policy::GiveUp
+                || give_up_at.is_some_and(|time| time <= clock::now())
+            {
                 return Err(Error::Startup(format!("cannot set up the webhooks: {failure}")));
             }
             self.report(Some(failure));
@@ -106,23 +108,28 @@ impl Registrar {
         Ok(())
     }
 
-    /// Checks that the Service exists and reads its port. A webhook with a missing Service rejects every
-    /// write.
+    /// Checks that the Service exists and reads its port. A webhook with a missing Service rejects
+    /// every write.
     async fn find_service(&mut self) -> Result<(), Failure> {
         let Endpoint::Service { namespace, name, port } = &mut self.endpoint else { return Ok(()) };
         let Some(service) = get_service(&self.cluster.api, namespace, name).await? else {
             let advice = "create it or name another with --webhook-service; outside a cluster, pass --webhook-url https://HOST:9443";
             // In a pod, retry: the Service may be in manifests that are still being applied.
             let cause = if in_a_pod() { Cause::Gone } else { Cause::Invalid };
-            return Err(Failure::new(cause, format!("there is no Service {namespace}/{name}; {advice}")));
+            return Err(Failure::new(
+                cause,
+                format!("there is no Service {namespace}/{name}; {advice}"),
+            ));
         };
         let ports = service["spec"]["ports"].as_array().cloned().unwrap_or_default();
         let chosen = ports.iter().find(|port| port["name"] == "webhooks").or(ports.first());
-        *port = chosen.and_then(|chosen| u16::try_from(chosen["port"].as_u64()?).ok()).unwrap_or(*port);
+        *port =
+            chosen.and_then(|chosen| u16::try_from(chosen["port"].as_u64()?).ok()).unwrap_or(*port);
         Ok(())
     }
 
-    /// The CRD, if it is installed. A local run must not take conversion away from a deployed operator.
+    /// The CRD, if it is installed. A local run must not take conversion away from a deployed
+    /// operator.
     async fn replaceable_conversion(&self, name: &str) -> Result<Option<Value>, Failure> {
         let (api, operator) = (&self.cluster.api, self.cluster.name.as_str());
         let Some(crd) = api.get_optional(&format!("{CRDS}/{name}")).await? else { return Ok(None) };
@@ -132,11 +139,13 @@ impl Registrar {
             (&self.endpoint, service["namespace"].as_str(), service["name"].as_str())
         {
             let config = &self.cluster.config;
-            let printed = config.webhooks.unclaimed_conversion(operator, config.printed_namespace());
+            let printed =
+                config.webhooks.unclaimed_conversion(operator, config.printed_namespace());
             let as_printed = printed.is_ok_and(|printed| printed == *conversion);
             if !as_printed || get_service(api, namespace, service).await?.is_some() {
                 let why = format!(
-                    "{name} is converted through the Service {namespace}/{service}, and a local run does not replace that; use another cluster"
+                    "{name} is converted through the Service {namespace}/{service}, and a local \
+                     run does not replace that; use another cluster"
                 );
                 return Err(Failure::new(Cause::Invalid, why));
             }
@@ -161,8 +170,9 @@ impl Registrar {
         for crd in crds.iter_mut().filter(|crd| crd.value["spec"].get("conversion").is_some()) {
             // On failure, either installing the CRD fails too, or the next round reports the error.
             let kept = self.keep_conversion(&crd.name).await;
-            crd.value["spec"]["conversion"] = kept
-                .unwrap_or_else(|_| self.endpoint.conversion(Some(&self.certificates.bundle(&Value::Null))));
+            crd.value["spec"]["conversion"] = kept.unwrap_or_else(|_| {
+                self.endpoint.conversion(Some(&self.certificates.bundle(&Value::Null)))
+            });
         }
     }
 
@@ -180,7 +190,8 @@ impl Registrar {
         };
         self.check_not_anothers(&present["webhooks"][0]["clientConfig"]["service"]).await?;
         if hooks.is_empty() {
-            // Delete an earlier release's configuration. Its replicas may recreate it until they are gone.
+            // Delete an earlier release's configuration. Its replicas may recreate it until they
+            // are gone.
             if !present.is_null() {
                 cluster.api.write_at_once(Verb::Delete, &path, &json!({})).await?;
             }
@@ -194,7 +205,8 @@ impl Registrar {
         let key = cluster.name.key("releases");
         let noted = present["metadata"]["annotations"][&key].as_str().unwrap_or_default();
         let releases = self.releases.entry(collection).or_default();
-        let (wanted, annotation) = releases.merge(&present["webhooks"], noted, &ours, &self.dropped);
+        let (wanted, annotation) =
+            releases.merge(&present["webhooks"], noted, &ours, &self.dropped);
         let is_as_written =
             self.written.get(collection) == Some(&fingerprint((&wanted, &present["webhooks"])));
         let is_same = present["webhooks"] == wanted || is_as_written;
@@ -204,9 +216,11 @@ impl Registrar {
         let mut body = json!({"metadata": {"name": self.name, "resourceVersion": present["metadata"]["resourceVersion"]}, "webhooks": wanted});
         body["metadata"]["annotations"] = json!({key: annotation});
         patch::drop_nulls(&mut body);
-        let (verb, path) = if present.is_null() { (Verb::Create, collection) } else { (Verb::Merge, &*path) };
+        let (verb, path) =
+            if present.is_null() { (Verb::Create, collection) } else { (Verb::Merge, &*path) };
         let stored: Value =
-            serde_json::from_slice(&cluster.api.write_at_once(verb, path, &body).await?).unwrap_or_default();
+            serde_json::from_slice(&cluster.api.write_at_once(verb, path, &body).await?)
+                .unwrap_or_default();
         self.written.insert(collection, fingerprint((&wanted, &stored["webhooks"])));
         if !is_same {
             tracing::info!("wrote {}", kubectl_name(collection, &self.name));
@@ -214,7 +228,8 @@ impl Registrar {
         Ok(())
     }
 
-    /// Fails if another installation owns the configuration, since the two would keep overwriting it.
+    /// Fails if another installation owns the configuration, since the two would keep overwriting
+    /// it.
     async fn check_not_anothers(&self, service: &Value) -> Result<(), Failure> {
         let (Endpoint::Service { namespace, name, .. }, Some(their_namespace), Some(their_name)) =
             (&self.endpoint, service["namespace"].as_str(), service["name"].as_str())
@@ -229,8 +244,9 @@ impl Registrar {
             return Ok(());
         }
         let why = format!(
-            "the configuration {} belongs to an installation behind the Service {their_namespace}/{their_name}; \
-             give this operator another name, or delete that configuration if its operator is gone",
+            "the configuration {} belongs to an installation behind the Service \
+             {their_namespace}/{their_name}; give this operator another name, or delete that \
+             configuration if its operator is gone",
             self.name
         );
         Err(Failure::new(Cause::Invalid, why))
@@ -239,7 +255,9 @@ impl Registrar {
     /// Reconciles everything once. It continues after a failure, and returns the first.
     async fn round(&mut self) -> Option<Failure> {
         let mut failure = self.certificates.refresh(&self.cluster.api).await.err();
-        if self.is_static() || failure.as_ref().is_some_and(|failure| failure.policy() == Policy::Reread) {
+        if self.is_static()
+            || failure.as_ref().is_some_and(|failure| failure.policy() == Policy::Reread)
+        {
             return failure;
         }
         for (attribute, collection) in CONFIGURATIONS {
@@ -257,7 +275,8 @@ impl Registrar {
             return;
         }
         let problem = failure.map(|failure| failure.to_string());
-        let before = std::mem::replace(&mut self.cluster.health.webhooks.lock().problem, problem.clone());
+        let before =
+            std::mem::replace(&mut self.cluster.health.webhooks.lock().problem, problem.clone());
         if let Some(problem) = problem.filter(|problem| before.as_ref() != Some(problem)) {
             tracing::warn!("cannot keep the webhooks up to date: {problem}; retrying");
         }
@@ -269,7 +288,8 @@ impl Registrar {
             unregister.run_until_cancelled(self.warn_of_leftovers()).await;
         }
         let mut is_first = true;
-        // A round is never cancelled, so that none of its writes can arrive after the removal below.
+        // A round is never cancelled, so that none of its writes can arrive after the removal
+        // below.
         while !unregister.is_cancelled() {
             let failure = self.round().await;
             if failure.is_none() {
@@ -288,29 +308,36 @@ impl Registrar {
 
     /// The configuration collections in which this operator has webhooks.
     fn collections(&self) -> impl Iterator<Item = &'static str> {
-        let used =
-            CONFIGURATIONS.iter().filter(|(attribute, _)| !hooks(&self.registry, *attribute).is_empty());
+        let used = CONFIGURATIONS
+            .iter()
+            .filter(|(attribute, _)| !hooks(&self.registry, *attribute).is_empty());
         used.map(|(_, collection)| *collection)
     }
 
-    /// Logs other local runs' webhooks and missing CRDs, which otherwise cause confusing rejections or
-    /// silence.
+    /// Logs other local runs' webhooks and missing CRDs, which otherwise cause confusing rejections
+    /// or silence.
     async fn warn_of_leftovers(&self) {
         let (api, prefix) = (&self.cluster.api, format!("{}.local-", self.cluster.name.as_str()));
-        for collection in self.collections().filter(|_| matches!(self.endpoint, Endpoint::Url { .. })) {
+        for collection in
+            self.collections().filter(|_| matches!(self.endpoint, Endpoint::Url { .. }))
+        {
             let listed: Value = api.get_as(collection).await.unwrap_or_default();
             let items = listed["items"].as_array().into_iter().flatten();
             let names = items.filter_map(|item| item["metadata"]["name"].as_str());
             for other in names.filter(|name| name.starts_with(&prefix) && *name != self.name) {
                 let other = kubectl_name(collection, other);
-                tracing::info!("another local run has webhooks here; if it is over: kubectl delete {other}");
+                tracing::info!(
+                    "another local run has webhooks here; if it is over: kubectl delete {other}"
+                );
             }
         }
         for Conversion { stored, .. } in &self.registry.conversions {
             let is_missing =
                 api.get_optional(&format!("{CRDS}/{stored}")).await.is_ok_and(|crd| crd.is_none());
             if is_missing && !self.cluster.config.install_crds {
-                tracing::warn!("the CRD {stored} is not installed; apply it, or pass --install-crds");
+                tracing::warn!(
+                    "the CRD {stored} is not installed; apply it, or pass --install-crds"
+                );
             }
         }
     }
@@ -321,17 +348,20 @@ impl Registrar {
         let authority = BASE64_STANDARD.decode(self.certificates.bundle(&Value::Null)).ok();
         let ask = async {
             let url = base.parse().map_err(|_| "it is not a URL")?;
-            let transport = Transport::to_host_of(&url, authority, None, self.cluster.name.as_str())
-                .map_err(|why| why.0)?;
+            let transport =
+                Transport::to_host_of(&url, authority, None, self.cluster.name.as_str())
+                    .map_err(|why| why.0)?;
             transport
                 .send(http::Request::new(Vec::new().into()))
                 .await
                 .map_err(|error| error.failure.to_string())
         };
-        if let Err(why) = tokio::time::timeout(ROUND, ask).await.unwrap_or(Err("there is no answer".into())) {
+        if let Err(why) =
+            tokio::time::timeout(ROUND, ask).await.unwrap_or(Err("there is no answer".into()))
+        {
             tracing::warn!(
-                "from here, --webhook-url {base} does not lead to this operator: {why}. Unless it does from the API \
-                 server, writes will fail; check it and --webhook-addr"
+                "from here, --webhook-url {base} does not lead to this operator: {why}. Unless it \
+                 does from the API server, writes will fail; check it and --webhook-addr"
             );
         }
     }

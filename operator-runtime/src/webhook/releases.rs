@@ -1,7 +1,7 @@
 //! One list of webhooks for releases that overlap.
 //!
-//! An annotation names each release's webhooks, oldest release first. While there are several, each counts up
-//! in every round, and one whose count stands still is taken out with its webhooks.
+//! An annotation names each release's webhooks, oldest release first. While there are several, each
+//! counts up in every round, and one whose count stands still is taken out with its webhooks.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -21,7 +21,8 @@ const LONGEST_GAP: Duration = Duration::from_secs(10);
 const MOST_RELEASES: usize = 8;
 const NAME_LABEL: &str = "kubernetes.io/metadata.name";
 
-/// The names of the webhooks that an earlier release has and this one has dropped. They let requests pass.
+/// The names of the webhooks that an earlier release has and this one has dropped. They let
+/// requests pass.
 pub(super) type Dropped = Arc<Mutex<HashSet<String>>>;
 
 #[derive(Serialize, Deserialize)]
@@ -82,7 +83,8 @@ impl Releases {
         for own in all.iter_mut().filter(|it| it.id == id && has_company) {
             own.count = own.count.wrapping_add(1);
         }
-        let earlier = all.iter().take_while(|it| it.id != id).flat_map(|it| it.webhooks.iter().cloned());
+        let earlier =
+            all.iter().take_while(|it| it.id != id).flat_map(|it| it.webhooks.iter().cloned());
         // The API server may go on calling them for a moment after they are taken out.
         let mut dropped = dropped.lock();
         let room = 1024_usize.saturating_sub(dropped.len());
@@ -92,11 +94,14 @@ impl Releases {
         for (release, wanted) in
             all.iter().rev().flat_map(|it| it.webhooks.iter().map(move |wanted| (it, wanted)))
         {
-            let stored = present.as_array().into_iter().flatten().find(|entry| name(entry) == *wanted);
-            let own =
-                ours.iter().find(|entry| name(entry) == *wanted && (release.id == id || stored.is_none()));
-            let entry =
-                own.map(|own| with_exclusions(own, stored, is_settled, &of_releases)).or(stored.cloned());
+            let stored =
+                present.as_array().into_iter().flatten().find(|entry| name(entry) == *wanted);
+            let own = ours
+                .iter()
+                .find(|entry| name(entry) == *wanted && (release.id == id || stored.is_none()));
+            let entry = own
+                .map(|own| with_exclusions(own, stored, is_settled, &of_releases))
+                .or(stored.cloned());
             list.extend(entry.filter(|_| list.iter().all(|known| name(known) != *wanted)));
         }
         (list.into(), json!(all).to_string())
@@ -118,9 +123,14 @@ fn excludes(rule: &Value) -> bool {
     rule["operator"] == "NotIn" || rule["operator"] == "DoesNotExist"
 }
 
-/// Keeps the exclusions that a platform has added, as AKS does. One by name may instead be an earlier
-/// release's, so it goes once when the releases change.
-fn with_exclusions(own: &Value, stored: Option<&Value>, is_settled: bool, of_releases: &[Value]) -> Value {
+/// Keeps the exclusions that a platform has added, as AKS does. One by name may instead be an
+/// earlier release's, so it goes once when the releases change.
+fn with_exclusions(
+    own: &Value,
+    stored: Option<&Value>,
+    is_settled: bool,
+    of_releases: &[Value],
+) -> Value {
     let (ours, stored) = (rules(own), stored.map(rules).unwrap_or_default());
     let is_a_platforms = |rule: &Value| {
         excludes(rule) && !of_releases.contains(rule) && (is_settled || rule["key"] != NAME_LABEL)
@@ -146,7 +156,8 @@ mod tests {
             (entries(["old", "both"], 0), Releases::default()),
             (entries(["both", "new"], 1), Releases::default()),
         ];
-        let (mut stored, dropped) = ((Value::Null, String::new()), [Dropped::default(), Dropped::default()]);
+        let (mut stored, dropped) =
+            ((Value::Null, String::new()), [Dropped::default(), Dropped::default()]);
         let mut round = |which: usize| {
             let (ours, releases) = &mut releases[which];
             stored = releases.merge(&stored.0, &stored.1, ours, &dropped[which]);

@@ -1,4 +1,5 @@
-//! The HTTPS server. It limits every wait on a client, and the connections and memory that clients can use.
+//! The HTTPS server. It limits every wait on a client, and the connections and memory that clients
+//! can use.
 
 use std::{net::TcpListener, pin::pin, sync::Arc, time::Duration};
 
@@ -41,12 +42,14 @@ use crate::{
 const ADMISSION_LIMIT: usize = 16 << 20;
 /// A conversion holds a whole list.
 const CONVERSION_LIMIT: usize = 128 << 20;
-/// The memory for all admission bodies together. Conversions have a separate budget of the same size.
+/// The memory for all admission bodies together. Conversions have a separate budget of the same
+/// size.
 const ALL_BODIES_LIMIT: usize = 256 << 20;
 const CONNECTIONS: usize = 512;
 /// For the handshake, for the first request, and for a body.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
-/// Longer than the API server's idle timeout, so that we never close a connection that it is about to reuse.
+/// Longer than the API server's idle timeout, so that we never close a connection that it is about
+/// to reuse.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub(super) fn serve(
@@ -59,14 +62,16 @@ pub(super) fn serve(
 ) -> Result<impl Future<Output = ()> + use<>, Error> {
     let builder = ServerConfig::builder_with_provider(Arc::new(tls_provider()));
     let builder = builder.with_safe_default_protocol_versions().map_err(Error::setup)?;
-    let tls = TlsAcceptor::from(Arc::new(builder.with_no_client_auth().with_cert_resolver(presented)));
+    let tls =
+        TlsAcceptor::from(Arc::new(builder.with_no_client_auth().with_cert_resolver(presented)));
     listener.set_nonblocking(true).map_err(Error::setup)?;
     let listener = tokio::net::TcpListener::from_std(listener).map_err(Error::setup)?;
     tracing::info!("serving webhooks on {}", listener.local_addr().map_err(Error::setup)?);
     env.cluster.health.webhooks.lock().serving = true;
     let router = router(env, registry, dropped);
     Ok(async move {
-        let (mut tasks, mut open) = (JoinSet::new(), Vec::<(AbortHandle, CancellationToken)>::new());
+        let (mut tasks, mut open) =
+            (JoinSet::new(), Vec::<(AbortHandle, CancellationToken)>::new());
         while let Some(accepted) = close.run_until_cancelled(listener.accept()).await {
             let Ok((stream, _)) = accepted else {
                 // Out of file descriptors, most likely.
@@ -75,13 +80,16 @@ pub(super) fn serve(
             };
             while tasks.try_join_next().is_some() {}
             open.retain(|(task, _)| !task.is_finished());
-            // Close the oldest connection that has sent no request, so that idle clients cannot lock out the
-            // API server.
+            // Close the oldest connection that has sent no request, so that idle clients cannot
+            // lock out the API server.
             if open.len() >= CONNECTIONS {
-                open.remove(open.iter().position(|(_, asked)| !asked.is_cancelled()).unwrap_or(0)).0.abort();
+                open.remove(open.iter().position(|(_, asked)| !asked.is_cancelled()).unwrap_or(0))
+                    .0
+                    .abort();
             }
             let asked = CancellationToken::new();
-            let serving = serve_connection(stream, tls.clone(), router.clone(), asked.clone(), close.clone());
+            let serving =
+                serve_connection(stream, tls.clone(), router.clone(), asked.clone(), close.clone());
             open.push((tasks.spawn(serving), asked));
         }
         drop(listener);
@@ -106,7 +114,8 @@ async fn serve_connection(
     });
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT);
-    let mut connection = pin!(http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router)));
+    let mut connection =
+        pin!(http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router)));
     tokio::select! {
         _ = &mut connection => {}
         Err(_) = timeout(CLIENT_TIMEOUT, asked.cancelled()) => {}
@@ -128,7 +137,8 @@ fn router(env: &Env, registry: &Arc<Registry>, dropped: Dropped) -> Router {
                 let (review, _room) = read(request, limit, &room).await?;
                 match hook {
                     Some((attribute, index)) => {
-                        admit::answer(&env, &registry, &hooks(&registry, attribute)[index], &review).await
+                        admit::answer(&env, &registry, &hooks(&registry, attribute)[index], &review)
+                            .await
                     }
                     None => convert::answer(&env, &registry, &review).await,
                 }
@@ -144,7 +154,12 @@ fn router(env: &Env, registry: &Arc<Registry>, dropped: Dropped) -> Router {
     }
     let (cluster, room) = (env.cluster.clone(), rooms[1].clone());
     router.fallback(move |request: Request| async move {
-        if !request.uri().path().rsplit_once('/').is_some_and(|(_, name)| dropped.lock().contains(name)) {
+        if !request
+            .uri()
+            .path()
+            .rsplit_once('/')
+            .is_some_and(|(_, name)| dropped.lock().contains(name))
+        {
             return http::StatusCode::NOT_FOUND.into_response();
         }
         let review = read(request, ADMISSION_LIMIT, &room).await;
@@ -153,12 +168,14 @@ fn router(env: &Env, registry: &Arc<Registry>, dropped: Dropped) -> Router {
 }
 
 fn respond(answer: Result<Value, Refusal>, cluster: &Cluster) -> Response {
-    // While draining, close the connection, so that the API server's next request goes through the Service.
+    // While draining, close the connection, so that the API server's next request goes through the
+    // Service.
     let reusable = answer.is_ok() && !cluster.stopping.is_cancelled();
     let connection = [(header::CONNECTION, if reusable { "keep-alive" } else { "close" })];
     match answer {
         Ok(review) => {
-            (connection, [(header::CONTENT_TYPE, "application/json")], review.to_string()).into_response()
+            (connection, [(header::CONTENT_TYPE, "application/json")], review.to_string())
+                .into_response()
         }
         Err((code, why)) => (code, connection, why).into_response(),
     }
@@ -170,23 +187,31 @@ async fn read(
     limit: usize,
     room: &Semaphore,
 ) -> Result<(Vec<u8>, Option<tokio::sync::SemaphorePermit<'_>>), Refusal> {
-    let media_type =
-        request.headers().get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok()?.split(';').next());
-    if !media_type.is_some_and(|media_type| media_type.trim().eq_ignore_ascii_case("application/json")) {
+    let media_type = request
+        .headers()
+        .get(header::CONTENT_TYPE)
+        .and_then(|value| value.to_str().ok()?.split(';').next());
+    if !media_type
+        .is_some_and(|media_type| media_type.trim().eq_ignore_ascii_case("application/json"))
+    {
         return Err((StatusCode::UNSUPPORTED_MEDIA_TYPE, "send application/json".into()));
     }
     let mut body = request.into_body();
     let collect = async {
         let (mut bytes, mut share) = (Vec::new(), room.try_acquire_many(0).ok());
-        while bytes.len().saturating_add(usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX))
+        while bytes
+            .len()
+            .saturating_add(usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX))
             <= limit
         {
             let Some(frame) = body.frame().await else { return Ok((bytes, share)) };
-            let frame = frame.map_err(|_| (StatusCode::BAD_REQUEST, "the body was cut short".into()))?;
+            let frame =
+                frame.map_err(|_| (StatusCode::BAD_REQUEST, "the body was cut short".into()))?;
             let chunk = frame.into_data().unwrap_or_default();
             let more = room.try_acquire_many(u32::try_from(chunk.len()).unwrap_or(u32::MAX));
-            let more = more
-                .map_err(|_| (StatusCode::TOO_MANY_REQUESTS, "too much is being reviewed at once".into()))?;
+            let more = more.map_err(|_| {
+                (StatusCode::TOO_MANY_REQUESTS, "too much is being reviewed at once".into())
+            })?;
             if let Some(share) = &mut share {
                 share.merge(more);
             }

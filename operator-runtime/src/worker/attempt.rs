@@ -19,8 +19,8 @@ use crate::{
     decode::Erased,
     extract::Context,
     handler::{
-        Call, Needs, ObjectExtractor, ObjectScope, Referenced, RunDependencies, Secrets, callable::Returned,
-        invoke, triggered_span,
+        Call, Needs, ObjectExtractor, ObjectScope, Referenced, RunDependencies, Secrets,
+        callable::Returned, invoke, triggered_span,
     },
     registry::{Function, ObjectMatcher, registration::Options},
     store::{Dependencies, Presence},
@@ -29,20 +29,28 @@ use crate::{
 const ON_FAILURE_TIMEOUT: Duration = Duration::from_secs(60);
 
 impl Pass<'_> {
-    pub(super) fn call(&mut self, run: Run, object: Arc<Object>, decoded: Erased) -> (Call, ObjectScope) {
+    pub(super) fn call(
+        &mut self,
+        run: Run,
+        object: Arc<Object>,
+        decoded: Erased,
+    ) -> (Call, ObjectScope) {
         let function = self.functions.function(run.handler);
         let needs = &function.registration.needs;
         let call = function.call_in(self.env, Some(decoded));
         let secrets = self.secrets(&object, needs, call.referenced.clone());
-        let dependencies = function.follows_references().then(|| self.renew_dependencies(run.handler));
-        let has_children = !needs.children.is_empty() || matches!(function.handler.kind, Kind::Sweep);
+        let dependencies =
+            function.follows_references().then(|| self.renew_dependencies(run.handler));
+        let has_children =
+            !needs.children.is_empty() || matches!(function.handler.kind, Kind::Sweep);
         if has_children {
             self.share_child_record();
         }
         let kept = (needs.memo || has_children)
             .then(|| &*self.worker_state.handler_resources.get_or_insert_default());
         let memos = kept.map(|kept| kept.memos.clone());
-        let own_writes = kept.filter(|_| run.cause == Cause::Reconcile).map(|kept| kept.own_writes.clone());
+        let own_writes =
+            kept.filter(|_| run.cause == Cause::Reconcile).map(|kept| kept.own_writes.clone());
         let child_record = kept.map(|kept| kept.child_record.clone());
         let (entry, lease) = (self.entry.clone(), self.lease.clone());
         let scope = ObjectScope {
@@ -91,9 +99,15 @@ impl Pass<'_> {
         }
         // Through these, a value can outlive the state that it came from.
         let remembers = needs.memo || needs.bound_to_object.contains(&ObjectExtractor::Live);
-        let earlier =
-            remembers.then(|| self.worker_state.handler_resources.get_or_insert_default().secrets.clone());
-        Some(Arc::new(Secrets::new(secrecy.clone(), self.entry.clone(), object.clone(), earlier, referenced)))
+        let earlier = remembers
+            .then(|| self.worker_state.handler_resources.get_or_insert_default().secrets.clone());
+        Some(Arc::new(Secrets::new(
+            secrecy.clone(),
+            self.entry.clone(),
+            object.clone(),
+            earlier,
+            referenced,
+        )))
     }
 
     pub(super) async fn run_handler(&mut self, run: Run, matcher: &mut ObjectMatcher<'_>) {
@@ -103,7 +117,9 @@ impl Pass<'_> {
     async fn run_on(&mut self, run: Run, seen: Arc<Object>, matcher: &mut ObjectMatcher<'_>) {
         self.lease.check().await;
         let needs = &self.functions.function(run.handler).registration.needs;
-        let Ok(decoded) = matcher.decoded(&self.resource.rules.handlers[run.handler]) else { return };
+        let Ok(decoded) = matcher.decoded(&self.resource.rules.handlers[run.handler]) else {
+            return;
+        };
         if !self.note_run(&run, &seen) {
             return;
         }
@@ -173,12 +189,21 @@ impl Pass<'_> {
         let rules = &self.resource.rules;
         while let Some((kind, stored)) = self.events.pop_front().filter(|_| !self.is_draining()) {
             let object = Arc::new(Object::shared(&stored.json.text()));
-            let mut matcher = ObjectMatcher::new(&self.functions.handlers, object.json(), None, &object);
-            for (index, handler) in rules.indexed().filter(|(_, handler)| matches!(handler.kind, Kind::Event))
+            let mut matcher =
+                ObjectMatcher::new(&self.functions.handlers, object.json(), None, &object);
+            for (index, handler) in
+                rules.indexed().filter(|(_, handler)| matches!(handler.kind, Kind::Event))
             {
                 let is_own = self.worker_state.memory.take_authorship(stored.version, index);
-                if self.planner(|planner, _| planner.wants_event(index, &object, &mut matcher)) && !is_own {
-                    let run = Run::unplanned(index, Cause::Event(kind), clock::now(), handler.retry.timeout);
+                if self.planner(|planner, _| planner.wants_event(index, &object, &mut matcher))
+                    && !is_own
+                {
+                    let run = Run::unplanned(
+                        index,
+                        Cause::Event(kind),
+                        clock::now(),
+                        handler.retry.timeout,
+                    );
                     self.run_on(run, object.clone(), &mut matcher).await;
                 }
             }
@@ -198,11 +223,17 @@ pub(super) async fn attempt(
     let span = triggered_span(&scope.object, key, Some(&run.trigger));
     span.in_scope(|| tracing::debug!("running"));
     let closing = registration.options.finally.as_ref().filter(|_| run.cause == Cause::Finally);
-    let returned = invoke(closing.unwrap_or(&registration.call), context).instrument(span.clone()).await;
+    let returned =
+        invoke(closing.unwrap_or(&registration.call), context).instrument(span.clone()).await;
     let mut outcome = Outcome { ended: clock::now(), ..Outcome::default() };
     let warn = |reason, message| {
-        let notice =
-            Notice { severity: Severity::Warning, reason, handler: Some(key.clone()), message, detail: None };
+        let notice = Notice {
+            severity: Severity::Warning,
+            reason,
+            handler: Some(key.clone()),
+            message,
+            detail: None,
+        };
         report::publish(cluster, resource, &scope.object, notice);
     };
     match returned {
@@ -214,8 +245,11 @@ pub(super) async fn attempt(
             }
         }
         Err(mut fault) => {
-            let has_left = run.cause != Cause::Finally && !cluster.is_in_scope(scope.entry.namespace());
-            if (scope.lease.stopping.is_cancelled() || has_left) && fault.kind != FaultKind::Permanent {
+            let has_left =
+                run.cause != Cause::Finally && !cluster.is_in_scope(scope.entry.namespace());
+            if (scope.lease.stopping.is_cancelled() || has_left)
+                && fault.kind != FaultKind::Permanent
+            {
                 fault.kind = FaultKind::Waiting(None);
                 outcome.interrupted = true;
             }
@@ -229,7 +263,10 @@ pub(super) async fn attempt(
                 call.run.last_error = Some(fault.message.clone());
                 call.run.time_limit = Some(timeout.unwrap_or(ON_FAILURE_TIMEOUT));
                 if let Err(failed) = invoke(hook, &call.into()).instrument(span).await {
-                    warn("HandlerFailed", format!("its `on_failure` failed too: {}", failed.message));
+                    warn(
+                        "HandlerFailed",
+                        format!("its `on_failure` failed too: {}", failed.message),
+                    );
                 }
             }
             outcome.fault = Some(fault);
@@ -253,6 +290,8 @@ fn status_patches(returned: Returned, options: &Options) -> Result<Vec<StatusPat
             Ok(StatusPatch::replacing_all(members).collect())
         }
         Value::Object(_) => Ok(StatusPatch::merging(result, variants).collect()),
-        _ => Err("its result is not a map, so it cannot be merged into the status; give it a place with `status = \"key\"`".into()),
+        _ => Err("its result is not a map, so it cannot be merged into the status; give it a \
+                  place with `status = \"key\"`"
+            .into()),
     }
 }

@@ -19,10 +19,11 @@ use crate::{
 };
 
 impl Pass<'_> {
-    /// Gives marks to the children that lack them, so that `list` shows them and the watch sees them.
-    /// The error is the time at which to retry.
+    /// Gives marks to the children that lack them, so that `list` shows them and the watch sees
+    /// them. The error is the time at which to retry.
     pub(super) async fn claim_children(&mut self) -> Result<(), Time> {
-        let sweep = self.resource.rules.indexed().find(|(_, handler)| matches!(handler.kind, Kind::Sweep));
+        let sweep =
+            self.resource.rules.indexed().find(|(_, handler)| matches!(handler.kind, Kind::Sweep));
         let Some((index, _)) =
             sweep.filter(|_| self.planner(|planner, object| planner.may_touch_children(object)))
         else {
@@ -31,7 +32,8 @@ impl Pass<'_> {
         let run = Run::unplanned(index, Cause::Resume, clock::now(), None);
         let (call, scope) = self.call(run, self.object.clone(), Erased::new(Arc::new(())));
         let (sender, checkpoints) = mpsc::channel(1);
-        let own_writes = self.worker_state.handler_resources.as_ref().map(|kept| kept.own_writes.clone());
+        let own_writes =
+            self.worker_state.handler_resources.as_ref().map(|kept| kept.own_writes.clone());
         let context = Context::from(Call {
             scope: Some(ObjectScope { checkpoints: Some(sender), own_writes, ..scope }),
             ..call
@@ -48,7 +50,8 @@ impl Pass<'_> {
         let mut kinds = Vec::new();
         for kind in &self.resource.child_kinds {
             let id = &self.cluster.resources[*kind].id;
-            let is_handled = functions.makers_of(id).any(|maker| maker.handler.filter.selects(&object));
+            let is_handled =
+                functions.makers_of(id).any(|maker| maker.handler.filter.selects(&object));
             kinds.push(claim::Kind {
                 index: *kind,
                 takes_new: is_handled,
@@ -70,7 +73,11 @@ impl Pass<'_> {
         };
         // To wait for a refusal to end could stop the handlers for good.
         self.worker_state.must_claim_children = claim::will_pass(&error);
-        let sequel = if self.worker_state.must_claim_children { "retrying" } else { "going on without that" };
+        let sequel = if self.worker_state.must_claim_children {
+            "retrying"
+        } else {
+            "going on without that"
+        };
         let message = format!("{error:#}; {sequel}");
         let notice = Notice {
             severity: Severity::Warning,
@@ -104,8 +111,11 @@ impl Pass<'_> {
     /// Answers the daemons that wait to make children in other namespaces.
     pub(super) async fn serve_daemons(&mut self) {
         // A request stays in the list until it is answered, since this can be cancelled.
-        while let Some((children, _)) = self.daemons_requests().and_then(|requests| requests.last_mut()) {
-            let children = NewChildren { namespaces: std::mem::take(&mut children.namespaces), ..*children };
+        while let Some((children, _)) =
+            self.daemons_requests().and_then(|requests| requests.last_mut())
+        {
+            let children =
+                NewChildren { namespaces: std::mem::take(&mut children.namespaces), ..*children };
             self.note_children(children);
             let stored = Box::pin(self.store_checkpoint()).await;
             if let Some((_, reply)) = self.daemons_requests().and_then(Vec::pop) {

@@ -24,7 +24,11 @@ impl Pass<'_> {
         let index = run.handler;
         let Ok(decoded) = matcher.decoded(&self.resource.rules.handlers[index]) else { return };
         let stop = self.lease.stopping.child_token();
-        self.worker_state.handler_resources.get_or_insert_default().daemons.push((index, stop.clone()));
+        self.worker_state
+            .handler_resources
+            .get_or_insert_default()
+            .daemons
+            .push((index, stop.clone()));
         let (call, mut scope) = self.call(run, self.object.clone(), decoded);
         let (cluster, entry, uid, lease) =
             (self.cluster.clone(), self.entry.clone(), self.uid.clone(), self.lease.clone());
@@ -42,11 +46,13 @@ impl Pass<'_> {
                 edits.push_back((index, patch));
                 tracked.signal();
             });
-            let priority = if lease.stopping.is_cancelled() { Priority::Live } else { Priority::Timed };
+            let priority =
+                if lease.stopping.is_cancelled() { Priority::Live } else { Priority::Timed };
             cluster.queue.wake(&entry, priority);
         })));
         let context = Context::from(Call { stop: stop.clone(), scope: Some(scope), ..call });
-        let (cluster, entry, seen) = (self.cluster.clone(), self.entry.clone(), self.object.clone());
+        let (cluster, entry, seen) =
+            (self.cluster.clone(), self.entry.clone(), self.object.clone());
         let registry = self.registry.clone();
         self.lease.spawn_daemon(async move {
             let resource = &cluster.resources[entry.resource];

@@ -32,7 +32,8 @@ impl Pass<'_> {
         });
         let mut changes = changes.flatten();
         let mut tend_at = has_daemons.then(clock::now);
-        let mut announce_at = (call.run.cause == Cause::Delete).then(|| clock::now() + ANNOUNCE_AFTER);
+        let mut announce_at =
+            (call.run.cause == Cause::Delete).then(|| clock::now() + ANNOUNCE_AFTER);
         loop {
             tokio::select! {
                 Some((checkpoint, reply)) = checkpoints.recv() => {
@@ -48,16 +49,20 @@ impl Pass<'_> {
         }
     }
 
-    /// Stops the daemons that must stop, and writes the others' edits. Returns when to go on with that,
-    /// which is `not_before` in the next call.
+    /// Stops the daemons that must stop, and writes the others' edits. Returns when to go on with
+    /// that, which is `not_before` in the next call.
     async fn tend_daemons(&mut self, not_before: Option<Time>) -> Option<Time> {
-        // The rest of the inbox waits: the running handler's outcome would wipe out a wake-up for it.
-        let (newest, presence, edits, requests) = self.entry.with_tracked(&self.uid, |tracked| {
-            let inbox = tracked.inbox();
-            let (edits, requests) =
-                (std::mem::take(&mut inbox.daemon_edits), std::mem::take(&mut inbox.checkpoints));
-            (tracked.newest.clone(), tracked.presence, edits, requests)
-        })?;
+        // The rest of the inbox waits: the running handler's outcome would wipe out a wake-up for
+        // it.
+        let (newest, presence, edits, requests) =
+            self.entry.with_tracked(&self.uid, |tracked| {
+                let inbox = tracked.inbox();
+                let (edits, requests) = (
+                    std::mem::take(&mut inbox.daemon_edits),
+                    std::mem::take(&mut inbox.checkpoints),
+                );
+                (tracked.newest.clone(), tracked.presence, edits, requests)
+            })?;
         if newest.version != self.stored.version {
             self.set_state(newest);
         }
@@ -66,7 +71,8 @@ impl Pass<'_> {
         }
         self.planner(|planner, _| planner.set_in_scope(presence != Presence::OutOfScope));
         let mut matcher = self.matcher();
-        while let Some(daemon) = self.planner(|planner, object| planner.daemon_to_stop(object, &mut matcher))
+        while let Some(daemon) =
+            self.planner(|planner, object| planner.daemon_to_stop(object, &mut matcher))
         {
             self.stop_daemon(daemon);
         }
@@ -102,7 +108,9 @@ impl Pass<'_> {
                 self.planner(|planner, object| planner.step_finished(run, object, &id, result))
                     .map_err(|why| Permanent::new(why.to_string()))?;
                 if let Some(scope) = &call.scope {
-                    self.planner(|planner, _| planner.step_edited(run, &scope.object, scope.take_edits()));
+                    self.planner(|planner, _| {
+                        planner.step_edited(run, &scope.object, scope.take_edits())
+                    });
                 }
             }
         }
@@ -114,16 +122,16 @@ impl Pass<'_> {
         for _ in 0..CHECKPOINT_TRIES {
             let Some(write) = self.planner(|planner, object| planner.checkpoint(object)) else {
                 if self.worker_state.memory.has_step_edits() && self.presence != Presence::Gone {
-                    return Err(
-                        refusal.unwrap_or_else(|| anyhow!("the handler's edits cannot be written yet"))
-                    );
+                    return Err(refusal
+                        .unwrap_or_else(|| anyhow!("the handler's edits cannot be written yet")));
                 }
                 self.share_child_record();
                 return Ok(());
             };
             match self.write(&write).await {
                 Ok(()) => {}
-                // The planner may drop an edit that the server rejects, and the step is then stored without it.
+                // The planner may drop an edit that the server rejects, and the step is then stored
+                // without it.
                 Err((failure, Recovery::Replan)) if self.worker_state.memory.has_step_edits() => {
                     refusal = Some(failure.into())
                 }

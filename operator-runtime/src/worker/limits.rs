@@ -1,5 +1,5 @@
-//! Answers the planner's question whether a handler may start: what it reads must have been listed, and its
-//! `concurrency` and `rate` must allow it.
+//! Answers the planner's question whether a handler may start: what it reads must have been listed,
+//! and its `concurrency` and `rate` must allow it.
 
 use std::sync::Arc;
 
@@ -46,7 +46,8 @@ impl Matcher for Limited<'_, '_> {
         let Some(limiter) = &self.resource.limiters[handler.0 as usize] else { return true };
         let priority = self.entry.lock().served_as;
         let held = self.held.extract_if(.., |(known, _)| *known == handler).next();
-        let ticket = held.map_or_else(|| limiter.ticket(self.entry, priority), |(_, ticket)| ticket);
+        let ticket =
+            held.map_or_else(|| limiter.ticket(self.entry, priority), |(_, ticket)| ticket);
         let is_granted = ticket.is_granted(self.entry, priority);
         if is_granted {
             self.granted = Some((handler, ticket));
@@ -58,7 +59,8 @@ impl Matcher for Limited<'_, '_> {
 }
 
 impl<'a> Pass<'a> {
-    /// Whether handlers would find all that they read. If not, the object is queued when they would.
+    /// Whether handlers would find all that they read. If not, the object is queued when they
+    /// would.
     pub(super) fn is_ready(&mut self) -> bool {
         let (cluster, entry, since) = (self.cluster, self.entry, Some(self.lease.acquired));
         if !cluster.is_ready_for(entry, &self.lease) {
@@ -72,12 +74,15 @@ impl<'a> Pass<'a> {
             return true;
         }
         let recorded = self.planner(|planner, object| planner.child_namespaces(object));
-        let mut lists = self.resource.child_kinds.iter().map(|kind| &cluster.resources[*kind].lists);
+        let mut lists =
+            self.resource.child_kinds.iter().map(|kind| &cluster.resources[*kind].lists);
         lists.all(|lists| match &recorded {
             None => lists.is_listed(None, since, entry),
             Some(names) => {
-                let mut watched =
-                    names.iter().map(|name| Some(&**name)).filter(|name| cluster.is_in_scope(*name));
+                let mut watched = names
+                    .iter()
+                    .map(|name| Some(&**name))
+                    .filter(|name| cluster.is_in_scope(*name));
                 watched.all(|namespace| lists.is_listed(namespace, since, entry))
             }
         })
@@ -115,7 +120,8 @@ impl<'a> Pass<'a> {
         step
     }
 
-    /// For a pass that ends before the planner says to wait: a ticket that is granted would be left unused.
+    /// For a pass that ends before the planner says to wait: a ticket that is granted would be left
+    /// unused.
     pub(super) fn give_up_tickets(&mut self) {
         if let Some(held) = self.worker_state.held() {
             held.tickets.clear();

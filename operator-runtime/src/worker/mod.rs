@@ -1,5 +1,5 @@
-//! Carries out the planner's steps. A worker holds an object for one pass, which lasts until there is nothing
-//! to do but wait.
+//! Carries out the planner's steps. A worker holds an object for one pass, which lasts until there
+//! is nothing to do but wait.
 
 mod attempt;
 mod children;
@@ -85,7 +85,11 @@ pub(crate) async fn work(env: Env, registry: Arc<Registry>) {
 }
 
 impl<'a> Pass<'a> {
-    fn begin(env: &'a Env, registry: &'a Arc<Registry>, entry: &'a Arc<StoreEntry>) -> Option<Self> {
+    fn begin(
+        env: &'a Env,
+        registry: &'a Arc<Registry>,
+        entry: &'a Arc<StoreEntry>,
+    ) -> Option<Self> {
         let cluster = &env.cluster;
         let resource = &cluster.resources[entry.resource];
         let mut state = entry.lock();
@@ -94,7 +98,8 @@ impl<'a> Pass<'a> {
 
         let is_left_to_others = lease.stopping.is_cancelled() && tracked.presence != Presence::Gone;
         // Letting go of an object must not wait for a list, which may never come.
-        let is_ready = || tracked.presence == Presence::OutOfScope || cluster.is_ready_for(entry, &lease);
+        let is_ready =
+            || tracked.presence == Presence::OutOfScope || cluster.is_ready_for(entry, &lease);
         if !tracked.visited && (is_left_to_others || !is_ready()) {
             return None;
         }
@@ -114,7 +119,8 @@ impl<'a> Pass<'a> {
         });
         // The watch no longer delivers a filtered-out object, so it must be reread.
         worker_state.stale |= tracked.presence == Presence::FilteredOut;
-        let (uid, stored, presence) = (tracked.uid.clone(), tracked.newest.clone(), tracked.presence);
+        let (uid, stored, presence) =
+            (tracked.uid.clone(), tracked.newest.clone(), tracked.presence);
         drop(state);
         let object = Arc::new(Object::shared(&stored.json.text()));
         if is_first {
@@ -188,7 +194,8 @@ impl<'a> Pass<'a> {
             if self.presence == Presence::NotFound {
                 return End::Wait(None);
             }
-            if let Some(recorded) = self.planner(|planner, object| planner.version_to_compare(object))
+            if let Some(recorded) =
+                self.planner(|planner, object| planner.version_to_compare(object))
                 && let Err(retry) = Box::pin(self.move_to_version(recorded)).await
             {
                 return End::Wait(Some(retry));
@@ -203,12 +210,14 @@ impl<'a> Pass<'a> {
             self.serve_daemons().await;
             let mut matcher = self.matcher();
             let step = self.plan(&mut matcher, is_ready);
-            if matcher.all_decoded() && self.resource.has_handler(|kind| matches!(kind, Kind::Delete { .. }))
+            if matcher.all_decoded()
+                && self.resource.has_handler(|kind| matches!(kind, Kind::Delete { .. }))
             {
                 self.worker_state.decodable = Some(self.stored.json.text());
             }
             match step {
-                // Plan on the reply without `catch_up`, so that an intent is followed by its attempt.
+                // Plan on the reply without `catch_up`, so that an intent is followed by its
+                // attempt.
                 Step::Write(write) => {
                     drop(matcher);
                     match self.write(&write).await {
@@ -243,8 +252,8 @@ impl<'a> Pass<'a> {
         End::Yield
     }
 
-    /// Whether new work is left to the Lease's next holder. A deleted object's is not: that replica will not
-    /// see it.
+    /// Whether new work is left to the Lease's next holder. A deleted object's is not: that replica
+    /// will not see it.
     fn is_draining(&self) -> bool {
         self.presence != Presence::Gone && self.lease.stopping.is_cancelled()
     }
@@ -252,7 +261,8 @@ impl<'a> Pass<'a> {
     /// Calls the planner, and publishes its notices as log lines and Events.
     fn planner<T>(&mut self, ask: impl FnOnce(&mut Planner<'_>, &Object) -> T) -> T {
         let mut notices: Vec<Notice> = Vec::new();
-        let status_subresource = self.resource.served().is_some_and(|served| served.status_subresource);
+        let status_subresource =
+            self.resource.served().is_some_and(|served| served.status_subresource);
         let (rules, memory) = (&self.resource.rules, &mut self.worker_state.memory);
         let mut planner =
             Planner { rules, memory, now: clock::now(), status_subresource, notices: &mut notices };
@@ -269,7 +279,12 @@ impl<'a> Pass<'a> {
     fn matcher(&self) -> ObjectMatcher<'a> {
         let leaving = self.object.is_deleting() || self.presence == Presence::Gone;
         let decodable = self.worker_state.decodable.clone().filter(|_| leaving);
-        ObjectMatcher::new(&self.functions.handlers, self.stored.json.text(), decodable, &self.object)
+        ObjectMatcher::new(
+            &self.functions.handlers,
+            self.stored.json.text(),
+            decodable,
+            &self.object,
+        )
     }
 
     fn set_state(&mut self, stored: StoredObject) {
@@ -283,14 +298,17 @@ impl<'a> Pass<'a> {
         let delta = self.entry.with_tracked(&self.uid, |tracked| {
             let mut inbox = tracked.inbox.take();
             // New events stay in the bounded inbox until those already taken are delivered.
-            if let Some(inbox) = inbox.as_mut().filter(|inbox| !take_events && !inbox.events.is_empty()) {
+            if let Some(inbox) =
+                inbox.as_mut().filter(|inbox| !take_events && !inbox.events.is_empty())
+            {
                 tracked.inbox().events = std::mem::take(&mut inbox.events);
             }
             self.worker_state.memory.note_cascade(tracked.cascade);
             (tracked.newest.clone(), tracked.presence, inbox)
         });
         let Some((newest, presence, inbox)) = delta else { return false };
-        let changed = newest.version != self.stored.version || presence != self.presence || inbox.is_some();
+        let changed =
+            newest.version != self.stored.version || presence != self.presence || inbox.is_some();
         if newest.version != self.stored.version {
             self.set_state(newest);
         } else {
@@ -323,7 +341,11 @@ impl<'a> Pass<'a> {
         } = inbox;
         self.worker_state.must_claim_children |= must_claim_children;
         if !checkpoints.is_empty() {
-            self.worker_state.handler_resources.get_or_insert_default().checkpoints.extend(checkpoints);
+            self.worker_state
+                .handler_resources
+                .get_or_insert_default()
+                .checkpoints
+                .extend(checkpoints);
         }
         let rules = &self.resource.rules;
         if let Some(first) = first {
@@ -337,18 +359,21 @@ impl<'a> Pass<'a> {
         let mut triggers: BTreeMap<_, _> =
             triggers.into_iter().map(|(index, why)| ((index, false), why)).collect();
         for (change, why) in children {
-            let author =
-                self.worker_state.handler_resources.as_ref().and_then(|kept| kept.own_writes.take(change));
-            // The sweep's handler also puts marks on children, and reconcilers run after that anyway.
-            if rules
-                .handlers
-                .iter()
-                .any(|handler| matches!(handler.kind, Kind::Sweep) && Some(&handler.key) == author.as_ref())
-            {
+            let author = self
+                .worker_state
+                .handler_resources
+                .as_ref()
+                .and_then(|kept| kept.own_writes.take(change));
+            // The sweep's handler also puts marks on children, and reconcilers run after that
+            // anyway.
+            if rules.handlers.iter().any(|handler| {
+                matches!(handler.kind, Kind::Sweep) && Some(&handler.key) == author.as_ref()
+            }) {
                 continue;
             }
             for (index, handler) in rules.indexed() {
-                if matches!(handler.kind, Kind::Reconcile) && Some(&handler.key) != author.as_ref() {
+                if matches!(handler.kind, Kind::Reconcile) && Some(&handler.key) != author.as_ref()
+                {
                     triggers.insert((index, author.is_some()), why.clone());
                 }
             }
@@ -378,7 +403,10 @@ impl<'a> Pass<'a> {
         self.lease.check().await;
         let written = match self.prediction.as_ref().map(|prediction| prediction.live.clone()) {
             Some(live) => Box::pin(self.write_in_memory(&live, write)).await,
-            None => write::patch(&self.cluster.api, self.resource, self.entry, &self.object, write).await,
+            None => {
+                write::patch(&self.cluster.api, self.resource, self.entry, &self.object, write)
+                    .await
+            }
         };
         match written {
             Ok(stored) => {
@@ -392,7 +420,8 @@ impl<'a> Pass<'a> {
                 Ok(())
             }
             Err(failure) => {
-                let recovery = self.planner(|planner, object| planner.write_failed(write, object, &failure));
+                let recovery =
+                    self.planner(|planner, object| planner.write_failed(write, object, &failure));
                 self.worker_state.stale = recovery != Recovery::Replan;
                 Err((failure, recovery))
             }
@@ -412,7 +441,9 @@ impl<'a> Pass<'a> {
                 }
             }
             Err(failure) => {
-                return Err(self.planner(|planner, object| planner.read_failed(object.uid(), &failure)));
+                return Err(
+                    self.planner(|planner, object| planner.read_failed(object.uid(), &failure))
+                );
             }
         }
         self.worker_state.stale = false;

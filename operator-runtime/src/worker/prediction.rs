@@ -1,5 +1,5 @@
-//! A pass for `plan`. It takes the same steps as any other, but calls only handlers that are `plannable`, and keeps
-//! the states that its writes would lead to in memory.
+//! A pass for `plan`. It takes the same steps as any other, but calls only handlers that are
+//! `plannable`, and keeps the states that its writes would lead to in memory.
 
 use std::{sync::Arc, time::Duration};
 
@@ -9,7 +9,8 @@ use operator_core::{
     object::Object,
     patch,
     plan::{
-        Cause, FaultKind, GAVE_UP, Handler, HandlerIndex, Kind, Notice, Outcome, Run, Severity, State, Write,
+        Cause, FaultKind, GAVE_UP, Handler, HandlerIndex, Kind, Notice, Outcome, Run, Severity,
+        State, Write,
     },
     redact::Scrubber,
     resource::Version,
@@ -63,7 +64,9 @@ pub(crate) async fn predict(
     match pass.run().await {
         End::Rest(_) | End::Forget => {}
         End::Wait(_) => pass.cannot_predict("what follows a write or a read that failed".into()),
-        End::Yield => pass.cannot_predict("its handlers keep changing it, or have many steps".into()),
+        End::Yield => {
+            pass.cannot_predict("its handlers keep changing it, or have many steps".into())
+        }
     }
     pass.note_later_runs();
     let last = pass.object.clone();
@@ -74,7 +77,8 @@ impl Prediction {
     pub(super) fn note(&mut self, Notice { severity, reason, handler, message, .. }: Notice) {
         // A handler's failure is noted with its outcome, without the time of its next attempt.
         if severity > Severity::Info && !["HandlerFailed", GAVE_UP].contains(&reason) {
-            self.problems.push(handler.map_or(message.clone(), |handler| format!("{handler}: {message}")));
+            self.problems
+                .push(handler.map_or(message.clone(), |handler| format!("{handler}: {message}")));
         }
     }
 }
@@ -113,7 +117,9 @@ impl Pass<'_> {
         match states.iter().find(|(id, _)| self.env.states.types().all(|known| known != *id)) {
             _ if matches!(function.handler.kind, Kind::Daemon { .. }) => Some("is a daemon".into()),
             _ if !function.is_plannable() => Some("is not `plannable`".into()),
-            Some((_, name)) => Some(format!("needs `State<{name}>`, whose start-up handler did not run")),
+            Some((_, name)) => {
+                Some(format!("needs `State<{name}>`, whose start-up handler did not run"))
+            }
             None => None,
         }
     }
@@ -132,15 +138,20 @@ impl Pass<'_> {
         false
     }
 
-    /// Calls the handler. One that writes is called again, to find the values that differ from call to call.
+    /// Calls the handler. One that writes is called again, to find the values that differ from call
+    /// to call.
     pub(super) async fn try_out(&mut self, mut call: Call) -> (Context, Outcome) {
-        call.run.time_limit = Some(call.run.time_limit.map_or(LONGEST_CALL, |limit| limit.min(LONGEST_CALL)));
+        call.run.time_limit =
+            Some(call.run.time_limit.map_or(LONGEST_CALL, |limit| limit.min(LONGEST_CALL)));
         let writes = DryRun::count();
         let (context, outcome) = self.attend(call.clone()).await;
         let (key, results) = (&call.key, |outcome: &Outcome| format!("{:?}", outcome.patches));
         match &outcome.fault {
             Some(fault) if matches!(fault.kind, FaultKind::Waiting(_)) => {
-                self.cannot_predict(format!("what {key} does after it has waited: {}", fault.message));
+                self.cannot_predict(format!(
+                    "what {key} does after it has waited: {}",
+                    fault.message
+                ));
             }
             Some(fault) => {
                 self.cannot_predict(format!("what {key} does after its failure"));
@@ -150,22 +161,31 @@ impl Pass<'_> {
             }
             None => {}
         }
-        let is_sound = outcome.fault.as_ref().is_none_or(|fault| matches!(fault.kind, FaultKind::Waiting(_)));
+        let is_sound =
+            outcome.fault.as_ref().is_none_or(|fault| matches!(fault.kind, FaultKind::Waiting(_)));
         // A deletion carries no value, and the second call would find the child gone.
         if is_sound
             && call.run.cause != Cause::Delete
             && (DryRun::count() > writes || !outcome.patches.is_empty())
         {
             let (_, again) = DryRun::repeating(self.attend(call.clone())).await;
-            if outcome.fault.is_none() && again.fault.is_none() && results(&again) != results(&outcome) {
-                self.cannot_predict(format!("the result of {key}, which differs from call to call"));
+            if outcome.fault.is_none()
+                && again.fault.is_none()
+                && results(&again) != results(&outcome)
+            {
+                self.cannot_predict(format!(
+                    "the result of {key}, which differs from call to call"
+                ));
             }
         }
-        self.prediction.iter_mut().for_each(|prediction| prediction.scrubber.extend(context.scrubber()));
+        self.prediction
+            .iter_mut()
+            .for_each(|prediction| prediction.scrubber.extend(context.scrubber()));
         (context, outcome)
     }
 
-    /// The state after `write`. The server checks it as a whole, since it has stored none of the earlier writes.
+    /// The state after `write`. The server checks it as a whole, since it has stored none of the
+    /// earlier writes.
     pub(super) async fn write_in_memory(
         &mut self,
         live: &Object,
@@ -173,7 +193,8 @@ impl Pass<'_> {
     ) -> Result<StoredObject, Failure> {
         let mut next = self.object.value().clone();
         patch::merge(&mut next, &write.patch);
-        let has_status_apart = self.resource.served().is_some_and(|served| served.status_subresource);
+        let has_status_apart =
+            self.resource.served().is_some_and(|served| served.status_subresource);
         let is_sent = |key: &String| !has_status_apart || (key == "status") == write.to_status();
         if !write.is_for_record()
             && !self.prediction.as_ref().is_some_and(|it| it.is_status_unknown && write.to_status())
@@ -182,7 +203,10 @@ impl Pass<'_> {
             if let Some(body) = body.as_object_mut() {
                 body.retain(|key, _| is_sent(key));
             }
-            patch::merge(&mut body, &json!({"metadata": {"uid": live.uid(), "resourceVersion": null}}));
+            patch::merge(
+                &mut body,
+                &json!({"metadata": {"uid": live.uid(), "resourceVersion": null}}),
+            );
             let path = self.resource.id.object_path(self.entry.namespace(), self.entry.name());
             let path = if write.to_status() { path + "/status" } else { path };
             let reply = json::parse(self.cluster.api.write(Verb::DryMerge, &path, &body).await?);
@@ -193,10 +217,16 @@ impl Pass<'_> {
             next.extend(reply.into_iter().filter(|(key, _)| is_sent(key)));
         }
         // A dry run keeps the `resourceVersion`, and the planner would take its reply for no news.
-        let version = self.object.resource_version().parse().map_or(1, |number: u64| number + 1).to_string();
-        patch::merge(&mut next, &json!({"metadata": {"resourceVersion": version, "managedFields": null}}));
-        let stored =
-            StoredObject { json: next.to_string().into_bytes().into(), version: Version::parse(&version) };
+        let version =
+            self.object.resource_version().parse().map_or(1, |number: u64| number + 1).to_string();
+        patch::merge(
+            &mut next,
+            &json!({"metadata": {"resourceVersion": version, "managedFields": null}}),
+        );
+        let stored = StoredObject {
+            json: next.to_string().into_bytes().into(),
+            version: Version::parse(&version),
+        };
         self.entry.with_tracked(&self.uid, |tracked| tracked.newest = stored.clone());
         Ok(stored)
     }

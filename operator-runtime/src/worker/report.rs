@@ -12,7 +12,8 @@ use operator_core::{
 
 use crate::{EventPolicy, client::DryRun, cluster::Cluster, cluster::Resource, handler::span};
 
-/// Warns once about kopf's annotations, since `on::create` would run again for objects that kopf handled.
+/// Warns once about kopf's annotations, since `on::create` would run again for objects that kopf
+/// handled.
 pub(super) fn notice_kopf(cluster: &Cluster, resource: &Resource, object: &Object) {
     if resource.rules.kopf.is_none()
         && let Some(prefix) = kopf::prefix_on(object).filter(|_| resource.rules.acts())
@@ -47,6 +48,11 @@ pub(super) fn publish(cluster: &Cluster, resource: &Resource, object: &Object, n
         if warning {
             DryRun::warn(|| message.clone());
         }
-        cluster.recorder.post(Note { subject: Subject::of(object), warning, reason: reason.into(), message });
+        cluster.recorder.post(Note {
+            subject: Subject::of(object),
+            warning,
+            reason: reason.into(),
+            message,
+        });
     }
 }

@@ -1,4 +1,5 @@
-//! Reads an object in the API version of its record, after a release has moved its handlers to another.
+//! Reads an object in the API version of its record, after a release has moved its handlers to
+//! another.
 
 use operator_core::{
     failure::{Cause, Failure, Policy},
@@ -25,7 +26,9 @@ impl Pass<'_> {
                     && self.worker_state.version_reads < TRIES =>
             {
                 self.worker_state.version_reads += 1;
-                return Err(self.planner(|planner, object| planner.read_failed(object.uid(), &failure)));
+                return Err(
+                    self.planner(|planner, object| planner.read_failed(object.uid(), &failure))
+                );
             }
             Err(_) => Earlier::Same,
         };
@@ -41,14 +44,22 @@ impl Pass<'_> {
             RecordedIn::Version(version) => Some(version.to_string()),
             RecordedIn::Unknown => {
                 let whole = api.get_optional(&path(own)).await?.unwrap_or_default();
-                managed_fields::version_of_annotation(&whole, self.cluster.name.record()).map(str::to_owned)
+                managed_fields::version_of_annotation(&whole, self.cluster.name.record())
+                    .map(str::to_owned)
             }
         };
-        // Anybody who may edit the object can write the record, and the version becomes part of a URL.
-        let Some(version) = version.filter(|version| *version != own.version && is_dns_label(version)) else {
+        // Anybody who may edit the object can write the record, and the version becomes part of a
+        // URL.
+        let Some(version) =
+            version.filter(|version| *version != own.version && is_dns_label(version))
+        else {
             return Ok(Earlier::Same);
         };
-        match api.get(&path(&ResourceId { version, ..own.clone() })).await.map(|json| Object::parse(&json)) {
+        match api
+            .get(&path(&ResourceId { version, ..own.clone() }))
+            .await
+            .map(|json| Object::parse(&json))
+        {
             Ok(earlier) if earlier.uid() == &*self.uid => Ok(Earlier::Read(earlier.into())),
             Ok(_) => Ok(Earlier::Same),
             Err(failure) if *failure.cause() == Cause::NotServed => Ok(Earlier::NotServed),

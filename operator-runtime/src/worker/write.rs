@@ -31,7 +31,8 @@ pub(crate) async fn patch(
 
     let asked = LocalSeq::now();
     let operations = write.is_json_patch.then(|| json_patch::guarded(&write.patch, object.value()));
-    let (verb, body) = operations.as_ref().map_or((Verb::Merge, &write.patch), |all| (Verb::JsonPatch, all));
+    let (verb, body) =
+        operations.as_ref().map_or((Verb::Merge, &write.patch), |all| (Verb::JsonPatch, all));
     let reply = api.write(verb, &path, body).await;
     let looks_gone = |failure: &Failure| matches!(failure.cause(), Cause::Gone | Cause::NotServed);
     if write.to_status() && reply.as_ref().is_err_and(looks_gone) && entry.present().is_some() {
@@ -60,7 +61,8 @@ fn keep(
     reply: &[u8],
     asked: LocalSeq,
 ) -> Result<StoredObject, Failure> {
-    let raw = RawObject::parse(reply).filter(|raw| !raw.meta("uid").is_empty()).ok_or_else(garbled)?;
+    let raw =
+        RawObject::parse(reply).filter(|raw| !raw.meta("uid").is_empty()).ok_or_else(garbled)?;
     if raw.meta("uid") != uid {
         return Err(Failure::new(Cause::Gone, "the name now belongs to another object"));
     }

@@ -39,14 +39,15 @@ impl HarnessBuilder {
         Self { choice: ClusterChoice::Context(context.into()), ..self }
     }
 
-    /// Applies this YAML before the operator starts: another project's CRD, or objects that are there already.
+    /// Applies this YAML before the operator starts: another project's CRD, or objects that are
+    /// there already.
     pub fn given(mut self, yaml: impl Into<String>) -> Self {
         self.given.push(yaml.into());
         self
     }
 
-    /// Lets [workloads](Workloads) become ready by themselves, and [`Harness::settle`] wait for that. A cluster of
-    /// your own has nodes, so there it does nothing.
+    /// Lets [workloads](Workloads) become ready by themselves, and [`Harness::settle`] wait for
+    /// that. A cluster of your own has nodes, so there it does nothing.
     pub fn run_workloads(self) -> Self {
         Self { runs_workloads: true, ..self }
     }
@@ -77,7 +78,8 @@ impl HarnessBuilder {
         let workloads = Workloads::new(client.clone(), &namespace);
         let harness = Harness {
             runner: Mutex::default(),
-            running_workloads: (self.runs_workloads && cluster.plane().is_some()).then(|| workloads.run()),
+            running_workloads: (self.runs_workloads && cluster.plane().is_some())
+                .then(|| workloads.run()),
             workloads,
             proxy,
             cluster,
@@ -92,7 +94,10 @@ impl HarnessBuilder {
             log: Log::default(),
             patience: self.patience.unwrap_or(Duration::from_secs(60)),
         };
-        harness.objects::<Namespace>().create(json!({"metadata": {"name": harness.namespace}})).await?;
+        harness
+            .objects::<Namespace>()
+            .create(json!({"metadata": {"name": harness.namespace}}))
+            .await?;
         if !self.given.is_empty() {
             for crd in Observer::crds(&(harness.operator)()).doing("make the CRDs")? {
                 harness.apply(&crd.to_string()).await?;

@@ -20,7 +20,8 @@ pub(super) struct Checks {
     pub(super) most_points: Option<usize>,
 }
 
-// A panic in an invariant is caught and reported, and programs may rely on the builder having these.
+// A panic in an invariant is caught and reported, and programs may rely on the builder having
+// these.
 impl UnwindSafe for Checks {}
 impl RefUnwindSafe for Checks {}
 

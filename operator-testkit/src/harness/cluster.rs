@@ -24,11 +24,13 @@ pub(super) enum Cluster {
 impl Cluster {
     pub(super) async fn get(choice: ClusterChoice) -> Result<Self, Error> {
         static SHARED: OnceLock<Result<ControlPlane, Error>> = OnceLock::new();
-        let named = std::env::var("OPERATOR_TESTKIT_CONTEXT").ok().filter(|context| !context.is_empty());
+        let named =
+            std::env::var("OPERATOR_TESTKIT_CONTEXT").ok().filter(|context| !context.is_empty());
         let builder = ControlPlane::builder().garbage_collection_if_available();
         match (choice, named) {
             (ClusterChoice::Context(context), _) | (ClusterChoice::Shared, Some(context)) => {
-                let options = KubeConfigOptions { context: Some(context.clone()), ..Default::default() };
+                let options =
+                    KubeConfigOptions { context: Some(context.clone()), ..Default::default() };
                 let config = Config::from_kubeconfig(&options).await;
                 Ok(Self::Users(config.doing(format_args!("use the context {context:?}"))?.into()))
             }
@@ -45,8 +47,8 @@ impl Cluster {
         }
     }
 
-    /// Removes the webhook configurations that point to `url`. It blocks on its own thread, so `Drop` can
-    /// call it.
+    /// Removes the webhook configurations that point to `url`. It blocks on its own thread, so
+    /// `Drop` can call it.
     pub(super) fn remove_webhooks(&self, url: &str) {
         let remove = async {
             let client = match self {
@@ -65,9 +67,11 @@ impl Cluster {
             }
             Ok::<_, Error>(())
         };
-        let limited = async { tokio::time::timeout(std::time::Duration::from_secs(10), remove).await };
+        let limited =
+            async { tokio::time::timeout(std::time::Duration::from_secs(10), remove).await };
         let run = || plane::runtime().map(|runtime| runtime.block_on(limited));
-        // Errors are ignored: if the cluster is unreachable, leftover webhooks cannot break a later test.
+        // Errors are ignored: if the cluster is unreachable, leftover webhooks cannot break a later
+        // test.
         let _ = std::thread::scope(|scope| scope.spawn(run).join());
     }
 
@@ -78,9 +82,17 @@ impl Cluster {
             Self::Own(plane) => &**plane,
             Self::Users(config) => {
                 let (client, password) = (Client::try_from((**config).clone())?, plane::secret()?);
-                return Ok((client.clone(), FaultProxy::lending(client.clone(), &password).await?, password));
+                return Ok((
+                    client.clone(),
+                    FaultProxy::lending(client.clone(), &password).await?,
+                    password,
+                ));
             }
         };
-        Ok((plane.client()?, FaultProxy::start(plane).await?, plane.user(account).await?.token().into()))
+        Ok((
+            plane.client()?,
+            FaultProxy::start(plane).await?,
+            plane.user(account).await?.token().into(),
+        ))
     }
 }

@@ -27,8 +27,8 @@ use self::{
     runner::{Log, Runner},
 };
 use crate::{
-    ControlPlane, Error, Fault, FaultProxy, HandlerCall, Injected, RunningWorkloads, Workloads, error::Doing,
-    plane, until_within,
+    ControlPlane, Error, Fault, FaultProxy, HandlerCall, Injected, RunningWorkloads, Workloads,
+    error::Doing, plane, until_within,
 };
 
 type Build = Arc<dyn Fn() -> Operator + Send + Sync>;
@@ -40,7 +40,8 @@ const CRD_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Runs an operator in the test's process, in a namespace of its own, on a real control plane.
 ///
-/// The operator's CRDs are installed and its webhooks are served. It runs as one replica, with no election.
+/// The operator's CRDs are installed and its webhooks are served. It runs as one replica, with no
+/// election.
 ///
 /// ```no_run
 /// use k8s_openapi::api::core::v1::ConfigMap;
@@ -98,7 +99,9 @@ impl Harness {
     ///
     /// # Errors
     /// As [`HarnessBuilder::start`].
-    pub async fn start(operator: impl Fn() -> Operator + Send + Sync + 'static) -> Result<Self, Error> {
+    pub async fn start(
+        operator: impl Fn() -> Operator + Send + Sync + 'static,
+    ) -> Result<Self, Error> {
         Self::builder().start(operator).await
     }
 
@@ -127,21 +130,24 @@ impl Harness {
         self.cluster.plane()
     }
 
-    /// Waits until the operator has seen every change and has nothing to do. A handler that is being
-    /// retried counts as something to do; one that is parked, `Waiting` or due later does not.
+    /// Waits until the operator has seen every change and has nothing to do. A handler that is
+    /// being retried counts as something to do; one that is parked, `Waiting` or due later does
+    /// not.
     ///
     /// # Errors
-    /// When the time is up. The text shows the objects, their records and the end of the operator's log.
+    /// When the time is up. The text shows the objects, their records and the end of the operator's
+    /// log.
     pub async fn settle(&self) -> Result<(), Error> {
         self.rest(false).await
     }
 
-    /// Moves the operator's clock forward, and waits for the work that is then due. It first waits for the work
-    /// that is due now. The clock stays ahead through restarts.
+    /// Moves the operator's clock forward, and waits for the work that is then due. It first waits
+    /// for the work that is due now. The clock stays ahead through restarts.
     ///
-    /// Timers, back-offs, requeues, `deadline`, `debounce` and `Stop::sleep` follow it. `timeout`, `rate`, the API
-    /// server and a handler's own sleeps do not. A timer that is due many times over runs once. A daemon or a source
-    /// is woken but not waited for, and its sleep counts only what passes after it has begun.
+    /// Timers, back-offs, requeues, `deadline`, `debounce` and `Stop::sleep` follow it. `timeout`,
+    /// `rate`, the API server and a handler's own sleeps do not. A timer that is due many times
+    /// over runs once. A daemon or a source is woken but not waited for, and its sleep counts only
+    /// what passes after it has begun.
     ///
     /// # Errors
     /// As [`settle`](Self::settle), except that a handler may be failing.
@@ -169,7 +175,9 @@ impl Harness {
                 match self.workloads.step().await {
                     Ok(_) if self.workloads.writes() == writes => {}
                     Ok(_) => last.push(("workloads are still changing".into(), Value::Null)),
-                    Err(error) => last.push((format!("a workload cannot advance: {error}"), Value::Null)),
+                    Err(error) => {
+                        last.push((format!("a workload cannot advance: {error}"), Value::Null))
+                    }
                 }
             }
             (last.is_empty() || !self.is_running()).then_some(())
@@ -180,10 +188,13 @@ impl Harness {
             Ok(()) if self.is_running() => Ok(()),
             Ok(()) => Err(self.failure("the operator is not running", &[])),
             Err(error) => {
-                let failed =
-                    self.calls().into_iter().rev().find_map(|call| Some((call.handler, call.error?)));
-                let cause =
-                    failed.map(|(handler, error)| format!("; the last error was of {handler}: {error}"));
+                let failed = self
+                    .calls()
+                    .into_iter()
+                    .rev()
+                    .find_map(|call| Some((call.handler, call.error?)));
+                let cause = failed
+                    .map(|(handler, error)| format!("; the last error was of {handler}: {error}"));
                 Err(self.failure(
                     format!("{error}: {}{}", reasons.join("; "), cause.unwrap_or_default()),
                     &objects,
@@ -213,7 +224,8 @@ impl Harness {
         self.end(true).await
     }
 
-    /// Ends the operator as kill -9 would: running handlers are dropped, and nothing more is written.
+    /// Ends the operator as kill -9 would: running handlers are dropped, and nothing more is
+    /// written.
     ///
     /// # Errors
     /// If it had ended with an error.
@@ -244,10 +256,13 @@ impl Harness {
         let (kubeconfig, interceptor) = (self.proxy.config(&self.token), self.interceptor.clone());
         let connect = move || {
             let client = plane::client(kubeconfig)?;
-            Ok(interceptor.into_iter().fold(client, |client, interceptor| interceptor.for_operator(client)))
+            Ok(interceptor
+                .into_iter()
+                .fold(client, |client, interceptor| interceptor.for_operator(client)))
         };
         *self.runner.lock() = Some(Runner::spawn(operator, connect, self.log.clone())?);
-        let started = async || (!self.has_runner() || self.observer.readiness().is_ok()).then_some(());
+        let started =
+            async || (!self.has_runner() || self.observer.readiness().is_ok()).then_some(());
         let limit = self.patience.max(START_TIMEOUT);
         if let Err(error) = until_within(limit, "the operator to start", started).await {
             let report = self.observer.readiness().err().unwrap_or_default();
@@ -285,8 +300,8 @@ impl Harness {
         self.log.last(usize::MAX)
     }
 
-    /// Deletes the namespace while the operator can still release its finalizers, and then stops the
-    /// operator. A control plane of the testkit's needs none of that.
+    /// Deletes the namespace while the operator can still release its finalizers, and then stops
+    /// the operator. A control plane of the testkit's needs none of that.
     ///
     /// # Errors
     /// If the namespace does not go.
@@ -320,12 +335,20 @@ impl Harness {
                 });
             }
             let yaml = |value: &Value| {
-                serde_saphyr::to_string(value).doing("show it").unwrap_or_else(|error| error.to_string())
+                serde_saphyr::to_string(value)
+                    .doing("show it")
+                    .unwrap_or_else(|error| error.to_string())
             };
-            let record: String =
-                if records.is_empty() { "none\n".into() } else { records.iter().map(yaml).collect() };
+            let record: String = if records.is_empty() {
+                "none\n".into()
+            } else {
+                records.iter().map(yaml).collect()
+            };
             let _ = write!(text, "\n\n--- the object\n{}\n--- its record\n{record}", yaml(&object));
         }
-        Error::Other(format!("{text}\n--- the end of the operator's log\n{}", self.log.last(LOG_LINES_SHOWN)))
+        Error::Other(format!(
+            "{text}\n--- the end of the operator's log\n{}",
+            self.log.last(LOG_LINES_SHOWN)
+        ))
     }
 }

@@ -29,15 +29,19 @@ impl Harness {
     pub async fn apply(&self, yaml: &str) -> Result<(), Error> {
         let documents: Vec<Value> = serde_saphyr::from_multiple(yaml).doing("read the YAML")?;
         for object in documents.into_iter().filter(|object| !object.is_null()) {
-            let (Some(api_version), Some(kind), Some(name)) =
-                (object["apiVersion"].as_str(), object["kind"].as_str(), object["metadata"]["name"].as_str())
-            else {
+            let (Some(api_version), Some(kind), Some(name)) = (
+                object["apiVersion"].as_str(),
+                object["kind"].as_str(),
+                object["metadata"]["name"].as_str(),
+            ) else {
                 let why = "each object needs an apiVersion, a kind and a metadata.name";
                 return Err(Error::Other(why.into()));
             };
-            if object["metadata"]["namespace"].as_str().is_some_and(|named| named != self.namespace) {
+            if object["metadata"]["namespace"].as_str().is_some_and(|named| named != self.namespace)
+            {
                 return Err(Error::Other(format!(
-                    "{kind} {name} names a namespace; leave that out, and it goes into the test's own"
+                    "{kind} {name} names a namespace; leave that out, and it goes into the test's \
+                     own"
                 )));
             }
             let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
@@ -46,8 +50,11 @@ impl Harness {
             let what = format!("{api_version} {kind} to be served");
             let discover = async || pinned_kind(&self.client, &wanted).await.ok();
             let (resource, abilities) = until_within(super::CRD_TIMEOUT, &what, discover).await?;
-            let namespace = (abilities.scope == Scope::Namespaced).then_some(self.namespace.as_str());
-            Objects::new(self.client(), DynamicObject::url_path(&resource, namespace)).apply(object).await?;
+            let namespace =
+                (abilities.scope == Scope::Namespaced).then_some(self.namespace.as_str());
+            Objects::new(self.client(), DynamicObject::url_path(&resource, namespace))
+                .apply(object)
+                .await?;
         }
         Ok(())
     }
@@ -61,15 +68,16 @@ impl Harness {
         name: &str,
     ) -> Result<K, Error> {
         let object = self.objects::<K>().get(name).await?;
-        let object =
-            object.ok_or_else(|| self.failure(format!("there is no {} {name}", K::kind(&())), &[]))?;
+        let object = object
+            .ok_or_else(|| self.failure(format!("there is no {} {name}", K::kind(&())), &[]))?;
         serde_json::from_value(object).doing(format_args!("decode {} {name}", K::kind(&())))
     }
 
     /// Waits until the object exists and `holds`.
     ///
     /// # Errors
-    /// When the time is up. The text shows the object, its record and the end of the operator's log.
+    /// When the time is up. The text shows the object, its record and the end of the operator's
+    /// log.
     pub async fn until<K: Resource<DynamicType = ()> + DeserializeOwned + 'static>(
         &self,
         name: &str,
@@ -83,7 +91,10 @@ impl Harness {
     ///
     /// # Errors
     /// As [`until`](Self::until).
-    pub async fn until_gone<K: Resource<DynamicType = ()> + 'static>(&self, name: &str) -> Result<(), Error> {
+    pub async fn until_gone<K: Resource<DynamicType = ()> + 'static>(
+        &self,
+        name: &str,
+    ) -> Result<(), Error> {
         self.wait::<K, _>(name, "to be gone", |object| object.is_none().then_some(())).await
     }
 
@@ -94,7 +105,9 @@ impl Harness {
         check: impl Fn(Option<Value>) -> Option<T>,
     ) -> Result<T, Error> {
         let (objects, what) = (self.objects::<K>(), format!("{} {name} {state}", K::kind(&())));
-        match until_within(self.patience, &what, async || check(objects.get(name).await.ok()?)).await {
+        match until_within(self.patience, &what, async || check(objects.get(name).await.ok()?))
+            .await
+        {
             Ok(found) => Ok(found),
             Err(error) => Err(match objects.get(name).await? {
                 Some(object) => self.failure(error, &[object]),
@@ -108,8 +121,10 @@ impl Harness {
     /// # Errors
     /// If the server refuses.
     pub async fn events(&self) -> Result<Vec<Event>, Error> {
-        let mut events =
-            Api::<Event>::namespaced(self.client(), &self.namespace).list(&Default::default()).await?.items;
+        let mut events = Api::<Event>::namespaced(self.client(), &self.namespace)
+            .list(&Default::default())
+            .await?
+            .items;
         events.sort_by_key(|event| {
             event.metadata.resource_version.as_ref().and_then(|version| version.parse::<u64>().ok())
         });

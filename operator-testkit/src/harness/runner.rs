@@ -67,13 +67,17 @@ impl Runner {
             }
         };
         let thread = std::thread::Builder::new().name("operator".into()).spawn(move || {
-            let mut levels =
-                EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();
+            let mut levels = EnvFilter::builder()
+                .with_default_directive(LevelFilter::INFO.into())
+                .from_env_lossy();
             // kube's client logs whole responses.
             if let Ok(quiet) = "kube_client=off".parse() {
                 levels = levels.add_directive(quiet);
             }
-            let lines = tracing_subscriber::fmt().with_env_filter(levels).with_ansi(false).with_target(false);
+            let lines = tracing_subscriber::fmt()
+                .with_env_filter(levels)
+                .with_ansi(false)
+                .with_target(false);
             let _subscribed =
                 tracing::subscriber::set_default(lines.with_writer(move || log.clone()).finish());
             let runtime = plane::runtime()?;

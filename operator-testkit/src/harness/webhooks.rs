@@ -9,20 +9,26 @@ use crate::{Error, Objects, until};
 pub(super) const KINDS: [&str; 2] = ["mutating", "validating"];
 
 pub(super) fn configurations(client: &Client, kind: &str) -> Objects {
-    Objects::new(client.clone(), format!("/apis/admissionregistration.k8s.io/v1/{kind}webhookconfigurations"))
+    Objects::new(
+        client.clone(),
+        format!("/apis/admissionregistration.k8s.io/v1/{kind}webhookconfigurations"),
+    )
 }
 
-/// A process that another thread is starting holds a copy of the last run's listener until it calls `exec`.
+/// A process that another thread is starting holds a copy of the last run's listener until it calls
+/// `exec`.
 pub(super) async fn until_closed(port: u16) -> Result<(), Error> {
     let is_closed = async || TcpStream::connect(("127.0.0.1", port)).await.is_err().then_some(());
     until(&format!("port {port} to be free for the webhooks"), is_closed).await
 }
 
-/// The API server uses a configuration a moment after it has stored it. It takes those of one kind in order, so
-/// once it uses a new one, which fails only our own dry run, it uses the operator's too.
+/// The API server uses a configuration a moment after it has stored it. It takes those of one kind
+/// in order, so once it uses a new one, which fails only our own dry run, it uses the operator's
+/// too.
 pub(super) async fn until_in_effect(client: &Client, port: u16) -> Result<(), Error> {
     // In `default`, where the operator's webhooks do not apply.
-    let templates = Objects::new(client.clone(), "/api/v1/namespaces/default/podtemplates?dryRun=All");
+    let templates =
+        Objects::new(client.clone(), "/api/v1/namespaces/default/podtemplates?dryRun=All");
     for kind in KINDS {
         let name = format!("probe-{:x}.testkit.invalid", fastrand::u64(..));
         let (all, labels) = (configurations(client, kind), json!({&name: ""}));

@@ -1,4 +1,5 @@
-//! Stands in for the kubelet and the workload controllers, which a control plane without nodes lacks.
+//! Stands in for the kubelet and the workload controllers, which a control plane without nodes
+//! lacks.
 
 mod stateful_set;
 mod status;
@@ -29,10 +30,11 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 const KINDS: [&str; 5] = ["Deployment", "StatefulSet", "DaemonSet", "Job", "Pod"];
 const STORAGE_CLASS: &str = "operator-testkit";
 
-/// Plays the kubelet and the workload controllers in one namespace: Deployments, StatefulSets, DaemonSets and
-/// Pods become ready, Jobs complete, and volume claims are bound. No container runs.
+/// Plays the kubelet and the workload controllers in one namespace: Deployments, StatefulSets,
+/// DaemonSets and Pods become ready, Jobs complete, and volume claims are bound. No container runs.
 ///
-/// Only a StatefulSet gets pods, and volume claims that can grow. For the other kinds, only the status is written.
+/// Only a StatefulSet gets pods, and volume claims that can grow. For the other kinds, only the
+/// status is written.
 ///
 /// ```no_run
 /// # use k8s_openapi::api::{apps::v1::StatefulSet, batch::v1::Job};
@@ -78,7 +80,8 @@ impl Workloads {
         }))
     }
 
-    /// Takes a [`step`](Self::step) two to ten times a second, in a task. A step that fails is logged and tried again.
+    /// Takes a [`step`](Self::step) two to ten times a second, in a task. A step that fails is
+    /// logged and tried again.
     pub fn run(&self) -> RunningWorkloads {
         let workloads = self.clone();
         RunningWorkloads(tokio::spawn(async move {
@@ -116,22 +119,29 @@ impl Workloads {
         result.map(|()| self.writes() != before)
     }
 
-    /// Makes one workload ready, or a Job complete, as soon as it exists. It ends the effect of [`fail`](Self::fail).
+    /// Makes one workload ready, or a Job complete, as soon as it exists. It ends the effect of
+    /// [`fail`](Self::fail).
     ///
     /// # Errors
-    /// If `K` is no workload, the object does not appear within a minute, or it has ended the other way already.
+    /// If `K` is no workload, the object does not appear within a minute, or it has ended the other
+    /// way already.
     pub async fn succeed<K: Resource<DynamicType = ()>>(&self, name: &str) -> Result<(), Error> {
         self.0.failures.lock().remove(&(K::kind(&()).into(), name.into()));
         self.finish(&K::kind(&()), name).await
     }
 
     /// Makes one workload fail with `message` as soon as it exists, and at each step until
-    /// [`succeed`](Self::succeed). A Deployment exceeds its progress deadline, a Job its back-off limit, and a Pod
-    /// crashes. StatefulSets and DaemonSets have no failed state, so their pods stay unready.
+    /// [`succeed`](Self::succeed). A Deployment exceeds its progress deadline, a Job its back-off
+    /// limit, and a Pod crashes. StatefulSets and DaemonSets have no failed state, so their pods
+    /// stay unready.
     ///
     /// # Errors
     /// As `succeed`.
-    pub async fn fail<K: Resource<DynamicType = ()>>(&self, name: &str, message: &str) -> Result<(), Error> {
+    pub async fn fail<K: Resource<DynamicType = ()>>(
+        &self,
+        name: &str,
+        message: &str,
+    ) -> Result<(), Error> {
         self.0.failures.lock().insert((K::kind(&()).into(), name.into()), message.into());
         let failed = self.finish(&K::kind(&()), name).await;
         // A Job stays failed by itself, and its replacement should get a new chance.
@@ -143,18 +153,24 @@ impl Workloads {
 
     async fn finish(&self, kind: &str, name: &str) -> Result<(), Error> {
         if !KINDS.contains(&kind) {
-            return Err(Error::Other(format!("a {kind} is no workload; use one of {}", KINDS.join(", "))));
+            return Err(Error::Other(format!(
+                "a {kind} is no workload; use one of {}",
+                KINDS.join(", ")
+            )));
         }
         let is_done = async || {
             let (_turn, before) = (self.0.turn.lock().await, self.writes());
             let Some(object) = self.of_kind(kind).get(name).await? else { return Ok(false) };
             let is_to_fail = self.failure(kind, name).is_some();
-            if status::has_failed(kind, &object).is_some_and(|has_failed| has_failed != is_to_fail) {
+            if status::has_failed(kind, &object).is_some_and(|has_failed| has_failed != is_to_fail)
+            {
                 return Err(Error::Other(format!(
                     "the {kind} {name} has ended the other way already; only a new one can differ"
                 )));
             }
-            self.advance(kind, &object, &self.pods_for(kind).await?).await.map(|()| self.writes() == before)
+            self.advance(kind, &object, &self.pods_for(kind).await?)
+                .await
+                .map(|()| self.writes() == before)
         };
         until(&format!("the {kind} {name}"), async || {
             is_done().await.map(|done| done.then_some(())).transpose()
@@ -204,8 +220,9 @@ impl Workloads {
             "Job" => status::job(object, failure),
             _ => status::pod(
                 object,
-                failure
-                    .or_else(|| self.failure("StatefulSet", stateful_set::owner(object)?["name"].as_str()?)),
+                failure.or_else(|| {
+                    self.failure("StatefulSet", stateful_set::owner(object)?["name"].as_str()?)
+                }),
             ),
         };
         self.set_status(&self.of_kind(kind), object, status).await
@@ -237,7 +254,12 @@ impl Workloads {
         .await
     }
 
-    async fn set_status(&self, objects: &Objects, object: &Value, status: Value) -> Result<(), Error> {
+    async fn set_status(
+        &self,
+        objects: &Objects,
+        object: &Value,
+        status: Value,
+    ) -> Result<(), Error> {
         if status::contains(&object["status"], &status) {
             return Ok(());
         }

@@ -31,9 +31,11 @@ fn revision(set: &Value) -> String {
 impl Workloads {
     /// Deletes the pods whose StatefulSet is gone.
     pub(super) async fn collect_pods(&self) -> Result<(), Error> {
-        let (pods, sets) = (self.objects::<Pod>().list().await?, self.objects::<StatefulSet>().list().await?);
-        for pod in
-            pods.iter().filter(|pod| owner(pod).is_some() && !sets.iter().any(|set| is_owned_by(pod, set)))
+        let (pods, sets) =
+            (self.objects::<Pod>().list().await?, self.objects::<StatefulSet>().list().await?);
+        for pod in pods
+            .iter()
+            .filter(|pod| owner(pod).is_some() && !sets.iter().any(|set| is_owned_by(pod, set)))
         {
             self.delete_pod(pod).await?;
         }
@@ -63,23 +65,35 @@ impl Workloads {
         if self.writes() != before {
             return Ok(());
         }
-        self.set_status(&self.objects::<StatefulSet>(), set, status::stateful_set(set, ready, &revision(set)))
-            .await
+        self.set_status(
+            &self.objects::<StatefulSet>(),
+            set,
+            status::stateful_set(set, ready, &revision(set)),
+        )
+        .await
     }
 
-    async fn advance_pod(&self, set: &Value, pod_name: &str, pod: Option<&Value>) -> Result<(), Error> {
+    async fn advance_pod(
+        &self,
+        set: &Value,
+        pod_name: &str,
+        pod: Option<&Value>,
+    ) -> Result<(), Error> {
         let mut volumes = Vec::new();
         for template in items(&set["spec"]["volumeClaimTemplates"]) {
             let (claims, claim_name) =
                 (self.objects::<PersistentVolumeClaim>(), format!("{}-{pod_name}", name(template)));
-            let metadata = json!({"name": claim_name, "labels": set["spec"]["selector"]["matchLabels"]});
+            let metadata =
+                json!({"name": claim_name, "labels": set["spec"]["selector"]["matchLabels"]});
             match claims.get(&claim_name).await? {
                 Some(claim) => self.bind(&claim).await?,
-                None => {
-                    self.count(claims.create(json!({"metadata": metadata, "spec": template["spec"]})).await)?
-                }
+                None => self.count(
+                    claims.create(json!({"metadata": metadata, "spec": template["spec"]})).await,
+                )?,
             }
-            volumes.push(json!({"name": name(template), "persistentVolumeClaim": {"claimName": claim_name}}));
+            volumes.push(
+                json!({"name": name(template), "persistentVolumeClaim": {"claimName": claim_name}}),
+            );
         }
         let owners = json!([{"apiVersion": "apps/v1", "kind": "StatefulSet", "name": name(set), "uid": set["metadata"]["uid"], "controller": true}]);
         let pods = self.objects::<Pod>();
@@ -110,8 +124,13 @@ impl Workloads {
         }
         match pods.iter().find(|pod| is_owned_by(pod, set)) {
             Some(pod) => {
-                self.update(&self.objects::<Pod>(), pod, "", json!({"metadata": {"ownerReferences": null}}))
-                    .await
+                self.update(
+                    &self.objects::<Pod>(),
+                    pod,
+                    "",
+                    json!({"metadata": {"ownerReferences": null}}),
+                )
+                .await
             }
             None => self.remove_finalizer(&self.objects::<StatefulSet>(), set, "orphan").await,
         }

@@ -35,7 +35,8 @@ pub(super) fn is_pod_ready(pod: &Value) -> bool {
 }
 
 fn is_true(object: &Value, kind: &str) -> bool {
-    items(&object["status"]["conditions"]).any(|found| found["type"] == kind && found["status"] == "True")
+    items(&object["status"]["conditions"])
+        .any(|found| found["type"] == kind && found["status"] == "True")
 }
 
 fn condition(kind: &str, holds: bool, reason: &str, message: Option<&str>) -> Value {
@@ -81,8 +82,8 @@ pub(super) fn job(job: &Value, failure: Option<String>) -> Value {
             .map(|kind| condition(kind, true, "BackoffLimitExceeded", failure.as_deref()));
         return json!({"startTime": time, "failed": 1, "conditions": conditions});
     }
-    let conditions =
-        ["SuccessCriteriaMet", "Complete"].map(|kind| condition(kind, true, "CompletionsReached", None));
+    let conditions = ["SuccessCriteriaMet", "Complete"]
+        .map(|kind| condition(kind, true, "CompletionsReached", None));
     json!({"startTime": time, "completionTime": time, "succeeded": job["spec"]["completions"].as_u64().unwrap_or(1), "conditions": conditions})
 }
 
@@ -100,8 +101,7 @@ pub(super) fn pod(pod: &Value, failure: Option<String>) -> Value {
     } else {
         json!({"waiting": {"reason": "CrashLoopBackOff", "message": failure}})
     };
-    let container =
-        |spec: &Value| json!({"name": spec["name"], "image": spec["image"], "ready": is_up, "state": state});
+    let container = |spec: &Value| json!({"name": spec["name"], "image": spec["image"], "ready": is_up, "state": state});
     let containers: Vec<_> = items(&pod["spec"]["containers"]).map(container).collect();
     json!({"phase": "Running", "conditions": [condition("Ready", is_up, "", None)], "containerStatuses": containers})
 }

@@ -84,13 +84,17 @@ async fn heat(
     figures.add("Peak memory (MiB)", side, rolled.peak.max(meter::peak_memory(&entrant.process)?));
     figures.add("Time to create (s)", side, seconds);
     figures.add("Requests for children that were right", side, needless as f64);
-    ensure!(side != Side::Sdk || needless == 0, "{needless} requests were for children that were right");
+    ensure!(
+        side != Side::Sdk || needless == 0,
+        "{needless} requests were for children that were right"
+    );
     Ok(created)
 }
 
 async fn children_of_one_parent(size: Size) -> Result<Growth> {
     let (mut command, mut arena) = (arena::sdk("family")?, Arena::new().await?);
-    let mut growth = Growth::from_idle("child of one parent", &mut arena, &mut command, &["things"]).await?;
+    let mut growth =
+        Growth::from_idle("child of one parent", &mut arena, &mut command, &["things"]).await?;
     arena.plane.back_up_etcd().await?;
     for children in [10, size.of(1000)] {
         arena.reset().await?;

@@ -101,7 +101,8 @@ pub async fn install_things(plane: &ControlPlane) -> Result<()> {
     );
     let version = json!({"name": "v1", "served": true, "storage": true, "subresources": {"status": {}}, "schema": {"openAPIV3Schema": schema}});
     let spec = json!({"group": "bench.example.com", "scope": "Namespaced", "names": {"kind": "Thing", "plural": "things"}, "versions": [version]});
-    let crds = Objects::new(plane.client()?, "/apis/apiextensions.k8s.io/v1/customresourcedefinitions");
+    let crds =
+        Objects::new(plane.client()?, "/apis/apiextensions.k8s.io/v1/customresourcedefinitions");
     crds.create(json!({"metadata": {"name": "things.bench.example.com"}, "spec": spec})).await?;
     Ok(())
 }
@@ -174,7 +175,11 @@ impl Arena {
         Ok(())
     }
 
-    pub async fn cost_to_converge(&mut self, command: &mut Command, objects: usize) -> Result<Cost> {
+    pub async fn cost_to_converge(
+        &mut self,
+        command: &mut Command,
+        objects: usize,
+    ) -> Result<Cost> {
         let mut entrant = self.enter(command).await?;
         self.until_converged(&mut entrant, objects).await?;
         Cost::of(&entrant.process)
@@ -187,8 +192,10 @@ impl Arena {
         let mut audit = BufReader::new(File::open(folder.with_file_name("audit.log"))?);
         audit.seek(SeekFrom::End(0))?;
         let began = SystemTime::now();
-        let process =
-            Process::spawn(command.env("KUBECONFIG", user.kubeconfig()), folder.with_file_name(name))?;
+        let process = Process::spawn(
+            command.env("KUBECONFIG", user.kubeconfig()),
+            folder.with_file_name(name),
+        )?;
         Ok(Entrant { process, began, user, audit, requests: 0 })
     }
 
@@ -196,7 +203,8 @@ impl Arena {
         self.plane.requests_by(&entrant.user.name())
     }
 
-    /// Waits until the entrant has fallen silent and come to rest, and `objects` Things have the right status.
+    /// Waits until the entrant has fallen silent and come to rest, and `objects` Things have the
+    /// right status.
     pub async fn until_converged(&self, entrant: &mut Entrant, objects: usize) -> Result<()> {
         self.until_status_is_above(0, entrant, objects).await
     }

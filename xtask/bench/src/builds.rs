@@ -40,7 +40,8 @@ impl Build {
     /// Built once in a run, so that an edit meanwhile cannot change what is measured.
     pub fn executable(self, name: &str) -> Result<PathBuf> {
         static BUILT: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
-        let (path, mut built) = (self.path(name), BUILT.lock().unwrap_or_else(PoisonError::into_inner));
+        let (path, mut built) =
+            (self.path(name), BUILT.lock().unwrap_or_else(PoisonError::into_inner));
         if !built.contains(&path) || !path.exists() {
             built.insert(self.build(name)?);
         }
@@ -78,13 +79,15 @@ pub fn measure() -> Result<String> {
         let _ = fs::remove_dir_all(build.target());
         let began = Instant::now();
         let executable = build.build(name)?;
-        let (seconds, stripped) = (began.elapsed().as_secs_f64(), executable.with_extension("stripped"));
+        let (seconds, stripped) =
+            (began.elapsed().as_secs_f64(), executable.with_extension("stripped"));
         ensure!(
             Command::new("strip").arg("-o").arg(&stripped).arg(&executable).status()?.success(),
             "strip failed"
         );
-        let size =
-            |file| Ok::<_, anyhow::Error>(figure(fs::metadata(file)?.len() as f64 / f64::from(1 << 20)));
+        let size = |file| {
+            Ok::<_, anyhow::Error>(figure(fs::metadata(file)?.len() as f64 / f64::from(1 << 20)))
+        };
         rows.push(vec![label.into(), figure(seconds), size(executable)?, size(stripped)?]);
     }
     Ok(table(&rows))

@@ -43,7 +43,8 @@ impl Comparison {
     }
 
     pub fn table(&self, with_ratios: bool) -> String {
-        let header = ["", "This SDK", "kube-rs by hand", "Ratio (lowest to highest round)"].map(String::from);
+        let header = ["", "This SDK", "kube-rs by hand", "Ratio (lowest to highest round)"]
+            .map(String::from);
         let row = |(label, [ours, theirs]): &(String, [Vec<f64>; 2])| {
             [label.clone(), figure(median(ours)), figure(median(theirs)), ratio(ours, theirs)]
         };

@@ -1,4 +1,5 @@
-//! One object whose status another client keeps writing, and an operator that is far from the server.
+//! One object whose status another client keeps writing, and an operator that is far from the
+//! server.
 
 use std::time::{Duration, Instant};
 
@@ -21,16 +22,19 @@ pub async fn measure() -> Result<String> {
     let latency = proxy.inject(Fault::latency(LATENCY));
     let log = plane.kubeconfig().with_file_name("distant");
     let _operator = Process::spawn(command.env("KUBECONFIG", proxy.kubeconfig(&user)?), log)?;
-    until("the watch", async || plane.requests_by(&user.name()).into_iter().find(|it| it.verb == "watch"))
-        .await?;
+    until("the watch", async || {
+        plane.requests_by(&user.name()).into_iter().find(|it| it.verb == "watch")
+    })
+    .await?;
 
     let (mut lives, mut written, began) = (Vec::new(), 0_u32, Instant::now());
     let writing = async {
         let mut ticks = tokio::time::interval(Duration::from_secs(1) / WRITES_A_SECOND);
         loop {
             ticks.tick().await;
-            written +=
-                u32::from(things.patch("busy/status", json!({"status": {"foreign": written}})).await.is_ok());
+            written += u32::from(
+                things.patch("busy/status", json!({"status": {"foreign": written}})).await.is_ok(),
+            );
         }
     };
     let living = async {
@@ -40,11 +44,14 @@ pub async fn measure() -> Result<String> {
         anyhow::Ok(())
     };
     tokio::select! { done = living => done?, () = writing => {} }
-    let conflicts = plane.requests_by(&user.name()).iter().filter(|request| request.code == 409).count();
+    let conflicts =
+        plane.requests_by(&user.name()).iter().filter(|request| request.code == 409).count();
     ensure!(conflicts > 0 && latency.hits() > 0, "nothing got in the operator's way");
 
     let mut rows = vec![
-        ["Until its record is stored, or it is gone", "Median (s)", "Longest (s)"].map(String::from).into(),
+        ["Until its record is stored, or it is gone", "Median (s)", "Longest (s)"]
+            .map(String::from)
+            .into(),
     ];
     for (index, stage) in ["Create", "Update", "Delete"].into_iter().enumerate() {
         let mut times: Vec<_> = lives.iter().map(|life| life[index]).collect();
@@ -62,8 +69,9 @@ pub async fn measure() -> Result<String> {
 async fn life(things: &Objects) -> Result<[f64; 3]> {
     let is_handled = |size: u32| {
         move |thing: &Value| {
-            let record =
-                thing["metadata"]["annotations"]["bench.example.com/record"].as_str().unwrap_or_default();
+            let record = thing["metadata"]["annotations"]["bench.example.com/record"]
+                .as_str()
+                .unwrap_or_default();
             thing["status"]["size"] == size && record.contains("done") && !record.contains("open")
         }
     };

@@ -1,4 +1,5 @@
-//! How long `Harness::explore` takes for a new crate and for `database`, built as `cargo test` builds them.
+//! How long `Harness::explore` takes for a new crate and for `database`, built as `cargo test`
+//! builds them.
 
 use std::{fs, path::Path, time::Instant};
 
@@ -27,13 +28,22 @@ pub fn measure() -> Result<String> {
 fn row(label: &str, folder: &Path, arguments: &[&str]) -> Result<Vec<String>> {
     let test = || {
         let mut command = cargo::command();
-        command.current_dir(folder).env("CARGO_TARGET_DIR", cargo::target()).arg("test").args(arguments);
+        command
+            .current_dir(folder)
+            .env("CARGO_TARGET_DIR", cargo::target())
+            .arg("test")
+            .args(arguments);
         command
     };
     cargo::run(test().arg("--no-run"))?;
     let (began, output) = (Instant::now(), test().output()?);
     let (seconds, said) = (began.elapsed().as_secs_f64(), String::from_utf8_lossy(&output.stderr));
-    ensure!(output.status.success(), "{label} test failed:\n{}", String::from_utf8_lossy(&output.stdout));
-    let runs = said.split_once(" runs with a fault").and_then(|(before, _)| before.rsplit(' ').next());
+    ensure!(
+        output.status.success(),
+        "{label} test failed:\n{}",
+        String::from_utf8_lossy(&output.stdout)
+    );
+    let runs =
+        said.split_once(" runs with a fault").and_then(|(before, _)| before.rsplit(' ').next());
     Ok(vec![label.into(), runs.context("the test explored nothing")?.into(), figure(seconds)])
 }

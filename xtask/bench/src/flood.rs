@@ -36,16 +36,18 @@ pub async fn measure() -> Result<String> {
     entrant.poll().await?;
     entrant.process.kill();
     let requests = arena.requests(&entrant);
-    let waits = samples.iter().map(|(name, asked)| race::seconds_to_status(&requests, name, *asked));
+    let waits =
+        samples.iter().map(|(name, asked)| race::seconds_to_status(&requests, name, *asked));
     let waits = waits.collect::<Result<Vec<_>>>()?;
-    let waiting =
-        (FLOOD + SAMPLES).saturating_sub(requests.iter().filter(|request| request.is_write()).count());
+    let waiting = (FLOOD + SAMPLES)
+        .saturating_sub(requests.iter().filter(|request| request.is_write()).count());
     let [middle, longest] = [median(&waits), waits.iter().copied().fold(0.0, f64::max)].map(figure);
     ensure!(
         waiting >= LEAST_WAITING,
         "only {waiting} objects were left to wait, after waits of up to {longest} s"
     );
     Ok(format!(
-        "With at least {waiting} new objects waiting in one namespace, one in another has its status after {middle} s, and after {longest} s at most in {SAMPLES} tries.\n"
+        "With at least {waiting} new objects waiting in one namespace, one in another has its \
+         status after {middle} s, and after {longest} s at most in {SAMPLES} tries.\n"
     ))
 }

@@ -1,4 +1,5 @@
-//! What each further object costs. It goes step by step, since an average would hide growth behind fixed costs.
+//! What each further object costs. It goes step by step, since an average would hide growth behind
+//! fixed costs.
 
 use std::process::Command;
 

@@ -26,7 +26,10 @@ pub async fn measure(size: Size) -> Result<String> {
             .iter()
             .filter(|request| request.is_write() && request.code == 200)
             .count();
-        ensure!(landed == 2 * objects, "{landed} writes landed; each object needs a status and a record");
+        ensure!(
+            landed == 2 * objects,
+            "{landed} writes landed; each object needs a status and a record"
+        );
         let Cost { cpu, peak } = Cost::of(&entrant.process)?;
         cpus.push(cpu);
         peaks.push(peak);
@@ -34,6 +37,7 @@ pub async fn measure(size: Size) -> Result<String> {
     let [cpu, peak] = [median(&cpus), median(&peaks)].map(figure);
     let times = ratio(&peaks, &vec![objects as f64; size.rounds]);
     Ok(format!(
-        "{objects} objects take {cpu} s of CPU and at most {peak} MiB, which is {times} times their JSON.\n"
+        "{objects} objects take {cpu} s of CPU and at most {peak} MiB, which is {times} times \
+         their JSON.\n"
     ))
 }

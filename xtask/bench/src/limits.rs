@@ -52,15 +52,21 @@ async fn secrets(rows: &mut Rows) -> Result<Cost> {
     arena.must("secrets", 10_000, 20 << 10)?;
     for (handlers, side) in [("secrets", "server"), ("guarded_secrets", "client")] {
         let result = format!("{} MiB", figure(cost(&mut arena, handlers).await?.peak));
-        note(rows, format!("10,000 Secrets of 20 KiB that match nothing, filtered on the {side}"), result);
+        note(
+            rows,
+            format!("10,000 Secrets of 20 KiB that match nothing, filtered on the {side}"),
+            result,
+        );
     }
     Ok(idle)
 }
 
 async fn growth(most: usize, idle: Cost, rows: &mut Rows) -> Result<String> {
-    let mut all =
-        [(Contender::Reconcile, "object of `on::reconcile`"), (Contender::Create, "object of `on::create`")]
-            .map(|(contender, each)| (contender, Growth::new(each, idle)));
+    let mut all = [
+        (Contender::Reconcile, "object of `on::reconcile`"),
+        (Contender::Create, "object of `on::create`"),
+    ]
+    .map(|(contender, each)| (contender, Growth::new(each, idle)));
     for objects in [most / 10, most / 2, most] {
         let mut arena = Arena::with_things(objects, PAYLOAD).await?;
         for (contender, growth) in &mut all {
@@ -88,8 +94,9 @@ async fn rest_and_relist(
     note(rows, format!("{case} at rest"), format!("{millis} ms of CPU in {} s", REST.as_secs()));
 
     // A server that has been away may have lost history, so the operator lists again.
-    let lists =
-        |entrant: &Entrant| arena.requests(entrant).iter().filter(|request| request.verb == "list").count();
+    let lists = |entrant: &Entrant| {
+        arena.requests(entrant).iter().filter(|request| request.verb == "list").count()
+    };
     let pages = lists(entrant);
     arena.plane.start_api_server().await?;
     while lists(entrant) < pages + objects / LARGEST_PAGE {
@@ -98,11 +105,16 @@ async fn rest_and_relist(
     }
     meter::until_quiet(&entrant.process).await?;
     let [before, after] = [before.peak, Cost::of(&entrant.process)?.peak].map(figure);
-    note(rows, format!("{case} listed again"), format!("peak memory goes from {before} to {after} MiB"));
+    note(
+        rows,
+        format!("{case} listed again"),
+        format!("peak memory goes from {before} to {after} MiB"),
+    );
     Ok(())
 }
 
-/// From the leader's end until the standby has written the status of an object that was created then.
+/// From the leader's end until the standby has written the status of an object that was created
+/// then.
 async fn handovers(rows: &mut Rows) -> Result<()> {
     let (mut arena, mut command) = (Arena::new().await?, Contender::Reconcile.command(0)?);
     let (things, mut leader) = (arena.things()?, arena.enter(command.arg("--leader-elect")).await?);
@@ -128,8 +140,11 @@ async fn handovers(rows: &mut Rows) -> Result<()> {
             leader = standby;
         }
         waits.sort_by(f64::total_cmp);
-        let result =
-            format!("{} to {} s, in {HANDOVERS} tries", figure(waits[0]), figure(waits[HANDOVERS - 1]));
+        let result = format!(
+            "{} to {} s, in {HANDOVERS} tries",
+            figure(waits[0]),
+            figure(waits[HANDOVERS - 1])
+        );
         note(
             rows,
             format!("Handover after {signal}, with a few objects and the default Lease of 15 s"),

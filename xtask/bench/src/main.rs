@@ -109,8 +109,12 @@ async fn run(options: Options) -> Result<()> {
             Part::Application => {
                 let (comparison, growth) = application::measure(size).await?;
                 if options.write {
-                    let title = format!("{} parents with three children each", application::PARENTS);
-                    fs::write(cargo::root().join("docs/performance.svg"), chart::draw(&title, &comparison))?;
+                    let title =
+                        format!("{} parents with three children each", application::PARENTS);
+                    fs::write(
+                        cargo::root().join("docs/performance.svg"),
+                        chart::draw(&title, &comparison),
+                    )?;
                     write_block("README.md", "application", &comparison.table(false))?;
                 }
                 format!("{}\n{growth}", comparison.table(true))
@@ -119,8 +123,11 @@ async fn run(options: Options) -> Result<()> {
             Part::References => references::measure(size).await?,
             Part::Large => large::measure(size).await?,
             Part::Race => {
-                let contenders =
-                    if options.only.is_empty() { arena::Contender::value_variants() } else { &options.only };
+                let contenders = if options.only.is_empty() {
+                    arena::Contender::value_variants()
+                } else {
+                    &options.only
+                };
                 let results = race::run(contenders, size.of(OBJECTS), size.rounds).await?;
                 format!("{}\n{}", race::figures(&results), race::ratios(&results))
             }
@@ -144,7 +151,8 @@ fn write_block(file: &str, name: &str, figures: &str) -> Result<()> {
     let path = cargo::root().join(file);
     let (page, begin, end) =
         (fs::read_to_string(&path)?, format!("<!-- {name} -->\n"), format!("<!-- /{name} -->"));
-    let (before, rest) = page.split_once(&begin).with_context(|| format!("{file} has no {begin}"))?;
+    let (before, rest) =
+        page.split_once(&begin).with_context(|| format!("{file} has no {begin}"))?;
     let (_, after) = rest.split_once(&end).with_context(|| format!("{file} has no {end}"))?;
     Ok(fs::write(path, [before, &begin, figures, &end, after].concat())?)
 }
@@ -158,7 +166,10 @@ fn table(rows: &[Vec<String>]) -> String {
 
 /// Three significant digits, and no fraction for a count.
 fn figure(value: f64) -> String {
-    let decimals =
-        if value.fract() == 0.0 { 0.0 } else { (2.0 - value.abs().log10().floor()).clamp(0.0, 5.0) };
+    let decimals = if value.fract() == 0.0 {
+        0.0
+    } else {
+        (2.0 - value.abs().log10().floor()).clamp(0.0, 5.0)
+    };
     format!("{value:.*}", decimals as usize)
 }

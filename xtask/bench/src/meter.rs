@@ -25,7 +25,12 @@ impl Cost {
 /// User and system time together, in seconds.
 pub fn cpu(process: &Process) -> Result<f64> {
     let of_thread = |thread: fs::DirEntry| {
-        fs::read_to_string(thread.path().join("schedstat")).ok()?.split(' ').next()?.parse::<f64>().ok()
+        fs::read_to_string(thread.path().join("schedstat"))
+            .ok()?
+            .split(' ')
+            .next()?
+            .parse::<f64>()
+            .ok()
     };
     let of_live_threads: f64 =
         fs::read_dir(format!("/proc/{}/task", process.id()))?.flatten().filter_map(of_thread).sum();
@@ -64,13 +69,15 @@ pub async fn until_quiet(process: &Process) -> Result<()> {
 }
 
 pub fn machine() -> String {
-    let model = field("/proc/cpuinfo", "model name").unwrap_or_else(|| std::env::consts::ARCH.into());
+    let model =
+        field("/proc/cpuinfo", "model name").unwrap_or_else(|| std::env::consts::ARCH.into());
     let memory = field("/proc/meminfo", "MemTotal")
         .and_then(|size| size.trim_end_matches(" kB").parse::<f64>().ok())
         .unwrap_or_default();
     let cores = std::thread::available_parallelism().map_or(0, usize::from);
     format!(
-        "Hardware: {cores} cores ({model}) and {:.0} GiB, shared by etcd, kube-apiserver and the contender.",
+        "Hardware: {cores} cores ({model}) and {:.0} GiB, shared by etcd, kube-apiserver and the \
+         contender.",
         memory / f64::from(1 << 20)
     )
 }

@@ -31,10 +31,15 @@ pub async fn measure(size: Size) -> Result<String> {
         arena.until_converged(&mut entrant, parents).await?;
         let created = entrant.seconds_to_converge(&arena.requests(&entrant))?;
         drop(entrant);
-        let same = plan(&mut arena, &mut arena::sdk("application")?, "0 creations, 0 changes").await?;
+        let same =
+            plan(&mut arena, &mut arena::sdk("application")?, "0 creations, 0 changes").await?;
         let restarts = format!("{parents} pod restarts");
-        let next =
-            plan(&mut arena, arena::sdk("application")?.env("IMAGE", "example.com/app:2"), &restarts).await?;
+        let next = plan(
+            &mut arena,
+            arena::sdk("application")?.env("IMAGE", "example.com/app:2"),
+            &restarts,
+        )
+        .await?;
         rows.push(vec![parents.to_string(), figure(created), before, same, next]);
     }
     Ok(table(&rows))

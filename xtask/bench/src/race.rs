@@ -67,19 +67,23 @@ pub async fn run(contenders: &[Contender], objects: usize, rounds: usize) -> Res
     let (mut arena, mut results) = (Arena::with_things(objects, PAYLOAD).await?, Results::new());
     for round in 1..=rounds {
         // No ratio rests on these two.
-        let is_needed =
-            |contender| round == 1 || !matches!(contender, Contender::KubeRsStripped | Contender::Plain);
-        for (contender, command) in commands.iter_mut().filter(|(contender, _)| is_needed(*contender)) {
-            let figures =
-                heat(&mut arena, *contender, command, objects).await.with_context(|| contender.label())?;
+        let is_needed = |contender| {
+            round == 1 || !matches!(contender, Contender::KubeRsStripped | Contender::Plain)
+        };
+        for (contender, command) in
+            commands.iter_mut().filter(|(contender, _)| is_needed(*contender))
+        {
+            let figures = heat(&mut arena, *contender, command, objects)
+                .await
+                .with_context(|| contender.label())?;
             let shown: Vec<_> = figures
                 .iter()
                 .map(|(measure, value)| format!("{}: {}", measure.label(), figure(*value)))
                 .collect();
             eprintln!("round {round}, {}: {}", contender.label(), shown.join("; "));
-            figures
-                .into_iter()
-                .for_each(|(measure, value)| results.entry((*contender, measure)).or_default().push(value));
+            figures.into_iter().for_each(|(measure, value)| {
+                results.entry((*contender, measure)).or_default().push(value)
+            });
         }
     }
     Ok(results)
@@ -97,10 +101,14 @@ pub async fn create(things: &Objects, name: &str) -> Result<SystemTime> {
 }
 
 pub fn seconds_to_status(requests: &[Audited], name: &str, asked: SystemTime) -> Result<f64> {
-    let status = requests
-        .iter()
-        .find(|request| request.name == name && request.resource == "things/status" && request.code == 200);
-    Ok(status.with_context(|| format!("{name} got no status"))?.time.duration_since(asked)?.as_secs_f64())
+    let status = requests.iter().find(|request| {
+        request.name == name && request.resource == "things/status" && request.code == 200
+    });
+    Ok(status
+        .with_context(|| format!("{name} got no status"))?
+        .time
+        .duration_since(asked)?
+        .as_secs_f64())
 }
 
 async fn heat(
@@ -125,11 +133,15 @@ async fn heat(
     let requests = arena.requests(&entrant);
     let mut figures = vec![
         (Converge, entrant.seconds_to_converge(&requests)?),
-        (Writes, requests.iter().filter(|request| request.is_write()).count() as f64 / total as f64),
+        (
+            Writes,
+            requests.iter().filter(|request| request.is_write()).count() as f64 / total as f64,
+        ),
         (Throttled, requests.iter().filter(|request| request.code == 429).count() as f64),
     ];
     let Some(live) = live else { return Ok(figures) };
-    figures.extend(cost.into_iter().chain([(LiveWait, seconds_to_status(&requests, "live", live)?)]));
+    figures
+        .extend(cost.into_iter().chain([(LiveWait, seconds_to_status(&requests, "live", live)?)]));
 
     let mut samples = Vec::new();
     for name in (0..SAMPLES).map(|n| format!("sample-{n}")) {
@@ -173,16 +185,22 @@ pub fn figures(results: &Results) -> String {
 }
 
 pub fn ratios(results: &Results) -> String {
-    let header = ["Ratio (lowest to highest round)", "on::reconcile to kube-rs", "on::create to kopf"];
+    let header =
+        ["Ratio (lowest to highest round)", "on::reconcile to kube-rs", "on::create to kopf"];
     let mut rows = vec![header.map(String::from).to_vec()];
     for measure in [Cpu, Memory, Converge, LiveWait, RestartCpu, P50] {
         let values = |contender: Contender| results.get(&(contender, measure));
-        let compare =
-            |(ours, theirs)| values(ours).zip(values(theirs)).map(|(ours, theirs)| ratio(ours, theirs));
-        let pairs = [(Contender::Reconcile, Contender::KubeRs), (Contender::Create, Contender::Kopf)];
+        let compare = |(ours, theirs)| {
+            values(ours).zip(values(theirs)).map(|(ours, theirs)| ratio(ours, theirs))
+        };
+        let pairs =
+            [(Contender::Reconcile, Contender::KubeRs), (Contender::Create, Contender::Kopf)];
         let name = measure.label().split(" (").next().unwrap_or_default();
         rows.push(
-            [name.into()].into_iter().chain(pairs.map(|pair| compare(pair).unwrap_or_default())).collect(),
+            [name.into()]
+                .into_iter()
+                .chain(pairs.map(|pair| compare(pair).unwrap_or_default()))
+                .collect(),
         );
     }
     table(&rows)

@@ -36,7 +36,10 @@ async fn run(keep: bool) -> Result<()> {
         plane: &plane,
         executable: &executable,
         log: &scratch,
-        databases: Objects::new(plane.client()?, "/apis/example.com/v1/namespaces/default/databases"),
+        databases: Objects::new(
+            plane.client()?,
+            "/apis/example.com/v1/namespaces/default/databases",
+        ),
         workloads: Workloads::new(plane.client()?, "default"),
     };
     let waiting = progress::report("playing");
@@ -49,7 +52,8 @@ async fn run(keep: bool) -> Result<()> {
     if keep {
         let (_operator, _running) = (demo.start_operator()?, demo.workloads.run());
         println!(
-            "The plane, the operator and the stand-in for the kubelet stay up until Ctrl-C. In another terminal:\n"
+            "The plane, the operator and the stand-in for the kubelet stay up until Ctrl-C. In \
+             another terminal:\n"
         );
         println!("    export KUBECONFIG={}", plane.kubeconfig().display());
         println!("    alias kubectl={}", plane.kubectl()?.get_program().display());
@@ -71,7 +75,10 @@ impl Demo<'_> {
         let waiting = self.databases.until("orders", is_waiting).await?;
         println!("status: Ready=\"False\": {}", waiting["status"]["conditions"][0]["message"]);
 
-        heading("Playing the kubelet: there are no nodes, so the demo marks pods ready and Jobs complete");
+        heading(
+            "Playing the kubelet: there are no nodes, so the demo marks pods ready and Jobs \
+             complete",
+        );
         let _running = self.workloads.run();
         self.show(10).await?;
         let (secret, pod) = (self.uid("secrets/orders").await?, self.uid("pods/orders-0").await?);
@@ -102,20 +109,21 @@ impl Demo<'_> {
 
     async fn create(&self, size: u32) -> Result<Value> {
         let (metadata, spec) = (json!({"name": "orders"}), json!({"size": size}));
-        let orders =
-            json!({"apiVersion": "example.com/v1", "kind": "Database", "metadata": metadata, "spec": spec});
+        let orders = json!({"apiVersion": "example.com/v1", "kind": "Database", "metadata": metadata, "spec": spec});
         Ok(self.databases.create(orders).await?)
     }
 
     async fn plan(&self, mut operator: Process) -> Result<()> {
         heading(
-            "Stopping the operator, changing the version to 17.6, and asking `plan` what a start would do",
+            "Stopping the operator, changing the version to 17.6, and asking `plan` what a start \
+             would do",
         );
         operator.terminate();
         operator.exited().await?;
         self.databases.patch("orders", json!({"spec": {"version": "17.6"}})).await?;
         let mut command = Command::new(self.executable);
-        let output = command.args(["plan", "--kubeconfig"]).arg(self.plane.kubeconfig()).output()?;
+        let output =
+            command.args(["plan", "--kubeconfig"]).arg(self.plane.kubeconfig()).output()?;
         let plan = String::from_utf8_lossy(&output.stdout);
         print!("{plan}");
         ensure!(
@@ -146,7 +154,10 @@ impl Demo<'_> {
         let status = self.databases.until("orders", is_done).await?["status"].take();
         println!(
             "status: endpoint={} size={} version={} Ready={}",
-            status["endpoint"], status["size"], status["version"], status["conditions"][0]["status"]
+            status["endpoint"],
+            status["size"],
+            status["version"],
+            status["conditions"][0]["status"]
         );
         let claim = self.read("persistentvolumeclaims/data-orders-0").await?;
         let storage = &claim["spec"]["resources"]["requests"]["storage"];

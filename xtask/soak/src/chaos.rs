@@ -21,7 +21,8 @@ const REPLICAS: usize = 3;
 const SERVER_RESTARTS: &str = "server restarts";
 const RELEASES: &str = "releases and rollbacks";
 const LATENCY: Duration = Duration::from_millis(30);
-/// How long after its end an outage still holds writes up: a back-off, or the time to notice a dead connection.
+/// How long after its end an outage still holds writes up: a back-off, or the time to notice a dead
+/// connection.
 const RECOVERY: Duration = Duration::from_secs(3);
 const FAULTS: [&str; 9] = [
     RELEASES,
@@ -40,7 +41,8 @@ const FAULTS: [&str; 9] = [
 pub struct Break {
     pub process: u32,
     pub time: SystemTime,
-    /// For a freeze, when it ended. Under load, a thread can run on for a while after the signal was sent.
+    /// For a freeze, when it ended. Under load, a thread can run on for a while after the signal
+    /// was sent.
     pub thawed: Option<SystemTime>,
 }
 
@@ -77,8 +79,18 @@ impl<'a> Chaos<'a> {
         fs::write(journal, "")?;
         let (user, rng) = (plane.user("soak").await?, fastrand::Rng::with_seed(!seed));
         let (replicas, logs, breaks, outages, tokens, done) = Default::default();
-        let mut chaos =
-            Self { plane, user, rng, replicas, logs, breaks, outages, unasked_ends: 0, tokens, done };
+        let mut chaos = Self {
+            plane,
+            user,
+            rng,
+            replicas,
+            logs,
+            breaks,
+            outages,
+            unasked_ends: 0,
+            tokens,
+            done,
+        };
         chaos.renew_token().await?;
         for _ in 0..REPLICAS {
             let proxy = FaultProxy::start(plane).await?;
@@ -92,7 +104,9 @@ impl<'a> Chaos<'a> {
                 .env(subject::JOURNAL, journal)
                 .envs(broken.then_some((subject::BROKEN, "1")))
                 .env("KUBECONFIG", kubeconfig);
-            command.args(["--health-addr=off", "--lease-duration=6s", "--grace-period=5s"]).args(election);
+            command
+                .args(["--health-addr=off", "--lease-duration=6s", "--grace-period=5s"])
+                .args(election);
             let process = spawn(&mut command, plane, &mut chaos.logs)?;
             chaos.replicas.push(Replica {
                 process,
@@ -110,7 +124,10 @@ impl<'a> Chaos<'a> {
 
     async fn renew_token(&mut self) -> Result<()> {
         self.tokens += 1;
-        fs::write(self.file("token.new"), self.user.revocable_token(&self.tokens.to_string()).await?)?;
+        fs::write(
+            self.file("token.new"),
+            self.user.revocable_token(&self.tokens.to_string()).await?,
+        )?;
         Ok(fs::rename(self.file("token.new"), self.file("token"))?)
     }
 
@@ -127,7 +144,11 @@ impl<'a> Chaos<'a> {
     /// As the kubelet would.
     fn replace(&mut self, index: usize) -> Result<()> {
         let replica = &mut self.replicas[index];
-        self.breaks.push(Break { process: replica.process.id(), time: SystemTime::now(), thawed: None });
+        self.breaks.push(Break {
+            process: replica.process.id(),
+            time: SystemTime::now(),
+            thawed: None,
+        });
         replica.process = spawn(&mut replica.command, self.plane, &mut self.logs)?;
         Ok(())
     }
@@ -142,7 +163,8 @@ impl<'a> Chaos<'a> {
     /// The replicas' writes since then, Leases aside.
     pub fn writes_since(&self, time: SystemTime) -> Vec<String> {
         let requests = self.plane.requests_by(&self.user.name()).into_iter();
-        let writes = requests.filter(|it| it.is_write() && it.resource != "leases" && it.time >= time);
+        let writes =
+            requests.filter(|it| it.is_write() && it.resource != "leases" && it.time >= time);
         writes.map(|write| format!("{} {} {}", write.verb, write.resource, write.name)).collect()
     }
 
@@ -162,7 +184,8 @@ impl<'a> Chaos<'a> {
             let fault = deck.pop().unwrap_or_default();
             let began = SystemTime::now();
             self.strike(fault).await?;
-            if [SERVER_RESTARTS, "RBAC revocations", "stalls", "dead connections"].contains(&fault) {
+            if [SERVER_RESTARTS, "RBAC revocations", "stalls", "dead connections"].contains(&fault)
+            {
                 self.outages.push(began..SystemTime::now() + RECOVERY);
             }
             *self.done.entry(fault).or_default() += 1;
@@ -195,7 +218,11 @@ impl<'a> Chaos<'a> {
                 let time = SystemTime::now();
                 process.freeze();
                 sleep(span).await;
-                self.breaks.push(Break { process: process.id(), time, thawed: Some(SystemTime::now()) });
+                self.breaks.push(Break {
+                    process: process.id(),
+                    time,
+                    thawed: Some(SystemTime::now()),
+                });
                 process.thaw();
             }
             "rolling restarts" => self.restart(victim).await?,
@@ -231,15 +258,17 @@ impl<'a> Chaos<'a> {
         self.revive()
     }
 
-    /// The ends and freezes that were seen from outside, and the Leases that each process says it gave up.
+    /// The ends and freezes that were seen from outside, and the Leases that each process says it
+    /// gave up.
     pub fn breaks(&self) -> Vec<Break> {
         let mut breaks = self.breaks.clone();
         for (process, log) in &self.logs {
             let log = fs::read_to_string(log).unwrap_or_default();
-            let ends = log
-                .lines()
-                .filter(|line| line.contains("lost the Lease") || line.contains("handing over the Lease"));
-            let times = ends.filter_map(|line| humantime::parse_rfc3339(line.split(' ').next()?).ok());
+            let ends = log.lines().filter(|line| {
+                line.contains("lost the Lease") || line.contains("handing over the Lease")
+            });
+            let times =
+                ends.filter_map(|line| humantime::parse_rfc3339(line.split(' ').next()?).ok());
             breaks.extend(times.map(|time| Break { process: *process, time, thawed: None }));
         }
         breaks
@@ -250,7 +279,9 @@ impl<'a> Chaos<'a> {
     }
 
     pub fn has_panicked(&self) -> bool {
-        self.logs.values().any(|log| fs::read_to_string(log).is_ok_and(|log| log.contains("panicked")))
+        self.logs
+            .values()
+            .any(|log| fs::read_to_string(log).is_ok_and(|log| log.contains("panicked")))
     }
 
     pub fn summary(&self) -> String {
@@ -263,14 +294,18 @@ impl<'a> Chaos<'a> {
         let folder = cargo::target().join(format!("soak-{}", std::process::id()));
         fs::create_dir_all(&folder)?;
         fs::copy(journal, folder.join("journal"))?;
-        self.logs
-            .iter()
-            .try_for_each(|(process, log)| fs::copy(log, folder.join(format!("{process}.log"))).map(drop))?;
+        self.logs.iter().try_for_each(|(process, log)| {
+            fs::copy(log, folder.join(format!("{process}.log"))).map(drop)
+        })?;
         Ok(folder)
     }
 }
 
-fn spawn(command: &mut Command, plane: &ControlPlane, logs: &mut BTreeMap<u32, PathBuf>) -> Result<Process> {
+fn spawn(
+    command: &mut Command,
+    plane: &ControlPlane,
+    logs: &mut BTreeMap<u32, PathBuf>,
+) -> Result<Process> {
     let log = plane.kubeconfig().with_file_name(format!("replica-{}.log", logs.len()));
     let process = Process::spawn(command, &log)?;
     logs.insert(process.id(), log);

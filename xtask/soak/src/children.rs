@@ -36,7 +36,8 @@ pub fn judge(
         let has_secret = secrets.iter().any(is_its);
         if !sizes.contains(&size) || !has_secret {
             let evidence = format!(
-                "{name} of size {size} has ConfigMaps for {sizes:?}; its Secret is right: {has_secret}"
+                "{name} of size {size} has ConfigMaps for {sizes:?}; its Secret is right: \
+                 {has_secret}"
             );
             findings.push((Offence::LostChild, evidence));
         }
@@ -45,8 +46,8 @@ pub fn judge(
         }
     }
     let orphans = by_parent.keys().filter(|parent| !forced.contains(*parent));
-    findings.extend(
-        orphans.map(|parent| (Offence::OrphanedChild, format!("{parent} is gone, and its ConfigMap is not"))),
-    );
+    findings.extend(orphans.map(|parent| {
+        (Offence::OrphanedChild, format!("{parent} is gone, and its ConfigMap is not"))
+    }));
     findings
 }

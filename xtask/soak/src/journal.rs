@@ -38,7 +38,11 @@ pub type Change = (String, Handler, Option<i64>);
 
 impl Line {
     pub fn change(&self) -> Change {
-        (self.uid.clone(), self.handler, (self.handler == Handler::Update).then_some(self.generation))
+        (
+            self.uid.clone(),
+            self.handler,
+            (self.handler == Handler::Update).then_some(self.generation),
+        )
     }
 }
 

@@ -1,4 +1,5 @@
-//! Holds the journal against the objects. A record can count against the operator, and never for it.
+//! Holds the journal against the objects. A record can count against the operator, and never for
+//! it.
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
@@ -82,7 +83,8 @@ impl Offence {
 #[derive(Default)]
 pub struct Verdict {
     pub findings: Vec<(Offence, String)>,
-    /// Handlers that the witness never saw recorded after a success. The run says little about them.
+    /// Handlers that the witness never saw recorded after a success. The run says little about
+    /// them.
     pub untried: Vec<Handler>,
     pub summary: String,
     /// When each run succeeded that a crash or a handover then repeated.
@@ -111,10 +113,13 @@ pub fn judge(
     }
     let was_guarded = |uid: &str| !forced.contains(uid) && !witness.finalizer_ignored.contains(uid);
     for (uid, story) in stories.iter().filter(|(uid, _)| was_guarded(uid)) {
-        let last_effect = story.iter().rfind(|line| line.phase == Phase::Began).map(|line| line.handler);
+        let last_effect =
+            story.iter().rfind(|line| line.phase == Phase::Began).map(|line| line.handler);
         // One that went before the finalizer was on has had no effect to clean up.
         let had_effect = story.iter().any(|line| line.handler != Handler::Delete);
-        if had_effect && (last_effect != Some(Handler::Delete) || !has_succeeded(story, Handler::Delete)) {
+        if had_effect
+            && (last_effect != Some(Handler::Delete) || !has_succeeded(story, Handler::Delete))
+        {
             verdict.findings.push((
                 Offence::LostChange,
                 format!("{} ({uid}) is gone, and was not cleaned up", story[0].name),
@@ -123,20 +128,22 @@ pub fn judge(
     }
     verdict.findings.extend(witness.mislabelled.values().map(mislabelled));
     let remade = witness.passwords.iter().filter(|(_, passwords)| passwords.len() > 1);
-    verdict
-        .findings
-        .extend(remade.map(|(name, all)| (Offence::NewPassword, format!("{name} has had {}", all.len()))));
-    verdict
-        .findings
-        .extend(witness.ready_early.values().map(|volume| (Offence::EarlyReady, volume.to_string())));
+    verdict.findings.extend(
+        remade.map(|(name, all)| (Offence::NewPassword, format!("{name} has had {}", all.len()))),
+    );
+    verdict.findings.extend(
+        witness.ready_early.values().map(|volume| (Offence::EarlyReady, volume.to_string())),
+    );
     let successes: Vec<_> = journal.iter().filter(|line| line.phase == Phase::Succeeded).collect();
     verdict.untried = vec![Handler::Create, Handler::Update, Handler::Delete];
-    for success in successes.iter().filter(|success| witness.sightings_of(success).next().is_some()) {
+    for success in successes.iter().filter(|success| witness.sightings_of(success).next().is_some())
+    {
         verdict.untried.retain(|handler| *handler != success.handler);
     }
     let in_flight = verdict.check_lost_records(successes.len(), outages);
     verdict.summary = format!(
-        "{} handler runs succeeded for {lives} objects; {} repeats follow a crash or a handover, {in_flight} of them with no outage",
+        "{} handler runs succeeded for {lives} objects; {} repeats follow a crash or a handover, \
+         {in_flight} of them with no outage",
         successes.len(),
         verdict.explained.len()
     );
@@ -151,7 +158,10 @@ fn mislabelled(volume: &Value) -> (Offence, String) {
     let metadata = &volume["metadata"];
     (
         Offence::WrongUid,
-        format!("{} ({}) has the status of {}", metadata["name"], metadata["uid"], volume["status"]["uid"]),
+        format!(
+            "{} ({}) has the status of {}",
+            metadata["name"], metadata["uid"], volume["status"]["uid"]
+        ),
     )
 }
 
@@ -163,11 +173,14 @@ fn broke_between(
     only_freezes: bool,
 ) -> bool {
     let overlaps = |it: &Break| it.time <= to && it.thawed.unwrap_or(it.time) >= from;
-    breaks.iter().any(|it| it.process == process && overlaps(it) && (it.thawed.is_some() || !only_freezes))
+    breaks
+        .iter()
+        .any(|it| it.process == process && overlaps(it) && (it.thawed.is_some() || !only_freezes))
 }
 
 impl Verdict {
-    /// Records pile up unwritten during an outage. At other times a crash can lose only the few that are in flight.
+    /// Records pile up unwritten during an outage. At other times a crash can lose only the few
+    /// that are in flight.
     fn check_lost_records(&mut self, successes: usize, outages: &[Range<SystemTime>]) -> usize {
         let is_calm = |time: &&SystemTime| !outages.iter().any(|outage| outage.contains(*time));
         let in_flight = self.explained.iter().filter(is_calm).count();
@@ -183,13 +196,16 @@ impl Verdict {
         let (metadata, status) = (&volume["metadata"], &volume["status"]);
         let who = format!("{} ({})", metadata["name"], metadata["uid"]);
         if metadata["deletionTimestamp"].is_string() {
-            return self
-                .findings
-                .push((Offence::StrandedFinalizer, format!("{who} is held by {}", metadata["finalizers"])));
+            return self.findings.push((
+                Offence::StrandedFinalizer,
+                format!("{who} is held by {}", metadata["finalizers"]),
+            ));
         }
-        let last_effect = story.iter().rfind(|line| line.phase == Phase::Began).map(|line| line.size);
+        let last_effect =
+            story.iter().rfind(|line| line.phase == Phase::Began).map(|line| line.size);
         let wanted = &volume["spec"]["size"];
-        let is_finished = story.iter().any(|line| line.phase == Phase::Succeeded && *wanted == line.size);
+        let is_finished =
+            story.iter().any(|line| line.phase == Phase::Succeeded && *wanted == line.size);
         if !has_succeeded(story, Handler::Create)
             || !is_finished
             || last_effect.is_none_or(|size| *wanted != size)
@@ -197,7 +213,8 @@ impl Verdict {
             || !is_ready(volume)
         {
             let evidence = format!(
-                "{who} wants the size {wanted}; the world has {last_effect:?} and its status {status}"
+                "{who} wants the size {wanted}; the world has {last_effect:?} and its status \
+                 {status}"
             );
             self.findings.push((Offence::LostChange, evidence));
         }
@@ -223,8 +240,13 @@ impl Verdict {
             match (line.phase, finished.remove(&change)) {
                 (Phase::Succeeded, _) => drop(finished.insert(change, line)),
                 (Phase::Began, Some(first))
-                    if broke_between(breaks, first.process, first.time, line.time + NOTICE, false)
-                        && !was_recorded(first) =>
+                    if broke_between(
+                        breaks,
+                        first.process,
+                        first.time,
+                        line.time + NOTICE,
+                        false,
+                    ) && !was_recorded(first) =>
                 {
                     self.explained.push(first.time)
                 }
@@ -236,18 +258,22 @@ impl Verdict {
         }
     }
 
-    /// An attempt of a frozen process is under way in name only, and one of a killed process has no end.
+    /// An attempt of a frozen process is under way in name only, and one of a killed process has no
+    /// end.
     fn check_overlaps(&mut self, story: &[&Line], breaks: &[Break]) {
-        for (index, began) in story.iter().enumerate().filter(|(_, line)| line.phase == Phase::Began) {
+        for (index, began) in
+            story.iter().enumerate().filter(|(_, line)| line.phase == Phase::Began)
+        {
             let later = &story[index + 1..];
-            let Some(length) =
-                later.iter().position(|line| line.process == began.process && line.phase != Phase::Began)
+            let Some(length) = later
+                .iter()
+                .position(|line| line.process == began.process && line.phase != Phase::Began)
             else {
                 continue;
             };
             let other = later[..length].iter().find(|line| line.phase == Phase::Began);
-            if let Some(other) =
-                other.filter(|other| !broke_between(breaks, began.process, began.time, other.time, true))
+            if let Some(other) = other
+                .filter(|other| !broke_between(breaks, began.process, began.time, other.time, true))
             {
                 self.findings.push((Offence::Overlap, format!("{other:?} began during {began:?}")));
             }
@@ -272,13 +298,15 @@ mod tests {
             generation: 1,
             size: 1,
         };
-        let story = [line(1, 1, Phase::Began), line(2, 1, Phase::Succeeded), line(20, 2, Phase::Began)];
+        let story =
+            [line(1, 1, Phase::Began), line(2, 1, Phase::Succeeded), line(20, 2, Phase::Began)];
         let findings = |witness: &Witness, breaks: &[Break]| {
             let mut verdict = Verdict::default();
             verdict.check_repeats(&story.each_ref(), &HashSet::new(), witness, breaks);
             verdict.findings.len()
         };
-        let (mut witness, crash) = (Witness::default(), [Break { process: 1, time: at(10), thawed: None }]);
+        let (mut witness, crash) =
+            (Witness::default(), [Break { process: 1, time: at(10), thawed: None }]);
         assert_eq!((findings(&witness, &[]), findings(&witness, &crash)), (1, 0));
         witness.recorded.insert(("u".into(), Handler::Create, None), vec![(at(2), at(3))]);
         assert_eq!(findings(&witness, &crash), 1);
@@ -288,7 +316,8 @@ mod tests {
     fn many_lost_records_are_an_offence_unless_the_server_was_out_of_reach() {
         let at = |second| SystemTime::UNIX_EPOCH + Duration::from_secs(second);
         let findings = |outage| {
-            let mut verdict = Verdict { explained: (0..20).map(at).collect(), ..Verdict::default() };
+            let mut verdict =
+                Verdict { explained: (0..20).map(at).collect(), ..Verdict::default() };
             verdict.check_lost_records(100, &[outage]);
             verdict.findings.len()
         };

@@ -36,13 +36,15 @@ const REST: Duration = Duration::from_secs(5);
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask soak")]
 struct Options {
-    /// Decides the edits and the faults. An even one runs with --shards 8, an odd one with --leader-elect
+    /// Decides the edits and the faults. An even one runs with --shards 8, an odd one with
+    /// --leader-elect
     #[arg(long)]
     seed: u64,
     /// How long the faults go on
     #[arg(long, default_value = "5m", value_parser = humantime::parse_duration)]
     duration: Duration,
-    /// Run an operator that is broken on purpose, and succeed only if the judge finds each of its faults
+    /// Run an operator that is broken on purpose, and succeed only if the judge finds each of its
+    /// faults
     #[arg(long)]
     broken: bool,
 }
@@ -60,15 +62,19 @@ async fn run(Options { seed, duration, broken }: Options) -> Result<()> {
     Objects::new(plane.client()?, "/apis/apiextensions.k8s.io/v1/customresourcedefinitions")
         .create(json!(volume::Volume::crd()))
         .await?;
-    let volumes = Objects::new(plane.client()?, "/apis/soak.example.com/v1/namespaces/default/volumes");
+    let volumes =
+        Objects::new(plane.client()?, "/apis/soak.example.com/v1/namespaces/default/volumes");
     until("the CRD to be served", async || volumes.list().await.ok()).await?;
-    let maps =
-        Objects::new(plane.client()?, format!("/api/v1/namespaces/{}/configmaps", subject::CHILD_NAMESPACE));
+    let maps = Objects::new(
+        plane.client()?,
+        format!("/api/v1/namespaces/{}/configmaps", subject::CHILD_NAMESPACE),
+    );
     let secrets = Objects::new(plane.client()?, "/api/v1/namespaces/default/secrets");
     let journal = plane.kubeconfig().with_file_name("journal");
     let election = if seed % 2 == 0 { "--shards=8" } else { "--leader-elect" };
     // Replicas that hold no election all handle everything.
-    let mut chaos = Chaos::start(&plane, seed, &journal, Some(election).filter(|_| !broken), broken).await?;
+    let mut chaos =
+        Chaos::start(&plane, seed, &journal, Some(election).filter(|_| !broken), broken).await?;
     let mut users = Users::new(volumes.clone(), seed);
     println!(
         "seed {seed}: {} for {}",
@@ -105,21 +111,39 @@ async fn run(Options { seed, duration, broken }: Options) -> Result<()> {
                 present.iter().all(|volume| seen.has_passed(volume))
             })
             .await?;
-        let mut verdict =
-            judge::judge(&lines, &present, &users.forced, &witness, &chaos.breaks(), &chaos.outages);
+        let mut verdict = judge::judge(
+            &lines,
+            &present,
+            &users.forced,
+            &witness,
+            &chaos.breaks(),
+            &chaos.outages,
+        );
         verdict.findings.extend(of_children);
         let writes = chaos.writes_since(SystemTime::now() - REST);
         verdict.findings.extend(writes.into_iter().map(|write| (Offence::EndlessWrites, write)));
-        if verdict.findings.iter().all(|(offence, _)| !offence.may_heal()) || Instant::now() > give_up {
+        if verdict.findings.iter().all(|(offence, _)| !offence.may_heal())
+            || Instant::now() > give_up
+        {
             break verdict;
         }
     };
-    println!("{}\n{}\n{}\n{}", users.summary(), chaos.summary(), witness.summary(), verdict.summary);
+    println!(
+        "{}\n{}\n{}\n{}",
+        users.summary(),
+        chaos.summary(),
+        witness.summary(),
+        verdict.summary
+    );
     println!("{foreign_writes} foreign status writes, {tamperings} tamperings with children");
     for offence in Offence::ALL {
-        let found: Vec<_> = verdict.findings.iter().filter(|(found, _)| *found == offence).collect();
+        let found: Vec<_> =
+            verdict.findings.iter().filter(|(found, _)| *found == offence).collect();
         println!("{}: {}", offence.name(), found.len());
-        found.iter().take(if broken { 1 } else { 5 }).for_each(|(_, evidence)| println!("    {evidence}"));
+        found
+            .iter()
+            .take(if broken { 1 } else { 5 })
+            .for_each(|(_, evidence)| println!("    {evidence}"));
         ensure!(!broken || !found.is_empty(), "the judge found no {}", offence.name());
     }
     println!("replicas that ended by themselves: {}", chaos.unasked_ends);

@@ -1,4 +1,5 @@
-//! What the next release of the operator under test adds. A rollback finds their entries in the records.
+//! What the next release of the operator under test adds. A rollback finds their entries in the
+//! records.
 
 use operator_runtime::prelude::*;
 

@@ -32,11 +32,14 @@ pub async fn tamper(maps: &Objects, secrets: &Objects, seed: u64, end: Instant) 
         let deed = async {
             let mut all = if choice == 0 { secrets } else { maps }.list().await.ok()?;
             // Their children are the evidence of staged offences.
-            let is_staged = |marks: String| [ORPHANING, SKIPPED].iter().any(|parent| marks.contains(parent));
+            let is_staged =
+                |marks: String| [ORPHANING, SKIPPED].iter().any(|parent| marks.contains(parent));
             all.retain(|child| !is_staged(child["metadata"]["annotations"].to_string()));
             let name = all.get(place.checked_rem(all.len())?)?["metadata"]["name"].as_str()?;
             match choice {
-                0 => secrets.patch(name, json!({"metadata": {"labels": null}})).await.map(drop).ok(),
+                0 => {
+                    secrets.patch(name, json!({"metadata": {"labels": null}})).await.map(drop).ok()
+                }
                 1 => maps.patch(name, json!({"data": {"size": "tampered"}})).await.map(drop).ok(),
                 _ => maps.delete(name).await.ok(),
             }

@@ -14,10 +14,15 @@ use super::{
 };
 
 /// Leaves each offence but repeats and overlaps, on names that no user touches.
-pub async fn stage_offences(volumes: &Objects, watched: &Api<Volume>, witness: &mut Witness) -> Result<()> {
+pub async fn stage_offences(
+    volumes: &Objects,
+    watched: &Api<Volume>,
+    witness: &mut Witness,
+) -> Result<()> {
     for name in [DECOY, SKIPPED, CHILDLESS, ORPHANING] {
         let volume = volumes.create(manifest(name, SKIPPED_SIZE + 1)).await?;
-        let creation = (volume["metadata"]["uid"].as_str().unwrap_or_default().into(), Handler::Create, None);
+        let creation =
+            (volume["metadata"]["uid"].as_str().unwrap_or_default().into(), Handler::Create, None);
         witness
             .must_see(watched, &format!("the record of {name}"), |seen| {
                 seen.recorded.contains_key(&creation) && seen.passwords.contains_key(name)
@@ -25,7 +30,9 @@ pub async fn stage_offences(volumes: &Objects, watched: &Api<Volume>, witness: &
             .await?;
     }
     volumes.patch(SKIPPED, json!({"spec": {"size": SKIPPED_SIZE}})).await?;
-    witness.must_see(watched, "the write to a wrong UID", |seen| !seen.mislabelled.is_empty()).await?;
+    witness
+        .must_see(watched, "the write to a wrong UID", |seen| !seen.mislabelled.is_empty())
+        .await?;
     witness.must_see(watched, "an early Ready", |seen| !seen.ready_early.is_empty()).await?;
     volumes.delete(ORPHANING).await?;
     volumes.until_gone(ORPHANING).await?;

@@ -104,10 +104,13 @@ async fn resize(
 
 fn new_password(volume: &Volume) -> Result<Secret> {
     let data = json!({"password": format!("{:x}", fastrand::u64(..))});
-    Ok(serde_json::from_value(json!({"metadata": {"name": volume.name_any()}, "stringData": data}))?)
+    Ok(serde_json::from_value(
+        json!({"metadata": {"name": volume.name_any()}, "stringData": data}),
+    )?)
 }
 
-/// Keeps one ConfigMap for the size, and a password that outlives the Volume and passes to the next of its name.
+/// Keeps one ConfigMap for the size, and a password that outlives the Volume and passes to the next
+/// of its name.
 #[on::reconcile(backoff = "200ms", condition = "Ready")]
 async fn publish(
     volume: &Volume,
@@ -117,7 +120,8 @@ async fn publish(
 ) -> Result<(VolumeStatus, Requeue)> {
     let (name, uid, size) = (volume.name_any(), volume.uid().unwrap_or_default(), volume.spec.size);
     let metadata = json!({"name": format!("{uid}.{size}"), "namespace": CHILD_NAMESPACE});
-    let map = serde_json::from_value(json!({"metadata": metadata, "data": {"size": size.to_string()}}))?;
+    let map =
+        serde_json::from_value(json!({"metadata": metadata, "data": {"size": size.to_string()}}))?;
     let (mut secret, mut requeue) =
         (secrets.keeping().ensure(&name, || new_password(volume)).await?, Requeue::never());
     match &*name {
@@ -136,7 +140,10 @@ async fn publish(
 
 #[on::delete(backoff = "200ms")]
 async fn deprovision(volume: &Volume, world: State<World>) -> Result<()> {
-    ensure!(!world.is_broken || volume.name_any() == ORPHANING, Permanent::new("broken on purpose"));
+    ensure!(
+        !world.is_broken || volume.name_any() == ORPHANING,
+        Permanent::new("broken on purpose")
+    );
     act(&world, Handler::Delete, volume).await.map(drop)
 }
 

@@ -28,7 +28,12 @@ pub fn manifest(name: &str, size: u32) -> Value {
 
 impl Users {
     pub fn new(volumes: Objects, seed: u64) -> Self {
-        Self { volumes, rng: fastrand::Rng::with_seed(seed), forced: HashSet::new(), done: BTreeMap::new() }
+        Self {
+            volumes,
+            rng: fastrand::Rng::with_seed(seed),
+            forced: HashSet::new(),
+            done: BTreeMap::new(),
+        }
     }
 
     pub async fn work_until(&mut self, end: Instant) {
@@ -38,11 +43,17 @@ impl Users {
             let span = if self.rng.bool() { 10 } else { NAMES };
             let name = format!("v{}", first.next().unwrap_or_else(|| self.rng.u32(..span)));
             // While the server is away, nothing gets done.
-            if let Ok(Ok(deed)) = tokio::time::timeout(Duration::from_secs(10), self.touch(&name)).await {
+            if let Ok(Ok(deed)) =
+                tokio::time::timeout(Duration::from_secs(10), self.touch(&name)).await
+            {
                 *self.done.entry(deed).or_default() += 1;
             }
-            tokio::time::sleep(Duration::from_millis(if first.is_empty() { self.rng.u64(..80) } else { 0 }))
-                .await;
+            tokio::time::sleep(Duration::from_millis(if first.is_empty() {
+                self.rng.u64(..80)
+            } else {
+                0
+            }))
+            .await;
         }
     }
 
@@ -67,13 +78,20 @@ impl Users {
             4..9 => {
                 self.volumes.patch(name, resize(size.into())).await?;
                 tokio::time::sleep(pause).await;
-                self.volumes.patch(name, resize(volume["spec"]["size"].clone())).await.map(|_| "reverts")
+                self.volumes
+                    .patch(name, resize(volume["spec"]["size"].clone()))
+                    .await
+                    .map(|_| "reverts")
             }
             _ => self.volumes.patch(name, resize(size.into())).await.map(|_| "edits"),
         }
     }
 
     pub fn summary(&self) -> String {
-        self.done.iter().map(|(deed, count)| format!("{count} {deed}")).collect::<Vec<_>>().join(", ")
+        self.done
+            .iter()
+            .map(|(deed, count)| format!("{count} {deed}"))
+            .collect::<Vec<_>>()
+            .join(", ")
     }
 }

@@ -4,7 +4,13 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use operator_runtime::prelude::*;
 
 #[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[kube(group = "soak.example.com", version = "v1", kind = "Volume", namespaced, status = "VolumeStatus")]
+#[kube(
+    group = "soak.example.com",
+    version = "v1",
+    kind = "Volume",
+    namespaced,
+    status = "VolumeStatus"
+)]
 pub struct VolumeSpec {
     pub size: u32,
 }

@@ -31,10 +31,11 @@ pub struct Witness {
     pub ready_early: BTreeMap<String, Value>,
     /// By name, since a password passes to the next Volume of that name.
     pub passwords: BTreeMap<String, BTreeSet<String>>,
-    /// For each record that called a change finished: when it was made, and when it was seen stored.
+    /// For each record that called a change finished: when it was made, and when it was seen
+    /// stored.
     pub recorded: HashMap<Change, Vec<(SystemTime, SystemTime)>>,
-    /// Objects that the server deleted at once although they had a finalizer. It does that if the finalizer
-    /// comes while the DELETE is being served (kubernetes#77988).
+    /// Objects that the server deleted at once although they had a finalizer. It does that if the
+    /// finalizer comes while the DELETE is being served (kubernetes#77988).
     pub finalizer_ignored: BTreeSet<String>,
     /// The version that it has seen everything up to; `None` when it must list.
     position: Option<u64>,
@@ -89,7 +90,8 @@ impl Witness {
     pub fn summary(&self) -> String {
         let (states, gaps, ignored) = (self.states, self.gaps, self.finalizer_ignored.len());
         format!(
-            "the witness saw {states} states, with {gaps} gaps, and {ignored} finalizers that the server ignored"
+            "the witness saw {states} states, with {gaps} gaps, and {ignored} finalizers that the \
+             server ignored"
         )
     }
 
@@ -131,13 +133,20 @@ impl Witness {
             && let Some(event) = events.try_next().await?
         {
             match event {
-                WatchEvent::Added(volume) | WatchEvent::Modified(volume) => self.advance(json!(volume)),
+                WatchEvent::Added(volume) | WatchEvent::Modified(volume) => {
+                    self.advance(json!(volume))
+                }
                 WatchEvent::Deleted(volume) => {
-                    // The write that takes the last finalizer off is not stored: the object's end is its record.
-                    let (deletion, now) =
-                        ((volume.uid().unwrap_or_default(), Handler::Delete, None), SystemTime::now());
+                    // The write that takes the last finalizer off is not stored: the object's end
+                    // is its record.
+                    let (deletion, now) = (
+                        (volume.uid().unwrap_or_default(), Handler::Delete, None),
+                        SystemTime::now(),
+                    );
                     self.recorded.entry(deletion).or_default().push((now, now));
-                    if volume.metadata.deletion_timestamp.is_none() && !volume.finalizers().is_empty() {
+                    if volume.metadata.deletion_timestamp.is_none()
+                        && !volume.finalizers().is_empty()
+                    {
                         self.finalizer_ignored.extend(volume.uid());
                     }
                     self.advance(json!(volume));
@@ -157,12 +166,14 @@ impl Witness {
     fn see(&mut self, volume: Value) {
         self.states += 1;
         let uid = volume["metadata"]["uid"].as_str().unwrap_or_default().to_owned();
-        let record =
-            volume["metadata"]["annotations"]["soak.example.com/record"].as_str().unwrap_or_default();
+        let record = volume["metadata"]["annotations"]["soak.example.com/record"]
+            .as_str()
+            .unwrap_or_default();
         let record: Value = serde_json::from_str(record).unwrap_or_default();
         let (handlers, written) = (
             &record["handlers"],
-            SystemTime::UNIX_EPOCH + Duration::from_millis(record["seq"].as_u64().unwrap_or_default()),
+            SystemTime::UNIX_EPOCH
+                + Duration::from_millis(record["seq"].as_u64().unwrap_or_default()),
         );
         let update = handlers["resize/update/spec.size"].as_object();
         for (handler, generation, is_finished) in [
@@ -187,7 +198,9 @@ impl Witness {
                 json!({"name": volume["metadata"]["name"], "size": size, "status": status}),
             );
         }
-        if let Some((name, password)) = volume["metadata"]["name"].as_str().zip(status["password"].as_str()) {
+        if let Some((name, password)) =
+            volume["metadata"]["name"].as_str().zip(status["password"].as_str())
+        {
             self.passwords.entry(name.into()).or_default().insert(password.into());
         }
         if volume["status"]["uid"].as_str().is_some_and(|written_for| written_for != uid) {

@@ -1,4 +1,5 @@
-//! Slows writes of the record or the finalizer that lead nowhere, as when somebody keeps undoing them.
+//! Slows writes of the record or the finalizer that lead nowhere, as when somebody keeps undoing
+//! them.
 
 use crate::{
     backoff::{Backoff, fingerprint},
@@ -35,17 +36,23 @@ impl Planner<'_> {
 
     /// Puts the next such write off, if there have been too many while nothing else changed.
     pub(in crate::plan) fn brake(&mut self, object: &Object, finalizer: Option<bool>) {
-        let Some((last, rest)) = self.memory.in_flight.as_ref().and_then(|it| it.rewritten) else { return };
+        let Some((last, rest)) = self.memory.in_flight.as_ref().and_then(|it| it.rewritten) else {
+            return;
+        };
         if rest != self.rest_of(object) {
             return self.release_brake();
         }
         let Some(excess) = self.memory.record_writes.checked_sub(UNBRAKED) else { return };
         let until = last + Backoff::REQUEST.delay(excess.into(), object.uid());
-        if until > self.now && self.can_save() && self.record_write(object, finalizer, None).is_some() {
+        if until > self.now
+            && self.can_save()
+            && self.record_write(object, finalizer, None).is_some()
+        {
             self.memory.in_flight().record_block =
                 Some(Block { lifts: false, ..Block::pause(self.now, until) });
-            let message = "its record or finalizer keeps being undone, so it is written less often; look for another \
-                           release of this operator, or a tool that resets the object";
+            let message = "its record or finalizer keeps being undone, so it is written less \
+                           often; look for another release of this operator, or a tool that \
+                           resets the object";
             self.warn_once("RecordContested", None, message.into());
         }
     }

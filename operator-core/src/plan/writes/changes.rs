@@ -45,7 +45,11 @@ impl Planner<'_> {
             patch.apply(&mut wanted, &target);
         }
         if self.rules.kstatus {
-            status::set_member(&mut wanted, OBSERVED_GENERATION, before[OBSERVED_GENERATION].clone());
+            status::set_member(
+                &mut wanted,
+                OBSERVED_GENERATION,
+                before[OBSERVED_GENERATION].clone(),
+            );
         }
         for patch in derived {
             patch.apply(&mut wanted, &target);
@@ -68,13 +72,18 @@ impl Planner<'_> {
             let mut map = edited[key].as_object().cloned().unwrap_or_default();
             if key == "annotations" {
                 map.remove(record);
-                map.extend(object.annotation(record).map(|stored| (record.to_owned(), stored.into())));
+                map.extend(
+                    object.annotation(record).map(|stored| (record.to_owned(), stored.into())),
+                );
             }
             if !map.is_empty() || wanted["metadata"].get(key).is_some() {
                 wanted["metadata"][key] = map.into();
             }
         }
-        patch::merge(&mut wanted["metadata"], &json!({"ownerReferences": edited["ownerReferences"]}));
+        patch::merge(
+            &mut wanted["metadata"],
+            &json!({"ownerReferences": edited["ownerReferences"]}),
+        );
         patch::between(object.value(), &wanted)
     }
 }

@@ -24,7 +24,8 @@ const EARLIER_CHANGES: usize = 1024;
 /// Stands for the SDK in the count of writers that wake each other.
 const NO_HANDLER: HandlerIndex = HandlerIndex(u32::MAX);
 
-/// Identifies a change together with what it replaces: once that differs, it may have an effect again.
+/// Identifies a change together with what it replaces: once that differs, it may have an effect
+/// again.
 fn futility(change: &Value, object: &Object) -> u64 {
     let undo = patch::between(object.patched(change).value(), object.value()).unwrap_or_default();
     fingerprint([change, &undo].map(conditions::without_times))
@@ -73,7 +74,10 @@ impl Pending {
     }
 
     pub(in crate::plan) fn patch_authors(&self) -> impl Iterator<Item = HandlerIndex> {
-        self.status.iter().map(|(author, _)| *author).chain(self.edits.iter().map(|(author, _)| *author))
+        self.status
+            .iter()
+            .map(|(author, _)| *author)
+            .chain(self.edits.iter().map(|(author, _)| *author))
     }
 
     pub(super) fn authors(&self) -> BTreeSet<HandlerIndex> {
@@ -105,8 +109,9 @@ impl Planner<'_> {
         // A refused patch may be accepted once it is merged with the newer one.
         let joins_refused = in_flight.outcome_block.as_mut().is_some_and(Block::superseded);
         let queue = &mut in_flight.pending;
-        let existing =
-            queue.iter().position(|pending| joins_refused || pending.author.is_none_or(|own| own == author));
+        let existing = queue
+            .iter()
+            .position(|pending| joins_refused || pending.author.is_none_or(|own| own == author));
         let place = existing.unwrap_or_else(|| {
             queue.push_back(Pending::default());
             queue.len() - 1
@@ -151,7 +156,8 @@ impl Planner<'_> {
             };
             self.slow_a_loop(&mut pending, object);
             let write = (!self.is_blocked(part)).then(|| {
-                // A record must not call a handler finished while a crash could still lose its condition.
+                // A record must not call a handler finished while a crash could still lose its
+                // condition.
                 let awaits_condition = self
                     .memory
                     .in_flight()
@@ -178,7 +184,9 @@ impl Planner<'_> {
 
     /// What is left to write of `pending`, which is out of the queue.
     fn remainder(&mut self, pending: &mut Pending, object: &Object) -> Option<(Part, Value)> {
-        if let Some(unconfirmed) = pending.unconfirmed.take_if(|sent| sent.1.version() != object.version()) {
+        if let Some(unconfirmed) =
+            pending.unconfirmed.take_if(|sent| sent.1.version() != object.version())
+        {
             let (Write { change, .. }, before) = &*unconfirmed;
             if object.effect_of(change).is_none() {
                 self.rebase(pending, change, before, &before.patched(change));
@@ -206,8 +214,10 @@ impl Planner<'_> {
 
     fn rebase(&mut self, pending: &Pending, change: &Value, before: &Object, after: &Object) {
         Rebase { rules: self.rules, pending, change, before, after }.apply(self.memory);
-        if let Some(handler) =
-            pending.author.filter(|_| pending.is_for_step).map(|author| &self.rules.handlers[author])
+        if let Some(handler) = pending
+            .author
+            .filter(|_| pending.is_for_step)
+            .map(|author| &self.rules.handlers[author])
             && self
                 .memory
                 .progress(handler)
@@ -218,7 +228,12 @@ impl Planner<'_> {
     }
 
     /// The record as it will be once `change` is applied, to be sent in the same patch.
-    fn record_after(&self, pending: &Pending, change: &Value, object: &Object) -> Option<MetadataPatch> {
+    fn record_after(
+        &self,
+        pending: &Pending,
+        change: &Value,
+        object: &Object,
+    ) -> Option<MetadataPatch> {
         if !self.memory.kept {
             return None;
         }
@@ -230,7 +245,8 @@ impl Planner<'_> {
 
     fn slow_a_loop(&mut self, pending: &mut Pending, object: &Object) {
         let kind = pending.author.map(|author| &self.rules.handlers[author].kind);
-        let repeats = matches!(kind, None | Some(Kind::Update | Kind::Field | Kind::Reconcile | Kind::Event));
+        let repeats =
+            matches!(kind, None | Some(Kind::Update | Kind::Field | Kind::Reconcile | Kind::Event));
         if !repeats || std::mem::replace(&mut pending.counted, true) {
             return;
         }
@@ -272,7 +288,10 @@ impl Planner<'_> {
             pending.status.retain(|(_, patch)| matches!(patch, StatusPatch::SetCondition(_)));
             return in_flight.pending.push_front(pending);
         }
-        if write.part == Part::Edit && self.status_subresource && after.generation() != before.generation() {
+        if write.part == Part::Edit
+            && self.status_subresource
+            && after.generation() != before.generation()
+        {
             // The handler's own edit raised the generation, so it counts as observed.
             pending.edits.clear();
             pending.status.retain(|(_, patch)| matches!(patch, StatusPatch::SetCondition(_)));
@@ -281,7 +300,9 @@ impl Planner<'_> {
                 _ => None,
             });
             let derived = in_flight.outdated.iter_mut().map(|outdated| &mut outdated.generation);
-            for generation in edited.chain(derived).filter(|generation| **generation == before.generation()) {
+            for generation in
+                edited.chain(derived).filter(|generation| **generation == before.generation())
+            {
                 *generation = after.generation();
             }
             return in_flight.pending.push_front(pending);
@@ -296,8 +317,10 @@ impl Planner<'_> {
         let names = pruned.iter().take(20).map(ToString::to_string);
         let names: Vec<_> = names.filter(|name| self.memory.first_report(REASON, name)).collect();
         if !names.is_empty() {
-            let message =
-                format!("the server dropped {}; add that to the schema, or leave it out", names.join(", "));
+            let message = format!(
+                "the server dropped {}; add that to the schema, or leave it out",
+                names.join(", ")
+            );
             self.notify(Severity::Warning, REASON, author, message);
         }
     }

@@ -52,11 +52,15 @@ impl<'a> Rebase<'a> {
             let name = &rules.handlers[author].name;
             let with_theirs = self.with_patches_of_others(name);
             for handler in rules.handlers.iter().filter(|handler| handler.name == *name) {
-                if !memory.known(handler).is_some_and(has_baseline) && !matches!(handler.kind, Kind::Field) {
+                if !memory.known(handler).is_some_and(has_baseline)
+                    && !matches!(handler.kind, Kind::Field)
+                {
                     continue;
                 }
-                let (was, is) = (rules.input(handler, self.before), rules.input(handler, self.after));
-                let by_own_patch = || with_theirs.as_ref().is_none_or(|it| rules.input(handler, it) == was);
+                let (was, is) =
+                    (rules.input(handler, self.before), rules.input(handler, self.after));
+                let by_own_patch =
+                    || with_theirs.as_ref().is_none_or(|it| rules.input(handler, it) == was);
                 if was != is && by_own_patch() {
                     moved.push(Moved { handler, was, is });
                 }
@@ -90,7 +94,8 @@ impl<'a> Rebase<'a> {
 
     fn advance(&self, &Moved { handler, was, is }: &Moved<'_>, entries: &mut Entries) {
         // A field handler with no entry starts from the field's absence.
-        let absent = matches!(handler.kind, Kind::Field).then(|| self.rules.digester(self.before).of(None));
+        let absent =
+            matches!(handler.kind, Kind::Field).then(|| self.rules.digester(self.before).of(None));
         if entries.get(&handler.key).and_then(|entry| entry.digest).or(absent) == Some(was) {
             let entry = entries.entry(&handler.key);
             entry.digest = Some(is);

@@ -1,4 +1,5 @@
-//! Compares this release's CRDs with those that are installed, and the stored objects with the new schemas.
+//! Compares this release's CRDs with those that are installed, and the stored objects with the new
+//! schemas.
 
 use operator_core::{
     dry_run::{CrdChange, Misfit, misfits},
@@ -14,8 +15,12 @@ use crate::{
     manifests::{self, Crd},
 };
 
-pub(super) async fn compare(context: &CommandContext, findings: &mut Findings) -> Result<(), Error> {
-    let crds = if context.config.crds.is_empty() { Vec::new() } else { manifests::crds(&context.config)? };
+pub(super) async fn compare(
+    context: &CommandContext,
+    findings: &mut Findings,
+) -> Result<(), Error> {
+    let crds =
+        if context.config.crds.is_empty() { Vec::new() } else { manifests::crds(&context.config)? };
     for Crd { name, id, value } in crds {
         let about = About { label: name.clone(), own: Vec::new() };
         let change = |action, fields| Change {
@@ -50,10 +55,9 @@ pub(super) async fn compare(context: &CommandContext, findings: &mut Findings) -
             &about,
             "what depends on the new CRD: the server checks dry runs against the old".into(),
         );
-        difference
-            .refusals
-            .iter()
-            .for_each(|why| findings.problem(&about, format!("the server would refuse the CRD: {why}")));
+        difference.refusals.iter().for_each(|why| {
+            findings.problem(&about, format!("the server would refuse the CRD: {why}"))
+        });
         findings.change(&about, change(Action::Change, difference.fields));
         check_objects(context, &id, &installed, &value, findings).await?;
     }
@@ -69,7 +73,8 @@ async fn check_objects(
     findings: &mut Findings,
 ) -> Result<(), Error> {
     let (version, _) = crate::admin::migrate::versions_of(installed);
-    let Some((old, new)) = CrdChange::schema(installed, &version).zip(CrdChange::schema(wanted, &version))
+    let Some((old, new)) =
+        CrdChange::schema(installed, &version).zip(CrdChange::schema(wanted, &version))
     else {
         return Ok(());
     };
@@ -78,7 +83,9 @@ async fn check_objects(
         let visit = |raw: &RawObject<'_>| {
             let object = scope.parse(raw);
             let (about, known) = (super::about(&object), misfits(old, object.value()));
-            for misfit in misfits(new, object.value()).into_iter().filter(|misfit| !known.contains(misfit)) {
+            for misfit in
+                misfits(new, object.value()).into_iter().filter(|misfit| !known.contains(misfit))
+            {
                 findings.problem(
                     &about,
                     match misfit {

@@ -77,7 +77,8 @@ pub(super) struct Findings {
     pub(super) unpredicted: Groups<Message>,
 }
 
-/// The object that a finding is about, and the texts that differ between objects whose findings are the same.
+/// The object that a finding is about, and the texts that differ between objects whose findings are
+/// the same.
 #[derive(Default)]
 pub(super) struct About<'a> {
     pub(super) label: String,
@@ -104,7 +105,9 @@ impl<T> Groups<T> {
             return self.unlisted += 1;
         };
         group.objects += 1;
-        group.examples.extend((group.examples.len() < EXAMPLES && !label.is_empty()).then(|| label.into()));
+        group
+            .examples
+            .extend((group.examples.len() < EXAMPLES && !label.is_empty()).then(|| label.into()));
     }
 }
 
@@ -117,7 +120,9 @@ impl About<'_> {
             |text, (index, own)| {
                 let (mut general, mut copied) = (String::new(), 0);
                 for (at, _) in text.match_indices(own) {
-                    if !text[..at].ends_with(in_word) && !text[at + own.len()..].starts_with(in_word) {
+                    if !text[..at].ends_with(in_word)
+                        && !text[at + own.len()..].starts_with(in_word)
+                    {
                         general.extend([&text[copied..at], "\0", &"\u{1}".repeat(index)]);
                         copied = at + own.len();
                     }
@@ -130,7 +135,8 @@ impl About<'_> {
 
 impl Findings {
     pub(super) fn change(&mut self, about: &About<'_>, mut change: Change) {
-        let Summary { creations, changes, replacements, deletions, pod_restarts, .. } = &mut self.summary;
+        let Summary { creations, changes, replacements, deletions, pod_restarts, .. } =
+            &mut self.summary;
         *pod_restarts += usize::from(change.restarts_pods);
         *match change.action {
             Action::Create => creations,
@@ -150,11 +156,19 @@ impl Findings {
     }
 
     pub(super) fn problem(&mut self, about: &About<'_>, message: String) {
-        self.problems.add(fingerprint(about.generalise(&message)), Message { message }, &about.label);
+        self.problems.add(
+            fingerprint(about.generalise(&message)),
+            Message { message },
+            &about.label,
+        );
     }
 
     pub(super) fn cannot_predict(&mut self, about: &About<'_>, message: String) {
-        self.unpredicted.add(fingerprint(about.generalise(&message)), Message { message }, &about.label);
+        self.unpredicted.add(
+            fingerprint(about.generalise(&message)),
+            Message { message },
+            &about.label,
+        );
     }
 }
 

@@ -1,5 +1,5 @@
-//! `plan`: what this release would do to the cluster. It lists once, and gives each object one pass of the engine,
-//! with every write a dry run.
+//! `plan`: what this release would do to the cluster. It lists once, and gives each object one pass
+//! of the engine, with every write a dry run.
 
 mod crds;
 mod findings;
@@ -11,7 +11,8 @@ use std::{pin::pin, sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream};
 use operator_core::{
-    object::Object, plan::Cause, redact::Scrubber, resource::ResourceId, selector::Selector, time::rounded,
+    object::Object, plan::Cause, redact::Scrubber, resource::ResourceId, selector::Selector,
+    time::rounded,
 };
 use serde_json::{Value, json};
 
@@ -54,8 +55,10 @@ pub(crate) struct Plan {
 }
 
 fn about(object: &Object) -> About<'_> {
-    let label =
-        object.namespace().iter().fold(label(object), |label, namespace| format!("{label} in {namespace}"));
+    let label = object
+        .namespace()
+        .iter()
+        .fold(label(object), |label, namespace| format!("{label} in {namespace}"));
     About { label, own: vec![object.uid(), object.name(), object.namespace().unwrap_or_default()] }
 }
 
@@ -73,13 +76,17 @@ pub(crate) async fn run(
         findings.problem(&whole, lack);
     }
     for webhook in &context.registry.webhooks {
-        let message =
-            format!("{} is a webhook, and dry runs meet only the one that is deployed", webhook.handler.key);
+        let message = format!(
+            "{} is a webhook, and dry runs meet only the one that is deployed",
+            webhook.handler.key
+        );
         findings.cannot_predict(&whole, message);
     }
     for name in context.config.namespaces.names.iter().filter(|name| !name.contains(['*', '?'])) {
         // Not everybody who may plan may read namespaces.
-        if let Ok(None) = context.api.get_optional(&ResourceId::namespaces().object_path(None, name)).await {
+        if let Ok(None) =
+            context.api.get_optional(&ResourceId::namespaces().object_path(None, name)).await
+        {
             findings.problem(&whole, format!("there is no namespace {name}; check -n"));
         }
     }
@@ -91,13 +98,19 @@ pub(crate) async fn run(
         cluster.resources.iter().partition(|resource| resource.view == View::Scope);
     for resource in scope.into_iter().chain(others) {
         progress(format!("listing {}", resource.label));
-        list_once(&env, &registry, resource).await.map_err(cannot(format!("list {}", resource.id)))?;
+        list_once(&env, &registry, resource)
+            .await
+            .map_err(cannot(format!("list {}", resource.id)))?;
     }
 
     let mut entries = Vec::new();
     for scope in &scopes {
-        let all = cluster.resource(&scope.id).into_iter().flat_map(|resource| resource.store.entries(None));
-        let is_named = |entry: &Arc<StoreEntry>| scope.name.as_ref().is_none_or(|name| name == entry.name());
+        let all = cluster
+            .resource(&scope.id)
+            .into_iter()
+            .flat_map(|resource| resource.store.entries(None));
+        let is_named =
+            |entry: &Arc<StoreEntry>| scope.name.as_ref().is_none_or(|name| name == entry.name());
         entries.extend(all.filter(is_named).filter(|entry| is_selected(entry, &selector)));
     }
     if let Some(error) =
@@ -106,14 +119,20 @@ pub(crate) async fn run(
         return Err(error);
     }
     if entries.is_empty() && !selector.is_empty() {
-        findings.cannot_predict(&whole, format!("no object matches -l {selector}, so none was planned"));
+        findings.cannot_predict(
+            &whole,
+            format!("no object matches -l {selector}, so none was planned"),
+        );
     }
     entries.sort_by(|one, other| (one.resource, &one.key).cmp(&(other.resource, &other.key)));
     let total = entries.len();
     let passes = stream::iter(entries).map(async |entry| {
         let (env, registry, own) = (env.clone(), registry.clone(), entry.clone());
         (
-            thread::on_own_thread(async move { DryRun::trace(predict(&env, &registry, &own)).await }).await,
+            thread::on_own_thread(
+                async move { DryRun::trace(predict(&env, &registry, &own)).await },
+            )
+            .await,
             entry,
         )
     });
@@ -123,15 +142,21 @@ pub(crate) async fn run(
         findings.summary.objects += 1;
         let about = About { label: entry.key.to_string(), own: Vec::new() };
         match pass? {
-            Some((Some(prediction), trace)) => {
-                note(cluster, &cluster.resources[entry.resource].id, prediction, trace, &mut findings)
-            }
+            Some((Some(prediction), trace)) => note(
+                cluster,
+                &cluster.resources[entry.resource].id,
+                prediction,
+                trace,
+                &mut findings,
+            ),
             Some(_) => findings.cannot_predict(
                 &about,
                 "its handlers wait for a resource that is served in another version".into(),
             ),
-            None => findings
-                .problem(&about, format!("a handler has blocked its thread for {}", rounded(LONGEST_CALL))),
+            None => findings.problem(
+                &about,
+                format!("a handler has blocked its thread for {}", rounded(LONGEST_CALL)),
+            ),
         }
         if findings.summary.objects % PROGRESS_EVERY == 0 {
             progress(format!("planned {} of {total} objects", findings.summary.objects));
@@ -153,12 +178,16 @@ fn assemble(context: CommandContext, states: States) -> (Env, Arc<Registry>) {
     config.election = None;
     let (mut resources, mut indexes) = (registry.resources(), registry.indexes());
     // Limits protect what is outside the cluster, which a plan does not touch.
-    resources.iter_mut().flat_map(|resource| &mut resource.limiters).for_each(|limiter| *limiter = None);
+    resources
+        .iter_mut()
+        .flat_map(|resource| &mut resource.limiters)
+        .for_each(|limiter| *limiter = None);
     let plannable = || registry.functions().filter(|function| function.is_plannable());
     indexes.retain(|id, _| {
         plannable().any(|it| it.registration.needs.indexes.iter().any(|(read, _)| read == id))
     });
-    let cluster = Cluster::new(registry.name.clone(), config, api, resources, indexes, Health::new());
+    let cluster =
+        Cluster::new(registry.name.clone(), config, api, resources, indexes, Health::new());
     cluster.ownership.begin(&[HeldLease::new(&cluster.stopping, 0, None)]);
     (Env { cluster: Arc::new(cluster), states, on_call: None }, Arc::new(registry))
 }
@@ -180,7 +209,9 @@ async fn start_up(env: &Env, registry: &Registry, findings: &mut Findings) {
         let mut call = function.call_in(env, None);
         call.run.time_limit.get_or_insert(LONGEST_CALL);
         match invoke(&function.registration.call, &call.into()).await {
-            Ok(returned) => returned.value.into_iter().for_each(|state| env.states.insert(state.into())),
+            Ok(returned) => {
+                returned.value.into_iter().for_each(|state| env.states.insert(state.into()))
+            }
             Err(fault) => findings.problem(&whole, format!("{key} fails: {}", fault.message)),
         }
     }
@@ -191,14 +222,31 @@ async fn start_up(env: &Env, registry: &Registry, findings: &mut Findings) {
 
 fn is_selected(entry: &StoreEntry, selector: &Selector) -> bool {
     let matches = |object: Object| selector.matches(|key| object.label(key));
-    selector.is_empty() || entry.present().is_some_and(|stored| matches(Object::shared(&stored.json.text())))
+    selector.is_empty()
+        || entry.present().is_some_and(|stored| matches(Object::shared(&stored.json.text())))
 }
 
-fn note(cluster: &Cluster, id: &ResourceId, prediction: Prediction, trace: Trace, findings: &mut Findings) {
-    let Prediction { live, last, mut runs, problems, mut unpredicted, is_status_unknown, mut scrubber } =
-        prediction;
+fn note(
+    cluster: &Cluster,
+    id: &ResourceId,
+    prediction: Prediction,
+    trace: Trace,
+    findings: &mut Findings,
+) {
+    let Prediction {
+        live,
+        last,
+        mut runs,
+        problems,
+        mut unpredicted,
+        is_status_unknown,
+        mut scrubber,
+    } = prediction;
     // A handler may have put a value of its own Secret into another child.
-    for kind in cluster.resources.iter().filter(|kind| kind.is_child_kind() && !kind.rules.secrecy.is_empty())
+    for kind in cluster
+        .resources
+        .iter()
+        .filter(|kind| kind.is_child_kind() && !kind.rules.secrecy.is_empty())
     {
         for child in kind.store.children_of(live.uid()).iter().filter_map(|entry| entry.present()) {
             scrubber.extend(kind.rules.secrecy.values_of(&Object::shared(&child.json.text())));
@@ -225,5 +273,7 @@ fn note(cluster: &Cluster, id: &ResourceId, prediction: Prediction, trace: Trace
     }
     problems.iter().for_each(|problem| findings.problem(&about, differ.scrubber.scrub(problem)));
     unpredicted.dedup();
-    unpredicted.iter().for_each(|what| findings.cannot_predict(&about, differ.scrubber.scrub(what)));
+    unpredicted
+        .iter()
+        .for_each(|what| findings.cannot_predict(&about, differ.scrubber.scrub(what)));
 }

@@ -27,7 +27,8 @@ fn objects<T>(group: &Group<T>) -> String {
 
 pub(super) fn render(findings: &Findings, is_coloured: bool) -> String {
     let (mut page, bold) = (Page { text: String::new(), is_coloured }, Style::new().bold());
-    let Summary { objects, creations, changes, replacements, deletions, pod_restarts } = findings.summary;
+    let Summary { objects, creations, changes, replacements, deletions, pod_restarts } =
+        findings.summary;
     let counts = [
         (creations, "creation"),
         (changes, "change"),
@@ -41,12 +42,16 @@ pub(super) fn render(findings: &Findings, is_coloured: bool) -> String {
         page.heading("Handlers that would run:");
     }
     for (handler, causes) in &findings.handlers {
-        let causes: Vec<_> =
-            causes.iter().map(|(cause, number)| format!("{} on {cause}", count(*number, "object"))).collect();
+        let causes: Vec<_> = causes
+            .iter()
+            .map(|(cause, number)| format!("{} on {cause}", count(*number, "object")))
+            .collect();
         page.line(Style::new(), &format!("  {handler}: {}", causes.join(", ")));
     }
     let mut groups: Vec<_> = findings.changes.listed.iter().collect();
-    groups.sort_by_key(|group| (group.finding.action, !group.finding.restarts_pods, &group.finding.resource));
+    groups.sort_by_key(|group| {
+        (group.finding.action, !group.finding.restarts_pods, &group.finding.resource)
+    });
     groups.into_iter().for_each(|group| page.change(group));
     page.unlisted(&findings.changes);
     page.messages("Problems:", AnsiColor::Red, &findings.problems);
@@ -95,7 +100,10 @@ impl Page {
             self.heading(heading);
         }
         for group in &groups.listed {
-            self.line(colour.on_default(), &format!("  {}{}", group.finding.message, objects(group)));
+            self.line(
+                colour.on_default(),
+                &format!("  {}{}", group.finding.message, objects(group)),
+            );
         }
         self.unlisted(groups);
     }

@@ -1,4 +1,5 @@
-//! Runs an object's pass on a thread of its own, so that a handler that blocks its thread holds up no other.
+//! Runs an object's pass on a thread of its own, so that a handler that blocks its thread holds up
+//! no other.
 
 use std::time::Duration;
 
@@ -8,7 +9,8 @@ use crate::{Error, worker::LONGEST_CALL};
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
 
-/// `None` if `work` has not yielded for [`LONGEST_CALL`]. Its thread then lasts until the process ends.
+/// `None` if `work` has not yielded for [`LONGEST_CALL`]. Its thread then lasts until the process
+/// ends.
 pub(super) async fn on_own_thread<T: Send + 'static>(
     work: impl Future<Output = T> + Send + 'static,
 ) -> Result<Option<T>, Error> {

@@ -25,7 +25,10 @@ pub(super) struct Differ<'a> {
 }
 
 fn resource_of(target: &Target) -> String {
-    target.subresource.iter().fold(target.id.to_string(), |resource, name| format!("{resource}/{name}"))
+    target
+        .subresource
+        .iter()
+        .fold(target.id.to_string(), |resource, name| format!("{resource}/{name}"))
 }
 
 fn label_of(target: &Target) -> String {
@@ -52,7 +55,8 @@ impl<'a> Differ<'a> {
     /// `None` if nothing changes but what the server and the operator write for themselves.
     pub(super) fn update(&self, id: &ResourceId, before: Value, after: Value) -> Option<Change> {
         let restarts_pods = has_pod_restart(id, &before, &after);
-        let [before, after] = [before, after].map(|state| without_bookkeeping(state, &self.cluster.name));
+        let [before, after] =
+            [before, after].map(|state| without_bookkeeping(state, &self.cluster.name));
         let fields = changes(&before, &after, &self.hidden(id), &self.scrubber);
         let resource = id.to_string();
         (!fields.is_empty()).then_some(Change {
@@ -70,8 +74,9 @@ impl<'a> Differ<'a> {
         let plain = |state| without_bookkeeping(state, &self.cluster.name);
         let (action, restarts_pods, fields) = match effect {
             Effect::Update { before, after } => {
-                let marks =
-                    |state: &Value| state["metadata"]["annotations"][self.cluster.name.mark()].clone();
+                let marks = |state: &Value| {
+                    state["metadata"]["annotations"][self.cluster.name.mark()].clone()
+                };
                 let is_marked_anew = marks(&before) != marks(&after);
                 match self.update(id, before, after) {
                     Some(change) => return Some(Change { resource, ..change }),
@@ -81,21 +86,33 @@ impl<'a> Differ<'a> {
             }
             Effect::Create(after) => {
                 let mut after = plain(after);
-                after.as_object_mut()?.retain(|key, _| !["apiVersion", "kind", "status"].contains(&&**key));
-                (Action::Create, false, changes(&Value::Null, &after, &self.hidden(id), &self.scrubber))
+                after
+                    .as_object_mut()?
+                    .retain(|key, _| !["apiVersion", "kind", "status"].contains(&&**key));
+                (
+                    Action::Create,
+                    false,
+                    changes(&Value::Null, &after, &self.hidden(id), &self.scrubber),
+                )
             }
             Effect::Replace { before, after } => {
-                let fields = set_changes(&plain(before), &plain(after), &self.hidden(id), &self.scrubber);
-                let has_new_pods = fields.iter().any(|field| field.path.starts_with("spec.template."));
+                let fields =
+                    set_changes(&plain(before), &plain(after), &self.hidden(id), &self.scrubber);
+                let has_new_pods =
+                    fields.iter().any(|field| field.path.starts_with("spec.template."));
                 // A StatefulSet is replaced under its pods, which go on running.
                 let keeps_pods = id.plural == "statefulsets" && !has_new_pods;
                 (Action::Replace, is_pod || (id.group == "apps" && !keeps_pods), fields)
             }
             Effect::Delete(_) => (Action::Delete, is_pod, Vec::new()),
             Effect::Other(method) => {
-                let removes =
-                    method == http::Method::DELETE || target.subresource.as_deref() == Some("eviction");
-                (if removes { Action::Delete } else { Action::Change }, is_pod && removes, Vec::new())
+                let removes = method == http::Method::DELETE
+                    || target.subresource.as_deref() == Some("eviction");
+                (
+                    if removes { Action::Delete } else { Action::Change },
+                    is_pod && removes,
+                    Vec::new(),
+                )
             }
         };
         Some(Change { action, resource, restarts_pods, fields, more_fields: 0 })
@@ -112,7 +129,9 @@ impl<'a> Differ<'a> {
         for write in &trace.writes {
             let states = match &write.effect {
                 Effect::Create(state) | Effect::Delete(state) => vec![state],
-                Effect::Update { before, after } | Effect::Replace { before, after } => vec![before, after],
+                Effect::Update { before, after } | Effect::Replace { before, after } => {
+                    vec![before, after]
+                }
                 Effect::Other(_) => Vec::new(),
             };
             let secrecy = self.secrecy(&write.target.id);
@@ -160,10 +179,14 @@ impl<'a> Differ<'a> {
         for (target, change) in by_target.into_iter().chain(unnamed) {
             findings.change(&About { label: label_of(&target), own: about.own.clone() }, change);
         }
-        let varies = |target| format!("some values of {}, which differ from call to call", describe(target));
+        let varies =
+            |target| format!("some values of {}, which differ from call to call", describe(target));
         open.extend(trace.varying.iter().map(varies));
         open.iter().for_each(|what| findings.cannot_predict(about, self.scrubber.scrub(what)));
-        trace.warnings.iter().for_each(|warning| findings.problem(about, self.scrubber.scrub(warning)));
+        trace
+            .warnings
+            .iter()
+            .for_each(|warning| findings.problem(about, self.scrubber.scrub(warning)));
     }
 }
 

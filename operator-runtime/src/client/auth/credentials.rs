@@ -31,10 +31,15 @@ impl ClientAuth {
     pub(crate) fn bearer(token: &str) -> Result<Self, AuthError> {
         match token.trim() {
             "" => Err(AuthError("the token is empty".into())),
-            token if !token.bytes().all(|byte| byte.is_ascii_graphic()) => {
-                Err(AuthError("the token has a space, a line break or a non-ASCII character inside it; keep it alone on one line".into()))
-            }
-            token => Ok(Self { authorization: Some(format!("Bearer {token}").into()), ..Self::default() }),
+            token if !token.bytes().all(|byte| byte.is_ascii_graphic()) => Err(AuthError(
+                "the token has a space, a line break or a non-ASCII character inside it; keep it \
+                 alone on one line"
+                    .into(),
+            )),
+            token => Ok(Self {
+                authorization: Some(format!("Bearer {token}").into()),
+                ..Self::default()
+            }),
         }
     }
 
@@ -43,7 +48,8 @@ impl ClientAuth {
         let expiry = || {
             let claims = token.trim().split('.').nth(1)?;
             let claims = BASE64_URL_SAFE_NO_PAD.decode(claims.trim_end_matches('=')).ok()?;
-            let seconds = serde_json::from_slice::<serde_json::Value>(&claims).ok()?["exp"].as_f64()?;
+            let seconds =
+                serde_json::from_slice::<serde_json::Value>(&claims).ok()?["exp"].as_f64()?;
             SystemTime::UNIX_EPOCH.checked_add(Duration::try_from_secs_f64(seconds).ok()?)
         };
         Ok(Self { expires: expiry(), ..Self::bearer(token)? })
@@ -56,7 +62,8 @@ impl ClientAuth {
 
     pub(super) fn written_in(user: &AuthInfo) -> Result<Self, AuthError> {
         let from_file = user.token_file.as_ref().map(|file| {
-            let token = text(Path::new(file)).map_err(|why| AuthError(format!("tokenFile {why}")))?;
+            let token =
+                text(Path::new(file)).map_err(|why| AuthError(format!("tokenFile {why}")))?;
             Self::bearer(&token).map_err(|why| AuthError(format!("tokenFile {file}: {why}")))
         });
         let mut credentials =
@@ -65,13 +72,18 @@ impl ClientAuth {
                 (_, Some(token), _) => Self::bearer(token.expose_secret())?,
                 (Some(Err(why)), ..) => return Err(why),
                 (None, None, Some((name, password))) => {
-                    let encoded = BASE64_STANDARD.encode(format!("{name}:{}", password.expose_secret()));
-                    Self { authorization: Some(format!("Basic {encoded}").into()), ..Self::default() }
+                    let encoded =
+                        BASE64_STANDARD.encode(format!("{name}:{}", password.expose_secret()));
+                    Self {
+                        authorization: Some(format!("Basic {encoded}").into()),
+                        ..Self::default()
+                    }
                 }
                 (None, None, None) => Self::default(),
             };
         let certificate_data = user.client_certificate_data.as_deref();
-        let certificate = pem("client-certificate", certificate_data, user.client_certificate.as_deref())?;
+        let certificate =
+            pem("client-certificate", certificate_data, user.client_certificate.as_deref())?;
         let key_data = user.client_key_data.as_ref().map(ExposeSecret::expose_secret);
         let key = pem("client-key", key_data, user.client_key.as_deref())?;
         if certificate.is_some() && key.is_none() {

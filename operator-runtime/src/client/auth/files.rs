@@ -23,11 +23,16 @@ pub(crate) fn text(path: &Path) -> Result<String, AuthError> {
 }
 
 /// The PEM that a kubeconfig gives as `<field>-data` or as the file `<field>`.
-pub(crate) fn pem(field: &str, data: Option<&str>, file: Option<&str>) -> Result<Option<Vec<u8>>, AuthError> {
+pub(crate) fn pem(
+    field: &str,
+    data: Option<&str>,
+    file: Option<&str>,
+) -> Result<Option<Vec<u8>>, AuthError> {
     let (pem, place) = match (data, file) {
         (Some(data), _) => {
             let bytes = BASE64_STANDARD.decode(data.split_whitespace().collect::<String>());
-            let bytes = bytes.map_err(|_| AuthError(format!("{field}-data is not base64 of a PEM file")))?;
+            let bytes = bytes
+                .map_err(|_| AuthError(format!("{field}-data is not base64 of a PEM file")))?;
             (UTF_8.decode(&bytes).0.into_owned(), format!("{field}-data"))
         }
         (None, Some(file)) => {

@@ -44,15 +44,17 @@ pub(super) fn locate(
     let refuse = |why: String| AuthError(format!("{place}: {why}"));
     let mut current = files.iter().filter_map(|file| file.content["current-context"].as_str());
     let name = environment.context.as_deref().or_else(|| current.find(|name| !name.is_empty()));
-    let name =
-        name.ok_or_else(|| refuse("there is no current-context; set one, or pass --context".into()))?;
+    let name = name
+        .ok_or_else(|| refuse("there is no current-context; set one, or pass --context".into()))?;
 
     let (context, _): (Context, _) = find(&files, "context", name)?.map_err(refuse)?;
-    let (mut cluster, file): (Cluster, _) = find(&files, "cluster", &context.cluster)?.map_err(refuse)?;
+    let (mut cluster, file): (Cluster, _) =
+        find(&files, "cluster", &context.cluster)?.map_err(refuse)?;
     let invalid = |file: &Path, kind: &str, name: &str, why: &str| {
         AuthError(format!("{}: in the {kind} {name:?}, {why}", file.display()))
     };
-    validation::check_cluster(&cluster).map_err(|why| invalid(file, "cluster", &context.cluster, why))?;
+    validation::check_cluster(&cluster)
+        .map_err(|why| invalid(file, "cluster", &context.cluster, why))?;
     anchor(file, [&mut cluster.certificate_authority]);
     let Some(server) = &mut cluster.server else {
         return Err(refuse(format!("the cluster {:?} has no server", context.cluster)));
@@ -61,13 +63,17 @@ pub(super) fn locate(
         Some(user) => find::<AuthInfo>(&files, "user", user)?,
         None => Err("the context names no user".into()),
     };
-    let user_entry =
-        user.as_ref().ok().zip(context.user.clone()).map(|((_, file), name)| (file.to_path_buf(), name));
+    let user_entry = user
+        .as_ref()
+        .ok()
+        .zip(context.user.clone())
+        .map(|((_, file), name)| (file.to_path_buf(), name));
     if let (Ok((user, _)), Some((file, name))) = (&user, &user_entry) {
         validation::check_user(user).map_err(|why| invalid(file, "user", name, why))?;
     }
     if !server.contains("://") {
-        let has_ca = cluster.certificate_authority.is_some() || cluster.certificate_authority_data.is_some();
+        let has_ca =
+            cluster.certificate_authority.is_some() || cluster.certificate_authority_data.is_some();
         let has_certificate = user.as_ref().is_ok_and(|(user, _)| {
             user.client_certificate.is_some() || user.client_certificate_data.is_some()
         });
@@ -77,7 +83,10 @@ pub(super) fn locate(
     let user = user.map_err(AuthError).map(|(mut user, file)| {
         anchor(file, [&mut user.token_file, &mut user.client_certificate, &mut user.client_key]);
         if let Some(exec) = &mut user.exec
-            && exec.command.as_ref().is_some_and(|command| command.contains(std::path::is_separator))
+            && exec
+                .command
+                .as_ref()
+                .is_some_and(|command| command.contains(std::path::is_separator))
         {
             anchor(file, [&mut exec.command]);
         }
@@ -94,20 +103,27 @@ pub(super) fn locate(
     }))
 }
 
-/// Merges `tokens` into the user's `auth-provider`. Like kubectl, it takes the file's lock and loses its comments.
+/// Merges `tokens` into the user's `auth-provider`. Like kubectl, it takes the file's lock and
+/// loses its comments.
 pub(crate) fn store_in_auth_provider(located: &Located, tokens: &Value) -> Result<(), AuthError> {
     let (path, name) =
         located.user_entry.as_ref().ok_or_else(|| AuthError("there is no kubeconfig".into()))?;
     let refuse = |why: &dyn std::fmt::Display| AuthError(format!("{}: {why}", path.display()));
     let lock = path.with_added_extension("lock");
-    fs::File::create_new(&lock).map_err(|error| refuse(&format!("cannot make its lock file: {error}")))?;
+    fs::File::create_new(&lock)
+        .map_err(|error| refuse(&format!("cannot make its lock file: {error}")))?;
     let store = || {
         let mut content = File::read(path.clone())?.content;
-        for user in content["users"].as_array_mut().into_iter().flatten().filter(|user| user["name"] == *name)
+        for user in content["users"]
+            .as_array_mut()
+            .into_iter()
+            .flatten()
+            .filter(|user| user["name"] == *name)
         {
             patch::merge(user, &serde_json::json!({"user": {"auth-provider": {"config": tokens}}}));
         }
-        let yaml = serde_saphyr::to_string(&content).map_err(|_| refuse(&"it cannot be written as YAML"))?;
+        let yaml = serde_saphyr::to_string(&content)
+            .map_err(|_| refuse(&"it cannot be written as YAML"))?;
         replace(path, &yaml).map_err(|error| refuse(&error))
     };
     let stored = store();
@@ -144,7 +160,11 @@ fn candidates(environment: &Environment, looked: &mut Vec<String>) -> Vec<(&'sta
         return paths.map(|path| ("KUBECONFIG", path)).collect();
     }
     looked.push("KUBECONFIG: not set".into());
-    environment.home.iter().map(|home| ("the home directory", home.join(".kube").join("config"))).collect()
+    environment
+        .home
+        .iter()
+        .map(|home| ("the home directory", home.join(".kube").join("config")))
+        .collect()
 }
 
 /// Resolves relative paths against the kubeconfig's folder.
@@ -170,12 +190,16 @@ fn find<'a, T: DeserializeOwned>(
         return Ok(Err(format!("there is no {kind} named {name:?}{}", hint.unwrap_or_default())));
     };
     if entries_of(file).filter(|entry| entry["name"] == name).count() > 1 {
-        return Err(AuthError(format!("{}: `{section}` has {name:?} twice; keep one", file.path.display())));
+        return Err(AuthError(format!(
+            "{}: `{section}` has {name:?} twice; keep one",
+            file.path.display()
+        )));
     }
     let mut members = entry[kind].as_object().cloned().unwrap_or_default();
     members.retain(|key, value| value != "" || key == "cluster");
     let decoded = serde_path_to_error::deserialize(Value::Object(members)).map_err(|error| {
-        let problem = Some(error.inner().to_string()).filter(|text| text.starts_with("missing field"));
+        let problem =
+            Some(error.inner().to_string()).filter(|text| text.starts_with("missing field"));
         let problem = problem.unwrap_or_else(|| format!("`{}` has the wrong type", error.path()));
         AuthError(format!("{}: in the {kind} {name:?}, {problem}", file.path.display()))
     })?;
@@ -185,12 +209,14 @@ fn find<'a, T: DeserializeOwned>(
 impl File {
     fn read(path: PathBuf) -> Result<Self, AuthError> {
         let refuse = |why: &str| AuthError(format!("{}: {why}", path.display()));
-        let options = serde_saphyr::options! { duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins };
+        let options =
+            serde_saphyr::options! { duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins };
         // The parser's own message quotes the line, which may hold a token.
-        let documents: Vec<Value> = serde_saphyr::from_multiple_with_options(&text(&path)?, options)
-            .map_err(|error| {
-                let line =
-                    error.location().map(|at| format!(" at line {}, column {}", at.line(), at.column()));
+        let documents: Vec<Value> =
+            serde_saphyr::from_multiple_with_options(&text(&path)?, options).map_err(|error| {
+                let line = error
+                    .location()
+                    .map(|at| format!(" at line {}, column {}", at.line(), at.column()));
                 let advice = "look there and just below for a tab, a wrong indent or an open quote";
                 refuse(&format!("not valid YAML{}; {advice}", line.unwrap_or_default()))
             })?;
@@ -202,7 +228,8 @@ impl File {
             }
         }
         if !content.is_object() && !content.is_null() {
-            let why = "it is not a kubeconfig: it must be one YAML or JSON map, with nothing before it";
+            let why =
+                "it is not a kubeconfig: it must be one YAML or JSON map, with nothing before it";
             return Err(refuse(why));
         }
         Ok(Self { path: std::path::absolute(&path).unwrap_or(path), content })

@@ -1,4 +1,5 @@
-//! Finds the cluster and the user as kubectl does, and never falls back to anonymous access by accident.
+//! Finds the cluster and the user as kubectl does, and never falls back to anonymous access by
+//! accident.
 //!
 //! No error here quotes a file's contents or a plugin's output.
 
@@ -83,7 +84,8 @@ impl Environment {
         }
     }
 
-    /// Finds the cluster. A broken kubeconfig is an error, with no fallback to the in-cluster settings.
+    /// Finds the cluster. A broken kubeconfig is an error, with no fallback to the in-cluster
+    /// settings.
     pub(crate) fn locate(&self) -> Result<Located, AuthError> {
         let mut looked = Vec::new();
         if let Some(located) = kubeconfig::locate(self, &mut looked)? {
@@ -93,7 +95,9 @@ impl Environment {
             if let Some((host, port)) = &self.service {
                 return Ok(self.in_cluster(host, port));
             }
-            looked.push("in-cluster: KUBERNETES_SERVICE_HOST is not set, so this is not a pod".into());
+            looked.push(
+                "in-cluster: KUBERNETES_SERVICE_HOST is not set, so this is not a pod".into(),
+            );
         }
         let advice = match self.kubeconfig {
             Some(_) => "Fix that path",
@@ -107,7 +111,8 @@ impl Environment {
         let path = |name: &str| Some(file(name).to_string_lossy().into_owned());
         let host = if host.contains(':') { format!("[{host}]") } else { host.into() };
         let server = Some(format!("https://{host}:{port}"));
-        let cluster = Cluster { server, certificate_authority: path("ca.crt"), ..Cluster::default() };
+        let cluster =
+            Cluster { server, certificate_authority: path("ca.crt"), ..Cluster::default() };
         let namespace = text(&file("namespace")).ok().map(|namespace| namespace.trim().to_owned());
         let user = if file("token").exists() {
             Ok(AuthInfo { token_file: path("token"), ..AuthInfo::default() })
@@ -130,7 +135,8 @@ impl Located {
     /// Picks the source as kubectl does: static credentials take precedence over a plugin.
     pub(crate) fn source(&self) -> Result<Source<'_>, AuthError> {
         // `kubectl proxy` adds credentials of its own.
-        let plain_host = self.cluster.server.as_ref().and_then(|server| server.strip_prefix("http://"));
+        let plain_host =
+            self.cluster.server.as_ref().and_then(|server| server.strip_prefix("http://"));
         let proxied = plain_host.is_some();
         // Never send credentials over a network unencrypted.
         let is_exposed = plain_host.is_some_and(|host| !is_loopback(host));
@@ -144,12 +150,15 @@ impl Located {
             (Some(exec), _) => Ok(Source::Exec(exec)),
             (None, Some(provider)) if provider.name == "oidc" => Ok(Source::Oidc(&provider.config)),
             (None, Some(provider)) => Err(AuthError(format!(
-                "kubectl no longer supports the auth-provider {:?}, and neither do we; use its exec plugin",
+                "kubectl no longer supports the auth-provider {:?}, and neither do we; use its \
+                 exec plugin",
                 provider.name
             ))),
             (None, None) if proxied => Ok(Source::Static(written)),
             (None, None) => Err(AuthError(
-                "the user has no token, tokenFile, client certificate, exec plugin or auth-provider".into(),
+                "the user has no token, tokenFile, client certificate, exec plugin or \
+                 auth-provider"
+                    .into(),
             )),
         }
     }

@@ -70,7 +70,9 @@ impl ChildClient {
             let path = self.kind().id.collection_path(wanted.name.namespace());
             Ok(self.write(Verb::Create, &path, &self.body(&wanted, None, true), None).await?.object)
         };
-        applied.await.map_err(|error| explain(error, format!("cannot apply {}", self.describe(&wanted.name))))
+        applied.await.map_err(|error| {
+            explain(error, format!("cannot apply {}", self.describe(&wanted.name)))
+        })
     }
 
     pub(super) async fn ensure(
@@ -81,8 +83,10 @@ impl ChildClient {
     ) -> Result<Object> {
         let name = self.locate(name)?;
         let what = || format!("cannot ensure {}", self.describe(&name));
-        if let Some(child) =
-            self.find_ensured(&name, self.get(&name), policy).await.map_err(|error| explain(error, what()))?
+        if let Some(child) = self
+            .find_ensured(&name, self.get(&name), policy)
+            .await
+            .map_err(|error| explain(error, what()))?
         {
             return Ok(child);
         }
@@ -96,21 +100,27 @@ impl ChildClient {
                 what()
             )));
         }
-        patch::merge(&mut value, &json!({"metadata": {"name": name.name(), "namespace": name.namespace()}}));
+        patch::merge(
+            &mut value,
+            &json!({"metadata": {"name": name.name(), "namespace": name.namespace()}}),
+        );
         let mut wanted = self.prepare(value, policy)?;
         wanted.mark.ensured = true;
         let created = async {
             self.record_namespaces(&[name.namespace()], policy.keep).await?;
             match self.create(&wanted).await {
                 // It was made meanwhile, perhaps by a request of ours whose reply was lost.
-                Err(error) if is_stale(&error) => self.find_ensured(&name, None, policy).await?.ok_or(error),
+                Err(error) if is_stale(&error) => {
+                    self.find_ensured(&name, None, policy).await?.ok_or(error)
+                }
                 created => created,
             }
         };
         created.await.map_err(|error| explain(error, what()))
     }
 
-    /// The child of this name with its marks in order; `None` if the server says that there is none.
+    /// The child of this name with its marks in order; `None` if the server says that there is
+    /// none.
     async fn find_ensured(
         &self,
         name: &ObjectName,
@@ -128,10 +138,15 @@ impl ChildClient {
             let marked = async {
                 self.wait_if_deleting(&child.object)?;
                 let child = self.take(child, policy, false).await?;
-                let known = self
-                    .mark_on(&child.object)
-                    .unwrap_or_else(|| self.parent(|parent| parent.mark(self.handler(), name.key())));
-                let mark = Mark { ensured: true, restored: false, keep: policy.keep || known.keep, ..known };
+                let known = self.mark_on(&child.object).unwrap_or_else(|| {
+                    self.parent(|parent| parent.mark(self.handler(), name.key()))
+                });
+                let mark = Mark {
+                    ensured: true,
+                    restored: false,
+                    keep: policy.keep || known.keep,
+                    ..known
+                };
                 self.set_mark(child, &mark, None).await
             };
             match marked.await {
@@ -146,14 +161,18 @@ impl ChildClient {
         children::strip_server_fields(&mut value, self.kind().id.is_secret());
         bookkeeping::strip(&mut value);
         let text = |key: &str| value["metadata"][key].as_str().map(str::to_owned);
-        let Some(name) = text("name").or(text("generateName").map(|prefix| format!("{prefix}*"))) else {
+        let Some(name) = text("name").or(text("generateName").map(|prefix| format!("{prefix}*")))
+        else {
             bail!(Permanent::new("a child needs a metadata.name or a metadata.generateName"));
         };
         let name = self.locate(ObjectName { namespace: text("namespace"), name })?;
         patch::merge(&mut value, &json!({"metadata": {"namespace": name.namespace()}}));
         // A type from `resource!` does not know its kind.
         if let Some(served) = self.kind().served() {
-            patch::merge(&mut value, &json!({"apiVersion": served.api_version, "kind": served.kind}));
+            patch::merge(
+                &mut value,
+                &json!({"apiVersion": served.api_version, "kind": served.kind}),
+            );
         }
         let applied = self.parents().rules.key.salted(self.scope.object.uid()).of(Some(&value));
         let mark = Mark {
@@ -169,7 +188,13 @@ impl ChildClient {
         self.with_marks(wanted.value.clone(), wanted, live, may_own)
     }
 
-    fn with_marks(&self, mut body: Value, wanted: &Wanted, live: Option<&Object>, may_own: bool) -> Value {
+    fn with_marks(
+        &self,
+        mut body: Value,
+        wanted: &Wanted,
+        live: Option<&Object>,
+        may_own: bool,
+    ) -> Value {
         let repeats = |name: &str| {
             self.has_handler(name, |kind| {
                 matches!(kind, Kind::Reconcile | Kind::Timer(_) | Kind::Daemon { .. } | Kind::Event)
@@ -179,7 +204,8 @@ impl ChildClient {
         if let Some(known) = live.and_then(|live| self.mark_on(live)) {
             mark = mark.replacing(&known, repeats);
         }
-        let owned = may_own && !mark.keep && children::can_own(&self.scope.object, wanted.name.namespace());
+        let owned =
+            may_own && !mark.keep && children::can_own(&self.scope.object, wanted.name.namespace());
         self.parent(|parent| parent.set_owner(&mut body, &mark, owned));
         body
     }
@@ -191,13 +217,16 @@ impl ChildClient {
         }
         let was_listed = known.is_some();
         self.record_namespaces(&[wanted.name.namespace()], policy.keep).await?;
-        // After the record was lost, the handler may have taken this child for missing, and made up its content.
-        let has_other_content =
-            |child: Live| self.mark_on(&child.object).is_some_and(|mark| mark.applied != wanted.mark.applied);
+        // After the record was lost, the handler may have taken this child for missing, and made up
+        // its content.
+        let has_other_content = |child: Live| {
+            self.mark_on(&child.object).is_some_and(|mark| mark.applied != wanted.mark.applied)
+        };
         if !was_listed && self.get(&wanted.name).is_some_and(has_other_content) {
             bail!(Waiting::new("it exists, but was missing from `list` until now").after(RELIST));
         }
-        // The first try trusts the store. After a conflict or a 404, the child is read from the server.
+        // The first try trusts the store. After a conflict or a 404, the child is read from the
+        // server.
         for attempt in 0..TRIES {
             if attempt > 0 || (known.is_none() && self.stored(&wanted.name).is_some()) {
                 known = self.read(&wanted.name).await?;
@@ -216,7 +245,8 @@ impl ChildClient {
 
     fn is_right(&self, wanted: &Wanted, child: &Live) -> bool {
         let applied = self.with_state(&child.object, |state| state.applied).flatten();
-        let fingerprint = applied.filter(|(digest, _)| *digest == wanted.mark.applied).map(|(_, body)| body);
+        let fingerprint =
+            applied.filter(|(digest, _)| *digest == wanted.mark.applied).map(|(_, body)| body);
         let metadata = patch::under("metadata", wanted.value["metadata"].clone());
         let has_stray_owner = wanted.has_stray_owner(&child.object);
         let is_right = !has_stray_owner
@@ -239,7 +269,8 @@ impl ChildClient {
         self.with_state(child, |state| state.applied = applied);
     }
 
-    /// Notes a state that a write of `body` has made. A webhook may have taken out some of its metadata.
+    /// Notes a state that a write of `body` has made. A webhook may have taken out some of its
+    /// metadata.
     fn remember_written(&self, wanted: &Wanted, body: &Value, child: &Object) {
         self.remember(wanted, child);
         let is_right = || {
@@ -277,15 +308,16 @@ impl ChildClient {
     async fn update(&self, wanted: &Wanted, child: Live, policy: &Policy) -> Result<Object> {
         self.wait_if_deleting(&child.object)?;
         let child = self.take(child, policy, true).await?;
-        // Restoring the owner reference of an orphaned child would make the garbage collector delete it.
+        // Restoring the owner reference of an orphaned child would make the garbage collector
+        // delete it.
         let lacks_owner = children::can_own(&self.scope.object, wanted.name.namespace())
             && children::controller(&child.object).is_none();
         let may_own = policy.keep || !lacks_owner || !self.parent_is_deleting().await?;
         let is_same_wish =
             self.mark_on(&child.object).is_some_and(|mark| mark.applied == wanted.mark.applied);
         let mut body = self.body(wanted, Some(&child.object), may_own);
-        let drift =
-            children::drift(&body, &child.object, &self.other_managers(&child)).filter(|_| is_same_wish);
+        let drift = children::drift(&body, &child.object, &self.other_managers(&child))
+            .filter(|_| is_same_wish);
         self.back_off_if_contested(&child.object, drift.as_ref())?;
         let child = self.make_way(wanted, child, is_same_wish).await?;
 
@@ -305,7 +337,9 @@ impl ChildClient {
             applied = match self.write(Verb::Amend, &path, &repair, Some(&child)).await {
                 // The server has not stored the repair, and would refuse the apply again.
                 Ok(repaired) if DryRun::get().is_some() => {
-                    DryRun::cannot_predict(format!("the second of the two writes that {path} needs"));
+                    DryRun::cannot_predict(format!(
+                        "the second of the two writes that {path} needs"
+                    ));
                     Ok(repaired)
                 }
                 Ok(repaired) => self.write(Verb::Apply, &path, &body, Some(&repaired.object)).await,
@@ -325,33 +359,55 @@ impl ChildClient {
         Ok(applied)
     }
 
-    /// Takes out of the child what an apply could not: others' hold on the fields that it is to drop, and
-    /// the owner reference of a child that is now to be kept.
-    async fn make_way(&self, wanted: &Wanted, mut child: Live, is_same_wish: bool) -> Result<Object> {
+    /// Takes out of the child what an apply could not: others' hold on the fields that it is to
+    /// drop, and the owner reference of a child that is now to be kept.
+    async fn make_way(
+        &self,
+        wanted: &Wanted,
+        mut child: Live,
+        is_same_wish: bool,
+    ) -> Result<Object> {
         let has_stray_owner = wanted.has_stray_owner(&child.object);
         if !has_stray_owner && (is_same_wish || self.other_managers(&child).is_empty()) {
             return Ok(child.object);
         }
         if !child.is_fresh {
-            let fresh =
-                self.read(&wanted.name).await?.filter(|fresh| fresh.object.uid() == child.object.uid());
+            let fresh = self
+                .read(&wanted.name)
+                .await?
+                .filter(|fresh| fresh.object.uid() == child.object.uid());
             child = fresh.ok_or(Failure::new(Cause::Gone, "it is gone"))?;
         }
         let mut metadata = Value::Null;
         if has_stray_owner {
-            let mark =
-                Mark { keep: true, ..self.mark_on(&child.object).unwrap_or_else(|| wanted.mark.clone()) };
-            metadata =
-                self.parent(|parent| parent.remark(&child.object, Some(&mark), false)).unwrap_or_default();
+            let mark = Mark {
+                keep: true,
+                ..self.mark_on(&child.object).unwrap_or_else(|| wanted.mark.clone())
+            };
+            metadata = self
+                .parent(|parent| parent.remark(&child.object, Some(&mark), false))
+                .unwrap_or_default();
         }
-        if let Some(entries) = fields::exclusive(&child.object, &child.managers(), &self.cluster.name) {
+        if let Some(entries) =
+            fields::exclusive(&child.object, &child.managers(), &self.cluster.name)
+        {
             metadata["managedFields"] = entries;
         }
-        Ok(if metadata.is_null() { child.object } else { self.amend(&child.object, metadata).await?.object })
+        Ok(if metadata.is_null() {
+            child.object
+        } else {
+            self.amend(&child.object, metadata).await?.object
+        })
     }
 
-    /// An earlier release let bookkeeping into templates. A dry run shows which of them change anyway.
-    async fn keep_old_bookkeeping(&self, body: &mut Value, child: &Object, path: &str) -> Result<()> {
+    /// An earlier release let bookkeeping into templates. A dry run shows which of them change
+    /// anyway.
+    async fn keep_old_bookkeeping(
+        &self,
+        body: &mut Value,
+        child: &Object,
+        path: &str,
+    ) -> Result<()> {
         let mut with_all = body.clone();
         if !bookkeeping::carry(&mut with_all, child.value(), &|_| true).is_empty() {
             match self.send(Verb::DryApply, path, &with_all).await {
@@ -371,16 +427,21 @@ impl ChildClient {
         Ok(())
     }
 
-    /// Deletes a child whose immutable field must change, and makes it anew. After a crash in between, the
-    /// handler runs again and finds it missing.
+    /// Deletes a child whose immutable field must change, and makes it anew. After a crash in
+    /// between, the handler runs again and finds it missing.
     async fn replace(&self, wanted: &Wanted, child: &Object, refused: Failure) -> Result<Object> {
         let propagation = refusal::replacement(&self.kind().id, &wanted.value, child)
             .map_err(|why| anyhow::Error::from(refused).context(why))?;
-        self.dry_create(wanted).await.context("it stays as it is, since its replacement would be refused")?;
+        self.dry_create(wanted)
+            .await
+            .context("it stays as it is, since its replacement would be refused")?;
         if self.parent_is_deleting().await? {
             bail!("it is not replaced, since its parent is being deleted");
         }
-        tracing::info!("replacing {}, since an immutable field must change", self.describe(&wanted.name));
+        tracing::info!(
+            "replacing {}, since an immutable field must change",
+            self.describe(&wanted.name)
+        );
         self.delete(child, propagation).await?;
         if let Some(old) = self.read(&wanted.name).await? {
             self.wait_if_deleting(&old.object)?;
@@ -399,7 +460,9 @@ impl ChildClient {
 
     fn back_off_if_contested(&self, child: &Object, drift: Option<&Drift>) -> Result<()> {
         let reverts = self.with_state(child, |state| state.reverts.clone()).flatten();
-        let Some(reverts) = reverts.filter(|reverts| Some(&reverts.drift) == drift) else { return Ok(()) };
+        let Some(reverts) = reverts.filter(|reverts| Some(&reverts.drift) == drift) else {
+            return Ok(());
+        };
         match reverts.next.since(clock::now()) {
             Duration::ZERO => Ok(()),
             wait => bail!(Waiting::new(contest(&reverts.drift)).after(wait)),
@@ -409,19 +472,27 @@ impl ChildClient {
     fn count_revert(&self, name: &ObjectName, child: &Object, drift: Drift) {
         let now = clock::now();
         let count = self.with_state(child, |state| {
-            let earlier =
-                state.reverts.take().filter(|earlier| earlier.drift == drift && now < earlier.next + PEACE);
+            let earlier = state
+                .reverts
+                .take()
+                .filter(|earlier| earlier.drift == drift && now < earlier.next + PEACE);
             let count = earlier.map_or(1, |earlier| earlier.count.saturating_add(1));
             let wait = count
                 .checked_sub(REVERTS_BEFORE_BACK_OFF)
                 .map(|excess| Backoff::HANDLER.delay(excess + 1, child.uid()));
-            state.reverts =
-                Some(Box::new(Reverts { drift: drift.clone(), count, next: now + wait.unwrap_or_default() }));
+            state.reverts = Some(Box::new(Reverts {
+                drift: drift.clone(),
+                count,
+                next: now + wait.unwrap_or_default(),
+            }));
             count
         });
         if count == Some(REVERTS_BEFORE_BACK_OFF) {
             let advice = "it is restored less and less often; stop one of the two from setting it";
-            self.warn("FieldContested", &format!("{}: {}; {advice}", self.describe(name), contest(&drift)));
+            self.warn(
+                "FieldContested",
+                &format!("{}: {}; {advice}", self.describe(name), contest(&drift)),
+            );
         }
     }
 }

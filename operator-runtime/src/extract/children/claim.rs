@@ -27,7 +27,8 @@ pub(crate) struct Kind<'a> {
     pub(crate) pruner: Option<&'a str>,
 }
 
-/// The other namespaces in which the store has children of the call's object, whatever its record says.
+/// The other namespaces in which the store has children of the call's object, whatever its record
+/// says.
 pub(crate) fn namespaces(context: &Context) -> BTreeSet<String> {
     let (Ok(cluster), Ok((scope, parents))) = (context.cluster(), context.scope()) else {
         return BTreeSet::new();
@@ -46,12 +47,14 @@ pub(crate) async fn all(context: &Context, kinds: &[Kind<'_>]) -> Result<()> {
     for kind in kinds {
         let client = ChildClient::new(context, kind.index)?;
         // Asked once, since the first child that is taken back changes the answer.
-        let is_unrecorded =
-            *is_unrecorded.get_or_insert_with(|| client.parent(|parent| parent.record.namespaces.is_none()));
+        let is_unrecorded = *is_unrecorded
+            .get_or_insert_with(|| client.parent(|parent| parent.record.namespaces.is_none()));
         for entry in client.unmarked() {
             let claimed = client.claim(&entry, kind, is_unrecorded).await;
             errors.extend(
-                claimed.with_context(|| format!("cannot mark {} {}", client.kind().id, entry.name())).err(),
+                claimed
+                    .with_context(|| format!("cannot mark {} {}", client.kind().id, entry.name()))
+                    .err(),
             );
         }
     }
@@ -68,7 +71,10 @@ impl ChildClient {
         let (store, uid) = (&self.kind().store, self.scope.object.uid());
         let mut entries = store.children_of(uid);
         entries.extend(
-            store.children_of(&ParentLink::name(&self.parents().id.to_string(), &self.scope.entry.key)),
+            store.children_of(&ParentLink::name(
+                &self.parents().id.to_string(),
+                &self.scope.entry.key,
+            )),
         );
         entries.retain(|entry| {
             let state = entry.lock();
@@ -87,9 +93,10 @@ impl ChildClient {
         }
         let mut tries = 1..TRIES;
         loop {
-            let live = self.read(&name_of(&known)).await?.filter(|live| live.object.uid() == known.uid());
-            let Some((mark, live)) =
-                live.and_then(|live| Some((self.due_mark(&live.object, kind, is_unrecorded)?, live)))
+            let live =
+                self.read(&name_of(&known)).await?.filter(|live| live.object.uid() == known.uid());
+            let Some((mark, live)) = live
+                .and_then(|live| Some((self.due_mark(&live.object, kind, is_unrecorded)?, live)))
             else {
                 self.forget_if_unwatched(entry, &known, stored);
                 return Ok(());
@@ -97,11 +104,17 @@ impl ChildClient {
             let marked = if self.mark_on(&live.object).is_some_and(|known| known.uid == mark.uid) {
                 self.set_mark(live, &mark, None).await
             } else {
-                // What we applied ourselves has only lost its mark, and may be a password that `sync` must not prune.
-                let was_ours =
-                    live.managers().iter().any(|entry| fields::is_our_apply(entry, &self.cluster.name));
-                let mark =
-                    if was_ours && !mark.restored { Mark { handler: String::new(), ..mark } } else { mark };
+                // What we applied ourselves has only lost its mark, and may be a password that
+                // `sync` must not prune.
+                let was_ours = live
+                    .managers()
+                    .iter()
+                    .any(|entry| fields::is_our_apply(entry, &self.cluster.name));
+                let mark = if was_ours && !mark.restored {
+                    Mark { handler: String::new(), ..mark }
+                } else {
+                    mark
+                };
                 let is_adopted = self.kind().adopts_children && !mark.restored && !was_ours;
                 self.set_first_mark(live, &mark, is_adopted).await
             };
@@ -112,8 +125,8 @@ impl ChildClient {
         }
     }
 
-    /// The mark that `child` should have, if it is this parent's to mark. A record that `is_unrecorded` says
-    /// nothing about namespaces.
+    /// The mark that `child` should have, if it is this parent's to mark. A record that
+    /// `is_unrecorded` says nothing about namespaces.
     fn due_mark(&self, child: &Object, kind: &Kind<'_>, is_unrecorded: bool) -> Option<Mark> {
         let own = self.mark_on(child);
         self.parent(|parent| {
@@ -121,12 +134,14 @@ impl ChildClient {
             let new = |handler| parent.mark(handler, name_of(child).key());
             match parent.claim(child) {
                 _ if child.is_deleting() => None,
-                Claim::Ours if own.is_some() => {
-                    own.filter(|_| is_trusted).map(|own| Mark { uid: parent.object.uid().into(), ..own })
-                }
+                Claim::Ours if own.is_some() => own
+                    .filter(|_| is_trusted)
+                    .map(|own| Mark { uid: parent.object.uid().into(), ..own }),
                 Claim::Ours if self.kind().adopts_children => {
-                    let is_wanted = kind.takes_new && children::can_own(parent.object, child.namespace());
-                    (is_wanted && children::is_adoptable(child)).then(|| new(kind.pruner.unwrap_or_default()))
+                    let is_wanted =
+                        kind.takes_new && children::can_own(parent.object, child.namespace());
+                    (is_wanted && children::is_adoptable(child))
+                        .then(|| new(kind.pruner.unwrap_or_default()))
                 }
                 // We knew it before it lost its mark. Which handler made it went with that.
                 Claim::Ours => is_trusted.then(|| new("")),
@@ -153,8 +168,8 @@ impl ChildClient {
         }
     }
 
-    /// Returns `child` if it is ours, or once it has been restored or adopted. An adopted child gives up its
-    /// fields if it is `to_apply`.
+    /// Returns `child` if it is ours, or once it has been restored or adopted. An adopted child
+    /// gives up its fields if it is `to_apply`.
     pub(super) async fn take(&self, child: Live, policy: &Policy, to_apply: bool) -> Result<Live> {
         let (mark, takes_fields) = match self.parent(|parent| parent.claim(&child.object)) {
             Claim::Ours => return Ok(child),
@@ -164,11 +179,13 @@ impl ChildClient {
             }
             Claim::Unowned if policy.adopt.is_some() => {
                 bail!(
-                    "an object of that name exists, and `adopting_if` does not accept it; choose another name"
+                    "an object of that name exists, and `adopting_if` does not accept it; choose \
+                     another name"
                 )
             }
             Claim::Unowned => bail!(
-                "an object of that name exists and does not belong to this parent; take it with `adopting()`, or choose another name"
+                "an object of that name exists and does not belong to this parent; take it with \
+                 `adopting()`, or choose another name"
             ),
             Claim::Foreign(whose) => bail!(whose),
         };
@@ -189,7 +206,8 @@ impl ChildClient {
         Ok(marked)
     }
 
-    /// Writes the label, the mark and the owner reference, unless they are right, and nothing of the body.
+    /// Writes the label, the mark and the owner reference, unless they are right, and nothing of
+    /// the body.
     pub(super) async fn set_mark(
         &self,
         child: Live,
@@ -201,7 +219,10 @@ impl ChildClient {
         let remark = |owned| self.parent(|parent| parent.remark(&child.object, Some(mark), owned));
         let mut metadata = remark(owned);
         // An owner reference would make the garbage collector delete an orphaned child.
-        if owned && children::controller(&child.object).is_none() && self.parent_is_deleting().await? {
+        if owned
+            && children::controller(&child.object).is_none()
+            && self.parent_is_deleting().await?
+        {
             metadata = remark(false);
         }
         if metadata.is_some() || !self.parent(|parent| parent.trusts(namespace)) {

@@ -1,4 +1,5 @@
-//! Reads and writes one parent's children of one kind, and keeps the store in step with the replies.
+//! Reads and writes one parent's children of one kind, and keeps the store in step with the
+//! replies.
 
 use std::sync::{Arc, atomic::Ordering};
 
@@ -24,7 +25,8 @@ use crate::{
     extract::{Context, ObjectName},
     handler::{Checkpoint, ObjectScope},
     store::{
-        self, ChildChange, ChildState, NewChildren, Observation, Priority, ResourceIndex, StoreEntry, Via,
+        self, ChildChange, ChildState, NewChildren, Observation, Priority, ResourceIndex,
+        StoreEntry, Via,
     },
 };
 
@@ -80,12 +82,21 @@ impl ChildClient {
 
     /// Whether the parent has a handler of this name and of such a kind.
     pub(super) fn has_handler(&self, name: &str, is_kind: fn(&Kind) -> bool) -> bool {
-        self.parents().rules.handlers.iter().any(|handler| *handler.name == *name && is_kind(&handler.kind))
+        self.parents()
+            .rules
+            .handlers
+            .iter()
+            .any(|handler| *handler.name == *name && is_kind(&handler.kind))
     }
 
     /// Asks core about the parent, as its record now stands.
     pub(super) fn parent<T>(&self, ask: impl FnOnce(Parent<'_>) -> T) -> T {
-        let record = self.scope.child_record.as_ref().map(|record| record.lock().clone()).unwrap_or_default();
+        let record = self
+            .scope
+            .child_record
+            .as_ref()
+            .map(|record| record.lock().clone())
+            .unwrap_or_default();
         ask(Parent {
             object: &self.scope.object,
             resource: &self.parents().id.to_string(),
@@ -111,7 +122,9 @@ impl ChildClient {
     pub(super) fn list(&self) -> Vec<Object> {
         let entries = self.kind().store.children_of(self.scope.object.uid());
         let stored = entries.iter().filter_map(|entry| undeleted(entry));
-        self.parent(|parent| stored.filter(|child| parent.has(child) && !child.is_deleting()).collect())
+        self.parent(|parent| {
+            stored.filter(|child| parent.has(child) && !child.is_deleting()).collect()
+        })
     }
 
     /// The one of [`list`](Self::list) with this name.
@@ -129,11 +142,13 @@ impl ChildClient {
         let id = &self.kind().id;
         name.namespace.take_if(|namespace| namespace.is_empty());
         name.check(id)?;
-        let served = self.kind().served().ok_or_else(|| anyhow!("{id} is not served; install its CRD"))?;
+        let served =
+            self.kind().served().ok_or_else(|| anyhow!("{id} is not served; install its CRD"))?;
         if !served.namespaced {
             return Ok(ObjectName::new(name.name));
         }
-        let Some(namespace) = name.namespace().or(self.scope.object.namespace()).map(str::to_owned) else {
+        let Some(namespace) = name.namespace().or(self.scope.object.namespace()).map(str::to_owned)
+        else {
             bail!(Permanent::new(format!(
                 "{id} are namespaced and the parent is not; give the child a namespace"
             )));
@@ -144,8 +159,13 @@ impl ChildClient {
         Ok(name.within(namespace))
     }
 
-    /// Stores in the parent's record that it has children in these namespaces, before any is made there.
-    pub(super) async fn record_namespaces(&self, namespaces: &[Option<&str>], keep: bool) -> Result<()> {
+    /// Stores in the parent's record that it has children in these namespaces, before any is made
+    /// there.
+    pub(super) async fn record_namespaces(
+        &self,
+        namespaces: &[Option<&str>],
+        keep: bool,
+    ) -> Result<()> {
         let parent = &self.scope.object;
         let others: Vec<_> =
             namespaces.iter().filter(|namespace| **namespace != parent.namespace()).collect();
@@ -153,8 +173,10 @@ impl ChildClient {
             return Ok(());
         }
         let sweep = !keep && others.iter().any(|namespace| !children::can_own(parent, **namespace));
-        let namespaces = others.iter().map(|namespace| namespace.unwrap_or_default().to_owned()).collect();
-        let recorded = self.context.checkpoint(Checkpoint::Children(NewChildren { namespaces, sweep })).await;
+        let namespaces =
+            others.iter().map(|namespace| namespace.unwrap_or_default().to_owned()).collect();
+        let recorded =
+            self.context.checkpoint(Checkpoint::Children(NewChildren { namespaces, sweep })).await;
         recorded.context("its namespace must first be in the parent's record")
     }
 
@@ -166,7 +188,9 @@ impl ChildClient {
             .api
             .get_optional(&self.parents().id.object_path(parent.namespace(), parent.name()))
             .await?;
-        Ok(live.map(Object::from).is_none_or(|live| live.is_deleting() || live.uid() != parent.uid()))
+        Ok(live
+            .map(Object::from)
+            .is_none_or(|live| live.is_deleting() || live.uid() != parent.uid()))
     }
 
     pub(super) fn stored(&self, name: &ObjectName) -> Option<Live> {
@@ -204,7 +228,12 @@ impl ChildClient {
         child.managers().iter().filter(is_other).cloned().collect()
     }
 
-    pub(super) async fn send(&self, verb: Verb, path: &str, body: &Value) -> Result<Bytes, Failure> {
+    pub(super) async fn send(
+        &self,
+        verb: Verb,
+        path: &str,
+        body: &Value,
+    ) -> Result<Bytes, Failure> {
         let sent = self.send_once(verb, path, body).await;
         let Some(lacks_permission) = sent.as_ref().err().and_then(Failure::refuses_blocking) else {
             return sent;
@@ -216,19 +245,22 @@ impl ChildClient {
         let parents = self.parents();
         if lacks_permission && !parents.cannot_block_deletion.swap(true, Ordering::Relaxed) {
             tracing::warn!(
-                "children go without blockOwnerDeletion, so `--cascade=foreground` does not wait for them; \
-                 grant `update` on {}/finalizers, as `rbac` does. This is said once",
+                "children go without blockOwnerDeletion, so `--cascade=foreground` does not wait \
+                 for them; grant `update` on {}/finalizers, as `rbac` does. This is said once",
                 parents.id
             );
         }
         self.send_once(verb, path, &body).await
     }
 
-    /// Checks the Lease and the scope first: a handler may have blocked until one was lost, or moved its
-    /// `Children` to another task.
+    /// Checks the Lease and the scope first: a handler may have blocked until one was lost, or
+    /// moved its `Children` to another task.
     async fn send_once(&self, verb: Verb, path: &str, body: &Value) -> Result<Bytes, Failure> {
         if !self.scope.lease.is_held() || !self.cluster.is_in_scope(self.scope.entry.namespace()) {
-            return Err(Failure::new(Cause::Unavailable, "this replica no longer handles the parent"));
+            return Err(Failure::new(
+                Cause::Unavailable,
+                "this replica no longer handles the parent",
+            ));
         }
         self.cluster.api.write(verb, path, body).await
     }
@@ -308,5 +340,8 @@ pub(super) fn is_stale(error: &anyhow::Error) -> bool {
 
 /// Whether the server could not be asked.
 pub(super) fn is_outage(failure: &Failure) -> bool {
-    matches!(failure.cause(), Cause::Unavailable | Cause::Throttled | Cause::Expired | Cause::Anonymous)
+    matches!(
+        failure.cause(),
+        Cause::Unavailable | Cause::Throttled | Cause::Expired | Cause::Anonymous
+    )
 }

@@ -28,8 +28,10 @@ impl InMemory {
         }
         let (name, mut children) = (name_of(&wanted.clone().into()), self.0.lock());
         let known = children.remove(&name);
-        if let Some(status) =
-            known.as_ref().and_then(|(known, _)| known.part("status")).filter(|_| wanted["status"].is_null())
+        if let Some(status) = known
+            .as_ref()
+            .and_then(|(known, _)| known.part("status"))
+            .filter(|_| wanted["status"].is_null())
         {
             patch::merge(&mut wanted, &json!({"status": status}));
         }

@@ -49,10 +49,12 @@ const AT_ONCE: usize = 8;
 /// }
 /// ```
 ///
-/// [`adopting`](Self::adopting), [`keeping`](Self::keeping) and [`recreating`](Self::recreating) return the same
-/// children with a policy for the writes through them. They chain: `sets.adopting().recreating().apply(set)`.
+/// [`adopting`](Self::adopting), [`keeping`](Self::keeping) and [`recreating`](Self::recreating)
+/// return the same children with a policy for the writes through them. They chain:
+/// `sets.adopting().recreating().apply(set)`.
 ///
-/// For a unit test, `Children::default()` keeps its objects in memory, and `collect()` starts with some.
+/// For a unit test, `Children::default()` keeps its objects in memory, and `collect()` starts with
+/// some.
 pub struct Children<K> {
     backend: Backend,
     policy: Policy,
@@ -101,18 +103,21 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
         children.iter().filter_map(|child| decode(child).ok()).collect()
     }
 
-    /// The one of [`list`](Self::list) with this name, from memory. Write `namespace/name` for a child
-    /// that is not in the parent's namespace.
+    /// The one of [`list`](Self::list) with this name, from memory. Write `namespace/name` for a
+    /// child that is not in the parent's namespace.
     pub fn get(&self, name: impl AsRef<str>) -> Option<K> {
         let name = ObjectName::parse(name.as_ref());
         let child = match &self.backend {
             Backend::Cluster(client) => client.get(&client.locate(name).ok()?)?.object,
-            Backend::Memory(memory) => memory.list().into_iter().find(|child| name.matches(child))?,
+            Backend::Memory(memory) => {
+                memory.list().into_iter().find(|child| name.matches(child))?
+            }
         };
         decode(&child).ok()
     }
 
-    /// Whether the cluster has this kind. Ask it for a kind that is [optional](crate::Operator::optional).
+    /// Whether the cluster has this kind. Ask it for a kind that is
+    /// [optional](crate::Operator::optional).
     pub fn is_served(&self) -> bool {
         match &self.backend {
             Backend::Cluster(client) => client.kind().is_served(),
@@ -120,35 +125,39 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
         }
     }
 
-    /// Lets `apply`, `sync` and `ensure` take an existing object that has no controller and is no other
-    /// parent's child.
+    /// Lets `apply`, `sync` and `ensure` take an existing object that has no controller and is no
+    /// other parent's child.
     ///
-    /// Do not use it with an unchecked name from a spec: whoever writes the spec could then take, change and
-    /// delete any object of this kind that the operator can. See [`adopting_if`](Self::adopting_if).
+    /// Do not use it with an unchecked name from a spec: whoever writes the spec could then take,
+    /// change and delete any object of this kind that the operator can. See
+    /// [`adopting_if`](Self::adopting_if).
     #[must_use]
     pub fn adopting(&self) -> Self {
         self.with(|policy| policy.adopt = Some(Arc::new(|_| true)))
     }
 
-    /// Like [`adopting`](Self::adopting), for the objects that `accepts` accepts. Use a `move` closure.
+    /// Like [`adopting`](Self::adopting), for the objects that `accepts` accepts. Use a `move`
+    /// closure.
     #[must_use]
     pub fn adopting_if(&self, accepts: impl Fn(&K) -> bool + Send + Sync + 'static) -> Self {
         self.with(|policy| {
-            policy.adopt = Some(Arc::new(move |object| decode(object).is_ok_and(|object| accepts(&object))))
+            policy.adopt =
+                Some(Arc::new(move |object| decode(object).is_ok_and(|object| accepts(&object))))
         })
     }
 
-    /// Gives children no owner reference, so that they outlive the parent. They are restored and listed like
-    /// others, and `sync` releases one that is no longer wanted instead of deleting it. A later parent of the
-    /// same name takes back those in its own namespace. Any other, and one that was released, needs [`adopting`](Self::adopting).
+    /// Gives children no owner reference, so that they outlive the parent. They are restored and
+    /// listed like others, and `sync` releases one that is no longer wanted instead of deleting it.
+    /// A later parent of the same name takes back those in its own namespace. Any other, and one
+    /// that was released, needs [`adopting`](Self::adopting).
     #[must_use]
     pub fn keeping(&self) -> Self {
         self.with(|policy| policy.keep = true)
     }
 
-    /// Replaces a child whose immutable field must change, once a dry run has shown the replacement to be
-    /// valid. A StatefulSet leaves its pods. A PersistentVolumeClaim, a PersistentVolume, a Namespace or a
-    /// CRD is never replaced.
+    /// Replaces a child whose immutable field must change, once a dry run has shown the replacement
+    /// to be valid. A StatefulSet leaves its pods. A PersistentVolumeClaim, a PersistentVolume, a
+    /// Namespace or a CRD is never replaced.
     #[must_use]
     pub fn recreating(&self) -> Self {
         self.with(|policy| policy.recreate = true)
@@ -164,8 +173,8 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
     /// `generateName` and no name is created anew each time.
     ///
     /// # Errors
-    /// If the server refuses, or an object of that name exists that is not this parent's. The error for an
-    /// invalid child is [`Permanent`].
+    /// If the server refuses, or an object of that name exists that is not this parent's. The error
+    /// for an invalid child is [`Permanent`].
     pub async fn apply(&self, wanted: K) -> Result<K> {
         let client = match &self.backend {
             Backend::Cluster(client) => client,
@@ -179,9 +188,9 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
         decode(&Box::pin(client.apply(value, call, &self.policy)).await?)
     }
 
-    /// Returns the child of this name, and calls `make` only if the server says that there is none. It fills
-    /// in the name and never overwrites the child, and `sync` never prunes it. Write `namespace/name` for a
-    /// child that is not in the parent's namespace.
+    /// Returns the child of this name, and calls `make` only if the server says that there is none.
+    /// It fills in the name and never overwrites the child, and `sync` never prunes it. Write
+    /// `namespace/name` for a child that is not in the parent's namespace.
     ///
     /// ```
     /// # use operator_runtime::prelude::*;
@@ -197,8 +206,13 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
     ///
     /// # Errors
     /// As [`apply`](Self::apply), and that of `make`.
-    pub async fn ensure(&self, name: impl AsRef<str>, make: impl FnOnce() -> Result<K>) -> Result<K> {
-        let (name, make) = (ObjectName::parse(name.as_ref()), || Ok(serde_json::to_value(make()?)?));
+    pub async fn ensure(
+        &self,
+        name: impl AsRef<str>,
+        make: impl FnOnce() -> Result<K>,
+    ) -> Result<K> {
+        let (name, make) =
+            (ObjectName::parse(name.as_ref()), || Ok(serde_json::to_value(make()?)?));
         ensure!(!name.name().is_empty(), Permanent::new("`ensure` needs a name"));
         decode(&match &self.backend {
             Backend::Cluster(client) => Box::pin(client.ensure(name, make, &self.policy)).await?,
@@ -218,8 +232,8 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
         Ok(())
     }
 
-    /// Removes our marks and our owner reference from a child, which then stays as it is. An object that is
-    /// gone or is not this parent's is no error, so this can be repeated.
+    /// Removes our marks and our owner reference from a child, which then stays as it is. An object
+    /// that is gone or is not this parent's is no error, so this can be repeated.
     ///
     /// # Errors
     /// If the server refuses.
@@ -244,7 +258,8 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
         }
     }
 
-    /// Like [`sync`](Self::sync), but says how each child went, so that one bad child does not cost the status.
+    /// Like [`sync`](Self::sync), but says how each child went, so that one bad child does not cost
+    /// the status.
     pub async fn sync_each(&self, wanted: impl IntoIterator<Item = K>) -> SyncReport<K> {
         let (named, rejected) = self.name_each(wanted);
         self.sync_named(named, rejected).await
@@ -282,7 +297,8 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
             });
             let _ = client.record_namespaces(&new, self.policy.keep).await;
         }
-        let applies = stream::iter(wanted).map(|(name, child)| async { (name, self.apply(child).await) });
+        let applies =
+            stream::iter(wanted).map(|(name, child)| async { (name, self.apply(child).await) });
         let mut report = SyncReport { applied: Vec::new(), failed };
         for (name, applied) in applies.buffered(AT_ONCE).collect::<Vec<_>>().await {
             match applied {
@@ -310,7 +326,11 @@ impl<K> Clone for Children<K> {
 
 impl<K> Default for Children<K> {
     fn default() -> Self {
-        Self { backend: Backend::Memory(InMemory::default()), policy: Policy::default(), kind: PhantomData }
+        Self {
+            backend: Backend::Memory(InMemory::default()),
+            policy: Policy::default(),
+            kind: PhantomData,
+        }
     }
 }
 
@@ -333,9 +353,11 @@ impl<K: Resource<DynamicType = ()> + 'static> Extract for Children<K> {
     }
 
     fn extract(context: &Context) -> Result<Self> {
-        let resource = context.cluster()?.resource(&ResourceId::of::<K>()).map(|resource| resource.index);
-        let resource = resource
-            .filter(|index| context.scope().is_ok_and(|(_, parents)| parents.child_kinds.contains(index)));
+        let resource =
+            context.cluster()?.resource(&ResourceId::of::<K>()).map(|resource| resource.index);
+        let resource = resource.filter(|index| {
+            context.scope().is_ok_and(|(_, parents)| parents.child_kinds.contains(index))
+        });
         let client = ChildClient::new(context, resource.ok_or_else(|| undeclared("Children"))?)?;
         Ok(Self { backend: Backend::Cluster(client), ..Self::default() })
     }

@@ -1,4 +1,5 @@
-//! Remembers that a call of `apply` had nothing to do, so that the same call need not build and compare the child again.
+//! Remembers that a call of `apply` had nothing to do, so that the same call need not build and
+//! compare the child again.
 //!
 //! Most passes are for a child's new status, and apply what they applied before.
 
@@ -21,17 +22,19 @@ impl ChildClient {
         let name = self.locate(name).ok()?;
         let entry = self.kind().store.get(&name.key())?;
         let known = entry.lock().current.as_ref()?.child.as_ref().filter(|it| !it.deleted)?.no_op?;
-        let (stored, namespace) = (entry.present().filter(|_| known.call == call)?, entry.namespace());
+        let (stored, namespace) =
+            (entry.present().filter(|_| known.call == call)?, entry.namespace());
         let json = stored.json.text();
-        let is_same =
-            known.version == stored.version || known.state == state_fingerprint(&Object::shared(&json));
+        let is_same = known.version == stored.version
+            || known.state == state_fingerprint(&Object::shared(&json));
         let is_trusted =
             || namespace == self.scope.object.namespace() || self.parent(|it| it.trusts(namespace));
         (is_same && is_trusted()).then_some(json)
     }
 
     pub(super) fn note_no_op(&self, call: u64, child: &Object) {
-        let no_op = Some(NoOpApply { call, version: child.version(), state: state_fingerprint(child) });
+        let no_op =
+            Some(NoOpApply { call, version: child.version(), state: state_fingerprint(child) });
         self.with_state(child, |state| state.no_op = no_op);
     }
 }

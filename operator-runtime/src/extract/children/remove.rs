@@ -35,7 +35,11 @@ impl ChildClient {
 
     pub(super) async fn delete_named(&self, name: ObjectName) -> Result<()> {
         let name = self.locate(name)?;
-        match self.find(&name).await.with_context(|| format!("cannot delete {}", self.describe(&name)))? {
+        match self
+            .find(&name)
+            .await
+            .with_context(|| format!("cannot delete {}", self.describe(&name)))?
+        {
             Some(child) => self.delete(&child, BACKGROUND).await,
             None => Ok(()),
         }
@@ -48,7 +52,8 @@ impl ChildClient {
         );
         match self.send(Verb::Delete, &self.path(&name), &options).await {
             Err(failure) if *failure.cause() != Cause::Gone => {
-                return Err(failure).with_context(|| format!("cannot delete {}", self.describe(&name)));
+                return Err(failure)
+                    .with_context(|| format!("cannot delete {}", self.describe(&name)));
             }
             _ => self.note_own(ChildChange::gone(child.uid())),
         }
@@ -68,15 +73,17 @@ impl ChildClient {
         }
     }
 
-    /// Gives a child another mark, or with none releases it. One that is not ours, or no longer, is left as it is.
+    /// Gives a child another mark, or with none releases it. One that is not ours, or no longer, is
+    /// left as it is.
     async fn rewrite_mark(&self, mut child: Object, mark: Option<&Mark>) -> Result<()> {
         let (name, uid) = (name_of(&child), child.uid().to_owned());
         let mut tries = 1..TRIES;
         let rewritten = async {
             loop {
                 let owned = mark.is_some() && children::controller(&child).is_some();
-                let change =
-                    self.parent(|parent| parent.remark(&child, mark, owned).filter(|_| parent.has(&child)));
+                let change = self.parent(|parent| {
+                    parent.remark(&child, mark, owned).filter(|_| parent.has(&child))
+                });
                 let Some(metadata) = change else { return Ok(()) };
                 match self.amend(&child, metadata).await.map_err(anyhow::Error::from) {
                     Err(error) if is_stale(&error) && tries.next().is_some() => {}
@@ -103,9 +110,12 @@ impl ChildClient {
         is_wanted: impl Fn(&ObjectName) -> bool,
         policy: &Policy,
     ) -> Vec<(ObjectName, anyhow::Error)> {
-        let marked = self.list().into_iter().filter_map(|child| Some((self.mark_on(&child)?, child)));
+        let marked =
+            self.list().into_iter().filter_map(|child| Some((self.mark_on(&child)?, child)));
         let unwanted: Vec<_> = marked
-            .filter(|(mark, child)| mark.is_prunable_by(self.handler()) && !is_wanted(&name_of(child)))
+            .filter(|(mark, child)| {
+                mark.is_prunable_by(self.handler()) && !is_wanted(&name_of(child))
+            })
             .collect();
         let let_go = |(mark, child): (Mark, Object)| async move {
             let name = name_of(&child);

@@ -30,13 +30,14 @@ pub(crate) fn files(
         )));
     }
     let has_metrics = cfg!(feature = "metrics");
-    let mut rollout = Rollout { service_monitor: has_metrics, prometheus_rule: has_metrics, ..given.clone() };
+    let mut rollout =
+        Rollout { service_monitor: has_metrics, prometheus_rule: has_metrics, ..given.clone() };
     config.own_namespace = Some(RELEASE.into());
     rollout.arguments.retain(|argument| !argument.starts_with("--own-namespace="));
     rollout.arguments.push(format!("--own-namespace={RELEASE}"));
     // A list of names cannot stand in for a pattern, or beside -A.
-    let is_fixed =
-        config.namespaces.has_patterns() || rollout.arguments.iter().any(|it| it == "--all-namespaces");
+    let is_fixed = config.namespaces.has_patterns()
+        || rollout.arguments.iter().any(|it| it == "--all-namespaces");
     let mut names = None;
     if !is_fixed {
         names = Some(std::mem::take(&mut config.namespaces.names));
@@ -52,7 +53,8 @@ pub(crate) fn files(
     let mut templates = BTreeMap::<String, (Purpose, [String; 2])>::new();
     for (index, installation) in [&for_all, &for_some].into_iter().enumerate() {
         for (purpose, object) in &installation.objects {
-            let (_, texts) = templates.entry(file_name(object)).or_insert((*purpose, Default::default()));
+            let (_, texts) =
+                templates.entry(file_name(object)).or_insert((*purpose, Default::default()));
             texts[index] = template(object.clone())?;
         }
     }
@@ -77,7 +79,10 @@ fn choice(purpose: Purpose, [for_all, for_some]: [String; 2]) -> String {
         ("", some) => format!("{{{{- if .Values.watchNamespaces }}}}\n{some}{{{{- end }}}}\n"),
         (all, "") => format!("{{{{- if not .Values.watchNamespaces }}}}\n{all}{{{{- end }}}}\n"),
         (all, some) => {
-            format!("{{{{- if .Values.watchNamespaces }}}}\n{some}{{{{- else }}}}\n{all}{{{{- end }}}}\n")
+            format!(
+                "{{{{- if .Values.watchNamespaces }}}}\n{some}{{{{- else }}}}\n{all}{{{{- end \
+                 }}}}\n"
+            )
         }
     };
     let switch = match purpose {
@@ -92,7 +97,8 @@ fn choice(purpose: Purpose, [for_all, for_some]: [String; 2]) -> String {
 fn template(mut object: Value) -> Result<String, Error> {
     let (mut template, namespace) = (Template::default(), object["metadata"]["namespace"].clone());
     match object["kind"].as_str().unwrap_or_default() {
-        // In `templates/`, since Helm never upgrades `crds/`. Deleting a CRD would delete all its objects.
+        // In `templates/`, since Helm never upgrades `crds/`. Deleting a CRD would delete all its
+        // objects.
         "CustomResourceDefinition" => {
             object["metadata"]["annotations"]["helm.sh/resource-policy"] = "keep".into()
         }
@@ -121,10 +127,15 @@ fn template(mut object: Value) -> Result<String, Error> {
 /// Adds the labels in a value to the object's own, which win.
 fn add_labels(object: &mut Value, value: &str, template: &mut Template) {
     let labels = &mut object["metadata"]["labels"];
-    let own: String =
-        labels.as_object().into_iter().flatten().map(|(key, value)| format!(" {key:?} {value}")).collect();
-    *labels = template
-        .slot(Slot::Inline(format!("{{{{ merge (dict{own}) (.Values.{value} | default dict) | toJson }}}}")));
+    let own: String = labels
+        .as_object()
+        .into_iter()
+        .flatten()
+        .map(|(key, value)| format!(" {key:?} {value}"))
+        .collect();
+    *labels = template.slot(Slot::Inline(format!(
+        "{{{{ merge (dict{own}) (.Values.{value} | default dict) | toJson }}}}"
+    )));
 }
 
 fn add_values(deployment: &mut Value, template: &mut Template) {

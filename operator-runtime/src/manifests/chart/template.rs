@@ -4,7 +4,8 @@ use serde_json::Value;
 
 use crate::{Error, manifests::yaml};
 
-/// The objects are generated with these for the namespaces, which a chart knows only when it is installed.
+/// The objects are generated with these for the namespaces, which a chart knows only when it is
+/// installed.
 pub(super) const RELEASE: &str = "the-release-namespace";
 pub(super) const WATCHED: &str = "each-watched-namespace";
 
@@ -37,10 +38,13 @@ impl Template {
         format!("{MARK}{}", self.0.len() - 1).into()
     }
 
-    /// Puts a slot for each text that names a namespace. It is quoted, since a namespace may be called `123` or `no`.
+    /// Puts a slot for each text that names a namespace. It is quoted, since a namespace may be
+    /// called `123` or `no`.
     fn mark_namespaces(&mut self, value: &mut Value, is_item: bool) {
         match value {
-            Value::Array(items) => items.iter_mut().for_each(|item| self.mark_namespaces(item, true)),
+            Value::Array(items) => {
+                items.iter_mut().for_each(|item| self.mark_namespaces(item, true))
+            }
             Value::Object(members) => {
                 members.values_mut().for_each(|member| self.mark_namespaces(member, false))
             }
@@ -49,8 +53,11 @@ impl Template {
                 let quoted = escaped(&value.to_string())
                     .replace(RELEASE, "{{ $.Release.Namespace }}")
                     .replace(WATCHED, "{{ $namespace }}");
-                *value =
-                    self.slot(if is_repeated { Slot::EachWatched(quoted) } else { Slot::Inline(quoted) });
+                *value = self.slot(if is_repeated {
+                    Slot::EachWatched(quoted)
+                } else {
+                    Slot::Inline(quoted)
+                });
             }
             _ => {}
         }
@@ -59,9 +66,9 @@ impl Template {
     pub(super) fn render(mut self, mut object: Value) -> Result<String, Error> {
         self.mark_namespaces(&mut object, false);
         let line = |line: &str| {
-            let marked = line
-                .split_once(MARK)
-                .and_then(|(start, index)| Some((start, self.0.get(index.parse::<usize>().ok()?)?)));
+            let marked = line.split_once(MARK).and_then(|(start, index)| {
+                Some((start, self.0.get(index.parse::<usize>().ok()?)?))
+            });
             let Some((start, slot)) = marked else { return format!("{line}\n") };
             let indent = &start[..start.len() - start.trim_start().len()];
             let block = |opening: &str, value: &str| {
@@ -69,8 +76,12 @@ impl Template {
             };
             match slot {
                 Slot::Inline(text) => format!("{start}{text}\n"),
-                Slot::With(pipeline) => block(&format!("{{{{- with {pipeline} }}}}"), "{{ toJson . }}"),
-                Slot::Each(pipeline) => block(&format!("{{{{- range {pipeline} }}}}"), "{{ toJson . }}"),
+                Slot::With(pipeline) => {
+                    block(&format!("{{{{- with {pipeline} }}}}"), "{{ toJson . }}")
+                }
+                Slot::Each(pipeline) => {
+                    block(&format!("{{{{- range {pipeline} }}}}"), "{{ toJson . }}")
+                }
                 Slot::EachWatched(text) => block(EACH_WATCHED, text),
             }
         };

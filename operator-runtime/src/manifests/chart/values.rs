@@ -21,7 +21,8 @@ fn requiring(members: &[&str], mut schema: Value) -> Value {
 /// The repository, the tag and the digest. A colon before the last slash is a registry's port.
 fn split_image(image: &str) -> [&str; 3] {
     let (name, digest) = image.split_once('@').unwrap_or((image, ""));
-    let (repository, tag) = name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((name, ""));
+    let (repository, tag) =
+        name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((name, ""));
     [repository, tag, digest]
 }
 
@@ -34,14 +35,16 @@ fn table(
     let pod = &deployment["spec"]["template"];
     let [text, switch, any] = ["string", "boolean", "object"].map(|kind| json!({"type": kind}));
     let texts = json!({"type": "object", "additionalProperties": text});
-    let quantities = json!({"type": "object", "additionalProperties": {"type": ["string", "number"]}});
+    let quantities =
+        json!({"type": "object", "additionalProperties": {"type": ["string", "number"]}});
     let [repository, tag, digest] = split_image(&rollout.image);
     let image = closed(json!({
         "repository": {"type": "string", "minLength": 1}, "tag": text,
         "digest": {"type": "string", "pattern": "^([a-z0-9]+:[0-9a-f]+)?$"},
         "pullPolicy": {"enum": ["", "Always", "IfNotPresent", "Never"]},
     }));
-    let mut watched = list(json!({"type": "string", "pattern": "^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$"}));
+    let mut watched =
+        list(json!({"type": "string", "pattern": "^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$"}));
     let scope = match namespaces {
         Some([]) => "The namespaces to watch, which must exist. Empty for all.",
         Some(_) => {
@@ -61,7 +64,8 @@ fn table(
             requiring(&["enabled"], closed(json!({"enabled": switch, "labels": texts}))),
         )
     };
-    let (monitor, rule) = (monitoring(rollout.service_monitor), monitoring(rollout.prometheus_rule));
+    let (monitor, rule) =
+        (monitoring(rollout.service_monitor), monitoring(rollout.prometheus_rule));
     let or = |value: &Value, empty: Value| if value.is_null() { empty } else { value.clone() };
     let mut table = vec![
         (
@@ -122,9 +126,17 @@ fn table(
             "extraEnv",
             "More variables, as in a container.",
             json!([]),
-            list(requiring(&["name"], closed(json!({"name": text, "value": text, "valueFrom": any})))),
+            list(requiring(
+                &["name"],
+                closed(json!({"name": text, "value": text, "valueFrom": any})),
+            )),
         ),
-        ("extraVolumes", "More volumes, as in a pod.", json!([]), list(requiring(&["name"], any.clone()))),
+        (
+            "extraVolumes",
+            "More volumes, as in a pod.",
+            json!([]),
+            list(requiring(&["name"], any.clone())),
+        ),
         (
             "extraVolumeMounts",
             "Their mounts, as in a container.",
@@ -133,7 +145,8 @@ fn table(
         ),
         (
             "crds",
-            "The CRDs, and their viewer and editor roles. Only one release in a cluster can have them.",
+            "The CRDs, and their viewer and editor roles. Only one release in a cluster can have \
+             them.",
             json!({"enabled": true}),
             requiring(&["enabled"], closed(json!({"enabled": switch}))),
         ),
@@ -162,13 +175,16 @@ pub(super) fn files(
     for (name, meaning, default, schema) in table(rollout, deployment, namespaces) {
         values += &format!("\n# {meaning}\n{name}:");
         match default.as_object().filter(|members| !members.is_empty()) {
-            Some(members) => values.extend(members.iter().map(|(key, value)| format!("\n  {key}: {value}"))),
+            Some(members) => {
+                values.extend(members.iter().map(|(key, value)| format!("\n  {key}: {value}")))
+            }
             None => values += &format!(" {default}"),
         }
         values.push('\n');
         properties[name] = schema;
     }
-    let mut schema = requiring(&["image", "replicaCount", "watchNamespaces", "crds"], closed(properties));
+    let mut schema =
+        requiring(&["image", "replicaCount", "watchNamespaces", "crds"], closed(properties));
     let is_on = |section: &str| json!({"required": [section], "properties": {section: {"properties": {"enabled": {"const": true}}}}});
     (schema["if"], schema["then"]) = (is_on("prometheusRule"), is_on("serviceMonitor"));
     schema["$schema"] = "http://json-schema.org/draft-07/schema#".into();

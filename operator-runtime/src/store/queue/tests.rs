@@ -32,7 +32,9 @@ fn after(seconds: u64) -> Option<Time> {
 #[test]
 fn live_changes_go_first_and_in_order() {
     let queue = Queue::default();
-    for (key, priority) in [("old", Priority::Backlog), ("a", Priority::Live), ("b", Priority::Live)] {
+    for (key, priority) in
+        [("old", Priority::Backlog), ("a", Priority::Live), ("b", Priority::Live)]
+    {
         queue.wake(&entry(key), priority);
     }
     assert_eq!(drain(&queue), ["a", "b", "old"]);
@@ -41,7 +43,8 @@ fn live_changes_go_first_and_in_order() {
 #[test]
 fn a_flood_of_live_changes_starves_neither_timers_nor_the_backlog() {
     let queue = Queue::default();
-    for (key, priority) in [("live", Priority::Live), ("timed", Priority::Timed), ("old", Priority::Backlog)]
+    for (key, priority) in
+        [("live", Priority::Live), ("timed", Priority::Timed), ("old", Priority::Backlog)]
     {
         (0..100).for_each(|_| queue.wake(&entry(key), priority));
     }
@@ -55,10 +58,16 @@ fn resources_take_turns_and_so_do_the_namespaces_of_each() {
     let queue = Queue::default();
     for (resource, key, count) in [(0, "flood/a", 100), (0, "quiet/a", 1), (1, "flood/b", 2)] {
         for _ in 0..count {
-            queue.wake(&Arc::new(StoreEntry::new(ResourceIndex(resource), key.into())), Priority::Live);
+            queue.wake(
+                &Arc::new(StoreEntry::new(ResourceIndex(resource), key.into())),
+                Priority::Live,
+            );
         }
     }
-    assert_eq!(drain(&queue)[..6], ["flood/a", "flood/b", "quiet/a", "flood/b", "flood/a", "flood/a"]);
+    assert_eq!(
+        drain(&queue)[..6],
+        ["flood/a", "flood/b", "quiet/a", "flood/b", "flood/a", "flood/a"]
+    );
 }
 
 #[test]
@@ -122,12 +131,19 @@ fn no_object_has_two_workers_and_no_change_is_lost() {
                     changed[index] = true;
                 }
                 1 if std::mem::take(&mut running[index]) => queue.release(&entries[index], None),
-                _ => match queue.next().now_or_never().map(|entry| entry.key.parse::<usize>().unwrap()) {
+                _ => match queue
+                    .next()
+                    .now_or_never()
+                    .map(|entry| entry.key.parse::<usize>().unwrap())
+                {
                     Some(taken) => {
                         assert!(changed[taken] && !running[taken], "seed {seed}");
                         (changed[taken], running[taken]) = (false, true);
                     }
-                    None => assert!((0..4).all(|index| running[index] || !changed[index]), "seed {seed}"),
+                    None => assert!(
+                        (0..4).all(|index| running[index] || !changed[index]),
+                        "seed {seed}"
+                    ),
                 },
             }
         }

@@ -41,7 +41,8 @@ fn are_times(values: [Option<&Value>; 2]) -> bool {
 fn are_alike(values: [Option<&Value>; 2]) -> bool {
     matches!(
         values,
-        [Some(Value::String(_)), Some(Value::String(_))] | [Some(Value::Number(_)), Some(Value::Number(_))]
+        [Some(Value::String(_)), Some(Value::String(_))]
+            | [Some(Value::Number(_)), Some(Value::Number(_))]
     )
 }
 
@@ -51,14 +52,16 @@ impl Baseline {
             let written = run.writes.iter().map(|write| &write.object);
             written.chain(run.end.iter().map(|(key, _)| key)).cloned().collect::<StableNames>()
         });
-        let mut baseline = Self { clean, stable: Arc::new(&first & &second), varying: BTreeSet::new() };
+        let mut baseline =
+            Self { clean, stable: Arc::new(&first & &second), varying: BTreeSet::new() };
         let ends = baseline.clean.each_ref().map(|run| baseline.end_of(run));
         let mut varying = BTreeSet::new();
         for (place, (_, fields)) in &ends[0] {
             for field in fields.keys().map(|path| (place.clone(), path.clone())) {
                 let values = ends.each_ref().map(|end| value(end, &field));
                 varying.extend(
-                    (values[0] != values[1] && are_alike(values) && !are_times(values)).then_some(field),
+                    (values[0] != values[1] && are_alike(values) && !are_times(values))
+                        .then_some(field),
                 );
             }
         }
@@ -101,8 +104,9 @@ impl Baseline {
     pub(super) fn differences(&self, run: &Outcome, other: &str) -> Vec<String> {
         let (expected, found) = (self.end_of(&self.clean[0]), self.end_of(run));
         let extra = found.iter().filter(|(place, _)| !expected.contains_key(place));
-        let mut differences: Vec<_> =
-            extra.map(|(_, (key, _))| format!("{key} exists, and {other} has no such object")).collect();
+        let mut differences: Vec<_> = extra
+            .map(|(_, (key, _))| format!("{key} exists, and {other} has no such object"))
+            .collect();
         for (place, (_, wanted)) in &expected {
             let Some((key, fields)) = found.get(place) else {
                 differences.push(format!("{} is missing, and {other} has it", place.0));
@@ -110,7 +114,8 @@ impl Baseline {
             };
             for path in differing(wanted, fields) {
                 let values = [fields.get(path), wanted.get(path)];
-                let varies = are_alike(values) && self.varying.contains(&(place.clone(), path.clone()));
+                let varies =
+                    are_alike(values) && self.varying.contains(&(place.clone(), path.clone()));
                 if !varies && !are_times(values) {
                     let [is, should] = values.map(|value| shown(key, path, value));
                     differences.push(format!("{key}: {path} is {is}, and in {other} {should}"));
@@ -131,7 +136,8 @@ impl Baseline {
             for (what @ (verb, resource), count) in &run.counts() {
                 let most = clean.iter().filter_map(|counts| counts.get(what)).max().unwrap_or(&0);
                 findings.extend(
-                    (count > most).then(|| format!("it {verb} {count} {resource}, and a clean run {most}")),
+                    (count > most)
+                        .then(|| format!("it {verb} {count} {resource}, and a clean run {most}")),
                 );
             }
         }
@@ -141,7 +147,9 @@ impl Baseline {
     /// How often the operator gave a field that varies another value.
     fn changes(&self, run: &Outcome, ((general, _), path): &Field) -> usize {
         let (mut last, mut changes) = (BTreeMap::new(), 0);
-        for written in run.history.iter().filter(|written| written.object.general(&self.stable) == *general) {
+        for written in
+            run.history.iter().filter(|written| written.object.general(&self.stable) == *general)
+        {
             let Some(now) = written.fields.get(path) else { continue };
             // A new parent of the same name may make a new value.
             let before = last.insert((&written.object, written.owner.as_deref()), now);
@@ -154,19 +162,23 @@ impl Baseline {
     pub(super) fn made_twice(&self, run: &Outcome) -> Vec<String> {
         let is_made_twice = |field: &&Field| {
             let is_password = is_secret(&field.0.0) && field.1.starts_with("data");
-            let clean = self.clean.iter().filter(|_| !is_password).map(|clean| self.changes(clean, field));
+            let clean =
+                self.clean.iter().filter(|_| !is_password).map(|clean| self.changes(clean, field));
             field.0.1 == 0 && self.changes(run, field) > clean.max().unwrap_or_default()
         };
-        let describe =
-            |((key, _), path): &Field| format!("{key}: {path} was made again, and got another value");
+        let describe = |((key, _), path): &Field| {
+            format!("{key}: {path} was made again, and got another value")
+        };
         self.varying.iter().filter(is_made_twice).map(describe).collect()
     }
 
-    /// A text that varies, and that another equals or contains in each clean run, must be there in this one too.
+    /// A text that varies, and that another equals or contains in each clean run, must be there in
+    /// this one too.
     fn parted_copies(&self, run: &Outcome) -> Vec<String> {
         let ends = [&self.clean[0], &self.clean[1], run].map(|run| self.end_of(run));
         let texts = |field| {
-            let [first, second, found] = ends.each_ref().map(|end| value(end, field).and_then(Value::as_str));
+            let [first, second, found] =
+                ends.each_ref().map(|end| value(end, field).and_then(Value::as_str));
             Some((field, [first?, second?], found?))
         };
         let texts: Vec<_> = self.varying.iter().filter_map(texts).collect();
@@ -182,12 +194,17 @@ impl Baseline {
                 ));
             }
             let lost = texts.iter().find(|(_, parts, part)| {
-                let contains =
-                    |(whole, part): (&&str, &&str)| part.len() >= SHORTEST_PART && whole.contains(part);
+                let contains = |(whole, part): (&&str, &&str)| {
+                    part.len() >= SHORTEST_PART && whole.contains(part)
+                };
                 parts != clean && clean.iter().zip(parts).all(contains) && !found.contains(part)
             });
             findings.extend(lost.map(|(part, ..)| {
-                format!("{} does not contain {}, and in a clean run it does", name(field), name(part))
+                format!(
+                    "{} does not contain {}, and in a clean run it does",
+                    name(field),
+                    name(part)
+                )
             }));
         }
         findings
@@ -207,8 +224,12 @@ mod tests {
             name: name.clone(),
         };
         let fields = |fields: &Value| serde_json::from_value(fields.clone()).unwrap();
-        let end =
-            objects.as_object().unwrap().iter().map(|(name, object)| (key(name), fields(object))).collect();
+        let end = objects
+            .as_object()
+            .unwrap()
+            .iter()
+            .map(|(name, object)| (key(name), fields(object)))
+            .collect();
         Outcome { end, is_complete: true, ..Outcome::default() }
     }
 
@@ -218,8 +239,11 @@ mod tests {
 
     #[test]
     fn a_text_that_varies_must_stay_in_the_one_that_contains_it() {
-        let run = |password: &str, in_url: &str| run(objects("b", password, &format!("db://{in_url}@b"), ""));
-        let baseline = Baseline::new([run("password1", "password1"), run("password2", "password2")]);
+        let run = |password: &str, in_url: &str| {
+            run(objects("b", password, &format!("db://{in_url}@b"), ""))
+        };
+        let baseline =
+            Baseline::new([run("password1", "password1"), run("password2", "password2")]);
         assert_eq!(baseline.findings(&run("password3", "password3")), [""; 0]);
         assert_eq!(
             baseline.findings(&run("password3", "password4")),
@@ -230,8 +254,10 @@ mod tests {
     #[test]
     fn only_what_varies_by_nature_may_differ() {
         let (noon, later) = ("2026-01-01T12:00:00Z", "2026-01-01T12:00:01Z");
-        let baseline =
-            Baseline::new([run(objects("b-1", "x", "x", noon)), run(objects("b-2", "y", "y", noon))]);
+        let baseline = Baseline::new([
+            run(objects("b-1", "x", "x", noon)),
+            run(objects("b-2", "y", "y", noon)),
+        ]);
         let findings = |objects| baseline.findings(&run(objects));
         assert_eq!(findings(objects("b-3", "z", "z", later)), [""; 0]);
         assert_eq!(

@@ -33,7 +33,8 @@ impl Reader<'_> {
         }
         for list in ["/status/conditions", "/metadata/finalizers"] {
             if let Some(Value::Array(items)) = object.pointer_mut(list) {
-                items.sort_by_key(|item| item["type"].as_str().or(item.as_str()).map(str::to_owned));
+                items
+                    .sort_by_key(|item| item["type"].as_str().or(item.as_str()).map(str::to_owned));
             }
         }
         if is_secret && let Some(Value::Object(data)) = object.get_mut("data") {
@@ -80,8 +81,11 @@ impl Reader<'_> {
                 }
                 return;
             }
-            // Edits that come during a fault are seen as one, so a child may go through fewer generations.
-            _ if keys.last().is_some_and(|key| key == "observedGeneration") && value == generation => {
+            // Edits that come during a fault are seen as one, so a child may go through fewer
+            // generations.
+            _ if keys.last().is_some_and(|key| key == "observedGeneration")
+                && value == generation =>
+            {
                 "current".into()
             }
             Value::String(text) => self.general(text).into(),
@@ -92,9 +96,9 @@ impl Reader<'_> {
 
     fn general(&self, text: &str) -> String {
         let text = text.replace(self.namespace, NAMESPACE);
-        self.uids
-            .iter()
-            .fold(text, |text, uid| if text.contains(uid) { text.replace(uid, "UID") } else { text })
+        self.uids.iter().fold(text, |text, uid| {
+            if text.contains(uid) { text.replace(uid, "UID") } else { text }
+        })
     }
 }
 
@@ -108,8 +112,12 @@ mod tests {
     fn what_depends_on_the_run_is_gone() {
         let (operator, ignored) =
             (OperatorName::new("a.example.com").unwrap(), ["status.list.at".parse().unwrap()]);
-        let reader =
-            Reader { operator: &operator, ignored: &ignored, namespace: "test-1", uids: ["u-1"].into() };
+        let reader = Reader {
+            operator: &operator,
+            ignored: &ignored,
+            namespace: "test-1",
+            uids: ["u-1"].into(),
+        };
         let status = json!({"observedGeneration": 3, "list": [{"at": 1, "a.b": "u-1"}], "conditions": [{"type": "B"}, {"type": "A"}]});
         let object = json!({"kind": "Secret", "metadata": {"generation": 3}, "data": {"url": "ZGIudGVzdC0x"}, "status": status});
         let expected = json!({

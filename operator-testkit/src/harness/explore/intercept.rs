@@ -1,4 +1,5 @@
-//! Sits in the clients of the operator and the scenario. It notes their writes, and strikes at the fault point.
+//! Sits in the clients of the operator and the scenario. It notes their writes, and strikes at the
+//! fault point.
 
 use std::{
     collections::BTreeSet,
@@ -73,7 +74,11 @@ impl Seen {
 type Reply = Result<Response<Body>, kube::Error>;
 
 impl Interceptor {
-    pub(super) fn new(namespace: &str, stable: Arc<StableNames>, armed: Option<FaultPoint>) -> Self {
+    pub(super) fn new(
+        namespace: &str,
+        stable: Arc<StableNames>,
+        armed: Option<FaultPoint>,
+    ) -> Self {
         let seen = Mutex::new(Seen { armed, ..Seen::default() });
         let phase = watch::Sender::new(Phase::Starting);
         Self { namespace: namespace.into(), stable, phase, seen, writing: RwLock::default() }
@@ -107,8 +112,9 @@ impl Interceptor {
 
     /// Whether `mishap` is to befall `write`. It says so once.
     fn strikes(&self, mishap: Mishap, write: &Write, seen: &mut Seen) -> bool {
-        let is_here =
-            |point: &FaultPoint| point.mishap == mishap && point.at == write.name(&seen.writes, &self.stable);
+        let is_here = |point: &FaultPoint| {
+            point.mishap == mishap && point.at == write.name(&seen.writes, &self.stable)
+        };
         let strikes = seen.armed.as_ref().is_some_and(is_here);
         if strikes {
             seen.strike();
@@ -141,7 +147,9 @@ impl Interceptor {
         drop(writing);
         match mishap {
             Some(Mishap::CrashAfter) => pending().await,
-            Some(_) => Err(kube::Error::Service(io::Error::from(io::ErrorKind::ConnectionReset).into())),
+            Some(_) => {
+                Err(kube::Error::Service(io::Error::from(io::ErrorKind::ConnectionReset).into()))
+            }
             None => Ok(Response::from_parts(reply, bytes.into())),
         }
     }
@@ -171,8 +179,8 @@ impl Interceptor {
     async fn of_scenario(self: Arc<Self>, client: Client, request: Request<Body>) -> Reply {
         let (head, body) = request.into_parts();
         let body = body.collect_bytes().await?;
-        let write =
-            Write::of(&head, &body, &self.namespace).map(|write| Write { is_scenarios: true, ..write });
+        let write = Write::of(&head, &body, &self.namespace)
+            .map(|write| Write { is_scenarios: true, ..write });
         if head.uri.query().is_some_and(|query| query.contains("watch=true")) {
             return client.send(Request::from_parts(head, body.into())).await;
         }

@@ -37,9 +37,10 @@ const PROGRESS_EVERY: Duration = Duration::from_secs(10);
 impl Harness {
     /// Crash-tests an operator.
     ///
-    /// It runs `scenario` twice with no fault. Then it runs it with a crash before each write of the operator, a
-    /// crash after it, and its reply lost; with each watch late; and with the operator down during each edit.
-    /// Each run must end like the clean ones, and one more restart must change nothing.
+    /// It runs `scenario` twice with no fault. Then it runs it with a crash before each write of
+    /// the operator, a crash after it, and its reply lost; with each watch late; and with the
+    /// operator down during each edit. Each run must end like the clean ones, and one more restart
+    /// must change nothing.
     ///
     /// ```no_run
     /// # use operator_runtime::prelude::*;
@@ -55,8 +56,8 @@ impl Harness {
     /// ```
     ///
     /// # Errors
-    /// For the first run that ends otherwise: its fault point, the difference, and how to replay it. Also if the clean
-    /// runs fail or disagree, or the operator writes nothing.
+    /// For the first run that ends otherwise: its fault point, the difference, and how to replay
+    /// it. Also if the clean runs fail or disagree, or the operator writes nothing.
     pub async fn explore(
         operator: impl Fn() -> Operator + Send + Sync + 'static,
         scenario: impl AsyncFn(&Harness) -> anyhow::Result<()>,
@@ -66,8 +67,9 @@ impl Harness {
 }
 
 impl HarnessBuilder {
-    /// For [`explore`](Self::explore): a check at the end of each run, as of your fake of an outside system.
-    /// Runs go side by side, so have the fake keep them apart by [namespace](Harness::namespace).
+    /// For [`explore`](Self::explore): a check at the end of each run, as of your fake of an
+    /// outside system. Runs go side by side, so have the fake keep them apart by
+    /// [namespace](Harness::namespace).
     pub fn invariant(
         mut self,
         check: impl AsyncFn(&Harness) -> anyhow::Result<()> + Send + Sync + 'static,
@@ -80,14 +82,15 @@ impl HarnessBuilder {
         self
     }
 
-    /// For [`explore`](Self::explore): this field of any object may differ between runs. The path leaves out the
-    /// indexes of lists, as in `status.conditions.message`.
+    /// For [`explore`](Self::explore): this field of any object may differ between runs. The path
+    /// leaves out the indexes of lists, as in `status.conditions.message`.
     pub fn ignore(mut self, path: impl Into<String>) -> Self {
         self.checks.ignored.push(path.into());
         self
     }
 
-    /// For [`explore`](Self::explore): tries no more fault points than this, evenly spread. The default is 300.
+    /// For [`explore`](Self::explore): tries no more fault points than this, evenly spread. The
+    /// default is 300.
     pub fn max_fault_points(mut self, limit: usize) -> Self {
         self.checks.most_points = Some(limit);
         self
@@ -102,7 +105,8 @@ impl HarnessBuilder {
         operator: impl Fn() -> Operator + Send + Sync + 'static,
         scenario: impl AsyncFn(&Harness) -> anyhow::Result<()>,
     ) -> Result<(), Error> {
-        let name = OperatorName::new(Observer::name(&operator())).doing("use the operator's name")?;
+        let name =
+            OperatorName::new(Observer::name(&operator())).doing("use the operator's name")?;
         let ignored = self.checks.ignored.iter().map(|path| path.parse().doing("ignore a field"));
         let setup = Setup {
             scenario,
@@ -127,13 +131,22 @@ impl HarnessBuilder {
 }
 
 fn replayed() -> Result<Option<FaultPoint>, Error> {
-    let Some(text) = std::env::var(REPLAY).ok().filter(|text| !text.is_empty()) else { return Ok(None) };
-    let unknown =
-        |()| Error::Other(format!("{REPLAY} is {text:?}, which is no fault point; copy one from a report"));
+    let Some(text) = std::env::var(REPLAY).ok().filter(|text| !text.is_empty()) else {
+        return Ok(None);
+    };
+    let unknown = |()| {
+        Error::Other(format!(
+            "{REPLAY} is {text:?}, which is no fault point; copy one from a report"
+        ))
+    };
     text.parse().map(Some).map_err(unknown)
 }
 
-fn judge(point: &FaultPoint, run: Result<Outcome, Error>, baseline: &Baseline) -> Result<Outcome, Error> {
+fn judge(
+    point: &FaultPoint,
+    run: Result<Outcome, Error>,
+    baseline: &Baseline,
+) -> Result<Outcome, Error> {
     let run = run.doing(format_args!("make the run with {point}"))?;
     match &*baseline.findings(&run) {
         [] => Ok(run),
@@ -149,7 +162,8 @@ struct Exploration<'a, S> {
 
 impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Exploration<'_, S> {
     async fn run(&self, known: &Known<'_>, point: Option<&FaultPoint>) -> Result<Outcome, Error> {
-        Box::pin(self.setup.run(self.builder.prepare(self.operator.clone()).await?, known, point)).await
+        Box::pin(self.setup.run(self.builder.prepare(self.operator.clone()).await?, known, point))
+            .await
     }
 
     fn has_own_planes(&self) -> bool {
@@ -161,7 +175,8 @@ impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Exploration<'_, S> {
         let outside = run.writes.iter().find(|write| write.object.namespace != NAMESPACE);
         if let Some(write) = outside.filter(|_| !self.has_own_planes()) {
             return Err(Error::Other(format!(
-                "{} is outside the test's namespace, so runs would disturb each other; use `Harness::builder().own_control_plane()`",
+                "{} is outside the test's namespace, so runs would disturb each other; use \
+                 `Harness::builder().own_control_plane()`",
                 write.object
             )));
         }
@@ -169,7 +184,8 @@ impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Exploration<'_, S> {
             return Err(Error::Other(format!("With no fault:{}", list(&run.failures))));
         }
         if run.writes.iter().all(|write| write.is_scenarios) {
-            let why = "the operator wrote nothing, so nothing was explored; have the scenario make an object that a handler matches";
+            let why = "the operator wrote nothing, so nothing was explored; have the scenario \
+                       make an object that a handler matches";
             return Err(Error::Other(why.into()));
         }
         Ok(run)
@@ -178,12 +194,14 @@ impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Exploration<'_, S> {
     async fn baseline(&self) -> Result<Baseline, Error> {
         progress("running the scenario twice with no fault");
         let first = self.clean_run(&Known::default()).await?;
-        let second =
-            self.clean_run(&Known { writes: first.all_writes().collect(), ..Known::default() }).await?;
+        let second = self
+            .clean_run(&Known { writes: first.all_writes().collect(), ..Known::default() })
+            .await?;
         let baseline = Baseline::new([first, second]);
         let differences = baseline.differences(&baseline.clean[1], "the first run");
         if !differences.is_empty() {
-            let advice = "Have the scenario wait with `settle` after each edit, or `ignore` the field.";
+            let advice =
+                "Have the scenario wait with `settle` after each edit, or `ignore` the field.";
             return Err(Error::Other(format!(
                 "Two runs with no fault end differently:{}\n{advice}",
                 list(&differences)
@@ -239,7 +257,8 @@ impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Exploration<'_, S> {
         }
         if unreached.len() == points.len() {
             return Err(Error::Other(format!(
-                "no run came to its fault point, so nothing was explored:{}\nIf a repair has removed that write, run without {REPLAY}.",
+                "no run came to its fault point, so nothing was explored:{}\nIf a repair has \
+                 removed that write, run without {REPLAY}.",
                 list(&unreached)
             )));
         }

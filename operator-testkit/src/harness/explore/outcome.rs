@@ -26,7 +26,8 @@ pub(super) struct Outcome {
     /// How many writes came before the fault. `None` if there was none.
     pub(super) struck_at: Option<usize>,
     pub(super) watched: BTreeSet<String>,
-    /// The objects at the end, by owner and `generateName`, and then in the order of their first writes.
+    /// The objects at the end, by owner and `generateName`, and then in the order of their first
+    /// writes.
     pub(super) end: Vec<(ObjectKey, Fields)>,
     pub(super) history: Vec<Written>,
     /// What is wrong with it, whatever other runs did.
@@ -49,7 +50,10 @@ pub(super) fn shown(object: &ObjectKey, path: &str, value: Option<&Value>) -> St
 }
 
 /// The paths at which two states differ.
-pub(super) fn differing<'a>(one: &'a Fields, other: &'a Fields) -> impl Iterator<Item = &'a String> {
+pub(super) fn differing<'a>(
+    one: &'a Fields,
+    other: &'a Fields,
+) -> impl Iterator<Item = &'a String> {
     let paths: BTreeSet<_> = one.keys().chain(other.keys()).collect();
     paths.into_iter().filter(|path| one.get(*path) != other.get(*path))
 }
@@ -76,8 +80,10 @@ pub(super) fn without_garbage(
             owner["uid"].as_str().is_some_and(|uid| known.contains(uid) && !live.contains(uid))
         };
         objects.retain(|(_, object)| {
-            let (owners, finalizers) =
-                (items(&object["metadata"]["ownerReferences"]), items(&object["metadata"]["finalizers"]));
+            let (owners, finalizers) = (
+                items(&object["metadata"]["ownerReferences"]),
+                items(&object["metadata"]["finalizers"]),
+            );
             let is_held = finalizers.iter().any(|finalizer| finalizer != "foregroundDeletion");
             let is_going = object["metadata"]["deletionTimestamp"].is_string() && !is_held;
             !is_going && (owners.is_empty() || !owners.iter().all(is_gone))
@@ -92,7 +98,8 @@ impl Outcome {
     pub(super) fn all_writes(&self) -> impl Iterator<Item = &Write> {
         self.writes.iter().chain(&self.after_restart)
     }
-    /// Fills in the end state and the history, and fails the run if the last restart changed something.
+    /// Fills in the end state and the history, and fails the run if the last restart changed
+    /// something.
     pub(super) fn read(&mut self, reader: &Reader<'_>, objects: &[(ObjectKey, Value)]) {
         let read = |key: &ObjectKey, object: &Value| reader.fields(object, is_secret(key));
         self.end = objects.iter().map(|(key, object)| (key.clone(), read(key, object))).collect();
@@ -119,7 +126,8 @@ impl Outcome {
             {
                 let after = read(object, after);
                 self.failures.extend(differing(before, &after).map(|path| {
-                    let [old, new] = [before, &after].map(|fields| shown(object, path, fields.get(path)));
+                    let [old, new] =
+                        [before, &after].map(|fields| shown(object, path, fields.get(path)));
                     format!("one more restart changes {object}: {path} from {old} to {new}")
                 }));
             }
@@ -132,9 +140,11 @@ impl Outcome {
         let (mut counts, mut deleted) = (BTreeMap::new(), BTreeSet::new());
         for write in self.writes.iter().filter(|write| !write.is_scenarios) {
             // An object with a finalizer can be deleted more than once.
-            let is_new_deletion = write.is_deletion() && deleted.insert((&write.object, write.uid()));
-            for (verb, _) in
-                [("created", write.has_created), ("deleted", is_new_deletion)].iter().filter(|(_, is)| *is)
+            let is_new_deletion =
+                write.is_deletion() && deleted.insert((&write.object, write.uid()));
+            for (verb, _) in [("created", write.has_created), ("deleted", is_new_deletion)]
+                .iter()
+                .filter(|(_, is)| *is)
             {
                 *counts.entry((*verb, write.object.resource.clone())).or_default() += 1;
             }

@@ -30,7 +30,8 @@ pub(super) struct FaultPoint {
 
 impl fmt::Display for FaultPoint {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let name = NAMES.iter().find(|(mishap, _)| *mishap == self.mishap).map_or("", |(_, name)| name);
+        let name =
+            NAMES.iter().find(|(mishap, _)| *mishap == self.mishap).map_or("", |(_, name)| name);
         write!(out, "{name} {}", self.at)
     }
 }
@@ -50,7 +51,11 @@ impl FromStr for FaultPoint {
 pub(super) fn spread<T>(all: Vec<T>, limit: usize) -> Vec<T> {
     let count = all.len();
     let is_kept = |index: usize| count <= limit || index * limit % count < limit;
-    all.into_iter().enumerate().filter(|(index, _)| is_kept(*index)).map(|(_, point)| point).collect()
+    all.into_iter()
+        .enumerate()
+        .filter(|(index, _)| is_kept(*index))
+        .map(|(_, point)| point)
+        .collect()
 }
 
 #[cfg(test)]

@@ -24,7 +24,8 @@ pub(super) fn progress(text: impl Display) {
 }
 
 pub(super) fn list(findings: &[String]) -> String {
-    let more = findings.len().checked_sub(FINDINGS_SHOWN + 1).map(|more| format!("and {} more", more + 1));
+    let more =
+        findings.len().checked_sub(FINDINGS_SHOWN + 1).map(|more| format!("and {} more", more + 1));
     findings
         .iter()
         .take(FINDINGS_SHOWN)
@@ -52,10 +53,13 @@ pub(super) fn failure(
     }
     let first = struck_at.saturating_sub(WRITES_SHOWN / 3);
     let writes: String = lines.iter().skip(first).take(WRITES_SHOWN).map(String::as_str).collect();
-    let which = if first > 0 || lines.len() > WRITES_SHOWN { "Some of its writes" } else { "Its writes" };
-    let unreached = if run.struck_at.is_none() { " (the run failed before it came to that)" } else { "" };
+    let which =
+        if first > 0 || lines.len() > WRITES_SHOWN { "Some of its writes" } else { "Its writes" };
+    let unreached =
+        if run.struck_at.is_none() { " (the run failed before it came to that)" } else { "" };
     format!(
-        "With {point}{unreached}:{}\n{which}:{writes}\nTo replay it: {REPLAY}='{point}' cargo test {}",
+        "With {point}{unreached}:{}\n{which}:{writes}\nTo replay it: {REPLAY}='{point}' cargo \
+         test {}",
         list(findings),
         test_name().unwrap_or_default()
     )

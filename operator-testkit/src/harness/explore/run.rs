@@ -53,16 +53,23 @@ struct Run<'a> {
 }
 
 /// The error or the panic of a user's function, or that it hangs.
-async fn failure_of(harness: &Harness, work: impl Future<Output = anyhow::Result<()>>) -> Option<String> {
+async fn failure_of(
+    harness: &Harness,
+    work: impl Future<Output = anyhow::Result<()>>,
+) -> Option<String> {
     let limit = harness.patience.saturating_mul(MOST_WAITS);
     let Ok(ended) = timeout(limit, AssertUnwindSafe(work).catch_unwind()).await else {
-        return Some(format!("it has not ended after {limit:?}, which is {MOST_WAITS} times `patience`"));
+        return Some(format!(
+            "it has not ended after {limit:?}, which is {MOST_WAITS} times `patience`"
+        ));
     };
     match ended {
         Ok(result) => result.err().map(|error| format!("{error:#}")),
         Err(panic) => {
-            let text =
-                panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+            let text = panic
+                .downcast_ref::<String>()
+                .map(String::as_str)
+                .or(panic.downcast_ref::<&str>().copied());
             Some(text.unwrap_or("it panicked").into())
         }
     }
@@ -85,7 +92,9 @@ impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Setup<'_, S> {
             interceptor.until(Phase::is_up).await;
             match failure_of(&harness, (self.scenario)(&harness)).await {
                 Some(failure) => Some(format!("the scenario fails: {failure}")),
-                None => run.rest().await.err().map(|error| format!("it does not come to rest: {error}")),
+                None => {
+                    run.rest().await.err().map(|error| format!("it does not come to rest: {error}"))
+                }
             }
         };
         let failure = tokio::select! {
@@ -111,9 +120,9 @@ impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Setup<'_, S> {
         let held = run.interceptor.hold_writes().await;
         let mut outcome = Outcome { failures: broken, ..run.so_far() };
         if outcome.writes.len() >= MOST_WRITES {
-            outcome
-                .failures
-                .push(format!("it makes {MOST_WRITES} writes or more, which is too many to explore"));
+            outcome.failures.push(format!(
+                "it makes {MOST_WRITES} writes or more, which is too many to explore"
+            ));
             return Ok(outcome);
         }
         let mut objects = Vec::new();
@@ -132,21 +141,34 @@ impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Setup<'_, S> {
             .failures
             .extend(restarted.await.err().map(|error| format!("one more restart fails: {error}")));
         if outcome.failures.is_empty() {
-            outcome.failures.extend(self.broken_invariants(harness, " after one more restart").await);
+            outcome
+                .failures
+                .extend(self.broken_invariants(harness, " after one more restart").await);
         }
         let writes = run.interceptor.seen.lock().writes.clone();
-        outcome.after_restart =
-            writes[outcome.writes.len()..].iter().filter(|write| !write.is_scenarios).cloned().collect();
+        outcome.after_restart = writes[outcome.writes.len()..]
+            .iter()
+            .filter(|write| !write.is_scenarios)
+            .cloned()
+            .collect();
         if known.writes.is_empty() {
             // Later runs list what a restart writes to, so the first must have it too.
             run.list(known, &outcome.after_restart, &mut objects).await?;
         }
-        let listed: Vec<_> = objects.iter().map(|(_, object)| object["metadata"]["uid"].clone()).collect();
+        let listed: Vec<_> =
+            objects.iter().map(|(_, object)| object["metadata"]["uid"].clone()).collect();
         let objects = without_garbage(objects, &outcome.writes);
-        let uids =
-            writes.iter().filter_map(Write::uid).chain(listed.iter().filter_map(Value::as_str)).collect();
-        let reader =
-            Reader { operator: &self.operator, ignored: &self.ignored, namespace: &harness.namespace, uids };
+        let uids = writes
+            .iter()
+            .filter_map(Write::uid)
+            .chain(listed.iter().filter_map(Value::as_str))
+            .collect();
+        let reader = Reader {
+            operator: &self.operator,
+            ignored: &self.ignored,
+            namespace: &harness.namespace,
+            uids,
+        };
         outcome.read(&reader, &objects);
         Ok(outcome)
     }
@@ -155,18 +177,26 @@ impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Setup<'_, S> {
         let mut broken = Vec::new();
         for invariant in &self.checks.invariants {
             let failure = failure_of(harness, invariant(harness)).await;
-            broken.extend(failure.map(|failure| format!("an invariant is broken{when}: {failure}")));
+            broken
+                .extend(failure.map(|failure| format!("an invariant is broken{when}: {failure}")));
         }
         broken
     }
 }
 
 /// Each collection that was written to, by its path in this run.
-fn collections<'a>(writes: impl Iterator<Item = &'a Write>, own_namespace: &str) -> BTreeMap<String, Target> {
+fn collections<'a>(
+    writes: impl Iterator<Item = &'a Write>,
+    own_namespace: &str,
+) -> BTreeMap<String, Target> {
     let of = |write: &Write| {
-        let namespace =
-            write.target.namespace.as_ref().map(|_| write.object.namespace.replace(NAMESPACE, own_namespace));
-        let target = Target { id: write.target.id.clone(), namespace, name: None, subresource: None };
+        let namespace = write
+            .target
+            .namespace
+            .as_ref()
+            .map(|_| write.object.namespace.replace(NAMESPACE, own_namespace));
+        let target =
+            Target { id: write.target.id.clone(), namespace, name: None, subresource: None };
         (target.path(), target)
     };
     writes.map(of).collect()
@@ -180,7 +210,8 @@ async fn clean_up(mut harness: Harness, writes: &[Write]) -> Result<(), Error> {
     // An error that it ended with is among the run's failures already.
     let _ = harness.crash().await;
     let is_ours = |target: &Target| {
-        target.id.to_string() == "services" && target.namespace.as_deref() == Some(harness.namespace())
+        target.id.to_string() == "services"
+            && target.namespace.as_deref() == Some(harness.namespace())
     };
     for (path, _) in
         collections(writes.iter(), harness.namespace()).iter().filter(|(_, target)| is_ours(target))
@@ -199,8 +230,8 @@ impl Run<'_> {
         if self.so_far().struck_at == before { Ok(()) } else { self.harness.settle().await }
     }
 
-    /// Adds the objects of each collection that was written to. Where no earlier run wrote, there is nothing to
-    /// compare with, so only those that this run wrote are added.
+    /// Adds the objects of each collection that was written to. Where no earlier run wrote, there
+    /// is nothing to compare with, so only those that this run wrote are added.
     async fn list(
         &self,
         known: &Known<'_>,
@@ -231,7 +262,12 @@ impl Run<'_> {
         let mut seen = self.interceptor.seen.lock();
         seen.armed = None;
         let watched = seen.watched.clone();
-        Outcome { writes: seen.writes.clone(), struck_at: seen.struck_at, watched, ..Outcome::default() }
+        Outcome {
+            writes: seen.writes.clone(),
+            struck_at: seen.struck_at,
+            watched,
+            ..Outcome::default()
+        }
     }
 
     /// Starts the operator, and starts it again after its crash.
@@ -255,16 +291,23 @@ impl Run<'_> {
         harness.end(false).await?;
         drop(held);
         let is_for_an_edit = point.is_some_and(|point| point.mishap == Mishap::Downtime);
-        interceptor.phase.send_replace(if is_for_an_edit { Phase::Down } else { Phase::Restarting });
+        interceptor.phase.send_replace(if is_for_an_edit {
+            Phase::Down
+        } else {
+            Phase::Restarting
+        });
         interceptor.until(|phase| phase == Phase::Restarting).await;
         harness.launch().await?;
         interceptor.phase.send_replace(Phase::UpAgain);
         pending().await
     }
 
-    /// Holds back each event of the point's watch, until the operator has done all that it can without it.
+    /// Holds back each event of the point's watch, until the operator has done all that it can
+    /// without it.
     async fn hold_watch(&self, point: Option<&FaultPoint>) -> Infallible {
-        let Some(FaultPoint { mishap: Mishap::HeldWatch, at }) = point else { return pending().await };
+        let Some(FaultPoint { mishap: Mishap::HeldWatch, at }) = point else {
+            return pending().await;
+        };
         loop {
             let resource = at.clone();
             let held = self.harness.inject(Fault::stall().on(move |request| {

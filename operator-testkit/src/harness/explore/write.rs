@@ -27,7 +27,8 @@ pub(super) struct ObjectKey {
     pub(super) name: String,
 }
 
-/// The objects that both clean runs have. The names of others vary by nature, as with `generateName`.
+/// The objects that both clean runs have. The names of others vary by nature, as with
+/// `generateName`.
 pub(super) type StableNames = BTreeSet<ObjectKey>;
 
 #[derive(Clone, Debug)]
@@ -50,7 +51,10 @@ impl ObjectKey {
 
     /// With `*` for a name that varies.
     pub(super) fn general(&self, stable: &StableNames) -> Self {
-        Self { name: if stable.contains(self) { self.name.clone() } else { "*".into() }, ..self.clone() }
+        Self {
+            name: if stable.contains(self) { self.name.clone() } else { "*".into() },
+            ..self.clone()
+        }
     }
 
     fn path(&self) -> String {
@@ -87,7 +91,14 @@ impl Write {
         };
         let name = target.name.as_deref().or(body["metadata"]["name"].as_str()).unwrap_or("*");
         let object = ObjectKey::new(&target, name, own_namespace);
-        Some(Self { verb, object, target, is_scenarios: false, has_created: false, reply: Value::Null })
+        Some(Self {
+            verb,
+            object,
+            target,
+            is_scenarios: false,
+            has_created: false,
+            reply: Value::Null,
+        })
     }
 
     pub(super) fn is_deletion(&self) -> bool {
@@ -107,15 +118,22 @@ impl Write {
     }
 
     fn label(&self, stable: &StableNames) -> String {
-        let subresource = self.target.subresource.as_ref().map_or(String::new(), |name| format!("/{name}"));
-        format!("{} {}{subresource} {}", self.verb, self.object.resource, self.object.general(stable).path())
+        let subresource =
+            self.target.subresource.as_ref().map_or(String::new(), |name| format!("/{name}"));
+        format!(
+            "{} {}{subresource} {}",
+            self.verb,
+            self.object.resource,
+            self.object.general(stable).path()
+        )
     }
 
-    /// Its verb, resource and name, and which time that is. Refused writes are not among the `earlier`, since
-    /// how many of those there are is a matter of timing.
+    /// Its verb, resource and name, and which time that is. Refused writes are not among the
+    /// `earlier`, since how many of those there are is a matter of timing.
     pub(super) fn name(&self, earlier: &[Self], stable: &StableNames) -> String {
         let label = self.label(stable);
-        let is_same = |other: &&Self| other.is_scenarios == self.is_scenarios && other.label(stable) == label;
+        let is_same =
+            |other: &&Self| other.is_scenarios == self.is_scenarios && other.label(stable) == label;
         format!("{label} #{}", earlier.iter().filter(is_same).count() + 1)
     }
 }
