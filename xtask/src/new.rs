@@ -141,3 +141,18 @@ fn resolved(path: &Path) -> Result<PathBuf> {
     );
     Ok(resolved)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Users add their calls to a cloud to these handlers, and `plan` would make those calls.
+    #[test]
+    fn no_handler_of_the_template_is_plannable() {
+        for (file, text) in FILES.iter().filter(|(file, _)| file.ends_with(".rs")) {
+            let code = text.lines().filter(|line| !line.trim_start().starts_with("//"));
+            let plannable: Vec<_> = code.filter(|line| line.contains("plannable")).collect();
+            assert!(plannable.is_empty(), "{file} has {plannable:?}");
+        }
+    }
+}
