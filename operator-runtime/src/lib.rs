@@ -106,18 +106,17 @@ pub use outcome::{Permanent, Requeue, Temporary, Waiting};
 #[cfg(feature = "metrics")]
 pub use prometheus_client;
 
-/// Turns a reply of the API server into a cause and a policy.
+/// Why a request to the API server failed, and what the SDK does about that cause.
 ///
 /// ```
-/// use operator_runtime::failure::{Cause, Policy, Reply, Request, classify};
+/// use operator_runtime::failure::{Cause, Failure};
 ///
-/// let body = br#"{"status":"Failure","message":"admission webhook \"a.example.com\" denied the request: no"}"#;
-/// let failure = classify(&Request::new(), &Reply::new(404, body)).expect("a 404 is a failure");
-/// assert!(matches!(failure.cause(), Cause::Denied(_)));
-/// assert_eq!(failure.policy(), Policy::Hold);
+/// fn is_denied(error: &kube::Error) -> bool {
+///     Failure::of(error).is_some_and(|failure| matches!(failure.cause(), Cause::Denied(_)))
+/// }
 /// ```
 pub mod failure {
-    pub use operator_core::failure::{Cause, Denier, Failure, Policy, Reply, Request, classify};
+    pub use operator_core::failure::{Cause, Denier, Failure, Policy};
 }
 
 /// What most operators need: `use operator_runtime::prelude::*;`.
