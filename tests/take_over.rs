@@ -89,17 +89,17 @@ async fn from_shards() {
 }
 
 #[tokio::test]
-async fn it_refuses_where_an_older_release_holds_the_lease() {
+async fn it_refuses_and_writes_nothing_while_another_run_has_taken_over() {
     let scene = scene!();
     let leases = scene.at("/apis/coordination.k8s.io/v1/namespaces/NS/leases");
-    // An older release leaves the annotation of the holder before it.
-    let (labels, annotations) =
-        (json!({"test.example.com/lease": "true"}), json!({"test.example.com/yields": "new"}));
-    let metadata = json!({"name": OPERATOR, "labels": labels, "annotations": annotations});
-    leases
-        .create(json!({"metadata": metadata, "spec": {"holderIdentity": "old", "leaseDurationSeconds": 600}}))
-        .await
-        .unwrap();
+    let take_over = format!("{OPERATOR}-take-over");
+    for name in [OPERATOR, &take_over] {
+        let lease = json!({
+            "metadata": {"name": name, "labels": {"test.example.com/lease": "true"}},
+            "spec": {"holderIdentity": "other", "leaseDurationSeconds": 600},
+        });
+        leases.create(lease).await.unwrap();
+    }
     let mut laptop = Program::spawn(fixture_in(&scene, "plain,gate").args([
         "--take-over",
         "--own-namespace",
@@ -108,11 +108,11 @@ async fn it_refuses_where_an_older_release_holds_the_lease() {
     let mut renewals = 0;
     let status = until("the refusal", async || {
         renewals += 1;
-        leases.patch(OPERATOR, json!({"spec": {"leaseTransitions": renewals}})).await.unwrap();
+        leases.patch(&take_over, json!({"spec": {"leaseTransitions": renewals}})).await.unwrap();
         laptop.status()
     });
     assert_eq!(status.await.unwrap().code(), Some(1));
-    assert_says!(laptop.log(), "old is an older release");
+    assert_says!(laptop.log(), "other has taken over already");
     assert!(!laptop.log().contains("webhooks"));
-    assert_eq!(leases.list().await.unwrap().len(), 1);
+    assert_eq!(leases.list().await.unwrap().len(), 2);
 }

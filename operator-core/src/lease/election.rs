@@ -80,13 +80,15 @@ impl Election {
         taker.map(|known| &*known.lease.holder)
     }
 
-    /// For a local run that takes over: a live Lease whose holder will not stand by, and whether it
-    /// was seen to be renewed.
-    pub fn obstacle(&self, now: Time) -> Option<(&Lease, bool)> {
+    /// For a local run that takes over: the live take-over Lease of another run, and whether that
+    /// Lease was seen to be renewed.
+    pub fn other_take_over(&self, now: Time) -> Option<(&Lease, bool)> {
+        if !self.takes_over {
+            return None;
+        }
         let name = take_over_name(&self.operator);
-        let is_obstacle = |lease: &Lease| self.takes_over && (!lease.yields || lease.name == name);
-        let obstacles = self.live_others(now).filter(|known| is_obstacle(&known.lease));
-        obstacles.max_by_key(|known| known.renewed).map(|known| (&known.lease, known.renewed))
+        let other = self.live_others(now).find(|known| known.lease.name == name)?;
+        Some((&other.lease, other.renewed))
     }
 
     fn member_prefix(&self) -> String {

@@ -7,8 +7,8 @@ use crate::{name::OperatorName, patch, time::Time};
 
 const LABEL: &str = "lease";
 const SHARDS: &str = "shards";
-/// Its value is the holder's name, since an older release leaves the annotation on a Lease that it
-/// takes.
+/// Part of the stored format, and never read here. A `--take-over` run of the previous release
+/// starts only if this annotation names the holder.
 const YIELDS: &str = "yields";
 
 /// The Leases of one namespace, or of all.
@@ -44,8 +44,6 @@ pub struct Lease {
     pub seconds: u64,
     /// Whether [`selector`] finds it.
     pub labelled: bool,
-    /// Whether its holder stands by for `--take-over`.
-    pub yields: bool,
     pub(super) transitions: u64,
 }
 
@@ -71,7 +69,6 @@ impl Lease {
         Self {
             name: text(&metadata["name"]),
             namespace: text(&metadata["namespace"]),
-            yields: metadata["annotations"][operator.key(YIELDS)] == spec["holderIdentity"],
             version: text(&metadata["resourceVersion"]),
             holder: text(&spec["holderIdentity"]),
             mode: shards.map_or(Mode::Leader, Mode::Shards),
@@ -83,17 +80,7 @@ impl Lease {
 
     pub(super) fn absent(name: String, mode: Mode) -> Self {
         let (namespace, version, holder) = Default::default();
-        Self {
-            name,
-            namespace,
-            version,
-            holder,
-            mode,
-            seconds: 0,
-            labelled: true,
-            yields: false,
-            transitions: 0,
-        }
+        Self { name, namespace, version, holder, mode, seconds: 0, labelled: true, transitions: 0 }
     }
 
     /// Makes the replica of `election` the holder from `now`.

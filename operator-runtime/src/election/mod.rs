@@ -77,12 +77,10 @@ fn identity() -> String {
     format!("{}-{:08x}", if host.is_empty() { "local" } else { host }, fastrand::u32(..))
 }
 
-fn cannot_take_over(Lease { holder, yields, .. }: &Lease) -> Error {
-    let why = match yields {
-        true => "has taken over already; stop that one first",
-        false => "is an older release, which cannot stand by; upgrade it, or scale it to zero",
-    };
-    Error::Startup(format!("cannot take over: {holder} {why}"))
+fn cannot_take_over(Lease { holder, .. }: &Lease) -> Error {
+    Error::Startup(format!(
+        "cannot take over: {holder} has taken over already; stop that one first"
+    ))
 }
 
 impl Elector {
@@ -282,7 +280,7 @@ impl Elector {
             Some(_) if leases.is_empty() => return Ok(()),
             _ => {}
         }
-        match self.election.obstacle(clock::now()) {
+        match self.election.other_take_over(clock::now()) {
             Some((lease, true)) => return Err(cannot_take_over(lease)),
             Some(_) => return Ok(()),
             None => {}
