@@ -237,6 +237,30 @@ fn a_users_own_flags_and_command_of_these_names_win() {
 }
 
 #[test]
+fn crds_replaces_only_its_own_files_and_removes_none() {
+    let folder = tempfile::tempdir().unwrap();
+    let crds = |flags: &[&str]| {
+        outcome(fixture("shipped").args(["crds", "--dir"]).arg(folder.path()).args(flags))
+    };
+    assert_eq!([crds(&["--check"]).0, crds(&[]).0, crds(&["--check"]).0], [3, 0, 0]);
+    let file = fs::read_dir(&folder).unwrap().next().unwrap().unwrap();
+    let generated = fs::read_to_string(file.path()).unwrap();
+
+    // The command wrote this file for a CRD that the operator has since dropped.
+    let dropped = folder.path().join("pails.example.com.yaml");
+    let name = file.file_name().into_string().unwrap();
+    fs::write(&dropped, generated.replace(&name, "pails.example.com.yaml")).unwrap();
+    fs::write(file.path(), format!("{generated}edited: true\n")).unwrap();
+    assert_eq!(crds(&[]).0, 0);
+    assert_eq!(fs::read_to_string(file.path()).unwrap(), generated);
+    assert!(dropped.exists());
+
+    fs::write(file.path(), "mine").unwrap();
+    assert_says!(crds(&[]).1, name, "was not written by this command");
+    assert_eq!(fs::read_to_string(file.path()).unwrap(), "mine");
+}
+
+#[test]
 fn flags_that_cannot_work_together_are_refused() {
     let folder = tempfile::tempdir().unwrap();
     for (modules, command, flags, says) in [

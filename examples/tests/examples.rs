@@ -228,10 +228,11 @@ async fn the_committed_crds_are_what_the_binaries_print_and_kubectl_accepts_them
         (env!("CARGO_BIN_EXE_uptime"), "uptimechecks"),
     ] {
         let printed = Program::command(executable).arg("crds").output().unwrap().stdout;
-        assert!(
-            printed == std::fs::read(folder.join(format!("{file}.example.com.yaml"))).unwrap(),
-            "run `cargo xtask crds`"
-        );
+        let committed = std::fs::read(folder.join(format!("{file}.example.com.yaml"))).unwrap();
+        assert!(documents(&printed) == documents(&committed), "run `cargo xtask crds`");
+        let mut check = Program::command(executable);
+        let check = check.args(["crds", "--check", "--dir"]).arg(&folder).status().unwrap();
+        assert!(check.success(), "run `cargo xtask crds`");
     }
     let mut elsewhere = Program::command(env!("CARGO_BIN_EXE_admission"));
     let printed =

@@ -20,6 +20,14 @@ pub(super) struct Folder<'a> {
     pub(super) path: &'a Path,
     /// The operator and its command.
     pub(super) writer: String,
+    pub(super) leftovers: Leftovers,
+}
+
+/// What becomes of a file that the command wrote once, and no longer generates.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Leftovers {
+    Remove,
+    Keep,
 }
 
 fn cannot(verb: &'static str, path: &Path) -> impl FnOnce(std::io::Error) -> Error {
@@ -58,6 +66,20 @@ impl Folder<'_> {
         ))
     }
 
+    /// The names of the files that this command wrote, and that are not among `files`.
+    fn no_longer_generated(&self, files: &Files) -> Vec<String> {
+        let mut names = Vec::new();
+        for subfolder in SUBFOLDERS {
+            for entry in fs::read_dir(self.path.join(subfolder)).into_iter().flatten().flatten() {
+                let name = format!("{subfolder}{}", entry.file_name().to_string_lossy());
+                if !files.contains_key(&name) && matches!(self.is_ours(&name), Ok(Some(true))) {
+                    names.push(name);
+                }
+            }
+        }
+        names
+    }
+
     /// Brings the folder up to date, unless `only_check`. Returns the files that were not.
     pub(super) fn update(&self, files: &Files, only_check: bool) -> Result<Vec<String>, Error> {
         let mut stale = Vec::new();
@@ -65,9 +87,9 @@ impl Folder<'_> {
             let path = self.path.join(name);
             if self.is_ours(name)? == Some(false) {
                 return Err(Error::Setup(format!(
-                    "{} was not written by this command, so nothing was changed; move it, or give \
-                     another folder. If you have renamed the operator, delete the folder that it \
-                     wrote under its old name",
+                    "{} was not written by this command, so nothing was changed; move or delete \
+                     it, or give another folder. If you have renamed the operator, delete the \
+                     folder that it wrote under its old name",
                     path.display()
                 )));
             }
@@ -76,15 +98,8 @@ impl Folder<'_> {
                 stale.push((name.clone(), Some(text)));
             }
         }
-        for subfolder in SUBFOLDERS {
-            for entry in fs::read_dir(self.path.join(subfolder)).into_iter().flatten().flatten() {
-                let name = format!("{subfolder}{}", entry.file_name().to_string_lossy());
-                if !files.contains_key(&name)
-                    && self.is_ours(&name).is_ok_and(|it| it == Some(true))
-                {
-                    stale.push((name, None));
-                }
-            }
+        if self.leftovers == Leftovers::Remove {
+            stale.extend(self.no_longer_generated(files).into_iter().map(|name| (name, None)));
         }
         for (name, text) in stale.iter().filter(|_| !only_check) {
             let path = self.path.join(name);

@@ -16,7 +16,7 @@ use serde_json::Value;
 
 use super::{
     commands::{NEEDS_ATTENTION, crate_version, get},
-    folder::Folder,
+    folder::{Folder, Leftovers},
 };
 use crate::{
     Error,
@@ -56,9 +56,15 @@ fn checked(options: &ArgMatches, folder: &Path, stale: &[String]) -> ExitCode {
     ExitCode::from(NEEDS_ATTENTION)
 }
 
-fn write(options: &ArgMatches, writer: String, files: &Files) -> Result<ExitCode, Error> {
+fn write(
+    options: &ArgMatches,
+    writer: String,
+    leftovers: Leftovers,
+    files: &Files,
+) -> Result<ExitCode, Error> {
     let path = get::<PathBuf>(options, "dir").ok_or_else(|| Error::setup("give --dir"))?;
-    Ok(checked(options, path, &Folder { path, writer }.update(files, is_set(options, "check"))?))
+    let stale = Folder { path, writer, leftovers }.update(files, is_set(options, "check"))?;
+    Ok(checked(options, path, &stale))
 }
 
 fn print_all<'a>(objects: impl IntoIterator<Item = &'a Value>) -> Result<(), Error> {
@@ -73,24 +79,15 @@ pub(super) fn crds(mut config: Config, options: &ArgMatches) -> Result<ExitCode,
         Registry::new(&config)?;
     }
     let crds = manifests::crds(&config)?;
-    let Some(folder) = get::<PathBuf>(options, "dir") else {
+    if get::<PathBuf>(options, "dir").is_none() {
         return print_all(crds.iter().map(|crd| &crd.value)).map(|()| ExitCode::SUCCESS);
-    };
-    let mut stale = Vec::new();
-    for crd in crds {
-        let (name, yaml) = (format!("{}.yaml", crd.name), manifests::yaml(&crd.value)?);
-        let file = folder.join(&name);
-        if !is_set(options, "check") {
-            let written =
-                std::fs::create_dir_all(folder).and_then(|()| std::fs::write(&file, yaml));
-            written.map_err(|error| {
-                Error::Setup(format!("cannot write {}: {error}", file.display()))
-            })?;
-        } else if !std::fs::read(&file).is_ok_and(|present| present == yaml.as_bytes()) {
-            stale.push(name);
-        }
     }
-    Ok(checked(options, folder, &stale))
+    let mut files = Files::new();
+    for crd in crds {
+        files.insert(format!("{}.yaml", crd.name), manifests::yaml(&crd.value)?);
+    }
+    // If a CRD's file went, a GitOps tool would delete the CRD and every object of its kind.
+    write(options, format!("`crds` of {}", config.name), Leftovers::Keep, &files)
 }
 
 pub(super) fn rbac(config: &Config) -> Result<(), Error> {
@@ -151,6 +148,7 @@ pub(super) fn manifests(
     write(
         options,
         format!("`manifests` of {}", config.name),
+        Leftovers::Remove,
         &manifests::kustomization(&installation)?,
     )
 }
@@ -171,7 +169,7 @@ pub(super) fn chart(
     let (files, warnings) =
         manifests::chart::files(config, &registry, &rollout, crate_version().unwrap_or("0.0.0"))?;
     warn(&warnings);
-    write(options, writer, &files)
+    write(options, writer, Leftovers::Remove, &files)
 }
 
 pub(super) fn handlers(config: &Config) -> Result<(), Error> {
