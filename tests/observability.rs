@@ -75,7 +75,17 @@ async fn metrics_count_what_happens_name_no_object_and_are_those_of_the_manual_a
 }
 
 mod own {
-    use operator_runtime::prometheus_client::{metrics::counter::Counter, registry::Registry};
+    use std::sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    };
+
+    use operator_runtime::prometheus_client::{
+        collector::Collector,
+        encoding::{DescriptorEncoder, EncodeMetric},
+        metrics::{counter::Counter, family::Family, gauge::ConstGauge},
+        registry::{Registry, Unit},
+    };
 
     use super::*;
 
@@ -96,9 +106,7 @@ mod own {
     async fn a_counter_is_served_and_a_gauge_follows_its_objects() {
         let scene = scene!();
         let (made, mut registry) = (Counter::<u64>::default(), Registry::default());
-        for name in ["made", "process_cpu_seconds", "operator_shards"] {
-            registry.register(name, "Ours", made.clone());
-        }
+        registry.register("made", "Ours", made.clone());
         let operator = || scene.operator().state(made.clone());
         let _running =
             scene.run(operator().metrics(registry).gauge("widget_size", "Its size", size)).await;
@@ -112,7 +120,6 @@ mod own {
         // after.
         scene.until_health("/metrics", 200, "made_total 3").await;
         let metrics = scene.until_health("/metrics", 200, &series(3)).await;
-        assert_says!(metrics, "# HELP process_cpu_seconds Ours", "# HELP operator_shards Ours");
         for once in [
             "# TYPE process_cpu_seconds ",
             "# TYPE operator_shards ",
@@ -140,6 +147,68 @@ mod own {
             scene.refusal(operator().gauge("a", "", of_pods)).await,
             "pods v1, which no handler is for"
         );
+    }
+
+    /// Serves a gauge named `operator_leader` while the flag is set.
+    #[derive(Debug)]
+    struct Leader(Arc<AtomicBool>);
+
+    impl Collector for Leader {
+        fn encode(&self, mut encoder: DescriptorEncoder) -> std::fmt::Result {
+            if !self.0.load(Ordering::SeqCst) {
+                return Ok(());
+            }
+            let gauge = ConstGauge::new(7_i64);
+            let kind = gauge.metric_type();
+            gauge.encode(encoder.encode_descriptor("operator_leader", "Mine", None, kind)?)
+        }
+    }
+
+    #[tokio::test]
+    async fn a_metric_with_a_built_in_name_stops_the_start() {
+        let scene = scene!();
+        let operator = || scene.operator().state(Counter::<u64>::default());
+        let no_series = Family::<Vec<(String, String)>, Counter>::default;
+        let mut prefixed = Registry::with_prefix("operator");
+        prefixed.register("shards", "", no_series());
+        let mut with_unit = Registry::default();
+        with_unit.register_with_unit("process_cpu", "", Unit::Seconds, no_series());
+        let mut collected = Registry::default();
+        collected.register_collector(Box::new(Leader(Arc::new(true.into()))));
+        for (registry, name) in [
+            (prefixed, "operator_shards"),
+            (with_unit, "process_cpu_seconds"),
+            (collected, "operator_leader"),
+        ] {
+            assert_says!(
+                scene.refusal(operator().metrics(registry)).await,
+                format!("your metric {name} clashes with the built-in metric {name}; rename")
+            );
+        }
+        for (family, suffix) in [
+            ("operator_wakes", "_total"),
+            ("operator_handler_duration_seconds", "_bucket"),
+            ("operator_handler_duration_seconds", "_sum"),
+            ("operator_handler_duration_seconds", "_count"),
+        ] {
+            assert_says!(
+                scene.refusal(operator().gauge(format!("{family}{suffix}"), "", size)).await,
+                format!("{family}{suffix} clashes with the built-in metric {family};")
+            );
+        }
+    }
+
+    #[tokio::test]
+    async fn a_collector_that_takes_a_built_in_name_later_does_not_replace_it() {
+        let scene = scene!();
+        let is_served = Arc::new(AtomicBool::new(false));
+        let mut registry = Registry::default();
+        registry.register_collector(Box::new(Leader(is_served.clone())));
+        let operator = scene.operator().state(Counter::<u64>::default()).metrics(registry);
+        let _running = scene.run(operator).await;
+        is_served.store(true, Ordering::SeqCst);
+        let metrics = scene.until_health("/metrics", 200, "operator_leader 1").await;
+        assert_eq!(metrics.matches("# TYPE operator_leader ").count(), 1);
     }
 }
 

@@ -277,7 +277,8 @@ impl Operator {
 #[cfg(feature = "metrics")]
 impl Operator {
     /// Serves this registry's metrics too, on `/metrics`. It can be repeated. Handlers get a clone
-    /// of each metric through [`state`](Self::state).
+    /// of each metric through [`state`](Self::state). The operator does not start if one of the
+    /// metrics has the name of a built-in metric.
     pub fn metrics(mut self, registry: prometheus_client::registry::Registry) -> Self {
         self.config.metrics.registries.push(registry);
         self

@@ -3,6 +3,8 @@
 #[cfg_attr(not(feature = "metrics"), path = "absent.rs")]
 mod counters;
 #[cfg(feature = "metrics")]
+pub(crate) mod names;
+#[cfg(feature = "metrics")]
 pub(crate) mod user;
 
 pub(crate) use counters::Metrics;

@@ -4,8 +4,7 @@ use std::fmt::Write;
 
 use rustix::time::{ClockId, clock_gettime};
 
-/// Leaves out a metric that the program serves itself.
-pub(super) fn render(text: &mut String, is_taken: impl Fn(&str) -> bool) {
+pub(super) fn render(text: &mut String) {
     let cpu = clock_gettime(ClockId::ProcessCPUTime);
     let seconds = cpu.tv_sec as f64 + cpu.tv_nsec as f64 / 1e9;
     let statm = std::fs::read_to_string("/proc/self/statm").unwrap_or_default();
@@ -15,7 +14,7 @@ pub(super) fn render(text: &mut String, is_taken: impl Fn(&str) -> bool) {
         ("process_cpu_seconds", "counter", "_total", "User and system CPU time", Some(seconds)),
         ("process_resident_memory_bytes", "gauge", "", "Resident memory", bytes),
     ] {
-        if let Some(value) = value.filter(|_| !is_taken(name)) {
+        if let Some(value) = value {
             let _ = writeln!(
                 text,
                 "# HELP {name} {help}.\n# TYPE {name} {kind}\n{name}{suffix} {value}"

@@ -1,9 +1,6 @@
 //! Renders `/metrics`. Gauges are computed from the store on each scrape, so they cannot drift.
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::atomic::AtomicU64,
-};
+use std::{collections::HashMap, sync::atomic::AtomicU64};
 
 use k8s_openapi::jiff::Timestamp;
 use operator_core::{plan::Trouble, raw::RawObject, time::Time};
@@ -16,6 +13,7 @@ use crate::{
     clock,
     cluster::{Cluster, Resource},
     health::LEASES,
+    metrics::names,
     store::{EntryState, QueueState},
 };
 
@@ -24,8 +22,6 @@ type LabelRefs<'a> = &'a [(&'static str, &'a str)];
 
 #[derive(Default)]
 struct Scrape {
-    /// The names of the program's own metrics, to which ours give way.
-    taken: HashSet<String>,
     registry: Registry,
     gauges: HashMap<&'static str, Family<Labels, Gauge<f64, AtomicU64>>>,
     counters: HashMap<&'static str, Family<Labels, Counter>>,
@@ -50,10 +46,9 @@ struct Counts {
 /// Before the operator has logged in there is no cluster, and no series.
 pub(crate) fn render(cluster: Option<&Cluster>) -> Option<String> {
     let mut text = cluster.map(super::user::render).unwrap_or_default();
-    let names = text.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next());
-    let mut scrape = Scrape { taken: names.map(Into::into).collect(), ..Scrape::default() };
+    let mut scrape = Scrape::default();
     #[cfg(target_os = "linux")]
-    super::process::render(&mut text, |name| scrape.taken.contains(name));
+    super::process::render(&mut text);
     if let Some(cluster) = cluster {
         scrape.counted(cluster);
         scrape.process(cluster);
@@ -69,9 +64,8 @@ fn owned(labels: LabelRefs<'_>) -> Labels {
 impl Scrape {
     fn register(&mut self, name: &str, help: &str, metric: impl Metric) {
         let name = format!("operator_{name}");
-        if !self.taken.contains(&name) {
-            self.registry.register(name, help, metric);
-        }
+        debug_assert!(names::built_in(&name).is_some(), "add {name} to metrics/names.rs");
+        self.registry.register(name, help, metric);
     }
 
     fn gauge(

@@ -4,12 +4,18 @@ use std::sync::atomic::AtomicU64;
 
 use operator_core::raw::RawObject;
 use prometheus_client::{
-    encoding::text::encode_registry,
     metrics::{family::Family, gauge::Gauge},
     registry::Registry,
 };
 
-use crate::{cluster::Cluster, metrics::user::ObjectGauge, panic};
+use crate::{
+    cluster::Cluster,
+    metrics::{
+        names,
+        user::{self, ObjectGauge},
+    },
+    panic,
+};
 
 /// A registry or an object whose code panics is left out, so that the others are still served.
 pub(super) fn render(cluster: &Cluster) -> String {
@@ -17,15 +23,20 @@ pub(super) fn render(cluster: &Cluster) -> String {
     for gauge in &metrics.gauges {
         gauges.register(&gauge.name, gauge.help.trim_end_matches('.'), series(cluster, gauge));
     }
-    let encode = |registry: &Registry| {
-        let mut text = String::new();
-        let is_whole = panic::catch(|| encode_registry(&mut text, registry)) == Ok(Ok(()));
-        if !is_whole {
-            tracing::warn!("a registry of metrics cannot be encoded, so this scrape lacks it");
-        }
-        is_whole.then_some(text)
-    };
     metrics.registries.iter().chain([&gauges]).filter_map(encode).collect()
+}
+
+fn encode(registry: &Registry) -> Option<String> {
+    let Some(text) = user::encode(registry) else {
+        tracing::warn!("a registry of metrics cannot be encoded, so this scrape lacks it");
+        return None;
+    };
+    // The check at start cannot see a family that a collector adds later.
+    if let Err(clash) = names::encoded(&text).try_for_each(names::check) {
+        tracing::warn!("this scrape lacks a registry of metrics: {clash}");
+        return None;
+    }
+    Some(text)
 }
 
 fn series(
