@@ -7,8 +7,6 @@ use k8s_openapi::api::{
 use operator_tests::*;
 use serde_json::from_value;
 
-use crate::{fixture_in, outcome};
-
 const MAPS: &str = "/api/v1/namespaces/NS/configmaps";
 
 fn map(name: &str) -> ConfigMap {
@@ -371,12 +369,4 @@ mod older_rbac {
             "widgets.test.example.com/finalizers"
         );
     }
-}
-
-#[tokio::test]
-async fn a_users_own_adopt_children_flag_wins() {
-    let scene = scene!();
-    let (code, help) = outcome(fixture_in(&scene, "workers").env("OWN_FLAG", "yes").arg("--help"));
-    assert_eq!(code, 0);
-    assert_says!(help, "The operator's own meaning", "--sdk-adopt-children");
 }

@@ -43,6 +43,64 @@ async fn a_wrong_flag_or_variable_names_the_cause() {
     );
 }
 
+/// Runs a program that has the flag or command `own`, such as "long image".
+fn with_own(own: &str, arguments: &[&str]) -> (i32, String) {
+    crate::outcome(fixture("plain").env("OWN", own).args(arguments))
+}
+
+#[test]
+fn a_flag_or_command_with_a_name_of_the_sdks_stops_every_command() {
+    for (own, yours, ours, fix) in [
+        ("long namespace", "flag --namespace", "flag --namespace", "your flag"),
+        ("long take-over", "flag --take-over", "flag --take-over", "your flag"),
+        ("long version", "flag --version", "flag --version", "your flag"),
+        ("alias webhooks", "flag --mine", "flag --webhooks", "your alias --webhooks"),
+        ("short n", "flag --mine", "flag --namespace", "your short flag -n"),
+        ("short h", "flag --mine", "flag --help", "your short flag -h"),
+        ("short-alias A", "flag --mine", "flag --all-namespaces", "your short flag -A"),
+        ("variable OPERATOR_SHARDS", "flag --mine", "flag --shards", "your variable OPERATOR_SH"),
+        ("field context", "flag --mine", "flag --context", "your field `context`"),
+        ("command migrate", "command `migrate`", "command `migrate`", "your command `migrate`"),
+        ("command help", "command `help`", "command `help`", "your command `help`"),
+        ("command-alias run", "command `mine`", "command `run`", "your alias `run`"),
+        ("argument plan", "argument mine", "command `plan`", "its value `plan`"),
+    ] {
+        for arguments in [&[][..], &["handlers"]] {
+            let (code, said) = with_own(own, arguments);
+            assert_says!(
+                said,
+                format!("your {yours} clashes with the {ours} of the SDK; rename {fix}")
+            );
+            assert_eq!(code, 1);
+        }
+    }
+}
+
+#[test]
+fn a_flag_that_clashes_with_one_commands_own_flag_stops_only_that_command() {
+    for (own, typed, refused, ours) in [
+        ("long image", "--image=x", &["manifests", "--image=op"][..], "flag --image"),
+        ("long dry-run", "--dry-run=x", &["uninstall", "--help"], "flag --dry-run"),
+        ("short o", "-ox", &["doctor"], "flag --output"),
+        ("global dir", "--dir=x", &["crds", "--dir", "x"], "flag --dir"),
+        ("argument x", "x", &["uninstall", "widget/a"], "argument KIND/NAME"),
+    ] {
+        for arguments in [&[typed][..], &["run", typed], &["rbac", typed]] {
+            assert_eq!(with_own(own, arguments), (0, "got x\n".into()), "{arguments:?}");
+        }
+        assert_says!(with_own(own, &["--help"]).1, refused[0]);
+        let (code, said) = with_own(own, refused);
+        assert_says!(said, format!("clashes with the {ours} of the command `{}`; ", refused[0]));
+        assert_eq!(code, 1);
+    }
+}
+
+#[test]
+fn a_programs_own_command_and_version_are_no_clash() {
+    assert_eq!(with_own("command backup", &["backup"]), (0, "got backup\n".into()));
+    assert_says!(with_own("version 7.1", &["--version"]).1, "7.1 (operator-runtime ");
+}
+
 #[tokio::test]
 async fn a_users_own_flags_reach_the_handlers() {
     let scene = scene!();

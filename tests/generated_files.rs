@@ -210,33 +210,6 @@ fn a_folder_keeps_each_file_that_the_command_did_not_write() {
 }
 
 #[test]
-fn a_users_own_flags_and_command_of_these_names_win() {
-    let theirs = |arguments: &[&str]| {
-        succeed(
-            fixture("plain")
-                .env("OWN_FLAG", "1")
-                .env_remove("OPERATOR_HEALTH_ADDR")
-                .args(arguments),
-        )
-    };
-    let own = ["--dir=data", "--webhooks=slack", "--take-over=db"];
-    assert_says!(
-        theirs(&[&["manifests", "--image=op"], &own[..]].concat()),
-        own[0],
-        own[1],
-        own[2]
-    );
-    assert_says!(
-        theirs(&["manifests", "--help"]),
-        "--sdk-dir",
-        "--sdk-webhooks",
-        "--sdk-take-over"
-    );
-    assert_says!(theirs(&["--help"]), "sdk-chart");
-    assert_says!(theirs(&["chart"]), "the operator's own");
-}
-
-#[test]
 fn crds_replaces_only_its_own_files_and_removes_none() {
     let folder = tempfile::tempdir().unwrap();
     let crds = |flags: &[&str]| {

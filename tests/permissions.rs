@@ -109,7 +109,7 @@ fn manifests_repeat_the_flags_and_refuse_those_that_cannot_work_in_a_pod() {
         "a,b",
         "--region",
         "$(HOME)",
-        "--run-replicas",
+        "--zone",
         "x",
         "--context",
         "mine",
@@ -120,13 +120,7 @@ fn manifests_repeat_the_flags_and_refuse_those_that_cannot_work_in_a_pod() {
     let container = &objects.last().unwrap()["spec"]["template"]["spec"]["containers"][0];
     assert_eq!(
         container["args"],
-        json!([
-            "--namespace=a",
-            "--namespace=b",
-            "--shards=4",
-            "--region=$$(HOME)",
-            "--replicas=x"
-        ])
+        json!(["--namespace=a", "--namespace=b", "--shards=4", "--region=$$(HOME)", "--zone=x"])
     );
     assert_eq!(container["readinessProbe"]["httpGet"]["path"], "/readyz");
 

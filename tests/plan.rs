@@ -345,11 +345,3 @@ async fn it_flags_what_would_go_wrong_and_calls_no_other_handler() {
         assert_eq!(code, wanted);
     }
 }
-
-#[tokio::test]
-async fn a_users_own_command_of_that_name_wins() {
-    let said =
-        |argument| crate::outcome(crate::fixture("plain").env("OWN_FLAG", "1").arg(argument)).1;
-    assert_says!(said("--help"), "sdk-plan");
-    assert_says!(said("plan"), "the operator's own");
-}

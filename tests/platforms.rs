@@ -237,13 +237,12 @@ async fn a_name_that_begins_with_a_digit_gives_valid_manifests() {
 }
 
 #[test]
-fn version_is_printed_unless_the_program_has_that_flag() {
+fn version_is_printed() {
     let (code, said) = outcome(fixture("plain").arg("--version"));
     assert!(
         code == 0 && said.contains(concat!(env!("CARGO_PKG_VERSION"), " (operator-runtime ")),
         "{said}"
     );
-    assert_says!(outcome(fixture("plain").env("OWN_FLAG", "").arg("--help")).1, "Of the database");
 }
 
 #[tokio::test]

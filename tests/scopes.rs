@@ -3,7 +3,7 @@
 use k8s_openapi::api::core::v1::ConfigMap;
 use operator_tests::*;
 
-use crate::{fixture, fixture_in, outcome, webhooks::try_widget};
+use crate::{fixture, outcome, webhooks::try_widget};
 
 /// Puts the namespace of `scene` into the team of this name, or into none.
 async fn join(scene: &Scene<'_>, team: Option<&str>) {
@@ -355,19 +355,5 @@ async fn the_commands_know_the_scope_and_free_a_namespace_that_left_during_downt
     assert_says!(
         outcome(&mut command(&["manifests", "--image=x", "--health-addr=:8080"])).1,
         selector
-    );
-}
-
-#[tokio::test]
-async fn a_users_own_flags_of_these_names_win() {
-    let scene = scene!();
-    let help =
-        outcome(fixture_in(&scene, "plain").env("OWN_FLAG", "").args(["uninstall", "--help"])).1;
-    assert_says!(
-        help,
-        "--sdk-namespace-selector",
-        "--sdk-from-namespace",
-        "Where tenants are",
-        "Where templates are"
     );
 }

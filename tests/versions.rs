@@ -365,16 +365,4 @@ mod migrated {
     async fn outcome_beside_the_proxy(mut command: Command) -> (i32, String) {
         tokio::task::spawn_blocking(move || outcome(&mut command)).await.unwrap()
     }
-
-    #[test]
-    fn a_programs_own_command_of_that_name_wins() {
-        assert_eq!(
-            outcome(fixture("plain").env("OWN_FLAG", "").arg("migrate")),
-            (0, "the operator's own migration\n".into())
-        );
-        assert_says!(
-            outcome(fixture("plain").env("OWN_FLAG", "").args(["sdk-migrate", "--help"])).1,
-            "storage version"
-        );
-    }
 }

@@ -446,41 +446,46 @@ mod stepping {
     }
 }
 
-#[derive(clap::Subcommand)]
-enum ClashingCommand {
-    /// The operator's own command.
-    Migrate,
-    /// And another.
-    Plan,
-    /// And a third.
-    Chart,
+/// The flag or command that the variable `OWN` picks.
+struct Own(clap::ArgMatches);
+
+impl clap::Args for Own {
+    fn augment_args(command: clap::Command) -> clap::Command {
+        let own = std::env::var("OWN").unwrap();
+        let (kind, name) = own.split_once(' ').unwrap();
+        let name = name.to_owned();
+        let short = name.chars().next().unwrap();
+        let flag = clap::Arg::new("mine").long("mine");
+        match kind {
+            "long" => command.arg(flag.long(name)),
+            "global" => command.arg(flag.long(name).global(true)),
+            "alias" => command.arg(flag.alias(name)),
+            "short" => command.arg(flag.short(short)),
+            "short-alias" => command.arg(flag.short_alias(short)),
+            "variable" => command.arg(flag.env(name)),
+            "field" => command.arg(flag.id(name)),
+            "argument" => command.arg(clap::Arg::new("mine").value_parser([name])),
+            "command" => command.subcommand(clap::Command::new(name)),
+            "command-alias" => command.subcommand(clap::Command::new("mine").alias(name)),
+            "version" => command.version(name),
+            _ => panic!("OWN={own}"),
+        }
+    }
+
+    fn augment_args_for_update(command: clap::Command) -> clap::Command {
+        Self::augment_args(command)
+    }
 }
 
-#[derive(clap::Args)]
-struct ClashingFlags {
-    #[command(subcommand)]
-    command: Option<ClashingCommand>,
-    /// The operator's own meaning.
-    #[arg(long)]
-    adopt_children: Option<String>,
-    /// Where tenants are.
-    #[arg(long)]
-    namespace_selector: Option<String>,
-    /// Where templates are.
-    #[arg(long)]
-    from_namespace: Option<String>,
-    /// Where its data is.
-    #[arg(long)]
-    dir: Option<String>,
-    /// Whom it notifies.
-    #[arg(long)]
-    webhooks: Option<String>,
-    /// Which database it takes over.
-    #[arg(long)]
-    take_over: Option<String>,
-    /// Of the database.
-    #[arg(long)]
-    version: Option<String>,
+impl clap::FromArgMatches for Own {
+    fn from_arg_matches(matches: &clap::ArgMatches) -> Result<Self, clap::Error> {
+        Ok(Self(matches.clone()))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &clap::ArgMatches) -> Result<(), clap::Error> {
+        self.0 = matches.clone();
+        Ok(())
+    }
 }
 
 #[derive(clap::Args)]
@@ -488,9 +493,9 @@ struct Flags {
     /// A flag of the operator's own.
     #[arg(long, default_value = "nowhere")]
     region: String,
-    /// Its names are also those of some commands' own flags.
-    #[arg(long, short = 'o')]
-    replicas: Option<String>,
+    /// Another, which has no default.
+    #[arg(long)]
+    zone: Option<String>,
 }
 
 #[path = "releases.rs"]
@@ -526,13 +531,11 @@ fn main() -> ExitCode {
         assert!(std::env::var_os("PANIC").is_none());
         std::process::exit(130);
     }
-    if std::env::var_os("OWN_FLAG").is_some() {
-        return runtime.block_on(operator.cli_with(|operator, flags: ClashingFlags| {
-            if flags.command.is_some() {
-                println!("the operator's own migration");
-                std::process::exit(0);
-            }
-            operator.state(flags)
+    if std::env::var_os("OWN").is_some() {
+        return runtime.block_on(operator.cli_with(|_, Own(matches)| {
+            let value = matches.try_get_one::<String>("mine").ok().flatten();
+            println!("got {}", value.map(String::as_str).or(matches.subcommand_name()).unwrap());
+            std::process::exit(0)
         }));
     }
     runtime.block_on(operator.cli_with(|operator, flags: Flags| operator.state(flags)))

@@ -65,8 +65,6 @@ pub(crate) struct Options<'a> {
     /// Whose permissions to check instead of our own.
     pub(crate) user: Option<&'a str>,
     pub(crate) program: &'a str,
-    /// What the command `migrate` is called in this program.
-    pub(crate) migrate: &'a str,
     /// The flags to repeat in a suggested command, each after a space.
     pub(crate) flags: &'a str,
 }
@@ -245,7 +243,7 @@ async fn field_selectors(
 
 /// The operator needs no access to CRDs, so one that cannot be read is passed over.
 async fn installed_crds(context: &CommandContext, options: &Options<'_>) -> Vec<Check> {
-    let (config, Options { program, migrate, .. }) = (&context.config, options);
+    let (config, Options { program, .. }) = (&context.config, options);
     let ids = config.crds.iter().map(|crd| &crd.id).chain(&config.kstatus);
     let mut checks = Vec::new();
     for (name, id) in
@@ -263,7 +261,7 @@ async fn installed_crds(context: &CommandContext, options: &Options<'_>) -> Vec<
             Check::warning(
                 check,
                 format!(
-                    "it may have objects in {stored}; run `{program} {migrate} {name}` before a \
+                    "it may have objects in {stored}; run `{program} migrate {name}` before a \
                      release drops one"
                 ),
             )

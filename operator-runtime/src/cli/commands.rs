@@ -6,7 +6,10 @@ use clap::{
     Arg, ArgAction, ArgMatches, Args, Command, ValueEnum, parser::ValueSource, value_parser,
 };
 
-use super::flags::{ADOPT_CHILDREN, NAMESPACE_SELECTOR, NEWER, RunFlags};
+use super::{
+    clashes,
+    flags::{ADOPT_CHILDREN, NAMESPACE_SELECTOR, RunFlags},
+};
 use crate::{Error, config::webhooks, registry::registration::REGISTRY};
 
 /// The exit code of a command that ran, but found a problem or refused to act.
@@ -25,98 +28,185 @@ pub(super) enum Subcommand {
     Crds,
     Rbac,
     Manifests,
+    Chart,
     Handlers,
     Doctor,
+    Plan,
     Inspect,
     Retry,
-    Uninstall,
     Migrate,
-    Plan,
-    Chart,
+    Uninstall,
 }
 
 impl Subcommand {
     /// The command that was typed, and its arguments.
-    pub(super) fn chosen<Flags: Args>(matches: &ArgMatches) -> (Self, &ArgMatches) {
+    pub(super) fn chosen(matches: &ArgMatches) -> (Self, &ArgMatches) {
         let Some((name, options)) = matches.subcommand() else { return (Self::Run, matches) };
-        let ours = Self::value_variants().iter().find(|command| command.name::<Flags>() == name);
-        ours.map_or((Self::Run, matches), |command| (*command, options))
+        match Self::from_str(name, false) {
+            Ok(command) => (command, options),
+            // The program's own command is a part of its flags.
+            Err(_) => (Self::Run, matches),
+        }
     }
 
-    /// A newer command becomes `sdk-NAME` where the user's flags could take its name.
-    pub(super) fn name<Flags: Args>(self) -> String {
-        let name =
-            self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default();
-        let theirs = Flags::augment_args(Command::new(""));
-        let is_taken = theirs.find_subcommand(&name).is_some()
-            || theirs.is_allow_external_subcommands_set()
-            || theirs.get_positionals().next().is_some();
-        if matches!(self, Self::Migrate | Self::Plan | Self::Chart) && is_taken {
-            format!("sdk-{name}")
-        } else {
-            name
+    fn name(self) -> String {
+        self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+    }
+
+    fn about(self) -> &'static str {
+        match self {
+            Self::Run => "Run the operator",
+            Self::Crds => "Print the CRDs as YAML",
+            Self::Rbac => "Print the ServiceAccount and the least that it needs with these flags",
+            Self::Manifests => "Print all that deploys the operator with these flags",
+            Self::Chart => "Write a Helm chart that deploys the operator with these flags",
+            Self::Handlers => "List the handlers",
+            Self::Doctor => "Check the login, the CRDs and every permission that these flags need",
+            Self::Plan => "Show what this release would do, and change nothing",
+            Self::Inspect => "Say why objects are waiting",
+            Self::Retry => "Have an object's parked or failing handlers tried again now",
+            Self::Migrate => {
+                "Write every object again in its CRD's storage version, so that older versions \
+                 can be dropped"
+            }
+            Self::Uninstall => "Remove the operator's finalizers and webhooks",
         }
+    }
+
+    /// The arguments that the command has beside the flags of `run`.
+    fn own_arguments(self) -> Vec<Arg> {
+        match self {
+            Self::Run | Self::Rbac | Self::Handlers => Vec::new(),
+            Self::Crds => vec![
+                folder("Write one file for each CRD here"),
+                check(),
+                option(
+                    "own-namespace",
+                    "The namespace of the Service that converts [default: default]",
+                )
+                .value_name("NAMESPACE"),
+            ],
+            Self::Manifests => {
+                for_deploying(folder("Write a file for each object here, and a kustomization"))
+            }
+            Self::Chart => for_deploying(folder("The chart's folder").required(true)),
+            Self::Doctor => vec![
+                option("as", "Check this user's permissions instead of your own")
+                    .value_name("USER"),
+                output(),
+            ],
+            Self::Plan => vec![
+                target("Only this object, or this kind [default: all]"),
+                option("selector", "Only objects with these labels")
+                    .short('l')
+                    .value_name("SELECTOR"),
+                option(
+                    "as",
+                    "Also check that this user, the deployed ServiceAccount, has each permission",
+                )
+                .value_name("USER"),
+                output(),
+            ],
+            Self::Inspect => {
+                vec![
+                    target("One object, or one kind [default: all that are not at rest]"),
+                    output(),
+                ]
+            }
+            Self::Retry => vec![target("The object").required(true), output()],
+            Self::Migrate => vec![
+                target("Only this kind [default: each of the operator's CRDs]").value_name("KIND"),
+                switch("dry-run", "Have the server check each write, and change nothing"),
+                output(),
+            ],
+            Self::Uninstall => vec![
+                target("Only this object, or this kind [default: all, and the webhooks]"),
+                switch("dry-run", "Show what would be removed, and change nothing"),
+                switch(
+                    "records",
+                    "Remove the records too; a reinstall then creates everything again",
+                ),
+                option(
+                    "from-namespace",
+                    "Only free the objects of this namespace, which has left the scope; the \
+                     operator may go on running",
+                )
+                .value_name("NAMESPACE"),
+                output(),
+            ],
+        }
+    }
+
+    /// Refuses a flag of the program's that clashes with one of this command's own arguments. Only
+    /// this command is refused: a program's `--image` is ambiguous in `manifests`, not in `run`.
+    pub(super) fn check_own_arguments<Flags: Args>(self) -> Result<(), Error> {
+        let theirs = their_flags::<Flags>();
+        // clap hands a global flag to every command, also to those that take no flags of `run`.
+        let takes_all = !matches!(self, Self::Crds | Self::Handlers);
+        let taken = theirs.get_arguments().filter(|flag| takes_all || flag.is_global_set());
+        clashes::check_flags(
+            taken,
+            &self.own_arguments(),
+            &format!("the command `{}`", self.name()),
+        )
     }
 
     fn command<Flags: Args>(self) -> Command {
-        Command::new(self.name::<Flags>())
+        let command = Command::new(self.name());
+        if self.check_own_arguments::<Flags>().is_err() {
+            // This stand-in accepts any arguments, so that whoever types the command is told of
+            // the clash instead of a usage error.
+            let any = Arg::new("command:any").num_args(0..).allow_hyphen_values(true);
+            return command.about(self.about()).disable_help_flag(true).arg(any);
+        }
+        let command = match self {
+            Self::Handlers => command,
+            // Of the webhook flags, only the Service affects a CRD.
+            Self::Crds => webhooks::Flags::augment_args(command)
+                .mut_args(|flag| {
+                    let is_irrelevant = flag.get_id() != "webhook_service";
+                    flag.hide(is_irrelevant)
+                })
+                .args(self.own_arguments()),
+            _ => RunFlags::augment_args(Flags::augment_args(command).args(self.own_arguments())),
+        };
+        let command = command.about(self.about()).long_about(None);
+        match self {
+            Self::Inspect => for_objects(command, &["adopt_kopf", ADOPT_CHILDREN]),
+            Self::Retry | Self::Uninstall => for_objects(command, &[]),
+            Self::Migrate => for_objects(command, &[]).mut_args(|flag| {
+                let is_irrelevant =
+                    flag.is_hide_set() || flag.get_id().as_str().contains("namespace");
+                flag.hide(is_irrelevant)
+            }),
+            _ => command,
+        }
     }
 }
 
-fn own_flags<Flags: Args>() -> Command {
-    with_run_flags::<Flags>(Command::new(""))
+fn run_flags() -> Command {
+    RunFlags::augment_args(Command::new(""))
 }
 
-fn with_run_flags<Flags: Args>(command: Command) -> Command {
-    RunFlags::augment_args(command).mut_args(|flag| {
-        if flag.get_id().as_str().starts_with(NEWER) { give_way::<Flags>(flag) } else { flag }
-    })
+fn their_flags<Flags: Args>() -> Command {
+    Flags::augment_args(Command::new(""))
 }
 
-/// Where a newer flag of ours meets one of the user's, ours becomes `--sdk-NAME` and loses its
-/// variable.
-fn give_way<Flags: Args>(ours: Arg) -> Arg {
-    let long = ours.get_long().unwrap_or_default().to_owned();
-    let clashes = |flag: &Arg| {
-        flag.get_long() == Some(&long)
-            || flag.get_all_aliases().is_some_and(|aliases| aliases.contains(&&*long))
-            || flag.get_env().is_some_and(|variable| Some(variable) == ours.get_env())
-    };
-    let is_taken = Flags::augment_args(Command::new("")).get_arguments().any(clashes);
-    if is_taken { ours.long(format!("sdk-{long}")).env(None) } else { ours }
-}
-
-fn check_clashes<Flags: Args>(built: &[&Arg]) -> Result<(), Error> {
-    for flag in Flags::augment_args(Command::new("")).get_arguments() {
-        let same = |own: &Arg| {
-            own.get_id() == flag.get_id()
-                || own.get_long().is_some_and(|long| Some(long) == flag.get_long())
-                || own.get_short().is_some_and(|short| Some(short) == flag.get_short())
-        };
-        if let Some(own) = built.iter().find(|own| same(own)) {
-            let (id, long) = (flag.get_id(), own.get_long().unwrap_or_default());
-            return Err(Error::Setup(format!("your flag `{id}` clashes with --{long}; rename it")));
-        }
+/// Refuses a clash that concerns every command: with a flag of `run`, or with a command's name.
+fn check_clashes(theirs: &Command) -> Result<(), Error> {
+    let mut flags: Vec<Arg> = run_flags().get_arguments().cloned().collect();
+    flags.push(version_flag());
+    if !theirs.is_disable_help_flag_set() {
+        flags.push(Arg::new("help").long("help").short('h'));
+    }
+    clashes::check_flags(theirs.get_arguments(), &flags, "the SDK")?;
+    for command in Subcommand::value_variants() {
+        clashes::check_command(theirs, &command.name())?;
+    }
+    if !theirs.is_disable_help_subcommand_set() {
+        clashes::check_command(theirs, "help")?;
     }
     Ok(())
-}
-
-/// A command that takes the flags of `run`. A user's flag that clashes with one of the command's
-/// own is renamed `--run-NAME` there, so that adding a command never breaks an existing operator.
-fn like_run<Flags: Args>(command: Subcommand, about: &'static str, own: Vec<Arg>) -> Command {
-    let step_aside = |mut flag: Arg| {
-        if let Some(long) = flag.get_long()
-            && own.iter().any(|own| own.get_long() == Some(long))
-        {
-            let renamed = format!("run-{long}");
-            flag = flag.long(renamed);
-        }
-        let short_clashes =
-            own.iter().any(|own| own.get_short().is_some() && own.get_short() == flag.get_short());
-        if short_clashes { flag.short(None) } else { flag }
-    };
-    let theirs = Flags::augment_args(command.command::<Flags>()).mut_args(step_aside);
-    with_run_flags::<Flags>(theirs.args(own)).about(about).long_about(None)
 }
 
 /// That of the crate with the first handler.
@@ -126,25 +216,12 @@ pub(super) fn crate_version() -> Option<&'static str> {
     first.and_then(|registration| registration.crate_version)
 }
 
-/// Adds `--version`, unless the user's flags have one.
-fn with_version(theirs: Command) -> Command {
-    let is_taken = |flag: &Arg| {
-        flag.get_long_and_visible_aliases().is_some_and(|all| all.contains(&"version"))
-    };
-    if theirs.get_version().is_some() || theirs.get_arguments().any(is_taken) {
-        return theirs;
-    }
-    let own = crate_version().unwrap_or("unknown");
-    let flag = Arg::new("sdk:version")
-        .long("version")
-        .help("Print the version")
-        .action(ArgAction::Version);
-    let version = format!("{own} (operator-runtime {})", env!("CARGO_PKG_VERSION"));
-    theirs.version(version).disable_version_flag(true).arg(flag)
+fn version_flag() -> Arg {
+    option("version", "Print the version").action(ArgAction::Version)
 }
 
 fn for_objects(command: Command, also: &'static [&'static str]) -> Command {
-    let ours = own_flags::<()>();
+    let ours = run_flags();
     command.mut_args(|flag| {
         let id = flag.get_id().as_str();
         let is_irrelevant = ours.get_arguments().any(|own| own.get_id() == id)
@@ -159,6 +236,53 @@ fn option(long: &'static str, help: &'static str) -> Arg {
     Arg::new(format!("command:{long}")).long(long).help(help)
 }
 
+fn switch(long: &'static str, help: &'static str) -> Arg {
+    option(long, help).action(ArgAction::SetTrue)
+}
+
+fn target(help: &'static str) -> Arg {
+    Arg::new("command:target").value_name("KIND/NAME").help(help)
+}
+
+fn folder(help: &'static str) -> Arg {
+    option("dir", help).value_name("DIR").value_parser(value_parser!(PathBuf))
+}
+
+fn check() -> Arg {
+    switch("check", "Write nothing, and exit with 3 if the folder is not up to date")
+        .requires("command:dir")
+}
+
+fn output() -> Arg {
+    option("output", "How the result is printed")
+        .short('o')
+        .value_name("FORMAT")
+        .value_parser(["table", "json"])
+        .default_value("table")
+}
+
+/// The arguments that `manifests` and `chart` share.
+fn for_deploying(folder: Arg) -> Vec<Arg> {
+    let lacks_metrics = !cfg!(feature = "metrics");
+    vec![
+        option("image", "The operator's container image")
+            .value_name("IMAGE")
+            .required(true)
+            .value_parser(clap::builder::NonEmptyStringValueParser::new()),
+        option("replicas", "How many pods to run")
+            .value_name("N")
+            .value_parser(value_parser!(u16))
+            .default_value("2"),
+        folder,
+        check(),
+        switch("no-run-as-user", "Leave the pod's user to the platform, as OpenShift demands"),
+        switch("service-monitor", "Add a ServiceMonitor").hide(lacks_metrics),
+        switch("prometheus-rule", "Add the alerts, as a PrometheusRule")
+            .hide(lacks_metrics)
+            .requires("command:service-monitor"),
+    ]
+}
+
 pub(super) fn get<'a, T: Clone + Send + Sync + 'static>(
     matches: &'a ArgMatches,
     long: &str,
@@ -167,143 +291,24 @@ pub(super) fn get<'a, T: Clone + Send + Sync + 'static>(
 }
 
 pub(super) fn all<Flags: Args>(name: &str) -> Result<Command, Error> {
-    check_clashes::<Flags>(&own_flags::<Flags>().get_arguments().collect::<Vec<_>>())?;
-    let output = option("output", "How the result is printed")
-        .short('o')
-        .value_name("FORMAT")
-        .value_parser(["table", "json"])
-        .default_value("table");
-    let target = |help| Arg::new("command:target").value_name("KIND/NAME").help(help);
-    let switch = |long, help| option(long, help).action(ArgAction::SetTrue);
-    let folder = |help| option("dir", help).value_name("DIR").value_parser(value_parser!(PathBuf));
-    let check = switch("check", "Write nothing, and exit with 3 if the folder is not up to date")
-        .requires("command:dir");
-    // Of the webhook flags, only the Service affects a CRD.
-    let crds =
-        webhooks::Flags::augment_args(Subcommand::Crds.command::<Flags>()).mut_args(|flag| {
-            let is_irrelevant = flag.get_id() != "webhook_service";
-            flag.hide(is_irrelevant)
-        });
-    let own_namespace =
-        option("own-namespace", "The namespace of the Service that converts [default: default]")
-            .value_name("NAMESPACE");
-    let image = option("image", "The operator's container image")
-        .value_name("IMAGE")
-        .required(true)
-        .value_parser(clap::builder::NonEmptyStringValueParser::new());
-    let replicas = option("replicas", "How many pods to run")
-        .value_name("N")
-        .value_parser(value_parser!(u16))
-        .default_value("2");
-    let user = option("as", "Check this user's permissions instead of your own").value_name("USER");
-    let about = "Print the ServiceAccount and the least that it needs with these flags";
-    let rbac = like_run::<Flags>(Subcommand::Rbac, about, Vec::new());
-
-    let about = "Print all that deploys the operator with these flags";
-    let own = |folder: Arg| -> Vec<_> {
-        let monitoring = |long, help| switch(long, help).hide(!cfg!(feature = "metrics"));
-        let newer = [
-            folder,
-            check.clone(),
-            switch("no-run-as-user", "Leave the pod's user to the platform, as OpenShift demands"),
-            monitoring("service-monitor", "Add a ServiceMonitor"),
-            monitoring("prometheus-rule", "Add the alerts, as a PrometheusRule")
-                .requires("command:service-monitor"),
-        ];
-        [image.clone(), replicas.clone()].into_iter().chain(newer.map(give_way::<Flags>)).collect()
-    };
-    let files = folder("Write a file for each object here, and a kustomization");
-    let manifests = like_run::<Flags>(Subcommand::Manifests, about, own(files));
-
-    let about = "Write a Helm chart that deploys the operator with these flags";
-    let chart = like_run::<Flags>(
-        Subcommand::Chart,
-        about,
-        own(folder("The chart's folder").required(true)),
-    );
-
-    let own = vec![
-        target("Only this object, or this kind [default: all]"),
-        option("selector", "Only objects with these labels").short('l').value_name("SELECTOR"),
-        option("as", "Also check that this user, the deployed ServiceAccount, has each permission")
-            .value_name("USER"),
-        output.clone(),
-    ];
-    let plan = like_run::<Flags>(
-        Subcommand::Plan,
-        "Show what this release would do, and change nothing",
-        own,
-    );
-
-    let about = "Check the login, the CRDs and every permission that these flags need";
-    let doctor = like_run::<Flags>(Subcommand::Doctor, about, vec![user, output.clone()]);
-
-    let own =
-        vec![target("One object, or one kind [default: all that are not at rest]"), output.clone()];
-    let inspect = like_run::<Flags>(Subcommand::Inspect, "Say why objects are waiting", own);
-
-    let about = "Have an object's parked or failing handlers tried again now";
-    let own = vec![target("The object").required(true), output.clone()];
-    let retry = like_run::<Flags>(Subcommand::Retry, about, own);
-
-    let about = "Write every object again in its CRD's storage version, so that older versions \
-                 can be dropped";
-    let own = vec![
-        target("Only this kind [default: each of the operator's CRDs]").value_name("KIND"),
-        switch("dry-run", "Have the server check each write, and change nothing"),
-        output.clone(),
-    ];
-    let migrate = for_objects(like_run::<Flags>(Subcommand::Migrate, about, own), &[]);
-    let migrate = migrate.mut_args(|flag| {
-        let is_irrelevant = flag.is_hide_set() || flag.get_id().as_str().contains("namespace");
-        flag.hide(is_irrelevant)
-    });
-
-    let about = "Remove the operator's finalizers and webhooks";
-    let own = vec![
-        target("Only this object, or this kind [default: all, and the webhooks]"),
-        switch("dry-run", "Show what would be removed, and change nothing"),
-        switch("records", "Remove the records too; a reinstall then creates everything again"),
-        give_way::<Flags>(
-            option(
-                "from-namespace",
-                "Only free the objects of this namespace, which has left the scope; the operator \
-                 may go on running",
-            )
-            .value_name("NAMESPACE"),
-        ),
-        output,
-    ];
-    let uninstall = like_run::<Flags>(Subcommand::Uninstall, about, own);
-    Ok(with_run_flags::<Flags>(with_version(Flags::augment_args(Command::new("operator"))))
+    let theirs = Flags::augment_args(Command::new("operator"));
+    check_clashes(&theirs)?;
+    let program = theirs.get_version().or(crate_version()).unwrap_or("unknown");
+    let version = format!("{program} (operator-runtime {})", env!("CARGO_PKG_VERSION"));
+    let command = theirs.version(version).disable_version_flag(true).arg(version_flag());
+    Ok(RunFlags::augment_args(command)
         .about(format!("The Kubernetes operator {name}. With no command, it runs."))
         .long_about(None)
         .args_conflicts_with_subcommands(true)
         .subcommand_negates_reqs(true)
-        .subcommand(like_run::<Flags>(Subcommand::Run, "Run the operator", Vec::new()))
-        .subcommand(crds.about("Print the CRDs as YAML").args([
-            folder("Write one file for each CRD here"),
-            check,
-            own_namespace,
-        ]))
-        .subcommands([
-            rbac,
-            manifests,
-            chart,
-            Subcommand::Handlers.command::<Flags>().about("List the handlers"),
-            doctor,
-            plan,
-        ])
-        .subcommand(for_objects(inspect, &["adopt_kopf", ADOPT_CHILDREN]))
-        .subcommand(for_objects(retry, &[]))
-        .subcommand(migrate)
-        .subcommand(for_objects(uninstall, &[])))
+        .subcommands(Subcommand::value_variants().iter().map(|command| command.command::<Flags>())))
 }
 
 /// The given flags of `run`, as arguments for another run. The user's own flags are taken from the
 /// command line only, since their environment variables may hold secrets.
 pub(super) fn repeatable<Flags: Args>(matches: &ArgMatches) -> Vec<String> {
-    let (ours, theirs) = (own_flags::<Flags>(), Flags::augment_args(Command::new("")));
+    let ours = run_flags();
+    let theirs = their_flags::<Flags>();
     let ours = ours.get_arguments().filter(|flag| !LOCAL.contains(&flag.get_id().as_str()));
     let ours = ours.map(|flag| (flag, ValueSource::EnvVariable));
     let mut arguments = Vec::new();

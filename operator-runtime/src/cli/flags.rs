@@ -16,12 +16,8 @@ use crate::{
     net::socket_address,
 };
 
-/// How the id of a flag begins that came after the first release, and so gives way to a user's. No
-/// field can have it.
-pub(super) const NEWER: &str = "sdk:";
-pub(super) const ADOPT_CHILDREN: &str = "sdk:adopt-children";
-pub(super) const TAKE_OVER: &str = "sdk:take-over";
-pub(super) const NAMESPACE_SELECTOR: &str = "sdk:namespace-selector";
+pub(super) const ADOPT_CHILDREN: &str = "adopt-children";
+pub(super) const NAMESPACE_SELECTOR: &str = "namespace-selector";
 
 #[derive(clap::Args)]
 #[group(id = "operator-runtime")]
@@ -69,7 +65,8 @@ pub(super) struct RunFlags {
     #[arg(long, env = "OPERATOR_SHARDS", value_name = "N")]
     shards: Option<u32>,
     /// Have the deployed replicas stand by until this run ends
-    #[arg(id = TAKE_OVER, long = "take-over", env = "OPERATOR_TAKE_OVER", value_parser = BoolishValueParser::new())]
+    #[arg(id = "take-over", long = "take-over", env = "OPERATOR_TAKE_OVER")]
+    #[arg(value_parser = BoolishValueParser::new())]
     take_over: bool,
     /// How long the other replicas wait for one that has gone silent [default: 15s]
     #[arg(long, env = "OPERATOR_LEASE_DURATION", value_name = "DURATION", value_parser = schedule::duration)]
@@ -86,7 +83,7 @@ pub(super) struct RunFlags {
     #[arg(id = ADOPT_CHILDREN, long = "adopt-children", env = "OPERATOR_ADOPT_CHILDREN", value_parser = BoolishValueParser::new())]
     adopt_children: bool,
     /// Who registers the webhooks [default: managed]
-    #[arg(id = "sdk:webhooks", long = "webhooks", env = "OPERATOR_WEBHOOKS", value_name = "MODE")]
+    #[arg(id = "webhook-mode", long = "webhooks", env = "OPERATOR_WEBHOOKS", value_name = "MODE")]
     webhook_mode: Option<WebhookMode>,
     #[command(flatten)]
     webhooks: webhooks::Flags,

@@ -26,8 +26,6 @@ pub(super) struct Invocation<'a> {
     pub(super) environment: Environment,
     /// The flags that a hint or a manifest must repeat.
     pub(super) repeated: Vec<String>,
-    /// The name of `migrate`, which gives way to a command of the user's.
-    pub(super) migrate: String,
 }
 
 impl<'a> Invocation<'a> {
@@ -38,7 +36,7 @@ impl<'a> Invocation<'a> {
     }
 
     async fn report(self) -> Result<ExitCode, Error> {
-        let Self { command, options, operator, environment, repeated, migrate } = self;
+        let Self { command, options, operator, environment, repeated } = self;
         let (mut config, states) = (operator.config, operator.states);
         let text = |name| get::<String>(options, name).map(String::as_str);
         let is_set = |name| get(options, name) == Some(&true);
@@ -49,7 +47,6 @@ impl<'a> Invocation<'a> {
         let flags: String = repeated.iter().map(|flag| format!(" {flag}")).collect();
         let permissions = doctor::Options {
             user: text("as"),
-            migrate: &migrate,
             program: &program.to_string_lossy(),
             flags: &flags,
         };

@@ -1,5 +1,6 @@
 //! The command line of an operator binary.
 
+mod clashes;
 mod commands;
 pub(crate) mod flags;
 mod folder;
@@ -27,7 +28,8 @@ impl Operator {
         self.cli_with(|operator, (): ()| operator).await
     }
 
-    /// Like [`cli`](Self::cli), with flags of your own for the `run` command.
+    /// Like [`cli`](Self::cli), with flags of your own for the `run` command. A flag or a command
+    /// that has a name of the SDK's is an error, which says what to rename.
     ///
     /// ```no_run
     /// # use operator_runtime::prelude::*;
@@ -69,7 +71,8 @@ async fn dispatch<Flags: Args>(
     apply: impl FnOnce(Operator, Flags) -> Operator,
 ) -> Result<ExitCode, Failed> {
     let matches = commands::all::<Flags>(&operator.config.name)?.try_get_matches()?;
-    let (command, options) = Subcommand::chosen::<Flags>(&matches);
+    let (command, options) = Subcommand::chosen(&matches);
+    command.check_own_arguments::<Flags>()?;
     if matches!(command, Subcommand::Run) {
         let (ours, theirs) =
             (RunFlags::from_arg_matches(options)?, Flags::from_arg_matches(options)?);
@@ -87,10 +90,8 @@ async fn dispatch<Flags: Args>(
             let mut operator = apply(operator, Flags::from_arg_matches(options)?);
             let environment = ours.apply(&mut operator.config, options)?;
             operator.config.check()?;
-            let (repeated, migrate) =
-                (commands::repeatable::<Flags>(options), Subcommand::Migrate.name::<Flags>());
-            let invocation =
-                Invocation { command, options, operator, environment, repeated, migrate };
+            let repeated = commands::repeatable::<Flags>(options);
+            let invocation = Invocation { command, options, operator, environment, repeated };
             return Ok(invocation.execute().await?);
         }
     };

@@ -34,7 +34,7 @@ pub(crate) struct Settings {
     /// How long a self-issued certificate lasts [default: 90days]
     #[arg(long, env = "OPERATOR_WEBHOOK_CERT_LIFETIME", value_name = "DURATION", value_parser = schedule::duration)]
     pub(crate) webhook_cert_lifetime: Option<Duration>,
-    /// Its flag is among those of `run`, where it can give way to a user's.
+    /// Its flag is among those of `run`, since it also exists without the `webhooks` feature.
     #[arg(skip)]
     pub(crate) mode: WebhookMode,
 }
