@@ -443,6 +443,142 @@ mod newly_matching {
     }
 }
 
+mod unreadable_parent {
+    use super::*;
+
+    #[on::validate("apps", "v1", "deployments", subresource = "scale", labels = "fixed")]
+    async fn no_scaling(_scale: &DynamicObject) -> Result<()> {
+        bail!(Permanent::new("its size is fixed"))
+    }
+
+    #[on::validate(
+        "", "v1", "pods", subresource = "eviction", labels = "fixed", operations = ["CREATE"]
+    )]
+    async fn no_eviction(_eviction: &DynamicObject) -> Result<()> {
+        bail!(Permanent::new("it stays"))
+    }
+
+    /// Starts the operator, and waits until it refuses to scale the Deployment `fixed`.
+    async fn start(scene: &Scene<'_>) -> Running {
+        let running = scene.run(local(scene, free_address())).await;
+        let labels = json!({"fixed": "yes"});
+        let pod = json!({"containers": [{"name": "c", "image": "i"}]});
+        let deployment = json!({
+            "metadata": {"name": "fixed", "labels": labels},
+            "spec": {
+                "selector": {"matchLabels": labels},
+                "template": {"metadata": {"labels": labels}, "spec": pod},
+            },
+        });
+        scene.at(DEPLOYMENTS).create(deployment).await.unwrap();
+        let denial = async || scale(scene).await.err().filter(|why| why.contains("size is fixed"));
+        until("a denial", denial).await.unwrap();
+        running
+    }
+
+    const DEPLOYMENTS: &str = "/apis/apps/v1/namespaces/NS/deployments";
+
+    async fn scale(scene: &Scene<'_>) -> Result<Value, String> {
+        let patch = json!({"spec": {"replicas": 2}});
+        scene.at(DEPLOYMENTS).patch("fixed/scale", patch).await.map_err(|error| error.to_string())
+    }
+
+    #[tokio::test]
+    async fn a_request_is_refused_when_reading_the_parent_is_forbidden() {
+        let scene = scene!();
+        let _running = start(&scene).await;
+        let groups = ["", "admissionregistration.k8s.io", "events.k8s.io"];
+        let rules = json!([{"apiGroups": groups, "resources": ["*"], "verbs": ["*"]}]);
+        scene.user.allow(None, rules).await.unwrap();
+        assert_says!(
+            scale(&scene).await.unwrap_err(),
+            "denied the request",
+            "cannot read the labels of fixed",
+            "forbidden"
+        );
+    }
+
+    #[tokio::test]
+    async fn a_request_is_refused_as_not_found_when_the_parent_does_not_exist() {
+        let scene = scene!();
+        let _running = start(&scene).await;
+        let pods = Api::<k8s_openapi::api::core::v1::Pod>::namespaced(
+            scene.plane.client().unwrap(),
+            &scene.namespace,
+        );
+        let Err(kube::Error::Api(status)) = pods.evict("gone", &Default::default()).await else {
+            panic!("the API server did not refuse the eviction");
+        };
+        assert_says!(status.message, "denied the request", "pods \"gone\" not found");
+        // `kubectl drain` takes this answer to mean that the pod has gone already.
+        assert_eq!((status.code, &*status.reason), (404, "NotFound"));
+    }
+}
+
+mod unreadable_old_object {
+    use super::*;
+
+    fn is_strict(widget: &Widget) -> bool {
+        assert_ne!(widget.spec.mode, "panic", "boom");
+        true
+    }
+
+    #[on::validate(field = "spec.size", when = is_strict)]
+    async fn check(widget: &Widget, diff: Diff) -> Result<()> {
+        ensure!(!diff.touches("spec.size") || widget.spec.size <= 100, Permanent::new("too large"));
+        Ok(())
+    }
+
+    #[on::validate(field = "spec.owner", operations = ["UPDATE"])]
+    async fn immutable(_widget: &Widget) -> Result<()> {
+        bail!(Permanent::new("the owner cannot change"))
+    }
+
+    /// Stores a Widget before the webhook exists, and returns the answer to a later `patch`.
+    async fn update(stored: Value, patch: Value) -> Result<Value, String> {
+        let scene = scene!();
+        scene.create("old", json!({"spec": stored})).await;
+        let _running = scene.run(local(&scene, free_address())).await;
+        until_denying(&scene).await;
+        scene.widgets.patch("old", json!({"spec": patch})).await.map_err(|why| why.to_string())
+    }
+
+    #[tokio::test]
+    async fn a_repair_is_judged_like_a_creation_when_the_filter_cannot_decode_the_old_object() {
+        let repair = json!({"mode": ""});
+        let answer = update(json!({"size": 101, "mode": 5}), repair.clone()).await;
+        assert_says!(answer.unwrap_err(), "too large");
+        update(json!({"size": 100, "mode": 5}), repair).await.unwrap();
+    }
+
+    #[tokio::test]
+    async fn an_update_is_refused_when_the_filter_panics_on_the_old_object() {
+        let answer = update(json!({"size": 101, "mode": "panic"}), json!({"mode": ""})).await;
+        assert_says!(answer.unwrap_err(), "denied the request", "boom");
+    }
+
+    #[tokio::test]
+    async fn a_field_counts_as_changed_when_the_old_object_nests_too_deeply() {
+        let deep = (0..200).fold(json!(1), |inner, _| json!([inner]));
+        let scene = scene!();
+        let stored = json!({
+            "apiVersion": "test.example.com/v1",
+            "kind": "Widget",
+            "metadata": {"name": "old"},
+            "spec": {"owner": "ann", "deep": deep},
+        });
+        // The reply nests too deeply to be decoded, so it is read as text.
+        let path = format!("/apis/test.example.com/v1/namespaces/{}/widgets", scene.namespace);
+        let create = http::Request::post(path).header("content-type", "application/json");
+        let create = create.body(stored.to_string().into_bytes()).unwrap();
+        scene.plane.client().unwrap().request_text(create).await.unwrap();
+        let _running = scene.run(local(&scene, free_address())).await;
+        until_denying(&scene).await;
+        let answer = scene.widgets.patch("old", json!({"spec": {"owner": null, "deep": null}}));
+        assert_says!(answer.await.unwrap_err(), "the owner cannot change");
+    }
+}
+
 mod versions {
     use super::*;
 

@@ -1,11 +1,13 @@
 //! Answers one AdmissionReview.
+//!
+//! A request skips its handler only when it is known to be exempt or outside the filter. If an
+//! object cannot be read, decoded or matched, the handler runs or the failure policy decides.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use base64::{Engine as _, prelude::BASE64_STANDARD};
 use operator_core::{
     admission::{self, Operation},
-    failure::Cause,
     object::Object,
     patch,
     plan::{Fault, FaultKind, Matcher},
@@ -67,6 +69,8 @@ struct User {
 enum Objection {
     Denied(String),
     Undecodable(String),
+    /// The parent of a subresource does not exist, so its labels are unknown.
+    ParentNotFound(String),
     Failed(String),
 }
 
@@ -104,19 +108,22 @@ pub(super) async fn answer(
     let manager = request.options.and_then(|options| options.field_manager);
     let is_migration = manager
         .is_some_and(|manager| manager.strip_suffix(MIGRATOR) == Some(env.cluster.name.as_str()));
-    let passes = match old.as_ref().filter(|_| is_update && !object.body_missing()) {
+    let passes = match &old {
+        // Only the metadata of a too deeply nested object is known, so it cannot be compared.
+        Some(old) if !is_update || old.body_missing() || object.body_missing() => false,
         Some(old) if is_migration && admission::only_managed_fields(old, &object) => true,
         Some(old) => {
             is_exempt(&env.cluster, registry, old, &object, &request.user_info.username).await
         }
         None => false,
     };
-    let is_new = |old: &Object| {
-        is_update
-            && !hook.function.selects_by_parent()
-            && newly_matches(hook, old, old_json.unwrap_or_default(), &object)
+    let is_new = match (&old, old_json) {
+        (Some(old), Some(old_json)) if is_update && !hook.function.selects_by_parent() => {
+            newly_matches(hook, old, old_json, &object)
+        }
+        _ => Ok(false),
     };
-    let old = old.filter(|old| !is_new(old));
+    let old = if is_new == Ok(true) { None } else { old };
     let fields = &hook.function.handler.filter.fields;
     let User { username, uid, groups, extra } = request.user_info;
     let admission = Arc::new(Admission {
@@ -140,6 +147,8 @@ pub(super) async fn answer(
     let span = span(&admission.object, &hook.function.handler.key);
     let decided = if passes {
         Ok(())
+    } else if let Err(panic) = is_new {
+        Err(Objection::Failed(admission.scrubber.scrub(&panic)))
     } else {
         decide(env, registry, hook, &admission, json).instrument(span.clone()).await
     };
@@ -164,13 +173,21 @@ pub(super) async fn answer(
             }
         }
         Err(Objection::Denied(why)) => deny(400, &why),
-        Err(Objection::Undecodable(why) | Objection::Failed(why)) if hook.fails_open() => {
+        Err(
+            Objection::Undecodable(why) | Objection::ParentNotFound(why) | Objection::Failed(why),
+        ) if hook.fails_open() => {
             span.in_scope(|| {
                 tracing::warn!("failed, and the request is allowed: {}", one_line(&why))
             });
             admission.review.warn(&format!("{} was skipped: {why}", hook.name));
         }
         Err(Objection::Undecodable(why)) => deny(400, &why),
+        // Clients get the answer that they expect from the API server. `kubectl drain`, for
+        // example, goes on after an eviction is answered with NotFound.
+        Err(Objection::ParentNotFound(why)) => {
+            deny(404, &why);
+            response["status"]["reason"] = "NotFound".into();
+        }
         Err(Objection::Failed(why)) => {
             span.in_scope(|| {
                 tracing::warn!("failed, and the request is refused: {}", one_line(&why))
@@ -183,20 +200,32 @@ pub(super) async fn answer(
     Ok(review_with(response))
 }
 
-/// Whether an update brings an object under a webhook that judges new objects. It has never judged
-/// this one.
-fn newly_matches(hook: &AdmissionHook<'_>, old: &Object, old_json: &str, object: &Object) -> bool {
+/// Whether an update brings an object under a webhook that judges new objects, so that the webhook
+/// has never judged this object. The error is a panic of `when` on the old object.
+fn newly_matches(
+    hook: &AdmissionHook<'_>,
+    old: &Object,
+    old_json: &str,
+    object: &Object,
+) -> Result<bool, String> {
     let handler = &hook.function.handler;
-    let was_accepted = || {
-        let functions = std::slice::from_ref(hook.function);
-        ObjectMatcher::new(functions, old_json.as_bytes().into(), None, old).accepts(handler)
-            != Ok(false)
-    };
     let operations = hook.function.registration.options.operations;
-    (operations.is_empty() || operations.contains(&"CREATE"))
+    let matches_as_new = (operations.is_empty() || operations.contains(&"CREATE"))
         && handler.filter.selects(object)
-        && admission::fields_match(&handler.filter, None, object)
-        && !(handler.filter.selects(old) && was_accepted())
+        && admission::fields_match(&handler.filter, None, object);
+    if !matches_as_new {
+        return Ok(false);
+    }
+    if !handler.filter.selects(old) {
+        return Ok(true);
+    }
+    let functions = std::slice::from_ref(hook.function);
+    let mut matcher = ObjectMatcher::new(functions, old_json.as_bytes().into(), None, old);
+    // `when` cannot have accepted an object that does not decode.
+    if handler.filter.when && matcher.decodes(handler).is_err() {
+        return Ok(true);
+    }
+    Ok(!matcher.accepts(handler)?)
 }
 
 async fn decide(
@@ -208,12 +237,13 @@ async fn decide(
 ) -> Result<(), Objection> {
     let Function { registration, handler, .. } = hook.function;
     let old = admission.old.as_ref().filter(|_| admission.review.operation == Operation::Update);
-    // Only the metadata of a too deeply nested object is known, so it is never exempted or filtered
-    // out.
-    let parent =
-        parent_of(&env.cluster, hook, &admission.review).await.map_err(Objection::Failed)?;
-    let matches = handler.filter.selects(parent.as_ref().unwrap_or(&admission.object))
-        && admission::fields_match(&handler.filter, old, &admission.object);
+    let parent = parent_of(&env.cluster, hook, &admission.review).await?;
+    // Only the metadata of a too deeply nested object is known. If that is the old object, any
+    // field may have changed. If it is the new object, no filter can rule it out.
+    let fields_match = old.is_some_and(Object::body_missing)
+        || admission::fields_match(&handler.filter, old, &admission.object);
+    let matches =
+        handler.filter.selects(parent.as_ref().unwrap_or(&admission.object)) && fields_match;
     if !admission.object.body_missing() && !matches {
         return Ok(());
     }
@@ -251,19 +281,20 @@ async fn parent_of(
     cluster: &Cluster,
     hook: &AdmissionHook<'_>,
     review: &ReviewData,
-) -> Result<Option<Object>, String> {
+) -> Result<Option<Object>, Objection> {
     if !hook.function.selects_by_parent() {
         return Ok(None);
     }
-    let path = hook.resource.object_path(review.namespace.as_deref(), &review.name);
+    let name = &review.name;
+    let path = hook.resource.object_path(review.namespace.as_deref(), name);
     match cluster.api.with_timeout("get", PARENT_TIMEOUT, cluster.api.get_optional(&path)).await {
-        Ok(parent) => Ok(parent.map(Object::from)),
-        // The permissions of an earlier release must go on working.
-        Err(failure) if *failure.cause() == Cause::Rbac => {
-            tracing::warn!("its selectors cannot see the parent's labels: {failure}");
-            Ok(None)
+        Ok(Some(parent)) => Ok(Some(parent.into())),
+        // The API server looks a pod up only after it has admitted an `exec`. By then a
+        // StatefulSet may have created the pod again, with labels that the webhook selects.
+        Ok(None) => Err(Objection::ParentNotFound(format!("{} {name:?} not found", hook.resource))),
+        Err(failure) => {
+            Err(Objection::Failed(format!("cannot read the labels of {name}: {failure}")))
         }
-        Err(failure) => Err(format!("cannot read the labels of {}: {failure}", review.name)),
     }
 }
 
