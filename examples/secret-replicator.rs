@@ -1,6 +1,6 @@
 // Copies a Secret into each namespace that has certain labels, and keeps the copies right.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use k8s_openapi::api::core::v1::{Namespace, Secret};
 use kube::api::PartialObjectMeta;
@@ -33,22 +33,33 @@ async fn replicate(
     secrets: Refs<Secret>,
     namespaces: Index<by_label>,
     copies: Children<Secret>,
+    edit: Edit,
 ) -> Result<ReplicaStatus> {
     let ReplicaSpec { source_namespace, source_name, match_labels } = &replica.spec;
-    let source = secrets.require_in(source_namespace, source_name).await?;
+    // A read that fails returns here, and leaves the copies alone.
+    let Some(source) = secrets.get_in(source_namespace, source_name).await? else {
+        copies.sync([]).await?;
+        edit.status(json!({"copies": 0}));
+        // The handler runs again as soon as the source appears, so it rarely needs to poll.
+        let missing = format!("Secret {source_namespace}/{source_name} does not exist");
+        bail!(Waiting::new(missing).after(Duration::from_secs(600)));
+    };
     let mut wanted = Vec::new();
     for (namespace, labels) in namespaces.get(&match_labels.clone().pop_first()) {
         if namespace != *source_namespace
             && match_labels.iter().all(|(key, value)| labels.get(key) == Some(value))
         {
-            // The source's annotations stay behind: they may hold its values, or another tool's marks.
+            // The source's annotations stay behind: they may hold its values, or another tool's
+            // marks.
             let metadata = json!({"name": source_name, "namespace": namespace});
             wanted.push(serde_json::from_value(
                 json!({"metadata": metadata, "data": source.data, "type": source.type_}),
             )?);
         }
     }
-    Ok(ReplicaStatus { copies: copies.sync(wanted).await?.len().try_into().ok(), conditions: None })
+    // A Secret's type is immutable, so a source that comes back with another type needs new copies.
+    let copied = copies.recreating().sync(wanted).await?;
+    Ok(ReplicaStatus { copies: copied.len().try_into().ok(), conditions: None })
 }
 
 fn labels_of(namespace: &Target) -> impl Iterator<Item = Label> {

@@ -422,6 +422,65 @@ async fn secret_replicator_keeps_200_namespaces_right_and_then_rests() {
 }
 
 #[tokio::test]
+async fn secret_replicator_removes_the_copies_of_a_deleted_source_but_not_of_an_unreadable_one() {
+    let plane = strict_plane().await;
+    let scene = scene!(&plane);
+    let executable = env!("CARGO_BIN_EXE_secret-replicator");
+    let sources = scene.at("/api/v1/namespaces/NS/secrets");
+    let copies = scene.at("/api/v1/namespaces/default/secrets");
+    let replicas = scene.at("/apis/example.com/v1/secretreplicas");
+    let source = json!({"metadata": {"name": "registry"}, "stringData": {"key": "value"}});
+    sources.create(source.clone()).await.unwrap();
+    let mut command = example(executable, &scene, &["--install-crds"]).await;
+    let program = Program::start(&mut command).await;
+    let replica = json!({
+        "apiVersion": "example.com/v1",
+        "kind": "SecretReplica",
+        "metadata": {"name": "registry"},
+        "spec": {
+            "sourceNamespace": scene.namespace,
+            "sourceName": "registry",
+            "matchLabels": {"kubernetes.io/metadata.name": "default"},
+        },
+    });
+    replicas.create(replica).await.unwrap();
+    let until_status = async |count: u32, text: &str| {
+        let is_reached = |replica: &Value| {
+            replica["status"]["copies"] == count
+                && replica["status"]["conditions"].to_string().contains(text)
+        };
+        replicas.until("registry", is_reached).await.unwrap();
+    };
+    until_status(1, "True").await;
+
+    sources.delete("registry").await.unwrap();
+    copies.until_gone("registry").await.unwrap();
+    until_status(0, "registry does not exist").await;
+    sources.create(source.clone()).await.unwrap();
+    until_status(1, "True").await;
+
+    // The operator misses a deletion, and finds a source of another type, which is immutable.
+    drop(program);
+    sources.delete("registry").await.unwrap();
+    let mut retyped = source;
+    retyped["type"] = json!("example.com/token");
+    sources.create(retyped).await.unwrap();
+    let _program = Program::start(&mut command).await;
+    let copy = copies.until("registry", |copy| copy["type"] == "example.com/token").await.unwrap();
+
+    let verbs = ["list", "watch", "create", "patch", "update", "delete"];
+    let all_but_get = json!([
+        {"apiGroups": ["", "events.k8s.io"], "resources": ["*"], "verbs": verbs},
+        {"apiGroups": ["example.com"], "resources": ["*"], "verbs": ["*"]},
+    ]);
+    scene.user.allow(None, all_but_get).await.unwrap();
+    sources.patch("registry", json!({"stringData": {"key": "unreadable"}})).await.unwrap();
+    until_status(1, "cannot read").await;
+    let kept = copies.get("registry").await.unwrap().unwrap();
+    assert_eq!(kept["metadata"]["uid"], copy["metadata"]["uid"]);
+}
+
+#[tokio::test]
 async fn admission_defaults_denies_warns_and_converts_through_kubectl() {
     let plane = strict_plane().await;
     let scene = scene!(&plane);
