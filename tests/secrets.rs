@@ -187,3 +187,180 @@ mod forged {
         assert!(!scene.log().contains("\nFORGED"));
     }
 }
+
+mod handed_out {
+    use futures::StreamExt;
+    use k8s_openapi::api::core::v1::Secret;
+    use kube::api::{Patch, WatchEvent};
+
+    use super::*;
+
+    const WAYS: [&str; 13] = [
+        "ensure", "apply", "refused", "sync", "get", "list", "cache", "cached", "index", "client",
+        "listed", "spawned", "watched",
+    ];
+
+    fn password(secret: &Secret) -> String {
+        String::from_utf8_lossy(&secret.data.as_ref().unwrap()["key"].0).into()
+    }
+
+    fn secret(name: &str) -> Secret {
+        let secret = json!({"metadata": {"name": name}, "stringData": {"key": MARKER}});
+        serde_json::from_value(secret).unwrap()
+    }
+
+    #[on::index]
+    async fn passwords(secret: &Secret) -> (String, String) {
+        (secret.name_any(), password(secret))
+    }
+
+    /// Comes by a password in the way that the Widget's name says. For `get` and `list`, an earlier
+    /// call has made the child.
+    async fn obtain(
+        widget: &Widget,
+        children: Children<Secret>,
+        cache: Cache<Secret>,
+        index: Index<passwords>,
+        client: Client,
+    ) -> Result<String> {
+        let name = widget.name_any();
+        let namespace = widget.namespace().unwrap();
+        let api = Api::<Secret>::namespaced(client, &namespace);
+        let found = match &*name {
+            "ensure" => children.ensure(&name, || Ok(secret(&name))).await?,
+            "apply" => children.apply(secret(&name)).await?,
+            "refused" => {
+                children.apply(secret("Not_A_Name")).await.unwrap_err();
+                return Ok(MARKER.into());
+            }
+            "sync" => children.sync([secret(&name)]).await?.remove(0),
+            "get" | "list" if widget.spec.size == 0 => {
+                children.apply(secret(&name)).await?;
+                bail!(Waiting::new("for the next call"));
+            }
+            "get" => children.get(&name).unwrap(),
+            "list" => children.list().remove(0),
+            "cache" => cache.get_in(&namespace, "source").unwrap(),
+            "cached" => cache.list().remove(0),
+            "index" => return Ok(index.get("source").remove(0)),
+            "client" => api.get("source").await?,
+            "listed" => api.list(&Default::default()).await?.items.remove(0),
+            "spawned" => tokio::spawn(async move { api.get("source").await }).await??,
+            _ => {
+                // Only the watch's event holds the Secret's data.
+                let version = api.get_metadata("source").await?.resource_version().unwrap();
+                let label = Patch::Merge(json!({"metadata": {"labels": {"watched": "yes"}}}));
+                api.patch_metadata("source", &Default::default(), &label).await?;
+                let mut events = api.watch(&Default::default(), &version).await?.boxed();
+                loop {
+                    match events.next().await.unwrap()? {
+                        WatchEvent::Modified(secret) => break secret,
+                        WatchEvent::Error(status) => bail!("the watch failed: {status:?}"),
+                        _ => {}
+                    }
+                }
+            }
+        };
+        Ok(password(&found))
+    }
+
+    #[on::reconcile(backoff = "1h", condition = "Ready")]
+    async fn quote(
+        widget: &Widget,
+        children: Children<Secret>,
+        cache: Cache<Secret>,
+        index: Index<passwords>,
+        client: Client,
+        events: Events,
+        edit: Edit,
+    ) -> Result<()> {
+        let password = obtain(widget, children, cache, index, client).await?;
+        events.normal("Quoted", &password);
+        edit.condition("Quoted", true, "Done", &password);
+        bail!("{} cannot log in with {password}", widget.name_any())
+    }
+
+    #[tokio::test]
+    async fn not_one_that_a_handler_got_from_any_extractor() {
+        let scene = scene!();
+        let secrets = scene.at("/api/v1/namespaces/NS/secrets");
+        secrets.create(json!(secret("source"))).await.unwrap();
+        let _running = scene.start().await;
+        for way in WAYS {
+            scene.create(way, json!({})).await;
+        }
+        for way in ["get", "list"] {
+            secrets.until(way, Value::is_object).await.unwrap();
+            scene.set_spec(way, json!({"size": 1})).await;
+        }
+        for way in WAYS {
+            let has_failed = |widget: &Value| {
+                condition(widget, "Quoted").is_object()
+                    && widget["status"].to_string().contains("cannot log in")
+            };
+            let widget = scene.widgets.until(way, has_failed).await.unwrap();
+            assert_clean(&widget.to_string(), &[]);
+        }
+        for reason in ["Quoted", "HandlerFailed"] {
+            scene.until_event(reason).await;
+        }
+        assert_clean(&format!("{}\n{}", scene.log(), json!(scene.events().await)), &[]);
+    }
+}
+
+mod handed_to_others {
+    use k8s_openapi::api::core::v1::Secret;
+
+    use super::*;
+
+    fn read(widget: &Widget, cache: &Cache<Secret>) -> String {
+        let secret = cache.get_in(&widget.namespace().unwrap(), "source").unwrap();
+        String::from_utf8_lossy(&secret.data.unwrap()["key"].0).into()
+    }
+
+    #[on::daemon(backoff = "1h")]
+    async fn serve(widget: &Widget, cache: Cache<Secret>, edit: Edit) -> Result<()> {
+        edit.condition("Serving", true, "Done", read(widget, &cache));
+        bail!("the daemon has {}", read(widget, &cache))
+    }
+
+    #[on::timer(interval = "1h", backoff = "1h")]
+    async fn tick(widget: &Widget, cache: Cache<Secret>) {
+        panic!("the timer has {}", read(widget, &cache));
+    }
+
+    #[on::create(labels = "stepped", backoff = "1h")]
+    async fn store(widget: &Widget, cache: Cache<Secret>, steps: Steps) -> Result<()> {
+        steps.run("read", async { Ok(read(widget, &cache)) }).await?;
+        bail!("the step is in the record")
+    }
+
+    #[on::validate(labels = "checked")]
+    async fn check(widget: &Widget, cache: Cache<Secret>) -> Result<()> {
+        bail!(Permanent::new(format!("the webhook has {}", read(widget, &cache))))
+    }
+
+    #[tokio::test]
+    async fn not_from_a_daemon_a_timer_a_step_or_a_webhook() {
+        let scene = scene!();
+        let source = json!({"metadata": {"name": "source"}, "stringData": {"key": MARKER}});
+        scene.at("/api/v1/namespaces/NS/secrets").create(source).await.unwrap();
+        let _running =
+            scene.run(scene.operator().webhook_url(format!("https://{}", free_address()))).await;
+        scene.create("w", json!({})).await;
+        scene.create("s", json!({"metadata": {"labels": {"stepped": "yes"}}})).await;
+        for text in ["the daemon has", "the timer has", "a secret value in the record"] {
+            scene.until_logged(text).await;
+        }
+        let is_serving = |widget: &Value| condition(widget, "Serving").is_object();
+        let widget = scene.widgets.until("w", is_serving).await.unwrap();
+        let refusal = until("the webhook", async || {
+            let label = json!({"metadata": {"labels": {"checked": fastrand::u32(..).to_string()}}});
+            let refusal = format!("{:#}", scene.widgets.patch("w", label).await.err()?);
+            refusal.contains("the webhook has").then_some(refusal)
+        })
+        .await
+        .unwrap();
+        assert_clean(&format!("{}\n{widget}\n{refusal}", scene.log()), &[]);
+    }
+}

@@ -1,6 +1,6 @@
 //! Keeps secret values out of everything that the SDK writes.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, sync::Arc};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::Value;
@@ -22,7 +22,7 @@ const REMEMBERED_BYTES: usize = 256 << 10;
 /// The fields of a resource whose values are secret.
 #[derive(Clone, Debug, Default)]
 pub struct Secrecy {
-    paths: Vec<FieldPath>,
+    paths: Arc<[FieldPath]>,
     is_secret: bool,
 }
 
@@ -34,7 +34,7 @@ impl Secrecy {
         if is_secret {
             paths.extend([FieldPath::of(["data"]), FieldPath::of(["stringData"])]);
         }
-        Self { paths, is_secret }
+        Self { paths: paths.into(), is_secret }
     }
 
     /// Whether the value at `keys` is secret as a whole.
@@ -53,7 +53,30 @@ impl Secrecy {
 
     /// The secret values of `object`, in each spelling that a message might use.
     pub fn values_in(&self, object: &Value) -> Scrubber {
-        let mut scrubber = self.fields_in(object);
+        let mut scrubber = Scrubber::default();
+        self.add_fields(object, &mut scrubber);
+        self.add_annotations(object, &mut scrubber);
+        scrubber
+    }
+
+    /// Those spellings of the secret values of `object` that `text` holds.
+    pub fn values_quoted(&self, object: &Value, text: &str) -> Scrubber {
+        let mut scrubber = Scrubber::for_text(text);
+        self.add_fields(object, &mut scrubber);
+        self.add_annotations(object, &mut scrubber);
+        scrubber.spellings.retain(|spelling| text.contains(spelling));
+        scrubber
+    }
+
+    /// Whether `text` holds the value of a secret field of `object`. Annotations do not count,
+    /// since they only may be secret.
+    pub fn is_field_quoted(&self, object: &Value, text: &str) -> bool {
+        let mut scrubber = Scrubber::for_text(text);
+        self.add_fields(object, &mut scrubber);
+        scrubber.spellings.iter().any(|spelling| text.contains(spelling))
+    }
+
+    fn add_annotations(&self, object: &Value, scrubber: &mut Scrubber) {
         for (_, annotation) in patch::members(&object["metadata"]["annotations"]) {
             let Some(text) =
                 annotation.as_str().filter(|text| !text.starts_with(json::RECORD_SIGNATURE))
@@ -67,19 +90,15 @@ impl Secrecy {
             if let Some(copy) =
                 (text.starts_with('{') && !self.is_empty()).then(|| json::parse(text)).flatten()
             {
-                scrubber.extend(self.fields_in(&copy));
+                self.add_fields(&copy, scrubber);
             }
         }
-        scrubber
     }
 
-    /// The same without annotations, which only may be secret.
-    pub fn fields_in(&self, object: &Value) -> Scrubber {
-        let mut scrubber = Scrubber::default();
-        for path in &self.paths {
-            self.collect(object, path.keys(), &mut scrubber);
+    fn add_fields(&self, object: &Value, scrubber: &mut Scrubber) {
+        for path in self.paths.iter() {
+            self.collect(object, path.keys(), scrubber);
         }
-        scrubber
     }
 
     /// Whether nothing is secret.
@@ -107,8 +126,10 @@ impl Secrecy {
                     && let Ok(bytes) = BASE64_STANDARD.decode(text)
                 {
                     scrubber.add(&String::from_utf8_lossy(&bytes));
-                    // How `{:?}` prints a typed Secret.
-                    scrubber.add_spelling(format!("{bytes:?}"));
+                    if scrubber.could_meet(bytes.len()) {
+                        // How `{:?}` prints a typed Secret.
+                        scrubber.add_spelling(format!("{bytes:?}"));
+                    }
                 }
             }
             (Value::Number(number), []) => scrubber.add(&number.to_string()),
@@ -117,15 +138,71 @@ impl Secrecy {
     }
 }
 
+/// The kinds that have secret fields: Secrets, and the kinds with a `sensitive` field.
+#[derive(Clone, Debug, Default)]
+pub struct SecretKinds(Arc<[(ResourceId, Secrecy)]>);
+
+impl SecretKinds {
+    /// Secrets count whether or not they are among `kinds`.
+    pub fn new(kinds: impl IntoIterator<Item = (ResourceId, Secrecy)>) -> Self {
+        Self(kinds.into_iter().filter(|(_, secrecy)| !secrecy.is_empty()).collect())
+    }
+
+    /// The secret fields of a resource, in any of its versions.
+    pub fn of(&self, resource: &ResourceId) -> Secrecy {
+        for (id, secrecy) in self.0.iter() {
+            if id.group == resource.group && id.plural == resource.plural {
+                return secrecy.clone();
+            }
+        }
+        Secrecy::new(resource, [])
+    }
+}
+
+/// The objects in the body of a request or a reply: one object, a list, or an event of a watch.
+pub fn objects_in(json: &[u8]) -> Vec<Value> {
+    let Some(Value::Object(mut body)) = json::parse(json) else { return Vec::new() };
+    let kind = body.get("kind").and_then(Value::as_str);
+    let is_list = kind.is_some_and(|kind| kind.ends_with("List"));
+    if kind.is_none()
+        && let Some(object) = body.remove("object")
+    {
+        return vec![object];
+    }
+    if is_list && let Some(Value::Array(items)) = body.remove("items") {
+        return items;
+    }
+    vec![Value::Object(body)]
+}
+
 /// Removes known secret values from text.
 #[derive(Clone, Default)]
-pub struct Scrubber(Vec<String>);
+pub struct Scrubber {
+    spellings: Vec<String>,
+    /// The length of the text, if the scrubber is made for only one text.
+    text_length: Option<usize>,
+}
 
 impl Scrubber {
+    fn for_text(text: &str) -> Self {
+        Self { spellings: Vec::new(), text_length: Some(text.len()) }
+    }
+
+    /// A Secret can hold a megabyte, which is not worth spelling out for a message of one line.
+    fn could_meet(&self, secret_length: usize) -> bool {
+        self.text_length.is_none_or(|text_length| secret_length <= text_length)
+    }
+
     /// Makes `secret` known: as it is, line by line, and as Rust, JSON, base64 and URLs spell it.
     pub fn add(&mut self, secret: &str) {
         let plain = secret.trim();
         if plain.len() < SHORTEST_SCRUBBED {
+            return;
+        }
+        let lines = plain.lines().map(str::trim).filter(|line| line.len() >= SHORTEST_LINE);
+        let other_lines = lines.filter(|line| *line != plain).take(MOST_LINES);
+        self.spellings.extend(other_lines.map(str::to_owned));
+        if !self.could_meet(plain.len()) {
             return;
         }
         let unquoted = |quoted: String| quoted[1..quoted.len() - 1].to_owned();
@@ -144,30 +221,28 @@ impl Scrubber {
             BASE64_STANDARD.encode(plain),
             format!("{:?}", plain.as_bytes()),
         ];
-        let lines = plain.lines().map(str::trim).filter(|line| line.len() >= SHORTEST_LINE);
-        spellings.extend(lines.take(MOST_LINES).map(str::to_owned));
         spellings.sort_unstable();
         spellings.dedup();
-        self.0.append(&mut spellings);
+        self.spellings.append(&mut spellings);
     }
 
     fn add_spelling(&mut self, spelling: String) {
-        self.0.extend((spelling.len() >= SHORTEST_SCRUBBED).then_some(spelling));
+        self.spellings.extend((spelling.len() >= SHORTEST_SCRUBBED).then_some(spelling));
     }
 
     /// Makes all that `other` knows known.
     pub fn extend(&mut self, other: Self) {
-        self.0.extend(other.0);
+        self.spellings.extend(other.spellings);
     }
 
     /// The same for a scrubber that is kept. Past a bound, it forgets the oldest of what it knew
     /// before.
     pub fn remember(&mut self, newer: Self) {
-        let fresh: std::collections::HashSet<_> = newer.0.iter().collect();
-        self.0.retain(|known| !fresh.contains(known));
+        let fresh: std::collections::HashSet<_> = newer.spellings.iter().collect();
+        self.spellings.retain(|known| !fresh.contains(known));
         let mut excess =
-            self.0.iter().map(String::len).sum::<usize>().saturating_sub(REMEMBERED_BYTES);
-        self.0.retain(|known| {
+            self.spellings.iter().map(String::len).sum::<usize>().saturating_sub(REMEMBERED_BYTES);
+        self.spellings.retain(|known| {
             let stays = excess == 0;
             excess = excess.saturating_sub(known.len());
             stays
@@ -175,14 +250,10 @@ impl Scrubber {
         self.extend(newer);
     }
 
-    /// Whether `text` holds a known secret.
-    pub fn finds_secret_in(&self, text: &str) -> bool {
-        self.0.iter().any(|secret| text.contains(secret))
-    }
-
     /// `text` without the known secrets, and without values that the API server quoted.
     pub fn scrub(&self, text: &str) -> String {
-        let mut longest_first: Vec<_> = self.0.iter().collect();
+        let mut longest_first: Vec<_> =
+            self.spellings.iter().filter(|secret| text.contains(*secret)).collect();
         longest_first.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
         let redacted = redact_quoted_values(text);
         longest_first.into_iter().fold(redacted, |text, secret| text.replace(secret, HIDDEN))

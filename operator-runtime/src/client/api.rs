@@ -93,27 +93,12 @@ impl Verb {
 
 pub(crate) struct Api {
     client: Client,
-    /// The same, but it counts each request.
-    pub(crate) handlers_client: Client,
     /// The session behind `client`, if we built it. Calling it directly saves a task switch.
     session: Option<Session>,
     field_manager: String,
     writes: Semaphore,
     large_writes: Semaphore,
     pub(crate) metrics: Arc<Metrics>,
-}
-
-fn counted(client: Client, metrics: Arc<Metrics>) -> Client {
-    let namespace = client.default_namespace().to_owned();
-    let send = move |request: Request<Body>| {
-        let (client, metrics) = (client.clone(), metrics.clone());
-        async move {
-            let (method, reply) = (request.method().clone(), client.send(request).await);
-            metrics.client_requested(&method, reply.as_ref().ok().map(Response::status));
-            reply
-        }
-    };
-    Client::new(tower::service_fn(send), namespace)
 }
 
 impl Api {
@@ -124,15 +109,7 @@ impl Api {
             Semaphore::new(WRITES_IN_FLIGHT + if session.is_some() { BATCH / 2 } else { 0 });
         let large_writes = Semaphore::new(LARGE_WRITES_IN_FLIGHT);
         let metrics = Arc::<Metrics>::default();
-        Self {
-            handlers_client: counted(client.clone(), metrics.clone()),
-            client,
-            session,
-            field_manager: field_manager.into(),
-            writes,
-            large_writes,
-            metrics,
-        }
+        Self { client, session, field_manager: field_manager.into(), writes, large_writes, metrics }
     }
 
     pub(crate) fn client(&self) -> &Client {

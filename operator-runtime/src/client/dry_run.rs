@@ -18,7 +18,7 @@ use operator_core::{
     dry_run::{Target, Treatment, delete_options, with_dry_run},
     failure::{Cause, Failure},
     json,
-    redact::{Scrubber, Secrecy},
+    redact::{Scrubber, Secrecy, objects_in},
 };
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -52,7 +52,7 @@ pub(crate) struct Trace {
     pub(crate) unpredicted: BTreeSet<String>,
     /// The operator's own, which a real run would post as Events.
     pub(crate) warnings: BTreeSet<String>,
-    /// The secret values in what was read through a `Client` or a `Cache`.
+    /// The secret values in what was handed to the handlers.
     pub(crate) scrubber: Scrubber,
     /// Some secret value may be unknown to `scrubber`, so no value may be shown.
     pub(crate) hides_values: bool,
@@ -258,7 +258,9 @@ impl Trace {
         self.secret_bytes = self.secret_bytes.saturating_add(json.len());
         self.hides_values |= self.secret_bytes > MOST_SECRET_BYTES;
         if !self.hides_values {
-            self.scrubber.extend(secrecy.values_in(&json::parse(json).unwrap_or_default()));
+            for object in objects_in(json) {
+                self.scrubber.extend(secrecy.values_in(&object));
+            }
         }
     }
     /// The last state of an object that an earlier write has deleted.

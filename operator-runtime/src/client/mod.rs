@@ -25,7 +25,7 @@ pub(crate) use self::transport::Transport;
 pub(crate) use self::{api::MIGRATOR, tls::tls_provider};
 pub(crate) use self::{
     api::{Api, LARGE_OBJECT, PAGE_LIMIT, Verb},
-    body::{OBJECT_LIMIT, garbled},
+    body::{OBJECT_LIMIT, ReplyBody, garbled},
     discovery::{Discovered, discover, is_served, other_version},
     dry_run::{DryRun, DryWrite, Effect, Trace},
     identity::{announce, who_am_i},

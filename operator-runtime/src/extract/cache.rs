@@ -7,11 +7,10 @@ use serde::Serialize;
 use super::{Context, Extract, Needs};
 use crate::{
     Permanent,
-    client::DryRun,
     cluster::{self, Cluster},
     config::CacheKey,
     decode::{Decodable, decode},
-    handler::undeclared,
+    handler::{Secrets, undeclared},
     store::{self, ResourceIndex, StoreEntry},
 };
 
@@ -114,7 +113,8 @@ pub struct Cache<K> {
 
 #[derive(Clone)]
 enum Source {
-    Cluster(Arc<Cluster>, ResourceIndex),
+    /// With the call's secrets, if the kind has secret fields.
+    Cluster(Arc<Cluster>, ResourceIndex, Option<Arc<Secrets>>),
     Fixed(Arc<[(ObjectName, Vec<u8>)]>),
 }
 
@@ -143,16 +143,20 @@ impl<K: Decodable> Cache<K> {
     /// [optional](crate::Operator::optional).
     pub fn is_served(&self) -> bool {
         match &self.source {
-            Source::Cluster(cluster, index) => cluster.resources[*index].is_served(),
+            Source::Cluster(cluster, index, _) => cluster.resources[*index].is_served(),
             Source::Fixed(_) => true,
         }
     }
 
     fn find(&self, namespace: Option<&str>, name: &str) -> Option<K> {
         match &self.source {
-            Source::Cluster(cluster, index) => {
+            Source::Cluster(cluster, index, secrets) => {
                 let resource = &cluster.resources[*index];
-                read(resource, &*resource.store.get(&store::key(namespace, name))?)
+                read(
+                    resource,
+                    &*resource.store.get(&store::key(namespace, name))?,
+                    secrets.as_deref(),
+                )
             }
             Source::Fixed(objects) => {
                 let (_, json) = objects
@@ -165,12 +169,15 @@ impl<K: Decodable> Cache<K> {
 
     fn select(&self, namespace: Option<&str>) -> Vec<K> {
         match &self.source {
-            Source::Cluster(cluster, index) => {
+            Source::Cluster(cluster, index, secrets) => {
                 let mut entries = cluster.resources[*index].store.entries(namespace);
                 entries.sort_unstable_by(|a, b| {
                     (a.namespace(), a.name()).cmp(&(b.namespace(), b.name()))
                 });
-                entries.iter().filter_map(|entry| read(&cluster.resources[*index], entry)).collect()
+                entries
+                    .iter()
+                    .filter_map(|entry| read(&cluster.resources[*index], entry, secrets.as_deref()))
+                    .collect()
             }
             Source::Fixed(objects) => {
                 let within = objects
@@ -182,9 +189,15 @@ impl<K: Decodable> Cache<K> {
     }
 }
 
-fn read<K: Decodable>(resource: &cluster::Resource, entry: &StoreEntry) -> Option<K> {
+fn read<K: Decodable>(
+    resource: &cluster::Resource,
+    entry: &StoreEntry,
+    secrets: Option<&Secrets>,
+) -> Option<K> {
     let json = entry.present()?.json.text();
-    DryRun::note_secrets(&resource.rules.secrecy, &json);
+    if let Some(secrets) = secrets {
+        secrets.note(&resource.rules.secrecy, &json);
+    }
     let warn = |why: &String| {
         if !std::mem::replace(&mut entry.lock().reported, true) {
             let why = operator_core::redact::one_line(why);
@@ -232,6 +245,8 @@ impl<K: Resource<DynamicType = ()> + Decodable> Extract for Cache<K> {
         let key = CacheKey::of::<K>();
         let cached = cluster.resources.iter().find(|resource| resource.caches.contains(&key));
         let index = cached.ok_or_else(|| undeclared("Cache"))?.index;
-        Ok(Self { source: Source::Cluster(cluster.clone(), index), kind: PhantomData })
+        let has_secrets = !cluster.resources[index].rules.secrecy.is_empty();
+        let secrets = if has_secrets { Some(context.secrets().clone()) } else { None };
+        Ok(Self { source: Source::Cluster(cluster.clone(), index, secrets), kind: PhantomData })
     }
 }

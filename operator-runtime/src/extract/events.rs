@@ -3,14 +3,14 @@ use std::{fmt, sync::Arc};
 use operator_core::{
     events::{Note, Subject},
     object::Object,
-    redact::Scrubber,
+    redact::redact_quoted_values,
 };
 use parking_lot::Mutex;
 use serde::Serialize;
 
 use super::{Context, Extract, Needs};
 use crate::cluster::EventRecorder;
-use crate::handler::{Referenced, Secrets};
+use crate::handler::Secrets;
 
 /// Posts Kubernetes Events about the object. Posting happens in the background: it never delays or
 /// fails a handler, and repeats become one Event with a count.
@@ -33,10 +33,8 @@ use crate::handler::{Referenced, Secrets};
 pub struct Events {
     sink: Sink,
     subject: Option<Subject>,
-    /// For an admission request.
-    scrubber: Arc<Scrubber>,
+    /// `None` in a unit test.
     secrets: Option<Arc<Secrets>>,
-    referenced: Option<Arc<Referenced>>,
 }
 
 #[derive(Clone)]
@@ -88,17 +86,16 @@ impl Events {
         if let Sink::Kept(events) = &self.sink { events.lock().clone() } else { Vec::new() }
     }
 
+    fn scrub(&self, text: &str) -> String {
+        match &self.secrets {
+            Some(secrets) => secrets.scrub(text),
+            None => redact_quoted_values(text),
+        }
+    }
+
     fn post(&self, warning: bool, reason: String, note: &str) {
-        let scrubber = self.secrets.as_deref().map_or_else(
-            || {
-                let mut scrubber =
-                    self.referenced.as_deref().map(Referenced::scrubber).unwrap_or_default();
-                scrubber.extend(Scrubber::clone(&self.scrubber));
-                scrubber
-            },
-            Secrets::scrubber,
-        );
-        let (reason, message) = (scrubber.scrub(&reason), scrubber.scrub(note));
+        let reason = self.scrub(&reason);
+        let message = self.scrub(note);
         match (&self.sink, self.subject.clone()) {
             (Sink::Cluster(recorder), Some(subject)) => {
                 recorder.post(Note { subject, warning, reason, message })
@@ -129,19 +126,10 @@ impl Extract for Events {
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
         let sink = Sink::Cluster(context.cluster()?.recorder.clone());
-        let scrubber = context
-            .0
-            .admission
-            .as_ref()
-            .map(|admission| admission.scrubber.clone())
-            .unwrap_or_default();
-        let secrets = context.0.scope.as_ref().and_then(|scope| scope.secrets.clone());
         Ok(Self {
             sink,
             subject: context.subject().map(Subject::of),
-            scrubber: scrubber.into(),
-            secrets,
-            referenced: context.0.referenced.clone(),
+            secrets: Some(context.secrets().clone()),
         })
     }
 }

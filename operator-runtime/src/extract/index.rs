@@ -8,9 +8,10 @@ use std::{
 
 use super::{Context, Extract, Needs};
 use crate::{
+    cluster::Cluster,
     error::short_name,
-    handler::undeclared,
-    store::{AnyIndex, Table},
+    handler::{Secrets, undeclared},
+    store::{AnyIndex, ResourceIndex, Table},
 };
 
 /// Reads the index that an `on::index` function keeps. It is complete before the handler runs.
@@ -32,7 +33,37 @@ use crate::{
 /// let pods: Index<pods_by_node> = [("node-1".to_owned(), "web".to_owned())].into_iter().collect();
 /// assert_eq!(pods.get("node-1"), ["web"]);
 /// ```
-pub struct Index<F: IndexFn>(Arc<Table<F::Key, F::Value>>);
+pub struct Index<F: IndexFn> {
+    table: Arc<Table<F::Key, F::Value>>,
+    secret_source: Option<SecretSource>,
+}
+
+/// The kind that an index is made from, if that kind has secret fields. A key or a value may be a
+/// password, so the handler counts as having read the objects that it came from.
+#[derive(Clone)]
+struct SecretSource {
+    cluster: Arc<Cluster>,
+    resource: ResourceIndex,
+    secrets: Arc<Secrets>,
+}
+
+impl SecretSource {
+    fn of(context: &Context, index: TypeId) -> Option<Self> {
+        let (_, id) = context.0.readable.secret_indexes.iter().find(|(id, _)| *id == index)?;
+        let cluster = context.cluster().ok()?.clone();
+        let resource = cluster.resource(id)?.index;
+        Some(Self { cluster, resource, secrets: context.secrets().clone() })
+    }
+
+    fn note<'a>(&self, object_keys: impl Iterator<Item = &'a Arc<str>>) {
+        let resource = &self.cluster.resources[self.resource];
+        for key in object_keys {
+            if let Some(object) = resource.store.get(key).and_then(|entry| entry.present()) {
+                self.secrets.note(&resource.rules.secrecy, &object.json.text());
+            }
+        }
+    }
+}
 
 impl<F: IndexFn> Index<F> {
     /// The values under a key, ordered by the name of the object that each came from.
@@ -40,16 +71,12 @@ impl<F: IndexFn> Index<F> {
     where
         F::Key: Borrow<Q>,
     {
-        self.0
-            .0
-            .read()
-            .by_key
-            .get(key)
-            .into_iter()
-            .flat_map(BTreeMap::values)
-            .flatten()
-            .cloned()
-            .collect()
+        let rows = self.table.0.read();
+        let Some(by_object) = rows.by_key.get(key) else { return Vec::new() };
+        if let Some(source) = &self.secret_source {
+            source.note(by_object.keys());
+        }
+        by_object.values().flatten().cloned().collect()
     }
 
     /// Whether any object has this key.
@@ -57,17 +84,21 @@ impl<F: IndexFn> Index<F> {
     where
         F::Key: Borrow<Q>,
     {
-        self.0.0.read().by_key.contains_key(key)
+        self.table.0.read().by_key.contains_key(key)
     }
 
     /// Every key, in no order.
     pub fn keys(&self) -> Vec<F::Key> {
-        self.0.0.read().by_key.keys().cloned().collect()
+        let rows = self.table.0.read();
+        if let Some(source) = &self.secret_source {
+            source.note(rows.by_key.values().flat_map(BTreeMap::keys));
+        }
+        rows.by_key.keys().cloned().collect()
     }
 
     /// How many keys there are.
     pub fn len(&self) -> usize {
-        self.0.0.read().by_key.len()
+        self.table.0.read().by_key.len()
     }
 
     /// Whether there is no key.
@@ -78,13 +109,13 @@ impl<F: IndexFn> Index<F> {
 
 impl<F: IndexFn> Clone for Index<F> {
     fn clone(&self) -> Self {
-        Self(self.0.clone())
+        Self { table: self.table.clone(), secret_source: self.secret_source.clone() }
     }
 }
 
 impl<F: IndexFn> Default for Index<F> {
     fn default() -> Self {
-        Self(Arc::default())
+        Self { table: Arc::default(), secret_source: None }
     }
 }
 
@@ -92,7 +123,7 @@ impl<F: IndexFn> Default for Index<F> {
 impl<F: IndexFn> FromIterator<(F::Key, F::Value)> for Index<F> {
     fn from_iter<I: IntoIterator<Item = (F::Key, F::Value)>>(pairs: I) -> Self {
         let index = Self::default();
-        index.0.replace(&"".into(), Some(Box::new(pairs.into_iter().collect::<Vec<_>>())));
+        index.table.replace(&"".into(), Some(Box::new(pairs.into_iter().collect::<Vec<_>>())));
         index
     }
 }
@@ -105,7 +136,8 @@ impl<F: IndexFn> Extract for Index<F> {
     fn extract(context: &Context) -> anyhow::Result<Self> {
         let table = context.cluster()?.indexes.get(&TypeId::of::<F>()).cloned();
         let table = table.and_then(|table| (table as Arc<dyn Any + Send + Sync>).downcast().ok());
-        table.map(Self).ok_or_else(|| undeclared("Index"))
+        let table = table.ok_or_else(|| undeclared("Index"))?;
+        Ok(Self { table, secret_source: SecretSource::of(context, TypeId::of::<F>()) })
     }
 }
 

@@ -80,7 +80,7 @@ impl<K: Decodable> Live<K> {
             .0
             .with_tracked(self.last.uid(), |tracked| tracked.newest.json.text())?;
         if let Some(secrets) = &self.secrets {
-            secrets.hand_out(&Object::decode(&json));
+            secrets.note_own_state(&json);
         }
         Some(json)
     }
@@ -101,7 +101,7 @@ impl<K: Decodable> Extract for Live<K> {
         Ok(Self {
             source,
             last: scope.object.clone(),
-            secrets: scope.secrets.clone(),
+            secrets: Some(context.secrets().clone()),
             kind: Default::default(),
         })
     }

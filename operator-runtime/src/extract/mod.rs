@@ -6,6 +6,7 @@
 mod attempt;
 mod cache;
 pub(crate) mod children;
+mod client;
 mod diff;
 mod edit;
 mod events;
@@ -42,13 +43,3 @@ pub use self::steps::Steps;
 pub use self::stop::Stop;
 pub use self::wake::{IntoObjectName, Wake};
 pub use crate::handler::{Context, Extract, Needs};
-
-impl Extract for kube::Client {
-    fn declare(needs: &mut Needs) {
-        needs.client = true;
-    }
-
-    fn extract(context: &Context) -> anyhow::Result<Self> {
-        Ok(context.cluster()?.api.handlers_client.clone())
-    }
-}

@@ -183,7 +183,7 @@ async fn read(context: &Context, id: &ResourceId, name: &ObjectName) -> Result<O
     };
     let json = found.map(|object| object.json.text());
     if let Some(json) = &json {
-        context.note_referenced(id, json);
+        context.note_secrets(&context.0.readable.secret_kinds.of(id), json);
     }
     Ok(json)
 }
@@ -243,9 +243,7 @@ impl<K: Resource<DynamicType = ()> + 'static> Extract for Refs<K> {
 
     fn extract(context: &Context) -> Result<Self> {
         let id = ResourceId::of::<K>();
-        let is_declared =
-            context.0.referenced.as_ref().is_some_and(|referenced| referenced.covers(&id));
-        ensure!(is_declared, undeclared("Refs"));
+        ensure!(context.0.readable.references.contains(&id), undeclared("Refs"));
         Ok(Self { source: Source::Cluster(context.clone()), kind: PhantomData })
     }
 }

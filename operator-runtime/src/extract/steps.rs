@@ -88,8 +88,7 @@ impl Steps {
                 let unrecordable =
                     |why: &str| refuse(&format!("{why}; return a name or an id instead"));
 
-                if context.scope()?.0.secrets.as_ref().is_some_and(|secrets| secrets.are_in(&text))
-                {
+                if context.secrets().are_in(&text) {
                     return Err(unrecordable("would put a secret value in the record"));
                 }
                 let step = Checkpoint::Step(id.clone(), json.clone());

@@ -1,14 +1,13 @@
 //! Everything that extractors are built from.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context as _, Result, bail};
 use operator_core::{
     object::Object,
     plan::{Fault, Run},
     record::ChildRecord,
-    redact::Scrubber,
-    resource::ResourceId,
+    redact::{Scrubber, Secrecy},
     status::Patch,
 };
 use parking_lot::Mutex;
@@ -16,7 +15,7 @@ use serde_json::Value;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
-use super::{Admission, PatchSink, Referenced, Secrets, States};
+use super::{Admission, PatchSink, Readable, Secrets, States};
 use crate::{
     cluster::{Cluster, Resource},
     decode::Erased,
@@ -54,8 +53,26 @@ pub(crate) struct Call {
     pub(crate) decoded: Erased,
     pub(crate) scope: Option<ObjectScope>,
     pub(crate) admission: Option<Arc<Admission>>,
-    /// `None` if the function has no `Refs`.
-    pub(crate) referenced: Option<Arc<Referenced>>,
+    pub(crate) readable: Arc<Readable>,
+    /// Made at its first use, since most calls meet no secret and have no text to scrub.
+    pub(crate) secrets: OnceLock<Arc<Secrets>>,
+}
+
+impl Call {
+    /// The call must have its `scope` or its `admission` by now.
+    pub(crate) fn secrets(&self) -> &Arc<Secrets> {
+        self.secrets.get_or_init(|| Arc::new(Secrets::of(self)))
+    }
+
+    /// Takes what the handler has put into its `Edit`, with the messages of conditions scrubbed.
+    pub(crate) fn take_edits(&self) -> Vec<Patch> {
+        let Some(scope) = &self.scope else { return Vec::new() };
+        let mut edits = scope.edit.take();
+        for message in edits.iter_mut().filter_map(Patch::condition_message) {
+            *message = self.secrets().scrub(message);
+        }
+        edits
+    }
 }
 
 /// The part of a call that is about an object.
@@ -71,8 +88,8 @@ pub(crate) struct ObjectScope {
     pub(crate) child_record: Option<Arc<Mutex<ChildRecord>>>,
     /// The channel for checkpoint requests to the object's worker; `None` for a daemon.
     pub(crate) checkpoints: Option<mpsc::Sender<CheckpointRequest>>,
-    /// `None` if the handler can come by no secret.
-    pub(crate) secrets: Option<Arc<Secrets>>,
+    /// The secret values of earlier calls; `None` if the handler cannot carry a value over.
+    pub(crate) earlier_secrets: Option<Arc<Mutex<Scrubber>>>,
     pub(crate) dependencies: Option<RunDependencies>,
 }
 
@@ -83,16 +100,6 @@ pub(crate) struct RunDependencies {
     /// Those of its last run are held until this one ends, so that what it reads again is still in
     /// memory.
     pub(crate) _previous: Option<Dependencies>,
-}
-
-impl ObjectScope {
-    pub(crate) fn take_edits(&self) -> Vec<Patch> {
-        let mut edits = self.edit.take();
-        if let Some(secrets) = &self.secrets {
-            edits.iter_mut().for_each(|edit| secrets.scrub_condition(edit));
-        }
-        edits
-    }
 }
 
 /// Something that must be in the stored record before the handler goes on.
@@ -132,31 +139,14 @@ impl Context {
         Ok((scope, &self.cluster()?.resources[scope.entry.resource]))
     }
 
-    /// A scrubber for the secret values of the call's object, and of what it has read through
-    /// `Refs`.
-    pub(crate) fn scrubber(&self) -> Scrubber {
-        if let Some(secrets) = self.secrets() {
-            return secrets.scrubber();
-        }
-        let mut scrubber = self
-            .0
-            .admission
-            .as_ref()
-            .map(|admission| admission.scrubber.clone())
-            .unwrap_or_default();
-        scrubber.extend(self.0.referenced.as_deref().map(Referenced::scrubber).unwrap_or_default());
-        scrubber
+    pub(crate) fn secrets(&self) -> &Arc<Secrets> {
+        self.0.secrets()
     }
 
-    fn secrets(&self) -> Option<&Secrets> {
-        self.0.scope.as_ref()?.secrets.as_deref()
-    }
-
-    /// Makes the secret values of an object known that the call has read.
-    pub(crate) fn note_referenced(&self, id: &ResourceId, json: &Arc<[u8]>) {
-        let secrecy = self.0.referenced.as_ref().and_then(|referenced| referenced.note(id, json));
-        if let Some((secrecy, secrets)) = secrecy.zip(self.secrets()) {
-            secrets.remember(|| secrecy.values_of(&Object::decode(json)));
+    /// Notes an object that the handler is handed, or hands over, if its kind has secret fields.
+    pub(crate) fn note_secrets(&self, secrecy: &Secrecy, json: &[u8]) {
+        if !secrecy.is_empty() {
+            self.secrets().note(secrecy, json);
         }
     }
 

@@ -88,7 +88,7 @@ async fn call(function: &Callable, context: &Context) -> Result<Returned, Fault>
     Err(Fault {
         kind,
         reason,
-        message: truncated(&context.scrubber().scrub(&message), MESSAGE_LIMIT),
+        message: truncated(&context.secrets().scrub(&message), MESSAGE_LIMIT),
     })
 }
 

@@ -19,7 +19,7 @@ pub(crate) use self::{
     invoke::{invoke, span, triggered_span},
     needs::{ObjectExtractor, is_namespaced},
     patches::PatchSink,
-    secrets::{Referenced, ReferencedKinds, Secrets},
+    secrets::{Readable, Secrets},
     states::States,
 };
 pub use self::{

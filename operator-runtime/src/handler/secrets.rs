@@ -1,135 +1,162 @@
-//! The secret values that a call may have come by.
+//! The secret values that one call of a handler may have come by.
+//!
+//! Each extractor passes the objects that it hands out to [`Secrets::note`], and each text that
+//! leaves the call passes through [`Secrets::scrub`]. Noting an object only copies its JSON. The
+//! values are decoded and spelt out when there is a text to scrub.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{
+    any::TypeId,
+    collections::{HashSet, VecDeque},
+    sync::Arc,
+};
 
 use operator_core::{
+    backoff::fingerprint,
     object::Object,
-    redact::{Scrubber, Secrecy},
+    redact::{Scrubber, Secrecy, SecretKinds, objects_in},
     resource::ResourceId,
     status::Patch,
 };
 use parking_lot::Mutex;
 use serde_json::Value;
 
-use crate::store::StoreEntry;
+use super::{Admission, Call};
+use crate::{client::DryRun, store::StoreEntry};
 
-/// How much of what one call has read is kept for scrubbing.
-const REFERENCED_BYTES: usize = 32 << 20;
+/// Once a call has been handed this much JSON with secret fields, the oldest objects are forgotten.
+const MOST_NOTED_BYTES: usize = 32 << 20;
+/// Values for later calls are spelt out at once, so only a call's first objects are remembered.
+const MOST_REMEMBERED_BYTES: usize = 256 << 10;
 
-/// The kinds of a function's `Refs`, each with its secret fields.
-pub(crate) type ReferencedKinds = Arc<[(ResourceId, Secrecy)]>;
-
-/// The objects with secret fields that a call has read through `Refs`. Their values are spelt out
-/// only when there is a text to scrub.
-pub(crate) struct Referenced {
-    kinds: ReferencedKinds,
-    /// Each with the index of its kind.
-    objects: Mutex<VecDeque<(usize, Arc<[u8]>)>>,
+/// What is known at start-up about the objects that a function can read.
+#[derive(Default)]
+pub(crate) struct Readable {
+    pub(crate) secret_kinds: SecretKinds,
+    /// The kinds of the function's `Refs`.
+    pub(crate) references: Vec<ResourceId>,
+    /// Each index that is made from a kind with secret fields, and that kind.
+    pub(crate) secret_indexes: Vec<(TypeId, ResourceId)>,
 }
 
-impl Referenced {
-    pub(crate) fn new(kinds: &ReferencedKinds) -> Option<Arc<Self>> {
-        (!kinds.is_empty()).then(|| Self { kinds: kinds.clone(), objects: Mutex::default() }.into())
-    }
-
-    pub(crate) fn covers(&self, id: &ResourceId) -> bool {
-        self.kinds.iter().any(|(known, _)| known == id)
-    }
-
-    /// Returns the object's secret fields, if it has any and was not noted before.
-    pub(crate) fn note(&self, id: &ResourceId, json: &Arc<[u8]>) -> Option<&Secrecy> {
-        let kind =
-            self.kinds.iter().position(|(known, secrecy)| known == id && !secrecy.is_empty())?;
-        let mut objects = self.objects.lock();
-        if objects.iter().any(|(_, known)| Arc::ptr_eq(known, json) || known == json) {
-            return None;
-        }
-        let mut bytes: usize = objects.iter().map(|(_, known)| known.len()).sum();
-        while bytes > REFERENCED_BYTES {
-            bytes -= objects.pop_front().map_or(bytes, |(_, oldest)| oldest.len());
-        }
-        objects.push_back((kind, json.clone()));
-        Some(&self.kinds[kind].1)
-    }
-
-    fn collect(&self, values: fn(&Secrecy, &Value) -> Scrubber) -> Scrubber {
-        let mut scrubber = Scrubber::default();
-        for (kind, json) in &*self.objects.lock() {
-            scrubber.extend(values(&self.kinds[*kind].1, Object::decode(json).value()));
-        }
-        scrubber
-    }
-
-    pub(crate) fn scrubber(&self) -> Scrubber {
-        self.collect(Secrecy::values_in)
-    }
-}
-
-/// Those of the state that it was called with, of the newest state, and of those that were handed
-/// out between.
+/// The secret values of the call's own object, and of every object that the call was handed.
 pub(crate) struct Secrets {
-    secrecy: Secrecy,
-    entry: Arc<StoreEntry>,
-    object: Arc<Object>,
-    /// Shared by the object's handlers that have `Live` or a `Memo`.
+    subject: Subject,
+    noted: Mutex<Noted>,
+    /// Shared by the object's handlers that can carry a value from one call to the next.
     earlier: Option<Arc<Mutex<Scrubber>>>,
-    referenced: Option<Arc<Referenced>>,
+}
+
+/// What the call is about.
+enum Subject {
+    Process,
+    Object { secrecy: Secrecy, entry: Arc<StoreEntry>, called_with: Arc<Object> },
+    Admission(Arc<Admission>),
+}
+
+/// The objects with secret fields that the call was handed, oldest first.
+#[derive(Default)]
+struct Noted {
+    objects: VecDeque<(Secrecy, Box<[u8]>)>,
+    fingerprints: HashSet<u64>,
+    bytes: usize,
 }
 
 impl Secrets {
-    pub(crate) fn new(
-        secrecy: Secrecy,
-        entry: Arc<StoreEntry>,
-        object: Arc<Object>,
-        earlier: Option<Arc<Mutex<Scrubber>>>,
-        referenced: Option<Arc<Referenced>>,
-    ) -> Self {
-        let secrets = Self { secrecy, entry, object, earlier, referenced };
-        secrets.hand_out(&secrets.object);
-        secrets
+    pub(super) fn of(call: &Call) -> Self {
+        let subject = match (&call.scope, &call.cluster, &call.admission) {
+            (Some(scope), Some(cluster), _) => Subject::Object {
+                secrecy: cluster.resources[scope.entry.resource].rules.secrecy.clone(),
+                entry: scope.entry.clone(),
+                called_with: scope.object.clone(),
+            },
+            (_, _, Some(admission)) => Subject::Admission(admission.clone()),
+            _ => Subject::Process,
+        };
+        let earlier = call.scope.as_ref().and_then(|scope| scope.earlier_secrets.clone());
+        Self { subject, noted: Mutex::default(), earlier }
     }
 
-    pub(crate) fn hand_out(&self, state: &Object) {
-        self.remember(|| self.secrecy.values_of(state));
+    /// Notes what the handler is handed, or hands over: an object, a list or a watch event.
+    pub(crate) fn note(&self, secrecy: &Secrecy, json: &[u8]) {
+        if secrecy.is_empty() {
+            return;
+        }
+        let mut noted = self.noted.lock();
+        if !noted.fingerprints.insert(fingerprint(json)) {
+            return;
+        }
+        DryRun::note_secrets(secrecy, json);
+        if let Some(earlier) = &self.earlier
+            && noted.bytes <= MOST_REMEMBERED_BYTES
+        {
+            for object in objects_in(json) {
+                earlier.lock().remember(secrecy.values_in(&object));
+            }
+        }
+        while noted.bytes > MOST_NOTED_BYTES
+            && let Some((_, oldest)) = noted.objects.pop_front()
+        {
+            noted.bytes -= oldest.len();
+            noted.fingerprints.remove(&fingerprint(&*oldest));
+        }
+        noted.bytes += json.len();
+        noted.objects.push_back((secrecy.clone(), json.into()));
     }
 
-    /// Keeps values for the object's later calls, if a handler can carry them over.
-    pub(crate) fn remember(&self, values: impl FnOnce() -> Scrubber) {
+    /// Notes a later state of the call's own object. Only its values are kept, since a daemon sees
+    /// any number of states that have the same values.
+    pub(crate) fn note_own_state(&self, json: &[u8]) {
+        if let Subject::Object { secrecy, .. } = &self.subject
+            && let Some(earlier) = &self.earlier
+            && !secrecy.is_empty()
+        {
+            earlier.lock().remember(secrecy.values_of(&Object::decode(json)));
+        }
+    }
+
+    /// `text` without any secret value that the call may have come by.
+    pub(crate) fn scrub(&self, text: &str) -> String {
+        let mut found = Scrubber::default();
+        self.for_each_object(|secrecy, object| found.extend(secrecy.values_quoted(object, text)));
         if let Some(earlier) = &self.earlier {
-            earlier.lock().remember(values());
+            found.extend(earlier.lock().clone());
         }
-    }
-
-    pub(crate) fn scrubber(&self) -> Scrubber {
-        let mut scrubber = self.secrecy.values_of(&self.object);
-        let newest = self.entry.with_tracked(self.object.uid(), |tracked| tracked.newest.clone());
-        if let Some(newest) = newest.filter(|newest| newest.version != self.object.version()) {
-            scrubber.extend(self.secrecy.values_of(&Object::decode(&newest.json.text())));
+        if let Subject::Admission(admission) = &self.subject {
+            found.extend(admission.scrubber.clone());
         }
-        if let Some(earlier) = &self.earlier {
-            scrubber.extend(earlier.lock().clone());
-        }
-        scrubber.extend(self.referenced.as_deref().map(Referenced::scrubber).unwrap_or_default());
-        scrubber
-    }
-
-    /// Whether `text` holds the value of a secret field.
-    pub(crate) fn are_in(&self, text: &str) -> bool {
-        let newest =
-            self.entry.with_tracked(self.object.uid(), |tracked| tracked.newest.json.text());
-        let newest = newest.map(|json| Object::decode(&json));
-        let referenced =
-            self.referenced.as_ref().map(|referenced| referenced.collect(Secrecy::fields_in));
-        referenced.is_some_and(|values| values.finds_secret_in(text))
-            || newest
-                .iter()
-                .chain([&*self.object])
-                .any(|state| self.secrecy.fields_in(state.value()).finds_secret_in(text))
+        found.scrub(text)
     }
 
     pub(crate) fn scrub_condition(&self, patch: &mut Patch) {
         if let Some(message) = patch.condition_message() {
-            *message = self.scrubber().scrub(message);
+            *message = self.scrub(message);
+        }
+    }
+
+    /// Whether `text` holds the value of a secret field.
+    pub(crate) fn are_in(&self, text: &str) -> bool {
+        let mut is_found = false;
+        self.for_each_object(|secrecy, object| is_found |= secrecy.is_field_quoted(object, text));
+        is_found
+    }
+
+    /// Decodes one object at a time, so that a long list of Secrets is never spelt out as a whole.
+    fn for_each_object(&self, mut visit: impl FnMut(&Secrecy, &Value)) {
+        if let Subject::Object { secrecy, entry, called_with } = &self.subject
+            && !secrecy.is_empty()
+        {
+            visit(secrecy, called_with.value());
+            let newest = entry.with_tracked(called_with.uid(), |tracked| tracked.newest.clone());
+            if let Some(newest) = newest
+                && newest.version != called_with.version()
+            {
+                visit(secrecy, Object::decode(&newest.json.text()).value());
+            }
+        }
+        for (secrecy, json) in &self.noted.lock().objects {
+            for object in objects_in(json) {
+                visit(secrecy, &object);
+            }
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Builds the `Registry` from the registered attributes and the operator's settings. It needs no
 //! cluster.
 
-use std::collections::BTreeSet;
+use std::{any::TypeId, collections::BTreeSet, sync::Arc};
 
 use operator_core::{
     digest::DigestKey,
@@ -11,7 +11,7 @@ use operator_core::{
     plan::{Handler, Rules},
     rbac::BuiltIn,
     record,
-    redact::Secrecy,
+    redact::{Secrecy, SecretKinds},
     resource::ResourceId,
 };
 
@@ -25,6 +25,7 @@ use crate::{
     Error,
     cluster::{Indexes, Resource, ResourceSpec, View},
     config::{CacheKey, Config, CrdSource, is_in_module, versions_by_name},
+    handler::Readable,
     store::ResourceIndex,
 };
 
@@ -38,10 +39,14 @@ impl Registry {
         check::fields(&functions, &config.crds)?;
         check::kstatus(&functions, config)?;
 
-        for index in 0..functions.len() {
-            let kinds = functions[index].registration.needs.references.iter();
-            functions[index].referenced =
-                kinds.map(|id| (id.clone(), secrecy(functions.iter(), id))).collect();
+        let secret_kinds = secret_kinds(&functions.iter().collect::<Vec<_>>());
+        let secret_indexes = secret_indexes(&functions, &secret_kinds);
+        for function in &mut functions {
+            function.readable = Arc::new(Readable {
+                secret_kinds: secret_kinds.clone(),
+                references: function.registration.needs.references.clone(),
+                secret_indexes: secret_indexes.clone(),
+            });
         }
         let mut watches = Watches::new(config, &functions)?;
         let (mut process, mut webhooks) = (Vec::new(), Vec::new());
@@ -232,6 +237,27 @@ pub(crate) fn secrecy<'a>(
     let paths =
         functions.filter(is_for_it).flat_map(|function| function.registration.options.sensitive);
     Secrecy::new(resource, paths.filter_map(|path| path.parse().ok()))
+}
+
+fn secret_kinds(functions: &[&Function]) -> SecretKinds {
+    let handled: BTreeSet<_> = functions.iter().filter_map(|it| it.resource_id()).collect();
+    SecretKinds::new(
+        handled.into_iter().map(|id| (id.clone(), secrecy(functions.iter().copied(), id))),
+    )
+}
+
+/// Each index that is made from a kind with secret fields, and that kind.
+fn secret_indexes(functions: &[Function], kinds: &SecretKinds) -> Vec<(TypeId, ResourceId)> {
+    let mut indexes = Vec::new();
+    for function in functions {
+        if let Some((index, _)) = function.registration.index
+            && let Some(id) = function.resource_id()
+            && !kinds.of(id).is_empty()
+        {
+            indexes.push((index, id.clone()));
+        }
+    }
+    indexes
 }
 
 fn for_watch(

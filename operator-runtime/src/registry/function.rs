@@ -15,7 +15,7 @@ use crate::{
     config::CacheKey,
     decode::Erased,
     extract::children::sweep::sweep,
-    handler::{Call, Env, Referenced, ReferencedKinds, States, callable::callable},
+    handler::{Call, Env, Readable, States, callable::callable},
     metrics::HandlerLabels,
 };
 
@@ -25,7 +25,7 @@ pub(crate) struct Function {
     pub(crate) handler: Handler,
     pub(crate) grace: Duration,
     pub(crate) labels: Arc<HandlerLabels>,
-    pub(super) referenced: ReferencedKinds,
+    pub(super) readable: Arc<Readable>,
 }
 
 const GRACE: Duration = Duration::from_secs(10);
@@ -67,7 +67,7 @@ impl Function {
             registration,
             handler,
             labels,
-            referenced: Arc::default(),
+            readable: Arc::default(),
         })
     }
 
@@ -127,7 +127,8 @@ impl Function {
             decoded: decoded.unwrap_or_else(|| Erased::new(Arc::new(()))),
             scope: None,
             admission: None,
-            referenced: Referenced::new(&self.referenced),
+            readable: self.readable.clone(),
+            secrets: Default::default(),
         }
     }
 
@@ -191,7 +192,7 @@ pub(crate) fn sweeper(parents: &ResourceId) -> Function {
         registration,
         handler: Handler::new(NAME, Kind::Sweep, None),
         grace: Duration::ZERO,
-        referenced: Arc::default(),
+        readable: Arc::default(),
         labels: Arc::new(HandlerLabels {
             resource: parents.to_string(),
             handler: format!("{NAME}/sweep"),

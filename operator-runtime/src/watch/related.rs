@@ -13,7 +13,7 @@ use operator_core::{
 use crate::{
     cluster::{Cluster, Resource},
     extract::ObjectName,
-    handler::Env,
+    handler::{Context, Env},
     panic,
     registry::{Follower, Registry},
     store::{self, ChildChange, Delta, INBOX_LIMIT, Priority},
@@ -135,7 +135,7 @@ fn wake_follower(
     let entries = match &function.registration.watches[follower.watch].map {
         None => own.store.entries(None),
         Some(map) => {
-            let context = function.call_in(env, None).into();
+            let context = Context::from(function.call_in(env, None));
             let namespaced = own.served().is_some_and(|served| served.namespaced);
             let mut keys = BTreeSet::new();
             for json in states {
@@ -151,7 +151,8 @@ fn wake_follower(
                 match mapped.flatten() {
                     Ok(names) => keys.extend(names.iter().map(key)),
                     Err(why) => {
-                        let why = related.rules.secrecy.values_of(object).scrub(&why);
+                        context.note_secrets(&related.rules.secrecy, json);
+                        let why = context.secrets().scrub(&why);
                         let (namespace, name) = (object.namespace(), object.name());
                         let handler = &*function.handler.key;
                         tracing::warn!(

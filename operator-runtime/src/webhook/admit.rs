@@ -23,7 +23,7 @@ use crate::{
     client::MIGRATOR,
     clock,
     cluster::Cluster,
-    handler::{Admission, Env, ReviewData, invoke, span},
+    handler::{Admission, Context, Env, ReviewData, invoke, span},
     manifests::admission::AdmissionHook,
     registry::{Function, ObjectMatcher, Registry, secrecy},
 };
@@ -264,10 +264,10 @@ async fn decide(
     let mut call = hook.function.call_in(env, Some(decoded));
     call.admission = Some(admission.clone());
     call.run.time_limit = Some(hook.timeout());
-    let context = call.into();
+    let context = Context::from(call);
     let result = invoke(&registration.call, &context).await;
     for warning in &mut *admission.review.warnings.lock() {
-        *warning = context.scrubber().scrub(warning);
+        *warning = context.secrets().scrub(warning);
     }
     match result {
         Ok(_) => Ok(()),

@@ -4,8 +4,10 @@ use operator_core::{
     object::Object,
     patch,
     plan::{Cause, FaultKind, HandlerIndex, Kind, Notice, Outcome, Run, Severity},
+    redact::Scrubber,
     status::{Patch, StatusPatch},
 };
+use parking_lot::Mutex;
 use serde_json::Value;
 use std::{sync::Arc, time::Duration};
 use tokio::sync::mpsc;
@@ -19,8 +21,8 @@ use crate::{
     decode::Erased,
     extract::Context,
     handler::{
-        Call, Needs, ObjectExtractor, ObjectScope, Referenced, RunDependencies, Secrets,
-        callable::Returned, invoke, triggered_span,
+        Call, Needs, ObjectExtractor, ObjectScope, RunDependencies, callable::Returned, invoke,
+        triggered_span,
     },
     registry::{Function, ObjectMatcher, registration::Options},
     store::{Dependencies, Presence},
@@ -38,7 +40,7 @@ impl Pass<'_> {
         let function = self.functions.function(run.handler);
         let needs = &function.registration.needs;
         let call = function.call_in(self.env, Some(decoded));
-        let secrets = self.secrets(&object, needs, call.referenced.clone());
+        let earlier_secrets = self.earlier_secrets(&object, needs);
         let dependencies =
             function.follows_references().then(|| self.renew_dependencies(run.handler));
         let has_children =
@@ -62,7 +64,7 @@ impl Pass<'_> {
             own_writes,
             child_record,
             checkpoints: None,
-            secrets,
+            earlier_secrets,
             dependencies,
         };
         let key = self.resource.rules.handlers[run.handler].key.clone();
@@ -86,28 +88,20 @@ impl Pass<'_> {
         self.worker_state.hold(|held| held.dependencies = all);
     }
 
-    fn secrets(
-        &mut self,
-        object: &Arc<Object>,
-        needs: &Needs,
-        referenced: Option<Arc<Referenced>>,
-    ) -> Option<Arc<Secrets>> {
+    /// The secret values that the object's earlier calls came by, with those of `object` added.
+    /// Only a handler with a `Memo` or `Live` can hold a value whose source has since changed.
+    fn earlier_secrets(&mut self, object: &Object, needs: &Needs) -> Option<Arc<Mutex<Scrubber>>> {
         let secrecy = &self.resource.rules.secrecy;
-        let has_refs = |function: &Function| !function.registration.needs.references.is_empty();
-        if secrecy.is_empty() && !self.functions.handlers.iter().any(has_refs) {
+        let follows_own_secrets =
+            !secrecy.is_empty() && needs.bound_to_object.contains(&ObjectExtractor::Live);
+        if !needs.memo && !follows_own_secrets {
             return None;
         }
-        // Through these, a value can outlive the state that it came from.
-        let remembers = needs.memo || needs.bound_to_object.contains(&ObjectExtractor::Live);
-        let earlier = remembers
-            .then(|| self.worker_state.handler_resources.get_or_insert_default().secrets.clone());
-        Some(Arc::new(Secrets::new(
-            secrecy.clone(),
-            self.entry.clone(),
-            object.clone(),
-            earlier,
-            referenced,
-        )))
+        let earlier = self.worker_state.handler_resources.get_or_insert_default().secrets.clone();
+        if !secrecy.is_empty() {
+            earlier.lock().remember(secrecy.values_of(object));
+        }
+        Some(earlier)
     }
 
     pub(super) async fn run_handler(&mut self, run: Run, matcher: &mut ObjectMatcher<'_>) {
@@ -241,7 +235,7 @@ pub(super) async fn attempt(
             outcome.requeue = returned.requeue;
             match status_patches(returned, &registration.options) {
                 Ok(patches) => outcome.patches.extend(patches.into_iter().map(Patch::Status)),
-                Err(why) => warn("ResultRejected", why),
+                Err(why) => warn("ResultRejected", context.secrets().scrub(&why)),
             }
         }
         Err(mut fault) => {
@@ -272,7 +266,7 @@ pub(super) async fn attempt(
             outcome.fault = Some(fault);
         }
     }
-    outcome.patches.extend(scope.take_edits());
+    outcome.patches.extend(context.0.take_edits());
     outcome
 }
 

@@ -29,14 +29,13 @@ impl Pass<'_> {
             .get_or_insert_default()
             .daemons
             .push((index, stop.clone()));
-        let (call, mut scope) = self.call(run, self.object.clone(), decoded);
+        let (mut call, mut scope) = self.call(run, self.object.clone(), decoded);
         let (cluster, entry, uid, lease) =
             (self.cluster.clone(), self.entry.clone(), self.uid.clone(), self.lease.clone());
-        let secrets = scope.secrets.clone();
+        call.scope = Some(scope.clone());
+        let secrets = call.secrets().clone();
         scope.edit = Arc::new(PatchSink::Sent(Box::new(move |mut patch| {
-            if let Some(secrets) = &secrets {
-                secrets.scrub_condition(&mut patch);
-            }
+            secrets.scrub_condition(&mut patch);
             if !lease.is_held() {
                 return;
             }

@@ -109,7 +109,7 @@ impl Pass<'_> {
                     .map_err(|why| Permanent::new(why.to_string()))?;
                 if let Some(scope) = &call.scope {
                     self.planner(|planner, _| {
-                        planner.step_edited(run, &scope.object, scope.take_edits())
+                        planner.step_edited(run, &scope.object, call.take_edits())
                     });
                 }
             }

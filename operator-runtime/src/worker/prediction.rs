@@ -178,9 +178,6 @@ impl Pass<'_> {
                 ));
             }
         }
-        self.prediction
-            .iter_mut()
-            .for_each(|prediction| prediction.scrubber.extend(context.scrubber()));
         (context, outcome)
     }
 

@@ -91,6 +91,7 @@ impl ChildClient {
             return Ok(child);
         }
         let mut value = make()?;
+        self.note_secrets(&serde_json::to_vec(&value)?);
         let given = |key: &str| value["metadata"][key].as_str().filter(|given| !given.is_empty());
         let is_elsewhere =
             name.namespace().zip(given("namespace")).is_some_and(|(asked, given)| asked != given);

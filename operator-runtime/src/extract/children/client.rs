@@ -107,6 +107,12 @@ impl ChildClient {
         })
     }
 
+    /// Notes a child that the handler is handed, or hands over, so that its secret values are
+    /// scrubbed.
+    pub(super) fn note_secrets(&self, json: &[u8]) {
+        self.context.note_secrets(&self.kind().rules.secrecy, json);
+    }
+
     pub(super) fn mark_on(&self, child: &Object) -> Option<Mark> {
         Mark::on(child, &self.cluster.name)
     }
@@ -315,7 +321,7 @@ impl ChildClient {
 
     /// Logs a warning, and posts it as an Event on the parent.
     pub(super) fn warn(&self, reason: &str, message: &str) {
-        let message = self.context.scrubber().scrub(message);
+        let message = self.context.secrets().scrub(message);
         tracing::warn!("{}", one_line(&message));
         let (subject, message) =
             (Subject::of(&self.scope.object), format!("{}: {message}", self.context.handler()));

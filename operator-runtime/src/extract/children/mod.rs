@@ -100,7 +100,7 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
             Backend::Memory(memory) => memory.list(),
         };
         children.sort_by_cached_key(name_of);
-        children.iter().filter_map(|child| decode(child).ok()).collect()
+        children.iter().filter_map(|child| self.hand_out(&child.json()).ok()).collect()
     }
 
     /// The one of [`list`](Self::list) with this name, from memory. Write `namespace/name` for a
@@ -113,7 +113,15 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
                 memory.list().into_iter().find(|child| name.matches(child))?
             }
         };
-        decode(&child).ok()
+        self.hand_out(&child.json()).ok()
+    }
+
+    /// Every child passes through here on its way to the handler.
+    fn hand_out(&self, json: &[u8]) -> Result<K> {
+        if let Backend::Cluster(client) = &self.backend {
+            client.note_secrets(json);
+        }
+        from_json(json)
     }
 
     /// Whether the cluster has this kind. Ask it for a kind that is
@@ -180,12 +188,14 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
             Backend::Cluster(client) => client,
             Backend::Memory(memory) => return decode(&memory.apply(serde_json::to_value(wanted)?)),
         };
-        let call = client.call_fingerprint(&serde_json::to_vec(&wanted)?, &self.policy);
+        let json = serde_json::to_vec(&wanted)?;
+        client.note_secrets(&json);
+        let call = client.call_fingerprint(&json, &self.policy);
         if let Some(json) = client.if_no_op(ObjectName::of(&wanted), call) {
-            return from_json(&json);
+            return self.hand_out(&json);
         }
         let value = serde_json::to_value(wanted)?;
-        decode(&Box::pin(client.apply(value, call, &self.policy)).await?)
+        self.hand_out(&Box::pin(client.apply(value, call, &self.policy)).await?.json())
     }
 
     /// Returns the child of this name, and calls `make` only if the server says that there is none.
@@ -214,10 +224,11 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
         let (name, make) =
             (ObjectName::parse(name.as_ref()), || Ok(serde_json::to_value(make()?)?));
         ensure!(!name.name().is_empty(), Permanent::new("`ensure` needs a name"));
-        decode(&match &self.backend {
+        let child = match &self.backend {
             Backend::Cluster(client) => Box::pin(client.ensure(name, make, &self.policy)).await?,
             Backend::Memory(memory) => memory.ensure(name, make)?,
-        })
+        };
+        self.hand_out(&child.json())
     }
 
     /// Deletes a child. One that is gone already is no error.

@@ -1,0 +1,103 @@
+//! The `Client` that a handler takes.
+//!
+//! Each call gets a client of its own. The client counts the requests, and notes the secret values
+//! that pass through it, also from a task that the handler has spawned.
+
+use std::sync::{Arc, Weak};
+
+use http::{Request, Response};
+use http_body_util::BodyExt;
+use kube::{Client, client::Body};
+use operator_core::{dry_run::Target, raw::Lines, redact::Secrecy};
+
+use super::{Context, Extract, Needs};
+use crate::{
+    client::{OBJECT_LIMIT, ReplyBody},
+    handler::{Readable, Secrets},
+    metrics::Metrics,
+};
+
+#[derive(Clone)]
+struct CallClient {
+    client: Client,
+    metrics: Arc<Metrics>,
+    readable: Arc<Readable>,
+    /// A client that is kept in a `State` outlives its call, and must not go on collecting Secrets.
+    secrets: Weak<Secrets>,
+}
+
+impl Extract for Client {
+    fn declare(needs: &mut Needs) {
+        needs.client = true;
+    }
+
+    fn extract(context: &Context) -> anyhow::Result<Self> {
+        let api = &context.cluster()?.api;
+        let client = CallClient {
+            client: api.client().clone(),
+            metrics: api.metrics.clone(),
+            readable: context.0.readable.clone(),
+            secrets: Arc::downgrade(context.secrets()),
+        };
+        let service = tower::service_fn(move |request| client.clone().send(request));
+        Ok(Self::new(service, api.client().default_namespace()))
+    }
+}
+
+impl CallClient {
+    async fn send(self, request: Request<Body>) -> kube::Result<Response<ReplyBody>> {
+        let secrecy = match Target::parse(request.uri().path()) {
+            Some(target) => self.readable.secret_kinds.of(&target.id),
+            None => Secrecy::default(),
+        };
+        if secrecy.is_empty() {
+            return Ok(self.send_counted(request).await?.map(BodyExt::boxed_unsync));
+        }
+        if let Some(body) = request.body().try_clone() {
+            self.note(&secrecy, &body.collect_bytes().await?);
+        }
+        let is_watch = is_watch(&request);
+        let (head, body) = self.send_counted(request).await?.into_parts();
+        if is_watch {
+            return Ok(Response::from_parts(head, self.noting_events(secrecy, body)));
+        }
+        let reply = body.collect_bytes().await?;
+        self.note(&secrecy, &reply);
+        Ok(Response::from_parts(head, Body::from(reply).boxed_unsync()))
+    }
+
+    async fn send_counted(&self, request: Request<Body>) -> kube::Result<Response<Body>> {
+        let method = request.method().clone();
+        let reply = self.client.send(request).await;
+        self.metrics.client_requested(&method, reply.as_ref().ok().map(Response::status));
+        reply
+    }
+
+    /// Passes a watch on, and notes each event before the handler gets the end of that event.
+    fn noting_events(self, secrecy: Secrecy, body: Body) -> ReplyBody {
+        let mut lines = Lines::default();
+        body.map_frame(move |frame| {
+            if let Some(chunk) = frame.data_ref() {
+                for line in lines.split(chunk) {
+                    self.note(&secrecy, &line);
+                }
+            }
+            if lines.pending() > OBJECT_LIMIT {
+                lines = Lines::default();
+            }
+            frame
+        })
+        .boxed_unsync()
+    }
+
+    fn note(&self, secrecy: &Secrecy, json: &[u8]) {
+        if let Some(secrets) = self.secrets.upgrade() {
+            secrets.note(secrecy, json);
+        }
+    }
+}
+
+fn is_watch(request: &Request<Body>) -> bool {
+    let query = request.uri().query().unwrap_or_default();
+    query.split('&').any(|pair| ["watch=true", "watch=1"].contains(&pair))
+}
