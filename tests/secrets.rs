@@ -364,3 +364,44 @@ mod handed_to_others {
         assert_clean(&format!("{}\n{widget}\n{refusal}", scene.log()), &[]);
     }
 }
+
+mod refused {
+    use k8s_openapi::api::{batch::v1::Job, core::v1::Pod};
+    use serde_json::from_value;
+
+    use super::*;
+
+    #[on::reconcile(backoff = "1h", condition = "Ready")]
+    async fn run(widget: &Widget, pods: Children<Pod>, jobs: Children<Job>) -> Result<()> {
+        let env = json!([{"name": "PASSWORD", "value": widget.spec.mode}]);
+        let containers = json!([{"name": "main", "image": "none", "env": env}]);
+        let spec = json!({"restartPolicy": "Never", "containers": containers});
+        let metadata = json!({"name": widget.name_any()});
+        if widget.name_any() == "pod" {
+            pods.apply(from_value(json!({"metadata": metadata, "spec": spec}))?).await?;
+        } else {
+            let job = json!({"metadata": metadata, "spec": {"template": {"spec": spec}}});
+            jobs.apply(from_value(job)?).await?;
+        }
+        Ok(())
+    }
+
+    #[tokio::test]
+    async fn not_from_a_diff_or_a_dump_in_the_servers_refusal() {
+        let scene = scene!();
+        let accounts = scene.at("/api/v1/namespaces/NS/serviceaccounts");
+        accounts.create(json!({"metadata": {"name": "default"}})).await.ok();
+        let _running = scene.start().await;
+        for (name, why) in [("job", "field is immutable"), ("pod", "pod updates may not change")] {
+            scene.create(name, json!({"spec": {"mode": format!("{MARKER}-old")}})).await;
+            let is_ready = |widget: &Value| condition(widget, "Ready")["status"] == "True";
+            scene.widgets.until(name, is_ready).await.unwrap();
+            scene.set_spec(name, json!({"mode": format!("\"}}\n{MARKER}-new")})).await;
+            let is_refused = |widget: &Value| widget["status"].to_string().contains(why);
+            let widget = scene.widgets.until(name, is_refused).await.unwrap();
+            assert_clean(&widget["status"].to_string(), &[]);
+            scene.until_logged(why).await;
+        }
+        assert_clean(&format!("{}\n{}", scene.log(), json!(scene.events().await)), &[]);
+    }
+}

@@ -1,11 +1,15 @@
 //! Keeps secret values out of everything that the SDK writes.
 
+mod quoted;
+
 use std::{borrow::Cow, sync::Arc};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::Value;
 
 use crate::{json, object::Object, patch, path::FieldPath, resource::ResourceId};
+
+pub use self::quoted::redact_quoted_values;
 
 /// What stands in for a value that is not shown.
 pub const HIDDEN: &str = "[hidden]";
@@ -260,50 +264,6 @@ impl Scrubber {
     }
 }
 
-/// Removes the values that validation errors quote: one of them can be a whole Secret.
-pub fn redact_quoted_values(text: &str) -> String {
-    const LEAD_INS: [&str; 3] = ["Invalid value: ", "Unsupported value: ", "Duplicate value: "];
-    let mut out = String::with_capacity(text.len());
-    let mut echoed = Vec::new();
-    let mut rest = text;
-    while let Some(start) =
-        LEAD_INS.iter().filter_map(|lead| Some(rest.find(lead)? + lead.len())).min()
-    {
-        let (kept, value) = rest.split_at(start);
-        let (value, after) = value.split_at(quoted_length(value));
-        out.extend([kept, HIDDEN]);
-        if value.starts_with('"') && value.len() > SHORTEST_SCRUBBED + 1 {
-            echoed.push(value);
-        }
-        rest = after;
-    }
-    out.push_str(rest);
-    // A format error quotes the value a second time.
-    echoed.into_iter().take(16).fold(out, |out, value| out.replace(value, HIDDEN))
-}
-
-fn quoted_length(text: &str) -> usize {
-    if text.starts_with(HIDDEN) {
-        return HIDDEN.len();
-    }
-    let (mut quoted, mut escaped, mut depth) = (false, false, 0_usize);
-    for (index, byte) in text.bytes().enumerate() {
-        match byte {
-            _ if escaped => escaped = false,
-            b'\\' if quoted => escaped = true,
-            // The text was escaped again by `{:?}`, so the value's end is unknown: hide the rest.
-            b'\\' => break,
-            b'"' => quoted = !quoted,
-            _ if quoted => {}
-            b'{' | b'[' => depth += 1,
-            b'}' | b']' if depth > 0 => depth -= 1,
-            b':' | b',' | b']' if depth == 0 => return index,
-            _ => {}
-        }
-    }
-    text.len()
-}
-
 /// `text` with its line breaks and other control characters escaped, so that it cannot forge a log
 /// line.
 pub fn one_line(text: &str) -> Cow<'_, str> {
@@ -369,22 +329,6 @@ mod tests {
         let scrubber = secrecy
             .values_in(&json!({"spec": {"users": [{"name": "alice", "password": "hunter2"}]}}));
         assert_eq!(scrubber.scrub("alice: hunter2"), "alice: [hidden]");
-    }
-
-    #[test]
-    fn echoed_values_go_and_the_reason_stays() {
-        let echo = r#"patch: Invalid value: "{\"data\":{\"a\":\"hunter2\"}}": illegal base64"#;
-        assert_eq!(redact_quoted_values(echo), "patch: Invalid value: [hidden]: illegal base64");
-        assert_eq!(redact_quoted_values(&redact_quoted_values(echo)), redact_quoted_values(echo));
-        assert!(!redact_quoted_values(&format!("{echo:?}")).contains("hunter2"));
-        assert!(
-            !redact_quoted_values(r#"Invalid value: "hunter2": must be a date: "hunter2""#)
-                .contains("hunter2")
-        );
-        assert_eq!(
-            redact_quoted_values(r#"Invalid value: {"a":"b: c"}: no"#),
-            "Invalid value: [hidden]: no"
-        );
     }
 
     #[test]
