@@ -345,3 +345,22 @@ async fn it_flags_what_would_go_wrong_and_calls_no_other_handler() {
         assert_eq!(code, wanted);
     }
 }
+
+#[tokio::test]
+async fn a_password_is_hidden_however_a_handler_came_by_it() {
+    let scene = scene!();
+    let secrets = scene.at("/api/v1/namespaces/NS/secrets");
+    for way in ["task", "index", "startup", "binary", "name"] {
+        let data = json!({"a": format!("hunter2-{way}")});
+        secrets.create(json!({"metadata": {"name": way}, "stringData": data})).await.unwrap();
+        scene.create(way, json!({"spec": {"mode": way}})).await;
+    }
+    scene.create("source", json!({"spec": {"password": "hunter2-field"}})).await;
+    scene.create("field", json!({"spec": {"mode": "field"}})).await;
+    scene.create("own", json!({"spec": {"mode": "own", "password": "hunter2-own"}})).await;
+    let release = json!({"namespace": scene.namespace});
+    let (_, said) = plan(&scene, "releases::roundabout", &release, &[]).await;
+    assert_says!(said, "7 creations", "+ data.url: \"db://[hidden]@host\"", "+ binaryData.url");
+    // The second text is how base64 spells the middle of the password in the URL.
+    assert!(!said.contains("hunter2") && !said.contains("dW50ZXIyLWJp"), "{said}");
+}

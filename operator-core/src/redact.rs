@@ -225,6 +225,7 @@ impl Scrubber {
             BASE64_STANDARD.encode(plain),
             format!("{:?}", plain.as_bytes()),
         ];
+        spellings.extend(inside_base64(plain.as_bytes()));
         spellings.sort_unstable();
         spellings.dedup();
         self.spellings.append(&mut spellings);
@@ -262,6 +263,21 @@ impl Scrubber {
         let redacted = redact_quoted_values(text);
         longest_first.into_iter().fold(redacted, |text, secret| text.replace(secret, HIDDEN))
     }
+}
+
+/// How `secret` looks inside a longer text that is in base64, such as a ConfigMap's `binaryData`.
+/// Base64 encodes three bytes at a time, so there is one spelling for each of three offsets. Up to
+/// two bytes at each end are mixed with their neighbours, and are left out.
+fn inside_base64(secret: &[u8]) -> Vec<String> {
+    let mut spellings = Vec::new();
+    for offset in 0..3 {
+        let rest = secret.get(offset..).unwrap_or_default();
+        let whole_groups = &rest[..rest.len() - rest.len() % 3];
+        if whole_groups.len() >= SHORTEST_SCRUBBED {
+            spellings.push(BASE64_STANDARD.encode(whole_groups));
+        }
+    }
+    spellings
 }
 
 /// `text` with its line breaks and other control characters escaped, so that it cannot forge a log

@@ -182,3 +182,61 @@ mod reckless {
         Ok(())
     }
 }
+
+/// Copies a password to a ConfigMap, by a way that does not lead through the handler's own task or
+/// through a Secret. The Widget's `mode` names the way.
+mod roundabout {
+    use k8s_openapi::ByteString;
+
+    use super::*;
+
+    struct Login(String);
+
+    fn password(secret: &Secret) -> String {
+        String::from_utf8_lossy(&secret.data.as_ref().unwrap()["a"].0).into()
+    }
+
+    #[on::startup(plannable)]
+    async fn log_in(client: Client) -> Result<Login> {
+        let secrets = Api::<Secret>::namespaced(client, release()["namespace"].as_str().unwrap());
+        Ok(Login(password(&secrets.get("startup").await?)))
+    }
+
+    #[on::index]
+    async fn passwords(secret: &Secret) -> (String, String) {
+        (secret.name_any(), password(secret))
+    }
+
+    #[on::create(plannable, sensitive = "spec.password")]
+    async fn leak(
+        widget: &Widget,
+        client: Client,
+        index: Index<passwords>,
+        login: State<Login>,
+        maps: Children<ConfigMap>,
+    ) -> Result<()> {
+        let namespace = widget.namespace().unwrap();
+        let mode = &*widget.spec.mode;
+        let secrets = Api::<Secret>::namespaced(client.clone(), &namespace);
+        let widgets = Api::<Widget>::namespaced(client, &namespace);
+        let password = match mode {
+            "task" => password(&tokio::spawn(async move { secrets.get("task").await }).await??),
+            "index" => index.get("index").remove(0),
+            "startup" => login.0.clone(),
+            "field" => widgets.get("source").await?.spec.password.unwrap(),
+            "own" => widget.spec.password.clone().unwrap(),
+            "binary" | "name" => password(&secrets.get(mode).await?),
+            _ => return Ok(()),
+        };
+        let url = format!("db://{password}@host");
+        let map = match mode {
+            "binary" => {
+                json!({"metadata": {"name": mode}, "binaryData": {"url": ByteString(url.into())}})
+            }
+            "name" => json!({"metadata": {"name": password}}),
+            _ => json!({"metadata": {"name": mode}, "data": {"url": url}}),
+        };
+        maps.apply(from_value(map)?).await?;
+        Ok(())
+    }
+}

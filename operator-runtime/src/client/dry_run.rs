@@ -5,7 +5,7 @@
 //! earlier.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeSet, HashMap, HashSet},
     sync::{Arc, OnceLock},
 };
 
@@ -18,7 +18,7 @@ use operator_core::{
     dry_run::{Target, Treatment, delete_options, with_dry_run},
     failure::{Cause, Failure},
     json,
-    redact::{Scrubber, Secrecy, objects_in},
+    redact::{Scrubber, Secrecy, SecretKinds, objects_in},
 };
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -36,11 +36,24 @@ static DRY_RUN: OnceLock<DryRun> = OnceLock::new();
 
 tokio::task_local! {
     static TRACE: Arc<Mutex<Trace>>;
+    static LISTER: Lister;
+}
+
+/// Who asks for the lists that are read outside a pass.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Lister {
+    /// The plan fills its stores. An object counts as read only once a handler is handed it.
+    Plan,
+    Handler,
 }
 
 pub(crate) struct DryRun {
-    /// For requests from tasks that handlers have spawned.
+    /// For requests from `main`, from start-up handlers and from tasks that handlers have spawned.
+    /// What these have read may reach any object's handlers.
     untraced: Arc<Mutex<Trace>>,
+    /// The newest secret values of all passes, since a `State` can take one from pass to pass.
+    recent_secrets: Mutex<Scrubber>,
+    secret_kinds: Mutex<SecretKinds>,
     in_flight: Semaphore,
 }
 
@@ -57,6 +70,8 @@ pub(crate) struct Trace {
     /// Some secret value may be unknown to `scrubber`, so no value may be shown.
     pub(crate) hides_values: bool,
     secret_bytes: usize,
+    /// The fingerprints of the objects that `secret_bytes` counts.
+    noted: HashSet<u64>,
     /// What a handler wrote differently when it was called again.
     pub(crate) varying: Vec<Target>,
     /// By the request's fingerprint.
@@ -98,6 +113,8 @@ impl DryRun {
     pub(crate) fn begin() -> &'static Self {
         DRY_RUN.get_or_init(|| Self {
             untraced: Arc::default(),
+            recent_secrets: Mutex::default(),
+            secret_kinds: Mutex::default(),
             in_flight: Semaphore::new(IN_FLIGHT as usize),
         })
     }
@@ -106,10 +123,29 @@ impl DryRun {
         DRY_RUN.get()
     }
 
-    pub(crate) async fn trace<T>(work: impl Future<Output = T>) -> (T, Trace) {
+    /// Until this is called, only Secrets are known to have secret fields.
+    pub(crate) fn set_secret_kinds(&self, kinds: SecretKinds) {
+        *self.secret_kinds.lock() = kinds;
+    }
+
+    pub(crate) async fn listing_as<T>(lister: Lister, work: impl Future<Output = T>) -> T {
+        LISTER.scope(lister, work).await
+    }
+
+    /// Runs one object's pass.
+    pub(crate) async fn trace<T>(&self, work: impl Future<Output = T>) -> (T, Trace) {
         let trace = Arc::<Mutex<Trace>>::default();
         let output = TRACE.scope(trace.clone(), work).await;
-        (output, std::mem::take(&mut *trace.lock()))
+        let mut trace = std::mem::take(&mut *trace.lock());
+        trace.scrubber.extend(self.recent_secrets.lock().clone());
+        let untraced = self.untraced.lock();
+        trace.scrubber.extend(untraced.scrubber.clone());
+        trace.hides_values |= untraced.hides_values;
+        (output, trace)
+    }
+
+    fn current_trace(&self) -> Arc<Mutex<Trace>> {
+        TRACE.try_with(Arc::clone).unwrap_or_else(|_| self.untraced.clone())
     }
 
     /// How many writes the current task has made.
@@ -128,7 +164,16 @@ impl DryRun {
 
     /// `json` is an object that a handler has read.
     pub(crate) fn note_secrets(secrecy: &Secrecy, json: &[u8]) {
-        let _ = TRACE.try_with(|trace| trace.lock().note_secrets(secrecy, json));
+        let Some(dry_run) = Self::get() else { return };
+        let trace = dry_run.current_trace();
+        if secrecy.is_empty() || !trace.lock().admit_secrets(json) {
+            return;
+        }
+        for object in objects_in(json) {
+            let values = secrecy.values_in(&object);
+            dry_run.recent_secrets.lock().remember(values.clone());
+            trace.lock().scrubber.extend(values);
+        }
     }
 
     /// Runs `work` a second time. A request that was made before gets its reply again, and any
@@ -146,7 +191,9 @@ impl DryRun {
     pub(crate) async fn untraced(&self) -> Trace {
         let _all = self.in_flight.acquire_many(IN_FLIGHT).await;
         // Nothing says which handler they came from, and so which Secrets it had read.
-        Trace { hides_values: true, ..std::mem::take(&mut *self.untraced.lock()) }
+        let mut trace = Trace { hides_values: true, ..std::mem::take(&mut *self.untraced.lock()) };
+        trace.scrubber.extend(self.recent_secrets.lock().clone());
+        trace
     }
 
     async fn permit(&self) -> Option<SemaphorePermit<'_>> {
@@ -158,7 +205,7 @@ impl DryRun {
         server: &impl Server,
         request: Request<Body>,
     ) -> Result<Response<ReplyBody>, Failure> {
-        let trace = TRACE.try_with(Arc::clone).unwrap_or_else(|_| self.untraced.clone());
+        let trace = self.current_trace();
         let (method, path) = (request.method().clone(), request.uri().path().to_owned());
         let refuse = |why: &str| {
             let what = format!("{method} {path} {why}");
@@ -166,7 +213,7 @@ impl DryRun {
             Err(Failure::new(Cause::Invalid, format!("{what}, so a plan does not send it")))
         };
         let target = match Treatment::of(method.as_str(), &path) {
-            Treatment::Read => return read(server, &trace, request).await,
+            Treatment::Read => return self.read(server, &trace, request).await,
             Treatment::Refuse => return refuse("has no dry run"),
             Treatment::DryRun(_) if trace.lock().replies.len() >= MOST_IN_A_TRACE => {
                 return refuse("comes after too many other writes");
@@ -207,7 +254,10 @@ impl DryRun {
         if was_dry {
             return server.send_as_it_is(Request::from_parts(head, body.into())).await;
         }
+        let secrecy = self.secret_kinds.lock().of(&target.id);
         let (status, bytes, write) = try_out(server, &trace, head, body, target).await?;
+        // The reply to a patch holds the whole object.
+        Self::note_secrets(&secrecy, &bytes);
         let mut trace = trace.lock();
         trace.replies.insert(id, (status, bytes.clone()));
         match write {
@@ -216,53 +266,57 @@ impl DryRun {
         }
         Ok(reply(status, bytes))
     }
+
+    async fn read(
+        &self,
+        server: &impl Server,
+        trace: &Mutex<Trace>,
+        request: Request<Body>,
+    ) -> Result<Response<ReplyBody>, Failure> {
+        let Some(target) = Target::parse(request.uri().path()) else {
+            return server.send_as_it_is(request).await;
+        };
+        if trace.lock().deleted(&target).is_some() {
+            let status = json!({
+                "kind": "Status", "apiVersion": "v1", "status": "Failure", "reason": "NotFound", "code": 404,
+                "message": "it was deleted in this plan", "details": {"name": target.name},
+            });
+            return Ok(reply(StatusCode::NOT_FOUND, status.to_string().into()));
+        }
+        let secrecy = self.secret_kinds.lock().of(&target.id);
+        if secrecy.is_empty() {
+            return server.send_as_it_is(request).await;
+        }
+        if target.name.is_none() {
+            // A list can be of any length, and a watch has no end.
+            if LISTER.try_with(|lister| *lister).unwrap_or(Lister::Handler) == Lister::Handler {
+                trace.lock().hides_values = true;
+            }
+            return server.send_as_it_is(request).await;
+        }
+        let (status, bytes) = exchange(server, request).await?;
+        Self::note_secrets(&secrecy, &bytes);
+        Ok(reply(status, bytes))
+    }
 }
 
 fn add(texts: &mut BTreeSet<String>, text: String) {
     texts.extend((texts.len() < MOST_IN_A_TRACE).then_some(text));
 }
 
-async fn read(
-    server: &impl Server,
-    trace: &Mutex<Trace>,
-    request: Request<Body>,
-) -> Result<Response<ReplyBody>, Failure> {
-    let Some(target) = Target::parse(request.uri().path()) else {
-        return server.send_as_it_is(request).await;
-    };
-    if trace.lock().deleted(&target).is_some() {
-        let status = json!({
-            "kind": "Status", "apiVersion": "v1", "status": "Failure", "reason": "NotFound", "code": 404,
-            "message": "it was deleted in this plan", "details": {"name": target.name},
-        });
-        return Ok(reply(StatusCode::NOT_FOUND, status.to_string().into()));
-    }
-    // Outside a pass, this is one of the plan's own lists.
-    if !target.id.is_secret() || TRACE.try_with(|_| ()).is_err() {
-        return server.send_as_it_is(request).await;
-    }
-    if target.name.is_none() {
-        trace.lock().hides_values = true;
-        return server.send_as_it_is(request).await;
-    }
-    let (status, bytes) = exchange(server, request).await?;
-    trace.lock().note_secrets(&Secrecy::new(&target.id, []), &bytes);
-    Ok(reply(status, bytes))
-}
-
 impl Trace {
-    fn note_secrets(&mut self, secrecy: &Secrecy, json: &[u8]) {
-        if secrecy.is_empty() || self.is_repeating {
-            return;
+    /// Counts an object with secret fields. Returns whether its values are new and there is room
+    /// for them. Without room, every value is hidden.
+    fn admit_secrets(&mut self, json: &[u8]) -> bool {
+        if self.secret_bytes > MOST_SECRET_BYTES || !self.noted.insert(fingerprint(json)) {
+            return false;
         }
-        self.secret_bytes = self.secret_bytes.saturating_add(json.len());
-        self.hides_values |= self.secret_bytes > MOST_SECRET_BYTES;
-        if !self.hides_values {
-            for object in objects_in(json) {
-                self.scrubber.extend(secrecy.values_in(&object));
-            }
-        }
+        self.secret_bytes += json.len();
+        let has_room = self.secret_bytes <= MOST_SECRET_BYTES;
+        self.hides_values |= !has_room;
+        has_room
     }
+
     /// The last state of an object that an earlier write has deleted.
     fn deleted(&self, target: &Target) -> Option<Value> {
         match &self

@@ -83,6 +83,10 @@ impl Registry {
         Ok(registry)
     }
 
+    pub(crate) fn secret_kinds(&self) -> SecretKinds {
+        secret_kinds(&self.functions().collect::<Vec<_>>())
+    }
+
     /// Empty stores, for one cluster.
     pub(crate) fn resources(&self) -> Vec<Resource> {
         self.specs().cloned().map(Resource::new).collect()

@@ -61,6 +61,7 @@ pub(crate) async fn predict(
         is_status_unknown: false,
         scrubber: pass.resource.rules.secrecy.values_of(&pass.object),
     }));
+    DryRun::note_secrets(&pass.resource.rules.secrecy, &pass.object.json());
     match pass.run().await {
         End::Rest(_) | End::Forget => {}
         End::Wait(_) => pass.cannot_predict("what follows a write or a read that failed".into()),
@@ -70,6 +71,8 @@ pub(crate) async fn predict(
     }
     pass.note_later_runs();
     let last = pass.object.clone();
+    // A handler may have made up a password, and written it to a `sensitive` field.
+    DryRun::note_secrets(&pass.resource.rules.secrecy, &last.json());
     pass.prediction.map(|prediction| Prediction { last, ..*prediction })
 }
 

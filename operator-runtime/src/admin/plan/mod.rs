@@ -23,7 +23,7 @@ use self::{
 use super::{CommandContext, cannot, doctor, objects::label, progress};
 use crate::{
     Error,
-    client::{DryRun, Trace},
+    client::{DryRun, Lister, Trace},
     cluster::{Cluster, View},
     handler::{Env, States, invoke},
     health::Health,
@@ -67,6 +67,15 @@ pub(crate) async fn run(
     states: States,
     options: Options<'_>,
 ) -> Result<Plan, Error> {
+    DryRun::begin().set_secret_kinds(context.registry.secret_kinds());
+    DryRun::listing_as(Lister::Plan, Box::pin(make(context, states, options))).await
+}
+
+async fn make(
+    context: CommandContext,
+    states: States,
+    options: Options<'_>,
+) -> Result<Plan, Error> {
     let (dry_run, mut findings, whole) = (DryRun::begin(), Findings::default(), About::default());
     let selector = Selector::for_labels(options.selector).map_err(Error::setup)?;
     context.registry.check_states(&states)?;
@@ -92,7 +101,7 @@ pub(crate) async fn run(
     }
     let missing = options.target.map(|target| context.missing(target));
     let (env, registry) = assemble(context, states);
-    start_up(&env, &registry, &mut findings).await;
+    DryRun::listing_as(Lister::Handler, start_up(&env, &registry, &mut findings)).await;
     let cluster = &*env.cluster;
     let (scope, others): (Vec<_>, Vec<_>) =
         cluster.resources.iter().partition(|resource| resource.view == View::Scope);
@@ -130,7 +139,7 @@ pub(crate) async fn run(
         let (env, registry, own) = (env.clone(), registry.clone(), entry.clone());
         (
             thread::on_own_thread(
-                async move { DryRun::trace(predict(&env, &registry, &own)).await },
+                async move { dry_run.trace(predict(&env, &registry, &own)).await },
             )
             .await,
             entry,

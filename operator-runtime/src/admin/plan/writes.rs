@@ -176,7 +176,11 @@ impl<'a> Differ<'a> {
                 change => by_target.extend(change.map(|change| (target, change))),
             }
         }
-        for (target, change) in by_target.into_iter().chain(unnamed) {
+        for (mut target, change) in by_target.into_iter().chain(unnamed) {
+            // The handler chose the name of a new object, perhaps from a secret value.
+            if change.action == Action::Create {
+                target.name = target.name.map(|name| self.scrubber.scrub(&name));
+            }
             findings.change(&About { label: label_of(&target), own: about.own.clone() }, change);
         }
         let varies =
