@@ -2,10 +2,10 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use operator_core::{admission::Operation, diff::Change, object::Object, redact::Scrubber};
+use operator_core::{admission::Operation, diff::Change, object::Object};
 use parking_lot::Mutex;
 
-use super::PatchSink;
+use super::{PatchSink, Secrets};
 
 /// The API server passes on no more than this.
 const MOST_WARNINGS: usize = 64;
@@ -17,7 +17,7 @@ pub(crate) struct Admission {
     pub(crate) changes: Vec<Change>,
     pub(crate) edit: Arc<PatchSink>,
     pub(crate) review: ReviewData,
-    pub(crate) scrubber: Scrubber,
+    pub(crate) secrets: Arc<Secrets>,
 }
 
 /// What the `Review` extractor reads.

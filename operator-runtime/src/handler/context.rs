@@ -59,9 +59,12 @@ pub(crate) struct Call {
 }
 
 impl Call {
-    /// The call must have its `scope` or its `admission` by now.
+    /// A call for an object must have its `scope` by now.
     pub(crate) fn secrets(&self) -> &Arc<Secrets> {
-        self.secrets.get_or_init(|| Arc::new(Secrets::of(self)))
+        match &self.admission {
+            Some(admission) => &admission.secrets,
+            None => self.secrets.get_or_init(|| Arc::new(Secrets::of(self))),
+        }
     }
 
     /// Takes what the handler has put into its `Edit`, with the messages of conditions scrubbed.

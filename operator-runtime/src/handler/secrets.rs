@@ -20,7 +20,7 @@ use operator_core::{
 use parking_lot::Mutex;
 use serde_json::Value;
 
-use super::{Admission, Call};
+use super::Call;
 use crate::{client::DryRun, store::StoreEntry};
 
 /// Once a call has been handed this much JSON with secret fields, the oldest objects are forgotten.
@@ -39,18 +39,19 @@ pub(crate) struct Readable {
 }
 
 /// The secret values of the call's own object, and of every object that the call was handed.
+#[derive(Default)]
 pub(crate) struct Secrets {
-    subject: Subject,
+    /// `None` if the call is about no stored object, or about one with no secret fields.
+    own: Option<OwnObject>,
     noted: Mutex<Noted>,
     /// Shared by the object's handlers that can carry a value from one call to the next.
     earlier: Option<Arc<Mutex<Scrubber>>>,
 }
 
-/// What the call is about.
-enum Subject {
-    Process,
-    Object { secrecy: Secrecy, entry: Arc<StoreEntry>, called_with: Arc<Object> },
-    Admission(Arc<Admission>),
+struct OwnObject {
+    secrecy: Secrecy,
+    entry: Arc<StoreEntry>,
+    called_with: Arc<Object>,
 }
 
 /// The objects with secret fields that the call was handed, oldest first.
@@ -63,17 +64,19 @@ struct Noted {
 
 impl Secrets {
     pub(super) fn of(call: &Call) -> Self {
-        let subject = match (&call.scope, &call.cluster, &call.admission) {
-            (Some(scope), Some(cluster), _) => Subject::Object {
-                secrecy: cluster.resources[scope.entry.resource].rules.secrecy.clone(),
+        let (Some(scope), Some(cluster)) = (&call.scope, &call.cluster) else {
+            return Self::default();
+        };
+        let mut secrets = Self { earlier: scope.earlier_secrets.clone(), ..Self::default() };
+        let secrecy = &cluster.resources[scope.entry.resource].rules.secrecy;
+        if !secrecy.is_empty() {
+            secrets.own = Some(OwnObject {
+                secrecy: secrecy.clone(),
                 entry: scope.entry.clone(),
                 called_with: scope.object.clone(),
-            },
-            (_, _, Some(admission)) => Subject::Admission(admission.clone()),
-            _ => Subject::Process,
-        };
-        let earlier = call.scope.as_ref().and_then(|scope| scope.earlier_secrets.clone());
-        Self { subject, noted: Mutex::default(), earlier }
+            });
+        }
+        secrets
     }
 
     /// Notes what the handler is handed, or hands over: an object, a list or a watch event.
@@ -106,9 +109,8 @@ impl Secrets {
     /// Notes a later state of the call's own object. Only its values are kept, since a daemon sees
     /// any number of states that have the same values.
     pub(crate) fn note_own_state(&self, json: &[u8]) {
-        if let Subject::Object { secrecy, .. } = &self.subject
+        if let Some(OwnObject { secrecy, .. }) = &self.own
             && let Some(earlier) = &self.earlier
-            && !secrecy.is_empty()
         {
             earlier.lock().remember(secrecy.values_of(&Object::decode(json)));
         }
@@ -120,9 +122,6 @@ impl Secrets {
         self.for_each_object(|secrecy, object| found.extend(secrecy.values_quoted(object, text)));
         if let Some(earlier) = &self.earlier {
             found.extend(earlier.lock().clone());
-        }
-        if let Subject::Admission(admission) = &self.subject {
-            found.extend(admission.scrubber.clone());
         }
         found.scrub(text)
     }
@@ -142,9 +141,7 @@ impl Secrets {
 
     /// Decodes one object at a time, so that a long list of Secrets is never spelt out as a whole.
     fn for_each_object(&self, mut visit: impl FnMut(&Secrecy, &Value)) {
-        if let Subject::Object { secrecy, entry, called_with } = &self.subject
-            && !secrecy.is_empty()
-        {
+        if let Some(OwnObject { secrecy, entry, called_with }) = &self.own {
             visit(secrecy, called_with.value());
             let newest = entry.with_tracked(called_with.uid(), |tracked| tracked.newest.clone());
             if let Some(newest) = newest

@@ -23,7 +23,7 @@ use crate::{
     client::MIGRATOR,
     clock,
     cluster::Cluster,
-    handler::{Admission, Context, Env, ReviewData, invoke, span},
+    handler::{Admission, Env, ReviewData, Secrets, invoke, span},
     manifests::admission::AdmissionHook,
     registry::{Function, ObjectMatcher, Registry, secrecy},
 };
@@ -101,8 +101,11 @@ pub(super) async fn answer(
     let json = named.as_ref().map_or(json, String::as_bytes);
     let (object, old) = (Object::decode(json), old_json.map(|old| Object::decode(old.as_bytes())));
     let secrecy = secrecy(registry.functions(), hook.resource);
-    let mut scrubber = secrecy.values_of(&object);
-    scrubber.extend(old.as_ref().map(|old| secrecy.values_of(old)).unwrap_or_default());
+    let secrets = Arc::<Secrets>::default();
+    secrets.note(&secrecy, json);
+    if let Some(old_json) = old_json {
+        secrets.note(&secrecy, old_json.as_bytes());
+    }
     let is_update = request.operation == Operation::Update;
     // Anybody can claim that field manager, but gains nothing from a write that changes nothing.
     let manager = request.options.and_then(|options| options.field_manager);
@@ -128,7 +131,7 @@ pub(super) async fn answer(
     let User { username, uid, groups, extra } = request.user_info;
     let admission = Arc::new(Admission {
         changes: admission::changes(old.as_ref(), &object, fields, &secrecy),
-        scrubber,
+        secrets,
         review: ReviewData {
             operation: request.operation,
             name: request.name,
@@ -148,7 +151,7 @@ pub(super) async fn answer(
     let decided = if passes {
         Ok(())
     } else if let Err(panic) = is_new {
-        Err(Objection::Failed(admission.scrubber.scrub(&panic)))
+        Err(Objection::Failed(admission.secrets.scrub(&panic)))
     } else {
         decide(env, registry, hook, &admission, json).instrument(span.clone()).await
     };
@@ -195,7 +198,7 @@ pub(super) async fn answer(
             deny(500, &format!("the webhook failed: {why}"));
         }
     }
-    let shown = |warning: &String| truncated(&admission.scrubber.scrub(warning), 256);
+    let shown = |warning: &String| truncated(&admission.secrets.scrub(warning), 256);
     response["warnings"] = admission.review.warnings.lock().iter().map(shown).collect();
     Ok(review_with(response))
 }
@@ -256,7 +259,7 @@ async fn decide(
     let decoded = matcher.decoded(handler).map_err(Objection::Undecodable)?;
     if !matcher
         .accepts(handler)
-        .map_err(|panic| Objection::Failed(admission.scrubber.scrub(&panic)))?
+        .map_err(|panic| Objection::Failed(admission.secrets.scrub(&panic)))?
     {
         return Ok(());
     }
@@ -264,12 +267,7 @@ async fn decide(
     let mut call = hook.function.call_in(env, Some(decoded));
     call.admission = Some(admission.clone());
     call.run.time_limit = Some(hook.timeout());
-    let context = Context::from(call);
-    let result = invoke(&registration.call, &context).await;
-    for warning in &mut *admission.review.warnings.lock() {
-        *warning = context.secrets().scrub(warning);
-    }
-    match result {
+    match invoke(&registration.call, &call.into()).await {
         Ok(_) => Ok(()),
         Err(Fault { kind: FaultKind::Permanent, message, .. }) => Err(Objection::Denied(message)),
         Err(Fault { message, .. }) => Err(Objection::Failed(message)),

@@ -12,7 +12,6 @@ use operator_core::{
         Cause, FaultKind, GAVE_UP, Handler, HandlerIndex, Kind, Notice, Outcome, Run, Severity,
         State, Write,
     },
-    redact::Scrubber,
     resource::Version,
 };
 use serde_json::{Value, json};
@@ -41,8 +40,6 @@ pub(crate) struct Prediction {
     pub(crate) unpredicted: Vec<String>,
     /// The status depends on something in `unpredicted`.
     pub(crate) is_status_unknown: bool,
-    /// Knows the secret values that the handlers came by.
-    pub(crate) scrubber: Scrubber,
 }
 
 /// `None` if the object gets no pass, since something that its handlers read is not served.
@@ -59,9 +56,9 @@ pub(crate) async fn predict(
         problems: Vec::new(),
         unpredicted: Vec::new(),
         is_status_unknown: false,
-        scrubber: pass.resource.rules.secrecy.values_of(&pass.object),
     }));
     DryRun::note_secrets(&pass.resource.rules.secrecy, &pass.object.json());
+    pass.note_secrets_of_children();
     match pass.run().await {
         End::Rest(_) | End::Forget => {}
         End::Wait(_) => pass.cannot_predict("what follows a write or a read that failed".into()),
@@ -91,6 +88,20 @@ impl Pass<'_> {
         if let Some(prediction) = &mut self.prediction {
             prediction.unpredicted.push(what);
             prediction.is_status_unknown = true;
+        }
+    }
+
+    /// An earlier release may have put a value of the object's own Secret into another child, whose
+    /// diff shows the old value even if no handler reads that Secret now.
+    fn note_secrets_of_children(&self) {
+        for kind in &self.cluster.resources {
+            if !kind.is_child_kind() || kind.rules.secrecy.is_empty() {
+                continue;
+            }
+            let entries = kind.store.children_of(self.object.uid());
+            for child in entries.iter().filter_map(|entry| entry.present()) {
+                DryRun::note_secrets(&kind.rules.secrecy, &child.json.text());
+            }
         }
     }
 

@@ -11,8 +11,7 @@ use std::{pin::pin, sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream};
 use operator_core::{
-    object::Object, plan::Cause, redact::Scrubber, resource::ResourceId, selector::Selector,
-    time::rounded,
+    object::Object, plan::Cause, resource::ResourceId, selector::Selector, time::rounded,
 };
 use serde_json::{Value, json};
 
@@ -172,7 +171,7 @@ async fn make(
         }
     }
     tokio::time::sleep(LATE_WRITES).await;
-    Differ::new(cluster, Scrubber::default()).note(dry_run.untraced().await, &whole, &mut findings);
+    Differ::new(cluster).note(dry_run.untraced().await, &whole, &mut findings);
     Ok(Plan {
         text: text::render(&findings, options.is_coloured),
         has_findings: !findings.changes.is_empty() || !findings.problems.is_empty(),
@@ -242,26 +241,10 @@ fn note(
     trace: Trace,
     findings: &mut Findings,
 ) {
-    let Prediction {
-        live,
-        last,
-        mut runs,
-        problems,
-        mut unpredicted,
-        is_status_unknown,
-        mut scrubber,
-    } = prediction;
-    // A handler may have put a value of its own Secret into another child.
-    for kind in cluster
-        .resources
-        .iter()
-        .filter(|kind| kind.is_child_kind() && !kind.rules.secrecy.is_empty())
-    {
-        for child in kind.store.children_of(live.uid()).iter().filter_map(|entry| entry.present()) {
-            scrubber.extend(kind.rules.secrecy.values_of(&Object::shared(&child.json.text())));
-        }
-    }
-    let (about, mut differ) = (about(&live), Differ::new(cluster, scrubber));
+    let Prediction { live, last, mut runs, problems, mut unpredicted, is_status_unknown } =
+        prediction;
+    let about = about(&live);
+    let mut differ = Differ::new(cluster);
     differ.note(trace, &about, findings);
     runs.sort_by(|one, other| one.0.cmp(&other.0));
     runs.dedup();

@@ -37,8 +37,8 @@ fn label_of(target: &Target) -> String {
 }
 
 impl<'a> Differ<'a> {
-    pub(super) fn new(cluster: &'a Cluster, scrubber: Scrubber) -> Self {
-        Self { cluster, scrubber, hides_values: false }
+    pub(super) fn new(cluster: &'a Cluster) -> Self {
+        Self { cluster, scrubber: Scrubber::default(), hides_values: false }
     }
 
     /// Which values a diff leaves out.
