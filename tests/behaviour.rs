@@ -7,6 +7,7 @@ mod caches;
 mod changes;
 mod child_drift;
 mod child_policies;
+mod child_safety;
 mod child_tampering;
 mod child_upgrade;
 mod children;

@@ -303,7 +303,7 @@ mod daemon {
 
     #[on::daemon]
     async fn publish(widget: &Widget, maps: Children<ConfigMap>, stop: Stop) -> Result<()> {
-        maps.ensure(format!("{}/c", widget.spec.mode), || Ok(ConfigMap::default())).await?;
+        maps.ensure_in(&widget.spec.mode, "c", || Ok(ConfigMap::default())).await?;
         stop.wait().await;
         Ok(())
     }

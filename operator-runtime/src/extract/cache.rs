@@ -108,6 +108,8 @@ impl<K: Resource> From<K> for ObjectName {
 /// ```
 pub struct Cache<K> {
     source: Source,
+    /// That of the handler's object, in which `get` looks.
+    namespace: Option<Arc<str>>,
     kind: PhantomData<fn() -> K>,
 }
 
@@ -119,9 +121,16 @@ enum Source {
 }
 
 impl<K: Decodable> Cache<K> {
-    /// The cluster-scoped object of this name.
+    /// The object of this name: in the namespace of the handler's own, if its kind is namespaced.
     pub fn get(&self, name: &str) -> Option<K> {
-        self.find(None, name)
+        let is_namespaced = match &self.source {
+            Source::Cluster(cluster, index, _) => {
+                cluster.resources[*index].served().is_some_and(|served| served.namespaced)
+            }
+            Source::Fixed(_) => false,
+        };
+        let namespace = if is_namespaced { self.namespace.as_deref() } else { None };
+        self.find(namespace, name)
     }
 
     /// The object of this name in a namespace.
@@ -159,9 +168,9 @@ impl<K: Decodable> Cache<K> {
                 )
             }
             Source::Fixed(objects) => {
-                let (_, json) = objects
-                    .iter()
-                    .find(|(own, _)| own.namespace() == namespace && own.name == name)?;
+                let (_, json) = objects.iter().find(|(own, _)| {
+                    own.name == name && (namespace.is_none() || own.namespace() == namespace)
+                })?;
                 decode(json).ok()
             }
         }
@@ -213,24 +222,24 @@ fn read<K: Decodable>(
 
 impl<K> Clone for Cache<K> {
     fn clone(&self) -> Self {
-        Self { source: self.source.clone(), kind: PhantomData }
+        Self { source: self.source.clone(), namespace: self.namespace.clone(), kind: PhantomData }
     }
 }
 
 impl<K> Default for Cache<K> {
     fn default() -> Self {
-        Self { source: Source::Fixed(Arc::default()), kind: PhantomData }
+        Self { source: Source::Fixed(Arc::default()), namespace: None, kind: PhantomData }
     }
 }
 
-/// For a unit test.
+/// For a unit test. `get` finds these in any namespace.
 impl<K: Resource + Serialize> FromIterator<K> for Cache<K> {
     fn from_iter<I: IntoIterator<Item = K>>(objects: I) -> Self {
         let encode =
             |object: K| (ObjectName::of(&object), serde_json::to_vec(&object).unwrap_or_default());
         let mut objects: Vec<_> = objects.into_iter().map(encode).collect();
         objects.sort();
-        Self { source: Source::Fixed(objects.into()), kind: PhantomData }
+        Self { source: Source::Fixed(objects.into()), namespace: None, kind: PhantomData }
     }
 }
 
@@ -247,6 +256,11 @@ impl<K: Resource<DynamicType = ()> + Decodable> Extract for Cache<K> {
         let index = cached.ok_or_else(|| undeclared("Cache"))?.index;
         let has_secrets = !cluster.resources[index].rules.secrecy.is_empty();
         let secrets = if has_secrets { Some(context.secrets().clone()) } else { None };
-        Ok(Self { source: Source::Cluster(cluster.clone(), index, secrets), kind: PhantomData })
+        let namespace = context.subject().and_then(Object::namespace).map(Arc::from);
+        Ok(Self {
+            source: Source::Cluster(cluster.clone(), index, secrets),
+            namespace,
+            kind: PhantomData,
+        })
     }
 }

@@ -56,6 +56,9 @@ pub(crate) struct Call {
     pub(crate) readable: Arc<Readable>,
     /// Made at its first use, since most calls meet no secret and have no text to scrub.
     pub(crate) secrets: OnceLock<Arc<Secrets>>,
+    /// Bad input to a method that returns no `Result`, such as a name with a `/` for
+    /// `Children::get`. The attempt fails with this message, whatever the handler returns.
+    pub(crate) misuse: OnceLock<String>,
 }
 
 impl Call {

@@ -74,6 +74,10 @@ async fn call(function: &Callable, context: &Context) -> Result<Returned, Fault>
             .await
             .unwrap_or_else(|_| Err(format!("timed out after {}", rounded(limit)))),
     };
+    let ended = match context.0.misuse.get() {
+        Some(misuse) => Ok(Err(Permanent::new(misuse).into())),
+        None => ended,
+    };
     let ((kind, reason), message) = match ended {
         Ok(Ok(returned)) => return Ok(returned),
         Ok(Err(error)) => {

@@ -129,6 +129,7 @@ impl Function {
             admission: None,
             readable: self.readable.clone(),
             secrets: Default::default(),
+            misuse: Default::default(),
         }
     }
 

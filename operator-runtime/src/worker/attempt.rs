@@ -254,6 +254,7 @@ pub(super) async fn attempt(
             {
                 let timeout = resource.rules.handlers[run.handler].retry.timeout;
                 let mut call = (*context.0).clone();
+                call.misuse.take();
                 call.run.last_error = Some(fault.message.clone());
                 call.run.time_limit = Some(timeout.unwrap_or(ON_FAILURE_TIMEOUT));
                 if let Err(failed) = invoke(hook, &call.into()).instrument(span).await {

@@ -268,7 +268,16 @@ impl ChildClient {
                 "this replica no longer handles the parent",
             ));
         }
+        if let Some(misuse) = self.context.0.misuse.get() {
+            return Err(Failure::new(Cause::Invalid, misuse));
+        }
         self.cluster.api.write(verb, path, body).await
+    }
+
+    /// Fails the attempt, and stops its writes of children: the handler has been told that a child
+    /// does not exist, and could otherwise make a second one.
+    pub(super) fn note_misuse(&self, misuse: &Permanent) {
+        self.context.0.misuse.get_or_init(|| misuse.to_string());
     }
 
     /// Writes, and puts the reply in the store, so that `list` need not wait for the watch.

@@ -83,6 +83,17 @@ impl Policy {
     }
 }
 
+/// A name often comes from a spec, whose author must not be able to choose the namespace with it.
+fn bare_name(name: &str, method: &str) -> Result<ObjectName, Permanent> {
+    if name.contains('/') {
+        return Err(Permanent::new(format!(
+            "`{method}` was given the name {name:?}, and a name may not contain `/`; for a child \
+             in another namespace, use `{method}_in`"
+        )));
+    }
+    Ok(ObjectName::new(name))
+}
+
 fn decode<K: Decodable>(child: &Object) -> Result<K> {
     from_json(&child.json())
 }
@@ -103,10 +114,26 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
         children.iter().filter_map(|child| self.hand_out(&child.json()).ok()).collect()
     }
 
-    /// The one of [`list`](Self::list) with this name, from memory. Write `namespace/name` for a
-    /// child that is not in the parent's namespace.
+    /// The one of [`list`](Self::list) with this name in the parent's namespace, from memory. A `/`
+    /// in the name fails the attempt.
     pub fn get(&self, name: impl AsRef<str>) -> Option<K> {
-        let name = ObjectName::parse(name.as_ref());
+        match bare_name(name.as_ref(), "get") {
+            Ok(name) => self.find(name),
+            Err(misuse) => {
+                if let Backend::Cluster(client) = &self.backend {
+                    client.note_misuse(&misuse);
+                }
+                None
+            }
+        }
+    }
+
+    /// Like [`get`](Self::get), for a child in this namespace.
+    pub fn get_in(&self, namespace: impl AsRef<str>, name: impl AsRef<str>) -> Option<K> {
+        self.find(ObjectName::new(name.as_ref()).within(namespace.as_ref()))
+    }
+
+    fn find(&self, name: ObjectName) -> Option<K> {
         let child = match &self.backend {
             Backend::Cluster(client) => client.get(&client.locate(name).ok()?)?.object,
             Backend::Memory(memory) => {
@@ -199,8 +226,7 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
     }
 
     /// Returns the child of this name, and calls `make` only if the server says that there is none.
-    /// It fills in the name and never overwrites the child, and `sync` never prunes it. Write
-    /// `namespace/name` for a child that is not in the parent's namespace.
+    /// It fills in the name and never overwrites the child, and `sync` never prunes it.
     ///
     /// ```
     /// # use operator_runtime::prelude::*;
@@ -215,14 +241,33 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
     /// ```
     ///
     /// # Errors
-    /// As [`apply`](Self::apply), and that of `make`.
+    /// As [`apply`](Self::apply), that of `make`, and if the name has a `/`.
     pub async fn ensure(
         &self,
         name: impl AsRef<str>,
         make: impl FnOnce() -> Result<K>,
     ) -> Result<K> {
-        let (name, make) =
-            (ObjectName::parse(name.as_ref()), || Ok(serde_json::to_value(make()?)?));
+        self.ensure_named(bare_name(name.as_ref(), "ensure")?, make).await
+    }
+
+    /// Like [`ensure`](Self::ensure), for a child in this namespace.
+    ///
+    /// Do not use it with an unchecked namespace from a spec: whoever writes the spec could then
+    /// have an object made wherever the operator can make one.
+    ///
+    /// # Errors
+    /// As [`ensure`](Self::ensure), and if the operator does not watch that namespace.
+    pub async fn ensure_in(
+        &self,
+        namespace: impl AsRef<str>,
+        name: impl AsRef<str>,
+        make: impl FnOnce() -> Result<K>,
+    ) -> Result<K> {
+        self.ensure_named(ObjectName::new(name.as_ref()).within(namespace.as_ref()), make).await
+    }
+
+    async fn ensure_named(&self, name: ObjectName, make: impl FnOnce() -> Result<K>) -> Result<K> {
+        let make = || Ok(serde_json::to_value(make()?)?);
         ensure!(!name.name().is_empty(), Permanent::new("`ensure` needs a name"));
         let child = match &self.backend {
             Backend::Cluster(client) => Box::pin(client.ensure(name, make, &self.policy)).await?,

@@ -1,0 +1,64 @@
+//! Nothing is destroyed, and nothing leaves the parent's namespace, unless the handler asks for it.
+
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use operator_tests::*;
+use serde_json::from_value;
+
+const MAPS: &str = "/api/v1/namespaces/NS/configmaps";
+const SECRETS: &str = "/api/v1/namespaces/NS/secrets";
+
+mod bare_names {
+    use super::*;
+
+    #[on::reconcile(labels = "ensure")]
+    async fn ensure_it(widget: &Widget, secrets: Children<Secret>, journal: Journal) -> Result<()> {
+        let ensured = secrets.ensure(&widget.spec.mode, || Ok(Secret::default())).await;
+        journal.note("ran");
+        ensured.map(drop)
+    }
+
+    #[on::reconcile(labels = "get")]
+    async fn get_it(widget: &Widget, secrets: Children<Secret>, journal: Journal) -> Result<()> {
+        if secrets.get(&widget.spec.mode).is_none() {
+            let _ = secrets.apply(from_value(json!({"metadata": {"name": "instead"}}))?).await;
+        }
+        journal.note("ran");
+        Ok(())
+    }
+
+    #[tokio::test]
+    async fn with_a_slash_are_an_error_and_make_nothing() {
+        for method in ["ensure", "get"] {
+            let (away, scene) = (scene!(), scene!());
+            let _running = scene.run(scene.operator().namespace(&away.namespace)).await;
+            let spec = json!({"mode": format!("{}/w", away.namespace)});
+            scene.create("w", json!({"metadata": {"labels": {method: ""}}, "spec": spec})).await;
+            scene.journal.until("ran").await;
+            assert_eq!(away.at(SECRETS).list().await.unwrap().len(), 0);
+            assert_eq!(scene.at(SECRETS).list().await.unwrap().len(), 0);
+            let event = scene.until_event("HandlerGaveUp").await;
+            assert_says!(event["message"], format!("`{method}_in`"));
+        }
+    }
+}
+
+mod cache {
+    use super::*;
+
+    #[on::create]
+    async fn look_up(_widget: &Widget, maps: Cache<ConfigMap>, journal: Journal) {
+        journal.note(format!("found {:?}", maps.get("c").and_then(|map| map.namespace())));
+    }
+
+    #[tokio::test]
+    async fn looks_a_bare_name_up_in_the_objects_namespace() {
+        let (away, scene) = (scene!(), scene!());
+        for place in [&away, &scene] {
+            place.at(MAPS).create(json!({"metadata": {"name": "c"}})).await.unwrap();
+        }
+        let _running = scene.run(scene.operator().namespace(&away.namespace)).await;
+        scene.create("w", json!({})).await;
+        scene.journal.until("found").await;
+        assert_eq!(scene.journal.lines(), [format!("found Some({:?})", scene.namespace)]);
+    }
+}
