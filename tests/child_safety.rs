@@ -1,6 +1,9 @@
 //! Nothing is destroyed, and nothing leaves the parent's namespace, unless the handler asks for it.
 
-use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use k8s_openapi::api::{
+    batch::v1::Job,
+    core::v1::{ConfigMap, Secret},
+};
 use operator_tests::*;
 use serde_json::from_value;
 
@@ -60,5 +63,41 @@ mod cache {
         scene.create("w", json!({})).await;
         scene.journal.until("found").await;
         assert_eq!(scene.journal.lines(), [format!("found Some({:?})", scene.namespace)]);
+    }
+}
+
+mod mirrored_job {
+    use super::*;
+
+    #[on::reconcile]
+    async fn migrate(_widget: &Widget, jobs: Children<Job>, journal: Journal) -> Result<()> {
+        let container = json!({"name": "main", "image": "migrate:1"});
+        let pod = json!({"restartPolicy": "Never", "containers": [container]});
+        let job = json!({"metadata": {"name": "c"}, "spec": {"template": {"spec": pod}}});
+        jobs.recreating().apply(from_value(job)?).await?;
+        journal.note("applied");
+        Ok(())
+    }
+
+    #[tokio::test]
+    async fn is_not_replaced_after_a_restart() {
+        let scene = scene!();
+        let _mirror = Webhook::mutating(&scene, &["CREATE"], |object| {
+            if object["kind"] == "Job" {
+                object["spec"]["template"]["spec"]["containers"][0]["image"] = json!("mirror/m:1");
+            }
+        })
+        .await;
+        let jobs = scene.at("/apis/batch/v1/namespaces/NS/jobs");
+        let running = scene.start().await;
+        scene.create("w", json!({})).await;
+        scene.journal.until("applied").await;
+        running.stop().await;
+        let before = jobs.get("c").await.unwrap().unwrap();
+        assert_eq!(before["spec"]["template"]["spec"]["containers"][0]["image"], "mirror/m:1");
+
+        let _running = scene.start().await;
+        scene.journal.until_count("applied", 2).await;
+        assert_eq!((jobs.get("c").await.unwrap(), scene.complaints()), (Some(before), vec![]));
     }
 }

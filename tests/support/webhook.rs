@@ -12,18 +12,56 @@ use tokio::{net::TcpListener, task::JoinSet};
 
 use crate::Scene;
 
-const CONFIGURATIONS: &str =
-    "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
+const CONFIGURATIONS: &str = "/apis/admissionregistration.k8s.io/v1";
+const VALIDATING: &str = "validatingwebhookconfigurations";
+const MUTATING: &str = "mutatingwebhookconfigurations";
 
-/// A validating webhook for a scene's namespace. It denies what has the label `deny`, with that
+/// Gives the `response` of an AdmissionReview for an object, without its `uid`.
+type Answer = Arc<dyn Fn(&Value) -> Value + Send + Sync>;
+
+/// An admission webhook for a scene's namespace. It denies what has the label `deny`, with that
 /// code.
 pub struct Webhook {
+    collection: String,
     reachable: Arc<Mutex<bool>>,
     _server: JoinSet<()>,
 }
 
 impl Webhook {
+    /// A validating webhook for Widgets, ConfigMaps and Secrets.
     pub async fn start(scene: &Scene<'_>) -> Self {
+        let resources = ["widgets", "configmaps", "secrets"];
+        let allow = Arc::new(|_: &Value| json!({"allowed": true}));
+        Self::serve(scene, VALIDATING, &["CREATE", "UPDATE"], &resources, allow).await
+    }
+
+    /// A mutating webhook for every resource. `operations` must have `CREATE`.
+    pub async fn mutating(
+        scene: &Scene<'_>,
+        operations: &[&str],
+        mutate: impl Fn(&mut Value) + Send + Sync + 'static,
+    ) -> Self {
+        let answer = move |object: &Value| {
+            let mut mutated = object.clone();
+            mutate(&mut mutated);
+            let changed = mutated.as_object().unwrap().iter();
+            let patch: Vec<_> = changed
+                .filter(|(key, value)| object[key] != **value)
+                .map(|(key, value)| json!({"op": "add", "path": format!("/{key}"), "value": value}))
+                .collect();
+            let patch = BASE64_STANDARD.encode(json!(patch).to_string());
+            json!({"allowed": true, "patchType": "JSONPatch", "patch": patch})
+        };
+        Self::serve(scene, MUTATING, operations, &["*"], Arc::new(answer)).await
+    }
+
+    async fn serve(
+        scene: &Scene<'_>,
+        plural: &str,
+        operations: &[&str],
+        resources: &[&str],
+        answer: Answer,
+    ) -> Self {
         let identity = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
         let key =
             rustls::pki_types::PrivateKeyDer::Pkcs8(identity.signing_key.serialize_der().into());
@@ -39,7 +77,7 @@ impl Webhook {
         let hook = json!({
             "name": "gate.example.com",
             "clientConfig": {"url": format!("https://{}", listener.local_addr().unwrap()), "caBundle": BASE64_STANDARD.encode(identity.cert.pem())},
-            "rules": [{"apiGroups": ["*"], "apiVersions": ["*"], "resources": ["widgets", "configmaps", "secrets"], "operations": ["CREATE", "UPDATE"]}],
+            "rules": [{"apiGroups": ["*"], "apiVersions": ["*"], "resources": resources, "operations": operations}],
             "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": scene.namespace}},
             "sideEffects": "None",
             "admissionReviewVersions": ["v1"],
@@ -49,6 +87,8 @@ impl Webhook {
         server.spawn(async move {
             while let Ok((stream, _)) = listener.accept().await {
                 let (tls, is_up) = (tls.clone(), *is_up.lock());
+                let answer = answer.clone();
+                let review = move |request| review(request, answer.clone());
                 tokio::spawn(async move {
                     let stream = TokioIo::new(tls.accept(stream).await.ok().filter(|_| is_up)?);
                     http1::Builder::new()
@@ -59,8 +99,9 @@ impl Webhook {
                 });
             }
         });
+        let collection = format!("{CONFIGURATIONS}/{plural}");
         scene
-            .at(CONFIGURATIONS)
+            .at(&collection)
             .create(json!({"metadata": {"name": scene.namespace}, "webhooks": [hook]}))
             .await
             .unwrap();
@@ -74,7 +115,7 @@ impl Webhook {
         })
         .await
         .unwrap();
-        Self { reachable, _server: server }
+        Self { collection, reachable, _server: server }
     }
 
     pub fn set_reachable(&self, reachable: bool) {
@@ -82,12 +123,13 @@ impl Webhook {
     }
 
     pub async fn remove(&self, scene: &Scene<'_>) {
-        scene.at(CONFIGURATIONS).delete(&scene.namespace).await.unwrap();
+        scene.at(&self.collection).delete(&scene.namespace).await.unwrap();
     }
 }
 
 async fn review(
     request: http::Request<Incoming>,
+    answer: Answer,
 ) -> Result<http::Response<Full<Bytes>>, Infallible> {
     let review: Value =
         serde_json::from_slice(&request.into_body().collect().await.unwrap().to_bytes()).unwrap();
@@ -96,8 +138,11 @@ async fn review(
         object["metadata"]["labels"]["deny"].as_str().map(|code| code.parse::<u16>().unwrap());
     // Like a careless real one, it quotes what it denies.
     let status = json!({"code": code, "message": format!("no thanks{}", object["data"]["key"].as_str().map(|value| format!(": {value}")).unwrap_or_default())});
-    let response =
-        json!({"uid": review["request"]["uid"], "allowed": code.is_none(), "status": status});
+    let mut response = match code {
+        Some(_) => json!({"allowed": false, "status": status}),
+        None => answer(object),
+    };
+    response["uid"] = review["request"]["uid"].clone();
     let body = json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response});
     Ok(http::Response::builder()
         .header("content-type", "application/json")

@@ -319,6 +319,7 @@ impl ChildClient {
         let mut body = self.body(wanted, Some(&child.object), may_own);
         let drift = children::drift(&body, &child.object, &self.other_managers(&child))
             .filter(|_| is_same_wish);
+        let is_untouched = drift.as_ref().is_none_or(|drift| drift.manager.is_none());
         self.back_off_if_contested(&child.object, drift.as_ref())?;
         let child = self.make_way(wanted, child, is_same_wish).await?;
 
@@ -348,7 +349,10 @@ impl ChildClient {
             };
         }
         let applied = match applied {
-            Err(failure) if failure.is_immutable() && policy.recreate => {
+            // The handler wants what it wanted before, and nobody can have changed an immutable
+            // field since. So admission made the difference, as by mirroring a Job's image.
+            Err(failure) if failure.is_immutable() && is_same_wish && is_untouched => child.clone(),
+            Err(failure) if failure.is_immutable() && policy.recreate && !is_same_wish => {
                 return self.replace(wanted, &child, failure).await;
             }
             applied => applied?.object,
