@@ -9,6 +9,7 @@ use serde_json::from_value;
 
 const MAPS: &str = "/api/v1/namespaces/NS/configmaps";
 const SECRETS: &str = "/api/v1/namespaces/NS/secrets";
+const MARK: &str = "test.example.com/parent";
 
 mod bare_names {
     use super::*;
@@ -99,5 +100,49 @@ mod mirrored_job {
         let _running = scene.start().await;
         scene.journal.until_count("applied", 2).await;
         assert_eq!((jobs.get("c").await.unwrap(), scene.complaints()), (Some(before), vec![]));
+    }
+}
+
+mod copied_marks {
+    use super::*;
+
+    #[on::reconcile]
+    async fn keep(
+        widget: &Widget,
+        maps: Children<ConfigMap>,
+        secrets: Children<Secret>,
+        journal: Journal,
+    ) -> Result<()> {
+        maps.sync([from_value(json!({"metadata": {"name": "c"}}))?]).await?;
+        let listed = secrets.list().len();
+        secrets.sync([]).await?;
+        journal.note(format!("size {} listed {listed}", widget.spec.size));
+        Ok(())
+    }
+
+    #[tokio::test]
+    async fn on_another_kind_of_the_same_name_make_no_child() {
+        for names_its_kind in [true, false] {
+            let scene = scene!();
+            let running = scene.start().await;
+            scene.create("w", json!({})).await;
+            scene.journal.until("size 0").await;
+            running.stop().await;
+            let child = scene.at(MAPS).get("c").await.unwrap().unwrap()["metadata"].take();
+            let mut mark: Value =
+                serde_json::from_str(child["annotations"][MARK].as_str().unwrap()).unwrap();
+            if !names_its_kind {
+                mark.as_object_mut().unwrap().remove("kind");
+            }
+            let annotations = json!({MARK: mark.to_string()});
+            let copy = json!({"name": "c", "labels": child["labels"], "annotations": annotations});
+            let copy = scene.at(SECRETS).create(json!({"metadata": copy})).await.unwrap();
+
+            scene.set_spec("w", json!({"size": 1})).await;
+            let _running = scene.start().await;
+            scene.journal.until("size 1").await;
+            assert_eq!(scene.at(SECRETS).get("c").await.unwrap(), Some(copy));
+            assert_eq!(scene.journal.starting_with("size 1")[0], "size 1 listed 0");
+        }
     }
 }

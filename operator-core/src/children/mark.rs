@@ -19,6 +19,10 @@ pub struct Mark {
     /// The child's own `namespace/name`, so that a copy of it is not taken for ours. A generated
     /// name is not known in advance, so then this ends with the prefix and a `*`.
     pub child: String,
+    /// The child's own kind, like `Secret` or `Deployment.apps`, so that an object of another kind
+    /// with the same name and copied annotations is not taken for ours. Older marks lack it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kind: Option<String>,
     /// The digest of what the handler asked for.
     pub applied: Digest,
     /// Other handlers that apply the same content.
@@ -55,6 +59,9 @@ impl Mark {
 
     pub(super) fn names(&self, child: &Object) -> bool {
         let Some((namespace, name)) = self.child.split_once('/') else { return false };
+        if self.kind.as_ref().is_some_and(|kind| *kind != kind_of(child)) {
+            return false;
+        }
         let is_generated =
             || name.strip_suffix('*').is_some_and(|prefix| child.meta("generateName") == prefix);
         namespace == child.namespace().unwrap_or_default()
@@ -65,6 +72,10 @@ impl Mark {
     /// child on whose content they agree. Otherwise each would rewrite the mark after the other.
     pub fn replacing(mut self, live: &Self, repeats: impl Fn(&str) -> bool) -> Self {
         self.ensured |= live.ensured;
+        // An upgrade does not write to a child only to add the kind.
+        if self.applied == live.applied {
+            self.kind.clone_from(&live.kind);
+        }
         if self.applied == live.applied && repeats(&self.handler) && repeats(&live.handler) {
             let own = std::mem::replace(&mut self.handler, live.handler.clone());
             self.also.clone_from(&live.also);
@@ -92,6 +103,33 @@ impl Mark {
         let heir = others.remove(others.iter().position(|other| is_reconciler(other))?);
         Some(Self { handler: heir, also: others, ..self.clone() })
     }
+}
+
+/// A kind as a [`Mark`] names it.
+pub fn qualified_kind(api_version: &str, kind: &str) -> String {
+    match api_version.split_once('/') {
+        Some((group, _)) => format!("{kind}.{group}"),
+        None => kind.into(),
+    }
+}
+
+fn kind_of(child: &Object) -> String {
+    let api_version = child.part("apiVersion").and_then(Value::as_str);
+    qualified_kind(api_version.unwrap_or_default(), child.kind().unwrap_or_default())
+}
+
+/// Whether a mark that names no kind was put on the object by somebody else. `managers` are the
+/// object's `managedFields` entries.
+pub fn is_copied(mark: &Mark, managers: &[Value], operator: &OperatorName) -> bool {
+    let field = format!("f:{}", operator.mark());
+    let patcher = format!("{}-children", operator.as_str());
+    let writers: Vec<_> = managers
+        .iter()
+        .filter(|entry| entry["fieldsV1"]["f:metadata"]["f:annotations"].get(&field).is_some())
+        .map(|entry| &entry["manager"])
+        .collect();
+    let is_ours = writers.iter().any(|name| **name == operator.as_str() || **name == patcher);
+    mark.kind.is_none() && !writers.is_empty() && !is_ours
 }
 
 /// The owner reference of the object that controls `child`.

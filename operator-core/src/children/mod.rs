@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 pub use self::{
     compare::{Drift, body_fingerprint, drift, has_body_of, has_metadata_of, state_fingerprint},
-    mark::{Mark, ParentLink, controller},
+    mark::{Mark, ParentLink, controller, is_copied, qualified_kind},
     owner::{Claim, Parent, can_own, is_adoptable, is_orphaned, unblock_owner_deletion},
 };
 use crate::patch;

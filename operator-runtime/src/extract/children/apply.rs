@@ -139,9 +139,9 @@ impl ChildClient {
             let marked = async {
                 self.wait_if_deleting(&child.object)?;
                 let child = self.take(child, policy, false).await?;
-                let known = self.mark_on(&child.object).unwrap_or_else(|| {
-                    self.parent(|parent| parent.mark(self.handler(), name.key()))
-                });
+                let known = self
+                    .mark_on(&child.object)
+                    .unwrap_or_else(|| self.new_mark(self.handler(), name.key()));
                 let mark = Mark {
                     ensured: true,
                     restored: false,
@@ -176,11 +176,7 @@ impl ChildClient {
             );
         }
         let applied = self.parents().rules.key.salted(self.scope.object.uid()).of(Some(&value));
-        let mark = Mark {
-            applied,
-            keep: policy.keep,
-            ..self.parent(|parent| parent.mark(self.handler(), name.key()))
-        };
+        let mark = Mark { applied, keep: policy.keep, ..self.new_mark(self.handler(), name.key()) };
         Ok(Wanted { value, name, mark, call: None })
     }
 

@@ -101,6 +101,9 @@ impl ChildClient {
                 self.forget_if_unwatched(entry, &known, stored);
                 return Ok(());
             };
+            if self.has_copied_mark(&live) {
+                return Ok(());
+            }
             let marked = if self.mark_on(&live.object).is_some_and(|known| known.uid == mark.uid) {
                 self.set_mark(live, &mark, None).await
             } else {
@@ -131,7 +134,7 @@ impl ChildClient {
         let own = self.mark_on(child);
         self.parent(|parent| {
             let is_trusted = parent.trusts(child.namespace());
-            let new = |handler| parent.mark(handler, name_of(child).key());
+            let new = |handler| self.new_mark(handler, name_of(child).key());
             match parent.claim(child) {
                 _ if child.is_deleting() => None,
                 Claim::Ours if own.is_some() => own
@@ -175,7 +178,7 @@ impl ChildClient {
             Claim::Ours => return Ok(child),
             Claim::Restored(mark) => (self.restored(mark), false),
             Claim::Unowned if policy.adopts(&child.object) => {
-                (self.parent(|parent| parent.mark("", name_of(&child.object).key())), to_apply)
+                (self.new_mark("", name_of(&child.object).key()), to_apply)
             }
             Claim::Unowned if policy.adopt.is_some() => {
                 bail!(

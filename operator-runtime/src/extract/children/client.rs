@@ -113,6 +113,21 @@ impl ChildClient {
         self.context.note_secrets(&self.kind().rules.secrecy, json);
     }
 
+    /// A mark for the child with this `namespace/name`.
+    pub(super) fn new_mark(&self, handler: &str, child: String) -> Mark {
+        let served = self.kind().served();
+        let kind = served.map(|served| children::qualified_kind(&served.api_version, &served.kind));
+        Mark { kind, ..self.parent(|parent| parent.mark(handler, child)) }
+    }
+
+    /// Whether another controller has copied the mark of one of this parent's children to `child`.
+    pub(super) fn has_copied_mark(&self, child: &Live) -> bool {
+        self.mark_on(&child.object).is_some_and(|mark| {
+            mark.uid == self.scope.object.uid()
+                && children::is_copied(&mark, &child.managers(), &self.cluster.name)
+        })
+    }
+
     pub(super) fn mark_on(&self, child: &Object) -> Option<Mark> {
         Mark::on(child, &self.cluster.name)
     }
@@ -128,6 +143,9 @@ impl ChildClient {
     pub(super) fn list(&self) -> Vec<Object> {
         let entries = self.kind().store.children_of(self.scope.object.uid());
         let stored = entries.iter().filter_map(|entry| undeleted(entry));
+        let stored = stored.filter(|child| {
+            self.stored(&name_of(child)).is_some_and(|live| !self.has_copied_mark(&live))
+        });
         self.parent(|parent| {
             stored.filter(|child| parent.has(child) && !child.is_deleting()).collect()
         })
@@ -140,7 +158,7 @@ impl ChildClient {
                 && self.with_state(child, |_| ()).is_some()
                 && self.parent(|parent| parent.has(child))
         };
-        self.stored(name).filter(|child| is_listed(&child.object))
+        self.stored(name).filter(|child| is_listed(&child.object) && !self.has_copied_mark(child))
     }
 
     /// Fills in the parent's namespace, or takes the namespace out for a cluster-scoped kind.
