@@ -324,7 +324,7 @@ mod daemon {
     }
 }
 
-mod older_rbac {
+mod without_the_finalizers_rule {
     use super::*;
 
     #[on::reconcile]
@@ -333,7 +333,7 @@ mod older_rbac {
     }
 
     #[tokio::test]
-    async fn goes_without_block_owner_deletion_and_warns_once() {
+    async fn makes_no_child_and_names_the_rule() {
         let plane = ControlPlane::builder()
             .flag("--enable-admission-plugins=OwnerReferencesPermissionEnforcement");
         let plane = plane.start().await.unwrap();
@@ -354,19 +354,12 @@ mod older_rbac {
         };
         until("admission to find the CRD", is_known).await.unwrap();
         let _running = scene.start().await;
-        for name in ["one", "two"] {
-            scene.create(name, json!({})).await;
-            let owner =
-                scene.at(MAPS).until(name, |_| true).await.unwrap()["metadata"]["ownerReferences"]
-                    [0]
-                .take();
-            assert!(owner["name"] == name && owner["blockOwnerDeletion"] != true);
-        }
-        assert_eq!(scene.complaints().len(), 1);
+        scene.create("w", json!({})).await;
         assert_says!(
-            scene.complaints()[0],
+            scene.until_event("HandlerFailed").await["message"],
             "blockOwnerDeletion",
             "widgets.test.example.com/finalizers"
         );
+        assert_eq!(scene.at(MAPS).get("w").await.unwrap(), None);
     }
 }

@@ -23,8 +23,6 @@ pub struct Parent<'a> {
     pub record: &'a ChildRecord,
     /// The operator that handles it.
     pub operator: &'a OperatorName,
-    /// Whether owner references get `blockOwnerDeletion`.
-    pub blocks_deletion: bool,
 }
 
 /// What an object is to a parent.
@@ -160,8 +158,7 @@ impl Parent<'_> {
     pub fn remark(&self, child: &Object, mark: Option<&Mark>, owned: bool) -> Option<Value> {
         let mut metadata = self.marks(mark);
         let ours = controller(child).filter(|owner| owner["uid"] == self.object.uid());
-        let is_owned_enough =
-            ours.is_some_and(|owner| !self.blocks_deletion || owner["blockOwnerDeletion"] == true);
+        let is_owned_enough = ours.is_some_and(|owner| owner["blockOwnerDeletion"] == true);
         if (owned && !is_owned_enough) || (!owned && ours.is_some()) {
             metadata["ownerReferences"] = self.owners(child.meta("ownerReferences"), owned);
         }
@@ -179,13 +176,10 @@ impl Parent<'_> {
     /// `known` with or without the reference to this parent.
     fn owners(&self, known: &Value, owned: bool) -> Value {
         let parent = self.object;
-        let mut ours = json!({
+        let ours = json!({
             "apiVersion": parent.part("apiVersion"), "kind": parent.kind(), "name": parent.name(), "uid": parent.uid(),
-            "controller": true,
+            "controller": true, "blockOwnerDeletion": true,
         });
-        if self.blocks_deletion {
-            ours["blockOwnerDeletion"] = true.into();
-        }
         let others =
             known.as_array().into_iter().flatten().filter(|other| other["uid"] != parent.uid());
         others.cloned().chain(owned.then_some(ours)).collect()
@@ -214,7 +208,6 @@ mod tests {
             key: "home/p",
             record: &record,
             operator: &operator,
-            blocks_deletion: true,
         };
         let mut child = json!({"metadata": {"name": "c", "namespace": namespace}});
         parent.set_owner(

@@ -101,8 +101,6 @@ pub(crate) struct Resource {
     pub(crate) lists: Lists,
     /// Discovery has stopped naming it, or never has, and it has not been listed since.
     is_missing: AtomicBool,
-    /// The server has refused `blockOwnerDeletion` on references to its objects.
-    pub(crate) cannot_block_deletion: AtomicBool,
 }
 
 impl Deref for Resource {
@@ -296,7 +294,6 @@ impl Resource {
             served: RwLock::default(),
             lists: Lists::default(),
             is_missing: AtomicBool::new(false),
-            cannot_block_deletion: AtomicBool::new(false),
         }
     }
 

@@ -1,7 +1,7 @@
 //! Reads and writes one parent's children of one kind, and keeps the store in step with the
 //! replies.
 
-use std::sync::{Arc, atomic::Ordering};
+use std::sync::Arc;
 
 use anyhow::{Context as _, Result, anyhow, bail};
 use bytes::Bytes;
@@ -103,7 +103,6 @@ impl ChildClient {
             key: &self.scope.entry.key,
             record: &record,
             operator: &self.cluster.name,
-            blocks_deletion: !self.parents().cannot_block_deletion.load(Ordering::Relaxed),
         })
     }
 
@@ -262,17 +261,21 @@ impl ChildClient {
         let Some(lacks_permission) = sent.as_ref().err().and_then(Failure::refuses_blocking) else {
             return sent;
         };
+        if lacks_permission {
+            let parents = &self.parents().id;
+            return Err(Failure::new(
+                Cause::Rbac,
+                format!(
+                    "the owner reference has blockOwnerDeletion, for which this cluster asks \
+                     `update` on {parents}/finalizers"
+                ),
+            ));
+        }
+        // For half a minute after a CRD is installed, admission does not know the parent's kind,
+        // and refuses `blockOwnerDeletion` from anybody.
         let mut body = body.clone();
         if !children::unblock_owner_deletion(&mut body) {
             return sent;
-        }
-        let parents = self.parents();
-        if lacks_permission && !parents.cannot_block_deletion.swap(true, Ordering::Relaxed) {
-            tracing::warn!(
-                "children go without blockOwnerDeletion, so `--cascade=foreground` does not wait \
-                 for them; grant `update` on {}/finalizers, as `rbac` does. This is said once",
-                parents.id
-            );
         }
         self.send_once(verb, path, &body).await
     }

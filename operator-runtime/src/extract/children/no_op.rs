@@ -3,7 +3,7 @@
 //!
 //! Most passes are for a child's new status, and apply what they applied before.
 
-use std::sync::{Arc, atomic::Ordering};
+use std::sync::Arc;
 
 use operator_core::{backoff::fingerprint, children::state_fingerprint, object::Object};
 
@@ -13,8 +13,7 @@ use crate::{extract::ObjectName, store::NoOpApply};
 impl ChildClient {
     /// A hash of all that decides what `apply` would send for the child with this JSON.
     pub(super) fn call_fingerprint(&self, wanted: &[u8], policy: &Policy) -> u64 {
-        let cannot_block = self.parents().cannot_block_deletion.load(Ordering::Relaxed);
-        fingerprint((wanted, self.scope.object.uid(), self.handler(), policy.keep, cannot_block))
+        fingerprint((wanted, self.scope.object.uid(), self.handler(), policy.keep))
     }
 
     /// The child's JSON, if this call found it right before and only its status has changed since.
