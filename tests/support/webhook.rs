@@ -77,7 +77,7 @@ impl Webhook {
         let hook = json!({
             "name": "gate.example.com",
             "clientConfig": {"url": format!("https://{}", listener.local_addr().unwrap()), "caBundle": BASE64_STANDARD.encode(identity.cert.pem())},
-            "rules": [{"apiGroups": ["*"], "apiVersions": ["*"], "resources": resources, "operations": operations}],
+            "rules": [{"apiGroups": ["*"], "apiVersions": ["*"], "resources": resources, "operations": operations, "scope": "Namespaced"}],
             "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": scene.namespace}},
             "sideEffects": "None",
             "admissionReviewVersions": ["v1"],
