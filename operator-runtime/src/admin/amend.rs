@@ -27,7 +27,7 @@ pub(crate) async fn amend(
     while let Some(mut metadata) = change(&object) {
         metadata["uid"] = object.uid().into();
         metadata["resourceVersion"] = object.resource_version().into();
-        let Err(failure) = api.write(Verb::Merge, &path, &json!({"metadata": metadata})).await
+        let Err(failure) = api.write(Verb::MERGE, &path, &json!({"metadata": metadata})).await
         else {
             return Ok(true);
         };

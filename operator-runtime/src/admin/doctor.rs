@@ -366,6 +366,6 @@ async fn may(
         }
     };
     let path = format!("/apis/authorization.k8s.io/v1/{reviews}");
-    let reply = context.api.write_at_once(Verb::Create, &path, &json!({"spec": spec})).await?;
+    let reply = context.api.write_at_once(Verb::CREATE, &path, &json!({"spec": spec})).await?;
     Ok(serde_json::from_slice::<Value>(&reply).map_err(|_| garbled())?["status"]["allowed"] == true)
 }

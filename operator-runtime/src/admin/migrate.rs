@@ -154,7 +154,7 @@ async fn migrate(
         return Ok(migration);
     }
     let trim = json!({"metadata": {"resourceVersion": after["metadata"]["resourceVersion"]}, "status": {"storedVersions": [id.version]}});
-    match api.write(Verb::Merge, &format!("{path}/status"), &trim).await {
+    match api.write(Verb::MERGE, &format!("{path}/status"), &trim).await {
         Ok(_) => migration.stored_versions = vec![id.version.clone()],
         Err(failure) => {
             migration.failures.push(format!("cannot trim status.storedVersions: {failure}"))
@@ -191,7 +191,7 @@ async fn rewrite(
         if !versions.is_empty() {
             metadata["managedFields"] = managed_fields::converted(&object, &others).into();
         }
-        let verb = if dry_run { Verb::DryMigrate } else { Verb::Migrate };
+        let verb = if dry_run { Verb::MIGRATE.dry_run() } else { Verb::MIGRATE };
         api.write(verb, &path(&id.version), &json!({"metadata": metadata})).await.map(drop)
     };
     let mut failures = 0;

@@ -206,7 +206,7 @@ async fn remove_webhooks(context: &CommandContext, dry_run: bool) -> Result<Vec<
             let mut error = None;
             if !dry_run
                 && let Err(failure) =
-                    api.write(Verb::Delete, &format!("{collection}/{name}"), &json!({})).await
+                    api.write(Verb::DELETE, &format!("{collection}/{name}"), &json!({})).await
                 && *failure.cause() != Cause::Gone
             {
                 error = Some(failure.to_string());

@@ -16,11 +16,12 @@ use tokio::{
 };
 
 use super::{
-    Session,
+    Session, Verb,
     batching::BATCH,
     body::{OBJECT_LIMIT, ReplyBody, boxed, collect, cut_short, too_long, transport_failure},
     garbled,
     transport::Multiplexed,
+    verb::JSON_PATCH_TYPE,
 };
 use crate::metrics::Metrics;
 
@@ -37,59 +38,12 @@ const READ_TIMEOUT: Duration = Duration::from_secs(10);
 
 const LONG_REPLY: usize = 32 << 10;
 pub(crate) const PAGE_LIMIT: usize = 128 << 20;
-const JSON: &str = "application/json";
-const MERGE_PATCH: &str = "application/merge-patch+json";
-const JSON_PATCH: &str = "application/json-patch+json";
-const APPLY_PATCH: &str = "application/apply-patch+yaml";
 
 /// A server that cannot leave out the body sends whole objects.
 const METADATA: &str =
     "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
 const METADATA_LIST: &str =
     "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json";
-
-/// What the field manager of `migrate` ends in. The operator's webhooks let those writes pass.
-pub(crate) const MIGRATOR: &str = "-migrate";
-
-/// A kind of write.
-#[derive(Clone, Copy)]
-pub(crate) enum Verb {
-    Create,
-    Merge,
-    JsonPatch,
-    Apply,
-    Delete,
-    /// A merge patch under a field manager of its own, so that a later apply does not take its
-    /// fields for ours.
-    Amend,
-    /// A create that stores nothing.
-    DryCreate,
-    /// A merge patch that stores nothing.
-    DryMerge,
-    /// An apply that stores nothing.
-    DryApply,
-    /// A merge patch that only stores the object again.
-    Migrate,
-    /// One of those that stores nothing.
-    DryMigrate,
-}
-
-impl Verb {
-    pub(crate) fn word(self) -> &'static str {
-        match self {
-            Self::Create | Self::DryCreate => "create",
-            Self::Merge
-            | Self::JsonPatch
-            | Self::Apply
-            | Self::Amend
-            | Self::DryMerge
-            | Self::DryApply
-            | Self::Migrate
-            | Self::DryMigrate => "patch",
-            Self::Delete => "delete",
-        }
-    }
-}
 
 pub(crate) struct Api {
     client: Client,
@@ -217,26 +171,8 @@ impl Api {
         path: &str,
         body: &Value,
     ) -> Result<Bytes, Failure> {
-        let managed = |more: &str| [path, "?fieldManager=", &self.field_manager, more].concat();
-        let (method, content_type, path) = match verb {
-            Verb::Create => (Method::POST, JSON, managed("")),
-            Verb::DryCreate => (Method::POST, JSON, managed("&dryRun=All")),
-            Verb::Merge => (Method::PATCH, MERGE_PATCH, managed("")),
-            Verb::DryMerge => (Method::PATCH, MERGE_PATCH, managed("&dryRun=All")),
-            Verb::JsonPatch => (Method::PATCH, JSON_PATCH, managed("")),
-            Verb::Amend => (Method::PATCH, MERGE_PATCH, managed("-children")),
-            Verb::Apply => (Method::PATCH, APPLY_PATCH, managed("&force=true")),
-            Verb::DryApply => (Method::PATCH, APPLY_PATCH, managed("&force=true&dryRun=All")),
-            Verb::Migrate => (Method::PATCH, MERGE_PATCH, managed(MIGRATOR)),
-            Verb::DryMigrate => (Method::PATCH, MERGE_PATCH, managed(MIGRATOR) + "&dryRun=All"),
-            Verb::Delete => (Method::DELETE, JSON, path.to_owned()),
-        };
-        let body = match verb {
-            Verb::Apply | Verb::DryApply => operator_core::json::to_yaml_safe(body),
-            Verb::JsonPatch => operator_core::json_patch::encode(body),
-            _ => serde_json::to_vec(body).unwrap_or_default(),
-        };
-        let request = request(method, &path, Some((content_type, body)))?;
+        let url = verb.url(path, &self.field_manager);
+        let request = request(verb.method(), &url, Some((verb.content_type(), verb.encode(body))))?;
         self.exchange(verb.word(), request, WRITE_TIMEOUT, OBJECT_LIMIT, Vec::new()).await
     }
 
@@ -311,7 +247,7 @@ impl Api {
 
     async fn open(&self, request: Request<Body>) -> Result<ReplyBody, Failure> {
         let is_json_patch =
-            request.headers().get(header::CONTENT_TYPE).is_some_and(|kind| kind == JSON_PATCH);
+            request.headers().get(header::CONTENT_TYPE).is_some_and(|kind| kind == JSON_PATCH_TYPE);
         let asked = if is_json_patch {
             failure::Request::new().json_patch()
         } else {

@@ -14,7 +14,7 @@ const REVIEWS: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
 
 pub(crate) async fn who_am_i(api: &Api) -> Result<String, Failure> {
     let review = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"});
-    let reply = api.write_at_once(Verb::Create, REVIEWS, &review).await?;
+    let reply = api.write_at_once(Verb::CREATE, REVIEWS, &review).await?;
     let reply: Value = serde_json::from_slice(&reply).unwrap_or_default();
     Ok(reply["status"]["userInfo"]["username"].as_str().unwrap_or_default().into())
 }

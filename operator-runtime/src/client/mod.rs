@@ -17,14 +17,13 @@ mod proxy;
 mod session;
 mod tls;
 mod transport;
+mod verb;
 
 pub use self::credentials::Credentials;
 #[cfg(any(feature = "webhooks", feature = "otlp"))]
 pub(crate) use self::transport::Transport;
-#[cfg(feature = "webhooks")]
-pub(crate) use self::{api::MIGRATOR, tls::tls_provider};
 pub(crate) use self::{
-    api::{Api, LARGE_OBJECT, PAGE_LIMIT, Verb},
+    api::{Api, LARGE_OBJECT, PAGE_LIMIT},
     body::{OBJECT_LIMIT, ReplyBody, garbled},
     discovery::{Discovered, discover, is_served, other_version},
     dry_run::{DryRun, DryWrite, Effect, Lister, Trace},
@@ -32,4 +31,7 @@ pub(crate) use self::{
     pages::{Pages, Selection},
     provider::{CredentialSource, Provider},
     session::Session,
+    verb::Verb,
 };
+#[cfg(feature = "webhooks")]
+pub(crate) use self::{tls::tls_provider, verb::MIGRATOR};

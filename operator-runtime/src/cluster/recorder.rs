@@ -98,7 +98,7 @@ async fn send(api: &Api, post: &Post) -> Result<(), Failure> {
     let collection = format!("/api/v1/namespaces/{}/events", post.namespace);
     if post.repeat {
         match api
-            .write_at_once(Verb::Merge, &format!("{collection}/{}", post.name), &post.event)
+            .write_at_once(Verb::MERGE, &format!("{collection}/{}", post.name), &post.event)
             .await
         {
             // The Event has expired, or its first post failed, so create it.
@@ -106,7 +106,7 @@ async fn send(api: &Api, post: &Post) -> Result<(), Failure> {
             patched => return patched.map(drop),
         }
     }
-    api.write_at_once(Verb::Create, &collection, &post.event).await.map(drop)
+    api.write_at_once(Verb::CREATE, &collection, &post.event).await.map(drop)
 }
 
 #[cfg(test)]

@@ -215,7 +215,7 @@ impl Elector {
         let (api, time_limit, collection) =
             (&self.cluster.api, self.time_limit(), &self.collection);
         let send = |LeaseWrite { name, creates, body }| async move {
-            let verb = if creates { Verb::Create } else { Verb::Merge };
+            let verb = if creates { Verb::CREATE } else { Verb::MERGE };
             let path = if creates { collection.clone() } else { format!("{collection}/{name}") };
             let reply = api
                 .with_timeout(verb.word(), time_limit, api.write_at_once(verb, &path, &body))
@@ -359,7 +359,7 @@ impl Elector {
 
     async fn delete(&mut self, name: &str, options: Value) {
         let (api, path) = (&self.cluster.api, format!("{}/{name}", self.collection));
-        let request = api.write_at_once(Verb::Delete, &path, &options);
+        let request = api.write_at_once(Verb::DELETE, &path, &options);
         if let Err(failure) = api.with_timeout("delete", self.time_limit(), request).await
             && !matches!(failure.policy(), Policy::Reread | Policy::Forget)
         {

@@ -25,7 +25,7 @@ const DROPS_A_VERSION: &str = "; objects may still be stored in a version that t
                                command `migrate`, then deploy this one";
 
 async fn apply(api: &Api, path: &str, crd: &Value) -> Result<(), Failure> {
-    let applied = api.write(Verb::Apply, path, crd).await;
+    let applied = api.write(Verb::APPLY, path, crd).await;
     // An apply leaves what an earlier release filled in. With one version that is useless, or even
     // invalid.
     let has_leftovers = match &applied {
@@ -36,8 +36,8 @@ async fn apply(api: &Api, path: &str, crd: &Value) -> Result<(), Failure> {
     };
     if crd["spec"].get("conversion").is_none() && has_leftovers {
         let spec = json!({"versions": crd["spec"]["versions"], "conversion": {"strategy": "None", "webhook": null}});
-        api.write(Verb::Merge, path, &json!({"spec": spec})).await?;
-        return api.write(Verb::Apply, path, crd).await.map(drop);
+        api.write(Verb::MERGE, path, &json!({"spec": spec})).await?;
+        return api.write(Verb::APPLY, path, crd).await.map(drop);
     }
     applied.map(drop)
 }

@@ -140,8 +140,8 @@ impl Certificates {
             // If replicas race, one write wins, and the others read its certificate on their next
             // refresh.
             match secret {
-                Some(secret) => api.write_at_once(Verb::Merge, &path, &json!({"metadata": {"resourceVersion": secret["metadata"]["resourceVersion"]}, "data": data})).await?,
-                None => api.write_at_once(Verb::Create, secrets, &json!({"metadata": {"name": name}, "data": data})).await?,
+                Some(secret) => api.write_at_once(Verb::MERGE, &path, &json!({"metadata": {"resourceVersion": secret["metadata"]["resourceVersion"]}, "data": data})).await?,
+                None => api.write_at_once(Verb::CREATE, secrets, &json!({"metadata": {"name": name}, "data": data})).await?,
             };
         }
         Ok(wanted)

@@ -161,7 +161,7 @@ impl Registrar {
         let wanted = self.endpoint.conversion(Some(&bundle));
         if let Some(change) = patch::between(present, &wanted).filter(|_| !crd.is_null()) {
             let patch = json!({"metadata": {"resourceVersion": crd["metadata"]["resourceVersion"]}, "spec": {"conversion": change}});
-            self.cluster.api.write_at_once(Verb::Merge, &format!("{CRDS}/{name}"), &patch).await?;
+            self.cluster.api.write_at_once(Verb::MERGE, &format!("{CRDS}/{name}"), &patch).await?;
         }
         Ok(wanted)
     }
@@ -193,7 +193,7 @@ impl Registrar {
             // Delete an earlier release's configuration. Its replicas may recreate it until they
             // are gone.
             if !present.is_null() {
-                cluster.api.write_at_once(Verb::Delete, &path, &json!({})).await?;
+                cluster.api.write_at_once(Verb::DELETE, &path, &json!({})).await?;
             }
             return Ok(());
         }
@@ -217,7 +217,7 @@ impl Registrar {
         body["metadata"]["annotations"] = json!({key: annotation});
         patch::drop_nulls(&mut body);
         let (verb, path) =
-            if present.is_null() { (Verb::Create, collection) } else { (Verb::Merge, &*path) };
+            if present.is_null() { (Verb::CREATE, collection) } else { (Verb::MERGE, &*path) };
         let stored: Value =
             serde_json::from_slice(&cluster.api.write_at_once(verb, path, &body).await?)
                 .unwrap_or_default();
@@ -370,7 +370,7 @@ impl Registrar {
         for collection in self.collections() {
             let name = kubectl_name(collection, &self.name);
             let path = format!("{collection}/{}", self.name);
-            match self.cluster.api.write_at_once(Verb::Delete, &path, &json!({})).await {
+            match self.cluster.api.write_at_once(Verb::DELETE, &path, &json!({})).await {
                 Err(failure) if *failure.cause() != Cause::Gone => {
                     tracing::warn!("cannot remove {name}: {failure}; delete it with kubectl")
                 }

@@ -220,7 +220,8 @@ impl Pass<'_> {
             );
             let path = self.resource.id.object_path(self.entry.namespace(), self.entry.name());
             let path = if write.to_status() { path + "/status" } else { path };
-            let reply = json::parse(self.cluster.api.write(Verb::DryMerge, &path, &body).await?);
+            let reply =
+                json::parse(self.cluster.api.write(Verb::MERGE.dry_run(), &path, &body).await?);
             let (Some(Value::Object(reply)), Some(next)) = (reply, next.as_object_mut()) else {
                 return Err(garbled());
             };

@@ -32,7 +32,7 @@ pub(crate) async fn patch(
     let asked = LocalSeq::now();
     let operations = write.is_json_patch.then(|| json_patch::guarded(&write.patch, object.value()));
     let (verb, body) =
-        operations.as_ref().map_or((Verb::Merge, &write.patch), |all| (Verb::JsonPatch, all));
+        operations.as_ref().map_or((Verb::MERGE, &write.patch), |all| (Verb::JSON_PATCH, all));
     let reply = api.write(verb, &path, body).await;
     let looks_gone = |failure: &Failure| matches!(failure.cause(), Cause::Gone | Cause::NotServed);
     if write.to_status() && reply.as_ref().is_err_and(looks_gone) && entry.present().is_some() {

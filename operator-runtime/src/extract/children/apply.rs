@@ -68,7 +68,7 @@ impl ChildClient {
             }
             self.record_namespaces(&[wanted.name.namespace()], policy.keep).await?;
             let path = self.kind().id.collection_path(wanted.name.namespace());
-            Ok(self.write(Verb::Create, &path, &self.body(&wanted, None, true), None).await?.object)
+            Ok(self.write(Verb::CREATE, &path, &self.body(&wanted, None, true), None).await?.object)
         };
         applied.await.map_err(|error| {
             explain(error, format!("cannot apply {}", self.describe(&wanted.name)))
@@ -283,7 +283,7 @@ impl ChildClient {
     async fn create(&self, wanted: &Wanted) -> Result<Object> {
         let mut body = self.body(wanted, None, true);
         body["metadata"]["resourceVersion"] = CREATE_ONLY.into();
-        let child = self.write(Verb::Apply, &self.path(&wanted.name), &body, None).await?.object;
+        let child = self.write(Verb::APPLY, &self.path(&wanted.name), &body, None).await?.object;
         if let Some(metadata) = body["metadata"].as_object_mut() {
             metadata.remove("resourceVersion");
         }
@@ -322,7 +322,7 @@ impl ChildClient {
         let path = self.path(&wanted.name);
         body["metadata"]["uid"] = child.uid().into();
         self.keep_old_bookkeeping(&mut body, &child, &path).await?;
-        let mut applied = self.write(Verb::Apply, &path, &body, Some(&child)).await;
+        let mut applied = self.write(Verb::APPLY, &path, &body, Some(&child)).await;
         if let Err(failure) = &applied
             && let Some(repair) = refusal::repair(&body, &child, failure)
         {
@@ -332,7 +332,7 @@ impl ChildClient {
                 }
                 _ => {}
             }
-            applied = match self.write(Verb::Amend, &path, &repair, Some(&child)).await {
+            applied = match self.write(Verb::AMEND, &path, &repair, Some(&child)).await {
                 // The server has not stored the repair, and would refuse the apply again.
                 Ok(repaired) if DryRun::get().is_some() => {
                     DryRun::cannot_predict(format!(
@@ -340,7 +340,7 @@ impl ChildClient {
                     ));
                     Ok(repaired)
                 }
-                Ok(repaired) => self.write(Verb::Apply, &path, &body, Some(&repaired.object)).await,
+                Ok(repaired) => self.write(Verb::APPLY, &path, &body, Some(&repaired.object)).await,
                 refused => refused,
             };
         }
@@ -411,7 +411,7 @@ impl ChildClient {
     ) -> Result<()> {
         let mut with_all = body.clone();
         if !bookkeeping::carry(&mut with_all, child.value(), &|_| true).is_empty() {
-            match self.send(Verb::DryApply, path, &with_all).await {
+            match self.send(Verb::APPLY.dry_run(), path, &with_all).await {
                 Ok(reply) => {
                     let result = self.parse(&RawObject::parse(&reply).ok_or_else(garbled)?).object;
                     bookkeeping::carry(body, child.value(), &|at| {
@@ -453,7 +453,7 @@ impl ChildClient {
     /// The server validates a create before it finds the name taken.
     async fn dry_create(&self, wanted: &Wanted) -> Result<(), Failure> {
         let collection = self.kind().id.collection_path(wanted.name.namespace());
-        match self.send(Verb::DryCreate, &collection, &self.body(wanted, None, true)).await {
+        match self.send(Verb::CREATE.dry_run(), &collection, &self.body(wanted, None, true)).await {
             Err(failure) if *failure.cause() != Cause::AlreadyExists => Err(failure),
             _ => Ok(()),
         }

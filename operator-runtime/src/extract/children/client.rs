@@ -339,7 +339,7 @@ impl ChildClient {
         metadata["uid"] = child.uid().into();
         metadata["resourceVersion"] = child.resource_version().into();
         let body = operator_core::patch::under("metadata", metadata);
-        self.write(Verb::Amend, &self.path(&name_of(child)), &body, Some(child)).await
+        self.write(Verb::AMEND, &self.path(&name_of(child)), &body, Some(child)).await
     }
 
     /// Keeps the watch event for this change from triggering the reconciler that made it.

@@ -50,7 +50,7 @@ impl ChildClient {
             name_of(child),
             json!({"preconditions": {"uid": child.uid()}, "propagationPolicy": propagation}),
         );
-        match self.send(Verb::Delete, &self.path(&name), &options).await {
+        match self.send(Verb::DELETE, &self.path(&name), &options).await {
             Err(failure) if *failure.cause() != Cause::Gone => {
                 return Err(failure)
                     .with_context(|| format!("cannot delete {}", self.describe(&name)));

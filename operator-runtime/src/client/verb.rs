@@ -1,0 +1,106 @@
+//! The kinds of write, and how each is put into an HTTP request.
+
+use http::Method;
+use operator_core::{json, json_patch, patch};
+use serde_json::{Value, json};
+
+pub(super) const JSON_PATCH_TYPE: &str = "application/json-patch+json";
+
+/// What the field manager of `migrate` ends in. The operator's webhooks let those writes pass.
+pub(crate) const MIGRATOR: &str = "-migrate";
+
+/// A kind of write: what it does, under which field manager, and whether the server stores it.
+#[derive(Clone, Copy)]
+pub(crate) struct Verb {
+    action: Action,
+    /// Appended to the operator's name, which gives the field manager.
+    manager_suffix: &'static str,
+    is_dry_run: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Action {
+    Create,
+    MergePatch,
+    JsonPatch,
+    Apply,
+    Delete,
+}
+
+impl Verb {
+    /// Creates an object.
+    pub(crate) const CREATE: Self = Self::new(Action::Create);
+    /// Sends a JSON merge patch.
+    pub(crate) const MERGE: Self = Self::new(Action::MergePatch);
+    /// Sends a JSON patch.
+    pub(crate) const JSON_PATCH: Self = Self::new(Action::JsonPatch);
+    /// A server-side apply, which takes over fields that other managers own.
+    pub(crate) const APPLY: Self = Self::new(Action::Apply);
+    /// Deletes an object. The body is its `DeleteOptions`.
+    pub(crate) const DELETE: Self = Self::new(Action::Delete);
+    /// A merge patch under a field manager of its own, so that a later apply does not remove the
+    /// fields that the patch has set.
+    pub(crate) const AMEND: Self = Self { manager_suffix: "-children", ..Self::MERGE };
+    /// A merge patch that only makes the server store the object again.
+    pub(crate) const MIGRATE: Self = Self { manager_suffix: MIGRATOR, ..Self::MERGE };
+
+    const fn new(action: Action) -> Self {
+        Self { action, manager_suffix: "", is_dry_run: false }
+    }
+
+    /// The same write as a server-side dry run, which stores nothing.
+    pub(crate) const fn dry_run(self) -> Self {
+        Self { is_dry_run: true, ..self }
+    }
+
+    /// The verb as RBAC rules and metrics name it.
+    pub(crate) fn word(self) -> &'static str {
+        match self.action {
+            Action::Create => "create",
+            Action::MergePatch | Action::JsonPatch | Action::Apply => "patch",
+            Action::Delete => "delete",
+        }
+    }
+
+    pub(super) fn method(self) -> Method {
+        match self.action {
+            Action::Create => Method::POST,
+            Action::MergePatch | Action::JsonPatch | Action::Apply => Method::PATCH,
+            Action::Delete => Method::DELETE,
+        }
+    }
+
+    pub(super) fn content_type(self) -> &'static str {
+        match self.action {
+            Action::Create | Action::Delete => "application/json",
+            Action::MergePatch => "application/merge-patch+json",
+            Action::JsonPatch => JSON_PATCH_TYPE,
+            Action::Apply => "application/apply-patch+yaml",
+        }
+    }
+
+    pub(super) fn url(self, path: &str, operator: &str) -> String {
+        if self.action == Action::Delete {
+            return path.to_owned();
+        }
+        let force = if self.action == Action::Apply { "&force=true" } else { "" };
+        let dry_run = if self.is_dry_run { "&dryRun=All" } else { "" };
+        [path, "?fieldManager=", operator, self.manager_suffix, force, dry_run].concat()
+    }
+
+    pub(super) fn encode(self, body: &Value) -> Vec<u8> {
+        match self.action {
+            Action::Apply => json::to_yaml_safe(body),
+            Action::JsonPatch => json_patch::encode(body),
+            // The server ignores the query of a delete that has a body.
+            Action::Delete if self.is_dry_run => {
+                let mut options = body.clone();
+                patch::merge(&mut options, &json!({"dryRun": ["All"]}));
+                options.to_string().into()
+            }
+            Action::Create | Action::MergePatch | Action::Delete => {
+                serde_json::to_vec(body).unwrap_or_default()
+            }
+        }
+    }
+}
