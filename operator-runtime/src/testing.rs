@@ -18,7 +18,7 @@ use tokio::sync::watch;
 
 use crate::{
     Error, Operator,
-    client::{Api, Pages},
+    client::{Api, Pages, Session},
     clock,
     cluster::{Cluster, Resource},
     config::Address,
@@ -125,7 +125,7 @@ impl Observer {
         let Some(cluster) = self.cluster.lock().upgrade() else {
             return Ok(vec![("the operator is not running".into(), Value::Null)]);
         };
-        let (api, calls) = (Api::new(client, None, ""), self.calls.lock().len());
+        let (api, calls) = (Api::new(Session::from_client(client), ""), self.calls.lock().len());
         let mut pending_work = Vec::new();
         for resource in &cluster.resources {
             pending_work.extend(compare(&cluster, resource, &api).await.map_err(Error::setup)?);

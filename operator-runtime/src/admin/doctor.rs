@@ -81,7 +81,7 @@ pub(crate) async fn run(
         Err(error) => return Err(error),
         Ok(context) => match client::who_am_i(&context.api).await {
             Ok(user) if user != "system:anonymous" => {
-                let origin = context.api.session().map_or("", |session| session.origin());
+                let origin = context.api.session().origin().unwrap_or_default();
                 let mut checks = vec![Check::passed("login", format!("{user}, from {origin}"))];
                 let mut discovered = HashMap::new();
                 checks.extend(resources(&context, &options, &mut discovered).await);

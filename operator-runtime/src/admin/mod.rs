@@ -50,8 +50,7 @@ impl CommandContext {
     ) -> Result<Self, Error> {
         let registry = Registry::new(&config)?;
         let session = login::log_in(&registry, states, environment).await?;
-        let (api, namespaces) =
-            (Api::new(session.client(), Some(session), &config.name), OnceCell::new());
+        let (api, namespaces) = (Api::new(session, &config.name), OnceCell::new());
         Ok(Self { api, config, registry, namespaces })
     }
 

@@ -17,8 +17,8 @@ use tokio::{
 
 use super::{
     Session, Verb,
-    batching::BATCH,
-    body::{OBJECT_LIMIT, ReplyBody, boxed, collect, cut_short, too_long, transport_failure},
+    batching::{BATCH, Batcher},
+    body::{OBJECT_LIMIT, ReplyBody, collect, cut_short, too_long},
     garbled,
     transport::Multiplexed,
     verb::JSON_PATCH_TYPE,
@@ -46,9 +46,9 @@ const METADATA_LIST: &str =
     "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json";
 
 pub(crate) struct Api {
+    /// Sends through `session`. It is made once, since each kube client spawns a task.
     client: Client,
-    /// The session behind `client`, if we built it. Calling it directly saves a task switch.
-    session: Option<Session>,
+    session: Session,
     field_manager: String,
     writes: Semaphore,
     large_writes: Semaphore,
@@ -56,22 +56,30 @@ pub(crate) struct Api {
 }
 
 impl Api {
-    pub(crate) fn new(client: Client, session: Option<Session>, field_manager: &str) -> Self {
+    pub(crate) fn new(session: Session, field_manager: &str) -> Self {
         // With batching, half a batch of writes is answered but unread on average, so allow that
         // many more.
-        let writes =
-            Semaphore::new(WRITES_IN_FLIGHT + if session.is_some() { BATCH / 2 } else { 0 });
+        let writes = Semaphore::new(
+            WRITES_IN_FLIGHT + if session.batcher().is_some() { BATCH / 2 } else { 0 },
+        );
         let large_writes = Semaphore::new(LARGE_WRITES_IN_FLIGHT);
         let metrics = Arc::<Metrics>::default();
-        Self { client, session, field_manager: field_manager.into(), writes, large_writes, metrics }
+        Self {
+            client: session.client(),
+            session,
+            field_manager: field_manager.into(),
+            writes,
+            large_writes,
+            metrics,
+        }
     }
 
     pub(crate) fn client(&self) -> &Client {
         &self.client
     }
 
-    pub(crate) fn session(&self) -> Option<&Session> {
-        self.session.as_ref()
+    pub(crate) fn session(&self) -> &Session {
+        &self.session
     }
 
     pub(crate) async fn get(&self, path: &str) -> Result<Bytes, Failure> {
@@ -156,7 +164,7 @@ impl Api {
         let _permit = match self.writes.try_acquire() {
             Ok(permit) => Some(permit),
             Err(_) => {
-                let _queued = self.session.as_ref().map(|session| session.batcher.queue());
+                let _queued = self.session.batcher().map(Batcher::queue);
                 self.writes.acquire().await.ok()
             }
         };
@@ -178,9 +186,7 @@ impl Api {
 
     /// Drops the pool after a connection went silent, since its idle connections may be dead too.
     pub(crate) fn reset_connections(&self) {
-        if let Some(session) = &self.session {
-            session.reconnect();
-        }
+        self.session.reconnect();
     }
 
     async fn exchange(
@@ -239,7 +245,7 @@ impl Api {
             }
             whole.extend_from_slice(&piece);
             if whole.len() > LONG_REPLY && batching.is_none() {
-                batching = self.session.as_ref().map(|session| session.batcher.queue());
+                batching = self.session.batcher().map(Batcher::queue);
             }
         }
         Ok(whole.into())
@@ -253,15 +259,7 @@ impl Api {
         } else {
             failure::Request::new()
         };
-        let response = match &self.session {
-            Some(session) => session.send(request).await?,
-            None => self
-                .client
-                .send(request)
-                .await
-                .map_err(|error| transport_failure(&error))?
-                .map(boxed),
-        };
+        let response = self.session.send(request).await?;
         if response.status().is_success() {
             Ok(response.into_body())
         } else {

@@ -25,8 +25,7 @@ pub(crate) async fn announce(
     api: &Api,
     known_as: &watch::Sender<Option<String>>,
 ) -> Result<(), Error> {
-    let from =
-        api.session().map(|session| format!(" from {}", session.origin())).unwrap_or_default();
+    let from = api.session().origin().map(|origin| format!(" from {origin}")).unwrap_or_default();
     let anonymous =
         || Error::Credentials(format!("the server takes the client{from} for system:anonymous"));
     let is_transient = |failure: &Failure| {

@@ -14,6 +14,7 @@ mod pages;
 mod plugin;
 mod provider;
 mod proxy;
+mod renewal;
 mod session;
 mod tls;
 mod transport;

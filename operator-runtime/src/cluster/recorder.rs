@@ -118,6 +118,7 @@ mod tests {
     use tokio::time::{Instant, sleep};
 
     use super::*;
+    use crate::client::Session;
 
     fn note(message: &str) -> Note {
         let subject = Subject { name: "a".into(), ..Subject::default() };
@@ -144,7 +145,7 @@ mod tests {
                 Ok::<_, Infallible>(http::Response::new(Body::empty()))
             }
         });
-        let api = Api::new(Client::new(service, "default"), None, "op");
+        let api = Api::new(Session::from_client(Client::new(service, "default")), "op");
         let (recorder, closing) = (EventRecorder::new(policy), CancellationToken::new());
         tokio::join!(recorder.run(&api, "op", &closing), async {
             scenario(&recorder).await;

@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     Error,
-    client::{self, Api, auth::Environment},
+    client::{self, Api, Session, auth::Environment},
     cluster::Cluster,
     config::Config,
     election,
@@ -81,13 +81,13 @@ async fn log_in_and_run(
     let mut stop = pin!(stop);
     let is_local = matches!(connection, Connection::Found(_)) && !in_a_pod();
     let api = match connection {
-        Connection::Given(client) => Api::new(client, None, &config.name),
+        Connection::Given(client) => Api::new(Session::from_client(client), &config.name),
         Connection::Found(environment) => {
             let session = tokio::select! {
                 session = login::log_in(&registry, &states, environment) => session?,
                 () = &mut stop => return Ok(()),
             };
-            Api::new(session.client(), Some(session), &config.name)
+            Api::new(session, &config.name)
         }
     };
     if config.take_over {

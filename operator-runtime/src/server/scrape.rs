@@ -118,7 +118,7 @@ impl Scrape {
         for (watch, live) in cluster.health.watches().iter().filter(|(watch, _)| watch != LEASES) {
             self.gauge("watch_up", "Whether a watch is live", &[("watch", watch)], u8::from(*live));
         }
-        for (outcome, count) in cluster.api.session().iter().flat_map(|session| session.logins()) {
+        for (outcome, count) in cluster.api.session().logins() {
             self.counter(
                 "logins",
                 "Times that credentials were obtained",
