@@ -63,6 +63,7 @@ mod operator;
 mod outcome;
 mod ownership;
 mod panic;
+mod plan_mode;
 mod registry;
 mod server;
 mod store;

@@ -13,6 +13,7 @@ use crate::{
     },
     extract::Context,
     handler::{States, callable::Callable, invoke},
+    plan_mode,
     registry::{Function, Registry, registration::Attribute},
 };
 
@@ -25,7 +26,8 @@ pub(crate) async fn log_in(
 ) -> Result<Session, Error> {
     let handler = registry.process_handlers(Attribute::Login).next();
     let source = handler.map(|function| Box::new(Login::new(function, states.clone())) as _);
-    Session::open(Provider::new(environment, source, registry.name.as_str())).await
+    let provider = Provider::new(environment, source, registry.name.as_str());
+    Session::open(provider, plan_mode::switch()).await
 }
 
 /// An `on::login` handler.

@@ -19,7 +19,7 @@ use clap::{
 };
 
 use self::{commands::Subcommand, flags::RunFlags, invocation::Invocation};
-use crate::{Error, Operator, client::DryRun, manager::Connection, panic};
+use crate::{Error, Operator, manager::Connection, panic, plan_mode};
 
 impl Operator {
     /// Runs as the whole program: it reads the arguments, sets up logging, logs in, and stops on
@@ -80,7 +80,7 @@ async fn dispatch<Flags: Args>(
     }
     if matches!(command, Subcommand::Plan) {
         // Before `apply`, which is the user's code.
-        DryRun::begin();
+        plan_mode::begin();
     }
     let printed = match command {
         Subcommand::Crds => printing::crds(operator.config, options),

@@ -1,8 +1,4 @@
-//! Turns each write of the process into a server-side dry run, and notes what it would have
-//! changed.
-//!
-//! It is switched on for the whole process, so that it also covers a client that `main` made
-//! earlier.
+//! Turns each write of a session into a server-side dry run, and notes what it would have changed.
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
@@ -32,8 +28,6 @@ const MOST_IN_A_TRACE: usize = 10_000;
 /// The spellings of a secret value take many times its size.
 const MOST_SECRET_BYTES: usize = 256 << 10;
 
-static DRY_RUN: OnceLock<DryRun> = OnceLock::new();
-
 tokio::task_local! {
     static TRACE: Arc<Mutex<Trace>>;
     static LISTER: Lister;
@@ -47,6 +41,29 @@ pub(crate) enum Lister {
     Handler,
 }
 
+/// Turns on the dry run of every session that was opened with a clone of this switch, including
+/// the sessions that are already in use. It cannot be turned off again.
+#[derive(Clone, Default)]
+pub(crate) struct DryRunSwitch(Arc<OnceLock<DryRun>>);
+
+impl DryRunSwitch {
+    /// From now on, those sessions store nothing in the cluster.
+    pub(crate) fn turn_on(&self) -> &DryRun {
+        self.0.get_or_init(|| DryRun {
+            untraced: Arc::default(),
+            recent_secrets: Mutex::default(),
+            secret_kinds: Mutex::default(),
+            in_flight: Semaphore::new(IN_FLIGHT as usize),
+        })
+    }
+
+    /// The dry run, if the switch is on.
+    pub(crate) fn dry_run(&self) -> Option<&DryRun> {
+        self.0.get()
+    }
+}
+
+/// A dry run in progress. It notes each write in the [`Trace`] of the task that made it.
 pub(crate) struct DryRun {
     /// For requests from `main`, from start-up handlers and from tasks that handlers have spawned.
     /// What these have read may reach any object's handlers.
@@ -109,20 +126,6 @@ pub(super) trait Server: Sync {
 }
 
 impl DryRun {
-    /// There is no way back.
-    pub(crate) fn begin() -> &'static Self {
-        DRY_RUN.get_or_init(|| Self {
-            untraced: Arc::default(),
-            recent_secrets: Mutex::default(),
-            secret_kinds: Mutex::default(),
-            in_flight: Semaphore::new(IN_FLIGHT as usize),
-        })
-    }
-
-    pub(crate) fn get() -> Option<&'static Self> {
-        DRY_RUN.get()
-    }
-
     /// Until this is called, only Secrets are known to have secret fields.
     pub(crate) fn set_secret_kinds(&self, kinds: SecretKinds) {
         *self.secret_kinds.lock() = kinds;
@@ -163,15 +166,14 @@ impl DryRun {
     }
 
     /// `json` is an object that a handler has read.
-    pub(crate) fn note_secrets(secrecy: &Secrecy, json: &[u8]) {
-        let Some(dry_run) = Self::get() else { return };
-        let trace = dry_run.current_trace();
+    pub(crate) fn note_secrets(&self, secrecy: &Secrecy, json: &[u8]) {
+        let trace = self.current_trace();
         if secrecy.is_empty() || !trace.lock().admit_secrets(json) {
             return;
         }
         for object in objects_in(json) {
             let values = secrecy.values_in(&object);
-            dry_run.recent_secrets.lock().remember(values.clone());
+            self.recent_secrets.lock().remember(values.clone());
             trace.lock().scrubber.extend(values);
         }
     }
@@ -257,7 +259,7 @@ impl DryRun {
         let secrecy = self.secret_kinds.lock().of(&target.id);
         let (status, bytes, write) = try_out(server, &trace, head, body, target).await?;
         // The reply to a patch holds the whole object.
-        Self::note_secrets(&secrecy, &bytes);
+        self.note_secrets(&secrecy, &bytes);
         let mut trace = trace.lock();
         trace.replies.insert(id, (status, bytes.clone()));
         match write {
@@ -295,7 +297,7 @@ impl DryRun {
             return server.send_as_it_is(request).await;
         }
         let (status, bytes) = exchange(server, request).await?;
-        Self::note_secrets(&secrecy, &bytes);
+        self.note_secrets(&secrecy, &bytes);
         Ok(reply(status, bytes))
     }
 }

@@ -27,7 +27,7 @@ pub(crate) use self::{
     api::{Api, LARGE_OBJECT, PAGE_LIMIT},
     body::{OBJECT_LIMIT, ReplyBody, garbled},
     discovery::{Discovered, discover, is_served, other_version},
-    dry_run::{DryRun, DryWrite, Effect, Lister, Trace},
+    dry_run::{DryRun, DryRunSwitch, DryWrite, Effect, Lister, Trace},
     identity::{announce, who_am_i},
     pages::{Pages, Selection},
     provider::{CredentialSource, Provider},

@@ -10,7 +10,7 @@ use super::{
     Provider,
     batching::Batcher,
     body::{ReplyBody, boxed, transport_failure},
-    dry_run::{DryRun, Server},
+    dry_run::{DryRunSwitch, Server},
     renewal::LoggedIn,
 };
 use crate::Error;
@@ -19,6 +19,7 @@ use crate::Error;
 #[derive(Clone)]
 pub(crate) struct Session {
     connection: Connection,
+    dry_run_switch: DryRunSwitch,
 }
 
 #[derive(Clone)]
@@ -30,15 +31,19 @@ enum Connection {
 }
 
 impl Session {
-    /// Obtains the first credentials from `provider`.
-    pub(crate) async fn open(provider: Provider) -> Result<Self, Error> {
+    /// Obtains the first credentials from `provider`. Once `dry_run_switch` is on, every write of
+    /// this session is a dry run, whichever client or task makes it.
+    pub(crate) async fn open(
+        provider: Provider,
+        dry_run_switch: DryRunSwitch,
+    ) -> Result<Self, Error> {
         let connection = Connection::LoggedIn(LoggedIn::open(provider).await?);
-        Ok(Self { connection })
+        Ok(Self { connection, dry_run_switch })
     }
 
     /// A session that sends every request through a client that the program has made.
     pub(crate) fn from_client(client: Client) -> Self {
-        Self { connection: Connection::Given(client) }
+        Self { connection: Connection::Given(client), dry_run_switch: DryRunSwitch::default() }
     }
 
     /// A kube client that sends its requests through this session.
@@ -73,6 +78,11 @@ impl Session {
         self.login().into_iter().flat_map(LoggedIn::logins)
     }
 
+    /// Whether the writes of this session are dry runs.
+    pub(crate) fn is_dry_run(&self) -> bool {
+        self.dry_run_switch.dry_run().is_some()
+    }
+
     /// Replies can be read in batches only from sockets that we have opened.
     pub(super) fn batcher(&self) -> Option<&Arc<Batcher>> {
         self.login().map(|login| &login.batcher)
@@ -89,9 +99,9 @@ impl Session {
         &self,
         request: Request<Body>,
     ) -> Result<Response<ReplyBody>, Failure> {
-        match DryRun::get() {
-            Some(dry_run) if self.login().is_some() => Box::pin(dry_run.send(self, request)).await,
-            _ => self.send_as_it_is(request).await,
+        match self.dry_run_switch.dry_run() {
+            Some(dry_run) => Box::pin(dry_run.send(self, request)).await,
+            None => self.send_as_it_is(request).await,
         }
     }
 
@@ -112,5 +122,59 @@ impl Server for Session {
                 Err(error) => Err(transport_failure(&error)),
             },
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::future::BoxFuture;
+    use tokio::{
+        io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
+        net::TcpListener,
+    };
+
+    use super::*;
+    use crate::client::{
+        CredentialSource, Credentials,
+        auth::{AuthError, Environment},
+    };
+
+    struct TokenFor(String);
+
+    impl CredentialSource for TokenFor {
+        fn name(&self) -> &str {
+            "test"
+        }
+
+        fn credentials(&self) -> BoxFuture<'_, Result<Credentials, AuthError>> {
+            Box::pin(async { Ok(Credentials::token("token").server(&self.0)) })
+        }
+    }
+
+    /// Creates a Pod from a spawned task, and returns the request line that `server` receives.
+    async fn create_pod(client: &Client, server: &TcpListener) -> String {
+        let client = client.clone();
+        let request = Request::post("/api/v1/namespaces/a/pods").body(Body::empty()).unwrap();
+        let sending = tokio::spawn(async move { client.send(request).await.map(drop) });
+        let mut stream = BufReader::new(server.accept().await.unwrap().0);
+        let mut line = String::new();
+        stream.read_line(&mut line).await.unwrap();
+        let reply = b"HTTP/1.1 201 Created\r\nconnection: close\r\ncontent-length: 2\r\n\r\n{}";
+        stream.write_all(reply).await.unwrap();
+        sending.await.unwrap().unwrap();
+        line
+    }
+
+    #[tokio::test]
+    async fn a_client_made_before_the_switch_is_turned_on_makes_dry_runs_in_any_task() {
+        let server = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let login = TokenFor(format!("http://{}", server.local_addr().unwrap()));
+        let provider = Provider::new(Environment::default(), Some(Box::new(login)), "test");
+        let switch = DryRunSwitch::default();
+        let client = Session::open(provider, switch.clone()).await.unwrap().client();
+
+        assert!(!create_pod(&client, &server).await.contains("dryRun"));
+        switch.turn_on();
+        assert!(create_pod(&client, &server).await.contains("dryRun=All"));
     }
 }

@@ -1,8 +1,7 @@
 use std::time::SystemTime;
 
 use super::{Cause, Context, Ending, Extract, Trigger};
-use crate::client::DryRun;
-use crate::clock;
+use crate::{clock, plan_mode};
 
 /// Which attempt this is, and why it is made.
 ///
@@ -147,7 +146,7 @@ impl Extract for Attempt {
             copied_from: run.copied_from.clone(),
             last_error: run.last_error.clone(),
             ending: run.ending,
-            is_plan: DryRun::get().is_some(),
+            is_plan: plan_mode::is_on(),
         })
     }
 }

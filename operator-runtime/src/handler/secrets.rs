@@ -21,7 +21,7 @@ use parking_lot::Mutex;
 use serde_json::Value;
 
 use super::Call;
-use crate::{client::DryRun, store::StoreEntry};
+use crate::{plan_mode, store::StoreEntry};
 
 /// Once a call has been handed this much JSON with secret fields, the oldest objects are forgotten.
 const MOST_NOTED_BYTES: usize = 32 << 20;
@@ -88,7 +88,7 @@ impl Secrets {
         if !noted.fingerprints.insert(fingerprint(json)) {
             return;
         }
-        DryRun::note_secrets(secrecy, json);
+        plan_mode::note_secrets(secrecy, json);
         if let Some(earlier) = &self.earlier
             && noted.bytes <= MOST_REMEMBERED_BYTES
         {

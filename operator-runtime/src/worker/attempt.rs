@@ -15,7 +15,6 @@ use tracing::Instrument;
 
 use super::{Pass, report};
 use crate::{
-    client::DryRun,
     clock,
     cluster::{Cluster, Resource},
     decode::Erased,
@@ -24,6 +23,7 @@ use crate::{
         Call, Needs, ObjectExtractor, ObjectScope, RunDependencies, callable::Returned, invoke,
         triggered_span,
     },
+    plan_mode,
     registry::{Function, ObjectMatcher, registration::Options},
     store::{Dependencies, Presence},
 };
@@ -249,7 +249,7 @@ pub(super) async fn attempt(
             }
             if let Some(hook) = &registration.options.on_failure
                 && closing.is_none()
-                && DryRun::get().is_none()
+                && !plan_mode::is_on()
                 && run.is_last(&resource.rules, &fault, outcome.ended)
             {
                 let timeout = resource.rules.handlers[run.handler].retry.timeout;

@@ -22,6 +22,7 @@ use crate::{
     clock,
     extract::Context,
     handler::{Call, Env},
+    plan_mode,
     registry::{ObjectMatcher, Registry},
     store::{StoreEntry, StoredObject},
 };
@@ -57,7 +58,7 @@ pub(crate) async fn predict(
         unpredicted: Vec::new(),
         is_status_unknown: false,
     }));
-    DryRun::note_secrets(&pass.resource.rules.secrecy, &pass.object.json());
+    plan_mode::note_secrets(&pass.resource.rules.secrecy, &pass.object.json());
     pass.note_secrets_of_children();
     match pass.run().await {
         End::Rest(_) | End::Forget => {}
@@ -69,7 +70,7 @@ pub(crate) async fn predict(
     pass.note_later_runs();
     let last = pass.object.clone();
     // A handler may have made up a password, and written it to a `sensitive` field.
-    DryRun::note_secrets(&pass.resource.rules.secrecy, &last.json());
+    plan_mode::note_secrets(&pass.resource.rules.secrecy, &last.json());
     pass.prediction.map(|prediction| Prediction { last, ..*prediction })
 }
 
@@ -100,7 +101,7 @@ impl Pass<'_> {
             }
             let entries = kind.store.children_of(self.object.uid());
             for child in entries.iter().filter_map(|entry| entry.present()) {
-                DryRun::note_secrets(&kind.rules.secrecy, &child.json.text());
+                plan_mode::note_secrets(&kind.rules.secrecy, &child.json.text());
             }
         }
     }

@@ -27,6 +27,7 @@ use crate::{
     handler::{Env, States, invoke},
     health::Health,
     ownership::HeldLease,
+    plan_mode,
     registry::{Registry, registration::Attribute},
     store::StoreEntry,
     watch::list_once,
@@ -66,7 +67,7 @@ pub(crate) async fn run(
     states: States,
     options: Options<'_>,
 ) -> Result<Plan, Error> {
-    DryRun::begin().set_secret_kinds(context.registry.secret_kinds());
+    plan_mode::begin().set_secret_kinds(context.registry.secret_kinds());
     DryRun::listing_as(Lister::Plan, Box::pin(make(context, states, options))).await
 }
 
@@ -75,7 +76,8 @@ async fn make(
     states: States,
     options: Options<'_>,
 ) -> Result<Plan, Error> {
-    let (dry_run, mut findings, whole) = (DryRun::begin(), Findings::default(), About::default());
+    let (dry_run, mut findings, whole) =
+        (plan_mode::begin(), Findings::default(), About::default());
     let selector = Selector::for_labels(options.selector).map_err(Error::setup)?;
     context.registry.check_states(&states)?;
     let scopes = context.scopes(context.handled(), options.target).await?;

@@ -334,7 +334,7 @@ impl ChildClient {
             }
             applied = match self.write(Verb::AMEND, &path, &repair, Some(&child)).await {
                 // The server has not stored the repair, and would refuse the apply again.
-                Ok(repaired) if DryRun::get().is_some() => {
+                Ok(repaired) if self.cluster.api.session().is_dry_run() => {
                     DryRun::cannot_predict(format!(
                         "the second of the two writes that {path} needs"
                     ));
