@@ -1,16 +1,15 @@
 //! Asks the server for our user name, and refuses to run as `system:anonymous`.
 
-use operator_core::{
-    backoff::Backoff,
-    failure::{Cause, Failure, Policy},
-};
+use operator_core::failure::{Cause, Failure, Policy};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
-use super::{Api, Verb};
+use super::{Api, Retried, Verb, retry};
 use crate::Error;
 
 const REVIEWS: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
+/// A server that has just started may not know service accounts yet.
+const TOLERATED_REFUSALS: u32 = 3;
 
 pub(crate) async fn who_am_i(api: &Api) -> Result<String, Failure> {
     let review = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"});
@@ -19,44 +18,57 @@ pub(crate) async fn who_am_i(api: &Api) -> Result<String, Failure> {
     Ok(reply["status"]["userInfo"]["username"].as_str().unwrap_or_default().into())
 }
 
-/// Logs the user's name. It retries silently while the server is unavailable, since the watches
-/// report that.
+/// Logs the user's name and sends it to `known_as`. It waits for a server that is unavailable.
 pub(crate) async fn announce(
     api: &Api,
     known_as: &watch::Sender<Option<String>>,
 ) -> Result<(), Error> {
     let from = api.session().origin().map(|origin| format!(" from {origin}")).unwrap_or_default();
-    let anonymous =
-        || Error::Credentials(format!("the server takes the client{from} for system:anonymous"));
-    let is_transient = |failure: &Failure| {
-        failure.policy() == Policy::Login
-            || matches!(failure.cause(), Cause::Unavailable | Cause::Throttled)
-    };
-    let mut tolerated_refusals = 0..3;
-    for failures in 1.. {
-        match who_am_i(api).await {
-            Ok(user) if user == "system:anonymous" => return Err(anonymous()),
-            Ok(user) => {
-                tracing::info!(user, "logged in{from}");
-                known_as.send_replace(Some(user));
-            }
-            Err(failure) if *failure.cause() == Cause::Anonymous => return Err(anonymous()),
-            // A server that has just started may not know service accounts yet.
-            Err(failure)
-                if failure.policy() == Policy::Login && tolerated_refusals.next().is_none() =>
-            {
-                let why = failure.message();
-                return Err(Error::Credentials(format!("the server refuses those{from}: {why}")));
-            }
-            Err(failure) if is_transient(&failure) => {
-                tokio::time::sleep(Backoff::CONNECTION.delay(failures, REVIEWS)).await;
-                continue;
-            }
-            Err(failure) => {
-                tracing::info!("logged in{from}; the server does not say as whom: {failure}")
-            }
+    let anonymous = format!("the server takes the client{from} for system:anonymous");
+    match retry(AskWhoAmI { api, refusals: 0 }).await {
+        Ok(user) if user == "system:anonymous" => return Err(Error::Credentials(anonymous)),
+        Ok(user) => {
+            tracing::info!(user, "logged in{from}");
+            known_as.send_replace(Some(user));
         }
-        break;
+        Err(failure) if *failure.cause() == Cause::Anonymous => {
+            return Err(Error::Credentials(anonymous));
+        }
+        Err(failure) if failure.policy() == Policy::Login => {
+            let why = failure.message();
+            return Err(Error::Credentials(format!("the server refuses those{from}: {why}")));
+        }
+        Err(failure) => {
+            tracing::info!("logged in{from}; the server does not say as whom: {failure}")
+        }
     }
     Ok(())
+}
+
+struct AskWhoAmI<'a> {
+    api: &'a Api,
+    /// How often the server has refused the credentials.
+    refusals: u32,
+}
+
+impl Retried for AskWhoAmI<'_> {
+    type Output = String;
+
+    async fn attempt(&mut self) -> Result<String, Failure> {
+        who_am_i(self.api).await
+    }
+
+    fn gives_up(&mut self, failure: &Failure) -> bool {
+        match failure.cause() {
+            Cause::Unavailable | Cause::Throttled => false,
+            Cause::Expired => {
+                self.refusals += 1;
+                self.refusals > TOLERATED_REFUSALS
+            }
+            _ => true,
+        }
+    }
+
+    /// The watches already report a server that is unavailable.
+    fn report_retry(&mut self, _failure: Failure) {}
 }

@@ -15,6 +15,7 @@ mod plugin;
 mod provider;
 mod proxy;
 mod renewal;
+mod retries;
 mod session;
 mod tls;
 mod transport;
@@ -31,6 +32,7 @@ pub(crate) use self::{
     identity::{announce, who_am_i},
     pages::{Pages, Selection},
     provider::{CredentialSource, Provider},
+    retries::{Retried, retry},
     session::Session,
     verb::Verb,
 };

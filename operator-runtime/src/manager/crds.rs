@@ -3,16 +3,16 @@
 use std::time::Duration;
 
 use operator_core::{
-    backoff::Backoff,
     failure::{Cause, Failure, Policy},
     json,
     resource::CRDS,
+    time::Time,
 };
 use serde_json::{Value, json};
 
 use crate::{
     Error,
-    client::{self, Api, Verb},
+    client::{self, Api, Retried, Verb, retry},
     clock,
     cluster::Cluster,
     manifests::Crd,
@@ -42,24 +42,44 @@ async fn apply(api: &Api, path: &str, crd: &Value) -> Result<(), Failure> {
     applied.map(drop)
 }
 
+struct Install<'a> {
+    cluster: &'a Cluster,
+    crd: &'a Crd,
+    give_up_at: Option<Time>,
+}
+
+impl Retried for Install<'_> {
+    type Output = ();
+
+    async fn attempt(&mut self) -> Result<(), Failure> {
+        let path = format!("{CRDS}/{}", self.crd.name);
+        apply(&self.cluster.api, &path, &self.crd.value).await
+    }
+
+    fn gives_up(&mut self, failure: &Failure) -> bool {
+        let is_overdue = self.give_up_at.is_some_and(|time| time <= clock::now());
+        is_overdue || matches!(failure.policy(), Policy::GiveUp | Policy::Hold)
+    }
+
+    fn report_retry(&mut self, failure: Failure) {
+        let problem = problem(&self.crd.name, &failure);
+        tracing::warn!("{problem}; retrying");
+        self.cluster.health.starting(problem);
+    }
+}
+
+fn problem(name: &str, failure: &Failure) -> String {
+    let advice = if failure.message().contains("storedVersions") { DROPS_A_VERSION } else { "" };
+    format!("cannot install the CRD {name}: {failure}{advice}")
+}
+
 /// Applies each CRD, and waits a little for it to be served.
 pub(crate) async fn install(cluster: &Cluster, crds: &[Crd]) -> Result<(), Error> {
     let give_up_at = cluster.config.give_up_after.map(|limit| clock::now() + limit);
-    for Crd { name, id, value } in crds {
-        let path = format!("{CRDS}/{name}");
-        for failures in 1.. {
-            let Err(failure) = apply(&cluster.api, &path, value).await else { break };
-            let advice =
-                if failure.message().contains("storedVersions") { DROPS_A_VERSION } else { "" };
-            let problem = format!("cannot install the CRD {name}: {failure}{advice}");
-            let is_overdue = give_up_at.is_some_and(|time| time <= clock::now());
-            if is_overdue || matches!(failure.policy(), Policy::GiveUp | Policy::Hold) {
-                return Err(Error::Startup(problem));
-            }
-            tracing::warn!("{problem}; retrying");
-            cluster.health.starting(problem);
-            tokio::time::sleep(Backoff::CONNECTION.delay(failures, name)).await;
-        }
+    for crd in crds {
+        let Crd { name, id, .. } = crd;
+        let installed = retry(Install { cluster, crd, give_up_at }).await;
+        installed.map_err(|failure| Error::Startup(problem(name, &failure)))?;
         for _ in 0..50 {
             if client::is_served(&cluster.api, id).await {
                 break;

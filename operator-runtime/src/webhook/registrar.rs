@@ -4,10 +4,11 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use operator_core::{
-    backoff::{Backoff, fingerprint},
+    backoff::fingerprint,
     failure::{Cause, Failure, Policy},
     patch,
     resource::CRDS,
+    time::Time,
 };
 use serde_json::{Value, json};
 use tokio::time::sleep;
@@ -19,7 +20,7 @@ use super::{
 };
 use crate::{
     Error,
-    client::{Api, Transport, Verb},
+    client::{Api, Retried, Transport, Verb, retry},
     clock,
     cluster::Cluster,
     config::webhooks::{Endpoint, WebhookMode, secret_name},
@@ -46,6 +47,28 @@ pub(super) struct Registrar {
     written: HashMap<&'static str, u64>,
     releases: HashMap<&'static str, Releases>,
     dropped: Dropped,
+}
+
+struct Prepare<'a> {
+    registrar: &'a mut Registrar,
+    give_up_at: Option<Time>,
+}
+
+impl Retried for Prepare<'_> {
+    type Output = ();
+
+    async fn attempt(&mut self) -> Result<(), Failure> {
+        self.registrar.try_to_prepare().await
+    }
+
+    fn gives_up(&mut self, failure: &Failure) -> bool {
+        let is_overdue = self.give_up_at.is_some_and(|time| time <= clock::now());
+        is_overdue || failure.policy() == Policy::GiveUp
+    }
+
+    fn report_retry(&mut self, failure: Failure) {
+        self.registrar.report(Some(failure));
+    }
 }
 
 impl Registrar {
@@ -86,26 +109,18 @@ impl Registrar {
     /// Checks that registering the webhooks is safe, then gets a certificate.
     pub(super) async fn prepare(&mut self) -> Result<(), Error> {
         let give_up_at = self.cluster.config.give_up_after.map(|limit| clock::now() + limit);
-        for failures in 1.. {
-            let checked = async {
-                if !self.is_static() {
-                    self.find_service().await?;
-                    for conversion in &self.registry.conversions {
-                        self.replaceable_conversion(&conversion.stored.to_string()).await?;
-                    }
-                }
-                self.certificates.refresh(&self.cluster.api).await
-            };
-            let Err(failure) = checked.await else { break };
-            if failure.policy() == Policy::GiveUp
-                || give_up_at.is_some_and(|time| time <= clock::now())
-            {
-                return Err(Error::Startup(format!("cannot set up the webhooks: {failure}")));
+        let prepared = retry(Prepare { registrar: self, give_up_at }).await;
+        prepared.map_err(|failure| Error::Startup(format!("cannot set up the webhooks: {failure}")))
+    }
+
+    async fn try_to_prepare(&mut self) -> Result<(), Failure> {
+        if !self.is_static() {
+            self.find_service().await?;
+            for conversion in &self.registry.conversions {
+                self.replaceable_conversion(&conversion.stored.to_string()).await?;
             }
-            self.report(Some(failure));
-            sleep(Backoff::CONNECTION.delay(failures, fastrand::u64(..))).await;
         }
-        Ok(())
+        self.certificates.refresh(&self.cluster.api).await
     }
 
     /// Checks that the Service exists and reads its port. A webhook with a missing Service rejects
