@@ -1,8 +1,12 @@
 //! Why an operator does not start, or stops.
 
-use std::any::type_name;
+use std::{any::type_name, io};
 
-/// Why an operator does not start, or stops. The text names the cause and the fix.
+use operator_core::failure::Failure;
+use tokio::task::JoinError;
+
+/// Why an operator does not start, or stops. The text names the cause and the fix. Where another
+/// error was the cause, [`source`](std::error::Error::source) returns it.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -12,25 +16,85 @@ pub enum Error {
     /// There are no credentials that the API server accepts.
     #[error("no usable credentials: {0}")]
     Credentials(String),
-    /// An `on::startup` handler failed for good, or the CRDs could not be installed.
+    /// The server for health checks or for webhooks could not listen on its address.
+    #[error("cannot serve {what}: {source}; choose another {flag}")]
+    #[non_exhaustive]
+    Listen {
+        /// What was to be served, such as `webhooks`.
+        what: String,
+        /// The flag that sets the address.
+        flag: &'static str,
+        /// What the operating system answered.
+        source: io::Error,
+    },
+    /// `--take-over` could not take the work from the deployed replicas.
+    #[error("cannot take over: {0}")]
+    TakeOver(String),
+    /// The webhooks could not be given a Service or a certificate.
+    #[error("cannot set up the webhooks: {0}")]
+    PrepareWebhooks(#[source] Failure),
+    /// The API server did not accept one of the operator's CRDs.
+    #[error("cannot install the CRD {name}: {source}{}", crd_advice(.source))]
+    #[non_exhaustive]
+    InstallCrd {
+        /// The CRD's name.
+        name: String,
+        /// What the API server answered.
+        source: Failure,
+    },
+    /// An `on::startup` handler failed for good.
     #[error("{0}")]
     Startup(String),
     /// A watch kept failing for as long as [`give_up_after`](crate::Operator::give_up_after)
     /// allows.
     #[error("{0}")]
     GaveUp(String),
+    /// One of the SDK's own tasks panicked. Without that task, the operator would silently miss
+    /// changes, so it stops.
+    #[error("giving up after a bug in operator-runtime: {0}")]
+    Panicked(#[source] JoinError),
+    /// A request that a command or `--take-over` depends on failed.
+    #[error("cannot {action}: {source}")]
+    #[non_exhaustive]
+    Request {
+        /// What the request was for, such as `list namespaces`.
+        action: String,
+        /// What the API server answered.
+        source: Failure,
+    },
+    /// A file, a socket or a thread could not be used.
+    #[error("cannot {action}: {source}")]
+    #[non_exhaustive]
+    Io {
+        /// What was tried, such as `write crds/backups.yaml`.
+        action: String,
+        /// What the operating system answered.
+        source: io::Error,
+    },
 }
 
 impl Error {
+    pub(crate) fn request(action: impl ToString, source: Failure) -> Self {
+        Self::Request { action: action.to_string(), source }
+    }
+
+    pub(crate) fn io(action: impl ToString, source: io::Error) -> Self {
+        Self::Io { action: action.to_string(), source }
+    }
+
     pub(crate) fn setup(cause: impl ToString) -> Self {
         Self::Setup(cause.to_string())
     }
 }
 
-/// The error for a panic in one of our own tasks. Without it, the operator would silently miss
-/// changes.
-pub(crate) fn broken(panic: &tokio::task::JoinError) -> Error {
-    Error::GaveUp(format!("giving up after a bug in operator-runtime: {panic}"))
+/// What to do about a refused CRD, where the server's message does not say.
+fn crd_advice(failure: &Failure) -> &'static str {
+    if failure.message().contains("storedVersions") {
+        "; objects may still be stored in a version that this release drops. While a release that \
+         has both versions is running, run the command `migrate`, then deploy this one"
+    } else {
+        ""
+    }
 }
 
 /// A type's name without its modules.

@@ -128,7 +128,11 @@ impl Observer {
         let (api, calls) = (Api::new(Session::from_client(client), ""), self.calls.lock().len());
         let mut pending_work = Vec::new();
         for resource in &cluster.resources {
-            pending_work.extend(compare(&cluster, resource, &api).await.map_err(Error::setup)?);
+            pending_work.extend(
+                compare(&cluster, resource, &api)
+                    .await
+                    .map_err(|failure| Error::request(format!("list {}", resource.id), failure))?,
+            );
         }
         // Check the queues after the lists, since a change they found may have queued an object of
         // another resource.

@@ -84,7 +84,7 @@ impl CommandContext {
 }
 
 fn cannot(what: impl std::fmt::Display) -> impl FnOnce(Failure) -> Error {
-    move |failure| Error::Setup(format!("cannot {what}: {failure}"))
+    move |failure| Error::request(what, failure)
 }
 
 /// Prints to stderr, so that the result on stdout can be piped.

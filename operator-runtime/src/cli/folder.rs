@@ -31,7 +31,7 @@ pub(super) enum Leftovers {
 }
 
 fn cannot(verb: &'static str, path: &Path) -> impl FnOnce(std::io::Error) -> Error {
-    move |error| Error::Setup(format!("cannot {verb} {}: {error}", path.display()))
+    move |error| Error::io(format!("{verb} {}", path.display()), error)
 }
 
 impl Folder<'_> {

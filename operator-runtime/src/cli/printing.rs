@@ -32,7 +32,7 @@ use crate::{
 pub(super) fn print(text: &str) -> Result<(), Error> {
     match std::io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
-            Err(Error::Setup(format!("cannot print: {error}")))
+            Err(Error::io("print", error))
         }
         _ => Ok(()),
     }

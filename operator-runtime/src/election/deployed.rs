@@ -84,15 +84,15 @@ pub(crate) async fn join(
     operator: &OperatorName,
     config: &mut Config,
 ) -> Result<(), Error> {
-    let refuse = |why: String| Error::Startup(format!("cannot take over: {why}"));
     let deployed = Deployed { api, operator, namespace: config.own_namespace.as_deref() };
-    let mut leases = deployed.leases().await.map_err(|failure| refuse(failure.to_string()))?;
+    let mut leases =
+        deployed.leases().await.map_err(|failure| Error::request("take over", failure))?;
     // Those that are held say how it runs now.
     if leases.iter().any(|lease| !lease.holder.is_empty()) {
         leases.retain(|lease| !lease.holder.is_empty());
     }
     let Some(first) = leases.first() else {
-        return Err(refuse(
+        return Err(Error::TakeOver(
             "no Lease of this operator was found. If it is deployed, check --own-namespace; \
              without an election it cannot stand by, so scale it to zero. If it is not, leave out \
              --take-over"
@@ -101,14 +101,14 @@ pub(crate) async fn join(
     };
     if let Some(other) = leases.iter().find(|lease| lease.namespace != first.namespace) {
         let (one, other) = (&first.namespace, &other.namespace);
-        return Err(refuse(format!(
+        return Err(Error::TakeOver(format!(
             "it is installed in {one} and in {other}; name one with --own-namespace"
         )));
     }
     if leases.iter().all(|lease| lease.mode == first.mode) {
         config.election = Some(first.mode);
     } else if config.election.is_none() {
-        return Err(refuse(
+        return Err(Error::TakeOver(
             "its Leases are from different kinds of election. If it is deployed, add its \
              --leader-elect or --shards; if not, leave out --take-over"
                 .into(),

@@ -22,7 +22,6 @@ use crate::{
     client::{Verb, garbled},
     clock,
     cluster::Cluster,
-    error::broken,
     health::{LEASES, WatchHealth},
     ownership::HeldLease,
 };
@@ -78,9 +77,7 @@ fn identity() -> String {
 }
 
 fn cannot_take_over(Lease { holder, .. }: &Lease) -> Error {
-    Error::Startup(format!(
-        "cannot take over: {holder} has taken over already; stop that one first"
-    ))
+    Error::TakeOver(format!("{holder} has taken over already; stop that one first"))
 }
 
 impl Elector {
@@ -149,7 +146,7 @@ impl Elector {
             self.end(ended);
         }
         if let Some(panic) = self.panic.take() {
-            return Err(broken(&panic));
+            return Err(Error::Panicked(panic));
         }
         let begins_to_leave = !self.leaving && self.cluster.stopping.is_cancelled();
         self.leaving |= begins_to_leave;

@@ -20,10 +20,6 @@ use crate::{
 
 const ESTABLISH_POLL: Duration = Duration::from_millis(100);
 
-const DROPS_A_VERSION: &str = "; objects may still be stored in a version that this release \
-                               drops. While a release that has both versions is running, run the \
-                               command `migrate`, then deploy this one";
-
 async fn apply(api: &Api, path: &str, crd: &Value) -> Result<(), Failure> {
     let applied = api.write(Verb::APPLY, path, crd).await;
     // An apply leaves what an earlier release filled in. With one version that is useless, or even
@@ -62,15 +58,10 @@ impl Retried for Install<'_> {
     }
 
     fn report_retry(&mut self, failure: Failure) {
-        let problem = problem(&self.crd.name, &failure);
+        let problem = Error::InstallCrd { name: self.crd.name.clone(), source: failure };
         tracing::warn!("{problem}; retrying");
-        self.cluster.health.starting(problem);
+        self.cluster.health.starting(problem.to_string());
     }
-}
-
-fn problem(name: &str, failure: &Failure) -> String {
-    let advice = if failure.message().contains("storedVersions") { DROPS_A_VERSION } else { "" };
-    format!("cannot install the CRD {name}: {failure}{advice}")
 }
 
 /// Applies each CRD, and waits a little for it to be served.
@@ -79,7 +70,7 @@ pub(crate) async fn install(cluster: &Cluster, crds: &[Crd]) -> Result<(), Error
     for crd in crds {
         let Crd { name, id, .. } = crd;
         let installed = retry(Install { cluster, crd, give_up_at }).await;
-        installed.map_err(|failure| Error::Startup(problem(name, &failure)))?;
+        installed.map_err(|source| Error::InstallCrd { name: name.clone(), source })?;
         for _ in 0..50 {
             if client::is_served(&cluster.api, id).await {
                 break;

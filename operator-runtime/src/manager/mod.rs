@@ -18,7 +18,6 @@ use crate::{
     cluster::Cluster,
     config::Config,
     election,
-    error::broken,
     handler::{CallHook, Env, States},
     health::Health,
     login, manifests,
@@ -226,8 +225,10 @@ impl Manager {
 
         let result = tokio::select! {
             error = first_error(&mut services) => Err(error),
-            Some(Err(panic)) = workers.join_next() => Err(broken(&panic)),
-            Some(ended) = leases.join_next() => ended.unwrap_or_else(|panic| Err(broken(&panic))),
+            Some(Err(panic)) = workers.join_next() => Err(Error::Panicked(panic)),
+            Some(ended) = leases.join_next() => {
+                ended.unwrap_or_else(|panic| Err(Error::Panicked(panic)))
+            }
             () = stop => Ok(()),
         };
         self.wind_down(leases).await;
@@ -265,7 +266,7 @@ async fn forever(result: Result<(), Error>) -> Error {
 
 async fn first_error(services: &mut JoinSet<Error>) -> Error {
     match services.join_next().await {
-        Some(ended) => ended.unwrap_or_else(|panic| broken(&panic)),
+        Some(ended) => ended.unwrap_or_else(Error::Panicked),
         None => std::future::pending().await,
     }
 }

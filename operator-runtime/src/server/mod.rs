@@ -58,16 +58,19 @@ impl Server {
     }
 }
 
+fn cannot_listen(what: String, source: io::Error) -> Error {
+    Error::Listen { what, flag: "--health-addr", source }
+}
+
 pub(crate) fn serve(health: &Arc<Health>, address: Address) -> Result<Option<Server>, Error> {
     let listener = match address {
         Address::Off => return Ok(None),
-        Address::Given(address) => crate::net::bind(address).map_err(|error| {
-            format!("cannot serve health on {address}: {error}; choose another --health-addr")
-        }),
-        Address::Default => bind_default()
-            .map_err(|error| format!("cannot serve health: {error}; set --health-addr")),
+        Address::Given(address) => crate::net::bind(address)
+            .map_err(|source| cannot_listen(format!("health on {address}"), source))?,
+        Address::Default => {
+            bind_default().map_err(|source| cannot_listen("health".into(), source))?
+        }
     };
-    let listener = listener.map_err(Error::Setup)?;
     let sources = Arc::new(Sources {
         health: health.clone(),
         cluster: OnceLock::new(),
@@ -82,7 +85,7 @@ pub(crate) fn serve(health: &Arc<Health>, address: Address) -> Result<Option<Ser
         let serve = move || runtime.block_on(closed.run_until_cancelled(accept(listener, sources)));
         std::thread::Builder::new().name("health".into()).spawn(serve).map(drop)
     };
-    start().map_err(|error| Error::Setup(format!("cannot serve health: {error}")))?;
+    start().map_err(|error| Error::io("serve health", error))?;
     Ok(Some(server))
 }
 

@@ -97,8 +97,10 @@ impl Webhooks {
             (None, Endpoint::Url { port, .. }) => bind_everywhere(*port),
             (None, Endpoint::Service { .. }) => bind_everywhere(WEBHOOK_PORT),
         };
-        let listener = listener.map_err(|error| {
-            Error::Setup(format!("cannot serve webhooks: {error}; choose another --webhook-addr"))
+        let listener = listener.map_err(|source| Error::Listen {
+            what: "webhooks".into(),
+            flag: "--webhook-addr",
+            source,
         })?;
         if matches!(endpoint, Endpoint::Url { .. }) {
             webhooks.drain = LOCAL_DRAIN;

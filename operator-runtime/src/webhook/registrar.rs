@@ -110,7 +110,7 @@ impl Registrar {
     pub(super) async fn prepare(&mut self) -> Result<(), Error> {
         let give_up_at = self.cluster.config.give_up_after.map(|limit| clock::now() + limit);
         let prepared = retry(Prepare { registrar: self, give_up_at }).await;
-        prepared.map_err(|failure| Error::Startup(format!("cannot set up the webhooks: {failure}")))
+        prepared.map_err(Error::PrepareWebhooks)
     }
 
     async fn try_to_prepare(&mut self) -> Result<(), Failure> {

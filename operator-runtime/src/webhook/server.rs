@@ -64,9 +64,9 @@ pub(super) fn serve(
     let builder = builder.with_safe_default_protocol_versions().map_err(Error::setup)?;
     let tls =
         TlsAcceptor::from(Arc::new(builder.with_no_client_auth().with_cert_resolver(presented)));
-    listener.set_nonblocking(true).map_err(Error::setup)?;
-    let listener = tokio::net::TcpListener::from_std(listener).map_err(Error::setup)?;
-    tracing::info!("serving webhooks on {}", listener.local_addr().map_err(Error::setup)?);
+    listener.set_nonblocking(true).map_err(cannot_serve)?;
+    let listener = tokio::net::TcpListener::from_std(listener).map_err(cannot_serve)?;
+    tracing::info!("serving webhooks on {}", listener.local_addr().map_err(cannot_serve)?);
     env.cluster.health.webhooks.lock().serving = true;
     let router = router(env, registry, dropped);
     Ok(async move {
@@ -124,6 +124,10 @@ async fn serve_connection(
             let _ = connection.await;
         }
     }
+}
+
+fn cannot_serve(error: std::io::Error) -> Error {
+    Error::io("serve webhooks", error)
 }
 
 fn router(env: &Env, registry: &Arc<Registry>, dropped: Dropped) -> Router {

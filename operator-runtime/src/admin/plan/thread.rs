@@ -26,7 +26,7 @@ pub(super) async fn on_own_thread<T: Send + 'static>(
         }
     };
     let spawned = std::thread::Builder::new().spawn(move || runtime.block_on(report));
-    spawned.map_err(|error| Error::Setup(format!("cannot start a thread: {error}")))?;
+    spawned.map_err(|error| Error::io("start a thread", error))?;
     loop {
         match timeout(LONGEST_CALL, receiver.recv()).await {
             Ok(Some(None)) => {}
