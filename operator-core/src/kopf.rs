@@ -67,14 +67,14 @@ pub struct Marks {
 /// One handler's progress in an unfinished change.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
-pub(crate) struct Progress {
+pub(crate) struct KopfProgress {
     pub(crate) purpose: Option<String>,
     success: Option<bool>,
     failure: Option<bool>,
     pub(crate) subrefs: Option<Vec<String>>,
 }
 
-impl Progress {
+impl KopfProgress {
     pub(crate) fn succeeded(&self) -> bool {
         self.success == Some(true)
     }
@@ -89,7 +89,7 @@ pub(crate) struct KopfState {
     /// The object as it was last handled; `None` if its creation was not finished.
     pub(crate) handled: Option<Object>,
     /// By the name of its annotation.
-    pub(crate) progress: BTreeMap<String, Progress>,
+    pub(crate) progress: BTreeMap<String, KopfProgress>,
     suffix: &'static str,
 }
 
@@ -99,7 +99,7 @@ impl KopfState {
         annotation_name(&format!("{id}{}", self.suffix))
     }
 
-    pub(crate) fn progress_of(&self, id: &str) -> Option<&Progress> {
+    pub(crate) fn progress_of(&self, id: &str) -> Option<&KopfProgress> {
         self.progress.get(&self.name_of(id))
     }
 
@@ -257,7 +257,7 @@ impl Marks {
             .filter_map(|(id, state)| {
                 Some((
                     annotation_name(&format!("{id}{suffix}")),
-                    Progress::deserialize(state).ok()?,
+                    KopfProgress::deserialize(state).ok()?,
                 ))
             })
             .collect();

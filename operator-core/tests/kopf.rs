@@ -8,7 +8,7 @@ use operator_core::{
     name::OperatorName,
     object::Object,
     patch,
-    plan::{Handler, Kind, Memory, Outcome, Planner, Previous, Rules, Severity, Step},
+    plan::{Handler, HandlerKind, Memory, Outcome, Planner, Previous, Rules, Severity, Step},
     redact::Secrecy,
     resource::ResourceId,
     time::Time,
@@ -17,11 +17,11 @@ use serde_json::{Value, json};
 
 fn rules(operator: &str, names: Kopf, creates: &[&str]) -> Rules {
     let mut handlers: Vec<_> =
-        creates.iter().map(|name| Handler::new(name, Kind::Create, None)).collect();
+        creates.iter().map(|name| Handler::new(name, HandlerKind::Create, None)).collect();
     handlers.extend([
-        Handler::new("resize", Kind::Update, Some("spec.size".parse().unwrap())),
-        Handler { previous: Previous::Object, ..Handler::new("audit", Kind::Update, None) },
-        Handler::new("delete_fn", Kind::Delete { optional: false, unmatched: false }, None),
+        Handler::new("resize", HandlerKind::Update, Some("spec.size".parse().unwrap())),
+        Handler { previous: Previous::Object, ..Handler::new("audit", HandlerKind::Update, None) },
+        Handler::new("delete_fn", HandlerKind::Delete { optional: false, unmatched: false }, None),
     ]);
     let operator = OperatorName::new(operator).unwrap();
     Rules { kopf: Some(Marks::new(&names, &operator).unwrap()), ..Rules::new(operator, handlers) }
@@ -239,7 +239,7 @@ fn an_update_that_kopf_had_finished_runs_again_if_its_edit_was_reverted_before_t
 fn an_event_handler_alone_makes_no_object_ours() {
     let mut rules = rules("op.example.com", Kopf::default(), &["create_fn"]);
     rules.handlers.iter_mut().for_each(|handler| handler.filter.labels = "never".parse().unwrap());
-    rules.handlers.push(Handler::new("listen", Kind::Event, None));
+    rules.handlers.push(Handler::new("listen", HandlerKind::Event, None));
     assert_eq!(adopt("with-finalizer", &rules).2.len(), 0);
 }
 

@@ -11,7 +11,7 @@ use operator_core::{
     name::OperatorName,
     object::Object,
     path::FieldPath,
-    plan::{Handler, Kind, Memory, Planner, Rules, Step},
+    plan::{Handler, HandlerKind, Memory, Planner, Rules, Step},
     raw::{Lines, Page, RawObject, WatchLine},
     record::{Found, Record},
     selector::Selector,
@@ -136,7 +136,8 @@ fn a_record_that_is_read_is_written_back_without_loss() {
 #[test]
 fn kopfs_annotations_are_adopted_with_a_readable_record_or_hold_the_object() {
     let operator = OperatorName::new("op.example.com").unwrap();
-    let handlers = ["create_fn", "second"].map(|name| Handler::new(name, Kind::Create, None));
+    let handlers =
+        ["create_fn", "second"].map(|name| Handler::new(name, HandlerKind::Create, None));
     let rules = &Rules {
         kopf: Marks::new(&Kopf::default(), &operator).ok(),
         ..Rules::new(operator, handlers.into())

@@ -6,7 +6,7 @@ use lenient::Lenient;
 use operator_core::{
     name::OperatorName,
     object::Object,
-    plan::{Handler, Kind, Memory, Planner, Previous, Rules, Step},
+    plan::{Handler, HandlerKind, Memory, Planner, Previous, Rules, Step},
     time::Time,
 };
 
@@ -15,14 +15,18 @@ const FORMAT_1: &str = include_str!("records/format-1-object.json");
 
 fn first_step(object: &str) -> Step {
     let handlers = vec![
-        Handler::new("provision", Kind::Create, None),
-        Handler::new("audit", Kind::Update, None),
+        Handler::new("provision", HandlerKind::Create, None),
+        Handler::new("audit", HandlerKind::Update, None),
         Handler {
             previous: Previous::Input,
-            ..Handler::new("resize", Kind::Update, "spec.size".parse().ok())
+            ..Handler::new("resize", HandlerKind::Update, "spec.size".parse().ok())
         },
-        Handler::new("phase", Kind::Field, "status.phase".parse().ok()),
-        Handler::new("deprovision", Kind::Delete { optional: false, unmatched: false }, None),
+        Handler::new("phase", HandlerKind::Field, "status.phase".parse().ok()),
+        Handler::new(
+            "deprovision",
+            HandlerKind::Delete { optional: false, unmatched: false },
+            None,
+        ),
     ];
     let rules = &Rules::new(OperatorName::new("op.example.com").unwrap(), handlers);
     let (memory, notices) = (&mut Memory::new(true), &mut Vec::new());
@@ -45,9 +49,13 @@ fn fractions_in_format_1_trigger_nothing_and_are_no_part_of_a_later_diff() {
         previous: Previous::Input,
         ..Handler::new("audit", kind, field.parse().ok())
     };
-    let delete = Kind::Delete { optional: false, unmatched: false };
-    let handlers =
-        [(Kind::Create, ""), (Kind::Update, ""), (Kind::Update, "spec.ratio"), (delete, "")];
+    let delete = HandlerKind::Delete { optional: false, unmatched: false };
+    let handlers = [
+        (HandlerKind::Create, ""),
+        (HandlerKind::Update, ""),
+        (HandlerKind::Update, "spec.ratio"),
+        (delete, ""),
+    ];
     let handlers = handlers.map(|(kind, field)| with_diff(kind, field)).into();
     let rules = &Rules {
         version: Some("v1".into()),

@@ -7,12 +7,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::Value;
 
 use super::{
-    Handler, Kind, Matcher, Planner, Rules, Severity, Step,
+    Handler, HandlerKind, Matcher, Planner, Rules, Severity, Step,
     state::{Hold, Holder},
 };
 use crate::{
     json,
-    kopf::{KopfState, Marks, Progress},
+    kopf::{KopfProgress, KopfState, Marks},
     object::Object,
     record,
 };
@@ -25,14 +25,15 @@ const RESULT_LIMIT: usize = 1024;
 impl Rules {
     /// Whether there is any handler other than event handlers.
     pub fn acts(&self) -> bool {
-        self.handlers.iter().any(|handler| !matches!(handler.kind, Kind::Event))
+        self.handlers.iter().any(|handler| !matches!(handler.kind, HandlerKind::Event))
     }
 
     /// Only an object that our handlers select is adopted, since kopf operators share their default
     /// names.
     fn marks_for(&self, object: &Object) -> Option<&Marks> {
-        let acting =
-            self.of_kind(|kind| !matches!(kind, Kind::Event | Kind::Finally(_) | Kind::Sweep));
+        let acting = self.of_kind(|kind| {
+            !matches!(kind, HandlerKind::Event | HandlerKind::Finally(_) | HandlerKind::Sweep)
+        });
         let mut filters = acting.map(|handler| &handler.filter);
         // A delete handler's own patch may remove the label that it matched.
         let has_begun =
@@ -141,15 +142,15 @@ impl Planner<'_> {
         for handler in &rules.handlers {
             let progress = kopf_ids(handler).find_map(|id| kopf_state.progress_of(&id));
             match (&handler.kind, &kopf_state.handled) {
-                (Kind::Create, Some(_)) => memory.entry(handler).done = true,
-                (Kind::Create, None) => match progress {
+                (HandlerKind::Create, Some(_)) => memory.entry(handler).done = true,
+                (HandlerKind::Create, None) => match progress {
                     Some(state) if state.is_finished() => memory.entry(handler).done = true,
                     Some(state) => {
                         memory.open(handler).steps = finished_steps(kopf_state, state, object)
                     }
                     None => {}
                 },
-                (Kind::Update | Kind::Field, Some(handled)) => {
+                (HandlerKind::Update | HandlerKind::Field, Some(handled)) => {
                     rules.set_baseline(handler, memory.entry(handler), handled);
                     // kopf began this update, so the handler is due even if the edit has since been
                     // reverted.
@@ -157,7 +158,7 @@ impl Planner<'_> {
                         progress.is_some_and(|state| state.purpose.as_deref() == Some("update"));
                     memory.entry(handler).open = began.then(Box::default);
                 }
-                (Kind::Field, None) if progress.is_some_and(Progress::is_finished) => {
+                (HandlerKind::Field, None) if progress.is_some_and(KopfProgress::is_finished) => {
                     rules.set_baseline(handler, memory.entry(handler), object)
                 }
                 _ => {}
@@ -190,8 +191,8 @@ impl Planner<'_> {
 
     fn inherit_deletion(&mut self, kopf_state: &KopfState) {
         let deleted =
-            |state: &Progress| state.succeeded() && state.purpose.as_deref() == Some("delete");
-        for handler in self.rules.of_kind(|kind| matches!(kind, Kind::Delete { .. })) {
+            |state: &KopfProgress| state.succeeded() && state.purpose.as_deref() == Some("delete");
+        for handler in self.rules.of_kind(|kind| matches!(kind, HandlerKind::Delete { .. })) {
             if kopf_ids(handler).any(|id| kopf_state.progress_of(&id).is_some_and(deleted)) {
                 self.memory.entry(handler).done = true;
             }
@@ -202,10 +203,10 @@ impl Planner<'_> {
 /// kopf's sub-handlers that succeeded, with the results that it put in the status.
 fn finished_steps(
     kopf_state: &KopfState,
-    parent: &Progress,
+    parent: &KopfProgress,
     object: &Object,
 ) -> BTreeMap<String, Value> {
-    let succeeded = |id: &&String| kopf_state.progress_of(id).is_some_and(Progress::succeeded);
+    let succeeded = |id: &&String| kopf_state.progress_of(id).is_some_and(KopfProgress::succeeded);
     let step = |id: &String| {
         let result = &object.value()["status"][id];
         let text = result.to_string();

@@ -4,7 +4,7 @@
 //! condition is due or has a problem.
 
 use super::{
-    Fault, Handler, HandlerIndex, Kind, Matcher, Planner, Run,
+    Fault, Handler, HandlerIndex, HandlerKind, Matcher, Planner, Run,
     evaluation::DueHandlers,
     input::FilterResult,
     outcome::ERROR_LIMIT,
@@ -117,7 +117,7 @@ impl<'p> Planner<'p> {
                     && stored["observedGeneration"].as_i64().is_some_and(|seen| seen < generation)
             });
             let has_handled_it = is_behind
-                && matches!(handler.kind, Kind::Update | Kind::Reconcile)
+                && matches!(handler.kind, HandlerKind::Update | HandlerKind::Reconcile)
                 && handler.filter.fields.is_empty()
                 && self.memory.known(handler).is_some_and(|entry| {
                     entry.open.is_none() && entry.digest == Some(self.rules.input(handler, object))
@@ -238,7 +238,7 @@ impl<'p> Planner<'p> {
             if due.ready.iter().any(|(ready, _)| *ready == index)
                 || self.is_about_to_be_woken(handler)
             {
-                if !matches!(handler.kind, Kind::Reconcile | Kind::Timer(_)) {
+                if !matches!(handler.kind, HandlerKind::Reconcile | HandlerKind::Timer(_)) {
                     return Standing::Due;
                 }
                 is_ready = true;
@@ -289,10 +289,12 @@ impl<'p> Planner<'p> {
     fn has_work(&self, handler: &Handler, object: &Object, matcher: &mut dyn Matcher) -> bool {
         let entry = self.memory.known(handler);
         let is_unfinished = match handler.kind {
-            Kind::Delete { .. } => object.is_deleting() && entry.is_none_or(|entry| !entry.done),
+            HandlerKind::Delete { .. } => {
+                object.is_deleting() && entry.is_none_or(|entry| !entry.done)
+            }
             _ if object.is_deleting() => false,
-            Kind::Create => entry.is_none_or(|entry| !entry.done),
-            Kind::Timer(_) => {
+            HandlerKind::Create => entry.is_none_or(|entry| !entry.done),
+            HandlerKind::Timer(_) => {
                 entry.is_some_and(|entry| !entry.done)
                     && self.may_have_failed_before(handler, object)
             }

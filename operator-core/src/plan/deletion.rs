@@ -1,10 +1,10 @@
 //! The order in which an object is let go, on deletion and when it stops matching: daemons stop,
 //! then `finally` functions run, then delete handlers.
 
-use super::{Cause, Kind, evaluation::Evaluation, input::FilterResult};
+use super::{Cause, HandlerKind, evaluation::Evaluation, input::FilterResult};
 
-fn can_be_overtaken(kind: &Kind) -> bool {
-    matches!(kind, Kind::Create | Kind::Update | Kind::Field)
+fn can_be_overtaken(kind: &HandlerKind) -> bool {
+    matches!(kind, HandlerKind::Create | HandlerKind::Update | HandlerKind::Field)
 }
 
 impl Evaluation<'_, '_> {
@@ -47,7 +47,7 @@ impl Evaluation<'_, '_> {
         let held = self.planner.rules.holds(self.object);
         let has_given_up = self.planner.has_given_up_on_peers(self.object);
         for (index, handler) in
-            self.handlers(|kind| matches!(kind, Kind::Delete { .. } | Kind::Sweep))
+            self.handlers(|kind| matches!(kind, HandlerKind::Delete { .. } | HandlerKind::Sweep))
         {
             let armed = match self.planner.memory.known(handler) {
                 Some(entry) if entry.done => continue,
@@ -56,19 +56,19 @@ impl Evaluation<'_, '_> {
             let was_guarded = held || (armed && self.planner.memory.kept);
             let applies = match handler.kind {
                 // A peer's delete handler may still need the children.
-                Kind::Sweep if armed && self.wait_for_peer() => return false,
-                Kind::Delete { .. }
+                HandlerKind::Sweep if armed && self.wait_for_peer() => return false,
+                HandlerKind::Delete { .. }
                     if !has_given_up && self.planner.is_left_to_a_peer(handler, self.object) =>
                 {
                     Ok(false)
                 }
                 // The object was deleted before our finalizer was added, so there is nothing to
                 // clean up.
-                Kind::Delete { optional: false, .. } if !was_guarded => Ok(false),
-                Kind::Delete { unmatched: true, .. } if armed => {
+                HandlerKind::Delete { optional: false, .. } if !was_guarded => Ok(false),
+                HandlerKind::Delete { unmatched: true, .. } if armed => {
                     self.matcher.decodes(handler).map(|()| true)
                 }
-                Kind::Delete { .. } => {
+                HandlerKind::Delete { .. } => {
                     self.planner.rules.matches(handler, self.object, self.matcher)
                 }
                 _ => Ok(armed),

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::{
-    Cause, Handler, HandlerIndex, Kind, Matcher, Planner, Severity, Timer, input::FilterResult,
-    state::Hold,
+    Cause, Handler, HandlerIndex, HandlerKind, Matcher, Planner, Severity, Timer,
+    input::FilterResult, state::Hold,
 };
 use crate::{object::Object, record::Ending, time::Time};
 
@@ -76,7 +76,7 @@ impl Planner<'_> {
 impl<'p> Evaluation<'_, 'p> {
     pub(super) fn handlers(
         &self,
-        of: fn(&Kind) -> bool,
+        of: fn(&HandlerKind) -> bool,
     ) -> impl Iterator<Item = (HandlerIndex, &'p Handler)> + use<'p> {
         self.planner.rules.indexed().filter(move |(_, handler)| of(&handler.kind))
     }
@@ -96,15 +96,21 @@ impl<'p> Evaluation<'_, 'p> {
         }
         for (index, handler) in self.handlers(|_| true) {
             match &handler.kind {
-                Kind::Update | Kind::Field => self.update(index, handler, created),
-                Kind::Resume => self.resume(index, handler),
-                Kind::Reconcile => self.reconcile(index, handler),
-                Kind::Timer(timer) => self.timer(index, handler, timer, created),
-                Kind::Daemon { initial_delay } => {
+                HandlerKind::Update | HandlerKind::Field => self.update(index, handler, created),
+                HandlerKind::Resume => self.resume(index, handler),
+                HandlerKind::Reconcile => self.reconcile(index, handler),
+                HandlerKind::Timer(timer) => self.timer(index, handler, timer, created),
+                HandlerKind::Daemon { initial_delay } => {
                     self.daemon(index, handler, *initial_delay, created)
                 }
-                Kind::Create | Kind::Delete { .. } | Kind::Sweep | Kind::Finally(_) => {}
-                Kind::Event | Kind::Startup | Kind::Source | Kind::Unplanned(_) => {}
+                HandlerKind::Create
+                | HandlerKind::Delete { .. }
+                | HandlerKind::Sweep
+                | HandlerKind::Finally(_) => {}
+                HandlerKind::Event
+                | HandlerKind::Startup
+                | HandlerKind::Source
+                | HandlerKind::Unplanned(_) => {}
             }
         }
         self.plan_finalizer();
@@ -113,7 +119,7 @@ impl<'p> Evaluation<'_, 'p> {
 
     /// Offers the first unfinished create handler. Returns whether there is none.
     fn creates(&mut self) -> bool {
-        for (index, handler) in self.handlers(|kind| matches!(kind, Kind::Create)) {
+        for (index, handler) in self.handlers(|kind| matches!(kind, HandlerKind::Create)) {
             let recorded = match self.planner.memory.known(handler) {
                 Some(entry) if entry.done && self.awaits_finally(handler) => return false,
                 Some(entry) if entry.done => continue,
@@ -158,7 +164,8 @@ impl<'p> Evaluation<'_, 'p> {
         }
         self.planner.inherit_change(handler, object);
         let is_active = filter_result == FilterResult::Matches && created;
-        let cause = if matches!(handler.kind, Kind::Field) { Cause::Field } else { Cause::Update };
+        let cause =
+            if matches!(handler.kind, HandlerKind::Field) { Cause::Field } else { Cause::Update };
         let memory = &mut *self.planner.memory;
         let known = memory.known(handler);
         if known.is_none() && cause == Cause::Update {
@@ -197,7 +204,9 @@ impl<'p> Evaluation<'_, 'p> {
 
     fn open_resumes(&mut self, created: bool) {
         let mut matching = Vec::new();
-        for (_, handler) in self.handlers(|kind| matches!(kind, Kind::Resume)).filter(|_| created) {
+        for (_, handler) in
+            self.handlers(|kind| matches!(kind, HandlerKind::Resume)).filter(|_| created)
+        {
             match self.filter_result(handler) {
                 FilterResult::Matches => matching.push(handler),
                 FilterResult::Unknown(_) => return,
@@ -295,7 +304,7 @@ impl<'p> Evaluation<'_, 'p> {
     }
 
     fn is_owed(&self, finally: &Handler) -> bool {
-        let Kind::Finally(key) = &finally.kind else { return false };
+        let HandlerKind::Finally(key) = &finally.kind else { return false };
         let is_a_peers = |handler| self.planner.is_left_to_a_peer(handler, self.object);
         self.planner.memory.known(finally).is_some()
             && !self.planner.rules.by_key(key).is_some_and(is_a_peers)
@@ -305,7 +314,7 @@ impl<'p> Evaluation<'_, 'p> {
         if self.is_stopping_daemons() {
             return;
         }
-        for (index, handler) in self.handlers(|kind| matches!(kind, Kind::Finally(_))) {
+        for (index, handler) in self.handlers(|kind| matches!(kind, HandlerKind::Finally(_))) {
             if self.is_owed(handler) {
                 self.offer(index, handler, Cause::Finally);
             }

@@ -7,7 +7,8 @@
 use std::time::Duration;
 
 use super::{
-    Cause, Handler, Kind, Planner, evaluation::Evaluation, input::FilterResult, state::Holder,
+    Cause, Handler, HandlerKind, Planner, evaluation::Evaluation, input::FilterResult,
+    state::Holder,
 };
 use crate::{
     object::Object,
@@ -78,10 +79,10 @@ impl Evaluation<'_, '_> {
         let mut needed = self.planner.memory.has_daemons();
         let mut cleaning = false;
         for (index, handler) in
-            self.handlers(|kind| matches!(kind, Kind::Delete { .. } | Kind::Sweep))
+            self.handlers(|kind| matches!(kind, HandlerKind::Delete { .. } | HandlerKind::Sweep))
         {
             let armed = self.planner.memory.known(handler).is_some();
-            let Kind::Delete { optional, unmatched } = handler.kind else {
+            let HandlerKind::Delete { optional, unmatched } = handler.kind else {
                 needed |= armed;
                 continue;
             };

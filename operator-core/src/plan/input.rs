@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::{Cause, Expect, Handler, Kind, Matcher, Previous, Rules, Run};
+use super::{Cause, Expect, Handler, HandlerKind, Matcher, Previous, Rules, Run};
 use crate::{
     backoff::fingerprint,
     diff::{Change, Snapshot},
@@ -54,7 +54,7 @@ impl Rules {
                     .as_ref());
             }
         }
-        let with_status = matches!(handler.kind, Kind::Reconcile);
+        let with_status = matches!(handler.kind, HandlerKind::Reconcile);
         let digest = || object.digest(self.digester(object), &self.operator, with_status);
         let identity = fingerprint((self.operator.as_str(), self.key.name()));
         let (made_for, known) =

@@ -2,7 +2,7 @@
 //! kstatus.
 
 use super::{
-    Kind, Planner,
+    HandlerKind, Planner,
     condition::Standing,
     state::{Derived, Outdated, Problem},
 };
@@ -120,7 +120,7 @@ impl Planner<'_> {
     }
 
     fn deleting(&self, object: &Object) -> Vec<StatusPatch> {
-        let mut deletes = self.rules.of_kind(|kind| matches!(kind, Kind::Delete { .. }));
+        let mut deletes = self.rules.of_kind(|kind| matches!(kind, HandlerKind::Delete { .. }));
         let problem = deletes.find_map(|handler| self.problem_of(handler));
         let message = problem.as_ref().map(|problem| problem.message.clone()).unwrap_or_default();
         let ready = set(

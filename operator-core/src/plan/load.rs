@@ -1,7 +1,7 @@
 //! Reads the stored record into [`Memory`](super::Memory), and adapts it to the current handlers.
 
 use super::{
-    Handler, Kind, Planner, Previous, Severity,
+    Handler, HandlerKind, Planner, Previous, Severity,
     loops::SLOWED,
     state::{Hold, LoopDetector},
 };
@@ -117,7 +117,9 @@ impl Planner<'_> {
     /// Keeps finished create and delete handlers done, since the peer may have retired them and
     /// dropped their entries, or may not have seen them finish.
     fn adopt_from_a_peer(&mut self, mut record: Record, object: &Object) {
-        for handler in self.rules.of_kind(|kind| matches!(kind, Kind::Create | Kind::Delete { .. }))
+        for handler in self
+            .rules
+            .of_kind(|kind| matches!(kind, HandlerKind::Create | HandlerKind::Delete { .. }))
         {
             let is_done = self.memory.known(handler).is_some_and(|entry| entry.done);
             if is_done && (object.is_deleting() || record.entries.get(&handler.key).is_none()) {
@@ -175,8 +177,12 @@ impl Planner<'_> {
 
     /// A handler that runs once is the same handler when it gains, loses or changes its `field`.
     fn follow_fields(&self, record: &mut Record) {
-        let runs_once =
-            |kind: &Kind| matches!(kind, Kind::Create | Kind::Delete { .. } | Kind::Finally(_));
+        let runs_once = |kind: &HandlerKind| {
+            matches!(
+                kind,
+                HandlerKind::Create | HandlerKind::Delete { .. } | HandlerKind::Finally(_)
+            )
+        };
         let mut followed = Vec::new();
         for handler in self.rules.of_kind(runs_once) {
             if let Some((key, entry)) = self.rules.predecessor(handler, &record.entries) {
@@ -192,7 +198,7 @@ impl Planner<'_> {
     /// An update handler whose `field` is new still gets a change that it had yet to handle.
     pub(super) fn inherit_change(&mut self, handler: &Handler, object: &Object) {
         let Some((before, entry)) =
-            self.as_it_was(handler).filter(|_| matches!(handler.kind, Kind::Update))
+            self.as_it_was(handler).filter(|_| matches!(handler.kind, HandlerKind::Update))
         else {
             return;
         };
@@ -222,7 +228,8 @@ impl Planner<'_> {
     pub(super) fn vanished_create(&self) -> Option<&str> {
         let mut keys = self.memory.record.entries.iter().map(|(key, _)| key);
         keys.find(|key| {
-            record::cause_in(key) == Kind::Create.word() && !self.rules.has_with_any_field(key)
+            record::cause_in(key) == HandlerKind::Create.word()
+                && !self.rules.has_with_any_field(key)
         })
     }
 }

@@ -41,7 +41,7 @@ pub use memory::Memory;
 pub use outcome::{Fault, FaultKind, GAVE_UP, Outcome, RECOVERED};
 pub use report::{HandlerStatus, State, Trouble};
 pub use rules::{
-    Errors, Expect, Filter, Handler, HandlerIndex, Kind, Limits, Previous, Retry, Rules,
+    Errors, Expect, Filter, Handler, HandlerIndex, HandlerKind, Limits, Previous, Retry, Rules,
 };
 pub use run::{Cause, EventKind, Run, StepError};
 pub use state::Write;
@@ -264,15 +264,19 @@ impl Planner<'_> {
         let kind = next.map(|index| &self.rules.handlers[index].kind);
         // An object can stop matching more than once, so the time in the idempotency key must be
         // stored.
-        let is_unmatched = matches!(kind, Some(Kind::Delete { .. })) && !object.is_deleting();
-        let needs_intent = kind.is_some_and(Kind::needs_intent) || is_unmatched;
+        let is_unmatched =
+            matches!(kind, Some(HandlerKind::Delete { .. })) && !object.is_deleting();
+        let needs_intent = kind.is_some_and(HandlerKind::needs_intent) || is_unmatched;
         if needs_intent && let Some(index) = next {
             self.begin(index, object);
             return true;
         }
         // A create or delete handler needs no write before it runs, so new record entries can be
         // sent with its outcome. While an outcome is pending, the record waits for it.
-        let runs_once = matches!(kind, Some(Kind::Create | Kind::Delete { .. } | Kind::Sweep));
+        let runs_once = matches!(
+            kind,
+            Some(HandlerKind::Create | HandlerKind::Delete { .. } | HandlerKind::Sweep)
+        );
         finalizer.is_some() || (!self.memory.has_outcome() && (self.memory.unsaved || !runs_once))
     }
 

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use super::{Cause, DENIED, Errors, Handler, Kind, Notice, Planner, Rules, Run, Severity, Trigger};
+use super::{
+    Cause, DENIED, Errors, Handler, HandlerKind, Notice, Planner, Rules, Run, Severity, Trigger,
+};
 use crate::{
     backoff::Backoff,
     condition::check_reason,
@@ -126,7 +128,7 @@ impl Run {
             }
         };
         if last || overdue || self.only_chance {
-            let never_parks = matches!(handler.kind, Kind::Finally(_) | Kind::Event);
+            let never_parks = matches!(handler.kind, HandlerKind::Finally(_) | HandlerKind::Event);
             let ignores = retry.errors == Errors::Ignore || never_parks;
             return if ignores { Verdict::Ignore } else { Verdict::Park };
         }
@@ -134,7 +136,7 @@ impl Run {
             let policy = retry.backoff.map_or(default, |first| Backoff::HANDLER.starting_at(first));
             let delay = policy.delay(failures, seed);
             match &handler.kind {
-                Kind::Timer(timer) => delay.min(timer.next_tick(ended, ended).since(ended)),
+                HandlerKind::Timer(timer) => delay.min(timer.next_tick(ended, ended).since(ended)),
                 _ => delay,
             }
         };
@@ -217,12 +219,12 @@ impl Planner<'_> {
         let entry = self.memory.entry(handler);
         entry.open = None;
         match &handler.kind {
-            Kind::Update | Kind::Field | Kind::Reconcile => {
+            HandlerKind::Update | HandlerKind::Field | HandlerKind::Reconcile => {
                 entry.digest = Some(run.input);
                 entry.old = self.rules.snapshot(handler, seen);
                 entry.wake = outcome.requeue.map(|after| outcome.ended + after);
             }
-            Kind::Timer(timer) => {
+            HandlerKind::Timer(timer) => {
                 entry.done = true;
                 entry.wake = Some(timer.next_tick(entry.wake.unwrap_or(run.began), outcome.ended));
             }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use super::{Handler, Kind, Matcher, Planner, Step, condition, input::FilterResult};
+use super::{Handler, HandlerKind, Matcher, Planner, Step, condition, input::FilterResult};
 use crate::{object::Object, record::Progress, time::Time};
 
 /// One handler's state for one object, according to the record.
@@ -112,7 +112,7 @@ impl Planner<'_> {
         let mut statuses = Vec::new();
         for (index, handler) in self.rules.indexed() {
             let is_due = due.iter().any(|(due, _)| *due == index);
-            let is_implicit = matches!(handler.kind, Kind::Finally(_) | Kind::Sweep);
+            let is_implicit = matches!(handler.kind, HandlerKind::Finally(_) | HandlerKind::Sweep);
             if is_implicit && self.memory.known(handler).is_none() {
                 continue;
             }
@@ -141,9 +141,9 @@ impl Planner<'_> {
         let filtered_out =
             matches!(filter_result, FilterResult::NotSelected | FilterResult::NotMatched);
         let kind = &handler.kind;
-        let runs_unmatched = matches!(kind, Kind::Delete { unmatched: true, .. });
-        let overtaken =
-            object.is_deleting() && matches!(kind, Kind::Create | Kind::Update | Kind::Field);
+        let runs_unmatched = matches!(kind, HandlerKind::Delete { unmatched: true, .. });
+        let overtaken = object.is_deleting()
+            && matches!(kind, HandlerKind::Create | HandlerKind::Update | HandlerKind::Field);
         match self.memory.progress(handler) {
             _ if self.memory.known(handler).is_some_and(|entry| entry.done) => State::Done,
             _ if filtered_out && !is_due && !runs_unmatched => State::Unmatched,
@@ -155,7 +155,7 @@ impl Planner<'_> {
             _ if is_due && object.is_paused_for(&self.rules.operator) => State::Held,
             _ if is_due => State::Due,
             Some(_) => State::Held,
-            None if matches!(handler.kind, Kind::Create) => State::Held,
+            None if matches!(handler.kind, HandlerKind::Create) => State::Held,
             None if object.is_deleting() && self.rules.holds(object) => State::Held,
             None => State::Idle,
         }

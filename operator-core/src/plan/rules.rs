@@ -21,7 +21,7 @@ use crate::{
 
 /// What makes a handler run.
 #[derive(Clone, Debug)]
-pub enum Kind {
+pub enum HandlerKind {
     /// The `finally` of the handler with this key.
     Finally(Arc<str>),
     /// Deletion.
@@ -61,7 +61,7 @@ pub enum Kind {
     Unplanned(&'static str),
 }
 
-impl Kind {
+impl HandlerKind {
     /// The cause in a handler's key. Records store keys, so these words never change.
     pub fn word(&self) -> &'static str {
         match self {
@@ -237,7 +237,7 @@ pub struct Handler {
     /// `name/cause[/field]`.
     pub key: Arc<str>,
     /// What makes it run.
-    pub kind: Kind,
+    pub kind: HandlerKind,
     /// Which objects and changes it applies to.
     pub filter: Filter,
     /// Its selectors, if they were set at start-up and so may differ in another installation.
@@ -260,7 +260,7 @@ pub struct Handler {
 
 impl Handler {
     /// A handler with default options.
-    pub fn new(name: &str, kind: Kind, fields: impl IntoIterator<Item = FieldPath>) -> Self {
+    pub fn new(name: &str, kind: HandlerKind, fields: impl IntoIterator<Item = FieldPath>) -> Self {
         let fields: Vec<_> = fields.into_iter().collect();
         let suffix: String = fields
             .iter()
@@ -293,7 +293,7 @@ impl Handler {
             key,
             retry,
             tag: self.tag,
-            ..Self::new(&self.name, Kind::Finally(self.key.clone()), None)
+            ..Self::new(&self.name, HandlerKind::Finally(self.key.clone()), None)
         }
     }
 }
@@ -363,12 +363,15 @@ impl Rules {
         (0..).map(HandlerIndex).zip(&self.handlers)
     }
 
-    pub(super) fn of_kind(&self, wanted: impl Fn(&Kind) -> bool) -> impl Iterator<Item = &Handler> {
+    pub(super) fn of_kind(
+        &self,
+        wanted: impl Fn(&HandlerKind) -> bool,
+    ) -> impl Iterator<Item = &Handler> {
         self.handlers.iter().filter(move |handler| wanted(&handler.kind))
     }
 
     pub(super) fn sweeps(&self) -> impl Iterator<Item = &Handler> {
-        self.of_kind(|kind| matches!(kind, Kind::Sweep))
+        self.of_kind(|kind| matches!(kind, HandlerKind::Sweep))
     }
 
     pub(super) fn by_key(&self, key: &str) -> Option<&Handler> {
@@ -394,13 +397,19 @@ impl Rules {
     }
 
     pub(super) fn finally_of(&self, handler: &Handler) -> Option<&Handler> {
-        self.of_kind(|kind| matches!(kind, Kind::Finally(key) if *key == handler.key)).next()
+        self.of_kind(|kind| matches!(kind, HandlerKind::Finally(key) if *key == handler.key)).next()
     }
 
     /// Whether objects that stop matching must still be seen, so the watch cannot use a selector.
     pub fn follows_unmatched_objects(&self) -> bool {
         let mut followers = self.of_kind(|kind| {
-            matches!(kind, Kind::Delete { .. } | Kind::Sweep | Kind::Daemon { .. } | Kind::Event)
+            matches!(
+                kind,
+                HandlerKind::Delete { .. }
+                    | HandlerKind::Sweep
+                    | HandlerKind::Daemon { .. }
+                    | HandlerKind::Event
+            )
         });
         // A retired handler's finalizer may be on any object.
         let has_retired = !self.retired.is_empty() && !self.handlers.is_empty();
@@ -411,7 +420,7 @@ impl Rules {
 
     /// The filters that users wrote.
     pub fn filters(&self) -> impl Iterator<Item = &Filter> {
-        self.of_kind(|kind| !matches!(kind, Kind::Finally(_) | Kind::Sweep))
+        self.of_kind(|kind| !matches!(kind, HandlerKind::Finally(_) | HandlerKind::Sweep))
             .map(|handler| &handler.filter)
     }
 }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use serde_json::Value;
 
-use super::{HandlerIndex, Kind, Planner, Rules, Step, Trigger, state::LoopDetector};
+use super::{HandlerIndex, HandlerKind, Planner, Rules, Step, Trigger, state::LoopDetector};
 use crate::{
     diff::Snapshot,
     digest::{Digest, DigestKey},
@@ -229,7 +229,7 @@ impl Planner<'_> {
             self.memory.loops = LoopDetector::default();
         }
         self.memory.last_run = Some(index);
-        if matches!(handler.kind, Kind::Daemon { .. }) {
+        if matches!(handler.kind, HandlerKind::Daemon { .. }) {
             self.memory.in_flight().daemons.push((index, false));
             return Step::StartDaemon(run);
         }

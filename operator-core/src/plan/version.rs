@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use super::{Handler, Kind, Planner, Severity};
+use super::{Handler, HandlerKind, Planner, Severity};
 use crate::{digest::Digest, object::Object};
 
 /// The API version of a record's digests.
@@ -46,7 +46,7 @@ impl Planner<'_> {
                 entry.digest.into_iter().chain(entry.open.as_ref().and_then(|open| open.input));
             digests.any(|digest| digest != self.rules.input(handler, object))
         };
-        self.memory.must_check_version = self.rules.of_kind(Kind::is_recorded).any(differs);
+        self.memory.must_check_version = self.rules.of_kind(HandlerKind::is_recorded).any(differs);
         // After `migrate`, the `managedFields` no longer tell.
         if !self.memory.must_check_version && self.rules.is_other_version_stored && self.memory.kept
         {
@@ -62,7 +62,7 @@ impl Planner<'_> {
             return;
         }
         let rules = self.rules;
-        for handler in rules.of_kind(Kind::is_recorded) {
+        for handler in rules.of_kind(HandlerKind::is_recorded) {
             let input = rules.input(handler, object);
             let is_unchanged = |by: &Handler, digest: Digest| match earlier {
                 Earlier::Read(earlier) => digest == input || digest == rules.input(by, earlier),

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use super::{Cause, HandlerIndex, Kind, Planner, Trigger, state::LoopDetector};
+use super::{Cause, HandlerIndex, HandlerKind, Planner, Trigger, state::LoopDetector};
 use crate::record::{Entry, Progress};
 
 impl Planner<'_> {
@@ -27,13 +27,13 @@ impl Planner<'_> {
         let entry = self.memory.entry(handler);
         let open = entry.open.get_or_insert_default();
         match handler.kind {
-            Kind::Reconcile if open.parked => **open = Progress::default(),
+            HandlerKind::Reconcile if open.parked => **open = Progress::default(),
             _ if open.parked => open.restart(),
             _ => {}
         }
         open.next = None;
         open.poll = None;
-        if matches!(handler.kind, Kind::Reconcile) {
+        if matches!(handler.kind, HandlerKind::Reconcile) {
             entry.wake = wake;
         }
         let triggers = &mut self.memory.in_flight().triggers;
@@ -59,7 +59,7 @@ impl Planner<'_> {
     pub fn follows_references(&self, index: HandlerIndex) -> bool {
         let handler = &self.rules.handlers[index];
         let follows =
-            |entry: &Entry| entry.open.is_some() || matches!(handler.kind, Kind::Reconcile);
+            |entry: &Entry| entry.open.is_some() || matches!(handler.kind, HandlerKind::Reconcile);
         self.memory.known(handler).is_some_and(follows)
     }
 

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use operator_core::{
     object::Object,
-    plan::{Cause, Handler, HandlerIndex, Kind, Rules, Run},
+    plan::{Cause, Handler, HandlerIndex, HandlerKind, Rules, Run},
     time::Time,
 };
 use serde_json::{Value, json};
@@ -40,7 +40,9 @@ fn input(handler: &Handler, object: &Object) -> Value {
     status.as_object_mut().unwrap().remove("level");
     match (handler.filter.fields.first(), &handler.kind) {
         (Some(field), _) => json!(field.get(value)),
-        (_, Kind::Reconcile) => json!([value["spec"], object.label("skip"), own_label, status]),
+        (_, HandlerKind::Reconcile) => {
+            json!([value["spec"], object.label("skip"), own_label, status])
+        }
         _ => json!([value["spec"], object.label("skip"), own_label]),
     }
 }
@@ -51,7 +53,7 @@ fn matches(object: &Object) -> bool {
 
 fn of_kind(
     rules: &Rules,
-    wanted: fn(&Kind) -> bool,
+    wanted: fn(&HandlerKind) -> bool,
 ) -> impl Iterator<Item = (HandlerIndex, &Handler)> {
     rules.indexed().filter(move |(_, handler)| wanted(&handler.kind))
 }
@@ -115,7 +117,7 @@ impl Journal {
         }
         if matches!(run.cause, Cause::Update | Cause::Field | Cause::Timer | Cause::Daemon) && !lost
         {
-            let mut creates = of_kind(rules, |kind| matches!(kind, Kind::Create));
+            let mut creates = of_kind(rules, |kind| matches!(kind, HandlerKind::Create));
             assert!(
                 creates.all(|(index, _)| self.succeeded(seen, index)),
                 "{} ran before creation",
@@ -123,10 +125,11 @@ impl Journal {
             );
         }
         if !matches!(run.cause, Cause::Delete | Cause::Unmatched | Cause::Finally) {
-            let guarded =
-                of_kind(rules, |kind| matches!(kind, Kind::Delete { .. } | Kind::Daemon { .. }))
-                    .count()
-                    > 0;
+            let guarded = of_kind(rules, |kind| {
+                matches!(kind, HandlerKind::Delete { .. } | HandlerKind::Daemon { .. })
+            })
+            .count()
+                > 0;
             assert!(
                 matches(seen) && !seen.is_deleting(),
                 "{} ran for an object that is not its own",
@@ -171,7 +174,7 @@ impl Journal {
     }
 
     fn closed(&self, rules: &Rules, object: &Object, index: HandlerIndex) -> bool {
-        let closing = of_kind(rules, |kind| matches!(kind, Kind::Finally(_)))
+        let closing = of_kind(rules, |kind| matches!(kind, HandlerKind::Finally(_)))
             .find_map(|(index, _)| self.last(object, index));
         self.last(object, index).is_none_or(|call| {
             closing.is_some_and(|closing| closing.success.is_some() && closing.order > call.order)
@@ -181,7 +184,7 @@ impl Journal {
     pub fn check_at_rest(&self, rules: &Rules, server: &Server, daemons: usize) {
         self.check_releases(rules, server);
         let live = server.object.as_ref().filter(|object| matches(object) && !object.is_deleting());
-        let wanted = of_kind(rules, |kind| matches!(kind, Kind::Daemon { .. })).count();
+        let wanted = of_kind(rules, |kind| matches!(kind, HandlerKind::Daemon { .. })).count();
         assert_eq!(daemons, live.map_or(0, |_| wanted), "a daemon is missing or left over");
         let Some(object) = live else {
             let held =
@@ -199,14 +202,14 @@ impl Journal {
             };
             let own = self.last(object, index);
             let up_to_date = match handler.kind {
-                Kind::Timer(_) => self.succeeded(object, index),
-                Kind::Reconcile => own.is_some_and(current),
+                HandlerKind::Timer(_) => self.succeeded(object, index),
+                HandlerKind::Reconcile => own.is_some_and(current),
                 _ if self.lost.contains(object.uid()) => true,
-                Kind::Create => self.succeeded(object, index),
-                Kind::Field => own.map_or(input(handler, object).is_null(), current),
+                HandlerKind::Create => self.succeeded(object, index),
+                HandlerKind::Field => own.map_or(input(handler, object).is_null(), current),
                 // Whatever a create did not see, the update handler must have been told since.
-                Kind::Update => {
-                    let creates = of_kind(rules, |kind| matches!(kind, Kind::Create))
+                HandlerKind::Update => {
+                    let creates = of_kind(rules, |kind| matches!(kind, HandlerKind::Create))
                         .filter_map(|(index, _)| self.last(object, index));
                     let untold =
                         creates.filter(|create| own.is_none_or(|own| own.order < create.order));
@@ -227,7 +230,7 @@ impl Journal {
                 && before.is_held_by(&rules.operator)
                 && !after.is_held_by(&rules.operator);
             if released && before.is_deleting() && matches(before) {
-                let mut deletes = of_kind(rules, |kind| matches!(kind, Kind::Delete { .. }));
+                let mut deletes = of_kind(rules, |kind| matches!(kind, HandlerKind::Delete { .. }));
                 assert!(
                     deletes.all(|(index, _)| self.last(before, index).is_some()),
                     "guarantee 5: released before cleanup"

@@ -11,7 +11,7 @@ use fastrand::Rng;
 use journal::Journal;
 use operator_core::{
     name::OperatorName,
-    plan::{Handler, Kind, Period, Previous, Rules, Timer},
+    plan::{Handler, HandlerKind, Period, Previous, Rules, Timer},
     time::Time,
 };
 use process::Process;
@@ -31,16 +31,23 @@ fn rules(rng: &mut Rng) -> Rules {
         sharp: false,
     };
     let mut handlers = vec![
-        Handler::new("first", Kind::Create, None),
-        Handler::new("second", Kind::Create, None),
-        Handler { previous: Previous::Input, ..Handler::new("any", Kind::Update, None) },
-        Handler { has_finally: true, ..Handler::new("stepped", Kind::Update, field("spec.a")) },
-        Handler::new("phase", Kind::Field, field("status.phase")),
-        Handler::new("cleanup", Kind::Delete { optional: false, unmatched: rng.bool() }, None),
-        Handler::new("resumed", Kind::Resume, None),
-        Handler::new("level", Kind::Reconcile, None),
-        Handler::new("tick", Kind::Timer(timer), None),
-        Handler::new("daemon", Kind::Daemon { initial_delay: Duration::ZERO }, None),
+        Handler::new("first", HandlerKind::Create, None),
+        Handler::new("second", HandlerKind::Create, None),
+        Handler { previous: Previous::Input, ..Handler::new("any", HandlerKind::Update, None) },
+        Handler {
+            has_finally: true,
+            ..Handler::new("stepped", HandlerKind::Update, field("spec.a"))
+        },
+        Handler::new("phase", HandlerKind::Field, field("status.phase")),
+        Handler::new(
+            "cleanup",
+            HandlerKind::Delete { optional: false, unmatched: rng.bool() },
+            None,
+        ),
+        Handler::new("resumed", HandlerKind::Resume, None),
+        Handler::new("level", HandlerKind::Reconcile, None),
+        Handler::new("tick", HandlerKind::Timer(timer), None),
+        Handler::new("daemon", HandlerKind::Daemon { initial_delay: Duration::ZERO }, None),
     ];
     handlers.retain(|handler| &*handler.name == "first" || rng.u8(..3) > 0);
     handlers.iter_mut().for_each(|handler| handler.filter.labels = "!skip".parse().unwrap());

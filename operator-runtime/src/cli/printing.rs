@@ -9,7 +9,7 @@ use std::{
 use clap::{ArgMatches, FromArgMatches};
 use operator_core::{
     lease::Mode,
-    plan::{Handler, Kind, Limits},
+    plan::{Handler, HandlerKind, Limits},
     time::rounded,
 };
 use serde_json::Value;
@@ -205,8 +205,9 @@ pub(super) fn handlers(config: &Config) -> Result<(), Error> {
                 format!("{file}:{line}"),
             ]
         };
-    let written_by_users =
-        registry.functions().filter(|function| !matches!(function.handler.kind, Kind::Sweep));
+    let written_by_users = registry
+        .functions()
+        .filter(|function| !matches!(function.handler.kind, HandlerKind::Sweep));
     print(&table::render(
         ["RESOURCE", "HANDLER", "FILTER", "SOURCE"],
         written_by_users.map(row).collect(),

@@ -15,7 +15,7 @@ use operator_core::{
     failure::{Cause, Failure},
     field_selector::FieldSelector,
     object::Object,
-    plan::{Filter, Kind, Related, Rules},
+    plan::{Filter, HandlerKind, Related, Rules},
     raw::RawObject,
     resource::{ResourceId, Served},
     selector::Selector,
@@ -215,7 +215,7 @@ impl ResourceSpec {
         })
     }
 
-    pub(crate) fn has_handler(&self, is_kind: impl Fn(&Kind) -> bool) -> bool {
+    pub(crate) fn has_handler(&self, is_kind: impl Fn(&HandlerKind) -> bool) -> bool {
         self.rules.handlers.iter().any(|handler| is_kind(&handler.kind))
     }
 
@@ -270,7 +270,7 @@ impl ResourceSpec {
 impl Resource {
     pub(crate) fn new(spec: ResourceSpec) -> Self {
         let selection = spec.server_selection();
-        let events = spec.has_handler(|kind| matches!(kind, Kind::Event));
+        let events = spec.has_handler(|kind| matches!(kind, HandlerKind::Event));
         let store = Store::new(
             spec.index,
             StoreOptions {

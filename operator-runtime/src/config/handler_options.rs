@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use operator_core::{
     field_selector::FieldSelector,
-    plan::{Errors, Handler, Kind, Period},
+    plan::{Errors, Handler, HandlerKind, Period},
     record::Selectors,
     schedule::{Cron, Rate},
     selector::Selector,
@@ -33,8 +33,9 @@ pub struct HandlerOptions {
     pub(crate) grace: Option<Duration>,
 }
 
-fn is_limited(kind: &Kind) -> bool {
-    kind.is_recorded() || matches!(kind, Kind::Resume | Kind::Reconcile | Kind::Timer(_))
+fn is_limited(kind: &HandlerKind) -> bool {
+    kind.is_recorded()
+        || matches!(kind, HandlerKind::Resume | HandlerKind::Reconcile | HandlerKind::Timer(_))
 }
 
 macro_rules! setters {
@@ -83,13 +84,13 @@ impl HandlerOptions {
     }
 
     /// Names an option that would do nothing for any of these handlers.
-    pub(crate) fn unused(&self, kinds: &[&Kind]) -> Option<&'static str> {
-        let timer = kinds.iter().any(|kind| matches!(kind, Kind::Timer(_)));
-        let daemon = kinds.iter().any(|kind| matches!(kind, Kind::Daemon { .. }));
-        let source = kinds.iter().any(|kind| matches!(kind, Kind::Source));
-        let retried = kinds
-            .iter()
-            .any(|kind| !matches!(kind, Kind::Event | Kind::Source | Kind::Unplanned(_)));
+    pub(crate) fn unused(&self, kinds: &[&HandlerKind]) -> Option<&'static str> {
+        let timer = kinds.iter().any(|kind| matches!(kind, HandlerKind::Timer(_)));
+        let daemon = kinds.iter().any(|kind| matches!(kind, HandlerKind::Daemon { .. }));
+        let source = kinds.iter().any(|kind| matches!(kind, HandlerKind::Source));
+        let retried = kinds.iter().any(|kind| {
+            !matches!(kind, HandlerKind::Event | HandlerKind::Source | HandlerKind::Unplanned(_))
+        });
         let limited = kinds.iter().any(|kind| is_limited(kind));
         let options = [
             ("concurrency", self.concurrency.is_some(), limited),
@@ -105,7 +106,7 @@ impl HandlerOptions {
             (
                 "timeout",
                 self.timeout.is_some(),
-                kinds.iter().any(|kind| !matches!(kind, Kind::Source)),
+                kinds.iter().any(|kind| !matches!(kind, HandlerKind::Source)),
             ),
         ];
         options.into_iter().find(|(_, set, useful)| *set && !useful).map(|(name, ..)| name)
@@ -165,13 +166,13 @@ impl HandlerOptions {
         retry.retries = self.retries.or(retry.retries);
         retry.backoff = self.backoff.or(retry.backoff);
         retry.errors = self.errors.unwrap_or(retry.errors);
-        if let Kind::Daemon { initial_delay } = &mut handler.kind {
+        if let HandlerKind::Daemon { initial_delay } = &mut handler.kind {
             *initial_delay = self.initial_delay.unwrap_or(*initial_delay);
             return Ok(());
         }
         retry.timeout = self.timeout.or(retry.timeout);
         retry.deadline = self.deadline.or(retry.deadline);
-        if let Kind::Timer(timer) = &mut handler.kind {
+        if let HandlerKind::Timer(timer) = &mut handler.kind {
             timer.initial_delay = self.initial_delay.unwrap_or(timer.initial_delay);
             timer.idle = self.idle.or(timer.idle);
             match (self.interval, &self.cron) {

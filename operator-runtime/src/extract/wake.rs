@@ -2,7 +2,7 @@ use std::{marker::PhantomData, sync::Arc};
 
 use kube::Resource;
 use operator_core::{
-    plan::{Kind, Trigger},
+    plan::{HandlerKind, Trigger},
     resource::ResourceId,
 };
 use parking_lot::Mutex;
@@ -102,8 +102,10 @@ fn wake(cluster: &Cluster, index: ResourceIndex, source: &str, name: Option<Obje
         is_named(entry) && entry.lock().current.as_ref().is_some_and(|tracked| tracked.is_ours())
     });
     cluster.api.metrics.woke(&resource.label, !entries.is_empty());
-    for (handler, _) in
-        resource.rules.indexed().filter(|(_, handler)| matches!(handler.kind, Kind::Reconcile))
+    for (handler, _) in resource
+        .rules
+        .indexed()
+        .filter(|(_, handler)| matches!(handler.kind, HandlerKind::Reconcile))
     {
         let readers: Vec<_> = entries.iter().map(|entry| (entry.clone(), handler)).collect();
         cluster.trigger(&readers, Trigger::Source(source.into()));

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use operator_core::{
     lease::Mode,
-    plan::Kind,
+    plan::HandlerKind,
     rbac::{BuiltIn, Permission},
     resource::{ResourceId, Served},
 };
@@ -165,7 +165,7 @@ impl Collector<'_> {
             });
         // The built-in handler that deletes children in other namespaces is recorded too.
         let marks = any(|function| {
-            function.handler.kind.is_recorded() || matches!(function.handler.kind, Kind::Daemon { .. })
+            function.handler.kind.is_recorded() || matches!(function.handler.kind, HandlerKind::Daemon { .. })
         }) || (spec.rules.kopf.is_some() && spec.rules.acts())
             // A retired handler's record entry and finalizer must be removed.
             || (spec.is_handled() && !spec.rules.retired.is_empty());

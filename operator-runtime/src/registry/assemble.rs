@@ -19,7 +19,7 @@ use super::{
     Follower, Function, Functions, Registry, check, conversions,
     function::sweeper,
     registration::{Attribute, REGISTRY, Registration},
-    views::{Watch, Watches},
+    views::{SharedWatch, Watches},
 };
 use crate::{
     Error,
@@ -270,7 +270,7 @@ fn for_watch(
     index: ResourceIndex,
     id: ResourceId,
     view: View,
-    Watch { functions, caches, selection }: Watch,
+    SharedWatch { functions, caches, selection }: SharedWatch,
 ) -> Functions {
     let (indexers, mut functions): (Vec<_>, Vec<_>) =
         functions.into_iter().partition(|function| function.registration.index.is_some());

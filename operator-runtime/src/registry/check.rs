@@ -2,7 +2,7 @@
 
 use std::{any::TypeId, collections::HashSet};
 
-use operator_core::plan::{Kind, Previous};
+use operator_core::plan::{HandlerKind, Previous};
 
 use super::{
     Function, Registry,
@@ -138,7 +138,7 @@ fn extractors(function: &Function, all: &[Function]) -> Option<String> {
 
     let has_reconciler = |id: &&_| {
         all.iter().any(|other| {
-            matches!(other.handler.kind, Kind::Reconcile) && other.resource_id() == Some(*id)
+            matches!(other.handler.kind, HandlerKind::Reconcile) && other.resource_id() == Some(*id)
         })
     };
 
@@ -181,7 +181,7 @@ fn extractors(function: &Function, all: &[Function]) -> Option<String> {
     } else if needs.previous != Previous::Nothing
         && !registration.attribute.is_admission()
         && !twins.any(|twin| {
-            twin.handler.kind.needs_intent() || matches!(twin.handler.kind, Kind::Create)
+            twin.handler.kind.needs_intent() || matches!(twin.handler.kind, HandlerKind::Create)
         })
     {
         Some(

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use operator_core::{
-    plan::{Cause, Handler, HandlerIndex, Kind, Limits, Period, Retry, Run, Timer},
+    plan::{Cause, Handler, HandlerIndex, HandlerKind, Limits, Period, Retry, Run, Timer},
     resource::ResourceId,
     schedule::Cron,
 };
@@ -85,14 +85,14 @@ impl Function {
     /// Whether a change of what it reads through `Refs` can make it run.
     pub(crate) fn follows_references(&self) -> bool {
         let is_planned = self.registration.subject.is_some()
-            && !matches!(self.handler.kind, Kind::Event | Kind::Unplanned(_));
+            && !matches!(self.handler.kind, HandlerKind::Event | HandlerKind::Unplanned(_));
         is_planned && !self.registration.needs.references.is_empty()
     }
 
     /// Whether `plan` may call it.
     pub(crate) fn is_plannable(&self) -> bool {
         self.registration.options.plannable == Some(true)
-            || matches!(self.handler.kind, Kind::Sweep)
+            || matches!(self.handler.kind, HandlerKind::Sweep)
     }
 
     /// The resource whose objects it handles, if any.
@@ -145,38 +145,38 @@ impl Function {
     }
 }
 
-fn kind(registration: &Registration) -> Result<Kind, Error> {
+fn kind(registration: &Registration) -> Result<HandlerKind, Error> {
     let options = &registration.options;
     let initial_delay = options.initial_delay.unwrap_or_default();
     Ok(match registration.attribute {
-        Attribute::Create => Kind::Create,
-        Attribute::Update => Kind::Update,
-        Attribute::Field => Kind::Field,
-        Attribute::Delete => Kind::Delete {
+        Attribute::Create => HandlerKind::Create,
+        Attribute::Update => HandlerKind::Update,
+        Attribute::Field => HandlerKind::Field,
+        Attribute::Delete => HandlerKind::Delete {
             optional: options.optional == Some(true),
             unmatched: options.unmatched == Some(true),
         },
-        Attribute::Resume => Kind::Resume,
-        Attribute::Reconcile => Kind::Reconcile,
-        Attribute::Daemon => Kind::Daemon { initial_delay },
+        Attribute::Resume => HandlerKind::Resume,
+        Attribute::Reconcile => HandlerKind::Reconcile,
+        Attribute::Daemon => HandlerKind::Daemon { initial_delay },
         Attribute::Timer => {
             let period = match options.cron {
                 Some(cron) => Period::Cron(Cron::parse(cron).map_err(Error::setup)?),
                 None => Period::Interval(options.interval.unwrap_or_default()),
             };
             let sharp = options.sharp == Some(true);
-            Kind::Timer(Timer { period, initial_delay, idle: options.idle, sharp })
+            HandlerKind::Timer(Timer { period, initial_delay, idle: options.idle, sharp })
         }
-        Attribute::Event => Kind::Event,
-        Attribute::Startup => Kind::Startup,
-        Attribute::Source => Kind::Source,
-        Attribute::Index => Kind::Unplanned("index"),
-        Attribute::Cleanup => Kind::Unplanned("cleanup"),
-        Attribute::Login => Kind::Unplanned("login"),
-        Attribute::Probe => Kind::Unplanned("probe"),
-        Attribute::Validate => Kind::Unplanned("validate"),
-        Attribute::Mutate => Kind::Unplanned("mutate"),
-        Attribute::Convert => Kind::Unplanned("convert"),
+        Attribute::Event => HandlerKind::Event,
+        Attribute::Startup => HandlerKind::Startup,
+        Attribute::Source => HandlerKind::Source,
+        Attribute::Index => HandlerKind::Unplanned("index"),
+        Attribute::Cleanup => HandlerKind::Unplanned("cleanup"),
+        Attribute::Login => HandlerKind::Unplanned("login"),
+        Attribute::Probe => HandlerKind::Unplanned("probe"),
+        Attribute::Validate => HandlerKind::Unplanned("validate"),
+        Attribute::Mutate => HandlerKind::Unplanned("mutate"),
+        Attribute::Convert => HandlerKind::Unplanned("convert"),
     })
 }
 
@@ -191,7 +191,7 @@ pub(crate) fn sweeper(parents: &ResourceId) -> Function {
     );
     Function {
         registration,
-        handler: Handler::new(NAME, Kind::Sweep, None),
+        handler: Handler::new(NAME, HandlerKind::Sweep, None),
         grace: Duration::ZERO,
         readable: Arc::default(),
         labels: Arc::new(HandlerLabels {

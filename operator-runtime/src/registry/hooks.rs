@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use futures::future::BoxFuture;
 
-use super::registration::{Registration, Typed, Watch, object};
+use super::registration::{Registration, RelatedWatch, Typed, object};
 use crate::{
     config::CacheKey,
     decode::decode,
@@ -113,7 +113,7 @@ where
 pub fn watches_all<K: Typed>(registration: &mut Registration) {
     let cache =
         CacheKey { id: K::resource(&mut registration.needs), metadata_only: K::metadata_only() };
-    registration.watches.push(Watch { cache, map: None, needs: Needs::default() });
+    registration.watches.push(RelatedWatch { cache, map: None, needs: Needs::default() });
 }
 
 pub fn watches<K: Typed, Extractors, F: Mapper<K, Extractors>>(
@@ -128,5 +128,5 @@ pub fn watches<K: Typed, Extractors, F: Mapper<K, Extractors>>(
     };
     let cache =
         CacheKey { id: K::resource(&mut registration.needs), metadata_only: K::metadata_only() };
-    registration.watches.push(Watch { cache, map: Some(Arc::new(map)), needs });
+    registration.watches.push(RelatedWatch { cache, map: Some(Arc::new(map)), needs });
 }

@@ -109,7 +109,7 @@ pub struct Options {
 type Map = dyn Fn(&[u8], &Context) -> anyhow::Result<Vec<ObjectName>> + Send + Sync;
 
 /// One `watches(..)` of a reconciler.
-pub(crate) struct Watch {
+pub(crate) struct RelatedWatch {
     pub(crate) cache: CacheKey,
     /// `None` wakes every object.
     pub(crate) map: Option<Arc<Map>>,
@@ -132,7 +132,7 @@ pub struct Registration {
     /// It is a `PartialObjectMeta`.
     pub(crate) metadata_only: bool,
     pub(crate) when: Option<Predicate>,
-    pub(crate) watches: Vec<Watch>,
+    pub(crate) watches: Vec<RelatedWatch>,
     pub(crate) index: Option<(TypeId, NewTable)>,
     pub(crate) needs: Needs,
 }

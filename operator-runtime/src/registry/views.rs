@@ -15,7 +15,7 @@ use crate::{
 
 /// One watch, and those who use it.
 #[derive(Default)]
-pub(super) struct Watch {
+pub(super) struct SharedWatch {
     /// The handlers and the indexers.
     pub(super) functions: Vec<Function>,
     pub(super) caches: Vec<CacheKey>,
@@ -23,7 +23,7 @@ pub(super) struct Watch {
 }
 
 pub(super) struct Watches {
-    pub(super) by_view: BTreeMap<(ResourceId, View), Watch>,
+    pub(super) by_view: BTreeMap<(ResourceId, View), SharedWatch>,
     /// The resources of which every object is stored whole, so that a watch of their metadata would
     /// save nothing.
     held_whole: Vec<ResourceId>,
@@ -91,11 +91,11 @@ impl Watches {
         if metadata_only && !self.held_whole.contains(id) { View::Metadata } else { View::Whole }
     }
 
-    fn of(&mut self, id: &ResourceId, view: View) -> &mut Watch {
+    fn of(&mut self, id: &ResourceId, view: View) -> &mut SharedWatch {
         let selection = Selection { metadata_only: view != View::Whole, ..Selection::default() };
         self.by_view
             .entry((id.clone(), view))
-            .or_insert_with(|| Watch { selection, ..Watch::default() })
+            .or_insert_with(|| SharedWatch { selection, ..SharedWatch::default() })
     }
 }
 

@@ -6,7 +6,7 @@ use operator_core::{
     backoff::fingerprint,
     children::ParentLink,
     object::Object,
-    plan::{Kind, Trigger},
+    plan::{HandlerKind, Trigger},
     redact::one_line,
 };
 
@@ -92,7 +92,7 @@ fn wake_parents(cluster: &Cluster, kind: &Resource, states: &[Object], delta: &D
         let must_claim = link.as_ref().is_some_and(|link| !is_claimed(link));
         if must_claim
             || cluster.resources[parent.resource]
-                .has_handler(|kind| matches!(kind, Kind::Reconcile))
+                .has_handler(|kind| matches!(kind, HandlerKind::Reconcile))
         {
             let trigger = Arc::new(Trigger::Child(kind.related(&delta.entry.key)));
             cluster.wake_with(parent, Priority::Live, |inbox| {
@@ -111,7 +111,7 @@ pub(super) fn wake_readers(cluster: &Cluster, registry: &Registry, resource: &Re
     for functions in &registry.by_resource {
         for (index, handler) in functions.spec.rules.indexed() {
             let reads_it = registry.sources_of(functions.function(index)).contains(&resource.index);
-            if matches!(handler.kind, Kind::Reconcile) && reads_it {
+            if matches!(handler.kind, HandlerKind::Reconcile) && reads_it {
                 let entries = cluster.resources[functions.spec.index].store.entries(None);
                 let readers: Vec<_> = entries.into_iter().map(|entry| (entry, index)).collect();
                 cluster.trigger(&readers, Trigger::Watched(resource.related("")));

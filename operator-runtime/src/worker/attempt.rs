@@ -3,7 +3,7 @@
 use operator_core::{
     object::Object,
     patch,
-    plan::{Cause, FaultKind, HandlerIndex, Kind, Notice, Outcome, Run, Severity},
+    plan::{Cause, FaultKind, HandlerIndex, HandlerKind, Notice, Outcome, Run, Severity},
     redact::Scrubber,
     status::{Patch, StatusPatch},
 };
@@ -44,7 +44,7 @@ impl Pass<'_> {
         let dependencies =
             function.follows_references().then(|| self.renew_dependencies(run.handler));
         let has_children =
-            !needs.children.is_empty() || matches!(function.handler.kind, Kind::Sweep);
+            !needs.children.is_empty() || matches!(function.handler.kind, HandlerKind::Sweep);
         if has_children {
             self.share_child_record();
         }
@@ -186,7 +186,7 @@ impl Pass<'_> {
             let mut matcher =
                 ObjectMatcher::new(&self.functions.handlers, object.json(), None, &object);
             for (index, handler) in
-                rules.indexed().filter(|(_, handler)| matches!(handler.kind, Kind::Event))
+                rules.indexed().filter(|(_, handler)| matches!(handler.kind, HandlerKind::Event))
             {
                 let is_own = self.worker_state.memory.take_authorship(stored.version, index);
                 if self.planner(|planner, _| planner.wants_event(index, &object, &mut matcher))

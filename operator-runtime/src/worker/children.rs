@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use operator_core::{
     backoff::Backoff,
-    plan::{Cause, Kind, Notice, Run, Severity},
+    plan::{Cause, HandlerKind, Notice, Run, Severity},
     time::Time,
 };
 use tokio::sync::mpsc;
@@ -22,8 +22,11 @@ impl Pass<'_> {
     /// Gives marks to the children that lack them, so that `list` shows them and the watch sees
     /// them. The error is the time at which to retry.
     pub(super) async fn claim_children(&mut self) -> Result<(), Time> {
-        let sweep =
-            self.resource.rules.indexed().find(|(_, handler)| matches!(handler.kind, Kind::Sweep));
+        let sweep = self
+            .resource
+            .rules
+            .indexed()
+            .find(|(_, handler)| matches!(handler.kind, HandlerKind::Sweep));
         let Some((index, _)) =
             sweep.filter(|_| self.planner(|planner, object| planner.may_touch_children(object)))
         else {
@@ -52,7 +55,7 @@ impl Pass<'_> {
             let id = &self.cluster.resources[*kind].id;
             let is_handled =
                 functions.makers_of(id).any(|maker| maker.handler.filter.selects(&object));
-            kinds.push(claim::Kind {
+            kinds.push(claim::ChildKind {
                 index: *kind,
                 takes_new: is_handled,
                 pruner: functions.sole_maker_of(id),

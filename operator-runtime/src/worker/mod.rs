@@ -20,7 +20,7 @@ use std::{
 use operator_core::{
     failure::{Cause, Failure},
     object::Object,
-    plan::{EventKind, HandlerIndex, Kind, Memory, Notice, Planner, Recovery, Step, Write},
+    plan::{EventKind, HandlerIndex, HandlerKind, Memory, Notice, Planner, Recovery, Step, Write},
     time::Time,
 };
 
@@ -211,7 +211,7 @@ impl<'a> Pass<'a> {
             let mut matcher = self.matcher();
             let step = self.plan(&mut matcher, is_ready);
             if matcher.all_decoded()
-                && self.resource.has_handler(|kind| matches!(kind, Kind::Delete { .. }))
+                && self.resource.has_handler(|kind| matches!(kind, HandlerKind::Delete { .. }))
             {
                 self.worker_state.decodable = Some(self.stored.json.text());
             }
@@ -367,12 +367,13 @@ impl<'a> Pass<'a> {
             // The sweep's handler also puts marks on children, and reconcilers run after that
             // anyway.
             if rules.handlers.iter().any(|handler| {
-                matches!(handler.kind, Kind::Sweep) && Some(&handler.key) == author.as_ref()
+                matches!(handler.kind, HandlerKind::Sweep) && Some(&handler.key) == author.as_ref()
             }) {
                 continue;
             }
             for (index, handler) in rules.indexed() {
-                if matches!(handler.kind, Kind::Reconcile) && Some(&handler.key) != author.as_ref()
+                if matches!(handler.kind, HandlerKind::Reconcile)
+                    && Some(&handler.key) != author.as_ref()
                 {
                     triggers.insert((index, author.is_some()), why.clone());
                 }

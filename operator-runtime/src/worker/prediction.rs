@@ -9,8 +9,8 @@ use operator_core::{
     object::Object,
     patch,
     plan::{
-        Cause, FaultKind, GAVE_UP, Handler, HandlerIndex, Kind, Notice, Outcome, Run, Severity,
-        State, Write,
+        Cause, FaultKind, GAVE_UP, Handler, HandlerIndex, HandlerKind, Notice, Outcome, Run,
+        Severity, State, Write,
     },
     resource::Version,
 };
@@ -115,7 +115,8 @@ impl Pass<'_> {
         let Some(prediction) = &mut self.prediction else { return };
         for status in statuses.iter().filter(|status| status.state != State::Unmatched) {
             let repeats = |it: &Handler| {
-                it.key == status.handler && matches!(it.kind, Kind::Timer(_) | Kind::Daemon { .. })
+                it.key == status.handler
+                    && matches!(it.kind, HandlerKind::Timer(_) | HandlerKind::Daemon { .. })
             };
             if (rules.handlers.iter().any(repeats)
                 || matches!(status.state, State::Retrying | State::Waiting | State::Due))
@@ -130,7 +131,9 @@ impl Pass<'_> {
         let function = self.functions.function(handler);
         let states = &function.registration.needs.states;
         match states.iter().find(|(id, _)| self.env.states.types().all(|known| known != *id)) {
-            _ if matches!(function.handler.kind, Kind::Daemon { .. }) => Some("is a daemon".into()),
+            _ if matches!(function.handler.kind, HandlerKind::Daemon { .. }) => {
+                Some("is a daemon".into())
+            }
             _ if !function.is_plannable() => Some("is not `plannable`".into()),
             Some((_, name)) => {
                 Some(format!("needs `State<{name}>`, whose start-up handler did not run"))

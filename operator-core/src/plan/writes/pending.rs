@@ -10,7 +10,7 @@ use crate::{
     object::Object,
     patch,
     plan::{
-        HandlerIndex, Kind, Planner, Severity,
+        HandlerIndex, HandlerKind, Planner, Severity,
         memory::push_bounded,
         state::{Block, Derived, LoopDetector, Part, Pending, Write},
     },
@@ -245,8 +245,15 @@ impl Planner<'_> {
 
     fn slow_a_loop(&mut self, pending: &mut Pending, object: &Object) {
         let kind = pending.author.map(|author| &self.rules.handlers[author].kind);
-        let repeats =
-            matches!(kind, None | Some(Kind::Update | Kind::Field | Kind::Reconcile | Kind::Event));
+        let repeats = matches!(
+            kind,
+            None | Some(
+                HandlerKind::Update
+                    | HandlerKind::Field
+                    | HandlerKind::Reconcile
+                    | HandlerKind::Event
+            )
+        );
         if !repeats || std::mem::replace(&mut pending.counted, true) {
             return;
         }
@@ -272,8 +279,9 @@ impl Planner<'_> {
         let Some(mut pending) = self.memory.in_flight().pending.pop_front() else { return };
         pending.unconfirmed = None;
         self.rebase(&pending, &write.change, before, after);
-        if let Some(author) =
-            pending.author.filter(|author| matches!(self.rules.handlers[*author].kind, Kind::Event))
+        if let Some(author) = pending
+            .author
+            .filter(|author| matches!(self.rules.handlers[*author].kind, HandlerKind::Event))
             && after.version() != before.version()
         {
             push_bounded(&mut self.memory.in_flight().authored, (after.version(), author));

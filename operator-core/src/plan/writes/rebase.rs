@@ -6,7 +6,7 @@ use crate::{
     digest::Digest,
     object::Object,
     patch,
-    plan::{Handler, HandlerIndex, Kind, Memory, Rules, state::Pending},
+    plan::{Handler, HandlerIndex, HandlerKind, Memory, Rules, state::Pending},
     record::{Entries, Entry},
     status::Target,
 };
@@ -53,7 +53,7 @@ impl<'a> Rebase<'a> {
             let with_theirs = self.with_patches_of_others(name);
             for handler in rules.handlers.iter().filter(|handler| handler.name == *name) {
                 if !memory.known(handler).is_some_and(has_baseline)
-                    && !matches!(handler.kind, Kind::Field)
+                    && !matches!(handler.kind, HandlerKind::Field)
                 {
                     continue;
                 }
@@ -94,8 +94,8 @@ impl<'a> Rebase<'a> {
 
     fn advance(&self, &Moved { handler, was, is }: &Moved<'_>, entries: &mut Entries) {
         // A field handler with no entry starts from the field's absence.
-        let absent =
-            matches!(handler.kind, Kind::Field).then(|| self.rules.digester(self.before).of(None));
+        let absent = matches!(handler.kind, HandlerKind::Field)
+            .then(|| self.rules.digester(self.before).of(None));
         if entries.get(&handler.key).and_then(|entry| entry.digest).or(absent) == Some(was) {
             let entry = entries.entry(&handler.key);
             entry.digest = Some(is);

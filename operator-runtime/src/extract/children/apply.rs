@@ -6,17 +6,17 @@ use anyhow::{Context as _, Result, bail};
 use operator_core::{
     backoff::Backoff,
     children::{self, Drift, Mark, bookkeeping, fields, refusal},
-    failure::{Cause, Failure, Policy as Recovery},
+    failure::{Cause, Failure, Policy},
     object::Object,
     patch,
-    plan::Kind,
+    plan::HandlerKind,
     raw::RawObject,
 };
 use serde_json::{Value, json};
 
 use super::{
-    Policy,
-    client::{ChildClient, Live, TRIES, is_outage, is_stale},
+    WriteOptions,
+    client::{ChildClient, ExistingObject, TRIES, is_outage, is_stale},
 };
 use crate::{
     Permanent, Waiting,
@@ -60,7 +60,12 @@ fn explain(error: anyhow::Error, what: String) -> anyhow::Error {
 }
 
 impl ChildClient {
-    pub(super) async fn apply(&self, value: Value, call: u64, policy: &Policy) -> Result<Object> {
+    pub(super) async fn apply(
+        &self,
+        value: Value,
+        call: u64,
+        policy: &WriteOptions,
+    ) -> Result<Object> {
         let wanted = Wanted { call: Some(call), ..self.prepare(value, policy)? };
         let applied = async {
             if wanted.value["metadata"]["name"].is_string() {
@@ -79,7 +84,7 @@ impl ChildClient {
         &self,
         name: ObjectName,
         make: impl FnOnce() -> Result<Value>,
-        policy: &Policy,
+        policy: &WriteOptions,
     ) -> Result<Object> {
         let name = self.locate(name)?;
         let what = || format!("cannot ensure {}", self.describe(&name));
@@ -125,8 +130,8 @@ impl ChildClient {
     async fn find_ensured(
         &self,
         name: &ObjectName,
-        mut known: Option<Live>,
-        policy: &Policy,
+        mut known: Option<ExistingObject>,
+        policy: &WriteOptions,
     ) -> Result<Option<Object>> {
         for _ in 0..TRIES {
             let child = match known.take() {
@@ -158,7 +163,7 @@ impl ChildClient {
         bail!("it keeps changing")
     }
 
-    fn prepare(&self, mut value: Value, policy: &Policy) -> Result<Wanted> {
+    fn prepare(&self, mut value: Value, policy: &WriteOptions) -> Result<Wanted> {
         children::strip_server_fields(&mut value, self.kind().id.is_secret());
         bookkeeping::strip(&mut value);
         let text = |key: &str| value["metadata"][key].as_str().map(str::to_owned);
@@ -194,7 +199,13 @@ impl ChildClient {
     ) -> Value {
         let repeats = |name: &str| {
             self.has_handler(name, |kind| {
-                matches!(kind, Kind::Reconcile | Kind::Timer(_) | Kind::Daemon { .. } | Kind::Event)
+                matches!(
+                    kind,
+                    HandlerKind::Reconcile
+                        | HandlerKind::Timer(_)
+                        | HandlerKind::Daemon { .. }
+                        | HandlerKind::Event
+                )
             })
         };
         let mut mark = wanted.mark.clone();
@@ -207,7 +218,7 @@ impl ChildClient {
         body
     }
 
-    async fn apply_named(&self, wanted: &Wanted, policy: &Policy) -> Result<Object> {
+    async fn apply_named(&self, wanted: &Wanted, policy: &WriteOptions) -> Result<Object> {
         let mut known = self.get(&wanted.name);
         if let Some(child) = known.take_if(|child| self.is_right(wanted, child)) {
             return Ok(child.object);
@@ -216,7 +227,7 @@ impl ChildClient {
         self.record_namespaces(&[wanted.name.namespace()], policy.keep).await?;
         // After the record was lost, the handler may have taken this child for missing, and made up
         // its content.
-        let has_other_content = |child: Live| {
+        let has_other_content = |child: ExistingObject| {
             self.mark_on(&child.object).is_some_and(|mark| mark.applied != wanted.mark.applied)
         };
         if !was_listed && self.get(&wanted.name).is_some_and(has_other_content) {
@@ -240,7 +251,7 @@ impl ChildClient {
         bail!("it keeps changing")
     }
 
-    fn is_right(&self, wanted: &Wanted, child: &Live) -> bool {
+    fn is_right(&self, wanted: &Wanted, child: &ExistingObject) -> bool {
         let applied = self.with_state(&child.object, |state| state.applied).flatten();
         let fingerprint =
             applied.filter(|(digest, _)| *digest == wanted.mark.applied).map(|(_, body)| body);
@@ -302,7 +313,12 @@ impl ChildClient {
         bail!(Waiting::new("its predecessor is still being deleted").after(DELETION_POLL))
     }
 
-    async fn update(&self, wanted: &Wanted, child: Live, policy: &Policy) -> Result<Object> {
+    async fn update(
+        &self,
+        wanted: &Wanted,
+        child: ExistingObject,
+        policy: &WriteOptions,
+    ) -> Result<Object> {
         self.wait_if_deleting(&child.object)?;
         let child = self.take(child, policy, true).await?;
         // Restoring the owner reference of an orphaned child would make the garbage collector
@@ -365,7 +381,7 @@ impl ChildClient {
     async fn make_way(
         &self,
         wanted: &Wanted,
-        mut child: Live,
+        mut child: ExistingObject,
         is_same_wish: bool,
     ) -> Result<Object> {
         let has_stray_owner = wanted.has_stray_owner(&child.object);
@@ -420,7 +436,7 @@ impl ChildClient {
                     return Ok(());
                 }
                 // The apply that follows is refused too, and deals with that.
-                Err(failure) if failure.policy() == Recovery::GiveUp => {}
+                Err(failure) if failure.policy() == Policy::GiveUp => {}
                 Err(failure) => return Err(failure.into()),
             }
         }

@@ -10,8 +10,8 @@ use operator_core::{
 use serde_json::Value;
 
 use super::{
-    Policy,
-    client::{ChildClient, Live, TRIES, is_outage, is_stale, name_of},
+    WriteOptions,
+    client::{ChildClient, ExistingObject, TRIES, is_outage, is_stale, name_of},
 };
 use crate::{
     extract::Context,
@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// One kind of a parent's children.
-pub(crate) struct Kind<'a> {
+pub(crate) struct ChildKind<'a> {
     pub(crate) index: ResourceIndex,
     /// Whether objects are restored and adopted, besides getting their label back.
     pub(crate) takes_new: bool,
@@ -42,7 +42,7 @@ pub(crate) fn namespaces(context: &Context) -> BTreeSet<String> {
 }
 
 /// Marks each object in the store that is the call's object's child and does not fully say so.
-pub(crate) async fn all(context: &Context, kinds: &[Kind<'_>]) -> Result<()> {
+pub(crate) async fn all(context: &Context, kinds: &[ChildKind<'_>]) -> Result<()> {
     let (mut errors, mut is_unrecorded) = (Vec::new(), None);
     for kind in kinds {
         let client = ChildClient::new(context, kind.index)?;
@@ -85,7 +85,12 @@ impl ChildClient {
         entries
     }
 
-    async fn claim(&self, entry: &StoreEntry, kind: &Kind<'_>, is_unrecorded: bool) -> Result<()> {
+    async fn claim(
+        &self,
+        entry: &StoreEntry,
+        kind: &ChildKind<'_>,
+        is_unrecorded: bool,
+    ) -> Result<()> {
         let Some(stored) = entry.present() else { return Ok(()) };
         let known = Object::shared(&stored.json.text());
         if self.due_mark(&known, kind, is_unrecorded).is_none() {
@@ -130,7 +135,7 @@ impl ChildClient {
 
     /// The mark that `child` should have, if it is this parent's to mark. A record that
     /// `is_unrecorded` says nothing about namespaces.
-    fn due_mark(&self, child: &Object, kind: &Kind<'_>, is_unrecorded: bool) -> Option<Mark> {
+    fn due_mark(&self, child: &Object, kind: &ChildKind<'_>, is_unrecorded: bool) -> Option<Mark> {
         let own = self.mark_on(child);
         self.parent(|parent| {
             let is_trusted = parent.trusts(child.namespace());
@@ -173,7 +178,12 @@ impl ChildClient {
 
     /// Returns `child` if it is ours, or once it has been restored or adopted. An adopted child
     /// gives up its fields if it is `to_apply`.
-    pub(super) async fn take(&self, child: Live, policy: &Policy, to_apply: bool) -> Result<Live> {
+    pub(super) async fn take(
+        &self,
+        child: ExistingObject,
+        policy: &WriteOptions,
+        to_apply: bool,
+    ) -> Result<ExistingObject> {
         let (mark, takes_fields) = match self.parent(|parent| parent.claim(&child.object)) {
             Claim::Ours => return Ok(child),
             Claim::Restored(mark) => (self.restored(mark), false),
@@ -196,7 +206,12 @@ impl ChildClient {
     }
 
     /// `child` must come from the server, so that its `managedFields` are whole.
-    async fn set_first_mark(&self, child: Live, mark: &Mark, takes_fields: bool) -> Result<Live> {
+    async fn set_first_mark(
+        &self,
+        child: ExistingObject,
+        mark: &Mark,
+        takes_fields: bool,
+    ) -> Result<ExistingObject> {
         // This parent may be gone, and the object its successor's.
         if self.parent_is_deleting().await? {
             bail!("it is not taken, since this parent is being deleted");
@@ -213,10 +228,10 @@ impl ChildClient {
     /// the body.
     pub(super) async fn set_mark(
         &self,
-        child: Live,
+        child: ExistingObject,
         mark: &Mark,
         managed_fields: Option<Value>,
-    ) -> Result<Live> {
+    ) -> Result<ExistingObject> {
         let namespace = child.object.namespace();
         let owned = !mark.keep && children::can_own(&self.scope.object, namespace);
         let remark = |owned| self.parent(|parent| parent.remark(&child.object, Some(mark), owned));

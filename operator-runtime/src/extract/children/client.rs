@@ -11,7 +11,7 @@ use operator_core::{
     failure::{Cause, Failure},
     json,
     object::Object,
-    plan::Kind,
+    plan::HandlerKind,
     raw::RawObject,
     redact::one_line,
 };
@@ -39,7 +39,7 @@ pub(super) struct ChildClient {
 }
 
 /// An object of the children's kind, whoever's it is.
-pub(super) struct Live {
+pub(super) struct ExistingObject {
     pub(super) object: Object,
     /// As JSON, since they are long and seldom read.
     managers: Option<Box<str>>,
@@ -47,7 +47,7 @@ pub(super) struct Live {
     pub(super) is_fresh: bool,
 }
 
-impl Live {
+impl ExistingObject {
     /// Its `managedFields`. From the store, these are only those of other managers.
     pub(super) fn managers(&self) -> Vec<Value> {
         if let Some(Value::Array(entries)) = self.managers.as_deref().and_then(json::parse) {
@@ -81,7 +81,7 @@ impl ChildClient {
     }
 
     /// Whether the parent has a handler of this name and of such a kind.
-    pub(super) fn has_handler(&self, name: &str, is_kind: fn(&Kind) -> bool) -> bool {
+    pub(super) fn has_handler(&self, name: &str, is_kind: fn(&HandlerKind) -> bool) -> bool {
         self.parents()
             .rules
             .handlers
@@ -120,7 +120,7 @@ impl ChildClient {
     }
 
     /// Whether another controller has copied the mark of one of this parent's children to `child`.
-    pub(super) fn has_copied_mark(&self, child: &Live) -> bool {
+    pub(super) fn has_copied_mark(&self, child: &ExistingObject) -> bool {
         self.mark_on(&child.object).is_some_and(|mark| {
             mark.uid == self.scope.object.uid()
                 && children::is_copied(&mark, &child.managers(), &self.cluster.name)
@@ -151,7 +151,7 @@ impl ChildClient {
     }
 
     /// The one of [`list`](Self::list) with this name.
-    pub(super) fn get(&self, name: &ObjectName) -> Option<Live> {
+    pub(super) fn get(&self, name: &ObjectName) -> Option<ExistingObject> {
         let is_listed = |child: &Object| {
             !child.is_deleting()
                 && self.with_state(child, |_| ()).is_some()
@@ -216,10 +216,10 @@ impl ChildClient {
             .is_none_or(|live| live.is_deleting() || live.uid() != parent.uid()))
     }
 
-    pub(super) fn stored(&self, name: &ObjectName) -> Option<Live> {
+    pub(super) fn stored(&self, name: &ObjectName) -> Option<ExistingObject> {
         let object = undeleted(&*self.kind().store.get(&name.key())?)?;
         let managers = self.with_state(&object, |state| state.meta.other_managers.clone());
-        Some(Live { object, managers: managers.flatten(), is_fresh: false })
+        Some(ExistingObject { object, managers: managers.flatten(), is_fresh: false })
     }
 
     pub(super) fn with_state<T>(
@@ -231,20 +231,24 @@ impl ChildClient {
         entry.with_tracked(child.uid(), |tracked| tracked.child.as_deref_mut().map(change))?
     }
 
-    pub(super) async fn read(&self, name: &ObjectName) -> Result<Option<Live>, Failure> {
+    pub(super) async fn read(&self, name: &ObjectName) -> Result<Option<ExistingObject>, Failure> {
         match self.cluster.api.get(&self.path(name)).await {
             Err(failure) if *failure.cause() == Cause::Gone => Ok(None),
             reply => Ok(Some(self.parse(&RawObject::parse(&reply?).ok_or_else(garbled)?))),
         }
     }
 
-    pub(super) fn parse(&self, raw: &RawObject<'_>) -> Live {
+    pub(super) fn parse(&self, raw: &RawObject<'_>) -> ExistingObject {
         let object = Object::parse(&self.kind().compact(raw));
-        Live { object, managers: raw.meta_json("managedFields").map(Into::into), is_fresh: true }
+        ExistingObject {
+            object,
+            managers: raw.meta_json("managedFields").map(Into::into),
+            is_fresh: true,
+        }
     }
 
     /// The `managedFields` entries of those who may have changed what we apply.
-    pub(super) fn other_managers(&self, child: &Live) -> Vec<Value> {
+    pub(super) fn other_managers(&self, child: &ExistingObject) -> Vec<Value> {
         let is_other = |entry: &&Value| {
             entry["subresource"] != "status" && !fields::is_our_apply(entry, &self.cluster.name)
         };
@@ -308,7 +312,7 @@ impl ChildClient {
         path: &str,
         body: &Value,
         before: Option<&Object>,
-    ) -> Result<Live, Failure> {
+    ) -> Result<ExistingObject, Failure> {
         let (asked, kind) = (LocalSeq::now(), self.kind());
         let reply = self.send(verb, path, body).await?;
         let raw = RawObject::parse(&reply).ok_or_else(garbled)?;
@@ -335,7 +339,11 @@ impl ChildClient {
     }
 
     /// Patches the metadata of exactly this state of a child.
-    pub(super) async fn amend(&self, child: &Object, mut metadata: Value) -> Result<Live, Failure> {
+    pub(super) async fn amend(
+        &self,
+        child: &Object,
+        mut metadata: Value,
+    ) -> Result<ExistingObject, Failure> {
         metadata["uid"] = child.uid().into();
         metadata["resourceVersion"] = child.resource_version().into();
         let body = operator_core::patch::under("metadata", metadata);

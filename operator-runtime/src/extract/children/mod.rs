@@ -57,7 +57,7 @@ const AT_ONCE: usize = 8;
 /// some.
 pub struct Children<K> {
     backend: Backend,
-    policy: Policy,
+    policy: WriteOptions,
     kind: PhantomData<fn() -> K>,
 }
 
@@ -71,13 +71,13 @@ type Predicate = Arc<dyn Fn(&Object) -> bool + Send + Sync>;
 
 /// What a write may do besides the usual.
 #[derive(Clone, Default)]
-struct Policy {
+struct WriteOptions {
     adopt: Option<Predicate>,
     keep: bool,
     recreate: bool,
 }
 
-impl Policy {
+impl WriteOptions {
     fn adopts(&self, object: &Object) -> bool {
         self.adopt.as_ref().is_some_and(|accepts| accepts(object))
     }
@@ -198,7 +198,7 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
         self.with(|policy| policy.recreate = true)
     }
 
-    fn with(&self, change: impl FnOnce(&mut Policy)) -> Self {
+    fn with(&self, change: impl FnOnce(&mut WriteOptions)) -> Self {
         let mut changed = self.clone();
         change(&mut changed.policy);
         changed
@@ -384,7 +384,7 @@ impl<K> Default for Children<K> {
     fn default() -> Self {
         Self {
             backend: Backend::Memory(InMemory::default()),
-            policy: Policy::default(),
+            policy: WriteOptions::default(),
             kind: PhantomData,
         }
     }

@@ -7,12 +7,12 @@ use std::sync::Arc;
 
 use operator_core::{backoff::fingerprint, children::state_fingerprint, object::Object};
 
-use super::{Policy, client::ChildClient};
+use super::{WriteOptions, client::ChildClient};
 use crate::{extract::ObjectName, store::NoOpApply};
 
 impl ChildClient {
     /// A hash of all that decides what `apply` would send for the child with this JSON.
-    pub(super) fn call_fingerprint(&self, wanted: &[u8], policy: &Policy) -> u64 {
+    pub(super) fn call_fingerprint(&self, wanted: &[u8], policy: &WriteOptions) -> u64 {
         fingerprint((wanted, self.scope.object.uid(), self.handler(), policy.keep))
     }
 

@@ -6,12 +6,12 @@ use operator_core::{
     children::{self, Mark},
     failure::Cause,
     object::Object,
-    plan::Kind,
+    plan::HandlerKind,
 };
 use serde_json::json;
 
 use super::{
-    AT_ONCE, Policy,
+    AT_ONCE, WriteOptions,
     client::{ChildClient, TRIES, is_stale, name_of},
 };
 use crate::{client::Verb, extract::ObjectName, store::ChildChange};
@@ -108,7 +108,7 @@ impl ChildClient {
     pub(super) async fn prune(
         &self,
         is_wanted: impl Fn(&ObjectName) -> bool,
-        policy: &Policy,
+        policy: &WriteOptions,
     ) -> Vec<(ObjectName, anyhow::Error)> {
         let marked =
             self.list().into_iter().filter_map(|child| Some((self.mark_on(&child)?, child)));
@@ -120,7 +120,7 @@ impl ChildClient {
         let let_go = |(mark, child): (Mark, Object)| async move {
             let name = name_of(&child);
             let done = match mark.left_by(self.handler(), |name| {
-                self.has_handler(name, |kind| matches!(kind, Kind::Reconcile))
+                self.has_handler(name, |kind| matches!(kind, HandlerKind::Reconcile))
             }) {
                 Some(theirs) => self.rewrite_mark(child, Some(&theirs)).await,
                 None if mark.keep || policy.keep => self.rewrite_mark(child, None).await,
