@@ -54,7 +54,7 @@ fn without(object: &Object, ignored: &Value) -> Value {
 /// Whether an update does no more than take finalizers off an object that is being deleted.
 pub fn only_releases(old: &Object, new: &Object) -> bool {
     old.is_deleting()
-        && new.finalizers().all(|finalizer| old.finalizers().any(|held| held == finalizer))
+        && new.finalizers().all(|finalizer| old.finalizers().any(|present| present == finalizer))
         && without(old, &json!({})) == without(new, &json!({}))
 }
 

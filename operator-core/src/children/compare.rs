@@ -60,8 +60,9 @@ pub fn drift(wanted: &Value, child: &Object, managers: &[Value]) -> Option<Drift
 fn metadata_difference(wanted: &Value, child: &Object) -> Option<String> {
     patch::members(&wanted["metadata"]).find_map(|(key, ours)| {
         let stored = child.meta(key);
-        let is_listed =
-            |entry| stored.as_array().into_iter().flatten().any(|held| covers(held, entry, false));
+        let is_listed = |entry| {
+            stored.as_array().into_iter().flatten().any(|present| covers(present, entry, false))
+        };
         let holds = match ours {
             // Others add their own entries to these lists.
             Value::Array(ours) => ours.iter().all(is_listed),

@@ -141,9 +141,9 @@ impl Walk<'_> {
 pub fn has_pod_restart(id: &ResourceId, old: &Value, new: &Value) -> bool {
     let rolls =
         id.group == "apps" && ["daemonsets", "deployments", "statefulsets"].contains(&&*id.plural);
-    let is_held_back =
+    let is_rollout_stopped =
         new["spec"]["paused"] == true || new["spec"]["updateStrategy"]["type"] == "OnDelete";
-    rolls && !is_held_back && !patch::same(&old["spec"]["template"], &new["spec"]["template"])
+    rolls && !is_rollout_stopped && !patch::same(&old["spec"]["template"], &new["spec"]["template"])
 }
 
 #[cfg(test)]

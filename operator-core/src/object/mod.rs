@@ -232,7 +232,7 @@ impl Object {
     }
 
     /// Whether the operator's finalizer is on.
-    pub fn is_held_by(&self, operator: &OperatorName) -> bool {
+    pub fn has_finalizer_of(&self, operator: &OperatorName) -> bool {
         self.finalizers().any(|finalizer| finalizer == operator.finalizer())
     }
 

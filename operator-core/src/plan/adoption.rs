@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::{
     Handler, HandlerKind, Matcher, Planner, Rules, Severity, Step,
-    state::{Hold, Holder},
+    state::{FinalizerOwner, Hold},
 };
 use crate::{
     json,
@@ -49,7 +49,7 @@ impl Rules {
     }
 
     /// Whether `object` has a finalizer that we own.
-    pub(super) fn holds(&self, object: &Object) -> bool {
+    pub(super) fn has_finalizer(&self, object: &Object) -> bool {
         object.finalizers().any(|finalizer| self.owns_finalizer(object, finalizer))
     }
 }
@@ -114,10 +114,11 @@ impl Planner<'_> {
         if let Some(kopf_state) = &kopf_state {
             self.inherit(kopf_state, &ours);
         }
-        self.memory.holder = Holder::Us;
+        self.memory.finalizer_owner = FinalizerOwner::Us;
         let finalizer = self.evaluate(&ours, matcher).finalizer.unwrap_or_default();
         let swaps = object.finalizers().any(|finalizer| marks.is_finalizer(finalizer));
-        let change = Some(finalizer).filter(|wanted| swaps || *wanted != self.rules.holds(object));
+        let change =
+            Some(finalizer).filter(|wanted| swaps || *wanted != self.rules.has_finalizer(object));
         let write = self.save(object, change, Some(marks))?;
         // Until the record is stored, kopf's state is read again on each pass.
         self.memory.kept = was_kept;

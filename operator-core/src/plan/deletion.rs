@@ -44,7 +44,7 @@ impl Evaluation<'_, '_> {
     }
 
     fn deletes_are_finished(&mut self) -> bool {
-        let held = self.planner.rules.holds(self.object);
+        let has_finalizer = self.planner.rules.has_finalizer(self.object);
         let has_given_up = self.planner.has_given_up_on_peers(self.object);
         for (index, handler) in
             self.handlers(|kind| matches!(kind, HandlerKind::Delete { .. } | HandlerKind::Sweep))
@@ -53,7 +53,7 @@ impl Evaluation<'_, '_> {
                 Some(entry) if entry.done => continue,
                 known => known.is_some(),
             };
-            let was_guarded = held || (armed && self.planner.memory.kept);
+            let was_guarded = has_finalizer || (armed && self.planner.memory.kept);
             let applies = match handler.kind {
                 // A peer's delete handler may still need the children.
                 HandlerKind::Sweep if armed && self.wait_for_peer() => return false,

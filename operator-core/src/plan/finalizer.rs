@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::{
     Cause, Handler, HandlerKind, Planner, evaluation::Evaluation, input::FilterResult,
-    state::Holder,
+    state::FinalizerOwner,
 };
 use crate::{
     object::Object,
@@ -34,7 +34,7 @@ impl Planner<'_> {
         let was_armed_elsewhere =
             || entry.selectors.as_ref().is_some_and(|theirs| theirs.select(object));
         !handler.filter.selects(object)
-            && (self.memory.holder == Holder::Peer || was_armed_elsewhere())
+            && (self.memory.finalizer_owner == FinalizerOwner::Peer || was_armed_elsewhere())
     }
 
     pub(super) fn is_left_to_a_peer(&self, handler: &Handler, object: &Object) -> bool {
@@ -48,12 +48,12 @@ impl Planner<'_> {
     }
 
     /// A peer's daemon has no entry, so only the way in which the finalizer came tells of it.
-    pub(super) fn is_held_for_a_peer(&self, object: &Object) -> bool {
+    pub(super) fn keeps_finalizer_for_a_peer(&self, object: &Object) -> bool {
         let has_cleaned_up =
             || self.memory.record.entries.iter().any(|(key, entry)| entry.done && is_cleanup(key));
-        self.rules.holds(object)
+        self.rules.has_finalizer(object)
             && (self.unfinished_of_peers(object).next().is_some()
-                || (self.memory.holder == Holder::Peer && !has_cleaned_up()))
+                || (self.memory.finalizer_owner == FinalizerOwner::Peer && !has_cleaned_up()))
     }
 
     /// Whether a deletion has waited for a peer that gave no sign.
@@ -61,7 +61,7 @@ impl Planner<'_> {
         let since =
             self.memory.in_flight.as_ref().and_then(|in_flight| in_flight.awaits_peer_since);
         since.is_some_and(|since| since + PEER_GRACE <= self.now)
-            && self.rules.holds(object)
+            && self.rules.has_finalizer(object)
             && self.unfinished_of_peers(object).all(|(_, entry)| entry.open.is_none())
     }
 }
@@ -71,9 +71,9 @@ impl Evaluation<'_, '_> {
     /// finalizer.
     pub(super) fn plan_finalizer(&mut self) {
         let (rules, object) = (self.planner.rules, self.object);
-        let held = rules.holds(object);
-        let is_first_sight = self.planner.memory.holder == Holder::Unknown;
-        self.note_holder(held);
+        let has_finalizer = rules.has_finalizer(object);
+        let is_first_sight = self.planner.memory.finalizer_owner == FinalizerOwner::Unknown;
+        self.note_finalizer_owner(has_finalizer);
         let mut guards: Vec<&Handler> =
             self.due.daemons.iter().map(|index| &rules.handlers[*index]).collect();
         let mut needed = self.planner.memory.has_daemons();
@@ -87,13 +87,13 @@ impl Evaluation<'_, '_> {
                 continue;
             };
             match self.filter_result(handler) {
-                FilterResult::Unknown(_) => needed |= held && !optional,
+                FilterResult::Unknown(_) => needed |= has_finalizer && !optional,
                 FilterResult::Matches if !optional || unmatched => {
                     self.arm(handler, is_first_sight);
                     guards.extend((!optional).then_some(handler));
                     let creating = self.due.ready.iter().any(|(_, cause)| *cause == Cause::Create);
                     let is_settled = !creating && self.due.undecodable.is_none();
-                    self.planner.memory.kept |= is_settled && (held || optional);
+                    self.planner.memory.kept |= is_settled && (has_finalizer || optional);
                 }
                 _ if self.planner.is_left_to_a_peer(handler, object) => {}
                 FilterResult::NotSelected | FilterResult::NotMatched if armed && unmatched => {
@@ -106,28 +106,30 @@ impl Evaluation<'_, '_> {
             }
         }
         // The finalizer is not added yet if no handler can decode the object.
-        let acting = held || !self.due.ready.is_empty();
+        let acting = has_finalizer || !self.due.ready.is_empty();
         for handler in guards {
             match if acting { Ok(()) } else { self.matcher.decodes(handler) } {
                 Ok(()) => needed = true,
                 Err(why) => self.due.undecodable = Some(why),
             }
         }
-        if needed && (!held || self.due.undecodable.is_none()) {
-            self.planner.memory.holder = Holder::Us;
+        if needed && (!has_finalizer || self.due.undecodable.is_none()) {
+            self.planner.memory.finalizer_owner = FinalizerOwner::Us;
         }
         self.due.finalizer = Some(
-            needed || (held && self.owes_finally()) || self.planner.is_held_for_a_peer(object),
+            needed
+                || (has_finalizer && self.owes_finally())
+                || self.planner.keeps_finalizer_for_a_peer(object),
         );
     }
 
-    fn note_holder(&mut self, held: bool) {
+    fn note_finalizer_owner(&mut self, has_finalizer: bool) {
         let memory = &mut *self.planner.memory;
         let came_meanwhile = !memory.existed_at_start && memory.record.copied_from.is_none();
-        memory.holder = match memory.holder {
-            _ if !held => Holder::Nobody,
-            Holder::Nobody => Holder::Peer,
-            Holder::Unknown if came_meanwhile => Holder::Peer,
+        memory.finalizer_owner = match memory.finalizer_owner {
+            _ if !has_finalizer => FinalizerOwner::Nobody,
+            FinalizerOwner::Nobody => FinalizerOwner::Peer,
+            FinalizerOwner::Unknown if came_meanwhile => FinalizerOwner::Peer,
             known => known,
         };
     }
@@ -148,7 +150,7 @@ impl Evaluation<'_, '_> {
     /// on.
     pub(super) fn wait_for_peer(&mut self) -> bool {
         let (planner, object) = (&mut *self.planner, self.object);
-        if planner.memory.gone || !planner.is_held_for_a_peer(object) {
+        if planner.memory.gone || !planner.keeps_finalizer_for_a_peer(object) {
             return false;
         }
         let until =

@@ -72,7 +72,7 @@ impl Rules {
         let mut state = to_value(content);
         for field in &handler.filter.fields {
             if let Some(value) = object.field(field, &self.operator)
-                && field.get(&state).is_none_or(|held| *held != *value)
+                && field.get(&state).is_none_or(|present| *present != *value)
             {
                 patch::merge(&mut state, &field.nest(value.into_owned()));
             }
@@ -137,16 +137,16 @@ impl Rules {
         baseline: Digest,
         object: &Object,
     ) -> bool {
-        fn held(expect: &Expect, was: &dyn Fn(Option<&Value>) -> bool) -> bool {
+        fn was_met(expect: &Expect, was: &dyn Fn(Option<&Value>) -> bool) -> bool {
             match expect {
                 Expect::Present => !was(None),
                 Expect::Absent => was(None),
                 Expect::Equal(value) => was(Some(value)),
-                Expect::AnyOf(all) => all.iter().any(|expect| held(expect, was)),
+                Expect::AnyOf(all) => all.iter().any(|expect| was_met(expect, was)),
             }
         }
         let was = |value: Option<&Value>| self.digester(object).of(value) == baseline;
-        handler.filter.old.as_ref().is_none_or(|old| held(old, &was))
+        handler.filter.old.as_ref().is_none_or(|old| was_met(old, &was))
             && self.field_is(handler, handler.filter.new.as_ref(), object)
     }
 

@@ -61,8 +61,9 @@ impl Planner<'_> {
             .iter()
             .any(|kind| conditions::find(object.part("status"), kind).is_some());
         // An object that no handler selects may be another installation's.
-        let is_held = self.rules.holds(object) && !self.is_held_for_a_peer(object);
-        let is_ours = is_held || self.rules.filters().any(|filter| filter.selects(object));
+        let has_finalizer =
+            self.rules.has_finalizer(object) && !self.keeps_finalizer_for_a_peer(object);
+        let is_ours = has_finalizer || self.rules.filters().any(|filter| filter.selects(object));
         let may_differ = match object.is_deleting() {
             true => object.finalizers().next().is_some(),
             false => is_abnormal || !is_observed(object) || self.obstacle(object).is_some(),

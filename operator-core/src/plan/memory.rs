@@ -8,7 +8,7 @@ use std::{
 
 use super::{
     Handler, HandlerIndex, Trigger,
-    state::{Block, Debounce, Hold, Holder, LoopDetector, Outdated, Pending},
+    state::{Block, Debounce, FinalizerOwner, Hold, LoopDetector, Outdated, Pending},
 };
 use crate::{
     backoff::fingerprint,
@@ -65,7 +65,7 @@ pub struct Memory {
     /// The low bits of the last generation that a success was carried over to, so that a refusal is
     /// not retried for ever.
     pub(super) carried_over_to: u32,
-    pub(super) holder: Holder,
+    pub(super) finalizer_owner: FinalizerOwner,
     /// Writes of the record or the finalizer alone, since a recorded handler last got anywhere.
     pub(super) record_writes: u8,
 }

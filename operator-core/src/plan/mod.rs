@@ -174,7 +174,7 @@ impl Planner<'_> {
             return Step::Write(write);
         }
 
-        let finalizer = due.finalizer.filter(|wanted| *wanted != self.rules.holds(object));
+        let finalizer = due.finalizer.filter(|wanted| *wanted != self.rules.has_finalizer(object));
         self.drop_needless_block(object, finalizer);
         self.brake(object, finalizer);
         let can_save = self.can_save();

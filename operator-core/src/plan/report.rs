@@ -91,7 +91,7 @@ impl Planner<'_> {
             held: memory.is_held(),
             paused,
             put_off: memory.is_put_off,
-            undeleted: object.is_deleting() && self.rules.holds(object),
+            undeleted: object.is_deleting() && self.rules.has_finalizer(object),
         }
     }
 
@@ -156,7 +156,7 @@ impl Planner<'_> {
             _ if is_due => State::Due,
             Some(_) => State::Held,
             None if matches!(handler.kind, HandlerKind::Create) => State::Held,
-            None if object.is_deleting() && self.rules.holds(object) => State::Held,
+            None if object.is_deleting() && self.rules.has_finalizer(object) => State::Held,
             None => State::Idle,
         }
     }

@@ -60,8 +60,9 @@ impl Planner<'_> {
         }
         let mut due = evaluation.due;
         let owes_finally = !due.ready.is_empty() || due.wake.is_some();
-        let must_release =
-            !owes_finally && self.rules.holds(object) && !self.is_held_for_a_peer(object);
+        let must_release = !owes_finally
+            && self.rules.has_finalizer(object)
+            && !self.keeps_finalizer_for_a_peer(object);
         let must_save = !self.memory.gone && (must_release || self.memory.unsaved);
         if must_save
             && self.can_save()

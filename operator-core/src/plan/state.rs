@@ -89,7 +89,7 @@ pub(super) struct Problem {
 
 /// Who put the operator's finalizer on, as far as this process has seen.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) enum Holder {
+pub(super) enum FinalizerOwner {
     #[default]
     Unknown,
     Nobody,

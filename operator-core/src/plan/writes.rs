@@ -221,7 +221,7 @@ impl Planner<'_> {
             }
         }
         let has_sweep = self.rules.sweeps().any(|sweep| self.memory.known(sweep).is_some());
-        let unguarded = !object.is_deleting() && !object.is_held_by(&self.rules.operator);
+        let unguarded = !object.is_deleting() && !object.has_finalizer_of(&self.rules.operator);
         self.save(object, (unguarded && has_sweep).then_some(true), None)
     }
 
@@ -253,7 +253,7 @@ impl Planner<'_> {
             .map(|list| list.iter().any(|entry| entry == self.rules.operator.finalizer()));
         // The reply to the write that completes a deletion may be the state before it.
         let undone = sent.is_some_and(|sent| after.annotation(key) != Some(sent))
-            || wanted.is_some_and(|wanted| wanted != self.rules.holds(after));
+            || wanted.is_some_and(|wanted| wanted != self.rules.has_finalizer(after));
         self.memory.adopted |= write.adopts && !undone;
         if undone {
             self.undone(after);

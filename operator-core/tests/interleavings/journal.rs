@@ -136,7 +136,7 @@ impl Journal {
                 handler.key
             );
             assert_eq!(
-                seen.is_held_by(&rules.operator),
+                seen.has_finalizer_of(&rules.operator),
                 guarded,
                 "guarantee 5: {} ran unguarded",
                 handler.key
@@ -187,8 +187,10 @@ impl Journal {
         let wanted = of_kind(rules, |kind| matches!(kind, HandlerKind::Daemon { .. })).count();
         assert_eq!(daemons, live.map_or(0, |_| wanted), "a daemon is missing or left over");
         let Some(object) = live else {
-            let held =
-                server.object.as_ref().is_some_and(|object| object.is_held_by(&rules.operator));
+            let held = server
+                .object
+                .as_ref()
+                .is_some_and(|object| object.has_finalizer_of(&rules.operator));
             return assert!(!held, "guarantee 5: the finalizer is stranded");
         };
         assert_eq!(
@@ -227,8 +229,8 @@ impl Journal {
         for pair in server.history.windows(2) {
             let (before, after) = (&pair[0].object, &pair[1].object);
             let released = before.uid() == after.uid()
-                && before.is_held_by(&rules.operator)
-                && !after.is_held_by(&rules.operator);
+                && before.has_finalizer_of(&rules.operator)
+                && !after.has_finalizer_of(&rules.operator);
             if released && before.is_deleting() && matches(before) {
                 let mut deletes = of_kind(rules, |kind| matches!(kind, HandlerKind::Delete { .. }));
                 assert!(

@@ -137,7 +137,7 @@ async fn free(
     let operator = &context.registry.name;
     let patch = |object: &Object| {
         let mut metadata = json!({});
-        if object.is_held_by(operator) {
+        if object.has_finalizer_of(operator) {
             metadata["finalizers"] = object
                 .finalizers()
                 .filter(|finalizer| *finalizer != operator.finalizer())
@@ -160,7 +160,7 @@ async fn free(
         namespace: object.namespace().map(str::to_owned),
         object: label(&object),
         removes: removes.map(|(_, what)| what).collect(),
-        deleting: object.is_deleting() && object.is_held_by(operator),
+        deleting: object.is_deleting() && object.has_finalizer_of(operator),
         error: None,
     };
     if !removal.dry_run {

@@ -30,11 +30,11 @@ const LONGEST_DELAY: Duration = Duration::from_millis(15);
 pub(crate) struct Batcher {
     /// The number of writes that wait for a permit, plus long replies that are being read.
     queued: AtomicUsize,
-    held: Mutex<Held>,
+    deferred: Mutex<Deferred>,
 }
 
 #[derive(Default)]
-struct Held {
+struct Deferred {
     wakers: Vec<Waker>,
     /// Whether the timer task, which flushes after `LONGEST_DELAY`, is running.
     is_timed: bool,
@@ -57,7 +57,7 @@ struct Timer(Weak<Batcher>);
 impl Drop for Timer {
     fn drop(&mut self) {
         if let Some(batcher) = self.0.upgrade() {
-            batcher.held.lock().is_timed = false;
+            batcher.deferred.lock().is_timed = false;
             batcher.flush();
         }
     }
@@ -66,7 +66,7 @@ impl Drop for Timer {
 impl Batcher {
     pub(crate) fn queue(self: &Arc<Self>) -> Queued<'_> {
         self.queued.fetch_add(1, Ordering::SeqCst);
-        if !std::mem::replace(&mut self.held.lock().is_timed, true) {
+        if !std::mem::replace(&mut self.deferred.lock().is_timed, true) {
             let timer = Timer(Arc::downgrade(self));
             tokio::spawn(async move {
                 let timer = timer;
@@ -85,16 +85,19 @@ impl Batcher {
     }
 
     fn wake_soon(&self, waker: Waker) {
-        let mut held = self.held.lock();
-        held.wakers.push(waker);
-        if !held.is_timed || held.wakers.len() >= BATCH || self.queued.load(Ordering::SeqCst) == 0 {
-            drop(held);
+        let mut deferred = self.deferred.lock();
+        deferred.wakers.push(waker);
+        if !deferred.is_timed
+            || deferred.wakers.len() >= BATCH
+            || self.queued.load(Ordering::SeqCst) == 0
+        {
+            drop(deferred);
             self.flush();
         }
     }
 
     fn flush(&self) {
-        let wakers = std::mem::take(&mut self.held.lock().wakers);
+        let wakers = std::mem::take(&mut self.deferred.lock().wakers);
         wakers.into_iter().for_each(Waker::wake);
     }
 }

@@ -15,10 +15,10 @@ pub(crate) fn boxed(
     body.map_err(|error| kube::Error::Service(error.into())).boxed_unsync()
 }
 
-/// `held` is dropped with the body.
-pub(crate) fn holding(body: ReplyBody, held: impl Send + 'static) -> ReplyBody {
+/// `guard` is dropped with the body.
+pub(crate) fn with_guard(body: ReplyBody, guard: impl Send + 'static) -> ReplyBody {
     body.map_frame(move |frame| {
-        let _ = &held;
+        let _ = &guard;
         frame
     })
     .boxed_unsync()

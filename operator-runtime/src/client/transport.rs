@@ -27,7 +27,7 @@ use tower::{BoxError, Service, ServiceBuilder, ServiceExt};
 use super::{
     auth::AuthError,
     batching::{Batched, Batcher},
-    body::{ReplyBody, boxed, holding, transport_failure},
+    body::{ReplyBody, boxed, transport_failure, with_guard},
     proxy::{Proxy, Stream},
     tls,
 };
@@ -262,7 +262,7 @@ impl Transport {
             is_tls: is_tls(&error),
         })?;
         Ok(match shared {
-            Some(pool) => response.map(|body| holding(body, pool)),
+            Some(pool) => response.map(|body| with_guard(body, pool)),
             None => response,
         })
     }

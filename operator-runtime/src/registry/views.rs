@@ -26,7 +26,7 @@ pub(super) struct Watches {
     pub(super) by_view: BTreeMap<(ResourceId, View), SharedWatch>,
     /// The resources of which every object is stored whole, so that a watch of their metadata would
     /// save nothing.
-    held_whole: Vec<ResourceId>,
+    cached_whole: Vec<ResourceId>,
 }
 
 impl Watches {
@@ -43,8 +43,10 @@ impl Watches {
             .filter(|cache| !cache.metadata_only && !is_narrowed(cache))
             .map(|cache| &cache.id);
         let handled = functions.iter().filter(takes_all).filter_map(Function::resource_id);
-        let mut watches =
-            Self { by_view: BTreeMap::new(), held_whole: whole.chain(handled).cloned().collect() };
+        let mut watches = Self {
+            by_view: BTreeMap::new(),
+            cached_whole: whole.chain(handled).cloned().collect(),
+        };
         for (cache, options) in &config.caches {
             let refuse = |why: String| Error::Setup(format!("`.cache()` of {}: {why}", cache.id));
             let (labels, fields) = options.selectors().map_err(refuse)?;
@@ -88,7 +90,7 @@ impl Watches {
     }
 
     fn view(&self, id: &ResourceId, metadata_only: bool) -> View {
-        if metadata_only && !self.held_whole.contains(id) { View::Metadata } else { View::Whole }
+        if metadata_only && !self.cached_whole.contains(id) { View::Metadata } else { View::Whole }
     }
 
     fn of(&mut self, id: &ResourceId, view: View) -> &mut SharedWatch {

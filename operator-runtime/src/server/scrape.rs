@@ -209,11 +209,11 @@ impl Counts {
         self.held += u32::from(held);
         self.paused += u32::from(paused);
         // One that waits for a worker, or whose handler hangs, has had no pass that could say so.
-        let is_held = || {
+        let has_finalizer = || {
             RawObject::parse(&tracked.newest.json.text())
                 .is_some_and(|it| it.has_finalizer(finalizer))
         };
-        if undeleted || (tracked.is_deleted && tracked.is_ours() && is_held()) {
+        if undeleted || (tracked.is_deleted && tracked.is_ours() && has_finalizer()) {
             self.undeleted += 1;
             let deleted = RawObject::parse(&tracked.newest.json.text())
                 .and_then(|object| object.meta("deletionTimestamp").parse::<Timestamp>().ok());

@@ -2,10 +2,10 @@
 //!
 //! Locks are taken in one order: the store's, then an entry's, then the queue's.
 
+mod between_passes;
 mod child;
 mod entry;
 mod fair;
-mod held;
 mod index;
 mod json;
 mod limiter;
@@ -153,12 +153,12 @@ impl Store {
             }
             before = self.make_tombstone(contents, &entry, &mut state);
         }
-        let held = state
+        let known = state
             .current
             .as_ref()
             .map(|tracked| &tracked.newest)
             .filter(|newest| newest.version == version);
-        let stored = held.cloned().unwrap_or_else(|| match self.options.compresses {
+        let stored = known.cloned().unwrap_or_else(|| match self.options.compresses {
             true => {
                 StoredObject { json: Json::compress(json(), &mut contents.dictionary), version }
             }

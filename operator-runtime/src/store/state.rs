@@ -45,8 +45,8 @@ pub(crate) struct HandlerResources {
     /// What daemons wait for to be in the record.
     pub(crate) checkpoints: Vec<ChildrenRequest>,
     pub(crate) daemons: Vec<(HandlerIndex, CancellationToken)>,
-    /// A `Held`.
-    pub(super) held: Option<Box<dyn Any + Send + Sync>>,
+    /// A `BetweenPasses`.
+    pub(super) between_passes: Option<Box<dyn Any + Send + Sync>>,
 }
 
 /// One object's memos, by type.

@@ -72,20 +72,20 @@ impl Pass<'_> {
     }
 
     fn renew_dependencies(&mut self, handler: HandlerIndex) -> RunDependencies {
-        self.worker_state.hold(|held| {
-            let previous = held.dependencies.extract_if(.., |(known, _)| *known == handler).next();
+        self.worker_state.keep_between_passes(|saved| {
+            let previous = saved.dependencies.extract_if(.., |(known, _)| *known == handler).next();
             let current = Dependencies::default();
-            held.dependencies.push((handler, current.clone()));
+            saved.dependencies.push((handler, current.clone()));
             RunDependencies { current, _previous: previous.map(|(_, read)| read) }
         })
     }
 
     /// Lets go of what was read by handlers that no change of it would wake.
     pub(super) fn drop_needless_dependencies(&mut self) {
-        let Some(held) = self.worker_state.held() else { return };
-        let mut all = std::mem::take(&mut held.dependencies);
+        let Some(saved) = self.worker_state.between_passes() else { return };
+        let mut all = std::mem::take(&mut saved.dependencies);
         all.retain(|(handler, _)| self.planner(|planner, _| planner.follows_references(*handler)));
-        self.worker_state.hold(|held| held.dependencies = all);
+        self.worker_state.keep_between_passes(|saved| saved.dependencies = all);
     }
 
     /// The secret values that the object's earlier calls came by, with those of `object` added.

@@ -21,7 +21,7 @@ struct Limited<'m, 'a> {
     is_ready: bool,
     debounces: bool,
     /// The tickets from before this plan. Those that it does not ask for are given up.
-    held: Tickets,
+    tickets: Tickets,
     granted: Option<(HandlerIndex, Arc<Ticket>)>,
     waiting: Tickets,
 }
@@ -45,9 +45,9 @@ impl Matcher for Limited<'_, '_> {
         }
         let Some(limiter) = &self.resource.limiters[handler.0 as usize] else { return true };
         let priority = self.entry.lock().served_as;
-        let held = self.held.extract_if(.., |(known, _)| *known == handler).next();
+        let earlier = self.tickets.extract_if(.., |(known, _)| *known == handler).next();
         let ticket =
-            held.map_or_else(|| limiter.ticket(self.entry, priority), |(_, ticket)| ticket);
+            earlier.map_or_else(|| limiter.ticket(self.entry, priority), |(_, ticket)| ticket);
         let is_granted = ticket.is_granted(self.entry, priority);
         if is_granted {
             self.granted = Some((handler, ticket));
@@ -90,9 +90,9 @@ impl<'a> Pass<'a> {
 
     /// The next step. If it leads to a call that needs a ticket, `self.ticket` has that.
     pub(super) fn plan(&mut self, matcher: &mut ObjectMatcher<'a>, is_ready: bool) -> Step {
-        let kept = self.worker_state.held();
-        let mut held = kept.map(|kept| std::mem::take(&mut kept.tickets)).unwrap_or_default();
-        held.extend(self.ticket.take());
+        let kept = self.worker_state.between_passes();
+        let mut tickets = kept.map(|kept| std::mem::take(&mut kept.tickets)).unwrap_or_default();
+        tickets.extend(self.ticket.take());
         let (resource, entry) = (self.resource, self.entry);
         let mut limited = Limited {
             matcher,
@@ -100,22 +100,22 @@ impl<'a> Pass<'a> {
             entry,
             is_ready,
             debounces: self.prediction.is_none(),
-            held,
+            tickets,
             granted: None,
             waiting: Vec::new(),
         };
         let step = self.planner(|planner, object| planner.plan(object, &mut limited));
-        let Limited { mut held, granted, mut waiting, .. } = limited;
+        let Limited { mut tickets, granted, mut waiting, .. } = limited;
         // Another step came first, which must not cost a handler its place.
         if !matches!(step, Step::Wait(_) | Step::Forget) {
-            waiting.append(&mut held);
+            waiting.append(&mut tickets);
         }
         if let Step::Run(_) = step {
             waiting.iter().for_each(|(_, ticket)| ticket.set_busy());
         }
         self.ticket = granted;
         if !waiting.is_empty() {
-            self.worker_state.hold(|held| held.tickets = waiting);
+            self.worker_state.keep_between_passes(|saved| saved.tickets = waiting);
         }
         step
     }
@@ -123,8 +123,8 @@ impl<'a> Pass<'a> {
     /// For a pass that ends before the planner says to wait: a ticket that is granted would be left
     /// unused.
     pub(super) fn give_up_tickets(&mut self) {
-        if let Some(held) = self.worker_state.held() {
-            held.tickets.clear();
+        if let Some(saved) = self.worker_state.between_passes() {
+            saved.tickets.clear();
         }
     }
 }

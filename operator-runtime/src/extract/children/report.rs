@@ -41,9 +41,9 @@ pub(super) fn first_of(failed: Vec<(ObjectName, anyhow::Error)>) -> Result<()> {
     let named: Vec<_> = names.iter().take(NAMES_SHOWN).map(ObjectName::name).collect();
     let (count, named) = (names.len(), named.join(", "));
     let can_wait = |error: &anyhow::Error| {
-        let held =
+        let is_denied =
             error.downcast_ref::<Failure>().is_some_and(|failure| failure.policy() == Policy::Hold);
-        (error.is::<Permanent>(), held, error.is::<Waiting>())
+        (error.is::<Permanent>(), is_denied, error.is::<Waiting>())
     };
     match errors.into_iter().min_by_key(can_wait) {
         Some(error) if count > 1 => {
