@@ -27,7 +27,7 @@ pub(crate) async fn log_in(
     let handler = registry.process_handlers(Attribute::Login).next();
     let source = handler.map(|function| Box::new(Login::new(function, states.clone())) as _);
     let provider = Provider::new(environment, source, registry.name.as_str());
-    Session::open(provider, plan_mode::switch()).await
+    Session::open(provider, plan_mode::switch()).await.map_err(|why| Error::Credentials(why.0))
 }
 
 /// An `on::login` handler.

@@ -29,14 +29,3 @@ pub(crate) fn socket_address(text: &str) -> Result<SocketAddr, &'static str> {
     let first = whole.to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
     first.ok_or("write a host and a port, like 127.0.0.1:8080 or :8080")
 }
-
-/// Whether `host`, perhaps with a port and a path after it, is this machine.
-pub(crate) fn is_loopback(host: &str) -> bool {
-    let host = match host.strip_prefix('[') {
-        Some(bracketed) => bracketed.split(']').next(),
-        None => host.split([':', '/']).next(),
-    };
-    host.is_some_and(|host| {
-        host == "localhost" || host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
-    })
-}

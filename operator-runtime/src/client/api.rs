@@ -23,7 +23,6 @@ use super::{
     transport::Multiplexed,
     verb::JSON_PATCH_TYPE,
 };
-use crate::metrics::Metrics;
 
 /// More concurrent writes add no throughput, and cause 429s.
 const WRITES_IN_FLIGHT: usize = 16;
@@ -37,6 +36,7 @@ const LIST_TIMEOUT: Duration = Duration::from_secs(65);
 const READ_TIMEOUT: Duration = Duration::from_secs(10);
 
 const LONG_REPLY: usize = 32 << 10;
+/// The most bytes that one page of a list may have.
 pub(crate) const PAGE_LIMIT: usize = 128 << 20;
 
 /// A server that cannot leave out the body sends whole objects.
@@ -45,6 +45,13 @@ const METADATA: &str =
 const METADATA_LIST: &str =
     "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json";
 
+/// Is told of each request that has ended, so that it can keep metrics.
+pub(crate) trait RequestObserver: Send + Sync {
+    /// One of the operator's own requests has ended.
+    fn requested(&self, verb: &'static str, failure: Option<&Failure>);
+}
+
+/// Makes the operator's own requests, and limits how many writes are in flight.
 pub(crate) struct Api {
     /// Sends through `session`. It is made once, since each kube client spawns a task.
     client: Client,
@@ -52,10 +59,11 @@ pub(crate) struct Api {
     field_manager: String,
     writes: Semaphore,
     large_writes: Semaphore,
-    pub(crate) metrics: Arc<Metrics>,
+    observer: Option<Arc<dyn RequestObserver>>,
 }
 
 impl Api {
+    /// `field_manager` is the name under which the server records our writes.
     pub(crate) fn new(session: Session, field_manager: &str) -> Self {
         // With batching, half a batch of writes is answered but unread on average, so allow that
         // many more.
@@ -63,25 +71,39 @@ impl Api {
             WRITES_IN_FLIGHT + if session.batcher().is_some() { BATCH / 2 } else { 0 },
         );
         let large_writes = Semaphore::new(LARGE_WRITES_IN_FLIGHT);
-        let metrics = Arc::<Metrics>::default();
+
         Self {
             client: session.client(),
             session,
             field_manager: field_manager.into(),
             writes,
             large_writes,
-            metrics,
+            observer: None,
         }
     }
 
+    /// Reports every request to `observer`.
+    pub(crate) fn observed_by(self, observer: Arc<dyn RequestObserver>) -> Self {
+        Self { observer: Some(observer), ..self }
+    }
+
+    fn report(&self, verb: &'static str, failure: Option<&Failure>) {
+        if let Some(observer) = &self.observer {
+            observer.requested(verb, failure);
+        }
+    }
+
+    /// A kube client for the same session. Its requests have no limits and are not reported.
     pub(crate) fn client(&self) -> &Client {
         &self.client
     }
 
+    /// The session that sends the requests.
     pub(crate) fn session(&self) -> &Session {
         &self.session
     }
 
+    /// Reads one object, as JSON text.
     pub(crate) async fn get(&self, path: &str) -> Result<Bytes, Failure> {
         self.exchange(
             "get",
@@ -93,6 +115,7 @@ impl Api {
         .await
     }
 
+    /// Reads one object, and decodes it.
     pub(crate) async fn get_as<T: DeserializeOwned>(&self, path: &str) -> Result<T, Failure> {
         serde_json::from_slice(&self.get(path).await?).map_err(|_| garbled())
     }
@@ -105,6 +128,7 @@ impl Api {
         }
     }
 
+    /// Reads one page of a list, as JSON text.
     pub(crate) async fn page(&self, path: &str) -> Result<Bytes, Failure> {
         self.page_over(path, false, Bytes::new(), PAGE_LIMIT).await
     }
@@ -125,6 +149,7 @@ impl Api {
         self.exchange("list", request, LIST_TIMEOUT, limit, room).await
     }
 
+    /// Reads one page of a list, and decodes it.
     pub(crate) async fn list_as<T: DeserializeOwned>(&self, path: &str) -> Result<T, Failure> {
         serde_json::from_slice(&self.page(path).await?).map_err(|_| garbled())
     }
@@ -146,7 +171,7 @@ impl Api {
             .headers_mut()
             .insert(header::ACCEPT_ENCODING, http::HeaderValue::from_static("identity"));
         let opened = self.within(READ_TIMEOUT, self.open(request)).await;
-        self.metrics.requested("watch", opened.as_ref().err());
+        self.report("watch", opened.as_ref().err());
         opened
     }
 
@@ -155,6 +180,7 @@ impl Api {
         self.large_writes.acquire().await.ok()
     }
 
+    /// Writes, once fewer than the most writes are in flight. It returns the body of the reply.
     pub(crate) async fn write(
         &self,
         verb: Verb,
@@ -199,7 +225,7 @@ impl Api {
     ) -> Result<Bytes, Failure> {
         let read = async { self.gather(self.open(request).await?, limit, room).await };
         let reply = self.within(time_limit, read).await;
-        self.metrics.requested(verb, reply.as_ref().err());
+        self.report(verb, reply.as_ref().err());
         reply
     }
 
@@ -211,7 +237,7 @@ impl Api {
         request: impl Future<Output = Result<T, Failure>>,
     ) -> Result<T, Failure> {
         let answer = self.within(time_limit, async { Ok(request.await) }).await;
-        answer.inspect_err(|silence| self.metrics.requested(verb, Some(silence)))?
+        answer.inspect_err(|silence| self.report(verb, Some(silence)))?
     }
 
     async fn within<T>(

@@ -5,8 +5,10 @@ use http_body_util::{BodyExt, LengthLimitError, Limited, combinators::UnsyncBoxB
 use operator_core::failure::{Cause, Failure};
 use tower::BoxError;
 
+/// The most bytes that a reply with one object may have.
 pub(crate) const OBJECT_LIMIT: usize = 16 << 20;
 
+/// The body of a reply, which is read as it arrives.
 pub(crate) type ReplyBody = UnsyncBoxBody<Bytes, kube::Error>;
 
 pub(crate) fn boxed(
@@ -44,6 +46,8 @@ pub(crate) fn transport_failure(error: &kube::Error) -> Failure {
     Failure::of(error).unwrap_or_else(|| Failure::new(Cause::Unavailable, error.to_string()))
 }
 
+/// The failure for a reply that cannot be decoded.
+///
 /// The parser's own message is left out, since it may quote the body.
 pub(crate) fn garbled() -> Failure {
     Failure::new(Cause::Unavailable, "the reply is not the JSON that Kubernetes sends")

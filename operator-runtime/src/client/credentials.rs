@@ -1,18 +1,10 @@
+//! The credentials that a program supplies in place of the kubeconfig's.
+
 use std::time::{Duration, SystemTime};
 
 use super::auth::{self, AuthError};
 
 /// What an `on::login` handler returns. `Debug` shows no secret.
-///
-/// ```
-/// # use operator_runtime::prelude::*;
-/// # use std::time::Duration;
-/// # async fn ask_the_vault() -> Result<String> { Ok(String::new()) }
-/// #[on::login]
-/// async fn login() -> Result<Credentials> {
-///     Ok(Credentials::token(ask_the_vault().await?).expires_in(Duration::from_secs(900)))
-/// }
-/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Credentials {

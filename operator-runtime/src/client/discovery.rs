@@ -8,12 +8,15 @@ use serde_json::Value;
 
 use super::Api;
 
+/// What discovery says about a resource.
 pub(crate) enum Discovered {
+    /// The server has the resource.
     Served(Served),
     /// The text says what is served instead.
     Missing(String),
 }
 
+/// Asks the server whether it has the resource, and how it serves it.
 pub(crate) async fn discover(api: &Api, id: &ResourceId) -> Result<Discovered, Failure> {
     match api.get_as(&id.discovery_path()).await {
         Ok(listed) => Ok(id.find_in(&listed).map_or_else(Discovered::Missing, Discovered::Served)),
@@ -24,6 +27,7 @@ pub(crate) async fn discover(api: &Api, id: &ResourceId) -> Result<Discovered, F
     }
 }
 
+/// `false` also if the server cannot be asked.
 pub(crate) async fn is_served(api: &Api, id: &ResourceId) -> bool {
     matches!(discover(api, id).await, Ok(Discovered::Served(_)))
 }

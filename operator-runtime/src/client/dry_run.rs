@@ -38,6 +38,7 @@ tokio::task_local! {
 pub(crate) enum Lister {
     /// The plan fills its stores. An object counts as read only once a handler is handed it.
     Plan,
+    /// User code lists objects, and may use any value in them.
     Handler,
 }
 
@@ -77,6 +78,7 @@ pub(crate) struct DryRun {
 /// What one object's handlers would have done.
 #[derive(Default)]
 pub(crate) struct Trace {
+    /// The writes that the server accepted, in order.
     pub(crate) writes: Vec<DryWrite>,
     /// Such as a request that has no dry run.
     pub(crate) unpredicted: BTreeSet<String>,
@@ -96,22 +98,33 @@ pub(crate) struct Trace {
     is_repeating: bool,
 }
 
+/// A write that the server accepted as a dry run.
 pub(crate) struct DryWrite {
+    /// What was written to.
     pub(crate) target: Target,
+    /// What a real write would have done.
     pub(crate) effect: Effect,
 }
 
+/// What a write would have done to its object.
 pub(crate) enum Effect {
+    /// The object would be created like this.
     Create(Value),
+    /// The object would change.
     Update {
+        /// The object as it is stored.
         before: Value,
+        /// The object after the write.
         after: Value,
     },
     /// `after` is the request's body, since the server gives no defaults for a name that is taken.
     Replace {
+        /// The object as it is stored.
         before: Value,
+        /// The object after the write.
         after: Value,
     },
+    /// The object, whose last state this is, would be deleted.
     Delete(Value),
     /// A write to a subresource that is no part of the object, or the deletion of a collection.
     Other(Method),
@@ -131,6 +144,7 @@ impl DryRun {
         *self.secret_kinds.lock() = kinds;
     }
 
+    /// Runs `work`, whose lists are asked for by `lister`.
     pub(crate) async fn listing_as<T>(lister: Lister, work: impl Future<Output = T>) -> T {
         LISTER.scope(lister, work).await
     }
@@ -156,11 +170,12 @@ impl DryRun {
         TRACE.try_with(|trace| trace.lock().writes.len()).unwrap_or_default()
     }
 
-    /// Outside a plan, these three do nothing.
+    /// Notes something whose effect the plan cannot know. Outside a plan, it does nothing.
     pub(crate) fn cannot_predict(what: String) {
         let _ = TRACE.try_with(|trace| add(&mut trace.lock().unpredicted, what));
     }
 
+    /// Notes a warning that a real run would post as an Event. Outside a plan, it does nothing.
     pub(crate) fn warn(message: impl FnOnce() -> String) {
         let _ = TRACE.try_with(|trace| add(&mut trace.lock().warnings, message()));
     }

@@ -4,13 +4,13 @@ use operator_core::failure::{Cause, Failure, Policy};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
-use super::{Api, Retried, Verb, retry};
-use crate::Error;
+use super::{Api, LOG_TARGET, Retried, Verb, auth::AuthError, retry};
 
 const REVIEWS: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
 /// A server that has just started may not know service accounts yet.
 const TOLERATED_REFUSALS: u32 = 3;
 
+/// The user name that the server takes us for.
 pub(crate) async fn who_am_i(api: &Api) -> Result<String, Failure> {
     let review = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"});
     let reply = api.write_at_once(Verb::CREATE, REVIEWS, &review).await?;
@@ -22,24 +22,27 @@ pub(crate) async fn who_am_i(api: &Api) -> Result<String, Failure> {
 pub(crate) async fn announce(
     api: &Api,
     known_as: &watch::Sender<Option<String>>,
-) -> Result<(), Error> {
+) -> Result<(), AuthError> {
     let from = api.session().origin().map(|origin| format!(" from {origin}")).unwrap_or_default();
     let anonymous = format!("the server takes the client{from} for system:anonymous");
     match retry(AskWhoAmI { api, refusals: 0 }).await {
-        Ok(user) if user == "system:anonymous" => return Err(Error::Credentials(anonymous)),
+        Ok(user) if user == "system:anonymous" => return Err(AuthError(anonymous)),
         Ok(user) => {
-            tracing::info!(user, "logged in{from}");
+            tracing::info!(target: LOG_TARGET, user, "logged in{from}");
             known_as.send_replace(Some(user));
         }
         Err(failure) if *failure.cause() == Cause::Anonymous => {
-            return Err(Error::Credentials(anonymous));
+            return Err(AuthError(anonymous));
         }
         Err(failure) if failure.policy() == Policy::Login => {
             let why = failure.message();
-            return Err(Error::Credentials(format!("the server refuses those{from}: {why}")));
+            return Err(AuthError(format!("the server refuses those{from}: {why}")));
         }
         Err(failure) => {
-            tracing::info!("logged in{from}; the server does not say as whom: {failure}")
+            tracing::info!(
+                target: LOG_TARGET,
+                "logged in{from}; the server does not say as whom: {failure}"
+            )
         }
     }
     Ok(())

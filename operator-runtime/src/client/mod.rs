@@ -9,6 +9,7 @@ mod credentials;
 mod discovery;
 mod dry_run;
 mod identity;
+mod loopback;
 mod oidc;
 mod pages;
 mod plugin;
@@ -22,19 +23,21 @@ mod transport;
 mod verb;
 
 pub use self::credentials::Credentials;
-#[cfg(any(feature = "webhooks", feature = "otlp"))]
-pub(crate) use self::transport::Transport;
 pub(crate) use self::{
-    api::{Api, LARGE_OBJECT, PAGE_LIMIT},
+    api::{Api, LARGE_OBJECT, PAGE_LIMIT, RequestObserver},
     body::{OBJECT_LIMIT, ReplyBody, garbled},
     discovery::{Discovered, discover, is_served, other_version},
     dry_run::{DryRun, DryRunSwitch, DryWrite, Effect, Lister, Trace},
     identity::{announce, who_am_i},
+    loopback::is_loopback,
     pages::{Pages, Selection},
     provider::{CredentialSource, Provider},
     retries::{Retried, retry},
     session::Session,
-    verb::Verb,
+    tls::tls_provider,
+    transport::{SendError, Transport},
+    verb::{MIGRATOR, Verb},
 };
-#[cfg(feature = "webhooks")]
-pub(crate) use self::{tls::tls_provider, verb::MIGRATOR};
+
+/// Users select the SDK's log lines with `RUST_LOG=operator_runtime=..`, and these are among them.
+const LOG_TARGET: &str = "operator_runtime::client";

@@ -13,6 +13,7 @@ use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Value, json};
 
 use super::{
+    LOG_TARGET,
     auth::{AuthError, ClientAuth, Located, pem, store_in_auth_provider},
     body::collect,
     transport::Transport,
@@ -71,7 +72,10 @@ impl Oidc {
             ) {
                 Ok(()) => self.taken = Some(fingerprint((Some(&*id_token), refresh_token))),
                 Err(why) => {
-                    tracing::warn!("the new OIDC refresh token is kept only in memory: {why}")
+                    tracing::warn!(
+                        target: LOG_TARGET,
+                        "the new OIDC refresh token is kept only in memory: {why}"
+                    )
                 }
             }
         }

@@ -18,16 +18,21 @@ const LONGEST_PAGE: usize = 8 << 20;
 /// Which objects a list or a watch asks for, and how much of each.
 #[derive(Clone, Default)]
 pub(crate) struct Selection {
+    /// A label selector; empty selects all.
     pub(crate) labels: String,
+    /// A field selector; empty selects all.
     pub(crate) fields: String,
+    /// Whether to ask for `PartialObjectMetadata` in place of whole objects.
     pub(crate) metadata_only: bool,
 }
 
 impl Selection {
+    /// Whole objects that match a field selector.
     pub(crate) fn by_fields(fields: String) -> Self {
         Self { fields, ..Self::default() }
     }
 
+    /// Whether a selector leaves objects out.
     pub(crate) fn is_filtered(&self) -> bool {
         !self.labels.is_empty() || !self.fields.is_empty()
     }
@@ -43,6 +48,7 @@ impl Selection {
     }
 }
 
+/// A list in progress. Call [`fetch`](Self::fetch) and [`read`](Self::read) in turn.
 pub(crate) struct Pages {
     collection: String,
     selection: Selection,
@@ -55,6 +61,7 @@ pub(crate) struct Pages {
 }
 
 impl Pages {
+    /// Starts a list of the collection at this path.
     pub(crate) fn new(collection: String, selection: Selection) -> Self {
         let next = Some(String::new());
         Self {
@@ -67,6 +74,7 @@ impl Pages {
         }
     }
 
+    /// Whether the last page has been read.
     pub(crate) fn is_done(&self) -> bool {
         self.next.is_none()
     }
@@ -95,6 +103,7 @@ impl Pages {
         Ok(None)
     }
 
+    /// Splits a page into its objects, and notes where the next page begins.
     pub(crate) fn read<'a>(&mut self, body: &'a [u8]) -> Result<Vec<RawObject<'a>>, Failure> {
         let Page { metadata, items } = Page::parse(body).ok_or_else(garbled)?;
         if let Some(each) = body.len().checked_div(items.len()) {

@@ -21,6 +21,7 @@ pub(crate) trait CredentialSource: Send + Sync {
     /// The source's name in messages.
     fn name(&self) -> &str;
 
+    /// Obtains fresh credentials.
     fn credentials(&self) -> BoxFuture<'_, Result<Credentials, AuthError>>;
 }
 
@@ -31,6 +32,7 @@ pub(super) struct Access {
     pub(super) from_files: bool,
 }
 
+/// Knows where the server is, and obtains credentials for it again and again.
 pub(crate) struct Provider {
     environment: Environment,
     located: Result<Located, AuthError>,
@@ -41,6 +43,7 @@ pub(crate) struct Provider {
 }
 
 impl Provider {
+    /// Finds the cluster. `login`, if given, replaces the user that was found with it.
     pub(crate) fn new(
         mut environment: Environment,
         login: Option<Box<dyn CredentialSource>>,

@@ -17,7 +17,7 @@ use percent_encoding::percent_decode_str;
 use tower::{BoxError, ServiceExt};
 
 use super::auth::AuthError;
-use crate::net::is_loopback;
+use crate::client::is_loopback;
 
 /// A connection to a server, however it was made.
 pub(super) trait Stream: hyper::rt::Read + hyper::rt::Write + Send + Unpin {}

@@ -21,13 +21,12 @@ use parking_lot::RwLock;
 use tokio::sync::Mutex;
 
 use super::{
-    Provider,
+    LOG_TARGET, Provider,
     auth::AuthError,
     batching::Batcher,
     body::ReplyBody,
     transport::{self, Transport},
 };
-use crate::Error;
 
 /// How often credential files are reread, since nothing notifies us when they are replaced.
 const REREAD: Duration = Duration::from_secs(60);
@@ -68,13 +67,11 @@ pub(super) struct LoggedIn {
 }
 
 impl LoggedIn {
-    pub(super) async fn open(mut provider: Provider) -> Result<Self, Error> {
+    pub(super) async fn open(mut provider: Provider) -> Result<Self, AuthError> {
         let batcher = Arc::default();
         let first = Active::obtain(&mut provider, None, false, &batcher).await;
         Ok(Self {
-            current: Arc::new(RwLock::new(Arc::new(
-                first.map_err(|why| Error::Credentials(why.0))?,
-            ))),
+            current: Arc::new(RwLock::new(Arc::new(first?))),
             namespace: provider.namespace().into(),
             origin: provider.origin().into(),
             renewer: Arc::new(Mutex::new(Renewer { provider, futile: 0, last: None })),
@@ -91,7 +88,6 @@ impl LoggedIn {
         &self.origin
     }
 
-    #[cfg(feature = "metrics")]
     pub(super) fn logins(&self) -> impl Iterator<Item = (&'static str, u64)> {
         ["success", "error"]
             .into_iter()
@@ -180,11 +176,11 @@ impl LoggedIn {
         renewer.last = Some((Instant::now(), renewed.as_ref().err().cloned()));
         match &renewed {
             Ok(active) => {
-                tracing::debug!("renewed the credentials");
+                tracing::debug!(target: LOG_TARGET, "renewed the credentials");
                 *self.current.write() = active.clone();
             }
             Err(why) if failed_before.as_ref() != Some(why) => {
-                tracing::warn!("cannot renew the credentials: {why}")
+                tracing::warn!(target: LOG_TARGET, "cannot renew the credentials: {why}")
             }
             Err(_) => {}
         }

@@ -8,12 +8,12 @@ use operator_core::failure::Failure;
 
 use super::{
     Provider,
+    auth::AuthError,
     batching::Batcher,
     body::{ReplyBody, boxed, transport_failure},
     dry_run::{DryRunSwitch, Server},
     renewal::LoggedIn,
 };
-use crate::Error;
 
 /// A connection to one API server, as one user. Clones share it.
 #[derive(Clone)]
@@ -36,7 +36,7 @@ impl Session {
     pub(crate) async fn open(
         provider: Provider,
         dry_run_switch: DryRunSwitch,
-    ) -> Result<Self, Error> {
+    ) -> Result<Self, AuthError> {
         let connection = Connection::LoggedIn(LoggedIn::open(provider).await?);
         Ok(Self { connection, dry_run_switch })
     }
@@ -73,7 +73,6 @@ impl Session {
     }
 
     /// How often credentials were obtained, by outcome. Empty for the program's own client.
-    #[cfg(feature = "metrics")]
     pub(crate) fn logins(&self) -> impl Iterator<Item = (&'static str, u64)> {
         self.login().into_iter().flat_map(LoggedIn::logins)
     }

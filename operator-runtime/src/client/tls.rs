@@ -24,6 +24,7 @@ use x509_cert::{
 
 use super::auth::AuthError;
 
+/// The cryptography of every TLS connection, those of the webhook server too.
 #[allow(
     deprecated,
     reason = "ring is what kube is built with here, and it needs no more than a C compiler"

@@ -56,12 +56,15 @@ pub(super) struct Route {
     headers: HeaderMap,
 }
 
+/// Why a request got no reply.
 pub(crate) struct SendError {
+    /// The classified cause.
     pub(crate) failure: Failure,
     /// The handshake failed, so a replaced CA or certificate may help.
     pub(crate) is_tls: bool,
 }
 
+/// The connections to one host.
 pub(crate) struct Transport {
     pub(super) route: Route,
     batcher: Arc<Batcher>,
@@ -241,6 +244,7 @@ impl Transport {
         Some(pool)
     }
 
+    /// Sends a request as it is: this adds no `Authorization` header, and does not retry.
     pub(crate) async fn send(
         &self,
         request: Request<Body>,

@@ -132,7 +132,7 @@ impl Elector {
         if was_drained {
             tracing::info!("handing over the Lease {name}");
         } else {
-            self.cluster.api.metrics.lost_a_lease();
+            self.cluster.metrics.lost_a_lease();
             tracing::warn!(
                 "lost the Lease {name}, which was not renewed within {} or was taken; its \
                  handlers are cancelled",

@@ -32,10 +32,11 @@ impl Extract for Client {
     }
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
-        let api = &context.cluster()?.api;
+        let cluster = context.cluster()?;
+        let api = &cluster.api;
         let client = CallClient {
             client: api.client().clone(),
-            metrics: api.metrics.clone(),
+            metrics: cluster.metrics.clone(),
             readable: context.0.readable.clone(),
             secrets: Arc::downgrade(context.secrets()),
         };

@@ -101,7 +101,7 @@ fn wake(cluster: &Cluster, index: ResourceIndex, source: &str, name: Option<Obje
     entries.retain(|entry| {
         is_named(entry) && entry.lock().current.as_ref().is_some_and(|tracked| tracked.is_ours())
     });
-    cluster.api.metrics.woke(&resource.label, !entries.is_empty());
+    cluster.metrics.woke(&resource.label, !entries.is_empty());
     for (handler, _) in resource
         .rules
         .indexed()

@@ -41,7 +41,7 @@ pub(crate) async fn invoke(function: &Callable, context: &Context) -> Result<Ret
             Err(FaultKind::Permanent) => "permanent",
             Err(_) => "error",
         };
-        cluster.api.metrics.ran(&context.0.labels, outcome, began.elapsed());
+        cluster.metrics.ran(&context.0.labels, outcome, began.elapsed());
         if let Some(on_call) = &context.0.on_call {
             on_call(context, result.as_ref().err());
         }

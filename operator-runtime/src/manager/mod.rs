@@ -21,6 +21,7 @@ use crate::{
     handler::{CallHook, Env, States},
     health::Health,
     login, manifests,
+    metrics::Metrics,
     net::in_a_pod,
     registry::Registry,
     server, watch,
@@ -79,16 +80,15 @@ async fn log_in_and_run(
     let server = server::serve(&health, config.health)?;
     let mut stop = pin!(stop);
     let is_local = matches!(connection, Connection::Found(_)) && !in_a_pod();
-    let api = match connection {
-        Connection::Given(client) => Api::new(Session::from_client(client), &config.name),
-        Connection::Found(environment) => {
-            let session = tokio::select! {
-                session = login::log_in(&registry, &states, environment) => session?,
-                () = &mut stop => return Ok(()),
-            };
-            Api::new(session, &config.name)
-        }
+    let session = match connection {
+        Connection::Given(client) => Session::from_client(client),
+        Connection::Found(environment) => tokio::select! {
+            session = login::log_in(&registry, &states, environment) => session?,
+            () = &mut stop => return Ok(()),
+        },
     };
+    let metrics = Arc::new(Metrics::default());
+    let api = Api::new(session, &config.name).observed_by(metrics.clone());
     if config.take_over {
         tokio::select! {
             joined = election::deployed::join(&api, &registry.name, &mut config) => joined?,
@@ -96,14 +96,21 @@ async fn log_in_and_run(
         }
     }
     for function in registry.functions() {
-        api.metrics.register(&function.labels);
+        metrics.register(&function.labels);
     }
     for spec in registry.specs().filter(|spec| spec.is_handled()) {
-        api.metrics.register_wakes(&spec.label);
+        metrics.register_wakes(&spec.label);
     }
     let (resources, indexes) = (registry.resources(), registry.indexes());
-    let cluster =
-        Arc::new(Cluster::new(registry.name.clone(), config, api, resources, indexes, health));
+    let cluster = Arc::new(Cluster::new(
+        registry.name.clone(),
+        config,
+        api,
+        metrics,
+        resources,
+        indexes,
+        health,
+    ));
     if let Some(server) = &server {
         server.attach(&cluster);
     }
@@ -162,7 +169,10 @@ impl Manager {
             cluster.health.supervise(cluster.config.give_up_after).await
         }));
         services.spawn(self.with(|cluster| async move {
-            forever(client::announce(&cluster.api, &cluster.known_as).await).await
+            match client::announce(&cluster.api, &cluster.known_as).await {
+                Ok(()) => std::future::pending().await,
+                Err(why) => Error::Credentials(why.0),
+            }
         }));
         let (mut recorder, closing) = (JoinSet::new(), CancellationToken::new());
         let closed = closing.clone();
@@ -254,13 +264,6 @@ impl Manager {
         self.env.cluster.stopping.cancel();
         let _ = timeout(grace.saturating_add(HANDOVER), leases.join_next()).await;
         self.env.cluster.ownership.leases().iter().for_each(|lease| lease.halt());
-    }
-}
-
-async fn forever(result: Result<(), Error>) -> Error {
-    match result {
-        Ok(()) => std::future::pending().await,
-        Err(error) => error,
     }
 }
 

@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 use operator_core::failure::Failure;
 
 use super::HandlerLabels;
+use crate::client::RequestObserver;
 
 #[derive(Default)]
 pub(crate) struct Metrics {}
@@ -20,8 +21,6 @@ impl Metrics {
     ) {
     }
 
-    pub(crate) fn requested(&self, _verb: &'static str, _failure: Option<&Failure>) {}
-
     pub(crate) fn client_requested(&self, _method: &http::Method, _code: Option<http::StatusCode>) {
     }
 
@@ -30,4 +29,8 @@ impl Metrics {
     pub(crate) fn woke(&self, _resource: &str, _any: bool) {}
 
     pub(crate) fn lost_a_lease(&self) {}
+}
+
+impl RequestObserver for Metrics {
+    fn requested(&self, _verb: &'static str, _failure: Option<&Failure>) {}
 }

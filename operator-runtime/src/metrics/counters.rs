@@ -14,6 +14,7 @@ use prometheus_client::{
 };
 
 use super::HandlerLabels;
+use crate::client::RequestObserver;
 
 const SECONDS: [f64; 12] =
     [0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0, 120.0, 600.0];
@@ -79,22 +80,6 @@ impl Metrics {
         self.runs.get_or_create(&(handler, [("outcome", outcome)])).inc();
     }
 
-    pub(crate) fn requested(&self, verb: &'static str, failure: Option<&Failure>) {
-        let class = failure.map_or("ok", |failure| match failure.cause() {
-            Cause::Anonymous | Cause::Expired => "unauthenticated",
-            Cause::Rbac | Cause::Forbidden | Cause::Quota | Cause::NamespaceTerminating => {
-                "forbidden"
-            }
-            Cause::Denied(_) => "denied",
-            Cause::Conflict | Cause::AlreadyExists => "conflict",
-            Cause::Gone | Cause::NotServed | Cause::OutOfHistory => "gone",
-            Cause::Invalid | Cause::TooLarge => "invalid",
-            Cause::Throttled => "throttled",
-            _ => "unavailable",
-        });
-        self.requests.get_or_create(&[("verb", verb), ("class", class)]).inc();
-    }
-
     /// `code` is `None` if there was no reply.
     pub(crate) fn client_requested(&self, method: &http::Method, code: Option<http::StatusCode>) {
         let code = code.map_or("none".into(), |code| code.as_str().into());
@@ -116,6 +101,24 @@ impl Metrics {
 
     pub(crate) fn lost_a_lease(&self) {
         self.leases_lost.inc();
+    }
+}
+
+impl RequestObserver for Metrics {
+    fn requested(&self, verb: &'static str, failure: Option<&Failure>) {
+        let class = failure.map_or("ok", |failure| match failure.cause() {
+            Cause::Anonymous | Cause::Expired => "unauthenticated",
+            Cause::Rbac | Cause::Forbidden | Cause::Quota | Cause::NamespaceTerminating => {
+                "forbidden"
+            }
+            Cause::Denied(_) => "denied",
+            Cause::Conflict | Cause::AlreadyExists => "conflict",
+            Cause::Gone | Cause::NotServed | Cause::OutOfHistory => "gone",
+            Cause::Invalid | Cause::TooLarge => "invalid",
+            Cause::Throttled => "throttled",
+            _ => "unavailable",
+        });
+        self.requests.get_or_create(&[("verb", verb), ("class", class)]).inc();
     }
 }
 

@@ -93,7 +93,7 @@ impl Scrape {
     }
 
     fn counted(&mut self, cluster: &Cluster) {
-        let metrics = &cluster.api.metrics;
+        let metrics = &cluster.metrics;
         self.register("handler_runs", "Attempts that have ended", metrics.runs.clone());
         self.register(
             "handler_duration_seconds",

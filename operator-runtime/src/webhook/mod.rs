@@ -22,10 +22,11 @@ use tokio_util::sync::CancellationToken;
 use self::registrar::Registrar;
 use crate::{
     Error,
+    client::is_loopback,
     config::webhooks::{Endpoint, WEBHOOK_PORT, WebhookMode},
     handler::Env,
     manifests::Crd,
-    net::{bind, bind_everywhere, is_loopback},
+    net::{bind, bind_everywhere},
     registry::Registry,
 };
 

@@ -196,8 +196,15 @@ fn assemble(context: CommandContext, states: States) -> (Env, Arc<Registry>) {
     indexes.retain(|id, _| {
         plannable().any(|it| it.registration.needs.indexes.iter().any(|(read, _)| read == id))
     });
-    let cluster =
-        Cluster::new(registry.name.clone(), config, api, resources, indexes, Health::new());
+    let cluster = Cluster::new(
+        registry.name.clone(),
+        config,
+        api,
+        Arc::default(),
+        resources,
+        indexes,
+        Health::new(),
+    );
     cluster.ownership.begin(&[HeldLease::new(&cluster.stopping, 0, None)]);
     (Env { cluster: Arc::new(cluster), states, on_call: None }, Arc::new(registry))
 }

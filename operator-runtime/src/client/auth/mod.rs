@@ -13,12 +13,13 @@ use std::{ffi::OsString, path::PathBuf};
 
 use kube::config::{AuthInfo, Cluster, ExecConfig};
 
+use crate::client::is_loopback;
+
 pub(crate) use self::credentials::ClientAuth;
 pub(crate) use self::{
     files::{pem, text},
     kubeconfig::store_in_auth_provider,
 };
-use crate::net::is_loopback;
 
 /// Says what is wrong with a source of credentials, and where.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
