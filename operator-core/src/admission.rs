@@ -13,7 +13,7 @@ use crate::{
     object::Object,
     patch,
     path::FieldPath,
-    plan::{Expect, Filter},
+    planner::{Expect, Filter},
     redact::Secrecy,
     user_content::to_value,
 };

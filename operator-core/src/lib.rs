@@ -45,7 +45,7 @@ pub mod object;
 #[cfg(feature = "cluster")]
 pub mod patch;
 #[cfg(feature = "cluster")]
-pub mod plan;
+pub mod planner;
 #[cfg(feature = "cluster")]
 pub mod raw;
 #[cfg(feature = "cluster")]

@@ -8,7 +8,7 @@ use operator_core::{
     name::OperatorName,
     object::Object,
     patch,
-    plan::{Handler, HandlerKind, Memory, Outcome, Planner, Previous, Rules, Severity, Step},
+    planner::{Handler, HandlerKind, Memory, Outcome, Planner, Previous, Rules, Severity, Step},
     redact::Secrecy,
     resource::ResourceId,
     time::Time,

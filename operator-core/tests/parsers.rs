@@ -11,7 +11,7 @@ use operator_core::{
     name::OperatorName,
     object::Object,
     path::FieldPath,
-    plan::{Handler, HandlerKind, Memory, Planner, Rules, Step},
+    planner::{Handler, HandlerKind, Memory, Planner, Rules, Step},
     raw::{Lines, Page, RawObject, WatchLine},
     record::{Found, Record},
     selector::Selector,

@@ -6,7 +6,7 @@ use lenient::Lenient;
 use operator_core::{
     name::OperatorName,
     object::Object,
-    plan::{Handler, HandlerKind, Memory, Planner, Previous, Rules, Step},
+    planner::{Handler, HandlerKind, Memory, Planner, Previous, Rules, Step},
     time::Time,
 };
 

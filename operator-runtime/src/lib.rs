@@ -82,7 +82,7 @@ pub use error::Error;
 pub use extract::SyncReport;
 pub use objects::{require_ready, user_annotations, user_labels};
 pub use operator::Operator;
-pub use operator_core::{kopf::Kopf, plan::Errors, readiness::Readiness};
+pub use operator_core::{kopf::Kopf, planner::Errors, readiness::Readiness};
 /// Declares what a function does through `Client`, for the commands `rbac`, `manifests` and
 /// `doctor`.
 ///
@@ -144,7 +144,7 @@ pub mod prelude {
 /// What the attributes expand to. It is not part of the API, and changes in any release.
 #[doc(hidden)]
 pub mod __private {
-    pub use operator_core::plan::{Errors, Expect};
+    pub use operator_core::planner::{Errors, Expect};
     pub use {kube, linkme, serde, serde_json};
 
     #[cfg(feature = "testkit")]

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use operator_core::{
     object::Object,
-    plan::{Cause, Handler, HandlerIndex, HandlerKind, Rules, Run},
+    planner::{Cause, Handler, HandlerIndex, HandlerKind, Rules, Run},
     time::Time,
 };
 use serde_json::{Value, json};

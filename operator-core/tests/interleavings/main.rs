@@ -11,7 +11,7 @@ use fastrand::Rng;
 use journal::Journal;
 use operator_core::{
     name::OperatorName,
-    plan::{Handler, HandlerKind, Period, Previous, Rules, Timer},
+    planner::{Handler, HandlerKind, Period, Previous, Rules, Timer},
     time::Time,
 };
 use process::Process;

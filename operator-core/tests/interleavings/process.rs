@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use operator_core::{
     failure::{Cause as Why, Denier, Failure},
     object::Object,
-    plan::{
+    planner::{
         Cause, Fault, FaultKind, Handler, Matcher, Memory, Outcome, Planner, Recovery, Run, Step,
         Write,
     },

@@ -8,7 +8,7 @@ use operator_core::{
     json_patch,
     object::Object,
     patch,
-    plan::Write,
+    planner::Write,
 };
 use serde_json::{Value, json};
 

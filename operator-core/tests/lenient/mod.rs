@@ -1,4 +1,4 @@
-use operator_core::plan::{Handler, Matcher};
+use operator_core::planner::{Handler, Matcher};
 
 /// Every object decodes, and every `when` accepts.
 pub struct Lenient;

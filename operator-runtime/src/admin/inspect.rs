@@ -6,7 +6,7 @@ use std::{collections::HashMap, sync::Arc};
 use operator_core::{
     failure::Failure,
     object::Object,
-    plan::{
+    planner::{
         DENIED, GAVE_UP, HandlerStatus, Memory, Planner, RECORD_NOT_WRITTEN, RECOVERED, Rules,
         Severity, State,
     },

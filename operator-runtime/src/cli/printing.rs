@@ -9,7 +9,7 @@ use std::{
 use clap::{ArgMatches, FromArgMatches};
 use operator_core::{
     lease::Mode,
-    plan::{Handler, HandlerKind, Limits},
+    planner::{Handler, HandlerKind, Limits},
     time::rounded,
 };
 use serde_json::Value;

@@ -15,7 +15,7 @@ use operator_core::{
     failure::{Cause, Failure},
     field_selector::FieldSelector,
     object::Object,
-    plan::{Filter, HandlerKind, Related, Rules},
+    planner::{Filter, HandlerKind, Related, Rules},
     raw::RawObject,
     resource::{ResourceId, Served},
     selector::Selector,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use operator_core::plan::{HandlerIndex, Trigger};
+use operator_core::planner::{HandlerIndex, Trigger};
 
 use super::{Cluster, Resource};
 use crate::store::{Inbox, Priority, Seen, StoreEntry};

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use operator_core::{
     field_selector::FieldSelector,
-    plan::{Errors, Handler, HandlerKind, Period},
+    planner::{Errors, Handler, HandlerKind, Period},
     record::Selectors,
     schedule::{Cron, Rate},
     selector::Selector,

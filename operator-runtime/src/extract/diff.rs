@@ -1,5 +1,5 @@
 use operator_core::{
-    diff::Snapshot, digest::DigestKey, object::Object, patch, path::FieldPath, plan::Previous,
+    diff::Snapshot, digest::DigestKey, object::Object, patch, path::FieldPath, planner::Previous,
     redact::Secrecy, user_content::to_value,
 };
 use serde::Serialize;

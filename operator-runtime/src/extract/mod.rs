@@ -23,7 +23,7 @@ mod wake;
 pub use operator_core::{
     admission::Operation,
     diff::{Change, OldValue},
-    plan::{Cause, EventKind, Related, Trigger},
+    planner::{Cause, EventKind, Related, Trigger},
     record::Ending,
 };
 

@@ -4,7 +4,7 @@ use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use kube::Resource;
 use operator_core::{
     failure::{self, Failure},
-    plan::Related,
+    planner::Related,
     raw::RawObject,
     resource::{ResourceId, Version},
 };

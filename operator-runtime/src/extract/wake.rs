@@ -2,7 +2,7 @@ use std::{marker::PhantomData, sync::Arc};
 
 use kube::Resource;
 use operator_core::{
-    plan::{HandlerKind, Trigger},
+    planner::{HandlerKind, Trigger},
     resource::ResourceId,
 };
 use parking_lot::Mutex;

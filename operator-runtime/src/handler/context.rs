@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use anyhow::{Context as _, Result, bail};
 use operator_core::{
     object::Object,
-    plan::{Fault, Run},
+    planner::{Fault, Run},
     record::ChildRecord,
     redact::{Scrubber, Secrecy},
     status::Patch,

@@ -8,7 +8,7 @@ use std::{
 use operator_core::{
     failure::{Cause, Failure, Policy},
     object::Object,
-    plan::{self, Fault, FaultKind, Trigger},
+    planner::{self, Fault, FaultKind, Trigger},
     redact::truncated,
     time::rounded,
 };
@@ -32,7 +32,7 @@ pub(crate) async fn invoke(function: &Callable, context: &Context) -> Result<Ret
     let result = tokio::select! {
         biased;
         result = call(function, context) => result,
-        never = warn_while_slow(context), if !matches!(context.0.run.cause, plan::Cause::Daemon | plan::Cause::Source) => match never {},
+        never = warn_while_slow(context), if !matches!(context.0.run.cause, planner::Cause::Daemon | planner::Cause::Source) => match never {},
     };
     if let Some(cluster) = &context.0.cluster {
         let outcome = match result.as_ref().map_err(|fault| fault.kind) {

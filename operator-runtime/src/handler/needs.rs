@@ -2,7 +2,7 @@
 
 use std::any::TypeId;
 
-use operator_core::{plan::Previous, rbac::Permission, resource::ResourceId};
+use operator_core::{planner::Previous, rbac::Permission, resource::ResourceId};
 
 use super::Context;
 use crate::{config::CacheKey, error::short_name};

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use futures::future::join_all;
 use operator_core::{
-    plan::{Errors, Fault, FaultKind},
+    planner::{Errors, Fault, FaultKind},
     redact::one_line,
     time::rounded,
 };

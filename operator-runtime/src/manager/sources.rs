@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use futures::future::join_all;
 use operator_core::{
     backoff::Backoff,
-    plan::{Cause, FaultKind, Trigger},
+    planner::{Cause, FaultKind, Trigger},
     redact::one_line,
     time::rounded,
 };

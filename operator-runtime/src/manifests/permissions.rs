@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use operator_core::{
     lease::Mode,
-    plan::HandlerKind,
+    planner::HandlerKind,
     rbac::{BuiltIn, Permission},
     resource::{ResourceId, Served},
 };

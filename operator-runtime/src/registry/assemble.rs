@@ -8,7 +8,7 @@ use operator_core::{
     kopf::Marks,
     name::OperatorName,
     nearest::nearest,
-    plan::{Handler, Rules},
+    planner::{Handler, Rules},
     rbac::BuiltIn,
     record,
     redact::{Secrecy, SecretKinds},

@@ -2,7 +2,7 @@
 
 use std::{any::TypeId, collections::HashSet};
 
-use operator_core::plan::{HandlerKind, Previous};
+use operator_core::planner::{HandlerKind, Previous};
 
 use super::{
     Function, Registry,

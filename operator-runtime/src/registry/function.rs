@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use operator_core::{
-    plan::{Cause, Handler, HandlerIndex, HandlerKind, Limits, Period, Retry, Run, Timer},
+    planner::{Cause, Handler, HandlerIndex, HandlerKind, Limits, Period, Retry, Run, Timer},
     resource::ResourceId,
     schedule::Cron,
 };

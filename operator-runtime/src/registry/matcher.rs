@@ -4,7 +4,7 @@ use std::{any::TypeId, sync::Arc};
 
 use operator_core::{
     object::Object,
-    plan::{Handler, Matcher},
+    planner::{Handler, Matcher},
 };
 
 use super::Function;

@@ -18,7 +18,7 @@ mod views;
 
 #[cfg(feature = "webhooks")]
 pub(crate) use assemble::secrecy;
-use operator_core::{kopf::Marks, name::OperatorName, plan::HandlerIndex, resource::ResourceId};
+use operator_core::{kopf::Marks, name::OperatorName, planner::HandlerIndex, resource::ResourceId};
 
 use self::conversions::Conversion;
 use crate::{cluster::ResourceSpec, store::ResourceIndex};

@@ -7,7 +7,7 @@ use std::{
 };
 
 use operator_core::{
-    plan::{Errors, Expect},
+    planner::{Errors, Expect},
     resource::ResourceId,
 };
 

@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use operator_core::plan::HandlerIndex;
+use operator_core::planner::HandlerIndex;
 
 use super::{Dependencies, Ticket, WorkerState};
 

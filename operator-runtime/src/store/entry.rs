@@ -6,7 +6,7 @@ use std::{collections::VecDeque, ops::Index, sync::Arc};
 use operator_core::{
     children::Cascade,
     object::Object,
-    plan::{EventKind, HandlerIndex, Outcome, Run, Trigger, Trouble},
+    planner::{EventKind, HandlerIndex, Outcome, Run, Trigger, Trouble},
     resource::Version,
     status::Patch,
     time::Time,

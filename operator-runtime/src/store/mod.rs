@@ -19,7 +19,7 @@ use std::{
     sync::Arc,
 };
 
-use operator_core::{children::Cascade, plan::EventKind, resource::Version};
+use operator_core::{children::Cascade, planner::EventKind, resource::Version};
 use parking_lot::Mutex;
 
 use self::entry::{EVENT_BYTES, TrackedObject};

@@ -8,7 +8,7 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use operator_core::{plan::HandlerIndex, resource::Version};
+use operator_core::{planner::HandlerIndex, resource::Version};
 use parking_lot::Mutex;
 
 use super::{ResourceIndex, StoreEntry, StoredObject};

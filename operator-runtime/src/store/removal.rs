@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use operator_core::{children::ParentLink, plan::EventKind, resource::Version};
+use operator_core::{children::ParentLink, planner::EventKind, resource::Version};
 
 use super::{
     Contents, Delta, EntryState, Presence, QueueState, Store, StoreEntry, StoredObject,

@@ -8,7 +8,7 @@ use std::{
 
 use operator_core::{
     backoff::fingerprint,
-    plan::{HandlerIndex, Memory},
+    planner::{HandlerIndex, Memory},
     record::ChildRecord,
     redact::Scrubber,
     resource::Version,

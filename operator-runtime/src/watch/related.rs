@@ -6,7 +6,7 @@ use operator_core::{
     backoff::fingerprint,
     children::ParentLink,
     object::Object,
-    plan::{HandlerKind, Trigger},
+    planner::{HandlerKind, Trigger},
     redact::one_line,
 };
 

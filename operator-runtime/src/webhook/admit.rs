@@ -10,7 +10,7 @@ use operator_core::{
     admission::{self, Operation},
     object::Object,
     patch,
-    plan::{Fault, FaultKind, Matcher},
+    planner::{Fault, FaultKind, Matcher},
     redact::{one_line, truncated},
     status::Patch,
 };

@@ -3,7 +3,7 @@
 use operator_core::{
     object::Object,
     patch,
-    plan::{Cause, FaultKind, HandlerIndex, HandlerKind, Notice, Outcome, Run, Severity},
+    planner::{Cause, FaultKind, HandlerIndex, HandlerKind, Notice, Outcome, Run, Severity},
     redact::Scrubber,
     status::{Patch, StatusPatch},
 };

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use operator_core::{
     backoff::Backoff,
-    plan::{Cause, HandlerKind, Notice, Run, Severity},
+    planner::{Cause, HandlerKind, Notice, Run, Severity},
     time::Time,
 };
 use tokio::sync::mpsc;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use operator_core::{
-    plan::{HandlerIndex, Notice, Outcome, Run, Severity},
+    planner::{HandlerIndex, Notice, Outcome, Run, Severity},
     time::rounded,
 };
 

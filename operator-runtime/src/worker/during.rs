@@ -4,7 +4,7 @@ use std::{convert::Infallible, time::Duration};
 
 use anyhow::anyhow;
 use operator_core::{
-    plan::{ANNOUNCE_AFTER, Cause, Recovery},
+    planner::{ANNOUNCE_AFTER, Cause, Recovery},
     time::Time,
 };
 use tokio::sync::mpsc;

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use operator_core::plan::{Handler, HandlerIndex, Matcher, Step};
+use operator_core::planner::{Handler, HandlerIndex, Matcher, Step};
 
 use super::Pass;
 use crate::{

@@ -20,7 +20,9 @@ use std::{
 use operator_core::{
     failure::{Cause, Failure},
     object::Object,
-    plan::{EventKind, HandlerIndex, HandlerKind, Memory, Notice, Planner, Recovery, Step, Write},
+    planner::{
+        EventKind, HandlerIndex, HandlerKind, Memory, Notice, Planner, Recovery, Step, Write,
+    },
     time::Time,
 };
 

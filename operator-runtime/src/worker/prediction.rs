@@ -8,7 +8,7 @@ use operator_core::{
     json,
     object::Object,
     patch,
-    plan::{
+    planner::{
         Cause, FaultKind, GAVE_UP, Handler, HandlerIndex, HandlerKind, Notice, Outcome, Run,
         Severity, State, Write,
     },

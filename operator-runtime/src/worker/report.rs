@@ -6,7 +6,7 @@ use operator_core::{
     events::{Note, Subject},
     kopf,
     object::Object,
-    plan::{Notice, RECOVERED, Severity},
+    planner::{Notice, RECOVERED, Severity},
     redact::one_line,
 };
 

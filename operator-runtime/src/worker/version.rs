@@ -5,7 +5,7 @@ use operator_core::{
     failure::{Cause, Failure, Policy},
     managed_fields,
     object::Object,
-    plan::{Earlier, RecordedIn},
+    planner::{Earlier, RecordedIn},
     resource::ResourceId,
     selector::is_dns_label,
     time::Time,

@@ -4,7 +4,7 @@ use operator_core::{
     failure::{Cause, Failure},
     json_patch,
     object::Object,
-    plan::Write,
+    planner::Write,
     raw::RawObject,
     resource::Version,
 };

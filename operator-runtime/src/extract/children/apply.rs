@@ -9,7 +9,7 @@ use operator_core::{
     failure::{Cause, Failure, Policy},
     object::Object,
     patch,
-    plan::HandlerKind,
+    planner::HandlerKind,
     raw::RawObject,
 };
 use serde_json::{Value, json};

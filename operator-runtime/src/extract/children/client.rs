@@ -11,7 +11,7 @@ use operator_core::{
     failure::{Cause, Failure},
     json,
     object::Object,
-    plan::HandlerKind,
+    planner::HandlerKind,
     raw::RawObject,
     redact::one_line,
 };

@@ -6,7 +6,7 @@ use operator_core::{
     children::{self, Mark},
     failure::Cause,
     object::Object,
-    plan::HandlerKind,
+    planner::HandlerKind,
 };
 use serde_json::json;
 

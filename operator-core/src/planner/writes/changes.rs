@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::{
     object::Object,
     patch,
-    plan::{Planner, state::Pending},
+    planner::{Planner, state::Pending},
     status::{self, OBSERVED_GENERATION, StatusPatch, Target},
 };
 

@@ -7,7 +7,7 @@ use crate::{
     failure::{Cause, Failure, Policy},
     object::Object,
     patch,
-    plan::{
+    planner::{
         HandlerIndex, Planner, Severity,
         state::{Block, Part, Write},
     },

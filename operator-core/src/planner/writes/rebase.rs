@@ -6,7 +6,7 @@ use crate::{
     digest::Digest,
     object::Object,
     patch,
-    plan::{Handler, HandlerIndex, HandlerKind, Memory, Rules, state::Pending},
+    planner::{Handler, HandlerIndex, HandlerKind, Memory, Rules, state::Pending},
     record::{Entries, Entry},
     status::Target,
 };

@@ -4,7 +4,7 @@
 use crate::{
     backoff::{Backoff, fingerprint},
     object::Object,
-    plan::{Planner, state::Block},
+    planner::{Planner, state::Block},
 };
 
 /// So many writes in a row are usual, and cost no look at the object.
@@ -26,7 +26,7 @@ impl Planner<'_> {
         }
     }
 
-    pub(in crate::plan) fn release_brake(&mut self) {
+    pub(in crate::planner) fn release_brake(&mut self) {
         self.memory.record_writes = 0;
         if let Some(in_flight) = &mut self.memory.in_flight {
             in_flight.rewritten = None;
@@ -35,7 +35,7 @@ impl Planner<'_> {
     }
 
     /// Puts the next such write off, if there have been too many while nothing else changed.
-    pub(in crate::plan) fn brake(&mut self, object: &Object, finalizer: Option<bool>) {
+    pub(in crate::planner) fn brake(&mut self, object: &Object, finalizer: Option<bool>) {
         let Some((last, rest)) = self.memory.in_flight.as_ref().and_then(|it| it.rewritten) else {
             return;
         };

@@ -9,7 +9,7 @@ use crate::{
     backoff::fingerprint,
     object::Object,
     patch,
-    plan::{
+    planner::{
         HandlerIndex, HandlerKind, Planner, Severity,
         memory::push_bounded,
         state::{Block, Derived, LoopDetector, Part, Pending, Write},
@@ -73,7 +73,7 @@ impl Pending {
         }
     }
 
-    pub(in crate::plan) fn patch_authors(&self) -> impl Iterator<Item = HandlerIndex> {
+    pub(in crate::planner) fn patch_authors(&self) -> impl Iterator<Item = HandlerIndex> {
         self.status
             .iter()
             .map(|(author, _)| *author)
@@ -93,7 +93,7 @@ impl Planner<'_> {
     }
 
     /// Queues what `author` asked for.
-    pub(in crate::plan) fn enqueue(
+    pub(in crate::planner) fn enqueue(
         &mut self,
         author: HandlerIndex,
         mut patches: Vec<Patch>,
@@ -141,12 +141,12 @@ impl Planner<'_> {
         true
     }
 
-    pub(in crate::plan) fn refuse_condition(&mut self, author: HandlerIndex, why: &str) {
+    pub(in crate::planner) fn refuse_condition(&mut self, author: HandlerIndex, why: &str) {
         self.warn_once("InvalidCondition", Some(author), format!("not written: {why}"));
     }
 
     /// The next write of an outcome, if one is needed and may be tried now.
-    pub(in crate::plan) fn deliver(&mut self, object: &Object) -> Option<Write> {
+    pub(in crate::planner) fn deliver(&mut self, object: &Object) -> Option<Write> {
         loop {
             let mut pending = self.memory.in_flight.as_mut()?.pending.pop_front()?;
             let Some((part, change)) = self.remainder(&mut pending, object) else {
