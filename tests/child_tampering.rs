@@ -4,7 +4,7 @@ use k8s_openapi::api::{
     apps::v1::Deployment,
     core::v1::{Secret, Service},
 };
-use operator_core::patch::merge;
+use operator_core::json::patch::merge;
 use operator_testkit::Harness;
 use operator_tests::*;
 use serde_json::from_value;

@@ -45,7 +45,7 @@ mod selectors {
         ];
         for (n, flaw) in flaws.iter().enumerate() {
             let mut widget = matching();
-            operator_core::patch::merge(&mut widget, flaw);
+            operator_core::json::patch::merge(&mut widget, flaw);
             scene.create(&format!("w{n}"), widget).await;
         }
         scene.until_recorded("w5", "create/create/spec.mode").await;

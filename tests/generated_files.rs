@@ -36,7 +36,7 @@ fn comparable(yaml: &str) -> Vec<Value> {
     let mut objects = documents(yaml.as_bytes());
     objects.retain(Value::is_object);
     for object in &mut objects {
-        operator_core::patch::merge(
+        operator_core::json::patch::merge(
             object,
             &json!({"metadata": {"annotations": {"helm.sh/resource-policy": null}}}),
         );

@@ -87,7 +87,8 @@ async fn what_is_assumed_of_built_in_resources_is_what_the_server_says() {
         for resource in listed["resources"].as_array().unwrap() {
             let name = resource["name"].as_str().unwrap();
             let known =
-                operator_core::rbac::BuiltIn::of(group, name.split('/').next().unwrap()).unwrap();
+                operator_core::resource::rbac::BuiltIn::of(group, name.split('/').next().unwrap())
+                    .unwrap();
             assert!(
                 resource["namespaced"] == known.namespaced
                     && (known.may_have_status || !name.ends_with("/status")),

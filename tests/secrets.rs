@@ -24,7 +24,7 @@ async fn not_from_an_object_through_any_error_at_any_level() {
     for name in ["error", "panic", "event", "edit", "step", "call", "bystander", "denied"] {
         let labels = json!({"deny": (name == "denied").then_some("500"), "a": "b"});
         let mut secret = json!({"metadata": {"name": name, "labels": labels, "annotations": {"copy": MARKER}}, "stringData": {"key": MARKER}});
-        operator_core::patch::drop_nulls(&mut secret);
+        operator_core::json::patch::drop_nulls(&mut secret);
         secrets.create(secret).await.unwrap();
     }
     scene.create("sensitive", json!({"spec": {"password": MARKER}})).await;

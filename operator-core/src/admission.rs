@@ -6,16 +6,17 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::{
-    diff::{Change, Snapshot},
-    digest::DigestKey,
-    kopf::{self, Marks},
+    json::{digest::DigestKey, patch},
     name::OperatorName,
-    object::Object,
-    patch,
-    path::FieldPath,
+    object::{
+        Object,
+        kopf::{self, Marks},
+        user_content::to_value,
+    },
     planner::{Expect, Filter},
     redact::Secrecy,
-    user_content::to_value,
+    stored::diff::{Change, Snapshot},
+    syntax::path::FieldPath,
 };
 
 /// What a request does to its object.

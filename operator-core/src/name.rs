@@ -1,6 +1,6 @@
 //! The operator's name, and every key that is made from it.
 
-use crate::selector::is_subdomain;
+use crate::syntax::selector::is_subdomain;
 
 /// The key suffix of the label that holds the parent's UID. Watches select on it.
 pub const PARENT_LABEL: &str = "parent-uid";

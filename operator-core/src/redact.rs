@@ -7,7 +7,12 @@ use std::{borrow::Cow, sync::Arc};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::Value;
 
-use crate::{json, object::Object, patch, path::FieldPath, resource::ResourceId};
+use crate::{
+    json::{self, patch},
+    object::Object,
+    resource::ResourceId,
+    syntax::path::FieldPath,
+};
 
 pub use self::quoted::redact_quoted_values;
 

@@ -4,10 +4,12 @@ mod lenient;
 
 use lenient::Lenient;
 use operator_core::{
-    kopf::{Kopf, Marks},
+    json::patch,
     name::OperatorName,
-    object::Object,
-    patch,
+    object::{
+        Object,
+        kopf::{Kopf, Marks},
+    },
     planner::{Handler, HandlerKind, Memory, Outcome, Planner, Previous, Rules, Severity, Step},
     redact::Secrecy,
     resource::ResourceId,

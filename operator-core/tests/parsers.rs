@@ -6,15 +6,18 @@ mod lenient;
 use fastrand::Rng;
 use lenient::Lenient;
 use operator_core::{
-    json,
-    kopf::{Kopf, Marks},
+    json::{
+        self,
+        raw::{Lines, Page, RawObject, WatchLine},
+    },
     name::OperatorName,
-    object::Object,
-    path::FieldPath,
+    object::{
+        Object,
+        kopf::{Kopf, Marks},
+    },
     planner::{Handler, HandlerKind, Memory, Planner, Rules, Step},
-    raw::{Lines, Page, RawObject, WatchLine},
-    record::{Found, Record},
-    selector::Selector,
+    stored::record::{Found, Record},
+    syntax::{path::FieldPath, selector::Selector},
     time::Time,
 };
 use serde_json::{Value, json};

@@ -70,7 +70,7 @@ fn fractions_in_format_1_trigger_nothing_and_are_no_part_of_a_later_diff() {
     let mut edited = object.value().clone();
     edited["spec"]["size"] = 2.into();
     let Step::Write(intent) = planner.plan(&edited.clone().into(), &mut Lenient) else { panic!() };
-    operator_core::patch::merge(&mut edited, &intent.patch);
+    operator_core::json::patch::merge(&mut edited, &intent.patch);
     let Step::Run(run) = planner.plan(&edited.clone().into(), &mut Lenient) else { panic!() };
     assert_eq!(format!("{:?}", rules.changes(&run, &edited.into())), "[spec.size: 1 -> 2]");
 }

@@ -3,7 +3,7 @@
 //! It reads tokens, so that it sees inside `bail!` too. A macro knows no types, so it looks only at
 //! calls on a parameter of type `Edit`, and on `Waiting::new(..)` and its like.
 
-use operator_core::condition::{check_reason, check_type};
+use operator_core::syntax::condition::{check_reason, check_type};
 use proc_macro2::{Ident, TokenStream, TokenTree};
 use syn::{Error, FnArg, ItemFn, LitStr, Pat, Result, Type};
 

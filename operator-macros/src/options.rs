@@ -1,6 +1,6 @@
 //! Parses and checks an attribute's arguments.
 
-use operator_core::{
+use operator_core::syntax::{
     condition, field_selector::FieldSelector, nearest::likely, path::FieldPath, schedule, selector,
 };
 use proc_macro2::{Span, TokenStream};

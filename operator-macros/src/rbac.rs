@@ -1,6 +1,6 @@
 //! `#[rbac(Pod, get, list)]` and `#[rbac("pods/exec", create)]`.
 
-use operator_core::{nearest::likely, selector::is_subdomain};
+use operator_core::syntax::{nearest::likely, selector::is_subdomain};
 use proc_macro2::{Span, TokenStream};
 use quote::{quote, quote_spanned};
 use syn::{

@@ -82,7 +82,10 @@ pub use error::Error;
 pub use extract::SyncReport;
 pub use objects::{require_ready, user_annotations, user_labels};
 pub use operator::Operator;
-pub use operator_core::{kopf::Kopf, planner::Errors, readiness::Readiness};
+pub use operator_core::{
+    object::{kopf::Kopf, readiness::Readiness},
+    planner::Errors,
+};
 /// Declares what a function does through `Client`, for the commands `rbac`, `manifests` and
 /// `doctor`.
 ///

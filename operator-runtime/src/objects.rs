@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, bail};
 use kube::{Resource, ResourceExt};
-use operator_core::{children::bookkeeping, readiness::Readiness};
+use operator_core::{children::bookkeeping, object::readiness::Readiness};
 use serde::Serialize;
 use serde_json::json;
 

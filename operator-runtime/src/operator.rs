@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use kube::{Client, CustomResourceExt};
-use operator_core::{kopf::Kopf, lease::Mode, resource::ResourceId};
+use operator_core::{object::kopf::Kopf, resource::ResourceId, stored::lease::Mode};
 
 use crate::{
     CacheOptions, Error, EventPolicy, HandlerOptions,

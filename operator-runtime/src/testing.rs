@@ -9,7 +9,7 @@ use std::{
 
 use kube::Client;
 use operator_core::{
-    children::ParentLink, failure::Failure, object::Object, planner::Fault, resource::Version,
+    failure::Failure, object::Object, planner::Fault, resource::Version, stored::mark::ParentLink,
     time::Time,
 };
 use parking_lot::Mutex;

@@ -67,7 +67,7 @@ macro_rules! assert_says {
 /// references.
 pub fn exported(mut object: Value) -> Value {
     let metadata = json!({"uid": null, "resourceVersion": null, "ownerReferences": null, "managedFields": null});
-    operator_core::patch::merge(&mut object, &json!({"metadata": metadata, "status": null}));
+    operator_core::json::patch::merge(&mut object, &json!({"metadata": metadata, "status": null}));
     object
 }
 

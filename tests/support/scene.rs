@@ -128,7 +128,7 @@ impl<'a> Scene<'a> {
     /// Creates a Widget; `rest` is merged into it.
     pub async fn create(&self, name: &str, rest: Value) -> Value {
         let mut widget = json!({"apiVersion": "test.example.com/v1", "kind": "Widget", "metadata": {"name": name}, "spec": {}});
-        operator_core::patch::merge(&mut widget, &rest);
+        operator_core::json::patch::merge(&mut widget, &rest);
         self.widgets.create(widget).await.unwrap()
     }
 

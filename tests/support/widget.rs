@@ -30,9 +30,9 @@ pub fn crd(kind: &str, changes: Value, version: Value) -> Value {
     let free = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true});
     let schema = json!({"type": "object", "properties": {"spec": free, "status": free}});
     let mut first = json!({"name": "v1", "served": true, "storage": true, "subresources": {"status": {}}, "schema": {"openAPIV3Schema": schema}});
-    operator_core::patch::merge(&mut first, &version);
+    operator_core::json::patch::merge(&mut first, &version);
     let mut spec = json!({"group": "test.example.com", "scope": "Namespaced", "names": {"kind": kind, "plural": plural}, "versions": [first]});
-    operator_core::patch::merge(&mut spec, &changes);
+    operator_core::json::patch::merge(&mut spec, &changes);
     let name = format!("{plural}.{}", spec["group"].as_str().unwrap());
     json!({"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition", "metadata": {"name": name}, "spec": spec})
 }

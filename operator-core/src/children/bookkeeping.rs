@@ -5,11 +5,11 @@
 
 use serde_json::{Value, json};
 
-use super::Mark;
 use crate::{
+    json::patch,
     name::{MARK_ANNOTATION, PARENT_LABEL},
     object::Object,
-    patch,
+    stored::mark::Mark,
 };
 
 /// Whether this label is some operator's. [`strip`] leaves these, since they never change and a

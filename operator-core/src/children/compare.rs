@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::{object::Object, patch};
+use crate::{json::patch, object::Object};
 
 /// A hash of a child without its metadata and status.
 pub fn body_fingerprint(child: &Object) -> u64 {

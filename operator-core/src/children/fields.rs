@@ -6,7 +6,7 @@
 use serde_json::{Value, json};
 
 use super::bookkeeping;
-use crate::{name::OperatorName, object::Object, patch};
+use crate::{json::patch, name::OperatorName, object::Object, stored::mark::controller};
 
 /// They fill in fields after creation, such as a claim's volume or a pod's node.
 const KUBERNETES_MANAGERS: [&str; 3] = ["kube-controller-manager", "kube-scheduler", "kubelet"];
@@ -32,7 +32,7 @@ pub fn exclusive(child: &Object, entries: &[Value], operator: &OperatorName) -> 
 pub fn adopted(child: &Object, entries: &[Value], operator: &OperatorName) -> Option<Value> {
     let sets_controller =
         |entry: &Value| entry["fieldsV1"]["f:metadata"].get("f:ownerReferences").is_some();
-    let is_known = super::controller(child).is_some() && entries.iter().any(sets_controller);
+    let is_known = controller(child).is_some() && entries.iter().any(sets_controller);
     // What a claim's creator chose cannot be changed, so it must not be removed either.
     let is_claim = child.kind() == Some("PersistentVolumeClaim");
     take(child, entries, operator, |entry| {

@@ -4,7 +4,6 @@
 pub mod bookkeeping;
 mod compare;
 pub mod fields;
-mod mark;
 mod owner;
 pub mod refusal;
 
@@ -13,10 +12,9 @@ use serde_json::{Value, json};
 
 pub use self::{
     compare::{Drift, body_fingerprint, drift, has_body_of, has_metadata_of, state_fingerprint},
-    mark::{Mark, ParentLink, controller, is_copied, qualified_kind},
     owner::{Claim, Parent, can_own, is_adoptable, is_orphaned, unblock_owner_deletion},
 };
-use crate::patch;
+use crate::json::patch;
 
 /// How a parent is being deleted, if not in the background. The greater one wins, since it deletes
 /// less.

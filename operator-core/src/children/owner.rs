@@ -2,12 +2,14 @@
 
 use serde_json::{Value, json};
 
-use super::{Mark, controller};
 use crate::{
+    json::patch,
     name::{MARK_ANNOTATION, OperatorName},
     object::Object,
-    patch,
-    record::ChildRecord,
+    stored::{
+        mark::{Mark, controller},
+        record::ChildRecord,
+    },
 };
 
 /// An object whose handlers make children.

@@ -4,10 +4,10 @@ use serde_json::{Value, json};
 
 use crate::{
     failure::{Failure, Policy},
+    json::patch,
     object::Object,
-    patch,
-    path::FieldPath,
     resource::ResourceId,
+    syntax::path::FieldPath,
 };
 
 /// A merge patch for a refusal that comes from what is already in the child, not from `wanted`.

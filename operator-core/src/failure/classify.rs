@@ -7,7 +7,7 @@ use kube::core::Status;
 use serde::Deserialize;
 
 use super::{Cause, Denier, Failure};
-use crate::{raw::RawObject, redact::redact_quoted_values};
+use crate::{json::raw::RawObject, redact::redact_quoted_values};
 
 /// The cap on `Retry-After` in seconds, so that a server cannot stall the client for long.
 const LONGEST_RETRY_AFTER: u64 = 60;

@@ -1,14 +1,18 @@
 //! A watched object as raw JSON.
 
-mod lazy;
+pub mod kopf;
+pub mod managed_fields;
+pub mod readiness;
+pub mod user_content;
 
 use std::sync::{Arc, OnceLock};
 
 use serde_json::Value;
 
-use self::lazy::LazyJson;
 use crate::{
-    backoff::fingerprint, digest::Digest, json, name::OperatorName, patch, raw::RawObject,
+    backoff::fingerprint,
+    json::{self, digest::Digest, lazy::LazyJson, patch, raw::RawObject},
+    name::OperatorName,
     resource::Version,
 };
 
@@ -249,7 +253,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::user_content::to_value;
+    use crate::object::user_content::to_value;
 
     /// JSON text with the cases that lazy parsing could get wrong, in rough order of rarity.
     fn text(rng: &mut fastrand::Rng, depth: u8) -> String {
@@ -320,7 +324,8 @@ mod tests {
 
     #[test]
     fn a_lazy_object_answers_as_a_decoded_one_does() {
-        let (mut rng, key) = (fastrand::Rng::with_seed(8), crate::digest::DigestKey::default());
+        let (mut rng, key) =
+            (fastrand::Rng::with_seed(8), crate::json::digest::DigestKey::default());
         let (operator, digester) = (OperatorName::new("db.example.com").unwrap(), key.salted("u"));
         let (mut lazy_count, mut undecodable) = (0, 0);
         for _ in 0..20_000 {
@@ -379,7 +384,8 @@ mod tests {
     #[test]
     fn planning_needs_no_tree_of_a_custom_resource() {
         let json = r#"{"kind":"K","metadata":{"labels":{"a":"b"},"uid":"u"},"spec":{"a":[1],"b":"\n"},"status":{"n":1}}"#;
-        let (object, key) = (Object::parse(json.as_bytes()), crate::digest::DigestKey::default());
+        let (object, key) =
+            (Object::parse(json.as_bytes()), crate::json::digest::DigestKey::default());
         object.digest(
             key.salted(object.uid()),
             &OperatorName::new("db.example.com").unwrap(),

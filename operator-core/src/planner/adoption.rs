@@ -12,9 +12,11 @@ use super::{
 };
 use crate::{
     json,
-    kopf::{KopfProgress, KopfState, Marks},
-    object::Object,
-    record,
+    object::{
+        Object,
+        kopf::{KopfProgress, KopfState, Marks},
+    },
+    stored::record,
 };
 
 const ADOPTED: &str = "Adopted";

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use super::{Planner, Run};
-use crate::{children::Cascade, object::Object, record::ChildRecord};
+use crate::{children::Cascade, object::Object, stored::record::ChildRecord};
 
 /// The step in the sweep's entry which says that the parent must wait for its children.
 const FOREGROUND: &str = "foreground";

@@ -6,7 +6,7 @@ use super::{
     Cause, Handler, HandlerIndex, HandlerKind, Matcher, Planner, Severity, Timer,
     input::FilterResult, state::Hold,
 };
-use crate::{object::Object, record::Ending, time::Time};
+use crate::{object::Object, stored::record::Ending, time::Time};
 
 pub(super) type Ready = (HandlerIndex, Cause);
 

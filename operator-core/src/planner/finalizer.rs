@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     object::Object,
-    record::{self, Entry},
+    stored::record::{self, Entry},
     time::rounded,
 };
 

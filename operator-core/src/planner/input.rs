@@ -7,13 +7,16 @@ use serde_json::Value;
 use super::{Cause, Expect, Handler, HandlerKind, Matcher, Previous, Rules, Run};
 use crate::{
     backoff::fingerprint,
-    diff::{Change, Snapshot},
-    digest::{Digest, Digester},
-    object::Object,
-    patch,
-    path::FieldPath,
-    record::Entry,
-    user_content::to_value,
+    json::{
+        digest::{Digest, Digester},
+        patch,
+    },
+    object::{Object, user_content::to_value},
+    stored::{
+        diff::{Change, Snapshot},
+        record::Entry,
+    },
+    syntax::path::FieldPath,
 };
 
 /// The result of applying a handler's filter to an object.

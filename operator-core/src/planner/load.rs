@@ -8,7 +8,7 @@ use super::{
 use crate::{
     backoff::fingerprint,
     object::Object,
-    record::{self, Entry, Found, Progress, Record},
+    stored::record::{self, Entry, Found, Progress, Record},
 };
 
 /// An entry for another key than `key`, which it had.

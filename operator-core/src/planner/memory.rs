@@ -14,9 +14,9 @@ use crate::{
     backoff::fingerprint,
     children::Cascade,
     object::Object,
-    record::{Entries, Entry, Progress, Record},
     resource::Version,
     status::StatusPatch,
+    stored::record::{Entries, Entry, Progress, Record},
     time::Time,
 };
 

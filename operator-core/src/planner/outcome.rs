@@ -7,11 +7,11 @@ use super::{
 };
 use crate::{
     backoff::Backoff,
-    condition::check_reason,
     object::Object,
-    record::{Ending, Progress},
     redact::truncated,
     status::{Patch, set_generation},
+    stored::record::{Ending, Progress},
+    syntax::condition::check_reason,
     time::{Time, rounded},
 };
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use super::{Handler, HandlerKind, Matcher, Planner, Step, condition, input::FilterResult};
-use crate::{object::Object, record::Progress, time::Time};
+use crate::{object::Object, stored::record::Progress, time::Time};
 
 /// One handler's state for one object, according to the record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]

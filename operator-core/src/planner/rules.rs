@@ -6,17 +6,12 @@ use serde_json::Value;
 
 use super::Timer;
 use crate::{
-    digest::DigestKey,
-    field_selector::FieldSelector,
-    kopf::Marks,
+    json::{digest::DigestKey, patch},
     name::OperatorName,
-    object::Object,
-    patch,
-    path::FieldPath,
-    record::{Entries, Entry, Selectors, split_field},
+    object::{Object, kopf::Marks},
     redact::Secrecy,
-    schedule::Rate,
-    selector::Selector,
+    stored::record::{Entries, Entry, Selectors, split_field},
+    syntax::{field_selector::FieldSelector, path::FieldPath, schedule::Rate, selector::Selector},
 };
 
 /// What makes a handler run.

@@ -6,12 +6,16 @@ use serde_json::Value;
 
 use super::{HandlerIndex, HandlerKind, Planner, Rules, Step, Trigger, state::LoopDetector};
 use crate::{
-    diff::Snapshot,
-    digest::{Digest, DigestKey},
-    json,
+    json::{
+        self,
+        digest::{Digest, DigestKey},
+    },
     object::Object,
-    record::{Ending, RECORD_LIMIT},
     status::{Patch, set_generation},
+    stored::{
+        diff::Snapshot,
+        record::{Ending, RECORD_LIMIT},
+    },
     time::Time,
 };
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::HandlerIndex;
-use crate::{digest::Digest, object::Object, status::StatusPatch, time::Time};
+use crate::{json::digest::Digest, object::Object, status::StatusPatch, time::Time};
 
 /// The least time between retries of a refused write, even if the object changes constantly.
 const LEAST_SPACING: Duration = Duration::from_secs(1);
@@ -22,7 +22,7 @@ pub struct Write {
     pub(super) adopts: bool,
     /// The `seq` of the record in the patch, if there is one.
     pub(super) seq: Option<u64>,
-    /// It follows a conflict, and goes out as a [JSON patch](crate::json_patch) that others'
+    /// It follows a conflict, and goes out as a [JSON patch](crate::json::json_patch) that others'
     /// changes do not fail.
     pub is_json_patch: bool,
 }

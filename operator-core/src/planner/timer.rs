@@ -2,7 +2,7 @@
 
 use std::{hash::Hash, time::Duration};
 
-use crate::{backoff::fraction, schedule::Cron, time::Time};
+use crate::{backoff::fraction, syntax::schedule::Cron, time::Time};
 
 /// Caps the spread of first ticks. With more, an operator that restarts often would never reach
 /// some objects.

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use super::{Handler, HandlerKind, Planner, Severity};
-use crate::{digest::Digest, object::Object};
+use crate::{json::digest::Digest, object::Object};
 
 /// The API version of a record's digests.
 pub enum RecordedIn {

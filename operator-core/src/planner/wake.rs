@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use super::{Cause, HandlerIndex, HandlerKind, Planner, Trigger, state::LoopDetector};
-use crate::record::{Entry, Progress};
+use crate::stored::record::{Entry, Progress};
 
 impl Planner<'_> {
     /// Something that the handler with this index depends on has changed. A reconciler runs again,

@@ -20,11 +20,12 @@ use super::{
 };
 use crate::{
     backoff::fingerprint,
-    json_patch,
-    kopf::{self, Marks},
-    object::Object,
-    patch,
-    record::Record,
+    json::{json_patch, patch},
+    object::{
+        Object,
+        kopf::{self, Marks},
+    },
+    stored::record::Record,
 };
 
 pub use self::failed::{DENIED, RECORD_NOT_WRITTEN, Recovery};

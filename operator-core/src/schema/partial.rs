@@ -5,7 +5,7 @@
 
 use serde_json::{Map, Value, json};
 
-use crate::patch;
+use crate::json::patch;
 
 /// The placeholders to try, in order. A function may insist on round numbers, or refuse zero.
 pub const PLACEHOLDERS: [[u16; 2]; 3] = [[0, 1], [0, 1000], [1000, 1]];

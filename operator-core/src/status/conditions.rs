@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{CONDITIONS, Target, set_member};
-use crate::{condition, patch, redact::truncated};
+use crate::{json::patch, redact::truncated, syntax::condition};
 
 const MESSAGE_LIMIT: usize = 32_768;
 const TRANSITION: &str = "lastTransitionTime";

@@ -5,7 +5,7 @@ mod variants;
 
 use serde_json::{Map, Value};
 
-use crate::{patch, time::Time};
+use crate::{json::patch, time::Time};
 
 pub use self::{
     conditions::Condition,

@@ -11,7 +11,7 @@ use serde::{
 };
 use serde_json::Value;
 
-use crate::patch;
+use crate::json::patch;
 
 /// Where a value holds an enum.
 #[derive(Clone, Debug, PartialEq)]

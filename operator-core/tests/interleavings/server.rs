@@ -5,9 +5,8 @@ use std::collections::VecDeque;
 use fastrand::Rng;
 use operator_core::{
     failure::{Cause, Failure},
-    json_patch,
+    json::{json_patch, patch},
     object::Object,
-    patch,
     planner::Write,
 };
 use serde_json::{Value, json};

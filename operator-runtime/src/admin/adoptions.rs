@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use operator_core::{children, object::Object, resource::ResourceId};
+use operator_core::{children, object::Object, resource::ResourceId, stored::mark};
 
 use super::{CommandContext, objects::label};
 use crate::{Error, registry::Functions};
@@ -22,14 +22,14 @@ pub(super) async fn preview(
     for spec in context.registry.specs().filter(|spec| spec.is_child_kind() && spec.adopts_children)
     {
         for scope in context.scopes(vec![&spec.id], None).await? {
-            let visit = |raw: &operator_core::raw::RawObject<'_>| {
+            let visit = |raw: &operator_core::json::raw::RawObject<'_>| {
                 let child = spec
                     .may_be_child(raw)
                     .then(|| scope.parse(&raw.without_body()))
                     .filter(children::is_adoptable);
                 if let Some(child) = child
                     && let Some(uid) =
-                        children::controller(&child).and_then(|owner| owner["uid"].as_str())
+                        mark::controller(&child).and_then(|owner| owner["uid"].as_str())
                 {
                     let namespace = child.namespace().map(str::to_owned);
                     found.entry(uid.to_owned()).or_default().push(Candidate {

@@ -5,7 +5,7 @@ use crate::{
     config::webhooks::WebhookMode, election::deployed::Deployed, manifests::admission::hooks,
     registry::registration::Attribute,
 };
-use operator_core::lease::{self, Lease};
+use operator_core::stored::lease::{self, Lease};
 
 /// Each with the name of its check.
 pub(super) async fn warnings(context: &CommandContext) -> Vec<(&'static str, String)> {

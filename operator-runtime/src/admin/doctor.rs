@@ -6,8 +6,7 @@ use std::collections::HashMap;
 use futures::{StreamExt, stream};
 use operator_core::{
     failure::Failure,
-    rbac::Permission,
-    resource::{CRDS, ResourceId, Served},
+    resource::{CRDS, ResourceId, Served, rbac::Permission},
     schema::has_kstatus_default,
 };
 use serde::Serialize;

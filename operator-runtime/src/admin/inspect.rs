@@ -87,7 +87,7 @@ pub(crate) async fn run(context: &CommandContext, target: Option<&str>) -> Resul
         let Some(functions) = context.registry.find(&scope.id) else {
             continue;
         };
-        let visit = |object: &operator_core::raw::RawObject<'_>| {
+        let visit = |object: &operator_core::json::raw::RawObject<'_>| {
             if !is_one && !functions.spec.is_relevant(object, &scope.served.kind) {
                 return;
             }

@@ -7,7 +7,7 @@ use futures::{StreamExt, stream};
 use operator_core::{
     backoff::Backoff,
     failure::{Cause, Failure, Policy},
-    managed_fields,
+    object::managed_fields,
     resource::{CRDS, ResourceId},
 };
 use serde::Serialize;
@@ -178,7 +178,7 @@ async fn rewrite(
         let mut metadata = json!({"resourceVersion": object["metadata"]["resourceVersion"]});
         let (versions, mut others) = (managed_fields::other_versions(&object), Vec::new());
         for version in
-            versions.iter().filter(|version| operator_core::selector::is_dns_label(version))
+            versions.iter().filter(|version| operator_core::syntax::selector::is_dns_label(version))
         {
             match api.get_optional(&path(version)).await {
                 // The object may have been given a value that the old version cannot hold.

@@ -1,8 +1,8 @@
 //! Finds the objects that a command applies to.
 
 use operator_core::{
+    json::raw::RawObject,
     object::Object,
-    raw::RawObject,
     resource::{ResourceId, Served},
 };
 

@@ -2,7 +2,7 @@
 
 use operator_core::{
     object::Object,
-    record::{Found, Record},
+    stored::record::{Found, Record},
 };
 use serde_json::json;
 

@@ -2,7 +2,7 @@
 //! is gone.
 
 use futures::{StreamExt, stream};
-use operator_core::{failure::Cause, lease::Lease, object::Object, resource::ResourceId};
+use operator_core::{failure::Cause, object::Object, resource::ResourceId, stored::lease::Lease};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -74,7 +74,7 @@ pub(crate) async fn run(context: &CommandContext, removal: Removal<'_>) -> Resul
         Vec::new()
     };
     for scope in scopes.iter().filter(|scope| scope.name.is_none()) {
-        let visit = |object: &operator_core::raw::RawObject<'_>| {
+        let visit = |object: &operator_core::json::raw::RawObject<'_>| {
             let has_record = || object.strings("annotations").get(registry.name.record()).is_some();
             if object.has_finalizer(registry.name.finalizer()) || (removal.records && has_record())
             {
@@ -147,8 +147,9 @@ async fn free(
             metadata["annotations"] = json!({operator.record(): null});
             // Also remove the marker that makes kopf ignore the record, unless kopf uses the same
             // prefix.
-            if operator_core::kopf::prefix_on(object) != Some(operator.as_str()) {
-                metadata["annotations"][operator.key(operator_core::kopf::MARKER)] = Value::Null;
+            if operator_core::object::kopf::prefix_on(object) != Some(operator.as_str()) {
+                metadata["annotations"][operator.key(operator_core::object::kopf::MARKER)] =
+                    Value::Null;
             }
         }
         (metadata != json!({})).then_some(metadata)

@@ -3,7 +3,7 @@
 use std::{path::PathBuf, time::Duration};
 
 use clap::{ArgMatches, builder::BoolishValueParser, parser::ValueSource};
-use operator_core::{lease::Mode, schedule};
+use operator_core::{stored::lease::Mode, syntax::schedule};
 
 use super::logging::Format;
 use crate::{

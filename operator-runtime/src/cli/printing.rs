@@ -8,8 +8,8 @@ use std::{
 
 use clap::{ArgMatches, FromArgMatches};
 use operator_core::{
-    lease::Mode,
     planner::{Handler, HandlerKind, Limits},
+    stored::lease::Mode,
     time::rounded,
 };
 use serde_json::Value;

@@ -11,9 +11,9 @@ use http_body_util::Full;
 use kube::client::Body;
 use operator_core::{
     backoff::fingerprint,
-    dry_run::{Target, Treatment, delete_options, with_dry_run},
     failure::{Cause, Failure},
     json,
+    plan::{Target, Treatment, delete_options, with_dry_run},
     redact::{Scrubber, Secrecy, SecretKinds, objects_in},
 };
 use parking_lot::Mutex;

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use operator_core::{
     failure::{Cause, Failure},
-    raw::{Page, RawObject},
+    json::raw::{Page, RawObject},
 };
 
 use super::{Api, api::PAGE_LIMIT, garbled};

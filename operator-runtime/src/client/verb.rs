@@ -1,7 +1,7 @@
 //! The kinds of write, and how each is put into an HTTP request.
 
 use http::Method;
-use operator_core::{json, json_patch, patch};
+use operator_core::json::{self, json_patch, patch};
 use serde_json::{Value, json};
 
 pub(super) const JSON_PATCH_TYPE: &str = "application/json-patch+json";

@@ -13,10 +13,10 @@ use std::{
 };
 
 use operator_core::{
-    children::{self, Mark},
     name::OperatorName,
     object::Object,
     resource::ResourceId,
+    stored::mark::{self, Mark},
 };
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -107,7 +107,7 @@ impl Cluster {
     /// The entry of the object that controls `child`, or that has the name in its mark.
     pub(crate) fn parent_of(&self, kind: &Resource, child: &Object) -> Option<Arc<StoreEntry>> {
         let mut parents = kind.parents.iter().filter_map(|id| self.resource(id));
-        let Some(owner) = children::controller(child) else {
+        let Some(owner) = mark::controller(child) else {
             let mark = Mark::on(child, &self.name)?;
             return parents
                 .find(|parents| parents.id.to_string() == mark.resource)?

@@ -11,14 +11,13 @@ use std::{
 };
 
 use operator_core::{
-    children::ParentLink,
     failure::{Cause, Failure},
-    field_selector::FieldSelector,
+    json::raw::RawObject,
     object::Object,
     planner::{Filter, HandlerKind, Related, Rules},
-    raw::RawObject,
     resource::{ResourceId, Served},
-    selector::Selector,
+    stored::mark::ParentLink,
+    syntax::{field_selector::FieldSelector, selector::Selector},
 };
 use parking_lot::RwLock;
 use serde_json::Value;

@@ -1,6 +1,9 @@
 //! Which objects of a kind a cache holds.
 
-use operator_core::{field_selector::FieldSelector, resource::ResourceId, selector::Selector};
+use operator_core::{
+    resource::ResourceId,
+    syntax::{field_selector::FieldSelector, selector::Selector},
+};
 
 /// The type that a `Cache` or a `watches(..)` names.
 #[derive(Clone, Debug, PartialEq)]

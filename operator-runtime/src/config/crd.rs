@@ -4,7 +4,7 @@ use std::{any::TypeId, collections::BTreeMap};
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::{CustomResourceExt, core::ApiResource};
-use operator_core::{path::FieldPath, resource::ResourceId, schema::make_exact};
+use operator_core::{resource::ResourceId, schema::make_exact, syntax::path::FieldPath};
 use serde_json::{Value, json};
 
 use super::schema;

@@ -3,11 +3,13 @@
 use std::time::Duration;
 
 use operator_core::{
-    field_selector::FieldSelector,
     planner::{Errors, Handler, HandlerKind, Period},
-    record::Selectors,
-    schedule::{Cron, Rate},
-    selector::Selector,
+    stored::record::Selectors,
+    syntax::{
+        field_selector::FieldSelector,
+        schedule::{Cron, Rate},
+        selector::Selector,
+    },
 };
 
 /// Overrides for one handler's options; see [`Operator::configure`](crate::Operator::configure).

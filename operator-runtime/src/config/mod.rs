@@ -9,7 +9,9 @@ pub(crate) mod webhooks;
 
 use std::{net::SocketAddr, ops::RangeInclusive, time::Duration};
 
-use operator_core::{kopf::Kopf, lease::Mode, resource::ResourceId, selector::is_dns_label};
+use operator_core::{
+    object::kopf::Kopf, resource::ResourceId, stored::lease::Mode, syntax::selector::is_dns_label,
+};
 
 use crate::Error;
 

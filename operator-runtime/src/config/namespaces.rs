@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, fmt};
 
-use operator_core::selector::{Selector, is_dns_label};
+use operator_core::syntax::selector::{Selector, is_dns_label};
 use wildmatch::WildMatch;
 
 use crate::Error;

@@ -1,6 +1,6 @@
 //! Checks offline that a derived schema is valid for a CRD, and says what to change if it is not.
 
-use operator_core::nearest::nearest;
+use operator_core::syntax::nearest::nearest;
 use serde_json::Value;
 
 const ESCAPE: &str = "or give the field a schema with `#[schemars(schema_with = \"..\")]`";

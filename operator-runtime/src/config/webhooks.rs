@@ -5,7 +5,10 @@
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use http::Uri;
-use operator_core::{digest::DigestKey, schedule, selector::is_dns_label};
+use operator_core::{
+    json::digest::DigestKey,
+    syntax::{schedule, selector::is_dns_label},
+};
 use serde_json::{Value, json};
 
 use crate::{Error, net::socket_address};

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use operator_core::{
     failure::{Cause, Failure},
-    lease::{self, Lease},
     name::OperatorName,
+    stored::lease::{self, Lease},
 };
 use serde_json::Value;
 

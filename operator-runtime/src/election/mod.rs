@@ -7,8 +7,9 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use futures::future::join_all;
 use operator_core::{
+    election::{Election, Moves},
     failure::{Cause, Failure, Policy},
-    lease::{self, Election, Lease, LeaseWrite, Mode, Moves, Timing},
+    stored::lease::{self, Lease, LeaseWrite, Mode, Timing},
     time::{Time, rounded},
 };
 use serde_json::{Value, json};

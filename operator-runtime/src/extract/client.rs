@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use http::{Request, Response};
 use http_body_util::BodyExt;
 use kube::{Client, client::Body};
-use operator_core::{dry_run::Target, raw::Lines, redact::Secrecy};
+use operator_core::{json::raw::Lines, plan::Target, redact::Secrecy};
 
 use super::{Context, Extract, Needs};
 use crate::{

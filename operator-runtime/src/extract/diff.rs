@@ -1,6 +1,10 @@
 use operator_core::{
-    diff::Snapshot, digest::DigestKey, object::Object, patch, path::FieldPath, planner::Previous,
-    redact::Secrecy, user_content::to_value,
+    json::{digest::DigestKey, patch},
+    object::{Object, user_content::to_value},
+    planner::Previous,
+    redact::Secrecy,
+    stored::diff::Snapshot,
+    syntax::path::FieldPath,
 };
 use serde::Serialize;
 use serde_json::json;

@@ -1,7 +1,7 @@
 use std::{fmt, sync::Arc};
 
 use operator_core::{
-    patch,
+    json::patch,
     status::{Condition, Patch, StatusPatch, variants_in},
 };
 use serde::Serialize;

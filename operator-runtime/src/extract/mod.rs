@@ -22,9 +22,11 @@ mod wake;
 
 pub use operator_core::{
     admission::Operation,
-    diff::{Change, OldValue},
     planner::{Cause, EventKind, Related, Trigger},
-    record::Ending,
+    stored::{
+        diff::{Change, OldValue},
+        record::Ending,
+    },
 };
 
 pub use self::attempt::Attempt;

@@ -4,8 +4,8 @@ use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use kube::Resource;
 use operator_core::{
     failure::{self, Failure},
+    json::raw::RawObject,
     planner::Related,
-    raw::RawObject,
     resource::{ResourceId, Version},
 };
 use serde::Serialize;

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use operator_core::{admission::Operation, diff::Change, object::Object};
+use operator_core::{admission::Operation, object::Object, stored::diff::Change};
 use parking_lot::Mutex;
 
 use super::{PatchSink, Secrets};

@@ -6,9 +6,9 @@ use anyhow::{Context as _, Result, bail};
 use operator_core::{
     object::Object,
     planner::{Fault, Run},
-    record::ChildRecord,
     redact::{Scrubber, Secrecy},
     status::Patch,
+    stored::record::ChildRecord,
 };
 use parking_lot::Mutex;
 use serde_json::Value;

@@ -2,7 +2,10 @@
 
 use std::any::TypeId;
 
-use operator_core::{planner::Previous, rbac::Permission, resource::ResourceId};
+use operator_core::{
+    planner::Previous,
+    resource::{ResourceId, rbac::Permission},
+};
 
 use super::Context;
 use crate::{config::CacheKey, error::short_name};
@@ -93,7 +96,7 @@ impl Needs {
 
     /// The same for only the objects with these names. With none, it is for all.
     pub fn rbac_named(&mut self, resource: &str, verbs: &[&str], names: &[&str]) {
-        let (group, resource) = operator_core::rbac::split_group(resource);
+        let (group, resource) = operator_core::resource::rbac::split_group(resource);
         for name in names
             .iter()
             .map(|name| Some((*name).to_owned()))

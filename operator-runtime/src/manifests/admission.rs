@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use operator_core::{admission::NOT_A_RELEASE, resource::ResourceId, selector::Selector};
+use operator_core::{admission::NOT_A_RELEASE, resource::ResourceId, syntax::selector::Selector};
 use serde_json::{Value, json};
 
 use crate::{

@@ -45,7 +45,7 @@ impl Installation {
             (Some((service, _)), _) if webhooks.mode == WebhookMode::Static => {
                 certificates = cert_manager::objects(config, registry, &service);
                 for crd in crds.iter_mut().filter(|crd| crd["spec"]["conversion"].is_object()) {
-                    operator_core::patch::merge(
+                    operator_core::json::patch::merge(
                         &mut crd["metadata"]["annotations"],
                         &cert_manager::injection(config, &service),
                     );

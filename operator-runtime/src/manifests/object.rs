@@ -1,6 +1,6 @@
 //! What all generated objects have in common.
 
-use operator_core::{name::OperatorName, patch};
+use operator_core::{json::patch, name::OperatorName};
 use serde_json::{Value, json};
 
 pub(super) fn labels(operator: &OperatorName) -> Value {

@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use operator_core::{
-    lease::Mode,
     planner::HandlerKind,
-    rbac::{BuiltIn, Permission},
-    resource::{ResourceId, Served},
+    resource::{
+        ResourceId, Served,
+        rbac::{BuiltIn, Permission},
+    },
+    stored::lease::Mode,
 };
 
 use super::rbac::{CRDS, Permissions, Rule};

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use operator_core::rbac::Permission;
+use operator_core::resource::rbac::Permission;
 
 pub(crate) struct Permissions {
     /// Each permission, with the reason for it.

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use operator_core::{name::OperatorName, rbac};
+use operator_core::{name::OperatorName, resource::rbac};
 use serde_json::{Value, json};
 
 use super::{object::object, permissions};

@@ -4,7 +4,7 @@ mod held_lease;
 
 use std::sync::Arc;
 
-use operator_core::lease::Mode;
+use operator_core::stored::lease::Mode;
 use parking_lot::RwLock;
 use tokio::sync::watch;
 

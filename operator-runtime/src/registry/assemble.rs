@@ -4,15 +4,14 @@
 use std::{any::TypeId, collections::BTreeSet, sync::Arc};
 
 use operator_core::{
-    digest::DigestKey,
-    kopf::Marks,
+    json::digest::DigestKey,
     name::OperatorName,
-    nearest::nearest,
+    object::kopf::Marks,
     planner::{Handler, Rules},
-    rbac::BuiltIn,
-    record,
     redact::{Secrecy, SecretKinds},
-    resource::ResourceId,
+    resource::{ResourceId, rbac::BuiltIn},
+    stored::record,
+    syntax::nearest::nearest,
 };
 
 use super::{

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use operator_core::{
     planner::{Cause, Handler, HandlerIndex, HandlerKind, Limits, Period, Retry, Run, Timer},
     resource::ResourceId,
-    schedule::Cron,
+    syntax::schedule::Cron,
 };
 use tokio_util::sync::CancellationToken;
 

@@ -18,7 +18,9 @@ mod views;
 
 #[cfg(feature = "webhooks")]
 pub(crate) use assemble::secrecy;
-use operator_core::{kopf::Marks, name::OperatorName, planner::HandlerIndex, resource::ResourceId};
+use operator_core::{
+    name::OperatorName, object::kopf::Marks, planner::HandlerIndex, resource::ResourceId,
+};
 
 use self::conversions::Conversion;
 use crate::{cluster::ResourceSpec, store::ResourceIndex};

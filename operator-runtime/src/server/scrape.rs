@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::atomic::AtomicU64};
 
 use k8s_openapi::jiff::Timestamp;
-use operator_core::{planner::Trouble, raw::RawObject, time::Time};
+use operator_core::{json::raw::RawObject, planner::Trouble, time::Time};
 use prometheus_client::{
     metrics::{counter::Counter, family::Family, gauge::Gauge},
     registry::{Metric, Registry},

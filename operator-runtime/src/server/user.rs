@@ -2,7 +2,7 @@
 
 use std::sync::atomic::AtomicU64;
 
-use operator_core::raw::RawObject;
+use operator_core::json::raw::RawObject;
 use prometheus_client::{
     metrics::{family::Family, gauge::Gauge},
     registry::Registry,

@@ -1,10 +1,7 @@
 //! What the store keeps about an object that is some parent's child.
 
 use operator_core::{
-    children::{Drift, ParentLink},
-    digest::Digest,
-    resource::Version,
-    time::Time,
+    children::Drift, json::digest::Digest, resource::Version, stored::mark::ParentLink, time::Time,
 };
 
 /// What one state of a child says about its parent and its other writers.

@@ -8,7 +8,7 @@ use std::{
     },
 };
 
-use operator_core::{planner::Limits, schedule::Rate};
+use operator_core::{planner::Limits, syntax::schedule::Rate};
 use parking_lot::Mutex;
 use tokio::{sync::Notify, time::Instant};
 

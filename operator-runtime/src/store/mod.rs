@@ -125,7 +125,7 @@ impl Store {
         self.entries(None).iter().any(|entry| look(&entry.lock()))
     }
 
-    /// `parent` is a UID, or a [`ParentLink::name`](operator_core::children::ParentLink::name).
+    /// `parent` is a UID, or a [`ParentLink::name`](operator_core::stored::mark::ParentLink::name).
     pub(crate) fn children_of(&self, parent: &str) -> Vec<Arc<StoreEntry>> {
         let contents = self.contents.lock();
         let keys = contents.by_parent.get(parent).into_iter().flatten();

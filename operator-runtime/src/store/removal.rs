@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use operator_core::{children::ParentLink, planner::EventKind, resource::Version};
+use operator_core::{planner::EventKind, resource::Version, stored::mark::ParentLink};
 
 use super::{
     Contents, Delta, EntryState, Presence, QueueState, Store, StoreEntry, StoredObject,

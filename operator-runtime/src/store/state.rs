@@ -9,9 +9,9 @@ use std::{
 use operator_core::{
     backoff::fingerprint,
     planner::{HandlerIndex, Memory},
-    record::ChildRecord,
     redact::Scrubber,
     resource::Version,
+    stored::record::ChildRecord,
 };
 use parking_lot::Mutex;
 use tokio::sync::oneshot;

@@ -185,7 +185,7 @@ fn behind_a_selector_an_object_with_unfinished_work_is_kept_and_can_come_back() 
 fn a_child_is_found_under_its_latest_parent_until_it_goes() {
     let it = Fixture::plain();
     for (number, parent) in [(1, "first"), (2, "second")] {
-        let parent = operator_core::children::ParentLink {
+        let parent = operator_core::stored::mark::ParentLink {
             uid: parent.into(),
             name: None,
             is_labelled: true,

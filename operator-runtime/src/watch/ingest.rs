@@ -3,12 +3,13 @@
 use std::{sync::Arc, time::Duration};
 
 use operator_core::{
-    children::{Cascade, ParentLink},
+    children::Cascade,
     failure::{Cause, Failure},
+    json::raw::RawObject,
     object::Object,
-    raw::RawObject,
     redact::one_line,
     resource::Version,
+    stored::mark::ParentLink,
 };
 use tracing::Instrument;
 

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use operator_core::{
     backoff::fingerprint,
     failure::{Cause, Failure},
-    raw::Page,
+    json::raw::Page,
     resource::Version,
 };
 

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 
 use operator_core::{
     failure::Failure,
-    raw::{Page, RawObject},
+    json::raw::{Page, RawObject},
     resource::Version,
 };
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use http_body_util::BodyExt;
 use operator_core::{
     failure::{Cause, Failure, Reply, Request, classify},
-    raw::{Lines, WatchLine},
+    json::raw::{Lines, WatchLine},
     resource::Version,
 };
 use tokio::time::{Instant, timeout_at};

@@ -8,8 +8,8 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use base64::{Engine as _, prelude::BASE64_STANDARD};
 use operator_core::{
     admission::{self, Operation},
+    json::patch,
     object::Object,
-    patch,
     planner::{Fault, FaultKind, Matcher},
     redact::{one_line, truncated},
     status::Patch,

@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use operator_core::{
     admission::finish_conversion,
-    managed_fields::may_be_pruned,
-    object::Object,
+    object::{Object, managed_fields::may_be_pruned},
     redact::one_line,
     schema::partial::{PLACEHOLDERS, common, completed},
     status::{CONDITIONS, OBSERVED_GENERATION, set_member},

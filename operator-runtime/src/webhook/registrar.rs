@@ -6,7 +6,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use operator_core::{
     backoff::fingerprint,
     failure::{Cause, Failure, Policy},
-    patch,
+    json::patch,
     resource::CRDS,
     time::Time,
 };

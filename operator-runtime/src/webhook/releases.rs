@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use operator_core::digest::DigestKey;
+use operator_core::json::digest::DigestKey;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};

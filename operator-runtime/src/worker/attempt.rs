@@ -1,8 +1,8 @@
 //! One attempt of a handler for an object.
 
 use operator_core::{
+    json::patch,
     object::Object,
-    patch,
     planner::{Cause, FaultKind, HandlerIndex, HandlerKind, Notice, Outcome, Run, Severity},
     redact::Scrubber,
     status::{Patch, StatusPatch},

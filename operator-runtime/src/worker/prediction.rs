@@ -5,9 +5,8 @@ use std::{sync::Arc, time::Duration};
 
 use operator_core::{
     failure::Failure,
-    json,
+    json::{self, patch},
     object::Object,
-    patch,
     planner::{
         Cause, FaultKind, GAVE_UP, Handler, HandlerIndex, HandlerKind, Notice, Outcome, Run,
         Severity, State, Write,

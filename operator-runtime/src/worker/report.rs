@@ -4,8 +4,7 @@ use std::sync::atomic::Ordering;
 
 use operator_core::{
     events::{Note, Subject},
-    kopf,
-    object::Object,
+    object::{Object, kopf},
     planner::{Notice, RECOVERED, Severity},
     redact::one_line,
 };

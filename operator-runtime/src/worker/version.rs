@@ -3,11 +3,10 @@
 
 use operator_core::{
     failure::{Cause, Failure, Policy},
-    managed_fields,
-    object::Object,
+    object::{Object, managed_fields},
     planner::{Earlier, RecordedIn},
     resource::ResourceId,
-    selector::is_dns_label,
+    syntax::selector::is_dns_label,
     time::Time,
 };
 

@@ -2,10 +2,9 @@
 
 use operator_core::{
     failure::{Cause, Failure},
-    json_patch,
+    json::{json_patch, raw::RawObject},
     object::Object,
     planner::Write,
-    raw::RawObject,
     resource::Version,
 };
 

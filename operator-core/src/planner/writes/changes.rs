@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use crate::{
+    json::patch,
     object::Object,
-    patch,
     planner::{Planner, state::Pending},
     status::{self, OBSERVED_GENERATION, StatusPatch, Target},
 };

@@ -5,8 +5,8 @@ use std::time::Duration;
 use crate::{
     backoff::Backoff,
     failure::{Cause, Failure, Policy},
+    json::patch,
     object::Object,
-    patch,
     planner::{
         HandlerIndex, Planner, Severity,
         state::{Block, Part, Write},

@@ -7,15 +7,15 @@ use serde_json::Value;
 use super::{MetadataPatch, rebase::Rebase};
 use crate::{
     backoff::fingerprint,
+    json::patch,
     object::Object,
-    patch,
     planner::{
         HandlerIndex, HandlerKind, Planner, Severity,
         memory::push_bounded,
         state::{Block, Derived, LoopDetector, Part, Pending, Write},
     },
-    record::Record,
     status::{Patch, StatusPatch, conditions},
+    stored::record::Record,
 };
 
 const FUTILE_FOR: Duration = Duration::from_secs(600);

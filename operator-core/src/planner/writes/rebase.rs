@@ -3,12 +3,11 @@
 use serde_json::Value;
 
 use crate::{
-    digest::Digest,
+    json::{digest::Digest, patch},
     object::Object,
-    patch,
     planner::{Handler, HandlerIndex, HandlerKind, Memory, Rules, state::Pending},
-    record::{Entries, Entry},
     status::Target,
+    stored::record::{Entries, Entry},
 };
 
 /// A write that has turned, or will turn, `before` into `after`.

@@ -2,8 +2,8 @@
 //! schemas.
 
 use operator_core::{
-    dry_run::{CrdChange, Misfit, misfits},
-    raw::RawObject,
+    json::raw::RawObject,
+    plan::{CrdChange, Misfit, misfits},
     resource::{CRDS, ResourceId},
 };
 use serde_json::Value;

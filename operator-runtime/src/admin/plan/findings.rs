@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use operator_core::{backoff::fingerprint, dry_run::FieldChange};
+use operator_core::{backoff::fingerprint, plan::FieldChange};
 use serde::Serialize;
 
 /// Beyond this, findings of one sort are counted in the summary and not listed.

@@ -11,7 +11,7 @@ use std::{pin::pin, sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream};
 use operator_core::{
-    object::Object, planner::Cause, resource::ResourceId, selector::Selector, time::rounded,
+    object::Object, planner::Cause, resource::ResourceId, syntax::selector::Selector, time::rounded,
 };
 use serde_json::{Value, json};
 

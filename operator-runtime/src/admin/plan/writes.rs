@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use operator_core::{
-    children::Mark,
-    dry_run::{FieldChange, Target, changes, has_pod_restart, set_changes, without_bookkeeping},
     object::Object,
-    path::FieldPath,
+    plan::{FieldChange, Target, changes, has_pod_restart, set_changes, without_bookkeeping},
     redact::{Scrubber, Secrecy},
     resource::ResourceId,
+    stored::mark::Mark,
+    syntax::path::FieldPath,
 };
 use serde_json::Value;
 

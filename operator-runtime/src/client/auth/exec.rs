@@ -6,7 +6,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use k8s_openapi::jiff::Timestamp;
 use kube::config::ExecConfig;
 use operator_core::{
-    patch,
+    json::patch,
     redact::{HIDDEN, Scrubber, truncated},
 };
 use serde_json::{Value, json};

@@ -7,7 +7,7 @@ use std::{
 };
 
 use kube::config::{AuthInfo, Cluster, Context};
-use operator_core::{nearest::nearest, patch};
+use operator_core::{json::patch, syntax::nearest::nearest};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 

@@ -5,12 +5,12 @@ use std::time::Duration;
 use anyhow::{Context as _, Result, bail};
 use operator_core::{
     backoff::Backoff,
-    children::{self, Drift, Mark, bookkeeping, fields, refusal},
+    children::{self, Drift, bookkeeping, fields, refusal},
     failure::{Cause, Failure, Policy},
+    json::{patch, raw::RawObject},
     object::Object,
-    patch,
     planner::HandlerKind,
-    raw::RawObject,
+    stored::mark::{self, Mark},
 };
 use serde_json::{Value, json};
 
@@ -49,7 +49,7 @@ struct Wanted {
 impl Wanted {
     /// A child that is to be kept must have no controller.
     fn has_stray_owner(&self, child: &Object) -> bool {
-        self.mark.keep && children::controller(child).is_some()
+        self.mark.keep && mark::controller(child).is_some()
     }
 }
 
@@ -324,7 +324,7 @@ impl ChildClient {
         // Restoring the owner reference of an orphaned child would make the garbage collector
         // delete it.
         let lacks_owner = children::can_own(&self.scope.object, wanted.name.namespace())
-            && children::controller(&child.object).is_none();
+            && mark::controller(&child.object).is_none();
         let may_own = policy.keep || !lacks_owner || !self.parent_is_deleting().await?;
         let is_same_wish =
             self.mark_on(&child.object).is_some_and(|mark| mark.applied == wanted.mark.applied);

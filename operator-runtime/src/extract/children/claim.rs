@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context as _, Result, bail};
 use operator_core::{
-    children::{self, Claim, Mark, ParentLink, fields},
+    children::{self, Claim, fields},
     object::Object,
+    stored::mark::{self, Mark, ParentLink},
 };
 use serde_json::Value;
 
@@ -237,10 +238,7 @@ impl ChildClient {
         let remark = |owned| self.parent(|parent| parent.remark(&child.object, Some(mark), owned));
         let mut metadata = remark(owned);
         // An owner reference would make the garbage collector delete an orphaned child.
-        if owned
-            && children::controller(&child.object).is_none()
-            && self.parent_is_deleting().await?
-        {
+        if owned && mark::controller(&child.object).is_none() && self.parent_is_deleting().await? {
             metadata = remark(false);
         }
         if metadata.is_some() || !self.parent(|parent| parent.trusts(namespace)) {

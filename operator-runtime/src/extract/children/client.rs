@@ -6,14 +6,14 @@ use std::sync::Arc;
 use anyhow::{Context as _, Result, anyhow, bail};
 use bytes::Bytes;
 use operator_core::{
-    children::{self, Mark, Parent, fields},
+    children::{self, Parent, fields},
     events::{Note, Subject},
     failure::{Cause, Failure},
-    json,
+    json::{self, raw::RawObject},
     object::Object,
     planner::HandlerKind,
-    raw::RawObject,
     redact::one_line,
+    stored::mark::{self, Mark},
 };
 use serde_json::Value;
 
@@ -115,7 +115,7 @@ impl ChildClient {
     /// A mark for the child with this `namespace/name`.
     pub(super) fn new_mark(&self, handler: &str, child: String) -> Mark {
         let served = self.kind().served();
-        let kind = served.map(|served| children::qualified_kind(&served.api_version, &served.kind));
+        let kind = served.map(|served| mark::qualified_kind(&served.api_version, &served.kind));
         Mark { kind, ..self.parent(|parent| parent.mark(handler, child)) }
     }
 
@@ -123,7 +123,7 @@ impl ChildClient {
     pub(super) fn has_copied_mark(&self, child: &ExistingObject) -> bool {
         self.mark_on(&child.object).is_some_and(|mark| {
             mark.uid == self.scope.object.uid()
-                && children::is_copied(&mark, &child.managers(), &self.cluster.name)
+                && mark::is_copied(&mark, &child.managers(), &self.cluster.name)
         })
     }
 
@@ -346,7 +346,7 @@ impl ChildClient {
     ) -> Result<ExistingObject, Failure> {
         metadata["uid"] = child.uid().into();
         metadata["resourceVersion"] = child.resource_version().into();
-        let body = operator_core::patch::under("metadata", metadata);
+        let body = operator_core::json::patch::under("metadata", metadata);
         self.write(Verb::AMEND, &self.path(&name_of(child)), &body, Some(child)).await
     }
 

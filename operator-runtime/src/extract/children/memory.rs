@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use operator_core::{children::bookkeeping, object::Object, patch};
+use operator_core::{children::bookkeeping, json::patch, object::Object};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 

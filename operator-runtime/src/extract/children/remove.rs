@@ -3,10 +3,10 @@
 use anyhow::{Context as _, Result, bail};
 use futures::{StreamExt, stream};
 use operator_core::{
-    children::{self, Mark},
     failure::Cause,
     object::Object,
     planner::HandlerKind,
+    stored::mark::{self, Mark},
 };
 use serde_json::json;
 
@@ -80,7 +80,7 @@ impl ChildClient {
         let mut tries = 1..TRIES;
         let rewritten = async {
             loop {
-                let owned = mark.is_some() && children::controller(&child).is_some();
+                let owned = mark.is_some() && mark::controller(&child).is_some();
                 let change = self.parent(|parent| {
                     parent.remark(&child, mark, owned).filter(|_| parent.has(&child))
                 });

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::{ByteString, jiff::Timestamp};
-use operator_core::{dry_run::without_bookkeeping, name::OperatorName, path::FieldPath};
+use operator_core::{name::OperatorName, plan::without_bookkeeping, syntax::path::FieldPath};
 use serde_json::Value;
 
 use super::write::NAMESPACE;

@@ -12,7 +12,7 @@ use std::{
 use bytes::Bytes;
 use http::{Request, Response, StatusCode, request::Parts};
 use kube::{Client, client::Body};
-use operator_core::dry_run::Target;
+use operator_core::plan::Target;
 use parking_lot::Mutex;
 use tokio::sync::{RwLock, RwLockWriteGuard, watch};
 

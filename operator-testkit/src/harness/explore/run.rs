@@ -10,7 +10,7 @@ use std::{
 };
 
 use futures::FutureExt;
-use operator_core::{dry_run::Target, name::OperatorName, path::FieldPath};
+use operator_core::{name::OperatorName, plan::Target, syntax::path::FieldPath};
 use serde_json::Value;
 use tokio::time::{sleep, timeout};
 

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, fmt};
 
 use http::{Method, request::Parts};
-use operator_core::dry_run::{Target, Treatment};
+use operator_core::plan::{Target, Treatment};
 use serde_json::Value;
 
 /// Stands for the namespace of a run, which has a new name each time.

@@ -1,12 +1,14 @@
 //! Which resource is meant, where it is served, and what discovery says about it.
 
+pub mod rbac;
+
 use std::fmt;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIGroupList, APIResourceList};
 
 use crate::{
     backoff::fingerprint,
-    nearest::{likely, nearest},
+    syntax::nearest::{likely, nearest},
 };
 
 /// The path of the collection of CRDs.

@@ -6,10 +6,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::{
-    digest::Digester,
-    float, json, patch,
-    path::FieldPath,
+    json::{self, digest::Digester, float, patch},
     redact::{HIDDEN, Secrecy},
+    syntax::path::FieldPath,
 };
 
 /// The most that one previous state may take in a record.
@@ -253,7 +252,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::{digest::DigestKey, resource::ResourceId};
+    use crate::{json::digest::DigestKey, resource::ResourceId};
 
     fn compare(old: &Value, new: &Value, secrecy: &Secrecy) -> (String, String) {
         let key = DigestKey::default();

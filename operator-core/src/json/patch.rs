@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use crate::path::FieldPath;
+use crate::syntax::path::FieldPath;
 
 /// Applies `patch` to `target`.
 pub fn merge(target: &mut Value, patch: &Value) {

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{digest::Digest, name::OperatorName, object::Object};
+use crate::{json::digest::Digest, name::OperatorName, object::Object};
 
 /// Who made a child, and for whom. It is stored on users' objects: see docs/record.md.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -49,15 +49,15 @@ impl Mark {
         Self::parse(child.annotation(operator.mark())?).filter(|mark| mark.names(child))
     }
 
-    pub(super) fn parse(annotation: &str) -> Option<Self> {
+    pub(crate) fn parse(annotation: &str) -> Option<Self> {
         serde_json::from_str(annotation).ok()
     }
 
-    pub(super) fn encode(&self) -> String {
+    pub(crate) fn encode(&self) -> String {
         serde_json::to_string(self).unwrap_or_default()
     }
 
-    pub(super) fn names(&self, child: &Object) -> bool {
+    pub(crate) fn names(&self, child: &Object) -> bool {
         let Some((namespace, name)) = self.child.split_once('/') else { return false };
         if self.kind.as_ref().is_some_and(|kind| *kind != kind_of(child)) {
             return false;

@@ -6,7 +6,7 @@
 
 use serde_json::{Map, Value, json};
 
-use crate::{patch, path::FieldPath};
+use crate::{json::patch, syntax::path::FieldPath};
 
 fn entries(object: &Value) -> impl Iterator<Item = &Value> {
     object["metadata"]["managedFields"].as_array().into_iter().flatten()

@@ -10,8 +10,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::{
-    diff::Snapshot, digest::Digest, field_selector::FieldSelector, object::Object,
-    selector::Selector, time::Time,
+    json::digest::Digest,
+    object::Object,
+    stored::diff::Snapshot,
+    syntax::{field_selector::FieldSelector, selector::Selector},
+    time::Time,
 };
 
 /// The format that this release writes.
@@ -423,7 +426,7 @@ mod tests {
 
     /// Records of this format are on users' objects. This file never changes; a new format adds
     /// one.
-    const FORMAT_1: &str = include_str!("../tests/records/format-1.json");
+    const FORMAT_1: &str = include_str!("../../tests/records/format-1.json");
 
     #[test]
     fn a_stored_record_is_read_whole() {
@@ -438,7 +441,7 @@ mod tests {
 
     #[test]
     fn a_record_with_a_version_and_a_reason_is_read_whole() {
-        let stored = include_str!("../tests/records/format-1-version.json");
+        let stored = include_str!("../../tests/records/format-1-version.json");
         let Found::Own(record) = Record::decode(stored, "u") else { panic!() };
         assert_eq!((record.version.as_deref(), &*record.encode("u")), (Some("v2"), stored.trim()));
     }

@@ -4,6 +4,13 @@
 //! a map with one of its reserved keys, and its `Value` misreads one. Any user can put such a key
 //! in an object.
 
+pub mod digest;
+pub(crate) mod float;
+pub mod json_patch;
+pub(crate) mod lazy;
+pub mod patch;
+pub mod raw;
+
 use std::borrow::Cow;
 
 use serde::{Deserialize, de::IgnoredAny};

@@ -7,7 +7,7 @@ use ring::{digest, hmac};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error as _};
 use serde_json::Value;
 
-use crate::{float::as_in_format_1, json::quote};
+use crate::json::{float::as_in_format_1, quote};
 
 /// The first 96 bits of a SHA-256 or an HMAC-SHA-256.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]

@@ -6,7 +6,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::{name::OperatorName, object::Object, patch, selector::is_subdomain};
+use crate::{json::patch, name::OperatorName, object::Object, syntax::selector::is_subdomain};
 
 const DEFAULT_PREFIX: &str = "kopf.zalando.org";
 /// kopf ignores every annotation under a prefix that has an annotation of this name.

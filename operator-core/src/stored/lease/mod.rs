@@ -3,13 +3,11 @@
 //! No time that another machine wrote is ever read: a Lease has expired when this process has seen
 //! it unchanged for its duration.
 
-mod election;
-mod stored;
+mod object;
 
 use std::{fmt, time::Duration};
 
-pub use election::{Election, Moves};
-pub use stored::{Lease, LeaseWrite, collection_path, selector, take_over_name};
+pub use object::{Lease, LeaseWrite, collection_path, selector, take_over_name};
 
 /// How replicas divide the work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,8 +2,11 @@
 
 use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
 
-use super::{Lease, LeaseWrite, Mode, Timing, take_over_name};
-use crate::{name::OperatorName, time::Time};
+use crate::{
+    name::OperatorName,
+    stored::lease::{Lease, LeaseWrite, Mode, Timing, take_over_name},
+    time::Time,
+};
 
 struct Observed {
     lease: Lease,
@@ -240,7 +243,7 @@ mod tests {
                 lease["metadata"]["resourceVersion"] == write.body["metadata"]["resourceVersion"];
             if fits {
                 self.1 += 1;
-                crate::patch::merge(lease, &write.body);
+                crate::json::patch::merge(lease, &write.body);
                 lease["metadata"]["resourceVersion"] = json!(self.1.to_string());
             }
             fits

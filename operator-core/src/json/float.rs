@@ -41,7 +41,7 @@ pub(crate) fn is_recorded_as(value: &Value, recorded: &Value) -> bool {
             other => other.clone(),
         }
     }
-    crate::patch::same(&read(value), recorded)
+    crate::json::patch::same(&read(value), recorded)
 }
 
 #[cfg(test)]
@@ -50,7 +50,7 @@ mod tests {
 
     #[test]
     fn numbers_are_read_as_the_first_release_read_them() {
-        let pairs = include_str!("../tests/records/format-1-numbers.txt").lines();
+        let pairs = include_str!("../../tests/records/format-1-numbers.txt").lines();
         let mut inexact = 0;
         for (sent, read) in pairs.map(|line| line.split_once(' ').unwrap()) {
             let [sent, read] = [sent, read].map(|text| serde_json::from_str::<f64>(text).unwrap());

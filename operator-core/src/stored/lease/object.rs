@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{Mode, Timing};
-use crate::{name::OperatorName, patch, time::Time};
+use crate::{json::patch, name::OperatorName, time::Time};
 
 const LABEL: &str = "lease";
 const SHARDS: &str = "shards";
@@ -44,7 +44,7 @@ pub struct Lease {
     pub seconds: u64,
     /// Whether [`selector`] finds it.
     pub labelled: bool,
-    pub(super) transitions: u64,
+    pub(crate) transitions: u64,
 }
 
 /// A request that takes, renews or gives up a Lease.
@@ -78,13 +78,13 @@ impl Lease {
         }
     }
 
-    pub(super) fn absent(name: String, mode: Mode) -> Self {
+    pub(crate) fn absent(name: String, mode: Mode) -> Self {
         let (namespace, version, holder) = Default::default();
         Self { name, namespace, version, holder, mode, seconds: 0, labelled: true, transitions: 0 }
     }
 
     /// Makes the replica of `election` the holder from `now`.
-    pub(super) fn claim(
+    pub(crate) fn claim(
         &self,
         operator: &OperatorName,
         holder: &str,
@@ -118,7 +118,7 @@ impl Lease {
         LeaseWrite { name: self.name.clone(), creates, body }
     }
 
-    pub(super) fn release(&self) -> LeaseWrite {
+    pub(crate) fn release(&self) -> LeaseWrite {
         let body = json!({"metadata": {"resourceVersion": self.version}, "spec": {"holderIdentity": "", "leaseDurationSeconds": 1}});
         LeaseWrite { name: self.name.clone(), creates: false, body }
     }

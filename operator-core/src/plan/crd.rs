@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::{FieldChange, changes};
 use crate::{
-    patch,
+    json::patch,
     redact::{Scrubber, Secrecy},
     schema::PRESERVE,
 };

@@ -6,11 +6,13 @@ use std::{borrow::Cow, collections::BTreeMap};
 use serde_json::{Map, Value};
 
 use crate::{
-    digest::{Digest, Digester},
-    json, kopf,
+    json::{
+        self,
+        digest::{Digest, Digester},
+    },
     name::OperatorName,
-    object::Object,
-    path::{BOOKKEEPING, FieldPath},
+    object::{Object, kopf},
+    syntax::path::{BOOKKEEPING, FieldPath},
 };
 
 const NOT_USER_CONTENT: [&str; 4] = ["apiVersion", "kind", "metadata", "status"];
@@ -102,7 +104,7 @@ impl Object {
     }
 
     fn user_annotations(&self, operator: Option<&OperatorName>) -> Map<String, Value> {
-        crate::patch::members(self.meta("annotations"))
+        crate::json::patch::members(self.meta("annotations"))
             .filter(|(key, _)| {
                 operator.is_none_or(|own| *key != own.record() && *key != own.paused())
             })

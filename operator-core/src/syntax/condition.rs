@@ -1,7 +1,7 @@
 //! The rules of `metav1.Condition` for a type and a reason. The macros check literals with them
 //! too.
 
-use crate::selector::is_subdomain;
+use crate::syntax::selector::is_subdomain;
 
 const TYPE_LIMIT: usize = 316;
 const REASON_LIMIT: usize = 1024;

@@ -14,7 +14,7 @@ use serde_json::Value;
 use crate::json::{self, Reader};
 
 #[derive(Clone, Debug)]
-pub(super) struct LazyJson {
+pub(crate) struct LazyJson {
     /// Valid UTF-8, and mostly the store's own copy.
     json: Arc<[u8]>,
     /// The top level without `metadata`.
@@ -49,7 +49,7 @@ impl Member {
 
 impl LazyJson {
     /// `None` for the rare object that has to be decoded whole: one with an escape in a key, say.
-    pub(super) fn of(shared: &Arc<[u8]>) -> Option<Self> {
+    pub(crate) fn of(shared: &Arc<[u8]>) -> Option<Self> {
         let json = str::from_utf8(shared).ok()?;
         let (mut body, mut metadata) = (Vec::with_capacity(5), Vec::with_capacity(10));
         Reader::whole(json, |reader| {
@@ -62,12 +62,12 @@ impl LazyJson {
         (!metadata.is_empty()).then(|| Self { body, metadata, json: shared.clone() })
     }
 
-    pub(super) fn json(&self) -> &Arc<[u8]> {
+    pub(crate) fn json(&self) -> &Arc<[u8]> {
         &self.json
     }
 
     /// The keys and the texts of the top level without `metadata`, and those of `metadata`.
-    pub(super) fn texts(&self) -> [impl Iterator<Item = (&[u8], &[u8])>; 2] {
+    pub(crate) fn texts(&self) -> [impl Iterator<Item = (&[u8], &[u8])>; 2] {
         [&self.body, &self.metadata].map(|members| {
             members
                 .iter()
@@ -79,37 +79,37 @@ impl LazyJson {
         str::from_utf8(&self.json[place.clone()]).unwrap_or_default()
     }
 
-    pub(super) fn decode(&self) -> Value {
+    pub(crate) fn decode(&self) -> Value {
         json::parse(&*self.json).unwrap_or_default()
     }
 
     /// The keys of the top level, other than `metadata`.
-    pub(super) fn keys(&self) -> impl Iterator<Item = &str> {
+    pub(crate) fn keys(&self) -> impl Iterator<Item = &str> {
         self.body.iter().map(|member| self.text(&member.key))
     }
 
-    pub(super) fn part(&self, key: &str) -> Option<&Value> {
+    pub(crate) fn part(&self, key: &str) -> Option<&Value> {
         self.find(&self.body, key).map(|member| self.value(member))
     }
 
-    pub(super) fn part_text(&self, key: &str) -> Option<&[u8]> {
+    pub(crate) fn part_text(&self, key: &str) -> Option<&[u8]> {
         self.find(&self.body, key).map(|member| &self.json[member.text.clone()])
     }
 
-    pub(super) fn meta(&self, key: &str) -> Option<&Value> {
+    pub(crate) fn meta(&self, key: &str) -> Option<&Value> {
         self.find(&self.metadata, key).map(|member| self.value(member))
     }
 
-    pub(super) fn has_map_in_metadata(&self, key: &str) -> bool {
+    pub(crate) fn has_map_in_metadata(&self, key: &str) -> bool {
         self.find(&self.metadata, key)
             .is_some_and(|member| self.json[member.text.clone()].starts_with(b"{"))
     }
 
-    pub(super) fn kind(&self) -> Option<&str> {
+    pub(crate) fn kind(&self) -> Option<&str> {
         self.string(self.find(&self.body, "kind")?)
     }
 
-    pub(super) fn meta_text(&self, key: &str) -> Option<&str> {
+    pub(crate) fn meta_text(&self, key: &str) -> Option<&str> {
         self.string(self.find(&self.metadata, key)?)
     }
 

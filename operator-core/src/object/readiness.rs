@@ -6,7 +6,7 @@ use k8s_openapi::jiff::Timestamp;
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::rbac::BuiltIn;
+use crate::resource::rbac::BuiltIn;
 
 /// How long a pod may be unschedulable before it counts as failed.
 const SCHEDULING_TIME: Duration = Duration::from_secs(15);
@@ -250,7 +250,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::patch;
+    use crate::json::patch;
 
     fn is(kind: &str, value: &str, reason: &str) -> Value {
         json!({"type": kind, "status": value, "reason": reason})

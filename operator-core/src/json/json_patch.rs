@@ -4,7 +4,7 @@
 
 use serde_json::{Map, Value, json};
 
-use crate::patch;
+use crate::json::patch;
 
 const CONDITIONS: &str = "/status/conditions";
 

@@ -6,8 +6,8 @@ use serde::Serialize;
 use serde_json::Value;
 
 use crate::{
+    json::patch,
     name::OperatorName,
-    patch,
     redact::{HIDDEN, Scrubber, Secrecy, one_line, truncated},
     resource::ResourceId,
 };
