@@ -1,4 +1,4 @@
-//! What an operator knows about Kubernetes, without the handlers. It does no I/O.
+//! What an operator knows about Kubernetes, without the handlers. Only `client` does I/O.
 //!
 //! Depend on `operator-runtime` instead: only what it re-exports is a stable API.
 #![deny(missing_docs)]
@@ -12,6 +12,7 @@ cfg_if::cfg_if! {
         pub mod admission;
         pub mod backoff;
         pub mod children;
+        pub mod client;
         pub mod election;
         pub mod events;
         pub mod failure;

@@ -41,7 +41,6 @@
 
 mod admin;
 mod cli;
-mod client;
 mod clock;
 mod cluster;
 mod config;
@@ -75,7 +74,6 @@ mod watch;
 mod webhook;
 mod worker;
 
-pub use client::Credentials;
 pub use config::{CacheOptions, EventPolicy, HandlerOptions};
 pub use enums::structural_enum;
 pub use error::Error;
@@ -83,6 +81,7 @@ pub use extract::SyncReport;
 pub use objects::{require_ready, user_annotations, user_labels};
 pub use operator::Operator;
 pub use operator_core::{
+    client::Credentials,
     object::{kopf::Kopf, readiness::Readiness},
     planner::Errors,
 };

@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 use futures::future::BoxFuture;
+use operator_core::client::{
+    CredentialSource, Credentials, Provider, Session,
+    auth::{AuthError, Environment},
+};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
     Error,
-    client::{
-        CredentialSource, Credentials, Provider, Session,
-        auth::{AuthError, Environment},
-    },
     extract::Context,
     handler::{States, callable::Callable, invoke},
     plan_mode,

@@ -3,11 +3,12 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use kube::{Client, CustomResourceExt};
-use operator_core::{object::kopf::Kopf, resource::ResourceId, stored::lease::Mode};
+use operator_core::{
+    client::auth::Environment, object::kopf::Kopf, resource::ResourceId, stored::lease::Mode,
+};
 
 use crate::{
     CacheOptions, Error, EventPolicy, HandlerOptions,
-    client::auth::Environment,
     config::{Address, CacheKey, Config, CrdSource},
     handler::States,
     login,

@@ -6,9 +6,10 @@
 
 use std::sync::LazyLock;
 
-use operator_core::redact::Secrecy;
-
-use crate::client::{DryRun, DryRunSwitch};
+use operator_core::{
+    client::{DryRun, DryRunSwitch},
+    redact::Secrecy,
+};
 
 static SWITCH: LazyLock<DryRunSwitch> = LazyLock::new(DryRunSwitch::default);
 

@@ -9,7 +9,12 @@ use std::{
 
 use kube::Client;
 use operator_core::{
-    failure::Failure, object::Object, planner::Fault, resource::Version, stored::mark::ParentLink,
+    client::{Api, Pages, Session},
+    failure::Failure,
+    object::Object,
+    planner::Fault,
+    resource::Version,
+    stored::mark::ParentLink,
     time::Time,
 };
 use parking_lot::Mutex;
@@ -17,9 +22,7 @@ use serde_json::Value;
 use tokio::sync::watch;
 
 use crate::{
-    Error, Operator,
-    client::{Api, Pages, Session},
-    clock,
+    Error, Operator, clock,
     cluster::{Cluster, Resource},
     config::Address,
     extract::Context,

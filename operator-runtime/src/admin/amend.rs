@@ -2,13 +2,12 @@
 
 use operator_core::{
     backoff::Backoff,
+    client::{Api, Verb},
     failure::{Cause, Failure},
     object::Object,
     resource::ResourceId,
 };
 use serde_json::{Value, json};
-
-use crate::client::{Api, Verb};
 
 /// About two seconds, since the server goes on calling a webhook for a moment after `uninstall` has
 /// removed it.

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 
 use futures::{StreamExt, stream};
 use operator_core::{
+    client::{self, Discovered, Verb, auth::Environment, garbled},
     failure::Failure,
     resource::{CRDS, ResourceId, Served, rbac::Permission},
     schema::has_kstatus_default,
@@ -15,7 +16,6 @@ use serde_json::{Value, json};
 use super::{CommandContext, Report, deployment, migrate, table};
 use crate::{
     Error,
-    client::{self, Discovered, Verb, auth::Environment, garbled},
     config::{Config, Namespaces},
     handler::States,
     manifests::permissions,

@@ -4,6 +4,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use operator_core::{
+    client::{Pages, Selection},
     failure::Failure,
     object::Object,
     planner::{
@@ -17,9 +18,7 @@ use serde_json::{Value, json};
 
 use super::{CommandContext, Report, adoptions, objects::label, progress, table};
 use crate::{
-    Error,
-    client::{Pages, Selection},
-    clock,
+    Error, clock,
     registry::{Functions, ObjectMatcher},
 };
 

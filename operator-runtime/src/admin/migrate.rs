@@ -6,6 +6,7 @@
 use futures::{StreamExt, stream};
 use operator_core::{
     backoff::Backoff,
+    client::{Api, Verb},
     failure::{Cause, Failure, Policy},
     object::managed_fields,
     resource::{CRDS, ResourceId},
@@ -14,11 +15,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{CommandContext, Report, cannot, objects::Scope, progress};
-use crate::{
-    Error,
-    client::{Api, Verb},
-    config::versions_by_name,
-};
+use crate::{Error, config::versions_by_name};
 
 const AT_ONCE: usize = 8;
 const TRIES: u32 = 10;

@@ -13,13 +13,16 @@ pub(crate) mod retry;
 pub(crate) mod table;
 pub(crate) mod uninstall;
 
-use operator_core::{failure::Failure, resource::ResourceId};
+use operator_core::{
+    client::{Api, Pages, Selection, auth::Environment},
+    failure::Failure,
+    resource::ResourceId,
+};
 use serde_json::Value;
 use tokio::sync::OnceCell;
 
 use crate::{
     Error,
-    client::{Api, Pages, Selection, auth::Environment},
     config::{Config, Namespaces},
     handler::States,
     login,

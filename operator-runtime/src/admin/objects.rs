@@ -1,17 +1,14 @@
 //! Finds the objects that a command applies to.
 
 use operator_core::{
+    client::{self, Discovered, Pages, Selection},
     json::raw::RawObject,
     object::Object,
     resource::{ResourceId, Served},
 };
 
 use super::{CommandContext, cannot, progress};
-use crate::{
-    Error,
-    client::{self, Discovered, Pages, Selection},
-    config::Namespaces,
-};
+use crate::{Error, config::Namespaces};
 
 const PROGRESS_EVERY: usize = 2000;
 

@@ -2,12 +2,14 @@
 //! is gone.
 
 use futures::{StreamExt, stream};
-use operator_core::{failure::Cause, object::Object, resource::ResourceId, stored::lease::Lease};
+use operator_core::{
+    client::Verb, failure::Cause, object::Object, resource::ResourceId, stored::lease::Lease,
+};
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{CommandContext, Report, amend::amend, cannot, objects::label, progress, table};
-use crate::{Error, client::Verb, election::deployed::Deployed};
+use crate::{Error, election::deployed::Deployed};
 
 const AT_ONCE: usize = 16;
 const PROGRESS_EVERY: usize = 500;

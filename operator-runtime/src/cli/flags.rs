@@ -3,12 +3,11 @@
 use std::{path::PathBuf, time::Duration};
 
 use clap::{ArgMatches, builder::BoolishValueParser, parser::ValueSource};
-use operator_core::{stored::lease::Mode, syntax::schedule};
+use operator_core::{client::auth::Environment, stored::lease::Mode, syntax::schedule};
 
 use super::logging::Format;
 use crate::{
     Error, EventPolicy,
-    client::auth::Environment,
     config::{
         Address, Config,
         webhooks::{self, WebhookMode},

@@ -4,6 +4,7 @@ use std::{io::IsTerminal, process::ExitCode};
 
 use clap::ArgMatches;
 use futures::future::LocalBoxFuture;
+use operator_core::client::auth::Environment;
 
 use super::{
     commands::{NEEDS_ATTENTION, Subcommand, get},
@@ -12,7 +13,6 @@ use super::{
 use crate::{
     Error, Operator,
     admin::{CommandContext, doctor, inspect, migrate, plan, retry, uninstall},
-    client::auth::Environment,
     config::NamespaceFilter,
 };
 

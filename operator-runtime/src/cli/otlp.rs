@@ -9,11 +9,11 @@ use opentelemetry::trace::TracerProvider;
 use opentelemetry_http::{HttpClient, HttpError};
 use opentelemetry_otlp::{SpanExporter, WithHttpConfig};
 use opentelemetry_sdk::trace::SdkTracerProvider;
+use operator_core::client::{Transport, auth::pem};
 use tokio::runtime::Handle;
 use tracing::Subscriber;
 use tracing_subscriber::{Layer, registry::LookupSpan};
 
-use crate::client::{Transport, auth::pem};
 const TIMEOUT: Duration = Duration::from_secs(3);
 const REPLY_LIMIT: usize = 64 << 10;
 

@@ -13,6 +13,7 @@ use std::{
 };
 
 use operator_core::{
+    client::Api,
     name::OperatorName,
     object::Object,
     resource::ResourceId,
@@ -22,7 +23,6 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    client::Api,
     config::{Config, Namespaces},
     health::Health,
     metrics::Metrics,

@@ -6,6 +6,7 @@ use std::{
 };
 
 use operator_core::{
+    client::{Api, Verb},
     events::{Correlator, Note, Post},
     failure::{Cause, Failure},
 };
@@ -13,11 +14,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
-use crate::{
-    EventPolicy,
-    client::{Api, Verb},
-    clock,
-};
+use crate::{EventPolicy, clock};
 
 #[derive(Default)]
 pub(crate) struct EventRecorder {
@@ -118,7 +115,7 @@ mod tests {
     use tokio::time::{Instant, sleep};
 
     use super::*;
-    use crate::client::Session;
+    use operator_core::client::Session;
 
     fn note(message: &str) -> Note {
         let subject = Subject { name: "a".into(), ..Subject::default() };

@@ -11,6 +11,7 @@ use std::{
 };
 
 use operator_core::{
+    client::{Api, Discovered, Selection, discover},
     failure::{Cause, Failure},
     json::raw::RawObject,
     object::Object,
@@ -24,7 +25,6 @@ use serde_json::Value;
 
 use super::lists::Lists;
 use crate::{
-    client::{Api, Discovered, Selection, discover},
     config::CacheKey,
     ownership::Ownership,
     store::{ChildMeta, Limiter, References, ResourceIndex, Store, StoreOptions, namespace_in},

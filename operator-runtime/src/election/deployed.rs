@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use operator_core::{
+    client::Api,
     failure::{Cause, Failure},
     name::OperatorName,
     stored::lease::{self, Lease},
 };
 use serde_json::Value;
 
-use crate::{Error, client::Api, clock, cluster::Cluster, config::Config};
+use crate::{Error, clock, cluster::Cluster, config::Config};
 
 const POLL: Duration = Duration::from_millis(250);
 /// Caps the wait, in seconds, since a Lease can state any duration.

@@ -7,6 +7,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use futures::future::join_all;
 use operator_core::{
+    client::{Verb, garbled},
     election::{Election, Moves},
     failure::{Cause, Failure, Policy},
     stored::lease::{self, Lease, LeaseWrite, Mode, Timing},
@@ -19,9 +20,7 @@ use tokio::{
 };
 
 use crate::{
-    Error,
-    client::{Verb, garbled},
-    clock,
+    Error, clock,
     cluster::Cluster,
     health::{LEASES, WatchHealth},
     ownership::HeldLease,

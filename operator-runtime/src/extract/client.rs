@@ -8,11 +8,15 @@ use std::sync::{Arc, Weak};
 use http::{Request, Response};
 use http_body_util::BodyExt;
 use kube::{Client, client::Body};
-use operator_core::{json::raw::Lines, plan::Target, redact::Secrecy};
+use operator_core::{
+    client::{OBJECT_LIMIT, ReplyBody},
+    json::raw::Lines,
+    plan::Target,
+    redact::Secrecy,
+};
 
 use super::{Context, Extract, Needs};
 use crate::{
-    client::{OBJECT_LIMIT, ReplyBody},
     handler::{Readable, Secrets},
     metrics::Metrics,
 };

@@ -3,6 +3,7 @@ use std::{marker::PhantomData, sync::Arc, time::Duration};
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use kube::Resource;
 use operator_core::{
+    client::garbled,
     failure::{self, Failure},
     json::raw::RawObject,
     planner::Related,
@@ -13,7 +14,6 @@ use serde::Serialize;
 use super::{Cause, Context, Extract, Needs, ObjectName};
 use crate::{
     Permanent, Waiting,
-    client::garbled,
     clock::LocalSeq,
     cluster::{self, View},
     decode::{Decodable, decode},

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use operator_core::{
+    client::{self, Api, Retried, Verb, retry},
     failure::{Cause, Failure, Policy},
     json,
     resource::CRDS,
@@ -10,13 +11,7 @@ use operator_core::{
 };
 use serde_json::{Value, json};
 
-use crate::{
-    Error,
-    client::{self, Api, Retried, Verb, retry},
-    clock,
-    cluster::Cluster,
-    manifests::Crd,
-};
+use crate::{Error, clock, cluster::Cluster, manifests::Crd};
 
 const ESTABLISH_POLL: Duration = Duration::from_millis(100);
 

@@ -8,13 +8,15 @@ mod unmarked;
 use std::{pin::pin, sync::Arc, time::Duration};
 
 use kube::Client;
-use operator_core::time::rounded;
+use operator_core::{
+    client::{self, Api, Session, auth::Environment},
+    time::rounded,
+};
 use tokio::{sync::oneshot, task::JoinSet, time::timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
     Error,
-    client::{self, Api, Session, auth::Environment},
     cluster::Cluster,
     config::Config,
     election,

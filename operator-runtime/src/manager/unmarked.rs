@@ -2,10 +2,14 @@
 
 use std::{sync::Arc, time::Duration};
 
-use operator_core::{children, failure::Failure, object::Object};
+use operator_core::{
+    children,
+    client::{Pages, Selection},
+    failure::Failure,
+    object::Object,
+};
 
 use crate::{
-    client::{Pages, Selection},
     cluster::{Cluster, Resource},
     store,
 };

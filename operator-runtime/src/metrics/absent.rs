@@ -2,10 +2,9 @@
 
 use std::{sync::Arc, time::Duration};
 
-use operator_core::failure::Failure;
+use operator_core::{client::RequestObserver, failure::Failure};
 
 use super::HandlerLabels;
-use crate::client::RequestObserver;
 
 #[derive(Default)]
 pub(crate) struct Metrics {}

@@ -7,14 +7,16 @@ use std::{
     time::Duration,
 };
 
-use operator_core::failure::{Cause, Failure};
+use operator_core::{
+    client::RequestObserver,
+    failure::{Cause, Failure},
+};
 use prometheus_client::{
     encoding::{EncodeLabelSet, LabelSetEncoder},
     metrics::{counter::Counter, family::Family, histogram::Histogram},
 };
 
 use super::HandlerLabels;
-use crate::client::RequestObserver;
 
 const SECONDS: [f64; 12] =
     [0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0, 120.0, 600.0];

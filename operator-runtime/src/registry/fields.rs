@@ -2,11 +2,10 @@
 
 use std::collections::BTreeSet;
 
+use operator_core::client::Api;
+
 use super::{Function, Registry};
-use crate::{
-    client::Api,
-    config::{Config, schema},
-};
+use crate::config::{Config, schema};
 
 impl Registry {
     /// A warning for each field that an installed schema lacks. Any user may read the OpenAPI

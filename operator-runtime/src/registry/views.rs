@@ -3,12 +3,11 @@
 
 use std::collections::BTreeMap;
 
-use operator_core::resource::ResourceId;
+use operator_core::{client::Selection, resource::ResourceId};
 
 use super::Function;
 use crate::{
     Error,
-    client::Selection,
     cluster::View,
     config::{CacheKey, Config},
 };

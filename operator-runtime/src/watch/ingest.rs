@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use operator_core::{
     children::Cascade,
+    client::garbled,
     failure::{Cause, Failure},
     json::raw::RawObject,
     object::Object,
@@ -15,7 +16,6 @@ use tracing::Instrument;
 
 use super::{Reflector, related};
 use crate::{
-    client::garbled,
     clock::LocalSeq,
     cluster::View,
     config::Namespaces,

@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use bytes::Bytes;
 use operator_core::{
     backoff::fingerprint,
+    client::{PAGE_LIMIT, Pages, garbled},
     failure::{Cause, Failure},
     json::raw::Page,
     resource::Version,
@@ -12,7 +13,6 @@ use operator_core::{
 
 use super::Reflector;
 use crate::{
-    client::{PAGE_LIMIT, Pages, garbled},
     clock::{self, LocalSeq},
     cluster::View,
 };

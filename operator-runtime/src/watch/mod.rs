@@ -11,6 +11,7 @@ mod stream;
 
 use operator_core::{
     backoff::Backoff,
+    client::{Discovered, discover, is_served, other_version},
     failure::{Cause, Failure, Policy},
     time::Time,
 };
@@ -23,7 +24,6 @@ use tokio::{sync::SemaphorePermit, time::sleep};
 use self::{namespaces::Shared, stream::Ended};
 use crate::{
     Error,
-    client::{Discovered, discover, is_served, other_version},
     clock::{self, LocalSeq},
     cluster::{Cluster, Resource, View},
     handler::Env,

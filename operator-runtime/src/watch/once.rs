@@ -1,10 +1,12 @@
 //! Fills a store with one list and no watch, for `plan`.
 
-use operator_core::failure::Failure;
+use operator_core::{
+    client::{Discovered, discover},
+    failure::Failure,
+};
 
 use super::{Reflector, namespaces::Shared, on_missing};
 use crate::{
-    client::{Discovered, discover},
     cluster::{Resource, View},
     handler::Env,
     registry::Registry,

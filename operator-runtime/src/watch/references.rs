@@ -4,16 +4,14 @@
 use std::collections::HashSet;
 
 use operator_core::{
+    client::{Pages, garbled},
     failure::Failure,
     json::raw::{Page, RawObject},
     resource::Version,
 };
 
 use super::Reflector;
-use crate::{
-    client::{Pages, garbled},
-    store::{self, Seen},
-};
+use crate::store::{self, Seen};
 
 impl Reflector<'_> {
     /// Returns the object's key, if any handler refers to it.

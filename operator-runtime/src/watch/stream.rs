@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use http_body_util::BodyExt;
 use operator_core::{
+    client::{OBJECT_LIMIT, garbled},
     failure::{Cause, Failure, Reply, Request, classify},
     json::raw::{Lines, WatchLine},
     resource::Version,
@@ -12,12 +13,7 @@ use operator_core::{
 use tokio::time::{Instant, timeout_at};
 
 use super::Reflector;
-use crate::{
-    client::{OBJECT_LIMIT, garbled},
-    cluster::View,
-    health::WatchHealth,
-    store::Seen,
-};
+use crate::{cluster::View, health::WatchHealth, store::Seen};
 
 const SECONDS: std::ops::RangeInclusive<u64> = 20..=25;
 /// Up to this many, each watch has a connection to itself, so that the loss of one costs only that

@@ -8,6 +8,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use base64::{Engine as _, prelude::BASE64_STANDARD};
 use operator_core::{
     admission::{self, Operation},
+    client::MIGRATOR,
     json::patch,
     object::Object,
     planner::{Fault, FaultKind, Matcher},
@@ -20,7 +21,6 @@ use tracing::Instrument;
 
 use super::refusal::{Refusal, malformed};
 use crate::{
-    client::MIGRATOR,
     clock,
     cluster::Cluster,
     handler::{Admission, Env, ReviewData, Secrets, invoke, span},

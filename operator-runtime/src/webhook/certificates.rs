@@ -9,6 +9,7 @@ use std::{
 
 use base64::{Engine as _, prelude::BASE64_STANDARD};
 use operator_core::{
+    client::{Api, Verb, auth, tls_provider},
     failure::{Cause, Failure},
     time::Time,
 };
@@ -24,10 +25,7 @@ use rustls::{
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::{
-    client::{Api, Verb, auth, tls_provider},
-    clock,
-};
+use crate::clock;
 
 /// How many CAs from files stay in a bundle, since replicas see a new file at different times.
 const REMEMBERED_AUTHORITIES: usize = 4;

@@ -16,13 +16,13 @@ use std::{
 };
 
 use futures::future::BoxFuture;
+use operator_core::client::is_loopback;
 use tokio::{task::JoinSet, time::timeout};
 use tokio_util::sync::CancellationToken;
 
 use self::registrar::Registrar;
 use crate::{
     Error,
-    client::is_loopback,
     config::webhooks::{Endpoint, WEBHOOK_PORT, WebhookMode},
     handler::Env,
     manifests::Crd,

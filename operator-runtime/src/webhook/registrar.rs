@@ -5,6 +5,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use operator_core::{
     backoff::fingerprint,
+    client::{Api, Retried, Transport, Verb, retry},
     failure::{Cause, Failure, Policy},
     json::patch,
     resource::CRDS,
@@ -19,9 +20,7 @@ use super::{
     releases::{Dropped, Releases},
 };
 use crate::{
-    Error,
-    client::{Api, Retried, Transport, Verb, retry},
-    clock,
+    Error, clock,
     cluster::Cluster,
     config::webhooks::{Endpoint, WebhookMode, secret_name},
     manifests::{Crd, admission::hooks},

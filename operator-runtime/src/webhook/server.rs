@@ -16,6 +16,7 @@ use hyper_util::{
     rt::{TokioIo, TokioTimer},
     service::TowerToHyperService,
 };
+use operator_core::client::tls_provider;
 use rustls::ServerConfig;
 use serde_json::Value;
 use tokio::{
@@ -31,7 +32,6 @@ use tower::ServiceExt;
 use super::{admit, certificates::Presented, convert, refusal::Refusal, releases::Dropped};
 use crate::{
     Error,
-    client::tls_provider,
     cluster::Cluster,
     handler::Env,
     manifests::admission::hooks,

@@ -18,6 +18,7 @@ use std::{
 };
 
 use operator_core::{
+    client::LARGE_OBJECT,
     failure::{Cause, Failure},
     object::Object,
     planner::{
@@ -27,7 +28,6 @@ use operator_core::{
 };
 
 use crate::{
-    client::LARGE_OBJECT,
     clock,
     cluster::{Cluster, Resource},
     handler::{Env, span},

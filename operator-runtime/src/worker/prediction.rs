@@ -4,6 +4,7 @@
 use std::{sync::Arc, time::Duration};
 
 use operator_core::{
+    client::{DryRun, Verb, garbled},
     failure::Failure,
     json::{self, patch},
     object::Object,
@@ -17,7 +18,6 @@ use serde_json::{Value, json};
 
 use super::{End, Pass};
 use crate::{
-    client::{DryRun, Verb, garbled},
     clock,
     extract::Context,
     handler::{Call, Env},

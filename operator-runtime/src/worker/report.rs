@@ -3,13 +3,18 @@
 use std::sync::atomic::Ordering;
 
 use operator_core::{
+    client::DryRun,
     events::{Note, Subject},
     object::{Object, kopf},
     planner::{Notice, RECOVERED, Severity},
     redact::one_line,
 };
 
-use crate::{EventPolicy, client::DryRun, cluster::Cluster, cluster::Resource, handler::span};
+use crate::{
+    EventPolicy,
+    cluster::{Cluster, Resource},
+    handler::span,
+};
 
 /// Warns once about kopf's annotations, since `on::create` would run again for objects that kopf
 /// handled.

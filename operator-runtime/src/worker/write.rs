@@ -1,6 +1,7 @@
 //! The one place where a watched object is written, or read outside its watch.
 
 use operator_core::{
+    client::{Api, Verb, garbled},
     failure::{Cause, Failure},
     json::{json_patch, raw::RawObject},
     object::Object,
@@ -9,7 +10,6 @@ use operator_core::{
 };
 
 use crate::{
-    client::{Api, Verb, garbled},
     clock::LocalSeq,
     cluster::Resource,
     store::{StoreEntry, StoredObject},

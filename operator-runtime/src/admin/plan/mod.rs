@@ -11,7 +11,12 @@ use std::{pin::pin, sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream};
 use operator_core::{
-    object::Object, planner::Cause, resource::ResourceId, syntax::selector::Selector, time::rounded,
+    client::{DryRun, Lister, Trace},
+    object::Object,
+    planner::Cause,
+    resource::ResourceId,
+    syntax::selector::Selector,
+    time::rounded,
 };
 use serde_json::{Value, json};
 
@@ -22,7 +27,6 @@ use self::{
 use super::{CommandContext, cannot, doctor, objects::label, progress};
 use crate::{
     Error,
-    client::{DryRun, Lister, Trace},
     cluster::{Cluster, View},
     handler::{Env, States, invoke},
     health::Health,

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use operator_core::{
+    client::{DryWrite, Effect, Trace},
     object::Object,
     plan::{FieldChange, Target, changes, has_pod_restart, set_changes, without_bookkeeping},
     redact::{Scrubber, Secrecy},
@@ -13,10 +14,7 @@ use operator_core::{
 use serde_json::Value;
 
 use super::findings::{About, Action, Change, Findings};
-use crate::{
-    client::{DryWrite, Effect, Trace},
-    cluster::Cluster,
-};
+use crate::cluster::Cluster;
 
 pub(super) struct Differ<'a> {
     cluster: &'a Cluster,

@@ -6,6 +6,7 @@ use anyhow::{Context as _, Result, bail};
 use operator_core::{
     backoff::Backoff,
     children::{self, Drift, bookkeeping, fields, refusal},
+    client::{DryRun, Verb, garbled},
     failure::{Cause, Failure, Policy},
     json::{patch, raw::RawObject},
     object::Object,
@@ -19,9 +20,7 @@ use super::{
     client::{ChildClient, ExistingObject, TRIES, is_outage, is_stale},
 };
 use crate::{
-    Permanent, Waiting,
-    client::{DryRun, Verb, garbled},
-    clock,
+    Permanent, Waiting, clock,
     extract::ObjectName,
     store::{ChildChange, Reverts},
 };

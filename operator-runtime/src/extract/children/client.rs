@@ -7,6 +7,7 @@ use anyhow::{Context as _, Result, anyhow, bail};
 use bytes::Bytes;
 use operator_core::{
     children::{self, Parent, fields},
+    client::{Verb, garbled},
     events::{Note, Subject},
     failure::{Cause, Failure},
     json::{self, raw::RawObject},
@@ -19,7 +20,6 @@ use serde_json::Value;
 
 use crate::{
     Permanent,
-    client::{Verb, garbled},
     clock::LocalSeq,
     cluster::{Cluster, Resource},
     extract::{Context, ObjectName},

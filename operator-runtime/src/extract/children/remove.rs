@@ -3,6 +3,7 @@
 use anyhow::{Context as _, Result, bail};
 use futures::{StreamExt, stream};
 use operator_core::{
+    client::Verb,
     failure::Cause,
     object::Object,
     planner::HandlerKind,
@@ -14,7 +15,7 @@ use super::{
     AT_ONCE, WriteOptions,
     client::{ChildClient, TRIES, is_stale, name_of},
 };
-use crate::{client::Verb, extract::ObjectName, store::ChildChange};
+use crate::{extract::ObjectName, store::ChildChange};
 
 /// Jobs would otherwise leave their pods behind.
 pub(super) const BACKGROUND: &str = "Background";

@@ -1,17 +1,17 @@
 //! Asks the server for our user name, and refuses to run as `system:anonymous`.
 
-use operator_core::failure::{Cause, Failure, Policy};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
 use super::{Api, LOG_TARGET, Retried, Verb, auth::AuthError, retry};
+use crate::failure::{Cause, Failure, Policy};
 
 const REVIEWS: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
 /// A server that has just started may not know service accounts yet.
 const TOLERATED_REFUSALS: u32 = 3;
 
 /// The user name that the server takes us for.
-pub(crate) async fn who_am_i(api: &Api) -> Result<String, Failure> {
+pub async fn who_am_i(api: &Api) -> Result<String, Failure> {
     let review = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"});
     let reply = api.write_at_once(Verb::CREATE, REVIEWS, &review).await?;
     let reply: Value = serde_json::from_slice(&reply).unwrap_or_default();
@@ -19,7 +19,7 @@ pub(crate) async fn who_am_i(api: &Api) -> Result<String, Failure> {
 }
 
 /// Logs the user's name and sends it to `known_as`. It waits for a server that is unavailable.
-pub(crate) async fn announce(
+pub async fn announce(
     api: &Api,
     known_as: &watch::Sender<Option<String>>,
 ) -> Result<(), AuthError> {

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use http::{Request, Response};
 use kube::{Client, client::Body};
-use operator_core::failure::Failure;
 
 use super::{
     Provider,
@@ -14,10 +13,11 @@ use super::{
     dry_run::{DryRunSwitch, Server},
     renewal::LoggedIn,
 };
+use crate::failure::Failure;
 
 /// A connection to one API server, as one user. Clones share it.
 #[derive(Clone)]
-pub(crate) struct Session {
+pub struct Session {
     connection: Connection,
     dry_run_switch: DryRunSwitch,
 }
@@ -33,21 +33,18 @@ enum Connection {
 impl Session {
     /// Obtains the first credentials from `provider`. Once `dry_run_switch` is on, every write of
     /// this session is a dry run, whichever client or task makes it.
-    pub(crate) async fn open(
-        provider: Provider,
-        dry_run_switch: DryRunSwitch,
-    ) -> Result<Self, AuthError> {
+    pub async fn open(provider: Provider, dry_run_switch: DryRunSwitch) -> Result<Self, AuthError> {
         let connection = Connection::LoggedIn(LoggedIn::open(provider).await?);
         Ok(Self { connection, dry_run_switch })
     }
 
     /// A session that sends every request through a client that the program has made.
-    pub(crate) fn from_client(client: Client) -> Self {
+    pub fn from_client(client: Client) -> Self {
         Self { connection: Connection::Given(client), dry_run_switch: DryRunSwitch::default() }
     }
 
     /// A kube client that sends its requests through this session.
-    pub(crate) fn client(&self) -> Client {
+    pub fn client(&self) -> Client {
         if let Connection::Given(client) = &self.connection {
             return client.clone();
         }
@@ -68,17 +65,17 @@ impl Session {
     }
 
     /// Where the server and the credentials were found. `None` for the program's own client.
-    pub(crate) fn origin(&self) -> Option<&str> {
+    pub fn origin(&self) -> Option<&str> {
         self.login().map(LoggedIn::origin)
     }
 
     /// How often credentials were obtained, by outcome. Empty for the program's own client.
-    pub(crate) fn logins(&self) -> impl Iterator<Item = (&'static str, u64)> {
+    pub fn logins(&self) -> impl Iterator<Item = (&'static str, u64)> {
         self.login().into_iter().flat_map(LoggedIn::logins)
     }
 
     /// Whether the writes of this session are dry runs.
-    pub(crate) fn is_dry_run(&self) -> bool {
+    pub fn is_dry_run(&self) -> bool {
         self.dry_run_switch.dry_run().is_some()
     }
 

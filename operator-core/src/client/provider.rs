@@ -17,7 +17,7 @@ use super::{
 };
 
 /// Supplies credentials in place of the kubeconfig's user.
-pub(crate) trait CredentialSource: Send + Sync {
+pub trait CredentialSource: Send + Sync {
     /// The source's name in messages.
     fn name(&self) -> &str;
 
@@ -33,7 +33,7 @@ pub(super) struct Access {
 }
 
 /// Knows where the server is, and obtains credentials for it again and again.
-pub(crate) struct Provider {
+pub struct Provider {
     environment: Environment,
     located: Result<Located, AuthError>,
     login: Option<Box<dyn CredentialSource>>,
@@ -44,7 +44,7 @@ pub(crate) struct Provider {
 
 impl Provider {
     /// Finds the cluster. `login`, if given, replaces the user that was found with it.
-    pub(crate) fn new(
+    pub fn new(
         mut environment: Environment,
         login: Option<Box<dyn CredentialSource>>,
         operator: &str,

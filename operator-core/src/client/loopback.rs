@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 /// Whether `host`, perhaps with a port and a path after it, is this machine.
-pub(crate) fn is_loopback(host: &str) -> bool {
+pub fn is_loopback(host: &str) -> bool {
     let host = match host.strip_prefix('[') {
         Some(bracketed) => bracketed.split(']').next(),
         None => host.split([':', '/']).next(),

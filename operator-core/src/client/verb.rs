@@ -1,17 +1,18 @@
 //! The kinds of write, and how each is put into an HTTP request.
 
 use http::Method;
-use operator_core::json::{self, json_patch, patch};
 use serde_json::{Value, json};
+
+use crate::json::{self, json_patch, patch};
 
 pub(super) const JSON_PATCH_TYPE: &str = "application/json-patch+json";
 
 /// What the field manager of `migrate` ends in. The operator's webhooks let those writes pass.
-pub(crate) const MIGRATOR: &str = "-migrate";
+pub const MIGRATOR: &str = "-migrate";
 
 /// A kind of write: what it does, under which field manager, and whether the server stores it.
 #[derive(Clone, Copy)]
-pub(crate) struct Verb {
+pub struct Verb {
     action: Action,
     /// Appended to the operator's name, which gives the field manager.
     manager_suffix: &'static str,
@@ -29,32 +30,32 @@ enum Action {
 
 impl Verb {
     /// Creates an object.
-    pub(crate) const CREATE: Self = Self::new(Action::Create);
+    pub const CREATE: Self = Self::new(Action::Create);
     /// Sends a JSON merge patch.
-    pub(crate) const MERGE: Self = Self::new(Action::MergePatch);
+    pub const MERGE: Self = Self::new(Action::MergePatch);
     /// Sends a JSON patch.
-    pub(crate) const JSON_PATCH: Self = Self::new(Action::JsonPatch);
+    pub const JSON_PATCH: Self = Self::new(Action::JsonPatch);
     /// A server-side apply, which takes over fields that other managers own.
-    pub(crate) const APPLY: Self = Self::new(Action::Apply);
+    pub const APPLY: Self = Self::new(Action::Apply);
     /// Deletes an object. The body is its `DeleteOptions`.
-    pub(crate) const DELETE: Self = Self::new(Action::Delete);
+    pub const DELETE: Self = Self::new(Action::Delete);
     /// A merge patch under a field manager of its own, so that a later apply does not remove the
     /// fields that the patch has set.
-    pub(crate) const AMEND: Self = Self { manager_suffix: "-children", ..Self::MERGE };
+    pub const AMEND: Self = Self { manager_suffix: "-children", ..Self::MERGE };
     /// A merge patch that only makes the server store the object again.
-    pub(crate) const MIGRATE: Self = Self { manager_suffix: MIGRATOR, ..Self::MERGE };
+    pub const MIGRATE: Self = Self { manager_suffix: MIGRATOR, ..Self::MERGE };
 
     const fn new(action: Action) -> Self {
         Self { action, manager_suffix: "", is_dry_run: false }
     }
 
     /// The same write as a server-side dry run, which stores nothing.
-    pub(crate) const fn dry_run(self) -> Self {
+    pub const fn dry_run(self) -> Self {
         Self { is_dry_run: true, ..self }
     }
 
     /// The verb as RBAC rules and metrics name it.
-    pub(crate) fn word(self) -> &'static str {
+    pub fn word(self) -> &'static str {
         match self.action {
             Action::Create => "create",
             Action::MergePatch | Action::JsonPatch | Action::Apply => "patch",

@@ -1,12 +1,12 @@
 //! A paginated list whose page size adapts to the size of the objects.
 
 use bytes::Bytes;
-use operator_core::{
+
+use super::{Api, api::PAGE_LIMIT, garbled};
+use crate::{
     failure::{Cause, Failure},
     json::raw::{Page, RawObject},
 };
-
-use super::{Api, api::PAGE_LIMIT, garbled};
 
 /// Small, until the size of the objects is known.
 const FIRST_PAGE: usize = 20;
@@ -17,28 +17,28 @@ const LONGEST_PAGE: usize = 8 << 20;
 
 /// Which objects a list or a watch asks for, and how much of each.
 #[derive(Clone, Default)]
-pub(crate) struct Selection {
+pub struct Selection {
     /// A label selector; empty selects all.
-    pub(crate) labels: String,
+    pub labels: String,
     /// A field selector; empty selects all.
-    pub(crate) fields: String,
+    pub fields: String,
     /// Whether to ask for `PartialObjectMetadata` in place of whole objects.
-    pub(crate) metadata_only: bool,
+    pub metadata_only: bool,
 }
 
 impl Selection {
     /// Whole objects that match a field selector.
-    pub(crate) fn by_fields(fields: String) -> Self {
+    pub fn by_fields(fields: String) -> Self {
         Self { fields, ..Self::default() }
     }
 
     /// Whether a selector leaves objects out.
-    pub(crate) fn is_filtered(&self) -> bool {
+    pub fn is_filtered(&self) -> bool {
         !self.labels.is_empty() || !self.fields.is_empty()
     }
 
     /// Leaves out parameters that are empty.
-    pub(crate) fn url(&self, collection: &str, parameters: &[(&str, &str)]) -> String {
+    pub fn url(&self, collection: &str, parameters: &[(&str, &str)]) -> String {
         let selectors = [("labelSelector", &*self.labels), ("fieldSelector", &*self.fields)];
         let mut query = form_urlencoded::Serializer::new(String::new());
         query.extend_pairs(
@@ -49,7 +49,7 @@ impl Selection {
 }
 
 /// A list in progress. Call [`fetch`](Self::fetch) and [`read`](Self::read) in turn.
-pub(crate) struct Pages {
+pub struct Pages {
     collection: String,
     selection: Selection,
     size: usize,
@@ -57,12 +57,12 @@ pub(crate) struct Pages {
     next: Option<String>,
     last: Bytes,
     /// The list's `resourceVersion`.
-    pub(crate) version: String,
+    pub version: String,
 }
 
 impl Pages {
     /// Starts a list of the collection at this path.
-    pub(crate) fn new(collection: String, selection: Selection) -> Self {
+    pub fn new(collection: String, selection: Selection) -> Self {
         let next = Some(String::new());
         Self {
             collection,
@@ -75,12 +75,12 @@ impl Pages {
     }
 
     /// Whether the last page has been read.
-    pub(crate) fn is_done(&self) -> bool {
+    pub fn is_done(&self) -> bool {
         self.next.is_none()
     }
 
     /// The next page, to be given to [`read`](Self::read).
-    pub(crate) async fn fetch(&mut self, api: &Api) -> Result<Option<Bytes>, Failure> {
+    pub async fn fetch(&mut self, api: &Api) -> Result<Option<Bytes>, Failure> {
         while let Some(next) = &self.next {
             let limit = self.size.to_string();
             let url =
@@ -104,7 +104,7 @@ impl Pages {
     }
 
     /// Splits a page into its objects, and notes where the next page begins.
-    pub(crate) fn read<'a>(&mut self, body: &'a [u8]) -> Result<Vec<RawObject<'a>>, Failure> {
+    pub fn read<'a>(&mut self, body: &'a [u8]) -> Result<Vec<RawObject<'a>>, Failure> {
         let Page { metadata, items } = Page::parse(body).ok_or_else(garbled)?;
         if let Some(each) = body.len().checked_div(items.len()) {
             self.size = (PAGE_BYTES / each.max(1)).clamp(2, LARGEST_PAGE);

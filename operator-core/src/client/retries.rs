@@ -1,9 +1,9 @@
 //! Repeats a request that start-up cannot do without, until it succeeds or fails for good.
 
-use operator_core::{backoff::Backoff, failure::Failure};
+use crate::{backoff::Backoff, failure::Failure};
 
 /// Work that [`retry`] repeats.
-pub(crate) trait Retried {
+pub trait Retried {
     /// The result of an attempt that succeeds.
     type Output;
 
@@ -19,7 +19,7 @@ pub(crate) trait Retried {
 
 /// Makes attempts, with [`Backoff::CONNECTION`] between them. The error is the failure at which
 /// `work` gave up.
-pub(crate) async fn retry<W: Retried>(mut work: W) -> Result<W::Output, Failure> {
+pub async fn retry<W: Retried>(mut work: W) -> Result<W::Output, Failure> {
     let mut failures: u32 = 0;
     loop {
         let failure = match work.attempt().await {

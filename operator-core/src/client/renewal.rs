@@ -13,10 +13,6 @@ use std::{
 
 use http::{HeaderValue, Request, Response, StatusCode, header::AUTHORIZATION};
 use kube::client::Body;
-use operator_core::{
-    backoff::Backoff,
-    failure::{Cause, Failure},
-};
 use parking_lot::RwLock;
 use tokio::sync::Mutex;
 
@@ -26,6 +22,10 @@ use super::{
     batching::Batcher,
     body::ReplyBody,
     transport::{self, Transport},
+};
+use crate::{
+    backoff::Backoff,
+    failure::{Cause, Failure},
 };
 
 /// How often credential files are reread, since nothing notifies us when they are replaced.

@@ -5,13 +5,13 @@ use std::time::SystemTime;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use k8s_openapi::jiff::Timestamp;
 use kube::config::ExecConfig;
-use operator_core::{
-    json::patch,
-    redact::{HIDDEN, Scrubber, truncated},
-};
 use serde_json::{Value, json};
 
 use super::{AuthError, ClientAuth, Located};
+use crate::{
+    json::patch,
+    redact::{HIDDEN, Scrubber, truncated},
+};
 
 pub(super) const VERSIONS: [&str; 2] =
     ["client.authentication.k8s.io/v1", "client.authentication.k8s.io/v1beta1"];

@@ -10,7 +10,7 @@ use super::AuthError;
 const FILE_LIMIT: u64 = 16 << 20;
 
 /// A text file in UTF-8 or, with a byte order mark, UTF-16, which PowerShell writes.
-pub(crate) fn text(path: &Path) -> Result<String, AuthError> {
+pub fn text(path: &Path) -> Result<String, AuthError> {
     let refuse = |why: &dyn std::fmt::Display| AuthError(format!("{}: {why}", path.display()));
     let mut bytes = Vec::new();
     let file = File::open(path).map_err(|error| refuse(&error))?;
@@ -23,7 +23,7 @@ pub(crate) fn text(path: &Path) -> Result<String, AuthError> {
 }
 
 /// The PEM that a kubeconfig gives as `<field>-data` or as the file `<field>`.
-pub(crate) fn pem(
+pub fn pem(
     field: &str,
     data: Option<&str>,
     file: Option<&str>,

@@ -16,31 +16,29 @@ use kube::config::{AuthInfo, Cluster, ExecConfig};
 use crate::client::is_loopback;
 
 pub(crate) use self::credentials::ClientAuth;
-pub(crate) use self::{
-    files::{pem, text},
-    kubeconfig::store_in_auth_provider,
-};
+pub use self::files::{pem, text};
+pub(crate) use self::kubeconfig::store_in_auth_provider;
 
 /// Says what is wrong with a source of credentials, and where.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("{0}")]
-pub(crate) struct AuthError(pub String);
+pub struct AuthError(pub String);
 
 /// The flags, variables and paths that decide where to look for the cluster.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Environment {
+pub struct Environment {
     /// `--kubeconfig`.
-    pub(crate) kubeconfig: Option<PathBuf>,
+    pub kubeconfig: Option<PathBuf>,
     /// `--context`.
-    pub(crate) context: Option<String>,
+    pub context: Option<String>,
     /// The `KUBECONFIG` variable.
-    pub(crate) kubeconfig_list: Option<OsString>,
+    pub kubeconfig_list: Option<OsString>,
     /// The home directory.
-    pub(crate) home: Option<PathBuf>,
+    pub home: Option<PathBuf>,
     /// `KUBERNETES_SERVICE_HOST` and `KUBERNETES_SERVICE_PORT`.
-    pub(crate) service: Option<(String, String)>,
+    pub service: Option<(String, String)>,
     /// Where a pod's token, CA and namespace are mounted.
-    pub(crate) service_account: PathBuf,
+    pub service_account: PathBuf,
 }
 
 /// A cluster and a user, with paths made absolute.
@@ -72,7 +70,7 @@ pub(crate) enum Source<'a> {
 
 impl Environment {
     /// The environment of this process.
-    pub(crate) fn of_process() -> Self {
+    pub fn of_process() -> Self {
         let variable = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
         let mounted = variable("OPERATOR_SERVICE_ACCOUNT_DIR")
             .unwrap_or_else(|| "/var/run/secrets/kubernetes.io/serviceaccount".into());

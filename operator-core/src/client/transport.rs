@@ -17,7 +17,6 @@ use kube::{
     client::{Body, middleware::BaseUriLayer},
     config::{AuthInfo, Cluster},
 };
-use operator_core::failure::{Cause, Failure};
 use parking_lot::{Mutex, RwLock};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use rustls::{ClientConfig, pki_types::ServerName};
@@ -31,6 +30,7 @@ use super::{
     proxy::{Proxy, Stream},
     tls,
 };
+use crate::failure::{Cause, Failure};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
@@ -57,15 +57,15 @@ pub(super) struct Route {
 }
 
 /// Why a request got no reply.
-pub(crate) struct SendError {
+pub struct SendError {
     /// The classified cause.
-    pub(crate) failure: Failure,
+    pub failure: Failure,
     /// The handshake failed, so a replaced CA or certificate may help.
-    pub(crate) is_tls: bool,
+    pub is_tls: bool,
 }
 
 /// The connections to one host.
-pub(crate) struct Transport {
+pub struct Transport {
     pub(super) route: Route,
     batcher: Arc<Batcher>,
     /// HTTP/1.1, so that a long reply delays no other, and `exec` can upgrade its connection.
@@ -201,7 +201,7 @@ fn impersonation(user: &AuthInfo) -> Vec<(String, &str)> {
 
 impl Transport {
     /// For the host of a URL that is not the API server's. The arguments are PEM.
-    pub(crate) fn to_host_of(
+    pub fn to_host_of(
         url: &Uri,
         authority: Option<Vec<u8>>,
         identity: Option<(Vec<u8>, SecretString)>,
@@ -245,10 +245,7 @@ impl Transport {
     }
 
     /// Sends a request as it is: this adds no `Authorization` header, and does not retry.
-    pub(crate) async fn send(
-        &self,
-        request: Request<Body>,
-    ) -> Result<Response<ReplyBody>, SendError> {
+    pub async fn send(&self, request: Request<Body>) -> Result<Response<ReplyBody>, SendError> {
         let shared = request.extensions().get::<Multiplexed>().and_then(|_| self.shared_pool());
         let pool = shared.clone().unwrap_or_else(|| self.pool.read().clone());
         let sending = pool(request);

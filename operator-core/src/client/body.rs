@@ -2,14 +2,15 @@
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, LengthLimitError, Limited, combinators::UnsyncBoxBody};
-use operator_core::failure::{Cause, Failure};
 use tower::BoxError;
 
+use crate::failure::{Cause, Failure};
+
 /// The most bytes that a reply with one object may have.
-pub(crate) const OBJECT_LIMIT: usize = 16 << 20;
+pub const OBJECT_LIMIT: usize = 16 << 20;
 
 /// The body of a reply, which is read as it arrives.
-pub(crate) type ReplyBody = UnsyncBoxBody<Bytes, kube::Error>;
+pub type ReplyBody = UnsyncBoxBody<Bytes, kube::Error>;
 
 pub(crate) fn boxed(
     body: impl hyper::body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
@@ -49,6 +50,6 @@ pub(crate) fn transport_failure(error: &kube::Error) -> Failure {
 /// The failure for a reply that cannot be decoded.
 ///
 /// The parser's own message is left out, since it may quote the body.
-pub(crate) fn garbled() -> Failure {
+pub fn garbled() -> Failure {
     Failure::new(Cause::Unavailable, "the reply is not the JSON that Kubernetes sends")
 }

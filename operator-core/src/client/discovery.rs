@@ -1,15 +1,15 @@
 //! Discovers one API group at a time, so that another group's failure does not affect us.
 
-use operator_core::{
-    failure::{Failure, Policy},
-    resource::{ResourceId, Served},
-};
 use serde_json::Value;
 
 use super::Api;
+use crate::{
+    failure::{Failure, Policy},
+    resource::{ResourceId, Served},
+};
 
 /// What discovery says about a resource.
-pub(crate) enum Discovered {
+pub enum Discovered {
     /// The server has the resource.
     Served(Served),
     /// The text says what is served instead.
@@ -17,7 +17,7 @@ pub(crate) enum Discovered {
 }
 
 /// Asks the server whether it has the resource, and how it serves it.
-pub(crate) async fn discover(api: &Api, id: &ResourceId) -> Result<Discovered, Failure> {
+pub async fn discover(api: &Api, id: &ResourceId) -> Result<Discovered, Failure> {
     match api.get_as(&id.discovery_path()).await {
         Ok(listed) => Ok(id.find_in(&listed).map_or_else(Discovered::Missing, Discovered::Served)),
         Err(failure) if matches!(failure.policy(), Policy::Rediscover | Policy::Forget) => {
@@ -28,12 +28,12 @@ pub(crate) async fn discover(api: &Api, id: &ResourceId) -> Result<Discovered, F
 }
 
 /// `false` also if the server cannot be asked.
-pub(crate) async fn is_served(api: &Api, id: &ResourceId) -> bool {
+pub async fn is_served(api: &Api, id: &ResourceId) -> bool {
     matches!(discover(api, id).await, Ok(Discovered::Served(_)))
 }
 
 /// Another version in which the server has this resource.
-pub(crate) async fn other_version(api: &Api, id: &ResourceId) -> Result<Option<String>, Failure> {
+pub async fn other_version(api: &Api, id: &ResourceId) -> Result<Option<String>, Failure> {
     let group: Value = match api.get_as(&format!("/apis/{}", id.group)).await {
         Err(failure) if matches!(failure.policy(), Policy::Rediscover | Policy::Forget) => {
             return Ok(None);

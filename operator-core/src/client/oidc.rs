@@ -8,7 +8,6 @@ use std::{
 use base64::{Engine, prelude::BASE64_STANDARD};
 use http::{Method, Request, Uri, header};
 
-use operator_core::backoff::fingerprint;
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Value, json};
 
@@ -18,6 +17,7 @@ use super::{
     body::collect,
     transport::Transport,
 };
+use crate::backoff::fingerprint;
 
 const TIMEOUT: Duration = Duration::from_secs(20);
 const REPLY_LIMIT: usize = 1 << 20;

@@ -7,11 +7,11 @@ use std::{
 };
 
 use kube::config::{AuthInfo, Cluster, Context};
-use operator_core::{json::patch, syntax::nearest::nearest};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::{AuthError, Environment, Located, text, validation};
+use crate::{json::patch, syntax::nearest::nearest};
 
 struct File {
     path: PathBuf,

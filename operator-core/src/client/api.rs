@@ -7,7 +7,6 @@ use bytes::Bytes;
 use http::{Method, Request, Response, header};
 use http_body_util::BodyExt;
 use kube::{Client, client::Body};
-use operator_core::failure::{self, Cause, Failure, Reply, classify};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::{
@@ -23,12 +22,13 @@ use super::{
     transport::Multiplexed,
     verb::JSON_PATCH_TYPE,
 };
+use crate::failure::{self, Cause, Failure, Reply, classify};
 
 /// More concurrent writes add no throughput, and cause 429s.
 const WRITES_IN_FLIGHT: usize = 16;
 /// The reply to a write holds the whole object. So writes to objects of at least this size also
 /// wait for each other.
-pub(crate) const LARGE_OBJECT: usize = 256 << 10;
+pub const LARGE_OBJECT: usize = 256 << 10;
 const LARGE_WRITES_IN_FLIGHT: usize = 4;
 /// A webhook may take 30 seconds.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(40);
@@ -37,7 +37,7 @@ const READ_TIMEOUT: Duration = Duration::from_secs(10);
 
 const LONG_REPLY: usize = 32 << 10;
 /// The most bytes that one page of a list may have.
-pub(crate) const PAGE_LIMIT: usize = 128 << 20;
+pub const PAGE_LIMIT: usize = 128 << 20;
 
 /// A server that cannot leave out the body sends whole objects.
 const METADATA: &str =
@@ -46,13 +46,13 @@ const METADATA_LIST: &str =
     "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json";
 
 /// Is told of each request that has ended, so that it can keep metrics.
-pub(crate) trait RequestObserver: Send + Sync {
+pub trait RequestObserver: Send + Sync {
     /// One of the operator's own requests has ended.
     fn requested(&self, verb: &'static str, failure: Option<&Failure>);
 }
 
 /// Makes the operator's own requests, and limits how many writes are in flight.
-pub(crate) struct Api {
+pub struct Api {
     /// Sends through `session`. It is made once, since each kube client spawns a task.
     client: Client,
     session: Session,
@@ -64,7 +64,7 @@ pub(crate) struct Api {
 
 impl Api {
     /// `field_manager` is the name under which the server records our writes.
-    pub(crate) fn new(session: Session, field_manager: &str) -> Self {
+    pub fn new(session: Session, field_manager: &str) -> Self {
         // With batching, half a batch of writes is answered but unread on average, so allow that
         // many more.
         let writes = Semaphore::new(
@@ -83,7 +83,7 @@ impl Api {
     }
 
     /// Reports every request to `observer`.
-    pub(crate) fn observed_by(self, observer: Arc<dyn RequestObserver>) -> Self {
+    pub fn observed_by(self, observer: Arc<dyn RequestObserver>) -> Self {
         Self { observer: Some(observer), ..self }
     }
 
@@ -94,17 +94,17 @@ impl Api {
     }
 
     /// A kube client for the same session. Its requests have no limits and are not reported.
-    pub(crate) fn client(&self) -> &Client {
+    pub fn client(&self) -> &Client {
         &self.client
     }
 
     /// The session that sends the requests.
-    pub(crate) fn session(&self) -> &Session {
+    pub fn session(&self) -> &Session {
         &self.session
     }
 
     /// Reads one object, as JSON text.
-    pub(crate) async fn get(&self, path: &str) -> Result<Bytes, Failure> {
+    pub async fn get(&self, path: &str) -> Result<Bytes, Failure> {
         self.exchange(
             "get",
             request(Method::GET, path, None)?,
@@ -116,26 +116,26 @@ impl Api {
     }
 
     /// Reads one object, and decodes it.
-    pub(crate) async fn get_as<T: DeserializeOwned>(&self, path: &str) -> Result<T, Failure> {
+    pub async fn get_as<T: DeserializeOwned>(&self, path: &str) -> Result<T, Failure> {
         serde_json::from_slice(&self.get(path).await?).map_err(|_| garbled())
     }
 
     /// `None` if there is no such object.
-    pub(crate) async fn get_optional(&self, path: &str) -> Result<Option<Value>, Failure> {
+    pub async fn get_optional(&self, path: &str) -> Result<Option<Value>, Failure> {
         match self.get(path).await {
             Err(failure) if *failure.cause() == Cause::Gone => Ok(None),
-            found => operator_core::json::parse(found?).ok_or_else(garbled).map(Some),
+            found => crate::json::parse(found?).ok_or_else(garbled).map(Some),
         }
     }
 
     /// Reads one page of a list, as JSON text.
-    pub(crate) async fn page(&self, path: &str) -> Result<Bytes, Failure> {
+    pub async fn page(&self, path: &str) -> Result<Bytes, Failure> {
         self.page_over(path, false, Bytes::new(), PAGE_LIMIT).await
     }
 
     /// Reuses the buffer of an `earlier` page, since freed pages would stay resident in each
     /// thread.
-    pub(crate) async fn page_over(
+    pub async fn page_over(
         &self,
         path: &str,
         metadata_only: bool,
@@ -150,12 +150,12 @@ impl Api {
     }
 
     /// Reads one page of a list, and decodes it.
-    pub(crate) async fn list_as<T: DeserializeOwned>(&self, path: &str) -> Result<T, Failure> {
+    pub async fn list_as<T: DeserializeOwned>(&self, path: &str) -> Result<T, Failure> {
         serde_json::from_slice(&self.page(path).await?).map_err(|_| garbled())
     }
 
     /// A watch that is `one_of_many` shares its connection, if we built the client.
-    pub(crate) async fn stream(
+    pub async fn stream(
         &self,
         path: &str,
         metadata_only: bool,
@@ -176,17 +176,12 @@ impl Api {
     }
 
     /// To be held around a [`write`](Self::write) to a [`LARGE_OBJECT`].
-    pub(crate) async fn large_write_permit(&self) -> Option<SemaphorePermit<'_>> {
+    pub async fn large_write_permit(&self) -> Option<SemaphorePermit<'_>> {
         self.large_writes.acquire().await.ok()
     }
 
     /// Writes, once fewer than the most writes are in flight. It returns the body of the reply.
-    pub(crate) async fn write(
-        &self,
-        verb: Verb,
-        path: &str,
-        body: &Value,
-    ) -> Result<Bytes, Failure> {
+    pub async fn write(&self, verb: Verb, path: &str, body: &Value) -> Result<Bytes, Failure> {
         let _permit = match self.writes.try_acquire() {
             Ok(permit) => Some(permit),
             Err(_) => {
@@ -199,7 +194,7 @@ impl Api {
 
     /// A write that skips the limit on concurrent writes, so it never waits behind writes to
     /// objects.
-    pub(crate) async fn write_at_once(
+    pub async fn write_at_once(
         &self,
         verb: Verb,
         path: &str,
@@ -211,7 +206,7 @@ impl Api {
     }
 
     /// Drops the pool after a connection went silent, since its idle connections may be dead too.
-    pub(crate) fn reset_connections(&self) {
+    pub fn reset_connections(&self) {
         self.session.reconnect();
     }
 
@@ -230,7 +225,7 @@ impl Api {
     }
 
     /// Puts a shorter time limit on one of the requests above.
-    pub(crate) async fn with_timeout<T>(
+    pub async fn with_timeout<T>(
         &self,
         verb: &'static str,
         time_limit: Duration,
@@ -247,7 +242,7 @@ impl Api {
     ) -> Result<T, Failure> {
         timeout(time_limit, work).await.unwrap_or_else(|_| {
             self.reset_connections();
-            let limit = operator_core::time::rounded(time_limit);
+            let limit = crate::time::rounded(time_limit);
             Err(Failure::new(Cause::Unavailable, format!("no answer within {limit}")))
         })
     }

@@ -29,7 +29,7 @@ use super::auth::AuthError;
     deprecated,
     reason = "ring is what kube is built with here, and it needs no more than a C compiler"
 )]
-pub(crate) fn tls_provider() -> CryptoProvider {
+pub fn tls_provider() -> CryptoProvider {
     rustls::crypto::ring::default_provider()
 }
 

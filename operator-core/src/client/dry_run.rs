@@ -9,18 +9,18 @@ use bytes::Bytes;
 use http::{Method, Request, Response, StatusCode, header, request::Parts};
 use http_body_util::Full;
 use kube::client::Body;
-use operator_core::{
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio::sync::{Semaphore, SemaphorePermit};
+
+use super::body::{OBJECT_LIMIT, ReplyBody, boxed, collect, cut_short};
+use crate::{
     backoff::fingerprint,
     failure::{Cause, Failure},
     json,
     plan::{Target, Treatment, delete_options, with_dry_run},
     redact::{Scrubber, Secrecy, SecretKinds, objects_in},
 };
-use parking_lot::Mutex;
-use serde_json::{Value, json};
-use tokio::sync::{Semaphore, SemaphorePermit};
-
-use super::body::{OBJECT_LIMIT, ReplyBody, boxed, collect, cut_short};
 
 /// It covers handlers' own clients, which have no other limit.
 const IN_FLIGHT: u32 = 20;
@@ -35,7 +35,7 @@ tokio::task_local! {
 
 /// Who asks for the lists that are read outside a pass.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Lister {
+pub enum Lister {
     /// The plan fills its stores. An object counts as read only once a handler is handed it.
     Plan,
     /// User code lists objects, and may use any value in them.
@@ -45,11 +45,11 @@ pub(crate) enum Lister {
 /// Turns on the dry run of every session that was opened with a clone of this switch, including
 /// the sessions that are already in use. It cannot be turned off again.
 #[derive(Clone, Default)]
-pub(crate) struct DryRunSwitch(Arc<OnceLock<DryRun>>);
+pub struct DryRunSwitch(Arc<OnceLock<DryRun>>);
 
 impl DryRunSwitch {
     /// From now on, those sessions store nothing in the cluster.
-    pub(crate) fn turn_on(&self) -> &DryRun {
+    pub fn turn_on(&self) -> &DryRun {
         self.0.get_or_init(|| DryRun {
             untraced: Arc::default(),
             recent_secrets: Mutex::default(),
@@ -59,13 +59,13 @@ impl DryRunSwitch {
     }
 
     /// The dry run, if the switch is on.
-    pub(crate) fn dry_run(&self) -> Option<&DryRun> {
+    pub fn dry_run(&self) -> Option<&DryRun> {
         self.0.get()
     }
 }
 
 /// A dry run in progress. It notes each write in the [`Trace`] of the task that made it.
-pub(crate) struct DryRun {
+pub struct DryRun {
     /// For requests from `main`, from start-up handlers and from tasks that handlers have spawned.
     /// What these have read may reach any object's handlers.
     untraced: Arc<Mutex<Trace>>,
@@ -77,37 +77,37 @@ pub(crate) struct DryRun {
 
 /// What one object's handlers would have done.
 #[derive(Default)]
-pub(crate) struct Trace {
+pub struct Trace {
     /// The writes that the server accepted, in order.
-    pub(crate) writes: Vec<DryWrite>,
+    pub writes: Vec<DryWrite>,
     /// Such as a request that has no dry run.
-    pub(crate) unpredicted: BTreeSet<String>,
+    pub unpredicted: BTreeSet<String>,
     /// The operator's own, which a real run would post as Events.
-    pub(crate) warnings: BTreeSet<String>,
+    pub warnings: BTreeSet<String>,
     /// The secret values in what was handed to the handlers.
-    pub(crate) scrubber: Scrubber,
+    pub scrubber: Scrubber,
     /// Some secret value may be unknown to `scrubber`, so no value may be shown.
-    pub(crate) hides_values: bool,
+    pub hides_values: bool,
     secret_bytes: usize,
     /// The fingerprints of the objects that `secret_bytes` counts.
     noted: HashSet<u64>,
     /// What a handler wrote differently when it was called again.
-    pub(crate) varying: Vec<Target>,
+    pub varying: Vec<Target>,
     /// By the request's fingerprint.
     replies: HashMap<u64, (StatusCode, Bytes)>,
     is_repeating: bool,
 }
 
 /// A write that the server accepted as a dry run.
-pub(crate) struct DryWrite {
+pub struct DryWrite {
     /// What was written to.
-    pub(crate) target: Target,
+    pub target: Target,
     /// What a real write would have done.
-    pub(crate) effect: Effect,
+    pub effect: Effect,
 }
 
 /// What a write would have done to its object.
-pub(crate) enum Effect {
+pub enum Effect {
     /// The object would be created like this.
     Create(Value),
     /// The object would change.
@@ -140,17 +140,17 @@ pub(super) trait Server: Sync {
 
 impl DryRun {
     /// Until this is called, only Secrets are known to have secret fields.
-    pub(crate) fn set_secret_kinds(&self, kinds: SecretKinds) {
+    pub fn set_secret_kinds(&self, kinds: SecretKinds) {
         *self.secret_kinds.lock() = kinds;
     }
 
     /// Runs `work`, whose lists are asked for by `lister`.
-    pub(crate) async fn listing_as<T>(lister: Lister, work: impl Future<Output = T>) -> T {
+    pub async fn listing_as<T>(lister: Lister, work: impl Future<Output = T>) -> T {
         LISTER.scope(lister, work).await
     }
 
     /// Runs one object's pass.
-    pub(crate) async fn trace<T>(&self, work: impl Future<Output = T>) -> (T, Trace) {
+    pub async fn trace<T>(&self, work: impl Future<Output = T>) -> (T, Trace) {
         let trace = Arc::<Mutex<Trace>>::default();
         let output = TRACE.scope(trace.clone(), work).await;
         let mut trace = std::mem::take(&mut *trace.lock());
@@ -166,22 +166,22 @@ impl DryRun {
     }
 
     /// How many writes the current task has made.
-    pub(crate) fn count() -> usize {
+    pub fn count() -> usize {
         TRACE.try_with(|trace| trace.lock().writes.len()).unwrap_or_default()
     }
 
     /// Notes something whose effect the plan cannot know. Outside a plan, it does nothing.
-    pub(crate) fn cannot_predict(what: String) {
+    pub fn cannot_predict(what: String) {
         let _ = TRACE.try_with(|trace| add(&mut trace.lock().unpredicted, what));
     }
 
     /// Notes a warning that a real run would post as an Event. Outside a plan, it does nothing.
-    pub(crate) fn warn(message: impl FnOnce() -> String) {
+    pub fn warn(message: impl FnOnce() -> String) {
         let _ = TRACE.try_with(|trace| add(&mut trace.lock().warnings, message()));
     }
 
     /// `json` is an object that a handler has read.
-    pub(crate) fn note_secrets(&self, secrecy: &Secrecy, json: &[u8]) {
+    pub fn note_secrets(&self, secrecy: &Secrecy, json: &[u8]) {
         let trace = self.current_trace();
         if secrecy.is_empty() || !trace.lock().admit_secrets(json) {
             return;
@@ -195,7 +195,7 @@ impl DryRun {
 
     /// Runs `work` a second time. A request that was made before gets its reply again, and any
     /// other write is noted as varying.
-    pub(crate) async fn repeating<T>(work: impl Future<Output = T>) -> T {
+    pub async fn repeating<T>(work: impl Future<Output = T>) -> T {
         let set =
             |is_repeating| TRACE.try_with(|trace| trace.lock().is_repeating = is_repeating).ok();
         set(true);
@@ -205,7 +205,7 @@ impl DryRun {
     }
 
     /// Waits for the writes in flight, and takes those that belong to no object.
-    pub(crate) async fn untraced(&self) -> Trace {
+    pub async fn untraced(&self) -> Trace {
         let _all = self.in_flight.acquire_many(IN_FLIGHT).await;
         // Nothing says which handler they came from, and so which Secrets it had read.
         let mut trace = Trace { hides_values: true, ..std::mem::take(&mut *self.untraced.lock()) };

@@ -2,7 +2,7 @@
 //! failures.
 
 mod api;
-pub(crate) mod auth;
+pub mod auth;
 mod batching;
 mod body;
 mod credentials;
@@ -23,7 +23,7 @@ mod transport;
 mod verb;
 
 pub use self::credentials::Credentials;
-pub(crate) use self::{
+pub use self::{
     api::{Api, LARGE_OBJECT, PAGE_LIMIT, RequestObserver},
     body::{OBJECT_LIMIT, ReplyBody, garbled},
     discovery::{Discovered, discover, is_served, other_version},
