@@ -59,7 +59,7 @@ async fn metrics_count_what_happens_name_no_object_and_are_those_of_the_manual_a
         .collect();
     assert_eq!(names_in(&table), served.iter().map(String::as_str).collect());
     assert!(
-        names_in(include_str!("../operator-runtime/src/manifests/alerts.yaml"))
+        names_in(include_str!("../operator-runtime/src/commands/manifests/alerts.yaml"))
             .iter()
             .all(|name| served.contains(*name))
     );

@@ -39,10 +39,10 @@
 //! `exec`, `attach` and `portforward` to a handler's `Client`.
 #![deny(missing_docs)]
 
-mod admin;
-mod cli;
+mod children;
 mod clock;
 mod cluster;
+mod commands;
 mod config;
 mod decode;
 mod election;
@@ -53,9 +53,9 @@ mod handler;
 mod health;
 mod login;
 mod manager;
-mod manifests;
 mod metrics;
 mod net;
+mod object_name;
 mod objects;
 pub mod on;
 mod operator;

@@ -83,7 +83,7 @@ impl Observer {
     }
 
     pub fn crds(operator: &Operator) -> Result<Vec<Value>, Error> {
-        crate::manifests::crd_values(&operator.config)
+        crate::commands::manifests::crd_values(&operator.config)
     }
 
     pub fn name(operator: &Operator) -> &str {

@@ -5,7 +5,6 @@
 
 mod attempt;
 mod cache;
-pub(crate) mod children;
 mod client;
 mod diff;
 mod edit;
@@ -30,8 +29,7 @@ pub use operator_core::{
 };
 
 pub use self::attempt::Attempt;
-pub use self::cache::{Cache, ObjectName};
-pub use self::children::{Children, SyncReport};
+pub use self::cache::Cache;
 pub use self::diff::{Diff, Old};
 pub use self::edit::Edit;
 pub use self::events::{Events, PostedEvent};
@@ -44,4 +42,6 @@ pub use self::state::State;
 pub use self::steps::Steps;
 pub use self::stop::Stop;
 pub use self::wake::{IntoObjectName, Wake};
+pub use crate::children::{Children, SyncReport};
 pub use crate::handler::{Context, Extract, Needs};
+pub use crate::object_name::ObjectName;

@@ -11,7 +11,7 @@ use operator_core::{
 };
 use serde_json::{Value, json};
 
-use crate::{Error, clock, cluster::Cluster, manifests::Crd};
+use crate::{Error, clock, cluster::Cluster, commands::manifests::Crd};
 
 const ESTABLISH_POLL: Duration = Duration::from_millis(100);
 

@@ -18,11 +18,12 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     Error,
     cluster::Cluster,
+    commands::manifests,
     config::Config,
     election,
     handler::{CallHook, Env, States},
     health::Health,
-    login, manifests,
+    login,
     metrics::Metrics,
     net::in_a_pod,
     registry::Registry,

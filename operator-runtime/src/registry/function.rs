@@ -11,10 +11,11 @@ use tokio_util::sync::CancellationToken;
 
 use super::registration::{Attribute, Options, Registration};
 use crate::{
-    Error, clock,
+    Error,
+    children::sweep::sweep,
+    clock,
     config::CacheKey,
     decode::Erased,
-    extract::children::sweep::sweep,
     handler::{Call, Env, Readable, States, callable::callable},
     metrics::HandlerLabels,
 };

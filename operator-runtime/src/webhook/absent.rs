@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Error, handler::Env, manifests::Crd, registry::Registry};
+use crate::{Error, commands::manifests::Crd, handler::Env, registry::Registry};
 
 pub(crate) struct Webhooks;
 

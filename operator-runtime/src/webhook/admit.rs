@@ -23,8 +23,8 @@ use super::refusal::{Refusal, malformed};
 use crate::{
     clock,
     cluster::Cluster,
+    commands::manifests::admission::AdmissionHook,
     handler::{Admission, Env, ReviewData, Secrets, invoke, span},
-    manifests::admission::AdmissionHook,
     registry::{Function, ObjectMatcher, Registry, secrecy},
 };
 

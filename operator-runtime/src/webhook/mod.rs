@@ -23,9 +23,9 @@ use tokio_util::sync::CancellationToken;
 use self::registrar::Registrar;
 use crate::{
     Error,
+    commands::manifests::Crd,
     config::webhooks::{Endpoint, WEBHOOK_PORT, WebhookMode},
     handler::Env,
-    manifests::Crd,
     net::{bind, bind_everywhere},
     registry::Registry,
 };

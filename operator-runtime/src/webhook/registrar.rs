@@ -22,8 +22,8 @@ use super::{
 use crate::{
     Error, clock,
     cluster::Cluster,
+    commands::manifests::{Crd, admission::hooks},
     config::webhooks::{Endpoint, WebhookMode, secret_name},
-    manifests::{Crd, admission::hooks},
     net::in_a_pod,
     registry::{Registry, conversions::Conversion, registration::Attribute},
 };

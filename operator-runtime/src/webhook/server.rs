@@ -33,8 +33,8 @@ use super::{admit, certificates::Presented, convert, refusal::Refusal, releases:
 use crate::{
     Error,
     cluster::Cluster,
+    commands::manifests::admission::hooks,
     handler::Env,
-    manifests::admission::hooks,
     registry::{Registry, registration::Attribute},
 };
 

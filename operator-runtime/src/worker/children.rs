@@ -11,9 +11,10 @@ use tokio::sync::mpsc;
 
 use super::{Pass, report};
 use crate::{
+    children::claim,
     clock,
     decode::Erased,
-    extract::{Context, children::claim},
+    extract::Context,
     handler::{Call, ObjectScope},
     store::{ChildrenRequest, NewChildren, Presence},
 };

@@ -20,12 +20,14 @@ use super::{
 };
 use crate::{
     Error,
-    admin::table,
+    commands::{
+        admin::table,
+        manifests::{self, CERT_DIR, Files, Installation, Rollout},
+    },
     config::{
         Config, versions_by_name,
         webhooks::{self, WebhookMode},
     },
-    manifests::{self, CERT_DIR, Files, Installation, Rollout},
     registry::{Function, Registry},
 };
 

@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     Permanent, Waiting, clock,
-    extract::ObjectName,
+    object_name::ObjectName,
     store::{ChildChange, Reverts},
 };
 

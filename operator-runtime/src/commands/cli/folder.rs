@@ -9,7 +9,7 @@ use std::{
     path::Path,
 };
 
-use crate::{Error, manifests::Files};
+use crate::{Error, commands::manifests::Files};
 
 /// Where files that are no longer generated are looked for.
 const SUBFOLDERS: [&str; 2] = ["", "templates/"];

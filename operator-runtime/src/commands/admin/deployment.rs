@@ -2,8 +2,8 @@
 
 use super::{CommandContext, progress};
 use crate::{
-    config::webhooks::WebhookMode, election::deployed::Deployed, manifests::admission::hooks,
-    registry::registration::Attribute,
+    commands::manifests::admission::hooks, config::webhooks::WebhookMode,
+    election::deployed::Deployed, registry::registration::Attribute,
 };
 use operator_core::stored::lease::{self, Lease};
 

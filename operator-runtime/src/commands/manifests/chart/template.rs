@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::{Error, manifests::yaml};
+use crate::{Error, commands::manifests::yaml};
 
 /// The objects are generated with these for the namespaces, which a chart knows only when it is
 /// installed.

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::client::name_of;
-use crate::extract::ObjectName;
+use crate::object_name::ObjectName;
 
 /// Each child, and whether `ensure` has returned it.
 #[derive(Clone, Default)]

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use operator_core::failure::{Failure, Policy};
 
-use crate::{Permanent, Waiting, extract::ObjectName};
+use crate::{Permanent, Waiting, object_name::ObjectName};
 
 const NAMES_SHOWN: usize = 5;
 

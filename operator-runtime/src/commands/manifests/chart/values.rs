@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::manifests::Rollout;
+use crate::commands::manifests::Rollout;
 
 /// An object with no other members than these.
 fn closed(properties: Value) -> Value {

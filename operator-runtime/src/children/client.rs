@@ -22,8 +22,8 @@ use crate::{
     Permanent,
     clock::LocalSeq,
     cluster::{Cluster, Resource},
-    extract::{Context, ObjectName},
-    handler::{Checkpoint, ObjectScope},
+    handler::{Checkpoint, Context, ObjectScope},
+    object_name::ObjectName,
     store::{
         self, ChildChange, ChildState, NewChildren, Observation, Priority, ResourceIndex,
         StoreEntry, Via,

@@ -21,11 +21,11 @@ use self::{
     client::{ChildClient, name_of},
     memory::InMemory,
 };
-use super::{Context, Extract, Needs, ObjectName};
 use crate::{
     Permanent,
     decode::Decodable,
-    handler::{ObjectExtractor, undeclared},
+    handler::{Context, Extract, Needs, ObjectExtractor, undeclared},
+    object_name::ObjectName,
 };
 
 pub use self::report::SyncReport;

@@ -15,7 +15,7 @@ use super::{
     AT_ONCE, WriteOptions,
     client::{ChildClient, TRIES, is_stale, name_of},
 };
-use crate::{extract::ObjectName, store::ChildChange};
+use crate::{object_name::ObjectName, store::ChildChange};
 
 /// Jobs would otherwise leave their pods behind.
 pub(super) const BACKGROUND: &str = "Background";

@@ -16,9 +16,9 @@ use serde_json::{Value, json};
 use super::{CommandContext, Report, deployment, migrate, table};
 use crate::{
     Error,
+    commands::manifests::permissions,
     config::{Config, Namespaces},
     handler::States,
-    manifests::permissions,
     registry::Function,
 };
 

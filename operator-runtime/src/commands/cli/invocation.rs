@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     Error, Operator,
-    admin::{CommandContext, doctor, inspect, migrate, plan, retry, uninstall},
+    commands::admin::{CommandContext, doctor, inspect, migrate, plan, retry, uninstall},
     config::NamespaceFilter,
 };
 

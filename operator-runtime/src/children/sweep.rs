@@ -17,8 +17,10 @@ use super::{
 };
 use crate::{
     Waiting,
-    extract::Context,
-    handler::callable::{Read, Returned},
+    handler::{
+        Context,
+        callable::{Read, Returned},
+    },
 };
 
 const FOREGROUND_POLL: Duration = Duration::from_millis(500);

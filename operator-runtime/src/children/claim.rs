@@ -15,7 +15,7 @@ use super::{
     client::{ChildClient, ExistingObject, TRIES, is_outage, is_stale, name_of},
 };
 use crate::{
-    extract::Context,
+    handler::Context,
     store::{ResourceIndex, StoreEntry, StoredObject},
 };
 

@@ -11,8 +11,10 @@ use serde_json::Value;
 use super::findings::{About, Action, Change, Findings};
 use crate::{
     Error,
-    admin::CommandContext,
-    manifests::{self, Crd},
+    commands::{
+        admin::CommandContext,
+        manifests::{self, Crd},
+    },
 };
 
 pub(super) async fn compare(
@@ -72,7 +74,7 @@ async fn check_objects(
     wanted: &Value,
     findings: &mut Findings,
 ) -> Result<(), Error> {
-    let (version, _) = crate::admin::migrate::versions_of(installed);
+    let (version, _) = crate::commands::admin::migrate::versions_of(installed);
     let Some((old, new)) =
         CrdChange::schema(installed, &version).zip(CrdChange::schema(wanted, &version))
     else {

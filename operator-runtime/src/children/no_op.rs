@@ -8,7 +8,7 @@ use std::sync::Arc;
 use operator_core::{backoff::fingerprint, children::state_fingerprint, object::Object};
 
 use super::{WriteOptions, client::ChildClient};
-use crate::{extract::ObjectName, store::NoOpApply};
+use crate::{object_name::ObjectName, store::NoOpApply};
 
 impl ChildClient {
     /// A hash of all that decides what `apply` would send for the child with this JSON.
