@@ -150,7 +150,7 @@ pub mod __private {
     pub use {kube, linkme, serde, serde_json};
 
     #[cfg(feature = "testkit")]
-    pub use crate::testing::{HandlerCall, Observer};
+    pub use crate::testing::{HandlerCall, ObservedOperator, Observer, PendingWork, WaitFor};
     #[cfg(feature = "webhooks")]
     pub use crate::webhook::{SERVER, SERVERS, Server};
     pub use crate::{

@@ -26,6 +26,15 @@ pub(crate) async fn log_in(
 ) -> Result<Session, Error> {
     let handler = registry.process_handlers(Attribute::Login).next();
     let source = handler.map(|function| Box::new(Login::new(function, states.clone())) as _);
+    open_session(registry, environment, source).await
+}
+
+/// With no `source`, the credentials come from the kubeconfig or the pod's ServiceAccount.
+pub(crate) async fn open_session(
+    registry: &Registry,
+    environment: Environment,
+    source: Option<Box<dyn CredentialSource>>,
+) -> Result<Session, Error> {
     let provider = Provider::new(environment, source, registry.name.as_str());
     Session::open(provider, plan_mode::switch()).await.map_err(|why| Error::Credentials(why.0))
 }

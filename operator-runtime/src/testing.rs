@@ -1,15 +1,23 @@
-//! What `operator-testkit` sees of an operator that runs in a test's process.
+//! What `operator-testkit` sees of the operators that run in a test's process.
+//!
+//! An operator under test logs in from a kubeconfig and sends its requests through the same session
+//! as under `cli`. This module only adds hooks that read its state, and a clock that the test can
+//! move forward.
 
 use std::{
     collections::HashMap,
     net::SocketAddr,
-    sync::{Arc, Weak},
+    path::PathBuf,
+    sync::{
+        Arc, OnceLock, Weak,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
 use kube::Client;
 use operator_core::{
-    client::{Api, Pages, Session},
+    client::{Api, Pages, Session, auth::Environment},
     failure::Failure,
     object::Object,
     planner::Fault,
@@ -26,12 +34,14 @@ use crate::{
     cluster::{Cluster, Resource},
     config::Address,
     extract::Context,
-    manager::Hooks,
+    manager::{Connection, Hooks},
     registry::Registry,
     store::{self, Presence, QueueState, StoreEntry},
 };
 
-const MOST_CALLS: usize = 100_000;
+/// Later calls are not recorded.
+const MAX_CALLS: usize = 100_000;
+const WATCH_IS_BEHIND: &str = "has changed, and the watch has yet to say so";
 
 /// One call of a handler that has ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -45,40 +55,62 @@ pub struct HandlerCall {
     pub error: Option<String>,
 }
 
+/// One reason why an operator is not idle.
+#[doc(hidden)]
+pub struct PendingWork {
+    pub reason: String,
+    pub object: Option<Value>,
+}
+
+/// Which work keeps an operator from being idle.
+#[doc(hidden)]
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum WaitFor {
+    /// Only the work that is due now.
+    DueWork,
+    /// Also the work that waits for a back-off or a limit.
+    DueWorkAndRetries,
+}
+
+/// What the operators of one test share: the list of their calls, and their clock.
 #[doc(hidden)]
 #[derive(Default)]
 pub struct Observer {
     calls: Mutex<Vec<HandlerCall>>,
-    cluster: Mutex<Weak<Cluster>>,
-    had_webhooks: Mutex<bool>,
-    ahead: watch::Sender<Duration>,
+    operators: Mutex<Vec<Weak<ObservedOperator>>>,
+    had_webhooks: AtomicBool,
+    clock_offset: watch::Sender<Duration>,
+}
+
+/// One run of an operator. Only the future of [`run`](Self::run) owns this value, so a `Weak` to it
+/// tells whether the operator still runs.
+#[doc(hidden)]
+pub struct ObservedOperator {
+    observer: Arc<Observer>,
+    /// Unset until the operator has logged in.
+    cluster: OnceLock<Weak<Cluster>>,
+    has_been_ready: AtomicBool,
 }
 
 #[doc(hidden)]
 impl Observer {
-    /// Sets `operator` up to run in `namespace`, with its webhooks, if it has any, at `webhooks`.
-    pub fn observe(
-        self: &Arc<Self>,
+    /// Makes `operator` a single replica that watches only `namespace`, installs its CRDs, and
+    /// serves its webhooks at `webhook_address`.
+    #[cfg_attr(not(feature = "webhooks"), allow(unused_variables))]
+    pub fn confine(
         mut operator: Operator,
         namespace: &str,
-        webhooks: SocketAddr,
+        webhook_address: SocketAddr,
     ) -> Operator {
-        // Somebody may still hold the previous one.
-        *self.cluster.lock() = Weak::new();
-        let (for_calls, for_start) = (self.clone(), self.clone());
-        operator.hooks = Hooks {
-            on_call: Some(Arc::new(move |context, fault| for_calls.called(context, fault))),
-            on_start: Some(Box::new(move |cluster, registry| for_start.attach(cluster, registry))),
-        };
         let config = &mut operator.config;
         config.health = Address::Off;
-        // One replica, and in no namespace but the test's.
         config.election = None;
         config.namespaces = Default::default();
         config.install_crds = !config.crds.is_empty();
         #[cfg(feature = "webhooks")]
-        let operator = operator.webhook_addr(webhooks).webhook_url(format!("https://{webhooks}"));
-        let _ = webhooks;
+        let operator = operator
+            .webhook_addr(webhook_address)
+            .webhook_url(format!("https://{webhook_address}"));
         operator.namespace(namespace).own_namespace(namespace)
     }
 
@@ -90,163 +122,289 @@ impl Observer {
         &operator.config.name
     }
 
+    /// Registers an operator that is about to run.
+    pub fn add_operator(self: &Arc<Self>) -> Arc<ObservedOperator> {
+        let added = Arc::new(ObservedOperator {
+            observer: self.clone(),
+            cluster: OnceLock::new(),
+            has_been_ready: AtomicBool::new(false),
+        });
+        let mut operators = self.operators.lock();
+        operators.retain(|operator| operator.strong_count() > 0);
+        operators.push(Arc::downgrade(&added));
+        added
+    }
+
+    fn running_operators(&self) -> Vec<Arc<ObservedOperator>> {
+        self.operators.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+
+    pub fn has_running_operator(&self) -> bool {
+        !self.running_operators().is_empty()
+    }
+
     pub fn advance(&self, by: Duration) {
-        self.ahead.send_modify(|ahead| *ahead = ahead.saturating_add(by));
+        self.clock_offset.send_modify(|offset| *offset = offset.saturating_add(by));
     }
 
     /// Whether an object is queued or has a worker.
     pub fn is_working(&self) -> bool {
-        let Some(cluster) = self.cluster.lock().upgrade() else { return false };
-        let mut entries =
-            cluster.resources.iter().flat_map(|resource| resource.store.entries(None));
-        entries.any(|entry| entry.lock().queue_state != QueueState::Idle)
+        let operators = self.running_operators();
+        let mut clusters = operators.iter().filter_map(|operator| operator.cluster());
+        clusters.any(|cluster| has_queued_object(&cluster))
     }
 
-    /// Whether the operator that last ran had webhooks.
+    /// Whether any operator so far has had webhooks.
     pub fn had_webhooks(&self) -> bool {
-        *self.had_webhooks.lock()
+        self.had_webhooks.load(Ordering::Relaxed)
     }
 
     pub fn calls(&self) -> Vec<HandlerCall> {
         self.calls.lock().clone()
     }
 
-    /// The error holds the report of `/readyz`.
-    pub fn readiness(&self) -> Result<(), String> {
-        let (ready, report) =
-            self.cluster.lock().upgrade().ok_or("it is not running")?.health.readiness();
-        if ready { Ok(()) } else { Err(report.to_string()) }
-    }
-
-    /// The reasons why the operator is not idle, each with its object. `client` must be free of
-    /// injected faults. With `only_now`, what waits for a back-off or a limit does not count.
+    /// The reasons why the operators are not idle. `client` must be free of injected faults.
     pub async fn pending_work(
         &self,
         client: Client,
-        only_now: bool,
-    ) -> Result<Vec<(String, Value)>, Error> {
-        let Some(cluster) = self.cluster.lock().upgrade() else {
-            return Ok(vec![("the operator is not running".into(), Value::Null)]);
-        };
-        let (api, calls) = (Api::new(Session::from_client(client), ""), self.calls.lock().len());
-        let mut pending_work = Vec::new();
-        for resource in &cluster.resources {
-            pending_work.extend(
-                compare(&cluster, resource, &api)
-                    .await
-                    .map_err(|failure| Error::request(format!("list {}", resource.id), failure))?,
-            );
+        wait_for: WaitFor,
+    ) -> Result<Vec<PendingWork>, Error> {
+        let operators = self.running_operators();
+        if operators.is_empty() {
+            return Ok(vec![PendingWork::new("the operator is not running")]);
         }
-        // Check the queues after the lists, since a change they found may have queued an object of
-        // another resource.
-        let now = clock::real() + *self.ahead.borrow();
-        for resource in &cluster.resources {
-            for entry in resource.store.entries(None) {
-                pending_work
-                    .extend(busy(&entry, now, only_now).map(|why| about(resource, &entry, why)));
+        // An operator that is still starting has an empty store and queue, and would look idle.
+        if !operators.iter().all(|operator| operator.has_started()) {
+            return Ok(vec![PendingWork::new("the operator has yet to become ready")]);
+        }
+        let clusters: Vec<_> =
+            operators.into_iter().filter_map(|operator| operator.cluster()).collect();
+        let api = Api::new(Session::from_client(client), "");
+        let calls_before = self.calls.lock().len();
+
+        let mut pending = Vec::new();
+        for cluster in &clusters {
+            for resource in &cluster.resources {
+                let unseen = unseen_changes(cluster, resource, &api).await;
+                let doing = format!("list {}", resource.id);
+                pending.extend(unseen.map_err(|failure| Error::request(doing, failure))?);
             }
         }
-        if !cluster.recorder.is_idle()
-            || (pending_work.is_empty() && self.calls.lock().len() != calls)
-        {
-            pending_work.push(("handlers have only just ended".into(), Value::Null));
+
+        // The queues are checked after the lists. A change that arrived during the lists may have
+        // queued an object of another resource.
+        let now = clock::real() + *self.clock_offset.borrow();
+        for resource in clusters.iter().flat_map(|cluster| &cluster.resources) {
+            for entry in resource.store.entries(None) {
+                if let Some(reason) = why_busy(&entry, now, wait_for) {
+                    pending.push(PendingWork::about(resource, &entry, reason));
+                }
+            }
         }
-        Ok(pending_work)
+
+        // A handler that ended during the lists may have written something that the lists missed.
+        let has_new_calls = self.calls.lock().len() != calls_before;
+        let has_unposted_events = clusters.iter().any(|cluster| !cluster.recorder.is_idle());
+        if has_unposted_events || (pending.is_empty() && has_new_calls) {
+            pending.push(PendingWork::new("handlers have only just ended"));
+        }
+        Ok(pending)
+    }
+
+    fn record_call(&self, context: &Context, fault: Option<&Fault>) {
+        let mut calls = self.calls.lock();
+        if calls.len() >= MAX_CALLS {
+            return;
+        }
+        calls.push(HandlerCall {
+            handler: context.handler().into(),
+            object: context.subject().map_or("", |object| object.name()).into(),
+            error: fault.map(|fault| fault.message.clone()),
+        });
+    }
+}
+
+#[doc(hidden)]
+impl ObservedOperator {
+    /// Runs `operator` until `stop` completes. The calling thread must run nothing else, because
+    /// the test's clock is installed for the whole thread.
+    pub async fn run(
+        self: Arc<Self>,
+        mut operator: Operator,
+        kubeconfig: PathBuf,
+        stop: impl Future<Output = ()>,
+    ) -> Result<(), Error> {
+        clock::follow_on_this_thread(self.observer.clock_offset.subscribe());
+        let observer = self.observer.clone();
+        let observed = self.clone();
+        operator.hooks = Hooks {
+            on_call: Some(Arc::new(move |context, fault| observer.record_call(context, fault))),
+            on_start: Some(Box::new(move |cluster, registry| observed.attach(cluster, registry))),
+        };
+        let environment = Environment { kubeconfig: Some(kubeconfig), ..Environment::default() };
+        operator.start(Connection::Test(environment), stop).await
+    }
+
+    /// The error holds the report of `/readyz`.
+    pub fn readiness(&self) -> Result<(), String> {
+        let cluster = self.cluster().ok_or("it has not logged in")?;
+        let (is_ready, report) = cluster.health.readiness();
+        if !is_ready {
+            return Err(report.to_string());
+        }
+        self.has_been_ready.store(true, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// Whether the operator is ready now, or was ready at an earlier check.
+    fn has_started(&self) -> bool {
+        self.has_been_ready.load(Ordering::Relaxed) || self.readiness().is_ok()
+    }
+
+    fn cluster(&self) -> Option<Arc<Cluster>> {
+        self.cluster.get()?.upgrade()
     }
 
     fn attach(&self, cluster: &Arc<Cluster>, registry: &Registry) {
-        clock::follow_on_this_thread(self.ahead.subscribe());
-        *self.cluster.lock() = Arc::downgrade(cluster);
-        *self.had_webhooks.lock() = !registry.webhooks.is_empty();
+        if !registry.webhooks.is_empty() {
+            self.observer.had_webhooks.store(true, Ordering::Relaxed);
+        }
+        self.cluster.get_or_init(|| Arc::downgrade(cluster));
+    }
+}
+
+#[doc(hidden)]
+impl PendingWork {
+    pub fn new(reason: impl Into<String>) -> Self {
+        Self { reason: reason.into(), object: None }
     }
 
-    fn called(&self, context: &Context, fault: Option<&Fault>) {
-        let mut calls = self.calls.lock();
-        if calls.len() < MOST_CALLS {
-            let object = context.subject().map_or("", |object| object.name()).into();
-            let error = fault.map(|fault| fault.message.clone());
-            calls.push(HandlerCall { handler: context.handler().into(), object, error });
+    fn about(resource: &Resource, entry: &StoreEntry, reason: &str) -> Self {
+        let stored = entry.present();
+        Self {
+            reason: format!("{} {} {reason}", resource.id, entry.name()),
+            object: stored.and_then(|stored| serde_json::from_slice(&stored.json.text()).ok()),
         }
     }
 }
 
-fn about(resource: &Resource, entry: &StoreEntry, why: &str) -> (String, Value) {
-    let object =
-        entry.present().and_then(|stored| serde_json::from_slice(&stored.json.text()).ok());
-    (format!("{} {} {why}", resource.id, entry.name()), object.unwrap_or_default())
+fn has_queued_object(cluster: &Cluster) -> bool {
+    let mut entries = cluster.resources.iter().flat_map(|resource| resource.store.entries(None));
+    entries.any(|entry| entry.lock().queue_state != QueueState::Idle)
 }
 
-fn busy(entry: &StoreEntry, now: Time, only_now: bool) -> Option<&'static str> {
+/// Why the operator still has work to do for this object, if it has.
+fn why_busy(entry: &StoreEntry, now: Time, wait_for: WaitFor) -> Option<&'static str> {
     let state = entry.lock();
-    match &state.current {
-        _ if state.queue_state != QueueState::Idle => Some("is being handled"),
-        _ if state.requeue_at.is_some_and(|time| time <= now) => Some("is due"),
-        Some(tracked) if tracked.trouble.failing => (!only_now).then_some("is failing"),
-        Some(tracked) if tracked.trouble.put_off => (!only_now).then_some("waits for a limit"),
-        _ if !only_now && state.tombstones.iter().any(|tracked| tracked.trouble.put_off) => {
-            Some("waits for a limit")
-        }
-        Some(tracked)
-            if tracked.lease.is_some() && (!tracked.visited || tracked.inbox.is_some()) =>
-        {
-            Some("has yet to be handled")
-        }
-        _ => None,
+    if state.queue_state != QueueState::Idle {
+        return Some("is being handled");
     }
+    if state.requeue_at.is_some_and(|time| time <= now) {
+        return Some("is due");
+    }
+
+    let current = state.current.as_ref();
+    let is_failing = current.is_some_and(|tracked| tracked.trouble.failing);
+    let is_limited = current.is_some_and(|tracked| tracked.trouble.put_off);
+    if wait_for == WaitFor::DueWorkAndRetries {
+        if is_failing {
+            return Some("is failing");
+        }
+        if is_limited || state.tombstones.iter().any(|tracked| tracked.trouble.put_off) {
+            return Some("waits for a limit");
+        }
+    } else if is_failing || is_limited {
+        return None;
+    }
+
+    let tracked = current?;
+    let is_ours = tracked.lease.is_some();
+    if is_ours && (!tracked.visited || tracked.inbox.is_some()) {
+        return Some("has yet to be handled");
+    }
+    None
 }
 
-/// Lists the resource, and returns the objects for which the store differs from the API server.
-async fn compare(
+/// An object as the API server lists it.
+struct Listed {
+    version: Version,
+    /// Whether the operator stores this object once the watch delivers it.
+    belongs_in_store: bool,
+}
+
+/// Lists the resource with the selectors of the operator's own watch. The keys are the store's.
+async fn list(
     cluster: &Cluster,
     resource: &Resource,
     api: &Api,
-) -> Result<Vec<(String, Value)>, Failure> {
-    let Some(served) = resource.served() else { return Ok(Vec::new()) };
-    let mut unseen = HashMap::new();
-    for namespace in cluster.namespaces().to_list(served.namespaced) {
-        let mut pages =
-            Pages::new(resource.id.collection_path(namespace), resource.selection.clone());
+    is_namespaced: bool,
+) -> Result<HashMap<String, Listed>, Failure> {
+    let mut listed = HashMap::new();
+    for namespace in cluster.namespaces().to_list(is_namespaced) {
+        let path = resource.id.collection_path(namespace);
+        let mut pages = Pages::new(path, resource.selection.clone());
         while let Some(body) = pages.fetch(api).await? {
             for object in pages.read(&body)? {
-                let key = store::key(Some(&object.meta("namespace")), &object.meta("name"));
-                let parent =
-                    || ParentLink::of(&Object::parse(&resource.compact(&object)), &cluster.name);
-                let parent = resource.may_be_child(&object).then(parent).flatten();
-                let is_wanted = resource.is_relevant(&object)
+                let parent = if resource.may_be_child(&object) {
+                    ParentLink::of(&Object::parse(&resource.compact(&object)), &cluster.name)
+                } else {
+                    None
+                };
+                let belongs_in_store = resource.is_relevant(&object)
                     && resource.is_needed(&cluster.ownership, &object.meta("uid"), parent.as_ref());
-                unseen.insert(key, (Version::parse(&object.meta("resourceVersion")), is_wanted));
+                let key = store::key(Some(&object.meta("namespace")), &object.meta("name"));
+                let version = Version::parse(&object.meta("resourceVersion"));
+                listed.insert(key, Listed { version, belongs_in_store });
             }
         }
     }
-    let mut pending_work = Vec::new();
+    Ok(listed)
+}
+
+/// The objects of `resource` for which the operator's store differs from the API server.
+async fn unseen_changes(
+    cluster: &Cluster,
+    resource: &Resource,
+    api: &Api,
+) -> Result<Vec<PendingWork>, Failure> {
+    let Some(served) = resource.served() else { return Ok(Vec::new()) };
+    let mut listed = list(cluster, resource, api, served.namespaced).await?;
+    let mut pending = Vec::new();
+
+    // The objects that handlers have read through `Refs`. `None` stands for a missing object.
     for key in resource.references.keys(None) {
-        let known = resource.references.known(&key).map(|found| found.map(|object| object.version));
-        if known.is_some_and(|known| known != unseen.get(&*key).map(|(version, _)| *version)) {
-            pending_work.push((
-                format!("{} {key} has changed, and the watch has yet to say so", resource.id),
-                Value::Null,
-            ));
+        let Some(known) = resource.references.known(&key) else { continue };
+        let known_version = known.map(|object| object.version);
+        let listed_version = listed.get(&*key).map(|object| object.version);
+        if known_version != listed_version {
+            pending.push(PendingWork::new(format!("{} {key} {WATCH_IS_BEHIND}", resource.id)));
         }
     }
+
     for entry in resource.store.entries(None) {
-        let last_watched = entry
-            .lock()
-            .current
-            .as_ref()
-            .filter(|tracked| tracked.presence != Presence::FilteredOut)
-            .map(|tracked| tracked.last_watched.as_ref().map(|last_watched| last_watched.version));
-        if last_watched != unseen.remove(&*entry.key).map(|(version, _)| Some(version)) {
-            pending_work.push(about(
-                resource,
-                &entry,
-                "has changed, and the watch has yet to say so",
-            ));
+        let listed_version = listed.remove(&*entry.key).map(|object| object.version);
+        if !watch_has_delivered(&entry, listed_version) {
+            pending.push(PendingWork::about(resource, &entry, WATCH_IS_BEHIND));
         }
     }
-    let missed = unseen.into_iter().filter(|(_, (_, is_wanted))| *is_wanted);
-    pending_work.extend(
-        missed
-            .map(|(key, _)| (format!("{} {key} has not been seen yet", resource.id), Value::Null)),
-    );
-    Ok(pending_work)
+
+    // The objects that are left have no entry in the store.
+    for (key, object) in listed {
+        if object.belongs_in_store {
+            pending.push(PendingWork::new(format!("{} {key} has not been seen yet", resource.id)));
+        }
+    }
+    Ok(pending)
+}
+
+/// Whether the watch has delivered the state that the server lists. `None` means that the server
+/// does not list the object.
+fn watch_has_delivered(entry: &StoreEntry, listed_version: Option<Version>) -> bool {
+    let state = entry.lock();
+    let Some(tracked) = &state.current else { return listed_version.is_none() };
+    if tracked.presence == Presence::FilteredOut {
+        return listed_version.is_none();
+    }
+    let watched_version = tracked.last_watched.as_ref().map(|watched| watched.version);
+    listed_version.is_some() && watched_version == listed_version
 }

@@ -40,7 +40,7 @@ mod workloads;
 pub use audit::Audited;
 pub use error::Error;
 pub use fault::{Fault, Injected, Proxied};
-pub use harness::{Harness, HarnessBuilder};
+pub use harness::{Harness, HarnessBuilder, RunningOperator};
 pub use objects::Objects;
 pub use operator_runtime::__private::HandlerCall;
 pub use plane::{ControlPlane, ControlPlaneBuilder};

@@ -37,6 +37,7 @@ struct Upstream {
 pub struct FaultProxy {
     address: SocketAddr,
     folder: PathBuf,
+    upstream: Upstream,
     faults: watch::Sender<Faults>,
     freeze: watch::Sender<()>,
     _server: JoinSet<()>,
@@ -49,7 +50,8 @@ impl FaultProxy {
     /// If no port is free.
     pub async fn start(plane: &ControlPlane) -> Result<Self, Error> {
         let client = plane::client(plane.kubeconfig_with(json!({})))?;
-        Self::before(Upstream { client, password: None }, plane.path("")).await
+        Self::before(Upstream { client, password: None }, plane.path(""), watch::Sender::default())
+            .await
     }
 
     /// Forwards with the credentials of `client`, but only requests whose bearer token is
@@ -58,14 +60,31 @@ impl FaultProxy {
         Self::before(
             Upstream { client, password: Some(format!("Bearer {password}")) },
             PathBuf::new(),
+            watch::Sender::default(),
         )
         .await
     }
 
-    async fn before(upstream: Upstream, folder: PathBuf) -> Result<Self, Error> {
+    /// The client that this proxy forwards requests with.
+    pub(crate) fn upstream_client(&self) -> Client {
+        self.upstream.client.clone()
+    }
+
+    /// A second proxy, which has the same faults and forwards requests with `client`.
+    pub(crate) async fn with_upstream_client(&self, client: Client) -> Result<Self, Error> {
+        let upstream = Upstream { client, password: self.upstream.password.clone() };
+        Self::before(upstream, self.folder.clone(), self.faults.clone()).await
+    }
+
+    async fn before(
+        upstream: Upstream,
+        folder: PathBuf,
+        faults: watch::Sender<Faults>,
+    ) -> Result<Self, Error> {
         let listener = TcpListener::bind("127.0.0.1:0").await.doing("listen on loopback")?;
         let address = listener.local_addr().doing("listen on loopback")?;
-        let (faults, freeze) = (watch::Sender::default(), watch::Sender::default());
+        let freeze = watch::Sender::default();
+        let servers_upstream = upstream.clone();
         let (rules, frozen) = (faults.clone(), freeze.clone());
         let mut server = JoinSet::new();
         server.spawn(async move {
@@ -73,14 +92,14 @@ impl FaultProxy {
             while let Ok((stream, _)) = listener.accept().await {
                 connections.spawn(serve(
                     stream,
-                    upstream.clone(),
+                    servers_upstream.clone(),
                     rules.subscribe(),
                     frozen.subscribe(),
                 ));
                 while connections.try_join_next().is_some() {}
             }
         });
-        Ok(Self { address, folder, faults, freeze, _server: server })
+        Ok(Self { address, folder, upstream, faults, freeze, _server: server })
     }
 
     /// A client that goes through the proxy as `user`.
@@ -234,8 +253,9 @@ impl Relay {
             {
                 return Err(io::ErrorKind::ConnectionReset.into());
             }
-            let line_end = self.buffer.iter().position(|byte| *byte == b'\n');
-            if let Some(end) = line_end.filter(|_| self.request.is_watch()) {
+            if self.request.is_watch()
+                && let Some(end) = self.buffer.iter().position(|byte| *byte == b'\n')
+            {
                 return Ok(Some(self.buffer.split_to(end + 1).freeze()));
             }
             tokio::select! {

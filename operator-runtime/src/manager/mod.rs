@@ -41,6 +41,10 @@ const EVENTS_AT_EXIT: Duration = Duration::from_secs(2);
 pub(crate) enum Connection {
     Given(Client),
     Found(Environment),
+    /// From the testkit's kubeconfig. An `on::login` handler is not called, because its credentials
+    /// may be for a real cluster.
+    #[cfg(feature = "testkit")]
+    Test(Environment),
 }
 
 /// Lets the testkit see inside a running operator.
@@ -85,6 +89,8 @@ async fn log_in_and_run(
     let is_local = matches!(connection, Connection::Found(_)) && !in_a_pod();
     let session = match connection {
         Connection::Given(client) => Session::from_client(client),
+        #[cfg(feature = "testkit")]
+        Connection::Test(environment) => login::open_session(&registry, environment, None).await?,
         Connection::Found(environment) => tokio::select! {
             session = login::log_in(&registry, &states, environment) => session?,
             () = &mut stop => return Ok(()),

@@ -1,6 +1,6 @@
 //! The settings of a harness.
 
-use std::{sync::Arc, time::Duration};
+use std::{borrow::Borrow, sync::Arc, time::Duration};
 
 use k8s_openapi::api::core::v1::Namespace;
 use operator_runtime::{__private::Observer, Operator};
@@ -8,12 +8,14 @@ use parking_lot::Mutex;
 use serde_json::json;
 
 use super::{
-    Build, Harness,
+    BuildOperator, Harness,
     checks::Checks,
-    cluster::{Cluster, ClusterChoice},
-    runner::Log,
+    cluster::{Cluster, ClusterChoice, SharedPlane},
+    log::Log,
 };
-use crate::{Error, Workloads, error::Doing, plane};
+use crate::{ControlPlane, Error, Workloads, error::Doing, plane};
+
+const DEFAULT_PATIENCE: Duration = Duration::from_secs(60);
 
 /// How a [`Harness`] is to be started.
 #[derive(Clone, Debug, Default)]
@@ -31,6 +33,12 @@ impl HarnessBuilder {
     /// cluster-scoped objects, their CRDs and those CRDs' conversion.
     pub fn own_control_plane(self) -> Self {
         Self { choice: ClusterChoice::Own, ..self }
+    }
+
+    /// Uses a control plane that the test has started, such as one with flags of its own. Pass an
+    /// `Arc` to give several harnesses the same control plane.
+    pub fn control_plane(self, plane: impl Borrow<ControlPlane> + Send + Sync + 'static) -> Self {
+        Self { choice: ClusterChoice::Given(SharedPlane::new(plane)), ..self }
     }
 
     /// Uses the cluster of this context of your kubeconfig, as `OPERATOR_TESTKIT_CONTEXT` does.
@@ -65,47 +73,72 @@ impl HarnessBuilder {
         self,
         operator: impl Fn() -> Operator + Send + Sync + 'static,
     ) -> Result<Harness, Error> {
-        let harness = self.prepare(Arc::new(operator)).await?;
+        let harness = self.prepare(operator).await?;
         harness.launch().await?;
         Ok(harness)
     }
 
-    /// A harness whose operator has yet to start.
-    pub(super) async fn prepare(&self, operator: Build) -> Result<Harness, Error> {
+    /// Like [`start`](Self::start), but the operator does not run yet. The test can first inject a
+    /// fault or change permissions, and then call [`Harness::restart`] or [`Harness::spawn`].
+    ///
+    /// # Errors
+    /// If there is no cluster to be had, or it refuses a [given](Self::given) object.
+    pub async fn prepare(
+        self,
+        operator: impl Fn() -> Operator + Send + Sync + 'static,
+    ) -> Result<Harness, Error> {
+        self.prepare_with(Arc::new(operator)).await
+    }
+
+    pub(super) async fn prepare_with(
+        &self,
+        build_operator: BuildOperator,
+    ) -> Result<Harness, Error> {
         let cluster = Cluster::get(self.choice.clone()).await?;
         let namespace = format!("test-{:010x}", fastrand::u64(..1 << 40));
-        let (client, proxy, token) = cluster.open(&namespace).await?;
+        let client = cluster.admin_client()?;
+        let (proxy, login) = cluster.start_proxy(&namespace).await?;
         let workloads = Workloads::new(client.clone(), &namespace);
+        let running_workloads = if self.runs_workloads && cluster.plane().is_some() {
+            Some(workloads.run())
+        } else {
+            None
+        };
         let harness = Harness {
-            runner: Mutex::default(),
-            running_workloads: (self.runs_workloads && cluster.plane().is_some())
-                .then(|| workloads.run()),
+            running: Mutex::default(),
+            running_workloads,
             workloads,
             proxy,
             cluster,
             admin: client.clone(),
             client,
-            token,
+            login,
             namespace,
-            operator,
+            build_operator,
             observer: Arc::default(),
             interceptor: None,
             webhook_port: plane::free_port()?,
             log: Log::default(),
-            patience: self.patience.unwrap_or(Duration::from_secs(60)),
+            patience: self.patience.unwrap_or(DEFAULT_PATIENCE),
         };
-        harness
-            .objects::<Namespace>()
-            .create(json!({"metadata": {"name": harness.namespace}}))
-            .await?;
-        if !self.given.is_empty() {
-            for crd in Observer::crds(&(harness.operator)()).doing("make the CRDs")? {
-                harness.apply(&crd.to_string()).await?;
-            }
+        let namespace = json!({"metadata": {"name": harness.namespace}});
+        harness.objects::<Namespace>().create(namespace).await?;
+        self.apply_given(&harness).await?;
+        Ok(harness)
+    }
+
+    async fn apply_given(&self, harness: &Harness) -> Result<(), Error> {
+        if self.given.is_empty() {
+            return Ok(());
+        }
+        // A given object may be of the operator's own kind, and the operator installs its CRDs only
+        // when it starts.
+        for crd in Observer::crds(&harness.build_operator()).doing("make the CRDs")? {
+            harness.apply(&crd.to_string()).await?;
         }
         for yaml in &self.given {
             harness.apply(yaml).await?;
         }
-        Ok(harness)
+        Ok(())
     }
 }

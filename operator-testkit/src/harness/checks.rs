@@ -1,10 +1,6 @@
-//! What a builder holds for an exploration.
+//! The builder's settings that only an exploration reads.
 
-use std::{
-    fmt,
-    panic::{RefUnwindSafe, UnwindSafe},
-    sync::Arc,
-};
+use std::{fmt, sync::Arc};
 
 use futures::future::LocalBoxFuture;
 
@@ -16,14 +12,10 @@ pub(super) type Invariant =
 #[derive(Clone, Default)]
 pub(super) struct Checks {
     pub(super) invariants: Vec<Arc<Invariant>>,
+    /// The paths of the fields that may differ between runs.
     pub(super) ignored: Vec<String>,
-    pub(super) most_points: Option<usize>,
+    pub(super) max_fault_points: Option<usize>,
 }
-
-// A panic in an invariant is caught and reported, and programs may rely on the builder having
-// these.
-impl UnwindSafe for Checks {}
-impl RefUnwindSafe for Checks {}
 
 impl fmt::Debug for Checks {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -1,6 +1,6 @@
 //! What a test does to objects, and how it waits for them.
 
-use std::any::TypeId;
+use std::{any::TypeId, time::Duration};
 
 use k8s_openapi::api::core::v1::Event;
 use kube::{
@@ -9,17 +9,35 @@ use kube::{
     core::ClusterResourceScope,
     discovery::{Scope, pinned_kind},
 };
-use serde::de::DeserializeOwned;
+use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use super::Harness;
 use crate::{Error, Objects, error::Doing, until_within};
 
+const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(15);
+
+/// The fields that say where an object belongs.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Header {
+    api_version: String,
+    kind: String,
+    metadata: HeaderMetadata,
+}
+
+#[derive(Deserialize)]
+struct HeaderMetadata {
+    name: String,
+    namespace: Option<String>,
+}
+
 impl Harness {
     /// The objects of a type as JSON, in the test's namespace if they are namespaced.
     pub fn objects<K: Resource<DynamicType = ()> + 'static>(&self) -> Objects {
-        let is_namespaced = TypeId::of::<K::Scope>() != TypeId::of::<ClusterResourceScope>();
-        Objects::new(self.client(), K::url_path(&(), is_namespaced.then_some(&self.namespace)))
+        let is_cluster_scoped = TypeId::of::<K::Scope>() == TypeId::of::<ClusterResourceScope>();
+        let namespace = if is_cluster_scoped { None } else { Some(self.namespace()) };
+        Objects::new(self.client(), K::url_path(&(), namespace))
     }
 
     /// Creates or updates each object of a YAML or JSON text, in the test's namespace.
@@ -28,35 +46,43 @@ impl Harness {
     /// If the text is not YAML, an object names another namespace, or the server refuses one.
     pub async fn apply(&self, yaml: &str) -> Result<(), Error> {
         let documents: Vec<Value> = serde_saphyr::from_multiple(yaml).doing("read the YAML")?;
-        for object in documents.into_iter().filter(|object| !object.is_null()) {
-            let (Some(api_version), Some(kind), Some(name)) = (
-                object["apiVersion"].as_str(),
-                object["kind"].as_str(),
-                object["metadata"]["name"].as_str(),
-            ) else {
-                let why = "each object needs an apiVersion, a kind and a metadata.name";
-                return Err(Error::Other(why.into()));
-            };
-            if object["metadata"]["namespace"].as_str().is_some_and(|named| named != self.namespace)
-            {
-                return Err(Error::Other(format!(
-                    "{kind} {name} names a namespace; leave that out, and it goes into the test's \
-                     own"
-                )));
+        for object in documents {
+            // An empty document, as after a trailing `---`, is null.
+            if !object.is_null() {
+                self.collection_of(&object).await?.apply(object).await?;
             }
-            let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
-            let wanted = GroupVersionKind::gvk(group, version, kind);
-            // Wait for discovery, since the previous document may have been this kind's CRD.
-            let what = format!("{api_version} {kind} to be served");
-            let discover = async || pinned_kind(&self.client, &wanted).await.ok();
-            let (resource, abilities) = until_within(super::CRD_TIMEOUT, &what, discover).await?;
-            let namespace =
-                (abilities.scope == Scope::Namespaced).then_some(self.namespace.as_str());
-            Objects::new(self.client(), DynamicObject::url_path(&resource, namespace))
-                .apply(object)
-                .await?;
         }
         Ok(())
+    }
+
+    /// The collection that `object` belongs in, which is found through discovery.
+    async fn collection_of(&self, object: &Value) -> Result<Objects, Error> {
+        let Ok(Header { api_version, kind, metadata }) = Header::deserialize(object) else {
+            let why = "each object needs an apiVersion, a kind and a metadata.name";
+            return Err(Error::Other(why.into()));
+        };
+        if metadata.namespace.is_some_and(|named| named != self.namespace) {
+            return Err(Error::Other(format!(
+                "{kind} {} names a namespace; leave that out, and it goes into the test's own",
+                metadata.name
+            )));
+        }
+
+        // The previous document may have been this kind's CRD, which discovery shows a moment
+        // later.
+        let (group, version) = api_version.split_once('/').unwrap_or(("", &api_version));
+        let wanted = GroupVersionKind::gvk(group, version, &kind);
+        let what = format!("{api_version} {kind} to be served");
+        let (resource, capabilities) = until_within(DISCOVERY_TIMEOUT, &what, async || {
+            pinned_kind(&self.client, &wanted).await.ok()
+        })
+        .await?;
+
+        let namespace = match capabilities.scope {
+            Scope::Namespaced => Some(self.namespace()),
+            Scope::Cluster => None,
+        };
+        Ok(Objects::new(self.client(), DynamicObject::url_path(&resource, namespace)))
     }
 
     /// Reads an object.
@@ -67,9 +93,9 @@ impl Harness {
         &self,
         name: &str,
     ) -> Result<K, Error> {
-        let object = self.objects::<K>().get(name).await?;
-        let object = object
-            .ok_or_else(|| self.failure(format!("there is no {} {name}", K::kind(&())), &[]))?;
+        let Some(object) = self.objects::<K>().get(name).await? else {
+            return Err(self.failure(format!("there is no {} {name}", K::kind(&())), &[]));
+        };
         serde_json::from_value(object).doing(format_args!("decode {} {name}", K::kind(&())))
     }
 
@@ -83,8 +109,11 @@ impl Harness {
         name: &str,
         holds: impl Fn(&K) -> bool,
     ) -> Result<K, Error> {
-        let check = |object: Option<Value>| serde_json::from_value(object?).ok().filter(&holds);
-        self.wait::<K, _>(name, "to be as the test expects", check).await
+        self.wait::<K, _>(name, "to be as the test expects", |object| {
+            let decoded = serde_json::from_value(object?).ok()?;
+            if holds(&decoded) { Some(decoded) } else { None }
+        })
+        .await
     }
 
     /// Waits until there is no object of that name.
@@ -98,21 +127,21 @@ impl Harness {
         self.wait::<K, _>(name, "to be gone", |object| object.is_none().then_some(())).await
     }
 
+    /// Reads the object, which is `None` while it does not exist, until `check` returns something.
     async fn wait<K: Resource<DynamicType = ()> + 'static, T>(
         &self,
         name: &str,
         state: &str,
         check: impl Fn(Option<Value>) -> Option<T>,
     ) -> Result<T, Error> {
-        let (objects, what) = (self.objects::<K>(), format!("{} {name} {state}", K::kind(&())));
-        match until_within(self.patience, &what, async || check(objects.get(name).await.ok()?))
-            .await
-        {
-            Ok(found) => Ok(found),
-            Err(error) => Err(match objects.get(name).await? {
-                Some(object) => self.failure(error, &[object]),
-                None => self.failure(format!("{error}; it does not exist"), &[]),
-            }),
+        let objects = self.objects::<K>();
+        let what = format!("{} {name} {state}", K::kind(&()));
+        let waited =
+            until_within(self.patience, &what, async || check(objects.get(name).await.ok()?)).await;
+        let Err(timeout) = waited else { return waited };
+        match objects.get(name).await? {
+            Some(object) => Err(self.failure(timeout, &[object])),
+            None => Err(self.failure(format!("{timeout}; it does not exist"), &[])),
         }
     }
 

@@ -1,104 +1,174 @@
-//! An operator on a thread of its own, so that it has its own log and can be made to crash.
+//! Runs an operator on a thread and a runtime of its own.
+//!
+//! The thread gives the operator its own log and clock. Shutting the runtime down drops all of the
+//! operator's tasks at once, which is how a crash is simulated.
 
-use std::{collections::VecDeque, io, sync::Arc, thread::JoinHandle};
+use std::{
+    future::pending,
+    sync::{Arc, Weak},
+    thread::{self, JoinHandle},
+    time::Duration,
+};
 
-use kube::Client;
-use operator_runtime::Operator;
-use parking_lot::Mutex;
-
+use operator_runtime::{__private::ObservedOperator, Operator};
+use serde_json::Value;
+use tempfile::NamedTempFile;
 use tokio::sync::oneshot;
-use tracing::level_filters::LevelFilter;
-use tracing_subscriber::EnvFilter;
 
-use crate::{Error, error::Doing, plane, until};
+use super::log::Log;
+use crate::{Error, FaultProxy, error::Doing, plane, until, until_within};
 
-const LINES_KEPT: usize = 10_000;
+pub(super) const START_TIMEOUT: Duration = Duration::from_secs(60);
 
-#[derive(Clone, Default)]
-pub(super) struct Log(Arc<Mutex<VecDeque<String>>>);
-
-impl Log {
-    pub(super) fn last(&self, count: usize) -> String {
-        let lines = self.0.lock();
-        lines.iter().skip(lines.len().saturating_sub(count)).map(String::as_str).collect()
-    }
-}
-
-impl io::Write for Log {
-    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        let mut lines = self.0.lock();
-        if lines.len() >= LINES_KEPT {
-            lines.pop_front();
-        }
-        lines.push_back(String::from_utf8_lossy(line).into());
-        Ok(line.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-/// Dropping it simulates a crash.
-pub(super) struct Runner {
+/// An operator from [`Harness::spawn`](crate::Harness::spawn).
+///
+/// Dropping this value ends the operator as kill -9 would. An operator that ends that way leaves
+/// its Leases and its webhook configurations behind.
+#[must_use = "the operator crashes when this is dropped"]
+pub struct RunningOperator {
+    /// Sending on this channel stops the operator gracefully.
     stop: Option<oneshot::Sender<()>>,
-    alive: Option<oneshot::Sender<()>>,
+    /// Dropping this sender crashes the operator.
+    keep_alive: Option<oneshot::Sender<()>>,
     thread: JoinHandle<Result<(), Error>>,
+    status: Status,
+    _own_proxy: Option<FaultProxy>,
 }
 
-impl Runner {
-    /// `connect` is called on the new thread, since a client belongs to one runtime.
-    pub(super) fn spawn(
-        operator: Operator,
-        connect: impl FnOnce() -> Result<Client, Error> + Send + 'static,
-        log: Log,
-    ) -> Result<Self, Error> {
-        let ((stop, stopped), (alive, crashed)) = (oneshot::channel(), oneshot::channel());
-        let run = async move {
-            let stopped = async {
-                if stopped.await.is_err() {
-                    std::future::pending().await
-                }
-            };
+/// What an operator needs in order to start.
+pub(super) struct Launch {
+    pub(super) operator: Operator,
+    pub(super) observed: Arc<ObservedOperator>,
+    pub(super) kubeconfig: Value,
+    /// A proxy that serves only this operator, and closes when the operator ends.
+    pub(super) own_proxy: Option<FaultProxy>,
+    pub(super) log: Log,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Ending {
+    /// As on SIGTERM.
+    Graceful,
+    /// As on kill -9.
+    Crash,
+}
+
+/// Tells whether an operator is running and ready, and does not keep the operator alive.
+#[derive(Clone)]
+pub(super) struct Status(Weak<ObservedOperator>);
+
+impl RunningOperator {
+    pub(super) fn spawn(launch: Launch) -> Result<Self, Error> {
+        let Launch { operator, observed, kubeconfig, own_proxy, log } = launch;
+        // Only its owner can read a temporary file, which matters because this one holds a token.
+        let file = NamedTempFile::new().doing("write a kubeconfig")?;
+        std::fs::write(&file, kubeconfig.to_string()).doing("write a kubeconfig")?;
+
+        let status = Status(Arc::downgrade(&observed));
+        let (stop, stop_receiver) = oneshot::channel();
+        let (keep_alive, crashed) = oneshot::channel();
+        let run_until_crashed = async move {
+            let run = observed.run(operator, file.path().into(), until_sent(stop_receiver));
             tokio::select! {
                 biased;
                 _ = crashed => Ok(()),
-                ended = operator.run(connect()?, stopped) => ended.doing("run the operator"),
+                ended = run => ended.doing("run the operator"),
             }
         };
-        let thread = std::thread::Builder::new().name("operator".into()).spawn(move || {
-            let mut levels = EnvFilter::builder()
-                .with_default_directive(LevelFilter::INFO.into())
-                .from_env_lossy();
-            // kube's client logs whole responses.
-            if let Ok(quiet) = "kube_client=off".parse() {
-                levels = levels.add_directive(quiet);
-            }
-            let lines = tracing_subscriber::fmt()
-                .with_env_filter(levels)
-                .with_ansi(false)
-                .with_target(false);
-            let _subscribed =
-                tracing::subscriber::set_default(lines.with_writer(move || log.clone()).finish());
+        let thread = thread::Builder::new().name("operator".into()).spawn(move || {
+            let _capturing = log.capture_this_thread();
             let runtime = plane::runtime()?;
-            let ended = runtime.block_on(run);
+            let ended = runtime.block_on(run_until_crashed);
             runtime.shutdown_background();
             ended
         });
-        Ok(Self { stop: Some(stop), alive: Some(alive), thread: thread.doing("start a thread")? })
+        Ok(Self {
+            stop: Some(stop),
+            keep_alive: Some(keep_alive),
+            thread: thread.doing("start a thread")?,
+            status,
+            _own_proxy: own_proxy,
+        })
     }
 
-    pub(super) fn has_ended(&self) -> bool {
-        self.thread.is_finished()
-    }
-
-    pub(super) async fn end(mut self, gracefully: bool) -> Result<(), Error> {
-        if !gracefully {
-            self.alive = None;
-        } else if let Some(stop) = self.stop.take() {
-            let _ = stop.send(());
+    /// Waits until its watches are live.
+    ///
+    /// # Errors
+    /// The operator's own error if it ends first, or the report of `/readyz` after a minute.
+    pub async fn ready(self) -> Result<Self, Error> {
+        let has_started = async || self.status.is_ready_or_ended().then_some(());
+        let waited = until_within(START_TIMEOUT, "the operator to start", has_started).await;
+        if let Err(timeout) = waited {
+            return Err(Error::Other(format!("{timeout}: {}", self.status.why_not_ready())));
         }
-        until("the operator to end", async || self.has_ended().then_some(())).await?;
+        if self.is_running() {
+            return Ok(self);
+        }
+        self.ended().await?;
+        Err(Error::Other("the operator ended before it was ready".into()))
+    }
+
+    /// Whether it has yet to end.
+    pub fn is_running(&self) -> bool {
+        self.status.is_running()
+    }
+
+    /// Stops it as SIGTERM would.
+    ///
+    /// # Errors
+    /// As [`ended`](Self::ended).
+    pub async fn stop(self) -> Result<(), Error> {
+        self.end(Ending::Graceful).await
+    }
+
+    /// Waits until it ends by itself, as it does when it cannot start or gives up on a watch.
+    ///
+    /// # Errors
+    /// The error that the operator ended with, or that it still runs after a minute.
+    pub async fn ended(self) -> Result<(), Error> {
+        until("the operator to end", async || self.thread.is_finished().then_some(())).await?;
         self.thread.join().unwrap_or_else(|_| Err(Error::Other("the operator panicked".into())))
+    }
+
+    pub(super) async fn end(mut self, ending: Ending) -> Result<(), Error> {
+        match ending {
+            Ending::Crash => self.keep_alive = None,
+            Ending::Graceful => {
+                if let Some(stop) = self.stop.take() {
+                    // This fails if the operator has ended already, and `ended` then says why.
+                    let _ = stop.send(());
+                }
+            }
+        }
+        self.ended().await
+    }
+
+    pub(super) fn status(&self) -> Status {
+        self.status.clone()
+    }
+}
+
+impl Status {
+    pub(super) fn is_running(&self) -> bool {
+        self.0.strong_count() > 0
+    }
+
+    pub(super) fn is_ready_or_ended(&self) -> bool {
+        self.0.upgrade().is_none_or(|operator| operator.readiness().is_ok())
+    }
+
+    pub(super) fn why_not_ready(&self) -> String {
+        match self.0.upgrade().map(|operator| operator.readiness()) {
+            Some(Ok(())) => "it has only just become ready".into(),
+            Some(Err(report)) => report,
+            None => "it has ended".into(),
+        }
+    }
+}
+
+/// A dropped sender means a crash, so it must not begin a graceful stop.
+async fn until_sent(receiver: oneshot::Receiver<()>) {
+    if receiver.await.is_err() {
+        pending().await
     }
 }

@@ -1,58 +1,90 @@
-//! The waits around an operator's start that its webhooks need.
+//! What an operator's webhooks need from the harness: two waits around its start, and a clean-up.
 
 use kube::Client;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::net::TcpStream;
 
 use crate::{Error, Objects, until};
 
-pub(super) const KINDS: [&str; 2] = ["mutating", "validating"];
+const CONFIGURATIONS: [&str; 2] = [
+    "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations",
+    "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations",
+];
+/// In `default`, where the operator's own webhooks do not apply.
+const DRY_RUN_POD_TEMPLATES: &str = "/api/v1/namespaces/default/podtemplates?dryRun=All";
 
-pub(super) fn configurations(client: &Client, kind: &str) -> Objects {
-    Objects::new(
-        client.clone(),
-        format!("/apis/admissionregistration.k8s.io/v1/{kind}webhookconfigurations"),
-    )
-}
-
-/// A process that another thread is starting holds a copy of the last run's listener until it calls
-/// `exec`.
+/// Waits until the last operator's webhook port is free. If another test's thread is starting a
+/// process, that process holds a copy of the listening socket until it calls `exec`.
 pub(super) async fn until_closed(port: u16) -> Result<(), Error> {
-    let is_closed = async || TcpStream::connect(("127.0.0.1", port)).await.is_err().then_some(());
-    until(&format!("port {port} to be free for the webhooks"), is_closed).await
+    until(&format!("port {port} to be free for the webhooks"), async || {
+        TcpStream::connect(("127.0.0.1", port)).await.is_err().then_some(())
+    })
+    .await
 }
 
-/// The API server uses a configuration a moment after it has stored it. It takes those of one kind
-/// in order, so once it uses a new one, which fails only our own dry run, it uses the operator's
-/// too.
+/// Waits until the API server calls the operator's webhooks.
+///
+/// The server begins to use a configuration a moment after it has stored it, and takes the
+/// configurations of one kind in order. So this function adds a probe: a later configuration whose
+/// webhook always fails, for one dry run only. Once that dry run fails, the operator's earlier
+/// configuration is in use too.
 pub(super) async fn until_in_effect(client: &Client, port: u16) -> Result<(), Error> {
-    // In `default`, where the operator's webhooks do not apply.
-    let templates =
-        Objects::new(client.clone(), "/api/v1/namespaces/default/podtemplates?dryRun=All");
-    for kind in KINDS {
+    let templates = Objects::new(client.clone(), DRY_RUN_POD_TEMPLATES);
+    for path in CONFIGURATIONS {
+        let configurations = Objects::new(client.clone(), path);
         let name = format!("probe-{:x}.testkit.invalid", fastrand::u64(..));
-        let (all, labels) = (configurations(client, kind), json!({&name: ""}));
-        let webhook = json!({
-            "name": name,
-            // With no CA the call fails. By this URL the harness finds one that is left behind.
-            "clientConfig": {"url": format!("https://127.0.0.1:{port}/probe")},
-            "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "resources": ["podtemplates"], "operations": ["CREATE"]}],
-            "objectSelector": {"matchLabels": labels},
-            "sideEffects": "None",
-            "admissionReviewVersions": ["v1"],
-        });
-        let template = json!({
-            "metadata": {"name": name, "labels": labels},
-            "template": {"spec": {"containers": [{"name": "none", "image": "none"}]}},
-        });
-        all.create(json!({"metadata": {"name": name}, "webhooks": [webhook]})).await?;
-        let is_used = async || {
-            let error = templates.create(template.clone()).await.err()?;
+        configurations.create(probe_configuration(&name, port)).await?;
+        let waited = until("the API server to use the webhooks", async || {
+            let error = templates.create(probe_template(&name)).await.err()?;
             error.to_string().contains("failed calling webhook").then_some(())
-        };
-        let waited = until("the API server to use the webhooks", is_used).await;
-        all.delete(&name).await?;
+        })
+        .await;
+        configurations.delete(&name).await?;
         waited?;
+    }
+    Ok(())
+}
+
+fn probe_configuration(name: &str, port: u16) -> Value {
+    let rule = json!({
+        "apiGroups": [""],
+        "apiVersions": ["v1"],
+        "resources": ["podtemplates"],
+        "operations": ["CREATE"],
+    });
+    let webhook = json!({
+        "name": name,
+        // The call fails because there is no CA. The URL has the operator's port, so that
+        // `remove_configurations` finds a probe that was left behind.
+        "clientConfig": {"url": format!("https://127.0.0.1:{port}/probe")},
+        "rules": [rule],
+        "objectSelector": {"matchLabels": {name: ""}},
+        "sideEffects": "None",
+        "admissionReviewVersions": ["v1"],
+    });
+    json!({"metadata": {"name": name}, "webhooks": [webhook]})
+}
+
+/// The only object that the probe of this name selects.
+fn probe_template(name: &str) -> Value {
+    json!({
+        "metadata": {"name": name, "labels": {name: ""}},
+        "template": {"spec": {"containers": [{"name": "none", "image": "none"}]}},
+    })
+}
+
+/// Deletes the configurations whose first webhook has a URL that begins with `url`.
+pub(super) async fn remove_configurations(client: &Client, url: &str) -> Result<(), Error> {
+    for path in CONFIGURATIONS {
+        let configurations = Objects::new(client.clone(), path);
+        for configuration in configurations.list().await? {
+            if let Some(name) = configuration["metadata"]["name"].as_str()
+                && let Some(target) = configuration["webhooks"][0]["clientConfig"]["url"].as_str()
+                && target.starts_with(url)
+            {
+                configurations.delete(name).await?;
+            }
+        }
     }
     Ok(())
 }

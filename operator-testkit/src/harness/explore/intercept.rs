@@ -1,11 +1,11 @@
-//! Sits in the clients of the operator and the scenario. It notes their writes, and strikes at the
-//! fault point.
+//! Sits between the operator's proxy and the API server, and in the scenario's client. It notes
+//! their writes, and strikes at the fault point.
 
 use std::{
     collections::BTreeSet,
     future::pending,
     io,
-    sync::Arc,
+    sync::{Arc, Weak},
     time::{Duration, Instant},
 };
 
@@ -13,6 +13,7 @@ use bytes::Bytes;
 use http::{Request, Response, StatusCode, request::Parts};
 use kube::{Client, client::Body};
 use operator_core::plan::Target;
+use operator_runtime::__private::ObservedOperator;
 use parking_lot::Mutex;
 use tokio::sync::{RwLock, RwLockWriteGuard, watch};
 
@@ -98,9 +99,14 @@ impl Interceptor {
         let _ = self.phase.subscribe().wait_for(|phase| holds(*phase)).await;
     }
 
-    pub(in crate::harness) fn for_operator(self: Arc<Self>, client: Client) -> Client {
+    pub(in crate::harness) fn for_operator(
+        self: Arc<Self>,
+        client: Client,
+        operator: Weak<ObservedOperator>,
+    ) -> Client {
         let namespace = client.default_namespace().to_owned();
-        let send = move |request| self.clone().of_operator(client.clone(), request);
+        let send =
+            move |request| self.clone().of_operator(client.clone(), operator.clone(), request);
         Client::new(tower::service_fn(send), namespace)
     }
 
@@ -125,11 +131,17 @@ impl Interceptor {
         strikes
     }
 
-    async fn of_operator(self: Arc<Self>, client: Client, request: Request<Body>) -> Reply {
+    async fn of_operator(
+        self: Arc<Self>,
+        client: Client,
+        operator: Weak<ObservedOperator>,
+        request: Request<Body>,
+    ) -> Reply {
         let (head, body) = request.into_parts();
         let body = body.collect_bytes().await?;
-        // Its thread is yet to be ended, and must do nothing more meanwhile.
-        if self.phase() == Phase::Crashing {
+        // The operator has crashed, but its thread may run for a moment longer, and its last
+        // requests may still be in the proxy. None of them may reach the server.
+        if self.phase() == Phase::Crashing || operator.strong_count() == 0 {
             return pending().await;
         }
         let Some(write) = Write::of(&head, &body, &self.namespace) else {
@@ -142,6 +154,11 @@ impl Interceptor {
             return pending().await;
         }
         let writing = self.writing.read().await;
+        // The operator may have been crashed while this write was held back.
+        if operator.strong_count() == 0 {
+            drop(writing);
+            return pending().await;
+        }
         let (reply, bytes) = exchange(&client, &head, &body).await?;
         let mishap = self.note(write, reply.status, &bytes);
         drop(writing);

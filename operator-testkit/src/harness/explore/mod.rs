@@ -28,7 +28,7 @@ use self::{
     run::{Known, Setup},
     write::NAMESPACE,
 };
-use super::{Build, cluster::ClusterChoice};
+use super::{BuildOperator, cluster::ClusterChoice};
 use crate::{Error, Harness, HarnessBuilder, error::Doing};
 
 const MOST_POINTS: usize = 300;
@@ -92,7 +92,7 @@ impl HarnessBuilder {
     /// For [`explore`](Self::explore): tries no more fault points than this, evenly spread. The
     /// default is 300.
     pub fn max_fault_points(mut self, limit: usize) -> Self {
-        self.checks.most_points = Some(limit);
+        self.checks.max_fault_points = Some(limit);
         self
     }
 
@@ -118,7 +118,7 @@ impl HarnessBuilder {
         let exploration = Exploration { builder: &self, operator: Arc::new(operator), setup };
         let baseline = exploration.baseline().await?;
         let all = replayed.map_or_else(|| baseline.points(), |point| vec![point]);
-        let (count, limit) = (all.len(), self.checks.most_points.unwrap_or(MOST_POINTS));
+        let (count, limit) = (all.len(), self.checks.max_fault_points.unwrap_or(MOST_POINTS));
         let points = point::spread(all, limit);
         if count > limit {
             progress(format_args!(
@@ -156,14 +156,18 @@ fn judge(
 
 struct Exploration<'a, S> {
     builder: &'a HarnessBuilder,
-    operator: Build,
+    operator: BuildOperator,
     setup: Setup<'a, S>,
 }
 
 impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Exploration<'_, S> {
     async fn run(&self, known: &Known<'_>, point: Option<&FaultPoint>) -> Result<Outcome, Error> {
-        Box::pin(self.setup.run(self.builder.prepare(self.operator.clone()).await?, known, point))
-            .await
+        Box::pin(self.setup.run(
+            self.builder.prepare_with(self.operator.clone()).await?,
+            known,
+            point,
+        ))
+        .await
     }
 
     fn has_own_planes(&self) -> bool {

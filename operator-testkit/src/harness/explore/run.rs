@@ -21,7 +21,10 @@ use super::{
     point::{FaultPoint, Mishap},
     write::{NAMESPACE, ObjectKey, StableNames, Write},
 };
-use crate::{Error, Fault, Harness, Objects, harness::checks::Checks};
+use crate::{
+    Error, Fault, Harness, Objects,
+    harness::{checks::Checks, runner::Ending},
+};
 
 /// A watch is held until the operator has had nothing to do for this long.
 const QUIET: Duration = Duration::from_millis(200);
@@ -127,7 +130,7 @@ impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Setup<'_, S> {
         }
         let mut objects = Vec::new();
         run.list(known, &outcome.writes, &mut objects).await?;
-        harness.end(false).await?;
+        harness.end(Ending::Crash).await?;
         drop(held);
         if known.writes.is_empty() {
             // So that a time in whole seconds differs after the restart, and in the next run.
@@ -288,7 +291,7 @@ impl Run<'_> {
             () = interceptor.until(|phase| phase == Phase::Crashing) => {}
         }
         let held = interceptor.hold_writes().await;
-        harness.end(false).await?;
+        harness.end(Ending::Crash).await?;
         drop(held);
         let is_for_an_edit = point.is_some_and(|point| point.mishap == Mishap::Downtime);
         interceptor.phase.send_replace(if is_for_an_edit {

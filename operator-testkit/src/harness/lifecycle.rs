@@ -1,0 +1,146 @@
+//! Starts, stops and restarts the operators of a harness.
+
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::Namespace;
+use operator_runtime::{__private::Observer, Operator};
+
+use super::{
+    Harness, RunningOperator,
+    explore::Phase,
+    runner::{Ending, Launch, START_TIMEOUT},
+    webhooks,
+};
+use crate::{Error, until_within};
+
+impl Harness {
+    /// Stops the operator as SIGTERM would.
+    ///
+    /// # Errors
+    /// If it had ended with an error.
+    pub async fn stop(&mut self) -> Result<(), Error> {
+        self.end(Ending::Graceful).await
+    }
+
+    /// Ends the operator as kill -9 would: running handlers are dropped, and nothing more is
+    /// written.
+    ///
+    /// # Errors
+    /// If it had ended with an error.
+    pub async fn crash(&mut self) -> Result<(), Error> {
+        self.end(Ending::Crash).await
+    }
+
+    /// Stops the operator if it runs, builds it anew, and waits until its watches are live.
+    ///
+    /// # Errors
+    /// If it does not start.
+    pub async fn restart(&mut self) -> Result<(), Error> {
+        self.stop().await?;
+        self.launch().await
+    }
+
+    /// Deletes the namespace while the operator can still release its finalizers, and then stops
+    /// the operator. A control plane of the testkit's needs none of that.
+    ///
+    /// # Errors
+    /// If the namespace does not go.
+    pub async fn finish(mut self) -> Result<(), Error> {
+        if self.control_plane().is_none() {
+            if !self.is_running() {
+                self.restart().await?;
+            }
+            self.objects::<Namespace>().delete(&self.namespace).await?;
+            self.until_gone::<Namespace>(&self.namespace).await?;
+        }
+        self.stop().await
+    }
+
+    /// Builds the harness's operator once more, to be changed and given to [`spawn`](Self::spawn).
+    pub fn build_operator(&self) -> Operator {
+        (self.build_operator)()
+    }
+
+    /// Starts a further operator, such as a second replica or the next release.
+    ///
+    /// It runs exactly as it is configured, so give it its namespaces, its election and its
+    /// webhooks' URL. It shares the harness's user, faults, clock, calls and log, and
+    /// [`settle`](Self::settle) waits for it too. [`explore`](Self::explore) does not crash it.
+    ///
+    /// # Errors
+    /// If no thread or temporary file can be made.
+    pub fn spawn(&self, operator: Operator) -> Result<RunningOperator, Error> {
+        RunningOperator::spawn(Launch {
+            operator,
+            observed: self.observer.add_operator(),
+            kubeconfig: self.proxy.config(self.login.token()),
+            own_proxy: None,
+            log: self.log.clone(),
+        })
+    }
+
+    /// Starts the harness's own operator, and waits until its watches and webhooks work.
+    pub(super) async fn launch(&self) -> Result<(), Error> {
+        if self.observer.had_webhooks() {
+            webhooks::until_closed(self.webhook_port).await?;
+        }
+        let running = self.spawn_own_operator().await?;
+        let status = running.status();
+        // An exploration may crash the operator while it starts, so it is stored before the wait.
+        *self.running.lock() = Some(running);
+
+        let limit = self.patience.max(START_TIMEOUT);
+        let has_started = async || status.is_ready_or_ended().then_some(());
+        if let Err(timeout) = until_within(limit, "the operator to start", has_started).await {
+            return Err(self.failure(format!("{timeout}: {}", status.why_not_ready()), &[]));
+        }
+        if !status.is_running() {
+            return self.end(Ending::Graceful).await;
+        }
+        // A user's cluster may have several API servers, so one server's answer proves nothing.
+        if self.observer.had_webhooks() && self.control_plane().is_some() {
+            webhooks::until_in_effect(&self.admin, self.webhook_port).await?;
+        }
+        Ok(())
+    }
+
+    async fn spawn_own_operator(&self) -> Result<RunningOperator, Error> {
+        let webhook_address = ([127, 0, 0, 1], self.webhook_port).into();
+        let operator = Observer::confine(self.build_operator(), &self.namespace, webhook_address);
+        let Some(interceptor) = &self.interceptor else {
+            return self.spawn(operator);
+        };
+
+        // In an exploration, each start of the operator has a proxy of its own. The interceptor can
+        // then tell a late request of the crashed operator from a request of its successor.
+        let observed = self.observer.add_operator();
+        let upstream = self.proxy.upstream_client();
+        let intercepted = interceptor.clone().for_operator(upstream, Arc::downgrade(&observed));
+        let proxy = self.proxy.with_upstream_client(intercepted).await?;
+        RunningOperator::spawn(Launch {
+            operator,
+            observed,
+            kubeconfig: proxy.config(self.login.token()),
+            own_proxy: Some(proxy),
+            log: self.log.clone(),
+        })
+    }
+
+    /// Ends the harness's own operator, if it has one.
+    pub(super) async fn end(&self, ending: Ending) -> Result<(), Error> {
+        let Some(running) = self.running.lock().take() else { return Ok(()) };
+        running.end(ending).await.map_err(|error| self.failure(error, &[]))
+    }
+
+    pub(super) fn phase(&self) -> Phase {
+        match &self.interceptor {
+            Some(interceptor) => interceptor.phase(),
+            None => Phase::Up,
+        }
+    }
+
+    /// An operator that an exploration is restarting counts as running.
+    pub(super) fn is_running(&self) -> bool {
+        !self.phase().is_up() || self.observer.has_running_operator()
+    }
+}
