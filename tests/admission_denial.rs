@@ -30,26 +30,26 @@ async fn clock(_widget: &Widget, journal: Journal) -> Requeue {
     Requeue::after(Duration::from_secs(1))
 }
 
-async fn let_the_usual_retries_pass(scene: &Scene<'_>) {
-    scene.create("clock", json!({"metadata": {"labels": {"clock": ""}}})).await;
-    scene.journal.until_count("tick", 6).await;
+async fn let_the_usual_retries_pass(harness: &Harness) {
+    harness.create("clock", json!({"metadata": {"labels": {"clock": ""}}})).await;
+    harness.journal().until_count("tick", 6).await;
 }
 
-async fn writes_to(scene: &Scene<'_>, name: &str) -> usize {
-    scene.writes().await.iter().filter(|write| write.ends_with(&format!(" {name}"))).count()
+async fn writes_to(harness: &Harness, name: &str) -> usize {
+    harness.writes().await.iter().filter(|write| write.ends_with(&format!(" {name}"))).count()
 }
 
 #[tokio::test]
 async fn a_denied_write_is_reported_once_whatever_its_code_and_waits_for_a_change() {
-    let scene = scene!();
+    let harness = harness!();
     let codes = ["400", "403", "404", "409", "500"];
     for code in codes {
-        scene.create(code, json!({"metadata": {"labels": {"deny": code}}})).await;
+        harness.create(code, json!({"metadata": {"labels": {"deny": code}}})).await;
     }
-    let _webhook = Webhook::start(&scene).await;
-    let _running = scene.start().await;
-    let_the_usual_retries_pass(&scene).await;
-    let (complaints, events) = (scene.complaints(), scene.events().await);
+    let _webhook = Webhook::start(&harness).await;
+    let _running = harness.start_operator().await;
+    let_the_usual_retries_pass(&harness).await;
+    let (complaints, events) = (harness.complaints(), harness.json_events().await);
     assert_eq!((complaints.len(), events.len()), (5, 5), "{complaints:#?}");
     complaints.iter().for_each(|line| {
         assert_says!(line, " WARN ", "admission webhook \"gate.example.com\"", "no thanks")
@@ -58,75 +58,75 @@ async fn a_denied_write_is_reported_once_whatever_its_code_and_waits_for_a_chang
         assert_says!(event, "\"Warning\"", "\"Denied\"", "gate.example.com", "\"count\":1")
     });
     for code in codes {
-        assert_eq!(writes_to(&scene, code).await, 1);
-        scene.set_labels(code, json!({"deny": null})).await;
-        scene.until_recorded(code, "create/create").await;
-        assert_eq!(scene.journal.count(&format!("create {code}")), 1);
+        assert_eq!(writes_to(&harness, code).await, 1);
+        harness.set_labels(code, json!({"deny": null})).await;
+        harness.until_recorded(code, "create/create").await;
+        assert_eq!(harness.journal().count(&format!("create {code}")), 1);
     }
 }
 
 #[tokio::test]
 async fn a_denial_of_the_handlers_own_call_is_not_retried_either() {
-    let scene = scene!();
-    let _webhook = Webhook::start(&scene).await;
-    let _running = scene.start().await;
-    scene.create("w", json!({"spec": {"mode": "calls"}})).await;
-    let_the_usual_retries_pass(&scene).await;
-    let [complaint] = scene.complaints().try_into().unwrap();
+    let harness = harness!();
+    let _webhook = Webhook::start(&harness).await;
+    let _running = harness.start_operator().await;
+    harness.create("w", json!({"spec": {"mode": "calls"}})).await;
+    let_the_usual_retries_pass(&harness).await;
+    let [complaint] = harness.complaints().try_into().unwrap();
     assert_says!(
         complaint,
         "cannot make the map: admission webhook \"gate.example.com\" denied the request: no thanks"
     );
-    assert_eq!((scene.journal.count("create w"), scene.events().await.len()), (1, 1));
-    scene.set_spec("w", json!({"mode": "quiet"})).await;
-    scene.until_recorded("w", "create/create").await;
+    assert_eq!((harness.journal().count("create w"), harness.json_events().await.len()), (1, 1));
+    harness.set_spec("w", json!({"mode": "quiet"})).await;
+    harness.until_recorded("w", "create/create").await;
 }
 
 #[tokio::test]
 async fn a_denied_finalizer_removal_heals_once_the_webhook_goes() {
-    let scene = scene!();
-    let _running = scene.start().await;
-    scene.create("w", json!({"metadata": {"labels": {"deny": "403", "guarded": ""}}})).await;
-    scene.until_recorded("w", "create/create").await;
-    let webhook = Webhook::start(&scene).await;
-    scene.widgets.delete("w").await.unwrap();
-    scene.until_event("Denied").await;
-    webhook.remove(&scene).await;
-    scene.widgets.until_gone("w").await.unwrap();
-    assert_eq!((scene.journal.count("delete"), scene.complaints().len()), (1, 1));
+    let harness = harness!();
+    let _running = harness.start_operator().await;
+    harness.create("w", json!({"metadata": {"labels": {"deny": "403", "guarded": ""}}})).await;
+    harness.until_recorded("w", "create/create").await;
+    let webhook = Webhook::start(&harness).await;
+    harness.widgets().delete("w").await.unwrap();
+    harness.until_event("Denied").await;
+    webhook.remove(&harness).await;
+    harness.widgets().until_gone("w").await.unwrap();
+    assert_eq!((harness.journal().count("delete"), harness.complaints().len()), (1, 1));
 }
 
 #[tokio::test]
 async fn an_unreachable_webhook_is_retried() {
-    let scene = scene!();
-    scene.create("w", json!({})).await;
-    let webhook = Webhook::start(&scene).await;
+    let harness = harness!();
+    harness.create("w", json!({})).await;
+    let webhook = Webhook::start(&harness).await;
     webhook.set_reachable(false);
-    let _running = scene.start().await;
-    until("three attempts", async || (writes_to(&scene, "w").await >= 3).then_some(()))
+    let _running = harness.start_operator().await;
+    until("three attempts", async || (writes_to(&harness, "w").await >= 3).then_some(()))
         .await
         .unwrap();
     webhook.set_reachable(true);
-    scene.until_recorded("w", "create/create").await;
-    assert_says!(scene.complaints()[0], "failed calling webhook", "retrying");
-    assert_eq!(scene.journal.count("create"), 1);
+    harness.until_recorded("w", "create/create").await;
+    assert_says!(harness.complaints()[0], "failed calling webhook", "retrying");
+    assert_eq!(harness.journal().count("create"), 1);
 }
 
 #[tokio::test]
 async fn a_policys_denial_is_one_too() {
-    let scene = scene!();
-    scene.create("w", json!({"spec": {"size": 13}})).await;
+    let harness = harness!();
+    harness.create("w", json!({"spec": {"size": 13}})).await;
     let (name, base) =
-        (&scene.namespace, "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolic");
+        (harness.namespace(), "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolic");
     let rules = json!([{"apiGroups": ["test.example.com"], "apiVersions": ["*"], "resources": ["widgets"], "operations": ["UPDATE"]}]);
     let constraints = json!({"resourceRules": rules, "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": name}}});
     let policy = json!({"matchConstraints": constraints, "validations": [{"expression": "object.metadata.name != 'w'", "message": "unlucky"}]});
-    scene
+    harness
         .at(&format!("{base}ies"))
         .create(json!({"metadata": {"name": name}, "spec": policy}))
         .await
         .unwrap();
-    scene
+    harness
         .at(&format!("{base}ybindings"))
         .create(
             json!({"metadata": {"name": name}, "spec": {"policyName": name, "validationActions": ["Deny"]}}),
@@ -134,8 +134,8 @@ async fn a_policys_denial_is_one_too() {
         .await
         .unwrap();
     until("the policy to count", async || {
-        scene
-            .widgets
+        harness
+            .widgets()
             .patch("w?dryRun=All", json!({}))
             .await
             .err()
@@ -143,8 +143,8 @@ async fn a_policys_denial_is_one_too() {
     })
     .await
     .unwrap();
-    let _running = scene.start().await;
-    let_the_usual_retries_pass(&scene).await;
-    assert_says!(scene.until_event("Denied").await["message"], name, "unlucky");
-    assert_eq!(writes_to(&scene, "w").await, 1);
+    let _running = harness.start_operator().await;
+    let_the_usual_retries_pass(&harness).await;
+    assert_says!(harness.until_event("Denied").await["message"], name, "unlucky");
+    assert_eq!(writes_to(&harness, "w").await, 1);
 }

@@ -18,13 +18,13 @@ mod handlers {
         journal.note(format!("{:?} {} {}", attempt.cause(), widget.name_any(), widget.spec.size));
     }
 
-    async fn created(scene: &Scene<'_>, name: &str) {
-        scene.create(name, json!({})).await;
-        scene.until_recorded(name, "note/create").await;
+    async fn created(harness: &Harness, name: &str) {
+        harness.create(name, json!({})).await;
+        harness.until_recorded(name, "note/create").await;
     }
 
-    async fn lists(scene: &Scene<'_>) -> usize {
-        let requests = scene.requests().await;
+    async fn lists(harness: &Harness) -> usize {
+        let requests = harness.requests().await;
         requests
             .iter()
             .filter(|request| request.verb == "list" && request.resource == "widgets")
@@ -33,43 +33,46 @@ mod handlers {
 
     #[tokio::test]
     async fn a_restart_and_a_spell_of_403_lose_nothing() {
-        let plane = ControlPlane::start().await.unwrap();
-        let scene = scene!(&plane);
-        let running = scene.start().await;
-        created(&scene, "w").await;
-        scene.user.allow(None, json!([])).await.unwrap();
+        let plane = Arc::new(ControlPlane::start().await.unwrap());
+        let harness = harness!(plane.clone());
+        let running = harness.start_operator().await;
+        created(&harness, "w").await;
+        harness.user().allow(None, json!([])).await.unwrap();
         plane.start_api_server().await.unwrap();
         assert_says!(
-            scene.until_health("/readyz", 503, "forbidden").await,
+            harness.until_health("/readyz", 503, "forbidden").await,
             "widgets.test.example.com",
-            scene.user.name()
+            harness.user().name()
         );
-        scene.until_health("/healthz", 200, "").await;
-        scene.set_spec("w", json!({"size": 1})).await;
+        harness.until_health("/healthz", 200, "").await;
+        harness.set_spec("w", json!({"size": 1})).await;
         tokio::time::sleep(OUTAGE).await;
-        scene.user.allow_everything().await.unwrap();
+        harness.user().allow_everything().await.unwrap();
         until_within(RECOVERY, "the change", async || {
-            (scene.journal.count("Update w 1") == 1).then_some(())
+            (harness.journal().count("Update w 1") == 1).then_some(())
         })
         .await
         .unwrap();
-        scene.until_health("/readyz", 200, "live").await;
-        assert!(running.is_running() && scene.complaints().len() < 8, "{:#?}", scene.complaints());
+        harness.until_health("/readyz", 200, "live").await;
+        assert!(
+            running.is_running() && harness.complaints().len() < 8,
+            "{:#?}",
+            harness.complaints()
+        );
     }
 
     #[tokio::test]
     async fn a_change_during_an_outage_is_handled_soon_after_it() {
-        let scene = scene!();
-        let proxy = FaultProxy::start(scene.plane).await.unwrap();
-        let _running = scene.run_with(scene.operator(), proxy.client(&scene.user).unwrap()).await;
-        let outage = proxy.inject(Fault::refuse());
-        scene.until_health("/readyz", 503, "unavailable").await;
-        scene.create("w", json!({})).await;
+        let harness = harness!();
+        let _running = harness.run(harness.operator()).await;
+        let outage = harness.inject_checked(Fault::refuse());
+        harness.until_health("/readyz", 503, "unavailable").await;
+        harness.create("w", json!({})).await;
         tokio::time::sleep(OUTAGE).await;
         assert!((4..15).contains(&outage.hits()), "{} attempts", outage.hits());
         drop(outage);
         until_within(RECOVERY, "the change", async || {
-            (scene.journal.count("Create") == 1).then_some(())
+            (harness.journal().count("Create") == 1).then_some(())
         })
         .await
         .unwrap();
@@ -77,113 +80,112 @@ mod handlers {
 
     #[tokio::test]
     async fn a_silent_connection_is_replaced_without_a_relist() {
-        let scene = scene!();
-        let proxy = FaultProxy::start(scene.plane).await.unwrap();
+        let harness = harness!();
+        let proxy = FaultProxy::start(harness.plane()).await.unwrap();
         let _program = Program::start(
-            fixture_in(&scene, "plain").env("KUBECONFIG", proxy.kubeconfig(&scene.user).unwrap()),
+            fixture_in(&harness, "plain")
+                .env("KUBECONFIG", proxy.kubeconfig(harness.user()).unwrap()),
         )
         .await;
-        scene.create_many(8).await;
-        scene.until_recorded("w7", "copy/create").await;
-        scene.until_writes(16).await;
+        harness.create_many(8).await;
+        harness.until_recorded("w7", "copy/create").await;
+        harness.until_writes(16).await;
         proxy.freeze_connections();
-        scene.create("w", json!({})).await;
+        harness.create("w", json!({})).await;
         let is_handled = async || {
-            scene.widgets.get("w").await.unwrap().filter(|widget| !record(widget).is_null())
+            harness.widgets().get("w").await.unwrap().filter(|widget| !record(widget).is_null())
         };
         until_within(Duration::from_secs(45), "the object", is_handled).await.unwrap();
-        assert_eq!(lists(&scene).await, 1);
+        assert_eq!(lists(&harness).await, 1);
     }
 
     #[tokio::test]
     async fn an_idle_watch_costs_no_relist_and_no_warning() {
-        let scene = scene!();
-        let _running = scene.start().await;
+        let harness = harness!();
+        let _running = harness.start_operator().await;
         let watches = async || {
-            (scene.requests().await.iter().filter(|request| request.verb == "watch").count() >= 3)
+            (harness.requests().await.iter().filter(|request| request.verb == "watch").count() >= 3)
                 .then_some(())
         };
         until_within(Duration::from_secs(90), "two renewals", watches).await.unwrap();
         // A busy server may miss a bookmark, and the operator then asks it for its version.
-        let checks = scene
+        let checks = harness
             .requests()
             .await
             .iter()
             .filter(|request| request.uri.ends_with("?limit=1"))
             .count();
         assert!(checks <= 1, "{checks} checks of the version");
-        assert_eq!((lists(&scene).await - checks, scene.complaints()), (1, vec![]));
+        assert_eq!((lists(&harness).await - checks, harness.complaints()), (1, vec![]));
     }
 
     #[tokio::test]
     async fn each_form_of_410_leads_to_a_relist_that_notices_deletions() {
-        let scene = scene!();
-        let proxy = FaultProxy::start(scene.plane).await.unwrap();
-        scene.create_many(30).await;
+        let harness = harness!();
+        harness.create_many(30).await;
         let expired = json!({"kind": "Status", "status": "Failure", "reason": "Expired", "code": 410, "message": "too old"});
-        let on_continue = proxy.inject(
+        let on_continue = harness.inject_checked(
             Fault::reply(410, &expired).on(|request| request.uri.contains("continue=")).times(1),
         );
-        let _running = scene.run_with(scene.operator(), proxy.client(&scene.user).unwrap()).await;
-        scene.journal.until_count("Create", 30).await;
+        let _running = harness.run(harness.operator()).await;
+        harness.journal().until_count("Create", 30).await;
         assert_eq!(on_continue.hits(), 1);
 
         let in_stream = format!("{}\n", json!({"type": "ERROR", "object": expired}));
         for (name, fault) in
             [("w1", Fault::reply(410, &expired)), ("w2", Fault::reply(200, in_stream))]
         {
-            scene.until_recorded(name, "note/create").await;
-            scene.until_health("/readyz", 200, "").await;
+            harness.until_recorded(name, "note/create").await;
+            harness.until_health("/readyz", 200, "").await;
             // A watch that is cut again before its first event is followed by a list, with no 410.
-            created(&scene, &format!("before-{name}")).await;
-            let gone = proxy.inject(fault.on(|request| request.is_watch()));
+            created(&harness, &format!("before-{name}")).await;
+            let gone = harness.inject_checked(fault.on(|request| request.is_watch()));
             // The deletion's event is swallowed, so only a list can reveal it.
-            let swallow = proxy.inject(Fault::cut(0).on(|request| request.is_watch()));
-            scene.widgets.delete(name).await.unwrap();
-            scene.journal.until(&format!("Delete {name} ")).await;
+            let swallow = harness.inject_checked(Fault::cut(0).on(|request| request.is_watch()));
+            harness.widgets().delete(name).await.unwrap();
+            harness.journal().until(&format!("Delete {name} ")).await;
             assert!(gone.hits() > 0 && swallow.hits() > 0);
         }
-        assert_eq!(scene.journal.lines().len(), 34);
+        assert_eq!(harness.journal().lines().len(), 34);
     }
 
     #[tokio::test]
     async fn an_etcd_restore_is_noticed() {
-        let plane = ControlPlane::start().await.unwrap();
-        let scene = scene!(&plane);
-        let _running = scene.start().await;
-        created(&scene, "kept").await;
+        let plane = Arc::new(ControlPlane::start().await.unwrap());
+        let harness = harness!(plane.clone());
+        let _running = harness.start_operator().await;
+        created(&harness, "kept").await;
         plane.back_up_etcd().await.unwrap();
-        created(&scene, "lost").await;
+        created(&harness, "lost").await;
         for size in 1..=200 {
-            scene.set_spec("kept", json!({"size": size})).await;
+            harness.set_spec("kept", json!({"size": size})).await;
         }
-        scene.journal.until("Update kept 200").await;
+        harness.journal().until("Update kept 200").await;
         plane.restore_etcd().await.unwrap();
-        scene.journal.until("Delete lost").await;
-        scene.journal.until("Update kept 0").await;
-        created(&scene, "later").await;
-        assert_eq!(scene.journal.count("Create"), 3);
+        harness.journal().until("Delete lost").await;
+        harness.journal().until("Update kept 0").await;
+        created(&harness, "later").await;
+        assert_eq!(harness.journal().count("Create"), 3);
     }
 
     #[tokio::test]
     async fn a_watch_from_the_future_is_noticed_by_its_silence() {
-        let scene = scene!();
-        let proxy = FaultProxy::start(scene.plane).await.unwrap();
+        let harness = harness!();
         let ahead = |body: &[u8]| {
             String::from_utf8_lossy(body)
                 .replace("\"resourceVersion\":\"", "\"resourceVersion\":\"99999")
                 .into_bytes()
         };
-        let _once = proxy
-            .inject(Fault::rewrite(ahead).on(|request| request.uri.contains("limit=")).times(1));
-        let _running = scene.run_with(scene.operator(), proxy.client(&scene.user).unwrap()).await;
-        created(&scene, "w").await;
+        let _once = harness.inject_checked(
+            Fault::rewrite(ahead).on(|request| request.uri.contains("limit=")).times(1),
+        );
+        let _running = harness.run(harness.operator()).await;
+        created(&harness, "w").await;
     }
 
     #[tokio::test]
     async fn throttling_errors_and_cut_bodies_are_waited_out() {
-        let scene = scene!();
-        let proxy = FaultProxy::start(scene.plane).await.unwrap();
+        let harness = harness!();
         let faults = || {
             let page = "<html><body>Bad Gateway</body></html>";
             [
@@ -197,90 +199,89 @@ mod handlers {
         let mut injected = Vec::new();
         for marker in ["watch=true", "/w?"] {
             injected.extend(faults().map(|fault| {
-                proxy.inject(fault.on(move |request| request.uri.contains(marker)).times(1))
+                harness
+                    .inject_checked(fault.on(move |request| request.uri.contains(marker)).times(1))
             }));
         }
         injected.push(
-            proxy.inject(
+            harness.inject_checked(
                 Fault::reply(200, "{\"metadata\":{}}")
                     .on(|request| request.uri.contains("limit="))
                     .times(1),
             ),
         );
         let started = Instant::now();
-        let _running = scene.run_with(scene.operator(), proxy.client(&scene.user).unwrap()).await;
+        let _running = harness.run(harness.operator()).await;
         assert!(started.elapsed() > Duration::from_secs(2));
-        created(&scene, "w").await;
+        created(&harness, "w").await;
         until("every fault", async || injected.iter().all(|fault| fault.hits() == 1).then_some(()))
             .await
             .unwrap();
-        created(&scene, "x").await;
-        assert_eq!(scene.journal.lines(), ["Create w 0", "Create x 0"]);
-        assert!(!scene.log().contains("<html>"));
+        created(&harness, "x").await;
+        assert_eq!(harness.journal().lines(), ["Create w 0", "Create x 0"]);
+        assert!(!harness.log().contains("<html>"));
     }
 
     #[tokio::test]
     async fn throttling_is_a_warning_only_once_it_lasts() {
-        let (live, scene) = (scene!(), scene!());
-        let (proxy, path) =
-            (FaultProxy::start(scene.plane).await.unwrap(), format!("/{}/", scene.namespace));
+        let (live, harness) = (harness!(), harness!());
+        let path = format!("/{}/", harness.namespace());
         // As the server answers while the cache of a new CRD fills.
-        let busy = proxy.inject(
+        let busy = harness.inject_checked(
             Fault::reply(429, "busy")
                 .on(move |request| request.is_watch() && request.uri.contains(&path)),
         );
-        let operator = scene.operator().namespace(&live.namespace);
-        let _running = scene.spawn(operator, proxy.client(&scene.user).unwrap());
-        assert_says!(scene.until_logged("throttled").await, " INFO ");
-        let warning = until("a warning", async || scene.complaints().pop()).await.unwrap();
+        let operator = harness.operator().namespace(live.namespace());
+        let _running = harness.spawn(operator).unwrap();
+        assert_says!(harness.until_logged("throttled").await, " INFO ");
+        let warning = until("a warning", async || harness.complaints().pop()).await.unwrap();
         assert_says!(warning, "cannot watch", "throttled");
         drop(busy);
-        created(&scene, "w").await;
+        created(&harness, "w").await;
     }
 
     #[tokio::test]
     async fn with_leave_to_list_but_not_to_watch_it_polls_and_says_what_is_missing() {
-        let scene = scene!();
-        scene
-            .user
+        let harness = harness!();
+        harness
+            .user()
             .allow(None, json!([{"apiGroups": ["*"], "resources": ["*"], "verbs": ["get", "list", "patch"]}]))
             .await
             .unwrap();
-        let _running = scene.spawn(scene.operator(), scene.user.client().unwrap());
+        let _running = harness.spawn(harness.operator()).unwrap();
         assert_says!(
-            scene.until_logged("forbidden").await,
+            harness.until_logged("forbidden").await,
             "cannot watch resource \"widgets\"",
-            scene.namespace,
-            scene.user.name()
+            harness.namespace(),
+            harness.user().name()
         );
-        created(&scene, "w").await;
-        scene.until_health("/readyz", 503, "cannot watch").await;
+        created(&harness, "w").await;
+        harness.until_health("/readyz", 503, "cannot watch").await;
     }
 
     #[tokio::test]
     async fn a_forbidden_namespace_stays_reported_while_another_is_served() {
-        let scene = scene!();
-        scene.user.allow(None, json!([])).await.unwrap();
-        scene
-            .user
+        let harness = harness!();
+        harness.user().allow(None, json!([])).await.unwrap();
+        harness
+            .user()
             .allow(
-                Some(&scene.namespace),
+                Some(harness.namespace()),
                 json!([{"apiGroups": ["*"], "resources": ["*"], "verbs": ["*"]}]),
             )
             .await
             .unwrap();
-        let proxy = FaultProxy::start(scene.plane).await.unwrap();
         let operator =
-            scene.operator().namespace("kube-public").give_up_after(Duration::from_secs(12));
-        let running = scene.spawn(operator, proxy.client(&scene.user).unwrap());
+            harness.operator().namespace("kube-public").give_up_after(Duration::from_secs(12));
+        let running = harness.spawn(operator).unwrap();
         let refusals = async || {
-            (scene.requests().await.iter().filter(|request| request.code == 403).count() > 6)
+            (harness.requests().await.iter().filter(|request| request.code == 403).count() > 6)
                 .then_some(())
         };
         until("the limit to pass", refusals).await.unwrap();
-        created(&scene, "w").await;
+        created(&harness, "w").await;
         assert_says!(
-            scene.until_health("/readyz", 503, "forbidden").await,
+            harness.until_health("/readyz", 503, "forbidden").await,
             "in kube-public",
             "cannot list",
             "\"live\""
@@ -288,43 +289,43 @@ mod handlers {
         assert!(running.is_running());
 
         // The time that it was excused for does not count towards the next outage.
-        let blip = proxy.inject(
+        let blip = harness.inject_checked(
             Fault::reply(429, "busy").on(|request| request.uri.contains("kube-public")).times(1),
         );
-        scene.until_health("/readyz", 503, "throttled").await;
+        harness.until_health("/readyz", 503, "throttled").await;
         assert_eq!(blip.hits(), 1);
-        scene.until_health("/readyz", 503, "forbidden").await;
+        harness.until_health("/readyz", 503, "forbidden").await;
         assert!(running.is_running());
     }
 
     #[tokio::test]
     async fn a_refusal_from_a_server_that_has_just_come_back_is_not_fatal() {
-        let scene = scene!();
-        let proxy = FaultProxy::start(scene.plane).await.unwrap();
-        let faults = [Fault::refuse().times(3), Fault::reply(401, "Unauthorized").times(1)];
+        let harness = harness!();
+        // The client replays a request once after a 401, so the refusal comes twice.
+        let faults = [Fault::refuse().times(3), Fault::reply(401, "Unauthorized").times(2)];
         let _faults = faults.map(|fault| {
-            proxy.inject(fault.on(|request| request.uri.contains("selfsubjectreviews")))
+            harness.inject_checked(fault.on(|request| request.uri.contains("selfsubjectreviews")))
         });
-        let _running = scene.run_with(scene.operator(), proxy.client(&scene.user).unwrap()).await;
-        scene.until_logged("logged in").await;
+        let _running = harness.run(harness.operator()).await;
+        harness.until_logged("logged in").await;
     }
 
     #[tokio::test]
     async fn unbroken_failure_ends_the_operator_with_its_cause() {
-        let scene = scene!();
-        scene.user.allow(None, json!([])).await.unwrap();
+        let harness = harness!();
+        harness.user().allow(None, json!([])).await.unwrap();
         assert_says!(
-            scene.refusal(scene.operator().give_up_after(Duration::from_secs(1))).await,
+            harness.refusal(harness.operator().give_up_after(Duration::from_secs(1))).await,
             "giving up",
             "widgets.test.example.com",
             "forbidden"
         );
 
-        let proxy = FaultProxy::start(scene.plane).await.unwrap();
+        let proxy = FaultProxy::start(harness.plane()).await.unwrap();
         let _outage = proxy.inject(Fault::refuse());
-        let mut command = fixture_in(&scene, "plain");
+        let mut command = fixture_in(&harness, "plain");
         command
-            .env("KUBECONFIG", proxy.kubeconfig(&scene.user).unwrap())
+            .env("KUBECONFIG", proxy.kubeconfig(harness.user()).unwrap())
             .args(["--give-up-after", "2s"]);
         assert_says!(
             Program::failure(&mut command).await,
@@ -346,26 +347,24 @@ mod late_crd {
 
     #[tokio::test]
     async fn is_waited_for_each_time_while_the_rest_is_served() {
-        let scene = scene!();
-        let running = scene.spawn(
-            scene.operator().give_up_after(Duration::from_secs(10)),
-            scene.user.client().unwrap(),
-        );
+        let harness = harness!();
+        let running =
+            harness.spawn(harness.operator().give_up_after(Duration::from_secs(10))).unwrap();
         for name in ["first", "second"] {
             assert_says!(
-                scene.until_health("/readyz", 503, "waiting for its CRD").await,
+                harness.until_health("/readyz", 503, "waiting for its CRD").await,
                 "latecomers.test.example.com",
                 "the nearest that it serves"
             );
-            scene
+            harness
                 .at("/api/v1/namespaces/NS/configmaps")
                 .create(json!({"metadata": {"name": format!("map-{name}")}}))
                 .await
                 .unwrap();
-            scene.journal.until(&format!("map-{name}")).await;
+            harness.journal().until(&format!("map-{name}")).await;
             if name == "first" {
                 let polls = async || {
-                    (scene
+                    (harness
                         .requests()
                         .await
                         .iter()
@@ -376,16 +375,16 @@ mod late_crd {
                 };
                 until("the limit to pass", polls).await.unwrap();
             }
-            scene.install(crd("Latecomer", json!({}), json!({}))).await;
+            harness.install(crd("Latecomer", json!({}), json!({}))).await;
             let object = json!({"apiVersion": "test.example.com/v1", "kind": "Latecomer", "metadata": {"name": name}});
-            scene
+            harness
                 .at("/apis/test.example.com/v1/namespaces/NS/latecomers")
                 .create(object)
                 .await
                 .unwrap();
-            scene.journal.until(name).await;
-            scene.until_health("/readyz", 200, "").await;
-            let crds = scene.at("/apis/apiextensions.k8s.io/v1/customresourcedefinitions");
+            harness.journal().until(name).await;
+            harness.until_health("/readyz", 200, "").await;
+            let crds = harness.at("/apis/apiextensions.k8s.io/v1/customresourcedefinitions");
             crds.delete("latecomers.test.example.com").await.unwrap();
             crds.until_gone("latecomers.test.example.com").await.unwrap();
         }
@@ -405,10 +404,12 @@ mod unserved_version {
 
     #[tokio::test]
     async fn is_not_taken_for_the_deletion_of_its_objects() {
-        let scene = scene!();
-        scene.install(crd("Relic", json!({}), json!({}))).await;
-        let (_running, relics) =
-            (scene.start().await, scene.at("/apis/test.example.com/v1/namespaces/NS/relics"));
+        let harness = harness!();
+        harness.install(crd("Relic", json!({}), json!({}))).await;
+        let (_running, relics) = (
+            harness.start_operator().await,
+            harness.at("/apis/test.example.com/v1/namespaces/NS/relics"),
+        );
         relics
             .create(json!({"apiVersion": "test.example.com/v1", "kind": "Relic", "metadata": {"name": "r"}}))
             .await
@@ -417,36 +418,36 @@ mod unserved_version {
             .until("r", |relic| record(relic)["handlers"]["note/create"]["done"] == true)
             .await
             .unwrap();
-        let crds = scene.at("/apis/apiextensions.k8s.io/v1/customresourcedefinitions");
+        let crds = harness.at("/apis/apiextensions.k8s.io/v1/customresourcedefinitions");
         crds.apply(crd("Relic", json!({}), json!({"served": false}))).await.unwrap();
-        scene.until_health("/readyz", 503, "waiting for its CRD").await;
-        scene.install(crd("Relic", json!({}), json!({}))).await;
+        harness.until_health("/readyz", 503, "waiting for its CRD").await;
+        harness.install(crd("Relic", json!({}), json!({}))).await;
         relics.patch("r", json!({"spec": {"size": 1}})).await.unwrap();
-        scene.journal.until("Update").await;
-        assert_eq!(scene.journal.lines(), ["Create", "Update"]);
+        harness.journal().until("Update").await;
+        assert_eq!(harness.journal().lines(), ["Create", "Update"]);
     }
 }
 
 #[tokio::test]
 async fn healthz_fails_when_the_process_is_stuck() {
-    let scene = scene!();
-    let program = Program::start(&mut fixture_in(&scene, "plain")).await;
+    let harness = harness!();
+    let program = Program::start(&mut fixture_in(&harness, "plain")).await;
     program.until_health("/healthz", 200, "").await;
-    scene.create("w", json!({"spec": {"mode": "block"}})).await;
+    harness.create("w", json!({"spec": {"mode": "block"}})).await;
     program.until_health("/healthz", 503, "blocked").await;
 }
 
 #[tokio::test]
 async fn a_busy_default_port_is_worked_around_and_a_busy_given_one_is_an_error() {
-    let scene = scene!();
+    let harness = harness!();
     let _first =
-        Program::start(fixture_in(&scene, "plain").env_remove("OPERATOR_HEALTH_ADDR")).await;
+        Program::start(fixture_in(&harness, "plain").env_remove("OPERATOR_HEALTH_ADDR")).await;
     let second =
-        Program::start(fixture_in(&scene, "plain").env_remove("OPERATOR_HEALTH_ADDR")).await;
+        Program::start(fixture_in(&harness, "plain").env_remove("OPERATOR_HEALTH_ADDR")).await;
     assert_says!(second.log(), "port 8080 is not available");
     let taken = second.until_logged("address=").await.rsplit('=').next().unwrap().to_owned();
     assert_says!(
-        Program::failure(fixture_in(&scene, "plain").args(["--health-addr", &taken])).await,
+        Program::failure(fixture_in(&harness, "plain").args(["--health-addr", &taken])).await,
         taken,
         "--health-addr"
     );

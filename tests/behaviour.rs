@@ -18,11 +18,13 @@ mod contention;
 mod core_resources;
 mod daemons;
 mod diagnosis;
+mod embedding;
 mod explore;
 mod filters;
 mod finalizers;
 mod generated_files;
 mod harness;
+mod harness_client;
 mod isolation;
 mod kopf;
 mod kstatus;
@@ -65,7 +67,7 @@ mod writes;
 
 use std::process::Command;
 
-use operator_tests::{Program, Scene};
+use operator_tests::{ClusterExt, Harness, Program};
 
 /// The fixture binary, with these of its modules.
 fn fixture(modules: &str) -> Command {
@@ -74,10 +76,12 @@ fn fixture(modules: &str) -> Command {
     command
 }
 
-/// The same, as the scene's user and for its namespace.
-fn fixture_in(scene: &Scene, modules: &str) -> Command {
+/// The same, as the harness's user and for its namespace.
+fn fixture_in(harness: &Harness, modules: &str) -> Command {
     let mut command = fixture(modules);
-    command.env("KUBECONFIG", scene.user.kubeconfig()).env("OPERATOR_NAMESPACE", &scene.namespace);
+    command
+        .env("KUBECONFIG", harness.user().kubeconfig())
+        .env("OPERATOR_NAMESPACE", harness.namespace());
     command
 }
 

@@ -46,10 +46,10 @@ mod contents {
         }
     }
 
-    fn kubectl_patch(scene: &Scene, patch: &str) {
+    fn kubectl_patch(harness: &Harness, patch: &str) {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, patch).unwrap();
-        scene.kubectl(&[
+        harness.kubectl(&[
             "patch",
             "widgets.test.example.com",
             "w",
@@ -61,34 +61,37 @@ mod contents {
 
     #[tokio::test]
     async fn a_spec_that_nests_as_deeply_as_can_be_decoded_gets_a_record_that_can_be_read() {
-        let scene = scene!();
-        scene.create("w", json!({})).await;
+        let harness = harness!();
+        harness.create("w", json!({})).await;
         kubectl_patch(
-            &scene,
+            &harness,
             &format!(r#"{{"spec": {{"deep": {}1{}}}}}"#, "[".repeat(124), "]".repeat(124)),
         );
         for later in ["first", "second"] {
-            let running = scene.run(scene.operator().concurrency(1)).await;
-            scene.journal.until(r#"["spec.deep"]"#).await;
-            scene.create(later, json!({})).await;
-            scene.until_recorded(later, "copy/create").await;
-            running.stop().await;
+            let running = harness.run(harness.operator().concurrency(1)).await;
+            harness.journal().until(r#"["spec.deep"]"#).await;
+            harness.create(later, json!({})).await;
+            harness.until_recorded(later, "copy/create").await;
+            running.stop().await.unwrap();
         }
-        assert_eq!(scene.writes().await.iter().filter(|write| write.ends_with(" w")).count(), 2);
-        let _running = scene.start().await;
-        scene.kubectl(&["delete", "widgets.test.example.com", "w", "--wait=false"]);
-        scene.journal.until("delete").await;
-        assert_eq!((scene.journal.count(r#"["spec.deep"]"#), scene.complaints()), (1, vec![]));
+        assert_eq!(harness.writes().await.iter().filter(|write| write.ends_with(" w")).count(), 2);
+        let _running = harness.start_operator().await;
+        harness.kubectl(&["delete", "widgets.test.example.com", "w", "--wait=false"]);
+        harness.journal().until("delete").await;
+        assert_eq!(
+            (harness.journal().count(r#"["spec.deep"]"#), harness.complaints()),
+            (1, vec![])
+        );
     }
 
     #[tokio::test]
     async fn a_fraction_is_copied_exactly() {
-        let scene = scene!();
-        scene.create("w", json!({})).await;
-        kubectl_patch(&scene, r#"{"spec": {"ratio": 0.15838287025480557}}"#);
-        let _running = scene.start().await;
-        scene.until_recorded("w", "copy/create").await;
-        let stored = scene.kubectl(&[
+        let harness = harness!();
+        harness.create("w", json!({})).await;
+        kubectl_patch(&harness, r#"{"spec": {"ratio": 0.15838287025480557}}"#);
+        let _running = harness.start_operator().await;
+        harness.until_recorded("w", "copy/create").await;
+        let stored = harness.kubectl(&[
             "get",
             "widgets.test.example.com",
             "w",
@@ -98,13 +101,13 @@ mod contents {
     }
 
     /// Fills the annotations to within five bytes of their limit.
-    async fn fill(scene: &Scene<'_>, widget: &Value) {
+    async fn fill(harness: &Harness, widget: &Value) {
         let annotations = widget["metadata"]["annotations"].as_object().into_iter().flatten();
         let used: usize =
             annotations.map(|(key, text)| key.len() + text.as_str().unwrap().len()).sum();
         let filler = "x".repeat((256 << 10) - used - "f".len() - 5);
-        scene
-            .widgets
+        harness
+            .widgets()
             .patch("w", json!({"metadata": {"annotations": {"f": filler}}}))
             .await
             .unwrap();
@@ -112,30 +115,30 @@ mod contents {
 
     #[tokio::test]
     async fn one_with_no_room_for_its_record_is_held_with_a_warning_and_can_be_deleted() {
-        let scene = scene!();
-        let running = scene.start().await;
-        scene.create("w", json!({})).await;
-        scene.until_recorded("w", "copy/create").await;
-        running.stop().await;
+        let harness = harness!();
+        let running = harness.start_operator().await;
+        harness.create("w", json!({})).await;
+        harness.until_recorded("w", "copy/create").await;
+        running.stop().await.unwrap();
         // With no previous state to give up, the record cannot shrink.
         let text = format!(
             r#"{{"v":1,"uid":{},"seq":1,"handlers":{{}}}}"#,
-            scene.widgets.get("w").await.unwrap().unwrap()["metadata"]["uid"]
+            harness.widgets().get("w").await.unwrap().unwrap()["metadata"]["uid"]
         );
         fill(
-            &scene,
-            &scene
-                .widgets
+            &harness,
+            &harness
+                .widgets()
                 .patch("w", json!({"metadata": {"annotations": {RECORD: text}}}))
                 .await
                 .unwrap(),
         )
         .await;
-        let _running = scene.start().await;
-        assert_says!(scene.until_event("RecordNotWritten").await["message"], "262144");
-        scene.widgets.delete("w").await.unwrap();
-        scene.widgets.until_gone("w").await.unwrap();
-        assert_eq!(scene.journal.count("delete"), 1);
+        let _running = harness.start_operator().await;
+        assert_says!(harness.until_event("RecordNotWritten").await["message"], "262144");
+        harness.widgets().delete("w").await.unwrap();
+        harness.widgets().until_gone("w").await.unwrap();
+        assert_eq!(harness.journal().count("delete"), 1);
     }
 }
 
@@ -153,19 +156,19 @@ mod hanging {
 
     #[tokio::test]
     async fn a_handler_is_named_in_a_warning_and_shows_in_the_metrics() {
-        let scene = scene!();
-        let _running = scene.run(scene.operator().concurrency(1)).await;
-        scene.create("w", json!({})).await;
-        scene.journal.until("hanging").await;
-        scene.widgets.delete("w").await.unwrap();
+        let harness = harness!();
+        let _running = harness.run(harness.operator().concurrency(1)).await;
+        harness.create("w", json!({})).await;
+        harness.journal().until("hanging").await;
+        harness.widgets().delete("w").await.unwrap();
         let series = |name| format!("operator_{name}{{resource=\"widgets.test.example.com\"}} ");
-        scene.until_health("/metrics", 200, &(series("stuck_deletions") + "1")).await;
+        harness.until_health("/metrics", 200, &(series("stuck_deletions") + "1")).await;
         assert_says!(
-            scene.until_logged("is still running after 30s").await,
+            harness.until_logged("is still running after 30s").await,
             "name=\"w\"",
             "hang/create"
         );
-        let metrics = scene.until_health("/metrics", 200, "").await;
+        let metrics = harness.until_health("/metrics", 200, "").await;
         let oldest =
             metrics.lines().find_map(|line| line.strip_prefix(&series("running_oldest_seconds")));
         assert!(oldest.unwrap().parse::<f64>().unwrap() >= 29.0);
@@ -189,33 +192,34 @@ mod bytes {
 
     #[tokio::test]
     async fn the_events_that_wait_for_one_object_are_bounded() {
-        let scene = scene!();
-        let (_running, maps) = (scene.start().await, scene.at("/api/v1/namespaces/NS/configmaps"));
+        let harness = harness!();
+        let (_running, maps) =
+            (harness.start_operator().await, harness.at("/api/v1/namespaces/NS/configmaps"));
         maps.create(map("hot", 500_000)).await.unwrap();
-        scene.journal.until("hot").await;
+        harness.journal().until("hot").await;
         for n in 1..=20 {
             maps.patch("hot", json!({"metadata": {"labels": {"n": n.to_string()}}})).await.unwrap();
         }
         maps.create(map("later", 1)).await.unwrap();
-        scene.journal.until("later").await;
-        scene.journal.set("go");
-        scene.journal.until("hot 20").await;
-        assert_eq!(scene.journal.count("hot"), 10);
-        scene.until_logged("11 events were dropped").await;
+        harness.journal().until("later").await;
+        harness.journal().set("go");
+        harness.journal().until("hot 20").await;
+        assert_eq!(harness.journal().count("hot"), 10);
+        harness.until_logged("11 events were dropped").await;
     }
 
     #[tokio::test]
     async fn a_page_of_large_objects_after_small_ones_is_asked_for_again() {
-        let scene = scene!();
-        let maps = scene.at("/api/v1/namespaces/NS/configmaps");
+        let harness = harness!();
+        let maps = harness.at("/api/v1/namespaces/NS/configmaps");
         for n in 0..20 {
             maps.create(map(&format!("a{n}"), 1)).await.unwrap();
             maps.create(map(&format!("b{n}"), 700_000)).await.unwrap();
         }
-        scene.journal.set("go");
-        let _running = scene.start().await;
-        scene.journal.until_count("b", 20).await;
-        let requests = scene.requests().await.into_iter();
+        harness.journal().set("go");
+        let _running = harness.start_operator().await;
+        harness.journal().until_count("b", 20).await;
+        let requests = harness.requests().await.into_iter();
         let lists =
             requests.filter(|request| request.verb == "list" && request.resource == "configmaps");
         let limits: Vec<_> =

@@ -49,7 +49,7 @@ fn target() -> &'static Path {
 
 /// Builds the `minimal` example as a crate of its own, and has it handle an object.
 async fn an_outside_crate_works(folder: &Path, dependency: &str) {
-    let scene = scene!();
+    let harness = harness!();
     let manifest = format!(
         "[package]\nname = \"outsider\"\nedition = \"2024\"\n\n{}\n[dependencies]\nk8s-openapi = \
          {{ version = \"0.29\", features = [\"earliest\", \"schemars\"] }}\ntokio = {{ version = \
@@ -66,10 +66,10 @@ async fn an_outside_crate_works(folder: &Path, dependency: &str) {
 
     let _program = Program::start(
         Program::command(target().join("debug/outsider"))
-            .env("KUBECONFIG", scene.user.kubeconfig()),
+            .env("KUBECONFIG", harness.user().kubeconfig()),
     )
     .await;
-    let maps = scene.at("/api/v1/namespaces/NS/configmaps");
+    let maps = harness.at("/api/v1/namespaces/NS/configmaps");
     maps.create(json!({"metadata": {"name": "world", "labels": {"greet": ""}}})).await.unwrap();
     maps.until("world", |map| map["metadata"]["annotations"]["greeting"] == "Hello, world")
         .await

@@ -29,22 +29,21 @@ async fn other(_map: &ConfigMap) {}
 
 #[tokio::test]
 async fn they_are_complete_before_a_handler_runs_and_share_one_watch() {
-    let scene = scene!();
-    let maps = scene.at("/api/v1/namespaces/NS/configmaps");
+    let harness = harness!();
+    let maps = harness.at("/api/v1/namespaces/NS/configmaps");
     for name in (0..49).map(|n| format!("m{n}")).chain(["poison".into()]) {
         maps.create(json!({"metadata": {"name": name, "labels": {"owner": "w"}}})).await.unwrap();
     }
-    scene.create("w", json!({})).await;
-    let proxy = FaultProxy::start(scene.plane).await.unwrap();
-    let _slow = proxy.inject(
+    harness.create("w", json!({})).await;
+    let _slow = harness.inject_checked(
         Fault::delay(Duration::from_millis(700))
             .on(|request| request.uri.contains("configmaps?limit")),
     );
-    let _running = scene.run_with(scene.operator(), proxy.client(&scene.user).unwrap()).await;
-    scene.journal.until("w").await;
-    assert_eq!(scene.journal.lines(), ["w sees 50 owns 49 true"]);
+    let _running = harness.run(harness.operator()).await;
+    harness.journal().until("w").await;
+    assert_eq!(harness.journal().lines(), ["w sees 50 owns 49 true"]);
     assert_eq!(
-        scene
+        harness
             .requests()
             .await
             .iter()
@@ -52,29 +51,29 @@ async fn they_are_complete_before_a_handler_runs_and_share_one_watch() {
             .count(),
         1
     );
-    assert_says!(scene.complaints()[0], "poison", "left out of the index");
+    assert_says!(harness.complaints()[0], "poison", "left out of the index");
 }
 
 #[tokio::test]
 async fn a_related_change_wakes_the_objects_that_it_concerned_and_concerns() {
-    let scene = scene!();
-    let maps = scene.at("/api/v1/namespaces/NS/configmaps");
-    let _running = scene.run(scene.operator().concurrency(1)).await;
+    let harness = harness!();
+    let maps = harness.at("/api/v1/namespaces/NS/configmaps");
+    let _running = harness.run(harness.operator().concurrency(1)).await;
     for name in ["a", "b", "c"] {
-        scene.create(name, json!({})).await;
-        scene.journal.until(name).await;
+        harness.create(name, json!({})).await;
+        harness.journal().until(name).await;
     }
     maps.create(json!({"metadata": {"name": "m0", "labels": {"owner": "a", "other": ""}}}))
         .await
         .unwrap();
     maps.until("m0", |map| !record(map).is_null()).await.unwrap();
-    scene.journal.until("a sees 1 owns 1").await;
+    harness.journal().until("a sees 1 owns 1").await;
     maps.patch("m0", json!({"metadata": {"labels": {"owner": "b"}}})).await.unwrap();
-    scene.journal.until("b sees 1 owns 1").await;
+    harness.journal().until("b sees 1 owns 1").await;
     maps.delete("m0").await.unwrap();
-    scene.journal.until_count("b", 3).await;
+    harness.journal().until_count("b", 3).await;
     assert_eq!(
-        scene.journal.lines()[3..],
+        harness.journal().lines()[3..],
         [
             "a sees 1 owns 1 true",
             "a sees 1 owns 0 true",

@@ -22,13 +22,13 @@ mod edit_during_retry {
         Ok(())
     }
 
-    async fn second_is_retrying(scene: &Scene<'_>) -> Running {
-        let running = scene.start().await;
-        scene.create("w", json!({"spec": {"size": 1}})).await;
-        scene.until_recorded("w", "second/update").await;
-        scene.set_spec("w", json!({"size": 2})).await;
-        scene
-            .widgets
+    async fn second_is_retrying(harness: &Harness) -> RunningOperator {
+        let running = harness.start_operator().await;
+        harness.create("w", json!({"spec": {"size": 1}})).await;
+        harness.until_recorded("w", "second/update").await;
+        harness.set_spec("w", json!({"size": 2})).await;
+        harness
+            .widgets()
             .until("w", |widget| {
                 record(widget)["handlers"]["second/update"]["open"]["failures"] == 1
             })
@@ -39,12 +39,12 @@ mod edit_during_retry {
 
     #[tokio::test]
     async fn both_handlers_end_on_the_newest_state() {
-        let scene = scene!();
-        let _running = second_is_retrying(&scene).await;
-        scene.set_spec("w", json!({"size": 3})).await;
-        scene.until_recorded("w", "second/update").await;
+        let harness = harness!();
+        let _running = second_is_retrying(&harness).await;
+        harness.set_spec("w", json!({"size": 3})).await;
+        harness.until_recorded("w", "second/update").await;
         assert_eq!(
-            scene.journal.lines(),
+            harness.journal().lines(),
             [
                 "first 2",
                 "second 2 attempt 1 [spec.size: 1 -> 2]",
@@ -56,12 +56,12 @@ mod edit_during_retry {
 
     #[tokio::test]
     async fn an_open_intent_survives_a_revert_during_downtime() {
-        let scene = scene!();
-        second_is_retrying(&scene).await.stop().await;
-        scene.set_spec("w", json!({"size": 1})).await;
-        let _running = scene.start().await;
-        scene.until_recorded("w", "second/update").await;
-        assert_eq!(scene.journal.lines()[2..], ["first 1", "second 1 attempt 1 []"]);
+        let harness = harness!();
+        second_is_retrying(&harness).await.stop().await.unwrap();
+        harness.set_spec("w", json!({"size": 1})).await;
+        let _running = harness.start_operator().await;
+        harness.until_recorded("w", "second/update").await;
+        assert_eq!(harness.journal().lines()[2..], ["first 1", "second 1 attempt 1 []"]);
     }
 }
 
@@ -93,53 +93,51 @@ mod one_of_each {
 
     #[tokio::test]
     async fn a_result_lands_once_while_another_controller_keeps_writing() {
-        let scene = scene!();
-        let _running = scene.start().await;
-        scene.create("w", json!({"spec": {"mode": "gated"}})).await;
+        let harness = harness!();
+        let _running = harness.start_operator().await;
+        harness.create("w", json!({"spec": {"mode": "gated"}})).await;
         let rival = async {
             let mut beat = tokio::time::interval(Duration::from_millis(50));
             for n in 0.. {
                 beat.tick().await;
-                scene.widgets.patch("w/status", json!({"status": {"rival": n}})).await.unwrap();
-                scene.set_labels("w", json!({"rival": n.to_string()})).await;
+                harness.widgets().patch("w/status", json!({"status": {"rival": n}})).await.unwrap();
+                harness.set_labels("w", json!({"rival": n.to_string()})).await;
                 if n == 20 {
-                    scene.journal.set("go");
+                    harness.journal().set("go");
                 }
             }
         };
-        let widget = tokio::select! { () = rival => unreachable!(), widget = scene.until_recorded("w", "create/create") => widget };
+        let widget = tokio::select! { () = rival => unreachable!(), widget = harness.until_recorded("w", "create/create") => widget };
         assert_eq!(widget["status"]["for"], widget["metadata"]["uid"]);
         assert!(widget["status"]["rival"].as_u64() >= Some(20));
-        assert_eq!(scene.journal.lines(), ["create w"]);
+        assert_eq!(harness.journal().lines(), ["create w"]);
     }
 
     #[tokio::test]
     async fn a_lagging_watch_runs_nothing_again() {
-        let scene = scene!();
-        let proxy = FaultProxy::start(scene.plane).await.unwrap();
-        let _running = scene
-            .run_with(scene.operator().concurrency(1), proxy.client(&scene.user).unwrap())
-            .await;
-        scene.create("w", json!({"spec": {"mode": "gated"}})).await;
-        scene.journal.until("create w").await;
-        let lag = proxy.inject(Fault::stall().on(|request| request.is_watch()));
-        scene.set_labels("w", json!({"older": "than-the-record"})).await;
+        let harness = harness!();
+        let _running = harness.run(harness.operator().concurrency(1)).await;
+        harness.create("w", json!({"spec": {"mode": "gated"}})).await;
+        harness.journal().until("create w").await;
+        let lag = harness.inject_checked(Fault::stall().on(|request| request.is_watch()));
+        harness.set_labels("w", json!({"older": "than-the-record"})).await;
         lag.until_fired().await;
-        scene.journal.set("go");
-        scene.until_recorded("w", "create/create").await;
+        harness.journal().set("go");
+        harness.until_recorded("w", "create/create").await;
         let is_recorded =
             |writes: &Vec<String>| writes.last().is_some_and(|last| last == "patch widgets w");
         let writes =
-            until("the record's write", async || Some(scene.writes().await).filter(is_recorded));
+            until("the record's write", async || Some(harness.writes().await).filter(is_recorded));
         let writes = writes.await.unwrap();
-        let _slowly =
-            proxy.inject(Fault::delay(Duration::from_millis(100)).on(|request| request.is_watch()));
+        let _slowly = harness.inject_checked(
+            Fault::delay(Duration::from_millis(100)).on(|request| request.is_watch()),
+        );
         drop(lag);
-        scene.create("after", json!({})).await;
-        scene.journal.until("create after").await;
-        assert_eq!(scene.journal.lines(), ["create w", "create after"]);
+        harness.create("after", json!({})).await;
+        harness.journal().until("create after").await;
+        assert_eq!(harness.journal().lines(), ["create w", "create after"]);
         assert_eq!(
-            scene
+            harness
                 .writes()
                 .await
                 .into_iter()
@@ -151,19 +149,18 @@ mod one_of_each {
 
     #[tokio::test]
     async fn a_result_never_lands_on_a_successor_of_the_same_name() {
-        let scene = scene!();
-        let proxy = FaultProxy::start(scene.plane).await.unwrap();
-        let _running = scene.run_with(scene.operator(), proxy.client(&scene.user).unwrap()).await;
-        scene.create("w", json!({"spec": {"mode": "gated"}})).await;
-        scene.journal.until("create w").await;
-        let lag = proxy.inject(Fault::stall().on(|request| request.is_watch()));
-        scene.widgets.patch("w", json!({"metadata": {"finalizers": null}})).await.unwrap();
-        scene.widgets.delete("w").await.unwrap();
-        let successor = scene.create("w", json!({})).await;
+        let harness = harness!();
+        let _running = harness.run(harness.operator()).await;
+        harness.create("w", json!({"spec": {"mode": "gated"}})).await;
+        harness.journal().until("create w").await;
+        let lag = harness.inject_checked(Fault::stall().on(|request| request.is_watch()));
+        harness.widgets().patch("w", json!({"metadata": {"finalizers": null}})).await.unwrap();
+        harness.widgets().delete("w").await.unwrap();
+        let successor = harness.create("w", json!({})).await;
         lag.until_fired().await;
-        scene.journal.set("go");
+        harness.journal().set("go");
         until("the re-read", async || {
-            scene
+            harness
                 .requests()
                 .await
                 .into_iter()
@@ -171,105 +168,119 @@ mod one_of_each {
         })
         .await
         .unwrap();
-        assert_eq!(scene.widgets.get("w").await.unwrap(), Some(successor.clone()));
+        assert_eq!(harness.widgets().get("w").await.unwrap(), Some(successor.clone()));
         drop(lag);
         assert_eq!(
-            scene.until_recorded("w", "create/create").await["status"]["for"],
+            harness.until_recorded("w", "create/create").await["status"]["for"],
             successor["metadata"]["uid"]
         );
     }
 
     #[tokio::test]
     async fn a_copy_with_a_copied_record_is_a_new_object() {
-        let scene = scene!();
-        let _running = scene.start().await;
-        scene.create("w", json!({})).await;
-        let original = scene.until_recorded("w", "create/create").await["metadata"].take();
-        scene.create("copy", json!({"metadata": {"annotations": original["annotations"], "finalizers": original["finalizers"]}})).await;
-        scene.journal.until("create copy").await;
+        let harness = harness!();
+        let _running = harness.start_operator().await;
+        harness.create("w", json!({})).await;
+        let original = harness.until_recorded("w", "create/create").await["metadata"].take();
+        harness.create("copy", json!({"metadata": {"annotations": original["annotations"], "finalizers": original["finalizers"]}})).await;
+        harness.journal().until("create copy").await;
         assert_eq!(
-            scene.journal.lines()[1],
+            harness.journal().lines()[1],
             format!("create copy from {}", original["uid"].as_str().unwrap())
         );
     }
 
     #[tokio::test]
     async fn another_controllers_finalizers_stay_as_it_left_them() {
-        let scene = scene!();
-        let proxy = FaultProxy::start(scene.plane).await.unwrap();
-        scene
+        let harness = harness!();
+        harness
             .create(
                 "w",
                 json!({"metadata": {"finalizers": ["a.example.com/x", "b.example.com/x"]}}),
             )
             .await;
         let set = async |list: Value| {
-            drop(scene.widgets.patch("w", json!({"metadata": {"finalizers": list}})).await.unwrap())
+            drop(
+                harness
+                    .widgets()
+                    .patch("w", json!({"metadata": {"finalizers": list}}))
+                    .await
+                    .unwrap(),
+            )
         };
         // The operator plans on a state that the other controller has changed since.
-        let _deaf = proxy.inject(Fault::stall().on(|request| request.is_watch()));
-        let slow = proxy.inject(Fault::stall().on(|request| request.uri.contains("limit=")));
-        let running = scene.spawn(scene.operator(), proxy.client(&scene.user).unwrap());
+        let _deaf = harness.inject_checked(Fault::stall().on(|request| request.is_watch()));
+        let slow =
+            harness.inject_checked(Fault::stall().on(|request| request.uri.contains("limit=")));
+        let running = harness.spawn(harness.operator()).unwrap();
         until("the list", async || (slow.hits() > 0).then_some(())).await.unwrap();
         set(json!(["b.example.com/x", "c.example.com/x"])).await;
         drop(slow);
         assert_eq!(
-            finalizers(&scene.until_recorded("w", "create/create").await),
+            finalizers(&harness.until_recorded("w", "create/create").await),
             ["b.example.com/x", "c.example.com/x", FINALIZER]
         );
-        running.stop().await;
+        running.stop().await.unwrap();
 
-        scene.widgets.delete("w").await.unwrap();
-        let slow = proxy.inject(Fault::stall().on(|request| request.uri.contains("limit=")));
-        let _running = scene.spawn(scene.operator(), proxy.client(&scene.user).unwrap());
+        harness.widgets().delete("w").await.unwrap();
+        let slow =
+            harness.inject_checked(Fault::stall().on(|request| request.uri.contains("limit=")));
+        let _running = harness.spawn(harness.operator()).unwrap();
         until("the list", async || (slow.hits() > 0).then_some(())).await.unwrap();
         set(json!(["c.example.com/x", FINALIZER])).await;
         drop(slow);
         assert_eq!(
-            finalizers(&scene.until_recorded("w", "delete/delete").await).first(),
+            finalizers(&harness.until_recorded("w", "delete/delete").await).first(),
             Some(&"c.example.com/x")
         );
-        scene.widgets.until("w", |widget| finalizers(widget) == ["c.example.com/x"]).await.unwrap();
-        assert_eq!(scene.requests().await.iter().filter(|request| request.code == 409).count(), 2);
-        assert_eq!(scene.journal.lines(), ["create w", "delete w"]);
+        harness
+            .widgets()
+            .until("w", |widget| finalizers(widget) == ["c.example.com/x"])
+            .await
+            .unwrap();
+        assert_eq!(
+            harness.requests().await.iter().filter(|request| request.code == 409).count(),
+            2
+        );
+        assert_eq!(harness.journal().lines(), ["create w", "delete w"]);
     }
 
     #[tokio::test]
     async fn an_object_first_seen_during_deletion_is_left_alone() {
-        let scene = scene!();
-        scene
+        let harness = harness!();
+        harness
             .create("a-leaving", json!({"metadata": {"finalizers": ["other.example.com/x"]}}))
             .await;
-        scene.widgets.delete("a-leaving").await.unwrap();
-        scene.create("b", json!({})).await;
-        let _running = scene.run(scene.operator().concurrency(1)).await;
-        scene.until_recorded("b", "create/create").await;
-        assert_eq!(scene.journal.lines(), ["create b"]);
-        assert!(scene.writes().await.iter().all(|write| write.ends_with(" b")));
-        assert_eq!(scene.complaints(), [""; 0]);
+        harness.widgets().delete("a-leaving").await.unwrap();
+        harness.create("b", json!({})).await;
+        let _running = harness.run(harness.operator().concurrency(1)).await;
+        harness.until_recorded("b", "create/create").await;
+        assert_eq!(harness.journal().lines(), ["create b"]);
+        assert!(harness.writes().await.iter().all(|write| write.ends_with(" b")));
+        assert_eq!(harness.complaints(), [""; 0]);
     }
 
     #[tokio::test]
     async fn a_wiped_or_rolled_back_record_is_restored_from_memory() {
-        let scene = scene!();
-        let _running = scene.start().await;
-        scene.create("w", json!({"spec": {"size": 1}})).await;
-        let first = scene.until_recorded("w", "create/create").await;
+        let harness = harness!();
+        let _running = harness.start_operator().await;
+        harness.create("w", json!({"spec": {"size": 1}})).await;
+        let first = harness.until_recorded("w", "create/create").await;
 
         let file = tempfile::NamedTempFile::new().unwrap();
         let replacement = json!({"apiVersion": "test.example.com/v1", "kind": "Widget", "metadata": {"name": "w"}, "spec": {"size": 2}});
         std::fs::write(&file, replacement.to_string()).unwrap();
-        scene.kubectl(&["replace", "--validate=false", "-f", file.path().to_str().unwrap()]);
-        scene.journal.until("update 2").await;
+        harness.kubectl(&["replace", "--validate=false", "-f", file.path().to_str().unwrap()]);
+        harness.journal().until("update 2").await;
         assert_eq!(
-            finalizers(&scene.until_recorded("w", "update/update/spec.size").await),
+            finalizers(&harness.until_recorded("w", "update/update/spec.size").await),
             [FINALIZER]
         );
 
         let rollback = json!({"metadata": {"annotations": first["metadata"]["annotations"]}, "spec": {"size": 1}});
-        scene.widgets.patch("w", rollback).await.unwrap();
-        scene.journal.until("update 1").await;
-        assert_eq!(scene.journal.lines(), ["create w", "update 2", "update 1"]);
+        harness.widgets().patch("w", rollback).await.unwrap();
+        harness.journal().until("update 1").await;
+        assert_eq!(harness.journal().lines(), ["create w", "update 2", "update 1"]);
     }
 }
 
@@ -284,18 +295,17 @@ mod recreation {
 
     #[tokio::test]
     async fn while_the_watch_is_down_deletes_the_old_and_then_creates_the_new() {
-        let scene = scene!();
-        let proxy = FaultProxy::start(scene.plane).await.unwrap();
-        let _running = scene.run_with(scene.operator(), proxy.client(&scene.user).unwrap()).await;
-        scene.create("w", json!({"spec": {"size": 1}})).await;
-        assert_eq!(finalizers(&scene.until_recorded("w", "either/create").await), [""; 0]);
-        let outage = proxy.inject(Fault::refuse());
+        let harness = harness!();
+        let _running = harness.run(harness.operator()).await;
+        harness.create("w", json!({"spec": {"size": 1}})).await;
+        assert_eq!(finalizers(&harness.until_recorded("w", "either/create").await), [""; 0]);
+        let outage = harness.inject_checked(Fault::refuse());
         until("a failed reconnection", async || (outage.hits() > 2).then_some(())).await.unwrap();
-        scene.widgets.delete("w").await.unwrap();
-        scene.create("w", json!({"spec": {"size": 2}})).await;
+        harness.widgets().delete("w").await.unwrap();
+        harness.create("w", json!({"spec": {"size": 2}})).await;
         drop(outage);
-        scene.until_recorded("w", "either/create").await;
-        assert_eq!(scene.journal.lines(), ["Create 1", "Delete 1", "Create 2"]);
+        harness.until_recorded("w", "either/create").await;
+        assert_eq!(harness.journal().lines(), ["Create 1", "Delete 1", "Create 2"]);
     }
 }
 
@@ -315,15 +325,15 @@ mod falsy_fields {
 
     #[tokio::test]
     async fn each_real_change_runs_update_and_creation_runs_only_field() {
-        let scene = scene!();
-        let _running = scene.start().await;
-        scene.create("w", json!({"spec": {"value": false}})).await;
-        scene.journal.until("Field").await;
+        let harness = harness!();
+        let _running = harness.start_operator().await;
+        harness.create("w", json!({"spec": {"value": false}})).await;
+        harness.journal().until("Field").await;
         for (done, value) in
             [json!(null), json!(0), json!(null), json!(""), json!(null)].into_iter().enumerate()
         {
-            scene.set_spec("w", json!({"value": value, "unrelated": done})).await;
-            scene.journal.until_count("Field", done + 2).await;
+            harness.set_spec("w", json!({"value": value, "unrelated": done})).await;
+            harness.journal().until_count("Field", done + 2).await;
         }
         let changes = [
             "absent -> false",
@@ -334,11 +344,11 @@ mod falsy_fields {
             "\"\" -> absent",
         ];
         assert_eq!(
-            scene.journal.starting_with("Field"),
+            harness.journal().starting_with("Field"),
             changes.map(|change| format!("Field spec.value: {change}"))
         );
         assert_eq!(
-            scene.journal.starting_with("Update"),
+            harness.journal().starting_with("Update"),
             changes.map(|change| format!("Update spec.value: {change}"))[1..]
         );
     }
@@ -371,20 +381,20 @@ mod phases {
 
     #[tokio::test]
     async fn a_result_or_an_edit_wakes_the_others_and_never_its_author() {
-        let scene = scene!();
-        let _running = scene.start().await;
-        scene.create("w", json!({"spec": {"size": 1}})).await;
-        scene
-            .widgets
+        let harness = harness!();
+        let _running = harness.start_operator().await;
+        harness.create("w", json!({"spec": {"size": 1}})).await;
+        harness
+            .widgets()
             .until("w", |widget| {
                 widget["status"]["phase"] == "Ready" && widget["metadata"]["labels"]["runs"] == "1"
             })
             .await
             .unwrap();
-        scene.set_spec("w", json!({"size": 2})).await;
-        scene.journal.until_count("1", 2).await;
+        harness.set_spec("w", json!({"size": 2})).await;
+        harness.journal().until_count("1", 2).await;
         assert_eq!(
-            scene.journal.lines(),
+            harness.journal().lines(),
             [
                 r#"1 {} -> ["prepared"]"#,
                 r#"1 {"prepared": "yes", "runs": "1"} -> ["prepared", "runs"]"#
@@ -404,20 +414,19 @@ mod gone_before_the_finalizer {
 
     #[tokio::test]
     async fn an_object_for_which_nothing_was_done_gets_no_delete_handler() {
-        let scene = scene!();
-        let proxy = FaultProxy::start(scene.plane).await.unwrap();
-        let _operator = scene.run_with(scene.operator(), proxy.client(&scene.user).unwrap()).await;
-        let refusals =
-            proxy.inject(Fault::reply(503, "busy").on(|request| request.method == "PATCH"));
-        scene.create("w", json!({"spec": {"size": 1}})).await;
+        let harness = harness!();
+        let _operator = harness.run(harness.operator()).await;
+        let refusals = harness
+            .inject_checked(Fault::reply(503, "busy").on(|request| request.method == "PATCH"));
+        harness.create("w", json!({"spec": {"size": 1}})).await;
         until("a try at the finalizer", async || (refusals.hits() > 0).then_some(()))
             .await
             .unwrap();
-        scene.widgets.delete("w").await.unwrap();
+        harness.widgets().delete("w").await.unwrap();
         drop(refusals);
         // Its successor's turn comes after its own last one.
-        scene.create("w", json!({"spec": {"size": 2}})).await;
-        scene.journal.until("Create 2").await;
-        assert_eq!(scene.journal.lines(), ["Create 2"]);
+        harness.create("w", json!({"spec": {"size": 2}})).await;
+        harness.journal().until("Create 2").await;
+        assert_eq!(harness.journal().lines(), ["Create 2"]);
     }
 }

@@ -53,14 +53,14 @@ mod as_wanted {
         Ok(())
     }
 
-    async fn want(scene: &Scene<'_>, children: Value) -> Value {
+    async fn want(harness: &Harness, children: Value) -> Value {
         // Escaped, so that the text reaches the handler unchanged.
         let spec = json!({"spec": {"mode": children.to_string().replace('\u{85}', "\\u0085")}});
-        let widget = match scene.widgets.get("w").await.unwrap() {
-            Some(_) => scene.widgets.patch("w", spec).await.unwrap(),
-            None => scene.create("w", spec).await,
+        let widget = match harness.widgets().get("w").await.unwrap() {
+            Some(_) => harness.widgets().patch("w", spec).await.unwrap(),
+            None => harness.create("w", spec).await,
         };
-        scene.journal.until(&format!("applied {}", widget["metadata"]["generation"])).await;
+        harness.journal().until(&format!("applied {}", widget["metadata"]["generation"])).await;
         widget
     }
 
@@ -70,24 +70,24 @@ mod as_wanted {
 
     #[tokio::test]
     async fn k6_a_selector_that_grew_during_downtime_is_restored_and_the_others_cost_no_request() {
-        let scene = scene!();
-        let (running, services) = (scene.start().await, scene.at(SERVICES));
-        want(&scene, json!([service(), deployment("right"), map("right", json!({"a": "b"}))]))
+        let harness = harness!();
+        let (running, services) = (harness.start_operator().await, harness.at(SERVICES));
+        want(&harness, json!([service(), deployment("right"), map("right", json!({"a": "b"}))]))
             .await;
-        running.stop().await;
+        running.stop().await.unwrap();
         services.patch("c", json!({"spec": {"selector": {"extra": "key"}}})).await.unwrap();
-        let before = scene.requests().await.len();
-        let _running = scene.start().await;
+        let before = harness.requests().await.len();
+        let _running = harness.start_operator().await;
         services.until("c", |live| live["spec"]["selector"] == json!({"a": "b"})).await.unwrap();
-        scene.journal.until_count("applied", 2).await;
-        assert!(!scene.requests().await[before..].iter().any(|request| request.name == "right"));
+        harness.journal().until_count("applied", 2).await;
+        assert!(!harness.requests().await[before..].iter().any(|request| request.name == "right"));
     }
 
     #[tokio::test]
     async fn k7_a_finalizer_that_was_removed_is_restored() {
-        let scene = scene!();
-        let (_running, maps) = (scene.start().await, scene.at(MAPS));
-        want(&scene, json!([{"metadata": {"name": "c", "finalizers": ["example.com/hold"]}}]))
+        let harness = harness!();
+        let (_running, maps) = (harness.start_operator().await, harness.at(MAPS));
+        want(&harness, json!([{"metadata": {"name": "c", "finalizers": ["example.com/hold"]}}]))
             .await;
         maps.patch("c", json!({"metadata": {"finalizers": null}})).await.unwrap();
         maps.until("c", |live| finalizers(live) == ["example.com/hold"]).await.unwrap();
@@ -95,9 +95,9 @@ mod as_wanted {
 
     #[tokio::test]
     async fn k8_a_named_port_whose_number_was_edited_is_restored() {
-        let scene = scene!();
-        let (_running, services) = (scene.start().await, scene.at(SERVICES));
-        want(&scene, json!([service()])).await;
+        let harness = harness!();
+        let (_running, services) = (harness.start_operator().await, harness.at(SERVICES));
+        want(&harness, json!([service()])).await;
         let ports = services.get("c").await.unwrap().unwrap()["spec"]["ports"].take();
         services
             .patch("c", json!({"spec": {"ports": [{"name": "http", "port": 81}]}}))
@@ -108,10 +108,10 @@ mod as_wanted {
 
     #[tokio::test]
     async fn k9_a_key_that_is_dropped_goes_from_a_child_that_came_from_a_plain_create() {
-        let scene = scene!();
-        let (_running, maps) = (scene.start().await, scene.at(MAPS));
+        let harness = harness!();
+        let (_running, maps) = (harness.start_operator().await, harness.at(MAPS));
         let widget = want(
-            &scene,
+            &harness,
             json!([{"metadata": {"generateName": "c-"}, "data": {"a": "1", "b": "2"}}]),
         )
         .await;
@@ -120,7 +120,7 @@ mod as_wanted {
         let metadata = json!({"name": "theirs", "ownerReferences": [owner_reference(&widget)]});
         maps.create(json!({"metadata": metadata, "data": {"a": "1", "b": "2"}})).await.unwrap();
         for data in [json!({"a": "1", "b": "2"}), json!({"a": "1"})] {
-            want(&scene, json!([map(&generated, data.clone()), map("theirs", data)])).await;
+            want(&harness, json!([map(&generated, data.clone()), map("theirs", data)])).await;
         }
         for name in [&*generated, "theirs"] {
             assert_eq!(maps.get(name).await.unwrap().unwrap()["data"], json!({"a": "1"}), "{name}");
@@ -129,89 +129,89 @@ mod as_wanted {
 
     #[tokio::test]
     async fn k10_defaults_that_no_longer_fit_make_way() {
-        let scene = scene!();
-        let (_running, mut wanted) = (scene.start().await, deployment("c"));
-        want(&scene, json!([wanted])).await;
+        let harness = harness!();
+        let (_running, mut wanted) = (harness.start_operator().await, deployment("c"));
+        want(&harness, json!([wanted])).await;
         wanted["spec"]["strategy"] = json!({"type": "Recreate"});
-        want(&scene, json!([wanted])).await;
+        want(&harness, json!([wanted])).await;
         assert_eq!(
-            scene.at(DEPLOYMENTS).get("c").await.unwrap().unwrap()["spec"]["strategy"],
+            harness.at(DEPLOYMENTS).get("c").await.unwrap().unwrap()["spec"]["strategy"],
             json!({"type": "Recreate"})
         );
     }
 
     #[tokio::test]
     async fn k11_an_invalid_child_is_reported_once_by_its_field_and_the_existing_one_stays() {
-        let scene = scene!();
-        let (_running, mut wanted) = (scene.start().await, deployment("c"));
-        want(&scene, json!([wanted])).await;
-        let before = scene.at(DEPLOYMENTS).get("c").await.unwrap();
+        let harness = harness!();
+        let (_running, mut wanted) = (harness.start_operator().await, deployment("c"));
+        want(&harness, json!([wanted])).await;
+        let before = harness.at(DEPLOYMENTS).get("c").await.unwrap();
         wanted["spec"]["template"]["spec"]["containers"][0]["env"] =
             json!([{"name": "A", "value": "1"}, {"name": "A", "value": "2"}]);
-        scene.set_spec("w", json!({"mode": json!([wanted]).to_string()})).await;
+        harness.set_spec("w", json!({"mode": json!([wanted]).to_string()})).await;
         assert_says!(
-            scene.until_event("HandlerGaveUp").await["message"],
+            harness.until_event("HandlerGaveUp").await["message"],
             "Deployment",
             ".env",
             "duplicate"
         );
         assert_eq!(
-            (scene.at(DEPLOYMENTS).get("c").await.unwrap(), scene.complaints().len()),
+            (harness.at(DEPLOYMENTS).get("c").await.unwrap(), harness.complaints().len()),
             (before, 1)
         );
     }
 
     #[tokio::test]
     async fn an_invalid_child_is_not_half_applied_by_a_repair() {
-        let scene = scene!();
-        let (_running, mut wanted) = (scene.start().await, deployment("c"));
-        want(&scene, json!([wanted])).await;
-        let before = scene.at(DEPLOYMENTS).get("c").await.unwrap();
+        let harness = harness!();
+        let (_running, mut wanted) = (harness.start_operator().await, deployment("c"));
+        want(&harness, json!([wanted])).await;
+        let before = harness.at(DEPLOYMENTS).get("c").await.unwrap();
         wanted["spec"]["template"]["metadata"]["labels"] = json!({"not": "selected"});
-        scene.set_spec("w", json!({"mode": json!([wanted]).to_string()})).await;
+        harness.set_spec("w", json!({"mode": json!([wanted]).to_string()})).await;
         assert_says!(
-            scene.until_event("HandlerGaveUp").await["message"],
+            harness.until_event("HandlerGaveUp").await["message"],
             "spec.template.metadata.labels"
         );
-        assert_eq!(scene.at(DEPLOYMENTS).get("c").await.unwrap(), before);
+        assert_eq!(harness.at(DEPLOYMENTS).get("c").await.unwrap(), before);
     }
 
     #[tokio::test]
     async fn k12_any_text_arrives_unchanged() {
-        let scene = scene!();
-        let _running = scene.start().await;
+        let harness = harness!();
+        let _running = harness.start_operator().await;
         let data = json!({"next-line": "a\u{85}b", "others": "\u{0}\u{7f}\u{9f}\u{2028} \u{feff}\u{fffe}\u{1f600}\t\r\n"});
-        want(&scene, json!([map("c", data.clone())])).await;
-        assert_eq!(scene.at(MAPS).get("c").await.unwrap().unwrap()["data"], data);
+        want(&harness, json!([map("c", data.clone())])).await;
+        assert_eq!(harness.at(MAPS).get("c").await.unwrap().unwrap()["data"], data);
     }
 
     #[tokio::test]
     async fn k16_an_object_with_forged_marks_in_another_namespace_is_not_listed() {
-        let (away, scene) = (scene!(), scene!());
-        let operator = || scene.operator().namespace(&away.namespace);
-        let running = scene.run(operator()).await;
-        want(&scene, json!([map("c", json!({}))])).await;
-        running.stop().await;
-        let real = scene.at(MAPS).get("c").await.unwrap().unwrap()["metadata"].take();
+        let (away, harness) = (harness!(), harness!());
+        let operator = || harness.operator().namespace(away.namespace());
+        let running = harness.run(operator()).await;
+        want(&harness, json!([map("c", json!({}))])).await;
+        running.stop().await.unwrap();
+        let real = harness.at(MAPS).get("c").await.unwrap().unwrap()["metadata"].take();
         let mut mark: Value =
             serde_json::from_str(real["annotations"][MARK].as_str().unwrap()).unwrap();
-        mark["child"] = json!(format!("{}/forged", away.namespace));
+        mark["child"] = json!(format!("{}/forged", away.namespace()));
         let metadata = json!({"name": "forged", "labels": real["labels"], "annotations": {MARK: mark.to_string()}});
         away.at(MAPS).create(json!({"metadata": metadata})).await.unwrap();
-        let _running = scene.run(operator()).await;
-        scene.journal.until_count("applied", 2).await;
-        assert_eq!(scene.journal.starting_with("listed").pop().unwrap(), r#"listed ["c"]"#);
+        let _running = harness.run(operator()).await;
+        harness.journal().until_count("applied", 2).await;
+        assert_eq!(harness.journal().starting_with("listed").pop().unwrap(), r#"listed ["c"]"#);
     }
 
     #[tokio::test]
     async fn k18_a_field_that_another_controller_keeps_changing_is_warned_of_once_and_restored_more_slowly()
      {
-        let scene = scene!();
-        let (_running, maps) = (scene.start().await, scene.at(MAPS));
-        want(&scene, json!([map("c", json!({"key": "ours"}))])).await;
+        let harness = harness!();
+        let (_running, maps) = (harness.start_operator().await, harness.at(MAPS));
+        want(&harness, json!([map("c", json!({"key": "ours"}))])).await;
         until("the operator to back off", async || {
             maps.patch("c?fieldManager=rival", json!({"data": {"key": "theirs"}})).await.unwrap();
-            scene
+            harness
                 .log()
                 .lines()
                 .any(|line| line.contains("rival keeps changing") && !line.contains("WARN"))
@@ -219,24 +219,24 @@ mod as_wanted {
         })
         .await
         .unwrap();
-        assert_says!(scene.until_event("FieldContested").await["message"], "rival", "data.key");
+        assert_says!(harness.until_event("FieldContested").await["message"], "rival", "data.key");
         maps.until("c", |live| live["data"]["key"] == "ours").await.unwrap();
-        assert_eq!(scene.complaints().iter().filter(|line| line.contains("rival")).count(), 1);
+        assert_eq!(harness.complaints().iter().filter(|line| line.contains("rival")).count(), 1);
     }
 
     #[tokio::test]
     async fn k5_unmarked_workers_are_warned_of_when_kopf_is_adopted() {
-        let scene = scene!();
-        let widget = scene.create("w", json!({"spec": {"mode": "[]"}})).await;
+        let harness = harness!();
+        let widget = harness.create("w", json!({"spec": {"mode": "[]"}})).await;
         for name in ["one", "two"] {
-            scene
+            harness
                 .at(MAPS)
                 .create(json!({"metadata": {"name": name, "ownerReferences": [owner_reference(&widget)]}}))
                 .await
                 .unwrap();
         }
-        let _running = scene.run(scene.operator().adopt_kopf(Default::default())).await;
-        assert_says!(scene.until_logged("--adopt-children").await, "WARN", "configmaps");
+        let _running = harness.run(harness.operator().adopt_kopf(Default::default())).await;
+        assert_says!(harness.until_logged("--adopt-children").await, "WARN", "configmaps");
     }
 }
 
@@ -260,37 +260,37 @@ mod password {
 
     #[tokio::test]
     async fn k1_is_taken_back_after_a_restore() {
-        let scene = scene!();
-        let (running, secrets) = (scene.start().await, scene.at(SECRETS));
-        scene.create("w", json!({})).await;
-        scene.journal.until("protected").await;
-        running.stop().await;
-        for objects in [&secrets, &scene.widgets] {
+        let harness = harness!();
+        let (running, secrets) = (harness.start_operator().await, harness.at(SECRETS));
+        harness.create("w", json!({})).await;
+        harness.journal().until("protected").await;
+        running.stop().await.unwrap();
+        for objects in [&secrets, &harness.widgets()] {
             let backup = exported(objects.get("w").await.unwrap().unwrap());
             objects.delete("w").await.unwrap();
             objects.create(backup).await.unwrap();
         }
-        let _running = scene.start().await;
-        scene.journal.until_count("protected", 2).await;
+        let _running = harness.start_operator().await;
+        harness.journal().until_count("protected", 2).await;
         let (secret, widget) = (
             secrets.get("w").await.unwrap().unwrap(),
-            scene.widgets.get("w").await.unwrap().unwrap(),
+            harness.widgets().get("w").await.unwrap().unwrap(),
         );
         assert_eq!(secret["metadata"]["ownerReferences"][0]["uid"], widget["metadata"]["uid"]);
-        assert_eq!((scene.journal.count("made"), scene.complaints()), (1, vec![]));
+        assert_eq!((harness.journal().count("made"), harness.complaints()), (1, vec![]));
     }
 
     #[tokio::test]
     async fn k4_stays_when_its_secret_loses_the_label() {
-        let scene = scene!();
-        let (_running, secrets) = (scene.start().await, scene.at(SECRETS));
-        scene.create("w", json!({})).await;
-        scene.journal.until("protected").await;
+        let harness = harness!();
+        let (_running, secrets) = (harness.start_operator().await, harness.at(SECRETS));
+        harness.create("w", json!({})).await;
+        harness.journal().until("protected").await;
         let before = secrets.patch("w", json!({"metadata": {"labels": null}})).await.unwrap();
         let after =
             secrets.until("w", |live| live["metadata"]["labels"].is_object()).await.unwrap();
-        scene.journal.until_count("protected", 2).await;
-        assert_eq!((&after["data"], scene.journal.count("made")), (&before["data"], 1));
+        harness.journal().until_count("protected", 2).await;
+        assert_eq!((&after["data"], harness.journal().count("made")), (&before["data"], 1));
     }
 }
 
@@ -312,20 +312,20 @@ mod lost_record {
 
     #[tokio::test]
     async fn costs_no_password_in_another_namespace() {
-        let (away, scene) = (scene!(), scene!());
-        let operator = || scene.operator().namespace(&away.namespace);
-        let running = scene.run(operator()).await;
-        scene.create("w", json!({"spec": {"mode": away.namespace}})).await;
-        scene.journal.until("protected").await;
-        running.stop().await;
+        let (away, harness) = (harness!(), harness!());
+        let operator = || harness.operator().namespace(away.namespace());
+        let running = harness.run(operator()).await;
+        harness.create("w", json!({"spec": {"mode": away.namespace()}})).await;
+        harness.journal().until("protected").await;
+        running.stop().await.unwrap();
         let before = away.at(MAPS).get("c").await.unwrap();
-        scene
-            .widgets
+        harness
+            .widgets()
             .patch("w", json!({"metadata": {"annotations": null, "finalizers": null}}))
             .await
             .unwrap();
-        let _running = scene.run(operator()).await;
-        scene.journal.until_count("protected", 2).await;
+        let _running = harness.run(operator()).await;
+        harness.journal().until_count("protected", 2).await;
         assert_eq!(away.at(MAPS).get("c").await.unwrap(), before);
     }
 }
@@ -343,22 +343,22 @@ mod foreground {
 
     #[tokio::test]
     async fn k3_deletion_waits_for_every_child() {
-        let plane = ControlPlane::builder().garbage_collection().start().await.unwrap();
-        let (away, scene) = (scene!(&plane), scene!(&plane));
-        let (_running, parents) = (scene.run(scene.cluster_operator()).await, scene.at(MAPS));
-        for (name, home) in [("near", &scene), ("far", &away)] {
+        let plane = Arc::new(ControlPlane::builder().garbage_collection().start().await.unwrap());
+        let (away, harness) = (harness!(plane.clone()), harness!(plane.clone()));
+        let (_running, parents) = (harness.run(harness.cluster_operator()).await, harness.at(MAPS));
+        for (name, home) in [("near", &harness), ("far", &away)] {
             let secrets = home.at(SECRETS);
-            parents.create(json!({"metadata": {"name": name, "labels": {"parent": ""}}, "data": {"namespace": home.namespace}})).await.unwrap();
+            parents.create(json!({"metadata": {"name": name, "labels": {"parent": ""}}, "data": {"namespace": home.namespace()}})).await.unwrap();
             secrets.until(name, |_| true).await.unwrap();
             parents.create(json!({"metadata": {"name": "childless"}})).await.unwrap();
-            scene.kubectl(&["delete", "configmap", name, "--cascade=foreground", "--wait=false"]);
+            harness.kubectl(&["delete", "configmap", name, "--cascade=foreground", "--wait=false"]);
             secrets
                 .until(name, |child| child["metadata"]["deletionTimestamp"].is_string())
                 .await
                 .unwrap();
             // When the collector has finished with a later parent, it has had its chance with this
             // one.
-            scene.kubectl(&[
+            harness.kubectl(&[
                 "delete",
                 "configmap",
                 "childless",
@@ -394,15 +394,15 @@ mod copied_annotations {
 
     #[tokio::test]
     async fn k13_bring_no_bookkeeping_to_a_pod_template() {
-        let scene = scene!();
-        let _running = scene.start().await;
-        scene.create("w", json!({"metadata": {"annotations": {"note": "a user's"}}})).await;
+        let harness = harness!();
+        let _running = harness.start_operator().await;
+        harness.create("w", json!({"metadata": {"annotations": {"note": "a user's"}}})).await;
         for size in 1..4 {
-            scene.until_recorded("w", "audit/update").await;
-            scene.set_spec("w", json!({"size": size})).await;
-            scene.journal.until(&size.to_string()).await;
+            harness.until_recorded("w", "audit/update").await;
+            harness.set_spec("w", json!({"size": size})).await;
+            harness.journal().until(&size.to_string()).await;
         }
-        let live = scene.at(DEPLOYMENTS).get("c").await.unwrap().unwrap();
+        let live = harness.at(DEPLOYMENTS).get("c").await.unwrap().unwrap();
         assert_eq!(
             live["spec"]["template"]["metadata"]["annotations"],
             json!({"note": "a user's"})
@@ -428,11 +428,11 @@ mod own_deletion {
 
     #[tokio::test]
     async fn k14_wakes_nothing() {
-        let scene = scene!();
-        let _running = scene.start().await;
-        scene.create("w", json!({})).await;
-        scene.journal.until_count("tick", 10).await;
-        assert_eq!(scene.journal.count("probed"), 1);
+        let harness = harness!();
+        let _running = harness.start_operator().await;
+        harness.create("w", json!({})).await;
+        harness.journal().until_count("tick", 10).await;
+        assert_eq!(harness.journal().count("probed"), 1);
     }
 }
 
@@ -451,13 +451,13 @@ mod two_handlers {
 
     #[tokio::test]
     async fn k15_that_agree_on_a_child_stop_writing_it() {
-        let scene = scene!();
-        let _running = scene.start().await;
-        scene.create("w", json!({})).await;
-        scene.journal.until_count("tick", 3).await;
-        let writes = scene.writes().await;
-        scene.journal.until_count("tick", scene.journal.count("tick") + 10).await;
-        assert_eq!(scene.writes().await, writes);
+        let harness = harness!();
+        let _running = harness.start_operator().await;
+        harness.create("w", json!({})).await;
+        harness.journal().until_count("tick", 3).await;
+        let writes = harness.writes().await;
+        harness.journal().until_count("tick", harness.journal().count("tick") + 10).await;
+        assert_eq!(harness.writes().await, writes);
     }
 }
 
@@ -494,7 +494,7 @@ mod unserved_version {
 
     #[tokio::test]
     async fn k17_makes_its_readers_wait_until_it_is_back() {
-        let scene = scene!();
+        let harness = harness!();
         let with_v1 = |served: bool| {
             let mut crd = crd("Sprocket", json!({}), json!({}));
             let (mut v1, mut v2) =
@@ -503,28 +503,28 @@ mod unserved_version {
             crd["spec"]["versions"] = json!([v1, v2]);
             crd
         };
-        scene.install(with_v1(true)).await;
+        harness.install(with_v1(true)).await;
         let sprocket = json!({"apiVersion": "test.example.com/v1", "kind": "Sprocket", "metadata": {"name": "c"}, "spec": {}});
-        scene
+        harness
             .at("/apis/test.example.com/v1/namespaces/NS/sprockets")
             .create(sprocket)
             .await
             .unwrap();
-        scene.create("w", json!({})).await;
-        let _running = scene.start().await;
-        let before = scene.at(MAPS).until("c", |_| true).await.unwrap();
+        harness.create("w", json!({})).await;
+        let _running = harness.start_operator().await;
+        let before = harness.at(MAPS).until("c", |_| true).await.unwrap();
 
-        scene
+        harness
             .at("/apis/apiextensions.k8s.io/v1/customresourcedefinitions")
             .apply(with_v1(false))
             .await
             .unwrap();
-        scene.until_health("/readyz", 503, "waiting for its CRD").await;
-        scene.set_spec("w", json!({"size": 1})).await;
-        scene.install(with_v1(true)).await;
-        scene.journal.until("size 1 saw 1").await;
+        harness.until_health("/readyz", 503, "waiting for its CRD").await;
+        harness.set_spec("w", json!({"size": 1})).await;
+        harness.install(with_v1(true)).await;
+        harness.journal().until("size 1 saw 1").await;
         assert_eq!(
-            (scene.journal.count("size 1 saw 0"), scene.at(MAPS).get("c").await.unwrap()),
+            (harness.journal().count("size 1 saw 0"), harness.at(MAPS).get("c").await.unwrap()),
             (0, Some(before))
         );
     }

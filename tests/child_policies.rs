@@ -34,23 +34,23 @@ mod ensuring {
 
     #[tokio::test]
     async fn makes_a_child_once_and_neither_overwrites_nor_prunes_it() {
-        let scene = scene!();
-        let (running, maps) = (scene.start().await, scene.at(MAPS));
-        scene.create("w", json!({})).await;
-        scene.journal.until("got wanted").await;
-        running.stop().await;
+        let harness = harness!();
+        let (running, maps) = (harness.start_operator().await, harness.at(MAPS));
+        harness.create("w", json!({})).await;
+        harness.journal().until("got wanted").await;
+        running.stop().await.unwrap();
         maps.patch("c", json!({"metadata": {"labels": null}, "data": {"key": "rotated"}}))
             .await
             .unwrap();
-        let _running = scene.start().await;
-        scene.journal.until("got rotated").await;
-        scene.create("rival", json!({})).await;
+        let _running = harness.start_operator().await;
+        harness.journal().until("got rotated").await;
+        harness.create("rival", json!({})).await;
         assert_says!(
-            scene.until_event("HandlerFailed").await["message"],
+            harness.until_event("HandlerFailed").await["message"],
             "cannot ensure",
             "Widget w"
         );
-        assert_eq!(scene.journal.count("made"), 1);
+        assert_eq!(harness.journal().count("made"), 1);
     }
 
     #[tokio::test]
@@ -84,8 +84,8 @@ mod adopting {
 
     #[tokio::test]
     async fn takes_only_what_is_accepted_and_has_no_owner_and_reports_each_child() {
-        let scene = scene!();
-        let maps = scene.at(MAPS);
+        let harness = harness!();
+        let maps = harness.at(MAPS);
         let owner = json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": "boss", "uid": "1", "controller": true});
         let mut before = Vec::new();
         for metadata in [
@@ -99,9 +99,9 @@ mod adopting {
                     .unwrap(),
             );
         }
-        let _running = scene.start().await;
-        scene.create("w", json!({})).await;
-        scene.journal.until(r#"applied ["free"]"#).await;
+        let _running = harness.start_operator().await;
+        harness.create("w", json!({})).await;
+        harness.journal().until(r#"applied ["free"]"#).await;
         let free = maps.get("free").await.unwrap().unwrap();
         assert_eq!(
             (&free["metadata"]["uid"], &free["data"]["key"]),
@@ -114,12 +114,15 @@ mod adopting {
             ],
             before[1..]
         );
-        assert_says!(scene.journal.starting_with("controlled")[0], "Deployment boss");
-        assert_says!(scene.journal.starting_with("locked")[0], "`adopting_if` does not accept it");
+        assert_says!(harness.journal().starting_with("controlled")[0], "Deployment boss");
+        assert_says!(
+            harness.journal().starting_with("locked")[0],
+            "`adopting_if` does not accept it"
+        );
         for name in ["Invalid:", "../secrets/x:", ":"] {
-            assert_says!(scene.journal.starting_with(name)[0], "metadata.name");
+            assert_says!(harness.journal().starting_with(name)[0], "metadata.name");
         }
-        assert!(!scene.requests().await.iter().any(|request| request.uri.contains("secrets")));
+        assert!(!harness.requests().await.iter().any(|request| request.uri.contains("secrets")));
     }
 }
 
@@ -146,24 +149,24 @@ mod keeping {
 
     #[tokio::test]
     async fn is_not_undone_by_a_plain_ensure() {
-        let scene = scene!();
-        let _running = scene.start().await;
-        scene.create("w", json!({"spec": {"mode": "ensure"}})).await;
-        scene.journal.until("owners").await;
-        assert_eq!(scene.journal.count("owners 0"), 1);
+        let harness = harness!();
+        let _running = harness.start_operator().await;
+        harness.create("w", json!({"spec": {"mode": "ensure"}})).await;
+        harness.journal().until("owners").await;
+        assert_eq!(harness.journal().count("owners 0"), 1);
     }
 
     #[tokio::test]
     async fn lets_children_outlive_the_parent_and_releases_those_that_are_not_wanted() {
-        let scene = scene!();
-        let (_running, maps) = (scene.start().await, scene.at(MAPS));
-        scene.create("w", json!({"spec": {"size": 2}})).await;
-        scene.journal.until("synced 2").await;
+        let harness = harness!();
+        let (_running, maps) = (harness.start_operator().await, harness.at(MAPS));
+        harness.create("w", json!({"spec": {"size": 2}})).await;
+        harness.journal().until("synced 2").await;
         maps.patch("c0", json!({"data": null})).await.unwrap();
         let kept = maps.until("c0", |live| live["data"]["key"] == "wanted").await.unwrap();
         assert_eq!(kept["metadata"].get("ownerReferences"), None);
-        scene.set_spec("w", json!({"size": 1, "mode": "release"})).await;
-        scene.journal.until("synced 1").await;
+        harness.set_spec("w", json!({"size": 1, "mode": "release"})).await;
+        harness.journal().until("synced 1").await;
         for name in ["c1", "released"] {
             let released = maps.get(name).await.unwrap().unwrap();
             assert_eq!(
@@ -172,11 +175,11 @@ mod keeping {
             );
         }
 
-        scene.widgets.delete("w").await.unwrap();
-        scene.widgets.until_gone("w").await.unwrap();
-        scene.create("w", json!({})).await;
-        scene.journal.until("synced 0").await;
-        assert_eq!(scene.journal.starting_with("listed").pop().unwrap(), "listed 1");
+        harness.widgets().delete("w").await.unwrap();
+        harness.widgets().until_gone("w").await.unwrap();
+        harness.create("w", json!({})).await;
+        harness.journal().until("synced 0").await;
+        assert_eq!(harness.journal().starting_with("listed").pop().unwrap(), "listed 1");
         assert!(
             is_marked(&maps.get("c0").await.unwrap().unwrap()),
             "it was let go before this parent applied it"
@@ -210,17 +213,14 @@ mod recreating {
 
     #[tokio::test]
     async fn replaces_a_job_unless_the_dry_run_is_refused() {
-        let scene = scene!();
-        let (proxy, jobs) = (
-            FaultProxy::start(scene.plane).await.unwrap(),
-            scene.at("/apis/batch/v1/namespaces/NS/jobs"),
-        );
-        let _running = scene.run_with(scene.operator(), proxy.client(&scene.user).unwrap()).await;
-        scene
+        let harness = harness!();
+        let jobs = harness.at("/apis/batch/v1/namespaces/NS/jobs");
+        let _running = harness.run(harness.operator()).await;
+        harness
             .create("w", json!({"metadata": {"labels": {"job": ""}}, "spec": {"mode": "one"}}))
             .await;
         let first = jobs.until("c", |_| true).await.unwrap();
-        scene.set_spec("w", json!({"mode": "two"})).await;
+        harness.set_spec("w", json!({"mode": "two"})).await;
         let second = jobs
             .until("c", |job| job["spec"]["template"]["spec"]["containers"][0]["image"] == "two")
             .await
@@ -228,13 +228,13 @@ mod recreating {
         assert_ne!(second["metadata"]["uid"], first["metadata"]["uid"]);
 
         let refusal = json!({"apiVersion": "v1", "kind": "Status", "status": "Failure", "code": 422, "reason": "Invalid", "message": "a policy forbids new Jobs"});
-        let _policy = proxy.inject(
+        let _policy = harness.inject_checked(
             Fault::reply(422, refusal)
                 .on(|request| request.method == "POST" && request.uri.contains("dryRun")),
         );
-        scene.set_spec("w", json!({"mode": "three"})).await;
+        harness.set_spec("w", json!({"mode": "three"})).await;
         assert_says!(
-            scene.until_event("HandlerGaveUp").await["message"],
+            harness.until_event("HandlerGaveUp").await["message"],
             "stays as it is",
             "forbids new Jobs"
         );
@@ -243,19 +243,21 @@ mod recreating {
 
     #[tokio::test]
     async fn never_replaces_a_volume_claim() {
-        let scene = scene!();
-        let (_running, claims) =
-            (scene.start().await, scene.at("/api/v1/namespaces/NS/persistentvolumeclaims"));
-        scene
+        let harness = harness!();
+        let (_running, claims) = (
+            harness.start_operator().await,
+            harness.at("/api/v1/namespaces/NS/persistentvolumeclaims"),
+        );
+        harness
             .create(
                 "w",
                 json!({"metadata": {"labels": {"claim": ""}}, "spec": {"mode": "ReadWriteOnce"}}),
             )
             .await;
         let before = claims.until("c", |_| true).await.unwrap();
-        scene.set_spec("w", json!({"mode": "ReadWriteMany"})).await;
+        harness.set_spec("w", json!({"mode": "ReadWriteMany"})).await;
         assert_says!(
-            scene.until_event("HandlerGaveUp").await["message"],
+            harness.until_event("HandlerGaveUp").await["message"],
             "never replaced",
             "immutable"
         );
@@ -283,18 +285,20 @@ mod optional {
 
     #[tokio::test]
     async fn kind_fails_no_probe_and_wakes_its_readers_when_it_appears() {
-        let scene = scene!();
-        let _running = scene.run(scene.operator().optional::<Monitor>()).await;
-        scene.create("w", json!({})).await;
-        scene.journal.until("false").await;
-        scene.until_health("/readyz", 200, "optional, and not installed").await;
-        scene.install(crd("PodMonitor", json!({"group": "optional.example.com"}), json!({}))).await;
-        scene
+        let harness = harness!();
+        let _running = harness.run(harness.operator().optional::<Monitor>()).await;
+        harness.create("w", json!({})).await;
+        harness.journal().until("false").await;
+        harness.until_health("/readyz", 200, "optional, and not installed").await;
+        harness
+            .install(crd("PodMonitor", json!({"group": "optional.example.com"}), json!({})))
+            .await;
+        harness
             .at("/apis/optional.example.com/v1/namespaces/NS/podmonitors")
             .until("c", |live| live["spec"]["port"] == 1)
             .await
             .unwrap();
-        assert_eq!(scene.complaints(), [""; 0]);
+        assert_eq!(harness.complaints(), [""; 0]);
     }
 }
 
@@ -310,16 +314,16 @@ mod daemon {
 
     #[tokio::test]
     async fn makes_a_child_in_another_namespace_which_goes_with_the_parent() {
-        let (away, scene) = (scene!(), scene!());
-        let _running = scene.run(scene.operator().namespace(&away.namespace)).await;
-        let widget = scene.create("w", json!({"spec": {"mode": away.namespace}})).await;
+        let (away, harness) = (harness!(), harness!());
+        let _running = harness.run(harness.operator().namespace(away.namespace())).await;
+        let widget = harness.create("w", json!({"spec": {"mode": away.namespace()}})).await;
         away.at(MAPS).until("c", is_marked).await.unwrap();
         assert_eq!(
-            finalizers(&scene.widgets.get("w").await.unwrap().unwrap_or(widget)),
+            finalizers(&harness.widgets().get("w").await.unwrap().unwrap_or(widget)),
             [FINALIZER]
         );
-        scene.widgets.delete("w").await.unwrap();
-        scene.widgets.until_gone("w").await.unwrap();
+        harness.widgets().delete("w").await.unwrap();
+        harness.widgets().until_gone("w").await.unwrap();
         assert_eq!(away.at(MAPS).get("c").await.unwrap(), None);
     }
 }
@@ -336,14 +340,14 @@ mod without_the_finalizers_rule {
     async fn makes_no_child_and_names_the_rule() {
         let plane = ControlPlane::builder()
             .flag("--enable-admission-plugins=OwnerReferencesPermissionEnforcement");
-        let plane = plane.start().await.unwrap();
-        let scene = scene!(&plane);
+        let plane = Arc::new(plane.start().await.unwrap());
+        let harness = harness!(plane.clone());
         let rule = json!({"apiGroups": ["*"], "resources": ["widgets", "configmaps", "events"], "verbs": ["*"]});
-        scene.user.allow(None, json!([rule])).await.unwrap();
+        harness.user().allow(None, json!([rule])).await.unwrap();
         // Until admission has found the CRD, it refuses such a reference from anybody.
         let owner = json!({"apiVersion": "test.example.com/v1", "kind": "Widget", "name": "w", "uid": "1", "blockOwnerDeletion": true});
         let (maps, probe) = (
-            Objects::new(scene.user.client().unwrap(), MAPS.replace("NS", &scene.namespace)),
+            Objects::new(harness.user().client().unwrap(), MAPS.replace("NS", harness.namespace())),
             json!({"metadata": {"name": "probe", "ownerReferences": [owner]}}),
         );
         let is_known = async || {
@@ -353,13 +357,13 @@ mod without_the_finalizers_rule {
                 .then_some(())
         };
         until("admission to find the CRD", is_known).await.unwrap();
-        let _running = scene.start().await;
-        scene.create("w", json!({})).await;
+        let _running = harness.start_operator().await;
+        harness.create("w", json!({})).await;
         assert_says!(
-            scene.until_event("HandlerFailed").await["message"],
+            harness.until_event("HandlerFailed").await["message"],
             "blockOwnerDeletion",
             "widgets.test.example.com/finalizers"
         );
-        assert_eq!(scene.at(MAPS).get("w").await.unwrap(), None);
+        assert_eq!(harness.at(MAPS).get("w").await.unwrap(), None);
     }
 }

@@ -33,14 +33,14 @@ mod bare_names {
     #[tokio::test]
     async fn with_a_slash_are_an_error_and_make_nothing() {
         for method in ["ensure", "get"] {
-            let (away, scene) = (scene!(), scene!());
-            let _running = scene.run(scene.operator().namespace(&away.namespace)).await;
-            let spec = json!({"mode": format!("{}/w", away.namespace)});
-            scene.create("w", json!({"metadata": {"labels": {method: ""}}, "spec": spec})).await;
-            scene.journal.until("ran").await;
+            let (away, harness) = (harness!(), harness!());
+            let _running = harness.run(harness.operator().namespace(away.namespace())).await;
+            let spec = json!({"mode": format!("{}/w", away.namespace())});
+            harness.create("w", json!({"metadata": {"labels": {method: ""}}, "spec": spec})).await;
+            harness.journal().until("ran").await;
             assert_eq!(away.at(SECRETS).list().await.unwrap().len(), 0);
-            assert_eq!(scene.at(SECRETS).list().await.unwrap().len(), 0);
-            let event = scene.until_event("HandlerGaveUp").await;
+            assert_eq!(harness.at(SECRETS).list().await.unwrap().len(), 0);
+            let event = harness.until_event("HandlerGaveUp").await;
             assert_says!(event["message"], format!("`{method}_in`"));
         }
     }
@@ -56,14 +56,14 @@ mod cache {
 
     #[tokio::test]
     async fn looks_a_bare_name_up_in_the_objects_namespace() {
-        let (away, scene) = (scene!(), scene!());
-        for place in [&away, &scene] {
+        let (away, harness) = (harness!(), harness!());
+        for place in [&away, &harness] {
             place.at(MAPS).create(json!({"metadata": {"name": "c"}})).await.unwrap();
         }
-        let _running = scene.run(scene.operator().namespace(&away.namespace)).await;
-        scene.create("w", json!({})).await;
-        scene.journal.until("found").await;
-        assert_eq!(scene.journal.lines(), [format!("found Some({:?})", scene.namespace)]);
+        let _running = harness.run(harness.operator().namespace(away.namespace())).await;
+        harness.create("w", json!({})).await;
+        harness.journal().until("found").await;
+        assert_eq!(harness.journal().lines(), [format!("found Some({:?})", harness.namespace())]);
     }
 }
 
@@ -82,24 +82,24 @@ mod mirrored_job {
 
     #[tokio::test]
     async fn is_not_replaced_after_a_restart() {
-        let scene = scene!();
-        let _mirror = Webhook::mutating(&scene, &["CREATE"], |object| {
+        let harness = harness!();
+        let _mirror = Webhook::mutating(&harness, &["CREATE"], |object| {
             if object["kind"] == "Job" {
                 object["spec"]["template"]["spec"]["containers"][0]["image"] = json!("mirror/m:1");
             }
         })
         .await;
-        let jobs = scene.at("/apis/batch/v1/namespaces/NS/jobs");
-        let running = scene.start().await;
-        scene.create("w", json!({})).await;
-        scene.journal.until("applied").await;
-        running.stop().await;
+        let jobs = harness.at("/apis/batch/v1/namespaces/NS/jobs");
+        let running = harness.start_operator().await;
+        harness.create("w", json!({})).await;
+        harness.journal().until("applied").await;
+        running.stop().await.unwrap();
         let before = jobs.get("c").await.unwrap().unwrap();
         assert_eq!(before["spec"]["template"]["spec"]["containers"][0]["image"], "mirror/m:1");
 
-        let _running = scene.start().await;
-        scene.journal.until_count("applied", 2).await;
-        assert_eq!((jobs.get("c").await.unwrap(), scene.complaints()), (Some(before), vec![]));
+        let _running = harness.start_operator().await;
+        harness.journal().until_count("applied", 2).await;
+        assert_eq!((jobs.get("c").await.unwrap(), harness.complaints()), (Some(before), vec![]));
     }
 }
 
@@ -123,12 +123,12 @@ mod copied_marks {
     #[tokio::test]
     async fn on_another_kind_of_the_same_name_make_no_child() {
         for names_its_kind in [true, false] {
-            let scene = scene!();
-            let running = scene.start().await;
-            scene.create("w", json!({})).await;
-            scene.journal.until("size 0").await;
-            running.stop().await;
-            let child = scene.at(MAPS).get("c").await.unwrap().unwrap()["metadata"].take();
+            let harness = harness!();
+            let running = harness.start_operator().await;
+            harness.create("w", json!({})).await;
+            harness.journal().until("size 0").await;
+            running.stop().await.unwrap();
+            let child = harness.at(MAPS).get("c").await.unwrap().unwrap()["metadata"].take();
             let mut mark: Value =
                 serde_json::from_str(child["annotations"][MARK].as_str().unwrap()).unwrap();
             if !names_its_kind {
@@ -136,13 +136,13 @@ mod copied_marks {
             }
             let annotations = json!({MARK: mark.to_string()});
             let copy = json!({"name": "c", "labels": child["labels"], "annotations": annotations});
-            let copy = scene.at(SECRETS).create(json!({"metadata": copy})).await.unwrap();
+            let copy = harness.at(SECRETS).create(json!({"metadata": copy})).await.unwrap();
 
-            scene.set_spec("w", json!({"size": 1})).await;
-            let _running = scene.start().await;
-            scene.journal.until("size 1").await;
-            assert_eq!(scene.at(SECRETS).get("c").await.unwrap(), Some(copy));
-            assert_eq!(scene.journal.starting_with("size 1")[0], "size 1 listed 0");
+            harness.set_spec("w", json!({"size": 1})).await;
+            let _running = harness.start_operator().await;
+            harness.journal().until("size 1").await;
+            assert_eq!(harness.at(SECRETS).get("c").await.unwrap(), Some(copy));
+            assert_eq!(harness.journal().starting_with("size 1")[0], "size 1 listed 0");
         }
     }
 }

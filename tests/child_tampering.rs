@@ -5,7 +5,6 @@ use k8s_openapi::api::{
     core::v1::{Secret, Service},
 };
 use operator_core::json::patch::merge;
-use operator_testkit::Harness;
 use operator_tests::*;
 use serde_json::from_value;
 

@@ -49,15 +49,16 @@ async fn keep(
 
 #[tokio::test]
 async fn none_is_replaced_and_a_pod_template_keeps_its_bookkeeping_until_it_changes() {
-    let (away, scene) = (scene!(), scene!());
-    let text = FIXTURE.replace("HOME", &scene.namespace).replace("AWAY", &away.namespace);
+    let (away, harness) = (harness!(), harness!());
+    let text = FIXTURE.replace("HOME", harness.namespace()).replace("AWAY", away.namespace());
     // The server assigns the parent's UID, so it takes the place of the fixture's.
-    let widget = scene.create("w", json!({})).await;
+    let widget = harness.create("w", json!({})).await;
     let fixture: Vec<Value> =
         serde_json::from_str(&text.replace("PARENT", widget["metadata"]["uid"].as_str().unwrap()))
             .unwrap();
-    scene.widgets.patch("w", fixture[0].clone()).await.unwrap();
-    let collections = [scene.at(COLLECTIONS[0]), scene.at(COLLECTIONS[1]), away.at(COLLECTIONS[2])];
+    harness.widgets().patch("w", fixture[0].clone()).await.unwrap();
+    let collections =
+        [harness.at(COLLECTIONS[0]), harness.at(COLLECTIONS[1]), away.at(COLLECTIONS[2])];
     let mut before = Vec::new();
     for (objects, child) in collections.iter().zip(&fixture[1..]) {
         objects.create(child.clone()).await.unwrap();
@@ -66,11 +67,11 @@ async fn none_is_replaced_and_a_pod_template_keeps_its_bookkeeping_until_it_chan
     }
     assert!(before[0]["spec"]["template"]["metadata"]["annotations"][RECORD].is_string());
 
-    let _running = scene.run(scene.operator().namespace(&away.namespace)).await;
-    scene.journal.until("kept 0").await;
-    assert_eq!(scene.journal.lines()[..2], ["listed 1 1 1", "kept 0"]);
-    scene.set_labels("w", json!({"edited": ""})).await;
-    scene.journal.until_count("kept 0", 2).await;
+    let _running = harness.run(harness.operator().namespace(away.namespace())).await;
+    harness.journal().until("kept 0").await;
+    assert_eq!(harness.journal().lines()[..2], ["listed 1 1 1", "kept 0"]);
+    harness.set_labels("w", json!({"edited": ""})).await;
+    harness.journal().until_count("kept 0", 2).await;
     for (objects, before) in collections.iter().zip(&before) {
         let after = objects.get("c").await.unwrap().unwrap();
         let essence =
@@ -78,13 +79,13 @@ async fn none_is_replaced_and_a_pod_template_keeps_its_bookkeeping_until_it_chan
         assert_eq!(essence(&after), essence(before));
     }
     assert_eq!(
-        record(&scene.widgets.get("w").await.unwrap().unwrap())["childNamespaces"],
-        json!([away.namespace])
+        record(&harness.widgets().get("w").await.unwrap().unwrap())["childNamespaces"],
+        json!([away.namespace()])
     );
 
-    scene.set_spec("w", json!({"size": 1})).await;
-    scene.journal.until("kept 1").await;
+    harness.set_spec("w", json!({"size": 1})).await;
+    harness.journal().until("kept 1").await;
     let template = collections[0].get("c").await.unwrap().unwrap()["spec"]["template"].take();
     assert_eq!(template["metadata"]["annotations"], json!({"note": "a user's"}));
-    assert_eq!((scene.journal.count("provisioned"), scene.complaints()), (0, vec![]));
+    assert_eq!((harness.journal().count("provisioned"), harness.complaints()), (0, vec![]));
 }

@@ -45,9 +45,9 @@ mod syncing {
 
     #[tokio::test]
     async fn a_child_that_is_deleted_edited_or_unlabelled_is_restored() {
-        let scene = scene!();
-        let (_running, maps) = (scene.start().await, scene.at(MAPS));
-        let parent = scene.create("w", json!({"spec": {"size": 1}})).await;
+        let harness = harness!();
+        let (_running, maps) = (harness.start_operator().await, harness.at(MAPS));
+        let parent = harness.create("w", json!({"spec": {"size": 1}})).await;
         let is_right = |map: &Value| {
             map["data"]["key"] == "wanted"
                 && map["metadata"]["labels"][LABEL] == parent["metadata"]["uid"]
@@ -63,54 +63,54 @@ mod syncing {
             json!({"metadata": {"labels": null, "annotations": null}}),
         ];
         // A label is back before the reconciler runs, and that run would serve the next damage too.
-        scene.journal.until("w").await;
+        harness.journal().until("w").await;
         for (damage, runs) in damages.into_iter().zip(2..) {
             maps.patch("w-0", damage).await.unwrap();
             maps.until("w-0", is_right).await.unwrap();
-            scene.journal.until_count("w", runs).await;
+            harness.journal().until_count("w", runs).await;
         }
         maps.delete("w-0").await.unwrap();
         maps.until("w-0", is_right).await.unwrap();
-        scene.journal.until_count("w", 5).await;
-        assert_eq!((scene.journal.count("w"), scene.complaints()), (5, vec![]));
+        harness.journal().until_count("w", 5).await;
+        assert_eq!((harness.journal().count("w"), harness.complaints()), (5, vec![]));
     }
 
     #[tokio::test]
     async fn pruning_takes_only_what_this_handler_made_for_this_parent() {
-        let scene = scene!();
-        let (_running, maps) = (scene.start().await, scene.at(MAPS));
-        scene
+        let harness = harness!();
+        let (_running, maps) = (harness.start_operator().await, harness.at(MAPS));
+        harness
             .create("w", json!({"metadata": {"labels": {"extra": ""}}, "spec": {"size": 3}}))
             .await;
-        scene.create("x", json!({"spec": {"size": 1}})).await;
-        scene.journal.until("w 3").await;
-        scene.journal.until("x 1").await;
+        harness.create("x", json!({"spec": {"size": 1}})).await;
+        harness.journal().until("w 3").await;
+        harness.journal().until("x 1").await;
         let child = maps.get("w-2").await.unwrap().unwrap()["metadata"].take();
         let copy = json!({"name": "w-copy", "labels": child["labels"], "annotations": child["annotations"], "ownerReferences": child["ownerReferences"]});
         maps.create(json!({"metadata": copy})).await.unwrap();
-        scene.set_spec("w", json!({"size": 1})).await;
-        scene.journal.until("w 1").await;
+        harness.set_spec("w", json!({"size": 1})).await;
+        harness.journal().until("w 1").await;
         assert_eq!(names(&maps).await, ["w-0", "w-copy", "w-extra", "x-0"]);
     }
 
     #[tokio::test]
     async fn a_stranger_of_the_same_name_is_neither_adopted_nor_pruned() {
-        let scene = scene!();
-        let (_running, maps) = (scene.start().await, scene.at(MAPS));
+        let harness = harness!();
+        let (_running, maps) = (harness.start_operator().await, harness.at(MAPS));
         let stranger = maps
             .create(json!({"metadata": {"name": "w-0"}, "data": {"key": "theirs"}}))
             .await
             .unwrap();
-        scene.create("w", json!({"spec": {"size": 2}})).await;
+        harness.create("w", json!({"spec": {"size": 2}})).await;
         assert_says!(
-            scene.until_event("HandlerFailed").await["message"],
+            harness.until_event("HandlerFailed").await["message"],
             "ConfigMap",
             "/w-0",
             "does not belong to this parent"
         );
         assert_eq!(names(&maps).await, ["w-0", "w-1"]);
-        scene.set_spec("w", json!({"size": 0})).await;
-        scene.journal.until("w 0").await;
+        harness.set_spec("w", json!({"size": 0})).await;
+        harness.journal().until("w 0").await;
         assert_eq!(
             (names(&maps).await, maps.get("w-0").await.unwrap()),
             (vec!["w-0".into()], Some(stranger))
@@ -119,42 +119,42 @@ mod syncing {
 
     #[tokio::test]
     async fn one_in_another_namespace_is_deleted_behind_the_finalizer() {
-        let (away, scene) = (scene!(), scene!());
-        let operator = || scene.operator().namespace(&away.namespace);
-        let (running, maps) = (scene.run(operator()).await, away.at(MAPS));
-        scene.create("near", json!({"spec": {"size": 1}})).await;
-        scene.create("far", json!({"spec": {"size": 1, "mode": away.namespace}})).await;
-        scene.create("unwatched", json!({"spec": {"size": 1, "mode": "default"}})).await;
+        let (away, harness) = (harness!(), harness!());
+        let operator = || harness.operator().namespace(away.namespace());
+        let (running, maps) = (harness.run(operator()).await, away.at(MAPS));
+        harness.create("near", json!({"spec": {"size": 1}})).await;
+        harness.create("far", json!({"spec": {"size": 1, "mode": away.namespace()}})).await;
+        harness.create("unwatched", json!({"spec": {"size": 1, "mode": "default"}})).await;
         assert_eq!(
             maps.until("far-0", |_| true).await.unwrap()["metadata"].get("ownerReferences"),
             None
         );
-        assert_eq!(finalizers(&scene.widgets.get("far").await.unwrap().unwrap()), [FINALIZER]);
+        assert_eq!(finalizers(&harness.widgets().get("far").await.unwrap().unwrap()), [FINALIZER]);
         assert_says!(
-            scene.until_event("HandlerGaveUp").await["message"],
+            harness.until_event("HandlerGaveUp").await["message"],
             "cannot be owned",
             "--namespace"
         );
-        scene.journal.until("near").await;
-        assert_eq!(finalizers(&scene.widgets.get("near").await.unwrap().unwrap()), [""; 0]);
+        harness.journal().until("near").await;
+        assert_eq!(finalizers(&harness.widgets().get("near").await.unwrap().unwrap()), [""; 0]);
         maps.delete("far-0").await.unwrap();
         maps.until("far-0", |_| true).await.unwrap();
-        running.stop().await;
+        running.stop().await.unwrap();
 
-        scene.widgets.delete("far").await.unwrap();
-        let _running = scene.run(operator()).await;
-        scene.widgets.until_gone("far").await.unwrap();
+        harness.widgets().delete("far").await.unwrap();
+        let _running = harness.run(operator()).await;
+        harness.widgets().until_gone("far").await.unwrap();
         assert_eq!(names(&maps).await, [""; 0]);
     }
 
     #[tokio::test]
     async fn the_garbage_collector_takes_the_rest() {
-        let plane = ControlPlane::builder().garbage_collection().start().await.unwrap();
-        let scene = scene!(&plane);
-        let (_running, maps) = (scene.start().await, scene.at(MAPS));
-        scene.create("w", json!({"spec": {"size": 1}})).await;
+        let plane = Arc::new(ControlPlane::builder().garbage_collection().start().await.unwrap());
+        let harness = harness!(plane.clone());
+        let (_running, maps) = (harness.start_operator().await, harness.at(MAPS));
+        harness.create("w", json!({"spec": {"size": 1}})).await;
         maps.until("w-0", |_| true).await.unwrap();
-        scene.widgets.delete("w").await.unwrap();
+        harness.widgets().delete("w").await.unwrap();
         // It looks for new CRDs twice a minute.
         until_within(Duration::from_secs(120), "the collector", async || {
             names(&maps).await.is_empty().then_some(())
@@ -187,14 +187,14 @@ mod defaults {
 
     #[tokio::test]
     async fn from_the_server_are_no_drift_even_after_a_restart() {
-        let scene = scene!();
-        scene.create("w", json!({})).await;
+        let harness = harness!();
+        harness.create("w", json!({})).await;
         for _ in 0..2 {
-            let running = scene.start().await;
-            scene.journal.until_count("synced", scene.journal.count("synced") + 10).await;
-            running.stop().await;
+            let running = harness.start_operator().await;
+            harness.journal().until_count("synced", harness.journal().count("synced") + 10).await;
+            running.stop().await.unwrap();
         }
-        assert_eq!(scene.writes().await, ["patch deployments w"]);
+        assert_eq!(harness.writes().await, ["patch deployments w"]);
     }
 }
 
@@ -220,20 +220,19 @@ mod generated_names {
 
     #[tokio::test]
     async fn are_counted_right_while_the_watch_lags() {
-        let scene = scene!();
-        let proxy = FaultProxy::start(scene.plane).await.unwrap();
-        let _running = scene.run_with(scene.operator(), proxy.client(&scene.user).unwrap()).await;
-        let lag = proxy.inject(
+        let harness = harness!();
+        let _running = harness.run(harness.operator()).await;
+        let lag = harness.inject_checked(
             Fault::stall().on(|request| request.is_watch() && request.uri.contains("configmaps")),
         );
-        scene.create("w", json!({"spec": {"size": 5}})).await;
-        scene.journal.until_count("5", 3).await;
+        harness.create("w", json!({"spec": {"size": 5}})).await;
+        harness.journal().until_count("5", 3).await;
         lag.until_fired().await;
-        scene.set_spec("w", json!({"size": 2})).await;
-        scene.journal.until_count("2", 3).await;
+        harness.set_spec("w", json!({"size": 2})).await;
+        harness.journal().until_count("2", 3).await;
         drop(lag);
-        scene.journal.until_count("2", 20).await;
-        assert_eq!((names(&scene.at(MAPS)).await.len(), scene.writes().await.len()), (2, 8));
+        harness.journal().until_count("2", 20).await;
+        assert_eq!((names(&harness.at(MAPS)).await.len(), harness.writes().await.len()), (2, 8));
     }
 }
 
@@ -250,12 +249,12 @@ mod rivals {
 
     #[tokio::test]
     async fn that_wake_each_other_through_a_child_are_slowed() {
-        let scene = scene!();
-        let _running = scene.start().await;
-        scene.create("w", json!({})).await;
-        scene.until_logged("so it is slowed").await;
-        let (claims, slowed_at) = (scene.journal.count("claim"), Instant::now());
-        scene.journal.until_count("claim", claims + 3).await;
+        let harness = harness!();
+        let _running = harness.start_operator().await;
+        harness.create("w", json!({})).await;
+        harness.until_logged("so it is slowed").await;
+        let (claims, slowed_at) = (harness.journal().count("claim"), Instant::now());
+        harness.journal().until_count("claim", claims + 3).await;
         assert!(slowed_at.elapsed() > Duration::from_secs(1));
     }
 }
@@ -271,12 +270,12 @@ mod overdue {
 
     #[tokio::test]
     async fn a_reconciler_that_gave_up_starts_afresh_on_a_related_change() {
-        let scene = scene!();
-        let _running = scene.start().await;
-        scene.create("w", json!({})).await;
-        scene.until_event("HandlerGaveUp").await;
-        scene.at(MAPS).create(json!({"metadata": {"name": "late"}})).await.unwrap();
-        scene.widgets.until("w", |widget| widget["status"]["found"] == true).await.unwrap();
+        let harness = harness!();
+        let _running = harness.start_operator().await;
+        harness.create("w", json!({})).await;
+        harness.until_event("HandlerGaveUp").await;
+        harness.at(MAPS).create(json!({"metadata": {"name": "late"}})).await.unwrap();
+        harness.widgets().until("w", |widget| widget["status"]["found"] == true).await.unwrap();
     }
 }
 
@@ -299,8 +298,8 @@ mod orphaning {
     }
 
     /// Deletes the Widget with `--cascade=orphan`. This control plane has no garbage collector.
-    fn orphan(scene: &Scene) {
-        scene.kubectl(&[
+    fn orphan(harness: &Harness) {
+        harness.kubectl(&[
             "delete",
             "widgets.test.example.com",
             "w",
@@ -310,18 +309,22 @@ mod orphaning {
     }
 
     /// What the garbage collector does first.
-    async fn remove_the_owner_reference(scene: &Scene<'_>) {
-        scene.at(MAPS).patch("near", json!({"metadata": {"ownerReferences": null}})).await.unwrap();
+    async fn remove_the_owner_reference(harness: &Harness) {
+        harness
+            .at(MAPS)
+            .patch("near", json!({"metadata": {"ownerReferences": null}}))
+            .await
+            .unwrap();
     }
 
     /// What it does last.
-    async fn remove_the_orphan_finalizer(scene: &Scene<'_>) {
+    async fn remove_the_orphan_finalizer(harness: &Harness) {
         until("the finalizer to go", async || {
-            let widget = scene.widgets.get("w").await.unwrap().unwrap();
+            let widget = harness.widgets().get("w").await.unwrap().unwrap();
             let rest: Vec<_> = finalizers(&widget).into_iter().filter(|name| *name != "orphan").collect();
             let metadata =
                 json!({"finalizers": rest, "resourceVersion": widget["metadata"]["resourceVersion"]});
-            scene.widgets.patch("w", json!({"metadata": metadata})).await.ok()
+            harness.widgets().patch("w", json!({"metadata": metadata})).await.ok()
         })
         .await
         .unwrap();
@@ -329,86 +332,87 @@ mod orphaning {
 
     #[tokio::test]
     async fn leaves_a_child_in_another_namespace_even_across_a_restart() {
-        let (away, scene) = (scene!(), scene!());
-        let operator = || scene.operator().namespace(&away.namespace).grace_period(Duration::ZERO);
-        let running = scene.run(operator()).await;
-        scene
+        let (away, harness) = (harness!(), harness!());
+        let operator =
+            || harness.operator().namespace(away.namespace()).grace_period(Duration::ZERO);
+        let running = harness.run(operator()).await;
+        harness
             .create(
                 "w",
-                json!({"metadata": {"labels": {"slow": ""}}, "spec": {"mode": away.namespace}}),
+                json!({"metadata": {"labels": {"slow": ""}}, "spec": {"mode": away.namespace()}}),
             )
             .await;
-        scene.journal.until("synced").await;
-        orphan(&scene);
-        scene.journal.until("deleting").await;
-        remove_the_orphan_finalizer(&scene).await;
-        running.stop().await;
+        harness.journal().until("synced").await;
+        orphan(&harness);
+        harness.journal().until("deleting").await;
+        remove_the_orphan_finalizer(&harness).await;
+        running.stop().await.unwrap();
 
-        scene.journal.set("go");
-        let _running = scene.run(operator()).await;
-        scene.widgets.until_gone("w").await.unwrap();
+        harness.journal().set("go");
+        let _running = harness.run(operator()).await;
+        harness.widgets().until_gone("w").await.unwrap();
         assert_eq!(names(&away.at(MAPS)).await, ["far"]);
     }
 
     #[tokio::test]
     async fn is_noticed_while_no_worker_is_free() {
-        let (away, scene) = (scene!(), scene!());
-        let _running = scene.run(scene.operator().namespace(&away.namespace).concurrency(1)).await;
-        scene.create("w", json!({"spec": {"mode": away.namespace}})).await;
-        scene.journal.until("synced").await;
-        scene
+        let (away, harness) = (harness!(), harness!());
+        let _running =
+            harness.run(harness.operator().namespace(away.namespace()).concurrency(1)).await;
+        harness.create("w", json!({"spec": {"mode": away.namespace()}})).await;
+        harness.journal().until("synced").await;
+        harness
             .create(
                 "busy",
                 json!({"metadata": {"labels": {"slow": ""}}, "spec": {"mode": "default"}}),
             )
             .await;
-        scene.journal.until_count("synced", 2).await;
-        scene.widgets.delete("busy").await.unwrap();
-        scene.journal.until("deleting").await;
-        orphan(&scene);
-        remove_the_orphan_finalizer(&scene).await;
+        harness.journal().until_count("synced", 2).await;
+        harness.widgets().delete("busy").await.unwrap();
+        harness.journal().until("deleting").await;
+        orphan(&harness);
+        remove_the_orphan_finalizer(&harness).await;
         // Events come in order, so this one proves that the watch has delivered both.
-        scene.create("marker", json!({"spec": {"mode": "default"}})).await;
-        scene.until_health("/healthz", 200, "\"objects\": 4").await;
-        scene.journal.set("go");
-        scene.widgets.until_gone("w").await.unwrap();
+        harness.create("marker", json!({"spec": {"mode": "default"}})).await;
+        harness.until_health("/healthz", 200, "\"objects\": 4").await;
+        harness.journal().set("go");
+        harness.widgets().until_gone("w").await.unwrap();
         assert_eq!(names(&away.at(MAPS)).await, ["far"]);
     }
 
     #[tokio::test]
     async fn during_downtime_shows_in_a_child_that_has_lost_its_owner_reference() {
-        let (away, scene) = (scene!(), scene!());
-        let operator = || scene.operator().namespace(&away.namespace);
-        let running = scene.run(operator()).await;
-        scene.create("w", json!({"spec": {"size": 1, "mode": away.namespace}})).await;
-        scene.journal.until("synced").await;
-        running.stop().await;
-        orphan(&scene);
-        remove_the_owner_reference(&scene).await;
-        remove_the_orphan_finalizer(&scene).await;
+        let (away, harness) = (harness!(), harness!());
+        let operator = || harness.operator().namespace(away.namespace());
+        let running = harness.run(operator()).await;
+        harness.create("w", json!({"spec": {"size": 1, "mode": away.namespace()}})).await;
+        harness.journal().until("synced").await;
+        running.stop().await.unwrap();
+        orphan(&harness);
+        remove_the_owner_reference(&harness).await;
+        remove_the_orphan_finalizer(&harness).await;
 
-        let _running = scene.run(operator()).await;
-        scene.widgets.until_gone("w").await.unwrap();
+        let _running = harness.run(operator()).await;
+        harness.widgets().until_gone("w").await.unwrap();
         assert_eq!(names(&away.at(MAPS)).await, ["far"]);
     }
 
     #[tokio::test]
     async fn is_not_undone_by_a_reconciler_whose_watch_of_the_parent_lags() {
-        let (away, scene) = (scene!(), scene!());
-        let proxy = FaultProxy::start(scene.plane).await.unwrap();
-        let operator = scene.operator().namespace(&away.namespace);
-        let _running = scene.run_with(operator, proxy.client(&scene.user).unwrap()).await;
-        scene.create("w", json!({"spec": {"size": 1, "mode": away.namespace}})).await;
-        scene.journal.until("synced").await;
-        let lag = proxy.inject(
+        let (away, harness) = (harness!(), harness!());
+        let operator = harness.operator().namespace(away.namespace());
+        let _running = harness.run(operator).await;
+        harness.create("w", json!({"spec": {"size": 1, "mode": away.namespace()}})).await;
+        harness.journal().until("synced").await;
+        let lag = harness.inject_checked(
             Fault::stall().on(|request| request.is_watch() && request.uri.contains("widgets")),
         );
-        orphan(&scene);
+        orphan(&harness);
         lag.until_fired().await;
-        remove_the_owner_reference(&scene).await;
-        scene.journal.until_count("synced", 2).await;
+        remove_the_owner_reference(&harness).await;
+        harness.journal().until_count("synced", 2).await;
         assert_eq!(
-            scene.at(MAPS).get("near").await.unwrap().unwrap()["metadata"].get("ownerReferences"),
+            harness.at(MAPS).get("near").await.unwrap().unwrap()["metadata"].get("ownerReferences"),
             None
         );
     }

@@ -26,35 +26,35 @@ mod routing {
 
     #[tokio::test]
     async fn kubectl_finds_them() {
-        let scene = scene!();
-        scene.install(crd("Moon", json!({"scope": "Cluster"}), json!({}))).await;
-        let (_running, name) = (scene.start().await, &scene.namespace);
-        scene
+        let harness = harness!();
+        harness.install(crd("Moon", json!({"scope": "Cluster"}), json!({}))).await;
+        let (_running, name) = (harness.start_operator().await, harness.namespace());
+        harness
             .at("/api/v1/nodes")
             .create(json!({"metadata": {"name": name, "labels": {"events-test": ""}}}))
             .await
             .unwrap();
-        scene
+        harness
             .at("/apis/test.example.com/v1/moons")
             .create(json!({"apiVersion": "test.example.com/v1", "kind": "Moon", "metadata": {"name": name}}))
             .await
             .unwrap();
-        scene.create("w", json!({})).await;
-        let events = scene.at("/api/v1/namespaces/default/events");
-        let about_ours = |event: &Value| event["involvedObject"]["name"] == **name;
+        harness.create("w", json!({})).await;
+        let events = harness.at("/api/v1/namespaces/default/events");
+        let about_ours = |event: &Value| event["involvedObject"]["name"] == name;
         until("three events", async || {
             (events.list().await.unwrap().into_iter().filter(about_ours).count() == 3).then_some(())
         })
         .await
         .unwrap();
-        assert_says!(scene.kubectl(&["describe", "node", name]), "Noticed", "a node");
+        assert_says!(harness.kubectl(&["describe", "node", name]), "Noticed", "a node");
         assert_says!(
-            scene.kubectl(&["describe", "moons.test.example.com", name]),
+            harness.kubectl(&["describe", "moons.test.example.com", name]),
             "Warning",
             "a moon"
         );
         assert_says!(
-            scene.kubectl(&["events", "-n", "default", "--for", &format!("namespace/{name}")]),
+            harness.kubectl(&["events", "-n", "default", "--for", &format!("namespace/{name}")]),
             "a widget in this namespace"
         );
     }
@@ -75,17 +75,19 @@ mod posting {
 
     #[tokio::test]
     async fn repeats_are_counted_floods_are_cut_and_long_notes_are_shortened() {
-        let scene = scene!();
-        let running = scene.start().await;
+        let harness = harness!();
+        let running = harness.start_operator().await;
         for mode in ["repeats", "varies", "long"] {
-            scene.create(mode, json!({"spec": {"mode": mode}})).await;
+            harness.create(mode, json!({"spec": {"mode": mode}})).await;
         }
-        assert_eq!(scene.until_event("Again").await["count"], 1000);
-        assert_eq!(scene.until_event("Long").await["message"], format!("{}...", "é".repeat(510)));
-        until("the rest", async || (scene.events().await.len() == 27).then_some(())).await.unwrap();
-        running.stop().await;
+        assert_eq!(harness.until_event("Again").await["count"], 1000);
+        assert_eq!(harness.until_event("Long").await["message"], format!("{}...", "é".repeat(510)));
+        until("the rest", async || (harness.json_events().await.len() == 27).then_some(()))
+            .await
+            .unwrap();
+        running.stop().await.unwrap();
         assert_eq!(
-            scene.requests().await.iter().filter(|request| request.resource == "events").count(),
+            harness.requests().await.iter().filter(|request| request.resource == "events").count(),
             27
         );
     }
@@ -97,18 +99,18 @@ mod posting {
             (EventPolicy::Warnings, &["Asked"]),
             (EventPolicy::None, &[]),
         ] {
-            let scene = scene!();
-            let running = scene.run(scene.operator().events(policy)).await;
-            scene.create("w", json!({})).await;
-            scene.until_recorded("w", "create/create").await;
+            let harness = harness!();
+            let running = harness.run(harness.operator().events(policy)).await;
+            harness.create("w", json!({})).await;
+            harness.until_recorded("w", "create/create").await;
             until("the events", async || {
-                (scene.events().await.len() == expected.len()).then_some(())
+                (harness.json_events().await.len() == expected.len()).then_some(())
             })
             .await
             .unwrap();
-            running.stop().await;
-            let mut reasons: Vec<_> = scene
-                .events()
+            running.stop().await.unwrap();
+            let mut reasons: Vec<_> = harness
+                .json_events()
                 .await
                 .iter()
                 .map(|event| event["reason"].as_str().unwrap().to_owned())
@@ -118,62 +120,60 @@ mod posting {
         }
     }
 
-    async fn handlers_are_unaffected(scene: &Scene<'_>, says: &str) {
-        let running = scene.start().await;
+    async fn handlers_are_unaffected(harness: &Harness, says: &str) {
+        let running = harness.start_operator().await;
         for n in 0..5 {
-            scene.until_recorded(&format!("w{n}"), "create/create").await;
+            harness.until_recorded(&format!("w{n}"), "create/create").await;
         }
         until("five refusals", async || {
-            (scene.requests().await.iter().filter(|request| request.code == 403).count() == 5)
+            (harness.requests().await.iter().filter(|request| request.code == 403).count() == 5)
                 .then_some(())
         })
         .await
         .unwrap();
-        running.stop().await;
-        let [complaint] = scene.complaints().try_into().unwrap();
+        running.stop().await.unwrap();
+        let [complaint] = harness.complaints().try_into().unwrap();
         assert_says!(complaint, "cannot post events", says);
     }
 
     #[tokio::test]
     async fn without_leave_to_post_there_is_one_warning() {
-        let scene = scene!();
-        scene.create_many(5).await;
-        scene
-            .user
+        let harness = harness!();
+        harness.create_many(5).await;
+        harness
+            .user()
             .allow(
                 None,
                 json!([{"apiGroups": ["test.example.com"], "resources": ["*"], "verbs": ["*"]}]),
             )
             .await
             .unwrap();
-        handlers_are_unaffected(&scene, "cannot create resource \"events\"").await;
+        handlers_are_unaffected(&harness, "cannot create resource \"events\"").await;
     }
 
     #[tokio::test]
     async fn in_a_terminating_namespace_there_is_one_warning() {
-        let scene = scene!();
-        scene.create_many(5).await;
-        scene.at("/api/v1/namespaces").delete(&scene.namespace).await.unwrap();
-        let maps = scene.at("/api/v1/namespaces/NS/configmaps");
+        let harness = harness!();
+        harness.create_many(5).await;
+        harness.at("/api/v1/namespaces").delete(harness.namespace()).await.unwrap();
+        let maps = harness.at("/api/v1/namespaces/NS/configmaps");
         until("admission to know", async || {
             maps.create(json!({"metadata": {"generateName": "x"}})).await.err()
         })
         .await
         .unwrap();
-        handlers_are_unaffected(&scene, "being terminated").await;
+        handlers_are_unaffected(&harness, "being terminated").await;
     }
 
     #[tokio::test]
     async fn a_server_that_sits_on_events_delays_no_handler() {
-        let scene = scene!();
-        let proxy = FaultProxy::start(scene.plane).await.unwrap();
-        let stalled = proxy.inject(Fault::stall().on(|request| request.uri.contains("/events")));
-        let _running = scene
-            .run_with(scene.operator().concurrency(1), proxy.client(&scene.user).unwrap())
-            .await;
-        scene.create_many(20).await;
+        let harness = harness!();
+        let stalled =
+            harness.inject_checked(Fault::stall().on(|request| request.uri.contains("/events")));
+        let _running = harness.run(harness.operator().concurrency(1)).await;
+        harness.create_many(20).await;
         for n in 0..20 {
-            scene.until_recorded(&format!("w{n}"), "create/create").await;
+            harness.until_recorded(&format!("w{n}"), "create/create").await;
         }
         until("the one post", async || (stalled.hits() == 1).then_some(())).await.unwrap();
     }

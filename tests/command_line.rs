@@ -103,55 +103,55 @@ fn a_programs_own_command_and_version_are_no_clash() {
 
 #[tokio::test]
 async fn a_users_own_flags_reach_the_handlers() {
-    let scene = scene!();
+    let harness = harness!();
     let program =
-        Program::start(fixture_in(&scene, "flags").args(["run", "--region", "north"])).await;
+        Program::start(fixture_in(&harness, "flags").args(["run", "--region", "north"])).await;
     program.until_logged("the region is north").await;
-    assert_says!(program.until_logged("logged in").await, scene.user.name());
+    assert_says!(program.until_logged("logged in").await, harness.user().name());
 }
 
 #[tokio::test]
 async fn log_lines_carry_the_object_and_the_handler() {
-    let scene = scene!();
-    let mut program = Program::start(&mut fixture_in(&scene, "plain")).await;
-    scene.create("text", json!({})).await;
+    let harness = harness!();
+    let mut program = Program::start(&mut fixture_in(&harness, "plain")).await;
+    harness.create("text", json!({})).await;
     assert_says!(
         program.until_logged("handling").await,
         "kind=\"Widget\"",
-        scene.namespace,
+        harness.namespace(),
         "name=\"text\"",
         "handler=\"copy/create\""
     );
     program.stop().await;
 
-    let program = Program::spawn(fixture_in(&scene, "plain").args(["--log-format", "json"]));
-    scene.create("json", json!({})).await;
+    let program = Program::spawn(fixture_in(&harness, "plain").args(["--log-format", "json"]));
+    harness.create("json", json!({})).await;
     for message in ["handling", "succeeded"] {
         let line: Value = serde_json::from_str(&program.until_logged(message).await).unwrap();
         let fields = ["kind", "namespace", "name", "handler", "level"]
             .map(|field| line[field].as_str().unwrap());
-        assert_eq!(fields, ["Widget", &scene.namespace, "json", "copy/create", "INFO"]);
+        assert_eq!(fields, ["Widget", harness.namespace(), "json", "copy/create", "INFO"]);
     }
 }
 
 #[tokio::test]
 async fn sigterm_lets_a_running_handler_finish_and_cancels_one_that_will_not() {
-    let scene = scene!();
+    let harness = harness!();
     let mut program =
-        Program::start(fixture_in(&scene, "plain").args(["--grace-period", "8s"])).await;
-    scene.create("hang", json!({"spec": {"mode": "hang", "size": 1}})).await;
+        Program::start(fixture_in(&harness, "plain").args(["--grace-period", "8s"])).await;
+    harness.create("hang", json!({"spec": {"mode": "hang", "size": 1}})).await;
     let first_key =
         program.until_logged("handling size 1").await.rsplit("key=").next().unwrap().to_owned();
-    scene.create("slow", json!({"spec": {"mode": "slow", "size": 2}})).await;
+    harness.create("slow", json!({"spec": {"mode": "slow", "size": 2}})).await;
     program.until_logged("handling size 2").await;
     program.stop().await;
     assert_eq!(
-        record(&scene.widgets.get("slow").await.unwrap().unwrap())["handlers"]["copy/create"]["done"],
+        record(&harness.widgets().get("slow").await.unwrap().unwrap())["handlers"]["copy/create"]["done"],
         true
     );
     assert_says!(program.log(), "cancelling the handlers that still run");
 
-    let mut program = Program::start(&mut fixture_in(&scene, "plain")).await;
+    let mut program = Program::start(&mut fixture_in(&harness, "plain")).await;
     assert_says!(program.until_logged("handling size 1").await, first_key);
     program.interrupt();
     program.until_logged("stopping").await;
@@ -161,7 +161,7 @@ async fn sigterm_lets_a_running_handler_finish_and_cancels_one_that_will_not() {
 
 #[tokio::test]
 async fn an_awkward_type_gives_a_crd_that_the_server_accepts_or_an_error_that_names_it() {
-    let scene = scene!();
+    let harness = harness!();
     let file = tempfile::NamedTempFile::new().unwrap();
     let mut refused = Vec::new();
     let kinds = "Plain External Mixed Internal Adjacent Structs Scalars Tree Flattened Strict Map \
@@ -172,7 +172,7 @@ async fn an_awkward_type_gives_a_crd_that_the_server_accepts_or_an_error_that_na
         let complaint = String::from_utf8(output.stderr).unwrap();
         if output.status.success() {
             std::fs::write(&file, output.stdout).unwrap();
-            scene.kubectl(&["create", "--dry-run=server", "-f", file.path().to_str().unwrap()]);
+            harness.kubectl(&["create", "--dry-run=server", "-f", file.path().to_str().unwrap()]);
         } else {
             assert!(
                 complaint.starts_with(&format!("error: `Has{kind}` has no CRD"))

@@ -4,23 +4,23 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use operator_tests::*;
 
 /// Waits until each of these conditions is `True` for the Widget's generation.
-async fn until_true(scene: &Scene<'_>, name: &str, kinds: &[&str]) -> Value {
+async fn until_true(harness: &Harness, name: &str, kinds: &[&str]) -> Value {
     let holds = |widget: &Value| {
         let mut all = kinds.iter().map(|kind| condition(widget, kind));
         all.all(|it| {
             it["status"] == "True" && it["observedGeneration"] == widget["metadata"]["generation"]
         })
     };
-    scene.widgets.until(name, holds).await.unwrap()
+    harness.widgets().until(name, holds).await.unwrap()
 }
 
 /// Asserts that `settled` is not written while five new Widgets converge, one after the other.
-async fn assert_at_rest(scene: &Scene<'_>, settled: &Value, kinds: &[&str]) {
+async fn assert_at_rest(harness: &Harness, settled: &Value, kinds: &[&str]) {
     for _ in 0..5 {
-        let later = scene.create("", json!({"metadata": {"generateName": "later-"}})).await;
-        until_true(scene, later["metadata"]["name"].as_str().unwrap(), kinds).await;
+        let later = harness.create("", json!({"metadata": {"generateName": "later-"}})).await;
+        until_true(harness, later["metadata"]["name"].as_str().unwrap(), kinds).await;
     }
-    let now = scene.widgets.get(settled["metadata"]["name"].as_str().unwrap()).await.unwrap();
+    let now = harness.widgets().get(settled["metadata"]["name"].as_str().unwrap()).await.unwrap();
     assert_eq!(now.as_ref(), Some(settled));
 }
 
@@ -38,15 +38,19 @@ mod outcomes {
 
     #[tokio::test]
     async fn follow_the_outcome_and_move_their_time_only_on_a_transition() {
-        let scene = scene!();
-        scene.create("w", json!({"spec": {"mode": "waiting"}})).await;
+        let harness = harness!();
+        harness.create("w", json!({"spec": {"mode": "waiting"}})).await;
         let long_ago = "2020-01-01T00:00:00Z";
         let seeded = json!([{"type": "Other", "status": "True"}, {"type": "Ready", "status": "False", "lastTransitionTime": long_ago}]);
-        scene.widgets.patch("w/status", json!({"status": {"conditions": seeded}})).await.unwrap();
-        let _running = scene.start().await;
+        harness
+            .widgets()
+            .patch("w/status", json!({"status": {"conditions": seeded}}))
+            .await
+            .unwrap();
+        let _running = harness.start_operator().await;
         let observed = async |generation: u32| {
-            let mut widget = scene
-                .widgets
+            let mut widget = harness
+                .widgets()
                 .until("w", |widget| {
                     widget["status"]["conditions"][1]["observedGeneration"] == generation
                 })
@@ -64,12 +68,12 @@ mod outcomes {
             .replace('"', "")
         };
         assert_eq!(observed(1).await, "False Waiting for a disk true");
-        scene.set_spec("w", json!({"mode": "failing"})).await;
+        harness.set_spec("w", json!({"mode": "failing"})).await;
         assert_eq!(observed(2).await, "False Retrying no disk true");
-        scene.set_spec("w", json!({"mode": "fine"})).await;
+        harness.set_spec("w", json!({"mode": "fine"})).await;
         assert_eq!(observed(3).await, "True Succeeded  false");
         assert_says!(
-            scene.kubectl(&["wait", "--for=condition=Ready", "widgets.test.example.com/w"]),
+            harness.kubectl(&["wait", "--for=condition=Ready", "widgets.test.example.com/w"]),
             "condition met"
         );
     }
@@ -93,20 +97,20 @@ mod shared {
 
     #[tokio::test]
     async fn is_true_only_when_all_its_handlers_are_done_and_no_restart_flips_it() {
-        let scene = scene!();
-        let history = History::of(&scene, WIDGETS).await;
-        scene.create("w", json!({})).await;
+        let harness = harness!();
+        let history = History::of(&harness, WIDGETS).await;
+        harness.create("w", json!({})).await;
         for _ in 0..2 {
-            let (runs, running) = (scene.journal.count("slow"), scene.start().await);
-            scene.journal.until_count("slow", runs + 3).await;
-            running.stop().await;
+            let (runs, running) = (harness.journal().count("slow"), harness.start_operator().await);
+            harness.journal().until_count("slow", runs + 3).await;
+            running.stop().await.unwrap();
         }
-        scene.journal.set("ready");
-        let running = scene.start().await;
-        let ready = until_true(&scene, "w", &["Ready"]).await;
-        running.stop().await;
-        let _running = scene.start().await;
-        assert_at_rest(&scene, &ready, &["Ready"]).await;
+        harness.journal().set("ready");
+        let running = harness.start_operator().await;
+        let ready = until_true(&harness, "w", &["Ready"]).await;
+        running.stop().await.unwrap();
+        let _running = harness.start_operator().await;
+        assert_at_rest(&harness, &ready, &["Ready"]).await;
 
         let states = history.up_to(&ready).await;
         let said: Vec<_> = states
@@ -139,14 +143,18 @@ mod defaulted {
 
     #[tokio::test]
     async fn an_empty_list_in_a_result_erases_nothing() {
-        let scene = scene!();
-        scene.create("w", json!({})).await;
+        let harness = harness!();
+        harness.create("w", json!({})).await;
         let other = json!({"type": "Other", "status": "True"});
-        scene.widgets.patch("w/status", json!({"status": {"conditions": [other]}})).await.unwrap();
-        let _running = scene.start().await;
-        let settled = until_true(&scene, "w", &["Sized", "Checked"]).await;
+        harness
+            .widgets()
+            .patch("w/status", json!({"status": {"conditions": [other]}}))
+            .await
+            .unwrap();
+        let _running = harness.start_operator().await;
+        let settled = until_true(&harness, "w", &["Sized", "Checked"]).await;
         assert_eq!(*condition(&settled, "Other"), other);
-        assert_at_rest(&scene, &settled, &["Sized", "Checked"]).await;
+        assert_at_rest(&harness, &settled, &["Sized", "Checked"]).await;
     }
 }
 
@@ -160,21 +168,21 @@ mod pruned {
 
     #[tokio::test]
     async fn a_timer_warns_once_and_stops_writing() {
-        let scene = scene!();
+        let harness = harness!();
         let text = json!({"type": "string"});
         let item =
             json!({"type": "object", "properties": {"type": text, "lastTransitionTime": text}});
         let fields = json!({"conditions": {"type": "array", "items": item}});
         let status = json!({"x-kubernetes-preserve-unknown-fields": null, "properties": fields});
         let version = json!({"schema": {"openAPIV3Schema": {"properties": {"status": status}}}});
-        scene.install(crd("Pruner", json!({}), version)).await;
-        let _running = scene.start().await;
+        harness.install(crd("Pruner", json!({}), version)).await;
+        let _running = harness.start_operator().await;
         let pruner = json!({"apiVersion": "test.example.com/v1", "kind": "Pruner", "metadata": {"name": "p"}});
-        scene.at("/apis/test.example.com/v1/namespaces/NS/pruners").create(pruner).await.unwrap();
+        harness.at("/apis/test.example.com/v1/namespaces/NS/pruners").create(pruner).await.unwrap();
         // A condition's time has whole seconds, so the ticks must span a few.
-        scene.journal.until_count("tick", 35).await;
-        assert_eq!(scene.writes().await, ["patch pruners/status p"]);
-        let complaints = scene.complaints();
+        harness.journal().until_count("tick", 35).await;
+        assert_eq!(harness.writes().await, ["patch pruners/status p"]);
+        let complaints = harness.complaints();
         assert_eq!(complaints.len(), 1, "{complaints:#?}");
         assert_says!(complaints[0], "the server dropped", "conditions", ".status");
     }
@@ -191,15 +199,15 @@ mod flapping {
 
     #[tokio::test]
     async fn each_transition_is_written_although_the_server_prunes_a_field_of_it() {
-        let scene = scene!();
+        let harness = harness!();
         let text = json!({"type": "string"});
         let item = json!({"type": "object", "properties": {"type": text, "status": text}});
         let fields = json!({"conditions": {"type": "array", "items": item}});
         let status = json!({"x-kubernetes-preserve-unknown-fields": null, "properties": fields});
         let version = json!({"schema": {"openAPIV3Schema": {"properties": {"status": status}}}});
-        scene.install(crd("Flapper", json!({}), version)).await;
-        let _running = scene.start().await;
-        let flappers = scene.at("/apis/test.example.com/v1/namespaces/NS/flappers");
+        harness.install(crd("Flapper", json!({}), version)).await;
+        let _running = harness.start_operator().await;
+        let flappers = harness.at("/apis/test.example.com/v1/namespaces/NS/flappers");
         for up in ["True", "False", "True", "False"] {
             let metadata = json!({"name": "f", "labels": {"up": up}});
             flappers
@@ -229,15 +237,15 @@ mod restarted {
 
     #[tokio::test]
     async fn an_empty_list_in_an_edit_spares_what_an_earlier_process_set() {
-        let scene = scene!();
-        let running = scene.start().await;
-        scene.create("w", json!({})).await;
-        scene.until_recorded("w", "back_up/create").await;
-        running.stop().await;
-        scene.set_spec("w", json!({"size": 1})).await;
-        let _running = scene.start().await;
+        let harness = harness!();
+        let running = harness.start_operator().await;
+        harness.create("w", json!({})).await;
+        harness.until_recorded("w", "back_up/create").await;
+        running.stop().await.unwrap();
+        harness.set_spec("w", json!({"size": 1})).await;
+        let _running = harness.start_operator().await;
         let widget =
-            scene.widgets.until("w", |widget| widget["status"]["size"] == 1).await.unwrap();
+            harness.widgets().until("w", |widget| widget["status"]["size"] == 1).await.unwrap();
         assert_eq!(condition(&widget, "BackedUp")["status"], "True");
     }
 }
@@ -261,51 +269,51 @@ mod edited {
         Ok(())
     }
 
-    async fn after(scene: &Scene<'_>, mode: &str) -> Value {
-        scene.set_spec("w", json!({"mode": mode})).await;
+    async fn after(harness: &Harness, mode: &str) -> Value {
+        harness.set_spec("w", json!({"mode": mode})).await;
         let is_current = |it: &Value| {
             condition(it, "Ready")["observedGeneration"] == it["metadata"]["generation"]
         };
-        scene.widgets.until("w", is_current).await.unwrap()
+        harness.widgets().until("w", is_current).await.unwrap()
     }
 
     #[tokio::test]
     async fn one_type_is_set_cut_to_size_and_removed() {
-        let scene = scene!();
-        scene.create("w", json!({"spec": {"mode": "Other"}})).await;
-        let _running = scene.start().await;
-        until_true(&scene, "w", &["Other"]).await;
-        let widget = after(&scene, "unknown").await;
+        let harness = harness!();
+        harness.create("w", json!({"spec": {"mode": "Other"}})).await;
+        let _running = harness.start_operator().await;
+        until_true(&harness, "w", &["Other"]).await;
+        let widget = after(&harness, "unknown").await;
         let backed_up = condition(&widget, "BackedUp");
         assert_eq!(
             (&backed_up["status"], &backed_up["observedGeneration"]),
             (&json!("Unknown"), &json!(2))
         );
         assert!((32_000..=32_768).contains(&backed_up["message"].as_str().unwrap().len()));
-        let widget = after(&scene, "removed").await;
+        let widget = after(&harness, "removed").await;
         assert!(condition(&widget, "BackedUp").is_null());
         assert_eq!(condition(&widget, "Other")["observedGeneration"], 1);
     }
 
     #[tokio::test]
     async fn an_error_gives_its_reason_and_what_is_invalid_gives_a_warning() {
-        let scene = scene!();
-        scene.create("w", json!({"spec": {"mode": "Other"}})).await;
-        let _running = scene.start().await;
+        let harness = harness!();
+        harness.create("w", json!({"spec": {"mode": "Other"}})).await;
+        let _running = harness.start_operator().await;
         for (mode, reason) in [
             ("waiting", "Migrating"),
             ("temporary", "ProviderDown"),
             ("permanent", "QuotaExceeded"),
             ("bad reason", "Failed"),
         ] {
-            assert_eq!(condition(&after(&scene, mode).await, "Ready")["reason"], reason);
+            assert_eq!(condition(&after(&harness, mode).await, "Ready")["reason"], reason);
         }
-        scene.until_logged("is not a condition reason").await;
-        let widget = after(&scene, "bad type").await;
+        harness.until_logged("is not a condition reason").await;
+        let widget = after(&harness, "bad type").await;
         assert!(condition(&widget, "bad type").is_null());
         assert_eq!(widget["status"]["seen"], "bad type");
-        scene.until_logged("is not a condition type").await;
-        scene.until_event("InvalidCondition").await;
+        harness.until_logged("is not a condition type").await;
+        harness.until_event("InvalidCondition").await;
     }
 }
 
@@ -336,9 +344,9 @@ mod contended {
     }
 
     /// Reads, changes its own condition and writes, as a controller made with client-go does.
-    async fn plain_client(scene: &Scene<'_>, round: usize) {
+    async fn plain_client(harness: &Harness, round: usize) {
         let write = async || {
-            let widget = scene.widgets.get("w").await.unwrap().unwrap();
+            let widget = harness.widgets().get("w").await.unwrap().unwrap();
             let mut all = widget["status"]["conditions"].as_array().cloned().unwrap_or_default();
             let own = json!({"type": "Plain", "status": "True", "round": round});
             match all.iter_mut().find(|it| it["type"] == "Plain") {
@@ -346,8 +354,8 @@ mod contended {
                 None => all.push(own),
             }
             let metadata = json!({"resourceVersion": widget["metadata"]["resourceVersion"]});
-            scene
-                .widgets
+            harness
+                .widgets()
                 .patch("w/status", json!({"metadata": metadata, "status": {"conditions": all}}))
                 .await
                 .ok()
@@ -357,19 +365,22 @@ mod contended {
 
     #[tokio::test]
     async fn four_writers_lose_nothing_and_come_to_rest() {
-        let scene = scene!();
-        let history = History::of(&scene, WIDGETS).await;
+        let harness = harness!();
+        let history = History::of(&harness, WIDGETS).await;
         let rival =
-            Operator::new("rival.example.com").module(rival::MODULE).namespace(&scene.namespace);
-        let _ours = scene.start().await;
-        let _theirs = scene.run(rival.health_addr(([127, 0, 0, 1], 0).into())).await;
-        scene.create("w", json!({})).await;
+            Operator::new("rival.example.com").module(rival::MODULE).namespace(harness.namespace());
+        let _ours = harness.start_operator().await;
+        let _theirs = harness.run(rival.health_addr(([127, 0, 0, 1], 0).into())).await;
+        harness.create("w", json!({})).await;
         for round in 1..=ROUNDS {
-            tokio::join!(scene.set_spec("w", json!({"size": round})), plain_client(&scene, round));
+            tokio::join!(
+                harness.set_spec("w", json!({"size": round})),
+                plain_client(&harness, round)
+            );
         }
-        let settled = until_true(&scene, "w", &OF_OPERATORS).await;
+        let settled = until_true(&harness, "w", &OF_OPERATORS).await;
         assert_eq!(condition(&settled, "Plain")["round"], ROUNDS);
-        assert_at_rest(&scene, &settled, &OF_OPERATORS).await;
+        assert_at_rest(&harness, &settled, &OF_OPERATORS).await;
 
         let states = history.up_to(&settled).await;
         let counters = OF_OPERATORS.map(|kind| (kind, "observedGeneration"));
@@ -378,7 +389,7 @@ mod contended {
                 states.iter().map(|state| condition(state, kind)[counter].as_u64()).collect();
             assert!(seen.is_sorted(), "{kind} was lost or set back: {seen:?}");
         }
-        let conflicts = scene.requests().await.into_iter().filter(|request| request.code == 409);
+        let conflicts = harness.requests().await.into_iter().filter(|request| request.code == 409);
         assert!(conflicts.count() > 0);
     }
 }
@@ -396,29 +407,29 @@ mod reverted {
 
     #[tokio::test]
     async fn an_edit_that_is_taken_back_unseen_leaves_no_condition_behind() {
-        let scene = scene!();
-        let _running = scene.start().await;
+        let harness = harness!();
+        let _running = harness.start_operator().await;
         let until_observed = async |generation: u32| {
             let is_current =
                 |it: &Value| it["status"] == "True" && it["observedGeneration"] == generation;
             let both = |widget: &Value| {
                 (0..2).all(|index| is_current(&widget["status"]["conditions"][index]))
             };
-            scene.widgets.until("w", both).await.unwrap();
+            harness.widgets().until("w", both).await.unwrap();
         };
-        scene.create("w", json!({"spec": {"size": 1}})).await;
-        scene.until_recorded("w", "resize/update").await;
-        scene.set_spec("w", json!({"size": 2})).await;
+        harness.create("w", json!({"spec": {"size": 1}})).await;
+        harness.until_recorded("w", "resize/update").await;
+        harness.set_spec("w", json!({"size": 2})).await;
         until_observed(2).await;
         for (size, paused) in [(3, json!("true")), (2, Value::Null)] {
             let metadata = json!({"annotations": {"test.example.com/paused": paused}});
-            scene
-                .widgets
+            harness
+                .widgets()
                 .patch("w", json!({"metadata": metadata, "spec": {"size": size}}))
                 .await
                 .unwrap();
         }
         until_observed(4).await;
-        assert_eq!(scene.journal.count("resize"), 1);
+        assert_eq!(harness.journal().count("resize"), 1);
     }
 }

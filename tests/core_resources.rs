@@ -34,14 +34,15 @@ handlers! {
     planet any_planet Planet "test.example.com" "planets";
 }
 
-async fn every_kind_is_handled(scene: &Scene<'_>, operator: Operator) {
-    scene.install(crd("Planet", json!({"scope": "Cluster"}), json!({}))).await;
+async fn every_kind_is_handled(harness: &Harness, operator: Operator) {
+    harness.install(crd("Planet", json!({"scope": "Cluster"}), json!({}))).await;
     let operator = ["namespace", "node", "pod", "secret", "deployment", "planet"]
         .into_iter()
         .flat_map(|name| [name.into(), format!("any_{name}")])
         .fold(operator, |operator, name: String| {
-            operator
-                .configure(name, |handler| handler.labels(format!("core-test={}", scene.namespace)))
+            operator.configure(name, |handler| {
+                handler.labels(format!("core-test={}", harness.namespace()))
+            })
         });
     let pod = json!({"containers": [{"name": "main", "image": "none"}]});
     let deployment = json!({"selector": {"matchLabels": {"a": "b"}}, "template": {"metadata": {"labels": {"a": "b"}}, "spec": pod}});
@@ -55,23 +56,24 @@ async fn every_kind_is_handled(scene: &Scene<'_>, operator: Operator) {
     ];
     let create = async |name: &str| {
         for (version, kind, path, spec) in &kinds {
-            let metadata = json!({"name": name, "labels": {"core-test": scene.namespace}});
-            scene
+            let metadata = json!({"name": name, "labels": {"core-test": harness.namespace()}});
+            harness
                 .at(path)
                 .create(json!({"apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec}))
                 .await
                 .unwrap();
         }
     };
-    let [listed, watched] = ["listed", "watched"].map(|how| format!("{}-{how}", scene.namespace));
+    let [listed, watched] =
+        ["listed", "watched"].map(|how| format!("{}-{how}", harness.namespace()));
     create(&listed).await;
-    let running = scene.run(operator).await;
+    let running = harness.run(operator).await;
     create(&watched).await;
     let mut expected = Vec::new();
     for (_, kind, path, _) in &kinds {
         for name in [&listed, &watched] {
             let key = format!("any_{}/create", kind.to_lowercase());
-            let object = scene
+            let object = harness
                 .at(path)
                 .until(name, |object| record(object)["handlers"][&key]["done"] == true)
                 .await
@@ -79,32 +81,31 @@ async fn every_kind_is_handled(scene: &Scene<'_>, operator: Operator) {
             assert_eq!(finalizers(&object), [""; 0]);
             expected.extend(["typed", "untyped"].map(|how| format!("{how} Create {kind} {name}")));
         }
-        scene
+        harness
             .at(path)
             .patch(&watched, json!({"metadata": {"labels": {"edited": ""}}}))
             .await
             .unwrap();
         expected.push(format!("typed Update {kind} {watched}"));
     }
-    scene.journal.until_count("typed Update", kinds.len()).await;
-    running.stop().await;
-    let mut calls = scene.journal.lines();
+    harness.journal().until_count("typed Update", kinds.len()).await;
+    running.stop().await.unwrap();
+    let mut calls = harness.journal().lines();
     calls.sort();
     expected.sort();
-    assert_eq!((calls, scene.complaints()), (expected, vec![]));
+    assert_eq!((calls, harness.complaints()), (expected, vec![]));
 }
 
 #[tokio::test]
 async fn are_handled_across_all_namespaces() {
-    let scene = scene!();
-    every_kind_is_handled(&scene, scene.cluster_operator()).await;
+    let harness = harness!();
+    every_kind_is_handled(&harness, harness.cluster_operator()).await;
 }
 
 #[tokio::test]
 async fn are_handled_in_given_namespaces_where_cluster_scoped_ones_are_still_watched_once() {
-    let scene = scene!();
-    let elsewhere =
-        json!({"metadata": {"name": scene.namespace, "labels": {"core-test": scene.namespace}}});
-    scene.at("/api/v1/namespaces/kube-public/secrets").create(elsewhere).await.unwrap();
-    every_kind_is_handled(&scene, scene.operator().namespace("default")).await;
+    let harness = harness!();
+    let elsewhere = json!({"metadata": {"name": harness.namespace(), "labels": {"core-test": harness.namespace()}}});
+    harness.at("/api/v1/namespaces/kube-public/secrets").create(elsewhere).await.unwrap();
+    every_kind_is_handled(&harness, harness.operator().namespace("default")).await;
 }

@@ -44,81 +44,81 @@ async fn delete(widget: &Widget, journal: Journal) {
 
 #[tokio::test]
 async fn one_that_ignores_stop_is_cancelled_and_then_the_finalizer_comes_off() {
-    let scene = scene!();
-    let _running = scene.start().await;
-    scene.create("w", json!({"spec": {"mode": "deaf"}})).await;
-    scene.journal.until("start").await;
-    assert_eq!(finalizers(&scene.widgets.get("w").await.unwrap().unwrap()), [FINALIZER]);
+    let harness = harness!();
+    let _running = harness.start_operator().await;
+    harness.create("w", json!({"spec": {"mode": "deaf"}})).await;
+    harness.journal().until("start").await;
+    assert_eq!(finalizers(&harness.widgets().get("w").await.unwrap().unwrap()), [FINALIZER]);
     let asked = Instant::now();
-    scene.widgets.delete("w").await.unwrap();
-    scene.widgets.until_gone("w").await.unwrap();
+    harness.widgets().delete("w").await.unwrap();
+    harness.widgets().until_gone("w").await.unwrap();
     assert!(asked.elapsed() >= Duration::from_secs(1));
-    assert_eq!(scene.journal.lines(), ["start w", "end w", "delete w"]);
-    scene.until_event("DaemonCancelled").await;
+    assert_eq!(harness.journal().lines(), ["start w", "end w", "delete w"]);
+    harness.until_event("DaemonCancelled").await;
 }
 
 #[tokio::test]
 async fn it_stops_and_starts_with_the_match_and_never_runs_twice() {
-    let scene = scene!();
-    let _running = scene.start().await;
-    scene.create("w", json!({"spec": {"mode": "deaf"}})).await;
-    scene.journal.until("start").await;
-    scene.set_labels("w", json!({"paused": ""})).await;
-    scene.widgets.until("w", |widget| finalizers(widget).is_empty()).await.unwrap();
+    let harness = harness!();
+    let _running = harness.start_operator().await;
+    harness.create("w", json!({"spec": {"mode": "deaf"}})).await;
+    harness.journal().until("start").await;
+    harness.set_labels("w", json!({"paused": ""})).await;
+    harness.widgets().until("w", |widget| finalizers(widget).is_empty()).await.unwrap();
     // Changes merge, so the operator may see none of one round's pauses.
     let churn = async || {
         for _ in 0..20 {
-            scene.set_labels("w", json!({"paused": ""})).await;
-            scene.set_labels("w", json!({"paused": null})).await;
+            harness.set_labels("w", json!({"paused": ""})).await;
+            harness.set_labels("w", json!({"paused": null})).await;
         }
-        (scene.journal.count("end") >= 2).then_some(())
+        (harness.journal().count("end") >= 2).then_some(())
     };
     until("the churn to stop a daemon", churn).await.unwrap();
     until("a daemon after the churn", async || {
-        (scene.journal.count("start") >= 3 && scene.journal.lines().len() % 2 == 1).then_some(())
+        (harness.journal().count("start") >= 3 && harness.journal().lines().len() % 2 == 1)
+            .then_some(())
     })
     .await
     .unwrap();
     assert!(
-        scene
-            .journal
+        harness
+            .journal()
             .lines()
             .iter()
             .enumerate()
             .all(|(n, line)| line.starts_with(["start", "end"][n % 2])),
         "{:?}",
-        scene.journal.lines()
+        harness.journal().lines()
     );
 }
 
 #[tokio::test]
 async fn it_restarts_follows_the_object_and_writes_status_to_the_end() {
-    let scene = scene!();
-    let running = scene.run(scene.operator().concurrency(1)).await;
-    scene.create("w", json!({"spec": {"mode": "flaky", "size": 1}})).await;
-    scene.widgets.until("w", |widget| widget["status"]["size"] == 1).await.unwrap();
-    scene.set_spec("w", json!({"size": 2})).await;
-    scene.widgets.until("w", |widget| widget["status"]["size"] == 2).await.unwrap();
-    running.stop().await;
-    assert_eq!(scene.widgets.get("w").await.unwrap().unwrap()["status"]["stopped"], true);
-    assert_eq!(scene.journal.count("start"), 3);
+    let harness = harness!();
+    let running = harness.run(harness.operator().concurrency(1)).await;
+    harness.create("w", json!({"spec": {"mode": "flaky", "size": 1}})).await;
+    harness.widgets().until("w", |widget| widget["status"]["size"] == 1).await.unwrap();
+    harness.set_spec("w", json!({"size": 2})).await;
+    harness.widgets().until("w", |widget| widget["status"]["size"] == 2).await.unwrap();
+    running.stop().await.unwrap();
+    assert_eq!(harness.widgets().get("w").await.unwrap().unwrap()["status"]["stopped"], true);
+    assert_eq!(harness.journal().count("start"), 3);
 }
 
 #[tokio::test]
 async fn a_relist_stops_only_the_daemons_of_objects_that_went() {
-    let scene = scene!();
-    let proxy = FaultProxy::start(scene.plane).await.unwrap();
-    let _running = scene.run_with(scene.operator(), proxy.client(&scene.user).unwrap()).await;
-    scene.create_many(3).await;
-    scene.journal.until_count("start", 3).await;
-    let _gone = proxy.inject(Fault::reply(410, "gone").on(|request| request.is_watch()));
-    let outage = proxy.inject(Fault::refuse());
-    scene.until_health("/readyz", 503, "").await;
-    scene.widgets.patch("w1", json!({"metadata": {"finalizers": null}})).await.unwrap();
-    scene.widgets.delete("w1").await.unwrap();
+    let harness = harness!();
+    let _running = harness.run(harness.operator()).await;
+    harness.create_many(3).await;
+    harness.journal().until_count("start", 3).await;
+    let _gone = harness.inject_checked(Fault::reply(410, "gone").on(|request| request.is_watch()));
+    let outage = harness.inject_checked(Fault::refuse());
+    harness.until_health("/readyz", 503, "").await;
+    harness.widgets().patch("w1", json!({"metadata": {"finalizers": null}})).await.unwrap();
+    harness.widgets().delete("w1").await.unwrap();
     drop(outage);
-    scene.journal.until("delete w1").await;
-    scene.set_spec("w2", json!({"size": 9})).await;
-    scene.widgets.until("w2", |widget| widget["status"]["size"] == 9).await.unwrap();
-    assert_eq!(scene.journal.lines()[3..], ["end w1", "delete w1"]);
+    harness.journal().until("delete w1").await;
+    harness.set_spec("w2", json!({"size": 9})).await;
+    harness.widgets().until("w2", |widget| widget["status"]["size"] == 9).await.unwrap();
+    assert_eq!(harness.journal().lines()[3..], ["end w1", "delete w1"]);
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
-use operator_testkit::{Harness, HarnessBuilder};
+use operator_testkit::HarnessBuilder;
 use operator_tests::*;
 use parking_lot::Mutex;
 use serde_json::from_value;

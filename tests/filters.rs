@@ -2,8 +2,8 @@
 
 use operator_tests::*;
 
-async fn watch_uris(scene: &Scene<'_>) -> Vec<String> {
-    scene
+async fn watch_uris(harness: &Harness) -> Vec<String> {
+    harness
         .requests()
         .await
         .into_iter()
@@ -33,8 +33,8 @@ mod selectors {
 
     #[tokio::test]
     async fn every_filter_must_hold_and_other_objects_get_no_write() {
-        let scene = scene!();
-        let _running = scene.run(scene.operator().concurrency(1)).await;
+        let harness = harness!();
+        let _running = harness.run(harness.operator().concurrency(1)).await;
         let flaws = [
             json!({"metadata": {"labels": {"tier": "c"}}}),
             json!({"metadata": {"labels": {"skip": ""}}}),
@@ -46,33 +46,33 @@ mod selectors {
         for (n, flaw) in flaws.iter().enumerate() {
             let mut widget = matching();
             operator_core::json::patch::merge(&mut widget, flaw);
-            scene.create(&format!("w{n}"), widget).await;
+            harness.create(&format!("w{n}"), widget).await;
         }
-        scene.until_recorded("w5", "create/create/spec.mode").await;
-        assert_eq!(scene.until_writes(1).await, ["patch widgets w5"]);
-        assert_says!(watch_uris(&scene).await[0], "labelSelector=app%3Ddb");
+        harness.until_recorded("w5", "create/create/spec.mode").await;
+        assert_eq!(harness.until_writes(1).await, ["patch widgets w5"]);
+        assert_says!(watch_uris(&harness).await[0], "labelSelector=app%3Ddb");
 
-        scene.set_spec("w4", json!({"size": 11})).await;
-        scene.set_labels("w1", json!({"skip": null})).await;
-        scene.journal.until_count("w", 3).await;
-        assert_eq!(scene.journal.lines(), ["w5", "w4", "w1"]);
+        harness.set_spec("w4", json!({"size": 11})).await;
+        harness.set_labels("w1", json!({"skip": null})).await;
+        harness.journal().until_count("w", 3).await;
+        assert_eq!(harness.journal().lines(), ["w5", "w4", "w1"]);
     }
 
     #[tokio::test]
     async fn an_object_that_leaves_a_filtered_watch_in_mid_handler_still_gets_its_record() {
-        let scene = scene!();
-        let _running = scene.start().await;
-        scene.create("gated", matching()).await;
-        scene.journal.until("gated").await;
-        scene.set_labels("gated", json!({"skip": ""})).await;
-        scene.create("after", matching()).await;
-        scene.journal.until("after").await;
-        scene.journal.set("go");
-        scene.until_recorded("gated", "create/create/spec.mode").await;
-        scene.set_labels("gated", json!({"skip": null})).await;
-        scene.create("last", matching()).await;
-        scene.until_recorded("last", "create/create/spec.mode").await;
-        assert_eq!(scene.journal.lines(), ["gated", "after", "last"]);
+        let harness = harness!();
+        let _running = harness.start_operator().await;
+        harness.create("gated", matching()).await;
+        harness.journal().until("gated").await;
+        harness.set_labels("gated", json!({"skip": ""})).await;
+        harness.create("after", matching()).await;
+        harness.journal().until("after").await;
+        harness.journal().set("go");
+        harness.until_recorded("gated", "create/create/spec.mode").await;
+        harness.set_labels("gated", json!({"skip": null})).await;
+        harness.create("last", matching()).await;
+        harness.until_recorded("last", "create/create/spec.mode").await;
+        assert_eq!(harness.journal().lines(), ["gated", "after", "last"]);
     }
 }
 
@@ -101,22 +101,22 @@ mod transitions {
 
     #[tokio::test]
     async fn old_and_new_pick_changes_and_when_defers_them() {
-        let scene = scene!();
-        let _running = scene.start().await;
-        scene.create("w", json!({"spec": {"size": 3}})).await;
-        scene.until_recorded("w", "any/update/spec.size").await;
+        let harness = harness!();
+        let _running = harness.start_operator().await;
+        harness.create("w", json!({"spec": {"size": 3}})).await;
+        harness.until_recorded("w", "any/update/spec.size").await;
         for (done, size) in
             [json!(2), json!(1), json!(2), json!(null), json!(5)].into_iter().enumerate()
         {
-            scene.set_spec("w", json!({"size": size})).await;
-            scene.journal.until_count("any", done + 1).await;
-            scene.until_recorded("w", "exact/update/spec.size").await;
-            scene.until_recorded("w", "gone/update/spec.size").await;
+            harness.set_spec("w", json!({"size": size})).await;
+            harness.journal().until_count("any", done + 1).await;
+            harness.until_recorded("w", "exact/update/spec.size").await;
+            harness.until_recorded("w", "gone/update/spec.size").await;
         }
-        scene.set_spec("w", json!({"mode": "ready"})).await;
-        scene.journal.until("ready").await;
+        harness.set_spec("w", json!({"mode": "ready"})).await;
+        harness.journal().until("ready").await;
         let picked: Vec<_> =
-            scene.journal.lines().into_iter().filter(|line| !line.starts_with("any")).collect();
+            harness.journal().lines().into_iter().filter(|line| !line.starts_with("any")).collect();
         assert_eq!(
             picked,
             [
@@ -139,22 +139,26 @@ mod unmatching {
 
     #[tokio::test]
     async fn the_finalizer_comes_off_even_if_that_happened_during_downtime() {
-        let scene = scene!();
-        let running = scene.start().await;
+        let harness = harness!();
+        let running = harness.start_operator().await;
         for name in ["plain", "thorough"] {
-            scene.create(name, json!({"metadata": {"labels": {name: ""}}})).await;
-            scene.widgets.until(name, |widget| finalizers(widget) == [FINALIZER]).await.unwrap();
+            harness.create(name, json!({"metadata": {"labels": {name: ""}}})).await;
+            harness
+                .widgets()
+                .until(name, |widget| finalizers(widget) == [FINALIZER])
+                .await
+                .unwrap();
         }
-        running.stop().await;
+        running.stop().await.unwrap();
         for name in ["plain", "thorough"] {
-            scene.set_labels(name, json!({name: null})).await;
+            harness.set_labels(name, json!({name: null})).await;
         }
-        let _running = scene.start().await;
+        let _running = harness.start_operator().await;
         for name in ["plain", "thorough"] {
-            scene.widgets.until(name, |widget| finalizers(widget).is_empty()).await.unwrap();
+            harness.widgets().until(name, |widget| finalizers(widget).is_empty()).await.unwrap();
         }
-        assert_eq!(scene.journal.lines(), ["thorough Unmatched"]);
-        assert!(watch_uris(&scene).await.iter().all(|uri| !uri.contains("labelSelector")));
+        assert_eq!(harness.journal().lines(), ["thorough Unmatched"]);
+        assert!(watch_uris(&harness).await.iter().all(|uri| !uri.contains("labelSelector")));
     }
 }
 
@@ -170,18 +174,18 @@ mod events {
 
     #[tokio::test]
     async fn each_reaches_the_handler_once_but_not_the_echo_of_its_own_write() {
-        let scene = scene!();
-        let _running = scene.start().await;
-        scene.create("w", json!({})).await;
+        let harness = harness!();
+        let _running = harness.start_operator().await;
+        harness.create("w", json!({})).await;
         for size in 1..=3 {
-            scene.set_spec("w", json!({"size": size})).await;
+            harness.set_spec("w", json!({"size": size})).await;
         }
         let widget =
-            scene.widgets.until("w", |widget| widget["status"]["events"] == 4).await.unwrap();
-        scene.widgets.delete("w").await.unwrap();
-        scene.journal.until("Event(Deleted)").await;
+            harness.widgets().until("w", |widget| widget["status"]["events"] == 4).await.unwrap();
+        harness.widgets().delete("w").await.unwrap();
+        harness.journal().until("Event(Deleted)").await;
         assert_eq!(
-            scene.journal.lines(),
+            harness.journal().lines(),
             [
                 "Event(Added) 0",
                 "Event(Modified) 1",
@@ -207,19 +211,19 @@ mod flapping {
 
     #[tokio::test]
     async fn an_object_that_leaves_and_returns_between_two_turns_goes_on() {
-        let scene = scene!();
-        let _running = scene.run(scene.operator().concurrency(1)).await;
+        let harness = harness!();
+        let _running = harness.run(harness.operator().concurrency(1)).await;
         let ticking = json!({"metadata": {"labels": {"ticks": ""}}});
         for name in ["w", "blocker"] {
-            scene.create(name, ticking.clone()).await;
-            scene.journal.until(name).await;
+            harness.create(name, ticking.clone()).await;
+            harness.journal().until(name).await;
         }
-        scene.set_labels("w", json!({"ticks": null})).await;
-        scene.set_labels("w", json!({"ticks": ""})).await;
-        scene.create("last", ticking).await;
-        scene.until_health("/healthz", 200, "\"objects\": 3").await;
-        let ticks = scene.journal.count("w");
-        scene.journal.set("go");
-        scene.journal.until_count("w", ticks + 3).await;
+        harness.set_labels("w", json!({"ticks": null})).await;
+        harness.set_labels("w", json!({"ticks": ""})).await;
+        harness.create("last", ticking).await;
+        harness.until_health("/healthz", 200, "\"objects\": 3").await;
+        let ticks = harness.journal().count("w");
+        harness.journal().set("go");
+        harness.journal().until_count("w", ticks + 3).await;
     }
 }

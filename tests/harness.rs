@@ -1,7 +1,6 @@
 //! The testkit's `Harness`, as a user's tests would use it.
 
 use k8s_openapi::api::core::v1::ConfigMap;
-use operator_testkit::Harness;
 use operator_tests::*;
 
 #[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]

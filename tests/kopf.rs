@@ -10,11 +10,11 @@ use crate::{fixture_in, outcome};
 const BASE: &str = "kopf.zalando.org/last-handled-configuration";
 const KOPFS_FINALIZER: &str = "kopf.zalando.org/KopfFinalizerMarker";
 
-fn start_kopf(scene: &Scene) -> Program {
-    start_kopf_with(scene, "kopf_operator.py")
+fn start_kopf(harness: &Harness) -> Program {
+    start_kopf_with(harness, "kopf_operator.py")
 }
 
-fn start_kopf_with(scene: &Scene, script: &str) -> Program {
+fn start_kopf_with(harness: &Harness, script: &str) -> Program {
     let kopf = Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("python/bin/kopf");
     assert!(kopf.exists(), "kopf is not installed; `cargo xtask test` installs it");
     let mut command = Program::command(kopf);
@@ -22,12 +22,12 @@ fn start_kopf_with(scene: &Scene, script: &str) -> Program {
         "run",
         "--standalone",
         "--namespace",
-        &scene.namespace,
+        harness.namespace(),
         &format!("{}/support/{script}", env!("CARGO_MANIFEST_DIR")),
     ]);
-    command.env("KUBECTL", scene.plane.kubectl().unwrap().get_program());
+    command.env("KUBECTL", harness.plane().kubectl().unwrap().get_program());
     Program::spawn(
-        command.env("KUBECONFIG", scene.user.kubeconfig()).env("PYTHONDONTWRITEBYTECODE", "1"),
+        command.env("KUBECONFIG", harness.user().kubeconfig()).env("PYTHONDONTWRITEBYTECODE", "1"),
     )
 }
 
@@ -35,14 +35,14 @@ fn annotations(object: &Value) -> String {
     object["metadata"]["annotations"].to_string()
 }
 
-async fn until_handled_by_kopf(scene: &Scene<'_>, name: &str, size: u32) {
+async fn until_handled_by_kopf(harness: &Harness, name: &str, size: u32) {
     let is_handled = |widget: &Value| {
         widget["metadata"]["annotations"][BASE]
             .as_str()
             .is_some_and(|base| base.contains(&format!("\"size\":{size}")))
             && !annotations(widget).contains("started")
     };
-    scene.widgets.until(name, is_handled).await.unwrap();
+    harness.widgets().until(name, is_handled).await.unwrap();
 }
 
 mod adopting {
@@ -80,8 +80,8 @@ mod adopting {
 
     #[tokio::test]
     async fn after_real_kopf_no_create_runs_again_nothing_is_missed_and_all_can_be_deleted() {
-        let scene = scene!();
-        let mut kopf = start_kopf(&scene);
+        let harness = harness!();
+        let mut kopf = start_kopf(&harness);
         let names = [
             "handled",
             "edited",
@@ -92,17 +92,17 @@ mod adopting {
             "stuck-in-create",
         ];
         for name in names {
-            scene.create(name, json!({"metadata": {"annotations": {"note": "a user's"}}, "spec": {"size": 1, "mode": name}})).await;
+            harness.create(name, json!({"metadata": {"annotations": {"note": "a user's"}}, "spec": {"size": 1, "mode": name}})).await;
         }
         for name in &names[..6] {
-            until_handled_by_kopf(&scene, name, 1).await;
+            until_handled_by_kopf(&harness, name, 1).await;
         }
-        scene.set_spec("stuck-in-update", json!({"size": 500})).await;
-        scene.set_spec("reverted", json!({"size": 500})).await;
-        scene.widgets.delete("stuck-in-delete").await.unwrap();
+        harness.set_spec("stuck-in-update", json!({"size": 500})).await;
+        harness.set_spec("reverted", json!({"size": 500})).await;
+        harness.widgets().delete("stuck-in-delete").await.unwrap();
         for name in ["stuck-in-update", "reverted", "stuck-in-delete", "stuck-in-create"] {
-            scene
-                .widgets
+            harness
+                .widgets()
                 .until(name, |widget| {
                     ["no capacity", "still draining"]
                         .iter()
@@ -111,54 +111,54 @@ mod adopting {
                 .await
                 .unwrap();
         }
-        scene
-            .widgets
+        harness
+            .widgets()
             .until("stuck-in-create", |widget| widget["status"]["provision/disk"] == "disk-1")
             .await
             .unwrap();
-        scene
-            .widgets
+        harness
+            .widgets()
             .until("reverted", |widget| annotations(widget).contains("stopped"))
             .await
             .unwrap();
         kopf.kill();
-        scene.set_spec("edited", json!({"size": 2})).await;
-        scene.set_spec("reverted", json!({"size": 1})).await;
-        scene.widgets.delete("deleted-since").await.unwrap();
-        scene.create("new", json!({})).await;
+        harness.set_spec("edited", json!({"size": 2})).await;
+        harness.set_spec("reverted", json!({"size": 1})).await;
+        harness.widgets().delete("deleted-since").await.unwrap();
+        harness.create("new", json!({})).await;
 
-        let before = scene.widgets.list().await.unwrap();
+        let before = harness.widgets().list().await.unwrap();
         let (_, preview) =
-            outcome(fixture_in(&scene, "stubborn").args(["inspect", "--adopt-kopf"]));
+            outcome(fixture_in(&harness, "stubborn").args(["inspect", "--adopt-kopf"]));
         assert_says!(
             preview,
             "it counts as created; ours is the finalizer",
             "its creation is unfinished",
             "resize/update/spec.size"
         );
-        assert_eq!(scene.widgets.list().await.unwrap(), before);
+        assert_eq!(harness.widgets().list().await.unwrap(), before);
 
-        let operator = scene.run(scene.operator().adopt_kopf(Kopf::default())).await;
+        let operator = harness.run(harness.operator().adopt_kopf(Kopf::default())).await;
         for name in ["stuck-in-delete", "deleted-since"] {
-            scene.widgets.until_gone(name).await.unwrap();
+            harness.widgets().until_gone(name).await.unwrap();
         }
         for name in ["handled", "edited", "stuck-in-update", "reverted", "stuck-in-create", "new"] {
-            scene
-                .widgets
+            harness
+                .widgets()
                 .until(name, |widget| {
                     record(widget)["handlers"]["provision/create"]["done"] == true
                 })
                 .await
                 .unwrap();
-            scene.until_recorded(name, "resize/update/spec.size").await;
-            let widget = scene.until_recorded(name, "audit/update").await;
+            harness.until_recorded(name, "resize/update/spec.size").await;
+            let widget = harness.until_recorded(name, "audit/update").await;
             assert!(
                 finalizers(&widget) == [FINALIZER] && !annotations(&widget).contains("kopf"),
                 "{widget}"
             );
         }
-        operator.stop().await;
-        let mut runs = scene.journal.lines();
+        operator.stop().await.unwrap();
+        let mut runs = harness.journal().lines();
         runs.sort();
         let wanted = [
             "audit edited",
@@ -177,56 +177,56 @@ mod adopting {
         assert_eq!(runs, wanted);
 
         // The flag can go once each object has been taken over.
-        let _operator = scene.start().await;
-        scene.widgets.delete_all().await.unwrap();
+        let _operator = harness.start_operator().await;
+        harness.widgets().delete_all().await.unwrap();
         until("all to be gone", async || {
-            scene.widgets.list().await.unwrap().is_empty().then_some(())
+            harness.widgets().list().await.unwrap().is_empty().then_some(())
         })
         .await
         .unwrap();
         assert_eq!(
-            (scene.journal.lines().len(), scene.complaints()),
+            (harness.journal().lines().len(), harness.complaints()),
             (wanted.len() + 6, Vec::new())
         );
     }
 
     #[tokio::test]
     async fn a_state_that_cannot_be_read_holds_the_object_and_never_creates_it() {
-        let scene = scene!();
+        let harness = harness!();
         let states = [
             json!({BASE: "{\"spec\": {\"password\": \"hunter2"}),
             json!({"db.example.com/kopf-managed": "yes", "db.example.com/last": "{\"spec\":{}}\n"}),
             json!({"kopf.zalando.org/resize": "{\"started\":\"now\",\"purpose\":\"update\"}"}),
         ];
         for (n, state) in states.iter().enumerate() {
-            scene
+            harness
                 .create(
                     &format!("w{n}"),
                     json!({"metadata": {"annotations": state, "finalizers": [KOPFS_FINALIZER]}}),
                 )
                 .await;
         }
-        let _operator = scene.run(scene.operator().adopt_kopf(Kopf::default())).await;
-        until("a warning for each", async || (scene.complaints().len() == 3).then_some(()))
+        let _operator = harness.run(harness.operator().adopt_kopf(Kopf::default())).await;
+        until("a warning for each", async || (harness.complaints().len() == 3).then_some(()))
             .await
             .unwrap();
         assert_says!(
-            scene.log(),
+            harness.log(),
             "is not a JSON object",
             "`Kopf::other_operator`",
             "past its creation"
         );
-        assert!(scene.writes().await.is_empty() && !scene.log().contains("hunter2"));
+        assert!(harness.writes().await.is_empty() && !harness.log().contains("hunter2"));
 
-        scene
-            .widgets
+        harness
+            .widgets()
             .patch("w0", json!({"metadata": {"annotations": {BASE: "{\"spec\":{}}"}}}))
             .await
             .unwrap();
-        scene.until_recorded("w0", "provision/create").await;
-        scene.widgets.delete("w1").await.unwrap();
-        scene.widgets.until_gone("w1").await.unwrap();
-        assert_eq!(scene.journal.lines(), ["deprovision w1"]);
+        harness.until_recorded("w0", "provision/create").await;
+        harness.widgets().delete("w1").await.unwrap();
+        harness.widgets().until_gone("w1").await.unwrap();
+        assert_eq!(harness.journal().lines(), ["deprovision w1"]);
     }
 }
 
@@ -247,37 +247,41 @@ mod past_a_webhook {
     #[tokio::test]
     async fn an_invalid_object_is_adopted_an_unneeded_finalizer_dropped_and_another_operators_object_left()
      {
-        let scene = scene!();
+        let harness = harness!();
         let metadata = |labels| json!({"labels": labels, "annotations": {BASE: "{}"}, "finalizers": ["a.example.com/first", KOPFS_FINALIZER]});
-        let theirs = scene.create("theirs", json!({"metadata": metadata(json!({}))})).await;
-        scene
+        let theirs = harness.create("theirs", json!({"metadata": metadata(json!({}))})).await;
+        harness
             .create(
                 "invalid",
                 json!({"metadata": metadata(json!({"ours": ""})), "spec": {"size": 101}}),
             )
             .await;
         // Held back until the webhook is in force.
-        let proxy = FaultProxy::start(scene.plane).await.unwrap();
-        let unseen = proxy.inject(Fault::refuse().on(|request| request.uri.contains("/widgets")));
-        let operator = scene
+        let unseen =
+            harness.inject_checked(Fault::refuse().on(|request| request.uri.contains("/widgets")));
+        let operator = harness
             .operator()
             .adopt_kopf(Kopf::default())
             .webhook_url(format!("https://{}", free_address()));
-        let operator = scene.spawn(operator, proxy.client(&scene.user).unwrap());
+        let operator = harness.spawn(operator).unwrap();
         until("a denial", async || {
-            scene.widgets.patch("invalid?dryRun=All", json!({"spec": {"size": 102}})).await.err()
+            harness
+                .widgets()
+                .patch("invalid?dryRun=All", json!({"spec": {"size": 102}}))
+                .await
+                .err()
         })
         .await
         .unwrap();
         unseen.until_fired().await;
         drop(unseen);
         assert_eq!(
-            finalizers(&scene.until_recorded("invalid", "provision/create").await),
+            finalizers(&harness.until_recorded("invalid", "provision/create").await),
             ["a.example.com/first"]
         );
-        operator.stop().await;
+        operator.stop().await.unwrap();
         assert_eq!(
-            (scene.widgets.get("theirs").await.unwrap(), scene.journal.count("")),
+            (harness.widgets().get("theirs").await.unwrap(), harness.journal().count("")),
             (Some(theirs), 0)
         );
     }
@@ -294,21 +298,21 @@ mod sharing {
 
     #[tokio::test]
     async fn without_the_flag_both_operators_share_an_object_and_neither_wakes_the_other() {
-        let scene = scene!();
-        let kopf = start_kopf(&scene);
+        let harness = harness!();
+        let kopf = start_kopf(&harness);
         for name in ["a", "b"] {
-            scene.create(name, json!({"spec": {"size": 1}})).await;
-            until_handled_by_kopf(&scene, name, 1).await;
+            harness.create(name, json!({"spec": {"size": 1}})).await;
+            until_handled_by_kopf(&harness, name, 1).await;
         }
-        let _operator = scene.start().await;
-        scene.until_recorded("a", "note/create").await;
+        let _operator = harness.start_operator().await;
+        harness.until_recorded("a", "note/create").await;
         for size in [2, 3] {
-            scene.set_spec("a", json!({"size": size})).await;
-            scene.journal.until(&format!("Update a {size}")).await;
-            scene.until_recorded("a", "note/update").await;
-            until_handled_by_kopf(&scene, "a", size).await;
+            harness.set_spec("a", json!({"size": size})).await;
+            harness.journal().until(&format!("Update a {size}")).await;
+            harness.until_recorded("a", "note/update").await;
+            until_handled_by_kopf(&harness, "a", size).await;
         }
-        let shared = scene.until_recorded("b", "note/create").await;
+        let shared = harness.until_recorded("b", "note/create").await;
         assert_eq!(
             (
                 finalizers(&shared),
@@ -317,34 +321,35 @@ mod sharing {
             (vec![KOPFS_FINALIZER], &json!("yes"))
         );
         assert_eq!(
-            (kopf.log().matches("audited").count(), scene.journal.count("Update")),
+            (kopf.log().matches("audited").count(), harness.journal().count("Update")),
             (2, 2),
             "{}",
             kopf.log()
         );
-        assert!(matches!(&scene.complaints()[..], [warning] if warning.contains("--adopt-kopf")));
+        assert!(matches!(&harness.complaints()[..], [warning] if warning.contains("--adopt-kopf")));
 
         drop(kopf);
-        scene.create("ours-alone", json!({})).await;
+        harness.create("ours-alone", json!({})).await;
         assert!(
-            !annotations(&scene.until_recorded("ours-alone", "note/create").await).contains("kopf")
+            !annotations(&harness.until_recorded("ours-alone", "note/create").await)
+                .contains("kopf")
         );
     }
 }
 
 #[tokio::test]
 async fn kopfs_three_workers_are_still_three_and_scale_to_five_and_to_one() {
-    let scene = scene!();
-    let mut kopf = start_kopf_with(&scene, "kopf_workers.py");
-    scene.create("w", json!({"spec": {"size": 3}})).await;
-    until_handled_by_kopf(&scene, "w", 3).await;
+    let harness = harness!();
+    let mut kopf = start_kopf_with(&harness, "kopf_workers.py");
+    harness.create("w", json!({"spec": {"size": 3}})).await;
+    until_handled_by_kopf(&harness, "w", 3).await;
     kopf.stop().await;
     let workers = async || {
-        let all = scene.at("/api/v1/namespaces/NS/configmaps").list().await.unwrap();
+        let all = harness.at("/api/v1/namespaces/NS/configmaps").list().await.unwrap();
         all.into_iter().map(|mut worker| worker["metadata"]["uid"].take()).collect::<Vec<_>>()
     };
     let kopfs = workers().await;
-    let (_, preview) = outcome(fixture_in(&scene, "workers").args([
+    let (_, preview) = outcome(fixture_in(&harness, "workers").args([
         "inspect",
         "--adopt-kopf",
         "--adopt-children",
@@ -356,11 +361,11 @@ async fn kopfs_three_workers_are_still_three_and_scale_to_five_and_to_one() {
     );
 
     let program =
-        Program::start(fixture_in(&scene, "workers").args(["--adopt-kopf", "--adopt-children"]))
+        Program::start(fixture_in(&harness, "workers").args(["--adopt-kopf", "--adopt-children"]))
             .await;
     for size in [3, 5, 1] {
-        scene.set_spec("w", json!({"size": size})).await;
-        scene.widgets.until("w", |widget| widget["status"]["workers"] == size).await.unwrap();
+        harness.set_spec("w", json!({"size": size})).await;
+        harness.widgets().until("w", |widget| widget["status"]["workers"] == size).await.unwrap();
         let now = workers().await;
         assert_eq!(now.len(), size);
         assert!(size == 1 || kopfs.iter().all(|worker| now.contains(worker)));

@@ -39,16 +39,17 @@ fn summary(pump: &Value) -> Option<String> {
 
 #[tokio::test]
 async fn a_type_with_no_status_gets_one_that_follows_its_handlers() {
-    let scene = scene!();
-    let _running = scene.run(scene.operator().crd::<Pump>().kstatus::<Pump>().install_crds()).await;
-    let pumps = scene.at("/apis/kstatus.example.com/v1/namespaces/NS/pumps");
+    let harness = harness!();
+    let _running =
+        harness.run(harness.operator().crd::<Pump>().kstatus::<Pump>().install_crds()).await;
+    let pumps = harness.at("/apis/kstatus.example.com/v1/namespaces/NS/pumps");
     let created =
         pumps.create(json!(Pump::new("p", PumpSpec { mode: "slow".into() }))).await.unwrap();
     assert_eq!(created["status"], json!({"observedGeneration": -1}));
     let begun =
         pumps.until("p", |pump| condition(pump, "Reconciling")["status"] == "True").await.unwrap();
     assert_eq!(summary(&begun), None);
-    scene.journal.set("go");
+    harness.journal().set("go");
     for (mode, wanted) in [
         ("slow", "Ready=True/Succeeded"),
         ("waiting", "Ready=False/Dry Reconciling=True/Dry"),
@@ -64,6 +65,6 @@ async fn a_type_with_no_status_gets_one_that_follows_its_handlers() {
         .until("p", |pump| summary(pump).is_some_and(|it| it == "Ready=False/Deleting"))
         .await
         .unwrap();
-    scene.journal.set("drained");
+    harness.journal().set("drained");
     pumps.until_gone("p").await.unwrap();
 }

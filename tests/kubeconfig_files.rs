@@ -6,8 +6,8 @@ use operator_tests::*;
 
 use crate::short_lived_credentials::Home;
 
-fn yaml(scene: &Scene) -> String {
-    let server = scene.plane.url();
+fn yaml(harness: &Harness) -> String {
+    let server = harness.plane().url();
     format!(
         "# written by hand\napiVersion: v1\nkind: Config\npreferences:\ncurrent-context: ours\n\
          contexts:\n- name: ours\n  context: &base {{cluster: here, user: me, namespace: \"\"}}\n- name: other\n  context:\n    <<: *base\n\
@@ -30,40 +30,40 @@ fn spellings(text: &str) -> Vec<Vec<u8>> {
     ]
 }
 
-fn home(scene: &Scene) -> Home {
-    let home = Home::new(scene, json!({}));
+fn home(harness: &Harness) -> Home {
+    let home = Home::new(harness, json!({}));
     fs::create_dir(home.path("certs")).unwrap();
-    fs::copy(scene.plane.certificate_authority(), home.path("certs/ca.crt")).unwrap();
-    home.write("token", scene.user.token());
-    home.write("config", yaml(scene));
+    fs::copy(harness.plane().certificate_authority(), home.path("certs/ca.crt")).unwrap();
+    home.write("token", harness.user().token());
+    home.write("config", yaml(harness));
     home
 }
 
-async fn logs_in(scene: &Scene<'_>, command: &mut std::process::Command) {
-    assert_says!(Program::spawn(command).until_logged("logged in").await, scene.user.name());
+async fn logs_in(harness: &Harness, command: &mut std::process::Command) {
+    assert_says!(Program::spawn(command).until_logged("logged in").await, harness.user().name());
 }
 
 #[tokio::test]
 async fn every_encoding_and_line_ending_logs_in() {
-    let scene = scene!();
-    let home = home(&scene);
-    let authority = fs::read_to_string(scene.plane.certificate_authority()).unwrap();
-    for ((config, token), authority) in spellings(&yaml(&scene))
+    let harness = harness!();
+    let home = home(&harness);
+    let authority = fs::read_to_string(harness.plane().certificate_authority()).unwrap();
+    for ((config, token), authority) in spellings(&yaml(&harness))
         .into_iter()
-        .zip(spellings(&format!("{}\n", scene.user.token())))
+        .zip(spellings(&format!("{}\n", harness.user().token())))
         .zip(spellings(&authority))
     {
         for (name, bytes) in [("config", config), ("token", token), ("certs/ca.crt", authority)] {
             fs::write(home.path(name), bytes).unwrap();
         }
-        logs_in(&scene, home.command(&scene, "plain").args(["--context", "other"])).await;
+        logs_in(&harness, home.command(&harness, "plain").args(["--context", "other"])).await;
     }
 }
 
 #[tokio::test]
 async fn a_list_is_merged_first_come_first_served_and_may_have_gaps() {
-    let scene = scene!();
-    let home = home(&scene);
+    let harness = harness!();
+    let home = home(&harness);
     home.write("empty", "");
     home.write("first", "current-context: other\nclusters: []\nusers: null\n");
     home.write("last", "current-context: missing\nusers: [{name: me, user: {token: wrong}}]\n");
@@ -71,13 +71,13 @@ async fn a_list_is_merged_first_come_first_served_and_may_have_gaps() {
         ["missing", "empty", "first", "config", "last"].map(|name| home.path(name)),
     )
     .unwrap();
-    logs_in(&scene, home.command(&scene, "plain").env("KUBECONFIG", list)).await;
+    logs_in(&harness, home.command(&harness, "plain").env("KUBECONFIG", list)).await;
 }
 
 #[tokio::test]
 async fn a_broken_file_is_named_with_the_cause_and_never_quoted() {
-    let scene = scene!();
-    let good = yaml(&scene);
+    let harness = harness!();
+    let good = yaml(&harness);
     let cases: [(&str, Vec<u8>, &str); 10] = [
         ("config", format!("{good}\ttoken: [MARKER").into(), "not valid YAML at line"),
         ("config", b"\xff\xfea".into(), "not text"),
@@ -101,11 +101,11 @@ async fn a_broken_file_is_named_with_the_cause_and_never_quoted() {
         ("certs/ca.crt", b"MARKER".into(), "no PEM block"),
     ];
     for (name, content, says) in cases {
-        let home = home(&scene);
+        let home = home(&harness);
         fs::write(home.path(name), content).unwrap();
         // A broken kubeconfig must not fall through to the pod's service account.
         let said = Program::failure(
-            home.command(&scene, "plain")
+            home.command(&harness, "plain")
                 .env("KUBERNETES_SERVICE_HOST", "127.0.0.1")
                 .env("KUBERNETES_SERVICE_PORT", "1"),
         )

@@ -50,8 +50,8 @@ async fn a_handler_reads_a_log_runs_a_command_and_forwards_a_port() {
     // With this gate on, the server would speak SPDY to the kubelet.
     let plane =
         ControlPlane::builder().flag("--feature-gates=TranslateStreamCloseWebsocketRequests=false");
-    let plane = plane.start().await.unwrap();
-    let scene = scene!(&plane);
+    let plane = Arc::new(plane.start().await.unwrap());
+    let harness = harness!(plane.clone());
     let (listener, identity) = (
         TcpListener::bind("127.0.0.1:0").await.unwrap(),
         rcgen::generate_simple_self_signed(["node".into()]).unwrap(),
@@ -67,17 +67,17 @@ async fn a_handler_reads_a_log_runs_a_command_and_forwards_a_port() {
             tokio::spawn(async move { kubelet(tls.accept(stream).await?).await });
         }
     });
-    scene
+    harness
         .at("/api/v1/nodes")
         .create(json!({"metadata": {"name": "node"}, "status": status}))
         .await
         .unwrap();
     let pod = json!({"metadata": {"name": "w"}, "spec": {"nodeName": "node", "containers": [{"name": "db", "image": "db"}]}});
-    scene.at("/api/v1/namespaces/NS/pods").create(pod).await.unwrap();
-    crate::platforms::allow_what_rbac_prints(&scene, "remote").await;
-    let _program = Program::start(&mut fixture_in(&scene, "remote")).await;
-    scene.create("w", json!({})).await;
-    let widget = scene.widgets.until("w", |widget| widget["status"].is_object()).await.unwrap();
+    harness.at("/api/v1/namespaces/NS/pods").create(pod).await.unwrap();
+    crate::platforms::allow_what_rbac_prints(&harness, "remote").await;
+    let _program = Program::start(&mut fixture_in(&harness, "remote")).await;
+    harness.create("w", json!({})).await;
+    let widget = harness.widgets().until("w", |widget| widget["status"].is_object()).await.unwrap();
     assert_eq!(
         widget["status"],
         json!({"log": "started\n", "output": "ran pg_isready", "answer": "PING"})

@@ -35,27 +35,27 @@ async fn broken() -> Result<()> {
 
 #[tokio::test]
 async fn they_run_in_order_around_the_handlers_and_share_state() {
-    let scene = scene!();
-    scene.create("w", json!({})).await;
-    let running = scene.start().await;
-    scene.journal.until("create").await;
+    let harness = harness!();
+    harness.create("w", json!({})).await;
+    let running = harness.start_operator().await;
+    harness.journal().until("create").await;
     let health: Value =
-        serde_json::from_str(&scene.until_health("/healthz", 200, "connections").await).unwrap();
+        serde_json::from_str(&harness.until_health("/healthz", 200, "connections").await).unwrap();
     assert_eq!(health["probes"], json!({"connections": 3, "broken": {"error": "no reading"}}));
-    running.stop().await;
+    running.stop().await.unwrap();
     assert_eq!(
-        scene.journal.lines(),
+        harness.journal().lines(),
         ["startup 1", "startup 2", "startup 3", "create 3", "create ends", "cleanup 3"]
     );
 }
 
 #[tokio::test]
 async fn a_startup_handler_that_fails_for_good_ends_the_operator() {
-    let scene = scene!();
-    scene.journal.set("down");
+    let harness = harness!();
+    harness.journal().set("down");
     assert_says!(
-        scene.refusal(scene.operator()).await,
+        harness.refusal(harness.operator()).await,
         "connect/startup failed for good: the pool is down"
     );
-    assert_eq!(scene.journal.lines().len(), 4);
+    assert_eq!(harness.journal().lines().len(), 4);
 }

@@ -3,7 +3,7 @@
 use operator_tests::*;
 use parking_lot::Mutex;
 
-type Starts = std::sync::Arc<Mutex<Vec<Instant>>>;
+type Starts = Arc<Mutex<Vec<Instant>>>;
 
 mod two_at_once {
     use super::*;
@@ -23,15 +23,15 @@ mod two_at_once {
 
     #[tokio::test]
     async fn two_calls_run_and_the_objects_that_wait_hold_no_worker() {
-        let scene = scene!();
-        scene.create_many(100).await;
-        let _running = scene.run(scene.operator().concurrency(3)).await;
+        let harness = harness!();
+        harness.create_many(100).await;
+        let _running = harness.run(harness.operator().concurrency(3)).await;
         // One worker is left, and it serves the other handler of the 98 that wait.
-        scene.journal.until_count("quick", 98).await;
-        scene.create("late", json!({"metadata": {"labels": {"quick": ""}}})).await;
-        scene.journal.until_count("quick", 99).await;
-        assert_eq!(scene.journal.count("slow +"), 2);
-        scene
+        harness.journal().until_count("quick", 98).await;
+        harness.create("late", json!({"metadata": {"labels": {"quick": ""}}})).await;
+        harness.journal().until_count("quick", 99).await;
+        assert_eq!(harness.journal().count("slow +"), 2);
+        harness
             .until_health(
                 "/metrics",
                 200,
@@ -40,34 +40,35 @@ mod two_at_once {
             .await;
 
         // Those that go while they wait must pass their turn on.
-        let started = scene.journal.starting_with("slow +");
+        let started = harness.journal().starting_with("slow +");
         let waiting = (0..100)
             .map(|n| format!("w{n}"))
             .filter(|name| !started.contains(&format!("slow + {name}")));
         for name in waiting.take(10) {
-            scene.widgets.delete(&name).await.unwrap();
+            harness.widgets().delete(&name).await.unwrap();
         }
-        scene
+        harness
             .until_health(
                 "/metrics",
                 200,
                 "operator_limited_objects{resource=\"widgets.test.example.com\"} 88",
             )
             .await;
-        scene.journal.set("go");
-        scene.journal.until_count("slow -", 90).await;
-        let running = scene.journal.starting_with("slow").into_iter().scan(0, |running, line| {
-            *running += if line.starts_with("slow +") { 1 } else { -1 };
-            Some(*running)
-        });
-        assert_eq!((running.max(), scene.journal.count("slow +")), (Some(2), 90));
+        harness.journal().set("go");
+        harness.journal().until_count("slow -", 90).await;
+        let running =
+            harness.journal().starting_with("slow").into_iter().scan(0, |running, line| {
+                *running += if line.starts_with("slow +") { 1 } else { -1 };
+                Some(*running)
+            });
+        assert_eq!((running.max(), harness.journal().count("slow +")), (Some(2), 90));
     }
 
     #[tokio::test]
     async fn a_bad_limit_is_refused_at_start() {
-        let scene = scene!();
+        let harness = harness!();
         let refusal =
-            |change: fn(_) -> _| scene.refusal(scene.operator().configure("slow", change));
+            |change: fn(_) -> _| harness.refusal(harness.operator().configure("slow", change));
         assert_says!(refusal(|it| it.concurrency(0)).await, "at least 1");
         assert_says!(refusal(|it| it.rate("often")).await, "`often` is not a rate");
         assert_says!(refusal(|it| it.debounce(Duration::from_secs(1))).await, "has no `debounce`");
@@ -88,14 +89,14 @@ mod rated {
 
     #[tokio::test]
     async fn the_rate_is_never_exceeded_and_no_run_is_lost() {
-        let (scene, starts) = (scene!(), Starts::default());
-        scene.create_many(25).await;
+        let (harness, starts) = (harness!(), Starts::default());
+        harness.create_many(25).await;
         let operator =
-            scene.operator().state(starts.clone()).configure("call", |it| it.rate("5/s"));
-        let _running = scene.run(operator).await;
+            harness.operator().state(starts.clone()).configure("call", |it| it.rate("5/s"));
+        let _running = harness.run(operator).await;
         for n in 0..25 {
-            scene
-                .widgets
+            harness
+                .widgets()
                 .until(&format!("w{n}"), |widget| widget["status"]["size"] == n)
                 .await
                 .unwrap();
@@ -130,44 +131,46 @@ mod debounced {
 
     #[tokio::test]
     async fn a_start_is_not_put_off_and_a_change_is_while_others_go_on() {
-        let scene = scene!();
-        scene.create("w", json!({})).await;
-        let _running = scene.start().await;
-        scene
-            .widgets
+        let harness = harness!();
+        harness.create("w", json!({})).await;
+        let _running = harness.start_operator().await;
+        harness
+            .widgets()
             .until("w", |widget| condition(widget, "Ready")["status"] == "True")
             .await
             .unwrap();
         for size in 1..=3 {
-            scene.set_spec("w", json!({"size": size})).await;
-            scene.journal.until(&format!("prompt {size}")).await;
+            harness.set_spec("w", json!({"size": size})).await;
+            harness.journal().until(&format!("prompt {size}")).await;
         }
         assert_eq!(
-            (scene.journal.starting_with("serve"), scene.journal.count("resize")),
+            (harness.journal().starting_with("serve"), harness.journal().count("resize")),
             (vec!["serve 0".into()], 0)
         );
-        let widget = scene.widgets.get("w").await.unwrap().unwrap();
+        let widget = harness.widgets().get("w").await.unwrap().unwrap();
         assert_eq!(condition(&widget, "Ready")["observedGeneration"], 1);
     }
 
     #[tokio::test]
     async fn constant_change_does_not_starve_it_and_the_last_state_is_handled() {
-        let scene = scene!();
-        scene.create("w", json!({})).await;
+        let harness = harness!();
+        harness.create("w", json!({})).await;
         let quiet = |it: operator_runtime::HandlerOptions| it.debounce(Duration::from_millis(400));
-        let _running =
-            scene.run(scene.operator().configure("resize", quiet).configure("serve", quiet)).await;
-        scene.until_recorded("w", "resize/update/spec.size").await;
+        let _running = harness
+            .run(harness.operator().configure("resize", quiet).configure("serve", quiet))
+            .await;
+        harness.until_recorded("w", "resize/update/spec.size").await;
         let (mut size, began) = (0, Instant::now());
         let has_run = async || {
             size += 1;
-            scene.set_spec("w", json!({"size": size})).await;
-            (scene.journal.count("resize") > 0 && scene.journal.count("serve") > 1).then_some(())
+            harness.set_spec("w", json!({"size": size})).await;
+            (harness.journal().count("resize") > 0 && harness.journal().count("serve") > 1)
+                .then_some(())
         };
         until("a run under constant change", has_run).await.unwrap();
-        scene.journal.until(&format!("resize {size}")).await;
-        scene.journal.until(&format!("serve {size}")).await;
-        assert!(scene.journal.count("resize") as u128 <= began.elapsed().as_millis() / 400);
+        harness.journal().until(&format!("resize {size}")).await;
+        harness.journal().until(&format!("serve {size}")).await;
+        assert!(harness.journal().count("resize") as u128 <= began.elapsed().as_millis() / 400);
     }
 }
 
@@ -196,24 +199,24 @@ mod triggers {
 
     #[tokio::test]
     async fn each_run_knows_why_it_came_and_the_log_says_so() {
-        let scene = scene!();
-        scene.create("w", json!({})).await;
-        let (_running, namespace) = (scene.start().await, &scene.namespace);
-        scene.journal.until_count("requeue", 2).await;
-        scene.set_spec("w", json!({"size": 1})).await;
-        scene.journal.until("object").await;
-        scene.at("/api/v1/namespaces/NS/configmaps").delete("c").await.unwrap();
-        scene.journal.until("child").await;
+        let harness = harness!();
+        harness.create("w", json!({})).await;
+        let (_running, namespace) = (harness.start_operator().await, harness.namespace());
+        harness.journal().until_count("requeue", 2).await;
+        harness.set_spec("w", json!({"size": 1})).await;
+        harness.journal().until("object").await;
+        harness.at("/api/v1/namespaces/NS/configmaps").delete("c").await.unwrap();
+        harness.journal().until("child").await;
         let service = json!({"metadata": {"name": "s"}, "spec": {"clusterIP": "None"}});
-        scene.at("/api/v1/namespaces/NS/services").create(service).await.unwrap();
-        scene.journal.until("watched").await;
+        harness.at("/api/v1/namespaces/NS/services").create(service).await.unwrap();
+        harness.journal().until("watched").await;
         assert_eq!(
-            scene.journal.lines().join(", "),
+            harness.journal().lines().join(", "),
             format!(
                 "start, retry, requeue, requeue, object, child ConfigMap {namespace}/c, watched \
                  Service {namespace}/s"
             )
         );
-        assert_says!(scene.log(), format!("trigger=\"child ConfigMap {namespace}/c\"}}"));
+        assert_says!(harness.log(), format!("trigger=\"child ConfigMap {namespace}/c\"}}"));
     }
 }

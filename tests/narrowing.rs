@@ -7,8 +7,8 @@ use operator_tests::*;
 const SECRETS: &str = "/api/v1/namespaces/NS/secrets";
 const MAPS: &str = "/api/v1/namespaces/NS/configmaps";
 
-async fn watches(scene: &Scene<'_>, resource: &str) -> Vec<String> {
-    let all = scene
+async fn watches(harness: &Harness, resource: &str) -> Vec<String> {
+    let all = harness
         .requests()
         .await
         .into_iter()
@@ -16,9 +16,13 @@ async fn watches(scene: &Scene<'_>, resource: &str) -> Vec<String> {
     all.map(|it| it.uri).collect()
 }
 
-async fn create_secrets(scene: &Scene<'_>) {
+async fn create_secrets(harness: &Harness) {
     for (name, kind) in [("other", "Opaque"), ("wanted", "example.com/a")] {
-        scene.at(SECRETS).create(json!({"metadata": {"name": name}, "type": kind})).await.unwrap();
+        harness
+            .at(SECRETS)
+            .create(json!({"metadata": {"name": name}, "type": kind}))
+            .await
+            .unwrap();
     }
 }
 
@@ -32,14 +36,14 @@ mod by_fields {
 
     #[tokio::test]
     async fn the_server_filters_and_a_field_that_it_lacks_is_named() {
-        let scene = scene!();
-        let _running = scene.start().await;
-        create_secrets(&scene).await;
-        scene.journal.until("wanted").await;
-        assert_eq!(scene.journal.lines(), ["wanted"]);
-        assert_says!(watches(&scene, "secrets").await[0], "fieldSelector=type%3Dexample.com%2Fa");
-        let misspelt = scene.operator().configure("greet", |it| it.fields("tipe=a"));
-        assert_says!(scene.refusal(misspelt).await, "secrets cannot be selected by \"tipe=a\"");
+        let harness = harness!();
+        let _running = harness.start_operator().await;
+        create_secrets(&harness).await;
+        harness.journal().until("wanted").await;
+        assert_eq!(harness.journal().lines(), ["wanted"]);
+        assert_says!(watches(&harness, "secrets").await[0], "fieldSelector=type%3Dexample.com%2Fa");
+        let misspelt = harness.operator().configure("greet", |it| it.fields("tipe=a"));
+        assert_says!(harness.refusal(misspelt).await, "secrets cannot be selected by \"tipe=a\"");
     }
 }
 
@@ -53,24 +57,27 @@ mod by_fields_with_a_finalizer {
 
     #[tokio::test]
     async fn the_operator_filters_and_installations_leave_each_others_finalizers_alone() {
-        let scene = scene!();
-        create_secrets(&scene).await;
-        let start = |fields| scene.run(scene.operator().configure("part", |it| it.fields(fields)));
+        let harness = harness!();
+        create_secrets(&harness).await;
+        let start =
+            |fields| harness.run(harness.operator().configure("part", |it| it.fields(fields)));
         let _first = start("type=example.com/a").await;
-        let held = scene
+        let held = harness
             .at(SECRETS)
             .until("wanted", |secret| !finalizers(secret).is_empty())
             .await
             .unwrap();
-        assert!(finalizers(&scene.at(SECRETS).get("other").await.unwrap().unwrap()).is_empty());
+        assert!(finalizers(&harness.at(SECRETS).get("other").await.unwrap().unwrap()).is_empty());
         let _second = start("type=Opaque").await;
-        scene.at(SECRETS).until("other", |secret| !finalizers(secret).is_empty()).await.unwrap();
-        scene.at(SECRETS).delete("other").await.unwrap();
-        scene.at(SECRETS).until_gone("other").await.unwrap();
-        assert_eq!(scene.at(SECRETS).get("wanted").await.unwrap().unwrap(), held);
-        assert!(watches(&scene, "secrets").await.iter().all(|uri| !uri.contains("fieldSelector")));
-        let misspelt = scene.operator().configure("part", |it| it.fields("tipe=a"));
-        assert_says!(scene.refusal(misspelt).await, "tipe");
+        harness.at(SECRETS).until("other", |secret| !finalizers(secret).is_empty()).await.unwrap();
+        harness.at(SECRETS).delete("other").await.unwrap();
+        harness.at(SECRETS).until_gone("other").await.unwrap();
+        assert_eq!(harness.at(SECRETS).get("wanted").await.unwrap().unwrap(), held);
+        assert!(
+            watches(&harness, "secrets").await.iter().all(|uri| !uri.contains("fieldSelector"))
+        );
+        let misspelt = harness.operator().configure("part", |it| it.fields("tipe=a"));
+        assert_says!(harness.refusal(misspelt).await, "tipe");
     }
 }
 
@@ -92,33 +99,33 @@ mod narrowed {
 
     #[tokio::test]
     async fn the_cache_has_only_what_matches_and_handlers_of_that_kind_still_get_all() {
-        let scene = scene!();
-        scene.create("w", json!({})).await;
-        let operator = scene
+        let harness = harness!();
+        harness.create("w", json!({})).await;
+        let operator = harness
             .operator()
             .cache::<ConfigMap>(|it| it.labels("app=db").fields("metadata.name!=skipped"));
-        let _running = scene.run(operator).await;
-        scene.journal.until("sees []").await;
+        let _running = harness.run(operator).await;
+        harness.journal().until("sees []").await;
         for (name, app) in [("other", "web"), ("skipped", "db"), ("wanted", "db")] {
-            scene
+            harness
                 .at(MAPS)
                 .create(json!({"metadata": {"name": name, "labels": {"app": app}}}))
                 .await
                 .unwrap();
         }
-        scene.journal.until_count("greets", 3).await;
-        scene.journal.until("sees [\"wanted\"]").await;
-        scene.at(MAPS).patch("wanted", json!({"metadata": {"labels": null}})).await.unwrap();
-        scene.journal.until_count("sees []", 2).await;
-        assert_eq!(scene.journal.count("sees"), 3);
-        scene.until_health("/readyz", 200, "configmaps (cache) in").await;
+        harness.journal().until_count("greets", 3).await;
+        harness.journal().until("sees [\"wanted\"]").await;
+        harness.at(MAPS).patch("wanted", json!({"metadata": {"labels": null}})).await.unwrap();
+        harness.journal().until_count("sees []", 2).await;
+        assert_eq!(harness.journal().count("sees"), 3);
+        harness.until_health("/readyz", 200, "configmaps (cache) in").await;
     }
 
     #[tokio::test]
     async fn a_narrowing_that_cannot_work_is_refused_at_start() {
-        let scene = scene!();
+        let harness = harness!();
         let refusal =
-            |narrow: fn(_) -> _| scene.refusal(scene.operator().cache::<ConfigMap>(narrow));
+            |narrow: fn(_) -> _| harness.refusal(harness.operator().cache::<ConfigMap>(narrow));
         assert_says!(
             refusal(|it| it.labels("a b")).await,
             "`.cache()` of configmaps",
@@ -129,7 +136,7 @@ mod narrowed {
             "cannot be selected by \"data.a=b\""
         );
         assert_says!(
-            scene.refusal(scene.operator().cache::<Secret>(|it| it.labels("a"))).await,
+            harness.refusal(harness.operator().cache::<Secret>(|it| it.labels("a"))).await,
             "no handler has a `Cache`"
         );
     }
@@ -155,27 +162,26 @@ mod metadata {
 
     #[tokio::test]
     async fn the_server_sends_no_body_and_a_change_of_the_body_still_wakes() {
-        let scene = scene!();
-        scene.create("w", json!({})).await;
-        scene
+        let harness = harness!();
+        harness.create("w", json!({})).await;
+        harness
             .at(MAPS)
             .create(json!({"metadata": {"name": "m"}, "data": {"a": "body-marker"}}))
             .await
             .unwrap();
-        let (proxy, journal) =
-            (FaultProxy::start(scene.plane).await.unwrap(), scene.journal.clone());
-        let _overheard = proxy.inject(Fault::rewrite(move |reply| {
+        let journal = harness.journal();
+        let _overheard = harness.inject_checked(Fault::rewrite(move |reply| {
             if String::from_utf8_lossy(reply).contains("body-marker") {
                 journal.set("overheard");
             }
             reply.into()
         }));
-        let _running = scene.run_with(scene.operator(), proxy.client(&scene.user).unwrap()).await;
-        scene.journal.until("1 [\"m\"]").await;
-        scene.at(MAPS).patch("m", json!({"data": {"b": "body-marker"}})).await.unwrap();
-        scene.journal.until_count("1 [\"m\"]", 2).await;
+        let _running = harness.run(harness.operator()).await;
+        harness.journal().until("1 [\"m\"]").await;
+        harness.at(MAPS).patch("m", json!({"data": {"b": "body-marker"}})).await.unwrap();
+        harness.journal().until_count("1 [\"m\"]", 2).await;
         assert_eq!(
-            (scene.journal.is_set("overheard"), watches(&scene, "configmaps").await.len()),
+            (harness.journal().is_set("overheard"), watches(&harness, "configmaps").await.len()),
             (false, 1)
         );
     }

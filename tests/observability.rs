@@ -17,12 +17,12 @@ fn names_in(text: &str) -> BTreeSet<&str> {
 
 #[tokio::test]
 async fn metrics_count_what_happens_name_no_object_and_are_those_of_the_manual_and_the_alerts() {
-    let scene = scene!();
+    let harness = harness!();
     for name in ["fine", "parks", "fails"] {
-        scene.create(&format!("the-{name}"), json!({"spec": {"mode": name}})).await;
+        harness.create(&format!("the-{name}"), json!({"spec": {"mode": name}})).await;
     }
-    scene.create("the-garbled", json!({"spec": {"size": "large"}})).await;
-    let program = Program::start(&mut fixture_in(&scene, "stubborn,asking")).await;
+    harness.create("the-garbled", json!({"spec": {"size": "large"}})).await;
+    let program = Program::start(&mut fixture_in(&harness, "stubborn,asking")).await;
     let mut metrics = String::new();
     for series in [
         format!("operator_failing_objects{{{WIDGETS}}} 1"),
@@ -39,7 +39,10 @@ async fn metrics_count_what_happens_name_no_object_and_are_those_of_the_manual_a
         format!(
             "operator_handler_duration_seconds_count{{{WIDGETS},handler=\"provision/create\"}} 3"
         ),
-        format!("operator_watch_up{{watch=\"widgets.test.example.com in {}\"}} 1", scene.namespace),
+        format!(
+            "operator_watch_up{{watch=\"widgets.test.example.com in {}\"}} 1",
+            harness.namespace()
+        ),
         "operator_api_requests_total{verb=\"patch\",class=\"ok\"}".into(),
         "operator_logins_total{outcome=\"success\"}".into(),
         "operator_client_requests_total{method=\"GET\",code=\"404\"} 1".into(),
@@ -104,22 +107,22 @@ mod own {
 
     #[tokio::test]
     async fn a_counter_is_served_and_a_gauge_follows_its_objects() {
-        let scene = scene!();
+        let harness = harness!();
         let (made, mut registry) = (Counter::<u64>::default(), Registry::default());
         registry.register("made", "Ours", made.clone());
-        let operator = || scene.operator().state(made.clone());
+        let operator = || harness.operator().state(made.clone());
         let _running =
-            scene.run(operator().metrics(registry).gauge("widget_size", "Its size", size)).await;
+            harness.run(operator().metrics(registry).gauge("widget_size", "Its size", size)).await;
         for mode in ["panics", "none", "plain"] {
-            scene.create(mode, json!({"spec": {"mode": mode, "size": 3}})).await;
+            harness.create(mode, json!({"spec": {"mode": mode, "size": 3}})).await;
         }
         let series = |size| {
-            format!("widget_size{{namespace=\"{}\",name=\"plain\"}} {size}", scene.namespace)
+            format!("widget_size{{namespace=\"{}\",name=\"plain\"}} {size}", harness.namespace())
         };
         // A scrape is no snapshot: it may read the objects before the last is made, and the counter
         // after.
-        scene.until_health("/metrics", 200, "made_total 3").await;
-        let metrics = scene.until_health("/metrics", 200, &series(3)).await;
+        harness.until_health("/metrics", 200, "made_total 3").await;
+        let metrics = harness.until_health("/metrics", 200, &series(3)).await;
         for once in [
             "# TYPE process_cpu_seconds ",
             "# TYPE operator_shards ",
@@ -129,22 +132,26 @@ mod own {
         ] {
             assert_eq!(metrics.matches(once).count(), 1, "{once}");
         }
-        scene.set_spec("plain", json!({"size": 4})).await;
-        scene.until_health("/metrics", 200, &series(4)).await;
-        scene.widgets.delete("plain").await.unwrap();
+        harness.set_spec("plain", json!({"size": 4})).await;
+        harness.until_health("/metrics", 200, &series(4)).await;
+        harness.widgets().delete("plain").await.unwrap();
         let is_gone = async || {
-            (!scene.until_health("/metrics", 200, "").await.contains("widget_size{")).then_some(())
+            (!harness.until_health("/metrics", 200, "").await.contains("widget_size{"))
+                .then_some(())
         };
         until("the series to go", is_gone).await.unwrap();
 
-        assert_says!(scene.refusal(operator().gauge("a b", "", size)).await, "not a metric's name");
         assert_says!(
-            scene.refusal(operator().gauge("a", "", size).gauge("a", "", size)).await,
+            harness.refusal(operator().gauge("a b", "", size)).await,
+            "not a metric's name"
+        );
+        assert_says!(
+            harness.refusal(operator().gauge("a", "", size).gauge("a", "", size)).await,
             "twice"
         );
         let of_pods = |_: &k8s_openapi::api::core::v1::Pod| None;
         assert_says!(
-            scene.refusal(operator().gauge("a", "", of_pods)).await,
+            harness.refusal(operator().gauge("a", "", of_pods)).await,
             "pods v1, which no handler is for"
         );
     }
@@ -166,8 +173,8 @@ mod own {
 
     #[tokio::test]
     async fn a_metric_with_a_built_in_name_stops_the_start() {
-        let scene = scene!();
-        let operator = || scene.operator().state(Counter::<u64>::default());
+        let harness = harness!();
+        let operator = || harness.operator().state(Counter::<u64>::default());
         let no_series = Family::<Vec<(String, String)>, Counter>::default;
         let mut prefixed = Registry::with_prefix("operator");
         prefixed.register("shards", "", no_series());
@@ -181,7 +188,7 @@ mod own {
             (collected, "operator_leader"),
         ] {
             assert_says!(
-                scene.refusal(operator().metrics(registry)).await,
+                harness.refusal(operator().metrics(registry)).await,
                 format!("your metric {name} clashes with the built-in metric {name}; rename")
             );
         }
@@ -192,7 +199,7 @@ mod own {
             ("operator_handler_duration_seconds", "_count"),
         ] {
             assert_says!(
-                scene.refusal(operator().gauge(format!("{family}{suffix}"), "", size)).await,
+                harness.refusal(operator().gauge(format!("{family}{suffix}"), "", size)).await,
                 format!("{family}{suffix} clashes with the built-in metric {family};")
             );
         }
@@ -200,25 +207,25 @@ mod own {
 
     #[tokio::test]
     async fn a_collector_that_takes_a_built_in_name_later_does_not_replace_it() {
-        let scene = scene!();
+        let harness = harness!();
         let is_served = Arc::new(AtomicBool::new(false));
         let mut registry = Registry::default();
         registry.register_collector(Box::new(Leader(is_served.clone())));
-        let operator = scene.operator().state(Counter::<u64>::default()).metrics(registry);
-        let _running = scene.run(operator).await;
+        let operator = harness.operator().state(Counter::<u64>::default()).metrics(registry);
+        let _running = harness.run(operator).await;
         is_served.store(true, Ordering::SeqCst);
-        let metrics = scene.until_health("/metrics", 200, "operator_leader 1").await;
+        let metrics = harness.until_health("/metrics", 200, "operator_leader 1").await;
         assert_eq!(metrics.matches("# TYPE operator_leader ").count(), 1);
     }
 }
 
 #[tokio::test]
 async fn the_queue_shows_its_depth_and_its_oldest_wait() {
-    let scene = scene!();
+    let harness = harness!();
     for name in ["a", "b", "c"] {
-        scene.create(name, json!({"spec": {"mode": "hang"}})).await;
+        harness.create(name, json!({"spec": {"mode": "hang"}})).await;
     }
-    let program = Program::start(fixture_in(&scene, "plain").arg("--concurrency=1")).await;
+    let program = Program::start(fixture_in(&harness, "plain").arg("--concurrency=1")).await;
     program.until_health("/metrics", 200, &format!("operator_queue_depth{{{WIDGETS}}} 2")).await;
     let waited = async || {
         let metrics = program.until_health("/metrics", 200, "").await;
@@ -231,21 +238,21 @@ async fn the_queue_shows_its_depth_and_its_oldest_wait() {
 
 #[tokio::test]
 async fn each_handler_call_reaches_a_collector_as_a_span() {
-    let scene = scene!();
+    let harness = harness!();
     let collector = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let (identity, authority) = (
         rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap(),
         tempfile::NamedTempFile::new().unwrap(),
     );
     std::fs::write(&authority, identity.cert.pem()).unwrap();
-    let mut command = fixture_in(&scene, "plain");
+    let mut command = fixture_in(&harness, "plain");
     command
         .env("OTEL_EXPORTER_OTLP_ENDPOINT", format!("https://{}", collector.local_addr().unwrap()));
     command.env("OTEL_EXPORTER_OTLP_CERTIFICATE", authority.path());
     let mut program = Program::start(&mut command).await;
     let handle = async {
-        scene.create("traced", json!({})).await;
-        scene.until_recorded("traced", "copy/create").await;
+        harness.create("traced", json!({})).await;
+        harness.until_recorded("traced", "copy/create").await;
         program.terminate();
     };
     let receive = async {

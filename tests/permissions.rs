@@ -67,15 +67,15 @@ fn rbac_is_the_least_that_handlers_extractors_and_declarations_need() {
 
 #[tokio::test]
 async fn what_is_assumed_of_built_in_resources_is_what_the_server_says() {
-    let scene = scene!();
-    let groups = scene.at("").get("apis").await.unwrap().unwrap();
+    let harness = harness!();
+    let groups = harness.at("").get("apis").await.unwrap().unwrap();
     let versions = groups["groups"].as_array().unwrap().iter().map(|group| {
         format!("apis/{}", group["preferredVersion"]["groupVersion"].as_str().unwrap())
     });
     let mut checked = 0;
     for path in versions.chain(["api/v1".into()]) {
         let group = path.strip_prefix("apis/").map_or("", |rest| rest.split('/').next().unwrap());
-        let Some(listed) = scene
+        let Some(listed) = harness
             .at("")
             .get(&path)
             .await
@@ -146,19 +146,19 @@ async fn doctor_names_a_missing_login_and_a_missing_crd_with_their_fixes() {
     assert_eq!(code, 3);
     assert_says!(said, "FAILED", "no usable credentials", "kubectl auth whoami");
 
-    let scene = scene!();
-    let (code, said) = outcome(fixture_in(&scene, "plain").env("CRD", "HasPlain").arg("doctor"));
+    let harness = harness!();
+    let (code, said) = outcome(fixture_in(&harness, "plain").env("CRD", "HasPlain").arg("doctor"));
     assert_eq!(code, 3);
-    assert_says!(said, "hasplains", "crds | kubectl apply", scene.user.name());
+    assert_says!(said, "hasplains", "crds | kubectl apply", harness.user().name());
     let (code, said) =
-        outcome(fixture_in(&scene, "plain").args(["doctor", "--as", "nobody", "-o", "json"]));
+        outcome(fixture_in(&harness, "plain").args(["doctor", "--as", "nobody", "-o", "json"]));
     assert_eq!((code, &serde_json::from_str::<Value>(&said).unwrap()["ok"]), (3, &json!(false)));
     let guessed = "system:serviceaccount:default:guessed";
-    let said = outcome(fixture_in(&scene, "plain").args(["doctor", "--as", guessed])).1;
+    let said = outcome(fixture_in(&harness, "plain").args(["doctor", "--as", guessed])).1;
     assert_says!(
         said,
         format!("those of {guessed}"),
         "the generated ServiceAccount is test-example-com"
     );
-    assert_eq!(outcome(fixture_in(&scene, "plain").arg("doctor")).0, 0);
+    assert_eq!(outcome(fixture_in(&harness, "plain").arg("doctor")).0, 0);
 }

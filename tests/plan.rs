@@ -18,10 +18,10 @@ const KINDS: [(&str, &str); 6] = [
 ];
 
 /// Each object by its resource and its name.
-async fn snapshot(scene: &Scene<'_>) -> BTreeMap<(String, String), Value> {
+async fn snapshot(harness: &Harness) -> BTreeMap<(String, String), Value> {
     let mut all = BTreeMap::new();
     for (resource, path) in KINDS {
-        for object in scene.at(path).list().await.unwrap() {
+        for object in harness.at(path).list().await.unwrap() {
             all.insert(
                 (resource.into(), object["metadata"]["name"].as_str().unwrap().into()),
                 object,
@@ -33,16 +33,16 @@ async fn snapshot(scene: &Scene<'_>) -> BTreeMap<(String, String), Value> {
 
 /// The exit code and the output, of a plan that changed nothing.
 async fn plan(
-    scene: &Scene<'_>,
+    harness: &Harness,
     module: &str,
     release: &Value,
     arguments: &[&str],
 ) -> (i32, String) {
-    let before = snapshot(scene).await;
-    let mut command = fixture_in(scene, module);
+    let before = snapshot(harness).await;
+    let mut command = fixture_in(harness, module);
     let output =
         command.env("RELEASE", release.to_string()).arg("plan").args(arguments).output().unwrap();
-    assert_eq!(snapshot(scene).await, before);
+    assert_eq!(snapshot(harness).await, before);
     let code = output.status.code().unwrap();
     assert!([0, 3, 4].contains(&code), "{}", String::from_utf8_lossy(&output.stderr));
     (code, String::from_utf8(output.stdout).unwrap())
@@ -50,30 +50,30 @@ async fn plan(
 
 #[tokio::test]
 async fn whatever_a_handler_does_is_shown_and_changes_nothing() {
-    let scene = scene!();
-    scene.create("prune", json!({"spec": {"mode": "prune"}})).await;
-    let mut before = Program::start(&mut fixture_in(&scene, "releases::careful")).await;
-    scene.widgets.until("prune", |widget| widget["status"]["done"] == true).await.unwrap();
+    let harness = harness!();
+    harness.create("prune", json!({"spec": {"mode": "prune"}})).await;
+    let mut before = Program::start(&mut fixture_in(&harness, "releases::careful")).await;
+    harness.widgets().until("prune", |widget| widget["status"]["done"] == true).await.unwrap();
     before.stop().await;
-    let earlier = scene.requests().await.len();
+    let earlier = harness.requests().await.len();
     for name in ["old", "spare", "other"] {
-        scene.at(MAPS).create(json!({"metadata": {"name": name}})).await.unwrap();
+        harness.at(MAPS).create(json!({"metadata": {"name": name}})).await.unwrap();
     }
-    scene
+    harness
         .at("/api/v1/namespaces/NS/serviceaccounts")
         .create(json!({"metadata": {"name": "default"}}))
         .await
         .ok();
     let pod = json!({"metadata": {"name": "old"}, "spec": {"containers": [{"name": "main", "image": "none"}]}});
-    scene.at(PODS).create(pod).await.unwrap();
+    harness.at(PODS).create(pod).await.unwrap();
     for mode in "create patch delete purge evict spawn exec secret random twice hang block panic \
                  wait"
         .split(' ')
     {
-        scene.create(mode, json!({"spec": {"mode": mode}})).await;
+        harness.create(mode, json!({"spec": {"mode": mode}})).await;
     }
-    let (code, said) = plan(&scene, "releases::reckless", &json!({}), &[]).await;
-    let named = |text: &str| text.replace("NS", &scene.namespace);
+    let (code, said) = plan(&harness, "releases::reckless", &json!({}), &[]).await;
+    let named = |text: &str| text.replace("NS", harness.namespace());
     assert_says!(
         said,
         "Plan for 15 objects",
@@ -93,7 +93,7 @@ async fn whatever_a_handler_does_is_shown_and_changes_nothing() {
     );
     assert_eq!(code, 3);
     assert!(!said.contains("hunter2") && !said.contains("aHVudGVyMi"), "{said}");
-    let writes: Vec<_> = scene
+    let writes: Vec<_> = harness
         .requests()
         .await
         .into_iter()
@@ -106,17 +106,17 @@ async fn whatever_a_handler_does_is_shown_and_changes_nothing() {
 
 #[tokio::test]
 async fn a_secrets_value_is_hidden_wherever_a_handler_puts_it() {
-    let scene = scene!();
+    let harness = harness!();
     let data = json!({"a": "hunter2-hunter2", "ca.crt": "x".repeat(20_000)});
-    scene
+    harness
         .at("/api/v1/namespaces/NS/secrets")
         .create(json!({"metadata": {"name": "source"}, "stringData": data}))
         .await
         .unwrap();
     for mode in ["get", "list", "cache", "refs", "spawn"] {
-        scene.create(mode, json!({"spec": {"mode": mode}})).await;
+        harness.create(mode, json!({"spec": {"mode": mode}})).await;
     }
-    let (_, said) = plan(&scene, "releases::leaky", &json!({}), &[]).await;
+    let (_, said) = plan(&harness, "releases::leaky", &json!({}), &[]).await;
     assert_says!(
         said,
         "5 creations",
@@ -129,37 +129,37 @@ async fn a_secrets_value_is_hidden_wherever_a_handler_puts_it() {
 
 #[tokio::test]
 async fn a_handler_in_a_back_off_and_a_rejected_result_are_not_taken_for_no_change() {
-    let scene = scene!();
-    scene.create("a", json!({})).await;
+    let harness = harness!();
+    harness.create("a", json!({})).await;
     assert_says!(
-        plan(&scene, "releases::failing", &json!({}), &[]).await.1,
+        plan(&harness, "releases::failing", &json!({}), &[]).await.1,
         "Problems:\n  make/create: its result is not a map"
     );
-    let mut program = Program::start(&mut fixture_in(&scene, "releases::failing")).await;
-    scene
-        .widgets
+    let mut program = Program::start(&mut fixture_in(&harness, "releases::failing")).await;
+    harness
+        .widgets()
         .until("a", |widget| record(widget).to_string().contains("not in this release"))
         .await
         .unwrap();
     program.stop().await;
-    let (code, said) = plan(&scene, "releases::failing", &json!({}), &[]).await;
+    let (code, said) = plan(&harness, "releases::failing", &json!({}), &[]).await;
     assert_says!(said, "make/create would run later");
     assert_eq!(code, 4);
 }
 
 #[tokio::test]
 async fn ctrl_c_leaves_nothing_behind() {
-    let scene = scene!();
+    let harness = harness!();
     for mode in ["create", "hang"] {
-        scene.create(mode, json!({"spec": {"mode": mode}})).await;
+        harness.create(mode, json!({"spec": {"mode": mode}})).await;
     }
-    let before = snapshot(&scene).await;
-    let mut program = Program::spawn(fixture_in(&scene, "releases::reckless").arg("plan"));
-    let has_written = async || (!scene.writes().await.is_empty()).then_some(());
+    let before = snapshot(&harness).await;
+    let mut program = Program::spawn(fixture_in(&harness, "releases::reckless").arg("plan"));
+    let has_written = async || (!harness.writes().await.is_empty()).then_some(());
     until("a dry run", has_written).await.unwrap();
     program.interrupt();
     program.exited().await.unwrap();
-    assert_eq!(snapshot(&scene).await, before);
+    assert_eq!(snapshot(&harness).await, before);
 }
 
 fn some_release(random: &mut fastrand::Rng) -> (&'static str, Value) {
@@ -197,9 +197,9 @@ fn is_rolled_out(
     })
 }
 
-async fn run(scene: &Scene<'_>, module: &str, release: &Value) {
+async fn run(harness: &Harness, module: &str, release: &Value) {
     let command = || {
-        let mut command = fixture_in(scene, module);
+        let mut command = fixture_in(harness, module);
         command.env("RELEASE", release.to_string());
         command
     };
@@ -207,7 +207,7 @@ async fn run(scene: &Scene<'_>, module: &str, release: &Value) {
     let (handler, mut last) =
         (if module.ends_with("renamed") { "provide" } else { "serve" }, String::new());
     let is_done = async || {
-        is_rolled_out(&snapshot(scene).await, handler, release).then_some(())?;
+        is_rolled_out(&snapshot(harness).await, handler, release).then_some(())?;
         let (code, said) = crate::outcome(command().arg("plan"));
         last = said;
         (code == 0).then_some(())
@@ -219,16 +219,16 @@ async fn run(scene: &Scene<'_>, module: &str, release: &Value) {
 
 #[tokio::test]
 async fn what_a_release_changes_is_what_its_plan_showed() {
-    let (scene, mut seen) = (scene!(), BTreeSet::new());
-    scene.create_many(3).await;
+    let (harness, mut seen) = (harness!(), BTreeSet::new());
+    harness.create_many(3).await;
     for seed in 0..16 {
         let (module, release) = some_release(&mut fastrand::Rng::with_seed(seed));
-        let before = snapshot(&scene).await;
-        let (code, said) = plan(&scene, module, &release, &["-o", "json"]).await;
+        let before = snapshot(&harness).await;
+        let (code, said) = plan(&harness, module, &release, &["-o", "json"]).await;
         let said: Value = serde_json::from_str(&said).unwrap();
         assert_eq!(said["unpredicted"]["listed"], json!([]), "seed {seed}");
-        run(&scene, module, &release).await;
-        let after = snapshot(&scene).await;
+        run(&harness, module, &release).await;
+        let after = snapshot(&harness).await;
 
         let mut happened = BTreeMap::new();
         for key in before
@@ -304,17 +304,17 @@ async fn what_a_release_changes_is_what_its_plan_showed() {
 
 #[tokio::test]
 async fn it_flags_what_would_go_wrong_and_calls_no_other_handler() {
-    let scene = scene!();
-    scene.create("old", json!({})).await;
-    let mut program = Program::start(&mut fixture_in(&scene, "plain")).await;
-    scene.until_recorded("old", "copy/create").await;
+    let harness = harness!();
+    harness.create("old", json!({})).await;
+    let mut program = Program::start(&mut fixture_in(&harness, "plain")).await;
+    harness.until_recorded("old", "copy/create").await;
     program.stop().await;
-    assert_eq!(plan(&scene, "plain", &json!({}), &[]).await.0, 0);
+    assert_eq!(plan(&harness, "plain", &json!({}), &[]).await.0, 0);
 
-    scene
+    harness
         .create("new", json!({"metadata": {"labels": {"a": "b"}}, "spec": {"mode": "block"}}))
         .await;
-    let (code, said) = plan(&scene, "plain", &json!({}), &["widgets", "-l", "a=b"]).await;
+    let (code, said) = plan(&harness, "plain", &json!({}), &["widgets", "-l", "a=b"]).await;
     assert_says!(
         said,
         "Plan for 1 object:",
@@ -323,9 +323,9 @@ async fn it_flags_what_would_go_wrong_and_calls_no_other_handler() {
     );
     assert_eq!(code, 4);
 
-    scene.create("odd", json!({"spec": {"size": "large"}})).await;
+    harness.create("odd", json!({"spec": {"size": "large"}})).await;
     let user = ["--as", "system:serviceaccount:default:nobody"];
-    let (code, said) = plan(&scene, "releases::renamed_create", &json!({}), &user).await;
+    let (code, said) = plan(&harness, "releases::renamed_create", &json!({}), &user).await;
     assert_says!(
         said,
         "copy/create",
@@ -340,7 +340,7 @@ async fn it_flags_what_would_go_wrong_and_calls_no_other_handler() {
         ("--namespace=nowhere", "there is no namespace nowhere", 3),
         ("-lnone=such", "no object matches", 4),
     ] {
-        let (code, said) = plan(&scene, "plain", &json!({}), &[flag]).await;
+        let (code, said) = plan(&harness, "plain", &json!({}), &[flag]).await;
         assert_says!(said, says);
         assert_eq!(code, wanted);
     }
@@ -348,18 +348,18 @@ async fn it_flags_what_would_go_wrong_and_calls_no_other_handler() {
 
 #[tokio::test]
 async fn a_password_is_hidden_however_a_handler_came_by_it() {
-    let scene = scene!();
-    let secrets = scene.at("/api/v1/namespaces/NS/secrets");
+    let harness = harness!();
+    let secrets = harness.at("/api/v1/namespaces/NS/secrets");
     for way in ["task", "index", "startup", "binary", "name"] {
         let data = json!({"a": format!("hunter2-{way}")});
         secrets.create(json!({"metadata": {"name": way}, "stringData": data})).await.unwrap();
-        scene.create(way, json!({"spec": {"mode": way}})).await;
+        harness.create(way, json!({"spec": {"mode": way}})).await;
     }
-    scene.create("source", json!({"spec": {"password": "hunter2-field"}})).await;
-    scene.create("field", json!({"spec": {"mode": "field"}})).await;
-    scene.create("own", json!({"spec": {"mode": "own", "password": "hunter2-own"}})).await;
-    let release = json!({"namespace": scene.namespace});
-    let (_, said) = plan(&scene, "releases::roundabout", &release, &[]).await;
+    harness.create("source", json!({"spec": {"password": "hunter2-field"}})).await;
+    harness.create("field", json!({"spec": {"mode": "field"}})).await;
+    harness.create("own", json!({"spec": {"mode": "own", "password": "hunter2-own"}})).await;
+    let release = json!({"namespace": harness.namespace()});
+    let (_, said) = plan(&harness, "releases::roundabout", &release, &[]).await;
     assert_says!(said, "7 creations", "+ data.url: \"db://[hidden]@host\"", "+ binaryData.url");
     // The second text is how base64 spells the middle of the password in the URL.
     assert!(!said.contains("hunter2") && !said.contains("dW50ZXIyLWJp"), "{said}");

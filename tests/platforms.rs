@@ -4,12 +4,12 @@ use operator_tests::*;
 
 use crate::{fixture, fixture_in, outcome, webhooks::VALIDATING};
 
-pub async fn allow_what_rbac_prints(scene: &Scene<'_>, modules: &str) {
-    scene.user.allow(None, json!([])).await.unwrap();
-    let printed = fixture_in(scene, modules).arg("rbac").output().unwrap();
+pub async fn allow_what_rbac_prints(harness: &Harness, modules: &str) {
+    harness.user().allow(None, json!([])).await.unwrap();
+    let printed = fixture_in(harness, modules).arg("rbac").output().unwrap();
     for role in documents(&printed.stdout).into_iter().filter(|object| object["rules"].is_array()) {
-        scene
-            .user
+        harness
+            .user()
             .allow(role["metadata"]["namespace"].as_str(), role["rules"].clone())
             .await
             .unwrap();
@@ -20,24 +20,24 @@ pub async fn allow_what_rbac_prints(scene: &Scene<'_>, modules: &str) {
 async fn roles_and_bindings_can_be_children_under_the_generated_permissions() {
     let plane = ControlPlane::builder()
         .flag("--enable-admission-plugins=OwnerReferencesPermissionEnforcement");
-    let plane = plane.start().await.unwrap();
-    let scene = scene!(&plane);
+    let plane = Arc::new(plane.start().await.unwrap());
+    let harness = harness!(plane.clone());
     for command in ["rbac", "doctor"] {
         assert_says!(
-            outcome(fixture_in(&scene, "granting").arg(command)).1,
+            outcome(fixture_in(&harness, "granting").arg(command)).1,
             "Role, bind, names",
             "Role, escalate, names"
         );
         assert!(
-            !outcome(fixture_in(&scene, "granting,binding").arg(command)).1.contains("warning")
+            !outcome(fixture_in(&harness, "granting,binding").arg(command)).1.contains("warning")
         );
     }
-    allow_what_rbac_prints(&scene, "granting,binding").await;
-    let program = Program::start(&mut fixture_in(&scene, "granting,binding")).await;
-    scene.create("reader", json!({})).await;
-    scene.widgets.until("reader", |widget| widget["status"]["granted"] == true).await.unwrap();
+    allow_what_rbac_prints(&harness, "granting,binding").await;
+    let program = Program::start(&mut fixture_in(&harness, "granting,binding")).await;
+    harness.create("reader", json!({})).await;
+    harness.widgets().until("reader", |widget| widget["status"]["granted"] == true).await.unwrap();
     assert_eq!(program.complaints(), [""; 0]);
-    scene.create("other", json!({})).await;
+    harness.create("other", json!({})).await;
     program.until_logged("not currently held").await;
 }
 
@@ -65,12 +65,13 @@ mod subresources {
 
     #[tokio::test]
     async fn a_webhook_knows_the_parent_and_goes_by_its_labels() {
-        let scene = scene!();
-        let _running =
-            scene.run(scene.operator().webhook_url(format!("https://{}", free_address()))).await;
+        let harness = harness!();
+        let _running = harness
+            .run(harness.operator().webhook_url(format!("https://{}", free_address())))
+            .await;
         let exec = http::Request::post(format!(
             "/api/v1/namespaces/{}/pods/db-0/exec?command=sh&stdout=true",
-            scene.namespace
+            harness.namespace()
         ));
         let exec =
             exec.header("impersonate-user", "eve").header("impersonate-group", "system:masters");
@@ -79,7 +80,7 @@ mod subresources {
             .header("impersonate-extra-team", "data")
             .body(Vec::new())
             .unwrap();
-        let client = scene.plane.client().unwrap();
+        let client = harness.plane().client().unwrap();
         let denial = async || {
             client
                 .request_text(exec.clone())
@@ -93,7 +94,7 @@ mod subresources {
             r#"not in db-0, Some("7") {"team": ["data"]}"#
         );
 
-        let deployments = scene.at("/apis/apps/v1/namespaces/NS/deployments");
+        let deployments = harness.at("/apis/apps/v1/namespaces/NS/deployments");
         for name in ["fixed", "free"] {
             let labels = json!({name: "yes"});
             let template = json!({"metadata": {"labels": labels}, "spec": {"containers": [{"name": "c", "image": "i"}]}});
@@ -112,9 +113,9 @@ mod subresources {
     }
 }
 
-async fn configuration_name(scene: &Scene<'_>, url: &str) -> String {
+async fn configuration_name(harness: &Harness, url: &str) -> String {
     let find = async || {
-        scene
+        harness
             .at(VALIDATING)
             .list()
             .await
@@ -127,11 +128,11 @@ async fn configuration_name(scene: &Scene<'_>, url: &str) -> String {
 
 #[tokio::test]
 async fn a_platforms_exclusion_stays_while_the_rest_is_repaired() {
-    let scene = scene!();
+    let harness = harness!();
     let url = format!("https://{}", free_address());
     let mut program =
-        Program::start(fixture_in(&scene, "gate").args(["--webhook-url", &url])).await;
-    let (name, configurations) = (configuration_name(&scene, &url).await, scene.at(VALIDATING));
+        Program::start(fixture_in(&harness, "gate").args(["--webhook-url", &url])).await;
+    let (name, configurations) = (configuration_name(&harness, &url).await, harness.at(VALIDATING));
     let mut webhooks = configurations.get(&name).await.unwrap().unwrap()["webhooks"].take();
     let exclusion = json!({"key": "control-plane", "operator": "NotIn", "values": ["true"]});
     webhooks[0]["namespaceSelector"]["matchExpressions"].as_array_mut().unwrap().push(exclusion);
@@ -149,16 +150,16 @@ async fn a_platforms_exclusion_stays_while_the_rest_is_repaired() {
 
 #[tokio::test]
 async fn overlapping_releases_share_one_list_and_a_wrong_url_gives_a_warning() {
-    let scene = scene!();
+    let harness = harness!();
     let url = format!("https://{}", free_address());
-    let mut old = Program::start(fixture_in(&scene, "gate").args(["--webhook-url", &url])).await;
-    let (name, configurations) = (configuration_name(&scene, &url).await, scene.at(VALIDATING));
-    let (history, count) = (History::of(&scene, VALIDATING).await, |it: &Value| {
+    let mut old = Program::start(fixture_in(&harness, "gate").args(["--webhook-url", &url])).await;
+    let (name, configurations) = (configuration_name(&harness, &url).await, harness.at(VALIDATING));
+    let (history, count) = (History::of(&harness, VALIDATING).await, |it: &Value| {
         it["webhooks"].as_array().unwrap().len()
     });
     // It has the same URL, and so the same configuration, but listens elsewhere.
     let flags = ["--webhook-url", &url, "--webhook-addr", &free_address().to_string()];
-    let mut new = Program::start(fixture_in(&scene, "later_gate").args(flags)).await;
+    let mut new = Program::start(fixture_in(&harness, "later_gate").args(flags)).await;
     new.until_logged("does not lead to this operator").await;
     let releases =
         |it: &Value| it["metadata"]["annotations"]["test.example.com/releases"].to_string();
@@ -176,10 +177,10 @@ async fn overlapping_releases_share_one_list_and_a_wrong_url_gives_a_warning() {
 
 #[tokio::test]
 async fn a_port_alone_is_served_on_ipv4_and_ipv6() {
-    let scene = scene!();
+    let harness = harness!();
     let port = free_address().port();
     let program =
-        Program::spawn(fixture_in(&scene, "plain").args(["--health-addr", &format!(":{port}")]));
+        Program::spawn(fixture_in(&harness, "plain").args(["--health-addr", &format!(":{port}")]));
     program.until_logged("serving /healthz").await;
     let has_ipv6 = std::net::TcpListener::bind("[::1]:0").is_ok();
     let is_served = |host: &str| std::net::TcpStream::connect(format!("{host}:{port}")).is_ok();
@@ -199,39 +200,38 @@ mod unversioned {
 
     #[tokio::test]
     async fn a_list_with_no_resource_version_is_polled() {
-        let scene = scene!();
-        let proxy = FaultProxy::start(scene.plane).await.unwrap();
+        let harness = harness!();
         let without_version = Fault::rewrite(|list| {
             let mut list: Value = serde_json::from_slice(list).unwrap();
             list["metadata"] = json!({});
             list.to_string().into()
         });
-        let fault =
-            proxy.inject(without_version.on(|request| request.uri.contains("/widgets?limit")));
-        scene.create("w", json!({})).await;
-        let _running = scene.run_with(scene.operator(), proxy.client(&scene.user).unwrap()).await;
-        scene.until_recorded("w", "create/create").await;
-        scene.widgets.delete("w").await.unwrap();
-        scene.journal.until("w").await;
+        let fault = harness
+            .inject_checked(without_version.on(|request| request.uri.contains("/widgets?limit")));
+        harness.create("w", json!({})).await;
+        let _running = harness.run(harness.operator()).await;
+        harness.until_recorded("w", "create/create").await;
+        harness.widgets().delete("w").await.unwrap();
+        harness.journal().until("w").await;
         assert!(fault.hits() > 1);
-        assert_eq!(scene.complaints(), [""; 0]);
+        assert_eq!(harness.complaints(), [""; 0]);
     }
 }
 
 #[tokio::test]
 async fn a_name_that_begins_with_a_digit_gives_valid_manifests() {
-    let (scene, file) = (scene!(), tempfile::NamedTempFile::new().unwrap());
+    let (harness, file) = (harness!(), tempfile::NamedTempFile::new().unwrap());
     let mut command = fixture("gate");
     command.env_remove("OPERATOR_HEALTH_ADDR").env("NAME", "3scale.example.com").args([
         "manifests",
         "--image",
         "i",
         "--own-namespace",
-        &scene.namespace,
+        harness.namespace(),
     ]);
     std::fs::write(&file, command.output().unwrap().stdout).unwrap();
     assert_says!(
-        scene.kubectl(&["create", "--dry-run=server", "-f", file.path().to_str().unwrap()]),
+        harness.kubectl(&["create", "--dry-run=server", "-f", file.path().to_str().unwrap()]),
         "service/op-3scale-example-com"
     );
 }
@@ -247,19 +247,21 @@ fn version_is_printed() {
 
 #[tokio::test]
 async fn a_misspelt_field_of_anothers_crd_is_warned_of_and_a_short_name_is_understood() {
-    let scene = scene!();
+    let harness = harness!();
     let spec = json!({"x-kubernetes-preserve-unknown-fields": null, "properties": {"size": {"type": "integer"}}});
     let version = json!({"schema": {"openAPIV3Schema": {"properties": {"spec": spec}}}});
-    scene.install(crd("Gauge", json!({"names": {"shortNames": ["gg"]}}), version)).await;
+    harness.install(crd("Gauge", json!({"names": {"shortNames": ["gg"]}}), version)).await;
     let doctor = async || {
-        Some(outcome(fixture_in(&scene, "misspelt").arg("doctor")))
+        Some(outcome(fixture_in(&harness, "misspelt").arg("doctor")))
             .filter(|(_, said)| said.contains("spec.sise"))
     };
     let (code, said) = until("the schema to be published", doctor).await.unwrap();
     assert_eq!((code, said.lines().count()), (0, 4), "{said}");
     assert_says!(said, "the nearest is `size`", "checks passed");
-    Program::spawn(&mut fixture_in(&scene, "misspelt")).until_logged("the nearest is `size`").await;
-    assert_says!(outcome(fixture_in(&scene, "misspelt").args(["inspect", "gg"])).1, "Objects: 0");
+    Program::spawn(&mut fixture_in(&harness, "misspelt"))
+        .until_logged("the nearest is `size`")
+        .await;
+    assert_says!(outcome(fixture_in(&harness, "misspelt").args(["inspect", "gg"])).1, "Objects: 0");
 }
 
 mod lists_and_constants {
@@ -282,22 +284,22 @@ mod lists_and_constants {
 
     #[tokio::test]
     async fn a_list_means_any_of_them() {
-        let scene = scene!();
-        let _running = scene.start().await;
-        scene.create("w", json!({})).await;
-        scene.until_recorded("w", "either/update/spec.size, spec.mode").await;
+        let harness = harness!();
+        let _running = harness.start_operator().await;
+        harness.create("w", json!({})).await;
+        harness.until_recorded("w", "either/update/spec.size, spec.mode").await;
         for (spec, lines) in [
             (json!({"password": "a"}), 1),
             (json!({"size": 1, "mode": "m"}), 2),
             (json!({"password": "b"}), 3),
             (json!({"password": "a", "mode": "n"}), 4),
         ] {
-            scene.set_spec("w", spec).await;
-            scene.journal.until_count("", lines).await;
+            harness.set_spec("w", spec).await;
+            harness.journal().until_count("", lines).await;
         }
-        scene.until_recorded("w", "either/update/spec.size, spec.mode").await;
+        harness.until_recorded("w", "either/update/spec.size, spec.mode").await;
         assert_eq!(
-            scene.journal.lines(),
+            harness.journal().lines(),
             [
                 r#"any "a""#,
                 r#"either ["spec.size", "spec.mode"]"#,

@@ -12,11 +12,11 @@ fn value(secret: &Secret) -> String {
 }
 
 /// Creates or changes the Secret, or with `None` deletes it.
-async fn set(scene: &Scene<'_>, name: &str, value: Option<&str>) {
+async fn set(harness: &Harness, name: &str, value: Option<&str>) {
     let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "stringData": {"key": value}});
     match value {
-        Some(_) => drop(scene.at(SECRETS).apply(secret).await.unwrap()),
-        None => drop(scene.at(SECRETS).delete(name).await),
+        Some(_) => drop(harness.at(SECRETS).apply(secret).await.unwrap()),
+        None => drop(harness.at(SECRETS).delete(name).await),
     }
 }
 
@@ -41,14 +41,14 @@ mod interleaved {
 
     /// Changes the Secret at moments that the seed picks, and checks that each Widget ends with the
     /// last value.
-    async fn rounds(scene: &Scene<'_>, proxy: &FaultProxy, seed: u64) {
-        let (mut rng, journal) = (fastrand::Rng::with_seed(seed), &scene.journal);
-        scene.create_many(6).await;
-        scene.create("gated", json!({"spec": {"mode": "gated"}})).await;
+    async fn rounds(harness: &Harness, seed: u64) {
+        let (mut rng, journal) = (fastrand::Rng::with_seed(seed), harness.journal());
+        harness.create_many(6).await;
+        harness.create("gated", json!({"spec": {"mode": "gated"}})).await;
         let mut last = None;
         let mut change = async |rng: &mut fastrand::Rng| {
             last = (last.is_none() || rng.u8(..3) > 0).then(|| rng.u32(..).to_string());
-            set(scene, "s", last.as_deref()).await;
+            set(harness, "s", last.as_deref()).await;
             last.clone()
         };
         let moments = ["before", "after", "reply", "watch", "relist"];
@@ -66,20 +66,21 @@ mod interleaved {
                     wanted
                 }
                 "reply" => {
-                    let stall = proxy
-                        .inject(Fault::stall().on(|request| request.uri.ends_with("/secrets/s")));
+                    let stall = harness.inject_checked(
+                        Fault::stall().on(|request| request.uri.ends_with("/secrets/s")),
+                    );
                     change(&mut rng).await;
                     stall.until_fired().await;
                     change(&mut rng).await
                 }
                 "watch" => {
-                    let stall = proxy.inject(
+                    let stall = harness.inject_checked(
                         Fault::stall()
                             .on(|request| request.is_watch() && request.uri.contains("secrets")),
                     );
                     change(&mut rng).await;
                     stall.until_fired().await;
-                    scene.set_spec("gated", json!({"size": round})).await;
+                    harness.set_spec("gated", json!({"size": round})).await;
                     change(&mut rng).await
                 }
                 _ => {
@@ -91,8 +92,8 @@ mod interleaved {
                     let is_watch = |request: &operator_testkit::Proxied| {
                         request.is_watch() && request.uri.contains("secrets")
                     };
-                    let expiry =
-                        proxy.inject(Fault::rewrite(move |_| gone.clone().into()).on(is_watch));
+                    let expiry = harness
+                        .inject_checked(Fault::rewrite(move |_| gone.clone().into()).on(is_watch));
                     let wanted = change(&mut rng).await;
                     expiry.until_fired().await;
                     wanted
@@ -100,8 +101,8 @@ mod interleaved {
             };
             let wanted = wanted.unwrap_or("none".into());
             let all_have_it = async || {
-                scene
-                    .widgets
+                harness
+                    .widgets()
                     .list()
                     .await
                     .unwrap()
@@ -115,22 +116,18 @@ mod interleaved {
 
     #[tokio::test]
     async fn a_change_at_any_moment_around_the_read_wakes_the_reader() {
-        let scene = scene!();
-        let proxy = FaultProxy::start(scene.plane).await.unwrap();
-        let _running = scene.run_with(scene.operator(), proxy.client(&scene.user).unwrap()).await;
-        rounds(&scene, &proxy, 1).await;
+        let harness = harness!();
+        let _running = harness.run(harness.operator()).await;
+        rounds(&harness, 1).await;
     }
 
     #[tokio::test]
     async fn it_does_so_with_shards() {
-        let scene = scene!();
-        let proxy = FaultProxy::start(scene.plane).await.unwrap();
-        let start = |name| {
-            scene.run_with(shards::operator(&scene, name), proxy.client(&scene.user).unwrap())
-        };
+        let harness = harness!();
+        let start = |name| harness.run(shards::operator(&harness, name));
         let _replicas = [start("a").await, start("b").await];
-        shards::until_shares(&scene, &[4, 4]).await;
-        rounds(&scene, &proxy, 2).await;
+        shards::until_shares(&harness, &[4, 4]).await;
+        rounds(&harness, 2).await;
     }
 }
 
@@ -164,13 +161,13 @@ mod required {
         Ok(())
     }
 
-    async fn until_says(scene: &Scene<'_>, name: &str, text: &str) -> Value {
+    async fn until_says(harness: &Harness, name: &str, text: &str) -> Value {
         let says = |widget: &Value| condition(widget, "Ready").to_string().contains(text);
-        condition(&scene.widgets.until(name, says).await.unwrap(), "Ready").clone()
+        condition(&harness.widgets().until(name, says).await.unwrap(), "Ready").clone()
     }
 
-    async fn until_holds(scene: &Scene<'_>, count: usize) {
-        scene
+    async fn until_holds(harness: &Harness, count: usize) {
+        harness
             .until_health(
                 "/metrics",
                 200,
@@ -181,48 +178,48 @@ mod required {
 
     #[tokio::test]
     async fn a_missing_object_is_waited_for_and_only_what_is_referred_to_is_read_and_held() {
-        let scene = scene!();
-        set(&scene, "unrelated", Some("some-value")).await;
-        let _running = scene.start().await;
-        scene.create("w", json!({"spec": {"mode": "tls"}})).await;
-        let name = format!("Secret {}/tls", scene.namespace);
+        let harness = harness!();
+        set(&harness, "unrelated", Some("some-value")).await;
+        let _running = harness.start_operator().await;
+        harness.create("w", json!({"spec": {"mode": "tls"}})).await;
+        let name = format!("Secret {}/tls", harness.namespace());
         assert_eq!(
-            until_says(&scene, "w", &format!("{name} does not exist")).await["reason"],
+            until_says(&harness, "w", &format!("{name} does not exist")).await["reason"],
             "Waiting"
         );
-        set(&scene, "unrelated", Some("other-value")).await;
-        set(&scene, "tls", Some("some-value")).await;
-        until_says(&scene, "w", "Succeeded").await;
-        scene.set_labels("w", json!({"edited": "yes"})).await;
-        scene.journal.until_count("w", 3).await;
+        set(&harness, "unrelated", Some("other-value")).await;
+        set(&harness, "tls", Some("some-value")).await;
+        until_says(&harness, "w", "Succeeded").await;
+        harness.set_labels("w", json!({"edited": "yes"})).await;
+        harness.journal().until_count("w", 3).await;
         assert_eq!(
-            scene.journal.lines(),
+            harness.journal().lines(),
             ["w object".into(), format!("w reference {name}"), "w object".into()]
         );
-        let reads = scene
+        let reads = harness
             .requests()
             .await
             .into_iter()
             .filter(|it| it.verb == "get" && it.resource == "secrets");
         assert_eq!(reads.map(|it| it.name).collect::<Vec<_>>(), ["tls", "tls"]);
-        until_holds(&scene, 1).await;
-        scene.widgets.delete("w").await.unwrap();
-        until_holds(&scene, 0).await;
-        assert_eq!(scene.complaints(), [""; 0]);
+        until_holds(&harness, 1).await;
+        harness.widgets().delete("w").await.unwrap();
+        until_holds(&harness, 0).await;
+        assert_eq!(harness.complaints(), [""; 0]);
     }
 
     #[tokio::test]
     async fn a_failed_create_is_tried_again_at_once_and_then_lets_go() {
-        let scene = scene!();
-        let _running = scene.start().await;
-        scene
+        let harness = harness!();
+        let _running = harness.start_operator().await;
+        harness
             .create("w", json!({"metadata": {"labels": {"once": ""}}, "spec": {"mode": "tls"}}))
             .await;
-        scene.until_logged("not yet").await;
-        set(&scene, "tls", Some("some-value")).await;
-        scene.until_recorded("w", "once/create").await;
-        until_holds(&scene, 0).await;
-        assert_eq!(scene.journal.lines(), ["once", "once"]);
+        harness.until_logged("not yet").await;
+        set(&harness, "tls", Some("some-value")).await;
+        harness.until_recorded("w", "once/create").await;
+        until_holds(&harness, 0).await;
+        assert_eq!(harness.journal().lines(), ["once", "once"]);
     }
 
     #[on::daemon(labels = "daemon")]
@@ -235,47 +232,49 @@ mod required {
 
     #[tokio::test]
     async fn a_daemon_that_fails_on_what_has_changed_since_is_restarted() {
-        let scene = scene!();
-        let _running = scene.start().await;
-        scene
+        let harness = harness!();
+        let _running = harness.start_operator().await;
+        harness
             .create("w", json!({"metadata": {"labels": {"daemon": ""}}, "spec": {"mode": "late"}}))
             .await;
-        scene.journal.until("daemon false").await;
-        set(&scene, "late", Some("some-value")).await;
-        scene.journal.until("w reference").await;
-        scene.journal.set("go");
-        scene.journal.until("daemon true").await;
+        harness.journal().until("daemon false").await;
+        set(&harness, "late", Some("some-value")).await;
+        harness.journal().until("w reference").await;
+        harness.journal().set("go");
+        harness.journal().until("daemon true").await;
     }
 
     #[tokio::test]
     async fn while_the_watch_is_down_each_run_asks_the_server() {
-        let scene = scene!();
-        let proxy = FaultProxy::start(scene.plane).await.unwrap();
-        let down = proxy.inject(Fault::refuse().on(|request| request.uri.contains("/secrets?")));
-        let _running = scene.spawn(scene.operator(), proxy.client(&scene.user).unwrap());
+        let harness = harness!();
+        let down =
+            harness.inject_checked(Fault::refuse().on(|request| request.uri.contains("/secrets?")));
+        let _running = harness.spawn(harness.operator()).unwrap();
         down.until_fired().await;
-        scene.create("w", json!({"spec": {"mode": "tls"}})).await;
-        until_says(&scene, "w", "does not exist").await;
-        set(&scene, "tls", Some("some-value")).await;
-        scene.set_labels("w", json!({"edited": "yes"})).await;
-        until_says(&scene, "w", "Succeeded").await;
+        harness.create("w", json!({"spec": {"mode": "tls"}})).await;
+        until_says(&harness, "w", "does not exist").await;
+        set(&harness, "tls", Some("some-value")).await;
+        harness.set_labels("w", json!({"edited": "yes"})).await;
+        until_says(&harness, "w", "Succeeded").await;
     }
 
     #[tokio::test]
     async fn a_bad_reference_says_why_and_a_secrets_value_is_scrubbed() {
-        let scene = scene!();
-        let _running = scene.start().await;
-        set(&scene, "tls", Some("hunter2-marker")).await;
+        let harness = harness!();
+        let _running = harness.start_operator().await;
+        set(&harness, "tls", Some("hunter2-marker")).await;
         for (name, spec, said) in [
             ("outside", json!({"mode": "default/tls"}), "the namespace default is not watched"),
             ("unnamed", json!({"mode": ""}), "may not be empty"),
             ("spills", json!({"mode": "tls", "size": 1}), "cannot use [hidden]"),
         ] {
-            scene.create(name, json!({"spec": spec})).await;
-            assert_eq!(until_says(&scene, name, said).await["reason"], "Failed");
+            harness.create(name, json!({"spec": spec})).await;
+            assert_eq!(until_says(&harness, name, said).await["reason"], "Failed");
         }
-        scene.until_event("Spilled").await;
-        assert!(!format!("{}{}", json!(scene.events().await), scene.log()).contains("hunter2"));
+        harness.until_event("Spilled").await;
+        assert!(
+            !format!("{}{}", json!(harness.json_events().await), harness.log()).contains("hunter2")
+        );
     }
 
     #[tokio::test]
@@ -283,8 +282,7 @@ mod required {
         let journal = Journal::default();
         let own = journal.clone();
         let operator = move || Operator::new(OPERATOR).module(module_path!()).state(own.clone());
-        let builder = operator_testkit::Harness::builder()
-            .given(crd("Widget", json!({}), json!({})).to_string());
+        let builder = Harness::builder().given(crd("Widget", json!({}), json!({})).to_string());
         let harness = builder.start(operator).await.unwrap();
         harness
             .apply(

@@ -11,8 +11,8 @@ macro_rules! refused {
 
             #[tokio::test]
             async fn is_refused() {
-                let scene = scene!();
-                assert_says!(scene.refusal(scene.operator()).await, $($says),+);
+                let harness = harness!();
+                assert_says!(harness.refusal(harness.operator()).await, $($says),+);
             }
         }
     )*};
@@ -78,33 +78,33 @@ mod settings {
 
     #[tokio::test]
     async fn that_are_wrong_are_named() {
-        let scene = scene!();
+        let harness = harness!();
         for (operator, says) in [
             (Operator::new("My Operator"), "\"My Operator\" cannot name an operator"),
             (
-                scene.operator().module("behaviour::refusals::setings"),
+                harness.operator().module("behaviour::refusals::setings"),
                 "the nearest module with one is `behaviour::refusals::settings`",
             ),
             (
-                scene.operator().configure("provison", |handler| handler),
+                harness.operator().configure("provison", |handler| handler),
                 "the nearest is \"provision\"",
             ),
             (
-                scene.operator().configure("provision/create", |handler| handler.labels("a b")),
+                harness.operator().configure("provision/create", |handler| handler.labels("a b")),
                 "`a b` has no operator",
             ),
             (
-                scene
+                harness
                     .operator()
                     .configure("provision", |handler| handler.interval(Duration::from_secs(1))),
                 "has no `interval`",
             ),
-            (scene.operator().namespace("team_*"), "\"team_*\" is not a namespace"),
-            (scene.operator().concurrency(0), "the concurrency is 0"),
-            (scene.operator().digest_key("short"), "at least 16"),
-            (scene.operator().install_crds(), ".crd::<"),
+            (harness.operator().namespace("team_*"), "\"team_*\" is not a namespace"),
+            (harness.operator().concurrency(0), "the concurrency is 0"),
+            (harness.operator().digest_key("short"), "at least 16"),
+            (harness.operator().install_crds(), ".crd::<"),
         ] {
-            assert_says!(scene.refusal(operator).await, says);
+            assert_says!(harness.refusal(operator).await, says);
         }
     }
 }
@@ -126,9 +126,9 @@ mod a_mistyped_field {
 
     #[tokio::test]
     async fn is_refused_where_the_schema_is_known() {
-        let scene = scene!();
+        let harness = harness!();
         assert_says!(
-            scene.refusal(scene.operator().crd::<Disk>()).await,
+            harness.refusal(harness.operator().crd::<Disk>()).await,
             "spec.szie",
             "the nearest is `size`"
         );

@@ -10,14 +10,14 @@ use crate::fixture_in;
 /// Lease.
 const NEVER_EXPIRES: &str = "10m";
 
-fn replica(scene: &Scene, modules: &str, lease: &str) -> Command {
-    let mut command = fixture_in(scene, modules);
+fn replica(harness: &Harness, modules: &str, lease: &str) -> Command {
+    let mut command = fixture_in(harness, modules);
     command.args([
         "--leader-elect",
         "--lease-duration",
         lease,
         "--own-namespace",
-        &scene.namespace,
+        harness.namespace(),
     ]);
     command
 }
@@ -28,57 +28,58 @@ async fn leader(command: &mut Command) -> Program {
     program
 }
 
-fn leases(scene: &Scene) -> Objects {
-    scene.at("/apis/coordination.k8s.io/v1/namespaces/NS/leases")
+fn leases(harness: &Harness) -> Objects {
+    harness.at("/apis/coordination.k8s.io/v1/namespaces/NS/leases")
 }
 
 fn time_of(line: &str) -> SystemTime {
     line.split(' ').next().unwrap().parse::<k8s_openapi::jiff::Timestamp>().unwrap().into()
 }
 
-async fn until_done_by(scene: &Scene<'_>, name: &str, program: &Program) {
-    scene.widgets.until(name, |widget| widget["status"]["by"] == program.id()).await.unwrap();
+async fn until_done_by(harness: &Harness, name: &str, program: &Program) {
+    harness.widgets().until(name, |widget| widget["status"]["by"] == program.id()).await.unwrap();
 }
 
 #[tokio::test]
 async fn a_frozen_leader_wakes_up_deposed_and_takes_no_further_step() {
-    let scene = scene!();
-    let mut first = leader(&mut replica(&scene, "replicated", "8s")).await;
-    scene.create("a", json!({"spec": {"mode": "gated"}})).await;
+    let harness = harness!();
+    let mut first = leader(&mut replica(&harness, "replicated", "8s")).await;
+    harness.create("a", json!({"spec": {"mode": "gated"}})).await;
     first.until_logged("working").await;
-    let other_user = scene.plane.user(&format!("{}-second", scene.namespace)).await.unwrap();
+    let other_user =
+        harness.plane().user(&format!("{}-second", harness.namespace())).await.unwrap();
     let second = Program::start(
-        replica(&scene, "replicated", "8s").env("KUBECONFIG", other_user.kubeconfig()),
+        replica(&harness, "replicated", "8s").env("KUBECONFIG", other_user.kubeconfig()),
     )
     .await;
 
     first.freeze();
     second.until_logged("working").await;
     // All that the handler waits for has come, so only the fence stands between it and its write.
-    scene.set_labels("a", json!({"go": "on"})).await;
-    until_done_by(&scene, "a", &second).await;
-    let (steps, writes) = (first.log().matches("working").count(), scene.writes().await.len());
+    harness.set_labels("a", json!({"go": "on"})).await;
+    until_done_by(&harness, "a", &second).await;
+    let (steps, writes) = (first.log().matches("working").count(), harness.writes().await.len());
     first.thaw();
     first.until_logged("lost the Lease").await;
     first.until_logged("standing by").await;
     // The freeze may have caught one step half-way.
     assert!(first.log().matches("working").count() <= steps + 1);
-    assert!(scene.writes().await[writes..].iter().all(|write| write.contains("leases")));
+    assert!(harness.writes().await[writes..].iter().all(|write| write.contains("leases")));
     assert!(!first.log().contains("succeeded"));
 }
 
 #[tokio::test]
 async fn a_leader_that_is_cut_off_stops_before_another_starts_and_can_lead_again() {
-    let scene = scene!();
-    let proxy = FaultProxy::start(scene.plane).await.unwrap();
+    let harness = harness!();
+    let proxy = FaultProxy::start(harness.plane()).await.unwrap();
     let first = leader(
-        replica(&scene, "replicated", "8s")
-            .env("KUBECONFIG", proxy.kubeconfig(&scene.user).unwrap()),
+        replica(&harness, "replicated", "8s")
+            .env("KUBECONFIG", proxy.kubeconfig(harness.user()).unwrap()),
     )
     .await;
-    scene.create("a", json!({"spec": {"mode": "gated"}})).await;
+    harness.create("a", json!({"spec": {"mode": "gated"}})).await;
     first.until_logged("working").await;
-    let mut second = Program::start(&mut replica(&scene, "replicated", "8s")).await;
+    let mut second = Program::start(&mut replica(&harness, "replicated", "8s")).await;
 
     let outage = proxy.inject(Fault::refuse());
     let taken_over = time_of(&second.until_logged("working").await);
@@ -88,39 +89,39 @@ async fn a_leader_that_is_cut_off_stops_before_another_starts_and_can_lead_again
     first.until_health("/readyz", 503, "the election").await;
 
     drop(outage);
-    scene.set_labels("a", json!({"go": "on"})).await;
-    until_done_by(&scene, "a", &second).await;
+    harness.set_labels("a", json!({"go": "on"})).await;
+    until_done_by(&harness, "a", &second).await;
     second.stop().await;
-    scene.create("b", json!({})).await;
-    until_done_by(&scene, "b", &first).await;
+    harness.create("b", json!({})).await;
+    until_done_by(&harness, "b", &first).await;
     first.until_logged("name=\"a\" handler=\"follow/daemon\"").await;
     // What it remembered of its own attempt counts for nothing against the other's record.
-    until_done_by(&scene, "a", &second).await;
+    until_done_by(&harness, "a", &second).await;
 }
 
 #[tokio::test]
 async fn a_handler_that_blocks_past_the_renew_deadline_writes_nothing() {
-    let scene = scene!();
-    let program = leader(&mut replica(&scene, "replicated", "8s")).await;
-    scene.create("a", json!({"spec": {"mode": "blocks"}})).await;
-    until_done_by(&scene, "a", &program).await;
+    let harness = harness!();
+    let program = leader(&mut replica(&harness, "replicated", "8s")).await;
+    harness.create("a", json!({"spec": {"mode": "blocks"}})).await;
+    until_done_by(&harness, "a", &program).await;
     let log = program.log();
     let places = ["made a child: false", "lost the Lease", "made a child: true"]
         .map(|line| log.find(line).unwrap());
     assert!(places.is_sorted());
-    assert_eq!(scene.at("/api/v1/namespaces/NS/configmaps").list().await.unwrap().len(), 1);
+    assert_eq!(harness.at("/api/v1/namespaces/NS/configmaps").list().await.unwrap().len(), 1);
 }
 
 #[tokio::test]
 async fn the_times_in_a_lease_count_for_nothing() {
-    let scene = scene!();
+    let harness = harness!();
     // Renewed in the distant past by its own account, and without our label.
     let spec = json!({"holderIdentity": "skewed", "leaseDurationSeconds": 10, "renewTime": "2001-01-01T00:00:00.000000Z"});
-    leases(&scene).create(json!({"metadata": {"name": OPERATOR}, "spec": spec})).await.unwrap();
-    let program = Program::start(&mut replica(&scene, "replicated", "8s")).await;
+    leases(&harness).create(json!({"metadata": {"name": OPERATOR}, "spec": spec})).await.unwrap();
+    let program = Program::start(&mut replica(&harness, "replicated", "8s")).await;
     program.until_logged("standing by").await;
     let renewed = SystemTime::now();
-    leases(&scene)
+    leases(&harness)
         .patch(OPERATOR, json!({"spec": {"renewTime": "2999-01-01T00:00:00.000000Z"}}))
         .await
         .unwrap();
@@ -128,25 +129,28 @@ async fn the_times_in_a_lease_count_for_nothing() {
         time_of(&program.until_logged("took the Lease").await)
             >= renewed + Duration::from_millis(9_990)
     );
-    assert_eq!(leases(&scene).get(OPERATOR).await.unwrap().unwrap()["spec"]["leaseTransitions"], 1);
+    assert_eq!(
+        leases(&harness).get(OPERATOR).await.unwrap().unwrap()["spec"]["leaseTransitions"],
+        1
+    );
 }
 
 #[tokio::test]
 async fn sigterm_finishes_the_running_handler_and_then_hands_the_lease_over() {
-    let scene = scene!();
-    let mut first = leader(&mut replica(&scene, "replicated", NEVER_EXPIRES)).await;
-    let second = Program::start(&mut replica(&scene, "replicated", NEVER_EXPIRES)).await;
-    scene.create("a", json!({"spec": {"mode": "gated"}})).await;
+    let harness = harness!();
+    let mut first = leader(&mut replica(&harness, "replicated", NEVER_EXPIRES)).await;
+    let second = Program::start(&mut replica(&harness, "replicated", NEVER_EXPIRES)).await;
+    harness.create("a", json!({"spec": {"mode": "gated"}})).await;
     first.until_logged("working").await;
     first.terminate();
     first.until_logged("stopping").await;
-    scene.create("b", json!({})).await;
-    scene.set_labels("a", json!({"go": "on"})).await;
+    harness.create("b", json!({})).await;
+    harness.set_labels("a", json!({"go": "on"})).await;
     assert!(first.exited().await.unwrap().success());
 
-    until_done_by(&scene, "b", &second).await;
+    until_done_by(&harness, "b", &second).await;
     second.until_logged("name=\"a\" handler=\"tick/timer\"").await;
-    until_done_by(&scene, "a", &first).await;
+    until_done_by(&harness, "a", &first).await;
     assert!(
         time_of(&first.until_logged("succeeded").await)
             < time_of(&second.until_logged("took the Lease").await)
@@ -156,20 +160,20 @@ async fn sigterm_finishes_the_running_handler_and_then_hands_the_lease_over() {
 
 #[tokio::test]
 async fn a_standby_whose_watch_lags_repeats_nothing_when_it_takes_over() {
-    let scene = scene!();
-    let mut first = leader(&mut replica(&scene, "replicated", NEVER_EXPIRES)).await;
-    scene.create("a", json!({"spec": {"mode": "gated"}})).await;
+    let harness = harness!();
+    let mut first = leader(&mut replica(&harness, "replicated", NEVER_EXPIRES)).await;
+    harness.create("a", json!({"spec": {"mode": "gated"}})).await;
     first.until_logged("working").await;
-    let proxy = FaultProxy::start(scene.plane).await.unwrap();
+    let proxy = FaultProxy::start(harness.plane()).await.unwrap();
     let second = Program::start(
-        replica(&scene, "replicated", NEVER_EXPIRES)
-            .env("KUBECONFIG", proxy.kubeconfig(&scene.user).unwrap()),
+        replica(&harness, "replicated", NEVER_EXPIRES)
+            .env("KUBECONFIG", proxy.kubeconfig(harness.user()).unwrap()),
     )
     .await;
     let lag = proxy.inject(Fault::stall().on(|request| request.is_watch()));
-    scene.set_labels("a", json!({"go": "on"})).await;
+    harness.set_labels("a", json!({"go": "on"})).await;
     lag.until_fired().await;
-    scene.until_recorded("a", "work/create").await;
+    harness.until_recorded("a", "work/create").await;
     first.stop().await;
     second.until_logged("ticking").await;
     assert!(!second.log().contains("work/create"));
@@ -177,18 +181,19 @@ async fn a_standby_whose_watch_lags_repeats_nothing_when_it_takes_over() {
 
 #[tokio::test]
 async fn a_standby_is_ready_serves_webhooks_and_runs_no_timer_or_daemon() {
-    let plane = ControlPlane::start().await.unwrap();
-    let scene = scene!(&plane);
-    let first = leader(&mut replica(&scene, "replicated", NEVER_EXPIRES)).await;
+    let plane = Arc::new(ControlPlane::start().await.unwrap());
+    let harness = harness!(plane.clone());
+    let first = leader(&mut replica(&harness, "replicated", NEVER_EXPIRES)).await;
     // Only the standby has the webhook, so each denial is its answer.
     let standby = Program::start(
-        replica(&scene, "replicated,gate", NEVER_EXPIRES)
+        replica(&harness, "replicated,gate", NEVER_EXPIRES)
             .args(["--webhook-url", &format!("https://{}", free_address())]),
     )
     .await;
-    scene.create("a", json!({})).await;
-    let denial =
-        async || scene.widgets.patch("a?dryRun=All", json!({"spec": {"size": 101}})).await.err();
+    harness.create("a", json!({})).await;
+    let denial = async || {
+        harness.widgets().patch("a?dryRun=All", json!({"spec": {"size": 101}})).await.err()
+    };
     assert_says!(until("a denial", denial).await.unwrap(), "too large");
     until("some ticks", async || (first.log().matches("ticking").count() >= 5).then_some(()))
         .await
@@ -203,21 +208,21 @@ async fn a_standby_is_ready_serves_webhooks_and_runs_no_timer_or_daemon() {
 
 #[tokio::test]
 async fn a_replica_that_may_not_hold_a_lease_says_so() {
-    let scene = scene!();
-    scene
-        .user
+    let harness = harness!();
+    harness
+        .user()
         .allow(
             None,
             json!([{"apiGroups": ["test.example.com"], "resources": ["*"], "verbs": ["*"]}]),
         )
         .await
         .unwrap();
-    let program = Program::spawn(&mut replica(&scene, "plain", "8s"));
+    let program = Program::spawn(&mut replica(&harness, "plain", "8s"));
     assert_says!(
         program.until_health("/readyz", 503, "cannot list").await,
         "the election",
         "leases"
     );
-    scene.user.allow_everything().await.unwrap();
+    harness.user().allow_everything().await.unwrap();
     program.until_logged("took the Lease").await;
 }

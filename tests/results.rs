@@ -2,9 +2,9 @@
 
 use operator_tests::*;
 
-async fn status_after(scene: &Scene<'_>, size: u32) -> Value {
-    scene.set_spec("w", json!({"size": size})).await;
-    scene.widgets.until("w", |widget| widget["status"]["size"] == size).await.unwrap()["status"]
+async fn status_after(harness: &Harness, size: u32) -> Value {
+    harness.set_spec("w", json!({"size": size})).await;
+    harness.widgets().until("w", |widget| widget["status"]["size"] == size).await.unwrap()["status"]
         .take()
 }
 
@@ -38,13 +38,13 @@ mod merged {
 
     #[tokio::test]
     async fn a_program_of_the_first_release_gets_the_status_that_it_always_got() {
-        let scene = scene!();
-        scene.create("w", json!({"spec": {"size": 3}})).await;
+        let harness = harness!();
+        harness.create("w", json!({"spec": {"size": 3}})).await;
         let foreign = json!({"foreign": 1, "cleared": 1, "nested": {"none": 1}, "conditions": [{"type": "Other"}]});
-        scene.widgets.patch("w/status", json!({"status": foreign})).await.unwrap();
-        let _running = scene.start().await;
-        scene.until_recorded("w", "make/create").await;
-        status_after(&scene, 3).await;
+        harness.widgets().patch("w/status", json!({"status": foreign})).await.unwrap();
+        let _running = harness.start_operator().await;
+        harness.until_recorded("w", "make/create").await;
+        status_after(&harness, 3).await;
         let wanted = json!({
             "foreign": 1,
             "made": "yes",
@@ -56,7 +56,7 @@ mod merged {
             "observedGeneration": 77,
             "conditions": [{"type": "Own", "status": "True", "lastTransitionTime": "2021-01-01T00:00:00Z"}],
         });
-        assert_eq!(status_after(&scene, 1).await, wanted);
+        assert_eq!(status_after(&harness, 1).await, wanted);
     }
 }
 
@@ -75,17 +75,17 @@ mod replaced {
 
     #[tokio::test]
     async fn a_map_shrinks_and_a_null_removes_but_other_members_stay() {
-        let scene = scene!();
-        scene.create("w", json!({"spec": {"size": 3}})).await;
+        let harness = harness!();
+        harness.create("w", json!({"spec": {"size": 3}})).await;
         let foreign = json!({"foreign": 1, "conditions": [{"type": "Other"}]});
-        scene.widgets.patch("w/status", json!({"status": foreign})).await.unwrap();
-        let _running = scene.start().await;
-        assert_eq!(status_after(&scene, 3).await["members"], json!({"m0": 0, "m1": 1, "m2": 2}));
+        harness.widgets().patch("w/status", json!({"status": foreign})).await.unwrap();
+        let _running = harness.start_operator().await;
+        assert_eq!(status_after(&harness, 3).await["members"], json!({"m0": 0, "m1": 1, "m2": 2}));
         assert_eq!(
-            status_after(&scene, 1).await,
+            status_after(&harness, 1).await,
             json!({"size": 1, "members": {"m0": 0}, "edited": {"m0": 0}, "foreign": 1, "conditions": [{"type": "Other"}]})
         );
-        assert_eq!(status_after(&scene, 100).await["many0"], 0);
+        assert_eq!(status_after(&harness, 100).await["many0"], 0);
     }
 }
 
@@ -119,11 +119,11 @@ mod variants {
 
     #[tokio::test]
     async fn a_new_variant_displaces_the_old_one() {
-        let scene = scene!();
-        scene.create("w", json!({"spec": {"size": 1}})).await;
-        let _running = scene.start().await;
-        assert_eq!(status_after(&scene, 1).await["phase"], json!({"Starting": {"since": 1}}));
-        assert_eq!(status_after(&scene, 2).await["phase"], json!({"Running": {"port": 80}}));
+        let harness = harness!();
+        harness.create("w", json!({"spec": {"size": 1}})).await;
+        let _running = harness.start_operator().await;
+        assert_eq!(status_after(&harness, 1).await["phase"], json!({"Starting": {"since": 1}}));
+        assert_eq!(status_after(&harness, 2).await["phase"], json!({"Running": {"port": 80}}));
     }
 }
 
@@ -159,9 +159,9 @@ mod required {
 
     #[tokio::test]
     async fn a_first_failure_is_reported_and_a_pruned_field_is_named_once() {
-        let scene = scene!();
-        let _running = scene.run(scene.operator().crd::<Site>().install_crds()).await;
-        let sites = scene.at("/apis/required.example.com/v1/namespaces/NS/sites");
+        let harness = harness!();
+        let _running = harness.run(harness.operator().crd::<Site>().install_crds()).await;
+        let sites = harness.at("/apis/required.example.com/v1/namespaces/NS/sites");
         sites.create(json!(Site::new("s", SiteSpec { host: String::new() }))).await.unwrap();
         sites.until("s", |site| condition(site, "Ready")["status"] == "False").await.unwrap();
         for host in ["a", "b"] {
@@ -171,8 +171,8 @@ mod required {
                 .await
                 .unwrap();
         }
-        assert_eq!(scene.journal.lines(), [r#""" false"#, r#""a" false"#, r#""b" true"#]);
-        assert_says!(scene.until_event("FieldsDropped").await["message"], "status.extra");
-        assert_eq!(scene.log().matches("the server dropped").count(), 1);
+        assert_eq!(harness.journal().lines(), [r#""" false"#, r#""a" false"#, r#""b" true"#]);
+        assert_says!(harness.until_event("FieldsDropped").await["message"], "status.extra");
+        assert_eq!(harness.log().matches("the server dropped").count(), 1);
     }
 }

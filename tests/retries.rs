@@ -62,8 +62,8 @@ mod limited {
 
     #[tokio::test]
     async fn each_kind_of_failure_gets_its_attempts_and_then_parks() {
-        let scene = scene!();
-        let _running = scene.start().await;
+        let harness = harness!();
+        let _running = harness.start_operator().await;
         for (mode, attempts, error) in [
             ("error", 3, "plain"),
             ("panic", 3, "panicked: boom"),
@@ -72,43 +72,43 @@ mod limited {
             ("source", 1, "outer: wrapped: never"),
             ("context", 1, "never: invalid digit found in string"),
         ] {
-            scene.create(mode, json!({"spec": {"mode": mode}})).await;
-            let widget = scene
-                .widgets
+            harness.create(mode, json!({"spec": {"mode": mode}})).await;
+            let widget = harness
+                .widgets()
                 .until(mode, |widget| open(widget, "first/create")["parked"] == true)
                 .await
                 .unwrap();
             assert_eq!(
-                (scene.journal.count(mode), &widget["status"]["gaveUp"]),
+                (harness.journal().count(mode), &widget["status"]["gaveUp"]),
                 (attempts, &json!(error))
             );
         }
-        assert_eq!(scene.journal.count("second"), 0);
+        assert_eq!(harness.journal().count("second"), 0);
 
-        scene.set_spec("error", json!({"mode": "fixed"})).await;
-        scene.until_recorded("error", "second/create").await;
-        let key = scene.journal.lines()[0].rsplit(' ').next().unwrap().to_owned();
+        harness.set_spec("error", json!({"mode": "fixed"})).await;
+        harness.until_recorded("error", "second/create").await;
+        let key = harness.journal().lines()[0].rsplit(' ').next().unwrap().to_owned();
         assert_eq!(
-            scene.journal.starting_with("error"),
+            harness.journal().starting_with("error"),
             [1, 2, 3, 1].map(|count| format!("error {count} {key}"))
         );
 
-        scene.widgets.delete("panic").await.unwrap();
-        scene.widgets.until_gone("panic").await.unwrap();
-        assert_eq!(scene.journal.starting_with("delete"), ["delete panic"]);
+        harness.widgets().delete("panic").await.unwrap();
+        harness.widgets().until_gone("panic").await.unwrap();
+        assert_eq!(harness.journal().starting_with("delete"), ["delete panic"]);
     }
 
     #[tokio::test]
     async fn waiting_spends_no_retry_raises_no_warning_and_writes_once() {
-        let scene = scene!();
-        let running = scene.start().await;
-        scene.create("waiting", json!({"spec": {"mode": "waiting"}})).await;
-        scene.until_recorded("waiting", "second/create").await;
-        running.stop().await;
-        assert_eq!(scene.journal.count("waiting 1"), 8);
-        assert_eq!(scene.complaints(), [""; 0]);
+        let harness = harness!();
+        let running = harness.start_operator().await;
+        harness.create("waiting", json!({"spec": {"mode": "waiting"}})).await;
+        harness.until_recorded("waiting", "second/create").await;
+        running.stop().await.unwrap();
+        assert_eq!(harness.journal().count("waiting 1"), 8);
+        assert_eq!(harness.complaints(), [""; 0]);
         assert_eq!(
-            scene.writes().await.len(),
+            harness.writes().await.len(),
             4,
             "the finalizer, the wait, and one for each handler"
         );
@@ -116,24 +116,24 @@ mod limited {
 
     #[tokio::test]
     async fn the_count_survives_a_restart_and_options_can_be_configured() {
-        let scene = scene!();
+        let harness = harness!();
         let operator = || {
-            scene
+            harness
                 .operator()
                 .configure("first", |handler| handler.retries(1).backoff(Duration::from_secs(3)))
         };
-        let running = scene.run(operator()).await;
-        scene.create("w", json!({"spec": {"mode": "error"}})).await;
-        scene.journal.until("w 1").await;
-        running.stop().await;
-        let _running = scene.run(operator()).await;
-        scene
-            .widgets
+        let running = harness.run(operator()).await;
+        harness.create("w", json!({"spec": {"mode": "error"}})).await;
+        harness.journal().until("w 1").await;
+        running.stop().await.unwrap();
+        let _running = harness.run(operator()).await;
+        harness
+            .widgets()
             .until("w", |widget| open(widget, "first/create")["parked"] == true)
             .await
             .unwrap();
         assert_eq!(
-            scene.journal.lines().iter().map(|line| &line[..3]).collect::<Vec<_>>(),
+            harness.journal().lines().iter().map(|line| &line[..3]).collect::<Vec<_>>(),
             ["w 1", "w 2"]
         );
     }
@@ -154,13 +154,13 @@ mod policies {
 
     #[tokio::test]
     async fn update_handlers_fail_each_in_their_own_way_and_block_nobody() {
-        let scene = scene!();
-        let _running = scene.start().await;
-        scene.create("w", json!({})).await;
-        scene.until_recorded("w", "ignored/update").await;
-        scene.set_spec("w", json!({"size": 1})).await;
-        let widget = scene
-            .widgets
+        let harness = harness!();
+        let _running = harness.start_operator().await;
+        harness.create("w", json!({})).await;
+        harness.until_recorded("w", "ignored/update").await;
+        harness.set_spec("w", json!({"size": 1})).await;
+        let widget = harness
+            .widgets()
             .until("w", |widget| {
                 open(widget, "deadline/update")["parked"] == true
                     && open(widget, "ignored/update").is_null()
@@ -172,29 +172,29 @@ mod policies {
             "deadline has passed; before that: no"
         );
         assert_eq!(
-            (&open(&widget, "permanent/update")["parked"], scene.journal.count("call")),
+            (&open(&widget, "permanent/update")["parked"], harness.journal().count("call")),
             (&json!(true), 3)
         );
     }
 
     #[tokio::test]
     async fn a_failed_delete_keeps_the_finalizer_unless_errors_are_ignored() {
-        let scene = scene!();
-        let _running = scene.start().await;
+        let harness = harness!();
+        let _running = harness.start_operator().await;
         for name in ["strict", "lenient"] {
-            scene.create(name, json!({"metadata": {"labels": {name: ""}}})).await;
-            scene.until_recorded(name, &format!("{name}/delete")).await;
-            scene.widgets.delete(name).await.unwrap();
+            harness.create(name, json!({"metadata": {"labels": {name: ""}}})).await;
+            harness.until_recorded(name, &format!("{name}/delete")).await;
+            harness.widgets().delete(name).await.unwrap();
         }
-        scene.widgets.until_gone("lenient").await.unwrap();
-        let kept = scene
-            .widgets
+        harness.widgets().until_gone("lenient").await.unwrap();
+        let kept = harness
+            .widgets()
             .until("strict", |widget| open(widget, "strict/delete")["parked"] == true)
             .await
             .unwrap();
         assert_eq!(finalizers(&kept), [FINALIZER]);
         assert_says!(
-            scene.until_event("HandlerGaveUp").await["message"],
+            harness.until_event("HandlerGaveUp").await["message"],
             "strict/delete",
             "the object is kept"
         );
@@ -220,16 +220,16 @@ mod preemption {
 
     #[tokio::test]
     async fn deletion_cuts_short_a_back_off_and_a_handler_that_listens() {
-        let scene = scene!();
-        let _running = scene.start().await;
+        let harness = harness!();
+        let _running = harness.start_operator().await;
         for mode in ["retrying", "long"] {
-            scene.create(mode, json!({"spec": {"mode": mode}})).await;
-            scene.journal.until(&format!("create {mode}")).await;
-            scene.widgets.delete(mode).await.unwrap();
-            scene.widgets.until_gone(mode).await.unwrap();
+            harness.create(mode, json!({"spec": {"mode": mode}})).await;
+            harness.journal().until(&format!("create {mode}")).await;
+            harness.widgets().delete(mode).await.unwrap();
+            harness.widgets().until_gone(mode).await.unwrap();
         }
         assert_eq!(
-            scene.journal.lines(),
+            harness.journal().lines(),
             ["create retrying", "delete retrying", "create long", "delete long"]
         );
     }

@@ -13,11 +13,11 @@ async fn until_true(what: &str, mut holds: impl AsyncFnMut() -> bool) {
 
 #[tokio::test]
 async fn kill_9_in_mid_backlog_loses_no_result_and_a_restart_writes_nothing() {
-    let (_alone, plane) = (ALONE.lock().await, ControlPlane::start().await.unwrap());
-    let scene = scene!(&plane);
-    scene.create_many(2000).await;
+    let (_alone, plane) = (ALONE.lock().await, Arc::new(ControlPlane::start().await.unwrap()));
+    let harness = harness!(plane.clone());
+    harness.create_many(2000).await;
     let mut command = Program::command(env!("CARGO_BIN_EXE_fixture"));
-    command.env("KUBECONFIG", scene.user.kubeconfig());
+    command.env("KUBECONFIG", harness.user().kubeconfig());
     let handled = |program: &Program| program.log().matches("handling").count();
 
     let mut first = Program::spawn(&mut command);
@@ -32,7 +32,7 @@ async fn kill_9_in_mid_backlog_loses_no_result_and_a_restart_writes_nothing() {
     };
     until_true("the backlog", async || {
         handled(&first) + handled(&second) >= 2000
-            && scene.widgets.list().await.unwrap().iter().all(is_done)
+            && harness.widgets().list().await.unwrap().iter().all(is_done)
     })
     .await;
     second.stop().await;
@@ -41,11 +41,11 @@ async fn kill_9_in_mid_backlog_loses_no_result_and_a_restart_writes_nothing() {
         "only the objects in flight are handled again"
     );
 
-    let writes = scene.writes().await.len();
-    scene.create("z-last", json!({})).await;
+    let writes = harness.writes().await.len();
+    harness.create("z-last", json!({})).await;
     let third = Program::spawn(command.args(["--concurrency", "1"]));
-    scene.until_recorded("z-last", "copy/create").await;
-    assert_eq!((handled(&third), scene.until_writes(writes + 2).await.len()), (1, writes + 2));
+    harness.until_recorded("z-last", "copy/create").await;
+    assert_eq!((handled(&third), harness.until_writes(writes + 2).await.len()), (1, writes + 2));
 }
 
 mod bad_apples {
@@ -64,20 +64,20 @@ mod bad_apples {
 
     #[tokio::test]
     async fn do_not_hold_up_the_other_objects() {
-        let (_alone, plane) = (ALONE.lock().await, ControlPlane::start().await.unwrap());
-        let scene = scene!(&plane);
-        scene.create_many(1000).await;
+        let (_alone, plane) = (ALONE.lock().await, Arc::new(ControlPlane::start().await.unwrap()));
+        let harness = harness!(plane.clone());
+        harness.create_many(1000).await;
         // The hung handler never times out here, so the rest can only have finished beside it.
-        let _running = scene
+        let _running = harness
             .run(
-                scene
+                harness
                     .operator()
                     .concurrency(2)
                     .configure("create", |handler| handler.timeout(LONG * 2)),
             )
             .await;
-        until_true("the other objects", async || scene.journal.count("done") == 997).await;
-        assert_says!(scene.log(), "panicked: boom", "failed: no (attempt 2");
+        until_true("the other objects", async || harness.journal().count("done") == 997).await;
+        assert_says!(harness.log(), "panicked: boom", "failed: no (attempt 2");
     }
 }
 
@@ -106,16 +106,16 @@ mod timers {
 
     #[tokio::test]
     async fn that_start_together_are_spread_over_their_interval() {
-        let (_alone, plane) = (ALONE.lock().await, ControlPlane::start().await.unwrap());
-        let scene = scene!(&plane);
-        scene.create_many(5000).await;
-        let _running = scene.start().await;
-        until_true("a round and a half", async || scene.journal.count("tick") >= 7500).await;
-        let mut seconds = scene.journal.lines();
+        let (_alone, plane) = (ALONE.lock().await, Arc::new(ControlPlane::start().await.unwrap()));
+        let harness = harness!(plane.clone());
+        harness.create_many(5000).await;
+        let _running = harness.start_operator().await;
+        until_true("a round and a half", async || harness.journal().count("tick") >= 7500).await;
+        let mut seconds = harness.journal().lines();
         seconds.sort();
         let busiest = seconds.chunk_by(|one, other| one == other).map(<[_]>::len).max().unwrap();
         assert!(busiest < 4 * 5000 / INTERVAL.as_secs() as usize, "{busiest} ticks in one second");
-        assert_eq!((scene.journal.count("overlap"), scene.writes().await.len()), (0, 0));
+        assert_eq!((harness.journal().count("overlap"), harness.writes().await.len()), (0, 0));
     }
 }
 
@@ -158,20 +158,32 @@ mod churn {
     }
 
     #[on::probe]
+    async fn alive_tasks() -> usize {
+        tokio::runtime::Handle::current().metrics().num_alive_tasks()
+    }
+
+    #[on::probe]
     async fn indexed(index: Index<by_size>) -> usize {
         index.len()
     }
 
     #[tokio::test]
     async fn leaves_no_task_and_no_entry_behind() {
-        let (_alone, plane) = (ALONE.lock().await, ControlPlane::start().await.unwrap());
-        let scene = scene!(&plane);
-        let _running = scene.start().await;
-        let tasks = || tokio::runtime::Handle::current().metrics().num_alive_tasks();
+        let (_alone, plane) = (ALONE.lock().await, Arc::new(ControlPlane::start().await.unwrap()));
+        let harness = harness!(plane.clone());
+        let _running = harness.start_operator().await;
+        // The handlers' lines push the health server's address out of the log.
+        let log_at_start = harness.log();
+        let health = async || -> Value {
+            let report = until("the probes", async || {
+                let (code, body) = ask_health(&log_at_start, "/healthz").await?;
+                (code == 200 && body.contains("indexed")).then_some(body)
+            });
+            serde_json::from_str(&report.await.unwrap()).unwrap()
+        };
+        let tasks = async || health().await["probes"]["alive_tasks"].as_u64().unwrap() as usize;
         let counts = async || {
-            let health: Value =
-                serde_json::from_str(&scene.until_health("/healthz", 200, "indexed").await)
-                    .unwrap();
+            let health = health().await;
             json!([
                 health["objects"],
                 health["probes"]["indexed"],
@@ -179,28 +191,28 @@ mod churn {
                 DAEMONS.load(Ordering::SeqCst)
             ])
         };
-        let before = tasks();
-        scene.create_many(OBJECTS).await;
+        let before = tasks().await;
+        harness.create_many(OBJECTS).await;
         until_true("every object's belongings", async || {
             counts().await == json!([OBJECTS, OBJECTS, OBJECTS, OBJECTS])
         })
         .await;
-        assert!(tasks() > OBJECTS);
+        assert!(tasks().await > OBJECTS);
 
-        let delete = async |n| scene.widgets.delete(&format!("w{n}")).await.unwrap();
+        let delete = async |n| harness.widgets().delete(&format!("w{n}")).await.unwrap();
         futures::StreamExt::for_each_concurrent(futures::stream::iter(0..OBJECTS), 16, delete)
             .await;
         until_true("nothing to be left", async || counts().await == json!([0, 0, 0, 0])).await;
         // Each pooled connection is a task until it has idled out.
-        until_true("the tasks to end", async || tasks() <= before).await;
+        until_true("the tasks to end", async || tasks().await <= before).await;
     }
 }
 
 #[tokio::test]
 async fn two_hundred_namespaces_with_six_kinds_need_only_roles_and_few_files() {
-    let (_alone, plane) = (ALONE.lock().await, ControlPlane::start().await.unwrap());
-    let scene = scene!(&plane);
-    scene.user.allow(None, json!([])).await.unwrap();
+    let (_alone, plane) = (ALONE.lock().await, Arc::new(ControlPlane::start().await.unwrap()));
+    let harness = harness!(plane.clone());
+    harness.user().allow(None, json!([])).await.unwrap();
     let (names, fixture) =
         ((0..200).map(|n| format!("team-{n}")).collect::<Vec<_>>(), env!("CARGO_BIN_EXE_fixture"));
     let mut rbac = Program::command(fixture);
@@ -214,21 +226,21 @@ async fn two_hundred_namespaces_with_six_kinds_need_only_roles_and_few_files() {
     );
     assert!(roles.iter().all(|object| object["kind"] != "ClusterRole"));
     let roles = roles.iter().filter(|object| object["kind"] == "Role");
-    let in_namespace = |name: &str, path: &str| scene.at(&path.replace("NS", name));
+    let in_namespace = |name: &str, path: &str| harness.at(&path.replace("NS", name));
     let prepare = async |role: &Value| {
         let name = role["metadata"]["namespace"].as_str().unwrap();
-        scene.at("/api/v1/namespaces").create(json!({"metadata": {"name": name}})).await.unwrap();
+        harness.at("/api/v1/namespaces").create(json!({"metadata": {"name": name}})).await.unwrap();
         let widget = json!({"apiVersion": "test.example.com/v1", "kind": "Widget", "metadata": {"name": "w"}, "spec": {}});
         in_namespace(name, WIDGETS).create(widget).await.unwrap();
         if name != "team-0" {
-            scene.user.allow(Some(name), role["rules"].clone()).await.unwrap();
+            harness.user().allow(Some(name), role["rules"].clone()).await.unwrap();
         }
     };
     futures::StreamExt::for_each_concurrent(futures::stream::iter(roles), 16, prepare).await;
     let mut command = Program::command("/bin/sh");
     command.args(["-c", "ulimit -n 1024 && exec \"$@\"", "sh", fixture, "-n", &names.join(",")]);
     let program = Program::spawn(
-        command.env("FIXTURE", "six_kinds").env("KUBECONFIG", scene.user.kubeconfig()),
+        command.env("FIXTURE", "six_kinds").env("KUBECONFIG", harness.user().kubeconfig()),
     );
     for name in &names[1..] {
         in_namespace(name, WIDGETS)

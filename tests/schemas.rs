@@ -202,10 +202,10 @@ async fn idle(_widget: &Widget) {}
 
 #[tokio::test]
 async fn each_value_comes_back_and_all_that_the_server_accepts_decodes() {
-    let scene = scene!();
-    scene.run(scene.operator().crd::<Shape>().install_crds()).await.stop().await;
-    let shapes = &scene.at("/apis/shapes.example.com/v1/namespaces/NS/shapes");
-    let dry_run = &scene.at("/apis/shapes.example.com/v1/namespaces/NS/shapes?dryRun=All");
+    let harness = harness!();
+    harness.run(harness.operator().crd::<Shape>().install_crds()).await.stop().await.unwrap();
+    let shapes = &harness.at("/apis/shapes.example.com/v1/namespaces/NS/shapes");
+    let dry_run = &harness.at("/apis/shapes.example.com/v1/namespaces/NS/shapes?dryRun=All");
     let decoded = |object: &Value| serde_json::from_value::<ShapeSpec>(object["spec"].clone());
     let seed = std::env::var("SEED").map_or(14, |seed| seed.parse().unwrap());
     let check = async |(index, make): (usize, &fn(&mut Rng) -> ShapeSpec)| {
@@ -272,14 +272,14 @@ mod tightened {
 
     #[tokio::test]
     async fn an_object_from_before_can_still_be_edited_and_deleted() {
-        let scene = scene!();
-        scene.install(crd("Tank", json!({}), json!({}))).await;
-        let tanks = scene.at("/apis/test.example.com/v1/namespaces/NS/tanks");
+        let harness = harness!();
+        harness.install(crd("Tank", json!({}), json!({}))).await;
+        let tanks = harness.at("/apis/test.example.com/v1/namespaces/NS/tanks");
         let mut huge = tank("old", json!({"size": 5_000_000_000_u64, "mode": "Gone"}));
         huge["metadata"]["finalizers"] = json!([FINALIZER]);
         tanks.create(huge).await.unwrap();
-        let _running = scene.run(scene.operator().crd::<Tank>().install_crds()).await;
-        let dry_run = scene.at("/apis/test.example.com/v1/namespaces/NS/tanks?dryRun=All");
+        let _running = harness.run(harness.operator().crd::<Tank>().install_crds()).await;
+        let dry_run = harness.at("/apis/test.example.com/v1/namespaces/NS/tanks?dryRun=All");
         let refusal =
             async || dry_run.create(tank("new", json!({"size": 5_000_000_000_u64}))).await.err();
         assert_says!(until("the new schema", refusal).await.unwrap(), "spec.size");

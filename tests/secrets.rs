@@ -19,24 +19,26 @@ fn assert_clean(text: &str, tokens: &[&str]) {
 
 #[tokio::test]
 async fn not_from_an_object_through_any_error_at_any_level() {
-    let scene = scene!();
-    let secrets = scene.at("/api/v1/namespaces/NS/secrets");
+    let harness = harness!();
+    let secrets = harness.at("/api/v1/namespaces/NS/secrets");
     for name in ["error", "panic", "event", "edit", "step", "call", "bystander", "denied"] {
         let labels = json!({"deny": (name == "denied").then_some("500"), "a": "b"});
         let mut secret = json!({"metadata": {"name": name, "labels": labels, "annotations": {"copy": MARKER}}, "stringData": {"key": MARKER}});
         operator_core::json::patch::drop_nulls(&mut secret);
         secrets.create(secret).await.unwrap();
     }
-    scene.create("sensitive", json!({"spec": {"password": MARKER}})).await;
-    scene.create("undecodable", json!({"spec": {"size": MARKER}})).await;
-    let _webhook = Webhook::start(&scene).await;
+    harness.create("sensitive", json!({"spec": {"password": MARKER}})).await;
+    harness.create("undecodable", json!({"spec": {"size": MARKER}})).await;
+    let _webhook = Webhook::start(&harness).await;
     let reasons = json!([{"apiGroups": ["", "test.example.com"], "resources": ["secrets", "widgets", "events"], "verbs": ["*"]}]);
-    scene.user.allow(None, reasons).await.unwrap();
+    harness.user().allow(None, reasons).await.unwrap();
 
-    let first = scene.user.revocable_token("first").await.unwrap();
-    let home =
-        Home::with_plugin(&scene, &format!("printf '{{\"status\": {{\"token\": \"{first}\"}}}}'"));
-    let mut program = Program::spawn(home.command(&scene, "careless").env("RUST_LOG", "trace"));
+    let first = harness.user().revocable_token("first").await.unwrap();
+    let home = Home::with_plugin(
+        &harness,
+        &format!("printf '{{\"status\": {{\"token\": \"{first}\"}}}}'"),
+    );
+    let mut program = Program::spawn(home.command(&harness, "careless").env("RUST_LOG", "trace"));
     for text in [
         "cannot use [hidden] in",
         "panicked at",
@@ -56,7 +58,7 @@ async fn not_from_an_object_through_any_error_at_any_level() {
         .unwrap();
     secrets.patch("bystander", json!({"stringData": {"key": format!("{MARKER}2")}})).await.unwrap();
     program.until_logged("data.key: unavailable -> [hidden]").await;
-    scene.until_event("Spilled").await;
+    harness.until_event("Spilled").await;
 
     home.write(
         "plugin",
@@ -65,43 +67,43 @@ async fn not_from_an_object_through_any_error_at_any_level() {
              \"{MARKER}'"
         ),
     );
-    scene.user.revoke_token("first").await.unwrap();
+    harness.user().revoke_token("first").await.unwrap();
     program.until_logged("cannot renew the credentials").await;
     program.stop().await;
 
-    let objects = [secrets.list().await.unwrap(), scene.widgets.list().await.unwrap()].concat();
+    let objects = [secrets.list().await.unwrap(), harness.widgets().list().await.unwrap()].concat();
     let records: Vec<_> = objects.iter().map(record).filter(|record| !record.is_null()).collect();
     assert!(records.len() >= 8 && program.log().contains("TRACE"));
     assert_clean(
-        &format!("{}\n{}\n{}", program.log(), json!(scene.events().await), json!(records)),
+        &format!("{}\n{}\n{}", program.log(), json!(harness.json_events().await), json!(records)),
         &[&first],
     );
 }
 
 #[tokio::test]
 async fn not_from_credentials_that_fail_at_start() {
-    let scene = scene!();
+    let harness = harness!();
     for home in [
-        Home::new(&scene, json!({"token": MARKER})),
-        Home::new(&scene, json!({"token": format!("{MARKER}\n{MARKER}")})),
+        Home::new(&harness, json!({"token": MARKER})),
+        Home::new(&harness, json!({"token": format!("{MARKER}\n{MARKER}")})),
         Home::new(
-            &scene,
+            &harness,
             json!({"client-certificate-data": BASE64_STANDARD.encode("-----BEGIN X"), "client-key-data": BASE64_STANDARD.encode(format!("-----BEGIN {MARKER}"))}),
         ),
         Home::new(
-            &scene,
-            json!({"auth-provider": {"name": "oidc", "config": {"idp-issuer-url": scene.plane.url(), "client-id": "a", "client-secret": MARKER, "refresh-token": MARKER}}}),
+            &harness,
+            json!({"auth-provider": {"name": "oidc", "config": {"idp-issuer-url": harness.plane().url(), "client-id": "a", "client-secret": MARKER, "refresh-token": MARKER}}}),
         ),
-        Home::with_plugin(&scene, &format!("echo {MARKER}; echo {MARKER} >&2; exit 1")),
+        Home::with_plugin(&harness, &format!("echo {MARKER}; echo {MARKER} >&2; exit 1")),
         Home::with_plugin(
-            &scene,
+            &harness,
             &format!(
                 "echo '{{\"status\": {{\"token\": \"{MARKER}\", \"expirationTimestamp\": \
                  \"{MARKER}\"}}}}'"
             ),
         ),
     ] {
-        let said = Program::failure(home.command(&scene, "plain").env("RUST_LOG", "trace")).await;
+        let said = Program::failure(home.command(&harness, "plain").env("RUST_LOG", "trace")).await;
         assert_says!(said, "no usable credentials");
         assert_clean(&said, &[]);
     }
@@ -137,22 +139,28 @@ mod rotated {
 
     #[tokio::test]
     async fn not_one_that_came_and_went_through_live_nor_a_secrets_annotation() {
-        let scene = scene!();
-        let _running = scene.start().await;
-        scene.create("w", json!({"spec": {"password": "the first"}})).await;
-        scene.journal.until("following").await;
-        scene.set_spec("w", json!({"password": MARKER})).await;
-        scene.journal.until("rotated").await;
-        scene.set_spec("w", json!({"password": "the third"})).await;
+        let harness = harness!();
+        let _running = harness.start_operator().await;
+        harness.create("w", json!({"spec": {"password": "the first"}})).await;
+        harness.journal().until("following").await;
+        harness.set_spec("w", json!({"password": MARKER})).await;
+        harness.journal().until("rotated").await;
+        harness.set_spec("w", json!({"password": "the third"})).await;
         let secret = json!({"metadata": {"name": "s", "annotations": {"copy": MARKER}}});
-        scene.at("/api/v1/namespaces/NS/secrets").create(secret).await.unwrap();
-        scene.until_logged("waiting: for").await;
+        harness.at("/api/v1/namespaces/NS/secrets").create(secret).await.unwrap();
+        harness.until_logged("waiting: for").await;
         for reason in ["Rotated", "HandlerFailed"] {
-            scene.until_event(reason).await;
+            harness.until_event(reason).await;
         }
-        let widget = scene.widgets.until("w", |widget| widget["status"].is_object()).await.unwrap();
+        let widget =
+            harness.widgets().until("w", |widget| widget["status"].is_object()).await.unwrap();
         assert_clean(
-            &format!("{}\n{}\n{}", scene.log(), json!(scene.events().await), widget["status"]),
+            &format!(
+                "{}\n{}\n{}",
+                harness.log(),
+                json!(harness.json_events().await),
+                widget["status"]
+            ),
             &[],
         );
     }
@@ -173,18 +181,22 @@ mod forged {
 
     #[tokio::test]
     async fn a_value_in_an_error_cannot_forge_a_log_line() {
-        let scene = scene!();
-        let _running =
-            scene.run(scene.operator().webhook_url(format!("https://{}", free_address()))).await;
+        let harness = harness!();
+        let _running = harness
+            .run(harness.operator().webhook_url(format!("https://{}", free_address())))
+            .await;
         let spec = json!({"mode": "a\r\nFORGED \u{1b}[2J\u{2028}"});
         until("the webhook", async || {
-            scene.create("", json!({"metadata": {"generateName": "w-"}, "spec": spec})).await;
-            scene.log().contains("the request is allowed").then_some(())
+            harness.create("", json!({"metadata": {"generateName": "w-"}, "spec": spec})).await;
+            harness.log().contains("the request is allowed").then_some(())
         })
         .await
         .unwrap();
-        assert_says!(scene.until_logged("failed for good").await, r"a\r\nFORGED \u{1b}[2J\u{2028}");
-        assert!(!scene.log().contains("\nFORGED"));
+        assert_says!(
+            harness.until_logged("failed for good").await,
+            r"a\r\nFORGED \u{1b}[2J\u{2028}"
+        );
+        assert!(!harness.log().contains("\nFORGED"));
     }
 }
 
@@ -282,29 +294,29 @@ mod handed_out {
 
     #[tokio::test]
     async fn not_one_that_a_handler_got_from_any_extractor() {
-        let scene = scene!();
-        let secrets = scene.at("/api/v1/namespaces/NS/secrets");
+        let harness = harness!();
+        let secrets = harness.at("/api/v1/namespaces/NS/secrets");
         secrets.create(json!(secret("source"))).await.unwrap();
-        let _running = scene.start().await;
+        let _running = harness.start_operator().await;
         for way in WAYS {
-            scene.create(way, json!({})).await;
+            harness.create(way, json!({})).await;
         }
         for way in ["get", "list"] {
             secrets.until(way, Value::is_object).await.unwrap();
-            scene.set_spec(way, json!({"size": 1})).await;
+            harness.set_spec(way, json!({"size": 1})).await;
         }
         for way in WAYS {
             let has_failed = |widget: &Value| {
                 condition(widget, "Quoted").is_object()
                     && widget["status"].to_string().contains("cannot log in")
             };
-            let widget = scene.widgets.until(way, has_failed).await.unwrap();
+            let widget = harness.widgets().until(way, has_failed).await.unwrap();
             assert_clean(&widget.to_string(), &[]);
         }
         for reason in ["Quoted", "HandlerFailed"] {
-            scene.until_event(reason).await;
+            harness.until_event(reason).await;
         }
-        assert_clean(&format!("{}\n{}", scene.log(), json!(scene.events().await)), &[]);
+        assert_clean(&format!("{}\n{}", harness.log(), json!(harness.json_events().await)), &[]);
     }
 }
 
@@ -342,26 +354,27 @@ mod handed_to_others {
 
     #[tokio::test]
     async fn not_from_a_daemon_a_timer_a_step_or_a_webhook() {
-        let scene = scene!();
+        let harness = harness!();
         let source = json!({"metadata": {"name": "source"}, "stringData": {"key": MARKER}});
-        scene.at("/api/v1/namespaces/NS/secrets").create(source).await.unwrap();
-        let _running =
-            scene.run(scene.operator().webhook_url(format!("https://{}", free_address()))).await;
-        scene.create("w", json!({})).await;
-        scene.create("s", json!({"metadata": {"labels": {"stepped": "yes"}}})).await;
+        harness.at("/api/v1/namespaces/NS/secrets").create(source).await.unwrap();
+        let _running = harness
+            .run(harness.operator().webhook_url(format!("https://{}", free_address())))
+            .await;
+        harness.create("w", json!({})).await;
+        harness.create("s", json!({"metadata": {"labels": {"stepped": "yes"}}})).await;
         for text in ["the daemon has", "the timer has", "a secret value in the record"] {
-            scene.until_logged(text).await;
+            harness.until_logged(text).await;
         }
         let is_serving = |widget: &Value| condition(widget, "Serving").is_object();
-        let widget = scene.widgets.until("w", is_serving).await.unwrap();
+        let widget = harness.widgets().until("w", is_serving).await.unwrap();
         let refusal = until("the webhook", async || {
             let label = json!({"metadata": {"labels": {"checked": fastrand::u32(..).to_string()}}});
-            let refusal = format!("{:#}", scene.widgets.patch("w", label).await.err()?);
+            let refusal = format!("{:#}", harness.widgets().patch("w", label).await.err()?);
             refusal.contains("the webhook has").then_some(refusal)
         })
         .await
         .unwrap();
-        assert_clean(&format!("{}\n{widget}\n{refusal}", scene.log()), &[]);
+        assert_clean(&format!("{}\n{widget}\n{refusal}", harness.log()), &[]);
     }
 }
 
@@ -388,20 +401,20 @@ mod refused {
 
     #[tokio::test]
     async fn not_from_a_diff_or_a_dump_in_the_servers_refusal() {
-        let scene = scene!();
-        let accounts = scene.at("/api/v1/namespaces/NS/serviceaccounts");
+        let harness = harness!();
+        let accounts = harness.at("/api/v1/namespaces/NS/serviceaccounts");
         accounts.create(json!({"metadata": {"name": "default"}})).await.ok();
-        let _running = scene.start().await;
+        let _running = harness.start_operator().await;
         for (name, why) in [("job", "field is immutable"), ("pod", "pod updates may not change")] {
-            scene.create(name, json!({"spec": {"mode": format!("{MARKER}-old")}})).await;
+            harness.create(name, json!({"spec": {"mode": format!("{MARKER}-old")}})).await;
             let is_ready = |widget: &Value| condition(widget, "Ready")["status"] == "True";
-            scene.widgets.until(name, is_ready).await.unwrap();
-            scene.set_spec(name, json!({"mode": format!("\"}}\n{MARKER}-new")})).await;
+            harness.widgets().until(name, is_ready).await.unwrap();
+            harness.set_spec(name, json!({"mode": format!("\"}}\n{MARKER}-new")})).await;
             let is_refused = |widget: &Value| widget["status"].to_string().contains(why);
-            let widget = scene.widgets.until(name, is_refused).await.unwrap();
+            let widget = harness.widgets().until(name, is_refused).await.unwrap();
             assert_clean(&widget["status"].to_string(), &[]);
-            scene.until_logged(why).await;
+            harness.until_logged(why).await;
         }
-        assert_clean(&format!("{}\n{}", scene.log(), json!(scene.events().await)), &[]);
+        assert_clean(&format!("{}\n{}", harness.log(), json!(harness.json_events().await)), &[]);
     }
 }

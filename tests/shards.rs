@@ -10,20 +10,20 @@ use crate::fixture_in;
 pub struct Replica(pub &'static str);
 
 /// The objects that some handler is working on.
-type Busy = std::sync::Arc<Mutex<HashSet<String>>>;
+type Busy = Arc<Mutex<HashSet<String>>>;
 
-pub fn operator(scene: &Scene, name: &'static str) -> Operator {
+pub fn operator(harness: &Harness, name: &'static str) -> Operator {
     // No Lease runs out during a test, so each move is a handover.
-    scene
+    harness
         .operator()
         .shards(8)
         .lease_duration(Duration::from_secs(600))
-        .own_namespace(&scene.namespace)
+        .own_namespace(harness.namespace())
         .state(Replica(name))
 }
 
-pub async fn until_shares(scene: &Scene<'_>, wanted: &[usize]) {
-    let leases = scene.at("/apis/coordination.k8s.io/v1/namespaces/NS/leases");
+pub async fn until_shares(harness: &Harness, wanted: &[usize]) {
+    let leases = harness.at("/apis/coordination.k8s.io/v1/namespaces/NS/leases");
     let shares = async || {
         let mut holders: Vec<_> = leases
             .list()
@@ -71,44 +71,45 @@ mod moving {
     async fn from_one_replica_to_three_and_back_under_load_nothing_is_lost_repeated_or_handled_twice_at_once()
      {
         const OBJECTS: usize = 80;
-        let (scene, busy) = (scene!(), Busy::default());
-        scene.create_many(OBJECTS).await;
-        let _first = scene.run(operator(&scene, "a").state(busy.clone())).await;
-        until_shares(&scene, &[8]).await;
+        let (harness, busy) = (harness!(), Busy::default());
+        harness.create_many(OBJECTS).await;
+        let _first = harness.run(operator(&harness, "a").state(busy.clone())).await;
+        until_shares(&harness, &[8]).await;
         let load = async {
             for size in 1000.. {
-                scene.set_spec(&format!("w{}", size * 7 % OBJECTS), json!({"size": size})).await;
+                harness.set_spec(&format!("w{}", size * 7 % OBJECTS), json!({"size": size})).await;
                 tokio::time::sleep(Duration::from_millis(15)).await;
-                if scene.journal.is_set("enough") {
+                if harness.journal().is_set("enough") {
                     break;
                 }
             }
         };
         let scaling = async {
-            let second = scene.run(operator(&scene, "b").state(busy.clone())).await;
-            let third = scene.run(operator(&scene, "c").state(busy.clone())).await;
-            until_shares(&scene, &[2, 3, 3]).await;
-            scene.journal.until_count("b Update", 10).await;
-            scene.journal.until_count("c Update", 10).await;
-            tokio::join!(second.stop(), third.stop());
-            until_shares(&scene, &[8]).await;
-            scene.journal.set("enough");
+            let second = harness.run(operator(&harness, "b").state(busy.clone())).await;
+            let third = harness.run(operator(&harness, "c").state(busy.clone())).await;
+            until_shares(&harness, &[2, 3, 3]).await;
+            harness.journal().until_count("b Update", 10).await;
+            harness.journal().until_count("c Update", 10).await;
+            tokio::try_join!(second.stop(), third.stop()).unwrap();
+            until_shares(&harness, &[8]).await;
+            harness.journal().set("enough");
         };
         tokio::join!(load, scaling);
         for n in 0..OBJECTS {
-            scene
-                .widgets
+            harness
+                .widgets()
                 .until(&format!("w{n}"), |widget| {
                     widget["status"]["size"] == widget["spec"]["size"]
                 })
                 .await
                 .unwrap();
         }
-        assert_eq!(scene.journal.starting_with("overlap"), [""; 0]);
-        let runs: Vec<_> = scene.journal.lines().iter().map(|line| line[2..].to_owned()).collect();
+        assert_eq!(harness.journal().starting_with("overlap"), [""; 0]);
+        let runs: Vec<_> =
+            harness.journal().lines().iter().map(|line| line[2..].to_owned()).collect();
         assert_eq!(runs.iter().collect::<HashSet<_>>().len(), runs.len());
         assert_eq!(runs.iter().filter(|run| run.starts_with("Create")).count(), OBJECTS);
-        assert_eq!(scene.complaints(), [""; 0]);
+        assert_eq!(harness.complaints(), [""; 0]);
     }
 }
 
@@ -130,19 +131,20 @@ mod draining {
 
     #[tokio::test]
     async fn an_object_that_goes_during_a_drain_still_gets_its_optional_delete() {
-        let scene = scene!();
-        let replica = scene.run(operator(&scene, "a").shards(1)).await;
-        scene.create("goes", json!({})).await;
-        scene.until_recorded("goes", "work/create").await;
-        scene.create("slow", json!({"spec": {"mode": "slow"}})).await;
-        scene.journal.until("created slow").await;
+        let harness = harness!();
+        let replica = harness.run(operator(&harness, "a").shards(1)).await;
+        harness.create("goes", json!({})).await;
+        harness.until_recorded("goes", "work/create").await;
+        harness.create("slow", json!({"spec": {"mode": "slow"}})).await;
+        harness.journal().until("created slow").await;
         let meanwhile = async {
-            scene.until_logged("stopping").await;
-            scene.widgets.delete("goes").await.unwrap();
-            scene.journal.until("deleted goes").await;
-            scene.journal.set("go on");
+            harness.until_logged("stopping").await;
+            harness.widgets().delete("goes").await.unwrap();
+            harness.journal().until("deleted goes").await;
+            harness.journal().set("go on");
         };
-        tokio::join!(replica.stop(), meanwhile);
+        let (stopped, ()) = tokio::join!(replica.stop(), meanwhile);
+        stopped.unwrap();
     }
 }
 
@@ -175,22 +177,26 @@ mod storing {
 
     #[tokio::test]
     async fn a_replica_stores_its_own_objects_and_their_children_and_all_of_a_cache() {
-        let scene = scene!();
+        let harness = harness!();
         for n in 0..10 {
-            scene
+            harness
                 .at("/api/v1/namespaces/NS/serviceaccounts")
                 .create(json!({"metadata": {"name": format!("a{n}")}}))
                 .await
                 .unwrap();
         }
-        scene.create_many(60).await;
+        harness.create_many(60).await;
         let (mut replicas, mut logs) = (Vec::new(), Vec::new());
         for name in ["a", "b"] {
-            replicas.push(scene.run(operator(&scene, name)).await);
-            logs.push(scene.log());
-            scene.widgets.until("w59", |widget| widget["status"]["accounts"] == 10).await.unwrap();
+            replicas.push(harness.run(operator(&harness, name)).await);
+            logs.push(harness.log());
+            harness
+                .widgets()
+                .until("w59", |widget| widget["status"]["accounts"] == 10)
+                .await
+                .unwrap();
         }
-        until_shares(&scene, &[4, 4]).await;
+        until_shares(&harness, &[4, 4]).await;
         let is_split = async || {
             let mut counts = Vec::new();
             for log in &logs {
@@ -206,35 +212,35 @@ mod storing {
             (counts.iter().all(is_right) && counts[0][0] + counts[1][0] == 60).then_some(())
         };
         until("each replica to store its share", is_split).await.unwrap();
-        replicas.remove(0).stop().await;
-        scene
+        replicas.remove(0).stop().await.unwrap();
+        harness
             .until_health(
                 "/metrics",
                 200,
                 "operator_objects{resource=\"widgets.test.example.com\"} 60",
             )
             .await;
-        scene
+        harness
             .until_health(
                 "/metrics",
                 200,
                 "operator_queue_depth{resource=\"widgets.test.example.com\"} 0",
             )
             .await;
-        assert_eq!(scene.at("/api/v1/namespaces/NS/configmaps").list().await.unwrap().len(), 60);
+        assert_eq!(harness.at("/api/v1/namespaces/NS/configmaps").list().await.unwrap().len(), 60);
     }
 }
 
 #[tokio::test]
 async fn replicas_that_disagree_on_the_number_of_shards_refuse_to_run_together() {
-    let scene = scene!();
+    let harness = harness!();
     let replica = |flag: &str| {
-        let mut command = fixture_in(&scene, "plain");
-        command.args([flag, "--own-namespace", &scene.namespace]);
+        let mut command = fixture_in(&harness, "plain");
+        command.args([flag, "--own-namespace", harness.namespace()]);
         command
     };
     let mut first = Program::start(&mut replica("--shards=4")).await;
-    until_shares(&scene, &[4]).await;
+    until_shares(&harness, &[4]).await;
     for flag in ["--shards=8", "--shards=2", "--leader-elect"] {
         let said = Program::failure(&mut replica(flag)).await;
         assert_says!(said, flag.replace('=', " "), "runs with --shards 4");
@@ -243,5 +249,5 @@ async fn replicas_that_disagree_on_the_number_of_shards_refuse_to_run_together()
     // What a crash leaves behind only has to run out.
     first.kill();
     let _second = Program::start(&mut replica("--shards=8")).await;
-    until_shares(&scene, &[8]).await;
+    until_shares(&harness, &[8]).await;
 }

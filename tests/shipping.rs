@@ -26,74 +26,77 @@ fn addresses() -> ([String; 2], u16) {
     ([format!("--health-addr=:{health}"), format!("--webhook-addr=:{webhooks}")], webhooks)
 }
 
-async fn deployment(scene: &Scene<'_>) -> Value {
-    scene.at("/apis/apps/v1/namespaces/NS/deployments").get(NAME).await.unwrap().unwrap()
+async fn deployment(harness: &Harness) -> Value {
+    harness.at("/apis/apps/v1/namespaces/NS/deployments").get(NAME).await.unwrap().unwrap()
 }
 
 async fn try_box(
-    scene: &Scene<'_>,
+    harness: &Harness,
     name: &str,
     size: u32,
 ) -> Result<Value, operator_testkit::Error> {
     let path = if name == "dry" { format!("{BOXES}?dryRun=All") } else { BOXES.into() };
-    scene.at(&path).create(json!({"apiVersion": "ship.example.com/v1", "kind": "Box", "metadata": {"name": name}, "spec": {"size": size}})).await
+    harness.at(&path).create(json!({"apiVersion": "ship.example.com/v1", "kind": "Box", "metadata": {"name": name}, "spec": {"size": size}})).await
 }
 
-async fn until_refused(scene: &Scene<'_>, why: &str) {
+async fn until_refused(harness: &Harness, why: &str) {
     until(why, async || {
-        try_box(scene, "dry", 101).await.err().filter(|error| error.to_string().contains(why))
+        try_box(harness, "dry", 101).await.err().filter(|error| error.to_string().contains(why))
     })
     .await
     .unwrap();
 }
 
-async fn it_handles(scene: &Scene<'_>, name: &str) {
-    try_box(scene, name, 1).await.unwrap();
-    scene.at(BOXES).until(name, |it| it["metadata"]["labels"]["packed"] == "yes").await.unwrap();
+async fn it_handles(harness: &Harness, name: &str) {
+    try_box(harness, name, 1).await.unwrap();
+    harness.at(BOXES).until(name, |it| it["metadata"]["labels"]["packed"] == "yes").await.unwrap();
 }
 
 /// Nothing routes Services here, but their addresses are on loopback. So the Service gets the pod's
 /// own port.
-async fn route(scene: &Scene<'_>, port: u16) {
+async fn route(harness: &Harness, port: u16) {
     let ports =
         json!({"spec": {"ports": [{"name": "webhooks", "port": port, "targetPort": "webhooks"}]}});
-    scene.at("/api/v1/namespaces/NS/services").patch(NAME, ports).await.unwrap();
+    harness.at("/api/v1/namespaces/NS/services").patch(NAME, ports).await.unwrap();
 }
 
-fn uninstall(scene: &Scene<'_>, modules: &str) {
-    succeed(fixture(modules).env("KUBECONFIG", scene.plane.kubeconfig()).args([
+fn uninstall(harness: &Harness, modules: &str) {
+    succeed(fixture(modules).env("KUBECONFIG", harness.plane().kubeconfig()).args([
         "uninstall",
         "--own-namespace",
-        &scene.namespace,
+        harness.namespace(),
     ]));
 }
 
 async fn a_release_goes_through_its_life(package: &str) {
-    let (plane, folder) = (ControlPlane::start().await.unwrap(), tempfile::tempdir().unwrap());
-    let (scene, chart, (flags, port)) = (scene!(&plane), folder.path().join("chart"), addresses());
+    let (plane, folder) =
+        (Arc::new(ControlPlane::start().await.unwrap()), tempfile::tempdir().unwrap());
+    let (harness, chart, (flags, port)) =
+        (harness!(plane.clone()), folder.path().join("chart"), addresses());
     let flags = [&*flags[0], &flags[1]];
     let helm = |arguments: &[&str]| {
         succeed(
             helm(package, folder.path())
                 .env("KUBECONFIG", plane.kubeconfig())
                 .args(arguments)
-                .args(["-n", &scene.namespace]),
+                .args(["-n", harness.namespace()]),
         )
     };
     let state = async || {
-        let crd = scene.at(CRDS).get("boxes.ship.example.com").await.unwrap().unwrap().to_string();
-        (crd.contains("colour"), deployment(&scene).await["spec"]["replicas"].clone())
+        let crd =
+            harness.at(CRDS).get("boxes.ship.example.com").await.unwrap().unwrap().to_string();
+        (crd.contains("colour"), deployment(&harness).await["spec"]["replicas"].clone())
     };
     succeed(&mut generate("shipped", "chart", &chart, &flags));
     // It watches its own namespace, where it then has two roles.
     let values = format!(
         "extraEnv[0].name=FIXTURE,extraEnv[0].value=shipped,watchNamespaces={{{}}}",
-        scene.namespace
+        harness.namespace()
     );
     helm(&["install", "op", chart.to_str().unwrap(), "--set", &values]);
     assert_eq!(state().await, (false, json!(2)));
 
-    let pod = SandboxedPod::start(&scene, &deployment(&scene).await, BINARY, &[]).await;
+    let pod = SandboxedPod::start(&harness, &deployment(&harness).await, BINARY, &[]).await;
     pod.program.until_logged("took the Lease").await;
     succeed(generate("shipped", "chart", &chart, &flags).env("NEXT", "1"));
     helm(&["upgrade", "op", chart.to_str().unwrap(), "--set", &values, "--set", "replicaCount=3"]);
@@ -103,20 +106,20 @@ async fn a_release_goes_through_its_life(package: &str) {
 
     // It reads the Service's port when it starts.
     pod.terminate().await;
-    scene.kubectl(&["delete", "secret", "first-token"]);
-    route(&scene, port).await;
-    let pod = SandboxedPod::start(&scene, &deployment(&scene).await, BINARY, &[]).await;
-    until_refused(&scene, "too large").await;
-    it_handles(&scene, "before").await;
+    harness.kubectl(&["delete", "secret", "first-token"]);
+    route(&harness, port).await;
+    let pod = SandboxedPod::start(&harness, &deployment(&harness).await, BINARY, &[]).await;
+    until_refused(&harness, "too large").await;
+    it_handles(&harness, "before").await;
     assert_eq!(pod.program.complaints(), [""; 0]);
-    pod.rotate_token(&scene).await;
-    it_handles(&scene, "after").await;
+    pod.rotate_token(&harness).await;
+    it_handles(&harness, "after").await;
     pod.until_probes_pass().await;
     // Its roles go while it still runs.
     helm(&["uninstall", "op"]);
     pod.terminate().await;
     assert_eq!(
-        scene
+        harness
             .at(BOXES)
             .list()
             .await
@@ -126,15 +129,15 @@ async fn a_release_goes_through_its_life(package: &str) {
             .count(),
         2
     );
-    until_refused(&scene, "failed calling webhook").await;
-    uninstall(&scene, "shipped");
+    until_refused(&harness, "failed calling webhook").await;
+    uninstall(&harness, "shipped");
     until("an edit", async || {
-        scene.at(BOXES).patch("before", json!({"spec": {"size": 2}})).await.ok()
+        harness.at(BOXES).patch("before", json!({"spec": {"size": 2}})).await.ok()
     })
     .await
     .unwrap();
-    scene.at(BOXES).delete("before").await.unwrap();
-    scene.at(BOXES).until_gone("before").await.unwrap();
+    harness.at(BOXES).delete("before").await.unwrap();
+    harness.at(BOXES).until_gone("before").await.unwrap();
 }
 
 #[tokio::test]
@@ -150,23 +153,24 @@ async fn with_helm_4() {
 #[tokio::test]
 async fn a_second_apply_finds_no_difference_and_the_manuals_steps_free_a_converted_crd() {
     const RODS: &str = "rods::v2,rods::both";
-    let (plane, folder) = (ControlPlane::start().await.unwrap(), tempfile::tempdir().unwrap());
-    let (scene, (flags, _)) = (scene!(&plane), addresses());
+    let (plane, folder) =
+        (Arc::new(ControlPlane::start().await.unwrap()), tempfile::tempdir().unwrap());
+    let (harness, (flags, _)) = (harness!(plane.clone()), addresses());
     succeed(&mut generate(
         RODS,
         "manifests",
         folder.path(),
-        &[&flags[0], &flags[1], "--own-namespace", &scene.namespace],
+        &[&flags[0], &flags[1], "--own-namespace", harness.namespace()],
     ));
     let kubectl = |command: &[&str]| {
         succeed(plane.kubectl().unwrap().args(command).arg("-k").arg(folder.path()))
     };
     kubectl(&["apply"]);
-    let rods = scene.at("/apis/rods.example.com/v2/namespaces/NS/rods");
+    let rods = harness.at("/apis/rods.example.com/v2/namespaces/NS/rods");
     let rod = json!({"apiVersion": "rods.example.com/v2", "kind": "Rod", "metadata": {"name": "a"}, "spec": {"length": 1}});
     until("the CRD", async || rods.create(rod.clone()).await.ok()).await.unwrap();
     for role in ["viewer", "editor"] {
-        scene.kubectl(&[
+        harness.kubectl(&[
             "create",
             "rolebinding",
             role,
@@ -176,8 +180,16 @@ async fn a_second_apply_finds_no_difference_and_the_manuals_steps_free_a_convert
         ]);
     }
     let may = |role: &str, verb: &str| {
-        let question =
-            ["auth", "can-i", verb, "rods.rods.example.com", "--as", role, "-n", &scene.namespace];
+        let question = [
+            "auth",
+            "can-i",
+            verb,
+            "rods.rods.example.com",
+            "--as",
+            role,
+            "-n",
+            harness.namespace(),
+        ];
         outcome(plane.kubectl().unwrap().args(question)).0 == 0
     };
     until("the bindings", async || (may("viewer", "list") && may("editor", "patch")).then_some(()))
@@ -185,25 +197,25 @@ async fn a_second_apply_finds_no_difference_and_the_manuals_steps_free_a_convert
         .unwrap();
     assert!(!may("viewer", "patch"));
 
-    let mut deployment = deployment(&scene).await;
+    let mut deployment = deployment(&harness).await;
     deployment["spec"]["template"]["spec"]["containers"][0]["env"] =
         json!([{"name": "FIXTURE", "value": RODS}]);
-    let pod = SandboxedPod::start(&scene, &deployment, BINARY, &[]).await;
+    let pod = SandboxedPod::start(&harness, &deployment, BINARY, &[]).await;
     let has_bundle =
         |crd: &Value| crd["spec"]["conversion"]["webhook"]["clientConfig"]["caBundle"].is_string();
-    scene.at(CRDS).until("rods.rods.example.com", has_bundle).await.unwrap();
+    harness.at(CRDS).until("rods.rods.example.com", has_bundle).await.unwrap();
     pod.terminate().await;
     assert_eq!(kubectl(&["diff"]), "");
     let applied = kubectl(&["apply"]);
     assert_eq!(kubectl(&["diff"]), "", "{applied}");
-    assert!(has_bundle(&scene.at(CRDS).get("rods.rods.example.com").await.unwrap().unwrap()));
+    assert!(has_bundle(&harness.at(CRDS).get("rods.rods.example.com").await.unwrap().unwrap()));
 
-    uninstall(&scene, RODS);
+    uninstall(&harness, RODS);
 
     let manual = include_str!("../docs/helm.md");
     let patch = manual.split("--type=json -p '").nth(1).unwrap().split('\'').next().unwrap();
-    scene.kubectl(&["patch", "crd", "rods.rods.example.com", "--type=json", "-p", patch]);
-    let old = scene.at("/apis/rods.example.com/v1/namespaces/NS/rods");
+    harness.kubectl(&["patch", "crd", "rods.rods.example.com", "--type=json", "-p", patch]);
+    let old = harness.at("/apis/rods.example.com/v1/namespaces/NS/rods");
 
     until("v1 to go", async || old.get("a").await.is_ok_and(|rod| rod.is_none()).then_some(()))
         .await
@@ -231,12 +243,13 @@ fn certificate(host: &str) -> [(&'static str, String); 3] {
 
 #[tokio::test]
 async fn static_webhooks_need_no_permission_and_follow_a_renewed_certificate() {
-    let (plane, folder) = (ControlPlane::start().await.unwrap(), tempfile::tempdir().unwrap());
-    let (scene, (flags, port)) = (scene!(&plane), addresses());
+    let (plane, folder) =
+        (Arc::new(ControlPlane::start().await.unwrap()), tempfile::tempdir().unwrap());
+    let (harness, (flags, port)) = (harness!(plane.clone()), addresses());
     for kind in ["Issuer", "Certificate"] {
-        scene.install(crd(kind, json!({"group": "cert-manager.io"}), json!({}))).await;
+        harness.install(crd(kind, json!({"group": "cert-manager.io"}), json!({}))).await;
     }
-    let mode = ["--webhooks=static", "--own-namespace", &scene.namespace];
+    let mode = ["--webhooks=static", "--own-namespace", harness.namespace()];
     succeed(generate("shipped", "manifests", folder.path(), &[&flags[0], &flags[1]]).args(mode));
     let doctor = || {
         outcome(fixture("shipped").env("KUBECONFIG", plane.kubeconfig()).arg("doctor").args(mode)).1
@@ -251,18 +264,18 @@ async fn static_webhooks_need_no_permission_and_follow_a_renewed_certificate() {
     assert_says!(doctor(), "has no caBundle");
 
     // From here on, the test plays cert-manager.
-    let mut configuration = scene.at(VALIDATING).get(OPERATOR).await.unwrap().unwrap();
+    let mut configuration = harness.at(VALIDATING).get(OPERATOR).await.unwrap().unwrap();
     let source = configuration["metadata"]["annotations"]["cert-manager.io/inject-ca-from"]
         .as_str()
         .unwrap();
-    let wanted = scene
+    let wanted = harness
         .at("/apis/cert-manager.io/v1/namespaces")
         .get(&source.replace('/', "/certificates/"))
         .await
         .unwrap()
         .unwrap();
     let (host, mut deployment) =
-        (wanted["spec"]["dnsNames"][0].as_str().unwrap(), deployment(&scene).await);
+        (wanted["spec"]["dnsNames"][0].as_str().unwrap(), deployment(&harness).await);
     assert_eq!(
         deployment["spec"]["template"]["spec"]["volumes"][0]["secret"]["secretName"],
         wanted["spec"]["secretName"]
@@ -271,7 +284,7 @@ async fn static_webhooks_need_no_permission_and_follow_a_renewed_certificate() {
         let client = &mut configuration["webhooks"][0]["clientConfig"];
         (client["caBundle"], client["service"]["port"]) =
             (json!(BASE64_STANDARD.encode(authority)), json!(port));
-        scene
+        harness
             .at(VALIDATING)
             .patch(OPERATOR, json!({"webhooks": configuration["webhooks"]}))
             .await
@@ -281,24 +294,24 @@ async fn static_webhooks_need_no_permission_and_follow_a_renewed_certificate() {
     inject(&first[0].1, 443).await;
     deployment["spec"]["template"]["spec"]["containers"][0]["env"] =
         json!([{"name": "FIXTURE", "value": "shipped"}]);
-    let pod = SandboxedPod::start(&scene, &deployment, BINARY, &first).await;
+    let pod = SandboxedPod::start(&harness, &deployment, BINARY, &first).await;
     pod.program.until_logged("took the Lease").await;
     assert_eq!(kubectl(&["diff"]), "");
-    route(&scene, port).await;
+    route(&harness, port).await;
     inject(&first[0].1, port).await;
-    until_refused(&scene, "too large").await;
-    it_handles(&scene, "before").await;
+    until_refused(&harness, "too large").await;
+    it_handles(&harness, "before").await;
     assert_eq!(pod.program.complaints(), [""; 0]);
 
     // Under another CA, so that the old certificate cannot pass for the new.
     inject(&second[0].1, port).await;
-    until_refused(&scene, "unknown authority").await;
+    until_refused(&harness, "unknown authority").await;
     pod.update_volume("webhook-cert", &second);
-    until_refused(&scene, "too large").await;
-    it_handles(&scene, "after").await;
+    until_refused(&harness, "too large").await;
+    it_handles(&harness, "after").await;
     pod.terminate().await;
 
-    let account = format!("system:serviceaccount:{}:{NAME}", scene.namespace);
+    let account = format!("system:serviceaccount:{}:{NAME}", harness.namespace());
     let asked: Vec<_> =
         plane.requests_by(&account).into_iter().map(|request| request.resource).collect();
     assert!(
@@ -319,7 +332,7 @@ async fn static_webhooks_need_no_permission_and_follow_a_renewed_certificate() {
     );
 
     // A local run serves nothing, and leaves the configuration as it is.
-    let before = scene.at(VALIDATING).list().await.unwrap();
+    let before = harness.at(VALIDATING).list().await.unwrap();
     let local = |mode: &str| -> Command {
         let mut command = fixture("shipped");
         command.env("KUBECONFIG", plane.kubeconfig()).arg(mode);
@@ -329,7 +342,7 @@ async fn static_webhooks_need_no_permission_and_follow_a_renewed_certificate() {
     laptop.stop().await;
     assert!(
         !laptop.log().contains("serving webhooks")
-            && scene.at(VALIDATING).list().await.unwrap() == before
+            && harness.at(VALIDATING).list().await.unwrap() == before
     );
     assert_says!(
         Program::failure(&mut local("--webhooks=static")).await,

@@ -48,44 +48,48 @@ mod bus {
 
     #[tokio::test]
     async fn wakes_merge_and_a_source_that_fails_or_panics_is_restarted() {
-        let (scene, bus) = (scene!(), Bus::new(64));
-        scene.create_many(3).await;
-        let running = scene.run(scene.operator().state(bus.clone()).state(Replica("a"))).await;
-        scene.journal.until_count("ran", 3).await;
+        let (harness, bus) = (harness!(), Bus::new(64));
+        harness.create_many(3).await;
+        let running = harness.run(harness.operator().state(bus.clone()).state(Replica("a"))).await;
+        harness.journal().until_count("ran", 3).await;
         for (starts, message) in [
             (1, "panic"),
             (2, "fail"),
             (3, "burst"),
             (3, "missing"),
-            (3, &format!("{}/w1", scene.namespace)),
+            (3, &format!("{}/w1", harness.namespace())),
         ] {
-            scene.journal.until_count("listening", starts).await;
+            harness.journal().until_count("listening", starts).await;
             bus.send(message.into()).unwrap();
         }
-        scene.journal.until("woken w1").await;
-        assert_eq!(scene.journal.starting_with("woken"), ["woken w0 a", "woken w1 a"]);
+        harness.journal().until("woken w1").await;
+        assert_eq!(harness.journal().starting_with("woken"), ["woken w0 a", "woken w1 a"]);
         bus.send("all".into()).unwrap();
-        scene.journal.until_count("woken", 5).await;
-        assert_says!(scene.complaints().join("\n"), "boom", "the bus is gone", "restarting in");
-        scene.until_health("/metrics", 200, "outcome=\"dropped\"} 1").await;
-        running.stop().await;
-        assert_eq!(scene.journal.count("stopped"), 1);
+        harness.journal().until_count("woken", 5).await;
+        assert_says!(harness.complaints().join("\n"), "boom", "the bus is gone", "restarting in");
+        harness.until_health("/metrics", 200, "outcome=\"dropped\"} 1").await;
+        running.stop().await.unwrap();
+        assert_eq!(harness.journal().count("stopped"), 1);
     }
 
     #[tokio::test]
     async fn with_shards_each_object_is_woken_once_on_the_replica_that_holds_it() {
-        let (scene, bus) = (scene!(), Bus::new(64));
-        let start = |name| scene.run(shards::operator(&scene, name).state(bus.clone()));
+        let (harness, bus) = (harness!(), Bus::new(64));
+        let start = |name| harness.run(shards::operator(&harness, name).state(bus.clone()));
         let _replicas = [start("a").await, start("b").await];
-        shards::until_shares(&scene, &[4, 4]).await;
-        scene.create_many(30).await;
-        scene.journal.until_count("ran", 30).await;
-        scene.journal.until_count("listening", 2).await;
+        shards::until_shares(&harness, &[4, 4]).await;
+        harness.create_many(30).await;
+        harness.journal().until_count("ran", 30).await;
+        harness.journal().until_count("listening", 2).await;
         (0..30).for_each(|n| drop(bus.send(format!("w{n}"))));
-        scene.journal.until_count("woken", 30).await;
+        harness.journal().until_count("woken", 30).await;
         let places = |why: &str| {
-            let mut lines: Vec<_> =
-                scene.journal.starting_with(why).iter().map(|line| line.replace(why, "")).collect();
+            let mut lines: Vec<_> = harness
+                .journal()
+                .starting_with(why)
+                .iter()
+                .map(|line| line.replace(why, ""))
+                .collect();
             lines.sort();
             lines
         };
@@ -99,21 +103,21 @@ mod bus {
 
     #[tokio::test]
     async fn a_standby_runs_no_source_until_it_leads() {
-        let (scene, bus) = (scene!(), Bus::new(64));
+        let (harness, bus) = (harness!(), Bus::new(64));
         let operator = |name| {
-            scene
+            harness
                 .operator()
                 .leader_elect()
-                .own_namespace(&scene.namespace)
+                .own_namespace(harness.namespace())
                 .state(bus.clone())
                 .state(Replica(name))
         };
-        let leader = scene.run(operator("a")).await;
-        scene.journal.until("listening a").await;
-        let _standby = scene.run(operator("b")).await;
-        leader.stop().await;
-        scene.journal.until("listening b").await;
-        assert_eq!(scene.journal.lines(), ["listening a", "stopped a", "listening b"]);
+        let leader = harness.run(operator("a")).await;
+        harness.journal().until("listening a").await;
+        let _standby = harness.run(operator("b")).await;
+        leader.stop().await.unwrap();
+        harness.journal().until("listening b").await;
+        assert_eq!(harness.journal().lines(), ["listening a", "stopped a", "listening b"]);
     }
 }
 
@@ -130,8 +134,8 @@ mod nothing_to_wake {
 
     #[tokio::test]
     async fn a_wake_needs_a_reconciler_and_can_be_built_in_a_unit_test() {
-        let (scene, widgets) = (scene!(), Wake::default());
-        assert_says!(scene.refusal(scene.operator()).await, "`listen`", "no `on::reconcile`");
+        let (harness, widgets) = (harness!(), Wake::default());
+        assert_says!(harness.refusal(harness.operator()).await, "`listen`", "no `on::reconcile`");
         listen(widgets.clone()).await;
         assert_eq!(
             (widgets.woken(), widgets.woke_all()),

@@ -31,27 +31,27 @@ mod unmatching {
 
     #[tokio::test]
     async fn stops_daemons_then_runs_finally_then_deletes_and_keeps_the_change_due() {
-        let scene = scene!();
-        let _running = scene.run(scene.operator().concurrency(1)).await;
-        scene.create("w", json!({"metadata": {"labels": {"on": ""}}})).await;
-        scene.journal.until("following").await;
-        scene.set_spec("w", json!({"size": 1})).await;
-        scene.journal.until("resize").await;
-        scene.set_labels("w", json!({"on": null})).await;
-        scene.journal.until("stopping").await;
-        scene
-            .widgets
+        let harness = harness!();
+        let _running = harness.run(harness.operator().concurrency(1)).await;
+        harness.create("w", json!({"metadata": {"labels": {"on": ""}}})).await;
+        harness.journal().until("following").await;
+        harness.set_spec("w", json!({"size": 1})).await;
+        harness.journal().until("resize").await;
+        harness.set_labels("w", json!({"on": null})).await;
+        harness.journal().until("stopping").await;
+        harness
+            .widgets()
             .until("w", |widget| record(widget).to_string().contains("overtaken"))
             .await
             .unwrap();
-        scene.journal.set("stopped");
-        scene.widgets.until("w", |widget| finalizers(widget).is_empty()).await.unwrap();
+        harness.journal().set("stopped");
+        harness.widgets().until("w", |widget| finalizers(widget).is_empty()).await.unwrap();
         assert_eq!(
-            scene.journal.lines(),
+            harness.journal().lines(),
             ["following", "resize", "stopping", "stopped", "finally Overtaken", "delete"]
         );
-        scene.set_labels("w", json!({"on": ""})).await;
-        scene.journal.until_count("resize", 2).await;
+        harness.set_labels("w", json!({"on": ""})).await;
+        harness.journal().until_count("resize", 2).await;
     }
 }
 
@@ -76,20 +76,20 @@ mod beside_a_daemon {
 
     #[tokio::test]
     async fn a_long_handler_holds_up_neither_its_edits_nor_its_stop() {
-        let scene = scene!();
-        let _running = scene.start().await;
-        scene.create("w", json!({})).await;
-        scene.journal.until("following").await;
-        scene.set_spec("w", json!({"size": 1})).await;
+        let harness = harness!();
+        let _running = harness.start_operator().await;
+        harness.create("w", json!({})).await;
+        harness.journal().until("following").await;
+        harness.set_spec("w", json!({"size": 1})).await;
         let is_edited = |it: &Value| {
             it["status"]["during"] == true && it["metadata"]["labels"]["during"] == "yes"
         };
-        scene.widgets.until("w", is_edited).await.unwrap();
-        scene.widgets.delete("w").await.unwrap();
-        scene.journal.until("stopped").await;
-        scene.journal.set("finish");
-        scene.widgets.until_gone("w").await.unwrap();
-        assert_eq!(scene.journal.lines(), ["following", "resize", "stopped"]);
+        harness.widgets().until("w", is_edited).await.unwrap();
+        harness.widgets().delete("w").await.unwrap();
+        harness.journal().until("stopped").await;
+        harness.journal().set("finish");
+        harness.widgets().until_gone("w").await.unwrap();
+        assert_eq!(harness.journal().lines(), ["following", "resize", "stopped"]);
     }
 }
 
@@ -107,25 +107,24 @@ mod deleted_before_the_start {
 
     #[tokio::test]
     async fn a_handler_finds_its_stop_set() {
-        let scene = scene!();
-        let proxy = FaultProxy::start(scene.plane).await.unwrap();
-        let _running = scene.run_with(scene.operator(), proxy.client(&scene.user).unwrap()).await;
-        scene.create("w", json!({})).await;
-        scene.until_recorded("w", "resize/update/spec.size").await;
+        let harness = harness!();
+        let _running = harness.run(harness.operator()).await;
+        harness.create("w", json!({})).await;
+        harness.until_recorded("w", "resize/update/spec.size").await;
         // The object is deleted after its intent is stored, and before the operator hears that it
         // is.
-        let _late = proxy.inject(
+        let _late = harness.inject_checked(
             Fault::delay(Duration::from_secs(2)).on(|request| request.method == "PATCH").times(1),
         );
-        scene.set_spec("w", json!({"size": 1})).await;
-        scene
-            .widgets
+        harness.set_spec("w", json!({"size": 1})).await;
+        harness
+            .widgets()
             .until("w", |widget| record(widget).to_string().contains("open"))
             .await
             .unwrap();
-        scene.widgets.delete("w").await.unwrap();
-        scene.widgets.until_gone("w").await.unwrap();
-        assert_eq!(scene.journal.lines(), ["resize false"]);
+        harness.widgets().delete("w").await.unwrap();
+        harness.widgets().until_gone("w").await.unwrap();
+        assert_eq!(harness.journal().lines(), ["resize false"]);
     }
 }
 
@@ -151,21 +150,21 @@ mod keys {
     }
 
     /// With no grace period a stop cancels the handler, and stores as little as a crash does.
-    async fn keys_across(scene: &Scene<'_>, cause: Value, edits: &[Value]) -> Vec<String> {
-        let start = async || scene.run(scene.operator().grace_period(Duration::ZERO)).await;
+    async fn keys_across(harness: &Harness, cause: Value, edits: &[Value]) -> Vec<String> {
+        let start = async || harness.run(harness.operator().grace_period(Duration::ZERO)).await;
         let running = start().await;
-        scene.create("w", json!({"metadata": {"labels": {"on": ""}}})).await;
-        scene.until_recorded("w", "resize/update/spec.size").await;
-        scene.widgets.patch("w", cause).await.unwrap();
+        harness.create("w", json!({"metadata": {"labels": {"on": ""}}})).await;
+        harness.until_recorded("w", "resize/update/spec.size").await;
+        harness.widgets().patch("w", cause).await.unwrap();
         for (count, edit) in (1..).zip(edits) {
-            scene.journal.until_count("", count).await;
-            scene.widgets.patch("w", edit.clone()).await.unwrap();
+            harness.journal().until_count("", count).await;
+            harness.widgets().patch("w", edit.clone()).await.unwrap();
         }
-        scene.journal.until_count("", edits.len() + 1).await;
-        running.stop().await;
+        harness.journal().until_count("", edits.len() + 1).await;
+        running.stop().await.unwrap();
         let _running = start().await;
-        scene.journal.until_count("", edits.len() + 2).await;
-        let mut keys = scene.journal.lines();
+        harness.journal().until_count("", edits.len() + 2).await;
+        let mut keys = harness.journal().lines();
         keys.dedup();
         keys
     }
@@ -174,13 +173,13 @@ mod keys {
     async fn a_finally_has_one_key_through_an_edit_and_a_crash() {
         let (cause, edit) =
             (json!({"spec": {"size": 1, "mode": "waiting"}}), json!({"spec": {"mode": ""}}));
-        assert_eq!(keys_across(&scene!(), cause, &[edit]).await.len(), 1);
+        assert_eq!(keys_across(&harness!(), cause, &[edit]).await.len(), 1);
     }
 
     #[tokio::test]
     async fn an_unmatched_delete_has_one_key_through_a_crash() {
         assert_eq!(
-            keys_across(&scene!(), json!({"metadata": {"labels": null}}), &[]).await.len(),
+            keys_across(&harness!(), json!({"metadata": {"labels": null}}), &[]).await.len(),
             1
         );
     }
@@ -196,13 +195,13 @@ mod moved_on {
 
     #[tokio::test]
     async fn a_retry_that_is_dropped_gives_a_warning() {
-        let scene = scene!();
-        let _running = scene.start().await;
-        scene.create("w", json!({"spec": {"mode": "backup"}})).await;
-        scene.until_event("HandlerFailed").await;
-        scene.set_spec("w", json!({"mode": "idle"})).await;
+        let harness = harness!();
+        let _running = harness.start_operator().await;
+        harness.create("w", json!({"spec": {"mode": "backup"}})).await;
+        harness.until_event("HandlerFailed").await;
+        harness.set_spec("w", json!({"mode": "idle"})).await;
         assert_says!(
-            scene.until_event("RetryDropped").await["message"],
+            harness.until_event("RetryDropped").await["message"],
             "back_up/field/spec.mode",
             "the bucket is full"
         );

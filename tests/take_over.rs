@@ -6,21 +6,23 @@ use crate::fixture_in;
 
 const WIDGETS: usize = 6;
 
-async fn until_all_by(scene: &Scene<'_>, programs: &[&Program]) {
+async fn until_all_by(harness: &Harness, programs: &[&Program]) {
     let is_theirs =
         |widget: &Value| programs.iter().any(|program| widget["status"]["by"] == program.id());
     for number in 0..WIDGETS {
-        scene.widgets.until(&format!("w{number}"), is_theirs).await.unwrap();
+        harness.widgets().until(&format!("w{number}"), is_theirs).await.unwrap();
     }
 }
 
 async fn the_work_moves_there_and_back(election: &str) {
-    let (scene, locks) = (scene!(), tempfile::tempdir().unwrap());
+    let (harness, locks) = (harness!(), tempfile::tempdir().unwrap());
     // Another name than that of the other tests' operators, so that a search of all namespaces
     // finds only this one.
     let command = |flags: &[&str]| {
-        let mut command = fixture_in(&scene, "exclusive");
-        command.env("LOCKS", locks.path()).env("NAME", format!("{}.example.com", scene.namespace));
+        let mut command = fixture_in(&harness, "exclusive");
+        command
+            .env("LOCKS", locks.path())
+            .env("NAME", format!("{}.example.com", harness.namespace()));
         command.args(flags).arg("--lease-duration=10s");
         command
     };
@@ -28,23 +30,23 @@ async fn the_work_moves_there_and_back(election: &str) {
         Program::failure(&mut command(&["--take-over"])).await,
         "no Lease of this operator was found"
     );
-    let deployed = || command(&[election, "--own-namespace", &scene.namespace]);
+    let deployed = || command(&[election, "--own-namespace", harness.namespace()]);
     let (first, second) =
         (Program::start(&mut deployed()).await, Program::start(&mut deployed()).await);
     let mut unaware = Program::start(&mut command(&[])).await;
     assert_says!(
         unaware.until_logged("is also running as").await,
         "WARN",
-        scene.namespace,
+        harness.namespace(),
         "--take-over"
     );
     unaware.stop().await;
-    scene.create_many(WIDGETS).await;
-    until_all_by(&scene, &[&first, &second]).await;
+    harness.create_many(WIDGETS).await;
+    until_all_by(&harness, &[&first, &second]).await;
 
     for is_killed in [false, true] {
         let mut laptop = Program::start(&mut command(&["--take-over"])).await;
-        until_all_by(&scene, &[&laptop]).await;
+        until_all_by(&harness, &[&laptop]).await;
         if is_killed {
             assert_says!(
                 Program::failure(&mut command(&["--take-over"])).await,
@@ -54,7 +56,7 @@ async fn the_work_moves_there_and_back(election: &str) {
                 "doctor",
                 election,
                 "--own-namespace",
-                &scene.namespace,
+                harness.namespace(),
             ]))
             .1;
             assert_says!(doctor, "which runs with --take-over");
@@ -62,12 +64,13 @@ async fn the_work_moves_there_and_back(election: &str) {
         } else {
             laptop.stop().await;
         }
-        until_all_by(&scene, &[&first, &second]).await;
+        until_all_by(&harness, &[&first, &second]).await;
         assert!(!laptop.log().contains("two replicas"));
     }
     // A shard with no Widget can be the last to move back.
     let doctor = || {
-        crate::outcome(&mut command(&["doctor", election, "--own-namespace", &scene.namespace])).1
+        crate::outcome(&mut command(&["doctor", election, "--own-namespace", harness.namespace()]))
+            .1
     };
     until("every Lease to move back", async || (!doctor().contains("--take-over")).then_some(()))
         .await
@@ -90,8 +93,8 @@ async fn from_shards() {
 
 #[tokio::test]
 async fn it_refuses_and_writes_nothing_while_another_run_has_taken_over() {
-    let scene = scene!();
-    let leases = scene.at("/apis/coordination.k8s.io/v1/namespaces/NS/leases");
+    let harness = harness!();
+    let leases = harness.at("/apis/coordination.k8s.io/v1/namespaces/NS/leases");
     let take_over = format!("{OPERATOR}-take-over");
     for name in [OPERATOR, &take_over] {
         let lease = json!({
@@ -100,10 +103,10 @@ async fn it_refuses_and_writes_nothing_while_another_run_has_taken_over() {
         });
         leases.create(lease).await.unwrap();
     }
-    let mut laptop = Program::spawn(fixture_in(&scene, "plain,gate").args([
+    let mut laptop = Program::spawn(fixture_in(&harness, "plain,gate").args([
         "--take-over",
         "--own-namespace",
-        &scene.namespace,
+        harness.namespace(),
     ]));
     let mut renewals = 0;
     let status = until("the refusal", async || {

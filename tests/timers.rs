@@ -25,22 +25,28 @@ mod ticking {
 
     #[tokio::test]
     async fn starts_after_creation_and_writes_only_a_changed_result() {
-        let scene = scene!();
-        let _running = scene.start().await;
-        scene.create("w", json!({})).await;
-        scene.journal.until("tick 20").await;
-        assert_eq!(scene.journal.lines()[..5], ["create", "create", "create", "create", "tick 1"]);
-        scene.set_spec("w", json!({"size": 1})).await;
+        let harness = harness!();
+        let _running = harness.start_operator().await;
+        harness.create("w", json!({})).await;
+        harness.journal().until("tick 20").await;
+        assert_eq!(
+            harness.journal().lines()[..5],
+            ["create", "create", "create", "create", "tick 1"]
+        );
+        harness.set_spec("w", json!({"size": 1})).await;
         let widget =
-            scene.widgets.until("w", |widget| widget["status"]["size"] == 1).await.unwrap();
-        scene.journal.until_count("tick", scene.journal.count("tick") + 10).await;
-        assert_eq!(scene.writes().await.iter().filter(|write| write.contains("status")).count(), 2);
+            harness.widgets().until("w", |widget| widget["status"]["size"] == 1).await.unwrap();
+        harness.journal().until_count("tick", harness.journal().count("tick") + 10).await;
+        assert_eq!(
+            harness.writes().await.iter().filter(|write| write.contains("status")).count(),
+            2
+        );
         assert_eq!(finalizers(&widget), [""; 0]);
 
-        scene.widgets.delete("w").await.unwrap();
-        scene.create("w", json!({})).await;
+        harness.widgets().delete("w").await.unwrap();
+        harness.create("w", json!({})).await;
         until("a new memo", async || {
-            (scene.journal.lines().iter().filter(|line| *line == "tick 1").count() == 2)
+            (harness.journal().lines().iter().filter(|line| *line == "tick 1").count() == 2)
                 .then_some(())
         })
         .await
@@ -77,37 +83,37 @@ mod schedules {
 
     #[tokio::test]
     async fn initial_delay_and_idle_hold_ticks_back() {
-        let scene = scene!();
-        let _running = scene.start().await;
+        let harness = harness!();
+        let _running = harness.start_operator().await;
         let created = Instant::now();
-        scene.create("w", json!({"metadata": {"labels": {"delayed": "", "idle": ""}}})).await;
-        scene.journal.until("delayed").await;
+        harness.create("w", json!({"metadata": {"labels": {"delayed": "", "idle": ""}}})).await;
+        harness.journal().until("delayed").await;
         assert!(created.elapsed() >= Duration::from_secs(2));
         let edited = Instant::now();
-        scene.set_spec("w", json!({"size": 1})).await;
-        scene.journal.until("idle 1").await;
+        harness.set_spec("w", json!({"size": 1})).await;
+        harness.journal().until("idle 1").await;
         assert!(edited.elapsed() >= Duration::from_secs(3));
     }
 
     #[tokio::test]
     async fn cron_ticks_once_in_each_of_its_slots() {
-        let scene = scene!();
-        let _running = scene.start().await;
-        scene.create("w", json!({"metadata": {"labels": {"cron": ""}}})).await;
-        scene.journal.until_count("cron", 3).await;
-        assert!(scene.journal.lines().is_sorted_by(|earlier, later| earlier < later));
+        let harness = harness!();
+        let _running = harness.start_operator().await;
+        harness.create("w", json!({"metadata": {"labels": {"cron": ""}}})).await;
+        harness.journal().until_count("cron", 3).await;
+        assert!(harness.journal().lines().is_sorted_by(|earlier, later| earlier < later));
     }
 
     #[tokio::test]
     async fn spent_retries_park_a_timer_until_the_object_changes() {
-        let scene = scene!();
-        let _running = scene.start().await;
-        scene.create("w", json!({"metadata": {"labels": {"failing": ""}}})).await;
-        scene.until_event("HandlerGaveUp").await;
-        scene.set_spec("w", json!({"size": 1})).await;
-        scene.journal.until("failing 1 2").await;
+        let harness = harness!();
+        let _running = harness.start_operator().await;
+        harness.create("w", json!({"metadata": {"labels": {"failing": ""}}})).await;
+        harness.until_event("HandlerGaveUp").await;
+        harness.set_spec("w", json!({"size": 1})).await;
+        harness.journal().until("failing 1 2").await;
         assert_eq!(
-            scene.journal.lines(),
+            harness.journal().lines(),
             ["failing 0 1", "failing 0 2", "failing 1 1", "failing 1 2"]
         );
     }

@@ -12,7 +12,7 @@ const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
 
 /// Applies a Rod without force.
 async fn apply(
-    scene: &Scene<'_>,
+    harness: &Harness,
     api_version: &str,
     manager: &str,
     name: &str,
@@ -21,8 +21,8 @@ async fn apply(
     let (group, version) = api_version.split_once('/').unwrap();
     let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, "Rod"));
     let rods = Api::<DynamicObject>::namespaced_with(
-        scene.plane.client().unwrap(),
-        &scene.namespace,
+        harness.plane().client().unwrap(),
+        harness.namespace(),
         &resource,
     );
     let rod =
@@ -66,8 +66,8 @@ macro_rules! two_versions {
             )
         }
 
-        fn operator(scene: &Scene, address: std::net::SocketAddr) -> Operator {
-            scene
+        fn operator(harness: &Harness, address: std::net::SocketAddr) -> Operator {
+            harness
                 .operator()
                 .webhook_url(format!("https://{address}"))
                 .crd::<v2::Rod>()
@@ -84,10 +84,10 @@ mod applied {
 
     #[tokio::test]
     async fn a_manager_can_move_between_versions_and_give_up_a_field() {
-        let scene = scene!();
-        let _running = scene.run(operator(&scene, free_address())).await;
+        let harness = harness!();
+        let _running = harness.run(operator(&harness, free_address())).await;
         let spec_after = async |version: &str, manager, spec| {
-            apply(&scene, &format!("applied.example.com/{version}"), manager, "r", spec)
+            apply(&harness, &format!("applied.example.com/{version}"), manager, "r", spec)
                 .await
                 .unwrap()["spec"]
                 .take()
@@ -103,8 +103,8 @@ mod applied {
             json!({"meters": 3, "color": "blue"})
         );
         assert_eq!(spec_after("v2", "b", json!({})).await, json!({"length": 3}));
-        assert_eq!(scene.complaints(), [""; 0]);
-        scene.at(CRDS).delete("rods.applied.example.com").await.unwrap();
+        assert_eq!(harness.complaints(), [""; 0]);
+        harness.at(CRDS).delete("rods.applied.example.com").await.unwrap();
     }
 }
 
@@ -131,17 +131,18 @@ mod moved {
 
     #[tokio::test]
     async fn handlers_that_move_to_a_new_version_run_only_for_what_was_edited() {
-        let scene = scene!();
-        let before = Operator::new(OPERATOR).module(moved_from::MODULE).namespace(&scene.namespace);
-        let running = scene
+        let harness = harness!();
+        let before =
+            Operator::new(OPERATOR).module(moved_from::MODULE).namespace(harness.namespace());
+        let running = harness
             .run(before.health_addr(([127, 0, 0, 1], 0).into()).crd::<v1::Rod>().install_crds())
             .await;
-        let rods = scene.at("/apis/moved.example.com/v1/namespaces/NS/rods");
+        let rods = harness.at("/apis/moved.example.com/v1/namespaces/NS/rods");
         for name in ["untouched", "edited", "unstamped", "unstamped-edited"] {
-            apply(&scene, "moved.example.com/v1", "a", name, json!({"meters": 1})).await.unwrap();
+            apply(&harness, "moved.example.com/v1", "a", name, json!({"meters": 1})).await.unwrap();
             rods.until(name, |rod| !record(rod).is_null()).await.unwrap();
         }
-        running.stop().await;
+        running.stop().await.unwrap();
         // The first release did not name the version in its records.
         for name in ["unstamped", "unstamped-edited"] {
             let rod = rods.get(name).await.unwrap().unwrap();
@@ -156,9 +157,9 @@ mod moved {
             rods.patch(name, json!({"spec": {"meters": 2}})).await.unwrap();
         }
 
-        let _running = scene.run(operator(&scene, free_address()).concurrency(1)).await;
-        scene.journal.until_count("", 4).await;
-        scene
+        let _running = harness.run(operator(&harness, free_address()).concurrency(1)).await;
+        harness.journal().until_count("", 4).await;
+        harness
             .until_health(
                 "/metrics",
                 200,
@@ -166,14 +167,14 @@ mod moved {
             )
             .await;
         rods.patch("untouched", json!({"spec": {"meters": 3}})).await.unwrap();
-        scene.journal.until_count("untouched 3", 2).await;
-        let mut ran = scene.journal.lines();
+        harness.journal().until_count("untouched 3", 2).await;
+        let mut ran = harness.journal().lines();
         ran.sort();
         assert_eq!(
             ran,
             ["edited 2", "unstamped-edited 2", "untouched 3"].map(|line| [line; 2]).concat()
         );
-        scene.at(CRDS).delete("rods.moved.example.com").await.unwrap();
+        harness.at(CRDS).delete("rods.moved.example.com").await.unwrap();
     }
 }
 
@@ -187,14 +188,14 @@ mod staying {
 
     #[tokio::test]
     async fn handlers_that_are_not_on_the_stored_version_name_theirs_in_an_older_record() {
-        let scene = scene!();
-        let _running = scene.run(operator(&scene, free_address())).await;
-        apply(&scene, "staying.example.com/v1", "a", "r", json!({"meters": 1})).await.unwrap();
-        let rods = scene.at("/apis/staying.example.com/v1/namespaces/NS/rods");
+        let harness = harness!();
+        let _running = harness.run(operator(&harness, free_address())).await;
+        apply(&harness, "staying.example.com/v1", "a", "r", json!({"meters": 1})).await.unwrap();
+        let rods = harness.at("/apis/staying.example.com/v1/namespaces/NS/rods");
         let rod = rods.until("r", |rod| !record(rod).is_null()).await.unwrap();
-        _running.stop().await;
+        _running.stop().await.unwrap();
         // Another operator, with none of these objects, converts meanwhile.
-        let elsewhere = scene!();
+        let elsewhere = harness!();
         let converting = elsewhere.run(operator(&elsewhere, free_address())).await;
         let text = rod["metadata"]["annotations"][RECORD]
             .as_str()
@@ -204,10 +205,10 @@ mod staying {
             rods.patch("r", json!({"metadata": {"annotations": {RECORD: text}}})).await.ok()
         };
         assert!(record(&until("the conversion", unstamp).await.unwrap())["version"].is_null());
-        converting.stop().await;
-        let _running = scene.run(operator(&scene, free_address())).await;
+        converting.stop().await.unwrap();
+        let _running = harness.run(operator(&harness, free_address())).await;
         rods.until("r", |rod| record(rod)["version"] == "v1").await.unwrap();
-        scene.at(CRDS).delete("rods.staying.example.com").await.unwrap();
+        harness.at(CRDS).delete("rods.staying.example.com").await.unwrap();
     }
 }
 
@@ -240,23 +241,23 @@ mod migrated {
     #[tokio::test]
     async fn five_hundred_objects_go_from_v1_to_v2_with_kill_9_on_the_way() {
         // Its load would starve the tests that share a control plane.
-        let plane = ControlPlane::start().await.unwrap();
-        let scenes = [scene!(&plane), scene!(&plane)];
-        let scene = &scenes[0];
+        let plane = Arc::new(ControlPlane::start().await.unwrap());
+        let harnesses = [harness!(plane.clone()), harness!(plane.clone())];
+        let harness = &harnesses[0];
         let release = |modules: &str, arguments: &[&str]| -> Command {
             let mut command = fixture(modules);
-            command.env("KUBECONFIG", scene.user.kubeconfig()).args(arguments);
+            command.env("KUBECONFIG", harness.user().kubeconfig()).args(arguments);
             command
         };
         let stored_versions = async || {
-            scene.at(CRDS).get(CRD).await.unwrap().unwrap()["status"]["storedVersions"].take()
+            harness.at(CRDS).get(CRD).await.unwrap().unwrap()["status"]["storedVersions"].take()
         };
         let all = async |version: &str| {
-            scene.at(&format!("/apis/rods.example.com/{version}/rods")).list().await.unwrap()
+            harness.at(&format!("/apis/rods.example.com/{version}/rods")).list().await.unwrap()
         };
         let apply_nth = async |version: &str, manager: &str, n: usize, spec| {
             apply(
-                &scenes[n % 2],
+                &harnesses[n % 2],
                 &format!("rods.example.com/{version}"),
                 manager,
                 &format!("r{n}"),
@@ -299,8 +300,8 @@ mod migrated {
 
         let proxy = operator_testkit::FaultProxy::start(&plane).await.unwrap();
         let migrate = || {
-            let mut command = release(BOTH, &["migrate", "rods", "-n", &scene.namespace]);
-            command.env("KUBECONFIG", proxy.kubeconfig(&scene.user).unwrap());
+            let mut command = release(BOTH, &["migrate", "rods", "-n", harness.namespace()]);
+            command.env("KUBECONFIG", proxy.kubeconfig(harness.user()).unwrap());
             command
         };
         let writes = std::sync::atomic::AtomicUsize::new(0);
@@ -336,7 +337,7 @@ mod migrated {
         let third = Program::start(&mut release("rods::v2", &["--install-crds"])).await;
         until_idle(&third).await;
         assert_eq!(
-            scene.at(CRDS).get(CRD).await.unwrap().unwrap()["spec"]["conversion"],
+            harness.at(CRDS).get(CRD).await.unwrap().unwrap()["spec"]["conversion"],
             json!({"strategy": "None"})
         );
         let rods = all("v2").await;

@@ -26,20 +26,20 @@ async fn route(listener: TcpListener, ready: Arc<Mutex<Vec<SocketAddr>>>) {
 
 #[tokio::test]
 async fn writes_see_no_failure_across_rotations_and_the_restart_of_a_replica() {
-    let scene = scene!();
+    let harness = harness!();
     let port = free_address().port();
     let service = json!({"metadata": {"name": "gate"}, "spec": {"ports": [{"port": port}]}});
-    let service = scene.at("/api/v1/namespaces/NS/services").create(service).await.unwrap();
+    let service = harness.at("/api/v1/namespaces/NS/services").create(service).await.unwrap();
     let ready = Arc::new(Mutex::new(Vec::new()));
     tokio::spawn(route(
         TcpListener::bind((service["spec"]["clusterIP"].as_str().unwrap(), port)).await.unwrap(),
         ready.clone(),
     ));
     let replica = async |address: SocketAddr| {
-        let mut command = fixture_in(&scene, "gate");
+        let mut command = fixture_in(&harness, "gate");
         command.args([
             "--webhook-service",
-            &format!("{}/gate", scene.namespace),
+            &format!("{}/gate", harness.namespace()),
             "--webhook-cert-lifetime",
             "40s",
         ]);
@@ -50,23 +50,23 @@ async fn writes_see_no_failure_across_rotations_and_the_restart_of_a_replica() {
     };
     let addresses = [free_address(), free_address()];
     let (mut first, mut second) = tokio::join!(replica(addresses[0]), replica(addresses[1]));
-    until_denying(&scene).await;
-    let configuration = async || scene.at(VALIDATING).get(OPERATOR).await.unwrap().unwrap();
-    let exclusion = json!({"key": "kubernetes.io/metadata.name", "operator": "NotIn", "values": ["kube-system", scene.namespace]});
+    until_denying(&harness).await;
+    let configuration = async || harness.at(VALIDATING).get(OPERATOR).await.unwrap().unwrap();
+    let exclusion = json!({"key": "kubernetes.io/metadata.name", "operator": "NotIn", "values": ["kube-system", harness.namespace()]});
     assert_eq!(
         configuration().await["webhooks"][1]["namespaceSelector"]["matchExpressions"][1],
         exclusion
     );
-    scene.create("leaving", json!({"metadata": {"finalizers": ["other.example.com/x"]}})).await;
+    harness.create("leaving", json!({"metadata": {"finalizers": ["other.example.com/x"]}})).await;
 
     let stream = async {
         for n in 0.. {
-            scene.set_spec("leaving", json!({"size": n % 100})).await;
+            harness.set_spec("leaving", json!({"size": n % 100})).await;
             assert_says!(
-                try_widget(&scene, json!({"size": 101})).await.unwrap_err(),
+                try_widget(&harness, json!({"size": 101})).await.unwrap_err(),
                 "denied the request: too large"
             );
-            scene.journal.note("write");
+            harness.journal().note("write");
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
     };
@@ -92,16 +92,16 @@ async fn writes_see_no_failure_across_rotations_and_the_restart_of_a_replica() {
         }
         // By the third, the first certificate has expired.
         until_bundles(3).await;
-        scene.journal.until_count("write", scene.journal.count("write") + 20).await;
+        harness.journal().until_count("write", harness.journal().count("write") + 20).await;
     };
     tokio::select! { () = stream => unreachable!(), () = upheaval => {} }
 
     // What a replica of an earlier release left, and a second installation, both come late.
-    let mutating = scene.at(&VALIDATING.replace("validating", "mutating"));
+    let mutating = harness.at(&VALIDATING.replace("validating", "mutating"));
     let leftover = json!({"name": "gone.example.com", "clientConfig": {"url": "https://127.0.0.1:1"}, "sideEffects": "None", "admissionReviewVersions": ["v1"]});
     mutating.create(json!({"metadata": {"name": OPERATOR}, "webhooks": [leftover]})).await.unwrap();
     mutating.until_gone(OPERATOR).await.unwrap();
-    let mut rival = fixture_in(&scene, "gate");
+    let mut rival = fixture_in(&harness, "gate");
     let mut rival = Program::spawn(rival.args([
         "--webhook-service",
         "default/kubernetes",
@@ -110,12 +110,12 @@ async fn writes_see_no_failure_across_rotations_and_the_restart_of_a_replica() {
     ]));
     rival.until_health("/readyz", 503, "belongs to an installation behind the Service").await;
     rival.kill();
-    until_denying(&scene).await;
+    until_denying(&harness).await;
 
     first.kill();
     second.kill();
-    assert_says!(try_widget(&scene, json!({})).await.unwrap_err(), "failed calling webhook");
-    scene.widgets.delete("leaving").await.unwrap();
-    scene.widgets.patch("leaving", json!({"metadata": {"finalizers": null}})).await.unwrap();
-    scene.widgets.until_gone("leaving").await.unwrap();
+    assert_says!(try_widget(&harness, json!({})).await.unwrap_err(), "failed calling webhook");
+    harness.widgets().delete("leaving").await.unwrap();
+    harness.widgets().patch("leaving", json!({"metadata": {"finalizers": null}})).await.unwrap();
+    harness.widgets().until_gone("leaving").await.unwrap();
 }

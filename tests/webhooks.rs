@@ -14,12 +14,12 @@ use tokio::{
 pub const VALIDATING: &str =
     "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
 
-fn local(scene: &Scene, address: SocketAddr) -> Operator {
-    scene.operator().webhook_url(format!("https://{address}"))
+fn local(harness: &Harness, address: SocketAddr) -> Operator {
+    harness.operator().webhook_url(format!("https://{address}"))
 }
 
-async fn configuration(scene: &Scene<'_>, address: SocketAddr) -> Option<Value> {
-    scene
+async fn configuration(harness: &Harness, address: SocketAddr) -> Option<Value> {
+    harness
         .at(VALIDATING)
         .list()
         .await
@@ -29,18 +29,18 @@ async fn configuration(scene: &Scene<'_>, address: SocketAddr) -> Option<Value> 
 }
 
 /// The server's answer to a Widget that is only tried.
-pub async fn try_widget(scene: &Scene<'_>, spec: Value) -> Result<Value, String> {
+pub async fn try_widget(harness: &Harness, spec: Value) -> Result<Value, String> {
     let widget = json!({"apiVersion": "test.example.com/v1", "kind": "Widget", "metadata": {"name": "trial"}, "spec": spec});
-    scene
+    harness
         .at("/apis/test.example.com/v1/namespaces/NS/widgets?dryRun=All")
         .create(widget)
         .await
         .map_err(|error| error.to_string())
 }
 
-pub async fn until_denying(scene: &Scene<'_>) {
+pub async fn until_denying(harness: &Harness) {
     until("a denial", async || {
-        try_widget(scene, json!({"size": 101}))
+        try_widget(harness, json!({"size": 101}))
             .await
             .err()
             .filter(|error| error.contains("too large"))
@@ -59,11 +59,11 @@ mod hanging {
 
     #[tokio::test]
     async fn a_timeout_is_answered_before_the_servers_own() {
-        let scene = scene!();
-        let _running = scene.run(local(&scene, free_address())).await;
+        let harness = harness!();
+        let _running = harness.run(local(&harness, free_address())).await;
         // On a busy machine the server can give up first.
         let denial = async || {
-            try_widget(&scene, json!({}))
+            try_widget(&harness, json!({}))
                 .await
                 .err()
                 .filter(|error| error.contains("denied the request"))
@@ -123,41 +123,40 @@ mod guarding {
         json!({"seen": true})
     }
 
-    async fn start(scene: &Scene<'_>) -> (Running, SocketAddr) {
+    async fn start(harness: &Harness) -> (RunningOperator, SocketAddr) {
         let address = free_address();
-        let running = scene.run(local(scene, address)).await;
-        until_denying(scene).await;
+        let running = harness.run(local(harness, address)).await;
+        until_denying(harness).await;
         (running, address)
     }
 
     #[tokio::test]
     async fn an_invalid_object_that_predates_the_webhook_is_handled_recorded_and_deleted() {
-        let scene = scene!();
-        scene
+        let harness = harness!();
+        harness
             .create(
                 "old",
                 json!({"metadata": {"finalizers": ["other.example.com/x"]}, "spec": {"size": 500}}),
             )
             .await;
         // The webhook counts before the operator has seen the object.
-        let proxy = FaultProxy::start(scene.plane).await.unwrap();
-        let deaf = proxy.inject(Fault::stall().on(|request| request.uri.contains("widgets?")));
-        let _running =
-            scene.spawn(local(&scene, free_address()), proxy.client(&scene.user).unwrap());
-        until_denying(&scene).await;
-        scene.until_health("/readyz/webhooks", 200, "").await;
-        scene.until_health("/readyz", 503, "not listed yet").await;
+        let deaf =
+            harness.inject_checked(Fault::stall().on(|request| request.uri.contains("widgets?")));
+        let _running = harness.spawn(local(&harness, free_address())).unwrap();
+        until_denying(&harness).await;
+        harness.until_health("/readyz/webhooks", 200, "").await;
+        harness.until_health("/readyz", 503, "not listed yet").await;
         deaf.until_fired().await;
         drop(deaf);
-        assert_eq!(scene.until_recorded("old", "note/create").await["status"]["seen"], true);
+        assert_eq!(harness.until_recorded("old", "note/create").await["status"]["seen"], true);
 
         let as_operator = Objects::new(
-            scene.user.client().unwrap(),
-            format!("/apis/test.example.com/v1/namespaces/{}/widgets", scene.namespace),
+            harness.user().client().unwrap(),
+            format!("/apis/test.example.com/v1/namespaces/{}/widgets", harness.namespace()),
         );
         for (who, change) in [
-            (&scene.widgets, json!({"metadata": {"annotations": {RECORD: "forged"}}})),
-            (&scene.widgets, json!({"metadata": {"finalizers": [FINALIZER]}})),
+            (&harness.widgets(), json!({"metadata": {"annotations": {RECORD: "forged"}}})),
+            (&harness.widgets(), json!({"metadata": {"finalizers": [FINALIZER]}})),
             (
                 &as_operator,
                 json!({"metadata": {"annotations": {RECORD: "forged"}}, "spec": {"size": 501}}),
@@ -165,24 +164,25 @@ mod guarding {
         ] {
             assert_says!(who.patch("old", change).await.unwrap_err(), "too large");
         }
-        scene.widgets.delete("old").await.unwrap();
-        scene
-            .widgets
+        harness.widgets().delete("old").await.unwrap();
+        harness
+            .widgets()
             .until("old", |widget| finalizers(widget) == ["other.example.com/x"])
             .await
             .unwrap();
         let smuggled = json!({"metadata": {"finalizers": null}, "spec": {"size": 501}});
-        assert_says!(scene.widgets.patch("old", smuggled).await.unwrap_err(), "too large");
-        scene.widgets.patch("old", json!({"metadata": {"finalizers": null}})).await.unwrap();
-        scene.widgets.until_gone("old").await.unwrap();
+        assert_says!(harness.widgets().patch("old", smuggled).await.unwrap_err(), "too large");
+        harness.widgets().patch("old", json!({"metadata": {"finalizers": null}})).await.unwrap();
+        harness.widgets().until_gone("old").await.unwrap();
         let calls =
-            [scene.journal.starting_with("Create"), scene.journal.starting_with("Delete")].concat();
+            [harness.journal().starting_with("Create"), harness.journal().starting_with("Delete")]
+                .concat();
         assert_eq!(
-            (calls, scene.complaints()),
+            (calls, harness.complaints()),
             (vec!["Create old".into(), "Delete old".into()], vec![])
         );
         assert_eq!(
-            scene.writes().await.iter().filter(|write| write.contains("widgets")).count(),
+            harness.writes().await.iter().filter(|write| write.contains("widgets")).count(),
             5,
             "four of ours, and the forgery"
         );
@@ -190,10 +190,10 @@ mod guarding {
 
     #[tokio::test]
     async fn options_pick_the_requests_and_an_edit_keeps_unknown_fields() {
-        let scene = scene!();
-        let _running = start(&scene).await;
+        let harness = harness!();
+        let _running = start(&harness).await;
         let tagged = async || {
-            try_widget(&scene, json!({"unknownToRust": [1]}))
+            try_widget(&harness, json!({"unknownToRust": [1]}))
                 .await
                 .ok()
                 .filter(|widget| widget["spec"]["deep"].is_object())
@@ -207,22 +207,22 @@ mod guarding {
             )
         );
 
-        scene.create("w", json!({"metadata": {"labels": {"protected": ""}}, "spec": {"size": 1, "password": "hunter2"}})).await;
-        let stored = record(&scene.until_recorded("w", "note/create").await);
+        harness.create("w", json!({"metadata": {"labels": {"protected": ""}}, "spec": {"size": 1, "password": "hunter2"}})).await;
+        let stored = record(&harness.until_recorded("w", "note/create").await);
         assert!(
             stored["states"][0]["hidden"]["spec"]["password"].is_string(),
             "a webhook's `sensitive` covers the record: {stored}"
         );
-        scene.set_spec("w", json!({"size": 2})).await;
+        harness.set_spec("w", json!({"size": 2})).await;
         // The server asks again if it had begun from a stale copy of the object.
-        let mut checks = scene.journal.starting_with("check Update");
+        let mut checks = harness.journal().starting_with("check Update");
         checks.dedup();
         assert_eq!(checks, ["check Update by admin [spec.size: 1 -> 2]"]);
-        assert_says!(scene.widgets.delete("w").await.unwrap_err(), "no Delete");
-        scene.widgets.patch("w/status", json!({"status": {"phase": "Fine"}})).await.unwrap();
+        assert_says!(harness.widgets().delete("w").await.unwrap_err(), "no Delete");
+        harness.widgets().patch("w/status", json!({"status": {"phase": "Fine"}})).await.unwrap();
         assert_says!(
-            scene
-                .widgets
+            harness
+                .widgets()
                 .patch("w/status", json!({"status": {"phase": "Forged"}}))
                 .await
                 .unwrap_err(),
@@ -232,28 +232,28 @@ mod guarding {
 
     #[tokio::test]
     async fn a_panic_and_an_undecodable_object_follow_the_failure_policy() {
-        let scene = scene!();
-        let _running = start(&scene).await;
+        let harness = harness!();
+        let _running = start(&harness).await;
         for (spec, says) in [
             (json!({"mode": "panic"}), "panicked: boom"),
             (json!({"size": "x"}), "spec.size: expected u32"),
         ] {
-            assert_says!(try_widget(&scene, spec).await.unwrap_err(), "denied the request", says);
+            assert_says!(try_widget(&harness, spec).await.unwrap_err(), "denied the request", says);
         }
-        try_widget(&scene, json!({"lenient": true})).await.unwrap();
-        assert_eq!(scene.journal.count("lenient"), 1);
+        try_widget(&harness, json!({"lenient": true})).await.unwrap();
+        assert_eq!(harness.journal().count("lenient"), 1);
     }
 
     #[tokio::test]
     async fn drift_is_repaired_and_on_exit_only_its_own_configuration_goes() {
-        let scene = scene!();
+        let harness = harness!();
         let ((running, address), (_other, other_address)) =
-            (start(&scene).await, start(&scene).await);
-        let original = configuration(&scene, address).await.unwrap();
+            (start(&harness).await, start(&harness).await);
+        let original = configuration(&harness, address).await.unwrap();
         let name = original["metadata"]["name"].as_str().unwrap();
         assert!(name.starts_with("test.example.com.local-"));
         assert_says!(
-            scene.log(),
+            harness.log(),
             format!("if it is over: kubectl delete validatingwebhookconfigurations/{name}")
         );
         assert_eq!(
@@ -261,29 +261,29 @@ mod guarding {
             json!({"matchExpressions": [{"key": "protected", "operator": "Exists"}]})
         );
         assert_eq!(original["webhooks"][3]["rules"][0]["resources"], json!(["widgets/status"]));
-        scene
+        harness
             .at(VALIDATING)
             .patch(name, json!({"webhooks": [original["webhooks"][1]]}))
             .await
             .unwrap();
-        scene
+        harness
             .at(VALIDATING)
             .until(name, |repaired| repaired["webhooks"] == original["webhooks"])
             .await
             .unwrap();
-        scene.at(VALIDATING).delete(name).await.unwrap();
-        scene
+        harness.at(VALIDATING).delete(name).await.unwrap();
+        harness
             .at(VALIDATING)
             .until(name, |repaired| repaired["webhooks"] == original["webhooks"])
             .await
             .unwrap();
-        running.stop().await;
+        running.stop().await.unwrap();
         assert!(
-            configuration(&scene, address).await.is_none()
-                && configuration(&scene, other_address).await.is_some()
+            configuration(&harness, address).await.is_none()
+                && configuration(&harness, other_address).await.is_some()
         );
         assert_eq!(
-            scene
+            harness
                 .writes()
                 .await
                 .iter()
@@ -295,10 +295,10 @@ mod guarding {
 
     #[tokio::test]
     async fn bad_requests_get_a_4xx_and_slow_clients_hold_nothing() {
-        let scene = scene!();
-        let (_running, address) = start(&scene).await;
+        let harness = harness!();
+        let (_running, address) = start(&harness).await;
         let client =
-            configuration(&scene, address).await.unwrap()["webhooks"][0]["clientConfig"].take();
+            configuration(&harness, address).await.unwrap()["webhooks"][0]["clientConfig"].take();
         let mut roots = rustls::RootCertStore::empty();
         roots
             .add(
@@ -344,7 +344,7 @@ mod guarding {
 
         let mut silent = TcpStream::connect(address).await.unwrap();
         let large =
-            async { try_widget(&scene, json!({"padding": "x".repeat(1 << 20)})).await.map(drop) };
+            async { try_widget(&harness, json!({"padding": "x".repeat(1 << 20)})).await.map(drop) };
         let (dribbled, answered) = tokio::join!(send(path, json, Some(100), "{"), large);
         assert_eq!((&*dribbled, answered), ("408", Ok(())));
         assert_eq!(silent.read(&mut [0]).await.unwrap(), 0);
@@ -352,10 +352,10 @@ mod guarding {
 
     #[tokio::test]
     async fn certificates_from_files_are_reloaded_under_a_new_ca() {
-        let scene = scene!();
+        let harness = harness!();
         let (folder, address) = (tempfile::tempdir().unwrap(), free_address());
-        let operator = || local(&scene, address).webhook_cert_dir(folder.path());
-        assert_says!(scene.refusal(operator()).await, "tls.crt", "No such file");
+        let operator = || local(&harness, address).webhook_cert_dir(folder.path());
+        assert_says!(harness.refusal(operator()).await, "tls.crt", "No such file");
         let issue = || {
             let identity = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
             std::fs::write(folder.path().join("tls.crt"), identity.cert.pem()).unwrap();
@@ -364,8 +364,8 @@ mod guarding {
             identity.cert.der().clone()
         };
         issue();
-        let _running = scene.run(operator()).await;
-        until_denying(&scene).await;
+        let _running = harness.run(operator()).await;
+        until_denying(&harness).await;
         let mut roots = rustls::RootCertStore::empty();
         roots.add(issue()).unwrap();
         #[allow(deprecated, reason = "ring is the only provider in this build")]
@@ -373,24 +373,24 @@ mod guarding {
             rustls::ClientConfig::builder().with_root_certificates(roots).with_no_client_auth(),
         ));
         until("the new certificate", async || {
-            try_widget(&scene, json!({})).await.unwrap();
+            try_widget(&harness, json!({})).await.unwrap();
             tls.connect(address.ip().into(), TcpStream::connect(address).await.unwrap()).await.ok()
         })
         .await
         .unwrap();
-        try_widget(&scene, json!({})).await.unwrap();
+        try_widget(&harness, json!({})).await.unwrap();
     }
 
     #[tokio::test]
     async fn without_a_service_or_with_a_wrong_url_it_does_not_start() {
-        let scene = scene!();
+        let harness = harness!();
         assert_says!(
-            scene.refusal(scene.operator().webhook_addr(free_address())).await,
+            harness.refusal(harness.operator().webhook_addr(free_address())).await,
             "no Service default/test-example-com",
             "--webhook-url"
         );
         assert_says!(
-            scene.refusal(scene.operator().webhook_url("http://127.0.0.1:1")).await,
+            harness.refusal(harness.operator().webhook_url("http://127.0.0.1:1")).await,
             "must be https://"
         );
     }
@@ -404,9 +404,9 @@ mod misplaced_edit {
 
     #[tokio::test]
     async fn is_refused() {
-        let scene = scene!();
+        let harness = harness!();
         assert_says!(
-            scene.refusal(scene.operator()).await,
+            harness.refusal(harness.operator()).await,
             "takes `Edit`, which `on::validate` does not have"
         );
     }
@@ -427,18 +427,18 @@ mod newly_matching {
 
     #[tokio::test]
     async fn an_object_is_judged_like_a_new_one() {
-        let scene = scene!();
-        let _running = scene.run(local(&scene, free_address())).await;
-        until_denying(&scene).await;
-        scene
+        let harness = harness!();
+        let _running = harness.run(local(&harness, free_address())).await;
+        until_denying(&harness).await;
+        harness
             .create("label", json!({"metadata": {"labels": {"exempt": ""}}, "spec": {"size": 101}}))
             .await;
-        scene.create("when", json!({"spec": {"size": 101, "mode": "lax"}})).await;
+        harness.create("when", json!({"spec": {"size": 101, "mode": "lax"}})).await;
         for (name, patch) in [
             ("label", json!({"metadata": {"labels": null}})),
             ("when", json!({"spec": {"mode": ""}})),
         ] {
-            assert_says!(scene.widgets.patch(name, patch).await.unwrap_err(), "too large");
+            assert_says!(harness.widgets().patch(name, patch).await.unwrap_err(), "too large");
         }
     }
 }
@@ -459,8 +459,8 @@ mod unreadable_parent {
     }
 
     /// Starts the operator, and waits until it refuses to scale the Deployment `fixed`.
-    async fn start(scene: &Scene<'_>) -> Running {
-        let running = scene.run(local(scene, free_address())).await;
+    async fn start(harness: &Harness) -> RunningOperator {
+        let running = harness.run(local(harness, free_address())).await;
         let labels = json!({"fixed": "yes"});
         let pod = json!({"containers": [{"name": "c", "image": "i"}]});
         let deployment = json!({
@@ -470,28 +470,29 @@ mod unreadable_parent {
                 "template": {"metadata": {"labels": labels}, "spec": pod},
             },
         });
-        scene.at(DEPLOYMENTS).create(deployment).await.unwrap();
-        let denial = async || scale(scene).await.err().filter(|why| why.contains("size is fixed"));
+        harness.at(DEPLOYMENTS).create(deployment).await.unwrap();
+        let denial =
+            async || scale(harness).await.err().filter(|why| why.contains("size is fixed"));
         until("a denial", denial).await.unwrap();
         running
     }
 
     const DEPLOYMENTS: &str = "/apis/apps/v1/namespaces/NS/deployments";
 
-    async fn scale(scene: &Scene<'_>) -> Result<Value, String> {
+    async fn scale(harness: &Harness) -> Result<Value, String> {
         let patch = json!({"spec": {"replicas": 2}});
-        scene.at(DEPLOYMENTS).patch("fixed/scale", patch).await.map_err(|error| error.to_string())
+        harness.at(DEPLOYMENTS).patch("fixed/scale", patch).await.map_err(|error| error.to_string())
     }
 
     #[tokio::test]
     async fn a_request_is_refused_when_reading_the_parent_is_forbidden() {
-        let scene = scene!();
-        let _running = start(&scene).await;
+        let harness = harness!();
+        let _running = start(&harness).await;
         let groups = ["", "admissionregistration.k8s.io", "events.k8s.io"];
         let rules = json!([{"apiGroups": groups, "resources": ["*"], "verbs": ["*"]}]);
-        scene.user.allow(None, rules).await.unwrap();
+        harness.user().allow(None, rules).await.unwrap();
         assert_says!(
-            scale(&scene).await.unwrap_err(),
+            scale(&harness).await.unwrap_err(),
             "denied the request",
             "cannot read the labels of fixed",
             "forbidden"
@@ -500,11 +501,11 @@ mod unreadable_parent {
 
     #[tokio::test]
     async fn a_request_is_refused_as_not_found_when_the_parent_does_not_exist() {
-        let scene = scene!();
-        let _running = start(&scene).await;
+        let harness = harness!();
+        let _running = start(&harness).await;
         let pods = Api::<k8s_openapi::api::core::v1::Pod>::namespaced(
-            scene.plane.client().unwrap(),
-            &scene.namespace,
+            harness.plane().client().unwrap(),
+            harness.namespace(),
         );
         let Err(kube::Error::Api(status)) = pods.evict("gone", &Default::default()).await else {
             panic!("the API server did not refuse the eviction");
@@ -536,11 +537,11 @@ mod unreadable_old_object {
 
     /// Stores a Widget before the webhook exists, and returns the answer to a later `patch`.
     async fn update(stored: Value, patch: Value) -> Result<Value, String> {
-        let scene = scene!();
-        scene.create("old", json!({"spec": stored})).await;
-        let _running = scene.run(local(&scene, free_address())).await;
-        until_denying(&scene).await;
-        scene.widgets.patch("old", json!({"spec": patch})).await.map_err(|why| why.to_string())
+        let harness = harness!();
+        harness.create("old", json!({"spec": stored})).await;
+        let _running = harness.run(local(&harness, free_address())).await;
+        until_denying(&harness).await;
+        harness.widgets().patch("old", json!({"spec": patch})).await.map_err(|why| why.to_string())
     }
 
     #[tokio::test]
@@ -560,7 +561,7 @@ mod unreadable_old_object {
     #[tokio::test]
     async fn a_field_counts_as_changed_when_the_old_object_nests_too_deeply() {
         let deep = (0..200).fold(json!(1), |inner, _| json!([inner]));
-        let scene = scene!();
+        let harness = harness!();
         let stored = json!({
             "apiVersion": "test.example.com/v1",
             "kind": "Widget",
@@ -568,14 +569,15 @@ mod unreadable_old_object {
             "spec": {"owner": "ann", "deep": deep},
         });
         // The reply nests too deeply to be decoded, so it is read as text.
-        let path = format!("/apis/test.example.com/v1/namespaces/{}/widgets", scene.namespace);
+        let path = format!("/apis/test.example.com/v1/namespaces/{}/widgets", harness.namespace());
         let create = http::Request::post(path).header("content-type", "application/json");
         let create = create.body(stored.to_string().into_bytes()).unwrap();
-        scene.plane.client().unwrap().request_text(create).await.unwrap();
-        let _running = scene.run(local(&scene, free_address())).await;
-        until_denying(&scene).await;
-        let answer = scene.widgets.patch("old", json!({"spec": {"owner": null, "deep": null}}));
-        assert_says!(answer.await.unwrap_err(), "the owner cannot change");
+        harness.plane().client().unwrap().request_text(create).await.unwrap();
+        let _running = harness.run(local(&harness, free_address())).await;
+        until_denying(&harness).await;
+        let answer =
+            harness.widgets().patch("old", json!({"spec": {"owner": null, "deep": null}})).await;
+        assert_says!(answer.unwrap_err(), "the owner cannot change");
     }
 }
 
@@ -635,21 +637,21 @@ mod versions {
 
     #[tokio::test]
     async fn chains_go_through_the_stored_one_and_a_missing_path_refuses_start_up() {
-        let scene = scene!();
-        let operator = || local(&scene, free_address()).crd::<v2::Rod>().crd::<v1::Rod>();
+        let harness = harness!();
+        let operator = || local(&harness, free_address()).crd::<v2::Rod>().crd::<v1::Rod>();
         assert_says!(
-            scene.refusal(operator()).await,
+            harness.refusal(operator()).await,
             "`from_v3`",
             "add `.crd::<..>()` for each version"
         );
         assert_says!(
-            scene.refusal(operator().crd::<v3::Rod>().crd::<v4::Rod>()).await,
+            harness.refusal(operator().crd::<v3::Rod>().crd::<v4::Rod>()).await,
             "nothing converts rods.versions.example.com from v4 to v2"
         );
 
-        let _running = scene.run(operator().crd::<v3::Rod>().install_crds()).await;
+        let _running = harness.run(operator().crd::<v3::Rod>().install_crds()).await;
         let rods = |version: &str| {
-            scene.at(&format!("/apis/versions.example.com/{version}/namespaces/NS/rods"))
+            harness.at(&format!("/apis/versions.example.com/{version}/namespaces/NS/rods"))
         };
         let rod = |version: &str, name: &str, spec| json!({"apiVersion": format!("versions.example.com/{version}"), "kind": "Rod", "metadata": {"name": name}, "spec": spec});
         let created = rods("v1").create(rod("v1", "whole", json!({"meters": 2}))).await.unwrap();
@@ -658,13 +660,13 @@ mod versions {
             (&read["spec"], &read["metadata"]["uid"]),
             (&json!({"millimeters": 2000}), &created["metadata"]["uid"])
         );
-        assert_eq!(scene.journal.lines(), ["2000"]);
+        assert_eq!(harness.journal().lines(), ["2000"]);
         rods("v3").create(rod("v3", "short", json!({"millimeters": 50}))).await.unwrap();
         assert_says!(
             rods("v1").get("short").await.unwrap_err(),
             "to_v1/convert failed for short: v1 has only whole meters"
         );
-        scene
+        harness
             .at("/apis/apiextensions.k8s.io/v1/customresourcedefinitions")
             .delete("rods.versions.example.com")
             .await

@@ -6,7 +6,6 @@ use k8s_openapi::api::{
     core::v1::{ConfigMap, Pod},
 };
 use operator_runtime::Readiness;
-use operator_testkit::Harness;
 use operator_tests::*;
 
 fn workload<K: serde::de::DeserializeOwned>(kind: &str) -> K {

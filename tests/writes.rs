@@ -21,47 +21,46 @@ mod budget {
 
         #[tokio::test]
         async fn create_takes_two_writes_update_three_and_a_restart_none() {
-            let scene = scene!();
-            let running = scene.start().await;
-            scene.create("w", json!({"spec": {"size": 1}})).await;
+            let harness = harness!();
+            let running = harness.start_operator().await;
+            harness.create("w", json!({"spec": {"size": 1}})).await;
             assert_eq!(
-                scene.until_recorded("w", "copy/create").await["status"],
+                harness.until_recorded("w", "copy/create").await["status"],
                 json!({"size": 1})
             );
-            assert_eq!(scene.until_writes(2).await, [STATUS, MAIN]);
+            assert_eq!(harness.until_writes(2).await, [STATUS, MAIN]);
 
-            scene.set_spec("w", json!({"size": 2})).await;
-            scene
-                .widgets
+            harness.set_spec("w", json!({"size": 2})).await;
+            harness
+                .widgets()
                 .until("w", |widget| widget["metadata"]["annotations"]["size"] == "2")
                 .await
                 .unwrap();
-            running.stop().await;
-            assert_eq!(scene.writes().await[2..], [MAIN, STATUS, MAIN]);
+            running.stop().await.unwrap();
+            assert_eq!(harness.writes().await[2..], [MAIN, STATUS, MAIN]);
 
-            scene.create("x", json!({})).await;
-            let _running = scene.run(scene.operator().concurrency(1)).await;
-            scene.until_recorded("x", "copy/create").await;
+            harness.create("x", json!({})).await;
+            let _running = harness.run(harness.operator().concurrency(1)).await;
+            harness.until_recorded("x", "copy/create").await;
             assert_eq!(
-                scene.until_writes(7).await[5..],
+                harness.until_writes(7).await[5..],
                 ["patch widgets/status x", "patch widgets x"]
             );
-            assert_eq!(scene.journal.lines(), ["w", "w", "x"]);
+            assert_eq!(harness.journal().lines(), ["w", "w", "x"]);
         }
 
         #[tokio::test]
         async fn a_shutdown_waits_for_a_write_that_is_being_retried() {
-            let scene = scene!();
-            let proxy = FaultProxy::start(scene.plane).await.unwrap();
-            let running =
-                scene.run_with(scene.operator(), proxy.client(&scene.user).unwrap()).await;
-            let _busy = proxy
-                .inject(Fault::reply(429, "busy").on(|request| request.method == "PATCH").times(2));
-            scene.create("w", json!({})).await;
-            scene.until_logged("cannot write the status").await;
-            running.stop().await;
+            let harness = harness!();
+            let running = harness.run(harness.operator()).await;
+            let _busy = harness.inject_checked(
+                Fault::reply(429, "busy").on(|request| request.method == "PATCH").times(2),
+            );
+            harness.create("w", json!({})).await;
+            harness.until_logged("cannot write the status").await;
+            running.stop().await.unwrap();
             assert_eq!(
-                record(&scene.widgets.get("w").await.unwrap().unwrap())["handlers"]["copy/create"]
+                record(&harness.widgets().get("w").await.unwrap().unwrap())["handlers"]["copy/create"]
                     ["done"],
                 true
             );
@@ -69,25 +68,26 @@ mod budget {
 
         #[tokio::test]
         async fn a_failed_or_unanswered_write_is_retried_alone() {
-            let scene = scene!();
-            let proxy = FaultProxy::start(scene.plane).await.unwrap();
-            let running =
-                scene.run_with(scene.operator(), proxy.client(&scene.user).unwrap()).await;
-            let refused = proxy.inject(
+            let harness = harness!();
+            let running = harness.run(harness.operator()).await;
+            let refused = harness.inject_checked(
                 Fault::reply(503, "busy").on(|request| request.uri.contains("/status")).times(2),
             );
-            let unanswered =
-                proxy.inject(Fault::cut(0).on(|request| request.uri.contains("/w?")).times(1));
-            scene.create("w", json!({"spec": {"size": 1}})).await;
-            assert_eq!(scene.until_recorded("w", "copy/create").await["status"]["size"], 1);
-            scene.set_spec("w", json!({"size": 2})).await;
-            scene
-                .widgets
+            let unanswered = harness
+                .inject_checked(Fault::cut(0).on(|request| request.uri.contains("/w?")).times(1));
+            harness.create("w", json!({"spec": {"size": 1}})).await;
+            assert_eq!(harness.until_recorded("w", "copy/create").await["status"]["size"], 1);
+            harness.set_spec("w", json!({"size": 2})).await;
+            harness
+                .widgets()
                 .until("w", |widget| widget["metadata"]["annotations"]["size"] == "2")
                 .await
                 .unwrap();
-            running.stop().await;
-            assert_eq!((refused.hits(), unanswered.hits(), scene.journal.lines().len()), (2, 1, 2));
+            running.stop().await.unwrap();
+            assert_eq!(
+                (refused.hits(), unanswered.hits(), harness.journal().lines().len()),
+                (2, 1, 2)
+            );
         }
     }
 
@@ -99,16 +99,16 @@ mod budget {
 
         #[tokio::test]
         async fn a_finalizer_adds_one_write() {
-            let scene = scene!();
+            let harness = harness!();
             let running =
-                scene.run(scene.operator().module("behaviour::writes::budget::recorded")).await;
-            scene.create("w", json!({})).await;
-            scene.until_recorded("w", "copy/create").await;
-            scene.widgets.delete("w").await.unwrap();
-            scene.widgets.until_gone("w").await.unwrap();
-            running.stop().await;
-            assert_eq!(scene.writes().await, [MAIN, STATUS, MAIN, MAIN]);
-            assert_eq!(scene.complaints(), [""; 0]);
+                harness.run(harness.operator().module("behaviour::writes::budget::recorded")).await;
+            harness.create("w", json!({})).await;
+            harness.until_recorded("w", "copy/create").await;
+            harness.widgets().delete("w").await.unwrap();
+            harness.widgets().until_gone("w").await.unwrap();
+            running.stop().await.unwrap();
+            assert_eq!(harness.writes().await, [MAIN, STATUS, MAIN, MAIN]);
+            assert_eq!(harness.complaints(), [""; 0]);
         }
     }
 
@@ -130,20 +130,20 @@ mod budget {
 
         #[tokio::test]
         async fn reconcile_takes_one_write_and_keeps_no_record() {
-            let scene = scene!();
-            let running = scene.start().await;
-            scene.create("w", json!({"spec": {"size": 1}})).await;
+            let harness = harness!();
+            let running = harness.start_operator().await;
+            harness.create("w", json!({"spec": {"size": 1}})).await;
             let widget =
-                scene.widgets.until("w", |widget| widget["status"]["copy"] == 1).await.unwrap();
+                harness.widgets().until("w", |widget| widget["status"]["copy"] == 1).await.unwrap();
             assert_eq!(widget["metadata"].get("annotations"), None);
-            running.stop().await;
-            assert_eq!(scene.journal.lines(), ["1"]);
+            running.stop().await.unwrap();
+            assert_eq!(harness.journal().lines(), ["1"]);
 
-            let _running = scene.start().await;
-            scene.journal.until_count("1", 2).await;
-            scene.set_spec("w", json!({"mode": "poll"})).await;
-            scene.journal.until_count("1", 10).await;
-            assert_eq!(scene.writes().await, [STATUS]);
+            let _running = harness.start_operator().await;
+            harness.journal().until_count("1", 2).await;
+            harness.set_spec("w", json!({"mode": "poll"})).await;
+            harness.journal().until_count("1", 10).await;
+            assert_eq!(harness.writes().await, [STATUS]);
         }
     }
 }
@@ -161,17 +161,17 @@ mod awkward_status {
 
     #[tokio::test]
     async fn results_land_where_they_can_and_never_repeat_the_handler() {
-        let scene = scene!();
+        let harness = harness!();
         let status = json!({"x-kubernetes-preserve-unknown-fields": null, "required": ["phase"], "properties": {"phase": {"type": "string"}, "note": {"type": "string"}}});
-        scene.install(crd("Bare", json!({}), json!({"subresources": null}))).await;
-        scene
+        harness.install(crd("Bare", json!({}), json!({"subresources": null}))).await;
+        harness
             .install(crd(
                 "Strict",
                 json!({}),
                 json!({"schema": {"openAPIV3Schema": {"properties": {"status": status}}}}),
             ))
             .await;
-        let _running = scene.start().await;
+        let _running = harness.start_operator().await;
         let mut statuses = Vec::new();
         for (kind, name, result) in [
             ("Bare", "bare", json!({"phase": "Ready"})),
@@ -180,7 +180,7 @@ mod awkward_status {
             ("Strict", "pruned", json!({"phase": "Ready", "extra": 1})),
             ("Strict", "scalar", json!(7)),
         ] {
-            let objects = scene
+            let objects = harness
                 .at(&format!("/apis/test.example.com/v1/namespaces/NS/{}s", kind.to_lowercase()));
             objects.create(json!({"apiVersion": "test.example.com/v1", "kind": kind, "metadata": {"name": name}, "spec": {"result": result}})).await.unwrap();
             let object = objects
@@ -191,9 +191,12 @@ mod awkward_status {
             statuses.push(object["status"]["phase"].clone());
         }
         assert_eq!(json!(statuses), json!(["Ready", "Ready", null, "Ready", null]));
-        assert_eq!(scene.journal.lines(), ["bare", "whole", "rejected", "pruned", "scalar"]);
-        assert_eq!(scene.writes().await.iter().filter(|write| write.ends_with(" bare")).count(), 1);
-        let [rejected, pruned, scalar] = scene.complaints().try_into().unwrap();
+        assert_eq!(harness.journal().lines(), ["bare", "whole", "rejected", "pruned", "scalar"]);
+        assert_eq!(
+            harness.writes().await.iter().filter(|write| write.ends_with(" bare")).count(),
+            1
+        );
+        let [rejected, pruned, scalar] = harness.complaints().try_into().unwrap();
         assert_says!(rejected, "status.phase: Required value");
         assert_says!(pruned, "dropped status.extra");
         assert_says!(scalar, "status = \"key\"");
@@ -212,24 +215,27 @@ mod overreach {
 
     #[tokio::test]
     async fn an_edit_is_written_on_err_and_cannot_touch_finalizers_or_the_record() {
-        let scene = scene!();
-        scene
+        let harness = harness!();
+        harness
             .create(
                 "w",
                 json!({"metadata": {"finalizers": ["other.example.com/x"], "annotations": {"note": "x"}}}),
             )
             .await;
-        scene.widgets.patch("w/status", json!({"status": {"stale": true}})).await.unwrap();
-        let running = scene.start().await;
-        let widget =
-            scene.widgets.until("w", |widget| widget["spec"]["mode"] == "edited").await.unwrap();
-        running.stop().await;
+        harness.widgets().patch("w/status", json!({"status": {"stale": true}})).await.unwrap();
+        let running = harness.start_operator().await;
+        let widget = harness
+            .widgets()
+            .until("w", |widget| widget["spec"]["mode"] == "edited")
+            .await
+            .unwrap();
+        running.stop().await.unwrap();
         assert_eq!(finalizers(&widget), ["other.example.com/x"]);
         assert_eq!(
             (&widget["status"], widget["metadata"]["annotations"].get("note")),
             (&json!({"phase": "Failed"}), None)
         );
         assert_eq!(record(&widget)["handlers"]["wipe/create"]["open"]["parked"], true);
-        assert_eq!(scene.complaints().len(), 1);
+        assert_eq!(harness.complaints().len(), 1);
     }
 }

@@ -65,25 +65,25 @@ fn generated_rules(executable: &str, flags: &[&str]) -> Vec<(Option<String>, Val
 }
 
 /// The example with these flags, as a ServiceAccount that has its generated rules and no others.
-async fn example(executable: &str, scene: &Scene<'_>, flags: &[&str]) -> Command {
-    scene.user.allow(None, json!([])).await.unwrap();
+async fn example(executable: &str, harness: &Harness, flags: &[&str]) -> Command {
+    harness.user().allow(None, json!([])).await.unwrap();
     for (namespace, rules) in generated_rules(executable, flags) {
-        scene.user.allow(namespace.as_deref(), rules).await.unwrap();
+        harness.user().allow(namespace.as_deref(), rules).await.unwrap();
     }
     let mut command = Program::command(executable);
-    command.env("KUBECONFIG", scene.user.kubeconfig()).args(flags);
+    command.env("KUBECONFIG", harness.user().kubeconfig()).args(flags);
     command
 }
 
 #[tokio::test]
 async fn doctor_fails_and_names_any_single_verb_that_is_taken_away() {
-    let (scene, executable) = (scene!(shared_plane().await), env!("CARGO_BIN_EXE_database"));
-    let flags = ["--install-crds", "--leader-elect", "--own-namespace", &scene.namespace];
-    example(executable, &scene, &flags).await;
+    let (harness, executable) = (harness!(shared_plane().await), env!("CARGO_BIN_EXE_database"));
+    let flags = ["--install-crds", "--leader-elect", "--own-namespace", harness.namespace()];
+    example(executable, &harness, &flags).await;
     let doctor = || {
         let mut command = Program::command(executable);
         let output = command
-            .env("KUBECONFIG", scene.user.kubeconfig())
+            .env("KUBECONFIG", harness.user().kubeconfig())
             .arg("doctor")
             .args(flags)
             .output()
@@ -105,7 +105,7 @@ async fn doctor_fails_and_names_any_single_verb_that_is_taken_away() {
                 let mut fewer = rules.clone();
                 fewer[index]["verbs"].as_array_mut().unwrap().retain(|other| other != verb);
                 fewer.as_array_mut().unwrap().retain(|rule| rule["verbs"] != json!([]));
-                scene.user.allow(namespace.as_deref(), fewer).await.unwrap();
+                harness.user().allow(namespace.as_deref(), fewer).await.unwrap();
                 let ((code, failed), resource) = (doctor(), rule["resources"][0].as_str().unwrap());
                 // The operator works without these.
                 if resource.ends_with("/finalizers") || resource == "servicemonitors" {
@@ -123,25 +123,31 @@ async fn doctor_fails_and_names_any_single_verb_that_is_taken_away() {
                 tried += 1;
             }
         }
-        scene.user.allow(namespace.as_deref(), rules).await.unwrap();
+        harness.user().allow(namespace.as_deref(), rules).await.unwrap();
     }
     assert!(tried > 25);
 }
 
 #[tokio::test]
 async fn each_examples_manifests_pass_the_restricted_level_and_run_as_they_say() {
-    let plane = strict_plane().await;
-    let scene = scene!(&plane);
+    let plane = Arc::new(strict_plane().await);
+    let harness = harness!(plane.clone());
     let level = |mode: &str| format!("pod-security.kubernetes.io/{mode}=restricted");
-    scene.kubectl(&["label", "namespace", &scene.namespace, &level("enforce"), &level("warn")]);
-    let file = scene.user.kubeconfig().with_extension("yaml");
+    harness.kubectl(&[
+        "label",
+        "namespace",
+        harness.namespace(),
+        &level("enforce"),
+        &level("warn"),
+    ]);
+    let file = harness.user().kubeconfig().with_extension("yaml");
     for executable in EXAMPLES {
         let mut arguments = vec![
             "manifests",
             "--image",
             "example.com/operator:1",
             "--own-namespace",
-            &scene.namespace,
+            harness.namespace(),
         ];
         arguments.extend(required_flags(executable));
         let yaml = printed(executable, &arguments);
@@ -164,7 +170,7 @@ async fn each_examples_manifests_pass_the_restricted_level_and_run_as_they_say()
             deployment["metadata"]["name"].as_str().unwrap(),
         );
         // The level is enforced on pods alone, and nothing here makes them.
-        scene
+        harness
             .at("/api/v1/namespaces/NS/pods")
             .create(json!({"metadata": {"name": name}, "spec": pod}))
             .await
@@ -173,9 +179,9 @@ async fn each_examples_manifests_pass_the_restricted_level_and_run_as_they_say()
 
         // In a pod's place: its account, its namespace and its arguments.
         let token =
-            scene.kubectl(&["create", "token", pod["serviceAccountName"].as_str().unwrap()]);
+            harness.kubectl(&["create", "token", pod["serviceAccountName"].as_str().unwrap()]);
         let mut kubeconfig = plane.kubeconfig_with(json!({"token": token.trim()}));
-        kubeconfig["contexts"][0]["context"]["namespace"] = json!(scene.namespace);
+        kubeconfig["contexts"][0]["context"]["namespace"] = json!(harness.namespace());
         std::fs::write(&file, kubeconfig.to_string()).unwrap();
         let container = &pod["containers"][0];
         let mut command = Program::command(executable);
@@ -194,7 +200,7 @@ async fn each_examples_manifests_pass_the_restricted_level_and_run_as_they_say()
             program.until_health("/readyz", 200, "").await;
         }
         program.stop().await;
-        let account = format!("system:serviceaccount:{}:{name}", scene.namespace);
+        let account = format!("system:serviceaccount:{}:{name}", harness.namespace());
         // The server may refuse the first requests, before it has read the new roles.
         let requests = plane.requests_by(&account);
         let elected = requests
@@ -218,8 +224,8 @@ fn the_short_examples_stay_short() {
 #[tokio::test]
 async fn the_committed_crds_are_what_the_binaries_print_and_kubectl_accepts_them() {
     // On the shared one, another test may create a CRD between kubectl's read and its write.
-    let plane = strict_plane().await;
-    let scene = scene!(&plane);
+    let plane = Arc::new(strict_plane().await);
+    let harness = harness!(plane.clone());
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("crds");
     for (executable, file) in [
         (env!("CARGO_BIN_EXE_admission"), "queues"),
@@ -238,80 +244,80 @@ async fn the_committed_crds_are_what_the_binaries_print_and_kubectl_accepts_them
     let printed =
         elsewhere.args(["crds", "--webhook-service", "ops/queues"]).output().unwrap().stdout;
     assert_says!(String::from_utf8(printed).unwrap(), "namespace: ops");
-    scene.kubectl(&["apply", "--dry-run=server", "-f", folder.to_str().unwrap()]);
+    harness.kubectl(&["apply", "--dry-run=server", "-f", folder.to_str().unwrap()]);
 }
 
 #[tokio::test]
 async fn minimal_greets() {
-    let scene = scene!(shared_plane().await);
+    let harness = harness!(shared_plane().await);
     let _program = Program::start(
-        &mut example(env!("CARGO_BIN_EXE_minimal"), &scene, &["-n", &scene.namespace]).await,
+        &mut example(env!("CARGO_BIN_EXE_minimal"), &harness, &["-n", harness.namespace()]).await,
     )
     .await;
-    let maps = scene.at("/api/v1/namespaces/NS/configmaps");
+    let maps = harness.at("/api/v1/namespaces/NS/configmaps");
     maps.create(json!({"metadata": {"name": "world", "labels": {"greet": ""}}})).await.unwrap();
     maps.until("world", |map| map["metadata"]["annotations"]["greeting"] == "Hello, world")
         .await
         .unwrap();
-    scene.until_event("Greeted").await;
+    harness.until_event("Greeted").await;
 }
 
 #[tokio::test]
 async fn backup_watcher_logs_in_by_plugin_waits_for_velero_and_reports_a_failed_backup() {
-    let scene = scene!(shared_plane().await);
-    let credential = json!({"apiVersion": "client.authentication.k8s.io/v1", "kind": "ExecCredential", "status": {"token": scene.user.token()}});
-    let kubeconfig = scene.user.kubeconfig().with_extension("exec");
+    let harness = harness!(shared_plane().await);
+    let credential = json!({"apiVersion": "client.authentication.k8s.io/v1", "kind": "ExecCredential", "status": {"token": harness.user().token()}});
+    let kubeconfig = harness.user().kubeconfig().with_extension("exec");
     std::fs::write(
         &kubeconfig,
-        scene
-            .plane
+        harness
+            .plane()
             .kubeconfig_with(json!({"exec": {"command": "echo", "args": [credential.to_string()]}}))
             .to_string(),
     )
     .unwrap();
     let program = Program::spawn(
-        example(env!("CARGO_BIN_EXE_backup-watcher"), &scene, &[])
+        example(env!("CARGO_BIN_EXE_backup-watcher"), &harness, &[])
             .await
             .env("KUBECONFIG", kubeconfig),
     );
     program.until_logged("waiting for its CRD").await;
-    scene
+    harness
         .install(crd("Backup", json!({"group": "velero.io"}), json!({"subresources": null})))
         .await;
-    let backups = scene.at("/apis/velero.io/v1/namespaces/NS/backups");
+    let backups = harness.at("/apis/velero.io/v1/namespaces/NS/backups");
     backups
         .create(json!({"apiVersion": "velero.io/v1", "kind": "Backup", "metadata": {"name": "nightly"}}))
         .await
         .unwrap();
     program.until_logged("following the backup nightly").await;
     backups.patch("nightly", json!({"status": {"phase": "PartiallyFailed"}})).await.unwrap();
-    scene.until_event("BackupFailed").await;
+    harness.until_event("BackupFailed").await;
 }
 
 #[tokio::test]
 async fn namespace_manager_restores_a_deleted_account_and_says_so_on_the_namespace() {
-    let plane = strict_plane().await;
-    let scene = scene!(&plane);
+    let plane = Arc::new(strict_plane().await);
+    let harness = harness!(plane.clone());
     let program =
-        Program::start(&mut example(env!("CARGO_BIN_EXE_namespace-manager"), &scene, &[]).await)
+        Program::start(&mut example(env!("CARGO_BIN_EXE_namespace-manager"), &harness, &[]).await)
             .await;
-    scene
+    harness
         .at("/api/v1/namespaces")
-        .until(&scene.namespace, |it| {
+        .until(harness.namespace(), |it| {
             it["metadata"]["annotations"]["namespaces.example.com/provided"] == "true"
         })
         .await
         .unwrap();
-    let accounts = scene.at("/api/v1/namespaces/NS/serviceaccounts");
+    let accounts = harness.at("/api/v1/namespaces/NS/serviceaccounts");
     accounts.delete("deployer").await.unwrap();
     accounts.until("deployer", |_| true).await.unwrap();
     let shown = async || {
-        Some(scene.kubectl(&[
+        Some(harness.kubectl(&[
             "events",
             "-n",
             "default",
             "--for",
-            &format!("namespace/{}", scene.namespace),
+            &format!("namespace/{}", harness.namespace()),
         ]))
         .filter(|shown| shown.contains("AccountRestored"))
     };
@@ -321,10 +327,10 @@ async fn namespace_manager_restores_a_deleted_account_and_says_so_on_the_namespa
 
 #[tokio::test]
 async fn secret_replicator_keeps_200_namespaces_right_and_then_rests() {
-    let plane = strict_plane().await;
-    let scene = scene!(&plane);
+    let plane = Arc::new(strict_plane().await);
+    let harness = harness!(plane.clone());
     let (namespaces, sources) =
-        (scene.at("/api/v1/namespaces"), scene.at("/api/v1/namespaces/NS/secrets"));
+        (harness.at("/api/v1/namespaces"), harness.at("/api/v1/namespaces/NS/secrets"));
     let add = async |n: usize| {
         drop(
             namespaces
@@ -340,15 +346,15 @@ async fn secret_replicator_keeps_200_namespaces_right_and_then_rests() {
     }
     sources.create(json!({"metadata": {"name": "registry"}, "stringData": {"key": "first-marker", "old": "first-marker"}})).await.unwrap();
     let program = Program::start(
-        example(env!("CARGO_BIN_EXE_secret-replicator"), &scene, &["--install-crds"])
+        example(env!("CARGO_BIN_EXE_secret-replicator"), &harness, &["--install-crds"])
             .await
             .env("RUST_LOG", "debug"),
     )
     .await;
-    let replicas = scene.at("/apis/example.com/v1/secretreplicas");
-    let spec = json!({"sourceNamespace": scene.namespace, "sourceName": "registry", "matchLabels": {"team": "yes"}});
+    let replicas = harness.at("/apis/example.com/v1/secretreplicas");
+    let spec = json!({"sourceNamespace": harness.namespace(), "sourceName": "registry", "matchLabels": {"team": "yes"}});
     replicas.create(json!({"apiVersion": "example.com/v1", "kind": "SecretReplica", "metadata": {"name": "registry"}, "spec": spec})).await.unwrap();
-    let all = scene.at("/api/v1/secrets");
+    let all = harness.at("/api/v1/secrets");
     let until_right = async |wanted: Vec<usize>| {
         let data = sources.get("registry").await.unwrap().unwrap()["data"].take();
         until("the copies", async || {
@@ -357,7 +363,7 @@ async fn secret_replicator_keeps_200_namespaces_right_and_then_rests() {
                 .await
                 .unwrap()
                 .into_iter()
-                .filter(|secret| secret["metadata"]["namespace"] != *scene.namespace)
+                .filter(|secret| secret["metadata"]["namespace"] != harness.namespace())
                 .collect();
             let is_there = |n| {
                 copies.iter().any(|copy| {
@@ -384,7 +390,7 @@ async fn secret_replicator_keeps_200_namespaces_right_and_then_rests() {
     namespaces.patch("team-1", json!({"metadata": {"labels": {"team": null}}})).await.unwrap();
     until_right((2..=200).collect()).await;
 
-    let copies_in = |n: usize| scene.at(&format!("/api/v1/namespaces/team-{n}/secrets"));
+    let copies_in = |n: usize| harness.at(&format!("/api/v1/namespaces/team-{n}/secrets"));
     copies_in(2).patch("registry", json!({"stringData": {"key": "tampered"}})).await.unwrap();
     copies_in(3)
         .patch("registry", json!({"metadata": {"labels": null}, "data": null}))
@@ -400,12 +406,12 @@ async fn secret_replicator_keeps_200_namespaces_right_and_then_rests() {
         (last.1.elapsed() > Duration::from_secs(3)).then_some(last.0)
     };
     let before = until("the last run", has_rested).await.unwrap();
-    let writes = scene.writes().await.len();
+    let writes = harness.writes().await.len();
     namespaces.create(json!({"metadata": {"name": "unrelated"}})).await.unwrap();
     sources.create(json!({"metadata": {"name": "unrelated"}})).await.unwrap();
     tokio::time::sleep(Duration::from_secs(55)).await;
     assert_eq!(runs(), before, "an unrelated object woke it");
-    assert_eq!(scene.writes().await.len(), writes);
+    assert_eq!(harness.writes().await.len(), writes);
 
     let objects = [all.list().await.unwrap(), replicas.list().await.unwrap()].concat();
     let annotations: Vec<_> =
@@ -413,7 +419,7 @@ async fn secret_replicator_keeps_200_namespaces_right_and_then_rests() {
     let written = format!(
         "{} {} {}",
         json!(annotations),
-        json!(scene.at("/api/v1/events").list().await.unwrap()),
+        json!(harness.at("/api/v1/events").list().await.unwrap()),
         program.log()
     );
     for value in ["first-marker", "second-marker"] {
@@ -423,22 +429,22 @@ async fn secret_replicator_keeps_200_namespaces_right_and_then_rests() {
 
 #[tokio::test]
 async fn secret_replicator_removes_the_copies_of_a_deleted_source_but_not_of_an_unreadable_one() {
-    let plane = strict_plane().await;
-    let scene = scene!(&plane);
+    let plane = Arc::new(strict_plane().await);
+    let harness = harness!(plane.clone());
     let executable = env!("CARGO_BIN_EXE_secret-replicator");
-    let sources = scene.at("/api/v1/namespaces/NS/secrets");
-    let copies = scene.at("/api/v1/namespaces/default/secrets");
-    let replicas = scene.at("/apis/example.com/v1/secretreplicas");
+    let sources = harness.at("/api/v1/namespaces/NS/secrets");
+    let copies = harness.at("/api/v1/namespaces/default/secrets");
+    let replicas = harness.at("/apis/example.com/v1/secretreplicas");
     let source = json!({"metadata": {"name": "registry"}, "stringData": {"key": "value"}});
     sources.create(source.clone()).await.unwrap();
-    let mut command = example(executable, &scene, &["--install-crds"]).await;
+    let mut command = example(executable, &harness, &["--install-crds"]).await;
     let program = Program::start(&mut command).await;
     let replica = json!({
         "apiVersion": "example.com/v1",
         "kind": "SecretReplica",
         "metadata": {"name": "registry"},
         "spec": {
-            "sourceNamespace": scene.namespace,
+            "sourceNamespace": harness.namespace(),
             "sourceName": "registry",
             "matchLabels": {"kubernetes.io/metadata.name": "default"},
         },
@@ -473,7 +479,7 @@ async fn secret_replicator_removes_the_copies_of_a_deleted_source_but_not_of_an_
         {"apiGroups": ["", "events.k8s.io"], "resources": ["*"], "verbs": verbs},
         {"apiGroups": ["example.com"], "resources": ["*"], "verbs": ["*"]},
     ]);
-    scene.user.allow(None, all_but_get).await.unwrap();
+    harness.user().allow(None, all_but_get).await.unwrap();
     sources.patch("registry", json!({"stringData": {"key": "unreadable"}})).await.unwrap();
     until_status(1, "cannot read").await;
     let kept = copies.get("registry").await.unwrap().unwrap();
@@ -482,18 +488,18 @@ async fn secret_replicator_removes_the_copies_of_a_deleted_source_but_not_of_an_
 
 #[tokio::test]
 async fn admission_defaults_denies_warns_and_converts_through_kubectl() {
-    let plane = strict_plane().await;
-    let scene = scene!(&plane);
-    scene.kubectl(&[
+    let plane = Arc::new(strict_plane().await);
+    let harness = harness!(plane.clone());
+    harness.kubectl(&[
         "apply",
         "-f",
         concat!(env!("CARGO_MANIFEST_DIR"), "/crds/queues.example.com.yaml"),
     ]);
     let flags = ["--install-crds", "--webhook-url", &format!("https://{}", free_address())];
-    let mut command = example(env!("CARGO_BIN_EXE_admission"), &scene, &flags).await;
+    let mut command = example(env!("CARGO_BIN_EXE_admission"), &harness, &flags).await;
     let mut program = Program::start(&mut command).await;
     let apply = |version: &str, name: &str, spec: Value, flag: &str| {
-        let file = scene.user.kubeconfig().with_extension("json");
+        let file = harness.user().kubeconfig().with_extension("json");
         let queue = json!({"apiVersion": format!("example.com/{version}"), "kind": "Queue", "metadata": {"name": name, "labels": {"a": "b"}}, "spec": spec});
         std::fs::write(&file, queue.to_string()).unwrap();
         let output =
@@ -501,7 +507,7 @@ async fn admission_defaults_denies_warns_and_converts_through_kubectl() {
         String::from_utf8([output.stdout, output.stderr].concat()).unwrap()
     };
     let read = |version: &str, name: &str| -> Value {
-        serde_json::from_str(&scene.kubectl(&[
+        serde_json::from_str(&harness.kubectl(&[
             "get",
             "-n",
             "default",
@@ -547,7 +553,7 @@ async fn admission_defaults_denies_warns_and_converts_through_kubectl() {
     assert_eq!(program.complaints(), [""; 0]);
     program.stop().await;
     assert_eq!(
-        scene.kubectl(&[
+        harness.kubectl(&[
             "get",
             "validatingwebhookconfigurations,mutatingwebhookconfigurations",
             "-o",
@@ -557,7 +563,7 @@ async fn admission_defaults_denies_warns_and_converts_through_kubectl() {
     );
 
     let deployed = json!({"url": null, "service": {"namespace": "operators", "name": "queues"}});
-    let crds = scene.at("/apis/apiextensions.k8s.io/v1/customresourcedefinitions");
+    let crds = harness.at("/apis/apiextensions.k8s.io/v1/customresourcedefinitions");
     let before = crds
         .patch(
             "queues.example.com",

@@ -2,21 +2,20 @@ use std::sync::Arc;
 
 use futures::StreamExt;
 use kube::api::WatchEvent;
-use operator_testkit::until;
+use operator_testkit::{Harness, until};
 use parking_lot::Mutex;
 use serde_json::Value;
-
-use crate::Scene;
 
 /// Every state of a collection's objects, as a watch shows them.
 pub struct History(Arc<Mutex<Vec<Value>>>);
 
 impl History {
-    /// Starts to watch `path`, where `NS` stands for the scene's namespace.
-    pub async fn of(scene: &Scene<'_>, path: &str) -> Self {
-        let uri = format!("{}?watch=true&resourceVersion=0", path.replace("NS", &scene.namespace));
+    /// Starts to watch `path`, where `NS` stands for the harness's namespace.
+    pub async fn of(harness: &Harness, path: &str) -> Self {
+        let uri =
+            format!("{}?watch=true&resourceVersion=0", path.replace("NS", harness.namespace()));
         let request = http::Request::get(uri).body(Vec::new()).unwrap();
-        let (client, states) = (scene.plane.client().unwrap(), Arc::<Mutex<Vec<_>>>::default());
+        let (client, states) = (harness.client(), Arc::<Mutex<Vec<_>>>::default());
         let mut events = client.request_events(request).await.unwrap().boxed();
         let history = Self(states.clone());
         tokio::spawn(async move {

@@ -1,4 +1,10 @@
-use std::{collections::HashSet, sync::Arc};
+//! The channel between a test and its handlers.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use operator_runtime::{
     extract::{Context, Extract, Needs},
@@ -7,56 +13,73 @@ use operator_runtime::{
 use operator_testkit::until;
 use parking_lot::Mutex;
 
-/// Handlers note their calls here, and tests steer them with flags.
+const LINES_SHOWN: usize = 30;
+
+/// Handlers note their calls here as lines, and a test steers its handlers by setting flags.
 #[derive(Clone, Default)]
-pub struct Journal(Arc<Mutex<(Vec<String>, HashSet<String>)>>);
+pub struct Journal(Arc<Mutex<Contents>>);
+
+#[derive(Default)]
+struct Contents {
+    lines: Vec<String>,
+    flags: HashSet<String>,
+}
 
 impl Journal {
+    /// The journal of the test that has this namespace.
+    pub(crate) fn of(namespace: &str) -> Self {
+        static JOURNALS: Mutex<BTreeMap<String, Journal>> = Mutex::new(BTreeMap::new());
+        JOURNALS.lock().entry(namespace.into()).or_default().clone()
+    }
+
     pub fn note(&self, line: impl ToString) {
-        self.0.lock().0.push(line.to_string());
+        self.0.lock().lines.push(line.to_string());
     }
 
     pub fn lines(&self) -> Vec<String> {
-        self.0.lock().0.clone()
+        self.0.lock().lines.clone()
     }
 
     pub fn starting_with(&self, prefix: &str) -> Vec<String> {
-        self.0.lock().0.iter().filter(|line| line.starts_with(prefix)).cloned().collect()
+        self.0.lock().lines.iter().filter(|line| line.starts_with(prefix)).cloned().collect()
     }
 
+    /// The number of lines that start with `prefix`.
     pub fn count(&self, prefix: &str) -> usize {
-        self.0.lock().0.iter().filter(|line| line.starts_with(prefix)).count()
+        self.0.lock().lines.iter().filter(|line| line.starts_with(prefix)).count()
     }
 
+    /// Waits for a line that starts with `prefix`.
     pub async fn until(&self, prefix: &str) {
         self.until_count(prefix, 1).await;
     }
 
+    /// Waits until at least `count` lines start with `prefix`.
     pub async fn until_count(&self, prefix: &str, count: usize) {
-        let reached = until(prefix, async || (self.count(prefix) >= count).then_some(())).await;
-        reached.unwrap_or_else(|error| {
-            panic!(
-                "{error} ({count} times); the journal ends {:#?}",
-                self.lines().iter().rev().take(30).rev().collect::<Vec<_>>()
-            )
-        });
+        let waited = until(prefix, async || (self.count(prefix) >= count).then_some(())).await;
+        if let Err(error) = waited {
+            let lines = self.lines();
+            let last_lines = &lines[lines.len().saturating_sub(LINES_SHOWN)..];
+            panic!("{error} ({count} times); the journal ends {last_lines:#?}");
+        }
     }
 
     pub fn set(&self, flag: &str) {
-        self.0.lock().1.insert(flag.into());
+        self.0.lock().flags.insert(flag.into());
     }
 
     pub fn clear(&self, flag: &str) {
-        self.0.lock().1.remove(flag);
+        self.0.lock().flags.remove(flag);
     }
 
     pub fn is_set(&self, flag: &str) -> bool {
-        self.0.lock().1.contains(flag)
+        self.0.lock().flags.contains(flag)
     }
 
+    /// For a handler, which waits here until the test lets it go on. There is no time limit.
     pub async fn until_set(&self, flag: &str) {
         while !self.is_set(flag) {
-            tokio::time::sleep(std::time::Duration::from_millis(5)).await;
+            tokio::time::sleep(Duration::from_millis(5)).await;
         }
     }
 }

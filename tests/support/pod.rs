@@ -4,7 +4,7 @@ use operator_testkit::until;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::{Duration, Program, Scene, ask_health, tool};
+use crate::{ClusterExt, Duration, Harness, Program, ask_health, tool};
 
 const ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 /// What a distroless `cc` image has.
@@ -35,10 +35,10 @@ fn replace(file: &Path, content: &str) {
 }
 
 /// A token of the pod's account that lasts as long as the Secret `anchor`.
-fn token(scene: &Scene, spec: &Value, anchor: &str) -> String {
-    scene.kubectl(&["create", "secret", "generic", anchor]);
+fn token(harness: &Harness, spec: &Value, anchor: &str) -> String {
+    harness.kubectl(&["create", "secret", "generic", anchor]);
     let bound = ["--bound-object-kind=Secret", "--bound-object-name", anchor];
-    scene
+    harness
         .kubectl(&[&["create", "token", text(&spec["serviceAccountName"])], &bound[..]].concat())
         .trim()
         .into()
@@ -47,7 +47,7 @@ fn token(scene: &Scene, spec: &Value, anchor: &str) -> String {
 impl SandboxedPod {
     /// Waits until both probes pass. `volume` is the content of each volume.
     pub async fn start(
-        scene: &Scene<'_>,
+        harness: &Harness,
         deployment: &Value,
         binary: &str,
         volume: &[(&str, String)],
@@ -56,9 +56,9 @@ impl SandboxedPod {
             (deployment["spec"]["template"]["spec"].clone(), tempfile::tempdir().unwrap());
         let (container, account) = (&spec["containers"][0], files.path().join("account"));
         fs::create_dir(&account).unwrap();
-        fs::copy(scene.plane.certificate_authority(), account.join("ca.crt")).unwrap();
-        replace(&account.join("namespace"), &scene.namespace);
-        replace(&account.join("token"), &token(scene, &spec, "first-token"));
+        fs::copy(harness.plane().certificate_authority(), account.join("ca.crt")).unwrap();
+        replace(&account.join("namespace"), harness.namespace());
+        replace(&account.join("token"), &token(harness, &spec, "first-token"));
 
         let mut command = Command::new(tool("bubblewrap=0.11", "bwrap"));
         command.env_clear().args([
@@ -104,7 +104,7 @@ impl SandboxedPod {
         assert_eq!(container["securityContext"]["readOnlyRootFilesystem"], true);
         command.args(["--remount-ro", "/", "--chdir", "/", "/operator"]);
         command.args(items(&container["args"]).map(|argument| text(argument).replace("$$", "$")));
-        let url = scene.plane.url();
+        let url = harness.plane().url();
         let (host, port) = url.trim_start_matches("https://").rsplit_once(':').unwrap();
         command.envs([
             ("KUBERNETES_SERVICE_HOST", host),
@@ -141,20 +141,20 @@ impl SandboxedPod {
     }
 
     /// Gives it a new token, and waits until the server refuses the old one.
-    pub async fn rotate_token(&self, scene: &Scene<'_>) {
+    pub async fn rotate_token(&self, harness: &Harness) {
         let file = self.files.path().join("account/token");
         let old = fs::read_to_string(&file).unwrap();
-        replace(&file, &token(scene, &self.spec, "second-token"));
-        scene.kubectl(&["delete", "secret", "first-token"]);
+        replace(&file, &token(harness, &self.spec, "second-token"));
+        harness.kubectl(&["delete", "secret", "first-token"]);
         let kubeconfig = self.files.path().join("old-kubeconfig");
         fs::write(
             &kubeconfig,
-            scene.plane.kubeconfig_with(serde_json::json!({"token": old})).to_string(),
+            harness.plane().kubeconfig_with(serde_json::json!({"token": old})).to_string(),
         )
         .unwrap();
         let is_refused = async || {
-            let output = scene
-                .plane
+            let output = harness
+                .plane()
                 .kubectl()
                 .unwrap()
                 .arg("--kubeconfig")

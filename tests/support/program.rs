@@ -5,10 +5,12 @@ use std::{
     sync::atomic::{AtomicU16, Ordering},
 };
 
-use operator_testkit::{Process, until};
+use operator_testkit::Process;
 use tempfile::NamedTempFile;
 
 use crate::logs;
+
+const LINES_SHOWN: usize = 40;
 
 /// An operator in a process of its own.
 pub struct Program {
@@ -53,9 +55,7 @@ impl Program {
     }
 
     pub async fn until_logged(&self, text: &str) -> String {
-        until(text, async || self.log().lines().find(|line| line.contains(text)).map(str::to_owned))
-            .await
-            .unwrap()
+        logs::until_logged(|| self.log(), text).await
     }
 
     pub async fn until_health(&self, path: &str, code: u16, text: &str) -> String {
@@ -83,7 +83,12 @@ impl DerefMut for Program {
 
 impl Drop for Program {
     fn drop(&mut self) {
-        logs::show_if_failed(&self.log());
+        if std::thread::panicking() {
+            let log = self.log();
+            let lines: Vec<_> = log.lines().collect();
+            let last_lines = &lines[lines.len().saturating_sub(LINES_SHOWN)..];
+            println!("--- the end of the program's log\n{}", last_lines.join("\n"));
+        }
     }
 }
 

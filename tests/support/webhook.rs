@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::{net::TcpListener, task::JoinSet};
 
-use crate::Scene;
+use crate::{ClusterExt, Harness};
 
 const CONFIGURATIONS: &str = "/apis/admissionregistration.k8s.io/v1";
 const VALIDATING: &str = "validatingwebhookconfigurations";
@@ -19,7 +19,7 @@ const MUTATING: &str = "mutatingwebhookconfigurations";
 /// Gives the `response` of an AdmissionReview for an object, without its `uid`.
 type Answer = Arc<dyn Fn(&Value) -> Value + Send + Sync>;
 
-/// An admission webhook for a scene's namespace. It denies what has the label `deny`, with that
+/// An admission webhook for a harness's namespace. It denies what has the label `deny`, with that
 /// code.
 pub struct Webhook {
     collection: String,
@@ -29,15 +29,15 @@ pub struct Webhook {
 
 impl Webhook {
     /// A validating webhook for Widgets, ConfigMaps and Secrets.
-    pub async fn start(scene: &Scene<'_>) -> Self {
+    pub async fn start(harness: &Harness) -> Self {
         let resources = ["widgets", "configmaps", "secrets"];
         let allow = Arc::new(|_: &Value| json!({"allowed": true}));
-        Self::serve(scene, VALIDATING, &["CREATE", "UPDATE"], &resources, allow).await
+        Self::serve(harness, VALIDATING, &["CREATE", "UPDATE"], &resources, allow).await
     }
 
     /// A mutating webhook for every resource. `operations` must have `CREATE`.
     pub async fn mutating(
-        scene: &Scene<'_>,
+        harness: &Harness,
         operations: &[&str],
         mutate: impl Fn(&mut Value) + Send + Sync + 'static,
     ) -> Self {
@@ -52,11 +52,11 @@ impl Webhook {
             let patch = BASE64_STANDARD.encode(json!(patch).to_string());
             json!({"allowed": true, "patchType": "JSONPatch", "patch": patch})
         };
-        Self::serve(scene, MUTATING, operations, &["*"], Arc::new(answer)).await
+        Self::serve(harness, MUTATING, operations, &["*"], Arc::new(answer)).await
     }
 
     async fn serve(
-        scene: &Scene<'_>,
+        harness: &Harness,
         plural: &str,
         operations: &[&str],
         resources: &[&str],
@@ -78,7 +78,7 @@ impl Webhook {
             "name": "gate.example.com",
             "clientConfig": {"url": format!("https://{}", listener.local_addr().unwrap()), "caBundle": BASE64_STANDARD.encode(identity.cert.pem())},
             "rules": [{"apiGroups": ["*"], "apiVersions": ["*"], "resources": resources, "operations": operations, "scope": "Namespaced"}],
-            "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": scene.namespace}},
+            "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": harness.namespace()}},
             "sideEffects": "None",
             "admissionReviewVersions": ["v1"],
         });
@@ -100,13 +100,13 @@ impl Webhook {
             }
         });
         let collection = format!("{CONFIGURATIONS}/{plural}");
-        scene
+        harness
             .at(&collection)
-            .create(json!({"metadata": {"name": scene.namespace}, "webhooks": [hook]}))
+            .create(json!({"metadata": {"name": harness.namespace()}, "webhooks": [hook]}))
             .await
             .unwrap();
         let probe = json!({"metadata": {"generateName": "probe-", "labels": {"deny": "400"}}});
-        let maps = scene.at("/api/v1/namespaces/NS/configmaps?dryRun=All");
+        let maps = harness.at("/api/v1/namespaces/NS/configmaps?dryRun=All");
         until("the webhook to count", async || {
             maps.create(probe.clone())
                 .await
@@ -122,8 +122,8 @@ impl Webhook {
         *self.reachable.lock() = reachable;
     }
 
-    pub async fn remove(&self, scene: &Scene<'_>) {
-        scene.at(&self.collection).delete(&scene.namespace).await.unwrap();
+    pub async fn remove(&self, harness: &Harness) {
+        harness.at(&self.collection).delete(harness.namespace()).await.unwrap();
     }
 }
 

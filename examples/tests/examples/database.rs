@@ -12,17 +12,17 @@ const SERVICES: &str = "/api/v1/namespaces/NS/services";
 const CLAIMS: &str = "/api/v1/namespaces/NS/persistentvolumeclaims";
 const PODS: &str = "/api/v1/namespaces/NS/pods";
 
-/// The operator for the namespace of `scene`, as the user of `home`, with the Database `orders` to
+/// The operator for the namespace of `harness`, as the user of `home`, with the Database `orders` to
 /// handle.
-async fn operator(home: &Scene<'_>, scene: &Scene<'_>) -> Command {
+async fn operator(home: &Harness, harness: &Harness) -> Command {
     let executable = env!("CARGO_BIN_EXE_database");
-    scene.install(documents(&printed(executable, &["crds"])).remove(0)).await;
-    scene.kubectl(&["apply", "-f", concat!(env!("CARGO_MANIFEST_DIR"), "/database.yaml")]);
-    example(executable, home, &["-n", &scene.namespace]).await
+    harness.install(documents(&printed(executable, &["crds"])).remove(0)).await;
+    harness.kubectl(&["apply", "-f", concat!(env!("CARGO_MANIFEST_DIR"), "/database.yaml")]);
+    example(executable, home, &["-n", harness.namespace()]).await
 }
 
-fn workloads(scene: &Scene) -> Workloads {
-    Workloads::new(scene.plane.client().unwrap(), &scene.namespace)
+fn workloads(harness: &Harness) -> Workloads {
+    Workloads::new(harness.plane().client().unwrap(), harness.namespace())
 }
 
 fn is_ready(db: &Value) -> bool {
@@ -30,70 +30,70 @@ fn is_ready(db: &Value) -> bool {
     ready["status"] == "True" && ready["observedGeneration"] == db["metadata"]["generation"]
 }
 
-async fn read(scene: &Scene<'_>, collection: &str, name: &str) -> Value {
-    scene.at(collection).get(name).await.unwrap().unwrap()
+async fn read(harness: &Harness, collection: &str, name: &str) -> Value {
+    harness.at(collection).get(name).await.unwrap().unwrap()
 }
 
-async fn until_said(scene: &Scene<'_>, text: &str) {
+async fn until_said(harness: &Harness, text: &str) {
     let says = |db: &Value| !is_ready(db) && db["status"]["conditions"].to_string().contains(text);
-    scene.at(DATABASES).until("orders", says).await.unwrap();
+    harness.at(DATABASES).until("orders", says).await.unwrap();
 }
 
 #[tokio::test]
 async fn is_ready_only_while_its_pod_is_and_migrates_each_version() {
     use k8s_openapi::api::{apps::v1::StatefulSet, batch::v1::Job};
-    let scene = scene!(shared_plane().await);
+    let harness = harness!(shared_plane().await);
     let (_program, workloads) =
-        (Program::start(&mut operator(&scene, &scene).await).await, workloads(&scene));
-    until_said(&scene, "StatefulSet orders is not ready").await;
+        (Program::start(&mut operator(&harness, &harness).await).await, workloads(&harness));
+    until_said(&harness, "StatefulSet orders is not ready").await;
     workloads.succeed::<StatefulSet>("orders").await.unwrap();
-    until_said(&scene, "Job orders-migration is not ready").await;
+    until_said(&harness, "Job orders-migration is not ready").await;
     workloads.fail::<Job>("orders-migration", "the schema is locked").await.unwrap();
-    until_said(&scene, "the schema is locked").await;
+    until_said(&harness, "the schema is locked").await;
 
     let _running = workloads.run();
-    scene.at(DATABASES).patch("orders", json!({"spec": {"version": "17.6"}})).await.unwrap();
+    harness.at(DATABASES).patch("orders", json!({"spec": {"version": "17.6"}})).await.unwrap();
     assert_eq!(
-        scene.at(DATABASES).until("orders", is_ready).await.unwrap()["status"]["version"],
+        harness.at(DATABASES).until("orders", is_ready).await.unwrap()["status"]["version"],
         "17.6"
     );
     workloads.fail::<StatefulSet>("orders", "the disk is full").await.unwrap();
-    until_said(&scene, "0 of 1 pods are ready").await;
+    until_said(&harness, "0 of 1 pods are ready").await;
 }
 
 #[tokio::test]
 async fn waits_for_its_tls_secret_and_follows_the_certificate_alone() {
-    let scene = scene!(shared_plane().await);
+    let harness = harness!(shared_plane().await);
     let (_program, _running) =
-        (Program::start(&mut operator(&scene, &scene).await).await, workloads(&scene).run());
-    scene.at(DATABASES).patch("orders", json!({"spec": {"tlsSecret": "tls"}})).await.unwrap();
-    until_said(&scene, &format!("Secret {}/tls does not exist", scene.namespace)).await;
-    scene.at(SECRETS).create(json!({"metadata": {"name": "tls"}})).await.unwrap();
-    until_said(&scene, "has no tls.crt").await;
+        (Program::start(&mut operator(&harness, &harness).await).await, workloads(&harness).run());
+    harness.at(DATABASES).patch("orders", json!({"spec": {"tlsSecret": "tls"}})).await.unwrap();
+    until_said(&harness, &format!("Secret {}/tls does not exist", harness.namespace())).await;
+    harness.at(SECRETS).create(json!({"metadata": {"name": "tls"}})).await.unwrap();
+    until_said(&harness, "has no tls.crt").await;
     let mut before = Value::Null;
     for certificate in ["first", "second"] {
-        scene
+        harness
             .at(SECRETS)
             .patch("tls", json!({"stringData": {"tls.crt": certificate}}))
             .await
             .unwrap();
         let mark = |set: &Value| set["spec"]["template"]["metadata"]["annotations"].clone();
-        before = mark(&scene.at(SETS).until("orders", |set| mark(set) != before).await.unwrap());
-        scene.at(DATABASES).until("orders", is_ready).await.unwrap();
+        before = mark(&harness.at(SETS).until("orders", |set| mark(set) != before).await.unwrap());
+        harness.at(DATABASES).until("orders", is_ready).await.unwrap();
     }
 }
 
 #[tokio::test]
 async fn grows_its_claim_and_keeps_its_pod_with_kill_9_after_each_write() {
-    let scene = scene!(shared_plane().await);
-    let (mut command, databases) = (operator(&scene, &scene).await, scene.at(DATABASES));
-    let proxy = operator_testkit::FaultProxy::start(scene.plane).await.unwrap();
-    command.env("KUBECONFIG", proxy.kubeconfig(&scene.user).unwrap());
-    let (mut program, _running) = (Program::start(&mut command).await, workloads(&scene).run());
+    let harness = harness!(shared_plane().await);
+    let (mut command, databases) = (operator(&harness, &harness).await, harness.at(DATABASES));
+    let proxy = operator_testkit::FaultProxy::start(harness.plane()).await.unwrap();
+    command.env("KUBECONFIG", proxy.kubeconfig(harness.user()).unwrap());
+    let (mut program, _running) = (Program::start(&mut command).await, workloads(&harness).run());
     databases.until("orders", is_ready).await.unwrap();
-    let pod = read(&scene, PODS, "orders-0").await["metadata"]["uid"].take();
+    let pod = read(&harness, PODS, "orders-0").await["metadata"]["uid"].take();
     for allowed in 0.. {
-        let (size, old) = (11 + allowed, read(&scene, SETS, "orders").await);
+        let (size, old) = (11 + allowed, read(&harness, SETS, "orders").await);
         let fault = proxy.inject(refuse_writes_after(allowed));
         databases.patch("orders", json!({"spec": {"size": size}})).await.unwrap();
         databases.until("orders", |db| fault.hits() > 0 || is_ready(db)).await.unwrap();
@@ -104,12 +104,12 @@ async fn grows_its_claim_and_keeps_its_pod_with_kill_9_after_each_write() {
         databases.until("orders", |db| is_ready(db) && db["status"]["size"] == size).await.unwrap();
 
         let (set, claim) =
-            (read(&scene, SETS, "orders").await, read(&scene, CLAIMS, "data-orders-0").await);
+            (read(&harness, SETS, "orders").await, read(&harness, CLAIMS, "data-orders-0").await);
         assert_ne!(set["metadata"]["uid"], old["metadata"]["uid"]);
         for claim in [&claim, &set["spec"]["volumeClaimTemplates"][0]] {
             assert_eq!(claim["spec"]["resources"]["requests"]["storage"], format!("{size}Gi"));
         }
-        assert_eq!(read(&scene, PODS, "orders-0").await["metadata"]["uid"], pod);
+        assert_eq!(read(&harness, PODS, "orders-0").await["metadata"]["uid"], pod);
         if !was_interrupted {
             // The claim's patch, the refused apply, the dry run, the deletion and the new set, at
             // least.
@@ -118,10 +118,10 @@ async fn grows_its_claim_and_keeps_its_pod_with_kill_9_after_each_write() {
         }
     }
 
-    let before = read(&scene, SETS, "orders").await;
+    let before = read(&harness, SETS, "orders").await;
     databases.patch("orders", json!({"spec": {"size": 100, "version": "no tag"}})).await.unwrap();
-    until_said(&scene, "spec.template.labels").await;
-    assert_eq!(read(&scene, SETS, "orders").await, before);
+    until_said(&harness, "spec.template.labels").await;
+    assert_eq!(read(&harness, SETS, "orders").await, before);
 }
 
 /// Whether kstatus, and so Flux, Helm and kpt, would call a custom resource `Current`.
@@ -139,19 +139,19 @@ fn is_current(db: &Value) -> bool {
 #[tokio::test]
 async fn kstatus_never_calls_it_ready_early() {
     use k8s_openapi::api::{apps::v1::StatefulSet, batch::v1::Job};
-    let (scene, executable) = (scene!(shared_plane().await), env!("CARGO_BIN_EXE_database"));
-    operator(&scene, &scene).await;
-    let (history, databases) = (History::of(&scene, DATABASES).await, scene.at(DATABASES));
+    let (harness, executable) = (harness!(shared_plane().await), env!("CARGO_BIN_EXE_database"));
+    operator(&harness, &harness).await;
+    let (history, databases) = (History::of(&harness, DATABASES).await, harness.at(DATABASES));
     let flags = [
         "-n",
-        &scene.namespace,
+        harness.namespace(),
         "--leader-elect",
         "--own-namespace",
-        &scene.namespace,
+        harness.namespace(),
         "--lease-duration=5s",
     ];
-    let mut command = example(executable, &scene, &flags).await;
-    let (mut leader, workloads) = (Program::start(&mut command).await, workloads(&scene));
+    let mut command = example(executable, &harness, &flags).await;
+    let (mut leader, workloads) = (Program::start(&mut command).await, workloads(&harness));
     // For each generation, its last state before the test lets it become ready.
     let mut unready = Vec::new();
     for (round, upset) in ["none", "kill", "handover", "downtime"].into_iter().enumerate() {
@@ -166,14 +166,14 @@ async fn kstatus_never_calls_it_ready_early() {
         if upset != "none" {
             let mut before = std::mem::replace(&mut leader, Program::start(&mut command).await);
             if upset == "handover" {
-                until_said(&scene, "StatefulSet orders is not ready").await;
+                until_said(&harness, "StatefulSet orders is not ready").await;
                 before.stop().await;
             }
         }
-        until_said(&scene, "StatefulSet orders is not ready").await;
+        until_said(&harness, "StatefulSet orders is not ready").await;
         workloads.succeed::<StatefulSet>("orders").await.unwrap();
-        until_said(&scene, "Job orders-migration is not ready").await;
-        unready.push(read(&scene, DATABASES, "orders").await);
+        until_said(&harness, "Job orders-migration is not ready").await;
+        unready.push(read(&harness, DATABASES, "orders").await);
         workloads.succeed::<Job>("orders-migration").await.unwrap();
         assert_eq!(
             databases.until("orders", is_current).await.unwrap()["status"]["version"],
@@ -204,50 +204,50 @@ async fn kstatus_never_calls_it_ready_early() {
 }
 
 /// Nothing here finishes a namespace's deletion, so this does.
-async fn delete_namespace(scene: &Scene<'_>) {
+async fn delete_namespace(harness: &Harness) {
     for path in [DATABASES, SETS, JOBS, SECRETS, SERVICES, PODS, CLAIMS] {
-        let collection = scene.at(path);
-        scene.kubectl(&["delete", path.rsplit('/').next().unwrap(), "--all", "--wait=false"]);
+        let collection = harness.at(path);
+        harness.kubectl(&["delete", path.rsplit('/').next().unwrap(), "--all", "--wait=false"]);
         until("the namespace to empty", async || {
             collection.list().await.unwrap().is_empty().then_some(())
         })
         .await
         .unwrap();
     }
-    let namespaces = scene.at("/api/v1/namespaces");
-    namespaces.delete(&scene.namespace).await.unwrap();
-    let file = scene.user.kubeconfig().with_extension("json");
+    let namespaces = harness.at("/api/v1/namespaces");
+    namespaces.delete(harness.namespace()).await.unwrap();
+    let file = harness.user().kubeconfig().with_extension("json");
     std::fs::write(
         &file,
-        json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": scene.namespace}})
+        json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": harness.namespace()}})
             .to_string(),
     )
     .unwrap();
-    scene.kubectl(&[
+    harness.kubectl(&[
         "replace",
         "--raw",
-        &format!("/api/v1/namespaces/{}/finalize", scene.namespace),
+        &format!("/api/v1/namespaces/{}/finalize", harness.namespace()),
         "-f",
         file.to_str().unwrap(),
     ]);
-    namespaces.until_gone(&scene.namespace).await.unwrap();
+    namespaces.until_gone(harness.namespace()).await.unwrap();
 }
 
 #[tokio::test]
 async fn is_ready_again_with_its_password_and_its_children_after_a_restore() {
-    let (home, scene) = (scene!(shared_plane().await), scene!(shared_plane().await));
-    let mut command = operator(&home, &scene).await;
-    let (mut program, _running) = (Program::start(&mut command).await, workloads(&scene).run());
-    scene.at(DATABASES).until("orders", is_ready).await.unwrap();
-    let password = read(&scene, SECRETS, "orders").await["data"].take();
+    let (home, harness) = (harness!(shared_plane().await), harness!(shared_plane().await));
+    let mut command = operator(&home, &harness).await;
+    let (mut program, _running) = (Program::start(&mut command).await, workloads(&harness).run());
+    harness.at(DATABASES).until("orders", is_ready).await.unwrap();
+    let password = read(&harness, SECRETS, "orders").await["data"].take();
     for (is_stopped, is_parent_first) in [(false, false), (true, false), (true, true)] {
         let mut backup = Vec::new();
         for path in [CLAIMS, SECRETS, SERVICES, SETS, JOBS, DATABASES] {
             let mut object = exported(
                 read(
-                    &scene,
+                    &harness,
                     path,
-                    scene.at(path).list().await.unwrap()[0]["metadata"]["name"].as_str().unwrap(),
+                    harness.at(path).list().await.unwrap()[0]["metadata"]["name"].as_str().unwrap(),
                 )
                 .await,
             );
@@ -256,16 +256,16 @@ async fn is_ready_again_with_its_password_and_its_children_after_a_restore() {
                 (object["spec"]["selector"], object["spec"]["template"]["metadata"]) =
                     (Value::Null, Value::Null);
             }
-            backup.push((scene.at(path), object));
+            backup.push((harness.at(path), object));
         }
         backup.rotate_right(usize::from(is_parent_first));
         if is_stopped {
             program.stop().await;
         }
-        delete_namespace(&scene).await;
-        scene
+        delete_namespace(&harness).await;
+        harness
             .at("/api/v1/namespaces")
-            .create(json!({"metadata": {"name": scene.namespace}}))
+            .create(json!({"metadata": {"name": harness.namespace()}}))
             .await
             .unwrap();
         let mut restored = Vec::new();
@@ -280,7 +280,7 @@ async fn is_ready_again_with_its_password_and_its_children_after_a_restore() {
         if is_stopped {
             program = Program::start(&mut command).await;
         }
-        let parent = scene.at(DATABASES).until("orders", is_ready).await.unwrap();
+        let parent = harness.at(DATABASES).until("orders", is_ready).await.unwrap();
         for ((objects, _), restored) in backup.iter().zip(&restored) {
             let live = objects.list().await.unwrap().remove(0);
             assert_eq!(
@@ -289,9 +289,9 @@ async fn is_ready_again_with_its_password_and_its_children_after_a_restore() {
                 restored["kind"]
             );
         }
-        assert_eq!(read(&scene, SECRETS, "orders").await["data"], password);
+        assert_eq!(read(&harness, SECRETS, "orders").await["data"], password);
         assert_eq!(
-            read(&scene, SETS, "orders").await["metadata"]["ownerReferences"][0]["uid"],
+            read(&harness, SETS, "orders").await["metadata"]["ownerReferences"][0]["uid"],
             parent["metadata"]["uid"]
         );
         assert_eq!(program.complaints(), [""; 0]);

@@ -4,13 +4,13 @@ use super::{fake_provider::FakeProvider, *};
 
 #[tokio::test]
 async fn it_waits_out_a_quota_reports_a_refusal_and_follows_the_provider() {
-    let (scene, provider) = (scene!(shared_plane().await), FakeProvider::start().await);
+    let (harness, provider) = (harness!(shared_plane().await), FakeProvider::start().await);
     let token_file = provider.token_file.path().to_str().unwrap();
     let flags = ["--provider-url", &provider.url, "--provider-token-file", token_file];
-    let flags = [&flags[..], &["--install-crds", "-n", &scene.namespace]].concat();
+    let flags = [&flags[..], &["--install-crds", "-n", harness.namespace()]].concat();
     let program =
-        Program::start(&mut example(env!("CARGO_BIN_EXE_uptime"), &scene, &flags).await).await;
-    let checks = scene.at("/apis/example.com/v1/namespaces/NS/uptimechecks");
+        Program::start(&mut example(env!("CARGO_BIN_EXE_uptime"), &harness, &flags).await).await;
+    let checks = harness.at("/apis/example.com/v1/namespaces/NS/uptimechecks");
     let ready = |check: &Value, key: &str| check["status"]["conditions"][0][key].clone();
 
     provider.throttle_next_create();
@@ -23,13 +23,13 @@ async fn it_waits_out_a_quota_reports_a_refusal_and_follows_the_provider() {
 
     checks.patch("shop", json!({"spec": {"url": "https://shop.example.com"}})).await.unwrap();
     checks.until("shop", |check| ready(check, "status") == "True").await.unwrap();
-    assert_eq!(provider.checks_in(&scene.namespace), ["shop https://shop.example.com"]);
+    assert_eq!(provider.checks_in(harness.namespace()), ["shop https://shop.example.com"]);
     for is_up in [true, false] {
-        provider.set_up(&format!("{}/shop", scene.namespace), is_up);
+        provider.set_up(&format!("{}/shop", harness.namespace()), is_up);
         checks.until("shop", |check| check["status"]["up"] == is_up).await.unwrap();
     }
 
     checks.delete("shop").await.unwrap();
     checks.until_gone("shop").await.unwrap();
-    assert_eq!(provider.checks_in(&scene.namespace), [""; 0]);
+    assert_eq!(provider.checks_in(harness.namespace()), [""; 0]);
 }
