@@ -189,7 +189,7 @@ mod password {
     #[tokio::test]
     async fn it_is_made_twice() {
         let report = report(builder(), "password", create).await;
-        let manual = include_str!("../docs/explore.md").split("```text\n").nth(1).unwrap();
+        let manual = include_str!("../../docs/explore.md").split("```text\n").nth(1).unwrap();
         assert_eq!(report.split(" cargo test").next(), manual.split(" cargo test").next());
     }
 

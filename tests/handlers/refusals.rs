@@ -19,7 +19,7 @@ macro_rules! refused {
 }
 
 refused! {
-    a_missing_state: ["`create` (tests/refusals.rs:", "State<Cloud>", ".state(..)"] {
+    a_missing_state: ["`create` (tests/handlers/refusals.rs:", "State<Cloud>", ".state(..)"] {
         struct Cloud;
         #[on::create] async fn create(_: &Widget, _: State<Cloud>) {}
     }
@@ -82,8 +82,8 @@ mod settings {
         for (operator, says) in [
             (Operator::new("My Operator"), "\"My Operator\" cannot name an operator"),
             (
-                harness.operator().module("behaviour::refusals::setings"),
-                "the nearest module with one is `behaviour::refusals::settings`",
+                harness.operator().module("behaviour::handlers::refusals::setings"),
+                "the nearest module with one is `behaviour::handlers::refusals::settings`",
             ),
             (
                 harness.operator().configure("provison", |handler| handler),

@@ -2,7 +2,7 @@
 
 use operator_tests::*;
 
-use crate::{fixture, fixture_in, outcome, webhooks::VALIDATING};
+use crate::{fixture, fixture_in, outcome, webhooks::local_run::VALIDATING};
 
 pub async fn allow_what_rbac_prints(harness: &Harness, modules: &str) {
     harness.user().allow(None, json!([])).await.unwrap();

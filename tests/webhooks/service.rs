@@ -8,7 +8,7 @@ use tokio::net::{TcpListener, TcpStream};
 
 use crate::{
     fixture_in,
-    webhooks::{VALIDATING, try_widget, until_denying},
+    webhooks::local_run::{VALIDATING, try_widget, until_denying},
 };
 
 /// Nothing routes Services on the test plane, so this does: each connection to the next ready

@@ -100,8 +100,9 @@ mod budget {
         #[tokio::test]
         async fn a_finalizer_adds_one_write() {
             let harness = harness!();
-            let running =
-                harness.run(harness.operator().module("behaviour::writes::budget::recorded")).await;
+            let running = harness
+                .run(harness.operator().module("behaviour::status::writes::budget::recorded"))
+                .await;
             harness.create("w", json!({})).await;
             harness.until_recorded("w", "copy/create").await;
             harness.widgets().delete("w").await.unwrap();

@@ -3,7 +3,7 @@
 use base64::{Engine, prelude::BASE64_STANDARD};
 use operator_tests::*;
 
-use crate::short_lived_credentials::Home;
+use crate::auth::short_lived_credentials::Home;
 
 const MARKER: &str = "hunter2marker";
 

@@ -3,7 +3,7 @@
 use k8s_openapi::api::core::v1::Secret;
 use operator_tests::*;
 
-use crate::shards;
+use crate::replicas::shards;
 
 const SECRETS: &str = "/api/v1/namespaces/NS/secrets";
 

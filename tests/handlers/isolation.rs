@@ -202,7 +202,7 @@ mod reserved_keys {
         let _running = harness.run(operator()).await;
         // The server may still call the first run's address.
         until("the new webhook", async || {
-            crate::webhooks::try_widget(&harness, json!({})).await.ok()
+            crate::webhooks::local_run::try_widget(&harness, json!({})).await.ok()
         })
         .await
         .unwrap();

@@ -9,10 +9,9 @@ use operator_tests::*;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 
 use crate::{
-    fixture,
-    generated_files::{generate, helm, succeed},
-    outcome,
-    webhooks::VALIDATING,
+    commands::generated_files::{generate, helm, succeed},
+    fixture, outcome,
+    webhooks::local_run::VALIDATING,
 };
 
 const NAME: &str = "test-example-com";
@@ -212,7 +211,7 @@ async fn a_second_apply_finds_no_difference_and_the_manuals_steps_free_a_convert
 
     uninstall(&harness, RODS);
 
-    let manual = include_str!("../docs/helm.md");
+    let manual = include_str!("../../docs/helm.md");
     let patch = manual.split("--type=json -p '").nth(1).unwrap().split('\'').next().unwrap();
     harness.kubectl(&["patch", "crd", "rods.rods.example.com", "--type=json", "-p", patch]);
     let old = harness.at("/apis/rods.example.com/v1/namespaces/NS/rods");

@@ -56,18 +56,18 @@ async fn metrics_count_what_happens_name_no_object_and_are_those_of_the_manual_a
         .map(|line| line.replace(" counter", "_total"));
     let served: BTreeSet<_> =
         families.map(|line| line.split(' ').next().unwrap().to_owned()).collect();
-    let table: String = include_str!("../docs/monitoring.md")
+    let table: String = include_str!("../../docs/monitoring.md")
         .lines()
         .filter(|line| line.starts_with("| `operator_") || line.starts_with("| `process_"))
         .collect();
     assert_eq!(names_in(&table), served.iter().map(String::as_str).collect());
     assert!(
-        names_in(include_str!("../operator-runtime/src/commands/manifests/alerts.yaml"))
+        names_in(include_str!("../../operator-runtime/src/commands/manifests/alerts.yaml"))
             .iter()
             .all(|name| served.contains(*name))
     );
 
-    let dashboard: Value = serde_json::from_str(include_str!("../docs/dashboard.json")).unwrap();
+    let dashboard: Value = serde_json::from_str(include_str!("../../docs/dashboard.json")).unwrap();
     let panels = dashboard["panels"].as_array().unwrap();
     for query in panels.iter().flat_map(|panel| panel["targets"].as_array().unwrap()) {
         let names = names_in(query["expr"].as_str().unwrap());

@@ -4,7 +4,7 @@ use operator_runtime::extract::Trigger;
 use operator_tests::*;
 use tokio::sync::broadcast;
 
-use crate::shards::{self, Replica};
+use crate::replicas::shards::{self, Replica};
 
 type Bus = broadcast::Sender<String>;
 

@@ -4,7 +4,7 @@ use operator_tests::*;
 
 #[test]
 fn each_guarantee_names_tests_that_exist() {
-    let rows = include_str!("../docs/guarantees.md")
+    let rows = include_str!("../../docs/guarantees.md")
         .lines()
         .filter(|row| row.starts_with("| [") && row.contains("../"));
     let mut count = 0;

@@ -4,7 +4,7 @@ use std::fs;
 
 use operator_tests::*;
 
-use crate::short_lived_credentials::Home;
+use crate::auth::short_lived_credentials::Home;
 
 fn yaml(harness: &Harness) -> String {
     let server = harness.plane().url();

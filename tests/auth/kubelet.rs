@@ -74,7 +74,7 @@ async fn a_handler_reads_a_log_runs_a_command_and_forwards_a_port() {
         .unwrap();
     let pod = json!({"metadata": {"name": "w"}, "spec": {"nodeName": "node", "containers": [{"name": "db", "image": "db"}]}});
     harness.at("/api/v1/namespaces/NS/pods").create(pod).await.unwrap();
-    crate::platforms::allow_what_rbac_prints(&harness, "remote").await;
+    crate::commands::platforms::allow_what_rbac_prints(&harness, "remote").await;
     let _program = Program::start(&mut fixture_in(&harness, "remote")).await;
     harness.create("w", json!({})).await;
     let widget = harness.widgets().until("w", |widget| widget["status"].is_object()).await.unwrap();

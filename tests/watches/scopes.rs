@@ -3,7 +3,7 @@
 use k8s_openapi::api::core::v1::ConfigMap;
 use operator_tests::*;
 
-use crate::{fixture, outcome, webhooks::try_widget};
+use crate::{fixture, outcome, webhooks::local_run::try_widget};
 
 /// Puts the namespace of `harness` into the team of this name, or into none.
 async fn join(harness: &Harness, team: Option<&str>) {

@@ -7,7 +7,7 @@ use k8s_openapi::api::{
 use operator_tests::*;
 use serde_json::from_value;
 
-const FIXTURE: &str = include_str!("fixtures/children-c282dcd.json");
+const FIXTURE: &str = include_str!("../fixtures/children-c282dcd.json");
 const COLLECTIONS: [&str; 3] = [
     "/apis/apps/v1/namespaces/NS/deployments",
     "/api/v1/namespaces/NS/secrets",

@@ -1,0 +1,10 @@
+//! An operator's binary: its commands, its flags, and what it prints and serves.
+
+mod command_line;
+mod diagnosis;
+pub mod generated_files;
+mod observability;
+mod permissions;
+mod plan;
+pub mod platforms;
+mod shipping;

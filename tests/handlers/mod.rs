@@ -1,0 +1,19 @@
+//! When handlers run, and what their errors, records and finalizers lead to.
+
+mod bounds;
+mod changes;
+mod daemons;
+mod embedding;
+mod filters;
+mod finalizers;
+mod isolation;
+mod kopf;
+mod lifecycle;
+mod limits;
+mod records;
+mod refusals;
+mod retries;
+mod sources;
+mod steps;
+mod stopping;
+mod timers;

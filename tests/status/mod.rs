@@ -1,0 +1,10 @@
+//! What an operator writes: results, conditions, Events and schemas, and writes that fail.
+
+mod admission_denial;
+mod cluster_scoped_events;
+mod conditions;
+mod contention;
+mod kstatus;
+mod results;
+mod schemas;
+mod writes;

@@ -1,0 +1,8 @@
+//! What an operator sees: watches, caches, references and namespaces.
+
+mod alive_and_deaf;
+mod caches;
+mod core_resources;
+mod narrowing;
+mod references;
+mod scopes;

@@ -1,0 +1,5 @@
+//! Admission and conversion.
+
+pub mod local_run;
+mod service;
+mod versions;
