@@ -17,7 +17,7 @@ fn handlers_are_listed_with_no_cluster() {
         "widgets.test.example.com/v1",
         "copy/update/spec.size",
         "labels: app=db",
-        "fixture.rs:"
+        "fixture/plain.rs:"
     );
 }
 
