@@ -25,6 +25,7 @@ async fn roles_and_bindings_can_be_children_under_the_generated_permissions() {
     for command in ["rbac", "doctor"] {
         assert_says!(
             outcome(fixture_in(&harness, "granting").arg(command)).1,
+            "warning",
             "Role, bind, names",
             "Role, escalate, names"
         );

@@ -295,6 +295,7 @@ async fn static_webhooks_need_no_permission_and_follow_a_renewed_certificate() {
         json!([{"name": "FIXTURE", "value": "shipped"}]);
     let pod = SandboxedPod::start(&harness, &deployment, BINARY, &first).await;
     pod.program.until_logged("took the Lease").await;
+    pod.program.until_logged("serving webhooks").await;
     assert_eq!(kubectl(&["diff"]), "");
     route(&harness, port).await;
     inject(&first[0].1, port).await;

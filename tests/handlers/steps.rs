@@ -120,6 +120,7 @@ async fn a_finished_steps_edits_survive_kill_9_in_the_next_step() {
     let harness = harness!();
     let mut program = Program::start(&mut crate::fixture_in(&harness, "stepping")).await;
     harness.create("w", json!({})).await;
+    program.until_logged("in the first step").await;
     program.until_logged("in the second step").await;
     program.kill();
     let program = Program::start(crate::fixture_in(&harness, "stepping").env("FINISH", "")).await;

@@ -36,6 +36,12 @@ fn time_of(line: &str) -> SystemTime {
     line.split(' ').next().unwrap().parse::<k8s_openapi::jiff::Timestamp>().unwrap().into()
 }
 
+/// Asserts that `one` logs `text` and `other` has not, so that a reworded message fails the test.
+async fn assert_only_in(one: &Program, other: &Program, text: &str) {
+    one.until_logged(text).await;
+    assert!(!other.log().contains(text), "{}", other.log());
+}
+
 async fn until_done_by(harness: &Harness, name: &str, program: &Program) {
     harness.widgets().until(name, |widget| widget["status"]["by"] == program.id()).await.unwrap();
 }
@@ -65,7 +71,7 @@ async fn a_frozen_leader_wakes_up_deposed_and_takes_no_further_step() {
     // The freeze may have caught one step half-way.
     assert!(first.log().matches("working").count() <= steps + 1);
     assert!(harness.writes().await[writes..].iter().all(|write| write.contains("leases")));
-    assert!(!first.log().contains("succeeded"));
+    assert_only_in(&second, &first, "succeeded").await;
 }
 
 #[tokio::test]
@@ -176,7 +182,7 @@ async fn a_standby_whose_watch_lags_repeats_nothing_when_it_takes_over() {
     harness.until_recorded("a", "work/create").await;
     first.stop().await;
     second.until_logged("ticking").await;
-    assert!(!second.log().contains("work/create"));
+    assert_only_in(&first, &second, "work/create").await;
 }
 
 #[tokio::test]
@@ -203,7 +209,7 @@ async fn a_standby_is_ready_serves_webhooks_and_runs_no_timer_or_daemon() {
         .await;
     assert_says!(standby.until_health("/metrics", 200, "").await, "\noperator_leader 0");
     assert_says!(first.until_health("/metrics", 200, "").await, "\noperator_leader 1");
-    assert!(!standby.log().contains("handler="), "{}", standby.log());
+    assert_only_in(&first, &standby, "handler=").await;
 }
 
 #[tokio::test]

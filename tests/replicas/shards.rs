@@ -241,6 +241,7 @@ async fn replicas_that_disagree_on_the_number_of_shards_refuse_to_run_together()
     };
     let mut first = Program::start(&mut replica("--shards=4")).await;
     until_shares(&harness, &[4]).await;
+    first.until_logged("took the Lease").await;
     for flag in ["--shards=8", "--shards=2", "--leader-elect"] {
         let said = Program::failure(&mut replica(flag)).await;
         assert_says!(said, flag.replace('=', " "), "runs with --shards 4");

@@ -14,6 +14,12 @@ async fn until_all_by(harness: &Harness, programs: &[&Program]) {
     }
 }
 
+/// The fixture's handler logs an error if another process is handling the same Widget.
+#[track_caller]
+fn assert_no_overlap(program: &Program) {
+    assert_eq!(program.log().lines().find(|line| line.contains(" ERROR ")), None);
+}
+
 async fn the_work_moves_there_and_back(election: &str) {
     let (harness, locks) = (harness!(), tempfile::tempdir().unwrap());
     // Another name than that of the other tests' operators, so that a search of all namespaces
@@ -65,7 +71,7 @@ async fn the_work_moves_there_and_back(election: &str) {
             laptop.stop().await;
         }
         until_all_by(&harness, &[&first, &second]).await;
-        assert!(!laptop.log().contains("two replicas"));
+        assert_no_overlap(&laptop);
     }
     // A shard with no Widget can be the last to move back.
     let doctor = || {
@@ -77,7 +83,7 @@ async fn the_work_moves_there_and_back(election: &str) {
         .unwrap();
     for replica in [first, second] {
         assert_says!(replica.log(), "standing by for --take-over");
-        assert!(!replica.log().contains("two replicas"));
+        assert_no_overlap(&replica);
     }
 }
 

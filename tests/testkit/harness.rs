@@ -129,7 +129,9 @@ async fn a_failed_wait_shows_the_object_its_record_and_the_log() {
         .start(|| operator().leader_elect().namespace("production"))
         .await
         .unwrap();
-    assert!(!harness.log().contains("production") && !harness.log().contains("election"));
+    assert_says!(harness.log(), harness.namespace());
+    assert!(!harness.log().contains("production"));
+    assert!(!harness.requests().await.iter().any(|request| request.resource == "leases"));
     let has_failed = async || {
         harness
             .objects::<Site>()

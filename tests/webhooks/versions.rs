@@ -289,7 +289,7 @@ mod migrated {
         let mut second =
             Program::start(&mut release(BOTH, &["--install-crds", "--webhook-url", &url])).await;
         until_idle(&second).await;
-        assert_says!(outcome(&mut release(BOTH, &["doctor"])).1, format!("migrate {CRD}"));
+        assert_says!(outcome(&mut release(BOTH, &["doctor"])).1, format!("migrate {CRD}"), "run `");
         assert_says!(
             Program::failure(&mut release("rods::v2", &["--install-crds"])).await,
             "run the command `migrate`"
@@ -359,7 +359,7 @@ mod migrated {
         );
         let longer = apply_nth("v2", "cutter", 7, json!({"length": 70})).await.unwrap();
         assert_eq!(longer["spec"], json!({"length": 70, "color": "c7"}));
-        third.until_logged("ran weigh for r7").await;
+        third.until_logged(" ran weigh for r7").await;
     }
 
     /// The proxy runs on this thread, so the command must not block it.
