@@ -11,9 +11,10 @@ mod plan;
 #[path = "examples/uptime.rs"]
 mod uptime;
 
-use std::{path::Path, process::Command};
+use std::{collections::BTreeSet, path::Path, process::Command};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
+use operator_testkit::Audited;
 use operator_tests::*;
 
 const EXAMPLES: [&str; 7] = [
@@ -325,6 +326,43 @@ async fn namespace_manager_restores_a_deleted_account_and_says_so_on_the_namespa
     assert_eq!(program.complaints(), [""; 0]);
 }
 
+/// Waits until no object of `resource` is queued or being handled. A scrape is no snapshot, so two
+/// scrapes in a row must say so.
+async fn until_idle(program: &Program, resource: &str) {
+    let gauges = ["queue_depth", "running_objects"]
+        .map(|gauge| format!("operator_{gauge}{{resource=\"{resource}\"}} 0.0\n"));
+    until("the operator to be idle", async || {
+        for _ in 0..2 {
+            let (_, metrics) = ask_health(&program.log(), "/metrics").await?;
+            if !gauges.iter().all(|gauge| metrics.contains(gauge)) {
+                return None;
+            }
+        }
+        Some(())
+    })
+    .await
+    .unwrap();
+}
+
+/// Waits until the operator has opened each of its watches anew. By then the old watches have
+/// delivered everything that happened before this call.
+async fn until_each_watch_is_renewed(harness: &Harness) {
+    let earlier = harness.requests().await;
+    until("each watch to be renewed", async || {
+        let requests = harness.requests().await;
+        let renewed = watches_in(&requests[earlier.len()..]);
+        (renewed == watches_in(&earlier)).then_some(())
+    })
+    .await
+    .unwrap();
+}
+
+/// Each watch as its resource, and whether it has a label selector.
+fn watches_in(requests: &[Audited]) -> BTreeSet<(&str, bool)> {
+    let watches = requests.iter().filter(|request| request.verb == "watch" && request.code == 200);
+    watches.map(|watch| (&*watch.resource, watch.uri.contains("labelSelector"))).collect()
+}
+
 #[tokio::test]
 async fn secret_replicator_keeps_200_namespaces_right_and_then_rests() {
     let plane = Arc::new(strict_plane().await);
@@ -400,16 +438,13 @@ async fn secret_replicator_keeps_200_namespaces_right_and_then_rests() {
     until_right((2..=200).collect()).await;
 
     let runs = || program.log().matches("replicate/reconcile").count();
-    let mut last = (0, Instant::now());
-    let has_rested = async || {
-        last = if runs() == last.0 { last } else { (runs(), Instant::now()) };
-        (last.1.elapsed() > Duration::from_secs(3)).then_some(last.0)
-    };
-    let before = until("the last run", has_rested).await.unwrap();
+    until_idle(&program, "secretreplicas.example.com").await;
+    let before = runs();
+    assert!(before > 0);
     let writes = harness.writes().await.len();
     namespaces.create(json!({"metadata": {"name": "unrelated"}})).await.unwrap();
     sources.create(json!({"metadata": {"name": "unrelated"}})).await.unwrap();
-    tokio::time::sleep(Duration::from_secs(55)).await;
+    until_each_watch_is_renewed(&harness).await;
     assert_eq!(runs(), before, "an unrelated object woke it");
     assert_eq!(harness.writes().await.len(), writes);
 

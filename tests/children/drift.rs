@@ -421,17 +421,12 @@ mod own_deletion {
         bail!(Permanent::new("it cannot work"))
     }
 
-    #[on::timer(interval = "100ms")]
-    async fn tick(_widget: &Widget, journal: Journal) {
-        journal.note("tick");
-    }
-
     #[tokio::test]
     async fn k14_wakes_nothing() {
         let harness = harness!();
         let _running = harness.start_operator().await;
         harness.create("w", json!({})).await;
-        harness.journal().until_count("tick", 10).await;
+        harness.advance(Duration::from_mins(1)).await.unwrap();
         assert_eq!(harness.journal().count("probed"), 1);
     }
 }

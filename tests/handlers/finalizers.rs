@@ -3,6 +3,8 @@
 use operator_tests::*;
 
 const HERE: &str = module_path!();
+/// A release waits 30 s for a sign that another release has begun to clean up.
+const LONGER_THAN_A_PEER_WAITS: Duration = Duration::from_secs(31);
 
 fn release(harness: &Harness, module: &str) -> Operator {
     let operator =
@@ -97,11 +99,16 @@ async fn a_release_without_the_delete_handler_leaves_it_to_the_one_that_has_it()
     let history = History::of(&harness, WIDGETS).await;
     let _with = harness.run(release(&harness, "cleaning")).await;
     held(&harness, "w", json!({"spec": {"mode": "slow"}})).await;
-    let _without = harness.run(release(&harness, "plain")).await;
+    // `advance` waits for running handlers, so this release has a harness and a clock of its own.
+    let peer = harness!();
+    let _without = peer.run(release(&harness, "plain")).await;
     harness.journal().until("look w 0").await;
     harness.widgets().delete("w").await.unwrap();
-    // The handler runs for longer than a peer waits for a sign of it.
-    harness.until_logged("which has begun").await;
+    let has_begun =
+        |widget: &Value| record(widget)["handlers"]["deprovision/delete"]["open"].is_object();
+    harness.widgets().until("w", has_begun).await.unwrap();
+    peer.advance(LONGER_THAN_A_PEER_WAITS).await.unwrap();
+    peer.until_logged("which has begun").await;
     assert_held_throughout(&harness, &history, "w").await;
     harness.journal().set("finish");
     harness.widgets().until_gone("w").await.unwrap();
@@ -161,6 +168,9 @@ async fn a_delete_handler_that_no_release_has_delays_a_deletion_and_says_so() {
     with.stop().await.unwrap();
     let _without = harness.run(release(&harness, "plain")).await;
     harness.widgets().delete("w").await.unwrap();
+    harness.settle().await.unwrap();
+    assert!(harness.widgets().get("w").await.unwrap().is_some());
+    harness.advance(LONGER_THAN_A_PEER_WAITS).await.unwrap();
     harness.widgets().until_gone("w").await.unwrap();
     assert_says!(harness.until_logged("in vain").await, r#".retired("deprovision/delete")"#);
 }

@@ -120,13 +120,14 @@ mod limited {
         let operator = || {
             harness
                 .operator()
-                .configure("first", |handler| handler.retries(1).backoff(Duration::from_secs(3)))
+                .configure("first", |handler| handler.retries(1).backoff(Duration::from_hours(1)))
         };
         let running = harness.run(operator()).await;
         harness.create("w", json!({"spec": {"mode": "error"}})).await;
         harness.journal().until("w 1").await;
         running.stop().await.unwrap();
         let _running = harness.run(operator()).await;
+        harness.advance(Duration::from_hours(2)).await.unwrap();
         harness
             .widgets()
             .until("w", |widget| open(widget, "first/create")["parked"] == true)

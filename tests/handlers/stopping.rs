@@ -111,11 +111,9 @@ mod deleted_before_the_start {
         let _running = harness.run(harness.operator()).await;
         harness.create("w", json!({})).await;
         harness.until_recorded("w", "resize/update/spec.size").await;
-        // The object is deleted after its intent is stored, and before the operator hears that it
-        // is.
-        let _late = harness.inject_checked(
-            Fault::delay(Duration::from_secs(2)).on(|request| request.method == "PATCH").times(1),
-        );
+        // The operator stores its intent to run the handler, and hears of the deletion before it
+        // gets the reply to that write.
+        let reply = harness.inject_checked(Fault::stall().on(|request| request.method == "PATCH"));
         harness.set_spec("w", json!({"size": 1})).await;
         harness
             .widgets()
@@ -123,6 +121,10 @@ mod deleted_before_the_start {
             .await
             .unwrap();
         harness.widgets().delete("w").await.unwrap();
+        let deleting = "operator_stuck_deletions{resource=\"widgets.test.example.com\"} 1";
+        harness.until_health("/metrics", 200, deleting).await;
+        reply.until_fired().await;
+        drop(reply);
         harness.widgets().until_gone("w").await.unwrap();
         assert_eq!(harness.journal().lines(), ["resize false"]);
     }

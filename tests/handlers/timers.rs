@@ -57,21 +57,21 @@ mod ticking {
 mod schedules {
     use super::*;
 
-    #[on::timer(interval = "10ms", initial_delay = "2s", labels = "delayed")]
+    #[on::timer(interval = "5m", initial_delay = "2h", labels = "delayed")]
     async fn delayed(_widget: &Widget, journal: Journal) {
         journal.note("delayed");
     }
 
-    #[on::timer(interval = "10ms", idle = "3s", labels = "idle")]
+    #[on::timer(interval = "5m", idle = "3h", labels = "idle")]
     async fn idle(widget: &Widget, journal: Journal) {
         journal.note(format!("idle {}", widget.spec.size));
     }
 
-    #[on::timer(cron = "*/2 * * * * *", labels = "cron")]
+    #[on::timer(cron = "0 0 * * * *", labels = "cron")]
     async fn cron(_widget: &Widget, attempt: Attempt, journal: Journal) {
         journal.note(format!(
             "cron {}",
-            attempt.start().duration_since(std::time::UNIX_EPOCH).unwrap().as_secs() / 2
+            attempt.start().duration_since(std::time::UNIX_EPOCH).unwrap().as_secs() / 3600
         ));
     }
 
@@ -85,14 +85,18 @@ mod schedules {
     async fn initial_delay_and_idle_hold_ticks_back() {
         let harness = harness!();
         let _running = harness.start_operator().await;
-        let created = Instant::now();
+
         harness.create("w", json!({"metadata": {"labels": {"delayed": "", "idle": ""}}})).await;
+        harness.advance(Duration::from_mins(118)).await.unwrap();
+        assert_eq!(harness.journal().count("delayed"), 0);
+        harness.advance(Duration::from_mins(4)).await.unwrap();
         harness.journal().until("delayed").await;
-        assert!(created.elapsed() >= Duration::from_secs(2));
-        let edited = Instant::now();
+
         harness.set_spec("w", json!({"size": 1})).await;
+        harness.advance(Duration::from_mins(178)).await.unwrap();
+        assert_eq!(harness.journal().count("idle"), 0);
+        harness.advance(Duration::from_mins(10)).await.unwrap();
         harness.journal().until("idle 1").await;
-        assert!(edited.elapsed() >= Duration::from_secs(3));
     }
 
     #[tokio::test]
@@ -100,6 +104,10 @@ mod schedules {
         let harness = harness!();
         let _running = harness.start_operator().await;
         harness.create("w", json!({"metadata": {"labels": {"cron": ""}}})).await;
+        // Three hours, in steps that are shorter than a slot.
+        for _ in 0..9 {
+            harness.advance(Duration::from_mins(20)).await.unwrap();
+        }
         harness.journal().until_count("cron", 3).await;
         assert!(harness.journal().lines().is_sorted_by(|earlier, later| earlier < later));
     }

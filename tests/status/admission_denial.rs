@@ -23,16 +23,11 @@ async fn delete(widget: &Widget, journal: Journal) {
     journal.note(format!("delete {}", widget.name_any()));
 }
 
-/// Marks the time in which a loop would have made several retries.
-#[on::reconcile(labels = "clock")]
-async fn clock(_widget: &Widget, journal: Journal) -> Requeue {
-    journal.note("tick");
-    Requeue::after(Duration::from_secs(1))
-}
-
+/// Lets 30 s pass, in which an ordinary back-off would bring several retries.
 async fn let_the_usual_retries_pass(harness: &Harness) {
-    harness.create("clock", json!({"metadata": {"labels": {"clock": ""}}})).await;
-    harness.journal().until_count("tick", 6).await;
+    for _ in 0..6 {
+        harness.advance(Duration::from_secs(5)).await.unwrap();
+    }
 }
 
 async fn writes_to(harness: &Harness, name: &str) -> usize {
@@ -92,7 +87,13 @@ async fn a_denied_finalizer_removal_heals_once_the_webhook_goes() {
     harness.widgets().delete("w").await.unwrap();
     harness.until_event("Denied").await;
     webhook.remove(&harness).await;
-    harness.widgets().until_gone("w").await.unwrap();
+    // The server may call the webhook for a moment longer, so one more attempt may not be enough.
+    until("the finalizer to be removed", async || {
+        harness.advance(Duration::from_secs(20)).await.unwrap();
+        harness.widgets().get("w").await.unwrap().is_none().then_some(())
+    })
+    .await
+    .unwrap();
     assert_eq!((harness.journal().count("delete"), harness.complaints().len()), (1, 1));
 }
 

@@ -161,7 +161,7 @@ mod defaulted {
 mod pruned {
     use super::*;
 
-    #[on::timer("test.example.com", "v1", "pruners", interval = "100ms", condition = "Fresh")]
+    #[on::timer("test.example.com", "v1", "pruners", interval = "10s", condition = "Fresh")]
     async fn tick(_pruner: &DynamicObject, journal: Journal) {
         journal.note("tick");
     }
@@ -179,8 +179,13 @@ mod pruned {
         let _running = harness.start_operator().await;
         let pruner = json!({"apiVersion": "test.example.com/v1", "kind": "Pruner", "metadata": {"name": "p"}});
         harness.at("/apis/test.example.com/v1/namespaces/NS/pruners").create(pruner).await.unwrap();
-        // A condition's time has whole seconds, so the ticks must span a few.
-        harness.journal().until_count("tick", 35).await;
+        // Each tick comes in another second, so its condition has another time.
+        until("35 ticks", async || {
+            harness.advance(Duration::from_secs(10)).await.unwrap();
+            (harness.journal().count("tick") >= 35).then_some(())
+        })
+        .await
+        .unwrap();
         assert_eq!(harness.writes().await, ["patch pruners/status p"]);
         let complaints = harness.complaints();
         assert_eq!(complaints.len(), 1, "{complaints:#?}");

@@ -5,7 +5,9 @@ use operator_tests::*;
 
 use crate::fixture_in;
 
-const OUTAGE: Duration = Duration::from_secs(20);
+/// After this many attempts the back-off of a watch has reached its cap. Without the cap, the next
+/// wait would be longer than `RECOVERY`.
+const ATTEMPTS_IN_AN_OUTAGE: usize = 8;
 const RECOVERY: Duration = Duration::from_secs(15);
 
 mod handlers {
@@ -46,7 +48,13 @@ mod handlers {
         );
         harness.until_health("/healthz", 200, "").await;
         harness.set_spec("w", json!({"size": 1})).await;
-        tokio::time::sleep(OUTAGE).await;
+        until("a long spell of 403", async || {
+            let requests = harness.requests().await;
+            let refused = requests.iter().filter(|request| request.code == 403).count();
+            (refused >= ATTEMPTS_IN_AN_OUTAGE).then_some(())
+        })
+        .await
+        .unwrap();
         harness.user().allow_everything().await.unwrap();
         until_within(RECOVERY, "the change", async || {
             (harness.journal().count("Update w 1") == 1).then_some(())
@@ -65,11 +73,16 @@ mod handlers {
     async fn a_change_during_an_outage_is_handled_soon_after_it() {
         let harness = harness!();
         let _running = harness.run(harness.operator()).await;
+        let began = Instant::now();
         let outage = harness.inject_checked(Fault::refuse());
         harness.until_health("/readyz", 503, "unavailable").await;
         harness.create("w", json!({})).await;
-        tokio::time::sleep(OUTAGE).await;
-        assert!((4..15).contains(&outage.hits()), "{} attempts", outage.hits());
+        until_within(Duration::from_secs(40), "a long outage", async || {
+            (outage.hits() >= ATTEMPTS_IN_AN_OUTAGE).then_some(())
+        })
+        .await
+        .unwrap();
+        assert!(began.elapsed() > Duration::from_secs(11), "it does not back off");
         drop(outage);
         until_within(RECOVERY, "the change", async || {
             (harness.journal().count("Create") == 1).then_some(())

@@ -86,6 +86,10 @@ impl Baseline {
             let point = FaultPoint { mishap, at: at.clone() };
             points.extend((!points.contains(&point)).then_some(point));
         };
+        // A run with a late watch takes the longest, so those runs start first.
+        for resource in self.clean.iter().flat_map(|run| &run.watched) {
+            add(Mishap::HeldWatch, resource);
+        }
         for run in &self.clean {
             for (index, write) in run.writes.iter().enumerate() {
                 let mishaps: &[_] = match write.is_scenarios {
@@ -95,7 +99,6 @@ impl Baseline {
                 let name = write.name(&run.writes[..index], &self.stable);
                 mishaps.iter().for_each(|mishap| add(*mishap, &name));
             }
-            run.watched.iter().for_each(|resource| add(Mishap::HeldWatch, resource));
         }
         points
     }
