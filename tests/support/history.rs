@@ -1,3 +1,5 @@
+//! Records every state of some objects, for a test that must know what happened on the way.
+
 use std::sync::Arc;
 
 use futures::StreamExt;
@@ -15,7 +17,8 @@ impl History {
         let uri =
             format!("{}?watch=true&resourceVersion=0", path.replace("NS", harness.namespace()));
         let request = http::Request::get(uri).body(Vec::new()).unwrap();
-        let (client, states) = (harness.client(), Arc::<Mutex<Vec<_>>>::default());
+        let client = harness.client();
+        let states = Arc::<Mutex<Vec<_>>>::default();
         let mut events = client.request_events(request).await.unwrap().boxed();
         let history = Self(states.clone());
         tokio::spawn(async move {
@@ -31,12 +34,16 @@ impl History {
 
     /// The states of one object so far, once the watch has shown `last`.
     pub async fn up_to(&self, last: &Value) -> Vec<Value> {
-        let same = |state: &Value, key: &str| state["metadata"][key] == last["metadata"][key];
-        let caught_up = async || {
-            let states: Vec<_> =
-                self.0.lock().iter().filter(|state| same(state, "uid")).cloned().collect();
-            states.iter().any(|state| same(state, "resourceVersion")).then_some(states)
-        };
-        until("the watch to catch up", caught_up).await.unwrap()
+        let uid = &last["metadata"]["uid"];
+        let version = &last["metadata"]["resourceVersion"];
+        until("the watch to catch up", async || {
+            let mut states = self.0.lock().clone();
+            states.retain(|state| state["metadata"]["uid"] == *uid);
+            let has_last =
+                states.iter().any(|state| state["metadata"]["resourceVersion"] == *version);
+            has_last.then_some(states)
+        })
+        .await
+        .unwrap()
     }
 }

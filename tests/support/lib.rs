@@ -60,7 +60,12 @@ macro_rules! assert_says {
 /// An object as a backup tool restores it: without what the server assigns, and without owner
 /// references.
 pub fn exported(mut object: Value) -> Value {
-    let metadata = json!({"uid": null, "resourceVersion": null, "ownerReferences": null, "managedFields": null});
+    let metadata = json!({
+        "uid": null,
+        "resourceVersion": null,
+        "ownerReferences": null,
+        "managedFields": null,
+    });
     operator_core::json::patch::merge(&mut object, &json!({"metadata": metadata, "status": null}));
     object
 }

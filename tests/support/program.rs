@@ -1,3 +1,5 @@
+//! Runs an operator's binary, for a test of its command line, its signals or its crash.
+
 use std::{
     ops::{Deref, DerefMut},
     path::Path,
@@ -96,9 +98,12 @@ impl Drop for Program {
 /// hand out.
 pub fn free_address() -> std::net::SocketAddr {
     static NEXT: AtomicU16 = AtomicU16::new(0);
-    let first = 10_000 + (std::process::id() % 40) as u16 * 100;
-    let mut addresses = std::iter::repeat_with(|| {
-        ([127, 0, 0, 1], first + NEXT.fetch_add(1, Ordering::SeqCst)).into()
-    });
-    addresses.find(|address| std::net::TcpListener::bind(address).is_ok()).unwrap()
+    // Test binaries that run at the same time begin at different ports.
+    let first_port = 10_000 + (std::process::id() % 40) as u16 * 100;
+    loop {
+        let address = ([127, 0, 0, 1], first_port + NEXT.fetch_add(1, Ordering::SeqCst)).into();
+        if std::net::TcpListener::bind(address).is_ok() {
+            return address;
+        }
+    }
 }

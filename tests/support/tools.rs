@@ -1,23 +1,18 @@
-use std::{
-    fs,
-    path::{Path, PathBuf},
-    process::Command,
-};
+//! Installs the programs that only some tests need.
+
+use std::{fs, path::PathBuf, process::Command};
 
 /// The packages of the two major versions.
 pub const HELMS: [&str; 2] = ["kubernetes-helm=3.19", "kubernetes-helm=4.2"];
 
-/// A program of a conda-forge package, which is installed beside the test's binary at the first
+/// A program of a conda-forge package, which is installed in the target folder at the first
 /// use.
 pub fn tool(package: &str, program: &str) -> PathBuf {
-    let tools = std::env::current_exe()
-        .unwrap()
-        .ancestors()
-        .nth(3)
-        .map(Path::to_owned)
-        .unwrap()
-        .join("tools");
+    // The test binary is in `target/debug/deps`.
+    let test_binary = std::env::current_exe().unwrap();
+    let tools = test_binary.ancestors().nth(3).unwrap().join("tools");
     fs::create_dir_all(&tools).unwrap();
+    // Other tests, also in other processes, may be installing the same package.
     let lock = fs::File::create(tools.join("lock")).unwrap();
     lock.lock().unwrap();
     let home = tools.join(package.replace('=', "-"));

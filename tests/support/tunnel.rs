@@ -17,6 +17,11 @@ use tokio::{
 };
 use tokio_rustls::TlsAcceptor;
 
+const SOCKS_VERSION: u8 = 5;
+const SOCKS_NO_LOGIN: u8 = 0;
+const SOCKS_PASSWORD: u8 = 2;
+const SOCKS_HOST_NAME: u8 = 3;
+
 pub struct Tunnel {
     pub address: SocketAddr,
     opened: Arc<AtomicUsize>,
@@ -40,7 +45,8 @@ impl Tunnel {
         let opened = tunnel.opened.clone();
         tokio::spawn(async move {
             while let Ok((stream, _)) = listener.accept().await {
-                let (tls, opened) = (tls.clone(), opened.clone());
+                let tls = tls.clone();
+                let opened = opened.clone();
                 tokio::spawn(async move {
                     match tls {
                         Some(tls) => serve(tls.accept(stream).await?, port, login, &opened).await,
@@ -64,20 +70,21 @@ async fn serve(
     login: Option<&str>,
     opened: &AtomicUsize,
 ) -> io::Result<()> {
-    let is_socks = client.read_u8().await? == 5;
-    if if is_socks { socks(&mut client, login).await? } else { connect(&mut client, login).await? }
-    {
+    let is_let_in = if client.read_u8().await? == SOCKS_VERSION {
+        socks_handshake(&mut client, login).await?
+    } else {
+        connect_handshake(&mut client, login).await?
+    };
+    if is_let_in {
         opened.fetch_add(1, Ordering::SeqCst);
-        tokio::io::copy_bidirectional(
-            &mut client,
-            &mut TcpStream::connect(("127.0.0.1", port)).await?,
-        )
-        .await?;
+        let mut server = TcpStream::connect(("127.0.0.1", port)).await?;
+        tokio::io::copy_bidirectional(&mut client, &mut server).await?;
     }
     Ok(())
 }
 
-async fn connect(
+/// Answers a CONNECT request. Returns whether the client is let in.
+async fn connect_handshake(
     client: &mut (impl AsyncRead + AsyncWrite + Unpin),
     login: Option<&str>,
 ) -> io::Result<bool> {
@@ -85,39 +92,51 @@ async fn connect(
     while !head.ends_with("\r\n\r\n") {
         head.push(client.read_u8().await?.into());
     }
-    let is_let_in = login
-        .is_none_or(|login| head.contains(&format!("Basic {}\r\n", BASE64_STANDARD.encode(login))));
+    let is_let_in = match login {
+        Some(login) => head.contains(&format!("Basic {}\r\n", BASE64_STANDARD.encode(login))),
+        None => true,
+    };
     let status = if is_let_in { "200 OK" } else { "407 Proxy Authentication Required" };
     client.write_all(format!("HTTP/1.1 {status}\r\n\r\n").as_bytes()).await?;
-    client.flush().await.map(|()| is_let_in)
+    client.flush().await?;
+    Ok(is_let_in)
 }
 
-async fn counted(client: &mut (impl AsyncRead + Unpin)) -> io::Result<Vec<u8>> {
-    let mut bytes = vec![0; client.read_u8().await?.into()];
-    client.read_exact(&mut bytes).await.map(|_| bytes)
-}
-
-async fn socks(
+/// Answers a SOCKS5 client, whose first byte has been read. Returns whether the client is let in.
+async fn socks_handshake(
     client: &mut (impl AsyncRead + AsyncWrite + Unpin),
     login: Option<&str>,
 ) -> io::Result<bool> {
-    counted(client).await?;
-    client.write_all(&[5, if login.is_some() { 2 } else { 0 }]).await?;
+    let _offered_methods = read_with_length(client).await?;
+    let method = if login.is_some() { SOCKS_PASSWORD } else { SOCKS_NO_LOGIN };
+    client.write_all(&[SOCKS_VERSION, method]).await?;
     if let Some(login) = login {
-        client.read_u8().await?;
-        let is_right =
-            [counted(client).await?, counted(client).await?].join(&b':') == login.as_bytes();
-        client.write_all(&[1, (!is_right).into()]).await?;
+        let login_version = client.read_u8().await?;
+        let user = read_with_length(client).await?;
+        let password = read_with_length(client).await?;
+        let is_right = [user, password].join(&b':') == login.as_bytes();
+        client.write_all(&[login_version, if is_right { 0 } else { 1 }]).await?;
         if !is_right {
             return Ok(false);
         }
     }
-    let is_by_name = client.read_u32().await? & 0xff == 3;
-    if is_by_name {
-        counted(client).await.map(drop)?
+
+    // The destination is read and ignored.
+    let [_version, _command, _reserved, address_type] = client.read_u32().await?.to_be_bytes();
+    if address_type == SOCKS_HOST_NAME {
+        let _host = read_with_length(client).await?;
     } else {
-        client.read_u32().await.map(drop)?
+        let _ipv4_address = client.read_u32().await?;
     }
-    client.read_u16().await?;
-    client.write_all(&[5, 0, 0, 1, 0, 0, 0, 0, 0, 0]).await.map(|()| true)
+    let _port = client.read_u16().await?;
+    // Success, from the address 0.0.0.0:0.
+    client.write_all(&[SOCKS_VERSION, 0, 0, 1, 0, 0, 0, 0, 0, 0]).await?;
+    Ok(true)
+}
+
+/// Reads a byte that holds a length, and then that many bytes.
+async fn read_with_length(client: &mut (impl AsyncRead + Unpin)) -> io::Result<Vec<u8>> {
+    let mut bytes = vec![0; client.read_u8().await?.into()];
+    client.read_exact(&mut bytes).await?;
+    Ok(bytes)
 }

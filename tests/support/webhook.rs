@@ -1,38 +1,54 @@
-use std::{convert::Infallible, sync::Arc};
+//! An admission webhook that is not the operator's, as a policy engine or a sidecar injector is.
+
+use std::{
+    convert::Infallible,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
-use operator_testkit::until;
-use parking_lot::Mutex;
+use operator_testkit::{Harness, until};
 use serde_json::{Value, json};
-use tokio::{net::TcpListener, task::JoinSet};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    task::JoinSet,
+};
+use tokio_rustls::TlsAcceptor;
 
-use crate::{ClusterExt, Harness};
+use crate::{ClusterExt, acceptor};
 
-const CONFIGURATIONS: &str = "/apis/admissionregistration.k8s.io/v1";
-const VALIDATING: &str = "validatingwebhookconfigurations";
-const MUTATING: &str = "mutatingwebhookconfigurations";
+const VALIDATING: &str = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
+const MUTATING: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations";
 
 /// Gives the `response` of an AdmissionReview for an object, without its `uid`.
-type Answer = Arc<dyn Fn(&Value) -> Value + Send + Sync>;
+type Answer = Box<dyn Fn(&Value) -> Value + Send + Sync>;
 
-/// An admission webhook for a harness's namespace. It denies what has the label `deny`, with that
-/// code.
+/// An admission webhook for a harness's namespace. It denies any object that has the label `deny`,
+/// with the label's value as the status code.
 pub struct Webhook {
-    collection: String,
-    reachable: Arc<Mutex<bool>>,
-    _server: JoinSet<()>,
+    configurations: &'static str,
+    server: Arc<Server>,
+    _accepting: JoinSet<()>,
+}
+
+struct Server {
+    tls: TlsAcceptor,
+    /// For the objects that are not denied.
+    answer: Answer,
+    is_reachable: AtomicBool,
 }
 
 impl Webhook {
     /// A validating webhook for Widgets, ConfigMaps and Secrets.
     pub async fn start(harness: &Harness) -> Self {
-        let resources = ["widgets", "configmaps", "secrets"];
-        let allow = Arc::new(|_: &Value| json!({"allowed": true}));
-        Self::serve(harness, VALIDATING, &["CREATE", "UPDATE"], &resources, allow).await
+        let rule = rule(&["CREATE", "UPDATE"], &["widgets", "configmaps", "secrets"]);
+        Self::register(harness, VALIDATING, rule, Box::new(|_| json!({"allowed": true}))).await
     }
 
     /// A mutating webhook for every resource. `operations` must have `CREATE`.
@@ -41,111 +57,137 @@ impl Webhook {
         operations: &[&str],
         mutate: impl Fn(&mut Value) + Send + Sync + 'static,
     ) -> Self {
-        let answer = move |object: &Value| {
+        let answer = Box::new(move |object: &Value| {
             let mut mutated = object.clone();
             mutate(&mut mutated);
-            let changed = mutated.as_object().unwrap().iter();
-            let patch: Vec<_> = changed
-                .filter(|(key, value)| object[key] != **value)
-                .map(|(key, value)| json!({"op": "add", "path": format!("/{key}"), "value": value}))
-                .collect();
-            let patch = BASE64_STANDARD.encode(json!(patch).to_string());
-            json!({"allowed": true, "patchType": "JSONPatch", "patch": patch})
-        };
-        Self::serve(harness, MUTATING, operations, &["*"], Arc::new(answer)).await
+            allow_as(object, &mutated)
+        });
+        Self::register(harness, MUTATING, rule(operations, &["*"]), answer).await
     }
 
-    async fn serve(
+    /// Starts the server, and returns once the API server calls it.
+    async fn register(
         harness: &Harness,
-        plural: &str,
-        operations: &[&str],
-        resources: &[&str],
+        configurations: &'static str,
+        rule: Value,
         answer: Answer,
     ) -> Self {
         let identity = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
-        let key =
-            rustls::pki_types::PrivateKeyDer::Pkcs8(identity.signing_key.serialize_der().into());
-        #[allow(deprecated, reason = "ring is the only provider in this build")]
-        let tls = rustls::ServerConfig::builder()
-            .with_no_client_auth()
-            .with_single_cert(vec![identity.cert.der().clone()], key)
-            .unwrap();
-        let (tls, listener) = (
-            tokio_rustls::TlsAcceptor::from(Arc::new(tls)),
-            TcpListener::bind("127.0.0.1:0").await.unwrap(),
-        );
-        let hook = json!({
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let namespace = harness.namespace();
+        let webhook = json!({
             "name": "gate.example.com",
-            "clientConfig": {"url": format!("https://{}", listener.local_addr().unwrap()), "caBundle": BASE64_STANDARD.encode(identity.cert.pem())},
-            "rules": [{"apiGroups": ["*"], "apiVersions": ["*"], "resources": resources, "operations": operations, "scope": "Namespaced"}],
-            "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": harness.namespace()}},
+            "clientConfig": {
+                "url": format!("https://{}", listener.local_addr().unwrap()),
+                "caBundle": BASE64_STANDARD.encode(identity.cert.pem()),
+            },
+            "rules": [rule],
+            "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace}},
             "sideEffects": "None",
             "admissionReviewVersions": ["v1"],
         });
-        let (reachable, mut server) = (Arc::new(Mutex::new(true)), JoinSet::new());
-        let is_up = reachable.clone();
-        server.spawn(async move {
-            while let Ok((stream, _)) = listener.accept().await {
-                let (tls, is_up) = (tls.clone(), *is_up.lock());
-                let answer = answer.clone();
-                let review = move |request| review(request, answer.clone());
-                tokio::spawn(async move {
-                    let stream = TokioIo::new(tls.accept(stream).await.ok().filter(|_| is_up)?);
-                    http1::Builder::new()
-                        .keep_alive(false)
-                        .serve_connection(stream, service_fn(review))
-                        .await
-                        .ok()
-                });
-            }
+
+        let server = Arc::new(Server {
+            tls: acceptor(&identity.cert, &identity.signing_key),
+            answer,
+            is_reachable: AtomicBool::new(true),
         });
-        let collection = format!("{CONFIGURATIONS}/{plural}");
-        harness
-            .at(&collection)
-            .create(json!({"metadata": {"name": harness.namespace()}, "webhooks": [hook]}))
-            .await
-            .unwrap();
-        let probe = json!({"metadata": {"generateName": "probe-", "labels": {"deny": "400"}}});
-        let maps = harness.at("/api/v1/namespaces/NS/configmaps?dryRun=All");
-        until("the webhook to count", async || {
-            maps.create(probe.clone())
-                .await
-                .err()
-                .filter(|error| error.to_string().contains("denied"))
-        })
-        .await
-        .unwrap();
-        Self { collection, reachable, _server: server }
+        let mut accepting = JoinSet::new();
+        accepting.spawn(server.clone().accept(listener));
+
+        let configuration = json!({"metadata": {"name": namespace}, "webhooks": [webhook]});
+        harness.at(configurations).create(configuration).await.unwrap();
+        until_denying(harness).await;
+        Self { configurations, server, _accepting: accepting }
     }
 
-    pub fn set_reachable(&self, reachable: bool) {
-        *self.reachable.lock() = reachable;
+    pub fn set_reachable(&self, is_reachable: bool) {
+        self.server.is_reachable.store(is_reachable, Ordering::SeqCst);
     }
 
     pub async fn remove(&self, harness: &Harness) {
-        harness.at(&self.collection).delete(harness.namespace()).await.unwrap();
+        harness.at(self.configurations).delete(harness.namespace()).await.unwrap();
     }
 }
 
-async fn review(
-    request: http::Request<Incoming>,
-    answer: Answer,
-) -> Result<http::Response<Full<Bytes>>, Infallible> {
-    let review: Value =
-        serde_json::from_slice(&request.into_body().collect().await.unwrap().to_bytes()).unwrap();
-    let object = &review["request"]["object"];
-    let code =
-        object["metadata"]["labels"]["deny"].as_str().map(|code| code.parse::<u16>().unwrap());
-    // Like a careless real one, it quotes what it denies.
-    let status = json!({"code": code, "message": format!("no thanks{}", object["data"]["key"].as_str().map(|value| format!(": {value}")).unwrap_or_default())});
-    let mut response = match code {
-        Some(_) => json!({"allowed": false, "status": status}),
-        None => answer(object),
+impl Server {
+    async fn accept(self: Arc<Self>, listener: TcpListener) {
+        while let Ok((stream, _)) = listener.accept().await {
+            tokio::spawn(self.clone().serve(stream));
+        }
+    }
+
+    /// Answers one request. The API server reports any failure here to the test.
+    async fn serve(self: Arc<Self>, stream: TcpStream) {
+        let Ok(stream) = self.tls.accept(stream).await else { return };
+        if !self.is_reachable.load(Ordering::SeqCst) {
+            return;
+        }
+        let service = service_fn(|request| self.review(request));
+        let mut http = http1::Builder::new();
+        let _ = http.keep_alive(false).serve_connection(TokioIo::new(stream), service).await;
+    }
+
+    async fn review(
+        &self,
+        request: http::Request<Incoming>,
+    ) -> Result<http::Response<Full<Bytes>>, Infallible> {
+        let body = request.into_body().collect().await.unwrap().to_bytes();
+        let review: Value = serde_json::from_slice(&body).unwrap();
+        let object = &review["request"]["object"];
+        let mut response = match object["metadata"]["labels"]["deny"].as_str() {
+            Some(code) => deny(object, code.parse().unwrap()),
+            None => (self.answer)(object),
+        };
+        response["uid"] = review["request"]["uid"].clone();
+        let answered = json!({
+            "apiVersion": "admission.k8s.io/v1",
+            "kind": "AdmissionReview",
+            "response": response,
+        });
+        let reply = http::Response::builder().header("content-type", "application/json");
+        Ok(reply.body(answered.to_string().into()).unwrap())
+    }
+}
+
+fn rule(operations: &[&str], resources: &[&str]) -> Value {
+    json!({
+        "apiGroups": ["*"],
+        "apiVersions": ["*"],
+        "resources": resources,
+        "operations": operations,
+        "scope": "Namespaced",
+    })
+}
+
+/// The message quotes the object's `data.key`, as a careless real webhook would quote a Secret.
+fn deny(object: &Value, code: u16) -> Value {
+    let message = match object["data"]["key"].as_str() {
+        Some(value) => format!("no thanks: {value}"),
+        None => "no thanks".into(),
     };
-    response["uid"] = review["request"]["uid"].clone();
-    let body = json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response});
-    Ok(http::Response::builder()
-        .header("content-type", "application/json")
-        .body(body.to_string().into())
-        .unwrap())
+    json!({"allowed": false, "status": {"code": code, "message": message}})
+}
+
+/// Allows `object`, with a patch that sets each top-level field in which `mutated` differs.
+fn allow_as(object: &Value, mutated: &Value) -> Value {
+    let mut patch = Vec::new();
+    for (key, value) in mutated.as_object().unwrap() {
+        if object[key] != *value {
+            patch.push(json!({"op": "add", "path": format!("/{key}"), "value": value}));
+        }
+    }
+    let patch = BASE64_STANDARD.encode(json!(patch).to_string());
+    json!({"allowed": true, "patchType": "JSONPatch", "patch": patch})
+}
+
+async fn until_denying(harness: &Harness) {
+    let probe = json!({"metadata": {"generateName": "probe-", "labels": {"deny": "400"}}});
+    let maps = harness.at("/api/v1/namespaces/NS/configmaps?dryRun=All");
+    until("the API server to use the webhook", async || {
+        let error = maps.create(probe.clone()).await.err()?;
+        error.to_string().contains("denied").then_some(())
+    })
+    .await
+    .unwrap();
 }

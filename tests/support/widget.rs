@@ -1,3 +1,5 @@
+//! Widget, the custom resource of most tests, and readers for the fields that the SDK writes.
+
 use operator_runtime::prelude::*;
 use serde_json::Value;
 
@@ -29,12 +31,27 @@ pub fn crd(kind: &str, changes: Value, version: Value) -> Value {
     let plural = format!("{}s", kind.to_lowercase());
     let free = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true});
     let schema = json!({"type": "object", "properties": {"spec": free, "status": free}});
-    let mut first = json!({"name": "v1", "served": true, "storage": true, "subresources": {"status": {}}, "schema": {"openAPIV3Schema": schema}});
-    operator_core::json::patch::merge(&mut first, &version);
-    let mut spec = json!({"group": "test.example.com", "scope": "Namespaced", "names": {"kind": kind, "plural": plural}, "versions": [first]});
+    let mut v1 = json!({
+        "name": "v1",
+        "served": true,
+        "storage": true,
+        "subresources": {"status": {}},
+        "schema": {"openAPIV3Schema": schema},
+    });
+    operator_core::json::patch::merge(&mut v1, &version);
+    let mut spec = json!({
+        "group": "test.example.com",
+        "scope": "Namespaced",
+        "names": {"kind": kind, "plural": plural},
+        "versions": [v1],
+    });
     operator_core::json::patch::merge(&mut spec, &changes);
-    let name = format!("{plural}.{}", spec["group"].as_str().unwrap());
-    json!({"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition", "metadata": {"name": name}, "spec": spec})
+    json!({
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": format!("{plural}.{}", spec["group"].as_str().unwrap())},
+        "spec": spec,
+    })
 }
 
 /// The object's record; null if it has none.
