@@ -1,6 +1,10 @@
-//! Passes listed and watched objects to the store, the indexes and the queue.
+//! Passes listed and watched objects to the store, and the store's changes to the indexes and the
+//! queue.
+//!
+//! An object is stored only if this replica needs it: for a handler, a cache or an index, or
+//! because it is the child of an object that this replica handles.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use operator_core::{
     children::Cascade,
@@ -8,238 +12,266 @@ use operator_core::{
     failure::{Cause, Failure},
     json::raw::RawObject,
     object::Object,
-    redact::one_line,
     resource::Version,
     stored::mark::ParentLink,
 };
-use tracing::Instrument;
 
-use super::{Reflector, related};
+use super::{
+    Reflector,
+    related::{self, Followers},
+};
 use crate::{
     clock::LocalSeq,
     cluster::View,
     config::Namespaces,
-    handler::{invoke, span},
-    panic,
-    registry::{Function, ObjectMatcher},
-    store::{self, Delta, Observation, Priority, Seen, StoreEntry, StoredObject, Via},
+    ownership::HeldLease,
+    store::{self, ChildMeta, Delta, Observation, Priority, Seen, StoreEntry, StoredObject, Via},
 };
 
-/// The watch waits for an index function, so it must be quick.
-const INDEX_TIMEOUT: Duration = Duration::from_secs(5);
+/// How a state of an object has reached the reflector.
+pub(super) enum Arrival {
+    /// In a watch event.
+    Watched,
+    /// In the reply to a list or a get.
+    Read {
+        /// When the request was sent.
+        asked: LocalSeq,
+        /// The result of [`Reflector::compact_ahead`].
+        compacted: Option<Arc<[u8]>>,
+    },
+}
+
+/// The object's key in the store.
+pub(super) fn key_of(object: &RawObject<'_>) -> String {
+    store::key(Some(&object.meta("namespace")), &object.meta("name"))
+}
+
+pub(super) fn version_of(object: &RawObject<'_>) -> Version {
+    Version::parse(&object.meta("resourceVersion"))
+}
 
 impl Reflector<'_> {
-    /// Compacts an object of the first list ahead of time, if it will be stored.
-    pub(super) fn prepare(&self, object: &RawObject<'_>) -> Option<Arc<[u8]>> {
-        let is_wanted = self.asked.is_none()
+    /// The JSON that the store will keep for an object of the first list. `None` for an object of a
+    /// later list, which is mostly stored already, and for an object that may not be needed.
+    pub(super) fn compact_ahead(&self, object: &RawObject<'_>) -> Option<Arc<[u8]>> {
+        let will_be_stored = !self.has_listed()
             && self.resource.is_relevant(object)
             && self.cluster.ownership.covers(&object.meta("uid"));
-        is_wanted.then(|| self.resource.compact(object).into())
+        if will_be_stored { Some(self.resource.compact(object).into()) } else { None }
     }
 
-    /// Records an object from the watch, or from a list requested at `asked`. Returns its key, if
-    /// it is kept.
-    pub(super) async fn on_applied(
+    /// Records a state of an object that exists. Returns the object's key, or `None` if the store
+    /// neither has nor needs the object.
+    pub(super) async fn on_present(
         &self,
         object: &RawObject<'_>,
-        asked: Option<LocalSeq>,
-        mut prepared: Option<Arc<[u8]>>,
+        arrival: Arrival,
     ) -> Option<String> {
         let resource = self.resource;
-        let key = store::key(Some(&object.meta("namespace")), &object.meta("name"));
-        let (uid, ownership) = (object.meta("uid"), &self.cluster.ownership);
-        let is_relevant = prepared.is_some() || resource.is_relevant(object);
-        // A child that has lost its label and its mark is still known by its owner reference.
-        let was_child = || {
-            resource.store.get(&key).is_some_and(|entry| {
-                entry.with_tracked(&uid, |tracked| tracked.child.is_some()) == Some(true)
-            })
+        let (asked, mut compacted) = match arrival {
+            Arrival::Watched => (None, None),
+            Arrival::Read { asked, compacted } => (Some(asked), compacted),
         };
-        let version = Version::parse(&object.meta("resourceVersion"));
-        // The reply to our own write has mostly brought this state already. A worker's does not
-        // link a child.
-        let known = || {
-            resource.store.get(&key)?.with_tracked(&uid, |tracked| {
-                tracked
-                    .child
-                    .as_ref()
-                    .filter(|_| tracked.newest.version == version)
-                    .map(|it| it.meta.clone())
-            })?
-        };
-        let mut child = (resource.is_child_kind() && !resource.is_handled()).then(known).flatten();
-        if child.is_none()
-            && resource.is_child_kind()
-            && (resource.may_be_child(object) || was_child())
-        {
-            let json = prepared.get_or_insert_with(|| resource.compact(object).into());
+        let key = key_of(object);
+        let uid = object.meta("uid");
+        let version = version_of(object);
+        // Only a relevant object is compacted ahead, so its selectors need no second look.
+        let is_relevant = compacted.is_some() || resource.is_relevant(object);
+
+        let mut child = self.stored_child_meta(&key, &uid, version);
+        if child.is_none() && self.may_be_child(object, &key, &uid) {
+            let json = compacted.get_or_insert_with(|| resource.compact(object).into());
             child = resource.child_meta(&Object::shared(json), object);
         }
-        let is_wanted = is_relevant
-            && resource.is_needed(ownership, &uid, child.as_ref().map(|child| &child.parent));
-        if !is_wanted && resource.store.get(&key).is_none() {
+        let parent = child.as_ref().map(|child| &child.parent);
+        let is_needed = is_relevant && resource.is_needed(&self.cluster.ownership, &uid, parent);
+        if !is_needed && resource.store.get(&key).is_none() {
             return None;
         }
-        let fresh_since = asked.or(self.asked);
-        let lease = if resource.is_handled() { ownership.lease_of(&uid) } else { None };
-        let lease = lease.filter(|lease| Some(lease.acquired) < fresh_since);
-        let first = self.asked.is_none()
-            || lease.as_ref().is_some_and(|lease| Some(lease.acquired) > self.asked);
-        let via = asked.map_or(Via::Watch, |asked| Via::List { asked, first });
+
+        let lease = self.lease_for(&uid, asked);
+        let via = match asked {
+            Some(asked) => Via::List { asked, first: self.is_first_list_under(lease.as_deref()) },
+            None => Via::Watch,
+        };
         let deleting = !object.meta("deletionTimestamp").is_empty();
-        let cascade = Cascade::of(|name| deleting && object.has_finalizer(name));
+        let cascade = Cascade::of(|finalizer| deleting && object.has_finalizer(finalizer));
         let observation =
             Observation { key: &key, uid: &uid, version, deleting, cascade, child, via, lease };
-        let json = || prepared.unwrap_or_else(|| resource.compact(object).into());
-        let delta = resource.store.observe(&observation, json);
-        self.dispatch(delta, matches!(via, Via::List { first: true, .. })).await;
+        let delta = resource
+            .store
+            .observe(&observation, || compacted.unwrap_or_else(|| resource.compact(object).into()));
+        if let Some(delta) = delta {
+            let is_backlog = matches!(via, Via::List { first: true, .. });
+            let priority = if is_backlog { Priority::Backlog } else { Priority::Live };
+            self.dispatch(delta, priority).await;
+        }
         Some(key)
     }
 
+    /// What the store knows about this very version of a child. The reply to our own write of a
+    /// child mostly arrives before the watch event, which then need not be parsed again.
+    fn stored_child_meta(&self, key: &str, uid: &str, version: Version) -> Option<ChildMeta> {
+        // If the kind has handlers, the stored version may be the reply to a worker's write. A
+        // worker does not update what the store knows about the object's parent.
+        if !self.resource.is_child_kind() || self.resource.is_handled() {
+            return None;
+        }
+        self.resource.store.get(key)?.with_tracked(uid, |tracked| match &tracked.child {
+            Some(child) if tracked.newest.version == version => Some(child.meta.clone()),
+            _ => None,
+        })?
+    }
+
+    /// Whether the object is worth parsing to find its parent.
+    fn may_be_child(&self, object: &RawObject<'_>, key: &str, uid: &str) -> bool {
+        if !self.resource.is_child_kind() {
+            return false;
+        }
+        if self.resource.may_be_child(object) {
+            return true;
+        }
+        // A child that has lost its label and its mark is still known by its owner reference.
+        let Some(entry) = self.resource.store.get(key) else { return false };
+        entry.with_tracked(uid, |tracked| tracked.child.is_some()) == Some(true)
+    }
+
+    /// The Lease under which this replica may handle the object, given a state that was requested
+    /// at `asked`. A watch event counts as requested with the last list.
+    ///
+    /// A state that was requested before the Lease was acquired gets no Lease, since that state may
+    /// lack what the Lease's previous holder wrote.
+    fn lease_for(&self, uid: &str, asked: Option<LocalSeq>) -> Option<Arc<HeldLease>> {
+        if !self.resource.is_handled() {
+            return None;
+        }
+        let lease = self.cluster.ownership.lease_of(uid)?;
+        let asked = asked.or(self.last_list.map(|list| list.asked))?;
+        if lease.acquired < asked { Some(lease) } else { None }
+    }
+
+    /// Whether the list that is being read is the first of all, or the first since `lease` was
+    /// acquired.
+    fn is_first_list_under(&self, lease: Option<&HeldLease>) -> bool {
+        match self.last_list {
+            Some(list) => lease.is_some_and(|lease| lease.acquired > list.asked),
+            None => true,
+        }
+    }
+
+    /// Records a `DELETED` event.
     pub(super) async fn on_deleted(&self, object: &RawObject<'_>) -> Result<(), Failure> {
-        let key = store::key(Some(&object.meta("namespace")), &object.meta("name"));
-        if let Some(entry) = self.resource.store.get(&key)
-            && !self.is_still_a_child(&entry).await?
-        {
-            let version = Version::parse(&object.meta("resourceVersion"));
-            let last = StoredObject { json: self.resource.compact(object).into(), version };
-            self.dispatch(self.resource.store.on_deleted(&key, &object.meta("uid"), last), false)
-                .await;
+        let key = key_of(object);
+        let Some(entry) = self.resource.store.get(&key) else { return Ok(()) };
+        if self.recover_unlabelled_child(&entry).await? {
+            return Ok(());
+        }
+        let json = self.resource.compact(object).into();
+        let last_state = StoredObject { json, version: version_of(object) };
+        if let Some(delta) = self.resource.store.on_deleted(&key, &object.meta("uid"), last_state) {
+            self.dispatch(delta, Priority::Live).await;
         }
         Ok(())
     }
 
-    /// A watch that selects by label reports a child that has lost the label as deleted. Only a
-    /// read can tell the two apart. If the child is still there, this stores what was read.
-    pub(super) async fn is_still_a_child(&self, entry: &StoreEntry) -> Result<bool, Failure> {
-        let resource = self.resource;
-        let is_live = || {
-            entry
-                .lock()
-                .current
-                .as_ref()
-                .and_then(|tracked| tracked.child.as_ref())
-                .is_some_and(|child| !child.deleted)
-        };
-        let Some(stored) = entry.present().filter(|_| resource.is_filtered() && is_live()) else {
-            return Ok(false);
-        };
-        let known = Object::shared(&stored.json.text());
-        let parent = self.cluster.parent_of(resource, &known).and_then(|parent| parent.present());
-        if known.is_deleting() || parent.is_none() {
-            return Ok(false);
-        }
+    /// Checks whether a child that seems deleted has only lost its label. If so, this stores the
+    /// child's present state and returns `true`.
+    ///
+    /// A watch that selects by label sends `DELETED` in both cases, and only a get tells them
+    /// apart.
+    pub(super) async fn recover_unlabelled_child(
+        &self,
+        entry: &StoreEntry,
+    ) -> Result<bool, Failure> {
+        let Some(stored) = self.child_that_should_exist(entry) else { return Ok(false) };
+        let path = self.resource.id.object_path(entry.namespace(), entry.name());
         let asked = LocalSeq::now();
-        let reply = match self
-            .cluster
-            .api
-            .get(&resource.id.object_path(entry.namespace(), entry.name()))
-            .await
-        {
+        let reply = match self.cluster.api.get(&path).await {
+            Ok(reply) => reply,
             // Roles that were written by hand may lack `get`, and that must not stop the watch.
             Err(failure) if matches!(failure.cause(), Cause::Gone | Cause::Rbac) => {
                 return Ok(false);
             }
-            reply => reply?,
+            Err(failure) => return Err(failure),
         };
         let raw = RawObject::parse(&reply).ok_or_else(garbled)?;
-        let parent_uid =
-            |child: &Object| ParentLink::of(child, &self.cluster.name).map(|parent| parent.uid);
-        let live = Object::parse(&resource.compact(&raw));
-        let is_still = live.uid() == known.uid()
-            && !live.is_deleting()
-            && parent_uid(&live) == parent_uid(&known);
-        if is_still {
-            Box::pin(self.on_applied(&raw, Some(asked), None)).await;
+        let found = Object::parse(&self.resource.compact(&raw));
+        let is_same_child = found.uid() == stored.uid()
+            && !found.is_deleting()
+            && self.have_same_parent(&found, &stored);
+        if is_same_child {
+            Box::pin(self.on_present(&raw, Arrival::Read { asked, compacted: None })).await;
         }
-        Ok(is_still)
+        Ok(is_same_child)
     }
 
-    /// Takes out of the store all that is outside `scope`.
-    pub(super) async fn evict(&self, scope: &Namespaces) {
-        for key in self
-            .resource
-            .references
-            .keys(None)
-            .iter()
-            .filter(|key| !scope.contains(store::namespace_in(key)))
-        {
-            self.cluster.tell_readers(self.resource, key, Seen::OutOfScope);
+    /// The stored object, if it is a child that the server's selector could hide and that we have
+    /// no reason to think deleted.
+    fn child_that_should_exist(&self, entry: &StoreEntry) -> Option<Object> {
+        let stored = entry.present()?;
+        if !self.resource.is_filtered() {
+            return None;
+        }
+        let was_deleted_by_us = entry.lock().current.as_ref()?.child.as_ref()?.deleted;
+        if was_deleted_by_us {
+            return None;
+        }
+        let child = Object::shared(&stored.json.text());
+        let parent = self.cluster.parent_of(self.resource, &child)?;
+        if child.is_deleting() || parent.present().is_none() {
+            return None;
+        }
+        Some(child)
+    }
+
+    fn have_same_parent(&self, one: &Object, other: &Object) -> bool {
+        let operator = &self.cluster.name;
+        ParentLink::of(one, operator).map(|parent| parent.uid)
+            == ParentLink::of(other, operator).map(|parent| parent.uid)
+    }
+
+    /// Forgets the objects whose namespace is not in `scope`, and wakes the handlers that read
+    /// them.
+    pub(super) async fn evict_outside(&self, scope: &Namespaces) {
+        for key in self.resource.references.keys(None) {
+            if !scope.contains(store::namespace_in(&key)) {
+                self.cluster.tell_readers(self.resource, &key, Seen::OutOfScope);
+            }
         }
         for delta in self.resource.store.evict(|namespace| scope.contains(namespace)) {
-            self.dispatch(Some(delta), true).await;
+            self.dispatch(delta, Priority::Backlog).await;
         }
     }
 
-    /// Updates the indexes first, so that the handlers that are triggered find them up to date.
-    pub(super) async fn dispatch(&self, delta: Option<Delta>, backlog: bool) {
-        let Some(delta) = delta else { return };
-        let (cluster, resource) = (self.cluster, self.resource);
-        if delta.before.is_some() || delta.after.is_some() {
-            if !resource.index_filters.is_empty() {
-                Box::pin(self.index(&delta)).await;
+    /// Acts on a change of the store. If the object's own handlers need a pass, the object is
+    /// queued at `priority`.
+    pub(super) async fn dispatch(&self, delta: Delta, priority: Priority) {
+        let has_changed = delta.before.is_some() || delta.after.is_some();
+        if has_changed {
+            // The indexes come first, so that the handlers that are woken find them up to date.
+            if !self.resource.index_filters.is_empty() {
+                Box::pin(self.update_indexes(&delta)).await;
             }
-            let is_first_list = self.asked.is_none();
-            if !is_first_list || resource.lists.have_begun() {
-                related::wake(self.env, self.registry, resource, &delta, !is_first_list);
-                if is_first_list {
-                    self.shared.late_list.notify_one();
-                }
-            }
-            if resource.view == View::Scope && !is_first_list {
-                cluster.update_scope(resource);
-            }
+            self.tell_dependents(&delta);
         }
-        if delta.needs_pass && resource.is_handled() {
-            cluster
-                .queue
-                .wake(&delta.entry, if backlog { Priority::Backlog } else { Priority::Live });
+        if delta.needs_pass && self.resource.is_handled() {
+            self.cluster.queue.wake(&delta.entry, priority);
         }
     }
 
-    async fn index(&self, delta: &Delta) {
-        let state = delta.after.as_ref().map(|after| Object::shared(&after.json.text()));
-        for indexer in &self.registry.by_resource[self.resource.index].indexers {
-            let Some((id, _)) = indexer.registration.index else { continue };
-            let Some(table) = self.cluster.indexes.get(&id) else { continue };
-            // `replace` runs the user's `Hash`, `Eq`, `Clone` and `Drop`.
-            let replace = |pairs| panic::catch(|| table.replace(&delta.entry.key, pairs));
-            let Some(object) = &state else {
-                if replace(None).is_err() {
-                    let (handler, key) = (&*indexer.handler.key, &delta.entry.key);
-                    tracing::warn!(
-                        handler,
-                        "cannot take {key} out of the index: its key or value panicked"
-                    );
-                }
-                continue;
-            };
-            let span = span(object, &indexer.handler.key);
-            let pairs = self.pairs(indexer, object).instrument(span.clone()).await;
-            if let Err(why) = pairs.and_then(replace) {
-                let why = self.resource.rules.secrecy.values_of(object).scrub(&why);
-                span.in_scope(|| tracing::warn!("left out of the index: {}", one_line(&why)));
-                // If this panics too, it is for the reason that was just logged.
-                let _ = replace(None);
+    /// Passes a change on to the other objects that depend on the changed object.
+    fn tell_dependents(&self, delta: &Delta) {
+        let Self { env, registry, resource, .. } = *self;
+        if self.has_listed() {
+            related::wake(env, registry, resource, delta, Followers::All);
+            if resource.view == View::Scope {
+                self.cluster.update_scope(resource);
             }
+        } else if resource.lists.have_begun() {
+            // A whole namespace is coming or going while handlers already run. At start-up, no
+            // handler has run yet, so there is nobody to wake.
+            related::wake(env, registry, resource, delta, Followers::WithMap);
+            self.shared.namespace_changed.notify_one();
         }
-    }
-
-    async fn pairs(
-        &self,
-        indexer: &Function,
-        object: &Object,
-    ) -> Result<Option<Box<dyn std::any::Any + Send + Sync>>, String> {
-        let mut matcher =
-            ObjectMatcher::new(std::slice::from_ref(indexer), object.json(), None, object);
-        if !self.resource.rules.matches(&indexer.handler, object, &mut matcher)? {
-            return Ok(None);
-        }
-        let mut call = indexer.call_in(self.env, Some(matcher.decoded(&indexer.handler)?));
-        call.run.time_limit.get_or_insert(INDEX_TIMEOUT);
-        Ok(invoke(&indexer.registration.call, &call.into())
-            .await
-            .map_err(|fault| fault.message)?
-            .value)
     }
 }

@@ -1,107 +1,114 @@
-//! Runs a reflector for each namespace of the scope, as they come and go. Each lists and fails by
-//! itself.
+//! Runs one reflector for each namespace of the scope, which is the set of namespaces that the
+//! operator works in.
+//!
+//! The scope can change while the operator runs, as when a namespace gains a label. Each reflector
+//! lists, fails and retries by itself, so one forbidden namespace does not hold up the others.
 
-use std::{collections::HashMap, pin::pin, sync::atomic::AtomicBool, time::Duration};
+use std::{collections::HashMap, convert::Infallible, pin::pin, time::Duration};
 
 use futures::{
     StreamExt,
-    future::{AbortHandle, abortable},
+    future::{AbortHandle, Abortable, abortable},
     stream::FuturesUnordered,
 };
 use operator_core::failure::Failure;
-use tokio::sync::{Notify, Semaphore};
 
-use super::{Reflector, related};
+use super::{Reflector, reflector::Shared, related};
 use crate::{Error, cluster::Resource, handler::Env, health::WatchHealth, registry::Registry};
 
-/// Each request for a page takes a socket, and its reply a few MiB.
-const REQUESTS_AT_ONCE: usize = 4;
-const BETWEEN_LATE_LISTS: Duration = Duration::from_secs(2);
+/// While namespaces keep coming or going, a `watches(..)` with no `map` wakes its reconciler at
+/// most this often.
+const BETWEEN_WAKES: Duration = Duration::from_secs(2);
 
-/// What the reflectors of one resource share.
-pub(super) struct Shared {
-    /// For each page of a list. No other resource, no write and no Lease waits for it.
-    pub(super) lists: Semaphore,
-    /// For opening a watch, which must not wait behind slow lists.
-    pub(super) watches: Semaphore,
-    /// The server has accepted the field selectors.
-    pub(super) fields_are_checked: AtomicBool,
-    /// A whole namespace has come or gone since handlers began. Followers with no `map` are woken
-    /// once for that, and not for each object.
-    pub(super) late_list: Notify,
+/// What is needed to stop a running reflector.
+struct Running {
+    abort_handle: AbortHandle,
+    health: WatchHealth,
 }
 
-impl Shared {
-    pub(super) fn new() -> Self {
-        Self {
-            lists: Semaphore::new(REQUESTS_AT_ONCE),
-            watches: Semaphore::new(REQUESTS_AT_ONCE),
-            fields_are_checked: AtomicBool::new(false),
-            late_list: Notify::new(),
-        }
-    }
-}
-
-/// Returns when the resource is no longer served, and fails if it can never be watched as it was
-/// asked for.
+/// Runs the resource's reflectors until one of them ends, and returns what [`Reflector::run`]
+/// returned. A cluster-scoped resource, or a scope of all namespaces, needs only one reflector.
 pub(super) async fn follow(
     env: &Env,
     registry: &Registry,
     resource: &Resource,
-    namespaced: bool,
+    is_namespaced: bool,
     health: &WatchHealth,
 ) -> Result<Failure, Error> {
     let cluster = &env.cluster;
     let shared = Shared::new();
-    let reflector = |namespace| Reflector::new(env, registry, resource, &shared, namespace);
-    let mut late_lists = pin!(async {
-        loop {
-            shared.late_list.notified().await;
-            related::wake_unmapped_followers(env, registry, resource);
-            tokio::time::sleep(BETWEEN_LATE_LISTS).await;
-        }
-    });
-    let mut running: HashMap<Option<String>, (AbortHandle, WatchHealth)> = HashMap::new();
-    let (mut reflectors, mut scopes) = (FuturesUnordered::new(), cluster.follow_namespaces());
+    let mut waking = pin!(wake_when_namespaces_change(env, registry, resource, &shared));
+    // The key `None` stands for all namespaces.
+    let mut running: HashMap<Option<String>, Running> = HashMap::new();
+    let mut reflectors = FuturesUnordered::new();
+    let mut scopes = cluster.follow_namespaces();
     let ended = loop {
-        let is_known = scopes.borrow_and_update().is_some();
-        if is_known || !namespaced {
+        // A scope that depends on the cluster is unknown until namespaces have been listed.
+        let is_scope_known = scopes.borrow_and_update().is_some();
+        if is_scope_known || !is_namespaced {
             let scope = cluster.namespaces();
-            let wanted = scope.to_list(namespaced);
+            let wanted = scope.to_list(is_namespaced);
             resource.lists.set_namespaces(&wanted, &cluster.queue);
-            for (_, (reflector, health)) in
-                running.extract_if(|name, _| !scope.contains(name.as_deref()))
-            {
-                reflector.abort();
-                health.remove();
+
+            // Stop the reflectors of the namespaces that have left the scope.
+            let unwanted = running.extract_if(|namespace, _| !scope.contains(namespace.as_deref()));
+            for (_, reflector) in unwanted {
+                reflector.abort_handle.abort();
+                reflector.health.remove();
             }
+
+            // Start a reflector for each namespace that has entered the scope.
             for namespace in &wanted {
-                running.entry(namespace.map(str::to_owned)).or_insert_with_key(|namespace| {
-                    let part = health.part(namespace.as_deref());
-                    let (following, handle) =
-                        abortable(reflector(namespace.clone()).follow(part.clone()));
-                    reflectors.push(following);
-                    (handle, part)
-                });
+                let key = namespace.map(str::to_owned);
+                if running.contains_key(&key) {
+                    continue;
+                }
+                let health = health.for_namespace(*namespace);
+                let reflector = Reflector::new(env, registry, resource, &shared, key.clone());
+                let (run, abort_handle) = abortable(reflector.run(health.clone()));
+                reflectors.push(run);
+                running.insert(key, Running { abort_handle, health });
             }
-            if wanted != [None] {
+
+            let watches_all_namespaces = wanted == [None];
+            if !watches_all_namespaces {
+                // Each namespace now has a line on `/readyz`, in place of the resource's line.
                 health.remove();
-                reflector(None).evict(&scope).await;
+                Reflector::new(env, registry, resource, &shared, None).evict_outside(&scope).await;
             }
         }
-        let first_to_end = async {
-            loop {
-                if let Ok(ended) = reflectors.next().await? {
-                    return Some(ended);
-                }
-            }
-        };
         tokio::select! {
-            Ok(()) = scopes.changed(), if namespaced => {}
-            Some(ended) = first_to_end => break ended,
-            never = &mut late_lists => match never {},
+            Ok(()) = scopes.changed(), if is_namespaced => {}
+            Some(ended) = first_to_end(&mut reflectors) => break ended,
+            never = &mut waking => match never {},
         }
     };
-    health.join(running.into_values().map(|(_, part)| part));
+    health.merge(running.into_values().map(|reflector| reflector.health));
     ended
+}
+
+/// Drives the reflectors, and returns the result of the first that ends without having been
+/// aborted. Returns `None` if there is no reflector left.
+async fn first_to_end<F: Future>(
+    reflectors: &mut FuturesUnordered<Abortable<F>>,
+) -> Option<F::Output> {
+    loop {
+        if let Ok(ended) = reflectors.next().await? {
+            return Some(ended);
+        }
+    }
+}
+
+/// Serves [`Shared::namespace_changed`].
+async fn wake_when_namespaces_change(
+    env: &Env,
+    registry: &Registry,
+    resource: &Resource,
+    shared: &Shared,
+) -> Infallible {
+    loop {
+        shared.namespace_changed.notified().await;
+        related::wake_followers_without_map(env, registry, resource);
+        tokio::time::sleep(BETWEEN_WAKES).await;
+    }
 }

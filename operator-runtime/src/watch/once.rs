@@ -1,18 +1,19 @@
-//! Fills a store with one list and no watch, for `plan`.
+//! Fills a store with one list and no watch, for the command `plan`.
 
 use operator_core::{
     client::{Discovered, discover},
     failure::Failure,
 };
 
-use super::{Reflector, namespaces::Shared, on_missing};
+use super::{Reflector, on_missing, reflector::Shared};
 use crate::{
     cluster::{Resource, View},
     handler::Env,
     registry::Registry,
 };
 
-/// The scope's own resource must come first.
+/// Lists `resource` in each namespace that the operator works in. If that set of namespaces depends
+/// on the cluster, the caller must list the resource with [`View::Scope`] first.
 pub(crate) async fn list_once(
     env: &Env,
     registry: &Registry,
@@ -22,27 +23,27 @@ pub(crate) async fn list_once(
     let served = match discover(&cluster.api, &resource.id).await? {
         Discovered::Served(served) => resource.set_served(served),
         Discovered::Missing(why) => {
-            return on_missing(
-                cluster,
-                resource,
-                &cluster.health.watch(resource.label.clone()),
-                why,
-            )
-            .await;
+            let health = cluster.health.watch(resource.label.clone());
+            return on_missing(cluster, resource, &health, why).await;
         }
     };
-    let (scope, shared, mut lists) = (cluster.namespaces(), Shared::new(), Vec::new());
+    let scope = cluster.namespaces();
     let namespaces = scope.to_list(served.namespaced);
     resource.lists.set_namespaces(&namespaces, &cluster.queue);
+
+    let shared = Shared::new();
+    let mut lists = Vec::new();
     for namespace in namespaces {
         let mut reflector =
             Reflector::new(env, registry, resource, &shared, namespace.map(str::to_owned));
-        lists.push((namespace, reflector.list().await?));
+        let asked = reflector.list().await?;
+        lists.push((namespace, asked));
     }
     if resource.view == View::Scope {
         cluster.update_scope(resource);
     }
-    // Last, or a later namespace would count as news, and call the functions of `watches(..)`.
+    // The lists are marked only now. Once one namespace is marked, the objects of the next count as
+    // changes, for which the `map` functions of `watches(..)` would be called.
     for (namespace, asked) in lists {
         resource.lists.mark_listed(namespace, asked, &cluster.queue);
     }

@@ -1,5 +1,7 @@
-//! Wakes the handlers that read an object through `Refs`. The watch is of metadata, and nothing of
-//! it is kept.
+//! Wakes the handlers that have read an object through `Refs`, when that object changes.
+//!
+//! Such a handler is a *reader* of the object. The watch for readers asks only for metadata and
+//! stores nothing: a reader that is woken gets the object from the server again.
 
 use std::collections::HashSet;
 
@@ -7,52 +9,51 @@ use operator_core::{
     client::{Pages, garbled},
     failure::Failure,
     json::raw::{Page, RawObject},
-    resource::Version,
 };
 
-use super::Reflector;
-use crate::store::{self, Seen};
+use super::{
+    Reflector,
+    ingest::{key_of, version_of},
+};
+use crate::store::Seen;
 
 impl Reflector<'_> {
-    /// Returns the object's key, if any handler refers to it.
-    pub(super) fn on_referenced(
-        &self,
-        object: &RawObject<'_>,
-        seen: fn(Version) -> Seen,
-    ) -> Option<String> {
-        let key = store::key(Some(&object.meta("namespace")), &object.meta("name"));
-        self.cluster
-            .tell_readers(
-                self.resource,
-                &key,
-                seen(Version::parse(&object.meta("resourceVersion"))),
-            )
-            .then_some(key)
+    /// Wakes the object's readers if `seen` is news to them. Returns the object's key, or `None` if
+    /// the object has no reader.
+    pub(super) fn tell_readers(&self, object: &RawObject<'_>, seen: Seen) -> Option<String> {
+        let key = key_of(object);
+        let has_readers = self.cluster.tell_readers(self.resource, &key, seen);
+        if has_readers { Some(key) } else { None }
     }
 
-    /// Wakes the readers of what has changed unseen. Returns the version to watch from.
+    /// Wakes the readers of the objects that changed while we did not watch. Returns the
+    /// `resourceVersion` to watch from.
     pub(super) async fn list_references(&self) -> Result<String, Failure> {
-        let keys = || self.resource.references.keys(self.namespace.as_deref());
-        // Whatever is read after this reply is at least as new as its version. So with no reader
-        // yet, that will do.
-        let body = self.first_page().await?;
-        if keys().is_empty() {
-            return Ok(Page::parse(&body).ok_or_else(garbled)?.metadata.resource_version);
+        let references = &self.resource.references;
+        let namespace = self.namespace.as_deref();
+        // If there is still no reader after this reply, every later read is at least as new as the
+        // reply. A watch from the reply's version then misses nothing, and no full list is needed.
+        let body = self.shortest_list().await?;
+        if references.keys(namespace).is_empty() {
+            let page = Page::parse(&body).ok_or_else(garbled)?;
+            return Ok(page.metadata.resource_version);
         }
-        let (mut pages, mut listed) =
-            (Pages::new(self.collection(), self.resource.selection.clone()), HashSet::new());
+
+        let mut pages = Pages::new(self.collection(), self.resource.selection.clone());
+        let mut listed_keys = HashSet::new();
         while !pages.is_done() {
-            let _permit = self.permit().await;
+            let _permit = self.page_permit().await;
             let Some(body) = pages.fetch(&self.cluster.api).await? else { break };
-            listed.extend(
-                pages
-                    .read(&body)?
-                    .iter()
-                    .filter_map(|object| self.on_referenced(object, Seen::Listed)),
-            );
+            for object in pages.read(&body)? {
+                if let Some(key) = self.tell_readers(&object, Seen::Listed(version_of(&object))) {
+                    listed_keys.insert(key);
+                }
+            }
         }
-        for key in keys().iter().filter(|key| !listed.contains(&***key)) {
-            self.cluster.tell_readers(self.resource, key, Seen::NotListed);
+        for key in references.keys(namespace) {
+            if !listed_keys.contains(&*key) {
+                self.cluster.tell_readers(self.resource, &key, Seen::NotListed);
+            }
         }
         Ok(pages.version)
     }

@@ -1,4 +1,11 @@
-//! Triggers reconcilers when a child, or an object named by `watches(..)`, changes.
+//! Wakes the reconcilers of other objects when an object that they depend on changes.
+//!
+//! A changed child wakes its parent. A changed object also wakes each [`Follower`] of its resource,
+//! which is a reconciler with a `watches(..)` on that resource. The `map` function of the
+//! `watches(..)` names the objects to reconcile. With no `map`, all of them are reconciled.
+//!
+//! A change of only what operators write for themselves, such as the record, wakes nobody.
+//! Otherwise two operators could wake each other without end.
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -12,171 +19,210 @@ use operator_core::{
 
 use crate::{
     cluster::{Cluster, Resource},
-    extract::ObjectName,
     handler::{Context, Env},
     panic,
     registry::{Follower, Registry},
-    store::{self, ChildChange, Delta, INBOX_LIMIT, Priority},
+    store::{self, ChildChange, Delta, INBOX_LIMIT, Priority, StoreEntry},
 };
 
+/// Which followers a change wakes.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Followers {
+    All,
+    /// Only those whose `watches(..)` has a `map`. The caller wakes the others later, with
+    /// [`wake_followers_without_map`].
+    WithMap,
+}
+
+/// Wakes the parents and the followers that a change of one object of `resource` concerns.
 pub(super) fn wake(
     env: &Env,
     registry: &Registry,
     resource: &Resource,
     delta: &Delta,
-    unmapped_too: bool,
+    which: Followers,
 ) {
     let followers = &registry.by_resource[resource.index].followers;
     if followers.is_empty() && !resource.is_child_kind() {
         return;
     }
-    let changed = delta.before.iter().chain(&delta.after);
-    let texts: Vec<_> = changed.map(|stored| stored.json.text()).collect();
+    // A creation or a deletion has one state, and any other change has two.
+    let stored = delta.before.iter().chain(&delta.after);
+    let texts: Vec<_> = stored.map(|stored| stored.json.text()).collect();
     let states: Vec<_> = texts.iter().map(Object::shared).collect();
-    let unchanged = match &states[..] {
-        // Metadata alone does not show whether the rest has changed.
-        [before, after] if !resource.selection.metadata_only && is_bookkeeping(before, after) => {
-            Some((before, after))
+
+    if let [before, after] = &states[..]
+        // A watch of metadata does not show whether the rest of the object has changed.
+        && !resource.selection.metadata_only
+        && is_only_bookkeeping(before, after)
+    {
+        // A parent's handler may have set the child's finalizers, so the parent must see them.
+        if resource.is_child_kind() && !have_same_other_finalizers(&env.cluster, before, after) {
+            wake_parents(&env.cluster, resource, &states, delta);
         }
-        _ => None,
-    };
-    // A handler may have set the child's finalizers.
-    let ours = env.cluster.name.finalizer();
-    let same_finalizers = |(before, after): (&Object, &Object)| {
-        before
-            .finalizers()
-            .filter(|name| *name != ours)
-            .eq(after.finalizers().filter(|name| *name != ours))
-    };
-    if resource.is_child_kind() && !unchanged.is_some_and(same_finalizers) {
+        return;
+    }
+
+    if resource.is_child_kind() {
         wake_parents(&env.cluster, resource, &states, delta);
     }
-    for follower in followers.iter().filter(|_| unchanged.is_none()) {
-        if unmapped_too || is_mapped(registry, follower) {
-            wake_follower(env, registry, resource, follower, &texts, &delta.entry.key);
+    for follower in followers {
+        if which == Followers::All || has_map(registry, follower) {
+            let entries = objects_to_wake(env, registry, resource, follower, &texts);
+            let trigger = Trigger::Watched(resource.related(&delta.entry.key));
+            trigger_follower(&env.cluster, follower, entries, trigger);
         }
     }
 }
 
-fn is_mapped(registry: &Registry, follower: &Follower) -> bool {
-    let function = registry.by_resource[follower.resource].function(follower.handler);
-    function.registration.watches[follower.watch].map.is_some()
-}
-
-/// Wakes the reconcilers whose `watches(..)` on `resource` has no `map`.
-pub(super) fn wake_unmapped_followers(env: &Env, registry: &Registry, resource: &Resource) {
-    for follower in
-        registry.by_resource[resource.index].followers.iter().filter(|it| !is_mapped(registry, it))
-    {
-        wake_follower(env, registry, resource, follower, &[], "");
-    }
-}
-
-/// Wakes the parent that a child had before the change, and the one that it has now.
-fn wake_parents(cluster: &Cluster, kind: &Resource, states: &[Object], delta: &Delta) {
-    let is_gone = delta.after.is_none();
-    let Some(last) = states.last() else { return };
-    let change = match fingerprint(last.uid()) {
-        uid if is_gone => ChildChange::Gone(uid),
-        uid if last.is_deleting() => ChildChange::Terminating(uid),
-        _ => ChildChange::Written(last.version()),
-    };
-    let link = ParentLink::of(last, &cluster.name).filter(|_| !is_gone);
-    let mut parents: Vec<_> =
-        states.iter().filter_map(|child| cluster.parent_of(kind, child)).collect();
-    parents.dedup_by(|one, other| Arc::ptr_eq(one, other));
-    for parent in &parents {
-        let is_claimed = |link: &ParentLink| {
-            link.is_labelled && parent.with_tracked(&link.uid, |_| ()).is_some()
-        };
-        let must_claim = link.as_ref().is_some_and(|link| !is_claimed(link));
-        if must_claim
-            || cluster.resources[parent.resource]
-                .has_handler(|kind| matches!(kind, HandlerKind::Reconcile))
-        {
-            let trigger = Arc::new(Trigger::Child(kind.related(&delta.entry.key)));
-            cluster.wake_with(parent, Priority::Live, |inbox| {
-                inbox.must_claim_children |= must_claim;
-                match inbox.children.len() {
-                    ..INBOX_LIMIT => inbox.children.push((change, trigger)),
-                    _ => inbox.children = vec![(ChildChange::Many, trigger)],
-                }
-            });
+/// Wakes every object of each reconciler whose `watches(..)` on `resource` has no `map`.
+pub(super) fn wake_followers_without_map(env: &Env, registry: &Registry, resource: &Resource) {
+    for follower in &registry.by_resource[resource.index].followers {
+        if !has_map(registry, follower) {
+            let entries = env.cluster.resources[follower.resource].store.entries(None);
+            trigger_follower(&env.cluster, follower, entries, whole_resource_changed(resource));
         }
     }
 }
 
-/// Triggers every reconciler that reads `resource`, which is served again or for the first time.
+/// Wakes every reconciler that reads `resource`, which is served again or for the first time.
 pub(super) fn wake_readers(cluster: &Cluster, registry: &Registry, resource: &Resource) {
     for functions in &registry.by_resource {
         for (index, handler) in functions.spec.rules.indexed() {
-            let reads_it = registry.sources_of(functions.function(index)).contains(&resource.index);
-            if matches!(handler.kind, HandlerKind::Reconcile) && reads_it {
+            let sources = registry.sources_of(functions.function(index));
+            if matches!(handler.kind, HandlerKind::Reconcile) && sources.contains(&resource.index) {
                 let entries = cluster.resources[functions.spec.index].store.entries(None);
                 let readers: Vec<_> = entries.into_iter().map(|entry| (entry, index)).collect();
-                cluster.trigger(&readers, Trigger::Watched(resource.related("")));
+                cluster.trigger(&readers, whole_resource_changed(resource));
             }
         }
     }
 }
 
-/// Wakes a reconciler for the objects that its `watches(..)` maps the change to. `states` are those
-/// before and after it, as far as they exist.
-fn wake_follower(
-    env: &Env,
-    registry: &Registry,
-    related: &Resource,
-    follower: &Follower,
-    states: &[Arc<[u8]>],
-    changed: &str,
-) {
-    let own = &env.cluster.resources[follower.resource];
-    let function = registry.by_resource[follower.resource].function(follower.handler);
-    let entries = match &function.registration.watches[follower.watch].map {
-        None => own.store.entries(None),
-        Some(map) => {
-            let context = Context::from(function.call_in(env, None));
-            let namespaced = own.served().is_some_and(|served| served.namespaced);
-            let mut keys = BTreeSet::new();
-            for json in states {
-                let object = &Object::shared(json);
-                let key = |name: &ObjectName| {
-                    store::key(
-                        name.namespace().or(object.namespace()).filter(|_| namespaced),
-                        name.name(),
-                    )
-                };
-                let mapped =
-                    panic::catch(|| map(json, &context).map_err(|error| error.to_string()));
-                match mapped.flatten() {
-                    Ok(names) => keys.extend(names.iter().map(key)),
-                    Err(why) => {
-                        context.note_secrets(&related.rules.secrecy, json);
-                        let why = context.secrets().scrub(&why);
-                        let (namespace, name) = (object.namespace(), object.name());
-                        let handler = &*function.handler.key;
-                        tracing::warn!(
-                            namespace,
-                            name,
-                            handler,
-                            "cannot map this {}: {}",
-                            related.id,
-                            one_line(&why)
-                        );
-                    }
-                }
-            }
-            keys.iter().filter_map(|key| own.store.get(key)).collect()
-        }
-    };
-    let readers: Vec<_> = entries.into_iter().map(|entry| (entry, follower.handler)).collect();
-    env.cluster.trigger(&readers, Trigger::Watched(related.related(changed)));
+/// A trigger that names the kind, and no single object.
+fn whole_resource_changed(resource: &Resource) -> Trigger {
+    Trigger::Watched(resource.related(""))
 }
 
-/// Whether nothing changed but what operators write for themselves.
-fn is_bookkeeping(before: &Object, after: &Object) -> bool {
+/// Whether nothing has changed but what operators write for themselves.
+fn is_only_bookkeeping(before: &Object, after: &Object) -> bool {
     before.uid() == after.uid()
         && before.is_deleting() == after.is_deleting()
         && before.has_same_content(after)
         && before.meta("ownerReferences") == after.meta("ownerReferences")
+}
+
+/// Whether two states have the same finalizers, apart from this operator's own.
+fn have_same_other_finalizers(cluster: &Cluster, before: &Object, after: &Object) -> bool {
+    let ours = cluster.name.finalizer();
+    let others_before = before.finalizers().filter(|name| *name != ours);
+    let others_after = after.finalizers().filter(|name| *name != ours);
+    others_before.eq(others_after)
+}
+
+/// Wakes the parent that a child had before the change, and the parent that it has now. `states`
+/// are the child's states before and after the change, as far as they exist.
+fn wake_parents(cluster: &Cluster, child_kind: &Resource, states: &[Object], delta: &Delta) {
+    let Some(last_state) = states.last() else { return };
+    let is_gone = delta.after.is_none();
+    let change = if is_gone {
+        ChildChange::Gone(fingerprint(last_state.uid()))
+    } else if last_state.is_deleting() {
+        ChildChange::Terminating(fingerprint(last_state.uid()))
+    } else {
+        ChildChange::Written(last_state.version())
+    };
+    let link = if is_gone { None } else { ParentLink::of(last_state, &cluster.name) };
+    let mut parents: Vec<_> =
+        states.iter().filter_map(|child| cluster.parent_of(child_kind, child)).collect();
+    parents.dedup_by(|one, other| Arc::ptr_eq(one, other));
+
+    for parent in &parents {
+        let must_claim = link.as_ref().is_some_and(|link| must_claim(parent, link));
+        let has_reconciler = cluster.resources[parent.resource]
+            .has_handler(|kind| matches!(kind, HandlerKind::Reconcile));
+        if !must_claim && !has_reconciler {
+            continue;
+        }
+        let trigger = Arc::new(Trigger::Child(child_kind.related(&delta.entry.key)));
+        cluster.wake_with(parent, Priority::Live, |inbox| {
+            inbox.must_claim_children |= must_claim;
+            if inbox.children.len() < INBOX_LIMIT {
+                inbox.children.push((change, trigger));
+            } else {
+                inbox.children = vec![(ChildChange::Many, trigger)];
+            }
+        });
+    }
+}
+
+/// Whether `parent` must mark a child as its own again. That is so if the child has lost its label,
+/// or names another UID as its parent's, as after a restore from a backup.
+fn must_claim(parent: &StoreEntry, link: &ParentLink) -> bool {
+    !link.is_labelled || parent.lock().tracked(&link.uid).is_none()
+}
+
+fn has_map(registry: &Registry, follower: &Follower) -> bool {
+    let function = registry.by_resource[follower.resource].function(follower.handler);
+    function.registration.watches[follower.watch].map.is_some()
+}
+
+/// The follower's objects that a change of an object of `watched` concerns. `states` are the JSON
+/// of that object before and after the change, as far as it existed.
+fn objects_to_wake(
+    env: &Env,
+    registry: &Registry,
+    watched: &Resource,
+    follower: &Follower,
+    states: &[Arc<[u8]>],
+) -> Vec<Arc<StoreEntry>> {
+    let reconciled = &env.cluster.resources[follower.resource];
+    let function = registry.by_resource[follower.resource].function(follower.handler);
+    let Some(map) = &function.registration.watches[follower.watch].map else {
+        return reconciled.store.entries(None);
+    };
+    let context = Context::from(function.call_in(env, None));
+    let is_namespaced = reconciled.served().is_some_and(|served| served.namespaced);
+    let mut keys = BTreeSet::new();
+    for json in states {
+        let changed = Object::shared(json);
+        let mapped = panic::catch(|| map(json, &context).map_err(|error| error.to_string()));
+        let names = match mapped.flatten() {
+            Ok(names) => names,
+            Err(why) => {
+                context.note_secrets(&watched.rules.secrecy, json);
+                warn_of_failed_map(&context, watched, &changed, &why);
+                continue;
+            }
+        };
+        for name in &names {
+            // A name with no namespace means the object beside the changed one.
+            let namespace =
+                if is_namespaced { name.namespace().or(changed.namespace()) } else { None };
+            keys.insert(store::key(namespace, name.name()));
+        }
+    }
+    keys.iter().filter_map(|key| reconciled.store.get(key)).collect()
+}
+
+fn warn_of_failed_map(context: &Context, watched: &Resource, changed: &Object, why: &str) {
+    let why = context.secrets().scrub(why);
+    tracing::warn!(
+        namespace = changed.namespace(),
+        name = changed.name(),
+        handler = context.handler(),
+        "cannot map this {}: {}",
+        watched.id,
+        one_line(&why)
+    );
+}
+
+fn trigger_follower(
+    cluster: &Cluster,
+    follower: &Follower,
+    entries: Vec<Arc<StoreEntry>>,
+    trigger: Trigger,
+) {
+    let readers: Vec<_> = entries.into_iter().map(|entry| (entry, follower.handler)).collect();
+    cluster.trigger(&readers, trigger);
 }

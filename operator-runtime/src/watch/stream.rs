@@ -1,110 +1,153 @@
-//! One watch request. The server is asked to end it soon, so that silence past that time means a
-//! dead connection.
+//! One watch request, from its opening to its end.
+//!
+//! A dead connection looks like a resource in which nothing changes. So the server is asked to end
+//! each request after about 20 s, and a request that stays silent past that time counts as dead.
 
-use std::time::Duration;
+use std::{ops::RangeInclusive, pin::pin, time::Duration};
 
 use http_body_util::BodyExt;
 use operator_core::{
-    client::{OBJECT_LIMIT, garbled},
+    client::{OBJECT_LIMIT, ReplyBody, garbled},
     failure::{Cause, Failure, Reply, Request, classify},
     json::raw::{Lines, WatchLine},
     resource::Version,
 };
 use tokio::time::{Instant, timeout_at};
 
-use super::Reflector;
+use super::{
+    Reflector,
+    ingest::{Arrival, version_of},
+};
 use crate::{cluster::View, health::WatchHealth, store::Seen};
 
-const SECONDS: std::ops::RangeInclusive<u64> = 20..=25;
-/// Up to this many, each watch has a connection to itself, so that the loss of one costs only that
-/// watch.
+/// The `timeoutSeconds` of a request. It varies, so that the watches do not all reopen together.
+const TIMEOUT_SECONDS: RangeInclusive<u64> = 20..=25;
+/// With up to this many namespaces, each watch has a connection to itself, so that a lost
+/// connection interrupts only one watch.
 const FEW_NAMESPACES: usize = 4;
-const SLACK: Duration = Duration::from_secs(5);
+/// How much earlier or later than `timeoutSeconds` a request may end, and still be on time.
+const TOLERANCE: Duration = Duration::from_secs(5);
 /// A watch that stays open this long counts as working, even with no events.
-const PROOF: Duration = Duration::from_secs(2);
+const WORKING_AFTER: Duration = Duration::from_secs(2);
 
+/// How a watch request ended, if it did not fail.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Ended {
+    /// The server ended the request on time, and had sent events or bookmarks.
     OnTime,
-    /// On time, but without even a bookmark.
+    /// The server ended the request on time, but had not even sent a bookmark.
     Silent,
+    /// The server ended the request well before its time.
     Early,
-    /// We ended it, since a newly acquired Lease needs a fresh list.
-    Outdated,
+    /// We ended the request, because a newly acquired Lease needs a fresh list.
+    LeaseAcquired,
 }
 
 impl Reflector<'_> {
-    pub(super) async fn stream(
+    /// Makes one watch request from the reflector's position, and applies its events.
+    ///
+    /// A server can accept a watch and cut it at once. So the count of `failures` in a row is reset
+    /// only when the watch has sent an event, or has stayed open for [`WORKING_AFTER`].
+    pub(super) async fn watch(
         &mut self,
         health: &WatchHealth,
         failures: &mut u32,
     ) -> Result<Ended, Failure> {
-        let seconds = fastrand::u64(SECONDS);
-        let position = self.position.as_deref().unwrap_or_default();
-        let parameters = [
-            ("watch", "true"),
-            ("allowWatchBookmarks", "true"),
-            ("timeoutSeconds", &seconds.to_string()),
-            ("resourceVersion", position),
-        ];
-        let (collection, permit) = (self.collection(), self.shared.watches.acquire().await);
-        let selection = &self.resource.selection;
-        let one_of_many =
-            self.namespace.is_some() && self.cluster.namespaces().len() > Some(FEW_NAMESPACES);
-        let url = selection.url(&collection, &parameters);
-        let mut body = self.cluster.api.stream(&url, selection.metadata_only, one_of_many).await?;
-        drop(permit);
+        let timeout_seconds = fastrand::u64(TIMEOUT_SECONDS);
+        let mut body = self.open(timeout_seconds).await?;
         health.connected();
         let opened = Instant::now();
-        let due = opened + Duration::from_secs(seconds);
-        let (mut proven, mut spoke) = (false, false);
+        let expected_end = opened + Duration::from_secs(timeout_seconds);
+        let mut is_working = false;
+        let mut has_sent_event = false;
         let mut lines = Lines::default();
-        let (mut acquisitions, asked) = (self.cluster.ownership.acquisitions(), self.asked);
-        let relists = self.resource.relists_on_takeover() && self.cluster.ownership.mode.is_some();
-        let mut outdated = std::pin::pin!(async move {
-            if !relists || acquisitions.wait_for(|acquired| Some(*acquired) > asked).await.is_err()
-            {
-                std::future::pending().await
-            }
-        });
+        let mut lease_acquired = pin!(self.until_lease_is_acquired());
         loop {
-            if !proven && (spoke || opened.elapsed() >= PROOF) {
-                proven = true;
+            if !is_working && (has_sent_event || opened.elapsed() >= WORKING_AFTER) {
+                is_working = true;
                 *failures = 0;
                 health.working();
             }
-            let deadline = if proven { due.max(Instant::now()) + SLACK } else { opened + PROOF };
-            let frame = tokio::select! {
-                biased;
-                () = &mut outdated => return Ok(Ended::Outdated),
-                frame = timeout_at(deadline, body.frame()) => frame,
+            let deadline = if is_working {
+                expected_end.max(Instant::now()) + TOLERANCE
+            } else {
+                opened + WORKING_AFTER
             };
-            let chunk = match frame {
-                Ok(Some(Ok(frame))) => frame.into_data().unwrap_or_default(),
-                Ok(None) if lines.pending() == 0 && proven => break,
-                Ok(_) => return Err(Failure::new(Cause::Unavailable, "the watch was cut")),
-                Err(_) if !proven => continue,
-                Err(_) => {
+            let read = tokio::select! {
+                biased;
+                () = &mut lease_acquired => return Ok(Ended::LeaseAcquired),
+                read = timeout_at(deadline, body.frame()) => read,
+            };
+            let frame = match read {
+                Ok(Some(Ok(frame))) => frame,
+                // The server has ended a working watch, and not in the middle of an event.
+                Ok(None) if is_working && lines.pending() == 0 => break,
+                Ok(None | Some(Err(_))) => {
+                    return Err(Failure::new(Cause::Unavailable, "the watch was cut"));
+                }
+                // The watch has stayed open for long enough, which the next round notes.
+                Err(_elapsed) if !is_working => continue,
+                Err(_elapsed) => {
                     self.cluster.api.reset_connections();
                     return Err(Failure::new(Cause::Unavailable, "the connection went silent"));
                 }
             };
+            let Ok(chunk) = frame.into_data() else { continue };
             for line in lines.split(&chunk) {
-                self.line(&line).await?;
-                spoke = true;
+                self.on_line(&line).await?;
+                has_sent_event = true;
             }
             if lines.pending() > OBJECT_LIMIT {
+                // Resuming would meet the same event again. This cause leads to a list instead.
                 return Err(Failure::new(Cause::OutOfHistory, "an event is too large to read"));
             }
         }
-        Ok(match (Instant::now() + SLACK < due, spoke) {
-            (true, _) => Ended::Early,
-            (false, true) => Ended::OnTime,
-            (false, false) => Ended::Silent,
-        })
+        if Instant::now() + TOLERANCE < expected_end {
+            Ok(Ended::Early)
+        } else if has_sent_event {
+            Ok(Ended::OnTime)
+        } else {
+            Ok(Ended::Silent)
+        }
     }
 
-    async fn line(&mut self, line: &[u8]) -> Result<(), Failure> {
+    /// Sends the request, and returns the body from which the events are read.
+    async fn open(&self, timeout_seconds: u64) -> Result<ReplyBody, Failure> {
+        let parameters = [
+            ("watch", "true"),
+            ("allowWatchBookmarks", "true"),
+            ("timeoutSeconds", &timeout_seconds.to_string()),
+            ("resourceVersion", self.position.as_deref().unwrap_or_default()),
+        ];
+        let selection = &self.resource.selection;
+        let url = selection.url(&self.collection(), &parameters);
+        let _permit = self.shared.watch_requests.acquire().await;
+        let shares_connection = self.namespace.is_some()
+            && self.cluster.namespaces().len().is_some_and(|count| count > FEW_NAMESPACES);
+        self.cluster.api.stream(&url, selection.metadata_only, shares_connection).await
+    }
+
+    /// Ends when this replica has acquired a Lease after the last list was requested. It never ends
+    /// if there is no election, or if a new Lease does not call for a list of this resource.
+    fn until_lease_is_acquired(&self) -> impl Future<Output = ()> + use<> {
+        let ownership = &self.cluster.ownership;
+        let must_list_again = self.resource.relists_on_takeover() && ownership.mode.is_some();
+        let mut acquisitions = ownership.acquisitions();
+        let last_list = self.last_list;
+        async move {
+            if must_list_again {
+                let acquisition = acquisitions
+                    .wait_for(|acquired| last_list.is_none_or(|list| *acquired > list.asked));
+                if acquisition.await.is_ok() {
+                    return;
+                }
+            }
+            std::future::pending().await
+        }
+    }
+
+    /// Applies one line of the body, which is one event, and moves the position past that event.
+    async fn on_line(&mut self, line: &[u8]) -> Result<(), Failure> {
         if line.trim_ascii().is_empty() {
             return Ok(());
         }
@@ -112,16 +155,20 @@ impl Reflector<'_> {
         let is_for_references = self.resource.view == View::References;
         match &*kind {
             "ADDED" | "MODIFIED" if is_for_references => {
-                drop(self.on_referenced(&object, Seen::Written))
+                self.tell_readers(&object, Seen::Written(version_of(&object)));
             }
-            "DELETED" if is_for_references => drop(self.on_referenced(&object, Seen::Deleted)),
-            "ADDED" | "MODIFIED" => drop(self.on_applied(&object, None, None).await),
+            "DELETED" if is_for_references => {
+                self.tell_readers(&object, Seen::Deleted(version_of(&object)));
+            }
+            "ADDED" | "MODIFIED" => {
+                self.on_present(&object, Arrival::Watched).await;
+            }
             "DELETED" => self.on_deleted(&object).await?,
             "BOOKMARK" => {}
+            // An `ERROR` event holds a `Status`, such as 410 Gone.
             _ => {
-                return Err(
-                    classify(&Request::new(), &Reply::new(200, line)).unwrap_or_else(garbled)
-                );
+                let failure = classify(&Request::new(), &Reply::new(200, line));
+                return Err(failure.unwrap_or_else(garbled));
             }
         }
         self.advance(&object.meta("resourceVersion"));
@@ -131,6 +178,7 @@ impl Reflector<'_> {
         Ok(())
     }
 
+    /// Moves the position to `version`, unless the server sent no version.
     pub(super) fn advance(&mut self, version: &str) {
         if !version.is_empty() {
             version.clone_into(self.position.get_or_insert_default());
