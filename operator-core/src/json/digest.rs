@@ -1,4 +1,10 @@
-//! Salted digests of canonical JSON. They are stored in records, so their definition is frozen.
+//! Short hashes of JSON values, by which the operator tells whether a handler's input has changed.
+//!
+//! A value is first written as *canonical* JSON, so that equal values give equal text. The text is
+//! salted with the object's UID and hashed. docs/record.md has the definition.
+//!
+//! Digests are stored in clusters, so the definition is frozen. If a new release computed another
+//! digest for the same value, it would run the update handlers of every object.
 
 use std::fmt;
 
@@ -9,42 +15,56 @@ use serde_json::Value;
 
 use crate::json::{float::as_in_format_1, quote};
 
-/// The first 96 bits of a SHA-256 or an HMAC-SHA-256.
+/// Room for the canonical JSON of a small object, so that it takes one allocation.
+const USUAL_MESSAGE_BYTES: usize = 512;
+
+/// The first 96 bits of a SHA-256 or an HMAC-SHA-256. It is printed and stored in base64.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Digest([u8; 12]);
 
-/// The secret that turns digests into HMACs, if there is one.
+/// The secret that turns digests into HMACs, so that nobody can guess a password from its digest.
+/// The default has no secret, and gives plain SHA-256 digests.
 #[derive(Clone, Debug, Default)]
-pub struct DigestKey(Option<(hmac::Key, String)>);
+pub struct DigestKey(Option<NamedKey>);
+
+#[derive(Clone, Debug)]
+struct NamedKey {
+    key: hmac::Key,
+    /// Derived from the key, which it does not give away.
+    name: String,
+}
 
 /// Makes digests for one object.
 #[derive(Clone, Copy)]
 pub struct Digester<'a> {
     key: &'a DigestKey,
+    /// The salt. With it, equal values on two objects have different digests.
     uid: &'a str,
 }
 
 impl DigestKey {
-    /// Keys digests with `secret`.
+    /// A key that makes digests HMACs under `secret`.
     pub fn new(secret: &[u8]) -> Self {
         let key = hmac::Key::new(hmac::HMAC_SHA256, secret);
         let name = Digest::truncate(hmac::sign(&key, b"key name").as_ref()).to_string();
-        Self(Some((key, name)))
+        Self(Some(NamedKey { key, name }))
     }
 
-    /// The name that identifies this key in records.
+    /// The name by which a record says that its digests were made with this key. `None` if there is
+    /// no secret.
     pub fn name(&self) -> Option<&str> {
-        self.0.as_ref().map(|(_, name)| name.as_str())
+        self.0.as_ref().map(|named| named.name.as_str())
     }
 
-    /// Salts digests with an object's UID.
+    /// The digester for the object with this UID.
     pub fn salted<'a>(&'a self, uid: &'a str) -> Digester<'a> {
         Digester { key: self, uid }
     }
 }
 
 impl Digester<'_> {
-    /// The digest of a value, or of its absence.
+    /// The digest of a value. `None` stands for an absent field, whose digest differs from that of
+    /// every value, null included.
     pub fn of(self, value: Option<&Value>) -> Digest {
         self.digest(|out| {
             if let Some(value) = value {
@@ -53,7 +73,8 @@ impl Digester<'_> {
         })
     }
 
-    /// The digest of the JSON object with these members, which must be sorted by key.
+    /// The digest of the JSON map with these members, which must be sorted by key. This saves the
+    /// caller from copying the values into a map.
     pub(crate) fn of_members<'v>(
         self,
         members: impl Iterator<Item = (&'v str, &'v Value)>,
@@ -61,26 +82,28 @@ impl Digester<'_> {
         self.digest(|out| canonical_members(out, members))
     }
 
+    /// Hashes the UID, a zero byte, and the canonical JSON that `write` appends.
     fn digest(self, write: impl FnOnce(&mut Vec<u8>)) -> Digest {
-        let mut message = Vec::with_capacity(512);
+        let mut message = Vec::with_capacity(USUAL_MESSAGE_BYTES);
         message.extend_from_slice(self.uid.as_bytes());
         message.push(0);
         write(&mut message);
         match &self.key.0 {
-            Some((key, _)) => Digest::truncate(hmac::sign(key, &message).as_ref()),
+            Some(named) => Digest::truncate(hmac::sign(&named.key, &message).as_ref()),
             None => Digest::truncate(digest::digest(&digest::SHA256, &message).as_ref()),
         }
     }
 }
 
-/// JSON with sorted keys, no white space, and whole numbers written without a fraction.
+/// Appends `value` with sorted keys, no white space, and no fraction on a whole number.
 fn canonical(out: &mut Vec<u8>, value: &Value) {
     match value {
         Value::Object(map) if map.keys().is_sorted() => {
             canonical_members(out, map.iter().map(|(key, value)| (key.as_str(), value)))
         }
         Value::Object(map) => {
-            // A dependency of the user's may switch serde_json to insertion order.
+            // serde_json sorts its maps, unless some crate in the user's build has turned on its
+            // feature `preserve_order`.
             let mut members: Vec<_> =
                 map.iter().map(|(key, value)| (key.as_str(), value)).collect();
             members.sort_unstable_by_key(|(key, _)| *key);
@@ -89,25 +112,34 @@ fn canonical(out: &mut Vec<u8>, value: &Value) {
         Value::Array(items) => {
             out.push(b'[');
             for (index, item) in items.iter().enumerate() {
-                out.extend((index > 0).then_some(b','));
+                if index > 0 {
+                    out.push(b',');
+                }
                 canonical(out, item);
             }
             out.push(b']');
         }
-        // Rust prints a float without an exponent, and a whole one without a fraction.
         Value::Number(number) if number.is_f64() => {
-            let number = as_in_format_1(number.as_f64().unwrap_or_default());
-            out.extend_from_slice(number.to_string().as_bytes());
+            // `as_f64` cannot fail after `is_f64`.
+            let float = as_in_format_1(number.as_f64().unwrap_or_default());
+            // Rust prints a float without an exponent, and a whole float without a fraction.
+            out.extend_from_slice(float.to_string().as_bytes());
         }
         Value::String(text) => quote(out, text),
-        scalar => drop(serde_json::to_writer(out, scalar)),
+        Value::Null | Value::Bool(_) | Value::Number(_) => {
+            // Writing a scalar to memory cannot fail.
+            let _ = serde_json::to_writer(out, value);
+        }
     }
 }
 
+/// Appends the map with these members, which must be sorted by key.
 fn canonical_members<'a>(out: &mut Vec<u8>, members: impl Iterator<Item = (&'a str, &'a Value)>) {
     out.push(b'{');
     for (index, (key, value)) in members.enumerate() {
-        out.extend((index > 0).then_some(b','));
+        if index > 0 {
+            out.push(b',');
+        }
         quote(out, key);
         out.push(b':');
         canonical(out, value);
@@ -116,13 +148,19 @@ fn canonical_members<'a>(out: &mut Vec<u8>, members: impl Iterator<Item = (&'a s
 }
 
 impl Digest {
-    /// In lower-case hex, which is valid in Kubernetes names.
+    /// The digest in lower-case hex, which is valid in Kubernetes names.
     pub fn to_hex(self) -> String {
         self.0.iter().map(|byte| format!("{byte:02x}")).collect()
     }
 
+    /// The start of `full`, which is the 32 bytes of a SHA-256.
     fn truncate(full: &[u8]) -> Self {
         Self(std::array::from_fn(|index| full[index]))
+    }
+
+    fn from_base64(text: &str) -> Option<Self> {
+        let bytes = BASE64.decode(text).ok()?;
+        Some(Self(bytes.try_into().ok()?))
     }
 }
 
@@ -146,9 +184,8 @@ impl Serialize for Digest {
 
 impl<'de> Deserialize<'de> for Digest {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let bytes = BASE64.decode(String::deserialize(deserializer)?).ok();
-        let digest = bytes.and_then(|bytes| bytes.try_into().ok()).map(Self);
-        digest.ok_or_else(|| D::Error::custom("not a digest"))
+        let text = String::deserialize(deserializer)?;
+        Self::from_base64(&text).ok_or_else(|| D::Error::custom("not a digest"))
     }
 }
 

@@ -1,47 +1,92 @@
-//! Numbers as format 1 reads them.
+//! Reproduces how the first release read floating-point numbers.
 //!
-//! The first release read a number as its digits times a power of ten, which can be one step off.
-//! Its digests are of that reading, so all digests are.
+//! The first release read a number as its digits times a power of ten. That rounds more than once,
+//! so the result can be the float next to the right one. The release then stored digests and
+//! previous values of that reading, in format 1 of the record (see docs/record.md).
+//!
+//! Numbers are read exactly now. If digests used the exact number, an upgrade would see a change in
+//! objects that nobody has edited. So a number gets the old rounding before it is digested.
 
 use serde_json::Value;
 
-const LARGEST_POWER: i32 = 308;
+use crate::json::patch;
 
-/// What format 1 makes of the text that the server sends for `exact`.
+/// 1e308 is the largest power of ten that fits an `f64`.
+const LARGEST_EXPONENT: i32 = 308;
+
+/// The API server writes smaller whole numbers with all their zeros, and not with an exponent.
+const SMALLEST_SENT_WITH_EXPONENT: f64 = 1e21;
+
+/// The number that the first release read from the text that the API server sends for `exact`.
 pub(crate) fn as_in_format_1(exact: f64) -> f64 {
-    let text = format!("{:e}", exact.abs());
-    let Some((digits, exponent)) = text.split_once('e') else { return exact };
-    let digits = digits.replace('.', "");
-    let (Ok(mut whole), Ok(exponent)) = (digits.parse::<u64>(), exponent.parse::<i32>()) else {
-        return exact;
-    };
-    let mut exponent = exponent + 1 - digits.len() as i32;
-    // Below 1e21 the server writes the zeros out, and they count as digits while they fit.
-    while let Some(longer) = whole.checked_mul(10).filter(|_| exponent > 0 && exact.abs() < 1e21) {
-        (whole, exponent) = (longer, exponent - 1);
-    }
-    let power = |exponent: i32| format!("1e{exponent}").parse().unwrap_or(1.0);
-    let read = match exponent {
-        0.. => whole as f64 * power(exponent),
-        _ if -exponent <= LARGEST_POWER => whole as f64 / power(-exponent),
-        _ => whole as f64 / power(LARGEST_POWER) / power(-exponent - LARGEST_POWER),
-    };
+    let Some(decimal) = Decimal::as_sent(exact.abs()) else { return exact };
+    let read = decimal.multiplied_out();
     if read.is_finite() { read.copysign(exact) } else { exact }
 }
 
-/// Whether `recorded` is how the first release stored `value`, a scalar or a list.
-pub(crate) fn is_recorded_as(value: &Value, recorded: &Value) -> bool {
-    fn read(value: &Value) -> Value {
-        match value {
-            Value::Number(number) if number.is_f64() => number.as_f64().map(as_in_format_1).into(),
-            Value::Array(items) => items.iter().map(read).collect(),
-            Value::Object(members) => {
-                members.iter().map(|(key, member)| (key, read(member))).collect()
+/// The number `digits` times ten to the power of `exponent`.
+struct Decimal {
+    digits: u64,
+    exponent: i32,
+}
+
+impl Decimal {
+    /// The digits that the API server sends for `number`, which must not be negative: 1.25 is 125
+    /// with the exponent -2. `None` if `number` is not finite.
+    fn as_sent(number: f64) -> Option<Self> {
+        let scientific = format!("{number:e}");
+        let (mantissa, exponent) = scientific.split_once('e')?;
+        let digits = mantissa.replace('.', "");
+        let digits_after_point = digits.len() as i32 - 1;
+        let mut decimal = Self {
+            digits: digits.parse().ok()?,
+            exponent: exponent.parse::<i32>().ok()? - digits_after_point,
+        };
+        if number < SMALLEST_SENT_WITH_EXPONENT {
+            // The trailing zeros were read as digits too, for as long as they fitted a `u64`.
+            while decimal.exponent > 0
+                && let Some(with_zero) = decimal.digits.checked_mul(10)
+            {
+                decimal.digits = with_zero;
+                decimal.exponent -= 1;
             }
-            other => other.clone(),
+        }
+        Some(decimal)
+    }
+
+    /// Each operation here rounds, so they must stay exactly as they are.
+    fn multiplied_out(&self) -> f64 {
+        let digits = self.digits as f64;
+        if self.exponent >= 0 {
+            digits * power_of_ten(self.exponent)
+        } else if -self.exponent <= LARGEST_EXPONENT {
+            digits / power_of_ten(-self.exponent)
+        } else {
+            let remaining = -self.exponent - LARGEST_EXPONENT;
+            digits / power_of_ten(LARGEST_EXPONENT) / power_of_ten(remaining)
         }
     }
-    crate::json::patch::same(&read(value), recorded)
+}
+
+/// Parsing gives the nearest float on every platform, which `powi` does not. It cannot fail.
+fn power_of_ten(exponent: i32) -> f64 {
+    format!("1e{exponent}").parse().unwrap_or(1.0)
+}
+
+/// Whether the first release would have stored `value` as `recorded`.
+pub(crate) fn is_recorded_as(value: &Value, recorded: &Value) -> bool {
+    patch::same(&with_format_1_numbers(value), recorded)
+}
+
+fn with_format_1_numbers(value: &Value) -> Value {
+    match value {
+        Value::Number(number) if number.is_f64() => number.as_f64().map(as_in_format_1).into(),
+        Value::Array(items) => items.iter().map(with_format_1_numbers).collect(),
+        Value::Object(members) => {
+            members.iter().map(|(key, member)| (key, with_format_1_numbers(member))).collect()
+        }
+        other => other.clone(),
+    }
 }
 
 #[cfg(test)]

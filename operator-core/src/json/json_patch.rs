@@ -1,122 +1,167 @@
-//! A merge patch as a JSON patch that tests only the UID and what it changes.
+//! Turns a merge patch into a JSON patch (RFC 6902) that other writers cannot starve.
 //!
-//! A `resourceVersion` fails on any other write. On a busy object, it fails every time.
+//! A write normally carries the `resourceVersion` that it was worked out from, and so fails if
+//! anybody has written the object since. If another controller updates the object many times a
+//! second, such a write fails every time. After a conflict, the operator therefore sends a JSON
+//! patch, whose `test` operations check only what matters to this write:
+//!
+//! - the object has not been replaced, and its deletion has not begun meanwhile;
+//! - each field that the write changes still has the value that the operator saw.
 
 use serde_json::{Map, Value, json};
 
-use crate::json::patch;
+use crate::json::{escape, patch};
 
 const CONDITIONS: &str = "/status/conditions";
 
-/// The operations that apply `change` to `object`, and fail if it has been replaced or deleted, or
-/// differs where `change` applies.
+/// In a merge patch these fields are preconditions, and not changes.
+const PRECONDITIONS: [&str; 2] = ["/metadata/uid", "/metadata/resourceVersion"];
+
+/// The operations that apply the merge patch `change` to `object`. They fail if the object has been
+/// replaced or marked for deletion, or if it now differs from `object` where `change` applies.
 pub fn guarded(change: &Value, object: &Value) -> Value {
-    let identity = ["uid", "deletionTimestamp"]
-        .map(|key| test(&format!("/metadata/{key}"), &object["metadata"][key]));
-    let mut operations = Vec::from(identity);
+    let metadata = &object["metadata"];
+    let mut operations = vec![
+        test("/metadata/uid", &metadata["uid"]),
+        test("/metadata/deletionTimestamp", &metadata["deletionTimestamp"]),
+    ];
     if let Value::Object(changes) = change {
-        add_members(changes, object, "", &mut operations);
+        change_members(changes, object, "", &mut operations);
     }
-    operations.into()
+    Value::Array(operations)
 }
 
-/// `change` with the values that the server stored for it, which may have pruned or defaulted some.
+/// The body to send for `operations`. In a `test`, the API server compares strings by their JSON
+/// text, so they must be escaped as the server escapes them.
+pub fn encode(operations: &Value) -> Vec<u8> {
+    escape::to_go_spelling(operations)
+}
+
+/// Appends the operations that apply `changes` to the map `parent`, which is at `parent_path`.
+fn change_members(
+    changes: &Map<String, Value>,
+    parent: &Value,
+    parent_path: &str,
+    operations: &mut Vec<Value>,
+) {
+    for (key, change) in changes {
+        // A JSON pointer writes `~` as `~0`, and `/` as `~1`.
+        let path = format!("{parent_path}/{}", key.replace('~', "~0").replace('/', "~1"));
+        if PRECONDITIONS.contains(&path.as_str()) {
+            continue;
+        }
+        let stored = &parent[key];
+        match (stored, change) {
+            (Value::Object(_), Value::Object(changes)) => {
+                change_members(changes, stored, &path, operations);
+            }
+            (Value::Array(stored), Value::Array(wanted))
+                if path == CONDITIONS && has_unique_types(stored) && has_unique_types(wanted) =>
+            {
+                change_conditions(stored, wanted, operations);
+            }
+            (_, Value::Null) => {
+                operations.push(test(&path, stored));
+                // Removing an absent member would fail the whole patch.
+                if parent.get(key).is_some() {
+                    operations.push(remove(&path));
+                }
+            }
+            _ => {
+                operations.push(test(&path, stored));
+                operations.push(add(&path, &patch::merged_into_nothing(change)));
+            }
+        }
+    }
+}
+
+/// Appends the operations that turn the conditions `stored` into `wanted`. Each condition is tested
+/// by itself, because the other writer may be busy with a condition of its own.
+fn change_conditions(stored: &[Value], wanted: &[Value], operations: &mut Vec<Value>) {
+    let added: Vec<_> = wanted.iter().filter(|new| find_same_type(stored, new).is_none()).collect();
+    if !added.is_empty() {
+        // If somebody has appended a condition meanwhile, it may be of a type that is added here.
+        // So the list must still end as it did. The index -1 is the last item.
+        operations.push(match stored.last() {
+            Some(last) => test(&format!("{CONDITIONS}/-1/type"), &last["type"]),
+            None => test(CONDITIONS, &json!([])),
+        });
+    }
+    // Go backwards, so that a removal does not shift the indexes that are still to come.
+    for (index, old) in stored.iter().enumerate().rev() {
+        let path = format!("{CONDITIONS}/{index}");
+        let operation = match find_same_type(wanted, old) {
+            Some(new) if new == old => continue,
+            Some(new) => replace(&path, new),
+            None => remove(&path),
+        };
+        operations.push(test(&path, old));
+        operations.push(operation);
+    }
+    for new in added {
+        // The index `-` appends.
+        operations.push(add(&format!("{CONDITIONS}/-"), new));
+    }
+}
+
+/// A test for null also passes if the member is absent.
+fn test(path: &str, value: &Value) -> Value {
+    json!({"op": "test", "path": path, "value": value})
+}
+
+/// In a map, this also overwrites a member that exists.
+fn add(path: &str, value: &Value) -> Value {
+    json!({"op": "add", "path": path, "value": value})
+}
+
+fn replace(path: &str, value: &Value) -> Value {
+    json!({"op": "replace", "path": path, "value": value})
+}
+
+fn remove(path: &str) -> Value {
+    json!({"op": "remove", "path": path})
+}
+
+/// The merge patch `change`, with the values that the API server really stored for it: the server
+/// may have pruned some fields and defaulted others.
+///
+/// `before` is the object that the JSON patch was made for, and `after` is the server's reply. The
+/// reply may also contain what others wrote in between, which is left out here.
 pub(crate) fn as_stored(change: &Value, before: &Value, after: &Value) -> Value {
-    match (change, before) {
-        (Value::Object(changes), Value::Object(_)) => changes
+    match (change, before, after) {
+        (Value::Object(changes), Value::Object(_), _) => changes
             .iter()
             .map(|(key, change)| (key, as_stored(change, &before[key], &after[key])))
             .collect(),
-        // The other conditions may have changed meanwhile.
-        (Value::Array(list), Value::Array(_)) if are_typed(list) && after.is_array() => {
-            let was_sent =
-                |sent: &Value| before.as_array().is_some_and(|stored| !stored.contains(sent));
-            let stored = |sent| after.as_array().and_then(|after| of_type(after, sent).next());
-            list.iter()
-                .map(|sent| stored(sent).filter(|_| was_sent(sent)).unwrap_or(sent).clone())
-                .collect()
+        (Value::Array(wanted), Value::Array(before), Value::Array(after))
+            if has_unique_types(wanted) =>
+        {
+            wanted.iter().map(|condition| condition_as_stored(condition, before, after)).collect()
         }
         _ => after.clone(),
     }
 }
 
-/// The body to send. The server compares strings by their JSON text, so they are escaped as Go
-/// does.
-pub fn encode(operations: &Value) -> Vec<u8> {
-    let escape = |text: String, c: char| text.replace(c, &format!("\\u{:04x}", u32::from(c)));
-    ['<', '>', '&', '\u{2028}', '\u{2029}'].into_iter().fold(operations.to_string(), escape).into()
-}
-
-/// The server takes a missing member for null.
-fn test(path: &str, value: &Value) -> Value {
-    json!({"op": "test", "path": path, "value": value})
-}
-
-fn add_members(
-    changes: &Map<String, Value>,
-    parent: &Value,
-    path: &str,
-    operations: &mut Vec<Value>,
-) {
-    for (key, change) in changes {
-        let path = format!("{path}/{}", key.replace('~', "~0").replace('/', "~1"));
-        match (&parent[key], change) {
-            _ if ["/metadata/uid", "/metadata/resourceVersion"].contains(&&*path) => {}
-            (stored @ Value::Object(_), Value::Object(changes)) => {
-                add_members(changes, stored, &path, operations)
-            }
-            (Value::Array(stored), Value::Array(wanted))
-                if path == CONDITIONS && are_typed(stored) && are_typed(wanted) =>
-            {
-                add_conditions(stored, wanted, operations)
-            }
-            (stored, Value::Null) => {
-                operations.push(test(&path, stored));
-                operations.extend(parent.get(key).map(|_| json!({"op": "remove", "path": path})));
-            }
-            (stored, _) => {
-                let mut value = Value::Null;
-                patch::merge(&mut value, change);
-                operations.extend([
-                    test(&path, stored),
-                    json!({"op": "add", "path": path, "value": value}),
-                ]);
-            }
-        }
+fn condition_as_stored(wanted: &Value, before: &[Value], after: &[Value]) -> Value {
+    // An unchanged condition was not sent. If it differs in the reply, somebody else has changed
+    // it.
+    if before.contains(wanted) {
+        return wanted.clone();
     }
+    find_same_type(after, wanted).unwrap_or(wanted).clone()
 }
 
-fn of_type<'a>(list: &'a [Value], like: &Value) -> impl Iterator<Item = &'a Value> {
-    list.iter().filter(|other| other["type"] == like["type"])
+/// The item of `conditions` that has the same `type` as `condition`.
+fn find_same_type<'a>(conditions: &'a [Value], condition: &Value) -> Option<&'a Value> {
+    conditions.iter().find(|other| other["type"] == condition["type"])
 }
 
-fn are_typed(list: &[Value]) -> bool {
-    list.iter()
-        .all(|condition| condition["type"].is_string() && of_type(list, condition).count() == 1)
-}
-
-/// One at a time, since the other writer may be busy with a condition of its own.
-fn add_conditions(stored: &[Value], wanted: &[Value], operations: &mut Vec<Value>) {
-    let added: Vec<_> = wanted.iter().filter(|new| of_type(stored, new).next().is_none()).collect();
-    // Nobody may have appended one meanwhile, since it could be the same.
-    operations.extend(added.first().map(|_| match stored.last() {
-        Some(last) => test(&format!("{CONDITIONS}/-1/type"), &last["type"]),
-        None => test(CONDITIONS, &json!([])),
-    }));
-    for (index, old) in stored.iter().enumerate().rev() {
-        let path = format!("{CONDITIONS}/{index}");
-        let operation = match of_type(wanted, old).next() {
-            Some(new) if new == old => continue,
-            Some(new) => json!({"op": "replace", "path": path, "value": new}),
-            None => json!({"op": "remove", "path": path}),
-        };
-        operations.extend([test(&path, old), operation]);
-    }
-    operations.extend(
-        added
-            .into_iter()
-            .map(|new| json!({"op": "add", "path": format!("{CONDITIONS}/-"), "value": new})),
-    );
+/// Whether each item has a `type` that no other item has, as conditions should.
+fn has_unique_types(list: &[Value]) -> bool {
+    list.iter().all(|item| {
+        let of_same_type = list.iter().filter(|other| other["type"] == item["type"]);
+        item["type"].is_string() && of_same_type.count() == 1
+    })
 }
 
 #[cfg(test)]
@@ -137,16 +182,23 @@ mod tests {
     fn only_the_identity_and_what_changes_are_tested() {
         let [other, old, new] = [("Other", 1), ("Ready", 1), ("Ready", 2)]
             .map(|(kind, n)| json!({"type": kind, "n": n}));
-        let object = json!({"metadata": {"uid": "u"}, "status": {"busy": 7, "a/b": 1, "conditions": [other, old]}});
+        let object = json!({
+            "metadata": {"uid": "u"},
+            "status": {"busy": 7, "a/b": 1, "conditions": [other, old]},
+        });
         let status = json!({"a/b": null, "conditions": [other, new], "made": {"x": 1, "y": null}});
         let change = json!({"metadata": {"uid": "u", "resourceVersion": "3"}, "status": status});
         assert_eq!(
             guarded(&change, &object),
             json!([
-                test("/metadata/uid", &json!("u")), test("/metadata/deletionTimestamp", &Value::Null),
-                test("/status/a~1b", &json!(1)), {"op": "remove", "path": "/status/a~1b"},
-                test("/status/conditions/1", &old), {"op": "replace", "path": "/status/conditions/1", "value": new},
-                test("/status/made", &Value::Null), {"op": "add", "path": "/status/made", "value": {"x": 1}},
+                test("/metadata/uid", &json!("u")),
+                test("/metadata/deletionTimestamp", &Value::Null),
+                test("/status/a~1b", &json!(1)),
+                {"op": "remove", "path": "/status/a~1b"},
+                test("/status/conditions/1", &old),
+                {"op": "replace", "path": "/status/conditions/1", "value": new},
+                test("/status/made", &Value::Null),
+                {"op": "add", "path": "/status/made", "value": {"x": 1}},
             ])
         );
     }

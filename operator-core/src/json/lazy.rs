@@ -1,7 +1,11 @@
-//! An object's JSON, split into members that are each decoded on first use.
+//! An object's JSON text, split into members that are each decoded on first use.
 //!
-//! Most passes read only a name, a version and the status. Compared with decoding the whole object,
-//! this saves 6% of the CPU in the benchmark of docs/performance.md.
+//! Most of the time the operator reads only an object's name, its version and its status. Compared
+//! with decoding the whole object, this saves 6% of the CPU in the benchmark of
+//! docs/performance.md.
+//!
+//! A [`LazyJson`] gives the same answers as the decoded object would. Its syntax and depth are
+//! checked when it is made, so the methods that decode later return no error.
 
 use std::{
     borrow::Cow,
@@ -11,125 +15,161 @@ use std::{
 
 use serde_json::Value;
 
-use crate::json::{self, Reader};
+use crate::json::{
+    self, Reader,
+    split::{Member, SplitObject},
+};
 
+/// Room for `apiVersion`, `kind` and three more, such as a Secret's `data`, `type` and `immutable`.
+const USUAL_BODY_MEMBERS: usize = 5;
+
+/// The text of one object, and where its members are. The *body* is the top level without
+/// `metadata`.
 #[derive(Clone, Debug)]
 pub(crate) struct LazyJson {
-    /// Valid UTF-8, and mostly the store's own copy.
+    /// Valid UTF-8. It is usually shared with the store.
     json: Arc<[u8]>,
-    /// The top level without `metadata`.
-    body: Vec<Member>,
-    metadata: Vec<Member>,
+    members: SplitObject<LazyMember>,
 }
 
-/// Where a key and its value are in the text.
+/// Where a key and its value are in the object's text.
 #[derive(Clone, Debug)]
-struct Member {
+struct LazyMember {
+    /// Without the quotes.
     key: Range<usize>,
     text: Range<usize>,
+    /// The value, once somebody has asked for it.
     decoded: OnceLock<Value>,
 }
 
-impl Member {
-    fn read(json: &str, reader: &mut Reader<'_>, key: Cow<'_, str>) -> Option<Self> {
-        let Cow::Borrowed(key) = key else { return None };
-        let (text, decoded) = (reader.skip()?, OnceLock::new());
-        // Deep values are decoded now, since a decoding failure must be known when the object is
-        // parsed.
-        if json::may_be_too_deep(text) {
-            decoded.set(json::parse_member(text)?).ok()?;
-        }
-        let place = |part: &str| {
-            let start = part.as_ptr().addr() - json.as_ptr().addr();
-            start..start + part.len()
+impl LazyMember {
+    /// Locates `member` in `json`, from which it was split. `None` if the key has an escape or the
+    /// value nests too deeply.
+    fn locate(json: &str, member: Member<'_>) -> Option<Self> {
+        // A key with an escape has been copied, so it has no place in the text.
+        let Cow::Borrowed(key) = member.key else { return None };
+        // The caller must learn now whether the object is too deep, and only decoding can tell.
+        let decoded = if json::may_be_too_deep(member.text) {
+            OnceLock::from(json::parse_member(member.text)?)
+        } else {
+            OnceLock::new()
         };
-        Some(Self { key: place(key), text: place(text), decoded })
+        Some(Self { key: range_in(json, key), text: range_in(json, member.text), decoded })
     }
 }
 
+/// The position of `part`, which must be a slice of `whole`.
+fn range_in(whole: &str, part: &str) -> Range<usize> {
+    let start = part.as_ptr().addr() - whole.as_ptr().addr();
+    start..start + part.len()
+}
+
 impl LazyJson {
-    /// `None` for the rare object that has to be decoded whole: one with an escape in a key, say.
+    /// Splits an object without copying its text. `None` for the rare object that has to be decoded
+    /// whole: one that lacks `metadata`, has an escape in a key, or nests too deeply.
     pub(crate) fn of(shared: &Arc<[u8]>) -> Option<Self> {
         let json = str::from_utf8(shared).ok()?;
-        let (mut body, mut metadata) = (Vec::with_capacity(5), Vec::with_capacity(10));
-        Reader::whole(json, |reader| {
-            reader.map(|reader, key| match &*key {
-                "metadata" => reader
-                    .map(|reader, key| Member::read(json, reader, key).map(|it| metadata.push(it))),
-                _ => Member::read(json, reader, key).map(|it| body.push(it)),
-            })
+        let members = Reader::whole(json, |reader| {
+            SplitObject::read(reader, USUAL_BODY_MEMBERS, |member| LazyMember::locate(json, member))
         })?;
-        (!metadata.is_empty()).then(|| Self { body, metadata, json: shared.clone() })
+        if members.metadata.is_empty() {
+            return None;
+        }
+        Some(Self { json: shared.clone(), members })
     }
 
+    /// The whole object as text.
     pub(crate) fn json(&self) -> &Arc<[u8]> {
         &self.json
     }
 
-    /// The keys and the texts of the top level without `metadata`, and those of `metadata`.
-    pub(crate) fn texts(&self) -> [impl Iterator<Item = (&[u8], &[u8])>; 2] {
-        [&self.body, &self.metadata].map(|members| {
-            members
-                .iter()
-                .map(|member| (&self.json[member.key.clone()], &self.json[member.text.clone()]))
-        })
-    }
-
-    fn text(&self, place: &Range<usize>) -> &str {
-        str::from_utf8(&self.json[place.clone()]).unwrap_or_default()
-    }
-
+    /// Decodes the whole object.
     pub(crate) fn decode(&self) -> Value {
-        json::parse(&*self.json).unwrap_or_default()
+        decode_checked(&self.json)
     }
 
-    /// The keys of the top level, other than `metadata`.
+    /// The keys of the body.
     pub(crate) fn keys(&self) -> impl Iterator<Item = &str> {
-        self.body.iter().map(|member| self.text(&member.key))
+        self.members.body.iter().map(|member| self.str_at(&member.key))
     }
 
+    /// Each key of the body, with its value as text.
+    pub(crate) fn body_texts(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
+        self.members.body.iter().map(|member| self.key_and_text(member))
+    }
+
+    /// Each key of `metadata`, with its value as text.
+    pub(crate) fn metadata_texts(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
+        self.members.metadata.iter().map(|member| self.key_and_text(member))
+    }
+
+    /// A value of the body, such as `spec`.
     pub(crate) fn part(&self, key: &str) -> Option<&Value> {
-        self.find(&self.body, key).map(|member| self.value(member))
+        let member = self.find(&self.members.body, key)?;
+        Some(self.value(member))
     }
 
+    /// A value of the body as text.
     pub(crate) fn part_text(&self, key: &str) -> Option<&[u8]> {
-        self.find(&self.body, key).map(|member| &self.json[member.text.clone()])
+        let member = self.find(&self.members.body, key)?;
+        Some(self.bytes_at(&member.text))
     }
 
-    pub(crate) fn meta(&self, key: &str) -> Option<&Value> {
-        self.find(&self.metadata, key).map(|member| self.value(member))
-    }
-
-    pub(crate) fn has_map_in_metadata(&self, key: &str) -> bool {
-        self.find(&self.metadata, key)
-            .is_some_and(|member| self.json[member.text.clone()].starts_with(b"{"))
-    }
-
+    /// The object's `kind`.
     pub(crate) fn kind(&self) -> Option<&str> {
-        self.string(self.find(&self.body, "kind")?)
+        self.string(self.find(&self.members.body, "kind")?)
     }
 
-    pub(crate) fn meta_text(&self, key: &str) -> Option<&str> {
-        self.string(self.find(&self.metadata, key)?)
+    /// A value in `metadata`, such as `labels`.
+    pub(crate) fn meta(&self, key: &str) -> Option<&Value> {
+        let member = self.find(&self.members.metadata, key)?;
+        Some(self.value(member))
     }
 
-    /// If a key occurs twice the later one counts, as in decoding.
-    fn find<'a>(&self, members: &'a [Member], key: &str) -> Option<&'a Member> {
+    /// A string in `metadata`, such as `name`.
+    pub(crate) fn meta_string(&self, key: &str) -> Option<&str> {
+        self.string(self.find(&self.members.metadata, key)?)
+    }
+
+    /// Whether `metadata` has a map under `key`. The map is not decoded.
+    pub(crate) fn has_map_in_metadata(&self, key: &str) -> bool {
+        let member = self.find(&self.members.metadata, key);
+        member.is_some_and(|member| self.bytes_at(&member.text).starts_with(b"{"))
+    }
+
+    /// If a key occurs twice then the later member counts, as it does in decoding.
+    fn find<'a>(&self, members: &'a [LazyMember], key: &str) -> Option<&'a LazyMember> {
         members.iter().rfind(|member| {
-            member.key.len() == key.len() && self.json[member.key.clone()] == *key.as_bytes()
+            member.key.len() == key.len() && self.bytes_at(&member.key) == key.as_bytes()
         })
     }
 
-    fn value<'a>(&self, member: &'a Member) -> &'a Value {
-        member
-            .decoded
-            .get_or_init(|| json::parse(&self.json[member.text.clone()]).unwrap_or_default())
+    fn value<'a>(&self, member: &'a LazyMember) -> &'a Value {
+        member.decoded.get_or_init(|| decode_checked(self.bytes_at(&member.text)))
     }
 
-    fn string<'a>(&'a self, member: &'a Member) -> Option<&'a str> {
-        match self.text(&member.text).strip_prefix('"')?.strip_suffix('"')? {
-            plain if !plain.contains('\\') => Some(plain),
-            _ => self.value(member).as_str(),
-        }
+    /// The member's value, if it is a string. Only a string with escapes has to be decoded.
+    fn string<'a>(&'a self, member: &'a LazyMember) -> Option<&'a str> {
+        let unquoted = self.str_at(&member.text).strip_prefix('"')?.strip_suffix('"')?;
+        if unquoted.contains('\\') { self.value(member).as_str() } else { Some(unquoted) }
     }
+
+    fn key_and_text(&self, member: &LazyMember) -> (&[u8], &[u8]) {
+        (self.bytes_at(&member.key), self.bytes_at(&member.text))
+    }
+
+    fn bytes_at(&self, range: &Range<usize>) -> &[u8] {
+        &self.json[range.clone()]
+    }
+
+    fn str_at(&self, range: &Range<usize>) -> &str {
+        // Each range was taken from a `str`, so this cannot fail.
+        str::from_utf8(self.bytes_at(range)).unwrap_or_default()
+    }
+}
+
+/// Decodes text whose syntax and depth [`LazyJson::of`] has checked. What could still fail, such as
+/// the number `1e999`, is refused by the API server too, and would read as null.
+fn decode_checked(json: &[u8]) -> Value {
+    json::parse(json).unwrap_or(Value::Null)
 }

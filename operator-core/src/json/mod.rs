@@ -1,77 +1,115 @@
-//! Reads JSON text one level at a time, so that the parts that nobody needs are never decoded.
+//! Reading, patching and digesting the JSON of Kubernetes objects.
 //!
-//! serde_json checks the syntax and decodes scalars, but maps are read here. Its `RawValue` refuses
-//! a map with one of its reserved keys, and its `Value` misreads one. Any user can put such a key
-//! in an object.
+//! An operator sees far more JSON than it needs: of most watch events it only reads the name and
+//! the `resourceVersion`. So this file's `Reader` goes through JSON text one level at a time, and
+//! the parts that nobody asks for are never decoded.
+//!
+//! serde_json checks the syntax and decodes scalars, but maps are read here. serde_json reserves
+//! some keys, such as `$serde_json::private::RawValue`: its `RawValue` refuses a map with such a
+//! key, and its `Value` misreads the map. Any user can put such a key in an object, so always
+//! decode a cluster's objects with [`parse`].
+//!
+//! A *member* is one key of a JSON map, together with its value.
 
 pub mod digest;
+mod escape;
 pub(crate) mod float;
 pub mod json_patch;
 pub(crate) mod lazy;
+pub(crate) mod leaves;
 pub mod patch;
 pub mod raw;
+mod split;
 
 use std::borrow::Cow;
 
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Map, Value};
 
-/// The same limit as serde_json's, so that what decodes here can also decode as a handler's type.
+pub(crate) use self::escape::quote;
+pub use self::escape::to_yaml_safe;
+
+/// How many maps and lists may lie inside each other. This is serde_json's limit too, so that what
+/// decodes here can also decode as a handler's type.
 const MAX_DEPTH: u8 = 127;
 
-/// How every record of every format begins, so that operators can ignore each other's.
+/// The depth that is left for a member of an object or of its `metadata`, which lies up to two
+/// levels down.
+const MAX_DEPTH_OF_MEMBER: u8 = MAX_DEPTH - 2;
+
+/// The depth that is left for a value inside a record, whose own structure takes five levels.
+const MAX_DEPTH_IN_RECORD: u8 = MAX_DEPTH - 5;
+
+/// How every record begins, whatever its format. The record is the annotation in which an operator
+/// stores its progress. By this text, operators recognise each other's records and ignore them.
 pub(crate) const RECORD_SIGNATURE: &str = "{\"v\":";
 
-/// A position in JSON text. Each method reads one value, and returns `None` if it is malformed.
+/// A position in JSON text. Each method reads one value and moves past it, or returns `None` if
+/// the value is malformed.
 pub(crate) struct Reader<'a> {
+    /// The text that has not been read yet.
     rest: &'a str,
 }
 
+/// A JSON string, borrowed from the text unless it has escapes. A bare `Cow` would always copy.
 #[derive(Deserialize)]
 struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
 
 impl<'a> Reader<'a> {
-    /// Reads `json` with `read`, which must leave nothing over.
+    /// Reads `json` with `read`. Returns `None` if `read` fails or leaves text over.
     pub(crate) fn whole<T>(json: &'a str, read: impl FnOnce(&mut Self) -> Option<T>) -> Option<T> {
         let mut reader = Self { rest: json };
-        read(&mut reader).filter(|_| reader.peek().is_none())
+        let value = read(&mut reader)?;
+        if reader.peek().is_some() {
+            return None;
+        }
+        Some(value)
     }
 
-    /// Reads a map; null counts as an empty one. `member` gets each key, and must read the value.
+    /// Reads a map; null counts as an empty map. `member` is called with each key, and must read or
+    /// skip that key's value.
     pub(crate) fn map(
         &mut self,
         mut member: impl FnMut(&mut Self, Cow<'a, str>) -> Option<()>,
     ) -> Option<()> {
         self.sequence(b'{', b'}', |reader| {
             let key = reader.string()?;
-            reader.punctuation(b':')?;
+            if !reader.consume(b':') {
+                return None;
+            }
             member(reader, key)
         })
     }
 
-    /// Reads a list; null counts as an empty one.
+    /// Reads a list, each item with `item`; null counts as an empty list.
     pub(crate) fn list<T>(
         &mut self,
         mut item: impl FnMut(&mut Self) -> Option<T>,
     ) -> Option<Vec<T>> {
         let mut items = Vec::new();
-        self.sequence(b'[', b']', |reader| item(reader).map(|item| items.push(item)))?;
+        self.sequence(b'[', b']', |reader| {
+            items.push(item(reader)?);
+            Some(())
+        })?;
         Some(items)
     }
 
+    /// Reads a string. It is copied only if it has escapes.
     pub(crate) fn string(&mut self) -> Option<Cow<'a, str>> {
-        self.decode().map(|Text(text)| text)
+        let Text(text) = self.decode()?;
+        Some(text)
     }
 
     /// Skips a value of any depth, and returns its text.
     pub(crate) fn skip(&mut self) -> Option<&'a str> {
-        self.peek();
-        let start = self.rest;
+        let start = self.rest.trim_ascii_start();
+        self.rest = start;
         self.decode::<IgnoredAny>()?;
         Some(&start[..start.len() - self.rest.len()])
     }
 
-    /// Decodes a value with serde_json. `T` must not hold a `Value`.
+    /// Decodes a value with serde_json. `T` must not contain a `Value`, because serde_json would
+    /// misread its reserved keys there.
     pub(crate) fn decode<T: Deserialize<'a>>(&mut self) -> Option<T> {
         let mut values = serde_json::Deserializer::from_str(self.rest).into_iter();
         let value = values.next()?.ok()?;
@@ -79,6 +117,7 @@ impl<'a> Reader<'a> {
         Some(value)
     }
 
+    /// Decodes a value whose maps and lists are at most `depth_left` levels deep.
     fn value(&mut self, depth_left: u8) -> Option<Value> {
         match self.peek()? {
             b'{' => {
@@ -88,7 +127,7 @@ impl<'a> Reader<'a> {
                     members.insert(key.into(), reader.value(depth_left)?);
                     Some(())
                 })?;
-                Some(members.into())
+                Some(Value::Object(members))
             }
             b'[' => {
                 let depth_left = depth_left.checked_sub(1)?;
@@ -98,113 +137,107 @@ impl<'a> Reader<'a> {
         }
     }
 
+    /// Reads what maps and lists have in common: `open`, items with commas between them, `close`.
     fn sequence(
         &mut self,
         open: u8,
         close: u8,
         mut item: impl FnMut(&mut Self) -> Option<()>,
     ) -> Option<()> {
-        if self.punctuation(open).is_none() {
+        if !self.consume(open) {
+            // Only null decodes as `()`. Go writes null for a map or a list that was never filled.
             return self.decode::<()>();
         }
-        if self.punctuation(close).is_some() {
+        if self.consume(close) {
             return Some(());
         }
         loop {
             item(self)?;
-            if self.punctuation(b',').is_none() {
-                return self.punctuation(close);
+            if !self.consume(b',') {
+                return if self.consume(close) { Some(()) } else { None };
             }
         }
     }
 
-    fn punctuation(&mut self, byte: u8) -> Option<()> {
-        (self.peek()? == byte).then(|| self.rest = &self.rest[1..])
+    /// Moves past `punctuation` if it comes next, and says whether it did.
+    fn consume(&mut self, punctuation: u8) -> bool {
+        let is_next = self.peek() == Some(punctuation);
+        if is_next {
+            self.rest = &self.rest[1..];
+        }
+        is_next
     }
 
+    /// Moves past white space, and returns the next byte without reading it.
     fn peek(&mut self) -> Option<u8> {
         self.rest = self.rest.trim_ascii_start();
         self.rest.bytes().next()
     }
 }
 
-/// Decodes JSON that may hold users' objects. `None` if it is malformed or nests too deeply.
+/// Decodes JSON that may contain users' objects. `None` if it is malformed or nests too deeply.
 pub fn parse(json: impl AsRef<[u8]>) -> Option<Value> {
-    Reader::whole(str::from_utf8(json.as_ref()).ok()?, |reader| reader.value(MAX_DEPTH))
+    let text = str::from_utf8(json.as_ref()).ok()?;
+    Reader::whole(text, |reader| reader.value(MAX_DEPTH))
 }
 
-/// Like [`parse`] for a member of an object or of its `metadata`, which lies up to two levels down.
+/// Like [`parse`], for the value of a member of an object or of its `metadata`. What this accepts
+/// is also shallow enough to be decoded as part of the whole object.
 pub(crate) fn parse_member(json: &str) -> Option<Value> {
-    Reader::whole(json, |reader| reader.value(MAX_DEPTH - 2))
+    Reader::whole(json, |reader| reader.value(MAX_DEPTH_OF_MEMBER))
 }
 
-/// `false` if [`parse_member`] is sure not to find this text too deep.
+/// A quick test that decodes nothing. If it returns `false`, [`parse_member`] is sure not to find
+/// the text too deep.
 pub(crate) fn may_be_too_deep(json: &str) -> bool {
-    let limit = usize::from(MAX_DEPTH - 2);
-    json.len() > 2 * limit
-        && json.bytes().filter(|byte| matches!(byte, b'[' | b'{')).count() > limit
+    if is_too_short_to_exceed(json, MAX_DEPTH_OF_MEMBER) {
+        return false;
+    }
+    let opening_brackets = json.bytes().filter(|byte| matches!(byte, b'[' | b'{')).count();
+    opening_brackets > usize::from(MAX_DEPTH_OF_MEMBER)
 }
 
-/// The text of the value at `keys`, if there is one and it is not null.
-pub fn find<'a>(json: &'a [u8], keys: &[&str]) -> Option<&'a str> {
-    keys.iter().try_fold(str::from_utf8(json).ok()?, |json, wanted| {
-        let mut found = None;
-        Reader::whole(json, |reader| {
-            reader.map(|reader, key| {
-                let text = reader.skip()?;
-                found = found.or((key == *wanted).then_some(text));
-                Some(())
-            })
-        })?;
-        found.filter(|text| *text != "null")
-    })
+/// Each level takes an opening and a closing bracket, so a short text cannot be deep.
+fn is_too_short_to_exceed(json: &str, depth: u8) -> bool {
+    json.len() <= 2 * usize::from(depth)
 }
 
-/// Whether this JSON can be read back from inside a record. serde_json reads those: it misreads its
-/// reserved keys, and limits the depth.
+/// Whether this JSON can be read back from inside a record. Records are decoded by serde_json,
+/// which misreads its reserved keys and limits the depth.
 pub(crate) fn is_safe_in_a_record(json: &str) -> bool {
-    const DEPTH_LEFT: u8 = MAX_DEPTH - 5;
-    let is_short = json.len() <= 2 * usize::from(DEPTH_LEFT);
-    !json.contains("\"$serde_json::")
-        && (is_short || Reader::whole(json, |it| it.value(DEPTH_LEFT)).is_some())
+    if json.contains("\"$serde_json::") {
+        return false;
+    }
+    is_too_short_to_exceed(json, MAX_DEPTH_IN_RECORD)
+        || Reader::whole(json, |reader| reader.value(MAX_DEPTH_IN_RECORD)).is_some()
 }
 
-/// JSON that means the same as YAML, which is how the server reads the body of an apply. YAML
-/// refuses some characters that JSON leaves unescaped, and takes others for line breaks.
-pub fn to_yaml_safe(value: &Value) -> Vec<u8> {
-    let json = serde_json::to_string(value).unwrap_or_default();
-    if json.is_ascii() && !json.contains('\u{7f}') {
-        return json.into_bytes();
+/// The text of the value at the path `keys`, such as `["spec", "size"]`. `None` if the value is
+/// absent or null, or if the JSON is malformed.
+pub fn find<'a>(json: &'a [u8], keys: &[&str]) -> Option<&'a str> {
+    let mut text = str::from_utf8(json).ok()?;
+    for key in keys {
+        text = find_member(text, key)?;
+        if text == "null" {
+            return None;
+        }
     }
-    let is_unsafe = |c: char| {
-        matches!(
-            c,
-            '\u{7f}'..='\u{9f}' | '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}'
-        )
-    };
-    let mut safe = String::with_capacity(json.len());
-    let mut copied = 0;
-    for (at, found) in json.char_indices().filter(|(_, c)| is_unsafe(*c)) {
-        safe.extend([&json[copied..at], &format!("\\u{:04x}", u32::from(found))]);
-        copied = at + found.len_utf8();
-    }
-    safe.push_str(&json[copied..]);
-    safe.into_bytes()
+    Some(text)
 }
 
-/// Appends `text` as a JSON string.
-pub(crate) fn quote(out: &mut Vec<u8>, text: &str) {
-    // No early exit, so that the check is vectorised.
-    if text
-        .bytes()
-        .fold(true, |plain, byte| plain & (byte >= b' ') & (byte != b'"') & (byte != b'\\'))
-    {
-        return [b"\"", text.as_bytes(), b"\""]
-            .into_iter()
-            .for_each(|piece| out.extend_from_slice(piece));
-    }
-    // Writing a string to memory cannot fail.
-    let _ = serde_json::to_writer(out, text);
+/// The text of the first value that `map` has under the key `wanted`.
+fn find_member<'a>(map: &'a str, wanted: &str) -> Option<&'a str> {
+    let mut found = None;
+    Reader::whole(map, |reader| {
+        reader.map(|reader, key| {
+            let text = reader.skip()?;
+            if found.is_none() && key == wanted {
+                found = Some(text);
+            }
+            Some(())
+        })
+    })?;
+    found
 }
 
 #[cfg(test)]
@@ -223,13 +256,16 @@ mod tests {
     #[test]
     fn damaged_text_is_accepted_or_refused_as_serde_json_does() {
         let sample = br#"{"a":[1,-2.5e3,true,null,[],{}], "b\n":{"c":"\u00e9\"","d":[{"e":0}]}}"#;
-        let (mut rng, mut accepted) = (fastrand::Rng::with_seed(1), 0);
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut accepted = 0;
         for _ in 0..20_000 {
             let mut text = sample.to_vec();
             for _ in 0..rng.u8(..3) {
                 let place = rng.usize(..text.len());
                 match rng.choice(b"{}[],:\"\\ 1n---") {
-                    Some(b'-') | None => drop(text.remove(place)),
+                    Some(b'-') | None => {
+                        text.remove(place);
+                    }
                     Some(byte) => text.insert(place, *byte),
                 }
             }

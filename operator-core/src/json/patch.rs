@@ -1,16 +1,27 @@
-//! JSON merge patches (RFC 7386): applying one, computing a minimal one, and finding pruned fields.
+//! JSON merge patches (RFC 7386), which are how the operator writes objects.
+//!
+//! In a merge patch, a map is merged key by key, a null removes its key, and any other value
+//! replaces the old value whole. That includes a list.
+//!
+//! These functions predict what the API server makes of a patch. With them, the operator combines
+//! several changes into one write, skips a write that would change nothing, and notices fields that
+//! the server has pruned.
 
 use serde_json::{Map, Value};
 
-use crate::syntax::path::FieldPath;
+use crate::{
+    json::leaves::{for_each_leaf, value_at},
+    syntax::path::FieldPath,
+};
 
 /// Applies `patch` to `target`.
 pub fn merge(target: &mut Value, patch: &Value) {
     let Value::Object(changes) = patch else {
-        return target.clone_from(patch);
+        target.clone_from(patch);
+        return;
     };
     if !target.is_object() {
-        *target = Map::new().into();
+        *target = Value::Object(Map::new());
     }
     let Value::Object(members) = target else { return };
     for (key, change) in changes {
@@ -22,114 +33,156 @@ pub fn merge(target: &mut Value, patch: &Value) {
     }
 }
 
-/// The members of `value`; none if it is not a JSON object.
+/// The value that `patch` creates where there was none: the patch without its removals.
+pub(super) fn merged_into_nothing(patch: &Value) -> Value {
+    let mut value = Value::Null;
+    merge(&mut value, patch);
+    value
+}
+
+/// The keys and values of `value`; none if it is not a map.
 pub(crate) fn members(value: &Value) -> impl Iterator<Item = (&String, &Value)> {
     value.as_object().into_iter().flatten()
 }
 
-/// `{key: value}`. Unlike `json!`, it does not copy `value`.
-pub fn under(key: &str, value: Value) -> Value {
-    Map::from_iter([(key.into(), value)]).into()
+/// The items of `value`; none if it is not a list.
+pub(crate) fn items(value: &Value) -> &[Value] {
+    match value {
+        Value::Array(items) => items,
+        _ => &[],
+    }
 }
 
-/// Combines two patches into one, if one patch can have the effect of both in order.
+/// `members` as a JSON map; `None` if there are no members.
+pub(crate) fn non_empty(members: Map<String, Value>) -> Option<Value> {
+    if members.is_empty() { None } else { Some(Value::Object(members)) }
+}
+
+/// The map `{key: value}`. Unlike `json!`, this does not copy `value`.
+pub fn under(key: &str, value: Value) -> Value {
+    Value::Object(Map::from_iter([(key.into(), value)]))
+}
+
+/// One patch that has the effect of `earlier` followed by `later`; `None` if no single patch has.
 pub fn compose(earlier: &Value, later: &Value) -> Option<Value> {
     match (earlier, later) {
-        (Value::Object(first), Value::Object(second)) => {
-            let mut both = first.clone();
-            for (key, change) in second {
-                let folded = first
-                    .get(key)
-                    .map_or_else(|| Some(change.clone()), |before| compose(before, change))?;
-                both.insert(key.clone(), folded);
+        (Value::Object(earlier), Value::Object(later)) => {
+            let mut both = earlier.clone();
+            for (key, later_change) in later {
+                let change = match earlier.get(key) {
+                    Some(earlier_change) => compose(earlier_change, later_change)?,
+                    None => later_change.clone(),
+                };
+                both.insert(key.clone(), change);
             }
-            Some(both.into())
+            Some(Value::Object(both))
         }
-        // A single merge patch cannot clear a map and then fill it.
+        // `earlier` wipes out whatever map is there, and `later` fills a new map. A single merge
+        // patch would leave the old map's keys in place.
         (_, Value::Object(_)) => None,
         _ => Some(later.clone()),
     }
 }
 
-/// The minimal patch that turns `from` into `to`; `None` if they are the same. Null stands for
-/// absence.
+/// The smallest patch that turns `from` into `to`; `None` if they are the same. Null stands for an
+/// absent value.
 pub fn between(from: &Value, to: &Value) -> Option<Value> {
-    match (from, to) {
-        (Value::Object(old), Value::Object(new)) => {
-            let removed = old.keys().filter(|key| !new.contains_key(*key));
-            let mut patch: Map<_, _> = removed.map(|key| (key.clone(), Value::Null)).collect();
-            patch.extend(
-                new.iter().filter_map(|(key, to)| Some((key.clone(), between(&from[key], to)?))),
-            );
-            (!patch.is_empty()).then(|| patch.into())
+    let (Value::Object(old), Value::Object(new)) = (from, to) else {
+        return if same(from, to) { None } else { Some(to.clone()) };
+    };
+    let mut patch = Map::new();
+    for key in old.keys() {
+        if !new.contains_key(key) {
+            patch.insert(key.clone(), Value::Null);
         }
-        _ => (!same(from, to)).then(|| to.clone()),
     }
+    for (key, new_value) in new {
+        if let Some(change) = between(&from[key], new_value) {
+            patch.insert(key.clone(), change);
+        }
+    }
+    non_empty(patch)
 }
 
-/// The part of `patch` that would change `target`; `None` if there is none. Nothing else is copied.
+/// The part of `patch` that would change `target`; `None` if the patch would change nothing.
+/// `target` is not copied.
 pub fn effective(target: &Value, patch: &Value) -> Option<Value> {
     if let (Value::Object(_), Value::Object(changes)) = (target, patch) {
         return effective_in(|key| target.get(key), changes);
     }
-    let mut result = Value::Null;
-    merge(&mut result, patch);
-    (!same(target, &result)).then_some(result)
+    let result = merged_into_nothing(patch);
+    if same(target, &result) { None } else { Some(result) }
 }
 
-/// [`effective`] for a map whose members are looked up one by one.
+/// [`effective`] for a target that is not decoded whole. `look_up` returns the target's value under
+/// a key, and is called only for the keys of `changes`.
 pub(crate) fn effective_in<'a>(
-    member: impl Fn(&str) -> Option<&'a Value>,
+    look_up: impl Fn(&str) -> Option<&'a Value>,
     changes: &Map<String, Value>,
 ) -> Option<Value> {
-    let effect = |key: &str, change: &Value| match (member(key), change) {
-        (Some(_), Value::Null) => Some(Value::Null),
-        (present, _) => effective(present.unwrap_or(&Value::Null), change),
-    };
     let mut patch = Map::new();
-    patch.extend(
-        changes.iter().filter_map(|(key, change)| effect(key, change).map(|it| (key.clone(), it))),
-    );
-    (!patch.is_empty()).then(|| patch.into())
+    for (key, change) in changes {
+        let effect = match look_up(key) {
+            Some(_) if change.is_null() => Some(Value::Null),
+            Some(present) => effective(present, change),
+            None => effective(&Value::Null, change),
+        };
+        if let Some(effect) = effect {
+            patch.insert(key.clone(), effect);
+        }
+    }
+    non_empty(patch)
 }
 
-/// Equality as the server sees it: it stores `1.0` as `1`.
-pub fn same(one: &Value, other: &Value) -> bool {
-    match (one, other) {
-        (Value::Number(a), Value::Number(b)) if a.is_f64() || b.is_f64() => {
-            a.as_f64() == b.as_f64()
+/// Equality as the API server sees it. The server stores `1.0` as `1`, so those are the same.
+pub fn same(left: &Value, right: &Value) -> bool {
+    match (left, right) {
+        (Value::Number(left), Value::Number(right)) if left.is_f64() || right.is_f64() => {
+            left.as_f64() == right.as_f64()
         }
-        (Value::Array(a), Value::Array(b)) => {
-            a.len() == b.len() && a.iter().zip(b).all(|(a, b)| same(a, b))
+        (Value::Array(left), Value::Array(right)) => {
+            left.len() == right.len()
+                && left.iter().zip(right).all(|(left, right)| same(left, right))
         }
-        (Value::Object(a), Value::Object(b)) => {
-            a.len() == b.len() && a.iter().all(|(key, a)| b.get(key).is_some_and(|b| same(a, b)))
+        (Value::Object(left), Value::Object(right)) => {
+            left.len() == right.len()
+                && left
+                    .iter()
+                    .all(|(key, left)| right.get(key).is_some_and(|right| same(left, right)))
         }
-        _ => one == other,
+        _ => left == right,
     }
 }
 
-/// Removes null members at every depth, so that a `None` in a result erases nothing.
+/// Removes null members at every depth. serde writes a `None` field as null, which in a merge patch
+/// would erase the stored field.
 pub fn drop_nulls(value: &mut Value) {
     drop_nulls_except(value, &|_| false);
 }
 
+/// Like [`drop_nulls`], but a null stays if `keep` accepts its key.
 pub(crate) fn drop_nulls_except(value: &mut Value, keep: &impl Fn(&str) -> bool) {
     match value {
         Value::Object(members) => {
             members.retain(|key, member| !member.is_null() || keep(key));
-            members.values_mut().for_each(|member| drop_nulls_except(member, keep));
+            for member in members.values_mut() {
+                drop_nulls_except(member, keep);
+            }
         }
-        Value::Array(items) => items.iter_mut().for_each(|item| drop_nulls_except(item, keep)),
+        Value::Array(items) => {
+            for item in items {
+                drop_nulls_except(item, keep);
+            }
+        }
         _ => {}
     }
 }
 
-/// Whether built-in kinds leave this value out when they store it.
+/// Whether this is one of Go's zero values, which built-in kinds leave out when they are stored.
 pub fn is_zero(value: &Value) -> bool {
     match value {
         Value::Null => true,
-        Value::Bool(set) => !set,
+        Value::Bool(is_true) => !is_true,
         Value::Number(number) => number.as_f64() == Some(0.0),
         Value::String(text) => text.is_empty(),
         Value::Array(items) => items.is_empty(),
@@ -137,38 +190,47 @@ pub fn is_zero(value: &Value) -> bool {
     }
 }
 
-/// The fields that `sent` sets and `stored` lacks: those that the server pruned. Built-in kinds
-/// store no zeros, so those count only `with_zeros`.
+/// The fields that `sent` sets and `stored` lacks, which are those that the API server pruned. A
+/// field inside a list is named once, without an index.
+///
+/// Set `with_zeros` for a custom resource. A built-in kind leaves out [zero values](is_zero), so
+/// there a missing zero has not been pruned.
 pub fn pruned(sent: &Value, stored: &Value, with_zeros: bool) -> Vec<FieldPath> {
-    fn walk<'a>(
-        sent: &'a Value,
-        stored: &Value,
-        at: &mut Vec<&'a str>,
-        lost: &mut impl FnMut(&[&str], &Value),
-    ) {
-        match (sent, stored) {
-            (Value::Object(members), _) => {
-                for (key, member) in members {
-                    at.push(key);
-                    walk(member, &stored[key], at, lost);
-                    at.pop();
+    let mut search = PrunedFields { with_zeros, found: Vec::new() };
+    search.compare(&[], sent, stored);
+    search.found
+}
+
+/// The state of one call of [`pruned`].
+struct PrunedFields {
+    with_zeros: bool,
+    found: Vec<FieldPath>,
+}
+
+impl PrunedFields {
+    /// Compares two whole objects, or two items of the list that is at `list_path`.
+    fn compare(&mut self, list_path: &[&str], sent: &Value, stored: &Value) {
+        for_each_leaf(sent, |keys, sent_leaf| {
+            let stored_leaf = value_at(stored, keys).unwrap_or(&Value::Null);
+            match (sent_leaf, stored_leaf) {
+                // A removal and an empty map set no field.
+                (Value::Null | Value::Object(_), _) => {}
+                (Value::Array(sent), Value::Array(stored)) if sent.len() == stored.len() => {
+                    let path = [list_path, keys].concat();
+                    for (sent_item, stored_item) in sent.iter().zip(stored) {
+                        self.compare(&path, sent_item, stored_item);
+                    }
                 }
+                (_, Value::Null) if self.with_zeros || !is_zero(sent_leaf) => {
+                    let path = FieldPath::of([list_path, keys].concat());
+                    if !self.found.contains(&path) {
+                        self.found.push(path);
+                    }
+                }
+                _ => {}
             }
-            (Value::Array(sent), Value::Array(stored)) if sent.len() == stored.len() => {
-                sent.iter().zip(stored).for_each(|(sent, stored)| walk(sent, stored, at, lost));
-            }
-            (_, Value::Null) if !sent.is_null() => lost(at, sent),
-            _ => {}
-        }
+        });
     }
-    let mut found = Vec::new();
-    walk(sent, stored, &mut Vec::new(), &mut |keys, value| {
-        let path = FieldPath::of(keys.iter().copied());
-        if (with_zeros || !is_zero(value)) && !found.contains(&path) {
-            found.push(path);
-        }
-    });
-    found
 }
 
 #[cfg(test)]
@@ -177,10 +239,17 @@ mod tests {
 
     use super::*;
 
-    fn random(rng: &mut fastrand::Rng, depth: u8, nulls: bool) -> Value {
+    #[derive(Clone, Copy, PartialEq)]
+    enum Nulls {
+        Never,
+        Sometimes,
+    }
+
+    /// A map with few keys and values, so that two such maps often overlap.
+    fn random(rng: &mut fastrand::Rng, depth: u8, nulls: Nulls) -> Value {
         let members = (0..rng.u8(..4)).map(|_| {
             let value = match rng.u8(..5) {
-                0 if nulls => Value::Null,
+                0 if nulls == Nulls::Sometimes => Value::Null,
                 1 | 2 if depth > 0 => random(rng, depth - 1, nulls),
                 3 => json!([rng.u8(..2)]),
                 _ => json!(rng.u8(..3)),
@@ -194,7 +263,8 @@ mod tests {
     fn the_patch_between_two_values_turns_one_into_the_other() {
         let mut rng = fastrand::Rng::with_seed(1);
         for _ in 0..5000 {
-            let (mut from, to) = (random(&mut rng, 3, false), random(&mut rng, 3, false));
+            let mut from = random(&mut rng, 3, Nulls::Never);
+            let to = random(&mut rng, 3, Nulls::Never);
             if let Some(patch) = between(&from, &to) {
                 assert_ne!(from, to);
                 merge(&mut from, &patch);
@@ -207,7 +277,8 @@ mod tests {
     fn the_effective_part_of_a_patch_is_the_least_patch_to_its_result() {
         let mut rng = fastrand::Rng::with_seed(3);
         for _ in 0..5000 {
-            let (target, patch) = (random(&mut rng, 3, true), random(&mut rng, 3, true));
+            let target = random(&mut rng, 3, Nulls::Sometimes);
+            let patch = random(&mut rng, 3, Nulls::Sometimes);
             let mut result = target.clone();
             merge(&mut result, &patch);
             assert_eq!(effective(&target, &patch), between(&target, &result), "{target} {patch}");
@@ -218,9 +289,10 @@ mod tests {
     fn a_composed_patch_does_what_its_parts_do_in_turn() {
         let mut rng = fastrand::Rng::with_seed(2);
         for _ in 0..5000 {
-            let (first, second) = (random(&mut rng, 2, true), random(&mut rng, 2, true));
+            let first = random(&mut rng, 2, Nulls::Sometimes);
+            let second = random(&mut rng, 2, Nulls::Sometimes);
             let Some(both) = compose(&first, &second) else { continue };
-            let mut in_turn = random(&mut rng, 2, false);
+            let mut in_turn = random(&mut rng, 2, Nulls::Never);
             let mut at_once = in_turn.clone();
             merge(&mut in_turn, &first);
             merge(&mut in_turn, &second);

@@ -1,47 +1,77 @@
-//! Objects as the server sends them, read one level deep and without copying.
+//! The replies to a list and to a watch, read without decoding or copying the objects in them.
 //!
-//! Nothing here depends on an object's contents, so no object can break a list or a watch.
+//! A watch's stream is cut into [`Lines`], and each line is a [`WatchLine`]. A list comes as
+//! [`Page`]s. Both contain [`RawObject`]s, which point into the reply's text.
+//!
+//! Nothing here depends on an object's contents. So an object that does not fit its Rust type, or
+//! that nests too deeply to decode, cannot break the list or the watch for the other objects.
 
 use std::borrow::Cow;
 
 use serde::Deserialize;
 
-use crate::json::{Reader, quote};
+use crate::json::{
+    Reader, quote,
+    split::{Member, SplitObject, split_map},
+};
 
-/// One line of a watch.
-pub struct WatchLine<'a> {
-    /// `ADDED`, `MODIFIED`, `DELETED`, `BOOKMARK` or `ERROR`.
-    pub kind: Cow<'a, str>,
-    /// The object, or a Status.
-    pub object: RawObject<'a>,
-}
+/// Room for `apiVersion`, `kind`, `spec` and `status`.
+const USUAL_BODY_MEMBERS: usize = 4;
 
 /// Cuts a watch's stream into lines, wherever its chunks happen to end.
 #[derive(Default)]
 pub struct Lines {
+    /// The start of a line whose end has not arrived yet.
     partial: Vec<u8>,
 }
 
 impl Lines {
-    /// The lines that `chunk` completes.
+    /// The lines that `chunk` completes. A line that lies wholly inside `chunk` is not copied.
     pub fn split<'a>(&mut self, chunk: &'a [u8]) -> Vec<Cow<'a, [u8]>> {
         let mut lines = Vec::new();
         for piece in chunk.split_inclusive(|byte| *byte == b'\n') {
-            if piece.ends_with(b"\n") && self.partial.is_empty() {
-                lines.push(piece.into());
-                continue;
-            }
-            self.partial.extend_from_slice(piece);
-            if piece.ends_with(b"\n") {
-                lines.push(std::mem::take(&mut self.partial).into());
+            if !piece.ends_with(b"\n") {
+                self.partial.extend_from_slice(piece);
+            } else if self.partial.is_empty() {
+                lines.push(Cow::Borrowed(piece));
+            } else {
+                self.partial.extend_from_slice(piece);
+                lines.push(Cow::Owned(std::mem::take(&mut self.partial)));
             }
         }
         lines
     }
 
-    /// How many bytes there are of a line that has not ended.
+    /// How many bytes have arrived of a line that has not ended yet.
     pub fn pending(&self) -> usize {
         self.partial.len()
+    }
+}
+
+/// One line of a watch, which is one event.
+pub struct WatchLine<'a> {
+    /// The event's `type`: `ADDED`, `MODIFIED`, `DELETED`, `BOOKMARK` or `ERROR`.
+    pub kind: Cow<'a, str>,
+    /// The object, or for `ERROR` a Status.
+    pub object: RawObject<'a>,
+}
+
+impl<'a> WatchLine<'a> {
+    /// `None` if `json` is not a watch event.
+    pub fn parse(json: &'a [u8]) -> Option<Self> {
+        let mut kind = None;
+        let mut object = None;
+        read_map(json, |reader, key| {
+            match &*key {
+                "type" => kind = Some(reader.string()?),
+                "object" => object = Some(RawObject::read(reader)?),
+                _ => {
+                    reader.skip()?;
+                }
+            }
+            Some(())
+        })?;
+        Some(Self { kind: kind?, object: object? })
     }
 }
 
@@ -54,51 +84,45 @@ pub struct Page<'a> {
     pub items: Vec<RawObject<'a>>,
 }
 
-/// The position of a [`Page`].
+/// The `metadata` of a [`Page`].
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct PageMeta {
-    /// The version to start the watch from. Some aggregated APIs give none.
+    /// The version to start the watch from. It is empty for some aggregated APIs.
     pub resource_version: String,
-    /// The token of the next page; empty on the last.
+    /// The continue token that asks for the next page. It is empty on the last page.
     #[serde(rename = "continue")]
     pub next: String,
 }
 
-impl<'a> WatchLine<'a> {
-    /// `None` if it is not a watch event.
-    pub fn parse(json: &'a [u8]) -> Option<Self> {
-        let (mut kind, mut object) = (None, None);
-        read_map(json, |reader, key| {
-            match &*key {
-                "type" => kind = Some(reader.string()?),
-                "object" => object = Some(RawObject::read(reader)?),
-                _ => _ = reader.skip()?,
-            }
-            Some(())
-        })?;
-        Some(Self { kind: kind?, object: object? })
-    }
-}
-
 impl<'a> Page<'a> {
-    /// `None` if it is not a list. Otherwise any JSON would read as an empty list, with all objects
-    /// deleted.
+    /// `None` if `json` is not a list.
     pub fn parse(json: &'a [u8]) -> Option<Self> {
-        let (mut page, mut is_a_list, mut has_items) = (Self::default(), false, false);
+        let mut page = Self::default();
+        let mut has_list_kind = false;
+        let mut has_items = false;
         read_map(json, |reader, key| {
             match &*key {
                 "metadata" => page.metadata = reader.decode()?,
-                "kind" => is_a_list = reader.string()?.ends_with("List"),
-                "items" => (page.items, has_items) = (reader.list(RawObject::read)?, true),
-                _ => _ = reader.skip()?,
+                "kind" => has_list_kind = reader.string()?.ends_with("List"),
+                "items" => {
+                    page.items = reader.list(RawObject::read)?;
+                    has_items = true;
+                }
+                _ => {
+                    reader.skip()?;
+                }
             }
             Some(())
         })?;
-        (!page.metadata.resource_version.is_empty() || (is_a_list && has_items)).then_some(page)
+        // A proxy may answer with some other JSON. If that were read as an empty list, the operator
+        // would believe that all objects have been deleted.
+        let has_version = !page.metadata.resource_version.is_empty();
+        if has_version || (has_list_kind && has_items) { Some(page) } else { None }
     }
 }
 
+/// Reads `json`, which must be one map, and calls `member` as [`Reader::map`] does.
 fn read_map<'a>(
     json: &'a [u8],
     member: impl FnMut(&mut Reader<'a>, Cow<'a, str>) -> Option<()>,
@@ -106,18 +130,107 @@ fn read_map<'a>(
     Reader::whole(str::from_utf8(json).ok()?, |reader| reader.map(member))
 }
 
-/// A JSON map whose values are still text.
+/// An object whose top level and `metadata` are split into members. The values are still JSON
+/// text, borrowed from the reply.
 #[derive(Default)]
-struct Members<'a>(Vec<(Cow<'a, str>, &'a str)>);
+pub struct RawObject<'a>(SplitObject<Member<'a>>);
 
-/// An object whose top level and `metadata` are split into members.
-#[derive(Default)]
-pub struct RawObject<'a> {
-    members: Members<'a>,
-    metadata: Members<'a>,
+impl<'a> RawObject<'a> {
+    /// Splits an object. `None` if `json` is not a JSON map.
+    pub fn parse(json: &'a [u8]) -> Option<Self> {
+        Reader::whole(str::from_utf8(json).ok()?, Self::read)
+    }
+
+    fn read(reader: &mut Reader<'a>) -> Option<Self> {
+        SplitObject::read(reader, USUAL_BODY_MEMBERS, Some).map(Self)
+    }
+
+    /// A string at the top level, such as `kind`; empty if there is no such string.
+    pub fn text(&self, key: &str) -> Cow<'a, str> {
+        string_under(&self.0.body, key).unwrap_or_default()
+    }
+
+    /// A string in `metadata`, such as `name`; empty if there is no such string.
+    pub fn meta(&self, key: &str) -> Cow<'a, str> {
+        string_under(&self.0.metadata, key).unwrap_or_default()
+    }
+
+    /// The JSON text of a value in `metadata`.
+    pub fn meta_json(&self, key: &str) -> Option<&'a str> {
+        json_under(&self.0.metadata, key)
+    }
+
+    /// A map of strings in `metadata`: `labels` or `annotations`.
+    pub fn strings(&self, key: &str) -> Strings<'a> {
+        let Some(members) = self.meta_json(key).and_then(split_map) else {
+            return Strings::default();
+        };
+        let pairs = members
+            .into_iter()
+            .filter_map(|member| Some((member.key, decode_string(member.text)?)));
+        Strings(pairs.collect())
+    }
+
+    /// Whether `metadata.finalizers` contains `finalizer`.
+    pub fn has_finalizer(&self, finalizer: &str) -> bool {
+        let Some(json) = self.meta_json("finalizers") else { return false };
+        let finalizers = Reader::whole(json, |reader| reader.list(Reader::string));
+        finalizers.is_some_and(|finalizers| finalizers.iter().any(|entry| entry == finalizer))
+    }
+
+    /// The entries of `managedFields` that show who else has written the object, as a JSON list.
+    /// The server-side apply of the field manager `applier` and all writes to the status are left
+    /// out. `None` if no entry remains, as is usual for an object that only the operator writes.
+    pub fn other_managers(&self, applier: &str) -> Option<String> {
+        let json = self.meta_json("managedFields")?;
+        let mut entries = Reader::whole(json, |reader| reader.list(Reader::skip))?;
+        entries.retain(|entry| is_of_other_manager(entry, applier));
+        if entries.is_empty() {
+            return None;
+        }
+        Some(format!("[{}]", entries.join(",")))
+    }
+
+    /// The object's text as the store saves it: without `managedFields`, and with the given
+    /// `apiVersion` and `kind`, which the items of a list may lack.
+    pub fn compact(&self, api_version: &str, kind: &str) -> Vec<u8> {
+        /// Two quotes, a colon and a comma.
+        const PUNCTUATION_OF_MEMBER: usize = 4;
+        /// Room for the keys `apiVersion`, `kind` and `metadata`, with their punctuation.
+        const FRAME: usize = 48;
+
+        let SplitObject { body, metadata } = &self.0;
+        let body = body.iter().filter(|member| member.key != "apiVersion" && member.key != "kind");
+        let metadata = metadata.iter().filter(|member| member.key != "managedFields");
+        let mut size = FRAME + api_version.len() + kind.len();
+        for member in body.clone().chain(metadata.clone()) {
+            size += member.key.len() + member.text.len() + PUNCTUATION_OF_MEMBER;
+        }
+
+        let mut out = Vec::with_capacity(size);
+        out.extend_from_slice(b"{\"apiVersion\":");
+        quote(&mut out, api_version);
+        out.extend_from_slice(b",\"kind\":");
+        quote(&mut out, kind);
+        out.extend_from_slice(b",\"metadata\":{");
+        for member in metadata {
+            append_member(&mut out, member);
+        }
+        out.push(b'}');
+        for member in body {
+            append_member(&mut out, member);
+        }
+        out.push(b'}');
+        out
+    }
+
+    /// The same object with nothing but its `metadata`.
+    pub fn without_body(&self) -> Self {
+        Self(SplitObject { body: Vec::new(), metadata: self.0.metadata.clone() })
+    }
 }
 
-/// The labels or annotations of a [`RawObject`].
+/// The labels or the annotations of a [`RawObject`], as keys and values.
 #[derive(Default)]
 pub struct Strings<'a>(Vec<(Cow<'a, str>, Cow<'a, str>)>);
 
@@ -128,118 +241,39 @@ impl Strings<'_> {
     }
 }
 
-impl<'a> Members<'a> {
-    fn read(reader: &mut Reader<'a>) -> Option<Self> {
-        let mut members = Vec::with_capacity(10);
-        reader.map(|reader, key| reader.skip().map(|value| members.push((key, value))))?;
-        Some(Self(members))
+/// Whether an entry of `managedFields` is neither for the status nor for `applier`'s server-side
+/// apply. An entry that cannot be read counts as another manager's.
+fn is_of_other_manager(entry: &str, applier: &str) -> bool {
+    let Some(members) = split_map(entry) else { return true };
+    if string_under(&members, "subresource").as_deref() == Some("status") {
+        return false;
     }
-
-    fn get(&self, key: &str) -> Option<&'a str> {
-        self.0.iter().find(|(name, _)| name == key).map(|(_, value)| *value)
-    }
+    let is_own_apply = string_under(&members, "manager").as_deref() == Some(applier)
+        && string_under(&members, "operation").as_deref() == Some("Apply");
+    !is_own_apply
 }
 
-fn text(json: &str) -> Option<Cow<'_, str>> {
+fn json_under<'a>(members: &[Member<'a>], key: &str) -> Option<&'a str> {
+    members.iter().find(|member| member.key == key).map(|member| member.text)
+}
+
+fn string_under<'a>(members: &[Member<'a>], key: &str) -> Option<Cow<'a, str>> {
+    decode_string(json_under(members, key)?)
+}
+
+fn decode_string(json: &str) -> Option<Cow<'_, str>> {
     Reader::whole(json, Reader::string)
 }
 
-impl<'a> RawObject<'a> {
-    /// Splits an object. `None` if it is not a JSON map.
-    pub fn parse(json: &'a [u8]) -> Option<Self> {
-        Reader::whole(str::from_utf8(json).ok()?, Self::read)
-    }
-
-    fn read(reader: &mut Reader<'a>) -> Option<Self> {
-        let mut object = Self::default();
-        reader.map(|reader, key| {
-            if key == "metadata" {
-                object.metadata = Members::read(reader)?;
-            } else {
-                object.members.0.push((key, reader.skip()?));
-            }
-            Some(())
-        })?;
-        Some(object)
-    }
-
-    /// A string at the top level; empty if there is none.
-    pub fn text(&self, key: &str) -> Cow<'a, str> {
-        self.members.get(key).and_then(text).unwrap_or_default()
-    }
-
-    /// A string in `metadata`; empty if there is none.
-    pub fn meta(&self, key: &str) -> Cow<'a, str> {
-        self.metadata.get(key).and_then(text).unwrap_or_default()
-    }
-
-    /// A map of strings in `metadata`.
-    pub fn strings(&self, key: &str) -> Strings<'a> {
-        let members = self.metadata.get(key).and_then(|raw| Reader::whole(raw, Members::read));
-        let pairs = members.unwrap_or_default().0.into_iter();
-        Strings(pairs.filter_map(|(key, value)| Some((key, text(value)?))).collect())
-    }
-
-    /// Whether `metadata.finalizers` holds `finalizer`.
-    pub fn has_finalizer(&self, finalizer: &str) -> bool {
-        let Some(raw) = self.metadata.get("finalizers") else { return false };
-        let listed = Reader::whole(raw, |list| list.list(Reader::string));
-        listed.is_some_and(|listed| listed.iter().any(|entry| entry == finalizer))
-    }
-
-    /// The JSON of a member of `metadata`.
-    pub fn meta_json(&self, key: &str) -> Option<&'a str> {
-        self.metadata.get(key)
-    }
-
-    /// The entries of `managedFields` as a JSON list, without those for the status and that of
-    /// `applier`'s server-side apply. `None` if no other is left, as is usual for a child.
-    pub fn other_managers(&self, applier: &str) -> Option<String> {
-        let mut entries =
-            Reader::whole(self.metadata.get("managedFields")?, |list| list.list(Reader::skip))?;
-        entries.retain(|entry| {
-            let members = Reader::whole(entry, Members::read).unwrap_or_default();
-            let is = |key, value: &str| {
-                members.get(key).and_then(text).is_some_and(|text| text == value)
-            };
-            !(is("subresource", "status") || (is("manager", applier) && is("operation", "Apply")))
-        });
-        (!entries.is_empty()).then(|| format!("[{}]", entries.join(",")))
-    }
-
-    /// The object without `managedFields`, and with the type fields that items of a list may lack.
-    pub fn compact(&self, api_version: &str, kind: &str) -> Vec<u8> {
-        let members =
-            || self.members.0.iter().filter(|(key, _)| key != "apiVersion" && key != "kind");
-        let metadata = || self.metadata.0.iter().filter(|(key, _)| key != "managedFields");
-        let size: usize =
-            members().chain(metadata()).map(|(key, value)| key.len() + value.len() + 4).sum();
-        let mut out = Vec::with_capacity(size + api_version.len() + kind.len() + 48);
-        out.extend_from_slice(b"{\"apiVersion\":");
-        quote(&mut out, api_version);
-        out.extend_from_slice(b",\"kind\":");
-        quote(&mut out, kind);
-        out.extend_from_slice(b",\"metadata\":{");
-        metadata().for_each(|(key, value)| member(&mut out, key, value));
-        out.push(b'}');
-        members().for_each(|(key, value)| member(&mut out, key, value));
-        out.push(b'}');
-        out
-    }
-
-    /// The same object with nothing but its metadata.
-    pub fn without_body(&self) -> Self {
-        Self { members: Members::default(), metadata: Members(self.metadata.0.clone()) }
-    }
-}
-
-fn member(out: &mut Vec<u8>, key: &str, value: &str) {
-    if out.last() != Some(&b'{') {
+/// Appends `member` to the map that is open at the end of `out`.
+fn append_member(out: &mut Vec<u8>, member: &Member<'_>) {
+    let is_first = out.last() == Some(&b'{');
+    if !is_first {
         out.push(b',');
     }
-    quote(out, key);
+    quote(out, &member.key);
     out.push(b':');
-    out.extend_from_slice(value.as_bytes());
+    out.extend_from_slice(member.text.as_bytes());
 }
 
 #[cfg(test)]
@@ -250,7 +284,9 @@ mod tests {
 
     #[test]
     fn compacting_drops_managed_fields_and_adds_the_type() {
-        let metadata = json!({"name": "a", "labels": {"k\"": "v\n"}, "finalizers": ["x/y"], "managedFields": [{}]});
+        let metadata = json!({
+            "name": "a", "labels": {"k\"": "v\n"}, "finalizers": ["x/y"], "managedFields": [{}],
+        });
         let sent =
             json!({"metadata": metadata, "da\"ta": {"metadata": {"managedFields": 1}}}).to_string();
         let raw = RawObject::parse(sent.as_bytes()).unwrap();
@@ -259,7 +295,8 @@ mod tests {
         assert_eq!(
             serde_json::from_slice::<Value>(&raw.compact("v1", "ConfigMap")).unwrap(),
             json!({
-                "apiVersion": "v1", "kind": "ConfigMap", "da\"ta": {"metadata": {"managedFields": 1}},
+                "apiVersion": "v1", "kind": "ConfigMap",
+                "da\"ta": {"metadata": {"managedFields": 1}},
                 "metadata": {"name": "a", "labels": {"k\"": "v\n"}, "finalizers": ["x/y"]},
             })
         );

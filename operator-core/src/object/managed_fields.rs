@@ -1,30 +1,38 @@
-//! Moves `managedFields` entries from one API version to another.
+//! Reads `metadata.managedFields`, and moves its entries from one API version to another.
 //!
-//! An entry lists paths in its own version, and the server cannot convert those. So the object is
-//! compared in both versions. Where that leaves a field's manager in doubt, the field gets none: it
-//! then causes no conflict, and no apply removes it.
+//! An entry lists the fields that one field manager has set, as paths in the API version that the
+//! manager used. Before that version can be removed from a CRD, its entries must be moved to a
+//! version that stays. The API server cannot do that, because it can convert objects but not paths.
+//!
+//! So the object is compared in both versions. If `spec.color` is gone and `spec.colour` has
+//! appeared with the same value, the manager of the old field gets the new field. Where the
+//! comparison leaves the manager in doubt, the field gets none. That is the safe choice: such a
+//! field causes no conflict, and no apply removes it.
+//!
+//! An entry's `fieldsV1` is a *field set*: a tree in which the key `f:size` stands for the field
+//! `size`. Its other keys, such as `.` and `k:{..}`, stand for the map itself and for list items.
 
 use serde_json::{Map, Value, json};
 
-use crate::{json::patch, syntax::path::FieldPath};
+use crate::{
+    json::{
+        leaves::{for_each_leaf, value_at},
+        patch,
+    },
+    syntax::path::FieldPath,
+};
 
-fn entries(object: &Value) -> impl Iterator<Item = &Value> {
-    object["metadata"]["managedFields"].as_array().into_iter().flatten()
-}
-
-fn version(entry: &Value) -> &str {
-    entry["apiVersion"].as_str().unwrap_or_default().rsplit('/').next().unwrap_or_default()
-}
-
-/// The version in which an annotation was last written.
+/// The API version, such as `v1`, in which the annotation `key` was last written.
 pub fn version_of_annotation<'a>(object: &'a Value, key: &str) -> Option<&'a str> {
-    entries(object).find(|entry| owns(entry, &["metadata", "annotations", key])).map(version)
+    let path = ["metadata", "annotations", key];
+    entries(object).iter().find(|entry| manages(entry, &path)).map(version)
 }
 
-/// The versions, other than the object's own, that its entries name.
+/// The API versions that the object's entries name, other than the object's own version.
 pub fn other_versions(object: &Value) -> Vec<&str> {
     let mut versions: Vec<_> = entries(object)
-        .filter(|entry| entry["apiVersion"] != object["apiVersion"])
+        .iter()
+        .filter(|entry| !is_same_version(entry, object))
         .map(version)
         .collect();
     versions.sort_unstable();
@@ -32,100 +40,156 @@ pub fn other_versions(object: &Value) -> Vec<&str> {
     versions
 }
 
-/// Whether server-side apply may have taken fields out. It has not if every entry can be checked,
-/// and holds.
+/// Whether this may be only part of an object. In the course of a server-side apply, the API server
+/// takes one manager's fields out of an object and sends the rest to the conversion webhook.
+///
+/// The object is known to be whole only if it has entries, all of them are in its own version, and
+/// it has every field that they list.
 pub fn may_be_pruned(object: &Value) -> bool {
-    let holds = |entry: &Value| {
-        entry["apiVersion"] == object["apiVersion"]
-            && still_there(&entry["fieldsV1"], object) == entry["fieldsV1"]
-    };
-    entries(object).next().is_none() || !entries(object).all(holds)
-}
-
-/// The entries of `object`, all in its own version. `others` is the object in those of the
-/// [`other_versions`] that are still served.
-pub fn converted(object: &Value, others: &[Value]) -> Vec<Value> {
-    let mut all: Vec<Value> = Vec::new();
-    for entry in entries(object) {
-        let mut moved = entry.clone();
-        if entry["apiVersion"] != object["apiVersion"] {
-            let earlier = others.iter().find(|other| other["apiVersion"] == entry["apiVersion"]);
-            moved["apiVersion"] = object["apiVersion"].clone();
-            moved["fieldsV1"] = still_there(&entry["fieldsV1"], object);
-            for keys in
-                earlier.map(|earlier| successors(entry, earlier, object)).unwrap_or_default()
-            {
-                let path = FieldPath::of(keys.iter().map(|key| format!("f:{key}")));
-                patch::merge(&mut moved["fieldsV1"], &path.nest(json!({})));
-            }
-        }
-        // The server keeps an updater's versions apart, and would drop one of two equal entries.
-        let is_twin = |known: &&mut Value| {
-            ["manager", "operation", "subresource"].iter().all(|key| known[key] == moved[key])
-        };
-        match all.iter_mut().find(is_twin) {
-            Some(twin) => patch::merge(&mut twin["fieldsV1"], &moved["fieldsV1"]),
-            None => all.push(moved),
-        }
-    }
-    all
-}
-
-fn owns(entry: &Value, keys: &[&str]) -> bool {
-    keys.iter().try_fold(&entry["fieldsV1"], |set, key| set.get(format!("f:{key}"))).is_some()
-}
-
-/// The part of a field set whose fields `value` has.
-fn still_there(set: &Value, value: &Value) -> Value {
-    let kept = patch::members(set).filter_map(|(step, below)| {
-        let Some(key) = step.strip_prefix("f:") else { return Some((step.clone(), below.clone())) };
-        let rest = still_there(below, value.get(key)?);
-        // An empty set would claim the field itself.
-        (rest != json!({}) || *below == rest).then(|| (step.clone(), rest))
+    let entries = entries(object);
+    let has_all_fields = entries.iter().all(|entry| {
+        let field_set = &entry["fieldsV1"];
+        is_same_version(entry, object) && fields_present_in(object, field_set) == *field_set
     });
-    kept.collect::<Map<_, _>>().into()
+    entries.is_empty() || !has_all_fields
 }
 
-type Leaf<'a> = (Vec<&'a str>, &'a Value);
-
-/// The fields of `object`, lists taken whole, that `other` lacks.
-fn only_in<'a>(object: &'a Value, other: &Value) -> Vec<Leaf<'a>> {
-    let mut leaves = Vec::new();
-    for (key, value) in patch::members(object) {
-        if value.as_object().is_some_and(|members| !members.is_empty()) {
-            leaves.extend(
-                only_in(value, &other[key])
-                    .into_iter()
-                    .map(|(keys, leaf)| ([&[&**key], &keys[..]].concat(), leaf)),
-            );
-        } else if other.get(key).is_none() {
-            leaves.push((vec![&**key], value));
+/// The entries of `object`, all moved to the object's own version. `others` is the same object in
+/// each of the [`other_versions`] that is still served.
+pub fn converted(object: &Value, others: &[Value]) -> Vec<Value> {
+    let mut converted: Vec<Value> = Vec::new();
+    for entry in entries(object) {
+        let entry = if is_same_version(entry, object) {
+            entry.clone()
+        } else {
+            move_entry(entry, object, others)
+        };
+        // A manager that has updated the object in two versions has two entries. Now that they are
+        // in one version, the API server would drop one of them, so they are merged.
+        match converted.iter_mut().find(|known| is_same_writer(known, &entry)) {
+            Some(known) => patch::merge(&mut known["fieldsV1"], &entry["fieldsV1"]),
+            None => converted.push(entry),
         }
     }
-    leaves
+    converted
 }
 
-/// The fields that only `object` has, and that can only have come from fields of `entry` in
-/// `earlier`.
-fn successors<'a>(entry: &Value, earlier: &Value, object: &'a Value) -> Vec<Vec<&'a str>> {
-    let (gone, new) = (only_in(earlier, object), only_in(object, earlier));
-    let is_taken = |keys: &[&str]| {
-        entries(object)
-            .any(|other| other["apiVersion"] == object["apiVersion"] && owns(other, keys))
-    };
-    let is_its = |(keys, value): &&Leaf<'a>| {
-        let nearby = || gone.iter().filter(|(old, _)| old.first() == keys.first());
-        let mut sources: Vec<_> = nearby().filter(|(_, old)| old == value).collect();
-        if sources.is_empty() {
-            sources =
-                nearby().filter(|(_, old)| new.iter().all(|(_, value)| value != old)).collect();
+/// `entry` in the version of `object`.
+fn move_entry(entry: &Value, object: &Value, others: &[Value]) -> Value {
+    let mut field_set = fields_present_in(object, &entry["fieldsV1"]);
+    if let Some(old_object) = others.iter().find(|other| is_same_version(entry, other)) {
+        for path in successors(entry, old_object, object) {
+            let in_field_set = FieldPath::of(path.iter().map(|key| format!("f:{key}")));
+            patch::merge(&mut field_set, &in_field_set.nest(json!({})));
         }
-        keys.first() != Some(&"metadata")
-            && !is_taken(keys)
-            && !sources.is_empty()
-            && sources.iter().all(|(old, _)| owns(entry, old))
-    };
-    new.iter().filter(is_its).map(|(keys, _)| keys.clone()).collect()
+    }
+    let mut moved = entry.clone();
+    moved["apiVersion"] = object["apiVersion"].clone();
+    moved["fieldsV1"] = field_set;
+    moved
+}
+
+/// The paths of the fields that only `object` has, and that can only have come from fields which
+/// `entry` manages in `old_object`.
+fn successors<'a>(entry: &Value, old_object: &Value, object: &'a Value) -> Vec<Vec<&'a str>> {
+    let removed = fields_only_in(old_object, object);
+    let added = fields_only_in(object, old_object);
+    let mut successors = Vec::new();
+    for field in &added {
+        if field.path.first() == Some(&"metadata") || has_manager(object, &field.path) {
+            continue;
+        }
+        let sources = possible_sources(field, &removed, &added);
+        if !sources.is_empty() && sources.iter().all(|source| manages(entry, &source.path)) {
+            successors.push(field.path.clone());
+        }
+    }
+    successors
+}
+
+/// A field that the object has in only one of two versions. A list counts as one field.
+struct Field<'a> {
+    path: Vec<&'a str>,
+    value: &'a Value,
+}
+
+fn fields_only_in<'a>(object: &'a Value, other: &Value) -> Vec<Field<'a>> {
+    let mut fields = Vec::new();
+    for_each_leaf(object, |path, value| {
+        if value_at(other, path).is_none() {
+            fields.push(Field { path: path.to_vec(), value });
+        }
+    });
+    fields
+}
+
+/// The `removed` fields from which the conversion may have made `field`, which is one of `added`.
+fn possible_sources<'a>(
+    field: &Field<'_>,
+    removed: &'a [Field<'a>],
+    added: &[Field<'_>],
+) -> Vec<&'a Field<'a>> {
+    // A field of the spec is taken to come from the spec, and likewise for the status.
+    let candidates = removed.iter().filter(|old| old.path.first() == field.path.first());
+    let renamed: Vec<_> = candidates.clone().filter(|old| old.value == field.value).collect();
+    if !renamed.is_empty() {
+        return renamed;
+    }
+    // The value was computed, as in meters to millimeters. Any field may have gone into it, except
+    // for those that were only renamed.
+    candidates.filter(|old| added.iter().all(|new| new.value != old.value)).collect()
+}
+
+/// The part of `field_set` whose fields `value` has. Keys that stand for list items always stay.
+fn fields_present_in(value: &Value, field_set: &Value) -> Value {
+    let mut present = Map::new();
+    for (key, subset) in patch::members(field_set) {
+        let Some(field_name) = key.strip_prefix("f:") else {
+            present.insert(key.clone(), subset.clone());
+            continue;
+        };
+        let Some(field) = value.get(field_name) else { continue };
+        let remaining = fields_present_in(field, subset);
+        // An empty set claims the field itself. A manager that only had fields inside this field,
+        // all of which are gone, must not get that claim.
+        let has_become_empty = remaining == json!({}) && remaining != *subset;
+        if !has_become_empty {
+            present.insert(key.clone(), remaining);
+        }
+    }
+    Value::Object(present)
+}
+
+fn entries(object: &Value) -> &[Value] {
+    patch::items(&object["metadata"]["managedFields"])
+}
+
+/// The `v1` of an entry's `example.com/v1`; empty if the entry names no version.
+fn version(entry: &Value) -> &str {
+    let api_version = entry["apiVersion"].as_str().unwrap_or_default();
+    match api_version.rsplit_once('/') {
+        Some((_group, version)) => version,
+        None => api_version,
+    }
+}
+
+fn is_same_version(entry: &Value, object: &Value) -> bool {
+    entry["apiVersion"] == object["apiVersion"]
+}
+
+fn is_same_writer(entry: &Value, other: &Value) -> bool {
+    ["manager", "operation", "subresource"].iter().all(|key| entry[key] == other[key])
+}
+
+/// Whether `entry` lists the field at `path`.
+fn manages(entry: &Value, path: &[&str]) -> bool {
+    let in_field_set: Vec<_> = path.iter().map(|key| format!("f:{key}")).collect();
+    value_at(&entry["fieldsV1"], &in_field_set).is_some()
+}
+
+/// Whether an entry in the object's own version lists the field at `path`.
+fn has_manager(object: &Value, path: &[&str]) -> bool {
+    entries(object).iter().any(|entry| is_same_version(entry, object) && manages(entry, path))
 }
 
 #[cfg(test)]
@@ -133,7 +197,12 @@ mod tests {
     use super::*;
 
     fn entry(manager: &str, version: &str, spec: Value) -> Value {
-        json!({"manager": manager, "operation": "Update", "apiVersion": version, "fieldsV1": {"f:spec": spec}})
+        json!({
+            "manager": manager,
+            "operation": "Update",
+            "apiVersion": version,
+            "fieldsV1": {"f:spec": spec},
+        })
     }
 
     fn moved(old: Value, new: Value, entries: &[Value]) -> Vec<Value> {

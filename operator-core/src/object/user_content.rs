@@ -1,5 +1,12 @@
-//! User content: the parts of an object that trigger handlers. It omits what operators and tools
-//! write.
+//! An object's *user content*: the parts whose change makes an update handler run.
+//!
+//! That is the labels, the annotations, and all of the top level except `apiVersion`, `kind`,
+//! `metadata` and `status`. Annotations that operators and tools write for themselves are left out.
+//! Otherwise each write of an operator's record (the annotation with its progress) would look like
+//! an update, and two operators on one object would wake each other forever.
+//!
+//! Digests of the user content are stored in clusters. So what counts as user content must never
+//! change, or an upgrade would run the update handlers of objects that nobody has edited.
 
 use std::{borrow::Cow, collections::BTreeMap};
 
@@ -9,6 +16,8 @@ use crate::{
     json::{
         self,
         digest::{Digest, Digester},
+        leaves::value_at,
+        patch,
     },
     name::OperatorName,
     object::{Object, kopf},
@@ -17,118 +26,154 @@ use crate::{
 
 const NOT_USER_CONTENT: [&str; 4] = ["apiVersion", "kind", "metadata", "status"];
 
-/// The top-level members of an object that a handler follows, in canonical order.
+/// Some of an object's top-level values, sorted by key. They are borrowed from the object, except
+/// for `metadata`, which is rebuilt with only the labels and the user's annotations.
 pub type View<'a> = BTreeMap<&'a str, Cow<'a, Value>>;
 
+/// A view as one JSON map.
+pub fn to_value(view: View<'_>) -> Value {
+    view.into_iter().map(|(key, value)| (key, value.into_owned())).collect()
+}
+
 impl Object {
-    /// What an update is about: labels, annotations, and every part other than metadata and status.
+    /// The user content.
     pub fn user_content(&self) -> View<'_> {
-        self.user_content_without(None)
+        self.view(None)
     }
 
-    /// The user content without this operator's pause annotation, and without its record even if
-    /// malformed.
+    /// The user content as `operator` sees it: without the annotation that pauses this operator,
+    /// and without this operator's record even if the record is too damaged to be recognised.
     pub fn user_content_for(&self, operator: &OperatorName) -> View<'_> {
-        self.user_content_without(Some(operator))
+        self.view(Some(operator))
     }
 
-    fn user_content_without(&self, operator: Option<&OperatorName>) -> View<'_> {
-        let keys = self.keys().into_iter().filter(|key| !NOT_USER_CONTENT.contains(key));
-        let mut view: View =
-            keys.filter_map(|key| Some((key, Cow::Borrowed(self.part(key)?)))).collect();
-        view.extend(
-            self.user_metadata(operator).map(|metadata| ("metadata", Cow::Owned(metadata))),
-        );
+    /// The user content and the status, which together are what a reconcile handler follows.
+    pub fn user_content_and_status(&self) -> View<'_> {
+        let mut view = self.user_content();
+        self.add_status_to(&mut view);
         view
     }
 
-    /// Whether [`user_content_and_status`](Self::user_content_and_status) is the same for both.
+    /// Whether the two objects have the same [user content and
+    /// status](Self::user_content_and_status).
     pub fn has_same_content(&self, other: &Self) -> bool {
         self.has_same_body(other) && self.user_metadata(None) == other.user_metadata(None)
     }
 
-    fn user_metadata(&self, operator: Option<&OperatorName>) -> Option<Value> {
-        if !self.annotated && self.meta("labels").is_null() {
-            return None;
-        }
-        let labels = self.meta("labels").as_object().cloned().unwrap_or_default();
-        let maps = [("labels", labels), ("annotations", self.user_annotations(operator))];
-        let maps = maps.into_iter().filter(|(_, map)| !map.is_empty());
-        let metadata: Map<_, _> =
-            maps.map(|(key, map)| (key.to_owned(), Value::Object(map))).collect();
-        (!metadata.is_empty()).then(|| metadata.into())
-    }
-
-    /// A reconciler's input: the user content and the status.
-    pub fn user_content_and_status(&self) -> View<'_> {
-        let mut view = self.user_content();
-        view.extend(self.part("status").map(|status| ("status", Cow::Borrowed(status))));
-        view
-    }
-
-    /// The digest of [`Self::user_content_for`] as one JSON object, optionally with the status.
+    /// The digest of [`Self::user_content_for`] as one JSON map, which includes the status if
+    /// `with_status` is set.
     pub(crate) fn digest(
         &self,
         digester: Digester<'_>,
-        name: &OperatorName,
+        operator: &OperatorName,
         with_status: bool,
     ) -> Digest {
-        let mut view = self.user_content_for(name);
-        if with_status && let Some(status) = self.part("status") {
-            view.insert("status", Cow::Borrowed(status));
+        let mut view = self.user_content_for(operator);
+        if with_status {
+            self.add_status_to(&mut view);
         }
-        digester.of_members(view.iter().map(|(key, value)| (*key, &**value)))
+        digester.of_members(view.iter().map(|(key, value)| (*key, value.as_ref())))
     }
 
-    /// One field, without anything that operators write for themselves.
+    /// The value at `path`, for a handler that follows one field. Under `metadata`, whatever the
+    /// operator's own writes change is left out, so that the handler does not trigger itself.
     pub fn field(&self, path: &FieldPath, operator: &OperatorName) -> Option<Cow<'_, Value>> {
-        let Some((root, below)) = path.keys().split_first() else {
+        let Some((first_key, other_keys)) = path.keys().split_first() else {
             return Some(Cow::Borrowed(self.value()));
         };
-        if root != "metadata" {
-            return below
-                .iter()
-                .try_fold(self.part(root)?, |value, key| value.get(key))
-                .map(Cow::Borrowed);
+        if first_key == "metadata" {
+            let metadata = self.metadata_without_bookkeeping(operator);
+            value_at(&metadata, other_keys).cloned().map(Cow::Owned)
+        } else {
+            value_at(self.part(first_key)?, other_keys).map(Cow::Borrowed)
         }
-        let mut metadata = self.value()["metadata"].as_object().cloned().unwrap_or_default();
-        let finalizers = self.finalizers().filter(|finalizer| *finalizer != operator.finalizer());
-        metadata.insert("finalizers".into(), finalizers.collect());
-        metadata.insert("annotations".into(), self.user_annotations(Some(operator)).into());
-        metadata.retain(|key, value| {
-            let empty = value.as_array().is_some_and(Vec::is_empty)
-                || value.as_object().is_some_and(Map::is_empty);
-            !empty && !BOOKKEEPING.contains(&key.as_str())
-        });
-        path.get(&FieldPath::of(["metadata"]).nest(metadata.into())).cloned().map(Cow::Owned)
     }
 
-    fn user_annotations(&self, operator: Option<&OperatorName>) -> Map<String, Value> {
-        crate::json::patch::members(self.meta("annotations"))
-            .filter(|(key, _)| {
-                operator.is_none_or(|own| *key != own.record() && *key != own.paused())
-            })
-            .filter(|(key, value)| {
-                !self.is_tool_annotation(key, value.as_str().unwrap_or_default())
-            })
-            .map(|(key, value)| (key.clone(), value.clone()))
-            .collect()
-    }
-
-    /// Part of the record's format: a change here changes digests, and so runs handlers.
+    /// Whether an annotation is one that a tool writes for itself: kubectl's copy of the last
+    /// apply, any operator's record, or kopf's state.
     pub(crate) fn is_tool_annotation(&self, key: &str, value: &str) -> bool {
         match key.split_once('/') {
             None => false,
             Some(("kubectl.kubernetes.io", name)) => name == "last-applied-configuration",
             Some((_, "record")) if value.starts_with(json::RECORD_SIGNATURE) => true,
-            Some((prefix, name)) => kopf::is_kopfs(self, prefix, name, value),
+            Some((prefix, name)) => kopf::Annotation { prefix, name, value }.is_kopfs(self),
         }
+    }
+
+    /// The user content. If `operator` is given, its own annotations are left out too.
+    fn view(&self, operator: Option<&OperatorName>) -> View<'_> {
+        let mut view = View::new();
+        for key in self.keys() {
+            if !NOT_USER_CONTENT.contains(&key)
+                && let Some(part) = self.part(key)
+            {
+                view.insert(key, Cow::Borrowed(part));
+            }
+        }
+        if let Some(metadata) = self.user_metadata(operator) {
+            view.insert("metadata", Cow::Owned(metadata));
+        }
+        view
+    }
+
+    fn add_status_to<'a>(&'a self, view: &mut View<'a>) {
+        if let Some(status) = self.part("status") {
+            view.insert("status", Cow::Borrowed(status));
+        }
+    }
+
+    /// A `metadata` with only the labels and the user's annotations; `None` if there are neither.
+    fn user_metadata(&self, operator: Option<&OperatorName>) -> Option<Value> {
+        let mut metadata = Map::new();
+        if let Value::Object(labels) = self.meta("labels")
+            && !labels.is_empty()
+        {
+            metadata.insert("labels".into(), Value::Object(labels.clone()));
+        }
+        if self.has_annotations
+            && let Some(annotations) = patch::non_empty(self.user_annotations(operator))
+        {
+            metadata.insert("annotations".into(), annotations);
+        }
+        patch::non_empty(metadata)
+    }
+
+    fn user_annotations(&self, operator: Option<&OperatorName>) -> Map<String, Value> {
+        let mut annotations = Map::new();
+        for (key, value) in patch::members(self.meta("annotations")) {
+            let is_operators_own = operator
+                .is_some_and(|operator| key == operator.record() || key == operator.paused());
+            // The API server stores only strings here.
+            let text = value.as_str().unwrap_or_default();
+            if !is_operators_own && !self.is_tool_annotation(key, text) {
+                annotations.insert(key.clone(), value.clone());
+            }
+        }
+        annotations
+    }
+
+    /// All of `metadata`, without the operator's finalizer, the tools' annotations, and the fields
+    /// that change with every write.
+    fn metadata_without_bookkeeping(&self, operator: &OperatorName) -> Value {
+        let mut metadata = self.value()["metadata"].as_object().cloned().unwrap_or_default();
+        let finalizers = self.finalizers().filter(|finalizer| *finalizer != operator.finalizer());
+        metadata.insert("finalizers".into(), finalizers.collect());
+        metadata.insert("annotations".into(), self.user_annotations(Some(operator)).into());
+        // Before the operator added its finalizer there was no list at all, so an empty list or map
+        // must count as absent.
+        metadata.retain(|key, value| {
+            !is_empty_collection(value) && !BOOKKEEPING.contains(&key.as_str())
+        });
+        Value::Object(metadata)
     }
 }
 
-/// A view as one JSON object.
-pub fn to_value(view: View<'_>) -> Value {
-    view.into_iter().map(|(key, value)| (key, value.into_owned())).collect()
+fn is_empty_collection(value: &Value) -> bool {
+    match value {
+        Value::Array(items) => items.is_empty(),
+        Value::Object(members) => members.is_empty(),
+        _ => false,
+    }
 }
 
 #[cfg(test)]

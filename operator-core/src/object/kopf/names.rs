@@ -1,0 +1,42 @@
+//! How a user tells the SDK which settings their kopf operator had.
+//!
+//! The names are checked, and kopf's defaults are filled in, by `Marks::new`.
+
+/// The names under which a kopf operator stores its state on objects. The default is for an
+/// operator that did not change kopf's settings.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Kopf {
+    pub(super) prefix: Option<String>,
+    pub(super) diff_base_key: Option<String>,
+    pub(super) finalizer: Option<String>,
+    /// The prefixes of other kopf operators on the same objects.
+    pub(super) others: Vec<String>,
+}
+
+impl Kopf {
+    /// The `prefix` of the kopf operator's progress storage and diff-base storage.
+    pub fn prefix(self, prefix: impl Into<String>) -> Self {
+        Self { prefix: Some(prefix.into()), ..self }
+    }
+
+    /// The `key` of the kopf operator's diff-base storage. Give `prefix/key` if that storage had
+    /// another prefix than the progress storage.
+    pub fn diff_base_key(self, key: impl Into<String>) -> Self {
+        Self { diff_base_key: Some(key.into()), ..self }
+    }
+
+    /// Says that `prefix` belongs to another kopf operator. Call this once for each such operator.
+    ///
+    /// An object that has kopf's state only under unknown prefixes is held until a person acts,
+    /// because one of those prefixes may be yours.
+    pub fn other_operator(mut self, prefix: impl Into<String>) -> Self {
+        self.others.push(prefix.into());
+        self
+    }
+
+    /// The kopf operator's `settings.persistence.finalizer`.
+    pub fn finalizer(self, finalizer: impl Into<String>) -> Self {
+        Self { finalizer: Some(finalizer.into()), ..self }
+    }
+}
