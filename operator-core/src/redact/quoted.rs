@@ -1,129 +1,177 @@
 //! Removes the values that the API server quotes when it refuses a write.
 //!
-//! The server does not know which values are secret, and neither do we: a password may be in a
-//! pod's `env`. So every quoted value goes, and the field and the reason stay.
+//! A refusal such as `spec.token: Invalid value: "hunter2": must be a date` repeats what was sent.
+//! The operator cannot know which of those values are secret: a password may be in a pod's `env`.
+//! So every quoted value is hidden, and so is every diff. The field and the reason stay.
+//!
+//! Where the end of a value cannot be found for certain, the rest of the text is hidden too.
 
 use super::{HIDDEN, SHORTEST_SCRUBBED};
 
-/// The text before a quoted value, and how that value must begin.
-const LEAD_INS: [(&str, &str); 5] = [
-    ("Invalid value: ", ""),
-    ("Unsupported value: ", ""),
-    ("Duplicate value: ", ""),
+/// How a message of the API server introduces a value.
+struct LeadIn {
+    /// The words just before the value.
+    words: &'static str,
+    /// How the value must begin. This tells a value from prose that has the same words.
+    value_starts_with: &'static str,
+}
+
+const LEAD_INS: [LeadIn; 5] = [
+    LeadIn { words: "Invalid value: ", value_starts_with: "" },
+    LeadIn { words: "Unsupported value: ", value_starts_with: "" },
+    LeadIn { words: "Duplicate value: ", value_starts_with: "" },
     // Server-side apply dumps a value that has the wrong type.
-    (", got ", "&"),
+    LeadIn { words: ", got ", value_starts_with: "&" },
     // A strategic merge patch dumps a list item that lacks its key.
-    ("map: ", "map["),
+    LeadIn { words: "map: ", value_starts_with: "map[" },
 ];
-const MOST_ECHOED: usize = 16;
+
+/// How many of a text's quoted strings are also searched for in the rest of it. Each search reads
+/// the whole text, and a refusal can quote thousands of values.
+const MOST_SEARCHED_AGAIN: usize = 16;
 
 /// `text` without the values, dumps of objects and diffs that the API server put into it.
 pub fn redact_quoted_values(text: &str) -> String {
     let text = without_diffs(text);
-    // After `{:?}` or `one_line`, a line break looks like a `\n` inside a value. The diff's end is
-    // then unknown, so all that follows its start is hidden.
+    // If the text has been through `{:?}` or `one_line`, its line breaks are a backslash and an
+    // `n`, just like those inside a value. The diff's end is then unknown, so all that follows is
+    // hidden.
     match diff_start(&text, "\\n") {
         Some(start) => without_values(&format!("{} {HIDDEN}", &text[..start])),
         None => without_values(&text),
     }
 }
 
-/// The refusal to update a Pod, a volume or a claim ends in a diff of the old and the new spec.
+/// Hides each diff. The refusal to update a Pod, a volume or a claim ends in a diff of the old and
+/// the new spec.
 fn without_diffs(text: &str) -> String {
     let mut out = String::with_capacity(text.len());
     let mut rest = text;
     while let Some(start) = diff_start(rest, "\n") {
         out.extend([&rest[..start], " ", HIDDEN]);
-        rest = &rest[start..];
-        while let Some(lines) = rest.strip_prefix('\n') {
-            let length = lines.find('\n').unwrap_or(lines.len());
-            if !is_diff_line(&lines[..length]) {
-                break;
-            }
-            rest = &lines[length..];
-        }
+        rest = skip_diff_lines(&rest[start..]);
     }
-    out + rest
+    out.push_str(rest);
+    out
 }
 
-/// Where the line break before the first diff is.
+/// What follows the diff that `text` begins with. `text` starts at the line break before the diff.
+fn skip_diff_lines(mut text: &str) -> &str {
+    while let Some(lines) = text.strip_prefix('\n') {
+        let line_length = lines.find('\n').unwrap_or(lines.len());
+        if !is_diff_line(&lines[..line_length]) {
+            break;
+        }
+        text = &lines[line_length..];
+    }
+    text
+}
+
+/// The position of the `line_break` before the first diff in `text`.
 fn diff_start(text: &str, line_break: &str) -> Option<usize> {
     if !text.contains(line_break) {
         return None;
     }
-    let last_change = ["-", "+"]
+    // A diff has a line that begins with `-` or `+`, so none starts after the last such line.
+    let last_changed_line = ["-", "+"]
         .into_iter()
         .filter_map(|sign| text.rfind(&format!("{line_break}{sign}")))
         .max()?;
     for (start, _) in text.match_indices(line_break) {
         let line = text[start + line_break.len()..].split(line_break).next()?;
         // Text that was escaped twice has one more backslash before each line break.
-        if start <= last_change && opens_diff(line.trim_end_matches('\\')) {
+        if start <= last_changed_line && opens_diff(line.trim_end_matches('\\')) {
             return Some(start);
         }
     }
     None
 }
 
-/// Newer servers print a unified diff. Older servers, and many webhooks, print that of go-cmp,
-/// which opens with a Go type.
+/// Newer servers print a unified diff. Older servers, and many webhooks, print a diff from the
+/// library go-cmp, which opens with an indented Go type such as `  core.PodSpec{`.
 fn opens_diff(line: &str) -> bool {
     let is_unified = line.starts_with("@@ ") || line.starts_with("--- ");
+    // In escaped text, the indent may be an escape such as `\t`.
     let is_indented = is_diff_line(line) || line.starts_with('\\');
     is_unified || (is_indented && line.ends_with(['{', '(']))
 }
 
-/// go-cmp indents with either spaces or non-breaking spaces.
+/// go-cmp indents with either spaces or non-breaking spaces (U+00A0).
 fn is_diff_line(line: &str) -> bool {
     line.is_empty() || line.starts_with([' ', '\u{a0}', '\t', '-', '+', '@'])
 }
 
+/// Hides each value that follows one of the [`LEAD_INS`].
 fn without_values(text: &str) -> String {
     let mut out = String::with_capacity(text.len());
-    let mut echoed = Vec::new();
+    let mut quoted_strings = Vec::new();
     let mut rest = text;
     while let Some(start) = value_start(rest) {
-        let (kept, value) = rest.split_at(start);
-        let (value, after) = value.split_at(quoted_length(value));
-        out.extend([kept, HIDDEN]);
-        if value.starts_with('"') && value.len() > SHORTEST_SCRUBBED + 1 {
-            echoed.push(value);
+        let (before, from_value) = rest.split_at(start);
+        let (value, after) = from_value.split_at(value_length(from_value));
+        out.extend([before, HIDDEN]);
+        if value.starts_with('"') && value.len() >= SHORTEST_SCRUBBED + "\"\"".len() {
+            quoted_strings.push(value);
         }
         rest = after;
     }
     out.push_str(rest);
-    // A format error quotes the value a second time.
-    echoed.into_iter().take(MOST_ECHOED).fold(out, |out, value| out.replace(value, HIDDEN))
+    // An error about a string's format quotes the string a second time, with no lead-in.
+    for value in quoted_strings.into_iter().take(MOST_SEARCHED_AGAIN) {
+        out = out.replace(value, HIDDEN);
+    }
+    out
 }
 
+/// The position of the first value in `text`.
 fn value_start(text: &str) -> Option<usize> {
-    let starts = LEAD_INS.iter().filter_map(|(lead_in, opening)| {
-        let mut ends = text.match_indices(lead_in).map(|(at, _)| at + lead_in.len());
-        ends.find(|end| text[*end..].starts_with(opening))
-    });
-    starts.min()
+    LEAD_INS.iter().filter_map(|lead_in| lead_in.first_value_in(text)).min()
 }
 
-fn quoted_length(text: &str) -> usize {
+impl LeadIn {
+    fn first_value_in(&self, text: &str) -> Option<usize> {
+        text.match_indices(self.words)
+            .map(|(position, _)| position + self.words.len())
+            .find(|start| text[*start..].starts_with(self.value_starts_with))
+    }
+}
+
+/// The length of the value that `text` begins with. The value ends at the first `:`, `,` or `]`
+/// that is outside its own quotes and brackets.
+fn value_length(text: &str) -> usize {
+    // The text has been redacted before.
     if text.starts_with(HIDDEN) {
         return HIDDEN.len();
     }
-    let (mut quoted, mut escaped, mut depth) = (false, false, 0_usize);
+    let mut position = Position::Outside;
+    let mut open_brackets = 0_usize;
     for (index, byte) in text.bytes().enumerate() {
-        match byte {
-            _ if escaped => escaped = false,
-            b'\\' if quoted => escaped = true,
+        match (position, byte) {
+            (Position::AfterBackslash, _) => position = Position::InString,
+            (Position::InString, b'\\') => position = Position::AfterBackslash,
+            (Position::InString, b'"') => position = Position::Outside,
+            (Position::InString, _) => {}
             // The text was escaped again by `{:?}`, so the value's end is unknown: hide the rest.
-            b'\\' => break,
-            b'"' => quoted = !quoted,
-            _ if quoted => {}
-            b'{' | b'[' => depth += 1,
-            b'}' | b']' if depth > 0 => depth -= 1,
-            b':' | b',' | b']' if depth == 0 => return index,
-            _ => {}
+            (Position::Outside, b'\\') => break,
+            (Position::Outside, b'"') => position = Position::InString,
+            (Position::Outside, b'{' | b'[') => open_brackets += 1,
+            (Position::Outside, b'}' | b']') if open_brackets > 0 => open_brackets -= 1,
+            (Position::Outside, b':' | b',' | b']') if open_brackets == 0 => return index,
+            (Position::Outside, _) => {}
         }
     }
     text.len()
+}
+
+/// Where [`value_length`] is, with respect to the quoted strings in a value.
+#[derive(Clone, Copy)]
+enum Position {
+    /// Not in a string, so punctuation counts.
+    Outside,
+    /// In a string, which the next quote ends.
+    InString,
+    /// In a string, just after a backslash. Not even a quote ends the string here.
+    AfterBackslash,
 }
 
 #[cfg(test)]
@@ -151,7 +199,8 @@ mod tests {
     fn a_diff_goes_however_it_is_printed() {
         for diff in [
             "@@ -9,7 +9,7 @@\n  \"A\": \"hunter1\",\n- \"B\": \"a\\nhunter2\"\n+ \"B\": 3\n",
-            "  core.PodSpec{\n  \tA: \"hunter1\",\n- \tB: \"hunter2\",\n+ \tB: \"hunter3\",\n  }\n",
+            "  core.PodSpec{\n  \tA: \"hunter1\",\n- \tB: \"hunter2\",\n\
+             + \tB: \"hunter3\",\n  }\n",
             "\u{a0}\u{a0}core.PodSpec{\n-\u{a0}\tB: \"hunter2\",\n\u{a0}\u{a0}}\n",
         ] {
             let refusal =
