@@ -1,100 +1,130 @@
-//! `status.conditions`, changed one type at a time.
+//! Changes `status.conditions` one type at a time.
+//!
+//! Handlers, the SDK and other controllers each have their own types of condition in the one list.
+//! Setting a condition leaves those of other types alone, with any fields that they have. As
+//! Kubernetes' conventions ask, `lastTransitionTime` moves only when the condition's status
+//! changes.
 
 use serde_json::{Value, json};
 
-use super::{CONDITIONS, Target, set_member};
+use super::{CONDITIONS, OBSERVED_GENERATION, Target, set_member};
 use crate::{json::patch, redact::truncated, syntax::condition};
 
+/// The longest message that the schema of Kubernetes' own `Condition` allows.
 const MESSAGE_LIMIT: usize = 32_768;
-const TRANSITION: &str = "lastTransitionTime";
+const TRANSITION_TIME: &str = "lastTransitionTime";
 
-/// What a condition should say.
+/// What a condition should say. Its time is added when it is written.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Condition {
-    /// Its `type`.
+    /// The condition's `type`, such as `Ready`.
     pub kind: String,
-    /// `None` is `Unknown`.
+    /// `True` or `False`. `None` is `Unknown`.
     pub status: Option<bool>,
-    /// One word in CamelCase.
+    /// One word in CamelCase, for programs.
     pub reason: String,
-    /// For people. It is cut if it is too long.
+    /// A text for people. It is cut if it is too long.
     pub message: String,
-    /// The generation that it is about; `None` for the one at the time of the write.
+    /// The object's generation that the condition describes. `None` stands for the generation at
+    /// the time of the write.
     pub generation: Option<i64>,
 }
 
 impl Condition {
-    /// Says why Kubernetes would refuse it.
+    /// Checks the type and the reason. An error says why Kubernetes would refuse them.
     pub fn check(&self) -> Result<(), String> {
         condition::check_type(&self.kind)?;
         condition::check_reason(&self.reason)
     }
 
+    /// The condition as an item of `status.conditions` that has changed just now.
     pub(super) fn to_json(&self, target: &Target<'_>) -> Value {
+        let status = match self.status {
+            Some(true) => "True",
+            Some(false) => "False",
+            None => "Unknown",
+        };
         let mut condition = json!({
             "type": self.kind,
-            "status": self.status.map_or("Unknown", |holds| if holds { "True" } else { "False" }),
+            "status": status,
             "reason": self.reason,
             "message": truncated(&self.message, MESSAGE_LIMIT),
-            "observedGeneration": target.observed(self.generation.or(target.generation)),
-            TRANSITION: target.now.to_string(),
+            OBSERVED_GENERATION: target.observed_generation(self.generation.or(target.generation)),
+            TRANSITION_TIME: target.now.to_string(),
         });
+        // Some kinds have no generation.
         patch::drop_nulls(&mut condition);
         condition
     }
 }
 
-fn all(status: Option<&Value>) -> &[Value] {
-    status.and_then(|status| status[CONDITIONS].as_array()).map_or(&[], Vec::as_slice)
+fn conditions_in(status: &Value) -> &[Value] {
+    patch::items(&status[CONDITIONS])
 }
 
-/// The condition of this type in a status.
+fn is_same_type(condition: &Value, other: &Value) -> bool {
+    condition["type"] == other["type"]
+}
+
+/// The condition of the type `kind` in a status.
 pub fn find<'a>(status: Option<&'a Value>, kind: &str) -> Option<&'a Value> {
-    all(status).iter().find(|condition| condition["type"] == kind)
+    conditions_in(status?).iter().find(|condition| condition["type"] == kind)
 }
 
-/// Sets `condition` in place of the one of its type. Its time moves only if its status does.
+/// Puts `condition` in the place of the condition of the same type, or else at the end of the list.
 pub(super) fn set(status: &mut Value, mut condition: Value, target: &Target<'_>) {
-    let same_type = |other: &Value, condition: &Value| other["type"] == condition["type"];
-    let stored = all(target.stored).iter().find(|stored| same_type(stored, &condition));
-    if let Some(stored) = stored
-        .filter(|stored| stored["status"] == condition["status"] && stored[TRANSITION].is_string())
-    {
-        set_member(&mut condition, TRANSITION, stored[TRANSITION].clone());
+    if let Some(time) = unchanged_since(&condition, target) {
+        set_member(&mut condition, TRANSITION_TIME, time.into());
     }
-    let mut list = all(Some(status)).to_vec();
-    match list.iter_mut().find(|other| same_type(other, &condition)) {
+    let mut list = conditions_in(status).to_vec();
+    match list.iter_mut().find(|other| is_same_type(other, &condition)) {
         Some(place) => *place = condition,
         None => list.push(condition),
     }
-    set_member(status, CONDITIONS, list.into());
+    set_member(status, CONDITIONS, Value::Array(list));
 }
 
+/// The stored `lastTransitionTime`, if the API server already has `condition` with the same status.
+fn unchanged_since<'a>(condition: &Value, target: &Target<'a>) -> Option<&'a str> {
+    let stored = conditions_in(target.stored?).iter().find(|old| is_same_type(old, condition))?;
+    if stored["status"] != condition["status"] {
+        return None;
+    }
+    stored[TRANSITION_TIME].as_str()
+}
+
+/// Removes the condition of the type `kind`.
 pub(super) fn remove(status: &mut Value, kind: &str) {
     if let Some(Value::Array(list)) = status.get_mut(CONDITIONS) {
         list.retain(|condition| condition["type"] != kind);
     }
 }
 
+/// Replaces the conditions with a handler's `list`. A condition that the SDK maintains stays,
+/// unless `list` has one of the same type.
 pub(super) fn replace_all(status: &mut Value, list: &[Value], target: &Target<'_>) {
+    // If the SDK maintains conditions, the status type has a `conditions` field for them. A handler
+    // that returns that field empty has only left it at its default, and means to erase nothing.
     if list.is_empty() && !target.kept.is_empty() {
         return;
     }
-    let is_spared = |condition: &&Value| {
-        target.kept.iter().any(|kind| condition["type"] == *kind)
-            && list.iter().all(|listed| listed["type"] != condition["type"])
-    };
-    let list = list.iter().chain(all(Some(status)).iter().filter(is_spared)).cloned().collect();
-    set_member(status, CONDITIONS, list);
+    let mut new_list = list.to_vec();
+    for condition in conditions_in(status) {
+        let is_the_sdks = target.kept.iter().any(|kind| condition["type"] == *kind);
+        if is_the_sdks && !list.iter().any(|listed| is_same_type(listed, condition)) {
+            new_list.push(condition.clone());
+        }
+    }
+    set_member(status, CONDITIONS, Value::Array(new_list));
 }
 
-/// A merge patch for an object without its conditions' times, which differ from one try to the
-/// next.
+/// The merge patch `change` without the times of its conditions. Two tries of the same write differ
+/// in those times, and compare equal without them.
 pub(crate) fn without_times(change: &Value) -> Value {
     let mut change = change.clone();
     if let Some(Value::Array(list)) = change.pointer_mut("/status/conditions") {
         for condition in list {
-            set_member(condition, TRANSITION, Value::Null);
+            set_member(condition, TRANSITION_TIME, Value::Null);
         }
     }
     change

@@ -1,20 +1,27 @@
 //! What a handler's result and its `Edit` do to an object, and to its status in particular.
+//!
+//! A handler does not write its object itself. What it returns, and what it asks of its `Edit`,
+//! become a list of [`Patch`]es. Just before a write, the planner applies those to the object's
+//! newest state, and sends the difference.
+//!
+//! A plain merge patch would not do for the status, which several handlers and the SDK share. It
+//! would replace the whole list of conditions, and would leave the fields of an enum's old variant
+//! beside those of the new variant. So a [`StatusPatch`] says what is meant, and not what to send.
 
 pub mod conditions;
 mod variants;
 
 use serde_json::{Map, Value};
 
-use crate::{json::patch, time::Time};
-
 pub use self::{
     conditions::Condition,
     variants::{Variant, variants_in},
 };
+use crate::{json::patch, time::Time};
 
-/// The status's list of conditions.
+/// The key of the status's list of conditions.
 pub const CONDITIONS: &str = "conditions";
-/// The generation that a status speaks of.
+/// The key of the generation that a status, or a condition, describes.
 pub const OBSERVED_GENERATION: &str = "observedGeneration";
 
 /// One change that a handler asks for.
@@ -27,102 +34,114 @@ pub enum Patch {
 }
 
 /// One change of `.status`.
+///
+/// A handler's result is normally merged into the status: see [`Self::merging`]. If the handler has
+/// the option `replace`, each field of its result replaces the stored field whole: see
+/// [`Self::replacing_all`].
 #[derive(Clone, Debug, PartialEq)]
 pub enum StatusPatch {
-    /// A merge patch, and the enums in it.
+    /// A merge patch, and the places in it that are Rust enums.
     Merge(Value, Vec<Variant>),
-    /// Removes the top-level members of other variants than the one that has these members.
+    /// For an enum that is flattened into the status: these are the keys that a result sets, and
+    /// the keys of the enum's other variants are removed.
     Displace(Vec<String>),
-    /// Replaces one member whole. A null removes it.
+    /// Replaces the field with this key whole. A null removes the field.
     Replace(String, Value),
-    /// A result's conditions. They replace the list, except for those that the SDK keeps.
+    /// The conditions of a merged result. They replace the stored list, except for the conditions
+    /// that the SDK maintains.
     ReplaceConditions(Vec<Value>),
-    /// A result's conditions under `replace`. Each touches only its own type.
+    /// The conditions of a result under `replace`. Each replaces only the condition of its own
+    /// type.
     MergeConditions(Vec<Value>),
     /// Sets one condition.
     SetCondition(Condition),
     /// Removes the condition of this type.
     RemoveCondition(String),
-    /// Sets `observedGeneration`.
+    /// Sets `observedGeneration` for this generation of the object. `None` removes the field.
     Observe(Option<i64>),
 }
 
-/// What a [`StatusPatch`] is applied to.
+/// What a [`StatusPatch`] needs to know about the object that it is applied to.
 #[derive(Clone, Copy, Default)]
 pub struct Target<'a> {
-    /// The status as the server has it.
+    /// The status as the API server has it, before any of the patches.
     pub stored: Option<&'a Value>,
     /// The status's schema, if the operator has the CRD.
     pub schema: Option<&'a Value>,
-    /// The types of the conditions that the SDK keeps.
+    /// The types of the conditions that the SDK maintains, such as `Ready`. A handler's own list of
+    /// conditions does not erase these.
     pub kept: &'a [&'a str],
-    /// The object's generation.
+    /// The object's `metadata.generation`.
     pub generation: Option<i64>,
-    /// The write itself raises the generation, as it does without a status subresource.
+    /// The write of the status will itself raise the generation. That is so for a CRD without a
+    /// status subresource.
     pub raises_generation: bool,
-    /// The time of a transition.
+    /// The `lastTransitionTime` for a condition that changes.
     pub now: Time,
 }
 
 impl Target<'_> {
-    /// What to store for a generation that was observed.
-    fn observed(&self, generation: Option<i64>) -> Option<i64> {
-        let is_raised = self.raises_generation && generation == self.generation;
-        generation.map(|generation| generation.saturating_add(is_raised.into()))
+    /// The `observedGeneration` to store for a handler that saw the generation `seen`.
+    fn observed_generation(&self, seen: Option<i64>) -> Option<i64> {
+        let seen = seen?;
+        // If the status is up to date, it must still look so after its own write.
+        if self.raises_generation && self.generation == Some(seen) {
+            return Some(seen.saturating_add(1));
+        }
+        Some(seen)
     }
 }
 
 impl StatusPatch {
-    /// The patches for a result that is merged.
+    /// The patches that merge a handler's result into the status. A null in the result, which is a
+    /// `None` in Rust, leaves the stored field alone.
     pub fn merging(mut result: Value, variants: Vec<Variant>) -> impl Iterator<Item = Self> {
         patch::drop_nulls(&mut result);
-        let mut rest = Self::Merge(result, variants);
-        let conditions = rest.split_off_conditions();
-        let is_empty =
-            matches!(&rest, Self::Merge(rest, _) if patch::members(rest).next().is_none());
-        (!is_empty).then_some(rest).into_iter().chain(conditions)
+        let conditions = take_conditions(&mut result).map(Self::ReplaceConditions);
+        let has_other_fields = patch::members(&result).next().is_some();
+        let merge = if has_other_fields { Some(Self::Merge(result, variants)) } else { None };
+        merge.into_iter().chain(conditions)
     }
 
-    /// Takes a list of conditions out of a merge patch, which would erase those that the SDK keeps.
+    /// Moves the conditions of a [`Self::Merge`] into a patch of their own. Inside the merge patch,
+    /// their list would erase the conditions that the SDK maintains.
     pub(crate) fn split_off_conditions(&mut self) -> Option<Self> {
-        let Self::Merge(Value::Object(members), _) = self else { return None };
-        let conditions = std::mem::take(members.get_mut(CONDITIONS)?.as_array_mut()?);
-        members.remove(CONDITIONS);
-        Some(Self::ReplaceConditions(conditions))
+        let Self::Merge(change, _) = self else { return None };
+        take_conditions(change).map(Self::ReplaceConditions)
     }
 
-    /// The patches for a result under `replace`.
+    /// The patches for the result of a handler with the option `replace`.
     pub fn replacing_all(result: Map<String, Value>) -> impl Iterator<Item = Self> {
-        let set = result.iter().filter(|(_, value)| !value.is_null()).map(|(key, _)| key.clone());
-        let displace = Self::Displace(set.collect());
-        [displace]
-            .into_iter()
-            .chain(result.into_iter().filter_map(|(key, value)| Self::replacing(key, value)))
+        let set_fields = result.iter().filter(|(_, value)| !value.is_null());
+        let displace = Self::Displace(set_fields.map(|(key, _)| key.clone()).collect());
+        let fields = result.into_iter().filter_map(|(key, value)| Self::replacing(key, value));
+        std::iter::once(displace).chain(fields)
     }
 
-    /// The patch for one member of a result under `replace`, if it changes anything.
+    /// The patch that replaces one field of the status. A null removes the field, except that
+    /// `conditions` and `observedGeneration` are shared with other writers: a null leaves those
+    /// alone, and gives no patch.
     pub fn replacing(key: String, mut value: Value) -> Option<Self> {
         patch::drop_nulls(&mut value);
-        match (&*key, value) {
+        match (key.as_str(), value) {
             (CONDITIONS | OBSERVED_GENERATION, Value::Null) => None,
             (CONDITIONS, Value::Array(conditions)) => Some(Self::MergeConditions(conditions)),
             (_, value) => Some(Self::Replace(key, value)),
         }
     }
 
-    /// Applies the patch to `status`, which is null if there is none.
+    /// Applies the patch to `status`, which is null if the object has none.
     pub fn apply(&self, status: &mut Value, target: &Target<'_>) {
         match self {
             Self::Merge(change, variants) => {
                 variants::displace(status, change, variants, target.schema);
                 patch::merge(status, change);
             }
-            Self::Displace(keys) => variants::displace(
-                status,
-                &keys.iter().map(|key| (key, true)).collect(),
-                &[],
-                target.schema,
-            ),
+            Self::Displace(keys) => {
+                // Only the keys matter here, so any value other than null will do.
+                let change: Value = keys.iter().map(|key| (key, true)).collect();
+                variants::displace(status, &change, &[], target.schema);
+            }
             Self::Replace(key, value) => set_member(status, key, value.clone()),
             Self::ReplaceConditions(list) => conditions::replace_all(status, list, target),
             Self::MergeConditions(list) => {
@@ -131,25 +150,28 @@ impl StatusPatch {
                 }
             }
             Self::SetCondition(condition) => {
-                conditions::set(status, condition.to_json(target), target)
+                conditions::set(status, condition.to_json(target), target);
             }
             Self::RemoveCondition(kind) => conditions::remove(status, kind),
             Self::Observe(generation) => {
-                set_member(status, OBSERVED_GENERATION, target.observed(*generation).into())
+                let observed = target.observed_generation(*generation);
+                set_member(status, OBSERVED_GENERATION, observed.into());
             }
         }
     }
 
-    /// Whether `earlier` no longer matters once this is applied.
+    /// Whether this patch undoes all that `earlier` does, so that `earlier` need not be applied.
     pub(crate) fn supersedes(&self, earlier: &Self) -> bool {
         match (self, earlier) {
-            (Self::Replace(key, _), Self::Replace(earlier, _)) => key == earlier,
+            (Self::Replace(key, _), Self::Replace(earlier_key, _)) => key == earlier_key,
+            // An empty list may leave the stored conditions alone.
             (Self::ReplaceConditions(list), Self::ReplaceConditions(_)) => !list.is_empty(),
-            (Self::Displace(keys), Self::Displace(earlier)) => keys == earlier,
+            (Self::Displace(keys), Self::Displace(earlier_keys)) => keys == earlier_keys,
             _ => self.condition_type().is_some_and(|kind| earlier.condition_type() == Some(kind)),
         }
     }
 
+    /// The type of the one condition that this patch sets or removes, if it is such a patch.
     pub(crate) fn condition_type(&self) -> Option<&str> {
         match self {
             Self::SetCondition(condition) => Some(&condition.kind),
@@ -157,15 +179,38 @@ impl StatusPatch {
             _ => None,
         }
     }
+
+    /// This patch as a merge patch for the status, given the status before and after it is applied.
+    fn to_merge_patch(&self, before: &Value, after: &Value) -> Option<Value> {
+        let effect = patch::between(before, after);
+        // What the handler asked for is included even where it has no effect on this status. For
+        // example, a null stays in the patch although there is nothing to remove.
+        let requested = match self {
+            Self::Merge(change, _) => change.clone(),
+            Self::Replace(key, value) => patch::under(key, value.clone()),
+            _ => return effect,
+        };
+        match effect {
+            Some(effect) => Some(patch::compose(&requested, &effect).unwrap_or(effect)),
+            None => Some(requested),
+        }
+    }
+}
+
+/// Removes the list of conditions from a status, and returns it.
+fn take_conditions(status: &mut Value) -> Option<Vec<Value>> {
+    let fields = status.as_object_mut()?;
+    let conditions = std::mem::take(fields.get_mut(CONDITIONS)?.as_array_mut()?);
+    fields.remove(CONDITIONS);
+    Some(conditions)
 }
 
 impl Patch {
-    /// The message, if it sets a condition.
+    /// The condition's message, if this patch sets a condition.
     pub fn condition_message(&mut self) -> Option<&mut String> {
-        if let Self::Status(StatusPatch::SetCondition(condition)) = self {
-            Some(&mut condition.message)
-        } else {
-            None
+        match self {
+            Self::Status(StatusPatch::SetCondition(condition)) => Some(&mut condition.message),
+            _ => None,
         }
     }
 
@@ -174,45 +219,48 @@ impl Patch {
         match self {
             Self::Object(change) => patch::merge(object, change),
             Self::Status(change) => {
-                let mut status = object.get("status").cloned().unwrap_or_default();
+                let mut status = object["status"].clone();
                 change.apply(&mut status, target);
                 set_member(object, "status", status);
             }
         }
     }
 
-    /// The same changes as merge patches for `object`, in order. An invalid condition is left out.
+    /// The same changes as plain merge patches for `object`, in order. A condition that Kubernetes
+    /// would refuse is left out.
     pub fn to_merge_patches(patches: &[Self], object: &Value, now: Time) -> Vec<Value> {
         let generation = object["metadata"]["generation"].as_i64();
         let target = Target { stored: object.get("status"), generation, now, ..Target::default() };
-        let mut state = object.clone();
-        let as_merge = |change: &Self| {
-            let before = state["status"].clone();
-            change.apply(&mut state, &target);
+        let mut patched = object.clone();
+        let mut merge_patches = Vec::new();
+        for change in patches {
+            if change.sets_invalid_condition() {
+                continue;
+            }
+            let status_before = patched["status"].clone();
+            change.apply(&mut patched, &target);
             match change {
-                Self::Object(change) => Some(change.clone()),
+                Self::Object(change) => merge_patches.push(change.clone()),
                 Self::Status(change) => {
-                    let effect = patch::between(&before, &state["status"]);
-                    // The nulls are kept even where `object` has nothing to remove.
-                    let asked = match change {
-                        StatusPatch::Merge(change, _) => Some(change.clone()),
-                        StatusPatch::Replace(key, value) => Some(patch::under(key, value.clone())),
-                        _ => None,
-                    };
-                    let both = asked
-                        .into_iter()
-                        .chain(effect)
-                        .reduce(|asked, effect| patch::compose(&asked, &effect).unwrap_or(effect));
-                    both.map(|change| patch::under("status", change))
+                    if let Some(merge) = change.to_merge_patch(&status_before, &patched["status"]) {
+                        merge_patches.push(patch::under("status", merge));
+                    }
                 }
             }
-        };
-        let is_valid = |change: &&Self| !matches!(change, Self::Status(StatusPatch::SetCondition(it)) if it.check().is_err());
-        patches.iter().filter(is_valid).filter_map(as_merge).collect()
+        }
+        merge_patches
+    }
+
+    fn sets_invalid_condition(&self) -> bool {
+        match self {
+            Self::Status(StatusPatch::SetCondition(condition)) => condition.check().is_err(),
+            _ => false,
+        }
     }
 }
 
-/// Makes the conditions among `patches` speak of the generation that their handler saw.
+/// Ties the conditions among `patches` to the generation that their handler saw. The object may
+/// have a newer generation by the time that they are written.
 pub(crate) fn set_generation(patches: &mut [Patch], generation: Option<i64>) {
     for patch in patches {
         if let Patch::Status(StatusPatch::SetCondition(condition)) = patch {
@@ -221,13 +269,18 @@ pub(crate) fn set_generation(patches: &mut [Patch], generation: Option<i64>) {
     }
 }
 
-/// Sets a member, or removes it for a null. A value that is not a map becomes one.
+/// Sets `key` in the map `parent`, or removes the key if `value` is null. To set a key, a `parent`
+/// that is not a map is replaced by one.
 pub fn set_member(parent: &mut Value, key: &str, value: Value) {
     match (parent.as_object_mut(), value) {
-        (Some(members), Value::Null) => _ = members.remove(key),
-        (Some(members), value) => _ = members.insert(key.into(), value),
+        (Some(members), Value::Null) => {
+            members.remove(key);
+        }
+        (Some(members), value) => {
+            members.insert(key.into(), value);
+        }
         (None, Value::Null) => {}
-        (None, value) => *parent = Map::from_iter([(key.into(), value)]).into(),
+        (None, value) => *parent = patch::under(key, value),
     }
 }
 
@@ -251,13 +304,22 @@ mod tests {
 
     #[test]
     fn replacing_spares_conditions_and_the_observed_generation() {
-        let stored = json!({"a": {"x": 1, "y": 2}, "b": 1, "other": 1, "observedGeneration": 3, "conditions": [{"type": "A"}]});
-        let result = json!({"a": {"y": 3, "z": null}, "b": null, "observedGeneration": null, "conditions": [{"type": "B"}]});
+        let stored = json!({
+            "a": {"x": 1, "y": 2}, "b": 1, "other": 1,
+            "observedGeneration": 3, "conditions": [{"type": "A"}],
+        });
+        let result = json!({
+            "a": {"y": 3, "z": null}, "b": null,
+            "observedGeneration": null, "conditions": [{"type": "B"}],
+        });
         let patches = patch::members(&result)
             .filter_map(|(key, value)| StatusPatch::replacing(key.clone(), value.clone()));
         assert_eq!(
             applied(stored, patches, &[]),
-            json!({"a": {"y": 3}, "other": 1, "observedGeneration": 3, "conditions": [{"type": "A"}, {"type": "B"}]})
+            json!({
+                "a": {"y": 3}, "other": 1,
+                "observedGeneration": 3, "conditions": [{"type": "A"}, {"type": "B"}],
+            })
         );
     }
 
@@ -274,18 +336,22 @@ mod tests {
         }
     }
 
+    /// What becomes of the conditions `Ready` and `Other` when a handler returns `listed`.
+    fn conditions_after(listed: Value, kept: &[&str]) -> Value {
+        let stored = json!({"conditions": [{"type": "Ready"}, {"type": "Other"}]});
+        let patches = StatusPatch::merging(json!({"conditions": listed}), Vec::new());
+        applied(stored, patches, kept)["conditions"].take()
+    }
+
     #[test]
-    fn a_merged_list_of_conditions_erases_only_what_the_sdk_does_not_keep() {
-        let types = |listed: Value, kept| {
-            let stored = json!({"conditions": [{"type": "Ready"}, {"type": "Other"}]});
-            applied(stored, StatusPatch::merging(json!({"conditions": listed}), Vec::new()), kept)
-                ["conditions"]
-                .take()
-        };
-        assert_eq!(types(json!([]), &[]), json!([]));
-        assert_eq!(types(json!([]), &["Ready"]), json!([{"type": "Ready"}, {"type": "Other"}]));
+    fn a_merged_list_of_conditions_erases_only_what_the_sdk_does_not_maintain() {
+        assert_eq!(conditions_after(json!([]), &[]), json!([]));
         assert_eq!(
-            types(json!([{"type": "New"}]), &["Ready"]),
+            conditions_after(json!([]), &["Ready"]),
+            json!([{"type": "Ready"}, {"type": "Other"}])
+        );
+        assert_eq!(
+            conditions_after(json!([{"type": "New"}]), &["Ready"]),
             json!([{"type": "New"}, {"type": "Ready"}])
         );
     }
