@@ -1,4 +1,7 @@
-//! The name of an object, with its namespace if it has one.
+//! The name of an object, with its namespace if one is given.
+//!
+//! A name without a namespace is completed by whoever uses it: `watches(..)` takes the namespace of
+//! the changed object, `Refs` takes that of the handler's object, and `Wake` tries every namespace.
 
 use kube::{Resource, ResourceExt};
 use operator_core::{object::Object, resource::ResourceId};
@@ -6,7 +9,7 @@ use operator_core::{object::Object, resource::ResourceId};
 use crate::{Permanent, store};
 
 /// The name of an object, as a `watches(K, map = f)` function returns it. An object converts into
-/// one.
+/// its name.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ObjectName {
     pub(crate) namespace: Option<String>,
@@ -14,12 +17,13 @@ pub struct ObjectName {
 }
 
 impl ObjectName {
-    /// The object of this name; if its kind is namespaced, the one beside the related object.
+    /// A name with no namespace. For a namespaced kind, a `map` function thus names the object in
+    /// the namespace of the object that has changed.
     pub fn new(name: impl Into<String>) -> Self {
         Self { namespace: None, name: name.into() }
     }
 
-    /// The one in this namespace.
+    /// The same name in `namespace`.
     #[must_use]
     pub fn within(self, namespace: impl Into<String>) -> Self {
         Self { namespace: Some(namespace.into()), ..self }
@@ -37,23 +41,29 @@ impl ObjectName {
 
     /// Reads `name` or `namespace/name`.
     pub(crate) fn parse(text: &str) -> Self {
-        text.split_once('/')
-            .map_or_else(|| Self::new(text), |(namespace, name)| Self::new(name).within(namespace))
-    }
-
-    /// The server's rule for any name. It answers others with a 404 or a 405, which would be
-    /// retried.
-    pub(crate) fn check(&self, id: &ResourceId) -> Result<(), Permanent> {
-        let is_bad = |part: &str| matches!(part, "" | "." | "..") || part.contains(['/', '%']);
-        if is_bad(&self.name) || self.namespace().is_some_and(is_bad) {
-            let rule = "metadata.name may not be empty, `.` or `..`, and neither it nor the \
-                        namespace may contain `/` or `%`";
-            return Err(Permanent::new(format!("cannot name one of {id} {:?}: {rule}", self.name)));
+        match text.split_once('/') {
+            Some((namespace, name)) => Self::new(name).within(namespace),
+            None => Self::new(text),
         }
-        Ok(())
     }
 
-    /// As the store has it.
+    /// Fails if no object of the resource `id` can have this name. The server would answer such a
+    /// name with a 404 or a 405, and the handler would be retried in vain.
+    pub(crate) fn check(&self, id: &ResourceId) -> Result<(), Permanent> {
+        if is_path_segment(&self.name) && self.namespace().is_none_or(is_path_segment) {
+            return Ok(());
+        }
+        let rule = "metadata.name may not be empty, `.` or `..`, and neither it nor the namespace \
+                    may contain `/` or `%`";
+        Err(Permanent::new(format!("cannot name one of {id} {:?}: {rule}", self.name)))
+    }
+
+    /// Whether the name is in `namespace`. `None` stands for any namespace.
+    pub(crate) fn is_in(&self, namespace: Option<&str>) -> bool {
+        namespace.is_none() || self.namespace() == namespace
+    }
+
+    /// The object's key in the store.
     pub(crate) fn key(&self) -> String {
         store::key(self.namespace(), self.name())
     }
@@ -68,6 +78,11 @@ impl ObjectName {
     pub fn of(object: &impl Resource) -> Self {
         Self { namespace: object.namespace(), name: object.name_any() }
     }
+}
+
+/// The API server's rule for the name of any object, which becomes a segment of a URL's path.
+fn is_path_segment(text: &str) -> bool {
+    !matches!(text, "" | "." | "..") && !text.contains(['/', '%'])
 }
 
 impl<K: Resource> From<K> for ObjectName {

@@ -1,3 +1,8 @@
+//! The [`Attempt`] extractor: why a handler is called, and how often it has been tried.
+//!
+//! It is a copy of what the planner decided for the call, so it never changes while the handler
+//! runs.
+
 use std::time::SystemTime;
 
 use super::{Cause, Context, Ending, Extract, Trigger};
@@ -31,13 +36,12 @@ pub struct Attempt {
 impl Attempt {
     /// For a unit test: a first attempt.
     pub fn new(cause: Cause) -> Self {
-        let (start, idempotency_key) = (SystemTime::now(), format!("{:024x}", fastrand::u64(..)));
         Self {
             cause,
             trigger: Trigger::Object,
             count: 1,
-            start,
-            idempotency_key,
+            start: SystemTime::now(),
+            idempotency_key: format!("{:024x}", fastrand::u64(..)),
             copied_from: None,
             last_error: None,
             ending: None,
@@ -45,7 +49,7 @@ impl Attempt {
         }
     }
 
-    /// For a unit test: the attempt after this one has failed.
+    /// For a unit test: the next attempt, after this attempt has failed with `error`.
     #[must_use]
     pub fn after_failure(self, error: impl Into<String>) -> Self {
         Self {
@@ -56,13 +60,13 @@ impl Attempt {
         }
     }
 
-    /// For a unit test: this led to the attempt.
+    /// For a unit test: `trigger` led to the attempt.
     #[must_use]
     pub fn with_trigger(self, trigger: Trigger) -> Self {
         Self { trigger, ..self }
     }
 
-    /// For a unit test: the object is a copy of the one with this UID.
+    /// For a unit test: the object is a copy of the object with this UID.
     #[must_use]
     pub fn with_copied_from(self, uid: impl Into<String>) -> Self {
         Self { copied_from: Some(uid.into()), ..self }
@@ -91,8 +95,8 @@ impl Attempt {
         self.cause
     }
 
-    /// What led to this attempt. Triggers merge, so use it to explain a run, and never to skip
-    /// work.
+    /// What led to this attempt. Several triggers can merge into one run, so use the trigger to
+    /// explain a run, and never to skip work.
     pub fn trigger(&self) -> &Trigger {
         &self.trigger
     }
@@ -109,12 +113,13 @@ impl Attempt {
 
     /// 24 hex digits that are the same for every attempt at one change, across restarts, and differ
     /// for any other change, handler or object. A reconciler, or another handler that keeps no
-    /// record, gets a new one after a restart.
+    /// record, gets a new key after a restart.
     pub fn idempotency_key(&self) -> &str {
         &self.idempotency_key
     }
 
-    /// The UID of the object whose record this one came with, as after a restore from a backup.
+    /// If the object was created with another object's record, as by a restore from a backup: the
+    /// UID of that other object.
     pub fn copied_from(&self) -> Option<&str> {
         self.copied_from.as_deref()
     }
@@ -135,6 +140,8 @@ impl Extract for Attempt {
         let run = &context.0.run;
         let idempotency_key = match context.scope() {
             Ok((scope, resource)) => run.idempotency_key(&resource.rules, scope.object.uid()),
+            // A call with no object, such as that of an `on::startup` handler, is told apart by the
+            // time of its first attempt.
             Err(_) => format!("{:024x}", run.since.0),
         };
         Ok(Self {

@@ -1,10 +1,14 @@
+//! The [`Cache`] extractor: reads the objects of a kind from the store that its watch fills.
+//!
+//! The store holds JSON, so each read decodes the object anew, and no request is made.
+
 use std::{marker::PhantomData, sync::Arc};
 
 use kube::Resource;
-use operator_core::object::Object;
+use operator_core::{object::Object, redact::one_line};
 use serde::Serialize;
 
-use super::{Context, Extract, Needs};
+use super::{Context, Extract, Needs, fixture::encode_for_test};
 use crate::{
     cluster::{self, Cluster},
     config::CacheKey,
@@ -27,7 +31,8 @@ use crate::{
 /// #[on::create]
 /// async fn copy_zone(pod: &Pod, nodes: Cache<Node>, edit: Edit) {
 ///     let node = pod.spec.as_ref().and_then(|spec| nodes.get(spec.node_name.as_ref()?));
-///     if let Some(zone) = node.as_ref().and_then(|node| node.labels().get("topology.kubernetes.io/zone")) {
+///     let Some(node) = node else { return };
+///     if let Some(zone) = node.labels().get("topology.kubernetes.io/zone") {
 ///         edit.label("zone", zone);
 ///     }
 /// }
@@ -37,24 +42,69 @@ use crate::{
 /// ```
 pub struct Cache<K> {
     source: Source,
-    /// That of the handler's object, in which `get` looks.
+    /// The namespace of the handler's object, in which `get` looks.
     namespace: Option<Arc<str>>,
     kind: PhantomData<fn() -> K>,
 }
 
+/// Where the objects come from.
 #[derive(Clone)]
 enum Source {
-    /// With the call's secrets, if the kind has secret fields.
-    Cluster(Arc<Cluster>, ResourceIndex, Option<Arc<Secrets>>),
+    Watched(Watched),
+    /// The name and the JSON of each object that a unit test has given, ordered by name.
     Fixed(Arc<[(ObjectName, Vec<u8>)]>),
 }
 
+/// A resource that the running operator watches.
+#[derive(Clone)]
+struct Watched {
+    cluster: Arc<Cluster>,
+    index: ResourceIndex,
+    /// Is told of each object that is read. `None` if the kind has no secret fields.
+    secrets: Option<Arc<Secrets>>,
+}
+
+impl Watched {
+    fn resource(&self) -> &cluster::Resource {
+        &self.cluster.resources[self.index]
+    }
+
+    /// `None` if the entry's object is gone, or does not decode.
+    fn read<K: Decodable>(&self, entry: &StoreEntry) -> Option<K> {
+        let json = entry.present()?.json.text();
+        if let Some(secrets) = &self.secrets {
+            secrets.note(&self.resource().rules.secrecy, &json);
+        }
+        match decode(&json) {
+            Ok(object) => Some(object),
+            Err(why) => {
+                warn_once(entry, &why);
+                None
+            }
+        }
+    }
+}
+
+/// Warns that an object does not decode, unless that has been reported for the object already.
+fn warn_once(entry: &StoreEntry, why: &str) {
+    let was_reported = std::mem::replace(&mut entry.lock().reported, true);
+    if !was_reported {
+        tracing::warn!(
+            namespace = entry.namespace(),
+            name = entry.name(),
+            "left out of a cache: {}",
+            one_line(why)
+        );
+    }
+}
+
 impl<K: Decodable> Cache<K> {
-    /// The object of this name: in the namespace of the handler's own, if its kind is namespaced.
+    /// The object of this name. If its kind is namespaced, it is looked up in the namespace of the
+    /// handler's object.
     pub fn get(&self, name: &str) -> Option<K> {
         let is_namespaced = match &self.source {
-            Source::Cluster(cluster, index, _) => {
-                cluster.resources[*index].served().is_some_and(|served| served.namespaced)
+            Source::Watched(watched) => {
+                watched.resource().served().is_some_and(|served| served.namespaced)
             }
             Source::Fixed(_) => false,
         };
@@ -81,72 +131,43 @@ impl<K: Decodable> Cache<K> {
     /// [optional](crate::Operator::optional).
     pub fn is_served(&self) -> bool {
         match &self.source {
-            Source::Cluster(cluster, index, _) => cluster.resources[*index].is_served(),
+            Source::Watched(watched) => watched.resource().is_served(),
             Source::Fixed(_) => true,
         }
     }
 
     fn find(&self, namespace: Option<&str>, name: &str) -> Option<K> {
         match &self.source {
-            Source::Cluster(cluster, index, secrets) => {
-                let resource = &cluster.resources[*index];
-                read(
-                    resource,
-                    &*resource.store.get(&store::key(namespace, name))?,
-                    secrets.as_deref(),
-                )
+            Source::Watched(watched) => {
+                let entry = watched.resource().store.get(&store::key(namespace, name))?;
+                watched.read(&entry)
             }
             Source::Fixed(objects) => {
-                let (_, json) = objects.iter().find(|(own, _)| {
-                    own.name == name && (namespace.is_none() || own.namespace() == namespace)
-                })?;
+                let (_, json) = objects
+                    .iter()
+                    .find(|(given, _)| given.name() == name && given.is_in(namespace))?;
                 decode(json).ok()
             }
         }
     }
 
+    /// The objects in `namespace`, or with `None` in all namespaces.
     fn select(&self, namespace: Option<&str>) -> Vec<K> {
         match &self.source {
-            Source::Cluster(cluster, index, secrets) => {
-                let mut entries = cluster.resources[*index].store.entries(namespace);
-                entries.sort_unstable_by(|a, b| {
-                    (a.namespace(), a.name()).cmp(&(b.namespace(), b.name()))
+            Source::Watched(watched) => {
+                let mut entries = watched.resource().store.entries(namespace);
+                entries.sort_unstable_by(|one, other| {
+                    (one.namespace(), one.name()).cmp(&(other.namespace(), other.name()))
                 });
-                entries
-                    .iter()
-                    .filter_map(|entry| read(&cluster.resources[*index], entry, secrets.as_deref()))
-                    .collect()
+                entries.iter().filter_map(|entry| watched.read(entry)).collect()
             }
-            Source::Fixed(objects) => {
-                let within = objects
-                    .iter()
-                    .filter(|(own, _)| namespace.is_none() || own.namespace() == namespace);
-                within.filter_map(|(_, json)| decode(json).ok()).collect()
-            }
+            Source::Fixed(objects) => objects
+                .iter()
+                .filter(|(given, _)| given.is_in(namespace))
+                .filter_map(|(_, json)| decode(json).ok())
+                .collect(),
         }
     }
-}
-
-fn read<K: Decodable>(
-    resource: &cluster::Resource,
-    entry: &StoreEntry,
-    secrets: Option<&Secrets>,
-) -> Option<K> {
-    let json = entry.present()?.json.text();
-    if let Some(secrets) = secrets {
-        secrets.note(&resource.rules.secrecy, &json);
-    }
-    let warn = |why: &String| {
-        if !std::mem::replace(&mut entry.lock().reported, true) {
-            let why = operator_core::redact::one_line(why);
-            tracing::warn!(
-                namespace = entry.namespace(),
-                name = entry.name(),
-                "left out of a cache: {why}"
-            );
-        }
-    };
-    decode(&json).inspect_err(warn).ok()
 }
 
 impl<K> Clone for Cache<K> {
@@ -164,9 +185,7 @@ impl<K> Default for Cache<K> {
 /// For a unit test. `get` finds these in any namespace.
 impl<K: Resource + Serialize> FromIterator<K> for Cache<K> {
     fn from_iter<I: IntoIterator<Item = K>>(objects: I) -> Self {
-        let encode =
-            |object: K| (ObjectName::of(&object), serde_json::to_vec(&object).unwrap_or_default());
-        let mut objects: Vec<_> = objects.into_iter().map(encode).collect();
+        let mut objects: Vec<_> = objects.into_iter().filter_map(encode_for_test).collect();
         objects.sort();
         Self { source: Source::Fixed(objects.into()), namespace: None, kind: PhantomData }
     }
@@ -187,7 +206,7 @@ impl<K: Resource<DynamicType = ()> + Decodable> Extract for Cache<K> {
         let secrets = if has_secrets { Some(context.secrets().clone()) } else { None };
         let namespace = context.subject().and_then(Object::namespace).map(Arc::from);
         Ok(Self {
-            source: Source::Cluster(cluster.clone(), index, secrets),
+            source: Source::Watched(Watched { cluster: cluster.clone(), index, secrets }),
             namespace,
             kind: PhantomData,
         })

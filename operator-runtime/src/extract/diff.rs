@@ -1,3 +1,8 @@
+//! The [`Diff`] and [`Old`] extractors: what an object was like when the handler last succeeded.
+//!
+//! Both read the *record*, the annotation in which the operator stores each handler's progress. In
+//! a webhook, they read the old object of the admission request instead.
+
 use operator_core::{
     json::{digest::DigestKey, patch},
     object::{Object, user_content::to_value},
@@ -7,9 +12,9 @@ use operator_core::{
     syntax::path::FieldPath,
 };
 use serde::Serialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::{Change, Context, Extract, Needs};
+use super::{Change, Context, Extract, Needs, fixture::value_for_test};
 use crate::{
     decode::{Decodable, decode},
     handler::ObjectExtractor,
@@ -38,14 +43,12 @@ pub struct Diff(Vec<Change>);
 impl Diff {
     /// For a unit test: the changes from one object to another, status included.
     pub fn between(old: &impl Serialize, new: &impl Serialize) -> Self {
-        let states = [serde_json::to_value(old), serde_json::to_value(new)];
-        let [old, new] = states.map(|state| {
-            let mut state = state.unwrap_or_default();
-            patch::drop_nulls(&mut state);
-            to_value(Object::from(state).user_content_and_status())
-        });
-        let (root, key) = (FieldPath::default(), DigestKey::default());
-        Self(Snapshot::plain(old).changes(&root, Some(&new), &Secrecy::default(), key.salted("")))
+        let old = Snapshot::plain(content_and_status(old));
+        let new = content_and_status(new);
+        let whole_object = FieldPath::default();
+        // Nothing is secret here, so no digest is made with this key.
+        let key = DigestKey::default();
+        Self(old.changes(&whole_object, Some(&new), &Secrecy::default(), key.salted("")))
     }
 
     /// Whether nothing differs.
@@ -73,9 +76,19 @@ impl Diff {
     pub fn touches(&self, path: &str) -> bool {
         let Ok(path) = path.parse::<FieldPath>() else { return false };
         self.iter().any(|change| {
-            change.keys().iter().zip(path.keys()).all(|(changed, asked)| changed == asked)
+            let is_inside = change.keys().starts_with(path.keys());
+            let is_around = path.keys().starts_with(change.keys());
+            is_inside || is_around
         })
     }
+}
+
+/// The parts of a unit test's object that are compared. An object that does not serialize counts as
+/// empty, with a warning.
+fn content_and_status(object: &impl Serialize) -> Value {
+    let mut json = value_for_test(object);
+    patch::drop_nulls(&mut json);
+    to_value(Object::from(json).user_content_and_status())
 }
 
 impl<'a> IntoIterator for &'a Diff {
@@ -108,7 +121,7 @@ impl Extract for Diff {
 /// It comes from the record, an annotation that anybody who may edit the object can rewrite, past a
 /// webhook that looks only at the spec. Before you delete or grant something by an old value, check
 /// that it is this object's: use [`Children`](super::Children), or the status. In a webhook, `Old`
-/// is the server's word.
+/// comes from the API server, and can be trusted.
 ///
 /// ```
 /// # use operator_runtime::prelude::*;
@@ -150,17 +163,22 @@ impl<K: Decodable> Extract for Old<K> {
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
         if let Some(admission) = &context.0.admission {
-            return Ok(Self(
-                admission.old.as_ref().and_then(|old| K::deserialize(old.value()).ok()),
-            ));
+            let old = admission.old.as_ref().and_then(|old| K::deserialize(old.value()).ok());
+            return Ok(Self(old));
         }
-        let object = &context.scope()?.0.object;
-        let whole = context.0.run.old.as_ref().and_then(|old| old.whole());
-        let Some(mut old) = whole.cloned() else { return Ok(Self(None)) };
+        let (scope, _) = context.scope()?;
+        let recorded = context.0.run.old.as_ref().and_then(|old| old.whole());
+        let Some(mut old) = recorded.cloned() else { return Ok(Self(None)) };
+        // The record leaves out what never changes, but `K` may need those fields to decode.
+        let object = &scope.object;
         let identity = json!({
             "apiVersion": object.value()["apiVersion"],
             "kind": object.value()["kind"],
-            "metadata": {"name": object.name(), "namespace": object.namespace(), "uid": object.uid()},
+            "metadata": {
+                "name": object.name(),
+                "namespace": object.namespace(),
+                "uid": object.uid(),
+            },
         });
         patch::merge(&mut old, &identity);
         Ok(Self(decode(old.to_string().as_bytes()).ok()))

@@ -1,3 +1,8 @@
+//! The [`Edit`] extractor: a handler's changes to its own object.
+//!
+//! An `Edit` makes no request. Each method adds a patch to the call's [`PatchSink`], and the worker
+//! writes the patches. So no method can fail: a value that is not JSON is left out, with a warning.
+
 use std::{fmt, sync::Arc};
 
 use operator_core::{
@@ -39,37 +44,41 @@ pub struct Edit(Arc<PatchSink>);
 impl Edit {
     /// Sets a label.
     pub fn label(&self, key: impl Into<String>, value: impl Into<String>) -> &Self {
-        self.push(json!({"metadata": {"labels": {key.into(): value.into()}}}))
+        self.push_merge_patch(json!({"metadata": {"labels": {key.into(): value.into()}}}))
     }
 
     /// Removes a label.
     pub fn remove_label(&self, key: impl Into<String>) -> &Self {
-        self.push(json!({"metadata": {"labels": {key.into(): null}}}))
+        self.push_merge_patch(json!({"metadata": {"labels": {key.into(): null}}}))
     }
 
     /// Sets an annotation.
     pub fn annotation(&self, key: impl Into<String>, value: impl Into<String>) -> &Self {
-        self.push(json!({"metadata": {"annotations": {key.into(): value.into()}}}))
+        self.push_merge_patch(json!({"metadata": {"annotations": {key.into(): value.into()}}}))
     }
 
     /// Removes an annotation.
     pub fn remove_annotation(&self, key: impl Into<String>) -> &Self {
-        self.push(json!({"metadata": {"annotations": {key.into(): null}}}))
+        self.push_merge_patch(json!({"metadata": {"annotations": {key.into(): null}}}))
     }
 
     /// Merges into `.status`. Unlike in a handler's result, a null or a `None` clears its field.
     pub fn status(&self, status: impl Serialize) -> &Self {
-        self.push_status(
-            self.serialized(&status).map(|json| StatusPatch::Merge(json, variants_in(&status))),
-        )
+        if let Some(json) = to_json(&status) {
+            self.push_status(StatusPatch::Merge(json, variants_in(&status)));
+        }
+        self
     }
 
     /// Replaces one member of `.status` whole, as the option `replace` does for each member of a
     /// result. A null or a `None` removes it.
     pub fn replace_status(&self, key: impl Into<String>, value: impl Serialize) -> &Self {
-        self.push_status(
-            self.serialized(value).and_then(|value| StatusPatch::replacing(key.into(), value)),
-        )
+        if let Some(json) = to_json(value)
+            && let Some(change) = StatusPatch::replacing(key.into(), json)
+        {
+            self.push_status(change);
+        }
+        self
     }
 
     /// Sets the condition of this type, and leaves the others as they are. `status` is a `bool`, or
@@ -92,65 +101,67 @@ impl Edit {
         reason: impl Into<String>,
         message: impl Into<String>,
     ) -> &Self {
-        let (kind, status, reason, message) =
-            (r#type.into(), status.into(), reason.into(), message.into());
-        self.push_status(Some(StatusPatch::SetCondition(Condition {
-            kind,
-            status,
-            reason,
-            message,
+        self.push_status(StatusPatch::SetCondition(Condition {
+            kind: r#type.into(),
+            status: status.into(),
+            reason: reason.into(),
+            message: message.into(),
             generation: None,
-        })))
+        }))
     }
 
     /// Removes the condition of this type, and leaves the others as they are.
     pub fn remove_condition(&self, r#type: impl Into<String>) -> &Self {
-        self.push_status(Some(StatusPatch::RemoveCondition(r#type.into())))
+        self.push_status(StatusPatch::RemoveCondition(r#type.into()))
     }
 
     /// Merges into the whole object, as a JSON merge patch: a null clears, and a list replaces.
     pub fn merge(&self, patch: impl Serialize) -> &Self {
-        match self.serialized(patch) {
-            Some(patch) if patch.is_object() => return self.push(patch),
-            Some(_) => tracing::warn!(
+        let Some(patch) = to_json(patch) else { return self };
+        if !patch.is_object() {
+            tracing::warn!(
                 "`Edit::merge` takes a map, like json!({{\"spec\": {{..}}}}); nothing is changed"
-            ),
-            None => {}
+            );
+            return self;
         }
-        self
+        self.push_merge_patch(patch)
     }
 
     /// For a unit test: the changes so far, as one merge patch for an object that has no
     /// conditions.
     pub fn patch(&self) -> Value {
-        let PatchSink::Kept(patches) = &*self.0 else { return json!({}) };
-        Patch::to_merge_patches(&patches.lock(), &json!({}), clock::now()).iter().fold(
-            json!({}),
-            |all, next| {
-                patch::compose(&all, next).unwrap_or_else(|| {
-                    let mut all = all.clone();
-                    patch::merge(&mut all, next);
-                    all
-                })
-            },
-        )
+        let mut combined = json!({});
+        let PatchSink::Collected(patches) = &*self.0 else { return combined };
+        let empty_object = json!({});
+        for next in &Patch::to_merge_patches(&patches.lock(), &empty_object, clock::now()) {
+            match patch::compose(&combined, next) {
+                Some(composed) => combined = composed,
+                // No single merge patch has the effect of both, so show what the two lead to.
+                None => patch::merge(&mut combined, next),
+            }
+        }
+        combined
     }
 
-    fn serialized(&self, value: impl Serialize) -> Option<Value> {
-        let warn = |error: &_| tracing::warn!("an edit is not JSON, and is left out: {error}");
-        serde_json::to_value(value).inspect_err(warn).ok()
-    }
-
-    fn push(&self, change: Value) -> &Self {
+    fn push_merge_patch(&self, change: Value) -> &Self {
         self.0.push(Patch::Object(change));
         self
     }
 
-    fn push_status(&self, change: Option<StatusPatch>) -> &Self {
-        if let Some(change) = change {
-            self.0.push(Patch::Status(change));
-        }
+    fn push_status(&self, change: StatusPatch) -> &Self {
+        self.0.push(Patch::Status(change));
         self
+    }
+}
+
+/// Warns and returns `None` if `value` does not serialize.
+fn to_json(value: impl Serialize) -> Option<Value> {
+    match serde_json::to_value(value) {
+        Ok(json) => Some(json),
+        Err(error) => {
+            tracing::warn!("an edit is not JSON, and is left out: {error}");
+            None
+        }
     }
 }
 
@@ -167,9 +178,10 @@ impl Extract for Edit {
     }
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
-        match &context.0.admission {
-            Some(admission) => Ok(Self(admission.edit.clone())),
-            None => Ok(Self(context.scope()?.0.edit.clone())),
+        if let Some(admission) = &context.0.admission {
+            return Ok(Self(admission.edit.clone()));
         }
+        let (scope, _) = context.scope()?;
+        Ok(Self(scope.edit.clone()))
     }
 }

@@ -1,3 +1,7 @@
+//! The [`Events`] extractor: posts Kubernetes Events from a handler.
+//!
+//! Secret values are removed from an Event's reason and text before the Event is queued.
+
 use std::{fmt, sync::Arc};
 
 use operator_core::{
@@ -9,8 +13,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 
 use super::{Context, Extract, Needs};
-use crate::cluster::EventRecorder;
-use crate::handler::Secrets;
+use crate::{cluster::EventRecorder, handler::Secrets};
 
 /// Posts Kubernetes Events about the object. Posting happens in the background: it never delays or
 /// fails a handler, and repeats become one Event with a count.
@@ -32,20 +35,30 @@ use crate::handler::Secrets;
 #[derive(Clone, Default)]
 pub struct Events {
     sink: Sink,
+    /// The object that the Events are about. `None` in a call that has no object.
     subject: Option<Subject>,
     /// `None` in a unit test.
     secrets: Option<Arc<Secrets>>,
 }
 
+/// The `type` of an Event.
+#[derive(Clone, Copy, PartialEq)]
+enum EventType {
+    Normal,
+    Warning,
+}
+
+/// Where the Events go.
 #[derive(Clone)]
 enum Sink {
     Cluster(Arc<EventRecorder>),
-    Kept(Arc<Mutex<Vec<PostedEvent>>>),
+    /// A list that a unit test reads with [`Events::posted`].
+    Test(Arc<Mutex<Vec<PostedEvent>>>),
 }
 
 impl Default for Sink {
     fn default() -> Self {
-        Self::Kept(Arc::default())
+        Self::Test(Arc::default())
     }
 }
 
@@ -66,24 +79,33 @@ pub struct PostedEvent {
 impl Events {
     /// Posts a `Normal` event. The reason is a short CamelCase word; the note is cut at 1 KiB.
     pub fn normal(&self, reason: impl Into<String>, note: impl fmt::Display) {
-        self.post(false, reason.into(), &note.to_string());
+        self.post(EventType::Normal, reason.into(), &note.to_string());
     }
 
     /// Posts a `Warning` event.
     pub fn warning(&self, reason: impl Into<String>, note: impl fmt::Display) {
-        self.post(true, reason.into(), &note.to_string());
+        self.post(EventType::Warning, reason.into(), &note.to_string());
     }
 
     /// Posts about another object instead.
     #[must_use]
     pub fn about<K: kube::Resource + Serialize>(&self, other: &K) -> Self {
-        let other = Object::from(serde_json::to_value(other).unwrap_or_default());
-        Self { subject: Some(Subject::of(&other)), ..self.clone() }
+        let subject = match serde_json::to_value(other) {
+            Ok(json) => Some(Subject::of(&Object::from(json))),
+            Err(_) => {
+                tracing::warn!("the object given to `Events::about` is not JSON");
+                None
+            }
+        };
+        Self { subject, ..self.clone() }
     }
 
     /// For a unit test: what has been posted through an `Events::default()`.
     pub fn posted(&self) -> Vec<PostedEvent> {
-        if let Sink::Kept(events) = &self.sink { events.lock().clone() } else { Vec::new() }
+        match &self.sink {
+            Sink::Test(events) => events.lock().clone(),
+            Sink::Cluster(_) => Vec::new(),
+        }
     }
 
     fn scrub(&self, text: &str) -> String {
@@ -93,7 +115,8 @@ impl Events {
         }
     }
 
-    fn post(&self, warning: bool, reason: String, note: &str) {
+    fn post(&self, event_type: EventType, reason: String, note: &str) {
+        let warning = event_type == EventType::Warning;
         let reason = self.scrub(&reason);
         let message = self.scrub(note);
         match (&self.sink, self.subject.clone()) {
@@ -105,7 +128,7 @@ impl Events {
                     "the event {reason:?} is about no object; use `events.about(&object)`"
                 )
             }
-            (Sink::Kept(events), subject) => {
+            (Sink::Test(events), subject) => {
                 let about = subject.map(|subject| subject.name);
                 events.lock().push(PostedEvent { warning, reason, note: message, about });
             }

@@ -1,3 +1,8 @@
+//! The [`Index`] extractor, and the traits through which `on::index` types its table.
+//!
+//! The watch calls the index function whenever an object changes, and puts the pairs that it
+//! returns into a [`Table`]. An `Index` only reads that table.
+
 use std::{
     any::{Any, TypeId},
     borrow::Borrow,
@@ -35,11 +40,12 @@ use crate::{
 /// ```
 pub struct Index<F: IndexFn> {
     table: Arc<Table<F::Key, F::Value>>,
+    /// `None` if the indexed kind has no secret fields.
     secret_source: Option<SecretSource>,
 }
 
 /// The kind that an index is made from, if that kind has secret fields. A key or a value may be a
-/// password, so the handler counts as having read the objects that it came from.
+/// password, so the call counts as having read the objects that the key or value came from.
 #[derive(Clone)]
 struct SecretSource {
     cluster: Arc<Cluster>,
@@ -49,12 +55,14 @@ struct SecretSource {
 
 impl SecretSource {
     fn of(context: &Context, index: TypeId) -> Option<Self> {
-        let (_, id) = context.0.readable.secret_indexes.iter().find(|(id, _)| *id == index)?;
+        let secret_indexes = &context.0.readable.secret_indexes;
+        let (_, indexed_kind) = secret_indexes.iter().find(|(id, _)| *id == index)?;
         let cluster = context.cluster().ok()?.clone();
-        let resource = cluster.resource(id)?.index;
+        let resource = cluster.resource(indexed_kind)?.index;
         Some(Self { cluster, resource, secrets: context.secrets().clone() })
     }
 
+    /// Tells the call's [`Secrets`] of the objects with these keys in the store.
     fn note<'a>(&self, object_keys: impl Iterator<Item = &'a Arc<str>>) {
         let resource = &self.cluster.resources[self.resource];
         for key in object_keys {
@@ -123,7 +131,9 @@ impl<F: IndexFn> Default for Index<F> {
 impl<F: IndexFn> FromIterator<(F::Key, F::Value)> for Index<F> {
     fn from_iter<I: IntoIterator<Item = (F::Key, F::Value)>>(pairs: I) -> Self {
         let index = Self::default();
-        index.table.replace(&"".into(), Some(Box::new(pairs.into_iter().collect::<Vec<_>>())));
+        let pairs: Vec<_> = pairs.into_iter().collect();
+        // All pairs count as coming from one object, whose key is empty.
+        index.table.replace(&"".into(), Some(Box::new(pairs)));
         index
     }
 }
@@ -134,9 +144,10 @@ impl<F: IndexFn> Extract for Index<F> {
     }
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
-        let table = context.cluster()?.indexes.get(&TypeId::of::<F>()).cloned();
-        let table = table.and_then(|table| (table as Arc<dyn Any + Send + Sync>).downcast().ok());
-        let table = table.ok_or_else(|| undeclared("Index"))?;
+        let indexes = &context.cluster()?.indexes;
+        let erased: Arc<dyn Any + Send + Sync> =
+            indexes.get(&TypeId::of::<F>()).cloned().ok_or_else(|| undeclared("Index"))?;
+        let table = erased.downcast().map_err(|_| undeclared("Index"))?;
         Ok(Self { table, secret_source: SecretSource::of(context, TypeId::of::<F>()) })
     }
 }
@@ -165,10 +176,15 @@ pub trait Entries {
     fn into_pairs(self) -> Vec<(Self::Key, Self::Value)>;
 }
 
+/// Implements [`Entries`] for each `type => function that turns the type into pairs`.
 macro_rules! entries {
     ($($shape:ty => $pairs:expr;)*) => {$(
         #[diagnostic::do_not_recommend]
-        impl<K: Hash + Eq + Clone + Send + Sync + 'static, V: Clone + Send + Sync + 'static> Entries for $shape {
+        impl<K, V> Entries for $shape
+        where
+            K: Hash + Eq + Clone + Send + Sync + 'static,
+            V: Clone + Send + Sync + 'static,
+        {
             type Key = K;
             type Value = V;
 
@@ -193,6 +209,10 @@ impl<T: Entries, E> Entries for Result<T, E> {
     type Value = T::Value;
 
     fn into_pairs(self) -> Vec<(T::Key, T::Value)> {
-        self.map(T::into_pairs).unwrap_or_default()
+        match self {
+            Ok(entries) => entries.into_pairs(),
+            // An object whose index function fails contributes nothing to the index.
+            Err(_) => Vec::new(),
+        }
     }
 }

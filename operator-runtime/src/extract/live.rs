@@ -1,10 +1,15 @@
-use std::sync::Arc;
+//! The [`Live`] extractor: follows the handler's own object while the handler runs.
+//!
+//! It reads the store, and follows one UID: an object that is created under the same name is not
+//! seen.
+
+use std::{marker::PhantomData, sync::Arc};
 
 use operator_core::object::Object;
 use serde::Serialize;
 use tokio::sync::watch;
 
-use super::{Context, Extract, Needs};
+use super::{Context, Extract, Needs, fixture::value_for_test};
 use crate::{
     decode::{Decodable, decode},
     handler::{ObjectExtractor, Secrets},
@@ -27,11 +32,20 @@ use crate::{
 /// }
 /// ```
 pub struct Live<K> {
-    source: Option<(Arc<StoreEntry>, watch::Receiver<()>)>,
+    /// `None` in a unit test, and if the object was already gone when the call began.
+    source: Option<Source>,
     /// The state that `changed` last returned, or that the handler was called with.
     last: Arc<Object>,
+    /// Is told of each state that is read. `None` in a unit test.
     secrets: Option<Arc<Secrets>>,
-    kind: std::marker::PhantomData<fn() -> K>,
+    kind: PhantomData<fn() -> K>,
+}
+
+/// The object's place in the store.
+struct Source {
+    entry: Arc<StoreEntry>,
+    /// Signals that the entry may hold a newer state. It closes when the object is forgotten.
+    changes: watch::Receiver<()>,
 }
 
 impl<K: Decodable> Live<K> {
@@ -40,8 +54,8 @@ impl<K: Decodable> Live<K> {
     where
         K: Serialize,
     {
-        let last = Arc::new(serde_json::to_value(object).unwrap_or_default().into());
-        Self { source: None, last, secrets: None, kind: Default::default() }
+        let last = Arc::new(value_for_test(object).into());
+        Self { source: None, last, secrets: None, kind: PhantomData }
     }
 
     /// The newest state; `None` if it does not decode.
@@ -65,20 +79,19 @@ impl<K: Decodable> Live<K> {
                     return object;
                 }
             }
-            let Some((_, changes)) = &mut self.source else { break };
-            if changes.changed().await.is_err() {
+            let Some(source) = &mut self.source else { break };
+            if source.changes.changed().await.is_err() {
                 break;
             }
         }
+        // The object will never change again.
         std::future::pending().await
     }
 
+    /// The JSON of the newest state, if the store still has the object.
     fn newest(&self) -> Option<Arc<[u8]>> {
-        let json = self
-            .source
-            .as_ref()?
-            .0
-            .with_tracked(self.last.uid(), |tracked| tracked.newest.json.text())?;
+        let entry = &self.source.as_ref()?.entry;
+        let json = entry.with_tracked(self.last.uid(), |tracked| tracked.newest.json.text())?;
         if let Some(secrets) = &self.secrets {
             secrets.note_own_state(&json);
         }
@@ -97,12 +110,12 @@ impl<K: Decodable> Extract for Live<K> {
         let changes = scope.entry.with_tracked(scope.object.uid(), |tracked| {
             tracked.signals.get_or_insert_default().changed.subscribe()
         });
-        let source = changes.map(|changes| (scope.entry.clone(), changes));
+        let source = changes.map(|changes| Source { entry: scope.entry.clone(), changes });
         Ok(Self {
             source,
             last: scope.object.clone(),
             secrets: Some(context.secrets().clone()),
-            kind: Default::default(),
+            kind: PhantomData,
         })
     }
 }

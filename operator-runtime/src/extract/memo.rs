@@ -1,3 +1,5 @@
+//! The [`Memo`] extractor: a value that an object's handlers share in memory.
+
 use std::{any::TypeId, ops::DerefMut, sync::Arc};
 
 use parking_lot::Mutex;
@@ -51,8 +53,12 @@ impl<T: Default + Send + 'static> Extract for Memo<T> {
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
         let memos = context.scope()?.0.memos.as_ref().ok_or_else(|| undeclared("Memo"))?;
-        let new = || Erased::new(Arc::new(Mutex::<T>::default()));
-        let memo = Arc::clone(memos.lock().entry(TypeId::of::<T>()).or_insert_with(new));
+        let memo = Arc::clone(
+            memos
+                .lock()
+                .entry(TypeId::of::<T>())
+                .or_insert_with(|| Erased::new(Arc::new(Mutex::<T>::default()))),
+        );
         memo.downcast().map(Self).map_err(|_| undeclared("Memo"))
     }
 }

@@ -1,7 +1,7 @@
 //! What a handler can take after its object, in any order.
 //!
-//! Each of these can be built in a unit test, so a handler stays a plain function. Implement
-//! [`Extract`] for one of your own.
+//! Each extractor can be built in a unit test, so a handler stays a plain function. Implement
+//! [`Extract`] for an extractor of your own.
 
 mod attempt;
 mod cache;
@@ -9,6 +9,7 @@ mod client;
 mod diff;
 mod edit;
 mod events;
+mod fixture;
 pub(crate) mod index;
 mod live;
 mod memo;

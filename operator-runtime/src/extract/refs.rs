@@ -1,17 +1,25 @@
+//! The [`Refs`] extractor: reads other objects by name, and wakes the handler when they change.
+//!
+//! The first read of an object is a request. The reply stays in memory while a handler depends on
+//! the object, and a watch of the kind's metadata says when the reply is out of date. A handler is
+//! registered as a reader before it reads, so each change is either in what it reads or wakes it
+//! afterwards.
+
 use std::{marker::PhantomData, sync::Arc, time::Duration};
 
-use anyhow::{Context as _, Result, anyhow, bail, ensure};
+use anyhow::{Context as _, Result, bail, ensure};
 use kube::Resource;
 use operator_core::{
     client::garbled,
     failure::{self, Failure},
     json::raw::RawObject,
+    object::Object,
     planner::Related,
     resource::{ResourceId, Version},
 };
 use serde::Serialize;
 
-use super::{Cause, Context, Extract, Needs, ObjectName};
+use super::{Cause, Context, Extract, Needs, ObjectName, fixture::encode_for_test};
 use crate::{
     Permanent, Waiting,
     clock::LocalSeq,
@@ -21,15 +29,17 @@ use crate::{
     store::{Dependency, Found, Seen, StoredObject},
 };
 
+/// The most objects that one run of a handler may read.
 const MOST_IN_ONE_RUN: usize = 10_000;
-/// A reconciler is woken, and runs at start too, so it hardly needs to poll.
+/// How often a reconciler looks for a missing object. It is woken when the object appears, and it
+/// runs after each restart, so it hardly needs to poll.
 const RECONCILERS_POLL: Duration = Duration::from_secs(600);
 
 /// Reads single objects of a kind by name, and wakes the handler when one of them changes, appears
 /// or goes.
 ///
 /// A reconciler runs again. Any other handler is tried again at once if it is waiting or has
-/// failed. Only the objects that handlers refer to are held in memory.
+/// failed. Only the objects that handlers refer to stay in memory.
 ///
 /// ```
 /// # use operator_runtime::prelude::*;
@@ -49,25 +59,29 @@ pub struct Refs<K> {
     kind: PhantomData<fn() -> K>,
 }
 
+/// Where the objects come from.
 #[derive(Clone)]
 enum Source {
     Cluster(Context),
-    Fixed(Arc<[(ObjectName, Arc<[u8]>)]>),
+    /// The name and the JSON of each object that a unit test has given.
+    Fixed(Arc<[(ObjectName, Vec<u8>)]>),
 }
 
 impl<K: Resource<DynamicType = ()> + Decodable> Refs<K> {
-    /// The object of this name: beside the handler's own, if its kind is namespaced.
+    /// The object of this name. If its kind is namespaced, it is looked up in the namespace of the
+    /// handler's object.
     ///
     /// # Errors
     /// If the server refuses, the name is not valid, or the object does not decode.
     pub async fn get(&self, name: impl AsRef<str>) -> Result<Option<K>> {
-        self.find(ObjectName::new(name.as_ref())).await.map(|(found, _)| found)
+        let name = self.complete(ObjectName::new(name.as_ref()))?;
+        self.find(&name).await
     }
 
     /// The object of this name in a namespace.
     ///
     /// Do not use it with an unchecked namespace from a spec: whoever writes the spec could then
-    /// have any object read that the operator can.
+    /// make the operator read any object that its RBAC allows.
     ///
     /// # Errors
     /// As [`get`](Self::get), and if the operator does not watch that namespace.
@@ -76,9 +90,8 @@ impl<K: Resource<DynamicType = ()> + Decodable> Refs<K> {
         namespace: impl AsRef<str>,
         name: impl AsRef<str>,
     ) -> Result<Option<K>> {
-        self.find(ObjectName::new(name.as_ref()).within(namespace.as_ref()))
-            .await
-            .map(|(found, _)| found)
+        let name = self.complete(ObjectName::new(name.as_ref()).within(namespace.as_ref()))?;
+        self.find(&name).await
     }
 
     /// Like [`get`](Self::get), for an object that must exist.
@@ -98,97 +111,127 @@ impl<K: Resource<DynamicType = ()> + Decodable> Refs<K> {
     }
 
     async fn wait_for(&self, name: ObjectName) -> Result<K> {
-        let (found, name) = self.find(name).await?;
-        found.ok_or_else(|| {
-            let waiting = Waiting::new(format!("{name} does not exist"));
-            let is_reconciler =
-                matches!(&self.source, Source::Cluster(call) if call.0.run.cause == Cause::Reconcile);
-            if is_reconciler { waiting.after(RECONCILERS_POLL) } else { waiting }.into()
-        })
+        let name = self.complete(name)?;
+        if let Some(object) = self.find(&name).await? {
+            return Ok(object);
+        }
+        let mut waiting = Waiting::new(format!("{} does not exist", Self::describe(&name)));
+        if let Source::Cluster(context) = &self.source
+            && context.0.run.cause == Cause::Reconcile
+        {
+            waiting = waiting.after(RECONCILERS_POLL);
+        }
+        Err(waiting.into())
     }
 
-    async fn find(&self, mut name: ObjectName) -> Result<(Option<K>, Related)> {
+    /// Gives `name` the namespace in which it is looked up, and checks that the name is valid.
+    fn complete(&self, mut name: ObjectName) -> Result<ObjectName> {
         let id = ResourceId::of::<K>();
-        let kind = Some(K::kind(&()))
-            .filter(|kind| !kind.is_empty())
-            .map_or_else(|| id.to_string(), Into::into);
         if !is_namespaced::<K>() {
             name.namespace = None;
-        } else if let (None, Source::Cluster(context)) = (name.namespace(), &self.source) {
-            let advice = || {
-                Permanent::new(format!(
+        } else if name.namespace().is_none()
+            && let Source::Cluster(context) = &self.source
+        {
+            let Some(namespace) = context.subject().and_then(Object::namespace) else {
+                bail!(Permanent::new(format!(
                     "{id} are namespaced, and this handler has no namespace; use `get_in` or \
                      `require_in`"
-                ))
+                )));
             };
-            name =
-                name.within(context.subject().and_then(|own| own.namespace()).ok_or_else(advice)?);
+            name = name.within(namespace);
         }
         name.check(&id)?;
-        let related = Related::new(&kind, name.namespace(), name.name());
-        let json = match &self.source {
-            Source::Cluster(context) => Box::pin(read(context, &id, &name)).await,
-            Source::Fixed(objects) => {
-                let is_it = |own: &ObjectName| {
-                    own.name == name.name
-                        && (name.namespace.is_none() || own.namespace == name.namespace)
-                };
-                Ok(objects.iter().find(|(own, _)| is_it(own)).map(|(_, json)| json.clone()))
+        Ok(name)
+    }
+
+    /// `name` must have been through [`complete`](Self::complete).
+    async fn find(&self, name: &ObjectName) -> Result<Option<K>> {
+        self.read_and_decode(name)
+            .await
+            .with_context(|| format!("cannot read {}", Self::describe(name)))
+    }
+
+    async fn read_and_decode(&self, name: &ObjectName) -> Result<Option<K>> {
+        let decoded = match &self.source {
+            Source::Cluster(context) => {
+                let json = Box::pin(read(context, &ResourceId::of::<K>(), name)).await?;
+                json.map(|json| decode(&json))
             }
+            Source::Fixed(objects) => objects
+                .iter()
+                .find(|(given, _)| given.name() == name.name() && given.is_in(name.namespace()))
+                .map(|(_, json)| decode(json)),
         };
-        let decoded = json.and_then(|json| {
-            json.map(|json| decode(&json).map_err(|why| anyhow!(why))).transpose()
-        });
-        Ok((decoded.with_context(|| format!("cannot read {related}"))?, related))
+        decoded.transpose().map_err(anyhow::Error::msg)
+    }
+
+    /// The object as messages name it. A type that does not know its kind is named by its resource.
+    fn describe(name: &ObjectName) -> Related {
+        let mut kind = K::kind(&());
+        if kind.is_empty() {
+            kind = ResourceId::of::<K>().to_string().into();
+        }
+        Related::new(&kind, name.namespace(), name.name())
     }
 }
 
+/// The JSON of an object, or `None` if there is no such object. It comes from memory if the watch
+/// vouches for an earlier read, and otherwise from the server.
 async fn read(context: &Context, id: &ResourceId, name: &ObjectName) -> Result<Option<Arc<[u8]>>> {
     let cluster = context.cluster()?;
+    // There is no watch if none of the handlers that read this kind can be woken.
     let watch = cluster.view(id, View::References);
-    // First, so that the handler is also woken if the namespace enters the scope.
-    let dependency = watch.map(|watch| depend(context, watch, name)).transpose()?.flatten();
-    cluster.require_in_scope(name.namespace())?;
-    let known = dependency.as_ref().and_then(|dependency| dependency.known());
-    let is_watched =
-        watch.is_some_and(|watch| cluster.health.is_live(&watch.label, name.namespace()));
-    let found = match known.clone().filter(|_| is_watched) {
-        Some(found) => found,
-        None => {
-            let asked = LocalSeq::now();
-            let found = match cluster.api.get(&id.object_path(name.namespace(), name.name())).await
-            {
-                Ok(reply) => stored(&reply)?,
-                Err(failure) => match failure.cause() {
-                    failure::Cause::Gone => None,
-                    failure::Cause::NotServed
-                        if watch.is_some_and(cluster::Resource::is_absent) =>
-                    {
-                        return Ok(None);
-                    }
-                    failure::Cause::NotServed => {
-                        bail!(Waiting::new(format!("{id} is not served as {}", id.version)))
-                    }
-                    _ => return Err(failure.into()),
-                },
-            };
-            // While the watch is down, a read is the only way to learn of a change.
-            if let Some(watch) = watch.filter(|_| known.is_some()) {
-                let seen =
-                    found.as_ref().map_or(Seen::NotListed, |object| Seen::Listed(object.version));
-                cluster.tell_readers(watch, &name.key(), seen);
-            }
-            dependency.map_or(found.clone(), |dependency| dependency.keep(found, asked))
-        }
+    // This comes before the check of the scope, so that the handler is also woken if the namespace
+    // enters the scope later.
+    let dependency = match watch {
+        Some(watch) => depend(context, watch, name)?,
+        None => None,
     };
-    let json = found.map(|object| object.json.text());
-    if let Some(json) = &json {
-        context.note_secrets(&context.0.readable.secret_kinds.of(id), json);
+    cluster.require_in_scope(name.namespace())?;
+
+    let earlier_read = dependency.as_ref().and_then(|dependency| dependency.known());
+    let was_read_before = earlier_read.is_some();
+    let is_watch_live =
+        watch.is_some_and(|watch| cluster.health.is_live(&watch.label, name.namespace()));
+    if is_watch_live && let Some(found) = earlier_read {
+        return Ok(hand_out(context, id, found));
     }
-    Ok(json)
+
+    let asked = LocalSeq::now();
+    let mut found = match cluster.api.get(&id.object_path(name.namespace(), name.name())).await {
+        Ok(reply) => Some(to_stored(&reply)?),
+        Err(failure) => match failure.cause() {
+            failure::Cause::Gone => None,
+            // A kind whose CRD is not installed has no objects.
+            failure::Cause::NotServed if watch.is_some_and(cluster::Resource::is_absent) => {
+                return Ok(None);
+            }
+            failure::Cause::NotServed => {
+                bail!(Waiting::new(format!("{id} is not served as {}", id.version)))
+            }
+            _ => return Err(failure.into()),
+        },
+    };
+    // While the watch is down, this read is the only way for other readers to learn of a change.
+    if was_read_before && let Some(watch) = watch {
+        let seen = found.as_ref().map_or(Seen::NotListed, |object| Seen::Listed(object.version));
+        cluster.tell_readers(watch, &name.key(), seen);
+    }
+    if let Some(dependency) = dependency {
+        found = dependency.keep(found, asked);
+    }
+    Ok(hand_out(context, id, found))
 }
 
-/// `None` for a call that has no object to wake.
+/// The JSON of what a read has found. Its secret values are noted before the handler gets them.
+fn hand_out(context: &Context, id: &ResourceId, found: Found) -> Option<Arc<[u8]>> {
+    let json = found?.json.text();
+    context.note_secrets(&context.0.readable.secret_kinds.of(id), &json);
+    Some(json)
+}
+
+/// Registers the handler as a reader of the object `name`. Returns `None` if a change of that
+/// object could not make the handler run again, as for a webhook.
 fn depend(
     context: &Context,
     watch: &cluster::Resource,
@@ -196,21 +239,23 @@ fn depend(
 ) -> Result<Option<Arc<Dependency>>> {
     let Some(scope) = &context.0.scope else { return Ok(None) };
     let Some(dependencies) = &scope.dependencies else { return Ok(None) };
-    let (mut all, key) = (dependencies.current.lock(), (watch.index, name.key()));
+    let key = (watch.index, name.key());
+    let mut read_so_far = dependencies.current.lock();
     ensure!(
-        all.len() < MOST_IN_ONE_RUN || all.contains_key(&key),
+        read_so_far.len() < MOST_IN_ONE_RUN || read_so_far.contains_key(&key),
         "one run cannot refer to more than {MOST_IN_ONE_RUN} objects; use a `Cache`"
     );
-    let new = |(_, key): &(_, String)| {
-        watch.references.depend(key, &scope.entry, context.0.run.handler).into()
-    };
-    Ok(Some(all.entry(key).or_insert_with_key(new).clone()))
+    let dependency = read_so_far.entry(key).or_insert_with_key(|(_, object_key)| {
+        Arc::new(watch.references.depend(object_key, &scope.entry, context.0.run.handler))
+    });
+    Ok(Some(dependency.clone()))
 }
 
-fn stored(reply: &[u8]) -> Result<Found, Failure> {
+/// The reply to a get, in the form in which it stays in memory.
+fn to_stored(reply: &[u8]) -> Result<StoredObject, Failure> {
     let raw = RawObject::parse(reply).ok_or_else(garbled)?;
     let json = raw.compact(&raw.text("apiVersion"), &raw.text("kind")).into();
-    Ok(Some(StoredObject { json, version: Version::parse(&raw.meta("resourceVersion")) }))
+    Ok(StoredObject { json, version: Version::parse(&raw.meta("resourceVersion")) })
 }
 
 impl<K> Clone for Refs<K> {
@@ -228,10 +273,8 @@ impl<K> Default for Refs<K> {
 /// For a unit test. `get` and `require` find these in any namespace.
 impl<K: Resource + Serialize> FromIterator<K> for Refs<K> {
     fn from_iter<I: IntoIterator<Item = K>>(objects: I) -> Self {
-        let encode = |object: K| {
-            (ObjectName::of(&object), serde_json::to_vec(&object).unwrap_or_default().into())
-        };
-        Self { source: Source::Fixed(objects.into_iter().map(encode).collect()), kind: PhantomData }
+        let objects = objects.into_iter().filter_map(encode_for_test).collect();
+        Self { source: Source::Fixed(objects), kind: PhantomData }
     }
 }
 

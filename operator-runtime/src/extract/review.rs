@@ -1,3 +1,5 @@
+//! The [`Review`] extractor: who makes an admission request, and what the request does.
+
 use std::collections::BTreeMap;
 
 use anyhow::Context as _;
@@ -13,7 +15,8 @@ use crate::handler::{ObjectExtractor, ReviewData};
 /// # use k8s_openapi::api::core::v1::ConfigMap;
 /// #[on::validate(labels = "protected", operations = ["DELETE"])]
 /// async fn protect(_map: &ConfigMap, review: Review) -> Result<()> {
-///     ensure!(review.groups().iter().any(|group| group == "admins"), Permanent::new("ask an admin"));
+///     let is_admin = review.groups().iter().any(|group| group == "admins");
+///     ensure!(is_admin, Permanent::new("ask an admin"));
 ///     review.warn("this was a protected ConfigMap");
 ///     Ok(())
 /// }
@@ -31,16 +34,16 @@ impl Review {
 
     /// For a unit test: the user is in these groups.
     #[must_use]
-    pub fn with_groups(self, groups: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self {
-            data: ReviewData { groups: groups.into_iter().map(Into::into).collect(), ..self.data },
-        }
+    pub fn with_groups(mut self, groups: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.data.groups = groups.into_iter().map(Into::into).collect();
+        self
     }
 
     /// For a unit test: the request is, or is not, a dry run.
     #[must_use]
-    pub fn with_dry_run(self, dry_run: bool) -> Self {
-        Self { data: ReviewData { dry_run, ..self.data } }
+    pub fn with_dry_run(mut self, dry_run: bool) -> Self {
+        self.data.dry_run = dry_run;
+        self
     }
 
     /// What the request does.
@@ -48,7 +51,7 @@ impl Review {
         self.data.operation
     }
 
-    /// Who asks.
+    /// The name of the user who makes the request.
     pub fn user(&self) -> &str {
         &self.data.user
     }
@@ -68,33 +71,30 @@ impl Review {
         &self.data.user_extra
     }
 
-    /// The name of the object, or of a subresource's parent. It is empty while one is still to be
-    /// generated.
+    /// The name of the object, or of a subresource's parent. It is empty if the server has yet to
+    /// generate the name from `generateName`.
     pub fn name(&self) -> &str {
         &self.data.name
     }
 
-    /// Its namespace, if it has one.
+    /// The object's namespace, if it has one.
     pub fn namespace(&self) -> Option<&str> {
         self.data.namespace.as_deref()
     }
 
     /// For a unit test: sets the object's namespace and name.
     #[must_use]
-    pub fn with_object(self, namespace: Option<&str>, name: impl Into<String>) -> Self {
-        Self {
-            data: ReviewData {
-                namespace: namespace.map(Into::into),
-                name: name.into(),
-                ..self.data
-            },
-        }
+    pub fn with_object(mut self, namespace: Option<&str>, name: impl Into<String>) -> Self {
+        self.data.namespace = namespace.map(Into::into);
+        self.data.name = name.into();
+        self
     }
 
     /// For a unit test: sets the user's UID.
     #[must_use]
-    pub fn with_user_uid(self, uid: impl Into<String>) -> Self {
-        Self { data: ReviewData { user_uid: Some(uid.into()), ..self.data } }
+    pub fn with_user_uid(mut self, uid: impl Into<String>) -> Self {
+        self.data.user_uid = Some(uid.into());
+        self
     }
 
     /// For a unit test: adds to the user's extras.
@@ -104,7 +104,8 @@ impl Review {
         self
     }
 
-    /// Whether nothing will be stored. A handler with `side_effects = true` must then have none.
+    /// Whether nothing will be stored. A handler with `side_effects = true` must then have no
+    /// side effects.
     pub fn dry_run(&self) -> bool {
         self.data.dry_run
     }

@@ -1,3 +1,5 @@
+//! The [`State`] extractor: a value that all handlers share.
+
 use std::{any::TypeId, ops::Deref, sync::Arc};
 
 use super::{Context, Extract, Needs};
@@ -47,8 +49,6 @@ impl<T: Send + Sync + 'static> Extract for State<T> {
     }
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
-        let value =
-            context.0.states.0.read().get(&TypeId::of::<T>()).map(|value| Arc::clone(value));
-        value.and_then(|value| value.downcast().ok()).map(Self).ok_or_else(|| undeclared("State"))
+        context.0.states.get().map(Self).ok_or_else(|| undeclared("State"))
     }
 }

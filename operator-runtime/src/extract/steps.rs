@@ -1,3 +1,9 @@
+//! The [`Steps`] extractor: lets a handler resume in the middle.
+//!
+//! A finished step's result is written into the *record*, the annotation in which the operator
+//! stores each handler's progress. [`Steps::run`] returns only after that write, so the next step
+//! never begins before the previous step is stored.
+
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
@@ -17,7 +23,7 @@ use crate::{
 };
 
 /// Splits a handler into steps that are each recorded on the object, so that a retry or a restart
-/// resumes after the last one that finished.
+/// resumes after the last step that finished.
 ///
 /// An edit clears an update's finished steps and keeps a create's. For a closing step, see the
 /// attribute's `finally` option.
@@ -38,15 +44,19 @@ use crate::{
 /// ```
 #[derive(Clone, Default)]
 pub struct Steps {
+    /// `None` in a unit test, where nothing is written.
     context: Option<Context>,
     log: Arc<Mutex<StepLog>>,
+    /// The time limit of each step.
     timeout: Option<Duration>,
 }
 
+/// What one attempt knows about its steps. The clones of a [`Steps`] share it.
 #[derive(Default)]
 struct StepLog {
+    /// The result of each step that has finished, in this attempt or an earlier one, by id.
     finished: BTreeMap<String, Value>,
-    /// The ids of the steps that this attempt has run or skipped as finished.
+    /// The ids of the steps that this attempt has run, or has skipped because they were finished.
     passed: BTreeSet<String>,
 }
 
@@ -63,48 +73,23 @@ impl Steps {
         T: Serialize + DeserializeOwned,
     {
         let id = id.into();
-        let refuse = |why: &str| anyhow!(Permanent::new(format!("step {id:?} {why}")));
-        let recorded = {
-            let log = self.log.lock();
-            if log.passed.contains(&id) {
-                return Err(refuse("is run twice; give each step an id of its own"));
+        let result = match self.recorded_result(&id)? {
+            Some(json) => decode_result(&id, json)?,
+            None => {
+                let result =
+                    self.within_timeout(step).await.with_context(|| format!("step {id:?}"))?;
+                let json = serde_json::to_value(&result).map_err(|error| {
+                    refusal(&id, &format!("has a result that is not JSON: {error}"))
+                })?;
+                self.record(&id, json).await?;
+                result
             }
-            log.finished.get(&id).cloned()
-        };
-        let result = if let Some(json) = recorded {
-            // A step adopted from a kopf sub-handler may have recorded a value, so let `()` accept
-            // any result.
-            serde_json::from_value(if size_of::<T>() == 0 { Value::Null } else { json.clone() })
-                .or_else(|_| serde_json::from_value(json))
-                .map_err(|_| {
-                    refuse("was recorded with a result of another type; give it a new id")
-                })?
-        } else {
-            let result = self.limited(step).await.with_context(|| format!("step {id:?}"))?;
-            let json = serde_json::to_value(&result)
-                .map_err(|error| refuse(&format!("has a result that is not JSON: {error}")))?;
-            if let Some(context) = &self.context {
-                let text = format!("{id} {json}");
-                let unrecordable =
-                    |why: &str| refuse(&format!("{why}; return a name or an id instead"));
-
-                if context.secrets().are_in(&text) {
-                    return Err(unrecordable("would put a secret value in the record"));
-                }
-                let step = Checkpoint::Step(id.clone(), json.clone());
-                context
-                    .checkpoint(step)
-                    .await
-                    .with_context(|| format!("cannot record step {id:?}"))?;
-            }
-            self.log.lock().finished.insert(id.clone(), json);
-            result
         };
         self.log.lock().passed.insert(id);
         Ok(result)
     }
 
-    /// The same steps, with a time limit for each one that is run through the returned value.
+    /// The same steps, with a time limit for each step that is run through the returned value.
     #[must_use]
     pub fn timeout(&self, limit: Duration) -> Self {
         Self { timeout: Some(limit), ..self.clone() }
@@ -126,11 +111,52 @@ impl Steps {
         Self { context, log: Arc::new(Mutex::new(log)), timeout: None }
     }
 
-    async fn limited<T>(&self, step: impl Future<Output = Result<T>>) -> Result<T> {
+    /// The step's result, if the step has finished. Fails if this attempt has used the id before.
+    fn recorded_result(&self, id: &str) -> Result<Option<Value>> {
+        let log = self.log.lock();
+        if log.passed.contains(id) {
+            return Err(refusal(id, "is run twice; give each step an id of its own"));
+        }
+        Ok(log.finished.get(id).cloned())
+    }
+
+    async fn within_timeout<T>(&self, step: impl Future<Output = Result<T>>) -> Result<T> {
         let Some(limit) = self.timeout else { return step.await };
         let ended = tokio::time::timeout(limit, step).await;
         ended.unwrap_or_else(|_| Err(anyhow!("timed out after {}", rounded(limit))))
     }
+
+    /// Writes a finished step into the record, and waits until it is stored.
+    async fn record(&self, id: &str, result: Value) -> Result<()> {
+        if let Some(context) = &self.context {
+            if context.secrets().are_in(&format!("{id} {result}")) {
+                let why = "would put a secret value in the record; return a name or an id instead";
+                return Err(refusal(id, why));
+            }
+            let step = Checkpoint::Step(id.to_owned(), result.clone());
+            context.checkpoint(step).await.with_context(|| format!("cannot record step {id:?}"))?;
+        }
+        self.log.lock().finished.insert(id.to_owned(), result);
+        Ok(())
+    }
+}
+
+/// Decodes the result that an earlier attempt recorded for the step `id`.
+fn decode_result<T: DeserializeOwned>(id: &str, recorded: Value) -> Result<T> {
+    // A step that was adopted from a kopf sub-handler may have recorded a value that the Rust step
+    // does not return. So `()` accepts any result.
+    if size_of::<T>() == 0
+        && let Ok(unit) = serde_json::from_value(Value::Null)
+    {
+        return Ok(unit);
+    }
+    serde_json::from_value(recorded)
+        .map_err(|_| refusal(id, "was recorded with a result of another type; give it a new id"))
+}
+
+/// The error for a mistake in the handler's use of the step `id`, which no retry can fix.
+fn refusal(id: &str, why: &str) -> anyhow::Error {
+    Permanent::new(format!("step {id:?} {why}")).into()
 }
 
 impl Extract for Steps {

@@ -1,3 +1,5 @@
+//! The [`Stop`] extractor: tells a long-running handler when to end.
+
 use tokio_util::sync::CancellationToken;
 
 use super::{Context, Extract, Needs};
@@ -6,7 +8,7 @@ use super::{Context, Extract, Needs};
 /// a daemon's object has stopped matching.
 ///
 /// A handler that returns `Ok` is recorded as finished. To be called again after a restart, return
-/// an error: one that follows a shutdown spends no retry.
+/// an error. An error during a shutdown does not count against `retries`.
 ///
 /// ```
 /// # use operator_runtime::prelude::*;

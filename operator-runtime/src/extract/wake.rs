@@ -1,3 +1,8 @@
+//! The [`Wake`] extractor: runs reconcilers for something that happened outside the cluster.
+//!
+//! A wake only leaves a trigger for the object and queues it. It makes no request, and is not
+//! stored.
+
 use std::{marker::PhantomData, sync::Arc};
 
 use kube::Resource;
@@ -9,27 +14,43 @@ use parking_lot::Mutex;
 
 use super::{Context, Extract, Needs, ObjectName};
 use crate::{
-    cluster::Cluster,
+    cluster::{self, Cluster},
     handler::undeclared,
-    store::{ResourceIndex, StoreEntry},
+    store::{self, ResourceIndex, StoreEntry},
 };
 
 /// Makes the reconcilers of a kind run, for something that happened outside the cluster. See
 /// [`on::source`](crate::on::source).
 ///
-/// A wake never blocks, and wakes of one object merge until it runs. One for an object that does
+/// A wake never blocks, and wakes of one object merge until it runs. A wake of an object that does
 /// not exist, or that another replica handles, is dropped.
 pub struct Wake<K> {
     sink: Sink,
     kind: PhantomData<fn() -> K>,
 }
 
+/// Where the wakes go.
 #[derive(Clone)]
 enum Sink {
-    /// With the name of the function that wakes.
-    Cluster(Arc<Cluster>, ResourceIndex, Arc<str>),
-    /// `None` stands for all.
-    Kept(Arc<Mutex<Vec<Option<ObjectName>>>>),
+    Cluster(Reconcilers),
+    /// A list that a unit test reads.
+    Test(Arc<Mutex<Vec<Target>>>),
+}
+
+/// The objects that one wake is for.
+#[derive(PartialEq)]
+enum Target {
+    All,
+    Named(ObjectName),
+}
+
+/// The reconcilers of one resource in a running operator.
+#[derive(Clone)]
+struct Reconcilers {
+    cluster: Arc<Cluster>,
+    resource: ResourceIndex,
+    /// The name of the function that wakes them, which their trigger shows.
+    woken_by: Arc<str>,
 }
 
 /// A name as [`Wake::object`] takes it: an [`ObjectName`], or a text like `name` or
@@ -54,62 +75,70 @@ impl IntoObjectName for ObjectName {
 impl<K> Wake<K> {
     /// Wakes one object. With no namespace, it wakes the objects of that name in every namespace.
     pub fn object(&self, name: impl IntoObjectName) {
-        self.wake(Some(name.into_object_name()));
+        self.wake(Target::Named(name.into_object_name()));
     }
 
     /// Wakes every object, as after a connection was lost and events may have been missed.
     pub fn all(&self) {
-        self.wake(None);
+        self.wake(Target::All);
     }
 
     /// For a unit test: the names that a `Wake::default()` was given, in order.
     pub fn woken(&self) -> Vec<ObjectName> {
-        if let Sink::Kept(names) = &self.sink {
-            names.lock().iter().flatten().cloned().collect()
-        } else {
-            Vec::new()
+        let Sink::Test(targets) = &self.sink else { return Vec::new() };
+        let mut names = Vec::new();
+        for target in targets.lock().iter() {
+            if let Target::Named(name) = target {
+                names.push(name.clone());
+            }
         }
+        names
     }
 
     /// For a unit test: whether [`all`](Self::all) was called on a `Wake::default()`.
     pub fn woke_all(&self) -> bool {
-        matches!(&self.sink, Sink::Kept(names) if names.lock().contains(&None))
+        matches!(&self.sink, Sink::Test(targets) if targets.lock().contains(&Target::All))
     }
 
-    fn wake(&self, name: Option<ObjectName>) {
+    fn wake(&self, target: Target) {
         match &self.sink {
-            Sink::Cluster(cluster, index, source) => wake(cluster, *index, source, name),
-            Sink::Kept(names) => names.lock().push(name),
+            Sink::Cluster(reconcilers) => reconcilers.wake(&target),
+            Sink::Test(targets) => targets.lock().push(target),
         }
     }
 }
 
-fn wake(cluster: &Cluster, index: ResourceIndex, source: &str, name: Option<ObjectName>) {
-    let resource = &cluster.resources[index];
-    let is_namespaced = resource.served().is_some_and(|served| served.namespaced);
-    let mut entries: Vec<_> = match &name {
-        Some(name) if !is_namespaced => {
-            resource.store.get(&ObjectName::new(name.name()).key()).into_iter().collect()
+impl Reconcilers {
+    fn wake(&self, target: &Target) {
+        let resource = &self.cluster.resources[self.resource];
+        let mut entries = match target {
+            Target::All => resource.store.entries(None),
+            Target::Named(name) => entries_named(resource, name),
+        };
+        // With several replicas, another replica may handle the object.
+        entries
+            .retain(|entry| entry.lock().current.as_ref().is_some_and(|object| object.is_ours()));
+        let has_found_object = !entries.is_empty();
+        self.cluster.metrics.woke(&resource.label, has_found_object);
+        for (index, handler) in resource.rules.indexed() {
+            if matches!(handler.kind, HandlerKind::Reconcile) {
+                let readers: Vec<_> = entries.iter().map(|entry| (entry.clone(), index)).collect();
+                self.cluster.trigger(&readers, Trigger::Source((*self.woken_by).into()));
+            }
         }
-        Some(name) if name.namespace().is_some() => {
-            resource.store.get(&name.key()).into_iter().collect()
-        }
-        _ => resource.store.entries(None),
-    };
-    let is_named =
-        |entry: &StoreEntry| name.as_ref().is_none_or(|name| name.name() == entry.name());
-    entries.retain(|entry| {
-        is_named(entry) && entry.lock().current.as_ref().is_some_and(|tracked| tracked.is_ours())
-    });
-    cluster.metrics.woke(&resource.label, !entries.is_empty());
-    for (handler, _) in resource
-        .rules
-        .indexed()
-        .filter(|(_, handler)| matches!(handler.kind, HandlerKind::Reconcile))
-    {
-        let readers: Vec<_> = entries.iter().map(|entry| (entry.clone(), handler)).collect();
-        cluster.trigger(&readers, Trigger::Source(source.into()));
     }
+}
+
+/// The stored objects that `name` stands for. For a cluster-scoped kind, its namespace is ignored.
+fn entries_named(resource: &cluster::Resource, name: &ObjectName) -> Vec<Arc<StoreEntry>> {
+    let is_namespaced = resource.served().is_some_and(|served| served.namespaced);
+    let namespace = if is_namespaced { name.namespace() } else { None };
+    if is_namespaced && namespace.is_none() {
+        let mut entries = resource.store.entries(None);
+        entries.retain(|entry| entry.name() == name.name());
+        return entries;
+    }
+    resource.store.get(&store::key(namespace, name.name())).into_iter().collect()
 }
 
 impl<K> Clone for Wake<K> {
@@ -121,7 +150,7 @@ impl<K> Clone for Wake<K> {
 /// For a unit test.
 impl<K> Default for Wake<K> {
     fn default() -> Self {
-        Self { sink: Sink::Kept(Arc::default()), kind: PhantomData }
+        Self { sink: Sink::Test(Arc::default()), kind: PhantomData }
     }
 }
 
@@ -133,9 +162,16 @@ impl<K: Resource<DynamicType = ()> + 'static> Extract for Wake<K> {
 
     fn extract(context: &Context) -> anyhow::Result<Self> {
         let cluster = context.cluster()?;
-        let index =
-            cluster.resource(&ResourceId::of::<K>()).ok_or_else(|| undeclared("Wake"))?.index;
-        let source = context.handler().split('/').next().unwrap_or_default().into();
-        Ok(Self { sink: Sink::Cluster(cluster.clone(), index, source), kind: PhantomData })
+        let resource =
+            cluster.resource(&ResourceId::of::<K>()).ok_or_else(|| undeclared("Wake"))?;
+        // A handler's key is the function's name, perhaps followed by `/` and the attribute.
+        let key = context.handler();
+        let function = key.split_once('/').map_or(key, |(function, _)| function);
+        let reconcilers = Reconcilers {
+            cluster: cluster.clone(),
+            resource: resource.index,
+            woken_by: function.into(),
+        };
+        Ok(Self { sink: Sink::Cluster(reconcilers), kind: PhantomData })
     }
 }

@@ -1,4 +1,8 @@
 //! A user's function and its result, with their types erased.
+//!
+//! Handlers have any signature, but the registry holds them all in one list. So an attribute such
+//! as `on::create` expands to a closure that extracts the parameters, calls the function and
+//! converts its result. [`callable`] boxes that closure.
 
 use std::{
     any::{Any, TypeId},
@@ -17,25 +21,28 @@ use crate::error::short_name;
 /// What a handler returned, whatever its type.
 #[derive(Default)]
 pub struct Returned {
-    /// Its JSON, or why it has none.
+    /// The result as JSON for the status, or why it does not serialize.
     pub(crate) json: Option<serde_json::Result<Value>>,
-    /// The enums in it.
+    /// Where the result holds enums. A variant replaces the stored one, and is not merged with it.
     pub(crate) variants: Vec<Variant>,
+    /// When a reconciler wants to run again.
     pub(crate) requeue: Option<Duration>,
+    /// A result that stays in memory, such as a state, credentials or an index's pairs.
     pub(crate) value: Option<Box<dyn Any + Send + Sync>>,
 }
 
-type Call = dyn Fn(Context) -> BoxFuture<'static, anyhow::Result<Returned>> + Send + Sync;
+type ErasedFn = dyn Fn(Context) -> BoxFuture<'static, anyhow::Result<Returned>> + Send + Sync;
 
 /// A user's function, whatever its signature.
 #[derive(Clone)]
 pub struct Callable {
-    pub(crate) call: Arc<Call>,
-    /// The type that it returns as state.
+    pub(crate) call: Arc<ErasedFn>,
+    /// The type that the function returns for `State<T>`, and the name of that type.
     pub(crate) provides: Option<(TypeId, String)>,
 }
 
-/// A [`Returned`] that remembers the type of the state in it.
+/// A [`Returned`] that remembers the type `T` of the state in it, or `()` if it holds no state.
+/// [`callable`] thus learns what an `on::startup` handler provides without calling the handler.
 pub struct Read<T = ()>(pub(crate) Returned, PhantomData<fn() -> T>);
 
 impl<T> From<Returned> for Read<T> {
@@ -44,15 +51,16 @@ impl<T> From<Returned> for Read<T> {
     }
 }
 
+/// Erases the types of the closure that an attribute expands to.
 pub fn callable<T: 'static, F>(call: impl Fn(Context) -> F + Send + Sync + 'static) -> Callable
 where
     F: Future<Output = anyhow::Result<Read<T>>> + Send + 'static,
 {
-    let provides =
-        (TypeId::of::<T>() != TypeId::of::<()>()).then(|| (TypeId::of::<T>(), short_name::<T>()));
-    let call = move |context| -> BoxFuture<'static, _> {
+    let returns_state = TypeId::of::<T>() != TypeId::of::<()>();
+    let provides = if returns_state { Some((TypeId::of::<T>(), short_name::<T>())) } else { None };
+    let call: Arc<ErasedFn> = Arc::new(move |context| {
         let future = call(context);
         Box::pin(async move { future.await.map(|read| read.0) })
-    };
-    Callable { call: Arc::new(call), provides }
+    });
+    Callable { call, provides }
 }

@@ -1,8 +1,12 @@
-//! Everything that extractors are built from.
+//! Everything that the extractors of one call are built from.
+//!
+//! A call is about a stored object ([`ObjectScope`]), about an admission request ([`Admission`]),
+//! or about no object, as an `on::startup` handler is. An extractor may outlive its call, for
+//! example in a task that the handler has spawned, so a [`Context`] owns all that it refers to.
 
 use std::sync::{Arc, OnceLock};
 
-use anyhow::{Context as _, Result, bail};
+use anyhow::{Context as _, Result, bail, ensure};
 use operator_core::{
     object::Object,
     planner::{Fault, Run},
@@ -21,10 +25,13 @@ use crate::{
     decode::Erased,
     metrics::HandlerLabels,
     ownership::HeldLease,
-    store::{Dependencies, INBOX_LIMIT, Memos, NewChildren, OwnWrites, Priority, StoreEntry},
+    store::{
+        ChildrenRequest, Dependencies, INBOX_LIMIT, Memos, NewChildren, OwnWrites, Priority,
+        StoreEntry,
+    },
 };
 
-/// Called after each handler call, with its fault if it had one.
+/// Lets the testkit observe each call that has ended, with its fault if it had one.
 pub(crate) type CallHook = Arc<dyn Fn(&Context, Option<&Fault>) + Send + Sync>;
 
 /// What a running operator gives to every handler call.
@@ -39,22 +46,29 @@ pub(crate) struct Env {
 #[derive(Clone)]
 pub struct Context(pub(crate) Arc<Call>);
 
+/// The contents of a [`Context`], which can still be changed before the call begins.
 #[derive(Clone)]
 pub(crate) struct Call {
     /// `None` while logging in.
     pub(crate) cluster: Option<Arc<Cluster>>,
     pub(crate) states: States,
     pub(crate) on_call: Option<CallHook>,
+    /// The handler's key, such as `provision/create`.
     pub(crate) key: Arc<str>,
+    /// The labels of the handler's metrics.
     pub(crate) labels: Arc<HandlerLabels>,
+    /// What the planner says about this attempt: its cause, its time limit, its finished steps.
     pub(crate) run: Run,
+    /// The token behind the `Stop` extractor.
     pub(crate) stop: CancellationToken,
-    /// The first parameter.
+    /// The handler's first parameter: the object, decoded as the handler's type.
     pub(crate) decoded: Erased,
+    /// Set if the call is about a stored object.
     pub(crate) scope: Option<ObjectScope>,
+    /// Set if the call is about an admission request.
     pub(crate) admission: Option<Arc<Admission>>,
     pub(crate) readable: Arc<Readable>,
-    /// Made at its first use, since most calls meet no secret and have no text to scrub.
+    /// Made on first use, since most calls meet no secret and have no text to scrub.
     pub(crate) secrets: OnceLock<Arc<Secrets>>,
     /// Bad input to a method that returns no `Result`, such as a name with a `/` for
     /// `Children::get`. The attempt fails with this message, whatever the handler returns.
@@ -62,7 +76,8 @@ pub(crate) struct Call {
 }
 
 impl Call {
-    /// A call for an object must have its `scope` by now.
+    /// The secret values that the call has come by. The first use reads `scope`, so `scope` must be
+    /// set before then.
     pub(crate) fn secrets(&self) -> &Arc<Secrets> {
         match &self.admission {
             Some(admission) => &admission.secrets,
@@ -81,39 +96,49 @@ impl Call {
     }
 }
 
-/// The part of a call that is about an object.
+/// The part of a call that is about a stored object.
 #[derive(Clone)]
 pub(crate) struct ObjectScope {
     pub(crate) entry: Arc<StoreEntry>,
+    /// The Lease under which this replica handles the object.
     pub(crate) lease: Arc<HeldLease>,
+    /// The state of the object that the handler is called with.
     pub(crate) object: Arc<Object>,
     pub(crate) edit: Arc<PatchSink>,
+    /// The values behind the object's `Memo`s. `None` if the handler needs none.
     pub(crate) memos: Option<Memos>,
+    /// Where a reconciler's writes of children are noted, so that they do not wake it again.
     pub(crate) own_writes: Option<OwnWrites>,
-    /// The worker keeps it up to date.
+    /// What the object's record says about its children. The worker keeps this copy up to date.
     pub(crate) child_record: Option<Arc<Mutex<ChildRecord>>>,
-    /// The channel for checkpoint requests to the object's worker; `None` for a daemon.
+    /// The channel for checkpoint requests to the object's worker. `None` for a daemon.
     pub(crate) checkpoints: Option<mpsc::Sender<CheckpointRequest>>,
-    /// The secret values of earlier calls; `None` if the handler cannot carry a value over.
+    /// The secret values of the object's earlier calls. `None` if the handler cannot carry a value
+    /// from one call to the next.
     pub(crate) earlier_secrets: Option<Arc<Mutex<Scrubber>>>,
+    /// `None` if no change of what the handler reads through `Refs` can make it run again.
     pub(crate) dependencies: Option<RunDependencies>,
 }
 
 /// What a handler reads through `Refs`.
 #[derive(Clone)]
 pub(crate) struct RunDependencies {
+    /// What this run has read so far.
     pub(crate) current: Dependencies,
-    /// Those of its last run are held until this one ends, so that what it reads again is still in
-    /// memory.
+    /// What the previous run read. It stays in memory until this run ends, so that reading the same
+    /// object again needs no request.
     pub(crate) _previous: Option<Dependencies>,
 }
 
 /// Something that must be in the stored record before the handler goes on.
 pub(crate) enum Checkpoint {
+    /// A finished step's id and result.
     Step(String, Value),
+    /// Children that the handler is about to create.
     Children(NewChildren),
 }
 
+/// A checkpoint, and the channel on which the worker says whether it was stored.
 pub(crate) type CheckpointRequest = (Checkpoint, oneshot::Sender<Result<()>>);
 
 impl Context {
@@ -122,9 +147,12 @@ impl Context {
         self.subject().map(Object::value)
     }
 
+    /// The stored object that the call is about, or the object of its admission request.
     pub(crate) fn subject(&self) -> Option<&Object> {
-        let reviewed = self.0.admission.as_ref().map(|admission| &admission.object);
-        self.0.scope.as_ref().map(|scope| &*scope.object).or(reviewed)
+        match &self.0.scope {
+            Some(scope) => Some(&scope.object),
+            None => self.0.admission.as_ref().map(|admission| &admission.object),
+        }
     }
 
     /// The handler's key, such as `provision/create`.
@@ -136,6 +164,7 @@ impl Context {
         self.0.cluster.as_ref().context("there is no cluster to talk to before logging in")
     }
 
+    /// The call's stored object and that object's resource. Fails if the call has no such object.
     pub(crate) fn scope(&self) -> Result<(&ObjectScope, &Resource)> {
         let scope = self
             .0
@@ -156,30 +185,42 @@ impl Context {
         }
     }
 
+    /// Has a worker write `checkpoint` into the object's record, and waits until it is stored.
     pub(crate) async fn checkpoint(&self, checkpoint: Checkpoint) -> Result<()> {
-        const OVER: &str = "the record can be written only while the handler runs";
-        let (scope, (reply, answer)) = (self.scope()?.0, oneshot::channel());
-        match (scope.checkpoints.as_ref().filter(|worker| !worker.is_closed()), checkpoint) {
-            (Some(worker), checkpoint) => {
-                worker.send((checkpoint, reply)).await.ok().context(OVER)?
+        const HANDLER_HAS_ENDED: &str = "the record can be written only while the handler runs";
+        let (scope, _) = self.scope()?;
+        let (reply, answer) = oneshot::channel();
+        if let Some(worker) = &scope.checkpoints
+            && !worker.is_closed()
+        {
+            worker.send((checkpoint, reply)).await.ok().context(HANDLER_HAS_ENDED)?;
+        } else {
+            // No worker is waiting for this call: it is a daemon, or a task that has outlived its
+            // handler.
+            let is_daemon = scope.checkpoints.is_none();
+            match checkpoint {
+                Checkpoint::Children(children) => {
+                    self.queue_for_worker(scope, (children, reply))?
+                }
+                Checkpoint::Step(..) if is_daemon => bail!("a daemon cannot record a step"),
+                Checkpoint::Step(..) => bail!(HANDLER_HAS_ENDED),
             }
-            (None, Checkpoint::Step(..)) if scope.checkpoints.is_some() => bail!(OVER),
-            // A daemon has no worker, nor has a task that outlives its handler, so they queue the
-            // object for one.
-            (None, Checkpoint::Children(children)) => {
-                let queued = scope.entry.with_tracked(scope.object.uid(), |tracked| {
-                    tracked.signal();
-                    let requests = &mut tracked.inbox().checkpoints;
-                    (requests.len() < INBOX_LIMIT).then(|| requests.push((children, reply)))
-                });
-                queued
-                    .context("the object is gone")?
-                    .context("too many children wait for the record")?;
-                self.cluster()?.queue.wake(&scope.entry, Priority::Live);
-            }
-            (None, Checkpoint::Step(..)) => bail!("a daemon cannot record a step"),
         }
-        answer.await.context(OVER)?
+        answer.await.context(HANDLER_HAS_ENDED)?
+    }
+
+    /// Leaves `request` in the object's inbox, and queues the object so that a worker finds it.
+    fn queue_for_worker(&self, scope: &ObjectScope, request: ChildrenRequest) -> Result<()> {
+        let left_in_inbox = scope.entry.with_tracked(scope.object.uid(), |tracked| {
+            tracked.signal();
+            let requests = &mut tracked.inbox().checkpoints;
+            ensure!(requests.len() < INBOX_LIMIT, "too many children wait for the record");
+            requests.push(request);
+            Ok(())
+        });
+        left_in_inbox.context("the object is gone")??;
+        self.cluster()?.queue.wake(&scope.entry, Priority::Live);
+        Ok(())
     }
 }
 
@@ -189,7 +230,8 @@ impl From<Call> for Context {
     }
 }
 
-/// The error for an extractor that was built from another without its `declare`.
+/// The error for a user's extractor that builds `extractor` in its `extract`, but does not call
+/// that extractor's `declare` in its own.
 pub(crate) fn undeclared(extractor: &str) -> anyhow::Error {
     crate::Permanent::new(format!(
         "`{extractor}` was not declared; call its `declare` from your extractor's"

@@ -1,4 +1,7 @@
-//! The boundary to user code: panics, time limits and errors all become a [`Fault`].
+//! Calls a user's function. An error, a panic and a timeout all become a [`Fault`].
+//!
+//! Nothing that the function does takes the operator down, and a fault's text holds no secret
+//! value. The planner decides from the fault's [`FaultKind`] whether and when to try again.
 
 use std::{
     convert::Infallible,
@@ -22,78 +25,98 @@ use crate::{
     panic::{self, Isolated},
 };
 
+/// The most bytes of a fault's message.
 const MESSAGE_LIMIT: usize = 4096;
-/// The first warning about a call that has not ended. Each later one comes after four times as
-/// long.
+/// When the first warning about a call that has not ended is logged. Each later warning comes after
+/// four times as long.
 const SLOW: Duration = Duration::from_secs(30);
 
+/// Calls `function` within the time limit of the call, and counts the call in the metrics.
 pub(crate) async fn invoke(function: &Callable, context: &Context) -> Result<Returned, Fault> {
     let began = Instant::now();
+    let is_meant_to_end =
+        !matches!(context.0.run.cause, planner::Cause::Daemon | planner::Cause::Source);
     let result = tokio::select! {
         biased;
         result = call(function, context) => result,
-        never = warn_while_slow(context), if !matches!(context.0.run.cause, planner::Cause::Daemon | planner::Cause::Source) => match never {},
+        never = warn_while_slow(context), if is_meant_to_end => match never {},
     };
+    let result = result.map_err(|fault| without_secrets(fault, context));
     if let Some(cluster) = &context.0.cluster {
-        let outcome = match result.as_ref().map_err(|fault| fault.kind) {
-            Ok(_) => "success",
-            Err(FaultKind::Waiting(_)) => "waiting",
-            Err(FaultKind::Permanent) => "permanent",
-            Err(_) => "error",
-        };
-        cluster.metrics.ran(&context.0.labels, outcome, began.elapsed());
+        let fault = result.as_ref().err();
+        cluster.metrics.ran(&context.0.labels, outcome_label(fault), began.elapsed());
         if let Some(on_call) = &context.0.on_call {
-            on_call(context, result.as_ref().err());
+            on_call(context, fault);
         }
     }
     result
 }
 
-async fn warn_while_slow(context: &Context) -> Infallible {
-    let (began, mut next) = (tokio::time::Instant::now(), SLOW);
-    loop {
-        tokio::time::sleep_until(began + next).await;
-        let (handler, so_far) = (context.handler(), rounded(next));
-        tracing::warn!(
-            "{handler} is still running after {so_far}; if it can hang, give it a `timeout`"
-        );
-        next *= 4;
+/// The `outcome` label of a call in the metrics.
+fn outcome_label(fault: Option<&Fault>) -> &'static str {
+    match fault.map(|fault| fault.kind) {
+        None => "success",
+        Some(FaultKind::Waiting(_)) => "waiting",
+        Some(FaultKind::Permanent) => "permanent",
+        Some(_) => "error",
     }
 }
 
+async fn warn_while_slow(context: &Context) -> Infallible {
+    let began = tokio::time::Instant::now();
+    let mut running_for = SLOW;
+    loop {
+        tokio::time::sleep_until(began + running_for).await;
+        tracing::warn!(
+            "{} is still running after {}; if it can hang, give it a `timeout`",
+            context.handler(),
+            rounded(running_for)
+        );
+        running_for *= 4;
+    }
+}
+
+/// The fault that this returns may still hold secret values.
 async fn call(function: &Callable, context: &Context) -> Result<Returned, Fault> {
     let run = &context.0.run;
-    let call = panic::catch_async((function.call)(context.clone()));
+    let running = panic::catch_async((function.call)(context.clone()));
+    // `Ok` holds what the function returned, and `Err` says why the function did not return.
     let ended = match run.time_limit {
-        None => call.await,
+        None => running.await,
         Some(Duration::ZERO) => {
             let before = run.last_error.as_deref().unwrap_or("nothing");
             Err(format!("its deadline has passed; before that: {before}"))
         }
-        Some(limit) => tokio::time::timeout(limit, call)
+        Some(limit) => tokio::time::timeout(limit, running)
             .await
             .unwrap_or_else(|_| Err(format!("timed out after {}", rounded(limit)))),
     };
-    let ended = match context.0.misuse.get() {
-        Some(misuse) => Ok(Err(Permanent::new(misuse).into())),
-        None => ended,
-    };
-    let ((kind, reason), message) = match ended {
-        Ok(Ok(returned)) => return Ok(returned),
+    if let Some(misuse) = context.0.misuse.get() {
+        return Err(Fault { kind: FaultKind::Permanent, reason: None, message: misuse.clone() });
+    }
+    match ended {
+        Ok(Ok(returned)) => Ok(returned),
         Ok(Err(error)) => {
-            // The error's `Display` and `Drop` are user code too.
+            // The error's `Display` and `Drop` are user code too, and may panic.
             let error = Isolated::new(error);
-            panic::catch(|| (kind(&error), describe(&error))).unwrap_or_else(|panic| {
-                ((FaultKind::Plain, None), format!("its error's `Display` {panic}"))
-            })
+            match panic::catch(|| fault_of(&error)) {
+                Ok(fault) => Err(fault),
+                Err(panic) => Err(plain_fault(format!("its error's `Display` {panic}"))),
+            }
         }
-        Err(message) => ((FaultKind::Plain, None), message),
-    };
-    Err(Fault {
-        kind,
-        reason,
-        message: truncated(&context.secrets().scrub(&message), MESSAGE_LIMIT),
-    })
+        Err(message) => Err(plain_fault(message)),
+    }
+}
+
+fn plain_fault(message: String) -> Fault {
+    Fault { kind: FaultKind::Plain, reason: None, message }
+}
+
+/// The message is cut only after it was scrubbed, since half of a secret would not be recognised.
+fn without_secrets(mut fault: Fault, context: &Context) -> Fault {
+    let secrets = context.secrets();
+    fault.message = truncated(&secrets.scrub(&fault.message), MESSAGE_LIMIT);
+    fault
 }
 
 /// Finds an `E` among the error's anyhow contexts or its sources.
@@ -101,29 +124,33 @@ fn find<E: std::error::Error + Send + Sync + 'static>(error: &anyhow::Error) -> 
     error.downcast_ref().or_else(|| error.chain().find_map(|cause| cause.downcast_ref()))
 }
 
+/// The failed request that `cause` stands for, if `cause` is our error or kube's.
 fn api_failure(cause: &(dyn std::error::Error + 'static)) -> Option<Failure> {
     cause.downcast_ref::<Failure>().cloned().or_else(|| Failure::of(cause.downcast_ref()?))
 }
 
-/// What the error says about trying again, and the reason that it gives for conditions.
-fn kind(error: &anyhow::Error) -> (FaultKind, Option<String>) {
-    if let Some(permanent) = find::<Permanent>(error) {
+/// Reads from an error what it says about trying again, and the reason that it gives for
+/// conditions.
+fn fault_of(error: &anyhow::Error) -> Fault {
+    let (kind, reason) = if let Some(permanent) = find::<Permanent>(error) {
         (FaultKind::Permanent, permanent.reason.clone())
     } else if let Some(waiting) = find::<Waiting>(error) {
         (FaultKind::Waiting(waiting.after), waiting.reason.clone())
     } else if let Some(temporary) = find::<Temporary>(error) {
         (FaultKind::Temporary(temporary.after), temporary.reason.clone())
+    } else if let Some(failure) = error.chain().find_map(api_failure) {
+        (kind_of_failure(&failure), None)
     } else {
-        (
-            error.chain().find_map(api_failure).as_ref().map_or(FaultKind::Plain, kind_of_failure),
-            None,
-        )
-    }
+        (FaultKind::Plain, None)
+    };
+    Fault { kind, reason, message: describe(error) }
 }
 
 fn kind_of_failure(failure: &Failure) -> FaultKind {
+    if failure.policy() == Policy::Hold {
+        return FaultKind::Refused;
+    }
     match failure.cause() {
-        _ if failure.policy() == Policy::Hold => FaultKind::Refused,
         Cause::Rbac | Cause::Expired | Cause::Anonymous | Cause::Throttled | Cause::Unavailable => {
             FaultKind::Outage(failure.retry_after())
         }
@@ -151,17 +178,18 @@ pub(crate) fn span(object: &Object, handler: &str) -> tracing::Span {
     triggered_span(object, handler, None)
 }
 
-/// The same with what led to the call. It is quoted, since it may name any object.
+/// Like [`span`], and also adds what led to the call. The trigger is logged as a quoted string,
+/// since it may name any object. An empty `handler` is left out.
 pub(crate) fn triggered_span(
     object: &Object,
     handler: &str,
     trigger: Option<&Trigger>,
 ) -> tracing::Span {
-    let (kind, handler) = (object.kind(), Some(handler).filter(|key| !key.is_empty()));
+    let handler = if handler.is_empty() { None } else { Some(handler) };
     let trigger = trigger.map(Trigger::to_string);
     tracing::error_span!(
         "object",
-        kind,
+        kind = object.kind(),
         namespace = object.namespace(),
         name = object.name(),
         handler,

@@ -1,4 +1,9 @@
 //! The boundary to user code: what a handler is given, how it is called, and what comes back.
+//!
+//! At start-up, each parameter of a handler says what it [`Needs`]. For each call, the caller fills
+//! in a [`Call`], from which the parameters are built ([`Extract`]). [`invoke()`] then runs the
+//! handler, and turns an error, a panic or a timeout into a fault. No text leaves a call before
+//! [`Secrets`] has removed the secret values from it.
 
 mod admission;
 #[doc(hidden)]

@@ -1,4 +1,8 @@
-//! The `Extract` trait, and what extractors declare at start-up.
+//! The [`Extract`] trait, and what extractors declare at start-up.
+//!
+//! From the [`Needs`] of all handlers, the operator works out which resources to watch and which
+//! RBAC rules to generate. It also refuses to start if a need cannot be met, so that a missing
+//! `State` is not found only when the first object arrives.
 
 use std::any::TypeId;
 
@@ -24,7 +28,8 @@ use crate::{config::CacheKey, error::short_name};
 ///     }
 ///
 ///     fn extract(context: &Context) -> Result<Self> {
-///         let label = context.object().and_then(|object| object["metadata"]["labels"]["region"].as_str());
+///         let labels = context.object().map(|object| &object["metadata"]["labels"]);
+///         let label = labels.and_then(|labels| labels["region"].as_str());
 ///         let settings = State::<Settings>::extract(context)?;
 ///         Ok(Self(label.unwrap_or(&settings.region).to_owned()))
 ///     }
@@ -47,25 +52,38 @@ pub trait Extract: Sized {
 /// What a handler's extractors need, so that the runtime provides that and no more.
 #[derive(Debug, Default)]
 pub struct Needs {
+    /// The `T` of each `State<T>`, with its name for messages.
     pub(crate) states: Vec<(TypeId, String)>,
+    /// The `F` of each `Index<F>`, with its name for messages.
     pub(crate) indexes: Vec<(TypeId, String)>,
+    /// The kind of each `Cache`.
     pub(crate) caches: Vec<CacheKey>,
+    /// The kind of each `Children`.
     pub(crate) children: Vec<ResourceId>,
+    /// The kind of each `Refs`.
     pub(crate) references: Vec<ResourceId>,
+    /// The kind of each `Wake`.
     pub(crate) woken: Vec<ResourceId>,
-    /// Types that must equal the type of the handler's first parameter.
+    /// Types that must equal the type of the handler's first parameter, such as the `K` of
+    /// `Old<K>`.
     pub(crate) own_types: Vec<(TypeId, String)>,
+    /// How much of the last handled state the record must store, for `Diff` and `Old`.
     pub(crate) previous: Previous,
-    /// The extractors that make sense only for an object.
+    /// The extractors that make sense only in a call about an object.
     pub(crate) bound_to_object: Vec<ObjectExtractor>,
-    /// Each without its namespace.
+    /// What the handler does through `Client`. The namespaces are filled in later.
     pub(crate) rbac: Vec<Permission>,
-    /// Whether each typed resource is namespaced.
+    /// Each resource that an extractor names by type, and whether that type is namespaced.
     pub(crate) scopes: Vec<(ResourceId, bool)>,
+    /// The handler takes `Client`.
     pub(crate) client: bool,
+    /// The handler takes `Events`.
     pub(crate) events: bool,
+    /// The handler takes `Steps`.
     pub(crate) steps: bool,
+    /// The handler takes a `Memo`.
     pub(crate) memo: bool,
+    /// The handler takes `Stop`.
     pub(crate) stop: bool,
 }
 
@@ -82,6 +100,7 @@ pub(crate) enum ObjectExtractor {
     Steps,
 }
 
+/// A type whose scope is not known at compile time counts as namespaced.
 pub(crate) fn is_namespaced<K: kube::Resource + 'static>() -> bool {
     TypeId::of::<K::Scope>() != TypeId::of::<kube::core::ClusterResourceScope>()
 }
@@ -94,33 +113,40 @@ impl Needs {
         self.rbac_named(resource, verbs, &[]);
     }
 
-    /// The same for only the objects with these names. With none, it is for all.
+    /// Like [`rbac`](Self::rbac), for only the objects with these names. With no names, the verbs
+    /// are allowed on all objects.
     pub fn rbac_named(&mut self, resource: &str, verbs: &[&str], names: &[&str]) {
         let (group, resource) = operator_core::resource::rbac::split_group(resource);
-        for name in names
-            .iter()
-            .map(|name| Some((*name).to_owned()))
-            .chain(names.is_empty().then_some(None))
-        {
-            self.rbac.extend(verbs.iter().map(|verb| Permission {
-                namespace: None,
-                group: group.clone(),
-                resource: resource.clone(),
-                name: name.clone(),
-                verb: (*verb).into(),
-            }));
+        let resource_names: Vec<Option<&str>> =
+            if names.is_empty() { vec![None] } else { names.iter().copied().map(Some).collect() };
+        for name in resource_names {
+            for verb in verbs {
+                self.rbac.push(Permission {
+                    namespace: None,
+                    group: group.clone(),
+                    resource: resource.clone(),
+                    name: name.map(str::to_owned),
+                    verb: (*verb).into(),
+                });
+            }
         }
     }
 
+    /// The resource that the type `K` stands for. This also notes whether `K` is namespaced.
     pub(crate) fn resource<K: kube::Resource + 'static>(
         &mut self,
-        known: &K::DynamicType,
+        dynamic_type: &K::DynamicType,
     ) -> ResourceId {
-        let id = ResourceId::new(&K::group(known), &K::version(known), &K::plural(known));
+        let id = ResourceId::new(
+            &K::group(dynamic_type),
+            &K::version(dynamic_type),
+            &K::plural(dynamic_type),
+        );
         self.scopes.push((id.clone(), is_namespaced::<K>()));
         id
     }
 
+    /// Declares that `K` must be the type of the handler's first parameter.
     pub(crate) fn own_type<K: 'static>(&mut self) {
         self.own_types.push((TypeId::of::<K>(), short_name::<K>()));
     }

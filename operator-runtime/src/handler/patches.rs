@@ -1,34 +1,37 @@
 //! Where a handler's `Edit` puts its patches.
+//!
+//! An ordinary handler's patches are written together with its record, so they are collected. A
+//! daemon may never end, so each of its patches is passed on at once.
 
 use operator_core::status::Patch;
 use parking_lot::Mutex;
 
 pub(crate) enum PatchSink {
-    /// They are written with the handler's next step or its outcome.
-    Kept(Mutex<Vec<Patch>>),
-    /// Each is passed on at once, as a daemon's are.
+    /// The patches wait here, and are written with the handler's next step or its outcome.
+    Collected(Mutex<Vec<Patch>>),
+    /// Each patch is given to this function at once.
     Sent(Box<dyn Fn(Patch) + Send + Sync>),
 }
 
 impl Default for PatchSink {
     fn default() -> Self {
-        Self::Kept(Mutex::default())
+        Self::Collected(Mutex::default())
     }
 }
 
 impl PatchSink {
     pub(crate) fn push(&self, patch: Patch) {
         match self {
-            Self::Kept(patches) => patches.lock().push(patch),
+            Self::Collected(patches) => patches.lock().push(patch),
             Self::Sent(send) => send(patch),
         }
     }
 
+    /// Removes and returns the patches that have been collected.
     pub(crate) fn take(&self) -> Vec<Patch> {
-        if let Self::Kept(patches) = self {
-            std::mem::take(&mut patches.lock())
-        } else {
-            Vec::new()
+        match self {
+            Self::Collected(patches) => std::mem::take(&mut patches.lock()),
+            Self::Sent(_) => Vec::new(),
         }
     }
 }
