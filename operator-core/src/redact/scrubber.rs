@@ -92,8 +92,8 @@ impl Scrubber {
         self.spellings.retain(|spelling| text.contains(spelling));
     }
 
-    pub(super) fn finds_secret_in(&self, text: &str) -> bool {
-        self.spellings.iter().any(|spelling| text.contains(spelling))
+    pub(super) fn into_spellings(self) -> Vec<String> {
+        self.spellings
     }
 
     /// `text` without the known secrets, and without the values that the API server has quoted.

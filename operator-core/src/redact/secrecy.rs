@@ -79,12 +79,13 @@ impl Secrecy {
         scrubber
     }
 
-    /// Whether `text` contains the value of a secret field of `object`. Annotations do not count
-    /// here, because most of them are hidden only as a precaution.
-    pub fn is_field_quoted(&self, object: &Value, text: &str) -> bool {
+    /// The values of the secret fields of `object` that `text` contains, as `text` spells them.
+    /// Annotations do not count here, because most of them are hidden only as a precaution.
+    pub fn fields_quoted(&self, object: &Value, text: &str) -> Vec<String> {
         let mut scrubber = Scrubber::for_text(text);
         self.add_fields(object, &mut scrubber);
-        scrubber.finds_secret_in(text)
+        scrubber.forget_unless_in(text);
+        scrubber.into_spellings()
     }
 
     fn add_fields(&self, object: &Value, scrubber: &mut Scrubber) {

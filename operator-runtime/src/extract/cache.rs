@@ -2,7 +2,10 @@
 //!
 //! The store holds JSON, so each read decodes the object anew, and no request is made.
 
-use std::{marker::PhantomData, sync::Arc};
+use std::{
+    marker::PhantomData,
+    sync::{Arc, Weak},
+};
 
 use kube::Resource;
 use operator_core::{object::Object, redact::one_line};
@@ -60,8 +63,9 @@ enum Source {
 struct Watched {
     cluster: Arc<Cluster>,
     index: ResourceIndex,
-    /// Is told of each object that is read. `None` if the kind has no secret fields.
-    secrets: Option<Arc<Secrets>>,
+    /// Is told of each object that is read, if the kind has secret fields. A cache that is stored
+    /// in a `State` outlives its call, and must not go on collecting Secrets.
+    secrets: Weak<Secrets>,
 }
 
 impl Watched {
@@ -72,7 +76,7 @@ impl Watched {
     /// `None` if the entry's object is gone, or does not decode.
     fn read<K: Decodable>(&self, entry: &StoreEntry) -> Option<K> {
         let json = entry.present()?.json.text();
-        if let Some(secrets) = &self.secrets {
+        if let Some(secrets) = self.secrets.upgrade() {
             secrets.note(&self.resource().rules.secrecy, &json);
         }
         match decode(&json) {
@@ -203,7 +207,7 @@ impl<K: Resource<DynamicType = ()> + Decodable> Extract for Cache<K> {
         let cached = cluster.resources.iter().find(|resource| resource.caches.contains(&key));
         let index = cached.ok_or_else(|| undeclared("Cache"))?.index;
         let has_secrets = !cluster.resources[index].rules.secrecy.is_empty();
-        let secrets = if has_secrets { Some(context.secrets().clone()) } else { None };
+        let secrets = if has_secrets { Arc::downgrade(context.secrets()) } else { Weak::new() };
         let namespace = context.subject().and_then(Object::namespace).map(Arc::from);
         Ok(Self {
             source: Source::Watched(Watched { cluster: cluster.clone(), index, secrets }),

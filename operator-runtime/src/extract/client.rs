@@ -12,7 +12,7 @@ use operator_core::{
     client::{OBJECT_LIMIT, ReplyBody},
     json::raw::Lines,
     plan::Target,
-    redact::Secrecy,
+    redact::{Secrecy, SecretKinds},
 };
 
 use super::{Context, Extract, Needs};
@@ -21,12 +21,18 @@ use crate::{
     metrics::Metrics,
 };
 
+/// The subresources whose bodies are streams, and not objects. Such a reply may never end.
+const STREAMS: [&str; 5] = ["attach", "exec", "log", "portforward", "proxy"];
+
+/// The service behind one call's `Client`.
 #[derive(Clone)]
 struct CallClient {
+    /// The operator's client, which sends the requests.
     client: Client,
     metrics: Arc<Metrics>,
     readable: Arc<Readable>,
-    /// A client that is kept in a `State` outlives its call, and must not go on collecting Secrets.
+    /// A client that is stored in a `State` outlives its call, and must not go on collecting
+    /// Secrets.
     secrets: Weak<Secrets>,
 }
 
@@ -51,10 +57,7 @@ impl Extract for Client {
 
 impl CallClient {
     async fn send(self, request: Request<Body>) -> kube::Result<Response<ReplyBody>> {
-        let secrecy = match Target::parse(request.uri().path()) {
-            Some(target) => self.readable.secret_kinds.of(&target.id),
-            None => Secrecy::default(),
-        };
+        let secrecy = secrecy_at(request.uri().path(), &self.readable.secret_kinds);
         if secrecy.is_empty() {
             return Ok(self.send_counted(request).await?.map(BodyExt::boxed_unsync));
         }
@@ -66,6 +69,7 @@ impl CallClient {
         if is_watch {
             return Ok(Response::from_parts(head, self.noting_events(secrecy, body)));
         }
+        // The reply is read whole, so that its values are known before the handler has any of them.
         let reply = body.collect_bytes().await?;
         self.note(&secrecy, &reply);
         Ok(Response::from_parts(head, Body::from(reply).boxed_unsync()))
@@ -87,6 +91,7 @@ impl CallClient {
                     self.note(&secrecy, &line);
                 }
             }
+            // No object is this large, so stop buffering the line.
             if lines.pending() > OBJECT_LIMIT {
                 lines = Lines::default();
             }
@@ -102,7 +107,32 @@ impl CallClient {
     }
 }
 
+/// The secret fields of the objects that are sent to `path`, or read from it.
+fn secrecy_at(path: &str, kinds: &SecretKinds) -> Secrecy {
+    let Some(target) = Target::parse(path) else { return Secrecy::default() };
+    if target.subresource.as_deref().is_some_and(|name| STREAMS.contains(&name)) {
+        return Secrecy::default();
+    }
+    kinds.of(&target.id)
+}
+
 fn is_watch(request: &Request<Body>) -> bool {
     let query = request.uri().query().unwrap_or_default();
     query.split('&').any(|pair| ["watch=true", "watch=1"].contains(&pair))
+}
+
+#[cfg(test)]
+mod tests {
+    use operator_core::resource::ResourceId;
+
+    use super::*;
+
+    #[test]
+    fn the_log_of_a_pod_with_a_sensitive_field_is_not_read_as_an_object() {
+        let pods = ResourceId::new("", "v1", "pods");
+        let secrecy = Secrecy::new(&pods, ["spec.containers.env".parse().unwrap()]);
+        let kinds = SecretKinds::new([(pods, secrecy)]);
+        assert!(!secrecy_at("/api/v1/namespaces/a/pods/web/status", &kinds).is_empty());
+        assert!(secrecy_at("/api/v1/namespaces/a/pods/web/log", &kinds).is_empty());
+    }
 }

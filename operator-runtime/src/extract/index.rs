@@ -8,7 +8,7 @@ use std::{
     borrow::Borrow,
     collections::{BTreeMap, HashMap},
     hash::Hash,
-    sync::Arc,
+    sync::{Arc, Weak},
 };
 
 use super::{Context, Extract, Needs};
@@ -50,7 +50,9 @@ pub struct Index<F: IndexFn> {
 struct SecretSource {
     cluster: Arc<Cluster>,
     resource: ResourceIndex,
-    secrets: Arc<Secrets>,
+    /// An index that is stored in a `State` outlives its call, and must not go on collecting
+    /// Secrets.
+    secrets: Weak<Secrets>,
 }
 
 impl SecretSource {
@@ -59,15 +61,16 @@ impl SecretSource {
         let (_, indexed_kind) = secret_indexes.iter().find(|(id, _)| *id == index)?;
         let cluster = context.cluster().ok()?.clone();
         let resource = cluster.resource(indexed_kind)?.index;
-        Some(Self { cluster, resource, secrets: context.secrets().clone() })
+        Some(Self { cluster, resource, secrets: Arc::downgrade(context.secrets()) })
     }
 
     /// Tells the call's [`Secrets`] of the objects with these keys in the store.
     fn note<'a>(&self, object_keys: impl Iterator<Item = &'a Arc<str>>) {
+        let Some(secrets) = self.secrets.upgrade() else { return };
         let resource = &self.cluster.resources[self.resource];
         for key in object_keys {
             if let Some(object) = resource.store.get(key).and_then(|entry| entry.present()) {
-                self.secrets.note(&resource.rules.secrecy, &object.json.text());
+                secrets.note(&resource.rules.secrecy, &object.json.text());
             }
         }
     }

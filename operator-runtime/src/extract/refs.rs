@@ -226,7 +226,10 @@ async fn read(context: &Context, id: &ResourceId, name: &ObjectName) -> Result<O
 /// The JSON of what a read has found. Its secret values are noted before the handler gets them.
 fn hand_out(context: &Context, id: &ResourceId, found: Found) -> Option<Arc<[u8]>> {
     let json = found?.json.text();
-    context.note_secrets(&context.0.readable.secret_kinds.of(id), &json);
+    let secrecy = context.0.readable.secret_kinds.of(id);
+    if !secrecy.is_empty() {
+        context.secrets().note_reference(&secrecy, &json);
+    }
     Some(json)
 }
 

@@ -11,7 +11,7 @@ use operator_core::{
     object::Object,
     planner::{Fault, Run},
     redact::{Scrubber, Secrecy},
-    status::Patch,
+    status::{Patch, StatusPatch},
     stored::record::ChildRecord,
 };
 use parking_lot::Mutex;
@@ -85,12 +85,14 @@ impl Call {
         }
     }
 
-    /// Takes what the handler has put into its `Edit`, with the messages of conditions scrubbed.
+    /// Takes what the handler has put into its `Edit`, with its conditions scrubbed.
     pub(crate) fn take_edits(&self) -> Vec<Patch> {
         let Some(scope) = &self.scope else { return Vec::new() };
         let mut edits = scope.edit.take();
-        for message in edits.iter_mut().filter_map(Patch::condition_message) {
-            *message = self.secrets().scrub(message);
+        for edit in &mut edits {
+            if matches!(edit, Patch::Status(StatusPatch::SetCondition(_))) {
+                self.secrets().scrub_condition(edit);
+            }
         }
         edits
     }

@@ -116,6 +116,9 @@ fn plain_fault(message: String) -> Fault {
 fn without_secrets(mut fault: Fault, context: &Context) -> Fault {
     let secrets = context.secrets();
     fault.message = truncated(&secrets.scrub(&fault.message), MESSAGE_LIMIT);
+    if let Some(reason) = &mut fault.reason {
+        secrets.scrub_reason(reason);
+    }
     fault
 }
 
