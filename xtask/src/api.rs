@@ -9,8 +9,7 @@ use anyhow::{Context, Result, ensure};
 use crate::cargo;
 
 const CRATES: [&str; 2] = ["operator_runtime", "operator_testkit"];
-const HEADER: &str = "# The public surface. A line may be added; none may go or change. `cargo \
-                      xtask api` rewrites it.\n";
+const HEADER: &str = "# The public surface. `cargo xtask api` rewrites this file.\n";
 
 pub fn run(check: bool) -> Result<()> {
     let mut doc = cargo::command();
@@ -31,8 +30,8 @@ pub fn run(check: bool) -> Result<()> {
     lines.difference(&known).for_each(|line| println!("+ {line}"));
     ensure!(
         !check || known == lines,
-        "the public surface has changed. Put back what has gone, and run `cargo xtask api` for \
-         what is new"
+        "the public surface has changed; run `cargo xtask api`. If the manual showed a line that \
+         has gone, give the upgrade step in CHANGELOG.md"
     );
     if known != lines {
         fs::write(file, lines.iter().fold(HEADER.to_owned(), |text, line| text + line + "\n"))?;
