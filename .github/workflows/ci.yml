@@ -10,13 +10,22 @@ permissions:
 
 jobs:
   ci:
-    name: Kubernetes ${{ matrix.kubernetes }}
+    name: ${{ matrix.name }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     strategy:
       fail-fast: false
       matrix:
-        kubernetes: ["1.31", "1.34.3"]
+        include:
+          # Lint starts no control plane, so it runs only once.
+          - name: Lint
+            steps: lint
+          - name: Kubernetes 1.31
+            kubernetes: "1.31"
+            steps: unit end-to-end packaging soak
+          - name: Kubernetes 1.34.3
+            kubernetes: "1.34.3"
+            steps: unit end-to-end packaging soak
     env:
       OPERATOR_TESTKIT_VERSION: ${{ matrix.kubernetes }}
       # The compiler of `rust-version`, whose wording the compile-error snapshots have.
@@ -33,10 +42,10 @@ jobs:
         run: |
           echo "$RUNNER_TEMP/micromamba-bin" >> "$GITHUB_PATH"
           rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --component clippy,rustfmt
-          # For promtool, which .ci/run downloads.
+          # For promtool, which the lint step downloads.
           sudo apt-get update
           # The test of the generated pod runs bubblewrap, which needs user namespaces.
           sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
           # The builds need more room than the runner has free.
           sudo rm -rf /usr/local/lib/android /usr/share/dotnet
-      - run: bash .ci/run
+      - run: bash .ci/run ${{ matrix.steps }}

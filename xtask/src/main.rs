@@ -8,6 +8,7 @@ mod api;
 mod binaries;
 mod crds;
 mod layers;
+mod suite;
 mod task;
 
 use std::{
@@ -38,7 +39,7 @@ fn run(task: Task) -> Result<()> {
     match task {
         Task::Demo { keep } => demo(keep),
         Task::New(options) => new::run(options),
-        Task::Test(arguments) => test(&arguments),
+        Task::Test { suite, arguments } => suite::run(suite, &arguments),
         Task::Soak(arguments) => soak(&arguments),
         Task::Bench(arguments) => bench(&arguments),
         Task::Crds { check } => crds::run(check),
@@ -79,24 +80,4 @@ fn hand_over(profile: Profile, program: &str, arguments: &[OsString]) -> Result<
     let folder = cargo::build(profile, &format!("xtask-{program}"))?;
     Err(Command::new(folder.join(program)).args(arguments).exec())
         .context(format!("cannot run {program}"))
-}
-
-fn test(arguments: &[OsString]) -> Result<()> {
-    // What is missing is then one clear error, and not a hundred failed tests after a long build.
-    python::programs()?;
-    let plane = binaries::find_or_install()?;
-    let runs_all = arguments.is_empty();
-    ensure!(
-        !runs_all || binaries::on_path("micromamba").is_some(),
-        "the tests install Helm and bubblewrap with micromamba, which is not on PATH; install it, \
-         or name the tests to run, as in `cargo xtask test lifecycle`"
-    );
-    ensure!(
-        !runs_all || binaries::program(&plane, "kube-controller-manager").is_some(),
-        "the tests need kube-controller-manager, which is neither in {} nor on PATH; unset \
-         KUBEBUILDER_ASSETS or remove that installation, and micromamba installs a whole control \
-         plane",
-        plane.display()
-    );
-    cargo::run(cargo::command().args(["test", "--workspace", "--no-fail-fast"]).args(arguments))
 }
