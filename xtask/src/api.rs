@@ -1,165 +1,109 @@
-//! Keeps public-api.txt in step with all that a user's program can depend on.
-//!
-//! Rust items are read from rustdoc's pages, which show re-exports as users see them.
+//! `cargo xtask api`: lists in public-api.txt all that a user's program can depend on, so that a
+//! change of that surface shows in a diff.
 
 use std::{collections::BTreeSet, fs, path::Path, process::Command};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::cargo;
+use crate::{
+    cargo,
+    rustdoc::{self, before, between},
+};
 
-const CRATES: [&str; 2] = ["operator_runtime", "operator_testkit"];
+const FILE: &str = "public-api.txt";
 const HEADER: &str = "# The public surface. `cargo xtask api` rewrites this file.\n";
+const PUBLIC_CRATES: [&str; 2] = ["operator_runtime", "operator_testkit"];
+/// The source file with the table of the attributes' options.
+const OPTION_TABLE: &str = "operator-macros/src/attribute.rs";
 
+/// Prints the lines that have gone and those that are new. With `check`, any such line is an error,
+/// and the file is left as it is.
 pub fn run(check: bool) -> Result<()> {
-    let mut doc = cargo::command();
-    doc.args(["doc", "--workspace", "--lib", "--no-deps", "--locked"])
-        .env("RUSTDOCFLAGS", "-D warnings");
-    cargo::run(&mut doc)?;
-    let mut lines = BTreeSet::new();
-    for name in CRATES {
-        items(&cargo::target().join("doc").join(name), name, &mut lines)?;
+    let mut current = BTreeSet::new();
+    current.extend(rust_items()?);
+    current.extend(flags_and_variables()?);
+    current.extend(attribute_options()?);
+    current.extend(metrics_and_routes()?);
+
+    let listed: BTreeSet<_> =
+        read(FILE)?.lines().filter(|line| !line.starts_with('#')).map(str::to_owned).collect();
+    for line in listed.difference(&current) {
+        println!("- {line}");
     }
-    flags(&mut lines)?;
-    options(&mut lines)?;
-    let file = cargo::root().join("public-api.txt");
-    let known = fs::read_to_string(&file).unwrap_or_default();
-    let known: BTreeSet<_> =
-        known.lines().filter(|line| !line.starts_with('#')).map(str::to_owned).collect();
-    known.difference(&lines).for_each(|line| println!("- {line}"));
-    lines.difference(&known).for_each(|line| println!("+ {line}"));
-    ensure!(
-        !check || known == lines,
-        "the public surface has changed; run `cargo xtask api`. If the manual showed a line that \
-         has gone, give the upgrade step in CHANGELOG.md"
-    );
-    if known != lines {
-        fs::write(file, lines.iter().fold(HEADER.to_owned(), |text, line| text + line + "\n"))?;
+    for line in current.difference(&listed) {
+        println!("+ {line}");
     }
-    Ok(())
-}
-
-/// Each piece of `page` that stands between `begin` and `end`.
-fn pieces<'a>(page: &'a str, begin: &'a str, end: &'a str) -> impl Iterator<Item = &'a str> {
-    page.split(begin).skip(1).filter_map(move |rest| Some(rest.split_once(end)?.0))
-}
-
-/// Without tags, on one line.
-fn plain(html: &str) -> String {
-    let html = html.replace("<div", " <div");
-    let text: String = html
-        .split('<')
-        .enumerate()
-        .map(
-            |(index, part)| {
-                if index == 0 { part } else { part.split_once('>').unwrap_or_default().1 }
-            },
-        )
-        .collect();
-    let entities = [
-        ("&lt;", "<"),
-        ("&gt;", ">"),
-        ("&#39;", "'"),
-        ("&quot;", "\""),
-        ("&amp;", "&"),
-        (" ⓘ", ""),
-    ];
-    let text =
-        entities.iter().fold(text, |text, (entity, character)| text.replace(entity, character));
-    text.split_whitespace().collect::<Vec<_>>().join(" ").replace("( ", "(").replace(", )", ")")
-}
-
-fn items(folder: &Path, module: &str, lines: &mut BTreeSet<String>) -> Result<()> {
-    let read = |file: &str| {
-        fs::read_to_string(folder.join(file)).with_context(|| format!("rustdoc wrote no {file}"))
-    };
-    let prelude = read("prelude/index.html").unwrap_or_default();
-    lines.extend(
-        pieces(&prelude, "<code>pub use ", ";</code>")
-            .map(|path| format!("{module}::prelude: {}", plain(path))),
-    );
-    for link in
-        pieces(&read("all.html")?, "<li><a href=\"", "</a>").filter(|link| !link.starts_with('#'))
-    {
-        let (file, name) = link.split_once("\">").context("rustdoc's list of items has changed")?;
-        let page = read(file)?;
-        let mut add = |text: &str| lines.insert(format!("{module}::{}: {text}", plain(name)));
-        // What the prelude takes from other crates is theirs to define.
-        if name.starts_with("prelude::") {
-            add("is there");
-            continue;
-        }
-        let own = page.split("id=\"blanket-implementations\"").next().unwrap_or_default();
-        let (own, automatic) =
-            own.split_once("id=\"synthetic-implementations\"").unwrap_or((own, ""));
-        let inherent = own
-            .split("id=\"deref-methods")
-            .next()
-            .unwrap_or_default()
-            .split("id=\"trait-implementations\"")
-            .next()
-            .unwrap_or_default();
-        let declarations = pieces(own, "<pre class=\"rust item-decl\">", "</pre>");
-        let headers = pieces(own, "<h3 class=\"code-header\">", "</h3>").chain(pieces(
-            inherent,
-            "<h4 class=\"code-header\">",
-            "</h4>",
-        ));
-        // A `#[non_exhaustive]` type may grow, and its members have lines of their own.
-        let declarations = declarations.map(|html| {
-            if plain(html).contains("#[non_exhaustive]") {
-                html.split(" {").next().unwrap_or(html)
-            } else {
-                html
-            }
-        });
-        let fields = pieces(inherent, "class=\"structfield section-header\">", "</code>");
-        declarations.chain(fields).chain(headers).for_each(|html| _ = add(&plain(html)));
-        let automatic = pieces(automatic, "<h3 class=\"code-header\">", "</h3>").map(plain);
-        automatic
-            .filter(|text| text.contains(" Send for") || text.contains(" Sync for"))
-            .for_each(|text| _ = add(&text));
-    }
-    Ok(())
-}
-
-fn flags(lines: &mut BTreeSet<String>) -> Result<()> {
-    let minimal =
-        cargo::build_examples()?.remove("minimal").context("there is no minimal example")?;
-    let help = |arguments: &[&str]| {
-        Ok::<_, anyhow::Error>(String::from_utf8(
-            Command::new(&minimal).env_clear().args(arguments).arg("-h").output()?.stdout,
-        )?)
-    };
-    let overview = help(&[])?;
-    let commands = pieces(&overview, "Commands:\n", "\n\n")
-        .flat_map(str::lines)
-        .filter_map(|line| line.split_whitespace().next());
-    for command in commands.filter(|command| *command != "help") {
-        let help = help(&[command])?;
-        let flags = help.lines().map(str::trim).filter(|line| line.starts_with('-'));
-        lines.extend(
-            flags.map(|line| {
-                format!("command {command}: {}", line.split("  ").next().unwrap_or(line))
-            }),
+    if check {
+        ensure!(
+            listed == current,
+            "the public surface has changed; run `cargo xtask api`. If the manual showed a line \
+             that has gone, give the upgrade step in CHANGELOG.md"
         );
-        lines.extend(pieces(&help, "[env: ", "=").map(|variable| format!("variable {variable}")));
+        return Ok(());
     }
+    let lines = Vec::from_iter(current).join("\n");
+    fs::write(cargo::root().join(FILE), format!("{HEADER}{lines}\n"))?;
     Ok(())
 }
 
-/// The attributes' options, and the metrics and routes, from the tables that the tests hold against
-/// the code.
-fn options(lines: &mut BTreeSet<String>) -> Result<()> {
-    let read =
-        |file: &str| fs::read_to_string(cargo::root().join(file)).with_context(|| file.to_owned());
-    let table = read("operator-macros/src/attribute.rs")?.replace(char::is_whitespace, "");
-    lines.extend(pieces(&table, "option(\"", "\"").map(|option| format!("option {option}")));
-    let monitoring = read("docs/monitoring.md")?;
-    lines.extend(
-        pieces(&monitoring, "\n| `operator_", "`")
-            .map(|metric| format!("metric operator_{metric}")),
-    );
-    lines.extend(pieces(&monitoring, "\n| `/", "`").map(|route| format!("route /{route}")));
-    Ok(())
+fn read(file: &str) -> Result<String> {
+    fs::read_to_string(cargo::root().join(file)).with_context(|| format!("cannot read {file}"))
+}
+
+fn rust_items() -> Result<Vec<String>> {
+    let mut doc = cargo::command();
+    doc.args(["doc", "--workspace", "--lib", "--no-deps", "--locked"]);
+    doc.env("RUSTDOCFLAGS", "-D warnings");
+    cargo::run(&mut doc)?;
+    let mut lines = Vec::new();
+    for name in PUBLIC_CRATES {
+        lines.extend(rustdoc::public_items(&cargo::target().join("doc").join(name), name)?);
+    }
+    Ok(lines)
+}
+
+/// Reads them from the help of each command of the `minimal` example.
+fn flags_and_variables() -> Result<Vec<String>> {
+    let examples = cargo::build_examples()?;
+    let operator = examples.get("minimal").context("there is no minimal example")?;
+    let overview = output_of(operator, &["-h"])?;
+    let commands = between(&overview, "Commands:\n", "\n\n")
+        .flat_map(str::lines)
+        .filter_map(|line| line.split_whitespace().next())
+        .filter(|command| *command != "help");
+
+    let mut lines = Vec::new();
+    for command in commands {
+        let help = output_of(operator, &[command, "-h"])?;
+        for line in help.lines().map(str::trim).filter(|line| line.starts_with('-')) {
+            // Two spaces separate a flag from its description.
+            lines.push(format!("command {command}: {}", before(line, "  ")));
+        }
+        for variable in between(&help, "[env: ", "=") {
+            lines.push(format!("variable {variable}"));
+        }
+    }
+    Ok(lines)
+}
+
+fn output_of(program: &Path, arguments: &[&str]) -> Result<String> {
+    let output = Command::new(program).env_clear().args(arguments).output()?;
+    Ok(String::from_utf8(output.stdout)?)
+}
+
+fn attribute_options() -> Result<Vec<String>> {
+    let table = read(OPTION_TABLE)?.replace(char::is_whitespace, "");
+    let lines: Vec<_> =
+        between(&table, "option(\"", "\"").map(|option| format!("option {option}")).collect();
+    ensure!(!lines.is_empty(), "{OPTION_TABLE} has no table of options; update {}", file!());
+    Ok(lines)
+}
+
+/// Reads them from the manual's tables, which a test compares with a running operator.
+fn metrics_and_routes() -> Result<Vec<String>> {
+    let page = read("docs/monitoring.md")?;
+    let metrics =
+        between(&page, "\n| `operator_", "`").map(|name| format!("metric operator_{name}"));
+    let routes = between(&page, "\n| `/", "`").map(|path| format!("route /{path}"));
+    Ok(metrics.chain(routes).collect())
 }

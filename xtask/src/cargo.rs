@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    fs,
+    env, fs,
     path::{Path, PathBuf},
     process::Command,
 };
@@ -11,41 +11,51 @@ use anyhow::{Context, Result, ensure};
 
 use crate::progress;
 
+/// The root of the workspace.
 pub fn root() -> &'static Path {
     let xtask = Path::new(env!("CARGO_MANIFEST_DIR"));
     xtask.parent().unwrap_or(xtask)
 }
 
-/// The folder that cargo has built this program in, whichever setting chose it.
+/// Cargo's target folder. Several settings can move that folder, so it is worked out from the path
+/// of this program, which is `TARGET/PROFILE/PROGRAM`.
 pub fn target() -> PathBuf {
-    let program = std::env::current_exe().unwrap_or_default();
-    program.ancestors().nth(2).map_or_else(|| root().join("target"), Path::to_owned)
+    if let Ok(program) = env::current_exe()
+        && let Some(target) = program.ancestors().nth(2)
+    {
+        return target.to_owned();
+    }
+    root().join("target")
 }
 
+/// Cargo with no arguments yet, to be run in the root of the workspace.
 pub fn command() -> Command {
-    let mut command = Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
-    // Build scripts watch these. Left as `cargo run` set them for xtask, they would force a
-    // rebuild.
-    for (name, _) in std::env::vars_os().filter(|(name, _)| {
-        ["CARGO_PKG_", "CARGO_MANIFEST_"]
-            .iter()
-            .any(|prefix| name.to_string_lossy().starts_with(prefix))
-    }) {
-        command.env_remove(name);
+    let mut command = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    // `cargo run` has set these variables to describe xtask. Some build scripts run again when
+    // they change, so passing them on would rebuild dependencies.
+    for (name, _) in env::vars_os() {
+        let text = name.to_string_lossy();
+        if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {
+            command.env_remove(&name);
+        }
     }
     command.current_dir(root());
     command
 }
 
+/// Runs a cargo command, and fails if cargo fails.
 pub fn run(command: &mut Command) -> Result<()> {
     let status = command.status().context("cannot run cargo")?;
     ensure!(status.success(), "cargo failed with {status}");
     Ok(())
 }
 
+/// A profile of the workspace's Cargo.toml.
 #[derive(Clone, Copy)]
 pub enum Profile {
+    /// The profile of the tests.
     Dev,
+    /// The fastest to build, for programs that take longer to build than to run.
     Quick,
 }
 
@@ -57,16 +67,21 @@ pub fn build(profile: Profile, package: &str) -> Result<PathBuf> {
     };
     // One large crate can keep cargo silent for a minute.
     let _building = progress::report("building");
-    run(command()
-        .args(["build", "--profile", profile, "--package", package, "--target-dir"])
-        .arg(target()))?;
+    let mut build = command();
+    build.args(["build", "--profile", profile, "--package", package]);
+    build.arg("--target-dir").arg(target());
+    run(&mut build)?;
     Ok(target().join(folder))
 }
 
-/// Builds the examples, and returns each one's executable by name.
+/// Builds the examples, and returns each example's executable by name.
 pub fn build_examples() -> Result<BTreeMap<String, PathBuf>> {
     let folder = build(Profile::Quick, "operator-examples")?;
-    let files = fs::read_dir(root().join("examples"))?.flatten().map(|entry| entry.file_name());
-    let names = files.filter_map(|file| Some(file.to_str()?.strip_suffix(".rs")?.to_owned()));
-    Ok(names.map(|name| (name.clone(), folder.join(name))).collect())
+    let mut executables = BTreeMap::new();
+    for entry in fs::read_dir(root().join("examples"))? {
+        if let Some(name) = entry?.file_name().to_string_lossy().strip_suffix(".rs") {
+            executables.insert(name.to_owned(), folder.join(name));
+        }
+    }
+    Ok(executables)
 }

@@ -1,4 +1,4 @@
-//! Keeps examples/crds in step with the examples' types.
+//! `cargo xtask crds`: keeps examples/crds in step with the examples' types.
 
 use std::{collections::BTreeMap, ffi::OsString, fs, path::Path, process::Command};
 
@@ -6,37 +6,29 @@ use anyhow::{Context, Result, ensure};
 
 use crate::cargo;
 
+/// The content of each file, by the file's name.
+type Files = BTreeMap<OsString, Vec<u8>>;
+
+/// With `check`, a stale file is an error and is left as it is.
 pub fn run(check: bool) -> Result<()> {
-    let generated = cargo::target().join("crds");
-    let _ = fs::remove_dir_all(&generated);
-    for (name, executable) in cargo::build_examples()? {
-        let output = Command::new(executable).args(["crds", "--dir"]).arg(&generated).output();
-        let output = output.with_context(|| format!("cannot run the example {name}"))?;
-        let complaint = String::from_utf8_lossy(&output.stderr);
-        ensure!(
-            output.status.success() || complaint.contains("has no CRD;"),
-            "{name}: {complaint}"
-        );
-    }
     let folder = cargo::root().join("examples/crds");
-    let (wanted, present) = (yaml_files(&generated)?, yaml_files(&folder).unwrap_or_default());
-    let leftover = present.keys().filter(|name| !wanted.contains_key(*name));
-    let stale: Vec<_> = wanted
-        .keys()
-        .filter(|name| wanted.get(*name) != present.get(*name))
-        .chain(leftover)
-        .collect();
-    ensure!(
-        !check || stale.is_empty(),
-        "stale in examples/crds: {stale:?}; run `cargo xtask crds`"
-    );
     fs::create_dir_all(&folder)?;
+    let wanted = generate()?;
+    let present = yaml_files(&folder)?;
+
+    let changed = wanted.keys().filter(|name| wanted.get(*name) != present.get(*name));
+    let left_over = present.keys().filter(|name| !wanted.contains_key(*name));
+    let stale: Vec<_> = changed.chain(left_over).collect();
+    if check {
+        ensure!(stale.is_empty(), "stale in examples/crds: {stale:?}; run `cargo xtask crds`");
+    }
     for name in stale {
         let file = folder.join(name);
-        wanted
-            .get(name)
-            .map_or_else(|| fs::remove_file(&file), |yaml| fs::write(&file, yaml))
-            .with_context(|| file.display().to_string())?;
+        let updated = match wanted.get(name) {
+            Some(yaml) => fs::write(&file, yaml),
+            None => fs::remove_file(&file),
+        };
+        updated.with_context(|| format!("cannot update {}", file.display()))?;
     }
     for name in wanted.keys() {
         println!("examples/crds/{} is up to date", name.display());
@@ -44,9 +36,29 @@ pub fn run(check: bool) -> Result<()> {
     Ok(())
 }
 
-fn yaml_files(folder: &Path) -> Result<BTreeMap<OsString, Vec<u8>>> {
-    let entries = fs::read_dir(folder)?
-        .flatten()
-        .filter(|entry| entry.path().extension().is_some_and(|extension| extension == "yaml"));
-    entries.map(|entry| Ok((entry.file_name(), fs::read(entry.path())?))).collect()
+/// Has each example write its CRDs to a scratch folder, and returns those files.
+fn generate() -> Result<Files> {
+    let scratch = cargo::target().join("crds");
+    // The folder does not exist on the first run.
+    let _ = fs::remove_dir_all(&scratch);
+    for (name, executable) in cargo::build_examples()? {
+        let output = Command::new(executable).args(["crds", "--dir"]).arg(&scratch).output();
+        let output = output.with_context(|| format!("cannot run the example {name}"))?;
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        // An example that defines no resource of its own refuses the command.
+        let has_no_crd = stderr.contains("has no CRD;");
+        ensure!(output.status.success() || has_no_crd, "{name}: {stderr}");
+    }
+    yaml_files(&scratch)
+}
+
+fn yaml_files(folder: &Path) -> Result<Files> {
+    let mut files = Files::new();
+    for entry in fs::read_dir(folder)? {
+        let entry = entry?;
+        if entry.path().extension().is_some_and(|extension| extension == "yaml") {
+            files.insert(entry.file_name(), fs::read(entry.path())?);
+        }
+    }
+    Ok(files)
 }

@@ -8,12 +8,14 @@ pub mod python;
 
 use std::process::ExitCode;
 
+/// Prints the title of the next step.
 pub fn heading(text: &str) {
     println!("\n== {text}");
 }
 
-pub fn exit_code(done: anyhow::Result<()>) -> ExitCode {
-    match done {
+/// Prints the error with its causes, if there is one.
+pub fn exit_code(result: anyhow::Result<()>) -> ExitCode {
+    match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error:#}");

@@ -1,4 +1,4 @@
-//! The project's chores: `cargo xtask --help`.
+//! The project's own commands. `cargo xtask --help` lists them.
 //!
 //! This crate builds in seconds, so it can say what is missing before a long build. The tasks that
 //! need the SDK are crates of their own, which it builds and runs.
@@ -8,6 +8,7 @@ mod api;
 mod binaries;
 mod crds;
 mod layers;
+mod rustdoc;
 mod suite;
 mod task;
 
@@ -60,24 +61,27 @@ fn demo(keep: bool) -> Result<()> {
     heading("Finding etcd and kube-apiserver");
     println!("They are in {}", binaries::find_or_install()?.display());
     heading("Building the SDK and the example, which takes a few minutes the first time");
-    hand_over(Profile::Quick, "demo", keep.then(|| "--keep".into()).as_slice())
+    let arguments = if keep { vec!["--keep".into()] } else { Vec::new() };
+    build_and_exec(Profile::Quick, "demo", &arguments)
 }
 
 fn soak(arguments: &[OsString]) -> Result<()> {
     binaries::find_or_install()?;
-    hand_over(Profile::Dev, "soak", arguments)
+    build_and_exec(Profile::Dev, "soak", arguments)
 }
 
 fn bench(arguments: &[OsString]) -> Result<()> {
     ensure!(cfg!(target_os = "linux"), "the benchmark reads /proc, so it needs Linux");
     python::programs()?;
     binaries::find_or_install()?;
-    hand_over(Profile::Dev, "bench", arguments)
+    build_and_exec(Profile::Dev, "bench", arguments)
 }
 
-/// Builds a task's program and becomes it, so that it gets Ctrl-C and its exit code is ours.
-fn hand_over(profile: Profile, program: &str, arguments: &[OsString]) -> Result<()> {
+/// Builds a task's program, and replaces this process with it. The program then gets Ctrl-C
+/// directly, and the shell gets the program's exit code.
+fn build_and_exec(profile: Profile, program: &str, arguments: &[OsString]) -> Result<()> {
     let folder = cargo::build(profile, &format!("xtask-{program}"))?;
-    Err(Command::new(folder.join(program)).args(arguments).exec())
-        .context(format!("cannot run {program}"))
+    // `exec` returns only if it has failed.
+    let error = Command::new(folder.join(program)).args(arguments).exec();
+    Err(error).with_context(|| format!("cannot run {program}"))
 }

@@ -1,50 +1,66 @@
-//! A virtual environment with what requirements.txt lists.
+//! Keeps a Python virtual environment in the target folder, with what requirements.txt lists: kopf,
+//! which some tests and the benchmark run, and the linters.
 
-use std::{fs, path::PathBuf, process::Command};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::{Result, anyhow, ensure};
 
 use crate::{cargo, progress};
 
-const HOW_TO_GET: &str = "kopf needs Python 3.11 or later with its venv module, as from `apt \
-                          install python3-venv` or `brew install python`";
+const HOW_TO_GET_PYTHON: &str = "kopf needs Python 3.11 or later with its venv module, as from \
+                                 `apt install python3-venv` or `brew install python`";
 
-/// The folder of its programs. It is made the first time, and when the list changes.
+/// The folder with the environment's programs. The environment is made on the first call, and again
+/// when requirements.txt has changed.
 pub fn programs() -> Result<PathBuf> {
-    let (home, list) = (cargo::target().join("python"), cargo::root().join("requirements.txt"));
-    let (wanted, installed) = (fs::read(&list)?, home.join("requirements.txt"));
-    if fs::read(&installed).ok().as_ref() != Some(&wanted) {
-        eprintln!("installing kopf into {}", home.display());
-        let _installing = progress::report("installing");
-        let made = Command::new("python3").args(["-m", "venv", "--clear"]).arg(&home).status();
-        let made = made.map_err(|error| anyhow!("cannot run python3: {error}; {HOW_TO_GET}"))?;
-        ensure!(made.success(), "python3 cannot make a virtual environment; {HOW_TO_GET}");
-        let pip = Command::new(home.join("bin/pip"))
-            .args(["install", "--quiet", "--disable-pip-version-check", "--requirement"])
-            .arg(list)
-            .status()?;
-        ensure!(
-            pip.success(),
-            "pip cannot install requirements.txt; it needs to reach a package index, and \
-             {HOW_TO_GET}"
-        );
-        fs::write(installed, wanted)?;
+    let environment = cargo::target().join("python");
+    let requirements = cargo::root().join("requirements.txt");
+    let wanted = fs::read(&requirements)?;
+    // This copy is written last, so an installation that was interrupted starts again.
+    let installed_copy = environment.join("requirements.txt");
+    let is_up_to_date = fs::read(&installed_copy).is_ok_and(|installed| installed == wanted);
+    if !is_up_to_date {
+        install(&environment, &requirements)?;
+        fs::write(installed_copy, wanted)?;
     }
-    Ok(home.join("bin"))
+    Ok(environment.join("bin"))
 }
 
+fn install(environment: &Path, requirements: &Path) -> Result<()> {
+    eprintln!("installing kopf into {}", environment.display());
+    let _installing = progress::report("installing");
+    let venv = Command::new("python3")
+        .args(["-m", "venv", "--clear"])
+        .arg(environment)
+        .status()
+        .map_err(|error| anyhow!("cannot run python3: {error}; {HOW_TO_GET_PYTHON}"))?;
+    ensure!(venv.success(), "python3 cannot make a virtual environment; {HOW_TO_GET_PYTHON}");
+    let pip = Command::new(environment.join("bin/pip"))
+        .args(["install", "--quiet", "--disable-pip-version-check", "--requirement"])
+        .arg(requirements)
+        .status()?;
+    ensure!(
+        pip.success(),
+        "pip cannot install requirements.txt; it needs to reach a package index, and \
+         {HOW_TO_GET_PYTHON}"
+    );
+    Ok(())
+}
+
+/// `cargo xtask lint-python`.
 pub fn lint() -> Result<()> {
-    let programs = programs()?;
-    for (program, arguments) in [
-        ("ruff", &["check", "--no-cache", "bench", "tests"][..]),
-        ("ruff", &["format", "--check", "--no-cache", "bench", "tests"]),
-        ("mypy", &["--strict", "--cache-dir=/dev/null", "bench/kopf_peer.py"]),
-    ] {
-        let status = Command::new(programs.join(program))
-            .args(arguments)
-            .current_dir(cargo::root())
-            .status()?;
-        ensure!(status.success(), "{program} failed with {status}");
-    }
+    run("ruff", &["check", "--no-cache", "bench", "tests"])?;
+    run("ruff", &["format", "--check", "--no-cache", "bench", "tests"])?;
+    run("mypy", &["--strict", "--cache-dir=/dev/null", "bench/kopf_peer.py"])
+}
+
+fn run(program: &str, arguments: &[&str]) -> Result<()> {
+    let mut command = Command::new(programs()?.join(program));
+    let status = command.args(arguments).current_dir(cargo::root()).status()?;
+    ensure!(status.success(), "{program} failed with {status}");
     Ok(())
 }
