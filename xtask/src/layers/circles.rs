@@ -1,0 +1,74 @@
+//! Finds import circles.
+//!
+//! A module counts together with the modules inside it. So an import of `b::y` by `a::x` is an
+//! import of `b` by `a`, and a module and its own children may import from each other.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{modules::Modules, table::Table};
+
+/// One line for each import that is part of a circle.
+pub fn problems(modules: &Modules, table: &Table) -> Vec<String> {
+    // For each pair of siblings, one import of the second sibling by the first.
+    let mut edges = BTreeMap::new();
+    for import in modules.imports() {
+        // Between entries of the table, imports must go down, which already rules out a circle.
+        if table.separates(import.from, import.to) {
+            continue;
+        }
+        let first_difference = import.from.iter().zip(import.to).position(|(from, to)| from != to);
+        if let Some(depth) = first_difference {
+            let siblings = (&import.from[..=depth], &import.to[..=depth]);
+            edges.entry(siblings).or_insert(import.description);
+        }
+    }
+    // An edge can be on a circle only if one edge leads to it and another leads on from it. Drop
+    // all other edges, again and again. What remains is on a circle, or between two circles.
+    loop {
+        let importers: BTreeSet<_> = edges.keys().map(|(from, _)| *from).collect();
+        let imported: BTreeSet<_> = edges.keys().map(|(_, to)| *to).collect();
+        let count_before = edges.len();
+        edges.retain(|(from, to), _| imported.contains(from) && importers.contains(to));
+        if edges.len() == count_before {
+            break;
+        }
+    }
+    edges.into_values().map(|import| format!("{import}, which is part of a circle")).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_circle_is_found_through_a_parents_re_exports() {
+        let parent = ("p", "pub use self::{a::A, b::B}; pub struct Own;");
+        let a = ("p/a", "use super::B;");
+        let table = Table::parse("# Layers\n| 1 | `p/` | |", "# Layers").unwrap();
+
+        let no_circle = Modules::of(&[parent, a, ("p/b", "use super::Own;")]);
+        assert_eq!(problems(&no_circle, &table), [""; 0]);
+
+        let circle = Modules::of(&[parent, a, ("p/b", "use super::A;")]);
+        assert_eq!(
+            problems(&circle, &table),
+            [
+                "p/a.rs imports crate::p::B, which is part of a circle",
+                "p/b.rs imports crate::p::A, which is part of a circle"
+            ]
+        );
+    }
+
+    #[test]
+    fn subfolders_that_the_table_lists_do_not_count_as_one_module() {
+        let modules = Modules::of(&[
+            ("p/high", "use crate::middle::A;"),
+            ("middle", "use crate::p::low::B;"),
+            ("p/low", ""),
+        ]);
+        assert_eq!(problems(&modules, &Table::default()).len(), 2);
+
+        let page = "# Layers\n| 1 | `p/low/` | |\n| 2 | `middle` | |\n| 3 | `p/high/` | |";
+        assert_eq!(problems(&modules, &Table::parse(page, "# Layers").unwrap()), [""; 0]);
+    }
+}
