@@ -1,107 +1,127 @@
-//! Each parent gets a Deployment, a Service and a Secret. Then comes a rollout, and then a restart.
+//! A typical operator, on this SDK and on kube-rs. Each parent gets a Deployment, a Service and a
+//! Secret. Then the Deployments roll out, and then the operator restarts.
 
 use std::process::Command;
 
 use anyhow::{Result, ensure};
 use operator_testkit::Audited;
-use serde_json::json;
 
 use super::{
     Size,
-    arena::{self, Arena, PAYLOAD},
-    comparison::{Comparison, SIDES, Side},
+    arena::Arena,
+    comparison::Comparison,
+    contender::{self, Pair, Side},
     growth::Growth,
-    meter::{self, Cost},
+    meter::Cost,
+    plain_client::Task,
+    things::{self, PAYLOAD},
 };
 
 pub const PARENTS: usize = 2000;
 const UNRELATED_SECRETS: usize = 3000;
 const UNRELATED_BYTES: usize = 10_000;
-const CHILD_KINDS: [&str; 3] = ["secrets", "services", "deployments"];
+const CHILD_RESOURCES: [&str; 3] = ["secrets", "services", "deployments"];
+/// The replicas of each Deployment.
+const REPLICAS: usize = 3;
 
+/// Returns the comparison, and sentences on what each further parent and child costs this SDK.
 pub async fn measure(size: Size) -> Result<(Comparison, String)> {
-    let mut commands = arena::pair("application")?;
-    let (parents, mut comparison) = (size.of(PARENTS), Comparison::default());
+    let mut pair = Pair::new("application")?;
+    let parents = size.scale(PARENTS);
     let mut arena = Arena::new().await?;
-    arena.must("unrelated", size.of(UNRELATED_SECRETS), UNRELATED_BYTES)?;
-    let mut growth = Growth::from_idle("parent", &mut arena, &mut commands[0], &["things"]).await?;
-    arena.plane.back_up_etcd().await?;
-    arena.must("create", parents / 10, PAYLOAD)?;
-    growth.add(parents / 10, arena.cost_to_converge(&mut commands[0], parents / 10).await?);
+    let unrelated = Task::CreateUnrelatedSecrets { bytes: UNRELATED_BYTES };
+    arena.run(unrelated, size.scale(UNRELATED_SECRETS))?;
 
-    arena.reset().await?;
-    arena.must("create", parents, PAYLOAD)?;
+    // This SDK alone, with no parent and with a tenth of them.
+    let idle = arena.start_and_watch(&mut pair.sdk, &["things"]).await?.cost()?;
+    let mut growth = Growth::new("parent", idle);
     arena.plane.back_up_etcd().await?;
+    let tenth = parents / 10;
+    arena.run(Task::CreateThings { payload_bytes: PAYLOAD }, tenth)?;
+    growth.add(tenth, arena.start_and_converge(&mut pair.sdk, tenth).await?.cost()?);
+
+    // Both sides, with all parents.
+    arena.reset().await?;
+    arena.run(Task::CreateThings { payload_bytes: PAYLOAD }, parents)?;
+    arena.plane.back_up_etcd().await?;
+    let mut comparison = Comparison::default();
     for round in 0..size.rounds {
-        for (side, command) in SIDES.into_iter().zip(&mut commands) {
-            let created = heat(&mut arena, side, command, parents, &mut comparison).await?;
-            if (round, side) == (0, Side::Sdk) {
-                growth.add(parents, created);
+        for (side, command) in pair.sides() {
+            let creation = run_once(&mut arena, side, command, parents, &mut comparison).await?;
+            if round == 0 && side == Side::Sdk {
+                growth.add(parents, creation);
             }
         }
     }
-    Ok((comparison, growth.sentence() + &children_of_one_parent(size).await?.sentence()))
+    let children = growth_with_children(size).await?;
+    Ok((comparison, growth.sentence() + &children.sentence()))
 }
 
-fn for_children(requests: &[Audited]) -> usize {
-    let is_for_one =
-        |request: &&Audited| CHILD_KINDS.contains(&&*request.resource) && !request.name.is_empty();
-    requests.iter().filter(is_for_one).count()
-}
-
-/// Returns what the creation cost.
-async fn heat(
+/// Takes one side through the creation, the rollout and the restart, and adds its figures to
+/// `comparison`. Returns what the creation cost.
+async fn run_once(
     arena: &mut Arena,
     side: Side,
     command: &mut Command,
     parents: usize,
-    figures: &mut Comparison,
+    comparison: &mut Comparison,
 ) -> Result<Cost> {
     arena.reset().await?;
-    let mut entrant = arena.enter(command).await?;
-    arena.until_converged(&mut entrant, parents).await?;
-    let (created, requests) = (Cost::of(&entrant.process)?, arena.requests(&entrant));
-    figures.add("CPU to create (s)", side, created.cpu);
+    let mut operator = arena.start_and_converge(command, parents).await?;
+    let after_creation = operator.cost()?;
+    let mut creation_requests = arena.requests(&operator);
+    comparison.add("CPU to create (s)", side, after_creation.cpu_seconds);
 
-    for ready in [1, 3] {
-        arena.must("rollout", parents, ready)?;
+    // A parent's status is its size plus the ready replicas of its Deployment.
+    arena.run(Task::RollOut { ready_replicas: 1 }, parents)?;
+    arena.run(Task::RollOut { ready_replicas: REPLICAS }, parents)?;
+    arena.until_converged_with_surplus(&mut operator, parents, REPLICAS).await?;
+    let after_rollout = operator.cost()?;
+    let rollout_cpu = after_rollout.cpu_seconds - after_creation.cpu_seconds;
+    comparison.add("CPU for the rollout (s)", side, rollout_cpu);
+    // No child needs a change after its creation, so each later request for a child is needless.
+    let mut needless = count_for_children(&arena.requests(&operator)[creation_requests.len()..]);
+    // kube-rs goes on applying children after the last parent has its status. That time is not held
+    // against it: only the writes to parents count.
+    creation_requests.retain(|request| request.resource.starts_with("things"));
+    let seconds_to_create = operator.seconds_to_last_write(&creation_requests)?;
+    drop(operator);
+
+    let mut restarted = arena.start_and_watch(command, &CHILD_RESOURCES).await?;
+    arena.until_watching(&mut restarted, &["things"]).await?;
+    needless += count_for_children(&arena.requests(&restarted));
+    let restart = restarted.cost()?;
+    comparison.add("CPU for a restart (s)", side, restart.cpu_seconds);
+    comparison.add("Peak memory (MiB)", side, after_rollout.peak_mib.max(restart.peak_mib));
+    comparison.add("Time to create (s)", side, seconds_to_create);
+    comparison.add("Requests for children that were right", side, needless as f64);
+    if side == Side::Sdk {
+        ensure!(needless == 0, "{needless} requests were for children that were right");
     }
-    arena.until_status_is_above(3, &mut entrant, parents).await?;
-    let rolled = Cost::of(&entrant.process)?;
-    figures.add("CPU for the rollout (s)", side, rolled.cpu - created.cpu);
-    let mut needless = for_children(&arena.requests(&entrant)[requests.len()..]);
-    // The peer goes on applying children after the last parent has its status.
-    let statuses: Vec<_> =
-        requests.into_iter().filter(|request| request.resource.starts_with("things")).collect();
-    let seconds = entrant.seconds_to_converge(&statuses)?;
-
-    drop(entrant);
-    let mut entrant = arena.enter(command).await?;
-    arena.until_watching(&mut entrant, &CHILD_KINDS).await?;
-    arena.until_watching(&mut entrant, &["things"]).await?;
-    needless += for_children(&arena.requests(&entrant));
-    figures.add("CPU for a restart (s)", side, meter::cpu(&entrant.process)?);
-    figures.add("Peak memory (MiB)", side, rolled.peak.max(meter::peak_memory(&entrant.process)?));
-    figures.add("Time to create (s)", side, seconds);
-    figures.add("Requests for children that were right", side, needless as f64);
-    ensure!(
-        side != Side::Sdk || needless == 0,
-        "{needless} requests were for children that were right"
-    );
-    Ok(created)
+    Ok(after_creation)
 }
 
-async fn children_of_one_parent(size: Size) -> Result<Growth> {
-    let (mut command, mut arena) = (arena::sdk("family")?, Arena::new().await?);
-    let mut growth =
-        Growth::from_idle("child of one parent", &mut arena, &mut command, &["things"]).await?;
+/// Counts the requests that name one child, which leaves out lists and watches.
+fn count_for_children(requests: &[Audited]) -> usize {
+    requests
+        .iter()
+        .filter(|request| CHILD_RESOURCES.contains(&request.resource.as_str()))
+        .filter(|request| !request.name.is_empty())
+        .count()
+}
+
+/// What each further child of a single parent costs this SDK.
+async fn growth_with_children(size: Size) -> Result<Growth> {
+    let mut command = contender::sdk("family")?;
+    let mut arena = Arena::new().await?;
+    let idle = arena.start_and_watch(&mut command, &["things"]).await?.cost()?;
+    let mut growth = Growth::new("child of one parent", idle);
     arena.plane.back_up_etcd().await?;
-    for children in [10, size.of(1000)] {
+    for children in [10, size.scale(1000)] {
         arena.reset().await?;
-        let spec = json!({"size": children, "payload": "x".repeat(PAYLOAD)});
-        let parent = json!({"apiVersion": "bench.example.com/v1", "kind": "Thing", "metadata": {"name": "t"}, "spec": spec});
-        arena.things()?.create(parent).await?;
-        growth.add(children, arena.cost_to_converge(&mut command, 1).await?);
+        // This operator gives a Thing as many children as its size says.
+        arena.things()?.create(things::manifest("t", children, PAYLOAD)).await?;
+        growth.add(children, arena.start_and_converge(&mut command, 1).await?.cost()?);
     }
     Ok(growth)
 }

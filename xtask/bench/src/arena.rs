@@ -1,278 +1,240 @@
-//! A control plane with the objects in it, and the contenders that run against it.
+//! A control plane with objects in it, and the processes that run against it.
+//!
+//! A contender's progress is read from the server's audit log, so that watching the contender puts
+//! no load on the server.
 
 use std::{
     fs::File,
     io::{BufRead, BufReader, Seek, SeekFrom},
-    path::{Path, PathBuf},
+    path::PathBuf,
     process::Command,
     time::{Duration, Instant, SystemTime},
 };
 
 use anyhow::{Context, Result, bail, ensure};
 use operator_testkit::{Audited, ControlPlane, Objects, Process, User, until};
-use serde_json::{Value, json};
-use xtask::{cargo, python};
 
 use super::{
-    builds,
+    builds, contender,
     meter::{self, Cost},
+    plain_client::Task,
+    things,
 };
 
-pub const PAYLOAD: usize = 200;
-pub const THINGS: &str = "/apis/bench.example.com/v1/namespaces/default/things";
-const POLL: Duration = Duration::from_millis(50);
+const POLL_PERIOD: Duration = Duration::from_millis(50);
+/// How often the whole audit log is parsed, to look for a watch.
+const WATCH_POLL_PERIOD: Duration = Duration::from_millis(500);
+/// A contender that has sent no request for this long may be done.
 const SILENCE: Duration = Duration::from_millis(1500);
 const LONGEST_RUN: Duration = Duration::from_secs(1800);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
-pub enum Contender {
-    Reconcile,
-    KubeRs,
-    KubeRsStripped,
-    Create,
-    Kopf,
-    Plain,
-}
-
-impl Contender {
-    pub fn label(self) -> &'static str {
-        match self {
-            Self::Reconcile => "on::reconcile",
-            Self::KubeRs => "kube-rs",
-            Self::KubeRsStripped => "kube-rs, stripped",
-            Self::Create => "on::create",
-            Self::Kopf => "kopf",
-            Self::Plain => "plain client",
-        }
-    }
-
-    /// It builds the program if need be.
-    pub fn command(self, objects: usize) -> Result<Command> {
-        Ok(match self {
-            Self::Reconcile => sdk("reconcile")?,
-            Self::Create => sdk("create")?,
-            Self::KubeRs | Self::KubeRsStripped => {
-                let mut command = bare(&builds::KUBE_RS.executable("bench-kube-rs")?);
-                command.envs((self == Self::KubeRsStripped).then_some(("STRIP", "1")));
-                command
-            }
-            Self::Kopf => {
-                let mut command = bare(&python::programs()?.join("kopf"));
-                command
-                    .args(["run", "--standalone", "--all-namespaces"])
-                    .arg(cargo::root().join("bench/kopf_peer.py"));
-                command.env("PYTHONDONTWRITEBYTECODE", "1");
-                command
-            }
-            Self::Plain => {
-                let mut command = bare(&builds::KUBE_RS.executable("plain")?);
-                command.args(["patch", &objects.to_string()]);
-                command
-            }
-        })
-    }
-}
-
-/// With no variable that could tune it, or lead it to another cluster.
-fn bare(executable: &Path) -> Command {
-    let mut command = Command::new(executable);
-    command.env_clear();
-    command
-}
-
-pub fn sdk(handlers: &str) -> Result<Command> {
-    let mut command = bare(&builds::SDK.executable("bench-sdk")?);
-    command.env("HANDLERS", handlers).env("OPERATOR_HEALTH_ADDR", "127.0.0.1:0");
-    Ok(command)
-}
-
-/// This SDK and kube-rs on one job, in the order of `SIDES`.
-pub fn pair(job: &str) -> Result<[Command; 2]> {
-    let mut peer = bare(&builds::KUBE_RS.executable("peers")?);
-    peer.env("JOB", job);
-    Ok([sdk(job)?, peer])
-}
-
-pub async fn install_things(plane: &ControlPlane) -> Result<()> {
-    let object = |properties: Value| json!({"type": "object", "properties": properties});
-    let spec = object(json!({"size": {"type": "integer"}, "payload": {"type": "string"}}));
-    let schema = object(
-        json!({"spec": spec, "status": object(json!({"size": {"type": "integer"}, "foreign": {"type": "integer"}}))}),
-    );
-    let version = json!({"name": "v1", "served": true, "storage": true, "subresources": {"status": {}}, "schema": {"openAPIV3Schema": schema}});
-    let spec = json!({"group": "bench.example.com", "scope": "Namespaced", "names": {"kind": "Thing", "plural": "things"}, "versions": [version]});
-    let crds =
-        Objects::new(plane.client()?, "/apis/apiextensions.k8s.io/v1/customresourcedefinitions");
-    crds.create(json!({"metadata": {"name": "things.bench.example.com"}, "spec": spec})).await?;
-    Ok(())
-}
+/// How many bytes from the end of a failed contender's log are shown.
+const LOG_TAIL: usize = 3000;
 
 pub struct Arena {
     pub plane: ControlPlane,
-    plain: PathBuf,
-    pub entrants: usize,
+    plain_client: PathBuf,
+    /// How many processes have been started. It gives each a name of its own.
+    pub started: usize,
 }
 
-/// One process, with a user of its own.
-pub struct Entrant {
+/// A contender's process, which is killed when this is dropped. Each has a user of its own, by
+/// which the audit log tells its requests apart.
+pub struct Running {
     pub process: Process,
-    pub began: SystemTime,
+    began: SystemTime,
     user: User,
-    audit: BufReader<File>,
-    /// The lines that the server has logged since it began.
-    requests: usize,
+    audit_log: BufReader<File>,
+    /// How many lines the audit log has gained since the process began.
+    logged_requests: usize,
 }
 
 impl Arena {
+    /// An arena with the CRD of Things, and no Thing.
     pub async fn new() -> Result<Self> {
         let arena = Self {
-            plain: builds::KUBE_RS.executable("plain")?,
+            plain_client: builds::KUBE_RS.executable("plain")?,
             plane: ControlPlane::start().await?,
-            entrants: 0,
+            started: 0,
         };
-        install_things(&arena.plane).await?;
-        arena.until_warm().await?;
+        things::install_crd(&arena.plane).await?;
+        arena.until_watch_cache_is_filled().await?;
         Ok(arena)
     }
 
-    /// One with `objects` Things, which [`reset`](Self::reset) comes back to.
-    pub async fn with_things(objects: usize, payload: usize) -> Result<Self> {
+    /// An arena with `count` Things, and a backup of them for [`reset`](Self::reset).
+    pub async fn with_things(count: usize, payload_bytes: usize) -> Result<Self> {
         let arena = Self::new().await?;
-        arena.must("create", objects, payload)?;
+        arena.run(Task::CreateThings { payload_bytes }, count)?;
         arena.plane.back_up_etcd().await?;
         Ok(arena)
     }
 
-    /// A new etcd and a new API server, on a copy of the same data.
+    /// Starts a new etcd and a new API server on the last backup, so that each run begins alike.
     pub async fn reset(&self) -> Result<()> {
         self.plane.restore_etcd().await?;
-        self.until_warm().await
+        self.until_watch_cache_is_filled().await
     }
 
-    /// Until its watch cache is filled, the server turns a watch away.
-    async fn until_warm(&self) -> Result<()> {
+    /// The server refuses a watch before then, and a contender would lose time in a back-off.
+    async fn until_watch_cache_is_filled(&self) -> Result<()> {
         let things = self.things()?;
-        Ok(until("the server's cache", async || {
-            things.get("?resourceVersion=0&labelSelector=none").await.ok().flatten()
-        })
-        .await
-        .map(drop)?)
-    }
-
-    pub fn things(&self) -> Result<Objects> {
-        Ok(Objects::new(self.plane.client()?, THINGS))
-    }
-
-    fn plain(&self, task: &str, count: usize, number: usize) -> Result<bool> {
-        let mut command = bare(&self.plain);
-        command.arg(task).args([count, number].map(|number| number.to_string()));
-        Ok(command.env("KUBECONFIG", self.plane.kubeconfig()).status()?.success())
-    }
-
-    /// Runs a task of the plain client.
-    pub fn must(&self, task: &str, count: usize, number: usize) -> Result<()> {
-        ensure!(self.plain(task, count, number)?, "the plain client failed at `{task}`");
+        // Only the cache serves a list at version 0. The selector keeps the reply empty.
+        let query = "?resourceVersion=0&labelSelector=none";
+        until("the server's cache", async || things.get(query).await.ok().flatten()).await?;
         Ok(())
     }
 
-    pub async fn cost_to_converge(
+    pub fn things(&self) -> Result<Objects> {
+        things::in_namespace(&self.plane, "default")
+    }
+
+    /// Has the plain client do `task` for `count` objects.
+    pub fn run(&self, task: Task, count: usize) -> Result<()> {
+        ensure!(self.succeeds(task, count)?, "the plain client failed at {task:?}");
+        Ok(())
+    }
+
+    fn succeeds(&self, task: Task, count: usize) -> Result<bool> {
+        let mut command = contender::without_environment(&self.plain_client);
+        command.args(task.arguments(count)).env("KUBECONFIG", self.plane.kubeconfig());
+        Ok(command.status()?.success())
+    }
+
+    pub async fn start(&mut self, command: &mut Command) -> Result<Running> {
+        self.started += 1;
+        let name = format!("contender-{}", self.started);
+        let user = self.plane.user(&name).await?;
+        let log = self.plane.kubeconfig().with_file_name(name);
+        let audit_log = File::open(self.plane.kubeconfig().with_file_name("audit.log"))?;
+        let mut audit_log = BufReader::new(audit_log);
+        audit_log.seek(SeekFrom::End(0))?;
+        let began = SystemTime::now();
+        let process = Process::spawn(command.env("KUBECONFIG", user.kubeconfig()), log)?;
+        Ok(Running { process, began, user, audit_log, logged_requests: 0 })
+    }
+
+    /// Starts a contender, and waits until it has listed and watches each of `resources`.
+    pub async fn start_and_watch(
         &mut self,
         command: &mut Command,
-        objects: usize,
-    ) -> Result<Cost> {
-        let mut entrant = self.enter(command).await?;
-        self.until_converged(&mut entrant, objects).await?;
-        Cost::of(&entrant.process)
+        resources: &[&str],
+    ) -> Result<Running> {
+        let mut running = self.start(command).await?;
+        self.until_watching(&mut running, resources).await?;
+        Ok(running)
     }
 
-    pub async fn enter(&mut self, command: &mut Command) -> Result<Entrant> {
-        self.entrants += 1;
-        let (name, folder) = (format!("entrant-{}", self.entrants), self.plane.kubeconfig());
-        let user = self.plane.user(&name).await?;
-        let mut audit = BufReader::new(File::open(folder.with_file_name("audit.log"))?);
-        audit.seek(SeekFrom::End(0))?;
-        let began = SystemTime::now();
-        let process = Process::spawn(
-            command.env("KUBECONFIG", user.kubeconfig()),
-            folder.with_file_name(name),
-        )?;
-        Ok(Entrant { process, began, user, audit, requests: 0 })
+    /// Starts a contender, and waits until `count` Things have the right status.
+    pub async fn start_and_converge(
+        &mut self,
+        command: &mut Command,
+        count: usize,
+    ) -> Result<Running> {
+        let mut running = self.start(command).await?;
+        self.until_converged(&mut running, count).await?;
+        Ok(running)
     }
 
-    pub fn requests(&self, entrant: &Entrant) -> Vec<Audited> {
-        self.plane.requests_by(&entrant.user.name())
+    pub fn requests(&self, running: &Running) -> Vec<Audited> {
+        self.plane.requests_by(&running.user.name())
     }
 
-    /// Waits until the entrant has fallen silent and come to rest, and `objects` Things have the
-    /// right status.
-    pub async fn until_converged(&self, entrant: &mut Entrant, objects: usize) -> Result<()> {
-        self.until_status_is_above(0, entrant, objects).await
+    /// Waits until the contender is idle, and `count` Things have their size in their status.
+    pub async fn until_converged(&self, running: &mut Running, count: usize) -> Result<()> {
+        self.until_converged_with_surplus(running, count, 0).await
     }
 
-    /// The same, for a status that is `by` above the size.
-    pub async fn until_status_is_above(
+    /// Waits until the contender is idle, and `count` Things have their size plus `surplus` in
+    /// their status.
+    pub async fn until_converged_with_surplus(
         &self,
-        by: usize,
-        entrant: &mut Entrant,
-        objects: usize,
+        running: &mut Running,
+        count: usize,
+        surplus: usize,
     ) -> Result<()> {
+        // The check lists every Thing, so it runs only when the contender seems to be done.
         loop {
-            let (mut count, mut since) = (0, Instant::now());
-            while since.elapsed() < SILENCE || count < objects {
-                if entrant.poll().await? != count {
-                    (count, since) = (entrant.requests, Instant::now());
-                }
+            running.until_silent(count).await?;
+            // The watch events for its own writes may still keep the contender busy.
+            if running.process.status().is_none() {
+                meter::until_idle(&running.process).await?;
             }
-            // Echoes of its writes may still keep it busy.
-            if entrant.process.status().is_none() {
-                meter::until_quiet(&entrant.process).await?;
-            }
-            if self.plain("check", objects, by)? {
+            if self.succeeds(Task::Check { surplus }, count)? {
                 return Ok(());
             }
         }
     }
 
-    /// Waits until the entrant watches each of `resources`, and has come to rest.
-    pub async fn until_watching(&self, entrant: &mut Entrant, resources: &[&str]) -> Result<()> {
-        while !resources.iter().all(|resource| self.has_watched(entrant, resource)) {
-            tokio::time::sleep(SILENCE / 3).await;
-            entrant.poll().await?;
+    /// Waits until the contender watches each of `resources`, and is idle.
+    pub async fn until_watching(&self, running: &mut Running, resources: &[&str]) -> Result<()> {
+        while !resources.iter().all(|resource| self.has_watched(running, resource)) {
+            tokio::time::sleep(WATCH_POLL_PERIOD).await;
+            running.poll().await?;
         }
-        meter::until_quiet(&entrant.process).await
+        meter::until_idle(&running.process).await
     }
 
-    fn has_watched(&self, entrant: &Entrant, resource: &str) -> bool {
-        let is_one = |request: &Audited| {
+    fn has_watched(&self, running: &Running, resource: &str) -> bool {
+        self.requests(running).iter().any(|request| {
             request.verb == "watch" && request.code == 200 && request.resource == resource
-        };
-        self.requests(entrant).iter().any(is_one)
+        })
     }
 }
 
-impl Entrant {
-    /// From its start to the last write among its `requests`.
-    pub fn seconds_to_converge(&self, requests: &[Audited]) -> Result<f64> {
+impl Running {
+    /// What the process has cost so far.
+    pub fn cost(&self) -> Result<Cost> {
+        Cost::of(&self.process)
+    }
+
+    /// The time from the start of the process to the last write among `requests`.
+    pub fn seconds_to_last_write(&self, requests: &[Audited]) -> Result<f64> {
         let writes = requests.iter().filter(|request| request.is_write());
         let last = writes.map(|write| write.time).max().context("it wrote nothing")?;
         Ok(last.duration_since(self.began)?.as_secs_f64())
     }
 
-    /// Counts the audit log's lines without reading them, so that watching costs the race nothing.
-    pub async fn poll(&mut self) -> Result<usize> {
-        tokio::time::sleep(POLL).await;
-        while self.audit.skip_until(b'\n')? > 0 {
-            self.requests += 1;
+    /// Waits until the server has logged at least `count` requests since the process began.
+    pub async fn until_requests(&mut self, count: usize) -> Result<()> {
+        loop {
+            self.poll().await?;
+            if self.logged_requests >= count {
+                return Ok(());
+            }
         }
-        if self.process.status().is_some_and(|status| !status.success())
-            || self.began.elapsed()? > LONGEST_RUN
-        {
-            let log = self.process.log();
-            bail!(
-                "the contender failed or never finished; its log ends:\n{}",
-                &log[log.ceil_char_boundary(log.len().saturating_sub(3000))..]
-            );
-        }
-        Ok(self.requests)
     }
+
+    /// Waits until the server has logged at least `count` requests, and then none for [`SILENCE`].
+    async fn until_silent(&mut self, count: usize) -> Result<()> {
+        let mut seen = 0;
+        let mut silent_since = Instant::now();
+        while silent_since.elapsed() < SILENCE || seen < count {
+            self.poll().await?;
+            if self.logged_requests != seen {
+                seen = self.logged_requests;
+                silent_since = Instant::now();
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits a moment, and counts the new lines of the audit log. Parsing those lines would take
+    /// CPU from the contender. Fails if the process has failed, or has run for too long.
+    pub async fn poll(&mut self) -> Result<()> {
+        tokio::time::sleep(POLL_PERIOD).await;
+        while self.audit_log.skip_until(b'\n')? > 0 {
+            self.logged_requests += 1;
+        }
+        let has_failed = self.process.status().is_some_and(|status| !status.success());
+        if has_failed || self.began.elapsed()? > LONGEST_RUN {
+            let log = self.process.log();
+            let tail = &log[log.ceil_char_boundary(log.len().saturating_sub(LOG_TAIL))..];
+            bail!("the contender failed or never finished; its log ends:\n{tail}");
+        }
+        Ok(())
+    }
+}
+
+pub fn count_writes(requests: &[Audited]) -> usize {
+    requests.iter().filter(|request| request.is_write()).count()
 }

@@ -1,43 +1,54 @@
-//! A comparison as bars, one panel for each figure.
-
-use std::fmt::Write;
+//! Draws a comparison as SVG: two columns of panels, with one bar for each side in each panel.
 
 use super::{
-    comparison::{Comparison, median},
-    figure,
+    comparison::{Comparison, Row, median},
+    report::figure,
 };
 
+// All lengths are in pixels.
 const PANEL_WIDTH: usize = 420;
 const PANEL_HEIGHT: usize = 80;
 const LONGEST_BAR: f64 = 240.0;
-const BARS: [(&str, &str); 2] = [("This SDK", "#1f6fd0"), ("kube-rs", "#a5abb3")];
 
-pub fn draw(title: &str, Comparison(panels): &Comparison) -> String {
-    let (width, height) = (2 * PANEL_WIDTH, panels.len().div_ceil(2) * PANEL_HEIGHT + 50);
+pub fn draw(title: &str, comparison: &Comparison) -> String {
+    let width = 2 * PANEL_WIDTH;
+    let height = comparison.rows.len().div_ceil(2) * PANEL_HEIGHT + 50;
     let mut svg = format!(
         "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 {width} {height}' \
-         font-family='sans-serif' font-size='13' fill='#222'>\n<rect width='{width}' \
-         height='{height}' fill='#fff'/>\n<text x='16' y='26' font-size='15'>{title}, median of \
-         the rounds. Shorter is better.</text>\n"
+         font-family='sans-serif' font-size='13' fill='#222'>\n\
+         <rect width='{width}' height='{height}' fill='#fff'/>\n\
+         <text x='16' y='26' font-size='15'>{title}, median of the rounds. Shorter is better.\
+         </text>\n"
     );
-    for (index, (label, rounds)) in panels.iter().enumerate() {
-        let (x, y) = (index % 2 * PANEL_WIDTH + 16, index / 2 * PANEL_HEIGHT + 62);
-        let values = rounds.each_ref().map(|values| median(values));
-        let longest = values.into_iter().fold(f64::MIN_POSITIVE, f64::max);
-        let _ = writeln!(svg, "<text x='{x}' y='{y}' font-weight='bold'>{label}</text>");
-        for (row, ((name, colour), value)) in BARS.into_iter().zip(values).enumerate() {
-            let (left, top, length) =
-                (x + 80, y + 12 + row * 21, (value / longest * LONGEST_BAR).max(1.0));
-            let _ = writeln!(
-                svg,
-                "<text x='{x}' y='{baseline}'>{name}</text><rect x='{left}' y='{top}' \
-                 width='{length:.1}' height='15' fill='{colour}'/><text x='{:.1}' \
-                 y='{baseline}'>{}</text>",
-                left as f64 + length + 6.0,
-                figure(value),
-                baseline = top + 12,
-            );
-        }
+    for (index, row) in comparison.rows.iter().enumerate() {
+        let x = (index % 2) * PANEL_WIDTH + 16;
+        let y = (index / 2) * PANEL_HEIGHT + 62;
+        svg += &panel(row, x, y);
     }
     svg + "</svg>\n"
+}
+
+/// A label at `x` and `y`, and two bars below the label.
+fn panel(row: &Row, x: usize, y: usize) -> String {
+    let sdk = median(&row.sdk);
+    let kube_rs = median(&row.kube_rs);
+    // It is a divisor, so it must not be zero.
+    let largest = sdk.max(kube_rs).max(f64::MIN_POSITIVE);
+    let bars = [("This SDK", "#1f6fd0", sdk), ("kube-rs", "#a5abb3", kube_rs)];
+
+    let mut svg = format!("<text x='{x}' y='{y}' font-weight='bold'>{}</text>\n", row.label);
+    for (index, (name, colour, value)) in bars.into_iter().enumerate() {
+        let left = x + 80;
+        let top = y + 12 + index * 21;
+        let baseline = top + 12;
+        let length = (value / largest * LONGEST_BAR).max(1.0);
+        let after_bar = left as f64 + length + 6.0;
+        svg += &format!(
+            "<text x='{x}' y='{baseline}'>{name}</text>\
+             <rect x='{left}' y='{top}' width='{length:.1}' height='15' fill='{colour}'/>\
+             <text x='{after_bar:.1}' y='{baseline}'>{}</text>\n",
+            figure(value)
+        );
+    }
+    svg
 }

@@ -1,49 +1,51 @@
-//! How long `Harness::explore` takes for a new crate and for `database`, built as `cargo test`
-//! builds them.
+//! How long the `Harness::explore` tests of the template and of the `database` example take, when
+//! they are built as `cargo test` builds them.
 
-use std::{fs, path::Path, time::Instant};
+use std::{fs, path::Path, process::Command, time::Instant};
 
 use anyhow::{Context, Result, ensure};
 use xtask::{cargo, new};
 
-use super::{figure, table};
+use super::report::{Table, figure};
 
 pub fn measure() -> Result<String> {
-    let folder = tempfile::tempdir()?;
-    let made = folder.path().join("my-operator");
-    new::run(new::Options { name: "my-operator".into(), path: made.clone(), git: None })?;
-    // The workspace's profiles, so that its compiled dependencies are used again.
+    let scratch = tempfile::tempdir()?;
+    let new_crate = scratch.path().join("my-operator");
+    new::run(new::Options { name: "my-operator".into(), path: new_crate.clone(), git: None })?;
+    // With the workspace's profiles, the new crate reuses the workspace's compiled dependencies.
     let manifest = fs::read_to_string(cargo::root().join("Cargo.toml"))?;
     let profiles = manifest.find("[profile.dev]").context("Cargo.toml has no [profile.dev]")?;
-    fs::create_dir(folder.path().join(".cargo"))?;
-    fs::write(folder.path().join(".cargo/config.toml"), &manifest[profiles..])?;
-    let database = ["--workspace", "--test", "examples", "explore::database"];
-    Ok(table(&[
-        ["Explore test", "Runs with a fault", "Time (s)"].map(String::from).to_vec(),
-        row("The template's", &made, &["--test", "operator", "survives_each_fault"])?,
-        row("`database`'s", cargo::root(), &database)?,
-    ]))
+    fs::create_dir(scratch.path().join(".cargo"))?;
+    fs::write(scratch.path().join(".cargo/config.toml"), &manifest[profiles..])?;
+
+    let template_test = ["--test", "operator", "survives_each_fault"];
+    let database_test = ["--workspace", "--test", "examples", "explore::database"];
+    let mut table = Table::new(&["Explore test", "Runs with a fault", "Time (s)"]);
+    table.add_row(&time_test("The template's", &new_crate, &template_test)?);
+    table.add_row(&time_test("`database`'s", cargo::root(), &database_test)?);
+    Ok(table.markdown())
 }
 
-fn row(label: &str, folder: &Path, arguments: &[&str]) -> Result<Vec<String>> {
-    let test = || {
-        let mut command = cargo::command();
-        command
-            .current_dir(folder)
-            .env("CARGO_TARGET_DIR", cargo::target())
-            .arg("test")
-            .args(arguments);
-        command
-    };
-    cargo::run(test().arg("--no-run"))?;
-    let (began, output) = (Instant::now(), test().output()?);
-    let (seconds, said) = (began.elapsed().as_secs_f64(), String::from_utf8_lossy(&output.stderr));
-    ensure!(
-        output.status.success(),
-        "{label} test failed:\n{}",
-        String::from_utf8_lossy(&output.stdout)
-    );
-    let runs =
-        said.split_once(" runs with a fault").and_then(|(before, _)| before.rsplit(' ').next());
-    Ok(vec![label.into(), runs.context("the test explored nothing")?.into(), figure(seconds)])
+/// Builds a test, times a run of it, and returns its row of the table.
+fn time_test(label: &str, folder: &Path, arguments: &[&str]) -> Result<[String; 3]> {
+    cargo::run(cargo_test(folder, arguments).arg("--no-run"))?;
+    let began = Instant::now();
+    let output = cargo_test(folder, arguments).output()?;
+    let seconds = began.elapsed().as_secs_f64();
+    let stdout = String::from_utf8_lossy(&output.stdout);
+    ensure!(output.status.success(), "{label} test failed:\n{stdout}");
+
+    // The test prints, for example, "21 runs with a fault".
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    let (before, _) =
+        stderr.split_once(" runs with a fault").context("the test explored nothing")?;
+    let runs = before.rsplit_once(' ').map_or(before, |(_, last_word)| last_word);
+    Ok([label.to_owned(), runs.to_owned(), figure(seconds)])
+}
+
+fn cargo_test(folder: &Path, arguments: &[&str]) -> Command {
+    let mut command = cargo::command();
+    command.current_dir(folder).env("CARGO_TARGET_DIR", cargo::target());
+    command.arg("test").args(arguments);
+    command
 }

@@ -1,47 +1,56 @@
-//! One namespace with a flood of new objects, and a quiet one beside it.
+//! How long a new object in a quiet namespace waits, while another namespace has a flood of new
+//! objects.
 
 use anyhow::{Result, ensure};
 use operator_testkit::Objects;
 use serde_json::json;
 
 use super::{
-    arena::{self, Arena, PAYLOAD},
+    arena::{Arena, count_writes},
     comparison::median,
-    figure, race,
+    contender,
+    plain_client::Task,
+    report::figure,
+    things::{self, PAYLOAD, Sample},
 };
 
 const FLOOD: usize = 14_000;
+/// After this many requests, the operator is surely at work on the flood.
+const WARM_UP_REQUESTS: usize = 1000;
+/// The figures count only if this much of the flood is still waiting after the last sample.
 const LEAST_WAITING: usize = 10_000;
 const SAMPLES: usize = 5;
 
 pub async fn measure() -> Result<String> {
-    let (mut command, mut arena) = (arena::sdk("reconcile")?, Arena::new().await?);
-    Objects::new(arena.plane.client()?, "/api/v1/namespaces")
-        .create(json!({"metadata": {"name": "quiet"}}))
-        .await?;
-    let quiet = Objects::new(arena.plane.client()?, arena::THINGS.replace("default", "quiet"));
-    let mut entrant = arena.enter(&mut command).await?;
-    arena.until_watching(&mut entrant, &["things"]).await?;
-    // Objects that were there at the start would be a backlog, which new ones overtake anyway.
-    entrant.process.freeze();
-    arena.must("create", FLOOD, PAYLOAD)?;
-    entrant.process.thaw();
-    while entrant.poll().await? < 1000 {}
+    let mut command = contender::sdk("reconcile")?;
+    let mut arena = Arena::new().await?;
+    let namespaces = Objects::new(arena.plane.client()?, "/api/v1/namespaces");
+    namespaces.create(json!({"metadata": {"name": "quiet"}})).await?;
+    let quiet = things::in_namespace(&arena.plane, "quiet")?;
+
+    // New objects always go before those that the operator found at its start, so the flood must
+    // come after the start. The operator is frozen meanwhile, and then gets the flood all at once.
+    let mut operator = arena.start_and_watch(&mut command, &["things"]).await?;
+    operator.process.freeze();
+    arena.run(Task::CreateThings { payload_bytes: PAYLOAD }, FLOOD)?;
+    operator.process.thaw();
+    operator.until_requests(WARM_UP_REQUESTS).await?;
+
     let mut samples = Vec::new();
-    for name in (0..SAMPLES).map(|n| format!("quiet-{n}")) {
-        let asked = race::create(&quiet, &name).await?;
-        quiet.until(&name, |thing| thing["status"].is_object()).await?;
-        samples.push((name, asked));
+    for number in 0..SAMPLES {
+        let sample = Sample::create(&quiet, format!("quiet-{number}")).await?;
+        sample.until_it_has_a_status(&quiet).await?;
+        samples.push(sample);
     }
-    entrant.poll().await?;
-    entrant.process.kill();
-    let requests = arena.requests(&entrant);
-    let waits =
-        samples.iter().map(|(name, asked)| race::seconds_to_status(&requests, name, *asked));
-    let waits = waits.collect::<Result<Vec<_>>>()?;
-    let waiting = (FLOOD + SAMPLES)
-        .saturating_sub(requests.iter().filter(|request| request.is_write()).count());
-    let [middle, longest] = [median(&waits), waits.iter().copied().fold(0.0, f64::max)].map(figure);
+    operator.poll().await?;
+    operator.process.kill();
+
+    let requests = arena.requests(&operator);
+    let waits = things::sorted_waits(&samples, &requests)?;
+    let middle = figure(median(&waits));
+    let longest = figure(waits[SAMPLES - 1]);
+    // Each object takes one write.
+    let waiting = (FLOOD + SAMPLES).saturating_sub(count_writes(&requests));
     ensure!(
         waiting >= LEAST_WAITING,
         "only {waiting} objects were left to wait, after waits of up to {longest} s"

@@ -1,43 +1,38 @@
-//! What each further object costs. It goes step by step, since an average would hide growth behind
-//! fixed costs.
+//! What each further object costs, from one count of objects to the next.
+//!
+//! An average over all objects would include the fixed costs, and those could hide a cost per
+//! object that rises with the count.
 
-use std::process::Command;
-
-use anyhow::Result;
-
-use super::{arena::Arena, figure, meter::Cost};
+use super::{meter::Cost, report::figure};
 
 pub struct Growth {
-    each: &'static str,
-    last: (usize, Cost),
+    /// What is counted, such as "parent".
+    unit: &'static str,
+    last_count: usize,
+    last_cost: Cost,
+    /// A phrase for each step from one count to the next.
     steps: Vec<String>,
 }
 
 impl Growth {
-    pub fn new(each: &'static str, idle: Cost) -> Self {
-        Self { each, last: (0, idle), steps: Vec::new() }
+    /// `idle` is the cost with no objects.
+    pub fn new(unit: &'static str, idle: Cost) -> Self {
+        Self { unit, last_count: 0, last_cost: idle, steps: Vec::new() }
     }
 
-    /// Starts from what `command` costs in an arena with none of its objects.
-    pub async fn from_idle(
-        each: &'static str,
-        arena: &mut Arena,
-        command: &mut Command,
-        watched: &[&str],
-    ) -> Result<Self> {
-        let mut entrant = arena.enter(command).await?;
-        arena.until_watching(&mut entrant, watched).await?;
-        Ok(Self::new(each, Cost::of(&entrant.process)?))
+    /// Adds the cost of a run with `count` objects, which is more than the run before had.
+    pub fn add(&mut self, count: usize, cost: Cost) {
+        let further = (count - self.last_count) as f64;
+        let micros = figure((cost.cpu_seconds - self.last_cost.cpu_seconds) * 1e6 / further);
+        let kib = figure((cost.peak_mib - self.last_cost.peak_mib) * 1024.0 / further);
+        let from = self.last_count;
+        self.steps.push(format!("{micros} µs of CPU and {kib} KiB from {from} to {count}"));
+        self.last_count = count;
+        self.last_cost = cost;
     }
 
-    pub fn add(&mut self, objects: usize, cost: Cost) {
-        let (fewer, before) = std::mem::replace(&mut self.last, (objects, cost));
-        let [cpu, memory] = [(cost.cpu - before.cpu) * 1e6, (cost.peak - before.peak) * 1024.0]
-            .map(|all| figure(all / (objects - fewer) as f64));
-        self.steps.push(format!("{cpu} µs of CPU and {memory} KiB from {fewer} to {objects}"));
-    }
-
+    /// An item of a Markdown list.
     pub fn sentence(&self) -> String {
-        format!("- Each {}: {}.\n", self.each, self.steps.join("; "))
+        format!("- Each {}: {}.\n", self.unit, self.steps.join("; "))
     }
 }

@@ -1,43 +1,43 @@
-//! A create handler for objects of 1 MiB.
+//! What a create handler costs for objects of 1 MiB.
 
 use anyhow::{Result, ensure};
 
 use super::{
     Size,
-    arena::{Arena, Contender},
+    arena::Arena,
     comparison::{median, ratio},
-    figure,
-    meter::Cost,
+    contender::Contender,
+    report::figure,
 };
 
 const OBJECTS: usize = 200;
+const MIB: usize = 1024 * 1024;
 
 pub async fn measure(size: Size) -> Result<String> {
-    let objects = size.of(OBJECTS);
+    let objects = size.scale(OBJECTS);
     let mut command = Contender::Create.command(objects)?;
-    let mut arena = Arena::with_things(objects, 1 << 20).await?;
-    let (mut cpus, mut peaks) = (Vec::new(), Vec::new());
+    let mut arena = Arena::with_things(objects, MIB).await?;
+    let mut cpu_seconds = Vec::new();
+    let mut peak_mib = Vec::new();
     for _ in 0..size.rounds {
         arena.reset().await?;
-        let mut entrant = arena.enter(&mut command).await?;
-        arena.until_converged(&mut entrant, objects).await?;
-        let landed = arena
-            .requests(&entrant)
-            .iter()
-            .filter(|request| request.is_write() && request.code == 200)
-            .count();
+        let operator = arena.start_and_converge(&mut command, objects).await?;
+        let requests = arena.requests(&operator);
+        let accepted =
+            requests.iter().filter(|request| request.is_write() && request.code == 200).count();
         ensure!(
-            landed == 2 * objects,
-            "{landed} writes landed; each object needs a status and a record"
+            accepted == 2 * objects,
+            "{accepted} writes landed; each object needs a status and a record"
         );
-        let Cost { cpu, peak } = Cost::of(&entrant.process)?;
-        cpus.push(cpu);
-        peaks.push(peak);
+        let cost = operator.cost()?;
+        cpu_seconds.push(cost.cpu_seconds);
+        peak_mib.push(cost.peak_mib);
     }
-    let [cpu, peak] = [median(&cpus), median(&peaks)].map(figure);
-    let times = ratio(&peaks, &vec![objects as f64; size.rounds]);
+    let json_mib = vec![objects as f64; size.rounds];
     Ok(format!(
-        "{objects} objects take {cpu} s of CPU and at most {peak} MiB, which is {times} times \
-         their JSON.\n"
+        "{objects} objects take {} s of CPU and at most {} MiB, which is {} times their JSON.\n",
+        figure(median(&cpu_seconds)),
+        figure(median(&peak_mib)),
+        ratio(&peak_mib, &json_mib)
     ))
 }

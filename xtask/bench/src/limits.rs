@@ -1,155 +1,157 @@
-//! This SDK alone: how it grows, rests, relists, and copes with what it does not need.
+//! This SDK alone: how long a handover takes, and what unmatched Secrets, more objects, idling and
+//! a relist cost.
 
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
+use operator_testkit::Process;
 
 use super::{
-    arena::{self, Arena, Contender, Entrant, PAYLOAD},
-    figure,
+    arena::{Arena, Running},
+    contender::{self, Contender},
     growth::Growth,
     meter::{self, Cost},
-    race, table,
+    plain_client::Task,
+    report::{Table, figure},
+    things::{PAYLOAD, Sample},
 };
 
 const REST: Duration = Duration::from_secs(30);
 const HANDOVERS: usize = 3;
+/// The most objects that the operator asks for in one page of a list.
 const LARGEST_PAGE: usize = 500;
 
-type Rows = Vec<Vec<String>>;
-
 pub async fn measure(objects: usize) -> Result<String> {
-    let mut rows = vec![vec!["Case".into(), "Result".into()]];
-    handovers(&mut rows).await?;
-    let idle = secrets(&mut rows).await?;
-    let steps = growth(objects, idle, &mut rows).await?;
-    Ok(format!("{}\n{steps}", table(&rows)))
+    let mut table = Table::new(&["Case", "Result"]);
+    handovers(&mut table).await?;
+    let idle = unmatched_secrets(&mut table).await?;
+    let growth = growth(objects, idle, &mut table).await?;
+    Ok(format!("{}\n{growth}", table.markdown()))
 }
 
-fn note(rows: &mut Rows, case: String, result: String) {
+/// Adds a row, and prints it to show progress.
+fn add_result(table: &mut Table, case: String, result: String) {
     eprintln!("{case}: {result}");
-    rows.push(vec![case, result]);
+    table.add_row(&[case, result]);
 }
 
-async fn converge(arena: &mut Arena, contender: Contender, objects: usize) -> Result<Entrant> {
-    let mut command = contender.command(objects)?;
-    arena.reset().await?;
-    let mut entrant = arena.enter(&mut command).await?;
-    arena.until_converged(&mut entrant, objects).await?;
-    Ok(entrant)
-}
-
-/// Returns the cost with nothing to watch.
-async fn secrets(rows: &mut Rows) -> Result<Cost> {
+/// Times a handover: from the signal to the leader, until the standby has written the status of an
+/// object that was created when the leader had gone.
+async fn handovers(table: &mut Table) -> Result<()> {
     let mut arena = Arena::new().await?;
-    let cost = async |arena: &mut Arena, handlers| {
-        let mut entrant = arena.enter(&mut arena::sdk(handlers)?).await?;
-        arena.until_watching(&mut entrant, &["secrets"]).await?;
-        Cost::of(&entrant.process)
-    };
-    let idle = cost(&mut arena, "secrets").await?;
-    note(rows, "No objects".into(), format!("{} MiB", figure(idle.peak)));
-    arena.must("secrets", 10_000, 20 << 10)?;
-    for (handlers, side) in [("secrets", "server"), ("guarded_secrets", "client")] {
-        let result = format!("{} MiB", figure(cost(&mut arena, handlers).await?.peak));
-        note(
-            rows,
-            format!("10,000 Secrets of 20 KiB that match nothing, filtered on the {side}"),
-            result,
+    let mut command = contender::sdk("reconcile")?;
+    command.arg("--leader-elect");
+    let things = arena.things()?;
+    let mut leader = arena.start_and_watch(&mut command, &["things"]).await?;
+    let signals = [("SIGTERM", Process::terminate as fn(&mut Process)), ("kill -9", Process::kill)];
+    for (signal, send_signal) in signals {
+        let mut waits = Vec::new();
+        for _ in 0..HANDOVERS {
+            let standby = arena.start_and_watch(&mut command, &["things"]).await?;
+            // The leader renews the Lease at intervals, and the standby reads it at intervals. A
+            // random pause lets the signal come at any point of those intervals.
+            tokio::time::sleep(Duration::from_millis(fastrand::u64(..2000))).await;
+            let signalled = SystemTime::now();
+            send_signal(&mut leader.process);
+            leader.process.exited().await?;
+
+            let mut sample = Sample::create(&things, format!("after-{}", arena.started)).await?;
+            sample.began = signalled;
+            sample.until_it_has_a_status(&things).await?;
+            meter::until_idle(&standby.process).await?;
+            waits.push(sample.seconds_to_status(&arena.requests(&standby))?);
+            leader = standby;
+        }
+        waits.sort_by(f64::total_cmp);
+        let shortest = figure(waits[0]);
+        let longest = figure(waits[HANDOVERS - 1]);
+        add_result(
+            table,
+            format!("Handover after {signal}, with a few objects and the default Lease of 15 s"),
+            format!("{shortest} to {longest} s, in {HANDOVERS} tries"),
+        );
+    }
+    Ok(())
+}
+
+/// Measures the memory for Secrets that no handler matches. Returns the cost with no Secrets.
+async fn unmatched_secrets(table: &mut Table) -> Result<Cost> {
+    let mut arena = Arena::new().await?;
+    let idle = cost_to_list_secrets(&mut arena, "secrets").await?;
+    add_result(table, "No objects".into(), format!("{} MiB", figure(idle.peak_mib)));
+    arena.run(Task::CreateSecrets { bytes: 20 * 1024 }, 10_000)?;
+    for (module, filtered_on) in [("secrets", "server"), ("guarded_secrets", "client")] {
+        let cost = cost_to_list_secrets(&mut arena, module).await?;
+        add_result(
+            table,
+            format!("10,000 Secrets of 20 KiB that match nothing, filtered on the {filtered_on}"),
+            format!("{} MiB", figure(cost.peak_mib)),
         );
     }
     Ok(idle)
 }
 
-async fn growth(most: usize, idle: Cost, rows: &mut Rows) -> Result<String> {
-    let mut all = [
-        (Contender::Reconcile, "object of `on::reconcile`"),
-        (Contender::Create, "object of `on::create`"),
-    ]
-    .map(|(contender, each)| (contender, Growth::new(each, idle)));
+async fn cost_to_list_secrets(arena: &mut Arena, module: &str) -> Result<Cost> {
+    arena.start_and_watch(&mut contender::sdk(module)?, &["secrets"]).await?.cost()
+}
+
+/// Returns sentences on what each further object costs, up to `most` objects. With that many, it
+/// also measures a rest and a relist.
+async fn growth(most: usize, idle: Cost, table: &mut Table) -> Result<String> {
+    let mut growths = [
+        (Contender::Reconcile, Growth::new("object of `on::reconcile`", idle)),
+        (Contender::Create, Growth::new("object of `on::create`", idle)),
+    ];
     for objects in [most / 10, most / 2, most] {
         let mut arena = Arena::with_things(objects, PAYLOAD).await?;
-        for (contender, growth) in &mut all {
-            let mut entrant = converge(&mut arena, *contender, objects).await?;
-            growth.add(objects, Cost::of(&entrant.process)?);
+        for (contender, growth) in &mut growths {
+            let mut command = contender.command(objects)?;
+            arena.reset().await?;
+            let mut operator = arena.start_and_converge(&mut command, objects).await?;
+            growth.add(objects, operator.cost()?);
             if objects == most {
                 let case = format!("`{}`: {objects} objects", contender.label());
-                rest_and_relist(&arena, &mut entrant, &case, objects, rows).await?;
+                rest_and_relist(&arena, &mut operator, &case, objects, table).await?;
             }
         }
     }
-    Ok(all.map(|(_, growth)| growth.sentence()).concat())
+    Ok(growths.map(|(_, growth)| growth.sentence()).concat())
 }
 
 async fn rest_and_relist(
     arena: &Arena,
-    entrant: &mut Entrant,
+    operator: &mut Running,
     case: &str,
     objects: usize,
-    rows: &mut Rows,
+    table: &mut Table,
 ) -> Result<()> {
-    let before = Cost::of(&entrant.process)?;
+    let before = operator.cost()?;
     tokio::time::sleep(REST).await;
-    let millis = figure((Cost::of(&entrant.process)?.cpu - before.cpu) * 1e3);
-    note(rows, format!("{case} at rest"), format!("{millis} ms of CPU in {} s", REST.as_secs()));
+    let millis = figure((operator.cost()?.cpu_seconds - before.cpu_seconds) * 1e3);
+    let result = format!("{millis} ms of CPU in {} s", REST.as_secs());
+    add_result(table, format!("{case} at rest"), result);
 
-    // A server that has been away may have lost history, so the operator lists again.
-    let lists = |entrant: &Entrant| {
-        arena.requests(entrant).iter().filter(|request| request.verb == "list").count()
-    };
-    let pages = lists(entrant);
+    // An API server that has restarted may have lost history, so the operator lists again.
+    let pages_after_relist = pages_listed(arena, operator) + objects / LARGEST_PAGE;
     arena.plane.start_api_server().await?;
-    while lists(entrant) < pages + objects / LARGEST_PAGE {
-        meter::until_quiet(&entrant.process).await?;
-        entrant.poll().await?;
+    while pages_listed(arena, operator) < pages_after_relist {
+        meter::until_idle(&operator.process).await?;
+        operator.poll().await?;
     }
-    meter::until_quiet(&entrant.process).await?;
-    let [before, after] = [before.peak, Cost::of(&entrant.process)?.peak].map(figure);
-    note(
-        rows,
+    meter::until_idle(&operator.process).await?;
+    let after = operator.cost()?;
+    add_result(
+        table,
         format!("{case} listed again"),
-        format!("peak memory goes from {before} to {after} MiB"),
+        format!(
+            "peak memory goes from {} to {} MiB",
+            figure(before.peak_mib),
+            figure(after.peak_mib)
+        ),
     );
     Ok(())
 }
 
-/// From the leader's end until the standby has written the status of an object that was created
-/// then.
-async fn handovers(rows: &mut Rows) -> Result<()> {
-    let (mut arena, mut command) = (Arena::new().await?, Contender::Reconcile.command(0)?);
-    let (things, mut leader) = (arena.things()?, arena.enter(command.arg("--leader-elect")).await?);
-    arena.until_watching(&mut leader, &["things"]).await?;
-    for signal in ["SIGTERM", "kill -9"] {
-        let mut waits = Vec::new();
-        for _ in 0..HANDOVERS {
-            let mut standby = arena.enter(&mut command).await?;
-            arena.until_watching(&mut standby, &["things"]).await?;
-            // At any phase of the renewals and the looks.
-            tokio::time::sleep(Duration::from_millis(fastrand::u64(..2000))).await;
-            let (ended, name) = (SystemTime::now(), format!("after-{}", arena.entrants));
-            if signal == "SIGTERM" {
-                leader.process.terminate()
-            } else {
-                leader.process.kill()
-            }
-            leader.process.exited().await?;
-            race::create(&things, &name).await?;
-            things.until(&name, |thing| thing["status"].is_object()).await?;
-            meter::until_quiet(&standby.process).await?;
-            waits.push(race::seconds_to_status(&arena.requests(&standby), &name, ended)?);
-            leader = standby;
-        }
-        waits.sort_by(f64::total_cmp);
-        let result = format!(
-            "{} to {} s, in {HANDOVERS} tries",
-            figure(waits[0]),
-            figure(waits[HANDOVERS - 1])
-        );
-        note(
-            rows,
-            format!("Handover after {signal}, with a few objects and the default Lease of 15 s"),
-            result,
-        );
-    }
-    Ok(())
+fn pages_listed(arena: &Arena, operator: &Running) -> usize {
+    arena.requests(operator).iter().filter(|request| request.verb == "list").count()
 }

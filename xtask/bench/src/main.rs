@@ -1,10 +1,15 @@
 //! Measures this SDK beside kube-rs and kopf. docs/performance.md has the method.
+//!
+//! The benchmark has *parts*, each in a module with a function `measure`. A part sets up an
+//! [`Arena`](arena::Arena), which is a control plane with objects in it, and runs *contenders*
+//! against it. The contenders are the programs in the workspace's bench/ folder.
 
 mod application;
 mod arena;
 mod builds;
 mod chart;
 mod comparison;
+mod contender;
 mod contention;
 mod explore;
 mod flood;
@@ -12,18 +17,26 @@ mod growth;
 mod large;
 mod limits;
 mod meter;
+mod plain_client;
 mod plan;
 mod pods;
 mod race;
 mod references;
+mod report;
+mod things;
 
 use std::{fs, num::NonZeroUsize, process::ExitCode};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::{Parser, ValueEnum};
 use xtask::cargo;
 
+use self::{contender::Contender, report::write_block};
+
+/// How many objects the race and the limits are measured with.
 const OBJECTS: usize = 20_000;
+/// How many parts `--quick` runs, from the first on.
+const QUICK_PARTS: usize = 5;
 const PAGE: &str = "docs/performance.md";
 
 /// Measure this SDK beside kube-rs and kopf
@@ -41,7 +54,7 @@ struct Options {
     part: Vec<Part>,
     /// Race only these contenders
     #[arg(long, value_delimiter = ',', conflicts_with = "write")]
-    only: Vec<arena::Contender>,
+    only: Vec<Contender>,
     /// Put the figures and the chart into docs/ and the README
     #[arg(long, conflicts_with = "quick")]
     write: bool,
@@ -73,16 +86,45 @@ enum Part {
     Builds,
 }
 
-/// How much a job does.
+/// How much work a part does.
 #[derive(Clone, Copy)]
 struct Size {
     rounds: usize,
+    /// What each count of objects is divided by.
     divisor: usize,
 }
 
 impl Size {
-    fn of(self, objects: usize) -> usize {
+    /// How many objects to use where a full run uses `objects`.
+    fn scale(self, objects: usize) -> usize {
         objects / self.divisor
+    }
+}
+
+impl Options {
+    fn size(&self) -> Size {
+        let mut size = Size { rounds: 3, divisor: 1 };
+        if self.quick {
+            size = Size { rounds: 1, divisor: 10 };
+        }
+        if let Some(rounds) = self.rounds {
+            size.rounds = rounds.get();
+        }
+        size
+    }
+
+    fn parts(&self) -> &[Part] {
+        if !self.part.is_empty() {
+            &self.part
+        } else if self.quick {
+            &Part::value_variants()[..QUICK_PARTS]
+        } else {
+            Part::value_variants()
+        }
+    }
+
+    fn contenders(&self) -> &[Contender] {
+        if self.only.is_empty() { Contender::value_variants() } else { &self.only }
     }
 }
 
@@ -92,52 +134,17 @@ async fn main() -> ExitCode {
 }
 
 async fn run(options: Options) -> Result<()> {
-    let (rounds, divisor) = if options.quick { (1, 10) } else { (3, 1) };
-    let size = Size { rounds: options.rounds.map_or(rounds, NonZeroUsize::get), divisor };
-    let all = if options.quick { &Part::value_variants()[..5] } else { Part::value_variants() };
-    let parts = if options.part.is_empty() { all } else { &options.part };
     ensure!(
-        options.only.is_empty() || parts.contains(&Part::Race),
+        options.only.is_empty() || options.parts().contains(&Part::Race),
         "--only picks contenders for the race; add `race` to --part, or leave --only out"
     );
-    println!("{}", meter::machine());
+    let machine = meter::machine()?;
+    println!("{machine}");
     if options.write {
-        write_block(PAGE, "machine", &(meter::machine() + "\n"))?;
+        write_block(PAGE, "machine", &format!("{machine}\n"))?;
     }
-    for part in parts {
-        let figures = match part {
-            Part::Application => {
-                let (comparison, growth) = application::measure(size).await?;
-                if options.write {
-                    let title =
-                        format!("{} parents with three children each", application::PARENTS);
-                    fs::write(
-                        cargo::root().join("docs/performance.svg"),
-                        chart::draw(&title, &comparison),
-                    )?;
-                    write_block("README.md", "application", &comparison.table(false))?;
-                }
-                format!("{}\n{growth}", comparison.table(true))
-            }
-            Part::Pods => pods::measure(size).await?,
-            Part::References => references::measure(size).await?,
-            Part::Large => large::measure(size).await?,
-            Part::Race => {
-                let contenders = if options.only.is_empty() {
-                    arena::Contender::value_variants()
-                } else {
-                    &options.only
-                };
-                let results = race::run(contenders, size.of(OBJECTS), size.rounds).await?;
-                format!("{}\n{}", race::figures(&results), race::ratios(&results))
-            }
-            Part::Flood => flood::measure().await?,
-            Part::Contention => contention::measure().await?,
-            Part::Plan => plan::measure(size).await?,
-            Part::Explore => explore::measure()?,
-            Part::Limits => limits::measure(size.of(OBJECTS)).await?,
-            Part::Builds => builds::measure()?,
-        };
+    for &part in options.parts() {
+        let figures = measure(part, &options).await?;
         println!("\n{part:?}\n\n{figures}");
         if options.write {
             write_block(PAGE, &format!("{part:?}").to_lowercase(), &figures)?;
@@ -146,30 +153,32 @@ async fn run(options: Options) -> Result<()> {
     Ok(())
 }
 
-/// Replaces what stands between two comments in a page.
-fn write_block(file: &str, name: &str, figures: &str) -> Result<()> {
-    let path = cargo::root().join(file);
-    let (page, begin, end) =
-        (fs::read_to_string(&path)?, format!("<!-- {name} -->\n"), format!("<!-- /{name} -->"));
-    let (before, rest) =
-        page.split_once(&begin).with_context(|| format!("{file} has no {begin}"))?;
-    let (_, after) = rest.split_once(&end).with_context(|| format!("{file} has no {end}"))?;
-    Ok(fs::write(path, [before, &begin, figures, &end, after].concat())?)
+/// Runs one part, and returns its figures as Markdown.
+async fn measure(part: Part, options: &Options) -> Result<String> {
+    let size = options.size();
+    match part {
+        Part::Application => measure_application(options).await,
+        Part::Pods => pods::measure(size).await,
+        Part::References => references::measure(size).await,
+        Part::Large => large::measure(size).await,
+        Part::Race => race::measure(options.contenders(), size.scale(OBJECTS), size.rounds).await,
+        Part::Flood => flood::measure().await,
+        Part::Contention => contention::measure().await,
+        Part::Plan => plan::measure(size).await,
+        Part::Explore => explore::measure(),
+        Part::Limits => limits::measure(size.scale(OBJECTS)).await,
+        Part::Builds => builds::measure(),
+    }
 }
 
-/// A Markdown table whose first row is its header.
-fn table(rows: &[Vec<String>]) -> String {
-    let line = |cells: &Vec<String>| format!("| {} |\n", cells.join(" | "));
-    let rule = format!("|{}\n", "---|".repeat(rows.first().map_or(0, Vec::len)));
-    rows.iter().take(1).map(line).chain([rule]).chain(rows.iter().skip(1).map(line)).collect()
-}
-
-/// Three significant digits, and no fraction for a count.
-fn figure(value: f64) -> String {
-    let decimals = if value.fract() == 0.0 {
-        0.0
-    } else {
-        (2.0 - value.abs().log10().floor()).clamp(0.0, 5.0)
-    };
-    format!("{value:.*}", decimals as usize)
+/// The application's figures are the headline, so `--write` also puts them into the chart and the
+/// README.
+async fn measure_application(options: &Options) -> Result<String> {
+    let (comparison, growth) = application::measure(options.size()).await?;
+    if options.write {
+        let title = format!("{} parents with three children each", application::PARENTS);
+        fs::write(cargo::root().join("docs/performance.svg"), chart::draw(&title, &comparison))?;
+        write_block("README.md", "application", &comparison.table())?;
+    }
+    Ok(format!("{}\n{growth}", comparison.table_with_ratios()))
 }

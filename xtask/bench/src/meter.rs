@@ -1,96 +1,99 @@
-//! What a process has cost, as the kernel counts it.
+//! Reads from /proc what a process has cost, and what machine this is.
 
-use std::{fs, time::Duration};
+use std::{fs, path::Path, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use operator_testkit::Process;
 
-const QUIET_FOR: Duration = Duration::from_millis(1500);
-/// Of one core.
-const QUIET_BELOW: f64 = 0.02;
+/// A process is idle if it uses less than [`IDLE_SHARE`] of one core for this long.
+const IDLE_PERIOD: Duration = Duration::from_millis(1500);
+const IDLE_SHARE: f64 = 0.02;
+/// How many periods to wait at most for an idle one.
+const MOST_PERIODS: usize = 1000;
+const TICKS_A_SECOND: f64 = 100.0;
 
-/// Seconds and MiB.
+/// What a process has used since its start.
 #[derive(Clone, Copy)]
 pub struct Cost {
-    pub cpu: f64,
-    pub peak: f64,
+    /// User and system time together.
+    pub cpu_seconds: f64,
+    /// The most memory that has been resident.
+    pub peak_mib: f64,
 }
 
 impl Cost {
     pub fn of(process: &Process) -> Result<Self> {
-        Ok(Self { cpu: cpu(process)?, peak: peak_memory(process)? })
+        Ok(Self { cpu_seconds: cpu_seconds(process)?, peak_mib: peak_mib(process)? })
     }
 }
 
-/// User and system time together, in seconds.
-pub fn cpu(process: &Process) -> Result<f64> {
-    let of_thread = |thread: fs::DirEntry| {
-        fs::read_to_string(thread.path().join("schedstat"))
-            .ok()?
-            .split(' ')
-            .next()?
-            .parse::<f64>()
-            .ok()
-    };
-    let of_live_threads: f64 =
-        fs::read_dir(format!("/proc/{}/task", process.id()))?.flatten().filter_map(of_thread).sum();
-    // In hundredths, but it includes the threads that have ended.
+/// The kernel has two counts, and each can be too low. `schedstat` is in nanoseconds, but lacks the
+/// threads that have ended. `stat` has those threads, but is rounded down to ticks.
+fn cpu_seconds(process: &Process) -> Result<f64> {
+    let mut nanoseconds = 0.0;
+    for thread in fs::read_dir(format!("/proc/{}/task", process.id()))?.flatten() {
+        // A thread may end between the listing and the reading.
+        if let Some(of_thread) = thread_nanoseconds(&thread.path()) {
+            nanoseconds += of_thread;
+        }
+    }
+    Ok((nanoseconds / 1e9).max(ticks(process)? / TICKS_A_SECOND))
+}
+
+fn thread_nanoseconds(thread: &Path) -> Option<f64> {
+    let schedstat = fs::read_to_string(thread.join("schedstat")).ok()?;
+    schedstat.split(' ').next()?.parse().ok()
+}
+
+fn ticks(process: &Process) -> Result<f64> {
     let stat = fs::read_to_string(format!("/proc/{}/stat", process.id()))?;
-    let ticks: f64 = stat
-        .rsplit(") ")
-        .next()
-        .unwrap_or_default()
-        .split(' ')
-        .skip(11)
-        .take(2)
-        .filter_map(|ticks| ticks.parse::<f64>().ok())
-        .sum();
-    Ok((of_live_threads / 1e9).max(ticks / 100.0))
+    // The program's name is in parentheses and may have spaces. `utime` and `stime` are the 12th
+    // and 13th fields after it.
+    let (_, after_name) = stat.rsplit_once(") ").context("/proc/PID/stat has no name")?;
+    let mut fields = after_name.split(' ').skip(11);
+    let user: f64 = fields.next().context("/proc/PID/stat has no utime")?.parse()?;
+    let system: f64 = fields.next().context("/proc/PID/stat has no stime")?.parse()?;
+    Ok(user + system)
 }
 
-/// The most that it has had resident, in MiB.
-pub fn peak_memory(process: &Process) -> Result<f64> {
-    Ok(field(&format!("/proc/{}/status", process.id()), "VmHWM")
-        .context("it has ended")?
-        .trim_end_matches(" kB")
-        .parse::<f64>()?
-        / 1024.0)
+/// Fails once the process has ended.
+pub fn peak_mib(process: &Process) -> Result<f64> {
+    Ok(field_in_kib(&format!("/proc/{}/status", process.id()), "VmHWM")? / 1024.0)
 }
 
-pub async fn until_quiet(process: &Process) -> Result<()> {
-    for _ in 0..1000 {
-        let before = cpu(process)?;
-        tokio::time::sleep(QUIET_FOR).await;
-        if cpu(process)? - before < QUIET_BELOW * QUIET_FOR.as_secs_f64() {
+pub async fn until_idle(process: &Process) -> Result<()> {
+    for _ in 0..MOST_PERIODS {
+        let before = cpu_seconds(process)?;
+        tokio::time::sleep(IDLE_PERIOD).await;
+        if cpu_seconds(process)? - before < IDLE_SHARE * IDLE_PERIOD.as_secs_f64() {
             return Ok(());
         }
     }
-    bail!("it never comes to rest")
+    bail!("the contender never gets idle")
 }
 
-pub fn machine() -> String {
+/// A sentence on the hardware, to go with the figures.
+pub fn machine() -> Result<String> {
+    // On Arm, /proc/cpuinfo names no model.
     let model =
         field("/proc/cpuinfo", "model name").unwrap_or_else(|| std::env::consts::ARCH.into());
-    let memory = field("/proc/meminfo", "MemTotal")
-        .and_then(|size| size.trim_end_matches(" kB").parse::<f64>().ok())
-        .unwrap_or_default();
-    let cores = std::thread::available_parallelism().map_or(0, usize::from);
-    format!(
-        "Hardware: {cores} cores ({model}) and {:.0} GiB, shared by etcd, kube-apiserver and the \
-         contender.",
-        memory / f64::from(1 << 20)
-    )
+    let gib = field_in_kib("/proc/meminfo", "MemTotal")? / (1024.0 * 1024.0);
+    let cores = std::thread::available_parallelism()?;
+    Ok(format!(
+        "Hardware: {cores} cores ({model}) and {gib:.0} GiB, shared by etcd, kube-apiserver and \
+         the contender."
+    ))
 }
 
+/// The value in the line `NAME: VALUE` of a file.
 fn field(file: &str, name: &str) -> Option<String> {
-    Some(
-        fs::read_to_string(file)
-            .ok()?
-            .lines()
-            .find(|line| line.starts_with(name))?
-            .split_once(':')?
-            .1
-            .trim()
-            .into(),
-    )
+    let text = fs::read_to_string(file).ok()?;
+    let line = text.lines().find(|line| line.starts_with(name))?;
+    let (_, value) = line.split_once(':')?;
+    Some(value.trim().to_owned())
+}
+
+fn field_in_kib(file: &str, name: &str) -> Result<f64> {
+    let value = field(file, name).with_context(|| format!("cannot read {name} from {file}"))?;
+    Ok(value.trim_end_matches(" kB").parse()?)
 }

@@ -1,4 +1,5 @@
-//! `plan` for the application's parents, beside the time that creating their children takes.
+//! How long the command `plan` takes for the application's parents, beside the time that really
+//! creating their children takes.
 
 use std::{
     process::Command,
@@ -10,51 +11,64 @@ use anyhow::{Context, Result, ensure};
 use super::{
     Size,
     application::PARENTS,
-    arena::{self, Arena, PAYLOAD},
-    figure, meter, table,
+    arena::Arena,
+    contender, meter,
+    report::{Table, figure},
+    things::PAYLOAD,
 };
 
 pub async fn measure(size: Size) -> Result<String> {
-    let header = [
+    let mut table = Table::new(&[
         "Parents",
         "Creating (s)",
         "A plan of that (s, MiB)",
         "Of no change (s, MiB)",
         "Of a new image (s, MiB)",
-    ];
-    let mut rows = vec![header.map(String::from).to_vec()];
-    for parents in [PARENTS / 10, PARENTS / 2, PARENTS].map(|parents| size.of(parents)) {
-        let mut arena = Arena::with_things(parents, PAYLOAD).await?;
-        let creations = format!("{} creations", 3 * parents);
-        let before = plan(&mut arena, &mut arena::sdk("application")?, &creations).await?;
-        let mut entrant = arena.enter(&mut arena::sdk("application")?).await?;
-        arena.until_converged(&mut entrant, parents).await?;
-        let created = entrant.seconds_to_converge(&arena.requests(&entrant))?;
-        drop(entrant);
-        let same =
-            plan(&mut arena, &mut arena::sdk("application")?, "0 creations, 0 changes").await?;
-        let restarts = format!("{parents} pod restarts");
-        let next = plan(
-            &mut arena,
-            arena::sdk("application")?.env("IMAGE", "example.com/app:2"),
-            &restarts,
-        )
-        .await?;
-        rows.push(vec![parents.to_string(), figure(created), before, same, next]);
+    ]);
+    for parents in [PARENTS / 10, PARENTS / 2, PARENTS] {
+        table.add_row(&row(size.scale(parents)).await?);
     }
-    Ok(table(&rows))
+    Ok(table.markdown())
 }
 
-/// The time and the peak memory of a plan that says `expected`.
-async fn plan(arena: &mut Arena, command: &mut Command, expected: &str) -> Result<String> {
-    let mut process = arena.enter(command.arg("plan")).await?.process;
-    let (began, mut peak) = (Instant::now(), None);
-    // A plan waits a moment before it ends, so the last reading has its peak.
+async fn row(parents: usize) -> Result<[String; 5]> {
+    let mut arena = Arena::with_things(parents, PAYLOAD).await?;
+    let creations = format!("{} creations", 3 * parents);
+    let of_creation = plan(&mut arena, application()?, &creations).await?;
+
+    let operator = arena.start_and_converge(&mut application()?, parents).await?;
+    let seconds_to_create = operator.seconds_to_last_write(&arena.requests(&operator))?;
+    drop(operator);
+
+    let of_no_change = plan(&mut arena, application()?, "0 creations, 0 changes").await?;
+
+    let mut next_release = application()?;
+    next_release.env("IMAGE", "example.com/app:2");
+    let of_new_image = plan(&mut arena, next_release, &format!("{parents} pod restarts")).await?;
+    Ok([parents.to_string(), figure(seconds_to_create), of_creation, of_no_change, of_new_image])
+}
+
+fn application() -> Result<Command> {
+    contender::sdk("application")
+}
+
+/// Runs the operator's `plan`, which must print `expected`. Returns the seconds and the peak memory
+/// as one cell of the table.
+async fn plan(arena: &mut Arena, mut operator: Command, expected: &str) -> Result<String> {
+    let mut process = arena.start(operator.arg("plan")).await?.process;
+    let began = Instant::now();
+    // The peak cannot be read after the process has ended. A plan waits a moment before it ends,
+    // so the last reading that succeeds has the true peak.
+    let mut peak_mib = None;
     while process.status().is_none() {
-        peak = meter::peak_memory(&process).ok().or(peak);
+        if let Ok(reading) = meter::peak_mib(&process) {
+            peak_mib = Some(reading);
+        }
         tokio::time::sleep(Duration::from_millis(20)).await;
     }
-    let (seconds, said) = (began.elapsed().as_secs_f64(), process.log());
-    ensure!(said.contains(expected), "the plan does not say `{expected}`:\n{said}");
-    Ok(format!("{}, {}", figure(seconds), figure(peak.context("the plan ended at once")?)))
+    let seconds = began.elapsed().as_secs_f64();
+    let output = process.log();
+    ensure!(output.contains(expected), "the plan does not say `{expected}`:\n{output}");
+    let peak_mib = peak_mib.context("the plan ended at once")?;
+    Ok(format!("{}, {}", figure(seconds), figure(peak_mib)))
 }

@@ -1,6 +1,5 @@
-//! Caches and indexes every Pod, whole and as metadata, and takes a burst of status changes.
-
-use std::process::Command;
+//! What it costs to cache and index every Pod, whole or as metadata only, and then to take a burst
+//! of status changes.
 
 use anyhow::Result;
 use operator_testkit::Objects;
@@ -8,63 +7,67 @@ use serde_json::json;
 
 use super::{
     Size,
-    arena::{self, Arena, Entrant},
-    comparison::{Comparison, SIDES},
+    arena::{Arena, Running},
+    comparison::Comparison,
+    contender::{Pair, Side},
     growth::Growth,
-    meter::{self, Cost},
+    plain_client::Task,
 };
 
 const PODS: usize = 50_000;
-const JOBS: [(&str, &str); 2] = [("pods", "Whole"), ("pod_metadata", "Metadata")];
 
-pub async fn measure(size: Size) -> Result<String> {
-    let mut commands = [arena::pair(JOBS[0].0)?, arena::pair(JOBS[1].0)?];
-    let (pods, mut arena, mut comparison) =
-        (size.of(PODS), Arena::new().await?, Comparison::default());
-    let mut growth =
-        Growth::from_idle("whole Pod that is listed", &mut arena, &mut commands[0][0], &["pods"])
-            .await?;
-    eprintln!("creating {pods} Pods");
-    arena.must("pods", pods / 10, 0)?;
-    growth.add(pods / 10, Cost::of(&listed(&mut arena, &mut commands[0][0]).await?.process)?);
-    arena.must("pods", pods - pods / 10, pods / 10)?;
-    for round in 1..=size.rounds {
-        let mut entrants = Vec::new();
-        for command in commands.iter_mut().flatten() {
-            entrants.push(listed(&mut arena, command).await?);
-        }
-        if round == 1 {
-            growth.add(pods, Cost::of(&entrants[0].process)?);
-        }
-        // All take the same burst.
-        arena.must("restart", pods / 10, round)?;
-        let (first, mark) = (
-            Objects::new(arena.plane.client()?, "/api/v1/namespaces/default/pods"),
-            round.to_string(),
-        );
-        first.patch("t0", json!({"metadata": {"labels": {"mark": mark}}})).await?;
-        let contenders = JOBS.into_iter().flat_map(|(_, job)| SIDES.map(|side| (job, side)));
-        for (entrant, (job, side)) in entrants.iter_mut().zip(contenders) {
-            while !entrant.process.log().contains(&format!("mark {mark}")) {
-                entrant.poll().await?;
-            }
-            comparison.add(
-                &format!("{job}: peak memory (MiB)"),
-                side,
-                meter::peak_memory(&entrant.process)?,
-            );
-            comparison.add(
-                &format!("{job}: CPU for the list and the burst (s)"),
-                side,
-                meter::cpu(&entrant.process)?,
-            );
-        }
-    }
-    Ok(format!("{}\n{}", comparison.table(true), growth.sentence()))
+/// A contender that has listed the Pods.
+struct Watcher {
+    /// "Whole" or "Metadata".
+    job: &'static str,
+    side: Side,
+    running: Running,
 }
 
-async fn listed(arena: &mut Arena, command: &mut Command) -> Result<Entrant> {
-    let mut entrant = arena.enter(command).await?;
-    arena.until_watching(&mut entrant, &["pods"]).await?;
-    Ok(entrant)
+pub async fn measure(size: Size) -> Result<String> {
+    let mut whole = Pair::new("pods")?;
+    let mut metadata = Pair::new("pod_metadata")?;
+    let pods = size.scale(PODS);
+    let tenth = pods / 10;
+    let mut arena = Arena::new().await?;
+
+    // This SDK alone, with no Pod and with a tenth of them.
+    let idle = arena.start_and_watch(&mut whole.sdk, &["pods"]).await?.cost()?;
+    let mut growth = Growth::new("whole Pod that is listed", idle);
+    eprintln!("creating {pods} Pods");
+    arena.run(Task::CreatePods { first: 0 }, tenth)?;
+    growth.add(tenth, arena.start_and_watch(&mut whole.sdk, &["pods"]).await?.cost()?);
+
+    arena.run(Task::CreatePods { first: tenth }, pods - tenth)?;
+    let mut comparison = Comparison::default();
+    for round in 1..=size.rounds {
+        // All four contenders run at once, so that they take the same burst.
+        let mut watchers = Vec::new();
+        for (job, pair) in [("Whole", &mut whole), ("Metadata", &mut metadata)] {
+            for (side, command) in pair.sides() {
+                let running = arena.start_and_watch(command, &["pods"]).await?;
+                watchers.push(Watcher { job, side, running });
+            }
+        }
+        if round == 1 {
+            // The first watcher is this SDK with whole Pods.
+            growth.add(pods, watchers[0].running.cost()?);
+        }
+        arena.run(Task::RestartPods { restarts: round }, tenth)?;
+
+        // A contender prints this label when it sees it, and has then seen the whole burst.
+        let all_pods = Objects::new(arena.plane.client()?, "/api/v1/namespaces/default/pods");
+        let mark = round.to_string();
+        all_pods.patch("t0", json!({"metadata": {"labels": {"mark": mark}}})).await?;
+        for Watcher { job, side, running } in &mut watchers {
+            while !running.process.log().contains(&format!("mark {mark}")) {
+                running.poll().await?;
+            }
+            let cost = running.cost()?;
+            comparison.add(&format!("{job}: peak memory (MiB)"), *side, cost.peak_mib);
+            let label = format!("{job}: CPU for the list and the burst (s)");
+            comparison.add(&label, *side, cost.cpu_seconds);
+        }
+    }
+    Ok(format!("{}\n{}", comparison.table_with_ratios(), growth.sentence()))
 }

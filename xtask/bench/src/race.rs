@@ -1,29 +1,35 @@
-//! The same job for each contender, and the tables that compare them.
+//! The race: each contender copies one field to the status of every Thing.
+//!
+//! A contender first works through a backlog of Things. It then gets new Things one at a time, and
+//! at last it is restarted.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     process::Command,
-    time::{Duration, SystemTime},
+    time::Duration,
 };
 
 use anyhow::{Context, Result};
-use operator_testkit::{Audited, Objects};
-use serde_json::json;
+use operator_testkit::Audited;
 
 use super::{
-    arena::{Arena, Contender, PAYLOAD},
+    arena::{Arena, Running, count_writes},
     comparison::{median, ratio},
-    figure, meter, table,
+    contender::Contender,
+    report::{Table, figure},
+    things::{self, PAYLOAD, Sample},
 };
 
 const SAMPLES: usize = 200;
 const SAMPLE_GAP: Duration = Duration::from_millis(20);
 
+/// A row of the results. The rows are shown in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Measure {
+enum Measure {
     Cpu,
     Memory,
     Converge,
+    /// The wait of an object that is created halfway through the backlog.
     LiveWait,
     RestartCpu,
     RestartWrites,
@@ -39,169 +45,172 @@ const MEASURES: [Measure; 10] =
     [Cpu, Memory, Converge, LiveWait, RestartCpu, RestartWrites, P50, P99, Writes, Throttled];
 
 impl Measure {
-    pub fn label(self) -> &'static str {
+    fn name(self) -> &'static str {
         match self {
-            Cpu => "CPU for the backlog (s)",
-            Memory => "Peak memory (MiB)",
-            Converge => "Time to converge (s)",
-            LiveWait => "Wait of a live object (s)",
-            RestartCpu => "CPU for a restart (s)",
+            Cpu => "CPU for the backlog",
+            Memory => "Peak memory",
+            Converge => "Time to converge",
+            LiveWait => "Wait of a live object",
+            RestartCpu => "CPU for a restart",
             RestartWrites => "Writes on a restart",
-            P50 => "Create-to-status p50 (ms)",
-            P99 => "Create-to-status p99 (ms)",
+            P50 => "Create-to-status p50",
+            P99 => "Create-to-status p99",
             Writes => "Writes per object",
             Throttled => "429s",
         }
     }
-}
 
-/// One value for each round.
-pub type Results = BTreeMap<(Contender, Measure), Vec<f64>>;
-
-pub async fn run(contenders: &[Contender], objects: usize, rounds: usize) -> Result<Results> {
-    let mut commands = contenders
-        .iter()
-        .map(|contender| Ok((*contender, contender.command(objects)?)))
-        .collect::<Result<Vec<_>>>()?;
-    eprintln!("creating {objects} objects");
-    let (mut arena, mut results) = (Arena::with_things(objects, PAYLOAD).await?, Results::new());
-    for round in 1..=rounds {
-        // No ratio rests on these two.
-        let is_needed = |contender| {
-            round == 1 || !matches!(contender, Contender::KubeRsStripped | Contender::Plain)
-        };
-        for (contender, command) in
-            commands.iter_mut().filter(|(contender, _)| is_needed(*contender))
-        {
-            let figures = heat(&mut arena, *contender, command, objects)
-                .await
-                .with_context(|| contender.label())?;
-            let shown: Vec<_> = figures
-                .iter()
-                .map(|(measure, value)| format!("{}: {}", measure.label(), figure(*value)))
-                .collect();
-            eprintln!("round {round}, {}: {}", contender.label(), shown.join("; "));
-            figures.into_iter().for_each(|(measure, value)| {
-                results.entry((*contender, measure)).or_default().push(value)
-            });
+    /// A count has no unit.
+    fn unit(self) -> Option<&'static str> {
+        match self {
+            Cpu | Converge | LiveWait | RestartCpu => Some("s"),
+            Memory => Some("MiB"),
+            P50 | P99 => Some("ms"),
+            RestartWrites | Writes | Throttled => None,
         }
     }
-    Ok(results)
+
+    fn label(self) -> String {
+        match self.unit() {
+            Some(unit) => format!("{} ({unit})", self.name()),
+            None => self.name().to_owned(),
+        }
+    }
 }
 
-/// Returns when it was asked for.
-pub async fn create(things: &Objects, name: &str) -> Result<SystemTime> {
-    let spec = json!({"size": 1, "payload": "x".repeat(PAYLOAD)});
-    let (thing, asked) = (
-        json!({"apiVersion": "bench.example.com/v1", "kind": "Thing", "metadata": {"name": name}, "spec": spec}),
-        SystemTime::now(),
-    );
-    things.create(thing).await?;
-    Ok(asked)
+/// What one contender scored in one round.
+type Figures = Vec<(Measure, f64)>;
+/// Each contender's value for each measure, in each round.
+type Results = BTreeMap<(Contender, Measure), Vec<f64>>;
+
+pub async fn measure(contenders: &[Contender], objects: usize, rounds: usize) -> Result<String> {
+    let mut commands = Vec::new();
+    for &contender in contenders {
+        commands.push((contender, contender.command(objects)?));
+    }
+    eprintln!("creating {objects} objects");
+    let mut arena = Arena::with_things(objects, PAYLOAD).await?;
+    let mut results = Results::new();
+    for round in 1..=rounds {
+        for (contender, command) in &mut commands {
+            // No ratio is worked out for these two, so one round of them is enough.
+            if round > 1 && matches!(contender, Contender::KubeRsStripped | Contender::Plain) {
+                continue;
+            }
+            let figures = run_once(&mut arena, *contender, command, objects).await;
+            let mut shown = Vec::new();
+            for (measure, value) in figures.context(contender.label())? {
+                shown.push(format!("{}: {}", measure.label(), figure(value)));
+                results.entry((*contender, measure)).or_default().push(value);
+            }
+            eprintln!("round {round}, {}: {}", contender.label(), shown.join("; "));
+        }
+    }
+    Ok(format!("{}\n{}", table_of_figures(&results), table_of_ratios(&results)))
 }
 
-pub fn seconds_to_status(requests: &[Audited], name: &str, asked: SystemTime) -> Result<f64> {
-    let status = requests.iter().find(|request| {
-        request.name == name && request.resource == "things/status" && request.code == 200
-    });
-    Ok(status
-        .with_context(|| format!("{name} got no status"))?
-        .time
-        .duration_since(asked)?
-        .as_secs_f64())
-}
-
-async fn heat(
+async fn run_once(
     arena: &mut Arena,
     contender: Contender,
     command: &mut Command,
     objects: usize,
-) -> Result<Vec<(Measure, f64)>> {
+) -> Result<Figures> {
     arena.reset().await?;
-    let (things, is_operator) = (arena.things()?, contender != Contender::Plain);
-    let mut entrant = arena.enter(command).await?;
+    let things = arena.things()?;
+    let mut running = arena.start(command).await?;
+    // A create handler writes its record as well as the status.
     let writes_each = if matches!(contender, Contender::Create | Contender::Kopf) { 2 } else { 1 };
-    while entrant.poll().await? < objects * writes_each / 2 {}
-    let live = if is_operator { Some(create(&things, "live").await?) } else { None };
-    let total = objects + usize::from(is_operator);
-    arena.until_converged(&mut entrant, total).await?;
-    let cost = if is_operator {
-        vec![(Cpu, meter::cpu(&entrant.process)?), (Memory, meter::peak_memory(&entrant.process)?)]
-    } else {
-        Vec::new()
-    };
-    let requests = arena.requests(&entrant);
-    let mut figures = vec![
-        (Converge, entrant.seconds_to_converge(&requests)?),
-        (
-            Writes,
-            requests.iter().filter(|request| request.is_write()).count() as f64 / total as f64,
-        ),
-        (Throttled, requests.iter().filter(|request| request.code == 429).count() as f64),
-    ];
-    let Some(live) = live else { return Ok(figures) };
-    figures
-        .extend(cost.into_iter().chain([(LiveWait, seconds_to_status(&requests, "live", live)?)]));
+    let half_of_the_writes = objects * writes_each / 2;
+    running.until_requests(half_of_the_writes).await?;
+    if contender == Contender::Plain {
+        // The plain client watches nothing and exits after the backlog, so that is all it scores.
+        arena.until_converged(&mut running, objects).await?;
+        return backlog_figures(&running, &arena.requests(&running), objects);
+    }
 
+    // The rest of the backlog, with one live object.
+    let live = Sample::create(&things, "live".to_owned()).await?;
+    let total = objects + 1;
+    arena.until_converged(&mut running, total).await?;
+    let cost = running.cost()?;
+    let requests = arena.requests(&running);
+    let mut figures = backlog_figures(&running, &requests, total)?;
+    figures.push((Cpu, cost.cpu_seconds));
+    figures.push((Memory, cost.peak_mib));
+    figures.push((LiveWait, live.seconds_to_status(&requests)?));
+
+    // New objects, with no backlog.
     let mut samples = Vec::new();
-    for name in (0..SAMPLES).map(|n| format!("sample-{n}")) {
-        samples.push((create(&things, &name).await?, name));
+    for number in 0..SAMPLES {
+        samples.push(Sample::create(&things, format!("sample-{number}")).await?);
         tokio::time::sleep(SAMPLE_GAP).await;
     }
-    arena.until_converged(&mut entrant, total + SAMPLES).await?;
-    let requests = arena.requests(&entrant);
-    let mut waits = samples
-        .iter()
-        .map(|(asked, name)| seconds_to_status(&requests, name, *asked))
-        .collect::<Result<Vec<_>>>()?;
-    waits.sort_by(f64::total_cmp);
-    figures.extend([(P50, waits[SAMPLES / 2] * 1e3), (P99, waits[SAMPLES * 99 / 100] * 1e3)]);
+    arena.until_converged(&mut running, total + SAMPLES).await?;
+    let waits = things::sorted_waits(&samples, &arena.requests(&running))?;
+    figures.push((P50, waits[SAMPLES / 2] * 1e3));
+    figures.push((P99, waits[SAMPLES * 99 / 100] * 1e3));
+    drop(running);
 
-    drop(entrant);
-    let mut entrant = arena.enter(command).await?;
-    arena.until_watching(&mut entrant, &["things"]).await?;
-    let writes = arena.requests(&entrant).iter().filter(|request| request.is_write()).count();
-    figures.extend([(RestartCpu, meter::cpu(&entrant.process)?), (RestartWrites, writes as f64)]);
+    // A restart, with nothing left to do.
+    let restarted = arena.start_and_watch(command, &["things"]).await?;
+    let writes = count_writes(&arena.requests(&restarted));
+    figures.push((RestartCpu, restarted.cost()?.cpu_seconds));
+    figures.push((RestartWrites, writes as f64));
     Ok(figures)
 }
 
-pub fn figures(results: &Results) -> String {
-    let mut contenders: Vec<_> = results.keys().map(|(contender, _)| *contender).collect();
-    contenders.dedup();
-    let labels = contenders.iter().map(|contender| contender.label().into());
-    let mut rows = vec![[String::new()].into_iter().chain(labels).collect()];
-    for measure in MEASURES {
-        let is_a_count = matches!(measure, RestartWrites | Writes | Throttled);
-        let summary = |values: &Vec<f64>| {
-            if is_a_count { values.iter().copied().fold(0.0, f64::max) } else { median(values) }
-        };
-        let label = [measure.label(), if is_a_count { ", worst round" } else { "" }].concat();
-        let cell = |contender: &Contender| {
-            results.get(&(*contender, measure)).map(summary).map(figure).unwrap_or_default()
-        };
-        rows.push([label].into_iter().chain(contenders.iter().map(cell)).collect());
-    }
-    table(&rows)
+fn backlog_figures(running: &Running, requests: &[Audited], objects: usize) -> Result<Figures> {
+    let throttled = requests.iter().filter(|request| request.code == 429).count();
+    Ok(vec![
+        (Converge, running.seconds_to_last_write(requests)?),
+        (Writes, count_writes(requests) as f64 / objects as f64),
+        (Throttled, throttled as f64),
+    ])
 }
 
-pub fn ratios(results: &Results) -> String {
+/// A count is shown for the worst round, and any other measure as the median of the rounds.
+fn table_of_figures(results: &Results) -> String {
+    let contenders: BTreeSet<_> = results.keys().map(|(contender, _)| *contender).collect();
+    let mut header = vec![""];
+    header.extend(contenders.iter().map(|contender| contender.label()));
+    let mut table = Table::new(&header);
+    for measure in MEASURES {
+        let is_count = measure.unit().is_none();
+        let mut label = measure.label();
+        if is_count {
+            label += ", worst round";
+        }
+        let mut row = vec![label];
+        for &contender in &contenders {
+            row.push(match results.get(&(contender, measure)) {
+                Some(values) if is_count => figure(values.iter().copied().fold(0.0, f64::max)),
+                Some(values) => figure(median(values)),
+                None => String::new(),
+            });
+        }
+        table.add_row(&row);
+    }
+    table.markdown()
+}
+
+fn table_of_ratios(results: &Results) -> String {
     let header =
         ["Ratio (lowest to highest round)", "on::reconcile to kube-rs", "on::create to kopf"];
-    let mut rows = vec![header.map(String::from).to_vec()];
+    let mut table = Table::new(&header);
     for measure in [Cpu, Memory, Converge, LiveWait, RestartCpu, P50] {
-        let values = |contender: Contender| results.get(&(contender, measure));
-        let compare = |(ours, theirs)| {
-            values(ours).zip(values(theirs)).map(|(ours, theirs)| ratio(ours, theirs))
-        };
-        let pairs =
-            [(Contender::Reconcile, Contender::KubeRs), (Contender::Create, Contender::Kopf)];
-        let name = measure.label().split(" (").next().unwrap_or_default();
-        rows.push(
-            [name.into()]
-                .into_iter()
-                .chain(pairs.map(|pair| compare(pair).unwrap_or_default()))
-                .collect(),
-        );
+        table.add_row(&[
+            measure.name().to_owned(),
+            ratio_cell(results, measure, Contender::Reconcile, Contender::KubeRs),
+            ratio_cell(results, measure, Contender::Create, Contender::Kopf),
+        ]);
     }
-    table(&rows)
+    table.markdown()
+}
+
+/// The cell is empty if `--only` has left out one of the two contenders.
+fn ratio_cell(results: &Results, measure: Measure, ours: Contender, theirs: Contender) -> String {
+    match (results.get(&(ours, measure)), results.get(&(theirs, measure))) {
+        (Some(ours), Some(theirs)) => ratio(ours, theirs),
+        _ => String::new(),
+    }
 }

@@ -1,33 +1,32 @@
-//! A few parents each follow one Secret, among many.
+//! What it costs when a few parents each depend on one Secret, in a cluster with many Secrets.
 
 use anyhow::Result;
 
 use super::{
-    Size,
-    arena::{self, Arena, PAYLOAD},
-    comparison::{Comparison, SIDES},
-    meter::Cost,
+    Size, arena::Arena, comparison::Comparison, contender::Pair, plain_client::Task,
+    things::PAYLOAD,
 };
 
 const PARENTS: usize = 100;
 const SECRETS: usize = 10_000;
-const SECRET_BYTES: usize = 20 << 10;
+const SECRET_BYTES: usize = 20 * 1024;
 
 pub async fn measure(size: Size) -> Result<String> {
-    let mut commands = arena::pair("references")?;
-    let (mut arena, mut comparison) = (Arena::new().await?, Comparison::default());
-    arena.must("secrets", size.of(SECRETS), SECRET_BYTES)?;
+    let mut pair = Pair::new("references")?;
+    let mut arena = Arena::new().await?;
+    arena.run(Task::CreateSecrets { bytes: SECRET_BYTES }, size.scale(SECRETS))?;
+    let mut comparison = Comparison::default();
     for _ in 0..size.rounds {
-        for (side, command) in SIDES.into_iter().zip(&mut commands) {
+        for (side, command) in pair.sides() {
+            // Each run starts with parents that have no status.
             arena.things()?.delete_all().await?;
-            arena.must("create", PARENTS, PAYLOAD)?;
-            let mut entrant = arena.enter(command).await?;
-            arena.until_watching(&mut entrant, &["secrets"]).await?;
-            arena.until_converged(&mut entrant, PARENTS).await?;
-            let Cost { cpu, peak } = Cost::of(&entrant.process)?;
-            comparison.add("Peak memory (MiB)", side, peak);
-            comparison.add("CPU (s)", side, cpu);
+            arena.run(Task::CreateThings { payload_bytes: PAYLOAD }, PARENTS)?;
+            let mut operator = arena.start_and_watch(command, &["secrets"]).await?;
+            arena.until_converged(&mut operator, PARENTS).await?;
+            let cost = operator.cost()?;
+            comparison.add("Peak memory (MiB)", side, cost.peak_mib);
+            comparison.add("CPU (s)", side, cost.cpu_seconds);
         }
     }
-    Ok(comparison.table(true))
+    Ok(comparison.table_with_ratios())
 }
