@@ -1,313 +1,235 @@
-//! The replicas, and all that is done to them.
+//! Injects random faults into the replicas, their connections, their credentials and the API server.
+//!
+//! The seed alone decides the faults, their order and their lengths.
 
 use std::{
     collections::BTreeMap,
     fs,
     ops::Range,
     path::{Path, PathBuf},
-    process::Command,
     time::{Duration, Instant, SystemTime},
 };
 
 use anyhow::Result;
-use operator_testkit::{ControlPlane, Fault, FaultProxy, Injected, Process, User};
-use serde_json::{Value, json};
+use operator_testkit::{ControlPlane, User};
+use serde_json::json;
 use tokio::time::sleep;
-use xtask::cargo;
 
-use super::subject;
+use super::{
+    replicas::{self, Release, Replicas},
+    subject,
+};
 
-const REPLICAS: usize = 3;
-const SERVER_RESTARTS: &str = "server restarts";
-const RELEASES: &str = "releases and rollbacks";
-const LATENCY: Duration = Duration::from_millis(30);
-/// How long after its end an outage still holds writes up: a back-off, or the time to notice a dead
-/// connection.
+/// How long writes are still delayed after an outage has ended: a replica must wait out a back-off,
+/// or notice that its connection is dead.
 const RECOVERY: Duration = Duration::from_secs(3);
-const FAULTS: [&str; 9] = [
-    RELEASES,
-    "kills",
-    "freezes",
-    "rolling restarts",
-    SERVER_RESTARTS,
-    "RBAC revocations",
-    "expired tokens",
-    "stalls",
-    "dead connections",
-];
 
-/// A moment at which a process lost what it knew, or stood still.
-#[derive(Clone)]
-pub struct Break {
-    pub process: u32,
-    pub time: SystemTime,
-    /// For a freeze, when it ended. Under load, a thread can run on for a while after the signal
-    /// was sent.
-    pub thawed: Option<SystemTime>,
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Fault {
+    /// All replicas move to the next release, one by one. The following time, they move back.
+    Rollout,
+    Kill,
+    Freeze,
+    /// One replica stops gracefully, and is replaced.
+    Restart,
+    ServerRestart,
+    /// The replicas lose all their permissions for a while.
+    RbacRevocation,
+    /// The token file gets a new token, and the old token stops working.
+    ExpiredToken,
+    /// One replica's requests hang for a while.
+    Stall,
+    /// One replica's open connections go silent for good, and are not closed.
+    DeadConnections,
 }
 
-struct Replica {
-    process: Process,
-    proxy: FaultProxy,
-    latency: Injected,
-    command: Command,
+impl Fault {
+    const ALL: [Self; 9] = [
+        Self::Rollout,
+        Self::Kill,
+        Self::Freeze,
+        Self::Restart,
+        Self::ServerRestart,
+        Self::RbacRevocation,
+        Self::ExpiredToken,
+        Self::Stall,
+        Self::DeadConnections,
+    ];
+
+    fn plural(self) -> &'static str {
+        match self {
+            Self::Rollout => "releases and rollbacks",
+            Self::Kill => "kills",
+            Self::Freeze => "freezes",
+            Self::Restart => "rolling restarts",
+            Self::ServerRestart => "server restarts",
+            Self::RbacRevocation => "RBAC revocations",
+            Self::ExpiredToken => "expired tokens",
+            Self::Stall => "stalls",
+            Self::DeadConnections => "dead connections",
+        }
+    }
+
+    /// Whether handlers go on running during this fault, while their records cannot be stored.
+    fn is_outage(self) -> bool {
+        matches!(
+            self,
+            Self::ServerRestart | Self::RbacRevocation | Self::Stall | Self::DeadConnections
+        )
+    }
 }
 
 pub struct Chaos<'a> {
     plane: &'a ControlPlane,
+    /// The user that all replicas log in as.
     user: User,
+    token_file: PathBuf,
+    /// The number of the token that is in the token file.
+    token_number: usize,
     rng: fastrand::Rng,
-    replicas: Vec<Replica>,
-    /// The log of each process that there has been.
-    logs: BTreeMap<u32, PathBuf>,
-    breaks: Vec<Break>,
-    /// When handlers could run, and their records not be stored.
+    pub replicas: Replicas<'a>,
+    /// The spans of time in which handlers could run, but their records could not be stored.
     pub outages: Vec<Range<SystemTime>>,
-    pub unasked_ends: usize,
-    tokens: usize,
-    done: BTreeMap<&'static str, usize>,
+    /// How often each fault has been injected.
+    counts: BTreeMap<Fault, usize>,
 }
 
 impl<'a> Chaos<'a> {
+    /// Starts the replicas, with no fault yet.
     pub async fn start(
         plane: &'a ControlPlane,
         seed: u64,
-        journal: &Path,
-        election: Option<&str>,
-        broken: bool,
+        settings: &subject::Settings,
     ) -> Result<Self> {
-        fs::write(journal, "")?;
-        let (user, rng) = (plane.user("soak").await?, fastrand::Rng::with_seed(!seed));
-        let (replicas, logs, breaks, outages, tokens, done) = Default::default();
-        let mut chaos = Self {
+        let user = plane.user("soak").await?;
+        let token_file = plane.kubeconfig().with_file_name("token");
+        let token_number = 1;
+        issue_token(&user, token_number, &token_file).await?;
+        let replicas = Replicas::start(plane, &user, &token_file, settings).await?;
+        Ok(Self {
             plane,
             user,
-            rng,
+            token_file,
+            token_number,
+            // The users draw from the seed itself, and the faults must not mirror their edits.
+            rng: fastrand::Rng::with_seed(!seed),
             replicas,
-            logs,
-            breaks,
-            outages,
-            unasked_ends: 0,
-            tokens,
-            done,
-        };
-        chaos.renew_token().await?;
-        for _ in 0..REPLICAS {
-            let proxy = FaultProxy::start(plane).await?;
-            let kubeconfig = proxy.kubeconfig(&chaos.user)?;
-            let mut config: Value = serde_json::from_slice(&fs::read(&kubeconfig)?)?;
-            config["users"][0]["user"] = json!({"tokenFile": chaos.file("token")});
-            fs::write(&kubeconfig, config.to_string())?;
-            let mut command = Command::new(std::env::current_exe()?);
-            command
-                .env_clear()
-                .env(subject::JOURNAL, journal)
-                .envs(broken.then_some((subject::BROKEN, "1")))
-                .env("KUBECONFIG", kubeconfig);
-            command
-                .args(["--health-addr=off", "--lease-duration=6s", "--grace-period=5s"])
-                .args(election);
-            let process = spawn(&mut command, plane, &mut chaos.logs)?;
-            chaos.replicas.push(Replica {
-                process,
-                latency: proxy.inject(Fault::latency(LATENCY)),
-                proxy,
-                command,
-            });
-        }
-        Ok(chaos)
+            outages: Vec::new(),
+            counts: BTreeMap::new(),
+        })
     }
 
-    fn file(&self, name: &str) -> PathBuf {
-        self.plane.kubeconfig().with_file_name(name)
-    }
-
-    async fn renew_token(&mut self) -> Result<()> {
-        self.tokens += 1;
-        fs::write(
-            self.file("token.new"),
-            self.user.revocable_token(&self.tokens.to_string()).await?,
-        )?;
-        Ok(fs::rename(self.file("token.new"), self.file("token"))?)
-    }
-
-    pub fn revive(&mut self) -> Result<()> {
-        for index in 0..REPLICAS {
-            if self.replicas[index].process.status().is_some() {
-                self.unasked_ends += 1;
-                self.replace(index)?;
-            }
-        }
-        Ok(())
-    }
-
-    /// As the kubelet would.
-    fn replace(&mut self, index: usize) -> Result<()> {
-        let replica = &mut self.replicas[index];
-        self.breaks.push(Break {
-            process: replica.process.id(),
-            time: SystemTime::now(),
-            thawed: None,
-        });
-        replica.process = spawn(&mut replica.command, self.plane, &mut self.logs)?;
-        Ok(())
-    }
-
-    async fn restart(&mut self, index: usize) -> Result<()> {
-        let process = &mut self.replicas[index].process;
-        process.terminate();
-        self.unasked_ends += usize::from(!process.exited().await?.success());
-        self.replace(index)
-    }
-
-    /// The replicas' writes since then, Leases aside.
-    pub fn writes_since(&self, time: SystemTime) -> Vec<String> {
-        let requests = self.plane.requests_by(&self.user.name()).into_iter();
-        let writes =
-            requests.filter(|it| it.is_write() && it.resource != "leases" && it.time >= time);
-        writes.map(|write| format!("{} {} {}", write.verb, write.resource, write.name)).collect()
-    }
-
-    /// Each kind of fault once, in a random order, and then again.
-    pub async fn rage_until(&mut self, end: Instant) -> Result<()> {
-        let mut deck = Vec::new();
+    /// Injects each kind of fault once, in a random order, and then starts over.
+    pub async fn inject_until(&mut self, end: Instant) -> Result<()> {
+        let mut upcoming = Vec::new();
         loop {
             sleep(Duration::from_millis(self.rng.u64(1000..4000))).await;
-            self.revive()?;
+            self.replicas.replace_crashed()?;
             if Instant::now() >= end {
                 return Ok(());
             }
-            if deck.is_empty() {
-                deck.extend(FAULTS);
-                self.rng.shuffle(&mut deck);
+            if upcoming.is_empty() {
+                upcoming.extend(Fault::ALL);
+                self.rng.shuffle(&mut upcoming);
             }
-            let fault = deck.pop().unwrap_or_default();
+            let fault = upcoming.remove(upcoming.len() - 1);
             let began = SystemTime::now();
-            self.strike(fault).await?;
-            if [SERVER_RESTARTS, "RBAC revocations", "stalls", "dead connections"].contains(&fault)
-            {
+            self.inject(fault).await?;
+            if fault.is_outage() {
                 self.outages.push(began..SystemTime::now() + RECOVERY);
             }
-            *self.done.entry(fault).or_default() += 1;
+            *self.counts.entry(fault).or_default() += 1;
         }
     }
 
-    /// Mostly one that is at work, since a fault in a standby proves little.
-    fn victim(&mut self) -> usize {
-        // Both are drawn whoever holds a Lease, or timing would change every later fault.
-        let (first, wants_holder) = (self.rng.usize(..REPLICAS), self.rng.u8(..4) != 0);
-        let holds = |index: &usize| {
-            let log = self.replicas[*index].process.log();
-            log.matches("took the Lease").count()
-                > log.matches("lost the Lease").count() + log.matches("handing over").count()
-        };
-        let holder = (first..first + REPLICAS).map(|index| index % REPLICAS).find(holds);
-        holder.filter(|_| wants_holder).unwrap_or(first)
+    /// Three times out of four, this is a replica that holds a Lease: a fault in a standby proves
+    /// little.
+    fn pick_victim(&mut self) -> usize {
+        // Both numbers are always drawn. Otherwise timing, which decides who holds a Lease, would
+        // change all later faults of a seed.
+        let drawn = self.rng.usize(..replicas::COUNT);
+        let wants_holder = self.rng.u8(..4) != 0;
+        if !wants_holder {
+            return drawn;
+        }
+        replicas_from(drawn).find(|index| self.replicas.holds_a_lease(*index)).unwrap_or(drawn)
     }
 
-    async fn strike(&mut self, fault: &str) -> Result<()> {
-        // From well within the Lease to well past it.
-        let (victim, span) = (self.victim(), Duration::from_millis(self.rng.u64(1000..9000)));
-        let Replica { process, proxy, .. } = &mut self.replicas[victim];
+    async fn inject(&mut self, fault: Fault) -> Result<()> {
+        let victim = self.pick_victim();
+        // A Lease lasts 6 s, so some faults end well before it expires, and some well after.
+        let duration = Duration::from_millis(self.rng.u64(1000..9000));
         match fault {
-            "kills" => {
-                process.kill();
-                self.replace(victim)?;
-            }
-            "freezes" => {
-                let time = SystemTime::now();
-                process.freeze();
-                sleep(span).await;
-                self.breaks.push(Break {
-                    process: process.id(),
-                    time,
-                    thawed: Some(SystemTime::now()),
-                });
-                process.thaw();
-            }
-            "rolling restarts" => self.restart(victim).await?,
-            RELEASES => {
-                let is_rollback = self.done.get(RELEASES).is_some_and(|done| done % 2 == 1);
-                for index in (victim..victim + REPLICAS).map(|index| index % REPLICAS) {
-                    let command = &mut self.replicas[index].command;
-                    if is_rollback {
-                        command.env_remove(subject::NEXT_RELEASE);
-                    } else {
-                        command.env(subject::NEXT_RELEASE, "1");
-                    }
-                    self.restart(index).await?;
-                    sleep(span / 2).await;
+            Fault::Rollout => {
+                let is_rollback = self.count(Fault::Rollout) % 2 == 1;
+                let release = if is_rollback { Release::First } else { Release::Next };
+                for index in replicas_from(victim) {
+                    self.replicas.restart_as(index, release).await?;
+                    sleep(duration / 2).await;
                 }
             }
-            SERVER_RESTARTS => self.plane.start_api_server().await?,
-            "RBAC revocations" => {
+            Fault::Kill => self.replicas.kill(victim)?,
+            Fault::Freeze => self.replicas.freeze(victim, duration).await,
+            Fault::Restart => self.replicas.restart(victim).await?,
+            Fault::ServerRestart => self.plane.start_api_server().await?,
+            Fault::RbacRevocation => {
                 self.user.allow(None, json!([])).await?;
-                sleep(span).await;
+                sleep(duration).await;
                 self.user.allow_everything().await?;
             }
-            "expired tokens" => {
-                self.renew_token().await?;
-                self.user.revoke_token(&(self.tokens - 1).to_string()).await?;
+            Fault::ExpiredToken => {
+                let old_number = self.token_number;
+                self.token_number += 1;
+                issue_token(&self.user, self.token_number, &self.token_file).await?;
+                self.user.revoke_token(&old_number.to_string()).await?;
             }
-            "stalls" => {
-                let _stall = proxy.inject(Fault::stall());
-                sleep(span).await;
+            Fault::Stall => {
+                let _stall = self.replicas.proxy(victim).inject(operator_testkit::Fault::stall());
+                sleep(duration).await;
             }
-            _ => proxy.freeze_connections(),
+            Fault::DeadConnections => self.replicas.proxy(victim).freeze_connections(),
         }
-        self.revive()
+        self.replicas.replace_crashed()
     }
 
-    /// The ends and freezes that were seen from outside, and the Leases that each process says it
-    /// gave up.
-    pub fn breaks(&self) -> Vec<Break> {
-        let mut breaks = self.breaks.clone();
-        for (process, log) in &self.logs {
-            let log = fs::read_to_string(log).unwrap_or_default();
-            let ends = log.lines().filter(|line| {
-                line.contains("lost the Lease") || line.contains("handing over the Lease")
-            });
-            let times =
-                ends.filter_map(|line| humantime::parse_rfc3339(line.split(' ').next()?).ok());
-            breaks.extend(times.map(|time| Break { process: *process, time, thawed: None }));
-        }
-        breaks
+    fn count(&self, fault: Fault) -> usize {
+        self.counts.get(&fault).copied().unwrap_or(0)
     }
 
     pub fn server_restarts(&self) -> usize {
-        self.done.get(SERVER_RESTARTS).copied().unwrap_or_default()
+        self.count(Fault::ServerRestart)
     }
 
-    pub fn has_panicked(&self) -> bool {
-        self.logs
-            .values()
-            .any(|log| fs::read_to_string(log).is_ok_and(|log| log.contains("panicked")))
+    /// Describes each write of the replicas since `time`, other than to Leases.
+    pub fn writes_since(&self, time: SystemTime) -> Vec<String> {
+        let mut writes = Vec::new();
+        for request in self.plane.requests_by(&self.user.name()) {
+            if request.is_write() && request.resource != "leases" && request.time >= time {
+                writes.push(format!("{} {} {}", request.verb, request.resource, request.name));
+            }
+        }
+        writes
     }
 
     pub fn summary(&self) -> String {
-        let delayed: usize = self.replicas.iter().map(|replica| replica.latency.hits()).sum();
-        let counts = self.done.iter().chain([(&"delayed requests", &delayed)]);
-        counts.map(|(fault, count)| format!("{count} {fault}")).collect::<Vec<_>>().join(", ")
-    }
-
-    pub fn keep_evidence(&self, journal: &Path) -> Result<PathBuf> {
-        let folder = cargo::target().join(format!("soak-{}", std::process::id()));
-        fs::create_dir_all(&folder)?;
-        fs::copy(journal, folder.join("journal"))?;
-        self.logs.iter().try_for_each(|(process, log)| {
-            fs::copy(log, folder.join(format!("{process}.log"))).map(drop)
-        })?;
-        Ok(folder)
+        let mut parts = Vec::new();
+        for (fault, count) in &self.counts {
+            parts.push(format!("{count} {}", fault.plural()));
+        }
+        parts.push(format!("{} delayed requests", self.replicas.delayed_requests()));
+        parts.join(", ")
     }
 }
 
-fn spawn(
-    command: &mut Command,
-    plane: &ControlPlane,
-    logs: &mut BTreeMap<u32, PathBuf>,
-) -> Result<Process> {
-    let log = plane.kubeconfig().with_file_name(format!("replica-{}.log", logs.len()));
-    let process = Process::spawn(command, &log)?;
-    logs.insert(process.id(), log);
-    Ok(process)
+/// The index of each replica, beginning with `first` and wrapping around.
+fn replicas_from(first: usize) -> impl Iterator<Item = usize> {
+    (first..first + replicas::COUNT).map(|index| index % replicas::COUNT)
+}
+
+/// Puts a new token into `file`. The file is replaced by a rename, so that a replica never reads
+/// half a token.
+async fn issue_token(user: &User, number: usize, file: &Path) -> Result<()> {
+    let staged = file.with_extension("new");
+    fs::write(&staged, user.revocable_token(&number.to_string()).await?)?;
+    Ok(fs::rename(staged, file)?)
 }

@@ -1,4 +1,7 @@
-//! One file that every replica's handlers append to. It stands for the world outside the cluster.
+//! One file, to which the handlers of every replica append a line when a call begins and ends.
+//!
+//! The journal stands for the world outside the cluster, such as a cloud's API. It shows what the
+//! handlers really did, whatever the operator has recorded.
 
 use std::{fs::File, io::Write, path::Path, time::SystemTime};
 
@@ -14,48 +17,62 @@ pub enum Handler {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Phase {
-    /// The effect has happened, whatever follows.
+    /// The call has begun. Its effect on the world counts from now on, even if the call fails.
     Began,
     Succeeded,
-    /// It failed, or was cancelled.
-    Ended,
+    /// The call failed, or was cancelled.
+    Failed,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Line {
     pub time: SystemTime,
+    /// The process ID of the replica.
     pub process: u32,
     pub handler: Handler,
     pub phase: Phase,
+    // The remaining fields describe the Volume as the handler saw it.
     pub name: String,
     pub uid: String,
     pub generation: i64,
     pub size: u32,
 }
 
-/// A change that a handler runs for once: by UID, and for an update by generation.
-pub type Change = (String, Handler, Option<i64>);
+/// Something that happened to a Volume, and that one handler must finish once.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Change {
+    Creation { uid: String },
+    Update { uid: String, generation: i64 },
+    Deletion { uid: String },
+}
 
 impl Line {
+    /// The change that the handler was called for.
     pub fn change(&self) -> Change {
-        (
-            self.uid.clone(),
-            self.handler,
-            (self.handler == Handler::Update).then_some(self.generation),
-        )
+        let uid = self.uid.clone();
+        match self.handler {
+            Handler::Create => Change::Creation { uid },
+            Handler::Update => Change::Update { uid, generation: self.generation },
+            Handler::Delete => Change::Deletion { uid },
+        }
     }
 }
 
-/// One write, which the kernel appends whole.
+/// Appends the line with a single write, so that the lines of several replicas cannot mix.
 pub fn append(mut file: &File, line: &Line) -> Result<()> {
-    Ok(file.write_all(format!("{}\n", serde_json::to_string(line)?).as_bytes())?)
+    let text = serde_json::to_string(line)? + "\n";
+    Ok(file.write_all(text.as_bytes())?)
 }
 
-/// In the order of time.
+/// All lines, from the earliest to the latest.
 pub fn read(path: &Path) -> Result<Vec<Line>> {
-    let text = std::fs::read_to_string(path)?;
-    let whole = text.split_inclusive('\n').filter(|line| line.ends_with('\n'));
-    let mut lines = whole.map(serde_json::from_str).collect::<Result<Vec<Line>, _>>()?;
+    let mut lines: Vec<Line> = Vec::new();
+    for text in std::fs::read_to_string(path)?.split_inclusive('\n') {
+        // A replica may be in the middle of writing the last line.
+        if text.ends_with('\n') {
+            lines.push(serde_json::from_str(text)?);
+        }
+    }
     lines.sort_by_key(|line| line.time);
     Ok(lines)
 }

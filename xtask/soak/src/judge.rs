@@ -1,5 +1,7 @@
-//! Holds the journal against the objects. A record can count against the operator, and never for
-//! it.
+//! Compares the journal with the Volumes that exist, and with what the witness saw.
+//!
+//! Only the journal can prove that a handler has run. The operator's own record is used only
+//! against the operator, to prove that a repeat was needless.
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
@@ -7,288 +9,262 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use serde_json::Value;
+use anyhow::Result;
+use kube::ResourceExt;
+use serde_json::json;
 
 use super::{
-    chaos::Break,
-    journal::{Handler, Line, Phase},
-    witness::{Witness, is_ready},
+    journal::{Change, Handler, Line, Phase},
+    offence::{Finding, Offence},
+    replicas::Interruption,
+    volume::Volume,
+    witness::Witness,
 };
 
-/// A process that cannot reach the server says only later that it has lost its Lease.
-const NOTICE: Duration = Duration::from_secs(5);
+/// A replica that cannot reach the server may log the loss of its Lease this long after another
+/// replica has taken over.
+const LEASE_LOSS_DELAY: Duration = Duration::from_secs(5);
 
-/// A deposed process's last write may land after its successor has listed.
+/// The old leader's last write may land after the new leader has listed. The new leader's watch
+/// then gets this long to deliver that write.
 const WATCH_LAG: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Offence {
-    LostChange,
-    StrandedFinalizer,
-    WrongUid,
-    Repeat,
-    Overlap,
-    LostChild,
-    DoubledChild,
-    OrphanedChild,
-    NewPassword,
-    EarlyReady,
-    EndlessWrites,
+/// All that is known of a run.
+pub struct Evidence<'a> {
+    pub journal: &'a [Line],
+    /// The Volumes that exist now.
+    pub volumes: &'a [Volume],
+    /// The UIDs of the Volumes whose finalizer a user removed.
+    pub forced: &'a HashSet<String>,
+    pub witness: &'a Witness,
+    pub interruptions: &'a [Interruption],
+    /// The spans of time in which records could not be stored.
+    pub outages: &'a [Range<SystemTime>],
 }
 
-impl Offence {
-    pub const ALL: [Self; 11] = [
-        Self::LostChange,
-        Self::StrandedFinalizer,
-        Self::WrongUid,
-        Self::Repeat,
-        Self::Overlap,
-        Self::LostChild,
-        Self::DoubledChild,
-        Self::OrphanedChild,
-        Self::NewPassword,
-        Self::EarlyReady,
-        Self::EndlessWrites,
-    ];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::LostChange => "lost changes",
-            Self::StrandedFinalizer => "stranded finalizers",
-            Self::WrongUid => "writes to a wrong UID",
-            Self::Repeat => "unexplained repeats",
-            Self::Overlap => "objects handled in two places at once",
-            Self::LostChild => "lost children",
-            Self::DoubledChild => "doubled children",
-            Self::OrphanedChild => "orphaned children",
-            Self::NewPassword => "passwords made twice",
-            Self::EarlyReady => "objects that were ready early",
-            Self::EndlessWrites => "writes at rest",
-        }
-    }
-
-    /// Whether it may only be work that is still under way.
-    pub fn may_heal(self) -> bool {
-        matches!(
-            self,
-            Self::LostChange
-                | Self::StrandedFinalizer
-                | Self::LostChild
-                | Self::DoubledChild
-                | Self::EndlessWrites
-        )
-    }
-}
-
-#[derive(Default)]
 pub struct Verdict {
-    pub findings: Vec<(Offence, String)>,
-    /// Handlers that the witness never saw recorded after a success. The run says little about
-    /// them.
-    pub untried: Vec<Handler>,
+    pub findings: Vec<Finding>,
+    /// The handlers for which the witness never saw a success recorded. The check for repeats
+    /// proves little about those handlers.
+    pub never_recorded: Vec<Handler>,
     pub summary: String,
-    /// When each run succeeded that a crash or a handover then repeated.
-    explained: Vec<SystemTime>,
 }
 
-pub fn judge(
-    journal: &[Line],
-    volumes: &[Value],
-    forced: &HashSet<String>,
-    witness: &Witness,
-    breaks: &[Break],
-    outages: &[Range<SystemTime>],
-) -> Verdict {
-    let mut verdict = Verdict::default();
-    let mut stories: BTreeMap<&str, Vec<&Line>> = BTreeMap::new();
-    journal.iter().for_each(|line| stories.entry(&line.uid).or_default().push(line));
-    for story in stories.values() {
-        verdict.check_repeats(story, forced, witness, breaks);
-        verdict.check_overlaps(story, breaks);
+/// The journal's lines for one UID, from the earliest to the latest.
+type History<'a> = [&'a Line];
+
+pub fn judge(evidence: &Evidence) -> Result<Verdict> {
+    let mut histories: BTreeMap<&str, Vec<&Line>> = BTreeMap::new();
+    for line in evidence.journal {
+        histories.entry(&line.uid).or_default().push(line);
     }
-    let lives = stories.len();
-    for volume in volumes {
-        let story = stories.remove(volume["metadata"]["uid"].as_str().unwrap_or_default());
-        verdict.check_present(volume, &story.unwrap_or_default());
+    let objects = histories.len();
+
+    let mut findings = Vec::new();
+    let mut excused = Vec::new();
+    for history in histories.values() {
+        for repeat in repeats(history) {
+            if is_excused(&repeat, evidence) {
+                excused.push(repeat.success.time);
+            } else {
+                let Repeat { success, again } = repeat;
+                findings.push(Offence::Repeat.because(format!("{again:?} repeats {success:?}")));
+            }
+        }
+        findings.extend(overlaps(history, evidence.interruptions));
     }
-    let was_guarded = |uid: &str| !forced.contains(uid) && !witness.finalizer_ignored.contains(uid);
-    for (uid, story) in stories.iter().filter(|(uid, _)| was_guarded(uid)) {
-        let last_effect =
-            story.iter().rfind(|line| line.phase == Phase::Began).map(|line| line.handler);
-        // One that went before the finalizer was on has had no effect to clean up.
-        let had_effect = story.iter().any(|line| line.handler != Handler::Delete);
-        if had_effect
-            && (last_effect != Some(Handler::Delete) || !has_succeeded(story, Handler::Delete))
-        {
-            verdict.findings.push((
-                Offence::LostChange,
-                format!("{} ({uid}) is gone, and was not cleaned up", story[0].name),
-            ));
+    for volume in evidence.volumes {
+        let history = histories.remove(volume.require_uid()?).unwrap_or_default();
+        findings.extend(check_existing(volume, &history)?);
+    }
+    // The histories that remain are those of Volumes that are gone.
+    for (uid, history) in &histories {
+        findings.extend(check_gone(uid, history, evidence));
+    }
+    findings.extend(evidence.witness.findings());
+
+    let successes: Vec<_> =
+        evidence.journal.iter().filter(|line| line.phase == Phase::Succeeded).collect();
+    let outside_outages = count_outside(&excused, evidence.outages);
+    findings.extend(check_share_of_repeats(outside_outages, successes.len()));
+    let summary = format!(
+        "{} handler runs succeeded for {objects} objects; {} repeats follow a crash or a handover, \
+         {outside_outages} of them with no outage",
+        successes.len(),
+        excused.len()
+    );
+    Ok(Verdict { findings, never_recorded: never_recorded(&successes, evidence.witness), summary })
+}
+
+/// A handler began again for a change for which it had already succeeded.
+struct Repeat<'a> {
+    success: &'a Line,
+    again: &'a Line,
+}
+
+/// Pairs each success with the next call for the same change, if there is such a call.
+fn repeats<'a>(history: &History<'a>) -> Vec<Repeat<'a>> {
+    let mut successes: HashMap<Change, &Line> = HashMap::new();
+    let mut repeats = Vec::new();
+    for &line in history {
+        match line.phase {
+            Phase::Succeeded => {
+                successes.insert(line.change(), line);
+            }
+            Phase::Began => {
+                if let Some(success) = successes.remove(&line.change()) {
+                    repeats.push(Repeat { success, again: line });
+                }
+            }
+            Phase::Failed => {}
         }
     }
-    verdict.findings.extend(witness.mislabelled.values().map(mislabelled));
-    let remade = witness.passwords.iter().filter(|(_, passwords)| passwords.len() > 1);
-    verdict.findings.extend(
-        remade.map(|(name, all)| (Offence::NewPassword, format!("{name} has had {}", all.len()))),
-    );
-    verdict.findings.extend(
-        witness.ready_early.values().map(|volume| (Offence::EarlyReady, volume.to_string())),
-    );
-    let successes: Vec<_> = journal.iter().filter(|line| line.phase == Phase::Succeeded).collect();
-    verdict.untried = vec![Handler::Create, Handler::Update, Handler::Delete];
-    for success in successes.iter().filter(|success| witness.sightings_of(success).next().is_some())
-    {
-        verdict.untried.retain(|handler| *handler != success.handler);
+    repeats
+}
+
+/// A repeat is excused if the process that succeeded was then interrupted, and its record had not
+/// been stored in time for the next process to see.
+fn is_excused(repeat: &Repeat, evidence: &Evidence) -> bool {
+    let Repeat { success, again } = repeat;
+    let was_interrupted = evidence.interruptions.iter().any(|interruption| {
+        interruption.hit(success.process, success.time, again.time + LEASE_LOSS_DELAY)
+    });
+    if !was_interrupted {
+        return false;
     }
-    let in_flight = verdict.check_lost_records(successes.len(), outages);
-    verdict.summary = format!(
-        "{} handler runs succeeded for {lives} objects; {} repeats follow a crash or a handover, \
-         {in_flight} of them with no outage",
-        successes.len(),
-        verdict.explained.len()
-    );
-    verdict
+    // The witness takes a Volume's disappearance for the record of its delete handler. That is
+    // wrong if a user removed the finalizer.
+    if success.handler == Handler::Delete && evidence.forced.contains(&success.uid) {
+        return true;
+    }
+    let mut sightings = evidence.witness.sightings_of(success);
+    let was_recorded_in_time = sightings.any(|seen| seen + WATCH_LAG <= again.time);
+    !was_recorded_in_time
 }
 
-fn has_succeeded(story: &[&Line], handler: Handler) -> bool {
-    story.iter().any(|line| line.handler == handler && line.phase == Phase::Succeeded)
+fn count_outside(times: &[SystemTime], outages: &[Range<SystemTime>]) -> usize {
+    times.iter().filter(|time| !outages.iter().any(|outage| outage.contains(*time))).count()
 }
 
-fn mislabelled(volume: &Value) -> (Offence, String) {
-    let metadata = &volume["metadata"];
-    (
-        Offence::WrongUid,
-        format!(
-            "{} ({}) has the status of {}",
-            metadata["name"], metadata["uid"], volume["status"]["uid"]
-        ),
-    )
+/// During an outage, unwritten records pile up. At other times a crash can lose only the few
+/// records that are being written, so at most a tenth of the successes may be repeated.
+fn check_share_of_repeats(outside_outages: usize, successes: usize) -> Option<Finding> {
+    if outside_outages <= successes / 10 {
+        return None;
+    }
+    Some(Offence::Repeat.because(format!(
+        "{outside_outages} repeats are more than were ever in flight; are records kept?"
+    )))
 }
 
-fn broke_between(
-    breaks: &[Break],
+/// Finds each call during which another call for the same Volume began.
+fn overlaps(history: &History, interruptions: &[Interruption]) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for (index, call) in history.iter().enumerate() {
+        if call.phase != Phase::Began {
+            continue;
+        }
+        let later = &history[index + 1..];
+        let end = later
+            .iter()
+            .position(|line| line.process == call.process && line.phase != Phase::Began);
+        // The call of a process that was killed has no end in the journal.
+        let Some(end) = end else { continue };
+        let Some(other) = later[..end].iter().find(|line| line.phase == Phase::Began) else {
+            continue;
+        };
+        // A frozen process does no work, and another replica rightly takes over from it.
+        if !was_frozen(interruptions, call.process, call.time, other.time) {
+            findings.push(Offence::Overlap.because(format!("{other:?} began during {call:?}")));
+        }
+    }
+    findings
+}
+
+fn was_frozen(
+    interruptions: &[Interruption],
     process: u32,
     from: SystemTime,
     to: SystemTime,
-    only_freezes: bool,
 ) -> bool {
-    let overlaps = |it: &Break| it.time <= to && it.thawed.unwrap_or(it.time) >= from;
-    breaks
-        .iter()
-        .any(|it| it.process == process && overlaps(it) && (it.thawed.is_some() || !only_freezes))
+    let mut freezes = interruptions.iter().filter(|interruption| interruption.is_freeze());
+    freezes.any(|freeze| freeze.hit(process, from, to))
 }
 
-impl Verdict {
-    /// Records pile up unwritten during an outage. At other times a crash can lose only the few
-    /// that are in flight.
-    fn check_lost_records(&mut self, successes: usize, outages: &[Range<SystemTime>]) -> usize {
-        let is_calm = |time: &&SystemTime| !outages.iter().any(|outage| outage.contains(*time));
-        let in_flight = self.explained.iter().filter(is_calm).count();
-        if in_flight > successes / 10 {
-            self.findings.push((
-                Offence::Repeat,
-                format!("{in_flight} repeats are more than were ever in flight; are records kept?"),
-            ));
-        }
-        in_flight
+/// A Volume that exists must be `Ready`, and both the world and its status must have its size.
+fn check_existing(volume: &Volume, history: &History) -> Result<Option<Finding>> {
+    let who = format!("{} ({})", volume.name_any(), volume.require_uid()?);
+    if volume.is_being_deleted() {
+        let evidence = format!("{who} still has the finalizers {:?}", volume.finalizers());
+        return Ok(Some(Offence::StrandedFinalizer.because(evidence)));
     }
-    fn check_present(&mut self, volume: &Value, story: &[&Line]) {
-        let (metadata, status) = (&volume["metadata"], &volume["status"]);
-        let who = format!("{} ({})", metadata["name"], metadata["uid"]);
-        if metadata["deletionTimestamp"].is_string() {
-            return self.findings.push((
-                Offence::StrandedFinalizer,
-                format!("{who} is held by {}", metadata["finalizers"]),
-            ));
-        }
-        let last_effect =
-            story.iter().rfind(|line| line.phase == Phase::Began).map(|line| line.size);
-        let wanted = &volume["spec"]["size"];
-        let is_finished =
-            story.iter().any(|line| line.phase == Phase::Succeeded && *wanted == line.size);
-        if !has_succeeded(story, Handler::Create)
-            || !is_finished
-            || last_effect.is_none_or(|size| *wanted != size)
-            || status["size"] != *wanted
-            || !is_ready(volume)
-        {
-            let evidence = format!(
-                "{who} wants the size {wanted}; the world has {last_effect:?} and its status \
-                 {status}"
-            );
-            self.findings.push((Offence::LostChange, evidence));
-        }
+    let wanted = volume.spec.size;
+    let size_in_world = last_call(history).map(|call| call.size);
+    let has_succeeded_with_size =
+        history.iter().any(|line| line.phase == Phase::Succeeded && line.size == wanted);
+    let is_handled = has_succeeded(history, Handler::Create)
+        && has_succeeded_with_size
+        && size_in_world == Some(wanted)
+        && volume.status_or_empty().size == Some(wanted)
+        && volume.is_ready();
+    if is_handled {
+        return Ok(None);
     }
+    Ok(Some(Offence::LostChange.because(format!(
+        "{who} wants the size {wanted}; the world has {size_in_world:?} and its status {}",
+        json!(volume.status)
+    ))))
+}
 
-    /// A handler that has succeeded runs for the same change again only if its process then ended,
-    /// stood still or gave up a Lease, and had not stored its record before that.
-    fn check_repeats(
-        &mut self,
-        story: &[&Line],
-        forced: &HashSet<String>,
-        witness: &Witness,
-        breaks: &[Break],
-    ) {
-        let mut finished: HashMap<_, &Line> = HashMap::new();
-        for line in story {
-            let change = line.change();
-            // The end of an object that a person freed says nothing of its delete handler.
-            let was_recorded = |first: &Line| {
-                !(first.handler == Handler::Delete && forced.contains(&first.uid))
-                    && witness.sightings_of(first).any(|seen| seen + WATCH_LAG <= line.time)
-            };
-            match (line.phase, finished.remove(&change)) {
-                (Phase::Succeeded, _) => drop(finished.insert(change, line)),
-                (Phase::Began, Some(first))
-                    if broke_between(
-                        breaks,
-                        first.process,
-                        first.time,
-                        line.time + NOTICE,
-                        false,
-                    ) && !was_recorded(first) =>
-                {
-                    self.explained.push(first.time)
-                }
-                (Phase::Began, Some(first)) => {
-                    self.findings.push((Offence::Repeat, format!("{line:?} repeats {first:?}")))
-                }
-                (_, known) => finished.extend(known.map(|first| (change, first))),
-            }
-        }
+/// For a Volume that is gone, the delete handler must have succeeded, and must have been the last
+/// handler to be called.
+fn check_gone(uid: &str, history: &History, evidence: &Evidence) -> Option<Finding> {
+    // Without its finalizer, the Volume could go before the operator had a chance.
+    if evidence.forced.contains(uid) || evidence.witness.finalizer_ignored.contains(uid) {
+        return None;
     }
+    // A Volume that went before any other handler ran has left nothing to clean up.
+    if history.iter().all(|line| line.handler == Handler::Delete) {
+        return None;
+    }
+    let delete_was_last = last_call(history).is_some_and(|call| call.handler == Handler::Delete);
+    if delete_was_last && has_succeeded(history, Handler::Delete) {
+        return None;
+    }
+    let name = &history[0].name;
+    Some(Offence::LostChange.because(format!("{name} ({uid}) is gone, and was not cleaned up")))
+}
 
-    /// An attempt of a frozen process is under way in name only, and one of a killed process has no
-    /// end.
-    fn check_overlaps(&mut self, story: &[&Line], breaks: &[Break]) {
-        for (index, began) in
-            story.iter().enumerate().filter(|(_, line)| line.phase == Phase::Began)
-        {
-            let later = &story[index + 1..];
-            let Some(length) = later
-                .iter()
-                .position(|line| line.process == began.process && line.phase != Phase::Began)
-            else {
-                continue;
-            };
-            let other = later[..length].iter().find(|line| line.phase == Phase::Began);
-            if let Some(other) = other
-                .filter(|other| !broke_between(breaks, began.process, began.time, other.time, true))
-            {
-                self.findings.push((Offence::Overlap, format!("{other:?} began during {began:?}")));
-            }
+/// A call has its effect when it begins, so the last call to begin decides the state of the world.
+fn last_call<'a>(history: &History<'a>) -> Option<&'a Line> {
+    history.iter().copied().rfind(|line| line.phase == Phase::Began)
+}
+
+fn has_succeeded(history: &History, handler: Handler) -> bool {
+    history.iter().any(|line| line.handler == handler && line.phase == Phase::Succeeded)
+}
+
+fn never_recorded(successes: &[&Line], witness: &Witness) -> Vec<Handler> {
+    let mut handlers = vec![Handler::Create, Handler::Update, Handler::Delete];
+    for success in successes {
+        if witness.sightings_of(success).next().is_some() {
+            handlers.retain(|handler| *handler != success.handler);
         }
     }
+    handlers
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::witness::Sighting;
 
-    #[test]
-    fn a_handover_excuses_a_repeat_only_if_the_record_had_not_landed() {
-        let at = |second| SystemTime::UNIX_EPOCH + Duration::from_secs(second);
-        let line = |second, process, phase| Line {
+    fn at(second: u64) -> SystemTime {
+        SystemTime::UNIX_EPOCH + Duration::from_secs(second)
+    }
+
+    fn line(second: u64, process: u32, phase: Phase) -> Line {
+        Line {
             time: at(second),
             process,
             handler: Handler::Create,
@@ -297,41 +273,51 @@ mod tests {
             uid: "u".into(),
             generation: 1,
             size: 1,
-        };
-        let story =
+        }
+    }
+
+    /// Process 1 succeeds at second 2, and process 2 begins the same change at second 20.
+    fn unexcused_repeats(witness: &Witness, interruptions: &[Interruption]) -> usize {
+        let journal =
             [line(1, 1, Phase::Began), line(2, 1, Phase::Succeeded), line(20, 2, Phase::Began)];
-        let findings = |witness: &Witness, breaks: &[Break]| {
-            let mut verdict = Verdict::default();
-            verdict.check_repeats(&story.each_ref(), &HashSet::new(), witness, breaks);
-            verdict.findings.len()
+        let evidence = Evidence {
+            journal: &journal,
+            volumes: &[],
+            forced: &HashSet::new(),
+            witness,
+            interruptions,
+            outages: &[],
         };
-        let (mut witness, crash) =
-            (Witness::default(), [Break { process: 1, time: at(10), thawed: None }]);
-        assert_eq!((findings(&witness, &[]), findings(&witness, &crash)), (1, 0));
-        witness.recorded.insert(("u".into(), Handler::Create, None), vec![(at(2), at(3))]);
-        assert_eq!(findings(&witness, &crash), 1);
+        repeats(&journal.each_ref()).iter().filter(|repeat| !is_excused(repeat, &evidence)).count()
+    }
+
+    #[test]
+    fn a_handover_excuses_a_repeat_only_if_the_record_had_not_landed() {
+        let mut witness = Witness::default();
+        let crash = [Interruption { process: 1, time: at(10), thawed: None }];
+        assert_eq!(unexcused_repeats(&witness, &[]), 1);
+        assert_eq!(unexcused_repeats(&witness, &crash), 0);
+
+        let sighting = Sighting { written: at(2), seen: at(3) };
+        witness.recorded.insert(Change::Creation { uid: "u".into() }, vec![sighting]);
+        assert_eq!(unexcused_repeats(&witness, &crash), 1);
     }
 
     #[test]
     fn many_lost_records_are_an_offence_unless_the_server_was_out_of_reach() {
-        let at = |second| SystemTime::UNIX_EPOCH + Duration::from_secs(second);
-        let findings = |outage| {
-            let mut verdict =
-                Verdict { explained: (0..20).map(at).collect(), ..Verdict::default() };
-            verdict.check_lost_records(100, &[outage]);
-            verdict.findings.len()
-        };
-        assert_eq!([findings(at(0)..at(9)), findings(at(0)..at(10))], [1, 0]);
+        let excused: Vec<_> = (0..20).map(at).collect();
+        for (outage, is_offence) in [(at(0)..at(9), true), (at(0)..at(10), false)] {
+            let outside = count_outside(&excused, &[outage]);
+            assert_eq!(check_share_of_repeats(outside, 100).is_some(), is_offence);
+        }
     }
 
     #[test]
     fn a_freeze_counts_until_its_thaw() {
-        let at = |second| SystemTime::UNIX_EPOCH + Duration::from_secs(second);
-        let freeze = [Break { process: 1, time: at(10), thawed: Some(at(20)) }];
-        let excuses = |from, to| broke_between(&freeze, 1, at(from), at(to), true);
-        assert_eq!(
-            [excuses(1, 9), excuses(9, 11), excuses(11, 19), excuses(21, 30)],
-            [false, true, true, false]
-        );
+        let freeze = [Interruption { process: 1, time: at(10), thawed: Some(at(20)) }];
+        assert!(!was_frozen(&freeze, 1, at(1), at(9)));
+        assert!(was_frozen(&freeze, 1, at(9), at(11)));
+        assert!(was_frozen(&freeze, 1, at(11), at(19)));
+        assert!(!was_frozen(&freeze, 1, at(21), at(30)));
     }
 }

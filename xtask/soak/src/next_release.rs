@@ -1,5 +1,7 @@
-//! What the next release of the operator under test adds. A rollback finds their entries in the
-//! records.
+//! The handlers that the next release of the operator under test adds.
+//!
+//! They do nothing but leave entries in the records. After a rollback, the earlier release must
+//! cope with those entries, for which it has no handlers.
 
 use operator_runtime::prelude::*;
 
