@@ -1,20 +1,72 @@
-//! One object's life under the `database` example. Each step is checked, not just shown.
+//! Shows one object's life under the `database` example, on a real control plane.
+//!
+//! Each step is checked as well as shown, so the demo is also a test.
 
 use std::{
-    env,
-    path::Path,
+    env, fs,
+    path::PathBuf,
     process::{Command, ExitCode},
 };
 
 use anyhow::{Context, Result, ensure};
+use k8s_openapi::{
+    api::core::v1::{PersistentVolumeClaim, Pod},
+    apimachinery::pkg::apis::meta::v1::{Condition, ObjectMeta},
+};
 use operator_testkit::{ControlPlane, Objects, Process, Workloads, until};
-use serde_json::{Value, json};
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::json;
 use xtask::{cargo, heading, progress};
+
+// The Database, and the paths of its children within the namespace.
+const NAME: &str = "orders";
+const SECRET: &str = "secrets/orders";
+const POD: &str = "pods/orders-0";
+const CLAIM: &str = "persistentvolumeclaims/data-orders-0";
+
+/// The parts of a Database that the demo looks at.
+#[derive(Deserialize)]
+struct Database {
+    metadata: ObjectMeta,
+    status: Status,
+}
+
+#[derive(Deserialize)]
+struct Status {
+    endpoint: Option<String>,
+    size: Option<u32>,
+    version: Option<String>,
+    conditions: Vec<Condition>,
+}
+
+impl Database {
+    fn ready_condition(&self) -> Option<&Condition> {
+        self.status.conditions.iter().find(|condition| condition.type_ == "Ready")
+    }
+
+    fn is_waiting(&self) -> bool {
+        self.ready_condition().is_some_and(|ready| ready.reason == "Waiting")
+    }
+
+    fn is_ready(&self) -> bool {
+        self.ready_condition().is_some_and(|ready| {
+            ready.status == "True" && ready.observed_generation == self.metadata.generation
+        })
+    }
+}
+
+/// An object of any kind.
+#[derive(Deserialize)]
+struct AnyObject {
+    metadata: ObjectMeta,
+}
 
 struct Demo<'a> {
     plane: &'a ControlPlane,
-    executable: &'a Path,
-    log: &'a Path,
+    /// The operator's binary.
+    executable: PathBuf,
+    /// The file to which each process of the operator appends its log.
+    log: PathBuf,
     databases: Objects,
     workloads: Workloads,
 }
@@ -22,156 +74,188 @@ struct Demo<'a> {
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
     // `cargo xtask demo` has checked the arguments.
-    xtask::exit_code(run(env::args_os().any(|argument| argument == "--keep")).await)
+    let keep = env::args_os().any(|argument| argument == "--keep");
+    xtask::exit_code(run(keep).await)
 }
 
 async fn run(keep: bool) -> Result<()> {
-    let executable = env::current_exe()?.with_file_name("demo-database");
     heading("Starting etcd and kube-apiserver");
     let starting = progress::report("starting");
     let plane = ControlPlane::builder().garbage_collection_if_available().start().await?;
     drop(starting);
-    let scratch = plane.kubeconfig().with_file_name("database.log");
+    let databases = "/apis/example.com/v1/namespaces/default/databases";
     let demo = Demo {
         plane: &plane,
-        executable: &executable,
-        log: &scratch,
-        databases: Objects::new(
-            plane.client()?,
-            "/apis/example.com/v1/namespaces/default/databases",
-        ),
+        executable: env::current_exe()?.with_file_name("demo-database"),
+        log: plane.kubeconfig().with_file_name("database.log"),
+        databases: Objects::new(plane.client()?, databases),
         workloads: Workloads::new(plane.client()?, "default"),
     };
-    let waiting = progress::report("playing");
-    let played = demo.play().await;
-    drop(waiting);
+
+    let playing = progress::report("playing");
+    let result = demo.show_life().await;
+    drop(playing);
+    // The log is printed before a failure is returned, since the log may explain the failure.
     heading("The operator's log");
-    print!("{}", std::fs::read_to_string(&scratch).unwrap_or_default());
-    demo.plan(played?).await?;
+    match fs::read_to_string(&demo.log) {
+        Ok(log) => print!("{log}"),
+        Err(error) => println!("cannot read {}: {error}", demo.log.display()),
+    }
+    let operator = result?;
+
+    demo.show_plan(operator).await?;
     heading("Every step happened");
     if keep {
-        let (_operator, _running) = (demo.start_operator()?, demo.workloads.run());
-        println!(
-            "The plane, the operator and the stand-in for the kubelet stay up until Ctrl-C. In \
-             another terminal:\n"
-        );
-        println!("    export KUBECONFIG={}", plane.kubeconfig().display());
-        println!("    alias kubectl={}", plane.kubectl()?.get_program().display());
-        println!("    kubectl apply -f {}", cargo::root().join("examples/database.yaml").display());
-        println!("    kubectl describe database orders\n    tail -f {}", scratch.display());
-        tokio::signal::ctrl_c().await?;
+        demo.stay_up().await?;
     }
     Ok(())
 }
 
 impl Demo<'_> {
-    async fn play(&self) -> Result<Process> {
+    /// Returns the operator, which is still running.
+    async fn show_life(&self) -> Result<Process> {
         let mut operator = self.start_operator()?;
         until("the CRD to be served", async || self.databases.list().await.ok()).await?;
 
         heading("Creating the Database orders, with size 10");
         self.create(10).await?;
-        let is_waiting = |db: &Value| db["status"]["conditions"][0]["reason"] == "Waiting";
-        let waiting = self.databases.until("orders", is_waiting).await?;
-        println!("status: Ready=\"False\": {}", waiting["status"]["conditions"][0]["message"]);
+        let database = self.until_database(Database::is_waiting).await?;
+        let ready = database.ready_condition().context("there is no Ready condition")?;
+        println!("status: Ready=\"False\": {:?}", ready.message);
 
         heading(
             "Playing the kubelet: there are no nodes, so the demo marks pods ready and Jobs \
              complete",
         );
         let _running = self.workloads.run();
-        self.show(10).await?;
-        let (secret, pod) = (self.uid("secrets/orders").await?, self.uid("pods/orders-0").await?);
+        self.show_when_ready(10).await?;
+        let first_secret = self.uid(SECRET).await?;
+        let first_pod = self.uid(POD).await?;
 
         heading("Changing its size to 20");
-        self.databases.patch("orders", json!({"spec": {"size": 20}})).await?;
-        self.show(20).await?;
+        self.databases.patch(NAME, json!({"spec": {"size": 20}})).await?;
+        self.show_when_ready(20).await?;
 
         heading("Stopping the operator, changing the size to 30, and starting it again");
         operator.terminate();
         ensure!(operator.exited().await?.success(), "the operator did not stop cleanly");
-        self.databases.patch("orders", json!({"spec": {"size": 30}})).await?;
+        self.databases.patch(NAME, json!({"spec": {"size": 30}})).await?;
         operator = self.start_operator()?;
-        self.show(30).await?;
-        ensure!(self.uid("pods/orders-0").await? == pod, "the pod was replaced");
+        self.show_when_ready(30).await?;
+        ensure!(self.uid(POD).await? == first_pod, "the pod was replaced");
         println!("The StatefulSet was replaced twice, and its pod kept running.");
 
         heading("Deleting it");
-        self.databases.delete("orders").await?;
-        self.databases.until_gone("orders").await?;
-        ensure!(self.uid("secrets/orders").await? == secret, "the password was replaced");
+        self.databases.delete(NAME).await?;
+        self.databases.until_gone(NAME).await?;
+        ensure!(self.uid(SECRET).await? == first_secret, "the password was replaced");
         println!("The Database is gone. Its volume and its first password are kept.");
+
         heading("Creating it again, on that volume");
         self.create(30).await?;
-        self.show(30).await?;
+        self.show_when_ready(30).await?;
         Ok(operator)
     }
 
-    async fn create(&self, size: u32) -> Result<Value> {
-        let (metadata, spec) = (json!({"name": "orders"}), json!({"size": size}));
-        let orders = json!({"apiVersion": "example.com/v1", "kind": "Database", "metadata": metadata, "spec": spec});
-        Ok(self.databases.create(orders).await?)
-    }
-
-    async fn plan(&self, mut operator: Process) -> Result<()> {
+    /// Shows that `plan` predicts a restart of the pod, and does not bring that restart about.
+    async fn show_plan(&self, mut operator: Process) -> Result<()> {
         heading(
             "Stopping the operator, changing the version to 17.6, and asking `plan` what a start \
              would do",
         );
         operator.terminate();
         operator.exited().await?;
-        self.databases.patch("orders", json!({"spec": {"version": "17.6"}})).await?;
-        let mut command = Command::new(self.executable);
-        let output =
-            command.args(["plan", "--kubeconfig"]).arg(self.plane.kubeconfig()).output()?;
+        self.databases.patch(NAME, json!({"spec": {"version": "17.6"}})).await?;
+
+        let mut command = Command::new(&self.executable);
+        command.args(["plan", "--kubeconfig"]).arg(self.plane.kubeconfig());
+        let output = command.output()?;
         let plan = String::from_utf8_lossy(&output.stdout);
+        let stderr = String::from_utf8_lossy(&output.stderr);
         print!("{plan}");
-        ensure!(
-            plan.contains("RESTARTS PODS"),
-            "it shows no restart: {}",
-            String::from_utf8_lossy(&output.stderr)
-        );
-        let image = &self.read("pods/orders-0").await?["spec"]["containers"][0]["image"];
+        ensure!(plan.contains("RESTARTS PODS"), "the plan shows no restart: {stderr}");
+
+        let image = first_image(self.read(POD).await?).context("the pod has no image")?;
         ensure!(image == "postgres:17.5", "the plan changed the pod's image to {image}");
         Ok(())
     }
 
-    fn start_operator(&self) -> Result<Process> {
-        let mut command = Command::new(self.executable);
-        command
-            .args(["--install-crds", "--health-addr", "127.0.0.1:0", "--kubeconfig"])
-            .arg(self.plane.kubeconfig());
-        Ok(Process::spawn(command.env("RUST_LOG", "info"), self.log)?)
+    async fn stay_up(&self) -> Result<()> {
+        let _operator = self.start_operator()?;
+        let _running = self.workloads.run();
+        println!(
+            "The plane, the operator and the stand-in for the kubelet stay up until Ctrl-C. In \
+             another terminal:\n"
+        );
+        println!("    export KUBECONFIG={}", self.plane.kubeconfig().display());
+        println!("    alias kubectl={}", self.plane.kubectl()?.get_program().display());
+        println!("    kubectl apply -f {}", cargo::root().join("examples/database.yaml").display());
+        println!("    kubectl describe database orders");
+        println!("    tail -f {}", self.log.display());
+        Ok(tokio::signal::ctrl_c().await?)
     }
 
-    async fn show(&self, size: u32) -> Result<()> {
-        let is_done = |db: &Value| {
-            let ready = &db["status"]["conditions"][0];
-            db["status"]["size"] == size
-                && ready["status"] == "True"
-                && ready["observedGeneration"] == db["metadata"]["generation"]
-        };
-        let status = self.databases.until("orders", is_done).await?["status"].take();
-        println!(
-            "status: endpoint={} size={} version={} Ready={}",
-            status["endpoint"],
-            status["size"],
-            status["version"],
-            status["conditions"][0]["status"]
-        );
-        let claim = self.read("persistentvolumeclaims/data-orders-0").await?;
-        let storage = &claim["spec"]["resources"]["requests"]["storage"];
-        ensure!(*storage == format!("{size}Gi"), "the volume claim asks for {storage}");
-        println!("claim:  {storage}");
+    fn start_operator(&self) -> Result<Process> {
+        let mut command = Command::new(&self.executable);
+        command.args(["--install-crds", "--health-addr", "127.0.0.1:0"]);
+        command.arg("--kubeconfig").arg(self.plane.kubeconfig());
+        command.env("RUST_LOG", "info");
+        Ok(Process::spawn(&mut command, &self.log)?)
+    }
+
+    async fn create(&self, size: u32) -> Result<()> {
+        let database = json!({
+            "apiVersion": "example.com/v1",
+            "kind": "Database",
+            "metadata": {"name": NAME},
+            "spec": {"size": size},
+        });
+        self.databases.create(database).await?;
         Ok(())
     }
 
-    async fn read(&self, path: &str) -> Result<Value> {
-        let namespace = Objects::new(self.plane.client()?, "/api/v1/namespaces/default");
-        namespace.get(path).await?.with_context(|| format!("{path} is missing"))
+    /// Waits until the Database is ready with `size`, and prints its status and its volume claim.
+    async fn show_when_ready(&self, size: u32) -> Result<()> {
+        let database = self
+            .until_database(|database| database.is_ready() && database.status.size == Some(size))
+            .await?;
+        let endpoint = database.status.endpoint.context("the status has no endpoint")?;
+        let version = database.status.version.context("the status has no version")?;
+        println!("status: endpoint={endpoint:?} size={size} version={version:?} Ready=\"True\"");
+
+        let storage = requested_storage(self.read(CLAIM).await?);
+        let storage = storage.context("the volume claim asks for no storage")?;
+        ensure!(storage == format!("{size}Gi"), "the volume claim asks for {storage}");
+        println!("claim:  {storage:?}");
+        Ok(())
     }
 
-    async fn uid(&self, path: &str) -> Result<Value> {
-        Ok(self.read(path).await?["metadata"]["uid"].take())
+    /// Waits until the Database has a status with conditions, and `holds` is true of it.
+    async fn until_database(&self, holds: impl Fn(&Database) -> bool) -> Result<Database> {
+        let object = self
+            .databases
+            .until(NAME, |object| Database::deserialize(object).is_ok_and(|found| holds(&found)))
+            .await?;
+        Ok(serde_json::from_value(object)?)
     }
+
+    async fn read<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+        let namespace = Objects::new(self.plane.client()?, "/api/v1/namespaces/default");
+        let object = namespace.get(path).await?.with_context(|| format!("{path} is missing"))?;
+        Ok(serde_json::from_value(object)?)
+    }
+
+    async fn uid(&self, path: &str) -> Result<String> {
+        let object: AnyObject = self.read(path).await?;
+        object.metadata.uid.with_context(|| format!("{path} has no UID"))
+    }
+}
+
+fn first_image(pod: Pod) -> Option<String> {
+    pod.spec?.containers.first()?.image.clone()
+}
+
+fn requested_storage(claim: PersistentVolumeClaim) -> Option<String> {
+    let requests = claim.spec?.resources?.requests?;
+    Some(requests.get("storage")?.0.clone())
 }
