@@ -1,4 +1,5 @@
-//! The children that the application job gives each Thing, for both contenders.
+//! The children and the status that each Thing gets in the benchmark's application. Both contenders
+//! compile this file, so they build the same objects.
 
 use std::sync::LazyLock;
 
@@ -20,6 +21,7 @@ use kube::{ResourceExt, api::ObjectMeta};
 
 use crate::thing::{Thing, ThingStatus};
 
+/// The benchmark of `plan` sets the variable `IMAGE`, to stand for a new release.
 static IMAGE: LazyLock<String> =
     LazyLock::new(|| std::env::var("IMAGE").unwrap_or_else(|_| "example.com/app:1.2.3".into()));
 
@@ -32,11 +34,13 @@ fn metadata(thing: &Thing) -> ObjectMeta {
     ObjectMeta { name: Some(thing.name_any()), labels, ..Default::default() }
 }
 
+fn variable(name: &str, value: String) -> EnvVar {
+    EnvVar { name: name.into(), value: Some(value), ..Default::default() }
+}
+
 pub fn deployment(thing: &Thing) -> Deployment {
     let amounts = [("cpu", "100m"), ("memory", "128Mi")]
         .map(|(key, amount)| (key.into(), Quantity(amount.into())));
-    let variable =
-        |name: &str, value| EnvVar { name: name.into(), value: Some(value), ..Default::default() };
     let health = HTTPGetAction {
         path: Some("/healthz".into()),
         port: IntOrString::Int(8080),
@@ -78,7 +82,7 @@ pub fn deployment(thing: &Thing) -> Deployment {
     Deployment { metadata: metadata(thing), spec: Some(spec), status: None }
 }
 
-/// Headless, since the control plane has few addresses.
+/// The Service is headless, since the control plane has too few cluster IPs for all Things.
 pub fn service(thing: &Thing) -> Service {
     let spec = ServiceSpec {
         cluster_ip: Some("None".into()),
@@ -98,9 +102,8 @@ pub fn secret(thing: &Thing) -> Secret {
     Secret { metadata: metadata(thing), data: Some(data.into()), ..Default::default() }
 }
 
-/// The size, plus the replicas that are ready.
+/// The Thing's size plus its Deployment's ready replicas, so that a rollout changes the status.
 pub fn status(thing: &Thing, deployment: &Deployment) -> ThingStatus {
-    let ready =
-        deployment.status.as_ref().and_then(|status| status.ready_replicas).unwrap_or_default();
+    let ready = deployment.status.as_ref().and_then(|status| status.ready_replicas).unwrap_or(0);
     ThingStatus { size: thing.spec.size.saturating_add_signed(ready) }
 }

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 #[kube(status = "ThingStatus", schema = "disabled")]
 pub struct ThingSpec {
     pub size: u32,
+    /// Filler, which gives the object the length that a job needs.
     pub payload: String,
 }
 

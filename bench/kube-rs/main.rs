@@ -1,5 +1,7 @@
-//! The job, by hand on kube-rs: 16 workers, and no write when the status is right already.
-//! With `STRIP` set, `managedFields` is dropped before an object is stored.
+//! The race's controller on kube-rs. It copies each Thing's size to its status, with 16 workers,
+//! and sends no write if the status is already right.
+//!
+//! With the variable `STRIP` set, it drops `managedFields` before it caches an object.
 
 #[path = "../thing.rs"]
 mod thing;
@@ -18,8 +20,8 @@ use thing::{Thing, ThingStatus};
 async fn reconcile(thing: Arc<Thing>, client: Arc<Client>) -> Result<Action, kube::Error> {
     let wanted = ThingStatus { size: thing.spec.size };
     if thing.status.as_ref() != Some(&wanted) {
-        let things =
-            Api::<Thing>::namespaced((*client).clone(), &thing.namespace().unwrap_or_default());
+        let namespace = thing.namespace().expect("Things are namespaced");
+        let things = Api::<Thing>::namespaced((*client).clone(), &namespace);
         let patch = Patch::Merge(json!({"status": wanted}));
         things.patch_status(&thing.name_any(), &PatchParams::default(), &patch).await?;
     }
@@ -37,8 +39,8 @@ async fn main() -> Result<(), kube::Error> {
     let controller = if std::env::var_os("STRIP").is_some() {
         let (reader, writer) = reflector::store();
         let events = watcher(things, watcher::Config::default()).default_backoff();
-        let lean = events.modify(|thing| thing.metadata.managed_fields = None);
-        Controller::for_stream(lean.reflect(writer).applied_objects(), reader)
+        let stripped = events.modify(|thing| thing.metadata.managed_fields = None);
+        Controller::for_stream(stripped.reflect(writer).applied_objects(), reader)
     } else {
         Controller::new(things, watcher::Config::default())
     };

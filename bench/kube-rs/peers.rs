@@ -1,4 +1,5 @@
-//! The application, the Pods and the references, by hand on kube-rs. `JOB` names one.
+//! Controllers on kube-rs for the benchmark's application, Pods and references. Each does the same
+//! job as a module of sdk/main.rs, and the variable `JOB` has that module's name.
 
 #[path = "../application.rs"]
 mod children;
@@ -34,21 +35,21 @@ use serde::{Serialize, de::DeserializeOwned};
 use serde_json::json;
 use thing::{Thing, ThingStatus};
 
+fn namespace_of(thing: &Thing) -> String {
+    thing.namespace().expect("Things are namespaced")
+}
+
+/// Writes the status, unless it is already right.
 async fn set_status(thing: &Thing, wanted: ThingStatus, client: &Client) -> Result<Action> {
     if thing.status.as_ref() != Some(&wanted) {
-        let things =
-            Api::<Thing>::namespaced(client.clone(), &thing.namespace().unwrap_or_default());
-        things
-            .patch_status(
-                &thing.name_any(),
-                &PatchParams::default(),
-                &Patch::Merge(json!({"status": wanted})),
-            )
-            .await?;
+        let things = Api::<Thing>::namespaced(client.clone(), &namespace_of(thing));
+        let patch = Patch::Merge(json!({"status": wanted}));
+        things.patch_status(&thing.name_any(), &PatchParams::default(), &patch).await?;
     }
     Ok(Action::await_change())
 }
 
+/// Applies `child` on the server side, with `thing` as its owner.
 async fn apply<K>(thing: &Thing, mut child: K, client: &Client) -> Result<K>
 where
     K: Resource<DynamicType = (), Scope = NamespaceResourceScope>
@@ -58,7 +59,7 @@ where
         + DeserializeOwned,
 {
     child.owner_references_mut().extend(thing.controller_owner_ref(&()));
-    let api = Api::<K>::namespaced(client.clone(), &thing.namespace().unwrap_or_default());
+    let api = Api::<K>::namespaced(client.clone(), &namespace_of(thing));
     api.patch(&child.name_any(), &PatchParams::apply("bench").force(), &Patch::Apply(&child)).await
 }
 
@@ -71,33 +72,42 @@ fn controller(client: &Client) -> Controller<Thing> {
         .with_config(controller::Config::default().concurrency(16))
 }
 
-/// `owns` filtered by label, and server-side apply on each pass.
+async fn apply_children(thing: Arc<Thing>, client: Arc<Client>) -> Result<Action> {
+    apply(&thing, children::secret(&thing), &client).await?;
+    apply(&thing, children::service(&thing), &client).await?;
+    let deployment = apply(&thing, children::deployment(&thing), &client).await?;
+    set_status(&thing, children::status(&thing, &deployment), &client).await
+}
+
+/// Watches the children that have its label, and applies all of a Thing's children in each
+/// reconcile.
 async fn application(client: Client) {
-    let reconcile = async |thing: Arc<Thing>, client: Arc<Client>| {
-        apply(&thing, children::secret(&thing), &client).await?;
-        apply(&thing, children::service(&thing), &client).await?;
-        let deployment = apply(&thing, children::deployment(&thing), &client).await?;
-        set_status(&thing, children::status(&thing, &deployment), &client).await
-    };
     let ours = watcher::Config::default().labels("app.kubernetes.io/managed-by=bench");
     controller(&client)
         .owns(Api::<Secret>::all(client.clone()), ours.clone())
         .owns(Api::<Service>::all(client.clone()), ours.clone())
         .owns(Api::<Deployment>::all(client.clone()), ours)
-        .run(reconcile, retry, Arc::new(client))
+        .run(apply_children, retry, Arc::new(client))
         .for_each(async |_| ())
         .await;
 }
 
-/// A reflector of Secrets, each of which wakes the Thing of its name.
+struct SecretCache {
+    client: Client,
+    secrets: Store<Secret>,
+}
+
+/// A Thing gets its status once there is a Secret of the same name.
+async fn follow_secret(thing: Arc<Thing>, cache: Arc<SecretCache>) -> Result<Action> {
+    let secret = ObjectRef::new(&thing.name_any()).within(&namespace_of(&thing));
+    match cache.secrets.get(&secret) {
+        Some(_) => set_status(&thing, ThingStatus { size: thing.spec.size }, &cache.client).await,
+        None => Ok(Action::requeue(Duration::from_secs(1))),
+    }
+}
+
+/// Caches all Secrets. A change of a Secret reconciles the Thing of the same name.
 async fn references(client: Client) {
-    let reconcile = async |thing: Arc<Thing>, context: Arc<(Client, Store<Secret>)>| {
-        let name = ObjectRef::new(&thing.name_any()).within(&thing.namespace().unwrap_or_default());
-        match context.1.get(&name) {
-            Some(_) => set_status(&thing, ThingStatus { size: thing.spec.size }, &context.0).await,
-            None => Ok(Action::requeue(Duration::from_secs(1))),
-        }
-    };
     let (reader, writer) = reflector::store();
     let secrets =
         watcher(Api::<Secret>::all(client.clone()), watcher::Config::default()).default_backoff();
@@ -109,17 +119,18 @@ async fn references(client: Client) {
         .watches_stream(secrets, |secret| {
             Some(ObjectRef::new(&secret.name_any()).within(&secret.namespace()?))
         })
-        .run(reconcile, retry, Arc::new((client, reader)))
+        .run(follow_secret, retry, Arc::new(SecretCache { client, secrets: reader }))
         .for_each(async |_| ())
         .await;
 }
 
-/// A reflector that strips `managedFields`, and an index of names by `key`.
+/// Caches all Pods without their `managedFields`, and indexes their names by `key`.
 async fn cache<K>(client: Client, key: fn(&K) -> Option<String>)
 where
     K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static,
 {
-    let ((_reader, writer), mut index) = (reflector::store(), HashMap::<_, BTreeSet<_>>::new());
+    let (_reader, writer) = reflector::store();
+    let mut index = HashMap::<_, BTreeSet<_>>::new();
     let pods = watcher(Api::<K>::all(client), watcher::Config::default()).default_backoff();
     let mut pods = pods
         .modify(|pod| pod.meta_mut().managed_fields = None)
@@ -128,6 +139,7 @@ where
         .boxed();
     while let Some(pod) = pods.next().await {
         let Ok(pod) = pod else { continue };
+        // This shows the benchmark how far the watch has come.
         if let Some(mark) = pod.labels().get("mark") {
             println!("mark {mark}");
         }
@@ -136,13 +148,16 @@ where
 }
 
 #[tokio::main]
-async fn main() -> Result<()> {
+async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let client = Client::try_default().await?;
-    match &*std::env::var("JOB").unwrap_or_default() {
-        "application" => application(client).await,
-        "references" => references(client).await,
-        "pods" => cache::<Pod>(client, |pod| pod.spec.as_ref()?.node_name.clone()).await,
-        _ => cache::<PartialObjectMeta<Pod>>(client, |pod| pod.labels().get("app").cloned()).await,
+    match std::env::var("JOB").as_deref() {
+        Ok("application") => application(client).await,
+        Ok("references") => references(client).await,
+        Ok("pods") => cache::<Pod>(client, |pod| pod.spec.as_ref()?.node_name.clone()).await,
+        Ok("pod_metadata") => {
+            cache::<PartialObjectMeta<Pod>>(client, |pod| pod.labels().get("app").cloned()).await
+        }
+        _ => return Err("set JOB to application, references, pods or pod_metadata".into()),
     }
     Ok(())
 }

@@ -1,4 +1,5 @@
-//! The job, on this SDK. `HANDLERS` names the module to run.
+//! The benchmark's operators on this SDK. Each module has the handlers for one job, and the
+//! variable `HANDLERS` names the module to run.
 
 #[path = "../application.rs"]
 mod children;
@@ -8,6 +9,7 @@ mod thing;
 use operator_runtime::prelude::*;
 use thing::{Thing, ThingStatus};
 
+/// The race against kube-rs.
 mod reconcile {
     use super::*;
 
@@ -17,6 +19,7 @@ mod reconcile {
     }
 }
 
+/// The race against kopf.
 mod create {
     use super::*;
 
@@ -26,6 +29,7 @@ mod create {
     }
 }
 
+/// A handler for each stage of an object's life, for the contention benchmark.
 mod lifecycle {
     use super::*;
 
@@ -39,6 +43,7 @@ mod lifecycle {
     async fn part(_thing: &Thing) {}
 }
 
+/// Gives each Thing a Secret, a Service and a Deployment.
 mod application {
     use k8s_openapi::api::{
         apps::v1::Deployment,
@@ -56,11 +61,12 @@ mod application {
     ) -> Result<ThingStatus> {
         secrets.apply(children::secret(thing)).await?;
         services.apply(children::service(thing)).await?;
-        Ok(children::status(thing, &deployments.apply(children::deployment(thing)).await?))
+        let deployment = deployments.apply(children::deployment(thing)).await?;
+        Ok(children::status(thing, &deployment))
     }
 }
 
-/// As many children as the size says.
+/// Gives each Thing as many Secrets as its size says.
 mod family {
     use k8s_openapi::api::core::v1::Secret;
 
@@ -77,6 +83,7 @@ mod family {
     }
 }
 
+/// A Thing gets its status once there is a Secret of the same name.
 mod references {
     use super::*;
 
@@ -97,6 +104,7 @@ fn print_mark(pod: &impl Resource) {
     }
 }
 
+/// Caches and indexes whole Pods.
 mod pods {
     use k8s_openapi::api::core::v1::Pod;
 
@@ -108,12 +116,14 @@ mod pods {
         Some((pod.spec.as_ref()?.node_name.clone()?, pod.name_any()))
     }
 
+    /// Asking for a `Cache` makes the operator keep the Pods, and not only the index.
     #[on::probe]
     async fn nodes(_pods: Cache<Pod>, index: Index<by_node>) -> usize {
         index.len()
     }
 }
 
+/// Caches and indexes only the metadata of Pods.
 mod pod_metadata {
     use super::*;
 
@@ -125,13 +135,14 @@ mod pod_metadata {
         Some((pod.labels().get("app")?.clone(), pod.name_any()))
     }
 
+    /// Asking for a `Cache` makes the operator keep the Pods, and not only the index.
     #[on::probe]
     async fn apps(_pods: Cache<Pod>, index: Index<by_app>) -> usize {
         index.len()
     }
 }
 
-/// The server filters for this one.
+/// The API server applies this selector, so the operator never gets the other Secrets.
 mod secrets {
     use super::*;
 
@@ -139,7 +150,8 @@ mod secrets {
     async fn greet(_secret: &k8s_openapi::api::core::v1::Secret) {}
 }
 
-/// A delete handler must see objects stop matching, so this one filters on the client.
+/// A delete handler must notice when a Secret loses the label. So the operator gets all Secrets,
+/// and applies the selector itself.
 mod guarded_secrets {
     use super::*;
 
@@ -149,6 +161,9 @@ mod guarded_secrets {
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    let module = std::env::var("HANDLERS").unwrap_or_default();
+    let Ok(module) = std::env::var("HANDLERS") else {
+        eprintln!("set HANDLERS to the name of a module in bench/sdk/main.rs");
+        return ExitCode::FAILURE;
+    };
     Operator::new("bench.example.com").module(format!("bench_sdk::{module}")).cli().await
 }
