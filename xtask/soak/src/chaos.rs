@@ -1,4 +1,5 @@
-//! Injects random faults into the replicas, their connections, their credentials and the API server.
+//! Injects random faults into the replicas, their connections, their credentials and the API
+//! server.
 //!
 //! The seed alone decides the faults, their order and their lengths.
 

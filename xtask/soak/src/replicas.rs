@@ -1,4 +1,5 @@
-//! The processes of the operator under test. Each reaches the API server through a proxy of its own.
+//! The processes of the operator under test. Each reaches the API server through a proxy of its
+//! own.
 //!
 //! As in a Deployment, a process that has ended is replaced. Each end and each freeze is noted,
 //! since the judge excuses some repeats after them.

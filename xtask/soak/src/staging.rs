@@ -1,7 +1,8 @@
 //! Leads the broken operator into the offences that random edits might not bring about.
 //!
 //! It uses four Volumes whose names the users never touch; subject.rs says what the broken operator
-//! does with each. Repeats and overlaps need no staging, since the broken replicas hold no election.
+//! does with each. Repeats and overlaps need no staging, since the broken replicas hold no
+//! election.
 
 use anyhow::Result;
 use kube::Api;
