@@ -1,4 +1,8 @@
 //! The tables behind `on::index`.
+//!
+//! An index function turns each object into pairs of a key and a value, such as a Pod into
+//! `(node name, Pod IP)`. Handlers look up values by key. When an object changes, its new pairs
+//! replace all of its old pairs at once.
 
 use std::{
     any::Any,
@@ -9,13 +13,22 @@ use std::{
 
 use parking_lot::RwLock;
 
-/// An index, whatever its types.
+/// A [`Table`] as the watch sees it, without the user's key and value types.
 pub(crate) trait AnyIndex: Any + Send + Sync {
-    /// Replaces what one object contributes with a `Vec` of pairs, or with nothing.
+    /// Replaces the pairs of the object that has the store key `object`. `pairs` is the
+    /// `Vec<(K, V)>` that the index function returned, or `None` to take the object out.
     fn replace(&self, object: &Arc<str>, pairs: Option<Box<dyn Any + Send + Sync>>);
 }
 
+/// One index, with the user's key and value types.
 pub(crate) struct Table<K, V>(pub(crate) RwLock<Rows<K, V>>);
+
+pub(crate) struct Rows<K, V> {
+    /// For each index key, the values that each object has given, by the object's store key.
+    pub(crate) by_key: HashMap<K, BTreeMap<Arc<str>, Vec<V>>>,
+    /// The index keys that each object has given, so that its pairs can be found and removed.
+    by_object: HashMap<Arc<str>, Vec<K>>,
+}
 
 impl<K, V> Default for Table<K, V> {
     fn default() -> Self {
@@ -23,26 +36,40 @@ impl<K, V> Default for Table<K, V> {
     }
 }
 
-impl<K: Hash + Eq + Clone + Send + Sync + 'static, V: Send + Sync + 'static> AnyIndex
-    for Table<K, V>
+impl<K, V> AnyIndex for Table<K, V>
+where
+    K: Hash + Eq + Clone + Send + Sync + 'static,
+    V: Send + Sync + 'static,
 {
     fn replace(&self, object: &Arc<str>, pairs: Option<Box<dyn Any + Send + Sync>>) {
-        let Rows { by_key, by_object } = &mut *self.0.write();
-        for key in by_object.remove(object).unwrap_or_default() {
-            let Some(objects) = by_key.get_mut(&key) else { continue };
-            if objects.remove(object).is_some() && objects.is_empty() {
-                by_key.remove(&key);
-            }
-        }
-        let Some(Ok(pairs)) = pairs.map(|pairs| pairs.downcast::<Vec<(K, V)>>()) else { return };
-        for (key, value) in *pairs {
-            by_object.entry(object.clone()).or_default().push(key.clone());
-            by_key.entry(key).or_default().entry(object.clone()).or_default().push(value);
+        let mut rows = self.0.write();
+        rows.remove(object);
+        // The table was made for its function's return type, so the downcast succeeds.
+        if let Some(pairs) = pairs
+            && let Ok(pairs) = pairs.downcast::<Vec<(K, V)>>()
+        {
+            rows.insert(object, *pairs);
         }
     }
 }
 
-pub(crate) struct Rows<K, V> {
-    pub(crate) by_key: HashMap<K, BTreeMap<Arc<str>, Vec<V>>>,
-    by_object: HashMap<Arc<str>, Vec<K>>,
+impl<K: Hash + Eq + Clone, V> Rows<K, V> {
+    fn remove(&mut self, object: &str) {
+        let Some(keys) = self.by_object.remove(object) else { return };
+        for key in keys {
+            let Some(objects) = self.by_key.get_mut(&key) else { continue };
+            objects.remove(object);
+            if objects.is_empty() {
+                self.by_key.remove(&key);
+            }
+        }
+    }
+
+    fn insert(&mut self, object: &Arc<str>, pairs: Vec<(K, V)>) {
+        for (key, value) in pairs {
+            self.by_object.entry(object.clone()).or_default().push(key.clone());
+            let objects = self.by_key.entry(key).or_default();
+            objects.entry(object.clone()).or_default().push(value);
+        }
+    }
 }

@@ -1,18 +1,29 @@
 //! An object's JSON as the store keeps it.
 //!
-//! Objects of one kind are much alike. Those that are only read now and then, children and caches,
-//! are compressed with the first of their kind as the dictionary.
+//! Children and cached objects are many, and are read only now and then, so they are compressed
+//! with LZ4. Objects of one kind are much alike. So the first object of a store serves as the
+//! *dictionary*: the text that the compressed form of every object can refer to.
 
 use std::sync::Arc;
 
 use lz4_flex::block::{compress_with_dict, decompress_with_dict};
+use operator_core::resource::Version;
 
-/// What makes an object larger than this is mostly its own data, which a dictionary does not hold.
+/// A larger object is mostly its own data, which the dictionary lacks, so it is not compressed.
 const LARGEST_COMPRESSED: usize = 32 << 10;
 
-/// It is hashed again for each object.
+/// LZ4 hashes the whole dictionary again for each object, so a longer dictionary costs time.
 const LONGEST_DICTIONARY: usize = 8 << 10;
 
+/// One state of an object: compact JSON, which is decoded only when it is needed.
+#[derive(Clone)]
+pub(crate) struct StoredObject {
+    pub(crate) json: Json,
+    /// The state's `resourceVersion`.
+    pub(crate) version: Version,
+}
+
+/// JSON text. A clone shares the bytes.
 #[derive(Clone)]
 pub(crate) enum Json {
     Plain(Arc<[u8]>),
@@ -22,28 +33,33 @@ pub(crate) enum Json {
 pub(crate) struct Compressed {
     dictionary: Arc<[u8]>,
     block: Box<[u8]>,
+    /// The length of the text before compression.
     len: usize,
 }
 
 impl Json {
-    /// An empty `dictionary` is filled with this `text`.
+    /// Compresses `text`, unless it is too large. If the store has no `dictionary` yet, the start
+    /// of `text` becomes the dictionary.
     pub(super) fn compress(text: Arc<[u8]>, dictionary: &mut Option<Arc<[u8]>>) -> Self {
         if text.len() > LARGEST_COMPRESSED {
             return Self::Plain(text);
         }
-        let dictionary = dictionary
-            .get_or_insert_with(|| text[..text.len().min(LONGEST_DICTIONARY)].into())
-            .clone();
-        let block = compress_with_dict(&text, &dictionary)[..].into();
+        let start = &text[..text.len().min(LONGEST_DICTIONARY)];
+        let dictionary = dictionary.get_or_insert_with(|| start.into()).clone();
+        // A copy of the exact size, since the compressor's buffer is sized for the worst case.
+        let block = Box::from(compress_with_dict(&text, &dictionary).as_slice());
         Self::Compressed(Arc::new(Compressed { dictionary, block, len: text.len() }))
     }
 
+    /// The text. Compressed JSON is decompressed in each call.
     pub(crate) fn text(&self) -> Arc<[u8]> {
         match self {
             Self::Plain(text) => text.clone(),
-            // It cannot fail, since the block is our own.
-            Self::Compressed(it) => {
-                decompress_with_dict(&it.block, it.len, &it.dictionary).unwrap_or_default().into()
+            Self::Compressed(compressed) => {
+                let Compressed { dictionary, block, len } = &**compressed;
+                decompress_with_dict(block, *len, dictionary)
+                    .expect("`compress` made this block with this dictionary")
+                    .into()
             }
         }
     }
@@ -52,7 +68,7 @@ impl Json {
     pub(crate) fn len(&self) -> usize {
         match self {
             Self::Plain(text) => text.len(),
-            Self::Compressed(it) => it.len,
+            Self::Compressed(compressed) => compressed.len,
         }
     }
 }
@@ -79,11 +95,13 @@ mod tests {
         for _ in 0..100 {
             let mut dictionary = None;
             for _ in 0..4 {
-                let (longest, letters) = (1 << rng.usize(..17), rng.u8(1..));
+                let longest = 1 << rng.usize(..17);
+                let letters = rng.u8(1..);
                 let text: Arc<[u8]> =
                     (0..rng.usize(..longest)).map(|_| rng.u8(..letters)).collect();
                 let json = Json::compress(text.clone(), &mut dictionary);
-                assert_eq!((json.len(), json.text()), (text.len(), text));
+                assert_eq!(json.len(), text.len());
+                assert_eq!(json.text(), text);
             }
         }
     }
@@ -91,9 +109,9 @@ mod tests {
     #[test]
     fn an_object_that_is_like_the_first_takes_little_room() {
         let shared: String = std::iter::repeat_with(fastrand::alphanumeric).take(2000).collect();
-        let (text, mut dictionary) = (|name| format!("{name}{shared}").into_bytes().into(), None);
-        Json::compress(text("a"), &mut dictionary);
-        let second = Json::compress(text("b"), &mut dictionary);
-        assert!(matches!(second, Json::Compressed(it) if it.block.len() < 100));
+        let mut dictionary = None;
+        Json::compress(format!("a{shared}").into_bytes().into(), &mut dictionary);
+        let second = Json::compress(format!("b{shared}").into_bytes().into(), &mut dictionary);
+        assert!(matches!(second, Json::Compressed(compressed) if compressed.block.len() < 100));
     }
 }

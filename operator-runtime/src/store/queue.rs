@@ -1,5 +1,7 @@
-//! Which object gets a worker next. An object is queued once, and worked on by one worker at a
-//! time.
+//! The work queue: which entry gets a worker next.
+//!
+//! However often an entry is woken, it waits for one pass. It never has two workers at a time, and
+//! a wake-up during a pass leads to another pass. [`QueueState`] has the transitions.
 
 use std::{collections::BTreeMap, pin::pin, sync::Arc};
 
@@ -7,59 +9,90 @@ use operator_core::time::Time;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 
-use super::{EntryState, Priority, QueueState, StoreEntry, fair::FairQueue};
+use super::{EntryState, Priority, StoreEntry, fair::FairQueue};
 use crate::clock;
 
+/// Where an entry is in the [`Queue`]. Every entry starts as `Idle`.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum QueueState {
+    /// The entry needs no worker now.
+    ///
+    /// - To `Queued`: it is woken, or its `requeue_at` comes.
+    #[default]
+    Idle,
+
+    /// The entry waits for a worker, at this priority.
+    ///
+    /// - To `Queued` at a more urgent priority: it is woken at that priority. Any other wake-up
+    ///   changes nothing.
+    /// - To `Running(None)`: a worker takes it with [`Queue::next`].
+    Queued(Priority),
+
+    /// A worker is making a pass. The priority is that of the most urgent wake-up during the pass.
+    ///
+    /// - To `Running(Some(..))`: the entry is woken. No second worker takes it.
+    /// - To `Idle`: the worker calls [`Queue::release`], and there was no wake-up.
+    /// - To `Queued`: the worker calls [`Queue::release`], and there was a wake-up.
+    Running(Option<Priority>),
+}
+
+/// The one queue of all resources.
 #[derive(Default)]
 pub(crate) struct Queue {
+    /// The `Queued` entries. An entry that moves up to a more urgent priority leaves its old place
+    /// behind, and `take` skips that place.
     waiting: Mutex<FairQueue<Arc<StoreEntry>>>,
+    /// Tells one idle worker that `waiting` has grown.
     work: Notify,
+    /// The entries that have a `requeue_at`, by that time. The entry's address breaks ties.
     delayed: Mutex<BTreeMap<(Time, usize), Arc<StoreEntry>>>,
+    /// Tells `requeue_delayed` that it must wake earlier than it had planned.
     earlier_requeue: Notify,
 }
 
 impl Queue {
+    /// Asks for a pass on `entry`.
     pub(crate) fn wake(&self, entry: &Arc<StoreEntry>, priority: Priority) {
         self.wake_locked(entry, entry.lock(), priority);
     }
 
-    /// For a caller whose entry must not look idle in between.
+    /// Like `wake`, for a caller that has the entry's lock. If the caller unlocked first, a drain
+    /// could see the entry as idle and stop waiting for it.
     fn wake_locked(
         &self,
         entry: &Arc<StoreEntry>,
         mut state: MutexGuard<'_, EntryState>,
         priority: Priority,
     ) {
-        let EntryState { queue_state, since, .. } = &mut *state;
-        if *queue_state == QueueState::Idle {
-            *since = clock::now();
-        }
-        match queue_state {
-            QueueState::Running(again) => {
-                *again = Some(again.map_or(priority, |known| known.min(priority)));
+        match state.queue_state {
+            QueueState::Idle => state.since = clock::now(),
+            QueueState::Queued(queued_at) if priority < queued_at => {}
+            QueueState::Queued(_) => return,
+            QueueState::Running(woken_at) => {
+                let most_urgent = woken_at.map_or(priority, |woken_at| woken_at.min(priority));
+                state.queue_state = QueueState::Running(Some(most_urgent));
                 return;
             }
-            QueueState::Queued(known) if *known <= priority => return,
-            // Its place in a lower-priority queue stays, and `take` skips it.
-            _ => *queue_state = QueueState::Queued(priority),
         }
+        state.queue_state = QueueState::Queued(priority);
         drop(state);
         self.waiting.lock().push(entry, priority, entry.clone());
         self.work.notify_one();
     }
 
-    /// The next object to work on.
+    /// Waits for the next entry to work on. The worker must [`release`](Self::release) it.
     pub(crate) async fn next(&self) -> Arc<StoreEntry> {
         loop {
             if let Some(entry) = self.take() {
                 return entry;
             }
+            // Start to listen and then look again, so that no entry slips in between.
             let mut notified = pin!(self.work.notified());
             notified.as_mut().enable();
-            match self.take() {
-                Some(entry) => return entry,
-                None => notified.await,
+            if let Some(entry) = self.take() {
+                return entry;
             }
+            notified.await;
         }
     }
 
@@ -67,55 +100,75 @@ impl Queue {
         loop {
             let (entry, priority) = self.waiting.lock().pop()?;
             let mut state = entry.lock();
-            if state.queue_state == QueueState::Queued(priority) {
-                (state.queue_state, state.since) = (QueueState::Running(None), clock::now());
-                state.served_as = priority;
-                drop(state);
-                return Some(entry);
+            if state.queue_state != QueueState::Queued(priority) {
+                // The entry left this place behind when it moved up.
+                continue;
             }
+            state.queue_state = QueueState::Running(None);
+            state.since = clock::now();
+            state.served_as = priority;
+            drop(state);
+            return Some(entry);
         }
     }
 
-    /// Ends a worker's pass on `entry`. It is queued again at `requeue_at`, or now if it was woken
-    /// meanwhile.
+    /// Ends a worker's pass on `entry`. The entry is queued again at `requeue_at`, which replaces
+    /// any earlier such time. If the entry was woken during the pass, it is also queued now.
     pub(crate) fn release(&self, entry: &Arc<StoreEntry>, requeue_at: Option<Time>) {
         let mut state = entry.lock();
-        let earlier = std::mem::replace(&mut state.requeue_at, requeue_at);
-        if earlier != requeue_at {
-            let id = Arc::as_ptr(entry).addr();
-            let mut delayed = self.delayed.lock();
-            earlier.and_then(|time| delayed.remove(&(time, id)));
-            if let Some(time) = requeue_at {
-                if delayed.first_key_value().is_none_or(|((first, _), _)| time < *first) {
-                    self.earlier_requeue.notify_one();
-                }
-                delayed.insert((time, id), entry.clone());
-            }
+        if state.requeue_at != requeue_at {
+            self.reschedule(entry, &mut state, requeue_at);
         }
-        if let QueueState::Running(Some(priority)) = std::mem::take(&mut state.queue_state) {
+        let during_pass = std::mem::replace(&mut state.queue_state, QueueState::Idle);
+        if let QueueState::Running(Some(priority)) = during_pass {
             self.wake_locked(entry, state, priority);
         }
     }
 
-    /// Queues each object when its requeue time comes.
+    /// Sets the entry's `requeue_at`, and moves the entry to that time in `delayed`.
+    fn reschedule(&self, entry: &Arc<StoreEntry>, state: &mut EntryState, to: Option<Time>) {
+        let address = Arc::as_ptr(entry).addr();
+        let mut delayed = self.delayed.lock();
+        if let Some(old_time) = state.requeue_at {
+            delayed.remove(&(old_time, address));
+        }
+        state.requeue_at = to;
+        let Some(time) = to else { return };
+        let is_earliest = delayed.first_key_value().is_none_or(|((first, _), _)| time < *first);
+        if is_earliest {
+            self.earlier_requeue.notify_one();
+        }
+        delayed.insert((time, address), entry.clone());
+    }
+
+    /// The task that queues each entry when its `requeue_at` comes.
     pub(crate) async fn requeue_delayed(&self) -> ! {
         loop {
-            let now = clock::now();
-            let (due, next) = {
-                let mut delayed = self.delayed.lock();
-                let due: Vec<_> = delayed.extract_if(..=(now, usize::MAX), |_, _| true).collect();
-                (due, delayed.first_key_value().map(|((time, _), _)| *time))
-            };
-            for ((time, _), entry) in due {
-                let mut state = entry.lock();
-                state.requeue_at.take_if(|requeue_at| *requeue_at == time);
-                self.wake_locked(&entry, state, Priority::Timed);
-            }
+            let next_due = self.wake_due_entries();
             tokio::select! {
-                () = clock::sleep_until(next) => {}
+                () = clock::sleep_until(next_due) => {}
                 () = self.earlier_requeue.notified() => {}
             }
         }
+    }
+
+    /// Queues the entries whose time has come. Returns when the next entry is due.
+    fn wake_due_entries(&self) -> Option<Time> {
+        let until_now = ..=(clock::now(), usize::MAX);
+        let mut delayed = self.delayed.lock();
+        let due: Vec<_> = delayed.extract_if(until_now, |_, _| true).collect();
+        let next_due = delayed.first_key_value().map(|((time, _), _)| *time);
+        // An entry's lock must not be taken under the queue's.
+        drop(delayed);
+        for ((time, _), entry) in due {
+            let mut state = entry.lock();
+            // A pass may have set another time meanwhile.
+            if state.requeue_at == Some(time) {
+                state.requeue_at = None;
+            }
+            self.wake_locked(&entry, state, Priority::Timed);
+        }
+        next_due
     }
 }
 

@@ -1,7 +1,9 @@
-//! The objects of one kind that handlers have read through `Refs`, and who read each.
+//! The objects of one kind that handlers have read through `Refs`, and who has read each.
 //!
-//! A reader is noted before it reads. So a change is either in what it reads, or wakes it
-//! afterwards.
+//! Say a handler reads the Secret that its object names. The operator keeps that one Secret in
+//! memory, and runs the handler again when the Secret changes. A *reader* is such a handler of one
+//! object. A reader is registered before it reads, so no change is missed: a change is either in
+//! what the reader gets, or wakes the reader afterwards.
 
 use std::{
     collections::HashMap,
@@ -11,60 +13,87 @@ use std::{
 use operator_core::{planner::HandlerIndex, resource::Version};
 use parking_lot::Mutex;
 
-use super::{ResourceIndex, StoreEntry, StoredObject};
+use super::{ResourceIndex, StoreEntry, StoredObject, namespace_in};
 use crate::clock::LocalSeq;
 
-/// No other lock is taken while this one is held.
+/// The referenced objects, by store key. No other lock is taken under this lock.
 #[derive(Default)]
-pub(crate) struct References(Mutex<HashMap<Arc<str>, Row>>);
+pub(crate) struct References(Mutex<HashMap<Arc<str>, Referenced>>);
 
-struct Row {
-    /// What a read found, unless the object may have changed since. Every reader has that, or has
-    /// been woken.
+/// One referenced name. It is dropped with its last reader.
+struct Referenced {
+    /// What a read found; `None` if the object may have changed since. Every reader has been given
+    /// this answer, or has been woken.
     known: Option<Found>,
-    /// When it was last reported as changed.
+    /// When the object was last reported as changed.
     changed: LocalSeq,
+    /// By [`Dependency::id`].
     readers: HashMap<LocalSeq, (Weak<StoreEntry>, HandlerIndex)>,
 }
 
-/// `None` if there is no such object.
+/// The answer to a read: `None` if there is no such object.
 pub(crate) type Found = Option<StoredObject>;
+/// Handlers to wake, each with the entry of its object.
 pub(crate) type Readers = Vec<(Arc<StoreEntry>, HandlerIndex)>;
-/// What one run of a handler has read.
+/// What one run of a handler has read, by resource and store key.
 pub(crate) type Dependencies = Arc<Mutex<HashMap<(ResourceIndex, String), Arc<Dependency>>>>;
 
 /// What the watch or a list says of an object.
 #[derive(Clone, Copy)]
 pub(crate) enum Seen {
+    /// An ADDED or MODIFIED event.
     Written(Version),
+    /// A DELETED event.
     Deleted(Version),
+    /// A list has the object.
     Listed(Version),
+    /// A list lacks the object.
     NotListed,
+    /// The object's namespace has left the scope.
     OutOfScope,
 }
 
-/// One reader's interest in one object. The object is dropped with the last of these.
+impl Seen {
+    /// Whether a reader that has `found` has nothing to learn from this report.
+    fn is_covered_by(self, found: &Found) -> bool {
+        let Some(object) = found else {
+            return matches!(self, Self::Deleted(_) | Self::NotListed);
+        };
+        match self {
+            // The watch may lag behind a read, so an older event is no news.
+            Self::Written(version) | Self::Deleted(version) => !version.supersedes(object.version),
+            // Versions can go back between two lists, as after an etcd restore.
+            Self::Listed(version) => version == object.version,
+            Self::NotListed | Self::OutOfScope => false,
+        }
+    }
+}
+
+/// One reader's interest in one object. The reader is woken by changes until this is dropped.
 pub(crate) struct Dependency {
     references: Arc<References>,
     key: Arc<str>,
+    /// Tells this dependency from all others on the same object.
     id: LocalSeq,
 }
 
 impl References {
+    /// Registers `handler` of the object in `reader` as a reader of the object at `key`.
     pub(crate) fn depend(
         self: &Arc<Self>,
         key: &str,
         reader: &Arc<StoreEntry>,
         handler: HandlerIndex,
     ) -> Dependency {
-        let (key, id): (Arc<str>, _) = (key.into(), LocalSeq::now());
-        let mut rows = self.0.lock();
-        let row = rows.entry(key.clone()).or_insert_with(|| Row {
+        let key: Arc<str> = key.into();
+        let id = LocalSeq::now();
+        let mut objects = self.0.lock();
+        let referenced = objects.entry(key.clone()).or_insert_with(|| Referenced {
             known: None,
             changed: id,
             readers: HashMap::new(),
         });
-        row.readers.insert(id, (Arc::downgrade(reader), handler));
+        referenced.readers.insert(id, (Arc::downgrade(reader), handler));
         Dependency { references: self.clone(), key, id }
     }
 
@@ -72,71 +101,69 @@ impl References {
         self.0.lock().len()
     }
 
-    /// The keys in one namespace, or in all.
+    /// The referenced keys in one namespace, or with `None` in all.
     pub(crate) fn keys(&self, namespace: Option<&str>) -> Vec<Arc<str>> {
-        let is_in = |key: &&Arc<str>| namespace.is_none() || super::namespace_in(key) == namespace;
-        self.0.lock().keys().filter(is_in).cloned().collect()
+        let objects = self.0.lock();
+        let keys = objects.keys();
+        keys.filter(|key| namespace.is_none() || namespace_in(key) == namespace).cloned().collect()
     }
 
-    #[cfg(feature = "testkit")]
+    /// What the last read of `key` found; `None` if the object must be read again.
     pub(crate) fn known(&self, key: &str) -> Option<Found> {
         self.0.lock().get(key)?.known.clone()
     }
 
-    /// Returns the readers to wake; `None` if nobody refers to the object.
+    /// Takes a report from the watch. If the report is news, this forgets what was read and returns
+    /// the readers to wake, and otherwise no readers. Returns `None` if nobody refers to the
+    /// object.
     pub(crate) fn observe(&self, key: &str, seen: Seen) -> Option<Readers> {
-        let mut rows = self.0.lock();
-        let row = rows.get_mut(key)?;
-        let known = row.known.as_ref().map(|found| found.as_ref().map(|object| object.version));
-        let is_known = match (seen, known) {
-            // The watch may lag behind a read.
-            (Seen::Written(version) | Seen::Deleted(version), Some(Some(known))) => {
-                !version.supersedes(known)
-            }
-            // Versions can go back between two lists, as after an etcd restore.
-            (Seen::Listed(version), Some(Some(known))) => version == known,
-            (Seen::Deleted(_) | Seen::NotListed, Some(None)) => true,
-            _ => false,
-        };
-        if is_known {
-            return Some(Vec::new());
+        let mut objects = self.0.lock();
+        let referenced = objects.get_mut(key)?;
+        let mut readers = Readers::new();
+        if referenced.known.as_ref().is_some_and(|found| seen.is_covered_by(found)) {
+            return Some(readers);
         }
-        row.known = None;
-        row.changed = LocalSeq::now();
-        Some(
-            row.readers
-                .values()
-                .filter_map(|(entry, handler)| Some((entry.upgrade()?, *handler)))
-                .collect(),
-        )
+        referenced.known = None;
+        referenced.changed = LocalSeq::now();
+        for (entry, handler) in referenced.readers.values() {
+            if let Some(entry) = entry.upgrade() {
+                readers.push((entry, *handler));
+            }
+        }
+        Some(readers)
     }
 }
 
 impl Dependency {
+    /// What the last read of the object found; `None` if the object must be read.
     pub(crate) fn known(&self) -> Option<Found> {
-        self.references.0.lock().get(&self.key)?.known.clone()
+        self.references.known(&self.key)
     }
 
-    /// Keeps what a read that was sent at `asked` has found. Returns what the reader is to get: if
-    /// another reader's answer came first, that, since only a change from it wakes anybody.
+    /// Saves what a read that was sent at `asked` has found, unless the object changed meanwhile.
+    ///
+    /// Returns what the reader is to get. If another reader's answer was saved first, the reader
+    /// gets that answer, since only a change from the saved answer wakes anybody.
     pub(crate) fn keep(&self, found: Found, asked: LocalSeq) -> Found {
-        let mut rows = self.references.0.lock();
-        let Some(row) = rows.get_mut(&self.key) else { return found };
-        if row.known.is_none() && row.changed < asked {
-            row.known = Some(found.clone());
+        let mut objects = self.references.0.lock();
+        let Some(referenced) = objects.get_mut(&self.key) else { return found };
+        if let Some(saved) = &referenced.known {
+            return saved.clone();
         }
-        row.known.clone().unwrap_or(found)
+        if referenced.changed < asked {
+            referenced.known = Some(found.clone());
+        }
+        found
     }
 }
 
 impl Drop for Dependency {
     fn drop(&mut self) {
-        let mut rows = self.references.0.lock();
-        if rows
-            .get_mut(&self.key)
-            .is_some_and(|row| row.readers.remove(&self.id).is_some() && row.readers.is_empty())
-        {
-            rows.remove(&self.key);
+        let mut objects = self.references.0.lock();
+        let Some(referenced) = objects.get_mut(&self.key) else { return };
+        referenced.readers.remove(&self.id);
+        if referenced.readers.is_empty() {
+            objects.remove(&self.key);
         }
     }
 }
@@ -147,10 +174,13 @@ mod tests {
 
     use super::*;
 
+    /// The object that every reader reads.
+    const KEY: &str = "a/s";
+
     /// How far a reader has come in one run.
     enum Stage {
         Idle,
-        Noted,
+        Registered,
         Asked(LocalSeq),
         Answered(LocalSeq, Found),
     }
@@ -160,21 +190,31 @@ mod tests {
         dependency: Option<Dependency>,
         stage: Stage,
         is_woken: bool,
+        /// The version that the reader's last run got.
         has: Option<Version>,
     }
 
+    fn version_of(found: Found) -> Option<Version> {
+        found.map(|object| object.version)
+    }
+
     impl Reader {
+        fn new(key: &str) -> Self {
+            let entry = Arc::new(StoreEntry::new(ResourceIndex(0), key.into()));
+            Self { entry, dependency: None, stage: Stage::Idle, is_woken: true, has: None }
+        }
+
         fn step(&mut self, references: &Arc<References>, on_server: Option<Version>) {
-            let (dependency, version) =
-                (self.dependency.as_ref(), |found: Found| found.map(|it| it.version));
+            let dependency = self.dependency.as_ref();
             match std::mem::replace(&mut self.stage, Stage::Idle) {
-                Stage::Idle if std::mem::take(&mut self.is_woken) => {
-                    self.dependency = Some(references.depend("a/s", &self.entry, HandlerIndex(0)));
-                    self.stage = Stage::Noted;
+                Stage::Idle if self.is_woken => {
+                    self.is_woken = false;
+                    self.dependency = Some(references.depend(KEY, &self.entry, HandlerIndex(0)));
+                    self.stage = Stage::Registered;
                 }
                 Stage::Idle => {}
-                Stage::Noted => match dependency.unwrap().known() {
-                    Some(found) => self.has = version(found),
+                Stage::Registered => match dependency.unwrap().known() {
+                    Some(found) => self.has = version_of(found),
                     None => self.stage = Stage::Asked(LocalSeq::now()),
                 },
                 Stage::Asked(asked) => {
@@ -183,8 +223,17 @@ mod tests {
                     self.stage = Stage::Answered(asked, found);
                 }
                 Stage::Answered(asked, found) => {
-                    self.has = version(dependency.unwrap().keep(found, asked))
+                    self.has = version_of(dependency.unwrap().keep(found, asked));
                 }
+            }
+        }
+    }
+
+    fn deliver(seen: Seen, references: &References, readers: &mut [Reader]) {
+        let Some(woken) = references.observe(KEY, seen) else { return };
+        for (entry, _) in woken {
+            for reader in &mut *readers {
+                reader.is_woken |= Arc::ptr_eq(&reader.entry, &entry);
             }
         }
     }
@@ -192,31 +241,31 @@ mod tests {
     #[test]
     fn every_reader_ends_with_the_last_state_however_reads_events_and_lists_interleave() {
         for seed in 0..20_000 {
-            let (mut rng, references) =
-                (fastrand::Rng::with_seed(seed), Arc::<References>::default());
-            let mut readers = ["a/1", "a/2", "a/3"].map(|key| {
-                let entry = Arc::new(StoreEntry::new(ResourceIndex(0), key.into()));
-                Reader { entry, dependency: None, stage: Stage::Idle, is_woken: true, has: None }
-            });
-            let (mut on_server, mut news, changes_end) = (None, VecDeque::new(), rng.u32(1..40));
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let references = Arc::<References>::default();
+            let mut readers = ["a/1", "a/2", "a/3"].map(Reader::new);
+            let mut on_server = None;
+            let mut undelivered = VecDeque::new();
+            let changes_end = rng.u32(1..40);
             for step in 1..400 {
                 let version = Version::parse(&step.to_string());
                 match rng.u8(..8) {
                     0 if step < changes_end => {
-                        on_server = (on_server.is_none() || rng.bool()).then_some(version);
-                        news.push_back(on_server.map_or(Seen::Deleted(version), Seen::Written));
+                        if on_server.is_none() || rng.bool() {
+                            on_server = Some(version);
+                            undelivered.push_back(Seen::Written(version));
+                        } else {
+                            on_server = None;
+                            undelivered.push_back(Seen::Deleted(version));
+                        }
                     }
                     // The watch breaks off, and a list takes the place of its events.
                     1 if step < changes_end => {
-                        news = [on_server.map_or(Seen::NotListed, Seen::Listed)].into()
+                        undelivered = [on_server.map_or(Seen::NotListed, Seen::Listed)].into();
                     }
                     2 => {
-                        let woken =
-                            news.pop_front().and_then(|seen| references.observe("a/s", seen));
-                        for (entry, _) in woken.unwrap_or_default() {
-                            readers.iter_mut().for_each(|reader| {
-                                reader.is_woken |= Arc::ptr_eq(&reader.entry, &entry)
-                            });
+                        if let Some(seen) = undelivered.pop_front() {
+                            deliver(seen, &references, &mut readers);
                         }
                     }
                     _ => readers[rng.usize(..3)].step(&references, on_server),

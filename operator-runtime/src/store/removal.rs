@@ -1,29 +1,40 @@
-//! The ways in which an object leaves the store: deleted, replaced, filtered out, out of scope, or
-//! no longer served.
+//! The ways in which an object leaves the store: it is deleted, replaced, filtered out, out of
+//! scope, no longer served, or in a shard that this replica has given up.
+//!
+//! An object that this replica handles does not leave at once, since its handlers may have work
+//! left. It stays in one of the states of [`Presence`]. A deleted object stays as a *tombstone*,
+//! beside any new object of the same name, until its last pass calls [`Store::forget`].
 
 use std::sync::Arc;
 
 use operator_core::{planner::EventKind, resource::Version, stored::mark::ParentLink};
 
 use super::{
-    Contents, Delta, EntryState, Presence, QueueState, Store, StoreEntry, StoredObject,
-    entry::TrackedObject,
+    Delta, EntryState, Presence, QueueState, Store, StoreEntry, StoredObject, TrackedObject,
+    objects::{ALL_NAMESPACES, Contents},
 };
 use crate::clock::LocalSeq;
 
+/// Past either bound, a deleted object that has had no pass yet gets none.
 const TOMBSTONES_PER_NAME: usize = 64;
 const TOMBSTONES_IN_ALL: usize = 100_000;
 
 impl Store {
-    /// The watch says that the object with this UID is gone.
+    /// The watch has sent DELETED for the object with this UID, with `last` as its final state.
     pub(crate) fn on_deleted(&self, key: &str, uid: &str, last: StoredObject) -> Option<Delta> {
-        self.remove_if(key, last.version, |tracked| {
-            let same = *tracked.uid == *uid;
-            if same && !self.options.filtered {
-                tracked.offer(&last, None);
-            }
-            same
-        })
+        let contents = &mut *self.contents.lock();
+        let entry = contents.entries.get(key)?.clone();
+        let mut state = entry.lock();
+        let tracked = state.current.as_mut()?;
+        if *tracked.uid != *uid {
+            return None;
+        }
+        // When an object stops matching a selector, the event pairs the new version with the old
+        // content. That is no state that the object ever had.
+        if !self.options.filtered {
+            tracked.offer(&last, None);
+        }
+        Some(self.remove_current(contents, &entry, &mut state, last.version))
     }
 
     /// A list that was requested at `asked`, with the `resourceVersion` `version`, lacks this name.
@@ -33,41 +44,48 @@ impl Store {
         asked: LocalSeq,
         version: Version,
     ) -> Option<Delta> {
-        self.remove_if(key, version, |tracked| {
-            tracked.seq < asked || !tracked.newest.version.supersedes(version)
-        })
-    }
-
-    fn remove_if(
-        &self,
-        key: &str,
-        version: Version,
-        is_gone: impl FnOnce(&mut TrackedObject) -> bool,
-    ) -> Option<Delta> {
         let contents = &mut *self.contents.lock();
         let entry = contents.entries.get(key)?.clone();
         let mut state = entry.lock();
-        let tracked = state.current.as_mut()?;
-        if !is_gone(tracked) {
+        let tracked = state.current.as_ref()?;
+        // We may have created the object while the list was on its way.
+        let is_newer_than_list = tracked.seq >= asked && tracked.newest.version.supersedes(version);
+        if is_newer_than_list {
             return None;
         }
-        let unfinished = !tracked.is_settled() || tracked.newest.version.supersedes(version);
-        let may_exist = self.options.filtered && tracked.presence != Presence::NotFound;
-        let before = if may_exist && tracked.is_ours() && unfinished {
-            // It may only have stopped matching the selector, so its outcome must still be written.
-            tracked.presence = Presence::FilteredOut;
-            contents.filtered_out.insert(entry.key.clone());
-            tracked.last_watched.take()
-        } else {
-            self.make_tombstone(contents, &entry, &mut state)
-        };
-        contents.remove_if_empty(&entry, &state);
-        drop(state);
-        Some(Delta { entry, before, after: None, needs_pass: true })
+        Some(self.remove_current(contents, &entry, &mut state, version))
     }
 
-    /// Moves the current object to the tombstones. Returns its state as last delivered by the
-    /// watch.
+    /// The watch no longer shows the entry's current object, as of `version`.
+    fn remove_current(
+        &self,
+        contents: &mut Contents,
+        entry: &Arc<StoreEntry>,
+        state: &mut EntryState,
+        version: Version,
+    ) -> Delta {
+        let before = match &mut state.current {
+            Some(tracked) if self.stays_as_filtered_out(tracked, version) => {
+                tracked.presence = Presence::FilteredOut;
+                contents.filtered_out.insert(entry.key.clone());
+                tracked.last_watched.take()
+            }
+            _ => self.make_tombstone(contents, entry, state),
+        };
+        contents.remove_if_empty(entry, state);
+        Delta { entry: entry.clone(), before, after: None, needs_pass: true }
+    }
+
+    /// Whether an object that left the watch at `version` may only have stopped matching the
+    /// selector, and still needs us: an outcome is unwritten, or we have seen a later state.
+    fn stays_as_filtered_out(&self, tracked: &TrackedObject, version: Version) -> bool {
+        let may_exist = self.options.filtered && tracked.presence != Presence::NotFound;
+        let is_unfinished = !tracked.is_settled() || tracked.newest.version.supersedes(version);
+        may_exist && tracked.is_ours() && is_unfinished
+    }
+
+    /// Takes the current object out as deleted, and makes it a tombstone if it needs a last pass.
+    /// Returns the last state that the watch showed, or else the newest state.
     pub(super) fn make_tombstone(
         &self,
         contents: &mut Contents,
@@ -75,90 +93,106 @@ impl Store {
         state: &mut EntryState,
     ) -> Option<StoredObject> {
         let mut tracked = state.current.take()?;
-        contents.link(&entry.key, &mut tracked, None);
+        contents.clear_parent(&entry.key, &mut tracked);
         tracked.presence = Presence::Gone;
         tracked.note_deletion();
-        let last = tracked.newest.clone();
-        self.note_event(&mut tracked, EventKind::Deleted, &last);
-        let full = state.tombstones.len() >= TOMBSTONES_PER_NAME
-            || contents.tombstones >= TOMBSTONES_IN_ALL;
-        let last_watched = tracked.last_watched.take();
-        // With a filtered watch, an object that has left needs no last pass unless a worker has it
-        // now, and the same UID may come back.
-        let needs_last_pass = tracked.is_ours()
-            && (!self.options.filtered || (tracked.visited && tracked.worker_state.is_none()));
-        if needs_last_pass && (tracked.visited || !full) {
+        let newest = tracked.newest.clone();
+        self.note_event(&mut tracked, EventKind::Deleted, &newest);
+        let last_state = tracked.last_watched.take().unwrap_or(newest);
+
+        // Behind a selector the object may only have stopped matching, and the same UID may come
+        // back. So there it becomes a tombstone only for a worker that is in a pass on it now.
+        let needs_last_pass = tracked.is_ours() && (!self.options.filtered || tracked.is_in_pass());
+        if !needs_last_pass {
+            return Some(last_state);
+        }
+        let has_room =
+            state.tombstones.len() < TOMBSTONES_PER_NAME && contents.tombstones < TOMBSTONES_IN_ALL;
+        if has_room || tracked.visited {
             contents.tombstones += 1;
             state.tombstones.push(tracked);
-        } else if needs_last_pass {
-            let (namespace, name) = (entry.namespace(), entry.name());
+        } else {
             tracing::warn!(
-                namespace,
-                name,
+                namespace = entry.namespace(),
+                name = entry.name(),
                 "too many deleted objects wait for a worker; dropping this one"
             );
         }
-        last_watched.or(Some(last))
+        Some(last_state)
     }
 
     /// A read has found that the object with this UID no longer exists.
     pub(crate) fn on_not_found(&self, entry: &StoreEntry, uid: &str) {
         let contents = &mut *self.contents.lock();
         let mut state = entry.lock();
-        match state.current.as_mut().filter(|tracked| *tracked.uid == *uid) {
-            // The filtered watch has already dropped it, so no DELETED event will follow.
-            Some(tracked) if tracked.presence == Presence::FilteredOut => {
-                drop(self.make_tombstone(contents, entry, &mut state))
+        let Some(tracked) = &mut state.current else { return };
+        if *tracked.uid != *uid {
+            return;
+        }
+        match tracked.presence {
+            // The watch has already dropped the object, so no DELETED event will follow.
+            Presence::FilteredOut => {
+                self.make_tombstone(contents, entry, &mut state);
             }
-            Some(tracked) if tracked.presence == Presence::OutOfScope => {}
-            Some(tracked) => tracked.set_presence(Presence::NotFound),
-            None => {}
+            // The object is in its last pass already.
+            Presence::OutOfScope | Presence::Gone => {}
+            Presence::Present | Presence::NotFound | Presence::Suspended => {
+                tracked.set_presence(Presence::NotFound);
+            }
         }
     }
 
-    /// The resource is not served. Its objects get no pass until a list shows whether they still
-    /// exist.
+    /// The API server has stopped serving the resource. Every object in the scope takes `presence`,
+    /// which is `Suspended` or `NotFound`, until a list shows whether the object still exists.
     pub(crate) fn suspend(&self, presence: Presence) {
         for entry in self.entries(None) {
-            if let Some(tracked) =
-                entry.lock().current.as_mut().filter(|it| it.presence != Presence::OutOfScope)
+            if let Some(tracked) = &mut entry.lock().current
+                && tracked.presence != Presence::OutOfScope
             {
                 tracked.set_presence(presence);
             }
         }
     }
 
-    /// Takes out the objects of the namespaces that are not `in_scope`. That is no deletion. One
-    /// that this replica handles stays for a last pass.
+    /// Takes out the objects of the namespaces that are not `in_scope`. That is no deletion. An
+    /// object that this replica handles stays as `OutOfScope` for a last pass.
     pub(crate) fn evict(&self, in_scope: impl Fn(Option<&str>) -> bool) -> Vec<Delta> {
-        let mut deltas = Vec::new();
         self.contents
             .lock()
             .positions
-            .retain(|namespace, _| namespace.is_empty() || in_scope(Some(namespace)));
-        for entry in self.entries(None).into_iter().filter(|entry| !in_scope(entry.namespace())) {
-            // Declared first and so dropped last: a `Memo`'s destructor must not run under our
-            // locks.
-            let _dropped;
-            let mut contents = self.contents.lock();
-            let mut state = entry.lock();
-            let Some(tracked) =
-                state.current.as_mut().filter(|it| it.presence != Presence::OutOfScope)
-            else {
-                continue;
-            };
-            contents.link(&entry.key, tracked, None);
-            let (before, needs_pass) = (tracked.last_watched.take(), tracked.is_ours());
-            if needs_pass {
-                tracked.set_presence(Presence::OutOfScope);
-                tracked.interrupt();
-            } else {
-                _dropped = state.current.take();
-                contents.remove_if_empty(&entry, &state);
+            .retain(|namespace, _| namespace == ALL_NAMESPACES || in_scope(Some(namespace)));
+        let mut deltas = Vec::new();
+        for entry in self.entries(None) {
+            if !in_scope(entry.namespace())
+                && let Some(delta) = self.evict_entry(&entry)
+            {
+                deltas.push(delta);
             }
-            deltas.push(Delta { entry: entry.clone(), before, after: None, needs_pass });
         }
         deltas
+    }
+
+    fn evict_entry(&self, entry: &Arc<StoreEntry>) -> Option<Delta> {
+        // Declared before the locks, and so dropped after them: the object may have a `Memo`, whose
+        // destructor is the user's code.
+        let _removed;
+        let mut contents = self.contents.lock();
+        let mut state = entry.lock();
+        let tracked = state.current.as_mut()?;
+        if tracked.presence == Presence::OutOfScope {
+            return None;
+        }
+        contents.clear_parent(&entry.key, tracked);
+        let before = tracked.last_watched.take();
+        let needs_pass = tracked.is_ours();
+        if needs_pass {
+            tracked.set_presence(Presence::OutOfScope);
+            tracked.interrupt();
+        } else {
+            _removed = state.current.take();
+            contents.remove_if_empty(entry, &state);
+        }
+        Some(Delta { entry: entry.clone(), before, after: None, needs_pass })
     }
 
     /// Drops the object with this UID, which is gone or out of scope, after its last pass. Returns
@@ -166,60 +200,72 @@ impl Store {
     pub(crate) fn forget(&self, entry: &Arc<StoreEntry>, uid: &str) -> bool {
         let contents = &mut *self.contents.lock();
         let mut state = entry.lock();
-        contents.tombstones -=
-            state.tombstones.extract_if(.., |tracked| *tracked.uid == *uid).count();
-        state
-            .current
-            .take_if(|tracked| *tracked.uid == *uid && tracked.presence == Presence::OutOfScope);
-        !contents.remove_if_empty(entry, &state)
+        let tombstones_before = state.tombstones.len();
+        state.tombstones.retain(|tracked| *tracked.uid != *uid);
+        contents.tombstones -= tombstones_before - state.tombstones.len();
+        // If the namespace has come back into the scope meanwhile, the object stays.
+        if let Some(tracked) = &state.current
+            && *tracked.uid == *uid
+            && tracked.presence == Presence::OutOfScope
+        {
+            state.current = None;
+        }
+        contents.remove_if_empty(entry, &state);
+        !state.is_empty()
     }
 
-    /// After a Lease is released or lost, resets the objects of its shard, and drops them unless
-    /// `is_needed` accepts their UID or their parent's. Returns the entries where another object
-    /// was waiting behind a dropped tombstone.
+    /// Cleans up after a Lease is released or lost. Each object that is no longer ours loses its
+    /// worker state, and is dropped unless `is_needed` accepts its UID and its parent.
+    ///
+    /// Returns the entries to queue: those where an object was waiting behind a dropped tombstone.
     pub(crate) fn release(
         &self,
         is_needed: impl Fn(&str, Option<&ParentLink>) -> bool,
     ) -> Vec<Arc<StoreEntry>> {
         let mut unblocked = Vec::new();
         for entry in self.entries(None) {
-            // Declared first and so dropped last: a `Memo`'s destructor must not run under our
-            // locks.
-            let (mut tombstones, mut worker_states) = (Vec::new(), Vec::new());
+            // Declared before the locks, and so dropped after them: these may have a `Memo`, whose
+            // destructor is the user's code.
+            let mut removed_tombstones = Vec::new();
+            let _removed_worker_state;
             let mut contents = self.contents.lock();
             let mut state = entry.lock();
-            tombstones.extend(state.tombstones.extract_if(.., |tracked| !tracked.is_ours()));
-            contents.tombstones -= tombstones.len();
-            if let Some(tracked) = state.current.as_mut().filter(|tracked| !tracked.is_ours()) {
-                worker_states.extend(tracked.worker_state.take());
-                tracked.enter(None);
+
+            removed_tombstones
+                .extend(state.tombstones.extract_if(.., |tracked| !tracked.is_ours()));
+            contents.tombstones -= removed_tombstones.len();
+            if let Some(tracked) = &mut state.current
+                && !tracked.is_ours()
+            {
+                _removed_worker_state = tracked.worker_state.take();
+                tracked.reset(None);
                 let parent = tracked.child.as_ref().map(|child| &child.meta.parent);
                 if tracked.presence == Presence::OutOfScope || !is_needed(&tracked.uid, parent) {
-                    contents.link(&entry.key, tracked, None);
+                    contents.clear_parent(&entry.key, tracked);
                     state.current = None;
                 }
             }
-            if !contents.remove_if_empty(&entry, &state) && !tombstones.is_empty() {
+            contents.remove_if_empty(&entry, &state);
+            if !state.is_empty() && !removed_tombstones.is_empty() {
                 unblocked.push(entry.clone());
             }
         }
         unblocked
     }
 
-    /// Drops filtered-out objects, once no watch event about them can still arrive.
+    /// Drops each `FilteredOut` object whose work is finished. It also waits for the watch to pass
+    /// the object's newest state, or an older event could bring the object back as if it were new.
     pub(crate) fn drop_filtered_out(&self) {
         let contents = &mut *self.contents.lock();
         for key in std::mem::take(&mut contents.filtered_out) {
             let Some(entry) = contents.entries.get(&key).cloned() else { continue };
             let mut state = entry.lock();
-            let idle = state.queue_state == QueueState::Idle;
-            let current =
-                state.current.as_ref().filter(|tracked| tracked.presence == Presence::FilteredOut);
-            let Some(tracked) = current else { continue };
-            if idle
-                && tracked.is_settled()
-                && contents.watch_has_passed(&key, tracked.newest.version)
-            {
+            let Some(tracked) = &state.current else { continue };
+            if tracked.presence != Presence::FilteredOut {
+                continue;
+            }
+            let is_finished = state.queue_state == QueueState::Idle && tracked.is_settled();
+            if is_finished && contents.watch_has_passed(&key, tracked.newest.version) {
                 state.current = None;
                 contents.remove_if_empty(&entry, &state);
             } else {

@@ -1,7 +1,10 @@
-//! What workers keep in memory about an object between passes.
+//! What workers remember about an object from one pass to the next.
+//!
+//! Any worker may make the next pass, so this state lives in the object's entry. A worker takes it
+//! out for a pass and puts it back afterwards. It is dropped when the object's Lease changes hands.
 
 use std::{
-    any::{Any, TypeId},
+    any::TypeId,
     collections::{BTreeSet, HashMap},
     sync::Arc,
 };
@@ -17,16 +20,19 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
+use super::{Dependencies, Ticket};
 use crate::decode::Erased;
 
-/// What a process keeps about an object between passes.
+/// What this process remembers about an object that it handles.
 pub(crate) struct WorkerState {
+    /// The planner's part: which handlers have run, and what is still to be written.
     pub(crate) memory: Memory,
-    /// The last state that decoded, for the delete handler of an object that no longer does.
+    /// The last state that decoded as the handlers' types. If the object no longer decodes when it
+    /// is deleted, its delete handler gets this state.
     pub(crate) decodable: Option<Arc<[u8]>>,
-    /// The object must be read from the server before it is planned for.
+    /// The store's copy may be out of date, so the object must be read before the next step.
     pub(crate) stale: bool,
-    /// Failed tries to read the object in the API version of its record.
+    /// How many tries in a row have failed to read the object in the API version of its record.
     pub(crate) version_reads: u8,
     /// Some child may need its marks before the next handler runs.
     pub(crate) must_claim_children: bool,
@@ -38,29 +44,59 @@ pub(crate) struct WorkerState {
 #[derive(Default)]
 pub(crate) struct HandlerResources {
     pub(crate) memos: Memos,
-    /// The secret values of the states that those handlers have seen.
+    /// The secret values in the states that those handlers have seen, to scrub from messages.
     pub(crate) secrets: Arc<Mutex<Scrubber>>,
     pub(crate) own_writes: OwnWrites,
+    /// What the object's record says about its children, shared with the running handlers.
     pub(crate) child_record: Arc<Mutex<ChildRecord>>,
-    /// What daemons wait for to be in the record.
+    /// The requests of daemons that wait to make children, taken from the inbox and not answered.
     pub(crate) checkpoints: Vec<ChildrenRequest>,
+    /// The `Stop` of each running daemon.
     pub(crate) daemons: Vec<(HandlerIndex, CancellationToken)>,
-    /// A `BetweenPasses`.
-    pub(super) between_passes: Option<Box<dyn Any + Send + Sync>>,
+    subscriptions: Option<Box<Subscriptions>>,
 }
 
-/// One object's memos, by type.
+/// What wakes an object's handlers from outside. Dropping an item cancels its wake-up.
+#[derive(Default)]
+pub(crate) struct Subscriptions {
+    /// What each handler read through `Refs` in its last run.
+    pub(crate) dependencies: Vec<(HandlerIndex, Dependencies)>,
+    /// The ticket of each handler that waits for its `concurrency` or `rate` to allow a call.
+    pub(crate) tickets: Vec<(HandlerIndex, Arc<Ticket>)>,
+}
+
+impl WorkerState {
+    /// The handlers' resources, which are allocated if the object has none yet.
+    pub(crate) fn resources(&mut self) -> &mut HandlerResources {
+        self.handler_resources.get_or_insert_default()
+    }
+
+    /// The subscriptions, which are allocated if the object has none yet.
+    pub(crate) fn subscriptions(&mut self) -> &mut Subscriptions {
+        self.resources().subscriptions.get_or_insert_default()
+    }
+
+    /// The subscriptions, if the object has ever had any. This allocates nothing.
+    pub(crate) fn existing_subscriptions(&mut self) -> Option<&mut Subscriptions> {
+        self.handler_resources.as_mut()?.subscriptions.as_deref_mut()
+    }
+}
+
+/// The values of one object's `Memo`s, by type.
 pub(crate) type Memos = Arc<Mutex<HashMap<TypeId, Erased>>>;
 
+/// Past this many changes, [`OwnWrites`] forgets them all. That costs only a needless run.
 const OWN_WRITES_LIMIT: usize = 4096;
 
 /// Where a handler is about to make children, which must be in the parent's record first.
 pub(crate) struct NewChildren {
     pub(crate) namespaces: BTreeSet<String>,
-    /// Some have no owner reference and are not kept, so the parent needs the finalizer.
+    /// Some children have no owner reference and must not outlive the parent. The operator deletes
+    /// those itself, so the parent needs the finalizer.
     pub(crate) sweep: bool,
 }
 
+/// A request to put [`NewChildren`] into the record, and where to say that it is stored.
 pub(crate) type ChildrenRequest = (NewChildren, oneshot::Sender<anyhow::Result<()>>);
 
 /// What the watch saw happen to a child.

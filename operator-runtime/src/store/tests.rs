@@ -1,4 +1,7 @@
+//! The store against states that arrive late, twice, or out of order.
+
 use fastrand::Rng;
+use operator_core::{planner::EventKind, resource::Version, stored::mark::ParentLink};
 use tokio_util::sync::CancellationToken;
 
 use super::*;
@@ -6,6 +9,7 @@ use crate::clock::LocalSeq;
 
 const KEY: &str = "ns/a";
 
+/// A store, and the Lease under which all of its objects are handled.
 struct Fixture {
     store: Store,
     lease: Arc<HeldLease>,
@@ -15,6 +19,7 @@ fn version(number: u64) -> Version {
     Version::parse(&number.to_string())
 }
 
+/// A state whose text is `uid@number`.
 fn state(uid: &str, number: u64) -> StoredObject {
     StoredObject { json: format!("{uid}@{number}").into_bytes().into(), version: version(number) }
 }
@@ -46,7 +51,8 @@ impl Fixture {
         number: u64,
         via: Via,
     ) -> Observation<'a> {
-        let (version, lease) = (version(number), Some(self.lease.clone()));
+        let version = version(number);
+        let lease = Some(self.lease.clone());
         Observation { key, uid, version, deleting: false, cascade: None, child: None, via, lease }
     }
 
@@ -55,7 +61,7 @@ impl Fixture {
             .observe(&self.observation(key, uid, number, via), || state(uid, number).json.text())
     }
 
-    /// As `uid@version`.
+    /// The object that has the name now, as `uid@version`.
     fn present(&self, key: &str) -> Option<String> {
         Some(String::from_utf8(self.store.get(key)?.present()?.json.text().to_vec()).unwrap())
     }
@@ -74,87 +80,91 @@ impl Fixture {
 
 #[test]
 fn a_late_watch_event_does_not_undo_our_write() {
-    let it = Fixture::plain();
-    it.observe(KEY, "u", 1, Via::Watch);
-    it.observe(KEY, "u", 3, reply());
-    assert!(!it.observe(KEY, "u", 2, Via::Watch).unwrap().needs_pass);
-    assert_eq!(it.present(KEY).unwrap(), "u@3");
+    let fixture = Fixture::plain();
+    fixture.observe(KEY, "u", 1, Via::Watch);
+    fixture.observe(KEY, "u", 3, reply());
+    assert!(!fixture.observe(KEY, "u", 2, Via::Watch).unwrap().needs_pass);
+    assert_eq!(fixture.present(KEY).unwrap(), "u@3");
 }
 
 #[test]
 fn the_watch_event_for_our_own_write_is_a_change_but_needs_no_pass() {
-    let it = Fixture::plain();
-    it.observe(KEY, "u", 1, Via::Watch);
-    it.observe(KEY, "u", 2, reply());
-    let delta = it.observe(KEY, "u", 2, Via::Watch).unwrap();
+    let fixture = Fixture::plain();
+    fixture.observe(KEY, "u", 1, Via::Watch);
+    fixture.observe(KEY, "u", 2, reply());
+    let delta = fixture.observe(KEY, "u", 2, Via::Watch).unwrap();
     assert_eq!(
         (delta.before.unwrap().version, delta.after.unwrap().version),
         (version(1), version(2))
     );
     assert!(!delta.needs_pass);
-    assert!(it.observe(KEY, "u", 3, Via::Watch).unwrap().needs_pass);
+    assert!(fixture.observe(KEY, "u", 3, Via::Watch).unwrap().needs_pass);
 }
 
 #[test]
 fn only_a_list_that_was_asked_for_later_can_move_a_version_back() {
-    let it = Fixture::plain();
+    let fixture = Fixture::plain();
     let earlier = list();
-    it.observe(KEY, "u", 9, Via::Watch);
-    it.observe(KEY, "u", 4, earlier);
-    assert_eq!(it.present(KEY).unwrap(), "u@9");
-    it.observe(KEY, "u", 4, list());
-    assert_eq!(it.present(KEY).unwrap(), "u@4");
+    fixture.observe(KEY, "u", 9, Via::Watch);
+    fixture.observe(KEY, "u", 4, earlier);
+    assert_eq!(fixture.present(KEY).unwrap(), "u@9");
+    fixture.observe(KEY, "u", 4, list());
+    assert_eq!(fixture.present(KEY).unwrap(), "u@4");
 }
 
 #[test]
 fn a_late_reply_does_not_bring_back_a_deleted_object() {
-    let it = Fixture::plain();
+    let fixture = Fixture::plain();
     let asked = reply();
-    it.observe(KEY, "u", 1, Via::Watch);
-    it.store.on_deleted(KEY, "u", state("u", 2));
-    it.store.advance(None, version(2));
-    assert!(it.observe(KEY, "u", 1, asked).is_none());
-    assert_eq!(it.present(KEY), None);
+    fixture.observe(KEY, "u", 1, Via::Watch);
+    fixture.store.on_deleted(KEY, "u", state("u", 2));
+    fixture.store.advance(None, version(2));
+    assert!(fixture.observe(KEY, "u", 1, asked).is_none());
+    assert_eq!(fixture.present(KEY), None);
 }
 
 #[test]
 fn a_list_from_before_our_create_does_not_remove_the_object() {
-    let it = Fixture::plain();
+    let fixture = Fixture::plain();
     let asked = LocalSeq::now();
-    it.observe(KEY, "u", 5, reply());
-    assert!(it.store.on_missing_from_list(KEY, asked, version(4)).is_none());
-    assert!(it.store.on_missing_from_list(KEY, asked, version(6)).is_some());
-    assert_eq!(it.present(KEY), None);
+    fixture.observe(KEY, "u", 5, reply());
+    assert!(fixture.store.on_missing_from_list(KEY, asked, version(4)).is_none());
+    assert!(fixture.store.on_missing_from_list(KEY, asked, version(6)).is_some());
+    assert_eq!(fixture.present(KEY), None);
 }
 
 #[test]
 fn a_replaced_object_gets_its_last_pass_before_the_new_one_gets_its_first() {
-    let it = Fixture::plain();
-    it.observe(KEY, "old", 1, Via::Watch);
-    let entry = it.observe(KEY, "new", 3, list()).unwrap().entry;
+    let fixture = Fixture::plain();
+    fixture.observe(KEY, "old", 1, Via::Watch);
+    let entry = fixture.observe(KEY, "new", 3, list()).unwrap().entry;
     assert_eq!(&*entry.lock().oldest().unwrap().uid, "old");
-    assert!(it.store.forget(&entry, "old"));
+    assert!(fixture.store.forget(&entry, "old"));
     assert_eq!(&*entry.lock().oldest().unwrap().uid, "new");
 }
 
 #[test]
 fn tombstones_of_one_name_are_bounded() {
-    let it = Fixture::plain();
-    (1..200).for_each(|number| drop(it.observe(KEY, &format!("u{number}"), number, Via::Watch)));
-    assert_eq!(it.tombstones().len(), 64);
-    assert_eq!(it.present(KEY).unwrap(), "u199@199");
+    let fixture = Fixture::plain();
+    for number in 1..200 {
+        fixture.observe(KEY, &format!("u{number}"), number, Via::Watch);
+    }
+    assert_eq!(fixture.tombstones().len(), 64);
+    assert_eq!(fixture.present(KEY).unwrap(), "u199@199");
 }
 
 #[test]
 fn the_oldest_events_are_dropped_and_counted_when_nobody_takes_them() {
-    let it = Fixture::new(StoreOptions {
+    let fixture = Fixture::new(StoreOptions {
         keeps_previous: true,
         compresses: true,
         events: true,
         filtered: false,
     });
-    (1..=INBOX_LIMIT as u64 + 5).for_each(|number| drop(it.observe(KEY, "u", number, Via::Watch)));
-    let inbox = it
+    for number in 1..=INBOX_LIMIT as u64 + 5 {
+        fixture.observe(KEY, "u", number, Via::Watch);
+    }
+    let inbox = fixture
         .store
         .get(KEY)
         .unwrap()
@@ -167,46 +177,46 @@ fn the_oldest_events_are_dropped_and_counted_when_nobody_takes_them() {
 
 #[test]
 fn behind_a_selector_an_object_with_unfinished_work_is_kept_and_can_come_back() {
-    let it = Fixture::new(StoreOptions {
+    let fixture = Fixture::new(StoreOptions {
         keeps_previous: true,
         compresses: true,
         events: false,
         filtered: true,
     });
-    let entry = it.observe(KEY, "u", 1, Via::Watch).unwrap().entry;
+    let entry = fixture.observe(KEY, "u", 1, Via::Watch).unwrap().entry;
     entry.with_tracked("u", |tracked| tracked.visited = true);
-    it.store.on_deleted(KEY, "u", state("u", 2));
+    fixture.store.on_deleted(KEY, "u", state("u", 2));
     assert_eq!(entry.with_tracked("u", |tracked| tracked.presence), Some(Presence::FilteredOut));
-    assert!(it.observe(KEY, "u", 3, Via::Watch).unwrap().needs_pass);
-    assert_eq!((it.present(KEY).unwrap(), it.tombstones()), ("u@3".into(), vec![]));
+    assert!(fixture.observe(KEY, "u", 3, Via::Watch).unwrap().needs_pass);
+    assert_eq!((fixture.present(KEY).unwrap(), fixture.tombstones()), ("u@3".into(), vec![]));
 }
 
 #[test]
 fn a_child_is_found_under_its_latest_parent_until_it_goes() {
-    let it = Fixture::plain();
+    let fixture = Fixture::plain();
     for (number, parent) in [(1, "first"), (2, "second")] {
-        let parent = operator_core::stored::mark::ParentLink {
-            uid: parent.into(),
-            name: None,
-            is_labelled: true,
-        };
+        let parent = ParentLink { uid: parent.into(), name: None, is_labelled: true };
         let child = Some(ChildMeta { parent, other_managers: None });
-        let observation = Observation { child, ..it.observation(KEY, "u", number, Via::Watch) };
-        it.store.observe(&observation, || state("u", number).json.text());
+        let observation =
+            Observation { child, ..fixture.observation(KEY, "u", number, Via::Watch) };
+        fixture.store.observe(&observation, || state("u", number).json.text());
     }
-    assert_eq!(["first", "second"].map(|parent| it.store.children_of(parent).len()), [0, 1]);
-    it.store.on_deleted(KEY, "u", state("u", 3));
-    assert!(it.store.children_of("second").is_empty());
+    assert_eq!(["first", "second"].map(|parent| fixture.store.children_of(parent).len()), [0, 1]);
+    fixture.store.on_deleted(KEY, "u", state("u", 3));
+    assert!(fixture.store.children_of("second").is_empty());
 }
 
 #[test]
 fn a_lost_lease_drops_the_objects_that_nothing_else_needs() {
-    let it = Fixture::plain();
-    it.observe("ns/cached", "cached", 1, Via::Watch);
-    it.observe("ns/handled", "handled", 2, Via::Watch);
-    it.lease.halt();
-    it.store.release(|uid, _| uid == "cached");
-    assert_eq!((it.store.len(), it.present("ns/cached").unwrap()), (1, "cached@1".into()));
+    let fixture = Fixture::plain();
+    fixture.observe("ns/cached", "cached", 1, Via::Watch);
+    fixture.observe("ns/handled", "handled", 2, Via::Watch);
+    fixture.lease.halt();
+    fixture.store.release(|uid, _| uid == "cached");
+    assert_eq!(
+        (fixture.store.len(), fixture.present("ns/cached").unwrap()),
+        (1, "cached@1".into())
+    );
 }
 
 /// The object under each of three names, as its UID and version.
@@ -214,7 +224,7 @@ type Objects = [Option<(u64, u64)>; 3];
 
 /// An API server as the list of its states. A state's place is its `resourceVersion`.
 struct Model {
-    it: Fixture,
+    fixture: Fixture,
     history: Vec<Objects>,
     /// How far the watch has come.
     watched: usize,
@@ -226,15 +236,23 @@ struct Model {
     known: [usize; 3],
 }
 
+#[derive(PartialEq)]
+enum Change {
+    Update,
+    Delete,
+}
+
 fn key_of(name: usize) -> String {
     format!("ns/{name}")
 }
 
 impl Model {
-    fn change(&mut self, name: usize, delete: bool) -> usize {
-        let (mut objects, number) = (*self.history.last().unwrap(), self.history.len() as u64);
+    /// Changes the object on the server, or creates it if there is none. Returns the new version.
+    fn change(&mut self, name: usize, change: Change) -> usize {
+        let mut objects = *self.history.last().unwrap();
+        let number = self.history.len() as u64;
         objects[name] = match objects[name] {
-            Some(_) if delete => None,
+            Some(_) if change == Change::Delete => None,
             Some((uid, _)) => Some((uid, number)),
             None => Some((number, number)),
         };
@@ -242,24 +260,27 @@ impl Model {
         number as usize
     }
 
+    /// Gives the store the state that the object had at the version `at`.
     fn deliver(&mut self, name: usize, at: usize, via: Via) {
         let (uid, number) = self.history[at][name].unwrap();
-        self.it.observe(&key_of(name), &uid.to_string(), number, via);
+        self.fixture.observe(&key_of(name), &uid.to_string(), number, via);
         self.known[name] = self.known[name].max(at);
     }
 
+    /// Delivers the next watch event.
     fn watch(&mut self) {
-        let (before, after) = (self.history[self.watched], self.history[self.watched + 1]);
+        let before = self.history[self.watched];
+        let after = self.history[self.watched + 1];
         self.watched += 1;
         let name = (0..3).find(|name| before[*name] != after[*name]).unwrap();
         if after[name].is_some() {
             self.deliver(name, self.watched, Via::Watch);
         } else {
             let uid = before[name].unwrap().0.to_string();
-            self.it.store.on_deleted(&key_of(name), &uid, state(&uid, self.watched as u64));
+            self.fixture.store.on_deleted(&key_of(name), &uid, state(&uid, self.watched as u64));
             self.known[name] = self.known[name].max(self.watched);
         }
-        self.it.store.advance(None, version(self.watched as u64));
+        self.fixture.store.advance(None, version(self.watched as u64));
     }
 
     fn finish_list(&mut self, asked: LocalSeq, at: usize) {
@@ -267,21 +288,25 @@ impl Model {
             if self.history[at][name].is_some() {
                 self.deliver(name, at, Via::List { asked, first: false });
             } else {
-                self.it.store.on_missing_from_list(&key_of(name), asked, version(at as u64));
+                self.fixture.store.on_missing_from_list(&key_of(name), asked, version(at as u64));
                 self.known[name] = self.known[name].max(at);
             }
         }
-        self.it.store.advance(None, version(at as u64));
+        self.fixture.store.advance(None, version(at as u64));
         self.watched = at;
     }
 
+    /// One random step: a change by somebody else, a write of ours, a reply, a list or an event.
     fn step(&mut self, rng: &mut Rng) {
         let name = rng.usize(..3);
         match (rng.u8(..10), self.listing) {
-            (0 | 1, _) => drop(self.change(name, rng.bool())),
+            (0 | 1, _) => {
+                let change = if rng.bool() { Change::Delete } else { Change::Update };
+                self.change(name, change);
+            }
             (2 | 3, _) => {
                 let asked = reply();
-                let at = self.change(name, false);
+                let at = self.change(name, Change::Update);
                 self.replies.push((name, at, asked));
             }
             (4 | 5, _) if !self.replies.is_empty() => {
@@ -302,9 +327,9 @@ impl Model {
 #[test]
 fn the_store_holds_the_newest_state_that_reached_it_in_any_order() {
     for seed in 0..2000 {
-        let (mut rng, it) = (Rng::with_seed(seed), Fixture::plain());
+        let mut rng = Rng::with_seed(seed);
         let mut model = Model {
-            it,
+            fixture: Fixture::plain(),
             history: vec![[None; 3]],
             watched: 0,
             listing: None,
@@ -316,7 +341,11 @@ fn the_store_holds_the_newest_state_that_reached_it_in_any_order() {
             for name in 0..3 {
                 let expected = model.history[model.known[name]][name]
                     .map(|(uid, number)| format!("{uid}@{number}"));
-                assert_eq!(model.it.present(&key_of(name)), expected, "seed {seed}, step {step}");
+                assert_eq!(
+                    model.fixture.present(&key_of(name)),
+                    expected,
+                    "seed {seed}, step {step}"
+                );
             }
         }
     }

@@ -1,84 +1,121 @@
-//! A daemon is a task of its own. It holds no worker, and reports through its object's inbox.
+//! Starts and stops daemons: handlers that run for as long as their object exists.
+//!
+//! A daemon is a task of its own, and occupies no worker. It never writes its object. It puts its
+//! edits and its outcome into the object's inbox and queues the object, and a pass writes them.
 
 use std::sync::Arc;
 
 use operator_core::{
-    planner::{HandlerIndex, Notice, Outcome, Run, Severity},
+    object::Object,
+    planner::{HandlerIndex, Outcome, Run},
     time::rounded,
 };
 
 use super::{Pass, attempt::attempt, report};
 use crate::{
     clock,
+    cluster::Cluster,
     extract::Context,
-    handler::{Call, PatchSink},
-    registry::ObjectMatcher,
-    store::{INBOX_LIMIT, Priority},
+    handler::{Call, PatchSink, Secrets},
+    registry::{ObjectMatcher, Registry},
+    store::{EndedDaemon, Priority, StoreEntry},
 };
 
 impl Pass<'_> {
     pub(super) fn start_daemon(&mut self, run: Run, matcher: &mut ObjectMatcher<'_>) {
-        if !self.note_run(&run, &self.object.clone()) {
+        let seen = self.object.clone();
+        if self.predicts_without_calling(&run, &seen) {
             return;
         }
         let index = run.handler;
+        // The planner has already reported a state that does not decode.
         let Ok(decoded) = matcher.decoded(&self.resource.rules.handlers[index]) else { return };
         let stop = self.lease.stopping.child_token();
-        self.worker_state
-            .handler_resources
-            .get_or_insert_default()
-            .daemons
-            .push((index, stop.clone()));
-        let (mut call, mut scope) = self.call(run, self.object.clone(), decoded);
-        let (cluster, entry, uid, lease) =
-            (self.cluster.clone(), self.entry.clone(), self.uid.clone(), self.lease.clone());
+        self.worker_state.resources().daemons.push((index, stop.clone()));
+
+        // The sink needs the call's secrets, and those are made from the call's scope. So the call
+        // first gets a scope without the sink.
+        let (mut call, mut scope) = self.call(run, seen.clone(), decoded);
         call.scope = Some(scope.clone());
-        let secrets = call.secrets().clone();
-        scope.edit = Arc::new(PatchSink::Sent(Box::new(move |mut patch| {
+        scope.edit = Arc::new(self.sink_to_inbox(index, call.secrets().clone()));
+        let daemon = Daemon {
+            cluster: self.cluster.clone(),
+            registry: self.registry.clone(),
+            entry: self.entry.clone(),
+            seen,
+            context: Context::from(Call { stop, scope: Some(scope), ..call }),
+        };
+        self.lease.spawn_daemon(daemon.run());
+    }
+
+    /// Sets the daemon's `Stop`. The daemon reports through the inbox when it has ended.
+    pub(super) fn stop_daemon(&self, daemon: HandlerIndex) {
+        let Some(resources) = &self.worker_state.handler_resources else { return };
+        for (running, stop) in &resources.daemons {
+            if *running == daemon {
+                stop.cancel();
+            }
+        }
+    }
+
+    /// What is behind a daemon's `Edit`: each patch goes into the inbox at once.
+    fn sink_to_inbox(&self, daemon: HandlerIndex, secrets: Arc<Secrets>) -> PatchSink {
+        let cluster = self.cluster.clone();
+        let entry = self.entry.clone();
+        let uid = self.uid.clone();
+        let lease = self.lease.clone();
+        PatchSink::Sent(Box::new(move |mut patch| {
             secrets.scrub_condition(&mut patch);
             if !lease.is_held() {
                 return;
             }
             entry.with_tracked(&uid, |tracked| {
-                let edits = &mut tracked.inbox().daemon_edits;
-                edits.drain(..(edits.len() + 1).saturating_sub(INBOX_LIMIT));
-                edits.push_back((index, patch));
+                tracked.inbox().push_daemon_edit(daemon, patch);
                 tracked.signal();
             });
+            // Routine edits must not delay real changes. In a drain, they must be written soon.
             let priority =
                 if lease.stopping.is_cancelled() { Priority::Live } else { Priority::Timed };
             cluster.queue.wake(&entry, priority);
-        })));
-        let context = Context::from(Call { stop: stop.clone(), scope: Some(scope), ..call });
-        let (cluster, entry, seen) =
-            (self.cluster.clone(), self.entry.clone(), self.object.clone());
-        let registry = self.registry.clone();
-        self.lease.spawn_daemon(async move {
-            let resource = &cluster.resources[entry.resource];
-            let function = registry.by_resource[entry.resource].function(index);
-            let grace = function.grace;
-            let overdue = async {
-                stop.cancelled().await;
-                tokio::time::sleep(grace).await;
-            };
-            let outcome = tokio::select! {
-                outcome = attempt(&cluster, resource, function, &context) => outcome,
-                () = overdue => {
-                    let message = format!("cancelled, {} after it was told to stop; have it wait on `Stop`", rounded(grace));
-                    let handler = Some(context.0.key.clone());
-                    report::publish(&cluster, resource, &seen, Notice { severity: Severity::Warning, reason: "DaemonCancelled", handler, message, detail: None });
-                    Outcome { ended: clock::now(), ..Outcome::default() }
-                }
-            };
-            entry.with_tracked(seen.uid(), |tracked| tracked.inbox().daemons_ended.push((context.0.run.clone(), seen.clone(), outcome)));
-            cluster.queue.wake(&entry, Priority::Live);
-        });
+        }))
     }
+}
 
-    pub(super) fn stop_daemon(&self, index: HandlerIndex) {
-        let Some(resources) = &self.worker_state.handler_resources else { return };
-        for (_, stop) in resources.daemons.iter().filter(|(running, _)| *running == index) {
-            stop.cancel();
-        }
+/// What a daemon's task owns.
+struct Daemon {
+    cluster: Arc<Cluster>,
+    registry: Arc<Registry>,
+    entry: Arc<StoreEntry>,
+    /// The state of the object that the daemon was started with.
+    seen: Arc<Object>,
+    context: Context,
+}
+
+impl Daemon {
+    /// Runs the daemon until it returns, or until it has ignored its `Stop` for its grace period.
+    async fn run(self) {
+        let Self { cluster, registry, entry, seen, context } = &self;
+        let call = &context.0;
+        let resource = &cluster.resources[entry.resource];
+        let function = registry.by_resource[entry.resource].function(call.run.handler);
+        let grace_is_over = async {
+            call.stop.cancelled().await;
+            tokio::time::sleep(function.grace).await;
+        };
+        let outcome = tokio::select! {
+            outcome = attempt(cluster, resource, function, context) => outcome,
+            () = grace_is_over => {
+                let message = format!(
+                    "cancelled, {} after it was told to stop; have it wait on `Stop`",
+                    rounded(function.grace)
+                );
+                let notice = report::warning("DaemonCancelled", &call.key, message);
+                report::publish(cluster, resource, seen, notice);
+                Outcome { ended: clock::now(), ..Outcome::default() }
+            }
+        };
+        let ended = EndedDaemon { run: call.run.clone(), seen: seen.clone(), outcome };
+        entry.with_tracked(seen.uid(), |tracked| tracked.inbox().daemons_ended.push(ended));
+        cluster.queue.wake(entry, Priority::Live);
     }
 }

@@ -1,5 +1,8 @@
-//! Answers the planner's question whether a handler may start: what it reads must have been listed,
-//! and its `concurrency` and `rate` must allow it.
+//! Answers the planner's question whether a handler that is due may start now.
+//!
+//! Two things can keep it waiting. What the handler reads must have been listed, or it would take
+//! an empty cache for the truth. And its `concurrency` and `rate` must allow a call, for which the
+//! object takes a [`Ticket`]. In both cases the object is queued again when the wait is over.
 
 use std::sync::Arc;
 
@@ -14,19 +17,25 @@ use crate::{
 
 type Tickets = Vec<(HandlerIndex, Arc<Ticket>)>;
 
-struct Limited<'m, 'a> {
+/// The [`Matcher`] for one call of the planner. It adds `permits` to an [`ObjectMatcher`], and
+/// sorts the object's tickets by what the planner asks for.
+struct LimitedMatcher<'m, 'a> {
     matcher: &'m mut ObjectMatcher<'a>,
     resource: &'a Resource,
     entry: &'a Arc<StoreEntry>,
+    /// See [`Pass::is_ready`].
     is_ready: bool,
+    /// `false` for the command `plan`, which does not wait for a handler's `debounce`.
     debounces: bool,
-    /// The tickets from before this plan. Those that it does not ask for are given up.
-    tickets: Tickets,
+    /// Tickets from earlier steps that the planner has not asked for this time.
+    unasked: Tickets,
+    /// The ticket that the planner asked for and got.
     granted: Option<(HandlerIndex, Arc<Ticket>)>,
+    /// Tickets that the planner asked for and did not get.
     waiting: Tickets,
 }
 
-impl Matcher for Limited<'_, '_> {
+impl Matcher for LimitedMatcher<'_, '_> {
     fn decodes(&mut self, handler: &Handler) -> Result<(), String> {
         self.matcher.decodes(handler)
     }
@@ -45,10 +54,11 @@ impl Matcher for Limited<'_, '_> {
         }
         let Some(limiter) = &self.resource.limiters[handler.0 as usize] else { return true };
         let priority = self.entry.lock().served_as;
-        let earlier = self.tickets.extract_if(.., |(known, _)| *known == handler).next();
-        let ticket =
-            earlier.map_or_else(|| limiter.ticket(self.entry, priority), |(_, ticket)| ticket);
-        let is_granted = ticket.is_granted(self.entry, priority);
+        let (_, ticket) = match self.unasked.iter().position(|(owner, _)| *owner == handler) {
+            Some(position) => self.unasked.remove(position),
+            None => (handler, limiter.ticket(self.entry, priority)),
+        };
+        let is_granted = ticket.ask(self.entry, priority);
         if is_granted {
             self.granted = Some((handler, ticket));
         } else {
@@ -59,72 +69,89 @@ impl Matcher for Limited<'_, '_> {
 }
 
 impl<'a> Pass<'a> {
-    /// Whether handlers would find all that they read. If not, the object is queued when they
-    /// would.
+    /// Whether all that the object's handlers read has been listed. If not, the object is queued
+    /// when it has been.
     pub(super) fn is_ready(&mut self) -> bool {
-        let (cluster, entry, since) = (self.cluster, self.entry, Some(self.lease.acquired));
-        if !cluster.is_ready_for(entry, &self.lease) {
+        if !self.cluster.is_ready_for(self.entry, &self.lease) {
             return false;
         }
-        if !cluster.is_in_scope(entry.namespace()) {
-            // Any other is about to be evicted.
+        if !self.cluster.is_in_scope(self.entry.namespace()) {
+            // The namespace has left the scope. With any other presence, the store has yet to
+            // evict the object, and that will queue it again.
             return matches!(self.presence, Presence::OutOfScope | Presence::Gone);
         }
-        if self.resource.child_kinds.is_empty() {
-            return true;
-        }
+        self.resource.child_kinds.is_empty() || self.are_children_elsewhere_listed()
+    }
+
+    /// Whether the kinds of the object's children have been listed, under the present Lease, in the
+    /// other namespaces where the object's record says that it has children.
+    fn are_children_elsewhere_listed(&mut self) -> bool {
         let recorded = self.planner(|planner, object| planner.child_namespaces(object));
-        let mut lists =
-            self.resource.child_kinds.iter().map(|kind| &cluster.resources[*kind].lists);
-        lists.all(|lists| match &recorded {
-            None => lists.is_listed(None, since, entry),
-            Some(names) => {
-                let mut watched = names
-                    .iter()
-                    .map(|name| Some(&**name))
-                    .filter(|name| cluster.is_in_scope(*name));
-                watched.all(|namespace| lists.is_listed(namespace, since, entry))
-            }
+        let since = Some(self.lease.acquired);
+        self.resource.child_kinds.iter().all(|kind| {
+            let lists = &self.cluster.resources[*kind].lists;
+            let Some(namespaces) = &recorded else {
+                // The children could be in any namespace.
+                return lists.is_listed(None, since, self.entry);
+            };
+            namespaces.iter().all(|name| {
+                let namespace = Some(name.as_str());
+                !self.cluster.is_in_scope(namespace)
+                    || lists.is_listed(namespace, since, self.entry)
+            })
         })
     }
 
-    /// The next step. If it leads to a call that needs a ticket, `self.ticket` has that.
+    /// Asks the planner for the next step. `is_ready` is the answer of [`Self::is_ready`]. If the
+    /// step leads to a call that needs a ticket, that ticket is in `self.ticket` afterwards.
     pub(super) fn plan(&mut self, matcher: &mut ObjectMatcher<'a>, is_ready: bool) -> Step {
-        let kept = self.worker_state.between_passes();
-        let mut tickets = kept.map(|kept| std::mem::take(&mut kept.tickets)).unwrap_or_default();
-        tickets.extend(self.ticket.take());
-        let (resource, entry) = (self.resource, self.entry);
-        let mut limited = Limited {
+        let mut limited = LimitedMatcher {
             matcher,
-            resource,
-            entry,
+            resource: self.resource,
+            entry: self.entry,
             is_ready,
             debounces: self.prediction.is_none(),
-            tickets,
+            unasked: self.take_tickets(),
             granted: None,
             waiting: Vec::new(),
         };
         let step = self.planner(|planner, object| planner.plan(object, &mut limited));
-        let Limited { mut tickets, granted, mut waiting, .. } = limited;
-        // Another step came first, which must not cost a handler its place.
+        let LimitedMatcher { mut unasked, granted, mut waiting, .. } = limited;
+
+        // If the planner has nothing to do, it has looked at every handler, and the unasked tickets
+        // are no longer needed. Otherwise it may have stopped early, so they keep their places.
         if !matches!(step, Step::Wait(_) | Step::Forget) {
-            waiting.append(&mut tickets);
+            waiting.append(&mut unasked);
         }
         if let Step::Run(_) = step {
-            waiting.iter().for_each(|(_, ticket)| ticket.set_busy());
+            for (_, ticket) in &waiting {
+                ticket.set_busy();
+            }
         }
         self.ticket = granted;
         if !waiting.is_empty() {
-            self.worker_state.keep_between_passes(|saved| saved.tickets = waiting);
+            self.worker_state.subscriptions().tickets = waiting;
         }
         step
     }
 
-    /// For a pass that ends before the planner says to wait: a ticket that is granted would be left
-    /// unused.
+    /// Takes all of the object's tickets, whether they wait or are granted.
+    fn take_tickets(&mut self) -> Tickets {
+        let mut tickets = match self.worker_state.existing_subscriptions() {
+            Some(subscriptions) => std::mem::take(&mut subscriptions.tickets),
+            None => Vec::new(),
+        };
+        if let Some(granted) = self.ticket.take() {
+            tickets.push(granted);
+        }
+        tickets
+    }
+
+    /// For a pass that ends because something is in the way. If one of its tickets were granted
+    /// later, the object could not use the ticket, and would keep other objects waiting.
     pub(super) fn give_up_tickets(&mut self) {
-        if let Some(saved) = self.worker_state.between_passes() {
-            saved.tickets.clear();
+        if let Some(subscriptions) = self.worker_state.existing_subscriptions() {
+            subscriptions.tickets.clear();
         }
     }
 }

@@ -1,5 +1,8 @@
-//! A pass for `plan`. It takes the same steps as any other, but calls only handlers that are
-//! `plannable`, and keeps the states that its writes would lead to in memory.
+//! A pass for the command `plan`, which shows what a release would do without doing it.
+//!
+//! The pass takes the same steps as any other, with two differences. It calls only the handlers
+//! that are marked `plannable`, and assumes that the others succeed. And it sends its writes as dry
+//! runs, and keeps the states that they would lead to in memory. Whatever it cannot know, it says.
 
 use std::{sync::Arc, time::Duration};
 
@@ -9,7 +12,7 @@ use operator_core::{
     json::{self, patch},
     object::Object,
     planner::{
-        Cause, FaultKind, GAVE_UP, Handler, HandlerIndex, HandlerKind, Notice, Outcome, Run,
+        Cause, Fault, FaultKind, GAVE_UP, HandlerIndex, HandlerKind, Notice, Outcome, Run,
         Severity, State, Write,
     },
     resource::Version,
@@ -26,23 +29,27 @@ use crate::{
     store::{StoreEntry, StoredObject},
 };
 
-/// For a handler with no shorter `timeout`.
+/// How long `plan` lets a handler run, unless the handler has a shorter `timeout`.
 pub(crate) const LONGEST_CALL: Duration = Duration::from_secs(30);
 
 /// What a release would do for one object.
 pub(crate) struct Prediction {
+    /// The object as it is in the cluster.
     pub(crate) live: Arc<Object>,
+    /// The object as the pass would leave it.
     pub(crate) last: Arc<Object>,
-    /// The handlers that would run, and why.
+    /// The keys of the handlers that would run, and why each would.
     pub(crate) runs: Vec<(Arc<str>, Cause)>,
     /// The planner's warnings, and the failures of handlers.
     pub(crate) problems: Vec<String>,
+    /// What the prediction leaves out, each as a phrase for the report.
     pub(crate) unpredicted: Vec<String>,
     /// The status depends on something in `unpredicted`.
     pub(crate) is_status_unknown: bool,
 }
 
-/// `None` if the object gets no pass, since something that its handlers read is not served.
+/// Predicts the pass on one object. Returns `None` if the object would get no pass, because
+/// something that its handlers read is not served.
 pub(crate) async fn predict(
     env: &Env,
     registry: &Arc<Registry>,
@@ -63,7 +70,7 @@ pub(crate) async fn predict(
         End::Rest(_) | End::Forget => {}
         End::Wait(_) => pass.cannot_predict("what follows a write or a read that failed".into()),
         End::Yield => {
-            pass.cannot_predict("its handlers keep changing it, or have many steps".into())
+            pass.cannot_predict("its handlers keep changing it, or have many steps".into());
         }
     }
     pass.note_later_runs();
@@ -74,12 +81,17 @@ pub(crate) async fn predict(
 }
 
 impl Prediction {
-    pub(super) fn note(&mut self, Notice { severity, reason, handler, message, .. }: Notice) {
-        // A handler's failure is noted with its outcome, without the time of its next attempt.
-        if severity > Severity::Info && !["HandlerFailed", GAVE_UP].contains(&reason) {
-            self.problems
-                .push(handler.map_or(message.clone(), |handler| format!("{handler}: {message}")));
+    /// Takes a notice of the planner, in place of the log and the Events.
+    pub(super) fn note(&mut self, notice: Notice) {
+        // `note_fault` reports a handler's failure, without the time of its next attempt.
+        let is_handler_failure = notice.reason == "HandlerFailed" || notice.reason == GAVE_UP;
+        if notice.severity == Severity::Info || is_handler_failure {
+            return;
         }
+        self.problems.push(match notice.handler {
+            Some(handler) => format!("{handler}: {}", notice.message),
+            None => notice.message,
+        });
     }
 }
 
@@ -91,8 +103,9 @@ impl Pass<'_> {
         }
     }
 
-    /// An earlier release may have put a value of the object's own Secret into another child, whose
-    /// diff shows the old value even if no handler reads that Secret now.
+    /// Has the values of the object's own Secrets scrubbed from the report. An earlier release may
+    /// have copied such a value into another child, whose diff would show it even if no handler
+    /// reads that Secret now.
     fn note_secrets_of_children(&self) {
         for kind in &self.cluster.resources {
             if !kind.is_child_kind() || kind.rules.secrecy.is_empty() {
@@ -105,91 +118,81 @@ impl Pass<'_> {
         }
     }
 
-    /// Timers, daemons and handlers in a back-off, if the pass did not come to them.
+    /// Lists the handlers that did not run in this pass but would run later: timers, daemons, and
+    /// handlers that wait for a retry.
     fn note_later_runs(&mut self) {
-        let (object, rules) = (self.object.clone(), &self.resource.rules);
+        let object = self.object.clone();
+        let rules = &self.resource.rules;
         let mut matcher =
             ObjectMatcher::new(&self.functions.handlers, self.stored.json.text(), None, &object);
         let statuses = self.planner(|planner, object| planner.explain(object, &mut matcher));
         let Some(prediction) = &mut self.prediction else { return };
-        for status in statuses.iter().filter(|status| status.state != State::Unmatched) {
-            let repeats = |it: &Handler| {
-                it.key == status.handler
-                    && matches!(it.kind, HandlerKind::Timer(_) | HandlerKind::Daemon { .. })
-            };
-            if (rules.handlers.iter().any(repeats)
-                || matches!(status.state, State::Retrying | State::Waiting | State::Due))
-                && prediction.runs.iter().all(|(key, _)| *key != status.handler)
-            {
+        for status in &statuses {
+            let has_run = prediction.runs.iter().any(|(key, _)| *key == status.handler);
+            if has_run || status.state == State::Unmatched {
+                continue;
+            }
+            let is_pending = matches!(status.state, State::Retrying | State::Waiting | State::Due);
+            let is_timer_or_daemon = rules.handlers.iter().any(|handler| {
+                handler.key == status.handler
+                    && matches!(handler.kind, HandlerKind::Timer(_) | HandlerKind::Daemon { .. })
+            });
+            if is_pending || is_timer_or_daemon {
                 prediction.unpredicted.push(format!("{} would run later", status.handler));
             }
         }
     }
 
-    fn why_not_called(&self, handler: HandlerIndex) -> Option<String> {
-        let function = self.functions.function(handler);
-        let states = &function.registration.needs.states;
-        match states.iter().find(|(id, _)| self.env.states.types().all(|known| known != *id)) {
-            _ if matches!(function.handler.kind, HandlerKind::Daemon { .. }) => {
-                Some("is a daemon".into())
-            }
-            _ if !function.is_plannable() => Some("is not `plannable`".into()),
-            Some((_, name)) => {
-                Some(format!("needs `State<{name}>`, whose start-up handler did not run"))
-            }
-            None => None,
-        }
-    }
-
-    /// Notes a run. Returns whether the handler is to be called. If not, it is taken to succeed.
-    pub(super) fn note_run(&mut self, run: &Run, seen: &Object) -> bool {
-        let key = self.resource.rules.handlers[run.handler].key.clone();
-        let Some(prediction) = &mut self.prediction else { return true };
+    /// Notes in the prediction that a handler would run. Returns `true` if `plan` must not call
+    /// that handler, which is then assumed to succeed. In an ordinary pass it returns `false`.
+    pub(super) fn predicts_without_calling(&mut self, run: &Run, seen: &Object) -> bool {
+        let Some(prediction) = &mut self.prediction else { return false };
+        let key = &self.resource.rules.handlers[run.handler].key;
         prediction.runs.push((key.clone(), run.cause));
-        let Some(why) = self.why_not_called(run.handler) else { return true };
+        let Some(why) = self.why_not_called(run.handler) else { return false };
         self.cannot_predict(format!("{key} {why}"));
+        // A daemon is assumed to keep running.
         if run.cause != Cause::Daemon {
             let outcome = Outcome { ended: clock::now(), ..Outcome::default() };
             self.planner(|planner, _| planner.finished(run, seen, outcome));
         }
-        false
+        true
     }
 
-    /// Calls the handler. One that writes is called again, to find the values that differ from call
-    /// to call.
-    pub(super) async fn try_out(&mut self, mut call: Call) -> (Context, Outcome) {
-        call.run.time_limit =
-            Some(call.run.time_limit.map_or(LONGEST_CALL, |limit| limit.min(LONGEST_CALL)));
-        let writes = DryRun::count();
-        let (context, outcome) = self.attend(call.clone()).await;
-        let (key, results) = (&call.key, |outcome: &Outcome| format!("{:?}", outcome.patches));
-        match &outcome.fault {
-            Some(fault) if matches!(fault.kind, FaultKind::Waiting(_)) => {
-                self.cannot_predict(format!(
-                    "what {key} does after it has waited: {}",
-                    fault.message
-                ));
-            }
-            Some(fault) => {
-                self.cannot_predict(format!("what {key} does after its failure"));
-                self.prediction
-                    .iter_mut()
-                    .for_each(|it| it.problems.push(format!("{key} fails: {}", fault.message)));
-            }
-            None => {}
+    /// Why `plan` must not call the handler, as a phrase that follows the handler's key.
+    fn why_not_called(&self, handler: HandlerIndex) -> Option<String> {
+        let function = self.functions.function(handler);
+        if matches!(function.handler.kind, HandlerKind::Daemon { .. }) {
+            return Some("is a daemon".into());
         }
-        let is_sound =
-            outcome.fault.as_ref().is_none_or(|fault| matches!(fault.kind, FaultKind::Waiting(_)));
+        if !function.is_plannable() {
+            return Some("is not `plannable`".into());
+        }
+        for (id, name) in &function.registration.needs.states {
+            if !self.env.states.types().any(|known| known == *id) {
+                return Some(format!("needs `State<{name}>`, whose start-up handler did not run"));
+            }
+        }
+        None
+    }
+
+    /// Calls the handler. A handler that writes is called a second time, to find the values that
+    /// differ from call to call, such as a timestamp or a random password.
+    pub(super) async fn try_out(&mut self, mut call: Call) -> (Context, Outcome) {
+        let own_limit = call.run.time_limit.unwrap_or(LONGEST_CALL);
+        call.run.time_limit = Some(own_limit.min(LONGEST_CALL));
+        let writes_before = DryRun::count();
+        let (context, outcome) = self.attend(call.clone()).await;
+        let key = &call.key;
+        if let Some(fault) = &outcome.fault {
+            self.note_fault(key, fault);
+        }
+        let has_failed = outcome.fault.as_ref().is_some_and(|fault| !is_wait(fault));
+        let has_written = DryRun::count() > writes_before || !outcome.patches.is_empty();
         // A deletion carries no value, and the second call would find the child gone.
-        if is_sound
-            && call.run.cause != Cause::Delete
-            && (DryRun::count() > writes || !outcome.patches.is_empty())
-        {
+        if has_written && !has_failed && call.run.cause != Cause::Delete {
             let (_, again) = DryRun::repeating(self.attend(call.clone())).await;
-            if outcome.fault.is_none()
-                && again.fault.is_none()
-                && results(&again) != results(&outcome)
-            {
+            if succeeded_differently(&outcome, &again) {
                 self.cannot_predict(format!(
                     "the result of {key}, which differs from call to call"
                 ));
@@ -198,46 +201,36 @@ impl Pass<'_> {
         (context, outcome)
     }
 
-    /// The state after `write`. The server checks it as a whole, since it has stored none of the
-    /// earlier writes.
+    fn note_fault(&mut self, key: &str, fault: &Fault) {
+        if is_wait(fault) {
+            self.cannot_predict(format!("what {key} does after it has waited: {}", fault.message));
+            return;
+        }
+        self.cannot_predict(format!("what {key} does after its failure"));
+        if let Some(prediction) = &mut self.prediction {
+            prediction.problems.push(format!("{key} fails: {}", fault.message));
+        }
+    }
+
+    /// Works out the state that `write` would lead to, and puts that state into the store.
     pub(super) async fn write_in_memory(
-        &mut self,
-        live: &Object,
+        &self,
+        prediction: &Prediction,
         write: &Write,
     ) -> Result<StoredObject, Failure> {
         let mut next = self.object.value().clone();
         patch::merge(&mut next, &write.patch);
-        let has_status_apart =
-            self.resource.served().is_some_and(|served| served.status_subresource);
-        let is_sent = |key: &String| !has_status_apart || (key == "status") == write.to_status();
-        if !write.is_for_record()
-            && !self.prediction.as_ref().is_some_and(|it| it.is_status_unknown && write.to_status())
-        {
-            let mut body = patch::between(live.value(), &next).unwrap_or(json!({}));
-            if let Some(body) = body.as_object_mut() {
-                body.retain(|key, _| is_sent(key));
-            }
-            patch::merge(
-                &mut body,
-                &json!({"metadata": {"uid": live.uid(), "resourceVersion": null}}),
-            );
-            let path = self.resource.id.object_path(self.entry.namespace(), self.entry.name());
-            let path = if write.to_status() { path + "/status" } else { path };
-            let reply =
-                json::parse(self.cluster.api.write(Verb::MERGE.dry_run(), &path, &body).await?);
-            let (Some(Value::Object(reply)), Some(next)) = (reply, next.as_object_mut()) else {
-                return Err(garbled());
-            };
-            next.retain(|key, _| !is_sent(key));
-            next.extend(reply.into_iter().filter(|(key, _)| is_sent(key)));
+        // The record is the SDK's own, and the server could refuse a status that is incomplete only
+        // because a handler was not called. Neither is worth a dry run.
+        let is_unknown_status = prediction.is_status_unknown && write.to_status();
+        if !write.is_for_record() && !is_unknown_status {
+            self.dry_run(&prediction.live, write, &mut next).await?;
         }
-        // A dry run keeps the `resourceVersion`, and the planner would take its reply for no news.
-        let version =
-            self.object.resource_version().parse().map_or(1, |number: u64| number + 1).to_string();
-        patch::merge(
-            &mut next,
-            &json!({"metadata": {"resourceVersion": version, "managedFields": null}}),
-        );
+        // A dry run keeps the `resourceVersion`, and the planner would think that nothing changed.
+        let number = self.object.resource_version().parse().map_or(1, |number: u64| number + 1);
+        let version = number.to_string();
+        let metadata = json!({"metadata": {"resourceVersion": version, "managedFields": null}});
+        patch::merge(&mut next, &metadata);
         let stored = StoredObject {
             json: next.to_string().into_bytes().into(),
             version: Version::parse(&version),
@@ -245,4 +238,57 @@ impl Pass<'_> {
         self.entry.with_tracked(&self.uid, |tracked| tracked.newest = stored.clone());
         Ok(stored)
     }
+
+    /// Has the server check `next`, and takes the server's defaults and pruning into `next`. The
+    /// patch goes all the way from `live`, since the server has stored none of the earlier writes.
+    async fn dry_run(&self, live: &Object, write: &Write, next: &mut Value) -> Result<(), Failure> {
+        let part = match (self.has_status_subresource(), write.to_status()) {
+            (false, _) => WrittenPart::Whole,
+            (true, true) => WrittenPart::Status,
+            (true, false) => WrittenPart::AllButStatus,
+        };
+        let mut body = patch::between(live.value(), next).unwrap_or(json!({}));
+        if let Some(body) = body.as_object_mut() {
+            body.retain(|member, _| part.includes(member));
+        }
+        patch::merge(&mut body, &json!({"metadata": {"uid": live.uid(), "resourceVersion": null}}));
+        let path = self.path_for(write);
+        let reply = self.cluster.api.write(Verb::MERGE.dry_run(), &path, &body).await?;
+        let Some(Value::Object(reply)) = json::parse(reply) else { return Err(garbled()) };
+        let next = next.as_object_mut().ok_or_else(garbled)?;
+        next.retain(|member, _| !part.includes(member));
+        next.extend(reply.into_iter().filter(|(member, _)| part.includes(member)));
+        Ok(())
+    }
+}
+
+/// The top-level members of an object that one request can change.
+#[derive(Clone, Copy)]
+enum WrittenPart {
+    /// The resource has no status subresource.
+    Whole,
+    Status,
+    AllButStatus,
+}
+
+impl WrittenPart {
+    fn includes(self, member: &str) -> bool {
+        match self {
+            Self::Whole => true,
+            Self::Status => member == "status",
+            Self::AllButStatus => member != "status",
+        }
+    }
+}
+
+/// Whether the handler only said that it waits for something, which is no failure.
+fn is_wait(fault: &Fault) -> bool {
+    matches!(fault.kind, FaultKind::Waiting(_))
+}
+
+/// Whether two calls both succeeded, but asked for different changes of the object.
+fn succeeded_differently(first: &Outcome, second: &Outcome) -> bool {
+    first.fault.is_none()
+        && second.fault.is_none()
+        && format!("{:?}", first.patches) != format!("{:?}", second.patches)
 }

@@ -1,6 +1,9 @@
-//! Reports on an object, in the log and as an Event.
+//! Tells people what happens to an object, in the log and as a Kubernetes Event.
+//!
+//! A message may quote a handler's error or the server's answer, so the object's secret values are
+//! scrubbed from it first.
 
-use std::sync::atomic::Ordering;
+use std::sync::{Arc, atomic::Ordering};
 
 use operator_core::{
     client::DryRun,
@@ -16,13 +19,18 @@ use crate::{
     handler::span,
 };
 
-/// Warns once about kopf's annotations, since `on::create` would run again for objects that kopf
-/// handled.
+/// Warns, once for the whole process, if an object has the annotations of kopf, the Python
+/// framework. Without `--adopt-kopf`, `on::create` runs again for objects that kopf has handled.
 pub(super) fn notice_kopf(cluster: &Cluster, resource: &Resource, object: &Object) {
-    if resource.rules.kopf.is_none()
-        && let Some(prefix) = kopf::prefix_on(object).filter(|_| resource.rules.acts())
-        && !cluster.kopf_noticed.swap(true, Ordering::Relaxed)
-    {
+    if resource.rules.kopf.is_some() {
+        return;
+    }
+    let Some(prefix) = kopf::prefix_on(object) else { return };
+    if !resource.rules.acts() {
+        return;
+    }
+    let has_warned = cluster.kopf_noticed.swap(true, Ordering::Relaxed);
+    if !has_warned {
         let _entered = span(object, "").entered();
         tracing::warn!(
             "a kopf operator has annotated this object, under {prefix}; its marks are left alone. \
@@ -31,32 +39,44 @@ pub(super) fn notice_kopf(cluster: &Cluster, resource: &Resource, object: &Objec
     }
 }
 
+/// A warning about the handler with the key `handler`. `reason` is the Event's reason.
+pub(super) fn warning(reason: &'static str, handler: &Arc<str>, message: String) -> Notice {
+    let handler = Some(handler.clone());
+    Notice { severity: Severity::Warning, reason, handler, message, detail: None }
+}
+
+/// Logs a notice. It also becomes an Event if it is a warning, an error or a recovery from those,
+/// or if the operator posts all Events. The notice's `detail` goes only into the log.
 pub(super) fn publish(cluster: &Cluster, resource: &Resource, object: &Object, notice: Notice) {
-    let Notice { severity, reason, handler, message, detail } = notice;
-    let warning = severity > Severity::Info;
+    let Notice { severity, reason, handler, mut message, detail } = notice;
     // A success is by far the most common notice, and quotes nothing.
-    let message = if reason == "Succeeded" {
-        message
-    } else {
-        resource.rules.secrecy.values_of(object).scrub(&message)
-    };
+    if reason != "Succeeded" {
+        message = resource.rules.secrecy.values_of(object).scrub(&message);
+    }
     let message = one_line(&message).into_owned();
-    let detail = detail.map(|detail| format!(" ({detail})")).unwrap_or_default();
-    span(object, handler.as_deref().unwrap_or_default()).in_scope(|| match severity {
+    let detail = match detail {
+        Some(detail) => format!(" ({detail})"),
+        None => String::new(),
+    };
+    span(object, handler.as_deref().unwrap_or("")).in_scope(|| match severity {
         Severity::Info => tracing::info!("{message}{detail}"),
         Severity::Warning => tracing::warn!("{message}{detail}"),
         Severity::Error => tracing::error!("{message}{detail}"),
     });
-    if warning || reason == RECOVERED || cluster.recorder.policy == EventPolicy::All {
-        let message = handler.map(|handler| format!("{handler}: {message}")).unwrap_or(message);
-        if warning {
-            DryRun::warn(|| message.clone());
-        }
-        cluster.recorder.post(Note {
-            subject: Subject::of(object),
-            warning,
-            reason: reason.into(),
-            message,
-        });
+
+    let warning = severity > Severity::Info;
+    let is_event = warning || reason == RECOVERED || cluster.recorder.policy == EventPolicy::All;
+    if !is_event {
+        return;
     }
+    let message = match handler {
+        Some(handler) => format!("{handler}: {message}"),
+        None => message,
+    };
+    if warning {
+        // The command `plan` posts no Events, and shows its warnings instead.
+        DryRun::warn(|| message.clone());
+    }
+    let subject = Subject::of(object);
+    cluster.recorder.post(Note { subject, warning, reason: reason.into(), message });
 }

@@ -1,5 +1,8 @@
-//! Reads an object in the API version of its record, after a release has moved its handlers to
-//! another.
+//! Reads an object in the API version that its record was written for.
+//!
+//! The record has digests of what the handlers last saw. Say a release moves its handlers from
+//! `v1alpha1` to `v1`. Every object now looks different, and every update handler would run. So the
+//! worker reads the object once in the old version, and the planner compares the digests with that.
 
 use operator_core::{
     failure::{Cause, Failure, Policy},
@@ -12,24 +15,25 @@ use operator_core::{
 
 use super::Pass;
 
-/// About a minute. Some objects cannot be converted back, and must not wait for ever.
-const TRIES: u8 = 14;
+/// With their back-off, these take about a minute. Some objects cannot be converted back, and must
+/// not wait for ever.
+const RETRIES: u8 = 14;
 
 impl Pass<'_> {
-    /// The error is the time at which to retry.
+    /// Lets the planner move the record to the handlers' API version. The error is the time at
+    /// which to retry.
     pub(super) async fn move_to_version(&mut self, recorded: RecordedIn) -> Result<(), Time> {
         let earlier = match self.read_earlier(recorded).await {
             Ok(earlier) => earlier,
-            Err(failure)
-                if matches!(failure.policy(), Policy::Retry | Policy::Login)
-                    && self.worker_state.version_reads < TRIES =>
-            {
-                self.worker_state.version_reads += 1;
-                return Err(
-                    self.planner(|planner, object| planner.read_failed(object.uid(), &failure))
-                );
+            Err(failure) => {
+                let is_temporary = matches!(failure.policy(), Policy::Retry | Policy::Login);
+                if is_temporary && self.worker_state.version_reads < RETRIES {
+                    self.worker_state.version_reads += 1;
+                    return Err(self.read_failed(&failure));
+                }
+                // Give up, and compare the digests with the object as it is.
+                Earlier::Same
             }
-            Err(_) => Earlier::Same,
         };
         self.worker_state.version_reads = 0;
         self.planner(|planner, object| planner.move_to_version(object, &earlier));
@@ -37,32 +41,40 @@ impl Pass<'_> {
     }
 
     async fn read_earlier(&self, recorded: RecordedIn) -> Result<Earlier, Failure> {
-        let (api, own) = (&self.cluster.api, &self.resource.id);
-        let path = |id: &ResourceId| id.object_path(self.entry.namespace(), self.entry.name());
-        let version = match recorded {
-            RecordedIn::Version(version) => Some(version.to_string()),
-            RecordedIn::Unknown => {
-                let whole = api.get_optional(&path(own)).await?.unwrap_or_default();
-                managed_fields::version_of_annotation(&whole, self.cluster.name.record())
-                    .map(str::to_owned)
-            }
-        };
-        // Anybody who may edit the object can write the record, and the version becomes part of a
-        // URL.
-        let Some(version) =
-            version.filter(|version| *version != own.version && is_dns_label(version))
-        else {
+        let Some(version) = self.recorded_version(recorded).await? else {
             return Ok(Earlier::Same);
         };
-        match api
-            .get(&path(&ResourceId { version, ..own.clone() }))
-            .await
-            .map(|json| Object::parse(&json))
-        {
-            Ok(earlier) if earlier.uid() == &*self.uid => Ok(Earlier::Read(earlier.into())),
-            Ok(_) => Ok(Earlier::Same),
-            Err(failure) if *failure.cause() == Cause::NotServed => Ok(Earlier::NotServed),
-            Err(failure) => Err(failure),
+        // Anybody who may edit the object can write the record, and the version becomes part of a
+        // URL. So it must be a plain name.
+        if version == self.resource.id.version || !is_dns_label(&version) {
+            return Ok(Earlier::Same);
+        }
+        let earlier_id = ResourceId { version, ..self.resource.id.clone() };
+        let path = earlier_id.object_path(self.entry.namespace(), self.entry.name());
+        let earlier = match self.cluster.api.get(&path).await {
+            Ok(json) => Object::parse(&json),
+            Err(failure) if *failure.cause() == Cause::NotServed => return Ok(Earlier::NotServed),
+            Err(failure) => return Err(failure),
+        };
+        if earlier.uid() != &*self.uid {
+            // The name now belongs to another object.
+            return Ok(Earlier::Same);
+        }
+        Ok(Earlier::Read(earlier.into()))
+    }
+
+    /// The API version of the record. An old record does not name it, but `managedFields` has the
+    /// version in which the record was written. The store drops those, so this reads the object.
+    async fn recorded_version(&self, recorded: RecordedIn) -> Result<Option<String>, Failure> {
+        match recorded {
+            RecordedIn::Version(version) => Ok(Some(version.to_string())),
+            RecordedIn::Unknown => {
+                let Some(object) = self.cluster.api.get_optional(&self.object_path()).await? else {
+                    return Ok(None);
+                };
+                let annotation = self.cluster.name.record();
+                Ok(managed_fields::version_of_annotation(&object, annotation).map(str::to_owned))
+            }
         }
     }
 }

@@ -1,72 +1,152 @@
-//! The one place where a watched object is written, or read outside its watch.
+//! The one place where a worker writes its object, or reads it again after a failed write.
+//!
+//! Each reply goes into the store at once. So the next step sees our own write, even while the
+//! watch has not delivered it yet.
 
 use operator_core::{
-    client::{Api, Verb, garbled},
+    client::{LARGE_OBJECT, Verb, garbled},
     failure::{Cause, Failure},
     json::{json_patch, raw::RawObject},
-    object::Object,
-    planner::Write,
+    planner::{Recovery, Write},
     resource::Version,
+    time::Time,
 };
 
+use super::Pass;
 use crate::{
     clock::LocalSeq,
-    cluster::Resource,
-    store::{StoreEntry, StoredObject},
+    store::{Presence, StoredObject},
 };
 
-/// Sends a patch, and returns the state that it made.
-pub(crate) async fn patch(
-    api: &Api,
-    resource: &Resource,
-    entry: &StoreEntry,
-    object: &Object,
-    write: &Write,
-) -> Result<StoredObject, Failure> {
-    let mut path = resource.id.object_path(entry.namespace(), entry.name());
-    if write.to_status() {
-        path.push_str("/status");
+/// A write that has failed, and what the planner wants done about it.
+pub(super) struct WriteError {
+    pub(super) failure: Failure,
+    pub(super) recovery: Recovery,
+}
+
+impl Pass<'_> {
+    /// Carries out a write, and tells the planner how it went.
+    pub(super) async fn write(&mut self, write: &Write) -> Result<(), WriteError> {
+        // Only a few large objects are written at a time, to bound the memory.
+        let _permit = if self.stored.json.len() >= LARGE_OBJECT {
+            // Setting the same state again frees its parsed form while this worker waits.
+            self.set_state(self.stored.clone());
+            self.cluster.api.large_write_permit().await
+        } else {
+            None
+        };
+        self.lease.check().await;
+        let written = match &self.prediction {
+            Some(prediction) => Box::pin(self.write_in_memory(prediction, write)).await,
+            None => self.send_patch(write).await,
+        };
+        match written {
+            Ok(stored) => {
+                self.note_written(write, stored);
+                Ok(())
+            }
+            Err(failure) => {
+                let recovery =
+                    self.planner(|planner, object| planner.write_failed(write, object, &failure));
+                self.worker_state.stale = recovery != Recovery::Replan;
+                Err(WriteError { failure, recovery })
+            }
+        }
     }
 
-    let asked = LocalSeq::now();
-    let operations = write.is_json_patch.then(|| json_patch::guarded(&write.patch, object.value()));
-    let (verb, body) =
-        operations.as_ref().map_or((Verb::MERGE, &write.patch), |all| (Verb::JSON_PATCH, all));
-    let reply = api.write(verb, &path, body).await;
-    let looks_gone = |failure: &Failure| matches!(failure.cause(), Cause::Gone | Cause::NotServed);
-    if write.to_status() && reply.as_ref().is_err_and(looks_gone) && entry.present().is_some() {
+    /// Goes on from `stored`, the state that `write` has made.
+    fn note_written(&mut self, write: &Write, stored: StoredObject) {
+        let before = self.object.clone();
+        self.set_state(stored);
+        self.planner(|planner, after| planner.written(write, &before, after));
+        // The reply to a JSON patch also has what others wrote meanwhile. The planner may ask to go
+        // on without that. The old version makes the next `catch_up` fetch the whole state.
+        if let Some(state) = write.state_after(&before) {
+            let json = state.value().to_string().into_bytes().into();
+            self.set_state(StoredObject { json, version: before.version() });
+        }
+    }
+
+    /// Sends the patch, and returns the state that it made.
+    async fn send_patch(&self, write: &Write) -> Result<StoredObject, Failure> {
+        let api = &self.cluster.api;
+        let path = self.path_for(write);
+        let asked = LocalSeq::now();
+        let operations;
+        let (verb, body) = if write.is_json_patch {
+            operations = json_patch::guarded(&write.patch, self.object.value());
+            (Verb::JSON_PATCH, &operations)
+        } else {
+            (Verb::MERGE, &write.patch)
+        };
+        let reply = api.write(verb, &path, body).await;
         // A CRD that has lost its status subresource answers as if the object were gone.
-        resource.rediscover(api).await;
+        if let Err(failure) = &reply
+            && matches!(failure.cause(), Cause::Gone | Cause::NotServed)
+            && write.to_status()
+            && self.entry.present().is_some()
+        {
+            self.resource.rediscover(api).await;
+        }
+        self.store_reply(&reply?, asked)
     }
-    keep(resource, entry, object.uid(), &reply?, asked)
-}
 
-/// Reads the object afresh. [`Cause::Gone`] means that this UID no longer exists.
-pub(crate) async fn reread(
-    api: &Api,
-    resource: &Resource,
-    entry: &StoreEntry,
-    uid: &str,
-) -> Result<StoredObject, Failure> {
-    let asked = LocalSeq::now();
-    let reply = api.get(&resource.id.object_path(entry.namespace(), entry.name())).await?;
-    keep(resource, entry, uid, &reply, asked)
-}
-
-fn keep(
-    resource: &Resource,
-    entry: &StoreEntry,
-    uid: &str,
-    reply: &[u8],
-    asked: LocalSeq,
-) -> Result<StoredObject, Failure> {
-    let raw =
-        RawObject::parse(reply).filter(|raw| !raw.meta("uid").is_empty()).ok_or_else(garbled)?;
-    if raw.meta("uid") != uid {
-        return Err(Failure::new(Cause::Gone, "the name now belongs to another object"));
+    /// Reads the object from the server. The error is the time at which to retry.
+    pub(super) async fn reread(&mut self) -> Result<(), Time> {
+        match self.get_object().await {
+            Ok(stored) => self.set_state(stored),
+            Err(failure) if *failure.cause() == Cause::Gone => {
+                self.resource.store.on_not_found(self.entry, &self.uid);
+                self.catch_up();
+                // Outside the scope there is no watch to report the deletion.
+                if self.presence == Presence::OutOfScope {
+                    self.worker_state.memory.mark_gone();
+                }
+            }
+            Err(failure) => return Err(self.read_failed(&failure)),
+        }
+        self.worker_state.stale = false;
+        Ok(())
     }
-    let version = Version::parse(&raw.meta("resourceVersion"));
-    let stored = StoredObject { json: resource.compact(&raw).into(), version };
-    entry.with_tracked(uid, |tracked| tracked.offer(&stored, Some(asked)));
-    Ok(stored)
+
+    /// Tells the planner that a read of the object has failed. Returns when to retry.
+    pub(super) fn read_failed(&mut self, failure: &Failure) -> Time {
+        self.planner(|planner, object| planner.read_failed(object.uid(), failure))
+    }
+
+    async fn get_object(&self) -> Result<StoredObject, Failure> {
+        let asked = LocalSeq::now();
+        let reply = self.cluster.api.get(&self.object_path()).await?;
+        self.store_reply(&reply, asked)
+    }
+
+    /// Offers the store the reply to a request that was sent at `asked`. A reply that has another
+    /// UID fails with [`Cause::Gone`], since our object no longer exists.
+    fn store_reply(&self, reply: &[u8], asked: LocalSeq) -> Result<StoredObject, Failure> {
+        let raw = RawObject::parse(reply).ok_or_else(garbled)?;
+        let uid = raw.meta("uid");
+        if uid.is_empty() {
+            return Err(garbled());
+        }
+        if *uid != *self.uid {
+            return Err(Failure::new(Cause::Gone, "the name now belongs to another object"));
+        }
+        let version = Version::parse(&raw.meta("resourceVersion"));
+        let stored = StoredObject { json: self.resource.compact(&raw).into(), version };
+        self.entry.with_tracked(&self.uid, |tracked| tracked.offer(&stored, Some(asked)));
+        Ok(stored)
+    }
+
+    pub(super) fn object_path(&self) -> String {
+        self.resource.id.object_path(self.entry.namespace(), self.entry.name())
+    }
+
+    /// The path that `write` goes to: the object's, or its status subresource's.
+    pub(super) fn path_for(&self, write: &Write) -> String {
+        let mut path = self.object_path();
+        if write.to_status() {
+            path.push_str("/status");
+        }
+        path
+    }
 }

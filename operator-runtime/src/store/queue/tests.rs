@@ -1,3 +1,5 @@
+//! The order in which entries get a worker, and that no wake-up is lost.
+
 use std::time::Duration;
 
 use futures::FutureExt;
@@ -10,14 +12,15 @@ fn entry(key: &str) -> Arc<StoreEntry> {
     Arc::new(StoreEntry::new(ResourceIndex(0), key.into()))
 }
 
-/// The keys of all that can be taken now, in order. They stay running.
+/// Takes every entry that is queued, and returns their keys in order. The entries stay running.
 fn drain(queue: &Queue) -> Vec<String> {
     std::iter::from_fn(|| queue.next().now_or_never()).map(|entry| entry.key.to_string()).collect()
 }
 
 /// A queue whose delayed objects come due, and an object that a worker has.
 fn with_running(key: &str) -> (Arc<Queue>, Arc<StoreEntry>) {
-    let (queue, entry) = (Arc::new(Queue::default()), entry(key));
+    let queue = Arc::new(Queue::default());
+    let entry = entry(key);
     let own = queue.clone();
     tokio::spawn(async move { own.requeue_delayed().await });
     queue.wake(&entry, Priority::Live);
@@ -46,11 +49,14 @@ fn a_flood_of_live_changes_starves_neither_timers_nor_the_backlog() {
     for (key, priority) in
         [("live", Priority::Live), ("timed", Priority::Timed), ("old", Priority::Backlog)]
     {
-        (0..100).for_each(|_| queue.wake(&entry(key), priority));
+        for _ in 0..100 {
+            queue.wake(&entry(key), priority);
+        }
     }
     let order = drain(&queue);
-    let share = |key| order[..90].iter().filter(|taken| *taken == key).count();
-    assert_eq!(["live", "timed", "old"].map(share), [80, 5, 5]);
+    let shares = ["live", "timed", "old"]
+        .map(|key| order[..90].iter().filter(|taken| *taken == key).count());
+    assert_eq!(shares, [80, 5, 5]);
 }
 
 #[test]
@@ -72,7 +78,8 @@ fn resources_take_turns_and_so_do_the_namespaces_of_each() {
 
 #[test]
 fn an_object_is_queued_once_at_its_highest_priority() {
-    let (queue, twice) = (Queue::default(), entry("twice"));
+    let queue = Queue::default();
+    let twice = entry("twice");
     queue.wake(&entry("first"), Priority::Backlog);
     for priority in [Priority::Backlog, Priority::Live, Priority::Timed] {
         queue.wake(&twice, priority);
@@ -97,7 +104,8 @@ async fn a_delayed_object_comes_back_at_its_time_even_behind_a_later_one() {
     let (queue, late) = with_running("late");
     queue.release(&late, after(60));
     tokio::task::yield_now().await;
-    let (soon, began) = (entry("soon"), Instant::now());
+    let soon = entry("soon");
+    let began = Instant::now();
     queue.release(&soon, after(5));
     for (key, seconds) in [("soon", 5), ("late", 60)] {
         assert_eq!((&*queue.next().await.key, began.elapsed().as_secs()), (key, seconds));
@@ -117,9 +125,11 @@ async fn a_pass_that_asks_for_no_requeue_cancels_the_earlier_one() {
 #[test]
 fn no_object_has_two_workers_and_no_change_is_lost() {
     for seed in 0..500 {
-        let (mut rng, queue) = (fastrand::Rng::with_seed(seed), Queue::default());
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let queue = Queue::default();
         let entries = ["0", "1", "2", "3"].map(entry);
-        let (mut running, mut changed) = ([false; 4], [false; 4]);
+        let mut running = [false; 4];
+        let mut changed = [false; 4];
         for _ in 0..200 {
             let index = rng.usize(..4);
             match rng.u8(..3) {
@@ -130,7 +140,10 @@ fn no_object_has_two_workers_and_no_change_is_lost() {
                     );
                     changed[index] = true;
                 }
-                1 if std::mem::take(&mut running[index]) => queue.release(&entries[index], None),
+                1 if running[index] => {
+                    running[index] = false;
+                    queue.release(&entries[index], None);
+                }
                 _ => match queue
                     .next()
                     .now_or_never()
@@ -138,7 +151,8 @@ fn no_object_has_two_workers_and_no_change_is_lost() {
                 {
                     Some(taken) => {
                         assert!(changed[taken] && !running[taken], "seed {seed}");
-                        (changed[taken], running[taken]) = (false, true);
+                        changed[taken] = false;
+                        running[taken] = true;
                     }
                     None => assert!(
                         (0..4).all(|index| running[index] || !changed[index]),

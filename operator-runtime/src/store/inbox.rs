@@ -1,0 +1,71 @@
+//! Messages for an object's next pass.
+//!
+//! During a pass the worker has the object's `WorkerState` to itself. So the watch, a daemon, or a
+//! change of a related object cannot update that state. Each leaves a message in the [`Inbox`] and
+//! queues the object, and the worker reads the inbox between two steps.
+
+use std::{collections::VecDeque, sync::Arc};
+
+use operator_core::{
+    object::Object,
+    planner::{EventKind, HandlerIndex, Outcome, Run, Trigger},
+    status::Patch,
+};
+
+use super::{ChildChange, ChildrenRequest, StoredObject};
+
+/// The most items that a list in an [`Inbox`] may have.
+pub(crate) const INBOX_LIMIT: usize = 1024;
+/// The most JSON that the events in an inbox may have, not counting the newest event.
+const EVENT_BYTES: usize = 4 << 20;
+
+/// What has arrived for an object since a worker last read its inbox.
+#[derive(Default)]
+pub(crate) struct Inbox {
+    /// The object's first state, if a newer state replaced it before the first pass.
+    pub(crate) first: Option<StoredObject>,
+    /// Watch events for `on::event` handlers, oldest first.
+    pub(crate) events: VecDeque<(EventKind, StoredObject)>,
+    /// How many events were dropped to make room for newer events.
+    pub(crate) events_dropped: usize,
+    /// Handlers that a related object or a source has triggered, each with the reason.
+    pub(crate) triggers: Vec<(HandlerIndex, Arc<Trigger>)>,
+    /// Changes of the object's children. Each triggers the reconcilers that did not make it.
+    pub(crate) children: Vec<(ChildChange, Arc<Trigger>)>,
+    /// A child has lost its label, or has come from a backup.
+    pub(crate) must_claim_children: bool,
+    /// Requests from daemons that wait to make children.
+    pub(crate) checkpoints: Vec<ChildrenRequest>,
+    /// What daemons have put into their `Edit`, oldest first.
+    pub(crate) daemon_edits: VecDeque<(HandlerIndex, Patch)>,
+    pub(crate) daemons_ended: Vec<EndedDaemon>,
+}
+
+/// A daemon that has returned, failed or been cancelled.
+pub(crate) struct EndedDaemon {
+    pub(crate) run: Run,
+    /// The state of the object that the daemon was started with.
+    pub(crate) seen: Arc<Object>,
+    pub(crate) outcome: Outcome,
+}
+
+impl Inbox {
+    /// Adds a watch event. If the inbox is full, the oldest events are dropped and counted.
+    pub(super) fn push_event(&mut self, kind: EventKind, state: StoredObject) {
+        let mut bytes: usize = self.events.iter().map(|(_, state)| state.json.len()).sum();
+        while self.events.len() >= INBOX_LIMIT || bytes > EVENT_BYTES {
+            let Some((_, oldest)) = self.events.pop_front() else { break };
+            bytes -= oldest.json.len();
+            self.events_dropped += 1;
+        }
+        self.events.push_back((kind, state));
+    }
+
+    /// Adds a daemon's edit. If the inbox is full, the oldest edit is dropped.
+    pub(crate) fn push_daemon_edit(&mut self, daemon: HandlerIndex, patch: Patch) {
+        if self.daemon_edits.len() >= INBOX_LIMIT {
+            self.daemon_edits.pop_front();
+        }
+        self.daemon_edits.push_back((daemon, patch));
+    }
+}
