@@ -1,4 +1,8 @@
-//! When each namespace of a resource was last listed, and the objects that wait for that.
+//! When each namespace of a resource was last listed, and the objects that wait for a list.
+//!
+//! A handler must not run before what it reads has been listed: it would take an empty cache to
+//! mean that nothing exists. Each namespace is listed separately, and an object waits only for the
+//! namespaces that it needs. So one namespace that cannot be listed does not stop the others.
 
 use std::{
     collections::HashMap,
@@ -12,29 +16,32 @@ use crate::{
     store::{Priority, Queue, StoreEntry},
 };
 
-/// The key for all namespaces together.
+/// In place of a namespace's name: all namespaces together.
 const ALL: &str = "";
 
+/// The lists of one resource.
 pub(crate) struct Lists(RwLock<State>);
 
-/// By address, so that an object waits once.
+/// Entries by their address, so that an entry that asks many times waits once.
 type Waiters = HashMap<usize, Weak<StoreEntry>>;
 
 struct State {
-    /// When the last complete list was requested.
+    /// For each watched namespace, when its last complete list was requested; `None` before the
+    /// first. A watch across the cluster has the one key [`ALL`].
     by_namespace: HashMap<String, Option<LocalSeq>>,
-    /// The least of those.
+    /// The oldest time in `by_namespace`; `None` while some namespace has not been listed.
     oldest: Option<LocalSeq>,
-    /// When its CRD was last found missing. It counts as empty until a list succeeds.
+    /// When the resource's CRD was last found missing. That counts as an empty list of every
+    /// namespace, until a real list succeeds.
     missing: Option<LocalSeq>,
+    /// By the namespace that they wait for, or [`ALL`].
     waiting: HashMap<String, Waiters>,
 }
 
 impl Default for Lists {
     fn default() -> Self {
-        let by_namespace = [(ALL.into(), None)].into();
         Self(RwLock::new(State {
-            by_namespace,
+            by_namespace: nothing_listed(),
             oldest: None,
             missing: None,
             waiting: HashMap::new(),
@@ -42,41 +49,74 @@ impl Default for Lists {
     }
 }
 
+fn nothing_listed() -> HashMap<String, Option<LocalSeq>> {
+    HashMap::from([(ALL.into(), None)])
+}
+
 impl State {
-    fn listed(&self, namespace: Option<&str>) -> Option<LocalSeq> {
-        let of = |namespace| *self.by_namespace.get(namespace).or(self.by_namespace.get(ALL))?;
-        namespace.map_or(self.oldest, of).or(self.missing)
+    /// When `namespace` was last listed. With `None`, the oldest such time of any namespace.
+    fn listed_at(&self, namespace: Option<&str>) -> Option<LocalSeq> {
+        let listed_at = match namespace {
+            None => self.oldest,
+            Some(namespace) => {
+                let own = self.by_namespace.get(namespace);
+                own.or(self.by_namespace.get(ALL)).copied().flatten()
+            }
+        };
+        listed_at.or(self.missing)
+    }
+
+    fn is_listed(&self, namespace: Option<&str>, since: Option<LocalSeq>) -> bool {
+        let Some(listed_at) = self.listed_at(namespace) else { return false };
+        since.is_none_or(|since| listed_at > since)
+    }
+
+    fn is_complete(&self) -> bool {
+        self.listed_at(None).is_some()
+    }
+
+    fn update_oldest(&mut self) {
+        // `None` is less than any time, so one unlisted namespace makes the minimum `None`.
+        self.oldest = match self.by_namespace.values().min() {
+            Some(oldest) => *oldest,
+            // With no namespace in the scope, there is nothing to wait for.
+            None => Some(LocalSeq::LAST),
+        };
     }
 }
 
 impl Lists {
     /// Whether every namespace has been listed, or the resource is known not to be installed.
     pub(crate) fn are_complete(&self) -> bool {
-        self.0.read().listed(None).is_some()
+        self.0.read().is_complete()
     }
 
-    /// Whether some handler that depends on the resource may have run.
+    /// Whether any namespace has been listed, so that a handler that reads it may have run.
     pub(crate) fn have_begun(&self) -> bool {
         let state = self.0.read();
-        state.listed(None).is_some() || state.by_namespace.values().any(Option::is_some)
+        state.is_complete() || state.by_namespace.values().any(Option::is_some)
     }
 
-    /// Whether `namespace`, or with `None` each one, has been listed after `since`. If not, `entry`
-    /// is queued once that may have changed.
+    /// Whether `namespace`, or with `None` every namespace, has been listed. With `since`, only a
+    /// list that was requested after that time counts.
+    ///
+    /// If the answer is no, `entry` is queued as soon as the answer may have changed.
     pub(crate) fn is_listed(
         &self,
         namespace: Option<&str>,
         since: Option<LocalSeq>,
         entry: &Arc<StoreEntry>,
     ) -> bool {
-        if self.0.read().listed(namespace) > since {
+        if self.0.read().is_listed(namespace, since) {
             return true;
         }
+        // A list may have finished between the two locks.
         let mut state = self.0.write();
-        if state.listed(namespace) > since {
+        if state.is_listed(namespace, since) {
             return true;
         }
         let waiters = state.waiting.entry(namespace.unwrap_or(ALL).into()).or_default();
+        // Before the table grows, clear out the entries that have left the store.
         if waiters.len() == waiters.capacity() {
             waiters.retain(|_, waiter| waiter.strong_count() > 0);
         }
@@ -84,17 +124,20 @@ impl Lists {
         false
     }
 
-    /// Says which namespaces are listed from now on.
+    /// Says which namespaces are watched from now on. Those that stay keep their last list.
     pub(crate) fn set_namespaces(&self, namespaces: &[Option<&str>], queue: &Queue) {
         self.change(ALL, queue, |state| {
-            let keys = namespaces.iter().map(|namespace| namespace.unwrap_or(ALL));
-            let with_mark =
-                |key: &str| (key.to_owned(), state.by_namespace.get(key).copied().flatten());
-            state.by_namespace = keys.map(with_mark).collect();
+            let mut by_namespace = HashMap::new();
+            for namespace in namespaces {
+                let key = namespace.unwrap_or(ALL);
+                let listed_at = state.by_namespace.get(key).copied().flatten();
+                by_namespace.insert(key.to_owned(), listed_at);
+            }
+            state.by_namespace = by_namespace;
         });
     }
 
-    /// Records a list that was requested at `asked`.
+    /// Records a complete list that was requested at `asked`.
     pub(crate) fn mark_listed(&self, namespace: Option<&str>, asked: LocalSeq, queue: &Queue) {
         let key = namespace.unwrap_or(ALL);
         self.change(key, queue, |state| {
@@ -103,32 +146,37 @@ impl Lists {
         });
     }
 
-    /// Forgets every list. Its readers go on if it `counts_as_empty`, and otherwise wait.
+    /// Forgets every list, because the API server no longer serves the resource.
+    ///
+    /// If its CRD is gone, so are its objects: it `counts_as_empty`, and handlers that read it go
+    /// on. If it is only served in another version, those handlers wait.
     pub(crate) fn mark_unserved(&self, counts_as_empty: bool, queue: &Queue) {
         self.change(ALL, queue, |state| {
-            state.by_namespace = [(ALL.into(), None)].into();
-            state.missing = counts_as_empty.then(LocalSeq::now);
+            state.by_namespace = nothing_listed();
+            state.missing = if counts_as_empty { Some(LocalSeq::now()) } else { None };
         });
     }
 
-    /// Applies a change to the namespace `key`, and queues those whom it may let go on.
-    fn change(&self, key: &str, queue: &Queue, change: impl FnOnce(&mut State)) {
+    /// Applies a change that concerns the namespace `changed`, or [`ALL`]. Then queues the entries
+    /// whose wait may be over. An entry that must wait longer asks again in its pass.
+    fn change(&self, changed: &str, queue: &Queue, apply: impl FnOnce(&mut State)) {
         let mut state = self.0.write();
-        change(&mut state);
-        // With no namespace in the scope, there is nothing to wait for.
-        state.oldest = state.by_namespace.values().copied().min().unwrap_or(Some(LocalSeq::LAST));
-        let is_complete = state.listed(None).is_some();
-        let goes_on = |awaited: &String| {
-            if awaited == ALL { is_complete } else { key == ALL || awaited == key }
-        };
-        let woken: Vec<_> = state.waiting.extract_if(|awaited, _| goes_on(awaited)).collect();
+        apply(&mut state);
+        state.update_oldest();
+        let is_complete = state.is_complete();
+        let woken: Vec<_> = state
+            .waiting
+            .extract_if(|awaited, _| match awaited.as_str() {
+                ALL => is_complete,
+                namespace => changed == ALL || changed == namespace,
+            })
+            .collect();
+        // A worker takes this lock under an entry's lock, so no entry may be locked under it.
         drop(state);
-        for entry in woken
-            .into_iter()
-            .flat_map(|(_, waiters)| waiters.into_values())
-            .filter_map(|it| it.upgrade())
-        {
-            queue.wake(&entry, Priority::Backlog);
+        for (_, waiters) in woken {
+            for entry in waiters.values().filter_map(Weak::upgrade) {
+                queue.wake(&entry, Priority::Backlog);
+            }
         }
     }
 }
@@ -140,22 +188,32 @@ mod tests {
     use super::*;
     use crate::store::ResourceIndex;
 
+    fn entry(key: &str) -> Arc<StoreEntry> {
+        Arc::new(StoreEntry::new(ResourceIndex(0), key.into()))
+    }
+
+    fn next_woken(queue: &Queue) -> Option<String> {
+        queue.next().now_or_never().map(|entry| entry.key.to_string())
+    }
+
     #[test]
     fn an_object_waits_only_for_the_namespaces_that_it_asked_about() {
-        let (lists, queue) = (Lists::default(), Queue::default());
-        let [local, across] = ["a/local", "a/across"]
-            .map(|key| Arc::new(StoreEntry::new(ResourceIndex(0), key.into())));
-        let woken = || queue.next().now_or_never().map(|entry| entry.key.to_string());
+        let lists = Lists::default();
+        let queue = Queue::default();
+        let local = entry("a/local");
+        let across = entry("a/across");
         lists.set_namespaces(&[Some("a"), Some("b")], &queue);
-        assert!(!lists.is_listed(Some("a"), None, &local) && !lists.is_listed(None, None, &across));
+        assert!(!lists.is_listed(Some("a"), None, &local));
+        assert!(!lists.is_listed(None, None, &across));
+
         lists.mark_listed(Some("a"), LocalSeq::now(), &queue);
-        assert_eq!([woken(), woken()], [Some("a/local".into()), None]);
-        assert!(
-            lists.is_listed(Some("a"), None, &local)
-                && !lists.is_listed(Some("a"), Some(LocalSeq::now()), &local)
-        );
+        assert_eq!(next_woken(&queue).as_deref(), Some("a/local"));
+        assert_eq!(next_woken(&queue), None);
+        assert!(lists.is_listed(Some("a"), None, &local));
+        assert!(!lists.is_listed(Some("a"), Some(LocalSeq::now()), &local));
+
         lists.set_namespaces(&[Some("a")], &queue);
-        assert_eq!(woken().as_deref(), Some("a/across"));
+        assert_eq!(next_woken(&queue).as_deref(), Some("a/across"));
         assert!(lists.are_complete());
     }
 }

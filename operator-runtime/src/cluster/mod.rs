@@ -1,9 +1,14 @@
-//! The live state for one API server. It holds no handler and starts no task.
+//! [`Cluster`]: all that a running operator knows about its API server.
+//!
+//! The watches, the workers, the election and the handlers' extractors share one `Cluster`, and
+//! reach each other only through it: a watch fills a store and queues an object, and a worker takes
+//! that object. It has no handler's code and starts no task, so every layer above can import it.
 
 mod lists;
 mod recorder;
 mod resource;
 mod scope;
+mod spec;
 mod wake;
 
 use std::{
@@ -32,7 +37,8 @@ use crate::{
 
 pub(crate) use self::{
     recorder::EventRecorder,
-    resource::{Resource, ResourceSpec, View},
+    resource::Resource,
+    spec::{ResourceSpec, View},
 };
 
 /// The tables of `on::index`, by the type that the attribute declares.
@@ -43,14 +49,18 @@ pub(crate) struct Cluster {
     pub(crate) config: Config,
     pub(crate) api: Api,
     pub(crate) metrics: Arc<Metrics>,
+    /// One for each watch, by [`ResourceIndex`].
     pub(crate) resources: Vec<Resource>,
+    /// The namespaces that the operator works in; `None` until they are known. See `scope.rs`.
     namespaces: watch::Sender<Option<Arc<Namespaces>>>,
     pub(crate) indexes: Indexes,
     pub(crate) queue: Queue,
     pub(crate) recorder: Arc<EventRecorder>,
+    /// The shards whose Lease this replica holds.
     pub(crate) ownership: Ownership,
+    /// Whether each watch works.
     pub(crate) health: Arc<Health>,
-    /// Our user name, once the server has told us.
+    /// The operator's user name, once the API server has told us.
     pub(crate) known_as: watch::Sender<Option<String>>,
     /// Cancelled at shutdown: no new handler starts, and running ones have their `Stop` set.
     pub(crate) stopping: CancellationToken,
@@ -91,6 +101,7 @@ impl Cluster {
         self.view(id, View::Whole)
     }
 
+    /// The watch of a resource that serves `view`, if there is such a watch.
     pub(crate) fn view(&self, id: &ResourceId, view: View) -> Option<&Resource> {
         self.resources.iter().find(|resource| resource.view == view && resource.id == *id)
     }
@@ -100,26 +111,33 @@ impl Cluster {
         self.config.own_namespace.as_deref().unwrap_or(self.api.client().default_namespace())
     }
 
+    /// Whether each of `resources` has been listed, or is known not to be installed.
     pub(crate) fn have_synced(&self, resources: &[ResourceIndex]) -> bool {
         resources.iter().all(|index| self.resources[*index].has_synced())
     }
 
-    /// The entry of the object that controls `child`, or that has the name in its mark.
+    /// The entry of the parent of `child`, which is an object of the resource `kind`.
+    ///
+    /// The parent is the child's controller. A child in another namespace cannot have an owner
+    /// reference, so for a child with no controller, the parent is named in its [`Mark`].
     pub(crate) fn parent_of(&self, kind: &Resource, child: &Object) -> Option<Arc<StoreEntry>> {
-        let mut parents = kind.parents.iter().filter_map(|id| self.resource(id));
-        let Some(owner) = mark::controller(child) else {
+        let mut parent_kinds = kind.parents.iter().filter_map(|id| self.resource(id));
+        let Some(controller) = mark::controller(child) else {
             let mark = Mark::on(child, &self.name)?;
-            return parents
-                .find(|parents| parents.id.to_string() == mark.resource)?
-                .store
-                .get(&mark.key);
+            let parent_kind = parent_kinds.find(|kind| kind.id.to_string() == mark.resource)?;
+            return parent_kind.store.get(&mark.key);
         };
-        parents.find_map(|parents| {
-            let namespace = child
-                .namespace()
-                .filter(|_| parents.served().is_some_and(|served| served.namespaced));
-            let entry = parents.store.get(&store::key(namespace, owner["name"].as_str()?))?;
-            entry.with_tracked(owner["uid"].as_str()?, |_| ()).map(|()| entry)
-        })
+        let name = controller["name"].as_str()?;
+        let uid = controller["uid"].as_str()?;
+        for parent_kind in parent_kinds {
+            let is_namespaced = parent_kind.served().is_some_and(|served| served.namespaced);
+            let namespace = if is_namespaced { child.namespace() } else { None };
+            let Some(entry) = parent_kind.store.get(&store::key(namespace, name)) else { continue };
+            let has_uid = entry.lock().tracked(uid).is_some();
+            if has_uid {
+                return Some(entry);
+            }
+        }
+        None
     }
 }

@@ -1,7 +1,12 @@
-//! Posts Events in the background, so that posting never delays or fails a handler.
+//! Posts Kubernetes Events in the background, so that posting never delays or fails a handler.
+//!
+//! Core's [`Correlator`] decides what to send and when: it builds each Event, counts repeats into
+//! one Event, and limits the rate. This file is the task that sends them. An Event that cannot be
+//! posted is dropped and counted, and never retried.
 
 use std::{
     collections::HashSet,
+    mem::{Discriminant, discriminant},
     sync::atomic::{AtomicBool, AtomicU64, Ordering},
 };
 
@@ -9,6 +14,7 @@ use operator_core::{
     client::{Api, Verb},
     events::{Correlator, Note, Post},
     failure::{Cause, Failure},
+    time::Time,
 };
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -18,10 +24,14 @@ use crate::{EventPolicy, clock};
 
 #[derive(Default)]
 pub(crate) struct EventRecorder {
+    /// Which Events the operator posts.
     pub(crate) policy: EventPolicy,
     correlator: Mutex<Correlator>,
+    /// Tells `run` that a note has been added.
     arrived: Notify,
+    /// How many Events were over the rate limit, or failed to post.
     dropped: AtomicU64,
+    /// Some Event may be due or on its way. It changes only under the lock of `correlator`.
     busy: AtomicBool,
 }
 
@@ -30,15 +40,20 @@ impl EventRecorder {
         Self { policy, ..Self::default() }
     }
 
+    /// Queues an Event, and returns at once.
     pub(crate) fn post(&self, note: Note) {
         if self.policy == EventPolicy::None {
             return;
         }
         let mut correlator = self.correlator.lock();
-        if correlator.add(note, clock::now()) {
+        let was_queued = correlator.add(note, clock::now());
+        if was_queued {
             self.busy.store(true, Ordering::SeqCst);
             self.arrived.notify_one();
-        } else if self.dropped.fetch_add(1, Ordering::Relaxed) == 0 {
+            return;
+        }
+        let dropped_before = self.dropped.fetch_add(1, Ordering::Relaxed);
+        if dropped_before == 0 {
             tracing::warn!(
                 "events come faster than they may be posted, so some are dropped; this is said \
                  once"
@@ -51,71 +66,88 @@ impl EventRecorder {
         self.dropped.load(Ordering::Relaxed)
     }
 
-    /// Whether every event has been posted, repeats aside.
+    /// Whether every Event has been posted, apart from those that wait for their time.
     #[cfg(feature = "testkit")]
     pub(crate) fn is_idle(&self) -> bool {
         !self.busy.load(Ordering::SeqCst)
     }
 
-    /// Posts until `closing` is cancelled and nothing is left.
+    /// The task that posts Events in the name of `operator`. After `closing` is cancelled, it sends
+    /// repeats without their wait, and returns when nothing is left.
     pub(crate) async fn run(&self, api: &Api, operator: &str, closing: &CancellationToken) {
-        let mut reported = HashSet::new();
+        let mut warned_of = HashSet::new();
         loop {
-            let closed = closing.is_cancelled();
-            let next = {
-                let mut correlator = self.correlator.lock();
-                let next = correlator.next(operator, clock::now(), closed);
-                next.inspect_err(|_| self.busy.store(false, Ordering::SeqCst))
-            };
-            match next {
+            let is_closing = closing.is_cancelled();
+            match self.next_post(operator, is_closing) {
                 Ok(post) => {
                     if let Err(failure) = send(api, &post).await {
-                        self.dropped.fetch_add(1, Ordering::Relaxed);
-                        if reported.insert(std::mem::discriminant(failure.cause())) {
-                            tracing::warn!(
-                                namespace = post.namespace,
-                                "cannot post events: {failure}; handlers are not affected, and \
-                                 this is said once"
-                            );
-                        }
+                        self.note_failure(&post, &failure, &mut warned_of);
                     }
                 }
-                Err(None) if closed => return,
-                Err(time) => tokio::select! {
-                    () = clock::sleep_until(time) => {}
+                Err(None) if is_closing => return,
+                Err(next_due) => tokio::select! {
+                    () = clock::sleep_until(next_due) => {}
                     () = self.arrived.notified() => {}
-                    () = closing.cancelled(), if !closed => {}
+                    () = closing.cancelled(), if !is_closing => {}
                 },
             }
         }
     }
+
+    /// The Event to send now. The error says when the next is due, and is `None` if none waits.
+    fn next_post(&self, operator: &str, is_closing: bool) -> Result<Post, Option<Time>> {
+        let mut correlator = self.correlator.lock();
+        let next = correlator.next(operator, clock::now(), is_closing);
+        if next.is_err() {
+            self.busy.store(false, Ordering::SeqCst);
+        }
+        next
+    }
+
+    /// Counts an Event that could not be posted, and warns once for each cause of failure.
+    fn note_failure(
+        &self,
+        post: &Post,
+        failure: &Failure,
+        warned_of: &mut HashSet<Discriminant<Cause>>,
+    ) {
+        self.dropped.fetch_add(1, Ordering::Relaxed);
+        let is_new_cause = warned_of.insert(discriminant(failure.cause()));
+        if is_new_cause {
+            tracing::warn!(
+                namespace = post.namespace,
+                "cannot post events: {failure}; handlers are not affected, and this is said once"
+            );
+        }
+    }
 }
 
+/// Creates the Event, or for a repeat patches its count.
 async fn send(api: &Api, post: &Post) -> Result<(), Failure> {
     let collection = format!("/api/v1/namespaces/{}/events", post.namespace);
     if post.repeat {
-        match api
-            .write_at_once(Verb::MERGE, &format!("{collection}/{}", post.name), &post.event)
-            .await
-        {
+        let path = format!("{collection}/{}", post.name);
+        match api.write_at_once(Verb::MERGE, &path, &post.event).await {
+            Ok(_) => return Ok(()),
             // The Event has expired, or its first post failed, so create it.
             Err(failure) if *failure.cause() == Cause::Gone => {}
-            patched => return patched.map(drop),
+            Err(failure) => return Err(failure),
         }
     }
-    api.write_at_once(Verb::CREATE, &collection, &post.event).await.map(drop)
+    api.write_at_once(Verb::CREATE, &collection, &post.event).await?;
+    Ok(())
 }
 
 #[cfg(test)]
 mod tests {
     use std::{convert::Infallible, sync::Arc, time::Duration};
 
+    use k8s_openapi::api::core::v1::Event;
     use kube::{Client, client::Body};
-    use operator_core::events::Subject;
+    use operator_core::{client::Session, events::Subject};
     use tokio::time::{Instant, sleep};
 
     use super::*;
-    use operator_core::client::Session;
 
     fn note(message: &str) -> Note {
         let subject = Subject { name: "a".into(), ..Subject::default() };
@@ -128,22 +160,25 @@ mod tests {
         policy: EventPolicy,
         scenario: impl AsyncFnOnce(&EventRecorder),
     ) -> Vec<String> {
-        let (sent, began) = (Arc::new(Mutex::new(Vec::new())), Instant::now());
+        let sent = Arc::new(Mutex::new(Vec::new()));
+        let began = Instant::now();
         let log = sent.clone();
         let service = tower::service_fn(move |request: http::Request<Body>| {
             let log = log.clone();
             async move {
                 let (head, body) = request.into_parts();
-                let event =
-                    operator_core::json::parse(body.collect_bytes().await.unwrap()).unwrap();
-                let (second, message) =
-                    (began.elapsed().as_secs(), event["message"].as_str().unwrap());
-                log.lock().push(format!("{second} {} {message} x{}", head.method, event["count"]));
+                let body = body.collect_bytes().await.unwrap();
+                let event: Event = serde_json::from_slice(&body).unwrap();
+                let second = began.elapsed().as_secs();
+                let message = event.message.unwrap();
+                let count = event.count.unwrap();
+                log.lock().push(format!("{second} {} {message} x{count}", head.method));
                 Ok::<_, Infallible>(http::Response::new(Body::empty()))
             }
         });
         let api = Api::new(Session::from_client(Client::new(service, "default")), "op");
-        let (recorder, closing) = (EventRecorder::new(policy), CancellationToken::new());
+        let recorder = EventRecorder::new(policy);
+        let closing = CancellationToken::new();
         tokio::join!(recorder.run(&api, "op", &closing), async {
             scenario(&recorder).await;
             closing.cancel();

@@ -1,4 +1,8 @@
-//! The namespaces that the operator works in now, and the lists that an object's handlers wait for.
+//! The *scope*: the namespaces that the operator works in now.
+//!
+//! A scope that is given as plain names, or as all namespaces, is fixed. A scope that is given as a
+//! pattern or a selector follows a watch on Namespaces, so namespaces enter and leave it while the
+//! operator runs. Cluster-scoped objects are always in the scope.
 
 use std::sync::Arc;
 
@@ -8,83 +12,111 @@ use tokio::sync::watch;
 use super::{Cluster, Resource};
 use crate::{
     Permanent,
+    clock::LocalSeq,
     config::Namespaces,
     ownership::HeldLease,
     store::{ResourceIndex, StoreEntry},
 };
 
 impl Cluster {
-    /// A scope that depends on the cluster is empty until namespaces have been listed.
+    /// The scope. A scope that is not fixed is empty until Namespaces have been listed.
     pub(crate) fn namespaces(&self) -> Arc<Namespaces> {
-        self.namespaces
-            .borrow()
-            .clone()
-            .unwrap_or_else(|| Namespaces::Only(Default::default()).into())
+        match &*self.namespaces.borrow() {
+            Some(scope) => scope.clone(),
+            None => Arc::new(Namespaces::Only(Default::default())),
+        }
     }
 
-    /// `None` until namespaces have been listed.
+    /// Follows the scope as it changes. The value is `None` until the scope is known.
     pub(crate) fn follow_namespaces(&self) -> watch::Receiver<Option<Arc<Namespaces>>> {
         self.namespaces.subscribe()
     }
 
+    /// `namespace` is `None` for a cluster-scoped object.
     pub(crate) fn is_in_scope(&self, namespace: Option<&str>) -> bool {
         namespace.is_none()
             || self.namespaces.borrow().as_ref().is_some_and(|scope| scope.contains(namespace))
     }
 
-    /// Fails, for good unless the namespace may yet enter the scope.
+    /// The error for a handler that reaches into a namespace outside the scope. With a fixed scope
+    /// the error is permanent. Otherwise the namespace may yet enter, so the handler is retried.
     pub(crate) fn require_in_scope(&self, namespace: Option<&str>) -> Result<()> {
-        let Some(name) = namespace.filter(|_| !self.is_in_scope(namespace)) else { return Ok(()) };
-        let filter = &self.config.namespaces;
-        match filter.fixed() {
-            Some(_) => {
-                bail!(Permanent::new(format!(
-                    "the namespace {name} is not watched; add it with --namespace"
-                )))
-            }
-            None => bail!(
-                "the namespace {name} is not watched, since it is outside the operator's scope \
-                 ({filter})"
-            ),
+        let Some(name) = namespace else { return Ok(()) };
+        if self.is_in_scope(namespace) {
+            return Ok(());
         }
+        let filter = &self.config.namespaces;
+        if filter.fixed().is_some() {
+            bail!(Permanent::new(format!(
+                "the namespace {name} is not watched; add it with --namespace"
+            )));
+        }
+        bail!(
+            "the namespace {name} is not watched, since it is outside the operator's scope \
+             ({filter})"
+        )
     }
 
-    /// Takes the scope from the store of the watch on namespaces.
+    /// Works the scope out again from `namespaces`, which is the watch on Namespaces.
     pub(crate) fn update_scope(&self, namespaces: &Resource) {
-        let names = namespaces.store.entries(None).into_iter().map(|entry| entry.name().to_owned());
-        let now = self.config.namespaces.among(names);
+        let entries = namespaces.store.entries(None);
+        let names = entries.into_iter().map(|entry| entry.name().to_owned());
+        let new_scope = self.config.namespaces.among(names);
         self.namespaces.send_if_modified(|scope| {
-            if scope.as_deref() == Some(&now) {
-                return false;
-            }
-            let before = scope.as_deref().unwrap_or(&now);
-            for (of, lacking, verb) in [(&now, before, "entered"), (before, &now, "left")] {
-                for namespace in
-                    of.to_list(true).into_iter().filter(|name| !lacking.contains(*name))
-                {
-                    tracing::info!(namespace, "a namespace has {verb} the scope");
+            if let Some(old_scope) = scope.as_deref() {
+                if *old_scope == new_scope {
+                    return false;
+                }
+                for namespace in missing_from(old_scope, &new_scope) {
+                    tracing::info!(namespace, "a namespace has entered the scope");
+                }
+                for namespace in missing_from(&new_scope, old_scope) {
+                    tracing::info!(namespace, "a namespace has left the scope");
                 }
             }
-            if now.len() == Some(0) {
+            if new_scope.len() == Some(0) {
                 tracing::warn!("no namespace is in the scope ({})", self.config.namespaces);
             }
-            *scope = Some(now.into());
+            *scope = Some(Arc::new(new_scope));
             true
         });
     }
 
     /// Whether all that the object's handlers read has been listed. If not, the object is queued
-    /// when it has. Children must have been listed under `lease`, to show all that its previous
-    /// holder made.
+    /// when it has been.
     pub(crate) fn is_ready_for(&self, entry: &Arc<StoreEntry>, lease: &HeldLease) -> bool {
-        let (own, namespace) = (&self.resources[entry.resource], entry.namespace());
-        let are_listed = |all: &[ResourceIndex], namespace, since| {
-            all.iter().all(|index| self.resources[*index].lists.is_listed(namespace, since, entry))
-        };
-        let beside_it = || {
-            are_listed(&own.watched, namespace, None)
-                && are_listed(&own.child_kinds, namespace, Some(lease.acquired))
-        };
-        are_listed(&own.read, None, None) && (!self.is_in_scope(namespace) || beside_it())
+        let resource = &self.resources[entry.resource];
+        let namespace = entry.namespace();
+        // Caches and indexes can be read in every namespace.
+        if !self.are_listed(&resource.read, None, None, entry) {
+            return false;
+        }
+        // A namespace outside the scope will never be listed.
+        if !self.is_in_scope(namespace) {
+            return true;
+        }
+        // Children must have been listed under `lease`, to show all that its previous holder made.
+        self.are_listed(&resource.watched, namespace, None, entry)
+            && self.are_listed(&resource.child_kinds, namespace, Some(lease.acquired), entry)
     }
+
+    /// Whether `Lists::is_listed` is true for each of `resources`.
+    fn are_listed(
+        &self,
+        resources: &[ResourceIndex],
+        namespace: Option<&str>,
+        since: Option<LocalSeq>,
+        waiter: &Arc<StoreEntry>,
+    ) -> bool {
+        let mut lists = resources.iter().map(|index| &self.resources[*index].lists);
+        lists.all(|lists| lists.is_listed(namespace, since, waiter))
+    }
+}
+
+/// The namespaces that `scope` lacks and `other` has.
+fn missing_from<'a>(scope: &Namespaces, other: &'a Namespaces) -> Vec<Option<&'a str>> {
+    let namespaced = true;
+    let mut names = other.to_list(namespaced);
+    names.retain(|name| !scope.contains(*name));
+    names
 }
