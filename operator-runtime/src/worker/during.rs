@@ -6,8 +6,8 @@
 //! - The handler's *checkpoints*: a finished step, or a note of where it will make children. The
 //!   handler goes on only when the checkpoint is in the record on the object.
 //! - The object's daemons, whose edits must be written, and which may have to stop.
-//! - A slow delete handler, which is put into the record so that a person can see what the
-//!   deletion waits for.
+//! - A slow delete handler is *announced*: it is noted in the record, so that another process that
+//!   shares the finalizer goes on waiting for it.
 
 use std::{convert::Infallible, time::Duration};
 
