@@ -147,11 +147,15 @@ impl Certificates {
 
     /// The new `caBundle` for an object whose current one is `present`.
     pub(super) fn bundle(&self, present: &Value) -> String {
+        BASE64_STANDARD.encode(self.bundle_pem(present))
+    }
+
+    pub(super) fn bundle_pem(&self, present: &Value) -> String {
         let ours: String = self.certificates.iter().map(|issued| &*issued.authority).collect();
         let present = present
             .as_str()
             .and_then(|bundle| String::from_utf8(BASE64_STANDARD.decode(bundle).ok()?).ok());
-        BASE64_STANDARD.encode(match present.filter(|_| matches!(self.origin, Origin::Files(_))) {
+        match present.filter(|_| matches!(self.origin, Origin::Files(_))) {
             Some(present) if blocks(&ours).all(|block| present.contains(block)) => present,
             Some(present) => {
                 let others = blocks(&present)
@@ -160,7 +164,7 @@ impl Certificates {
                 blocks(&ours).chain(others).flat_map(|block| [block, "\n"]).collect()
             }
             None => ours,
-        })
+        }
     }
 }
 

@@ -211,10 +211,11 @@ impl Registrar {
             }
             return Ok(());
         }
-        let bundle = self.certificates.bundle(&present["webhooks"][0]["clientConfig"]["caBundle"]);
+        let bundle =
+            self.certificates.bundle_pem(&present["webhooks"][0]["clientConfig"]["caBundle"]);
         let ours: Vec<_> = hooks
             .iter()
-            .map(|hook| hook.entry(&cluster.config.namespaces, &self.endpoint, Some(&bundle)))
+            .map(|hook| hook.entry(&cluster.config.namespaces, &self.endpoint, &bundle))
             .collect();
         let key = cluster.name.key("releases");
         let noted = present["metadata"]["annotations"][&key].as_str().unwrap_or_default();

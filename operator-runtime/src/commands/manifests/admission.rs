@@ -1,7 +1,19 @@
-//! Each admission handler as an entry of a webhook configuration, as narrow as its options allow.
+//! Describes each `on::validate` and `on::mutate` handler as a webhook in a webhook configuration.
+//!
+//! A webhook's rules and selectors are as narrow as the handler's options allow, so that the API
+//! server calls the operator as seldom as possible. The running operator registers these webhooks
+//! itself, and with `--webhooks static` they are printed in the manifests.
 
 use std::time::Duration;
 
+use k8s_openapi::{
+    ByteString,
+    api::admissionregistration::v1::{
+        MatchCondition, MutatingWebhook, RuleWithOperations, ServiceReference, ValidatingWebhook,
+        WebhookClientConfig,
+    },
+    apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelectorRequirement},
+};
 use operator_core::{admission::NOT_A_RELEASE, resource::ResourceId, syntax::selector::Selector};
 use serde_json::{Value, json};
 
@@ -16,125 +28,270 @@ use crate::{
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(9);
 /// The API server waits 30 seconds at most, and our answer must come first.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(29);
+/// A DNS label has at most 63 characters. The rest is room for a suffix such as `-2`.
+const LONGEST_HANDLER_LABEL: usize = 55;
 
-/// One `on::validate` or `on::mutate` handler.
+/// The label that Kubernetes gives to every Namespace, with the Namespace's name as its value.
+pub(crate) const NAMESPACE_NAME_LABEL: &str = "kubernetes.io/metadata.name";
+
+/// One `on::validate` or `on::mutate` handler, with the webhook that calls it.
 pub(crate) struct AdmissionHook<'a> {
     pub(crate) function: &'a Function,
+    /// The resource whose requests the handler reviews.
     pub(crate) resource: &'a ResourceId,
-    /// The webhook's name, which the API server shows in a denial. It is also the last part of its
-    /// path.
+    /// The webhook's name, such as `check-size.databases.db.example.com`. The API server shows it
+    /// in a denial, and it is the last part of the webhook's path.
     pub(crate) name: String,
 }
 
-/// The admission handlers of one attribute, in order.
+/// The handlers that have this attribute, `Validate` or `Mutate`, in the registry's order.
 pub(crate) fn hooks(registry: &Registry, attribute: Attribute) -> Vec<AdmissionHook<'_>> {
-    let mut hooks: Vec<AdmissionHook> = Vec::new();
-    for function in
-        registry.webhooks.iter().filter(|function| function.registration.attribute == attribute)
-    {
+    let mut hooks = Vec::new();
+    for function in &registry.webhooks {
+        if function.registration.attribute != attribute {
+            continue;
+        }
         let Some((resource, _)) = &function.registration.subject else { continue };
-        let dashed =
-            function.handler.name.to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
-        let stem = dashed[..dashed.len().min(55)].trim_matches('-');
-        let stem = if stem.is_empty() { "handler" } else { stem };
-        let suffixes =
-            (1..).map(|number| if number == 1 { String::new() } else { format!("-{number}") });
-        let mut names = suffixes
-            .map(|suffix| format!("{stem}{suffix}.{}.{}", resource.plural, registry.name.as_str()));
-        let name =
-            names.find(|name| hooks.iter().all(|known| known.name != *name)).unwrap_or_default();
+        let domain = format!("{}.{}", resource.plural, registry.name.as_str());
+        let name = unused_name(&dns_label(&function.handler.name), &domain, &hooks);
         hooks.push(AdmissionHook { function, resource, name });
     }
     hooks
 }
 
+/// Turns a handler's name into a DNS label: `check_size` becomes `check-size`.
+fn dns_label(handler_name: &str) -> String {
+    let mut dashed = handler_name
+        .to_lowercase()
+        .replace(|character: char| !character.is_ascii_alphanumeric(), "-");
+    dashed.truncate(LONGEST_HANDLER_LABEL);
+    match dashed.trim_matches('-') {
+        "" => "handler".into(),
+        label => label.into(),
+    }
+}
+
+/// `label.domain`, or `label-2.domain` and so on if an earlier webhook has that name.
+fn unused_name(label: &str, domain: &str, earlier: &[AdmissionHook<'_>]) -> String {
+    let mut name = format!("{label}.{domain}");
+    let mut number = 1;
+    while earlier.iter().any(|hook| hook.name == name) {
+        number += 1;
+        name = format!("{label}-{number}.{domain}");
+    }
+    name
+}
+
 impl AdmissionHook<'_> {
+    /// The path at which the webhook server answers for this handler.
     pub(crate) fn path(&self) -> String {
-        format!("/{}/{}", if self.mutates() { "mutate" } else { "validate" }, self.name)
+        let prefix = if self.mutates() { "mutate" } else { "validate" };
+        format!("/{prefix}/{}", self.name)
     }
 
-    pub(crate) fn mutates(&self) -> bool {
+    fn mutates(&self) -> bool {
         self.function.registration.attribute == Attribute::Mutate
     }
 
+    /// How long the handler may run.
     pub(crate) fn timeout(&self) -> Duration {
         self.function.handler.retry.timeout.unwrap_or(DEFAULT_TIMEOUT).min(LONGEST_TIMEOUT)
     }
 
+    /// Whether a request is allowed when the handler fails or cannot be reached.
     pub(crate) fn fails_open(&self) -> bool {
         self.function.registration.options.failure_policy == Some(FailurePolicy::Ignore)
     }
 
-    /// The configuration entry. Every default is explicit, so any difference in the stored entry is
-    /// drift.
+    /// The webhook as JSON, for code that treats mutating and validating configurations alike.
+    /// `ca_bundle` is PEM.
     pub(crate) fn entry(
         &self,
         scope: &NamespaceFilter,
         endpoint: &Endpoint,
-        bundle: Option<&str>,
+        ca_bundle: &str,
     ) -> Value {
-        let (options, id) = (&self.function.registration.options, self.resource);
-        let resource = options.subresource.map_or_else(
-            || id.plural.clone(),
-            |subresource| format!("{}/{subresource}", id.plural),
-        );
+        if self.mutates() {
+            json!(self.mutating_webhook(scope, endpoint, Some(ca_bundle)))
+        } else {
+            json!(self.validating_webhook(scope, endpoint, Some(ca_bundle)))
+        }
+    }
+
+    /// The webhook for the namespaces in `scope`.
+    ///
+    /// Every field that has a default is set. The API server then stores the webhook as it was
+    /// sent, and any difference in the stored webhook means that somebody has changed it.
+    pub(super) fn validating_webhook(
+        &self,
+        scope: &NamespaceFilter,
+        endpoint: &Endpoint,
+        ca_bundle: Option<&str>,
+    ) -> ValidatingWebhook {
+        // In a request about a Namespace, `namespaceSelector` is matched against that Namespace
+        // itself. Like any cluster-scoped object, a Namespace must be reviewed whatever the scope.
+        let all_namespaces = NamespaceFilter::default();
+        let reviews_namespaces = *self.resource == ResourceId::namespaces();
+        let scope = if reviews_namespaces { &all_namespaces } else { scope };
+
+        let failure_policy = if self.fails_open() { "Ignore" } else { "Fail" };
+        let has_side_effects = self.function.registration.options.side_effects == Some(true);
+        let side_effects = if has_side_effects { "NoneOnDryRun" } else { "None" };
+        // The API server waits a second longer than the handler may run, so that it gets our answer
+        // about a handler that has timed out.
+        let timeout_seconds = self.timeout().as_secs() + 1;
+        ValidatingWebhook {
+            name: self.name.clone(),
+            admission_review_versions: vec!["v1".into()],
+            client_config: self.client_config(endpoint, ca_bundle),
+            rules: Some(vec![self.rule()]),
+            match_policy: Some("Equivalent".into()),
+            match_conditions: Some(match_conditions(scope)),
+            namespace_selector: Some(self.namespace_selector(scope, endpoint)),
+            object_selector: Some(self.object_selector()),
+            failure_policy: Some(failure_policy.into()),
+            side_effects: side_effects.into(),
+            timeout_seconds: i32::try_from(timeout_seconds).ok(),
+        }
+    }
+
+    /// The same as [`Self::validating_webhook`], with the one field that only a mutating webhook
+    /// has.
+    pub(super) fn mutating_webhook(
+        &self,
+        scope: &NamespaceFilter,
+        endpoint: &Endpoint,
+        ca_bundle: Option<&str>,
+    ) -> MutatingWebhook {
+        let common = self.validating_webhook(scope, endpoint, ca_bundle);
+        MutatingWebhook {
+            reinvocation_policy: Some("Never".into()),
+            name: common.name,
+            admission_review_versions: common.admission_review_versions,
+            client_config: common.client_config,
+            rules: common.rules,
+            match_policy: common.match_policy,
+            match_conditions: common.match_conditions,
+            namespace_selector: common.namespace_selector,
+            object_selector: common.object_selector,
+            failure_policy: common.failure_policy,
+            side_effects: common.side_effects,
+            timeout_seconds: common.timeout_seconds,
+        }
+    }
+
+    fn client_config(&self, endpoint: &Endpoint, ca_bundle: Option<&str>) -> WebhookClientConfig {
+        let mut config = WebhookClientConfig {
+            ca_bundle: ca_bundle.map(|pem| ByteString(pem.into())),
+            ..Default::default()
+        };
+        match endpoint {
+            Endpoint::Url { base, .. } => config.url = Some(format!("{base}{}", self.path())),
+            Endpoint::Service { namespace, name, port } => {
+                config.service = Some(ServiceReference {
+                    namespace: namespace.clone(),
+                    name: name.clone(),
+                    port: Some(i32::from(*port)),
+                    path: Some(self.path()),
+                });
+            }
+        }
+        config
+    }
+
+    /// The resource and the operations that the handler reviews.
+    fn rule(&self) -> RuleWithOperations {
+        let options = &self.function.registration.options;
+        let resource = match options.subresource {
+            Some(subresource) => format!("{}/{subresource}", self.resource.plural),
+            None => self.resource.plural.clone(),
+        };
         let operations =
             if options.operations.is_empty() { &["CREATE", "UPDATE"] } else { options.operations };
-        // For a Namespace, `namespaceSelector` matches the object itself, so the scope is left out.
-        let scope = (*self.resource != ResourceId::namespaces()).then_some(scope);
-        let mut entry = json!({
-            "name": self.name,
-            "admissionReviewVersions": ["v1"],
-            "clientConfig": endpoint.client_config(&self.path(), bundle),
-            "rules": [{"apiGroups": [id.group], "apiVersions": [id.version], "resources": [resource], "operations": operations, "scope": "*"}],
-            "matchPolicy": "Equivalent",
-            "matchConditions": [{"name": "not-a-release", "expression": NOT_A_RELEASE}],
-            "namespaceSelector": self.namespaces(scope, endpoint),
-            "objectSelector": if self.function.selects_by_parent() { json!({}) } else { self.function.handler.filter.labels.to_json() },
-            "failurePolicy": if self.fails_open() { "Ignore" } else { "Fail" },
-            "sideEffects": if options.side_effects == Some(true) { "NoneOnDryRun" } else { "None" },
-            "timeoutSeconds": self.timeout().as_secs() + 1,
-        });
-        if let Some(condition) = Self::namespace_patterns(scope) {
-            entry["matchConditions"] = json!([entry["matchConditions"][0], condition]);
+        RuleWithOperations {
+            api_groups: Some(vec![self.resource.group.clone()]),
+            api_versions: Some(vec![self.resource.version.clone()]),
+            resources: Some(vec![resource]),
+            operations: Some(operations.iter().copied().map(String::from).collect()),
+            scope: Some("*".into()),
         }
-        if self.mutates() {
-            entry["reinvocationPolicy"] = "Never".into();
-        }
-        entry
     }
 
-    /// A selector cannot express a pattern, and a list of names would miss a namespace that is new.
-    fn namespace_patterns(scope: Option<&NamespaceFilter>) -> Option<Value> {
-        let scope = scope.filter(|scope| scope.has_patterns())?;
-        let any = scope.names.join("|").replace('*', ".*").replace('?', ".");
+    fn object_selector(&self) -> LabelSelector {
+        // The object of a subresource such as `pods/exec` has no labels, so the API server must
+        // send every request. The operator then reads the pod and checks the labels itself.
+        if self.function.selects_by_parent() {
+            return LabelSelector::default();
+        }
+        label_selector(&self.function.handler.filter.labels)
+    }
+
+    fn namespace_selector(&self, scope: &NamespaceFilter, endpoint: &Endpoint) -> LabelSelector {
+        let mut requirements = Vec::new();
+        if !scope.names.is_empty() && !scope.has_patterns() {
+            requirements.push(namespace_name_requirement("In", scope.names.clone()));
+        }
+        // A `--namespace-selector` that does not parse was refused when the flags were checked.
+        if let Ok(selector) = scope.selector.parse::<Selector>()
+            && let Some(by_label) = label_selector(&selector).match_expressions
+        {
+            requirements.extend(by_label);
+        }
+        if self.skips_system_namespaces() {
+            requirements.push(namespace_name_requirement("NotIn", system_namespaces(endpoint)));
+        }
+        if requirements.is_empty() {
+            return LabelSelector::default();
+        }
+        LabelSelector { match_expressions: Some(requirements), ..Default::default() }
+    }
+
+    /// While a webhook for a built-in resource such as pods is down, it could stop the cluster, or
+    /// the operator's own pod, from recovering. So such a webhook skips their namespaces, unless
+    /// its handler has the option `system_namespaces`.
+    fn skips_system_namespaces(&self) -> bool {
+        let is_built_in =
+            !self.resource.could_be_custom() || self.resource.group.ends_with(".k8s.io");
+        is_built_in && self.function.registration.options.system_namespaces != Some(true)
+    }
+}
+
+/// `kube-system`, and the namespace of the operator's pods.
+fn system_namespaces(endpoint: &Endpoint) -> Vec<String> {
+    let mut names = vec!["kube-system".to_owned()];
+    if let Endpoint::Service { namespace, .. } = endpoint
+        && !names.contains(namespace)
+    {
+        names.push(namespace.clone());
+    }
+    names
+}
+
+fn namespace_name_requirement(operator: &str, names: Vec<String>) -> LabelSelectorRequirement {
+    LabelSelectorRequirement {
+        key: NAMESPACE_NAME_LABEL.into(),
+        operator: operator.into(),
+        values: Some(names),
+    }
+}
+
+fn label_selector(selector: &Selector) -> LabelSelector {
+    // `to_json` always writes a valid LabelSelector.
+    serde_json::from_value(selector.to_json()).unwrap_or_default()
+}
+
+/// The CEL conditions that a request must meet for the API server to call the webhook.
+fn match_conditions(scope: &NamespaceFilter) -> Vec<MatchCondition> {
+    let mut conditions =
+        vec![MatchCondition { name: "not-a-release".into(), expression: NOT_A_RELEASE.into() }];
+    // A label selector cannot express a pattern such as `team-*`, and a list of the namespaces that
+    // match today would miss a new namespace. So patterns become a regular expression. Its empty
+    // alternative matches a cluster-scoped object.
+    if scope.has_patterns() {
+        let alternatives = scope.names.join("|").replace('*', ".*").replace('?', ".");
         let expression =
-            format!("!has(request.namespace) || request.namespace.matches('^(|{any})$')");
-        Some(json!({"name": "in-scope", "expression": expression}))
+            format!("!has(request.namespace) || request.namespace.matches('^(|{alternatives})$')");
+        conditions.push(MatchCondition { name: "in-scope".into(), expression });
     }
-
-    fn namespaces(&self, scope: Option<&NamespaceFilter>, endpoint: &Endpoint) -> Value {
-        let rule = |operator: &str, names: Value| json!({"key": "kubernetes.io/metadata.name", "operator": operator, "values": names});
-        let (id, mut rules) = (self.resource, Vec::new());
-        if let Some(scope) = scope {
-            if !scope.names.is_empty() && !scope.has_patterns() {
-                rules.push(rule("In", json!(scope.names)));
-            }
-            let selector = scope.selector.parse::<Selector>().unwrap_or_default().to_json();
-            rules.extend(selector["matchExpressions"].as_array().into_iter().flatten().cloned());
-        }
-        // Exclude system namespaces, or a webhook outage could stop the cluster or its own pod from
-        // recovering.
-        let built_in = !id.could_be_custom() || id.group.ends_with(".k8s.io");
-        if built_in && self.function.registration.options.system_namespaces != Some(true) {
-            let mut excluded = vec!["kube-system"];
-            if let Endpoint::Service { namespace, .. } = endpoint
-                && namespace != "kube-system"
-            {
-                excluded.push(namespace);
-            }
-            rules.push(rule("NotIn", json!(excluded)));
-        }
-        if rules.is_empty() { json!({}) } else { json!({"matchExpressions": rules}) }
-    }
+    conditions
 }

@@ -1,10 +1,31 @@
-//! The Deployment, its PodDisruptionBudget and the webhooks' Service.
+//! The objects that run the operator's pods: the Deployment, its PodDisruptionBudget, and the
+//! Service that leads to the webhooks.
+//!
+//! The pods meet the `restricted` Pod Security Standard.
 
-use serde_json::{Value, json};
+use std::collections::BTreeMap;
+
+use k8s_openapi::{
+    api::{
+        apps::v1::{Deployment, DeploymentSpec},
+        core::v1::{
+            Capabilities, Container, ContainerPort, HTTPGetAction, PodSecurityContext, PodSpec,
+            PodTemplateSpec, Probe, ResourceRequirements, SeccompProfile, SecretVolumeSource,
+            SecurityContext, Service, ServicePort, ServiceSpec, TopologySpreadConstraint, Volume,
+            VolumeMount,
+        },
+        policy::v1::{PodDisruptionBudget, PodDisruptionBudgetSpec},
+    },
+    apimachinery::pkg::{
+        api::resource::Quantity, apis::meta::v1::ObjectMeta, util::intstr::IntOrString,
+    },
+};
+use operator_core::name::OperatorName;
 
 use super::{
     cert_manager,
-    object::{labels, object},
+    manifest::{Manifest, labels, metadata_in, pod_selector},
+    webhooks::{self, SERVICE_PORT, WebhookService},
 };
 use crate::{
     Error,
@@ -12,110 +33,293 @@ use crate::{
     registry::Registry,
 };
 
-/// Time after the grace period for releasing Leases, cleanup handlers, final Events and draining
-/// webhooks.
+/// How long a pod gets after the handlers' grace period, to release its Leases, run cleanup
+/// handlers, post its last Events and drain its webhooks.
 const SHUTDOWN_SECONDS: u64 = 20;
-/// The `nonroot` UID of distroless images. With it, an image with a named user or none passes
-/// `runAsNonRoot`.
-const USER: u32 = 65532;
+/// The `nonroot` UID of distroless images. With a numeric UID in the pod, `runAsNonRoot` also
+/// accepts an image that has a named user or none.
+const NONROOT_UID: i64 = 65532;
 
-/// The options of `manifests`, in addition to the operator's own flags.
+/// The name of the container port for the probes and the metrics.
+pub(super) const HEALTH_PORT_NAME: &str = "health";
+const WEBHOOK_PORT_NAME: &str = "webhooks";
+const CERTIFICATE_VOLUME: &str = "webhook-cert";
+
+/// How the operator is deployed: the options of `manifests` and `chart`, other than the operator's
+/// own flags.
 #[derive(Clone)]
 pub(crate) struct Rollout {
     pub(crate) image: String,
     pub(crate) replicas: u16,
+    /// The flags that the container is started with.
     pub(crate) arguments: Vec<String>,
-    /// Leaves the user to the platform, as OpenShift demands.
+    /// Lets the platform choose the pod's user, as OpenShift demands.
     pub(crate) no_run_as_user: bool,
+    /// Adds a ServiceMonitor for the Prometheus Operator.
     pub(crate) service_monitor: bool,
+    /// Adds the alerts, as a PrometheusRule.
     pub(crate) prometheus_rule: bool,
 }
 
-/// The Deployment is last.
+impl Rollout {
+    /// The pod's user and group ID. `None` lets the platform choose them.
+    pub(super) fn run_as_user(&self) -> Option<i64> {
+        if self.no_run_as_user { None } else { Some(NONROOT_UID) }
+    }
+}
+
+/// The webhooks' Service if there is one, the PodDisruptionBudget, and last the Deployment.
 pub(super) fn workload(
     registry: &Registry,
     config: &Config,
     rollout: &Rollout,
-) -> Result<Vec<Value>, Error> {
-    let (operator, namespace) = (&registry.name, config.printed_namespace());
-    let health_port = match config.health {
-        Address::Default => DEFAULT_PORT,
-        Address::Given(address) if address.ip().is_unspecified() && address.port() != 0 => {
-            address.port()
-        }
-        _ => {
-            let why = "the kubelet could not reach this --health-addr; leave it out, or give a \
-                       port like :8080";
-            return Err(Error::setup(why));
-        }
+) -> Result<Vec<Manifest>, Error> {
+    let operator = &registry.name;
+    let namespace = config.printed_namespace();
+    let pod = OperatorPod {
+        operator,
+        config,
+        rollout,
+        health_port: health_port(config)?,
+        webhook_service: webhooks::service(&config.webhooks, registry, namespace)?,
     };
-    let service = config.webhooks.service_in_a_pod(registry, namespace)?;
-    let probe = |path: &str| json!({"httpGet": {"path": path, "port": "health"}, "periodSeconds": 5, "timeoutSeconds": 3});
-    let ports = [("health", health_port)]
-        .into_iter()
-        .chain(service.as_ref().map(|(_, port)| ("webhooks", *port)));
-    let is_static = config.webhooks.mode == WebhookMode::Static;
-    let certificate =
-        service.as_ref().zip(config.webhooks.webhook_cert_dir.as_ref()).filter(|_| is_static);
-    let user = (!rollout.no_run_as_user).then_some(USER);
-    let mut container = json!({
-        "name": "operator",
-        "image": rollout.image,
-        // Escape `$`, or the kubelet would expand `$(NAME)`.
-        "args": rollout.arguments.iter().map(|argument| argument.replace('$', "$$")).collect::<Value>(),
-        "ports": ports.map(|(name, port)| json!({"name": name, "containerPort": port})).collect::<Value>(),
-        "livenessProbe": probe("/healthz"),
-        // A watch may need our conversion webhook, so the pod must join the Service before its
-        // watches sync.
-        "readinessProbe": probe(if service.is_some() { "/readyz/webhooks" } else { "/readyz" }),
-        "resources": {"requests": {"cpu": "10m", "memory": "64Mi"}},
-        "securityContext": {"allowPrivilegeEscalation": false, "readOnlyRootFilesystem": true, "capabilities": {"drop": ["ALL"]}},
-        "terminationMessagePolicy": "FallbackToLogsOnError",
-    });
-    if let Some((_, folder)) = certificate {
-        container["volumeMounts"] = json!([{"name": "webhook-cert", "mountPath": folder.to_string_lossy(), "readOnly": true}]);
+
+    let mut manifests = Vec::new();
+    if let Some(service) = &pod.webhook_service {
+        manifests.push(Manifest::built_in(&webhook_service(operator, namespace, &service.name)));
     }
-    let volumes = certificate
-        .map(|((name, _), _)| json!([{"name": "webhook-cert", "secret": {"secretName": cert_manager::secret_name(name)}}]));
-    let selector = json!({"matchLabels": labels(operator)});
-    let pod = json!({
-        "volumes": volumes,
-        "serviceAccountName": operator.dashed(),
-        "securityContext": {"runAsNonRoot": true, "runAsUser": user, "runAsGroup": user, "seccompProfile": {"type": "RuntimeDefault"}},
-        // A Service named `operator` would inject `OPERATOR_*` variables, which are read as flags.
-        "enableServiceLinks": false,
-        "terminationGracePeriodSeconds": config.grace_period.as_secs().saturating_add(SHUTDOWN_SECONDS),
-        "topologySpreadConstraints": [{"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway", "labelSelector": selector}],
-        "containers": [container],
-    });
-    let scraping = cfg!(feature = "metrics").then(
-        || json!({"prometheus.io/scrape": "true", "prometheus.io/port": health_port.to_string()}),
-    );
-    let template =
-        json!({"metadata": {"labels": labels(operator), "annotations": scraping}, "spec": pod});
-    let deployment =
-        json!({"spec": {"replicas": rollout.replicas, "selector": selector, "template": template}});
-    let metadata = |name: String| json!({"name": name, "namespace": namespace});
-    let mut objects = Vec::new();
-    if let Some((name, _)) = service {
-        let spec = json!({"selector": labels(operator), "ports": [{"name": "webhooks", "port": 443, "targetPort": "webhooks"}]});
-        objects.push(object("v1", "Service", metadata(name), operator, json!({"spec": spec})));
+    manifests.push(Manifest::built_in(&disruption_budget(operator, namespace)));
+    manifests.push(Manifest::built_in(&deployment(&pod, namespace)));
+    Ok(manifests)
+}
+
+/// The port of `--health-addr`. It fails if the kubelet could not reach that address.
+pub(super) fn health_port(config: &Config) -> Result<u16, Error> {
+    match config.health {
+        Address::Default => Ok(DEFAULT_PORT),
+        Address::Given(address) if address.ip().is_unspecified() && address.port() != 0 => {
+            Ok(address.port())
+        }
+        _ => Err(Error::setup(
+            "the kubelet could not reach this --health-addr; leave it out, or give a port like \
+             :8080",
+        )),
     }
-    // A single replica, or one that is broken, must not block the drain of its node.
-    let budget = json!({"spec": {"selector": selector, "maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"}});
-    objects.push(object(
-        "policy/v1",
-        "PodDisruptionBudget",
-        metadata(operator.dashed()),
-        operator,
-        budget,
-    ));
-    objects.push(object(
-        "apps/v1",
-        "Deployment",
-        metadata(operator.dashed()),
-        operator,
-        deployment,
-    ));
-    Ok(objects)
+}
+
+fn webhook_service(operator: &OperatorName, namespace: &str, name: &str) -> Service {
+    let port = ServicePort {
+        name: Some(WEBHOOK_PORT_NAME.into()),
+        port: SERVICE_PORT.into(),
+        target_port: Some(IntOrString::String(WEBHOOK_PORT_NAME.into())),
+        ..Default::default()
+    };
+    Service {
+        metadata: metadata_in(operator, namespace, name),
+        spec: Some(ServiceSpec {
+            selector: Some(labels(operator)),
+            ports: Some(vec![port]),
+            ..Default::default()
+        }),
+        ..Default::default()
+    }
+}
+
+/// Lets a drain evict one replica at a time. Neither a single replica nor a broken replica blocks
+/// the drain of its node.
+fn disruption_budget(operator: &OperatorName, namespace: &str) -> PodDisruptionBudget {
+    PodDisruptionBudget {
+        metadata: metadata_in(operator, namespace, &operator.dashed()),
+        spec: Some(PodDisruptionBudgetSpec {
+            selector: Some(pod_selector(operator)),
+            max_unavailable: Some(IntOrString::Int(1)),
+            unhealthy_pod_eviction_policy: Some("AlwaysAllow".into()),
+            ..Default::default()
+        }),
+        ..Default::default()
+    }
+}
+
+#[allow(clippy::useless_conversion, reason = "`spec` is an `Option` only before Kubernetes 1.37")]
+fn deployment(pod: &OperatorPod<'_>, namespace: &str) -> Deployment {
+    let spec = DeploymentSpec {
+        replicas: Some(pod.rollout.replicas.into()),
+        selector: pod_selector(pod.operator),
+        template: pod.template(),
+        ..Default::default()
+    };
+    Deployment {
+        metadata: metadata_in(pod.operator, namespace, &pod.operator.dashed()),
+        spec: spec.into(),
+        ..Default::default()
+    }
+}
+
+/// What the Deployment's pod template is built from.
+struct OperatorPod<'a> {
+    operator: &'a OperatorName,
+    config: &'a Config,
+    rollout: &'a Rollout,
+    health_port: u16,
+    /// `None` if the pod serves no webhooks.
+    webhook_service: Option<WebhookService>,
+}
+
+/// The Secret in which cert-manager stores the webhooks' certificate, and where the pod mounts it.
+struct CertificateVolume {
+    volume: Volume,
+    mount: VolumeMount,
+}
+
+impl OperatorPod<'_> {
+    fn template(&self) -> PodTemplateSpec {
+        let mut container = self.container();
+        let mut volumes = None;
+        if let Some(certificate) = self.certificate_volume() {
+            container.volume_mounts = Some(vec![certificate.mount]);
+            volumes = Some(vec![certificate.volume]);
+        }
+        let spec = PodSpec {
+            containers: vec![container],
+            volumes,
+            service_account_name: Some(self.operator.dashed()),
+            security_context: Some(self.security_context()),
+            // A Service named `operator` would inject `OPERATOR_*` variables into the pod, and the
+            // operator would read them as flags.
+            enable_service_links: Some(false),
+            termination_grace_period_seconds: Some(self.termination_grace_seconds()),
+            topology_spread_constraints: Some(vec![self.spread_over_nodes()]),
+            ..Default::default()
+        };
+        let metadata = ObjectMeta {
+            labels: Some(labels(self.operator)),
+            annotations: pod_annotations(self.health_port),
+            ..Default::default()
+        };
+        PodTemplateSpec { metadata: Some(metadata), spec: Some(spec) }
+    }
+
+    fn container(&self) -> Container {
+        let mut ports = vec![container_port(HEALTH_PORT_NAME, self.health_port)];
+        let mut readiness_path = "/readyz";
+        if let Some(service) = &self.webhook_service {
+            ports.push(container_port(WEBHOOK_PORT_NAME, service.target_port));
+            // `/readyz` waits for the watches, and a watch may need our own conversion webhook. So
+            // the pod must join the Service as soon as it serves webhooks.
+            readiness_path = "/readyz/webhooks";
+        }
+        // `$` is escaped, or the kubelet would expand `$(NAME)`.
+        let arguments = self.rollout.arguments.iter().map(|argument| argument.replace('$', "$$"));
+        Container {
+            name: "operator".into(),
+            image: Some(self.rollout.image.clone()),
+            args: Some(arguments.collect()),
+            ports: Some(ports),
+            liveness_probe: Some(probe("/healthz")),
+            readiness_probe: Some(probe(readiness_path)),
+            resources: Some(resources()),
+            security_context: Some(container_security_context()),
+            termination_message_policy: Some("FallbackToLogsOnError".into()),
+            ..Default::default()
+        }
+    }
+
+    /// Only a pod that serves webhooks with `--webhooks static` mounts a certificate.
+    fn certificate_volume(&self) -> Option<CertificateVolume> {
+        if self.config.webhooks.mode != WebhookMode::Static {
+            return None;
+        }
+        let service = self.webhook_service.as_ref()?;
+        let folder = self.config.webhooks.webhook_cert_dir.as_ref()?;
+        let volume = Volume {
+            name: CERTIFICATE_VOLUME.into(),
+            secret: Some(SecretVolumeSource {
+                secret_name: Some(cert_manager::secret_name(&service.name)),
+                ..Default::default()
+            }),
+            ..Default::default()
+        };
+        let mount = VolumeMount {
+            name: CERTIFICATE_VOLUME.into(),
+            mount_path: folder.to_string_lossy().into_owned(),
+            read_only: Some(true),
+            ..Default::default()
+        };
+        Some(CertificateVolume { volume, mount })
+    }
+
+    fn security_context(&self) -> PodSecurityContext {
+        PodSecurityContext {
+            run_as_non_root: Some(true),
+            run_as_user: self.rollout.run_as_user(),
+            run_as_group: self.rollout.run_as_user(),
+            seccomp_profile: Some(SeccompProfile {
+                type_: "RuntimeDefault".into(),
+                ..Default::default()
+            }),
+            ..Default::default()
+        }
+    }
+
+    fn termination_grace_seconds(&self) -> i64 {
+        let seconds = self.config.grace_period.as_secs().saturating_add(SHUTDOWN_SECONDS);
+        i64::try_from(seconds).unwrap_or(i64::MAX)
+    }
+
+    /// Prefers different nodes for the replicas, but still schedules them on a single node.
+    fn spread_over_nodes(&self) -> TopologySpreadConstraint {
+        TopologySpreadConstraint {
+            max_skew: 1,
+            topology_key: "kubernetes.io/hostname".into(),
+            when_unsatisfiable: "ScheduleAnyway".into(),
+            label_selector: Some(pod_selector(self.operator)),
+            ..Default::default()
+        }
+    }
+}
+
+/// The annotations by which a plain Prometheus finds the metrics. `None` in a build without them.
+pub(super) fn pod_annotations(health_port: u16) -> Option<BTreeMap<String, String>> {
+    if !cfg!(feature = "metrics") {
+        return None;
+    }
+    Some(BTreeMap::from([
+        ("prometheus.io/scrape".into(), "true".into()),
+        ("prometheus.io/port".into(), health_port.to_string()),
+    ]))
+}
+
+/// The container's requests. It has no limits.
+pub(super) fn resources() -> ResourceRequirements {
+    let requests = BTreeMap::from([
+        ("cpu".into(), Quantity("10m".into())),
+        ("memory".into(), Quantity("64Mi".into())),
+    ]);
+    ResourceRequirements { requests: Some(requests), ..Default::default() }
+}
+
+fn container_security_context() -> SecurityContext {
+    SecurityContext {
+        allow_privilege_escalation: Some(false),
+        read_only_root_filesystem: Some(true),
+        capabilities: Some(Capabilities { drop: Some(vec!["ALL".into()]), ..Default::default() }),
+        ..Default::default()
+    }
+}
+
+fn container_port(name: &str, port: u16) -> ContainerPort {
+    ContainerPort { name: Some(name.into()), container_port: port.into(), ..Default::default() }
+}
+
+fn probe(path: &str) -> Probe {
+    Probe {
+        http_get: Some(HTTPGetAction {
+            path: Some(path.into()),
+            port: IntOrString::String(HEALTH_PORT_NAME.into()),
+            ..Default::default()
+        }),
+        period_seconds: Some(5),
+        timeout_seconds: Some(3),
+        ..Default::default()
+    }
 }

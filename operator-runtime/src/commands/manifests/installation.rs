@@ -1,12 +1,16 @@
-//! All that installs an operator. `manifests` prints it, and `chart` makes templates of it.
+//! The list of all objects that install an operator.
+//!
+//! The command `manifests` prints the list, and `chart` turns it into Helm templates. An object
+//! that is added here therefore appears in both.
 
 use serde_json::Value;
 
 use super::{
     cert_manager,
-    crd::crd_values,
+    crd::crds_if_any,
     deployment::{Rollout, workload},
-    monitoring, roles,
+    manifest::Manifest,
+    monitoring, roles, webhooks,
 };
 use crate::{
     Error,
@@ -14,18 +18,24 @@ use crate::{
     registry::Registry,
 };
 
-/// What an object is for. A chart has a switch for each but the last.
+/// What an object is for. A Helm chart uses this to let its user switch groups of objects off.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Purpose {
+    /// The CRDs, and the viewer and editor roles for their objects.
     Crds,
+    /// The ServiceMonitor, and the Service that it scrapes.
     ServiceMonitor,
+    /// The alerts.
     PrometheusRule,
+    /// What the operator needs in order to run. It cannot be switched off.
     Operator,
 }
 
+/// The objects that install an operator.
 pub(crate) struct Installation {
-    /// In the order in which they are applied.
-    pub(super) objects: Vec<(Purpose, Value)>,
+    /// In the order in which they must be applied, with the Deployment last.
+    pub(super) manifests: Vec<(Purpose, Manifest)>,
+    /// What the user must check or add by hand.
     pub(crate) warnings: Vec<String>,
 }
 
@@ -35,59 +45,52 @@ impl Installation {
         registry: &Registry,
         rollout: &Rollout,
     ) -> Result<Self, Error> {
-        let (operator, namespace, webhooks) =
-            (&registry.name, config.printed_namespace(), &config.webhooks);
+        let operator = &registry.name;
+        let namespace = config.printed_namespace();
         let workload = workload(registry, config, rollout)?;
-        let (mut crds, (access, mut warnings)) =
-            (crd_values(config)?, roles::access(config, registry)?);
-        let mut certificates = Vec::new();
-        match (webhooks.service_in_a_pod(registry, namespace)?, &webhooks.webhook_cert_dir) {
-            (Some((service, _)), _) if webhooks.mode == WebhookMode::Static => {
-                certificates = cert_manager::objects(config, registry, &service);
-                for crd in crds.iter_mut().filter(|crd| crd["spec"]["conversion"].is_object()) {
-                    operator_core::json::patch::merge(
-                        &mut crd["metadata"]["annotations"],
-                        &cert_manager::injection(config, &service),
-                    );
-                }
+        let mut crds = crds_if_any(config)?;
+        let access = roles::for_operator(config, registry)?;
+        let mut warnings = access.warnings;
+
+        let mut static_webhooks = Vec::new();
+        if let Some(service) = webhooks::service(&config.webhooks, registry, namespace)? {
+            if config.webhooks.mode == WebhookMode::Static {
+                static_webhooks = cert_manager::manifests(config, registry, &service.name);
+                cert_manager::request_ca_injection(&mut crds, config, &service.name);
+            } else if let Some(folder) = &config.webhooks.webhook_cert_dir {
+                warnings.push(format!(
+                    "the Deployment has no volume at {}; add one with the certificates",
+                    folder.display()
+                ));
             }
-            (Some(_), Some(folder)) => warnings.push(format!(
-                "the Deployment has no volume at {}; add one with the certificates",
-                folder.display()
-            )),
-            _ => {}
         }
-        let for_users = roles::for_users(operator, &crds);
-        let mut objects = Vec::new();
-        let mut add = |purpose, more: Vec<Value>| {
-            objects.extend(more.into_iter().map(|object| (purpose, object)))
-        };
-        add(Purpose::Crds, [crds, for_users].concat());
-        add(Purpose::Operator, [access, certificates].concat());
+        let user_roles = roles::for_users(operator, &crds);
+
+        let mut installation = Self { manifests: Vec::new(), warnings };
+        installation.add(Purpose::Crds, crds.into_iter().map(Manifest::crd).collect());
+        installation.add(Purpose::Crds, user_roles);
+        installation.add(Purpose::Operator, access.manifests);
+        installation.add(Purpose::Operator, static_webhooks);
         if rollout.service_monitor {
-            add(Purpose::ServiceMonitor, monitoring::service_monitor(operator, namespace).into());
+            let service_and_monitor = monitoring::service_monitor(operator, namespace);
+            installation.add(Purpose::ServiceMonitor, service_and_monitor);
         }
         if rollout.prometheus_rule {
-            add(Purpose::PrometheusRule, vec![monitoring::prometheus_rule(operator, namespace)?]);
+            let rule = monitoring::prometheus_rule(operator, namespace)?;
+            installation.add(Purpose::PrometheusRule, vec![rule]);
         }
-        add(Purpose::Operator, workload);
-        Ok(Self { objects, warnings })
+        installation.add(Purpose::Operator, workload);
+        Ok(installation)
     }
 
+    fn add(&mut self, purpose: Purpose, manifests: Vec<Manifest>) {
+        for manifest in manifests {
+            self.manifests.push((purpose, manifest));
+        }
+    }
+
+    /// The objects as JSON, in the order in which they must be applied.
     pub(crate) fn objects(&self) -> impl Iterator<Item = &Value> {
-        self.objects.iter().map(|(_, object)| object)
+        self.manifests.iter().map(|(_, manifest)| &manifest.json)
     }
-}
-
-/// A name that no other object of an installation has, and that any file system takes.
-pub(super) fn file_name(object: &Value) -> String {
-    let text = |value: &Value| value.as_str().unwrap_or_default().to_lowercase();
-    let (kind, metadata) = (text(&object["kind"]), &object["metadata"]);
-    // The operator has one role and binding in each namespace.
-    let name = if matches!(&*kind, "role" | "rolebinding") {
-        &metadata["namespace"]
-    } else {
-        &metadata["name"]
-    };
-    format!("{kind}-{}.yaml", text(name).replace(':', "_"))
 }

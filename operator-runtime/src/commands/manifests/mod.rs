@@ -1,4 +1,8 @@
-//! Generates the manifests that install an operator. It needs no cluster.
+//! Generates the manifests that install an operator, for the commands `crds`, `rbac`, `manifests`
+//! and `chart`. Nothing here needs a cluster.
+//!
+//! [`Installation`] lists all the objects, and is the place to start reading. Users commit the
+//! output, so the same operator with the same flags must always give the same text.
 
 pub(crate) mod admission;
 mod cert_manager;
@@ -6,10 +10,9 @@ pub(crate) mod chart;
 mod crd;
 mod deployment;
 mod installation;
+mod manifest;
 mod monitoring;
-mod object;
 pub(crate) mod permissions;
-mod rbac;
 mod roles;
 mod webhooks;
 
@@ -29,19 +32,28 @@ use crate::Error;
 /// The text of each file, by its path in a folder.
 pub(crate) type Files = BTreeMap<String, String>;
 
-/// One document of a YAML stream.
+/// Writes an object as one document of a YAML stream. The keys are sorted, so that the text does
+/// not depend on the order in which the object was built.
 pub(crate) fn yaml(object: &Value) -> Result<String, Error> {
-    let mut object = object.clone();
-    object.sort_all_objects();
-    serde_saphyr::to_string(&object).map(|yaml| format!("---\n{yaml}")).map_err(Error::setup)
+    let mut sorted = object.clone();
+    sorted.sort_all_objects();
+    let document = serde_saphyr::to_string(&sorted).map_err(Error::setup)?;
+    Ok(format!("---\n{document}"))
 }
 
-/// A file for each object, and a kustomization.
+/// The folder that `manifests --dir` writes: a file for each object, and a `kustomization.yaml`
+/// that lists those files.
 pub(crate) fn kustomization(installation: &Installation) -> Result<Files, Error> {
-    let file = |object| Ok((installation::file_name(object), yaml(object)?));
-    let mut files: Files = installation.objects().map(file).collect::<Result<_, Error>>()?;
-    let resources: Vec<_> = files.keys().collect();
-    let index = json!({"apiVersion": "kustomize.config.k8s.io/v1beta1", "kind": "Kustomization", "resources": resources});
-    files.insert("kustomization.yaml".into(), yaml(&index)?);
+    let mut files = Files::new();
+    for (_, manifest) in &installation.manifests {
+        files.insert(manifest.file_name(), yaml(&manifest.json)?);
+    }
+    let file_names: Vec<_> = files.keys().collect();
+    let kustomization = json!({
+        "apiVersion": "kustomize.config.k8s.io/v1beta1",
+        "kind": "Kustomization",
+        "resources": file_names,
+    });
+    files.insert("kustomization.yaml".into(), yaml(&kustomization)?);
     Ok(files)
 }

@@ -1,78 +1,168 @@
-//! The operator's ServiceAccount and roles, and the roles for the users of its CRDs.
+//! The RBAC objects: the operator's ServiceAccount with its roles and bindings, and the roles that
+//! an administrator can give to the users of the operator's CRDs.
+//!
+//! Which permissions the operator needs is decided in [`permissions`].
 
 use std::collections::HashMap;
 
+use k8s_openapi::api::{
+    core::v1::ServiceAccount,
+    rbac::v1::{ClusterRole, ClusterRoleBinding, PolicyRule, Role, RoleBinding, RoleRef, Subject},
+};
 use operator_core::{name::OperatorName, resource::rbac};
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::{object::object, permissions};
+use super::{
+    Crd,
+    manifest::{Manifest, cluster_metadata, metadata_in},
+    permissions,
+};
 use crate::{
     Error,
     config::{Config, Namespaces},
     registry::Registry,
 };
 
-const RBAC: &str = "rbac.authorization.k8s.io";
+const READ_VERBS: &[&str] = &["get", "list", "watch"];
+const WRITE_VERBS: &[&str] = &["create", "delete", "deletecollection", "patch", "update"];
 
-/// The ServiceAccount, and the roles and bindings that give it the least that it needs. Also what
-/// could not be worked out.
+/// What gives the operator its permissions.
+pub(super) struct OperatorAccess {
+    /// The ServiceAccount, and then each role followed by its binding.
+    pub(super) manifests: Vec<Manifest>,
+    /// The permissions that could not be worked out, which the user must check.
+    pub(super) warnings: Vec<String>,
+}
+
+/// What the command `rbac` prints: the objects of [`for_operator`] as JSON, and its warnings.
 pub(crate) fn access(
     config: &Config,
     registry: &Registry,
 ) -> Result<(Vec<Value>, Vec<String>), Error> {
-    let (operator, own_namespace) = (&registry.name, config.printed_namespace());
-    // Roles cannot be printed for namespaces that are yet to come.
-    let scope = config.namespaces.fixed().unwrap_or(Namespaces::All);
-    let permissions =
-        permissions::needed(config, registry, own_namespace, &scope, &HashMap::new())?;
-    let account = json!({"name": operator.dashed(), "namespace": own_namespace});
-    let subjects =
-        json!([{"kind": "ServiceAccount", "name": operator.dashed(), "namespace": own_namespace}]);
-    let mut objects = vec![object("v1", "ServiceAccount", account, operator, json!({}))];
-    // Two installations in different namespaces must not replace each other's bindings.
-    let (name, api_version) =
-        (format!("{}:{own_namespace}", operator.as_str()), format!("{RBAC}/v1"));
-    for (namespace, rules) in rbac::rules(permissions.needed.keys()) {
-        let kind = if namespace.is_some() { "Role" } else { "ClusterRole" };
-        let metadata = json!({"name": name, "namespace": namespace});
-        let binding = json!({"roleRef": {"apiGroup": RBAC, "kind": kind, "name": name}, "subjects": subjects});
-        objects.push(object(
-            &api_version,
-            kind,
-            metadata.clone(),
-            operator,
-            json!({"rules": rules}),
-        ));
-        objects.push(object(&api_version, &format!("{kind}Binding"), metadata, operator, binding));
-    }
-    Ok((objects, permissions.warnings.into_iter().collect()))
+    let OperatorAccess { manifests, warnings } = for_operator(config, registry)?;
+    let objects = manifests.into_iter().map(|manifest| manifest.json).collect();
+    Ok((objects, warnings))
 }
 
-/// A viewer and an editor of the CRDs' objects. They are neither bound nor aggregated, since an
-/// editor commands all that the operator may do.
-pub(super) fn for_users(operator: &OperatorName, crds: &[Value]) -> Vec<Value> {
-    const READ: [&str; 3] = ["get", "list", "watch"];
-    const WRITE: [&str; 5] = ["create", "delete", "deletecollection", "patch", "update"];
-    let role = |(name, verbs): (&str, Vec<&str>)| {
-        let rules = crds.iter().map(|crd| {
-            let plural = crd["spec"]["names"]["plural"].as_str().unwrap_or_default();
-            let mut versions = crd["spec"]["versions"].as_array().into_iter().flatten();
-            let scale = versions
-                .any(|it| it["subresources"]["scale"].is_object())
-                .then(|| format!("{plural}/scale"));
-            let resources: Vec<_> = [plural.to_owned()].into_iter().chain(scale).collect();
-            json!({"apiGroups": [crd["spec"]["group"]], "resources": resources, "verbs": verbs})
-        });
-        // With a dot, no namespace's name gives one of the operator's own roles this name.
-        let metadata = json!({"name": format!("{}.{name}", operator.as_str())});
-        object(
-            &format!("{RBAC}/v1"),
-            "ClusterRole",
-            metadata,
-            operator,
-            json!({"rules": rules.collect::<Value>()}),
-        )
+/// The operator's ServiceAccount, with roles that grant exactly what the operator needs: a
+/// ClusterRole for the cluster-wide permissions, and a Role in each namespace for the others.
+pub(super) fn for_operator(config: &Config, registry: &Registry) -> Result<OperatorAccess, Error> {
+    let operator = &registry.name;
+    let own_namespace = config.printed_namespace();
+    // A pattern or a selector also matches namespaces that do not exist yet. No Role can be printed
+    // for those, so such an operator gets its permissions in all namespaces.
+    let scope = config.namespaces.fixed().unwrap_or(Namespaces::All);
+    let nothing_discovered = HashMap::new();
+    let permissions =
+        permissions::needed(config, registry, own_namespace, &scope, &nothing_discovered)?;
+
+    let account = ServiceAccount {
+        metadata: metadata_in(operator, own_namespace, &operator.dashed()),
+        ..Default::default()
     };
-    let roles = [("viewer", READ.to_vec()), ("editor", [&READ[..], &WRITE].concat())];
-    roles.into_iter().filter(|_| !crds.is_empty()).map(role).collect()
+    let roles = OperatorRoles::new(operator, own_namespace);
+    let mut manifests = vec![Manifest::built_in(&account)];
+    for (namespace, rules) in rbac::rules(permissions.needed.keys()) {
+        let rules = serde_json::from_value(rules.into()).map_err(Error::setup)?;
+        manifests.extend(match namespace {
+            Some(namespace) => roles.in_namespace(&namespace, rules),
+            None => roles.cluster_wide(rules),
+        });
+    }
+    Ok(OperatorAccess { manifests, warnings: permissions.warnings.into_iter().collect() })
+}
+
+/// Builds roles that are bound to the operator's ServiceAccount.
+struct OperatorRoles<'a> {
+    operator: &'a OperatorName,
+    /// The name of every role and binding.
+    name: String,
+    account: Subject,
+}
+
+impl<'a> OperatorRoles<'a> {
+    fn new(operator: &'a OperatorName, own_namespace: &str) -> Self {
+        // The name includes the operator's namespace, so that two installations in different
+        // namespaces do not replace each other's bindings.
+        let name = format!("{}:{own_namespace}", operator.as_str());
+        let account = Subject {
+            kind: "ServiceAccount".into(),
+            name: operator.dashed(),
+            namespace: Some(own_namespace.into()),
+            ..Default::default()
+        };
+        Self { operator, name, account }
+    }
+
+    /// A Role and its RoleBinding.
+    fn in_namespace(&self, namespace: &str, rules: Vec<PolicyRule>) -> [Manifest; 2] {
+        let metadata = metadata_in(self.operator, namespace, &self.name);
+        let role = Role { metadata: metadata.clone(), rules: Some(rules) };
+        let binding = RoleBinding {
+            metadata,
+            role_ref: self.role_ref("Role"),
+            subjects: Some(vec![self.account.clone()]),
+        };
+        [Manifest::built_in(&role), Manifest::built_in(&binding)]
+    }
+
+    /// A ClusterRole and its ClusterRoleBinding.
+    fn cluster_wide(&self, rules: Vec<PolicyRule>) -> [Manifest; 2] {
+        let metadata = cluster_metadata(self.operator, &self.name);
+        let role =
+            ClusterRole { metadata: metadata.clone(), rules: Some(rules), ..Default::default() };
+        let binding = ClusterRoleBinding {
+            metadata,
+            role_ref: self.role_ref("ClusterRole"),
+            subjects: Some(vec![self.account.clone()]),
+        };
+        [Manifest::built_in(&role), Manifest::built_in(&binding)]
+    }
+
+    #[allow(clippy::useless_conversion, reason = "`api_group` is an `Option` from Kubernetes 1.36")]
+    fn role_ref(&self, kind: &str) -> RoleRef {
+        RoleRef {
+            api_group: String::from("rbac.authorization.k8s.io").into(),
+            kind: kind.into(),
+            name: self.name.clone(),
+        }
+    }
+}
+
+/// A viewer and an editor ClusterRole for the objects of the operator's CRDs.
+///
+/// Whoever edits these objects makes the operator act with all of its permissions. So the roles are
+/// bound to nobody, and are not aggregated into Kubernetes' `view` and `edit` roles.
+pub(super) fn for_users(operator: &OperatorName, crds: &[Crd]) -> Vec<Manifest> {
+    if crds.is_empty() {
+        return Vec::new();
+    }
+    vec![
+        user_role(operator, "viewer", crds, READ_VERBS),
+        user_role(operator, "editor", crds, &[READ_VERBS, WRITE_VERBS].concat()),
+    ]
+}
+
+fn user_role(operator: &OperatorName, suffix: &str, crds: &[Crd], verbs: &[&str]) -> Manifest {
+    // The operator's own roles are named `OPERATOR:NAMESPACE`. With a colon here too, an operator
+    // in the namespace `viewer` would have two ClusterRoles of the same name.
+    let name = format!("{}.{suffix}", operator.as_str());
+    Manifest::built_in(&ClusterRole {
+        metadata: cluster_metadata(operator, &name),
+        rules: Some(crds.iter().map(|crd| rule_for_crd(crd, verbs)).collect()),
+        ..Default::default()
+    })
+}
+
+fn rule_for_crd(crd: &Crd, verbs: &[&str]) -> PolicyRule {
+    let mut resources = vec![crd.id.plural.clone()];
+    if crd.has_scale() {
+        resources.push(format!("{}/scale", crd.id.plural));
+    }
+    PolicyRule {
+        api_groups: Some(vec![crd.id.group.clone()]),
+        resources: Some(resources),
+        verbs: verbs.iter().copied().map(String::from).collect(),
+        ..Default::default()
+    }
 }

@@ -1,5 +1,14 @@
-//! A Helm chart, made of the same objects as `manifests`.
+//! Generates a Helm chart from the same objects that the command `manifests` prints.
+//!
+//! A chart learns two things only when it is installed: its own namespace, and the namespaces to
+//! watch. So the objects are generated with made-up namespace names, [`RELEASE_NAMESPACE`] and
+//! [`WATCHED_NAMESPACE`], which `template.rs` then replaces with Helm actions.
+//!
+//! An operator that watches all namespaces needs other objects than one that watches a list, such
+//! as a ClusterRole instead of Roles. So the objects are generated once for each case, and each
+//! template chooses between its two variants by the value `watchNamespaces`.
 
+mod slots;
 mod template;
 mod values;
 
@@ -7,166 +16,151 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use self::template::{EACH_WATCHED, MARK, RELEASE, Slot, Template, WATCHED};
-use super::{
-    Files, Installation, Rollout,
-    installation::{Purpose, file_name},
-    yaml,
+use self::{
+    template::{RELEASE_NAMESPACE, SLOT_PREFIX, WATCHED_NAMESPACE},
+    values::Scope,
 };
+use super::{Files, Installation, Rollout, installation::Purpose, yaml};
 use crate::{Error, config::Config, registry::Registry};
 
-/// The chart's files, and the warnings about its permissions.
+/// The chart's files, and the warnings about its permissions. `version` is the operator's version.
 pub(crate) fn files(
     mut config: Config,
     registry: &Registry,
     given: &Rollout,
     version: &str,
 ) -> Result<(Files, Vec<String>), Error> {
-    let as_given: String =
-        Installation::new(&config, registry, given)?.objects().map(Value::to_string).collect();
-    if let Some(word) = [RELEASE, WATCHED, MARK].into_iter().find(|word| as_given.contains(word)) {
-        return Err(Error::Setup(format!(
-            "a description, a name or a flag has {word:?}, which `chart` reserves; reword it"
-        )));
-    }
-    let has_metrics = cfg!(feature = "metrics");
-    let mut rollout =
-        Rollout { service_monitor: has_metrics, prometheus_rule: has_metrics, ..given.clone() };
-    config.own_namespace = Some(RELEASE.into());
-    rollout.arguments.retain(|argument| !argument.starts_with("--own-namespace="));
-    rollout.arguments.push(format!("--own-namespace={RELEASE}"));
-    // A list of names cannot stand in for a pattern, or beside -A.
-    let is_fixed = config.namespaces.has_patterns()
-        || rollout.arguments.iter().any(|it| it == "--all-namespaces");
-    let mut names = None;
-    if !is_fixed {
-        names = Some(std::mem::take(&mut config.namespaces.names));
-        rollout.arguments.retain(|argument| !argument.starts_with("--namespace="));
-        rollout.arguments.push(format!("--namespace={WATCHED}"));
+    check_no_reserved_words(&Installation::new(&config, registry, given)?)?;
+
+    // The chart always has the templates for monitoring. Its values switch them on and off.
+    let mut rollout = given.clone();
+    rollout.service_monitor = cfg!(feature = "metrics");
+    rollout.prometheus_rule = cfg!(feature = "metrics");
+    config.own_namespace = Some(RELEASE_NAMESPACE.into());
+    replace_flag(&mut rollout, "--own-namespace", RELEASE_NAMESPACE);
+
+    let scope = scope(&config, &rollout);
+    let scope_is_a_value = matches!(scope, Scope::Value { .. });
+    if scope_is_a_value {
+        // The template repeats this argument for each watched namespace, so it is left out when the
+        // chart watches all namespaces.
+        replace_flag(&mut rollout, "--namespace", WATCHED_NAMESPACE);
+        config.namespaces.names.clear();
     }
     let for_all = Installation::new(&config, registry, &rollout)?;
-    if !is_fixed {
-        config.namespaces.names = vec![WATCHED.into()];
+    if scope_is_a_value {
+        config.namespaces.names = vec![WATCHED_NAMESPACE.into()];
     }
-    let for_some = Installation::new(&config, registry, &rollout)?;
+    let for_listed = Installation::new(&config, registry, &rollout)?;
 
-    let mut templates = BTreeMap::<String, (Purpose, [String; 2])>::new();
-    for (index, installation) in [&for_all, &for_some].into_iter().enumerate() {
-        for (purpose, object) in &installation.objects {
-            let (_, texts) =
-                templates.entry(file_name(object)).or_insert((*purpose, Default::default()));
-            texts[index] = template(object.clone())?;
+    let mut files = templates(&for_all, &for_listed)?;
+    files.insert("Chart.yaml".into(), chart_yaml(registry, version)?);
+    files.extend(values::files(&config, given, &scope)?);
+    Ok((files, for_listed.warnings))
+}
+
+/// Fails if the user's own text contains one of our placeholders, since it would be replaced too.
+fn check_no_reserved_words(installation: &Installation) -> Result<(), Error> {
+    let text: String = installation.objects().map(Value::to_string).collect();
+    for word in [RELEASE_NAMESPACE, WATCHED_NAMESPACE, SLOT_PREFIX] {
+        if text.contains(word) {
+            return Err(Error::Setup(format!(
+                "a description, a name or a flag has {word:?}, which `chart` reserves; reword it"
+            )));
         }
     }
-    let mut files: Files = templates
-        .into_iter()
-        .map(|(name, (purpose, texts))| (format!("templates/{name}"), choice(purpose, texts)))
-        .collect();
-    let chart = json!({
-        "apiVersion": "v2", "name": registry.name.dashed(), "version": version, "appVersion": version,
+    Ok(())
+}
+
+/// Replaces each `flag=..` among the container's arguments with a single `flag=value` at the end.
+fn replace_flag(rollout: &mut Rollout, flag: &str, value: &str) {
+    let prefix = format!("{flag}=");
+    rollout.arguments.retain(|argument| !argument.starts_with(&prefix));
+    rollout.arguments.push(format!("{prefix}{value}"));
+}
+
+/// A list of names can neither replace a pattern nor be combined with `--all-namespaces`. With
+/// either of those, the chart's user cannot choose the namespaces.
+fn scope(config: &Config, rollout: &Rollout) -> Scope {
+    let has_all_namespaces_flag =
+        rollout.arguments.iter().any(|argument| argument == "--all-namespaces");
+    if config.namespaces.has_patterns() || has_all_namespaces_flag {
+        Scope::Fixed
+    } else {
+        Scope::Value { default: config.namespaces.names.clone() }
+    }
+}
+
+fn chart_yaml(registry: &Registry, version: &str) -> Result<String, Error> {
+    yaml(&json!({
+        "apiVersion": "v2",
+        "name": registry.name.dashed(),
+        "version": version,
+        "appVersion": version,
         "description": format!("The operator {}", registry.name.as_str()),
-    });
-    files.insert("Chart.yaml".into(), yaml(&chart)?);
-    let deployment = for_all.objects().last().unwrap_or(&Value::Null);
-    files.extend(values::files(given, deployment, names.as_deref()));
-    Ok((files, for_some.warnings))
+    }))
 }
 
-/// One file for an object as it is with all namespaces and with some.
-fn choice(purpose: Purpose, [for_all, for_some]: [String; 2]) -> String {
-    let text = match (&*for_all, &*for_some) {
-        _ if for_all == for_some => for_all,
-        ("", some) => format!("{{{{- if .Values.watchNamespaces }}}}\n{some}{{{{- end }}}}\n"),
-        (all, "") => format!("{{{{- if not .Values.watchNamespaces }}}}\n{all}{{{{- end }}}}\n"),
-        (all, some) => {
-            format!(
-                "{{{{- if .Values.watchNamespaces }}}}\n{some}{{{{- else }}}}\n{all}{{{{- end \
-                 }}}}\n"
-            )
-        }
-    };
-    let switch = match purpose {
-        Purpose::Crds => "crds",
-        Purpose::ServiceMonitor => "serviceMonitor",
-        Purpose::PrometheusRule => "prometheusRule",
-        Purpose::Operator => return text,
-    };
-    format!("{{{{- if .Values.{switch}.enabled }}}}\n{text}{{{{- end }}}}\n")
-}
-
-fn template(mut object: Value) -> Result<String, Error> {
-    let (mut template, namespace) = (Template::default(), object["metadata"]["namespace"].clone());
-    match object["kind"].as_str().unwrap_or_default() {
-        // In `templates/`, since Helm never upgrades `crds/`. Deleting a CRD would delete all its
-        // objects.
-        "CustomResourceDefinition" => {
-            object["metadata"]["annotations"]["helm.sh/resource-policy"] = "keep".into()
-        }
-        "Deployment" => add_values(&mut object, &mut template),
-        "ServiceAccount" => {
-            object["metadata"]["annotations"] =
-                template.slot(Slot::With(".Values.serviceAccountAnnotations"));
-        }
-        "ServiceMonitor" => add_labels(&mut object, "serviceMonitor.labels", &mut template),
-        "PrometheusRule" => add_labels(&mut object, "prometheusRule.labels", &mut template),
-        // The release's own namespace may be `default` or a watched one, so these need other names.
-        "Role" | "RoleBinding" if namespace != RELEASE => {
-            let suffix = if namespace == WATCHED { "watched" } else { "events" };
-            for path in ["/metadata/name", "/roleRef/name"] {
-                if let Some(Value::String(name)) = object.pointer_mut(path) {
-                    *name = format!("{name}:{suffix}");
-                }
-            }
-        }
-        _ => {}
+/// The folder `templates/`, with a file for each object that is in either installation.
+fn templates(for_all: &Installation, for_listed: &Installation) -> Result<Files, Error> {
+    let mut by_file_name = BTreeMap::new();
+    for (purpose, manifest) in &for_all.manifests {
+        let variants = by_file_name.entry(manifest.file_name()).or_insert(Variants::new(*purpose));
+        variants.for_all = slots::template_of(manifest)?;
     }
-    let text = template.render(object)?;
-    Ok(if namespace == WATCHED { format!("{EACH_WATCHED}\n{text}{{{{- end }}}}\n") } else { text })
+    for (purpose, manifest) in &for_listed.manifests {
+        let variants = by_file_name.entry(manifest.file_name()).or_insert(Variants::new(*purpose));
+        variants.for_listed = slots::template_of(manifest)?;
+    }
+
+    let mut files = Files::new();
+    for (file_name, variants) in by_file_name {
+        files.insert(format!("templates/{file_name}"), variants.file());
+    }
+    Ok(files)
 }
 
-/// Adds the labels in a value to the object's own, which win.
-fn add_labels(object: &mut Value, value: &str, template: &mut Template) {
-    let labels = &mut object["metadata"]["labels"];
-    let own: String = labels
-        .as_object()
-        .into_iter()
-        .flatten()
-        .map(|(key, value)| format!(" {key:?} {value}"))
-        .collect();
-    *labels = template.slot(Slot::Inline(format!(
-        "{{{{ merge (dict{own}) (.Values.{value} | default dict) | toJson }}}}"
-    )));
+/// The two templates of one object. A template is empty if the object does not exist in that case.
+struct Variants {
+    purpose: Purpose,
+    /// For when `watchNamespaces` is empty.
+    for_all: String,
+    /// For when `watchNamespaces` lists namespaces.
+    for_listed: String,
 }
 
-fn add_values(deployment: &mut Value, template: &mut Template) {
-    const IMAGE: &str = r#"{{ with .Values.image }}{{ print .repository (.tag | empty | ternary "" ":") .tag (.digest | empty | ternary "" "@") .digest | toJson }}{{ end }}"#;
-    const CONTAINER: &str = "/spec/template/spec/containers/0";
-    const POD: &str = "/spec/template/spec";
-    add_labels(&mut deployment["spec"]["template"], "podLabels", template);
-    let user = || Slot::With(".Values.runAsUser");
-    for (parent, key, slot) in [
-        ("/spec", "replicas", Slot::Inline("{{ int .Values.replicaCount }}".into())),
-        ("/spec/template/metadata", "annotations", Slot::With(".Values.podAnnotations")),
-        (POD, "affinity", Slot::With(".Values.affinity")),
-        (POD, "imagePullSecrets", Slot::With(".Values.imagePullSecrets")),
-        (POD, "nodeSelector", Slot::With(".Values.nodeSelector")),
-        (POD, "priorityClassName", Slot::With(".Values.priorityClassName")),
-        (POD, "tolerations", Slot::With(".Values.tolerations")),
-        (POD, "volumes", Slot::Each(".Values.extraVolumes")),
-        ("/spec/template/spec/securityContext", "runAsGroup", user()),
-        ("/spec/template/spec/securityContext", "runAsUser", user()),
-        (CONTAINER, "args", Slot::Each(".Values.extraArgs")),
-        (CONTAINER, "env", Slot::Each(".Values.extraEnv")),
-        (CONTAINER, "image", Slot::Inline(IMAGE.into())),
-        (CONTAINER, "imagePullPolicy", Slot::With(".Values.image.pullPolicy")),
-        (CONTAINER, "resources", Slot::With(".Values.resources")),
-        (CONTAINER, "volumeMounts", Slot::Each(".Values.extraVolumeMounts")),
-    ] {
-        let Some(parent) = deployment.pointer_mut(parent) else { continue };
-        match (&mut parent[key], slot) {
-            (Value::Array(items), slot @ Slot::Each(_)) => items.push(template.slot(slot)),
-            (member, Slot::Each(pipeline)) => *member = template.slot(Slot::With(pipeline)),
-            (member, slot) => *member = template.slot(slot),
+impl Variants {
+    fn new(purpose: Purpose) -> Self {
+        Self { purpose, for_all: String::new(), for_listed: String::new() }
+    }
+
+    /// The text of the object's file, inside the switch for its purpose.
+    fn file(&self) -> String {
+        let text = self.chosen_by_scope();
+        let section = match self.purpose {
+            Purpose::Crds => "crds",
+            Purpose::ServiceMonitor => "serviceMonitor",
+            Purpose::PrometheusRule => "prometheusRule",
+            Purpose::Operator => return text,
+        };
+        helm_if(&format!(".Values.{section}.enabled"), &text)
+    }
+
+    fn chosen_by_scope(&self) -> String {
+        let Self { for_all, for_listed, .. } = self;
+        if for_all == for_listed {
+            for_all.clone()
+        } else if for_all.is_empty() {
+            helm_if(".Values.watchNamespaces", for_listed)
+        } else if for_listed.is_empty() {
+            helm_if("not .Values.watchNamespaces", for_all)
+        } else {
+            helm_if(".Values.watchNamespaces", &[for_listed, "{{- else }}\n", for_all].concat())
         }
     }
+}
+
+/// Puts `lines` between Helm's `if` and `end`.
+fn helm_if(condition: &str, lines: &str) -> String {
+    ["{{- if ", condition, " }}\n", lines, "{{- end }}\n"].concat()
 }

@@ -1,90 +1,136 @@
-//! Turns an object into a Helm template, in which only what we mark is not text.
+//! Turns an object into the text of a Helm template.
+//!
+//! Helm's actions, such as `{{ .Values.x }}`, are not YAML, so they cannot be put into an object
+//! before it is printed. Instead the object gets a numbered placeholder for each action. After
+//! printing, each line with a placeholder is rewritten:
+//!
+//! ```text
+//! nodeSelector: TEMPLATE_SLOT_3     becomes     {{- with .Values.nodeSelector }}
+//!                                               nodeSelector: {{ toJson . }}
+//!                                               {{- end }}
+//! ```
+//!
+//! Any other `{{`, for example in the description of a CRD's field, is escaped. Helm therefore runs
+//! only the actions that we put in.
 
 use serde_json::Value;
 
 use crate::{Error, commands::manifests::yaml};
 
-/// The objects are generated with these for the namespaces, which a chart knows only when it is
-/// installed.
-pub(super) const RELEASE: &str = "the-release-namespace";
-pub(super) const WATCHED: &str = "each-watched-namespace";
+/// A made-up name that stands for the namespace in which the chart is installed.
+pub(super) const RELEASE_NAMESPACE: &str = "the-release-namespace";
+/// A made-up name that stands for each namespace in the value `watchNamespaces`.
+pub(super) const WATCHED_NAMESPACE: &str = "each-watched-namespace";
+/// A placeholder is this prefix and the index of its slot.
+pub(super) const SLOT_PREFIX: &str = "TEMPLATE_SLOT_";
 
-pub(super) const MARK: &str = "TEMPLATE_SLOT_";
-pub(super) const EACH_WATCHED: &str = "{{- range $namespace := .Values.watchNamespaces | uniq }}";
+const RANGE_OVER_WATCHED: &str = "{{- range $namespace := .Values.watchNamespaces | uniq }}";
+const END: &str = "{{- end }}";
+/// Inside `with` and `range`, prints the current value. JSON is valid YAML and fits on one line.
+const CURRENT_VALUE: &str = "{{ toJson . }}";
 
-/// What stands for a value of an object.
+/// A place in an object that Helm fills in.
 pub(super) enum Slot {
-    /// YAML with actions in it, on one line.
+    /// One line of YAML with actions in it, which replaces the placeholder.
     Inline(String),
-    /// A member that is left out while this pipeline is empty.
+    /// A field that gets this value of the chart. The field is left out if the value is empty.
     With(&'static str),
-    /// An item of a list for each element of this pipeline.
+    /// A list item that is repeated for each element of this value of the chart.
     Each(&'static str),
-    /// An item of a list for each watched namespace.
+    /// A list item with this text, which is repeated for each watched namespace.
     EachWatched(String),
 }
 
+/// The slots of one object.
 #[derive(Default)]
-pub(super) struct Template(Vec<Slot>);
+pub(super) struct Template {
+    slots: Vec<Slot>,
+}
 
-fn escaped(text: &str) -> String {
-    text.replace("{{", r#"{{ "{{" }}"#)
+/// Where a value is in the JSON around it. Only a list item can be repeated.
+#[derive(Clone, Copy, PartialEq)]
+enum Position {
+    ListItem,
+    Field,
 }
 
 impl Template {
-    /// Returns what to put into the object.
-    pub(super) fn slot(&mut self, slot: Slot) -> Value {
-        self.0.push(slot);
-        format!("{MARK}{}", self.0.len() - 1).into()
+    /// Adds a slot, and returns the placeholder to put into the object.
+    pub(super) fn placeholder(&mut self, slot: Slot) -> Value {
+        let index = self.slots.len();
+        self.slots.push(slot);
+        format!("{SLOT_PREFIX}{index}").into()
     }
 
-    /// Puts a slot for each text that names a namespace. It is quoted, since a namespace may be
-    /// called `123` or `no`.
-    fn mark_namespaces(&mut self, value: &mut Value, is_item: bool) {
+    /// Prints the object, with actions in place of its placeholders and its made-up namespaces.
+    pub(super) fn render(mut self, mut object: Value) -> Result<String, Error> {
+        self.add_namespace_slots(&mut object, Position::Field);
+        let text = escape_actions(&yaml(&object)?);
+        Ok(text.split_terminator('\n').map(|line| self.render_line(line)).collect())
+    }
+
+    /// Replaces each string that contains a made-up namespace with a slot.
+    fn add_namespace_slots(&mut self, value: &mut Value, position: Position) {
         match value {
             Value::Array(items) => {
-                items.iter_mut().for_each(|item| self.mark_namespaces(item, true))
+                for item in items {
+                    self.add_namespace_slots(item, Position::ListItem);
+                }
             }
-            Value::Object(members) => {
-                members.values_mut().for_each(|member| self.mark_namespaces(member, false))
+            Value::Object(fields) => {
+                for field in fields.values_mut() {
+                    self.add_namespace_slots(field, Position::Field);
+                }
             }
-            Value::String(text) if text.contains(RELEASE) || text.contains(WATCHED) => {
-                let is_repeated = is_item && text.contains(WATCHED);
-                let quoted = escaped(&value.to_string())
-                    .replace(RELEASE, "{{ $.Release.Namespace }}")
-                    .replace(WATCHED, "{{ $namespace }}");
-                *value = self.slot(if is_repeated {
-                    Slot::EachWatched(quoted)
-                } else {
-                    Slot::Inline(quoted)
-                });
+            Value::String(text)
+                if text.contains(RELEASE_NAMESPACE) || text.contains(WATCHED_NAMESPACE) =>
+            {
+                let repeats = position == Position::ListItem && text.contains(WATCHED_NAMESPACE);
+                // The string keeps its JSON quotes. Without them, YAML would read a namespace named
+                // `123` or `no` as a number or a boolean.
+                let quoted = escape_actions(&value.to_string())
+                    .replace(RELEASE_NAMESPACE, "{{ $.Release.Namespace }}")
+                    .replace(WATCHED_NAMESPACE, "{{ $namespace }}");
+                let slot = if repeats { Slot::EachWatched(quoted) } else { Slot::Inline(quoted) };
+                *value = self.placeholder(slot);
             }
             _ => {}
         }
     }
 
-    pub(super) fn render(mut self, mut object: Value) -> Result<String, Error> {
-        self.mark_namespaces(&mut object, false);
-        let line = |line: &str| {
-            let marked = line.split_once(MARK).and_then(|(start, index)| {
-                Some((start, self.0.get(index.parse::<usize>().ok()?)?))
-            });
-            let Some((start, slot)) = marked else { return format!("{line}\n") };
-            let indent = &start[..start.len() - start.trim_start().len()];
-            let block = |opening: &str, value: &str| {
-                format!("{indent}{opening}\n{start}{value}\n{indent}{{{{- end }}}}\n")
-            };
-            match slot {
-                Slot::Inline(text) => format!("{start}{text}\n"),
-                Slot::With(pipeline) => {
-                    block(&format!("{{{{- with {pipeline} }}}}"), "{{ toJson . }}")
-                }
-                Slot::Each(pipeline) => {
-                    block(&format!("{{{{- range {pipeline} }}}}"), "{{ toJson . }}")
-                }
-                Slot::EachWatched(text) => block(EACH_WATCHED, text),
-            }
+    fn render_line(&self, line: &str) -> String {
+        let Some((start, slot)) = self.split_at_placeholder(line) else {
+            return format!("{line}\n");
         };
-        Ok(escaped(&yaml(&object)?).split_terminator('\n').map(line).collect())
+        match slot {
+            Slot::Inline(text) => format!("{start}{text}\n"),
+            Slot::With(value) => block(&["{{- with ", value, " }}"].concat(), start, CURRENT_VALUE),
+            Slot::Each(list) => block(&["{{- range ", list, " }}"].concat(), start, CURRENT_VALUE),
+            Slot::EachWatched(text) => block(RANGE_OVER_WATCHED, start, text),
+        }
     }
+
+    /// If a line ends in a placeholder, returns the text before the placeholder, and its slot.
+    fn split_at_placeholder<'a>(&self, line: &'a str) -> Option<(&'a str, &Slot)> {
+        let (start, index) = line.split_once(SLOT_PREFIX)?;
+        let index: usize = index.parse().ok()?;
+        Some((start, self.slots.get(index)?))
+    }
+}
+
+/// Three lines with the same indentation: the `opening` action, `start` with `value`, and `end`.
+/// `start` is an indented `key: ` or `- `.
+fn block(opening: &str, start: &str, value: &str) -> String {
+    let indent = &start[..start.len() - start.trim_start().len()];
+    format!("{indent}{opening}\n{start}{value}\n{indent}{END}\n")
+}
+
+/// Repeats the template of a whole object for each watched namespace.
+pub(super) fn for_each_watched(template: &str) -> String {
+    format!("{RANGE_OVER_WATCHED}\n{template}{END}\n")
+}
+
+/// Makes Helm print each `{{` in the text, instead of starting an action there.
+fn escape_actions(text: &str) -> String {
+    text.replace("{{", r#"{{ "{{" }}"#)
 }

@@ -1,195 +1,325 @@
-//! A chart's values and their schema, from one table.
+//! Generates a chart's `values.yaml` and `values.schema.json`.
+//!
+//! Both files come from one list, so each value has a comment, a default and a schema. With the
+//! schema, Helm refuses a misspelt value instead of ignoring it. `slots.rs` says where each value
+//! goes in the objects.
 
 use serde_json::{Value, json};
 
-use crate::commands::manifests::Rollout;
+use crate::{
+    Error,
+    commands::manifests::{Files, Rollout, deployment},
+    config::Config,
+};
 
-/// An object with no other members than these.
-fn closed(properties: Value) -> Value {
-    json!({"type": "object", "additionalProperties": false, "properties": properties})
+/// Who chooses the namespaces that the operator watches.
+pub(super) enum Scope {
+    /// The chart's user, with the value `watchNamespaces`. An empty list means all namespaces.
+    Value { default: Vec<String> },
+    /// The flags that were given to the command `chart`.
+    Fixed,
 }
 
-fn list(item: Value) -> Value {
-    json!({"type": "array", "items": item})
+/// One top-level key of `values.yaml`.
+struct ChartValue {
+    name: &'static str,
+    /// The comment above the key.
+    comment: &'static str,
+    default: Value,
+    /// The JSON Schema of the value.
+    schema: Value,
 }
 
-fn requiring(members: &[&str], mut schema: Value) -> Value {
-    schema["required"] = json!(members);
+/// The two files. The defaults install the same objects as `manifests` prints for these flags.
+pub(super) fn files(config: &Config, rollout: &Rollout, scope: &Scope) -> Result<Files, Error> {
+    let mut values = deployment_values(rollout, scope);
+    values.extend(pod_values(deployment::health_port(config)?));
+    values.extend(extra_values());
+    values.extend(switches(rollout));
+    Ok(Files::from([
+        ("values.yaml".into(), values_yaml(&values)),
+        ("values.schema.json".into(), format!("{:#}\n", values_schema(values))),
+    ]))
+}
+
+/// Writes each value below its comment. A map has one line for each key, and anything else is
+/// written as JSON on one line.
+fn values_yaml(values: &[ChartValue]) -> String {
+    let mut text = String::new();
+    for ChartValue { name, comment, default, .. } in values {
+        text += &format!("\n# {comment}\n{name}:");
+        match default {
+            Value::Object(fields) if !fields.is_empty() => {
+                for (key, field) in fields {
+                    text += &format!("\n  {key}: {field}");
+                }
+            }
+            _ => text += &format!(" {default}"),
+        }
+        text.push('\n');
+    }
+    text
+}
+
+fn values_schema(values: Vec<ChartValue>) -> Value {
+    // A chart that is a dependency of another chart is also given these two values.
+    let mut properties = json!({"global": any_object(), "enabled": boolean()});
+    for value in values {
+        properties[value.name] = value.schema;
+    }
+    let required = ["image", "replicaCount", "watchNamespaces", "crds"];
+    let mut schema = requiring(&required, object_with_only(properties));
+    // The alerts select the series that the ServiceMonitor scrapes, so they cannot work without it.
+    schema["if"] = is_enabled("prometheusRule");
+    schema["then"] = is_enabled("serviceMonitor");
+    schema["$schema"] = "http://json-schema.org/draft-07/schema#".into();
+    schema.sort_all_objects();
     schema
 }
 
-/// The repository, the tag and the digest. A colon before the last slash is a registry's port.
-fn split_image(image: &str) -> [&str; 3] {
-    let (name, digest) = image.split_once('@').unwrap_or((image, ""));
-    let (repository, tag) =
-        name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((name, ""));
-    [repository, tag, digest]
+/// The values that say what runs, and where.
+fn deployment_values(rollout: &Rollout, scope: &Scope) -> Vec<ChartValue> {
+    let quantities = map_of(json!({"type": ["string", "number"]}));
+    vec![
+        image(&rollout.image),
+        ChartValue {
+            name: "imagePullSecrets",
+            comment: "As in a pod.",
+            default: json!([]),
+            schema: list_of(requiring(&["name"], object_with_only(json!({"name": string()})))),
+        },
+        ChartValue {
+            name: "replicaCount",
+            comment: "How many pods run.",
+            default: json!(rollout.replicas),
+            schema: json!({"type": "integer", "minimum": 0}),
+        },
+        watch_namespaces(scope),
+        ChartValue {
+            name: "resources",
+            comment: "As in a container.",
+            default: json!(deployment::resources()),
+            schema: object_with_only(json!({"requests": quantities, "limits": quantities})),
+        },
+        ChartValue {
+            name: "runAsUser",
+            comment: "The pod's user and group. null leaves them to the platform, as OpenShift \
+                      demands.",
+            default: json!(rollout.run_as_user()),
+            schema: json!({"type": ["integer", "null"], "minimum": 1}),
+        },
+    ]
 }
 
-/// Each value's name, meaning, default and schema.
-fn table(
-    rollout: &Rollout,
-    deployment: &Value,
-    namespaces: Option<&[String]>,
-) -> Vec<(&'static str, &'static str, Value, Value)> {
-    let pod = &deployment["spec"]["template"];
-    let [text, switch, any] = ["string", "boolean", "object"].map(|kind| json!({"type": kind}));
-    let texts = json!({"type": "object", "additionalProperties": text});
-    let quantities =
-        json!({"type": "object", "additionalProperties": {"type": ["string", "number"]}});
-    let [repository, tag, digest] = split_image(&rollout.image);
-    let image = closed(json!({
-        "repository": {"type": "string", "minLength": 1}, "tag": text,
+fn image(image: &str) -> ChartValue {
+    let [repository, tag, digest] = split_image(image);
+    let fields = json!({
+        "repository": {"type": "string", "minLength": 1},
+        "tag": string(),
         "digest": {"type": "string", "pattern": "^([a-z0-9]+:[0-9a-f]+)?$"},
         "pullPolicy": {"enum": ["", "Always", "IfNotPresent", "Never"]},
-    }));
-    let mut watched =
-        list(json!({"type": "string", "pattern": "^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$"}));
-    let scope = match namespaces {
-        Some([]) => "The namespaces to watch, which must exist. Empty for all.",
-        Some(_) => {
-            // With none, the program's own would apply, and no role would be for those.
-            watched["minItems"] = 1.into();
-            "The namespaces to watch, which must exist."
-        }
-        None => {
-            watched["maxItems"] = 0.into();
-            "It must stay empty: the scope was fixed when the chart was made."
-        }
-    };
-    let toleration = json!({"key": text, "operator": text, "value": text, "effect": text, "tolerationSeconds": {"type": "integer"}});
-    let monitoring = |is_on: bool| {
-        (
-            json!({"enabled": is_on, "labels": {}}),
-            requiring(&["enabled"], closed(json!({"enabled": switch, "labels": texts}))),
-        )
-    };
-    let (monitor, rule) =
-        (monitoring(rollout.service_monitor), monitoring(rollout.prometheus_rule));
-    let or = |value: &Value, empty: Value| if value.is_null() { empty } else { value.clone() };
-    let mut table = vec![
-        (
-            "image",
-            "The operator's image. A digest overrides the tag.",
-            json!({"repository": repository, "tag": tag, "digest": digest, "pullPolicy": ""}),
-            requiring(&["repository", "tag", "digest"], image),
-        ),
-        (
-            "imagePullSecrets",
-            "As in a pod.",
-            json!([]),
-            list(requiring(&["name"], closed(json!({"name": text})))),
-        ),
-        (
-            "replicaCount",
-            "How many pods run.",
-            json!(rollout.replicas),
-            json!({"type": "integer", "minimum": 0}),
-        ),
-        ("watchNamespaces", scope, json!(namespaces.unwrap_or_default()), watched),
-        (
-            "resources",
-            "As in a container.",
-            pod["spec"]["containers"][0]["resources"].clone(),
-            closed(json!({"requests": quantities, "limits": quantities})),
-        ),
-        (
-            "runAsUser",
-            "The pod's user and group. null leaves them to the platform, as OpenShift demands.",
-            pod["spec"]["securityContext"]["runAsUser"].clone(),
-            json!({"type": ["integer", "null"], "minimum": 1}),
-        ),
-        ("priorityClassName", "As in a pod.", json!(""), text.clone()),
-        ("podLabels", "More labels for each pod.", json!({}), texts.clone()),
-        ("serviceAccountAnnotations", "As for a workload identity.", json!({}), texts.clone()),
-        ("nodeSelector", "As in a pod.", json!({}), texts.clone()),
-        ("tolerations", "As in a pod.", json!([]), list(closed(toleration))),
-        (
-            "affinity",
-            "As in a pod.",
-            json!({}),
-            closed(json!({"nodeAffinity": any, "podAffinity": any, "podAntiAffinity": any})),
-        ),
-        (
-            "podAnnotations",
-            "Annotations of each pod.",
-            or(&pod["metadata"]["annotations"], json!({})),
-            texts.clone(),
-        ),
-        (
-            "extraArgs",
-            "More flags. A flag that needs a permission must be given to `chart` instead.",
-            json!([]),
-            list(text.clone()),
-        ),
-        (
-            "extraEnv",
-            "More variables, as in a container.",
-            json!([]),
-            list(requiring(
-                &["name"],
-                closed(json!({"name": text, "value": text, "valueFrom": any})),
-            )),
-        ),
-        (
-            "extraVolumes",
-            "More volumes, as in a pod.",
-            json!([]),
-            list(requiring(&["name"], any.clone())),
-        ),
-        (
-            "extraVolumeMounts",
-            "Their mounts, as in a container.",
-            json!([]),
-            list(requiring(&["name", "mountPath"], any.clone())),
-        ),
-        (
-            "crds",
-            "The CRDs, and their viewer and editor roles. Only one release in a cluster can have \
-             them.",
-            json!({"enabled": true}),
-            requiring(&["enabled"], closed(json!({"enabled": switch}))),
-        ),
-    ];
-    if cfg!(feature = "metrics") {
-        table.push((
-            "serviceMonitor",
-            "For the Prometheus Operator, with the labels that it selects.",
-            monitor.0,
-            monitor.1,
-        ));
-        table.push(("prometheusRule", "The alerts. They need the ServiceMonitor.", rule.0, rule.1));
+    });
+    ChartValue {
+        name: "image",
+        comment: "The operator's image. A digest overrides the tag.",
+        default: json!({"repository": repository, "tag": tag, "digest": digest, "pullPolicy": ""}),
+        schema: requiring(&["repository", "tag", "digest"], object_with_only(fields)),
     }
-    table
 }
 
-/// `namespaces` is `None` if the chart's scope is fixed.
-pub(super) fn files(
-    rollout: &Rollout,
-    deployment: &Value,
-    namespaces: Option<&[String]>,
-) -> [(String, String); 2] {
-    // A chart that is another's dependency gets these too.
-    let (mut values, mut properties) =
-        (String::new(), json!({"global": {"type": "object"}, "enabled": {"type": "boolean"}}));
-    for (name, meaning, default, schema) in table(rollout, deployment, namespaces) {
-        values += &format!("\n# {meaning}\n{name}:");
-        match default.as_object().filter(|members| !members.is_empty()) {
-            Some(members) => {
-                values.extend(members.iter().map(|(key, value)| format!("\n  {key}: {value}")))
-            }
-            None => values += &format!(" {default}"),
-        }
-        values.push('\n');
-        properties[name] = schema;
+/// Splits `repository:tag@digest` into its three parts. A missing part is empty.
+fn split_image(image: &str) -> [&str; 3] {
+    let (name, digest) = image.split_once('@').unwrap_or((image, ""));
+    match name.rsplit_once(':') {
+        // In `host:5000/operator`, the colon starts the registry's port and not a tag.
+        Some((repository, tag)) if !tag.contains('/') => [repository, tag, digest],
+        _ => [name, "", digest],
     }
-    let mut schema =
-        requiring(&["image", "replicaCount", "watchNamespaces", "crds"], closed(properties));
-    let is_on = |section: &str| json!({"required": [section], "properties": {section: {"properties": {"enabled": {"const": true}}}}});
-    (schema["if"], schema["then"]) = (is_on("prometheusRule"), is_on("serviceMonitor"));
-    schema["$schema"] = "http://json-schema.org/draft-07/schema#".into();
-    schema.sort_all_objects();
-    [("values.yaml".into(), values), ("values.schema.json".into(), format!("{schema:#}\n"))]
+}
+
+fn watch_namespaces(scope: &Scope) -> ChartValue {
+    let dns_label = json!({"type": "string", "pattern": "^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$"});
+    let mut value = ChartValue {
+        name: "watchNamespaces",
+        comment: "The namespaces to watch, which must exist. Empty for all.",
+        default: json!([]),
+        schema: list_of(dns_label),
+    };
+    match scope {
+        Scope::Value { default } if default.is_empty() => {}
+        // With an empty list the pod gets no `--namespace`. It would then watch the namespaces that
+        // are set in its source code, for which the chart has generated no Role.
+        Scope::Value { default } => {
+            value.comment = "The namespaces to watch, which must exist.";
+            value.default = json!(default);
+            value.schema["minItems"] = 1.into();
+        }
+        Scope::Fixed => {
+            value.comment = "It must stay empty: the scope was fixed when the chart was made.";
+            value.schema["maxItems"] = 0.into();
+        }
+    }
+    value
+}
+
+/// The values for the scheduling and the metadata of the pods.
+fn pod_values(health_port: u16) -> Vec<ChartValue> {
+    let toleration = object_with_only(json!({
+        "key": string(),
+        "operator": string(),
+        "value": string(),
+        "effect": string(),
+        "tolerationSeconds": {"type": "integer"},
+    }));
+    let affinity = object_with_only(json!({
+        "nodeAffinity": any_object(),
+        "podAffinity": any_object(),
+        "podAntiAffinity": any_object(),
+    }));
+    vec![
+        ChartValue {
+            name: "priorityClassName",
+            comment: "As in a pod.",
+            default: json!(""),
+            schema: string(),
+        },
+        ChartValue {
+            name: "podLabels",
+            comment: "More labels for each pod.",
+            default: json!({}),
+            schema: map_of(string()),
+        },
+        ChartValue {
+            name: "serviceAccountAnnotations",
+            comment: "As for a workload identity.",
+            default: json!({}),
+            schema: map_of(string()),
+        },
+        ChartValue {
+            name: "nodeSelector",
+            comment: "As in a pod.",
+            default: json!({}),
+            schema: map_of(string()),
+        },
+        ChartValue {
+            name: "tolerations",
+            comment: "As in a pod.",
+            default: json!([]),
+            schema: list_of(toleration),
+        },
+        ChartValue {
+            name: "affinity",
+            comment: "As in a pod.",
+            default: json!({}),
+            schema: affinity,
+        },
+        ChartValue {
+            name: "podAnnotations",
+            comment: "Annotations of each pod.",
+            default: json!(deployment::pod_annotations(health_port).unwrap_or_default()),
+            schema: map_of(string()),
+        },
+    ]
+}
+
+/// The lists that are appended to the pod's own lists.
+fn extra_values() -> Vec<ChartValue> {
+    let variable =
+        object_with_only(json!({"name": string(), "value": string(), "valueFrom": any_object()}));
+    vec![
+        ChartValue {
+            name: "extraArgs",
+            comment: "More flags. A flag that needs a permission must be given to `chart` instead.",
+            default: json!([]),
+            schema: list_of(string()),
+        },
+        ChartValue {
+            name: "extraEnv",
+            comment: "More variables, as in a container.",
+            default: json!([]),
+            schema: list_of(requiring(&["name"], variable)),
+        },
+        ChartValue {
+            name: "extraVolumes",
+            comment: "More volumes, as in a pod.",
+            default: json!([]),
+            schema: list_of(requiring(&["name"], any_object())),
+        },
+        ChartValue {
+            name: "extraVolumeMounts",
+            comment: "Their mounts, as in a container.",
+            default: json!([]),
+            schema: list_of(requiring(&["name", "mountPath"], any_object())),
+        },
+    ]
+}
+
+/// The values that switch groups of objects on and off.
+fn switches(rollout: &Rollout) -> Vec<ChartValue> {
+    let mut switches = vec![ChartValue {
+        name: "crds",
+        comment: "The CRDs, and their viewer and editor roles. Only one release in a cluster can \
+                  have them.",
+        default: json!({"enabled": true}),
+        schema: requiring(&["enabled"], object_with_only(json!({"enabled": boolean()}))),
+    }];
+    if cfg!(feature = "metrics") {
+        let fields = json!({"enabled": boolean(), "labels": map_of(string())});
+        let schema = requiring(&["enabled"], object_with_only(fields));
+        switches.push(ChartValue {
+            name: "serviceMonitor",
+            comment: "For the Prometheus Operator, with the labels that it selects.",
+            default: json!({"enabled": rollout.service_monitor, "labels": {}}),
+            schema: schema.clone(),
+        });
+        switches.push(ChartValue {
+            name: "prometheusRule",
+            comment: "The alerts. They need the ServiceMonitor.",
+            default: json!({"enabled": rollout.prometheus_rule, "labels": {}}),
+            schema,
+        });
+    }
+    switches
+}
+
+// The functions below each build a piece of JSON Schema.
+
+fn string() -> Value {
+    json!({"type": "string"})
+}
+
+fn boolean() -> Value {
+    json!({"type": "boolean"})
+}
+
+fn any_object() -> Value {
+    json!({"type": "object"})
+}
+
+/// An object that may have these properties, and no others.
+fn object_with_only(properties: Value) -> Value {
+    json!({"type": "object", "additionalProperties": false, "properties": properties})
+}
+
+fn map_of(value: Value) -> Value {
+    json!({"type": "object", "additionalProperties": value})
+}
+
+fn list_of(item: Value) -> Value {
+    json!({"type": "array", "items": item})
+}
+
+fn requiring(properties: &[&str], mut object: Value) -> Value {
+    object["required"] = json!(properties);
+    object
+}
+
+/// Matches the values in which `section.enabled` is true.
+fn is_enabled(section: &str) -> Value {
+    json!({
+        "required": [section],
+        "properties": {section: {"properties": {"enabled": {"const": true}}}},
+    })
 }
 
 #[cfg(test)]

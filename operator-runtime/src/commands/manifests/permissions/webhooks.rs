@@ -1,0 +1,73 @@
+//! The permissions that an operator needs in order to register its own webhooks.
+//!
+//! RBAC cannot limit `create` to a name. Every other verb is limited to the operator's own objects.
+
+use super::set::{Permissions, Target};
+use crate::{
+    Error,
+    config::webhooks::{Endpoint, Settings, WebhookMode, secret_name},
+    registry::{Registry, registration::Attribute},
+};
+
+/// Adds the permissions to `permissions`. With `--webhooks static` or `off` the operator registers
+/// nothing, and needs none.
+pub(super) fn add(
+    permissions: &mut Permissions,
+    settings: &Settings,
+    registry: &Registry,
+    own_namespace: &str,
+) -> Result<(), Error> {
+    if registry.webhooks.is_empty() || settings.mode != WebhookMode::Managed {
+        return Ok(());
+    }
+    let operator = registry.name.as_str();
+    let endpoint = settings.endpoint(operator, own_namespace)?;
+    add_for_configurations(permissions, registry, &endpoint);
+    for conversion in &registry.conversions {
+        let crd_name = conversion.stored.to_string();
+        permissions.add(Target::crd(&crd_name), &["get", "patch"], "conversion");
+    }
+
+    let Endpoint::Service { namespace, name, .. } = settings.service(operator, own_namespace)?
+    else {
+        return Ok(());
+    };
+    // A run with `--webhook-url` does not use the Service. But before it takes over a CRD's
+    // conversion, it checks that the Service of a deployed operator does not exist.
+    let uses_service = matches!(endpoint, Endpoint::Service { .. });
+    if uses_service || !registry.conversions.is_empty() {
+        let service = Target::all("", "services").in_namespace(&namespace).named(&name);
+        permissions.add(service, &["get"], "the webhooks");
+    }
+    // The replicas behind a Service share the certificates that they issue through a Secret.
+    if uses_service && settings.webhook_cert_dir.is_none() {
+        let secrets = Target::all("", "secrets").in_namespace(&namespace);
+        let why = "the webhooks' certificates";
+        permissions.add(secrets, &["create"], why);
+        permissions.add(secrets.named(&secret_name(&name)), &["get", "patch"], why);
+    }
+    Ok(())
+}
+
+fn add_for_configurations(permissions: &mut Permissions, registry: &Registry, endpoint: &Endpoint) {
+    let name = endpoint.configuration(registry.name.as_str());
+    let is_local_run = matches!(endpoint, Endpoint::Url { .. });
+    for (attribute, resource) in [
+        (Attribute::Mutate, "mutatingwebhookconfigurations"),
+        (Attribute::Validate, "validatingwebhookconfigurations"),
+    ] {
+        let all = Target::all("admissionregistration.k8s.io", resource);
+        let own = all.named(&name);
+        let is_used =
+            registry.webhooks.iter().any(|function| function.registration.attribute == attribute);
+        if is_used {
+            permissions.add(all, &["create"], "the webhooks");
+            permissions.add(own, &["get", "patch"], "the webhooks");
+        }
+        // A local run deletes its configurations when it stops. Any run deletes a configuration
+        // that an earlier release of the operator used and this release does not.
+        if is_local_run || !is_used {
+            permissions.add(own, &["get", "delete"], "removing webhooks that are no longer served");
+        }
+    }
+}
