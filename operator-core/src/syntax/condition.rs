@@ -1,20 +1,20 @@
-//! The rules of `metav1.Condition` for a type and a reason. The macros check literals with them
-//! too.
+//! The rules of `metav1.Condition` for a condition's type and reason.
+//!
+//! The API server refuses a whole status if one condition breaks these rules. So the macros check
+//! literals at compile time, and the runtime checks other values before it writes them.
 
-use crate::syntax::selector::is_subdomain;
+use super::names::{is_name, is_subdomain};
 
 const TYPE_LIMIT: usize = 316;
 const REASON_LIMIT: usize = 1024;
 
-/// Says why Kubernetes would refuse this as a condition's type.
+/// Says why Kubernetes would refuse `text` as a condition's type.
 pub fn check_type(text: &str) -> Result<(), String> {
-    let (prefix, name) =
-        text.split_once('/').map_or((None, text), |(prefix, name)| (Some(prefix), name));
-    let is_edge = |c: char| c.is_ascii_alphanumeric();
-    let is_name = name.starts_with(is_edge)
-        && name.ends_with(is_edge)
-        && name.chars().all(|c| is_edge(c) || "-_.".contains(c));
-    if is_name && prefix.is_none_or(is_subdomain) && text.len() <= TYPE_LIMIT {
+    let is_well_formed = match text.split_once('/') {
+        Some((prefix, name)) => is_subdomain(prefix) && is_name(name),
+        None => is_name(text),
+    };
+    if is_well_formed && text.len() <= TYPE_LIMIT {
         return Ok(());
     }
     Err(format!(
@@ -24,13 +24,12 @@ pub fn check_type(text: &str) -> Result<(), String> {
     ))
 }
 
-/// Says why Kubernetes would refuse this as a condition's reason.
+/// Says why Kubernetes would refuse `text` as a condition's reason.
 pub fn check_reason(text: &str) -> Result<(), String> {
-    let is_last = |c: char| c.is_ascii_alphanumeric() || c == '_';
-    let is_word = text.starts_with(|c: char| c.is_ascii_alphabetic())
-        && text.ends_with(is_last)
-        && text.chars().all(|c| is_last(c) || ",:".contains(c));
-    if is_word && text.len() <= REASON_LIMIT {
+    let is_well_formed = text.starts_with(|c: char| c.is_ascii_alphabetic())
+        && text.ends_with(is_word_character)
+        && text.chars().all(|c| is_word_character(c) || c == ',' || c == ':');
+    if is_well_formed && text.len() <= REASON_LIMIT {
         return Ok(());
     }
     Err(format!(
@@ -38,6 +37,10 @@ pub fn check_reason(text: &str) -> Result<(), String> {
          a letter and has at most {REASON_LIMIT} letters, digits and `_`, and put sentences in \
          the message"
     ))
+}
+
+fn is_word_character(c: char) -> bool {
+    c.is_ascii_alphanumeric() || c == '_'
 }
 
 #[cfg(test)]

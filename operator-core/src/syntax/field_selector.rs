@@ -1,18 +1,33 @@
 //! Kubernetes' field selectors, such as `spec.nodeName=a,status.phase!=Failed`.
+//!
+//! Handlers with different selectors share one watch, so the operator must also match objects
+//! itself. It matches as the API server does: each field is compared as text, and a missing field
+//! is the empty text.
 
 use std::{borrow::Cow, fmt, str::FromStr};
 
 use serde_json::Value;
 
-/// Requirements that must all hold. The empty selector matches everything.
+/// The characters that need a backslash before them in a value.
+const ESCAPED: [char; 3] = ['\\', ',', '='];
+
+/// Requirements that an object must all meet. The empty selector matches everything.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct FieldSelector(Vec<Requirement>);
 
+/// One term of a selector, such as `status.phase!=Failed`.
 #[derive(Clone, Debug, PartialEq)]
 struct Requirement {
     field: String,
+    operator: Operator,
+    /// The value without its backslashes.
     value: String,
-    is_equal: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Operator {
+    Equal,
+    NotEqual,
 }
 
 /// Why a text is not a field selector.
@@ -29,27 +44,39 @@ impl FieldSelector {
         self.0.is_empty()
     }
 
-    /// Whether an object meets every requirement, as the server would judge. `part` gives its
-    /// top-level members.
+    /// Whether an object meets every requirement. `part` returns a top-level member of the object,
+    /// such as `spec`, so that the caller need not parse the whole object.
     pub fn matches<'a>(&self, part: impl Fn(&str) -> Option<&'a Value>) -> bool {
-        self.0.iter().all(|it| (value_of(&it.field, &part) == it.value) == it.is_equal)
+        self.0.iter().all(|requirement| {
+            let actual = text_of_field(&requirement.field, &part);
+            match requirement.operator {
+                Operator::Equal => actual == requirement.value,
+                Operator::NotEqual => actual != requirement.value,
+            }
+        })
     }
 
-    /// The requirements that all `selectors` share: what one of them matches, this matches too.
+    /// The requirements that all `selectors` share. The result matches every object that any of
+    /// `selectors` matches, so one watch with the result can serve them all.
     pub fn common<'a>(selectors: impl IntoIterator<Item = &'a Self>) -> Self {
         let mut selectors = selectors.into_iter();
-        let mut common = selectors.next().cloned().unwrap_or_default();
-        selectors
-            .for_each(|selector| common.0.retain(|requirement| selector.0.contains(requirement)));
+        let Some(mut common) = selectors.next().cloned() else { return Self::default() };
+        for selector in selectors {
+            common.0.retain(|requirement| selector.0.contains(requirement));
+        }
         common
     }
 }
 
-/// A field as the server spells it. A few of the built-in ones are not plain paths, or are never
-/// empty.
-fn value_of<'a>(field: &str, part: &impl Fn(&str) -> Option<&'a Value>) -> Cow<'a, str> {
-    let text = |key| part(key).and_then(Value::as_str).unwrap_or_default();
-    let (paths, absent): (&[&str], _) = match (text("apiVersion"), text("kind"), field) {
+/// The text that the API server compares for a field.
+///
+/// Most fields are a path into the object. A few fields of built-in kinds are read from another
+/// path, or have a default such as `false` or `0`.
+fn text_of_field<'a>(field: &str, part: &impl Fn(&str) -> Option<&'a Value>) -> Cow<'a, str> {
+    let api_version = part("apiVersion").and_then(Value::as_str).unwrap_or_default();
+    let kind = part("kind").and_then(Value::as_str).unwrap_or_default();
+    // The first of `paths` that has a value is used, and `default` if none has.
+    let (paths, default): (&[&str], &str) = match (api_version, kind, field) {
         ("v1", "Pod", "spec.host") => (&["spec.nodeName"], ""),
         ("v1", "Pod", "spec.serviceAccountName") => (&[field, "spec.serviceAccount"], ""),
         ("v1", "Pod", "spec.hostNetwork") | ("v1", "Node", "spec.unschedulable") => {
@@ -61,17 +88,21 @@ fn value_of<'a>(field: &str, part: &impl Fn(&str) -> Option<&'a Value>) -> Cow<'
         ("batch/v1", "Job", "status.successful") => (&["status.succeeded"], "0"),
         _ => (&[field], ""),
     };
-    let at = |path: &&str| {
-        let mut keys = path.split('.');
-        let root = part(keys.next()?)?;
-        keys.try_fold(root, |value, key| value.get(key))
-            .filter(|value| !value.is_null() && *value != "")
-    };
-    match paths.iter().find_map(at) {
+    match paths.iter().find_map(|path| value_at(path, part)) {
         Some(Value::String(text)) => text.into(),
         Some(other) => other.to_string().into(),
-        None => absent.into(),
+        None => default.into(),
     }
+}
+
+/// The value at a dotted path. Null and the empty string count as no value.
+fn value_at<'a>(path: &str, part: &impl Fn(&str) -> Option<&'a Value>) -> Option<&'a Value> {
+    let mut keys = path.split('.');
+    let mut value = part(keys.next()?)?;
+    for key in keys {
+        value = value.get(key)?;
+    }
+    if value.is_null() || *value == "" { None } else { Some(value) }
 }
 
 impl FromStr for FieldSelector {
@@ -81,55 +112,99 @@ impl FromStr for FieldSelector {
         if text.trim().is_empty() {
             return Ok(Self::default());
         }
-        let mut is_escaped = false;
-        let terms = text.split(|c| {
-            let splits = c == ',' && !is_escaped;
-            is_escaped = c == '\\' && !is_escaped;
-            splits
-        });
-        terms.map(|term| requirement(term.trim())).collect::<Result<_, _>>().map(Self)
+        let mut requirements = Vec::new();
+        for term in split_terms(text) {
+            let term = term.trim();
+            let requirement = parse_requirement(term)
+                .map_err(|problem| FieldSelectorError { term: term.into(), problem })?;
+            requirements.push(requirement);
+        }
+        Ok(Self(requirements))
     }
 }
 
-fn requirement(term: &str) -> Result<Requirement, FieldSelectorError> {
-    let refuse = |problem| FieldSelectorError { term: term.into(), problem };
-    let (field, rest) = term.split_once('=').ok_or_else(|| refuse("has no operator (= or !=)"))?;
-    let (field, is_equal, rest) = match field.strip_suffix('!') {
-        Some(field) => (field.trim(), false, rest),
-        None => (field.trim(), true, rest.strip_prefix('=').unwrap_or(rest)),
+/// Splits a selector at each comma that no backslash escapes.
+fn split_terms(text: &str) -> Vec<&str> {
+    let mut terms = Vec::new();
+    let mut start = 0;
+    let mut is_escaped = false;
+    for (position, character) in text.char_indices() {
+        if is_escaped {
+            is_escaped = false;
+        } else if character == '\\' {
+            is_escaped = true;
+        } else if character == ',' {
+            terms.push(&text[start..position]);
+            start = position + 1;
+        }
+    }
+    terms.push(&text[start..]);
+    terms
+}
+
+/// Parses `field=value`, `field==value` or `field!=value`, or says what is wrong with the term.
+fn parse_requirement(term: &str) -> Result<Requirement, &'static str> {
+    let Some((before, after)) = term.split_once('=') else {
+        return Err("has no operator (= or !=)");
     };
-    let is_key = |key: &str| {
-        !key.is_empty() && key.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c))
+    let (field, operator, value) = match before.strip_suffix('!') {
+        Some(field) => (field, Operator::NotEqual, after),
+        None => (before, Operator::Equal, after.strip_prefix('=').unwrap_or(after)),
     };
+    let field = field.trim();
     if !field.split('.').all(is_key) {
-        return Err(refuse("does not start with a field's path"));
+        return Err("does not start with a field's path");
     }
-    let (mut value, mut rest) = (String::new(), rest.trim().chars());
-    while let Some(c) = rest.next() {
-        let plain = if c == '\\' {
-            rest.next().filter(|c| SPECIAL.contains(c))
-        } else {
-            (c != '=').then_some(c)
-        };
-        value
-            .push(plain.ok_or_else(|| {
-                refuse("needs a `\\` before each `=`, `,` and `\\` in its value")
-            })?);
-    }
-    Ok(Requirement { field: field.into(), value, is_equal })
+    let Some(value) = unescape(value.trim()) else {
+        return Err("needs a `\\` before each `=`, `,` and `\\` in its value");
+    };
+    Ok(Requirement { field: field.into(), operator, value })
 }
 
-/// The backslash comes first, so that escaping one after the other is right.
-const SPECIAL: [char; 3] = ['\\', ',', '='];
+fn is_key(key: &str) -> bool {
+    !key.is_empty() && key.chars().all(|c| c.is_ascii_alphanumeric() || c == '_' || c == '-')
+}
+
+/// Removes the backslashes. Returns `None` if one is missing, or escapes an ordinary character.
+fn unescape(text: &str) -> Option<String> {
+    let mut value = String::new();
+    let mut characters = text.chars();
+    while let Some(character) = characters.next() {
+        match character {
+            '=' => return None,
+            '\\' => {
+                let escaped = characters.next()?;
+                if !ESCAPED.contains(&escaped) {
+                    return None;
+                }
+                value.push(escaped);
+            }
+            ordinary => value.push(ordinary),
+        }
+    }
+    Some(value)
+}
 
 impl fmt::Display for FieldSelector {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let terms = self.0.iter().map(|Requirement { field, value, is_equal }| {
-            let value =
-                SPECIAL.iter().fold(value.clone(), |value, c| value.replace(*c, &format!("\\{c}")));
-            format!("{field}{}{value}", if *is_equal { "=" } else { "!=" })
-        });
-        out.write_str(&terms.collect::<Vec<_>>().join(","))
+        let terms: Vec<_> = self.0.iter().map(Requirement::to_string).collect();
+        out.write_str(&terms.join(","))
+    }
+}
+
+impl fmt::Display for Requirement {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.operator {
+            Operator::Equal => write!(out, "{}=", self.field)?,
+            Operator::NotEqual => write!(out, "{}!=", self.field)?,
+        }
+        for character in self.value.chars() {
+            if ESCAPED.contains(&character) {
+                out.write_str("\\")?;
+            }
+            write!(out, "{character}")?;
+        }
+        Ok(())
     }
 }
 
@@ -141,7 +216,11 @@ mod tests {
 
     #[test]
     fn fields_are_compared_as_text_and_a_missing_one_is_empty() {
-        let pod = json!({"apiVersion": "v1", "kind": "Pod", "spec": {"nodeName": "a,=\\", "priority": 3}});
+        let pod = json!({
+            "apiVersion": "v1",
+            "kind": "Pod",
+            "spec": {"nodeName": "a,=\\", "priority": 3},
+        });
         for (text, expected) in [
             ("", true),
             (r"spec.nodeName=a\,\=\\,spec.priority==3", true),
@@ -164,7 +243,8 @@ mod tests {
 
     #[test]
     fn what_parses_is_written_so_that_it_parses_the_same() {
-        let (mut rng, mut parsed) = (fastrand::Rng::with_seed(17), 0);
+        let mut rng = fastrand::Rng::with_seed(17);
+        let mut parsed = 0;
         for _ in 0..20_000 {
             let pieces = ["a", "a", "a=", "a!=", ".", ",", "=", "\\", "!", " ", "é"];
             let text: String =

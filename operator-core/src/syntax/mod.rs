@@ -1,10 +1,13 @@
-//! What people write in attributes and flags: selectors, paths, schedules and conditions.
+//! What people write in attributes and flags: the attributes and their options, selectors, paths,
+//! schedules and conditions.
 //!
-//! The macros check literals with these parsers at compile time, and build no other part of this
-//! crate. So nothing here may depend on kube or k8s-openapi.
+//! The macros check literals with these parsers at compile time, and the runtime reads the same
+//! literals with them at start-up, so the two cannot disagree. The macros build no other part of
+//! this crate, so nothing here may depend on kube or k8s-openapi.
 
 pub mod condition;
 pub mod field_selector;
+mod names;
 pub mod nearest;
 pub mod path;
 pub mod schedule;

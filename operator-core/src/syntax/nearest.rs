@@ -1,12 +1,16 @@
-//! "Did you mean" for names that a person typed.
+//! Finds the name that a person probably meant, for the "did you mean" of error messages.
 
-/// The candidate that is closest to `typed`, however far that is.
+/// Two names whose Jaro-Winkler similarity, from 0 to 1, is above this count as a typo.
+const TYPO_SIMILARITY: f64 = 0.8;
+
+/// The candidate that is the fewest edits away from `typed`, however many edits that is.
 pub fn nearest<'a>(typed: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let typed = typed.to_lowercase();
     candidates.into_iter().min_by_key(|candidate| strsim::damerau_levenshtein(&typed, candidate))
 }
 
-/// The candidate that `typed` is probably a typo for.
+/// The nearest candidate, but only if `typed` is similar enough to be a typo for it.
 pub fn likely<'a>(typed: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    nearest(typed, candidates).filter(|candidate| strsim::jaro_winkler(typed, candidate) > 0.8)
+    let candidate = nearest(typed, candidates)?;
+    if strsim::jaro_winkler(typed, candidate) > TYPO_SIMILARITY { Some(candidate) } else { None }
 }

@@ -1,26 +1,31 @@
-//! Durations, rates and cron expressions as people write them.
+//! Durations, rates and cron expressions as people write them: `"1h30m"`, `"10/s"` and
+//! `"0 3 * * *"`.
+//!
+//! [`Cron`] exists without the `cron` feature too, so that its users need no `cfg`. It then refuses
+//! every expression with a message that names the feature.
 
 use std::{fmt, str::FromStr, time::Duration};
 
-/// A limiter remembers each start within the period.
+/// The highest count of a [`Rate`]. To enforce a rate, the operator remembers the time of each
+/// start within the period, so this bounds that memory.
 const MOST_STARTS: u32 = 100_000;
 
 /// Why a text is not a duration, a rate or a cron expression.
 #[derive(Debug, thiserror::Error)]
 pub enum ScheduleError {
-    /// Not a duration.
+    /// The text is not a duration.
     #[error(
         "`{0}` is not a duration; write a number and a unit, like \"500ms\", \"30s\", \"5m\" or \
          \"1h30m\""
     )]
     Duration(String),
-    /// Not a rate.
+    /// The text is not a rate.
     #[error(
         "`{0}` is not a rate; write 1 to {MOST_STARTS} runs and a period, like \"10/s\", \
          \"100/m\" or \"1/5s\""
     )]
     Rate(String),
-    /// Not a cron expression.
+    /// The text is not a cron expression, for the reason in the second field.
     #[error(
         "`{0}` is not a usable cron expression ({1}); write five fields, like \"*/15 9-17 * * \
          MON-FRI\""
@@ -36,12 +41,12 @@ pub fn duration(text: &str) -> Result<Duration, ScheduleError> {
     humantime::parse_duration(text).map_err(|_| ScheduleError::Duration(text.into()))
 }
 
-/// At most `count` in any span of `period`.
+/// A limit on how often a handler starts: at most `count` times in any span of `period`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Rate {
-    /// How many.
+    /// How many starts are allowed.
     pub count: u32,
-    /// In how long.
+    /// The span of time in which starts are counted.
     pub period: Duration,
 }
 
@@ -49,16 +54,24 @@ impl FromStr for Rate {
     type Err = ScheduleError;
 
     fn from_str(text: &str) -> Result<Self, ScheduleError> {
-        let parse = || {
-            let (count, period) = text.split_once('/')?;
-            let count =
-                count.trim().parse().ok().filter(|count| (1..=MOST_STARTS).contains(count))?;
-            let one = if period.trim().starts_with(char::is_alphabetic) { "1" } else { "" };
-            let period = duration(&format!("{one}{}", period.trim())).ok()?;
-            (period.as_millis() > 0).then_some(Self { count, period })
-        };
-        parse().ok_or_else(|| ScheduleError::Rate(text.into()))
+        parse_rate(text).ok_or_else(|| ScheduleError::Rate(text.into()))
     }
+}
+
+fn parse_rate(text: &str) -> Option<Rate> {
+    let (count, period) = text.split_once('/')?;
+    let count = count.trim().parse().ok()?;
+    let period = period.trim();
+    let period = if period.starts_with(char::is_alphabetic) {
+        // A unit alone, as in "10/s", means one of that unit.
+        duration(&format!("1{period}")).ok()?
+    } else {
+        duration(period).ok()?
+    };
+    if !(1..=MOST_STARTS).contains(&count) || period.as_millis() == 0 {
+        return None;
+    }
+    Some(Rate { count, period })
 }
 
 impl fmt::Display for Rate {
@@ -75,18 +88,22 @@ pub struct Cron(#[cfg(feature = "cron")] Box<croner::Cron>);
 impl Cron {
     /// Parses five fields, or six with seconds first.
     pub fn parse(text: &str) -> Result<Self, ScheduleError> {
-        let refused = |why: String| ScheduleError::Cron(text.into(), why);
-        let cron = Self(Box::new(
-            text.parse::<croner::Cron>().map_err(|error| refused(error.to_string()))?,
-        ));
-        cron.next_after(0).ok_or_else(|| refused("it never matches a date".into()))?;
+        let cron = match text.parse::<croner::Cron>() {
+            Ok(parsed) => Self(Box::new(parsed)),
+            Err(error) => return Err(ScheduleError::Cron(text.into(), error.to_string())),
+        };
+        // "0 0 30 2 *" is well formed, but February has no 30th day.
+        if cron.next_after(0).is_none() {
+            return Err(ScheduleError::Cron(text.into(), "it never matches a date".into()));
+        }
         Ok(cron)
     }
 
-    /// The first match after a time, both in Unix milliseconds.
+    /// The first match after the time `millis`. Both times are Unix milliseconds.
     pub fn next_after(&self, millis: u64) -> Option<u64> {
         let second = chrono::DateTime::from_timestamp(i64::try_from(millis / 1000).ok()?, 0)?;
-        let next = self.0.find_next_occurrence(&second, false).ok()?;
+        let inclusive = false;
+        let next = self.0.find_next_occurrence(&second, inclusive).ok()?;
         u64::try_from(next.timestamp_millis()).ok()
     }
 }
@@ -108,11 +125,14 @@ impl Cron {
 mod tests {
     use super::*;
 
+    /// A rate's count, and its period in milliseconds.
+    fn read(text: &str) -> Option<(u32, u128)> {
+        let rate: Rate = text.parse().ok()?;
+        Some((rate.count, rate.period.as_millis()))
+    }
+
     #[test]
     fn a_rate_is_a_count_and_a_period() {
-        let read = |text: &str| {
-            text.parse::<Rate>().ok().map(|rate| (rate.count, rate.period.as_millis()))
-        };
         assert_eq!(
             ["10/s", "100 / min", "1/250ms"].map(read),
             [(10, 1000), (100, 60_000), (1, 250)].map(Some)

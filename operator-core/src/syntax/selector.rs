@@ -1,26 +1,42 @@
-//! Kubernetes selector syntax, for labels and for annotations.
+//! Kubernetes' label selectors, such as `app=db,tier in (a,b),!skip`. The option `annotations` uses
+//! the same syntax.
+//!
+//! Handlers with different selectors share one watch, so the operator must also match objects
+//! itself. It matches as the API server does, and prints a selector in a form that the API server
+//! accepts.
 
 use std::{fmt, str::FromStr};
 
-use serde_json::json;
+use serde_json::{Value, json};
 
-/// Requirements that must all hold. The empty selector matches everything.
+pub use super::names::{is_dns_label, is_subdomain};
+use super::names::{is_label_key, is_label_value};
+
+/// Requirements that an object must all meet. The empty selector matches everything.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Selector(Vec<Requirement>);
 
+/// One term of a selector, such as `tier in (a,b)`.
 #[derive(Clone, Debug, PartialEq)]
 struct Requirement {
     key: String,
     test: Test,
 }
 
+/// What a requirement asks of the value under its key.
 #[derive(Clone, Debug, PartialEq)]
 enum Test {
+    /// `key`
     Present,
+    /// `!key`
     Absent,
+    /// `key=a` or `key in (a,b)`
     In(Vec<String>),
+    /// `key!=a` or `key notin (a,b)`. An object without the key passes.
     NotIn(Vec<String>),
+    /// `key>1`
     Above(i64),
+    /// `key<1`
     Below(i64),
 }
 
@@ -33,18 +49,15 @@ pub struct SelectorError {
 }
 
 impl Selector {
-    /// Parses a selector for labels, whose values are restricted. [`FromStr`] takes any value.
+    /// Parses a selector for labels, and refuses a value that no label can have. [`FromStr`] takes
+    /// any value, as a selector for annotations must.
     pub fn for_labels(text: &str) -> Result<Self, SelectorError> {
         let selector: Self = text.parse()?;
         for requirement in &selector.0 {
-            if let Test::In(values) | Test::NotIn(values) = &requirement.test
-                && let Some(value) =
-                    values.iter().find(|value| !value.is_empty() && !is_name(value))
-            {
-                return Err(SelectorError {
-                    term: value.clone(),
-                    problem: "is not a valid label value",
-                });
+            let (Test::In(values) | Test::NotIn(values)) = &requirement.test else { continue };
+            if let Some(invalid) = values.iter().find(|value| !is_label_value(value)) {
+                let problem = "is not a valid label value";
+                return Err(SelectorError { term: invalid.clone(), problem });
             }
         }
         Ok(selector)
@@ -55,48 +68,61 @@ impl Selector {
         self.0.is_empty()
     }
 
-    /// Whether the map behind `lookup` meets every requirement.
+    /// Whether an object meets every requirement. `lookup` returns the value of the object's label
+    /// or annotation with a given key.
     pub fn matches<'a>(&self, lookup: impl Fn(&str) -> Option<&'a str>) -> bool {
-        self.0.iter().all(|Requirement { key, test }| {
-            let value = lookup(key);
-            let among =
-                |values: &[String]| values.iter().any(|listed| Some(listed.as_str()) == value);
-            let number = || value.and_then(|value| value.parse::<i64>().ok());
-            match test {
-                Test::Present => value.is_some(),
-                Test::Absent => value.is_none(),
-                Test::In(values) => among(values),
-                Test::NotIn(values) => !among(values),
-                Test::Above(bound) => number().is_some_and(|number| number > *bound),
-                Test::Below(bound) => number().is_some_and(|number| number < *bound),
-            }
-        })
+        self.0.iter().all(|requirement| requirement.test.passes(lookup(&requirement.key)))
     }
 
-    /// As a `LabelSelector`, which cannot compare numbers and so only asks for those keys.
-    pub fn to_json(&self) -> serde_json::Value {
-        let expressions = self.0.iter().map(|Requirement { key, test }| match test {
+    /// The selector as a `LabelSelector`. That type cannot compare numbers, so for `>` and `<` it
+    /// only asks that the key exists.
+    pub fn to_json(&self) -> Value {
+        if self.is_empty() {
+            return json!({});
+        }
+        let expressions: Vec<_> = self.0.iter().map(Requirement::to_json).collect();
+        json!({"matchExpressions": expressions})
+    }
+
+    /// The requirements that all `selectors` share. The result matches every object that any of
+    /// `selectors` matches, so one watch with the result can serve them all.
+    pub fn common<'a>(selectors: impl IntoIterator<Item = &'a Self>) -> Self {
+        let mut selectors = selectors.into_iter();
+        let Some(mut common) = selectors.next().cloned() else { return Self::default() };
+        for selector in selectors {
+            common.0.retain(|requirement| selector.0.contains(requirement));
+        }
+        common
+    }
+}
+
+impl Requirement {
+    /// The requirement as a `LabelSelectorRequirement`.
+    fn to_json(&self) -> Value {
+        let key = &self.key;
+        match &self.test {
             Test::Present | Test::Above(_) | Test::Below(_) => {
                 json!({"key": key, "operator": "Exists"})
             }
             Test::Absent => json!({"key": key, "operator": "DoesNotExist"}),
             Test::In(values) => json!({"key": key, "operator": "In", "values": values}),
             Test::NotIn(values) => json!({"key": key, "operator": "NotIn", "values": values}),
-        });
-        if self.is_empty() {
-            json!({})
-        } else {
-            json!({"matchExpressions": expressions.collect::<Vec<_>>()})
         }
     }
+}
 
-    /// The requirements that all `selectors` share: what one of them matches, this matches too.
-    pub fn common<'a>(selectors: impl IntoIterator<Item = &'a Self>) -> Self {
-        let mut selectors = selectors.into_iter();
-        let mut common = selectors.next().cloned().unwrap_or_default();
-        selectors
-            .for_each(|selector| common.0.retain(|requirement| selector.0.contains(requirement)));
-        common
+impl Test {
+    /// `value` is `None` if the object lacks the key.
+    fn passes(&self, value: Option<&str>) -> bool {
+        let Some(value) = value else { return matches!(self, Self::Absent | Self::NotIn(_)) };
+        match self {
+            Self::Present => true,
+            Self::Absent => false,
+            Self::In(values) => values.iter().any(|listed| listed == value),
+            Self::NotIn(values) => values.iter().all(|listed| listed != value),
+            Self::Above(bound) => value.parse::<i64>().is_ok_and(|number| number > *bound),
+            Self::Below(bound) => value.parse::<i64>().is_ok_and(|number| number < *bound),
+        }
     }
 }
 
@@ -107,104 +133,125 @@ impl FromStr for Selector {
         if text.trim().is_empty() {
             return Ok(Self::default());
         }
-        let mut in_set = false;
-        let terms = text.split(|c| {
-            in_set = (in_set || c == '(') && c != ')';
-            c == ',' && !in_set
-        });
-        terms.map(|term| requirement(term.trim())).collect::<Result<_, _>>().map(Self)
+        let mut requirements = Vec::new();
+        for term in split_terms(text) {
+            let term = term.trim();
+            let requirement = parse_requirement(term)
+                .map_err(|problem| SelectorError { term: term.into(), problem })?;
+            requirements.push(requirement);
+        }
+        Ok(Self(requirements))
     }
 }
 
-fn requirement(term: &str) -> Result<Requirement, SelectorError> {
-    let refuse = |problem| SelectorError { term: term.into(), problem };
-    let set = |text: &str| {
-        let inner = text.trim().strip_prefix('(').and_then(|text| text.strip_suffix(')'));
-        let inner = inner.ok_or_else(|| refuse("needs its values in parentheses"))?;
-        Ok(inner.split(',').map(|value| value.trim().to_owned()).collect())
-    };
-    let one = |text: &str| match text.trim() {
-        value if value.starts_with('=') => Err(refuse("has too many `=`")),
-        value => Ok(vec![value.to_owned()]),
-    };
-    let number = |text: &str| text.trim().parse().map_err(|_| refuse("needs a whole number"));
+/// Splits a selector at each comma that is outside parentheses.
+fn split_terms(text: &str) -> Vec<&str> {
+    let mut terms = Vec::new();
+    let mut start = 0;
+    let mut in_parentheses = false;
+    for (position, character) in text.char_indices() {
+        match character {
+            '(' => in_parentheses = true,
+            ')' => in_parentheses = false,
+            ',' if !in_parentheses => {
+                terms.push(&text[start..position]);
+                start = position + 1;
+            }
+            _ => {}
+        }
+    }
+    terms.push(&text[start..]);
+    terms
+}
 
-    let (key, test) = if let Some(key) = term.strip_prefix('!') {
-        (key.trim(), Test::Absent)
-    } else {
-        let (key, rest) =
-            term.split_at(term.find([' ', '=', '!', '<', '>', '(']).unwrap_or(term.len()));
-        let rest = rest.trim();
-        let operator =
-            ["==", "=", "!=", "in", "notin", ">", "<"].into_iter().find(|op| rest.starts_with(op));
-        let operand = &rest[operator.map_or(0, str::len)..];
-        let test = match operator {
-            None if rest.is_empty() => Test::Present,
-            None => return Err(refuse("has no operator (=, !=, in, notin)")),
-            Some("==" | "=") => Test::In(one(operand)?),
-            Some("!=") => Test::NotIn(one(operand)?),
-            Some("in") => Test::In(set(operand)?),
-            Some("notin") => Test::NotIn(set(operand)?),
-            Some(">") => Test::Above(number(operand)?),
-            Some(_) => Test::Below(number(operand)?),
-        };
-        (key, test)
+/// Parses one term, or says what is wrong with the term.
+fn parse_requirement(term: &str) -> Result<Requirement, &'static str> {
+    let (key, test) = match term.strip_prefix('!') {
+        Some(key) => (key.trim(), Test::Absent),
+        None => {
+            let end_of_key = term.find([' ', '=', '!', '<', '>', '(']).unwrap_or(term.len());
+            let (key, rest) = term.split_at(end_of_key);
+            (key, parse_test(rest.trim())?)
+        }
     };
-    if !is_key(key) {
-        return Err(refuse("does not start with a valid key"));
+    if !is_label_key(key) {
+        return Err("does not start with a valid key");
     }
     Ok(Requirement { key: key.into(), test })
 }
 
-fn is_key(key: &str) -> bool {
-    key.split_once('/').map_or(is_name(key), |(prefix, name)| is_subdomain(prefix) && is_name(name))
+/// Parses what follows the key: an operator and its operand, or nothing.
+fn parse_test(text: &str) -> Result<Test, &'static str> {
+    if text.is_empty() {
+        Ok(Test::Present)
+    } else if let Some(operand) = text.strip_prefix("==").or(text.strip_prefix('=')) {
+        Ok(Test::In(vec![parse_value(operand)?]))
+    } else if let Some(operand) = text.strip_prefix("!=") {
+        Ok(Test::NotIn(vec![parse_value(operand)?]))
+    } else if let Some(operand) = text.strip_prefix("in") {
+        Ok(Test::In(parse_set(operand)?))
+    } else if let Some(operand) = text.strip_prefix("notin") {
+        Ok(Test::NotIn(parse_set(operand)?))
+    } else if let Some(operand) = text.strip_prefix('>') {
+        Ok(Test::Above(parse_number(operand)?))
+    } else if let Some(operand) = text.strip_prefix('<') {
+        Ok(Test::Below(parse_number(operand)?))
+    } else {
+        Err("has no operator (=, !=, in, notin)")
+    }
 }
 
-fn is_word(text: &str, inner: impl Fn(u8) -> bool) -> bool {
-    let edge = |byte: Option<u8>| byte.is_some_and(|byte| byte.is_ascii_alphanumeric());
-    text.len() <= 63
-        && edge(text.bytes().next())
-        && edge(text.bytes().last())
-        && text.bytes().all(inner)
+fn parse_value(text: &str) -> Result<String, &'static str> {
+    let value = text.trim();
+    if value.starts_with('=') {
+        return Err("has too many `=`");
+    }
+    Ok(value.to_owned())
 }
 
-fn is_name(text: &str) -> bool {
-    is_word(text, |byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+/// Parses `(a, b)`.
+fn parse_set(text: &str) -> Result<Vec<String>, &'static str> {
+    let inner = text.trim().strip_prefix('(').and_then(|rest| rest.strip_suffix(')'));
+    let Some(inner) = inner else { return Err("needs its values in parentheses") };
+    Ok(inner.split(',').map(|value| value.trim().to_owned()).collect())
 }
 
-/// Whether `text` is a DNS label, as a namespace's name must be.
-pub fn is_dns_label(text: &str) -> bool {
-    is_word(text, |byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-')
-}
-
-/// Whether `text` is a DNS subdomain, as an API group or a key's prefix must be.
-pub fn is_subdomain(text: &str) -> bool {
-    text.len() <= 253 && text.split('.').all(is_dns_label)
+fn parse_number(text: &str) -> Result<i64, &'static str> {
+    text.trim().parse().map_err(|_| "needs a whole number")
 }
 
 impl fmt::Display for Selector {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let terms = self.0.iter().map(|Requirement { key, test }| match test {
-            Test::Present => key.clone(),
-            Test::Absent => format!("!{key}"),
-            Test::In(values) if values.len() == 1 => format!("{key}={}", values[0]),
-            Test::NotIn(values) if values.len() == 1 => format!("{key}!={}", values[0]),
-            Test::In(values) => format!("{key} in ({})", values.join(",")),
-            Test::NotIn(values) => format!("{key} notin ({})", values.join(",")),
-            Test::Above(bound) => format!("{key}>{bound}"),
-            Test::Below(bound) => format!("{key}<{bound}"),
-        });
-        out.write_str(&terms.collect::<Vec<_>>().join(","))
+        let terms: Vec<_> = self.0.iter().map(Requirement::to_string).collect();
+        out.write_str(&terms.join(","))
+    }
+}
+
+impl fmt::Display for Requirement {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let key = &self.key;
+        match &self.test {
+            Test::Present => write!(out, "{key}"),
+            Test::Absent => write!(out, "!{key}"),
+            Test::In(values) if values.len() == 1 => write!(out, "{key}={}", values[0]),
+            Test::NotIn(values) if values.len() == 1 => write!(out, "{key}!={}", values[0]),
+            Test::In(values) => write!(out, "{key} in ({})", values.join(",")),
+            Test::NotIn(values) => write!(out, "{key} notin ({})", values.join(",")),
+            Test::Above(bound) => write!(out, "{key}>{bound}"),
+            Test::Below(bound) => write!(out, "{key}<{bound}"),
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeMap;
+
     use super::*;
 
     #[test]
     fn every_operator_matches_as_kubernetes_does() {
-        let labels = [("app", "db"), ("tier", "a"), ("n", "5"), ("x.io/empty", "")];
+        let labels = BTreeMap::from([("app", "db"), ("tier", "a"), ("n", "5"), ("x.io/empty", "")]);
         for (text, expected) in [
             ("", true),
             ("app=db,tier in (a, b),!skip", true),
@@ -219,9 +266,7 @@ mod tests {
             ("app>4", false),
         ] {
             let selector = Selector::for_labels(text).unwrap();
-            let lookup =
-                |key: &str| labels.iter().find(|(name, _)| *name == key).map(|(_, value)| *value);
-            assert_eq!(selector.matches(lookup), expected, "{text}");
+            assert_eq!(selector.matches(|key| labels.get(key).copied()), expected, "{text}");
             assert_eq!(Selector::for_labels(&selector.to_string()).unwrap(), selector);
         }
     }
@@ -238,8 +283,8 @@ mod tests {
 
     #[test]
     fn the_common_selector_keeps_only_shared_requirements() {
-        let [one, two] =
-            ["app=db,tier=a", "!skip,app=db"].map(|text| text.parse::<Selector>().unwrap());
+        let one: Selector = "app=db,tier=a".parse().unwrap();
+        let two: Selector = "!skip,app=db".parse().unwrap();
         assert_eq!(Selector::common([&one, &two]).to_string(), "app=db");
         assert!(Selector::common([&one, &Selector::default()]).is_empty());
     }
