@@ -1,82 +1,135 @@
-//! Checks the literal condition types and reasons in a handler's body.
+//! Checks the literal condition types and reasons in a handler's body, so that
+//! `edit.condition("Not Ready", ..)` is a compile error and not a failure in the cluster.
 //!
-//! It reads tokens, so that it sees inside `bail!` too. A macro knows no types, so it looks only at
-//! calls on a parameter of type `Edit`, and on `Waiting::new(..)` and its like.
+//! The scan reads tokens and not a syntax tree, so that it also sees inside macros such as `bail!`.
+//! A macro knows no types, so the scan recognises only two things: calls on a parameter of the
+//! type `Edit`, and calls on `Waiting::new(..)`, `Temporary::new(..)` or `Permanent::new(..)`.
 
 use operator_core::syntax::condition::{check_reason, check_type};
-use proc_macro2::{Ident, TokenStream, TokenTree};
-use syn::{Error, FnArg, ItemFn, LitStr, Pat, Result, Type};
+use proc_macro2::{Group, Ident, TokenStream, TokenTree};
+use quote::ToTokens;
+use syn::{
+    Error, Expr, FnArg, ItemFn, LitStr, Pat, Result, Token, Type, parse::Parser,
+    punctuated::Punctuated,
+};
 
-type Check = fn(&str) -> std::result::Result<(), String>;
+/// The error types that have the method `reason`.
+const ERRORS_WITH_REASON: [&str; 3] = ["Waiting", "Temporary", "Permanent"];
 
-/// The calls to check: the method, the argument's place, and its rule.
-const ON_EDIT: [(&str, usize, Check); 3] = [
-    ("condition", 0, check_type),
-    ("condition", 2, check_reason),
-    ("remove_condition", 0, check_type),
-];
-const ON_ERROR: [(&str, usize, Check); 1] = [("reason", 0, check_reason)];
-
-/// Returns the types that the function sets.
-pub(crate) fn check(function: TokenStream) -> Result<Vec<String>> {
-    let ItemFn { sig, .. } = syn::parse2(function.clone())?;
-    let edits = sig.inputs.iter().filter_map(|input| {
-        let FnArg::Typed(typed) = input else { return None };
-        let (Pat::Ident(name), Type::Path(of)) = (&*typed.pat, &*typed.ty) else { return None };
-        (of.path.segments.last()?.ident == "Edit").then_some(&name.ident)
-    });
-    let mut types = Vec::new();
-    scan(function, &edits.collect::<Vec<_>>(), &mut types)?;
-    Ok(types)
+/// What a chain of method calls begins with.
+#[derive(Clone, Copy)]
+enum Receiver {
+    /// A parameter of the type `Edit`.
+    Edit,
+    /// A new value of one of [`ERRORS_WITH_REASON`].
+    Error,
 }
 
-fn scan(tokens: TokenStream, edits: &[&Ident], types: &mut Vec<String>) -> Result<()> {
-    use TokenTree::{Group, Ident, Punct};
-    let tokens: Vec<_> = tokens.into_iter().collect();
-    for start in 0..tokens.len() {
-        match &tokens[start..] {
-            [Group(group), ..] => scan(group.stream(), edits, types)?,
-            [Ident(name), calls @ ..] if edits.contains(&name) => {
-                check_calls(calls, &ON_EDIT, types)?
+/// The state of the scan of one function.
+struct Scan {
+    /// The names of the function's parameters of the type `Edit`.
+    edits: Vec<Ident>,
+    /// The literal types that have been passed to `Edit::condition` so far.
+    edited_conditions: Vec<String>,
+}
+
+/// Checks the function, and returns the literal types that it passes to `Edit::condition`.
+pub(crate) fn check(function: TokenStream) -> Result<Vec<String>> {
+    let parsed: ItemFn = syn::parse2(function.clone())?;
+    let edits = parsed.sig.inputs.iter().filter_map(name_of_edit).collect();
+    let mut scan = Scan { edits, edited_conditions: Vec::new() };
+    scan.check_tokens(function)?;
+    Ok(scan.edited_conditions)
+}
+
+/// The parameter's name, if its type is `Edit`.
+fn name_of_edit(input: &FnArg) -> Option<Ident> {
+    if let FnArg::Typed(parameter) = input
+        && let Pat::Ident(name) = &*parameter.pat
+        && let Type::Path(kind) = &*parameter.ty
+        && kind.path.segments.last()?.ident == "Edit"
+    {
+        return Some(name.ident.clone());
+    }
+    None
+}
+
+impl Scan {
+    /// Looks for a receiver at each position in `tokens`, and inside each pair of brackets.
+    fn check_tokens(&mut self, tokens: TokenStream) -> Result<()> {
+        use TokenTree::{Group, Ident, Punct};
+        let tokens: Vec<_> = tokens.into_iter().collect();
+        for start in 0..tokens.len() {
+            match &tokens[start..] {
+                [Group(group), ..] => self.check_tokens(group.stream())?,
+                // `edit`
+                [Ident(name), calls @ ..] if self.edits.contains(name) => {
+                    self.check_chain(Receiver::Edit, calls)?;
+                }
+                // `Waiting::new(..)`, in which `::` is two tokens.
+                [Ident(error), Punct(_), Punct(_), Ident(function), Group(_), calls @ ..]
+                    if function == "new" && ERRORS_WITH_REASON.iter().any(|name| error == name) =>
+                {
+                    self.check_chain(Receiver::Error, calls)?;
+                }
+                _ => {}
             }
-            [Ident(name), Punct(_), Punct(_), Ident(new), Group(_), calls @ ..]
-                if new == "new"
-                    && ["Waiting", "Temporary", "Permanent"].iter().any(|error| name == error) =>
-            {
-                check_calls(calls, &ON_ERROR, types)?
+        }
+        Ok(())
+    }
+
+    /// Checks each `.method(..)` in the chain at the start of `tokens`.
+    fn check_chain(&mut self, receiver: Receiver, mut tokens: &[TokenTree]) -> Result<()> {
+        use TokenTree::{Group, Ident, Punct};
+        while let [Punct(dot), Ident(method), Group(arguments), rest @ ..] = tokens
+            && dot.as_char() == '.'
+        {
+            self.check_call(receiver, &method.to_string(), arguments)?;
+            tokens = rest;
+        }
+        Ok(())
+    }
+
+    fn check_call(&mut self, receiver: Receiver, method: &str, arguments: &Group) -> Result<()> {
+        match (receiver, method) {
+            // `condition(type, status, reason, message)`
+            (Receiver::Edit, "condition") => {
+                if let Some(condition_type) = literal_argument(arguments, 0) {
+                    check_literal(&condition_type, check_type)?;
+                    self.edited_conditions.push(condition_type.value());
+                }
+                if let Some(reason) = literal_argument(arguments, 2) {
+                    check_literal(&reason, check_reason)?;
+                }
+            }
+            (Receiver::Edit, "remove_condition") => {
+                if let Some(condition_type) = literal_argument(arguments, 0) {
+                    check_literal(&condition_type, check_type)?;
+                }
+            }
+            (Receiver::Error, "reason") => {
+                if let Some(reason) = literal_argument(arguments, 0) {
+                    check_literal(&reason, check_reason)?;
+                }
             }
             _ => {}
         }
+        Ok(())
     }
-    Ok(())
 }
 
-/// Checks the chain of `.method(..)` at the start of `tokens`.
-fn check_calls(
-    mut tokens: &[TokenTree],
-    rules: &[(&str, usize, Check)],
-    types: &mut Vec<String>,
+/// The argument at `position`, if that argument is a string literal. Arguments that do not parse
+/// are left for rustc to report.
+fn literal_argument(arguments: &Group, position: usize) -> Option<LitStr> {
+    let parser = Punctuated::<Expr, Token![,]>::parse_terminated;
+    let arguments = parser.parse2(arguments.stream()).ok()?;
+    let argument = arguments.iter().nth(position)?;
+    syn::parse2(argument.to_token_stream()).ok()
+}
+
+fn check_literal(
+    literal: &LitStr,
+    check: fn(&str) -> std::result::Result<(), String>,
 ) -> Result<()> {
-    while let [
-        TokenTree::Punct(dot),
-        TokenTree::Ident(method),
-        TokenTree::Group(arguments),
-        rest @ ..,
-    ] = tokens
-        && dot.as_char() == '.'
-    {
-        let parser = syn::punctuated::Punctuated::<syn::Expr, syn::Token![,]>::parse_terminated;
-        let arguments = syn::parse::Parser::parse2(parser, arguments.stream()).unwrap_or_default();
-        for (_, place, check) in rules.iter().filter(|(name, ..)| method == name) {
-            let argument = arguments.iter().nth(*place).map(quote::ToTokens::to_token_stream);
-            if let Some(literal) =
-                argument.and_then(|argument| syn::parse2::<LitStr>(argument).ok())
-            {
-                check(&literal.value()).map_err(|why| Error::new(literal.span(), why))?;
-                types.extend((method == "condition" && *place == 0).then(|| literal.value()));
-            }
-        }
-        tokens = rest;
-    }
-    Ok(())
+    check(&literal.value()).map_err(|why| Error::new(literal.span(), why))
 }

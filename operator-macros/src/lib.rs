@@ -1,31 +1,33 @@
-//! The attributes of `operator-runtime`. They parse, diagnose and register; all behaviour is there.
+//! The attributes of `operator-runtime`, such as `#[on::create]` and `#[rbac]`.
 //!
-//! Each is documented where that crate re-exports it, so that its example can be compiled.
+//! An attribute leaves its function as it is. It checks what can be checked at compile time, and
+//! adds a static that registers the function with the runtime, where all behaviour is. `options`
+//! parses the attribute's arguments, `signature` parses the function, and `expand` writes the
+//! static. The table of options is in `operator_core::syntax::option`.
+//!
+//! Each attribute is documented where `operator-runtime` re-exports it, so that its example can be
+//! compiled.
 
-mod attribute;
 mod conditions;
 mod expand;
 mod options;
+mod plumbing;
 mod rbac;
+mod resource;
 mod signature;
+mod value;
 
-use attribute::Attribute;
+use operator_core::syntax::attribute::Attribute;
 use proc_macro::TokenStream;
-
-fn expand(attribute: Attribute, arguments: TokenStream, item: TokenStream) -> TokenStream {
-    let item = proc_macro2::TokenStream::from(item);
-    // The function is kept even after an error, so that its callers add no errors of their own.
-    let registration = expand::registration(attribute, arguments.into(), item.clone());
-    let registration = registration.unwrap_or_else(syn::Error::into_compile_error);
-    quote::quote!(#item #registration).into()
-}
 
 /// Defines one attribute macro for each variant of [`Attribute`].
 macro_rules! attributes {
     ($($name:ident => $variant:ident,)*) => {$(
         #[proc_macro_attribute]
         pub fn $name(arguments: TokenStream, item: TokenStream) -> TokenStream {
-            expand(Attribute::$variant, arguments, item)
+            let registration =
+                expand::registration(Attribute::$variant, arguments.into(), item.clone().into());
+            append(item, registration)
         }
     )*};
 }
@@ -53,8 +55,14 @@ attributes! {
 
 #[proc_macro_attribute]
 pub fn rbac(arguments: TokenStream, item: TokenStream) -> TokenStream {
-    let item = proc_macro2::TokenStream::from(item);
-    let grant =
-        rbac::grant(arguments.into(), item.clone()).unwrap_or_else(syn::Error::into_compile_error);
-    quote::quote!(#item #grant).into()
+    let grant = rbac::grant(arguments.into(), item.clone().into());
+    append(item, grant)
+}
+
+/// The user's function, followed by the generated code or by a compile error. The function stays
+/// even after an error, so that the code that calls the function adds no errors of its own.
+fn append(function: TokenStream, generated: syn::Result<proc_macro2::TokenStream>) -> TokenStream {
+    let function = proc_macro2::TokenStream::from(function);
+    let generated = generated.unwrap_or_else(syn::Error::into_compile_error);
+    quote::quote!(#function #generated).into()
 }

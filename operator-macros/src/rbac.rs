@@ -1,4 +1,7 @@
 //! `#[rbac(Pod, get, list)]` and `#[rbac("pods/exec", create)]`.
+//!
+//! The operator cannot see what a function does through `Client`, so the user declares that. Each
+//! attribute becomes a static `Grant`, from which the runtime generates RBAC rules.
 
 use operator_core::syntax::{nearest::likely, selector::is_subdomain};
 use proc_macro2::{Span, TokenStream};
@@ -10,7 +13,7 @@ use syn::{
     spanned::Spanned,
 };
 
-use crate::expand::plumbing;
+use crate::plumbing;
 
 const VERBS: [&str; 15] = [
     "get",
@@ -29,14 +32,23 @@ const VERBS: [&str; 15] = [
     "sign",
     "attest",
 ];
-const FORM: &str = "write a resource and its verbs, like `#[rbac(Pod, get, list)]` or \
-                    `#[rbac(\"pods/exec\", create)]`";
+const USAGE: &str = "write a resource and its verbs, like `#[rbac(Pod, get, list)]` or \
+                     `#[rbac(\"pods/exec\", create)]`";
 
+/// What follows the resource in the attribute.
+struct Access {
+    verbs: Vec<String>,
+    /// The `resourceNames` that the verbs are limited to. If there is none, they are not limited.
+    names: Vec<Expr>,
+}
+
+/// The code that follows the function `item`, or the first mistake in the attribute.
 pub(crate) fn grant(arguments: TokenStream, item: TokenStream) -> Result<TokenStream> {
     let function: ItemFn = syn::parse2(item)
         .map_err(|_| Error::new(Span::call_site(), "`#[rbac]` goes on a function"))?;
-    let (name, plumbing) = (function.sig.ident.unraw().to_string(), plumbing());
-    let declaration = declaration.parse2(arguments)?;
+    let name = function.sig.ident.unraw().to_string();
+    let declaration = parse_declaration.parse2(arguments)?;
+    let plumbing = plumbing::path();
     Ok(quote! {
         const _: () = {
             use #plumbing as __plumbing;
@@ -51,67 +63,83 @@ pub(crate) fn grant(arguments: TokenStream, item: TokenStream) -> Result<TokenSt
     })
 }
 
-fn declaration(input: ParseStream) -> Result<TokenStream> {
+/// Parses the attribute's arguments into a closure that adds the permissions to a `Needs`.
+fn parse_declaration(input: ParseStream) -> Result<TokenStream> {
     // An empty `#[rbac]` declares that the function needs no permissions.
     if input.is_empty() {
         return Ok(quote!(|_| ()));
     }
-    let span = input.span();
+    let resource_span = input.span();
     if input.peek(LitStr) {
-        let (target, (verbs, names)) = (target(input.parse()?)?, verbs(input, span)?);
-        return Ok(quote!(|needs| needs.rbac_named(#target, &[#(#verbs),*], &[#(#names),*])));
+        let resource: LitStr = input.parse()?;
+        check_resource_name(&resource)?;
+        let Access { verbs, names } = parse_access(input, resource_span)?;
+        return Ok(quote!(|needs| needs.rbac_named(#resource, &[#(#verbs),*], &[#(#names),*])));
     }
-    let kind: Type = input.parse().map_err(|_| Error::new(span, FORM))?;
-    let (verbs, names) = verbs(input, span)?;
-    Ok(
-        quote_spanned!(kind.span()=> |needs| __plumbing::typed_rbac::<#kind>(needs, &[#(#verbs),*], &[#(#names),*])),
-    )
+    let kind: Type = input.parse().map_err(|_| Error::new(resource_span, USAGE))?;
+    let Access { verbs, names } = parse_access(input, resource_span)?;
+    Ok(quote_spanned! {kind.span()=>
+        |needs| __plumbing::typed_rbac::<#kind>(needs, &[#(#verbs),*], &[#(#names),*])
+    })
 }
 
-fn target(text: LitStr) -> Result<LitStr> {
-    let value = text.value();
-    if value.split('/').count() <= 2 && value.split('/').all(is_subdomain) {
-        return Ok(text);
+/// A resource is written `plural[.group][/subresource]`.
+fn check_resource_name(literal: &LitStr) -> Result<()> {
+    let text = literal.value();
+    let is_valid = match text.split_once('/') {
+        Some((resource, subresource)) => is_subdomain(resource) && is_subdomain(subresource),
+        None => is_subdomain(&text),
+    };
+    if is_valid {
+        return Ok(());
     }
     let message = "name one resource by its plural, like \"pods\", \"pods/exec\" or \
                    \"deployments.apps/scale\"; there are no wildcards";
-    Err(Error::new(text.span(), message))
+    Err(Error::new(literal.span(), message))
 }
 
-/// `["view", "edit"]`, or one name alone.
-fn names(input: ParseStream) -> Result<Vec<Expr>> {
+/// Parses `, get, list, names = ["view"]`. If there is no verb, the error points at the resource.
+fn parse_access(input: ParseStream, resource_span: Span) -> Result<Access> {
+    let mut access = Access { verbs: Vec::new(), names: Vec::new() };
+    while input.peek(Token![,]) {
+        input.parse::<Token![,]>()?;
+        if input.is_empty() {
+            break;
+        }
+        // `parse_any` also takes a keyword, and the verb `use` is a keyword.
+        let word = Ident::parse_any(input).map_err(|error| Error::new(error.span(), USAGE))?;
+        if word.unraw() == "names" {
+            access.names.extend(parse_names(input)?);
+        } else {
+            access.verbs.push(checked_verb(&word)?);
+        }
+    }
+    if access.verbs.is_empty() || !input.is_empty() {
+        return Err(Error::new(resource_span, USAGE));
+    }
+    Ok(access)
+}
+
+fn checked_verb(word: &Ident) -> Result<String> {
+    let verb = word.unraw().to_string();
+    if VERBS.contains(&verb.as_str()) {
+        return Ok(verb);
+    }
+    let advice = match likely(&verb, VERBS) {
+        Some(meant) => format!("write `{meant}`"),
+        None => format!("the verbs are {}", VERBS.join(", ")),
+    };
+    Err(Error::new(word.span(), format!("`{verb}` is not a verb; {advice}")))
+}
+
+/// Parses `= ["view", "edit"]` or `= "view"`.
+fn parse_names(input: ParseStream) -> Result<Vec<Expr>> {
     input.parse::<Token![=]>()?;
     match input.parse()? {
         Expr::Array(list) if list.elems.is_empty() => {
             Err(Error::new(list.span(), "name some, like `names = [\"view\"]`"))
         }
         Expr::Array(list) => Ok(list.elems.into_iter().collect()),
-        one => Ok(vec![one]),
-    }
-}
-
-/// The verbs, and the names of the objects that they are limited to.
-fn verbs(input: ParseStream, resource: Span) -> Result<(Vec<String>, Vec<Expr>)> {
-    let (mut verbs, mut named) = (Vec::new(), Vec::new());
-    while input.parse::<Option<Token![,]>>()?.is_some() && !input.is_empty() {
-        let verb = input.call(Ident::parse_any).map_err(|error| Error::new(error.span(), FORM))?;
-        let word = verb.unraw().to_string();
-        if word == "names" {
-            named.extend(names(input)?);
-            continue;
-        }
-        if !VERBS.contains(&&*word) {
-            let advice = likely(&word, VERBS).map_or_else(
-                || format!("the verbs are {}", VERBS.join(", ")),
-                |near| format!("write `{near}`"),
-            );
-            return Err(Error::new(verb.span(), format!("`{word}` is not a verb; {advice}")));
-        }
-        verbs.push(word);
-    }
-    if verbs.is_empty() || !input.is_empty() {
-        Err(Error::new(resource, FORM))
-    } else {
-        Ok((verbs, named))
+        single => Ok(vec![single]),
     }
 }

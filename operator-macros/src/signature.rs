@@ -1,5 +1,10 @@
-//! Checks that a function can be a handler, and finds its parts.
+//! Checks that a function can be a handler, and finds its parts: the object, the extractors and the
+//! return type.
+//!
+//! A macro sees only how types are spelled. So this file refuses the mistakes that show in the
+//! spelling, such as `&mut Database`, and the trait bounds of the generated code refuse the rest.
 
+use operator_core::syntax::attribute::Attribute;
 use proc_macro2::{Span, TokenStream};
 use quote::ToTokens;
 use syn::{
@@ -7,140 +12,166 @@ use syn::{
     Visibility, spanned::Spanned,
 };
 
-use crate::attribute::Attribute;
-
+/// The parts of a handler's signature.
 pub(crate) struct Signature {
     pub(crate) name: Ident,
     pub(crate) visibility: Visibility,
-    /// The `K` of the first parameter.
-    pub(crate) object: Option<Type>,
-    /// A conversion may take its object by value, and need not be async.
-    pub(crate) by_value: bool,
+    /// Only a conversion may be a plain `fn`.
     pub(crate) is_async: bool,
+    /// The first parameter, if the attribute takes an object.
+    pub(crate) object: Option<ObjectParameter>,
+    /// The types of the other parameters.
     pub(crate) extractors: Vec<Type>,
+    /// The return type, if the function names one.
     pub(crate) output: Option<Type>,
+}
+
+/// The parameter that receives the object, such as `db: &Database`.
+pub(crate) struct ObjectParameter {
+    /// The type without its `&`.
+    pub(crate) kind: Type,
+    /// Only a conversion may take its object by value.
+    pub(crate) is_by_value: bool,
 }
 
 impl Signature {
     pub(crate) fn parse(attribute: Attribute, item: TokenStream) -> Result<Self> {
-        let name = attribute.name();
-        let ItemFn { sig, vis, .. } = syn::parse2(item).map_err(|_| {
-            Error::new(Span::call_site(), format!("`#[{name}]` goes on an `async fn`"))
+        let ItemFn { sig: function, vis: visibility, .. } = syn::parse2(item).map_err(|_| {
+            Error::new(Span::call_site(), format!("`#[{attribute}]` goes on an `async fn`"))
         })?;
-        let converts = attribute == Attribute::Convert;
-        if sig.asyncness.is_none() && !converts {
-            return Err(Error::new(sig.fn_token.span, "a handler is async: write `async fn`"));
+        let is_async = function.asyncness.is_some();
+        if !is_async && attribute != Attribute::Convert {
+            return Err(Error::new(function.fn_token.span, "a handler is async: write `async fn`"));
         }
-        if let Some(parameter) = sig.generics.type_params().next() {
+        if let Some(parameter) = function.generics.type_params().next() {
             let message =
                 "a handler cannot be generic; call this function from one that names the type";
             return Err(Error::new_spanned(parameter, message));
         }
-        let mut types = Vec::new();
-        for input in &sig.inputs {
-            let FnArg::Typed(typed) = input else {
-                let message = "a handler is a free function; take `State<T>` instead of `self`";
-                return Err(Error::new_spanned(input, message));
-            };
-            types.push(ungrouped(&typed.ty).clone());
-        }
-        let by_value =
-            converts && types.first().is_some_and(|first| !matches!(first, Type::Reference(_)));
-        let object = match (attribute.is_for_objects() || converts, types.is_empty()) {
-            (false, _) => None,
-            (true, false) if by_value => Some(types.remove(0)),
-            (true, false) => Some(object_type(&types.remove(0))?),
-            (true, true) => {
+
+        let mut parameters = parameter_types(&function)?.into_iter();
+        let mut object = None;
+        if attribute.takes_an_object() {
+            let Some(first) = parameters.next() else {
                 let message = "the first parameter is the object, like `db: &Database`";
-                return Err(Error::new(sig.paren_token.span.join(), message));
-            }
-        };
-        types.iter().try_for_each(|extractor| check_extractor(attribute, extractor))?;
-        let must_return =
-            |what| Err(Error::new(sig.ident.span(), format!("`{name}` returns {what}")));
-        let output = match (sig.output, attribute) {
-            (ReturnType::Type(_, output), _) => Some(*output),
-            (_, Attribute::Convert) => {
-                return must_return("the other version, like `-> v1::Database`");
-            }
-            (_, Attribute::Index) => {
-                return must_return("something, like `-> Option<(Key, Value)>`");
-            }
-            (_, Attribute::Login) => {
-                return must_return("something, like `-> Result<Credentials>`");
-            }
-            _ => None,
-        };
-        let is_async = sig.asyncness.is_some();
-        Ok(Self {
-            name: sig.ident,
-            visibility: vis,
-            object,
-            by_value,
-            is_async,
-            extractors: types,
-            output,
-        })
+                return Err(Error::new(function.paren_token.span.join(), message));
+            };
+            object = Some(ObjectParameter::parse(attribute, first)?);
+        }
+        let extractors: Vec<_> = parameters.collect();
+        for extractor in &extractors {
+            check_extractor(attribute, extractor)?;
+        }
+
+        let output = output_type(attribute, &function)?;
+        Ok(Self { name: function.ident, visibility, is_async, object, extractors, output })
     }
 
-    /// `false` if the return type is clearly not a status. A macro cannot resolve type aliases.
+    /// Whether the handler may return a status, so that the operator needs RBAC to write one. A
+    /// macro cannot resolve a type alias, so an alias counts as a status.
     pub(crate) fn returns_a_value(&self) -> bool {
-        self.output.as_ref().is_some_and(is_a_value)
+        self.output.as_ref().is_some_and(may_be_a_status)
     }
 
     /// Where an error about the return type is shown.
     pub(crate) fn output_span(&self) -> Span {
-        self.output.as_ref().map_or(self.name.span(), Spanned::span)
+        match &self.output {
+            Some(output) => output.span(),
+            None => self.name.span(),
+        }
     }
 }
 
-/// Sees through the invisible group that `macro_rules!` puts around a type.
-fn ungrouped(parameter: &Type) -> &Type {
-    if let Type::Group(group) = parameter { ungrouped(&group.elem) } else { parameter }
+impl ObjectParameter {
+    fn parse(attribute: Attribute, parameter: Type) -> Result<Self> {
+        match &parameter {
+            Type::Reference(reference) if reference.mutability.is_some() => {
+                let kind = spelling(&reference.elem);
+                let message = format!(
+                    "the object is read-only: write `&{kind}`, and take `Edit` to change it"
+                );
+                Err(Error::new_spanned(&parameter, message))
+            }
+            Type::Reference(reference) => {
+                Ok(Self { kind: Type::clone(&reference.elem), is_by_value: false })
+            }
+            _ if attribute == Attribute::Convert => Ok(Self { kind: parameter, is_by_value: true }),
+            _ => {
+                let message =
+                    "the first parameter is a reference to the object, like `db: &Database`";
+                Err(Error::new_spanned(&parameter, message))
+            }
+        }
+    }
 }
 
-fn is_a_value(output: &Type) -> bool {
-    let last = match ungrouped(output) {
-        Type::Tuple(tuple) => return !tuple.elems.is_empty(),
-        Type::Path(named) => named.path.segments.last(),
-        _ => None,
-    };
-    last.is_none_or(|last| match &last.arguments {
-        PathArguments::AngleBracketed(generics) if last.ident == "Result" || last.ident == "Option" => {
-            !matches!(generics.args.first(), Some(GenericArgument::Type(inner)) if !is_a_value(inner))
-        }
-        _ => last.ident != "Requeue",
-    })
-}
-
-fn spelled(parameter: &Type) -> String {
-    parameter.to_token_stream().to_string().replace(' ', "")
-}
-
-fn object_type(first: &Type) -> Result<Type> {
-    let message = match first {
-        Type::Reference(reference) if reference.mutability.is_none() => {
-            return Ok((*reference.elem).clone());
-        }
-        Type::Reference(reference) => {
-            let object = spelled(&reference.elem);
-            format!("the object is read-only: write `&{object}`, and take `Edit` to change it")
-        }
-        _ => "the first parameter is a reference to the object, like `db: &Database`".into(),
-    };
-    Err(Error::new_spanned(first, message))
+fn parameter_types(function: &syn::Signature) -> Result<Vec<Type>> {
+    let mut types = Vec::new();
+    for input in &function.inputs {
+        let FnArg::Typed(parameter) = input else {
+            let message = "a handler is a free function; take `State<T>` instead of `self`";
+            return Err(Error::new_spanned(input, message));
+        };
+        types.push(ungrouped(&parameter.ty).clone());
+    }
+    Ok(types)
 }
 
 fn check_extractor(attribute: Attribute, extractor: &Type) -> Result<()> {
     let message = match extractor {
-        Type::Reference(_) if !attribute.is_for_objects() && attribute != Attribute::Convert => {
-            format!("`{}` runs for the process and gets no object; remove this", attribute.name())
+        // A reference is most likely meant to be the object.
+        Type::Reference(_) if !attribute.takes_an_object() => {
+            format!("`{attribute}` runs for the process and gets no object; remove this")
         }
         Type::Reference(reference) => {
-            format!("an extractor is taken by value: write `{}`", spelled(&reference.elem))
+            format!("an extractor is taken by value: write `{}`", spelling(&reference.elem))
         }
         Type::ImplTrait(_) => "a handler cannot be generic; name the extractor's type".into(),
         _ => return Ok(()),
     };
     Err(Error::new_spanned(extractor, message))
+}
+
+/// The return type. It is an error to have none if the handler exists only to return something.
+fn output_type(attribute: Attribute, function: &syn::Signature) -> Result<Option<Type>> {
+    if let ReturnType::Type(_, output) = &function.output {
+        return Ok(Some(Type::clone(output)));
+    }
+    let required = match attribute {
+        Attribute::Convert => "the other version, like `-> v1::Database`",
+        Attribute::Index => "something, like `-> Option<(Key, Value)>`",
+        Attribute::Login => "something, like `-> Result<Credentials>`",
+        _ => return Ok(None),
+    };
+    Err(Error::new(function.ident.span(), format!("`{attribute}` returns {required}")))
+}
+
+/// `false` for `()` and `Requeue`, also inside a `Result` or an `Option`.
+fn may_be_a_status(output: &Type) -> bool {
+    let path = match ungrouped(output) {
+        Type::Tuple(tuple) => return !tuple.elems.is_empty(),
+        Type::Path(named) => &named.path,
+        _ => return true,
+    };
+    let Some(last) = path.segments.last() else { return true };
+    if (last.ident == "Result" || last.ident == "Option")
+        && let PathArguments::AngleBracketed(generics) = &last.arguments
+        && let Some(GenericArgument::Type(inner)) = generics.args.first()
+    {
+        return may_be_a_status(inner);
+    }
+    last.ident != "Requeue"
+}
+
+/// Sees through the invisible group that `macro_rules!` puts around a type.
+fn ungrouped(parameter: &Type) -> &Type {
+    match parameter {
+        Type::Group(group) => ungrouped(&group.elem),
+        other => other,
+    }
+}
+
+/// A type as an error message shows it: `State<Pool>`, where tokens print as `State < Pool >`.
+fn spelling(parameter: &Type) -> String {
+    parameter.to_token_stream().to_string().replace(' ', "")
 }
