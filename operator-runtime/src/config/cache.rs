@@ -1,15 +1,19 @@
-//! Which objects of a kind a cache holds.
+//! Names a cache, and says which objects it contains.
+//!
+//! A `Cache<Pod>` normally has every Pod in the operator's namespaces. `Operator::cache` narrows it
+//! with selectors, which the API server applies, so that the other Pods take no memory.
 
 use operator_core::{
     resource::ResourceId,
     syntax::{field_selector::FieldSelector, selector::Selector},
 };
 
-/// The type that a `Cache` or a `watches(..)` names.
+/// The type that a `Cache` or a `watches(..)` names. `Pod` and `PartialObjectMeta<Pod>` are two
+/// keys, and each can be narrowed in its own way.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct CacheKey {
     pub(crate) id: ResourceId,
-    /// It is a `PartialObjectMeta`.
+    /// Whether the type is a `PartialObjectMeta`.
     pub(crate) metadata_only: bool,
 }
 
@@ -38,8 +42,10 @@ impl CacheOptions {
         Self { fields: fields.into(), ..self }
     }
 
+    /// Parses both selectors, or says what is wrong with one of them.
     pub(crate) fn selectors(&self) -> Result<(Selector, FieldSelector), String> {
         let labels = Selector::for_labels(&self.labels).map_err(|why| why.to_string())?;
-        Ok((labels, self.fields.parse::<FieldSelector>().map_err(|why| why.to_string())?))
+        let fields = self.fields.parse::<FieldSelector>().map_err(|why| why.to_string())?;
+        Ok((labels, fields))
     }
 }

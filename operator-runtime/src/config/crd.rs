@@ -1,91 +1,126 @@
-//! The types that `Operator::crd` registers.
+//! The Rust types that `Operator::crd` registers, and the CRDs that kube derives from them.
+//!
+//! kube's derive panics on some enums. So the CRD is derived only when it is needed, and a panic
+//! becomes an error that says how to change the type.
 
-use std::{any::TypeId, collections::BTreeMap};
+use std::{any::TypeId, collections::BTreeMap, fmt::Display};
 
-use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
+    CustomResourceDefinition, JSONSchemaProps,
+};
 use kube::{CustomResourceExt, core::ApiResource};
 use operator_core::{resource::ResourceId, schema::make_exact, syntax::path::FieldPath};
 use serde_json::{Value, json};
 
-use super::schema;
+use super::{schema, structural};
 use crate::{Error, error::short_name, panic};
 
+/// The fields that every object has, whether or not its CRD's schema lists them.
+const IMPLICIT_FIELDS: [&str; 3] = ["apiVersion", "kind", "metadata"];
+
+/// The keywords with which a schema describes the variants of an enum.
+const VARIANT_KEYWORDS: [&str; 3] = ["oneOf", "anyOf", "not"];
+
+/// A `#[derive(CustomResource)]` type, which is one version of one CRD.
 pub(crate) struct CrdSource {
+    /// The Rust type's name, for error messages.
     pub(crate) type_name: String,
     pub(crate) type_id: TypeId,
     pub(crate) kind: String,
     pub(crate) id: ResourceId,
-    generate: fn() -> CustomResourceDefinition,
+    /// Makes a CRD with only this version. It may panic.
+    derive: fn() -> CustomResourceDefinition,
 }
 
 impl CrdSource {
     pub(crate) fn of<K: CustomResourceExt + 'static>() -> Self {
         let ApiResource { group, version, plural, kind, .. } = K::api_resource();
-        let id = ResourceId::new(&group, &version, &plural);
         Self {
             type_name: short_name::<K>(),
             type_id: TypeId::of::<K>(),
             kind,
-            id,
-            generate: K::crd,
+            id: ResourceId::new(&group, &version, &plural),
+            derive: K::crd,
         }
     }
 
-    pub(crate) fn refuse(&self, why: impl std::fmt::Display) -> Error {
+    /// The CRD for this version, with its schema corrected by `make_exact` and then checked.
+    pub(crate) fn definition(&self) -> Result<CustomResourceDefinition, Error> {
+        let mut definition = panic::catch(self.derive)
+            .map_err(|panic| self.refuse(structural::explain_panic(&panic)))?;
+        for version in &mut definition.spec.versions {
+            let Some(validation) = &mut version.schema else { continue };
+            let Some(derived) = &validation.open_api_v3_schema else { continue };
+            let mut schema = json!(derived);
+            make_exact(&mut schema);
+            structural::check(&schema).map_err(|why| self.refuse(why))?;
+            let corrected = serde_json::from_value(schema).map_err(|why| self.refuse(why))?;
+            validation.open_api_v3_schema = Some(corrected);
+        }
+        Ok(definition)
+    }
+
+    /// The error for a type from which no valid CRD can be made.
+    pub(crate) fn refuse(&self, why: impl Display) -> Error {
         Error::Setup(format!("`{}` has no CRD that Kubernetes would accept: {why}", self.type_name))
     }
 
-    /// The reason why the schema cannot have this field, if it cannot.
+    /// Says why no object of this type can have `field`. Returns `None` if an object can have it,
+    /// and also if the type has no valid CRD, which [`definition`](Self::definition) reports.
     pub(crate) fn rules_out(&self, field: &FieldPath) -> Option<String> {
-        let in_schema =
-            !["apiVersion", "kind", "metadata"].contains(&field.keys().first()?.as_str());
-        let definition = self.definition().ok().filter(|_| in_schema)?;
-        let validation = json!(definition.spec.versions.first()?.schema);
-        let why = schema::rules_out(&validation["openAPIV3Schema"], field.keys())?;
+        let top_level_key = field.keys().first()?;
+        if IMPLICIT_FIELDS.contains(&top_level_key.as_str()) {
+            return None;
+        }
+        let definition = self.definition().ok()?;
+        let why = schema::rules_out(&json!(first_schema(&definition)?), field.keys())?;
         Some(format!("the schema of `{}` {why}", self.type_name))
     }
 
-    /// The schema as kube derives it.
+    /// The schema as kube derives it, without our corrections.
     pub(crate) fn derived_schema(&self) -> Option<Value> {
-        Some(
-            json!(panic::catch(self.generate).ok()?.spec.versions.first()?.schema)
-                .get_mut("openAPIV3Schema")?
-                .take(),
-        )
+        let definition = panic::catch(self.derive).ok()?;
+        Some(json!(first_schema(&definition)?))
     }
 
-    /// The status's schema, if it has variants that a merge must not mix.
+    /// The status's schema, if the status contains an enum. The planner then needs the schema, so
+    /// that merging a result into the status does not mix the fields of two variants.
     pub(crate) fn status_with_enums(&self) -> Option<Value> {
         let status = self.derived_schema()?.pointer_mut("/properties/status")?.take();
-        let text = status.to_string();
-        ["\"oneOf\":", "\"anyOf\":", "\"not\":"]
-            .iter()
-            .any(|keyword| text.contains(keyword))
-            .then_some(status)
-    }
-
-    pub(crate) fn definition(&self) -> Result<CustomResourceDefinition, Error> {
-        let derived = panic::catch(self.generate)
-            .map_err(|panic| self.refuse(schema::explain_panic(&panic)))?;
-        let mut definition = json!(derived);
-        for version in definition["spec"]["versions"].as_array_mut().into_iter().flatten() {
-            if let Some(root) = version.pointer_mut("/schema/openAPIV3Schema") {
-                make_exact(root);
-                schema::check(root, "").map_err(|why| self.refuse(why))?;
-            }
-        }
-        serde_json::from_value(definition).map_err(|why| self.refuse(why))
+        if has_variants(&status) { Some(status) } else { None }
     }
 }
 
-/// The versions of each kind by its CRD's name, with the stored one first.
+/// The schema of the only version of a derived CRD.
+fn first_schema(definition: &CustomResourceDefinition) -> Option<&JSONSchemaProps> {
+    definition.spec.versions.first()?.schema.as_ref()?.open_api_v3_schema.as_ref()
+}
+
+/// Whether one of [`VARIANT_KEYWORDS`] occurs anywhere in `schema`.
+fn has_variants(schema: &Value) -> bool {
+    match schema {
+        Value::Object(members) => members
+            .iter()
+            .any(|(key, inner)| VARIANT_KEYWORDS.contains(&key.as_str()) || has_variants(inner)),
+        Value::Array(items) => items.iter().any(has_variants),
+        _ => false,
+    }
+}
+
+/// Groups the types by their CRD's name, such as `backups.example.com`. Each group is in the order
+/// of the calls to `Operator::crd`, so the stored version is first. A repeated type counts once.
 pub(crate) fn versions_by_name(sources: &[CrdSource]) -> BTreeMap<String, Vec<&CrdSource>> {
-    let mut kinds: BTreeMap<_, Vec<&CrdSource>> = BTreeMap::new();
+    let mut crds: BTreeMap<_, Vec<&CrdSource>> = BTreeMap::new();
     for source in sources {
-        let versions = kinds.entry(source.id.to_string()).or_default();
+        let versions = crds.entry(source.id.to_string()).or_default();
         if versions.iter().all(|known| known.type_id != source.type_id) {
             versions.push(source);
         }
     }
-    kinds
+    crds
+}
+
+/// Whether two IDs name the same resource, perhaps in different versions.
+pub(crate) fn is_same_in_any_version(one: &ResourceId, other: &ResourceId) -> bool {
+    one.group == other.group && one.plural == other.plural
 }

@@ -1,10 +1,15 @@
-//! The operator's settings, from builder methods and flags.
+//! The operator's settings.
+//!
+//! The methods of `Operator` fill in a [`Config`], and under `Operator::cli` the flags then
+//! override it. Neither step can fail. [`Config::check`] refuses wrong values afterwards, so a
+//! value gets the same message wherever it came from.
 
 mod cache;
 mod crd;
 mod handler_options;
 mod namespaces;
 pub(crate) mod schema;
+mod structural;
 pub(crate) mod webhooks;
 
 use std::{net::SocketAddr, ops::RangeInclusive, time::Duration};
@@ -17,54 +22,66 @@ use crate::Error;
 
 pub(crate) use self::{
     cache::CacheKey,
-    crd::{CrdSource, versions_by_name},
+    crd::{CrdSource, is_same_in_any_version, versions_by_name},
     namespaces::{NamespaceFilter, Namespaces},
 };
 pub use self::{cache::CacheOptions, handler_options::HandlerOptions};
 
+/// In bytes.
 const SHORTEST_DIGEST_KEY: usize = 16;
 
-/// Each shard is a Lease that is renewed every two seconds.
+/// Each shard is a Lease that is renewed every two seconds, so this bounds those requests.
 const MOST_SHARDS: u32 = 64;
 
 const LEASE_DURATIONS: RangeInclusive<Duration> =
     Duration::from_secs(2)..=Duration::from_secs(3600);
 
+/// The highest `concurrency`.
 const MOST_WORKERS: usize = 10_000;
 
-/// Each field is set by the `Operator` method of the same name.
+/// Most fields are set by the `Operator` method of the same name, which documents them.
 pub(crate) struct Config {
     pub(crate) name: String,
+    /// The modules whose handlers the operator takes. If there is none, it takes all handlers.
     pub(crate) modules: Vec<String>,
+    /// Each call of `Operator::configure`: a handler's name or key, and the options for it.
     pub(crate) configured: Vec<(String, HandlerOptions)>,
+    /// The caches that `Operator::cache` has narrowed, each of them once.
     pub(crate) caches: Vec<(CacheKey, CacheOptions)>,
     pub(crate) default_backoff: Option<Duration>,
+    /// The names and keys of handlers that were removed on purpose.
     pub(crate) retired: Vec<String>,
     pub(crate) digest_key: Option<Vec<u8>>,
     pub(crate) crds: Vec<CrdSource>,
     pub(crate) namespaces: NamespaceFilter,
     pub(crate) concurrency: usize,
     pub(crate) grace_period: Duration,
+    /// How long a watch may keep failing. `None` means forever.
     pub(crate) give_up_after: Option<Duration>,
     pub(crate) events: EventPolicy,
     pub(crate) install_crds: bool,
     pub(crate) health: Address,
     pub(crate) webhooks: webhooks::Settings,
+    /// `None` if this replica handles every object without taking a Lease.
     pub(crate) election: Option<Mode>,
-    /// Only the flag sets it.
+    /// Whether a local run takes the work from the deployed replicas. Only `--take-over` sets it.
     pub(crate) take_over: bool,
     pub(crate) lease_duration: Duration,
     /// `None` for the namespace of the pod or of the kubeconfig's context.
     pub(crate) own_namespace: Option<String>,
+    /// The names that the kopf operator of `Operator::adopt_kopf` used.
     pub(crate) kopf: Option<Kopf>,
     pub(crate) adopt_children: bool,
+    /// The resources that the operator can work without.
     pub(crate) optional: Vec<ResourceId>,
+    /// The resources whose `observedGeneration`, `Reconciling` and `Stalled` the operator sets.
     pub(crate) kstatus: Vec<ResourceId>,
     #[cfg(feature = "metrics")]
     pub(crate) metrics: crate::metrics::user::UserMetrics,
 }
 
 impl Config {
+    /// The defaults.
     pub(crate) fn new(name: String) -> Self {
         Self {
             name,
@@ -97,38 +114,25 @@ impl Config {
         }
     }
 
-    /// Refuses values that are out of range, and removes repeated namespaces.
+    /// Refuses values that are malformed or out of range. It also puts the namespaces into their
+    /// standard form, which is why it takes `&mut self`.
     pub(crate) fn check(&mut self) -> Result<(), Error> {
-        let Self { namespaces, concurrency, election, lease_duration, own_namespace, .. } = self;
-        namespaces.check()?;
-        if let Some(wrong) = own_namespace.as_ref().filter(|name| !is_dns_label(name)) {
-            let why = format!(
-                "{wrong:?} is not a namespace's name; give --own-namespace one name in full"
-            );
-            return Err(Error::Setup(why));
-        }
-        if !(1..=MOST_WORKERS).contains(concurrency) {
-            let why =
-                format!("the concurrency is {concurrency}; it must be from 1 to {MOST_WORKERS}");
-            return Err(Error::Setup(why));
-        }
-        if let Some(Mode::Shards(count)) =
-            election.filter(|mode| !(1..=MOST_SHARDS).contains(&mode.shards()))
+        self.namespaces.check_and_normalize()?;
+        if let Some(name) = &self.own_namespace
+            && !is_dns_label(name)
         {
-            let why =
-                format!("there cannot be {count} shards; --shards must be from 1 to {MOST_SHARDS}");
-            return Err(Error::Setup(why));
+            return Err(Error::Setup(format!(
+                "{name:?} is not a namespace's name; give --own-namespace one name in full"
+            )));
         }
-        if !LEASE_DURATIONS.contains(lease_duration) {
-            return Err(Error::setup("--lease-duration must be from 2 seconds to an hour"));
+        if !(1..=MOST_WORKERS).contains(&self.concurrency) {
+            return Err(Error::Setup(format!(
+                "the concurrency is {}; it must be from 1 to {MOST_WORKERS}",
+                self.concurrency
+            )));
         }
-        let converts = versions_by_name(&self.crds).values().any(|versions| versions.len() > 1);
-        if converts && self.install_crds && self.webhooks.mode != webhooks::WebhookMode::Managed {
-            return Err(Error::setup(
-                "--install-crds would break a CRD's conversion, which only `--webhooks managed` \
-                 fills in; leave one of them out",
-            ));
-        }
+        self.check_election()?;
+        self.check_install_crds()?;
         if self.default_backoff.is_some_and(|first| first.as_millis() == 0) {
             return Err(Error::setup("the default back-off must be at least 1ms"));
         }
@@ -141,6 +145,38 @@ impl Config {
         Ok(())
     }
 
+    fn check_election(&self) -> Result<(), Error> {
+        if let Some(Mode::Shards(count)) = self.election
+            && !(1..=MOST_SHARDS).contains(&count)
+        {
+            return Err(Error::Setup(format!(
+                "there cannot be {count} shards; --shards must be from 1 to {MOST_SHARDS}"
+            )));
+        }
+        if !LEASE_DURATIONS.contains(&self.lease_duration) {
+            return Err(Error::setup("--lease-duration must be from 2 seconds to an hour"));
+        }
+        Ok(())
+    }
+
+    /// A CRD with several versions needs the address and the CA of the conversion webhook. An
+    /// operator that does not manage its webhooks would install the CRD without them.
+    fn check_install_crds(&self) -> Result<(), Error> {
+        let converts = versions_by_name(&self.crds).values().any(|versions| versions.len() > 1);
+        if converts && self.install_crds && self.webhooks.mode != webhooks::WebhookMode::Managed {
+            return Err(Error::setup(
+                "--install-crds would break a CRD's conversion, which only `--webhooks managed` \
+                 fills in; leave one of them out",
+            ));
+        }
+        Ok(())
+    }
+
+    /// Whether `Operator::cache` has given this cache selectors.
+    pub(crate) fn narrows(&self, cache: &CacheKey) -> bool {
+        self.caches.iter().any(|(narrowed, _)| narrowed == cache)
+    }
+
     /// Whether the operator takes the handlers in the module at `path`.
     pub(crate) fn selects(&self, path: &str) -> bool {
         self.modules.is_empty() || self.modules.iter().any(|module| is_in_module(path, module))
@@ -148,7 +184,7 @@ impl Config {
 
     /// Whether `kstatus` was asked for, in any version of the resource.
     pub(crate) fn has_kstatus(&self, id: &ResourceId) -> bool {
-        self.kstatus.iter().any(|asked| (&asked.group, &asked.plural) == (&id.group, &id.plural))
+        self.kstatus.iter().any(|asked| is_same_in_any_version(asked, id))
     }
 
     /// The operator's namespace in printed YAML, where there is no cluster to ask.
@@ -157,6 +193,7 @@ impl Config {
     }
 }
 
+/// Whether the module at `path` is `module` or lies below it. `a::bc` does not lie below `a::b`.
 pub(crate) fn is_in_module(path: &str, module: &str) -> bool {
     path.strip_prefix(module).is_some_and(|rest| rest.is_empty() || rest.starts_with("::"))
 }
@@ -165,7 +202,7 @@ pub(crate) fn is_in_module(path: &str, module: &str) -> bool {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum EventPolicy {
-    /// Also one for each handler that succeeds or waits.
+    /// The warnings, and also an Event for each handler that succeeds or waits.
     All,
     /// The operator's warnings, and what handlers post.
     #[default]
@@ -174,11 +211,13 @@ pub enum EventPolicy {
     None,
 }
 
+/// The port of [`Address::Default`].
 pub(crate) const DEFAULT_PORT: u16 = 8080;
 
-/// Where health is served.
+/// Where `/healthz`, `/readyz` and `/metrics` are served.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Address {
+    /// They are not served.
     Off,
     /// Port 8080: on every interface in a pod, and on loopback elsewhere.
     Default,

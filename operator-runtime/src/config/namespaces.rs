@@ -1,4 +1,7 @@
-//! The namespaces that an operator works in: its scope.
+//! The operator's *scope*: the namespaces that it works in.
+//!
+//! The user asks for a scope with names, patterns such as `team-*`, and a label selector. Names
+//! alone fix the scope. With a pattern or a selector, the scope changes as namespaces come and go.
 
 use std::{collections::BTreeSet, fmt};
 
@@ -7,12 +10,14 @@ use wildmatch::WildMatch;
 
 use crate::Error;
 
-/// The scope as it was asked for. A namespace must match both parts.
+const WILDCARDS: [char; 2] = ['*', '?'];
+
+/// The scope as the user asked for it. A namespace must match both `names` and `selector`.
 #[derive(Clone, Default)]
 pub(crate) struct NamespaceFilter {
-    /// Names, and patterns with `*` and `?`. Empty for all.
+    /// Names, and patterns with `*` and `?`. If there is none, every name matches.
     pub(crate) names: Vec<String>,
-    /// A label selector.
+    /// A label selector. If it is empty, every namespace matches.
     pub(crate) selector: String,
 }
 
@@ -24,6 +29,7 @@ pub(crate) enum Namespaces {
 }
 
 impl NamespaceFilter {
+    /// The filter for exactly one namespace. A pattern is refused.
     pub(crate) fn only(name: &str) -> Result<Self, Error> {
         if !is_dns_label(name) {
             return Err(Error::Setup(format!(
@@ -33,22 +39,21 @@ impl NamespaceFilter {
         Ok(Self { names: vec![name.into()], selector: String::new() })
     }
 
-    /// Also removes repeated names.
-    pub(super) fn check(&mut self) -> Result<(), Error> {
+    /// Refuses a malformed name or selector. It also sorts the names, removes repeated names, and
+    /// rewrites the selector in its standard form.
+    pub(super) fn check_and_normalize(&mut self) -> Result<(), Error> {
         self.names.sort();
         self.names.dedup();
-        if let Some(wrong) =
-            self.names.iter().find(|name| !is_dns_label(&name.replace(['*', '?'], "a")))
-        {
+        if let Some(wrong) = self.names.iter().find(|name| !is_name_or_pattern(name)) {
             return Err(Error::Setup(format!(
                 "{wrong:?} is not a namespace's name; give a name or a pattern like 'team-*', in \
                  lower case, or none for all"
             )));
         }
-        let selector = Selector::for_labels(&self.selector);
-        self.selector = selector
-            .map_err(|why| Error::Setup(format!("--namespace-selector: {why}")))?
-            .to_string();
+        let selector = Selector::for_labels(&self.selector)
+            .map_err(|why| Error::Setup(format!("--namespace-selector: {why}")))?;
+        self.selector = selector.to_string();
+        // The selector also becomes the webhooks' `namespaceSelector`, which compares no numbers.
         if self.selector.contains(['<', '>']) {
             return Err(Error::setup(
                 "--namespace-selector cannot have `<` or `>`, which webhooks lack; use `in`",
@@ -58,10 +63,10 @@ impl NamespaceFilter {
     }
 
     pub(crate) fn has_patterns(&self) -> bool {
-        self.names.iter().any(|name| name.contains(['*', '?']))
+        self.names.iter().any(|name| name.contains(WILDCARDS))
     }
 
-    /// The scope, unless it depends on the cluster's namespaces.
+    /// The scope, or `None` if the scope depends on which namespaces the cluster has.
     pub(crate) fn fixed(&self) -> Option<Namespaces> {
         if self.has_patterns() || !self.selector.is_empty() {
             None
@@ -72,14 +77,20 @@ impl NamespaceFilter {
         }
     }
 
-    /// The scope, given the names of the namespaces that match the selector.
+    /// The scope, given the names of the cluster's namespaces that match the selector.
     pub(crate) fn among(&self, selected: impl IntoIterator<Item = String>) -> Namespaces {
-        let patterns: Vec<_> = self.names.iter().map(|pattern| WildMatch::new(pattern)).collect();
-        let matches = |name: &String| {
-            patterns.is_empty() || patterns.iter().any(|pattern| pattern.matches(name))
-        };
-        Namespaces::Only(selected.into_iter().filter(matches).collect())
+        let mut names: BTreeSet<_> = selected.into_iter().collect();
+        if !self.names.is_empty() {
+            let patterns: Vec<_> = self.names.iter().map(|name| WildMatch::new(name)).collect();
+            names.retain(|name| patterns.iter().any(|pattern| pattern.matches(name)));
+        }
+        Namespaces::Only(names)
     }
+}
+
+/// Whether `text` would be a namespace's name if each wildcard were a letter.
+fn is_name_or_pattern(text: &str) -> bool {
+    is_dns_label(&text.replace(WILDCARDS, "a"))
 }
 
 impl fmt::Display for NamespaceFilter {
@@ -94,23 +105,30 @@ impl fmt::Display for NamespaceFilter {
 }
 
 impl Namespaces {
-    /// What has no namespace is in every scope.
+    /// Whether an object in `namespace` is in the scope. A cluster-scoped object, whose namespace
+    /// is `None`, is in every scope.
     pub(crate) fn contains(&self, namespace: Option<&str>) -> bool {
         match (self, namespace) {
             (Self::Only(names), Some(namespace)) => names.contains(namespace),
-            _ => true,
+            (Self::All, _) | (_, None) => true,
         }
     }
 
-    /// `None` for all.
+    /// How many namespaces the scope has, or `None` if it has all of them.
     pub(crate) fn len(&self) -> Option<usize> {
-        if let Self::Only(names) = self { Some(names.len()) } else { None }
+        match self {
+            Self::All => None,
+            Self::Only(names) => Some(names.len()),
+        }
     }
 
-    /// The namespaces to list a resource in; `None` stands for all.
+    /// The namespace of each list request that a resource needs. `namespaced` says whether the
+    /// resource is namespaced. The entry `None` stands for one request across the whole cluster.
     pub(crate) fn to_list(&self, namespaced: bool) -> Vec<Option<&str>> {
         match self {
-            Self::Only(names) if namespaced => names.iter().map(|name| Some(&**name)).collect(),
+            Self::Only(names) if namespaced => {
+                names.iter().map(|name| Some(name.as_str())).collect()
+            }
             _ => vec![None],
         }
     }

@@ -1,83 +1,122 @@
-//! Which `on::convert` functions lead from each version of a kind to the stored one, and back.
+//! Works out which `on::convert` functions lead from each version of a CRD to the stored version,
+//! and back.
+//!
+//! Every conversion goes through the stored version. A way there can have several steps: with `v3`
+//! stored, the functions `v1 -> v2` and `v2 -> v3` bring a `v1` object there. A version with no way
+//! there or back stops the start, because the API server could not serve that version.
 
-use std::collections::HashMap;
+use std::{any::TypeId, collections::HashMap};
 
 use operator_core::{admission::chain, resource::ResourceId};
-
 use serde_json::Value;
 
 use super::{Function, registration::Attribute};
 use crate::{
     Error,
-    config::{CrdSource, versions_by_name},
+    config::{CrdSource, is_same_in_any_version, versions_by_name},
 };
 
-/// A kind with several versions. The numbers are indexes into `Registry::webhooks`.
+/// How to convert the objects of a CRD that has several versions.
 #[cfg_attr(not(feature = "webhooks"), allow(dead_code))]
 pub(crate) struct Conversion {
+    /// The resource in the version that the API server stores.
     pub(crate) stored: ResourceId,
     pub(crate) kind: String,
-    /// By `apiVersion`: the functions that lead to the stored version, and those that lead from it.
+    /// For each `apiVersion`, two lists of positions in `Registry::webhooks`: first the functions
+    /// that lead to the stored version, then the functions that lead back from the stored version.
     pub(crate) routes: HashMap<String, [Vec<usize>; 2]>,
-    /// By `apiVersion`: the schema of the Rust type, with every field that it requires.
+    /// For each `apiVersion`, the schema of the Rust type, with every field that the type requires.
     pub(crate) schemas: HashMap<String, Value>,
 }
 
-pub(super) fn plan(sources: &[CrdSource], webhooks: &[Function]) -> Result<Vec<Conversion>, Error> {
-    let mut steps: Vec<(usize, &ResourceId, &ResourceId)> = Vec::new();
-    let version_of =
-        |id| sources.iter().find(|source| source.type_id == id).map(|source| &source.id);
-    for (index, Function { registration, .. }) in webhooks.iter().enumerate() {
+/// One `on::convert` function.
+struct Step<'a> {
+    /// The function's position in `Registry::webhooks`.
+    function: usize,
+    from: &'a ResourceId,
+    to: &'a ResourceId,
+}
+
+/// A [`Conversion`] for each of the operator's CRDs that has several versions.
+pub(super) fn for_crds(
+    crds: &[CrdSource],
+    webhooks: &[Function],
+) -> Result<Vec<Conversion>, Error> {
+    let steps = checked_steps(crds, webhooks)?;
+    let mut conversions = Vec::new();
+    for versions in versions_by_name(crds).values() {
+        if versions.len() > 1 {
+            conversions.push(conversion(versions, &steps)?);
+        }
+    }
+    Ok(conversions)
+}
+
+fn checked_steps<'a>(crds: &'a [CrdSource], webhooks: &[Function]) -> Result<Vec<Step<'a>>, Error> {
+    let mut steps: Vec<Step> = Vec::new();
+    for (position, function) in webhooks.iter().enumerate() {
+        let registration = &function.registration;
         if registration.attribute != Attribute::Convert {
             continue;
         }
-        let refuse = |why: &str| Error::Setup(format!("{} {why}", registration.describe()));
-        let from = registration.subject.as_ref().and_then(|(_, decoder)| version_of(decoder.id));
-        let to = registration.call.provides.as_ref().and_then(|(id, _)| version_of(*id));
+        let returned_type = registration.call.provides.as_ref().map(|(type_id, _)| *type_id);
+        let from = function.object_type().and_then(|type_id| version_of(type_id, crds));
+        let to = returned_type.and_then(|type_id| version_of(type_id, crds));
         let (Some(from), Some(to)) = (from, to) else {
-            return Err(refuse(
+            return Err(registration.mistake(
                 "converts a type that the operator does not have; add `.crd::<..>()` for each \
                  version, the stored one first",
             ));
         };
-        if from.to_string() != to.to_string() || from == to {
-            let why = "must take one version of a kind and return another version of the same kind";
-            return Err(refuse(why));
+        if !is_same_in_any_version(from, to) || from == to {
+            return Err(registration.mistake(
+                "must take one version of a kind and return another version of the same kind",
+            ));
         }
-        if steps.iter().any(|(_, known_from, known_to)| (*known_from, *known_to) == (from, to)) {
-            let why =
-                format!("is a second conversion from {} to {}; keep one", from.version, to.version);
-            return Err(refuse(&why));
+        if steps.iter().any(|earlier| earlier.from == from && earlier.to == to) {
+            return Err(registration.mistake(format!(
+                "is a second conversion from {} to {}; keep one",
+                from.version, to.version
+            )));
         }
-        steps.push((index, from, to));
+        steps.push(Step { function: position, from, to });
     }
-    let several = versions_by_name(sources).into_iter().filter(|(_, versions)| versions.len() > 1);
-    let conversion = |(name, versions): (String, Vec<&CrdSource>)| {
-        let own: Vec<_> = steps.iter().filter(|(_, from, _)| from.to_string() == name).collect();
-        let edges: Vec<_> =
-            own.iter().map(|(_, from, to)| (&*from.version, &*to.version)).collect();
-        let route = |from: &str, to: &str| {
-            let missing = || {
-                Error::Setup(format!(
-                    "nothing converts {name} from {from} to {to}; add an `#[on::convert]` \
-                     function that does"
-                ))
-            };
-            let path = chain(&edges, from, to).ok_or_else(missing)?;
-            Ok::<_, Error>(path.into_iter().map(|step| own[step].0).collect())
-        };
-        let stored = &versions[0].id;
-        let mut routes = HashMap::new();
-        for CrdSource { id, .. } in &versions {
-            let both_ways =
-                [route(&id.version, &stored.version)?, route(&stored.version, &id.version)?];
-            routes.insert(id.api_version(), both_ways);
+    Ok(steps)
+}
+
+/// The resource and version of a Rust type that was passed to `Operator::crd`.
+fn version_of(type_id: TypeId, crds: &[CrdSource]) -> Option<&ResourceId> {
+    crds.iter().find(|crd| crd.type_id == type_id).map(|crd| &crd.id)
+}
+
+/// `versions` are those of one CRD, with the stored version first.
+fn conversion(versions: &[&CrdSource], steps: &[Step]) -> Result<Conversion, Error> {
+    let stored = versions[0];
+    let mut routes = HashMap::new();
+    let mut schemas = HashMap::new();
+    for version in versions {
+        let to_stored = route(&version.id, &stored.id, steps)?;
+        let from_stored = route(&stored.id, &version.id, steps)?;
+        routes.insert(version.id.api_version(), [to_stored, from_stored]);
+        if let Some(schema) = version.derived_schema() {
+            schemas.insert(version.id.api_version(), schema);
         }
-        let schemas = versions
-            .iter()
-            .filter_map(|version| Some((version.id.api_version(), version.derived_schema()?)))
-            .collect();
-        Ok(Conversion { stored: stored.clone(), kind: versions[0].kind.clone(), routes, schemas })
+    }
+    Ok(Conversion { stored: stored.id.clone(), kind: stored.kind.clone(), routes, schemas })
+}
+
+/// The fewest functions that lead from one version of a resource to another, in calling order.
+fn route(from: &ResourceId, to: &ResourceId, all_steps: &[Step]) -> Result<Vec<usize>, Error> {
+    let steps: Vec<_> =
+        all_steps.iter().filter(|step| is_same_in_any_version(step.from, from)).collect();
+    let versions: Vec<_> =
+        steps.iter().map(|step| (step.from.version.as_str(), step.to.version.as_str())).collect();
+    let Some(positions) = chain(&versions, &from.version, &to.version) else {
+        // A `ResourceId` is displayed without its version.
+        return Err(Error::Setup(format!(
+            "nothing converts {from} from {} to {}; add an `#[on::convert]` function that does",
+            from.version, to.version
+        )));
     };
-    several.map(conversion).collect()
+    Ok(positions.into_iter().map(|position| steps[position].function).collect())
 }

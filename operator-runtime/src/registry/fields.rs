@@ -1,57 +1,82 @@
-//! Holds handlers' fields against the schemas of other people's CRDs.
+//! Warns about a `field` that the installed CRD of someone else's resource does not have.
+//!
+//! A handler of a misspelt field would never run. For the operator's own CRDs, `check` refuses such
+//! a field offline. For other custom resources only the cluster has the schema, in its OpenAPI
+//! document. That schema may be older or newer than the one the user wrote for, so a missing field
+//! is only a warning.
 
 use std::collections::BTreeSet;
 
-use operator_core::client::Api;
+use operator_core::{client::Api, resource::ResourceId};
+use serde_json::Value;
 
 use super::{Function, Registry};
 use crate::config::{Config, schema};
 
+/// The key under which an OpenAPI document names the kind of a request or of a schema.
+const KIND_KEY: &str = "x-kubernetes-group-version-kind";
+
 impl Registry {
-    /// A warning for each field that an installed schema lacks. Any user may read the OpenAPI
-    /// document, and one that cannot be read is passed over.
+    /// A warning for each field that an installed schema lacks. Every user may read the OpenAPI
+    /// documents, so this needs no RBAC rule. A document that cannot be read gives no warning.
     pub(crate) async fn unknown_fields(&self, api: &Api, config: &Config) -> Vec<String> {
-        let with_fields = || {
-            let is_own = |function: &Function| function.registration.options.subresource.is_none();
-            self.functions().filter(move |function| {
-                !function.handler.filter.fields.is_empty() && is_own(function)
-            })
-        };
-        let ids: BTreeSet<_> = with_fields().filter_map(Function::resource_id).collect();
-        let is_others = |id: &&_| config.crds.iter().all(|crd| crd.id != **id);
+        let functions: Vec<_> = self.functions().filter(|function| has_fields(function)).collect();
+        let resources: BTreeSet<_> =
+            functions.iter().filter_map(|function| function.resource_id()).collect();
         let mut warnings = Vec::new();
-        for id in ids
-            .into_iter()
-            .filter(is_others)
-            .filter(|id| id.could_be_custom() && !id.group.ends_with(".k8s.io"))
-        {
-            let Ok(Some(document)) =
-                api.get_optional(&format!("/openapi/v3{}", id.discovery_path())).await
-            else {
+        for id in resources {
+            if !is_foreign_custom_resource(id, config) {
                 continue;
-            };
-            let kind = &document["paths"][id.collection_path(None)]["get"]["x-kubernetes-group-version-kind"];
-            let mut schemas = document["components"]["schemas"]
-                .as_object()
-                .into_iter()
-                .flatten()
-                .map(|(_, schema)| schema);
-            let Some(root) = schemas.find(|schema| {
-                kind.is_object() && schema["x-kubernetes-group-version-kind"][0] == *kind
-            }) else {
-                continue;
-            };
-            for function in with_fields().filter(|function| function.resource_id() == Some(id)) {
-                for field in &function.handler.filter.fields {
-                    warnings.extend(schema::rules_out(root, field.keys()).map(|why| {
-                        format!(
-                            "{} names the field {field}, but the installed schema of {id} {why}",
-                            function.registration.describe()
-                        )
-                    }));
+            }
+            let path = format!("/openapi/v3{}", id.discovery_path());
+            let Ok(Some(document)) = api.get_optional(&path).await else { continue };
+            let Some(schema) = find_schema(&document, id) else { continue };
+            for function in &functions {
+                if function.resource_id() == Some(id) {
+                    warnings.extend(warnings_for(function, id, schema));
                 }
             }
         }
         warnings
     }
+}
+
+/// Whether the function names fields of its resource. The fields of a webhook for a subresource
+/// belong to another kind, such as `Scale`.
+fn has_fields(function: &Function) -> bool {
+    !function.handler.filter.fields.is_empty()
+        && function.registration.options.subresource.is_none()
+}
+
+/// Whether a CRD other than the operator's own may define the resource.
+fn is_foreign_custom_resource(id: &ResourceId, config: &Config) -> bool {
+    let is_own = config.crds.iter().any(|crd| crd.id == *id);
+    !is_own && id.could_be_custom() && !id.group.ends_with(".k8s.io")
+}
+
+/// The resource's schema in the OpenAPI document of its group and version. Schemas are marked with
+/// a kind and not a plural, so the kind is first read from the resource's list request.
+fn find_schema<'a>(document: &'a Value, id: &ResourceId) -> Option<&'a Value> {
+    let list_request = document.get("paths")?.get(id.collection_path(None))?.get("get")?;
+    let kind = list_request.get(KIND_KEY)?;
+    let schemas = document.pointer("/components/schemas")?.as_object()?;
+    schemas.values().find(|schema| first_kind(schema) == Some(kind))
+}
+
+/// A schema has a list of kinds. That of a custom resource has exactly one.
+fn first_kind(schema: &Value) -> Option<&Value> {
+    schema.get(KIND_KEY)?.get(0)
+}
+
+fn warnings_for(function: &Function, id: &ResourceId, schema: &Value) -> Vec<String> {
+    let mut warnings = Vec::new();
+    for field in &function.handler.filter.fields {
+        if let Some(why) = schema::rules_out(schema, field.keys()) {
+            let handler = function.registration.describe();
+            warnings.push(format!(
+                "{handler} names the field {field}, but the installed schema of {id} {why}"
+            ));
+        }
+    }
+    warnings
 }

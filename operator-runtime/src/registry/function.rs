@@ -1,11 +1,16 @@
-//! A user's function, with the options that its attribute gave it.
+//! A user's function under one attribute, ready to be planned and called.
+//!
+//! A [`Registration`] has the options as the user wrote them. [`Function::new`] parses them into a
+//! [`Handler`], which is all that the planner knows about the function. `Operator::configure` then
+//! changes the `Handler` and not the registration, so an option that can be configured must be read
+//! from the `Handler`.
 
-use std::{sync::Arc, time::Duration};
+use std::{any::TypeId, str::FromStr, sync::Arc, time::Duration};
 
 use operator_core::{
     planner::{Cause, Handler, HandlerIndex, HandlerKind, Limits, Period, Retry, Run, Timer},
     resource::ResourceId,
-    syntax::schedule::Cron,
+    syntax::{path::FieldPath, schedule::Cron},
 };
 use tokio_util::sync::CancellationToken;
 
@@ -20,96 +25,139 @@ use crate::{
     metrics::HandlerLabels,
 };
 
+const DEFAULT_GRACE: Duration = Duration::from_secs(10);
+
+/// The name of the built-in handler of [`Function::sweeper`]. It is stored on objects.
+const SWEEPER_NAME: &str = "children";
+
+/// The subresources whose admission requests carry the whole parent object, with its labels.
+const SUBRESOURCES_WITH_THE_PARENT: [&str; 5] =
+    ["status", "approval", "ephemeralcontainers", "finalize", "resize"];
+
 /// A user's function with its final options.
 pub(crate) struct Function {
     pub(crate) registration: Registration,
     pub(crate) handler: Handler,
+    /// How long a daemon or a source may take to stop before it is cancelled.
     pub(crate) grace: Duration,
+    /// The labels of the function's metrics.
     pub(crate) labels: Arc<HandlerLabels>,
+    /// The option `sensitive`.
+    pub(super) sensitive: Vec<FieldPath>,
+    /// Which fields are secret in the objects that the function can read. That depends on all
+    /// functions, so it is set once all of them exist.
     pub(super) readable: Arc<Readable>,
 }
 
-const GRACE: Duration = Duration::from_secs(10);
-
 impl Function {
     pub(super) fn new(registration: Registration) -> Result<Self, Error> {
-        let options = &registration.options;
-        let fields: Vec<_> = options
-            .field
-            .iter()
-            .map(|field| field.parse())
-            .collect::<Result<_, _>>()
-            .map_err(Error::setup)?;
-        let mut handler = Handler::new(registration.name(), kind(&registration)?, fields);
-
-        let filter = &mut handler.filter;
-        filter.labels = options.labels.unwrap_or_default().parse().map_err(Error::setup)?;
-        filter.annotations =
-            options.annotations.unwrap_or_default().parse().map_err(Error::setup)?;
-        filter.field_selector = options.fields.unwrap_or_default().parse().map_err(Error::setup)?;
-        filter.old = options.old.clone();
-        filter.new = options.new.clone().or_else(|| options.value.clone());
-        filter.when = registration.when.is_some();
-        let errors = options.errors.unwrap_or_default();
-        let Options { retries, backoff, timeout, deadline, .. } = *options;
-        handler.retry = Retry { retries, backoff, timeout, deadline, errors };
-        let rate = options.rate.map(str::parse).transpose().map_err(Error::setup)?;
-        handler.limits =
-            Limits { concurrency: options.concurrency, rate, debounce: options.debounce };
-        handler.previous = registration.needs.previous;
-        handler.condition = options.condition.map(str::to_owned);
-        handler.edited_conditions = options.edited_conditions;
-        handler.has_finally = options.finally.is_some();
-        let resource =
-            registration.subject.as_ref().map(|(id, _)| id.to_string()).unwrap_or_default();
-        let labels = Arc::new(HandlerLabels { resource, handler: handler.key.to_string() });
+        let handler = handler(&registration)?;
+        let resource = match &registration.subject {
+            Some((id, _)) => id.to_string(),
+            None => String::new(),
+        };
         Ok(Self {
-            grace: options.grace.unwrap_or(GRACE),
+            grace: registration.options.grace.unwrap_or(DEFAULT_GRACE),
+            labels: Arc::new(HandlerLabels { resource, handler: handler.key.to_string() }),
+            sensitive: parse_paths(registration.options.sensitive)?,
+            readable: Arc::default(),
             registration,
             handler,
-            labels,
-            readable: Arc::default(),
         })
     }
 
-    /// Whether it is a webhook with selectors, for a subresource whose own object has no labels.
-    pub(crate) fn selects_by_parent(&self) -> bool {
-        const WITH_THE_PARENT: [&str; 5] =
-            ["status", "approval", "ephemeralcontainers", "finalize", "resize"];
-        self.registration
-            .options
-            .subresource
-            .is_some_and(|subresource| !WITH_THE_PARENT.contains(&subresource))
-            && !self.handler.filter.selects_all()
+    /// The built-in delete handler of a resource whose handlers make children. It deletes the
+    /// children that the garbage collector cannot find, such as those in another namespace.
+    pub(super) fn sweeper(parents: &ResourceId) -> Self {
+        let place = (module_path!(), file!(), line!());
+        let handler = Handler::new(SWEEPER_NAME, HandlerKind::Sweep, None);
+        let labels =
+            HandlerLabels { resource: parents.to_string(), handler: handler.key.to_string() };
+        Self {
+            registration: Registration::new(
+                Attribute::Delete,
+                SWEEPER_NAME,
+                place,
+                callable(sweep),
+            ),
+            handler,
+            grace: Duration::ZERO,
+            labels: Arc::new(labels),
+            sensitive: Vec::new(),
+            readable: Arc::default(),
+        }
     }
 
-    /// Whether a change of what it reads through `Refs` can make it run.
+    /// The resource of the function's object, if the function has an object.
+    pub(crate) fn resource_id(&self) -> Option<&ResourceId> {
+        self.registration.subject.as_ref().map(|(id, _)| id)
+    }
+
+    /// The resource that must be watched for the function to run. A webhook needs no watch.
+    pub(super) fn watched_resource(&self) -> Option<&ResourceId> {
+        if self.registration.attribute.is_webhook() { None } else { self.resource_id() }
+    }
+
+    /// The `TypeId` of the first parameter's type, if the function has an object.
+    pub(super) fn object_type(&self) -> Option<TypeId> {
+        self.registration.subject.as_ref().map(|(_, decoder)| decoder.id)
+    }
+
+    /// The type that identifies the function's index, if this is an `on::index` function.
+    pub(super) fn index_type(&self) -> Option<TypeId> {
+        self.registration.index.map(|(index_type, _)| index_type)
+    }
+
+    /// Whether this function takes the `Index` that `indexer` fills.
+    pub(super) fn reads_index_of(&self, indexer: &Self) -> bool {
+        let Some(filled) = indexer.index_type() else { return false };
+        self.registration.needs.indexes.iter().any(|(read, _)| *read == filled)
+    }
+
+    /// The types of the function's `Cache`s and `watches(..)`.
+    pub(super) fn caches(&self) -> impl Iterator<Item = &CacheKey> {
+        let Registration { needs, watches, .. } = &self.registration;
+        needs.caches.iter().chain(watches.iter().map(|watch| &watch.cache))
+    }
+
+    /// The resources of the function's `Cache`s, `watches(..)` and `Children`.
+    pub(super) fn related_resources(&self) -> impl Iterator<Item = &ResourceId> {
+        self.caches().map(|cache| &cache.id).chain(&self.registration.needs.children)
+    }
+
+    /// Whether this is a webhook that must read the parent object to apply its selectors. A request
+    /// for a subresource such as `scale` carries a `Scale`, which lacks the Deployment's labels.
+    pub(crate) fn selects_by_parent(&self) -> bool {
+        let Some(subresource) = self.registration.options.subresource else { return false };
+        !SUBRESOURCES_WITH_THE_PARENT.contains(&subresource) && !self.handler.filter.selects_all()
+    }
+
+    /// Whether a change of an object that the function has read through `Refs` can make it run. It
+    /// can only if the planner decides when the function runs.
     pub(crate) fn follows_references(&self) -> bool {
         let is_planned = self.registration.subject.is_some()
             && !matches!(self.handler.kind, HandlerKind::Event | HandlerKind::Unplanned(_));
         is_planned && !self.registration.needs.references.is_empty()
     }
 
-    /// Whether `plan` may call it.
+    /// Whether the command `plan` may call the function.
     pub(crate) fn is_plannable(&self) -> bool {
         self.registration.options.plannable == Some(true)
             || matches!(self.handler.kind, HandlerKind::Sweep)
     }
 
-    /// The resource whose objects it handles, if any.
-    pub(crate) fn resource_id(&self) -> Option<&ResourceId> {
-        self.registration.subject.as_ref().map(|(id, _)| id)
-    }
-
-    /// A call with no stored object. For an object's handler, the worker fills in the rest.
+    /// Prepares a call that can use the cluster. `decoded` is the first argument, if the function
+    /// has an object. For a handler of a watched object, the worker fills in the rest.
     pub(crate) fn call_in(&self, env: &Env, decoded: Option<Erased>) -> Call {
+        let stop = env.cluster.stopping.clone();
         Call {
             cluster: Some(env.cluster.clone()),
             on_call: env.on_call.clone(),
-            ..self.call_without_cluster(env.states.clone(), decoded, env.cluster.stopping.clone())
+            ..self.call_without_cluster(env.states.clone(), decoded, stop)
         }
     }
 
+    /// Prepares a call with no cluster, as for `on::login`, which runs before there is a client.
     pub(crate) fn call_without_cluster(
         &self,
         states: States,
@@ -133,23 +181,45 @@ impl Function {
             misuse: Default::default(),
         }
     }
-
-    /// The resources that it reads besides its own object.
-    pub(super) fn resources(&self) -> impl Iterator<Item = &ResourceId> {
-        self.caches().map(|cache| &cache.id).chain(&self.registration.needs.children)
-    }
-
-    /// Those of its `Cache`s and its `watches(..)`.
-    pub(super) fn caches(&self) -> impl Iterator<Item = &CacheKey> {
-        let Registration { needs, watches, .. } = &self.registration;
-        needs.caches.iter().chain(watches.iter().map(|watch| &watch.cache))
-    }
 }
 
-fn kind(registration: &Registration) -> Result<HandlerKind, Error> {
+/// Parses the options into the planner's description of the function.
+fn handler(registration: &Registration) -> Result<Handler, Error> {
     let options = &registration.options;
-    let initial_delay = options.initial_delay.unwrap_or_default();
-    Ok(match registration.attribute {
+    let kind = handler_kind(registration.attribute, options)?;
+    let mut handler = Handler::new(registration.name(), kind, parse_paths(options.field)?);
+
+    // No selector is the same as the empty selector, which matches everything.
+    let filter = &mut handler.filter;
+    filter.labels = parse(options.labels.unwrap_or_default())?;
+    filter.annotations = parse(options.annotations.unwrap_or_default())?;
+    filter.field_selector = parse(options.fields.unwrap_or_default())?;
+    filter.old = options.old.clone();
+    filter.new = options.new.as_ref().or(options.value.as_ref()).cloned();
+    filter.when = registration.when.is_some();
+
+    handler.retry = Retry {
+        retries: options.retries,
+        backoff: options.backoff,
+        timeout: options.timeout,
+        deadline: options.deadline,
+        errors: options.errors.unwrap_or_default(),
+    };
+    handler.limits = Limits {
+        concurrency: options.concurrency,
+        rate: options.rate.map(parse).transpose()?,
+        debounce: options.debounce,
+    };
+    handler.previous = registration.needs.previous;
+    handler.condition = options.condition.map(str::to_owned);
+    handler.edited_conditions = options.edited_conditions;
+    handler.has_finally = options.finally.is_some();
+    Ok(handler)
+}
+
+fn handler_kind(attribute: Attribute, options: &Options) -> Result<HandlerKind, Error> {
+    let initial_delay = options.initial_delay.unwrap_or(Duration::ZERO);
+    Ok(match attribute {
         Attribute::Create => HandlerKind::Create,
         Attribute::Update => HandlerKind::Update,
         Attribute::Field => HandlerKind::Field,
@@ -160,14 +230,12 @@ fn kind(registration: &Registration) -> Result<HandlerKind, Error> {
         Attribute::Resume => HandlerKind::Resume,
         Attribute::Reconcile => HandlerKind::Reconcile,
         Attribute::Daemon => HandlerKind::Daemon { initial_delay },
-        Attribute::Timer => {
-            let period = match options.cron {
-                Some(cron) => Period::Cron(Cron::parse(cron).map_err(Error::setup)?),
-                None => Period::Interval(options.interval.unwrap_or_default()),
-            };
-            let sharp = options.sharp == Some(true);
-            HandlerKind::Timer(Timer { period, initial_delay, idle: options.idle, sharp })
-        }
+        Attribute::Timer => HandlerKind::Timer(Timer {
+            period: timer_period(options)?,
+            initial_delay,
+            idle: options.idle,
+            sharp: options.sharp == Some(true),
+        }),
         Attribute::Event => HandlerKind::Event,
         Attribute::Startup => HandlerKind::Startup,
         Attribute::Source => HandlerKind::Source,
@@ -181,39 +249,41 @@ fn kind(registration: &Registration) -> Result<HandlerKind, Error> {
     })
 }
 
-const NAME: &str = "children";
-
-pub(crate) fn sweeper(parents: &ResourceId) -> Function {
-    let registration = Registration::new(
-        Attribute::Delete,
-        NAME,
-        (module_path!(), file!(), line!()),
-        callable(sweep),
-    );
-    Function {
-        registration,
-        handler: Handler::new(NAME, HandlerKind::Sweep, None),
-        grace: Duration::ZERO,
-        readable: Arc::default(),
-        labels: Arc::new(HandlerLabels {
-            resource: parents.to_string(),
-            handler: format!("{NAME}/sweep"),
-        }),
+fn timer_period(options: &Options) -> Result<Period, Error> {
+    match (options.cron, options.interval) {
+        (Some(cron), _) => Ok(Period::Cron(Cron::parse(cron).map_err(Error::setup)?)),
+        (None, Some(interval)) => Ok(Period::Interval(interval)),
+        (None, None) => Err(Error::setup("a timer needs an `interval` or a `cron`")),
     }
+}
+
+/// Parses an option's text. The macro has already accepted the text with the same parser.
+fn parse<T: FromStr<Err: ToString>>(text: &str) -> Result<T, Error> {
+    text.parse().map_err(Error::setup)
+}
+
+fn parse_paths(paths: &[&str]) -> Result<Vec<FieldPath>, Error> {
+    paths.iter().map(|path| parse(path)).collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    /// The key of a function named `f` with this attribute, and only the options that it requires.
+    fn key(attribute: Attribute) -> Arc<str> {
+        let mut registration = Registration::new(attribute, "f", ("", "", 0), callable(sweep));
+        match attribute {
+            Attribute::Field => registration.options.field = &["spec.size"],
+            Attribute::Timer => registration.options.interval = Some(Duration::from_secs(1)),
+            _ => {}
+        }
+        Function::new(registration).unwrap().handler.key
+    }
+
     #[test]
     fn a_handlers_key_is_as_records_store_it() {
-        use Attribute::*;
-        let key = |attribute| {
-            let mut registration = Registration::new(attribute, "f", ("", "", 0), callable(sweep));
-            registration.options.field = if attribute == Field { &["spec.size"] } else { &[] };
-            Function::new(registration).unwrap().handler.key
-        };
+        use operator_core::syntax::attribute::Attribute::*;
         let attributes = [
             Create, Update, Field, Delete, Resume, Event, Reconcile, Timer, Daemon, Index, Startup,
             Cleanup, Login, Probe, Validate, Mutate, Convert,

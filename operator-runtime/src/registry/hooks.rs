@@ -1,4 +1,10 @@
-//! Functions that an option names: `on_failure`, `finally` and `map`. They take extractors too.
+//! The functions that an option names: `on_failure`, `finally`, and the `map` of `watches(..)`.
+//!
+//! Like a handler, such a function takes an object and then extractors. But the macro sees only the
+//! function's name and not its parameters, so it cannot write the call. The traits [`Hook`] and
+//! [`Mapper`] do that instead. They are implemented for every function with up to eight extractors.
+//! Their parameter `Extractors` is the tuple of the extractors' types, which rustc infers, and
+//! which keeps those implementations from overlapping.
 
 use std::sync::Arc;
 
@@ -12,13 +18,17 @@ use crate::{
     handler::callable::{Callable, Read, Returned, callable},
 };
 
+/// An async function for `on_failure` or `finally`, whose object is a `K`.
 #[diagnostic::on_unimplemented(
     message = "this function cannot be called for a `{K}`",
     note = "write `async fn name(object: &{K}, /* up to eight extractors */)`, returning nothing \
             or `Result<()>`"
 )]
 pub trait Hook<'a, K: 'a, Extractors>: Copy + Send + Sync + 'static {
+    /// Notes at start-up what the function's extractors need.
     fn declare(needs: &mut Needs);
+
+    /// Builds the extractors, and returns the function's future.
     fn call(
         self,
         object: &'a K,
@@ -26,15 +36,20 @@ pub trait Hook<'a, K: 'a, Extractors>: Copy + Send + Sync + 'static {
     ) -> anyhow::Result<BoxFuture<'a, anyhow::Result<()>>>;
 }
 
+/// A function for the `map` of a `watches(K)`.
 #[diagnostic::on_unimplemented(
     message = "this function cannot map a `{K}` to the objects that it concerns",
     note = "write `fn name(related: &{K}, /* extractors */) -> Vec<ObjectName>`; it is not async"
 )]
 pub trait Mapper<K, Extractors>: Send + Sync + 'static {
+    /// Notes at start-up what the function's extractors need.
     fn declare(needs: &mut Needs);
+
+    /// Returns the reconciler's objects that a change of `related` must wake.
     fn map(&self, related: &K, context: &Context) -> anyhow::Result<Vec<ObjectName>>;
 }
 
+/// What a [`Hook`] may return: nothing, or a `Result` of nothing.
 pub trait Done {
     fn into_result(self) -> anyhow::Result<()>;
 }
@@ -51,6 +66,8 @@ impl<E: Into<anyhow::Error>> Done for Result<(), E> {
     }
 }
 
+/// Implements [`Hook`] and [`Mapper`] for the functions that take this many extractors. `_needs`
+/// and `_context` have an underscore because they are unused if there is no extractor.
 macro_rules! for_extractors {
     ($($extractor:ident)*) => {
         #[diagnostic::do_not_recommend]
@@ -63,7 +80,11 @@ macro_rules! for_extractors {
                 $($extractor::declare(_needs);)*
             }
 
-            fn call(self, object: &'a K, _context: &Context) -> anyhow::Result<BoxFuture<'a, anyhow::Result<()>>> {
+            fn call(
+                self,
+                object: &'a K,
+                _context: &Context,
+            ) -> anyhow::Result<BoxFuture<'a, anyhow::Result<()>>> {
                 let running = self(object, $($extractor::extract(_context)?),*);
                 Ok(Box::pin(async move { running.await.into_result() }))
             }
@@ -80,22 +101,24 @@ macro_rules! for_extractors {
             }
 
             fn map(&self, related: &K, _context: &Context) -> anyhow::Result<Vec<ObjectName>> {
-                Ok(self(related, $($extractor::extract(_context)?),*).into_iter().map(Into::into).collect())
+                let found = self(related, $($extractor::extract(_context)?),*);
+                Ok(found.into_iter().map(Into::into).collect())
             }
         }
     };
 }
 
 for_extractors!();
-for_extractors!(A);
-for_extractors!(A B);
-for_extractors!(A B C);
-for_extractors!(A B C D);
-for_extractors!(A B C D E);
-for_extractors!(A B C D E G);
-for_extractors!(A B C D E G H);
-for_extractors!(A B C D E G H I);
+for_extractors!(E1);
+for_extractors!(E1 E2);
+for_extractors!(E1 E2 E3);
+for_extractors!(E1 E2 E3 E4);
+for_extractors!(E1 E2 E3 E4 E5);
+for_extractors!(E1 E2 E3 E4 E5 E6);
+for_extractors!(E1 E2 E3 E4 E5 E6 E7);
+for_extractors!(E1 E2 E3 E4 E5 E6 E7 E8);
 
+/// Erases the type of an `on_failure` or `finally` function, and adds its needs to the handler's.
 pub fn hook<K: Sync + 'static, Extractors, F>(
     registration: &mut Registration,
     function: F,
@@ -105,28 +128,37 @@ where
 {
     F::declare(&mut registration.needs);
     callable(move |context: Context| async move {
-        function.call(object::<K>(&context)?, &context)?.await?;
+        let running = function.call(object::<K>(&context)?, &context)?;
+        running.await?;
         Ok(Read::<()>::from(Returned::default()))
     })
 }
 
+/// Adds `watches(K)`, with which a change of any `K` wakes all of the reconciler's objects.
 pub fn watches_all<K: Typed>(registration: &mut Registration) {
-    let cache =
-        CacheKey { id: K::resource(&mut registration.needs), metadata_only: K::metadata_only() };
+    let cache = cache_key::<K>(&mut registration.needs);
     registration.watches.push(RelatedWatch { cache, map: None, needs: Needs::default() });
 }
 
+/// Adds `watches(K, map = function)`.
 pub fn watches<K: Typed, Extractors, F: Mapper<K, Extractors>>(
     registration: &mut Registration,
     function: F,
 ) {
+    // The map's needs count as the handler's, so that the runtime provides them. They are also
+    // noted apart, because a map may take fewer kinds of extractor than a handler.
+    F::declare(&mut registration.needs);
     let mut needs = Needs::default();
     F::declare(&mut needs);
-    F::declare(&mut registration.needs);
-    let map = move |json: &[u8], context: &Context| {
-        function.map(&decode(json).map_err(anyhow::Error::msg)?, context)
-    };
-    let cache =
-        CacheKey { id: K::resource(&mut registration.needs), metadata_only: K::metadata_only() };
-    registration.watches.push(RelatedWatch { cache, map: Some(Arc::new(map)), needs });
+
+    let map = Arc::new(move |json: &[u8], context: &Context| {
+        let related: K = decode(json).map_err(anyhow::Error::msg)?;
+        function.map(&related, context)
+    });
+    let cache = cache_key::<K>(&mut registration.needs);
+    registration.watches.push(RelatedWatch { cache, map: Some(map), needs });
+}
+
+fn cache_key<K: Typed>(needs: &mut Needs) -> CacheKey {
+    CacheKey { id: K::resource(needs), metadata_only: K::metadata_only() }
 }

@@ -1,4 +1,8 @@
-//! Decodes an object for the handlers that are due, once for each type.
+//! Decodes one object as the types that its handlers take, and calls their `when` functions.
+//!
+//! The planner works on JSON and knows none of the user's types, so it asks a [`Matcher`] whether a
+//! handler can take the object. Decoding is costly: it happens only when a handler needs it, and at
+//! most once for each type.
 
 use std::{any::TypeId, sync::Arc};
 
@@ -8,16 +12,24 @@ use operator_core::{
 };
 
 use super::Function;
-use crate::{decode::Erased, panic};
+use crate::{
+    decode::{Decoder, Erased},
+    panic,
+};
 
+/// The [`Matcher`] for one state of one object.
 pub(crate) struct ObjectMatcher<'a> {
+    /// Indexed by `Handler::tag`.
     functions: &'a [Function],
     json: Arc<[u8]>,
-    /// An earlier state to use if `json` does not decode.
+    /// An earlier state of the object, to use if `json` does not decode. With it, the delete
+    /// handlers can still run for an object that a later edit has broken.
     fallback: Option<Arc<[u8]>>,
-    too_deep: bool,
-    decoded: Vec<(TypeId, Result<Erased, String>)>,
-    fell_back: bool,
+    /// Whether the object nests more deeply than the JSON parser allows.
+    is_too_deep: bool,
+    /// The result for each type that has been tried.
+    results: Vec<(TypeId, Result<Erased, String>)>,
+    has_tried_fallback: bool,
 }
 
 impl<'a> ObjectMatcher<'a> {
@@ -27,42 +39,59 @@ impl<'a> ObjectMatcher<'a> {
         fallback: Option<Arc<[u8]>>,
         object: &Object,
     ) -> Self {
-        let too_deep = object.body_missing();
-        Self { functions, json, fallback, too_deep, decoded: Vec::new(), fell_back: false }
+        Self {
+            functions,
+            json,
+            fallback,
+            is_too_deep: object.body_missing(),
+            results: Vec::new(),
+            has_tried_fallback: false,
+        }
     }
 
+    /// The object as the type of the handler's first parameter, or why it does not decode.
     pub(crate) fn decoded(&mut self, handler: &Handler) -> Result<Erased, String> {
-        let Some((_, decoder)) = &self.functions[handler.tag].registration.subject else {
+        let Some((_, decoder)) = self.functions[handler.tag].registration.subject else {
+            // The built-in handler that deletes children takes no object.
             return Ok(Erased::new(Arc::new(())));
         };
-        if let Some((_, known)) = self.decoded.iter().find(|(id, _)| *id == decoder.id) {
+        if let Some((_, known)) = self.results.iter().find(|(tried, _)| *tried == decoder.id) {
             return known.clone();
         }
-        let mut decoded = if self.too_deep {
+        let result = self.decode(decoder);
+        self.results.push((decoder.id, result.clone()));
+        result
+    }
+
+    /// Whether at least one type was tried, and the current state decoded as every such type. The
+    /// current state can then be the fallback for a later state.
+    pub(crate) fn all_decoded(&self) -> bool {
+        !self.results.is_empty()
+            && !self.has_tried_fallback
+            && self.results.iter().all(|(_, result)| result.is_ok())
+    }
+
+    /// If the fallback does not decode either, the error is that of the current state.
+    fn decode(&mut self, decoder: Decoder) -> Result<Erased, String> {
+        let current = if self.is_too_deep {
             Err("the object nests too deeply to be decoded".into())
         } else {
             (decoder.decode)(&self.json)
         };
-        if let (Err(_), Some(fallback)) = (&decoded, &self.fallback) {
-            self.fell_back = true;
-            decoded = (decoder.decode)(fallback).or(decoded);
+        if current.is_err()
+            && let Some(fallback) = &self.fallback
+        {
+            self.has_tried_fallback = true;
+            return (decoder.decode)(fallback).or(current);
         }
-        self.decoded.push((decoder.id, decoded.clone()));
-        decoded
-    }
-
-    /// Whether the current JSON decoded as every type that was tried (at least one), without the
-    /// fallback.
-    pub(crate) fn all_decoded(&self) -> bool {
-        !self.decoded.is_empty()
-            && !self.fell_back
-            && self.decoded.iter().all(|(_, decoded)| decoded.is_ok())
+        current
     }
 }
 
 impl Matcher for ObjectMatcher<'_> {
     fn decodes(&mut self, handler: &Handler) -> Result<(), String> {
-        self.decoded(handler).map(drop)
+        self.decoded(handler)?;
+        Ok(())
     }
 
     fn accepts(&mut self, handler: &Handler) -> Result<bool, String> {

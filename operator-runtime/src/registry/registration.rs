@@ -1,17 +1,24 @@
-//! What an attribute registers.
+//! What an attribute registers, and the functions with which the generated code fills that in.
+//!
+//! `#[on::create]` adds a function to [`REGISTRY`] that builds a [`Registration`]. The functions at
+//! the end of this file are generic over the user's types. They erase those types, and their trait
+//! bounds give the compile errors for a type that does not fit.
 
 use std::{
     any::{TypeId, type_name},
+    fmt::Display,
     sync::Arc,
     time::Duration,
 };
 
+pub use operator_core::syntax::attribute::Attribute;
 use operator_core::{
     planner::{Errors, Expect},
     resource::ResourceId,
 };
 
 use crate::{
+    Error,
     config::CacheKey,
     decode::{Decodable, Decoder, Erased, decoder},
     extract::{Context, Extract, Needs, ObjectName, index::IndexFn},
@@ -23,48 +30,48 @@ use crate::{
 #[linkme::distributed_slice]
 pub static REGISTRY: [fn() -> Registration];
 
+/// Makes the empty table of an index.
 type NewTable = fn() -> Arc<dyn AnyIndex>;
+/// The function of the option `when`, which takes the decoded object.
 type Predicate = Arc<dyn Fn(&Erased) -> bool + Send + Sync>;
+/// The `map` of a `watches(..)`: from a watched object's JSON to the objects that it concerns.
+type Map = dyn Fn(&[u8], &Context) -> anyhow::Result<Vec<ObjectName>> + Send + Sync;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Attribute {
-    Create,
-    Update,
-    Field,
-    Delete,
-    Resume,
-    Event,
-    Reconcile,
-    Timer,
-    Daemon,
-    Index,
-    Startup,
-    Cleanup,
-    Login,
-    Probe,
-    Validate,
-    Mutate,
-    Convert,
-    Source,
+/// One attribute on one function. A function with stacked attributes has one for each.
+pub struct Registration {
+    pub options: Options,
+    /// Whether the function may return a status, as far as the macro can tell.
+    pub returns_a_value: bool,
+    /// The version of the crate that contains the function.
+    pub crate_version: Option<&'static str>,
+    pub(crate) attribute: Attribute,
+    /// The function's name.
+    pub(crate) function: &'static str,
+    /// The attribute's module, file and line.
+    pub(crate) place: (&'static str, &'static str, u32),
+    pub(crate) call: Callable,
+    /// The resource of the function's object, and the decoder for the first parameter's type. It is
+    /// `None` for a function that has no object, such as an `on::startup` handler.
+    pub(crate) subject: Option<(ResourceId, Decoder)>,
+    /// Whether the first parameter's type names the resource. Otherwise the attribute does.
+    pub(crate) is_typed: bool,
+    /// Whether the first parameter is a `PartialObjectMeta`.
+    pub(crate) metadata_only: bool,
+    pub(crate) when: Option<Predicate>,
+    pub(crate) watches: Vec<RelatedWatch>,
+    /// For `on::index`: the type that the macro names after the function, which identifies the
+    /// index, and the way to make the index's table.
+    pub(crate) index: Option<(TypeId, NewTable)>,
+    /// What the extractors need: those of the function, and those of the functions that its options
+    /// name.
+    pub(crate) needs: Needs,
 }
 
-impl Attribute {
-    pub(crate) fn is_admission(self) -> bool {
-        matches!(self, Self::Validate | Self::Mutate)
-    }
-
-    pub(crate) fn is_webhook(self) -> bool {
-        self.is_admission() || self == Self::Convert
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum FailurePolicy {
-    Fail,
-    Ignore,
-}
-
-/// An attribute's options, which the macro has checked.
+/// An attribute's options, as the user gave them. The macro has checked each value against the
+/// table in `operator_core::syntax::option`, and sets the field with the option's name.
+///
+/// The options that depend on the user's types are in [`Registration`] instead: the resource,
+/// `when` and `watches`.
 #[derive(Default)]
 pub struct Options {
     pub id: Option<&'static str>,
@@ -79,6 +86,7 @@ pub struct Options {
     pub status: Option<&'static str>,
     pub replace: Option<bool>,
     pub condition: Option<&'static str>,
+    /// This is no option. It has the literal types that the function passes to `Edit::condition`.
     pub edited_conditions: &'static [&'static str],
     pub retries: Option<u32>,
     pub backoff: Option<Duration>,
@@ -106,47 +114,33 @@ pub struct Options {
     pub system_namespaces: Option<bool>,
 }
 
-type Map = dyn Fn(&[u8], &Context) -> anyhow::Result<Vec<ObjectName>> + Send + Sync;
+/// What the API server does with a request if the admission webhook fails.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum FailurePolicy {
+    Fail,
+    Ignore,
+}
 
 /// One `watches(..)` of a reconciler.
 pub(crate) struct RelatedWatch {
+    /// The watched type.
     pub(crate) cache: CacheKey,
-    /// `None` wakes every object.
+    /// Without a `map`, a change of a watched object wakes every object of the reconciler.
     pub(crate) map: Option<Arc<Map>>,
-    pub(crate) needs: Needs,
-}
-
-pub struct Registration {
-    pub options: Options,
-    pub returns_a_value: bool,
-    /// That of the crate that holds it.
-    pub crate_version: Option<&'static str>,
-    pub(crate) attribute: Attribute,
-    pub(crate) function: &'static str,
-    /// Module, file and line.
-    pub(crate) place: (&'static str, &'static str, u32),
-    pub(crate) call: Callable,
-    pub(crate) subject: Option<(ResourceId, Decoder)>,
-    /// The first parameter's type is the resource's own.
-    pub(crate) is_typed: bool,
-    /// It is a `PartialObjectMeta`.
-    pub(crate) metadata_only: bool,
-    pub(crate) when: Option<Predicate>,
-    pub(crate) watches: Vec<RelatedWatch>,
-    pub(crate) index: Option<(TypeId, NewTable)>,
+    /// What the extractors of `map` need.
     pub(crate) needs: Needs,
 }
 
 impl Registration {
+    /// A registration with no resource, no option and no extractor yet.
     pub fn new(
         attribute: Attribute,
         function: &'static str,
         place: (&'static str, &'static str, u32),
         call: Callable,
     ) -> Self {
-        let (options, needs) = Default::default();
         Self {
-            options,
+            options: Options::default(),
             returns_a_value: false,
             crate_version: None,
             attribute,
@@ -159,20 +153,35 @@ impl Registration {
             when: None,
             watches: Vec::new(),
             index: None,
-            needs,
+            needs: Needs::default(),
         }
     }
 
+    /// The handler's name, under which its progress is stored on objects.
     pub(crate) fn name(&self) -> &'static str {
         self.options.id.unwrap_or(self.function)
     }
 
+    /// The path of the module that contains the function.
+    pub(crate) fn module(&self) -> &'static str {
+        let (module, _file, _line) = self.place;
+        module
+    }
+
     /// The function's name and location, for error messages.
     pub(crate) fn describe(&self) -> String {
-        format!("`{}` ({}:{})", self.function, self.place.1, self.place.2)
+        let (_module, file, line) = self.place;
+        format!("`{}` ({file}:{line})", self.function)
+    }
+
+    /// The start-up error for a mistake in the function. `problem` continues a sentence that begins
+    /// with the function's name.
+    pub(super) fn mistake(&self, problem: impl Display) -> Error {
+        Error::Setup(format!("{} {problem}", self.describe()))
     }
 }
 
+/// A type that says which resource it is, such as `Pod` but not `DynamicObject`.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` does not say which resource it is",
     label = "not a built-in or `#[derive(CustomResource)]` type",
@@ -180,7 +189,9 @@ impl Registration {
             attribute, like `#[on::create(\"velero.io\", \"v1\", \"backups\")]`"
 )]
 pub trait Typed: Decodable {
+    /// Returns the resource, and notes in `needs` whether the resource is namespaced.
     fn resource(needs: &mut Needs) -> ResourceId;
+    /// Whether the type is a `PartialObjectMeta`.
     fn metadata_only() -> bool;
 }
 
@@ -198,7 +209,8 @@ where
     }
 }
 
-/// A bound rather than an equality, so that `DynamicObject` gets the message above.
+/// Only `()` implements this trait. With `DynamicType = ()` in its place, rustc would report a
+/// mismatch of types for a `DynamicObject`, and not the message of [`Typed`].
 pub trait Static {
     fn value() -> Self;
 }
@@ -207,12 +219,15 @@ impl Static for () {
     fn value() {}
 }
 
+/// Sets the handler's resource to that of its first parameter's type.
 pub fn typed<K: Typed>(registration: &mut Registration) {
-    registration.subject = Some((K::resource(&mut registration.needs), decoder::<K>()));
+    let id = K::resource(&mut registration.needs);
+    registration.subject = Some((id, decoder::<K>()));
     registration.is_typed = true;
     registration.metadata_only = K::metadata_only();
 }
 
+/// Sets the handler's resource to that which the attribute names. Objects are decoded as `K`.
 pub fn named<K: Decodable>(
     registration: &mut Registration,
     group: &str,
@@ -222,23 +237,31 @@ pub fn named<K: Decodable>(
     registration.subject = Some((ResourceId::new(group, version, plural), decoder::<K>()));
 }
 
+/// Sets the option `when`.
 pub fn when<K: 'static>(registration: &mut Registration, predicate: fn(&K) -> bool) {
     registration.when = Some(Arc::new(move |object| object.downcast_ref().is_some_and(predicate)));
 }
 
+/// Makes the function an indexer. `F` is the type that the macro names after the function.
 pub fn index<F: IndexFn>(registration: &mut Registration) {
-    registration.index =
-        Some((TypeId::of::<F>(), || Arc::new(Table::<F::Key, F::Value>::default())));
+    registration.index = Some((TypeId::of::<F>(), new_table::<F>));
 }
 
+fn new_table<F: IndexFn>() -> Arc<dyn AnyIndex> {
+    Arc::new(Table::<F::Key, F::Value>::default())
+}
+
+/// Notes at start-up what one of the handler's extractors needs.
 pub fn declare<E: Extract>(registration: &mut Registration) {
     E::declare(&mut registration.needs);
 }
 
+/// Builds one of the handler's extractors for a call.
 pub fn extract<E: Extract>(context: &Context) -> anyhow::Result<E> {
     E::extract(context)
 }
 
+/// Returns the handler's first argument for a call.
 pub fn object<K: 'static>(context: &Context) -> anyhow::Result<&K> {
     let object = context.0.decoded.downcast_ref();
     object.ok_or_else(|| anyhow::anyhow!("the object is not a {}", type_name::<K>()))

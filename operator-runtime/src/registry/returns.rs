@@ -1,7 +1,16 @@
-//! What each kind of handler may return.
+//! What each kind of handler may return, and how its return value reaches the runtime.
 //!
-//! `Result` is itself `Serialize`, so autoref specialization separates it from other types before
-//! any bound is checked.
+//! The generated code takes a handler's `output` through two steps:
+//!
+//! 1. `(&output).__shape().split(output)` makes an `anyhow::Result<T>`, whether the handler
+//!    returned a `Result<T, E>` or a plain `T`.
+//! 2. A function that depends on the attribute, such as [`status`] or [`reconciled`], erases the
+//!    type `T`. That function's trait bound gives the compile error for a wrong return type.
+//!
+//! One trait cannot do the first step, because a `Result` is itself `Serialize`, and the two
+//! implementations would overlap. So the step relies on how Rust looks up a method, which is known
+//! as autoref specialization. For a `Result`, `Fallible::__shape` fits `&output` as it is, and
+//! wins. For any other type only `Infallible::__shape` fits, once Rust has added another `&`.
 
 use std::any::Any;
 
@@ -15,15 +24,20 @@ use crate::{
     handler::callable::{Read, Returned},
 };
 
+/// The handler returned a `Result`.
 pub struct IsResult;
+
+/// The handler returned anything but a `Result`.
 pub struct IsPlain;
 
+/// Gives a `Result` the method `__shape`.
 pub trait Fallible {
     fn __shape(&self) -> IsResult {
         IsResult
     }
 }
 
+/// Gives every type the method `__shape`, with a lower priority than [`Fallible`].
 pub trait Infallible {
     fn __shape(&self) -> IsPlain {
         IsPlain
@@ -33,6 +47,7 @@ pub trait Infallible {
 impl<T, E> Fallible for Result<T, E> {}
 impl<T> Infallible for &T {}
 
+/// What a handler may fail with. The trait exists for its error message.
 #[diagnostic::on_unimplemented(
     message = "a handler cannot fail with `{Self}`",
     note = "return the prelude's `Result<T>`, or an error that implements `std::error::Error + \
@@ -55,6 +70,7 @@ impl IsPlain {
     }
 }
 
+/// What can be merged into an object's status. The trait exists for its error message.
 #[diagnostic::on_unimplemented(
     message = "this handler cannot return `{Self}`",
     note = "return nothing, or a `Serialize` value to merge into the status; only `on::reconcile` \
@@ -65,16 +81,21 @@ pub trait Status: Serialize {}
 #[diagnostic::do_not_recommend]
 impl<T: Serialize> Status for T {}
 
+/// Reads the return value of a handler that returns a status, or of a probe.
 pub fn status<T: Status>(value: T) -> Read {
-    Returned {
-        json: Some(serde_json::to_value(&value)),
-        variants: variants_in(&value),
-        ..Returned::default()
-    }
-    .into()
+    serialized(&value).into()
 }
 
-/// `Form` exists only to keep the impls from overlapping.
+fn serialized(value: &impl Serialize) -> Returned {
+    Returned {
+        json: Some(serde_json::to_value(value)),
+        variants: variants_in(value),
+        ..Returned::default()
+    }
+}
+
+/// What `on::reconcile` may return. `Form` is `Requeue` for the types that contain a `Requeue`, and
+/// `()` for a status alone. Rust infers it, and it only keeps the implementations from overlapping.
 #[diagnostic::on_unimplemented(
     message = "`on::reconcile` cannot return `{Self}`",
     note = "return nothing, a `Serialize` status, `Requeue`, or `(status, Requeue)`"
@@ -93,7 +114,8 @@ impl<T: Serialize> Reconciled<()> for T {
 #[diagnostic::do_not_recommend]
 impl<T: Serialize> Reconciled<Requeue> for (T, Requeue) {
     fn read(self) -> Read {
-        Returned { requeue: self.1.0, ..status(self.0).0 }.into()
+        let (status, requeue) = self;
+        Returned { requeue: requeue.0, ..serialized(&status) }.into()
     }
 }
 
@@ -107,27 +129,32 @@ impl Reconciled<Requeue> for Requeue {
 #[diagnostic::do_not_recommend]
 impl Reconciled<Requeue> for Option<Requeue> {
     fn read(self) -> Read {
+        // The default `Requeue` asks for no further run.
         self.unwrap_or_default().read()
     }
 }
 
+/// Reads the return value of `on::reconcile`.
 pub fn reconciled<T: Reconciled<Form>, Form>(value: T) -> Read {
     value.read()
 }
 
+/// Passes on a Rust value without serializing it. The receiver downcasts the value.
 fn opaque<T>(value: impl Any + Send + Sync) -> Read<T> {
     Returned { value: Some(Box::new(value)), ..Returned::default() }.into()
 }
 
+/// Reads the return value of `on::index`.
 pub fn indexed<T: Entries>(entries: T) -> Read {
     opaque(entries.into_pairs())
 }
 
+/// Reads the return value of `on::startup`. `Read<T>` tells the registry which `State` it provides.
 pub fn started<T: Send + Sync + 'static>(state: T) -> Read<T> {
     opaque(state)
 }
 
-/// The exact return type that an attribute requires.
+/// Only `Wanted` itself implements this trait, which exists for its error message.
 #[diagnostic::on_unimplemented(
     message = "this handler returns `{Wanted}` or `Result<{Wanted}>`, not `{Self}`"
 )]
@@ -136,14 +163,17 @@ pub trait Exactly<Wanted>: Any + Send + Sync {}
 #[diagnostic::do_not_recommend]
 impl<T: Any + Send + Sync> Exactly<T> for T {}
 
+/// Reads the return value of `on::convert`. `Read<T>` tells the registry which version it makes.
 pub fn converted<T: Typed + Status>(object: T) -> Read<T> {
-    status(object).0.into()
+    serialized(&object).into()
 }
 
+/// Reads the return value of a handler that must return nothing.
 pub fn nothing<T: Exactly<()>>(nothing: T) -> Read {
     opaque(nothing)
 }
 
+/// Reads the return value of `on::login`.
 pub fn logged_in<T: Exactly<Credentials>>(credentials: T) -> Read {
     opaque(credentials)
 }

@@ -1,0 +1,99 @@
+//! Which watches each function depends on, besides the watch of its own object.
+//!
+//! A function reads other resources through `Cache`, `Index`, `Children` and `watches(..)`. It must
+//! not run before those resources have been listed, or it would take a missing entry for a missing
+//! object. In the other direction, a change of a child or of a watched object must wake the objects
+//! that depend on it.
+
+use std::collections::BTreeSet;
+
+use super::{Follower, Function, Registry};
+use crate::{config::CacheKey, store::ResourceIndex};
+
+impl Registry {
+    /// Every watch that `function` reads from, besides the watch of its own object.
+    pub(crate) fn sources_of(&self, function: &Function) -> Vec<ResourceIndex> {
+        let mut sources = self.child_kinds_of(function);
+        for watch in &function.registration.watches {
+            sources.extend(self.watch_behind(&watch.cache));
+        }
+        sources.extend(self.caches_and_indexes_of(function));
+        sources
+    }
+
+    /// Fills in the fields of each watch that refer to other watches.
+    pub(super) fn link_dependencies(&mut self) {
+        for position in 0..self.by_resource.len() {
+            let own = ResourceIndex(position);
+            self.link_reads(own);
+            self.link_children(own);
+            self.link_followers(own);
+        }
+    }
+
+    /// Notes what the handlers of `own` read through `Cache` and `Index`.
+    fn link_reads(&mut self, own: ResourceIndex) {
+        let mut read = BTreeSet::new();
+        for function in &self.by_resource[own.0].handlers {
+            read.extend(self.caches_and_indexes_of(function));
+        }
+        self.by_resource[own.0].spec.read = read.into_iter().collect();
+    }
+
+    /// Notes the kinds of children that the handlers of `parent` make, on both sides.
+    fn link_children(&mut self, parent: ResourceIndex) {
+        let mut child_kinds = BTreeSet::new();
+        for function in &self.by_resource[parent.0].handlers {
+            child_kinds.extend(self.child_kinds_of(function));
+        }
+        let parent_id = self.by_resource[parent.0].spec.id.clone();
+        for child_kind in &child_kinds {
+            self.by_resource[child_kind.0].spec.parents.push(parent_id.clone());
+        }
+        self.by_resource[parent.0].spec.child_kinds = child_kinds.into_iter().collect();
+    }
+
+    /// Notes each `watches(..)` of the reconcilers of `own`, on both sides.
+    fn link_followers(&mut self, own: ResourceIndex) {
+        let functions = &self.by_resource[own.0];
+        let mut links = Vec::new();
+        for (handler, _) in functions.spec.rules.indexed() {
+            let watches = &functions.function(handler).registration.watches;
+            for (position, watch) in watches.iter().enumerate() {
+                if let Some(watched) = self.watch_behind(&watch.cache) {
+                    links.push((watched, Follower { resource: own, handler, watch: position }));
+                }
+            }
+        }
+        let mut all_watched = BTreeSet::new();
+        for (watched, follower) in links {
+            all_watched.insert(watched);
+            self.by_resource[watched.0].followers.push(follower);
+        }
+        self.by_resource[own.0].spec.watched = all_watched.into_iter().collect();
+    }
+
+    /// The watches behind the `Cache`s and `Index`es of `function`. Through those, the function can
+    /// read objects of every namespace.
+    fn caches_and_indexes_of(&self, function: &Function) -> Vec<ResourceIndex> {
+        let caches = &function.registration.needs.caches;
+        let mut watches: Vec<_> = caches.iter().filter_map(|key| self.watch_behind(key)).collect();
+        for functions in &self.by_resource {
+            if functions.indexers.iter().any(|indexer| function.reads_index_of(indexer)) {
+                watches.push(functions.spec.index);
+            }
+        }
+        watches
+    }
+
+    /// The watches behind the `Children` of `function`.
+    fn child_kinds_of(&self, function: &Function) -> Vec<ResourceIndex> {
+        let kinds = &function.registration.needs.children;
+        kinds.iter().filter_map(|id| self.find(id)).map(|functions| functions.spec.index).collect()
+    }
+
+    /// The watch that fills a `Cache` or a `watches(..)`.
+    fn watch_behind(&self, cache: &CacheKey) -> Option<ResourceIndex> {
+        self.specs().find(|spec| spec.caches.contains(cache)).map(|spec| spec.index)
+    }
+}
