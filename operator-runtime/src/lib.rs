@@ -21,8 +21,8 @@
 //!
 //! # Dependencies
 //!
-//! Your crate picks the Kubernetes version, as a feature of `k8s-openapi`. The last four of these
-//! are for `#[derive(CustomResource)]`.
+//! Your crate picks the Kubernetes version, as a feature of `k8s-openapi`. The last four crates
+//! below are for `#[derive(CustomResource)]`.
 //!
 //! ```toml
 //! k8s-openapi = { version = "0.29", features = ["earliest", "schemars"] }
@@ -70,6 +70,7 @@ mod store;
 mod testing;
 mod untyped;
 mod watch;
+// Without the feature, a stub with the same interface takes the module's place.
 #[cfg_attr(not(feature = "webhooks"), path = "webhook/absent.rs")]
 mod webhook;
 mod worker;
@@ -95,9 +96,11 @@ pub use operator_core::{
 /// #[rbac(Pod, list)]
 /// #[rbac("pods/eviction", create)]
 /// async fn drain(node: &Node, client: Client) -> Result<()> {
-///     let on_node = kube::api::ListParams::default().fields(&format!("spec.nodeName={}", node.name_any()));
+///     let selector = format!("spec.nodeName={}", node.name_any());
+///     let on_node = kube::api::ListParams::default().fields(&selector);
 ///     for pod in Api::<Pod>::all(client.clone()).list(&on_node).await? {
-///         let pods = Api::<Pod>::namespaced(client.clone(), &pod.namespace().unwrap_or_default());
+///         let namespace = pod.namespace().context("a Pod has a namespace")?;
+///         let pods = Api::<Pod>::namespaced(client.clone(), &namespace);
 ///         pods.evict(&pod.name_any(), &Default::default()).await?;
 ///     }
 ///     Ok(())
@@ -105,7 +108,7 @@ pub use operator_core::{
 /// ```
 pub use operator_macros::rbac;
 pub use outcome::{Permanent, Requeue, Temporary, Waiting};
-/// The version whose registry [`Operator::metrics`] takes.
+/// The version of `prometheus-client` whose `Registry` [`Operator::metrics`] takes.
 #[cfg(feature = "metrics")]
 pub use prometheus_client;
 
@@ -143,7 +146,8 @@ pub mod prelude {
     };
 }
 
-/// What the attributes expand to. It is not part of the API, and changes in any release.
+/// What the code that the macros generate, and the testkit, use. It is not part of the API, and can
+/// change in any release.
 #[doc(hidden)]
 pub mod __private {
     pub use operator_core::planner::{Errors, Expect};

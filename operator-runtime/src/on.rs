@@ -1,9 +1,11 @@
-//! The attributes. They stack, so one function can serve several causes.
+//! The attributes that make a function a handler. A function can have several of them.
 //!
 //! A handler is an `async fn`. If it is about an object, its first parameter is a reference to that
-//! object, whose type names the resource. The others are [extractors](crate::extract), in any
-//! order. Unless its attribute says otherwise, it returns nothing or a `Serialize` value to merge
-//! into `.status`, either of them in a `Result` if it can fail.
+//! object, and the parameter's type names the resource. The other parameters are
+//! [extractors](crate::extract), in any order.
+//!
+//! Unless its attribute says otherwise, a handler returns nothing, or a `Serialize` value to merge
+//! into `.status`. A handler that can fail returns that in a `Result`.
 //!
 //! ```
 //! # use operator_runtime::prelude::*;
@@ -17,10 +19,12 @@
 //!
 //! The manual's `docs/reference.md` lists the options and the extractors that each attribute takes.
 
-/// Runs once for each object, by UID, the first time that it matches.
+/// Runs once for each object, the first time that the object matches the handler's filters.
 ///
-/// Create handlers are a strict sequence, and hold back updates, timers and daemons until they have
-/// finished. A new one runs for existing objects too.
+/// An object that is created again under the same name has a new UID, and counts as a new object.
+/// An object's create handlers run one after another, and its update handlers, timers and daemons
+/// wait until they have finished. A create handler that a new release adds runs for existing
+/// objects too.
 ///
 /// ```
 /// # use k8s_openapi::api::core::v1::Namespace;
@@ -35,10 +39,10 @@
 /// ```
 pub use operator_macros::create;
 
-/// Runs when labels, annotations or any part other than metadata and status change.
+/// Runs when an object's labels or annotations change, or any part outside metadata and status.
 ///
-/// With `field`, it runs when that field does, in status too. It does not run at creation, and
-/// edits that come close together may be seen as one.
+/// With `field`, it runs only when that field changes, and the field may be in the status. It does
+/// not run at creation, and edits that come close together may be seen as one edit.
 ///
 /// ```
 /// # use k8s_openapi::api::apps::v1::Deployment;
@@ -52,7 +56,7 @@ pub use operator_macros::create;
 /// ```
 pub use operator_macros::update;
 
-/// Runs when a field appears, changes or goes, at creation too.
+/// Runs when a field appears, changes or is removed, and for a new object that has the field.
 ///
 /// `old` and `new` narrow it to certain changes.
 ///
@@ -66,11 +70,11 @@ pub use operator_macros::update;
 /// ```
 pub use operator_macros::field;
 
-/// Runs before an object is deleted, behind a finalizer.
+/// Runs when an object is being deleted. A finalizer makes the deletion wait for the handler.
 ///
-/// It runs even after a failed create. If it fails for good the finalizer stays, unless
-/// `errors = "ignore"`. `optional = true` adds no finalizer, and `unmatched = true` also runs it
-/// when the object stops matching.
+/// It runs even if a create handler has failed. If the delete handler fails for good, the finalizer
+/// stays, unless `errors = "ignore"`. With `optional = true` no finalizer is added. With
+/// `unmatched = true` the handler also runs when the object stops matching its filters.
 ///
 /// ```
 /// # use k8s_openapi::api::core::v1::Service;
@@ -102,7 +106,7 @@ pub use operator_macros::delete;
 /// ```
 pub use operator_macros::resume;
 
-/// Runs for every watch event, keeps no record, and is never retried.
+/// Runs for every watch event. It stores no progress on the object, and is never retried.
 ///
 /// ```
 /// # use k8s_openapi::api::core::v1::Node;
@@ -120,7 +124,7 @@ pub use operator_macros::event;
 
 /// Runs at start, and whenever the object, one of its children or a watched object changes.
 ///
-/// It keeps no record, so it must be safe to repeat. To run again after a time, return
+/// It stores no progress on the object, so it must be safe to repeat. To run again later, return
 /// [`Requeue`](crate::Requeue), alone or as `(status, Requeue)`.
 ///
 /// ```
@@ -129,7 +133,8 @@ pub use operator_macros::event;
 /// # use std::time::Duration;
 /// #[on::reconcile(labels = "publish")]
 /// async fn publish(service: &Service, maps: Children<ConfigMap>) -> Result<Requeue> {
-///     let address = service.spec.as_ref().and_then(|spec| spec.cluster_ip.clone()).unwrap_or_default();
+///     let spec = service.spec.as_ref().context("the Service has no spec")?;
+///     let address = spec.cluster_ip.as_deref().unwrap_or("None");
 ///     let map = json!({"metadata": {"name": service.name_any()}, "data": {"address": address}});
 ///     maps.apply(serde_json::from_value(map)?).await?;
 ///     Ok(Requeue::after(Duration::from_secs(600)))
@@ -139,7 +144,7 @@ pub use operator_macros::reconcile;
 
 /// Runs for each object at an `interval`, or as a `cron` expression says.
 ///
-/// Ticks never overlap, and one that changes nothing writes nothing.
+/// An object's ticks never overlap, and a tick that changes nothing writes nothing.
 ///
 /// ```
 /// # use k8s_openapi::api::core::v1::Service;
@@ -153,10 +158,11 @@ pub use operator_macros::reconcile;
 /// ```
 pub use operator_macros::timer;
 
-/// Runs as one task for each object, beside its other handlers, for as long as it matches.
+/// Runs as one task for each object, beside the other handlers, while the object matches.
 ///
-/// It adds the finalizer, and restarts after an error. Once [`Stop`](crate::extract::Stop) is set,
-/// it has `grace` (10 s) to end before it is cancelled.
+/// The object gets the finalizer, and the daemon is restarted after an error. Once
+/// [`Stop`](crate::extract::Stop) is set, the daemon has `grace` (10 s) to end before it is
+/// cancelled.
 ///
 /// ```
 /// # use k8s_openapi::api::core::v1::Pod;
@@ -196,7 +202,7 @@ pub use operator_macros::source;
 /// Keeps an in-memory index, which handlers read with [`Index<the_fn>`](crate::extract::Index).
 ///
 /// It returns a `(key, value)` pair, or an `Option`, `Vec`, map or `Result` of them. The watch
-/// waits for it, so keep it quick.
+/// waits for the function, so keep the function quick.
 ///
 /// ```
 /// # use k8s_openapi::api::core::v1::{Node, Pod};
@@ -216,7 +222,7 @@ pub use operator_macros::index;
 /// Runs after login and before any watch; what it returns becomes a
 /// [`State`](crate::extract::State).
 ///
-/// It is retried like any handler, and failing for good ends the operator.
+/// It is retried like any handler. If it fails for good, the operator stops.
 ///
 /// ```
 /// # use operator_runtime::prelude::*;
@@ -264,7 +270,8 @@ pub use operator_macros::login;
 
 /// Returns a value that `/healthz` shows under the function's name.
 ///
-/// An error is shown in its place, and never makes `/healthz` fail. Its `timeout` is 5 s.
+/// An error is shown in place of the value, and never makes `/healthz` fail. The handler's
+/// `timeout` is 5 s.
 ///
 /// ```
 /// # use operator_runtime::prelude::*;
@@ -314,7 +321,7 @@ pub use operator_macros::mutate;
 /// Converts one version of a custom resource to another, as a conversion webhook.
 ///
 /// The function need not be async. Each version needs a chain of functions to the stored version
-/// and one back. Metadata is kept, and the status is yours to convert.
+/// and a chain back. The metadata is copied for you, but the function must convert the status.
 ///
 /// ```
 /// # use operator_runtime::prelude::*;

@@ -1,4 +1,7 @@
-//! The builder that a program starts from.
+//! [`Operator`], the builder that a program starts from.
+//!
+//! Its methods only note settings in a `Config`, and never fail. The settings and the handlers are
+//! checked when the operator starts, in `run` or `cli`.
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -6,6 +9,7 @@ use kube::{Client, CustomResourceExt};
 use operator_core::{
     client::auth::Environment, object::kopf::Kopf, resource::ResourceId, stored::lease::Mode,
 };
+use tokio_util::sync::CancellationToken;
 
 use crate::{
     CacheOptions, Error, EventPolicy, HandlerOptions,
@@ -15,7 +19,6 @@ use crate::{
     manager::{self, Connection, Hooks},
     registry::Registry,
 };
-use tokio_util::sync::CancellationToken;
 
 /// An operator: the handlers in this binary, and how they are run.
 ///
@@ -35,13 +38,16 @@ use tokio_util::sync::CancellationToken;
 #[must_use]
 pub struct Operator {
     pub(crate) config: Config,
+    /// The values that were given to `state`.
     pub(crate) states: States,
+    /// Callbacks through which the testkit observes the running operator.
     pub(crate) hooks: Hooks,
 }
 
 impl Operator {
     /// `name` is a DNS name that you own, such as `db.example.com`. It prefixes the finalizer and
-    /// the record, so changing it makes every object new.
+    /// the *record*, the annotation in which the operator stores its handlers' progress on each
+    /// object. Under another name, the operator takes every object for a new one.
     pub fn new(name: impl Into<String>) -> Self {
         Self {
             config: Config::new(name.into()),
@@ -53,15 +59,15 @@ impl Operator {
     /// Adds a CRD to those that the `crds` command prints and [`install_crds`](Self::install_crds)
     /// applies.
     ///
-    /// Several versions of one kind become one CRD, and the first of them is the one that is
-    /// stored.
+    /// Several versions of one kind become one CRD, and the API server stores the version that
+    /// was added first.
     pub fn crd<K: CustomResourceExt + 'static>(mut self) -> Self {
         self.config.crds.push(CrdSource::of::<K>());
         self
     }
 
-    /// Makes `value` available as [`State<T>`](crate::extract::State). It replaces an earlier one
-    /// of its type.
+    /// Makes `value` available as [`State<T>`](crate::extract::State). It replaces an earlier
+    /// value of the same type.
     pub fn state<T: Send + Sync + 'static>(self, value: T) -> Self {
         self.states.insert(Arc::new(value));
         self
@@ -74,7 +80,11 @@ impl Operator {
         self
     }
 
-    /// Overrides options of the handlers with this name, or of the one with this whole key.
+    /// Overrides the options of a handler's attribute.
+    ///
+    /// `id` is a handler's name, such as `resize`, which covers all attributes on that function. To
+    /// cover only one attribute, give its whole key, such as `resize/update/spec.size`. The
+    /// operator does not start if none of those attributes takes an option that is set here.
     pub fn configure(
         mut self,
         id: impl Into<String>,
@@ -84,22 +94,29 @@ impl Operator {
         self
     }
 
-    /// Has the server narrow `Cache<K>` and `watches(K)`. An object that does not match looks
-    /// absent there. Handlers, indexes, `Children` and `Refs` of that kind are not affected.
+    /// Narrows `Cache<K>` and `watches(K)` with selectors that the API server applies. To those
+    /// two, an object that does not match looks absent. Handlers, indexes, `Children` and `Refs` of
+    /// that kind are not affected.
     ///
     /// ```
     /// use k8s_openapi::api::core::v1::Pod;
     /// use operator_runtime::Operator;
     ///
-    /// let operator = Operator::new("db.example.com").cache::<Pod>(|pods| pods.labels("app=db").fields("status.phase=Running"));
+    /// let operator = Operator::new("db.example.com")
+    ///     .cache::<Pod>(|pods| pods.labels("app=db").fields("status.phase=Running"));
     /// ```
     pub fn cache<K: kube::Resource<DynamicType = ()>>(
         mut self,
         narrow: impl FnOnce(CacheOptions) -> CacheOptions,
     ) -> Self {
-        let (key, caches) = (CacheKey::of::<K>(), &mut self.config.caches);
-        let earlier = caches.extract_if(.., |(known, _)| *known == key).next();
-        caches.push((key, narrow(earlier.map(|(_, options)| options).unwrap_or_default())));
+        let key = CacheKey::of::<K>();
+        let caches = &mut self.config.caches;
+        // A second call for the same type goes on from the options of the first call.
+        let options = match caches.iter().position(|(known, _)| *known == key) {
+            Some(position) => caches.remove(position).1,
+            None => CacheOptions::default(),
+        };
+        caches.push((key, narrow(options)));
         self
     }
 
@@ -110,15 +127,16 @@ impl Operator {
         self
     }
 
-    /// Says that the handler with this name or key was removed, not renamed. Its entries leave the
-    /// records.
+    /// Says that the handler with this name or key was removed, not renamed. Its entries are
+    /// then removed from the records.
     pub fn retired(mut self, id: impl Into<String>) -> Self {
         self.config.retired.push(id.into());
         self
     }
 
     /// Keys the digests in records with a secret of at least 16 bytes, so that a weak password
-    /// cannot be guessed from them. Under a new key, handlers take a new baseline and run nothing.
+    /// cannot be guessed from them. When the key changes, the operator stores new digests of each
+    /// object as it is then, and runs no handler because of that.
     pub fn digest_key(mut self, key: impl AsRef<[u8]>) -> Self {
         self.config.digest_key = Some(key.as_ref().to_vec());
         self
@@ -182,22 +200,23 @@ impl Operator {
         self
     }
 
-    /// How long the others wait for a replica that has gone silent. The default is 15 seconds. The
-    /// replica itself stops after two thirds of that.
+    /// How long the other replicas wait before they take over a Lease that is not being renewed.
+    /// The default is 15 seconds. A replica that cannot renew its Lease stops its handlers after
+    /// two thirds of that time.
     pub fn lease_duration(mut self, duration: Duration) -> Self {
         self.config.lease_duration = duration;
         self
     }
 
-    /// Where its Leases and its webhooks' Service are. The default is the namespace of its pod or
-    /// of the kubeconfig's context.
+    /// The namespace of the operator's Leases and of its webhooks' Service. The default is the
+    /// namespace of its pod or of the kubeconfig's context.
     pub fn own_namespace(mut self, namespace: impl Into<String>) -> Self {
         self.config.own_namespace = Some(namespace.into());
         self
     }
 
-    /// Takes objects over from a kopf operator that has been stopped: what it handled counts as
-    /// created.
+    /// Takes objects over from a kopf operator that has been stopped. No create handler runs for
+    /// an object that the kopf operator has handled.
     ///
     /// ```
     /// use operator_runtime::{Kopf, Operator};
@@ -210,8 +229,8 @@ impl Operator {
         self
     }
 
-    /// Takes as children the objects that a handled object controls and that have no operator's
-    /// marks, such as those that a kopf operator made.
+    /// Adopts existing objects as children, such as those that a kopf operator made. An object is
+    /// adopted if its controller is a handled object, and no operator has marked it as a child.
     pub fn adopt_children(mut self) -> Self {
         self.config.adopt_children = true;
         self
@@ -224,17 +243,17 @@ impl Operator {
         self
     }
 
-    /// Keeps this kind's `status.observedGeneration` and its conditions `Reconciling` and
+    /// Maintains this kind's `status.observedGeneration` and its conditions `Reconciling` and
     /// `Stalled`, so that Flux, Helm and kpt do not call a new or changed object ready early.
-    /// `Ready` is `False` once deletion begins. The CRD from [`crd`](Self::crd) gains what that
-    /// needs.
+    /// `Ready` is `False` once deletion begins. The CRD from [`crd`](Self::crd) gains the fields
+    /// that this needs.
     pub fn kstatus<K: kube::Resource<DynamicType = ()>>(mut self) -> Self {
         self.config.kstatus.push(ResourceId::of::<K>());
         self
     }
 
-    /// Serves `/healthz`, `/readyz` and `/metrics` here. [`run`](Self::run) serves nothing without
-    /// it.
+    /// Serves `/healthz`, `/readyz` and `/metrics` here. [`run`](Self::run) serves them only if
+    /// this is set.
     pub fn health_addr(mut self, address: SocketAddr) -> Self {
         self.config.health = Address::Given(address);
         self
@@ -259,6 +278,8 @@ impl Operator {
         self.start(Connection::Given(client), stop).await
     }
 
+    /// Runs the operator. Once `stop` completes, it asks the operator to shut down, and waits until
+    /// the shutdown has finished.
     pub(crate) async fn start(
         self,
         connection: Connection,
@@ -298,7 +319,11 @@ impl Operator {
             name: name.into(),
             help: help.into(),
             resource: ResourceId::of::<K>(),
-            read: Box::new(move |json| read(&crate::decode::decode(json).ok()?)),
+            read: Box::new(move |json| {
+                // An object that does not decode has no series.
+                let object: K = crate::decode::decode(json).ok()?;
+                read(&object)
+            }),
         });
         self
     }
@@ -313,8 +338,8 @@ impl Operator {
         self
     }
 
-    /// Makes this a local run: the API server calls `url`, through configurations that are removed
-    /// on exit.
+    /// Serves webhooks from outside the cluster: the API server calls `url` instead of a Service.
+    /// The webhook configurations for `url` are removed on exit.
     pub fn webhook_url(mut self, url: impl Into<String>) -> Self {
         self.config.webhooks.webhook_url = Some(url.into());
         self
