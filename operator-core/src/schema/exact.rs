@@ -1,124 +1,164 @@
-//! Makes a derived schema accept what its Rust type decodes, and store all of it.
+//! Corrects a schema that was derived from a Rust type, so that the API server agrees with the
+//! type.
 //!
-//! It tightens only with bounds. Those ratchet: a stored object that breaks one can still be edited
-//! and deleted.
+//! With the derived schema, the server would accept some objects that the type cannot decode, such
+//! as one with 2^40 in a `u32`. It would also refuse or prune some values that the type accepts,
+//! such as the contents of a `serde_json::Value`. Each function below repairs one such case.
+//!
+//! The schema is only ever made stricter by bounds such as `maximum`. The server *ratchets* those:
+//! it checks them only on values that change. So a stored object that breaks a new bound can still
+//! be edited and deleted.
 
 use serde_json::{Map, Value, json};
 
 use super::PRESERVE;
 
-/// The keywords that say what a value is. A schema with none of them stands for any JSON.
-const DESCRIBING: [&str; 8] =
-    ["type", "enum", "oneOf", "anyOf", "allOf", "$ref", PRESERVE, INT_OR_STRING];
 const INT_OR_STRING: &str = "x-kubernetes-int-or-string";
+/// The keywords that say what a value is. A schema with none of them stands for any JSON.
+const TYPE_KEYWORDS: [&str; 8] =
+    ["type", "enum", "oneOf", "anyOf", "allOf", "$ref", PRESERVE, INT_OR_STRING];
+/// The keywords that describe the fields of a map.
+const FIELD_KEYWORDS: [&str; 3] = ["properties", "additionalProperties", "patternProperties"];
+/// The keywords by which a schema can insist that some field is present.
+const REQUIRING_KEYWORDS: [&str; 4] = ["required", "oneOf", "anyOf", "not"];
 
-/// Where a schema lies.
+/// The keywords of one schema, such as `type` and `properties`.
+type Keywords = Map<String, Value>;
+
+/// What a schema describes.
 #[derive(Clone, Copy)]
-struct Place<'a> {
-    /// The field's name; `None` for a list's item or a map's value.
-    field: Option<&'a str>,
-
-    is_top_level: bool,
+enum Place<'a> {
+    /// A field at the top of the object, such as `spec`.
+    TopLevelField(&'a str),
+    NestedField(&'a str),
+    /// The items of a list, or the values of a map.
+    Element,
 }
 
-/// Corrects the schema of a whole custom resource.
+/// Corrects the schema of a whole custom resource, which is a CRD's `openAPIV3Schema`.
 pub fn make_exact(root: &mut Value) {
-    let Some(Value::Object(members)) = root.get_mut("properties") else { return };
-    for (name, schema) in members.iter_mut().filter(|(name, _)| *name != "metadata") {
-        correct(schema, Place { field: Some(name), is_top_level: true });
+    let Some(Value::Object(fields)) = root.get_mut("properties") else { return };
+    for (name, schema) in fields.iter_mut() {
+        // The schema of `metadata` is the API server's own.
+        if name != "metadata" {
+            correct(schema, Place::TopLevelField(name));
+        }
     }
-    // Each writer sends only its own part of a status, and the first may be a lone condition.
-    if let Some(Value::Object(status)) = members.get_mut("status") {
-        status.retain(|keyword, _| {
-            !["required", "oneOf", "anyOf", "not"].contains(&keyword.as_str())
-        });
+    // No field of the status can be required. Each writer sends only its own part of the status,
+    // and the first write may be a lone condition.
+    if let Some(Value::Object(status)) = fields.get_mut("status") {
+        status.retain(|keyword, _| !REQUIRING_KEYWORDS.contains(&keyword.as_str()));
     }
 }
 
+/// Corrects `schema`, and then the schemas inside it.
 fn correct(schema: &mut Value, place: Place<'_>) {
+    // JSON Schema writes "any value" as `true`, but a CRD needs a map.
     if *schema == true {
         *schema = json!({});
     }
     let Value::Object(keywords) = schema else { return };
 
-    keep_free_form(keywords, place);
+    preserve_free_form_json(keywords, place);
     bound_integer(keywords, place);
     refuse_list_for_format(keywords);
     allow_null_for_enum(keywords);
-    let inner = Place { field: None, is_top_level: false };
+
     for (keyword, value) in keywords {
         match (keyword.as_str(), value) {
             ("properties", Value::Object(fields)) => {
                 for (name, field) in fields {
-                    correct(field, Place { field: Some(name), ..inner });
+                    correct(field, Place::NestedField(name));
                 }
             }
-            ("items" | "additionalProperties", value) => correct(value, inner),
+            ("items" | "additionalProperties", element) => correct(element, Place::Element),
             _ => {}
         }
     }
 }
 
-fn keep_free_form(keywords: &mut Map<String, Value>, place: Place<'_>) {
-    let has = |keyword| keywords.contains_key(keyword);
-    if !DESCRIBING.into_iter().any(has) {
-        keywords.extend([(PRESERVE.into(), true.into()), ("nullable".into(), true.into())]);
-    } else if keywords.get("additionalProperties").is_some_and(|values| *values == true) {
-        // The server would keep the keys, and prune all below them.
+/// Stops the server from pruning the contents of a field that may contain any JSON.
+fn preserve_free_form_json(keywords: &mut Keywords, place: Place<'_>) {
+    if !has_any(keywords, &TYPE_KEYWORDS) {
+        // Any value, such as a `serde_json::Value`.
+        keywords.insert(PRESERVE.into(), true.into());
+        keywords.insert("nullable".into(), true.into());
+    } else if keywords.get("additionalProperties") == Some(&Value::Bool(true)) {
+        // A map of any values. The server would store the keys, and prune all that is below them.
         keywords.remove("additionalProperties");
         keywords.insert(PRESERVE.into(), true.into());
-    } else if keywords.get("type").is_some_and(|kind| kind == "object")
-        && !["properties", "additionalProperties", "patternProperties"].into_iter().any(has)
-        && !place.is_top_level
+    } else if has_type(keywords, "object")
+        && !has_any(keywords, &FIELD_KEYWORDS)
+        && !matches!(place, Place::TopLevelField(_))
     {
-        // This is how k8s-openapi describes `RawExtension` and `FieldsV1`.
+        // This is how k8s-openapi describes `RawExtension` and `FieldsV1`. At the top level, such a
+        // schema is a spec or a status with no fields.
         keywords.insert(PRESERVE.into(), true.into());
     }
 }
 
-/// The server ignores an integer's `format`. It refuses what does not fit an `i64` by itself.
-fn bound_integer(keywords: &mut Map<String, Value>, place: Place<'_>) {
-    let (least, most): (i64, i64) = match keywords.get("format").and_then(Value::as_str) {
-        Some("uint32") => (0, u32::MAX.into()),
-        Some("int32") => (i32::MIN.into(), i32::MAX.into()),
-        _ if is_int_or_string(keywords, place) => (i32::MIN.into(), i32::MAX.into()),
-        _ => return,
+/// Gives a 32-bit integer the bounds of its type, because the server ignores an integer's `format`.
+/// The server does refuse a number that does not fit an `i64`. The user's own bounds stay.
+fn bound_integer(keywords: &mut Keywords, place: Place<'_>) {
+    let format = keywords.get("format").and_then(Value::as_str);
+    let range = if format == Some("uint32") {
+        0..=i64::from(u32::MAX)
+    } else if format == Some("int32") || is_int_or_string(keywords, place) {
+        i64::from(i32::MIN)..=i64::from(i32::MAX)
+    } else {
+        return;
     };
-    keywords.entry("minimum").or_insert(least.into());
-    keywords.entry("maximum").or_insert(most.into());
+    keywords.entry("minimum").or_insert(json!(range.start()));
+    keywords.entry("maximum").or_insert(json!(range.end()));
 }
 
-/// A `Quantity` has the same schema but no limit. Only the type's description or Kubernetes' own
-/// field names tell the two apart.
-fn is_int_or_string(keywords: &Map<String, Value>, place: Place<'_>) -> bool {
-    let description = keywords.get("description").and_then(Value::as_str).unwrap_or_default();
-    let is_known = |field: &str| {
-        field.ends_with("Port")
-            || ["port", "maxSurge", "maxUnavailable", "minAvailable"].contains(&field)
-    };
-    keywords.contains_key(INT_OR_STRING)
-        && (description.starts_with("IntOrString ") || place.field.is_some_and(is_known))
-}
-
-/// The server takes any list for a string that has a `format`. No list meets these bounds.
-fn refuse_list_for_format(keywords: &mut Map<String, Value>) {
-    if keywords.contains_key("format") && keywords.get("type").is_some_and(|kind| kind == "string")
-    {
-        keywords.extend([("minItems".into(), 1.into()), ("maxItems".into(), 0.into())]);
+/// Whether this is Kubernetes' `IntOrString`, whose number is an `i32`. A `Quantity` has the same
+/// schema but no limit. Only the type's description, or a well-known field name, tells them apart.
+fn is_int_or_string(keywords: &Keywords, place: Place<'_>) -> bool {
+    if !keywords.contains_key(INT_OR_STRING) {
+        return false;
     }
-}
-
-/// The server refuses a null beside an `enum`, even one that lists it, but does not try `allOf` on
-/// a null.
-fn allow_null_for_enum(keywords: &mut Map<String, Value>) {
-    if keywords.get("nullable").is_some_and(|nullable| *nullable == true)
-        && let Some(Value::Array(mut values)) = keywords.remove("enum")
-    {
-        values.retain(|value| !value.is_null());
-        if let Value::Array(rules) = keywords.entry("allOf").or_insert(json!([])) {
-            rules.push(json!({"enum": values}));
+    let description = keywords.get("description").and_then(Value::as_str);
+    if description.is_some_and(|text| text.starts_with("IntOrString ")) {
+        return true;
+    }
+    match place {
+        Place::TopLevelField(name) | Place::NestedField(name) => {
+            name.ends_with("Port")
+                || ["port", "maxSurge", "maxUnavailable", "minAvailable"].contains(&name)
         }
+        Place::Element => false,
     }
+}
+
+/// The server accepts any list in the place of a string that has a `format`, such as a date. So the
+/// string gets bounds that apply only to lists, and that no list can meet.
+fn refuse_list_for_format(keywords: &mut Keywords) {
+    if keywords.contains_key("format") && has_type(keywords, "string") {
+        keywords.insert("minItems".into(), 1.into());
+        keywords.insert("maxItems".into(), 0.into());
+    }
+}
+
+/// Lets an `Option` of an enum be null. The server refuses a null if the schema has an `enum`, even
+/// one that lists null. It does not check a null against `allOf`, so the `enum` is moved there.
+fn allow_null_for_enum(keywords: &mut Keywords) {
+    if keywords.get("nullable") != Some(&Value::Bool(true)) {
+        return;
+    }
+    let Some(Value::Array(mut values)) = keywords.remove("enum") else { return };
+    values.retain(|value| !value.is_null());
+    if let Value::Array(rules) = keywords.entry("allOf").or_insert(json!([])) {
+        rules.push(json!({"enum": values}));
+    }
+}
+
+fn has_any(keywords: &Keywords, wanted: &[&str]) -> bool {
+    wanted.iter().any(|keyword| keywords.contains_key(*keyword))
+}
+
+fn has_type(keywords: &Keywords, wanted: &str) -> bool {
+    keywords.get("type").is_some_and(|actual| actual == wanted)
 }
 
 #[cfg(test)]

@@ -1,4 +1,10 @@
-//! A CRD's OpenAPI schema, as JSON.
+//! Works on a CRD's OpenAPI schema, as JSON.
+//!
+//! - [`make_exact`] corrects the schema that is derived from a Rust type, so that the API server
+//!   stores only objects that the type can decode, and stores all of each.
+//! - [`add_kstatus`] adds the status fields by which tools such as Flux tell that an object is
+//!   ready.
+//! - [`partial`] fills the gaps in an incomplete object, so that it can be converted.
 
 mod exact;
 mod kstatus;
@@ -9,5 +15,6 @@ pub use self::{
     kstatus::{add_kstatus, has_kstatus_default},
 };
 
-/// Keeps the fields that a schema does not name.
+/// The keyword that makes the API server store the fields that a schema does not name. Without it,
+/// the server prunes them.
 pub const PRESERVE: &str = "x-kubernetes-preserve-unknown-fields";

@@ -1,99 +1,134 @@
-//! Lets a typed function convert an object that lacks required fields.
+//! Lets a typed conversion function convert an object that lacks required fields.
 //!
-//! The object is converted twice, with different placeholders in the gaps. What differs between the
-//! two results came from a placeholder, and is left out.
+//! During a server-side apply, the API server sends the conversion webhook objects from which it
+//! has removed some fields. A status may be incomplete too. Such an object does not decode as the
+//! Rust type that the function takes.
+//!
+//! So the gaps are filled with placeholders by [`completed`], twice and with different
+//! placeholders, and both objects are converted. Whatever differs between the two results came from
+//! a placeholder. [`common`] leaves that out, so no made-up value is returned.
+//!
+//! A *seed* is the number from which one set of placeholders is made. The seed 0 gives the smallest
+//! values: `0`, `false`, an empty list, an enum's first variant. Other seeds give other values.
 
 use serde_json::{Map, Value, json};
 
 use crate::json::patch;
 
-/// The placeholders to try, in order. A function may insist on round numbers, or refuse zero.
+/// The pairs of seeds to try, in order, until the conversion function accepts both objects. A
+/// function may insist on round numbers, or may refuse zero.
 pub const PLACEHOLDERS: [[u16; 2]; 3] = [[0, 1], [0, 1000], [1000, 1]];
 
-/// `value` with a placeholder made from `seed` in each required field that it lacks.
+/// `value` with a placeholder made from `seed` in each required field that it lacks, at any depth.
 pub fn completed(value: &Value, schema: &Value, seed: u16) -> Value {
     match value {
         Value::Array(items) => {
             items.iter().map(|item| completed(item, &schema["items"], seed)).collect()
         }
-        Value::Object(present) => {
-            let field = |key: &str| {
-                schema["properties"].get(key).unwrap_or(&schema["additionalProperties"])
-            };
-            let mut all: Map<_, _> = present
-                .iter()
-                .map(|(key, value)| (key.clone(), completed(value, field(key), seed)))
-                .collect();
-            let variants: Vec<_> = ["oneOf", "anyOf"]
-                .iter()
-                .filter_map(|key| schema[key].as_array())
-                .flatten()
-                .collect();
-            let begun = variants
-                .iter()
-                .filter(|variant| required(variant).any(|key| present.contains_key(key)));
-            let variant = begun.min_by_key(|variant| {
-                required(variant).filter(|key| !present.contains_key(*key)).count()
-            });
-            let variant = variant.or(pick(&variants, seed));
-            for key in
-                required(schema).chain(variant.into_iter().flat_map(|variant| required(variant)))
-            {
-                all.entry(key).or_insert_with(|| placeholder(field(key), seed));
-            }
-            all.into()
-        }
+        Value::Object(present) => Value::Object(completed_map(present, schema, seed)),
         scalar => scalar.clone(),
     }
 }
 
-fn required(schema: &Value) -> impl Iterator<Item = &str> {
-    schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str)
+fn completed_map(present: &Map<String, Value>, schema: &Value, seed: u16) -> Map<String, Value> {
+    let mut fields = Map::new();
+    for (name, value) in present {
+        fields.insert(name.clone(), completed(value, field_schema(schema, name), seed));
+    }
+    let variant = choose_variant(present, schema, seed).unwrap_or(&Value::Null);
+    for name in required_fields(schema).chain(required_fields(variant)) {
+        fields.entry(name).or_insert_with(|| placeholder(field_schema(schema, name), seed));
+    }
+    fields
+}
+
+/// If `schema` describes an enum, the variant to complete. Among the variants of which some field
+/// is `present`, that is the one that lacks the fewest fields. If there is none, the seed chooses.
+fn choose_variant<'a>(
+    present: &Map<String, Value>,
+    schema: &'a Value,
+    seed: u16,
+) -> Option<&'a Value> {
+    let variants: Vec<_> =
+        patch::items(&schema["oneOf"]).iter().chain(patch::items(&schema["anyOf"])).collect();
+    let partly_present = variants
+        .iter()
+        .filter(|variant| required_fields(variant).any(|name| present.contains_key(name)));
+    let most_complete = partly_present.min_by_key(|variant| {
+        required_fields(variant).filter(|name| !present.contains_key(*name)).count()
+    });
+    most_complete.or(pick(&variants, seed)).copied()
+}
+
+fn field_schema<'a>(schema: &'a Value, name: &str) -> &'a Value {
+    schema["properties"].get(name).unwrap_or(&schema["additionalProperties"])
+}
+
+fn required_fields(schema: &Value) -> impl Iterator<Item = &str> {
+    patch::items(&schema["required"]).iter().filter_map(Value::as_str)
 }
 
 fn pick<T>(choices: &[T], seed: u16) -> Option<&T> {
     if seed == 0 { choices.first() } else { choices.last() }
 }
 
+/// A made-up value that fits `schema`.
 fn placeholder(schema: &Value, seed: u16) -> Value {
-    if let Some(value) = schema["enum"].as_array().and_then(|values| pick(values, seed)) {
+    if let Some(value) = pick(patch::items(&schema["enum"]), seed) {
         return value.clone();
     }
-    match (schema["type"].as_str(), schema["format"].as_str()) {
-        (Some("object"), _) if schema["additionalProperties"].is_object() && seed > 0 => {
-            json!({seed.to_string(): placeholder(&schema["additionalProperties"], seed)})
+    match schema["type"].as_str() {
+        Some("object") if schema["additionalProperties"].is_object() && seed > 0 => {
+            // A map with arbitrary keys gets one entry, so that it differs from that of the seed 0.
+            patch::under(&seed.to_string(), placeholder(&schema["additionalProperties"], seed))
         }
-        (Some("object"), _) => completed(&json!({}), schema, seed),
-        (Some("array"), _) => {
-            let count = schema["minItems"].as_u64().unwrap_or_default().max(seed.min(1).into());
-            (0..count).map(|_| placeholder(&schema["items"], seed)).collect()
+        Some("object") => completed(&json!({}), schema, seed),
+        Some("array") => {
+            let wanted_length = if seed == 0 { 0 } else { 1 };
+            let length = schema["minItems"].as_u64().unwrap_or(0).max(wanted_length);
+            (0..length).map(|_| placeholder(&schema["items"], seed)).collect()
         }
-        (Some("boolean"), _) => (seed > 0).into(),
-        (Some("integer" | "number"), _) => {
-            let least = schema["minimum"].as_f64().unwrap_or_default().max(0.0);
-            ((least + f64::from(seed)).min(schema["maximum"].as_f64().unwrap_or(f64::MAX)) as i64)
-                .into()
+        Some("boolean") => Value::Bool(seed > 0),
+        Some("integer" | "number") => {
+            let lowest = schema["minimum"].as_f64().unwrap_or(0.0).max(0.0);
+            let highest = schema["maximum"].as_f64().unwrap_or(f64::MAX);
+            Value::from((lowest + f64::from(seed)).min(highest) as i64)
         }
-        (_, Some("date-time")) => format!("{}-01-01T00:00:00Z", 2000 + seed).into(),
-        (_, Some("byte")) => format!("{seed:04}").into(),
-        (_, Some("ip" | "ipv4")) => format!("192.0.2.{}", seed % 256).into(),
-        _ => seed.to_string().into(),
+        _ => Value::String(placeholder_text(schema["format"].as_str(), seed)),
     }
 }
 
-/// What two results agree on; `None` if that is nothing.
-pub fn common(one: &Value, other: &Value) -> Option<Value> {
-    match (one, other) {
-        _ if one == other => Some(one.clone()),
-        (Value::Object(_), Value::Object(others)) => {
-            let agreed = patch::members(one)
-                .filter_map(|(key, value)| Some((key.clone(), common(value, others.get(key)?)?)));
-            Some(agreed.collect::<Map<_, _>>())
-                .filter(|members| !members.is_empty())
-                .map(Value::from)
+fn placeholder_text(format: Option<&str>, seed: u16) -> String {
+    match format {
+        Some("date-time") => format!("{}-01-01T00:00:00Z", 2000 + seed),
+        // Any four digits are valid base64.
+        Some("byte") => format!("{seed:04}"),
+        // This range of addresses is reserved for examples.
+        Some("ip" | "ipv4") => format!("192.0.2.{}", seed % 256),
+        _ => seed.to_string(),
+    }
+}
+
+/// The parts in which two results of a conversion are equal; `None` if there are none. A list stays
+/// only if each of its items has such a part.
+pub fn common(first: &Value, second: &Value) -> Option<Value> {
+    if first == second {
+        return Some(first.clone());
+    }
+    match (first, second) {
+        (Value::Object(first), Value::Object(second)) => {
+            let mut shared = Map::new();
+            for (key, value) in first {
+                if let Some(other) = second.get(key)
+                    && let Some(part) = common(value, other)
+                {
+                    shared.insert(key.clone(), part);
+                }
+            }
+            patch::non_empty(shared)
         }
-        (Value::Array(items), Value::Array(others)) if items.len() == others.len() => {
-            items.iter().zip(others).map(|(item, other)| common(item, other)).collect()
+        (Value::Array(first), Value::Array(second)) if first.len() == second.len() => {
+            first.iter().zip(second).map(|(item, other)| common(item, other)).collect()
         }
         _ => None,
     }
@@ -118,7 +153,8 @@ mod tests {
             },
         });
         let partial = json!({"given": 1, "list": [{"name": "a"}]});
-        let [one, other] = [0, 1000].map(|seed| completed(&partial, &schema, seed));
+        let one = completed(&partial, &schema, 0);
+        let other = completed(&partial, &schema, 1000);
         assert_eq!(
             (&one["size"], &other["size"], &other["nested"]),
             (&json!(1), &json!(5), &json!({"x": "1000"}))
