@@ -1,9 +1,12 @@
-//! The fields in which two states of an object differ, in a form that may be shown.
+//! Lists the fields in which two states of an object differ, for `plan` to print.
+//!
+//! The list is for a person to read, and often ends up in a CI log. So it goes into lists item by
+//! item, it leaves out what changes with every write, and it never contains a secret value.
 
 use std::collections::BTreeSet;
 
 use serde::Serialize;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::{
     json::patch,
@@ -12,7 +15,9 @@ use crate::{
     resource::ResourceId,
 };
 
+/// A longer value is cut to this many bytes.
 const LONGEST_VALUE: usize = 2000;
+/// The fields of `metadata` that the API server writes by itself.
 const SET_BY_THE_SERVER: [&str; 5] =
     ["creationTimestamp", "generation", "managedFields", "resourceVersion", "uid"];
 
@@ -21,129 +26,174 @@ const SET_BY_THE_SERVER: [&str; 5] =
 pub struct FieldChange {
     /// Such as `spec.containers[0].image`.
     pub path: String,
-    /// `None` if it is added.
+    /// `None` if the field is added.
     pub old: Option<String>,
-    /// `None` if it is removed.
+    /// `None` if the field is removed.
     pub new: Option<String>,
 }
 
-/// `object` without what the server and the operator write for themselves.
+/// `object` without what the API server and the operator write for themselves. Those fields differ
+/// after nearly every write, and would bury the changes that matter.
 pub fn without_bookkeeping(mut object: Value, operator: &OperatorName) -> Value {
-    if let Some(metadata) = object.get_mut("metadata").and_then(Value::as_object_mut) {
-        metadata.retain(|key, _| !SET_BY_THE_SERVER.contains(&&**key));
-        for (map, ours) in [
-            ("annotations", operator.record()),
-            ("annotations", operator.mark()),
-            ("labels", operator.parent_label()),
-        ] {
-            metadata.get_mut(map).and_then(Value::as_object_mut).map(|map| map.remove(ours));
+    if let Some(Value::Object(metadata)) = object.get_mut("metadata") {
+        metadata.retain(|key, _| !SET_BY_THE_SERVER.contains(&key.as_str()));
+        if let Some(Value::Object(annotations)) = metadata.get_mut("annotations") {
+            annotations.remove(operator.record());
+            annotations.remove(operator.mark());
+        }
+        if let Some(Value::Object(labels)) = metadata.get_mut("labels") {
+            labels.remove(operator.parent_label());
         }
         metadata.retain(|_, value| !is_empty_map(value));
     }
-    let conditions = object.pointer_mut("/status/conditions").and_then(Value::as_array_mut);
-    for condition in conditions.into_iter().flatten().filter_map(Value::as_object_mut) {
-        condition.remove("lastTransitionTime");
+    if let Some(Value::Array(conditions)) = object.pointer_mut("/status/conditions") {
+        for condition in conditions.iter_mut().filter_map(Value::as_object_mut) {
+            condition.remove("lastTransitionTime");
+        }
     }
     object
 }
 
-struct Walk<'a> {
-    secrecy: &'a Secrecy,
-    scrubber: &'a Scrubber,
-    with_removals: bool,
-    keys: Vec<String>,
-    found: Vec<FieldChange>,
-}
-
-/// Leaf by leaf. A value that `secrecy` covers is hidden, and so is any that `scrubber` knows.
+/// The fields that are added, changed or removed between `old` and `new`. The value of a field that
+/// is secret under `secrecy` is hidden, and so is any value that `scrubber` knows.
 pub fn changes(
     old: &Value,
     new: &Value,
     secrecy: &Secrecy,
     scrubber: &Scrubber,
 ) -> Vec<FieldChange> {
-    Walk { secrecy, scrubber, with_removals: true, keys: Vec::new(), found: Vec::new() }
-        .all(old, new)
+    Comparison::new(secrecy, scrubber, Removals::Listed).run(old, new)
 }
 
-/// The same for a `new` that lacks the server's defaults: only the fields that it sets count.
+/// Like [`changes()`], for a `new` that has not been through the API server and so lacks its
+/// defaults. Only the fields that `new` sets are compared.
 pub fn set_changes(
     old: &Value,
     new: &Value,
     secrecy: &Secrecy,
     scrubber: &Scrubber,
 ) -> Vec<FieldChange> {
-    Walk { secrecy, scrubber, with_removals: false, keys: Vec::new(), found: Vec::new() }
-        .all(old, new)
+    Comparison::new(secrecy, scrubber, Removals::Ignored).run(old, new)
 }
 
-fn is_empty_map(value: &Value) -> bool {
-    value.as_object().is_some_and(|map| map.is_empty())
+/// Whether this change of a DaemonSet, a Deployment or a StatefulSet makes its controller replace
+/// the pods. It is `false` for any other resource.
+pub fn has_pod_restart(id: &ResourceId, old: &Value, new: &Value) -> bool {
+    let has_rollouts = id.group == "apps"
+        && ["daemonsets", "deployments", "statefulsets"].contains(&id.plural.as_str());
+    let spec = &new["spec"];
+    let is_rollout_stopped = spec["paused"] == true || spec["updateStrategy"]["type"] == "OnDelete";
+    has_rollouts && !is_rollout_stopped && !patch::same(&old["spec"]["template"], &spec["template"])
 }
 
-impl Walk<'_> {
-    fn all(mut self, old: &Value, new: &Value) -> Vec<FieldChange> {
+/// What becomes of a field that only the old state has.
+#[derive(PartialEq)]
+enum Removals {
+    Listed,
+    Ignored,
+}
+
+/// A comparison in progress. Throughout, null stands for an absent value.
+struct Comparison<'a> {
+    secrecy: &'a Secrecy,
+    scrubber: &'a Scrubber,
+    removals: Removals,
+    /// The keys that lead to the current values. Indexes are left out, as in a `sensitive` path.
+    keys: Vec<&'a str>,
+    found: Vec<FieldChange>,
+}
+
+impl<'a> Comparison<'a> {
+    fn new(secrecy: &'a Secrecy, scrubber: &'a Scrubber, removals: Removals) -> Self {
+        Self { secrecy, scrubber, removals, keys: Vec::new(), found: Vec::new() }
+    }
+
+    fn run(mut self, old: &'a Value, new: &'a Value) -> Vec<FieldChange> {
         self.compare("", old, new);
         self.found
     }
 
-    fn compare(&mut self, path: &str, old: &Value, new: &Value) {
-        if patch::same(old, new) || (new.is_null() && !self.with_removals) {
+    /// Compares two values. `path` is how their place is printed.
+    fn compare(&mut self, path: &str, old: &'a Value, new: &'a Value) {
+        if patch::same(old, new) || (new.is_null() && self.removals == Removals::Ignored) {
             return;
         }
-        let both_are = |is_kind: fn(&Value) -> bool| {
-            [old, new].into_iter().all(|it| it.is_null() || is_kind(it))
-        };
-        // An empty map can mean much: in a NetworkPolicy it selects everything.
-        let is_one_value = [old, new].into_iter().all(|it| it.is_null() || is_empty_map(it));
-        if both_are(Value::is_object) && !is_one_value {
-            let keys: BTreeSet<_> =
-                patch::members(old).chain(patch::members(new)).map(|(key, _)| key).collect();
-            for key in keys {
-                let is_plain =
-                    key.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_');
-                let below = match path {
-                    _ if !is_plain => format!("{path}[{key:?}]"),
-                    "" => key.clone(),
-                    _ => format!("{path}.{key}"),
-                };
-                self.keys.push(key.clone());
-                self.compare(&below, &old[key], &new[key]);
-                self.keys.pop();
+        match (old, new) {
+            // An empty map that comes or goes is listed as a value, because it can mean much: in a
+            // NetworkPolicy, it selects everything.
+            (Value::Null, map) | (map, Value::Null) if is_empty_map(map) => {
+                self.add_change(path, old, new);
             }
-        } else if both_are(Value::is_array) {
-            let longest =
-                [old, new].map(|list| list.as_array().map_or(0, Vec::len)).into_iter().max();
-            for index in 0..longest.unwrap_or_default() {
-                self.compare(&format!("{path}[{index}]"), &old[index], &new[index]);
+            (Value::Object(_) | Value::Null, Value::Object(_) | Value::Null) => {
+                self.compare_maps(path, old, new);
             }
-        } else {
-            let [old, new] = [old, new].map(|value| (!value.is_null()).then(|| self.shown(value)));
-            self.found.push(FieldChange { path: self.scrubber.scrub(path), old, new });
+            (Value::Array(_) | Value::Null, Value::Array(_) | Value::Null) => {
+                let length = patch::items(old).len().max(patch::items(new).len());
+                for index in 0..length {
+                    self.compare(&format!("{path}[{index}]"), &old[index], &new[index]);
+                }
+            }
+            _ => self.add_change(path, old, new),
         }
     }
 
-    fn shown(&self, value: &Value) -> String {
-        if self.secrecy.touches(&self.keys) {
-            return HIDDEN.into();
+    fn compare_maps(&mut self, path: &str, old: &'a Value, new: &'a Value) {
+        let keys: BTreeSet<_> =
+            patch::members(old).chain(patch::members(new)).map(|(key, _)| key).collect();
+        for key in keys {
+            self.keys.push(key);
+            self.compare(&path_below(path, key), &old[key], &new[key]);
+            self.keys.pop();
         }
-        // A schema's bounds are floats, and the server prints a whole one without its fraction.
-        let whole = value
-            .as_f64()
-            .filter(|_| value.is_f64())
-            .and_then(|it| it.to_string().parse::<i64>().ok());
-        let text = whole.map_or_else(|| value.to_string(), |whole| whole.to_string());
-        truncated(&one_line(&self.scrubber.scrub(&text)), LONGEST_VALUE)
+    }
+
+    fn add_change(&mut self, path: &str, old: &Value, new: &Value) {
+        self.found.push(FieldChange {
+            path: self.scrubber.scrub(path),
+            old: self.printable(old),
+            new: self.printable(new),
+        });
+    }
+
+    /// The value as one line without secrets; `None` if it is absent.
+    fn printable(&self, value: &Value) -> Option<String> {
+        if value.is_null() {
+            return None;
+        }
+        if self.secrecy.touches(&self.keys) {
+            return Some(HIDDEN.into());
+        }
+        let text = self.scrubber.scrub(&to_text(value));
+        Some(truncated(&one_line(&text), LONGEST_VALUE))
     }
 }
 
-/// Whether the controller of this resource replaces its pods after such a change.
-pub fn has_pod_restart(id: &ResourceId, old: &Value, new: &Value) -> bool {
-    let rolls =
-        id.group == "apps" && ["daemonsets", "deployments", "statefulsets"].contains(&&*id.plural);
-    let is_rollout_stopped =
-        new["spec"]["paused"] == true || new["spec"]["updateStrategy"]["type"] == "OnDelete";
-    rolls && !is_rollout_stopped && !patch::same(&old["spec"]["template"], &new["spec"]["template"])
+/// `spec.size`, or `labels["app.kubernetes.io/name"]` for a key with punctuation.
+fn path_below(path: &str, key: &str) -> String {
+    let is_plain = key.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_');
+    if !is_plain {
+        format!("{path}[{key:?}]")
+    } else if path.is_empty() {
+        key.to_owned()
+    } else {
+        format!("{path}.{key}")
+    }
+}
+
+/// `value` as JSON, but with `3.0` as `3`, which is how the API server prints it. This matters for
+/// the bounds in a CRD's schema, which are floats.
+fn to_text(value: &Value) -> String {
+    if value.is_f64()
+        && let Some(float) = value.as_f64()
+        && let Ok(whole) = float.to_string().parse::<i64>()
+    {
+        return whole.to_string();
+    }
+    value.to_string()
+}
+
+fn is_empty_map(value: &Value) -> bool {
+    value.as_object().is_some_and(Map::is_empty)
 }
 
 #[cfg(test)]
@@ -155,11 +205,13 @@ mod tests {
     fn lines(id: &ResourceId, old: Value, new: Value) -> Vec<String> {
         let secrecy = Secrecy::new(id, []);
         let found = changes(&old, &new, &secrecy, &Scrubber::default());
-        let side = |value: Option<String>| value.unwrap_or("-".into());
-        found
-            .into_iter()
-            .map(|it| format!("{} {} {}", it.path, side(it.old), side(it.new)))
-            .collect()
+        found.iter().map(line).collect()
+    }
+
+    fn line(change: &FieldChange) -> String {
+        let old = change.old.as_deref().unwrap_or("-");
+        let new = change.new.as_deref().unwrap_or("-");
+        format!("{} {old} {new}", change.path)
     }
 
     #[test]
@@ -173,17 +225,16 @@ mod tests {
 
     #[test]
     fn a_whole_number_has_no_fraction() {
-        let (old, new) = (json!({"a": 5, "b": 1}), json!({"a": 3.0, "b": 1.5}));
+        let old = json!({"a": 5, "b": 1});
+        let new = json!({"a": 3.0, "b": 1.5});
         let shown = lines(&ResourceId::new("", "v1", "pods"), old, new).concat();
         assert!(shown.contains('3') && !shown.contains("3.0") && shown.contains("1.5"), "{shown}");
     }
 
     #[test]
     fn of_a_secret_only_the_keys_show() {
-        let (old, new) = (
-            json!({"data": {"a": "MQ==", "b": "Mg=="}}),
-            json!({"data": {"a": "Mw==", "b": "Mg=="}, "stringData": {"c": "4"}}),
-        );
+        let old = json!({"data": {"a": "MQ==", "b": "Mg=="}});
+        let new = json!({"data": {"a": "Mw==", "b": "Mg=="}, "stringData": {"c": "4"}});
         let expected = ["data.a [hidden] [hidden]", "stringData.c - [hidden]"];
         assert_eq!(lines(&ResourceId::new("", "v1", "secrets"), old, new), expected);
     }

@@ -1,12 +1,17 @@
-//! Sorts requests into those that change nothing, those that have a dry run, and the rest.
+//! Decides what becomes of each request that the operator makes during `plan`.
+//!
+//! `plan` must change nothing in the cluster, although it runs handlers that may send any request.
+//! So a request is sent as it is only if it is known to change nothing. A write is sent as a dry
+//! run, and everything else is refused.
 
 use serde_json::{Value, json};
 
 use crate::{json, resource::ResourceId};
 
-/// These open a connection to a pod, a node or a service, whatever the method.
-const CONNECTIONS: [&str; 4] = ["attach", "exec", "portforward", "proxy"];
-/// A POST to one of their resources only asks a question.
+/// These subresources open a connection to a pod, a node or a service. Even a GET can change
+/// something there, and they have no dry run.
+const CONNECTING_SUBRESOURCES: [&str; 4] = ["attach", "exec", "portforward", "proxy"];
+/// A POST to a resource of these groups, such as a TokenReview, only asks a question.
 const REVIEW_GROUPS: [&str; 2] = ["authentication.k8s.io", "authorization.k8s.io"];
 
 /// What a request's path names.
@@ -14,27 +19,17 @@ const REVIEW_GROUPS: [&str; 2] = ["authentication.k8s.io", "authorization.k8s.io
 pub struct Target {
     /// The resource.
     pub id: ResourceId,
-    /// `None` for a cluster-scoped resource, and across namespaces.
+    /// `None` for a cluster-scoped resource, and for a request across all namespaces.
     pub namespace: Option<String>,
-    /// `None` for the collection.
+    /// The object's name; `None` for the whole collection.
     pub name: Option<String>,
     /// Such as `status`.
     pub subresource: Option<String>,
 }
 
-/// What becomes of a request during a plan.
-#[derive(Debug, PartialEq)]
-pub enum Treatment {
-    /// It changes nothing, and is sent as it is.
-    Read,
-    /// It is sent as a dry run.
-    DryRun(Target),
-    /// It has no dry run, and is not sent.
-    Refuse,
-}
-
 impl Target {
-    /// `None` if `path` names no resource.
+    /// Reads a path such as `/apis/apps/v1/namespaces/shop/deployments/web/scale`. `None` if `path`
+    /// names no resource.
     pub fn parse(path: &str) -> Option<Self> {
         let segments: Vec<_> = path.split('/').filter(|segment| !segment.is_empty()).collect();
         let (group, version, rest) = match &segments[..] {
@@ -43,18 +38,19 @@ impl Target {
             _ => return None,
         };
         let (namespace, rest) = match rest {
+            // These are subresources of a Namespace, and not resources in the namespace.
             ["namespaces", _, "status" | "finalize"] if group.is_empty() => (None, rest),
             ["namespaces", namespace, rest @ ..] if !rest.is_empty() => {
                 (Some(namespace.to_string()), rest)
             }
             _ => (None, rest),
         };
-        let part = |index: usize| rest.get(index).map(ToString::to_string);
+        // What remains is `plural/name/subresource`, of which the last two are optional.
         Some(Self {
             id: ResourceId::new(group, version, rest.first()?),
             namespace,
-            name: part(1),
-            subresource: part(2),
+            name: rest.get(1).map(ToString::to_string),
+            subresource: rest.get(2).map(ToString::to_string),
         })
     }
 
@@ -65,40 +61,58 @@ impl Target {
             None => self.id.collection_path(self.namespace.as_deref()),
         }
     }
+
+    fn opens_connection(&self) -> bool {
+        self.subresource.as_deref().is_some_and(|name| CONNECTING_SUBRESOURCES.contains(&name))
+    }
+}
+
+/// What becomes of a request during `plan`.
+#[derive(Debug, PartialEq)]
+pub enum Treatment {
+    /// The request changes nothing, and is sent as it is.
+    Read,
+    /// The request is a write to this target, and is sent as a dry run.
+    DryRun(Target),
+    /// The request may change something and has no dry run, so it is not sent.
+    Refuse,
 }
 
 impl Treatment {
-    /// `path` is without the query.
+    /// The treatment of a request with this HTTP method and this path. `path` has no query.
     pub fn of(method: &str, path: &str) -> Self {
-        // The server would take these for another path than we do.
-        let is_unclear = |segment: &str| [".", ".."].contains(&segment);
-        let decoded = percent_encoding::percent_decode_str(path).decode_utf8_lossy();
-        if decoded.split('/').any(is_unclear) {
+        // The API server decodes the path too: `%65xec` is `exec`.
+        let path = percent_encoding::percent_decode_str(path).decode_utf8_lossy();
+        // `pods/web/log/../exec` would look like a read here, and like an exec to the server.
+        if path.split('/').any(|segment| segment == "." || segment == "..") {
             return Self::Refuse;
         }
-        match (method, Target::parse(&decoded)) {
-            (_, Some(Target { subresource: Some(name), .. })) if CONNECTIONS.contains(&&*name) => {
-                Self::Refuse
-            }
+        match (method, Target::parse(&path)) {
+            (_, Some(target)) if target.opens_connection() => Self::Refuse,
             ("GET" | "HEAD", _) => Self::Read,
-            ("POST", Some(target)) if REVIEW_GROUPS.contains(&&*target.id.group) => Self::Read,
+            ("POST", Some(target)) if REVIEW_GROUPS.contains(&target.id.group.as_str()) => {
+                Self::Read
+            }
             ("POST" | "PUT" | "PATCH" | "DELETE", Some(target)) => Self::DryRun(target),
             _ => Self::Refuse,
         }
     }
 }
 
-/// The path and query of a dry run.
+/// The path and query that make a request a dry run. The caller's own `dryRun` is dropped.
 pub fn with_dry_run(path: &str, query: Option<&str>) -> String {
-    let others = query
-        .unwrap_or_default()
-        .split('&')
-        .filter(|pair| !pair.is_empty() && !pair.starts_with("dryRun="));
-    others.fold(format!("{path}?dryRun=All"), |url, pair| format!("{url}&{pair}"))
+    let mut url = format!("{path}?dryRun=All");
+    for parameter in query.unwrap_or_default().split('&') {
+        if !parameter.is_empty() && !parameter.starts_with("dryRun=") {
+            url.push('&');
+            url.push_str(parameter);
+        }
+    }
+    url
 }
 
-/// The body of a DELETE as a dry run. The server ignores the query if there is a body. `None` if it
-/// is not a map.
+/// The body that makes a DELETE a dry run. [`with_dry_run`] is not enough, because the API server
+/// ignores the query of a DELETE that has a body. `None` if `body` is neither empty nor a JSON map.
 pub fn delete_options(body: &[u8]) -> Option<Value> {
     let mut options = if body.is_empty() { json!({}) } else { json::parse(body)? };
     options.as_object_mut()?.insert("dryRun".into(), json!(["All"]));
