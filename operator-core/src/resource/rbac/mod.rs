@@ -1,4 +1,9 @@
-//! Permissions, and the fewest RBAC rules that grant exactly them.
+//! The permissions that an operator needs, and the RBAC rules that grant exactly those.
+//!
+//! A [`Permission`] is the smallest unit: one verb on one resource. The SDK collects them from the
+//! operator's handlers, and [`rules`] turns them into Roles that grant nothing more.
+
+mod built_in;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -7,114 +12,88 @@ use std::{
 
 use serde_json::{Value, json};
 
+pub use self::built_in::BuiltIn;
+
 /// One verb on one resource.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Permission {
-    /// `None` for the whole cluster.
+    /// The namespace in which it applies; `None` for the whole cluster.
     pub namespace: Option<String>,
     /// The API group; empty for the core group.
     pub group: String,
-    /// The plural, perhaps with a subresource: `pods/exec`.
+    /// The plural, perhaps with a subresource: `pods` or `pods/exec`.
     pub resource: String,
-    /// The one object that it is for, if it is not for all.
+    /// The name of the one object that it is for; `None` for all objects.
     pub name: Option<String>,
-    /// The verb.
+    /// Such as `get` or `patch`.
     pub verb: String,
 }
 
 impl Permission {
-    /// Whether it grants all that `other` does.
+    /// Whether this permission grants all that `other` does.
     pub fn covers(&self, other: &Self) -> bool {
-        (&self.group, &self.resource, &self.verb) == (&other.group, &other.resource, &other.verb)
+        self.group == other.group
+            && self.resource == other.resource
+            && self.verb == other.verb
             && (self.namespace.is_none() || self.namespace == other.namespace)
             && (self.name.is_none() || self.name == other.name)
     }
 
-    /// The plural and the subresource.
+    /// The plural, and the subresource if there is one.
     pub fn parts(&self) -> (&str, Option<&str>) {
-        self.resource
-            .split_once('/')
-            .map_or((&self.resource, None), |(plural, sub)| (plural, Some(sub)))
+        match self.resource.split_once('/') {
+            Some((plural, subresource)) => (plural, Some(subresource)),
+            None => (&self.resource, None),
+        }
     }
 }
 
-/// `patch databases.example.com/status in shop`
+/// Such as `patch databases.example.com/status in shop`.
 impl fmt::Display for Permission {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (plural, subresource) = self.parts();
         write!(out, "{} {plural}", self.verb)?;
-        let group = Some(&*self.group).filter(|group| !group.is_empty());
-        let (name, namespace) = (self.name.as_deref(), self.namespace.as_deref());
-        for (before, part) in [(".", group), ("/", subresource), (" ", name), (" in ", namespace)] {
-            if let Some(part) = part {
-                write!(out, "{before}{part}")?;
-            }
+        if !self.group.is_empty() {
+            write!(out, ".{}", self.group)?;
+        }
+        if let Some(subresource) = subresource {
+            write!(out, "/{subresource}")?;
+        }
+        if let Some(name) = &self.name {
+            write!(out, " {name}")?;
+        }
+        if let Some(namespace) = &self.namespace {
+            write!(out, " in {namespace}")?;
         }
         Ok(())
     }
 }
 
-/// Splits `deployments.apps/scale` into the group `apps` and the resource `deployments/scale`.
+/// Splits `deployments.apps/scale` into the group `apps` and the resource `deployments/scale`, in
+/// that order.
 pub fn split_group(target: &str) -> (String, String) {
-    let (whole, subresource) = target.split_at(target.find('/').unwrap_or(target.len()));
-    let (plural, group) = whole.split_once('.').unwrap_or((whole, ""));
-    (group.into(), format!("{plural}{subresource}"))
+    let slash = target.find('/').unwrap_or(target.len());
+    let (plural_and_group, slash_and_subresource) = target.split_at(slash);
+    let (plural, group) = plural_and_group.split_once('.').unwrap_or((plural_and_group, ""));
+    (group.into(), format!("{plural}{slash_and_subresource}"))
 }
 
-/// The rules of a ClusterRole (under `None`) and of a Role for each namespace.
+/// The `rules` of the Role for each namespace, and under `None` those of the ClusterRole.
+/// Permissions that differ only in their verb share a rule.
 pub fn rules<'a>(
     permissions: impl IntoIterator<Item = &'a Permission>,
 ) -> BTreeMap<Option<String>, Vec<Value>> {
-    let mut verbs: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
+    let mut verbs_by_target: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
     for Permission { namespace, group, resource, name, verb } in permissions {
-        verbs.entry((namespace, group, resource, name)).or_default().insert(verb);
+        verbs_by_target.entry((namespace, group, resource, name)).or_default().insert(verb);
     }
-    let mut roles: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for ((namespace, group, resource, name), verbs) in verbs {
+    let mut rules_by_namespace: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for ((namespace, group, resource, name), verbs) in verbs_by_target {
         let mut rule = json!({"apiGroups": [group], "resources": [resource], "verbs": verbs});
         if let Some(name) = name {
             rule["resourceNames"] = json!([name]);
         }
-        roles.entry(namespace.clone()).or_default().push(rule);
+        rules_by_namespace.entry(namespace.clone()).or_default().push(rule);
     }
-    roles
-}
-
-/// What is known of a built-in resource without asking a cluster.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct BuiltIn {
-    /// Whether its objects live in namespaces.
-    pub namespaced: bool,
-    /// `false` if it is known to have no status subresource.
-    pub may_have_status: bool,
-}
-
-const GROUPS: &str = "admissionregistration apiextensions apiregistration authentication \
-                      authorization certificates coordination discovery events \
-                      flowcontrol.apiserver networking node rbac.authorization resource \
-                      scheduling storage";
-const CLUSTER_SCOPED: &str = "apiservices certificatesigningrequests clusterrolebindings clusterroles clustertrustbundles \
-     componentstatuses csidrivers csinodes customresourcedefinitions deviceclasses flowschemas \
-     ingressclasses ipaddresses mutatingadmissionpolicies mutatingadmissionpolicybindings \
-     mutatingwebhookconfigurations namespaces nodes persistentvolumes priorityclasses \
-     prioritylevelconfigurations resourceslices runtimeclasses selfsubjectaccessreviews \
-     selfsubjectreviews selfsubjectrulesreviews servicecidrs storageclasses subjectaccessreviews \
-     tokenreviews validatingadmissionpolicies validatingadmissionpolicybindings \
-     validatingwebhookconfigurations volumeattachments volumeattributesclasses";
-const WITHOUT_STATUS: &str = "clusterrolebindings clusterroles configmaps controllerrevisions \
-                              endpoints endpointslices events ingressclasses leases limitranges \
-                              networkpolicies podtemplates priorityclasses rolebindings roles \
-                              runtimeclasses secrets serviceaccounts storageclasses";
-
-impl BuiltIn {
-    /// `None` for a resource outside Kubernetes' own groups.
-    pub fn of(group: &str, plural: &str) -> Option<Self> {
-        let has = |list: &str, word: &str| list.split_whitespace().any(|known| known == word);
-        let is_listed = group.strip_suffix(".k8s.io").is_some_and(|stem| has(GROUPS, stem));
-        let known = Self {
-            namespaced: !has(CLUSTER_SCOPED, plural),
-            may_have_status: !has(WITHOUT_STATUS, plural),
-        };
-        (is_listed || !group.contains('.')).then_some(known)
-    }
+    rules_by_namespace
 }
