@@ -1,63 +1,80 @@
-//! The one back-off policy: exponential, capped and jittered.
+//! How long to wait before trying something again. Every retry in the SDK uses this one policy.
+//!
+//! The wait grows with each failure in a row, up to a cap. Some jitter is added, so that a thousand
+//! objects that failed together do not all retry together. The jitter comes from a hash, and not
+//! from a random generator, so the same failure always gives the same wait and tests can repeat it.
 
 use std::{
     hash::{DefaultHasher, Hash, Hasher},
     time::Duration,
 };
 
+/// The most jitter that is added, as a share of the wait.
+const MOST_JITTER: f64 = 0.25;
+/// Every policy has reached its cap after this many failures. Stopping here keeps the power finite.
+const LARGEST_EXPONENT: i32 = 200;
+
 /// How the wait grows with each failure in a row.
 #[derive(Clone, Copy, Debug)]
 pub struct Backoff {
+    /// The wait after the first failure.
     first: Duration,
+    /// The factor by which each further failure lengthens the wait.
     growth: f64,
+    /// The longest wait, before the jitter is added.
     cap: Duration,
 }
 
 impl Backoff {
     /// For a failing handler.
-    pub const HANDLER: Self = Self::new(Duration::from_secs(1), 2.0, Duration::from_secs(300));
+    pub const HANDLER: Self =
+        Self { first: Duration::from_secs(1), growth: 2.0, cap: Duration::from_secs(300) };
     /// For a request about one object. It grows slowly, so that a short outage ends in a short
     /// wait.
-    pub const REQUEST: Self = Self::new(Duration::from_millis(500), 1.3, Duration::from_secs(30));
-    /// For watches and logins, which are few and which everything else waits for.
-    pub const CONNECTION: Self = Self::new(Duration::from_millis(250), 2.0, Duration::from_secs(6));
+    pub const REQUEST: Self =
+        Self { first: Duration::from_millis(500), growth: 1.3, cap: Duration::from_secs(30) };
+    /// For watches and logins. The cap is low, because they are few and all else waits for them.
+    pub const CONNECTION: Self =
+        Self { first: Duration::from_millis(250), growth: 2.0, cap: Duration::from_secs(6) };
     /// For a write that keeps conflicting with another writer.
-    pub const CONTENTION: Self = Self::new(Duration::from_millis(10), 1.5, Duration::from_secs(5));
-    /// For a refusal that only a person can fix.
-    pub const RECHECK: Self = Self::new(Duration::from_secs(120), 1.5, Duration::from_secs(300));
-    /// For a refusal that keeps an object from being deleted.
+    pub const CONTENTION: Self =
+        Self { first: Duration::from_millis(10), growth: 1.5, cap: Duration::from_secs(5) };
+    /// For a request that the API server will refuse until a person fixes the cause.
+    pub const RECHECK: Self =
+        Self { first: Duration::from_secs(120), growth: 1.5, cap: Duration::from_secs(300) };
+    /// For such a refusal that blocks a deletion, which somebody is probably waiting for.
     pub const DELETION_RECHECK: Self =
-        Self::new(Duration::from_secs(15), 1.5, Duration::from_secs(120));
+        Self { first: Duration::from_secs(15), growth: 1.5, cap: Duration::from_secs(120) };
 
-    const fn new(first: Duration, growth: f64, cap: Duration) -> Self {
-        Self { first, growth, cap }
-    }
-
-    /// The same growth from another first wait.
+    /// The same policy with another first wait. The cap is raised to `first` if it is lower.
     pub fn starting_at(self, first: Duration) -> Self {
         Self { first, cap: self.cap.max(first), ..self }
     }
 
-    /// The wait after `failures` in a row, plus up to a quarter that depends on `seed`.
+    /// The wait after this many `failures` in a row, with up to a quarter more as jitter. `seed`
+    /// names what has failed, such as an object's UID, and decides the jitter.
     pub fn delay(self, failures: u32, seed: impl Hash) -> Duration {
-        let exponent = i32::try_from(failures.saturating_sub(1).min(200)).unwrap_or_default();
-        let plain =
-            (self.first.as_secs_f64() * self.growth.powi(exponent)).min(self.cap.as_secs_f64());
-        Duration::try_from_secs_f64(plain * (1.0 + fraction((seed, failures)) / 4.0))
-            .unwrap_or(self.cap)
+        let earlier_failures = i32::try_from(failures.saturating_sub(1)).unwrap_or(i32::MAX);
+        let factor = self.growth.powi(earlier_failures.min(LARGEST_EXPONENT));
+        let seconds = (self.first.as_secs_f64() * factor).min(self.cap.as_secs_f64());
+        let jitter = fraction((seed, failures)) * MOST_JITTER;
+        // The conversion fails only if the wait is too long for a `Duration`.
+        Duration::try_from_secs_f64(seconds * (1.0 + jitter)).unwrap_or(self.cap)
     }
 }
 
-/// A hash for use within one process. It is never stored.
+/// A hash for use within one process. Never store it: another Rust version may hash differently.
 pub fn fingerprint(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     value.hash(&mut hasher);
     hasher.finish()
 }
 
-/// A number in `0.0..1.0` that is spread evenly over seeds.
+/// A number in `0.0..1.0` that depends only on `seed`. Different seeds are spread evenly.
 pub fn fraction(seed: impl Hash) -> f64 {
-    (fingerprint(seed) >> 11) as f64 / (1u64 << 53) as f64
+    // Take only as many bits as an `f64` has exactly, so that the result cannot round up to 1.
+    let bits = fingerprint(seed) >> (u64::BITS - f64::MANTISSA_DIGITS);
+    bits as f64 / (1_u64 << f64::MANTISSA_DIGITS) as f64
 }
 
 #[cfg(test)]

@@ -1,12 +1,18 @@
-//! What an operator knows about Kubernetes, without the handlers. Only `client` does I/O.
+//! What an operator knows about Kubernetes, without the handlers: how to read objects, what to
+//! store on them, what to do next for each, and how to talk to the API server.
 //!
-//! Depend on `operator-runtime` instead: only what it re-exports is a stable API.
+//! Only `client` does I/O. The other modules are given the objects and the time, and return
+//! decisions, so they can be tested without a cluster. `operator-runtime` carries the decisions
+//! out. docs/architecture.md has the layers in which the modules may import each other.
+//!
+//! To write an operator, depend on `operator-runtime`. Only what that crate re-exports is a stable
+//! API.
 #![deny(missing_docs)]
 
 pub mod syntax;
 
-// The macros build this crate without `cluster`. This is `cfg_if!` and not `cfg_select!`, because
-// rustfmt would skip the files of modules that are declared inside the latter.
+// `operator-macros` needs only `syntax`, so it builds this crate without the feature `cluster`.
+// `cfg_select!` would do the same as `cfg_if!`, but rustfmt skips modules that are declared in it.
 cfg_if::cfg_if! {
     if #[cfg(feature = "cluster")] {
         pub mod admission;

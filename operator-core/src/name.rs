@@ -1,13 +1,30 @@
 //! The operator's name, and every key that is made from it.
+//!
+//! Whatever an operator puts on an object has the operator's name as its prefix, so that several
+//! operators can share one object. For the name `db.example.com`:
+//!
+//! | Key | What it is |
+//! |---|---|
+//! | `db.example.com/record` | The annotation in which the operator stores its progress |
+//! | `db.example.com/finalizer` | The finalizer |
+//! | `db.example.com/paused` | The annotation by which a person pauses an object |
+//! | `db.example.com/parent-uid` | The label on a *child*, which is an object that a handler made |
+//! | `db.example.com/parent` | The *mark*: the annotation on a child that describes its parent |
+//!
+//! These keys are stored in clusters, so they must never change.
 
 use crate::syntax::selector::is_subdomain;
 
-/// The key suffix of the label that holds the parent's UID. Watches select on it.
+/// The end of the key of a child's label with its parent's UID. Watches select on that label.
 pub const PARENT_LABEL: &str = "parent-uid";
-/// The key suffix of the annotation that holds a child's mark.
+/// The end of the key of a child's mark.
 pub const MARK_ANNOTATION: &str = "parent";
 
-/// A checked operator name.
+/// The name is also used as a label's value, which Kubernetes limits to this length.
+const LONGEST_NAME: usize = 63;
+const RESERVED_DOMAINS: [&str; 2] = ["kubernetes.io", "k8s.io"];
+
+/// A valid operator name. Its keys are built once, because they are looked up on every object.
 #[derive(Clone, Debug)]
 pub struct OperatorName {
     name: String,
@@ -21,25 +38,24 @@ pub struct OperatorName {
 /// Why a text cannot name an operator.
 #[derive(Debug, thiserror::Error)]
 pub enum NameError {
-    /// Not a DNS name.
+    /// The text is not a DNS name, or is too long.
     #[error(
         "{0:?} cannot name an operator: it prefixes a finalizer and an annotation, so it must be \
          a DNS name of at most 63 lower-case letters, digits, `-` and `.`, like \"db.example.com\""
     )]
     Malformed(String),
-    /// In a domain that Kubernetes keeps for itself.
+    /// The text is a domain that Kubernetes reserves for itself.
     #[error("{0:?} cannot name an operator: Kubernetes reserves that domain; use one of your own")]
     Reserved(String),
 }
 
 impl OperatorName {
-    /// Checks `name`.
+    /// Checks that `name` can be the prefix of labels, annotations and finalizers.
     pub fn new(name: &str) -> Result<Self, NameError> {
-        // It is also a label value, hence 63.
-        if name.len() > 63 || !is_subdomain(name) {
+        if name.len() > LONGEST_NAME || !is_subdomain(name) {
             return Err(NameError::Malformed(name.into()));
         }
-        if ["kubernetes.io", "k8s.io"].contains(&name) {
+        if RESERVED_DOMAINS.contains(&name) {
             return Err(NameError::Reserved(name.into()));
         }
         Ok(Self {
@@ -52,17 +68,17 @@ impl OperatorName {
         })
     }
 
-    /// The name itself, which is also the field manager.
+    /// The name itself, which is also the field manager of the operator's writes.
     pub fn as_str(&self) -> &str {
         &self.name
     }
 
-    /// The key of the record annotation.
+    /// The key of the annotation in which the operator stores its progress.
     pub fn record(&self) -> &str {
         &self.record
     }
 
-    /// Our entry in `metadata.finalizers`.
+    /// The operator's entry in `metadata.finalizers`.
     pub fn finalizer(&self) -> &str {
         &self.finalizer
     }
@@ -72,22 +88,22 @@ impl OperatorName {
         &self.paused
     }
 
-    /// The key of the label that holds the UID of a child's parent.
+    /// The key of a child's label with its parent's UID.
     pub fn parent_label(&self) -> &str {
         &self.parent_label
     }
 
-    /// The key of the annotation that holds a child's mark.
+    /// The key of a child's annotation that describes its parent.
     pub fn mark(&self) -> &str {
         &self.mark
     }
 
-    /// The name as a DNS label, for a Service or a Deployment.
+    /// The name with dashes for its dots, as the name of a Service must be: `db-example-com`.
     pub fn dashed(&self) -> String {
         self.name.replace('.', "-")
     }
 
-    /// A label or annotation key under this name.
+    /// The key `<name>/<suffix>`, for a label or an annotation.
     pub fn key(&self, suffix: &str) -> String {
         format!("{}/{suffix}", self.name)
     }

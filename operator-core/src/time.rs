@@ -1,4 +1,8 @@
-//! The one notion of time: Unix milliseconds, with arithmetic that cannot overflow.
+//! Points in time, as Unix milliseconds.
+//!
+//! Times such as that of the next retry are stored on objects and read by other processes, so they
+//! cannot be `Instant`s. A stored time may have been edited to any number, so the arithmetic here
+//! stops at the limits of the type and never overflows. Nothing here reads a clock.
 
 use std::{fmt, ops::Add, time::Duration};
 
@@ -12,14 +16,17 @@ use serde::{Deserialize, Serialize};
 pub struct Time(pub u64);
 
 impl Time {
-    /// How long after `earlier` this is; zero if it is not after it.
+    /// How long after `earlier` this time is; zero if `earlier` is not earlier.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_millis(self.0.saturating_sub(earlier.0))
     }
 
-    /// The sooner of two times that may each be "never".
+    /// The sooner of two times, where `None` stands for "never".
     pub fn sooner(one: Option<Self>, other: Option<Self>) -> Option<Self> {
-        one.into_iter().chain(other).min()
+        match (one, other) {
+            (Some(one), Some(other)) => Some(one.min(other)),
+            (time, None) | (None, time) => time,
+        }
     }
 }
 
@@ -27,11 +34,12 @@ impl Add<Duration> for Time {
     type Output = Self;
 
     fn add(self, span: Duration) -> Self {
-        Self(self.0.saturating_add(u64::try_from(span.as_millis()).unwrap_or(u64::MAX)))
+        let milliseconds = u64::try_from(span.as_millis()).unwrap_or(u64::MAX);
+        Self(self.0.saturating_add(milliseconds))
     }
 }
 
-/// RFC 3339 to the second, as Kubernetes writes times.
+/// RFC 3339 to the second, as Kubernetes writes times: `2026-01-31T12:00:00Z`.
 impl fmt::Display for Time {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let second = i64::try_from(self.0 / 1000).unwrap_or(i64::MAX);
@@ -39,10 +47,12 @@ impl fmt::Display for Time {
     }
 }
 
-/// A duration rounded for messages: whole seconds, or milliseconds below one second.
+/// A duration for a message, such as `1m 30s`. It is rounded down to whole seconds, or to whole
+/// milliseconds if it is shorter than a second.
 pub fn rounded(span: Duration) -> impl fmt::Display {
-    humantime::format_duration(match span.as_secs() {
+    let rounded = match span.as_secs() {
         0 => Duration::from_millis(span.subsec_millis().into()),
         seconds => Duration::from_secs(seconds),
-    })
+    };
+    humantime::format_duration(rounded)
 }

@@ -19,7 +19,7 @@ const SMALLEST_SENT_WITH_EXPONENT: f64 = 1e21;
 
 /// The number that the first release read from the text that the API server sends for `exact`.
 pub(crate) fn as_in_format_1(exact: f64) -> f64 {
-    let Some(decimal) = Decimal::as_sent(exact.abs()) else { return exact };
+    let Some(decimal) = Decimal::sent_for(exact.abs()) else { return exact };
     let read = decimal.multiplied_out();
     if read.is_finite() { read.copysign(exact) } else { exact }
 }
@@ -33,7 +33,7 @@ struct Decimal {
 impl Decimal {
     /// The digits that the API server sends for `number`, which must not be negative: 1.25 is 125
     /// with the exponent -2. `None` if `number` is not finite.
-    fn as_sent(number: f64) -> Option<Self> {
+    fn sent_for(number: f64) -> Option<Self> {
         let scientific = format!("{number:e}");
         let (mantissa, exponent) = scientific.split_once('e')?;
         let digits = mantissa.replace('.', "");

@@ -47,11 +47,9 @@ impl Variant {
         let Some(old) = map_at(stored, &self.path) else { return };
         match self.tag {
             Tag::OnlyKey => old.retain(|key, _| new.get(key).is_some()),
-            Tag::Field(tag) => {
-                if old.get(tag) != new.get(tag) {
-                    old.clear();
-                }
-            }
+            Tag::Field(tag) if old.get(tag) != new.get(tag) => old.clear(),
+            // The variant is the same, so its fields are merged.
+            Tag::Field(_) => {}
         }
     }
 }
