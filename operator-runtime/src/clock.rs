@@ -1,7 +1,8 @@
 //! The runtime's only clock. It reads the wall clock once, so a jump in the system time moves no
 //! deadline.
 //!
-//! It advances with tokio's clock, so unit tests can pause it.
+//! It advances with tokio's clock, so unit tests can pause it. The testkit can also move it ahead,
+//! so that a test of a one-hour timer need not take an hour.
 
 use std::{
     cell::OnceCell,
@@ -15,9 +16,16 @@ use std::{
 use operator_core::time::Time;
 use tokio::sync::watch;
 
-/// Uses `std`'s clock, since each paused tokio runtime has a clock of its own.
-static START: LazyLock<(std::time::Instant, Duration)> = LazyLock::new(|| {
-    (std::time::Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
+/// The moment at which the clock was first read, on the monotonic clock and on the wall clock.
+struct Start {
+    /// This is `std`'s instant, since each paused tokio runtime has a clock of its own.
+    instant: std::time::Instant,
+    since_epoch: Duration,
+}
+
+static START: LazyLock<Start> = LazyLock::new(|| Start {
+    instant: std::time::Instant::now(),
+    since_epoch: SystemTime::UNIX_EPOCH.elapsed().unwrap_or(Duration::ZERO),
 });
 
 thread_local! {
@@ -25,28 +33,37 @@ thread_local! {
     static AHEAD: OnceCell<watch::Receiver<Duration>> = const { OnceCell::new() };
 }
 
+/// Lets a test move the clock of this thread ahead. Only the first call on a thread has an effect.
 #[cfg(feature = "testkit")]
 pub(crate) fn follow_on_this_thread(ahead: watch::Receiver<Duration>) {
-    AHEAD.with(|cell| drop(cell.set(ahead)));
+    AHEAD.with(|cell| {
+        cell.get_or_init(|| ahead);
+    });
 }
 
+/// Reads [`AHEAD`]. Returns `None` outside the testkit, and while the thread is being torn down.
 fn with_ahead<T>(read: impl FnOnce(&watch::Receiver<Duration>) -> T) -> Option<T> {
     AHEAD.try_with(|cell| cell.get().map(read)).ok().flatten()
 }
 
+/// The present time, including what a test has skipped.
 pub(crate) fn now() -> Time {
-    real() + with_ahead(|ahead| *ahead.borrow()).unwrap_or_default()
+    real() + with_ahead(|ahead| *ahead.borrow()).unwrap_or(Duration::ZERO)
 }
 
-/// For a time that another machine checks, since a test cannot advance that one's clock.
+/// The present time, without what a test has skipped. Use it for a time that another machine
+/// checks, such as a certificate's, since a test cannot advance that machine's clock.
 pub(crate) fn real() -> Time {
-    let (start, since_epoch) = *START;
+    let start = &*START;
     let now = tokio::time::Instant::now().into_std();
-    // A clock that was paused before `START` was first read is behind it.
-    Time(0) + (since_epoch + now.duration_since(start)).saturating_sub(start.duration_since(now))
+    // At least one of these two is zero. A tokio clock that was paused before `START` was first
+    // read is behind it.
+    let after_start = now.duration_since(start.instant);
+    let before_start = start.instant.duration_since(now);
+    Time(0) + (start.since_epoch + after_start).saturating_sub(before_start)
 }
 
-/// Sleeps until `time`, or for ever.
+/// Sleeps until `time`. With `None`, it sleeps for ever.
 pub(crate) async fn sleep_until(time: Option<Time>) {
     match time {
         Some(time) => sleep(time.since(now())).await,
@@ -54,6 +71,7 @@ pub(crate) async fn sleep_until(time: Option<Time>) {
     }
 }
 
+/// Sleeps for `duration`. Time that a test skips counts as slept.
 pub(crate) async fn sleep(duration: Duration) {
     match with_ahead(Clone::clone) {
         None => tokio::time::sleep(duration).await,
@@ -62,29 +80,36 @@ pub(crate) async fn sleep(duration: Duration) {
 }
 
 async fn sleep_in_a_test(duration: Duration, mut ahead: watch::Receiver<Duration>) {
-    let (began, before) = (tokio::time::Instant::now(), *ahead.borrow_and_update());
+    let began = tokio::time::Instant::now();
+    let ahead_at_first = *ahead.borrow_and_update();
     loop {
-        let skipped = ahead.borrow_and_update().saturating_sub(before);
+        let skipped = ahead.borrow_and_update().saturating_sub(ahead_at_first);
+        let remaining = duration.saturating_sub(began.elapsed()).saturating_sub(skipped);
         tokio::select! {
-            () = tokio::time::sleep(duration.saturating_sub(began.elapsed()).saturating_sub(skipped)) => return,
+            () = tokio::time::sleep(remaining) => return,
             Ok(()) = ahead.changed() => {}
         }
     }
 }
 
+/// A time that `SystemTime` cannot hold, as from a forged record, becomes the epoch.
 pub(crate) fn to_system(time: Time) -> SystemTime {
     SystemTime::UNIX_EPOCH
         .checked_add(Duration::from_millis(time.0))
         .unwrap_or(SystemTime::UNIX_EPOCH)
 }
 
-/// A process-local counter that orders requests and updates. `resourceVersion` cannot, since it
-/// goes backwards after an etcd restore.
+/// A moment in this process, as a counter. It says which of two things happened first here, such as
+/// the acquisition of a Lease and the request for a list. `resourceVersion` cannot say that, since
+/// it goes backwards after an etcd restore.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct LocalSeq(u64);
 
 impl LocalSeq {
+    /// Later than every other moment.
     pub(crate) const LAST: Self = Self(u64::MAX);
+
+    /// A moment that is later than each one returned before.
     pub(crate) fn now() -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         Self(NEXT.fetch_add(1, Ordering::Relaxed))

@@ -1,4 +1,7 @@
 //! Decodes an object's JSON as a user's type.
+//!
+//! The store holds JSON, and each handler names a type of its own for it. An error here names the
+//! field and what was expected, but never the value, which may be secret.
 
 use std::{
     any::{Any, TypeId},
@@ -7,11 +10,15 @@ use std::{
 
 use serde::de::DeserializeOwned;
 
-use crate::{error::short_name, panic::Isolated};
+use crate::{
+    error::short_name,
+    panic::{self, Isolated},
+};
 
-/// A value of one of the user's types.
+/// A value of one of the user's types, with that type erased.
 pub(crate) type Erased = Isolated<Arc<dyn Any + Send + Sync>>;
 
+/// A type that an object can be decoded as. The trait exists for its compile error.
 #[doc(hidden)]
 #[diagnostic::on_unimplemented(
     message = "an object cannot be decoded as `{Self}`",
@@ -26,6 +33,7 @@ impl<K: DeserializeOwned + Send + Sync + 'static> Decodable for K {}
 /// Decodes an object as a handler's type.
 #[derive(Clone, Copy)]
 pub(crate) struct Decoder {
+    /// The type. Handlers that take the same type share one decoded value.
     pub(crate) id: TypeId,
     pub(crate) decode: fn(&[u8]) -> Result<Erased, String>,
 }
@@ -34,51 +42,69 @@ pub(crate) fn decoder<K: Decodable>() -> Decoder {
     Decoder { id: TypeId::of::<K>(), decode: |json| Ok(Erased::new(Arc::new(decode::<K>(json)?))) }
 }
 
-/// The error names the field and what was expected there, never the value, which may be secret.
+/// A failure to decode, with the path of the field at which it happened.
+type PathError = serde_path_to_error::Error<serde_json::Error>;
+
+/// Decodes an object. A panic in the user's `Deserialize` becomes an error too.
 pub(crate) fn decode<K: DeserializeOwned>(json: &[u8]) -> Result<K, String> {
-    let explained = |json: &[u8]| {
-        serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(json))
-    };
-    let attempt = || {
-        // Tracking the path is slow, so it is done only to explain a failure.
-        serde_json::from_slice(json).or_else(|_| explained(json)).or_else(|error| {
-            match without_incomplete_status(json, &error) {
-                Some(rest) => explained(&rest),
-                None => Err(error),
-            }
-        })
-    };
-    let why = match crate::panic::catch(attempt) {
+    let why = match panic::catch(|| decode_leniently(json)) {
         Ok(Ok(object)) => return Ok(object),
-        Ok(Err(error)) => {
-            let text = error.inner().to_string();
-            let text = text.rsplit_once(" at line ").map_or(&*text, |(text, _)| text);
-            let safe_prefixes = ["missing field", "recursion limit", "data did not match"];
-            let problem = match text.rsplit_once(", expected ") {
-                Some((_, expected)) => format!("expected {expected}"),
-                None if safe_prefixes.iter().any(|safe| text.starts_with(safe)) => text.into(),
-                None => "the value is not valid".into(),
-            };
-            format!("{}: {problem}", error.path())
-        }
+        Ok(Err(error)) => format!("{}: {}", error.path(), problem_without_value(&error)),
         Err(_) => "its `Deserialize` panicked".into(),
     };
     Err(format!("the object does not decode as {}: {why}", short_name::<K>()))
 }
 
-/// Each writer sends only its own part of a status, so one that still lacks a field counts as none.
-fn without_incomplete_status(
-    json: &[u8],
-    error: &serde_path_to_error::Error<serde_json::Error>,
-) -> Option<Vec<u8>> {
+/// Decodes an object, and treats an incomplete status as no status.
+///
+/// Each handler writes only its own part of the status. So the status may hold a condition while a
+/// required field is still missing, and the handler that would fill in that field must still run.
+fn decode_leniently<K: DeserializeOwned>(json: &[u8]) -> Result<K, PathError> {
+    // Tracking the path is slow, so it is done only to explain a failure.
+    if let Ok(object) = serde_json::from_slice(json) {
+        return Ok(object);
+    }
+    let decoded = decode_with_path(json);
+    if let Err(error) = &decoded
+        && is_incomplete_status(error)
+        && let Some(rest) = without_status(json)
+    {
+        return decode_with_path(&rest);
+    }
+    decoded
+}
+
+fn decode_with_path<K: DeserializeOwned>(json: &[u8]) -> Result<K, PathError> {
+    serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(json))
+}
+
+/// serde gives its errors no kinds, so only the text tells a missing field from a wrong value.
+fn is_incomplete_status(error: &PathError) -> bool {
+    const INCOMPLETE: [&str; 3] = ["missing field", "no variant of enum", "data did not match"];
     let text = error.inner().to_string();
-    let is_incomplete = ["missing field", "no variant of enum", "data did not match"]
-        .iter()
-        .any(|start| text.starts_with(start));
-    let mut object = operator_core::json::parse(json)
-        .filter(|_| is_incomplete && error.path().to_string() == "status")?;
+    error.path().to_string() == "status" && INCOMPLETE.iter().any(|start| text.starts_with(start))
+}
+
+fn without_status(json: &[u8]) -> Option<Vec<u8>> {
+    let mut object = operator_core::json::parse(json)?;
     object.as_object_mut()?.remove("status");
     Some(object.to_string().into_bytes())
+}
+
+/// The part of serde's message that is known not to quote the value.
+///
+/// A message reads like `invalid type: string "hunter2", expected u32 at line 1 column 9`.
+fn problem_without_value(error: &PathError) -> String {
+    const QUOTE_NO_VALUE: [&str; 3] = ["missing field", "recursion limit", "data did not match"];
+    let message = error.inner().to_string();
+    let text = message.rsplit_once(" at line ").map_or(&*message, |(text, _position)| text);
+    if let Some((_found, expected)) = text.rsplit_once(", expected ") {
+        format!("expected {expected}")
+    } else if QUOTE_NO_VALUE.iter().any(|start| text.starts_with(start)) {
+        text.into()
+    } else {
+        "the value is not valid".into()
+    }
 }
 
 #[cfg(test)]

@@ -1,7 +1,13 @@
-//! A structural schema for the forms of enum that kube has none for.
+//! A structural schema for the forms of enum that kube cannot put into a CRD.
 //!
-//! A structural schema describes all variants with one shape. Which fields and types belong
-//! together can then be said only with plain validations, which must not name a `type`.
+//! schemars describes an enum as a `oneOf` with one schema for each variant. A CRD's schema must be
+//! *structural*: the type of each field is stated once, outside any `oneOf`. So an enum is
+//! described in two parts:
+//!
+//! - Its *shape* is one schema that accepts and stores the values of all variants ([`union`]).
+//! - Each variant has *validations*, which say what its values must meet beyond the shape
+//!   ([`validations`]). A value must meet those of at least one variant. Kubernetes does not allow
+//!   the keyword `type` in them.
 
 use kube::core::schema::{OptionalEnum, StructuralSchemaRewriter};
 use operator_core::schema::PRESERVE;
@@ -11,6 +17,7 @@ use schemars::{
 };
 use serde_json::{Map, Value, json};
 
+/// The keywords that are copied from a variant into its validations.
 const VALIDATIONS: [&str; 9] = [
     "enum",
     "required",
@@ -45,32 +52,26 @@ pub fn structural_enum(schema: &mut Schema) {
     let Some(shape) = variants.iter().cloned().reduce(|one, other| union(&one, &other)) else {
         return;
     };
-    let refusal = |variant| {
-        let mut rules = validations(variant, &shape);
-        if let Some(content) = absent_content(variant, &shape) {
-            rules["not"] = json!({"required": [content]});
-        }
-        json!({"not": rules})
-    };
-    let refusals: Vec<_> = variants.iter().map(refusal).collect();
-    // This is an `anyOf`, in a form that kube leaves alone.
+    // "Not all variants refuse the value" means the same as an `anyOf`. kube would rewrite an
+    // `anyOf`, but leaves this form alone.
+    let refusals: Vec<_> = variants.iter().map(|variant| refusal(variant, &shape)).collect();
     schema.insert("not".into(), json!({"allOf": refusals}));
-    for (keyword, value) in
-        shape.as_object().into_iter().flatten().filter(|(keyword, _)| *keyword != "description")
-    {
-        schema.insert(keyword.clone(), value.clone());
+    for (keyword, value) in members(&shape) {
+        // The enum keeps its own description.
+        if keyword != "description" {
+            schema.insert(keyword.clone(), value.clone());
+        }
     }
 }
 
-/// With `#[serde(content = "..")]`, a variant without fields does not decode if that member is
-/// there.
-fn absent_content<'a>(variant: &Value, shape: &'a Value) -> Option<&'a String> {
-    let (own, all) = (variant["properties"].as_object()?, shape["properties"].as_object()?);
-    let is_tag_alone = own.len() == 1 && own.values().all(|tag| tag["enum"].is_array());
-    all.keys().find(|name| is_tag_alone && all.len() == 2 && !own.contains_key(*name))
+/// The members of a JSON object. Any other value has none.
+fn members(value: &Value) -> impl Iterator<Item = (&String, &Value)> {
+    value.as_object().into_iter().flatten()
 }
 
+/// Applies to one variant the rewrites that kube applies to a whole CRD.
 fn as_kube_would(variant: Value) -> Value {
+    // schemars puts only schemas into a `oneOf`, so the default is never needed.
     let mut variant = Schema::try_from(variant).unwrap_or_default();
     ReplaceConstValue::default().transform(&mut variant);
     AddNullable::default().transform(&mut variant);
@@ -79,37 +80,61 @@ fn as_kube_would(variant: Value) -> Value {
     variant.to_value()
 }
 
-/// A schema that accepts and stores all that either does.
-fn union(one: &Value, other: &Value) -> Value {
-    if one.is_null() || other.is_null() || one == other {
-        return if one.is_null() { other } else { one }.clone();
+/// A schema that matches the values that are not of `variant`.
+fn refusal(variant: &Value, shape: &Value) -> Value {
+    let mut rules = validations(variant, shape);
+    if let Some(content) = forbidden_content(variant, shape) {
+        rules["not"] = json!({"required": [content]});
     }
-    let shared =
-        one.as_object().into_iter().flatten().filter(|(keyword, value)| other[keyword] == **value);
-    let mut both: Map<_, _> =
-        shared.map(|(keyword, value)| (keyword.clone(), value.clone())).collect();
-    let either = |keyword: &str| one[keyword] == true || other[keyword] == true;
-    if either(PRESERVE)
-        || (!both.contains_key("type") && !both.contains_key("x-kubernetes-int-or-string"))
-    {
+    json!({"not": rules})
+}
+
+/// The name of the content member, if `variant` must not have that member.
+///
+/// With `#[serde(tag = "..", content = "..")]`, the shape has exactly two members. A variant
+/// without fields has only the tag, and does not decode if the content is there.
+fn forbidden_content<'a>(variant: &Value, shape: &'a Value) -> Option<&'a String> {
+    let variant_fields = variant["properties"].as_object()?;
+    let shape_fields = shape["properties"].as_object()?;
+    let has_only_tag =
+        variant_fields.len() == 1 && variant_fields.values().all(|tag| tag["enum"].is_array());
+    if !has_only_tag || shape_fields.len() != 2 {
+        return None;
+    }
+    shape_fields.keys().find(|name| !variant_fields.contains_key(*name))
+}
+
+/// A schema that accepts and stores every value that `one` or `other` does. Null stands for no
+/// schema, as for a field that only one variant has.
+fn union(one: &Value, other: &Value) -> Value {
+    if one.is_null() {
+        return other.clone();
+    }
+    if other.is_null() || one == other {
+        return one.clone();
+    }
+    // A keyword on which the two disagree is left out, unless it is merged below.
+    let mut both = Map::new();
+    for (keyword, value) in members(one) {
+        if other[keyword] == *value {
+            both.insert(keyword.clone(), value.clone());
+        }
+    }
+    // A schema with no type is structural only if it preserves unknown fields.
+    let has_type = both.contains_key("type") || both.contains_key("x-kubernetes-int-or-string");
+    if !has_type || one[PRESERVE] == true || other[PRESERVE] == true {
         both.insert(PRESERVE.into(), true.into());
     }
-    if either("nullable") {
+    if one["nullable"] == true || other["nullable"] == true {
         both.insert("nullable".into(), true.into());
     }
-    if let (Value::Array(one), Value::Array(other)) = (&one["enum"], &other["enum"]) {
-        both.insert(
-            "enum".into(),
-            one.iter().chain(other.iter().filter(|value| !one.contains(value))).cloned().collect(),
-        );
+    if let Value::Array(one) = &one["enum"]
+        && let Value::Array(other) = &other["enum"]
+    {
+        let only_in_other = other.iter().filter(|value| !one.contains(value));
+        both.insert("enum".into(), one.iter().chain(only_in_other).cloned().collect());
     }
-    let names = [one, other]
-        .into_iter()
-        .filter_map(|schema| schema["properties"].as_object())
-        .flat_map(Map::keys);
-    let fields: Map<_, _> = names
-        .map(|name| (name.clone(), union(&one["properties"][name], &other["properties"][name])))
-        .collect();
+    let fields = union_of_fields(&one["properties"], &other["properties"]);
     if !fields.is_empty() {
         both.insert("properties".into(), fields.into());
     }
@@ -117,31 +142,42 @@ fn union(one: &Value, other: &Value) -> Value {
     if !items.is_null() {
         both.insert("items".into(), items);
     }
-    if !both.contains_key("additionalProperties")
-        && [one, other].iter().any(|schema| schema["additionalProperties"].is_object())
-    {
+    // If a variant is a map and the union is not, the server would prune the map's entries.
+    let either_is_map =
+        one["additionalProperties"].is_object() || other["additionalProperties"].is_object();
+    if either_is_map && !both.contains_key("additionalProperties") {
         both.insert(PRESERVE.into(), true.into());
     }
     both.into()
 }
 
+/// The [`union`] of each field of two `properties`.
+fn union_of_fields(one: &Value, other: &Value) -> Map<String, Value> {
+    let mut fields = Map::new();
+    for (name, _) in members(one).chain(members(other)) {
+        fields.insert(name.clone(), union(&one[name], &other[name]));
+    }
+    fields
+}
+
 /// What a value of `variant` must meet beyond `shape`.
 fn validations(variant: &Value, shape: &Value) -> Value {
     let mut rules = json!({});
-    for keyword in VALIDATIONS
-        .into_iter()
-        .filter(|keyword| !variant[keyword].is_null() && variant[keyword] != shape[keyword])
-    {
-        rules[keyword] = variant[keyword].clone();
+    for keyword in VALIDATIONS {
+        if !variant[keyword].is_null() && variant[keyword] != shape[keyword] {
+            rules[keyword] = variant[keyword].clone();
+        }
     }
-    for (name, field) in variant["properties"].as_object().into_iter().flatten() {
-        if *field != shape["properties"][name] {
-            rules["properties"][name] = validations(field, &shape["properties"][name]);
+    for (name, field) in members(&variant["properties"]) {
+        let field_shape = &shape["properties"][name];
+        if field != field_shape {
+            rules["properties"][name] = validations(field, field_shape);
         }
     }
     if variant["items"].is_object() && variant["items"] != shape["items"] {
         rules["items"] = validations(&variant["items"], &shape["items"]);
     }
+    // The shape has lost the variant's `format`, so the range of a 32-bit integer is spelt out.
     if variant["format"] != shape["format"] {
         rules["allOf"] = match variant["format"].as_str() {
             Some("int32") => json!([{"minimum": i32::MIN, "maximum": i32::MAX}]),
@@ -149,20 +185,32 @@ fn validations(variant: &Value, shape: &Value) -> Value {
             _ => json!([{}]),
         };
     }
-    if variant["type"] != shape["type"] {
-        // A limit applies only to values of its own type, so one that nothing meets tests the type.
-        let (least, most) = match variant["type"].as_str() {
-            Some("string") => ("minLength", "maxLength"),
-            Some("integer" | "number") => ("minimum", "maximum"),
-            Some("array") => ("minItems", "maxItems"),
-            Some("object") => ("minProperties", "maxProperties"),
-            Some("boolean") => return json!({"enum": [true, false]}),
-            _ => return rules,
-        };
-        rules["not"] = json!({least: 1, most: 0});
-        if variant["type"] == "integer" {
-            rules["multipleOf"] = 1.into();
-        }
+    if variant["type"] != shape["type"]
+        && let Some(json_type) = variant["type"].as_str()
+    {
+        require_type(&mut rules, json_type);
     }
     rules
+}
+
+/// Makes `rules` refuse the values of any other JSON type, without the keyword `type`.
+///
+/// A limit applies only to values of its own type. So `{minLength: 1, maxLength: 0}` matches no
+/// string and every other value, and its negation matches exactly the strings.
+fn require_type(rules: &mut Value, json_type: &str) {
+    let (least, most) = match json_type {
+        "string" => ("minLength", "maxLength"),
+        "integer" | "number" => ("minimum", "maximum"),
+        "array" => ("minItems", "maxItems"),
+        "object" => ("minProperties", "maxProperties"),
+        "boolean" => {
+            *rules = json!({"enum": [true, false]});
+            return;
+        }
+        _ => return,
+    };
+    rules["not"] = json!({least: 1, most: 0});
+    if json_type == "integer" {
+        rules["multipleOf"] = 1.into();
+    }
 }

@@ -1,4 +1,7 @@
 //! Why an operator does not start, or stops.
+//!
+//! These errors end the process or a command. The error of an object's handler concerns only that
+//! object, and is not among them.
 
 use std::{any::type_name, io};
 
@@ -74,10 +77,12 @@ pub enum Error {
 }
 
 impl Error {
+    /// `action` completes "cannot ..", as in `list namespaces`.
     pub(crate) fn request(action: impl ToString, source: Failure) -> Self {
         Self::Request { action: action.to_string(), source }
     }
 
+    /// `action` completes "cannot ..", as in `write crds/backups.yaml`.
     pub(crate) fn io(action: impl ToString, source: io::Error) -> Self {
         Self::Io { action: action.to_string(), source }
     }
@@ -97,7 +102,7 @@ fn crd_advice(failure: &Failure) -> &'static str {
     }
 }
 
-/// A type's name without its modules.
+/// A type's name without its modules: `Vec<Pod>` for `alloc::vec::Vec<k8s_openapi::..::Pod>`.
 pub(crate) fn short_name<T>() -> String {
     let parts = type_name::<T>().split_inclusive(['<', '>', ',', ' ', '(', ')']);
     parts.map(|part| part.rsplit("::").next().unwrap_or(part)).collect()

@@ -1,4 +1,8 @@
-//! Opens the operator's session, through its `on::login` handler if it has one.
+//! Opens the operator's session with the API server.
+//!
+//! The credentials come from the program's `on::login` handler if it has one, and otherwise from
+//! the kubeconfig or the pod's service account. The session calls the handler again whenever it
+//! needs new credentials.
 
 use std::time::Duration;
 
@@ -17,15 +21,19 @@ use crate::{
     registry::{Function, Registry, registration::Attribute},
 };
 
+/// The time limit of an `on::login` handler that sets no `timeout`.
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// Obtains the first credentials, and returns the session that uses and renews them.
 pub(crate) async fn log_in(
     registry: &Registry,
     states: &States,
     environment: Environment,
 ) -> Result<Session, Error> {
     let handler = registry.process_handlers(Attribute::Login).next();
-    let source = handler.map(|function| Box::new(Login::new(function, states.clone())) as _);
+    let source = handler.map(|function| {
+        Box::new(Login::new(function, states.clone())) as Box<dyn CredentialSource>
+    });
     open_session(registry, environment, source).await
 }
 
@@ -39,9 +47,9 @@ pub(crate) async fn open_session(
     Session::open(provider, plan_mode::switch()).await.map_err(|why| Error::Credentials(why.0))
 }
 
-/// An `on::login` handler.
+/// An `on::login` handler, as a source of credentials.
 struct Login {
-    call: Callable,
+    handler: Callable,
     context: Context,
 }
 
@@ -51,7 +59,7 @@ impl CredentialSource for Login {
     }
 
     fn credentials(&self) -> BoxFuture<'_, Result<Credentials, AuthError>> {
-        Box::pin(self.call())
+        Box::pin(self.call_handler())
     }
 }
 
@@ -59,13 +67,15 @@ impl Login {
     fn new(function: &Function, states: States) -> Self {
         let mut call = function.call_without_cluster(states, None, CancellationToken::new());
         call.run.time_limit.get_or_insert(LOGIN_TIMEOUT);
-        Self { call: function.registration.call.clone(), context: call.into() }
+        Self { handler: function.registration.call.clone(), context: call.into() }
     }
 
-    async fn call(&self) -> Result<Credentials, AuthError> {
+    async fn call_handler(&self) -> Result<Credentials, AuthError> {
         let returned =
-            invoke(&self.call, &self.context).await.map_err(|fault| AuthError(fault.message))?;
-        let credentials = returned.value.and_then(|value| value.downcast().ok());
-        Ok(*credentials.ok_or_else(|| AuthError("it returned no credentials".into()))?)
+            invoke(&self.handler, &self.context).await.map_err(|fault| AuthError(fault.message))?;
+        match returned.value.and_then(|value| value.downcast::<Credentials>().ok()) {
+            Some(credentials) => Ok(*credentials),
+            None => Err(AuthError("it returned no credentials".into())),
+        }
     }
 }

@@ -1,10 +1,15 @@
 //! What a handler can say about its own outcome.
+//!
+//! An ordinary error is retried as the handler's options say. [`Permanent`], [`Temporary`] and
+//! [`Waiting`] override that for one error, and [`Requeue`] schedules a reconciler that has
+//! succeeded.
 
 use std::time::Duration;
 
-/// An error that is not retried: the handler is parked until its input changes.
+/// An error that is not retried: the handler is parked, which means that it is not called again
+/// until its input changes.
 ///
-/// It is found anywhere in an error's chain, and as its context.
+/// It takes effect anywhere in an error's chain of sources, and as an `anyhow` context.
 ///
 /// ```
 /// # use operator_runtime::prelude::*;
@@ -25,14 +30,16 @@ impl Permanent {
         Self { message: message.into(), reason: None }
     }
 
-    /// The reason that its conditions show instead of `Failed`: one word, like `QuotaExceeded`.
+    /// The reason that the handler's conditions show instead of `Failed`: one word, like
+    /// `QuotaExceeded`.
     #[must_use]
     pub fn reason(self, reason: impl Into<String>) -> Self {
         Self { reason: Some(reason.into()), ..self }
     }
 }
 
-/// An error that is retried whatever the handler's `errors` option says. It spends a retry.
+/// An error that is retried whatever the handler's `errors` option says. It counts against
+/// `retries`.
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct Temporary {
@@ -47,7 +54,8 @@ impl Temporary {
         Self { message: message.into(), after: None, reason: None }
     }
 
-    /// The reason that its conditions show instead of `Retrying`: one word, like `ProviderDown`.
+    /// The reason that the handler's conditions show instead of `Retrying`: one word, like
+    /// `ProviderDown`.
     #[must_use]
     pub fn reason(self, reason: impl Into<String>) -> Self {
         Self { reason: Some(reason.into()), ..self }
@@ -60,7 +68,8 @@ impl Temporary {
     }
 }
 
-/// Not a failure: the handler is called again later. It spends no retry and raises no warning.
+/// Not a failure: the handler is called again later. It does not count against `retries`, and
+/// raises no warning.
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct Waiting {
@@ -70,18 +79,19 @@ pub struct Waiting {
 }
 
 impl Waiting {
-    /// Looks again in ten seconds.
+    /// The handler is called again in ten seconds. `message` says what it waits for.
     pub fn new(message: impl Into<String>) -> Self {
         Self { message: message.into(), after: None, reason: None }
     }
 
-    /// The reason that its conditions show instead of `Waiting`: one word, like `Migrating`.
+    /// The reason that the handler's conditions show instead of `Waiting`: one word, like
+    /// `Migrating`.
     #[must_use]
     pub fn reason(self, reason: impl Into<String>) -> Self {
         Self { reason: Some(reason.into()), ..self }
     }
 
-    /// Looks again after this long instead.
+    /// Calls the handler again after this long instead.
     #[must_use]
     pub fn after(self, delay: Duration) -> Self {
         Self { after: Some(delay), ..self }
@@ -94,12 +104,12 @@ impl Waiting {
 pub struct Requeue(pub(crate) Option<Duration>);
 
 impl Requeue {
-    /// After this long.
+    /// Runs the reconciler again after this long.
     pub fn after(delay: Duration) -> Self {
         Self(Some(delay))
     }
 
-    /// Only when something changes.
+    /// Runs the reconciler again only when something changes.
     pub fn never() -> Self {
         Self(None)
     }

@@ -1,4 +1,8 @@
 //! Turns a panic in user code into an error.
+//!
+//! One handler's panic must not take down a worker that serves other objects. User code runs in
+//! more places than handlers: in `Deserialize`, `Display`, `Hash` and `Drop` too. Wrap a call in
+//! [`catch`], and a value of the user's in [`Isolated`].
 
 use std::{
     any::Any,
@@ -11,11 +15,14 @@ use std::{
 use futures::{FutureExt, future::BoxFuture};
 
 thread_local! {
+    /// Whether this thread is running user code whose panic will be caught.
     static CATCHING: Cell<bool> = const { Cell::new(false) };
+    /// Where the last caught panic happened, as ` at file:line`. Only the panic hook is told that.
     static PLACE: RefCell<Option<String>> = const { RefCell::new(None) };
 }
 
-/// Keeps caught panics off stderr, where secrets in their text would not be redacted.
+/// Keeps caught panics off stderr, where secrets in their text would not be redacted. Any other
+/// panic goes to the hook that was installed before.
 pub(crate) fn install_hook() {
     let previous = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
@@ -29,16 +36,17 @@ pub(crate) fn install_hook() {
     }));
 }
 
+/// Runs `call`. If it panics, the error reads like `panicked at src/main.rs:7: no such key`.
 pub(crate) fn catch<T>(call: impl FnOnce() -> T) -> Result<T, String> {
-    unwind(call).map_err(|payload| {
-        let message = format!("panicked{}: {}", PLACE.take().unwrap_or_default(), text(&*payload));
-        // `panic_any` can throw a value of the user's.
+    catch_payload(call).map_err(|payload| {
+        let message = format!("panicked{}: {}", take_place(), text(&*payload));
+        // `panic_any` can throw a value of the user's, whose destructor may panic in turn.
         drop(Isolated::new(payload));
         message
     })
 }
 
-/// Also covers the destructors that run when `future` is cancelled.
+/// Like [`catch`] for a future. It also covers the destructors that run when `future` is cancelled.
 pub(crate) async fn catch_async<T>(future: BoxFuture<'_, T>) -> Result<T, String> {
     let mut future = Isolated::new(future);
     std::future::poll_fn(|context| match catch(|| future.poll_unpin(context)) {
@@ -74,9 +82,9 @@ impl<T> DerefMut for Isolated<T> {
 
 impl<T> Drop for Isolated<T> {
     fn drop(&mut self) {
-        if let Err(payload) = unwind(|| drop(self.0.take())) {
+        if let Err(payload) = catch_payload(|| drop(self.0.take())) {
             // The message is left out, since we do not know here which secrets it could hold.
-            tracing::warn!("a destructor panicked{}", PLACE.take().unwrap_or_default());
+            tracing::warn!("a destructor panicked{}", take_place());
             if !payload.is::<String>() {
                 // The payload's own destructor could panic too, and so on without end.
                 std::mem::forget(payload);
@@ -85,14 +93,26 @@ impl<T> Drop for Isolated<T> {
     }
 }
 
-fn unwind<T>(call: impl FnOnce() -> T) -> std::thread::Result<T> {
-    let outer = CATCHING.replace(true);
+/// `catch_unwind`, with the panic hook silenced. Calls can be nested.
+fn catch_payload<T>(call: impl FnOnce() -> T) -> std::thread::Result<T> {
+    let was_catching = CATCHING.replace(true);
     let result = catch_unwind(AssertUnwindSafe(call));
-    CATCHING.set(outer);
+    CATCHING.set(was_catching);
     result
 }
 
+/// Empty if our panic hook is not installed.
+fn take_place() -> String {
+    PLACE.take().unwrap_or_default()
+}
+
+/// `panic!` throws a `&str` for a literal message, and a `String` for a formatted one.
 fn text(payload: &(dyn Any + Send)) -> &str {
-    let formatted = payload.downcast_ref::<String>().map(String::as_str);
-    payload.downcast_ref::<&str>().copied().or(formatted).unwrap_or("no message")
+    if let Some(literal) = payload.downcast_ref::<&str>() {
+        literal
+    } else if let Some(formatted) = payload.downcast_ref::<String>() {
+        formatted
+    } else {
+        "no message"
+    }
 }

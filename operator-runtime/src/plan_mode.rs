@@ -1,8 +1,8 @@
 //! Whether this process runs the command `plan`, in which nothing may be stored in the cluster.
 //!
-//! A dry run is state of a session. But `main` or a startup handler can open more sessions with
-//! `Operator::connect`, even on an `Operator` that the command never sees. So every session that
-//! the process logs in to gets the same switch.
+//! Each session has a switch that turns its writes into dry runs. But `main` or a startup handler
+//! can open more sessions with `Operator::connect`, even on an `Operator` that the command never
+//! sees. So every session that the process logs in to gets the same switch.
 
 use std::sync::LazyLock;
 
@@ -23,12 +23,13 @@ pub(crate) fn begin() -> &'static DryRun {
     SWITCH.turn_on()
 }
 
+/// Whether [`begin`] has been called.
 pub(crate) fn is_on() -> bool {
     SWITCH.dry_run().is_some()
 }
 
-/// Keeps the secret values of `json`, an object that a handler is handed, out of the plan's output.
-/// Outside a plan, it does nothing.
+/// Keeps the secret values of `json`, an object that a handler is handed, out of the output of
+/// `plan`. Under any other command, it does nothing.
 pub(crate) fn note_secrets(secrecy: &Secrecy, json: &[u8]) {
     if let Some(dry_run) = SWITCH.dry_run() {
         dry_run.note_secrets(secrecy, json);
