@@ -1,4 +1,7 @@
-//! A no-op `Webhooks`, for builds without the `webhooks` feature.
+//! Replaces `webhook/mod.rs` in a build without the cargo feature `webhooks`.
+//!
+//! Such a build cannot have a webhook handler. This `Webhooks` has the same methods as the real one
+//! and does nothing, so the code that starts and stops the operator needs no `cfg`.
 
 use std::sync::Arc;
 

@@ -1,7 +1,16 @@
-//! Answers one ConversionReview, by way of the stored version.
+//! Answers one ConversionReview, by calling the operator's `on::convert` functions.
+//!
+//! Each object is first converted to the CRD's stored version, and from there to the version that
+//! the API server asks for. If any object fails, the whole review fails.
+//!
+//! The functions take Rust types, so an object must have every required field in order to decode.
+//! But the API server also sends *partial* objects. During a server-side apply it converts copies
+//! from which it has pruned the fields of some field manager, and a status may be incomplete at any
+//! time. [`Route::run_with_placeholders`] converts those.
 
 use std::time::Duration;
 
+use kube::core::{Status, conversion::ConversionRequest};
 use operator_core::{
     admission::finish_conversion,
     object::{Object, managed_fields::may_be_pruned},
@@ -9,59 +18,77 @@ use operator_core::{
     schema::partial::{PLACEHOLDERS, common, completed},
     status::{CONDITIONS, OBSERVED_GENERATION, set_member},
 };
+use serde::Serialize;
 use serde_json::{Value, json};
 use tracing::Instrument;
 
-use super::{
-    admit::check_ready,
-    refusal::{Refusal, malformed},
-};
+use super::{readiness::check_ready, refusal::Refusal};
 use crate::{
     handler::{Env, invoke, span},
     registry::{Function, ObjectMatcher, Registry, conversions::Conversion, secrecy},
 };
 
-const TIMEOUT: Duration = Duration::from_secs(10);
+/// How long one call of a conversion function may take, unless the function has its own timeout.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The request's UID, the version that it asks for, and its objects.
-fn read_request(body: &[u8]) -> Option<(String, String, Vec<Value>)> {
+/// A ConversionResponse. Unlike kube's type, it leaves out the objects of a failed conversion.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Response {
+    uid: String,
+    result: Status,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    converted_objects: Option<Vec<Value>>,
+}
+
+/// Returns the ConversionReview that answers the review in `body`.
+pub(super) async fn answer(env: &Env, registry: &Registry, body: &[u8]) -> Result<Value, Refusal> {
+    let Some(ConversionRequest { uid, desired_api_version, objects, .. }) = read_request(body)
+    else {
+        return Err(Refusal::malformed("a ConversionReview"));
+    };
+    let response = match convert_all(env, registry, objects, &desired_api_version).await {
+        Ok(objects) => {
+            Response { uid, result: Status::success(), converted_objects: Some(objects) }
+        }
+        Err(why) => Response { uid, result: Status::failure(&why, ""), converted_objects: None },
+    };
+    Ok(json!({
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "ConversionReview",
+        "response": response,
+    }))
+}
+
+/// The review is read with the SDK's own parser and not with serde, because serde_json would
+/// misread an object that has one of its reserved keys.
+fn read_request(body: &[u8]) -> Option<ConversionRequest> {
     let mut review = operator_core::json::parse(body)?;
     let request = review.get_mut("request")?;
-    let objects = std::mem::take(request.get_mut("objects")?.as_array_mut()?);
-    Some((request["uid"].as_str()?.into(), request["desiredAPIVersion"].as_str()?.into(), objects))
+    Some(ConversionRequest {
+        types: None,
+        uid: request.get("uid")?.as_str()?.into(),
+        desired_api_version: request.get("desiredAPIVersion")?.as_str()?.into(),
+        objects: std::mem::take(request.get_mut("objects")?.as_array_mut()?),
+    })
 }
 
-pub(super) async fn answer(env: &Env, registry: &Registry, body: &[u8]) -> Result<Value, Refusal> {
-    let (uid, desired, objects) =
-        read_request(body).ok_or_else(|| malformed("a ConversionReview"))?;
-    let all = async {
-        let mut converted = Vec::with_capacity(objects.len());
-        for object in objects {
-            converted.push(convert(env, registry, object.into(), &desired).await?);
-            // A long list must not keep the thread from other work.
-            tokio::task::coop::consume_budget().await;
-        }
-        Ok::<_, String>(converted)
-    };
-    let response = match all.await {
-        Ok(converted) => {
-            json!({"uid": uid, "result": {"status": "Success"}, "convertedObjects": converted})
-        }
-        Err(why) => json!({"uid": uid, "result": {"status": "Failure", "message": why}}),
-    };
-    Ok(
-        json!({"apiVersion": "apiextensions.k8s.io/v1", "kind": "ConversionReview", "response": response}),
-    )
+async fn convert_all(
+    env: &Env,
+    registry: &Registry,
+    objects: Vec<Value>,
+    desired: &str,
+) -> Result<Vec<Value>, String> {
+    let mut converted = Vec::with_capacity(objects.len());
+    for object in objects {
+        converted.push(convert(env, registry, object.into(), desired).await?);
+        // Yield now and then, so that a long list does not keep other tasks from running.
+        tokio::task::coop::consume_budget().await;
+    }
+    Ok(converted)
 }
 
-/// The functions that lead from one version of a kind to another.
-struct Route<'a> {
-    env: &'a Env,
-    registry: &'a Registry,
-    conversion: &'a Conversion,
-    steps: Vec<usize>,
-}
-
+/// Converts one object to the `apiVersion` in `desired`.
 async fn convert(
     env: &Env,
     registry: &Registry,
@@ -69,107 +96,178 @@ async fn convert(
     desired: &str,
 ) -> Result<Value, String> {
     let original = object.value();
-    let (from, kind) = (original["apiVersion"].as_str().unwrap_or_default(), &original["kind"]);
-    let mut kinds = registry.conversions.iter().filter(|conversion| *kind == *conversion.kind);
-    let route = kinds.find_map(|conversion| {
-        let steps =
-            [&conversion.routes.get(from)?[0][..], &conversion.routes.get(desired)?[1]].concat();
-        Some(Route { env, registry, conversion, steps })
-    });
-    let route = route
-        .ok_or_else(|| format!("this operator does not convert {kind} from {from} to {desired}"))?;
+    let kind = &original["kind"];
+    // An object without an `apiVersion` has no route, and gets the error below.
+    let from = original["apiVersion"].as_str().unwrap_or_default();
+    let Some(route) = Route::find(env, registry, kind.as_str(), from, desired) else {
+        return Err(format!("this operator does not convert {kind} from {from} to {desired}"));
+    };
     if from == desired {
         return Ok(original.clone());
     }
-    let schema = |version| route.conversion.schemas.get(version).unwrap_or(&Value::Null);
-    let status_schema = &schema(from)["properties"]["status"];
-    let status_is_partial = completed(&original["status"], status_schema, 0) != original["status"];
-    let mut converted = match route.run_partial(original, schema(from)).await {
-        Some(converted) => converted,
-        // With no spec there is nothing to lose. The server only wants to know which fields are
-        // left.
-        None if may_be_pruned(original)
-            && original.get("spec").is_none()
-            && schema(from)["properties"].get("spec").is_some() =>
-        {
-            json!({"apiVersion": desired, "kind": kind, "metadata": original["metadata"]})
+
+    let mut converted = if let Some(converted) = route.run_with_placeholders(original).await {
+        converted
+    } else if route.spec_was_pruned(original) {
+        // With no spec there is nothing to lose. The API server only wants to know which fields are
+        // left after pruning.
+        json!({"apiVersion": desired, "kind": kind, "metadata": original["metadata"]})
+    } else {
+        let result = route.run(original.clone()).await;
+        if let Err(why) = &result {
+            span(&object, "").in_scope(|| tracing::warn!("{}", one_line(why)));
         }
-        None => route.run(original.clone()).await.inspect_err(|why| {
-            span(&object, "").in_scope(|| tracing::warn!("{}", one_line(why)))
-        })?,
+        result?
     };
-    // A function cannot carry over what its type lacks, or what is in a status that it gets as
-    // `None`.
-    let has_kstatus = env.cluster.config.has_kstatus(&route.conversion.stored);
-    for (key, value) in original["status"].as_object().into_iter().flatten() {
-        let is_kstatus = has_kstatus && [CONDITIONS, OBSERVED_GENERATION].contains(&key.as_str());
-        let [ours, theirs] =
-            [from, desired].map(|it| schema(it)["properties"]["status"]["properties"].get(key));
-        let is_alike =
-            ours.zip(theirs).is_some_and(|(ours, theirs)| ours["type"] == theirs["type"]);
-        if converted["status"][key].is_null()
-            && !value.is_null()
-            && (is_kstatus || (status_is_partial && is_alike))
-        {
-            set_member(&mut converted["status"], key, value.clone());
-        }
-    }
+    route.carry_over_status(original, &mut converted);
     Ok(converted)
 }
 
-impl Route<'_> {
-    async fn run(&self, object: Value) -> Result<Value, String> {
-        let Self { env, registry, conversion, .. } = *self;
-        let mut object = Object::from(object);
-        for function in self.steps.iter().map(|index| &registry.webhooks[*index]) {
-            let span = span(&object, &function.handler.key);
-            object =
-                step(env, registry, function, &object).instrument(span).await.map_err(|why| {
-                    let why = secrecy(registry.functions(), &conversion.stored)
-                        .values_of(&object)
-                        .scrub(&why);
-                    format!("{} failed for {}: {why}", function.handler.key, object.name())
-                })?;
-        }
-        Ok(object.value().clone())
-    }
+/// The way from one version of a kind to another.
+struct Route<'a> {
+    env: &'a Env,
+    registry: &'a Registry,
+    conversion: &'a Conversion,
+    /// The functions to call in turn, as indexes into `registry.webhooks`.
+    steps: Vec<usize>,
+    /// The OpenAPI schema of the version that the route starts from.
+    source_schema: &'a Value,
+    /// The OpenAPI schema of the version that the route leads to.
+    target_schema: &'a Value,
+}
 
-    /// Converts an object that lacks required fields. `None` if it lacks none, or no placeholder
-    /// will do.
-    async fn run_partial(&self, object: &Value, schema: &Value) -> Option<Value> {
-        // A stored spec with a gap is an error to report, since a guess could lose data.
-        let only_status = json!({"properties": {"status": schema["properties"]["status"]}});
-        let schema = if may_be_pruned(object) { schema } else { &only_status };
-        if completed(object, schema, 0) == *object {
-            return None;
-        }
-        for seeds in PLACEHOLDERS {
-            let [one, other] = seeds.map(|seed| completed(object, schema, seed));
-            if let Ok(one) = self.run(one).await
-                && let Ok(other) = self.run(other).await
+impl<'a> Route<'a> {
+    /// `None` if the operator does not have this kind in both versions.
+    fn find(
+        env: &'a Env,
+        registry: &'a Registry,
+        kind: Option<&str>,
+        from: &str,
+        to: &str,
+    ) -> Option<Self> {
+        for conversion in &registry.conversions {
+            if kind == Some(conversion.kind.as_str())
+                && let Some([to_stored, _]) = conversion.routes.get(from)
+                && let Some([_, from_stored]) = conversion.routes.get(to)
             {
-                return common(&one, &other);
+                return Some(Self {
+                    env,
+                    registry,
+                    conversion,
+                    steps: [to_stored.as_slice(), from_stored.as_slice()].concat(),
+                    source_schema: conversion.schemas.get(from).unwrap_or(&Value::Null),
+                    target_schema: conversion.schemas.get(to).unwrap_or(&Value::Null),
+                });
             }
         }
         None
     }
+
+    /// Passes an object through each function of the route.
+    async fn run(&self, object: Value) -> Result<Value, String> {
+        let mut object = Object::from(object);
+        for index in &self.steps {
+            let function = &self.registry.webhooks[*index];
+            let span = span(&object, &function.handler.key);
+            match self.call(function, &object).instrument(span).await {
+                Ok(converted) => object = converted,
+                Err(why) => return Err(self.describe_failure(function, &object, &why)),
+            }
+        }
+        Ok(object.value().clone())
+    }
+
+    /// Calls one conversion function.
+    async fn call(&self, function: &Function, object: &Object) -> Result<Object, String> {
+        check_ready(self.env, self.registry, function)?;
+        let json = object.value().to_string().into_bytes().into();
+        let decoded = ObjectMatcher::new(std::slice::from_ref(function), json, None, object)
+            .decoded(&function.handler)?;
+        let mut call = function.call_in(self.env, Some(decoded));
+        call.run.time_limit.get_or_insert(DEFAULT_TIMEOUT);
+        let result = invoke(&function.registration.call, &call.into()).await;
+        let returned = result.map_err(|fault| fault.message)?;
+        let Some(Ok(mut converted)) = returned.json else {
+            return Err("its result is not JSON".into());
+        };
+        finish_conversion(object.value(), &mut converted);
+        Ok(converted.into())
+    }
+
+    /// The message for the client, without any of the object's secret values that `why` may quote.
+    fn describe_failure(&self, function: &Function, object: &Object, why: &str) -> String {
+        let secrecy = secrecy(self.registry.functions(), &self.conversion.stored);
+        let why = secrecy.values_of(object).scrub(why);
+        format!("{} failed for {}: {why}", function.handler.key, object.name())
+    }
+
+    /// Converts an object that lacks required fields. Returns `None` if the object lacks none, or
+    /// if the functions refuse all placeholders.
+    ///
+    /// The object is converted twice, with different placeholders in the missing fields. Whatever
+    /// differs between the two results came from a placeholder, and is left out.
+    async fn run_with_placeholders(&self, object: &Value) -> Option<Value> {
+        // If the object was not pruned, only its status is filled in. A stored spec that lacks a
+        // field is an error to report, because a guess could lose data.
+        let only_status = json!({"properties": {"status": status_schema(self.source_schema)}});
+        let schema = if may_be_pruned(object) { self.source_schema } else { &only_status };
+        if !lacks_required_fields(object, schema) {
+            return None;
+        }
+        for [first_seed, second_seed] in PLACEHOLDERS {
+            if let Ok(first) = self.run(completed(object, schema, first_seed)).await
+                && let Ok(second) = self.run(completed(object, schema, second_seed)).await
+            {
+                return common(&first, &second);
+            }
+        }
+        None
+    }
+
+    /// Whether server-side apply may have pruned the object's whole spec.
+    fn spec_was_pruned(&self, object: &Value) -> bool {
+        let kind_has_spec = self.source_schema["properties"].get("spec").is_some();
+        kind_has_spec && object.get("spec").is_none() && may_be_pruned(object)
+    }
+
+    /// Copies the status fields that the functions could not convert, because they never saw them:
+    ///
+    /// - With kstatus, the SDK writes `conditions` and `observedGeneration`, which the Rust type
+    ///   need not have.
+    /// - A status that lacks a required field may have reached the function as `None`. Its fields
+    ///   are copied if they have the same name and type in both versions.
+    fn carry_over_status(&self, original: &Value, converted: &mut Value) {
+        let status = &original["status"];
+        let Value::Object(fields) = status else { return };
+        let has_kstatus = self.env.cluster.config.has_kstatus(&self.conversion.stored);
+        let is_partial = lacks_required_fields(status, status_schema(self.source_schema));
+        for (name, value) in fields {
+            let was_lost = !value.is_null() && converted["status"][name].is_null();
+            let is_kstatus_field =
+                has_kstatus && (name == CONDITIONS || name == OBSERVED_GENERATION);
+            let can_copy = is_kstatus_field || (is_partial && self.status_field_is_alike(name));
+            if was_lost && can_copy {
+                set_member(&mut converted["status"], name, value.clone());
+            }
+        }
+    }
+
+    /// Whether both versions have a status field of this name, with the same type.
+    fn status_field_is_alike(&self, name: &str) -> bool {
+        let in_source = status_schema(self.source_schema)["properties"].get(name);
+        let in_target = status_schema(self.target_schema)["properties"].get(name);
+        match (in_source, in_target) {
+            (Some(in_source), Some(in_target)) => in_source["type"] == in_target["type"],
+            _ => false,
+        }
+    }
 }
 
-async fn step(
-    env: &Env,
-    registry: &Registry,
-    function: &Function,
-    object: &Object,
-) -> Result<Object, String> {
-    check_ready(env, registry, function)?;
-    let json = object.value().to_string().into_bytes().into();
-    let decoded = ObjectMatcher::new(std::slice::from_ref(function), json, None, object)
-        .decoded(&function.handler)?;
-    let mut call = function.call_in(env, Some(decoded));
-    call.run.time_limit.get_or_insert(TIMEOUT);
-    let returned =
-        invoke(&function.registration.call, &call.into()).await.map_err(|fault| fault.message)?;
-    let mut converted = returned.json.and_then(Result::ok).ok_or("its result is not JSON")?;
-    finish_conversion(object.value(), &mut converted);
-    Ok(converted.into())
+fn status_schema(object_schema: &Value) -> &Value {
+    &object_schema["properties"]["status"]
+}
+
+fn lacks_required_fields(value: &Value, schema: &Value) -> bool {
+    let any_seed = 0;
+    completed(value, schema, any_seed) != *value
 }

@@ -14,7 +14,9 @@ use k8s_openapi::{
     },
     apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelectorRequirement},
 };
-use operator_core::{admission::NOT_A_RELEASE, resource::ResourceId, syntax::selector::Selector};
+use operator_core::{
+    admission::NOT_A_FINALIZER_REMOVAL, resource::ResourceId, syntax::selector::Selector,
+};
 use serde_json::{Value, json};
 
 use crate::{
@@ -105,6 +107,7 @@ impl AdmissionHook<'_> {
 
     /// The webhook as JSON, for code that treats mutating and validating configurations alike.
     /// `ca_bundle` is PEM.
+    #[cfg_attr(not(feature = "webhooks"), allow(dead_code))]
     pub(crate) fn entry(
         &self,
         scope: &NamespaceFilter,
@@ -282,8 +285,11 @@ fn label_selector(selector: &Selector) -> LabelSelector {
 
 /// The CEL conditions that a request must meet for the API server to call the webhook.
 fn match_conditions(scope: &NamespaceFilter) -> Vec<MatchCondition> {
-    let mut conditions =
-        vec![MatchCondition { name: "not-a-release".into(), expression: NOT_A_RELEASE.into() }];
+    // An update that only releases an object from its finalizers never reaches the webhook.
+    let mut conditions = vec![MatchCondition {
+        name: "not-a-release".into(),
+        expression: NOT_A_FINALIZER_REMOVAL.into(),
+    }];
     // A label selector cannot express a pattern such as `team-*`, and a list of the namespaces that
     // match today would miss a new namespace. So patterns become a regular expression. Its empty
     // alternative matches a cluster-scoped object.

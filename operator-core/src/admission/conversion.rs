@@ -1,0 +1,126 @@
+//! Converting an object between the versions of a CRD: which of the user's `on::convert` functions
+//! to call, and how to correct the object that a function returns.
+
+use std::collections::{HashSet, VecDeque};
+
+use serde_json::Value;
+
+use crate::json::patch;
+
+/// Finds the shortest way from the version `from` to the version `to`.
+///
+/// Each of `steps` is a conversion function, given as the version that it takes and the version
+/// that it returns. The result has the indexes of the steps to call in turn, and is `None` if there
+/// is no way.
+pub fn chain(steps: &[(&str, &str)], from: &str, to: &str) -> Option<Vec<usize>> {
+    // A breadth-first search. The queue has each version with the steps that lead to it.
+    let mut reached = HashSet::from([from]);
+    let mut queue = VecDeque::from([(from, Vec::new())]);
+    while let Some((version, path)) = queue.pop_front() {
+        if version == to {
+            return Some(path);
+        }
+        for (index, &(source, target)) in steps.iter().enumerate() {
+            if source == version && !reached.contains(target) {
+                reached.insert(target);
+                let mut longer_path = path.clone();
+                longer_path.push(index);
+                queue.push_back((target, longer_path));
+            }
+        }
+    }
+    None
+}
+
+/// Corrects the object that a conversion function has returned for `original`.
+///
+/// It removes the nulls that only stand for a `None` in the Rust type. It also restores the
+/// original's metadata, because the API server lets a conversion change only labels and
+/// annotations.
+pub fn finish_conversion(original: &Value, converted: &mut Value) {
+    // A null that a user wrote can matter, as it does in Helm values. The function may have moved
+    // such a null to another place, so it is recognised by its key alone.
+    let mut users_nulls = HashSet::new();
+    collect_null_keys(original, &mut users_nulls);
+    patch::drop_nulls_except(converted, &|key| users_nulls.contains(key));
+
+    let metadata = merged_metadata(&original["metadata"], &converted["metadata"]);
+    if let Value::Object(members) = converted {
+        members.insert("metadata".into(), metadata);
+    }
+}
+
+/// The `original` metadata, with the labels and annotations that the function has `returned`.
+///
+/// A function can always add or change a label or an annotation. If it built new metadata, a
+/// missing key means nothing, and the original's value stays. If it cloned the original's metadata,
+/// which the UID shows, a missing key was removed on purpose.
+fn merged_metadata(original: &Value, returned: &Value) -> Value {
+    let is_clone = original["uid"].is_string() && returned["uid"] == original["uid"];
+    let mut metadata = original.clone();
+    for field in ["labels", "annotations"] {
+        if is_clone && let Some(Value::Object(entries)) = metadata.get_mut(field) {
+            // An operator's record of which handlers have run is never removed, or its handlers
+            // would run again.
+            entries.retain(|key, _| key.ends_with("/record"));
+        }
+        let returned_entries = &returned[field];
+        if returned_entries.as_object().is_some_and(|entries| !entries.is_empty()) {
+            patch::merge(&mut metadata, &patch::under(field, returned_entries.clone()));
+        }
+    }
+    metadata
+}
+
+/// Collects the keys, at any depth, whose value is null.
+fn collect_null_keys<'a>(value: &'a Value, found: &mut HashSet<&'a str>) {
+    match value {
+        Value::Array(items) => {
+            for item in items {
+                collect_null_keys(item, found);
+            }
+        }
+        Value::Object(members) => {
+            for (key, member) in members {
+                if member.is_null() {
+                    found.insert(key);
+                }
+                collect_null_keys(member, found);
+            }
+        }
+        _ => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_conversion_keeps_metadata_and_the_nulls_that_a_user_wrote() {
+        let metadata = json!({
+            "name": "a",
+            "uid": "u",
+            "annotations": {"stash": "1", "op.example.com/record": "{}"},
+        });
+        let original = json!({"metadata": metadata, "spec": {"values": {"limits": null}}});
+        let mut fresh =
+            json!({"metadata": {"name": "b"}, "spec": {"helm": {"limits": null}, "unset": null}});
+        finish_conversion(&original, &mut fresh);
+        assert_eq!(fresh, json!({"metadata": metadata, "spec": {"helm": {"limits": null}}}));
+
+        let mut cloned = json!({"metadata": {"name": "a", "uid": "u"}});
+        finish_conversion(&original, &mut cloned);
+        assert_eq!(cloned["metadata"]["annotations"], json!({"op.example.com/record": "{}"}));
+    }
+
+    #[test]
+    fn a_chain_is_the_shortest_one_and_survives_cycles() {
+        let steps = [("a", "b"), ("b", "a"), ("b", "c"), ("c", "d"), ("b", "d")];
+        assert_eq!(chain(&steps, "a", "d"), Some(vec![0, 4]));
+        assert_eq!(chain(&steps, "a", "a"), Some(vec![]));
+        assert_eq!(chain(&steps, "c", "a"), None);
+    }
+}
