@@ -46,12 +46,20 @@ impl SharedSecret {
         let Some(secret) = get_if_exists::<Secret>(api, &self.path()).await? else {
             return Ok(Stored { metadata: None, certificates: None });
         };
-        let certificates = certificates_in(&secret);
+        let certificates = self.certificates_in(&secret);
+        Ok(Stored { metadata: Some(secret.metadata), certificates })
+    }
+
+    /// `None` if the list is missing or malformed. The caller then writes a new list.
+    fn certificates_in(&self, secret: &Secret) -> Option<Vec<Issued>> {
+        let ByteString(list) = secret.data.as_ref()?.get(DATA_KEY)?;
+        let certificates = serde_json::from_slice(list).ok();
         if certificates.is_none() {
+            // The parser's message is left out, because it may quote a private key.
             let Self { namespace, name } = self;
             tracing::warn!("replacing the unreadable certificates in Secret {namespace}/{name}");
         }
-        Ok(Stored { metadata: Some(secret.metadata), certificates })
+        certificates
     }
 
     /// Stores `certificates`. It fails with a conflict if another replica has written the Secret
@@ -78,10 +86,4 @@ impl SharedSecret {
         api.write_at_once(verb, &path, &json!({"metadata": metadata, "data": data})).await?;
         Ok(())
     }
-}
-
-/// `None` if the list is missing or malformed. The caller then writes a new list.
-fn certificates_in(secret: &Secret) -> Option<Vec<Issued>> {
-    let ByteString(list) = secret.data.as_ref()?.get(DATA_KEY)?;
-    serde_json::from_slice(list).ok()
 }
