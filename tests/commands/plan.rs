@@ -88,7 +88,7 @@ async fn whatever_a_handler_does_is_shown_and_changes_nothing() {
         "+ data.key: [hidden]",
         named("some values of secrets NS/random"),
         "timed out after 20s",
-        "boom",
+        format!("meddle/reconcile {PLAN_SAYS_FAILS}: panicked: boom"),
         "after it has waited: for nothing"
     );
     assert_eq!(code, 3);

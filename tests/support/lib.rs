@@ -38,6 +38,10 @@ pub use widget::{
     FINALIZER, OPERATOR, RECORD, WIDGETS, Widget, condition, crd, finalizers, record,
 };
 
+/// What `plan` prints after the key of a handler that fails. One test expects it and another
+/// forbids it, so a new wording cannot go unnoticed.
+pub const PLAN_SAYS_FAILS: &str = "fails";
+
 /// The repository's folder.
 pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()

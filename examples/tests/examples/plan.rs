@@ -93,7 +93,8 @@ async fn a_plan_of_each_example_shows_its_work_and_changes_nothing() {
         assert_says!(said, text);
         assert_eq!(found, code, "{said}");
         assert!(
-            !said.contains("fails") && !said.contains(&BASE64_STANDARD.encode("first-marker")),
+            !said.contains(PLAN_SAYS_FAILS)
+                && !said.contains(&BASE64_STANDARD.encode("first-marker")),
             "{said}"
         );
     }
