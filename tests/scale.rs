@@ -169,7 +169,7 @@ mod churn {
 
     #[tokio::test]
     async fn leaves_no_task_and_no_entry_behind() {
-        let (_alone, plane) = (ALONE.lock().await, Arc::new(ControlPlane::start().await.unwrap()));
+        let (alone, plane) = (ALONE.lock().await, Arc::new(ControlPlane::start().await.unwrap()));
         let harness = harness!(plane.clone());
         let _running = harness.start_operator().await;
         // The handlers' lines push the health server's address out of the log.
@@ -203,7 +203,9 @@ mod churn {
         futures::StreamExt::for_each_concurrent(futures::stream::iter(0..OBJECTS), 16, delete)
             .await;
         until_true("nothing to be left", async || counts().await == json!([0, 0, 0, 0])).await;
-        // Each pooled connection is a task until it has idled out.
+        // Each pooled connection is a task until it has been idle for a minute. The next test can
+        // run meanwhile.
+        drop(alone);
         until_true("the tasks to end", async || tasks().await <= before).await;
     }
 }

@@ -78,8 +78,8 @@ async fn create_and_delete(harness: &Harness) -> Result<()> {
     Ok(harness.until_gone::<Widget>("w").await?)
 }
 
-/// Each exploration keeps the cores busy by itself.
-static ALONE: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+/// An exploration makes several runs at once, so only a few explorations may run together.
+static TURNS: tokio::sync::Semaphore = tokio::sync::Semaphore::const_new(3);
 
 /// The report for the bug, once the repair has passed.
 async fn report(
@@ -87,7 +87,7 @@ async fn report(
     module: &'static str,
     scenario: impl AsyncFn(&Harness) -> Result<()>,
 ) -> String {
-    let _alone = ALONE.lock().await;
+    let _turn = TURNS.acquire().await;
     builder.clone().explore(operator(module, false), &scenario).await.unwrap();
     builder.explore(operator(module, true), &scenario).await.unwrap_err().to_string()
 }
@@ -149,7 +149,7 @@ mod generated_names {
 
     #[tokio::test]
     async fn neither_their_order_nor_a_write_that_changes_nothing_is_a_finding() {
-        let _alone = ALONE.lock().await;
+        let _turn = TURNS.acquire().await;
         let runs = std::cell::Cell::new(0);
         let scenario = async |harness: &Harness| {
             for name in if runs.replace(runs.get() + 1) < 2 { ["a", "b"] } else { ["b", "a"] } {
@@ -200,7 +200,7 @@ mod password {
         if std::env::var_os("OPERATOR_TESTKIT_REPLAY").is_some() {
             return builder().explore(operator("password", true), create).await.unwrap();
         }
-        let _alone = ALONE.lock().await;
+        let _turn = TURNS.acquire().await;
         let replay = |point: &str| {
             let mut command = std::process::Command::new(std::env::current_exe().unwrap());
             command.args(["--exact", std::thread::current().name().unwrap()]);
@@ -361,7 +361,7 @@ mod stale_cache {
 
     #[tokio::test]
     async fn a_port_is_given_out_twice() {
-        let _alone = ALONE.lock().await;
+        let _turn = TURNS.acquire().await;
         builder().explore(operator("stale_cache", false), two).await.unwrap();
 
         // The clean runs come first. The late watch is the next, so no other run is reported.
@@ -432,7 +432,7 @@ mod missed_event {
 
     #[tokio::test]
     async fn nothing_is_cleaned_up() {
-        let _alone = ALONE.lock().await;
+        let _turn = TURNS.acquire().await;
         let repaired =
             || operator("missed_event", false)().module(format!("{}_repaired", module_path!()));
         volumes(0).explore(repaired, create_and_delete).await.unwrap();
@@ -474,7 +474,7 @@ mod restless {
             "With no fault:\n  one more restart changes widgets.test.example.com w: status.since \
              from"
         );
-        let _alone = ALONE.lock().await;
+        let _turn = TURNS.acquire().await;
         builder()
             .ignore("status.since")
             .max_fault_points(2)
@@ -499,7 +499,7 @@ mod guarded {
 
     #[tokio::test]
     async fn an_edit_waits_for_the_webhook_of_an_operator_that_is_down() {
-        let _alone = ALONE.lock().await;
+        let _turn = TURNS.acquire().await;
         let scenario = async |harness: &Harness| {
             let widget = json!({"apiVersion": "test.example.com/v1", "kind": "Widget", "metadata": {"name": "w"}, "spec": {}});
             harness.objects::<Widget>().create(widget).await?;
@@ -511,7 +511,7 @@ mod guarded {
 
 #[tokio::test]
 async fn a_scenario_that_explores_nothing_says_why() {
-    let _alone = ALONE.lock().await;
+    let _turn = TURNS.acquire().await;
     let sound = || operator("password", false);
     let said = |result: Result<(), operator_testkit::Error>| result.unwrap_err().to_string();
     assert_says!(
