@@ -4,8 +4,13 @@ use operator_testkit::Harness;
 use operator_tests::Value;
 
 fn object(kind: &str, spec: Value) -> String {
-    serde_json::json!({"apiVersion": "example.com/v1", "kind": kind, "metadata": {"name": "a"}, "spec": spec})
-        .to_string()
+    serde_json::json!({
+        "apiVersion": "example.com/v1",
+        "kind": kind,
+        "metadata": {"name": "a"},
+        "spec": spec,
+    })
+    .to_string()
 }
 
 #[test]
@@ -153,8 +158,17 @@ mod kopium {
             |account: &ServiceAccount| account.annotations().get("example.com/database").cloned();
         assert_eq!(endpoint(&harness.get("a").await?), None);
 
-        let ready = json!({"type": "Ready", "status": "True", "reason": "Up", "message": "", "observedGeneration": 1, "lastTransitionTime": "2026-01-01T00:00:00Z"});
-        let status = json!({"status": {"endpoint": "a:5432", "observedGeneration": 1, "conditions": [ready]}});
+        let ready = json!({
+            "type": "Ready",
+            "status": "True",
+            "reason": "Up",
+            "message": "",
+            "observedGeneration": 1,
+            "lastTransitionTime": "2026-01-01T00:00:00Z",
+        });
+        let status = json!({
+            "status": {"endpoint": "a:5432", "observedGeneration": 1, "conditions": [ready]},
+        });
         harness.objects::<Database>().patch("a/status", status).await?;
         harness.until("a", |account| endpoint(account).as_deref() == Some("a:5432")).await?;
         Ok(())

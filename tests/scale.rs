@@ -232,7 +232,12 @@ async fn two_hundred_namespaces_with_six_kinds_need_only_roles_and_few_files() {
     let prepare = async |role: &Value| {
         let name = role["metadata"]["namespace"].as_str().unwrap();
         harness.at("/api/v1/namespaces").create(json!({"metadata": {"name": name}})).await.unwrap();
-        let widget = json!({"apiVersion": "test.example.com/v1", "kind": "Widget", "metadata": {"name": "w"}, "spec": {}});
+        let widget = json!({
+            "apiVersion": "test.example.com/v1",
+            "kind": "Widget",
+            "metadata": {"name": "w"},
+            "spec": {},
+        });
         in_namespace(name, WIDGETS).create(widget).await.unwrap();
         if name != "team-0" {
             harness.user().allow(Some(name), role["rules"].clone()).await.unwrap();

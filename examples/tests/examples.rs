@@ -266,7 +266,11 @@ async fn minimal_greets() {
 #[tokio::test]
 async fn backup_watcher_logs_in_by_plugin_waits_for_velero_and_reports_a_failed_backup() {
     let harness = harness!(shared_plane().await);
-    let credential = json!({"apiVersion": "client.authentication.k8s.io/v1", "kind": "ExecCredential", "status": {"token": harness.user().token()}});
+    let credential = json!({
+        "apiVersion": "client.authentication.k8s.io/v1",
+        "kind": "ExecCredential",
+        "status": {"token": harness.user().token()},
+    });
     let kubeconfig = harness.user().kubeconfig().with_extension("exec");
     std::fs::write(
         &kubeconfig,
@@ -287,7 +291,11 @@ async fn backup_watcher_logs_in_by_plugin_waits_for_velero_and_reports_a_failed_
         .await;
     let backups = harness.at("/apis/velero.io/v1/namespaces/NS/backups");
     backups
-        .create(json!({"apiVersion": "velero.io/v1", "kind": "Backup", "metadata": {"name": "nightly"}}))
+        .create(json!({
+            "apiVersion": "velero.io/v1",
+            "kind": "Backup",
+            "metadata": {"name": "nightly"},
+        }))
         .await
         .unwrap();
     program.until_logged("following the backup nightly").await;
@@ -382,7 +390,13 @@ async fn secret_replicator_keeps_200_namespaces_right_and_then_rests() {
     for n in 0..200 {
         add(n).await;
     }
-    sources.create(json!({"metadata": {"name": "registry"}, "stringData": {"key": "first-marker", "old": "first-marker"}})).await.unwrap();
+    sources
+        .create(json!({
+            "metadata": {"name": "registry"},
+            "stringData": {"key": "first-marker", "old": "first-marker"},
+        }))
+        .await
+        .unwrap();
     let program = Program::start(
         example(env!("CARGO_BIN_EXE_secret-replicator"), &harness, &["--install-crds"])
             .await
@@ -390,8 +404,20 @@ async fn secret_replicator_keeps_200_namespaces_right_and_then_rests() {
     )
     .await;
     let replicas = harness.at("/apis/example.com/v1/secretreplicas");
-    let spec = json!({"sourceNamespace": harness.namespace(), "sourceName": "registry", "matchLabels": {"team": "yes"}});
-    replicas.create(json!({"apiVersion": "example.com/v1", "kind": "SecretReplica", "metadata": {"name": "registry"}, "spec": spec})).await.unwrap();
+    let spec = json!({
+        "sourceNamespace": harness.namespace(),
+        "sourceName": "registry",
+        "matchLabels": {"team": "yes"},
+    });
+    replicas
+        .create(json!({
+            "apiVersion": "example.com/v1",
+            "kind": "SecretReplica",
+            "metadata": {"name": "registry"},
+            "spec": spec,
+        }))
+        .await
+        .unwrap();
     let all = harness.at("/api/v1/secrets");
     let until_right = async |wanted: Vec<usize>| {
         let data = sources.get("registry").await.unwrap().unwrap()["data"].take();
@@ -535,7 +561,12 @@ async fn admission_defaults_denies_warns_and_converts_through_kubectl() {
     let mut program = Program::start(&mut command).await;
     let apply = |version: &str, name: &str, spec: Value, flag: &str| {
         let file = harness.user().kubeconfig().with_extension("json");
-        let queue = json!({"apiVersion": format!("example.com/{version}"), "kind": "Queue", "metadata": {"name": name, "labels": {"a": "b"}}, "spec": spec});
+        let queue = json!({
+            "apiVersion": format!("example.com/{version}"),
+            "kind": "Queue",
+            "metadata": {"name": name, "labels": {"a": "b"}},
+            "spec": spec,
+        });
         std::fs::write(&file, queue.to_string()).unwrap();
         let output =
             plane.kubectl().unwrap().args(["apply", flag, "-f"]).arg(file).output().unwrap();

@@ -10,8 +10,10 @@ fn yaml(harness: &Harness) -> String {
     let server = harness.plane().url();
     format!(
         "# written by hand\napiVersion: v1\nkind: Config\npreferences:\ncurrent-context: ours\n\
-         contexts:\n- name: ours\n  context: &base {{cluster: here, user: me, namespace: \"\"}}\n- name: other\n  context:\n    <<: *base\n\
-         clusters:\n- name: here\n  cluster:\n    server: {server}\n    certificate-authority: certs/ca.crt\n    certificate-authority-data: \"\"\n\
+         contexts:\n- name: ours\n  context: &base {{cluster: here, user: me, namespace: \"\"}}\n\
+         - name: other\n  context:\n    <<: *base\n\
+         clusters:\n- name: here\n  cluster:\n    server: {server}\n    \
+         certificate-authority: certs/ca.crt\n    certificate-authority-data: \"\"\n\
          users:\n- name: unused\n  user:\n- name: me\n  user:\n    tokenFile: ./token\n"
     )
 }

@@ -169,21 +169,48 @@ async fn kubectl_and_an_operator_agree_on_each_set_up() {
     let kubectl_proxy = Program::spawn(kubectl_proxy.env("KUBECONFIG", user.kubeconfig()));
     kubectl_proxy.until_logged("Starting to serve").await;
 
-    let served = |name: &str, ca: &str| json!({"cluster": {"tls-server-name": name, "certificate-authority": ca}});
-    let certified = |certificate: &str, key: Option<&str>| json!({"as": "carol", "user": {"token": null, "client-certificate": certificate, "client-key": key}});
+    let served = |name: &str, ca: &str| {
+        json!({
+            "cluster": {"tls-server-name": name, "certificate-authority": ca},
+        })
+    };
+    let certified = |certificate: &str, key: Option<&str>| {
+        json!({
+            "as": "carol",
+            "user": {"token": null, "client-certificate": certificate, "client-key": key},
+        })
+    };
     let through = |url: String| json!({"proxied": true, "cluster": {"proxy-url": url}});
     // Linux takes 0.0.0.0 for loopback. Go does not, so the variables apply to it.
-    let elsewhere = |is_proxied: bool, env: Value| json!({"proxied": is_proxied, "env": env, "cluster": {"server": format!("https://0.0.0.0:{port}"), "tls-server-name": "localhost"}});
+    let elsewhere = |is_proxied: bool, env: Value| {
+        json!({
+            "proxied": is_proxied,
+            "env": env,
+            "cluster": {
+                "server": format!("https://0.0.0.0:{port}"),
+                "tls-server-name": "localhost",
+            },
+        })
+    };
     let except = |is_proxied, list: &str| {
         elsewhere(is_proxied, json!({"HTTPS_PROXY": format!("http://{open}"), "NO_PROXY": list}))
     };
     let printed = |version: &str, status: Value| {
-        let credential = json!({"apiVersion": format!("client.authentication.k8s.io/{version}"), "kind": "ExecCredential", "status": status});
+        let credential = json!({
+            "apiVersion": format!("client.authentication.k8s.io/{version}"),
+            "kind": "ExecCredential",
+            "status": status,
+        });
         format!("printf %s '{credential}'")
     };
     let prints = printed("v1", json!({"token": user.token()}));
     let plugin = |script: &str, changes: Value| {
-        let mut exec = json!({"apiVersion": "client.authentication.k8s.io/v1", "interactiveMode": "Never", "command": "sh", "args": ["-c", script]});
+        let mut exec = json!({
+            "apiVersion": "client.authentication.k8s.io/v1",
+            "interactiveMode": "Never",
+            "command": "sh",
+            "args": ["-c", script],
+        });
         patch::merge(&mut exec, &changes);
         json!({"user": {"token": null, "exec": exec}})
     };
@@ -193,7 +220,10 @@ async fn kubectl_and_an_operator_agree_on_each_set_up() {
         }
         case
     };
-    let pair = json!({"clientCertificateData": read(&folder.join("version-1")), "clientKeyData": read(&folder.join("key"))});
+    let pair = json!({
+        "clientCertificateData": read(&folder.join("version-1")),
+        "clientKeyData": read(&folder.join("key")),
+    });
     let asks = plugin(
         &format!(
             "test -t 0 && echo \"$KUBERNETES_EXEC_INFO\" | grep -q '\"interactive\":true' && \
@@ -207,7 +237,12 @@ async fn kubectl_and_an_operator_agree_on_each_set_up() {
         ("a token file", json!({"user": {"token": null, "tokenFile": "token"}})),
         (
             "an inline CA",
-            json!({"cluster": {"certificate-authority": null, "certificate-authority-data": data("bundle")}}),
+            json!({
+                "cluster": {
+                    "certificate-authority": null,
+                    "certificate-authority-data": data("bundle"),
+                },
+            }),
         ),
         (
             "no verification",
@@ -225,7 +260,15 @@ async fn kubectl_and_an_operator_agree_on_each_set_up() {
         ("an X.509 v1 client certificate", certified("version-1", Some("key"))),
         (
             "impersonation",
-            json!({"as": "dave", "user": {"as": "dave", "as-uid": "7", "as-groups": ["a", "b"], "as-user-extra": {"x.io/k": ["v"]}}}),
+            json!({
+                "as": "dave",
+                "user": {
+                    "as": "dave",
+                    "as-uid": "7",
+                    "as-groups": ["a", "b"],
+                    "as-user-extra": {"x.io/k": ["v"]},
+                },
+            }),
         ),
         ("an HTTP proxy", through(format!("http://{open}"))),
         ("an HTTP proxy with a password", through(format!("http://{right}@{locked}"))),
@@ -256,7 +299,10 @@ async fn kubectl_and_an_operator_agree_on_each_set_up() {
             "a v1beta1 plugin",
             plugin(
                 &printed("v1beta1", json!({"token": user.token()})),
-                json!({"apiVersion": "client.authentication.k8s.io/v1beta1", "interactiveMode": null}),
+                json!({
+                    "apiVersion": "client.authentication.k8s.io/v1beta1",
+                    "interactiveMode": null,
+                }),
             ),
         ),
         (

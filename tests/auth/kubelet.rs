@@ -72,7 +72,10 @@ async fn a_handler_reads_a_log_runs_a_command_and_forwards_a_port() {
         .create(json!({"metadata": {"name": "node"}, "status": status}))
         .await
         .unwrap();
-    let pod = json!({"metadata": {"name": "w"}, "spec": {"nodeName": "node", "containers": [{"name": "db", "image": "db"}]}});
+    let pod = json!({
+        "metadata": {"name": "w"},
+        "spec": {"nodeName": "node", "containers": [{"name": "db", "image": "db"}]},
+    });
     harness.at("/api/v1/namespaces/NS/pods").create(pod).await.unwrap();
     crate::commands::platforms::allow_what_rbac_prints(&harness, "remote").await;
     let _program = Program::start(&mut fixture_in(&harness, "remote")).await;

@@ -23,14 +23,23 @@ async fn not_from_an_object_through_any_error_at_any_level() {
     let secrets = harness.at("/api/v1/namespaces/NS/secrets");
     for name in ["error", "panic", "event", "edit", "step", "call", "bystander", "denied"] {
         let labels = json!({"deny": (name == "denied").then_some("500"), "a": "b"});
-        let mut secret = json!({"metadata": {"name": name, "labels": labels, "annotations": {"copy": MARKER}}, "stringData": {"key": MARKER}});
+        let mut secret = json!({
+            "metadata": {"name": name, "labels": labels, "annotations": {"copy": MARKER}},
+            "stringData": {"key": MARKER},
+        });
         operator_core::json::patch::drop_nulls(&mut secret);
         secrets.create(secret).await.unwrap();
     }
     harness.create("sensitive", json!({"spec": {"password": MARKER}})).await;
     harness.create("undecodable", json!({"spec": {"size": MARKER}})).await;
     let _webhook = Webhook::start(&harness).await;
-    let reasons = json!([{"apiGroups": ["", "test.example.com"], "resources": ["secrets", "widgets", "events"], "verbs": ["*"]}]);
+    let reasons = json!([
+        {
+            "apiGroups": ["", "test.example.com"],
+            "resources": ["secrets", "widgets", "events"],
+            "verbs": ["*"],
+        },
+    ]);
     harness.user().allow(None, reasons).await.unwrap();
 
     let first = harness.user().revocable_token("first").await.unwrap();
@@ -88,11 +97,24 @@ async fn not_from_credentials_that_fail_at_start() {
         Home::new(&harness, json!({"token": format!("{MARKER}\n{MARKER}")})),
         Home::new(
             &harness,
-            json!({"client-certificate-data": BASE64_STANDARD.encode("-----BEGIN X"), "client-key-data": BASE64_STANDARD.encode(format!("-----BEGIN {MARKER}"))}),
+            json!({
+                "client-certificate-data": BASE64_STANDARD.encode("-----BEGIN X"),
+                "client-key-data": BASE64_STANDARD.encode(format!("-----BEGIN {MARKER}")),
+            }),
         ),
         Home::new(
             &harness,
-            json!({"auth-provider": {"name": "oidc", "config": {"idp-issuer-url": harness.plane().url(), "client-id": "a", "client-secret": MARKER, "refresh-token": MARKER}}}),
+            json!({
+                "auth-provider": {
+                    "name": "oidc",
+                    "config": {
+                        "idp-issuer-url": harness.plane().url(),
+                        "client-id": "a",
+                        "client-secret": MARKER,
+                        "refresh-token": MARKER,
+                    },
+                },
+            }),
         ),
         Home::with_plugin(&harness, &format!("echo {MARKER}; echo {MARKER} >&2; exit 1")),
         Home::with_plugin(

@@ -25,7 +25,11 @@ impl Home {
 
     pub fn with_plugin(harness: &Harness, script: &str) -> Self {
         // Through sh, since a file that a fork of this process holds open cannot be executed.
-        let exec = json!({"apiVersion": "client.authentication.k8s.io/v1", "command": "sh", "args": ["-c", ". \"$FOLDER/plugin\""]});
+        let exec = json!({
+            "apiVersion": "client.authentication.k8s.io/v1",
+            "command": "sh",
+            "args": ["-c", ". \"$FOLDER/plugin\""],
+        });
         let home = Self(tempfile::tempdir().unwrap());
         let mut user = json!({"exec": exec});
         user["exec"]["env"] = json!([{"name": "FOLDER", "value": home.0.path()}]);
@@ -63,7 +67,11 @@ impl Home {
 }
 
 fn exec_credential(status: Value) -> Value {
-    json!({"apiVersion": "client.authentication.k8s.io/v1", "kind": "ExecCredential", "status": status})
+    json!({
+        "apiVersion": "client.authentication.k8s.io/v1",
+        "kind": "ExecCredential",
+        "status": status,
+    })
 }
 
 async fn handles_an_object(harness: &Harness, name: &str) {
@@ -130,7 +138,10 @@ async fn a_plugins_certificate_is_renewed_when_it_expires() {
             .client_certificate(&harness.user().name(), Duration::from_secs(seconds))
             .unwrap();
         home.hand_out(json!({"clientCertificateData": certificate, "clientKeyData": key}));
-        json!({"client-certificate-data": BASE64_STANDARD.encode(certificate), "client-key-data": BASE64_STANDARD.encode(key)})
+        json!({
+            "client-certificate-data": BASE64_STANDARD.encode(certificate),
+            "client-key-data": BASE64_STANDARD.encode(key),
+        })
     };
     let first = hand_out(15);
     let _program = Program::start(&mut home.command(&harness, "plain")).await;
@@ -310,7 +321,12 @@ async fn an_oidc_token_is_refreshed_with_the_rotated_refresh_token() {
     });
     let expired =
         format!("e30.{}.x", base64::prelude::BASE64_URL_SAFE_NO_PAD.encode(r#"{"exp":1}"#));
-    let config = json!({"idp-issuer-url": issuer, "client-id": "operator", "id-token": expired, "refresh-token": "one"});
+    let config = json!({
+        "idp-issuer-url": issuer,
+        "client-id": "operator",
+        "id-token": expired,
+        "refresh-token": "one",
+    });
     let home = Home::new(&harness, json!({"auth-provider": {"name": "oidc", "config": config}}));
     let program = Program::start(&mut home.command(&harness, "plain")).await;
     harness.user().revoke_token("first").await.unwrap();

@@ -145,10 +145,8 @@ async fn sigterm_lets_a_running_handler_finish_and_cancels_one_that_will_not() {
     harness.create("slow", json!({"spec": {"mode": "slow", "size": 2}})).await;
     program.until_logged("handling size 2").await;
     program.stop().await;
-    assert_eq!(
-        record(&harness.widgets().get("slow").await.unwrap().unwrap())["handlers"]["copy/create"]["done"],
-        true
-    );
+    let slow = harness.widgets().get("slow").await.unwrap().unwrap();
+    assert_eq!(record(&slow)["handlers"]["copy/create"]["done"], true);
     assert_says!(program.log(), "cancelling the handlers that still run");
 
     let mut program = Program::start(&mut fixture_in(&harness, "plain")).await;

@@ -160,7 +160,13 @@ async fn uninstall_retries_while_a_webhook_call_fails() {
     let harness = harness!();
     harness.create("w", json!({"metadata": {"finalizers": [FINALIZER]}})).await;
     let proxy = FaultProxy::start(harness.plane()).await.unwrap();
-    let failed = json!({"kind": "Status", "status": "Failure", "code": 500, "reason": "InternalError", "message": "failed calling webhook"});
+    let failed = json!({
+        "kind": "Status",
+        "status": "Failure",
+        "code": 500,
+        "reason": "InternalError",
+        "message": "failed calling webhook",
+    });
     let _lag =
         proxy.inject(Fault::reply(500, &failed).on(|request| request.method == "PATCH").times(10));
     let mut command = fixture_in(&harness, "stubborn");

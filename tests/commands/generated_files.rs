@@ -119,12 +119,21 @@ fn values_reach_the_pod_as_text_and_wrong_ones_are_refused() {
             )
         };
         let values = json!({
-            "image": {"digest": "sha256:ab", "pullPolicy": "Never"}, "imagePullSecrets": [{"name": "pull"}],
-            "nodeSelector": {"a": "no"}, "tolerations": [{"operator": "Exists"}], "affinity": {"nodeAffinity": {}},
-            "podAnnotations": {"b": "{{ c }}\nd: e"}, "resources": {"limits": {"cpu": 1}}, "runAsUser": 1000660000,
+            "image": {
+                "digest": "sha256:ab",
+                "pullPolicy": "Never",
+            }, "imagePullSecrets": [{"name": "pull"}],
+            "nodeSelector": {"a": "no"}, "tolerations": [
+                {"operator": "Exists"},
+            ], "affinity": {"nodeAffinity": {}},
+            "podAnnotations": {
+                "b": "{{ c }}\nd: e",
+            }, "resources": {"limits": {"cpu": 1}}, "runAsUser": 1000660000,
             "podLabels": {"team": "1"}, "priorityClassName": "high",
             "extraArgs": ["--region=#1"], "extraEnv": [{"name": "A", "value": "1"}],
-            "extraVolumes": [{"name": "tmp", "emptyDir": {}}], "extraVolumeMounts": [{"name": "tmp", "mountPath": "/tmp"}],
+            "extraVolumes": [{"name": "tmp", "emptyDir": {}}], "extraVolumeMounts": [
+                {"name": "tmp", "mountPath": "/tmp"},
+            ],
         });
         let deployment = documents(render(&values).1.as_bytes())
             .into_iter()

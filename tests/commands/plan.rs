@@ -64,7 +64,10 @@ async fn whatever_a_handler_does_is_shown_and_changes_nothing() {
         .create(json!({"metadata": {"name": "default"}}))
         .await
         .ok();
-    let pod = json!({"metadata": {"name": "old"}, "spec": {"containers": [{"name": "main", "image": "none"}]}});
+    let pod = json!({
+        "metadata": {"name": "old"},
+        "spec": {"containers": [{"name": "main", "image": "none"}]},
+    });
     harness.at(PODS).create(pod).await.unwrap();
     for mode in "create patch delete purge evict spawn exec secret random twice hang block panic \
                  wait"

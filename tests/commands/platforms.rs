@@ -98,7 +98,10 @@ mod subresources {
         let deployments = harness.at("/apis/apps/v1/namespaces/NS/deployments");
         for name in ["fixed", "free"] {
             let labels = json!({name: "yes"});
-            let template = json!({"metadata": {"labels": labels}, "spec": {"containers": [{"name": "c", "image": "i"}]}});
+            let template = json!({
+                "metadata": {"labels": labels},
+                "spec": {"containers": [{"name": "c", "image": "i"}]},
+            });
             let spec = json!({"selector": {"matchLabels": labels}, "template": template});
             deployments
                 .create(json!({"metadata": {"name": name, "labels": labels}, "spec": spec}))
@@ -249,7 +252,10 @@ fn version_is_printed() {
 #[tokio::test]
 async fn a_misspelt_field_of_anothers_crd_is_warned_of_and_a_short_name_is_understood() {
     let harness = harness!();
-    let spec = json!({"x-kubernetes-preserve-unknown-fields": null, "properties": {"size": {"type": "integer"}}});
+    let spec = json!({
+        "x-kubernetes-preserve-unknown-fields": null,
+        "properties": {"size": {"type": "integer"}},
+    });
     let version = json!({"schema": {"openAPIV3Schema": {"properties": {"spec": spec}}}});
     harness.install(crd("Gauge", json!({"names": {"shortNames": ["gg"]}}), version)).await;
     let doctor = async || {
@@ -278,7 +284,14 @@ mod lists_and_constants {
         ));
     }
 
-    #[on::field(group = GROUP, version = "v1", plural = "widgets", field = "spec.password", old = [absent, "a"], new = ["a", "b"])]
+    #[on::field(
+        group = GROUP,
+        version = "v1",
+        plural = "widgets",
+        field = "spec.password",
+        old = [absent, "a"],
+        new = ["a", "b"]
+    )]
     async fn any(widget: &DynamicObject, journal: Journal) {
         journal.note(format!("any {}", widget.data["spec"]["password"]));
     }

@@ -35,7 +35,15 @@ async fn try_box(
     size: u32,
 ) -> Result<Value, operator_testkit::Error> {
     let path = if name == "dry" { format!("{BOXES}?dryRun=All") } else { BOXES.into() };
-    harness.at(&path).create(json!({"apiVersion": "ship.example.com/v1", "kind": "Box", "metadata": {"name": name}, "spec": {"size": size}})).await
+    harness
+        .at(&path)
+        .create(json!({
+            "apiVersion": "ship.example.com/v1",
+            "kind": "Box",
+            "metadata": {"name": name},
+            "spec": {"size": size},
+        }))
+        .await
 }
 
 async fn until_refused(harness: &Harness, why: &str) {
@@ -166,7 +174,12 @@ async fn a_second_apply_finds_no_difference_and_the_manuals_steps_free_a_convert
     };
     kubectl(&["apply"]);
     let rods = harness.at("/apis/rods.example.com/v2/namespaces/NS/rods");
-    let rod = json!({"apiVersion": "rods.example.com/v2", "kind": "Rod", "metadata": {"name": "a"}, "spec": {"length": 1}});
+    let rod = json!({
+        "apiVersion": "rods.example.com/v2",
+        "kind": "Rod",
+        "metadata": {"name": "a"},
+        "spec": {"length": 1},
+    });
     until("the CRD", async || rods.create(rod.clone()).await.ok()).await.unwrap();
     for role in ["viewer", "editor"] {
         harness.kubectl(&[

@@ -107,7 +107,10 @@ mod one_of_each {
                 }
             }
         };
-        let widget = tokio::select! { () = rival => unreachable!(), widget = harness.until_recorded("w", "create/create") => widget };
+        let widget = tokio::select! {
+            () = rival => unreachable!(),
+            widget = harness.until_recorded("w", "create/create") => widget,
+        };
         assert_eq!(widget["status"]["for"], widget["metadata"]["uid"]);
         assert!(widget["status"]["rival"].as_u64() >= Some(20));
         assert_eq!(harness.journal().lines(), ["create w"]);
@@ -182,7 +185,17 @@ mod one_of_each {
         let _running = harness.start_operator().await;
         harness.create("w", json!({})).await;
         let original = harness.until_recorded("w", "create/create").await["metadata"].take();
-        harness.create("copy", json!({"metadata": {"annotations": original["annotations"], "finalizers": original["finalizers"]}})).await;
+        harness
+            .create(
+                "copy",
+                json!({
+                    "metadata": {
+                        "annotations": original["annotations"],
+                        "finalizers": original["finalizers"],
+                    },
+                }),
+            )
+            .await;
         harness.journal().until("create copy").await;
         assert_eq!(
             harness.journal().lines()[1],
@@ -268,7 +281,12 @@ mod one_of_each {
         let first = harness.until_recorded("w", "create/create").await;
 
         let file = tempfile::NamedTempFile::new().unwrap();
-        let replacement = json!({"apiVersion": "test.example.com/v1", "kind": "Widget", "metadata": {"name": "w"}, "spec": {"size": 2}});
+        let replacement = json!({
+            "apiVersion": "test.example.com/v1",
+            "kind": "Widget",
+            "metadata": {"name": "w"},
+            "spec": {"size": 2},
+        });
         std::fs::write(&file, replacement.to_string()).unwrap();
         harness.kubectl(&["replace", "--validate=false", "-f", file.path().to_str().unwrap()]);
         harness.journal().until("update 2").await;
@@ -277,7 +295,10 @@ mod one_of_each {
             [FINALIZER]
         );
 
-        let rollback = json!({"metadata": {"annotations": first["metadata"]["annotations"]}, "spec": {"size": 1}});
+        let rollback = json!({
+            "metadata": {"annotations": first["metadata"]["annotations"]},
+            "spec": {"size": 1},
+        });
         harness.widgets().patch("w", rollback).await.unwrap();
         harness.journal().until("update 1").await;
         assert_eq!(harness.journal().lines(), ["create w", "update 2", "update 1"]);

@@ -19,7 +19,13 @@ mod selectors {
         widget.spec.size > 10
     }
 
-    #[on::create(labels = "app=db,tier in (a,b),!skip", annotations = "note=two words", field = "spec.mode", value = "on", when = is_large)]
+    #[on::create(
+        labels = "app=db,tier in (a,b),!skip",
+        annotations = "note=two words",
+        field = "spec.mode",
+        value = "on",
+        when = is_large
+    )]
     async fn create(widget: &Widget, journal: Journal) {
         journal.note(widget.name_any());
         if widget.name_any() == "gated" {
@@ -28,7 +34,13 @@ mod selectors {
     }
 
     fn matching() -> Value {
-        json!({"metadata": {"labels": {"app": "db", "tier": "a"}, "annotations": {"note": "two words"}}, "spec": {"mode": "on", "size": 11}})
+        json!({
+            "metadata": {
+                "labels": {"app": "db", "tier": "a"},
+                "annotations": {"note": "two words"},
+            },
+            "spec": {"mode": "on", "size": 11},
+        })
     }
 
     #[tokio::test]

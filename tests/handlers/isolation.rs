@@ -8,7 +8,9 @@ mod bad_objects {
     #[on::create]
     async fn create(widget: &Widget, journal: Journal) -> Value {
         journal.note(format!("create {}", widget.name_any()));
-        json!({"padding": if widget.spec.mode == "huge" { "x".repeat(2 << 20) } else { String::new() }})
+        json!({
+            "padding": if widget.spec.mode == "huge" { "x".repeat(2 << 20) } else { String::new() },
+        })
     }
 
     #[on::delete]
@@ -174,7 +176,12 @@ mod reserved_keys {
     async fn in_an_object_fail_no_list_watch_webhook_or_record() {
         let harness = harness!();
         let create = |name: &str, value: Value| {
-            let widget = json!({"apiVersion": "test.example.com/v1", "kind": "Widget", "metadata": {"name": name}, "spec": {"extra": [{KEY: value}]}});
+            let widget = json!({
+                "apiVersion": "test.example.com/v1",
+                "kind": "Widget",
+                "metadata": {"name": name},
+                "spec": {"extra": [{KEY: value}]},
+            });
             let file = tempfile::NamedTempFile::new().unwrap();
             std::fs::write(&file, widget.to_string()).unwrap();
             let mut kubectl = harness.plane().kubectl().unwrap();
@@ -189,7 +196,16 @@ mod reserved_keys {
         let running = harness.run(operator()).await;
         harness.journal().until("Create listed").await;
         until("the webhook", async || {
-            harness.widgets().create(json!({"apiVersion": "test.example.com/v1", "kind": "Widget", "metadata": {"generateName": "plain-"}, "spec": {}})).await.unwrap();
+            harness
+                .widgets()
+                .create(json!({
+                    "apiVersion": "test.example.com/v1",
+                    "kind": "Widget",
+                    "metadata": {"generateName": "plain-"},
+                    "spec": {},
+                }))
+                .await
+                .unwrap();
             (harness.journal().count("admit plain") > 0).then_some(())
         })
         .await

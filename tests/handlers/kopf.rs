@@ -92,7 +92,15 @@ mod adopting {
             "stuck-in-create",
         ];
         for name in names {
-            harness.create(name, json!({"metadata": {"annotations": {"note": "a user's"}}, "spec": {"size": 1, "mode": name}})).await;
+            harness
+                .create(
+                    name,
+                    json!({
+                        "metadata": {"annotations": {"note": "a user's"}},
+                        "spec": {"size": 1, "mode": name},
+                    }),
+                )
+                .await;
         }
         for name in &names[..6] {
             until_handled_by_kopf(&harness, name, 1).await;
@@ -245,10 +253,15 @@ mod past_a_webhook {
     }
 
     #[tokio::test]
-    async fn an_invalid_object_is_adopted_an_unneeded_finalizer_dropped_and_another_operators_object_left()
-     {
+    async fn an_invalid_object_is_adopted_without_a_finalizer_and_another_operators_is_left() {
         let harness = harness!();
-        let metadata = |labels| json!({"labels": labels, "annotations": {BASE: "{}"}, "finalizers": ["a.example.com/first", KOPFS_FINALIZER]});
+        let metadata = |labels| {
+            json!({
+                "labels": labels,
+                "annotations": {BASE: "{}"},
+                "finalizers": ["a.example.com/first", KOPFS_FINALIZER],
+            })
+        };
         let theirs = harness.create("theirs", json!({"metadata": metadata(json!({}))})).await;
         harness
             .create(

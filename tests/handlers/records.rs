@@ -16,7 +16,8 @@ macro_rules! releases {
             use super::*;
             $($(#[$attribute])*
             async fn $name(widget: &Widget, attempt: Attempt, journal: Journal) {
-                journal.note(format!("{} {:?} {}", stringify!($name), attempt.cause(), widget.name_any()));
+                let cause = attempt.cause();
+                journal.note(format!("{} {cause:?} {}", stringify!($name), widget.name_any()));
             })*
         }
     )*};
@@ -24,7 +25,9 @@ macro_rules! releases {
 
 releases! {
     first { #[on::create] #[on::resume] provision #[on::update] resize }
-    grown { #[on::create] provision #[on::create] register #[on::update] resize #[on::update] audit }
+    grown {
+        #[on::create] provision #[on::create] register #[on::update] resize #[on::update] audit
+    }
     narrowed { #[on::create(field = "spec")] provision #[on::update(field = "spec.size")] resize }
     renamed { #[on::create] set_up }
     renamed_with_id { #[on::create(id = "provision")] set_up }

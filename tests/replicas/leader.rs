@@ -122,7 +122,11 @@ async fn a_handler_that_blocks_past_the_renew_deadline_writes_nothing() {
 async fn the_times_in_a_lease_count_for_nothing() {
     let harness = harness!();
     // Renewed in the distant past by its own account, and without our label.
-    let spec = json!({"holderIdentity": "skewed", "leaseDurationSeconds": 10, "renewTime": "2001-01-01T00:00:00.000000Z"});
+    let spec = json!({
+        "holderIdentity": "skewed",
+        "leaseDurationSeconds": 10,
+        "renewTime": "2001-01-01T00:00:00.000000Z",
+    });
     leases(&harness).create(json!({"metadata": {"name": OPERATOR}, "spec": spec})).await.unwrap();
     let program = Program::start(&mut replica(&harness, "replicated", "8s")).await;
     program.until_logged("standing by").await;

@@ -68,8 +68,7 @@ mod moving {
     }
 
     #[tokio::test]
-    async fn from_one_replica_to_three_and_back_under_load_nothing_is_lost_repeated_or_handled_twice_at_once()
-     {
+    async fn from_one_replica_to_three_and_back_under_load_no_run_is_lost_repeated_or_overlaps() {
         const OBJECTS: usize = 80;
         let (harness, busy) = (harness!(), Busy::default());
         harness.create_many(OBJECTS).await;

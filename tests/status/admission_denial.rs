@@ -119,9 +119,22 @@ async fn a_policys_denial_is_one_too() {
     harness.create("w", json!({"spec": {"size": 13}})).await;
     let (name, base) =
         (harness.namespace(), "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolic");
-    let rules = json!([{"apiGroups": ["test.example.com"], "apiVersions": ["*"], "resources": ["widgets"], "operations": ["UPDATE"]}]);
-    let constraints = json!({"resourceRules": rules, "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": name}}});
-    let policy = json!({"matchConstraints": constraints, "validations": [{"expression": "object.metadata.name != 'w'", "message": "unlucky"}]});
+    let rules = json!([
+        {
+            "apiGroups": ["test.example.com"],
+            "apiVersions": ["*"],
+            "resources": ["widgets"],
+            "operations": ["UPDATE"],
+        },
+    ]);
+    let constraints = json!({
+        "resourceRules": rules,
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": name}},
+    });
+    let policy = json!({
+        "matchConstraints": constraints,
+        "validations": [{"expression": "object.metadata.name != 'w'", "message": "unlucky"}],
+    });
     harness
         .at(&format!("{base}ies"))
         .create(json!({"metadata": {"name": name}, "spec": policy}))
@@ -129,9 +142,10 @@ async fn a_policys_denial_is_one_too() {
         .unwrap();
     harness
         .at(&format!("{base}ybindings"))
-        .create(
-            json!({"metadata": {"name": name}, "spec": {"policyName": name, "validationActions": ["Deny"]}}),
-        )
+        .create(json!({
+            "metadata": {"name": name},
+            "spec": {"policyName": name, "validationActions": ["Deny"]},
+        }))
         .await
         .unwrap();
     until("the policy to count", async || {

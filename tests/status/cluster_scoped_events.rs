@@ -36,7 +36,11 @@ mod routing {
             .unwrap();
         harness
             .at("/apis/test.example.com/v1/moons")
-            .create(json!({"apiVersion": "test.example.com/v1", "kind": "Moon", "metadata": {"name": name}}))
+            .create(json!({
+                "apiVersion": "test.example.com/v1",
+                "kind": "Moon",
+                "metadata": {"name": name},
+            }))
             .await
             .unwrap();
         harness.create("w", json!({})).await;

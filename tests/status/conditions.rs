@@ -41,7 +41,10 @@ mod outcomes {
         let harness = harness!();
         harness.create("w", json!({"spec": {"mode": "waiting"}})).await;
         let long_ago = "2020-01-01T00:00:00Z";
-        let seeded = json!([{"type": "Other", "status": "True"}, {"type": "Ready", "status": "False", "lastTransitionTime": long_ago}]);
+        let seeded = json!([
+            {"type": "Other", "status": "True"},
+            {"type": "Ready", "status": "False", "lastTransitionTime": long_ago},
+        ]);
         harness
             .widgets()
             .patch("w/status", json!({"status": {"conditions": seeded}}))
@@ -177,7 +180,11 @@ mod pruned {
         let version = json!({"schema": {"openAPIV3Schema": {"properties": {"status": status}}}});
         harness.install(crd("Pruner", json!({}), version)).await;
         let _running = harness.start_operator().await;
-        let pruner = json!({"apiVersion": "test.example.com/v1", "kind": "Pruner", "metadata": {"name": "p"}});
+        let pruner = json!({
+            "apiVersion": "test.example.com/v1",
+            "kind": "Pruner",
+            "metadata": {"name": "p"},
+        });
         harness.at("/apis/test.example.com/v1/namespaces/NS/pruners").create(pruner).await.unwrap();
         // Each tick comes in another second, so its condition has another time.
         until("35 ticks", async || {
@@ -216,7 +223,11 @@ mod flapping {
         for up in ["True", "False", "True", "False"] {
             let metadata = json!({"name": "f", "labels": {"up": up}});
             flappers
-                .apply(json!({"apiVersion": "test.example.com/v1", "kind": "Flapper", "metadata": metadata}))
+                .apply(json!({
+                    "apiVersion": "test.example.com/v1",
+                    "kind": "Flapper",
+                    "metadata": metadata,
+                }))
                 .await
                 .unwrap();
             flappers
@@ -330,7 +341,9 @@ mod rival {
     #[on::reconcile(replace)]
     async fn follow(widget: &Widget) -> Value {
         let generation = widget.metadata.generation;
-        json!({"conditions": [{"type": "Rival", "status": "True", "observedGeneration": generation}]})
+        json!({
+            "conditions": [{"type": "Rival", "status": "True", "observedGeneration": generation}],
+        })
     }
 }
 

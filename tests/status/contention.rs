@@ -60,7 +60,12 @@ async fn one_is_handled_while_its_status_changes() {
 
 #[tokio::test]
 async fn one_is_handled_while_its_spec_and_its_annotations_change() {
-    let change = |round: usize| json!({"spec": {"busy": round}, "metadata": {"annotations": {"busy": round.to_string()}}});
+    let change = |round: usize| {
+        json!({
+            "spec": {"busy": round},
+            "metadata": {"annotations": {"busy": round.to_string()}},
+        })
+    };
     is_handled_beside(async |harness, round| {
         drop(harness.widgets().patch("w", change(round)).await)
     })

@@ -32,7 +32,13 @@ mod merged {
             "note": (size > 1).then_some("large"),
             "nested": {"none": null, "empty": {}},
             "observedGeneration": 77,
-            "conditions": [{"type": "Own", "status": "True", "lastTransitionTime": format!("202{size}-01-01T00:00:00Z")}],
+            "conditions": [
+                {
+                    "type": "Own",
+                    "status": "True",
+                    "lastTransitionTime": format!("202{size}-01-01T00:00:00Z"),
+                },
+            ],
         })
     }
 
@@ -40,7 +46,12 @@ mod merged {
     async fn a_program_of_the_first_release_gets_the_status_that_it_always_got() {
         let harness = harness!();
         harness.create("w", json!({"spec": {"size": 3}})).await;
-        let foreign = json!({"foreign": 1, "cleared": 1, "nested": {"none": 1}, "conditions": [{"type": "Other"}]});
+        let foreign = json!({
+            "foreign": 1,
+            "cleared": 1,
+            "nested": {"none": 1},
+            "conditions": [{"type": "Other"}],
+        });
         harness.widgets().patch("w/status", json!({"status": foreign})).await.unwrap();
         let _running = harness.start_operator().await;
         harness.until_recorded("w", "make/create").await;
@@ -54,7 +65,9 @@ mod merged {
             "note": "large",
             "nested": {"none": 1, "edited": true, "empty": {}},
             "observedGeneration": 77,
-            "conditions": [{"type": "Own", "status": "True", "lastTransitionTime": "2021-01-01T00:00:00Z"}],
+            "conditions": [
+                {"type": "Own", "status": "True", "lastTransitionTime": "2021-01-01T00:00:00Z"},
+            ],
         });
         assert_eq!(status_after(&harness, 1).await, wanted);
     }
@@ -70,7 +83,12 @@ mod replaced {
         for n in (0..size).filter(|_| size >= 100) {
             edit.replace_status(format!("many{n}"), n);
         }
-        json!({"size": size, "members": members(widget), "note": (size > 1).then_some("large"), "conditions": null})
+        json!({
+            "size": size,
+            "members": members(widget),
+            "note": (size > 1).then_some("large"),
+            "conditions": null,
+        })
     }
 
     #[tokio::test]
@@ -83,7 +101,13 @@ mod replaced {
         assert_eq!(status_after(&harness, 3).await["members"], json!({"m0": 0, "m1": 1, "m2": 2}));
         assert_eq!(
             status_after(&harness, 1).await,
-            json!({"size": 1, "members": {"m0": 0}, "edited": {"m0": 0}, "foreign": 1, "conditions": [{"type": "Other"}]})
+            json!({
+                "size": 1,
+                "members": {"m0": 0},
+                "edited": {"m0": 0},
+                "foreign": 1,
+                "conditions": [{"type": "Other"}],
+            })
         );
         assert_eq!(status_after(&harness, 100).await["many0"], 0);
     }

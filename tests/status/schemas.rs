@@ -11,7 +11,9 @@ use k8s_openapi::{
 use operator_tests::*;
 
 macro_rules! types {
-    ($($item:item)*) => { $(#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)] $item)* };
+    ($($item:item)*) => {
+        $(#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)] $item)*
+    };
 }
 
 types! {
@@ -34,7 +36,11 @@ types! {
     struct Flattened { name: String, #[serde(flatten)] inner: Holder<u16> }
     struct FlatEnum { name: String, #[serde(flatten)] source: External }
     struct Open { name: String, #[serde(flatten)] rest: BTreeMap<String, Value> }
-    struct Defaults { #[serde(default = "three")] replicas: u32, #[serde(default)] tags: Vec<String>, #[serde(default = "on")] mode: Option<Plain> }
+    struct Defaults {
+        #[serde(default = "three")] replicas: u32,
+        #[serde(default)] tags: Vec<String>,
+        #[serde(default = "on")] mode: Option<Plain>,
+    }
 }
 
 fn three() -> u32 {
@@ -48,14 +54,18 @@ fn on() -> Option<Plain> {
 /// Each shape is a field of the spec, with a function that makes a value of it.
 macro_rules! shapes {
     ($rng:ident; $($name:ident: $shape:ty = $value:expr,)*) => {
-        #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+        #[derive(CustomResource, Clone, Debug, Default, PartialEq)]
+        #[derive(Serialize, Deserialize, JsonSchema)]
         #[kube(group = "shapes.example.com", version = "v1", kind = "Shape", namespaced)]
         struct ShapeSpec {
             $(#[serde(skip_serializing_if = "Option::is_none")] $name: Option<Holder<$shape>>,)*
         }
 
         const SHAPES: &[fn(&mut Rng) -> ShapeSpec] =
-            &[$(|$rng| ShapeSpec { $name: Some(Holder { value: $value }), ..Default::default() }),*];
+            &[$(|$rng| ShapeSpec {
+                $name: Some(Holder { value: $value }),
+                ..Default::default()
+            }),*];
     };
 }
 
@@ -83,13 +93,15 @@ shapes! { rng;
     bool: bool = rng.bool(),
     char: char = pick(rng, ['a', 'é', '😀']),
     text: String = text(rng),
-    time: Time = serde_json::from_value(json!(format!("{}-03-04T05:06:07Z", rng.u32(1970..3000)))).unwrap(),
+    time: Time =
+        serde_json::from_value(json!(format!("{}-03-04T05:06:07Z", rng.u32(1970..3000)))).unwrap(),
     option: Option<u32> = rng.bool().then(|| rng.u32(..)),
     list: Vec<i32> = list(rng, |rng| rng.i32(..)),
     array: [u8; 2] = [rng.u8(..), rng.u8(..)],
     options: Vec<Option<Plain>> = list(rng, |rng| rng.bool().then(|| plain(rng))),
     map: BTreeMap<String, u32> = map(rng, |rng| rng.u32(..)),
-    optional_values: BTreeMap<String, Option<Plain>> = map(rng, |rng| rng.bool().then(|| plain(rng))),
+    optional_values: BTreeMap<String, Option<Plain>> =
+        map(rng, |rng| rng.bool().then(|| plain(rng))),
     json: Value = any_json(rng),
     json_map: BTreeMap<String, Value> = map(rng, any_json),
     json_list: Vec<Value> = list(rng, any_json),
@@ -100,14 +112,22 @@ shapes! { rng;
     mixed: Mixed = pick(rng, [Mixed::Off, Mixed::Bucket { name: "b".into() }]),
     internal: Internal = internal(rng),
     optional_internal: Option<Internal> = rng.bool().then(|| internal(rng)),
-    adjacent: Adjacent = pick(rng, [Adjacent::Off, Adjacent::Disk(1), Adjacent::Bucket("b".into()), Adjacent::Both { size: 1 }]),
+    adjacent: Adjacent = pick(rng, [
+        Adjacent::Off, Adjacent::Disk(1), Adjacent::Bucket("b".into()), Adjacent::Both { size: 1 },
+    ]),
     structs: Structs = pick(rng, [Structs::Disk { size: 1 }, Structs::Bucket { name: "b".into() }]),
-    scalars: Scalars = pick(rng, [Scalars::Flag(true), Scalars::Count(1), Scalars::Name("n".into())]),
+    scalars: Scalars =
+        pick(rng, [Scalars::Flag(true), Scalars::Count(1), Scalars::Name("n".into())]),
     flattened: Flattened = Flattened { name: text(rng), inner: Holder { value: rng.u16(..) } },
     flat_enum: FlatEnum = FlatEnum { name: text(rng), source: external(rng) },
     open: Open = Open { name: text(rng), rest: map(rng, any_json) },
-    defaults: Defaults = Defaults { replicas: rng.u32(..), tags: list(rng, text), mode: rng.bool().then(|| plain(rng)) },
-    int_or_string: IntOrString = pick(rng, [IntOrString::Int(i32::MAX), IntOrString::String("25%".into())]),
+    defaults: Defaults = Defaults {
+        replicas: rng.u32(..),
+        tags: list(rng, text),
+        mode: rng.bool().then(|| plain(rng)),
+    },
+    int_or_string: IntOrString =
+        pick(rng, [IntOrString::Int(i32::MAX), IntOrString::String("25%".into())]),
     quantity: Quantity = Quantity(pick(rng, ["1Gi", "0.5", "100m", "5000000000"]).into()),
     template: PodTemplateSpec = template(rng),
 }
@@ -165,7 +185,11 @@ fn template(rng: &mut Rng) -> PodTemplateSpec {
         "readinessProbe": {"httpGet": {"port": pick(rng, [json!(80), json!("web")])}},
     });
     let metadata = json!({"labels": {"app": "a"}, "creationTimestamp": "2020-01-01T00:00:00Z"});
-    let spec = json!({"containers": [container], "volumes": [{"name": "v", "emptyDir": {}}], "priority": 1});
+    let spec = json!({
+        "containers": [container],
+        "volumes": [{"name": "v", "emptyDir": {}}],
+        "priority": 1,
+    });
     serde_json::from_value(json!({"metadata": metadata, "spec": spec})).unwrap()
 }
 
@@ -180,7 +204,8 @@ fn mutate(value: &mut Value, rng: &mut Rng) {
         return mutate(inner, rng);
     }
     let pool = json!([
-        null, true, 0, -1, -129, 256, 65_536, 2_147_483_648_u64, -2_147_483_649_i64, 5_000_000_000_u64, u64::MAX, 1.5, 1e300,
+        null, true, 0, -1, -129, 256, 65_536, 2_147_483_648_u64, -2_147_483_649_i64,
+        5_000_000_000_u64, u64::MAX, 1.5, 1e300,
         "", "x", "xy", "Off", "Disk", "Bucket", [], [null], [1, 2, 3], {}, {"size": 1}, {"name": 1},
     ]);
     let other = rng.choice(pool.as_array().unwrap()).unwrap().clone();
@@ -194,7 +219,12 @@ fn mutate(value: &mut Value, rng: &mut Rng) {
 }
 
 fn shape(name: &str, spec: impl Serialize) -> Value {
-    json!({"apiVersion": "shapes.example.com/v1", "kind": "Shape", "metadata": {"name": name}, "spec": spec})
+    json!({
+        "apiVersion": "shapes.example.com/v1",
+        "kind": "Shape",
+        "metadata": {"name": name},
+        "spec": spec,
+    })
 }
 
 #[on::event(labels = "never")]
@@ -267,7 +297,12 @@ mod tightened {
     async fn drain(_tank: &Tank) {}
 
     fn tank(name: &str, spec: Value) -> Value {
-        json!({"apiVersion": "test.example.com/v1", "kind": "Tank", "metadata": {"name": name}, "spec": spec})
+        json!({
+            "apiVersion": "test.example.com/v1",
+            "kind": "Tank",
+            "metadata": {"name": name},
+            "spec": spec,
+        })
     }
 
     #[tokio::test]

@@ -59,11 +59,8 @@ mod budget {
             harness.create("w", json!({})).await;
             harness.until_logged("cannot write the status").await;
             running.stop().await.unwrap();
-            assert_eq!(
-                record(&harness.widgets().get("w").await.unwrap().unwrap())["handlers"]["copy/create"]
-                    ["done"],
-                true
-            );
+            let widget = harness.widgets().get("w").await.unwrap().unwrap();
+            assert_eq!(record(&widget)["handlers"]["copy/create"]["done"], true);
         }
 
         #[tokio::test]
@@ -163,7 +160,11 @@ mod awkward_status {
     #[tokio::test]
     async fn results_land_where_they_can_and_never_repeat_the_handler() {
         let harness = harness!();
-        let status = json!({"x-kubernetes-preserve-unknown-fields": null, "required": ["phase"], "properties": {"phase": {"type": "string"}, "note": {"type": "string"}}});
+        let status = json!({
+            "x-kubernetes-preserve-unknown-fields": null,
+            "required": ["phase"],
+            "properties": {"phase": {"type": "string"}, "note": {"type": "string"}},
+        });
         harness.install(crd("Bare", json!({}), json!({"subresources": null}))).await;
         harness
             .install(crd(
@@ -183,7 +184,15 @@ mod awkward_status {
         ] {
             let objects = harness
                 .at(&format!("/apis/test.example.com/v1/namespaces/NS/{}s", kind.to_lowercase()));
-            objects.create(json!({"apiVersion": "test.example.com/v1", "kind": kind, "metadata": {"name": name}, "spec": {"result": result}})).await.unwrap();
+            objects
+                .create(json!({
+                    "apiVersion": "test.example.com/v1",
+                    "kind": kind,
+                    "metadata": {"name": name},
+                    "spec": {"result": result},
+                }))
+                .await
+                .unwrap();
             let object = objects
                 .until(name, |object| record(object)["handlers"]["report/create"]["done"] == true)
                 .await
@@ -209,7 +218,10 @@ mod overreach {
 
     #[on::create]
     async fn wipe(_widget: &Widget, edit: Edit) -> Result<()> {
-        edit.merge(json!({"metadata": {"finalizers": [], "annotations": null, "uid": "x"}, "spec": {"mode": "edited"}}));
+        edit.merge(json!({
+            "metadata": {"finalizers": [], "annotations": null, "uid": "x"},
+            "spec": {"mode": "edited"},
+        }));
         edit.status(json!({"stale": null, "phase": "Failed"}));
         bail!(Permanent::new("no"))
     }
@@ -220,7 +232,12 @@ mod overreach {
         harness
             .create(
                 "w",
-                json!({"metadata": {"finalizers": ["other.example.com/x"], "annotations": {"note": "x"}}}),
+                json!({
+                    "metadata": {
+                        "finalizers": ["other.example.com/x"],
+                        "annotations": {"note": "x"},
+                    },
+                }),
             )
             .await;
         harness.widgets().patch("w/status", json!({"status": {"stale": true}})).await.unwrap();

@@ -333,7 +333,10 @@ mod stale_cache {
                 }
                 taken = cache.list().len();
             }
-            let map = json!({"metadata": {"name": widget.name_any()}, "data": {"port": (8000 + taken).to_string()}});
+            let map = json!({
+                "metadata": {"name": widget.name_any()},
+                "data": {"port": (8000 + taken).to_string()},
+            });
             maps.create(&Default::default(), &from_value(map)?).await?;
         }
         // A watch is held back only while the operator is busy.
@@ -501,7 +504,12 @@ mod guarded {
     async fn an_edit_waits_for_the_webhook_of_an_operator_that_is_down() {
         let _turn = TURNS.acquire().await;
         let scenario = async |harness: &Harness| {
-            let widget = json!({"apiVersion": "test.example.com/v1", "kind": "Widget", "metadata": {"name": "w"}, "spec": {}});
+            let widget = json!({
+                "apiVersion": "test.example.com/v1",
+                "kind": "Widget",
+                "metadata": {"name": "w"},
+                "spec": {},
+            });
             harness.objects::<Widget>().create(widget).await?;
             Ok(())
         };

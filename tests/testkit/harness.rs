@@ -83,7 +83,12 @@ async fn it_applies_settles_breaks_restarts_and_collects_garbage() {
 #[tokio::test]
 async fn the_webhooks_are_in_effect_as_soon_as_it_has_started() {
     let mut harness = Harness::start(operator).await.unwrap();
-    let invalid = json!({"apiVersion": "harness.example.com/v1", "kind": "Site", "metadata": {"name": "a"}, "spec": {"mode": "invalid"}});
+    let invalid = json!({
+        "apiVersion": "harness.example.com/v1",
+        "kind": "Site",
+        "metadata": {"name": "a"},
+        "spec": {"mode": "invalid"},
+    });
     for _ in 0..30 {
         let denial = harness.objects::<Site>().create(invalid.clone()).await.unwrap_err();
         assert_says!(denial, "that mode is invalid");

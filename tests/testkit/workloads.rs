@@ -9,12 +9,19 @@ use operator_runtime::Readiness;
 use operator_tests::*;
 
 fn workload<K: serde::de::DeserializeOwned>(kind: &str) -> K {
-    let pod = json!({"containers": [{"name": "main", "image": "app"}], "restartPolicy": (kind == "Job").then_some("Never")});
+    let pod = json!({
+        "containers": [{"name": "main", "image": "app"}],
+        "restartPolicy": (kind == "Job").then_some("Never"),
+    });
     let spec = match kind {
         "Pod" => pod,
         "Job" => json!({"template": {"spec": pod}}),
         _ => {
-            json!({"serviceName": "c", "selector": {"matchLabels": {"kind": kind}}, "template": {"metadata": {"labels": {"kind": kind}}, "spec": pod}})
+            json!({
+                "serviceName": "c",
+                "selector": {"matchLabels": {"kind": kind}},
+                "template": {"metadata": {"labels": {"kind": kind}}, "spec": pod},
+            })
         }
     };
     serde_json::from_value(json!({"metadata": {"name": "c"}, "spec": spec})).unwrap()

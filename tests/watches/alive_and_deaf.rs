@@ -136,7 +136,13 @@ mod handlers {
     async fn each_form_of_410_leads_to_a_relist_that_notices_deletions() {
         let harness = harness!();
         harness.create_many(30).await;
-        let expired = json!({"kind": "Status", "status": "Failure", "reason": "Expired", "code": 410, "message": "too old"});
+        let expired = json!({
+            "kind": "Status",
+            "status": "Failure",
+            "reason": "Expired",
+            "code": 410,
+            "message": "too old",
+        });
         let on_continue = harness.inject_checked(
             Fault::reply(410, &expired).on(|request| request.uri.contains("continue=")).times(1),
         );
@@ -258,7 +264,12 @@ mod handlers {
         let harness = harness!();
         harness
             .user()
-            .allow(None, json!([{"apiGroups": ["*"], "resources": ["*"], "verbs": ["get", "list", "patch"]}]))
+            .allow(
+                None,
+                json!([
+                    {"apiGroups": ["*"], "resources": ["*"], "verbs": ["get", "list", "patch"]},
+                ]),
+            )
             .await
             .unwrap();
         let _running = harness.spawn(harness.operator()).unwrap();
@@ -389,7 +400,11 @@ mod late_crd {
                 until("the limit to pass", polls).await.unwrap();
             }
             harness.install(crd("Latecomer", json!({}), json!({}))).await;
-            let object = json!({"apiVersion": "test.example.com/v1", "kind": "Latecomer", "metadata": {"name": name}});
+            let object = json!({
+                "apiVersion": "test.example.com/v1",
+                "kind": "Latecomer",
+                "metadata": {"name": name},
+            });
             harness
                 .at("/apis/test.example.com/v1/namespaces/NS/latecomers")
                 .create(object)
@@ -424,7 +439,11 @@ mod unserved_version {
             harness.at("/apis/test.example.com/v1/namespaces/NS/relics"),
         );
         relics
-            .create(json!({"apiVersion": "test.example.com/v1", "kind": "Relic", "metadata": {"name": "r"}}))
+            .create(json!({
+                "apiVersion": "test.example.com/v1",
+                "kind": "Relic",
+                "metadata": {"name": "r"},
+            }))
             .await
             .unwrap();
         relics

@@ -15,12 +15,14 @@ macro_rules! handlers {
         #[on::create(labels = "core-test")]
         #[on::update(labels = "core-test")]
         async fn $typed(object: &$kind, attempt: Attempt, journal: Journal) {
-            journal.note(format!("typed {:?} {} {}", attempt.cause(), stringify!($kind), object.name_any()));
+            let kind = stringify!($kind);
+            journal.note(format!("typed {:?} {kind} {}", attempt.cause(), object.name_any()));
         }
 
         #[on::create($group, "v1", $plural, labels = "core-test")]
         async fn $untyped(object: &DynamicObject, attempt: Attempt, journal: Journal) {
-            journal.note(format!("untyped {:?} {} {}", attempt.cause(), object.types.as_ref().unwrap().kind, object.name_any()));
+            let kind = &object.types.as_ref().unwrap().kind;
+            journal.note(format!("untyped {:?} {kind} {}", attempt.cause(), object.name_any()));
         }
     )*};
 }
@@ -45,7 +47,10 @@ async fn every_kind_is_handled(harness: &Harness, operator: Operator) {
             })
         });
     let pod = json!({"containers": [{"name": "main", "image": "none"}]});
-    let deployment = json!({"selector": {"matchLabels": {"a": "b"}}, "template": {"metadata": {"labels": {"a": "b"}}, "spec": pod}});
+    let deployment = json!({
+        "selector": {"matchLabels": {"a": "b"}},
+        "template": {"metadata": {"labels": {"a": "b"}}, "spec": pod},
+    });
     let kinds = [
         ("v1", "Namespace", "/api/v1/namespaces", json!({})),
         ("v1", "Node", "/api/v1/nodes", json!({})),
@@ -59,7 +64,12 @@ async fn every_kind_is_handled(harness: &Harness, operator: Operator) {
             let metadata = json!({"name": name, "labels": {"core-test": harness.namespace()}});
             harness
                 .at(path)
-                .create(json!({"apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec}))
+                .create(json!({
+                    "apiVersion": version,
+                    "kind": kind,
+                    "metadata": metadata,
+                    "spec": spec,
+                }))
                 .await
                 .unwrap();
         }
@@ -105,7 +115,9 @@ async fn are_handled_across_all_namespaces() {
 #[tokio::test]
 async fn are_handled_in_given_namespaces_where_cluster_scoped_ones_are_still_watched_once() {
     let harness = harness!();
-    let elsewhere = json!({"metadata": {"name": harness.namespace(), "labels": {"core-test": harness.namespace()}}});
+    let elsewhere = json!({
+        "metadata": {"name": harness.namespace(), "labels": {"core-test": harness.namespace()}},
+    });
     harness.at("/api/v1/namespaces/kube-public/secrets").create(elsewhere).await.unwrap();
     every_kind_is_handled(&harness, harness.operator().namespace("default")).await;
 }

@@ -13,7 +13,12 @@ fn value(secret: &Secret) -> String {
 
 /// Creates or changes the Secret, or with `None` deletes it.
 async fn set(harness: &Harness, name: &str, value: Option<&str>) {
-    let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "stringData": {"key": value}});
+    let secret = json!({
+        "apiVersion": "v1",
+        "kind": "Secret",
+        "metadata": {"name": name},
+        "stringData": {"key": value},
+    });
     match value {
         Some(_) => drop(harness.at(SECRETS).apply(secret).await.unwrap()),
         None => drop(harness.at(SECRETS).delete(name).await),

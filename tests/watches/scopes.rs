@@ -141,7 +141,12 @@ mod coming_and_going {
         harness.create("outside", json!({})).await;
         let name = format!("{}-team-a", harness.namespace());
         harness.at("/api/v1/namespaces").create(json!({"metadata": {"name": name}})).await.unwrap();
-        let widget = json!({"apiVersion": "test.example.com/v1", "kind": "Widget", "metadata": {"name": "inside"}, "spec": {}});
+        let widget = json!({
+            "apiVersion": "test.example.com/v1",
+            "kind": "Widget",
+            "metadata": {"name": "inside"},
+            "spec": {},
+        });
         harness.at(&WIDGETS.replace("NS", &name)).create(widget).await.unwrap();
         harness.journal().until("create inside").await;
         assert_eq!(harness.journal().count("create"), 1);

@@ -30,7 +30,12 @@ async fn configuration(harness: &Harness, address: SocketAddr) -> Option<Value> 
 
 /// The server's answer to a Widget that is only tried.
 pub async fn try_widget(harness: &Harness, spec: Value) -> Result<Value, String> {
-    let widget = json!({"apiVersion": "test.example.com/v1", "kind": "Widget", "metadata": {"name": "trial"}, "spec": spec});
+    let widget = json!({
+        "apiVersion": "test.example.com/v1",
+        "kind": "Widget",
+        "metadata": {"name": "trial"},
+        "spec": spec,
+    });
     harness
         .at("/apis/test.example.com/v1/namespaces/NS/widgets?dryRun=All")
         .create(widget)
@@ -207,7 +212,15 @@ mod guarding {
             )
         );
 
-        harness.create("w", json!({"metadata": {"labels": {"protected": ""}}, "spec": {"size": 1, "password": "hunter2"}})).await;
+        harness
+            .create(
+                "w",
+                json!({
+                    "metadata": {"labels": {"protected": ""}},
+                    "spec": {"size": 1, "password": "hunter2"},
+                }),
+            )
+            .await;
         let stored = record(&harness.until_recorded("w", "note/create").await);
         assert!(
             stored["states"][0]["hidden"]["spec"]["password"].is_string(),
@@ -590,7 +603,8 @@ mod versions {
                 use super::*;
 
                 #[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]
-                #[kube(group = "versions.example.com", version = $version, kind = "Rod", namespaced)]
+                #[kube(group = "versions.example.com", version = $version, kind = "Rod")]
+                #[kube(namespaced)]
                 pub struct RodSpec {
                     pub $field: u32,
                 }
@@ -653,7 +667,14 @@ mod versions {
         let rods = |version: &str| {
             harness.at(&format!("/apis/versions.example.com/{version}/namespaces/NS/rods"))
         };
-        let rod = |version: &str, name: &str, spec| json!({"apiVersion": format!("versions.example.com/{version}"), "kind": "Rod", "metadata": {"name": name}, "spec": spec});
+        let rod = |version: &str, name: &str, spec| {
+            json!({
+                "apiVersion": format!("versions.example.com/{version}"),
+                "kind": "Rod",
+                "metadata": {"name": name},
+                "spec": spec,
+            })
+        };
         let created = rods("v1").create(rod("v1", "whole", json!({"meters": 2}))).await.unwrap();
         let read = rods("v3").until("whole", |rod| !record(rod).is_null()).await.unwrap();
         assert_eq!(

@@ -52,7 +52,11 @@ async fn writes_see_no_failure_across_rotations_and_the_restart_of_a_replica() {
     let (mut first, mut second) = tokio::join!(replica(addresses[0]), replica(addresses[1]));
     until_denying(&harness).await;
     let configuration = async || harness.at(VALIDATING).get(OPERATOR).await.unwrap().unwrap();
-    let exclusion = json!({"key": "kubernetes.io/metadata.name", "operator": "NotIn", "values": ["kube-system", harness.namespace()]});
+    let exclusion = json!({
+        "key": "kubernetes.io/metadata.name",
+        "operator": "NotIn",
+        "values": ["kube-system", harness.namespace()],
+    });
     assert_eq!(
         configuration().await["webhooks"][1]["namespaceSelector"]["matchExpressions"][1],
         exclusion
@@ -98,7 +102,12 @@ async fn writes_see_no_failure_across_rotations_and_the_restart_of_a_replica() {
 
     // What a replica of an earlier release left, and a second installation, both come late.
     let mutating = harness.at(&VALIDATING.replace("validating", "mutating"));
-    let leftover = json!({"name": "gone.example.com", "clientConfig": {"url": "https://127.0.0.1:1"}, "sideEffects": "None", "admissionReviewVersions": ["v1"]});
+    let leftover = json!({
+        "name": "gone.example.com",
+        "clientConfig": {"url": "https://127.0.0.1:1"},
+        "sideEffects": "None",
+        "admissionReviewVersions": ["v1"],
+    });
     mutating.create(json!({"metadata": {"name": OPERATOR}, "webhooks": [leftover]})).await.unwrap();
     mutating.until_gone(OPERATOR).await.unwrap();
     let mut rival = fixture_in(&harness, "gate");

@@ -316,7 +316,13 @@ mod migrated {
         drop(stall);
         assert!((1..COUNT).contains(&managed_in_v1(&all("v2").await)));
 
-        let denied = json!({"apiVersion": "v1", "kind": "Status", "status": "Failure", "code": 400, "message": "admission webhook \"x\" denied the request: no"});
+        let denied = json!({
+            "apiVersion": "v1",
+            "kind": "Status",
+            "status": "Failure",
+            "code": 400,
+            "message": "admission webhook \"x\" denied the request: no",
+        });
         let denial = Fault::reply(400, denied)
             .on(|request| request.method == "PATCH" && request.uri.contains("/r499?"));
         let denial = proxy.inject(denial);

@@ -12,8 +12,8 @@ const SERVICES: &str = "/api/v1/namespaces/NS/services";
 const CLAIMS: &str = "/api/v1/namespaces/NS/persistentvolumeclaims";
 const PODS: &str = "/api/v1/namespaces/NS/pods";
 
-/// The operator for the namespace of `harness`, as the user of `home`, with the Database `orders` to
-/// handle.
+/// The operator for the namespace of `harness`, as the user of `home`, with the Database `orders`
+/// to handle.
 async fn operator(home: &Harness, harness: &Harness) -> Command {
     let executable = env!("CARGO_BIN_EXE_database");
     harness.install(documents(&printed(executable, &["crds"])).remove(0)).await;

@@ -153,8 +153,17 @@ mod secret_replicator {
 
     async fn scenario(harness: &Harness) -> Result<()> {
         let labels = json!({"kubernetes.io/metadata.name": "default"});
-        let spec = json!({"sourceNamespace": harness.namespace(), "sourceName": "registry", "matchLabels": labels});
-        let replica = json!({"apiVersion": "example.com/v1", "kind": "SecretReplica", "metadata": {"name": "a"}, "spec": spec});
+        let spec = json!({
+            "sourceNamespace": harness.namespace(),
+            "sourceName": "registry",
+            "matchLabels": labels,
+        });
+        let replica = json!({
+            "apiVersion": "example.com/v1",
+            "kind": "SecretReplica",
+            "metadata": {"name": "a"},
+            "spec": spec,
+        });
         harness.apply(&replica.to_string()).await?;
         harness.settle().await?;
         harness
@@ -185,7 +194,12 @@ mod uptime {
         let checks = harness.objects::<UptimeCheck>();
         for name in ["shop", "old"] {
             let spec = json!({"url": "https://a.example.com"});
-            let check = json!({"apiVersion": "example.com/v1", "kind": "UptimeCheck", "metadata": {"name": name}, "spec": spec});
+            let check = json!({
+                "apiVersion": "example.com/v1",
+                "kind": "UptimeCheck",
+                "metadata": {"name": name},
+                "spec": spec,
+            });
             harness.apply(&check.to_string()).await?;
             harness.settle().await?;
         }

@@ -29,7 +29,11 @@ async fn plan(harness: &Harness, executable: &str) -> (i32, String) {
         .find(|(namespace, _)| namespace.is_none())
         .unwrap()
         .1;
-    let crds = json!({"apiGroups": ["apiextensions.k8s.io"], "resources": ["customresourcedefinitions"], "verbs": ["get"]});
+    let crds = json!({
+        "apiGroups": ["apiextensions.k8s.io"],
+        "resources": ["customresourcedefinitions"],
+        "verbs": ["get"],
+    });
     rules.as_array_mut().unwrap().push(crds);
     harness.user().allow(None, rules).await.unwrap();
     let before = versions(harness);
@@ -109,7 +113,12 @@ async fn a_new_image_for_200_databases_is_one_diff() {
     let databases = harness.at(DATABASES);
     let create = async |n| {
         let metadata = json!({"name": format!("db{n}")});
-        let db = json!({"apiVersion": "example.com/v1", "kind": "Database", "metadata": metadata, "spec": {"size": 1}});
+        let db = json!({
+            "apiVersion": "example.com/v1",
+            "kind": "Database",
+            "metadata": metadata,
+            "spec": {"size": 1},
+        });
         databases.create(db).await.unwrap();
     };
     stream::iter(0..200).for_each_concurrent(8, create).await;

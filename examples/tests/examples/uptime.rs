@@ -15,7 +15,12 @@ async fn it_waits_out_a_quota_reports_a_refusal_and_follows_the_provider() {
 
     provider.throttle_next_create();
     let (metadata, spec) = (json!({"name": "shop"}), json!({"url": "ftp://shop.example.com"}));
-    let shop = json!({"apiVersion": "example.com/v1", "kind": "UptimeCheck", "metadata": metadata, "spec": spec});
+    let shop = json!({
+        "apiVersion": "example.com/v1",
+        "kind": "UptimeCheck",
+        "metadata": metadata,
+        "spec": spec,
+    });
     checks.create(shop).await.unwrap();
     program.until_logged("over the provider's quota").await;
     let refused = checks.until("shop", |check| ready(check, "reason") == "Refused").await.unwrap();
