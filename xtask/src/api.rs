@@ -14,7 +14,7 @@ const FILE: &str = "public-api.txt";
 const HEADER: &str = "# The public surface. `cargo xtask api` rewrites this file.\n";
 const PUBLIC_CRATES: [&str; 2] = ["operator_runtime", "operator_testkit"];
 /// The source file with the table of the attributes' options.
-const OPTION_TABLE: &str = "operator-macros/src/attribute.rs";
+const OPTION_TABLE: &str = "operator-core/src/syntax/option.rs";
 
 /// Prints the lines that have gone and those that are new. With `check`, any such line is an error,
 /// and the file is left as it is.
