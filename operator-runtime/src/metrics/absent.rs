@@ -1,4 +1,7 @@
-//! No-op metrics, for when the `metrics` feature is off.
+//! Takes the place of `counters.rs` when the `metrics` feature is off.
+//!
+//! Each method has the signature that it has there, and does nothing. So the code that counts needs
+//! no `cfg` of its own.
 
 use std::{sync::Arc, time::Duration};
 
@@ -25,7 +28,7 @@ impl Metrics {
 
     pub(crate) fn register_wakes(&self, _resource: &str) {}
 
-    pub(crate) fn woke(&self, _resource: &str, _any: bool) {}
+    pub(crate) fn woke(&self, _resource: &str, _has_queued_object: bool) {}
 
     pub(crate) fn lost_a_lease(&self) {}
 }

@@ -1,4 +1,8 @@
-//! The series that are counted as things happen.
+//! The series that are counted as things happen: handler runs, requests, wakes and lost Leases.
+//!
+//! The rest of the runtime calls the methods of [`Metrics`], and `server/scrape.rs` serves its
+//! fields. A series whose labels are known at start begins at zero. If it first appeared with the
+//! value 1, Prometheus would see no increase, and an alert would miss the first error.
 
 use std::{
     fmt,
@@ -18,12 +22,27 @@ use prometheus_client::{
 
 use super::HandlerLabels;
 
-const SECONDS: [f64; 12] =
+/// The upper bounds of the buckets for a handler's duration, in seconds.
+const DURATION_BUCKETS: [f64; 12] =
     [0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0, 120.0, 600.0];
 
-type Label = (&'static str, &'static str);
+/// The values of the label `outcome` of a handler's run.
+const RUN_OUTCOMES: [&str; 4] = ["success", "waiting", "error", "permanent"];
 
-/// Compared and hashed by address, since each handler has exactly one `HandlerLabels`.
+/// The outcome of a call of `Wake` that found an object, and queued it.
+const WAKE_QUEUED: &str = "queued";
+/// The outcome of a call of `Wake` that found no object to queue.
+const WAKE_DROPPED: &str = "dropped";
+
+/// A label's name, and a value that is one of a few constants.
+type Label = (&'static str, &'static str);
+/// A label's name, and a value that is only known at run time.
+type OwnedLabel = (&'static str, String);
+
+/// The labels `resource` and `handler`, as the key of a series.
+///
+/// Each handler has exactly one `HandlerLabels`, so keys are compared and hashed by address.
+/// Counting a run then neither copies nor hashes the two strings.
 #[derive(Clone, Debug)]
 pub(crate) struct OfHandler(pub(crate) Arc<HandlerLabels>);
 
@@ -47,58 +66,73 @@ impl EncodeLabelSet for OfHandler {
     }
 }
 
+/// The counters of one operator.
 pub(crate) struct Metrics {
+    /// The handler runs that have ended, by handler and `outcome`.
     pub(crate) runs: Family<(OfHandler, [Label; 1]), Counter>,
+    /// How long those runs took, by handler.
     pub(crate) durations: Family<OfHandler, Histogram>,
+    /// The SDK's own requests to the API server, by `verb` and `class` of reply.
     pub(crate) requests: Family<[Label; 2], Counter>,
-    pub(crate) client_requests: Family<[(&'static str, String); 2], Counter>,
-    pub(crate) wakes: Family<[(&'static str, String); 2], Counter>,
+    /// The requests that the program sends through `Client`, by `method` and `code`.
+    pub(crate) client_requests: Family<[OwnedLabel; 2], Counter>,
+    /// The program's calls of `Wake`, by `resource` and `outcome`.
+    pub(crate) wakes: Family<[OwnedLabel; 2], Counter>,
+    /// The Leases that expired, or that another replica took.
     pub(crate) leases_lost: Counter,
 }
 
 impl Default for Metrics {
     fn default() -> Self {
-        let (runs, requests, client_requests, wakes, leases_lost) = Default::default();
-        let durations = Family::<_, _>::new_with_constructor(|| Histogram::new(SECONDS));
-        Self { runs, durations, requests, client_requests, wakes, leases_lost }
+        Self {
+            runs: Family::default(),
+            durations: Family::new_with_constructor(|| Histogram::new(DURATION_BUCKETS)),
+            requests: Family::default(),
+            client_requests: Family::default(),
+            wakes: Family::default(),
+            leases_lost: Counter::default(),
+        }
     }
-}
-
-fn wake_labels(resource: &str, any: bool) -> [(&'static str, String); 2] {
-    [("resource", resource.into()), ("outcome", if any { "queued" } else { "dropped" }.into())]
 }
 
 impl Metrics {
-    /// Starts a handler's series at zero, since one that begins at one shows no increase.
+    /// Starts the series of each outcome of a handler at zero.
     pub(crate) fn register(&self, handler: &Arc<HandlerLabels>) {
-        for outcome in ["success", "waiting", "error", "permanent"] {
-            drop(self.runs.get_or_create(&(OfHandler(handler.clone()), [("outcome", outcome)])));
+        for outcome in RUN_OUTCOMES {
+            let labels = (OfHandler(handler.clone()), [("outcome", outcome)]);
+            self.runs.get_or_create(&labels).inc_by(0);
         }
     }
 
+    /// Counts a run of a handler that has ended. `outcome` is one of [`RUN_OUTCOMES`].
     pub(crate) fn ran(&self, handler: &Arc<HandlerLabels>, outcome: &'static str, took: Duration) {
         let handler = OfHandler(handler.clone());
         self.durations.get_or_create(&handler).observe(took.as_secs_f64());
         self.runs.get_or_create(&(handler, [("outcome", outcome)])).inc();
     }
 
-    /// `code` is `None` if there was no reply.
+    /// Counts a request that the program has sent through `Client`. `code` is `None` if there was
+    /// no reply.
     pub(crate) fn client_requested(&self, method: &http::Method, code: Option<http::StatusCode>) {
-        let code = code.map_or("none".into(), |code| code.as_str().into());
-        self.client_requests
-            .get_or_create(&[("method", method.as_str().into()), ("code", code)])
-            .inc();
+        let code = match code {
+            Some(code) => code.as_str().to_owned(),
+            None => "none".to_owned(),
+        };
+        let labels = [("method", method.as_str().to_owned()), ("code", code)];
+        self.client_requests.get_or_create(&labels).inc();
     }
 
-    /// Starts both of a resource's series at zero.
+    /// Starts the series of both outcomes of a resource's wakes at zero.
     pub(crate) fn register_wakes(&self, resource: &str) {
-        for any in [true, false] {
-            drop(self.wakes.get_or_create(&wake_labels(resource, any)));
+        for outcome in [WAKE_QUEUED, WAKE_DROPPED] {
+            self.wakes.get_or_create(&wake_labels(resource, outcome)).inc_by(0);
         }
     }
 
-    pub(crate) fn woke(&self, resource: &str, any: bool) {
-        self.wakes.get_or_create(&wake_labels(resource, any)).inc();
+    /// Counts a call of `Wake`, by which a program asks for an object's handlers to run again.
+    pub(crate) fn woke(&self, resource: &str, has_queued_object: bool) {
+        let outcome = if has_queued_object { WAKE_QUEUED } else { WAKE_DROPPED };
+        self.wakes.get_or_create(&wake_labels(resource, outcome)).inc();
     }
 
     pub(crate) fn lost_a_lease(&self) {
@@ -108,19 +142,29 @@ impl Metrics {
 
 impl RequestObserver for Metrics {
     fn requested(&self, verb: &'static str, failure: Option<&Failure>) {
-        let class = failure.map_or("ok", |failure| match failure.cause() {
-            Cause::Anonymous | Cause::Expired => "unauthenticated",
-            Cause::Rbac | Cause::Forbidden | Cause::Quota | Cause::NamespaceTerminating => {
-                "forbidden"
-            }
-            Cause::Denied(_) => "denied",
-            Cause::Conflict | Cause::AlreadyExists => "conflict",
-            Cause::Gone | Cause::NotServed | Cause::OutOfHistory => "gone",
-            Cause::Invalid | Cause::TooLarge => "invalid",
-            Cause::Throttled => "throttled",
-            _ => "unavailable",
-        });
+        let class = match failure {
+            Some(failure) => class_of(failure),
+            None => "ok",
+        };
         self.requests.get_or_create(&[("verb", verb), ("class", class)]).inc();
+    }
+}
+
+fn wake_labels(resource: &str, outcome: &str) -> [OwnedLabel; 2] {
+    [("resource", resource.to_owned()), ("outcome", outcome.to_owned())]
+}
+
+/// The label `class` of a failed request. Causes that call for the same remedy share a class.
+fn class_of(failure: &Failure) -> &'static str {
+    match failure.cause() {
+        Cause::Anonymous | Cause::Expired => "unauthenticated",
+        Cause::Rbac | Cause::Forbidden | Cause::Quota | Cause::NamespaceTerminating => "forbidden",
+        Cause::Denied(_) => "denied",
+        Cause::Conflict | Cause::AlreadyExists => "conflict",
+        Cause::Gone | Cause::NotServed | Cause::OutOfHistory => "gone",
+        Cause::Invalid | Cause::TooLarge => "invalid",
+        Cause::Throttled => "throttled",
+        _ => "unavailable",
     }
 }
 
@@ -132,8 +176,9 @@ mod tests {
 
     #[test]
     fn a_quote_in_a_handlers_key_is_escaped() {
-        let (metrics, mut registry, mut text) =
-            (Metrics::default(), Registry::default(), String::new());
+        let metrics = Metrics::default();
+        let mut registry = Registry::default();
+        let mut text = String::new();
         metrics.register(&Arc::new(HandlerLabels {
             resource: "pods".into(),
             handler: "a\"b/create".into(),

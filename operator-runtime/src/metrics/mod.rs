@@ -1,4 +1,14 @@
-//! Counts what happens, for `/metrics`. No label of the SDK's own series names an object.
+//! The Prometheus metrics that the operator serves at `/metrics`.
+//!
+//! - `counters.rs` has the series that are counted as things happen, such as handler runs. Without
+//!   the `metrics` feature, `absent.rs` takes its place and counts nothing.
+//! - `user.rs` has the metrics that a program adds.
+//! - `names.rs` keeps a program's metrics from taking the name of a built-in metric.
+//!
+//! The gauges are not here: `server/scrape.rs` computes them from the store at each scrape.
+//!
+//! No label of a built-in series names an object, so the number of series does not grow with the
+//! number of objects.
 
 #[cfg_attr(not(feature = "metrics"), path = "absent.rs")]
 mod counters;
@@ -13,7 +23,9 @@ pub(crate) use counters::Metrics;
 #[derive(Debug)]
 #[cfg_attr(not(feature = "metrics"), allow(dead_code))]
 pub(crate) struct HandlerLabels {
-    /// Empty for a handler that has no object, such as `on::startup`.
+    /// The resource that the handler is for. Empty for a handler that has no object, such as
+    /// `on::startup`.
     pub(crate) resource: String,
+    /// The name of the handler.
     pub(crate) handler: String,
 }

@@ -1,7 +1,11 @@
-//! The names that the SDK's own metrics take, and the names that a program's registry has.
+//! Keeps a program's metrics from taking the name of a built-in metric.
 //!
-//! Prometheus rejects a scrape that has a name twice, or silently mixes the series. So the SDK's
+//! Prometheus rejects a scrape that has a name twice, or silently mixes the series. So the built-in
 //! names are reserved on every platform, whether or not a metric has a series yet.
+//!
+//! The words are those of OpenMetrics. A *family* is one metric, such as the counter
+//! `operator_wakes`. Its *samples* are the lines of a scrape, whose names may add a suffix, as in
+//! `operator_wakes_total`.
 
 use prometheus_client::registry::Registry;
 
@@ -12,6 +16,7 @@ const GAUGE: Suffixes = &[];
 const COUNTER: Suffixes = &["_total", "_created"];
 const HISTOGRAM: Suffixes = &["_bucket", "_sum", "_count", "_created"];
 
+/// Each built-in family, with the suffixes of its samples.
 const BUILT_IN: &[(&str, Suffixes)] = &[
     ("operator_api_requests", COUNTER),
     ("operator_client_requests", COUNTER),
@@ -43,16 +48,20 @@ const BUILT_IN: &[(&str, Suffixes)] = &[
 
 /// The built-in family that has this name, or whose samples have it.
 pub(crate) fn built_in(name: &str) -> Option<&'static str> {
-    let (family, _) = BUILT_IN.iter().find(|(family, suffixes)| {
-        name.strip_prefix(family).is_some_and(|rest| rest.is_empty() || suffixes.contains(&rest))
-    })?;
-    Some(family)
+    for (family, suffixes) in BUILT_IN {
+        let Some(suffix) = name.strip_prefix(family) else { continue };
+        if suffix.is_empty() || suffixes.contains(&suffix) {
+            return Some(family);
+        }
+    }
+    None
 }
 
 /// Refuses a family of the program's that has a built-in name.
 ///
-/// The family's own suffixes need no check. No built-in family ends with a suffix, so two samples
-/// can only have one name if their families do.
+/// Only the family's name is checked, and not the names of its samples. A sample such as
+/// `x_total` could only clash with a built-in sample of the family `x`, which this check finds, or
+/// with a built-in family named `x_total`. A test below shows that there is no such family.
 pub(crate) fn check(name: &str) -> Result<(), String> {
     match built_in(name) {
         Some(family) => Err(format!(
@@ -63,9 +72,10 @@ pub(crate) fn check(name: &str) -> Result<(), String> {
     }
 }
 
-/// The names of the families in OpenMetrics text.
+/// The names of the families in OpenMetrics text, where each has a line `# TYPE name kind`.
 pub(crate) fn encoded(text: &str) -> impl Iterator<Item = &str> {
-    text.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next())
+    let declarations = text.lines().filter_map(|line| line.strip_prefix("# TYPE "));
+    declarations.map(|declaration| up_to(declaration, ' '))
 }
 
 /// The names of the families that were registered, each with its prefix and its unit.
@@ -73,19 +83,36 @@ pub(crate) fn encoded(text: &str) -> impl Iterator<Item = &str> {
 /// A registry cannot be iterated, and its encoding leaves out a `Family` that has no series yet, as
 /// most have at start. Only its `Debug` text shows every name. That text has each registry's own
 /// families before its sub-registries. A test below fails if prometheus-client changes the text.
+///
+/// The parts of the text that matter look like this:
+///
+/// ```text
+/// Registry { prefix: Some(Prefix("db")), ..
+///     Descriptor { name: "size", help: "The size.", unit: Some(Bytes) }
+/// ```
 pub(crate) fn registered(registry: &Registry) -> Vec<String> {
+    let debug_text = format!("{registry:?}");
     let mut names = Vec::new();
-    for registry in format!("{registry:?}").split("Registry { prefix: ").skip(1) {
-        let prefix = registry.strip_prefix("Some(Prefix(\"").map(|rest| up_to(rest, '"'));
-        for descriptor in registry.split("Descriptor { name: \"").skip(1) {
-            let mut parts = Vec::from_iter(prefix);
-            parts.push(up_to(descriptor, '"'));
-            let unit = unit_of(descriptor);
-            parts.extend(unit.as_deref());
-            names.push(parts.join("_"));
+    // Each `skip(1)` leaves out the text before the first separator.
+    for registry_text in debug_text.split("Registry { prefix: ").skip(1) {
+        let prefix = registry_text.strip_prefix("Some(Prefix(\"").map(|rest| up_to(rest, '"'));
+        for descriptor in registry_text.split("Descriptor { name: \"").skip(1) {
+            names.push(full_name(prefix, descriptor));
         }
     }
     names
+}
+
+/// Joins `prefix_name_unit`. `descriptor` is the `Debug` text from the family's name on.
+fn full_name(prefix: Option<&str>, descriptor: &str) -> String {
+    let mut name = up_to(descriptor, '"').to_owned();
+    if let Some(prefix) = prefix {
+        name = format!("{prefix}_{name}");
+    }
+    if let Some(unit) = unit_of(descriptor) {
+        name = format!("{name}_{unit}");
+    }
+    name
 }
 
 /// Reads `unit: Some(Seconds)` or `unit: Some(Other("seconds"))`.
@@ -99,6 +126,7 @@ fn unit_of(descriptor: &str) -> Option<String> {
     }
 }
 
+/// The text before the first `end`, or all of it if there is no `end`.
 fn up_to(text: &str, end: char) -> &str {
     text.split_once(end).map_or(text, |(before, _)| before)
 }

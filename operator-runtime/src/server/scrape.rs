@@ -1,9 +1,13 @@
-//! Renders `/metrics`. Gauges are computed from the store on each scrape, so they cannot drift.
+//! Renders the reply to `GET /metrics`.
+//!
+//! Each scrape builds a new registry. The counters come from `metrics/counters.rs`. The gauges are
+//! computed from the store there and then, so they cannot drift from the truth, as a gauge that is
+//! raised and lowered along the way could.
 
 use std::{collections::HashMap, sync::atomic::AtomicU64};
 
 use k8s_openapi::jiff::Timestamp;
-use operator_core::{json::raw::RawObject, planner::Trouble, time::Time};
+use operator_core::{json::raw::RawObject, time::Time};
 use prometheus_client::{
     metrics::{counter::Counter, family::Family, gauge::Gauge},
     registry::{Metric, Registry},
@@ -14,211 +18,292 @@ use crate::{
     cluster::{Cluster, Resource},
     health::LEASES,
     metrics::names,
-    store::{EntryState, QueueState},
+    store::{EntryState, QueueState, TrackedObject},
 };
 
+/// The name and the value of each label of a series.
 type Labels = Vec<(&'static str, String)>;
-type LabelRefs<'a> = &'a [(&'static str, &'a str)];
+type BorrowedLabels<'a> = &'a [(&'static str, &'a str)];
 
+/// Renders the program's metrics, and then the built-in ones. `None` if they cannot be encoded.
+///
+/// `cluster` is `None` until the operator has logged in. Only the series of the process are served
+/// then.
+pub(crate) fn render(cluster: Option<&Cluster>) -> Option<String> {
+    let mut text = match cluster {
+        Some(cluster) => super::user::render(cluster),
+        None => String::new(),
+    };
+    #[cfg(target_os = "linux")]
+    super::process::render(&mut text);
+
+    let mut scrape = Scrape::default();
+    if let Some(cluster) = cluster {
+        scrape.add_counters(cluster);
+        scrape.add_connection(cluster);
+        scrape.add_shards(cluster);
+        for resource in cluster.resources.iter() {
+            scrape.add_resource(resource);
+        }
+    }
+    prometheus_client::encoding::text::encode(&mut text, &scrape.registry).ok()?;
+    Some(text)
+}
+
+/// The built-in series of one scrape.
 #[derive(Default)]
 struct Scrape {
     registry: Registry,
+    /// The families that are in `registry`, by name. A family is registered only once, though each
+    /// resource adds a series to it.
     gauges: HashMap<&'static str, Family<Labels, Gauge<f64, AtomicU64>>>,
     counters: HashMap<&'static str, Family<Labels, Counter>>,
 }
 
-#[derive(Default)]
-struct Counts {
-    stored: u32,
-    queued: u32,
-    running: u32,
-    queued_since: Option<Time>,
-    running_since: Option<Time>,
-    deleted_since: Option<Time>,
-    failing: u32,
-    parked: u32,
-    held: u32,
-    paused: u32,
-    undeleted: u32,
-    put_off: u32,
-}
-
-/// Before the operator has logged in there is no cluster, and no series.
-pub(crate) fn render(cluster: Option<&Cluster>) -> Option<String> {
-    let mut text = cluster.map(super::user::render).unwrap_or_default();
-    let mut scrape = Scrape::default();
-    #[cfg(target_os = "linux")]
-    super::process::render(&mut text);
-    if let Some(cluster) = cluster {
-        scrape.counted(cluster);
-        scrape.process(cluster);
-        cluster.resources.iter().for_each(|resource| scrape.resource(resource));
-    }
-    prometheus_client::encoding::text::encode(&mut text, &scrape.registry).ok().map(|()| text)
-}
-
-fn owned(labels: LabelRefs<'_>) -> Labels {
-    labels.iter().map(|(key, value)| (*key, (*value).to_owned())).collect()
-}
-
 impl Scrape {
-    fn register(&mut self, name: &str, help: &str, metric: impl Metric) {
-        let name = format!("operator_{name}");
-        debug_assert!(names::built_in(&name).is_some(), "add {name} to metrics/names.rs");
-        self.registry.register(name, help, metric);
+    /// Adds the series that are counted as things happen.
+    fn add_counters(&mut self, cluster: &Cluster) {
+        let metrics = &cluster.metrics;
+        self.register("handler_runs", "Attempts that have ended", &metrics.runs);
+        self.register("handler_duration_seconds", "How long attempts took", &metrics.durations);
+        self.register("api_requests", "The operator's own requests", &metrics.requests);
+        self.register("client_requests", "Requests through Client", &metrics.client_requests);
+        self.register("wakes", "Calls of Wake", &metrics.wakes);
+        self.register("leases_lost", "Leases that ran out or were taken", &metrics.leases_lost);
     }
 
+    /// Adds the series that show whether the operator gets through to the API server.
+    fn add_connection(&mut self, cluster: &Cluster) {
+        for (watch, is_live) in cluster.health.watches() {
+            // The election reports its health among the watches, but has series of its own.
+            if watch == LEASES {
+                continue;
+            }
+            let labels = [("watch", watch.as_str())];
+            self.gauge("watch_up", "Whether a watch is live", &labels, u8::from(is_live));
+        }
+        for (outcome, count) in cluster.api.session().logins() {
+            let labels = [("outcome", outcome)];
+            self.counter("logins", "Times that credentials were obtained", &labels, count);
+        }
+        let dropped = cluster.recorder.dropped();
+        self.counter("events_dropped", "Events that were not posted", &[], dropped);
+    }
+
+    /// Adds the series of the election. A shard is a share of the objects, with a Lease of its own.
+    fn add_shards(&mut self, cluster: &Cluster) {
+        let held = cluster.ownership.leases().iter().filter(|lease| lease.is_held()).count() as u32;
+        self.gauge("leader", "Whether this replica handles any objects", &[], u8::from(held > 0));
+        self.gauge("shards_held", "The shards that this replica handles", &[], held);
+        // Without an election, all objects count as one shard.
+        let shards = cluster.ownership.mode.map_or(1, |mode| mode.shards());
+        self.gauge("shards", "The shards that there are", &[], shards);
+    }
+
+    /// Adds the gauges that count the objects of one resource.
+    fn add_resource(&mut self, resource: &Resource) {
+        let counts = Counts::of(resource);
+        let now = clock::now();
+        let labels = [("resource", &*resource.label)];
+        let in_memory = counts.stored + resource.references.len() as u32;
+        self.gauge("objects", "Objects in memory", &labels, in_memory);
+        // A resource that is only watched, such as that of a child, has no queue and no failures.
+        if resource.is_handled() {
+            self.add_queue(&labels, &counts, now);
+            self.add_troubles(&labels, &counts, now);
+        }
+    }
+
+    /// Adds the gauges that show whether the workers keep up with a resource.
+    fn add_queue(&mut self, labels: BorrowedLabels<'_>, counts: &Counts, now: Time) {
+        self.gauge("queue_depth", "Objects that wait for a worker", labels, counts.queued.count);
+        self.gauge(
+            "queue_oldest_wait_seconds",
+            "How long the first of them has waited",
+            labels,
+            counts.queued.longest_seconds(now),
+        );
+        self.gauge("running_objects", "Objects that have a worker", labels, counts.running.count);
+        self.gauge(
+            "running_oldest_seconds",
+            "How long the first of them has had it",
+            labels,
+            counts.running.longest_seconds(now),
+        );
+        self.gauge(
+            "limited_objects",
+            "Objects whose handler waits for its concurrency, rate or debounce",
+            labels,
+            counts.limited,
+        );
+    }
+
+    /// Adds the gauges that count the objects of a resource that make no progress.
+    fn add_troubles(&mut self, labels: BorrowedLabels<'_>, counts: &Counts, now: Time) {
+        self.gauge(
+            "failing_objects",
+            "Objects whose handler or write is being retried",
+            labels,
+            counts.failing,
+        );
+        self.gauge(
+            "parked_objects",
+            "Objects whose handler has failed for good",
+            labels,
+            counts.parked,
+        );
+        self.gauge(
+            "held_objects",
+            "Objects that cannot be handled until a person acts",
+            labels,
+            counts.held,
+        );
+        self.gauge("paused_objects", "Objects with the pause annotation", labels, counts.paused);
+        self.gauge(
+            "stuck_deletions",
+            "Deleted objects that still have the finalizer",
+            labels,
+            counts.stuck_deletions.count,
+        );
+        self.gauge(
+            "stuck_deletion_oldest_seconds",
+            "How long ago the first of them was deleted",
+            labels,
+            counts.stuck_deletions.longest_seconds(now),
+        );
+    }
+
+    /// Sets one series of the gauge `operator_{name}`.
     fn gauge(
         &mut self,
         name: &'static str,
         help: &str,
-        labels: LabelRefs<'_>,
+        labels: BorrowedLabels<'_>,
         value: impl Into<f64>,
     ) {
         let is_new = !self.gauges.contains_key(name);
         let family = self.gauges.entry(name).or_default().clone();
         family.get_or_create(&owned(labels)).set(value.into());
         if is_new {
-            self.register(name, help, family);
+            self.register(name, help, &family);
         }
     }
 
-    fn counter(&mut self, name: &'static str, help: &str, labels: LabelRefs<'_>, value: u64) {
+    /// Sets one series of the counter `operator_{name}`, whose total is counted elsewhere.
+    fn counter(&mut self, name: &'static str, help: &str, labels: BorrowedLabels<'_>, total: u64) {
         let is_new = !self.counters.contains_key(name);
         let family = self.counters.entry(name).or_default().clone();
-        family.get_or_create(&owned(labels)).inc_by(value);
+        family.get_or_create(&owned(labels)).inc_by(total);
         if is_new {
-            self.register(name, help, family);
+            self.register(name, help, &family);
         }
     }
 
-    fn counted(&mut self, cluster: &Cluster) {
-        let metrics = &cluster.metrics;
-        self.register("handler_runs", "Attempts that have ended", metrics.runs.clone());
-        self.register(
-            "handler_duration_seconds",
-            "How long attempts took",
-            metrics.durations.clone(),
-        );
-        self.register("api_requests", "The operator's own requests", metrics.requests.clone());
-        self.register(
-            "client_requests",
-            "Requests through Client",
-            metrics.client_requests.clone(),
-        );
-        self.register("wakes", "Calls of Wake", metrics.wakes.clone());
-        self.register(
-            "leases_lost",
-            "Leases that ran out or were taken",
-            metrics.leases_lost.clone(),
-        );
-    }
-
-    fn process(&mut self, cluster: &Cluster) {
-        for (watch, live) in cluster.health.watches().iter().filter(|(watch, _)| watch != LEASES) {
-            self.gauge("watch_up", "Whether a watch is live", &[("watch", watch)], u8::from(*live));
-        }
-        for (outcome, count) in cluster.api.session().logins() {
-            self.counter(
-                "logins",
-                "Times that credentials were obtained",
-                &[("outcome", outcome)],
-                count,
-            );
-        }
-        self.counter(
-            "events_dropped",
-            "Events that were not posted",
-            &[],
-            cluster.recorder.dropped(),
-        );
-        let held = cluster.ownership.leases().iter().filter(|lease| lease.is_held()).count() as u32;
-        self.gauge("leader", "Whether this replica handles any objects", &[], u8::from(held > 0));
-        self.gauge("shards_held", "The shards that this replica handles", &[], held);
-        let shards = cluster.ownership.mode.map_or(1, |mode| mode.shards());
-        self.gauge("shards", "The shards that there are", &[], shards);
-    }
-
-    fn resource(&mut self, resource: &Resource) {
-        let mut counts = Counts::default();
-        resource.store.any(|entry| {
-            counts.count(entry, resource.rules.operator.finalizer());
-            false
-        });
-        let (label, now) = (resource.label.clone(), clock::now());
-        let age = |since: Option<Time>| since.map_or(0.0, |since| now.since(since).as_secs_f64());
-        let labels = [("resource", &*label)];
-        self.gauge(
-            "objects",
-            "Objects in memory",
-            &labels,
-            counts.stored + resource.references.len() as u32,
-        );
-        if !resource.is_handled() {
-            return;
-        }
-        let mut gauge = |name, help: &str, value: f64| self.gauge(name, help, &labels, value);
-        let Counts { queued, running, failing, parked, held, paused, undeleted, put_off, .. } =
-            counts;
-        let (longest_wait, oldest_deletion) = (age(counts.queued_since), age(counts.deleted_since));
-        gauge("queue_depth", "Objects that wait for a worker", queued.into());
-        gauge("queue_oldest_wait_seconds", "How long the first of them has waited", longest_wait);
-        gauge("running_objects", "Objects that have a worker", running.into());
-        gauge(
-            "running_oldest_seconds",
-            "How long the first of them has had it",
-            age(counts.running_since),
-        );
-        gauge(
-            "limited_objects",
-            "Objects whose handler waits for its concurrency, rate or debounce",
-            put_off.into(),
-        );
-        gauge("failing_objects", "Objects whose handler or write is being retried", failing.into());
-        gauge("parked_objects", "Objects whose handler has failed for good", parked.into());
-        gauge("held_objects", "Objects that cannot be handled until a person acts", held.into());
-        gauge("paused_objects", "Objects with the pause annotation", paused.into());
-        gauge("stuck_deletions", "Deleted objects that still have the finalizer", undeleted.into());
-        gauge(
-            "stuck_deletion_oldest_seconds",
-            "How long ago the first of them was deleted",
-            oldest_deletion,
-        );
+    /// Serves `metric` as `operator_{name}`. A clone of a metric shares its values.
+    fn register(&mut self, name: &str, help: &str, metric: &(impl Metric + Clone)) {
+        let name = format!("operator_{name}");
+        debug_assert!(names::built_in(&name).is_some(), "add {name} to metrics/names.rs");
+        self.registry.register(name, help, metric.clone());
     }
 }
 
+fn owned(labels: BorrowedLabels<'_>) -> Labels {
+    labels.iter().map(|(key, value)| (*key, (*value).to_owned())).collect()
+}
+
+/// How many objects of one resource are in each state. An object can be in several.
+#[derive(Default)]
+struct Counts {
+    /// The object is in the store.
+    stored: u32,
+    /// The object waits for a worker.
+    queued: TimedCount,
+    /// A worker has the object.
+    running: TimedCount,
+    /// A handler is due, and waits for its `concurrency`, `rate` or `debounce`.
+    limited: u32,
+    /// A handler or a write has failed, and will be retried.
+    failing: u32,
+    /// A handler has failed for good.
+    parked: u32,
+    /// No handler can run until a person acts.
+    held: u32,
+    /// The object has the pause annotation.
+    paused: u32,
+    /// The object is being deleted, and waits for the operator's finalizer.
+    stuck_deletions: TimedCount,
+}
+
 impl Counts {
-    fn count(&mut self, entry: &EntryState, finalizer: &str) {
+    fn of(resource: &Resource) -> Self {
+        let finalizer = resource.rules.operator.finalizer();
+        let mut counts = Self::default();
+        for entry in resource.store.entries(None) {
+            counts.add(&entry.lock(), finalizer);
+        }
+        counts
+    }
+
+    fn add(&mut self, entry: &EntryState, finalizer: &str) {
         match entry.queue_state {
-            QueueState::Queued(_) => {
-                self.queued += 1;
-                self.queued_since = Time::sooner(self.queued_since, Some(entry.since));
-            }
-            QueueState::Running(_) => {
-                self.running += 1;
-                self.running_since = Time::sooner(self.running_since, Some(entry.since));
-            }
+            QueueState::Queued(_) => self.queued.add(Some(entry.since)),
+            QueueState::Running(_) => self.running.add(Some(entry.since)),
             QueueState::Idle => {}
         }
         let Some(tracked) = &entry.current else { return };
-        let Trouble { failing, parked, held, paused, undeleted, put_off } = tracked.trouble;
-        self.put_off += u32::from(put_off);
         self.stored += 1;
-        self.failing += u32::from(failing);
-        self.parked += u32::from(parked);
-        self.held += u32::from(held);
-        self.paused += u32::from(paused);
-        // One that waits for a worker, or whose handler hangs, has had no pass that could say so.
-        let has_finalizer = || {
-            RawObject::parse(&tracked.newest.json.text())
-                .is_some_and(|it| it.has_finalizer(finalizer))
-        };
-        if undeleted || (tracked.is_deleted && tracked.is_ours() && has_finalizer()) {
-            self.undeleted += 1;
-            let deleted = RawObject::parse(&tracked.newest.json.text())
-                .and_then(|object| object.meta("deletionTimestamp").parse::<Timestamp>().ok());
-            let deleted = deleted.and_then(|time| time.as_millisecond().try_into().ok()).map(Time);
-            self.deleted_since = Time::sooner(self.deleted_since, deleted);
+        self.limited += u32::from(tracked.trouble.put_off);
+        self.failing += u32::from(tracked.trouble.failing);
+        self.parked += u32::from(tracked.trouble.parked);
+        self.held += u32::from(tracked.trouble.held);
+        self.paused += u32::from(tracked.trouble.paused);
+        if waits_for_finalizer(tracked, finalizer) {
+            self.stuck_deletions.add(deletion_time(tracked));
         }
     }
+}
+
+/// How many objects are in one state, and when the first of them entered it.
+#[derive(Default)]
+struct TimedCount {
+    count: u32,
+    earliest: Option<Time>,
+}
+
+impl TimedCount {
+    /// Counts an object. `since` is when it entered the state, if that is known.
+    fn add(&mut self, since: Option<Time>) {
+        self.count += 1;
+        self.earliest = Time::sooner(self.earliest, since);
+    }
+
+    /// The longest time that an object has been in the state, or zero if there is no object.
+    fn longest_seconds(&self, now: Time) -> f64 {
+        match self.earliest {
+            Some(earliest) => now.since(earliest).as_secs_f64(),
+            None => 0.0,
+        }
+    }
+}
+
+/// Whether the object is being deleted, and this replica has yet to remove `finalizer` from it.
+fn waits_for_finalizer(tracked: &TrackedObject, finalizer: &str) -> bool {
+    if tracked.trouble.undeleted {
+        return true;
+    }
+    // `trouble` is what a worker last found. If the object is still queued, or its handler hangs,
+    // no worker has reported the deletion yet, so look at the object itself.
+    if !tracked.is_deleted || !tracked.is_ours() {
+        return false;
+    }
+    let json = tracked.newest.json.text();
+    RawObject::parse(&json).is_some_and(|object| object.has_finalizer(finalizer))
+}
+
+/// The object's `deletionTimestamp`.
+fn deletion_time(tracked: &TrackedObject) -> Option<Time> {
+    let json = tracked.newest.json.text();
+    let timestamp: Timestamp = RawObject::parse(&json)?.meta("deletionTimestamp").parse().ok()?;
+    let milliseconds = timestamp.as_millisecond().try_into().ok()?;
+    Some(Time(milliseconds))
 }
