@@ -90,8 +90,8 @@ async fn whatever_a_handler_does_is_shown_and_changes_nothing() {
         "exec has no dry run",
         "+ data.key: [hidden]",
         named("some values of secrets NS/random"),
-        "timed out after 20s",
-        format!("meddle/reconcile {PLAN_SAYS_FAILS}: panicked: boom"),
+        format!("meddle/reconcile {PLAN_SAYS_FAILS}: timed out after 20s"),
+        "boom",
         "after it has waited: for nothing"
     );
     assert_eq!(code, 3);
