@@ -1,9 +1,7 @@
 //! The commands that a person runs against a cluster: `doctor`, `inspect`, `plan`, `retry`,
 //! `migrate` and `uninstall`.
 
-mod adoptions;
 mod amend;
-mod deployment;
 pub(crate) mod doctor;
 pub(crate) mod inspect;
 pub(crate) mod migrate;

@@ -1,6 +1,8 @@
 //! `doctor`: checks the login, the resources and every permission, and says how to fix each
 //! failure.
 
+mod deployment;
+
 use std::collections::HashMap;
 
 use futures::{StreamExt, stream};
@@ -13,7 +15,7 @@ use operator_core::{
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{CommandContext, Report, deployment, migrate, table};
+use super::{CommandContext, Report, migrate, table};
 use crate::{
     Error,
     commands::manifests::permissions,

@@ -1,6 +1,8 @@
 //! `inspect`: why objects are waiting. It asks the planner what an operator would do, and writes
 //! nothing.
 
+mod adoptions;
+
 use std::{collections::HashMap, sync::Arc};
 
 use operator_core::{
@@ -16,7 +18,7 @@ use operator_core::{
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{CommandContext, Report, adoptions, objects::label, progress, table};
+use super::{CommandContext, Report, objects::label, progress, table};
 use crate::{
     Error, clock,
     registry::{Functions, ObjectMatcher},

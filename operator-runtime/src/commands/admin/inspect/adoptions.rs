@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use operator_core::{children, object::Object, resource::ResourceId, stored::mark};
 
-use super::{CommandContext, objects::label};
+use crate::commands::admin::{CommandContext, objects::label};
 use crate::{Error, registry::Functions};
 
 /// An object that has a controller and no marks.

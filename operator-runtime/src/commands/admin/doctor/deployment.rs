@@ -1,6 +1,6 @@
 //! What `doctor` warns of in a deployed operator. What it may not read, it says nothing about.
 
-use super::{CommandContext, progress};
+use crate::commands::admin::{CommandContext, progress};
 use crate::{
     commands::manifests::admission::hooks, config::webhooks::WebhookMode,
     election::deployed::Deployed, registry::registration::Attribute,
