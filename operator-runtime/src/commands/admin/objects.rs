@@ -1,4 +1,8 @@
 //! Finds the objects that a command applies to.
+//!
+//! A command's *target* is its argument, written as for kubectl: `KIND` for all objects of a kind,
+//! or `KIND/NAME` for one object. With no target, a command applies to all of its resources.
+//! Objects are looked for in the namespaces that the operator would watch with the same flags.
 
 use operator_core::{
     client::{self, Discovered, Pages, Selection},
@@ -10,27 +14,39 @@ use operator_core::{
 use super::{CommandContext, cannot, progress};
 use crate::{Error, config::Namespaces};
 
+/// A line of progress is printed each time that this many more objects have been listed.
 const PROGRESS_EVERY: usize = 2000;
 
-/// A served resource, and the object name that the user gave, if any.
-pub(super) struct Scope {
+/// A resource that the cluster serves, and that a command applies to.
+pub(super) struct TargetResource {
     pub(super) id: ResourceId,
+    /// What discovery says about the resource.
     pub(super) served: Served,
-    pub(super) name: Option<String>,
+    /// The `NAME` of a target `KIND/NAME`. `None` stands for all objects of the resource.
+    pub(super) object_name: Option<String>,
 }
 
-impl Scope {
+impl TargetResource {
+    /// Whether `kind` names this resource, as `databases`, `Database`, `db`,
+    /// `databases.example.com` or `databases.v1.example.com` would.
     fn is_called(&self, kind: &str) -> bool {
-        let (short, group) =
-            kind.split_once('.').map_or((kind, None), |(short, group)| (short, Some(group)));
-        let mut names =
-            [&self.id.plural, &self.served.kind].into_iter().chain(&self.served.short_names);
-        let is_its = |group: &str| {
-            group == self.id.group || group == format!("{}.{}", self.id.version, self.id.group)
-        };
-        names.any(|name| name.eq_ignore_ascii_case(short)) && group.is_none_or(is_its)
+        match kind.split_once('.') {
+            Some((name, group)) => self.has_name(name) && self.is_in_group(group),
+            None => self.has_name(kind),
+        }
     }
 
+    fn has_name(&self, name: &str) -> bool {
+        self.id.plural.eq_ignore_ascii_case(name)
+            || self.served.kind.eq_ignore_ascii_case(name)
+            || self.served.short_names.iter().any(|short| short.eq_ignore_ascii_case(name))
+    }
+
+    fn is_in_group(&self, group: &str) -> bool {
+        group == self.id.group || group == format!("{}.{}", self.id.version, self.id.group)
+    }
+
+    /// The JSON of a listed object, with the `apiVersion` and `kind` that a list may leave out.
     pub(super) fn json(&self, object: &RawObject<'_>) -> Vec<u8> {
         object.compact(&self.id.api_version(), &self.served.kind)
     }
@@ -40,75 +56,117 @@ impl Scope {
     }
 }
 
+/// Whether the target of these resources was `KIND/NAME`.
+pub(super) fn is_one_object(resources: &[TargetResource]) -> bool {
+    resources.iter().any(|resource| resource.object_name.is_some())
+}
+
 /// `kind/name`, in the form that kubectl accepts.
-pub(super) fn label(object: &Object) -> String {
-    format!("{}/{}", object.kind().unwrap_or_default().to_lowercase(), object.name())
+pub(super) fn kind_and_name(object: &Object) -> String {
+    // `TargetResource::parse` and the store both give every object its kind.
+    let kind = object.kind().unwrap_or_default();
+    format!("{}/{}", kind.to_lowercase(), object.name())
+}
+
+/// A command's target, split into its parts.
+struct Target<'a> {
+    kind: &'a str,
+    name: Option<&'a str>,
+}
+
+impl<'a> Target<'a> {
+    fn parse(target: &'a str) -> Result<Self, Error> {
+        let Some((kind, name)) = target.split_once('/') else {
+            return Ok(Self { kind: target, name: None });
+        };
+        // The name goes into a field selector, where `,`, `=` and `\` have a meaning.
+        if name.is_empty() || name.contains(['/', ',', '=', '\\']) {
+            return Err(Error::setup(
+                "name an object as KIND/NAME, like database/orders, and its namespace with -n",
+            ));
+        }
+        Ok(Self { kind, name: Some(name) })
+    }
 }
 
 impl CommandContext {
-    /// The `resources` that the cluster serves and that match `target` (`KIND` or `KIND/NAME`).
-    pub(super) async fn scopes(
+    /// The resources that the operator has handlers for, without those that it only reads.
+    pub(super) fn handled_resources(&self) -> Vec<&ResourceId> {
+        self.registry.specs().filter(|spec| spec.is_handled()).map(|spec| &spec.id).collect()
+    }
+
+    /// The `candidates` that the cluster serves and that match `target`. It is an error if a target
+    /// is given and no candidate matches.
+    pub(super) async fn target_resources(
         &self,
-        resources: Vec<&ResourceId>,
+        candidates: Vec<&ResourceId>,
         target: Option<&str>,
-    ) -> Result<Vec<Scope>, Error> {
-        let (kind, name) = match target.map(|target| target.split_once('/').ok_or(target)) {
-            Some(Ok((kind, name))) => (Some(kind), Some(name.to_owned())),
-            Some(Err(kind)) => (Some(kind), None),
-            None => (None, None),
+    ) -> Result<Vec<TargetResource>, Error> {
+        let Some(target) = target else {
+            return self.served_among(candidates).await;
         };
-        if name.as_ref().is_some_and(|name| name.is_empty() || name.contains(['/', ',', '=', '\\']))
-        {
-            let usage =
-                "name an object as KIND/NAME, like database/orders, and its namespace with -n";
-            return Err(Error::setup(usage));
-        }
-        let mut scopes = Vec::new();
-        for id in resources {
-            match client::discover(&self.api, id).await.map_err(cannot(format!("look up {id}")))? {
-                Discovered::Served(served) => {
-                    scopes.push(Scope { id: id.clone(), served, name: name.clone() })
-                }
-                Discovered::Missing(why) => progress(format!("leaving out {id}: {why}")),
-            }
-        }
-        let Some(kind) = kind else { return Ok(scopes) };
-        if scopes.is_empty() {
+        let Target { kind, name } = Target::parse(target)?;
+        let mut resources = self.served_among(candidates).await?;
+        if resources.is_empty() {
             return Err(Error::Setup(format!(
                 "this operator handles no {kind:?} in this cluster, which serves none of its \
                  resources; install their CRDs"
             )));
         }
-        let known: Vec<_> = scopes.iter().map(|scope| scope.id.to_string()).collect();
-        scopes.retain(|scope| scope.is_called(kind));
-        if scopes.is_empty() {
+        let served: Vec<_> = resources.iter().map(|resource| resource.id.to_string()).collect();
+        resources.retain(|resource| resource.is_called(kind));
+        if resources.is_empty() {
             return Err(Error::Setup(format!(
                 "this operator handles no {kind:?} in this cluster; it handles: {}",
-                known.join(", ")
+                served.join(", ")
             )));
         }
-        Ok(scopes)
+        for resource in &mut resources {
+            resource.object_name = name.map(str::to_owned);
+        }
+        Ok(resources)
     }
 
-    /// Lists the objects a page at a time, and calls `visit` for each.
-    pub(super) async fn each(
+    /// Looks each candidate up in discovery. One that is not served is left out, with a message.
+    async fn served_among(
         &self,
-        scope: &Scope,
+        candidates: Vec<&ResourceId>,
+    ) -> Result<Vec<TargetResource>, Error> {
+        let mut resources = Vec::new();
+        for id in candidates {
+            let discovered = client::discover(&self.api, id).await;
+            match discovered.map_err(cannot(format!("look up {id}")))? {
+                Discovered::Served(served) => {
+                    resources.push(TargetResource { id: id.clone(), served, object_name: None });
+                }
+                Discovered::Missing(why) => progress(format!("leaving out {id}: {why}")),
+            }
+        }
+        Ok(resources)
+    }
+
+    /// Lists the targeted objects of `resource`, and calls `visit` for each. Only one page of the
+    /// list is in memory at a time.
+    pub(super) async fn for_each_object(
+        &self,
+        resource: &TargetResource,
         mut visit: impl FnMut(&RawObject<'_>),
     ) -> Result<(), Error> {
-        let mut seen = 0;
-        let listing = format!("list {}", scope.id);
-        for namespace in self.namespaces().await?.to_list(scope.served.namespaced) {
-            let fields =
-                scope.name.as_ref().map(|name| format!("metadata.name={name}")).unwrap_or_default();
-            let mut pages =
-                Pages::new(scope.id.collection_path(namespace), Selection::by_fields(fields));
-            while let Some(body) = pages.fetch(&self.api).await.map_err(cannot(&listing))? {
-                for object in pages.read(&body).map_err(cannot(&listing))? {
+        let action = format!("list {}", resource.id);
+        let field_selector = match &resource.object_name {
+            Some(name) => format!("metadata.name={name}"),
+            None => String::new(),
+        };
+        let mut visited = 0;
+        for namespace in self.namespaces().await?.to_list(resource.served.namespaced) {
+            let selection = Selection::by_fields(field_selector.clone());
+            let mut pages = Pages::new(resource.id.collection_path(namespace), selection);
+            while let Some(page) = pages.fetch(&self.api).await.map_err(cannot(&action))? {
+                for object in pages.read(&page).map_err(cannot(&action))? {
                     visit(&object);
-                    seen += 1;
-                    if seen % PROGRESS_EVERY == 0 {
-                        progress(format!("read {seen} {}", scope.id));
+                    visited += 1;
+                    if visited % PROGRESS_EVERY == 0 {
+                        progress(format!("read {visited} {}", resource.id));
                     }
                 }
             }
@@ -116,43 +174,47 @@ impl CommandContext {
         Ok(())
     }
 
-    /// The one object that `target` names, with its resource.
-    pub(super) async fn the_one(
+    /// The object that `target` names, with its resource. It is an error if `target` is only a
+    /// kind, or if there is not exactly one such object.
+    pub(super) async fn find_one_object(
         &self,
-        scopes: &[Scope],
+        resources: &[TargetResource],
         target: &str,
     ) -> Result<(ResourceId, Object), Error> {
         let mut found = Vec::new();
-        for scope in scopes {
-            if scope.name.is_none() {
+        for resource in resources {
+            if resource.object_name.is_none() {
                 return Err(Error::Setup(format!("name one object, like {target}/NAME")));
             }
-            self.each(scope, |object| found.push((scope.id.clone(), scope.parse(object)))).await?;
+            self.for_each_object(resource, |object| {
+                found.push((resource.id.clone(), resource.parse(object)));
+            })
+            .await?;
         }
         if found.len() > 1 {
-            let places: Vec<_> = found
-                .iter()
-                .map(|(id, object)| {
-                    object.namespace().map_or_else(|| id.to_string(), str::to_owned)
-                })
-                .collect();
-            let places = places.join(", ");
+            let mut places = Vec::new();
+            for (id, object) in &found {
+                // Cluster-scoped objects of one name can differ only in their API group.
+                places.push(match object.namespace() {
+                    Some(namespace) => namespace.to_owned(),
+                    None => id.to_string(),
+                });
+            }
             return Err(Error::Setup(format!(
-                "there is a {target} in each of {places}; pick one with -n"
+                "there is a {target} in each of {}; pick one with -n",
+                places.join(", ")
             )));
         }
-        found.pop().ok_or_else(|| self.missing(target))
+        found.pop().ok_or_else(|| self.not_found(target))
     }
 
-    pub(super) fn missing(&self, target: &str) -> Error {
-        Error::Setup(match self.config.namespaces.fixed() {
+    /// The error for a `target` that names no object. It says where the command has looked.
+    pub(super) fn not_found(&self, target: &str) -> Error {
+        let filter = &self.config.namespaces;
+        Error::Setup(match filter.fixed() {
             Some(Namespaces::All) => format!("there is no {target} in any namespace"),
-            Some(_) => format!("there is no {target} in {}", self.config.namespaces),
-            None => format!("there is no {target} in the scope ({})", self.config.namespaces),
+            Some(_) => format!("there is no {target} in {filter}"),
+            None => format!("there is no {target} in the scope ({filter})"),
         })
-    }
-
-    pub(super) fn handled(&self) -> Vec<&ResourceId> {
-        self.registry.specs().filter(|spec| spec.is_handled()).map(|spec| &spec.id).collect()
     }
 }

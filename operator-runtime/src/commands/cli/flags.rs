@@ -1,6 +1,10 @@
-//! The flags of the `run` command. Each is also an `OPERATOR_*` variable.
+//! The flags of the `run` command, and how they change the operator's [`Config`].
+//!
+//! Each flag is also an `OPERATOR_*` environment variable. A typed flag wins over its variable, and
+//! both win over what the program has set in code. A flag that is not given leaves the program's
+//! setting alone, which is why most fields are an `Option` and name their default only in the help.
 
-use std::{path::PathBuf, time::Duration};
+use std::{cmp::Ordering, path::PathBuf, time::Duration};
 
 use clap::{ArgMatches, builder::BoolishValueParser, parser::ValueSource};
 use operator_core::{client::auth::Environment, stored::lease::Mode, syntax::schedule};
@@ -9,15 +13,20 @@ use super::logging::Format;
 use crate::{
     Error, EventPolicy,
     config::{
-        Address, Config,
+        Address, Config, NamespaceFilter,
         webhooks::{self, WebhookMode},
     },
     net::socket_address,
 };
 
-pub(super) const ADOPT_CHILDREN: &str = "adopt-children";
+// clap's IDs of the flags that other code looks up. An ID is the field's name, unless the field's
+// attribute gives another.
+pub(super) const NAMESPACE: &str = "namespace";
 pub(super) const NAMESPACE_SELECTOR: &str = "namespace-selector";
+pub(super) const ALL_NAMESPACES: &str = "all_namespaces";
+pub(super) const ADOPT_CHILDREN: &str = "adopt-children";
 
+// The doc comment of each field is its text in `--help`.
 #[derive(clap::Args)]
 #[group(id = "operator-runtime")]
 pub(super) struct RunFlags {
@@ -25,10 +34,12 @@ pub(super) struct RunFlags {
     #[arg(short, long, env = "OPERATOR_NAMESPACE", value_delimiter = ',')]
     namespace: Vec<String>,
     /// Watch only the namespaces with these labels, like team=db
-    #[arg(id = NAMESPACE_SELECTOR, long = "namespace-selector", env = "OPERATOR_NAMESPACE_SELECTOR", value_name = "SELECTOR")]
+    #[arg(id = NAMESPACE_SELECTOR, long = "namespace-selector")]
+    #[arg(env = "OPERATOR_NAMESPACE_SELECTOR", value_name = "SELECTOR")]
     namespace_selector: Option<String>,
     /// Watch every namespace (the default)
-    #[arg(short = 'A', long, env = "OPERATOR_ALL_NAMESPACES", value_parser = BoolishValueParser::new())]
+    #[arg(short = 'A', long, env = "OPERATOR_ALL_NAMESPACES")]
+    #[arg(value_parser = BoolishValueParser::new())]
     all_namespaces: bool,
     /// Use this kubeconfig instead of KUBECONFIG, ~/.kube/config or the pod's service account
     #[arg(long, env = "OPERATOR_KUBECONFIG", value_name = "FILE")]
@@ -40,22 +51,25 @@ pub(super) struct RunFlags {
     #[arg(long, env = "OPERATOR_INSTALL_CRDS", value_parser = BoolishValueParser::new())]
     install_crds: bool,
     /// Serve /healthz, /readyz and /metrics here, or "off" [default: port 8080]
-    #[arg(long, env = "OPERATOR_HEALTH_ADDR", value_name = "HOST:PORT", value_parser = address)]
+    #[arg(long, env = "OPERATOR_HEALTH_ADDR")]
+    #[arg(value_name = "HOST:PORT", value_parser = parse_address)]
     health_addr: Option<Address>,
     /// How log lines are written; RUST_LOG sets the level
     #[arg(long, env = "OPERATOR_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
     pub(super) log_format: Format,
     /// Which Events are posted: all, warnings or none [default: warnings, and those from handlers]
-    #[arg(long, env = "OPERATOR_EVENTS", value_name = "WHICH", value_parser = events)]
+    #[arg(long, env = "OPERATOR_EVENTS", value_name = "WHICH", value_parser = parse_events)]
     events: Option<EventPolicy>,
     /// How many objects are handled at once [default: 32]
     #[arg(long, env = "OPERATOR_CONCURRENCY", value_name = "N")]
     concurrency: Option<usize>,
     /// Exit when a watch has kept failing this long, or "never" [default: 5m]
-    #[arg(long, env = "OPERATOR_GIVE_UP_AFTER", value_name = "DURATION", value_parser = limit)]
+    #[arg(long, env = "OPERATOR_GIVE_UP_AFTER")]
+    #[arg(value_name = "DURATION", value_parser = parse_limit)]
     give_up_after: Option<Limit>,
     /// How long running handlers get at shutdown [default: 25s]
-    #[arg(long, env = "OPERATOR_GRACE_PERIOD", value_name = "DURATION", value_parser = schedule::duration)]
+    #[arg(long, env = "OPERATOR_GRACE_PERIOD")]
+    #[arg(value_name = "DURATION", value_parser = schedule::duration)]
     grace_period: Option<Duration>,
     /// Handle objects only while holding a Lease; the other replicas stand by
     #[arg(long, env = "OPERATOR_LEADER_ELECT", value_parser = BoolishValueParser::new())]
@@ -68,7 +82,8 @@ pub(super) struct RunFlags {
     #[arg(value_parser = BoolishValueParser::new())]
     take_over: bool,
     /// How long the other replicas wait for one that has gone silent [default: 15s]
-    #[arg(long, env = "OPERATOR_LEASE_DURATION", value_name = "DURATION", value_parser = schedule::duration)]
+    #[arg(long, env = "OPERATOR_LEASE_DURATION")]
+    #[arg(value_name = "DURATION", value_parser = schedule::duration)]
     lease_duration: Option<Duration>,
     /// Where the operator itself lives: its Leases, ServiceAccount and Service [default: the pod's
     /// or the context's; in YAML, "default"]
@@ -79,7 +94,8 @@ pub(super) struct RunFlags {
     adopt_kopf: bool,
     /// Take as children the unmarked objects that a handled object controls; with `inspect`,
     /// preview that
-    #[arg(id = ADOPT_CHILDREN, long = "adopt-children", env = "OPERATOR_ADOPT_CHILDREN", value_parser = BoolishValueParser::new())]
+    #[arg(id = ADOPT_CHILDREN, long = "adopt-children", env = "OPERATOR_ADOPT_CHILDREN")]
+    #[arg(value_parser = BoolishValueParser::new())]
     adopt_children: bool,
     /// Who registers the webhooks [default: managed]
     #[arg(id = "webhook-mode", long = "webhooks", env = "OPERATOR_WEBHOOKS", value_name = "MODE")]
@@ -88,19 +104,21 @@ pub(super) struct RunFlags {
     webhooks: webhooks::Flags,
 }
 
+/// The value of `--give-up-after`.
 #[derive(Clone, Copy)]
-struct Limit(Option<Duration>);
-
-fn limit(text: &str) -> Result<Limit, String> {
-    if text == "never" {
-        return Ok(Limit(None));
-    }
-    schedule::duration(text)
-        .map(|limit| Limit(Some(limit)))
-        .map_err(|why| format!("{why}, or \"never\""))
+enum Limit {
+    Never,
+    After(Duration),
 }
 
-fn events(text: &str) -> Result<EventPolicy, &'static str> {
+fn parse_limit(text: &str) -> Result<Limit, String> {
+    if text == "never" {
+        return Ok(Limit::Never);
+    }
+    schedule::duration(text).map(Limit::After).map_err(|why| format!("{why}, or \"never\""))
+}
+
+fn parse_events(text: &str) -> Result<EventPolicy, &'static str> {
     match text {
         "all" => Ok(EventPolicy::All),
         "warnings" => Ok(EventPolicy::Warnings),
@@ -109,81 +127,175 @@ fn events(text: &str) -> Result<EventPolicy, &'static str> {
     }
 }
 
-fn address(text: &str) -> Result<Address, &'static str> {
+fn parse_address(text: &str) -> Result<Address, &'static str> {
     if text == "off" {
         return Ok(Address::Off);
     }
     socket_address(text).map(Address::Given)
 }
 
+/// Where a flag's value comes from. If two flags contradict each other, the greater origin wins: a
+/// typed `-A` overrides `OPERATOR_NAMESPACE`.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Origin {
+    NotGiven,
+    Variable,
+    Typed,
+}
+
+impl Origin {
+    pub(super) fn of(matches: &ArgMatches, id: &str) -> Self {
+        match matches.value_source(id) {
+            Some(ValueSource::CommandLine) => Self::Typed,
+            Some(ValueSource::EnvVariable) => Self::Variable,
+            _ => Self::NotGiven,
+        }
+    }
+}
+
 impl RunFlags {
+    /// Changes `config` by the flags that were given, and returns where to look for credentials.
+    /// `matches` is what these flags were parsed from.
     pub(super) fn apply(
-        mut self,
+        self,
         config: &mut Config,
         matches: &ArgMatches,
     ) -> Result<Environment, Error> {
-        self.namespace.iter_mut().for_each(|namespace| *namespace = namespace.trim().into());
-        // Ignore an empty variable, which templates often produce. Keep an empty flag, so that it
-        // is reported.
-        self.namespace.retain(|namespace| {
-            !namespace.is_empty()
-                || matches.value_source("namespace") == Some(ValueSource::CommandLine)
-        });
-        let (some, all) = (!self.namespace.is_empty(), self.all_namespaces);
-        let strength = |given: bool, id| matches.value_source(id).filter(|_| given);
-        match strength(some, "namespace").cmp(&strength(all, "all_namespaces")) {
-            std::cmp::Ordering::Greater => config.namespaces.names = self.namespace,
-            std::cmp::Ordering::Less => config.namespaces = Default::default(),
-            std::cmp::Ordering::Equal if all => {
+        self.apply_namespace_names(config, matches)?;
+        self.apply_namespace_selector(config, matches)?;
+        self.apply_election(config);
+        self.apply_limits(config);
+        self.apply_adoption(config);
+
+        self.webhooks.apply(&mut config.webhooks);
+        config.webhooks.mode = self.webhook_mode.unwrap_or_default();
+        // A local run that takes over and has no URL of its own would otherwise register its
+        // webhooks for the Service of the deployed replicas.
+        if self.take_over
+            && config.webhooks.mode == WebhookMode::Managed
+            && config.webhooks.webhook_url.is_none()
+        {
+            config.webhooks.mode = WebhookMode::Off;
+        }
+
+        if self.install_crds {
+            config.install_crds = true;
+        }
+        if let Some(namespace) = non_empty(self.own_namespace) {
+            config.own_namespace = Some(namespace);
+        }
+        if let Some(events) = self.events {
+            config.events = events;
+        }
+        if let Some(address) = self.health_addr {
+            config.health = address;
+        } else if config.health == Address::Off {
+            // An operator that is embedded in another program serves no health checks by default.
+            // One that is the whole program does.
+            config.health = Address::Default;
+        }
+        let context = non_empty(self.context);
+        Ok(Environment { kubeconfig: self.kubeconfig, context, ..Environment::of_process() })
+    }
+
+    /// Applies `--namespace` or `--all-namespaces`, whichever has the greater [`Origin`].
+    fn apply_namespace_names(
+        &self,
+        config: &mut Config,
+        matches: &ArgMatches,
+    ) -> Result<(), Error> {
+        let mut origin = Origin::of(matches, NAMESPACE);
+        let mut names: Vec<_> = self.namespace.iter().map(|name| name.trim().to_owned()).collect();
+        // Templates often produce an empty variable, so that is ignored. An empty name that was
+        // typed stays, so that `Config::check` reports it.
+        if origin != Origin::Typed {
+            names.retain(|name| !name.is_empty());
+        }
+        if names.is_empty() {
+            origin = Origin::NotGiven;
+        }
+        match origin.cmp(&self.origin_of_all_namespaces(matches)) {
+            Ordering::Greater => config.namespaces.names = names,
+            Ordering::Less => config.namespaces = NamespaceFilter::default(),
+            Ordering::Equal if origin == Origin::NotGiven => {}
+            Ordering::Equal => {
                 return Err(Error::setup(
                     "--namespace and --all-namespaces contradict each other; keep one",
                 ));
             }
-            std::cmp::Ordering::Equal => {}
         }
-        let is_typed = matches.value_source(NAMESPACE_SELECTOR) == Some(ValueSource::CommandLine);
-        if is_typed
-            && self.namespace_selector.as_ref().is_some_and(|selector| selector.trim().is_empty())
-        {
+        Ok(())
+    }
+
+    /// Applies `--namespace-selector`, unless `--all-namespaces` has a greater [`Origin`].
+    fn apply_namespace_selector(
+        &self,
+        config: &mut Config,
+        matches: &ArgMatches,
+    ) -> Result<(), Error> {
+        let Some(selector) = &self.namespace_selector else {
+            return Ok(());
+        };
+        let origin = Origin::of(matches, NAMESPACE_SELECTOR);
+        let is_empty = selector.trim().is_empty();
+        // An empty variable is ignored. An empty flag is most likely an unset shell variable, and
+        // would widen the operator's reach to every namespace.
+        if is_empty && origin == Origin::Typed {
             return Err(Error::setup(
                 "--namespace-selector is empty; give labels like team=db, or leave it out for all \
                  namespaces",
             ));
         }
-        let selector = self.namespace_selector.filter(|selector| !selector.trim().is_empty());
-        if strength(selector.is_some(), NAMESPACE_SELECTOR) >= strength(all, "all_namespaces")
-            && let Some(selector) = selector
-        {
-            config.namespaces.selector = selector;
+        if !is_empty && origin >= self.origin_of_all_namespaces(matches) {
+            config.namespaces.selector = selector.clone();
         }
-        self.webhooks.apply(&mut config.webhooks);
-        config.webhooks.mode = match self.webhook_mode.unwrap_or_default() {
-            // It would otherwise register its own webhooks for the deployed replicas' Service.
-            WebhookMode::Managed if self.take_over && config.webhooks.webhook_url.is_none() => {
-                WebhookMode::Off
-            }
-            mode => mode,
-        };
-        config.install_crds |= self.install_crds;
-        config.take_over = self.take_over;
-        config.adopt_children |= self.adopt_children;
-        config.election = self
-            .shards
-            .map(Mode::Shards)
-            .or(config.election)
-            .or(self.leader_elect.then_some(Mode::Leader));
-        config.lease_duration = self.lease_duration.unwrap_or(config.lease_duration);
-        config.own_namespace =
-            self.own_namespace.filter(|name| !name.is_empty()).or(config.own_namespace.take());
-        config.kopf = config.kopf.take().or(self.adopt_kopf.then(Default::default));
-        let configured =
-            if config.health == Address::Off { Address::Default } else { config.health };
-        config.health = self.health_addr.unwrap_or(configured);
-        config.events = self.events.unwrap_or(config.events);
-        config.concurrency = self.concurrency.unwrap_or(config.concurrency);
-        config.give_up_after = self.give_up_after.map_or(config.give_up_after, |limit| limit.0);
-        config.grace_period = self.grace_period.unwrap_or(config.grace_period);
-        let context = self.context.filter(|name| !name.is_empty());
-        Ok(Environment { kubeconfig: self.kubeconfig, context, ..Environment::of_process() })
+        Ok(())
     }
+
+    /// `OPERATOR_ALL_NAMESPACES=false` counts as not given.
+    fn origin_of_all_namespaces(&self, matches: &ArgMatches) -> Origin {
+        if self.all_namespaces { Origin::of(matches, ALL_NAMESPACES) } else { Origin::NotGiven }
+    }
+
+    fn apply_election(&self, config: &mut Config) {
+        if let Some(shards) = self.shards {
+            config.election = Some(Mode::Shards(shards));
+        } else if self.leader_elect && config.election.is_none() {
+            // If the program asks for shards, those already elect a holder for each Lease.
+            config.election = Some(Mode::Leader);
+        }
+        if let Some(duration) = self.lease_duration {
+            config.lease_duration = duration;
+        }
+        config.take_over = self.take_over;
+    }
+
+    fn apply_limits(&self, config: &mut Config) {
+        if let Some(concurrency) = self.concurrency {
+            config.concurrency = concurrency;
+        }
+        match self.give_up_after {
+            Some(Limit::After(duration)) => config.give_up_after = Some(duration),
+            Some(Limit::Never) => config.give_up_after = None,
+            None => {}
+        }
+        if let Some(duration) = self.grace_period {
+            config.grace_period = duration;
+        }
+    }
+
+    fn apply_adoption(&self, config: &mut Config) {
+        if self.adopt_children {
+            config.adopt_children = true;
+        }
+        // If the program has described the kopf operator in code, that description stays.
+        if self.adopt_kopf && config.kopf.is_none() {
+            config.kopf = Some(Default::default());
+        }
+    }
+}
+
+/// An empty value, which templates often produce, counts as not given.
+fn non_empty(value: Option<String>) -> Option<String> {
+    value.filter(|text| !text.is_empty())
 }

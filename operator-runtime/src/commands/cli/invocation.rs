@@ -1,100 +1,147 @@
-//! Carries out a command that takes the flags of `run`, once those are applied.
+//! Carries out a command that takes the flags of `run`, once those flags have been applied to the
+//! operator. It reads the command's own arguments, calls the command, prints the result and chooses
+//! the exit code.
 
 use std::{io::IsTerminal, process::ExitCode};
 
-use clap::ArgMatches;
 use futures::future::LocalBoxFuture;
 use operator_core::client::auth::Environment;
+use serde_json::Value;
 
 use super::{
-    commands::{NEEDS_ATTENTION, Subcommand, get},
+    arguments::Arguments,
+    commands::Subcommand,
+    exit_code::{NEEDS_ATTENTION, UNPREDICTED},
     printing,
 };
 use crate::{
     Error, Operator,
-    commands::admin::{CommandContext, doctor, inspect, migrate, plan, retry, uninstall},
+    commands::admin::{CommandContext, Report, doctor, inspect, migrate, plan, retry, uninstall},
     config::NamespaceFilter,
 };
 
-/// The exit code of a plan that found no change, but could not predict everything.
-const UNPREDICTED: u8 = 4;
-
+/// All that a command is given.
 pub(super) struct Invocation<'a> {
-    pub(super) command: Subcommand,
-    pub(super) options: &'a ArgMatches,
+    pub(super) arguments: Arguments<'a>,
     pub(super) operator: Operator,
+    /// Where to look for credentials.
     pub(super) environment: Environment,
-    /// The flags that a hint or a manifest must repeat.
-    pub(super) repeated: Vec<String>,
+    /// The flags that a suggested command or a generated Deployment must repeat.
+    pub(super) given_flags: Vec<String>,
 }
 
 impl<'a> Invocation<'a> {
     /// The future is boxed here, so that its code is compiled once, and not again in the user's
     /// crate.
-    pub(super) fn execute(self) -> LocalBoxFuture<'a, Result<ExitCode, Error>> {
-        Box::pin(self.report())
+    pub(super) fn execute(
+        self,
+        command: Subcommand,
+    ) -> LocalBoxFuture<'a, Result<ExitCode, Error>> {
+        Box::pin(self.execute_unboxed(command))
     }
 
-    async fn report(self) -> Result<ExitCode, Error> {
-        let Self { command, options, operator, environment, repeated } = self;
-        let (mut config, states) = (operator.config, operator.states);
-        let text = |name| get::<String>(options, name).map(String::as_str);
-        let is_set = |name| get(options, name) == Some(&true);
-        let (target, namespace, dry_run) =
-            (text("target"), text("from-namespace"), is_set("dry-run"));
-        let printed = |()| ExitCode::SUCCESS;
-        let program = std::env::args_os().next().unwrap_or_default();
-        let flags: String = repeated.iter().map(|flag| format!(" {flag}")).collect();
-        let permissions = doctor::Options {
-            user: text("as"),
-            program: &program.to_string_lossy(),
-            flags: &flags,
-        };
-        let is_json = text("output") == Some("json");
+    async fn execute_unboxed(self, command: Subcommand) -> Result<ExitCode, Error> {
+        let arguments = self.arguments;
         let report = match command {
-            Subcommand::Rbac => return printing::rbac(&config).map(printed),
-            Subcommand::Manifests => return printing::manifests(config, options, repeated),
-            Subcommand::Chart => return printing::chart(config, options, repeated),
-            Subcommand::Doctor => doctor::run(config, &states, environment, permissions).await?,
-            Subcommand::Plan => {
-                let context = CommandContext::connect(config, &states, environment).await?;
-                let is_coloured =
-                    std::io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none();
-                let selector = text("selector").unwrap_or_default();
-                let plan = plan::run(
-                    context,
-                    states,
-                    plan::Options { target, selector, is_coloured, permissions },
-                )
-                .await?;
-                printing::print(&if is_json { format!("{:#}\n", plan.json) } else { plan.text })?;
-                return Ok(ExitCode::from(match (plan.has_findings, plan.has_unpredicted) {
-                    (true, _) => NEEDS_ATTENTION,
-                    (false, true) => UNPREDICTED,
-                    (false, false) => 0,
-                }));
+            Subcommand::Rbac => return printing::rbac(&self.operator.config),
+            Subcommand::Manifests => {
+                return printing::manifests(self.operator.config, arguments, self.given_flags);
             }
-            _ => {
-                if let Some(namespace) = namespace {
-                    config.namespaces = NamespaceFilter::only(namespace)?;
-                }
-                let context = CommandContext::connect(config, &states, environment).await?;
-                match command {
-                    Subcommand::Retry => retry::run(&context, target.unwrap_or_default()).await?,
-                    Subcommand::Migrate => migrate::run(context, target, dry_run).await?,
-                    Subcommand::Uninstall => {
-                        let records = is_set("records");
-                        uninstall::run(
-                            &context,
-                            uninstall::Removal { target, namespace, records, dry_run },
-                        )
-                        .await?
-                    }
-                    _ => inspect::run(&context, target).await?,
-                }
+            Subcommand::Chart => {
+                return printing::chart(self.operator.config, arguments, self.given_flags);
+            }
+            Subcommand::Plan => return self.plan().await,
+            Subcommand::Doctor => self.doctor().await?,
+            Subcommand::Inspect => inspect::run(&self.connect().await?, arguments.target()).await?,
+            Subcommand::Retry => {
+                let target = arguments.target().ok_or_else(|| Error::setup("name an object"))?;
+                retry::run(&self.connect().await?, target).await?
+            }
+            Subcommand::Migrate => {
+                let dry_run = arguments.is_set("dry-run");
+                let options = migrate::Options { kind: arguments.target(), dry_run };
+                migrate::run(self.connect().await?, options).await?
+            }
+            Subcommand::Uninstall => self.uninstall().await?,
+            Subcommand::Run | Subcommand::Crds | Subcommand::Handlers => {
+                unreachable!("`dispatch` carries out these commands itself")
             }
         };
-        printing::print(&if is_json { format!("{:#}\n", report.json) } else { report.text })?;
-        Ok(ExitCode::from(if report.is_well { 0 } else { NEEDS_ATTENTION }))
+        print_result(arguments, &report.text, &report.json)?;
+        Ok(if report.needs_attention { NEEDS_ATTENTION.into() } else { ExitCode::SUCCESS })
+    }
+
+    async fn connect(self) -> Result<CommandContext, Error> {
+        CommandContext::connect(self.operator.config, &self.operator.states, self.environment).await
+    }
+
+    async fn doctor(self) -> Result<Report, Error> {
+        let command_line = CommandLine::new(&self.given_flags);
+        let options = command_line.doctor_options(self.arguments);
+        doctor::run(self.operator.config, &self.operator.states, self.environment, options).await
+    }
+
+    async fn uninstall(mut self) -> Result<Report, Error> {
+        let options = uninstall::Options {
+            target: self.arguments.target(),
+            namespace: self.arguments.text("from-namespace"),
+            records: self.arguments.is_set("records"),
+            dry_run: self.arguments.is_set("dry-run"),
+        };
+        // That namespace is no longer among those that the operator's own flags select.
+        if let Some(namespace) = options.namespace {
+            self.operator.config.namespaces = NamespaceFilter::only(namespace)?;
+        }
+        uninstall::run(&self.connect().await?, options).await
+    }
+
+    async fn plan(self) -> Result<ExitCode, Error> {
+        let Self { arguments, operator, environment, given_flags } = self;
+        let context =
+            CommandContext::connect(operator.config, &operator.states, environment).await?;
+        let command_line = CommandLine::new(&given_flags);
+        let options = plan::Options {
+            target: arguments.target(),
+            selector: arguments.text("selector").unwrap_or_default(),
+            is_coloured: std::io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none(),
+            permissions: command_line.doctor_options(arguments),
+        };
+        let plan = plan::run(context, operator.states, options).await?;
+        print_result(arguments, &plan.text, &plan.json)?;
+        Ok(match plan.verdict {
+            plan::Verdict::NoChange => ExitCode::SUCCESS,
+            plan::Verdict::ChangesOrProblems => NEEDS_ATTENTION.into(),
+            plan::Verdict::Unpredicted => UNPREDICTED.into(),
+        })
+    }
+}
+
+/// The parts of this command line that a suggested command repeats.
+struct CommandLine {
+    program: String,
+    /// Each flag follows a space.
+    flags: String,
+}
+
+impl CommandLine {
+    fn new(given_flags: &[String]) -> Self {
+        let program = std::env::args_os().next().unwrap_or_default();
+        Self {
+            program: program.to_string_lossy().into_owned(),
+            flags: given_flags.iter().map(|flag| format!(" {flag}")).collect(),
+        }
+    }
+
+    fn doctor_options<'a>(&'a self, arguments: Arguments<'a>) -> doctor::Options<'a> {
+        doctor::Options { user: arguments.text("as"), program: &self.program, flags: &self.flags }
+    }
+}
+
+/// Prints the result in the format that `--output` asks for.
+fn print_result(arguments: Arguments<'_>, text: &str, json: &Value) -> Result<(), Error> {
+    if arguments.text("output") == Some("json") {
+        printing::print(&format!("{json:#}\n"))
+    } else {
+        printing::print(text)
     }
 }

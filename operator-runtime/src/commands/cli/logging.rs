@@ -1,11 +1,14 @@
-//! Log lines on stderr, as text or as flat JSON.
+//! Sets up logging for the command `run`: lines on stderr, as text or as JSON.
+//!
+//! `RUST_LOG` sets the level. Whatever the level, no reply of the API server is logged whole, since
+//! it could be a Secret. With the feature `otlp`, spans are also sent to a collector.
 
 use std::{fmt, io::IsTerminal};
 
 use serde_json::{Map, Value};
-use tracing::{Event, Subscriber, field::Field, level_filters::LevelFilter};
+use tracing::{Event, Metadata, Subscriber, field::Field, level_filters::LevelFilter};
 use tracing_subscriber::{
-    EnvFilter, Layer,
+    EnvFilter, Layer, Registry,
     filter::filter_fn,
     fmt::{
         FmtContext, FormatEvent, FormattedFields,
@@ -16,12 +19,14 @@ use tracing_subscriber::{
     util::SubscriberInitExt,
 };
 
+/// The value of `--log-format`.
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub(super) enum Format {
     Text,
     Json,
 }
 
+/// What must be flushed before the process exits.
 pub(super) struct Logging {
     #[cfg(feature = "otlp")]
     traces: Option<super::otlp::Traces>,
@@ -37,44 +42,65 @@ impl Logging {
     }
 }
 
-/// A subscriber that the program has set up already is left in place.
+/// Installs the global subscriber. If the program has installed one already, that one stays.
 pub(super) fn install(format: Format) -> Logging {
-    // Internal errors are off, because reporting a closed stderr on stderr would panic.
-    let lines =
-        tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);
-    let colored = std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
-    let lines = match format {
-        Format::Text => lines.with_target(false).with_ansi(colored).boxed(),
-        Format::Json => lines.fmt_fields(JsonFields::new()).event_format(FlatJson).boxed(),
-    };
-    let mut levels =
-        EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();
-    // This crate logs every failed handshake at ERROR. The operator already reports that failure
-    // once.
-    if let Ok(quiet) = "rustls_platform_verifier=off".parse() {
-        levels = levels.add_directive(quiet);
-    }
-    // kube's client logs whole responses, including Secrets. Its errors are returned to us anyway.
-    let without_replies = filter_fn(|line| !line.target().starts_with("kube_client::client"));
     #[cfg(feature = "otlp")]
-    let (traces, problem) = super::otlp::Traces::from_environment()
-        .map_or_else(|why| (None, Some(why)), |it| (it, None));
-    let logging = Logging {
+    let (traces, wrong_setting) = match super::otlp::Traces::from_environment() {
+        Ok(traces) => (traces, None),
+        Err(why) => (None, Some(why)),
+    };
+
+    let subscriber = tracing_subscriber::registry().with(lines(format));
+    #[cfg(feature = "otlp")]
+    let subscriber = subscriber.with(traces.as_ref().map(super::otlp::Traces::layer));
+    let _ = subscriber.with(levels()).with(filter_fn(is_safe_to_log)).try_init();
+
+    // This warning had to wait until there is a log to write it to.
+    #[cfg(feature = "otlp")]
+    if let Some(why) = wrong_setting {
+        tracing::warn!("no traces are sent: {why}");
+    }
+    Logging {
         #[cfg(feature = "otlp")]
         traces,
-    };
-    let subscriber = tracing_subscriber::registry().with(lines);
-    #[cfg(feature = "otlp")]
-    let subscriber = subscriber.with(logging.traces.as_ref().map(super::otlp::Traces::layer));
-    let _ = subscriber.with(levels).with(without_replies).try_init();
-    #[cfg(feature = "otlp")]
-    if let Some(problem) = problem {
-        tracing::warn!("no traces are sent: {problem}");
     }
-    logging
 }
 
-/// One JSON object per line, with the span fields merged into the event's fields.
+/// The layer that writes the lines.
+fn lines(format: Format) -> Box<dyn Layer<Registry> + Send + Sync> {
+    // Internal errors are off, because reporting a closed stderr on stderr would panic.
+    let layer =
+        tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);
+    match format {
+        Format::Text => {
+            let is_coloured =
+                std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
+            layer.with_target(false).with_ansi(is_coloured).boxed()
+        }
+        Format::Json => layer.fmt_fields(JsonFields::new()).event_format(FlatJson).boxed(),
+    }
+}
+
+/// The filter of `RUST_LOG`, which is `info` by default.
+fn levels() -> EnvFilter {
+    let levels =
+        EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();
+    // That crate logs every failed TLS handshake at ERROR. The operator reports the same failure
+    // itself, and only once.
+    match "rustls_platform_verifier=off".parse() {
+        Ok(directive) => levels.add_directive(directive),
+        Err(_) => levels,
+    }
+}
+
+/// kube's client logs whole responses, including Secrets, so none of its lines is written. No error
+/// is lost by that, since the client also returns its errors.
+fn is_safe_to_log(line: &Metadata<'_>) -> bool {
+    !line.target().starts_with("kube_client::client")
+}
+
+/// Writes one JSON object on each line. The fields of the enclosing spans, such as the object's
+/// name, are at the top level beside the event's own fields, so a log query needs no nested path.
 struct FlatJson;
 
 impl<S: Subscriber + for<'a> LookupSpan<'a>> FormatEvent<S, JsonFields> for FlatJson {
@@ -84,39 +110,59 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> FormatEvent<S, JsonFields> for Flat
         mut writer: Writer<'_>,
         event: &Event<'_>,
     ) -> fmt::Result {
-        let mut line = Fields(Map::new());
-        for span in context.event_scope().into_iter().flat_map(|scope| scope.from_root()) {
-            let fields = span
-                .extensions()
-                .get::<FormattedFields<JsonFields>>()
-                .and_then(|fields| serde_json::from_str::<Map<_, _>>(fields).ok());
-            line.0.extend(fields.unwrap_or_default());
+        let mut line = JsonLine { fields: Map::new() };
+        // The outermost span comes first, so that an inner field replaces one of the same name.
+        if let Some(spans) = context.event_scope() {
+            for span in spans.from_root() {
+                // `JsonFields` has stored the span's fields as the text of a JSON object.
+                if let Some(text) = span.extensions().get::<FormattedFields<JsonFields>>()
+                    && let Ok(fields) = serde_json::from_str::<Map<_, _>>(text)
+                {
+                    line.fields.extend(fields);
+                }
+            }
         }
         event.record(&mut line);
-        line.0.insert(
-            "timestamp".into(),
-            format!("{:.3}", k8s_openapi::jiff::Timestamp::now()).into(),
-        );
-        line.0.insert("level".into(), event.metadata().level().as_str().into());
-        line.0.insert("target".into(), event.metadata().target().into());
-        writeln!(writer, "{}", Value::Object(line.0))
+        line.set("timestamp", format!("{:.3}", k8s_openapi::jiff::Timestamp::now()));
+        line.set("level", event.metadata().level().as_str());
+        line.set("target", event.metadata().target());
+        writeln!(writer, "{}", Value::Object(line.fields))
     }
 }
 
-struct Fields(Map<String, Value>);
-
-macro_rules! record_as_json {
-    ($($method:ident: $value:ty),*) => {$(
-        fn $method(&mut self, field: &Field, value: $value) {
-            self.0.insert(field.name().into(), value.into());
-        }
-    )*};
+/// The fields of one line. Numbers and booleans keep their JSON types.
+struct JsonLine {
+    fields: Map<String, Value>,
 }
 
-impl tracing::field::Visit for Fields {
-    record_as_json!(record_str: &str, record_bool: bool, record_i64: i64, record_u64: u64, record_f64: f64);
+impl JsonLine {
+    fn set(&mut self, name: &str, value: impl Into<Value>) {
+        self.fields.insert(name.into(), value.into());
+    }
+}
+
+impl tracing::field::Visit for JsonLine {
+    fn record_str(&mut self, field: &Field, value: &str) {
+        self.set(field.name(), value);
+    }
+
+    fn record_bool(&mut self, field: &Field, value: bool) {
+        self.set(field.name(), value);
+    }
+
+    fn record_i64(&mut self, field: &Field, value: i64) {
+        self.set(field.name(), value);
+    }
+
+    fn record_u64(&mut self, field: &Field, value: u64) {
+        self.set(field.name(), value);
+    }
+
+    fn record_f64(&mut self, field: &Field, value: f64) {
+        self.set(field.name(), value);
+    }
 
     fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
-        self.record_str(field, &format!("{value:?}"));
+        self.set(field.name(), format!("{value:?}"));
     }
 }

@@ -1,25 +1,43 @@
-//! The command line of an operator binary.
+//! The command line of an operator's binary.
+//!
+//! The binary has the SDK's commands, such as `run`, `manifests` and `doctor`. With no command, it
+//! runs the operator. Most commands take the flags of `run`, so that they describe the operator as
+//! it would run with those flags. The *program*, which is the user's own crate, can add flags.
+//!
+//! - `parser` builds the parser from `commands` (the commands and their own `arguments`), `flags`
+//!   (the flags of `run`) and the program's flags. `clashes` checks that no name is used twice.
+//! - `run` runs the operator, with `logging` and `signals`.
+//! - `invocation` carries out the other commands. Those that need no cluster are in `printing` and
+//!   `handlers`.
+//!
+//! The exit code is 0 for success, 1 for an error and 2 for wrong usage. See `exit_code` for more.
 
+mod arguments;
 mod clashes;
 mod commands;
+mod exit_code;
 pub(crate) mod flags;
 mod folder;
+mod handlers;
 mod invocation;
 mod logging;
 #[cfg(feature = "otlp")]
 mod otlp;
+mod parser;
 mod printing;
+mod repeat;
+mod run;
 mod signals;
 
 use std::process::ExitCode;
 
 use clap::{
-    ArgMatches, Args, FromArgMatches,
+    Args, FromArgMatches,
     error::{ContextKind, ErrorKind},
 };
 
-use self::{commands::Subcommand, flags::RunFlags, invocation::Invocation};
-use crate::{Error, Operator, manager::Connection, panic, plan_mode};
+use self::{arguments::Arguments, commands::Subcommand, flags::RunFlags, invocation::Invocation};
+use crate::{Error, Operator, panic, plan_mode};
 
 impl Operator {
     /// Runs as the whole program: it reads the arguments, sets up logging, logs in, and stops on
@@ -42,7 +60,9 @@ impl Operator {
     ///
     /// #[tokio::main]
     /// async fn main() -> ExitCode {
-    ///     Operator::new("db.example.com").cli_with(|operator, flags: Flags| operator.state(flags)).await
+    ///     Operator::new("db.example.com")
+    ///         .cli_with(|operator, flags: Flags| operator.state(flags))
+    ///         .await
     /// }
     /// ```
     pub async fn cli_with<Flags: clap::Args>(
@@ -52,91 +72,66 @@ impl Operator {
         panic::install_hook();
         match dispatch(self, apply).await {
             Ok(code) => code,
-            Err(Failed::Usage(usage)) => explain(&usage),
-            Err(Failed::Operator(error)) => fail(&error),
+            Err(CliError::Usage(usage)) => print_usage(&usage),
+            Err(CliError::Operator(error)) => exit_code::print_error(&error),
         }
     }
 }
 
 #[derive(Debug, thiserror::Error)]
-enum Failed {
+enum CliError {
+    /// The arguments are wrong. clap also returns the text of `--help` and `--version` this way.
     #[error(transparent)]
     Usage(#[from] clap::Error),
     #[error(transparent)]
     Operator(#[from] Error),
 }
 
+/// Parses the command line and carries out the command. `apply` is the program's function that
+/// gives the program's own `Flags` to the operator.
 async fn dispatch<Flags: Args>(
     operator: Operator,
     apply: impl FnOnce(Operator, Flags) -> Operator,
-) -> Result<ExitCode, Failed> {
-    let matches = commands::all::<Flags>(&operator.config.name)?.try_get_matches()?;
-    let (command, options) = Subcommand::chosen(&matches);
-    command.check_own_arguments::<Flags>()?;
-    if matches!(command, Subcommand::Run) {
-        let (ours, theirs) =
-            (RunFlags::from_arg_matches(options)?, Flags::from_arg_matches(options)?);
-        return Ok(run(ours, options, || apply(operator, theirs)).await);
-    }
-    if matches!(command, Subcommand::Plan) {
-        // Before `apply`, which is the user's code.
-        plan_mode::begin();
-    }
-    let printed = match command {
-        Subcommand::Crds => printing::crds(operator.config, options),
-        Subcommand::Handlers => printing::handlers(&operator.config).map(|()| ExitCode::SUCCESS),
-        _ => {
-            let ours = RunFlags::from_arg_matches(options)?;
-            let mut operator = apply(operator, Flags::from_arg_matches(options)?);
-            let environment = ours.apply(&mut operator.config, options)?;
-            operator.config.check()?;
-            let repeated = commands::repeatable::<Flags>(options);
-            let invocation = Invocation { command, options, operator, environment, repeated };
-            return Ok(invocation.execute().await?);
+) -> Result<ExitCode, CliError> {
+    let all_matches = parser::build::<Flags>(&operator.config.name)?.try_get_matches()?;
+    let (command, matches) = Subcommand::chosen(&all_matches);
+    parser::check_own_arguments::<Flags>(command)?;
+    let arguments = Arguments::new(matches);
+
+    match command {
+        Subcommand::Run => {
+            let run_flags = RunFlags::from_arg_matches(matches)?;
+            let program_flags = Flags::from_arg_matches(matches)?;
+            Ok(run::run(run_flags, matches, || apply(operator, program_flags)).await)
         }
-    };
-    Ok(printed?)
+        // These two commands take neither the flags of `run` nor the program's.
+        Subcommand::Crds => Ok(printing::crds(operator.config, arguments)?),
+        Subcommand::Handlers => Ok(handlers::print(&operator.config)?),
+        _ => {
+            // `apply` is the program's code and may make requests, so dry runs are turned on first.
+            if matches!(command, Subcommand::Plan) {
+                plan_mode::begin();
+            }
+            let run_flags = RunFlags::from_arg_matches(matches)?;
+            let mut operator = apply(operator, Flags::from_arg_matches(matches)?);
+            let environment = run_flags.apply(&mut operator.config, matches)?;
+            operator.config.check()?;
+            let given_flags = repeat::given_flags::<Flags>(matches);
+            let invocation = Invocation { arguments, operator, environment, given_flags };
+            Ok(invocation.execute(command).await?)
+        }
+    }
 }
 
-fn explain(usage: &clap::Error) -> ExitCode {
-    // There is nowhere left to report a closed pipe.
+fn print_usage(usage: &clap::Error) -> ExitCode {
+    // If the output has been closed, there is nowhere left to report that.
     let _ = usage.print();
+    // For `-n shop inspect`, clap says only that the command cannot be used with that flag.
     if usage.get(ContextKind::InvalidSubcommand).is_some()
         && usage.kind() == ErrorKind::ArgumentConflict
     {
         eprintln!("Flags go after the command, as in `inspect -n shop`.");
     }
-    ExitCode::from(if usage.use_stderr() { 2 } else { 0 })
-}
-
-fn fail(error: &Error) -> ExitCode {
-    eprintln!("error: {error}");
-    ExitCode::FAILURE
-}
-
-async fn run(
-    flags: RunFlags,
-    options: &ArgMatches,
-    operator: impl FnOnce() -> Operator,
-) -> ExitCode {
-    let logging = logging::install(flags.log_format);
-    let stop = signals::shutdown();
-    let mut operator = operator();
-    let started = match flags.apply(&mut operator.config, options) {
-        Ok(environment) => operator.start(Connection::Found(environment), stop).await,
-        Err(error) => Err(error),
-    };
-    let code = match started {
-        Ok(()) => {
-            tracing::info!("stopped");
-            ExitCode::SUCCESS
-        }
-        Err(error) if tracing::enabled!(tracing::Level::ERROR) => {
-            tracing::error!("{error}");
-            ExitCode::FAILURE
-        }
-        Err(error) => fail(&error),
-    };
-    logging.flush().await;
-    code
+    // `--help` and `--version` print to stdout, and are no failure.
+    if usage.use_stderr() { ExitCode::from(exit_code::USAGE) } else { ExitCode::SUCCESS }
 }

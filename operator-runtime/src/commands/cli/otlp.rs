@@ -1,4 +1,8 @@
 //! Sends a span for each handler call to an OpenTelemetry collector, over HTTP or HTTPS.
+//!
+//! The standard `OTEL_*` environment variables configure it, and nothing is sent unless they name
+//! an endpoint. The requests go through the SDK's own HTTP transport, so the binary needs no second
+//! HTTP client.
 
 use std::{fmt, sync::Arc, time::Duration};
 
@@ -14,61 +18,37 @@ use tokio::runtime::Handle;
 use tracing::Subscriber;
 use tracing_subscriber::{Layer, registry::LookupSpan};
 
+/// The limit for one request to the collector, and for the last export at shutdown.
 const TIMEOUT: Duration = Duration::from_secs(3);
-const REPLY_LIMIT: usize = 64 << 10;
+/// The most bytes that are read of the collector's reply.
+const REPLY_LIMIT: usize = 64 * 1024;
 
+/// Collects spans, and exports them in batches.
 pub(super) struct Traces(SdkTracerProvider);
 
-/// The name and the value of an exporter's variable. The one for traces comes first.
-fn setting(name: &str) -> Option<(String, String)> {
-    let names = [format!("OTEL_EXPORTER_OTLP_TRACES_{name}"), format!("OTEL_EXPORTER_OTLP_{name}")];
-    names.into_iter().find_map(|name| {
-        std::env::var(&name).ok().filter(|value| !value.is_empty()).map(|value| (name, value))
-    })
-}
-
 impl Traces {
-    /// The error is for a warning: the specification lets no wrong setting stop the program.
+    /// `None` if no endpoint is set, or tracing is turned off. The caller only warns of an error,
+    /// because OpenTelemetry's specification lets no wrong setting stop the program.
     pub(super) fn from_environment() -> Result<Option<Self>, String> {
-        let says = |name, word| {
-            std::env::var(name).is_ok_and(|value| value.trim().eq_ignore_ascii_case(word))
-        };
-        let is_off = says("OTEL_SDK_DISABLED", "true") || says("OTEL_TRACES_EXPORTER", "none");
-        let Some((variable, url)) = setting("ENDPOINT").filter(|_| !is_off) else {
+        if is_set_to("OTEL_SDK_DISABLED", "true") || is_set_to("OTEL_TRACES_EXPORTER", "none") {
+            return Ok(None);
+        }
+        let Some(endpoint) = Setting::read("ENDPOINT") else {
             return Ok(None);
         };
-        let url = url
-            .parse::<Uri>()
-            .ok()
-            .filter(|url| matches!(url.scheme_str(), Some("http" | "https")));
-        let url = url.ok_or(format!(
-            "{variable} must begin with http:// or https://, like http://localhost:4318"
-        ))?;
-        let file = |name| {
-            setting(name)
-                .map_or(Ok(None), |(name, path)| pem(&name, None, Some(&path)))
-                .map_err(|why| why.0)
-        };
-        let key = file("CLIENT_KEY")?.map(|key| String::from_utf8_lossy(&key).into_owned().into());
-        let transport = Transport::to_host_of(
-            &url,
-            file("CERTIFICATE")?,
-            file("CLIENT_CERTIFICATE")?.zip(key),
-            "operator-runtime",
-        );
-        let sender = Sender {
-            transport: transport.map_err(|why| format!("{variable}: {why}"))?.into(),
-            runtime: Handle::current(),
-        };
+        let transport = Arc::new(transport_to(&endpoint)?);
+        let sender = Sender { transport, runtime: Handle::current() };
         let exporter = SpanExporter::builder().with_http().with_http_client(sender).build();
-        let exporter = exporter.map_err(|error| format!("{variable}: {error}"))?;
+        let exporter = exporter.map_err(|error| format!("{}: {error}", endpoint.variable))?;
         Ok(Some(Self(SdkTracerProvider::builder().with_batch_exporter(exporter).build())))
     }
 
+    /// The layer that hands the spans of `tracing` to the exporter.
     pub(super) fn layer<S: Subscriber + for<'a> LookupSpan<'a>>(&self) -> impl Layer<S> + use<S> {
         tracing_opentelemetry::layer().with_tracer(self.0.tracer("operator-runtime"))
     }
 
+    /// Exports the remaining spans, and shuts the exporter down.
     pub(super) async fn flush(self) {
         // Shutdown blocks on an export request that needs this runtime, so it runs on another
         // thread.
@@ -76,7 +56,67 @@ impl Traces {
     }
 }
 
-/// Runs requests on the operator's runtime, since the exporter's own thread has none.
+/// One of the exporter's environment variables.
+struct Setting {
+    /// The variable's full name, for an error message.
+    variable: String,
+    value: String,
+}
+
+impl Setting {
+    /// Reads the variable for traces that ends in `suffix`, or else the one for all signals. An
+    /// empty variable counts as not set.
+    fn read(suffix: &str) -> Option<Self> {
+        for prefix in ["OTEL_EXPORTER_OTLP_TRACES_", "OTEL_EXPORTER_OTLP_"] {
+            let variable = format!("{prefix}{suffix}");
+            if let Ok(value) = std::env::var(&variable)
+                && !value.is_empty()
+            {
+                return Some(Self { variable, value });
+            }
+        }
+        None
+    }
+}
+
+fn is_set_to(variable: &str, word: &str) -> bool {
+    std::env::var(variable).is_ok_and(|value| value.trim().eq_ignore_ascii_case(word))
+}
+
+/// A transport to the collector, with the CA and the client certificate that the variables name.
+fn transport_to(endpoint: &Setting) -> Result<Transport, String> {
+    let variable = &endpoint.variable;
+    let url = match endpoint.value.parse::<Uri>() {
+        Ok(url) if matches!(url.scheme_str(), Some("http" | "https")) => url,
+        _ => {
+            return Err(format!(
+                "{variable} must begin with http:// or https://, like http://localhost:4318"
+            ));
+        }
+    };
+    let key = read_pem_file("CLIENT_KEY")?;
+    let authority = read_pem_file("CERTIFICATE")?;
+    let certificate = read_pem_file("CLIENT_CERTIFICATE")?;
+    let identity = match (certificate, key) {
+        (Some(certificate), Some(key)) => {
+            Some((certificate, String::from_utf8_lossy(&key).into_owned().into()))
+        }
+        _ => None,
+    };
+    Transport::to_host_of(&url, authority, identity, "operator-runtime")
+        .map_err(|why| format!("{variable}: {why}"))
+}
+
+/// The content of the file that the [`Setting`] with this suffix names, if it is set.
+fn read_pem_file(suffix: &str) -> Result<Option<Vec<u8>>, String> {
+    let Some(Setting { variable, value: path }) = Setting::read(suffix) else {
+        return Ok(None);
+    };
+    pem(&variable, None, Some(&path)).map_err(|why| why.0)
+}
+
+/// The exporter's HTTP client. It runs each request on the operator's runtime, since the exporter's
+/// own thread has no async runtime.
 struct Sender {
     transport: Arc<Transport>,
     runtime: Handle,
@@ -91,18 +131,19 @@ impl fmt::Debug for Sender {
 #[async_trait::async_trait]
 impl HttpClient for Sender {
     async fn send_bytes(&self, request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
-        let transport = self.transport.clone();
-        let exchange = async move {
-            let (head, body) = transport
-                .send(request.map(Into::into))
-                .await
-                .map_err(|error| error.failure)?
-                .into_parts();
-            Ok(Response::from_parts(
-                head,
-                Limited::new(body, REPLY_LIMIT).collect().await?.to_bytes(),
-            ))
-        };
-        self.runtime.spawn(async { tokio::time::timeout(TIMEOUT, exchange).await }).await??
+        let exchange = exchange(self.transport.clone(), request);
+        let task = self.runtime.spawn(async { tokio::time::timeout(TIMEOUT, exchange).await });
+        let in_time = task.await?;
+        in_time?
     }
+}
+
+async fn exchange(
+    transport: Arc<Transport>,
+    request: Request<Bytes>,
+) -> Result<Response<Bytes>, HttpError> {
+    let response = transport.send(request.map(Into::into)).await.map_err(|error| error.failure)?;
+    let (head, body) = response.into_parts();
+    let body = Limited::new(body, REPLY_LIMIT).collect().await?.to_bytes();
+    Ok(Response::from_parts(head, body))
 }

@@ -1,113 +1,112 @@
-//! The commands that print, and need no cluster.
+//! The commands that generate YAML and need no cluster: `crds`, `rbac`, `manifests` and `chart`.
+//!
+//! `commands::manifests` generates the objects. This module reads the arguments, and prints the
+//! objects on stdout or writes them into the folder `--dir`. Warnings go to stderr, so that stdout
+//! can be piped into kubectl.
 
 use std::{
-    io::Write,
-    path::{Path, PathBuf},
+    io::{ErrorKind, Write},
     process::ExitCode,
 };
 
-use clap::{ArgMatches, FromArgMatches};
-use operator_core::{
-    planner::{Handler, HandlerKind, Limits},
-    stored::lease::Mode,
-    time::rounded,
-};
+use clap::FromArgMatches;
+use operator_core::stored::lease::Mode;
 use serde_json::Value;
 
 use super::{
-    commands::{NEEDS_ATTENTION, crate_version, get},
+    arguments::Arguments,
+    exit_code::NEEDS_ATTENTION,
     folder::{Folder, Leftovers},
+    parser::crate_version,
 };
 use crate::{
     Error,
-    commands::{
-        admin::table,
-        manifests::{self, CERT_DIR, Files, Installation, Rollout},
-    },
+    commands::manifests::{self, CERT_DIR, Files, Installation, Rollout},
     config::{
         Config, versions_by_name,
         webhooks::{self, WebhookMode},
     },
-    registry::{Function, Registry},
+    registry::Registry,
 };
 
-pub(super) fn print(text: &str) -> Result<(), Error> {
-    match std::io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
-            Err(Error::io("print", error))
-        }
-        _ => Ok(()),
+pub(super) fn crds(mut config: Config, arguments: Arguments<'_>) -> Result<ExitCode, Error> {
+    let webhook_flags = webhooks::Flags::from_arg_matches(arguments.matches);
+    webhook_flags.map_err(Error::setup)?.apply(&mut config.webhooks);
+    if let Some(namespace) = arguments.text("own-namespace") {
+        config.own_namespace = Some(namespace.to_owned());
     }
-}
-
-fn is_set(options: &ArgMatches, switch: &str) -> bool {
-    get(options, switch) == Some(&true)
-}
-
-fn warn(warnings: &[String]) {
-    warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
-}
-
-/// The exit code, given the files that were not up to date.
-fn checked(options: &ArgMatches, folder: &Path, stale: &[String]) -> ExitCode {
-    if stale.is_empty() || !is_set(options, "check") {
-        return ExitCode::SUCCESS;
-    }
-    stale.iter().for_each(|name| eprintln!("{} is not up to date", folder.join(name).display()));
-    eprintln!("Run this again without --check.");
-    ExitCode::from(NEEDS_ATTENTION)
-}
-
-fn write(
-    options: &ArgMatches,
-    writer: String,
-    leftovers: Leftovers,
-    files: &Files,
-) -> Result<ExitCode, Error> {
-    let path = get::<PathBuf>(options, "dir").ok_or_else(|| Error::setup("give --dir"))?;
-    let stale = Folder { path, writer, leftovers }.update(files, is_set(options, "check"))?;
-    Ok(checked(options, path, &stale))
-}
-
-fn print_all<'a>(objects: impl IntoIterator<Item = &'a Value>) -> Result<(), Error> {
-    print(&objects.into_iter().map(manifests::yaml).collect::<Result<String, _>>()?)
-}
-
-pub(super) fn crds(mut config: Config, options: &ArgMatches) -> Result<ExitCode, Error> {
-    webhooks::Flags::from_arg_matches(options).map_err(Error::setup)?.apply(&mut config.webhooks);
-    config.own_namespace = get(options, "own-namespace").cloned().or(config.own_namespace);
+    // A CRD whose versions cannot be converted must not reach a cluster. Building the registry
+    // checks that the `on::convert` handlers are complete.
     if versions_by_name(&config.crds).values().any(|versions| versions.len() > 1) {
-        // A CRD whose versions cannot be converted must not reach a cluster.
         Registry::new(&config)?;
     }
     let crds = manifests::crds(&config)?;
-    if get::<PathBuf>(options, "dir").is_none() {
-        return print_all(crds.iter().map(|crd| &crd.value)).map(|()| ExitCode::SUCCESS);
+    if arguments.folder().is_none() {
+        return print_objects(crds.iter().map(|crd| &crd.value));
     }
     let mut files = Files::new();
     for crd in crds {
         files.insert(format!("{}.yaml", crd.name), manifests::yaml(&crd.value)?);
     }
-    // If a CRD's file went, a GitOps tool would delete the CRD and every object of its kind.
-    write(options, format!("`crds` of {}", config.name), Leftovers::Keep, &files)
+    // If a CRD's file were removed, a GitOps tool would delete the CRD and every object of its
+    // kind.
+    write_folder(arguments, format!("`crds` of {}", config.name), Leftovers::Keep, &files)
 }
 
-pub(super) fn rbac(config: &Config) -> Result<(), Error> {
+pub(super) fn rbac(config: &Config) -> Result<ExitCode, Error> {
     let (objects, warnings) = manifests::access(config, &Registry::new(config)?)?;
     warn(&warnings);
-    print_all(&objects)
+    print_objects(&objects)
 }
 
-/// Adds to `config` and `arguments` what a pod always needs.
-fn rollout(
+/// `given_flags` become the arguments of the operator's container.
+pub(super) fn manifests(
+    mut config: Config,
+    arguments: Arguments<'_>,
+    given_flags: Vec<String>,
+) -> Result<ExitCode, Error> {
+    let rollout = prepare_rollout(&mut config, arguments, given_flags)?;
+    let installation = Installation::new(&config, &Registry::new(&config)?, &rollout)?;
+    warn(&installation.warnings);
+    if arguments.folder().is_none() {
+        return print_objects(installation.objects());
+    }
+    let files = manifests::kustomization(&installation)?;
+    write_folder(arguments, format!("`manifests` of {}", config.name), Leftovers::Remove, &files)
+}
+
+/// `given_flags` become the arguments of the operator's container.
+pub(super) fn chart(
+    mut config: Config,
+    arguments: Arguments<'_>,
+    given_flags: Vec<String>,
+) -> Result<ExitCode, Error> {
+    if config.install_crds {
+        return Err(Error::setup(
+            "Helm installs a chart's CRDs, and the operator would fight it; leave out \
+             --install-crds",
+        ));
+    }
+    let rollout = prepare_rollout(&mut config, arguments, given_flags)?;
+    let registry = Registry::new(&config)?;
+    let writer = format!("`chart` of {}", config.name);
+    let version = crate_version().unwrap_or("0.0.0");
+    let (files, warnings) = manifests::chart::files(config, &registry, &rollout, version)?;
+    warn(&warnings);
+    write_folder(arguments, writer, Leftovers::Remove, &files)
+}
+
+/// Reads how the operator is to be deployed. A setting that a pod always needs is added to both
+/// `config` and the container's flags, so that the generated RBAC fits the generated Deployment.
+fn prepare_rollout(
     config: &mut Config,
-    options: &ArgMatches,
-    mut arguments: Vec<String>,
+    arguments: Arguments<'_>,
+    mut container_flags: Vec<String>,
 ) -> Result<Rollout, Error> {
     if config.take_over {
         return Err(Error::setup("--take-over is for a local run; leave it out here"));
     }
-    let service_monitor = is_set(options, "service-monitor");
+    let service_monitor = arguments.is_set("service-monitor");
     if service_monitor && !cfg!(feature = "metrics") {
         return Err(Error::setup(
             "--service-monitor needs the `metrics` feature of operator-runtime",
@@ -116,102 +115,74 @@ fn rollout(
     // Even a single replica needs an election, since old and new pods overlap in a rolling update.
     if config.election.is_none() {
         config.election = Some(Mode::Leader);
-        arguments.push(Mode::Leader.to_string());
+        container_flags.push(Mode::Leader.to_string());
     }
+    // With static webhooks, cert-manager's Secret is mounted into the pod.
     let webhooks = &mut config.webhooks;
     if cfg!(feature = "webhooks")
         && webhooks.mode == WebhookMode::Static
         && webhooks.webhook_cert_dir.is_none()
     {
         webhooks.webhook_cert_dir = Some(CERT_DIR.into());
-        arguments.push(format!("--webhook-cert-dir={CERT_DIR}"));
+        container_flags.push(format!("--webhook-cert-dir={CERT_DIR}"));
     }
+    let image = arguments.text("image").ok_or_else(|| Error::setup("give --image"))?;
+    let replicas = arguments.get("replicas").ok_or_else(|| Error::setup("give --replicas"))?;
     Ok(Rollout {
-        image: get(options, "image").cloned().unwrap_or_default(),
-        replicas: get(options, "replicas").copied().unwrap_or_default(),
-        arguments,
-        no_run_as_user: is_set(options, "no-run-as-user"),
+        image: image.to_owned(),
+        replicas: *replicas,
+        arguments: container_flags,
+        no_run_as_user: arguments.is_set("no-run-as-user"),
         service_monitor,
-        prometheus_rule: is_set(options, "prometheus-rule"),
+        prometheus_rule: arguments.is_set("prometheus-rule"),
     })
 }
 
-pub(super) fn manifests(
-    mut config: Config,
-    options: &ArgMatches,
-    arguments: Vec<String>,
+/// Brings the folder `--dir` up to date. With `--check`, it only says which files are not.
+fn write_folder(
+    arguments: Arguments<'_>,
+    writer: String,
+    leftovers: Leftovers,
+    files: &Files,
 ) -> Result<ExitCode, Error> {
-    let rollout = rollout(&mut config, options, arguments)?;
-    let installation = Installation::new(&config, &Registry::new(&config)?, &rollout)?;
-    warn(&installation.warnings);
-    if get::<PathBuf>(options, "dir").is_none() {
-        return print_all(installation.objects()).map(|()| ExitCode::SUCCESS);
+    let path = arguments.folder().ok_or_else(|| Error::setup("give --dir"))?;
+    let folder = Folder { path, writer, leftovers };
+    let updates = folder.needed_updates(files)?;
+    if !arguments.is_set("check") {
+        folder.apply(&updates)?;
+        return Ok(ExitCode::SUCCESS);
     }
-    write(
-        options,
-        format!("`manifests` of {}", config.name),
-        Leftovers::Remove,
-        &manifests::kustomization(&installation)?,
-    )
+    if updates.is_empty() {
+        return Ok(ExitCode::SUCCESS);
+    }
+    for update in &updates {
+        eprintln!("{} is not up to date", path.join(update.name()).display());
+    }
+    eprintln!("Run this again without --check.");
+    Ok(ExitCode::from(NEEDS_ATTENTION))
 }
 
-pub(super) fn chart(
-    mut config: Config,
-    options: &ArgMatches,
-    arguments: Vec<String>,
-) -> Result<ExitCode, Error> {
-    if config.install_crds {
-        return Err(Error::setup(
-            "Helm installs a chart's CRDs, and the operator would fight it; leave out \
-             --install-crds",
-        ));
+/// Prints the objects as one stream of YAML documents.
+fn print_objects<'a>(objects: impl IntoIterator<Item = &'a Value>) -> Result<ExitCode, Error> {
+    let mut text = String::new();
+    for object in objects {
+        text += &manifests::yaml(object)?;
     }
-    let rollout = rollout(&mut config, options, arguments)?;
-    let (registry, writer) = (Registry::new(&config)?, format!("`chart` of {}", config.name));
-    let (files, warnings) =
-        manifests::chart::files(config, &registry, &rollout, crate_version().unwrap_or("0.0.0"))?;
-    warn(&warnings);
-    write(options, writer, Leftovers::Remove, &files)
+    print(&text)?;
+    Ok(ExitCode::SUCCESS)
 }
 
-pub(super) fn handlers(config: &Config) -> Result<(), Error> {
-    let registry = Registry::new(config)?;
-    let row =
-        |Function { registration, handler: Handler { key, filter, limits, .. }, .. }: &Function| {
-            let resource =
-                registration.subject.as_ref().map(|(id, _)| format!("{id}/{}", id.version));
-            let Limits { concurrency, rate, debounce } = *limits;
-            let options = [
-                ("labels", Some(filter.labels.to_string())),
-                ("annotations", Some(filter.annotations.to_string())),
-                ("fields", Some(filter.field_selector.to_string())),
-                ("concurrency", concurrency.map(|most| most.to_string())),
-                ("rate", rate.map(|rate| rate.to_string())),
-                ("debounce", debounce.map(|quiet| rounded(quiet).to_string())),
-            ];
-            let given = options.into_iter().filter_map(|(name, value)| {
-                value.filter(|value| !value.is_empty()).map(|value| format!("{name}: {value}"))
-            });
-            let flags = [
-                ("when", filter.when),
-                ("plannable", registration.options.plannable == Some(true)),
-            ];
-            let flags =
-                flags.into_iter().filter(|(_, is_set)| *is_set).map(|(name, _)| name.into());
-            let filters: Vec<_> = given.chain(flags).collect();
-            let (_, file, line) = registration.place;
-            [
-                resource.unwrap_or_default(),
-                key.to_string(),
-                filters.join("; "),
-                format!("{file}:{line}"),
-            ]
-        };
-    let written_by_users = registry
-        .functions()
-        .filter(|function| !matches!(function.handler.kind, HandlerKind::Sweep));
-    print(&table::render(
-        ["RESOURCE", "HANDLER", "FILTER", "SOURCE"],
-        written_by_users.map(row).collect(),
-    ))
+/// Prints on stdout. A reader that stops early, as `head` does, is no error.
+pub(super) fn print(text: &str) -> Result<(), Error> {
+    match std::io::stdout().write_all(text.as_bytes()) {
+        Ok(()) => Ok(()),
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        Err(error) => Err(Error::io("print", error)),
+    }
+}
+
+fn warn(warnings: &[String]) {
+    for warning in warnings {
+        eprintln!("warning: {warning}");
+    }
 }

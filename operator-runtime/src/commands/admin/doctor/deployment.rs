@@ -1,56 +1,91 @@
-//! What `doctor` warns of in a deployed operator. What it may not read, it says nothing about.
+//! The warnings of `doctor` about an operator that is already deployed: its webhook configurations
+//! are incomplete, or its replicas stand by for a developer's local run.
+//!
+//! The user of `doctor` may not be allowed to read these objects. A failed read gives no warning.
 
-use crate::commands::admin::{CommandContext, progress};
-use crate::{
-    commands::manifests::admission::hooks, config::webhooks::WebhookMode,
-    election::deployed::Deployed, registry::registration::Attribute,
+use operator_core::{
+    failure::Cause,
+    stored::lease::{self, Lease},
 };
-use operator_core::stored::lease::{self, Lease};
 
-/// Each with the name of its check.
-pub(super) async fn warnings(context: &CommandContext) -> Vec<(&'static str, String)> {
-    let CommandContext { api, config, registry, .. } = context;
-    let mut warnings = Vec::new();
-    for (attribute, kind) in [(Attribute::Mutate, "mutating"), (Attribute::Validate, "validating")]
+use super::check::Check;
+use crate::{
+    commands::{
+        admin::{
+            CommandContext, progress,
+            webhook_configuration::{ADMISSION_REGISTRATION, WebhookConfiguration},
+        },
+        manifests::admission::hooks,
+    },
+    config::webhooks::WebhookMode,
+    election::deployed::Deployed,
+    registry::registration::Attribute,
+};
+
+/// Each attribute of an admission handler, and the resource that registers such handlers.
+const CONFIGURATIONS: [(Attribute, &str); 2] = [
+    (Attribute::Mutate, "mutatingwebhookconfigurations"),
+    (Attribute::Validate, "validatingwebhookconfigurations"),
+];
+
+pub(super) async fn warnings(context: &CommandContext) -> Vec<Check> {
+    let mut checks = Vec::new();
+    // Only in this mode do the configurations come from manifests, which a person may forget to
+    // apply. Otherwise the operator writes them itself, or has none.
+    if context.config.webhooks.mode == WebhookMode::Static {
+        for (attribute, plural) in CONFIGURATIONS {
+            if let Some(warning) = webhook_warning(context, attribute, plural).await {
+                checks.push(Check::warning("webhooks", warning));
+            }
+        }
+    }
+    if context.config.election.is_some()
+        && let Some(Lease { holder, .. }) = take_over_lease(context).await
     {
-        let (wanted, name) =
-            (hooks(registry, attribute), format!("{kind}webhookconfigurations/{}", config.name));
-        if config.webhooks.mode != WebhookMode::Static || wanted.is_empty() {
-            continue;
-        }
-        let Ok(found) =
-            api.get_optional(&format!("/apis/admissionregistration.k8s.io/v1/{name}")).await
-        else {
-            continue;
-        };
-        let found = found.unwrap_or_default();
-        let entries = || found["webhooks"].as_array().into_iter().flatten();
-        if let Some(hook) =
-            wanted.iter().find(|hook| entries().all(|entry| entry["name"] != hook.name))
-        {
-            warnings.push((
-                "webhooks",
-                format!("{name} lacks {}; apply this release's manifests", hook.name),
-            ));
-        } else if entries().any(|entry| entry["clientConfig"]["caBundle"].is_null()) {
-            warnings.push((
-                "webhooks",
-                format!("{name} has no caBundle; check that cert-manager is running"),
-            ));
+        let warning = format!("the replicas stand by for {holder}, which runs with --take-over");
+        checks.push(Check::warning("election", warning));
+    }
+    checks
+}
+
+/// What is wrong with the configuration that should register the handlers with `attribute`.
+async fn webhook_warning(
+    context: &CommandContext,
+    attribute: Attribute,
+    plural: &str,
+) -> Option<String> {
+    let wanted = hooks(&context.registry, attribute);
+    if wanted.is_empty() {
+        return None;
+    }
+    let name = format!("{plural}/{}", context.config.name);
+    let path = format!("{ADMISSION_REGISTRATION}/{name}");
+    let installed = match context.api.get_as::<WebhookConfiguration>(&path).await {
+        Ok(configuration) => Some(configuration),
+        Err(failure) if *failure.cause() == Cause::Gone => None,
+        Err(_) => return None,
+    };
+    for hook in &wanted {
+        if !installed.as_ref().is_some_and(|installed| installed.has_webhook(&hook.name)) {
+            return Some(format!("{name} lacks {}; apply this release's manifests", hook.name));
         }
     }
-    if config.election.is_some() {
-        let deployed =
-            Deployed { api, operator: &registry.name, namespace: Some(context.own_namespace()) };
-        let is_take_over = |lease: &Lease| lease.name == lease::take_over_name(&registry.name);
-        let waits =
-            |seconds| progress(format!("watching the Lease of a --take-over for up to {seconds}s"));
-        if let Ok(Some(Lease { holder, .. })) = deployed.renewed(is_take_over, waits).await {
-            warnings.push((
-                "election",
-                format!("the replicas stand by for {holder}, which runs with --take-over"),
-            ));
-        }
+    if installed.is_some_and(|installed| installed.lacks_ca_bundle()) {
+        return Some(format!("{name} has no caBundle; check that cert-manager is running"));
     }
-    warnings
+    None
+}
+
+/// The Lease by which a local run with `--take-over` makes the deployed replicas stand by, if such
+/// a run is still renewing it.
+async fn take_over_lease(context: &CommandContext) -> Option<Lease> {
+    let operator = &context.registry.name;
+    let deployed =
+        Deployed { api: &context.api, operator, namespace: Some(context.own_namespace()) };
+    let name = lease::take_over_name(operator);
+    deployed.renewed(|lease| lease.name == name, announce_wait).await.ok().flatten()
+}
+
+fn announce_wait(seconds: u64) {
+    progress(format!("watching the Lease of a --take-over for up to {seconds}s"));
 }

@@ -1,69 +1,95 @@
-//! What `--adopt-children` would do, for `inspect`.
+//! Previews what `--adopt-children` would do, for `inspect --adopt-children`.
+//!
+//! The operator recognizes its children by a *mark*: a label and an annotation that it puts on each
+//! child. An earlier operator's children have an owner reference but no mark. To *adopt* such a
+//! child is to mark it. From then on a handler's `sync` may *prune* the child, which is to delete
+//! it if the handler no longer asks for it. So a person should see the list first.
 
 use std::collections::HashMap;
 
-use operator_core::{children, object::Object, resource::ResourceId, stored::mark};
+use operator_core::{
+    children, json::raw::RawObject, object::Object, resource::ResourceId, stored::mark,
+};
 
-use crate::commands::admin::{CommandContext, objects::label};
-use crate::{Error, registry::Functions};
+use crate::{
+    Error,
+    commands::admin::{CommandContext, objects::kind_and_name},
+    registry::Functions,
+};
 
-/// An object that has a controller and no marks.
+/// An object that has a controller in its owner references, and no mark.
 pub(super) struct Candidate {
-    kind: ResourceId,
+    resource: ResourceId,
     namespace: Option<String>,
-    label: String,
+    kind_and_name: String,
 }
 
-/// The candidates by their controller's UID. There are none without the flag.
-pub(super) async fn preview(
+/// Lists the resources that handlers make children of, and returns the candidates by the UID of
+/// their controller. Without `--adopt-children`, it lists nothing.
+pub(super) async fn candidates_by_controller(
     context: &CommandContext,
 ) -> Result<HashMap<String, Vec<Candidate>>, Error> {
-    let mut found: HashMap<_, Vec<_>> = HashMap::new();
-    for spec in context.registry.specs().filter(|spec| spec.is_child_kind() && spec.adopts_children)
-    {
-        for scope in context.scopes(vec![&spec.id], None).await? {
-            let visit = |raw: &operator_core::json::raw::RawObject<'_>| {
-                let child = spec
-                    .may_be_child(raw)
-                    .then(|| scope.parse(&raw.without_body()))
-                    .filter(children::is_adoptable);
-                if let Some(child) = child
-                    && let Some(uid) =
-                        mark::controller(&child).and_then(|owner| owner["uid"].as_str())
+    let mut candidates: HashMap<_, Vec<_>> = HashMap::new();
+    for spec in context.registry.specs() {
+        if !spec.is_child_kind() || !spec.adopts_children {
+            continue;
+        }
+        for resource in context.target_resources(vec![&spec.id], None).await? {
+            let listed = context.for_each_object(&resource, |raw: &RawObject<'_>| {
+                if !spec.may_be_child(raw) {
+                    return;
+                }
+                let child = resource.parse(&raw.without_body());
+                if children::is_adoptable(&child)
+                    && let Some(uid) = controller_uid(&child)
                 {
-                    let namespace = child.namespace().map(str::to_owned);
-                    found.entry(uid.to_owned()).or_default().push(Candidate {
-                        kind: spec.id.clone(),
-                        namespace,
-                        label: label(&child),
+                    candidates.entry(uid.to_owned()).or_default().push(Candidate {
+                        resource: spec.id.clone(),
+                        namespace: child.namespace().map(str::to_owned),
+                        kind_and_name: kind_and_name(&child),
                     });
                 }
-            };
-            context.each(&scope, visit).await?;
+            });
+            listed.await?;
         }
     }
-    Ok(found)
+    Ok(candidates)
 }
 
-/// A line for each of `candidates` that `parent` would take.
+fn controller_uid(child: &Object) -> Option<&str> {
+    mark::controller(child)?.get("uid")?.as_str()
+}
+
+/// A note for each of `candidates` that `parent` would adopt. `functions` are the parent's
+/// handlers.
 pub(super) fn notes(
     functions: &Functions,
     parent: &Object,
     candidates: &[Candidate],
 ) -> Vec<String> {
-    let is_taken = |candidate: &&Candidate| {
-        let is_handled =
-            functions.makers_of(&candidate.kind).any(|maker| maker.handler.filter.selects(parent));
-        is_handled
-            && !parent.is_deleting()
-            && children::can_own(parent, candidate.namespace.as_deref())
-    };
-    let note = |Candidate { kind, label, .. }: &Candidate| match functions.sole_maker_of(kind) {
-        Some(handler) => format!("would adopt {label}; `sync` in {handler} could then prune it"),
-        None => format!(
-            "would adopt {label}; no `sync` prunes it until it has been applied, since several \
-             handlers make its kind"
-        ),
-    };
-    candidates.iter().filter(is_taken).map(note).collect()
+    let mut notes = Vec::new();
+    for candidate in candidates {
+        if !would_adopt(functions, parent, candidate) {
+            continue;
+        }
+        let child = &candidate.kind_and_name;
+        notes.push(match functions.sole_maker_of(&candidate.resource) {
+            Some(handler) => {
+                format!("would adopt {child}; `sync` in {handler} could then prune it")
+            }
+            None => format!(
+                "would adopt {child}; no `sync` prunes it until it has been applied, since several \
+                 handlers make its kind"
+            ),
+        });
+    }
+    notes
+}
+
+fn would_adopt(functions: &Functions, parent: &Object, candidate: &Candidate) -> bool {
+    // A *maker* is a handler that makes children of the candidate's kind.
+    let mut makers = functions.makers_of(&candidate.resource);
+    makers.any(|maker| maker.handler.filter.selects(parent))
+        && !parent.is_deleting()
+        && children::can_own(parent, candidate.namespace.as_deref())
 }

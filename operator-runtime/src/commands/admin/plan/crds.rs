@@ -1,105 +1,110 @@
-//! Compares this release's CRDs with those that are installed, and the stored objects with the new
-//! schemas.
+//! Compares this release's CRDs with the installed ones, for `plan`.
+//!
+//! A new schema can harm objects that are already stored: the server drops a field that the schema
+//! no longer names, and rejects updates of an object that has become invalid. So if a CRD changes,
+//! its objects are checked against the new schema too.
 
 use operator_core::{
     json::raw::RawObject,
+    object::Object,
     plan::{CrdChange, Misfit, misfits},
     resource::{CRDS, ResourceId},
 };
 use serde_json::Value;
 
-use super::findings::{About, Action, Change, Findings};
+use super::findings::{Action, Change, Findings, Subject};
 use crate::{
     Error,
     commands::{
-        admin::CommandContext,
+        admin::{CommandContext, cannot, crd::InstalledCrd},
         manifests::{self, Crd},
     },
 };
+
+const RESOURCE: &str = "customresourcedefinitions";
 
 pub(super) async fn compare(
     context: &CommandContext,
     findings: &mut Findings,
 ) -> Result<(), Error> {
-    let crds =
-        if context.config.crds.is_empty() { Vec::new() } else { manifests::crds(&context.config)? };
-    for Crd { name, id, value } in crds {
-        let about = About { label: name.clone(), own: Vec::new() };
-        let change = |action, fields| Change {
-            action,
-            resource: "customresourcedefinitions".into(),
-            restarts_pods: false,
-            fields,
-            more_fields: 0,
-        };
-        let installed = match context.api.get_optional(&format!("{CRDS}/{name}")).await {
-            Ok(Some(installed)) => installed,
-            Ok(None) => {
-                findings.change(&about, change(Action::Create, Vec::new()));
-                continue;
+    // `manifests::crds` reports an operator without CRDs as an error, and for a plan it is none.
+    if context.config.crds.is_empty() {
+        return Ok(());
+    }
+    for crd in manifests::crds(&context.config)? {
+        let subject = Subject::named(crd.name.clone());
+        match context.api.get_optional(&format!("{CRDS}/{}", crd.name)).await {
+            Ok(Some(installed)) => {
+                let difference = CrdChange::between(&installed, &crd.value);
+                if !difference.fields.is_empty() {
+                    add_difference(difference, &subject, findings);
+                    check_objects(context, &installed, &crd, findings).await?;
+                }
             }
+            Ok(None) => findings.change(&subject, Change::new(Action::Create, RESOURCE.into())),
             Err(failure) => {
-                findings.cannot_predict(&about, format!("how the CRD changes: {failure}"));
-                continue;
+                findings.cannot_predict(&subject, format!("how the CRD changes: {failure}"));
             }
-        };
-        let difference = CrdChange::between(&installed, &value);
-        if difference.fields.is_empty() {
-            continue;
         }
-        if difference.has_unchecked_rules() {
-            findings.cannot_predict(
-                &about,
-                "whether stored objects meet the CRD's new patterns, formats and rules".into(),
-            );
-        }
-        findings.cannot_predict(
-            &about,
-            "what depends on the new CRD: the server checks dry runs against the old".into(),
-        );
-        difference.refusals.iter().for_each(|why| {
-            findings.problem(&about, format!("the server would refuse the CRD: {why}"))
-        });
-        findings.change(&about, change(Action::Change, difference.fields));
-        check_objects(context, &id, &installed, &value, findings).await?;
     }
     Ok(())
 }
 
-/// Reads them in the version that they are stored in.
+fn add_difference(difference: CrdChange, subject: &Subject<'_>, findings: &mut Findings) {
+    if difference.has_unchecked_rules() {
+        let message = "whether stored objects meet the CRD's new patterns, formats and rules";
+        findings.cannot_predict(subject, message.into());
+    }
+    let message = "what depends on the new CRD: the server checks dry runs against the old";
+    findings.cannot_predict(subject, message.into());
+    for why in &difference.refusals {
+        findings.problem(subject, format!("the server would refuse the CRD: {why}"));
+    }
+    let fields = difference.fields;
+    findings.change(subject, Change { fields, ..Change::new(Action::Change, RESOURCE.into()) });
+}
+
+/// Checks the stored objects against the schema of `wanted`. They are read in the installed CRD's
+/// storage version, since the server may not serve the release's newest version yet.
 async fn check_objects(
     context: &CommandContext,
-    id: &ResourceId,
     installed: &Value,
-    wanted: &Value,
+    wanted: &Crd,
     findings: &mut Findings,
 ) -> Result<(), Error> {
-    let (version, _) = crate::commands::admin::migrate::versions_of(installed);
-    let Some((old, new)) =
-        CrdChange::schema(installed, &version).zip(CrdChange::schema(wanted, &version))
-    else {
+    let action = format!("read the CRD {}", wanted.name);
+    let decoded = InstalledCrd::decode(installed).map_err(cannot(action))?;
+    let version = decoded.storage_version();
+    let Some(old_schema) = CrdChange::schema(installed, version) else {
         return Ok(());
     };
-    let id = ResourceId { version: version.to_string(), ..id.clone() };
-    for scope in context.scopes(vec![&id], None).await? {
-        let visit = |raw: &RawObject<'_>| {
-            let object = scope.parse(raw);
-            let (about, known) = (super::about(&object), misfits(old, object.value()));
-            for misfit in
-                misfits(new, object.value()).into_iter().filter(|misfit| !known.contains(misfit))
-            {
-                findings.problem(
-                    &about,
-                    match misfit {
-                        Misfit::Lost(path) => format!("the new CRD loses the stored field {path}"),
-                        Misfit::Invalid(path, rule) => {
-                            format!("the new CRD makes {path} invalid, by its `{rule}`")
-                        }
-                    },
-                );
-            }
-        };
-        context.each(&scope, visit).await?;
+    let Some(new_schema) = CrdChange::schema(&wanted.value, version) else {
+        return Ok(());
+    };
+    let id = ResourceId { version: version.to_owned(), ..wanted.id.clone() };
+    for resource in context.target_resources(vec![&id], None).await? {
+        let listed = context.for_each_object(&resource, |raw: &RawObject<'_>| {
+            check_object(&resource.parse(raw), old_schema, new_schema, findings);
+        });
+        listed.await?;
     }
     Ok(())
+}
+
+fn check_object(object: &Object, old_schema: &Value, new_schema: &Value, findings: &mut Findings) {
+    let subject = Subject::of_object(object);
+    // A field that does not fit the installed schema either is not this release's doing.
+    let existing = misfits(old_schema, object.value());
+    for misfit in misfits(new_schema, object.value()) {
+        if existing.contains(&misfit) {
+            continue;
+        }
+        let message = match misfit {
+            Misfit::Lost(path) => format!("the new CRD loses the stored field {path}"),
+            Misfit::Invalid(path, rule) => {
+                format!("the new CRD makes {path} invalid, by its `{rule}`")
+            }
+        };
+        findings.problem(&subject, message);
+    }
 }

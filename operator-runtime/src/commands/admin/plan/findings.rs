@@ -1,19 +1,30 @@
-//! Collects what a plan finds. Equal findings are kept once, with a count.
+//! Collects what `plan` finds. These types are also the command's JSON output.
+//!
+//! A *finding* is a change, a problem, or something that could not be predicted. A release that
+//! changes one field of 5,000 Deployments has 5,000 findings, which differ only in the objects'
+//! names. They are listed once, as a [`Group`] with a count and a few examples. The summary counts
+//! every change, and the memory for the lists is bounded.
 
 use std::collections::{BTreeMap, HashMap};
 
-use operator_core::{backoff::fingerprint, plan::FieldChange};
+use operator_core::{backoff::fingerprint, object::Object, plan::FieldChange};
 use serde::Serialize;
 
-/// Beyond this, findings of one sort are counted in the summary and not listed.
-const MOST_LISTED: usize = 1000;
-const MOST_FIELDS: usize = 200;
-const EXAMPLES: usize = 3;
+use crate::commands::admin::objects::kind_and_name;
 
+/// The most groups in each list. Further findings are only counted.
+const MAX_GROUPS: usize = 1000;
+/// The most fields that are shown for one change.
+const MAX_FIELDS: usize = 200;
+/// The most objects that a group names.
+const MAX_EXAMPLES: usize = 3;
+
+/// What would be done to an object. The text lists the actions in this order, the riskiest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) enum Action {
     Delete,
+    /// The object would be deleted and created again, to change an immutable field.
     Replace,
     Change,
     Create,
@@ -32,32 +43,46 @@ pub(super) struct Change {
     pub(super) more_fields: usize,
 }
 
+impl Change {
+    /// A change that shows no fields and restarts no pods.
+    pub(super) fn new(action: Action, resource: String) -> Self {
+        Self { action, resource, restarts_pods: false, fields: Vec::new(), more_fields: 0 }
+    }
+}
+
+/// A problem, or something that could not be predicted.
 #[derive(Hash, Serialize)]
 pub(super) struct Message {
     pub(super) message: String,
 }
 
-/// A finding as it was for the first of its examples.
+/// Findings that differ only in the name, namespace and UID of their objects.
 #[derive(Serialize)]
 pub(super) struct Group<T> {
+    /// The finding as it was for the first object.
     #[serde(flatten)]
     pub(super) finding: T,
+    /// How many findings the group stands for.
     pub(super) objects: usize,
+    /// The first few objects. It is empty for a finding about the whole plan.
     pub(super) examples: Vec<String>,
 }
 
+/// A list of groups, in the order in which they were first found.
 #[derive(Serialize)]
 pub(super) struct Groups<T> {
     pub(super) listed: Vec<Group<T>>,
-    /// Findings that there was no room for.
+    /// How many findings there was no room for.
     pub(super) unlisted: usize,
+    /// The position of each group in `listed`, by the fingerprint that its findings share.
     #[serde(skip)]
-    places: HashMap<u64, usize>,
+    positions: HashMap<u64, usize>,
 }
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Summary {
+    /// How many handled objects were planned.
     pub(super) objects: usize,
     pub(super) creations: usize,
     pub(super) changes: usize,
@@ -77,17 +102,73 @@ pub(super) struct Findings {
     pub(super) unpredicted: Groups<Message>,
 }
 
-/// The object that a finding is about, and the texts that differ between objects whose findings are
-/// the same.
-#[derive(Default)]
-pub(super) struct About<'a> {
+/// What a finding is about.
+pub(super) struct Subject<'a> {
+    /// How a group names the subject among its examples. It is empty for the whole plan.
     pub(super) label: String,
-    pub(super) own: Vec<&'a str>,
+    /// The texts that identify the handled object: its UID, name and namespace. They are ignored
+    /// when findings are compared, so that `a-db waits` for the object `a` and `b-db waits` for the
+    /// object `b` are one group.
+    pub(super) identifiers: Vec<&'a str>,
+}
+
+impl<'a> Subject<'a> {
+    /// For a finding that is about no object.
+    pub(super) fn whole_plan() -> Self {
+        Self::named(String::new())
+    }
+
+    /// A subject whose findings are grouped only with findings of exactly the same text.
+    pub(super) fn named(label: String) -> Self {
+        Self { label, identifiers: Vec::new() }
+    }
+
+    pub(super) fn of_object(object: &'a Object) -> Self {
+        let mut label = kind_and_name(object);
+        let mut identifiers = vec![object.uid(), object.name()];
+        if let Some(namespace) = object.namespace() {
+            label += &format!(" in {namespace}");
+            identifiers.push(namespace);
+        }
+        Self { label, identifiers }
+    }
+
+    /// `text` with a placeholder for each identifier. The result is only compared, never shown.
+    fn without_identifiers(&self, text: &str) -> String {
+        let mut text = text.to_owned();
+        for (index, identifier) in self.identifiers.iter().enumerate() {
+            if identifier.is_empty() {
+                continue;
+            }
+            // A placeholder is made of control characters, so that no later identifier can match
+            // inside it. Its length says which identifier it stands for.
+            let placeholder = format!("\0{}", "\u{1}".repeat(index));
+            text = replace_whole_word(&text, identifier, &placeholder);
+        }
+        text
+    }
+}
+
+/// Replaces `word` wherever no letter or digit is next to it.
+fn replace_whole_word(text: &str, word: &str, replacement: &str) -> String {
+    let mut replaced = String::new();
+    let mut copied_up_to = 0;
+    for (start, _) in text.match_indices(word) {
+        let end = start + word.len();
+        let is_inside_longer_word = text[..start].ends_with(char::is_alphanumeric)
+            || text[end..].starts_with(char::is_alphanumeric);
+        if !is_inside_longer_word {
+            replaced += &text[copied_up_to..start];
+            replaced += replacement;
+            copied_up_to = end;
+        }
+    }
+    replaced + &text[copied_up_to..]
 }
 
 impl<T> Default for Groups<T> {
     fn default() -> Self {
-        Self { listed: Vec::new(), unlisted: 0, places: HashMap::new() }
+        Self { listed: Vec::new(), unlisted: 0, positions: HashMap::new() }
     }
 }
 
@@ -96,80 +177,86 @@ impl<T> Groups<T> {
         self.listed.is_empty()
     }
 
-    fn add(&mut self, key: u64, finding: T, label: &str) {
-        if !self.places.contains_key(&key) && self.listed.len() < MOST_LISTED {
-            self.places.insert(key, self.listed.len());
-            self.listed.push(Group { finding, objects: 0, examples: Vec::new() });
-        }
-        let Some(group) = self.places.get(&key).map(|place| &mut self.listed[*place]) else {
-            return self.unlisted += 1;
+    /// Adds `finding` to the group with this fingerprint, or begins that group.
+    fn add(&mut self, fingerprint: u64, finding: T, subject: &Subject<'_>) {
+        let position = match self.positions.get(&fingerprint) {
+            Some(position) => *position,
+            None if self.listed.len() < MAX_GROUPS => {
+                let position = self.listed.len();
+                self.positions.insert(fingerprint, position);
+                self.listed.push(Group { finding, objects: 0, examples: Vec::new() });
+                position
+            }
+            None => {
+                self.unlisted += 1;
+                return;
+            }
         };
+        let group = &mut self.listed[position];
         group.objects += 1;
-        group
-            .examples
-            .extend((group.examples.len() < EXAMPLES && !label.is_empty()).then(|| label.into()));
+        if group.examples.len() < MAX_EXAMPLES && !subject.label.is_empty() {
+            group.examples.push(subject.label.clone());
+        }
     }
 }
 
-impl About<'_> {
-    /// `text` with a mark for each of the object's own texts, where it stands as a whole word.
-    fn generalise(&self, text: &str) -> String {
-        let in_word = |letter: char| letter.is_alphanumeric();
-        self.own.iter().enumerate().filter(|(_, own)| !own.is_empty()).fold(
-            text.to_owned(),
-            |text, (index, own)| {
-                let (mut general, mut copied) = (String::new(), 0);
-                for (at, _) in text.match_indices(own) {
-                    if !text[..at].ends_with(in_word)
-                        && !text[at + own.len()..].starts_with(in_word)
-                    {
-                        general.extend([&text[copied..at], "\0", &"\u{1}".repeat(index)]);
-                        copied = at + own.len();
-                    }
-                }
-                general + &text[copied..]
-            },
-        )
+impl Groups<Message> {
+    fn add_message(&mut self, subject: &Subject<'_>, message: String) {
+        let fingerprint = fingerprint(subject.without_identifiers(&message));
+        self.add(fingerprint, Message { message }, subject);
+    }
+}
+
+impl Summary {
+    fn count(&mut self, change: &Change) {
+        match change.action {
+            Action::Create => self.creations += 1,
+            Action::Change => self.changes += 1,
+            Action::Replace => self.replacements += 1,
+            Action::Delete => self.deletions += 1,
+        }
+        if change.restarts_pods {
+            self.pod_restarts += 1;
+        }
     }
 }
 
 impl Findings {
-    pub(super) fn change(&mut self, about: &About<'_>, mut change: Change) {
-        let Summary { creations, changes, replacements, deletions, pod_restarts, .. } =
-            &mut self.summary;
-        *pod_restarts += usize::from(change.restarts_pods);
-        *match change.action {
-            Action::Create => creations,
-            Action::Change => changes,
-            Action::Replace => replacements,
-            Action::Delete => deletions,
-        } += 1;
-        let texts = change
-            .fields
-            .iter()
-            .flat_map(|field| [Some(&field.path), field.old.as_ref(), field.new.as_ref()]);
-        let texts: Vec<_> = texts.map(|text| text.map(|text| about.generalise(text))).collect();
-        let key = fingerprint((change.action, &change.resource, change.restarts_pods, texts));
-        change.more_fields = change.fields.len().saturating_sub(MOST_FIELDS);
-        change.fields.truncate(MOST_FIELDS);
-        self.changes.add(key, change, &about.label);
+    /// Notes that `handler` would run for one more object, because of `cause`.
+    pub(super) fn handler_runs(&mut self, handler: &str, cause: String) {
+        let objects_by_cause = self.handlers.entry(handler.to_owned()).or_default();
+        *objects_by_cause.entry(cause).or_default() += 1;
     }
 
-    pub(super) fn problem(&mut self, about: &About<'_>, message: String) {
-        self.problems.add(
-            fingerprint(about.generalise(&message)),
-            Message { message },
-            &about.label,
-        );
+    pub(super) fn change(&mut self, subject: &Subject<'_>, mut change: Change) {
+        self.summary.count(&change);
+        // All fields count for the grouping, even those that are cut off below.
+        let fingerprint = fingerprint_of(&change, subject);
+        change.more_fields = change.fields.len().saturating_sub(MAX_FIELDS);
+        change.fields.truncate(MAX_FIELDS);
+        self.changes.add(fingerprint, change, subject);
     }
 
-    pub(super) fn cannot_predict(&mut self, about: &About<'_>, message: String) {
-        self.unpredicted.add(
-            fingerprint(about.generalise(&message)),
-            Message { message },
-            &about.label,
-        );
+    pub(super) fn problem(&mut self, subject: &Subject<'_>, message: String) {
+        self.problems.add_message(subject, message);
     }
+
+    pub(super) fn cannot_predict(&mut self, subject: &Subject<'_>, message: String) {
+        self.unpredicted.add_message(subject, message);
+    }
+}
+
+/// A hash that is equal for changes that differ only in their subjects' identifiers.
+fn fingerprint_of(change: &Change, subject: &Subject<'_>) -> u64 {
+    let mut fields = Vec::new();
+    for field in &change.fields {
+        fields.push(FieldChange {
+            path: subject.without_identifiers(&field.path),
+            old: field.old.as_deref().map(|old| subject.without_identifiers(old)),
+            new: field.new.as_deref().map(|new| subject.without_identifiers(new)),
+        });
+    }
+    fingerprint((change.action, &change.resource, change.restarts_pods, fields))
 }
 
 #[cfg(test)]
@@ -179,13 +266,12 @@ mod tests {
     #[test]
     fn findings_that_differ_only_in_the_objects_name_are_one() {
         let mut findings = Findings::default();
-        for (name, message) in
-            [("a", "a-db waits a while"), ("b", "b-db waits a while"), ("c", "c-db waits a while")]
-        {
-            findings.problem(&About { label: name.into(), own: vec![name] }, message.into());
+        for name in ["a", "b", "c"] {
+            let subject = Subject { label: name.into(), identifiers: vec![name] };
+            findings.problem(&subject, format!("{name}-db waits a while"));
         }
         let counts: Vec<_> = findings.problems.listed.iter().map(|group| group.objects).collect();
-        // The first name is also a word of the message.
+        // The name `a` is also a word of the message, so that object's finding stays apart.
         assert_eq!(counts, [1, 2]);
     }
 }

@@ -1,74 +1,85 @@
-//! A plan as text: the summary, then the diffs, then what needs a second look.
-
-use std::fmt::Write;
+//! The findings of `plan` as text: the summary, the handlers that would run, the diffs, the
+//! problems, and what could not be predicted.
 
 use clap::builder::styling::{AnsiColor, Style};
 use operator_core::redact::one_line;
 
-use super::findings::{Action, Change, Findings, Group, Groups, Message, Summary};
+use super::{
+    Options,
+    findings::{Action, Change, Findings, Group, Groups, Message, Summary},
+};
 
+const PLAIN: Style = Style::new();
+const BOLD: Style = Style::new().bold();
+const RED: Style = AnsiColor::Red.on_default();
+const GREEN: Style = AnsiColor::Green.on_default();
+const YELLOW: Style = AnsiColor::Yellow.on_default();
+
+pub(super) fn render(findings: &Findings, options: &Options<'_>) -> String {
+    let mut page = Page { text: String::new(), is_coloured: options.is_coloured };
+    page.summary(&findings.summary);
+    page.handlers(findings);
+    page.changes(&findings.changes);
+    page.messages("Problems:", RED, &findings.problems);
+    page.messages("Not predicted:", YELLOW, &findings.unpredicted);
+    page.text
+}
+
+/// The text so far. Each method appends to it.
 struct Page {
     text: String,
     is_coloured: bool,
 }
 
-fn count(number: usize, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
-}
-
-fn objects<T>(group: &Group<T>) -> String {
-    let more = if group.objects > group.examples.len() { ", ..." } else { "" };
-    match &group.examples[..] {
-        [] => String::new(),
-        [one] if group.objects == 1 => format!(" ({one})"),
-        examples => format!(" ({}: {}{more})", count(group.objects, "object"), examples.join(", ")),
-    }
-}
-
-pub(super) fn render(findings: &Findings, is_coloured: bool) -> String {
-    let (mut page, bold) = (Page { text: String::new(), is_coloured }, Style::new().bold());
-    let Summary { objects, creations, changes, replacements, deletions, pod_restarts } =
-        findings.summary;
-    let counts = [
-        (creations, "creation"),
-        (changes, "change"),
-        (replacements, "replacement"),
-        (deletions, "deletion"),
-        (pod_restarts, "pod restart"),
-    ];
-    let counts = counts.map(|(number, noun)| count(number, noun)).join(", ");
-    page.line(bold, &format!("Plan for {}: {counts}.", count(objects, "object")));
-    if !findings.handlers.is_empty() {
-        page.heading("Handlers that would run:");
-    }
-    for (handler, causes) in &findings.handlers {
-        let causes: Vec<_> = causes
-            .iter()
-            .map(|(cause, number)| format!("{} on {cause}", count(*number, "object")))
-            .collect();
-        page.line(Style::new(), &format!("  {handler}: {}", causes.join(", ")));
-    }
-    let mut groups: Vec<_> = findings.changes.listed.iter().collect();
-    groups.sort_by_key(|group| {
-        (group.finding.action, !group.finding.restarts_pods, &group.finding.resource)
-    });
-    groups.into_iter().for_each(|group| page.change(group));
-    page.unlisted(&findings.changes);
-    page.messages("Problems:", AnsiColor::Red, &findings.problems);
-    page.messages("Not predicted:", AnsiColor::Yellow, &findings.unpredicted);
-    page.text
-}
-
 impl Page {
     fn line(&mut self, style: Style, line: &str) {
-        let style = if self.is_coloured { style } else { Style::new() };
-        // Writing to a string cannot fail.
-        let _ = writeln!(self.text, "{style}{}{style:#}", one_line(line));
+        let style = if self.is_coloured { style } else { PLAIN };
+        // A value from the cluster may contain newlines and terminal escapes.
+        let line = one_line(line);
+        self.text += &format!("{}{line}{}\n", style.render(), style.render_reset());
     }
 
     fn heading(&mut self, heading: &str) {
         self.text.push('\n');
-        self.line(Style::new().bold(), heading);
+        self.line(BOLD, heading);
+    }
+
+    fn summary(&mut self, summary: &Summary) {
+        let counts = [
+            count(summary.creations, "creation"),
+            count(summary.changes, "change"),
+            count(summary.replacements, "replacement"),
+            count(summary.deletions, "deletion"),
+            count(summary.pod_restarts, "pod restart"),
+        ];
+        let objects = count(summary.objects, "object");
+        self.line(BOLD, &format!("Plan for {objects}: {}.", counts.join(", ")));
+    }
+
+    fn handlers(&mut self, findings: &Findings) {
+        if !findings.handlers.is_empty() {
+            self.heading("Handlers that would run:");
+        }
+        for (handler, objects_by_cause) in &findings.handlers {
+            let causes: Vec<_> = objects_by_cause
+                .iter()
+                .map(|(cause, objects)| format!("{} on {cause}", count(*objects, "object")))
+                .collect();
+            self.line(PLAIN, &format!("  {handler}: {}", causes.join(", ")));
+        }
+    }
+
+    /// The riskiest action comes first. Within an action, the changes that restart pods come first.
+    fn changes(&mut self, changes: &Groups<Change>) {
+        let mut groups: Vec<_> = changes.listed.iter().collect();
+        groups.sort_by_key(|group| {
+            let change = &group.finding;
+            (change.action, std::cmp::Reverse(change.restarts_pods), &change.resource)
+        });
+        for group in groups {
+            self.change(group);
+        }
+        self.unlisted(changes);
     }
 
     fn change(&mut self, group: &Group<Change>) {
@@ -79,31 +90,27 @@ impl Page {
             Action::Replace => "REPLACE",
             Action::Delete => "DELETE",
         };
-        let mark = if *restarts_pods { " RESTARTS PODS" } else { "" };
-        self.heading(&format!("{verb} {resource}{}{mark}", objects(group)));
+        let warning = if *restarts_pods { " RESTARTS PODS" } else { "" };
+        self.heading(&format!("{verb} {resource}{}{warning}", examples(group)));
         for field in fields {
-            for (sign, colour, value) in
-                [('-', AnsiColor::Red, &field.old), ('+', AnsiColor::Green, &field.new)]
-            {
-                if let Some(value) = value {
-                    self.line(colour.on_default(), &format!("  {sign} {}: {value}", field.path));
-                }
+            if let Some(old) = &field.old {
+                self.line(RED, &format!("  - {}: {old}", field.path));
+            }
+            if let Some(new) = &field.new {
+                self.line(GREEN, &format!("  + {}: {new}", field.path));
             }
         }
         if *more_fields > 0 {
-            self.line(Style::new(), &format!("  and {} more", count(*more_fields, "field")));
+            self.line(PLAIN, &format!("  and {} more", count(*more_fields, "field")));
         }
     }
 
-    fn messages(&mut self, heading: &str, colour: AnsiColor, groups: &Groups<Message>) {
+    fn messages(&mut self, heading: &str, style: Style, groups: &Groups<Message>) {
         if !groups.is_empty() {
             self.heading(heading);
         }
         for group in &groups.listed {
-            self.line(
-                colour.on_default(),
-                &format!("  {}{}", group.finding.message, objects(group)),
-            );
+            self.line(style, &format!("  {}{}", group.finding.message, examples(group)));
         }
         self.unlisted(groups);
     }
@@ -116,4 +123,22 @@ impl Page {
             ));
         }
     }
+}
+
+/// Such as `1 object` or `2 objects`.
+fn count(number: usize, noun: &str) -> String {
+    if number == 1 { format!("1 {noun}") } else { format!("{number} {noun}s") }
+}
+
+/// The objects of a group, such as ` (shop/web)` or ` (40 objects: a, b, c, ...)`.
+fn examples<T>(group: &Group<T>) -> String {
+    if group.examples.is_empty() {
+        return String::new();
+    }
+    let names = group.examples.join(", ");
+    if group.objects == 1 {
+        return format!(" ({names})");
+    }
+    let more = if group.objects > group.examples.len() { ", ..." } else { "" };
+    format!(" ({}: {names}{more})", count(group.objects, "object"))
 }

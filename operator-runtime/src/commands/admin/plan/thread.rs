@@ -1,5 +1,8 @@
-//! Runs an object's pass on a thread of its own, so that a handler that blocks its thread holds up
-//! no other.
+//! Runs one object's handlers on a thread of their own, for `plan`.
+//!
+//! A handler may block its thread, for example with `std::thread::sleep`. An async timeout cannot
+//! end such a call, and on a shared thread the call would stop the whole plan. So the thread sends
+//! a heartbeat whenever its work yields, and the plan goes on without a thread that falls silent.
 
 use std::time::Duration;
 
@@ -7,32 +10,50 @@ use tokio::{runtime::Handle, sync::mpsc, time::timeout};
 
 use crate::{Error, worker::LONGEST_CALL};
 
-const HEARTBEAT: Duration = Duration::from_secs(1);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 
-/// `None` if `work` has not yielded for [`LONGEST_CALL`]. Its thread then lasts until the process
-/// ends.
+pub(super) enum ThreadResult<T> {
+    Finished(T),
+    /// The work has not yielded for [`LONGEST_CALL`]. A thread cannot be killed, so this one may
+    /// last until the process ends.
+    Blocked,
+}
+
+/// What the thread tells the task that waits for it.
+enum Message<T> {
+    Heartbeat,
+    Finished(T),
+}
+
 pub(super) async fn on_own_thread<T: Send + 'static>(
     work: impl Future<Output = T> + Send + 'static,
-) -> Result<Option<T>, Error> {
-    let (runtime, (sender, mut receiver)) = (Handle::current(), mpsc::channel(1));
-    let report = async move {
-        let mut work = Box::pin(work);
-        loop {
-            let output = timeout(HEARTBEAT, &mut work).await.ok();
-            let is_done = output.is_some();
-            if sender.send(output).await.is_err() || is_done {
-                return;
-            }
-        }
-    };
-    let spawned = std::thread::Builder::new().spawn(move || runtime.block_on(report));
-    spawned.map_err(|error| Error::io("start a thread", error))?;
+) -> Result<ThreadResult<T>, Error> {
+    let runtime = Handle::current();
+    let (sender, mut receiver) = mpsc::channel(1);
+    std::thread::Builder::new()
+        .spawn(move || runtime.block_on(work_with_heartbeats(work, sender)))
+        .map_err(|error| Error::io("start a thread", error))?;
     loop {
         match timeout(LONGEST_CALL, receiver.recv()).await {
-            Ok(Some(None)) => {}
-            Ok(Some(output)) => return Ok(output),
+            Ok(Some(Message::Heartbeat)) => {}
+            Ok(Some(Message::Finished(output))) => return Ok(ThreadResult::Finished(output)),
+            // The thread has dropped its sender without sending a result.
             Ok(None) => return Err(Error::setup("a pass has panicked")),
-            Err(_) => return Ok(None),
+            Err(_elapsed) => return Ok(ThreadResult::Blocked),
+        }
+    }
+}
+
+/// A send fails once nobody waits for the result any more. The work is then abandoned.
+async fn work_with_heartbeats<T>(work: impl Future<Output = T>, sender: mpsc::Sender<Message<T>>) {
+    let mut work = Box::pin(work);
+    loop {
+        if let Ok(output) = timeout(HEARTBEAT_INTERVAL, &mut work).await {
+            let _ = sender.send(Message::Finished(output)).await;
+            return;
+        }
+        if sender.send(Message::Heartbeat).await.is_err() {
+            return;
         }
     }
 }

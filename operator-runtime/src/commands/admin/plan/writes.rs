@@ -1,4 +1,12 @@
-//! Turns the dry runs of one object's pass into findings.
+//! Turns the dry runs of one object's handlers into the findings of `plan`.
+//!
+//! For each write, the [`Trace`] has the object before the write and as the server would have
+//! stored it. The diff of the two leaves out *bookkeeping*: the fields that the server and the
+//! operator write for themselves, such as `resourceVersion` and the operator's own annotations.
+//!
+//! A plan may be pasted into a pull request, so it must show no secret value. A secret field is
+//! hidden in a diff, and its value is also scrubbed from other fields, names and messages, to which
+//! a handler may have copied it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,116 +21,61 @@ use operator_core::{
 };
 use serde_json::Value;
 
-use super::findings::{About, Action, Change, Findings};
+use super::findings::{Action, Change, Findings, Subject};
 use crate::cluster::Cluster;
 
+/// Makes the diffs for one handled object, without the secret values that its handlers have seen.
 pub(super) struct Differ<'a> {
     cluster: &'a Cluster,
-    pub(super) scrubber: Scrubber,
-    hides_values: bool,
-}
-
-fn resource_of(target: &Target) -> String {
-    target
-        .subresource
-        .iter()
-        .fold(target.id.to_string(), |resource, name| format!("{resource}/{name}"))
-}
-
-fn label_of(target: &Target) -> String {
-    let name = target.name.as_deref().unwrap_or("*");
-    target.namespace.iter().fold(name.into(), |name, namespace| format!("{namespace}/{name}"))
+    /// Knows the secret values, and removes them from a text.
+    scrubber: Scrubber,
+    /// A handler may have seen a secret value that `scrubber` does not know, so a diff shows only
+    /// which fields change.
+    hides_all_values: bool,
 }
 
 impl<'a> Differ<'a> {
     pub(super) fn new(cluster: &'a Cluster) -> Self {
-        Self { cluster, scrubber: Scrubber::default(), hides_values: false }
+        Self { cluster, scrubber: Scrubber::default(), hides_all_values: false }
     }
 
-    /// Which values a diff leaves out.
-    fn hidden(&self, id: &ResourceId) -> Secrecy {
-        if self.hides_values { Secrecy::new(id, [FieldPath::default()]) } else { self.secrecy(id) }
+    /// `text` without the secret values that [`add_findings`](Self::add_findings) has learned.
+    pub(super) fn scrub(&self, text: &str) -> String {
+        self.scrubber.scrub(text)
     }
 
-    fn secrecy(&self, id: &ResourceId) -> Secrecy {
-        self.cluster
-            .resource(id)
-            .map_or_else(|| Secrecy::new(id, []), |resource| resource.rules.secrecy.clone())
-    }
-
-    /// `None` if nothing changes but what the server and the operator write for themselves.
-    pub(super) fn update(&self, id: &ResourceId, before: Value, after: Value) -> Option<Change> {
-        let restarts_pods = has_pod_restart(id, &before, &after);
-        let [before, after] =
-            [before, after].map(|state| without_bookkeeping(state, &self.cluster.name));
-        let fields = changes(&before, &after, &self.hidden(id), &self.scrubber);
-        let resource = id.to_string();
-        (!fields.is_empty()).then_some(Change {
-            action: Action::Change,
-            resource,
-            restarts_pods,
-            fields,
-            more_fields: 0,
-        })
-    }
-
-    fn change(&self, DryWrite { target, effect }: DryWrite) -> Option<Change> {
-        let (id, resource) = (&target.id, resource_of(&target));
-        let is_pod = id.group.is_empty() && id.plural == "pods";
-        let plain = |state| without_bookkeeping(state, &self.cluster.name);
-        let (action, restarts_pods, fields) = match effect {
-            Effect::Update { before, after } => {
-                let marks = |state: &Value| {
-                    state["metadata"]["annotations"][self.cluster.name.mark()].clone()
-                };
-                let is_marked_anew = marks(&before) != marks(&after);
-                match self.update(id, before, after) {
-                    Some(change) => return Some(Change { resource, ..change }),
-                    None if is_marked_anew => (Action::Change, false, vec![self.marks()]),
-                    None => return None,
-                }
+    /// Adds the changes, the problems and the open questions in `trace`. `subject` is the handled
+    /// object whose handlers made these writes.
+    pub(super) fn add_findings(
+        &mut self,
+        mut trace: Trace,
+        subject: &Subject<'_>,
+        findings: &mut Findings,
+    ) {
+        self.learn_secrets(&mut trace);
+        let unpredicted = self.unpredicted(&trace);
+        for (mut target, change) in self.changes_by_target(trace.writes) {
+            // The handler chose the name of a new object, perhaps from a secret value.
+            if change.action == Action::Create {
+                target.name = target.name.map(|name| self.scrub(&name));
             }
-            Effect::Create(after) => {
-                let mut after = plain(after);
-                after
-                    .as_object_mut()?
-                    .retain(|key, _| !["apiVersion", "kind", "status"].contains(&&**key));
-                (
-                    Action::Create,
-                    false,
-                    changes(&Value::Null, &after, &self.hidden(id), &self.scrubber),
-                )
-            }
-            Effect::Replace { before, after } => {
-                let fields =
-                    set_changes(&plain(before), &plain(after), &self.hidden(id), &self.scrubber);
-                let has_new_pods =
-                    fields.iter().any(|field| field.path.starts_with("spec.template."));
-                // A StatefulSet is replaced under its pods, which go on running.
-                let keeps_pods = id.plural == "statefulsets" && !has_new_pods;
-                (Action::Replace, is_pod || (id.group == "apps" && !keeps_pods), fields)
-            }
-            Effect::Delete(_) => (Action::Delete, is_pod, Vec::new()),
-            Effect::Other(method) => {
-                let removes = method == http::Method::DELETE
-                    || target.subresource.as_deref() == Some("eviction");
-                (
-                    if removes { Action::Delete } else { Action::Change },
-                    is_pod && removes,
-                    Vec::new(),
-                )
-            }
-        };
-        Some(Change { action, resource, restarts_pods, fields, more_fields: 0 })
+            // A child is usually named after its parent, so the parent's identifiers are the ones
+            // to ignore when its changes are grouped.
+            let written =
+                Subject { label: name_of(&target), identifiers: subject.identifiers.clone() };
+            findings.change(&written, change);
+        }
+        for message in &unpredicted {
+            findings.cannot_predict(subject, self.scrub(message));
+        }
+        for warning in &trace.warnings {
+            findings.problem(subject, self.scrub(warning));
+        }
     }
 
-    fn marks(&self) -> FieldChange {
-        let path = format!("metadata.annotations[{:?}]", self.cluster.name.mark());
-        FieldChange { path, old: None, new: Some("(the operator's own mark)".into()) }
-    }
-
+    /// Collects the secret values that the handlers have read, and those that they have written.
     fn learn_secrets(&mut self, trace: &mut Trace) {
-        self.hides_values = trace.hides_values;
+        self.hides_all_values = trace.hides_values;
         self.scrubber.extend(std::mem::take(&mut trace.scrubber));
         for write in &trace.writes {
             let states = match &write.effect {
@@ -132,66 +85,206 @@ impl<'a> Differ<'a> {
                 }
                 Effect::Other(_) => Vec::new(),
             };
-            let secrecy = self.secrecy(&write.target.id);
-            states.into_iter().for_each(|state| self.scrubber.extend(secrecy.values_in(state)));
+            let secret_fields = self.secret_fields(&write.target.id);
+            for state in states {
+                self.scrubber.extend(secret_fields.values_in(state));
+            }
         }
     }
 
-    /// What the dry run of `write` leaves open.
-    fn open_question(&self, write: &DryWrite) -> Option<String> {
-        let mark = |state: &Value| Mark::on(&Object::from(state.clone()), &self.cluster.name);
-        let what = describe(&write.target);
-        match &write.effect {
-            Effect::Create(child) if mark(child).is_some_and(|mark| mark.ensured) => {
-                Some(format!("the content of {what}, which `ensure` makes anew"))
+    fn secret_fields(&self, id: &ResourceId) -> Secrecy {
+        match self.cluster.resource(id) {
+            Some(resource) => resource.rules.secrecy.clone(),
+            // The operator declares nothing for this resource, but a Secret's data is still secret.
+            None => Secrecy::new(id, []),
+        }
+    }
+
+    /// The fields whose values a diff leaves out.
+    fn hidden_fields(&self, id: &ResourceId) -> Secrecy {
+        if self.hides_all_values {
+            let whole_object = FieldPath::default();
+            Secrecy::new(id, [whole_object])
+        } else {
+            self.secret_fields(id)
+        }
+    }
+
+    /// Everything that the dry runs in `trace` cannot tell.
+    fn unpredicted(&self, trace: &Trace) -> BTreeSet<String> {
+        let mut messages = trace.unpredicted.clone();
+        let mut written = BTreeSet::new();
+        for write in &trace.writes {
+            if let Some(message) = self.open_question(write) {
+                messages.insert(message);
             }
-            Effect::Update { before, after } if mark(before).is_none() && mark(after).is_some() => {
-                Some(format!("what handlers do with {what} once it is adopted, such as prune it"))
+            if write.target.name.is_none() {
+                continue;
+            }
+            // A dry run stores nothing, so a second write starts from the live object again. A
+            // replacement always follows its own deletion, and is predicted correctly.
+            let is_first_write = written.insert(&write.target);
+            if !is_first_write && !matches!(write.effect, Effect::Replace { .. }) {
+                messages.insert(format!(
+                    "{} is written twice, and the second write does not see the first",
+                    describe(&write.target)
+                ));
+            }
+        }
+        for target in &trace.varying {
+            let object = describe(target);
+            messages.insert(format!("some values of {object}, which differ from call to call"));
+        }
+        messages
+    }
+
+    /// What the dry run of `write` cannot tell.
+    fn open_question(&self, write: &DryWrite) -> Option<String> {
+        let object = describe(&write.target);
+        match &write.effect {
+            // `ensure` is for generated content, such as a password. The real run generates other
+            // content than the plan did.
+            Effect::Create(child) if self.mark_on(child).is_some_and(|mark| mark.ensured) => {
+                Some(format!("the content of {object}, which `ensure` makes anew"))
+            }
+            Effect::Update { before, after }
+                if self.mark_on(before).is_none() && self.mark_on(after).is_some() =>
+            {
+                Some(format!("what handlers do with {object} once it is adopted, such as prune it"))
             }
             Effect::Replace { .. } if write.target.id.plural == "statefulsets" => Some(format!(
-                "whether the new {what} drops a field of its pod template, which restarts its pods"
+                "whether the new {object} drops a field of its pod template, which restarts its \
+                 pods"
             )),
             _ => None,
         }
     }
 
-    pub(super) fn note(&mut self, mut trace: Trace, about: &About<'_>, findings: &mut Findings) {
-        self.learn_secrets(&mut trace);
-        let (mut by_target, mut unnamed) = (BTreeMap::<Target, Change>::new(), Vec::new());
-        let (mut written, mut open) = (BTreeSet::new(), trace.unpredicted);
-        for write in trace.writes {
-            let target = write.target.clone();
-            open.extend(self.open_question(&write));
-            let follows_its_deletion = matches!(write.effect, Effect::Replace { .. });
-            if target.name.is_some() && !written.insert(target.clone()) && !follows_its_deletion {
-                open.insert(format!(
-                    "{} is written twice, and the second write does not see the first",
-                    describe(&target)
-                ));
-            }
-            match self.change(write) {
-                Some(change) if target.name.is_none() => unnamed.push((target, change)),
-                change => by_target.extend(change.map(|change| (target, change))),
+    /// The *mark* is the annotation by which the operator recognizes one of its children.
+    fn mark_on(&self, state: &Value) -> Option<Mark> {
+        Mark::on(&Object::from(state.clone()), &self.cluster.name)
+    }
+
+    /// The last change to each named object, sorted by target. Then come the writes that name no
+    /// object, such as a create with `generateName`, in the order in which they were made.
+    fn changes_by_target(&self, writes: Vec<DryWrite>) -> Vec<(Target, Change)> {
+        let mut named = BTreeMap::new();
+        let mut unnamed = Vec::new();
+        for DryWrite { target, effect } in writes {
+            let Some(mut change) = self.change(&target, effect) else { continue };
+            // This adds the subresource, if the write was to one.
+            change.resource = resource_of(&target);
+            if target.name.is_some() {
+                named.insert(target, change);
+            } else {
+                unnamed.push((target, change));
             }
         }
-        for (mut target, change) in by_target.into_iter().chain(unnamed) {
-            // The handler chose the name of a new object, perhaps from a secret value.
-            if change.action == Action::Create {
-                target.name = target.name.map(|name| self.scrubber.scrub(&name));
+        named.into_iter().chain(unnamed).collect()
+    }
+
+    /// `None` if the write would change nothing that a plan shows.
+    fn change(&self, target: &Target, effect: Effect) -> Option<Change> {
+        let id = &target.id;
+        match effect {
+            Effect::Update { before, after } => {
+                let has_new_mark = self.mark_text(&before) != self.mark_text(&after);
+                match self.update(id, before, after) {
+                    None if has_new_mark => Some(self.new_mark(id)),
+                    change => change,
+                }
             }
-            findings.change(&About { label: label_of(&target), own: about.own.clone() }, change);
+            Effect::Create(object) => self.creation(id, object),
+            Effect::Replace { before, after } => Some(self.replacement(id, before, after)),
+            Effect::Delete(_) => Some(deletion(id)),
+            Effect::Other(method) => {
+                let is_eviction = target.subresource.as_deref() == Some("eviction");
+                if method == http::Method::DELETE || is_eviction {
+                    Some(deletion(id))
+                } else {
+                    Some(Change::new(Action::Change, id.to_string()))
+                }
+            }
         }
-        let varies =
-            |target| format!("some values of {}, which differ from call to call", describe(target));
-        open.extend(trace.varying.iter().map(varies));
-        open.iter().for_each(|what| findings.cannot_predict(about, self.scrubber.scrub(what)));
-        trace
-            .warnings
-            .iter()
-            .for_each(|warning| findings.problem(about, self.scrubber.scrub(warning)));
+    }
+
+    /// The change between two states of one object. `None` if only bookkeeping differs.
+    pub(super) fn update(&self, id: &ResourceId, before: Value, after: Value) -> Option<Change> {
+        let restarts_pods = has_pod_restart(id, &before, &after);
+        let before = without_bookkeeping(before, &self.cluster.name);
+        let after = without_bookkeeping(after, &self.cluster.name);
+        let fields = changes(&before, &after, &self.hidden_fields(id), &self.scrubber);
+        if fields.is_empty() {
+            return None;
+        }
+        Some(Change { restarts_pods, fields, ..Change::new(Action::Change, id.to_string()) })
+    }
+
+    fn mark_text<'v>(&self, state: &'v Value) -> Option<&'v Value> {
+        state.pointer("/metadata/annotations")?.get(self.cluster.name.mark())
+    }
+
+    /// An update of nothing but the mark, as when a child is adopted. The mark is bookkeeping, so a
+    /// diff leaves it out, but the write is real and the plan must show it.
+    fn new_mark(&self, id: &ResourceId) -> Change {
+        let field = FieldChange {
+            path: format!("metadata.annotations[{:?}]", self.cluster.name.mark()),
+            old: None,
+            new: Some("(the operator's own mark)".into()),
+        };
+        Change { fields: vec![field], ..Change::new(Action::Change, id.to_string()) }
+    }
+
+    fn creation(&self, id: &ResourceId, object: Value) -> Option<Change> {
+        let mut object = without_bookkeeping(object, &self.cluster.name);
+        // The heading of the change names the kind, and a new object's status is the server's.
+        for key in ["apiVersion", "kind", "status"] {
+            object.as_object_mut()?.remove(key);
+        }
+        let fields = changes(&Value::Null, &object, &self.hidden_fields(id), &self.scrubber);
+        Some(Change { fields, ..Change::new(Action::Create, id.to_string()) })
+    }
+
+    fn replacement(&self, id: &ResourceId, before: Value, after: Value) -> Change {
+        let before = without_bookkeeping(before, &self.cluster.name);
+        let after = without_bookkeeping(after, &self.cluster.name);
+        // `after` lacks the server's defaults, so only the fields that it sets are compared.
+        let fields = set_changes(&before, &after, &self.hidden_fields(id), &self.scrubber);
+        // A StatefulSet is replaced without its pods. They go on running, unless its template
+        // changes. Any other workload takes its pods with it.
+        let has_new_template = fields.iter().any(|field| field.path.starts_with("spec.template."));
+        let keeps_pods = id.plural == "statefulsets" && !has_new_template;
+        let restarts_pods = is_pods(id) || (id.group == "apps" && !keeps_pods);
+        Change { restarts_pods, fields, ..Change::new(Action::Replace, id.to_string()) }
     }
 }
 
+fn deletion(id: &ResourceId) -> Change {
+    Change { restarts_pods: is_pods(id), ..Change::new(Action::Delete, id.to_string()) }
+}
+
+fn is_pods(id: &ResourceId) -> bool {
+    id.group.is_empty() && id.plural == "pods"
+}
+
+/// Such as `deployments.apps shop/web`.
 fn describe(target: &Target) -> String {
-    format!("{} {}", resource_of(target), label_of(target))
+    format!("{} {}", resource_of(target), name_of(target))
+}
+
+/// Such as `deployments.apps`, or `pods/eviction`.
+fn resource_of(target: &Target) -> String {
+    match &target.subresource {
+        Some(subresource) => format!("{}/{subresource}", target.id),
+        None => target.id.to_string(),
+    }
+}
+
+/// Such as `shop/web`, or `shop/*` for a write that names no object.
+fn name_of(target: &Target) -> String {
+    let name = target.name.as_deref().unwrap_or("*");
+    match &target.namespace {
+        Some(namespace) => format!("{namespace}/{name}"),
+        None => name.to_owned(),
+    }
 }

@@ -1,240 +1,239 @@
 //! `uninstall`: removes the finalizers and webhooks that would block the cluster once the operator
 //! is gone.
+//!
+//! With no operator to remove its finalizer, a deleted object stays in `Terminating` for ever. With
+//! no operator to answer its webhooks, the server may reject every write that they match. To *free*
+//! an object is to remove the operator's finalizer from it. With `--records`, the command also
+//! removes the *record*: the annotation where the operator stores each handler's progress.
+//!
+//! The command deletes none of the user's objects. It refuses to act while a replica renews a
+//! Lease, because a running operator would put everything back.
+
+mod change;
+mod webhooks;
 
 use futures::{StreamExt, stream};
 use operator_core::{
-    client::Verb, failure::Cause, object::Object, resource::ResourceId, stored::lease::Lease,
+    object::{Object, kopf},
+    resource::ResourceId,
 };
-use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{CommandContext, Report, amend::amend, cannot, objects::label, progress, table};
+use self::change::{Change, Removed};
+use super::{
+    CommandContext, Report,
+    amend::{MetadataPatch, amend},
+    cannot,
+    objects::{TargetResource, kind_and_name},
+    progress,
+};
 use crate::{Error, election::deployed::Deployed};
 
-const AT_ONCE: usize = 16;
+const CONCURRENT_WRITES: usize = 16;
+/// A line of progress is printed each time that this many more objects have been freed.
 const PROGRESS_EVERY: usize = 500;
 
-#[derive(Clone, Copy)]
-pub(crate) struct Removal<'a> {
+/// The arguments of `uninstall`.
+pub(crate) struct Options<'a> {
     /// `KIND/NAME` or `KIND`; `None` for everything, the webhooks included.
     pub(crate) target: Option<&'a str>,
-    /// Only the objects in it are freed, and the operator may be running for other namespaces.
+    /// `--from-namespace`: a namespace that the operator no longer watches. Only the objects in
+    /// this namespace are freed, and the operator may go on running for the other namespaces.
     pub(crate) namespace: Option<&'a str>,
+    /// The records are removed too.
     pub(crate) records: bool,
     pub(crate) dry_run: bool,
 }
 
-#[derive(Serialize)]
-struct Change {
-    namespace: Option<String>,
-    object: String,
-    removes: Vec<&'static str>,
-    /// The object is terminating, so it will be deleted without running its delete handlers.
-    deleting: bool,
-    error: Option<String>,
-}
-
-pub(crate) async fn run(context: &CommandContext, removal: Removal<'_>) -> Result<Report, Error> {
-    let CommandContext { config, registry, .. } = context;
-    // Not everybody who may free objects may read namespaces.
-    if let Some(name) = removal.namespace
-        && let Ok(None) =
-            context.api.get_optional(&ResourceId::namespaces().object_path(None, name)).await
+pub(crate) async fn run(context: &CommandContext, options: Options<'_>) -> Result<Report, Error> {
+    if let Some(name) = options.namespace
+        && context.is_namespace_missing(name).await
     {
         return Err(Error::Setup(format!("there is no namespace {name}")));
     }
-    // A CRD whose handlers have been removed may still have objects with the finalizer.
-    let mut resources = context.handled();
-    for crd in &config.crds {
-        if resources.iter().all(|known| known.to_string() != crd.id.to_string()) {
-            resources.push(&crd.id);
+    let resources = resources_to_free(context, &options).await?;
+    // A named object is looked up first, so that a mistyped name is reported before the wait below.
+    let mut objects = Vec::new();
+    if let Some(target) = options.target
+        && target.contains('/')
+    {
+        objects.push(context.find_one_object(&resources, target).await?);
+    }
+
+    let refusal = reason_to_refuse(context, &options).await?;
+    if let Some(refusal) = &refusal
+        && !options.dry_run
+    {
+        return Ok(Report {
+            text: format!("Refused, since {refusal}.\n"),
+            json: json!({"refused": refusal, "changes": []}),
+            needs_attention: true,
+        });
+    }
+
+    // The webhooks go first. With the operator stopped, they would make the server reject the
+    // writes below, and perhaps the lists.
+    let mut changes = Vec::new();
+    if options.target.is_none() && options.namespace.is_none() {
+        changes = webhooks::remove(context, &options).await?;
+    }
+    for resource in &resources {
+        if resource.object_name.is_none() {
+            objects.extend(objects_to_free(context, resource, &options).await?);
         }
     }
-    let mut scopes = context.scopes(resources, removal.target).await?;
-    scopes.retain(|scope| scope.served.namespaced || removal.namespace.is_none());
-    let mut marked = Vec::new();
-    if let Some(target) = removal.target.filter(|target| target.contains('/')) {
-        marked.push(context.the_one(&scopes, target).await?);
+    changes.extend(free_all(context, objects, &options).await);
+    Ok(change::report(&changes, &options, refusal))
+}
+
+async fn resources_to_free(
+    context: &CommandContext,
+    options: &Options<'_>,
+) -> Result<Vec<TargetResource>, Error> {
+    let mut candidates = context.handled_resources();
+    // A CRD that has lost its handlers in this release may still have objects with the finalizer.
+    for crd in &context.config.crds {
+        // The text of an ID is `plural.group`, so a resource is listed in only one of its versions.
+        let name = crd.id.to_string();
+        if !candidates.iter().any(|candidate| candidate.to_string() == name) {
+            candidates.push(&crd.id);
+        }
     }
-    let holder = if removal.namespace.is_some() { None } else { lease_holder(context).await? };
-    let refusal = holder.map(|lease| {
-        format!(
-            "the operator is running: {} holds the Lease {}. Scale it to zero first, or it would \
-             put everything back",
-            lease.holder, lease.name
-        )
+    let mut resources = context.target_resources(candidates, options.target).await?;
+    if options.namespace.is_some() {
+        resources.retain(|resource| resource.served.namespaced);
+    }
+    Ok(resources)
+}
+
+/// Why nothing may be removed, if a replica of the operator is still renewing a Lease.
+async fn reason_to_refuse(
+    context: &CommandContext,
+    options: &Options<'_>,
+) -> Result<Option<String>, Error> {
+    if options.namespace.is_some() {
+        return Ok(None);
+    }
+    let deployed = Deployed {
+        api: &context.api,
+        operator: &context.registry.name,
+        namespace: context.config.own_namespace.as_deref(),
+    };
+    let renewed = deployed.renewed(|_any_lease| true, announce_wait).await;
+    let Some(lease) = renewed.map_err(cannot("look for the operator's Lease"))? else {
+        return Ok(None);
+    };
+    Ok(Some(format!(
+        "the operator is running: {} holds the Lease {}. Scale it to zero first, or it would put \
+         everything back",
+        lease.holder, lease.name
+    )))
+}
+
+fn announce_wait(seconds: u64) {
+    progress(format!(
+        "a Lease names a holder; watching it for up to {seconds}s to see whether it is renewed"
+    ));
+}
+
+/// The metadata of each object of `resource` that has something to remove.
+async fn objects_to_free(
+    context: &CommandContext,
+    resource: &TargetResource,
+    options: &Options<'_>,
+) -> Result<Vec<(ResourceId, Object)>, Error> {
+    let operator = &context.registry.name;
+    let mut objects = Vec::new();
+    let listed = context.for_each_object(resource, |object| {
+        let has_record_to_remove =
+            options.records && object.strings("annotations").get(operator.record()).is_some();
+        if object.has_finalizer(operator.finalizer()) || has_record_to_remove {
+            objects.push((resource.id.clone(), resource.parse(&object.without_body())));
+        }
     });
-    if let Some(refusal) = refusal.as_ref().filter(|_| !removal.dry_run) {
-        let json = json!({"refused": refusal, "changes": []});
-        return Ok(Report { text: format!("Refused, since {refusal}.\n"), json, is_well: false });
-    }
-    // Webhooks go first: with the operator stopped, they would reject the writes below, and perhaps
-    // the lists.
-    let mut changes = if removal.target.is_none() && removal.namespace.is_none() {
-        remove_webhooks(context, removal.dry_run).await?
-    } else {
-        Vec::new()
-    };
-    for scope in scopes.iter().filter(|scope| scope.name.is_none()) {
-        let visit = |object: &operator_core::json::raw::RawObject<'_>| {
-            let has_record = || object.strings("annotations").get(registry.name.record()).is_some();
-            if object.has_finalizer(registry.name.finalizer()) || (removal.records && has_record())
-            {
-                marked.push((scope.id.clone(), scope.parse(&object.without_body())));
-            }
-        };
-        context.each(scope, visit).await?;
-    }
-    let total = marked.len();
-    let freeing = stream::iter(marked).map(|(id, object)| free(context, id, object, removal));
-    let mut freed = freeing.buffered(AT_ONCE).enumerate();
-    while let Some((index, change)) = freed.next().await {
-        changes.extend(change);
-        if (index + 1) % PROGRESS_EVERY == 0 && !removal.dry_run {
-            progress(format!("freed {} of {total} objects", index + 1));
+    listed.await?;
+    Ok(objects)
+}
+
+async fn free_all(
+    context: &CommandContext,
+    objects: Vec<(ResourceId, Object)>,
+    options: &Options<'_>,
+) -> Vec<Change> {
+    let total = objects.len();
+    let mut results = stream::iter(objects)
+        .map(|(id, object)| free(context, id, object, options))
+        .buffered(CONCURRENT_WRITES);
+    let mut changes = Vec::new();
+    let mut done = 0;
+    while let Some(result) = results.next().await {
+        if let Some(change) = result {
+            changes.push(change);
+        }
+        done += 1;
+        if done % PROGRESS_EVERY == 0 && !options.dry_run {
+            progress(format!("freed {done} of {total} objects"));
         }
     }
-    Ok(report(&changes, removal, refusal))
+    changes
 }
 
-fn report(changes: &[Change], removal: Removal<'_>, refusal: Option<String>) -> Report {
-    let row = |change: &Change| {
-        let done = if removal.dry_run { "would be removed" } else { "removed" };
-        let sequel =
-            if change.deleting { "; the object goes without its delete handlers" } else { "" };
-        let result = match &change.error {
-            Some(error) => format!("FAILED: {error}"),
-            None => format!("{done}{sequel}"),
-        };
-        let namespace = change.namespace.clone().unwrap_or_default();
-        [namespace, change.object.clone(), change.removes.join(", "), result]
-    };
-    let failed = changes.iter().filter(|change| change.error.is_some()).count();
-    let mut text = match changes {
-        [] => "There is nothing to remove.\n".into(),
-        _ => table::render(
-            ["NAMESPACE", "OBJECT", "WHAT", "RESULT"],
-            changes.iter().map(row).collect(),
-        ),
-    };
-    if failed > 0 {
-        text += &format!(
-            "\n{failed} of {} failed. Mend the cause, and run this again.\n",
-            changes.len()
-        );
-    }
-    if let Some(refusal) = &refusal {
-        text += &format!("\nWithout --dry-run this would be refused, since {refusal}.\n");
-    }
-    let json = json!({"dryRun": removal.dry_run, "refused": refusal, "changes": changes});
-    Report { text, json, is_well: failed == 0 }
-}
-
+/// Frees one object. `None` if the object has nothing to remove.
 async fn free(
     context: &CommandContext,
     id: ResourceId,
     object: Object,
-    removal: Removal<'_>,
+    options: &Options<'_>,
 ) -> Option<Change> {
-    let operator = &context.registry.name;
-    let patch = |object: &Object| {
-        let mut metadata = json!({});
-        if object.has_finalizer_of(operator) {
-            metadata["finalizers"] = object
-                .finalizers()
-                .filter(|finalizer| *finalizer != operator.finalizer())
-                .collect();
-        }
-        if removal.records && object.annotation(operator.record()).is_some() {
-            metadata["annotations"] = json!({operator.record(): null});
-            // Also remove the marker that makes kopf ignore the record, unless kopf uses the same
-            // prefix.
-            if operator_core::object::kopf::prefix_on(object) != Some(operator.as_str()) {
-                metadata["annotations"][operator.key(operator_core::object::kopf::MARKER)] =
-                    Value::Null;
-            }
-        }
-        (metadata != json!({})).then_some(metadata)
-    };
-    let first = patch(&object)?;
-    let parts = [("finalizers", "finalizer"), ("annotations", "record")];
-    let removes = parts.into_iter().filter(|(key, _)| first.get(key).is_some());
+    let patch = freeing_patch(context, &object, options)?;
+    let mut removes = Vec::new();
+    if patch.finalizers.is_some() {
+        removes.push(Removed::Finalizer);
+    }
+    if !patch.annotations.is_empty() {
+        removes.push(Removed::Record);
+    }
     let mut change = Change {
         namespace: object.namespace().map(str::to_owned),
-        object: label(&object),
-        removes: removes.map(|(_, what)| what).collect(),
-        deleting: object.is_deleting() && object.has_finalizer_of(operator),
+        object: kind_and_name(&object),
+        removes,
+        deleting: object.is_deleting() && patch.finalizers.is_some(),
         error: None,
     };
-    if !removal.dry_run {
-        change.error =
-            amend(&context.api, &id, object, patch).await.err().map(|failure| failure.to_string());
+    if !options.dry_run {
+        let written =
+            amend(&context.api, &id, object, |object| freeing_patch(context, object, options));
+        if let Err(failure) = written.await {
+            change.error = Some(failure.to_string());
+        }
     }
     Some(change)
 }
 
-async fn remove_webhooks(context: &CommandContext, dry_run: bool) -> Result<Vec<Change>, Error> {
-    let (api, operator) = (&context.api, context.registry.name.as_str());
-    let mut changes = Vec::new();
-    for kind in ["mutatingwebhookconfiguration", "validatingwebhookconfiguration"] {
-        let collection = format!("/apis/admissionregistration.k8s.io/v1/{kind}s");
-        let listed = match api.list_as::<Value>(&collection).await {
-            // This release has no webhooks, so it need not be allowed to list them. Only an earlier
-            // one could leave any.
-            Err(failure)
-                if *failure.cause() == Cause::Rbac && context.registry.webhooks.is_empty() =>
-            {
-                continue;
-            }
-            listed => listed.map_err(cannot(format!("list {kind}s")))?,
-        };
-        // A configuration whose Service is in another namespace belongs to another installation.
-        let own_namespace = context.config.own_namespace.as_deref();
-        for item in listed["items"].as_array().into_iter().flatten() {
-            let Some(name) = item["metadata"]["name"].as_str() else { continue };
-            let Some(suffix) = name.strip_prefix(operator) else { continue };
-            let service_namespace =
-                item["webhooks"][0]["clientConfig"]["service"]["namespace"].as_str();
-            let is_elsewhere =
-                own_namespace.zip(service_namespace).is_some_and(|(ours, its)| ours != its);
-            if !(suffix.is_empty() || suffix.starts_with(".local-")) {
-                continue;
-            }
-            if let Some(namespace) = service_namespace.filter(|_| is_elsewhere) {
-                progress(format!(
-                    "leaving {kind}/{name}, which is for --own-namespace {namespace}"
-                ));
-                continue;
-            }
-            let mut error = None;
-            if !dry_run
-                && let Err(failure) =
-                    api.write(Verb::DELETE, &format!("{collection}/{name}"), &json!({})).await
-                && *failure.cause() != Cause::Gone
-            {
-                error = Some(failure.to_string());
-            }
-            let object = format!("{kind}/{name}");
-            changes.push(Change {
-                namespace: None,
-                object,
-                removes: vec!["webhooks"],
-                deleting: false,
-                error,
-            });
+/// `None` if the object has nothing to remove.
+fn freeing_patch(
+    context: &CommandContext,
+    object: &Object,
+    options: &Options<'_>,
+) -> Option<MetadataPatch> {
+    let operator = &context.registry.name;
+    let removes_finalizer = object.has_finalizer_of(operator);
+    let removes_record = options.records && object.annotation(operator.record()).is_some();
+    if !removes_finalizer && !removes_record {
+        return None;
+    }
+    let mut patch = MetadataPatch::default();
+    if removes_finalizer {
+        let others = object.finalizers().filter(|finalizer| *finalizer != operator.finalizer());
+        patch.finalizers = Some(others.map(str::to_owned).collect());
+    }
+    if removes_record {
+        patch.annotations.insert(operator.record().to_owned(), Value::Null);
+        // Beside the record is an annotation that tells a kopf operator to ignore the record. It
+        // goes too, unless a kopf operator stores its own state under the same prefix.
+        if kopf::prefix_on(object) != Some(operator.as_str()) {
+            patch.annotations.insert(operator.key(kopf::MARKER), Value::Null);
         }
     }
-    Ok(changes)
-}
-
-async fn lease_holder(context: &CommandContext) -> Result<Option<Lease>, Error> {
-    let CommandContext { api, registry, config, .. } = context;
-    let deployed =
-        Deployed { api, operator: &registry.name, namespace: config.own_namespace.as_deref() };
-    let waits = |seconds| {
-        progress(format!(
-            "a Lease names a holder; watching it for up to {seconds}s to see whether it is renewed"
-        ));
-    };
-    deployed.renewed(|_| true, waits).await.map_err(cannot("look for the operator's Lease"))
+    Some(patch)
 }

@@ -1,0 +1,207 @@
+//! Works out what `inspect` says about one object: the [`State`] of each handler, and notes about
+//! the object as a whole.
+//!
+//! The planner gives each handler's state from the object's record. Some handlers, such as
+//! reconcilers, store nothing in the record, and the planner calls them [`State::Unrecorded`]. For
+//! those, the state is read from the handler's status condition, and then from its newest Event.
+
+use std::sync::Arc;
+
+use operator_core::{
+    object::Object,
+    planner::{
+        DENIED, GAVE_UP, HandlerStatus, Memory, Planner, RECORD_NOT_WRITTEN, RECOVERED, Rules,
+        Severity, State,
+    },
+    time::Time,
+};
+use serde::{Deserialize, Serialize};
+
+use super::events::{Event, Events};
+use crate::{
+    clock,
+    commands::admin::objects::kind_and_name,
+    registry::{Functions, ObjectMatcher},
+};
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct InspectedObject {
+    pub(super) namespace: Option<String>,
+    /// `kind/name`
+    pub(super) object: String,
+    /// Remarks about the whole object rather than one handler.
+    pub(super) notes: Vec<String>,
+    pub(super) handlers: Vec<InspectedHandler>,
+    /// The object needs a person's attention, or one of its handlers is failing.
+    pub(super) in_trouble: bool,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct InspectedHandler {
+    /// The handler's key.
+    pub(super) handler: String,
+    pub(super) state: State,
+    /// Failed attempts at the unfinished change.
+    pub(super) failures: u32,
+    pub(super) last_error: Option<String>,
+    /// When the next attempt is due, as a timestamp for the JSON.
+    next_try: Option<String>,
+    /// The same time, from which the table shows how long the wait is.
+    #[serde(skip)]
+    pub(super) next_try_at: Option<Time>,
+}
+
+impl InspectedObject {
+    /// Whether there is nothing to do for the object, and nothing to say about it.
+    pub(super) fn is_at_rest(&self) -> bool {
+        self.notes.is_empty() && self.handlers.iter().all(InspectedHandler::is_at_rest)
+    }
+}
+
+impl InspectedHandler {
+    /// Whether the handler has no work that the command knows of, and no error.
+    pub(super) fn is_at_rest(&self) -> bool {
+        matches!(self.state, State::Unmatched | State::Idle | State::Done | State::Unrecorded)
+            && self.last_error.is_none()
+    }
+
+    fn is_failing(&self) -> bool {
+        matches!(self.state, State::Retrying | State::Parked)
+    }
+}
+
+/// Inspects the object `json`, whose resource has the handlers `functions`.
+pub(super) fn inspect(functions: &Functions, json: Arc<[u8]>, events: &Events) -> InspectedObject {
+    let object = Object::parse(&json);
+    let rules = &functions.spec.rules;
+    let events = events.about(object.uid());
+
+    // An object that existed when the operator started would show its resume handlers as due.
+    let existed_at_start = false;
+    let mut memory = Memory::new(existed_at_start);
+    let mut notices = Vec::new();
+    let mut planner = Planner {
+        rules,
+        memory: &mut memory,
+        now: clock::now(),
+        status_subresource: false,
+        notices: &mut notices,
+    };
+    let mut matcher = ObjectMatcher::new(&functions.handlers, json, None, &object);
+    let statuses = planner.explain(&object, &mut matcher);
+    let is_paused = planner.trouble(&object).paused;
+
+    let handlers: Vec<_> = statuses
+        .into_iter()
+        .map(|status| inspect_handler(status, rules, &object, events))
+        .collect();
+    // A notice is what a running operator would log about the object. It may quote a secret value.
+    let scrubber = rules.secrecy.values_of(&object);
+    let mut notes: Vec<_> = notices.iter().map(|notice| scrubber.scrub(&notice.message)).collect();
+    let name = kind_and_name(&object);
+    if is_paused {
+        let annotation = rules.operator.paused();
+        notes.push(format!("paused; to go on: kubectl annotate {name} {annotation}-"));
+    }
+    if object.is_deleting() {
+        let finalizers: Vec<_> = object.finalizers().collect();
+        notes.push(format!("being deleted; it waits for {}", finalizers.join(", ")));
+    }
+
+    let has_warning = notices.iter().any(|notice| notice.severity > Severity::Info);
+    let has_failing_handler = handlers.iter().any(InspectedHandler::is_failing);
+    let mut inspected = InspectedObject {
+        namespace: object.namespace().map(str::to_owned),
+        object: name,
+        notes,
+        handlers,
+        in_trouble: has_warning || (has_failing_handler && !is_paused),
+    };
+    // If the object is at rest, a later write has succeeded and the rejection no longer matters.
+    if !inspected.is_at_rest()
+        && let Some(event) = last_rejected_write(events, rules)
+    {
+        inspected.notes.push(format!("warned at {}: {}", event.time(), event.message));
+    }
+    inspected
+}
+
+/// The newest Event about a write of the operator's own that the server rejected. An Event that
+/// names a handler is left for that handler's row.
+fn last_rejected_write<'a>(events: &'a [Event], rules: &Rules) -> Option<&'a Event> {
+    events.iter().rfind(|event| {
+        let is_rejection = event.reason == RECORD_NOT_WRITTEN || event.reason == DENIED;
+        is_rejection
+            && rules.handlers.iter().all(|handler| event.message_about(&handler.key).is_none())
+    })
+}
+
+fn inspect_handler(
+    mut status: HandlerStatus,
+    rules: &Rules,
+    object: &Object,
+    events: &[Event],
+) -> InspectedHandler {
+    if status.state == State::Unrecorded
+        && let Some(condition) = own_condition(&status.handler, rules, object)
+    {
+        status.state = State::of_condition(condition.reason.as_deref().unwrap_or_default());
+        status.error = condition.message.filter(|message| !message.is_empty());
+    }
+    if matches!(status.state, State::Unrecorded | State::Due) {
+        add_newest_warning(&mut status, events);
+    }
+    InspectedHandler {
+        handler: status.handler.to_string(),
+        state: status.state,
+        failures: status.failures,
+        last_error: status.error,
+        next_try: status.next.map(|time| time.to_string()),
+        next_try_at: status.next,
+    }
+}
+
+/// An entry of `status.conditions`.
+#[derive(Deserialize)]
+struct Condition {
+    #[serde(rename = "type")]
+    condition_type: String,
+    reason: Option<String>,
+    message: Option<String>,
+}
+
+/// The status condition that the operator maintains for this handler alone. A condition that
+/// several handlers share does not say which of them is failing, so it is not used.
+fn own_condition(handler_key: &str, rules: &Rules, object: &Object) -> Option<Condition> {
+    let handler = rules.handlers.iter().find(|handler| *handler.key == *handler_key)?;
+    let condition_type = handler.condition.as_deref()?;
+    let users = rules.handlers.iter().filter(|other| other.condition == handler.condition);
+    if users.count() > 1 {
+        return None;
+    }
+    // Other controllers write conditions too, so an entry of another shape is passed over.
+    let conditions = object.value().pointer("/status/conditions")?.as_array()?;
+    conditions
+        .iter()
+        .filter_map(|condition| Condition::deserialize(condition).ok())
+        .find(|condition| condition.condition_type == condition_type)
+}
+
+/// Adds what the handler's newest Event says, unless that Event says that the handler recovered.
+fn add_newest_warning(status: &mut HandlerStatus, events: &[Event]) {
+    for event in events.iter().rev() {
+        let Some(message) = event.message_about(&status.handler) else { continue };
+        if event.reason == RECOVERED {
+            return;
+        }
+        if status.error.is_none() {
+            status.error = Some(format!("warned at {}: {message}", event.time()));
+        }
+        if status.state == State::Unrecorded && event.reason == GAVE_UP {
+            status.state = State::Parked;
+        }
+        return;
+    }
+}

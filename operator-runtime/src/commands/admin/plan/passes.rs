@@ -1,0 +1,162 @@
+//! Gives each object its pass for `plan`, and turns the results into findings.
+//!
+//! A *pass* calls the handlers that are due for one object. It has two results. The [`Prediction`]
+//! says which handlers ran and what became of the object itself. The [`Trace`] has the dry runs of
+//! the handlers' other writes, such as those to children.
+//!
+//! Passes run concurrently, but their results are read in the order of the objects' names. So two
+//! plans of an unchanged cluster print the same text.
+
+use std::{pin::pin, sync::Arc};
+
+use futures::{StreamExt, stream};
+use operator_core::{
+    client::Trace, object::Object, planner::Cause, resource::ResourceId,
+    syntax::selector::Selector, time::rounded,
+};
+
+use super::{
+    findings::{Findings, Subject},
+    thread::{ThreadResult, on_own_thread},
+    writes::Differ,
+};
+use crate::{
+    Error,
+    cluster::Cluster,
+    commands::admin::{objects::TargetResource, progress},
+    handler::Env,
+    plan_mode,
+    registry::Registry,
+    store::StoreEntry,
+    worker::{LONGEST_CALL, Prediction, predict},
+};
+
+const CONCURRENT_PASSES: usize = 32;
+/// A line of progress is printed each time that this many more objects have been planned.
+const PROGRESS_EVERY: usize = 500;
+
+/// The listed objects that match the command's target and its label selector, sorted by resource
+/// and name.
+pub(super) fn select(
+    cluster: &Cluster,
+    targets: &[TargetResource],
+    selector: &Selector,
+) -> Vec<Arc<StoreEntry>> {
+    let mut entries = Vec::new();
+    for target in targets {
+        let Some(resource) = cluster.resource(&target.id) else { continue };
+        for entry in resource.store.entries(None) {
+            let has_name = target.object_name.as_ref().is_none_or(|name| name == entry.name());
+            if has_name && has_labels(&entry, selector) {
+                entries.push(entry);
+            }
+        }
+    }
+    entries.sort_by(|one, other| (one.resource, &one.key).cmp(&(other.resource, &other.key)));
+    entries
+}
+
+fn has_labels(entry: &StoreEntry, selector: &Selector) -> bool {
+    if selector.is_empty() {
+        return true;
+    }
+    let Some(stored) = entry.present() else {
+        return false;
+    };
+    let object = Object::shared(&stored.json.text());
+    selector.matches(|key| object.label(key))
+}
+
+pub(super) async fn run(
+    env: &Env,
+    registry: &Arc<Registry>,
+    entries: Vec<Arc<StoreEntry>>,
+    findings: &mut Findings,
+) -> Result<(), Error> {
+    let total = entries.len();
+    let passes = stream::iter(entries).map(async |entry| {
+        let pass = traced_pass(env.clone(), registry.clone(), entry.clone());
+        (entry, on_own_thread(pass).await)
+    });
+    let mut passes = pin!(passes.buffered(CONCURRENT_PASSES));
+    while let Some((entry, result)) = passes.next().await {
+        findings.summary.objects += 1;
+        match result? {
+            ThreadResult::Finished((Some(prediction), trace)) => {
+                let id = &env.cluster.resources[entry.resource].id;
+                add_findings(&env.cluster, id, prediction, trace, findings);
+            }
+            ThreadResult::Finished((None, _)) => {
+                let message = "its handlers wait for a resource that is served in another version";
+                findings.cannot_predict(&Subject::named(entry.key.to_string()), message.into());
+            }
+            ThreadResult::Blocked => {
+                let message =
+                    format!("a handler has blocked its thread for {}", rounded(LONGEST_CALL));
+                findings.problem(&Subject::named(entry.key.to_string()), message);
+            }
+        }
+        if findings.summary.objects % PROGRESS_EVERY == 0 {
+            progress(format!("planned {} of {total} objects", findings.summary.objects));
+        }
+    }
+    Ok(())
+}
+
+/// There is no prediction if a resource that the object's handlers read is not served.
+async fn traced_pass(
+    env: Env,
+    registry: Arc<Registry>,
+    entry: Arc<StoreEntry>,
+) -> (Option<Prediction>, Trace) {
+    plan_mode::begin().trace(predict(&env, &registry, &entry)).await
+}
+
+/// Adds all that one pass has found. `id` is the resource of the pass's object.
+fn add_findings(
+    cluster: &Cluster,
+    id: &ResourceId,
+    prediction: Prediction,
+    trace: Trace,
+    findings: &mut Findings,
+) {
+    let Prediction { live, last, mut runs, problems, mut unpredicted, is_status_unknown } =
+        prediction;
+    let subject = Subject::of_object(&live);
+    // The trace comes first, since the differ learns from it which values are secret.
+    let mut differ = Differ::new(cluster);
+    differ.add_findings(trace, &subject, findings);
+
+    // A handler that ran twice for the same cause counts once for this object.
+    runs.sort_by(|(one_handler, _), (other_handler, _)| one_handler.cmp(other_handler));
+    runs.dedup();
+    for (handler, cause) in runs {
+        findings.handler_runs(&handler, cause_name(cause));
+    }
+
+    let mut predicted = last.value().clone();
+    if is_status_unknown {
+        // A handler that was not called would have changed the status too, so show no diff of it.
+        predicted["status"] = live.value()["status"].clone();
+    }
+    if let Some(change) = differ.update(id, live.value().clone(), predicted) {
+        findings.change(&subject, change);
+    }
+    for problem in &problems {
+        findings.problem(&subject, differ.scrub(problem));
+    }
+    unpredicted.dedup();
+    for message in &unpredicted {
+        findings.cannot_predict(&subject, differ.scrub(message));
+    }
+}
+
+/// The word for why a handler would run, as in "3 objects on start-up".
+fn cause_name(cause: Cause) -> String {
+    match cause {
+        // These run for every object when the new release starts, whether or not it has changed.
+        Cause::Reconcile | Cause::Resume | Cause::Daemon | Cause::Event(_) => "start-up".into(),
+        Cause::Timer => "tick".into(),
+        cause => format!("{cause:?}").to_lowercase(),
+    }
+}
