@@ -1,4 +1,8 @@
-//! Installs the operator's CRDs at start.
+//! Installs the operator's CRDs at start, for `--install-crds`.
+//!
+//! Each CRD is sent as a server-side apply, so an upgrade changes the CRD that is installed. A
+//! failure that may pass, such as an API server that is restarting, is retried until
+//! `give_up_after`. A CRD that the server refuses stops the operator.
 
 use std::time::Duration;
 
@@ -6,36 +10,44 @@ use operator_core::{
     client::{self, Api, Retried, Verb, retry},
     failure::{Cause, Failure, Policy},
     json,
-    resource::CRDS,
+    resource::{CRDS, ResourceId},
     time::Time,
 };
 use serde_json::{Value, json};
 
 use crate::{Error, clock, cluster::Cluster, commands::manifests::Crd};
 
-const ESTABLISH_POLL: Duration = Duration::from_millis(100);
+/// The server takes a moment to serve a new CRD. It is asked this often, and this many times.
+const SERVED_POLL_INTERVAL: Duration = Duration::from_millis(100);
+const SERVED_POLLS: u32 = 50;
 
-async fn apply(api: &Api, path: &str, crd: &Value) -> Result<(), Failure> {
-    let applied = api.write(Verb::APPLY, path, crd).await;
-    // An apply leaves what an earlier release filled in. With one version that is useless, or even
-    // invalid.
-    let has_leftovers = match &applied {
-        Ok(stored) => json::find(stored, &["spec", "conversion", "webhook"]).is_some(),
-        Err(failure) => {
-            *failure.cause() == Cause::Invalid && failure.message().contains("spec.conversion")
-        }
-    };
-    if crd["spec"].get("conversion").is_none() && has_leftovers {
-        let spec = json!({"versions": crd["spec"]["versions"], "conversion": {"strategy": "None", "webhook": null}});
-        api.write(Verb::MERGE, path, &json!({"spec": spec})).await?;
-        return api.write(Verb::APPLY, path, crd).await.map(drop);
+pub(super) async fn install(cluster: &Cluster, crds: &[Crd]) -> Result<(), Error> {
+    let give_up_at = cluster.config.give_up_after.map(|limit| clock::now() + limit);
+    for crd in crds {
+        let installed = retry(Install { cluster, crd, give_up_at }).await;
+        installed.map_err(|source| Error::InstallCrd { name: crd.name.clone(), source })?;
+        wait_until_served(&cluster.api, &crd.id).await;
+        tracing::info!("installed the CRD {}", crd.name);
     }
-    applied.map(drop)
+    Ok(())
 }
 
+/// This wait only spares the log a failed first list. If it runs out, the operator goes on, and the
+/// resource's watch does the waiting.
+async fn wait_until_served(api: &Api, id: &ResourceId) {
+    for _ in 0..SERVED_POLLS {
+        if client::is_served(api, id).await {
+            return;
+        }
+        tokio::time::sleep(SERVED_POLL_INTERVAL).await;
+    }
+}
+
+/// The attempts to install one CRD.
 struct Install<'a> {
     cluster: &'a Cluster,
     crd: &'a Crd,
+    /// `None` if the operator never gives up.
     give_up_at: Option<Time>,
 }
 
@@ -49,7 +61,9 @@ impl Retried for Install<'_> {
 
     fn gives_up(&mut self, failure: &Failure) -> bool {
         let is_overdue = self.give_up_at.is_some_and(|time| time <= clock::now());
-        is_overdue || matches!(failure.policy(), Policy::GiveUp | Policy::Hold)
+        // The CRD is invalid, or admission has denied it. Sending it again would not help.
+        let is_refused = matches!(failure.policy(), Policy::GiveUp | Policy::Hold);
+        is_overdue || is_refused
     }
 
     fn report_retry(&mut self, failure: Failure) {
@@ -59,20 +73,34 @@ impl Retried for Install<'_> {
     }
 }
 
-/// Applies each CRD, and waits a little for it to be served.
-pub(crate) async fn install(cluster: &Cluster, crds: &[Crd]) -> Result<(), Error> {
-    let give_up_at = cluster.config.give_up_after.map(|limit| clock::now() + limit);
-    for crd in crds {
-        let Crd { name, id, .. } = crd;
-        let installed = retry(Install { cluster, crd, give_up_at }).await;
-        installed.map_err(|source| Error::InstallCrd { name: name.clone(), source })?;
-        for _ in 0..50 {
-            if client::is_served(&cluster.api, id).await {
-                break;
-            }
-            tokio::time::sleep(ESTABLISH_POLL).await;
-        }
-        tracing::info!("installed the CRD {name}");
+/// Applies the CRD, and removes a conversion webhook that the CRD no longer needs.
+///
+/// An earlier release with several versions has patched its webhook's address into the CRD. An
+/// apply removes only fields that an apply has set, so that address stays when this release has one
+/// version. The server then either stores a webhook that nobody serves, or rejects the CRD.
+async fn apply(api: &Api, path: &str, crd: &Value) -> Result<(), Failure> {
+    let applied = api.write(Verb::APPLY, path, crd).await;
+    let needs_conversion = crd.pointer("/spec/conversion").is_some();
+    let has_conversion_webhook = match &applied {
+        Ok(stored) => json::find(stored, &["spec", "conversion", "webhook"]).is_some(),
+        Err(failure) => is_invalid_conversion(failure),
+    };
+    if needs_conversion || !has_conversion_webhook {
+        return applied.map(|_stored| ());
     }
+
+    // The old versions go in the same patch, so that the CRD never has several versions and nothing
+    // to convert between them.
+    let patch = json!({"spec": {
+        "versions": crd["spec"]["versions"],
+        "conversion": {"strategy": "None", "webhook": null},
+    }});
+    api.write(Verb::MERGE, path, &patch).await?;
+    api.write(Verb::APPLY, path, crd).await?;
     Ok(())
+}
+
+/// Whether validation has rejected a field under the CRD's `spec.conversion`.
+fn is_invalid_conversion(failure: &Failure) -> bool {
+    *failure.cause() == Cause::Invalid && failure.message().contains("spec.conversion")
 }
