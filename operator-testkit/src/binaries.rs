@@ -1,10 +1,19 @@
 //! Finds etcd and kube-apiserver, or installs them into a cache.
 //!
+//! The first of these that works is used:
+//!
+//! 1. The folder that `KUBEBUILDER_ASSETS` names, as for controller-runtime's envtest.
+//! 2. An earlier installation in the cache, `~/.cache/operator-testkit/VERSION`.
+//! 3. The programs on PATH, unless `OPERATOR_TESTKIT_VERSION` asks for a version.
+//! 4. A new installation from conda-forge, if micromamba, mamba or conda is on PATH.
+//! 5. A new installation from envtest's archive, whose checksum is verified.
+//!
 //! The SDK's xtask compiles this file too, to fetch them before any long build. So it uses only
 //! `progress` from this crate, and no large dependency.
 
 use std::{
     env,
+    ffi::OsString,
     fs::{self, File},
     io::Write,
     path::{Path, PathBuf},
@@ -16,30 +25,37 @@ use anyhow::{Context, Result, bail, ensure};
 use crate::progress;
 
 const DEFAULT_VERSION: &str = "1.34.3";
+/// Where the envtest archives are published.
 const ARCHIVES: &str =
     "https://github.com/kubernetes-sigs/controller-tools/releases/download/envtest-v1.34.1";
+/// The Kubernetes release that those archives have.
+const ARCHIVED_VERSION: &str = "1.34";
+/// Each platform that has an archive, and the published checksum of that archive.
 const ARCHIVE_SHA512: [(&str, &str); 4] = [
     (
         "linux-amd64",
-        "c5e7c237ae18a8c65d0df1214b864ecd19aa9ff4f1383dbd477c202546d778c0f74efe15750ec38f57d8de26ba17cd62f404446cdd3c975399a5d4589de35cdd",
+        "c5e7c237ae18a8c65d0df1214b864ecd19aa9ff4f1383dbd477c202546d778c0\
+         f74efe15750ec38f57d8de26ba17cd62f404446cdd3c975399a5d4589de35cdd",
     ),
     (
         "linux-arm64",
-        "bf13d2456183e66d084e28e1c9eed6a408fb77a06d8d1fd0461a7d9bc0c90b63d29ea67870b28f80d1f992acb026007d6f43987753c859c81d6a78bc1ca2c903",
+        "bf13d2456183e66d084e28e1c9eed6a408fb77a06d8d1fd0461a7d9bc0c90b63\
+         d29ea67870b28f80d1f992acb026007d6f43987753c859c81d6a78bc1ca2c903",
     ),
     (
         "darwin-amd64",
-        "d9e0464dc1708c36ab41147b5e364c8b8e201eafc14c299dcbe58ebeaa82c651b8e834647167a951ded8c6d08c616aadbae1673a54743f9c8fa15a278c78c0c0",
+        "d9e0464dc1708c36ab41147b5e364c8b8e201eafc14c299dcbe58ebeaa82c651\
+         b8e834647167a951ded8c6d08c616aadbae1673a54743f9c8fa15a278c78c0c0",
     ),
     (
         "darwin-arm64",
-        "43d7c10b74100d20044df7c73be03e26f8243a9cb7c1d3035e581ee7bb0c7ffcaf759b9e182186b5bb2f47d1608835414ca443181a02d9ecb6c9cf04b43e3809",
+        "43d7c10b74100d20044df7c73be03e26f8243a9cb7c1d3035e581ee7bb0c7ffc\
+         af759b9e182186b5bb2f47d1608835414ca443181a02d9ecb6c9cf04b43e3809",
     ),
 ];
 
-/// The folder that holds the control plane's programs.
+/// The folder that has the control plane's programs. It installs them first if need be.
 pub(crate) fn find_or_install() -> Result<PathBuf> {
-    let variable = |name: &str| env::var_os(name).filter(|value| !value.is_empty());
     if let Some(assets) = variable("KUBEBUILDER_ASSETS").map(PathBuf::from) {
         ensure!(
             is_complete(&assets),
@@ -48,92 +64,111 @@ pub(crate) fn find_or_install() -> Result<PathBuf> {
         );
         return Ok(assets);
     }
-    let asked = variable("OPERATOR_TESTKIT_VERSION")
-        .map(|version| version.to_string_lossy().trim_start_matches('v').to_owned());
-    let version = asked.as_deref().unwrap_or(DEFAULT_VERSION);
+    let requested = requested_version()?;
+    let version = requested.as_deref().unwrap_or(DEFAULT_VERSION);
+    let cache = cache_folder()?;
+    let _lock = lock_cache(&cache)?;
+
+    let home = cache.join(version);
+    let programs = home.join("bin");
+    // This file is written last, so an installation that was interrupted lacks it.
+    let finished_marker = home.join("installed");
+    if finished_marker.exists() && is_complete(&programs) {
+        return Ok(programs);
+    }
+    // The programs on PATH may be of any version.
+    if requested.is_none()
+        && let Some(folder) = complete_folder_on_path()
+    {
+        return Ok(folder);
+    }
+    install(&home, version)?;
+    fs::write(finished_marker, "").context("cannot mark the installation as whole")?;
+    Ok(programs)
+}
+
+/// An environment variable. An empty variable counts as unset.
+fn variable(name: &str) -> Option<OsString> {
+    env::var_os(name).filter(|value| !value.is_empty())
+}
+
+/// The Kubernetes version that the environment asks for, without a leading `v`.
+fn requested_version() -> Result<Option<String>> {
+    let Some(value) = variable("OPERATOR_TESTKIT_VERSION") else { return Ok(None) };
+    let version = value.to_string_lossy().trim_start_matches('v').to_owned();
     ensure!(
         version.split('.').all(|part| part.parse::<u16>().is_ok()),
         "OPERATOR_TESTKIT_VERSION is {version:?}; write a Kubernetes version, like 1.31"
     );
-    let caches = variable("XDG_CACHE_HOME")
-        .map(PathBuf::from)
-        .or_else(|| Some(env::home_dir()?.join(".cache")));
-    let cache = caches.unwrap_or_else(env::temp_dir).join("operator-testkit");
+    Ok(Some(version))
+}
+
+/// Makes the testkit's folder among the user's caches, and returns its path.
+fn cache_folder() -> Result<PathBuf> {
+    let caches = if let Some(caches) = variable("XDG_CACHE_HOME") {
+        PathBuf::from(caches)
+    } else if let Some(home) = env::home_dir() {
+        home.join(".cache")
+    } else {
+        env::temp_dir()
+    };
+    let cache = caches.join("operator-testkit");
     fs::create_dir_all(&cache).with_context(|| format!("cannot make {}", cache.display()))?;
-    // Lock the cache, since test binaries run in parallel.
+    Ok(cache)
+}
+
+/// Locks the cache until the returned file is dropped. Test binaries may run in parallel, and only
+/// one of them must install the programs.
+fn lock_cache(cache: &Path) -> Result<File> {
     let lock = File::create(cache.join("lock")).context("cannot open the cache's lock")?;
-    let waiting = progress::report("waiting for another process to install the control plane");
+    let _waiting = progress::report("waiting for another process to install the control plane");
     lock.lock().context("cannot lock the cache")?;
-    drop(waiting);
-
-    let home = cache.join(version);
-    if home.join("installed").exists() && is_complete(&home.join("bin")) {
-        return Ok(home.join("bin"));
-    }
-    let on_path = on_path("kube-apiserver").and_then(|path| Some(path.parent()?.to_owned()));
-    if let Some(folder) = on_path.filter(|folder| asked.is_none() && is_complete(folder)) {
-        return Ok(folder);
-    }
-    install(&home, version)?;
-    fs::write(home.join("installed"), "").context("cannot mark the installation as whole")?;
-    Ok(home.join("bin"))
+    Ok(lock)
 }
 
-/// A program in `folder`, or else on PATH.
+/// The path of the program `name` in `folder`, or else on PATH.
 pub(crate) fn program(folder: &Path, name: &str) -> Option<PathBuf> {
-    Some(folder.join(name)).filter(|path| path.is_file()).or_else(|| on_path(name))
+    let in_folder = folder.join(name);
+    if in_folder.is_file() { Some(in_folder) } else { on_path(name) }
 }
 
-fn is_complete(folder: &Path) -> bool {
-    folder.join("kube-apiserver").is_file() && program(folder, "etcd").is_some()
-}
-
+/// The path of the program `name` on PATH.
 pub(crate) fn on_path(name: &str) -> Option<PathBuf> {
     env::split_paths(&env::var_os("PATH")?)
         .map(|folder| folder.join(name))
         .find(|path| path.is_file())
 }
 
-/// Writes straight to stderr, since the test harness captures `eprintln!` until a test fails.
+/// Whether `folder` has kube-apiserver, and etcd is beside it or on PATH.
+fn is_complete(folder: &Path) -> bool {
+    folder.join("kube-apiserver").is_file() && program(folder, "etcd").is_some()
+}
+
+/// The folder of the first kube-apiserver on PATH, if etcd can be found too.
+fn complete_folder_on_path() -> Option<PathBuf> {
+    let server = on_path("kube-apiserver")?;
+    let folder = server.parent()?;
+    if is_complete(folder) { Some(folder.to_owned()) } else { None }
+}
+
+/// Writes straight to stderr, since the test runner captures `eprintln!` until a test fails.
 fn say(progress: &str) {
     let _ = writeln!(std::io::stderr(), "operator-testkit: {progress}");
 }
 
+/// Installs the programs into `home/bin`. If each way fails, the error says why for each.
 fn install(home: &Path, version: &str) -> Result<()> {
     let _installing = progress::report("installing the control plane");
     let mut failures = Vec::new();
     if let Some(conda) = ["micromamba", "mamba", "conda"].into_iter().find_map(on_path) {
-        say(&format!(
-            "installing Kubernetes {version} into {} with {}",
-            home.display(),
-            conda.display()
-        ));
-        let _ = fs::remove_dir_all(home);
-        let packages = [
-            format!("kubernetes-server={version}"),
-            format!("kubernetes-client={version}"),
-            "etcd".into(),
-        ];
-        let create =
-            ["create", "--yes", "--override-channels", "--channel", "conda-forge", "--prefix"];
-        match run(Command::new(conda).args(create).arg(home).args(packages)) {
+        match install_with_conda(&conda, home, version) {
             Ok(()) => return Ok(()),
             Err(error) => failures.push(format!("{error:#}")),
         }
     }
-    let os = if cfg!(target_os = "macos") { "darwin" } else { env::consts::OS };
-    let platform = format!(
-        "{os}-{}",
-        env::consts::ARCH.replace("x86_64", "amd64").replace("aarch64", "arm64")
-    );
-    let archive =
-        ARCHIVE_SHA512.iter().find(|(known, _)| *known == platform && version.starts_with("1.34"));
-    let url = format!("{ARCHIVES}/envtest-v1.34.1-{platform}.tar.gz");
-    match archive.map(|(_, sha512)| download(&url, sha512, home)) {
-        Some(Ok(())) => return Ok(()),
-        Some(Err(error)) => failures.push(format!("{error:#}")),
-        None => failures
-            .push(format!("no envtest archive is known for Kubernetes {version} on {platform}")),
+    match install_from_archive(home, version) {
+        Ok(()) => return Ok(()),
+        Err(error) => failures.push(format!("{error:#}")),
     }
     bail!(
         "cannot install etcd and kube-apiserver: {}. Put them in a folder and set \
@@ -142,19 +177,62 @@ fn install(home: &Path, version: &str) -> Result<()> {
     )
 }
 
+fn install_with_conda(conda: &Path, home: &Path, version: &str) -> Result<()> {
+    let place = home.display();
+    say(&format!("installing Kubernetes {version} into {place} with {}", conda.display()));
+    // An installation that was interrupted may have left files behind.
+    let _ = fs::remove_dir_all(home);
+    let mut command = Command::new(conda);
+    command.args(["create", "--yes", "--override-channels", "--channel", "conda-forge"]);
+    command.arg("--prefix").arg(home);
+    command.arg(format!("kubernetes-server={version}"));
+    command.arg(format!("kubernetes-client={version}"));
+    command.arg("etcd");
+    run(&mut command)
+}
+
+fn install_from_archive(home: &Path, version: &str) -> Result<()> {
+    let platform = platform();
+    match ARCHIVE_SHA512.iter().find(|(known, _)| *known == platform) {
+        Some((_, sha512)) if version.starts_with(ARCHIVED_VERSION) => {
+            download(&format!("{ARCHIVES}/envtest-v1.34.1-{platform}.tar.gz"), sha512, home)
+        }
+        _ => bail!("no envtest archive is known for Kubernetes {version} on {platform}"),
+    }
+}
+
+/// This machine's platform as Go names it, such as `linux-amd64`.
+fn platform() -> String {
+    let os = match env::consts::OS {
+        "macos" => "darwin",
+        other => other,
+    };
+    let architecture = match env::consts::ARCH {
+        "x86_64" => "amd64",
+        "aarch64" => "arm64",
+        other => other,
+    };
+    format!("{os}-{architecture}")
+}
+
+/// Downloads an envtest archive, and unpacks it into `home/bin` if it has the checksum `sha512`.
 fn download(url: &str, sha512: &str, home: &Path) -> Result<()> {
     say(&format!("downloading {url} into {}", home.display()));
+    // An installation that was interrupted may have left files behind.
     let _ = fs::remove_dir_all(home);
     fs::create_dir_all(home).with_context(|| format!("cannot make {}", home.display()))?;
+
     let archive = home.join("envtest.tar.gz");
     let limits = ["--connect-timeout", "20", "--max-time", "1800", "--max-filesize", "1000000000"];
     let flags = ["--fail", "--location", "--progress-bar"];
     run(Command::new("curl").args(flags).args(limits).arg("--output").arg(&archive).arg(url))?;
+
     let found = hex_sha512(&fs::read(&archive).context("cannot read the download")?);
     if found != sha512 {
         let _ = fs::remove_file(&archive);
         bail!("{url} has the SHA-512 {found}, not the published one");
     }
+
     run(Command::new("tar").arg("-xzf").arg(&archive).arg("-C").arg(home))?;
     fs::rename(home.join("controller-tools/envtest"), home.join("bin"))
         .context("cannot unpack the archive")?;
@@ -165,6 +243,7 @@ fn hex_sha512(bytes: &[u8]) -> String {
     hmac_sha512::Hash::hash(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
+/// Runs a command to its end. All its output goes to stderr, where the user sees the progress.
 fn run(command: &mut Command) -> Result<()> {
     let name = command.get_program().display().to_string();
     let status = command
@@ -187,9 +266,9 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let content = folder.path().join("controller-tools/envtest");
         fs::create_dir_all(&content).unwrap();
-        ["etcd", "kube-apiserver"]
-            .iter()
-            .for_each(|name| fs::write(content.join(name), name).unwrap());
+        for name in ["etcd", "kube-apiserver"] {
+            fs::write(content.join(name), name).unwrap();
+        }
         let archive = Command::new("tar")
             .args(["-czf", "-", "controller-tools"])
             .current_dir(&folder)

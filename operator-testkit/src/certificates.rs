@@ -1,4 +1,7 @@
-//! A certificate authority that lasts as long as a test.
+//! A certificate authority (CA) that lasts as long as a test.
+//!
+//! A control plane has two: one signs the API server's certificate, and the other signs the
+//! certificates that clients log in with.
 
 use std::time::{Duration, SystemTime};
 
@@ -8,7 +11,14 @@ use rcgen::{
 
 use crate::{Error, error::Doing};
 
+/// A self-signed CA. Its key is only ever in memory.
 pub(crate) struct Authority(CertifiedIssuer<'static, KeyPair>);
+
+/// A certificate and its private key, each as PEM.
+pub(crate) struct Issued {
+    pub(crate) certificate: String,
+    pub(crate) key: String,
+}
 
 impl Authority {
     pub(crate) fn new() -> Result<Self, Error> {
@@ -20,22 +30,26 @@ impl Authority {
         CertifiedIssuer::self_signed(params, key).map(Self).doing("make a CA")
     }
 
+    /// The CA's own certificate.
     pub(crate) fn pem(&self) -> String {
         self.0.pem()
     }
 
-    /// A certificate and its key, good for `user` and for serving on loopback.
-    pub(crate) fn issue(&self, user: &str, life: Duration) -> Result<(String, String), Error> {
-        let issue = || {
-            let mut params =
-                CertificateParams::new(["127.0.0.1".to_owned(), "localhost".to_owned()])?;
-            params.distinguished_name.push(DnType::CommonName, user);
-            params.not_after = date_time_ymd(1970, 1, 1)
-                + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
-                + life;
-            let key = KeyPair::generate()?;
-            Ok::<_, rcgen::Error>((params.signed_by(&key, &self.0)?.pem(), key.serialize_pem()))
-        };
-        issue().doing("issue a certificate")
+    /// Issues a certificate that expires after `life`. A client can log in with it as `user`, and a
+    /// server can serve with it on loopback.
+    pub(crate) fn issue(&self, user: &str, life: Duration) -> Result<Issued, Error> {
+        let since_epoch = SystemTime::UNIX_EPOCH.elapsed().doing("read the clock")?;
+        self.sign(user, since_epoch + life).doing("issue a certificate")
+    }
+
+    /// `expiry` counts from the Unix epoch.
+    fn sign(&self, user: &str, expiry: Duration) -> Result<Issued, rcgen::Error> {
+        let mut params = CertificateParams::new(["127.0.0.1".to_owned(), "localhost".to_owned()])?;
+        // Kubernetes takes the user's name from the common name.
+        params.distinguished_name.push(DnType::CommonName, user);
+        params.not_after = date_time_ymd(1970, 1, 1) + expiry;
+        let key = KeyPair::generate()?;
+        let certificate = params.signed_by(&key, &self.0)?;
+        Ok(Issued { certificate: certificate.pem(), key: key.serialize_pem() })
     }
 }

@@ -18,8 +18,13 @@
 //! has them.
 //!
 //! Start at [`Harness`], and at [`Harness::explore`] for crash tests. The harness is built from
-//! parts that can be used alone: [`ControlPlane`], [`User`], [`FaultProxy`], [`Process`] and
-//! [`Workloads`].
+//! parts that can be used alone:
+//!
+//! - [`ControlPlane`] runs etcd and kube-apiserver.
+//! - [`User`] is a ServiceAccount whose permissions the test controls.
+//! - [`FaultProxy`] makes requests fail on their way to the API server.
+//! - [`Process`] runs a program that cannot outlive the test.
+//! - [`Workloads`] makes Deployments, Jobs and the like become ready, or fail.
 #![deny(missing_docs)]
 
 mod audit;

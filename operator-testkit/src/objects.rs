@@ -1,10 +1,17 @@
-//! Objects as JSON, by URL path.
+//! Reads and writes objects as JSON, by the URL path of their collection.
+//!
+//! A test needs no Rust type for a resource this way, and can write objects that the operator's own
+//! types would not allow.
 
 use http::{Method, Request, header::CONTENT_TYPE};
 use kube::Client;
 use serde_json::{Value, json};
 
 use crate::{Error, error::Doing, until};
+
+const JSON: &str = "application/json";
+const MERGE_PATCH: &str = "application/merge-patch+json";
+const APPLY_PATCH: &str = "application/apply-patch+yaml";
 
 /// A collection, such as `/api/v1/namespaces/default/pods`, read and written as plain JSON.
 ///
@@ -21,93 +28,130 @@ impl Objects {
         Self { client, path: path.into() }
     }
 
-    async fn send(
-        &self,
-        method: Method,
-        rest: &str,
-        content_type: &str,
-        body: Option<&Value>,
-    ) -> Result<Value, Error> {
-        let uri = format!("{}{rest}", self.path);
-        let request = Request::builder().method(method).uri(uri).header(CONTENT_TYPE, content_type);
-        let body = body.map(|body| body.to_string().into_bytes()).unwrap_or_default();
-        Ok(self.client.request(request.body(body).doing("make the request")?).await?)
-    }
-
     /// Creates an object.
     pub async fn create(&self, object: Value) -> Result<Value, Error> {
-        self.send(Method::POST, "", "application/json", Some(&object)).await
+        self.send(Method::POST, "", JSON, &object).await
     }
 
     /// Reads an object; `None` if there is none of that name.
     pub async fn get(&self, name: &str) -> Result<Option<Value>, Error> {
-        match self.send(Method::GET, &format!("/{name}"), "application/json", None).await {
+        match self.read(&format!("/{name}")).await {
+            Ok(object) => Ok(Some(object)),
             Err(Error::Api(kube::Error::Api(status))) if status.code == 404 => Ok(None),
-            found => found.map(Some),
+            Err(error) => Err(error),
         }
     }
 
     /// Reads every object.
     pub async fn list(&self) -> Result<Vec<Value>, Error> {
-        let mut list = self.send(Method::GET, "", "application/json", None).await?;
-        Ok(serde_json::from_value(list["items"].take()).unwrap_or_default())
+        let mut list = self.read("").await?;
+        match list["items"].take() {
+            Value::Array(items) => Ok(items),
+            // An empty list may have `items: null`.
+            Value::Null => Ok(Vec::new()),
+            _ => Err(Error::Other(format!("cannot list {}: `items` is not a list", self.path))),
+        }
     }
 
     /// Sends a merge patch. `name` may end in a subresource, like `web/status`.
     pub async fn patch(&self, name: &str, patch: Value) -> Result<Value, Error> {
-        self.send(Method::PATCH, &format!("/{name}"), "application/merge-patch+json", Some(&patch))
-            .await
+        self.send(Method::PATCH, &format!("/{name}"), MERGE_PATCH, &patch).await
     }
 
     /// Creates or updates an object by server-side apply.
     pub async fn apply(&self, object: Value) -> Result<Value, Error> {
-        let name = object["metadata"]["name"].as_str().unwrap_or_default();
-        let rest = format!("/{name}?fieldManager=operator-testkit&force=true");
-        self.send(Method::PATCH, &rest, "application/apply-patch+yaml", Some(&object)).await
+        let name = self.name_of(&object)?;
+        let suffix = format!("/{name}?fieldManager=operator-testkit&force=true");
+        self.send(Method::PATCH, &suffix, APPLY_PATCH, &object).await
     }
 
-    /// Asks for an object's deletion.
+    /// Asks for an object's deletion. An object with finalizers stays until they are removed.
     pub async fn delete(&self, name: &str) -> Result<(), Error> {
-        self.send(Method::DELETE, &format!("/{name}"), "application/json", Some(&json!({})))
-            .await
-            .map(drop)
+        self.send(Method::DELETE, &format!("/{name}"), JSON, &json!({})).await?;
+        Ok(())
     }
 
-    /// Deletes exactly this state of `object`.
+    /// Deletes `object`, or fails with a conflict if it has changed since it was read.
     pub(crate) async fn delete_unchanged(&self, object: &Value) -> Result<Value, Error> {
-        let (metadata, name) =
-            (&object["metadata"], object["metadata"]["name"].as_str().unwrap_or_default());
-        let options = json!({"preconditions": {"resourceVersion": metadata["resourceVersion"]}});
-        self.send(Method::DELETE, &format!("/{name}"), "application/json", Some(&options)).await
+        let name = self.name_of(object)?;
+        let version = &object["metadata"]["resourceVersion"];
+        let options = json!({"preconditions": {"resourceVersion": version}});
+        self.send(Method::DELETE, &format!("/{name}"), JSON, &options).await
     }
 
     /// Asks for the deletion of every object.
     pub async fn delete_all(&self) -> Result<(), Error> {
-        self.send(Method::DELETE, "", "application/json", Some(&json!({}))).await.map(drop)
+        self.send(Method::DELETE, "", JSON, &json!({})).await?;
+        Ok(())
     }
 
-    /// Waits up to a minute until the object exists and `holds`. The error shows its last state.
+    /// Waits up to a minute until the object exists and `holds` is true of it. The error shows the
+    /// object's last state.
     pub async fn until(&self, name: &str, holds: impl Fn(&Value) -> bool) -> Result<Value, Error> {
-        self.wait(name, |object| object.is_some_and(&holds)).await.map(Option::unwrap_or_default)
+        let check = async || match self.get(name).await {
+            Ok(Some(object)) if holds(&object) => Some(object),
+            _ => None,
+        };
+        self.wait(name, check).await
     }
 
     /// Waits up to a minute until there is no object of that name.
     pub async fn until_gone(&self, name: &str) -> Result<(), Error> {
-        self.wait(name, |object| object.is_none()).await.map(drop)
+        let check = async || match self.get(name).await {
+            Ok(None) => Some(()),
+            _ => None,
+        };
+        self.wait(name, check).await
     }
 
-    async fn wait(
-        &self,
-        name: &str,
-        holds: impl Fn(Option<&Value>) -> bool,
-    ) -> Result<Option<Value>, Error> {
-        let check = async || self.get(name).await.ok().filter(|object| holds(object.as_ref()));
-        let waited = until(&format!("{}/{name}", self.path), check).await;
-        let Err(error) = waited else { return waited };
-        let mut last = self.get(name).await?.unwrap_or_default();
-        if let Some(Value::Object(metadata)) = last.get_mut("metadata") {
+    /// Polls `check`. If the time runs out, the error shows the object `name` as it is then.
+    async fn wait<T>(&self, name: &str, check: impl AsyncFnMut() -> Option<T>) -> Result<T, Error> {
+        let timeout = match until(&format!("{}/{name}", self.path), check).await {
+            Ok(found) => return Ok(found),
+            Err(timeout) => timeout,
+        };
+        let mut last_state = self.get(name).await?.unwrap_or(Value::Null);
+        if let Some(Value::Object(metadata)) = last_state.get_mut("metadata") {
             metadata.remove("managedFields");
         }
-        Err(Error::Other(format!("{error}, which is now {last:#}")))
+        Err(Error::Other(format!("{timeout}, which is now {last_state:#}")))
+    }
+
+    fn name_of<'a>(&self, object: &'a Value) -> Result<&'a str, Error> {
+        object["metadata"]["name"].as_str().ok_or_else(|| {
+            Error::Other(format!("an object for {} has no metadata.name; give it one", self.path))
+        })
+    }
+
+    /// Sends a GET. `suffix` is what follows the collection's path.
+    async fn read(&self, suffix: &str) -> Result<Value, Error> {
+        self.request(Method::GET, suffix, JSON, Vec::new()).await
+    }
+
+    /// Sends a request that has a body. `suffix` is what follows the collection's path.
+    async fn send(
+        &self,
+        method: Method,
+        suffix: &str,
+        content_type: &str,
+        body: &Value,
+    ) -> Result<Value, Error> {
+        self.request(method, suffix, content_type, body.to_string().into_bytes()).await
+    }
+
+    async fn request(
+        &self,
+        method: Method,
+        suffix: &str,
+        content_type: &str,
+        body: Vec<u8>,
+    ) -> Result<Value, Error> {
+        let request = Request::builder()
+            .method(method)
+            .uri(format!("{}{suffix}", self.path))
+            .header(CONTENT_TYPE, content_type)
+            .body(body)
+            .doing("make the request")?;
+        Ok(self.client.request(request).await?)
     }
 }

@@ -1,4 +1,8 @@
 //! Users whose permissions a test controls, and whose requests it can count.
+//!
+//! An operator under test logs in as such a user. The test can then take away a permission or
+//! revoke a token, and see what the operator does. The audit log tells the user's requests from
+//! those of other tests on the same control plane.
 
 use std::path::PathBuf;
 
@@ -7,16 +11,24 @@ use serde_json::{Value, json};
 
 use crate::{ControlPlane, Error, Objects, plane, until};
 
-const RBAC: &str = "/apis/rbac.authorization.k8s.io/v1";
+const RBAC_GROUP: &str = "rbac.authorization.k8s.io";
+const RBAC_VERSION: &str = "rbac.authorization.k8s.io/v1";
 const ACCOUNTS: &str = "/api/v1/namespaces/default/serviceaccounts";
+const SECRETS: &str = "/api/v1/namespaces/default/secrets";
+const RULES_REVIEWS: &str = "/apis/authorization.k8s.io/v1/selfsubjectrulesreviews";
+const TOKEN_LIFE_SECONDS: u32 = 24 * 3600;
 
 /// A service account in the `default` namespace.
 #[derive(Clone)]
 pub struct User {
+    /// The administrator's client, which makes the user's tokens and roles.
     admin: Client,
+    /// The name of the ServiceAccount.
     account: String,
     token: String,
-    kubeconfig: (PathBuf, Value),
+    kubeconfig: Value,
+    /// The file that `kubeconfig` has been written to.
+    kubeconfig_path: PathBuf,
 }
 
 impl ControlPlane {
@@ -26,81 +38,77 @@ impl ControlPlane {
     /// If the name is not valid or is taken.
     pub async fn user(&self, account: &str) -> Result<User, Error> {
         let admin = self.client()?;
-        Objects::new(admin.clone(), ACCOUNTS)
-            .create(json!({"metadata": {"name": account}}))
-            .await?;
-        let mut user = User {
-            admin,
-            account: account.into(),
-            token: String::new(),
-            kubeconfig: Default::default(),
-        };
-        user.token = user.issue_token(None).await?;
+        let accounts = Objects::new(admin.clone(), ACCOUNTS);
+        accounts.create(json!({"metadata": {"name": account}})).await?;
+        let token = issue_token(&admin, account, None).await?;
+
+        let kubeconfig = self.kubeconfig_with(json!({"token": token}));
         let file = format!("{account}.kubeconfig");
-        let kubeconfig = self.kubeconfig_with(json!({"token": user.token}));
         self.write(&file, kubeconfig.to_string())?;
-        user.kubeconfig = (self.path(file), kubeconfig);
+
+        let kubeconfig_path = self.path(file);
+        let user = User { admin, account: account.into(), token, kubeconfig, kubeconfig_path };
         user.allow_everything().await?;
         Ok(user)
     }
 }
 
 impl User {
-    /// The name that the server knows it by.
+    /// The name that the server knows the user by.
     pub fn name(&self) -> String {
         format!("system:serviceaccount:default:{}", self.account)
     }
 
-    /// Its token, which lasts a day.
+    /// The user's token, which lasts a day.
     pub fn token(&self) -> &str {
         &self.token
     }
 
-    /// Its kubeconfig.
+    /// The path of the user's kubeconfig.
     pub fn kubeconfig(&self) -> PathBuf {
-        self.kubeconfig.0.clone()
+        self.kubeconfig_path.clone()
     }
 
-    /// Its client.
+    /// A client that logs in as the user.
     ///
     /// # Errors
-    /// If the plane's files have been tampered with.
+    /// If the control plane's files have been tampered with.
     pub fn client(&self) -> Result<Client, Error> {
-        plane::client(self.kubeconfig.1.clone())
+        plane::client(self.kubeconfig.clone())
     }
 
-    /// Another token, which [`revoke_token`](Self::revoke_token) ends under this `label`.
+    /// Issues another token. To revoke it, give the same `label` to
+    /// [`revoke_token`](Self::revoke_token).
     ///
     /// # Errors
     /// If the label is in use.
     pub async fn revocable_token(&self, label: &str) -> Result<String, Error> {
-        let name = format!("{}-{label}", self.account);
-        self.anchors().create(json!({"metadata": {"name": name}})).await?;
-        self.issue_token(Some(json!({"apiVersion": "v1", "kind": "Secret", "name": name}))).await
+        // Kubernetes cannot revoke a token as such. But a token can be bound to a Secret, and is
+        // then valid only while that Secret exists.
+        let secret = self.secret_name(label);
+        self.secrets().create(json!({"metadata": {"name": secret}})).await?;
+        issue_token(&self.admin, &self.account, Some(&secret)).await
     }
 
-    /// Ends a [`revocable_token`](Self::revocable_token). The server may honour it for ten more
+    /// Revokes a [`revocable_token`](Self::revocable_token). The server may honour it for ten more
     /// seconds.
     ///
     /// # Errors
     /// If there is no token with this label.
     pub async fn revoke_token(&self, label: &str) -> Result<(), Error> {
-        self.anchors().delete(&format!("{}-{label}", self.account)).await
+        self.secrets().delete(&self.secret_name(label)).await
     }
 
-    fn anchors(&self) -> Objects {
-        Objects::new(self.admin.clone(), "/api/v1/namespaces/default/secrets")
+    fn secrets(&self) -> Objects {
+        Objects::new(self.admin.clone(), SECRETS)
     }
 
-    async fn issue_token(&self, bound_to: Option<Value>) -> Result<String, Error> {
-        let tokens = Objects::new(self.admin.clone(), format!("{ACCOUNTS}/{}/token", self.account));
-        let reply = tokens
-            .create(json!({"spec": {"expirationSeconds": 86_400, "boundObjectRef": bound_to}}))
-            .await?;
-        Ok(reply["status"]["token"].as_str().unwrap_or_default().into())
+    /// The name of the Secret that the revocable token with this label is bound to.
+    fn secret_name(&self, label: &str) -> String {
+        format!("{}-{label}", self.account)
     }
 
-    /// Lets it do everything.
+    /// Lets the user do everything.
     ///
     /// # Errors
     /// If the server refuses.
@@ -108,39 +116,83 @@ impl User {
         self.allow(None, json!([{"apiGroups": ["*"], "resources": ["*"], "verbs": ["*"]}])).await
     }
 
-    /// Replaces its RBAC rules in one namespace, or its cluster-wide ones, and waits until they
-    /// take effect. Open watches stay open, as they do in any cluster.
+    /// Replaces the user's RBAC rules in one namespace, or with `None` its cluster-wide rules, and
+    /// waits until they take effect. Open watches stay open, as they do in any cluster.
     ///
     /// # Errors
     /// If the rules are not valid.
     pub async fn allow(&self, namespace: Option<&str>, rules: Value) -> Result<(), Error> {
-        let (kind, base) = match namespace {
-            Some(namespace) => ("Role", format!("{RBAC}/namespaces/{namespace}/role")),
-            None => ("ClusterRole", format!("{RBAC}/clusterrole")),
+        // The server's authorizer reads roles from a cache, so new rules count a moment after they
+        // are stored. To learn when, add a rule for a made-up API group, and wait until the
+        // authorizer reports that rule.
+        let marker_group = format!("{:x}.operator-testkit.invalid", fastrand::u64(..));
+        let mut rules = match rules {
+            Value::Array(rules) => rules,
+            Value::Null => Vec::new(),
+            other => {
+                return Err(Error::Other(format!("the RBAC rules are {other}; write a list")));
+            }
         };
-        // Add a rule for a made-up API group. Once a rules review shows it, the authorizer has read
-        // the role.
-        let beacon = format!("{:x}.operator-testkit.invalid", fastrand::u64(..));
-        let beacon_rule =
-            json!({"apiGroups": [beacon], "resources": ["beacons"], "verbs": ["get"]});
-        let rules: Value =
-            rules.as_array().into_iter().flatten().cloned().chain([beacon_rule]).collect();
-        let api_version = "rbac.authorization.k8s.io/v1";
-        let metadata = json!({"name": format!("testkit:{}", self.account)});
-        let role =
-            json!({"apiVersion": api_version, "kind": kind, "metadata": metadata, "rules": rules});
-        Objects::new(self.admin.clone(), format!("{base}s")).apply(role).await?;
+        rules
+            .push(json!({"apiGroups": [marker_group], "resources": ["beacons"], "verbs": ["get"]}));
+        self.apply_role(namespace, rules).await?;
+        self.until_has_rule_for(&marker_group, namespace.unwrap_or("default")).await
+    }
+
+    /// Applies the user's Role in `namespace`, or else its ClusterRole, and the binding to it.
+    async fn apply_role(&self, namespace: Option<&str>, rules: Vec<Value>) -> Result<(), Error> {
+        let (kind, prefix) = match namespace {
+            Some(namespace) => ("Role", format!("/apis/{RBAC_VERSION}/namespaces/{namespace}/")),
+            None => ("ClusterRole", format!("/apis/{RBAC_VERSION}/cluster")),
+        };
+        let roles = Objects::new(self.admin.clone(), format!("{prefix}roles"));
+        let bindings = Objects::new(self.admin.clone(), format!("{prefix}rolebindings"));
+
+        let name = format!("testkit:{}", self.account);
+        let role = json!({
+            "apiVersion": RBAC_VERSION,
+            "kind": kind,
+            "metadata": {"name": name},
+            "rules": rules,
+        });
         let binding = json!({
-            "apiVersion": api_version, "kind": format!("{kind}Binding"), "metadata": metadata,
-            "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": kind, "name": metadata["name"]},
+            "apiVersion": RBAC_VERSION,
+            "kind": format!("{kind}Binding"),
+            "metadata": {"name": name},
+            "roleRef": {"apiGroup": RBAC_GROUP, "kind": kind, "name": name},
             "subjects": [{"kind": "User", "name": self.name()}],
         });
-        Objects::new(self.admin.clone(), format!("{base}bindings")).apply(binding).await?;
-        let reviews =
-            Objects::new(self.client()?, "/apis/authorization.k8s.io/v1/selfsubjectrulesreviews");
-        let review = json!({"spec": {"namespace": namespace.unwrap_or("default")}});
-        let has_beacon = |rules: &Value| rules.to_string().contains(&beacon);
-        let check = async || reviews.create(review.clone()).await.ok().filter(has_beacon);
-        until("the new rules to count", check).await.map(drop)
+        roles.apply(role).await?;
+        bindings.apply(binding).await?;
+        Ok(())
+    }
+
+    /// Waits until the server's authorizer says that the user has a rule for `api_group`.
+    async fn until_has_rule_for(&self, api_group: &str, namespace: &str) -> Result<(), Error> {
+        let reviews = Objects::new(self.client()?, RULES_REVIEWS);
+        let review = json!({"spec": {"namespace": namespace}});
+        let check = async || match reviews.create(review.clone()).await {
+            Ok(reply) if reply.to_string().contains(api_group) => Some(()),
+            _ => None,
+        };
+        until("the new rules to count", check).await
+    }
+}
+
+/// Asks for a token of the ServiceAccount `account`. With `bound_to_secret`, the token is valid
+/// only while the Secret of that name exists.
+async fn issue_token(
+    admin: &Client,
+    account: &str,
+    bound_to_secret: Option<&str>,
+) -> Result<String, Error> {
+    let bound_to =
+        bound_to_secret.map(|name| json!({"apiVersion": "v1", "kind": "Secret", "name": name}));
+    let spec = json!({"expirationSeconds": TOKEN_LIFE_SECONDS, "boundObjectRef": bound_to});
+    let tokens = Objects::new(admin.clone(), format!("{ACCOUNTS}/{account}/token"));
+    let reply = tokens.create(json!({"spec": spec})).await?;
+    match reply["status"]["token"].as_str() {
+        Some(token) => Ok(token.to_owned()),
+        None => Err(Error::Other(format!("the API server sent no token for {account}"))),
     }
 }

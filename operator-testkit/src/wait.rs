@@ -1,13 +1,19 @@
+//! Waits for a condition by polling, so that a test need not sleep for a fixed time.
+
 use std::time::{Duration, Instant};
 
 use crate::Error;
 
-/// Asks `check` until it returns something, for up to a minute.
+const DEFAULT_LIMIT: Duration = Duration::from_secs(60);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+
+/// Calls `check` until it returns `Some`, for up to a minute.
 ///
 /// # Errors
-/// When the time is up; the text names `what`.
+/// When the time is up; the message names `what`.
 pub async fn until<T>(what: &str, check: impl AsyncFnMut() -> Option<T>) -> Result<T, Error> {
-    until_within(Duration::from_secs(60), what, check).await
+    until_within(DEFAULT_LIMIT, what, check).await
 }
 
 /// Like [`until`], with another limit.
@@ -27,8 +33,9 @@ pub async fn until_within<T>(
         if started.elapsed() > limit {
             return Err(Error::Other(format!("waited {}s in vain for {what}", limit.as_secs())));
         }
-        let pause =
-            (started.elapsed() / 10).clamp(Duration::from_millis(10), Duration::from_millis(500));
+        // Pause for a tenth of the time so far. A short wait then ends promptly, and a long wait
+        // puts little load on the API server.
+        let pause = (started.elapsed() / 10).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
         tokio::time::sleep(pause).await;
     }
 }
