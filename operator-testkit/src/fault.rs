@@ -1,4 +1,13 @@
-//! What the proxy can do to a request.
+//! The faults that a [`FaultProxy`](crate::FaultProxy) can inject.
+//!
+//! A request passes three stages in the proxy, and each fault belongs to one of them:
+//!
+//! 1. On the way to the server: `latency`.
+//! 2. In the server's place: `refuse` and `reply`. The server never sees the request.
+//! 3. On the way back: `stall`, `cut`, `delay` and `rewrite`. The server has acted already. These
+//!    apply to the whole body of a reply, or to each event of a watch.
+//!
+//! At each stage at most one fault applies: the earliest injected that matches the request.
 
 use std::{
     sync::{
@@ -22,29 +31,46 @@ pub struct Proxied {
 }
 
 impl Proxied {
-    /// Whether it is a watch.
+    /// Whether the request is a watch.
     pub fn is_watch(&self) -> bool {
         self.uri.contains("watch=true")
     }
 }
 
+/// Turns the body of a reply, or a line of a watch, into what the client gets.
 type Rewrite = dyn Fn(&[u8]) -> Vec<u8> + Send + Sync;
 
+/// The faults that are in force, in the order in which they were injected.
+pub(crate) type Faults = Vec<Arc<Fault>>;
+
+/// What a fault does. The constructor of [`Fault`] with the same name describes each action.
 #[derive(Clone)]
 pub(crate) enum Action {
     Refuse,
     Reply { code: u16, headers: Vec<(String, String)>, body: Bytes },
     Stall,
-    Cut(usize),
+    Cut { after_bytes: usize },
     Delay(Duration),
     Latency(Duration),
     Rewrite(Arc<Rewrite>),
 }
 
 impl Action {
-    /// Whether it acts before the request is forwarded. The other actions change the reply.
+    pub(crate) fn delays_the_request(&self) -> bool {
+        matches!(self, Self::Latency(_))
+    }
+
     pub(crate) fn replaces_the_server(&self) -> bool {
         matches!(self, Self::Refuse | Self::Reply { .. })
+    }
+
+    pub(crate) fn changes_the_reply(&self) -> bool {
+        matches!(self, Self::Stall | Self::Cut { .. } | Self::Delay(_) | Self::Rewrite(_))
+    }
+
+    /// Whether the action also ends a reply that is under way, such as an open watch.
+    pub(crate) fn ends_open_replies(&self) -> bool {
+        matches!(self, Self::Refuse)
     }
 }
 
@@ -53,8 +79,11 @@ impl Action {
 #[must_use]
 pub struct Fault {
     pub(crate) action: Action,
+    /// Whether the fault is for a request.
     applies: Box<dyn Fn(&Proxied) -> bool + Send + Sync>,
+    /// How many times the fault may be applied.
     limit: usize,
+    /// How many times the fault has been applied.
     hits: AtomicUsize,
 }
 
@@ -81,7 +110,7 @@ impl Fault {
         self
     }
 
-    /// Holds back the bodies of replies, those of open watches too, until the fault is lifted.
+    /// Passes on no body of a reply, and no event of a watch, until the fault is lifted.
     pub fn stall() -> Self {
         Self::new(Action::Stall)
     }
@@ -89,10 +118,10 @@ impl Fault {
     /// Lets the server act, passes on this many bytes of its next reply or event, and closes the
     /// connection.
     pub fn cut(after_bytes: usize) -> Self {
-        Self::new(Action::Cut(after_bytes))
+        Self::new(Action::Cut { after_bytes })
     }
 
-    /// Holds each request back before it goes on, as the way to a distant server does.
+    /// Delays each request before the server gets it, as the way to a distant server does.
     pub fn latency(by: Duration) -> Self {
         Self::new(Action::Latency(by))
     }
@@ -107,28 +136,50 @@ impl Fault {
         Self::new(Action::Rewrite(Arc::new(change)))
     }
 
-    /// Only for requests that `applies` accepts.
+    /// Limits the fault to requests that `applies` accepts.
     pub fn on(self, applies: impl Fn(&Proxied) -> bool + Send + Sync + 'static) -> Self {
         Self { applies: Box::new(applies), ..self }
     }
 
-    /// Only this many times.
+    /// Applies the fault at most this many times.
     pub fn times(self, limit: usize) -> Self {
         Self { limit, ..self }
     }
 
-    pub(crate) fn strikes(&self, request: &Proxied) -> bool {
-        let count = |hits: usize| (hits < self.limit).then_some(hits + 1);
-        (self.applies)(request)
-            && self.hits.fetch_update(Ordering::SeqCst, Ordering::SeqCst, count).is_ok()
+    /// Counts one more hit, unless the fault has reached its limit. Requests race for the last hit,
+    /// so the check and the count are one atomic step.
+    fn try_count_hit(&self) -> bool {
+        let counted = self.hits.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |hits| {
+            if hits < self.limit { Some(hits + 1) } else { None }
+        });
+        counted.is_ok()
     }
 }
 
-/// A fault that is in force until this is dropped.
+/// Finds the fault to apply to `request` at one stage, and counts the hit. `is_of_stage` picks the
+/// actions of that stage.
+pub(crate) fn claim(
+    faults: &Faults,
+    request: &Proxied,
+    is_of_stage: fn(&Action) -> bool,
+) -> Option<Arc<Fault>> {
+    for fault in faults {
+        if !is_of_stage(&fault.action) || !(fault.applies)(request) {
+            continue;
+        }
+        if fault.try_count_hit() {
+            return Some(fault.clone());
+        }
+    }
+    None
+}
+
+/// A fault that is in force until this value is dropped.
 #[must_use = "the fault is lifted when this is dropped"]
 pub struct Injected {
     pub(crate) fault: Arc<Fault>,
-    pub(crate) faults: watch::Sender<Vec<Arc<Fault>>>,
+    /// The proxy's list, from which `Drop` removes the fault.
+    pub(crate) faults: watch::Sender<Faults>,
 }
 
 impl Injected {
