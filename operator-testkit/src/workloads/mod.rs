@@ -1,15 +1,23 @@
-//! Stands in for the kubelet and the workload controllers, which a control plane without nodes
-//! lacks.
+//! Stands in for the kubelet and the workload controllers, which a test's control plane lacks.
+//!
+//! An operator often waits for its Deployment to become ready, or for its Job to complete. With no
+//! controllers and no nodes, that would never happen. To *advance* a workload is to make the next
+//! writes that its controller would make, and a *step* advances each workload in the namespace
+//! once. A workload that is in its final state gets no write, so a test can wait for quiet.
+//!
+//! `status.rs` has the final status of each kind. `stateful_set.rs` makes a StatefulSet's pods, and
+//! `claims.rs` binds volume claims.
 
+mod claims;
+mod kind;
+mod object;
 mod stateful_set;
 mod status;
+mod writes;
 
 use std::{
     collections::HashMap,
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering},
-    },
+    sync::{Arc, atomic::AtomicUsize},
     time::Duration,
 };
 
@@ -20,15 +28,19 @@ use k8s_openapi::api::{
 };
 use kube::{Client, Resource};
 use parking_lot::Mutex;
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::task::JoinHandle;
 
+use self::{
+    kind::Kind,
+    object::{is_deleting, name},
+    status::Ending,
+};
 use crate::{Error, Objects, until};
 
+/// The bounds of the pause between two steps of [`Workloads::run`].
 const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
-const KINDS: [&str; 5] = ["Deployment", "StatefulSet", "DaemonSet", "Job", "Pod"];
-const STORAGE_CLASS: &str = "operator-testkit";
 
 /// Plays the kubelet and the workload controllers in one namespace: Deployments, StatefulSets,
 /// DaemonSets and Pods become ready, Jobs complete, and volume claims are bound. No container runs.
@@ -47,17 +59,20 @@ const STORAGE_CLASS: &str = "operator-testkit";
 #[derive(Clone)]
 pub struct Workloads(Arc<Shared>);
 
+/// What the clones of a [`Workloads`] share.
 struct Shared {
     client: Client,
     namespace: String,
     /// The message of each workload that is to fail, by kind and name.
-    failures: Mutex<HashMap<(String, String), String>>,
-    /// Held during a step, so that two do not undo each other.
+    failures: Mutex<HashMap<(Kind, String), String>>,
+    /// Locked while workloads are advanced. Without it, a step that began before a call of `fail`
+    /// could make the workload ready again afterwards.
     turn: tokio::sync::Mutex<()>,
+    /// How many writes have been made.
     writes: AtomicUsize,
 }
 
-/// Workloads advance by themselves until this is dropped.
+/// Workloads advance by themselves until this value is dropped.
 #[must_use = "workloads stop advancing when this is dropped"]
 pub struct RunningWorkloads(JoinHandle<()>);
 
@@ -70,32 +85,36 @@ impl Drop for RunningWorkloads {
 impl Workloads {
     /// For the workloads in `namespace`. Nothing happens to them until a method says so.
     pub fn new(client: Client, namespace: impl Into<String>) -> Self {
-        let namespace = namespace.into();
         Self(Arc::new(Shared {
             client,
-            namespace,
+            namespace: namespace.into(),
             failures: Mutex::default(),
-            turn: Default::default(),
-            writes: 0.into(),
+            turn: tokio::sync::Mutex::default(),
+            writes: AtomicUsize::new(0),
         }))
     }
 
     /// Takes a [`step`](Self::step) two to ten times a second, in a task. A step that fails is
     /// logged and tried again.
     pub fn run(&self) -> RunningWorkloads {
-        let workloads = self.clone();
-        RunningWorkloads(tokio::spawn(async move {
-            let mut pause = SHORTEST_PAUSE;
-            loop {
-                let stepped = workloads.step().await;
-                let has_changed = stepped
-                    .inspect_err(|error| tracing::warn!("cannot advance the workloads: {error}"))
-                    .unwrap_or(true);
-                // Each step lists six kinds, which adds up when tests run side by side.
-                pause = if has_changed { SHORTEST_PAUSE } else { LONGEST_PAUSE.min(pause * 2) };
-                tokio::time::sleep(pause).await;
-            }
-        }))
+        RunningWorkloads(tokio::spawn(self.clone().keep_stepping()))
+    }
+
+    async fn keep_stepping(self) {
+        let mut pause = SHORTEST_PAUSE;
+        loop {
+            let is_busy = match self.step().await {
+                Ok(has_changed) => has_changed,
+                Err(error) => {
+                    tracing::warn!("cannot advance the workloads: {error}");
+                    true
+                }
+            };
+            // Each step lists six kinds, which adds up when tests run side by side. So slow down
+            // while there is nothing to do.
+            pause = if is_busy { SHORTEST_PAUSE } else { LONGEST_PAUSE.min(pause * 2) };
+            tokio::time::sleep(pause).await;
+        }
     }
 
     /// Advances every workload that exists now. Returns whether anything changed.
@@ -104,30 +123,39 @@ impl Workloads {
     /// The first refusal from the server. The other workloads advance all the same.
     pub async fn step(&self) -> Result<bool, Error> {
         let _turn = self.0.turn.lock().await;
-        let before = self.writes();
-        let mut result = self.collect_pods().await;
-        for kind in KINDS {
-            let objects = self.of_kind(kind).list().await?;
-            let pods = if objects.is_empty() { Vec::new() } else { self.pods_for(kind).await? };
-            for object in objects {
-                result = result.and(self.advance(kind, &object, &pods).await);
+        let writes_before = self.writes();
+        // One workload that the server refuses must not stop the others, so errors wait until the
+        // end.
+        let mut results = vec![self.delete_pods_of_deleted_sets().await];
+        for kind in Kind::ALL {
+            let workloads = self.of_kind(kind).list().await?;
+            if workloads.is_empty() {
+                continue;
+            }
+            let pods = self.pods_for(kind).await?;
+            for workload in &workloads {
+                results.push(self.advance(kind, workload, &pods).await);
             }
         }
         for claim in self.objects::<PersistentVolumeClaim>().list().await? {
-            result = result.and(self.bind(&claim).await);
+            results.push(self.advance_claim(&claim).await);
         }
-        result.map(|()| self.writes() != before)
+        for result in results {
+            result?;
+        }
+        Ok(self.writes() != writes_before)
     }
 
     /// Makes one workload ready, or a Job complete, as soon as it exists. It ends the effect of
     /// [`fail`](Self::fail).
     ///
     /// # Errors
-    /// If `K` is no workload, the object does not appear within a minute, or it has ended the other
-    /// way already.
+    /// If `K` is no workload, the object does not appear within a minute, or it is a Job or
+    /// a Pod that has failed already.
     pub async fn succeed<K: Resource<DynamicType = ()>>(&self, name: &str) -> Result<(), Error> {
-        self.0.failures.lock().remove(&(K::kind(&()).into(), name.into()));
-        self.finish(&K::kind(&()), name).await
+        let kind = Kind::of::<K>()?;
+        self.0.failures.lock().remove(&(kind, name.into()));
+        self.finish(kind, name).await
     }
 
     /// Makes one workload fail with `message` as soon as it exists, and at each step until
@@ -136,181 +164,98 @@ impl Workloads {
     /// stay unready.
     ///
     /// # Errors
-    /// As `succeed`.
+    /// If `K` is no workload, the object does not appear within a minute, or it is a Job or
+    /// a Pod that has succeeded already.
     pub async fn fail<K: Resource<DynamicType = ()>>(
         &self,
         name: &str,
         message: &str,
     ) -> Result<(), Error> {
-        self.0.failures.lock().insert((K::kind(&()).into(), name.into()), message.into());
-        let failed = self.finish(&K::kind(&()), name).await;
-        // A Job stays failed by itself, and its replacement should get a new chance.
-        if K::kind(&()) == "Job" {
-            self.0.failures.lock().remove(&("Job".into(), name.into()));
+        let kind = Kind::of::<K>()?;
+        self.0.failures.lock().insert((kind, name.into()), message.into());
+        let result = self.finish(kind, name).await;
+        // A Job stays failed by itself, and a new Job of the same name should get a new chance.
+        if kind == Kind::Job {
+            self.0.failures.lock().remove(&(kind, name.into()));
         }
-        failed
+        result
     }
 
-    async fn finish(&self, kind: &str, name: &str) -> Result<(), Error> {
-        if !KINDS.contains(&kind) {
+    /// Waits for one workload to exist, and advances it until it is in its final state.
+    async fn finish(&self, kind: Kind, name: &str) -> Result<(), Error> {
+        let check = async || match self.try_finish(kind, name).await {
+            Ok(true) => Some(Ok(())),
+            Ok(false) => None,
+            Err(error) => Some(Err(error)),
+        };
+        until(&format!("the {kind} {name}"), check).await?
+    }
+
+    /// Advances one workload once. Returns whether it exists and was in its final state already.
+    async fn try_finish(&self, kind: Kind, name: &str) -> Result<bool, Error> {
+        let _turn = self.0.turn.lock().await;
+        let writes_before = self.writes();
+        let Some(workload) = self.of_kind(kind).get(name).await? else { return Ok(false) };
+        let wanted = match self.failure(kind, name) {
+            Some(_) => Ending::Failed,
+            None => Ending::Succeeded,
+        };
+        if status::ending(kind, &workload).is_some_and(|ending| ending != wanted) {
             return Err(Error::Other(format!(
-                "a {kind} is no workload; use one of {}",
-                KINDS.join(", ")
+                "the {kind} {name} has ended the other way already; only a new one can differ"
             )));
         }
-        let is_done = async || {
-            let (_turn, before) = (self.0.turn.lock().await, self.writes());
-            let Some(object) = self.of_kind(kind).get(name).await? else { return Ok(false) };
-            let is_to_fail = self.failure(kind, name).is_some();
-            if status::has_failed(kind, &object).is_some_and(|has_failed| has_failed != is_to_fail)
-            {
-                return Err(Error::Other(format!(
-                    "the {kind} {name} has ended the other way already; only a new one can differ"
-                )));
+        let pods = self.pods_for(kind).await?;
+        self.advance(kind, &workload, &pods).await?;
+        Ok(self.writes() == writes_before)
+    }
+
+    /// Makes the next writes for one workload. `pods` is the result of [`Self::pods_for`].
+    async fn advance(&self, kind: Kind, workload: &Value, pods: &[Value]) -> Result<(), Error> {
+        let failure = self.failure(kind, name(workload));
+        let status = match kind {
+            Kind::StatefulSet => return self.advance_set(workload, pods).await,
+            _ if is_left_alone(kind, workload) => return Ok(()),
+            Kind::Deployment => status::deployment(workload, failure.as_deref()),
+            Kind::DaemonSet => status::daemon_set(workload, failure.as_deref()),
+            Kind::Job => status::job(workload, failure.as_deref()),
+            Kind::Pod => {
+                let failure = failure.or_else(|| self.failure_of_owning_set(workload));
+                status::pod(workload, failure.as_deref())
             }
-            self.advance(kind, &object, &self.pods_for(kind).await?)
-                .await
-                .map(|()| self.writes() == before)
         };
-        until(&format!("the {kind} {name}"), async || {
-            is_done().await.map(|done| done.then_some(())).transpose()
-        })
-        .await?
+        self.set_status(&self.of_kind(kind), workload, status).await
     }
 
-    pub(crate) fn writes(&self) -> usize {
-        self.0.writes.load(Ordering::SeqCst)
+    /// The pods that are needed to advance workloads of this kind. Only StatefulSets have pods.
+    async fn pods_for(&self, kind: Kind) -> Result<Vec<Value>, Error> {
+        if kind == Kind::StatefulSet { self.objects::<Pod>().list().await } else { Ok(Vec::new()) }
     }
 
+    /// The message that a workload is to fail with, or `None` if it is to succeed.
+    fn failure(&self, kind: Kind, name: &str) -> Option<String> {
+        self.0.failures.lock().get(&(kind, name.into())).cloned()
+    }
+
+    /// The objects of type `K` in the namespace.
     fn objects<K: Resource<DynamicType = ()>>(&self) -> Objects {
         Objects::new(self.0.client.clone(), K::url_path(&(), Some(&self.0.namespace)))
     }
 
-    fn of_kind(&self, kind: &str) -> Objects {
+    fn of_kind(&self, kind: Kind) -> Objects {
         match kind {
-            "Deployment" => self.objects::<Deployment>(),
-            "StatefulSet" => self.objects::<StatefulSet>(),
-            "DaemonSet" => self.objects::<DaemonSet>(),
-            "Job" => self.objects::<Job>(),
-            _ => self.objects::<Pod>(),
+            Kind::Deployment => self.objects::<Deployment>(),
+            Kind::StatefulSet => self.objects::<StatefulSet>(),
+            Kind::DaemonSet => self.objects::<DaemonSet>(),
+            Kind::Job => self.objects::<Job>(),
+            Kind::Pod => self.objects::<Pod>(),
         }
-    }
-
-    fn failure(&self, kind: &str, name: &str) -> Option<String> {
-        self.0.failures.lock().get(&(kind.into(), name.into())).cloned()
-    }
-
-    /// Only StatefulSets have pods here.
-    async fn pods_for(&self, kind: &str) -> Result<Vec<Value>, Error> {
-        if kind == "StatefulSet" { self.objects::<Pod>().list().await } else { Ok(Vec::new()) }
-    }
-
-    async fn advance(&self, kind: &str, object: &Value, pods: &[Value]) -> Result<(), Error> {
-        let failure = self.failure(kind, name(object));
-        let status = match kind {
-            "StatefulSet" => return self.advance_set(object, pods).await,
-            _ if is_deleting(object)
-                || object["spec"]["suspend"] == true
-                || status::has_failed(kind, object).is_some() =>
-            {
-                return Ok(());
-            }
-            "Deployment" => status::deployment(object, failure),
-            "DaemonSet" => status::daemon_set(object, failure.is_none()),
-            "Job" => status::job(object, failure),
-            _ => status::pod(
-                object,
-                failure.or_else(|| {
-                    self.failure("StatefulSet", stateful_set::owner(object)?["name"].as_str()?)
-                }),
-            ),
-        };
-        self.set_status(&self.of_kind(kind), object, status).await
-    }
-
-    /// Binds a claim and gives it the capacity that it asks for. One that is deleted goes at once.
-    async fn bind(&self, claim: &Value) -> Result<(), Error> {
-        let claims = self.objects::<PersistentVolumeClaim>();
-        if is_deleting(claim) {
-            return self.remove_finalizer(&claims, claim, "kubernetes.io/pvc-protection").await;
-        }
-        if claim["spec"]["storageClassName"].is_null() {
-            let class = json!({
-                "apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": {"name": STORAGE_CLASS},
-                "provisioner": "example.com/none", "allowVolumeExpansion": true,
-            });
-            Objects::new(self.0.client.clone(), "/apis/storage.k8s.io/v1/storageclasses")
-                .apply(class)
-                .await?;
-            return self
-                .update(&claims, claim, "", json!({"spec": {"storageClassName": STORAGE_CLASS}}))
-                .await;
-        }
-        self.set_status(
-            &claims,
-            claim,
-            json!({"phase": "Bound", "capacity": claim["spec"]["resources"]["requests"]}),
-        )
-        .await
-    }
-
-    async fn set_status(
-        &self,
-        objects: &Objects,
-        object: &Value,
-        status: Value,
-    ) -> Result<(), Error> {
-        if status::contains(&object["status"], &status) {
-            return Ok(());
-        }
-        self.update(objects, object, "/status", json!({"status": status})).await
-    }
-
-    async fn remove_finalizer(
-        &self,
-        objects: &Objects,
-        object: &Value,
-        finalizer: &str,
-    ) -> Result<(), Error> {
-        let (ours, rest): (Vec<_>, Vec<_>) =
-            items(&object["metadata"]["finalizers"]).partition(|found| *found == finalizer);
-        if ours.is_empty() {
-            return Ok(());
-        }
-        self.update(objects, object, "", json!({"metadata": {"finalizers": rest}})).await
-    }
-
-    /// Patches exactly this state of `object`.
-    async fn update(
-        &self,
-        objects: &Objects,
-        object: &Value,
-        subresource: &str,
-        mut patch: Value,
-    ) -> Result<(), Error> {
-        patch["metadata"]["resourceVersion"] = object["metadata"]["resourceVersion"].clone();
-        self.count(objects.patch(&format!("{}{subresource}", name(object)), patch).await)
-    }
-
-    /// A write that came too late counts too, so that the caller looks again.
-    fn count(&self, reply: Result<Value, Error>) -> Result<(), Error> {
-        match reply {
-            Err(Error::Api(kube::Error::Api(status))) if matches!(status.code, 404 | 409) => {}
-            reply => drop(reply?),
-        }
-        self.0.writes.fetch_add(1, Ordering::SeqCst);
-        Ok(())
     }
 }
 
-fn name(object: &Value) -> &str {
-    object["metadata"]["name"].as_str().unwrap_or_default()
-}
-
-fn is_deleting(object: &Value) -> bool {
-    !object["metadata"]["deletionTimestamp"].is_null()
-}
-
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
+/// Whether the workload's status is to stay as it is: it is being deleted, is suspended, or has
+/// ended.
+fn is_left_alone(kind: Kind, workload: &Value) -> bool {
+    let is_suspended = workload["spec"]["suspend"] == true;
+    is_deleting(workload) || is_suspended || status::ending(kind, workload).is_some()
 }
