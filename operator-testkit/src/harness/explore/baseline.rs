@@ -1,4 +1,11 @@
-//! What two clean runs agree on, and how another run differs from that.
+//! What two clean runs have in common, and how a run with a fault differs from that.
+//!
+//! Most fields must end with the same value in every run. Times may differ. So may a field that
+//! differs between the two clean runs, such as a generated password: it *varies by nature*.
+//!
+//! The value of such a field cannot be compared, so its history and its copies are checked instead.
+//! An operator that crashes and then generates a second password is caught in one of two ways: it
+//! overwrites the first password, or the password no longer matches its copy in another object.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -8,209 +15,279 @@ use std::{
 use serde_json::Value;
 
 use super::{
-    fields::{Fields, is_time},
-    outcome::{Outcome, differing, is_secret, shown},
+    end_state::{EndState, Field, Slot},
+    fields::{differing_paths, is_time, shown},
+    outcome::{FinalObject, Outcome},
     point::{FaultPoint, Mishap},
-    write::{ObjectKey, StableNames},
+    write::{Author, ObjectKey, StableNames},
 };
 
-/// A shorter text could be part of another by chance.
+/// A text that is shorter than this could be part of another text by chance.
 const SHORTEST_PART: usize = 8;
 
-/// An object's general key, and its place among the objects that share it.
-type Place = (ObjectKey, usize);
-type Field = (Place, String);
-type EndState<'a> = BTreeMap<Place, (&'a ObjectKey, &'a Fields)>;
-
+/// The two clean runs, and what follows from comparing them.
 pub(super) struct Baseline {
     pub(super) clean: [Outcome; 2],
     pub(super) stable: Arc<StableNames>,
-    /// The fields that vary by nature, times aside.
+    /// The fields that vary by nature. Times are not among them, since any time may differ.
     pub(super) varying: BTreeSet<Field>,
-}
-
-fn value<'a>(state: &EndState<'a>, (place, path): &Field) -> Option<&'a Value> {
-    state.get(place)?.1.get(path)
-}
-
-fn are_times(values: [Option<&Value>; 2]) -> bool {
-    values.into_iter().all(|value| value.is_some_and(is_time))
-}
-
-/// Whether one could be the other, made anew.
-fn are_alike(values: [Option<&Value>; 2]) -> bool {
-    matches!(
-        values,
-        [Some(Value::String(_)), Some(Value::String(_))]
-            | [Some(Value::Number(_)), Some(Value::Number(_))]
-    )
 }
 
 impl Baseline {
     pub(super) fn new(clean: [Outcome; 2]) -> Self {
-        let [first, second] = clean.each_ref().map(|run| {
-            let written = run.writes.iter().map(|write| &write.object);
-            written.chain(run.end.iter().map(|(key, _)| key)).cloned().collect::<StableNames>()
-        });
-        let mut baseline =
-            Self { clean, stable: Arc::new(&first & &second), varying: BTreeSet::new() };
-        let ends = baseline.clean.each_ref().map(|run| baseline.end_of(run));
-        let mut varying = BTreeSet::new();
-        for (place, (_, fields)) in &ends[0] {
-            for field in fields.keys().map(|path| (place.clone(), path.clone())) {
-                let values = ends.each_ref().map(|end| value(end, &field));
-                varying.extend(
-                    (values[0] != values[1] && are_alike(values) && !are_times(values))
-                        .then_some(field),
-                );
-            }
-        }
-        baseline.varying = varying;
-        baseline
+        let [first, second] = &clean;
+        let stable = object_keys(first).intersection(&object_keys(second)).cloned().collect();
+        let varying = varying_fields(&EndState::of(first, &stable), &EndState::of(second, &stable));
+        Self { clean, stable: Arc::new(stable), varying }
     }
 
-    fn end_of<'a>(&self, run: &'a Outcome) -> EndState<'a> {
-        let mut state = EndState::new();
-        for (key, fields) in &run.end {
-            let general = key.general(&self.stable);
-            let earlier = state.keys().filter(|(known, _)| *known == general).count();
-            state.insert((general, earlier), (key, fields));
-        }
-        state
-    }
-
-    /// In the order of the first clean run's writes.
+    /// Every fault point of the clean runs, once. The late watches come first, since their runs
+    /// take the longest. The other points follow in the order of the writes.
     pub(super) fn points(&self) -> Vec<FaultPoint> {
         let mut points = Vec::new();
-        let mut add = |mishap, at: &String| {
-            let point = FaultPoint { mishap, at: at.clone() };
-            points.extend((!points.contains(&point)).then_some(point));
-        };
-        // A run with a late watch takes the longest, so those runs start first.
         for resource in self.clean.iter().flat_map(|run| &run.watched) {
-            add(Mishap::HeldWatch, resource);
+            add_once(&mut points, FaultPoint { mishap: Mishap::LateWatch, at: resource.clone() });
         }
         for run in &self.clean {
             for (index, write) in run.writes.iter().enumerate() {
-                let mishaps: &[_] = match write.is_scenarios {
-                    true => &[Mishap::Downtime],
-                    false => &[Mishap::CrashBefore, Mishap::CrashAfter, Mishap::LostReply],
+                let mishaps: &[Mishap] = match write.author {
+                    Author::Scenario => &[Mishap::Downtime],
+                    Author::Operator => {
+                        &[Mishap::CrashBefore, Mishap::CrashAfter, Mishap::LostReply]
+                    }
                 };
                 let name = write.name(&run.writes[..index], &self.stable);
-                mishaps.iter().for_each(|mishap| add(*mishap, &name));
+                for &mishap in mishaps {
+                    add_once(&mut points, FaultPoint { mishap, at: name.clone() });
+                }
             }
         }
         points
     }
 
-    /// How the end of `run` differs from that of the first clean run, which is called `other`.
-    pub(super) fn differences(&self, run: &Outcome, other: &str) -> Vec<String> {
-        let (expected, found) = (self.end_of(&self.clean[0]), self.end_of(run));
-        let extra = found.iter().filter(|(place, _)| !expected.contains_key(place));
-        let mut differences: Vec<_> = extra
-            .map(|(_, (key, _))| format!("{key} exists, and {other} has no such object"))
-            .collect();
-        for (place, (_, wanted)) in &expected {
-            let Some((key, fields)) = found.get(place) else {
-                differences.push(format!("{} is missing, and {other} has it", place.0));
+    /// All that is wrong with a run that had a fault. Each finding is a line for the report.
+    pub(super) fn findings(&self, run: &Outcome) -> Vec<String> {
+        let mut findings = run.failures.clone();
+        if run.is_complete {
+            findings.extend(self.differences(run, "a clean run"));
+            findings.extend(self.regenerated_values(run));
+            findings.extend(self.mismatched_copies(run));
+            findings.extend(self.extra_creations_and_deletions(run));
+        }
+        findings
+    }
+
+    /// How the end of `run` differs from the end of the first clean run. The findings refer to that
+    /// clean run as `clean_name`.
+    pub(super) fn differences(&self, run: &Outcome, clean_name: &str) -> Vec<String> {
+        let expected = EndState::of(&self.clean[0], &self.stable);
+        let found = EndState::of(run, &self.stable);
+        let mut differences = Vec::new();
+        for (slot, FinalObject { key, .. }) in &found.objects {
+            if !expected.objects.contains_key(slot) {
+                differences.push(format!("{key} exists, and {clean_name} has no such object"));
+            }
+        }
+        for (slot, clean_object) in &expected.objects {
+            let Some(FinalObject { key, fields }) = found.objects.get(slot) else {
+                let key = &slot.general_key;
+                differences.push(format!("{key} is missing, and {clean_name} has it"));
                 continue;
             };
-            for path in differing(wanted, fields) {
-                let values = [fields.get(path), wanted.get(path)];
-                let varies =
-                    are_alike(values) && self.varying.contains(&(place.clone(), path.clone()));
-                if !varies && !are_times(values) {
-                    let [is, should] = values.map(|value| shown(key, path, value));
-                    differences.push(format!("{key}: {path} is {is}, and in {other} {should}"));
+            for path in differing_paths(&clean_object.fields, fields) {
+                let value = fields.get(path);
+                let clean_value = clean_object.fields.get(path);
+                if self.may_differ(slot, path, value, clean_value) {
+                    continue;
                 }
+                let value = shown(key, path, value);
+                let clean_value = shown(key, path, clean_value);
+                differences
+                    .push(format!("{key}: {path} is {value}, and in {clean_name} {clean_value}"));
             }
         }
         differences
     }
 
-    /// All that is wrong with a run that had a fault.
-    pub(super) fn findings(&self, run: &Outcome) -> Vec<String> {
-        let mut findings = run.failures.clone();
-        if run.is_complete {
-            findings.extend(self.differences(run, "a clean run"));
-            findings.extend(self.made_twice(run));
-            findings.extend(self.parted_copies(run));
-            let clean = self.clean.each_ref().map(Outcome::counts);
-            for (what @ (verb, resource), count) in &run.counts() {
-                let most = clean.iter().filter_map(|counts| counts.get(what)).max().unwrap_or(&0);
-                findings.extend(
-                    (count > most)
-                        .then(|| format!("it {verb} {count} {resource}, and a clean run {most}")),
-                );
+    /// Whether a field may have these two values in two runs. `None` is a field that is absent.
+    fn may_differ(
+        &self,
+        slot: &Slot,
+        path: &str,
+        one: Option<&Value>,
+        other: Option<&Value>,
+    ) -> bool {
+        let (Some(one), Some(other)) = (one, other) else { return false };
+        let varies = self.varying.contains(&Field { slot: slot.clone(), path: path.into() });
+        are_times(one, other) || (varies && could_be_generated(one, other))
+    }
+
+    /// Finds each varying field that the operator has overwritten too often. A value in a Secret
+    /// may not change at all. Any other field may change as often as it does in a clean run.
+    pub(super) fn regenerated_values(&self, run: &Outcome) -> Vec<String> {
+        let mut findings = Vec::new();
+        for field in &self.varying {
+            // Changes are counted over all objects with one general key, so the first stands for
+            // them all.
+            if field.slot.index > 0 {
+                continue;
+            }
+            let allowed = if field.slot.general_key.has_secret_value_at(&field.path) {
+                0
+            } else {
+                let [first, second] = &self.clean;
+                self.count_changes(first, field).max(self.count_changes(second, field))
+            };
+            if self.count_changes(run, field) > allowed {
+                findings.push(format!("{field} was made again, and got another value"));
             }
         }
         findings
     }
 
-    /// How often the operator gave a field that varies another value.
-    fn changes(&self, run: &Outcome, ((general, _), path): &Field) -> usize {
-        let (mut last, mut changes) = (BTreeMap::new(), 0);
-        for written in
-            run.history.iter().filter(|written| written.object.general(&self.stable) == *general)
-        {
-            let Some(now) = written.fields.get(path) else { continue };
-            // A new parent of the same name may make a new value.
-            let before = last.insert((&written.object, written.owner.as_deref()), now);
-            changes += usize::from(before.is_some_and(|before| before != now));
+    /// How often the operator replaced one value of `field` by another, in the objects that have
+    /// the field's general key.
+    fn count_changes(&self, run: &Outcome, field: &Field) -> usize {
+        let mut last_values = BTreeMap::new();
+        let mut changes = 0;
+        for state in &run.history {
+            if state.object.general(&self.stable) != field.slot.general_key {
+                continue;
+            }
+            let Some(value) = state.fields.get(&field.path) else { continue };
+            // A parent that is deleted and created again may give its child a new value. So the
+            // child of each parent counts as an object of its own.
+            let object_and_owner = (&state.object, state.owner.as_deref());
+            let previous = last_values.insert(object_and_owner, value);
+            if previous.is_some_and(|previous| previous != value) {
+                changes += 1;
+            }
         }
         changes
     }
 
-    /// A value in a Secret may not change at all, and another no more often than in a clean run.
-    pub(super) fn made_twice(&self, run: &Outcome) -> Vec<String> {
-        let is_made_twice = |field: &&Field| {
-            let is_password = is_secret(&field.0.0) && field.1.starts_with("data");
-            let clean =
-                self.clean.iter().filter(|_| !is_password).map(|clean| self.changes(clean, field));
-            field.0.1 == 0 && self.changes(run, field) > clean.max().unwrap_or_default()
-        };
-        let describe = |((key, _), path): &Field| {
-            format!("{key}: {path} was made again, and got another value")
-        };
-        self.varying.iter().filter(is_made_twice).map(describe).collect()
-    }
-
-    /// A text that varies, and that another equals or contains in each clean run, must be there in
-    /// this one too.
-    fn parted_copies(&self, run: &Outcome) -> Vec<String> {
-        let ends = [&self.clean[0], &self.clean[1], run].map(|run| self.end_of(run));
-        let texts = |field| {
-            let [first, second, found] =
-                ends.each_ref().map(|end| value(end, field).and_then(Value::as_str));
-            Some((field, [first?, second?], found?))
-        };
-        let texts: Vec<_> = self.varying.iter().filter_map(texts).collect();
-        let name = |((key, _), path): &Field| format!("{path} of {key}");
+    /// Finds each varying text that no longer matches its copy. If a field equals or contains
+    /// another field in both clean runs, as a URL contains a password, it must do so in `run` too.
+    fn mismatched_copies(&self, run: &Outcome) -> Vec<String> {
+        let texts = self.varying_texts(run);
         let mut findings = Vec::new();
-        for (field, clean, found) in &texts {
-            let first_equal = texts.iter().find(|(_, other, _)| other == clean);
-            if let Some((original, ..)) = first_equal.filter(|(.., original)| original != found) {
+        for text in &texts {
+            // Of several fields that should be equal, each is compared with the first.
+            if let Some(original) = texts.iter().find(|other| other.clean == text.clean)
+                && original.found != text.found
+            {
                 findings.push(format!(
                     "{} differs from {}, and in a clean run they are equal",
-                    name(original),
-                    name(field)
+                    original.field.in_words(),
+                    text.field.in_words()
                 ));
             }
-            let lost = texts.iter().find(|(_, parts, part)| {
-                let contains = |(whole, part): (&&str, &&str)| {
-                    part.len() >= SHORTEST_PART && whole.contains(part)
-                };
-                parts != clean && clean.iter().zip(parts).all(contains) && !found.contains(part)
-            });
-            findings.extend(lost.map(|(part, ..)| {
-                format!(
+            if let Some(part) = texts.iter().find(|part| text.has_lost(part)) {
+                findings.push(format!(
                     "{} does not contain {}, and in a clean run it does",
-                    name(field),
-                    name(part)
-                )
-            }));
+                    text.field.in_words(),
+                    part.field.in_words()
+                ));
+            }
         }
         findings
+    }
+
+    /// The varying fields that are strings in both clean runs and in `run`.
+    fn varying_texts<'a>(&'a self, run: &'a Outcome) -> Vec<VaryingText<'a>> {
+        let first_end = EndState::of(&self.clean[0], &self.stable);
+        let second_end = EndState::of(&self.clean[1], &self.stable);
+        let end = EndState::of(run, &self.stable);
+        let mut texts = Vec::new();
+        for field in &self.varying {
+            if let Some(first) = first_end.text(field)
+                && let Some(second) = second_end.text(field)
+                && let Some(found) = end.text(field)
+            {
+                texts.push(VaryingText { field, clean: [first, second], found });
+            }
+        }
+        texts
+    }
+
+    /// Finds each resource of which the operator created or deleted more objects than in a clean
+    /// run. The end state would not show a Job that ran twice, if the first Job was deleted.
+    fn extra_creations_and_deletions(&self, run: &Outcome) -> Vec<String> {
+        let clean_counts = self.clean.each_ref().map(Outcome::counts);
+        let mut findings = Vec::new();
+        for (counted, count) in run.counts() {
+            let in_clean_runs = clean_counts.iter().filter_map(|counts| counts.get(&counted));
+            let allowed = in_clean_runs.copied().max().unwrap_or(0);
+            if count > allowed {
+                findings.push(format!(
+                    "it {} {count} {}, and a clean run {allowed}",
+                    counted.verb, counted.resource
+                ));
+            }
+        }
+        findings
+    }
+}
+
+/// The values of a string that varies by nature.
+struct VaryingText<'a> {
+    field: &'a Field,
+    /// The value in each clean run.
+    clean: [&'a str; 2],
+    /// The value in the run that is being judged.
+    found: &'a str,
+}
+
+impl VaryingText<'_> {
+    /// Whether this text has `part` within it in both clean runs, and not in the run that is being
+    /// judged. Texts that are equal in the clean runs do not count.
+    fn has_lost(&self, part: &Self) -> bool {
+        let should_contain = self.clean != part.clean
+            && has_part(self.clean[0], part.clean[0])
+            && has_part(self.clean[1], part.clean[1]);
+        should_contain && !self.found.contains(part.found)
+    }
+}
+
+fn has_part(whole: &str, part: &str) -> bool {
+    part.len() >= SHORTEST_PART && whole.contains(part)
+}
+
+/// Each object that the run wrote, or that exists at its end.
+fn object_keys(run: &Outcome) -> BTreeSet<ObjectKey> {
+    let written = run.writes.iter().map(|write| &write.object);
+    let at_end = run.end.iter().map(|object| &object.key);
+    written.chain(at_end).cloned().collect()
+}
+
+/// The fields that two clean runs end with different values of, where both values could have been
+/// generated.
+fn varying_fields(first: &EndState<'_>, second: &EndState<'_>) -> BTreeSet<Field> {
+    let mut varying = BTreeSet::new();
+    for (slot, object) in &first.objects {
+        for (path, one) in &object.fields {
+            let field = Field { slot: slot.clone(), path: path.clone() };
+            let Some(other) = second.value(&field) else { continue };
+            if one != other && could_be_generated(one, other) && !are_times(one, other) {
+                varying.insert(field);
+            }
+        }
+    }
+    varying
+}
+
+fn are_times(one: &Value, other: &Value) -> bool {
+    is_time(one) && is_time(other)
+}
+
+/// Whether one generator could have made both values: both are strings, or both are numbers.
+fn could_be_generated(one: &Value, other: &Value) -> bool {
+    (one.is_string() && other.is_string()) || (one.is_number() && other.is_number())
+}
+
+fn add_once(points: &mut Vec<FaultPoint>, point: FaultPoint) {
+    if !points.contains(&point) {
+        points.push(point);
     }
 }
 
@@ -220,55 +297,55 @@ mod tests {
 
     use super::*;
 
+    /// A run that ends with these objects, given as a map from a name to the object's fields.
     fn run(objects: Value) -> Outcome {
-        let key = |name: &String| ObjectKey {
-            resource: "maps".into(),
-            namespace: String::new(),
-            name: name.clone(),
-        };
-        let fields = |fields: &Value| serde_json::from_value(fields.clone()).unwrap();
-        let end = objects
-            .as_object()
-            .unwrap()
-            .iter()
-            .map(|(name, object)| (key(name), fields(object)))
-            .collect();
+        let mut end = Vec::new();
+        for (name, fields) in objects.as_object().unwrap() {
+            let key =
+                ObjectKey { resource: "maps".into(), namespace: String::new(), name: name.clone() };
+            end.push(FinalObject { key, fields: serde_json::from_value(fields.clone()).unwrap() });
+        }
         Outcome { end, is_complete: true, ..Outcome::default() }
     }
 
+    /// A run that ends with a password in the object `a`, and a URL in the object `b`.
+    fn run_with_url(password: &str, in_url: &str) -> Outcome {
+        run(objects("b", password, &format!("db://{in_url}@b"), ""))
+    }
+
+    /// The object `a` with a random key and a time, and the object `name` with a copy of the key.
     fn objects(name: &str, random: &str, copy: &str, time: &str) -> Value {
         json!({"a": {"key": random, "at": time, "size": 1}, name: {"copy": copy}})
     }
 
     #[test]
     fn a_text_that_varies_must_stay_in_the_one_that_contains_it() {
-        let run = |password: &str, in_url: &str| {
-            run(objects("b", password, &format!("db://{in_url}@b"), ""))
-        };
-        let baseline =
-            Baseline::new([run("password1", "password1"), run("password2", "password2")]);
-        assert_eq!(baseline.findings(&run("password3", "password3")), [""; 0]);
+        let baseline = Baseline::new([
+            run_with_url("password1", "password1"),
+            run_with_url("password2", "password2"),
+        ]);
+        assert_eq!(baseline.findings(&run_with_url("password3", "password3")), [""; 0]);
         assert_eq!(
-            baseline.findings(&run("password3", "password4")),
+            baseline.findings(&run_with_url("password3", "password4")),
             ["copy of maps b does not contain key of maps a, and in a clean run it does"]
         );
     }
 
     #[test]
     fn only_what_varies_by_nature_may_differ() {
-        let (noon, later) = ("2026-01-01T12:00:00Z", "2026-01-01T12:00:01Z");
+        let noon = "2026-01-01T12:00:00Z";
+        let later = "2026-01-01T12:00:01Z";
         let baseline = Baseline::new([
             run(objects("b-1", "x", "x", noon)),
             run(objects("b-2", "y", "y", noon)),
         ]);
-        let findings = |objects| baseline.findings(&run(objects));
-        assert_eq!(findings(objects("b-3", "z", "z", later)), [""; 0]);
+        assert_eq!(baseline.findings(&run(objects("b-3", "z", "z", later))), [""; 0]);
         assert_eq!(
-            findings(objects("b-3", "z", "w", later)),
+            baseline.findings(&run(objects("b-3", "z", "w", later))),
             ["copy of maps * differs from key of maps a, and in a clean run they are equal"]
         );
         assert_eq!(
-            findings(json!({"a": {"at": noon, "size": 2}})),
+            baseline.findings(&run(json!({"a": {"at": noon, "size": 2}}))),
             [
                 "maps * is missing, and a clean run has it",
                 "maps a: key is absent, and in a clean run \"x\"",

@@ -1,104 +1,174 @@
-//! An object's fields, without what depends on the run or on the way there.
+//! Turns an object into a flat map of fields that can be compared between runs.
+//!
+//! Two correct runs differ in their namespace, their UIDs, the bookkeeping of the server and the
+//! SDK, and the order in which conditions and finalizers were added. All of that is removed or
+//! replaced here, so that a difference which remains is the operator's own doing.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::{ByteString, jiff::Timestamp};
-use operator_core::{name::OperatorName, plan::without_bookkeeping, syntax::path::FieldPath};
+use operator_core::{
+    name::OperatorName, plan::without_bookkeeping, redact::truncated, syntax::path::FieldPath,
+};
 use serde_json::Value;
 
-use super::write::NAMESPACE;
+use super::write::{NAMESPACE, ObjectKey};
 
-/// Each leaf by its path.
+/// A report cuts a longer value short.
+const MAX_SHOWN_LENGTH: usize = 200;
+
+/// Each string, number and bool of an object, by a path such as `status.conditions[0].type`.
 pub(super) type Fields = BTreeMap<String, Value>;
 
+/// Reads the fields of the objects of one run.
 pub(super) struct Reader<'a> {
     pub(super) operator: &'a OperatorName,
+    /// The fields that the test allows to differ. They are left out, with all that is below them.
     pub(super) ignored: &'a [FieldPath],
+    /// The run's own namespace.
     pub(super) namespace: &'a str,
-    /// Those of the run's objects.
+    /// The UIDs of the run's objects.
     pub(super) uids: BTreeSet<&'a str>,
+}
+
+impl Reader<'_> {
+    pub(super) fn fields(&self, key: &ObjectKey, object: &Value) -> Fields {
+        let generation = &object["metadata"]["generation"];
+        let mut object = without_bookkeeping(object.clone(), self.operator);
+        // The reply to a write has these two members, but the items of a list may lack them.
+        if let Some(members) = object.as_object_mut() {
+            members.retain(|name, _| name != "apiVersion" && name != "kind");
+        }
+        sort_conditions_and_finalizers(&mut object);
+        if key.is_secret() {
+            decode_secret_data(&mut object);
+        }
+        let mut walk = Walk { reader: self, generation, keys: Vec::new(), fields: Fields::new() };
+        walk.visit(&object, "");
+        walk.fields
+    }
+
+    /// Replaces the run's namespace and UIDs in `text` by words that are the same in each run.
+    fn with_placeholders(&self, text: &str) -> String {
+        let mut text = text.replace(self.namespace, NAMESPACE);
+        for uid in &self.uids {
+            if text.contains(uid) {
+                text = text.replace(uid, "UID");
+            }
+        }
+        text
+    }
+}
+
+/// Their order depends on which was added first, which a fault may change.
+fn sort_conditions_and_finalizers(object: &mut Value) {
+    for pointer in ["/status/conditions", "/metadata/finalizers"] {
+        if let Some(Value::Array(items)) = object.pointer_mut(pointer) {
+            // A condition is sorted by its type, and a finalizer by its own text.
+            items.sort_by_key(|item| item["type"].as_str().or(item.as_str()).map(str::to_owned));
+        }
+    }
+}
+
+/// Decodes the base64 of a Secret, so that a namespace, a UID or a password in it can be found.
+fn decode_secret_data(secret: &mut Value) {
+    let Some(Value::Object(data)) = secret.get_mut("data") else { return };
+    for value in data.values_mut() {
+        match serde_json::from_value::<Option<ByteString>>(value.clone()) {
+            Ok(Some(bytes)) => *value = bytes.0.escape_ascii().to_string().into(),
+            // The server may send an empty value as `null`.
+            Ok(None) => *value = "".into(),
+            // A value that is not base64 is compared as it is.
+            Err(_) => {}
+        }
+    }
+}
+
+/// A walk through one object, which collects its fields.
+struct Walk<'a> {
+    reader: &'a Reader<'a>,
+    /// The object's `metadata.generation`.
+    generation: &'a Value,
+    /// The keys that lead to the value being visited. Like an ignored path, they have no indexes.
+    keys: Vec<String>,
+    fields: Fields,
+}
+
+impl Walk<'_> {
+    /// Collects the fields of `value`, which is at `path`.
+    fn visit(&mut self, value: &Value, path: &str) {
+        if self.reader.ignored.iter().any(|ignored| ignored.keys() == self.keys) {
+            return;
+        }
+        match value {
+            Value::Null => {}
+            Value::Object(members) => {
+                for (key, member) in members {
+                    let member_path = member_path(path, &self.reader.with_placeholders(key));
+                    self.keys.push(key.clone());
+                    self.visit(member, &member_path);
+                    self.keys.pop();
+                }
+            }
+            Value::Array(items) => {
+                for (index, item) in items.iter().enumerate() {
+                    self.visit(item, &format!("{path}[{index}]"));
+                }
+            }
+            leaf => {
+                let comparable = self.comparable(leaf);
+                self.fields.insert(path.into(), comparable);
+            }
+        }
+    }
+
+    /// A string, number or bool, in a form that is the same in each run.
+    fn comparable(&self, leaf: &Value) -> Value {
+        // An operator that was down sees several edits as one, so a child may go through fewer
+        // generations. All that matters is whether the status is of the newest generation.
+        let is_observed_generation =
+            self.keys.last().is_some_and(|key| key == "observedGeneration");
+        if is_observed_generation && leaf == self.generation {
+            return "current".into();
+        }
+        match leaf {
+            Value::String(text) => self.reader.with_placeholders(text).into(),
+            other => other.clone(),
+        }
+    }
+}
+
+/// The path of the member `key` of the object at `parent`. A key that could be mistaken for a path
+/// is quoted, as in `metadata.labels["example.com/tier"]`.
+fn member_path(parent: &str, key: &str) -> String {
+    if key.contains(['.', '[']) {
+        format!("{parent}[{key:?}]")
+    } else if parent.is_empty() {
+        key.to_owned()
+    } else {
+        format!("{parent}.{key}")
+    }
+}
+
+/// The paths at which two states of an object differ, in alphabetical order.
+pub(super) fn differing_paths<'a>(
+    one: &'a Fields,
+    other: &'a Fields,
+) -> impl Iterator<Item = &'a String> {
+    let paths: BTreeSet<_> = one.keys().chain(other.keys()).collect();
+    paths.into_iter().filter(|path| one.get(*path) != other.get(*path))
 }
 
 pub(super) fn is_time(value: &Value) -> bool {
     value.as_str().is_some_and(|text| text.parse::<Timestamp>().is_ok())
 }
 
-impl Reader<'_> {
-    pub(super) fn fields(&self, object: &Value, is_secret: bool) -> Fields {
-        let generation = object["metadata"]["generation"].clone();
-        let mut object = without_bookkeeping(object.clone(), self.operator);
-        if let Some(members) = object.as_object_mut() {
-            // The items of a list lack them.
-            members.retain(|key, _| key != "apiVersion" && key != "kind");
-        }
-        for list in ["/status/conditions", "/metadata/finalizers"] {
-            if let Some(Value::Array(items)) = object.pointer_mut(list) {
-                items
-                    .sort_by_key(|item| item["type"].as_str().or(item.as_str()).map(str::to_owned));
-            }
-        }
-        if is_secret && let Some(Value::Object(data)) = object.get_mut("data") {
-            for value in data.values_mut() {
-                let bytes = serde_json::from_value::<ByteString>(value.take()).unwrap_or_default();
-                *value = bytes.0.escape_ascii().to_string().into();
-            }
-        }
-        let mut fields = Fields::new();
-        self.walk(&object, &generation, "", &mut Vec::new(), &mut fields);
-        fields
-    }
-
-    fn walk(
-        &self,
-        value: &Value,
-        generation: &Value,
-        path: &str,
-        keys: &mut Vec<String>,
-        fields: &mut Fields,
-    ) {
-        if self.ignored.iter().any(|ignored| ignored.keys() == keys) {
-            return;
-        }
-        let leaf = match value {
-            Value::Null => return,
-            Value::Object(members) => {
-                for (key, member) in members {
-                    let general = self.general(key);
-                    let below = match path {
-                        _ if general.contains(['.', '[']) => format!("{path}[{general:?}]"),
-                        "" => general,
-                        _ => format!("{path}.{general}"),
-                    };
-                    keys.push(key.clone());
-                    self.walk(member, generation, &below, keys, fields);
-                    keys.pop();
-                }
-                return;
-            }
-            Value::Array(items) => {
-                for (index, item) in items.iter().enumerate() {
-                    self.walk(item, generation, &format!("{path}[{index}]"), keys, fields);
-                }
-                return;
-            }
-            // Edits that come during a fault are seen as one, so a child may go through fewer
-            // generations.
-            _ if keys.last().is_some_and(|key| key == "observedGeneration")
-                && value == generation =>
-            {
-                "current".into()
-            }
-            Value::String(text) => self.general(text).into(),
-            other => other.clone(),
-        };
-        fields.insert(path.into(), leaf);
-    }
-
-    fn general(&self, text: &str) -> String {
-        let text = text.replace(self.namespace, NAMESPACE);
-        self.uids.iter().fold(text, |text, uid| {
-            if text.contains(uid) { text.replace(uid, "UID") } else { text }
-        })
+/// A field's value as a report shows it. A report never shows a value of a Secret.
+pub(super) fn shown(object: &ObjectKey, path: &str, value: Option<&Value>) -> String {
+    match value {
+        None => "absent".into(),
+        Some(_) if object.has_secret_value_at(path) => "(hidden)".into(),
+        Some(value) => truncated(&value.to_string(), MAX_SHOWN_LENGTH),
     }
 }
 
@@ -110,16 +180,26 @@ mod tests {
 
     #[test]
     fn what_depends_on_the_run_is_gone() {
-        let (operator, ignored) =
-            (OperatorName::new("a.example.com").unwrap(), ["status.list.at".parse().unwrap()]);
+        let operator = OperatorName::new("a.example.com").unwrap();
+        let ignored = ["status.list.at".parse().unwrap()];
         let reader = Reader {
             operator: &operator,
             ignored: &ignored,
             namespace: "test-1",
             uids: ["u-1"].into(),
         };
-        let status = json!({"observedGeneration": 3, "list": [{"at": 1, "a.b": "u-1"}], "conditions": [{"type": "B"}, {"type": "A"}]});
-        let object = json!({"kind": "Secret", "metadata": {"generation": 3}, "data": {"url": "ZGIudGVzdC0x"}, "status": status});
+        let key =
+            ObjectKey { resource: "secrets".into(), namespace: NAMESPACE.into(), name: "a".into() };
+        let object = json!({
+            "kind": "Secret",
+            "metadata": {"generation": 3},
+            "data": {"url": "ZGIudGVzdC0x"},
+            "status": {
+                "observedGeneration": 3,
+                "list": [{"at": 1, "a.b": "u-1"}],
+                "conditions": [{"type": "B"}, {"type": "A"}],
+            },
+        });
         let expected = json!({
             "data.url": "db.NAMESPACE",
             "status.conditions[0].type": "A",
@@ -127,6 +207,6 @@ mod tests {
             "status.list[0][\"a.b\"]": "UID",
             "status.observedGeneration": "current",
         });
-        assert_eq!(json!(reader.fields(&object, true)), expected);
+        assert_eq!(json!(reader.fields(&key, &object)), expected);
     }
 }

@@ -1,5 +1,12 @@
-//! Sits between the operator's proxy and the API server, and in the scenario's client. It notes
-//! their writes, and strikes at the fault point.
+//! Notes each write of one run, and injects the run's fault when its write comes.
+//!
+//! ```text
+//! operator --> fault proxy --> interceptor --> API server
+//! scenario ------------------> interceptor --> API server
+//! ```
+//!
+//! A request of an operator that has crashed is never answered, and never reaches the server. An
+//! error would not do, since the operator could act on an error, and a dead process cannot.
 
 use std::{
     collections::BTreeSet,
@@ -10,7 +17,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{Request, Response, StatusCode, request::Parts};
+use http::{Request, Response, request::Parts};
 use kube::{Client, client::Body};
 use operator_core::plan::Target;
 use operator_runtime::__private::ObservedOperator;
@@ -18,120 +25,156 @@ use parking_lot::Mutex;
 use tokio::sync::{RwLock, RwLockWriteGuard, watch};
 
 use super::{
+    outcome::Outcome,
+    phase::Phase,
     point::{FaultPoint, Mishap},
-    write::{ObjectKey, StableNames, Write},
+    write::{Author, StableNames, Write},
 };
 
-/// An operator that writes more than this in one run is in a loop.
-pub(super) const MOST_WRITES: usize = 2000;
-const LONGEST_WRITE: Duration = Duration::from_secs(15);
-const WEBHOOK_TRIES: usize = 100;
-const WEBHOOK_PAUSE: Duration = Duration::from_millis(100);
+/// No more writes than this are noted in one run. An operator that makes so many is in a loop.
+pub(super) const MAX_WRITES: usize = 2000;
+/// How long [`Interceptor::block_writes`] waits for the writes that are under way.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(15);
+/// How often a request of the scenario is sent again while the operator's webhooks are down.
+const MAX_WEBHOOK_RETRIES: usize = 100;
+const WEBHOOK_RETRY_PAUSE: Duration = Duration::from_millis(100);
 
-/// Where the operator is in its life. A run has one fault, so no phase comes twice.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::harness) enum Phase {
-    Starting,
-    Up,
-    Crashing,
-    Down,
-    Restarting,
-    UpAgain,
-}
-
-impl Phase {
-    pub(in crate::harness) fn is_up(self) -> bool {
-        matches!(self, Self::Up | Self::UpAgain)
-    }
-}
-
+/// Sees each request of one run, from the operator and from the scenario.
 pub(in crate::harness) struct Interceptor {
+    /// The run's own namespace.
     namespace: String,
+    /// Needed to name a write as the fault point does.
     stable: Arc<StableNames>,
-    pub(super) phase: watch::Sender<Phase>,
-    pub(super) seen: Mutex<Seen>,
-    /// Each write of the operator holds it for reading, until it is noted.
-    writing: RwLock<()>,
+    phase: watch::Sender<Phase>,
+    seen: Mutex<Seen>,
+    /// Each write of the operator takes a read lock, from before it is sent until it is noted. So
+    /// whoever has the write lock knows that the server has stored no write that is not noted.
+    write_gate: RwLock<()>,
 }
 
+/// What has happened in the run so far.
 #[derive(Default)]
-pub(super) struct Seen {
-    /// `None` once it has struck.
-    pub(super) armed: Option<FaultPoint>,
-    /// How many writes came before it struck.
-    pub(super) struck_at: Option<usize>,
-    /// Those that the server accepted.
-    pub(super) writes: Vec<Write>,
-    pub(super) last_write: Option<Instant>,
-    pub(super) watched: BTreeSet<String>,
-}
-
-impl Seen {
-    pub(super) fn strike(&mut self) {
-        (self.armed, self.struck_at) = (None, Some(self.writes.len()));
-    }
+struct Seen {
+    /// The fault that is still to come. `None` in a clean run, after the fault has been injected,
+    /// and once the scenario is over.
+    coming_fault: Option<FaultPoint>,
+    /// How many of `writes` came before the fault. `None` until the fault is injected.
+    writes_before_fault: Option<usize>,
+    /// The writes that the server has accepted, oldest first.
+    writes: Vec<Write>,
+    /// When the server last answered a write, even with a refusal.
+    last_write: Option<Instant>,
+    /// The resources that the operator has watched.
+    watched: BTreeSet<String>,
 }
 
 type Reply = Result<Response<Body>, kube::Error>;
 
 impl Interceptor {
+    /// `fault` is `None` for a clean run.
     pub(super) fn new(
         namespace: &str,
         stable: Arc<StableNames>,
-        armed: Option<FaultPoint>,
+        fault: Option<FaultPoint>,
     ) -> Self {
-        let seen = Mutex::new(Seen { armed, ..Seen::default() });
-        let phase = watch::Sender::new(Phase::Starting);
-        Self { namespace: namespace.into(), stable, phase, seen, writing: RwLock::default() }
-    }
-
-    /// Waits for the operator's writes that are under way, and holds back new ones.
-    pub(super) async fn hold_writes(&self) -> Option<RwLockWriteGuard<'_, ()>> {
-        tokio::time::timeout(LONGEST_WRITE, self.writing.write()).await.ok()
+        Self {
+            namespace: namespace.into(),
+            stable,
+            phase: watch::Sender::new(Phase::Starting),
+            seen: Mutex::new(Seen { coming_fault: fault, ..Seen::default() }),
+            write_gate: RwLock::default(),
+        }
     }
 
     pub(in crate::harness) fn phase(&self) -> Phase {
         *self.phase.borrow()
     }
 
-    pub(super) async fn until(&self, holds: impl Fn(Phase) -> bool) {
-        // The sender is ours, so this cannot fail.
-        let _ = self.phase.subscribe().wait_for(|phase| holds(*phase)).await;
+    pub(super) fn enter(&self, phase: Phase) {
+        self.phase.send_replace(phase);
     }
 
+    /// Moves from `Starting` to `Up`, unless the operator has crashed while it started.
+    pub(super) fn finish_starting(&self) {
+        self.phase.send_if_modified(|phase| {
+            if *phase != Phase::Starting {
+                return false;
+            }
+            *phase = Phase::Up;
+            true
+        });
+    }
+
+    /// Waits until the run is in a phase that `is_wanted` accepts.
+    pub(super) async fn until(&self, is_wanted: impl Fn(Phase) -> bool) {
+        // The wait fails only if the sender is dropped, and `self` owns the sender.
+        let _ = self.phase.subscribe().wait_for(|phase| is_wanted(*phase)).await;
+    }
+
+    /// Waits for the operator's writes that are under way, and blocks new writes until the guard is
+    /// dropped. `None` if a write hangs, in which case nothing is blocked.
+    pub(super) async fn block_writes(&self) -> Option<RwLockWriteGuard<'_, ()>> {
+        tokio::time::timeout(WRITE_TIMEOUT, self.write_gate.write()).await.ok()
+    }
+
+    /// The writes that the server has accepted so far, oldest first.
+    pub(super) fn writes(&self) -> Vec<Write> {
+        self.seen.lock().writes.clone()
+    }
+
+    pub(super) fn last_write(&self) -> Option<Instant> {
+        self.seen.lock().last_write
+    }
+
+    pub(super) fn has_injected_fault(&self) -> bool {
+        self.seen.lock().writes_before_fault.is_some()
+    }
+
+    /// Notes that an event of the late watch has been delayed, so the run has had its fault.
+    pub(super) fn note_late_event(&self) {
+        self.seen.lock().writes_before_fault.get_or_insert(0);
+    }
+
+    /// Makes sure that the fault is not injected from now on, if it has not been yet.
+    pub(super) fn cancel_fault(&self) {
+        self.seen.lock().coming_fault = None;
+    }
+
+    /// An outcome that has the writes and watches so far, and no end state yet.
+    pub(super) fn outcome_so_far(&self) -> Outcome {
+        let seen = self.seen.lock();
+        Outcome {
+            writes: seen.writes.clone(),
+            writes_before_fault: seen.writes_before_fault,
+            watched: seen.watched.clone(),
+            ..Outcome::default()
+        }
+    }
+
+    /// Wraps the client that forwards the requests of one start of the operator. `operator` cannot
+    /// be upgraded once that operator has ended.
     pub(in crate::harness) fn for_operator(
         self: Arc<Self>,
         client: Client,
         operator: Weak<ObservedOperator>,
     ) -> Client {
         let namespace = client.default_namespace().to_owned();
-        let send =
-            move |request| self.clone().of_operator(client.clone(), operator.clone(), request);
-        Client::new(tower::service_fn(send), namespace)
+        let service = tower::service_fn(move |request| {
+            self.clone().send_for_operator(client.clone(), operator.clone(), request)
+        });
+        Client::new(service, namespace)
     }
 
+    /// Wraps the client that the scenario uses.
     pub(super) fn for_scenario(self: Arc<Self>, client: Client) -> Client {
         let namespace = client.default_namespace().to_owned();
-        let send = move |request| self.clone().of_scenario(client.clone(), request);
-        Client::new(tower::service_fn(send), namespace)
+        let service = tower::service_fn(move |request| {
+            self.clone().send_for_scenario(client.clone(), request)
+        });
+        Client::new(service, namespace)
     }
 
-    /// Whether `mishap` is to befall `write`. It says so once.
-    fn strikes(&self, mishap: Mishap, write: &Write, seen: &mut Seen) -> bool {
-        let is_here = |point: &FaultPoint| {
-            point.mishap == mishap && point.at == write.name(&seen.writes, &self.stable)
-        };
-        let strikes = seen.armed.as_ref().is_some_and(is_here);
-        if strikes {
-            seen.strike();
-            if mishap != Mishap::LostReply {
-                self.phase.send_replace(Phase::Crashing);
-            }
-        }
-        strikes
-    }
-
-    async fn of_operator(
+    async fn send_for_operator(
         self: Arc<Self>,
         client: Client,
         operator: Weak<ObservedOperator>,
@@ -141,106 +184,164 @@ impl Interceptor {
         let body = body.collect_bytes().await?;
         // The operator has crashed, but its thread may run for a moment longer, and its last
         // requests may still be in the proxy. None of them may reach the server.
-        if self.phase() == Phase::Crashing || operator.strong_count() == 0 {
+        if self.phase() == Phase::Crashing || has_ended(&operator) {
             return pending().await;
         }
-        let Some(write) = Write::of(&head, &body, &self.namespace) else {
-            let is_watch = head.uri.query().is_some_and(|query| query.contains("watch=true"));
-            let watched = Target::parse(head.uri.path()).filter(|_| is_watch);
-            self.seen.lock().watched.extend(watched.map(|target| target.id.to_string()));
+        let Some(write) = Write::of(Author::Operator, &head, &body, &self.namespace) else {
+            self.note_if_watch(&head);
             return client.send(Request::from_parts(head, body.into())).await;
         };
-        if self.strikes(Mishap::CrashBefore, &write, &mut self.seen.lock()) {
+        if self.inject_if_due(Mishap::CrashBefore, &write) {
             return pending().await;
         }
-        let writing = self.writing.read().await;
-        // The operator may have been crashed while this write was held back.
-        if operator.strong_count() == 0 {
-            drop(writing);
+
+        let gate = self.write_gate.read().await;
+        // The operator may have been crashed while this write waited at the gate.
+        if has_ended(&operator) {
+            drop(gate);
             return pending().await;
         }
-        let (reply, bytes) = exchange(&client, &head, &body).await?;
-        let mishap = self.note(write, reply.status, &bytes);
-        drop(writing);
+        let reply = exchange(&client, &head, &body).await?;
+        let mishap = self.note_write(write, &reply);
+        drop(gate);
+
         match mishap {
             Some(Mishap::CrashAfter) => pending().await,
-            Some(_) => {
-                Err(kube::Error::Service(io::Error::from(io::ErrorKind::ConnectionReset).into()))
+            Some(Mishap::LostReply) => {
+                let reset = io::Error::from(io::ErrorKind::ConnectionReset);
+                Err(kube::Error::Service(reset.into()))
             }
-            None => Ok(Response::from_parts(reply, bytes.into())),
+            _ => Ok(reply.map(Body::from)),
         }
     }
 
-    /// Notes a write that the server has accepted. Returns what is to befall its reply.
-    fn note(&self, mut write: Write, status: StatusCode, reply: &[u8]) -> Option<Mishap> {
-        let mut seen = self.seen.lock();
-        seen.last_write = Some(Instant::now());
-        if !status.is_success() || seen.writes.len() >= MOST_WRITES {
-            return None;
-        }
-        write.reply = serde_json::from_slice(reply).unwrap_or_default();
-        write.has_created = status == StatusCode::CREATED && write.target.subresource.is_none();
-        if let Some(name) = write.reply["metadata"]["name"].as_str().filter(|_| write.has_created) {
-            write.object = ObjectKey::new(&write.target, name, &self.namespace);
-        }
-        let mishap = [Mishap::CrashAfter, Mishap::LostReply]
-            .into_iter()
-            .find(|mishap| !write.is_scenarios && self.strikes(*mishap, &write, &mut seen));
-        seen.writes.push(write);
-        if mishap.is_some() {
-            seen.strike();
-        }
-        mishap
-    }
-
-    async fn of_scenario(self: Arc<Self>, client: Client, request: Request<Body>) -> Reply {
+    async fn send_for_scenario(self: Arc<Self>, client: Client, request: Request<Body>) -> Reply {
         let (head, body) = request.into_parts();
         let body = body.collect_bytes().await?;
-        let write = Write::of(&head, &body, &self.namespace)
-            .map(|write| Write { is_scenarios: true, ..write });
-        if head.uri.query().is_some_and(|query| query.contains("watch=true")) {
+        // The reply to a watch has no end, so it cannot be read whole.
+        if is_watch(&head) {
             return client.send(Request::from_parts(head, body.into())).await;
         }
-        let mut is_down = false;
-        if let Some(write) = &write {
-            self.until(Phase::is_up).await;
-            is_down = self.strikes(Mishap::Downtime, write, &mut self.seen.lock());
-        }
-        if is_down {
-            self.until(|phase| phase == Phase::Down).await;
-        }
-        let mut answer = exchange(&client, &head, &body).await;
-        if is_down {
-            self.phase.send_replace(Phase::Restarting);
-            self.until(Phase::is_up).await;
-        }
-        // A person would try again until the operator's webhooks are back.
-        for _ in 0..WEBHOOK_TRIES {
-            if self.phase() == Phase::Up || !answer.as_ref().is_ok_and(is_for_want_of_a_webhook) {
+        let write = Write::of(Author::Scenario, &head, &body, &self.namespace);
+        let mut reply = match &write {
+            Some(write) => self.send_write_of_scenario(write, &client, &head, &body).await?,
+            None => exchange(&client, &head, &body).await?,
+        };
+        // After a crash, the server refuses whatever needs a webhook of the operator. A person
+        // would try again until the webhook is back, so do that for the scenario.
+        for _ in 0..MAX_WEBHOOK_RETRIES {
+            if self.phase() == Phase::Up || !is_webhook_failure(&reply) {
                 break;
             }
-            tokio::time::sleep(WEBHOOK_PAUSE).await;
+            tokio::time::sleep(WEBHOOK_RETRY_PAUSE).await;
             self.until(Phase::is_up).await;
-            answer = exchange(&client, &head, &body).await;
+            reply = exchange(&client, &head, &body).await?;
         }
-        let (reply, bytes) = answer?;
         if let Some(write) = write {
-            self.note(write, reply.status, &bytes);
+            self.note_write(write, &reply);
         }
-        Ok(Response::from_parts(reply, bytes.into()))
+        Ok(reply.map(Body::from))
+    }
+
+    /// Sends a write of the scenario while the operator is up. If the run's fault is downtime
+    /// during this write, sends it while the operator is down, and waits for the restart.
+    async fn send_write_of_scenario(
+        &self,
+        write: &Write,
+        client: &Client,
+        head: &Parts,
+        body: &Bytes,
+    ) -> Result<Response<Bytes>, kube::Error> {
+        self.until(Phase::is_up).await;
+        if !self.inject_if_due(Mishap::Downtime, write) {
+            return exchange(client, head, body).await;
+        }
+        self.until(|phase| phase == Phase::Down).await;
+        let reply = exchange(client, head, body).await;
+        self.enter(Phase::Restarting);
+        self.until(Phase::is_up).await;
+        reply
+    }
+
+    fn note_if_watch(&self, head: &Parts) {
+        if is_watch(head)
+            && let Some(target) = Target::parse(head.uri.path())
+        {
+            self.seen.lock().watched.insert(target.id.to_string());
+        }
+    }
+
+    /// Notes a write, if the server has accepted it. If the run's fault is a crash after this write
+    /// or the loss of its reply, injects the fault and returns its mishap.
+    fn note_write(&self, mut write: Write, reply: &Response<Bytes>) -> Option<Mishap> {
+        let mut seen = self.seen.lock();
+        seen.last_write = Some(Instant::now());
+        if !reply.status().is_success() || seen.writes.len() >= MAX_WRITES {
+            return None;
+        }
+        write.set_reply(reply.status(), reply.body(), &self.namespace);
+        let due = match write.author {
+            Author::Operator => [Mishap::CrashAfter, Mishap::LostReply]
+                .into_iter()
+                .find(|mishap| self.is_due(*mishap, &write, &seen)),
+            Author::Scenario => None,
+        };
+        // The write is added first, since it counts as coming before the fault.
+        seen.writes.push(write);
+        if let Some(mishap) = due {
+            self.inject(mishap, &mut seen);
+        }
+        due
+    }
+
+    /// Injects the run's fault if it is `mishap` at `write`, which has not been sent yet. Returns
+    /// whether it did.
+    fn inject_if_due(&self, mishap: Mishap, write: &Write) -> bool {
+        let mut seen = self.seen.lock();
+        let is_due = self.is_due(mishap, write, &seen);
+        if is_due {
+            self.inject(mishap, &mut seen);
+        }
+        is_due
+    }
+
+    /// Whether the fault that is still to come is `mishap` at `write`.
+    fn is_due(&self, mishap: Mishap, write: &Write, seen: &Seen) -> bool {
+        let Some(fault) = &seen.coming_fault else { return false };
+        fault.mishap == mishap && fault.at == write.name(&seen.writes, &self.stable)
+    }
+
+    /// Notes that the fault happens now, and has the supervisor crash the operator if the mishap
+    /// calls for that.
+    fn inject(&self, mishap: Mishap, seen: &mut Seen) {
+        seen.coming_fault = None;
+        seen.writes_before_fault = Some(seen.writes.len());
+        if mishap != Mishap::LostReply {
+            self.enter(Phase::Crashing);
+        }
     }
 }
 
-fn is_for_want_of_a_webhook((reply, bytes): &(http::response::Parts, Bytes)) -> bool {
-    reply.status.is_server_error() && String::from_utf8_lossy(bytes).contains("webhook")
+fn has_ended(operator: &Weak<ObservedOperator>) -> bool {
+    operator.strong_count() == 0
 }
 
+fn is_watch(head: &Parts) -> bool {
+    head.uri.query().is_some_and(|query| query.contains("watch=true"))
+}
+
+/// Whether the server could not call a webhook. It has no code or reason of its own for that.
+fn is_webhook_failure(reply: &Response<Bytes>) -> bool {
+    reply.status().is_server_error() && String::from_utf8_lossy(reply.body()).contains("webhook")
+}
+
+/// Sends a request, and reads its reply whole.
 async fn exchange(
     client: &Client,
     head: &Parts,
     body: &Bytes,
-) -> Result<(http::response::Parts, Bytes), kube::Error> {
-    let (reply, bytes) =
-        client.send(Request::from_parts(head.clone(), body.clone().into())).await?.into_parts();
-    Ok((reply, bytes.collect_bytes().await?))
+) -> Result<Response<Bytes>, kube::Error> {
+    let request = Request::from_parts(head.clone(), body.clone().into());
+    let (reply_head, reply_body) = client.send(request).await?.into_parts();
+    Ok(Response::from_parts(reply_head, reply_body.collect_bytes().await?))
 }

@@ -1,38 +1,47 @@
-//! Runs a scenario once for each fault that could befall the operator, and compares the ends.
+//! Crash-tests an operator: runs a scenario once for each fault that could befall the operator, and
+//! checks that each run ends like a run with no fault.
+//!
+//! - The *scenario* is the test's function, which creates and edits objects.
+//! - A *run* plays the scenario once, with a new operator in a new namespace.
+//! - A *clean run* has no fault. Two clean runs make the *baseline*. Whatever differs between those
+//!   two, such as a generated password, *varies by nature*, and may differ in other runs too.
+//! - A *fault point* is one fault at one place, such as a crash before the first creation of a
+//!   Secret. The fault points are derived from the writes and watches of the clean runs.
+//!
+//! This file has the public methods. The work is done in this order:
+//!
+//! 1. `exploration.rs` makes the clean runs, and then a run for each fault point (`point.rs`).
+//! 2. `run.rs` makes one run. Meanwhile `intercept.rs` notes each write (`write.rs`) and injects
+//!    the fault, `supervisor.rs` crashes and restarts the operator (`phase.rs`), and
+//!    `late_watch.rs` delays a watch.
+//! 3. `listing.rs` lists the objects at the end of the run. `fields.rs` makes them comparable, and
+//!    `outcome.rs` has all that is known about the run.
+//! 4. `baseline.rs` compares the run with the clean runs (`end_state.rs`), and `report.rs` words
+//!    the result.
 
 mod baseline;
+mod end_state;
+mod exploration;
 mod fields;
 mod intercept;
+mod late_watch;
+mod listing;
 mod outcome;
+mod phase;
 mod point;
 mod report;
 mod run;
+mod supervisor;
 mod write;
 
-use std::{
-    cell::Cell,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::sync::Arc;
 
-use futures::{StreamExt, stream};
 use operator_core::name::OperatorName;
 use operator_runtime::{__private::Observer, Operator};
 
-pub(super) use self::intercept::{Interceptor, Phase};
-use self::{
-    baseline::Baseline,
-    outcome::Outcome,
-    point::FaultPoint,
-    report::{REPLAY, list, progress},
-    run::{Known, Setup},
-    write::NAMESPACE,
-};
-use super::{BuildOperator, cluster::ClusterChoice};
+use self::{exploration::Exploration, run::Setup};
+pub(super) use self::{intercept::Interceptor, phase::Phase};
 use crate::{Error, Harness, HarnessBuilder, error::Doing};
-
-const MOST_POINTS: usize = 300;
-const PROGRESS_EVERY: Duration = Duration::from_secs(10);
 
 impl Harness {
     /// Crash-tests an operator.
@@ -67,8 +76,8 @@ impl Harness {
 }
 
 impl HarnessBuilder {
-    /// For [`explore`](Self::explore): a check at the end of each run, as of your fake of an
-    /// outside system. Runs go side by side, so have the fake keep them apart by
+    /// For [`explore`](Self::explore): adds a check for the end of each run, such as a check of
+    /// your fake of an outside system. Runs go side by side, so have the fake keep them apart by
     /// [namespace](Harness::namespace).
     pub fn invariant(
         mut self,
@@ -107,175 +116,11 @@ impl HarnessBuilder {
     ) -> Result<(), Error> {
         let name =
             OperatorName::new(Observer::name(&operator())).doing("use the operator's name")?;
-        let ignored = self.checks.ignored.iter().map(|path| path.parse().doing("ignore a field"));
-        let setup = Setup {
-            scenario,
-            checks: &self.checks,
-            operator: name,
-            ignored: ignored.collect::<Result<_, _>>()?,
-        };
-        let replayed = replayed()?;
-        let exploration = Exploration { builder: &self, operator: Arc::new(operator), setup };
-        let baseline = exploration.baseline().await?;
-        let all = replayed.map_or_else(|| baseline.points(), |point| vec![point]);
-        let (count, limit) = (all.len(), self.checks.max_fault_points.unwrap_or(MOST_POINTS));
-        let points = point::spread(all, limit);
-        if count > limit {
-            progress(format_args!(
-                "skipping {} of {count} fault points; `max_fault_points` is {limit}",
-                count - limit
-            ));
+        let mut ignored = Vec::new();
+        for path in &self.checks.ignored {
+            ignored.push(path.parse().doing("ignore a field")?);
         }
-        exploration.try_each(&points, &baseline).await
-    }
-}
-
-fn replayed() -> Result<Option<FaultPoint>, Error> {
-    let Some(text) = std::env::var(REPLAY).ok().filter(|text| !text.is_empty()) else {
-        return Ok(None);
-    };
-    let unknown = |()| {
-        Error::Other(format!(
-            "{REPLAY} is {text:?}, which is no fault point; copy one from a report"
-        ))
-    };
-    text.parse().map(Some).map_err(unknown)
-}
-
-fn judge(
-    point: &FaultPoint,
-    run: Result<Outcome, Error>,
-    baseline: &Baseline,
-) -> Result<Outcome, Error> {
-    let run = run.doing(format_args!("make the run with {point}"))?;
-    match &*baseline.findings(&run) {
-        [] => Ok(run),
-        findings => Err(Error::Other(report::failure(point, findings, &run, &baseline.stable))),
-    }
-}
-
-struct Exploration<'a, S> {
-    builder: &'a HarnessBuilder,
-    operator: BuildOperator,
-    setup: Setup<'a, S>,
-}
-
-impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Exploration<'_, S> {
-    async fn run(&self, known: &Known<'_>, point: Option<&FaultPoint>) -> Result<Outcome, Error> {
-        Box::pin(self.setup.run(
-            self.builder.prepare_with(self.operator.clone()).await?,
-            known,
-            point,
-        ))
-        .await
-    }
-
-    fn has_own_planes(&self) -> bool {
-        matches!(self.builder.choice, ClusterChoice::Own)
-    }
-
-    async fn clean_run(&self, known: &Known<'_>) -> Result<Outcome, Error> {
-        let run = self.run(known, None).await?;
-        let outside = run.writes.iter().find(|write| write.object.namespace != NAMESPACE);
-        if let Some(write) = outside.filter(|_| !self.has_own_planes()) {
-            return Err(Error::Other(format!(
-                "{} is outside the test's namespace, so runs would disturb each other; use \
-                 `Harness::builder().own_control_plane()`",
-                write.object
-            )));
-        }
-        if !run.failures.is_empty() {
-            return Err(Error::Other(format!("With no fault:{}", list(&run.failures))));
-        }
-        if run.writes.iter().all(|write| write.is_scenarios) {
-            let why = "the operator wrote nothing, so nothing was explored; have the scenario \
-                       make an object that a handler matches";
-            return Err(Error::Other(why.into()));
-        }
-        Ok(run)
-    }
-
-    async fn baseline(&self) -> Result<Baseline, Error> {
-        progress("running the scenario twice with no fault");
-        let first = self.clean_run(&Known::default()).await?;
-        let second = self
-            .clean_run(&Known { writes: first.all_writes().collect(), ..Known::default() })
-            .await?;
-        let baseline = Baseline::new([first, second]);
-        let differences = baseline.differences(&baseline.clean[1], "the first run");
-        if !differences.is_empty() {
-            let advice =
-                "Have the scenario wait with `settle` after each edit, or `ignore` the field.";
-            return Err(Error::Other(format!(
-                "Two runs with no fault end differently:{}\n{advice}",
-                list(&differences)
-            )));
-        }
-        let remade = baseline.made_twice(&baseline.clean[0]);
-        if !remade.is_empty() {
-            return Err(Error::Other(format!(
-                "With no fault:{}\nIf that is meant, `ignore` the field.",
-                list(&remade)
-            )));
-        }
-        if !baseline.varying.is_empty() {
-            let fields: Vec<_> =
-                baseline.varying.iter().map(|((key, _), path)| format!("{key}: {path}")).collect();
-            progress(format_args!("these vary by nature:{}", list(&fields)));
-        }
-        Ok(baseline)
-    }
-
-    async fn try_each(&self, points: &[FaultPoint], baseline: &Baseline) -> Result<(), Error> {
-        let writes = baseline.clean.iter().flat_map(Outcome::all_writes).collect();
-        let known = Known { stable: baseline.stable.clone(), writes };
-        // A run mostly waits, unless it starts a control plane.
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let at_once = if self.has_own_planes() { cores.min(4) } else { (3 * cores).min(12) };
-        let has_failed = Cell::new(false);
-        let runs = stream::iter(points.iter().take_while(|_| !has_failed.get()))
-            .map(async |point| (point, self.run(&known, Some(point)).await));
-        // In order, so that the report is of the earliest point.
-        let mut runs = std::pin::pin!(runs.buffered(at_once).enumerate());
-        let (mut said, mut unreached) = (Instant::now(), Vec::new());
-        progress(format_args!(
-            "trying {} fault point{}",
-            points.len(),
-            if points.len() == 1 { "" } else { "s" }
-        ));
-        while let Some((index, (point, run))) = runs.next().await {
-            let run = match judge(point, run, baseline) {
-                Ok(run) => run,
-                Err(error) => {
-                    // Those that have begun must clean up after themselves.
-                    has_failed.set(true);
-                    while runs.next().await.is_some() {}
-                    return Err(error);
-                }
-            };
-            unreached.extend(run.struck_at.is_none().then(|| point.to_string()));
-            if said.elapsed() > PROGRESS_EVERY {
-                said = Instant::now();
-                progress(format_args!("{} of {} done", index + 1, points.len()));
-            }
-        }
-        if unreached.len() == points.len() {
-            return Err(Error::Other(format!(
-                "no run came to its fault point, so nothing was explored:{}\nIf a repair has \
-                 removed that write, run without {REPLAY}.",
-                list(&unreached)
-            )));
-        }
-        progress(format_args!(
-            "{} runs with a fault ended like the clean ones",
-            points.len() - unreached.len()
-        ));
-        if !unreached.is_empty() {
-            progress(format_args!(
-                "these were not tried, since their runs had no such write or event:{}",
-                list(&unreached)
-            ));
-        }
-        Ok(())
+        let setup = Setup { scenario, checks: &self.checks, operator: name, ignored };
+        Exploration { builder: &self, operator: Arc::new(operator), setup }.explore().await
     }
 }

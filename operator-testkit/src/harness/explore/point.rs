@@ -1,38 +1,53 @@
-//! The places at which an exploration injects a fault, and their names.
+//! The faults that an exploration injects, the places at which it injects them, and their names.
+//!
+//! A report names a fault point, as in `a crash before create secrets db #1`. The user can give
+//! that text back to replay the one run, so the text is the same in each exploration of a scenario.
 
 use std::{fmt, str::FromStr};
 
-/// What goes wrong.
+/// What goes wrong in a run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Mishap {
+    /// The operator crashes just before a write, which the server never gets.
     CrashBefore,
+    /// The server stores a write, and the operator crashes before it gets the reply.
     CrashAfter,
+    /// The server stores a write, and the connection breaks. The operator keeps running.
     LostReply,
-    HeldWatch,
+    /// Each event of one resource's watch comes late, so the operator acts on a stale cache.
+    LateWatch,
+    /// The operator is down while the scenario makes a write, so it sees no event for that write.
     Downtime,
 }
 
-const NAMES: [(Mishap, &str); 5] = [
-    (Mishap::CrashBefore, "a crash before"),
-    (Mishap::CrashAfter, "a crash after"),
-    (Mishap::LostReply, "a lost reply to"),
-    (Mishap::HeldWatch, "a late watch of"),
-    (Mishap::Downtime, "downtime during"),
-];
+impl Mishap {
+    const ALL: [Self; 5] =
+        [Self::CrashBefore, Self::CrashAfter, Self::LostReply, Self::LateWatch, Self::Downtime];
 
-/// Its text is the same in each exploration of a scenario, so that a replay finds it.
+    /// The words that begin the text of a fault point.
+    fn words(self) -> &'static str {
+        match self {
+            Self::CrashBefore => "a crash before",
+            Self::CrashAfter => "a crash after",
+            Self::LostReply => "a lost reply to",
+            Self::LateWatch => "a late watch of",
+            Self::Downtime => "downtime during",
+        }
+    }
+}
+
+/// One mishap at one place. Each run but the clean runs has exactly one fault point.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct FaultPoint {
     pub(super) mishap: Mishap,
-    /// A write, such as `patch buckets.example.com/status logs #2`, or the resource of a watch.
+    /// The name of a write, such as `patch buckets.example.com/status logs #2`. For a late watch,
+    /// the resource that is watched.
     pub(super) at: String,
 }
 
 impl fmt::Display for FaultPoint {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let name =
-            NAMES.iter().find(|(mishap, _)| *mishap == self.mishap).map_or("", |(_, name)| name);
-        write!(out, "{name} {}", self.at)
+        write!(out, "{} {}", self.mishap.words(), self.at)
     }
 }
 
@@ -40,22 +55,32 @@ impl FromStr for FaultPoint {
     type Err = ();
 
     fn from_str(text: &str) -> Result<Self, ()> {
-        let parse = |(mishap, name): (Mishap, &str)| {
-            Some(Self { mishap, at: text.strip_prefix(name)?.strip_prefix(' ')?.into() })
-        };
-        NAMES.into_iter().find_map(parse).ok_or(())
+        for mishap in Mishap::ALL {
+            if let Some(rest) = text.strip_prefix(mishap.words())
+                && let Some(at) = rest.strip_prefix(' ')
+            {
+                return Ok(Self { mishap, at: at.into() });
+            }
+        }
+        Err(())
     }
 }
 
-/// At most `limit` of `all`, evenly spread.
+/// Picks at most `limit` of `all`, evenly spread, so that the end of a scenario is tested too.
 pub(super) fn spread<T>(all: Vec<T>, limit: usize) -> Vec<T> {
     let count = all.len();
-    let is_kept = |index: usize| count <= limit || index * limit % count < limit;
-    all.into_iter()
-        .enumerate()
-        .filter(|(index, _)| is_kept(*index))
-        .map(|(_, point)| point)
-        .collect()
+    if count <= limit {
+        return all;
+    }
+    let mut picked = Vec::new();
+    for (index, item) in all.into_iter().enumerate() {
+        // `index * limit` grows by `limit` with each item, and so reaches `limit` multiples of
+        // `count` in all. Pick each item at which it has just reached one.
+        if (index * limit) % count < limit {
+            picked.push(item);
+        }
+    }
+    picked
 }
 
 #[cfg(test)]
@@ -64,7 +89,7 @@ mod tests {
 
     #[test]
     fn a_point_is_read_from_its_text() {
-        for (mishap, _) in NAMES {
+        for mishap in Mishap::ALL {
             let point = FaultPoint { mishap, at: "create secrets a #1".into() };
             assert_eq!(point.to_string().parse(), Ok(point));
         }
@@ -72,10 +97,12 @@ mod tests {
     }
 
     #[test]
-    fn the_points_that_are_kept_reach_to_the_end() {
+    fn the_points_that_are_picked_reach_to_the_end() {
         assert_eq!(spread((0..10).collect(), 4), [0, 3, 5, 8]);
-        for (count, limit) in (0..20).flat_map(|count| (0..20).map(move |limit| (count, limit))) {
-            assert_eq!(spread(vec![(); count], limit).len(), count.min(limit));
+        for count in 0..20 {
+            for limit in 0..20 {
+                assert_eq!(spread(vec![(); count], limit).len(), count.min(limit));
+            }
         }
     }
 }

@@ -1,4 +1,6 @@
-//! What an exploration says: its progress, and its findings.
+//! The text that an exploration prints: its progress, and the report of a run that went wrong.
+//!
+//! The user docs quote these reports, so a change of their wording changes the docs too.
 
 use std::{fmt::Display, io::Write as _};
 
@@ -8,59 +10,78 @@ use super::{
     write::StableNames,
 };
 
-pub(super) const REPLAY: &str = "OPERATOR_TESTKIT_REPLAY";
-const FINDINGS_SHOWN: usize = 10;
-const WRITES_SHOWN: usize = 30;
+/// The environment variable that names the one fault point to try.
+pub(super) const REPLAY_VARIABLE: &str = "OPERATOR_TESTKIT_REPLAY";
+const MAX_ITEMS_SHOWN: usize = 10;
+const MAX_WRITES_SHOWN: usize = 30;
+/// How many of the writes that are shown may come before the fault.
+const MAX_WRITES_BEFORE_FAULT: usize = 10;
 
-/// The test runner names each test's thread after it.
+/// The name of the running test, which the test runner gives to the test's thread.
 fn test_name() -> Option<String> {
-    std::thread::current().name().filter(|name| *name != "main").map(Into::into)
+    match std::thread::current().name() {
+        None | Some("main") => None,
+        Some(name) => Some(name.to_owned()),
+    }
 }
 
-/// Past the test runner's capture, which would hold it back until the end.
+/// Prints a line at once. The test runner would capture `eprintln!` until the test has ended.
 pub(super) fn progress(text: impl Display) {
-    let line = format!("{}: {text}\n", test_name().unwrap_or("explore".into()));
+    let line = format!("{}: {text}\n", test_name().as_deref().unwrap_or("explore"));
     let _ = std::io::stderr().write_all(line.as_bytes());
 }
 
-pub(super) fn list(findings: &[String]) -> String {
-    let more =
-        findings.len().checked_sub(FINDINGS_SHOWN + 1).map(|more| format!("and {} more", more + 1));
-    findings
-        .iter()
-        .take(FINDINGS_SHOWN)
-        .cloned()
-        .chain(more)
-        .map(|finding| format!("\n  {finding}"))
-        .collect()
+/// Puts each item on a new, indented line, to follow a colon. A long list ends in "and 3 more".
+pub(super) fn list(items: &[String]) -> String {
+    let mut text = String::new();
+    for item in items.iter().take(MAX_ITEMS_SHOWN) {
+        text.push_str("\n  ");
+        text.push_str(item);
+    }
+    if items.len() > MAX_ITEMS_SHOWN {
+        text.push_str(&format!("\n  and {} more", items.len() - MAX_ITEMS_SHOWN));
+    }
+    text
 }
 
+/// The report of a run that went wrong: its fault point, what is wrong, the writes around the
+/// fault, and the command that replays the run.
 pub(super) fn failure(
     point: &FaultPoint,
     findings: &[String],
     run: &Outcome,
     stable: &StableNames,
 ) -> String {
-    let mut lines: Vec<_> = (run.writes.iter().enumerate())
-        .map(|(index, write)| {
-            let who = if write.is_scenarios { "scenario" } else { "operator" };
-            format!("\n  {who}: {}", write.name(&run.writes[..index], stable))
-        })
-        .collect();
-    let struck_at = run.struck_at.unwrap_or_default();
-    if point.mishap != Mishap::HeldWatch && run.struck_at.is_some() {
-        lines.insert(struck_at, "\n  -- the fault --".into());
-    }
-    let first = struck_at.saturating_sub(WRITES_SHOWN / 3);
-    let writes: String = lines.iter().skip(first).take(WRITES_SHOWN).map(String::as_str).collect();
-    let which =
-        if first > 0 || lines.len() > WRITES_SHOWN { "Some of its writes" } else { "Its writes" };
     let unreached =
-        if run.struck_at.is_none() { " (the run failed before it came to that)" } else { "" };
+        if run.has_reached_fault() { "" } else { " (the run failed before it came to that)" };
+    let findings = list(findings);
+    let writes = writes_around_fault(point, run, stable);
+    // With no name, the command runs every test.
+    let test = test_name().unwrap_or_default();
     format!(
-        "With {point}{unreached}:{}\n{which}:{writes}\nTo replay it: {REPLAY}='{point}' cargo \
-         test {}",
-        list(findings),
-        test_name().unwrap_or_default()
+        "With {point}{unreached}:{findings}\n\
+         {writes}\n\
+         To replay it: {REPLAY_VARIABLE}='{point}' cargo test {test}"
     )
+}
+
+/// A heading, and a line for each write near the fault.
+fn writes_around_fault(point: &FaultPoint, run: &Outcome, stable: &StableNames) -> String {
+    let mut lines = Vec::new();
+    for (index, write) in run.writes.iter().enumerate() {
+        let name = write.name(&run.writes[..index], stable);
+        lines.push(format!("\n  {}: {name}", write.author));
+    }
+    let mut first_shown = 0;
+    if let Some(position) = run.writes_before_fault {
+        first_shown = position.saturating_sub(MAX_WRITES_BEFORE_FAULT);
+        // A late watch lasts for the whole run, so it has no place among the writes.
+        if point.mishap != Mishap::LateWatch {
+            lines.insert(position, "\n  -- the fault --".into());
+        }
+    }
+    let is_excerpt = first_shown > 0 || lines.len() > MAX_WRITES_SHOWN;
+    let heading = if is_excerpt { "Some of its writes" } else { "Its writes" };
+    let shown: String = lines.into_iter().skip(first_shown).take(MAX_WRITES_SHOWN).collect();
+    format!("{heading}:{shown}")
 }

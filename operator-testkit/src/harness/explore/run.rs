@@ -1,338 +1,257 @@
-//! One run of a scenario: its operator is crashed and restarted beside it, and its end is read.
+//! One run of a scenario, with at most one fault.
+//!
+//! 1. The scenario plays, and the operator settles. Beside that, the fault is injected.
+//! 2. The invariants are checked, and the objects are listed. They are the run's *end state*.
+//! 3. The operator is crashed and restarted once more. It has nothing left to do, so whatever it
+//!    changes now is a mistake.
+//! 4. The run cleans up after itself.
 
-use std::{
-    collections::BTreeMap,
-    convert::Infallible,
-    future::pending,
-    panic::AssertUnwindSafe,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{any::Any, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures::FutureExt;
-use operator_core::{name::OperatorName, plan::Target, syntax::path::FieldPath};
-use serde_json::Value;
+use operator_core::{name::OperatorName, syntax::path::FieldPath};
 use tokio::time::{sleep, timeout};
 
 use super::{
     fields::Reader,
-    intercept::{Interceptor, MOST_WRITES, Phase},
-    outcome::{Outcome, without_garbage},
-    point::{FaultPoint, Mishap},
-    write::{NAMESPACE, ObjectKey, StableNames, Write},
+    intercept::{Interceptor, MAX_WRITES},
+    late_watch,
+    listing::{self, Listed},
+    outcome::Outcome,
+    phase::Phase,
+    point::FaultPoint,
+    supervisor,
+    write::{StableNames, Write},
 };
 use crate::{
-    Error, Fault, Harness, Objects,
+    Error, Harness, Objects,
     harness::{checks::Checks, runner::Ending},
 };
 
-/// A watch is held until the operator has had nothing to do for this long.
-const QUIET: Duration = Duration::from_millis(200);
-/// A handler may wait for the very event that is held.
-const LONGEST_HOLD: Duration = Duration::from_secs(3);
-const POLL: Duration = Duration::from_millis(25);
-/// How many times `patience` a scenario or an invariant may take.
-const MOST_WAITS: u32 = 5;
+/// A scenario or an invariant may take this many times `patience`, which is the limit of one wait.
+const PATIENCE_FACTOR: u32 = 5;
 
-/// What each run of an exploration is given.
+/// What is the same for each run of an exploration.
 pub(super) struct Setup<'a, S> {
     pub(super) scenario: S,
     pub(super) checks: &'a Checks,
     pub(super) operator: OperatorName,
+    /// The fields that the test allows to differ between runs.
     pub(super) ignored: Vec<FieldPath>,
 }
 
-/// What earlier runs have shown.
+/// What a run needs to know of the clean runs before it. The first run gets the default.
 #[derive(Default)]
-pub(super) struct Known<'a> {
+pub(super) struct EarlierRuns<'a> {
+    /// Empty until both clean runs have ended.
     pub(super) stable: Arc<StableNames>,
-    /// The end state covers their collections too.
+    /// The run lists the collections of these writes too, so that a missing object is noticed.
     pub(super) writes: Vec<&'a Write>,
 }
 
-struct Run<'a> {
-    harness: &'a Harness,
-    interceptor: &'a Interceptor,
+impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Setup<'_, S> {
+    /// Makes one run in `harness`, whose operator has not started yet.
+    ///
+    /// An error means that the run could not be made. What is wrong with the operator is in the
+    /// outcome.
+    pub(super) async fn run(
+        &self,
+        mut harness: Harness,
+        earlier: &EarlierRuns<'_>,
+        point: Option<&FaultPoint>,
+    ) -> Result<Outcome, Error> {
+        let interceptor =
+            Arc::new(Interceptor::new(&harness.namespace, earlier.stable.clone(), point.cloned()));
+        harness.client = interceptor.clone().for_scenario(harness.admin.clone());
+        harness.interceptor = Some(interceptor.clone());
+
+        let played = tokio::select! {
+            played = self.play(&harness, &interceptor) => played,
+            Err(error) = supervisor::supervise(&harness, &interceptor, point) => {
+                Err(error.to_string())
+            }
+            never = late_watch::delay_events(&harness, &interceptor, point) => match never {},
+        };
+        interceptor.cancel_fault();
+        let outcome = match played {
+            Ok(()) => self.check_end(&harness, &interceptor, earlier).await?,
+            Err(failure) => Outcome { failures: vec![failure], ..interceptor.outcome_so_far() },
+        };
+
+        harness.client = harness.admin.clone();
+        harness.interceptor = None;
+        let cleaned_up = clean_up(harness, &outcome.writes).await;
+        // A failure of the run may be the very reason why the clean-up fails, as with a finalizer
+        // that is never removed. Report the run's failure then.
+        if outcome.failures.is_empty() {
+            cleaned_up?;
+        }
+        Ok(outcome)
+    }
+
+    /// Plays the scenario, and waits for the operator to settle. An error is a line for the report.
+    async fn play(&self, harness: &Harness, interceptor: &Interceptor) -> Result<(), String> {
+        interceptor.until(Phase::is_up).await;
+        if let Some(failure) = failure_of(harness, (self.scenario)(harness)).await {
+            return Err(format!("the scenario fails: {failure}"));
+        }
+        let settled = settle_and_cancel_fault(harness, interceptor).await;
+        settled.map_err(|error| format!("it does not come to rest: {error}"))
+    }
+
+    /// Reads the end state, and checks that one more restart changes nothing.
+    async fn check_end(
+        &self,
+        harness: &Harness,
+        interceptor: &Interceptor,
+        earlier: &EarlierRuns<'_>,
+    ) -> Result<Outcome, Error> {
+        let is_first_run = earlier.writes.is_empty();
+        let mut failures = Vec::new();
+        for failure in self.broken_invariants(harness).await {
+            failures.push(format!("an invariant is broken: {failure}"));
+        }
+
+        // The operator stays up for the lists, since it may serve a conversion webhook. Its writes
+        // are blocked, so that the listed objects show exactly the writes that have been noted.
+        let blocked_writes = interceptor.block_writes().await;
+        let mut outcome = Outcome { failures, ..interceptor.outcome_so_far() };
+        if outcome.writes.len() >= MAX_WRITES {
+            let failure =
+                format!("it makes {MAX_WRITES} writes or more, which is too many to explore");
+            outcome.failures.push(failure);
+            return Ok(outcome);
+        }
+        let mut listed = Vec::new();
+        listing::add_objects(harness, &earlier.writes, &outcome.writes, &mut listed).await?;
+        harness.end(Ending::Crash).await?;
+        drop(blocked_writes);
+
+        if is_first_run {
+            // An operator may write the time in whole seconds. Let a second pass, so that such a
+            // value differs after the restart and in the next run, and never agrees by chance.
+            sleep(Duration::from_secs(1)).await;
+        }
+        self.restart_once_more(harness, &mut outcome.failures).await;
+        let all_writes = interceptor.writes();
+        let later_writes = all_writes[outcome.writes.len()..].iter();
+        outcome.after_restart =
+            later_writes.filter(|write| write.is_by_operator()).cloned().collect();
+        if is_first_run {
+            // Later runs list the collections that this restart has written to. To be compared with
+            // those runs, the first run must list them too.
+            listing::add_objects(harness, &earlier.writes, &outcome.after_restart, &mut listed)
+                .await?;
+        }
+        self.complete(&mut outcome, listed, &all_writes, harness.namespace());
+        Ok(outcome)
+    }
+
+    /// Starts the operator again and lets it settle. Adds to `failures` whatever goes wrong.
+    async fn restart_once_more(&self, harness: &Harness, failures: &mut Vec<String>) {
+        if let Err(error) = launch_and_settle(harness).await {
+            failures.push(format!("one more restart fails: {error}"));
+        }
+        // An invariant that was broken before the restart would only be reported twice.
+        if failures.is_empty() {
+            for failure in self.broken_invariants(harness).await {
+                failures.push(format!("an invariant is broken after one more restart: {failure}"));
+            }
+        }
+    }
+
+    /// Gives `outcome` its end state, from the objects that were listed in the run's `namespace`.
+    fn complete(
+        &self,
+        outcome: &mut Outcome,
+        listed: Vec<Listed>,
+        all_writes: &[Write],
+        namespace: &str,
+    ) {
+        // A field may have the UID of an object that is garbage or gone, so those UIDs count too.
+        let listed_uids = listing::uids(&listed);
+        let written_uids = all_writes.iter().filter_map(Write::uid);
+        let uids = written_uids.chain(listed_uids.iter().map(String::as_str)).collect();
+        let reader = Reader { operator: &self.operator, ignored: &self.ignored, namespace, uids };
+        let objects = listing::without_garbage(listed, &outcome.writes);
+        outcome.complete(&reader, &objects);
+    }
+
+    /// The failure of each invariant that does not hold now.
+    async fn broken_invariants(&self, harness: &Harness) -> Vec<String> {
+        let mut failures = Vec::new();
+        for invariant in &self.checks.invariants {
+            if let Some(failure) = failure_of(harness, invariant(harness)).await {
+                failures.push(failure);
+            }
+        }
+        failures
+    }
 }
 
-/// The error or the panic of a user's function, or that it hangs.
+/// Awaits a scenario or an invariant. Says why if it returns an error, panics or hangs.
 async fn failure_of(
     harness: &Harness,
     work: impl Future<Output = anyhow::Result<()>>,
 ) -> Option<String> {
-    let limit = harness.patience.saturating_mul(MOST_WAITS);
+    let limit = harness.patience.saturating_mul(PATIENCE_FACTOR);
     let Ok(ended) = timeout(limit, AssertUnwindSafe(work).catch_unwind()).await else {
         return Some(format!(
-            "it has not ended after {limit:?}, which is {MOST_WAITS} times `patience`"
+            "it has not ended after {limit:?}, which is {PATIENCE_FACTOR} times `patience`"
         ));
     };
     match ended {
-        Ok(result) => result.err().map(|error| format!("{error:#}")),
-        Err(panic) => {
-            let text = panic
-                .downcast_ref::<String>()
-                .map(String::as_str)
-                .or(panic.downcast_ref::<&str>().copied());
-            Some(text.unwrap_or("it panicked").into())
-        }
+        Ok(Ok(())) => None,
+        Ok(Err(error)) => Some(format!("{error:#}")),
+        Err(panic) => Some(panic_message(panic.as_ref()).to_owned()),
     }
 }
 
-impl<S: AsyncFn(&Harness) -> anyhow::Result<()>> Setup<'_, S> {
-    /// An error means that the run could not be made. What the run found is in its outcome.
-    pub(super) async fn run(
-        &self,
-        mut harness: Harness,
-        known: &Known<'_>,
-        point: Option<&FaultPoint>,
-    ) -> Result<Outcome, Error> {
-        let interceptor =
-            Arc::new(Interceptor::new(&harness.namespace, known.stable.clone(), point.cloned()));
-        harness.client = interceptor.clone().for_scenario(harness.admin.clone());
-        harness.interceptor = Some(interceptor.clone());
-        let run = Run { harness: &harness, interceptor: &interceptor };
-        let play = async {
-            interceptor.until(Phase::is_up).await;
-            match failure_of(&harness, (self.scenario)(&harness)).await {
-                Some(failure) => Some(format!("the scenario fails: {failure}")),
-                None => {
-                    run.rest().await.err().map(|error| format!("it does not come to rest: {error}"))
-                }
-            }
-        };
-        let failure = tokio::select! {
-            failure = play => failure,
-            Err(error) = run.supervise(point) => Some(error.to_string()),
-            never = run.hold_watch(point) => match never {},
-        };
-        let outcome = match failure {
-            Some(failure) => Outcome { failures: vec![failure], ..run.so_far() },
-            None => self.check_end(&run, known).await?,
-        };
-        (harness.client, harness.interceptor) = (harness.admin.clone(), None);
-        let cleaned = clean_up(harness, &outcome.writes).await;
-        // What the run found may be the very reason why it cannot be cleaned up.
-        if outcome.failures.is_empty() { cleaned.map(|()| outcome) } else { Ok(outcome) }
-    }
-
-    /// Reads the end state, and restarts the operator once more.
-    async fn check_end(&self, run: &Run<'_>, known: &Known<'_>) -> Result<Outcome, Error> {
-        let harness = run.harness;
-        let broken = self.broken_invariants(harness, "").await;
-        // The operator stays up for the lists, since it may serve a conversion.
-        let held = run.interceptor.hold_writes().await;
-        let mut outcome = Outcome { failures: broken, ..run.so_far() };
-        if outcome.writes.len() >= MOST_WRITES {
-            outcome.failures.push(format!(
-                "it makes {MOST_WRITES} writes or more, which is too many to explore"
-            ));
-            return Ok(outcome);
-        }
-        let mut objects = Vec::new();
-        run.list(known, &outcome.writes, &mut objects).await?;
-        harness.end(Ending::Crash).await?;
-        drop(held);
-        if known.writes.is_empty() {
-            // So that a time in whole seconds differs after the restart, and in the next run.
-            sleep(Duration::from_secs(1)).await;
-        }
-        let restarted = async {
-            harness.launch().await?;
-            harness.settle().await
-        };
-        outcome
-            .failures
-            .extend(restarted.await.err().map(|error| format!("one more restart fails: {error}")));
-        if outcome.failures.is_empty() {
-            outcome
-                .failures
-                .extend(self.broken_invariants(harness, " after one more restart").await);
-        }
-        let writes = run.interceptor.seen.lock().writes.clone();
-        outcome.after_restart = writes[outcome.writes.len()..]
-            .iter()
-            .filter(|write| !write.is_scenarios)
-            .cloned()
-            .collect();
-        if known.writes.is_empty() {
-            // Later runs list what a restart writes to, so the first must have it too.
-            run.list(known, &outcome.after_restart, &mut objects).await?;
-        }
-        let listed: Vec<_> =
-            objects.iter().map(|(_, object)| object["metadata"]["uid"].clone()).collect();
-        let objects = without_garbage(objects, &outcome.writes);
-        let uids = writes
-            .iter()
-            .filter_map(Write::uid)
-            .chain(listed.iter().filter_map(Value::as_str))
-            .collect();
-        let reader = Reader {
-            operator: &self.operator,
-            ignored: &self.ignored,
-            namespace: &harness.namespace,
-            uids,
-        };
-        outcome.read(&reader, &objects);
-        Ok(outcome)
-    }
-
-    async fn broken_invariants(&self, harness: &Harness, when: &str) -> Vec<String> {
-        let mut broken = Vec::new();
-        for invariant in &self.checks.invariants {
-            let failure = failure_of(harness, invariant(harness)).await;
-            broken
-                .extend(failure.map(|failure| format!("an invariant is broken{when}: {failure}")));
-        }
-        broken
+fn panic_message(panic: &(dyn Any + Send)) -> &str {
+    if let Some(message) = panic.downcast_ref::<String>() {
+        message
+    } else if let Some(message) = panic.downcast_ref::<&str>() {
+        message
+    } else {
+        "it panicked"
     }
 }
 
-/// Each collection that was written to, by its path in this run.
-fn collections<'a>(
-    writes: impl Iterator<Item = &'a Write>,
-    own_namespace: &str,
-) -> BTreeMap<String, Target> {
-    let of = |write: &Write| {
-        let namespace = write
-            .target
-            .namespace
-            .as_ref()
-            .map(|_| write.object.namespace.replace(NAMESPACE, own_namespace));
-        let target =
-            Target { id: write.target.id.clone(), namespace, name: None, subresource: None };
-        (target.path(), target)
-    };
-    writes.map(of).collect()
-}
-
-/// A shared control plane would otherwise run out of Service addresses.
-async fn clean_up(mut harness: Harness, writes: &[Write]) -> Result<(), Error> {
-    if harness.control_plane().is_none() {
-        return harness.finish().await;
-    }
-    // An error that it ended with is among the run's failures already.
-    let _ = harness.crash().await;
-    let is_ours = |target: &Target| {
-        target.id.to_string() == "services"
-            && target.namespace.as_deref() == Some(harness.namespace())
-    };
-    for (path, _) in
-        collections(writes.iter(), harness.namespace()).iter().filter(|(_, target)| is_ours(target))
-    {
-        Objects::new(harness.client(), path).delete_all().await?;
+/// Waits for the operator to settle. A fault that has not come by then is cancelled.
+async fn settle_and_cancel_fault(
+    harness: &Harness,
+    interceptor: &Interceptor,
+) -> Result<(), Error> {
+    let had_fault_before = interceptor.has_injected_fault();
+    harness.settle().await?;
+    interceptor.cancel_fault();
+    // The fault may have come just as the wait ended, so the operator has yet to recover from it.
+    if interceptor.has_injected_fault() && !had_fault_before {
+        harness.settle().await?;
     }
     Ok(())
 }
 
-impl Run<'_> {
-    /// Waits for the operator to settle, and disarms the fault.
-    async fn rest(&self) -> Result<(), Error> {
-        let before = self.interceptor.seen.lock().struck_at;
-        self.harness.settle().await?;
-        // It may have struck just as the wait ended.
-        if self.so_far().struck_at == before { Ok(()) } else { self.harness.settle().await }
-    }
+async fn launch_and_settle(harness: &Harness) -> Result<(), Error> {
+    harness.launch().await?;
+    harness.settle().await
+}
 
-    /// Adds the objects of each collection that was written to. Where no earlier run wrote, there
-    /// is nothing to compare with, so only those that this run wrote are added.
-    async fn list(
-        &self,
-        known: &Known<'_>,
-        writes: &[Write],
-        objects: &mut Vec<(ObjectKey, Value)>,
-    ) -> Result<(), Error> {
-        let namespace = self.harness.namespace();
-        let earlier = collections(known.writes.iter().copied(), namespace);
-        for (path, target) in collections(known.writes.iter().copied().chain(writes), namespace) {
-            let is_whole = known.writes.is_empty() || earlier.contains_key(&path);
-            for object in Objects::new(self.harness.client(), path).list().await? {
-                let key = ObjectKey::new(
-                    &target,
-                    object["metadata"]["name"].as_str().unwrap_or_default(),
-                    namespace,
-                );
-                let is_wanted = is_whole || writes.iter().any(|write| write.object == key);
-                if is_wanted && objects.iter().all(|(listed, _)| *listed != key) {
-                    objects.push((key, object));
-                }
-            }
-        }
-        Ok(())
+/// Ends the operator, and removes what would disturb later runs.
+///
+/// On the user's own cluster, that is the whole namespace. On a control plane of the testkit, it is
+/// only the Services, since hundreds of runs would use up the addresses for Services.
+async fn clean_up(mut harness: Harness, writes: &[Write]) -> Result<(), Error> {
+    if harness.control_plane().is_none() {
+        return harness.finish().await;
     }
-
-    /// Disarms the fault.
-    fn so_far(&self) -> Outcome {
-        let mut seen = self.interceptor.seen.lock();
-        seen.armed = None;
-        let watched = seen.watched.clone();
-        Outcome {
-            writes: seen.writes.clone(),
-            struck_at: seen.struck_at,
-            watched,
-            ..Outcome::default()
+    // If the operator has ended with an error, that error is among the run's failures already.
+    let _ = harness.crash().await;
+    for (path, collection) in listing::collections(writes.iter(), harness.namespace()) {
+        let is_in_own_namespace = collection.namespace.as_deref() == Some(harness.namespace());
+        if is_in_own_namespace && collection.id.to_string() == "services" {
+            Objects::new(harness.client(), path).delete_all().await?;
         }
     }
-
-    /// Starts the operator, and starts it again after its crash.
-    async fn supervise(&self, point: Option<&FaultPoint>) -> Result<Infallible, Error> {
-        let Self { harness, interceptor } = self;
-        let start = async {
-            harness.launch().await?;
-            // A write for a given object may have crashed it already.
-            interceptor.phase.send_if_modified(|phase| {
-                let is_starting = *phase == Phase::Starting;
-                *phase = if is_starting { Phase::Up } else { *phase };
-                is_starting
-            });
-            pending::<Result<(), Error>>().await
-        };
-        tokio::select! {
-            Err(error) = start => return Err(error),
-            () = interceptor.until(|phase| phase == Phase::Crashing) => {}
-        }
-        let held = interceptor.hold_writes().await;
-        harness.end(Ending::Crash).await?;
-        drop(held);
-        let is_for_an_edit = point.is_some_and(|point| point.mishap == Mishap::Downtime);
-        interceptor.phase.send_replace(if is_for_an_edit {
-            Phase::Down
-        } else {
-            Phase::Restarting
-        });
-        interceptor.until(|phase| phase == Phase::Restarting).await;
-        harness.launch().await?;
-        interceptor.phase.send_replace(Phase::UpAgain);
-        pending().await
-    }
-
-    /// Holds back each event of the point's watch, until the operator has done all that it can
-    /// without it.
-    async fn hold_watch(&self, point: Option<&FaultPoint>) -> Infallible {
-        let Some(FaultPoint { mishap: Mishap::HeldWatch, at }) = point else {
-            return pending().await;
-        };
-        loop {
-            let resource = at.clone();
-            let held = self.harness.inject(Fault::stall().on(move |request| {
-                let target = Target::parse(request.uri.split('?').next().unwrap_or_default());
-                request.is_watch() && target.is_some_and(|target| target.id.to_string() == resource)
-            }));
-            while held.hits() == 0 {
-                sleep(POLL).await;
-            }
-            self.interceptor.seen.lock().struck_at.get_or_insert(0);
-            let (began, mut busy) = (Instant::now(), Instant::now());
-            while busy.elapsed() < QUIET && began.elapsed() < LONGEST_HOLD {
-                sleep(POLL).await;
-                let last_write = self.interceptor.seen.lock().last_write;
-                busy = if self.harness.observer.is_working() {
-                    Instant::now()
-                } else {
-                    busy.max(last_write.unwrap_or(busy))
-                };
-            }
-            drop(held);
-            sleep(POLL).await;
-        }
-    }
+    Ok(())
 }

@@ -1,0 +1,69 @@
+//! Pairs each object at the end of one run with its counterpart in another run.
+//!
+//! An object with a stable name is paired by that name. Objects with generated names are paired by
+//! their order: the second such Job of one run with the second such Job of the other.
+
+use std::{collections::BTreeMap, fmt};
+
+use serde_json::Value;
+
+use super::{
+    outcome::{FinalObject, Outcome},
+    write::{ObjectKey, StableNames},
+};
+
+/// What an object has in common with its counterparts in other runs.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Slot {
+    /// The object's key, with `*` for a generated name.
+    pub(super) general_key: ObjectKey,
+    /// The object's position among those with that general key. It is 0 for a stable name.
+    pub(super) index: usize,
+}
+
+/// One field of one object, in whichever run.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Field {
+    pub(super) slot: Slot,
+    pub(super) path: String,
+}
+
+impl Field {
+    /// Names the field within a sentence, as in `data.password of secrets db`.
+    pub(super) fn in_words(&self) -> String {
+        format!("{} of {}", self.path, self.slot.general_key)
+    }
+}
+
+impl fmt::Display for Field {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}: {}", self.slot.general_key, self.path)
+    }
+}
+
+/// The objects at the end of one run, each in its slot.
+pub(super) struct EndState<'a> {
+    pub(super) objects: BTreeMap<Slot, &'a FinalObject>,
+}
+
+impl<'a> EndState<'a> {
+    pub(super) fn of(run: &'a Outcome, stable: &StableNames) -> Self {
+        let mut objects = BTreeMap::<Slot, _>::new();
+        for object in &run.end {
+            let general_key = object.key.general(stable);
+            let index = objects.keys().filter(|slot| slot.general_key == general_key).count();
+            objects.insert(Slot { general_key, index }, object);
+        }
+        Self { objects }
+    }
+
+    /// `None` if the run has no such object, or the object has no such field.
+    pub(super) fn value(&self, field: &Field) -> Option<&'a Value> {
+        self.objects.get(&field.slot)?.fields.get(&field.path)
+    }
+
+    /// The field's value, if it is a string.
+    pub(super) fn text(&self, field: &Field) -> Option<&'a str> {
+        self.value(field)?.as_str()
+    }
+}
