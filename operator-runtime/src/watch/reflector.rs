@@ -14,7 +14,7 @@ use tokio::{
     time::sleep,
 };
 
-use super::{back_off, related, stream::Ended};
+use super::{back_off, related};
 use crate::{
     Error,
     clock::{self, LocalSeq},
@@ -93,6 +93,19 @@ pub(super) struct CompleteList {
     /// When its first page was requested. The store is at least as new as this moment.
     pub(super) asked: LocalSeq,
     pub(super) ended: Time,
+}
+
+/// How a watch request ended, if it did not fail.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Ended {
+    /// The server ended the request on time, and had sent events or bookmarks.
+    OnTime,
+    /// The server ended the request on time, but had not even sent a bookmark.
+    Silent,
+    /// The server ended the request well before its time.
+    Early,
+    /// We ended the request, because a newly acquired Lease needs a fresh list.
+    LeaseAcquired,
 }
 
 impl<'a> Reflector<'a> {

@@ -17,6 +17,7 @@ use tokio::time::{Instant, timeout_at};
 use super::{
     Reflector,
     ingest::{Arrival, version_of},
+    reflector::Ended,
 };
 use crate::{cluster::View, health::WatchHealth, store::Seen};
 
@@ -29,19 +30,6 @@ const FEW_NAMESPACES: usize = 4;
 const TOLERANCE: Duration = Duration::from_secs(5);
 /// A watch that stays open this long counts as working, even with no events.
 const WORKING_AFTER: Duration = Duration::from_secs(2);
-
-/// How a watch request ended, if it did not fail.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Ended {
-    /// The server ended the request on time, and had sent events or bookmarks.
-    OnTime,
-    /// The server ended the request on time, but had not even sent a bookmark.
-    Silent,
-    /// The server ended the request well before its time.
-    Early,
-    /// We ended the request, because a newly acquired Lease needs a fresh list.
-    LeaseAcquired,
-}
 
 impl Reflector<'_> {
     /// Makes one watch request from the reflector's position, and applies its events.
