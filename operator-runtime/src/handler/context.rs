@@ -81,8 +81,15 @@ impl Call {
     pub(crate) fn secrets(&self) -> &Arc<Secrets> {
         match &self.admission {
             Some(admission) => &admission.secrets,
-            None => self.secrets.get_or_init(|| Arc::new(Secrets::of(self))),
+            None => self.secrets.get_or_init(|| Arc::new(self.new_secrets())),
         }
+    }
+
+    fn new_secrets(&self) -> Secrets {
+        let Some(scope) = &self.scope else { return Secrets::default() };
+        let Some(cluster) = &self.cluster else { return Secrets::default() };
+        let earlier = scope.earlier_secrets.clone();
+        Secrets::of_stored_object(cluster, &scope.entry, &scope.object, earlier)
     }
 
     /// Takes what the handler has put into its `Edit`, with its conditions scrubbed.

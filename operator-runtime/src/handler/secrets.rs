@@ -22,8 +22,7 @@ use operator_core::{
 use parking_lot::Mutex;
 use serde_json::Value;
 
-use super::Call;
-use crate::{plan_mode, store::StoreEntry};
+use crate::{cluster::Cluster, plan_mode, store::StoreEntry};
 
 /// Once a [`Noted`] holds this much JSON, its oldest objects are forgotten.
 const MOST_NOTED_BYTES: usize = 32 << 20;
@@ -129,15 +128,20 @@ impl Noted {
 }
 
 impl Secrets {
-    pub(super) fn of(call: &Call) -> Self {
-        let Some(scope) = &call.scope else { return Self::default() };
-        let Some(cluster) = &call.cluster else { return Self::default() };
+    /// The secrets of a call about a stored object, of which the handler gets the state
+    /// `called_with`. `earlier` has the values of the object's earlier calls.
+    pub(super) fn of_stored_object(
+        cluster: &Cluster,
+        entry: &Arc<StoreEntry>,
+        called_with: &Arc<Object>,
+        earlier: Option<Arc<Mutex<Scrubber>>>,
+    ) -> Self {
         let own = OwnObject {
-            secrecy: cluster.resources[scope.entry.resource].rules.secrecy.clone(),
-            entry: scope.entry.clone(),
-            called_with: scope.object.clone(),
+            secrecy: cluster.resources[entry.resource].rules.secrecy.clone(),
+            entry: entry.clone(),
+            called_with: called_with.clone(),
         };
-        Self { own: Some(own), earlier: scope.earlier_secrets.clone(), ..Self::default() }
+        Self { own: Some(own), earlier, ..Self::default() }
     }
 
     /// Notes what the handler is handed, or hands over: an object, a list or a watch event.
