@@ -3,6 +3,7 @@
 mod command_line;
 mod diagnosis;
 pub mod generated_files;
+mod migrate;
 mod observability;
 mod permissions;
 mod plan;

@@ -2,4 +2,4 @@
 
 pub mod local_run;
 mod service;
-mod versions;
+pub mod versions;
