@@ -1,4 +1,24 @@
-//! What one replica has seen of the Leases, and which it should take or give up.
+//! Decides which Leases one replica should take or give up, from what the replica has seen.
+//!
+//! Objects are split into *shards*, and a replica handles a shard's objects only while it holds
+//! the shard's Lease. A leader election has one shard. There are three kinds of Lease:
+//!
+//! - A *shard Lease* names the replica that handles the shard.
+//! - A *membership Lease* announces a replica that wants a share of the shards. Each replica counts
+//!   the members and works out its own share, so no coordinator is needed.
+//! - The *take-over Lease* announces a local run with `--take-over`, which wants every shard.
+//!
+//! To this replica, a Lease of another replica is in one of these states:
+//!
+//! - **Unconfirmed.** The Lease names a holder, but has not changed since that holder was first
+//!   seen. The holder may be running or may have crashed, so its shard is not taken.
+//! - **Renewed.** The Lease has changed and names the same holder, so the holder is running.
+//! - **Deleted.** A shard Lease has left the list before it expired. Its holder may still be at
+//!   work, so the shard is not taken until the Lease would have expired.
+//! - **Free.** The Lease names nobody, or has not changed for its whole duration.
+//!
+//! A Lease that is not free is *live*. Durations are measured on this replica's clock alone, so
+//! the clocks of the replicas need not match. The runtime's `election` sends the requests.
 
 use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
 
@@ -8,40 +28,56 @@ use crate::{
     time::Time,
 };
 
+/// The newest version of a Lease that this replica has seen.
 struct Observed {
     lease: Lease,
     /// When this version was first seen.
-    at: Time,
-    /// Its holder was seen to renew it, so it is not left over from a crash.
-    renewed: bool,
+    seen_at: Time,
+    /// The version before had the same holder, so the Lease is not left over from a crash.
+    was_renewed: bool,
 }
 
 impl Observed {
     fn expiry(&self) -> Time {
-        self.at + Duration::from_secs(self.lease.seconds)
+        self.seen_at + Duration::from_secs(self.lease.seconds)
     }
 
     fn is_live(&self, now: Time) -> bool {
-        !self.lease.holder.is_empty() && now < self.expiry()
+        self.lease.has_holder() && now < self.expiry()
     }
+
+    fn as_rival(&self) -> Rival<'_> {
+        if self.was_renewed { Rival::Running(&self.lease) } else { Rival::Unconfirmed }
+    }
+}
+
+/// Another process with a live Lease, beside which this replica must not run.
+pub enum Rival<'a> {
+    /// The process was seen to renew this Lease.
+    Running(&'a Lease),
+    /// The process may have crashed. Its Lease will either be renewed or expire.
+    Unconfirmed,
 }
 
 /// The shards that should change owner.
 #[derive(Debug, Default, PartialEq)]
 pub struct Moves {
-    /// Free ones that this replica should claim.
+    /// The free shards that this replica should claim.
     pub take: Vec<u32>,
-    /// Its own, which it should drain and release.
+    /// The shards of this replica whose handlers it should let finish, and then release.
     pub give: Vec<u32>,
 }
 
-/// One replica's view.
+/// What one replica knows about the operator's Leases.
 pub struct Election {
     operator: OperatorName,
+    /// What this replica writes into `holderIdentity`.
     identity: String,
     mode: Mode,
     timing: Timing,
+    /// The Leases by name.
     seen: BTreeMap<String, Observed>,
+    /// This replica is a local run with `--take-over`.
     takes_over: bool,
 }
 
@@ -51,7 +87,7 @@ impl Election {
         Self { operator, identity, mode, timing, seen: BTreeMap::new(), takes_over: false }
     }
 
-    /// Makes this a local run that asks for every shard.
+    /// Sets whether this replica is a local run that asks for every shard.
     #[must_use]
     pub fn taking_over(self, takes_over: bool) -> Self {
         Self { takes_over, ..self }
@@ -65,8 +101,8 @@ impl Election {
         }
     }
 
-    /// The name of the Lease that announces this replica, so that it is given a share of the
-    /// shards, or all.
+    /// The name of the Lease that announces this replica: its membership Lease, or the take-over
+    /// Lease.
     pub fn membership(&self) -> String {
         if self.takes_over {
             take_over_name(&self.operator)
@@ -75,57 +111,46 @@ impl Election {
         }
     }
 
-    /// The local run for which this replica stands by. A Lease that was never seen renewed does not
-    /// count, or one that a killed run has left would delay each start.
-    pub fn taken_over_by(&self, now: Time) -> Option<&str> {
-        let name = take_over_name(&self.operator);
-        let taker = self.live_others(now).find(|known| known.lease.name == name && known.renewed);
-        taker.map(|known| &*known.lease.holder)
-    }
-
-    /// For a local run that takes over: the live take-over Lease of another run, and whether that
-    /// Lease was seen to be renewed.
-    pub fn other_take_over(&self, now: Time) -> Option<(&Lease, bool)> {
-        if !self.takes_over {
-            return None;
-        }
-        let name = take_over_name(&self.operator);
-        let other = self.live_others(now).find(|known| known.lease.name == name)?;
-        Some((&other.lease, other.renewed))
-    }
-
     fn member_prefix(&self) -> String {
         format!("{}-member-", self.operator.as_str())
     }
 
-    /// Records a list of Leases. Returns whether all the relevant ones have the label that we
-    /// select on.
+    /// Records a list of Leases, and ignores those of other programs. Returns whether all of the
+    /// operator's Leases have its label, so that the next list may select by that label.
     pub fn listed(&mut self, mut leases: Vec<Lease>, now: Time) -> bool {
-        let shards: Vec<_> = (0..self.mode.shards()).map(|shard| self.name_of(shard)).collect();
-        leases.retain(|lease| lease.labelled || shards.contains(&lease.name));
-        self.seen.retain(|name, known| {
-            if leases.iter().any(|lease| lease.name == *name) {
-                return true;
+        let shard_names: Vec<_> =
+            (0..self.mode.shards()).map(|shard| self.name_of(shard)).collect();
+        leases.retain(|lease| lease.labelled || shard_names.contains(&lease.name));
+
+        for (name, known) in std::mem::take(&mut self.seen) {
+            if leases.iter().any(|lease| lease.name == name) {
+                self.seen.insert(name, known);
+            } else if shard_names.contains(&name) && known.is_live(now) {
+                // Someone has deleted the Lease, but its holder may still be at work. Without a
+                // version, the next claim creates the Lease again.
+                let lease = Lease { version: String::new(), ..known.lease };
+                self.seen.insert(name, Observed { lease, ..known });
             }
-            // A deleted Lease counts until it expires, since its holder may still be working.
-            known.lease.version.clear();
-            shards.contains(name) && known.is_live(now)
-        });
-        let labelled = leases.iter().all(|lease| lease.labelled);
-        leases.into_iter().for_each(|lease| self.saw(lease, now));
-        labelled
-    }
-
-    /// Records one Lease, such as the reply to a write.
-    pub fn saw(&mut self, lease: Lease, now: Time) {
-        let known = self.seen.get(&lease.name).map(|known| &known.lease);
-        if known.is_none_or(|known| known.version != lease.version) {
-            let renewed = known.is_some_and(|known| known.holder == lease.holder);
-            self.seen.insert(lease.name.clone(), Observed { lease, at: now, renewed });
         }
+
+        let are_all_labelled = leases.iter().all(|lease| lease.labelled);
+        for lease in leases {
+            self.saw(lease, now);
+        }
+        are_all_labelled
     }
 
-    /// Who was last seen to hold a shard.
+    /// Records one Lease, such as the reply to a write. Only a new version moves the expiry.
+    pub fn saw(&mut self, lease: Lease, now: Time) {
+        let was_renewed = match self.seen.get(&lease.name) {
+            Some(known) if known.lease.version == lease.version => return,
+            Some(known) => known.lease.holder == lease.holder,
+            None => false,
+        };
+        self.seen.insert(lease.name.clone(), Observed { lease, seen_at: now, was_renewed });
+    }
+
+    /// Who was last seen to hold a shard; empty for nobody.
     pub fn holder(&self, shard: u32) -> &str {
         self.seen.get(&self.name_of(shard)).map_or("", |known| &known.lease.holder)
     }
@@ -135,83 +160,123 @@ impl Election {
         self.holder(shard) == self.identity
     }
 
+    /// The live Leases of all other processes.
     fn live_others(&self, now: Time) -> impl Iterator<Item = &Observed> {
         self.seen
             .values()
             .filter(move |known| known.is_live(now) && known.lease.holder != self.identity)
     }
 
-    /// A live Lease of a replica with a different [`Mode`], and whether it was seen to be renewed.
-    pub fn rival(&self, now: Time) -> Option<(&Lease, bool)> {
-        // A killed run leaves that Lease for good.
-        let take_over = take_over_name(&self.operator);
-        let rivals = self
-            .live_others(now)
-            .filter(|known| known.lease.mode != self.mode && known.lease.name != take_over);
-        rivals.max_by_key(|known| known.renewed).map(|known| (&known.lease, known.renewed))
+    /// The Lease of this name, if the Lease is live and another process holds it.
+    fn live_other(&self, name: &str, now: Time) -> Option<&Observed> {
+        self.live_others(now).find(|known| known.lease.name == name)
     }
 
-    /// When the next of the others' Leases runs out.
+    /// The local run for which this replica stands by. An unconfirmed take-over Lease does not
+    /// count, or the Lease that a killed run has left behind would delay each start of a replica.
+    pub fn taken_over_by(&self, now: Time) -> Option<&str> {
+        let take_over = self.live_other(&take_over_name(&self.operator), now)?;
+        if take_over.was_renewed { Some(&take_over.lease.holder) } else { None }
+    }
+
+    /// For a local run that takes over: another local run that holds the take-over Lease.
+    pub fn other_take_over(&self, now: Time) -> Option<Rival<'_>> {
+        if !self.takes_over {
+            return None;
+        }
+        self.live_other(&take_over_name(&self.operator), now).map(Observed::as_rival)
+    }
+
+    /// A replica with a different [`Mode`], which would handle the same objects under other Leases.
+    /// A running rival is returned in preference to an unconfirmed rival.
+    pub fn rival(&self, now: Time) -> Option<Rival<'_>> {
+        // A killed local run leaves the take-over Lease behind for good, so its mode says nothing.
+        let take_over = take_over_name(&self.operator);
+        self.live_others(now)
+            .filter(|known| known.lease.mode != self.mode && known.lease.name != take_over)
+            .max_by_key(|known| known.was_renewed)
+            .map(Observed::as_rival)
+    }
+
+    /// When the next Lease of another process expires, unless it is renewed first.
     pub fn next_expiry(&self, now: Time) -> Option<Time> {
         self.live_others(now).map(Observed::expiry).min()
     }
 
     /// The expired membership Leases of replicas that exited without deleting them.
     pub fn dead_members(&self, now: Time) -> Vec<Lease> {
-        let (prefix, own) = (self.member_prefix(), self.membership());
-        let others =
-            self.seen.iter().filter(|(name, _)| name.starts_with(&prefix) && **name != own);
-        others
-            .filter(|(_, known)| !known.is_live(now))
-            .map(|(_, known)| known.lease.clone())
+        let prefix = self.member_prefix();
+        let own_name = self.membership();
+        self.seen
+            .values()
+            .filter(|known| known.lease.name.starts_with(&prefix) && known.lease.name != own_name)
+            .filter(|known| !known.is_live(now))
+            .map(|known| known.lease.clone())
             .collect()
     }
 
-    /// The moves that balance the shards, for a replica that works on `active` and is draining
-    /// `draining`.
+    /// The moves that give this replica its share of the shards. The replica handles the shards in
+    /// `active`, and is letting the handlers of the shards in `draining` finish.
     pub fn moves(&self, active: &[u32], draining: &[u32], now: Time) -> Moves {
         if self.taken_over_by(now).is_some() {
             return Moves { take: Vec::new(), give: active.to_vec() };
         }
-        let (prefix, shards) = (self.member_prefix(), 0..self.mode.shards());
-        let is_member = |lease: &Lease| lease.name.starts_with(&prefix) && lease.mode == self.mode;
-        let others =
-            self.live_others(now).filter(|known| !self.takes_over && is_member(&known.lease));
-        let mut members: Vec<_> =
-            others.map(|known| &*known.lease.holder).chain([&*self.identity]).collect();
-        // The replicas with the most shards get the remainder, so that the fewest shards move.
-        let held_by =
-            |member: &str| shards.clone().filter(|shard| self.holder(*shard) == member).count();
-        members.sort_by_cached_key(|member| (Reverse(held_by(member)), *member));
-        let rank = members.iter().position(|member| *member == self.identity).unwrap_or_default();
-        let quota = shards.len() / members.len() + usize::from(rank < shards.len() % members.len());
+        let members = self.ranked_members(now);
+        let rank = members.iter().take_while(|member| **member != self.identity).count();
+        let shard_count = self.mode.shards() as usize;
+        let mut share = shard_count / members.len();
+        if rank < shard_count % members.len() {
+            share += 1;
+        }
 
-        let is_taken = |shard: &u32| {
-            let name = self.name_of(*shard);
-            let is_ours = active.contains(shard) || draining.contains(shard);
-            is_ours || self.live_others(now).any(|known| known.lease.name == name)
-        };
-        let mut free: Vec<_> = shards.filter(|shard| !is_taken(shard)).collect();
-        // Replicas start at different offsets to avoid contention, and prefer shards that they held
-        // before.
+        let mut free: Vec<u32> = (0..self.mode.shards())
+            .filter(|shard| !active.contains(shard) && !draining.contains(shard))
+            .filter(|shard| self.live_other(&self.name_of(*shard), now).is_none())
+            .collect();
+        // Replicas that start together begin at different places, so that their claims seldom meet.
         let start = rank * free.len() / members.len();
         free.rotate_left(start);
+        // The shards whose Leases still name this replica come first.
         free.sort_by_key(|shard| !self.names_us(*shard));
-        free.truncate(quota.saturating_sub(active.len() + draining.len()));
-        Moves { take: free, give: active.iter().skip(quota).copied().collect() }
+        free.truncate(share.saturating_sub(active.len() + draining.len()));
+        Moves { take: free, give: active.iter().skip(share).copied().collect() }
     }
 
-    /// Takes or renews the Lease of this name.
+    /// The replicas that share the shards, this replica included. If the shards do not divide
+    /// evenly, the first members get one more each. The members with the most shards come first,
+    /// so that the fewest shards move.
+    fn ranked_members(&self, now: Time) -> Vec<&str> {
+        let mut members = vec![self.identity.as_str()];
+        if self.takes_over {
+            return members;
+        }
+        let prefix = self.member_prefix();
+        for Observed { lease, .. } in self.live_others(now) {
+            if lease.name.starts_with(&prefix) && lease.mode == self.mode {
+                members.push(&lease.holder);
+            }
+        }
+        members.sort_by_cached_key(|member| (Reverse(self.count_shards_of(member)), *member));
+        members
+    }
+
+    fn count_shards_of(&self, member: &str) -> usize {
+        (0..self.mode.shards()).filter(|shard| self.holder(*shard) == member).count()
+    }
+
+    /// The write that takes or renews the Lease of this name.
     pub fn claim(&self, name: String, now: Time) -> LeaseWrite {
-        let known = self.seen.get(&name).map(|known| known.lease.clone());
-        let lease = known.unwrap_or_else(|| Lease::absent(name, self.mode));
+        let lease = match self.seen.get(&name) {
+            Some(known) => known.lease.clone(),
+            None => Lease::absent(name, self.mode),
+        };
         lease.claim(&self.operator, &self.identity, self.mode, self.timing, now)
     }
 
-    /// Gives up a shard's Lease, if it names this replica.
+    /// The write that gives up a shard's Lease, if the Lease exists and names this replica.
     pub fn release(&self, shard: u32) -> Option<LeaseWrite> {
         let lease = &self.seen.get(&self.name_of(shard))?.lease;
-        (lease.holder == self.identity && !lease.version.is_empty()).then(|| lease.release())
+        if lease.holder == self.identity && lease.exists() { Some(lease.release()) } else { None }
     }
 }
 
@@ -229,22 +294,26 @@ mod tests {
         Election::new(operator(), identity.into(), mode, Timing(Duration::from_secs(15)))
     }
 
+    /// Stands in for the API server.
     #[derive(Default)]
-    struct Leases(BTreeMap<String, Value>, u64);
+    struct Leases {
+        stored: BTreeMap<String, Value>,
+        version: u64,
+    }
 
     impl Leases {
         fn list(&self) -> Vec<Lease> {
-            self.0.values().map(|lease| Lease::read(lease, &operator())).collect()
+            self.stored.values().map(|lease| Lease::read(lease, &operator())).collect()
         }
 
         fn write(&mut self, write: LeaseWrite) -> bool {
-            let lease = self.0.entry(write.name).or_default();
+            let lease = self.stored.entry(write.name).or_default();
             let fits =
                 lease["metadata"]["resourceVersion"] == write.body["metadata"]["resourceVersion"];
             if fits {
-                self.1 += 1;
+                self.version += 1;
                 crate::json::patch::merge(lease, &write.body);
-                lease["metadata"]["resourceVersion"] = json!(self.1.to_string());
+                lease["metadata"]["resourceVersion"] = json!(self.version.to_string());
             }
             fits
         }
@@ -253,7 +322,8 @@ mod tests {
     #[test]
     fn a_lease_expires_by_the_observers_clock_whatever_time_its_holder_wrote() {
         for holders_clock in [Time(0), Time(4_000_000_000_000)] {
-            let (mut leases, mut standby) = (Leases::default(), replica("b", Mode::Leader));
+            let mut leases = Leases::default();
+            let mut standby = replica("b", Mode::Leader);
             leases.write(replica("a", Mode::Leader).claim("op.example.com".into(), holders_clock));
             standby.listed(leases.list(), Time(1_000_000));
             // Deleting the Lease does not shorten that wait.
@@ -265,7 +335,8 @@ mod tests {
 
     #[test]
     fn a_take_over_counts_only_while_it_is_seen_to_be_renewed() {
-        let (mut leases, mut leader) = (Leases::default(), replica("a", Mode::Leader));
+        let mut leases = Leases::default();
+        let mut leader = replica("a", Mode::Leader);
         let mut laptop = replica("laptop", Mode::Leader).taking_over(true);
         for (now, given) in [(Time(0), 0), (Time(2_000), 1)] {
             laptop.listed(leases.list(), now);
@@ -281,8 +352,9 @@ mod tests {
     fn replicas_that_come_and_go_settle_on_an_even_share() {
         for seed in 0..100 {
             let mut rng = fastrand::Rng::with_seed(seed);
-            let (mode, mut leases, mut now) =
-                (Mode::Shards(rng.u32(1..12)), Leases::default(), Time(0));
+            let mode = Mode::Shards(rng.u32(1..12));
+            let mut leases = Leases::default();
+            let mut now = Time(0);
             let mut replicas: Vec<(Election, Vec<u32>)> = Vec::new();
             for epoch in 0..4 {
                 replicas.retain(|_| rng.bool());
@@ -294,30 +366,31 @@ mod tests {
                     now = now + Duration::from_secs(2);
                     rng.shuffle(&mut replicas);
                     // All replicas list before any of them writes, so that they contend.
-                    replicas
-                        .iter_mut()
-                        .for_each(|(election, _)| _ = election.listed(leases.list(), now));
+                    for (election, _) in &mut replicas {
+                        election.listed(leases.list(), now);
+                    }
                     for (election, held) in &mut replicas {
                         leases.write(election.claim(election.membership(), now));
                         let Moves { take, give } = election.moves(held, &[], now);
-                        give.iter().for_each(|shard| {
-                            assert!(leases.write(election.release(*shard).unwrap()))
-                        });
+                        for shard in &give {
+                            assert!(leases.write(election.release(*shard).unwrap()));
+                        }
                         held.retain(|shard| !give.contains(shard));
-                        held.iter().for_each(|shard| {
-                            assert!(
-                                leases.write(election.claim(election.name_of(*shard), now)),
-                                "seed {seed}"
-                            )
-                        });
-                        held.extend(take.iter().filter(|shard| {
-                            leases.write(election.claim(election.name_of(**shard), now))
-                        }));
+                        for shard in held.iter() {
+                            let renewal = election.claim(election.name_of(*shard), now);
+                            assert!(leases.write(renewal), "seed {seed}");
+                        }
+                        for shard in take {
+                            if leases.write(election.claim(election.name_of(shard), now)) {
+                                held.push(shard);
+                            }
+                        }
                     }
                 }
-                let shares = || replicas.iter().map(|(_, held)| held.len());
-                assert_eq!(shares().sum::<usize>(), mode.shards() as usize, "seed {seed}");
-                assert!(shares().max().unwrap() - shares().min().unwrap() <= 1, "seed {seed}");
+                let shares: Vec<_> = replicas.iter().map(|(_, held)| held.len()).collect();
+                assert_eq!(shares.iter().sum::<usize>(), mode.shards() as usize, "seed {seed}");
+                let spread = shares.iter().max().unwrap() - shares.iter().min().unwrap();
+                assert!(spread <= 1, "seed {seed}");
             }
         }
     }

@@ -1,4 +1,7 @@
-//! Finds the replicas that are deployed, by their Leases.
+//! Finds out from the Leases whether an operator is deployed and running.
+//!
+//! This is for processes outside the election: a local run that is about to take over or that
+//! would compete with the deployed replicas, and commands such as `uninstall`. It only reads.
 
 use std::time::Duration;
 
@@ -12,6 +15,7 @@ use serde_json::Value;
 
 use crate::{Error, clock, cluster::Cluster, config::Config};
 
+/// How often the Leases are listed while waiting for a renewal.
 const POLL: Duration = Duration::from_millis(250);
 /// Caps the wait, in seconds, since a Lease can state any duration.
 const LONGEST_LEASE: u64 = 3600;
@@ -24,55 +28,65 @@ pub(crate) struct Deployed<'a> {
 }
 
 impl Deployed<'_> {
+    /// The operator's Leases, without a take-over Lease that a killed run has left behind.
     async fn leases(&self) -> Result<Vec<Lease>, Failure> {
-        let Self { api, operator, namespace } = *self;
-        let path = |namespace| {
-            format!(
-                "{}?labelSelector={}",
-                lease::collection_path(namespace),
-                lease::selector(operator)
-            )
-        };
-        let listed: Value = match api.list_as(&path(namespace)).await {
-            Err(failure) if *failure.cause() == Cause::Rbac && namespace.is_none() => {
-                api.list_as(&path(Some(api.client().default_namespace()))).await?
+        let mut leases = match self.list_in(self.namespace).await {
+            // A user who may not list in all namespaces may still list in the context's namespace.
+            Err(failure) if *failure.cause() == Cause::Rbac && self.namespace.is_none() => {
+                self.list_in(Some(self.api.client().default_namespace())).await?
             }
             listed => listed?,
         };
-        let items = listed["items"].as_array().into_iter().flatten();
-        let leases: Vec<_> = items.map(|lease| Lease::read(lease, operator)).collect();
-        // A run that was killed leaves its Lease of `--take-over`, and the replicas may not delete
-        // that.
-        let is_left_over = |lease: &Lease| {
-            lease.name == lease::take_over_name(operator)
-                && !leases
-                    .iter()
-                    .any(|other| other.name != lease.name && other.holder == lease.holder)
-        };
-        Ok(leases.iter().filter(|lease| !is_left_over(lease)).cloned().collect())
+        // The replicas may not delete the take-over Lease. A run that has taken over also holds a
+        // shard's Lease, so a take-over Lease whose holder has no other Lease is left over.
+        let take_over = lease::take_over_name(self.operator);
+        let other_holders: Vec<String> = leases
+            .iter()
+            .filter(|lease| lease.name != take_over)
+            .map(|lease| lease.holder.clone())
+            .collect();
+        leases.retain(|lease| lease.name != take_over || other_holders.contains(&lease.holder));
+        Ok(leases)
     }
 
-    /// Finds a Lease that `counts` and is still being renewed. Clocks may differ, so it ignores
-    /// timestamps and polls until one changes or its duration passes. `waits` is told how many
-    /// seconds that may take.
+    async fn list_in(&self, namespace: Option<&str>) -> Result<Vec<Lease>, Failure> {
+        let collection = lease::collection_path(namespace);
+        let path = format!("{collection}?labelSelector={}", lease::selector(self.operator));
+        let list: Value = self.api.list_as(&path).await?;
+        let items = list["items"].as_array().into_iter().flatten();
+        Ok(items.map(|item| Lease::read(item, self.operator)).collect())
+    }
+
+    async fn held_leases(&self, counts: impl Fn(&Lease) -> bool) -> Result<Vec<Lease>, Failure> {
+        let mut leases = self.leases().await?;
+        leases.retain(|lease| lease.has_holder() && counts(lease));
+        Ok(leases)
+    }
+
+    /// Finds a Lease for which `counts` is true and which is still being renewed.
+    ///
+    /// Clocks may differ, so this ignores `renewTime`, and polls until a Lease changes or its
+    /// duration has passed. Before the wait, `announce_wait` is told how many seconds it may take.
     pub(crate) async fn renewed(
         &self,
         counts: impl Fn(&Lease) -> bool,
-        waits: impl FnOnce(u64),
+        announce_wait: impl FnOnce(u64),
     ) -> Result<Option<Lease>, Failure> {
-        let held = |leases: Vec<Lease>| -> Vec<_> {
-            leases.into_iter().filter(|lease| !lease.holder.is_empty() && counts(lease)).collect()
-        };
-        let (first, began) = (held(self.leases().await?), clock::now());
-        let Some(longest) = first.iter().map(|lease| lease.seconds.min(LONGEST_LEASE)).max() else {
+        let at_first = self.held_leases(&counts).await?;
+        let began = clock::now();
+        let Some(longest) = at_first.iter().map(|lease| lease.seconds).max() else {
             return Ok(None);
         };
-        waits(longest);
-        while clock::now().since(began).as_secs() < longest {
+        let wait_seconds = longest.min(LONGEST_LEASE);
+        announce_wait(wait_seconds);
+        while clock::now().since(began).as_secs() < wait_seconds {
             tokio::time::sleep(POLL).await;
-            let now = held(self.leases().await?);
-            if now.is_empty() || now.iter().any(|lease| !first.contains(lease)) {
-                return Ok(now.into_iter().find(|lease| !first.contains(lease)));
+            let current = self.held_leases(&counts).await?;
+            if current.is_empty() {
+                return Ok(None);
+            }
+            if let Some(changed) = current.into_iter().find(|lease| !at_first.contains(lease)) {
+                return Ok(Some(changed));
             }
         }
         Ok(None)
@@ -88,9 +102,9 @@ pub(crate) async fn join(
     let deployed = Deployed { api, operator, namespace: config.own_namespace.as_deref() };
     let mut leases =
         deployed.leases().await.map_err(|failure| Error::request("take over", failure))?;
-    // Those that are held say how it runs now.
-    if leases.iter().any(|lease| !lease.holder.is_empty()) {
-        leases.retain(|lease| !lease.holder.is_empty());
+    // A released Lease may date from an earlier installation, so prefer the Leases that are held.
+    if leases.iter().any(Lease::has_holder) {
+        leases.retain(Lease::has_holder);
     }
     let Some(first) = leases.first() else {
         return Err(Error::TakeOver(
@@ -101,9 +115,9 @@ pub(crate) async fn join(
         ));
     };
     if let Some(other) = leases.iter().find(|lease| lease.namespace != first.namespace) {
-        let (one, other) = (&first.namespace, &other.namespace);
         return Err(Error::TakeOver(format!(
-            "it is installed in {one} and in {other}; name one with --own-namespace"
+            "it is installed in {} and in {}; name one with --own-namespace",
+            first.namespace, other.namespace
         )));
     }
     if leases.iter().all(|lease| lease.mode == first.mode) {
@@ -119,14 +133,16 @@ pub(crate) async fn join(
     Ok(())
 }
 
-/// Warns a local run of replicas that it holds no election with. It says nothing if it may not list
-/// Leases.
+/// Warns a local run if deployed replicas are running and the run is not in their election, since
+/// both then handle the same objects. Nothing is said if the user may not list Leases.
 pub(crate) async fn warn(cluster: &Cluster) {
     let Cluster { api, name, config, .. } = cluster;
     let deployed = Deployed { api, operator: name, namespace: config.own_namespace.as_deref() };
-    let is_apart =
-        |lease: &Lease| config.election.is_none() || lease.namespace != cluster.own_namespace();
-    if let Ok(Some(Lease { holder, namespace, .. })) = deployed.renewed(is_apart, drop).await {
+    let in_another_election = deployed.renewed(
+        |lease| config.election.is_none() || lease.namespace != cluster.own_namespace(),
+        |_seconds| {},
+    );
+    if let Ok(Some(Lease { holder, namespace, .. })) = in_another_election.await {
         tracing::warn!(
             "this operator is also running as {holder} in {namespace}, and both handle the \
              objects that they both watch; pass --take-over to make that one stand by"

@@ -1,5 +1,9 @@
-//! Drains a shard before this replica gives up its Lease, and handles a lost Lease by cancelling
-//! the shard's handlers.
+//! Sees one shard through from when this replica takes its Lease until no handler of the shard
+//! runs.
+//!
+//! To *drain* a shard is to start no more handlers, let the running handlers finish, and write
+//! their results, so that the next holder repeats no work. If the Lease is lost, another replica
+//! may soon handle the same objects, so the handlers are cancelled without a drain.
 
 use std::{sync::Arc, time::Duration};
 
@@ -14,61 +18,85 @@ use crate::{
 
 /// How long a drain waits for writes that have failed and are being retried.
 const LAST_WRITES: Duration = Duration::from_secs(5);
+/// How often a drain checks whether the shard's objects are idle.
 const DRAIN_POLL: Duration = Duration::from_millis(25);
 
-/// Returns once the Lease is no longer held and none of its handlers runs: `true` if the shard was
-/// drained, `false` if the Lease was lost.
-pub(super) async fn hold(cluster: &Cluster, lease: &Arc<HeldLease>) -> bool {
-    let drained = async {
-        lease.stopping.cancelled().await;
-        if timeout(cluster.config.grace_period, drain(cluster, lease)).await.is_err() {
-            tracing::warn!(
-                "cancelling the handlers that still run; they run again after a restart or on \
-                 another replica"
-            );
-        }
-    };
-    let was_drained = tokio::select! {
+/// How this replica's work on a shard came to an end.
+pub(super) enum Ending {
+    /// The handlers finished, or used up the grace period, while the Lease was still held.
+    Drained,
+    /// The Lease was not renewed in time, or another replica took it.
+    Lost,
+}
+
+/// Returns once the Lease is no longer held and no handler of its shard runs.
+pub(super) async fn hold(cluster: &Cluster, lease: &Arc<HeldLease>) -> Ending {
+    let ending = tokio::select! {
         biased;
-        () = lease.lapsed() => false,
-        () = drained => lease.is_held(),
+        () = lease.lapsed() => Ending::Lost,
+        () = drain_when_asked(cluster, lease) => {
+            if lease.is_held() { Ending::Drained } else { Ending::Lost }
+        }
     };
     lease.halt();
     lease.join_daemons().await;
     until_idle(cluster, lease, EntryState::is_running).await;
-    // At shutdown, clean-up handlers may still read the caches.
+    // At shutdown the stores stay as they are, since clean-up handlers may still read them.
     if !cluster.stopping.is_cancelled() {
-        let ownership = &cluster.ownership;
-        for resource in &cluster.resources {
-            for entry in
-                resource.store.release(|uid, parent| resource.is_needed(ownership, uid, parent))
-            {
-                cluster.queue.wake(&entry, Priority::Live);
-            }
-        }
+        release_unneeded_objects(cluster);
     }
-    was_drained
+    ending
+}
+
+async fn drain_when_asked(cluster: &Cluster, lease: &Arc<HeldLease>) {
+    lease.stopping.cancelled().await;
+    if timeout(cluster.config.grace_period, drain(cluster, lease)).await.is_err() {
+        tracing::warn!(
+            "cancelling the handlers that still run; they run again after a restart or on another \
+             replica"
+        );
+    }
 }
 
 /// Waits for running handlers to end and for their outcomes to be written.
 async fn drain(cluster: &Cluster, lease: &Arc<HeldLease>) {
     lease.join_daemons().await;
-    // An object that keeps changing is always running or queued, so the wait for writes has a time
-    // limit.
     until_idle(cluster, lease, EntryState::is_running).await;
+    // An object that keeps changing is always running or queued, so the wait for the writes has a
+    // time limit of its own.
     let limit = clock::now() + LAST_WRITES;
-    let is_busy = |entry: &EntryState| entry.is_running() || entry.writes_before(limit);
-    let _ = timeout(LAST_WRITES, until_idle(cluster, lease, is_busy)).await;
+    let writes_done =
+        until_idle(cluster, lease, |entry| entry.is_running() || entry.writes_before(limit));
+    let _ = timeout(LAST_WRITES, writes_done).await;
 }
 
+/// Waits until `is_busy` is false for every object of the Lease's shard.
 async fn until_idle(
     cluster: &Cluster,
     lease: &Arc<HeldLease>,
     is_busy: impl Fn(&EntryState) -> bool,
 ) {
-    let handled = || cluster.resources.iter().filter(|resource| resource.is_handled());
-    while handled().any(|resource| resource.store.any(|entry| entry.is_in(lease) && is_busy(entry)))
-    {
+    loop {
+        let has_busy_object = cluster
+            .resources
+            .iter()
+            .filter(|resource| resource.is_handled())
+            .any(|resource| resource.store.any(|entry| entry.is_in(lease) && is_busy(entry)));
+        if !has_busy_object {
+            return;
+        }
         sleep(DRAIN_POLL).await;
+    }
+}
+
+/// Removes the objects that only the ended shard needed from the stores.
+fn release_unneeded_objects(cluster: &Cluster) {
+    let ownership = &cluster.ownership;
+    for resource in &cluster.resources {
+        let to_wake =
+            resource.store.release(|uid, parent| resource.is_needed(ownership, uid, parent));
+        for entry in to_wake {
+            cluster.queue.wake(&entry, Priority::Live);
+        }
     }
 }

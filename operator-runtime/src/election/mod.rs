@@ -1,24 +1,45 @@
 //! Takes, renews and releases Leases, and records in `Ownership` which shards this replica holds.
+//!
+//! [`operator_core::election`] explains shards and the kinds of Lease, and decides which shards to
+//! move. This module carries the decisions out in *rounds*, at least one a second. In this replica,
+//! a shard is in one of these states:
+//!
+//! - **Not ours.** No handler of the shard runs. A round claims the Lease if the Lease is free and
+//!   this replica has less than its share.
+//! - **Claimed.** The write has succeeded. The shard becomes active if one more list shows that the
+//!   Lease still names this replica, and that no replica runs in another mode.
+//! - **Active.** The shard has a [`HeldLease`], its handlers run, and the rounds renew the Lease.
+//! - **Draining.** The operator is shutting down, or another replica should get the shard. No new
+//!   handler starts. The rounds go on renewing the Lease until the running handlers have finished.
+//! - **Lost.** An active or draining shard's Lease was not renewed in time, or names another
+//!   replica. The handlers are cancelled at once.
+//! - **Ended.** No handler runs any more. If the Lease still names this replica, the round releases
+//!   the Lease. The shard is then not ours again.
+//!
+//! So a Lease is never released while a handler of its shard runs.
 
 pub(crate) mod deployed;
 mod drain;
+mod leases;
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc};
 
 use futures::future::join_all;
 use operator_core::{
-    client::{Verb, garbled},
-    election::{Election, Moves},
+    election::{Election, Moves, Rival},
     failure::{Cause, Failure, Policy},
-    stored::lease::{self, Lease, LeaseWrite, Mode, Timing},
+    stored::lease::{Lease, LeaseWrite, Mode, Timing},
     time::{Time, rounded},
 };
-use serde_json::{Value, json};
 use tokio::{
     sync::oneshot,
     task::{JoinError, JoinSet},
 };
 
+use self::{
+    drain::Ending,
+    leases::{LeaseClient, ListScope},
+};
 use crate::{
     Error, clock,
     cluster::Cluster,
@@ -26,10 +47,11 @@ use crate::{
     ownership::HeldLease,
 };
 
-/// Holds Leases until shutdown has drained their shards. `begun` is dropped after the first
-/// election round.
+/// Holds Leases until shutdown has drained their shards. `begun` is dropped after the first round,
+/// which tells start-up to go on.
 pub(crate) async fn run(cluster: Arc<Cluster>, begun: oneshot::Sender<()>) -> Result<(), Error> {
     let Some(mode) = cluster.ownership.mode else {
+        // Without an election there is one shard, which has no Lease in the cluster to expire.
         let lease = HeldLease::new(&cluster.stopping, 0, None);
         cluster.ownership.begin(std::slice::from_ref(&lease));
         drop(begun);
@@ -39,50 +61,67 @@ pub(crate) async fn run(cluster: Arc<Cluster>, begun: oneshot::Sender<()>) -> Re
     let mut elector = Elector::new(cluster, mode);
     elector.round().await?;
     drop(begun);
-    while !(elector.leaving && elector.leases.is_empty()) {
-        elector.pause().await;
+    while !elector.has_left() {
+        elector.wait_for_next_round().await;
         elector.round().await?;
     }
     Ok(())
 }
 
+/// This replica's part in the election.
 struct Elector {
     cluster: Arc<Cluster>,
     mode: Mode,
     timing: Timing,
     election: Election,
-    collection: String,
+    client: LeaseClient,
+    /// Tells the health endpoints whether the requests for Leases succeed.
     health: WatchHealth,
-    /// One task per held Lease. It returns its shard, and whether that was drained.
-    leases: JoinSet<(u32, bool)>,
-    /// When each of our Leases is next renewed.
+    /// A task for each [`HeldLease`], which returns when the shard has ended.
+    shard_tasks: JoinSet<EndedShard>,
+    /// When each Lease of this replica is next renewed, by the Lease's name.
     renewals: HashMap<String, Time>,
-    /// A Lease of ours lacks the label, so the selector would hide it.
-    unlabelled: bool,
+    /// What the next list asks for.
+    list_scope: ListScope,
     /// The first failure of this round.
     failure: Option<Failure>,
-    /// The leader that the last "standing by" log line named, and whether it was taking over.
-    waiting_for: Option<(String, bool)>,
+    /// What the last "standing by" log line said, so that the line is not repeated in each round.
+    logged_standby: Option<Standby>,
+    /// The panic of a shard's task, which the next round returns.
     panic: Option<JoinError>,
-    leaving: bool,
+    /// A round has noticed the shutdown, so no more Leases are taken.
+    is_leaving: bool,
 }
 
-/// The pod's name, and a part that differs after a restart.
-fn identity() -> String {
+struct EndedShard {
+    shard: u32,
+    ending: Ending,
+}
+
+/// Why this replica handles nothing. Each variant has the identity of the process that does.
+#[derive(PartialEq)]
+enum Standby {
+    ForLeader(String),
+    ForTakeOver(String),
+}
+
+/// The `holderIdentity` of this process: the pod's name, and a part that differs after a restart.
+/// The identity is valid in an object's name, since the membership Lease is named after it.
+fn new_identity() -> String {
     let host = std::env::var("HOSTNAME").unwrap_or_default().to_lowercase();
     let host: String =
         host.chars().take(63).map(|c| if c.is_ascii_alphanumeric() { c } else { '-' }).collect();
-    let host = host.trim_matches('-');
-    format!("{}-{:08x}", if host.is_empty() { "local" } else { host }, fastrand::u32(..))
-}
-
-fn cannot_take_over(Lease { holder, .. }: &Lease) -> Error {
-    Error::TakeOver(format!("{holder} has taken over already; stop that one first"))
+    let host = match host.trim_matches('-') {
+        "" => "local",
+        host => host,
+    };
+    format!("{host}-{:08x}", fastrand::u32(..))
 }
 
 impl Elector {
     fn new(cluster: Arc<Cluster>, mode: Mode) -> Self {
-        let (timing, identity) = (Timing(cluster.config.lease_duration), identity());
+        let timing = Timing(cluster.config.lease_duration);
+        let identity = new_identity();
         tracing::info!(
             identity,
             namespace = cluster.own_namespace(),
@@ -91,76 +130,62 @@ impl Elector {
         Self {
             election: Election::new(cluster.name.clone(), identity, mode, timing)
                 .taking_over(cluster.config.take_over),
-            collection: lease::collection_path(Some(cluster.own_namespace())),
+            client: LeaseClient::new(cluster.clone(), timing),
             health: cluster.health.watch(LEASES.into()),
             cluster,
             mode,
             timing,
-            leases: JoinSet::new(),
+            shard_tasks: JoinSet::new(),
             renewals: HashMap::new(),
-            unlabelled: false,
+            list_scope: ListScope::Labelled,
             failure: None,
-            waiting_for: None,
+            logged_standby: None,
             panic: None,
-            leaving: false,
+            is_leaving: false,
         }
     }
 
-    async fn pause(&mut self) {
+    fn has_left(&self) -> bool {
+        self.is_leaving && self.shard_tasks.is_empty()
+    }
+
+    /// Waits for the next poll, renewal or expiry, for the shutdown, or for a shard to end.
+    async fn wait_for_next_round(&mut self) {
         let now = clock::now();
-        let renewal = self.renewals.values().copied().filter(|time| *time > now).min();
-        let poll = now + self.timing.poll_period();
-        let next =
-            [Some(poll), self.election.next_expiry(now), renewal].into_iter().flatten().min();
+        let next_poll = now + self.timing.poll_period();
+        let next_renewal = self.renewals.values().copied().filter(|time| *time > now).min();
+        let next_deadline = Time::sooner(next_renewal, self.election.next_expiry(now));
         tokio::select! {
-            () = clock::sleep_until(next) => {}
-            () = self.cluster.stopping.cancelled(), if !self.leaving => {}
-            Some(ended) = self.leases.join_next() => self.end(ended),
+            () = clock::sleep_until(Time::sooner(Some(next_poll), next_deadline)) => {}
+            () = self.cluster.stopping.cancelled(), if !self.is_leaving => {}
+            Some(ended) = self.shard_tasks.join_next() => self.end_shard(ended),
         }
     }
 
-    fn end(&mut self, ended: Result<(u32, bool), JoinError>) {
-        // A panic stops the operator, which would otherwise keep a shard that it never handles
-        // again.
-        let (shard, was_drained) = match ended {
-            Ok(ended) => ended,
-            Err(panic) => return self.panic = Some(panic),
-        };
-        let name = self.election.name_of(shard);
-        self.cluster.ownership.end(shard);
-        self.renewals.remove(&name);
-        if was_drained {
-            tracing::info!("handing over the Lease {name}");
-        } else {
-            self.cluster.metrics.lost_a_lease();
-            tracing::warn!(
-                "lost the Lease {name}, which was not renewed within {} or was taken; its \
-                 handlers are cancelled",
-                rounded(self.timing.renew_deadline())
-            );
-        }
-    }
-
+    /// Lists the Leases, renews ours, moves shards, and releases the Leases of ended shards. A
+    /// failed request is only reported to `health`, since the next round tries again.
     async fn round(&mut self) -> Result<(), Error> {
-        while let Some(ended) = self.leases.try_join_next() {
-            self.end(ended);
+        while let Some(ended) = self.shard_tasks.try_join_next() {
+            self.end_shard(ended);
         }
         if let Some(panic) = self.panic.take() {
             return Err(Error::Panicked(panic));
         }
-        let begins_to_leave = !self.leaving && self.cluster.stopping.is_cancelled();
-        self.leaving |= begins_to_leave;
-        let listed_leases = self.list_leases().await;
-        self.renew().await;
-        if begins_to_leave && self.renewals.remove(&self.election.membership()).is_some() {
-            // Leave the membership first, so that the other replicas raise their share and take
-            // each shard as it is released.
-            self.delete(&self.election.membership(), json!({})).await;
+        let begins_to_leave = !self.is_leaving && self.cluster.stopping.is_cancelled();
+        if begins_to_leave {
+            self.is_leaving = true;
         }
-        if listed_leases && !self.leaving {
+
+        let has_fresh_list = self.list_leases().await;
+        self.renew_shards().await;
+        if begins_to_leave {
+            self.leave_membership().await;
+        }
+        if has_fresh_list && !self.is_leaving {
             self.rebalance().await?;
         }
-        self.release().await;
+        self.release_ended_shards().await;
+
         match self.failure.take() {
             Some(failure) => self.health.failing(&failure, self.timing.poll_period()),
             None => {
@@ -171,204 +196,263 @@ impl Elector {
         Ok(())
     }
 
-    /// The limit for one request. It leaves time for a retry before the renew deadline.
-    fn time_limit(&self) -> Duration {
-        self.timing.renew_deadline() / 3
+    fn end_shard(&mut self, ended: Result<EndedShard, JoinError>) {
+        let EndedShard { shard, ending } = match ended {
+            Ok(ended) => ended,
+            Err(panic) => {
+                // The operator must stop, or it would hold a shard that it never handles again.
+                self.panic = Some(panic);
+                return;
+            }
+        };
+        let name = self.election.name_of(shard);
+        self.cluster.ownership.end(shard);
+        self.renewals.remove(&name);
+        match ending {
+            Ending::Drained => tracing::info!("handing over the Lease {name}"),
+            Ending::Lost => {
+                self.cluster.metrics.lost_a_lease();
+                tracing::warn!(
+                    "lost the Lease {name}, which was not renewed within {} or was taken; its \
+                     handlers are cancelled",
+                    rounded(self.timing.renew_deadline())
+                );
+            }
+        }
     }
 
+    /// Lists the Leases, and cancels the handlers of each shard whose Lease no longer names this
+    /// replica. Returns whether the list succeeded.
     async fn list_leases(&mut self) -> bool {
-        let (api, operator) = (&self.cluster.api, &self.cluster.name);
-        let selector = if self.unlabelled { String::new() } else { lease::selector(operator) };
-        let path = format!("{}?labelSelector={selector}", self.collection);
-        let listed = api.with_timeout("list", self.time_limit(), api.list_as::<Value>(&path)).await;
-        let items = listed.and_then(|mut list| {
-            list.get_mut("items")
-                .and_then(Value::as_array_mut)
-                .map(std::mem::take)
-                .ok_or_else(garbled)
-        });
-        let leases = match items {
-            Ok(items) => items.iter().map(|lease| Lease::read(lease, operator)).collect(),
+        let listed = match self.client.list(self.list_scope).await {
+            Ok(listed) => listed,
             Err(failure) => {
-                self.failure.get_or_insert(failure);
+                self.note_failure(failure);
                 return false;
             }
         };
-        self.unlabelled = !self.election.listed(leases, clock::now());
-        for lease in self
-            .cluster
-            .ownership
-            .leases()
-            .iter()
-            .filter(|lease| !self.election.names_us(lease.shard))
-        {
-            lease.halt();
+        let are_all_labelled = self.election.listed(listed, clock::now());
+        self.list_scope = if are_all_labelled { ListScope::Labelled } else { ListScope::All };
+        for lease in self.cluster.ownership.leases() {
+            if !self.election.names_us(lease.shard) {
+                lease.halt();
+            }
         }
         true
     }
 
-    /// Returns which of the writes succeeded.
-    async fn send(&mut self, writes: Vec<LeaseWrite>) -> Vec<bool> {
-        let (api, time_limit, collection) =
-            (&self.cluster.api, self.time_limit(), &self.collection);
-        let send = |LeaseWrite { name, creates, body }| async move {
-            let verb = if creates { Verb::CREATE } else { Verb::MERGE };
-            let path = if creates { collection.clone() } else { format!("{collection}/{name}") };
-            let reply = api
-                .with_timeout(verb.word(), time_limit, api.write_at_once(verb, &path, &body))
-                .await?;
-            serde_json::from_slice::<Value>(&reply).map_err(|_| garbled())
-        };
-        let replies = join_all(writes.into_iter().map(send)).await;
-        let take_in = |reply: Result<Value, Failure>| {
-            match &reply {
-                Ok(lease) => {
-                    self.election.saw(Lease::read(lease, &self.cluster.name), clock::now())
-                }
-                // Another replica was quicker.
-                Err(failure) if failure.policy() == Policy::Reread => {
-                    self.unlabelled |= *failure.cause() == Cause::AlreadyExists
-                }
-                Err(failure) => _ = self.failure.get_or_insert(failure.clone()),
+    /// Renews the Leases of the active and draining shards, where a renewal is due.
+    async fn renew_shards(&mut self) {
+        let mut due = self.cluster.ownership.leases();
+        due.retain(|lease| {
+            lease.is_held() && self.is_renewal_due(&self.election.name_of(lease.shard))
+        });
+        let names = due.iter().map(|lease| self.election.name_of(lease.shard)).collect();
+        let deadlines = self.claim(names).await;
+        for lease in due {
+            if let Some(deadline) = deadlines.get(&self.election.name_of(lease.shard)) {
+                lease.extend(*deadline);
             }
-            reply.is_ok()
-        };
-        replies.into_iter().map(take_in).collect()
+        }
     }
 
-    /// Takes or renews Leases. Returns the new renew deadline of each, or `None` if its write
-    /// failed.
-    async fn claim(&mut self, names: Vec<String>) -> Vec<Option<Time>> {
-        // Count from before the request, so that our deadline precedes the expiry that the others
-        // compute.
-        let sent = clock::now();
-        let writes = names.iter().map(|name| self.election.claim(name.clone(), sent)).collect();
-        let landed = self.send(writes).await;
-        let note = |(name, landed): (String, bool)| {
-            landed.then(|| {
-                self.renewals.insert(name, sent + self.timing.retry_period());
-                sent + self.timing.renew_deadline()
-            })
-        };
-        names.into_iter().zip(landed).map(note).collect()
-    }
-
-    fn is_due(&self, name: &str) -> bool {
+    fn is_renewal_due(&self, name: &str) -> bool {
         self.renewals.get(name).is_none_or(|time| *time <= clock::now())
     }
 
-    async fn renew(&mut self) {
-        let mut leases = self.cluster.ownership.leases();
-        leases.retain(|lease| lease.is_held() && self.is_due(&self.election.name_of(lease.shard)));
-        let names = leases.iter().map(|lease| self.election.name_of(lease.shard)).collect();
-        for (lease, until) in leases.iter().zip(self.claim(names).await) {
-            if let Some(until) = until {
-                lease.extend(until);
-            }
+    /// Deletes the membership Lease before any shard is released, so that the other replicas raise
+    /// their share and take each shard as soon as it is free.
+    async fn leave_membership(&mut self) {
+        let name = self.election.membership();
+        let was_member = self.renewals.remove(&name).is_some();
+        if was_member && let Err(failure) = self.client.delete(&name).await {
+            self.note_failure(failure);
         }
     }
 
+    /// Drains the shards beyond this replica's share, or takes free shards up to that share.
     async fn rebalance(&mut self) -> Result<(), Error> {
         let leases = self.cluster.ownership.leases();
-        match self.election.rival(clock::now()) {
-            Some((rival, true)) if leases.is_empty() => return Err(self.refusal(rival)),
-            // A replica with another mode holds a Lease. Wait: it keeps running, or its Lease
-            // expires if it crashed.
-            Some(_) if leases.is_empty() => return Ok(()),
-            _ => {}
+        if self.must_wait_for_rival(&leases)? {
+            return Ok(());
         }
-        match self.election.other_take_over(clock::now()) {
-            Some((lease, true)) => return Err(cannot_take_over(lease)),
-            Some(_) => return Ok(()),
-            None => {}
-        }
+        // In a leader election there is nothing to share, so only a take-over announces itself.
         if self.mode != Mode::Leader || self.cluster.config.take_over {
-            if self.is_due(&self.election.membership()) {
-                self.claim(vec![self.election.membership()]).await;
-            }
-            for dead in self.election.dead_members(clock::now()) {
-                self.delete(
-                    &dead.name,
-                    json!({"preconditions": {"resourceVersion": dead.version}}),
-                )
-                .await;
+            self.maintain_memberships().await;
+        }
+
+        let mut active = Vec::new();
+        let mut draining = Vec::new();
+        for lease in &leases {
+            if lease.stopping.is_cancelled() {
+                draining.push(lease.shard);
+            } else {
+                active.push(lease.shard);
             }
         }
-        let shards = |stopping: bool| -> Vec<_> {
-            let matching = leases.iter().filter(|lease| lease.stopping.is_cancelled() == stopping);
-            matching.map(|lease| lease.shard).collect()
-        };
-        let Moves { take, give } = self.election.moves(&shards(false), &shards(true), clock::now());
-        leases
-            .iter()
-            .filter(|lease| give.contains(&lease.shard))
-            .for_each(|lease| lease.stopping.cancel());
+        let Moves { take, give } = self.election.moves(&active, &draining, clock::now());
+        for lease in &leases {
+            if give.contains(&lease.shard) {
+                lease.stopping.cancel();
+            }
+        }
         if !take.is_empty() && self.election.rival(clock::now()).is_none() {
-            self.take(take).await;
+            self.take_shards(take).await;
         }
-        let taker = self.election.taken_over_by(clock::now());
-        let leader = taker.unwrap_or(self.election.holder(0));
-        let is_standby = taker.is_some()
-            || (self.mode == Mode::Leader && !self.election.names_us(0) && !leader.is_empty());
-        let waiting_for = Some((leader.to_owned(), taker.is_some()));
-        if is_standby && self.waiting_for != waiting_for {
-            tracing::info!(
-                leader,
-                "standing by{}",
-                if taker.is_some() { " for --take-over" } else { "" }
-            );
-            self.waiting_for = waiting_for;
-        }
+        self.log_standby();
         Ok(())
     }
 
-    async fn take(&mut self, shards: Vec<u32>) {
-        let untils =
-            self.claim(shards.iter().map(|shard| self.election.name_of(*shard)).collect()).await;
-        let claimed_any = untils.iter().any(Option::is_some);
-        // If two replicas with different modes claim at once, at least one sees the other in this
-        // list.
-        if !claimed_any || !self.list_leases().await || self.election.rival(clock::now()).is_some()
-        {
+    /// A running rival is an error. An unconfirmed rival is waited for: either the rival renews its
+    /// Lease, or it has crashed and the Lease expires.
+    fn must_wait_for_rival(&self, own_leases: &[Arc<HeldLease>]) -> Result<bool, Error> {
+        // A replica that holds shards carries on. The newcomer with the other mode is to stop.
+        if own_leases.is_empty() {
+            match self.election.rival(clock::now()) {
+                Some(Rival::Running(lease)) => return Err(modes_differ(self.mode, lease)),
+                Some(Rival::Unconfirmed) => return Ok(true),
+                None => {}
+            }
+        }
+        match self.election.other_take_over(clock::now()) {
+            Some(Rival::Running(Lease { holder, .. })) => Err(Error::TakeOver(format!(
+                "{holder} has taken over already; stop that one first"
+            ))),
+            Some(Rival::Unconfirmed) => Ok(true),
+            None => Ok(false),
+        }
+    }
+
+    /// Renews the Lease that announces this replica, and deletes those of crashed replicas.
+    async fn maintain_memberships(&mut self) {
+        let name = self.election.membership();
+        if self.is_renewal_due(&name) {
+            self.claim(vec![name]).await;
+        }
+        for dead in self.election.dead_members(clock::now()) {
+            if let Err(failure) = self.client.delete_if_unchanged(&dead).await {
+                self.note_failure(failure);
+            }
+        }
+    }
+
+    /// Claims free shards, and makes active those that this replica has won.
+    async fn take_shards(&mut self, shards: Vec<u32>) {
+        let names = shards.iter().map(|shard| self.election.name_of(*shard)).collect();
+        let deadlines = self.claim(names).await;
+        if deadlines.is_empty() {
             return;
         }
-        let leases: Vec<_> = std::iter::zip(shards, untils)
-            .filter(|(shard, until)| until.is_some() && self.election.names_us(*shard))
-            .map(|(shard, until)| HeldLease::new(&self.cluster.stopping, shard, until))
-            .collect();
-        self.cluster.ownership.begin(&leases);
-        self.waiting_for = None;
-        for lease in leases {
+        // Replicas with different modes claim different Leases, so both claims can succeed. At
+        // least one of the two replicas then sees the other in this list.
+        let has_fresh_list = self.list_leases().await;
+        if !has_fresh_list || self.election.rival(clock::now()).is_some() {
+            return;
+        }
+
+        let mut won = Vec::new();
+        for shard in shards {
+            if let Some(deadline) = deadlines.get(&self.election.name_of(shard))
+                && self.election.names_us(shard)
+            {
+                won.push(HeldLease::new(&self.cluster.stopping, shard, Some(*deadline)));
+            }
+        }
+        self.cluster.ownership.begin(&won);
+        self.logged_standby = None;
+        for lease in won {
             tracing::info!("took the Lease {}", self.election.name_of(lease.shard));
             let cluster = self.cluster.clone();
-            self.leases.spawn(async move { (lease.shard, drain::hold(&cluster, &lease).await) });
+            self.shard_tasks.spawn(async move {
+                let ending = drain::hold(&cluster, &lease).await;
+                EndedShard { shard: lease.shard, ending }
+            });
         }
     }
 
-    /// Releases the Leases that name this replica but have no `HeldLease`. If that fails, they
-    /// expire.
-    async fn release(&mut self) {
+    fn standby(&self) -> Option<Standby> {
+        if let Some(local_run) = self.election.taken_over_by(clock::now()) {
+            return Some(Standby::ForTakeOver(local_run.to_owned()));
+        }
+        let leader = self.election.holder(0);
+        if self.mode == Mode::Leader && !self.election.names_us(0) && !leader.is_empty() {
+            return Some(Standby::ForLeader(leader.to_owned()));
+        }
+        None
+    }
+
+    fn log_standby(&mut self) {
+        let Some(standby) = self.standby() else { return };
+        if self.logged_standby.as_ref() == Some(&standby) {
+            return;
+        }
+        match &standby {
+            Standby::ForLeader(leader) => tracing::info!(leader, "standing by"),
+            Standby::ForTakeOver(leader) => tracing::info!(leader, "standing by for --take-over"),
+        }
+        self.logged_standby = Some(standby);
+    }
+
+    /// Releases the Leases that name this replica but have no [`HeldLease`]. If a release fails,
+    /// the next round tries again, or the Lease expires.
+    async fn release_ended_shards(&mut self) {
         let leases = self.cluster.ownership.leases();
-        let idle = (0..self.mode.shards())
-            .filter(|shard| leases.iter().all(|lease| lease.shard != *shard));
-        self.send(idle.filter_map(|shard| self.election.release(shard)).collect()).await;
+        let releases = (0..self.mode.shards())
+            .filter(|shard| leases.iter().all(|lease| lease.shard != *shard))
+            .filter_map(|shard| self.election.release(shard))
+            .collect();
+        self.send(releases).await;
     }
 
-    async fn delete(&mut self, name: &str, options: Value) {
-        let (api, path) = (&self.cluster.api, format!("{}/{name}", self.collection));
-        let request = api.write_at_once(Verb::DELETE, &path, &options);
-        if let Err(failure) = api.with_timeout("delete", self.time_limit(), request).await
-            && !matches!(failure.policy(), Policy::Reread | Policy::Forget)
-        {
-            self.failure.get_or_insert(failure);
+    /// Takes or renews the Leases of these names. Returns the new renew deadline of each Lease
+    /// whose write succeeded.
+    async fn claim(&mut self, names: Vec<String>) -> HashMap<String, Time> {
+        // The other replicas count the duration from when they see the write. Counting from before
+        // the request makes sure that this replica stops before they take the Lease for expired.
+        let sent_at = clock::now();
+        let writes = names.into_iter().map(|name| self.election.claim(name, sent_at)).collect();
+        let mut deadlines = HashMap::new();
+        for name in self.send(writes).await {
+            self.renewals.insert(name.clone(), sent_at + self.timing.retry_period());
+            deadlines.insert(name, sent_at + self.timing.renew_deadline());
+        }
+        deadlines
+    }
+
+    /// Sends the writes concurrently. Returns the names of the Leases whose writes succeeded.
+    async fn send(&mut self, writes: Vec<LeaseWrite>) -> Vec<String> {
+        let replies = join_all(writes.iter().map(|write| self.client.write(write))).await;
+        let mut written = Vec::new();
+        for (write, reply) in writes.into_iter().zip(replies) {
+            match reply {
+                Ok(lease) => {
+                    self.election.saw(lease, clock::now());
+                    written.push(write.name);
+                }
+                // Either another replica was quicker, or the Lease lacks the label and so was
+                // missing from the list.
+                Err(failure) if *failure.cause() == Cause::AlreadyExists => {
+                    self.list_scope = ListScope::All;
+                }
+                // Another replica was quicker, as the next list will show.
+                Err(failure) if failure.policy() == Policy::Reread => {}
+                Err(failure) => self.note_failure(failure),
+            }
+        }
+        written
+    }
+
+    fn note_failure(&mut self, failure: Failure) {
+        if self.failure.is_none() {
+            self.failure = Some(failure);
         }
     }
+}
 
-    fn refusal(&self, rival: &Lease) -> Error {
-        Error::Setup(format!(
-            "this replica has {}, and {} runs with {}, so both would handle the same objects; \
-             give all replicas one setting, and stop them all before you change it",
-            self.mode, rival.holder, rival.mode
-        ))
-    }
+fn modes_differ(own_mode: Mode, rival: &Lease) -> Error {
+    Error::Setup(format!(
+        "this replica has {own_mode}, and {} runs with {}, so both would handle the same objects; \
+         give all replicas one setting, and stop them all before you change it",
+        rival.holder, rival.mode
+    ))
 }

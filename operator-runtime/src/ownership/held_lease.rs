@@ -1,5 +1,15 @@
-//! A shard's Lease from when it is acquired until it is released or lost. Its handlers run only in
-//! that time.
+//! Lets a shard's handlers run only while this replica holds the shard's Lease.
+//!
+//! Once a Lease expires, another replica takes over the shard's objects. This replica must have
+//! stopped by then, even if it cannot reach the API server or its process was frozen. So all work
+//! on a shard runs inside [`HeldLease::fence`]. A [`HeldLease`] only moves forward through these
+//! states:
+//!
+//! - **Active.** Handlers start and run. Each renewal moves the *renew deadline*, which comes well
+//!   before the time at which other replicas take the Lease for expired.
+//! - **Draining.** `stopping` is cancelled. The Lease is still held, and running handlers finish.
+//! - **Lapsed.** The renew deadline has passed, or [`HeldLease::halt`] was called. Fenced work is
+//!   not polled again. If this replica takes the Lease again, the shard gets a new [`HeldLease`].
 
 use std::{
     pin::pin,
@@ -15,27 +25,38 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::clock::{self, LocalSeq};
 
+/// The deadline of the one shard of an operator that runs without an election.
 const NO_DEADLINE: u64 = u64::MAX;
+/// The deadline after a halt, which is always in the past.
+const HALTED: u64 = 0;
 
 pub(crate) struct HeldLease {
     pub(crate) shard: u32,
+    /// When the Lease was taken. A list from before then may lack the previous holder's writes.
     pub(crate) acquired: LocalSeq,
-    /// Cancelled when a drain begins: no new handler starts, and running ones have their `Stop`
+    /// Cancelled when a drain begins: no new handler starts, and running handlers have their `Stop`
     /// set.
     pub(crate) stopping: CancellationToken,
-    /// The renew deadline; zero once the Lease is released or lost.
-    until: AtomicU64,
+    /// The renew deadline as a [`Time`], or [`NO_DEADLINE`], or [`HALTED`].
+    deadline: AtomicU64,
+    /// Cancelled by a halt, to wake the fenced work that is waiting for something else.
     halted: CancellationToken,
+    /// The tasks of the shard's daemons.
     daemons: TaskTracker,
 }
 
 impl HeldLease {
-    pub(crate) fn new(stopping: &CancellationToken, shard: u32, until: Option<Time>) -> Arc<Self> {
+    /// Cancelling `shutdown` begins a drain. Without a `deadline`, only a halt ends the Lease.
+    pub(crate) fn new(
+        shutdown: &CancellationToken,
+        shard: u32,
+        deadline: Option<Time>,
+    ) -> Arc<Self> {
         Arc::new(Self {
             shard,
             acquired: LocalSeq::now(),
-            stopping: stopping.child_token(),
-            until: AtomicU64::new(until.map_or(NO_DEADLINE, |time| time.0)),
+            stopping: shutdown.child_token(),
+            deadline: AtomicU64::new(deadline.map_or(NO_DEADLINE, |time| time.0)),
             halted: CancellationToken::new(),
             daemons: TaskTracker::new(),
         })
@@ -47,23 +68,30 @@ impl HeldLease {
     }
 
     fn deadline(&self) -> Option<Time> {
-        Some(self.until.load(Ordering::SeqCst)).filter(|until| *until != NO_DEADLINE).map(Time)
+        match self.deadline.load(Ordering::SeqCst) {
+            NO_DEADLINE => None,
+            deadline => Some(Time(deadline)),
+        }
     }
 
-    /// Moves the renew deadline, unless it has already passed.
-    pub(crate) fn extend(&self, until: Time) {
-        let if_still_held = |old| (clock::now().0 < old).then_some(until.0);
-        let _ = self.until.fetch_update(Ordering::SeqCst, Ordering::SeqCst, if_still_held);
+    /// Moves the renew deadline after a renewal. A deadline that has passed stays as it is, since
+    /// some of the shard's work may have been cancelled already.
+    pub(crate) fn extend(&self, new_deadline: Time) {
+        let _ = self.deadline.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |deadline| {
+            if clock::now() < Time(deadline) { Some(new_deadline.0) } else { None }
+        });
     }
 
+    /// Makes the Lease lapse now, which cancels all fenced work.
     pub(crate) fn halt(&self) {
-        self.until.store(0, Ordering::SeqCst);
+        self.deadline.store(HALTED, Ordering::SeqCst);
         self.stopping.cancel();
         self.halted.cancel();
     }
 
-    /// Inside a [`fence`](Self::fence), cancels the work here if the Lease is no longer held. One
-    /// poll can outlast a Lease: a handler may block its thread, and a process may be frozen.
+    /// For work inside a [`fence`](Self::fence): if the Lease has lapsed, this never returns, and
+    /// the fence cancels the work. The fence itself checks only between polls, and one poll can
+    /// outlast a Lease: a handler may block its thread, and a process may be frozen.
     pub(crate) async fn check(&self) {
         if !self.is_held() {
             self.halt();
@@ -71,23 +99,28 @@ impl HeldLease {
         }
     }
 
-    /// Runs `work`, but stops polling it once the Lease is no longer held, so that it starts no
-    /// later write.
+    /// Runs `work` while the Lease is held. Once the Lease has lapsed, this returns `None` without
+    /// polling `work` again, so that `work` starts no later write.
     pub(crate) async fn fence<T>(&self, work: impl Future<Output = T>) -> Option<T> {
-        let (mut work, mut halted) = (pin!(work), pin!(self.halted.cancelled()));
+        let mut work = pin!(work);
+        let mut halted = pin!(self.halted.cancelled());
         std::future::poll_fn(|context| {
             if !self.is_held() {
                 self.halt();
                 return Poll::Ready(None);
             }
-            match work.as_mut().poll(context) {
-                Poll::Ready(done) => Poll::Ready(Some(done)),
-                Poll::Pending => halted.as_mut().poll(context).map(|()| None),
+            if let Poll::Ready(output) = work.as_mut().poll(context) {
+                return Poll::Ready(Some(output));
+            }
+            match halted.as_mut().poll(context) {
+                Poll::Ready(()) => Poll::Ready(None),
+                Poll::Pending => Poll::Pending,
             }
         })
         .await
     }
 
+    /// Runs a daemon in a task of its own, inside a [`fence`](Self::fence).
     pub(crate) fn spawn_daemon(
         self: &Arc<Self>,
         daemon: impl Future<Output = ()> + Send + 'static,
@@ -104,6 +137,7 @@ impl HeldLease {
 
     /// Returns when the renew deadline has passed, or `halt` was called.
     pub(crate) async fn lapsed(&self) {
+        // A renewal may move the deadline during the sleep, so check again after it.
         while self.is_held() {
             self.halted.run_until_cancelled(clock::sleep_until(self.deadline())).await;
         }

@@ -1,4 +1,8 @@
 //! Which objects this replica may handle right now.
+//!
+//! Each object belongs to a *shard*, by a hash of its UID, and a replica handles the object only
+//! while it holds the shard's Lease. The election records here which Leases this replica holds.
+//! The watches ask here before they store an object or hand it to a worker.
 
 mod held_lease;
 
@@ -14,11 +18,14 @@ use crate::clock::LocalSeq;
 /// The Lease that this replica holds for each shard. Without an election there is one shard, always
 /// held.
 pub(crate) struct Ownership {
+    /// How the replicas divide the work; `None` without an election.
     pub(crate) mode: Option<Mode>,
+    /// Indexed by shard. A Lease that has lapsed stays here until its handlers have ended.
     leases: RwLock<Vec<Option<Arc<HeldLease>>>>,
     /// When the latest Lease was acquired. Work on its shard can start only from a list requested
     /// after that, since a watch may lag behind what the previous holder wrote.
-    latest: watch::Sender<LocalSeq>,
+    last_acquired: watch::Sender<LocalSeq>,
+    /// Whether `leases` has any Lease.
     holds_any: watch::Sender<bool>,
 }
 
@@ -28,7 +35,7 @@ impl Ownership {
         Self {
             mode,
             leases,
-            latest: watch::Sender::new(LocalSeq::now()),
+            last_acquired: watch::Sender::new(LocalSeq::now()),
             holds_any: watch::Sender::new(false),
         }
     }
@@ -39,35 +46,44 @@ impl Ownership {
         self.leases.read()[shard as usize].clone().filter(|lease| lease.is_held())
     }
 
-    /// Whether to store the object with this UID. A standby for leader stores all, to take over
-    /// quickly.
+    /// Whether to store the object with this UID. With shards, a replica stores only the objects of
+    /// its own shards. In a leader election a standby stores every object, to take over quickly.
     pub(crate) fn covers(&self, uid: &str) -> bool {
-        !matches!(self.mode, Some(Mode::Shards(_))) || self.lease_of(uid).is_some()
+        match self.mode {
+            Some(Mode::Shards(_)) => self.lease_of(uid).is_some(),
+            Some(Mode::Leader) | None => true,
+        }
     }
 
+    /// The Leases of all shards that have not ended. Some of the Leases may have lapsed.
     pub(crate) fn leases(&self) -> Vec<Arc<HeldLease>> {
         self.leases.read().iter().flatten().cloned().collect()
     }
 
+    /// Changes each time that this replica takes Leases, so that a watch can list again.
     pub(crate) fn acquisitions(&self) -> watch::Receiver<LocalSeq> {
-        self.latest.subscribe()
+        self.last_acquired.subscribe()
     }
 
-    /// Returns once this replica handles some objects, or once it handles none.
+    /// With `true`, waits until this replica has a shard. With `false`, waits until it has none.
     pub(crate) async fn until_holds_any(&self, wanted: bool) {
-        drop(self.holds_any.subscribe().wait_for(|holds| *holds == wanted).await);
+        let mut holds_any = self.holds_any.subscribe();
+        // The wait fails only if the sender is dropped, and the sender is part of `self`.
+        let _ = holds_any.wait_for(|holds| *holds == wanted).await;
     }
 
+    /// Records Leases that this replica has just taken.
     pub(crate) fn begin(&self, leases: &[Arc<HeldLease>]) {
         for lease in leases {
             self.leases.write()[lease.shard as usize] = Some(lease.clone());
         }
         if let Some(acquired) = leases.iter().map(|lease| lease.acquired).max() {
-            self.latest.send_replace(acquired);
+            self.last_acquired.send_replace(acquired);
             self.holds_any.send_replace(true);
         }
     }
 
+    /// Forgets a shard's Lease, once no handler of the shard runs any more.
     pub(crate) fn end(&self, shard: u32) {
         self.leases.write()[shard as usize] = None;
         self.holds_any.send_replace(!self.leases().is_empty());

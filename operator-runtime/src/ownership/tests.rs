@@ -29,7 +29,8 @@ async fn a_lease_is_held_until_its_renew_deadline_and_not_at_it() {
 
 #[tokio::test(start_paused = true)]
 async fn a_renewal_moves_the_deadline_for_one_who_already_waits() {
-    let (lease, began) = (lease(0), Instant::now());
+    let lease = lease(0);
+    let began = Instant::now();
     let renew = async {
         sleep(seconds(8)).await;
         lease.extend(clock::now() + seconds(10));
@@ -48,7 +49,8 @@ async fn a_renewal_that_comes_too_late_revives_nothing() {
 
 #[tokio::test(start_paused = true)]
 async fn work_that_wakes_after_the_deadline_does_not_go_on() {
-    let (lease, writes) = (lease(0), AtomicU32::new(0));
+    let lease = lease(0);
+    let writes = AtomicU32::new(0);
     let work = async {
         for _ in 0..5 {
             writes.fetch_add(1, Ordering::SeqCst);
@@ -62,7 +64,8 @@ async fn work_that_wakes_after_the_deadline_does_not_go_on() {
 
 #[tokio::test(start_paused = true)]
 async fn losing_a_lease_cancels_its_daemons_at_once() {
-    let (lease, began) = (lease(0), Instant::now());
+    let lease = lease(0);
+    let began = Instant::now();
     lease.spawn_daemon(sleep(seconds(5)));
     tokio::task::yield_now().await;
     lease.halt();
@@ -93,7 +96,8 @@ async fn an_object_is_ours_only_while_its_shards_lease_is_held() {
 
 #[tokio::test(start_paused = true)]
 async fn a_standby_stores_every_object_and_needs_a_new_list_when_it_takes_over() {
-    let (ownership, listed) = (Ownership::new(Some(Mode::Leader)), LocalSeq::now());
+    let ownership = Ownership::new(Some(Mode::Leader));
+    let listed = LocalSeq::now();
     assert!(ownership.covers("u") && ownership.lease_of("u").is_none());
     assert!(*ownership.acquisitions().borrow() < listed);
     ownership.begin(&[lease(0)]);

@@ -1,7 +1,11 @@
-//! Which replica handles which objects. A leader election is the case of one shard.
+//! What all replicas of an operator must have in common to share its objects: the shard of each
+//! object, the timing of a Lease, and the Lease as it is stored.
 //!
-//! No time that another machine wrote is ever read: a Lease has expired when this process has seen
-//! it unchanged for its duration.
+//! A *shard* is the group of objects that one Lease stands for. A leader election is the case of
+//! one shard. [`crate::election`] decides who takes which Lease.
+//!
+//! No time that another machine wrote is ever used: a Lease has expired when this process has seen
+//! the Lease unchanged for its duration.
 
 mod object;
 
@@ -27,14 +31,15 @@ impl Mode {
         }
     }
 
-    /// The shard of the object with this UID. This must never change: releases overlap in a rolling
-    /// update.
+    /// The shard of the object with this UID. The hash must never change: in a rolling update, the
+    /// old and the new release would otherwise both handle an object.
     pub fn shard_of(self, uid: &str) -> u32 {
         if self.shards() <= 1 {
             return 0;
         }
         let digest = ring::digest::digest(&ring::digest::SHA256, uid.as_bytes());
-        u32::from_be_bytes(std::array::from_fn(|index| digest.as_ref()[index])) % self.shards()
+        let first_four_bytes = std::array::from_fn(|index| digest.as_ref()[index]);
+        u32::from_be_bytes(first_four_bytes) % self.shards()
     }
 }
 
@@ -48,7 +53,8 @@ impl fmt::Display for Mode {
     }
 }
 
-/// How long a Lease lasts, and the periods that follow from that in client-go's proportions.
+/// How long a Lease lasts, and the periods that follow from that duration. The proportions are
+/// client-go's: a Lease of 15 s has a renew deadline of 10 s, and is renewed every 2 s.
 #[derive(Clone, Copy, Debug)]
 pub struct Timing(pub Duration);
 
