@@ -1,21 +1,35 @@
-//! Queues Kubernetes Events: repeats are counted, and posting is rate-limited and bounded.
+//! Decides which Kubernetes Events to post, when, and in which namespace.
+//!
+//! A handler that fails in a loop reports the same [`Note`] again and again. As in client-go, equal
+//! notes form a *series*, which is one Event whose `count` rises. One rate limit on each object's
+//! new series keeps a noisy object from crowding out the others, and another limits all posts.
+//! Memory is bounded: a note for which there is no room is dropped.
 
 use std::{
     collections::{BTreeMap, HashMap},
     time::Duration,
 };
 
+use k8s_openapi::{
+    api::core::v1::{Event, EventSource, ObjectReference},
+    apimachinery::pkg::apis::meta::v1::{self as meta, ObjectMeta},
+    jiff::Timestamp,
+};
 use serde_json::{Value, json};
 
 use crate::{backoff::fingerprint, object::Object, redact::truncated, time::Time};
 
-const NOTE_LIMIT: usize = 1024;
+const MESSAGE_LIMIT: usize = 1024;
 const REASON_LIMIT: usize = 128;
-/// How many distinct events are remembered, posted or not.
+/// How many characters of the object's name are used in an Event's name.
+const NAME_PREFIX_LIMIT: usize = 60;
+/// How many series are remembered, posted or not, and for how many objects a rate is tracked.
 const CAPACITY: usize = 4096;
-/// A repeat only raises a count, so it can wait to be batched.
+/// The least time between two posts of a series. A repeat only raises a count, so it can wait.
 const REPEAT_SPACING: Duration = Duration::from_secs(10);
+/// The limit on all posts together.
 const OVERALL: Rate = Rate { burst: 100, every: Duration::from_millis(50) };
+/// The limit on new series about one object.
 const NEW_PER_OBJECT: Rate = Rate { burst: 25, every: Duration::from_secs(30) };
 
 /// The object that an event is about.
@@ -36,10 +50,9 @@ pub struct Subject {
 impl Subject {
     /// The subject that is `object`.
     pub fn of(object: &Object) -> Self {
-        let text = |key| object.part(key).and_then(Value::as_str).unwrap_or_default().to_owned();
         Self {
-            api_version: text("apiVersion"),
-            kind: text("kind"),
+            api_version: text_field(object, "apiVersion"),
+            kind: text_field(object, "kind"),
             namespace: object.namespace().map(str::to_owned),
             name: object.name().into(),
             uid: object.uid().into(),
@@ -47,10 +60,14 @@ impl Subject {
     }
 }
 
+fn text_field(object: &Object, key: &str) -> String {
+    object.part(key).and_then(Value::as_str).unwrap_or_default().to_owned()
+}
+
 /// Something to tell about an object.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Note {
-    /// The object that it is about.
+    /// The object that the note is about.
     pub subject: Subject,
     /// `Warning` rather than `Normal`.
     pub warning: bool,
@@ -67,12 +84,13 @@ pub struct Post {
     pub namespace: String,
     /// The Event's name.
     pub name: String,
-    /// Whether it has been posted before.
+    /// Whether the Event has been posted before, so that a patch should be tried first.
     pub repeat: bool,
     /// The whole core/v1 Event, which also serves as a merge patch.
     pub event: Value,
 }
 
+/// A token bucket that has room for `burst` tokens, and gains a token `every` so often.
 #[derive(Clone, Copy)]
 struct Rate {
     burst: u32,
@@ -80,121 +98,177 @@ struct Rate {
 }
 
 impl Rate {
-    /// Takes a token from the bucket that is full again at `full_at`, or returns when one is
-    /// available.
+    /// Takes a token, or returns the time at which there will be a token. A bucket's whole state is
+    /// `full_at`, the time at which it will be full again.
     fn take(self, full_at: &mut Time, now: Time) -> Result<(), Time> {
-        let owed = full_at.since(now).saturating_sub(self.every * (self.burst - 1));
-        if !owed.is_zero() {
-            return Err(now + owed);
+        // The bucket has a token as soon as no more than `burst - 1` tokens are missing.
+        let wait = full_at.since(now).saturating_sub(self.every * (self.burst - 1));
+        if !wait.is_zero() {
+            return Err(now + wait);
         }
         *full_at = now.max(*full_at) + self.every;
         Ok(())
     }
 }
 
+/// All occurrences of one note.
 struct Series {
     note: Note,
-    first: Time,
-    last: Time,
-    count: u32,
-    posted: Option<Time>,
-    queued: bool,
+    first_seen: Time,
+    last_seen: Time,
+    count: i32,
+    /// When the series was last handed out to be posted.
+    posted_at: Option<Time>,
+    /// The series has occurrences that are not posted yet, and so has a place in the queue.
+    is_queued: bool,
 }
 
-/// The events that are waiting or were posted lately.
+/// A place in the queue. The earliest `due` comes first, and then the earliest `arrival`.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Place {
+    due: Time,
+    arrival: u64,
+}
+
+/// The Events that wait to be posted, or were posted lately.
 #[derive(Default)]
 pub struct Correlator {
+    /// Each series by its ID, which is the fingerprint of its note.
     series: HashMap<u64, Series>,
-    queue: BTreeMap<(Time, u64), u64>,
+    /// The IDs of the series that wait to be posted.
+    queue: BTreeMap<Place, u64>,
+    /// How many places have been given out.
     arrivals: u64,
-    overall: Time,
-    by_subject: HashMap<u64, Time>,
+    /// The bucket of [`OVERALL`].
+    overall_full_at: Time,
+    /// The buckets of [`NEW_PER_OBJECT`], by the fingerprint of the subject.
+    subject_full_at: HashMap<u64, Time>,
 }
 
 impl Correlator {
-    /// Takes a note. Returns `false` if it had to be dropped.
+    /// Queues a note. Returns `false` if the note had to be dropped.
     pub fn add(&mut self, mut note: Note, now: Time) -> bool {
-        note.message = truncated(&note.message, NOTE_LIMIT);
+        note.message = truncated(&note.message, MESSAGE_LIMIT);
         note.reason = truncated(&note.reason, REASON_LIMIT);
         let id = fingerprint(&note);
-        if !self.series.contains_key(&id) && !self.admit(&note.subject, now) {
-            return false;
+        if !self.series.contains_key(&id) {
+            if self.series.len() >= CAPACITY {
+                let Some(stalest) = self.stalest_posted_series() else { return false };
+                self.series.remove(&stalest);
+            }
+            if self.take_token_for(&note.subject, now).is_err() {
+                return false;
+            }
         }
-        let fresh = Series { note, first: now, last: now, count: 0, posted: None, queued: false };
-        let series = self.series.entry(id).or_insert(fresh);
+
+        let series = self.series.entry(id).or_insert(Series {
+            note,
+            first_seen: now,
+            last_seen: now,
+            count: 0,
+            posted_at: None,
+            is_queued: false,
+        });
         series.count = series.count.saturating_add(1);
-        series.last = now;
-        if !std::mem::replace(&mut series.queued, true) {
+        series.last_seen = now;
+        if !series.is_queued {
+            series.is_queued = true;
             self.arrivals += 1;
-            let due = series.posted.map_or(now, |posted| posted + REPEAT_SPACING);
-            self.queue.insert((due, self.arrivals), id);
+            let due = series.posted_at.map_or(now, |posted_at| posted_at + REPEAT_SPACING);
+            self.queue.insert(Place { due, arrival: self.arrivals }, id);
         }
         true
     }
 
-    fn admit(&mut self, subject: &Subject, now: Time) -> bool {
-        if self.series.len() >= CAPACITY {
-            let posted = self.series.iter().filter(|(_, series)| !series.queued);
-            let Some((&stalest, _)) = posted.min_by_key(|(_, series)| series.last) else {
-                return false;
-            };
-            self.series.remove(&stalest);
-        }
-        if self.by_subject.len() >= CAPACITY {
-            // Keep only the objects that have used a noticeable part of their rate limit.
-            self.by_subject.retain(|_, full_at| full_at.since(now) > NEW_PER_OBJECT.every * 2);
-            if self.by_subject.len() >= CAPACITY {
-                self.by_subject.clear();
-            }
-        }
-        NEW_PER_OBJECT.take(self.by_subject.entry(fingerprint(subject)).or_default(), now).is_ok()
+    /// The ID of the series that is best forgotten; `None` if every series waits to be posted.
+    fn stalest_posted_series(&self) -> Option<u64> {
+        let posted = self.series.iter().filter(|(_, series)| !series.is_queued);
+        posted.min_by_key(|(_, series)| series.last_seen).map(|(id, _)| *id)
     }
 
-    /// The next Event to send, or when to ask again. `closing` sends repeats without their wait.
-    pub fn next(&mut self, operator: &str, now: Time, closing: bool) -> Result<Post, Option<Time>> {
-        let first = self.queue.first_entry().ok_or(None)?;
-        if first.key().0 > now && !closing {
-            return Err(Some(first.key().0));
+    /// Counts a new series against its object's rate limit.
+    fn take_token_for(&mut self, subject: &Subject, now: Time) -> Result<(), Time> {
+        if self.subject_full_at.len() >= CAPACITY {
+            // Forgetting a bucket fills it, so first forget those that lack two tokens at most.
+            self.subject_full_at.retain(|_, full_at| full_at.since(now) > NEW_PER_OBJECT.every * 2);
+            if self.subject_full_at.len() >= CAPACITY {
+                self.subject_full_at.clear();
+            }
         }
-        OVERALL.take(&mut self.overall, now)?;
+        let full_at = self.subject_full_at.entry(fingerprint(subject)).or_default();
+        NEW_PER_OBJECT.take(full_at, now)
+    }
+
+    /// The next Event to send. The error says when to ask again, and is `None` if nothing waits.
+    /// While the operator is `closing`, repeats do not wait for their time.
+    pub fn next(&mut self, operator: &str, now: Time, closing: bool) -> Result<Post, Option<Time>> {
+        let Some(first) = self.queue.first_entry() else { return Err(None) };
+        let due = first.key().due;
+        if due > now && !closing {
+            return Err(Some(due));
+        }
+        OVERALL.take(&mut self.overall_full_at, now).map_err(Some)?;
         let id = first.remove();
-        let series = self.series.get_mut(&id).ok_or(Some(now))?;
-        series.queued = false;
-        let repeat = series.posted.replace(now).is_some();
-        Ok(post(series, fingerprint((id, series.first, operator)), operator, repeat))
+        let Some(series) = self.series.get_mut(&id) else { return Err(Some(now)) };
+
+        let post = series.to_post(id, operator);
+        series.is_queued = false;
+        series.posted_at = Some(now);
+        Ok(post)
     }
 }
 
-fn post(series: &Series, id: u64, operator: &str, repeat: bool) -> Post {
-    let Note { subject, warning, reason, message } = &series.note;
-    // Events about cluster-scoped objects go in `default`, where kubectl looks for them.
-    let namespace = subject.namespace.clone().unwrap_or_else(|| "default".into());
-    let stem: String = subject
-        .name
-        .chars()
-        .filter(|c| matches!(c, 'a'..='z' | '0'..='9' | '-'))
-        .take(60)
-        .collect();
-    let stem = Some(stem.trim_matches('-')).filter(|stem| !stem.is_empty()).unwrap_or("event");
-    let name = format!("{stem}.{:x}{:08x}", series.first.0, id >> 32);
-    let event = json!({
-        "apiVersion": "v1",
-        "kind": "Event",
-        "metadata": {"name": name, "namespace": namespace},
-        "involvedObject": {
-            "apiVersion": subject.api_version, "kind": subject.kind, "namespace": subject.namespace,
-            "name": subject.name, "uid": subject.uid,
-        },
-        "type": if *warning { "Warning" } else { "Normal" },
-        "reason": reason,
-        "message": message,
-        "count": series.count.min(i32::MAX.unsigned_abs()),
-        "firstTimestamp": series.first.to_string(),
-        "lastTimestamp": series.last.to_string(),
-        "source": {"component": operator},
-        "reportingComponent": operator,
-    });
-    Post { namespace, name, repeat, event }
+impl Series {
+    fn to_post(&self, id: u64, operator: &str) -> Post {
+        let Note { subject, warning, reason, message } = &self.note;
+        // Events about cluster-scoped objects go in `default`, where kubectl looks for them.
+        let namespace = subject.namespace.clone().unwrap_or_else(|| "default".into());
+        let name = self.event_name(id, operator);
+        let event = Event {
+            metadata: ObjectMeta {
+                name: Some(name.clone()),
+                namespace: Some(namespace.clone()),
+                ..ObjectMeta::default()
+            },
+            involved_object: ObjectReference {
+                api_version: Some(subject.api_version.clone()),
+                kind: Some(subject.kind.clone()),
+                namespace: subject.namespace.clone(),
+                name: Some(subject.name.clone()),
+                uid: Some(subject.uid.clone()),
+                ..ObjectReference::default()
+            },
+            type_: Some(if *warning { "Warning" } else { "Normal" }.into()),
+            reason: Some(reason.clone()),
+            message: Some(message.clone()),
+            count: Some(self.count),
+            first_timestamp: Some(timestamp(self.first_seen)),
+            last_timestamp: Some(timestamp(self.last_seen)),
+            source: Some(EventSource { component: Some(operator.into()), host: None }),
+            reporting_component: Some(operator.into()),
+            ..Event::default()
+        };
+        Post { namespace, name, repeat: self.posted_at.is_some(), event: json!(event) }
+    }
+
+    /// A name that is the same for each post of the series. It begins with what is valid of the
+    /// object's name: a name such as `system:node` is not allowed for an Event.
+    fn event_name(&self, id: u64, operator: &str) -> String {
+        let object_name = self.note.subject.name.chars();
+        let valid = object_name.filter(|c| matches!(c, 'a'..='z' | '0'..='9' | '-'));
+        let prefix: String = valid.take(NAME_PREFIX_LIMIT).collect();
+        let prefix = match prefix.trim_matches('-') {
+            "" => "event",
+            prefix => prefix,
+        };
+        let hash = fingerprint((id, self.first_seen, operator)) >> 32;
+        format!("{prefix}.{:x}{hash:08x}", self.first_seen.0)
+    }
+}
+
+fn timestamp(time: Time) -> meta::Time {
+    let second = i64::try_from(time.0 / 1000).unwrap_or(i64::MAX);
+    meta::Time(Timestamp::from_second(second).unwrap_or(Timestamp::MAX))
 }
 
 #[cfg(test)]
@@ -215,7 +289,9 @@ mod tests {
             (first.namespace.as_str(), &first.event["involvedObject"]["namespace"]),
             ("default", &Value::Null)
         );
-        (1..100).for_each(|at| assert!(correlator.add(note("a", "x"), Time(at))));
+        for at in 1..100 {
+            assert!(correlator.add(note("a", "x"), Time(at)));
+        }
         assert_eq!(correlator.next("op", Time(100), false).unwrap_err(), Some(Time(10_000)));
         let again = correlator.next("op", Time(10_000), false).unwrap();
         assert_eq!(
