@@ -1,9 +1,12 @@
-//! Classifies a reply. Admission denials are checked before the HTTP code, since they can use any
-//! code.
+//! Turns a reply of the API server into a [`Failure`].
+//!
+//! Kubernetes has no reason code for many causes, so this file matches the server's messages, and
+//! callers need not. tests/replies has real replies. An admission denial is looked for before the
+//! HTTP code, since a webhook can deny with any code.
 
 use std::time::Duration;
 
-use kube::core::Status;
+use kube::core::{Status, response::StatusCause};
 use serde::Deserialize;
 
 use super::{Cause, Denier, Failure};
@@ -11,6 +14,7 @@ use crate::{json::raw::RawObject, redact::redact_quoted_values};
 
 /// The cap on `Retry-After` in seconds, so that a server cannot stall the client for long.
 const LONGEST_RETRY_AFTER: u64 = 60;
+/// How many of a reply's invalid fields are looked at.
 const MOST_CAUSES: usize = 64;
 
 /// What is known about the request that a reply answers. Every part is optional.
@@ -63,54 +67,86 @@ impl<'a> Reply<'a> {
     }
 }
 
+/// A line of a watch that carries a `Status`. If its type is `ERROR`, the watch has failed.
 #[derive(Deserialize)]
-struct StreamError {
+struct StatusLine {
     #[serde(rename = "type")]
-    kind: String,
+    event_type: String,
     object: Status,
 }
 
-/// Classifies a reply; `None` means that it succeeded.
+/// Classifies a reply; `None` means that the request succeeded.
 pub fn classify(request: &Request<'_>, reply: &Reply<'_>) -> Option<Failure> {
     if (200..300).contains(&reply.code) {
-        if let Ok(line) = serde_json::from_slice::<StreamError>(reply.body)
-            && line.kind == "ERROR"
-        {
-            return Some(status(request, &line.object));
-        }
-        // A custom resource's /status ignores a wrong UID.
-        let (meant, answered) = (request.uid?, RawObject::parse(reply.body)?.meta("uid"));
-        return (answered != meant)
-            .then(|| Failure::new(Cause::Gone, "the name now belongs to another object"));
+        return failure_despite_success_code(request, reply.body);
     }
-    let parsed = serde_json::from_slice::<Status>(reply.body).ok().filter(Status::is_failure);
-    let message = || String::from_utf8_lossy(reply.body).into();
-    let parsed = parsed.unwrap_or_else(|| Status { message: message(), ..Status::default() });
-    let failure = status(request, &parsed.with_code(reply.code));
-    let from_header = reply.retry_after.and_then(|header| seconds(header.trim().parse().ok()?));
-    Some(Failure { retry_after: from_header.or(failure.retry_after), ..failure })
+    let status = match serde_json::from_slice::<Status>(reply.body) {
+        Ok(status) if status.is_failure() => status,
+        _ => Status { message: String::from_utf8_lossy(reply.body).into(), ..Status::default() },
+    };
+    let mut failure = classify_status(request, &status.with_code(reply.code));
+    if let Some(header) = reply.retry_after
+        && let Ok(seconds) = header.trim().parse()
+        && let Some(delay) = retry_delay(seconds)
+    {
+        failure.retry_after = Some(delay);
+    }
+    Some(failure)
 }
 
-fn seconds(count: u64) -> Option<Duration> {
-    (count > 0).then(|| Duration::from_secs(count.min(LONGEST_RETRY_AFTER)))
+fn failure_despite_success_code(request: &Request<'_>, body: &[u8]) -> Option<Failure> {
+    if let Ok(line) = serde_json::from_slice::<StatusLine>(body)
+        && line.event_type == "ERROR"
+    {
+        return Some(classify_status(request, &line.object));
+    }
+    // A custom resource's /status ignores a wrong UID, so only the reply shows that the object was
+    // deleted and created again.
+    let intended_uid = request.uid?;
+    if RawObject::parse(body)?.meta("uid") != intended_uid {
+        return Some(Failure::new(Cause::Gone, "the name now belongs to another object"));
+    }
+    None
 }
 
-pub(super) fn status(request: &Request<'_>, status: &Status) -> Failure {
+/// Zero seconds mean that the server has asked for no delay.
+fn retry_delay(seconds: u64) -> Option<Duration> {
+    if seconds == 0 { None } else { Some(Duration::from_secs(seconds.min(LONGEST_RETRY_AFTER))) }
+}
+
+pub(super) fn classify_status(request: &Request<'_>, status: &Status) -> Failure {
     // kube sets this reason when the body was not a Status.
-    let from_kubernetes = status.is_failure() && status.reason != "Failed to parse error data";
-    let retry_after = status.details.as_ref().and_then(|it| seconds(it.retry_after_seconds.into()));
-    let classified = || Failure::new(cause(request, status), &status.message);
-    let mut failure =
-        Failure { retry_after, ..if from_kubernetes { classified() } else { foreign(status) } };
+    let is_from_kubernetes = status.is_failure() && status.reason != "Failed to parse error data";
+    let mut failure = if is_from_kubernetes {
+        Failure::new(cause(request, status), &status.message)
+    } else {
+        classify_foreign(status)
+    };
+    if let Some(details) = &status.details {
+        failure.retry_after = retry_delay(details.retry_after_seconds.into());
+    }
     if failure.cause == Cause::Invalid && status.code == 422 {
-        let causes = || status.details.iter().flat_map(|details| &details.causes).take(MOST_CAUSES);
-        failure.invalid_fields = causes().map(|cause| cause.field.clone()).collect();
-        failure.is_immutable = causes().any(|cause| says_immutable(&cause.message));
+        let causes = listed_causes(status).iter().take(MOST_CAUSES);
+        failure.invalid_fields = causes.clone().map(|cause| cause.field.clone()).collect();
+        failure.is_immutable = causes.map(|cause| cause.message.as_str()).any(says_immutable);
     }
     failure
 }
 
-/// Kubernetes has no reason code for this, and each kind has its own words.
+/// The entries of `details.causes`. For an invalid object, there is one for each wrong field.
+fn listed_causes(status: &Status) -> &[StatusCause] {
+    match &status.details {
+        Some(details) => &details.causes,
+        None => &[],
+    }
+}
+
+fn lists_reason(status: &Status, reason: &str) -> bool {
+    listed_causes(status).iter().any(|cause| cause.reason == reason)
+}
+
+/// Whether a validation message says that the field cannot be changed. Kubernetes has no reason
+/// code for this, and each kind has its own words.
 fn says_immutable(message: &str) -> bool {
     const PHRASES: [&str; 8] = [
         "is immutable",
@@ -122,13 +158,13 @@ fn says_immutable(message: &str) -> bool {
         "are forbidden.",
         "may not be changed in an update",
     ];
-    // A user's value could hold any of them.
+    // The message quotes the user's value, which could contain any of the phrases.
     let message = redact_quoted_values(message);
     PHRASES.iter().any(|phrase| message.contains(phrase))
 }
 
 /// Classifies a reply that is not a Status: one from a proxy, or from the server's HTTP router.
-fn foreign(status: &Status) -> Failure {
+fn classify_foreign(status: &Status) -> Failure {
     let cause = match status.code {
         401 => Cause::Expired,
         403 => Cause::Forbidden,
@@ -140,63 +176,116 @@ fn foreign(status: &Status) -> Failure {
     };
     // An error page may repeat the request, headers and all.
     let text = status.message.trim();
-    let plain = text.len() < 100 && !text.contains(['<', '\n', '{']);
-    let shown = if plain { text } else { "not a Kubernetes reply" };
+    let is_plain = text.len() < 100 && !text.contains(['<', '\n', '{']);
+    let shown = if is_plain { text } else { "not a Kubernetes reply" };
     Failure::new(cause, format!("HTTP {}: {shown}", status.code))
 }
 
 fn cause(request: &Request<'_>, status: &Status) -> Cause {
-    let says = |text: &str| status.message.contains(text);
-    let causes = || status.details.iter().flat_map(|details| &details.causes);
-    let because = |reason: &str| causes().any(|cause| cause.reason == reason);
-    let too_long =
-        |field| causes().any(|cause| cause.field == field && cause.reason == "FieldValueTooLong");
-    if let Some(denier) = denier(status) {
+    if let Some(denier) = denier(&status.message) {
         return Cause::Denied(denier);
     }
     match status.code {
         401 => Cause::Expired,
-        403 if says("User \"system:anonymous\"") => Cause::Anonymous,
-        403 if because("NamespaceTerminating") => Cause::NamespaceTerminating,
-        403 if says("exceeded quota:") || says("failed quota:") => Cause::Quota,
-        403 if says("User \"") && says("\" cannot ") => Cause::Rbac,
-        403 => Cause::Forbidden,
-        404 if request.unserved_subresource => Cause::NotServed,
-        404 if status.details.as_ref().is_none_or(|details| details.name.is_empty()) => {
-            Cause::NotServed
-        }
-        404 => Cause::Gone,
-        409 if status.reason == "AlreadyExists" => Cause::AlreadyExists,
-        409 if says("UID in precondition") || says("UID in the precondition") => Cause::Gone,
-        409 if says("uid mismatch") => Cause::Gone,
-        409 => Cause::Conflict,
+        403 => cause_of_forbidden(status),
+        404 => cause_of_not_found(request, status),
+        408 => cause_of_server_error(status),
+        409 => cause_of_conflict(status),
         410 => Cause::OutOfHistory,
         413 => Cause::TooLarge,
-        422 if causes().any(|cause| cause.field == "metadata.uid") => Cause::Gone,
-        422 if too_long("metadata.annotations") => Cause::TooLarge,
-        422 if request.json_patch && causes().next().is_none() => Cause::Conflict,
+        422 => cause_of_unprocessable(request, status),
         429 => Cause::Throttled,
-        400..500 if status.code != 408 => Cause::Invalid,
-        _ if because("ResourceVersionTooLarge") => Cause::OutOfHistory,
-        _ if says("failed calling webhook") => Cause::Unavailable,
-        // Server-side apply answers 500 to a body that does not fit the schema.
-        _ if status.message.starts_with("failed to create typed patch object") => Cause::Invalid,
-        _ if says("request is too large") || says("message larger than max") => Cause::TooLarge,
-        _ => Cause::Unavailable,
+        code if (400..500).contains(&code) => Cause::Invalid,
+        _ => cause_of_server_error(status),
     }
 }
 
-fn denier(status: &Status) -> Option<Denier> {
-    let webhook = status.message.strip_prefix("admission webhook \"");
-    if let Some((name, rest)) = webhook.and_then(|rest| rest.split_once('"'))
+fn cause_of_forbidden(status: &Status) -> Cause {
+    let message = &status.message;
+    if message.contains("User \"system:anonymous\"") {
+        Cause::Anonymous
+    } else if lists_reason(status, "NamespaceTerminating") {
+        Cause::NamespaceTerminating
+    } else if message.contains("exceeded quota:") || message.contains("failed quota:") {
+        Cause::Quota
+    } else if message.contains("User \"") && message.contains("\" cannot ") {
+        Cause::Rbac
+    } else {
+        Cause::Forbidden
+    }
+}
+
+/// The reply for a missing object names the object. The reply for a missing resource does not.
+fn cause_of_not_found(request: &Request<'_>, status: &Status) -> Cause {
+    let names_an_object = status.details.as_ref().is_some_and(|details| !details.name.is_empty());
+    if names_an_object && !request.unserved_subresource { Cause::Gone } else { Cause::NotServed }
+}
+
+fn cause_of_conflict(status: &Status) -> Cause {
+    const WRONG_UID: [&str; 3] = ["UID in precondition", "UID in the precondition", "uid mismatch"];
+    if status.reason == "AlreadyExists" {
+        Cause::AlreadyExists
+    } else if WRONG_UID.iter().any(|phrase| status.message.contains(phrase)) {
+        Cause::Gone
+    } else {
+        Cause::Conflict
+    }
+}
+
+fn cause_of_unprocessable(request: &Request<'_>, status: &Status) -> Cause {
+    let causes = listed_causes(status);
+    let has_too_long_annotations = causes
+        .iter()
+        .any(|cause| cause.field == "metadata.annotations" && cause.reason == "FieldValueTooLong");
+    if causes.iter().any(|cause| cause.field == "metadata.uid") {
+        // The write would change the UID, so the name now belongs to another object.
+        Cause::Gone
+    } else if has_too_long_annotations {
+        Cause::TooLarge
+    } else if request.json_patch && causes.is_empty() {
+        // No field is invalid, so a `test` of the patch has failed.
+        Cause::Conflict
+    } else {
+        Cause::Invalid
+    }
+}
+
+/// For a timeout or a 5xx, some of which are the request's own fault.
+fn cause_of_server_error(status: &Status) -> Cause {
+    let message = &status.message;
+    if lists_reason(status, "ResourceVersionTooLarge") {
+        Cause::OutOfHistory
+    } else if message.contains("failed calling webhook") {
+        // The rest of the message is about the webhook, and could match one of the phrases below.
+        Cause::Unavailable
+    } else if message.starts_with("failed to create typed patch object") {
+        // Server-side apply answers 500 to a body that does not fit the schema.
+        Cause::Invalid
+    } else if message.contains("request is too large")
+        || message.contains("message larger than max")
+    {
+        Cause::TooLarge
+    } else {
+        Cause::Unavailable
+    }
+}
+
+/// Who denied the request, if the message is that of an admission denial.
+fn denier(message: &str) -> Option<Denier> {
+    if let Some(rest) = message.strip_prefix("admission webhook \"")
+        && let Some((name, rest)) = rest.split_once('"')
         && rest.starts_with(" denied the request")
     {
         return Some(Denier::Webhook(name.into()));
     }
-    let (_, why) = status.message.split_once(" is forbidden: ")?;
-    let policy = why.strip_prefix("ValidatingAdmissionPolicy '");
-    if let Some((name, _)) = policy.and_then(|rest| rest.split_once('\'')) {
+    let (_, why) = message.split_once(" is forbidden: ")?;
+    if let Some(rest) = why.strip_prefix("ValidatingAdmissionPolicy '")
+        && let Some((name, _)) = rest.split_once('\'')
+    {
         return Some(Denier::Policy(name.into()));
     }
-    why.starts_with("violates PodSecurity").then_some(Denier::PodSecurity)
+    if why.starts_with("violates PodSecurity") {
+        return Some(Denier::PodSecurity);
+    }
+    None
 }

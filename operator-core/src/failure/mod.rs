@@ -1,4 +1,7 @@
-//! The one classifier: from a reply of the API server to a cause and a policy.
+//! Why a request failed, and what to do about it.
+//!
+//! Every failed request becomes a [`Failure`]. Its [`Cause`] says what happened, and its [`Policy`]
+//! what the caller should do next. Callers decide by these, and never by the HTTP code or the text.
 //!
 //! The HTTP code alone misleads. A webhook may deny with 404, 409 or 500; RBAC, quota and
 //! PodSecurity all say 403; an object that is too large says 500.
@@ -11,6 +14,7 @@ pub use classify::{Reply, Request, classify};
 
 use crate::redact::{redact_quoted_values, truncated};
 
+/// The longest message. With what callers add, it still fits in an Event.
 const MESSAGE_LIMIT: usize = 900;
 
 /// Why a request failed.
@@ -90,10 +94,11 @@ pub enum Policy {
 pub struct Failure {
     cause: Cause,
     message: String,
+    /// How long the server asked the client to wait.
     retry_after: Option<Duration>,
-    /// The fields that validation refused.
+    /// The paths of the fields that validation refused.
     invalid_fields: Box<[String]>,
-    /// One of them cannot be changed in an existing object.
+    /// One of those fields cannot be changed in an existing object.
     is_immutable: bool,
 }
 
@@ -111,6 +116,7 @@ impl Failure {
         }
     }
 
+    /// The paths of the fields that validation refused, such as `spec.selector`.
     pub(crate) fn invalid_fields(&self) -> &[String] {
         &self.invalid_fields
     }
@@ -121,21 +127,23 @@ impl Failure {
         self.is_immutable
     }
 
-    /// Whether admission refused an owner reference's `blockOwnerDeletion`, and if so, whether for
-    /// lack of permission.
+    /// `Some` if admission refused an owner reference's `blockOwnerDeletion`. The value is `true`
+    /// if the operator may not update the owner's `finalizers`, and `false` for another reason,
+    /// such as an owner's kind that the server does not know yet.
     #[doc(hidden)]
     pub fn refuses_blocking(&self) -> Option<bool> {
-        let (_, why) = self
-            .message
-            .split_once("cannot set blockOwnerDeletion")
-            .filter(|_| self.cause == Cause::Forbidden)?;
+        if self.cause != Cause::Forbidden {
+            return None;
+        }
+        let (_, why) = self.message.split_once("cannot set blockOwnerDeletion")?;
         Some(why.contains("finalizers"))
     }
 
     /// Classifies an error of kube's client; `None` if the server and the network are not to blame.
     pub fn of(error: &kube::Error) -> Option<Self> {
         match error {
-            kube::Error::Api(status) => Some(classify::status(&Request::new(), status)),
+            kube::Error::Api(status) => Some(classify::classify_status(&Request::new(), status)),
+            // A session hands its own failures to kube as service errors.
             kube::Error::Service(cause) => Some(match cause.downcast_ref::<Self>() {
                 Some(failure) => failure.clone(),
                 None => Self::unreachable(&**cause),
@@ -150,6 +158,8 @@ impl Failure {
         }
     }
 
+    /// The failure for a network error. Only the innermost source says what went wrong, so the
+    /// message has the whole chain.
     fn unreachable(error: &(dyn std::error::Error + 'static)) -> Self {
         let mut causes: Vec<_> = std::iter::successors(Some(error), |error| error.source())
             .map(ToString::to_string)
