@@ -1,10 +1,13 @@
-//! The operator's own requests. Each has a time limit and a size limit, and fails with a classified
-//! cause.
+//! The requests that the operator makes for itself, as opposed to those of a handler's kube client.
+//!
+//! A server that hangs or sends without end must not stall the operator or fill its memory. So each
+//! request has a time limit, each whole reply has a size limit, and only so many writes are in
+//! flight. A request that fails returns a classified [`Failure`].
 
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use http::{Method, Request, Response, header};
+use http::{HeaderValue, Request, Response, header};
 use http_body_util::BodyExt;
 use kube::{Client, client::Body};
 use serde::de::DeserializeOwned;
@@ -35,17 +38,26 @@ const WRITE_TIMEOUT: Duration = Duration::from_secs(40);
 const LIST_TIMEOUT: Duration = Duration::from_secs(65);
 const READ_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// A reply that grows beyond this size is read in batches.
 const LONG_REPLY: usize = 32 << 10;
 /// The most bytes that one page of a list may have.
 pub const PAGE_LIMIT: usize = 128 << 20;
 
-/// A server that cannot leave out the body sends whole objects.
+/// The `Accept` headers that ask for metadata only. A server that cannot leave out the rest falls
+/// back to the second type, and sends whole objects.
 const METADATA: &str =
     "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
 const METADATA_LIST: &str =
     "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json";
 
-/// Is told of each request that has ended, so that it can keep metrics.
+/// How long a request may take, and how large its reply may be.
+#[derive(Clone, Copy)]
+struct Limits {
+    time: Duration,
+    bytes: usize,
+}
+
+/// Is told of each request that has ended, for the metrics.
 pub trait RequestObserver: Send + Sync {
     /// One of the operator's own requests has ended.
     fn requested(&self, verb: &'static str, failure: Option<&Failure>);
@@ -57,7 +69,9 @@ pub struct Api {
     client: Client,
     session: Session,
     field_manager: String,
+    /// A permit for each write in flight.
     writes: Semaphore,
+    /// A further permit for each write to a [`LARGE_OBJECT`].
     large_writes: Semaphore,
     observer: Option<Arc<dyn RequestObserver>>,
 }
@@ -65,19 +79,18 @@ pub struct Api {
 impl Api {
     /// `field_manager` is the name under which the server records our writes.
     pub fn new(session: Session, field_manager: &str) -> Self {
-        // With batching, half a batch of writes is answered but unread on average, so allow that
-        // many more.
-        let writes = Semaphore::new(
-            WRITES_IN_FLIGHT + if session.batcher().is_some() { BATCH / 2 } else { 0 },
-        );
-        let large_writes = Semaphore::new(LARGE_WRITES_IN_FLIGHT);
-
+        let mut most_writes = WRITES_IN_FLIGHT;
+        if session.batcher().is_some() {
+            // On average, half a batch of writes is answered but not read yet, and so no longer
+            // loads the server.
+            most_writes += BATCH / 2;
+        }
         Self {
             client: session.client(),
             session,
             field_manager: field_manager.into(),
-            writes,
-            large_writes,
+            writes: Semaphore::new(most_writes),
+            large_writes: Semaphore::new(LARGE_WRITES_IN_FLIGHT),
             observer: None,
         }
     }
@@ -105,14 +118,8 @@ impl Api {
 
     /// Reads one object, as JSON text.
     pub async fn get(&self, path: &str) -> Result<Bytes, Failure> {
-        self.exchange(
-            "get",
-            request(Method::GET, path, None)?,
-            READ_TIMEOUT,
-            OBJECT_LIMIT,
-            Vec::new(),
-        )
-        .await
+        let limits = Limits { time: READ_TIMEOUT, bytes: OBJECT_LIMIT };
+        self.exchange("get", get_request(path)?, limits, Vec::new()).await
     }
 
     /// Reads one object, and decodes it.
@@ -120,33 +127,38 @@ impl Api {
         serde_json::from_slice(&self.get(path).await?).map_err(|_| garbled())
     }
 
-    /// `None` if there is no such object.
+    /// Reads one object; `None` if there is no such object.
     pub async fn get_optional(&self, path: &str) -> Result<Option<Value>, Failure> {
         match self.get(path).await {
+            Ok(body) => crate::json::parse(body).map(Some).ok_or_else(garbled),
             Err(failure) if *failure.cause() == Cause::Gone => Ok(None),
-            found => crate::json::parse(found?).ok_or_else(garbled).map(Some),
+            Err(failure) => Err(failure),
         }
     }
 
-    /// Reads one page of a list, as JSON text.
+    /// Reads one page of a list of whole objects, as JSON text.
     pub async fn page(&self, path: &str) -> Result<Bytes, Failure> {
-        self.page_over(path, false, Bytes::new(), PAGE_LIMIT).await
+        let metadata_only = false;
+        self.page_over(path, metadata_only, Bytes::new(), PAGE_LIMIT).await
     }
 
-    /// Reuses the buffer of an `earlier` page, since freed pages would stay resident in each
-    /// thread.
+    /// Reads one page of at most `most_bytes` into the buffer of an `earlier_page`. A new buffer
+    /// for each page would cost memory, since the allocator retains freed pages in each thread.
     pub async fn page_over(
         &self,
         path: &str,
         metadata_only: bool,
-        earlier: Bytes,
-        limit: usize,
+        earlier_page: Bytes,
+        most_bytes: usize,
     ) -> Result<Bytes, Failure> {
-        let mut room = Vec::from(earlier);
-        room.clear();
-        let mut request = request(Method::GET, path, None)?;
-        request.headers_mut().extend(accept(METADATA_LIST).filter(|_| metadata_only));
-        self.exchange("list", request, LIST_TIMEOUT, limit, room).await
+        let mut buffer = Vec::from(earlier_page);
+        buffer.clear();
+        let mut request = get_request(path)?;
+        if metadata_only {
+            request.headers_mut().insert(header::ACCEPT, HeaderValue::from_static(METADATA_LIST));
+        }
+        let limits = Limits { time: LIST_TIMEOUT, bytes: most_bytes };
+        self.exchange("list", request, limits, buffer).await
     }
 
     /// Reads one page of a list, and decodes it.
@@ -154,38 +166,44 @@ impl Api {
         serde_json::from_slice(&self.page(path).await?).map_err(|_| garbled())
     }
 
-    /// A watch that is `one_of_many` shares its connection, if we built the client.
+    /// Opens a watch, and returns its body. A watch that is `one_of_many` shares its connection
+    /// with other watches, unless the program has passed in its own client.
     pub async fn stream(
         &self,
         path: &str,
         metadata_only: bool,
         one_of_many: bool,
     ) -> Result<ReplyBody, Failure> {
-        let mut request = request(Method::GET, path, None)?;
+        let mut request = get_request(path)?;
         if one_of_many {
             request.extensions_mut().insert(Multiplexed);
         }
-        request.headers_mut().extend(accept(METADATA).filter(|_| metadata_only));
+        let headers = request.headers_mut();
+        if metadata_only {
+            headers.insert(header::ACCEPT, HeaderValue::from_static(METADATA));
+        }
         // A compressed stream is buffered, and so delayed.
-        request
-            .headers_mut()
-            .insert(header::ACCEPT_ENCODING, http::HeaderValue::from_static("identity"));
-        let opened = self.within(READ_TIMEOUT, self.open(request)).await;
+        headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        let opened = match timeout(READ_TIMEOUT, self.open(request)).await {
+            Ok(opened) => opened,
+            Err(_) => Err(self.give_up_after(READ_TIMEOUT)),
+        };
         self.report("watch", opened.as_ref().err());
         opened
     }
 
-    /// To be held around a [`write`](Self::write) to a [`LARGE_OBJECT`].
+    /// Waits for the permit that a caller needs during a [`write`](Self::write) to a
+    /// [`LARGE_OBJECT`].
     pub async fn large_write_permit(&self) -> Option<SemaphorePermit<'_>> {
         self.large_writes.acquire().await.ok()
     }
 
-    /// Writes, once fewer than the most writes are in flight. It returns the body of the reply.
+    /// Waits until there is room for another write in flight, and writes. Returns the reply's body.
     pub async fn write(&self, verb: Verb, path: &str, body: &Value) -> Result<Bytes, Failure> {
         let _permit = match self.writes.try_acquire() {
             Ok(permit) => Some(permit),
             Err(_) => {
-                let _queued = self.session.batcher().map(Batcher::queue);
+                let _backlog = self.session.batcher().map(Batcher::join_backlog);
                 self.writes.acquire().await.ok()
             }
         };
@@ -201,27 +219,19 @@ impl Api {
         body: &Value,
     ) -> Result<Bytes, Failure> {
         let url = verb.url(path, &self.field_manager);
-        let request = request(verb.method(), &url, Some((verb.content_type(), verb.encode(body))))?;
-        self.exchange(verb.word(), request, WRITE_TIMEOUT, OBJECT_LIMIT, Vec::new()).await
+        let request = Request::builder()
+            .method(verb.method())
+            .uri(url.as_str())
+            .header(header::CONTENT_TYPE, HeaderValue::from_static(verb.content_type()))
+            .body(verb.encode(body).into())
+            .map_err(|error| invalid_request(&url, &error))?;
+        let limits = Limits { time: WRITE_TIMEOUT, bytes: OBJECT_LIMIT };
+        self.exchange(verb.word(), request, limits, Vec::new()).await
     }
 
     /// Drops the pool after a connection went silent, since its idle connections may be dead too.
     pub fn reset_connections(&self) {
         self.session.reconnect();
-    }
-
-    async fn exchange(
-        &self,
-        verb: &'static str,
-        request: Request<Body>,
-        time_limit: Duration,
-        limit: usize,
-        room: Vec<u8>,
-    ) -> Result<Bytes, Failure> {
-        let read = async { self.gather(self.open(request).await?, limit, room).await };
-        let reply = self.within(time_limit, read).await;
-        self.report(verb, reply.as_ref().err());
-        reply
     }
 
     /// Puts a shorter time limit on one of the requests above.
@@ -231,89 +241,101 @@ impl Api {
         time_limit: Duration,
         request: impl Future<Output = Result<T, Failure>>,
     ) -> Result<T, Failure> {
-        let answer = self.within(time_limit, async { Ok(request.await) }).await;
-        answer.inspect_err(|silence| self.report(verb, Some(silence)))?
+        if let Ok(answer) = timeout(time_limit, request).await {
+            return answer;
+        }
+        // The request was cancelled before it could report itself.
+        let failure = self.give_up_after(time_limit);
+        self.report(verb, Some(&failure));
+        Err(failure)
     }
 
-    async fn within<T>(
+    /// Sends a request, reads its whole reply into `buffer`, and reports the outcome.
+    async fn exchange(
         &self,
-        time_limit: Duration,
-        work: impl Future<Output = Result<T, Failure>>,
-    ) -> Result<T, Failure> {
-        timeout(time_limit, work).await.unwrap_or_else(|_| {
-            self.reset_connections();
-            let limit = crate::time::rounded(time_limit);
-            Err(Failure::new(Cause::Unavailable, format!("no answer within {limit}")))
-        })
+        verb: &'static str,
+        request: Request<Body>,
+        limits: Limits,
+        buffer: Vec<u8>,
+    ) -> Result<Bytes, Failure> {
+        let send_and_read = async {
+            let body = self.open(request).await?;
+            self.read_whole(body, limits.bytes, buffer).await
+        };
+        let reply = match timeout(limits.time, send_and_read).await {
+            Ok(reply) => reply,
+            Err(_) => Err(self.give_up_after(limits.time)),
+        };
+        self.report(verb, reply.as_ref().err());
+        reply
     }
 
-    /// Reads a whole body. A long one is read in batches: it arrives in pieces of a few KiB, and
-    /// waking for each piece costs more than parsing it.
-    async fn gather(
+    /// Resets the connections after a request has timed out, and returns the request's failure.
+    fn give_up_after(&self, time_limit: Duration) -> Failure {
+        self.reset_connections();
+        let time_limit = crate::time::rounded(time_limit);
+        Failure::new(Cause::Unavailable, format!("no answer within {time_limit}"))
+    }
+
+    /// Reads a whole body. A long body is read in batches: it arrives in pieces of a few KiB, and
+    /// waking for each piece costs more than parsing the piece.
+    async fn read_whole(
         &self,
         mut body: ReplyBody,
-        limit: usize,
-        mut whole: Vec<u8>,
+        most_bytes: usize,
+        mut buffer: Vec<u8>,
     ) -> Result<Bytes, Failure> {
-        let mut batching = None;
+        let mut backlog = None;
         while let Some(frame) = body.frame().await {
+            // A frame of trailers has no data.
             let piece = frame.map_err(cut_short)?.into_data().unwrap_or_default();
-            if whole.is_empty() && piece.len() <= limit && hyper::body::Body::is_end_stream(&body) {
+            if buffer.len() + piece.len() > most_bytes {
+                return Err(too_long(most_bytes));
+            }
+            if buffer.is_empty() && hyper::body::Body::is_end_stream(&body) {
+                // The body has come in one piece, which need not be copied.
                 return Ok(piece);
             }
-            if whole.len() + piece.len() > limit {
-                return Err(too_long(limit));
-            }
-            whole.extend_from_slice(&piece);
-            if whole.len() > LONG_REPLY && batching.is_none() {
-                batching = self.session.batcher().map(Batcher::queue);
+            buffer.extend_from_slice(&piece);
+            if buffer.len() > LONG_REPLY && backlog.is_none() {
+                backlog = self.session.batcher().map(Batcher::join_backlog);
             }
         }
-        Ok(whole.into())
+        Ok(buffer.into())
     }
 
+    /// Sends a request, and returns the unread body of a successful reply.
     async fn open(&self, request: Request<Body>) -> Result<ReplyBody, Failure> {
-        let is_json_patch =
-            request.headers().get(header::CONTENT_TYPE).is_some_and(|kind| kind == JSON_PATCH_TYPE);
-        let asked = if is_json_patch {
-            failure::Request::new().json_patch()
-        } else {
-            failure::Request::new()
-        };
+        let mut about_request = failure::Request::new();
+        let content_type = request.headers().get(header::CONTENT_TYPE);
+        if content_type.is_some_and(|content_type| content_type == JSON_PATCH_TYPE) {
+            about_request = about_request.json_patch();
+        }
         let response = self.session.send(request).await?;
         if response.status().is_success() {
             Ok(response.into_body())
         } else {
-            Err(refusal(&asked, response).await)
+            Err(classify_refusal(&about_request, response).await)
         }
     }
 }
 
-async fn refusal(request: &failure::Request<'_>, response: Response<ReplyBody>) -> Failure {
+async fn classify_refusal(
+    request: &failure::Request<'_>,
+    response: Response<ReplyBody>,
+) -> Failure {
     let (head, body) = response.into_parts();
+    // If the body cannot be read, the HTTP code alone decides.
     let body = collect(body, OBJECT_LIMIT).await.unwrap_or_default();
     let retry_after = head.headers.get(header::RETRY_AFTER).and_then(|value| value.to_str().ok());
-    classify(request, &Reply::new(head.status.as_u16(), &body).retry_after(retry_after))
-        .unwrap_or_else(garbled)
+    let reply = Reply::new(head.status.as_u16(), &body).retry_after(retry_after);
+    classify(request, &reply).unwrap_or_else(garbled)
 }
 
-fn accept(media_types: &'static str) -> Option<(header::HeaderName, http::HeaderValue)> {
-    Some((header::ACCEPT, http::HeaderValue::from_static(media_types)))
+fn get_request(url: &str) -> Result<Request<Body>, Failure> {
+    Request::get(url).body(Body::empty()).map_err(|error| invalid_request(url, &error))
 }
 
-fn request(
-    method: Method,
-    path: &str,
-    body: Option<(&'static str, Vec<u8>)>,
-) -> Result<Request<Body>, Failure> {
-    let builder = Request::builder().method(method).uri(path);
-    let request = match body {
-        Some((content_type, body)) => builder
-            .header(header::CONTENT_TYPE, http::HeaderValue::from_static(content_type))
-            .body(body.into()),
-        None => builder.body(Body::empty()),
-    };
-    request.map_err(|error| {
-        Failure::new(Cause::Invalid, format!("cannot make a request for {path}: {error}"))
-    })
+fn invalid_request(url: &str, error: &http::Error) -> Failure {
+    Failure::new(Cause::Invalid, format!("cannot make a request for {url}: {error}"))
 }

@@ -3,6 +3,11 @@
 //!
 //! Waking for each reply runs the whole path from socket to planner with cold caches, which costs
 //! more than the work itself. With no backlog, nothing is delayed.
+//!
+//! A [`Batched`] socket hands tokio a waker that reports to the session's [`Batcher`]. During a
+//! backlog the batcher collects those wake-ups. It passes them on when it has [`BATCH`] of them,
+//! when its timer ticks, or when the backlog ends.
+//!
 //! This saves 14% of the CPU in the benchmark of docs/performance.md.
 
 use std::{
@@ -24,85 +29,99 @@ use tokio::{
 
 /// How many sockets may have something to read before all are read.
 pub(crate) const BATCH: usize = 8;
+/// The period of the timer, and so the longest that a reply waits to be read.
 const LONGEST_DELAY: Duration = Duration::from_millis(15);
 
+/// Defers the wake-ups of one session's sockets.
 #[derive(Default)]
 pub(crate) struct Batcher {
     /// The number of writes that wait for a permit, plus long replies that are being read.
-    queued: AtomicUsize,
+    backlog: AtomicUsize,
     deferred: Mutex<Deferred>,
 }
 
 #[derive(Default)]
 struct Deferred {
+    /// The tasks whose sockets have something to read.
     wakers: Vec<Waker>,
-    /// Whether the timer task, which flushes after `LONGEST_DELAY`, is running.
-    is_timed: bool,
+    /// The timer task is running. Without it nothing is deferred, since nothing would end the wait.
+    has_timer: bool,
 }
 
-/// Counts a write as queued until it is dropped.
-pub(crate) struct Queued<'a>(&'a Batcher);
+/// Counts a write or a long reply as part of the backlog, until this guard is dropped.
+pub(crate) struct InBacklog<'a>(&'a Batcher);
 
-impl Drop for Queued<'_> {
+impl Drop for InBacklog<'_> {
     fn drop(&mut self) {
-        if self.0.queued.fetch_sub(1, Ordering::SeqCst) == 1 {
+        let was_last = self.0.backlog.fetch_sub(1, Ordering::SeqCst) == 1;
+        if was_last {
             self.0.flush();
         }
     }
 }
 
-/// Stops the batching when the timer task ends for any reason, such as its runtime shutting down.
+/// The task that flushes at intervals while there is a backlog.
 struct Timer(Weak<Batcher>);
 
+impl Timer {
+    async fn run(self) {
+        loop {
+            tokio::time::sleep(LONGEST_DELAY).await;
+            match self.0.upgrade() {
+                Some(batcher) if batcher.has_backlog() => batcher.flush(),
+                _ => return,
+            }
+        }
+    }
+}
+
+/// Stops the batching when the timer task ends for any reason, such as its runtime shutting down.
 impl Drop for Timer {
     fn drop(&mut self) {
         if let Some(batcher) = self.0.upgrade() {
-            batcher.deferred.lock().is_timed = false;
+            batcher.deferred.lock().has_timer = false;
             batcher.flush();
         }
     }
 }
 
 impl Batcher {
-    pub(crate) fn queue(self: &Arc<Self>) -> Queued<'_> {
-        self.queued.fetch_add(1, Ordering::SeqCst);
-        if !std::mem::replace(&mut self.deferred.lock().is_timed, true) {
-            let timer = Timer(Arc::downgrade(self));
-            tokio::spawn(async move {
-                let timer = timer;
-                loop {
-                    tokio::time::sleep(LONGEST_DELAY).await;
-                    let busy = timer
-                        .0
-                        .upgrade()
-                        .filter(|batcher| batcher.queued.load(Ordering::SeqCst) > 0);
-                    let Some(batcher) = busy else { break };
-                    batcher.flush();
-                }
-            });
+    /// Has replies read in batches for as long as the returned guard lives.
+    pub(crate) fn join_backlog(self: &Arc<Self>) -> InBacklog<'_> {
+        self.backlog.fetch_add(1, Ordering::SeqCst);
+        let had_timer = std::mem::replace(&mut self.deferred.lock().has_timer, true);
+        if !had_timer {
+            tokio::spawn(Timer(Arc::downgrade(self)).run());
         }
-        Queued(self)
+        InBacklog(self)
     }
 
-    fn wake_soon(&self, waker: Waker) {
-        let mut deferred = self.deferred.lock();
-        deferred.wakers.push(waker);
-        if !deferred.is_timed
-            || deferred.wakers.len() >= BATCH
-            || self.queued.load(Ordering::SeqCst) == 0
-        {
-            drop(deferred);
+    fn has_backlog(&self) -> bool {
+        self.backlog.load(Ordering::SeqCst) > 0
+    }
+
+    /// Wakes a reader now, or with the next batch.
+    fn wake_soon(&self, reader: Waker) {
+        let can_wait = {
+            let mut deferred = self.deferred.lock();
+            deferred.wakers.push(reader);
+            deferred.has_timer && deferred.wakers.len() < BATCH && self.has_backlog()
+        };
+        if !can_wait {
             self.flush();
         }
     }
 
+    /// Wakes all deferred readers.
     fn flush(&self) {
         let wakers = std::mem::take(&mut self.deferred.lock().wakers);
-        wakers.into_iter().for_each(Waker::wake);
+        for waker in wakers {
+            waker.wake();
+        }
     }
 }
 
-/// The waker that the reactor gets instead of the reader's. It passes the wake-up to the batcher.
+/// The waker that tokio gets instead of the reader's. It passes the wake-up to the batcher.
 struct Relay {
     batcher: Arc<Batcher>,
     reader: Waker,
@@ -114,16 +133,31 @@ impl Wake for Relay {
     }
 }
 
+/// A socket whose reader is woken through a [`Batcher`]. Writes are never delayed.
 pub(super) struct Batched {
     stream: TcpStream,
     batcher: Arc<Batcher>,
-    /// The waker of the task that last read, and the `Relay` that wraps it.
-    relay: Option<(Waker, Waker)>,
+    /// The relay is reused while the same task reads, so that a read does not allocate.
+    last_reader: Option<LastReader>,
+}
+
+struct LastReader {
+    /// The task's own waker.
+    waker: Waker,
+    /// The [`Relay`] that wraps `waker`.
+    relay: Waker,
+}
+
+impl LastReader {
+    fn new(waker: &Waker, batcher: &Arc<Batcher>) -> Self {
+        let relay = Relay { batcher: batcher.clone(), reader: waker.clone() };
+        Self { waker: waker.clone(), relay: Arc::new(relay).into() }
+    }
 }
 
 impl Batched {
     pub(super) fn new(stream: TcpStream, batcher: Arc<Batcher>) -> Self {
-        Self { stream, batcher, relay: None }
+        Self { stream, batcher, last_reader: None }
     }
 }
 
@@ -133,20 +167,17 @@ impl AsyncRead for Batched {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let (Self { stream, batcher, relay }, reader) = (&mut *self, context.waker());
+        let Self { stream, batcher, last_reader } = &mut *self;
         // tokio makes a task yield by waking it when its budget is spent. That wake-up must not be
         // delayed.
         if !tokio::task::coop::has_budget_remaining() {
             return Pin::new(stream).poll_read(context, buffer);
         }
-        relay.take_if(|(known, _)| !known.will_wake(reader));
-        let (_, relay) = relay.get_or_insert_with(|| {
-            (
-                reader.clone(),
-                Arc::new(Relay { batcher: batcher.clone(), reader: reader.clone() }).into(),
-            )
-        });
-        Pin::new(stream).poll_read(&mut Context::from_waker(relay), buffer)
+        if last_reader.as_ref().is_some_and(|last| !last.waker.will_wake(context.waker())) {
+            *last_reader = None;
+        }
+        let reader = last_reader.get_or_insert_with(|| LastReader::new(context.waker(), batcher));
+        Pin::new(stream).poll_read(&mut Context::from_waker(&reader.relay), buffer)
     }
 }
 

@@ -12,21 +12,24 @@ pub const OBJECT_LIMIT: usize = 16 << 20;
 /// The body of a reply, which is read as it arrives.
 pub type ReplyBody = UnsyncBoxBody<Bytes, kube::Error>;
 
+/// Turns any HTTP body into a [`ReplyBody`].
 pub(crate) fn boxed(
     body: impl hyper::body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
 ) -> ReplyBody {
     body.map_err(|error| kube::Error::Service(error.into())).boxed_unsync()
 }
 
-/// `guard` is dropped with the body.
+/// Makes `guard` live until the body is dropped.
 pub(crate) fn with_guard(body: ReplyBody, guard: impl Send + 'static) -> ReplyBody {
     body.map_frame(move |frame| {
+        // Naming the guard moves it into the closure, which the body owns.
         let _ = &guard;
         frame
     })
     .boxed_unsync()
 }
 
+/// Reads a whole body of at most `limit` bytes.
 pub(crate) async fn collect(body: ReplyBody, limit: usize) -> Result<Bytes, Failure> {
     match Limited::new(body, limit).collect().await {
         Ok(collected) => Ok(collected.to_bytes()),
@@ -43,6 +46,7 @@ pub(crate) fn cut_short(error: impl std::fmt::Display) -> Failure {
     Failure::new(Cause::Unavailable, format!("the reply was cut short: {error}"))
 }
 
+/// The failure for a request that got no reply.
 pub(crate) fn transport_failure(error: &kube::Error) -> Failure {
     Failure::of(error).unwrap_or_else(|| Failure::new(Cause::Unavailable, error.to_string()))
 }

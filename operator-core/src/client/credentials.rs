@@ -2,13 +2,15 @@
 
 use std::time::{Duration, SystemTime};
 
-use super::auth::{self, AuthError};
+use super::auth::{AuthError, ClientAuth};
 
 /// What an `on::login` handler returns. `Debug` shows no secret.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Credentials {
-    pub(crate) auth: Result<auth::ClientAuth, AuthError>,
+    /// A malformed token is reported when the session logs in, so that the constructors need not
+    /// return a `Result`.
+    pub(crate) auth: Result<ClientAuth, AuthError>,
     pub(crate) expires: Option<SystemTime>,
     pub(crate) server: Option<String>,
     pub(crate) certificate_authority: Option<Vec<u8>>,
@@ -17,17 +19,17 @@ pub struct Credentials {
 impl Credentials {
     /// A bearer token.
     pub fn token(token: impl AsRef<str>) -> Self {
-        Self::of(auth::ClientAuth::bearer(token.as_ref()))
+        Self::new(ClientAuth::bearer(token.as_ref()))
     }
 
     /// A client certificate and its key, both as PEM.
     pub fn certificate(certificate: impl Into<Vec<u8>>, key: impl AsRef<[u8]>) -> Self {
-        let identity =
-            Some((certificate.into(), String::from_utf8_lossy(key.as_ref()).into_owned().into()));
-        Self::of(Ok(auth::ClientAuth { identity, ..Default::default() }))
+        let key = String::from_utf8_lossy(key.as_ref()).into_owned();
+        let identity = Some((certificate.into(), key.into()));
+        Self::new(Ok(ClientAuth { identity, ..ClientAuth::default() }))
     }
 
-    fn of(auth: Result<auth::ClientAuth, AuthError>) -> Self {
+    fn new(auth: Result<ClientAuth, AuthError>) -> Self {
         Self { auth, expires: None, server: None, certificate_authority: None }
     }
 

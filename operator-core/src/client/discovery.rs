@@ -1,4 +1,7 @@
-//! Discovers one API group at a time, so that another group's failure does not affect us.
+//! Asks the server whether and how it serves a resource.
+//!
+//! Only the resource's own API group is asked. Discovering all groups would fail whenever an
+//! unrelated aggregated API, such as metrics-server, is down.
 
 use serde_json::Value;
 
@@ -12,22 +15,26 @@ use crate::{
 pub enum Discovered {
     /// The server has the resource.
     Served(Served),
-    /// The text says what is served instead.
+    /// The server lacks the resource. The text says what is served instead.
     Missing(String),
 }
 
 /// Asks the server whether it has the resource, and how it serves it.
 pub async fn discover(api: &Api, id: &ResourceId) -> Result<Discovered, Failure> {
     match api.get_as(&id.discovery_path()).await {
-        Ok(listed) => Ok(id.find_in(&listed).map_or_else(Discovered::Missing, Discovered::Served)),
-        Err(failure) if matches!(failure.policy(), Policy::Rediscover | Policy::Forget) => {
-            Ok(Discovered::Missing(id.missing_from(&api.get_as("/apis").await?)))
+        Ok(resources) => match id.find_in(&resources) {
+            Ok(served) => Ok(Discovered::Served(served)),
+            Err(why) => Ok(Discovered::Missing(why)),
+        },
+        Err(failure) if is_not_found(&failure) => {
+            let groups = api.get_as("/apis").await?;
+            Ok(Discovered::Missing(id.missing_from(&groups)))
         }
         Err(failure) => Err(failure),
     }
 }
 
-/// `false` also if the server cannot be asked.
+/// Whether the server has the resource; `false` also if the server cannot be asked.
 pub async fn is_served(api: &Api, id: &ResourceId) -> bool {
     matches!(discover(api, id).await, Ok(Discovered::Served(_)))
 }
@@ -35,22 +42,24 @@ pub async fn is_served(api: &Api, id: &ResourceId) -> bool {
 /// Another version in which the server has this resource.
 pub async fn other_version(api: &Api, id: &ResourceId) -> Result<Option<String>, Failure> {
     let group: Value = match api.get_as(&format!("/apis/{}", id.group)).await {
-        Err(failure) if matches!(failure.policy(), Policy::Rediscover | Policy::Forget) => {
-            return Ok(None);
-        }
-        group => group?,
+        Ok(group) => group,
+        Err(failure) if is_not_found(&failure) => return Ok(None),
+        Err(failure) => return Err(failure),
     };
-    let versions = group["versions"]
-        .as_array()
-        .into_iter()
-        .flatten()
-        .filter_map(|known| known["version"].as_str());
-    for version in versions.filter(|version| *version != id.version) {
-        if let Discovered::Served(_) =
-            discover(api, &ResourceId::new(&id.group, version, &id.plural)).await?
-        {
+    for listed in group["versions"].as_array().into_iter().flatten() {
+        let Some(version) = listed["version"].as_str() else { continue };
+        if version == id.version {
+            continue;
+        }
+        let candidate = ResourceId::new(&id.group, version, &id.plural);
+        if let Discovered::Served(_) = discover(api, &candidate).await? {
             return Ok(Some(version.into()));
         }
     }
     Ok(None)
+}
+
+/// Whether the server lacks the whole group or version.
+fn is_not_found(failure: &Failure) -> bool {
+    matches!(failure.policy(), Policy::Rediscover | Policy::Forget)
 }

@@ -1,4 +1,7 @@
 //! Asks the server for our user name, and refuses to run as `system:anonymous`.
+//!
+//! Without this check at start-up, credentials that the server ignores would show only as a 403 on
+//! every request, which looks like a missing RBAC rule.
 
 use serde_json::{Value, json};
 use tokio::sync::watch;
@@ -10,20 +13,24 @@ const REVIEWS: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
 /// A server that has just started may not know service accounts yet.
 const TOLERATED_REFUSALS: u32 = 3;
 
-/// The user name that the server takes us for.
+/// The user name that the server takes us for; empty if the reply names no user.
 pub async fn who_am_i(api: &Api) -> Result<String, Failure> {
     let review = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"});
     let reply = api.write_at_once(Verb::CREATE, REVIEWS, &review).await?;
-    let reply: Value = serde_json::from_slice(&reply).unwrap_or_default();
+    let reply: Value = serde_json::from_slice(&reply).unwrap_or(Value::Null);
     Ok(reply["status"]["userInfo"]["username"].as_str().unwrap_or_default().into())
 }
 
-/// Logs the user's name and sends it to `known_as`. It waits for a server that is unavailable.
+/// Logs the user's name and sends it to `known_as`. This waits for a server that is unavailable.
+/// A server that does not offer the review is no error.
 pub async fn announce(
     api: &Api,
     known_as: &watch::Sender<Option<String>>,
 ) -> Result<(), AuthError> {
-    let from = api.session().origin().map(|origin| format!(" from {origin}")).unwrap_or_default();
+    let from = match api.session().origin() {
+        Some(origin) => format!(" from {origin}"),
+        None => String::new(),
+    };
     let anonymous = format!("the server takes the client{from} for system:anonymous");
     match retry(AskWhoAmI { api, refusals: 0 }).await {
         Ok(user) if user == "system:anonymous" => return Err(AuthError(anonymous)),
@@ -48,6 +55,7 @@ pub async fn announce(
     Ok(())
 }
 
+/// [`who_am_i`], as work for [`retry`].
 struct AskWhoAmI<'a> {
     api: &'a Api,
     /// How often the server has refused the credentials.

@@ -4,11 +4,9 @@ use std::net::IpAddr;
 
 /// Whether `host`, perhaps with a port and a path after it, is this machine.
 pub fn is_loopback(host: &str) -> bool {
-    let host = match host.strip_prefix('[') {
-        Some(bracketed) => bracketed.split(']').next(),
-        None => host.split([':', '/']).next(),
+    let (host, _rest) = match host.strip_prefix('[') {
+        Some(ipv6) => ipv6.split_once(']').unwrap_or((ipv6, "")),
+        None => host.split_once([':', '/']).unwrap_or((host, "")),
     };
-    host.is_some_and(|host| {
-        host == "localhost" || host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
-    })
+    host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
 }

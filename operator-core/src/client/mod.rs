@@ -1,5 +1,13 @@
-//! Talks to the API server: credentials, connections, and requests with limits and classified
-//! failures.
+//! Talks to the API server. It is the only part of this crate that does I/O.
+//!
+//! A request passes through these layers:
+//!
+//! 1. [`Api`] gives the operator's own requests their limits, and classifies their failures. A
+//!    handler's kube client skips this layer.
+//! 2. [`Session`] turns writes into a [`DryRun`] under the command `plan`.
+//! 3. `renewal.rs` adds the credentials, and renews them from a [`Provider`]. The provider finds
+//!    them with [`auth`], and may run an exec plugin (`plugin.rs`) or ask an issuer (`oidc.rs`).
+//! 4. [`Transport`] picks a connection, which `route.rs`, `proxy.rs` and `tls.rs` have set up.
 
 mod api;
 pub mod auth;
@@ -17,15 +25,16 @@ mod provider;
 mod proxy;
 mod renewal;
 mod retries;
+mod route;
 mod session;
 mod tls;
 mod transport;
 mod verb;
 
-pub use self::credentials::Credentials;
 pub use self::{
     api::{Api, LARGE_OBJECT, PAGE_LIMIT, RequestObserver},
     body::{OBJECT_LIMIT, ReplyBody, garbled},
+    credentials::Credentials,
     discovery::{Discovered, discover, is_served, other_version},
     dry_run::{DryRun, DryRunSwitch, DryWrite, Effect, Lister, Trace},
     identity::{announce, who_am_i},
@@ -39,5 +48,6 @@ pub use self::{
     verb::{MIGRATOR, Verb},
 };
 
-/// Users select the SDK's log lines with `RUST_LOG=operator_runtime=..`, and these are among them.
+/// Users select the SDK's log lines with `RUST_LOG=operator_runtime=..`, so this module logs
+/// under that name.
 const LOG_TARGET: &str = "operator_runtime::client";

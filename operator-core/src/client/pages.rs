@@ -1,4 +1,8 @@
 //! A paginated list whose page size adapts to the size of the objects.
+//!
+//! The server limits a page by the number of objects, but memory is used by the byte: 500 large
+//! Secrets make a page of 500 MiB. So each page asks for as many objects as should fill 2 MiB,
+//! going by the page before.
 
 use bytes::Bytes;
 
@@ -8,12 +12,13 @@ use crate::{
     json::raw::{Page, RawObject},
 };
 
-/// Small, until the size of the objects is known.
-const FIRST_PAGE: usize = 20;
-const LARGEST_PAGE: usize = 500;
-const PAGE_BYTES: usize = 2 << 20;
+/// The first page has few objects, since their size is not known yet.
+const FIRST_PAGE_OBJECTS: usize = 20;
+const MOST_PAGE_OBJECTS: usize = 500;
+/// The size that a page should have.
+const TARGET_PAGE_BYTES: usize = 2 << 20;
 /// A page that turns out longer is broken off, and asked for again with fewer objects.
-const LONGEST_PAGE: usize = 8 << 20;
+const MOST_PAGE_BYTES: usize = 8 << 20;
 
 /// Which objects a list or a watch asks for, and how much of each.
 #[derive(Clone, Default)]
@@ -37,7 +42,7 @@ impl Selection {
         !self.labels.is_empty() || !self.fields.is_empty()
     }
 
-    /// Leaves out parameters that are empty.
+    /// The URL of `collection` with these parameters and the selectors. Empty values are left out.
     pub fn url(&self, collection: &str, parameters: &[(&str, &str)]) -> String {
         let selectors = [("labelSelector", &*self.labels), ("fieldSelector", &*self.fields)];
         let mut query = form_urlencoded::Serializer::new(String::new());
@@ -52,10 +57,12 @@ impl Selection {
 pub struct Pages {
     collection: String,
     selection: Selection,
-    size: usize,
-    /// The token of the next page; `None` after the last.
-    next: Option<String>,
-    last: Bytes,
+    /// How many objects the next page asks for.
+    page_size: usize,
+    /// The `continue` token of the next page: empty for the first page, and `None` after the last.
+    next_token: Option<String>,
+    /// The last page, whose buffer the next page reuses.
+    last_page: Bytes,
     /// The list's `resourceVersion`.
     pub version: String,
 }
@@ -63,53 +70,54 @@ pub struct Pages {
 impl Pages {
     /// Starts a list of the collection at this path.
     pub fn new(collection: String, selection: Selection) -> Self {
-        let next = Some(String::new());
         Self {
             collection,
             selection,
-            size: FIRST_PAGE,
-            next,
-            last: Bytes::new(),
+            page_size: FIRST_PAGE_OBJECTS,
+            next_token: Some(String::new()),
+            last_page: Bytes::new(),
             version: String::new(),
         }
     }
 
     /// Whether the last page has been read.
     pub fn is_done(&self) -> bool {
-        self.next.is_none()
+        self.next_token.is_none()
     }
 
-    /// The next page, to be given to [`read`](Self::read).
+    /// The next page, to be given to [`read`](Self::read); `None` after the last page.
     pub async fn fetch(&mut self, api: &Api) -> Result<Option<Bytes>, Failure> {
-        while let Some(next) = &self.next {
-            let limit = self.size.to_string();
+        let Some(token) = &self.next_token else { return Ok(None) };
+        loop {
+            let limit = self.page_size.to_string();
             let url =
-                self.selection.url(&self.collection, &[("limit", &limit), ("continue", next)]);
-            // Some servers send everything, whatever the limit.
-            let most = if self.size > 1 { LONGEST_PAGE } else { PAGE_LIMIT };
-            match api
-                .page_over(&url, self.selection.metadata_only, std::mem::take(&mut self.last), most)
-                .await
-            {
-                Err(failure) if *failure.cause() == Cause::TooLarge && self.size > 1 => {
-                    self.size = (self.size / 8).max(1)
+                self.selection.url(&self.collection, &[("limit", &limit), ("continue", token)]);
+            // Some servers send everything, whatever the limit. So a page that cannot be made any
+            // smaller is allowed far more bytes.
+            let can_shrink = self.page_size > 1;
+            let most_bytes = if can_shrink { MOST_PAGE_BYTES } else { PAGE_LIMIT };
+            let buffer = std::mem::take(&mut self.last_page);
+            match api.page_over(&url, self.selection.metadata_only, buffer, most_bytes).await {
+                Ok(page) => {
+                    self.last_page = page.clone();
+                    return Ok(Some(page));
                 }
-                body => {
-                    self.last = body?;
-                    return Ok(Some(self.last.clone()));
+                Err(failure) if can_shrink && *failure.cause() == Cause::TooLarge => {
+                    self.page_size = (self.page_size / 8).max(1);
                 }
+                Err(failure) => return Err(failure),
             }
         }
-        Ok(None)
     }
 
-    /// Splits a page into its objects, and notes where the next page begins.
+    /// Splits a page into its objects, and notes where the next page begins and how large it is.
     pub fn read<'a>(&mut self, body: &'a [u8]) -> Result<Vec<RawObject<'a>>, Failure> {
         let Page { metadata, items } = Page::parse(body).ok_or_else(garbled)?;
-        if let Some(each) = body.len().checked_div(items.len()) {
-            self.size = (PAGE_BYTES / each.max(1)).clamp(2, LARGEST_PAGE);
+        if !items.is_empty() {
+            let bytes_per_object = (body.len() / items.len()).max(1);
+            self.page_size = (TARGET_PAGE_BYTES / bytes_per_object).clamp(2, MOST_PAGE_OBJECTS);
         }
-        self.next = Some(metadata.next).filter(|next| !next.is_empty());
+        self.next_token = if metadata.next.is_empty() { None } else { Some(metadata.next) };
         self.version = metadata.resource_version;
         Ok(items)
     }

@@ -1,47 +1,57 @@
-//! Runs a kubeconfig's exec plugin, within a time limit.
+//! Runs a kubeconfig's exec plugin, such as `aws eks get-token`, to get credentials.
+//!
+//! A plugin may hang, print without end, or leave a helper process running that inherits its pipes.
+//! None of that may block the operator, so the time and the output have limits. `auth/exec.rs` has
+//! the protocol: what the plugin is told, and how its output is read.
 
 use std::{
-    io::{ErrorKind, IsTerminal},
+    io::{self, ErrorKind, IsTerminal},
     pin::pin,
-    process::Stdio,
+    process::{ExitStatus, Stdio},
     time::Duration,
 };
 
 use kube::config::{ExecConfig, ExecInteractiveMode};
 use tokio::{
     io::{AsyncRead, AsyncReadExt},
-    process::Command,
+    process::{Child, Command},
+    time::timeout,
 };
 
 use super::auth::{AuthError, ClientAuth, Located, exec};
 
 const TIMEOUT: Duration = Duration::from_secs(20);
-/// A person may have to answer it.
+/// In a terminal, a person may have to answer the plugin.
 const INTERACTIVE_TIMEOUT: Duration = Duration::from_secs(300);
-/// For output that is still on its way when the plugin ends. A helper that it left running keeps
-/// the pipes open.
+/// How long to go on reading after the plugin has exited. Waiting for the end of the output would
+/// not do, since a helper process keeps the pipes open.
 const LAST_OUTPUT: Duration = Duration::from_millis(250);
+/// The most bytes that are read from each pipe.
 const OUTPUT_LIMIT: u64 = 1 << 20;
 
+#[derive(Default)]
+struct Output {
+    stdout: Vec<u8>,
+    stderr: Vec<u8>,
+}
+
+/// Runs the plugin once. `previous_token` is hidden if the plugin repeats it in an error.
 pub(super) async fn run(
     config: &ExecConfig,
     located: &Located,
-    earlier: Option<&str>,
+    previous_token: Option<&str>,
 ) -> Result<ClientAuth, AuthError> {
-    let command = config
-        .command
-        .as_deref()
-        .ok_or_else(|| AuthError("the exec plugin has no command".into()))?;
-    let refuse = |why: &str| AuthError(format!("the exec plugin `{command}` failed: {why}"));
-    let is_interactive = config.interactive_mode != Some(ExecInteractiveMode::Never)
-        && std::io::stdin().is_terminal();
+    let Some(command) = config.command.as_deref() else {
+        return Err(AuthError("the exec plugin has no command".into()));
+    };
+    let is_interactive =
+        config.interactive_mode != Some(ExecInteractiveMode::Never) && io::stdin().is_terminal();
     if config.interactive_mode == Some(ExecInteractiveMode::Always) && !is_interactive {
         let why = "it has `interactiveMode: Always`, and there is no terminal; run in one, or set \
                    IfAvailable";
-        return Err(refuse(why));
+        return Err(failed(command, why));
     }
-    let install_hint = config.install_hint.as_deref().unwrap_or("install it, or fix PATH").trim();
-    let mut child = Command::new(command)
+    let child = Command::new(command)
         .args(config.args.iter().flatten())
         .envs(exec::variables(config, located, is_interactive)?)
         .stdin(if is_interactive { Stdio::inherit() } else { Stdio::null() })
@@ -49,45 +59,75 @@ pub(super) async fn run(
         .stderr(if is_interactive { Stdio::inherit() } else { Stdio::piped() })
         .kill_on_drop(true)
         .spawn()
-        .map_err(|error| match error.kind() {
-            ErrorKind::NotFound => refuse(&format!("it was not found; {install_hint}")),
-            _ => refuse(&error.to_string()),
-        })?;
-    let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
-    let (mut out, mut err) = (child.stdout.take(), child.stderr.take());
-    let finish = async {
-        let mut reading = pin!(async {
-            tokio::join!(read(out.as_mut(), &mut stdout), read(err.as_mut(), &mut stderr))
-        });
-        tokio::select! {
-            _ = &mut reading => child.wait().await,
-            status = child.wait() => {
-                let _ = tokio::time::timeout(LAST_OUTPUT, reading).await;
-                status
-            }
-        }
-    };
-    let limit = if is_interactive { INTERACTIVE_TIMEOUT } else { TIMEOUT };
-    let ended = tokio::time::timeout(limit, finish).await;
-    // The helper would be killed for writing to a closed pipe.
-    if let Some(mut err) = err.filter(|_| ended.is_ok()) {
-        tokio::spawn(async move { tokio::io::copy(&mut err, &mut tokio::io::sink()).await });
-    }
+        .map_err(|error| failed(command, &why_not_started(config, &error)))?;
+
+    let mut output = Output::default();
+    let time_limit = if is_interactive { INTERACTIVE_TIMEOUT } else { TIMEOUT };
+    let ended = timeout(time_limit, wait_for_exit(child, &mut output)).await;
     let why = match ended {
-        Err(_) => format!("it gave no answer within {}s", limit.as_secs()),
+        Err(_) => format!("it gave no answer within {}s", time_limit.as_secs()),
         Ok(Err(error)) => error.to_string(),
         Ok(Ok(status)) if !status.success() => status.to_string(),
-        Ok(Ok(_)) => match exec::credentials(&stdout, config.api_version.as_deref()) {
+        Ok(Ok(_)) => match exec::credentials(&output.stdout, config.api_version.as_deref()) {
             Ok(credentials) => return Ok(credentials),
             Err(why) => why.0,
         },
     };
-    let said = exec::safe_stderr(&stderr, &stdout, config, earlier);
-    Err(if said.is_empty() { refuse(&why) } else { refuse(&format!("{why}; its stderr: {said}")) })
+    let stderr = exec::safe_stderr(&output.stderr, &output.stdout, config, previous_token);
+    if stderr.is_empty() {
+        Err(failed(command, &why))
+    } else {
+        Err(failed(command, &format!("{why}; its stderr: {stderr}")))
+    }
 }
 
-/// What was read stays in `into` even if this is cancelled.
+/// Reads the plugin's output until the plugin exits. If this is cancelled, the plugin is killed,
+/// and what was read stays in `output`.
+async fn wait_for_exit(mut child: Child, output: &mut Output) -> io::Result<ExitStatus> {
+    let mut stdout = child.stdout.take();
+    let mut stderr = child.stderr.take();
+    let status = {
+        let mut reading = pin!(async {
+            tokio::join!(
+                read(stdout.as_mut(), &mut output.stdout),
+                read(stderr.as_mut(), &mut output.stderr)
+            )
+        });
+        tokio::select! {
+            _ = &mut reading => child.wait().await,
+            status = child.wait() => {
+                let _ = timeout(LAST_OUTPUT, reading).await;
+                status
+            }
+        }
+    };
+    // A helper process would be killed for writing to a closed pipe, so go on emptying the pipe.
+    if let Some(mut stderr) = stderr {
+        tokio::spawn(async move { tokio::io::copy(&mut stderr, &mut tokio::io::sink()).await });
+    }
+    status
+}
+
+/// Reads until the pipe ends or fails, or the limit is reached.
 async fn read(pipe: Option<impl AsyncRead + Unpin>, into: &mut Vec<u8>) {
-    let Some(mut pipe) = pipe.map(|pipe| pipe.take(OUTPUT_LIMIT)) else { return };
-    while pipe.read_buf(into).await.is_ok_and(|count| count > 0) {}
+    let Some(pipe) = pipe else { return };
+    let mut pipe = pipe.take(OUTPUT_LIMIT);
+    loop {
+        match pipe.read_buf(into).await {
+            Ok(0) | Err(_) => return,
+            Ok(_) => {}
+        }
+    }
+}
+
+fn why_not_started(config: &ExecConfig, error: &io::Error) -> String {
+    if error.kind() != ErrorKind::NotFound {
+        return error.to_string();
+    }
+    let install_hint = config.install_hint.as_deref().unwrap_or("install it, or fix PATH");
+    format!("it was not found; {}", install_hint.trim())
+}
+
+fn failed(command: &str, why: &str) -> AuthError {
+    AuthError(format!("the exec plugin `{command}` failed: {why}"))
 }

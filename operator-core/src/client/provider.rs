@@ -1,19 +1,22 @@
 //! Gets one set of credentials, from the login handler, the kubeconfig or the pod's service
-//! account.
+//! account. `renewal.rs` decides when.
+//!
+//! The kubeconfig is read again each time, so that a replaced token or CA is picked up. But an edit
+//! of the kubeconfig never moves a running operator to another server.
 
 use std::time::SystemTime;
 
 use futures::future::BoxFuture;
 use http::HeaderValue;
-use kube::config::Cluster;
+use kube::config::{AuthInfo, Cluster};
 use secrecy::{ExposeSecret, SecretString};
 
 use super::{
     Credentials,
-    auth::{self, AuthError, Environment, Located, Source},
+    auth::{AuthError, ClientAuth, Environment, Located, LoginReason, Source},
     oidc::Oidc,
     plugin,
-    transport::Route,
+    route::Route,
 };
 
 /// Supplies credentials in place of the kubeconfig's user.
@@ -25,20 +28,28 @@ pub trait CredentialSource: Send + Sync {
     fn credentials(&self) -> BoxFuture<'_, Result<Credentials, AuthError>>;
 }
 
+/// All that is needed to send requests as the user.
 pub(super) struct Access {
     pub(super) route: Route,
+    /// The value of the `Authorization` header.
     pub(super) authorization: Option<HeaderValue>,
+    /// When the credentials stop working, if that is known.
     pub(super) expires: Option<SystemTime>,
+    /// The credentials were read from files, which may be replaced at any time.
     pub(super) from_files: bool,
 }
 
 /// Knows where the server is, and obtains credentials for it again and again.
 pub struct Provider {
     environment: Environment,
+    /// The cluster and the user that were found. An error does not matter if `login` names a
+    /// server.
     located: Result<Located, AuthError>,
+    /// The program's `on::login` handler.
     login: Option<Box<dyn CredentialSource>>,
     user_agent: String,
     oidc: Oidc,
+    /// The last `Authorization` header, whose token must be hidden in an exec plugin's errors.
     last_authorization: Option<SecretString>,
 }
 
@@ -63,96 +74,110 @@ impl Provider {
         }
     }
 
+    /// The namespace of the kubeconfig's context, or of the pod.
     pub(super) fn namespace(&self) -> &str {
-        self.located
-            .as_ref()
-            .ok()
-            .and_then(|located| located.namespace.as_deref())
-            .unwrap_or("default")
+        match &self.located {
+            Ok(Located { namespace: Some(namespace), .. }) => namespace,
+            _ => "default",
+        }
     }
 
+    /// Where the credentials come from, for messages.
     pub(super) fn origin(&self) -> &str {
         match (&self.login, &self.located) {
             (Some(login), _) => login.name(),
-            (None, located) => located.as_ref().map_or("nowhere", |located| &located.origin),
+            (None, Ok(located)) => &located.origin,
+            (None, Err(_)) => "nowhere",
         }
     }
 
-    /// `refused` says that the server rejected the previous credentials.
-    pub(super) async fn access(&mut self, refused: bool) -> Result<Access, AuthError> {
-        if let (Ok(known), Ok(reread)) = (&mut self.located, self.environment.locate())
-            && reread.cluster.server == known.cluster.server
-        {
-            *known = reread;
-        }
+    /// Obtains credentials.
+    pub(super) async fn access(&mut self, reason: LoginReason) -> Result<Access, AuthError> {
+        self.locate_again();
         let access = match &self.login {
-            Some(login) => {
-                login.credentials().await.and_then(|credentials| self.supplied(credentials))
-            }
-            None => self.configured(self.located.clone()?, refused).await,
+            Some(login) => match login.credentials().await {
+                Ok(credentials) => self.access_with_supplied(credentials),
+                Err(why) => Err(why),
+            },
+            None => self.access_as_located_user(self.located.clone()?, reason).await,
         };
         access.map_err(|why| AuthError(format!("{}: {why}", self.origin())))
     }
 
-    async fn configured(&mut self, located: Located, refused: bool) -> Result<Access, AuthError> {
+    /// Takes in changes to the kubeconfig, unless the file is now broken or names another server.
+    fn locate_again(&mut self) {
+        if let Ok(known) = &mut self.located
+            && let Ok(reread) = self.environment.locate()
+            && reread.cluster.server == known.cluster.server
+        {
+            *known = reread;
+        }
+    }
+
+    /// Logs in as the kubeconfig's user, or as the pod's service account.
+    async fn access_as_located_user(
+        &mut self,
+        located: Located,
+        reason: LoginReason,
+    ) -> Result<Access, AuthError> {
         let source = located.source()?;
         let from_files = matches!(source, Source::Static(_));
-        let last = self.last_authorization.as_ref();
-        let earlier = last.map(|header| header.expose_secret().trim_start_matches("Bearer "));
         let credentials = match source {
             Source::Static(credentials) => credentials,
-            Source::Exec(exec) => plugin::run(exec, &located, earlier).await?,
+            Source::Exec(exec) => plugin::run(exec, &located, self.previous_token()).await?,
             Source::Oidc(config) => {
-                self.oidc.credentials(config, &located, refused, &self.user_agent).await?
+                self.oidc.credentials(config, &located, reason, &self.user_agent).await?
             }
         };
         self.last_authorization.clone_from(&credentials.authorization);
-        Ok(Access {
-            from_files,
-            ..self.assemble(&located, located.certificate_authority()?, credentials)?
-        })
+        let authority = located.certificate_authority()?;
+        let user = located.user.as_ref().ok();
+        let access = self.assemble(&located.cluster, user, authority, credentials)?;
+        Ok(Access { from_files, ..access })
     }
 
-    fn supplied(&self, supplied: Credentials) -> Result<Access, AuthError> {
-        let no_server = |why| AuthError(format!("it names no server, and none was found: {why}"));
-        let located = match supplied.server {
-            Some(server) => Located {
-                origin: String::new(),
-                context: None,
-                cluster: Cluster { server: Some(server), ..Cluster::default() },
-                namespace: None,
-                user_entry: None,
-                user: Ok(Default::default()),
-            },
-            None => self.located.clone().map_err(no_server)?,
+    fn previous_token(&self) -> Option<&str> {
+        let header = self.last_authorization.as_ref()?;
+        Some(header.expose_secret().trim_start_matches("Bearer "))
+    }
+
+    /// Logs in with what the login handler has returned. Nothing of the kubeconfig's user applies.
+    /// If the handler names a server, nothing of the kubeconfig's cluster applies either.
+    fn access_with_supplied(&self, supplied: Credentials) -> Result<Access, AuthError> {
+        let mut authority = supplied.certificate_authority;
+        let cluster = match supplied.server {
+            Some(server) => Cluster { server: Some(server), ..Cluster::default() },
+            None => {
+                let located = self.located.as_ref().map_err(|why| {
+                    AuthError(format!("it names no server, and none was found: {why}"))
+                })?;
+                if authority.is_none() {
+                    authority = located.certificate_authority()?;
+                }
+                located.cluster.clone()
+            }
         };
-        let authority = match supplied.certificate_authority {
-            Some(pem) => Some(pem),
-            None => located.certificate_authority()?,
-        };
-        let located = Located { user: Ok(Default::default()), ..located };
-        self.assemble(
-            &located,
-            authority,
-            auth::ClientAuth { expires: supplied.expires, ..supplied.auth? },
-        )
+        let credentials = ClientAuth { expires: supplied.expires, ..supplied.auth? };
+        self.assemble(&cluster, None, authority, credentials)
     }
 
     fn assemble(
         &self,
-        located: &Located,
+        cluster: &Cluster,
+        user: Option<&AuthInfo>,
         authority: Option<Vec<u8>>,
-        credentials: auth::ClientAuth,
+        credentials: ClientAuth,
     ) -> Result<Access, AuthError> {
-        let mut authorization = None;
-        if let Some(secret) = &credentials.authorization {
-            let header = HeaderValue::from_str(secret.expose_secret())
-                .map_err(|_| AuthError("the credentials do not fit in a header".into()))?;
-            authorization.insert(header).set_sensitive(true);
-        }
-        let user = located.user.as_ref().ok();
-        let route =
-            Route::new(&located.cluster, user, authority, credentials.identity, &self.user_agent)?;
+        let authorization = credentials.authorization.as_ref().map(sensitive_header).transpose()?;
+        let route = Route::new(cluster, user, authority, credentials.identity, &self.user_agent)?;
         Ok(Access { route, authorization, expires: credentials.expires, from_files: false })
     }
+}
+
+/// A header value that `Debug` does not show.
+fn sensitive_header(secret: &SecretString) -> Result<HeaderValue, AuthError> {
+    let mut header = HeaderValue::from_str(secret.expose_secret())
+        .map_err(|_| AuthError("the credentials do not fit in a header".into()))?;
+    header.set_sensitive(true);
+    Ok(header)
 }

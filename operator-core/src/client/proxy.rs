@@ -1,4 +1,8 @@
 //! Picks a proxy by Go's rules, as kubectl does, and connects through it.
+//!
+//! The kubeconfig's `proxy-url` applies to any server. Otherwise `HTTPS_PROXY` applies, unless the
+//! server speaks plain HTTP, is on this machine, or is listed in `NO_PROXY`. No error here shows
+//! the proxy's password.
 
 use std::{io, net::IpAddr};
 
@@ -34,115 +38,157 @@ impl Connection for Box<dyn Stream> {
     }
 }
 
-/// It holds a password, so it has no `Debug`.
+/// An HTTP, HTTPS or SOCKS5 proxy. It may have a password, so it has no `Debug`.
 #[derive(Clone, PartialEq)]
 pub(super) struct Proxy {
-    /// Without the user.
+    /// The scheme, host and port, without the login.
     url: Uri,
-    login: Option<(String, String)>,
+    login: Option<Login>,
+}
+
+#[derive(Clone, PartialEq)]
+struct Login {
+    user: String,
+    password: String,
+}
+
+impl Login {
+    /// Reads the `user:password` part of a URL.
+    fn parse(text: &str) -> Self {
+        let (user, password) = text.split_once(':').unwrap_or((text, ""));
+        Self {
+            user: percent_decode_str(user).decode_utf8_lossy().into_owned(),
+            password: percent_decode_str(password).decode_utf8_lossy().into_owned(),
+        }
+    }
 }
 
 impl Proxy {
-    /// `proxy-url` counts for any server. `variable` reads the environment.
+    /// The proxy for `server`; `None` for a direct connection. `variable` reads the environment.
     pub(super) fn choose(
         server: &Uri,
         proxy_url: Option<&str>,
         variable: impl Fn(&str) -> Option<String>,
     ) -> Result<Option<Self>, AuthError> {
         if let Some(url) = proxy_url {
-            return Self::parse("proxy-url", url).map(Some);
+            return Self::from_setting("proxy-url", url).map(Some);
         }
-        let get = |name: &str| {
-            [name, &name.to_lowercase()].into_iter().filter_map(&variable).find(|it| !it.is_empty())
-        };
-        let (name, host) = ("HTTPS_PROXY", server.host().unwrap_or_default().to_lowercase());
+        let Some(mut url) = in_either_case("HTTPS_PROXY", &variable) else { return Ok(None) };
+        let host = server.host().unwrap_or_default().to_lowercase();
         let port = server.port_u16().unwrap_or(443);
-        let exceptions = get("NO_PROXY").unwrap_or_default().to_lowercase();
-        let is_direct = server.scheme_str() == Some("http")
+        let no_proxy = in_either_case("NO_PROXY", &variable).unwrap_or_default().to_lowercase();
+        if server.scheme_str() == Some("http")
             || is_loopback(&host)
-            || exceptions.split(',').any(|entry| covers(entry.trim(), &host, port));
-        let with_scheme =
-            |url: String| if url.contains("://") { url } else { format!("http://{url}") };
-        get(name).filter(|_| !is_direct).map(|url| Self::parse(name, &with_scheme(url))).transpose()
+            || no_proxy.split(',').any(|entry| entry_covers(entry.trim(), &host, port))
+        {
+            return Ok(None);
+        }
+        if !url.contains("://") {
+            url.insert_str(0, "http://");
+        }
+        Self::from_setting("HTTPS_PROXY", &url).map(Some)
     }
 
-    fn parse(source: &str, url: &str) -> Result<Self, AuthError> {
-        let refuse = || {
+    fn from_setting(setting: &str, url: &str) -> Result<Self, AuthError> {
+        Self::parse(url).ok_or_else(|| {
             AuthError(format!(
-                "{source} must be a URL that begins with http://, https:// or socks5://"
+                "{setting} must be a URL that begins with http://, https:// or socks5://"
             ))
-        };
-        let (scheme, rest) = url.split_once("://").ok_or_else(refuse)?;
-        let (scheme, usual_port) = match &*scheme.to_lowercase() {
-            "http" => ("http", 80),
-            "https" => ("https", 443),
-            "socks5" | "socks5h" => ("socks5", 1080),
-            _ => return Err(refuse()),
-        };
-        let (user, address) =
-            rest.rsplit_once('@').map_or((None, rest), |(user, address)| (Some(user), address));
-        let address: Uri = format!("{scheme}://{address}").parse().map_err(|_| refuse())?;
-        let (host, port) =
-            (address.host().ok_or_else(refuse)?, address.port_u16().unwrap_or(usual_port));
-        let decoded = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
-        let login = user.map(|user| user.split_once(':').unwrap_or((user, "")));
-        Ok(Self {
-            url: format!("{scheme}://{host}:{port}").parse().map_err(|_| refuse())?,
-            login: login.map(|(name, password)| (decoded(name), decoded(password))),
         })
     }
 
-    /// Like Go, it checks an HTTPS proxy with the server's TLS settings, which `tls` has.
+    fn parse(url: &str) -> Option<Self> {
+        let (scheme, rest) = url.split_once("://")?;
+        let (scheme, default_port) = match &*scheme.to_lowercase() {
+            "http" => ("http", 80),
+            "https" => ("https", 443),
+            "socks5" | "socks5h" => ("socks5", 1080),
+            _ => return None,
+        };
+        let (login, address) = match rest.rsplit_once('@') {
+            Some((login, address)) => (Some(Login::parse(login)), address),
+            None => (None, rest),
+        };
+        let address: Uri = format!("{scheme}://{address}").parse().ok()?;
+        let host = address.host()?;
+        let port = address.port_u16().unwrap_or(default_port);
+        Some(Self { url: format!("{scheme}://{host}:{port}").parse().ok()?, login })
+    }
+
+    /// Opens a tunnel to `server`. As in Go, an HTTPS proxy's certificate is checked with the
+    /// server's TLS settings, which `tls` has.
     pub(super) async fn connect(
         self,
         server: Uri,
         tcp: HttpConnector,
         tls: HttpsConnector<HttpConnector>,
     ) -> Result<Box<dyn Stream>, BoxError> {
-        let through = |error: BoxError| {
-            let causes = std::iter::successors(Some(&*error as &dyn std::error::Error), |error| {
-                error.source()
-            });
-            let causes: Vec<_> = causes.map(ToString::to_string).collect();
-            io::Error::other(format!("through the proxy {}: {}", self.url, causes.join(": ")))
-        };
         if self.url.scheme_str() == Some("socks5") {
             let mut socks = SocksV5::new(self.url.clone(), tcp);
-            if let Some((name, password)) = self.login.clone() {
-                socks = socks.with_auth(name, password);
+            if let Some(Login { user, password }) = self.login.clone() {
+                socks = socks.with_auth(user, password);
             }
-            return Ok(Box::new(
-                socks.oneshot(server).await.map_err(|error| through(error.into()))?,
-            ));
+            let stream = socks.oneshot(server).await.map_err(|error| self.failed(error.into()))?;
+            return Ok(Box::new(stream));
         }
         let mut tunnel = Tunnel::new(self.url.clone(), tls);
-        if let Some((name, password)) = &self.login {
-            let encoded = BASE64_STANDARD.encode(format!("{name}:{password}"));
+        if let Some(Login { user, password }) = &self.login {
+            let encoded = BASE64_STANDARD.encode(format!("{user}:{password}"));
             tunnel = tunnel.with_auth(HeaderValue::try_from(format!("Basic {encoded}"))?);
         }
-        Ok(Box::new(tunnel.oneshot(server).await.map_err(|error| through(error.into()))?))
+        let stream = tunnel.oneshot(server).await.map_err(|error| self.failed(error.into()))?;
+        Ok(Box::new(stream))
+    }
+
+    /// Names the proxy, and flattens the error to text. A failed handshake with the proxy is then
+    /// not mistaken for a failed handshake with the server.
+    fn failed(&self, error: BoxError) -> io::Error {
+        let outermost: &dyn std::error::Error = &*error;
+        let causes = std::iter::successors(Some(outermost), |error| error.source());
+        let causes: Vec<_> = causes.map(ToString::to_string).collect();
+        io::Error::other(format!("through the proxy {}: {}", self.url, causes.join(": ")))
     }
 }
 
-/// Whether an entry of `NO_PROXY` covers this server. One that makes no sense covers nothing.
-fn covers(entry: &str, host: &str, port: u16) -> bool {
-    let address = |text: &str| text.trim_matches(['[', ']']).parse::<IpAddr>().ok();
-    if let Ok(network) = entry.parse::<IpNet>() {
-        return address(host).is_some_and(|host| network.contains(&host));
+/// Reads the variable `name`, or if that is unset or empty, its lower-case twin.
+fn in_either_case(name: &str, variable: impl Fn(&str) -> Option<String>) -> Option<String> {
+    [name, &name.to_lowercase()].into_iter().filter_map(variable).find(|value| !value.is_empty())
+}
+
+/// Whether an entry of `NO_PROXY` covers this server. An entry that makes no sense covers nothing.
+fn entry_covers(entry: &str, host: &str, port: u16) -> bool {
+    if entry == "*" {
+        return true;
     }
-    let (name, only_port) = match entry.rsplit_once(':').filter(|_| address(entry).is_none()) {
-        Some((name, only_port)) => (name, only_port),
-        None => (entry, ""),
+    if let Ok(network) = entry.parse::<IpNet>() {
+        return ip_address(host).is_some_and(|address| network.contains(&address));
+    }
+    // The colons of a bare IPv6 address set off no port.
+    let (listed_host, listed_port) = match entry.rsplit_once(':') {
+        Some(host_and_port) if ip_address(entry).is_none() => host_and_port,
+        _ => (entry, ""),
     };
-    let is_it = match (address(name), address(host)) {
-        (Some(listed), host) => Some(listed) == host,
-        (None, Some(_)) => false,
-        (None, None) => match name.strip_prefix("*.").or(name.strip_prefix('.')) {
-            Some(domain) => host.ends_with(&format!(".{domain}")),
-            None => !name.is_empty() && (host == name || host.ends_with(&format!(".{name}"))),
+    host_matches(listed_host, host) && (listed_port.is_empty() || listed_port == port.to_string())
+}
+
+/// `corp.io` matches itself and its subdomains. `.corp.io` and `*.corp.io` match only subdomains.
+fn host_matches(listed: &str, host: &str) -> bool {
+    match (ip_address(listed), ip_address(host)) {
+        (Some(listed), Some(host)) => listed == host,
+        (Some(_), None) | (None, Some(_)) => false,
+        (None, None) => match listed.strip_prefix("*.").or(listed.strip_prefix('.')) {
+            Some(domain) => is_subdomain(host, domain),
+            None => !listed.is_empty() && (host == listed || is_subdomain(host, listed)),
         },
-    };
-    entry == "*" || (is_it && (only_port.is_empty() || only_port == port.to_string()))
+    }
+}
+
+fn is_subdomain(host: &str, domain: &str) -> bool {
+    host.ends_with(&format!(".{domain}"))
+}
+
+fn ip_address(host: &str) -> Option<IpAddr> {
+    host.trim_matches(['[', ']']).parse().ok()
 }
 
 #[cfg(test)]
@@ -177,7 +223,7 @@ mod tests {
         assert!(
             ["https://localhost", "https://127.0.0.2", "http://corp.io"]
                 .iter()
-                .all(|it| !is_proxied(it, ""))
+                .all(|server| !is_proxied(server, ""))
         );
     }
 }

@@ -1,7 +1,20 @@
-//! Keeps the credentials of a login fresh.
+//! Keeps a session's credentials fresh. To *renew* them is to ask the [`Provider`] again.
 //!
-//! They are renewed before they expire and when the server refuses them, once for all callers. The
-//! refused request is then sent again.
+//! When a request is sent, the credentials are in one of these states:
+//!
+//! - **Fresh.** The request is sent with them.
+//! - **Due.** They expire soon, or they come from files that were read a minute ago. The request is
+//!   sent with them, and a renewal starts in the background.
+//! - **Expired.** The request waits for a renewal. If the renewal fails, the request is sent with
+//!   the old credentials, since this machine's clock may be wrong.
+//! - **Refused.** The server has answered 401, or the TLS handshake has failed. The request waits
+//!   for a renewal, and is then sent once more.
+//! - **Backing off.** The last renewal failed, or the server has not accepted its credentials.
+//!   Until a growing delay has passed, a request that asks for a renewal gets none, so a broken
+//!   exec plugin is not run for every request.
+//!
+//! One renewal runs at a time. If a hundred requests are refused together, the first renews the
+//! credentials and the others use the result.
 
 use std::{
     sync::{
@@ -18,10 +31,10 @@ use tokio::sync::Mutex;
 
 use super::{
     LOG_TARGET, Provider,
-    auth::AuthError,
+    auth::{AuthError, LoginReason},
     batching::Batcher,
     body::ReplyBody,
-    transport::{self, Transport},
+    transport::{SendError, Transport},
 };
 use crate::{
     backoff::Backoff,
@@ -30,52 +43,79 @@ use crate::{
 
 /// How often credential files are reread, since nothing notifies us when they are replaced.
 const REREAD: Duration = Duration::from_secs(60);
-const LEAST_LIFE: Duration = Duration::from_secs(1);
-const EARLIEST_RENEWAL: Duration = Duration::from_secs(300);
+/// Credentials count as valid for at least this long, so that renewals cannot run in a tight loop.
+const SHORTEST_LIFE: Duration = Duration::from_secs(1);
+/// Credentials are due in the last fifth of their life, but no longer than this before they expire.
+const LONGEST_LEAD: Duration = Duration::from_secs(300);
 
-/// The active credentials, and the connections made with them.
-struct Active {
-    transport: Arc<Transport>,
-    authorization: Option<HeaderValue>,
-    /// By the wall clock, which keeps counting while a laptop sleeps.
-    renew_at: Option<SystemTime>,
-    expires: Option<SystemTime>,
-    /// The server has accepted these credentials.
-    proven: AtomicBool,
-}
-
-/// The credentials that replace the old ones; `None` while renewals are backing off.
-type Renewal = Result<Option<Arc<Active>>, AuthError>;
-
-struct Renewer {
-    provider: Provider,
-    /// Renewals in a row that led to no accepted request.
-    futile: u32,
-    last: Option<(Instant, Option<AuthError>)>,
-}
-
+/// The credentials of a session that has logged in itself. Clones share them.
 #[derive(Clone)]
 pub(super) struct LoggedIn {
     current: Arc<RwLock<Arc<Active>>>,
+    /// Locked for the whole of a renewal.
     renewer: Arc<Mutex<Renewer>>,
+    /// The namespace of the kubeconfig's context, or of the pod.
     namespace: Arc<str>,
     /// Where the server and the credentials were found.
     origin: Arc<str>,
-    /// The counts of successful and of failed logins.
-    logins: Arc<[AtomicU64; 2]>,
+    logins: Arc<LoginCounts>,
     pub(super) batcher: Arc<Batcher>,
 }
 
+/// One set of credentials, and the connections made with them.
+struct Active {
+    transport: Arc<Transport>,
+    authorization: Option<HeaderValue>,
+    /// When the credentials become due. Both times are by the wall clock, which keeps counting
+    /// while a laptop sleeps.
+    renew_at: Option<SystemTime>,
+    expires: Option<SystemTime>,
+    /// The server has answered a request with these credentials with something other than 401.
+    was_accepted: AtomicBool,
+}
+
+/// The source of new credentials, and what the back-off needs to know about earlier renewals.
+struct Renewer {
+    provider: Provider,
+    /// How many renewals in a row have not led to an accepted request.
+    unsuccessful_renewals: u32,
+    last_renewal_at: Option<Instant>,
+    /// Why the last renewal failed, if it did.
+    last_error: Option<AuthError>,
+}
+
+/// What came of asking for a renewal.
+enum Renewal {
+    /// These credentials have replaced the old credentials.
+    Renewed(Arc<Active>),
+    /// No renewal was made, as while backing off after credentials that the server has refused.
+    Skipped,
+    /// The provider has failed, just now or before the back-off.
+    Failed(AuthError),
+}
+
+/// How often the provider was asked for credentials, for the metrics.
+struct LoginCounts {
+    succeeded: AtomicU64,
+    failed: AtomicU64,
+}
+
 impl LoggedIn {
+    /// Obtains the first credentials.
     pub(super) async fn open(mut provider: Provider) -> Result<Self, AuthError> {
         let batcher = Arc::default();
-        let first = Active::obtain(&mut provider, None, false, &batcher).await;
+        let first = Active::obtain(&mut provider, None, LoginReason::Routine, &batcher).await?;
         Ok(Self {
-            current: Arc::new(RwLock::new(Arc::new(first?))),
+            current: Arc::new(RwLock::new(Arc::new(first))),
             namespace: provider.namespace().into(),
             origin: provider.origin().into(),
-            renewer: Arc::new(Mutex::new(Renewer { provider, futile: 0, last: None })),
-            logins: Arc::new([1.into(), 0.into()]),
+            renewer: Arc::new(Mutex::new(Renewer {
+                provider,
+                unsuccessful_renewals: 0,
+                last_renewal_at: None,
+                last_error: None,
+            })),
+            logins: Arc::new(LoginCounts { succeeded: 1.into(), failed: 0.into() }),
             batcher,
         })
     }
@@ -88,10 +128,12 @@ impl LoggedIn {
         &self.origin
     }
 
-    pub(super) fn logins(&self) -> impl Iterator<Item = (&'static str, u64)> {
-        ["success", "error"]
-            .into_iter()
-            .zip(self.logins.iter().map(|count| count.load(Ordering::Relaxed)))
+    /// The number of logins for each value of the metric's label.
+    pub(super) fn logins(&self) -> [(&'static str, u64); 2] {
+        [
+            ("success", self.logins.succeeded.load(Ordering::Relaxed)),
+            ("error", self.logins.failed.load(Ordering::Relaxed)),
+        ]
     }
 
     /// Makes later requests use new connections.
@@ -99,137 +141,191 @@ impl LoggedIn {
         self.current.read().transport.reconnect();
     }
 
+    /// Sends a request, and sends it once more with new credentials if the first are refused.
     pub(super) async fn send(
         &self,
         request: Request<Body>,
     ) -> Result<Response<ReplyBody>, Failure> {
-        let active = self.usable().await;
+        let active = self.credentials_to_send().await;
         let (head, body) = request.into_parts();
+        // A body that is a stream cannot be copied, so its request is never sent again.
         let replay = body.try_clone().map(|body| Request::from_parts(head.clone(), body));
         let mut sent = active.send(Request::from_parts(head, body)).await;
-        let refused = sent.as_ref().map_or_else(
-            |error| error.is_tls,
-            |response| response.status() == StatusCode::UNAUTHORIZED,
-        );
-        if refused {
-            match (self.renew(active, true).await, replay) {
-                (Ok(Some(renewed)), Some(replay)) => sent = renewed.send(replay).await,
-                (Err(why), _) if sent.is_ok() => return Err(Failure::new(Cause::Expired, why.0)),
-                _ => {}
+        let was_refused = match &sent {
+            Ok(response) => response.status() == StatusCode::UNAUTHORIZED,
+            Err(error) => error.is_tls,
+        };
+        if was_refused {
+            match self.renew(active, LoginReason::Refused).await {
+                Renewal::Renewed(renewed) => {
+                    if let Some(replay) = replay {
+                        sent = renewed.send(replay).await;
+                    }
+                }
+                // The provider's error says more than a 401 does. A TLS error speaks for itself.
+                Renewal::Failed(why) if sent.is_ok() => {
+                    return Err(Failure::new(Cause::Expired, why.0));
+                }
+                Renewal::Failed(_) | Renewal::Skipped => {}
             }
         }
-        sent.map_err(|transport::SendError { failure, is_tls }| {
-            if !is_tls {
-                return failure;
-            }
-            let advice =
-                format!("check the server and the certificate-authority of {}", self.origin);
-            Failure::new(Cause::Unavailable, format!("{}; {advice}", failure.message()))
-        })
+        sent.map_err(|error| self.with_advice(error))
     }
 
-    async fn usable(&self) -> Arc<Active> {
-        let active = self.current.read().clone();
-        let is_past = |time: Option<SystemTime>| time.is_some_and(|time| time <= SystemTime::now());
-        if is_past(active.expires) {
-            // If the renewal fails, send the old credentials anyway: our clock may be wrong.
-            return self.renew(active.clone(), false).await.ok().flatten().unwrap_or(active);
+    fn with_advice(&self, error: SendError) -> Failure {
+        if !error.is_tls {
+            return error.failure;
         }
-        if is_past(active.renew_at)
+        let advice = format!("check the server and the certificate-authority of {}", self.origin);
+        Failure::new(Cause::Unavailable, format!("{}; {advice}", error.failure.message()))
+    }
+
+    /// Waits for a renewal if the credentials have expired, and starts one if they are due.
+    async fn credentials_to_send(&self) -> Arc<Active> {
+        let active = self.current.read().clone();
+        if has_passed(active.expires) {
+            return match self.renew(active.clone(), LoginReason::Routine).await {
+                Renewal::Renewed(renewed) => renewed,
+                Renewal::Failed(_) | Renewal::Skipped => active,
+            };
+        }
+        // If the renewer is locked, a renewal is under way already.
+        if has_passed(active.renew_at)
             && let Ok(mut renewer) = self.renewer.clone().try_lock_owned()
         {
-            let (session, old) = (self.clone(), active.clone());
-            tokio::spawn(async move { session.renew_with(&mut renewer, &old, false).await });
+            let login = self.clone();
+            let old = active.clone();
+            tokio::spawn(async move {
+                login.renew_locked(&mut renewer, &old, LoginReason::Routine).await
+            });
         }
         active
     }
 
-    async fn renew(&self, old: Arc<Active>, refused: bool) -> Renewal {
-        let session = self.clone();
+    /// Waits for credentials that replace `old`.
+    async fn renew(&self, old: Arc<Active>, reason: LoginReason) -> Renewal {
+        let login = self.clone();
         // A separate task, so that one cancelled caller does not abort the renewal for the others.
-        let renewal = tokio::spawn(async move {
-            session.renew_with(&mut *session.renewer.lock().await, &old, refused).await
+        let task = tokio::spawn(async move {
+            let mut renewer = login.renewer.lock().await;
+            login.renew_locked(&mut renewer, &old, reason).await
         });
-        renewal.await.unwrap_or(Ok(None))
+        task.await.unwrap_or(Renewal::Skipped)
     }
 
-    async fn renew_with(&self, renewer: &mut Renewer, old: &Arc<Active>, refused: bool) -> Renewal {
+    async fn renew_locked(
+        &self,
+        renewer: &mut Renewer,
+        old: &Arc<Active>,
+        reason: LoginReason,
+    ) -> Renewal {
         let current = self.current.read().clone();
         if !Arc::ptr_eq(&current, old) {
-            return Ok(Some(current));
+            // Another request has renewed the credentials while this request waited for the lock.
+            return Renewal::Renewed(current);
         }
-        let failed_before = renewer.last.as_ref().and_then(|(_, failure)| failure.clone());
-        if old.proven.load(Ordering::Relaxed) && failed_before.is_none() {
-            renewer.futile = 0;
+        if old.was_accepted.load(Ordering::Relaxed) && renewer.last_error.is_none() {
+            renewer.unsuccessful_renewals = 0;
         }
-        if renewer.futile > 0
-            && let Some((at, _)) = &renewer.last
-            && at.elapsed() < Backoff::CONNECTION.delay(renewer.futile, at)
-        {
-            return failed_before.map_or(Ok(None), Err);
+        if renewer.is_backing_off() {
+            return match &renewer.last_error {
+                Some(why) => Renewal::Failed(why.clone()),
+                None => Renewal::Skipped,
+            };
         }
-        let renewed = Active::obtain(&mut renewer.provider, Some(old), refused, &self.batcher)
-            .await
-            .map(Arc::new);
-        self.logins[usize::from(renewed.is_err())].fetch_add(1, Ordering::Relaxed);
-        renewer.futile = renewer.futile.saturating_add(1);
-        renewer.last = Some((Instant::now(), renewed.as_ref().err().cloned()));
-        match &renewed {
+
+        let obtained =
+            Active::obtain(&mut renewer.provider, Some(old), reason, &self.batcher).await;
+        // Even new credentials count as unsuccessful until the server has accepted them.
+        renewer.unsuccessful_renewals = renewer.unsuccessful_renewals.saturating_add(1);
+        renewer.last_renewal_at = Some(Instant::now());
+        match obtained {
             Ok(active) => {
+                self.logins.succeeded.fetch_add(1, Ordering::Relaxed);
                 tracing::debug!(target: LOG_TARGET, "renewed the credentials");
+                renewer.last_error = None;
+                let active = Arc::new(active);
                 *self.current.write() = active.clone();
+                Renewal::Renewed(active)
             }
-            Err(why) if failed_before.as_ref() != Some(why) => {
-                tracing::warn!(target: LOG_TARGET, "cannot renew the credentials: {why}")
+            Err(why) => {
+                self.logins.failed.fetch_add(1, Ordering::Relaxed);
+                if renewer.last_error.as_ref() != Some(&why) {
+                    tracing::warn!(target: LOG_TARGET, "cannot renew the credentials: {why}");
+                }
+                renewer.last_error = Some(why.clone());
+                Renewal::Failed(why)
             }
-            Err(_) => {}
         }
-        renewed.map(Some)
+    }
+}
+
+impl Renewer {
+    fn is_backing_off(&self) -> bool {
+        let Some(last_renewal_at) = self.last_renewal_at else { return false };
+        if self.unsuccessful_renewals == 0 {
+            return false;
+        }
+        // The time seeds the jitter, so every request works out the same delay.
+        let delay = Backoff::CONNECTION.delay(self.unsuccessful_renewals, last_renewal_at);
+        last_renewal_at.elapsed() < delay
     }
 }
 
 impl Active {
+    /// Asks the provider for credentials. The connections of `old` are reused if nothing that
+    /// affects a connection has changed, as when only a token is new.
     async fn obtain(
         provider: &mut Provider,
         old: Option<&Self>,
-        refused: bool,
+        reason: LoginReason,
         batcher: &Arc<Batcher>,
     ) -> Result<Self, AuthError> {
-        let access = provider.access(refused).await?;
-        let with_origin = |why| AuthError(format!("{}: {why}", provider.origin()));
-        let transport = match old.filter(|old| old.transport.route == access.route) {
-            Some(old) => old.transport.clone(),
-            None => Arc::new(Transport::new(access.route, batcher).map_err(with_origin)?),
+        let access = provider.access(reason).await?;
+        let transport = match old {
+            Some(old) if old.transport.route == access.route => old.transport.clone(),
+            _ => Transport::new(access.route, batcher)
+                .map(Arc::new)
+                .map_err(|why| AuthError(format!("{}: {why}", provider.origin())))?,
         };
         let now = SystemTime::now();
-        // If new credentials have already expired, a clock is probably wrong, so use them for
-        // `REREAD`.
-        let left = access.expires.map(|expires| expires.duration_since(now));
-        let life = left.map(|left| left.map_or(REREAD, |left| left.max(LEAST_LIFE)));
-        let renew_in = life
-            .map(|life| life - (life / 5).min(EARLIEST_RENEWAL))
-            .or(access.from_files.then_some(REREAD));
-        let [renew_at, expires] = [renew_in, life].map(|span| now.checked_add(span?));
+        let life = access.expires.map(|expires| remaining_life(expires, now));
+        let renew_in = match life {
+            Some(life) => Some(life - (life / 5).min(LONGEST_LEAD)),
+            None if access.from_files => Some(REREAD),
+            None => None,
+        };
         Ok(Self {
             transport,
             authorization: access.authorization,
-            renew_at,
-            expires,
-            proven: false.into(),
+            renew_at: renew_in.and_then(|renew_in| now.checked_add(renew_in)),
+            expires: life.and_then(|life| now.checked_add(life)),
+            was_accepted: false.into(),
         })
     }
 
-    async fn send(
-        &self,
-        mut request: Request<Body>,
-    ) -> Result<Response<ReplyBody>, transport::SendError> {
-        request
-            .headers_mut()
-            .extend(self.authorization.clone().map(|value| (AUTHORIZATION, value)));
+    async fn send(&self, mut request: Request<Body>) -> Result<Response<ReplyBody>, SendError> {
+        if let Some(authorization) = &self.authorization {
+            request.headers_mut().append(AUTHORIZATION, authorization.clone());
+        }
         let response = self.transport.send(request).await?;
         if response.status() != StatusCode::UNAUTHORIZED {
-            self.proven.store(true, Ordering::Relaxed);
+            self.was_accepted.store(true, Ordering::Relaxed);
         }
         Ok(response)
     }
+}
+
+/// How long credentials that were obtained `now` may be used.
+fn remaining_life(expires: SystemTime, now: SystemTime) -> Duration {
+    match expires.duration_since(now) {
+        Ok(life) => life.max(SHORTEST_LIFE),
+        // New credentials that have already expired suggest a wrong clock, so try them for a while.
+        Err(_) => REREAD,
+    }
+}
+
+/// `None` stands for "never".
+fn has_passed(time: Option<SystemTime>) -> bool {
+    time.is_some_and(|time| time <= SystemTime::now())
 }

@@ -1,4 +1,7 @@
 //! The one way to the API server. Every request, the handlers' too, goes through a [`Session`].
+//!
+//! So a kube client that a handler has stored goes on working after the credentials are renewed
+//! (see `renewal.rs`), and under the command `plan` no write can bypass the dry run.
 
 use std::sync::Arc;
 
@@ -49,11 +52,11 @@ impl Session {
             return client.clone();
         }
         let session = self.clone();
-        let send = move |request| {
+        let service = tower::service_fn(move |request| {
             let session = session.clone();
             async move { session.send(request).await }
-        };
-        Client::new(tower::service_fn(send), self.default_namespace())
+        });
+        Client::new(service, self.default_namespace())
     }
 
     /// The namespace of the kubeconfig's context, or of the pod.
@@ -96,6 +99,7 @@ impl Session {
         request: Request<Body>,
     ) -> Result<Response<ReplyBody>, Failure> {
         match self.dry_run_switch.dry_run() {
+            // The future of a dry run is large, and boxing keeps it out of every other request.
             Some(dry_run) => Box::pin(dry_run.send(self, request)).await,
             None => self.send_as_it_is(request).await,
         }

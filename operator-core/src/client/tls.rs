@@ -1,6 +1,13 @@
-//! TLS as Go does it, where rustls is stricter or laxer.
+//! Sets up TLS so that a kubeconfig is accepted or refused exactly when kubectl would.
+//!
+//! rustls is stricter than Go in places: it refuses a client certificate of X.509 version 1, and a
+//! server whose own certificate is given as the CA. Elsewhere it is laxer: it trusts a root that
+//! has expired or is no CA. This file follows Go in each case.
 
-use std::{sync::Arc, time::SystemTime};
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use kube::{Config, client::ConfigExt};
 use rustls::{
@@ -18,7 +25,10 @@ use rustls::{
 };
 use x509_cert::{
     Certificate, Version,
-    der::{Decode, Encode, oid::db::rfc5280},
+    der::{
+        Decode, Encode,
+        oid::{ObjectIdentifier, db::rfc5280},
+    },
     ext::pkix::{BasicConstraints, ExtendedKeyUsage, KeyUsage},
 };
 
@@ -33,106 +43,159 @@ pub fn tls_provider() -> CryptoProvider {
     rustls::crypto::ring::default_provider()
 }
 
-/// Without an `authority`, the system's roots count. `identity` is a certificate and its key. All
-/// are PEM.
-pub(super) fn config(
-    server: &http::Uri,
-    authority: Option<&[u8]>,
-    identity: Option<(&[u8], &[u8])>,
-    is_insecure: bool,
-) -> Result<ClientConfig, AuthError> {
-    // With two providers compiled in, rustls panics unless one is installed. An earlier choice is
-    // kept.
-    let _ = tls_provider().install_default();
-    let mut base = Config::new(server.clone());
-    // An image without root certificates must still be able to use `kubectl proxy`.
-    let needs_no_roots = authority.is_some() || is_insecure || server.scheme_str() == Some("http");
-    (base.root_cert, base.accept_invalid_certs) = (needs_no_roots.then(Vec::new), is_insecure);
-    let mut config = base.rustls_client_config().map_err(|error| AuthError(error.to_string()))?;
-    let provider = config.crypto_provider().clone();
-    if let Some(pem) = authority.filter(|_| !is_insecure) {
-        let trusted: Vec<_> = CertificateDer::pem_slice_iter(pem).flatten().collect();
-        if trusted.is_empty() {
-            return Err(AuthError("certificate-authority holds no certificate".into()));
+/// The TLS settings of a kubeconfig. They contain a private key, so they have no `Debug`.
+#[derive(PartialEq)]
+pub(super) struct TlsSettings {
+    /// The CA bundle as PEM; `None` means the system's roots.
+    pub(super) authority: Option<Vec<u8>>,
+    pub(super) client_certificate: Option<ClientCertificate>,
+    /// `insecure-skip-tls-verify`.
+    pub(super) is_insecure: bool,
+}
+
+/// A certificate chain and its private key, both as PEM.
+#[derive(PartialEq)]
+pub(super) struct ClientCertificate {
+    pub(super) chain: Vec<u8>,
+    pub(super) key: String,
+}
+
+impl TlsSettings {
+    /// Starts from kube's configuration, and replaces its checks of both certificates.
+    pub(super) fn client_config(&self, server: &http::Uri) -> Result<ClientConfig, AuthError> {
+        // With two providers compiled in, rustls panics unless one is installed. If the program has
+        // installed a provider already, this call fails and that provider stays.
+        let _ = tls_provider().install_default();
+        let mut base = Config::new(server.clone());
+        base.accept_invalid_certs = self.is_insecure;
+        // An empty list stops kube from loading the system's roots. An image without root
+        // certificates must still be able to use `kubectl proxy`.
+        if self.authority.is_some() || self.is_insecure || server.scheme_str() == Some("http") {
+            base.root_cert = Some(Vec::new());
         }
-        let algorithms = provider.signature_verification_algorithms;
-        config.dangerous().set_certificate_verifier(Arc::new(Verifier { trusted, algorithms }));
+        let mut config =
+            base.rustls_client_config().map_err(|error| AuthError(error.to_string()))?;
+
+        let provider = config.crypto_provider().clone();
+        if !self.is_insecure
+            && let Some(pem) = &self.authority
+        {
+            let trusted: Vec<_> = CertificateDer::pem_slice_iter(pem).flatten().collect();
+            if trusted.is_empty() {
+                return Err(AuthError("certificate-authority holds no certificate".into()));
+            }
+            let algorithms = provider.signature_verification_algorithms;
+            config.dangerous().set_certificate_verifier(Arc::new(Verifier { trusted, algorithms }));
+        }
+        if let Some(certificate) = &self.client_certificate {
+            let certified_key = certificate.load(&provider)?;
+            config.client_auth_cert_resolver = Arc::new(SingleCertAndKey::from(certified_key));
+        }
+        Ok(config)
     }
-    if let Some((certificates, key)) = identity {
-        config.client_auth_cert_resolver =
-            Arc::new(SingleCertAndKey::from(certified(certificates, key, &provider)?));
-    }
-    Ok(config)
 }
 
-/// rustls's own check of the pair refuses a certificate of X.509 version 1. No error here quotes a
-/// key.
-fn certified(
-    certificates: &[u8],
-    key: &[u8],
-    provider: &CryptoProvider,
-) -> Result<CertifiedKey, AuthError> {
-    let invalid = || AuthError("client-certificate or client-key is not valid PEM".into());
-    let chain: Vec<_> = CertificateDer::pem_slice_iter(certificates).flatten().collect();
-    let leaf = Certificate::from_der(chain.first().ok_or_else(invalid)?);
-    let key = provider
-        .key_provider
-        .load_private_key(PrivateKeyDer::from_pem_slice(key).map_err(|_| invalid())?);
-    let kinds = "client-key must be RSA of 2048 to 4096 bits, ECDSA on P-256 or P-384, or Ed25519";
-    let key = key.map_err(|_| AuthError(kinds.into()))?;
-    let certified =
-        leaf.and_then(|leaf| leaf.tbs_certificate.subject_public_key_info.to_der()).ok();
-    if key.public_key().zip(certified).is_some_and(|(public, certified)| *public != *certified) {
-        return Err(AuthError("client-key is not the key of client-certificate".into()));
+impl ClientCertificate {
+    /// Parses the pair, and checks that the key belongs to the certificate. rustls's own check
+    /// refuses a certificate of X.509 version 1. No error here quotes the key.
+    fn load(&self, provider: &CryptoProvider) -> Result<CertifiedKey, AuthError> {
+        const SUPPORTED_KEYS: &str =
+            "client-key must be RSA of 2048 to 4096 bits, ECDSA on P-256 or P-384, or Ed25519";
+
+        let chain: Vec<_> = CertificateDer::pem_slice_iter(&self.chain).flatten().collect();
+        let key = PrivateKeyDer::from_pem_slice(self.key.as_bytes());
+        let (Some(leaf), Ok(key)) = (chain.first(), key) else {
+            return Err(AuthError("client-certificate or client-key is not valid PEM".into()));
+        };
+        let key = provider
+            .key_provider
+            .load_private_key(key)
+            .map_err(|_| AuthError(SUPPORTED_KEYS.into()))?;
+        // If either public key cannot be read, the server is left to judge the pair.
+        if let Ok(leaf) = Certificate::from_der(leaf)
+            && let Ok(certified_public_key) = leaf.tbs_certificate.subject_public_key_info.to_der()
+            && let Some(public_key) = key.public_key()
+            && *public_key != *certified_public_key
+        {
+            return Err(AuthError("client-key is not the key of client-certificate".into()));
+        }
+        Ok(CertifiedKey::new(chain, key))
     }
-    Ok(CertifiedKey::new(chain, key))
 }
 
+/// Checks the server's certificate against the kubeconfig's `certificate-authority`.
 #[derive(Debug)]
 struct Verifier {
     trusted: Vec<CertificateDer<'static>>,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
-fn check_dates(certificate: &Certificate) -> Result<(), CertificateError> {
-    let (validity, now) = (
-        certificate.tbs_certificate.validity,
-        SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
-    );
-    if now < validity.not_before.to_unix_duration() {
-        return Err(CertificateError::NotValidYet);
-    }
-    if now > validity.not_after.to_unix_duration() {
-        Err(CertificateError::Expired)
-    } else {
-        Ok(())
+impl Verifier {
+    /// Looks for a trusted root that has signed `leaf`. Each root is tried alone, since each has
+    /// its own limit on intermediates. The error is the first that says more than "unknown issuer".
+    fn verify_chain(
+        &self,
+        leaf: &ParsedCertificate<'_>,
+        intermediates: &[CertificateDer<'_>],
+        now: UnixTime,
+    ) -> Result<(), rustls::Error> {
+        let unknown_issuer = rustls::Error::from(CertificateError::UnknownIssuer);
+        let mut best_error = unknown_issuer.clone();
+        for root in &self.trusted {
+            let Some(allowed) = allowed_intermediates(root) else { continue };
+            let chain = &intermediates[..allowed.min(intermediates.len())];
+            let mut roots = RootCertStore::empty();
+            roots.add_parsable_certificates([root.clone()]);
+            let algorithms = self.algorithms.all;
+            match verify_server_cert_signed_by_trust_anchor(leaf, &roots, chain, now, algorithms) {
+                Ok(()) => return Ok(()),
+                Err(error) if best_error == unknown_issuer => best_error = error,
+                Err(_) => {}
+            }
+        }
+        Err(best_error)
     }
 }
 
-/// rustls takes any root on trust. Go wants a CA that may sign, and limits the intermediates below
-/// it to this many.
+/// How many intermediate certificates may be below `root`; `None` if Go would not use the root,
+/// because it is no CA, may not sign certificates, or is not valid now.
 fn allowed_intermediates(root: &CertificateDer<'_>) -> Option<usize> {
     let fields = Certificate::from_der(root).ok()?.tbs_certificate;
-    let constraints = fields.get::<BasicConstraints>().ok()?.map(|(_, it)| it);
-    let is_ca = constraints.as_ref().map_or(fields.version != Version::V3, |it| it.ca);
-    let may_sign = fields.get::<KeyUsage>().ok()?.is_none_or(|(_, usage)| usage.key_cert_sign());
-    let most = constraints.and_then(|it| it.path_len_constraint).map_or(usize::MAX, usize::from);
-    (is_ca && may_sign && check_trusted(root).is_ok()).then_some(most)
+    let (is_ca, path_length) = match fields.get::<BasicConstraints>().ok()? {
+        Some((_critical, constraints)) => (constraints.ca, constraints.path_len_constraint),
+        // Before version 3, a certificate had no way to say that it is a CA.
+        None => (fields.version != Version::V3, None),
+    };
+    let key_usage = fields.get::<KeyUsage>().ok()?;
+    let may_sign = key_usage.is_none_or(|(_critical, usage)| usage.key_cert_sign());
+    if !is_ca || !may_sign || check_purpose_and_dates(root).is_err() {
+        return None;
+    }
+    Some(path_length.map_or(usize::MAX, usize::from))
 }
 
-/// For a root, or a server whose own certificate is given as the CA.
-fn check_trusted(leaf: &CertificateDer<'_>) -> Result<(), CertificateError> {
-    let leaf = Certificate::from_der(leaf).map_err(|_| CertificateError::BadEncoding)?;
-    let usage = leaf
-        .tbs_certificate
-        .get::<ExtendedKeyUsage>()
-        .map_err(|_| CertificateError::BadEncoding)?;
-    let serves =
-        |purpose| [rfc5280::ID_KP_SERVER_AUTH, rfc5280::ANY_EXTENDED_KEY_USAGE].contains(purpose);
-    if usage.as_ref().is_some_and(|(_, usage)| !usage.0.iter().any(serves)) {
+/// The checks that Go makes even of a certificate which the kubeconfig trusts.
+fn check_purpose_and_dates(certificate: &CertificateDer<'_>) -> Result<(), CertificateError> {
+    const SERVER_PURPOSES: [ObjectIdentifier; 2] =
+        [rfc5280::ID_KP_SERVER_AUTH, rfc5280::ANY_EXTENDED_KEY_USAGE];
+
+    let certificate =
+        Certificate::from_der(certificate).map_err(|_| CertificateError::BadEncoding)?;
+    let fields = certificate.tbs_certificate;
+    let usage = fields.get::<ExtendedKeyUsage>().map_err(|_| CertificateError::BadEncoding)?;
+    if let Some((_critical, ExtendedKeyUsage(purposes))) = usage
+        && !purposes.iter().any(|purpose| SERVER_PURPOSES.contains(purpose))
+    {
         return Err(CertificateError::InvalidPurpose);
     }
-    check_dates(&leaf)
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or(Duration::ZERO);
+    if now < fields.validity.not_before.to_unix_duration() {
+        return Err(CertificateError::NotValidYet);
+    }
+    if now > fields.validity.not_after.to_unix_duration() {
+        return Err(CertificateError::Expired);
+    }
+    Ok(())
 }
 
 impl ServerCertVerifier for Verifier {
@@ -146,26 +209,13 @@ impl ServerCertVerifier for Verifier {
     ) -> Result<ServerCertVerified, rustls::Error> {
         let parsed = ParsedCertificate::try_from(leaf)?;
         if self.trusted.contains(leaf) {
-            check_trusted(leaf)?;
+            // The kubeconfig gives the server's own certificate as the CA, so there is no chain.
+            check_purpose_and_dates(leaf)?;
         } else {
-            let unknown = Err(CertificateError::UnknownIssuer.into());
-            let mut outcome = unknown.clone();
-            for (root, most) in
-                self.trusted.iter().filter_map(|it| Some((it, allowed_intermediates(it)?)))
-            {
-                let mut roots = RootCertStore::empty();
-                roots.add_parsable_certificates([root.clone()]);
-                let (chain, all) =
-                    (&intermediates[..most.min(intermediates.len())], self.algorithms.all);
-                let verified =
-                    verify_server_cert_signed_by_trust_anchor(&parsed, &roots, chain, now, all);
-                if verified.is_ok() || outcome == unknown {
-                    outcome = verified;
-                }
-            }
-            outcome?;
+            self.verify_chain(&parsed, intermediates, now)?;
         }
-        verify_server_name(&parsed, name).map(|()| ServerCertVerified::assertion())
+        verify_server_name(&parsed, name)?;
+        Ok(ServerCertVerified::assertion())
     }
 
     fn verify_tls12_signature(

@@ -80,6 +80,7 @@ impl Verb {
         }
     }
 
+    /// `path` with the query. A delete has no field manager, and its options are in its body.
     pub(super) fn url(self, path: &str, operator: &str) -> String {
         if self.action == Action::Delete {
             return path.to_owned();
@@ -100,6 +101,7 @@ impl Verb {
                 options.to_string().into()
             }
             Action::Create | Action::MergePatch | Action::Delete => {
+                // Serializing a `Value` cannot fail.
                 serde_json::to_vec(body).unwrap_or_default()
             }
         }

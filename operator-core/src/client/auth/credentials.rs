@@ -1,4 +1,7 @@
 //! The token or client certificate that authenticates the operator.
+//!
+//! Every source of credentials ends in a [`ClientAuth`]. A malformed token is refused here, where
+//! the error can still say where the token came from.
 
 use std::{
     fmt,
@@ -29,30 +32,23 @@ pub(crate) struct ClientAuth {
 impl ClientAuth {
     /// A bearer token. White space around it, such as a file's last newline, is no part of it.
     pub(crate) fn bearer(token: &str) -> Result<Self, AuthError> {
-        match token.trim() {
-            "" => Err(AuthError("the token is empty".into())),
-            token if !token.bytes().all(|byte| byte.is_ascii_graphic()) => Err(AuthError(
+        let token = token.trim();
+        if token.is_empty() {
+            return Err(AuthError("the token is empty".into()));
+        }
+        if !token.bytes().all(|byte| byte.is_ascii_graphic()) {
+            return Err(AuthError(
                 "the token has a space, a line break or a non-ASCII character inside it; keep it \
                  alone on one line"
                     .into(),
-            )),
-            token => Ok(Self {
-                authorization: Some(format!("Bearer {token}").into()),
-                ..Self::default()
-            }),
+            ));
         }
+        Ok(Self { authorization: Some(format!("Bearer {token}").into()), ..Self::default() })
     }
 
-    /// An OIDC ID token. Its expiry comes from the `exp` claim.
+    /// An OIDC ID token, which is a bearer token that says when it expires.
     pub(crate) fn id_token(token: &str) -> Result<Self, AuthError> {
-        let expiry = || {
-            let claims = token.trim().split('.').nth(1)?;
-            let claims = BASE64_URL_SAFE_NO_PAD.decode(claims.trim_end_matches('=')).ok()?;
-            let seconds =
-                serde_json::from_slice::<serde_json::Value>(&claims).ok()?["exp"].as_f64()?;
-            SystemTime::UNIX_EPOCH.checked_add(Duration::try_from_secs_f64(seconds).ok()?)
-        };
-        Ok(Self { expires: expiry(), ..Self::bearer(token)? })
+        Ok(Self { expires: expiry_of_jwt(token), ..Self::bearer(token)? })
     }
 
     /// Whether there is neither a token nor a certificate.
@@ -60,39 +56,58 @@ impl ClientAuth {
         self.authorization.is_none() && self.identity.is_none()
     }
 
+    /// The credentials that a kubeconfig's user has in its own fields, or in files that it names.
     pub(super) fn written_in(user: &AuthInfo) -> Result<Self, AuthError> {
-        let from_file = user.token_file.as_ref().map(|file| {
-            let token =
-                text(Path::new(file)).map_err(|why| AuthError(format!("tokenFile {why}")))?;
-            Self::bearer(&token).map_err(|why| AuthError(format!("tokenFile {file}: {why}")))
-        });
-        let mut credentials =
-            match (from_file, &user.token, user.username.as_ref().zip(user.password.as_ref())) {
-                (Some(Ok(from_file)), ..) => from_file,
-                (_, Some(token), _) => Self::bearer(token.expose_secret())?,
-                (Some(Err(why)), ..) => return Err(why),
-                (None, None, Some((name, password))) => {
-                    let encoded =
-                        BASE64_STANDARD.encode(format!("{name}:{}", password.expose_secret()));
-                    Self {
-                        authorization: Some(format!("Basic {encoded}").into()),
-                        ..Self::default()
-                    }
-                }
-                (None, None, None) => Self::default(),
-            };
-        let certificate_data = user.client_certificate_data.as_deref();
-        let certificate =
-            pem("client-certificate", certificate_data, user.client_certificate.as_deref())?;
-        let key_data = user.client_key_data.as_ref().map(ExposeSecret::expose_secret);
-        let key = pem("client-key", key_data, user.client_key.as_deref())?;
-        if certificate.is_some() && key.is_none() {
-            return Err(AuthError("the user has a client-certificate and no client-key".into()));
-        }
-        credentials.identity =
-            certificate.zip(key.map(|key| String::from_utf8_lossy(&key).into_owned().into()));
-        Ok(credentials)
+        let credentials = Self::token_or_password_of(user)?;
+        Ok(Self { identity: client_certificate_of(user)?, ..credentials })
     }
+
+    /// As for kubectl, `tokenFile` comes first, and `token` stands in if that file is of no use.
+    fn token_or_password_of(user: &AuthInfo) -> Result<Self, AuthError> {
+        if let Some(file) = &user.token_file {
+            let from_file = Self::bearer_from_file(file);
+            if from_file.is_ok() || user.token.is_none() {
+                return from_file;
+            }
+        }
+        if let Some(token) = &user.token {
+            return Self::bearer(token.expose_secret());
+        }
+        if let (Some(name), Some(password)) = (&user.username, &user.password) {
+            let encoded = BASE64_STANDARD.encode(format!("{name}:{}", password.expose_secret()));
+            let authorization = Some(format!("Basic {encoded}").into());
+            return Ok(Self { authorization, ..Self::default() });
+        }
+        Ok(Self::default())
+    }
+
+    fn bearer_from_file(file: &str) -> Result<Self, AuthError> {
+        let token = text(Path::new(file)).map_err(|why| AuthError(format!("tokenFile {why}")))?;
+        Self::bearer(&token).map_err(|why| AuthError(format!("tokenFile {file}: {why}")))
+    }
+}
+
+/// The user's certificate and its key, as PEM. A key without a certificate is ignored.
+fn client_certificate_of(user: &AuthInfo) -> Result<Option<(Vec<u8>, SecretString)>, AuthError> {
+    let certificate_data = user.client_certificate_data.as_deref();
+    let certificate =
+        pem("client-certificate", certificate_data, user.client_certificate.as_deref())?;
+    let key_data = user.client_key_data.as_ref().map(ExposeSecret::expose_secret);
+    let key = pem("client-key", key_data, user.client_key.as_deref())?;
+    let Some(certificate) = certificate else { return Ok(None) };
+    let Some(key) = key else {
+        return Err(AuthError("the user has a client-certificate and no client-key".into()));
+    };
+    Ok(Some((certificate, String::from_utf8_lossy(&key).into_owned().into())))
+}
+
+/// The `exp` claim of a token in the form `header.claims.signature`. The server checks the rest.
+fn expiry_of_jwt(token: &str) -> Option<SystemTime> {
+    let encoded = token.trim().split('.').nth(1)?;
+    let json = BASE64_URL_SAFE_NO_PAD.decode(encoded.trim_end_matches('=')).ok()?;
+    let claims: serde_json::Value = serde_json::from_slice(&json).ok()?;
+    let since_epoch = Duration::try_from_secs_f64(claims["exp"].as_f64()?).ok()?;
+    SystemTime::UNIX_EPOCH.checked_add(since_epoch)
 }
 
 impl fmt::Debug for ClientAuth {

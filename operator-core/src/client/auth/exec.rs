@@ -1,4 +1,8 @@
-//! The environment that an exec plugin gets, and the parsing of its output.
+//! The protocol of exec plugins: the variables that a plugin gets, and the reading of its output.
+//!
+//! When a plugin fails, its stderr has the advice that the user needs, such as "run aws sso login".
+//! But stderr may have tokens too, so it is scrubbed before it goes into an error. Stdout is never
+//! shown. `client/plugin.rs` runs the process.
 
 use std::time::SystemTime;
 
@@ -13,123 +17,187 @@ use crate::{
     redact::{HIDDEN, Scrubber, truncated},
 };
 
+/// The supported versions of `ExecCredential`. The first is the default.
 pub(super) const VERSIONS: [&str; 2] =
     ["client.authentication.k8s.io/v1", "client.authentication.k8s.io/v1beta1"];
 
-/// The plugin's own variables, and `KUBERNETES_EXEC_INFO`.
+/// A word of stdout that has at least this length is taken for a secret.
+const SHORTEST_SECRET_WORD: usize = 8;
+/// How many such words are searched for in stderr.
+const MOST_SECRET_WORDS: usize = 1000;
+const STDERR_LIMIT: usize = 500;
+
+/// The variables of the plugin's `env`, and `KUBERNETES_EXEC_INFO`.
 pub(crate) fn variables(
     exec: &ExecConfig,
     located: &Located,
     is_interactive: bool,
 ) -> Result<Vec<(String, String)>, AuthError> {
-    let version = exec.api_version.as_deref().unwrap_or(VERSIONS[0]);
-    let mut info = json!({"apiVersion": version, "kind": "ExecCredential", "spec": {"interactive": is_interactive}});
+    let mut info = json!({
+        "apiVersion": exec.api_version.as_deref().unwrap_or(VERSIONS[0]),
+        "kind": "ExecCredential",
+        "spec": {"interactive": is_interactive},
+    });
     if exec.provide_cluster_info {
-        let cluster = &located.cluster;
-        let mut extensions = cluster.extensions.iter().flatten();
-        let extension =
-            extensions.find(|extension| extension.name == "client.authentication.k8s.io/exec");
-        info["spec"]["cluster"] = json!({
-            "server": cluster.server,
-            "tls-server-name": cluster.tls_server_name,
-            "insecure-skip-tls-verify": cluster.insecure_skip_tls_verify,
-            "certificate-authority-data": located.certificate_authority()?.map(|pem| BASE64_STANDARD.encode(pem)),
-            "proxy-url": cluster.proxy_url,
-            "config": extension.map(|extension| &extension.extension),
-        });
-        patch::drop_nulls(&mut info);
+        info["spec"]["cluster"] = cluster_info(located)?;
     }
-    Ok(own_variables(exec).chain([("KUBERNETES_EXEC_INFO".into(), info.to_string())]).collect())
+    let mut variables: Vec<_> = configured_variables(exec).collect();
+    variables.push(("KUBERNETES_EXEC_INFO".into(), info.to_string()));
+    Ok(variables)
 }
 
-fn own_variables(exec: &ExecConfig) -> impl Iterator<Item = (String, String)> {
-    let pairs = exec.env.iter().flatten();
-    pairs.filter_map(|pair| {
-        Some((pair.get("name")?.clone(), pair.get("value").cloned().unwrap_or_default()))
+/// What a plugin with `provideClusterInfo` is told about the cluster.
+fn cluster_info(located: &Located) -> Result<Value, AuthError> {
+    let cluster = &located.cluster;
+    let authority = located.certificate_authority()?.map(|pem| BASE64_STANDARD.encode(pem));
+    let mut extensions = cluster.extensions.iter().flatten();
+    let for_plugins =
+        extensions.find(|extension| extension.name == "client.authentication.k8s.io/exec");
+    let mut info = json!({
+        "server": cluster.server,
+        "tls-server-name": cluster.tls_server_name,
+        "insecure-skip-tls-verify": cluster.insecure_skip_tls_verify,
+        "certificate-authority-data": authority,
+        "proxy-url": cluster.proxy_url,
+        "config": for_plugins.map(|extension| &extension.extension),
+    });
+    patch::drop_nulls(&mut info);
+    Ok(info)
+}
+
+/// The names and values in the plugin's `env`. A variable without a value is empty.
+fn configured_variables(exec: &ExecConfig) -> impl Iterator<Item = (String, String)> {
+    exec.env.iter().flatten().filter_map(|variable| {
+        let name = variable.get("name")?.clone();
+        let value = variable.get("value").cloned().unwrap_or_default();
+        Some((name, value))
     })
 }
 
-/// Reads the `ExecCredential` that a plugin printed.
+/// Reads the `ExecCredential` that a plugin printed. `version` is the kubeconfig's `apiVersion`.
 pub(crate) fn credentials(stdout: &[u8], version: Option<&str>) -> Result<ClientAuth, AuthError> {
-    let refuse = |why: &str| AuthError(why.into());
-    let (text, ..) = encoding_rs::UTF_8.decode(stdout);
-    let parsed =
-        serde_json::from_str::<Value>(&text).ok().or_else(|| serde_saphyr::from_str(&text).ok());
-    let printed = parsed
-        .filter(Value::is_object)
-        .ok_or_else(|| refuse("its output is not an ExecCredential in JSON"))?;
-    if printed["apiVersion"].as_str().zip(version).is_some_and(|(printed, asked)| printed != asked)
+    let Some(printed) = parse_output(stdout) else {
+        return Err(AuthError("its output is not an ExecCredential in JSON".into()));
+    };
+    if let Some(version) = version
+        && let Some(printed_version) = printed["apiVersion"].as_str()
+        && printed_version != version
     {
-        return Err(refuse(
-            "the apiVersion of its output is not the exec.apiVersion of the kubeconfig",
-        ));
+        let why = "the apiVersion of its output is not the exec.apiVersion of the kubeconfig";
+        return Err(AuthError(why.into()));
     }
-    let field = |name: &str| printed["status"][name].as_str().filter(|value| !value.is_empty());
-    let mut credentials = field("token").map(ClientAuth::bearer).transpose()?.unwrap_or_default();
-    credentials.identity = match (field("clientCertificateData"), field("clientKeyData")) {
+
+    let mut credentials = match status_field(&printed, "token") {
+        Some(token) => ClientAuth::bearer(token)?,
+        None => ClientAuth::default(),
+    };
+    let certificate = status_field(&printed, "clientCertificateData");
+    let key = status_field(&printed, "clientKeyData");
+    credentials.identity = match (certificate, key) {
         (Some(certificate), Some(key)) => Some((certificate.into(), key.into())),
         (None, None) => None,
         _ => {
-            return Err(refuse(
-                "its output has only one of clientCertificateData and clientKeyData",
-            ));
+            let why = "its output has only one of clientCertificateData and clientKeyData";
+            return Err(AuthError(why.into()));
         }
     };
     if credentials.is_empty() {
-        return Err(refuse("its output has no status.token and no client certificate"));
+        return Err(AuthError("its output has no status.token and no client certificate".into()));
     }
-    let expires = field("expirationTimestamp").map(str::parse::<Timestamp>).transpose();
-    credentials.expires = expires
-        .map_err(|_| refuse("its expirationTimestamp is not an RFC 3339 time"))?
-        .map(SystemTime::from);
+    if let Some(expires) = status_field(&printed, "expirationTimestamp") {
+        let expires: Timestamp = expires
+            .parse()
+            .map_err(|_| AuthError("its expirationTimestamp is not an RFC 3339 time".into()))?;
+        credentials.expires = Some(SystemTime::from(expires));
+    }
     Ok(credentials)
 }
 
-/// A plugin's stderr on one line, without anything that could be a secret: words from its stdout,
-/// secret arguments and variables, the token that it returned `earlier`, and what looks like a
-/// token.
+/// Like kubectl, this accepts YAML as well as JSON.
+fn parse_output(stdout: &[u8]) -> Option<Value> {
+    let (text, ..) = encoding_rs::UTF_8.decode(stdout);
+    let parsed: Value = match serde_json::from_str(&text) {
+        Ok(parsed) => parsed,
+        Err(_) => serde_saphyr::from_str(&text).ok()?,
+    };
+    if parsed.is_object() { Some(parsed) } else { None }
+}
+
+/// An empty field counts as absent.
+fn status_field<'a>(credential: &'a Value, name: &str) -> Option<&'a str> {
+    credential["status"][name].as_str().filter(|value| !value.is_empty())
+}
+
+/// A plugin's stderr on one line, without anything that could be a secret.
 pub(crate) fn safe_stderr(
     stderr: &[u8],
     stdout: &[u8],
     exec: &ExecConfig,
-    earlier: Option<&str>,
+    previous_token: Option<&str>,
 ) -> String {
-    let is_token_part = |c: char| c.is_ascii_alphanumeric() || "-_.+/=~".contains(c);
-    let names_a_secret = |name: &str| {
-        ["secret", "token", "password", "key"].iter().any(|word| name.to_lowercase().contains(word))
-    };
+    let scrubber = known_secrets(stdout, exec, previous_token);
+    let text = hide_random_words(&scrubber.scrub(&String::from_utf8_lossy(stderr)));
+    let words: Vec<_> = text.split_whitespace().collect();
+    truncated(&words.join(" "), STDERR_LIMIT)
+}
+
+/// The long words of stdout, the variables and arguments with names such as `--client-secret`, and
+/// the token that the plugin returned last time.
+fn known_secrets(stdout: &[u8], exec: &ExecConfig, previous_token: Option<&str>) -> Scrubber {
     let mut scrubber = Scrubber::default();
     let stdout = String::from_utf8_lossy(stdout);
-    for word in stdout.split(|c| !is_token_part(c)).filter(|word| word.len() >= 8).take(1000) {
+    let words = stdout.split(|c| !can_be_in_token(c));
+    for word in words.filter(|word| word.len() >= SHORTEST_SECRET_WORD).take(MOST_SECRET_WORDS) {
         scrubber.add(word);
     }
-    own_variables(exec)
-        .filter(|(name, _)| names_a_secret(name))
-        .for_each(|(_, value)| scrubber.add(&value));
+    for (name, value) in configured_variables(exec) {
+        if names_a_secret(&name) {
+            scrubber.add(&value);
+        }
+    }
+    // Splitting at `=` makes `--flag=value` look like `--flag value`.
     let arguments: Vec<_> =
         exec.args.iter().flatten().flat_map(|argument| argument.splitn(2, '=')).collect();
-    for pair in
-        arguments.windows(2).filter(|pair| pair[0].starts_with('-') && names_a_secret(pair[0]))
-    {
-        scrubber.add(pair[1]);
-    }
-    if let Some(earlier) = earlier {
-        scrubber.add(earlier);
-    }
-
-    let text = scrubber.scrub(&String::from_utf8_lossy(stderr));
-    let looks_random = |part: &str| {
-        part.len() >= 24 && part.contains(|c: char| c.is_ascii_digit() || c.is_ascii_uppercase())
-    };
-    let words = text.split_inclusive(|c| !is_token_part(c)).map(|word| {
-        let is_secret = word.split(['/', '.']).any(looks_random);
-        if is_secret {
-            format!("{HIDDEN}{}", word.trim_start_matches(is_token_part))
-        } else {
-            word.into()
+    for pair in arguments.windows(2) {
+        if let [flag, value] = pair
+            && flag.starts_with('-')
+            && names_a_secret(flag)
+        {
+            scrubber.add(value);
         }
-    });
-    truncated(&words.collect::<String>().split_whitespace().collect::<Vec<_>>().join(" "), 500)
+    }
+    if let Some(token) = previous_token {
+        scrubber.add(token);
+    }
+    scrubber
+}
+
+/// Hides each word that looks like a token. A long path stays, since its parts are short.
+fn hide_random_words(text: &str) -> String {
+    let mut safe = String::new();
+    // Each piece is a word with the one character that ends the word.
+    for piece in text.split_inclusive(|c| !can_be_in_token(c)) {
+        if piece.split(['/', '.']).any(looks_random) {
+            safe.push_str(HIDDEN);
+            safe.push_str(piece.trim_start_matches(can_be_in_token));
+        } else {
+            safe.push_str(piece);
+        }
+    }
+    safe
+}
+
+fn can_be_in_token(c: char) -> bool {
+    c.is_ascii_alphanumeric() || "-_.+/=~".contains(c)
+}
+
+fn looks_random(part: &str) -> bool {
+    part.len() >= 24 && part.contains(|c: char| c.is_ascii_digit() || c.is_ascii_uppercase())
+}
+
+fn names_a_secret(name: &str) -> bool {
+    let name = name.to_lowercase();
+    ["secret", "token", "password", "key"].iter().any(|word| name.contains(word))
 }
 
 #[cfg(test)]
@@ -159,7 +227,8 @@ mod tests {
             args: Some(vec!["--client-secret=opensesame".into()]),
             ..ExecConfig::default()
         };
-        let stderr = b"run aws sso login\nopensesame fromstdout earlier1 eyJhbGciOiJSUzI1NiIsImtpZCI6.x, see /home/me/.aws/config";
+        let stderr = b"run aws sso login\nopensesame fromstdout earlier1 \
+                       eyJhbGciOiJSUzI1NiIsImtpZCI6.x, see /home/me/.aws/config";
         assert_eq!(
             safe_stderr(stderr, br#"{"token":"fromstdout"#, &exec, Some("earlier1")),
             "run aws sso login [hidden] [hidden] [hidden] [hidden], see /home/me/.aws/config"

@@ -1,6 +1,8 @@
 //! Reads the text and PEM files that a kubeconfig names.
+//!
+//! The files have secrets in them, so an error names the file and never quotes its content.
 
-use std::{fs::File, io::Read, path::Path};
+use std::{fmt::Display, fs::File, io::Read, path::Path};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use encoding_rs::UTF_8;
@@ -11,18 +13,26 @@ const FILE_LIMIT: u64 = 16 << 20;
 
 /// A text file in UTF-8 or, with a byte order mark, UTF-16, which PowerShell writes.
 pub fn text(path: &Path) -> Result<String, AuthError> {
-    let refuse = |why: &dyn std::fmt::Display| AuthError(format!("{}: {why}", path.display()));
     let mut bytes = Vec::new();
-    let file = File::open(path).map_err(|error| refuse(&error))?;
-    file.take(FILE_LIMIT + 1).read_to_end(&mut bytes).map_err(|error| refuse(&error))?;
+    let file = File::open(path).map_err(|error| error_in(path, error))?;
+    // One byte more than the limit shows that the file is too large.
+    file.take(FILE_LIMIT + 1).read_to_end(&mut bytes).map_err(|error| error_in(path, error))?;
     if bytes.len() as u64 > FILE_LIMIT {
-        return Err(refuse(&"it is larger than 16 MiB"));
+        return Err(error_in(path, "it is larger than 16 MiB"));
     }
-    let (text, _, is_malformed) = UTF_8.decode(&bytes);
-    if is_malformed { Err(refuse(&"it is not text; save it as UTF-8")) } else { Ok(text.into()) }
+    let (text, _encoding, is_malformed) = UTF_8.decode(&bytes);
+    if is_malformed {
+        return Err(error_in(path, "it is not text; save it as UTF-8"));
+    }
+    Ok(text.into())
 }
 
-/// The PEM that a kubeconfig gives as `<field>-data` or as the file `<field>`.
+pub(super) fn error_in(path: &Path, why: impl Display) -> AuthError {
+    AuthError(format!("{}: {why}", path.display()))
+}
+
+/// The PEM that a kubeconfig gives as `<field>-data` or as the file `<field>`; `None` if it gives
+/// neither. `field` is used only in errors.
 pub fn pem(
     field: &str,
     data: Option<&str>,

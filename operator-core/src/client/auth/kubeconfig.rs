@@ -1,21 +1,35 @@
-//! Reads and merges kubeconfig files by kubectl's rules: the first file to set a name wins.
+//! Finds the context, the cluster and the user in the kubeconfig files, by kubectl's rules.
+//!
+//! `KUBECONFIG` may list several files. The first file to define a name wins, and relative paths
+//! are relative to that file. Only the entries in use are decoded, so a mistake in the entry of
+//! another cluster does no harm.
 
-use std::{
-    fs,
-    io::Write,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 use kube::config::{AuthInfo, Cluster, Context};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::{AuthError, Environment, Located, text, validation};
-use crate::{json::patch, syntax::nearest::nearest};
+use super::{AuthError, Environment, Located, UserEntry, kubeconfig_file::File, validation};
+use crate::syntax::nearest::nearest;
 
-struct File {
+/// A path at which a kubeconfig may be.
+struct Candidate {
+    /// The flag or variable that gave the path, for messages.
+    source: &'static str,
     path: PathBuf,
-    content: Value,
+}
+
+/// The files that have any configuration, in the order of precedence.
+struct Kubeconfig {
+    files: Vec<File>,
+}
+
+/// A decoded context, cluster or user.
+struct Entry<'a, T> {
+    value: T,
+    /// The file that defines the entry.
+    file: &'a Path,
 }
 
 /// `None` if no file has any configuration; `looked` then lists each place that was tried.
@@ -24,14 +38,13 @@ pub(super) fn locate(
     looked: &mut Vec<String>,
 ) -> Result<Option<Located>, AuthError> {
     let mut files = Vec::new();
-    for (source, path) in candidates(environment, looked) {
+    for Candidate { source, path } in candidates(environment, looked) {
         if !path.exists() {
             looked.push(format!("{source}: {} does not exist", path.display()));
             continue;
         }
         let file = File::read(path)?;
-        let sections = ["clusters", "contexts", "users", "current-context"];
-        if sections.iter().all(|key| patch::is_zero(&file.content[key])) {
+        if file.is_empty() {
             looked.push(format!("{source}: {} names no cluster", file.path.display()));
         } else {
             files.push(file);
@@ -40,198 +53,173 @@ pub(super) fn locate(
     if files.is_empty() {
         return Ok(None);
     }
-    let place = files.iter().map(|file| file.path.to_string_lossy()).collect::<Vec<_>>().join(", ");
-    let refuse = |why: String| AuthError(format!("{place}: {why}"));
-    let mut current = files.iter().filter_map(|file| file.content["current-context"].as_str());
-    let name = environment.context.as_deref().or_else(|| current.find(|name| !name.is_empty()));
-    let name = name
-        .ok_or_else(|| refuse("there is no current-context; set one, or pass --context".into()))?;
-
-    let (context, _): (Context, _) = find(&files, "context", name)?.map_err(refuse)?;
-    let (mut cluster, file): (Cluster, _) =
-        find(&files, "cluster", &context.cluster)?.map_err(refuse)?;
-    let invalid = |file: &Path, kind: &str, name: &str, why: &str| {
-        AuthError(format!("{}: in the {kind} {name:?}, {why}", file.display()))
-    };
-    validation::check_cluster(&cluster)
-        .map_err(|why| invalid(file, "cluster", &context.cluster, why))?;
-    anchor(file, [&mut cluster.certificate_authority]);
-    let Some(server) = &mut cluster.server else {
-        return Err(refuse(format!("the cluster {:?} has no server", context.cluster)));
-    };
-    let user = match &context.user {
-        Some(user) => find::<AuthInfo>(&files, "user", user)?,
-        None => Err("the context names no user".into()),
-    };
-    let user_entry = user
-        .as_ref()
-        .ok()
-        .zip(context.user.clone())
-        .map(|((_, file), name)| (file.to_path_buf(), name));
-    if let (Ok((user, _)), Some((file, name))) = (&user, &user_entry) {
-        validation::check_user(user).map_err(|why| invalid(file, "user", name, why))?;
-    }
-    if !server.contains("://") {
-        let has_ca =
-            cluster.certificate_authority.is_some() || cluster.certificate_authority_data.is_some();
-        let has_certificate = user.as_ref().is_ok_and(|(user, _)| {
-            user.client_certificate.is_some() || user.client_certificate_data.is_some()
-        });
-        let uses_tls = has_ca || has_certificate || cluster.insecure_skip_tls_verify == Some(true);
-        server.insert_str(0, if uses_tls { "https://" } else { "http://" });
-    }
-    let user = user.map_err(AuthError).map(|(mut user, file)| {
-        anchor(file, [&mut user.token_file, &mut user.client_certificate, &mut user.client_key]);
-        if let Some(exec) = &mut user.exec
-            && exec
-                .command
-                .as_ref()
-                .is_some_and(|command| command.contains(std::path::is_separator))
-        {
-            anchor(file, [&mut exec.command]);
-        }
-        user
-    });
-    let origin = format!("context {name:?} in {place}");
-    Ok(Some(Located {
-        origin,
-        context: Some(name.into()),
-        cluster,
-        namespace: context.namespace,
-        user,
-        user_entry,
-    }))
+    Kubeconfig { files }.locate(environment.context.as_deref()).map(Some)
 }
 
-/// Merges `tokens` into the user's `auth-provider`. Like kubectl, it takes the file's lock and
-/// loses its comments.
-pub(crate) fn store_in_auth_provider(located: &Located, tokens: &Value) -> Result<(), AuthError> {
-    let (path, name) =
-        located.user_entry.as_ref().ok_or_else(|| AuthError("there is no kubeconfig".into()))?;
-    let refuse = |why: &dyn std::fmt::Display| AuthError(format!("{}: {why}", path.display()));
-    let lock = path.with_added_extension("lock");
-    fs::File::create_new(&lock)
-        .map_err(|error| refuse(&format!("cannot make its lock file: {error}")))?;
-    let store = || {
-        let mut content = File::read(path.clone())?.content;
-        for user in content["users"]
-            .as_array_mut()
-            .into_iter()
-            .flatten()
-            .filter(|user| user["name"] == *name)
-        {
-            patch::merge(user, &serde_json::json!({"user": {"auth-provider": {"config": tokens}}}));
-        }
-        let yaml = serde_saphyr::to_string(&content)
-            .map_err(|_| refuse(&"it cannot be written as YAML"))?;
-        replace(path, &yaml).map_err(|error| refuse(&error))
-    };
-    let stored = store();
-    fs::remove_file(&lock).map_err(|error| refuse(&error)).and(stored)
-}
-
-/// In one step, so that a crash cannot leave half a file. A link stays a link.
-fn replace(path: &Path, text: &str) -> std::io::Result<()> {
-    let path = fs::canonicalize(path)?;
-    let old = fs::metadata(&path)?;
-    if old.permissions().readonly() {
-        return Err(std::io::ErrorKind::PermissionDenied.into());
-    }
-    // It is private from the start, and removed if anything fails.
-    let mut next = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
-    next.write_all(text.as_bytes())?;
-    #[cfg(unix)]
-    {
-        use std::os::unix::fs::{MetadataExt, fchown};
-        fchown(&next, Some(old.uid()), Some(old.gid()))?;
-    }
-    next.as_file().set_permissions(old.permissions())?;
-    next.as_file().sync_all()?;
-    next.persist(&path)?;
-    Ok(())
-}
-
-fn candidates(environment: &Environment, looked: &mut Vec<String>) -> Vec<(&'static str, PathBuf)> {
+/// `--kubeconfig` rules out `KUBECONFIG`, which rules out `~/.kube/config`.
+fn candidates(environment: &Environment, looked: &mut Vec<String>) -> Vec<Candidate> {
     if let Some(path) = &environment.kubeconfig {
-        return vec![("--kubeconfig", path.clone())];
+        return vec![Candidate { source: "--kubeconfig", path: path.clone() }];
     }
     if let Some(list) = &environment.kubeconfig_list {
         let paths = std::env::split_paths(list).filter(|path| !path.as_os_str().is_empty());
-        return paths.map(|path| ("KUBECONFIG", path)).collect();
+        return paths.map(|path| Candidate { source: "KUBECONFIG", path }).collect();
     }
     looked.push("KUBECONFIG: not set".into());
-    environment
-        .home
-        .iter()
-        .map(|home| ("the home directory", home.join(".kube").join("config")))
-        .collect()
+    let Some(home) = &environment.home else { return Vec::new() };
+    vec![Candidate { source: "the home directory", path: home.join(".kube").join("config") }]
 }
 
-/// Resolves relative paths against the kubeconfig's folder.
-fn anchor<'a>(kubeconfig: &Path, paths: impl IntoIterator<Item = &'a mut Option<String>>) {
-    let folder = kubeconfig.parent().unwrap_or(Path::new(""));
-    for path in paths.into_iter().flatten() {
-        *path = folder.join(&*path).to_string_lossy().into_owned();
+impl Kubeconfig {
+    /// Resolves the context of this name, or without a name the `current-context`.
+    fn locate(&self, context_name: Option<&str>) -> Result<Located, AuthError> {
+        let Some(context_name) = context_name.or_else(|| self.current_context()) else {
+            return Err(self.error("there is no current-context; set one, or pass --context"));
+        };
+        let context: Context = self.require("context", context_name)?.value;
+        let mut cluster = self.cluster(&context.cluster)?;
+
+        // A missing user is no error yet: a login handler or `kubectl proxy` needs no user.
+        let mut user_entry = None;
+        let user = match context.user {
+            None => Err(AuthError("the context names no user".into())),
+            Some(name) => match self.user(&name)? {
+                None => Err(AuthError(self.describe_missing("user", &name))),
+                Some(Entry { value, file }) => {
+                    user_entry = Some(UserEntry { file: file.to_path_buf(), name });
+                    Ok(value)
+                }
+            },
+        };
+        add_missing_scheme(&mut cluster, user.as_ref().ok());
+        Ok(Located {
+            origin: format!("context {context_name:?} in {}", self.paths()),
+            context: Some(context_name.into()),
+            cluster,
+            namespace: context.namespace,
+            user,
+            user_entry,
+        })
     }
-}
 
-/// Decodes only the entry that is used. The inner error says that there is none of that name.
-fn find<'a, T: DeserializeOwned>(
-    files: &'a [File],
-    kind: &str,
-    name: &str,
-) -> Result<Result<(T, &'a Path), String>, AuthError> {
-    let section = format!("{kind}s");
-    let entries_of = |file: &'a File| file.content[&section].as_array().into_iter().flatten();
-    let entries = || files.iter().flat_map(|file| entries_of(file).map(move |entry| (file, entry)));
-    let Some((file, entry)) = entries().find(|(_, entry)| entry["name"] == name) else {
-        let hint = nearest(name, entries().filter_map(|(_, entry)| entry["name"].as_str()))
-            .map(|near| format!("; the nearest is {near:?}"));
-        return Ok(Err(format!("there is no {kind} named {name:?}{}", hint.unwrap_or_default())));
-    };
-    if entries_of(file).filter(|entry| entry["name"] == name).count() > 1 {
-        return Err(AuthError(format!(
-            "{}: `{section}` has {name:?} twice; keep one",
-            file.path.display()
-        )));
+    fn current_context(&self) -> Option<&str> {
+        let mut names = self.files.iter().filter_map(File::current_context);
+        names.find(|name| !name.is_empty())
     }
-    let mut members = entry[kind].as_object().cloned().unwrap_or_default();
-    members.retain(|key, value| value != "" || key == "cluster");
-    let decoded = serde_path_to_error::deserialize(Value::Object(members)).map_err(|error| {
-        let problem =
-            Some(error.inner().to_string()).filter(|text| text.starts_with("missing field"));
-        let problem = problem.unwrap_or_else(|| format!("`{}` has the wrong type", error.path()));
-        AuthError(format!("{}: in the {kind} {name:?}, {problem}", file.path.display()))
-    })?;
-    Ok(Ok((decoded, &file.path)))
-}
 
-impl File {
-    fn read(path: PathBuf) -> Result<Self, AuthError> {
-        let refuse = |why: &str| AuthError(format!("{}: {why}", path.display()));
-        let options =
-            serde_saphyr::options! { duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins };
-        // The parser's own message quotes the line, which may hold a token.
-        let documents: Vec<Value> =
-            serde_saphyr::from_multiple_with_options(&text(&path)?, options).map_err(|error| {
-                let line = error
-                    .location()
-                    .map(|at| format!(" at line {}, column {}", at.line(), at.column()));
-                let advice = "look there and just below for a tab, a wrong indent or an open quote";
-                refuse(&format!("not valid YAML{}; {advice}", line.unwrap_or_default()))
-            })?;
-        let mut content = documents.into_iter().next().unwrap_or_default();
-        patch::drop_nulls(&mut content);
-        for key in ["clusters", "contexts", "users"] {
-            if !content[key].is_null() && !content[key].is_array() {
-                return Err(refuse(&format!("`{key}` must be a list")));
+    /// The cluster of this name, checked and with an absolute path.
+    fn cluster(&self, name: &str) -> Result<Cluster, AuthError> {
+        let Entry { value: mut cluster, file } = self.require::<Cluster>("cluster", name)?;
+        validation::check_cluster(&cluster).map_err(|why| invalid(file, "cluster", name, why))?;
+        if cluster.server.is_none() {
+            return Err(self.error(&format!("the cluster {name:?} has no server")));
+        }
+        make_absolute(&mut cluster.certificate_authority, file);
+        Ok(cluster)
+    }
+
+    /// The user of this name, checked and with absolute paths.
+    fn user(&self, name: &str) -> Result<Option<Entry<'_, AuthInfo>>, AuthError> {
+        let Some(Entry { value: mut user, file }) = self.find::<AuthInfo>("user", name)? else {
+            return Ok(None);
+        };
+        validation::check_user(&user).map_err(|why| invalid(file, "user", name, why))?;
+        make_absolute(&mut user.token_file, file);
+        make_absolute(&mut user.client_certificate, file);
+        make_absolute(&mut user.client_key, file);
+        // A command that is a bare name is looked up in PATH.
+        if let Some(exec) = &mut user.exec
+            && let Some(command) = &exec.command
+            && command.contains(std::path::is_separator)
+        {
+            make_absolute(&mut exec.command, file);
+        }
+        Ok(Some(Entry { value: user, file }))
+    }
+
+    fn require<T: DeserializeOwned>(
+        &self,
+        kind: &str,
+        name: &str,
+    ) -> Result<Entry<'_, T>, AuthError> {
+        self.find(kind, name)?.ok_or_else(|| self.error(&self.describe_missing(kind, name)))
+    }
+
+    /// Decodes the entry of this name. `kind` is `context`, `cluster` or `user`.
+    fn find<T: DeserializeOwned>(
+        &self,
+        kind: &str,
+        name: &str,
+    ) -> Result<Option<Entry<'_, T>>, AuthError> {
+        for file in &self.files {
+            let mut named = file.entries(kind).iter().filter(|entry| entry["name"] == name);
+            let Some(entry) = named.next() else { continue };
+            if named.next().is_some() {
+                let path = file.path.display();
+                return Err(AuthError(format!("{path}: `{kind}s` has {name:?} twice; keep one")));
             }
+            let value =
+                decode(&entry[kind]).map_err(|why| invalid(&file.path, kind, name, &why))?;
+            return Ok(Some(Entry { value, file: &file.path }));
         }
-        if !content.is_object() && !content.is_null() {
-            let why =
-                "it is not a kubeconfig: it must be one YAML or JSON map, with nothing before it";
-            return Err(refuse(why));
-        }
-        Ok(Self { path: std::path::absolute(&path).unwrap_or(path), content })
+        Ok(None)
     }
+
+    fn describe_missing(&self, kind: &str, name: &str) -> String {
+        let entries = self.files.iter().flat_map(|file| file.entries(kind));
+        match nearest(name, entries.filter_map(|entry| entry["name"].as_str())) {
+            Some(near) => format!("there is no {kind} named {name:?}; the nearest is {near:?}"),
+            None => format!("there is no {kind} named {name:?}"),
+        }
+    }
+
+    /// The paths of all files, for messages.
+    fn paths(&self) -> String {
+        let paths: Vec<_> = self.files.iter().map(|file| file.path.to_string_lossy()).collect();
+        paths.join(", ")
+    }
+
+    fn error(&self, why: &str) -> AuthError {
+        AuthError(format!("{}: {why}", self.paths()))
+    }
+}
+
+/// Decodes the settings of one entry. The error names the field, and never quotes its value.
+fn decode<T: DeserializeOwned>(settings: &Value) -> Result<T, String> {
+    // An entry without settings is reported by the first setting that turns out to be needed.
+    let mut settings = settings.as_object().cloned().unwrap_or_default();
+    // To kubectl an empty string means unset. A context's `cluster` stays, since it is required.
+    settings.retain(|key, value| value != "" || key == "cluster");
+    serde_path_to_error::deserialize(Value::Object(settings)).map_err(|error| {
+        let message = error.inner().to_string();
+        if message.starts_with("missing field") {
+            message
+        } else {
+            format!("`{}` has the wrong type", error.path())
+        }
+    })
+}
+
+fn invalid(file: &Path, kind: &str, name: &str, why: &str) -> AuthError {
+    AuthError(format!("{}: in the {kind} {name:?}, {why}", file.display()))
+}
+
+/// As for kubectl, a server without a scheme uses HTTPS only if some TLS setting is present.
+fn add_missing_scheme(cluster: &mut Cluster, user: Option<&AuthInfo>) {
+    let uses_tls = cluster.certificate_authority.is_some()
+        || cluster.certificate_authority_data.is_some()
+        || cluster.insecure_skip_tls_verify == Some(true)
+        || user.is_some_and(validation::has_client_certificate);
+    if let Some(server) = &mut cluster.server
+        && !server.contains("://")
+    {
+        server.insert_str(0, if uses_tls { "https://" } else { "http://" });
+    }
+}
+
+/// Resolves a relative path against the kubeconfig's folder.
+fn make_absolute(path: &mut Option<String>, kubeconfig: &Path) {
+    let Some(path) = path else { return };
+    let folder = kubeconfig.parent().unwrap_or(Path::new(""));
+    *path = folder.join(&*path).to_string_lossy().into_owned();
 }

@@ -1,15 +1,19 @@
 //! Finds the cluster and the user as kubectl does, and never falls back to anonymous access by
 //! accident.
 //!
+//! [`Environment::locate`] looks for a kubeconfig, and then for a pod's service account.
+//! [`Located::source`] then says where the user's credentials come from.
+//!
 //! No error here quotes a file's contents or a plugin's output.
 
 mod credentials;
 pub(crate) mod exec;
 mod files;
 mod kubeconfig;
+mod kubeconfig_file;
 mod validation;
 
-use std::{ffi::OsString, path::PathBuf};
+use std::{collections::HashMap, ffi::OsString, path::PathBuf};
 
 use kube::config::{AuthInfo, Cluster, ExecConfig};
 
@@ -17,7 +21,7 @@ use crate::client::is_loopback;
 
 pub(crate) use self::credentials::ClientAuth;
 pub use self::files::{pem, text};
-pub(crate) use self::kubeconfig::store_in_auth_provider;
+pub(crate) use self::kubeconfig_file::store_in_auth_provider;
 
 /// Says what is wrong with a source of credentials, and where.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -54,8 +58,15 @@ pub(crate) struct Located {
     pub(crate) namespace: Option<String>,
     /// The user, or why there is none.
     pub(crate) user: Result<AuthInfo, AuthError>,
-    /// The file that holds the user, and its name there.
-    pub(crate) user_entry: Option<(PathBuf, String)>,
+    /// Where the user is defined; `None` in a pod, or if there is no user.
+    pub(crate) user_entry: Option<UserEntry>,
+}
+
+/// A user's entry in a kubeconfig file.
+#[derive(Clone, Debug)]
+pub(crate) struct UserEntry {
+    file: PathBuf,
+    name: String,
 }
 
 /// Where a user's credentials come from.
@@ -65,20 +76,33 @@ pub(crate) enum Source<'a> {
     /// A plugin prints them.
     Exec(&'a ExecConfig),
     /// An OIDC provider refreshes them; this is its `config`.
-    Oidc(&'a std::collections::HashMap<String, String>),
+    Oidc(&'a HashMap<String, String>),
+}
+
+/// Why credentials are asked for.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum LoginReason {
+    /// There are no credentials yet, or it is time to renew them.
+    Routine,
+    /// The server has refused the previous credentials.
+    Refused,
 }
 
 impl Environment {
     /// The environment of this process.
     pub fn of_process() -> Self {
-        let variable = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
-        let mounted = variable("OPERATOR_SERVICE_ACCOUNT_DIR")
+        let service_account = variable("OPERATOR_SERVICE_ACCOUNT_DIR")
             .unwrap_or_else(|| "/var/run/secrets/kubernetes.io/serviceaccount".into());
+        let service =
+            match (variable("KUBERNETES_SERVICE_HOST"), variable("KUBERNETES_SERVICE_PORT")) {
+                (Some(host), Some(port)) => Some((host, port)),
+                _ => None,
+            };
         Self {
             kubeconfig_list: std::env::var_os("KUBECONFIG").filter(|list| !list.is_empty()),
             home: std::env::home_dir(),
-            service: variable("KUBERNETES_SERVICE_HOST").zip(variable("KUBERNETES_SERVICE_PORT")),
-            service_account: mounted.into(),
+            service,
+            service_account: service_account.into(),
             ..Self::default()
         }
     }
@@ -90,6 +114,7 @@ impl Environment {
         if let Some(located) = kubeconfig::locate(self, &mut looked)? {
             return Ok(located);
         }
+        // A user who has named a kubeconfig or a context does not want the cluster of the pod.
         if self.kubeconfig.is_none() && self.context.is_none() {
             if let Some((host, port)) = &self.service {
                 return Ok(self.in_cluster(host, port));
@@ -105,19 +130,25 @@ impl Environment {
         Err(AuthError(format!("looked in {}. {advice}", looked.join("; "))))
     }
 
+    /// The cluster that this pod runs in, with the pod's service account as the user.
     fn in_cluster(&self, host: &str, port: &str) -> Located {
-        let file = |name: &str| self.service_account.join(name);
-        let path = |name: &str| Some(file(name).to_string_lossy().into_owned());
-        let host = if host.contains(':') { format!("[{host}]") } else { host.into() };
-        let server = Some(format!("https://{host}:{port}"));
-        let cluster =
-            Cluster { server, certificate_authority: path("ca.crt"), ..Cluster::default() };
-        let namespace = text(&file("namespace")).ok().map(|namespace| namespace.trim().to_owned());
-        let user = if file("token").exists() {
-            Ok(AuthInfo { token_file: path("token"), ..AuthInfo::default() })
+        let is_ipv6 = host.contains(':');
+        let host = if is_ipv6 { format!("[{host}]") } else { host.into() };
+        let authority = self.service_account.join("ca.crt");
+        let cluster = Cluster {
+            server: Some(format!("https://{host}:{port}")),
+            certificate_authority: Some(authority.to_string_lossy().into_owned()),
+            ..Cluster::default()
+        };
+        let namespace = text(&self.service_account.join("namespace")).ok();
+        let namespace = namespace.map(|namespace| namespace.trim().to_owned());
+        let token = self.service_account.join("token");
+        let user = if token.exists() {
+            let token_file = Some(token.to_string_lossy().into_owned());
+            Ok(AuthInfo { token_file, ..AuthInfo::default() })
         } else {
             let advice = "set automountServiceAccountToken to true";
-            Err(AuthError(format!("{} is missing; {advice}", file("token").display())))
+            Err(AuthError(format!("{} is missing; {advice}", token.display())))
         };
         Located {
             origin: "the pod's service account".into(),
@@ -130,22 +161,32 @@ impl Environment {
     }
 }
 
+/// An environment variable. An empty variable counts as unset.
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
 impl Located {
     /// Picks the source as kubectl does: static credentials take precedence over a plugin.
     pub(crate) fn source(&self) -> Result<Source<'_>, AuthError> {
-        // `kubectl proxy` adds credentials of its own.
-        let plain_host =
-            self.cluster.server.as_ref().and_then(|server| server.strip_prefix("http://"));
-        let proxied = plain_host.is_some();
-        // Never send credentials over a network unencrypted.
-        let is_exposed = plain_host.is_some_and(|host| !is_loopback(host));
-        if is_exposed || (proxied && self.user.is_err()) {
+        let server = self.cluster.server.as_deref();
+        let plain_http_host = server.and_then(|server| server.strip_prefix("http://"));
+        if plain_http_host.is_some_and(|host| !is_loopback(host)) {
+            // Never send credentials over a network unencrypted.
             return Ok(Source::Static(ClientAuth::default()));
         }
-        let user = self.user.as_ref().map_err(Clone::clone)?;
+        // Plain HTTP on this machine is `kubectl proxy`, which adds credentials of its own.
+        let is_kubectl_proxy = plain_http_host.is_some();
+        let user = match &self.user {
+            Ok(user) => user,
+            Err(_) if is_kubectl_proxy => return Ok(Source::Static(ClientAuth::default())),
+            Err(why) => return Err(why.clone()),
+        };
         let written = ClientAuth::written_in(user)?;
+        if !written.is_empty() {
+            return Ok(Source::Static(written));
+        }
         match (&user.exec, &user.auth_provider) {
-            _ if !written.is_empty() => Ok(Source::Static(written)),
             (Some(exec), _) => Ok(Source::Exec(exec)),
             (None, Some(provider)) if provider.name == "oidc" => Ok(Source::Oidc(&provider.config)),
             (None, Some(provider)) => Err(AuthError(format!(
@@ -153,7 +194,7 @@ impl Located {
                  exec plugin",
                 provider.name
             ))),
-            (None, None) if proxied => Ok(Source::Static(written)),
+            (None, None) if is_kubectl_proxy => Ok(Source::Static(written)),
             (None, None) => Err(AuthError(
                 "the user has no token, tokenFile, client certificate, exec plugin or \
                  auth-provider"

@@ -1,0 +1,160 @@
+//! The record of what one object's handlers would have done in a real run.
+//!
+//! A handler decides how many requests it makes and how much it reads, so a trace limits the writes
+//! and the secret values that it takes in.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+
+use http::Method;
+use serde_json::Value;
+
+use super::exchange::WholeReply;
+use crate::{backoff::fingerprint, plan::Target, redact::Scrubber};
+
+/// The limit on distinct writes, on warnings and on unpredicted effects, each counted by itself.
+const MOST_ENTRIES: usize = 10_000;
+/// The limit on the JSON from which secret values are collected. The scrubber stores each value in
+/// several encodings, which take many times the value's size.
+const MOST_SECRET_BYTES: usize = 256 << 10;
+
+/// What one object's handlers would have done.
+///
+/// A trace goes through these states:
+///
+/// - **Recording.** The handlers run. Each write is sent as a dry run, and is added to `writes` if
+///   the server accepts it. After a delete the object reads as missing, and can be created again.
+/// - **Repeating.** A handler is called a second time, to find output that differs from call to
+///   call, such as a random password. A write that was sent before gets the same reply, with no
+///   request. Any other accepted write is added to `varying`. Recorded deletes are ignored, so the
+///   handler finds the cluster as it did the first time. Afterwards the trace records again.
+/// - **Finished.** [`DryRun::trace`](super::DryRun::trace) adds the secret values that were read
+///   elsewhere in the process, and returns the trace.
+#[derive(Default)]
+pub struct Trace {
+    /// The writes that the server accepted, in order.
+    pub writes: Vec<DryWrite>,
+    /// What `plan` cannot know the effect of, such as a request that has no dry run.
+    pub unpredicted: BTreeSet<String>,
+    /// The operator's own warnings, which a real run would post as Events.
+    pub warnings: BTreeSet<String>,
+    /// The secret values in what was handed to the handlers.
+    pub scrubber: Scrubber,
+    /// Some secret value may be unknown to `scrubber`, so no value may be shown.
+    pub hides_values: bool,
+    /// The objects that a handler wrote differently when it was called again.
+    pub varying: Vec<Target>,
+    pub(super) phase: Phase,
+    /// The size of the objects with secret fields that were read.
+    secret_bytes: usize,
+    /// The fingerprints of the objects that `secret_bytes` counts.
+    secret_objects: HashSet<u64>,
+    /// The reply to each write, by the request's fingerprint.
+    replies: HashMap<u64, WholeReply>,
+}
+
+/// The state of an unfinished [`Trace`].
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Phase {
+    #[default]
+    Recording,
+    Repeating,
+}
+
+/// A write that the server accepted as a dry run.
+pub struct DryWrite {
+    /// What was written to.
+    pub target: Target,
+    /// What a real write would have done.
+    pub effect: Effect,
+}
+
+/// What a write would have done to its object.
+pub enum Effect {
+    /// The object would be created like this.
+    Create(Value),
+    /// The object would change.
+    Update {
+        /// The object as it is stored.
+        before: Value,
+        /// The object after the write.
+        after: Value,
+    },
+    /// The object would be created again, after an earlier write has deleted it.
+    Replace {
+        /// The object as it is stored.
+        before: Value,
+        /// The request's body. The server fills in no defaults, since the name is still taken.
+        after: Value,
+    },
+    /// The object, whose last state this is, would be deleted.
+    Delete(Value),
+    /// A write to a subresource that is no part of the object, or the deletion of a collection.
+    Other(Method),
+}
+
+impl Trace {
+    /// Whether further writes must be refused.
+    pub(super) fn is_full(&self) -> bool {
+        self.replies.len() >= MOST_ENTRIES
+    }
+
+    pub(super) fn add_unpredicted(&mut self, what: String) {
+        if self.unpredicted.len() < MOST_ENTRIES {
+            self.unpredicted.insert(what);
+        }
+    }
+
+    pub(super) fn add_warning(&mut self, warning: String) {
+        if self.warnings.len() < MOST_ENTRIES {
+            self.warnings.insert(warning);
+        }
+    }
+
+    /// Records a write that was sent. `write` is `None` if the server refused it.
+    pub(super) fn record(&mut self, request_id: u64, reply: WholeReply, write: Option<DryWrite>) {
+        self.replies.insert(request_id, reply);
+        let Some(write) = write else { return };
+        match self.phase {
+            Phase::Recording => self.writes.push(write),
+            Phase::Repeating => self.varying.push(write.target),
+        }
+    }
+
+    /// The earlier reply to this request, if the request need not be sent again.
+    pub(super) fn reply_to_repeat(&self, request_id: u64) -> Option<WholeReply> {
+        match self.phase {
+            Phase::Recording => None,
+            Phase::Repeating => self.replies.get(&request_id).cloned(),
+        }
+    }
+
+    /// The last state of an object, if the latest write to the object has deleted it.
+    pub(super) fn deleted(&self, target: &Target) -> Option<Value> {
+        if self.phase == Phase::Repeating {
+            return None;
+        }
+        let latest = self.writes.iter().rfind(|write| write.target == *target)?;
+        match &latest.effect {
+            Effect::Delete(before) => Some(before.clone()),
+            _ => None,
+        }
+    }
+
+    /// Counts an object with secret fields. Returns whether its values should be collected, which
+    /// they should if the object is new and there is room. Without room, every value is hidden.
+    pub(super) fn admit_secrets(&mut self, json: &[u8]) -> bool {
+        if self.secret_bytes > MOST_SECRET_BYTES {
+            return false;
+        }
+        let is_new = self.secret_objects.insert(fingerprint(json));
+        if !is_new {
+            return false;
+        }
+        self.secret_bytes += json.len();
+        if self.secret_bytes > MOST_SECRET_BYTES {
+            self.hides_values = true;
+            return false;
+        }
+        true
+    }
+}

@@ -1,0 +1,164 @@
+//! Sends one write as a dry run, and finds out what the real write would change.
+//!
+//! The reply to a dry run is the object after the write. Since nothing was stored, a GET that
+//! follows it returns the object before the write.
+
+use bytes::Bytes;
+use http::{HeaderValue, Method, Request, StatusCode, header, request::Parts};
+use kube::client::Body;
+use parking_lot::Mutex;
+use serde_json::Value;
+
+use super::{
+    exchange::{Server, WholeReply, exchange, json_request},
+    trace::{DryWrite, Effect, Trace},
+};
+use crate::{
+    backoff::fingerprint,
+    failure::Failure,
+    json,
+    plan::{Target, delete_options, with_dry_run},
+};
+
+/// A write that has been changed so that the server stores nothing.
+pub(super) struct DryRequest {
+    head: Parts,
+    body: Bytes,
+    was_dry_already: bool,
+}
+
+/// What came of a dry run.
+pub(super) struct Outcome {
+    /// The reply for the handler.
+    pub(super) reply: WholeReply,
+    /// `None` if the server refused the write.
+    pub(super) write: Option<DryWrite>,
+}
+
+impl DryRequest {
+    /// The error says why the write cannot be made a dry run.
+    pub(super) fn new(mut head: Parts, mut body: Bytes) -> Result<Self, &'static str> {
+        let query = head.uri.query();
+        let mut was_dry_already =
+            query.is_some_and(|query| query.split('&').any(|pair| pair == "dryRun=All"));
+        // The server ignores the query of a delete that has a body, so the body must say `dryRun`.
+        if head.method == Method::DELETE {
+            let dry_options = delete_options(&body).ok_or("has a body that is not JSON")?;
+            if !body.is_empty() {
+                was_dry_already = json::parse(&body).as_ref() == Some(&dry_options);
+            }
+            body = dry_options.to_string().into();
+            head.headers.remove(header::CONTENT_LENGTH);
+            head.headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        }
+        head.uri = with_dry_run(head.uri.path(), query).parse().map_err(|_| "has a bad query")?;
+        Ok(Self { head, body, was_dry_already })
+    }
+
+    /// Whether the caller itself had asked for a dry run.
+    pub(super) fn was_dry_already(&self) -> bool {
+        self.was_dry_already
+    }
+
+    pub(super) fn fingerprint(&self) -> u64 {
+        fingerprint((&self.head.method, &self.head.uri, &self.body))
+    }
+
+    pub(super) fn into_http(self) -> Request<Body> {
+        Request::from_parts(self.head, self.body.into())
+    }
+
+    fn is_apply(&self) -> bool {
+        let content_type = self.head.headers.get(header::CONTENT_TYPE);
+        content_type.is_some_and(|content_type| content_type == "application/apply-patch+yaml")
+    }
+
+    /// The body, if the body is an object with `metadata`.
+    fn object(&self) -> Option<Value> {
+        json::parse(&self.body).filter(|object| object["metadata"].is_object())
+    }
+
+    /// Sends the dry run. If the server accepts it, finds out what it would change.
+    pub(super) async fn try_out(
+        self,
+        server: &impl Server,
+        trace: &Mutex<Trace>,
+        mut target: Target,
+    ) -> Result<Outcome, Failure> {
+        let method = self.head.method.clone();
+        let is_create = method == Method::POST && target.name.is_none();
+        if is_create && let Some(object) = self.object() {
+            // The path of a create has no name.
+            target.name = object["metadata"]["name"].as_str().map(Into::into);
+        }
+        if is_create || self.is_apply() {
+            let deleted = trace.lock().deleted(&target);
+            if let Some(before) = deleted
+                && let Some(after) = self.object()
+            {
+                return create_again(server, target, before, after).await;
+            }
+        }
+
+        let reply = exchange(server, self.into_http()).await?;
+        if !reply.status.is_success() {
+            return Ok(Outcome { reply, write: None });
+        }
+        // The server has accepted the write, so it is reported even if the reply is not JSON.
+        let after = json::parse(&reply.body).unwrap_or(Value::Null);
+        let writes_the_object =
+            matches!(target.subresource.as_deref(), None | Some("status" | "scale"));
+        let effect = if !writes_the_object {
+            Effect::Other(method)
+        } else if is_create || reply.status == StatusCode::CREATED {
+            Effect::Create(after)
+        } else {
+            match stored_state(server, &target).await? {
+                Some(before) if method == Method::DELETE => Effect::Delete(before),
+                Some(before) => Effect::Update { before, after },
+                None => Effect::Other(method),
+            }
+        };
+        Ok(Outcome { reply, write: Some(DryWrite { target, effect }) })
+    }
+}
+
+/// The target as the server has it; `None` for a collection, or if the server refuses the read.
+async fn stored_state(server: &impl Server, target: &Target) -> Result<Option<Value>, Failure> {
+    if target.name.is_none() {
+        return Ok(None);
+    }
+    let path = match &target.subresource {
+        Some(subresource) => format!("{}/{subresource}", target.path()),
+        None => target.path(),
+    };
+    let reply = exchange(server, json_request(Method::GET, &path, Vec::new())?).await?;
+    if reply.status.is_success() { Ok(json::parse(reply.body)) } else { Ok(None) }
+}
+
+/// Tries out the creation of an object that the trace has deleted, and that the server still has.
+///
+/// The server validates a create before it finds the name taken, so a 409 means that the new object
+/// is valid. The handler gets the reply that it would have got after a real delete.
+async fn create_again(
+    server: &impl Server,
+    target: Target,
+    before: Value,
+    mut after: Value,
+) -> Result<Outcome, Failure> {
+    if let Some(metadata) = after["metadata"].as_object_mut() {
+        metadata.remove("resourceVersion");
+    }
+    let url = with_dry_run(&target.id.collection_path(target.namespace.as_deref()), None);
+    let create = json_request(Method::POST, &url, after.to_string().into())?;
+    let reply = exchange(server, create).await?;
+    if !reply.status.is_success() && reply.status != StatusCode::CONFLICT {
+        return Ok(Outcome { reply, write: None });
+    }
+    after["metadata"]["uid"] = format!("{:032x}", fastrand::u128(..)).into();
+    after["metadata"]["generation"] = 1.into();
+    Ok(Outcome {
+        reply: WholeReply { status: StatusCode::CREATED, body: after.to_string().into() },
+        write: Some(DryWrite { target, effect: Effect::Replace { before, after } }),
+    })
+}
