@@ -9,7 +9,8 @@ async fn seen(backup: &DynamicObject) {
     tracing::info!("following the backup {}", backup.name_any());
 }
 
-#[on::field("velero.io", "v1", "backups", field = "status.phase", plannable)]
+// A notification would go here. This handler is not `plannable`, so `plan` would never send it.
+#[on::field("velero.io", "v1", "backups", field = "status.phase")]
 async fn finished(backup: &DynamicObject, events: Events) {
     match backup.data["status"]["phase"].as_str() {
         Some("Completed") => events.normal("BackupCompleted", "the backup is complete"),
