@@ -1,5 +1,5 @@
-// Runs a PostgreSQL for each `Database`: a StatefulSet whose volume can grow, a password that is made
-// once and kept, TLS from a Secret, a migration Job, and a ServiceMonitor if the cluster has that kind.
+// Runs a PostgreSQL for each `Database`: a StatefulSet whose volume can grow, a password made once,
+// TLS from a Secret, a migration Job, and a ServiceMonitor if the cluster has that kind.
 
 use k8s_openapi::{
     api::{
@@ -66,7 +66,8 @@ async fn serve(
     monitors: Children<ServiceMonitor>,
     client: Client,
 ) -> Result<DatabaseStatus> {
-    let (name, DatabaseSpec { size, version, tls_secret }) = (db.name_any(), db.spec.clone());
+    let name = db.name_any();
+    let DatabaseSpec { size, version, tls_secret } = db.spec.clone();
     ensure!(
         (1..=QUOTA_GIB).contains(&size),
         Permanent::new(format!("size must be 1 to {QUOTA_GIB} GiB"))
@@ -99,16 +100,12 @@ fn new_password() -> Result<Secret> {
 async fn grow_claim(db: &Database, client: Client) -> Result<()> {
     let claims =
         Api::<PersistentVolumeClaim>::namespaced(client, &db.namespace().unwrap_or_default());
-    let (name, resources) = (format!("data-{}-0", db.name_any()), resources(db));
-    if claims.get_opt(&name).await?.is_some_and(|claim| json!(claim.spec)["resources"] != resources)
+    let name = format!("data-{}-0", db.name_any());
+    if let Some(claim) = claims.get_opt(&name).await?
+        && json!(claim.spec)["resources"] != resources(db)
     {
-        claims
-            .patch(
-                &name,
-                &Default::default(),
-                &Patch::Merge(json!({"spec": {"resources": resources}})),
-            )
-            .await?;
+        let patch = Patch::Merge(json!({"spec": {"resources": resources(db)}}));
+        claims.patch(&name, &Default::default(), &patch).await?;
     }
     Ok(())
 }
@@ -130,7 +127,9 @@ fn stateful_set(db: &Database, tls: Option<Secret>) -> Result<StatefulSet> {
     let exporter = json!({
         "name": "exporter",
         "image": "prometheuscommunity/postgres-exporter:v0.17.1",
-        "env": [{"name": "DATA_SOURCE_NAME", "value": "postgres://postgres@localhost?sslmode=disable"}],
+        "env": [
+            {"name": "DATA_SOURCE_NAME", "value": "postgres://postgres@localhost?sslmode=disable"}
+        ],
     });
     let mut metadata = json!({"labels": labels(db)});
     metadata["labels"]["app.kubernetes.io/version"] = json!(db.spec.version);
@@ -191,7 +190,10 @@ fn resources(db: &Database) -> Value {
 }
 
 fn password(db: &Database, variable: &str) -> Value {
-    json!({"name": variable, "valueFrom": {"secretKeyRef": {"name": db.name_any(), "key": "password"}}})
+    json!({
+        "name": variable,
+        "valueFrom": {"secretKeyRef": {"name": db.name_any(), "key": "password"}},
+    })
 }
 
 #[tokio::main]

@@ -1,4 +1,5 @@
-// Keeps a check at an uptime-monitoring service for each `UptimeCheck`, and shows in its status whether the URL is up.
+// Keeps a check at an uptime-monitoring service for each `UptimeCheck`, and shows in its status
+// whether the URL is up.
 //
 // The service's API is made up, but of the usual shape. For a real one, change `Provider`.
 
@@ -26,7 +27,7 @@ struct CheckSpec {
 struct CheckStatus {
     /// The provider's name for the check.
     id: Option<String>,
-    /// The UID of the object that it was made for. A restore from a backup gives the object another.
+    /// The UID of the object that the check was made for. A restored object has a new UID.
     owner: Option<String>,
     up: Option<bool>,
     conditions: Option<Vec<Condition>>,
@@ -47,13 +48,14 @@ async fn register(
 /// A restart runs this for every object, so `rate` keeps it within the provider's quota.
 #[on::reconcile(condition = "Ready", rate = "20/s", replace)]
 async fn update(check: &UptimeCheck, provider: State<Provider>) -> Result<CheckStatus> {
-    let status = check.status.as_ref().filter(|status| status.owner == check.uid());
-    let id = status
-        .and_then(|status| status.id.as_ref())
-        .ok_or(Waiting::new("it is not registered yet"))?;
+    let id = match &check.status {
+        Some(CheckStatus { id: Some(id), owner, .. }) if *owner == check.uid() => id,
+        _ => bail!(Waiting::new("it is not registered yet")),
+    };
     let remote = match provider.update(id, check).await? {
         Some(remote) => remote,
-        // Somebody deleted it there. A reconciler's own key changes with a restart, and this one does not.
+        // Somebody has deleted the check at the provider. A reconciler's own idempotency key
+        // changes with a restart, so the key is made from the old id.
         None => provider.create(check, &format!("replaces-{id}")).await?,
     };
     Ok(CheckStatus { id: Some(remote.id), owner: check.uid(), up: remote.up, conditions: None })
@@ -138,7 +140,8 @@ impl Provider {
     async fn delete_owned_by(&self, check: &UptimeCheck) -> Result<()> {
         let owner = check.uid().context("the object has no UID")?;
         let request = self.request(Method::DELETE, &["checks"])?.query(&[("owner", owner)]);
-        accepted(request.send().await?).await.map(drop)
+        accepted(request.send().await?).await?;
+        Ok(())
     }
 
     /// With a cursor, the provider answers at the next change, or after 30 s.
@@ -148,12 +151,13 @@ impl Provider {
     }
 
     fn request(&self, method: Method, path: &[&str]) -> Result<RequestBuilder> {
-        let (mut url, file) = (self.flags.provider_url.clone(), &self.flags.provider_token_file);
+        let mut url = self.flags.provider_url.clone();
         url.path_segments_mut()
             .ok()
             .context("--provider-url is not an HTTP URL")?
             .pop_if_empty()
             .extend(path);
+        let file = &self.flags.provider_token_file;
         let token = std::fs::read_to_string(file)
             .with_context(|| format!("cannot read {}", file.display()))?;
         Ok(self.http.request(method, url).bearer_auth(token.trim()))
@@ -175,8 +179,8 @@ async fn accepted(reply: Response) -> Result<Response> {
             )
         }
         StatusCode::TOO_MANY_REQUESTS => {
-            let seconds =
-                reply.headers().get("Retry-After").and_then(|it| it.to_str().ok()?.parse().ok());
+            let header = reply.headers().get("Retry-After");
+            let seconds = header.and_then(|value| value.to_str().ok()?.parse().ok());
             bail!(
                 Temporary::new("over the provider's quota")
                     .after(Duration::from_secs(seconds.unwrap_or(30)))

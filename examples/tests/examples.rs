@@ -78,7 +78,8 @@ async fn example(executable: &str, harness: &Harness, flags: &[&str]) -> Command
 
 #[tokio::test]
 async fn doctor_fails_and_names_any_single_verb_that_is_taken_away() {
-    let (harness, executable) = (harness!(shared_plane().await), env!("CARGO_BIN_EXE_database"));
+    let harness = harness!(shared_plane().await);
+    let executable = env!("CARGO_BIN_EXE_database");
     let flags = ["--install-crds", "--leader-elect", "--own-namespace", harness.namespace()];
     example(executable, &harness, &flags).await;
     let doctor = || {
@@ -107,7 +108,8 @@ async fn doctor_fails_and_names_any_single_verb_that_is_taken_away() {
                 fewer[index]["verbs"].as_array_mut().unwrap().retain(|other| other != verb);
                 fewer.as_array_mut().unwrap().retain(|rule| rule["verbs"] != json!([]));
                 harness.user().allow(namespace.as_deref(), fewer).await.unwrap();
-                let ((code, failed), resource) = (doctor(), rule["resources"][0].as_str().unwrap());
+                let (code, failed) = doctor();
+                let resource = rule["resources"][0].as_str().unwrap();
                 // The operator works without these.
                 if resource.ends_with("/finalizers") || resource == "servicemonitors" {
                     assert_eq!((code, failed), (0, Vec::new()), "{verb} {resource}");
@@ -166,10 +168,8 @@ async fn each_examples_manifests_pass_the_restricted_level_and_run_as_they_say()
             String::from_utf8_lossy(&applied.stderr)
         );
         let deployment = documents(&yaml).pop().unwrap();
-        let (pod, name) = (
-            &deployment["spec"]["template"]["spec"],
-            deployment["metadata"]["name"].as_str().unwrap(),
-        );
+        let pod = &deployment["spec"]["template"]["spec"];
+        let name = deployment["metadata"]["name"].as_str().unwrap();
         // The level is enforced on pods alone, and nothing here makes them.
         harness
             .at("/api/v1/namespaces/NS/pods")
@@ -204,11 +204,11 @@ async fn each_examples_manifests_pass_the_restricted_level_and_run_as_they_say()
         let account = format!("system:serviceaccount:{}:{name}", harness.namespace());
         // The server may refuse the first requests, before it has read the new roles.
         let requests = plane.requests_by(&account);
-        let elected = requests
-            .iter()
-            .position(|it| it.resource == "leases" && it.is_write() && it.code < 300);
+        let elected = requests.iter().position(|request| {
+            request.resource == "leases" && request.is_write() && request.code < 300
+        });
         let refused: Vec<_> =
-            requests[elected.unwrap()..].iter().filter(|it| it.code == 403).collect();
+            requests[elected.unwrap()..].iter().filter(|request| request.code == 403).collect();
         assert!(refused.is_empty(), "{refused:?}\n{}", program.log());
     }
 }
@@ -312,8 +312,8 @@ async fn namespace_manager_restores_a_deleted_account_and_says_so_on_the_namespa
             .await;
     harness
         .at("/api/v1/namespaces")
-        .until(harness.namespace(), |it| {
-            it["metadata"]["annotations"]["namespaces.example.com/provided"] == "true"
+        .until(harness.namespace(), |namespace| {
+            namespace["metadata"]["annotations"]["namespaces.example.com/provided"] == "true"
         })
         .await
         .unwrap();
@@ -375,8 +375,8 @@ fn watches_in(requests: &[Audited]) -> BTreeSet<(&str, bool)> {
 async fn secret_replicator_keeps_200_namespaces_right_and_then_rests() {
     let plane = Arc::new(strict_plane().await);
     let harness = harness!(plane.clone());
-    let (namespaces, sources) =
-        (harness.at("/api/v1/namespaces"), harness.at("/api/v1/namespaces/NS/secrets"));
+    let namespaces = harness.at("/api/v1/namespaces");
+    let sources = harness.at("/api/v1/namespaces/NS/secrets");
     let add = async |n: usize| {
         drop(
             namespaces

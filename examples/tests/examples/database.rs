@@ -43,8 +43,8 @@ async fn until_said(harness: &Harness, text: &str) {
 async fn is_ready_only_while_its_pod_is_and_migrates_each_version() {
     use k8s_openapi::api::{apps::v1::StatefulSet, batch::v1::Job};
     let harness = harness!(shared_plane().await);
-    let (_program, workloads) =
-        (Program::start(&mut operator(&harness, &harness).await).await, workloads(&harness));
+    let _program = Program::start(&mut operator(&harness, &harness).await).await;
+    let workloads = workloads(&harness);
     until_said(&harness, "StatefulSet orders is not ready").await;
     workloads.succeed::<StatefulSet>("orders").await.unwrap();
     until_said(&harness, "Job orders-migration is not ready").await;
@@ -64,8 +64,8 @@ async fn is_ready_only_while_its_pod_is_and_migrates_each_version() {
 #[tokio::test]
 async fn waits_for_its_tls_secret_and_follows_the_certificate_alone() {
     let harness = harness!(shared_plane().await);
-    let (_program, _running) =
-        (Program::start(&mut operator(&harness, &harness).await).await, workloads(&harness).run());
+    let _program = Program::start(&mut operator(&harness, &harness).await).await;
+    let _running = workloads(&harness).run();
     harness.at(DATABASES).patch("orders", json!({"spec": {"tlsSecret": "tls"}})).await.unwrap();
     until_said(&harness, &format!("Secret {}/tls does not exist", harness.namespace())).await;
     harness.at(SECRETS).create(json!({"metadata": {"name": "tls"}})).await.unwrap();
@@ -86,14 +86,17 @@ async fn waits_for_its_tls_secret_and_follows_the_certificate_alone() {
 #[tokio::test]
 async fn grows_its_claim_and_keeps_its_pod_with_kill_9_after_each_write() {
     let harness = harness!(shared_plane().await);
-    let (mut command, databases) = (operator(&harness, &harness).await, harness.at(DATABASES));
+    let mut command = operator(&harness, &harness).await;
+    let databases = harness.at(DATABASES);
     let proxy = operator_testkit::FaultProxy::start(harness.plane()).await.unwrap();
     command.env("KUBECONFIG", proxy.kubeconfig(harness.user()).unwrap());
-    let (mut program, _running) = (Program::start(&mut command).await, workloads(&harness).run());
+    let mut program = Program::start(&mut command).await;
+    let _running = workloads(&harness).run();
     databases.until("orders", is_ready).await.unwrap();
     let pod = read(&harness, PODS, "orders-0").await["metadata"]["uid"].take();
     for allowed in 0.. {
-        let (size, old) = (11 + allowed, read(&harness, SETS, "orders").await);
+        let size = 11 + allowed;
+        let old = read(&harness, SETS, "orders").await;
         let fault = proxy.inject(refuse_writes_after(allowed));
         databases.patch("orders", json!({"spec": {"size": size}})).await.unwrap();
         databases.until("orders", |db| fault.hits() > 0 || is_ready(db)).await.unwrap();
@@ -103,8 +106,8 @@ async fn grows_its_claim_and_keeps_its_pod_with_kill_9_after_each_write() {
         program = Program::start(&mut command).await;
         databases.until("orders", |db| is_ready(db) && db["status"]["size"] == size).await.unwrap();
 
-        let (set, claim) =
-            (read(&harness, SETS, "orders").await, read(&harness, CLAIMS, "data-orders-0").await);
+        let set = read(&harness, SETS, "orders").await;
+        let claim = read(&harness, CLAIMS, "data-orders-0").await;
         assert_ne!(set["metadata"]["uid"], old["metadata"]["uid"]);
         for claim in [&claim, &set["spec"]["volumeClaimTemplates"][0]] {
             assert_eq!(claim["spec"]["resources"]["requests"]["storage"], format!("{size}Gi"));
@@ -139,9 +142,11 @@ fn is_current(db: &Value) -> bool {
 #[tokio::test]
 async fn kstatus_never_calls_it_ready_early() {
     use k8s_openapi::api::{apps::v1::StatefulSet, batch::v1::Job};
-    let (harness, executable) = (harness!(shared_plane().await), env!("CARGO_BIN_EXE_database"));
+    let harness = harness!(shared_plane().await);
+    let executable = env!("CARGO_BIN_EXE_database");
     operator(&harness, &harness).await;
-    let (history, databases) = (History::of(&harness, DATABASES).await, harness.at(DATABASES));
+    let history = History::of(&harness, DATABASES).await;
+    let databases = harness.at(DATABASES);
     let flags = [
         "-n",
         harness.namespace(),
@@ -151,7 +156,8 @@ async fn kstatus_never_calls_it_ready_early() {
         "--lease-duration=5s",
     ];
     let mut command = example(executable, &harness, &flags).await;
-    let (mut leader, workloads) = (Program::start(&mut command).await, workloads(&harness));
+    let mut leader = Program::start(&mut command).await;
+    let workloads = workloads(&harness);
     // For each generation, its last state before the test lets it become ready.
     let mut unready = Vec::new();
     for (round, upset) in ["none", "kill", "handover", "downtime"].into_iter().enumerate() {
@@ -235,9 +241,11 @@ async fn delete_namespace(harness: &Harness) {
 
 #[tokio::test]
 async fn is_ready_again_with_its_password_and_its_children_after_a_restore() {
-    let (home, harness) = (harness!(shared_plane().await), harness!(shared_plane().await));
+    let home = harness!(shared_plane().await);
+    let harness = harness!(shared_plane().await);
     let mut command = operator(&home, &harness).await;
-    let (mut program, _running) = (Program::start(&mut command).await, workloads(&harness).run());
+    let mut program = Program::start(&mut command).await;
+    let _running = workloads(&harness).run();
     harness.at(DATABASES).until("orders", is_ready).await.unwrap();
     let password = read(&harness, SECRETS, "orders").await["data"].take();
     for (is_stopped, is_parent_first) in [(false, false), (true, false), (true, true)] {

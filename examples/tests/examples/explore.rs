@@ -81,7 +81,7 @@ mod database {
             .await?;
         harness
             .until("orders", |db: &Database| {
-                db.status.as_ref().is_some_and(|it| it.size == Some(20))
+                db.status.as_ref().is_some_and(|status| status.size == Some(20))
             })
             .await?;
         Ok(())
@@ -141,7 +141,7 @@ mod namespace_manager {
         let operator = || {
             Operator::new("namespaces.example.com")
                 .module(module_path!())
-                .configure("provide", |it| it.labels("team"))
+                .configure("provide", |options| options.labels("team"))
         };
         Ok(Harness::builder().own_control_plane().explore(operator, scenario).await?)
     }
@@ -217,7 +217,8 @@ mod uptime {
 
     #[tokio::test]
     async fn survives_each_fault() -> Result<()> {
-        let (_alone, provider) = (ALONE.lock().await, FakeProvider::start().await);
+        let _alone = ALONE.lock().await;
+        let provider = FakeProvider::start().await;
         let [for_flags, for_scenario, for_invariant] = [(); 3].map(|()| provider.clone());
         let operator = move || {
             let flags = Flags {

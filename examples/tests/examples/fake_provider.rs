@@ -58,7 +58,8 @@ impl FakeProvider {
 
     /// The names and URLs of a namespace's checks.
     pub fn checks_in(&self, namespace: &str) -> Vec<String> {
-        let (data, prefix) = (self.data.lock().unwrap(), format!("{namespace}/"));
+        let data = self.data.lock().unwrap();
+        let prefix = format!("{namespace}/");
         let line = |check: &Value| {
             Some(format!(
                 "{} {}",
@@ -105,7 +106,8 @@ async fn create(
     headers: HeaderMap,
     Json(mut check): Json<Value>,
 ) -> Response {
-    let (mut data, key) = (fake.data.lock().unwrap(), headers["Idempotency-Key"].to_str().unwrap());
+    let mut data = fake.data.lock().unwrap();
+    let key = headers["Idempotency-Key"].to_str().unwrap();
     if data.creates_to_throttle > 0 {
         data.creates_to_throttle -= 1;
         return (StatusCode::TOO_MANY_REQUESTS, [("Retry-After", "1")]).into_response();
@@ -142,8 +144,8 @@ async fn delete(State(fake): State<FakeProvider>, Query(query): Parameters) {
 }
 
 async fn changes(State(fake): State<FakeProvider>, Query(query): Parameters) -> Json<Value> {
-    let (mut names, after) =
-        (fake.changes.subscribe(), query.get("after").map(|it| it.parse().unwrap()));
+    let mut names = fake.changes.subscribe();
+    let after = query.get("after").map(|cursor| cursor.parse().unwrap());
     if let Some(after) = after {
         let _ = tokio::time::timeout(
             Duration::from_secs(30),

@@ -106,7 +106,8 @@ async fn a_plan_of_each_example_shows_its_work_and_changes_nothing() {
 
 #[tokio::test]
 async fn a_new_image_for_200_databases_is_one_diff() {
-    let (plane, executable) = (Arc::new(strict_plane().await), env!("CARGO_BIN_EXE_database"));
+    let plane = Arc::new(strict_plane().await);
+    let executable = env!("CARGO_BIN_EXE_database");
     let harness = harness!(plane.clone());
     let mut crd = documents(&printed(executable, &["crds"])).remove(0);
     harness.install(crd.clone()).await;

@@ -4,7 +4,8 @@ use super::{fake_provider::FakeProvider, *};
 
 #[tokio::test]
 async fn it_waits_out_a_quota_reports_a_refusal_and_follows_the_provider() {
-    let (harness, provider) = (harness!(shared_plane().await), FakeProvider::start().await);
+    let harness = harness!(shared_plane().await);
+    let provider = FakeProvider::start().await;
     let token_file = provider.token_file.path().to_str().unwrap();
     let flags = ["--provider-url", &provider.url, "--provider-token-file", token_file];
     let flags = [&flags[..], &["--install-crds", "-n", harness.namespace()]].concat();
@@ -14,7 +15,8 @@ async fn it_waits_out_a_quota_reports_a_refusal_and_follows_the_provider() {
     let ready = |check: &Value, key: &str| check["status"]["conditions"][0][key].clone();
 
     provider.throttle_next_create();
-    let (metadata, spec) = (json!({"name": "shop"}), json!({"url": "ftp://shop.example.com"}));
+    let metadata = json!({"name": "shop"});
+    let spec = json!({"url": "ftp://shop.example.com"});
     let shop = json!({
         "apiVersion": "example.com/v1",
         "kind": "UptimeCheck",
