@@ -254,8 +254,9 @@ fn sub_handlers_with_no_id_or_a_long_one_are_steps_and_do_not_finish_their_paren
         format!("second/{long}_two"),
     ];
     let progress = |success: bool, subrefs: &[String]| {
+        let started = "2026-12-25T05:10:14";
         format!(
-            r#"{{"started":"2026-12-25T05:10:14","purpose":"create","success":{success},"subrefs":{}}}"#,
+            r#"{{"started":"{started}","purpose":"create","success":{success},"subrefs":{}}}"#,
             json!(subrefs)
         )
     };
@@ -271,8 +272,10 @@ fn sub_handlers_with_no_id_or_a_long_one_are_steps_and_do_not_finish_their_paren
             "kopf.zalando.org/second.a": null,
             "kopf.zalando.org/second.b": null,
             "kopf.zalando.org/second.second._locals_.a": progress(true, &[]),
-            "kopf.zalando.org/second.second._locals_.copy_all_of_the_tables_to_the_new-sPDFyw": progress(false, &[]),
-            "kopf.zalando.org/second.second._locals_.copy_all_of_the_tables_to_the_new-mP.fog": progress(true, &[]),
+            "kopf.zalando.org/second.second._locals_.copy_all_of_the_tables_to_the_new-sPDFyw":
+                progress(false, &[]),
+            "kopf.zalando.org/second.second._locals_.copy_all_of_the_tables_to_the_new-mP.fog":
+                progress(true, &[]),
         });
         let change = json!({"metadata": {"annotations": annotations}});
         assert_eq!(adopt_with("mid-retry-subhandlers", change, json!({}), &rules).0, ran);

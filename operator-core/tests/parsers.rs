@@ -69,7 +69,12 @@ fn any_json(rng: &mut Rng, depth: u8) -> Value {
 }
 
 fn any_object(rng: &mut Rng) -> Value {
-    json!({"apiVersion": "v1", "kind": "K", "metadata": {"name": "n", "more": any_json(rng, 1)}, "spec": any_json(rng, 3)})
+    json!({
+        "apiVersion": "v1",
+        "kind": "K",
+        "metadata": {"name": "n", "more": any_json(rng, 1)},
+        "spec": any_json(rng, 3),
+    })
 }
 
 #[test]

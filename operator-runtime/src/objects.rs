@@ -65,7 +65,11 @@ mod tests {
     #[test]
     fn only_a_users_labels_and_annotations_are_passed_on() {
         let labels = json!({"app": "db", "other.io/parent-uid": "u"});
-        let annotations = json!({"team": "a", "other.io/record": r#"{"v":1}"#, "kubectl.kubernetes.io/last-applied-configuration": "{}"});
+        let annotations = json!({
+            "team": "a",
+            "other.io/record": r#"{"v":1}"#,
+            "kubectl.kubernetes.io/last-applied-configuration": "{}",
+        });
         let map: ConfigMap = serde_json::from_value(
             json!({"metadata": {"labels": labels, "annotations": annotations}}),
         )

@@ -11,17 +11,23 @@
 ///
 /// resource!(ServiceMonitor, "monitoring.coreos.com/v1", "servicemonitors", namespaced);
 ///
-/// let monitor = ServiceMonitor::new("orders", json!({"spec": {"endpoints": [{"port": "metrics"}]}}));
+/// let spec = json!({"endpoints": [{"port": "metrics"}]});
+/// let monitor = ServiceMonitor::new("orders", json!({"spec": spec}));
 /// assert_eq!(monitor.data["spec"]["endpoints"][0]["port"], "metrics");
-/// assert_eq!(ServiceMonitor::url_path(&(), Some("shop")), "/apis/monitoring.coreos.com/v1/namespaces/shop/servicemonitors");
+/// let path = ServiceMonitor::url_path(&(), Some("shop"));
+/// assert_eq!(path, "/apis/monitoring.coreos.com/v1/namespaces/shop/servicemonitors");
 /// ```
 #[macro_export]
 macro_rules! resource {
     ($(#[$attribute:meta])* $name:ident, $api_version:expr, $plural:expr, namespaced $(,)?) => {
-        $crate::resource!(@type $(#[$attribute])* $name, $api_version, $plural, NamespaceResourceScope);
+        $crate::resource!(
+            @type $(#[$attribute])* $name, $api_version, $plural, NamespaceResourceScope
+        );
     };
     ($(#[$attribute:meta])* $name:ident, $api_version:expr, $plural:expr, cluster $(,)?) => {
-        $crate::resource!(@type $(#[$attribute])* $name, $api_version, $plural, ClusterResourceScope);
+        $crate::resource!(
+            @type $(#[$attribute])* $name, $api_version, $plural, ClusterResourceScope
+        );
     };
     (@type $(#[$attribute:meta])* $name:ident, $api_version:expr, $plural:expr, $scope:ident) => {
         $(#[$attribute])*
@@ -45,7 +51,8 @@ macro_rules! resource {
 
             impl Default for $name {
                 fn default() -> Self {
-                    Self(untyped::object($api_version, stringify!($name), None, serde_json::Value::Null))
+                    let data = serde_json::Value::Null;
+                    Self(untyped::object($api_version, stringify!($name), None, data))
                 }
             }
 
@@ -64,13 +71,19 @@ macro_rules! resource {
             }
 
             impl serde::Serialize for $name {
-                fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                fn serialize<S>(&self, serializer: S) -> Result<S::Ok, S::Error>
+                where
+                    S: serde::Serializer,
+                {
                     serde::Serialize::serialize(&self.0, serializer)
                 }
             }
 
             impl<'de> serde::Deserialize<'de> for $name {
-                fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                fn deserialize<D>(deserializer: D) -> Result<Self, D::Error>
+                where
+                    D: serde::Deserializer<'de>,
+                {
                     serde::Deserialize::deserialize(deserializer).map(Self)
                 }
             }
@@ -106,7 +119,10 @@ macro_rules! resource {
         };
     };
     ($($other:tt)*) => {
-        compile_error!("write resource!(TypeName, \"group/v1\", \"plural\", namespaced), or `cluster` in place of `namespaced`");
+        compile_error!(
+            "write resource!(TypeName, \"group/v1\", \"plural\", namespaced), \
+             or `cluster` in place of `namespaced`"
+        );
     };
 }
 
@@ -118,7 +134,8 @@ pub mod expansion {
 
     /// Runs at compile time.
     pub const fn check(api_version: &str, plural: &str) {
-        let (bytes, mut version) = (api_version.as_bytes(), api_version.len());
+        let bytes = api_version.as_bytes();
+        let mut version = bytes.len();
         while version > 0 && bytes[version - 1] != b'/' {
             version -= 1;
         }

@@ -20,10 +20,11 @@ async fn serve(
     let checksum: String =
         digest(&SHA256, &data).as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
 
+    let web = json!({"name": "web", "image": image, "envFrom": [{"secretRef": {"name": secret}}]});
     let labels = json!({"example.com/frontend": frontend.name_any()});
     let template = json!({
         "metadata": {"labels": labels, "annotations": {"example.com/checksum": checksum}},
-        "spec": {"containers": [{"name": "web", "image": image, "envFrom": [{"secretRef": {"name": secret}}]}]},
+        "spec": {"containers": [web]},
     });
     let spec = json!({"selector": {"matchLabels": labels}, "template": template});
     let wanted =

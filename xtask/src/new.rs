@@ -44,8 +44,8 @@ const TAKEN: &str = "abstract alloc anyhow as async await become box break build
 const LONGEST_NAME: usize = 50;
 
 /// The lines that the Dockerfile needs when the crate depends on this clone by its path.
-const SDK_COPY: &str = r##"# The SDK's clone is outside this folder, so it comes as the build context `sdk`.
-# With a git dependency, drop these two lines.
+const SDK_COPY: &str = r##"# The SDK's clone is outside this folder, so it comes as the
+# build context `sdk`. With a git dependency, drop these two lines.
 COPY --from=sdk . /sdk
 RUN sed -i -E 's#path = ".*/(operator-(runtime|testkit))"#path = "/sdk/\1"#' Cargo.toml
 "##;

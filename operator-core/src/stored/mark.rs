@@ -177,7 +177,10 @@ mod tests {
 
     #[test]
     fn a_mark_of_format_1_is_written_back_unchanged() {
-        let stored = r#"{"resource":"as.b.c","key":"home/p","uid":"u","handler":"h","child":"away/c","applied":"AAECAwQFBgcICQoL"}"#;
+        let stored = concat!(
+            r#"{"resource":"as.b.c","key":"home/p","uid":"u","handler":"h","#,
+            r#""child":"away/c","applied":"AAECAwQFBgcICQoL"}"#,
+        );
         assert_eq!(Mark::parse(stored).unwrap().encode(), stored);
     }
 

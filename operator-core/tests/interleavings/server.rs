@@ -71,7 +71,11 @@ impl Server {
                 .last()
                 .filter(|_| from_a_backup)
                 .and_then(|state| state.object.annotation(RECORD));
-            let metadata = json!({"uid": format!("uid-{}", self.version), "labels": {}, "annotations": {RECORD: copied}});
+            let metadata = json!({
+                "uid": format!("uid-{}", self.version),
+                "labels": {},
+                "annotations": {RECORD: copied},
+            });
             let mut value = json!({"metadata": metadata, "spec": {"a": 0}, "status": {}});
             patch::drop_nulls(&mut value);
             self.record_tampered = false;
@@ -105,9 +109,8 @@ impl Server {
         if self.object.as_ref().is_some_and(|object| object.uid() == earlier.uid()) {
             self.record_tampered = true;
             let spec = json!({"a": earlier.value()["spec"]["a"]});
-            self.edit(
-                json!({"spec": spec, "metadata": {"annotations": {RECORD: earlier.annotation(RECORD)}}}),
-            );
+            let annotations = json!({RECORD: earlier.annotation(RECORD)});
+            self.edit(json!({"spec": spec, "metadata": {"annotations": annotations}}));
         }
     }
 
