@@ -566,9 +566,10 @@ mod unreadable_old_object {
     }
 
     #[tokio::test]
-    async fn an_update_is_refused_when_the_filter_panics_on_the_old_object() {
+    async fn a_repair_is_judged_like_a_creation_when_the_filter_panics_on_the_old_object() {
         let answer = update(json!({"size": 101, "mode": "panic"}), json!({"mode": ""})).await;
-        assert_says!(answer.unwrap_err(), "denied the request", "boom");
+        assert_says!(answer.unwrap_err(), "denied the request", "too large");
+        update(json!({"size": 100, "mode": "panic"}), json!({"mode": ""})).await.unwrap();
     }
 
     #[tokio::test]

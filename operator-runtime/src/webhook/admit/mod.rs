@@ -52,17 +52,14 @@ pub(super) async fn answer(
     let secrets = note_secrets(&secrecy, &objects);
 
     let mut is_exempt = false;
-    let mut when_panic = None;
     if request.operation == Operation::Update
         && let Some(stored) = &old
         && let Some(stored_json) = objects.old
     {
         is_exempt = exempt::is_exempt(&env.cluster, registry, &request, stored, &object).await;
-        match starts_to_match(hook, stored, stored_json, &object) {
+        if starts_to_match(hook, stored, stored_json, &object) {
             // The handler reviews the update like a creation, with no old object.
-            Ok(true) => old = None,
-            Ok(false) => {}
-            Err(panic) => when_panic = Some(panic),
+            old = None;
         }
     }
 
@@ -79,8 +76,6 @@ pub(super) async fn answer(
     let span = span(&admission.object, &hook.function.handler.key);
     let outcome = if is_exempt {
         Ok(())
-    } else if let Some(panic) = when_panic {
-        Err(Objection::Failed(admission.secrets.scrub(&panic)))
     } else {
         decide(env, registry, hook, &admission, &objects.reviewed).instrument(span.clone()).await
     };
@@ -117,18 +112,16 @@ fn note_secrets(secrecy: &Secrecy, objects: &Objects<'_>) -> Arc<Secrets> {
 /// Take a handler with `labels = "checked"` and `field = "spec.size"`. A user creates an object
 /// with a forbidden size and without the label, and then adds the label. That update leaves the
 /// size unchanged, so the handler would never see the size, unless the update counts as a creation.
-///
-/// The error is the message of a panic in the handler's `when`, when it was given the old object.
 fn starts_to_match(
     hook: &AdmissionHook<'_>,
     old: &Object,
     old_json: &[u8],
     object: &Object,
-) -> Result<bool, String> {
+) -> bool {
     // The labels that count for a subresource such as `scale` are those of its parent, and an
     // update of the subresource does not change them.
     if hook.function.selects_by_parent() {
-        return Ok(false);
+        return false;
     }
     let handler = &hook.function.handler;
     let operations = hook.function.registration.options.operations;
@@ -137,17 +130,17 @@ fn starts_to_match(
         && handler.filter.selects(object)
         && admission::fields_match(&handler.filter, None, object);
     if !would_match_as_creation {
-        return Ok(false);
+        return false;
     }
     if !handler.filter.selects(old) {
-        return Ok(true);
+        return true;
     }
     let functions = std::slice::from_ref(hook.function);
     let mut matcher = ObjectMatcher::new(functions, old_json.into(), None, old);
-    // `when` cannot have accepted an object that does not decode.
+    // `when` cannot have accepted an object that does not decode, or that makes it panic. The update
+    // that repairs such an object must still be possible.
     if handler.filter.when && matcher.decodes(handler).is_err() {
-        return Ok(true);
+        return true;
     }
-    let when_accepted_old = matcher.accepts(handler)?;
-    Ok(!when_accepted_old)
+    matcher.accepts(handler) != Ok(true)
 }
