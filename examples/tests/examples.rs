@@ -111,7 +111,9 @@ async fn doctor_fails_and_names_any_single_verb_that_is_taken_away() {
                 let (code, failed) = doctor();
                 let resource = rule["resources"][0].as_str().unwrap();
                 // The operator works without these.
-                if resource.ends_with("/finalizers") || resource == "servicemonitors" {
+                if resource.ends_with("/finalizers")
+                    || ["servicemonitors", "podtemplates"].contains(&resource)
+                {
                     assert_eq!((code, failed), (0, Vec::new()), "{verb} {resource}");
                     continue;
                 }

@@ -17,6 +17,7 @@ cfg_if::cfg_if! {
     if #[cfg(feature = "cluster")] {
         pub mod admission;
         pub mod backoff;
+        pub mod brake;
         pub mod children;
         pub mod client;
         pub mod election;

@@ -38,21 +38,24 @@ pub fn require_ready<K: Resource + Serialize>(object: &K) -> Result<()> {
     }
 }
 
-/// An object's labels without any operator's bookkeeping: those that are safe to pass on to a
-/// child.
+/// An object's labels that are safe to pass on to a child: without those of operators, and without
+/// those by which Argo CD, Flux, Helm or `kubectl apply --prune` find what they manage.
 pub fn user_labels(object: &impl Resource) -> BTreeMap<String, String> {
     let mut labels = object.labels().clone();
-    labels.retain(|key, _| !bookkeeping::is_label(key));
+    labels.retain(|key, value| {
+        !bookkeeping::is_parent_label(key) && !bookkeeping::is_tools_mark(key, value)
+    });
     labels
 }
 
-/// An object's annotations without any operator's bookkeeping or kubectl's: those that are safe to
-/// pass on to a child.
+/// An object's annotations that are safe to pass on to a child: without those of operators, of
+/// kubectl and of the tools that [`user_labels`] names.
 pub fn user_annotations(object: &impl Resource) -> BTreeMap<String, String> {
     let mut annotations = object.annotations().clone();
-    let mut stripped = json!({"metadata": {"annotations": annotations}});
-    bookkeeping::strip(&mut stripped);
-    annotations.retain(|key, _| stripped["metadata"]["annotations"].get(key).is_some());
+    let of_operators = bookkeeping::among(&json!(annotations));
+    annotations.retain(|key, value| {
+        !of_operators.contains(key) && !bookkeeping::is_tools_mark(key, value)
+    });
     annotations
 }
 

@@ -17,12 +17,12 @@ use std::{
 
 use kube::Client;
 use operator_core::{
+    children::ParentLink,
     client::{Api, Pages, Session, auth::Environment},
     failure::Failure,
     object::Object,
     planner::Fault,
     resource::Version,
-    stored::mark::ParentLink,
     time::Time,
 };
 use parking_lot::Mutex;

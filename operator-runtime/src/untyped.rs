@@ -43,6 +43,7 @@ macro_rules! resource {
 
             impl $name {
                 /// An object with this name. `data` holds its other members, such as `spec`.
+                /// If `data` is malformed, `apply` fails and says where.
                 #[allow(dead_code)]
                 pub fn new(name: impl Into<String>, data: serde_json::Value) -> Self {
                     Self(untyped::object($api_version, stringify!($name), Some(name.into()), data))
@@ -75,7 +76,7 @@ macro_rules! resource {
                 where
                     S: serde::Serializer,
                 {
-                    serde::Serialize::serialize(&self.0, serializer)
+                    untyped::serialize(&self.0, serializer)
                 }
             }
 
@@ -130,7 +131,12 @@ macro_rules! resource {
 #[doc(hidden)]
 pub mod expansion {
     use kube::api::{DynamicObject, ObjectMeta, TypeMeta};
-    use serde_json::Value;
+    use serde::{Serialize, Serializer, ser::Error as _};
+    use serde_json::{Map, Value};
+
+    /// `new` returns no `Result`. So what is wrong with its data waits under this key, and fails
+    /// the serialization.
+    const PROBLEM: &str = "$problem";
 
     /// Runs at compile time.
     pub const fn check(api_version: &str, plural: &str) {
@@ -171,23 +177,49 @@ pub mod expansion {
         api_version.split_once('/').unwrap_or(("", api_version))
     }
 
+    /// The object that `new` and `default` return.
     pub fn object(
         api_version: &str,
         kind: &str,
         name: Option<String>,
         data: Value,
     ) -> DynamicObject {
-        let mut members =
-            if let Value::Object(members) = data { members } else { Default::default() };
-        // These would otherwise be written twice.
-        members.retain(|key, _| key != "apiVersion" && key != "kind");
-        let given =
-            members.remove("metadata").and_then(|metadata| serde_json::from_value(metadata).ok());
-        let types = Some(TypeMeta { api_version: api_version.into(), kind: kind.into() });
+        let (metadata, members) = split_data(data).unwrap_or_else(|problem| {
+            (ObjectMeta::default(), Map::from_iter([(PROBLEM.into(), problem.into())]))
+        });
         DynamicObject {
-            types,
-            metadata: ObjectMeta { name, ..given.unwrap_or_default() },
+            types: Some(TypeMeta { api_version: api_version.into(), kind: kind.into() }),
+            metadata: ObjectMeta { name, ..metadata },
             data: members.into(),
+        }
+    }
+
+    /// The metadata in `data`, and its other members.
+    fn split_data(data: Value) -> Result<(ObjectMeta, Map<String, Value>), String> {
+        let mut members = match data {
+            Value::Object(members) => members,
+            Value::Null => Map::new(),
+            _ => return Err("`new` was given data that is no map".into()),
+        };
+        // `DynamicObject` has a field for these, so they would be written twice.
+        members.retain(|key, _| key != "apiVersion" && key != "kind");
+        let metadata = members.remove("metadata").unwrap_or(Value::Null);
+        match serde_path_to_error::deserialize::<_, Option<ObjectMeta>>(metadata) {
+            Ok(metadata) => Ok((metadata.unwrap_or_default(), members)),
+            // serde's own message would quote the value.
+            Err(error) => {
+                Err(format!("`new` was given the wrong type for metadata.{}", error.path()))
+            }
+        }
+    }
+
+    pub fn serialize<S: Serializer>(
+        object: &DynamicObject,
+        serializer: S,
+    ) -> Result<S::Ok, S::Error> {
+        match object.data.get(PROBLEM).and_then(Value::as_str) {
+            Some(problem) => Err(S::Error::custom(problem)),
+            None => object.serialize(serializer),
         }
     }
 }

@@ -89,3 +89,55 @@ async fn none_is_replaced_and_a_pod_template_keeps_its_bookkeeping_until_it_chan
     assert_eq!(template["metadata"]["annotations"], json!({"note": "a user's"}));
     assert_eq!((harness.journal().count("provisioned"), harness.complaints()), (0, vec![]));
 }
+
+/// Digests are salted with the parent's UID, which only the server can assign. So a test on a
+/// server cannot show that an upgrade finds a child right, and this one does.
+#[test]
+fn a_child_that_586da0e_wrote_is_right_as_it_is() {
+    use operator_core::{
+        children::{Action, Desired, LiveChild, Parent, Situation, decide},
+        json::digest::DigestKey,
+        name::OperatorName,
+        resource::ResourceId,
+    };
+
+    let released = include_str!("../fixtures/children-586da0e.json");
+    let released: Vec<Value> = serde_json::from_str(released).unwrap();
+    let operator = OperatorName::new("db.example.com").unwrap();
+    let parent = Parent {
+        object: &released[0].clone().into(),
+        resource: "databases.example.com",
+        key: "home/orders",
+        record: &Default::default(),
+        operator: &operator,
+    };
+    let labels = json!({"db.example.com/name": "orders"});
+    let ports = json!([{"name": "postgres", "port": 5432}, {"name": "metrics", "port": 9187}]);
+    let service = json!({
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": {"name": "orders", "namespace": "home", "labels": labels},
+        "spec": {"selector": labels, "ports": ports},
+    });
+    let resource = ResourceId::new("", "v1", "services");
+    let json = Desired::serialize(&service).unwrap();
+    let desired = Desired::parse(&json, &resource).unwrap();
+    let key = DigestKey::default();
+    let mut mark = parent.mark("serve", "home/orders".into());
+    mark.applied = desired.digest(key.salted(parent.object.uid()));
+    let managed_fields = released[2]["metadata"]["managedFields"].to_string();
+    let live = LiveChild::fresh(released[2].clone().into(), Some(&managed_fields), &operator);
+    let situation = Situation {
+        desired: &desired,
+        mark: &mark,
+        policy: Default::default(),
+        parent,
+        key: &key,
+        resource: &resource,
+        is_custom_resource: false,
+        has_managed_fields: true,
+        live: Some(&live),
+        refusal: None,
+    };
+    assert_eq!(decide(&situation), Action::Nothing);
+}

@@ -305,3 +305,39 @@ async fn is_ready_again_with_its_password_and_its_children_after_a_restore() {
         assert_eq!(program.complaints(), [""; 0]);
     }
 }
+
+/// A Database and its four children, as the example of the release 586da0e left them. What the
+/// server assigns is left out, and the password is replaced.
+const RELEASED: &str = include_str!("../../../tests/fixtures/children-586da0e.json");
+
+#[tokio::test]
+async fn an_upgrade_replaces_no_child_and_changes_no_pod_template() {
+    let harness = harness!(shared_plane().await);
+    let mut command = operator(&harness, &harness).await;
+    let released: Vec<Value> = serde_json::from_str(RELEASED).unwrap();
+    let old_uid = released[0]["metadata"]["uid"].as_str().unwrap();
+    let parent = read(&harness, DATABASES, "orders").await;
+    let text = RELEASED
+        .replace(old_uid, parent["metadata"]["uid"].as_str().unwrap())
+        .replace("\"home", &format!("\"{}", harness.namespace()));
+    let children: Vec<Value> = serde_json::from_str(&text).unwrap();
+    let mut before = Vec::new();
+    for (collection, child) in [SECRETS, SERVICES, SETS, JOBS].into_iter().zip(&children[1..]) {
+        let name = child["metadata"]["name"].as_str().unwrap();
+        harness.at(collection).create(child.clone()).await.unwrap();
+        let managers = json!({"metadata": {"managedFields": child["metadata"]["managedFields"]}});
+        before.push((
+            collection,
+            name,
+            harness.at(collection).patch(name, managers).await.unwrap(),
+        ));
+    }
+
+    let _program = Program::start(&mut command).await;
+    let _running = workloads(&harness).run();
+    harness.at(DATABASES).until("orders", is_ready).await.unwrap();
+    let essence = |child: &Value| json!([child["metadata"]["uid"], child["spec"], child["data"]]);
+    for (collection, name, before) in before {
+        assert_eq!(essence(&read(&harness, collection, name).await), essence(&before));
+    }
+}

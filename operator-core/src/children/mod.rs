@@ -1,23 +1,43 @@
-//! The decisions about children: whose an object is, whether it is up to date, and how to make it
-//! so.
+//! The decisions about children. The runtime's `children/` carries them out.
+//!
+//! A *child* is an object that a handler makes for its own object, the *parent*. The *desired
+//! object* is what the handler gives to `apply`, and the *live* one is what the server has. Two
+//! rules decide everything:
+//!
+//! 1. A child is right when the desired object is unchanged and its fields are still ours. Values
+//!    are not compared, so what admission did is no drift, and a restart changes no answer.
+//! 2. Nothing is destroyed on a guess. A child is replaced only when the desired object's body has
+//!    changed, and each write is conditional on the state that was judged.
+//!
+//! Start at [`decide`] for applying a child, and at [`removal`] for letting go of one.
 
+mod action;
+pub mod admitted;
 pub mod bookkeeping;
-mod compare;
+mod desired;
+mod drift;
+mod field_set;
 pub mod fields;
+mod live;
 mod owner;
 pub mod refusal;
-
-use base64::{Engine, prelude::BASE64_STANDARD};
-use serde_json::{Value, json};
+pub mod removal;
+pub mod replacement;
+pub mod witness;
 
 pub use self::{
-    compare::{Drift, body_fingerprint, drift, has_body_of, has_metadata_of, state_fingerprint},
-    owner::{Claim, Parent, can_own, is_adoptable, is_orphaned, unblock_owner_deletion},
+    action::{Action, Policy, Reason, Refusal, Refused, Repair, Situation, Take, decide},
+    desired::Desired,
+    drift::Drift,
+    live::{LiveChild, Managers},
+    owner::{Claim, Parent, ParentLink, can_own, controller, is_adoptable, unblock_owner_deletion},
 };
-use crate::json::patch;
 
-/// How a parent is being deleted, if not in the background. The greater one wins, since it deletes
-/// less.
+/// The finalizer that the server adds for `--cascade=foreground`.
+const FOREGROUND_FINALIZER: &str = "foregroundDeletion";
+
+/// How a parent is being deleted, if not in the background. If both were asked for, the greater one
+/// wins, since it deletes less.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Cascade {
     /// The parent waits for its children.
@@ -29,33 +49,23 @@ pub enum Cascade {
 impl Cascade {
     /// Reads it from the finalizers of an object that is being deleted.
     pub fn of(has_finalizer: impl Fn(&str) -> bool) -> Option<Self> {
-        let foreground = || has_finalizer("foregroundDeletion").then_some(Self::Foreground);
-        has_finalizer("orphan").then_some(Self::Orphan).or_else(foreground)
+        if has_finalizer("orphan") {
+            Some(Self::Orphan)
+        } else if has_finalizer(FOREGROUND_FINALIZER) {
+            Some(Self::Foreground)
+        } else {
+            None
+        }
     }
 }
 
-/// Removes the status and server-set metadata from `wanted`.
-pub fn strip_server_fields(wanted: &mut Value, is_secret: bool) {
-    patch::drop_nulls(wanted);
-    let Some(members) = wanted.as_object_mut() else { return };
-    members.remove("status");
-    if let Some(Value::Object(metadata)) = members.get_mut("metadata") {
-        let ours = [
-            "name",
-            "generateName",
-            "namespace",
-            "labels",
-            "annotations",
-            "finalizers",
-            "ownerReferences",
-        ];
-        metadata.retain(|key, _| ours.contains(&key.as_str()));
-    }
-    // The server folds stringData into data, where apply can neither compare nor remove it.
-    if is_secret && let Some(Value::Object(texts)) = members.remove("stringData") {
-        let encoded = texts
-            .iter()
-            .map(|(key, text)| (key, BASE64_STANDARD.encode(text.as_str().unwrap_or_default())));
-        patch::merge(wanted, &json!({"data": encoded.collect::<Value>()}));
-    }
+/// The `propagationPolicy` with which a child is deleted.
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
+pub enum Propagation {
+    /// What the child owns goes after it. Without this, a Job would leave its pods behind.
+    Background,
+    /// What the child owns goes before it.
+    Foreground,
+    /// What the child owns stays.
+    Orphan,
 }

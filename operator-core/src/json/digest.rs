@@ -13,7 +13,11 @@ use ring::{digest, hmac};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error as _};
 use serde_json::Value;
 
-use crate::json::{float::as_in_format_1, quote};
+use crate::json::{
+    float::as_in_format_1,
+    outline::{Outline, is_canonical_scalar},
+    quote,
+};
 
 /// Room for the canonical JSON of a small object, so that it takes one allocation.
 const USUAL_MESSAGE_BYTES: usize = 512;
@@ -79,7 +83,15 @@ impl Digester<'_> {
         self,
         members: impl Iterator<Item = (&'v str, &'v Value)>,
     ) -> Digest {
-        self.digest(|out| canonical_members(out, members))
+        self.digest(|out| canonical_members(out, members, canonical))
+    }
+
+    /// The same for members that are outlines.
+    pub(crate) fn of_outlines<'v>(
+        self,
+        members: impl Iterator<Item = (&'v str, &'v Outline<'v>)>,
+    ) -> Digest {
+        self.digest(|out| canonical_members(out, members, canonical_outline))
     }
 
     /// Hashes the UID, a zero byte, and the canonical JSON that `write` appends.
@@ -99,7 +111,7 @@ impl Digester<'_> {
 fn canonical(out: &mut Vec<u8>, value: &Value) {
     match value {
         Value::Object(map) if map.keys().is_sorted() => {
-            canonical_members(out, map.iter().map(|(key, value)| (key.as_str(), value)))
+            canonical_members(out, map.iter().map(|(key, value)| (key.as_str(), value)), canonical)
         }
         Value::Object(map) => {
             // serde_json sorts its maps, unless some crate in the user's build has turned on its
@@ -107,18 +119,9 @@ fn canonical(out: &mut Vec<u8>, value: &Value) {
             let mut members: Vec<_> =
                 map.iter().map(|(key, value)| (key.as_str(), value)).collect();
             members.sort_unstable_by_key(|(key, _)| *key);
-            canonical_members(out, members.into_iter());
+            canonical_members(out, members.into_iter(), canonical);
         }
-        Value::Array(items) => {
-            out.push(b'[');
-            for (index, item) in items.iter().enumerate() {
-                if index > 0 {
-                    out.push(b',');
-                }
-                canonical(out, item);
-            }
-            out.push(b']');
-        }
+        Value::Array(items) => canonical_items(out, items, canonical),
         Value::Number(number) if number.is_f64() => {
             // `as_f64` cannot fail after `is_f64`.
             let float = as_in_format_1(number.as_f64().unwrap_or_default());
@@ -134,7 +137,11 @@ fn canonical(out: &mut Vec<u8>, value: &Value) {
 }
 
 /// Appends the map with these members, which must be sorted by key.
-fn canonical_members<'a>(out: &mut Vec<u8>, members: impl Iterator<Item = (&'a str, &'a Value)>) {
+fn canonical_members<'a, T: 'a>(
+    out: &mut Vec<u8>,
+    members: impl Iterator<Item = (&'a str, &'a T)>,
+    write: fn(&mut Vec<u8>, &T),
+) {
     out.push(b'{');
     for (index, (key, value)) in members.enumerate() {
         if index > 0 {
@@ -142,9 +149,32 @@ fn canonical_members<'a>(out: &mut Vec<u8>, members: impl Iterator<Item = (&'a s
         }
         quote(out, key);
         out.push(b':');
-        canonical(out, value);
+        write(out, value);
     }
     out.push(b'}');
+}
+
+fn canonical_items<T>(out: &mut Vec<u8>, items: &[T], write: fn(&mut Vec<u8>, &T)) {
+    out.push(b'[');
+    for (index, item) in items.iter().enumerate() {
+        if index > 0 {
+            out.push(b',');
+        }
+        write(out, item);
+    }
+    out.push(b']');
+}
+
+/// Writes what [`canonical`] would for the outline's value.
+fn canonical_outline(out: &mut Vec<u8>, outline: &Outline<'_>) {
+    match outline {
+        Outline::Map(members) => canonical_members(out, members.iter(), canonical_outline),
+        Outline::List(items) => canonical_items(out, items, canonical_outline),
+        Outline::Scalar(text) if is_canonical_scalar(text) => {
+            out.extend_from_slice(text.as_bytes())
+        }
+        Outline::Scalar(_) => canonical(out, &outline.to_value()),
+    }
 }
 
 impl Digest {

@@ -93,16 +93,6 @@ impl LazyJson {
         self.members.body.iter().map(|member| self.str_at(&member.key))
     }
 
-    /// Each key of the body, with its value as text.
-    pub(crate) fn body_texts(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
-        self.members.body.iter().map(|member| self.key_and_text(member))
-    }
-
-    /// Each key of `metadata`, with its value as text.
-    pub(crate) fn metadata_texts(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
-        self.members.metadata.iter().map(|member| self.key_and_text(member))
-    }
-
     /// A value of the body, such as `spec`.
     pub(crate) fn part(&self, key: &str) -> Option<&Value> {
         let member = self.find(&self.members.body, key)?;
@@ -152,10 +142,6 @@ impl LazyJson {
     fn string<'a>(&'a self, member: &'a LazyMember) -> Option<&'a str> {
         let unquoted = self.str_at(&member.text).strip_prefix('"')?.strip_suffix('"')?;
         if unquoted.contains('\\') { self.value(member).as_str() } else { Some(unquoted) }
-    }
-
-    fn key_and_text(&self, member: &LazyMember) -> (&[u8], &[u8]) {
-        (self.bytes_at(&member.key), self.bytes_at(&member.text))
     }
 
     fn bytes_at(&self, range: &Range<usize>) -> &[u8] {

@@ -17,6 +17,7 @@ pub(crate) mod float;
 pub mod json_patch;
 pub(crate) mod lazy;
 pub(crate) mod leaves;
+pub(crate) mod outline;
 pub mod patch;
 pub mod raw;
 mod split;

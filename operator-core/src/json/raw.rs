@@ -178,19 +178,6 @@ impl<'a> RawObject<'a> {
         finalizers.is_some_and(|finalizers| finalizers.iter().any(|entry| entry == finalizer))
     }
 
-    /// The entries of `managedFields` that show who else has written the object, as a JSON list.
-    /// The server-side apply of the field manager `applier` and all writes to the status are left
-    /// out. `None` if no entry remains, as is usual for an object that only the operator writes.
-    pub fn other_managers(&self, applier: &str) -> Option<String> {
-        let json = self.meta_json("managedFields")?;
-        let mut entries = Reader::whole(json, |reader| reader.list(Reader::skip))?;
-        entries.retain(|entry| is_of_other_manager(entry, applier));
-        if entries.is_empty() {
-            return None;
-        }
-        Some(format!("[{}]", entries.join(",")))
-    }
-
     /// The object's text as the store saves it: without `managedFields`, and with the given
     /// `apiVersion` and `kind`, which the items of a list may lack.
     pub fn compact(&self, api_version: &str, kind: &str) -> Vec<u8> {
@@ -239,18 +226,6 @@ impl Strings<'_> {
     pub fn get(&self, key: &str) -> Option<&str> {
         self.0.iter().find(|(name, _)| name == key).map(|(_, value)| &**value)
     }
-}
-
-/// Whether an entry of `managedFields` is neither for the status nor for `applier`'s server-side
-/// apply. An entry that cannot be read counts as another manager's.
-fn is_of_other_manager(entry: &str, applier: &str) -> bool {
-    let Some(members) = split_map(entry) else { return true };
-    if string_under(&members, "subresource").as_deref() == Some("status") {
-        return false;
-    }
-    let is_own_apply = string_under(&members, "manager").as_deref() == Some(applier)
-        && string_under(&members, "operation").as_deref() == Some("Apply");
-    !is_own_apply
 }
 
 fn json_under<'a>(members: &[Member<'a>], key: &str) -> Option<&'a str> {

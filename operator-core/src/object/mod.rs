@@ -17,7 +17,6 @@ use std::sync::{Arc, OnceLock};
 use serde_json::Value;
 
 use crate::{
-    backoff::fingerprint,
     json::{self, digest::Digest, lazy::LazyJson, patch, raw::RawObject},
     name::OperatorName,
     resource::Version,
@@ -270,25 +269,6 @@ impl Object {
     fn part_text(&self, key: &str) -> Option<&[u8]> {
         self.lazy.as_ref()?.part_text(key)
     }
-
-    /// A hash of the object's text, without the status, and with only those keys of `metadata` that
-    /// `includes` accepts. It decodes nothing, and is valid only within this process.
-    pub(crate) fn fingerprint(&self, includes: fn(&[u8]) -> bool) -> u64 {
-        if let Some(lazy) = &self.lazy {
-            return fingerprint_of_text(lazy, includes);
-        }
-        match LazyJson::of(&self.json()) {
-            Some(lazy) => fingerprint_of_text(&lazy, includes),
-            // The text cannot be split, so every change of the object changes the hash.
-            None => fingerprint(self.value()),
-        }
-    }
-}
-
-fn fingerprint_of_text(lazy: &LazyJson, includes: fn(&[u8]) -> bool) -> u64 {
-    let body = lazy.body_texts().filter(|(key, _)| *key != b"status");
-    let metadata = lazy.metadata_texts().filter(|(key, _)| includes(key));
-    fingerprint(body.chain(metadata).collect::<Vec<_>>())
 }
 
 /// The object with its metadata, an empty `apiVersion` and `kind`, and nothing else. `None` if even

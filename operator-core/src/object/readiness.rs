@@ -13,9 +13,11 @@ const SCHEDULING_TIME: Duration = Duration::from_secs(15);
 
 /// Whether an object has reached the state that its spec asks for.
 ///
-/// Built-in kinds follow the rules of kstatus, which Flux and Helm use, with two exceptions: a Job
-/// is ready only when it has completed, and a Pod in the phase `Failed` has failed. Any other
-/// object is ready when its `Ready` condition is true for its current generation.
+/// Built-in kinds follow the rules of kstatus, which Flux and Helm use, with three exceptions: a
+/// Job is ready only when it has completed, a Pod in the phase `Failed` has failed, and a
+/// StatefulSet with `OnDelete` needs its pods to be ready. Any other object is ready when its
+/// `Ready` condition is true for its current generation or, if it has no such condition, when its
+/// `observedGeneration` is current.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Readiness {
@@ -59,7 +61,7 @@ fn judge(object: &Value) -> Rule {
         ("apps", "ReplicaSet") => replica_set(spec, status),
         ("batch", "Job") => job(status),
         ("", "Pod") => pod(object),
-        ("", "PersistentVolumeClaim") => require(status["phase"] == "Bound", "it is not bound"),
+        ("", "PersistentVolumeClaim") => claim(object),
         ("", "Service") => require(
             spec["type"] != "LoadBalancer" || !text(&spec["clusterIP"]).is_empty(),
             "it has no cluster IP",
@@ -97,10 +99,11 @@ fn deployment(spec: &Value, status: &Value) -> Rule {
 
 fn stateful_set(spec: &Value, status: &Value) -> Rule {
     let strategy = &spec["updateStrategy"];
+    replicas(spec, status, &[("replicas", "exist"), ("readyReplicas", "are ready")])?;
+    // Its controller updates no pod, so there is no rollout to wait for.
     if strategy["type"] == "OnDelete" {
         return Ok(());
     }
-    replicas(spec, status, &[("replicas", "exist"), ("readyReplicas", "are ready")])?;
     let wanted = spec["replicas"].as_i64().unwrap_or(1);
     if let Some(partition) = strategy["rollingUpdate"]["partition"].as_i64() {
         return at_least(
@@ -180,6 +183,20 @@ fn pod(object: &Value) -> Rule {
     }
 }
 
+fn claim(object: &Value) -> Rule {
+    let status = &object["status"];
+    // The controller adds this annotation when it asks for a volume.
+    let provisioner =
+        &object["metadata"]["annotations"]["volume.kubernetes.io/storage-provisioner"];
+    let why = if status["phase"] == "Lost" || provisioner.is_string() {
+        "it is not bound"
+    } else {
+        "it is not bound; if its StorageClass has WaitForFirstConsumer, it is bound only once a pod \
+         uses it, so make that pod before waiting for the claim"
+    };
+    require(status["phase"] == "Bound", why)
+}
+
 fn crd(status: &Value) -> Rule {
     fail_on(condition(status, "NamesAccepted", "False"))?;
     fail_on(
@@ -188,10 +205,12 @@ fn crd(status: &Value) -> Rule {
     require(condition(status, "Established", "True").is_some(), "it is not established")
 }
 
-/// Most built-in kinds have no such condition, and are ready by existing.
+/// Most built-in kinds have no such condition, and are ready by existing. A custom resource without
+/// one is ready once its controller says that it has seen the current generation.
 fn ready_condition(object: &Value, is_built_in: bool) -> Rule {
     let Some(ready) = conditions(&object["status"]).find(|found| found["type"] == "Ready") else {
-        return require(is_built_in, "it has no Ready condition");
+        let is_observed = object["status"]["observedGeneration"].is_i64();
+        return require(is_built_in || is_observed, "it has no Ready condition");
     };
     require(is_current(ready, object), "its Ready condition is about an earlier generation")?;
     require(ready["status"] == "True", &cause(ready))
@@ -318,13 +337,15 @@ mod tests {
     fn stateful_sets_and_daemon_sets() {
         let status = json!({"replicas": 2, "readyReplicas": 2, "currentReplicas": 2, "updatedReplicas": 1, "currentRevision": "a", "updateRevision": "a"});
         let partition = |at| json!({"spec": {"updateStrategy": {"rollingUpdate": {"partition": at}}}, "status": {"updateRevision": "b"}});
+        let on_delete = json!({"updateStrategy": {"type": "OnDelete"}});
         let mut changes = short_of(&["replicas", "readyReplicas", "currentReplicas"]);
         changes.extend([
             ('I', json!({"status": {"replicas": 3}})),
             ('I', json!({"status": {"updateRevision": "b"}})),
             ('I', partition(0)),
             ('R', partition(1)),
-            ('R', json!({"spec": {"updateStrategy": {"type": "OnDelete"}}, "status": null})),
+            ('I', json!({"spec": {"updateStrategy": {"type": "OnDelete"}}, "status": null})),
+            ('R', json!({"spec": on_delete, "status": {"updateRevision": "b"}})),
         ]);
         check(
             "apps/v1",

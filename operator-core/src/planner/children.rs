@@ -3,7 +3,11 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use super::{Planner, Run};
-use crate::{children::Cascade, object::Object, stored::record::ChildRecord};
+use crate::{
+    children::Cascade,
+    object::Object,
+    stored::child_record::{ChildRecord, ChildRecordChange},
+};
 
 /// The step in the sweep's entry which says that the parent must wait for its children.
 const FOREGROUND: &str = "foreground";
@@ -18,11 +22,7 @@ impl Run {
 impl Planner<'_> {
     /// What the record says about the children.
     pub fn child_record(&self) -> ChildRecord {
-        let record = &self.memory.record;
-        ChildRecord {
-            copied_from: record.copied_from.clone(),
-            namespaces: record.child_namespaces.clone(),
-        }
+        self.memory.record.children()
     }
 
     /// Reads the record. Returns `false` if the object's children must be left alone for now.
@@ -37,6 +37,9 @@ impl Planner<'_> {
     pub fn child_namespaces(&mut self, object: &Object) -> Option<Arc<BTreeSet<String>>> {
         self.observe(object);
         let record = &self.memory.record;
+        if record.children().names_any_namespace() {
+            return None;
+        }
         let is_unknown = self.lacks_child_namespaces(object) || record.copied_from.is_some();
         record.child_namespaces.clone().or((!is_unknown).then(Arc::default))
     }
@@ -50,13 +53,15 @@ impl Planner<'_> {
         may_have_some && self.memory.record.child_namespaces.is_none()
     }
 
-    /// Notes that the object has children in these namespaces. With `sweep`, no owner reference
-    /// covers some, and they must be deleted before the finalizer is removed.
-    pub fn note_children(&mut self, namespaces: BTreeSet<String>, sweep: bool) {
-        self.memory.record.add_child_namespaces(namespaces);
+    /// Changes what the record says about the children. If some are to have no owner reference,
+    /// the sweep becomes due, so that they are deleted before the finalizer is removed.
+    pub fn change_child_record(&mut self, change: ChildRecordChange) {
+        let needs_sweep =
+            matches!(change, ChildRecordChange::AddNamespaces { needs_sweep: true, .. });
+        self.memory.record.change_children(|children| children.apply(change));
         self.memory.kept = true;
-        if let Some(handler) = self.rules.sweeps().next().filter(|_| sweep) {
-            self.memory.entry(handler).done = false;
+        if needs_sweep && let Some(sweep) = self.rules.sweeps().next() {
+            self.memory.entry(sweep).done = false;
         }
     }
 

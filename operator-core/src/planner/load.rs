@@ -8,6 +8,7 @@ use super::{
 use crate::{
     backoff::fingerprint,
     object::Object,
+    stored::child_record::ChildRecord,
     stored::record::{self, Entry, Found, Progress, Record},
 };
 
@@ -81,6 +82,8 @@ impl Planner<'_> {
                 Found::Copied(uid) if first_sight => {
                     if let Found::Own(original) = Record::decode(annotation, &uid) {
                         self.memory.record.child_namespaces = original.child_namespaces;
+                        let notes = original.child_notes.map(|notes| notes.after_restore().into());
+                        self.memory.record.child_notes = notes;
                     }
                     self.memory.record.copied_from = Some(uid);
                 }
@@ -100,7 +103,7 @@ impl Planner<'_> {
     fn load_own(&mut self, mut record: Record, object: &Object) {
         let retry = record.retry.take().is_some();
         // A record that only carries the `retry` request is no reason to start keeping one.
-        self.memory.kept |= !retry || !record.entries.is_empty();
+        self.memory.kept |= !retry || !record.entries.is_empty() || record.child_notes.is_some();
         self.memory.clear_hold(Hold::RecordTooNew);
         if !self.memory.loaded {
             self.adopt(record, object);
@@ -111,6 +114,7 @@ impl Planner<'_> {
         }
         if retry {
             self.memory.rearm();
+            self.memory.record.change_children(ChildRecord::forget_missing);
         }
     }
 
@@ -168,9 +172,12 @@ impl Planner<'_> {
             true
         });
         self.memory.must_check_version = record.version != rules.version;
-        // A peer of an earlier release drops this member.
+        // A peer of an earlier release drops these members.
         if record.child_namespaces.is_none() {
             record.child_namespaces.clone_from(&self.memory.record.child_namespaces);
+        }
+        if record.child_notes.is_none() {
+            record.child_notes.clone_from(&self.memory.record.child_notes);
         }
         *self.memory.record = record;
     }

@@ -103,7 +103,9 @@ impl Planner<'_> {
             let ours = record.encode_within_limit(object.uid(), stored_seq);
             ours == stored || fingerprint(ours) == self.memory.agreed
         };
-        let is_empty = record.entries.is_empty() && record.child_namespaces.is_none();
+        let is_empty = record.entries.is_empty()
+            && record.child_namespaces.is_none()
+            && record.child_notes.is_none();
         if object.annotation(operator.record()).map_or(is_empty, says_the_same) {
             return None;
         }

@@ -206,14 +206,6 @@ fn take_conditions(status: &mut Value) -> Option<Vec<Value>> {
 }
 
 impl Patch {
-    /// The condition's message, if this patch sets a condition.
-    pub fn condition_message(&mut self) -> Option<&mut String> {
-        match self {
-            Self::Status(StatusPatch::SetCondition(condition)) => Some(&mut condition.message),
-            _ => None,
-        }
-    }
-
     /// Applies the patch to a whole object.
     pub fn apply(&self, object: &mut Value, target: &Target<'_>) {
         match self {

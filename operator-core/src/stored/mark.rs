@@ -1,9 +1,16 @@
-//! The annotation that says who made a child, and for whom.
+//! The mark: the annotation on a child that says who made it, for which parent, and from what.
+//!
+//! Annotations get copied: by controllers that pass them on, by backup tools and by people. So a
+//! mark also names the child that it was written on, and counts on no other object.
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::{json::digest::Digest, name::OperatorName, object::Object};
+
+/// How much of a `generateName` the server keeps, and how many characters it adds.
+const LONGEST_PREFIX: usize = 58;
+const GENERATED_CHARACTERS: usize = 5;
 
 /// Who made a child, and for whom. It is stored on users' objects: see docs/record.md.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -16,31 +23,57 @@ pub struct Mark {
     pub uid: String,
     /// The name of the handler that made the child; empty if that is not known.
     pub handler: String,
-    /// The child's own `namespace/name`, so that a copy of it is not taken for ours. A generated
-    /// name is not known in advance, so then this ends with the prefix and a `*`.
+    /// The child's own `namespace/name`. A generated name is not known in advance, so then this
+    /// ends with the prefix and a `*`.
     pub child: String,
-    /// The child's own kind, like `Secret` or `Deployment.apps`, so that an object of another kind
-    /// with the same name and copied annotations is not taken for ours. Older marks lack it.
+    /// The child's own kind, like `Secret` or `Deployment.apps`. Marks of format 1 lack it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kind: Option<String>,
-    /// The digest of what the handler asked for.
+    /// The digest of the desired object.
     pub applied: Digest,
-    /// Other handlers that apply the same content.
+    /// What tells whether the desired object's body has changed. Marks of format 1 lack it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub body: Option<BodyDigest>,
+    /// Other handlers that apply the same desired object.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub also: Vec<String>,
-    /// It has no owner reference, and is released where another child would be deleted.
+    /// The child came from `keeping()`: it has no owner reference, and is released where another
+    /// child would be deleted.
     #[serde(default, skip_serializing_if = "is_false")]
     pub keep: bool,
-    /// `ensure` has returned it, so `sync` never prunes it.
+    /// `ensure` has returned the child, so `sync` never prunes it.
     #[serde(default, skip_serializing_if = "is_false")]
     pub ensured: bool,
-    /// It was taken back from an earlier parent of this name, and has not been applied since.
+    /// The child was taken back from an earlier parent of this name, and has not been applied
+    /// since.
     #[serde(default, skip_serializing_if = "is_false")]
     pub restored: bool,
+    /// The child was made during the parent's foreground deletion, when the garbage collector would
+    /// have deleted it at once. So it has no owner reference, and the operator deletes it.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub swept: bool,
+}
+
+/// The digest of a desired object without its metadata.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct BodyDigest {
+    /// The digest.
+    pub digest: Digest,
+    /// The digest of nothing. It differs exactly if the parent's UID or the digest key differs, and
+    /// then two digests say nothing about each other.
+    pub salt: Digest,
 }
 
 fn is_false(flag: &bool) -> bool {
     !flag
+}
+
+/// A kind as a [`Mark`] names it.
+pub fn qualified_kind(api_version: &str, kind: &str) -> String {
+    match api_version.split_once('/') {
+        Some((group, _)) => format!("{kind}.{group}"),
+        None => kind.into(),
+    }
 }
 
 impl Mark {
@@ -49,34 +82,69 @@ impl Mark {
         Self::parse(child.annotation(operator.mark())?).filter(|mark| mark.names(child))
     }
 
+    /// The mark on a `child` that a restore has changed so that the mark no longer names it: the
+    /// child and its parent are in another namespace now, or the child has lost its `generateName`.
+    /// The result names the child and the parent as they are now.
+    pub fn after_restore(child: &Object, operator: &OperatorName) -> Option<Self> {
+        let mut mark = Self::parse(child.annotation(operator.mark())?)?;
+        let (old_namespace, old_name) = mark.child.split_once('/')?;
+        let has_name = match old_name.strip_suffix('*') {
+            Some(prefix) => is_generated_from(child.name(), prefix),
+            None => old_name == child.name(),
+        };
+        if !has_name || !mark.names_kind_of(child) {
+            return None;
+        }
+        let namespace = child.namespace().unwrap_or_default();
+        if namespace != old_namespace {
+            let (parents_namespace, parents_name) = mark.key.split_once('/')?;
+            if parents_namespace != old_namespace {
+                return None;
+            }
+            mark.key = format!("{namespace}/{parents_name}");
+        }
+        mark.child = format!("{namespace}/{}", child.name());
+        Some(mark)
+    }
+
     pub(crate) fn parse(annotation: &str) -> Option<Self> {
         serde_json::from_str(annotation).ok()
     }
 
     pub(crate) fn encode(&self) -> String {
+        // Strings and booleans always serialize.
         serde_json::to_string(self).unwrap_or_default()
     }
 
+    /// Whether this mark was written on `child`, and not on another object.
     pub(crate) fn names(&self, child: &Object) -> bool {
         let Some((namespace, name)) = self.child.split_once('/') else { return false };
-        if self.kind.as_ref().is_some_and(|kind| *kind != kind_of(child)) {
-            return false;
-        }
-        let is_generated =
-            || name.strip_suffix('*').is_some_and(|prefix| child.meta("generateName") == prefix);
-        namespace == child.namespace().unwrap_or_default()
-            && (name == child.name() || is_generated())
+        let has_name = match name.strip_suffix('*') {
+            Some(prefix) => child.meta("generateName") == prefix,
+            None => name == child.name(),
+        };
+        has_name && namespace == child.namespace().unwrap_or_default() && self.names_kind_of(child)
     }
 
-    /// The mark to write in place of `live`. Handlers that run again and again (`repeats`) share a
-    /// child on whose content they agree. Otherwise each would rewrite the mark after the other.
+    fn names_kind_of(&self, child: &Object) -> bool {
+        let Some(kind) = &self.kind else { return true };
+        let api_version = child.part("apiVersion").and_then(Value::as_str).unwrap_or_default();
+        *kind == qualified_kind(api_version, child.kind().unwrap_or_default())
+    }
+
+    /// The mark to write in place of `live`.
+    ///
+    /// A reconciler and a timer may apply the same desired object. If each wrote its own name, they
+    /// would rewrite the mark in turn for ever. So handlers that run again and again, which
+    /// `repeats` tells by name, share such a child.
     pub fn replacing(mut self, live: &Self, repeats: impl Fn(&str) -> bool) -> Self {
         self.ensured |= live.ensured;
-        // An upgrade does not write to a child only to add the kind.
-        if self.applied == live.applied {
-            self.kind.clone_from(&live.kind);
+        self.swept = live.swept;
+        let is_only_ours = live.handler == self.handler && live.also.is_empty();
+        if is_only_ours || self.applied != live.applied {
+            return self;
         }
-        if self.applied == live.applied && repeats(&self.handler) && repeats(&live.handler) {
+        if repeats(&self.handler) && repeats(&live.handler) {
             let own = std::mem::replace(&mut self.handler, live.handler.clone());
             self.also.clone_from(&live.also);
             if !self.handlers().any(|known| known == own) {
@@ -84,6 +152,17 @@ impl Mark {
             }
         }
         self
+    }
+
+    /// Whether `live` can stay in place of this mark. It can if it only lacks the members that
+    /// format 1 did not have, so that an upgrade writes to no child.
+    pub fn is_met_by(&self, live: &Self) -> bool {
+        let Self { resource, key, uid, handler, child, applied, also, .. } = self;
+        (resource, key, uid) == (&live.resource, &live.key, &live.uid)
+            && (handler, also, child, applied)
+                == (&live.handler, &live.also, &live.child, &live.applied)
+            && (self.keep, self.ensured, self.restored, self.swept)
+                == (live.keep, live.ensured, live.restored, live.swept)
     }
 
     /// Every handler that applies the child.
@@ -105,70 +184,15 @@ impl Mark {
     }
 }
 
-/// A kind as a [`Mark`] names it.
-pub fn qualified_kind(api_version: &str, kind: &str) -> String {
-    match api_version.split_once('/') {
-        Some((group, _)) => format!("{kind}.{group}"),
-        None => kind.into(),
-    }
-}
-
-fn kind_of(child: &Object) -> String {
-    let api_version = child.part("apiVersion").and_then(Value::as_str);
-    qualified_kind(api_version.unwrap_or_default(), child.kind().unwrap_or_default())
-}
-
-/// Whether a mark that names no kind was put on the object by somebody else. `managers` are the
-/// object's `managedFields` entries.
-pub fn is_copied(mark: &Mark, managers: &[Value], operator: &OperatorName) -> bool {
-    let field = format!("f:{}", operator.mark());
-    let patcher = format!("{}-children", operator.as_str());
-    let writers: Vec<_> = managers
-        .iter()
-        .filter(|entry| entry["fieldsV1"]["f:metadata"]["f:annotations"].get(&field).is_some())
-        .map(|entry| &entry["manager"])
-        .collect();
-    let is_ours = writers.iter().any(|name| **name == operator.as_str() || **name == patcher);
-    mark.kind.is_none() && !writers.is_empty() && !is_ours
-}
-
-/// The owner reference of the object that controls `child`.
-pub fn controller(child: &Object) -> Option<&Value> {
-    child.meta("ownerReferences").as_array()?.iter().find(|owner| owner["controller"] == true)
-}
-
-/// The keys under which the store finds a child for its parent.
-#[derive(Clone, Debug, PartialEq)]
-pub struct ParentLink {
-    /// The UID of its controller, or else the one in its mark.
-    pub uid: Box<str>,
-    /// If it has no controller: the [`name`](Self::name) of the parent that could take it back.
-    pub name: Option<Box<str>>,
-    /// Whether its label has that UID. Without the label, the watch may not see it.
-    pub is_labelled: bool,
-}
-
-impl ParentLink {
-    /// `None` for an object with no controller and no mark.
-    pub fn of(child: &Object, operator: &OperatorName) -> Option<Self> {
-        let (uid, name): (Box<str>, _) = match controller(child) {
-            Some(owner) => (owner["uid"].as_str()?.into(), None),
-            None => {
-                let mark = Mark::on(child, operator)?;
-                (mark.uid.into(), Some(Self::name(&mark.resource, &mark.key).into()))
-            }
-        };
-        Some(Self { is_labelled: child.label(operator.parent_label()) == Some(&uid), uid, name })
-    }
-
-    /// Names a parent by its resource and its `namespace/name`. No UID looks like this.
-    pub fn name(resource: &str, key: &str) -> String {
-        format!("{resource}/{key}")
-    }
+fn is_generated_from(name: &str, prefix: &str) -> bool {
+    let prefix = prefix.get(..LONGEST_PREFIX).unwrap_or(prefix);
+    name.strip_prefix(prefix).is_some_and(|added| added.len() == GENERATED_CHARACTERS)
 }
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     fn by(handler: &str) -> Mark {
@@ -200,5 +224,34 @@ mod tests {
         let shared = by("timer").replacing(&by("serve"), |_| true);
         assert_eq!(shared.left_by("timer", |name| name == "serve"), Some(by("serve")));
         assert_eq!(shared.left_by("serve", |name| name == "serve"), None);
+    }
+
+    #[test]
+    fn a_restore_may_move_a_child_with_its_parent_or_strip_its_generate_name() {
+        let operator = OperatorName::new("op.io").unwrap();
+        for (marked_as, kind, found_as, expected) in [
+            ("home/c", "Secret", "new/c", Some("new/p")),
+            ("home/c-*", "Secret", "home/c-x7k2q", Some("home/p")),
+            ("home/c-*", "Secret", "new/c-x7k2q", Some("new/p")),
+            ("home/c-*", "Secret", "home/c-copy", None),
+            ("home/c", "ConfigMap", "new/c", None),
+            ("away/c", "Secret", "new/c", None),
+        ] {
+            let mark = Mark {
+                key: "home/p".into(),
+                child: marked_as.into(),
+                kind: Some("Secret".into()),
+                ..Mark::default()
+            };
+            let (namespace, name) = found_as.split_once('/').unwrap();
+            let annotations = json!({operator.mark(): mark.encode()});
+            let metadata =
+                json!({"namespace": namespace, "name": name, "annotations": annotations});
+            let child = json!({"apiVersion": "v1", "kind": kind, "metadata": metadata}).into();
+            assert_eq!(Mark::on(&child, &operator), None);
+            let restored = Mark::after_restore(&child, &operator);
+            assert_eq!(restored.as_ref().map(|mark| &*mark.key), expected, "{found_as}");
+            assert!(restored.is_none_or(|mark| mark.names(&child)));
+        }
     }
 }

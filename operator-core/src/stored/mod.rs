@@ -4,6 +4,7 @@
 //! These are formats. Two releases overlap in a rolling update, so each must read what the other
 //! writes.
 
+pub mod child_record;
 pub mod diff;
 pub mod lease;
 pub mod mark;

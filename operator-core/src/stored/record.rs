@@ -9,6 +9,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::child_record::{ChildNotes, ChildRecord};
 use crate::{
     json::digest::Digest,
     object::Object,
@@ -40,6 +41,8 @@ pub struct Record {
     pub retry: Option<Time>,
     /// See [`ChildRecord::namespaces`].
     pub child_namespaces: Option<Arc<BTreeSet<String>>>,
+    /// See [`ChildNotes`].
+    pub child_notes: Option<Arc<ChildNotes>>,
     /// State by handler key.
     pub entries: Entries,
 }
@@ -181,30 +184,6 @@ struct Header {
     uid: String,
 }
 
-/// Stands for every namespace, when there are too many to list.
-const ANY_NAMESPACE: &str = "*";
-const NAMESPACES_LIMIT: usize = 16 * 1024;
-
-/// What a parent's record says about its children.
-#[derive(Clone, Debug, Default)]
-pub struct ChildRecord {
-    /// The UID of the object that the record was copied from.
-    pub copied_from: Option<String>,
-    /// The namespaces other than its own in which it has had children; `""` stands for cluster
-    /// scope. `None` if there were none, or if a release wrote the record that did not keep them.
-    pub namespaces: Option<Arc<BTreeSet<String>>>,
-}
-
-impl ChildRecord {
-    /// Whether the parent has had children there.
-    pub fn names(&self, namespace: Option<&str>) -> bool {
-        let listed = |known: &BTreeSet<_>| {
-            known.contains(namespace.unwrap_or_default()) || known.contains(ANY_NAMESPACE)
-        };
-        self.namespaces.as_deref().is_some_and(listed)
-    }
-}
-
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct StoredRecord<'a> {
@@ -221,6 +200,8 @@ struct StoredRecord<'a> {
     retry: Option<Time>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     child_namespaces: Option<Cow<'a, BTreeSet<String>>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    children: Option<Cow<'a, ChildNotes>>,
     handlers: BTreeMap<Cow<'a, str>, StoredEntry<'a>>,
     /// Handlers mostly share their previous state, so each is stored once.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -266,15 +247,25 @@ impl Record {
         self.encode_with_seq(uid, self.seq)
     }
 
-    /// Adds to [`child_namespaces`](Self::child_namespaces).
-    pub(crate) fn add_child_namespaces(&mut self, namespaces: BTreeSet<String>) {
-        let known = Arc::make_mut(self.child_namespaces.get_or_insert_default());
-        known.extend(namespaces);
-        if known.contains(ANY_NAMESPACE)
-            || known.iter().map(|name| name.len() + 3).sum::<usize>() > NAMESPACES_LIMIT
-        {
-            *known = [ANY_NAMESPACE.to_owned()].into();
+    /// What the record says about the object's children.
+    pub fn children(&self) -> ChildRecord {
+        ChildRecord {
+            copied_from: self.copied_from.clone(),
+            namespaces: self.child_namespaces.clone(),
+            notes: self.child_notes.clone(),
         }
+    }
+
+    /// Changes what the record says about the object's children.
+    pub(crate) fn change_children(&mut self, change: impl FnOnce(&mut ChildRecord)) {
+        let mut children = ChildRecord {
+            copied_from: None,
+            namespaces: self.child_namespaces.take(),
+            notes: self.child_notes.take(),
+        };
+        change(&mut children);
+        self.child_namespaces = children.namespaces;
+        self.child_notes = children.notes;
     }
 
     fn encode_with_seq(&self, uid: &str, seq: u64) -> String {
@@ -302,6 +293,7 @@ impl Record {
             copied_from: self.copied_from.as_deref().map(Cow::Borrowed),
             retry: self.retry,
             child_namespaces: self.child_namespaces.as_deref().map(Cow::Borrowed),
+            children: self.child_notes.as_deref().map(Cow::Borrowed),
             handlers: handlers.collect(),
             states,
         };
@@ -346,6 +338,7 @@ impl From<StoredRecord<'_>> for Record {
             copied_from: stored.copied_from.map(Cow::into_owned),
             retry: stored.retry,
             child_namespaces: stored.child_namespaces.map(|known| Arc::new(known.into_owned())),
+            child_notes: stored.children.map(|notes| Arc::new(notes.into_owned())),
             entries: Entries(entries.collect()),
         }
     }

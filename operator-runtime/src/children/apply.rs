@@ -1,521 +1,383 @@
-//! Brings one child to the state that a handler wants: `apply` and `ensure`.
+//! `apply`: asks core what to do for one child, carries that out, and asks again.
+//!
+//! Each write is conditional on the state of the child that was judged. If the child has changed
+//! since, it is read from the server and judged anew.
 
-use std::time::Duration;
+use std::{sync::atomic::Ordering, time::Duration};
 
-use anyhow::{Context as _, Result, bail};
+use anyhow::{Result, anyhow, bail};
 use operator_core::{
-    backoff::Backoff,
-    children::{self, Drift, bookkeeping, fields, refusal},
-    client::{DryRun, Verb, garbled},
+    children::{
+        Action, Claim, LiveChild, Reason, Refusal, Refused, Take, bookkeeping, controller, fields,
+    },
+    client::Verb,
     failure::{Cause, Failure, Policy},
-    json::{patch, raw::RawObject},
     object::Object,
-    planner::HandlerKind,
-    stored::mark::{self, Mark},
+    stored::mark::Mark,
 };
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::{
-    WriteOptions,
-    client::{ChildClient, ExistingObject, TRIES, is_outage, is_stale},
+    DELETION_POLL,
+    brake::Redo,
+    client::{ChildClient, TRIES, is_stale},
+    request::Request,
 };
-use crate::{
-    Permanent, Waiting, clock,
-    object_name::ObjectName,
-    store::{ChildChange, Reverts},
-};
+use crate::{Waiting, object_name::ObjectName, store::ChildChange};
 
-/// No stored object has this version, and an apply that creates ignores it. So an apply with it
-/// makes a new object or conflicts, and never takes over somebody else's.
-const CREATE_ONLY: &str = "1";
-/// A field that has to be restored this often in a row is one that another controller sets too.
-const REVERTS_BEFORE_BACK_OFF: u32 = 5;
-/// A field that has stayed as we set it for this long is no longer contested.
-const PEACE: Duration = Duration::from_secs(60);
-const DELETION_POLL: Duration = Duration::from_secs(2);
+/// No stored object has this `resourceVersion`, and an apply that creates ignores it. So an apply
+/// with it makes a new object or conflicts, and never takes over somebody else's.
+pub(super) const CREATE_ONLY: &str = "1";
+
+/// How soon a handler runs again that has to see a child in `list` first.
 const RELIST: Duration = Duration::from_millis(100);
 
-/// A child as its handler wants it, without marks.
-struct Wanted {
-    value: Value,
-    /// For a generated name, the prefix and a `*`.
-    name: ObjectName,
-    mark: Mark,
-    /// The fingerprint of the call of `apply`.
-    call: Option<u64>,
+/// What is known while one call of `apply` goes on.
+struct Known {
+    /// The object that has the child's name.
+    live: Option<LiveChild>,
+    /// Why the server has refused to apply over `live`.
+    refusal: Option<Refusal>,
+    /// Why the child is being applied, for the brake's warning.
+    redo: Redo,
 }
 
-impl Wanted {
-    /// A child that is to be kept must have no controller.
-    fn has_stray_owner(&self, child: &Object) -> bool {
-        self.mark.keep && mark::controller(child).is_some()
+/// How one action has ended.
+pub(super) enum Step {
+    /// The child is right.
+    Done(LiveChild),
+    /// There is more to decide.
+    Again,
+    /// The server has refused the apply.
+    Refused(Failure),
+    /// The child was not as we knew it.
+    Stale,
+}
+
+impl From<Result<LiveChild, Failure>> for Step {
+    fn from(applied: Result<LiveChild, Failure>) -> Self {
+        match applied {
+            Ok(child) => Self::Done(child),
+            Err(failure) if is_stale(&failure) => Self::Stale,
+            Err(failure) => Self::Refused(failure),
+        }
     }
-}
-
-/// An error for the handler. A child that is invalid stays so, and is not retried.
-fn explain(error: anyhow::Error, what: String) -> anyhow::Error {
-    let is_invalid = error.downcast_ref().is_some_and(refusal::is_lasting);
-    if is_invalid { error.context(Permanent::new(what)) } else { error.context(what) }
 }
 
 impl ChildClient {
-    pub(super) async fn apply(
-        &self,
-        value: Value,
-        call: u64,
-        policy: &WriteOptions,
-    ) -> Result<Object> {
-        let wanted = Wanted { call: Some(call), ..self.prepare(value, policy)? };
-        let applied = async {
-            if wanted.value["metadata"]["name"].is_string() {
-                return self.apply_named(&wanted, policy).await;
-            }
-            self.record_namespaces(&[wanted.name.namespace()], policy.keep).await?;
-            let path = self.kind().id.collection_path(wanted.name.namespace());
-            Ok(self.write(Verb::CREATE, &path, &self.body(&wanted, None, true), None).await?.object)
-        };
-        applied.await.map_err(|error| {
-            explain(error, format!("cannot apply {}", self.describe(&wanted.name)))
+    pub(super) async fn apply(&self, request: &Request<'_>) -> Result<Object> {
+        let mut live = self.stored(&request.name);
+        if self.is_recorded(request)
+            && self.decide(request, live.as_ref(), None) == Action::Nothing
+            && let Some(child) = live.take()
+        {
+            return Ok(child.object);
+        }
+        // Boxed, so that the usual call, which ends above, has a small future.
+        let applied = Box::pin(self.write_child(request)).await;
+        applied.map_err(|error| {
+            self.explain(error, format!("cannot apply {}", self.describe(&request.name)))
         })
     }
 
-    pub(super) async fn ensure(
-        &self,
-        name: ObjectName,
-        make: impl FnOnce() -> Result<Value>,
-        policy: &WriteOptions,
-    ) -> Result<Object> {
-        let name = self.locate(name)?;
-        let what = || format!("cannot ensure {}", self.describe(&name));
-        if let Some(child) = self
-            .find_ensured(&name, self.get(&name), policy)
-            .await
-            .map_err(|error| explain(error, what()))?
-        {
-            return Ok(child);
-        }
-        let mut value = make()?;
-        self.note_secrets(&serde_json::to_vec(&value)?);
-        let given = |key: &str| value["metadata"][key].as_str().filter(|given| !given.is_empty());
-        let is_elsewhere =
-            name.namespace().zip(given("namespace")).is_some_and(|(asked, given)| asked != given);
-        if is_elsewhere || given("name").is_some_and(|given| given != name.name()) {
-            bail!(Permanent::new(format!(
-                "{}: the object that was made has another name or namespace; leave those out",
-                what()
-            )));
-        }
-        patch::merge(
-            &mut value,
-            &json!({"metadata": {"name": name.name(), "namespace": name.namespace()}}),
-        );
-        let mut wanted = self.prepare(value, policy)?;
-        wanted.mark.ensured = true;
-        let created = async {
-            self.record_namespaces(&[name.namespace()], policy.keep).await?;
-            match self.create(&wanted).await {
-                // It was made meanwhile, perhaps by a request of ours whose reply was lost.
-                Err(error) if is_stale(&error) => {
-                    self.find_ensured(&name, None, policy).await?.ok_or(error)
-                }
-                created => created,
-            }
+    async fn write_child(&self, request: &Request<'_>) -> Result<Object> {
+        let was_listed = self.was_listed(&request.name);
+        self.record_place(&request.name, &request.mark).await?;
+        let child = if request.desired.meta("name").is_some() {
+            self.wait_if_newly_listed(request, was_listed)?;
+            self.settle_earlier_carrying(request).await?;
+            let child = self.converge(request).await?;
+            self.finish_carrying(request, child).await?
+        } else {
+            let collection = self.kind().id.collection_path(request.name.namespace());
+            let child =
+                self.write(Verb::CREATE, &collection, &self.new_body(request), None).await?;
+            self.count("created");
+            child
         };
-        created.await.map_err(|error| explain(error, what()))
+        self.confirm_place(&request.name);
+        Ok(child.object)
     }
 
-    /// The child of this name with its marks in order; `None` if the server says that there is
-    /// none.
-    async fn find_ensured(
-        &self,
-        name: &ObjectName,
-        mut known: Option<ExistingObject>,
-        policy: &WriteOptions,
-    ) -> Result<Option<Object>> {
-        for _ in 0..TRIES {
-            let child = match known.take() {
-                Some(child) => child,
-                None => match self.read(name).await? {
-                    Some(child) => child,
-                    None => return Ok(None),
-                },
-            };
-            let marked = async {
-                self.wait_if_deleting(&child.object)?;
-                let child = self.take(child, policy, false).await?;
-                let known = self
-                    .mark_on(&child.object)
-                    .unwrap_or_else(|| self.new_mark(self.handler(), name.key()));
-                let mark = Mark {
-                    ensured: true,
-                    restored: false,
-                    keep: policy.keep || known.keep,
-                    ..known
-                };
-                self.set_mark(child, &mark, None).await
-            };
-            match marked.await {
-                Err(error) if is_stale(&error) => {}
-                marked => return marked.map(|child| Some(child.object)),
-            }
+    /// Whether `list` has shown the handler a child of this name, if there is one.
+    fn was_listed(&self, name: &ObjectName) -> bool {
+        let is_beside = name.namespace() == self.scope.object.namespace();
+        match &self.record_at_call {
+            Some(record) => is_beside || record.names(name.namespace()),
+            None => self.parent(|parent| parent.trusts(name.namespace())),
         }
-        bail!("it keeps changing")
     }
 
-    fn prepare(&self, mut value: Value, policy: &WriteOptions) -> Result<Wanted> {
-        children::strip_server_fields(&mut value, self.kind().id.is_secret());
-        bookkeeping::strip(&mut value);
-        let text = |key: &str| value["metadata"][key].as_str().map(str::to_owned);
-        let Some(name) = text("name").or(text("generateName").map(|prefix| format!("{prefix}*")))
-        else {
-            bail!(Permanent::new("a child needs a metadata.name or a metadata.generateName"));
-        };
-        let name = self.locate(ObjectName { namespace: text("namespace"), name })?;
-        patch::merge(&mut value, &json!({"metadata": {"namespace": name.namespace()}}));
-        // A type from `resource!` does not know its kind.
-        if let Some(served) = self.kind().served() {
-            patch::merge(
-                &mut value,
-                &json!({"apiVersion": served.api_version, "kind": served.kind}),
-            );
-        }
-        let applied = self.parents().rules.key.salted(self.scope.object.uid()).of(Some(&value));
-        let mark = Mark { applied, keep: policy.keep, ..self.new_mark(self.handler(), name.key()) };
-        Ok(Wanted { value, name, mark, call: None })
-    }
-
-    /// `wanted` with its marks, to go over `live`. It gets an owner reference only if it `may_own`.
-    fn body(&self, wanted: &Wanted, live: Option<&Object>, may_own: bool) -> Value {
-        self.with_marks(wanted.value.clone(), wanted, live, may_own)
-    }
-
-    fn with_marks(
-        &self,
-        mut body: Value,
-        wanted: &Wanted,
-        live: Option<&Object>,
-        may_own: bool,
-    ) -> Value {
-        let repeats = |name: &str| {
-            self.has_handler(name, |kind| {
-                matches!(
-                    kind,
-                    HandlerKind::Reconcile
-                        | HandlerKind::Timer(_)
-                        | HandlerKind::Daemon { .. }
-                        | HandlerKind::Event
-                )
-            })
-        };
-        let mut mark = wanted.mark.clone();
-        if let Some(known) = live.and_then(|live| self.mark_on(live)) {
-            mark = mark.replacing(&known, repeats);
-        }
-        let owned =
-            may_own && !mark.keep && children::can_own(&self.scope.object, wanted.name.namespace());
-        self.parent(|parent| parent.set_owner(&mut body, &mark, owned));
-        body
-    }
-
-    async fn apply_named(&self, wanted: &Wanted, policy: &WriteOptions) -> Result<Object> {
-        let mut known = self.get(&wanted.name);
-        if let Some(child) = known.take_if(|child| self.is_right(wanted, child)) {
-            return Ok(child.object);
-        }
-        let was_listed = known.is_some();
-        self.record_namespaces(&[wanted.name.namespace()], policy.keep).await?;
-        // After the record was lost, the handler may have taken this child for missing, and made up
-        // its content.
-        let has_other_content = |child: ExistingObject| {
-            self.mark_on(&child.object).is_some_and(|mark| mark.applied != wanted.mark.applied)
-        };
-        if !was_listed && self.get(&wanted.name).is_some_and(has_other_content) {
+    /// After the parent's record was lost, `list` lacks a child in another namespace until that
+    /// namespace is recorded again. The handler may have taken the child for missing, and made up
+    /// new content for it, such as a password.
+    fn wait_if_newly_listed(&self, request: &Request<'_>, was_listed: bool) -> Result<()> {
+        let known = self.get(&request.name).and_then(|child| child.mark);
+        if !was_listed && known.is_some_and(|mark| mark.applied != request.mark.applied) {
             bail!(Waiting::new("it exists, but was missing from `list` until now").after(RELIST));
         }
-        // The first try trusts the store. After a conflict or a 404, the child is read from the
-        // server.
-        for attempt in 0..TRIES {
-            if attempt > 0 || (known.is_none() && self.stored(&wanted.name).is_some()) {
-                known = self.read(&wanted.name).await?;
-            }
-            let applied = match known.take() {
-                Some(child) => self.update(wanted, child, policy).await,
-                None => self.create(wanted).await,
-            };
-            match applied {
-                Err(error) if is_stale(&error) => {}
-                applied => return applied,
-            }
-        }
-        bail!("it keeps changing")
+        Ok(())
     }
 
-    fn is_right(&self, wanted: &Wanted, child: &ExistingObject) -> bool {
-        let applied = self.with_state(&child.object, |state| state.applied).flatten();
-        let fingerprint =
-            applied.filter(|(digest, _)| *digest == wanted.mark.applied).map(|(_, body)| body);
-        let metadata = patch::under("metadata", wanted.value["metadata"].clone());
-        let has_stray_owner = wanted.has_stray_owner(&child.object);
-        let is_right = !has_stray_owner
-            && children::has_metadata_of(
-                &self.with_marks(metadata, wanted, Some(&child.object), true),
-                &child.object,
-            )
-            && children::has_body_of(&wanted.value, &child.object, fingerprint, &child.managers());
-        if is_right {
-            self.remember(wanted, &child.object);
-            if let Some(call) = wanted.call {
-                self.note_no_op(call, &child.object);
+    /// The loop ends: each repair is tried once for a state of the child, and there are at most
+    /// [`TRIES`] such states.
+    async fn converge(&self, request: &Request<'_>) -> Result<LiveChild> {
+        let redo = Redo::Applied(Reason::Changed);
+        let mut known = Known { live: self.stored(&request.name), refusal: None, redo };
+        let mut reads = 0;
+        loop {
+            let action = self.decide(request, known.live.as_ref(), known.refusal.as_ref());
+            match self.carry_out(action, request, &mut known).await? {
+                Step::Done(child) => return Ok(child),
+                Step::Again => {}
+                Step::Refused(failure) => {
+                    let tried = known.refusal.take().map(|earlier| earlier.tried);
+                    known.refusal = Some(Refusal { failure, tried: tried.unwrap_or_default() });
+                }
+                Step::Stale if reads < TRIES => {
+                    reads += 1;
+                    known.live = self.read(&request.name).await?;
+                    known.refusal = None;
+                }
+                Step::Stale => bail!("it keeps changing"),
             }
         }
-        is_right
     }
 
-    fn remember(&self, wanted: &Wanted, child: &Object) {
-        let applied = Some((wanted.mark.applied, children::body_fingerprint(child)));
-        self.with_state(child, |state| state.applied = applied);
-    }
-
-    /// Notes a state that a write of `body` has made. A webhook may have taken out some of its
-    /// metadata.
-    fn remember_written(&self, wanted: &Wanted, body: &Value, child: &Object) {
-        self.remember(wanted, child);
-        let is_right = || {
-            children::has_metadata_of(body, child)
-                && !wanted.has_stray_owner(child)
-                && self.parent(|parent| parent.has(child))
+    async fn carry_out(
+        &self,
+        action: Action,
+        request: &Request<'_>,
+        known: &mut Known,
+    ) -> Result<Step> {
+        let desired = Some(request.mark.applied);
+        let Some(live) = &mut known.live else {
+            debug_assert_eq!(action, Action::Create);
+            self.wait_for_brake(&request.name, desired, &Redo::Deleted)?;
+            return self.create(request, &Redo::Deleted).await;
         };
-        if let Some(call) = wanted.call.filter(|_| is_right()) {
-            self.note_no_op(call, child);
+        if known.refusal.is_none() && self.needs_a_fresh_read(&action, request, live) {
+            return Ok(Step::Stale);
+        }
+        let before = live.object.version();
+        let step = match action {
+            Action::Nothing => return Ok(Step::Done(live.clone())),
+            Action::Create => bail!("it exists already"),
+            Action::Wait => return Err(self.wait_for_deletion(&live.object)),
+            Action::Refuse(why) => return Err(refused(why, request, known.refusal.take())),
+            Action::Take(Take::Back(mark)) => {
+                let Some(marked) = self.take_back(live, mark, request.policy).await? else {
+                    return Ok(Step::Stale);
+                };
+                *live = marked;
+                return Ok(Step::Again);
+            }
+            Action::Replace(propagation) => return self.replace(request, live, propagation).await,
+            Action::Take(Take::Adopt) => self.apply_over(request, live, |_| {}).await?,
+            Action::Apply(reason) => {
+                known.redo = Redo::Applied(reason);
+                self.wait_for_brake(&request.name, desired, &known.redo)?;
+                self.apply_over(request, live, |_| {}).await?
+            }
+            Action::Repair(repair) => {
+                let Some(refusal) = &mut known.refusal else { bail!("there is nothing to repair") };
+                refusal.tried.push(repair);
+                self.repair(repair, request, live, &refusal.failure).await?
+            }
+        };
+        if let Step::Done(child) = &step
+            && child.object.version() != before
+        {
+            self.count("applied");
+            self.count_write(&request.name, desired, &known.redo);
+        }
+        Ok(step)
+    }
+
+    /// The store may lag, and it lacks most of `managedFields`. A plain apply can go by it, since
+    /// the apply is conditional, and conflicts if the store was behind.
+    fn needs_a_fresh_read(&self, action: &Action, request: &Request<'_>, live: &LiveChild) -> bool {
+        match action {
+            _ if live.is_fresh() => false,
+            Action::Nothing => false,
+            Action::Apply(_) => {
+                fields::may_change_before_apply(live, &request.desired, &request.mark)
+            }
+            _ => true,
         }
     }
 
-    async fn create(&self, wanted: &Wanted) -> Result<Object> {
-        let mut body = self.body(wanted, None, true);
+    /// `redo` is the cause to name if this child has to be created again and again.
+    pub(super) async fn create(&self, request: &Request<'_>, redo: &Redo) -> Result<Step> {
+        let mut body = self.new_body(request);
         body["metadata"]["resourceVersion"] = CREATE_ONLY.into();
-        let child = self.write(Verb::APPLY, &self.path(&wanted.name), &body, None).await?.object;
-        if let Some(metadata) = body["metadata"].as_object_mut() {
-            metadata.remove("resourceVersion");
+        match self.write(Verb::APPLY, &self.path(&request.name), &body, None).await {
+            Ok(child) => {
+                self.count("created");
+                // What `ensure` makes may differ each time, as a password does.
+                let desired = if request.mark.ensured { None } else { Some(request.mark.applied) };
+                self.count_write(&request.name, desired, redo);
+                Ok(Step::Done(child))
+            }
+            // It was made meanwhile, perhaps by a request of ours whose reply was lost.
+            Err(failure) if *failure.cause() == Cause::Conflict => Ok(Step::Stale),
+            Err(failure) => Err(failure.into()),
         }
-        self.remember_written(wanted, &body, &child);
-        Ok(child)
     }
 
-    fn wait_if_deleting(&self, child: &Object) -> Result<()> {
-        if !child.is_deleting() {
-            return Ok(());
-        }
+    /// The error for a handler whose child's name is still taken by an object that is being
+    /// deleted.
+    pub(super) fn wait_for_deletion(&self, child: &Object) -> anyhow::Error {
         // Even if this handler deleted it, it now needs to hear when it is gone.
         if let Some(own_writes) = &self.scope.own_writes {
             own_writes.take(ChildChange::gone(child.uid()));
         }
-        bail!(Waiting::new("its predecessor is still being deleted").after(DELETION_POLL))
+        Waiting::new("its predecessor is still being deleted").after(DELETION_POLL).into()
     }
 
-    async fn update(
+    /// Applies the desired object over `live`, after `adjust` has had its say on the body. `live`
+    /// follows the writes that prepare for that.
+    pub(super) async fn apply_over(
         &self,
-        wanted: &Wanted,
-        child: ExistingObject,
-        policy: &WriteOptions,
-    ) -> Result<Object> {
-        self.wait_if_deleting(&child.object)?;
-        let child = self.take(child, policy, true).await?;
-        // Restoring the owner reference of an orphaned child would make the garbage collector
-        // delete it.
-        let lacks_owner = children::can_own(&self.scope.object, wanted.name.namespace())
-            && mark::controller(&child.object).is_none();
-        let may_own = policy.keep || !lacks_owner || !self.parent_is_deleting().await?;
-        let is_same_wish =
-            self.mark_on(&child.object).is_some_and(|mark| mark.applied == wanted.mark.applied);
-        let mut body = self.body(wanted, Some(&child.object), may_own);
-        let drift = children::drift(&body, &child.object, &self.other_managers(&child))
-            .filter(|_| is_same_wish);
-        let is_untouched = drift.as_ref().is_none_or(|drift| drift.manager.is_none());
-        self.back_off_if_contested(&child.object, drift.as_ref())?;
-        let child = self.make_way(wanted, child, is_same_wish).await?;
+        request: &Request<'_>,
+        live: &mut LiveChild,
+        adjust: impl FnOnce(&mut Value),
+    ) -> Result<Step> {
+        let mark = self.mark_over(request, Some(live));
+        let is_adopted = self.parent(|parent| parent.claim(live)) == Claim::Unowned;
+        let mut owned = self.parent(|parent| parent.should_own(&mark, request.name.namespace()));
+        // After `--cascade=orphan`, a new owner reference would have the child deleted after all.
+        let gains_owner = owned && controller(&live.object).is_none();
+        if (gains_owner || is_adopted) && self.parent_is_deleting().await? {
+            if is_adopted {
+                bail!("it is not taken, since this parent is being deleted");
+            }
+            owned = false;
+        }
+        let mut body = self.body(request, &mark, owned);
+        adjust(&mut body);
+        if is_adopted {
+            return Ok(self.adopt(request, live, body).await.into());
+        }
+        if let Some(metadata) = self.metadata_before_apply(request, live, &mark) {
+            match self.amend(&live.object, metadata).await {
+                Ok(amended) => *live = amended,
+                refused => return Ok(refused.into()),
+            }
+        }
+        Ok(self.send_apply(request, live, body).await.into())
+    }
 
-        let path = self.path(&wanted.name);
-        body["metadata"]["uid"] = child.uid().into();
-        self.keep_old_bookkeeping(&mut body, &child, &path).await?;
-        let mut applied = self.write(Verb::APPLY, &path, &body, Some(&child)).await;
-        if let Err(failure) = &applied
-            && let Some(repair) = refusal::repair(&body, &child, failure)
-        {
-            match self.dry_create(wanted).await {
-                Err(create) if refusal::at_fault(failure, &create) || is_outage(&create) => {
-                    return Err(create.into());
-                }
-                _ => {}
-            }
-            applied = match self.write(Verb::AMEND, &path, &repair, Some(&child)).await {
-                // The server has not stored the repair, and would refuse the apply again.
-                Ok(repaired) if self.cluster.api.session().is_dry_run() => {
-                    DryRun::cannot_predict(format!(
-                        "the second of the two writes that {path} needs"
-                    ));
-                    Ok(repaired)
-                }
-                Ok(repaired) => self.write(Verb::APPLY, &path, &body, Some(&repaired.object)).await,
-                refused => refused,
-            };
+    /// Takes over the fields of those who made `live`, and applies. The marks come only with the
+    /// apply, so an object whose adoption is refused does not become a child.
+    async fn adopt(
+        &self,
+        request: &Request<'_>,
+        live: &mut LiveChild,
+        body: Value,
+    ) -> Result<LiveChild, Failure> {
+        let dry_run = conditional(body.clone(), live);
+        self.send(Verb::APPLY.dry_run(), &self.path(&request.name), &dry_run).await?;
+        let mut entries_before = None;
+        if let Some(entries) = fields::adopted(live, &self.cluster.name) {
+            entries_before = Some(fields::unchanged(live));
+            *live = self.set_managed_fields(&live.object, entries).await?;
         }
-        let applied = match applied {
-            // The handler wants what it wanted before, and nobody can have changed an immutable
-            // field since. So admission made the difference, as by mirroring a Job's image.
-            Err(failure) if failure.is_immutable() && is_same_wish && is_untouched => child.clone(),
-            Err(failure) if failure.is_immutable() && policy.recreate && !is_same_wish => {
-                return self.replace(wanted, &child, failure).await;
+        let applied = self.send_apply(request, live, body).await;
+        match (&applied, entries_before) {
+            (Ok(_), _) => tracing::info!("took {} as a child", self.describe(&request.name)),
+            // The dry run could not show the removal of the fields that were taken over.
+            (Err(failure), Some(entries)) if failure.policy() == Policy::GiveUp => {
+                *live = self.set_managed_fields(&live.object, entries).await?;
             }
-            applied => applied?.object,
-        };
-        self.remember(wanted, &applied);
-        if let Some(drift) = drift.filter(|_| applied.version() != child.version()) {
-            self.count_revert(&wanted.name, &applied, drift);
+            (Err(_), _) => {}
         }
+        applied
+    }
+
+    async fn send_apply(
+        &self,
+        request: &Request<'_>,
+        live: &LiveChild,
+        body: Value,
+    ) -> Result<LiveChild, Failure> {
+        let path = self.path(&request.name);
+        let mut body = conditional(body, live);
+        self.keep_old_bookkeeping(&mut body, &live.object, &path).await?;
+        let applied = self.write(Verb::APPLY, &path, &body, Some(&live.object)).await?;
+        let lacks_entry = applied.managers.our_fields.is_none();
+        self.kind().children.lacks_managed_fields.store(lacks_entry, Ordering::Relaxed);
         Ok(applied)
     }
 
-    /// Takes out of the child what an apply could not: others' hold on the fields that it is to
-    /// drop, and the owner reference of a child that is now to be kept.
-    async fn make_way(
+    /// The patch for what an apply cannot do: change who holds a field, and remove an owner
+    /// reference that another manager holds from a child that is now to be kept.
+    fn metadata_before_apply(
         &self,
-        wanted: &Wanted,
-        mut child: ExistingObject,
-        is_same_wish: bool,
-    ) -> Result<Object> {
-        let has_stray_owner = wanted.has_stray_owner(&child.object);
-        if !has_stray_owner && (is_same_wish || self.other_managers(&child).is_empty()) {
-            return Ok(child.object);
-        }
-        if !child.is_fresh {
-            let fresh = self
-                .read(&wanted.name)
-                .await?
-                .filter(|fresh| fresh.object.uid() == child.object.uid());
-            child = fresh.ok_or(Failure::new(Cause::Gone, "it is gone"))?;
-        }
+        request: &Request<'_>,
+        live: &LiveChild,
+        mark: &Mark,
+    ) -> Option<Value> {
         let mut metadata = Value::Null;
-        if has_stray_owner {
-            let mark = Mark {
-                keep: true,
-                ..self.mark_on(&child.object).unwrap_or_else(|| wanted.mark.clone())
-            };
-            metadata = self
-                .parent(|parent| parent.remark(&child.object, Some(&mark), false))
-                .unwrap_or_default();
+        if mark.keep && controller(&live.object).is_some() {
+            let kept = Mark { keep: true, ..live.mark.as_ref().unwrap_or(mark).clone() };
+            let change = self.parent(|parent| parent.remark(&live.object, Some(&kept), false));
+            metadata = change.unwrap_or_default();
         }
-        if let Some(entries) =
-            fields::exclusive(&child.object, &child.managers(), &self.cluster.name)
+        if live.is_fresh()
+            && fields::may_change_before_apply(live, &request.desired, mark)
+            && let Some(entries) =
+                fields::before_apply(live, &request.desired, mark, &self.cluster.name)
         {
             metadata["managedFields"] = entries;
         }
-        Ok(if metadata.is_null() {
-            child.object
-        } else {
-            self.amend(&child.object, metadata).await?.object
-        })
+        if metadata.is_null() { None } else { Some(metadata) }
     }
 
-    /// An earlier release let bookkeeping into templates. A dry run shows which of them change
-    /// anyway.
+    /// Earlier releases let bookkeeping and tools' marks into pod templates, where they stay until
+    /// the template changes anyway. A dry run shows which templates do.
     async fn keep_old_bookkeeping(
         &self,
         body: &mut Value,
         child: &Object,
         path: &str,
-    ) -> Result<()> {
+    ) -> Result<(), Failure> {
         let mut with_all = body.clone();
         if !bookkeeping::carry(&mut with_all, child.value(), &|_| true).is_empty() {
             match self.send(Verb::APPLY.dry_run(), path, &with_all).await {
                 Ok(reply) => {
-                    let result = self.parse(&RawObject::parse(&reply).ok_or_else(garbled)?).object;
-                    bookkeeping::carry(body, child.value(), &|at| {
-                        result.value().pointer(at) == child.value().pointer(at)
+                    let result = self.parse(&reply)?.object;
+                    bookkeeping::carry(body, child.value(), &|template| {
+                        result.value().pointer(template) == child.value().pointer(template)
                     });
                     return Ok(());
                 }
-                // The apply that follows is refused too, and deals with that.
+                // The apply that follows is refused too, and that refusal is dealt with.
                 Err(failure) if failure.policy() == Policy::GiveUp => {}
-                Err(failure) => return Err(failure.into()),
+                Err(failure) => return Err(failure),
             }
         }
         *body = with_all;
         Ok(())
     }
-
-    /// Deletes a child whose immutable field must change, and makes it anew. After a crash in
-    /// between, the handler runs again and finds it missing.
-    async fn replace(&self, wanted: &Wanted, child: &Object, refused: Failure) -> Result<Object> {
-        let propagation = refusal::replacement(&self.kind().id, &wanted.value, child)
-            .map_err(|why| anyhow::Error::from(refused).context(why))?;
-        self.dry_create(wanted)
-            .await
-            .context("it stays as it is, since its replacement would be refused")?;
-        if self.parent_is_deleting().await? {
-            bail!("it is not replaced, since its parent is being deleted");
-        }
-        tracing::info!(
-            "replacing {}, since an immutable field must change",
-            self.describe(&wanted.name)
-        );
-        self.delete(child, propagation).await?;
-        if let Some(old) = self.read(&wanted.name).await? {
-            self.wait_if_deleting(&old.object)?;
-        }
-        self.create(wanted).await
-    }
-
-    /// The server validates a create before it finds the name taken.
-    async fn dry_create(&self, wanted: &Wanted) -> Result<(), Failure> {
-        let collection = self.kind().id.collection_path(wanted.name.namespace());
-        match self.send(Verb::CREATE.dry_run(), &collection, &self.body(wanted, None, true)).await {
-            Err(failure) if *failure.cause() != Cause::AlreadyExists => Err(failure),
-            _ => Ok(()),
-        }
-    }
-
-    fn back_off_if_contested(&self, child: &Object, drift: Option<&Drift>) -> Result<()> {
-        let reverts = self.with_state(child, |state| state.reverts.clone()).flatten();
-        let Some(reverts) = reverts.filter(|reverts| Some(&reverts.drift) == drift) else {
-            return Ok(());
-        };
-        match reverts.next.since(clock::now()) {
-            Duration::ZERO => Ok(()),
-            wait => bail!(Waiting::new(contest(&reverts.drift)).after(wait)),
-        }
-    }
-
-    fn count_revert(&self, name: &ObjectName, child: &Object, drift: Drift) {
-        let now = clock::now();
-        let count = self.with_state(child, |state| {
-            let earlier = state
-                .reverts
-                .take()
-                .filter(|earlier| earlier.drift == drift && now < earlier.next + PEACE);
-            let count = earlier.map_or(1, |earlier| earlier.count.saturating_add(1));
-            let wait = count
-                .checked_sub(REVERTS_BEFORE_BACK_OFF)
-                .map(|excess| Backoff::HANDLER.delay(excess + 1, child.uid()));
-            state.reverts = Some(Box::new(Reverts {
-                drift: drift.clone(),
-                count,
-                next: now + wait.unwrap_or_default(),
-            }));
-            count
-        });
-        if count == Some(REVERTS_BEFORE_BACK_OFF) {
-            let advice = "it is restored less and less often; stop one of the two from setting it";
-            self.warn(
-                "FieldContested",
-                &format!("{}: {}; {advice}", self.describe(name), contest(&drift)),
-            );
-        }
-    }
 }
 
-fn contest(Drift { field, manager }: &Drift) -> String {
-    match manager {
-        Some(manager) => format!("{manager} keeps changing {field}"),
-        None => format!("another writer keeps changing {field}"),
+/// Makes the body of an apply conditional on this state of the child.
+fn conditional(mut body: Value, live: &LiveChild) -> Value {
+    body["metadata"]["uid"] = live.object.uid().into();
+    body["metadata"]["resourceVersion"] = live.object.resource_version().into();
+    body
+}
+
+fn refused(why: Refused, request: &Request<'_>, refusal: Option<Refusal>) -> anyhow::Error {
+    let by_server = match refusal {
+        Some(refusal) => anyhow::Error::from(refusal.failure),
+        None => anyhow!("the server has refused it"),
+    };
+    match why {
+        Refused::Foreign(whose) => anyhow!(whose),
+        Refused::Unowned => request.policy.refusal_to_adopt(),
+        Refused::ByServer => by_server,
+        Refused::NotReplaced(why) => by_server.context(why),
     }
 }

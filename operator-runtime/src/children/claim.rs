@@ -1,20 +1,26 @@
-//! Makes an object a parent's child: one that lost its marks, came from a backup, or is adopted.
+//! Gives marks to objects that are a parent's children and do not fully say so.
+//!
+//! That is a child that has lost its label or its mark, one that came from a backup, and one that
+//! an earlier operator made. It happens before any handler runs, so that `list` shows them. Only
+//! metadata is written.
 
-use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use anyhow::{Context as _, Result, bail};
 use operator_core::{
-    children::{self, Claim, fields},
-    object::Object,
-    stored::mark::{self, Mark, ParentLink},
+    children::{self, Claim, LiveChild, ParentLink, controller, fields},
+    failure::Failure,
+    stored::mark::{BodyDigest, Mark},
 };
 use serde_json::Value;
 
 use super::{
-    WriteOptions,
-    client::{ChildClient, ExistingObject, TRIES, is_outage, is_stale, name_of},
+    ChildPolicy,
+    brake::Redo,
+    client::{ChildClient, TRIES, is_outage, is_stale, name_of},
 };
 use crate::{
+    Waiting,
     handler::Context,
     store::{ResourceIndex, StoreEntry, StoredObject},
 };
@@ -28,35 +34,36 @@ pub(crate) struct ChildKind<'a> {
     pub(crate) pruner: Option<&'a str>,
 }
 
-/// The other namespaces in which the store has children of the call's object, whatever its record
-/// says.
-pub(crate) fn namespaces(context: &Context) -> BTreeSet<String> {
-    let (Ok(cluster), Ok((scope, parents))) = (context.cluster(), context.scope()) else {
-        return BTreeSet::new();
-    };
-    let entries = parents
-        .child_kinds
-        .iter()
-        .flat_map(|kind| cluster.resources[*kind].store.children_of(scope.object.uid()));
-    let others = entries.filter(|entry| entry.namespace() != scope.object.namespace());
-    others.map(|entry| entry.namespace().unwrap_or_default().to_owned()).collect()
+/// What marking a kind's objects goes by.
+struct Rules<'a> {
+    kind: &'a ChildKind<'a>,
+    /// The parent's record does not say where children are, as after a restore without it.
+    is_unrecorded: bool,
 }
 
-/// Marks each object in the store that is the call's object's child and does not fully say so.
+/// The error for a child that changed at each try.
+#[derive(Debug, thiserror::Error)]
+#[error("it keeps changing")]
+struct KeepsChanging;
+
+/// Marks each object in the store that is due for it.
 pub(crate) async fn all(context: &Context, kinds: &[ChildKind<'_>]) -> Result<()> {
-    let (mut errors, mut is_unrecorded) = (Vec::new(), None);
+    // Asked once, since the first child that is taken back changes the answer.
+    let parent_state = context.scope()?.0.parent_state.as_ref();
+    let is_unrecorded = parent_state.is_none_or(|state| state.lock().record.namespaces.is_none());
+    let mut errors = Vec::new();
     for kind in kinds {
         let client = ChildClient::new(context, kind.index)?;
-        // Asked once, since the first child that is taken back changes the answer.
-        let is_unrecorded = *is_unrecorded
-            .get_or_insert_with(|| client.parent(|parent| parent.record.namespaces.is_none()));
         for entry in client.unmarked() {
-            let claimed = client.claim(&entry, kind, is_unrecorded).await;
-            errors.extend(
-                claimed
-                    .with_context(|| format!("cannot mark {} {}", client.kind().id, entry.name()))
-                    .err(),
-            );
+            match client.claim(&entry, &Rules { kind, is_unrecorded }).await {
+                // The brake holds it back. The handler that makes the child waits for that.
+                Err(error) if error.is::<Waiting>() => {}
+                Err(error) => {
+                    let what = format!("cannot mark {} {}", client.kind().id, entry.name());
+                    errors.push(error.context(what));
+                }
+                Ok(()) => {}
+            }
         }
     }
     errors.into_iter().max_by_key(will_pass).map_or(Ok(()), Err)
@@ -64,190 +71,192 @@ pub(crate) async fn all(context: &Context, kinds: &[ChildKind<'_>]) -> Result<()
 
 /// Whether waiting is likely to help.
 pub(crate) fn will_pass(error: &anyhow::Error) -> bool {
-    is_stale(error) || error.downcast_ref().is_some_and(is_outage)
+    let failure = error.downcast_ref::<Failure>();
+    error.is::<KeepsChanging>() || failure.is_some_and(|f| is_stale(f) || is_outage(f))
 }
 
 impl ChildClient {
-    fn unmarked(&self) -> Vec<std::sync::Arc<StoreEntry>> {
-        let (store, uid) = (&self.kind().store, self.scope.object.uid());
-        let mut entries = store.children_of(uid);
-        entries.extend(
-            store.children_of(&ParentLink::name(
-                &self.parents().id.to_string(),
-                &self.scope.entry.key,
-            )),
-        );
+    /// The entries that are linked to this parent by UID or by name, and lack its label.
+    fn unmarked(&self) -> Vec<Arc<StoreEntry>> {
+        let uid = self.scope.object.uid();
+        let name = self.parent(|parent| ParentLink::name(parent.resource, parent.key));
+        let mut entries = self.entries();
+        entries.extend(self.kind().store.children_of(&name));
         entries.retain(|entry| {
             let state = entry.lock();
             let child = state.current.as_ref().and_then(|tracked| tracked.child.as_ref());
-            let link = child.filter(|child| !child.deleted).map(|child| &child.meta.parent);
-            link.is_some_and(|link| !link.is_labelled || *link.uid != *uid)
+            child.is_some_and(|child| {
+                let link = &child.meta.parent;
+                !child.deleted && (!link.is_labelled || *link.uid != *uid)
+            })
         });
         entries
     }
 
-    async fn claim(
-        &self,
-        entry: &StoreEntry,
-        kind: &ChildKind<'_>,
-        is_unrecorded: bool,
-    ) -> Result<()> {
+    async fn claim(&self, entry: &StoreEntry, rules: &Rules<'_>) -> Result<()> {
         let Some(stored) = entry.present() else { return Ok(()) };
-        let known = Object::shared(&stored.json.text());
-        if self.due_mark(&known, kind, is_unrecorded).is_none() {
+        let Some(known) = self.stored_in(entry) else { return Ok(()) };
+        if self.due_mark(&known, rules).is_none() {
             return Ok(());
         }
-        let mut tries = 1..TRIES;
-        loop {
-            let live =
-                self.read(&name_of(&known)).await?.filter(|live| live.object.uid() == known.uid());
-            let Some((mark, live)) = live
-                .and_then(|live| Some((self.due_mark(&live.object, kind, is_unrecorded)?, live)))
-            else {
+        for _ in 0..TRIES {
+            let live = self.read_again(&known.object).await?;
+            let due = live.as_ref().and_then(|live| self.due_mark(live, rules));
+            let (Some(live), Some(mark)) = (live, due) else {
                 self.forget_if_unwatched(entry, &known, stored);
                 return Ok(());
             };
-            if self.has_copied_mark(&live) {
+            if self.give_mark(&live, mark).await?.is_some() {
                 return Ok(());
             }
-            let marked = if self.mark_on(&live.object).is_some_and(|known| known.uid == mark.uid) {
-                self.set_mark(live, &mark, None).await
-            } else {
-                // What we applied ourselves has only lost its mark, and may be a password that
-                // `sync` must not prune.
-                let was_ours = live
-                    .managers()
-                    .iter()
-                    .any(|entry| fields::is_our_apply(entry, &self.cluster.name));
-                let mark = if was_ours && !mark.restored {
-                    Mark { handler: String::new(), ..mark }
-                } else {
-                    mark
-                };
-                let is_adopted = self.kind().adopts_children && !mark.restored && !was_ours;
-                self.set_first_mark(live, &mark, is_adopted).await
-            };
-            match marked {
-                Err(error) if is_stale(&error) && tries.next().is_some() => {}
-                marked => return marked.map(drop),
+        }
+        bail!(KeepsChanging)
+    }
+
+    /// The mark that `child` should have, if it is this parent's to mark.
+    fn due_mark(&self, child: &LiveChild, rules: &Rules<'_>) -> Option<Mark> {
+        let object = &child.object;
+        if object.is_deleting() {
+            return None;
+        }
+        let name = name_of(object);
+        let is_trusted = self.parent(|parent| parent.trusts(object.namespace()));
+        let ChildKind { takes_new, pruner, .. } = *rules.kind;
+        match (self.parent(|parent| parent.claim(child)), &child.mark) {
+            // It has only lost its label.
+            (Claim::Ours, Some(own)) if is_trusted => {
+                Some(Mark { uid: self.scope.object.uid().into(), ..own.clone() })
             }
+            // An earlier operator made it for this parent, and `--adopt-children` is on.
+            (Claim::Ours, None) if self.kind().adopts_children => {
+                let is_adoptable = children::can_own(&self.scope.object, object.namespace())
+                    && children::is_adoptable(object);
+                if takes_new && is_adoptable {
+                    Some(self.new_mark(pruner.unwrap_or_default(), &name))
+                } else {
+                    None
+                }
+            }
+            // We knew it before it lost its mark. Which handler made it went with that.
+            (Claim::Ours, None) if is_trusted => Some(self.new_mark("", &name)),
+            (Claim::Restored(mark), _) if takes_new && (is_trusted || rules.is_unrecorded) => {
+                Some(self.restored(mark))
+            }
+            _ => None,
         }
     }
 
-    /// The mark that `child` should have, if it is this parent's to mark. A record that
-    /// `is_unrecorded` says nothing about namespaces.
-    fn due_mark(&self, child: &Object, kind: &ChildKind<'_>, is_unrecorded: bool) -> Option<Mark> {
-        let own = self.mark_on(child);
-        self.parent(|parent| {
-            let is_trusted = parent.trusts(child.namespace());
-            let new = |handler| self.new_mark(handler, name_of(child).key());
-            match parent.claim(child) {
-                _ if child.is_deleting() => None,
-                Claim::Ours if own.is_some() => own
-                    .filter(|_| is_trusted)
-                    .map(|own| Mark { uid: parent.object.uid().into(), ..own }),
-                Claim::Ours if self.kind().adopts_children => {
-                    let is_wanted =
-                        kind.takes_new && children::can_own(parent.object, child.namespace());
-                    (is_wanted && children::is_adoptable(child))
-                        .then(|| new(kind.pruner.unwrap_or_default()))
-                }
-                // We knew it before it lost its mark. Which handler made it went with that.
-                Claim::Ours => is_trusted.then(|| new("")),
-                Claim::Restored(mark) if kind.takes_new && (is_trusted || is_unrecorded) => {
-                    Some(self.restored(mark))
-                }
-                _ => None,
-            }
-        })
+    /// `None` if the child has changed meanwhile.
+    async fn give_mark(&self, live: &LiveChild, mut mark: Mark) -> Result<Option<LiveChild>> {
+        if live.mark.as_ref().is_some_and(|known| known.uid == mark.uid) {
+            return self.set_mark(live, &mark, None).await;
+        }
+        if mark.restored {
+            return self.set_first_mark(live, &mark, None).await;
+        }
+        let mut managed_fields = None;
+        if live.managers.our_fields.is_some() {
+            // We applied it ourselves, so it has only lost its mark. It may be a password that
+            // `sync` must not prune, or a finished Job. A salt that matches none says that nothing
+            // is known of its last desired object.
+            mark.handler.clear();
+            mark.body = Some(BodyDigest::default());
+        } else if self.kind().adopts_children {
+            managed_fields = fields::adopted(live, &self.cluster.name);
+        }
+        self.set_first_mark(live, &mark, managed_fields).await
     }
 
-    fn restored(&self, mark: Mark) -> Mark {
-        Mark { uid: self.scope.object.uid().into(), restored: true, ..mark }
+    /// The mark of an earlier parent's child, once this parent has taken it back.
+    pub(super) fn restored(&self, mark: Mark) -> Mark {
+        let uid = self.scope.object.uid().into();
+        Mark { uid, kind: self.kind_in_marks(), restored: true, ..mark }
+    }
+
+    /// For `apply`. `None` if the child has changed meanwhile.
+    pub(super) async fn take_back(
+        &self,
+        child: &LiveChild,
+        mark: Mark,
+        policy: &ChildPolicy,
+    ) -> Result<Option<LiveChild>> {
+        let mark = Mark { keep: policy.keep || mark.keep, ..self.restored(mark) };
+        let marked = self.set_first_mark(child, &mark, None).await?;
+        // A webhook may take the mark off again, and then there would be no end.
+        if marked.as_ref().is_some_and(|child| self.parent(|p| p.claim(child)) != Claim::Ours) {
+            bail!("it cannot be taken back, since the server does not store its mark");
+        }
+        Ok(marked)
+    }
+
+    /// Whether the policy takes `child`, if that is nobody's. This may call the handler's code.
+    pub(super) fn adopts(&self, child: &LiveChild, policy: &ChildPolicy) -> bool {
+        let Some(accepts) = &policy.adopt else { return false };
+        self.parent(|parent| parent.claim(child)) == Claim::Unowned && accepts(&child.object)
     }
 
     /// No watch event will say that a child without the label has gone, or is no longer ours.
-    fn forget_if_unwatched(&self, entry: &StoreEntry, known: &Object, last: StoredObject) {
+    fn forget_if_unwatched(&self, entry: &StoreEntry, known: &LiveChild, last: StoredObject) {
         let is_still_stored = entry.present().is_some_and(|stored| stored.version == last.version);
-        if self.kind().is_filtered()
-            && is_still_stored
-            && known.label(self.cluster.name.parent_label()).is_none()
-        {
-            self.kind().store.on_deleted(&entry.key, known.uid(), last);
+        let has_label = known.object.label(self.cluster.name.parent_label()).is_some();
+        if self.kind().is_filtered() && is_still_stored && !has_label {
+            self.kind().store.on_deleted(&entry.key, known.object.uid(), last);
         }
     }
 
-    /// Returns `child` if it is ours, or once it has been restored or adopted. An adopted child
-    /// gives up its fields if it is `to_apply`.
-    pub(super) async fn take(
+    /// Like [`set_mark`](Self::set_mark), for an object that becomes this parent's by it.
+    pub(super) async fn set_first_mark(
         &self,
-        child: ExistingObject,
-        policy: &WriteOptions,
-        to_apply: bool,
-    ) -> Result<ExistingObject> {
-        let (mark, takes_fields) = match self.parent(|parent| parent.claim(&child.object)) {
-            Claim::Ours => return Ok(child),
-            Claim::Restored(mark) => (self.restored(mark), false),
-            Claim::Unowned if policy.adopts(&child.object) => {
-                (self.new_mark("", name_of(&child.object).key()), to_apply)
-            }
-            Claim::Unowned if policy.adopt.is_some() => {
-                bail!(
-                    "an object of that name exists, and `adopting_if` does not accept it; choose \
-                     another name"
-                )
-            }
-            Claim::Unowned => bail!(
-                "an object of that name exists and does not belong to this parent; take it with \
-                 `adopting()`, or choose another name"
-            ),
-            Claim::Foreign(whose) => bail!(whose),
-        };
-        self.set_first_mark(child, &Mark { keep: policy.keep, ..mark }, takes_fields).await
-    }
-
-    /// `child` must come from the server, so that its `managedFields` are whole.
-    async fn set_first_mark(
-        &self,
-        child: ExistingObject,
+        child: &LiveChild,
         mark: &Mark,
-        takes_fields: bool,
-    ) -> Result<ExistingObject> {
+        managed_fields: Option<Value>,
+    ) -> Result<Option<LiveChild>> {
         // This parent may be gone, and the object its successor's.
         if self.parent_is_deleting().await? {
             bail!("it is not taken, since this parent is being deleted");
         }
-        let entries = takes_fields
-            .then(|| fields::adopted(&child.object, &child.managers(), &self.cluster.name))
-            .flatten();
-        let marked = self.set_mark(child, mark, entries).await?;
-        tracing::info!("took {} as a child", self.describe(&name_of(&marked.object)));
+        let marked = self.set_mark(child, mark, managed_fields).await?;
+        if marked.is_some() {
+            tracing::info!("took {} as a child", self.describe(&name_of(&child.object)));
+        }
         Ok(marked)
     }
 
-    /// Writes the label, the mark and the owner reference, unless they are right, and nothing of
-    /// the body.
+    /// Writes the label, the mark and the owner reference, unless they are right, and with them
+    /// these `managedFields`. `None` if the child has changed meanwhile.
     pub(super) async fn set_mark(
         &self,
-        child: ExistingObject,
+        child: &LiveChild,
         mark: &Mark,
         managed_fields: Option<Value>,
-    ) -> Result<ExistingObject> {
-        let namespace = child.object.namespace();
-        let owned = !mark.keep && children::can_own(&self.scope.object, namespace);
-        let remark = |owned| self.parent(|parent| parent.remark(&child.object, Some(mark), owned));
-        let mut metadata = remark(owned);
-        // An owner reference would make the garbage collector delete an orphaned child.
-        if owned && mark::controller(&child.object).is_none() && self.parent_is_deleting().await? {
-            metadata = remark(false);
+    ) -> Result<Option<LiveChild>> {
+        let object = &child.object;
+        let name = name_of(object);
+        let mut owned = self.parent(|parent| parent.should_own(mark, name.namespace()));
+        // After `--cascade=orphan`, a new owner reference would have the child deleted after all.
+        if owned && controller(object).is_none() && self.parent_is_deleting().await? {
+            owned = false;
         }
-        if metadata.is_some() || !self.parent(|parent| parent.trusts(namespace)) {
-            self.record_namespaces(&[namespace], mark.keep).await?;
+        let change = self.parent(|parent| parent.remark(object, Some(mark), owned));
+        if change.is_some() || !self.parent(|parent| parent.trusts(name.namespace())) {
+            self.record_place(&name, mark).await?;
         }
-        let Some(mut metadata) = metadata else { return Ok(child) };
-        if let Some(entries) = managed_fields {
-            metadata["managedFields"] = entries;
-        }
-        Ok(self.amend(&child.object, metadata).await?)
+        let marked = match change {
+            Some(mut metadata) => {
+                self.wait_for_brake(&name, None, &Redo::Unmarked)?;
+                if let Some(entries) = managed_fields {
+                    metadata["managedFields"] = entries;
+                }
+                let marked = match self.amend(object, metadata).await {
+                    Err(failure) if is_stale(&failure) => return Ok(None),
+                    amended => amended.context("cannot write its marks")?,
+                };
+                self.count_write(&name, None, &Redo::Unmarked);
+                marked
+            }
+            None => child.clone(),
+        };
+        self.confirm_place(&name);
+        Ok(Some(marked))
     }
 }

@@ -1,163 +1,152 @@
 //! Reads and writes one parent's children of one kind, and keeps the store in step with the
-//! replies.
+//! replies, so that a handler sees its own writes at once.
 
 use std::sync::Arc;
 
 use anyhow::{Context as _, Result, anyhow, bail};
 use bytes::Bytes;
 use operator_core::{
-    children::{self, Parent, fields},
-    client::{Verb, garbled},
+    backoff::fingerprint,
+    children::{self, LiveChild, Parent},
+    client::{Pages, Selection, Verb, garbled},
     events::{Note, Subject},
     failure::{Cause, Failure},
-    json::{self, raw::RawObject},
+    json::{patch, raw::RawObject},
     object::Object,
-    planner::HandlerKind,
+    planner::{self, HandlerKind},
     redact::one_line,
-    stored::mark::{self, Mark},
+    stored::{
+        child_record::ChildRecord,
+        mark::{self, Mark},
+    },
 };
+use parking_lot::Mutex;
 use serde_json::Value;
 
 use crate::{
     Permanent,
     clock::LocalSeq,
     cluster::{Cluster, Resource},
-    handler::{Checkpoint, Context, ObjectScope},
+    handler::{Context, ObjectScope},
     object_name::ObjectName,
     store::{
-        self, ChildChange, ChildState, NewChildren, Observation, Priority, ResourceIndex,
-        StoreEntry, Via,
+        self, ChildChange, Observation, ParentState, Priority, ResourceIndex, StoreEntry, Via,
     },
 };
 
+/// How often a write is worked out anew, from a fresh read, because the child had changed.
+pub(super) const TRIES: usize = 8;
+
+/// The children of one kind, as one call of a handler sees them.
 #[derive(Clone)]
 pub(super) struct ChildClient {
-    context: Context,
+    pub(super) context: Context,
     pub(super) cluster: Arc<Cluster>,
+    /// The parent, as the handler was called with it.
     pub(super) scope: ObjectScope,
+    pub(super) parent_state: Arc<Mutex<ParentState>>,
+    /// The parent's record as it was when the handler was called. `None` for a daemon, whose call
+    /// goes on for good.
+    pub(super) record_at_call: Option<ChildRecord>,
+    /// The parent's resource, as a mark names it.
+    parent_resource: Arc<str>,
     resource: ResourceIndex,
-}
-
-/// An object of the children's kind, whoever's it is.
-pub(super) struct ExistingObject {
-    pub(super) object: Object,
-    /// As JSON, since they are long and seldom read.
-    managers: Option<Box<str>>,
-    /// It comes from the server, not from the store.
-    pub(super) is_fresh: bool,
-}
-
-impl ExistingObject {
-    /// Its `managedFields`. From the store, these are only those of other managers.
-    pub(super) fn managers(&self) -> Vec<Value> {
-        if let Some(Value::Array(entries)) = self.managers.as_deref().and_then(json::parse) {
-            entries
-        } else {
-            Vec::new()
-        }
-    }
 }
 
 pub(super) fn name_of(child: &Object) -> ObjectName {
     ObjectName { namespace: child.namespace().map(str::to_owned), name: child.name().into() }
 }
 
+/// Whether a write failed because the child was not as we knew it.
+pub(super) fn is_stale(failure: &Failure) -> bool {
+    matches!(failure.cause(), Cause::Conflict | Cause::Gone)
+}
+
+/// Whether the server could not be asked.
+pub(super) fn is_outage(failure: &Failure) -> bool {
+    matches!(
+        failure.cause(),
+        Cause::Unavailable | Cause::Throttled | Cause::Expired | Cause::Anonymous
+    )
+}
+
 impl ChildClient {
     pub(super) fn new(context: &Context, resource: ResourceIndex) -> Result<Self> {
-        let (cluster, scope) = (context.cluster()?.clone(), context.scope()?.0.clone());
-        Ok(Self { context: context.clone(), cluster, scope, resource })
+        let (scope, parents) = context.scope()?;
+        let parent_state = scope.parent_state.clone().context("`Children` was not declared")?;
+        let is_daemon = context.0.run.cause == planner::Cause::Daemon;
+        let record_at_call =
+            if is_daemon { None } else { Some(parent_state.lock().record.clone()) };
+        Ok(Self {
+            context: context.clone(),
+            cluster: context.cluster()?.clone(),
+            scope: scope.clone(),
+            parent_state,
+            record_at_call,
+            parent_resource: parents.id.to_string().into(),
+            resource,
+        })
     }
 
+    /// A client for each kind of children that the call's object can have.
+    pub(super) fn for_each_kind(context: &Context) -> Result<Vec<Self>> {
+        let (_, parents) = context.scope()?;
+        parents.child_kinds.iter().map(|kind| Self::new(context, *kind)).collect()
+    }
+
+    /// The children's resource.
     pub(super) fn kind(&self) -> &Resource {
         &self.cluster.resources[self.resource]
     }
 
+    /// The parent's resource.
     pub(super) fn parents(&self) -> &Resource {
         &self.cluster.resources[self.scope.entry.resource]
     }
 
+    /// The name of the handler that is running.
     pub(super) fn handler(&self) -> &str {
         &self.parents().rules.handlers[self.context.0.run.handler].name
     }
 
     /// Whether the parent has a handler of this name and of such a kind.
     pub(super) fn has_handler(&self, name: &str, is_kind: fn(&HandlerKind) -> bool) -> bool {
-        self.parents()
-            .rules
-            .handlers
-            .iter()
-            .any(|handler| *handler.name == *name && is_kind(&handler.kind))
+        let handlers = &self.parents().rules.handlers;
+        handlers.iter().any(|handler| *handler.name == *name && is_kind(&handler.kind))
     }
 
     /// Asks core about the parent, as its record now stands.
     pub(super) fn parent<T>(&self, ask: impl FnOnce(Parent<'_>) -> T) -> T {
-        let record = self
-            .scope
-            .child_record
-            .as_ref()
-            .map(|record| record.lock().clone())
-            .unwrap_or_default();
+        let record = self.parent_state.lock().record.clone();
         ask(Parent {
             object: &self.scope.object,
-            resource: &self.parents().id.to_string(),
+            resource: &self.parent_resource,
             key: &self.scope.entry.key,
             record: &record,
             operator: &self.cluster.name,
         })
     }
 
-    /// Notes a child that the handler is handed, or hands over, so that its secret values are
-    /// scrubbed.
-    pub(super) fn note_secrets(&self, json: &[u8]) {
-        self.context.note_secrets(&self.kind().rules.secrecy, json);
+    /// A mark for the child of this name.
+    pub(super) fn new_mark(&self, handler: &str, child: &ObjectName) -> Mark {
+        Mark {
+            kind: self.kind_in_marks(),
+            ..self.parent(|parent| parent.mark(handler, child.key()))
+        }
     }
 
-    /// A mark for the child with this `namespace/name`.
-    pub(super) fn new_mark(&self, handler: &str, child: String) -> Mark {
-        let served = self.kind().served();
-        let kind = served.map(|served| mark::qualified_kind(&served.api_version, &served.kind));
-        Mark { kind, ..self.parent(|parent| parent.mark(handler, child)) }
+    pub(super) fn kind_in_marks(&self) -> Option<String> {
+        let served = self.kind().served()?;
+        Some(mark::qualified_kind(&served.api_version, &served.kind))
     }
 
-    /// Whether another controller has copied the mark of one of this parent's children to `child`.
-    pub(super) fn has_copied_mark(&self, child: &ExistingObject) -> bool {
-        self.mark_on(&child.object).is_some_and(|mark| {
-            mark.uid == self.scope.object.uid()
-                && mark::is_copied(&mark, &child.managers(), &self.cluster.name)
-        })
-    }
-
-    pub(super) fn mark_on(&self, child: &Object) -> Option<Mark> {
-        Mark::on(child, &self.cluster.name)
-    }
-
+    /// Such as `Secret shop/orders`, for messages.
     pub(super) fn describe(&self, name: &ObjectName) -> String {
         self.kind().related(&name.key()).to_string()
     }
 
     pub(super) fn path(&self, name: &ObjectName) -> String {
         self.kind().id.object_path(name.namespace(), name.name())
-    }
-
-    pub(super) fn list(&self) -> Vec<Object> {
-        let entries = self.kind().store.children_of(self.scope.object.uid());
-        let stored = entries.iter().filter_map(|entry| undeleted(entry));
-        let stored = stored.filter(|child| {
-            self.stored(&name_of(child)).is_some_and(|live| !self.has_copied_mark(&live))
-        });
-        self.parent(|parent| {
-            stored.filter(|child| parent.has(child) && !child.is_deleting()).collect()
-        })
-    }
-
-    /// The one of [`list`](Self::list) with this name.
-    pub(super) fn get(&self, name: &ObjectName) -> Option<ExistingObject> {
-        let is_listed = |child: &Object| {
-            !child.is_deleting()
-                && self.with_state(child, |_| ()).is_some()
-                && self.parent(|parent| parent.has(child))
-        };
-        self.stored(name).filter(|child| is_listed(&child.object) && !self.has_copied_mark(child))
     }
 
     /// Fills in the parent's namespace, or takes the namespace out for a cluster-scoped kind.
@@ -182,79 +171,89 @@ impl ChildClient {
         Ok(name.within(namespace))
     }
 
-    /// Stores in the parent's record that it has children in these namespaces, before any is made
-    /// there.
-    pub(super) async fn record_namespaces(
-        &self,
-        namespaces: &[Option<&str>],
-        keep: bool,
-    ) -> Result<()> {
-        let parent = &self.scope.object;
-        let others: Vec<_> =
-            namespaces.iter().filter(|namespace| **namespace != parent.namespace()).collect();
-        if others.is_empty() {
-            return Ok(());
+    /// The store's entries that are linked to this parent's UID. Not all need be its children.
+    pub(super) fn entries(&self) -> Vec<Arc<StoreEntry>> {
+        self.kind().store.children_of(self.scope.object.uid())
+    }
+
+    /// The object in an entry, if it is some parent's child and we have not deleted it.
+    pub(super) fn stored_in(&self, entry: &StoreEntry) -> Option<LiveChild> {
+        let (stored, managers) = entry.undeleted_child()?;
+        let object = Object::shared(&stored.json.text());
+        Some(LiveChild::stored(object, managers, &self.cluster.name))
+    }
+
+    pub(super) fn stored(&self, name: &ObjectName) -> Option<LiveChild> {
+        self.stored_in(&*self.kind().store.get(&name.key())?)
+    }
+
+    /// This parent's children in the store, other than those that are being deleted.
+    pub(super) fn list(&self) -> Vec<LiveChild> {
+        let entries = self.entries();
+        let stored = entries.iter().filter_map(|entry| self.stored_in(entry));
+        stored.filter(|child| self.is_listed(child)).collect()
+    }
+
+    /// The one of [`list`](Self::list) with this name.
+    pub(super) fn get(&self, name: &ObjectName) -> Option<LiveChild> {
+        self.stored(name).filter(|child| self.is_listed(child))
+    }
+
+    fn is_listed(&self, child: &LiveChild) -> bool {
+        !child.object.is_deleting() && self.parent(|parent| parent.has(child))
+    }
+
+    /// The object of this name on the server, whoever's it is.
+    pub(super) async fn read(&self, name: &ObjectName) -> Result<Option<LiveChild>, Failure> {
+        match self.cluster.api.get(&self.path(name)).await {
+            Ok(reply) => self.parse(&reply).map(Some),
+            Err(failure) if *failure.cause() == Cause::Gone => Ok(None),
+            Err(failure) => Err(failure),
         }
-        let sweep = !keep && others.iter().any(|namespace| !children::can_own(parent, **namespace));
-        let namespaces =
-            others.iter().map(|namespace| namespace.unwrap_or_default().to_owned()).collect();
-        let recorded =
-            self.context.checkpoint(Checkpoint::Children(NewChildren { namespaces, sweep })).await;
-        recorded.context("its namespace must first be in the parent's record")
+    }
+
+    /// The newest state of `child`; `None` if it is gone, even if another object has its name.
+    pub(super) async fn read_again(&self, child: &Object) -> Result<Option<LiveChild>, Failure> {
+        let fresh = self.read(&name_of(child)).await?;
+        Ok(fresh.filter(|fresh| fresh.object.uid() == child.uid()))
+    }
+
+    /// The metadata of this parent's children on the server, those that are being deleted too, in
+    /// one namespace or with `None` in all.
+    pub(super) async fn list_on_server(
+        &self,
+        namespace: Option<&str>,
+    ) -> Result<Vec<LiveChild>, Failure> {
+        let labels = format!("{}={}", self.cluster.name.parent_label(), self.scope.object.uid());
+        let selection = Selection { labels, metadata_only: true, ..Selection::default() };
+        let mut pages = Pages::new(self.kind().id.collection_path(namespace), selection);
+        let mut found = Vec::new();
+        while let Some(page) = pages.fetch(&self.cluster.api).await? {
+            found.extend(pages.read(&page)?.iter().map(|raw| self.fresh(raw)));
+        }
+        found.retain(|child| self.parent(|parent| parent.has(child)));
+        Ok(found)
+    }
+
+    pub(super) fn parse(&self, reply: &[u8]) -> Result<LiveChild, Failure> {
+        Ok(self.fresh(&RawObject::parse(reply).ok_or_else(garbled)?))
+    }
+
+    fn fresh(&self, raw: &RawObject<'_>) -> LiveChild {
+        let object = Object::parse(&self.kind().compact(raw));
+        LiveChild::fresh(object, raw.meta_json("managedFields"), &self.cluster.name)
     }
 
     /// Asks the server, since the parent's watch may lag behind the child's.
     pub(super) async fn parent_is_deleting(&self) -> Result<bool, Failure> {
         let parent = &self.scope.object;
-        let live = self
-            .cluster
-            .api
-            .get_optional(&self.parents().id.object_path(parent.namespace(), parent.name()))
-            .await?;
-        Ok(live
-            .map(Object::from)
-            .is_none_or(|live| live.is_deleting() || live.uid() != parent.uid()))
+        let path = self.parents().id.object_path(parent.namespace(), parent.name());
+        let Some(live) = self.cluster.api.get_optional(&path).await? else { return Ok(true) };
+        let live = Object::from(live);
+        Ok(live.is_deleting() || live.uid() != parent.uid())
     }
 
-    pub(super) fn stored(&self, name: &ObjectName) -> Option<ExistingObject> {
-        let object = undeleted(&*self.kind().store.get(&name.key())?)?;
-        let managers = self.with_state(&object, |state| state.meta.other_managers.clone());
-        Some(ExistingObject { object, managers: managers.flatten(), is_fresh: false })
-    }
-
-    pub(super) fn with_state<T>(
-        &self,
-        child: &Object,
-        change: impl FnOnce(&mut ChildState) -> T,
-    ) -> Option<T> {
-        let entry = self.kind().store.get(&store::key(child.namespace(), child.name()))?;
-        entry.with_tracked(child.uid(), |tracked| tracked.child.as_deref_mut().map(change))?
-    }
-
-    pub(super) async fn read(&self, name: &ObjectName) -> Result<Option<ExistingObject>, Failure> {
-        match self.cluster.api.get(&self.path(name)).await {
-            Err(failure) if *failure.cause() == Cause::Gone => Ok(None),
-            reply => Ok(Some(self.parse(&RawObject::parse(&reply?).ok_or_else(garbled)?))),
-        }
-    }
-
-    pub(super) fn parse(&self, raw: &RawObject<'_>) -> ExistingObject {
-        let object = Object::parse(&self.kind().compact(raw));
-        ExistingObject {
-            object,
-            managers: raw.meta_json("managedFields").map(Into::into),
-            is_fresh: true,
-        }
-    }
-
-    /// The `managedFields` entries of those who may have changed what we apply.
-    pub(super) fn other_managers(&self, child: &ExistingObject) -> Vec<Value> {
-        let is_other = |entry: &&Value| {
-            entry["subresource"] != "status" && !fields::is_our_apply(entry, &self.cluster.name)
-        };
-        child.managers().iter().filter(is_other).cloned().collect()
-    }
-
+    /// Sends a write whose reply is not for the store, such as a dry run.
     pub(super) async fn send(
         &self,
         verb: Verb,
@@ -266,14 +265,12 @@ impl ChildClient {
             return sent;
         };
         if lacks_permission {
-            let parents = &self.parents().id;
-            return Err(Failure::new(
-                Cause::Rbac,
-                format!(
-                    "the owner reference has blockOwnerDeletion, for which this cluster asks \
-                     `update` on {parents}/finalizers"
-                ),
-            ));
+            let message = format!(
+                "the owner reference has blockOwnerDeletion, for which this cluster asks `update` \
+                 on {}/finalizers",
+                self.parent_resource
+            );
+            return Err(Failure::new(Cause::Rbac, message));
         }
         // For half a minute after a CRD is installed, admission does not know the parent's kind,
         // and refuses `blockOwnerDeletion` from anybody.
@@ -288,10 +285,8 @@ impl ChildClient {
     /// moved its `Children` to another task.
     async fn send_once(&self, verb: Verb, path: &str, body: &Value) -> Result<Bytes, Failure> {
         if !self.scope.lease.is_held() || !self.cluster.is_in_scope(self.scope.entry.namespace()) {
-            return Err(Failure::new(
-                Cause::Unavailable,
-                "this replica no longer handles the parent",
-            ));
+            let message = "this replica no longer handles the parent";
+            return Err(Failure::new(Cause::Unavailable, message));
         }
         if let Some(misuse) = self.context.0.misuse.get() {
             return Err(Failure::new(Cause::Invalid, misuse));
@@ -299,24 +294,19 @@ impl ChildClient {
         self.cluster.api.write(verb, path, body).await
     }
 
-    /// Fails the attempt, and stops its writes of children: the handler has been told that a child
-    /// does not exist, and could otherwise make a second one.
-    pub(super) fn note_misuse(&self, misuse: &Permanent) {
-        self.context.0.misuse.get_or_init(|| misuse.to_string());
-    }
-
-    /// Writes, and puts the reply in the store, so that `list` need not wait for the watch.
+    /// Writes a child, and puts the reply in the store. `before` is the state that is written over.
     pub(super) async fn write(
         &self,
         verb: Verb,
         path: &str,
         body: &Value,
         before: Option<&Object>,
-    ) -> Result<ExistingObject, Failure> {
-        let (asked, kind) = (LocalSeq::now(), self.kind());
+    ) -> Result<LiveChild, Failure> {
+        let kind = self.kind();
+        let asked = LocalSeq::now();
         let reply = self.send(verb, path, body).await?;
         let raw = RawObject::parse(&reply).ok_or_else(garbled)?;
-        let live = self.parse(&raw);
+        let live = self.fresh(&raw);
         let child = &live.object;
         if before.map(Object::version) != Some(child.version()) {
             self.note_own(ChildChange::Written(child.version()));
@@ -331,8 +321,10 @@ impl ChildClient {
             via: Via::Reply { asked },
             lease: None,
         };
-        let delta = kind.store.observe(&observation, || kind.compact(&raw).into());
-        if let Some(delta) = delta.filter(|_| kind.is_handled()) {
+        let delta = kind.store.observe(&observation, || child.json());
+        if let Some(delta) = delta
+            && kind.is_handled()
+        {
             self.cluster.queue.wake(&delta.entry, Priority::Live);
         }
         Ok(live)
@@ -343,11 +335,19 @@ impl ChildClient {
         &self,
         child: &Object,
         mut metadata: Value,
-    ) -> Result<ExistingObject, Failure> {
+    ) -> Result<LiveChild, Failure> {
         metadata["uid"] = child.uid().into();
         metadata["resourceVersion"] = child.resource_version().into();
-        let body = operator_core::json::patch::under("metadata", metadata);
+        let body = patch::under("metadata", metadata);
         self.write(Verb::AMEND, &self.path(&name_of(child)), &body, Some(child)).await
+    }
+
+    pub(super) async fn set_managed_fields(
+        &self,
+        child: &Object,
+        entries: Value,
+    ) -> Result<LiveChild, Failure> {
+        self.amend(child, patch::under("managedFields", entries)).await
     }
 
     /// Keeps the watch event for this change from triggering the reconciler that made it.
@@ -357,35 +357,40 @@ impl ChildClient {
         }
     }
 
-    /// Logs a warning, and posts it as an Event on the parent.
-    pub(super) fn warn(&self, reason: &str, message: &str) {
-        let message = self.context.secrets().scrub(message);
-        tracing::warn!("{}", one_line(&message));
-        let (subject, message) =
-            (Subject::of(&self.scope.object), format!("{}: {message}", self.context.handler()));
-        self.cluster.recorder.post(Note { subject, warning: true, reason: reason.into(), message });
+    /// Notes a child that the handler is handed, or hands over, so that its secret values are
+    /// scrubbed.
+    pub(super) fn note_secrets(&self, json: &[u8]) {
+        self.context.note_secrets(&self.kind().rules.secrecy, json);
     }
-}
 
-fn undeleted(entry: &StoreEntry) -> Option<Object> {
-    let deleted = entry.lock().current.as_ref()?.child.as_ref().is_some_and(|child| child.deleted);
-    entry.present().filter(|_| !deleted).map(|stored| Object::shared(&stored.json.text()))
-}
+    /// Fails the attempt, and stops its writes of children: the handler has been told that a child
+    /// does not exist, and could otherwise make a second one.
+    pub(super) fn note_misuse(&self, misuse: &Permanent) {
+        self.context.0.misuse.get_or_init(|| misuse.to_string());
+    }
 
-/// How often a write is worked out anew, from a fresh read, because the child had changed.
-pub(super) const TRIES: usize = 5;
+    /// Counts in `operator_children_total`.
+    pub(super) fn count(&self, action: &'static str) {
+        self.cluster.metrics.count_child(&self.kind().id.to_string(), action);
+    }
 
-/// Whether the child was not as we knew it.
-pub(super) fn is_stale(error: &anyhow::Error) -> bool {
-    error
-        .downcast_ref::<Failure>()
-        .is_some_and(|failure| matches!(failure.cause(), Cause::Conflict | Cause::Gone))
-}
+    /// Logs a warning, and posts it as an Event on the parent.
+    pub(super) fn warn(&self, reason: &'static str, message: &str) {
+        let message = self.context.secrets().scrub(message);
+        tracing::warn!(reason, "{}", one_line(&message));
+        self.cluster.recorder.post(Note {
+            subject: Subject::of(&self.scope.object),
+            warning: true,
+            reason: reason.into(),
+            message: format!("{}: {message}", self.context.handler()),
+        });
+    }
 
-/// Whether the server could not be asked.
-pub(super) fn is_outage(failure: &Failure) -> bool {
-    matches!(
-        failure.cause(),
-        Cause::Unavailable | Cause::Throttled | Cause::Expired | Cause::Anonymous
-    )
+    /// Like [`warn`](Self::warn), for what each run of the handler would find again.
+    pub(super) fn warn_once(&self, reason: &'static str, message: &str) {
+        let is_new = self.parent_state.lock().note_warning(fingerprint((reason, message)));
+        if is_new {
+            self.warn(reason, message);
+        }
+    }
 }

@@ -1,23 +1,36 @@
-//! Objects that a handler makes for its own object.
+//! `Children`: the objects that a handler makes for its own object, the *parent*.
+//!
+//! `operator_core::children` decides what is to be done for a child, and has the rules. The files
+//! here carry that out: `apply`, `repair` and `replace` for a desired object, `ensure` for a child
+//! that is made once, `remove` and `sweep` for one that is to go, and `claim` for one that lacks
+//! its marks.
 
 mod apply;
+mod backend;
+mod brake;
 pub(crate) mod claim;
 mod client;
+mod ensure;
 mod memory;
-mod no_op;
+pub(crate) mod places;
 mod remove;
+mod repair;
+mod replace;
 mod report;
+mod request;
 pub(crate) mod sweep;
 
-use std::{collections::HashSet, marker::PhantomData, sync::Arc};
+use std::{collections::HashSet, marker::PhantomData, sync::Arc, time::Duration};
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context as _, Result, anyhow};
 use futures::{StreamExt, stream};
 use kube::Resource;
-use operator_core::{object::Object, resource::ResourceId};
+use operator_core::{children::Desired, object::Object, resource::ResourceId};
 use serde::Serialize;
 
+pub use self::report::SyncReport;
 use self::{
+    backend::{Backend, Given},
     client::{ChildClient, name_of},
     memory::InMemory,
 };
@@ -28,9 +41,14 @@ use crate::{
     object_name::ObjectName,
 };
 
-pub use self::report::SyncReport;
-
+/// How many children one call writes at a time.
 const AT_ONCE: usize = 8;
+
+/// How often a handler that waits for a child to go looks again.
+const DELETION_POLL: Duration = Duration::from_secs(2);
+
+/// The children that could not be applied or removed, each with its error.
+type Failures = Vec<(ObjectName, anyhow::Error)>;
 
 /// The objects of one kind that belong to the handler's object.
 ///
@@ -57,29 +75,33 @@ const AT_ONCE: usize = 8;
 /// some.
 pub struct Children<K> {
     backend: Backend,
-    policy: WriteOptions,
+    policy: ChildPolicy,
     kind: PhantomData<fn() -> K>,
-}
-
-#[derive(Clone)]
-enum Backend {
-    Cluster(ChildClient),
-    Memory(InMemory),
 }
 
 type Predicate = Arc<dyn Fn(&Object) -> bool + Send + Sync>;
 
-/// What a write may do besides the usual.
+/// What `adopting`, `keeping` and `recreating` have allowed.
 #[derive(Clone, Default)]
-struct WriteOptions {
+struct ChildPolicy {
     adopt: Option<Predicate>,
     keep: bool,
     recreate: bool,
 }
 
-impl WriteOptions {
-    fn adopts(&self, object: &Object) -> bool {
-        self.adopt.as_ref().is_some_and(|accepts| accepts(object))
+impl ChildPolicy {
+    /// The error for an object that has a child's name, is nobody's, and is not adopted.
+    fn refusal_to_adopt(&self) -> anyhow::Error {
+        match self.adopt {
+            Some(_) => anyhow!(
+                "an object of that name exists, and `adopting_if` does not accept it; choose \
+                 another name"
+            ),
+            None => anyhow!(
+                "an object of that name exists and does not belong to this parent; take it with \
+                 `adopting()`, or choose another name"
+            ),
+        }
     }
 }
 
@@ -94,24 +116,20 @@ fn bare_name(name: &str, method: &str) -> Result<ObjectName, Permanent> {
     Ok(ObjectName::new(name))
 }
 
-fn decode<K: Decodable>(child: &Object) -> Result<K> {
-    from_json(&child.json())
-}
-
-fn from_json<K: Decodable>(json: &[u8]) -> Result<K> {
-    serde_json::from_slice(json).ok().context("the child that the server returned does not decode")
+fn serialize<K: Resource<DynamicType = ()> + Serialize>(object: &K) -> Result<Given, Permanent> {
+    match Desired::serialize(object) {
+        Ok(json) => Ok(Given { json, resource: ResourceId::of::<K>(), kind: K::kind(&()).into() }),
+        Err(error) => Err(Permanent::new(format!("the child does not serialize: {error}"))),
+    }
 }
 
 impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
     /// The children, by namespace and name, whichever handler made them. Our own writes show at
     /// once. Those that are being deleted are left out.
     pub fn list(&self) -> Vec<K> {
-        let mut children = match &self.backend {
-            Backend::Cluster(client) => client.list(),
-            Backend::Memory(memory) => memory.list(),
-        };
+        let mut children = self.backend.list();
         children.sort_by_cached_key(name_of);
-        children.iter().filter_map(|child| self.hand_out(&child.json()).ok()).collect()
+        self.read_all(&children)
     }
 
     /// The one of [`list`](Self::list) with this name in the parent's namespace, from memory. A `/`
@@ -134,21 +152,38 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
     }
 
     fn find(&self, name: ObjectName) -> Option<K> {
-        let child = match &self.backend {
-            Backend::Cluster(client) => client.get(&client.locate(name).ok()?)?.object,
-            Backend::Memory(memory) => {
-                memory.list().into_iter().find(|child| name.matches(child))?
+        self.read_all(self.backend.get(name).as_slice()).pop()
+    }
+
+    /// Leaves out the children that do not decode, and notes that, so that `sync` prunes nothing.
+    fn read_all(&self, children: &[Object]) -> Vec<K> {
+        let mut decoded = Vec::new();
+        let mut left_out = None;
+        for child in children {
+            match self.hand_out(child) {
+                Ok(child) => decoded.push(child),
+                Err(_) => left_out = Some(name_of(child)),
             }
-        };
-        self.hand_out(&child.json()).ok()
+        }
+        if let Backend::Cluster(client) = &self.backend
+            && let Some(omissions) = &client.scope.omissions
+        {
+            let left_out =
+                left_out.map(|name| format!("{} does not decode", client.describe(&name)));
+            omissions.note_read::<Self>(left_out);
+        }
+        decoded
     }
 
     /// Every child passes through here on its way to the handler.
-    fn hand_out(&self, json: &[u8]) -> Result<K> {
+    fn hand_out(&self, child: &Object) -> Result<K> {
+        let json = child.json();
         if let Backend::Cluster(client) = &self.backend {
-            client.note_secrets(json);
+            client.note_secrets(&json);
         }
-        from_json(json)
+        // serde's own error may quote a value.
+        let decoded = serde_json::from_slice(&json).ok();
+        decoded.context("the child that the server returned does not decode")
     }
 
     /// Whether the cluster has this kind. Ask it for a kind that is
@@ -176,53 +211,48 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
     #[must_use]
     pub fn adopting_if(&self, accepts: impl Fn(&K) -> bool + Send + Sync + 'static) -> Self {
         self.with(|policy| {
-            policy.adopt =
-                Some(Arc::new(move |object| decode(object).is_ok_and(|object| accepts(&object))))
+            policy.adopt = Some(Arc::new(move |object| {
+                serde_json::from_slice(&object.json()).is_ok_and(|object| accepts(&object))
+            }))
         })
     }
 
     /// Gives children no owner reference, so that they outlive the parent. They are restored and
     /// listed like others, and `sync` releases one that is no longer wanted instead of deleting it.
-    /// A later parent of the same name takes back those in its own namespace. Any other, and one
+    /// A later parent of the same name takes back those beside it. Any other, and one
     /// that was released, needs [`adopting`](Self::adopting).
+    ///
+    /// If a kept child from [`ensure`](Self::ensure) is deleted, it is not made anew until somebody
+    /// runs `retry`.
     #[must_use]
     pub fn keeping(&self) -> Self {
         self.with(|policy| policy.keep = true)
     }
 
-    /// Replaces a child whose immutable field must change, once a dry run has shown the replacement
-    /// to be valid. A StatefulSet leaves its pods. A PersistentVolumeClaim, a PersistentVolume, a
-    /// Namespace or a CRD is never replaced.
+    /// Replaces a child when the desired object changes in an immutable field, once a dry run has
+    /// shown the replacement to be valid. A StatefulSet leaves its pods. A PersistentVolumeClaim, a
+    /// PersistentVolume, a Namespace or a CRD is never replaced.
     #[must_use]
     pub fn recreating(&self) -> Self {
         self.with(|policy| policy.recreate = true)
     }
 
-    fn with(&self, change: impl FnOnce(&mut WriteOptions)) -> Self {
+    fn with(&self, change: impl FnOnce(&mut ChildPolicy)) -> Self {
         let mut changed = self.clone();
         change(&mut changed.policy);
         changed
     }
 
-    /// Makes a child as `wanted` says, by server-side apply, unless it is so already. One with a
-    /// `generateName` and no name is created anew each time.
+    /// Makes a child as `desired` says, by server-side apply, unless it is right already. One with
+    /// a `generateName` and no name is created anew each time.
     ///
     /// # Errors
     /// If the server refuses, or an object of that name exists that is not this parent's. The error
     /// for an invalid child is [`Permanent`].
-    pub async fn apply(&self, wanted: K) -> Result<K> {
-        let client = match &self.backend {
-            Backend::Cluster(client) => client,
-            Backend::Memory(memory) => return decode(&memory.apply(serde_json::to_value(wanted)?)),
-        };
-        let json = serde_json::to_vec(&wanted)?;
-        client.note_secrets(&json);
-        let call = client.call_fingerprint(&json, &self.policy);
-        if let Some(json) = client.if_no_op(ObjectName::of(&wanted), call) {
-            return self.hand_out(&json);
-        }
-        let value = serde_json::to_value(wanted)?;
-        self.hand_out(&Box::pin(client.apply(value, call, &self.policy)).await?.json())
+    pub async fn apply(&self, desired: K) -> Result<K> {
+        let given = serialize(&desired)?;
+        drop(desired);
+        self.hand_out(&self.backend.apply(&given, &self.policy).await?)
     }
 
     /// Returns the child of this name, and calls `make` only if the server says that there is none.
@@ -247,6 +277,19 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
         name: impl AsRef<str>,
         make: impl FnOnce() -> Result<K>,
     ) -> Result<K> {
+        self.ensure_async(name, || std::future::ready(make())).await
+    }
+
+    /// Like [`ensure`](Self::ensure), for content that comes from outside, such as a key from a
+    /// vault. `make` may be called again if the operator stops before the child is stored.
+    ///
+    /// # Errors
+    /// As [`ensure`](Self::ensure).
+    pub async fn ensure_async<F: Future<Output = Result<K>>>(
+        &self,
+        name: impl AsRef<str>,
+        make: impl FnOnce() -> F,
+    ) -> Result<K> {
         self.ensure_named(bare_name(name.as_ref(), "ensure")?, make).await
     }
 
@@ -263,17 +306,20 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
         name: impl AsRef<str>,
         make: impl FnOnce() -> Result<K>,
     ) -> Result<K> {
-        self.ensure_named(ObjectName::new(name.as_ref()).within(namespace.as_ref()), make).await
+        let name = ObjectName::new(name.as_ref()).within(namespace.as_ref());
+        self.ensure_named(name, || std::future::ready(make())).await
     }
 
-    async fn ensure_named(&self, name: ObjectName, make: impl FnOnce() -> Result<K>) -> Result<K> {
-        let make = || Ok(serde_json::to_value(make()?)?);
-        ensure!(!name.name().is_empty(), Permanent::new("`ensure` needs a name"));
-        let child = match &self.backend {
-            Backend::Cluster(client) => Box::pin(client.ensure(name, make, &self.policy)).await?,
-            Backend::Memory(memory) => memory.ensure(name, make)?,
-        };
-        self.hand_out(&child.json())
+    async fn ensure_named<F: Future<Output = Result<K>>>(
+        &self,
+        name: ObjectName,
+        make: impl FnOnce() -> F,
+    ) -> Result<K> {
+        if let Some(child) = self.backend.find_ensured(&name, &self.policy).await? {
+            return self.hand_out(&child);
+        }
+        let given = serialize(&make().await?)?;
+        self.hand_out(&self.backend.create_ensured(&name, &given, &self.policy).await?)
     }
 
     /// Deletes a child. One that is gone already is no error.
@@ -282,8 +328,24 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
     /// If the server refuses, or the object is not this parent's.
     pub async fn delete(&self, child: &K) -> Result<()> {
         match &self.backend {
-            Backend::Cluster(client) => client.delete_named(ObjectName::of(child)).await?,
+            Backend::Cluster(client) => {
+                Box::pin(client.delete_named(ObjectName::of(child))).await?
+            }
             Backend::Memory(memory) => memory.remove(&ObjectName::of(child)),
+        }
+        Ok(())
+    }
+
+    /// Deletes this parent's children of the kind, whichever handler made them. Calls in a row give
+    /// an ordered teardown. It spares the children from [`keeping`](Self::keeping), and does
+    /// nothing for a parent that was deleted with `--cascade=orphan`.
+    ///
+    /// # Errors
+    /// [`Waiting`](crate::Waiting) until they are gone, and if the server refuses.
+    pub async fn delete_all(&self) -> Result<()> {
+        match &self.backend {
+            Backend::Cluster(client) => Box::pin(client.delete_all()).await?,
+            Backend::Memory(memory) => memory.delete_all(),
         }
         Ok(())
     }
@@ -295,19 +357,23 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
     /// If the server refuses.
     pub async fn release(&self, child: &K) -> Result<()> {
         match &self.backend {
-            Backend::Cluster(client) => client.release_named(ObjectName::of(child)).await?,
+            Backend::Cluster(client) => {
+                Box::pin(client.release_named(ObjectName::of(child))).await?
+            }
             Backend::Memory(memory) => memory.remove(&ObjectName::of(child)),
         }
         Ok(())
     }
 
-    /// Applies each of `wanted`, and deletes the other children that this handler made for this
+    /// Applies each of `desired`, and deletes the other children that this handler made for this
     /// parent. It goes on past one that fails. Returns the children as they now are, in order.
     ///
     /// # Errors
-    /// The first failure, with a count of the others.
-    pub async fn sync(&self, wanted: impl IntoIterator<Item = K>) -> Result<Vec<K>> {
-        let (named, rejected) = self.name_each(wanted);
+    /// The first failure, with a count of the others. If a read of this call has left out an
+    /// object, say one that does not decode, nothing is pruned and the error is
+    /// [`Waiting`](crate::Waiting).
+    pub async fn sync(&self, desired: impl IntoIterator<Item = K>) -> Result<Vec<K>> {
+        let (named, rejected) = self.name_each(desired);
         match rejected.into_iter().next() {
             Some((_, error)) => Err(error),
             None => self.sync_named(named, Vec::new()).await.into_result(),
@@ -316,20 +382,16 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
 
     /// Like [`sync`](Self::sync), but says how each child went, so that one bad child does not cost
     /// the status.
-    pub async fn sync_each(&self, wanted: impl IntoIterator<Item = K>) -> SyncReport<K> {
-        let (named, rejected) = self.name_each(wanted);
+    pub async fn sync_each(&self, desired: impl IntoIterator<Item = K>) -> SyncReport<K> {
+        let (named, rejected) = self.name_each(desired);
         self.sync_named(named, rejected).await
     }
 
     /// Sets aside the children that have no name, or an earlier one's.
-    fn name_each(&self, wanted: impl IntoIterator<Item = K>) -> (Vec<(ObjectName, K)>, Failures) {
+    fn name_each(&self, desired: impl IntoIterator<Item = K>) -> (Vec<(ObjectName, K)>, Failures) {
         let (mut named, mut rejected, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
-        for child in wanted {
-            let mut name = ObjectName::of(&child);
-            if let Backend::Cluster(client) = &self.backend {
-                // `apply` reports why it has no place.
-                name = client.locate(name.clone()).unwrap_or(name);
-            }
+        for child in desired {
+            let name = self.backend.locate(ObjectName::of(&child));
             let problem = if child.meta().name.is_none() {
                 "`sync` needs a name on each child; use `apply` for a generated one".into()
             } else if !seen.insert(name.clone()) {
@@ -343,18 +405,11 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
         (named, rejected)
     }
 
-    async fn sync_named(&self, wanted: Vec<(ObjectName, K)>, failed: Failures) -> SyncReport<K> {
-        let names: HashSet<_> = wanted.iter().map(|(name, _)| name.clone()).collect();
-        if let Backend::Cluster(client) = &self.backend {
-            // One write of the record for all. If it fails, so does the one for each child.
-            let located = names.iter().filter(|name| client.locate((*name).clone()).is_ok());
-            let new: Vec<_> = client.parent(|parent| {
-                located.map(ObjectName::namespace).filter(|at| !parent.trusts(*at)).collect()
-            });
-            let _ = client.record_namespaces(&new, self.policy.keep).await;
-        }
+    async fn sync_named(&self, desired: Vec<(ObjectName, K)>, failed: Failures) -> SyncReport<K> {
+        let names: HashSet<_> = desired.iter().map(|(name, _)| name.clone()).collect();
+        Box::pin(self.backend.prepare_sync(&names, &self.policy)).await;
         let applies =
-            stream::iter(wanted).map(|(name, child)| async { (name, self.apply(child).await) });
+            stream::iter(desired).map(|(name, child)| async { (name, self.apply(child).await) });
         let mut report = SyncReport { applied: Vec::new(), failed };
         for (name, applied) in applies.buffered(AT_ONCE).collect::<Vec<_>>().await {
             match applied {
@@ -362,17 +417,10 @@ impl<K: Resource<DynamicType = ()> + Serialize + Decodable> Children<K> {
                 Err(error) => report.failed.push((name, error)),
             }
         }
-        match &self.backend {
-            Backend::Cluster(client) => {
-                report.failed.extend(client.prune(|name| names.contains(name), &self.policy).await)
-            }
-            Backend::Memory(memory) => memory.prune(|name| names.contains(name)),
-        }
+        report.failed.extend(self.backend.prune(&names, &self.policy).await);
         report
     }
 }
-
-type Failures = Vec<(ObjectName, anyhow::Error)>;
 
 impl<K> Clone for Children<K> {
     fn clone(&self) -> Self {
@@ -384,18 +432,24 @@ impl<K> Default for Children<K> {
     fn default() -> Self {
         Self {
             backend: Backend::Memory(InMemory::default()),
-            policy: WriteOptions::default(),
+            policy: ChildPolicy::default(),
             kind: PhantomData,
         }
     }
 }
 
 /// For a unit test: children that exist already. Their status outlasts an `apply`.
-impl<K: Serialize> FromIterator<K> for Children<K> {
+///
+/// # Panics
+/// If a child does not serialize.
+impl<K: Resource<DynamicType = ()> + Serialize> FromIterator<K> for Children<K> {
     fn from_iter<I: IntoIterator<Item = K>>(children: I) -> Self {
         let memory = InMemory::default();
         for child in children {
-            memory.apply(serde_json::to_value(child).unwrap_or_default());
+            let given = serialize(&child).expect("a child for a unit test must serialize");
+            let whole = Object::decode(&given.json);
+            let desired = request::parse(&given.json, &given.resource);
+            memory.seed(whole.value(), &desired.expect("a child for a unit test must be valid"));
         }
         Self { backend: Backend::Memory(memory), ..Self::default() }
     }

@@ -18,11 +18,8 @@ use std::{
 };
 
 use operator_core::{
-    client::Api,
-    name::OperatorName,
-    object::Object,
-    resource::ResourceId,
-    stored::mark::{self, Mark},
+    children, client::Api, name::OperatorName, object::Object, resource::ResourceId,
+    stored::mark::Mark,
 };
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -122,8 +119,9 @@ impl Cluster {
     /// reference, so for a child with no controller, the parent is named in its [`Mark`].
     pub(crate) fn parent_of(&self, kind: &Resource, child: &Object) -> Option<Arc<StoreEntry>> {
         let mut parent_kinds = kind.parents.iter().filter_map(|id| self.resource(id));
-        let Some(controller) = mark::controller(child) else {
-            let mark = Mark::on(child, &self.name)?;
+        let Some(controller) = children::controller(child) else {
+            let mark =
+                Mark::on(child, &self.name).or_else(|| Mark::after_restore(child, &self.name))?;
             let parent_kind = parent_kinds.find(|kind| kind.id.to_string() == mark.resource)?;
             return parent_kind.store.get(&mark.key);
         };

@@ -12,15 +12,19 @@ use std::{
 };
 
 use operator_core::{
+    children::{Managers, ParentLink},
     client::{Api, Discovered, Selection, discover},
     json::raw::RawObject,
+    object::Object,
     planner::{HandlerKind, Related},
     resource::Served,
 };
 use parking_lot::RwLock;
 
 use super::{ResourceSpec, lists::Lists};
-use crate::store::{Limiter, References, Store, StoreOptions, name_in, namespace_in};
+use crate::store::{
+    ChildKindState, ChildMeta, Limiter, References, Store, StoreOptions, name_in, namespace_in,
+};
 
 /// A [`ResourceSpec`], whose fields and methods it has through `Deref`, and the live state for it.
 pub(crate) struct Resource {
@@ -36,6 +40,8 @@ pub(crate) struct Resource {
     pub(crate) lists: Lists,
     /// Discovery did not name the resource, and no list of it has succeeded since.
     is_missing: AtomicBool,
+    /// Used only if its objects are some parents' children.
+    pub(crate) children: ChildKindState,
 }
 
 impl Deref for Resource {
@@ -66,6 +72,7 @@ impl Resource {
             served: RwLock::default(),
             lists: Lists::default(),
             is_missing: AtomicBool::new(false),
+            children: ChildKindState::default(),
         }
     }
 
@@ -129,6 +136,18 @@ impl Resource {
         if let Ok(Discovered::Served(served)) = discover(api, &self.id).await {
             self.set_served(served);
         }
+    }
+
+    /// What `child` says about its parent and its writers; `None` if it has no parent. `raw` is the
+    /// same object as the server sent it, with its `managedFields`.
+    pub(crate) fn child_meta(&self, child: &Object, raw: &RawObject<'_>) -> Option<ChildMeta> {
+        let operator = &self.rules.operator;
+        let parent = ParentLink::of(child, operator)?;
+        let managed_fields = raw.meta_json("managedFields").unwrap_or("[]");
+        let managers = Managers::read(managed_fields, operator, |fields| {
+            self.children.share_field_set(fields, &parent.uid)
+        });
+        Some(ChildMeta { parent, managers })
     }
 
     /// Notes whether discovery lacks the resource. Returns whether it was missing before.

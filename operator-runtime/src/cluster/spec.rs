@@ -9,21 +9,17 @@ use std::{cell::LazyCell, collections::BTreeSet};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use operator_core::{
+    children::ParentLink,
     client::{Api, Selection},
     failure::{Cause, Failure},
     json::raw::RawObject,
     object::Object,
     planner::{Filter, HandlerKind, Rules},
     resource::ResourceId,
-    stored::mark::ParentLink,
     syntax::{field_selector::FieldSelector, selector::Selector},
 };
 
-use crate::{
-    config::CacheKey,
-    ownership::Ownership,
-    store::{ChildMeta, ResourceIndex},
-};
+use crate::{config::CacheKey, ownership::Ownership, store::ResourceIndex};
 
 /// What a watch of a resource is for. A resource can have one watch for each view.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -249,17 +245,6 @@ impl ResourceSpec {
             // The core group's `apiVersion` is a bare `v1`.
             let group = owner.api_version.split_once('/').map_or("", |(group, _)| group);
             owner.controller == Some(true) && self.parents.iter().any(|id| id.group == group)
-        })
-    }
-
-    /// What `child` says about its parent; `None` if it has none. `raw` is the same object as the
-    /// server sent it, with its `managedFields`.
-    pub(crate) fn child_meta(&self, child: &Object, raw: &RawObject<'_>) -> Option<ChildMeta> {
-        let operator = &self.rules.operator;
-        let parent = ParentLink::of(child, operator)?;
-        Some(ChildMeta {
-            parent,
-            other_managers: raw.other_managers(operator.as_str()).map(Into::into),
         })
     }
 }

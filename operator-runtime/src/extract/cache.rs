@@ -16,14 +16,15 @@ use crate::{
     cluster::{self, Cluster},
     config::CacheKey,
     decode::{Decodable, decode},
-    handler::{Secrets, undeclared},
+    handler::{Omissions, Secrets, undeclared},
     object_name::ObjectName,
+    plan_mode,
     store::{self, ResourceIndex, StoreEntry},
 };
 
 /// Every object of a kind, read from memory. It is complete before the handler runs, and shares its
 /// watch with all who need that kind. Objects that do not decode as `K` are left out, with a
-/// warning.
+/// warning, and a `sync` after such a read prunes nothing.
 ///
 /// [`Operator::cache`](crate::Operator::cache) narrows it, and `Cache<PartialObjectMeta<K>>` holds
 /// only metadata.
@@ -66,6 +67,7 @@ struct Watched {
     /// Is told of each object that is read, if the kind has secret fields. A cache that is stored
     /// in a `State` outlives its call, and must not go on collecting Secrets.
     secrets: Weak<Secrets>,
+    omissions: Weak<Omissions>,
 }
 
 impl Watched {
@@ -73,19 +75,31 @@ impl Watched {
         &self.cluster.resources[self.index]
     }
 
-    /// `None` if the entry's object is gone, or does not decode.
-    fn read<K: Decodable>(&self, entry: &StoreEntry) -> Option<K> {
-        let json = entry.present()?.json.text();
-        if let Some(secrets) = self.secrets.upgrade() {
-            secrets.note(&self.resource().rules.secrecy, &json);
-        }
-        match decode(&json) {
-            Ok(object) => Some(object),
-            Err(why) => {
-                warn_once(entry, &why);
-                None
+    /// Leaves out the objects that are gone, and those that do not decode.
+    fn read<K: Decodable>(&self, entries: &[Arc<StoreEntry>]) -> Vec<K> {
+        let mut objects = Vec::new();
+        let mut left_out = None;
+        for entry in entries {
+            let Some(stored) = entry.present() else { continue };
+            let json = stored.json.text();
+            let secrecy = &self.resource().rules.secrecy;
+            match self.secrets.upgrade() {
+                Some(secrets) => secrets.note(secrecy, &json),
+                None => plan_mode::note_secrets(secrecy, &json),
+            }
+            match decode(&json) {
+                Ok(object) => objects.push(object),
+                Err(why) => {
+                    warn_once(entry, &why);
+                    left_out = Some(entry);
+                }
             }
         }
+        if let Some(omissions) = self.omissions.upgrade() {
+            let object = left_out.map(|entry| self.resource().related(&entry.key));
+            omissions.note_read::<Cache<K>>(object.map(|name| format!("{name} does not decode")));
+        }
+        objects
     }
 }
 
@@ -143,8 +157,8 @@ impl<K: Decodable> Cache<K> {
     fn find(&self, namespace: Option<&str>, name: &str) -> Option<K> {
         match &self.source {
             Source::Watched(watched) => {
-                let entry = watched.resource().store.get(&store::key(namespace, name))?;
-                watched.read(&entry)
+                let entry = watched.resource().store.get(&store::key(namespace, name));
+                watched.read(entry.as_slice()).pop()
             }
             Source::Fixed(objects) => {
                 let (_, json) = objects
@@ -163,7 +177,7 @@ impl<K: Decodable> Cache<K> {
                 entries.sort_unstable_by(|one, other| {
                     (one.namespace(), one.name()).cmp(&(other.namespace(), other.name()))
                 });
-                entries.iter().filter_map(|entry| watched.read(entry)).collect()
+                watched.read(&entries)
             }
             Source::Fixed(objects) => objects
                 .iter()
@@ -210,7 +224,12 @@ impl<K: Resource<DynamicType = ()> + Decodable> Extract for Cache<K> {
         let secrets = if has_secrets { Arc::downgrade(context.secrets()) } else { Weak::new() };
         let namespace = context.subject().and_then(Object::namespace).map(Arc::from);
         Ok(Self {
-            source: Source::Watched(Watched { cluster: cluster.clone(), index, secrets }),
+            source: Source::Watched(Watched {
+                cluster: cluster.clone(),
+                index,
+                secrets,
+                omissions: context.omissions(),
+            }),
             namespace,
             kind: PhantomData,
         })

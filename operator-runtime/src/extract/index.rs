@@ -11,12 +11,15 @@ use std::{
     sync::{Arc, Weak},
 };
 
+use parking_lot::RwLockReadGuard;
+
 use super::{Context, Extract, Needs};
 use crate::{
     cluster::Cluster,
     error::short_name,
-    handler::{Secrets, undeclared},
-    store::{AnyIndex, ResourceIndex, Table},
+    handler::{Omissions, Secrets, undeclared},
+    plan_mode,
+    store::{AnyIndex, ResourceIndex, Rows, Table},
 };
 
 /// Reads the index that an `on::index` function keeps. It is complete before the handler runs.
@@ -42,6 +45,7 @@ pub struct Index<F: IndexFn> {
     table: Arc<Table<F::Key, F::Value>>,
     /// `None` if the indexed kind has no secret fields.
     secret_source: Option<SecretSource>,
+    omissions: Weak<Omissions>,
 }
 
 /// The kind that an index is made from, if that kind has secret fields. A key or a value may be a
@@ -66,23 +70,42 @@ impl SecretSource {
 
     /// Tells the call's [`Secrets`] of the objects with these keys in the store.
     fn note<'a>(&self, object_keys: impl Iterator<Item = &'a Arc<str>>) {
-        let Some(secrets) = self.secrets.upgrade() else { return };
+        let secrets = self.secrets.upgrade();
+        if secrets.is_none() && !plan_mode::is_on() {
+            return;
+        }
         let resource = &self.cluster.resources[self.resource];
         for key in object_keys {
             if let Some(object) = resource.store.get(key).and_then(|entry| entry.present()) {
-                secrets.note(&resource.rules.secrecy, &object.json.text());
+                match &secrets {
+                    Some(secrets) => secrets.note(&resource.rules.secrecy, &object.json.text()),
+                    None => plan_mode::note_secrets(&resource.rules.secrecy, &object.json.text()),
+                }
             }
         }
     }
 }
 
 impl<F: IndexFn> Index<F> {
+    /// An object for which the function has failed could have had any key, so every read lacks it.
+    fn rows(&self) -> RwLockReadGuard<'_, Rows<F::Key, F::Value>> {
+        let rows = self.table.0.read();
+        if let Some(omissions) = self.omissions.upgrade() {
+            let left_out = rows.failed.first().map(|key| {
+                let name = key.trim_start_matches('/');
+                format!("the index `{}` has failed for {name}", short_name::<F>())
+            });
+            omissions.note_read::<Self>(left_out);
+        }
+        rows
+    }
+
     /// The values under a key, ordered by the name of the object that each came from.
     pub fn get<Q: Hash + Eq + ?Sized>(&self, key: &Q) -> Vec<F::Value>
     where
         F::Key: Borrow<Q>,
     {
-        let rows = self.table.0.read();
+        let rows = self.rows();
         let Some(by_object) = rows.by_key.get(key) else { return Vec::new() };
         if let Some(source) = &self.secret_source {
             source.note(by_object.keys());
@@ -95,12 +118,12 @@ impl<F: IndexFn> Index<F> {
     where
         F::Key: Borrow<Q>,
     {
-        self.table.0.read().by_key.contains_key(key)
+        self.rows().by_key.contains_key(key)
     }
 
     /// Every key, in no order.
     pub fn keys(&self) -> Vec<F::Key> {
-        let rows = self.table.0.read();
+        let rows = self.rows();
         if let Some(source) = &self.secret_source {
             source.note(rows.by_key.values().flat_map(BTreeMap::keys));
         }
@@ -109,7 +132,7 @@ impl<F: IndexFn> Index<F> {
 
     /// How many keys there are.
     pub fn len(&self) -> usize {
-        self.table.0.read().by_key.len()
+        self.rows().by_key.len()
     }
 
     /// Whether there is no key.
@@ -120,13 +143,17 @@ impl<F: IndexFn> Index<F> {
 
 impl<F: IndexFn> Clone for Index<F> {
     fn clone(&self) -> Self {
-        Self { table: self.table.clone(), secret_source: self.secret_source.clone() }
+        Self {
+            table: self.table.clone(),
+            secret_source: self.secret_source.clone(),
+            omissions: self.omissions.clone(),
+        }
     }
 }
 
 impl<F: IndexFn> Default for Index<F> {
     fn default() -> Self {
-        Self { table: Arc::default(), secret_source: None }
+        Self { table: Arc::default(), secret_source: None, omissions: Weak::new() }
     }
 }
 
@@ -151,7 +178,11 @@ impl<F: IndexFn> Extract for Index<F> {
         let erased: Arc<dyn Any + Send + Sync> =
             indexes.get(&TypeId::of::<F>()).cloned().ok_or_else(|| undeclared("Index"))?;
         let table = erased.downcast().map_err(|_| undeclared("Index"))?;
-        Ok(Self { table, secret_source: SecretSource::of(context, TypeId::of::<F>()) })
+        Ok(Self {
+            table,
+            secret_source: SecretSource::of(context, TypeId::of::<F>()),
+            omissions: context.omissions(),
+        })
     }
 }
 
@@ -176,7 +207,8 @@ pub trait Entries {
     type Key: Hash + Eq + Clone + Send + Sync + 'static;
     type Value: Clone + Send + Sync + 'static;
 
-    fn into_pairs(self) -> Vec<(Self::Key, Self::Value)>;
+    /// `None` if the function has failed.
+    fn into_pairs(self) -> Option<Vec<(Self::Key, Self::Value)>>;
 }
 
 /// Implements [`Entries`] for each `type => function that turns the type into pairs`.
@@ -191,8 +223,8 @@ macro_rules! entries {
             type Key = K;
             type Value = V;
 
-            fn into_pairs(self) -> Vec<(K, V)> {
-                $pairs(self)
+            fn into_pairs(self) -> Option<Vec<(K, V)>> {
+                Some($pairs(self))
             }
         }
     )*};
@@ -211,11 +243,7 @@ impl<T: Entries, E> Entries for Result<T, E> {
     type Key = T::Key;
     type Value = T::Value;
 
-    fn into_pairs(self) -> Vec<(T::Key, T::Value)> {
-        match self {
-            Ok(entries) => entries.into_pairs(),
-            // An object whose index function fails contributes nothing to the index.
-            Err(_) => Vec::new(),
-        }
+    fn into_pairs(self) -> Option<Vec<(T::Key, T::Value)>> {
+        self.ok()?.into_pairs()
     }
 }

@@ -4,7 +4,7 @@
 //! or about no object, as an `on::startup` handler is. An extractor may outlive its call, for
 //! example in a task that the handler has spawned, so a [`Context`] owns all that it refers to.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use operator_core::{
@@ -12,21 +12,21 @@ use operator_core::{
     planner::{Fault, Run},
     redact::{Scrubber, Secrecy},
     status::{Patch, StatusPatch},
-    stored::record::ChildRecord,
+    stored::child_record::ChildRecordChange,
 };
 use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
-use super::{Admission, PatchSink, Readable, Secrets, States};
+use super::{Admission, Omissions, PatchSink, Readable, Secrets, States};
 use crate::{
     cluster::{Cluster, Resource},
     decode::Erased,
     metrics::HandlerLabels,
     ownership::HeldLease,
     store::{
-        ChildrenRequest, Dependencies, INBOX_LIMIT, Memos, NewChildren, OwnWrites, Priority,
+        ChildrenRequest, Dependencies, INBOX_LIMIT, Memos, OwnWrites, ParentState, Priority,
         StoreEntry,
     },
 };
@@ -118,8 +118,11 @@ pub(crate) struct ObjectScope {
     pub(crate) memos: Option<Memos>,
     /// Where a reconciler's writes of children are noted, so that they do not wake it again.
     pub(crate) own_writes: Option<OwnWrites>,
-    /// What the object's record says about its children. The worker keeps this copy up to date.
-    pub(crate) child_record: Option<Arc<Mutex<ChildRecord>>>,
+    /// What the object's handlers share about its children. `None` if the handler has no
+    /// `Children`.
+    pub(crate) parent_state: Option<Arc<Mutex<ParentState>>>,
+    /// What the handler's reads have left out. `None` if it has no `Children`.
+    pub(crate) omissions: Option<Arc<Omissions>>,
     /// The channel for checkpoint requests to the object's worker. `None` for a daemon.
     pub(crate) checkpoints: Option<mpsc::Sender<CheckpointRequest>>,
     /// The secret values of the object's earlier calls. `None` if the handler cannot carry a value
@@ -143,8 +146,8 @@ pub(crate) struct RunDependencies {
 pub(crate) enum Checkpoint {
     /// A finished step's id and result.
     Step(String, Value),
-    /// Children that the handler is about to create.
-    Children(NewChildren),
+    /// Something about the handler's children, such as where one is about to be created.
+    Children(ChildRecordChange),
 }
 
 /// A checkpoint, and the channel on which the worker says whether it was stored.
@@ -216,6 +219,13 @@ impl Context {
             }
         }
         answer.await.context(HANDLER_HAS_ENDED)?
+    }
+
+    /// Where a read from memory notes what it has left out, if the handler has `Children`. It is
+    /// weak, since a `Cache` that is stored in a `State` outlives its call.
+    pub(crate) fn omissions(&self) -> Weak<Omissions> {
+        let omissions = self.0.scope.as_ref().and_then(|scope| scope.omissions.as_ref());
+        omissions.map(Arc::downgrade).unwrap_or_default()
     }
 
     /// Leaves `request` in the object's inbox, and queues the object so that a worker finds it.

@@ -11,6 +11,7 @@ pub(crate) mod callable;
 mod context;
 mod invoke;
 mod needs;
+mod omissions;
 mod patches;
 mod secrets;
 mod states;
@@ -23,6 +24,7 @@ pub(crate) use self::{
     },
     invoke::{invoke, span, triggered_span},
     needs::{ObjectExtractor, is_namespaced},
+    omissions::Omissions,
     patches::PatchSink,
     secrets::{Readable, Secrets},
     states::States,

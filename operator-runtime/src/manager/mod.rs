@@ -133,13 +133,16 @@ fn checked_registry(config: &mut Config, states: &States) -> Result<Registry, Er
     Ok(registry)
 }
 
-/// Creates the series of each handler and each handled resource, so that a scrape has them at zero
-/// before anything has happened.
+/// Creates the series of each handler, handled resource and kind of child, so that a scrape has
+/// them at zero before anything has happened.
 fn register_series(metrics: &Metrics, registry: &Registry) {
     for function in registry.functions() {
         metrics.register(&function.labels);
     }
     for spec in registry.specs().filter(|spec| spec.is_handled()) {
         metrics.register_wakes(&spec.label);
+    }
+    for spec in registry.specs().filter(|spec| spec.is_child_kind()) {
+        metrics.register_children(&spec.id.to_string());
     }
 }

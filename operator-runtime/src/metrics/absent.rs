@@ -30,6 +30,10 @@ impl Metrics {
 
     pub(crate) fn woke(&self, _resource: &str, _has_queued_object: bool) {}
 
+    pub(crate) fn register_children(&self, _resource: &str) {}
+
+    pub(crate) fn count_child(&self, _resource: &str, _action: &'static str) {}
+
     pub(crate) fn lost_a_lease(&self) {}
 }
 

@@ -29,6 +29,8 @@ const DURATION_BUCKETS: [f64; 12] =
 /// The values of the label `outcome` of a handler's run.
 const RUN_OUTCOMES: [&str; 4] = ["success", "waiting", "error", "permanent"];
 
+const CHILD_ACTIONS: [&str; 5] = ["created", "applied", "replaced", "pruned", "contested"];
+
 /// The outcome of a call of `Wake` that found an object, and queued it.
 const WAKE_QUEUED: &str = "queued";
 /// The outcome of a call of `Wake` that found no object to queue.
@@ -78,6 +80,8 @@ pub(crate) struct Metrics {
     pub(crate) client_requests: Family<[OwnedLabel; 2], Counter>,
     /// The program's calls of `Wake`, by `resource` and `outcome`.
     pub(crate) wakes: Family<[OwnedLabel; 2], Counter>,
+    /// What was done to children, by their `resource` and the `action`.
+    pub(crate) children: Family<[OwnedLabel; 2], Counter>,
     /// The Leases that expired, or that another replica took.
     pub(crate) leases_lost: Counter,
 }
@@ -90,6 +94,7 @@ impl Default for Metrics {
             requests: Family::default(),
             client_requests: Family::default(),
             wakes: Family::default(),
+            children: Family::default(),
             leases_lost: Counter::default(),
         }
     }
@@ -135,6 +140,18 @@ impl Metrics {
         self.wakes.get_or_create(&wake_labels(resource, outcome)).inc();
     }
 
+    /// Starts the series of each action on the children of a resource at zero.
+    pub(crate) fn register_children(&self, resource: &str) {
+        for action in CHILD_ACTIONS {
+            self.children.get_or_create(&child_labels(resource, action)).inc_by(0);
+        }
+    }
+
+    /// `action` is one of [`CHILD_ACTIONS`].
+    pub(crate) fn count_child(&self, resource: &str, action: &'static str) {
+        self.children.get_or_create(&child_labels(resource, action)).inc();
+    }
+
     pub(crate) fn lost_a_lease(&self) {
         self.leases_lost.inc();
     }
@@ -148,6 +165,10 @@ impl RequestObserver for Metrics {
         };
         self.requests.get_or_create(&[("verb", verb), ("class", class)]).inc();
     }
+}
+
+fn child_labels(resource: &str, action: &str) -> [OwnedLabel; 2] {
+    [("resource", resource.to_owned()), ("action", action.to_owned())]
 }
 
 fn wake_labels(resource: &str, outcome: &str) -> [OwnedLabel; 2] {

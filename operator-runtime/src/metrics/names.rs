@@ -19,6 +19,7 @@ const HISTOGRAM: Suffixes = &["_bucket", "_sum", "_count", "_created"];
 /// Each built-in family, with the suffixes of its samples.
 const BUILT_IN: &[(&str, Suffixes)] = &[
     ("operator_api_requests", COUNTER),
+    ("operator_children", COUNTER),
     ("operator_client_requests", COUNTER),
     ("operator_events_dropped", COUNTER),
     ("operator_failing_objects", GAUGE),

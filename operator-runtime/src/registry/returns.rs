@@ -144,9 +144,12 @@ fn opaque<T>(value: impl Any + Send + Sync) -> Read<T> {
     Returned { value: Some(Box::new(value)), ..Returned::default() }.into()
 }
 
-/// Reads the return value of `on::index`.
+/// Reads the return value of `on::index`. An `Err` gives no value.
 pub fn indexed<T: Entries>(entries: T) -> Read {
-    opaque(entries.into_pairs())
+    match entries.into_pairs() {
+        Some(pairs) => opaque(pairs),
+        None => Returned::default().into(),
+    }
 }
 
 /// Reads the return value of `on::startup`. `Read<T>` tells the registry which `State` it provides.

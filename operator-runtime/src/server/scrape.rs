@@ -69,6 +69,7 @@ impl Scrape {
         self.register("api_requests", "The operator's own requests", &metrics.requests);
         self.register("client_requests", "Requests through Client", &metrics.client_requests);
         self.register("wakes", "Calls of Wake", &metrics.wakes);
+        self.register("children", "What the operator did to children", &metrics.children);
         self.register("leases_lost", "Leases that ran out or were taken", &metrics.leases_lost);
     }
 

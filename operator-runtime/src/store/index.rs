@@ -6,7 +6,7 @@
 
 use std::{
     any::Any,
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     hash::Hash,
     sync::Arc,
 };
@@ -18,6 +18,9 @@ pub(crate) trait AnyIndex: Any + Send + Sync {
     /// Replaces the pairs of the object that has the store key `object`. `pairs` is the
     /// `Vec<(K, V)>` that the index function returned, or `None` to take the object out.
     fn replace(&self, object: &Arc<str>, pairs: Option<Box<dyn Any + Send + Sync>>);
+
+    /// Notes that the index function has failed for this object, until its next `replace`.
+    fn note_failure(&self, object: &Arc<str>);
 }
 
 /// One index, with the user's key and value types.
@@ -28,11 +31,17 @@ pub(crate) struct Rows<K, V> {
     pub(crate) by_key: HashMap<K, BTreeMap<Arc<str>, Vec<V>>>,
     /// The index keys that each object has given, so that its pairs can be found and removed.
     by_object: HashMap<Arc<str>, Vec<K>>,
+    /// The objects for which the index function has failed, so that their pairs are missing.
+    pub(crate) failed: BTreeSet<Arc<str>>,
 }
 
 impl<K, V> Default for Table<K, V> {
     fn default() -> Self {
-        Self(RwLock::new(Rows { by_key: HashMap::new(), by_object: HashMap::new() }))
+        Self(RwLock::new(Rows {
+            by_key: HashMap::new(),
+            by_object: HashMap::new(),
+            failed: BTreeSet::new(),
+        }))
     }
 }
 
@@ -43,6 +52,7 @@ where
 {
     fn replace(&self, object: &Arc<str>, pairs: Option<Box<dyn Any + Send + Sync>>) {
         let mut rows = self.0.write();
+        rows.failed.remove(object);
         rows.remove(object);
         // The table was made for its function's return type, so the downcast succeeds.
         if let Some(pairs) = pairs
@@ -50,6 +60,10 @@ where
         {
             rows.insert(object, *pairs);
         }
+    }
+
+    fn note_failure(&self, object: &Arc<str>) {
+        self.0.write().failed.insert(object.clone());
     }
 }
 

@@ -31,16 +31,17 @@ mod tracked;
 
 use std::{ops::Index, sync::Arc};
 
+use operator_core::children::Managers;
 use operator_core::time::Time;
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::ownership::HeldLease;
 
 pub(crate) use self::{
-    child::{ChildMeta, ChildState, NoOpApply, Reverts},
+    child::{ChildKindState, ChildMeta, ChildState, ParentState, Writer},
     fair::Priority,
     inbox::{EndedDaemon, INBOX_LIMIT, Inbox},
-    index::{AnyIndex, Table},
+    index::{AnyIndex, Rows, Table},
     json::{Json, StoredObject},
     limiter::{Limiter, Ticket},
     objects::{Delta, Store, StoreOptions},
@@ -48,7 +49,7 @@ pub(crate) use self::{
     presence::Presence,
     queue::{Queue, QueueState},
     references::{Dependencies, Dependency, Found, References, Seen},
-    state::{ChildChange, ChildrenRequest, Memos, NewChildren, OwnWrites, WorkerState},
+    state::{ChildChange, ChildrenRequest, Memos, OwnWrites, WorkerState},
     tracked::{TrackedObject, Via},
 };
 
@@ -146,6 +147,18 @@ impl StoreEntry {
                 None
             }
         }
+    }
+
+    /// Like [`present`](Self::present), for an object that is some parent's child and that we have
+    /// not deleted. The state and its managers are read together, so they belong together.
+    pub(crate) fn undeleted_child(&self) -> Option<(StoredObject, Managers)> {
+        let state = self.lock();
+        let tracked = state.current.as_ref()?;
+        let child = tracked.child.as_ref()?;
+        if child.deleted || !matches!(tracked.presence, Presence::Present | Presence::Suspended) {
+            return None;
+        }
+        Some((tracked.newest.clone(), child.meta.managers.clone()))
     }
 }
 

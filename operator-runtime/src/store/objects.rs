@@ -98,7 +98,7 @@ impl Store {
     }
 
     /// The entries of one parent's children. `parent` is the parent's UID, or a
-    /// [`ParentLink::name`](operator_core::stored::mark::ParentLink::name).
+    /// [`ParentLink::name`](operator_core::children::ParentLink::name).
     pub(crate) fn children_of(&self, parent: &str) -> Vec<Arc<StoreEntry>> {
         let contents = self.contents.lock();
         let Some(keys) = contents.by_parent.get(parent) else { return Vec::new() };
@@ -192,7 +192,7 @@ impl Contents {
         }
         let child = match previous {
             Some(previous) => ChildState { meta, ..*previous },
-            None => ChildState { meta, applied: None, no_op: None, deleted: false, reverts: None },
+            None => ChildState { meta, deleted: false },
         };
         tracked.child = Some(Box::new(child));
     }

@@ -7,7 +7,7 @@
 
 use std::sync::Arc;
 
-use operator_core::{planner::EventKind, resource::Version, stored::mark::ParentLink};
+use operator_core::{children::ParentLink, planner::EventKind, resource::Version};
 
 use super::{
     Delta, EntryState, Presence, QueueState, Store, StoreEntry, StoredObject, TrackedObject,

@@ -3,18 +3,14 @@
 //! Any worker may make the next pass, so this state lives in the object's entry. A worker takes it
 //! out for a pass and puts it back afterwards. It is dropped when the object's Lease changes hands.
 
-use std::{
-    any::TypeId,
-    collections::{BTreeSet, HashMap},
-    sync::Arc,
-};
+use std::{any::TypeId, collections::HashMap, sync::Arc};
 
 use operator_core::{
     backoff::fingerprint,
     planner::{HandlerIndex, Memory},
     redact::Scrubber,
     resource::Version,
-    stored::record::ChildRecord,
+    stored::child_record::ChildRecordChange,
 };
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
@@ -47,8 +43,8 @@ pub(crate) struct HandlerResources {
     /// The secret values in the states that those handlers have seen, to scrub from messages.
     pub(crate) secrets: Arc<Mutex<Scrubber>>,
     pub(crate) own_writes: OwnWrites,
-    /// What the object's record says about its children, shared with the running handlers.
-    pub(crate) child_record: Arc<Mutex<ChildRecord>>,
+    /// What the object's handlers share about its children.
+    pub(crate) parent_state: Arc<Mutex<super::ParentState>>,
     /// The requests of daemons that wait to make children, taken from the inbox and not answered.
     pub(crate) checkpoints: Vec<ChildrenRequest>,
     /// The `Stop` of each running daemon.
@@ -88,16 +84,8 @@ pub(crate) type Memos = Arc<Mutex<HashMap<TypeId, Erased>>>;
 /// Past this many changes, [`OwnWrites`] forgets them all. That costs only a needless run.
 const OWN_WRITES_LIMIT: usize = 4096;
 
-/// Where a handler is about to make children, which must be in the parent's record first.
-pub(crate) struct NewChildren {
-    pub(crate) namespaces: BTreeSet<String>,
-    /// Some children have no owner reference and must not outlive the parent. The operator deletes
-    /// those itself, so the parent needs the finalizer.
-    pub(crate) sweep: bool,
-}
-
-/// A request to put [`NewChildren`] into the record, and where to say that it is stored.
-pub(crate) type ChildrenRequest = (NewChildren, oneshot::Sender<anyhow::Result<()>>);
+/// A request to change what the record says about children, and where to say that it is stored.
+pub(crate) type ChildrenRequest = (ChildRecordChange, oneshot::Sender<anyhow::Result<()>>);
 
 /// What the watch saw happen to a child.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

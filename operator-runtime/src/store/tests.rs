@@ -1,7 +1,7 @@
 //! The store against states that arrive late, twice, or out of order.
 
 use fastrand::Rng;
-use operator_core::{planner::EventKind, resource::Version, stored::mark::ParentLink};
+use operator_core::{children::ParentLink, planner::EventKind, resource::Version};
 use tokio_util::sync::CancellationToken;
 
 use super::*;
@@ -196,7 +196,7 @@ fn a_child_is_found_under_its_latest_parent_until_it_goes() {
     let fixture = Fixture::plain();
     for (number, parent) in [(1, "first"), (2, "second")] {
         let parent = ParentLink { uid: parent.into(), name: None, is_labelled: true };
-        let child = Some(ChildMeta { parent, other_managers: None });
+        let child = Some(ChildMeta { parent, managers: Default::default() });
         let observation =
             Observation { child, ..fixture.observation(KEY, "u", number, Via::Watch) };
         fixture.store.observe(&observation, || state("u", number).json.text());

@@ -53,6 +53,7 @@ impl Reflector<'_> {
             span.in_scope(|| tracing::warn!("left out of the index: {}", one_line(&why)));
             // If the removal panics too, it does so for the reason that was just logged.
             let _ = replace_pairs(table, entry, None);
+            table.note_failure(&entry.key);
         }
     }
 
@@ -70,6 +71,9 @@ impl Reflector<'_> {
         let mut call = indexer.call_in(self.env, Some(matcher.decoded(&indexer.handler)?));
         call.run.time_limit.get_or_insert(INDEX_TIMEOUT);
         match invoke(&indexer.registration.call, &call.into()).await {
+            Ok(returned) if returned.value.is_none() => {
+                Err("its function returned an error".into())
+            }
             Ok(returned) => Ok(returned.value),
             Err(fault) => Err(fault.message),
         }

@@ -8,12 +8,12 @@ use std::sync::Arc;
 
 use operator_core::{
     children::Cascade,
+    children::ParentLink,
     client::garbled,
     failure::{Cause, Failure},
     json::raw::RawObject,
     object::Object,
     resource::Version,
-    stored::mark::ParentLink,
 };
 
 use super::{

@@ -11,10 +11,10 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use operator_core::{
     backoff::fingerprint,
+    children::ParentLink,
     object::Object,
     planner::{HandlerKind, Trigger},
     redact::one_line,
-    stored::mark::ParentLink,
 };
 
 use crate::{

@@ -19,7 +19,7 @@ use super::{Pass, attempt::attempt};
 use crate::{
     decode::Erased,
     extract::Context,
-    handler::{Call, Needs, ObjectExtractor, ObjectScope, RunDependencies},
+    handler::{Call, Needs, ObjectExtractor, ObjectScope, Omissions, RunDependencies},
     registry::ObjectMatcher,
     store::{Dependencies, Presence},
 };
@@ -126,7 +126,8 @@ impl Pass<'_> {
             edit: Arc::default(),
             memos: None,
             own_writes: None,
-            child_record: None,
+            parent_state: None,
+            omissions: None,
             checkpoints: None,
             dependencies: None,
         };
@@ -137,11 +138,12 @@ impl Pass<'_> {
             !needs.children.is_empty() || matches!(function.handler.kind, HandlerKind::Sweep);
         if has_children {
             self.share_child_record();
+            scope.parent_state = Some(self.worker_state.resources().parent_state.clone());
+            scope.omissions = Some(Arc::new(Omissions::new(run.cause == Cause::Daemon)));
         }
         if needs.memo || has_children {
             let resources = self.worker_state.resources();
             scope.memos = Some(resources.memos.clone());
-            scope.child_record = Some(resources.child_record.clone());
             if run.cause == Cause::Reconcile {
                 scope.own_writes = Some(resources.own_writes.clone());
             }

@@ -1,131 +1,141 @@
-//! What a pass does for an object's children before any handler runs.
+//! What a pass does for an object's children: it has them marked before any handler runs, and it
+//! writes what handlers ask to have in the record about them.
 
 use std::sync::Arc;
 
 use operator_core::{
     backoff::Backoff,
-    planner::{Cause, HandlerKind, Notice, Run, Severity},
+    planner::{Cause, HandlerIndex, HandlerKind, Notice, Run, Severity},
+    stored::child_record::ChildRecordChange,
     time::Time,
 };
 use tokio::sync::mpsc;
 
 use super::{Pass, report};
 use crate::{
-    children::claim,
+    children::{claim, places},
     clock,
     decode::Erased,
     extract::Context,
     handler::{Call, ObjectScope},
-    store::{ChildrenRequest, NewChildren, Presence},
+    store::Presence,
 };
 
-impl Pass<'_> {
+/// Marking is retried after the wait for this many failures, which is about two seconds.
+const RETRY_STEP: u32 = 4;
+
+impl<'a> Pass<'a> {
     /// Gives marks to the children that lack them, so that `list` shows them and the watch sees
     /// them. The error is the time at which to retry.
     pub(super) async fn claim_children(&mut self) -> Result<(), Time> {
-        let sweep = self
-            .resource
-            .rules
-            .indexed()
-            .find(|(_, handler)| matches!(handler.kind, HandlerKind::Sweep));
-        let Some((index, _)) =
-            sweep.filter(|_| self.planner(|planner, object| planner.may_touch_children(object)))
-        else {
+        // Exactly the resources whose handlers have `Children` have a sweep.
+        let mut handlers = self.resource.rules.indexed();
+        let sweep = handlers.find(|(_, handler)| matches!(handler.kind, HandlerKind::Sweep));
+        let Some((sweep, _)) = sweep else { return Ok(()) };
+        if !self.planner(|planner, object| planner.may_touch_children(object)) {
             return Ok(());
-        };
-        let run = Run::unplanned(index, Cause::Resume, clock::now(), None);
-        let (call, scope) = self.call(run, self.object.clone(), Erased::new(Arc::new(())));
-        let (sender, checkpoints) = mpsc::channel(1);
-        let own_writes =
-            self.worker_state.handler_resources.as_ref().map(|kept| kept.own_writes.clone());
-        let context = Context::from(Call {
-            scope: Some(ObjectScope { checkpoints: Some(sender), own_writes, ..scope }),
-            ..call
-        });
-        if self.planner(|planner, object| planner.lacks_child_namespaces(object)) {
-            let namespaces = claim::namespaces(&context);
-            if !namespaces.is_empty() || self.object.namespace().is_some() {
-                self.note_children(NewChildren { namespaces, sweep: false });
-                self.share_child_record();
-            }
         }
-        // An object that none of a kind's makers is for may belong to another installation.
-        let (functions, object) = (self.functions, self.object.clone());
-        let mut kinds = Vec::new();
-        for kind in &self.resource.child_kinds {
-            let id = &self.cluster.resources[*kind].id;
-            let is_handled =
-                functions.makers_of(id).any(|maker| maker.handler.filter.selects(&object));
-            kinds.push(claim::ChildKind {
-                index: *kind,
-                takes_new: is_handled,
-                pruner: functions.sole_maker_of(id),
-            });
-        }
-        let is_leaving = object.is_deleting() || self.presence == Presence::Gone;
-        let claimed = if is_leaving || self.is_draining() {
-            Ok(())
-        } else {
-            tokio::select! {
-                claimed = claim::all(&context, &kinds) => claimed,
-                never = self.serve(&context.0, checkpoints) => match never {},
-            }
-        };
+        self.record_namespaces_of_format_1();
+        let is_leaving = self.object.is_deleting() || self.presence == Presence::Gone;
+        let claimed =
+            if is_leaving || self.is_draining() { Ok(()) } else { self.claim_as(sweep).await };
         let Err(error) = claimed else {
             self.worker_state.must_claim_children = false;
             return Ok(());
         };
+
         // To wait for a refusal to end could stop the handlers for good.
-        self.worker_state.must_claim_children = claim::will_pass(&error);
-        let sequel = if self.worker_state.must_claim_children {
-            "retrying"
-        } else {
-            "going on without that"
-        };
-        let message = format!("{error:#}; {sequel}");
+        let retries = claim::will_pass(&error);
+        self.worker_state.must_claim_children = retries;
+        let sequel = if retries { "retrying" } else { "going on without that" };
         let notice = Notice {
             severity: Severity::Warning,
             reason: "ChildNotMarked",
             handler: None,
-            message,
+            message: format!("{error:#}; {sequel}"),
             detail: None,
         };
-        report::publish(self.cluster, self.resource, &object, notice);
-        if self.worker_state.must_claim_children {
-            Err(clock::now() + Backoff::CONNECTION.delay(4, object.uid()))
+        report::publish(self.cluster, self.resource, &self.object, notice);
+        if retries {
+            Err(clock::now() + Backoff::CONNECTION.delay(RETRY_STEP, self.object.uid()))
         } else {
             Ok(())
         }
     }
 
-    pub(super) fn note_children(&mut self, NewChildren { namespaces, sweep }: NewChildren) {
-        self.planner(|planner, _| planner.note_children(namespaces, sweep));
+    /// A record from before the member `childNamespaces` gets those of the children that exist.
+    fn record_namespaces_of_format_1(&mut self) {
+        if !self.planner(|planner, object| planner.lacks_child_namespaces(object)) {
+            return;
+        }
+        let namespaces = places::in_store(self.cluster, self.resource, &self.object);
+        if !namespaces.is_empty() || self.object.namespace().is_some() {
+            let change = ChildRecordChange::AddNamespaces { namespaces, needs_sweep: false };
+            self.change_child_record(change);
+        }
+    }
+
+    /// Marking needs a call's context, so it borrows that of the sweep.
+    async fn claim_as(&mut self, sweep: HandlerIndex) -> anyhow::Result<()> {
+        let run = Run::unplanned(sweep, Cause::Resume, clock::now(), None);
+        let (call, scope) = self.call(run, self.object.clone(), Erased::new(Arc::new(())));
+        let (sender, checkpoints) = mpsc::channel(1);
+        let own_writes = Some(self.worker_state.resources().own_writes.clone());
+        let scope = ObjectScope { checkpoints: Some(sender), own_writes, ..scope };
+        let context = Context::from(Call { scope: Some(scope), ..call });
+        let kinds = self.kinds_to_claim();
+        tokio::select! {
+            claimed = claim::all(&context, &kinds) => claimed,
+            never = self.serve(&context.0, checkpoints) => match never {},
+        }
+    }
+
+    fn kinds_to_claim(&self) -> Vec<claim::ChildKind<'a>> {
+        let functions = self.functions;
+        let mut kinds = Vec::new();
+        for index in &self.resource.child_kinds {
+            let id = &self.cluster.resources[*index].id;
+            // An object that no maker of the kind selects may belong to another installation.
+            let takes_new =
+                functions.makers_of(id).any(|maker| maker.handler.filter.selects(&self.object));
+            let pruner = functions.sole_maker_of(id);
+            kinds.push(claim::ChildKind { index: *index, takes_new, pruner });
+        }
+        kinds
+    }
+
+    pub(super) fn change_child_record(&mut self, mut change: ChildRecordChange) {
+        // Since the handler found a namespace empty, a daemon may have begun a child there.
+        if let ChildRecordChange::RemoveNamespaces(empty) = &mut change {
+            let parent_state = self.worker_state.resources().parent_state.clone();
+            empty.retain(|name| !parent_state.lock().may_be_writing_in(name));
+            let in_use = places::in_store(self.cluster, self.resource, &self.object);
+            empty.retain(|name| !in_use.contains(name));
+        }
+        self.planner(|planner, _| planner.change_child_record(change));
     }
 
     /// Lets running handlers see what the record now says.
     pub(super) fn share_child_record(&mut self) {
         let record = self.planner(|planner, _| planner.child_record());
-        *self.worker_state.handler_resources.get_or_insert_default().child_record.lock() = record;
+        self.worker_state.resources().parent_state.lock().record = record;
     }
 
-    fn daemons_requests(&mut self) -> Option<&mut Vec<ChildrenRequest>> {
-        Some(&mut self.worker_state.handler_resources.as_mut()?.checkpoints)
-    }
-
-    /// Answers the daemons that wait to make children in other namespaces.
+    /// Answers the daemons that wait for a change of the record.
     pub(super) async fn serve_daemons(&mut self) {
         // A request stays in the list until it is answered, since this can be cancelled.
-        while let Some((children, _)) =
-            self.daemons_requests().and_then(|requests| requests.last_mut())
-        {
-            let children =
-                NewChildren { namespaces: std::mem::take(&mut children.namespaces), ..*children };
-            self.note_children(children);
+        while let Some(change) = self.last_request_of_a_daemon() {
+            self.change_child_record(change);
             let stored = Box::pin(self.store_checkpoint()).await;
-            if let Some((_, reply)) = self.daemons_requests().and_then(Vec::pop) {
+            if let Some((_, reply)) = self.worker_state.resources().checkpoints.pop() {
                 // The daemon may have stopped waiting.
                 let _ = reply.send(stored);
             }
         }
+    }
+
+    fn last_request_of_a_daemon(&self) -> Option<ChildRecordChange> {
+        let (change, _) = self.worker_state.handler_resources.as_ref()?.checkpoints.last()?;
+        Some(change.clone())
     }
 }

@@ -132,7 +132,7 @@ impl Pass<'_> {
     async fn checkpoint(&mut self, call: &Call, checkpoint: Checkpoint) -> anyhow::Result<()> {
         let run = &call.run;
         match checkpoint {
-            Checkpoint::Children(children) => self.note_children(children),
+            Checkpoint::Children(change) => self.change_child_record(change),
             Checkpoint::Step(id, result) => {
                 self.planner(|planner, object| planner.step_finished(run, object, &id, result))
                     .map_err(|why| Permanent::new(why.to_string()))?;

@@ -7,9 +7,7 @@
 
 use std::collections::HashMap;
 
-use operator_core::{
-    children, json::raw::RawObject, object::Object, resource::ResourceId, stored::mark,
-};
+use operator_core::{children, json::raw::RawObject, object::Object, resource::ResourceId};
 
 use crate::{
     Error,
@@ -57,7 +55,7 @@ pub(super) async fn candidates_by_controller(
 }
 
 fn controller_uid(child: &Object) -> Option<&str> {
-    mark::controller(child)?.get("uid")?.as_str()
+    children::controller(child)?.get("uid")?.as_str()
 }
 
 /// A note for each of `candidates` that `parent` would adopt. `functions` are the parent's

@@ -11,6 +11,7 @@ mod webhooks;
 use std::collections::HashMap;
 
 use operator_core::{
+    children::witness,
     planner::HandlerKind,
     resource::{ResourceId, Served, rbac::Permission},
     stored::lease::Mode,
@@ -137,6 +138,24 @@ impl Collector<'_> {
             self.grant(Target::all(group, &finalizers), &["update"], why);
             self.permissions.dispensable.insert((group.clone(), finalizers));
         }
+        if self.may_have_children_elsewhere(spec) {
+            let ResourceId { group, plural, .. } = witness::resource();
+            let why = "`--cascade=orphan` of children in other namespaces";
+            self.grant(Target::all(&group, &plural), &["get", "create", "patch"], why);
+            self.permissions.dispensable.insert((group, plural));
+        }
+    }
+
+    /// Whether a namespaced object of this resource can have a child outside its namespace.
+    fn may_have_children_elsewhere(&self, parents: &ResourceSpec) -> bool {
+        let is_cluster_scoped =
+            |id: &ResourceId| self.shapes.of(&id.group, &id.plural).namespaced == Some(false);
+        if parents.child_kinds.is_empty() || is_cluster_scoped(&parents.id) {
+            return false;
+        }
+        let mut child_kinds =
+            self.registry.specs().filter(|spec| spec.parents.contains(&parents.id));
+        self.namespaces.len() != Some(1) || child_kinds.any(|spec| is_cluster_scoped(&spec.id))
     }
 
     /// For what the operator writes to the objects that it handles.

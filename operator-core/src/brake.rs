@@ -1,0 +1,87 @@
+//! The brake on work that somebody keeps undoing.
+//!
+//! Another controller deletes a child as fast as the operator makes it, say. Without a brake the
+//! two would send hundreds of writes a second, for ever. With it, the work is redone at once a few
+//! times, and then less and less often. It is never given up.
+
+use std::{hash::Hash, time::Duration};
+
+use crate::{backoff::Backoff, time::Time};
+
+/// How often in a row work is redone with no wait. A person who tries things out stays below this.
+const FREE_REDOS: u32 = 8;
+
+/// Work that has stayed done for this long is no longer contested.
+const PEACE: Duration = Duration::from_secs(60);
+
+/// The brake for one piece of work that has been done.
+#[derive(Clone, Copy, Debug)]
+pub struct Brake {
+    /// How often in a row the work has been redone.
+    redos: u32,
+    /// The work is not redone before this time.
+    next: Time,
+}
+
+impl Brake {
+    /// For work that has just been done for the first time.
+    pub fn new(now: Time) -> Self {
+        Self { redos: 0, next: now }
+    }
+
+    /// How long to wait before the work is redone; `None` if it may be redone now.
+    pub fn wait(&self, now: Time) -> Option<Duration> {
+        if now < self.next { Some(self.next.since(now)) } else { None }
+    }
+
+    /// Whether the work has stayed done for so long that the brake can be forgotten.
+    pub fn is_at_rest(&self, now: Time) -> bool {
+        now >= self.next + PEACE
+    }
+
+    /// Counts that the work had to be redone. `seed` spreads the waits of different objects.
+    ///
+    /// Returns whether the brake has just engaged, which is the moment for the one warning.
+    pub fn count_redo(&mut self, now: Time, seed: impl Hash) -> bool {
+        if self.is_at_rest(now) {
+            self.redos = 0;
+        }
+        self.redos = self.redos.saturating_add(1);
+        self.next = match self.redos.checked_sub(FREE_REDOS) {
+            Some(excess) => now + Backoff::HANDLER.delay(excess.saturating_add(1), seed),
+            None => now,
+        };
+        self.redos == FREE_REDOS
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rival_that_never_stops_gets_few_redos_and_one_warning() {
+        let mut now = Time(0);
+        let mut brake = Brake::new(now);
+        let mut redos = 0;
+        let mut warnings = 0;
+        while now < Time(0) + Duration::from_secs(3600) {
+            warnings += u32::from(brake.count_redo(now, "seed"));
+            redos += 1;
+            now = now + brake.wait(now).unwrap_or_default();
+        }
+        assert!((20..30).contains(&redos), "{redos} redos in an hour");
+        assert_eq!(warnings, 1);
+    }
+
+    #[test]
+    fn work_that_is_undone_now_and_then_never_waits() {
+        let mut now = Time(0);
+        let mut brake = Brake::new(now);
+        for _ in 0..100 {
+            now = now + PEACE;
+            assert!(!brake.count_redo(now, "seed"));
+            assert_eq!(brake.wait(now), None);
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! JSON whose maps and lists are split up, and whose scalars stay text.
+//!
+//! Judging a child walks the shape of three documents and reads almost none of their values. An
+//! outline borrows its keys and scalars from the text, so it costs a fraction of a `Value`.
+
+use std::borrow::Cow;
+
+use serde_json::Value;
+
+use super::{MAX_DEPTH, Reader, patch};
+
+/// One JSON value.
+#[derive(Clone, Debug)]
+pub(crate) enum Outline<'a> {
+    /// The JSON text of a string, a number, a boolean or null.
+    Scalar(Cow<'a, str>),
+    List(Vec<Outline<'a>>),
+    Map(Members<'a>),
+}
+
+/// The members of a map, sorted by key, with each key once.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Members<'a>(Vec<(Cow<'a, str>, Outline<'a>)>);
+
+impl<'a> Outline<'a> {
+    /// `None` if the text is malformed or nests too deeply.
+    pub(crate) fn parse(json: &'a str) -> Option<Self> {
+        Reader::whole(json, |reader| Self::read(reader, MAX_DEPTH))
+    }
+
+    fn read(reader: &mut Reader<'a>, depth_left: u8) -> Option<Self> {
+        match reader.peek()? {
+            b'{' => {
+                let depth_left = depth_left.checked_sub(1)?;
+                let mut members = Members::default();
+                reader.map(|reader, key| {
+                    members.insert(key, Self::read(reader, depth_left)?);
+                    Some(())
+                })?;
+                Some(Self::Map(members))
+            }
+            b'[' => {
+                let depth_left = depth_left.checked_sub(1)?;
+                reader.list(|reader| Self::read(reader, depth_left)).map(Self::List)
+            }
+            _ => Some(Self::Scalar(reader.skip()?.into())),
+        }
+    }
+
+    /// The JSON string with this content.
+    pub(crate) fn string(content: &str) -> Self {
+        Self::Scalar(Value::from(content).to_string().into())
+    }
+
+    /// The content of a string.
+    pub(crate) fn as_str(&self) -> Option<Cow<'_, str>> {
+        match self {
+            Self::Scalar(text) => Reader::whole(text, Reader::string),
+            _ => None,
+        }
+    }
+
+    /// A member of a map.
+    pub(crate) fn get(&self, key: &str) -> Option<&Self> {
+        match self {
+            Self::Map(members) => members.get(key),
+            _ => None,
+        }
+    }
+
+    /// The items of a list. Any other value has none.
+    pub(crate) fn items(&self) -> &[Self] {
+        match self {
+            Self::List(items) => items,
+            _ => &[],
+        }
+    }
+
+    pub(crate) fn is_null(&self) -> bool {
+        matches!(self, Self::Scalar(text) if text == "null")
+    }
+
+    /// Whether both are the same scalar, however each is spelt.
+    pub(crate) fn is_same_scalar(&self, other: &Outline<'_>) -> bool {
+        let (Self::Scalar(ours), Outline::Scalar(theirs)) = (self, other) else { return false };
+        if ours == theirs {
+            return true;
+        }
+        if is_canonical_scalar(ours) && is_canonical_scalar(theirs) {
+            return false;
+        }
+        patch::same(&self.to_value(), &other.to_value())
+    }
+
+    pub(crate) fn to_value(&self) -> Value {
+        match self {
+            // Only a number beyond the range of `f64` fails to parse, and no serializer writes one.
+            Self::Scalar(text) => super::parse(&**text).unwrap_or(Value::Null),
+            Self::List(items) => items.iter().map(Self::to_value).collect(),
+            Self::Map(members) => {
+                members.iter().map(|(key, value)| (key, value.to_value())).collect()
+            }
+        }
+    }
+}
+
+/// Whether the scalar has no other spelling: it has no escape, no fraction and no exponent.
+pub(super) fn is_canonical_scalar(text: &str) -> bool {
+    match text.as_bytes() {
+        [b'"', ..] => !text.contains('\\'),
+        [b't' | b'f' | b'n', ..] => true,
+        digits => digits.len() < 19 && digits.iter().all(u8::is_ascii_digit),
+    }
+}
+
+impl<'a> Members<'a> {
+    fn position(&self, key: &str) -> Result<usize, usize> {
+        self.0.binary_search_by(|(known, _)| (**known).cmp(key))
+    }
+
+    pub(crate) fn get(&self, key: &str) -> Option<&Outline<'a>> {
+        Some(&self.0[self.position(key).ok()?].1)
+    }
+
+    /// The member whose key is `prefix` and then `key`, found without building that key.
+    pub(crate) fn get_prefixed(&self, prefix: &str, key: &str) -> Option<&Outline<'a>> {
+        let position = self.0.binary_search_by(|(known, _)| match known.strip_prefix(prefix) {
+            Some(rest) => rest.cmp(key),
+            None => (**known).cmp(prefix),
+        });
+        Some(&self.0[position.ok()?].1)
+    }
+
+    pub(crate) fn get_mut(&mut self, key: &str) -> Option<&mut Outline<'a>> {
+        let position = self.position(key).ok()?;
+        Some(&mut self.0[position].1)
+    }
+
+    /// Sets a member. If a text has a key twice the later value counts, as in decoding.
+    pub(crate) fn insert(&mut self, key: Cow<'a, str>, value: Outline<'a>) {
+        // Most maps are written in order.
+        if self.0.last().is_none_or(|(last, _)| *last < key) {
+            self.0.push((key, value));
+            return;
+        }
+        match self.position(&key) {
+            Ok(position) => self.0[position].1 = value,
+            Err(position) => self.0.insert(position, (key, value)),
+        }
+    }
+
+    pub(crate) fn remove(&mut self, key: &str) -> Option<Outline<'a>> {
+        Some(self.0.remove(self.position(key).ok()?).1)
+    }
+
+    /// Takes out the map under `key`. If there is none, the result is empty.
+    pub(crate) fn take_map(&mut self, key: &str) -> Members<'a> {
+        match self.remove(key) {
+            Some(Outline::Map(members)) => members,
+            _ => Members::default(),
+        }
+    }
+
+    pub(crate) fn retain(&mut self, mut stays: impl FnMut(&str, &mut Outline<'a>) -> bool) {
+        self.0.retain_mut(|(key, value)| stays(key, value));
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (&str, &Outline<'a>)> {
+        self.0.iter().map(|(key, value)| (&**key, value))
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}

@@ -1,0 +1,199 @@
+//! What a parent's record says about its children. docs/record.md has the format.
+//!
+//! A child's own mark says whose it is. The record has what no child can say: where children are,
+//! and what must be known while a child is missing.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// Stands for every namespace, when there are too many to list.
+const ANY_NAMESPACE: &str = "*";
+
+/// The most bytes that the list of namespaces takes in a record, and that the notes take.
+const SIZE_LIMIT: usize = 16 * 1024;
+
+/// What a parent's record says about its children.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ChildRecord {
+    /// The UID of the object that the record was copied from, as by a restore.
+    pub copied_from: Option<String>,
+    /// The namespaces other than its own in which the parent has children; `""` stands for cluster
+    /// scope. `None` if it never had any, or if a release wrote the record that did not store them.
+    pub namespaces: Option<Arc<BTreeSet<String>>>,
+    /// `None` if there never were any.
+    pub notes: Option<Arc<ChildNotes>>,
+}
+
+/// Notes on single children, each named like `secrets/shop/orders`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ChildNotes {
+    /// The children that `keeping().ensure` has returned. Data may depend on their content.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub ensured: BTreeSet<String>,
+    /// Such children that were later found deleted. `retry` empties this, and they are made anew.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub missing: BTreeSet<String>,
+    /// For a child that is being replaced: the fields that its successor takes over.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub carried: BTreeMap<String, Value>,
+    /// The parent has its witness: an object beside it that shows `--cascade=orphan`.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub witness: bool,
+}
+
+/// A change of a [`ChildRecord`]. Making it twice is the same as making it once.
+#[derive(Clone, Debug)]
+pub enum ChildRecordChange {
+    /// Children are about to be made in these namespaces.
+    AddNamespaces {
+        /// As in [`ChildRecord::namespaces`].
+        namespaces: BTreeSet<String>,
+        /// Some of them will have no owner reference, so the operator must delete them itself.
+        needs_sweep: bool,
+    },
+    /// These namespaces have no children any more.
+    RemoveNamespaces(BTreeSet<String>),
+    /// See [`ChildNotes::ensured`].
+    Ensured(String),
+    /// See [`ChildNotes::missing`].
+    Missing(String),
+    /// See [`ChildNotes::carried`].
+    Carry(String, Value),
+    /// The successor has what was carried.
+    CarriedOver(String),
+    /// The handler has deleted or released this child, so no note on it holds.
+    Removed(String),
+    /// See [`ChildNotes::witness`].
+    Witness,
+}
+
+impl ChildRecord {
+    /// Whether the parent has children there. `None` is cluster scope.
+    pub fn names(&self, namespace: Option<&str>) -> bool {
+        let Some(known) = &self.namespaces else { return false };
+        known.contains(namespace.unwrap_or_default()) || known.contains(ANY_NAMESPACE)
+    }
+
+    /// Whether the parent has children in too many namespaces to list.
+    pub fn names_any_namespace(&self) -> bool {
+        self.namespaces.as_ref().is_some_and(|known| known.contains(ANY_NAMESPACE))
+    }
+
+    /// The notes, which may be empty.
+    pub fn notes(&self) -> &ChildNotes {
+        static NONE: ChildNotes = ChildNotes {
+            ensured: BTreeSet::new(),
+            missing: BTreeSet::new(),
+            carried: BTreeMap::new(),
+            witness: false,
+        };
+        self.notes.as_deref().unwrap_or(&NONE)
+    }
+
+    /// Whether a note of this many bytes can be added.
+    pub fn has_room_for(&self, bytes: usize) -> bool {
+        let used = serde_json::to_vec(self.notes()).map_or(SIZE_LIMIT, |json| json.len());
+        used + bytes <= SIZE_LIMIT
+    }
+
+    /// Makes a change.
+    pub fn apply(&mut self, change: ChildRecordChange) {
+        match change {
+            ChildRecordChange::AddNamespaces { namespaces, .. } => self.add_namespaces(namespaces),
+            ChildRecordChange::RemoveNamespaces(empty) => {
+                let known = Arc::make_mut(self.namespaces.get_or_insert_default());
+                known.retain(|namespace| !empty.contains(namespace));
+            }
+            ChildRecordChange::Ensured(child) => {
+                self.notes_mut().missing.remove(&child);
+                self.notes_mut().ensured.insert(child);
+            }
+            ChildRecordChange::Missing(child) => {
+                self.notes_mut().ensured.remove(&child);
+                self.notes_mut().missing.insert(child);
+            }
+            ChildRecordChange::Carry(child, fields) => {
+                self.notes_mut().carried.insert(child, fields);
+            }
+            ChildRecordChange::CarriedOver(child) => {
+                self.notes_mut().carried.remove(&child);
+            }
+            ChildRecordChange::Removed(child) => {
+                let notes = self.notes_mut();
+                notes.ensured.remove(&child);
+                notes.missing.remove(&child);
+                notes.carried.remove(&child);
+            }
+            ChildRecordChange::Witness => self.notes_mut().witness = true,
+        }
+    }
+
+    /// A person has run `retry`, and so allows the missing children to be made anew.
+    pub(crate) fn forget_missing(&mut self) {
+        if !self.notes().missing.is_empty() {
+            self.notes_mut().missing.clear();
+        }
+    }
+
+    fn notes_mut(&mut self) -> &mut ChildNotes {
+        Arc::make_mut(self.notes.get_or_insert_default())
+    }
+
+    fn add_namespaces(&mut self, namespaces: BTreeSet<String>) {
+        let known = Arc::make_mut(self.namespaces.get_or_insert_default());
+        known.extend(namespaces);
+        // In JSON, each name has two quotes and a comma.
+        let size: usize = known.iter().map(|name| name.len() + 3).sum();
+        if known.contains(ANY_NAMESPACE) || size > SIZE_LIMIT {
+            *known = [ANY_NAMESPACE.to_owned()].into();
+        }
+    }
+}
+
+impl ChildNotes {
+    /// The notes that still hold for a parent that was restored from a backup. Its volumes may have
+    /// come back without the passwords that they depend on.
+    pub(crate) fn after_restore(&self) -> Self {
+        let ensured = self.ensured.union(&self.missing).cloned().collect();
+        Self { ensured, ..Self::default() }
+    }
+
+    /// Whether any note is about this child.
+    pub fn mention(&self, child: &str) -> bool {
+        self.ensured.contains(child)
+            || self.missing.contains(child)
+            || self.carried.contains_key(child)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn retry_frees_only_the_children_that_were_found_missing() {
+        let mut record = ChildRecord::default();
+        for child in ["secrets/a/there", "secrets/a/gone"] {
+            record.apply(ChildRecordChange::Ensured(child.into()));
+        }
+        record.apply(ChildRecordChange::Missing("secrets/a/gone".into()));
+        assert!(record.notes().mention("secrets/a/gone"));
+        record.forget_missing();
+        assert!(record.notes().mention("secrets/a/there"));
+        assert!(!record.notes().mention("secrets/a/gone"));
+    }
+
+    #[test]
+    fn too_many_namespaces_become_any_namespace() {
+        let mut record = ChildRecord::default();
+        let namespaces = (0..280).map(|n| format!("{n:063}")).collect();
+        record.apply(ChildRecordChange::AddNamespaces { namespaces, needs_sweep: true });
+        assert!(record.names_any_namespace() && record.names(Some("other")));
+    }
+}
